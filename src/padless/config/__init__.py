@@ -1,0 +1,39 @@
+"""Typed schemas of everything under `conf/`."""
+
+from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
+from padless.config.fields import choice, number, validate
+from padless.config.loss import DPOLossConfig, GRPOLossConfig, PolicyLossConfig, PPOLossConfig, SFTLossConfig
+from padless.config.reward import RewardConfig
+from padless.config.run import (
+    LoggerConfig,
+    LoraConfig,
+    MicrobatchConfig,
+    ModelConfig,
+    OptimizerConfig,
+    RolloutConfig,
+    RunConfig,
+    SchedulerConfig,
+)
+
+__all__ = [
+    "ColumnsConfig",
+    "DPOLossConfig",
+    "DataConfig",
+    "GRPOLossConfig",
+    "LoggerConfig",
+    "LoraConfig",
+    "MicrobatchConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "PPOLossConfig",
+    "PolicyLossConfig",
+    "RewardConfig",
+    "RolloutConfig",
+    "RunConfig",
+    "SFTLossConfig",
+    "SamplerConfig",
+    "SchedulerConfig",
+    "choice",
+    "number",
+    "validate",
+]

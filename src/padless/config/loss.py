@@ -1,0 +1,54 @@
+"""The `loss` group: one schema for each family of objectives."""
+
+from dataclasses import dataclass
+
+from padless.config.fields import choice, number
+from padless.errors import UserError
+
+
+@dataclass
+class SFTLossConfig:
+    beta: float = number(0.0, at_least=0)  # weight of the KL term to the starting model
+
+
+@dataclass
+class DPOLossConfig:
+    name: str = choice("sigmoid", "ipo")
+    beta: float = number(0.1, above=0)
+    label_smoothing: float = number(0.0, at_least=0, below=0.5)
+
+    def check(self) -> None:
+        if self.name == "ipo" and self.label_smoothing:
+            raise UserError("loss.label_smoothing needs loss=sigmoid.")
+
+
+@dataclass
+class PolicyLossConfig:
+    ratio: str = choice("token", "sequence")
+    clip_low: float = number(0.2, at_least=0, below=1)
+    clip_high: float = number(0.2, at_least=0)
+    reduction: str = choice("sequence_mean", "token_mean", "constant_length")
+    beta: float = number(0.0, at_least=0)  # weight of the KL term to the starting model
+    mask_truncated: bool = False  # completions that were cut off carry no weight
+    importance_cap: float | None = number(None, above=0)  # weigh by min(trainer / sampler, cap)
+
+
+@dataclass
+class GRPOLossConfig(PolicyLossConfig):
+    scale_by_std: bool = True
+    resample_rounds: int = number(0, at_least=0)  # extra draws that replace groups with equal rewards
+    overlong_fraction: float = number(0.0, at_least=0, below=1)  # the penalised end of max_new_tokens
+
+
+@dataclass
+class PPOLossConfig(PolicyLossConfig):
+    gamma: float = number(1.0, at_least=0)
+    gae_lambda: float = number(0.95, at_least=0)
+    value_clip: float = number(0.2, above=0)
+    critic_lr: float = number(1e-5, at_least=0)
+
+    def check(self) -> None:
+        if max(self.gamma, self.gae_lambda) > 1:
+            raise UserError("loss.gamma and loss.gae_lambda must be at most 1.")
+        if self.ratio != "token":
+            raise UserError("PPO's advantages are per token, so loss.ratio must be token.")

@@ -1,0 +1,163 @@
+"""The sections that every recipe has."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from padless.config.data import DataConfig, SamplerConfig
+from padless.config.fields import choice, number
+from padless.config.reward import RewardConfig
+from padless.errors import UserError
+
+
+@dataclass
+class ModelConfig:
+    name_or_path: str = "???"
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass
+class LoraConfig:
+    rank: int = number(0, at_least=0)  # 0 trains all weights
+    alpha: float = number(32.0, above=0)
+    target_modules: Any = "all-linear"  # or a list of module names
+    modules_to_save: list[str] = field(default_factory=list)
+
+
+@dataclass
+class PaddingConfig:
+    name: str = choice("auto", "global", "per_microbatch", "packed", "shared_prefix")
+
+
+@dataclass
+class MicrobatchConfig:
+    name: str = choice("tokens", "fixed")
+    max_tokens: int | None = number(None, at_least=1)  # null suits the device
+    size: int | None = number(None, at_least=1)
+    sort: bool = True
+
+    def check(self) -> None:
+        if (self.name == "fixed") != (self.size is not None):
+            raise UserError("microbatch.size and microbatch=fixed go together.")
+        if self.name == "fixed" and self.max_tokens is not None:
+            raise UserError("microbatch.max_tokens needs microbatch=tokens.")
+
+
+@dataclass
+class TrainConfig:
+    batch_size: int = number(16, at_least=1)
+    max_steps: int | None = number(None, at_least=0)
+    epochs: int = number(1, at_least=1)
+    minibatches: int = number(1, at_least=1)
+    update_epochs: int = number(1, at_least=1)
+    precision: str = choice("auto", "fp32", "bf16")
+    max_grad_norm: float | None = number(1.0, above=0)
+    gradient_checkpointing: bool = False
+    compile: bool = False
+
+
+@dataclass
+class OptimizerConfig:
+    name: str = choice("adamw")
+    lr: float = number(1e-5, at_least=0)
+    beta1: float = number(0.9, at_least=0, below=1)
+    beta2: float = number(0.999, at_least=0, below=1)
+    eps: float = number(1e-8, above=0)
+    weight_decay: float = number(0.0, at_least=0)
+
+
+@dataclass
+class SchedulerConfig:
+    name: str = choice("cosine", "constant", "linear")
+    warmup_steps: int = number(0, at_least=0)
+    final_fraction: float = number(0.1, at_least=0, below=1)  # of optimizer.lr, where a decay ends
+
+
+@dataclass
+class RolloutConfig:
+    group_size: int = number(1, at_least=1)
+    temperature: float = number(1.0, above=0)
+    max_new_tokens: int = number(256, at_least=1)
+    stop: list[str] = field(default_factory=list)
+    cache_gib: float | None = number(None, above=0)  # null: 2 on a CPU, half of what is free on a GPU
+
+    def check(self) -> None:
+        if "" in self.stop:
+            raise UserError("rollout.stop cannot hold an empty string.")
+
+
+@dataclass
+class EvalConfig:
+    every: int | None = number(50, at_least=0)  # 0 or null: only at the start and the end
+    temperature: float = number(0.0, at_least=0)
+    samples: int = number(1, at_least=1)
+    max_examples: int | None = number(None, at_least=0)
+
+    def check(self) -> None:
+        if self.samples > 1 and self.temperature == 0:
+            raise UserError("eval.samples above 1 needs eval.temperature above 0: greedy samples are equal.")
+
+
+@dataclass
+class CheckpointConfig:
+    every: int | None = number(100, at_least=0)  # also at the end; 0 or null: only when interrupted
+    keep: int | None = number(2, at_least=1)  # null keeps all
+    best: str | None = None  # also keep the best checkpoint by this eval/* metric
+    resume: str | None = None
+
+
+@dataclass
+class DistributedConfig:
+    name: str = choice("fsdp", "ddp")
+    cpu_offload: bool = False
+
+    def check(self) -> None:
+        if self.cpu_offload and self.name != "fsdp":
+            raise UserError("distributed.cpu_offload needs distributed=fsdp.")
+
+
+@dataclass
+class LoggerConfig:
+    name: str = choice("local", "wandb")
+    mode: str = choice("auto", "online", "offline", "disabled")
+    project: str = "padless"
+    entity: str | None = None
+
+
+@dataclass
+class DryRunConfig:
+    ranks: int | None = number(None, at_least=1)  # null: as launched
+    completion_length: int | None = number(None, at_least=1)  # null: uniform up to rollout.max_new_tokens
+
+
+@dataclass
+class RunConfig:
+    """A recipe's schema adds its `loss`, and any keys of its own, to these."""
+
+    seed: int = number(0, at_least=0, below=2**32)
+    dry_run: bool = False
+    eval_only: bool = False
+    model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    sampler: SamplerConfig = field(default_factory=SamplerConfig)
+    padding: PaddingConfig = field(default_factory=PaddingConfig)
+    microbatch: MicrobatchConfig = field(default_factory=MicrobatchConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    distributed: DistributedConfig = field(default_factory=DistributedConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig)
+    assume: DryRunConfig = field(default_factory=DryRunConfig)
+
+    def check(self) -> None:
+        if self.dry_run and self.eval_only:
+            raise UserError("Choose one of dry_run and eval_only.")
+        if self.checkpoint.resume and (self.dry_run or self.eval_only):
+            raise UserError("checkpoint.resume carries on training; it cannot go with dry_run or eval_only.")
+        if self.assume != DryRunConfig() and not self.dry_run:
+            raise UserError("assume.* needs dry_run=true.")

@@ -1,0 +1,1 @@
+"""Loading, checking, sharding and saving models."""

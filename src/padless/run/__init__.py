@@ -1,0 +1,1 @@
+"""A run's lifetime: ranks, steps, checkpoints and metrics."""

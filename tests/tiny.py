@@ -1,0 +1,67 @@
+"""Tiny random models and a tokenizer for them, so that the tests download nothing."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+CORPUS = "user assistant system Which city does this note mention? Answer with one word. The the a in of to"
+VOCABULARY = 300
+
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+}
+ARCHITECTURES = {
+    "llama": ("llama", SHAPE | {"tie_word_embeddings": True, "attention_dropout": 0.5}),
+    "qwen3": ("qwen3", SHAPE | {"head_dim": 16}),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 2048}),
+    "windowed": ("mistral", SHAPE | {"sliding_window": 5}),
+    "capped": (
+        "gemma2",
+        SHAPE
+        | {"head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5},
+    ),
+    "scaled": ("granite", SHAPE | {"logits_scaling": 4.0}),
+    "alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+    "convolutional": ("lfm2", SHAPE | {"layer_types": ["conv", "full_attention"]}),
+}
+
+
+def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
+    """Byte-level BPE whose pad token is its EOS, `<|end|>` (id 0)."""
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|end|>", "<|start|>", "<answer>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator([CORPUS], trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe, eos_token="<|end|>", pad_token="<|end|>", chat_template=chat_template
+    )
+
+
+def tiny_model(name="llama", seed=0, **changes):
+    """Weights are large enough that attention, and so any leak between sequences, matters."""
+    model_type, settings = ARCHITECTURES.get(name, (name, SHAPE))
+    common = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "eos_token_id": 0, "bos_token_id": None}
+    config = AutoConfig.for_model(model_type, **(common | {"pad_token_id": None} | settings | changes))
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def save_tiny(folder, name="llama", chat_template=CHAT_TEMPLATE, **changes):
+    tiny_model(name, **changes).save_pretrained(folder)
+    tiny_tokenizer(chat_template).save_pretrained(folder)
+    return folder
