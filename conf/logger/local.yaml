@@ -1,0 +1,2 @@
+# metrics.jsonl in the run's folder, and nothing else.
+name: local

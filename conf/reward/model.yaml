@@ -1,0 +1,3 @@
+# A sequence classifier's score. Set reward.name_or_path, and reward.label if it has several classes.
+weights:
+  model: 1.0
