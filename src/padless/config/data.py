@@ -15,6 +15,9 @@ class ColumnsConfig:
     chosen: str | None = None
     rejected: str | None = None
     messages: str | None = None
+    text: str | None = None
+    system: str | None = None
+    tools: str | None = None
 
 
 @dataclass
@@ -22,7 +25,13 @@ class DataConfig:
     source: str = choice("cities", "file", "hub")
     path: str | None = None
     eval_path: str | None = None
-    name: str | None = None
+    encoding: str = "utf-8"  # of text files
+    name: str | None = None  # on the Hub
+    subset: str | None = None
+    revision: str | None = None
+    split: str | None = "train"  # of a Hub data set, or of a folder that holds several
+    eval_split: str | None = None
+    eval_fraction: float = number(0.0, at_least=0, below=1)  # of the training rows, held out
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     max_length: int = number(2048, at_least=2)
     chat_template: str = "auto"
@@ -30,6 +39,35 @@ class DataConfig:
     system_prompt: str | None = None
     prompt_template: str | None = None
     size: int = number(160, at_least=1)  # training examples of the built-in task
+
+    def check(self) -> None:
+        defaults = DataConfig()
+        for key, sources in _KEY_SOURCES.items():
+            if self.source not in sources and getattr(self, key) != getattr(defaults, key):
+                raise UserError(f"data.{key} needs {' or '.join(f'data={source}' for source in sources)}.")
+        if self.source == "file" and not (self.path or self.eval_path):
+            raise UserError("data=file needs data.path, or data.eval_path to evaluate only.")
+        if self.source == "hub" and not self.name:
+            raise UserError("data=hub needs data.name, such as data.name=openai/gsm8k.")
+        if self.eval_fraction and (self.eval_path or self.eval_split):
+            raise UserError("data.eval_fraction cannot go with data.eval_path or data.eval_split.")
+        if reserved := _SET_BY_PADLESS & self.template_kwargs.keys():
+            raise UserError(f"data.template_kwargs cannot set {min(reserved)}.")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise UserError(f"data.encoding must be a text encoding, not {self.encoding!r}.") from None
+
+
+# The sources that read each key. With another source it would be ignored, so it is refused.
+_KEY_SOURCES = {
+    "path": ("file",),
+    **dict.fromkeys(("name", "subset", "revision"), ("hub",)),
+    **dict.fromkeys(
+        ("eval_path", "encoding", "split", "eval_split", "eval_fraction", "columns"), ("file", "hub")
+    ),
+}
+_SET_BY_PADLESS = {"messages", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template"}
 
 
 @dataclass

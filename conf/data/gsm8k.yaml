@@ -1,0 +1,6 @@
+# Grade-school maths problems. Each answer is a worked solution that ends in "#### 18".
+source: hub
+name: openai/gsm8k
+subset: main
+split: train
+eval_split: test

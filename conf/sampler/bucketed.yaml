@@ -1,0 +1,3 @@
+name: bucketed
+seed: ${seed}
+num_buckets: null  # one a batch, up to 128

@@ -1,0 +1,2 @@
+name: sequential
+seed: ${seed}

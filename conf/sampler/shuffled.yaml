@@ -1,0 +1,2 @@
+name: shuffled
+seed: ${seed}

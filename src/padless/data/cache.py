@@ -1,0 +1,49 @@
+"""Tokenise once, for all ranks and sweep jobs."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from padless.data.rows import digest_files
+from padless.data.store import is_whole
+from padless.errors import UserError
+
+
+def cached(settings: Any, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` fills for these settings. It appears whole or not at all."""
+    root = Path(os.environ.get("PADLESS_CACHE") or "~/.cache/padless").expanduser() / "data"
+    key = json.dumps([settings, _code_digest()], sort_keys=True, default=str)
+    folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
+    if is_whole(folder):
+        return folder
+    draft = folder.with_suffix(".draft")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not is_whole(folder):  # or whoever held the lock has built it
+                for leftover in (draft, folder):
+                    shutil.rmtree(leftover, ignore_errors=True)
+                try:
+                    draft.mkdir()
+                    build(draft)
+                    draft.rename(folder)
+                finally:
+                    shutil.rmtree(draft, ignore_errors=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the data cache in {root}: {error.strerror}. Set PADLESS_CACHE."
+        ) from error
+    return folder
+
+
+@cache
+def _code_digest() -> str:
+    """Part of the key, so that an edit or an upgrade never meets stale tokens."""
+    return digest_files(sorted(Path(__file__).parent.glob("*.py")))

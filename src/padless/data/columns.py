@@ -1,0 +1,146 @@
+"""Which column plays which part."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from padless.batch import Kind
+from padless.config import DataConfig
+from padless.data.rows import MAX_COLUMNS, listing, plain_name
+from padless.errors import UserError
+
+# The usual names of each part, the likeliest first.
+USUAL_NAMES = {
+    "prompt": ("prompt", "question", "instruction", "problem", "query", "input"),
+    "completion": ("completion", "response", "output", "reply", "solution", "target"),
+    "answer": ("answer", "ground_truth", "final_answer"),
+    "chosen": ("chosen", "response_chosen", "chosen_response"),
+    "rejected": ("rejected", "response_rejected", "rejected_response"),
+    "messages": ("messages", "conversations", "conversation"),
+    "text": ("text",),
+    "system": ("system", "system_prompt"),
+    "tools": ("tools",),
+    "input": ("input", "context"),  # Alpaca's, which goes below an `instruction`
+}
+# The sets of parts that make a row, the most wanted first.
+SHAPES: dict[Kind, tuple[tuple[str, ...], ...]] = {
+    "replies": (
+        ("messages",),
+        ("prompt", "completion"),
+        ("prompt", "answer"),
+        ("prompt", "chosen"),
+        ("chosen", "rejected"),
+        ("text",),
+    ),
+    "pairs": (("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected")),
+    "prompts": (
+        ("prompt", "answer"),
+        ("messages",),
+        ("prompt", "completion"),
+        ("prompt", "chosen"),
+        ("prompt",),
+        ("chosen", "rejected"),
+        ("text",),
+    ),
+}
+NEEDED = {
+    "replies": "prompt and completion (or answer), or messages, or text",
+    "pairs": "chosen and rejected, with or without prompt",
+    "prompts": "prompt or messages",
+}
+# In `data.prompt_template`: a doubled brace, or a column's name in braces. Other braces are text.
+TEMPLATE_FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w -]*)\}")
+
+
+def template_fields(data: DataConfig) -> set[str]:
+    return {plain_name(name) for name in TEMPLATE_FIELD.findall(data.prompt_template or "") if name}
+
+
+def known_names(data: DataConfig) -> frozenset[str]:
+    """The names by which a table's header is told from a title."""
+    asked = {plain_name(name) for name in asdict(data.columns).values() if name}
+    return frozenset(asked.union(template_fields(data), *USUAL_NAMES.values()))
+
+
+class Columns:
+    """The first row settles the shape, so that a later row that lacks a part is an error."""
+
+    def __init__(self, data: DataConfig, kind: Kind) -> None:
+        self.kind = kind
+        self.asked = {part: plain_name(name) for part, name in asdict(data.columns).items() if name}
+        self.fields = template_fields(data)
+        if data.prompt_template is not None and not self.fields:
+            raise UserError("data.prompt_template must hold {prompt}, or another column's name in braces.")
+        self.required: dict[str, str] = {}  # part -> plain name
+        self.taken: dict[str, str] = {}  # part -> name, over all rows
+        self.seen: dict[str, None] = {}  # every column's name, in order
+        self._by_keys: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def of(self, keys: Iterable[str]) -> dict[str, str]:
+        """Part -> key, for a row with these keys."""
+        keys = tuple(keys)
+        if keys not in self._by_keys:
+            if len(self._by_keys) > MAX_COLUMNS:
+                self._by_keys.clear()
+            self.seen.update(dict.fromkeys(keys))
+            if len(self.seen) > MAX_COLUMNS:
+                raise UserError(f"The data is over the limit of {MAX_COLUMNS:,} columns.")
+            self._by_keys[keys] = self._match(keys)
+            self.taken = self._by_keys[keys] | self.taken
+        return self._by_keys[keys]
+
+    def check_all_found(self) -> None:
+        """Optional columns may be absent from any row, but not from all."""
+        for part, name in self.asked.items():
+            if name not in map(plain_name, self.seen):
+                raise self._absent(part, self.seen)
+
+    def _absent(self, part: str, keys: Iterable[str]) -> UserError:
+        return UserError(f"data.columns.{part} is {self.asked[part]}, but the columns are: {listing(keys)}.")
+
+    def _match(self, keys: tuple[str, ...]) -> dict[str, str]:
+        names = {plain_name(key): key for key in keys}
+        found = {part: name for part, name in self.asked.items() if name in names}
+        for part, usual in USUAL_NAMES.items():
+            free = [name for name in usual if name in names and name not in found.values()]
+            if free and part not in self.asked:
+                found[part] = free[0]
+        self.required = self.required or self._shape(found, keys)
+        for name in self.required.values():
+            if name not in names:
+                raise UserError(f"The row has no {name}. Its columns are: {listing(keys)}.")
+
+        optional = ["system", "tools"] * ("text" not in self.required)
+        optional += ["answer"] * (self.kind == "prompts")
+        optional += ["input"] * (
+            self.required.get("prompt") == "instruction" and found.get("input") not in self.fields
+        )
+        parts = self.required | {part: found[part] for part in optional if part in found}
+        for name in parts.values():
+            if len(alike := [key for key in keys if plain_name(key) == name]) > 1:
+                raise UserError(f"The columns {listing(map(repr, alike))} differ only in case or spacing.")
+        for part in ("completion", "answer", "chosen"):
+            if parts.get(part) in self.fields:
+                name = parts[part]
+                raise UserError(
+                    f"data.prompt_template would give away {name}. For the word, write {{{{{name}}}}}."
+                )
+        return {part: names[name] for part, name in parts.items()}
+
+    def _shape(self, found: dict[str, str], keys: tuple[str, ...]) -> dict[str, str]:
+        for part in self.asked.keys() - found.keys() - {"system", "tools"}:
+            if (part, self.kind) != ("answer", "prompts"):
+                raise self._absent(part, keys)
+        # A template that is filled from other columns stands in for the prompt's column.
+        made = {"prompt"} if self.fields and "prompt" not in self.fields else set()
+        fitting = [shape for shape in SHAPES[self.kind] if set(shape) <= found.keys() | made]
+        if fitting:
+            shape = max(fitting, key=lambda shape: len(self.asked.keys() & shape))
+            if required := {part: found[part] for part in shape if part in found}:
+                return required
+            if named := self.fields & set(map(plain_name, keys)):
+                return {"subject": min(named)}
+        raise UserError(
+            f"Needed columns: {NEEDED[self.kind]}. Found: {listing(keys)}. "
+            "Name yours with data.columns.prompt=... and the like."
+        )

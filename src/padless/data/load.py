@@ -1,0 +1,114 @@
+"""From the `data` group to training and held-out examples."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from padless.batch import Kind
+from padless.config import DataConfig, validate
+from padless.data.arrow import hub_source
+from padless.data.cache import cached
+from padless.data.chat import Chat
+from padless.data.cities import cities_sources
+from padless.data.files import file_source
+from padless.data.frames import FrameMismatch
+from padless.data.rows import Source
+from padless.data.store import Examples
+from padless.data.tokenise import Tokenising
+from padless.errors import UserError
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Examples  # empty if only held-out data was named
+    eval: Examples | None
+    notes: list[str]  # for the run's summary
+    fingerprint: str  # of the training examples, wherever they came from
+
+
+def load_data(data: DataConfig, chat: Chat, kind: Kind, seed: int, max_length: int) -> Data:
+    """Rows with a sequence of more than `max_length` tokens are dropped and counted, never cut."""
+    validate(data, "data.")
+    notes: list[str] = []
+
+    def load(source: Source) -> Examples:
+        examples = _examples(source, data, chat, kind, max_length)
+        if data.source != "cities":
+            taken = examples.facts["columns"].items()
+            columns = ", ".join(name if part == name else f"{part}={name}" for part, name in taken)
+            notes.append(f"{source.name}: {examples.facts['rows']:,} rows; columns {columns}")
+        notes.extend(_dropped(source, examples))
+        if not len(examples):
+            raise UserError(_none_left(source, examples))
+        return examples
+
+    train_source, eval_source = _sources(data, seed)
+    train = load(train_source) if train_source else Examples()
+    held_out = load(eval_source) if eval_source else None
+    if data.eval_fraction:
+        train, held_out = _hold_out(train, data.eval_fraction)
+        notes.append(f"{len(held_out):,} rows held out by data.eval_fraction")
+    if chat.is_plain:
+        notes.append("no chat template: turns are joined as plain text, and a reply ends with the EOS")
+    return Data(train, held_out, notes, train.fingerprint)
+
+
+def _sources(data: DataConfig, seed: int) -> tuple[Source | None, Source | None]:
+    if data.source == "cities":
+        return cities_sources(data.size, seed)
+    train = held_out = None
+    if data.source == "hub":
+        train = hub_source(data, data.split) if data.split else None
+        held_out = hub_source(data, data.eval_split) if data.eval_split and not data.eval_path else None
+    elif data.path:
+        train = file_source(data.path, data, data.split)
+    if data.eval_path:
+        held_out = file_source(data.eval_path, data, data.eval_split)
+    elif data.path and data.eval_split:
+        if not (Path(data.path).expanduser() / "dataset_dict.json").is_file():
+            raise UserError(f"{data.path} has no splits for data.eval_split. Use data.eval_path.")
+        held_out = file_source(data.path, data, data.eval_split)
+    return train, held_out
+
+
+def _examples(source: Source, data: DataConfig, chat: Chat, kind: Kind, max_length: int) -> Examples:
+    def build(folder: Path) -> None:
+        try:
+            Tokenising(data, chat, kind, max_length, use_frames=True).run(source, folder)
+        except FrameMismatch:
+            for file in folder.iterdir():
+                file.unlink()
+            Tokenising(data, chat, kind, max_length, use_frames=False).run(source, folder)
+
+    reading = [asdict(data.columns), data.encoding, data.system_prompt, data.prompt_template]
+    return Examples(cached([source.digest, chat.digest, reading, kind, max_length], build))
+
+
+def _dropped(source: Source, examples: Examples) -> list[str]:
+    return [
+        f"{source.name}: dropped {count:,} of {examples.facts['rows']:,} rows {why} "
+        f"(first at {source.unit} {first})"
+        for why, count, first in examples.facts["dropped"]
+    ]
+
+
+def _none_left(source: Source, examples: Examples) -> str:
+    lines = [*_dropped(source, examples), "No row is left."]
+    if len(examples.dropped_lengths):
+        lines[-1] += (
+            f" The shortest has {examples.dropped_lengths.min():,} tokens; the limit comes from "
+            "data.max_length, the model's context and any room for rollout.max_new_tokens."
+        )
+    return "\n".join(lines)
+
+
+def _hold_out(examples: Examples, fraction: float) -> tuple[Examples, Examples]:
+    """The same rows for every seed, so that runs compare. Both parts keep the file's order."""
+    count = max(1, round(fraction * len(examples)))
+    if count >= len(examples):
+        raise UserError(f"data.eval_fraction={fraction} leaves none of {len(examples)} rows to train on.")
+    order = np.random.default_rng(0).permutation(len(examples))
+    held_out = examples.select(np.sort(order[:count]))
+    held_out.dropped_lengths = held_out.dropped_lengths[:0]
+    return examples.select(np.sort(order[count:])), held_out

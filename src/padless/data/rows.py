@@ -1,0 +1,72 @@
+"""What every source of data gives: numbered rows, with values as they were written."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from padless.errors import UserError
+
+MAX_ROW_CHARACTERS = 8_000_000
+MAX_MESSAGES = 1_000
+MAX_COLUMNS = 1_000
+TOO_LARGE = f"The row is over the limit of {MAX_ROW_CHARACTERS:,} characters."
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[int, Row]]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    digest: str  # of the content
+    read: Callable[[], Rows]
+    unit: str = "line"  # what the rows' numbers count, from 1
+
+
+class RowError(UserError):
+    """A mistake at a place in a source. Whoever knows the source's name adds it."""
+
+    def __init__(self, number: int, message: object) -> None:
+        super().__init__(str(message))
+        self.number = number
+
+
+class Unusable(Exception):
+    """A well-formed row with nothing to train on. It is dropped and counted under this reason."""
+
+
+class Written(float):
+    """A JSON number that prints as it was written: `1.50`, not `1.5`."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "Written":
+        number = super().__new__(cls, text)
+        number.text = str(text)
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@lru_cache(maxsize=4096)
+def plain_name(column: str) -> str:
+    """A column's name without its case and spacing: ` Ground Truth` is `ground_truth`."""
+    return re.sub(r"[\s_-]+", "_", column.strip().casefold())
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    shown = [name if len(name) <= 40 else name[:40] + "..." for name in names]
+    return ", ".join(shown[:most] + ["..."] * (len(shown) > most)) or "none"
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -1,0 +1,131 @@
+"""Tokenised examples on disk: flat arrays that every rank and job maps into memory."""
+
+import copy
+import hashlib
+import json
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padless.batch import Example, Sequence
+from padless.data.rows import Written, digest_files, plain_name
+
+# Each file's type code. An `*_offsets` array starts with 0 and has one more entry than there are items.
+ARRAYS = {
+    "tokens": "i",
+    "supervised": "B",  # one a token
+    "token_offsets": "q",  # where each sequence starts
+    "prompt_lengths": "i",  # one a sequence
+    "sequence_offsets": "q",  # each example's first sequence
+    "lengths": "q",  # each example's longest sequence
+    "records": "B",  # JSON: each example's prompt and columns, for rewards
+    "record_offsets": "q",
+    "dropped_lengths": "q",
+}
+Record = tuple[Any, dict[str, Any]]
+
+
+class Writer:
+    """Appends examples to a folder, holding only what came since the last `flush`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.arrays = {name: array(code, [0] * name.endswith("offsets")) for name, code in ARRAYS.items()}
+        self.examples = self.sequences = self.tokens = self.record_bytes = 0
+        self._to_json = json.JSONEncoder(default=str).encode
+
+    def add(self, sequences: list[list[list[int]]], length: int, record: Record | None) -> None:
+        """A sequence is given in pieces, of which the second, the fourth and so on are supervised."""
+        arrays = self.arrays
+        for pieces in sequences:
+            for number, piece in enumerate(pieces):
+                arrays["tokens"].fromlist(piece)
+                arrays["supervised"].frombytes((b"\1" if number % 2 else b"\0") * len(piece))
+                self.tokens += len(piece)
+            arrays["token_offsets"].append(self.tokens)
+            arrays["prompt_lengths"].append(len(pieces[0]))
+        if record is not None:
+            spellings = {key: value.text for key, value in record[1].items() if isinstance(value, Written)}
+            encoded = self._to_json([*record, spellings]).encode()
+            arrays["records"].frombytes(encoded)
+            self.record_bytes += len(encoded)
+        self.examples += 1
+        self.sequences += len(sequences)
+        arrays["sequence_offsets"].append(self.sequences)
+        arrays["record_offsets"].append(self.record_bytes)
+        arrays["lengths"].append(length)
+
+    def drop(self, length: int) -> None:
+        self.arrays["dropped_lengths"].append(length)
+
+    def flush(self) -> None:
+        for name, values in self.arrays.items():
+            with (self.folder / name).open("ab") as file:
+                values.tofile(file)
+            del values[:]
+
+    def finish(self, **facts: Any) -> None:
+        self.flush()
+        facts["digest"] = digest_files(self.folder / name for name in ARRAYS if name != "dropped_lengths")
+        facts["sizes"] = {name: (self.folder / name).stat().st_size for name in ARRAYS}
+        (self.folder / "facts.json").write_text(json.dumps(facts))
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / "facts.json").read_text())["sizes"]
+        return all((folder / name).stat().st_size == sizes[name] for name in ARRAYS)
+    except (OSError, ValueError):
+        return False
+
+
+class Examples:
+    """One split. Without a folder it is empty."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.facts: dict[str, Any] = json.loads((folder / "facts.json").read_text()) if folder else {}
+        self._arrays: dict[str, NDArray[Any]] = {
+            name: np.asarray(np.memmap(folder / name, code, "r"))
+            if folder and self.facts["sizes"][name]  # an empty file cannot be mapped
+            else np.zeros(0, code)
+            for name, code in ARRAYS.items()
+        }
+        self.lengths: NDArray[np.int64] = np.array(self._arrays["lengths"])  # the sampler's key
+        self.dropped_lengths: NDArray[np.int64] = np.array(self._arrays["dropped_lengths"])
+        self.fingerprint: str = self.facts.get("digest", "")
+        self._stored = np.arange(len(self.lengths))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
+        stored = self._stored[index]
+        sequences = tuple(map(self._sequence, range(*self._arrays["sequence_offsets"][stored : stored + 2])))
+        start, end = self._arrays["record_offsets"][stored : stored + 2]
+        if start == end:
+            return Example(index, sequences)
+        prompt, values, spellings = json.loads(self._arrays["records"][start:end].tobytes())
+        values |= {key: Written(text) for key, text in spellings.items()}
+        row = dict.fromkeys(self.facts["row_columns"]) | values
+        return Example(index, sequences, prompt, {plain_name(key): value for key, value in row.items()} | row)
+
+    def select(self, indices: NDArray[np.int64]) -> "Examples":
+        """These examples as a split of their own."""
+        part = copy.copy(self)
+        part._stored, part.lengths = self._stored[indices], self.lengths[indices]
+        part.fingerprint = hashlib.sha256(self.fingerprint.encode() + indices.tobytes()).hexdigest()
+        return part
+
+    def _sequence(self, number: int) -> Sequence:
+        start, end = self._arrays["token_offsets"][number : number + 2]
+        prompt_length = int(self._arrays["prompt_lengths"][number])
+        mask = self._arrays["supervised"][start + prompt_length : end].astype(bool)
+        return Sequence(self._arrays["tokens"][start:end].copy(), prompt_length, None if mask.all() else mask)

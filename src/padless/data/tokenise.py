@@ -1,0 +1,147 @@
+"""One pass from a source's rows to stored examples, a chunk at a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from padless.batch import Kind
+from padless.config import DataConfig
+from padless.data.chat import Chat
+from padless.data.dialogues import Dialogue, Dialogues
+from padless.data.pieces import Cutter, Pieces
+from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, RowError, Source, Unusable, plain_name
+from padless.data.store import Record, Writer
+from padless.errors import UserError
+
+CHUNK_CHARACTERS = 500_000
+# A reward is called with these beside the row's columns.
+REWARD_ARGUMENTS = frozenset(
+    {"prompt", "completion", "completion_ids", "truncated", "prompts", "completions"}
+)
+
+
+class _Cut(NamedTuple):
+    number: int
+    sequences: list[Pieces]
+    record: Record | None
+
+
+class Tokenising:
+    def __init__(self, data: DataConfig, chat: Chat, kind: Kind, max_length: int, use_frames: bool) -> None:
+        self.chat = chat
+        self.kind = kind
+        self.max_length = max_length
+        self.dialogues = Dialogues(data, kind, has_template=not chat.is_plain)
+        self.cutter = Cutter(chat, kind, use_frames)
+        self.dropped: Counter[str] = Counter()
+        self.first_dropped: dict[str, int] = {}
+        self.row_columns: dict[str, None] = {}
+        self.rows = 0
+
+    def run(self, source: Source, folder: Path) -> None:
+        writer = Writer(folder)
+        try:
+            for chunk in self._chunks(source):
+                self._write(chunk, writer)
+                writer.flush()
+        except RowError as error:
+            raise UserError(f"{source.name}, {source.unit} {error.number}: {error}") from error
+        if not self.rows:
+            raise UserError(f"{source.name} has no rows.")
+        self.dialogues.columns.check_all_found()
+        writer.finish(
+            rows=self.rows,
+            columns=self.dialogues.columns.taken,
+            row_columns=list(self.row_columns),
+            dropped=[(why, count, self.first_dropped[why]) for why, count in self.dropped.items()],
+        )
+
+    def _drop(self, number: int, why: str) -> None:
+        self.dropped[why] += 1
+        self.first_dropped.setdefault(why, number)
+
+    def _chunks(self, source: Source) -> Iterator[list[_Cut]]:
+        chunk: list[_Cut] = []
+        characters = 0
+        for number, row in source.read():
+            self.rows += 1
+            try:
+                dialogue = self.dialogues.read(row)
+                sequences = self.cutter.cut(dialogue)
+                record = self._record(dialogue, row) if self.kind == "prompts" else None
+            except Unusable as why:
+                self._drop(number, str(why))
+                continue
+            except UserError as error:
+                raise RowError(number, error) from error
+            sizes = [sum(map(len, pieces)) for pieces in sequences]
+            if max(sizes) > MAX_ROW_CHARACTERS:
+                raise RowError(number, TOO_LARGE)
+            chunk.append(_Cut(number, sequences, record))
+            characters += sum(sizes)
+            if characters > CHUNK_CHARACTERS:
+                yield chunk
+                chunk, characters = [], 0
+        yield chunk
+
+    def _record(self, dialogue: Dialogue, row: Row) -> Record:
+        """What a reward is given."""
+        parts = self.dialogues.columns.of(row)
+        prompt_key = parts.get("prompt") or parts.get("messages") or parts.get("text")
+        others = {
+            f"data_{key.strip()}" if plain_name(key) in REWARD_ARGUMENTS else key: value
+            for key, value in row.items()
+            if key != prompt_key
+        }
+        if "answer" in parts:
+            others["answer"] = row[parts["answer"]]
+        elif "completion" in parts and not isinstance(row[parts["completion"]], list | dict):
+            others["answer"] = row[parts["completion"]]
+        elif dialogue.replies and dialogue.replies[0]:
+            others["answer"] = dialogue.replies[0][-1]["content"]
+        self.row_columns.update(dict.fromkeys(others))
+        return dialogue.written, others
+
+    def _write(self, chunk: list[_Cut], writer: Writer) -> None:
+        # A later piece is tokenised after a lead that is then removed, or it would count as a text's start.
+        leads = (self.chat.end_of_turn, self.chat.anchor)
+        skips = [len(ids) for ids in self.chat.encode(list(leads))]
+        texts = [
+            leads[place % 2] + piece if place else piece
+            for cut in chunk
+            for pieces in cut.sequences
+            for place, piece in enumerate(pieces)
+        ]
+        encoded = iter(self._encode(texts, chunk))
+        for number, cut, record in chunk:
+            sequences = [
+                [next(encoded)[skips[place % 2] if place else 0 :] for place in range(len(pieces))]
+                for pieces in cut
+            ]
+            for pieces in sequences:
+                if (
+                    not pieces[0] and len(pieces) > 1
+                ):  # running text without a BOS starts from its first token
+                    pieces[0], pieces[1] = pieces[1][:1], pieces[1][1:]
+            length = max(sum(map(len, pieces)) for pieces in sequences)
+            if length > self.max_length:
+                self._drop(number, f"over {self.max_length:,} tokens")
+                writer.drop(length)
+            elif not sequences[0][0]:
+                self._drop(number, "with no prompt")
+            else:
+                writer.add(sequences, length, record)
+
+    def _encode(self, texts: list[str], chunk: list[_Cut]) -> list[list[int]]:
+        distinct = list(dict.fromkeys(texts))  # a pair's prompt, for one, comes twice
+        try:
+            ids = dict(zip(distinct, self.chat.encode(distinct)))
+        except (TypeError, UnicodeError):
+            for cut in chunk:
+                if any("\ud800" <= char <= "\udfff" for pieces in cut.sequences for char in "".join(pieces)):
+                    raise RowError(
+                        cut.number, "The text holds half of a character (a lone surrogate)."
+                    ) from None
+            raise
+        return [ids[text] for text in texts]
