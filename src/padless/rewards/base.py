@@ -38,5 +38,6 @@ def missing_column(reward: str, column: str, example: Example) -> UserError:
     found = printable(", ".join(map(str, example.row))) or "none"
     fix = " Name its column with data.columns.answer=<column>." if column == "answer" else ""
     return UserError(
-        f"{reward} needs `{column}`, which example {example.index} lacks. Columns besides the prompt: {found}.{fix}"
+        f"{reward} needs `{column}`, which example {example.index} lacks. "
+        f"Columns besides the prompt: {found}.{fix}"
     )

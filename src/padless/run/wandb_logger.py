@@ -1,0 +1,168 @@
+"""One W&B run. It never prompts, and nothing that goes wrong in it stops training."""
+
+import json
+import os
+import statistics
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from padless.config import LoggerConfig
+from padless.terminal import console, printable
+
+SAMPLE_COLUMNS: list[str | int] = ["step", "prompt", "completion", "reward"]
+SAMPLES_A_STEP = 8
+SAMPLES_KEPT = 512
+STEPS_BETWEEN_TABLES = 20  # each table is uploaded whole, as an artifact
+WAIT_SECONDS = 20  # for a server that does not answer; less than a launcher waits after SIGTERM
+
+
+class WandbLogger:
+    def __init__(
+        self,
+        settings: LoggerConfig,
+        folder: Path,
+        run_id: str,
+        name: str,
+        group: str | None,
+        config: dict[str, Any],
+        resumed: bool,
+    ) -> None:
+        self.status = "W&B off"
+        self._run: Any = None
+        self._warned = False
+        self._history = _read_history(folder) if resumed else {}
+        self._samples: deque[list[Any]] = deque(maxlen=SAMPLES_KEPT)
+        self._samples_changed = False
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        identity = {"dir": folder, "id": run_id, "name": name, "group": group, "config": config}
+        try:
+            self._start(settings, identity, resumed)
+        except Exception as error:
+            self.status = f"W&B off ({_reason(error)})"
+
+    def log(self, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
+        if self._run is None:
+            return
+        with self._surviving():
+            step = int(metrics["step"])
+            self._history[step] = self._history.get(step, {}) | metrics
+            for sample in samples[:SAMPLES_A_STEP]:
+                prompt = _prompt_text(sample["prompt"])
+                self._samples.append([sample["step"], prompt, sample["completion"], sample["reward"]])
+                self._samples_changed = True
+            # `step` is a metric, not W&B's own counter, which would drop the steps that a resume repeats.
+            self._run.log(dict(metrics))
+            if step % STEPS_BETWEEN_TABLES == 1:
+                self._publish(step)
+
+    def finish(self, failed: bool = False) -> None:
+        if self._run is None:
+            return
+        with self._surviving():
+            if self._history:
+                self._publish(max(self._history))
+        with self._surviving():
+            self._run.finish(exit_code=int(failed))
+        self._run = None
+
+    def _start(self, settings: LoggerConfig, identity: dict[str, Any], resumed: bool) -> None:
+        import wandb
+
+        def start(mode: Any) -> None:
+            self._run = wandb.init(
+                project=settings.project,
+                entity=settings.entity,
+                mode=mode,
+                resume="allow" if resumed and mode == "online" else None,
+                allow_val_change=resumed,  # a resume may change the layout or the run's length
+                reinit="finish_previous",
+                settings=wandb.Settings(
+                    console="off",  # capturing the terminal garbles the progress bar
+                    silent=True,
+                    init_timeout=WAIT_SECONDS,
+                    finish_timeout=WAIT_SECONDS,
+                ),
+                **identity,
+            )
+            self._run.define_metric("step")
+            self._run.define_metric("*", step_metric="step")
+
+        mode, why = settings.mode, f"logger.mode={settings.mode}"
+        if mode in ("auto", "online"):
+            mode, why = wandb.setup().settings.mode, "WANDB_MODE"
+        if mode == "disabled":
+            self.status = f"W&B off ({why})"
+            return
+        if mode not in ("offline", "dryrun"):
+            try:
+                if wandb.login(prompt=False, verify=False):
+                    start("online")
+                    self.status = f"W&B {self._run.url}"
+                    return
+                why = "no API key"
+            except Exception as error:
+                why = _reason(error)
+        start("offline")
+        self.status = f"W&B offline ({why}): {Path(self._run.dir).parent}"
+
+    def _publish(self, step: int) -> None:
+        import wandb
+
+        self._run.summary.update(whole_run_figures(list(self._history.values())))
+        if self._samples_changed:
+            self._samples_changed = False
+            self._run.log({"step": step, "samples": wandb.Table(SAMPLE_COLUMNS, list(self._samples))})
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                console(stderr=True).print(f"W&B failed ({_reason(error)}). metrics.jsonl is still complete.")
+            self._warned = True
+
+
+def whole_run_figures(history: list[dict[str, float]]) -> dict[str, float]:
+    """Plain numbers to sort runs by. W&B's own summary is the last step, which says little of padding."""
+
+    def values(key: str) -> list[float]:
+        return [metrics[key] for metrics in history if metrics.get(key) is not None]
+
+    figures = {
+        name: reduce(values(key))
+        for name, key, reduce in (
+            ("run/computed_tokens", "padding/computed_tokens", sum),
+            ("run/pad_tokens", "padding/pad_tokens", sum),
+            ("run/seconds_per_step", "time/step", statistics.median),
+            ("run/tokens_per_s", "perf/tokens_per_s", statistics.median),
+            ("run/best_eval_loss", "eval/loss", min),
+            ("run/best_eval_reward", "eval/reward", max),
+        )
+        if values(key)
+    }
+    if figures.get("run/computed_tokens"):
+        figures["run/padding_ratio"] = figures.get("run/pad_tokens", 0) / figures["run/computed_tokens"]
+    return figures
+
+
+def _read_history(folder: Path) -> dict[int, dict[str, float]]:
+    history = {}
+    with suppress(OSError, ValueError), (folder / "metrics.jsonl").open("rb") as lines:
+        for metrics in map(json.loads, lines):  # ends at a line that a kill tore
+            history[metrics["step"]] = metrics
+    return history
+
+
+def _prompt_text(prompt: str | list[dict[str, Any]]) -> str:
+    """A table's column has one type, so messages become text."""
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"{message.get('role')}: {message.get('content') or ''}" for message in prompt)
+
+
+def _reason(error: Exception) -> str:
+    return printable(str(error).strip().partition("\n")[0] or type(error).__name__)

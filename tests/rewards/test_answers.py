@@ -1,0 +1,101 @@
+import pytest
+
+from padless.config import RewardConfig
+from padless.errors import UserError
+from padless.rewards import load_rewards
+from tests.rewards.helpers import completion
+
+
+def score(name, text, answer, **more):
+    (result,) = load_rewards(RewardConfig({name: 1.0}))([completion(text, answer=answer, **more)])
+    return result.parts[name]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "expected"),
+    [
+        ("**Paris**.", "paris", 1),
+        ("It is Paris", "Paris", 0.5),
+        ("Paris Paris Paris", "Paris", 0.5),
+        ("", "Paris", 0),
+        ("A", "A", 1),
+        ("42.", 42, 1),
+        ("3.5", "-3.5", 0),
+        ("5.3", "3.5", 0),
+        ("在北京", "北京", 0.8),
+        ("+", "+", 1),
+        ("NYC", ["New York", "NYC"], 1),
+        ("<think>Rome? No.</think>Paris", "Paris", 1),
+        ("<think>Paris", "Paris", 0),
+        ("So: <answer>Paris</answer> it is", "Paris", 1),
+        ("Paris", None, None),
+    ],
+)
+def test_f1(text, answer, expected):
+    assert score("f1", text, answer) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "expected"),
+    [
+        (" new  york.\n", "New York", 1),
+        ("It is Paris", "Paris", 0),
+        ("7", "007", 0),
+        ("C", "C++", 0),
+        ("0", 0, 1),
+    ],
+)
+def test_exact(text, answer, expected):
+    assert score("exact", text, answer) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "expected"),
+    [
+        ("9 * 2 = 18 dollars.", "She sells 16 - 7 = 9.\n#### 18", 1),
+        ("She sells 9.", "She sells 16 - 7 = 9.\n#### 18", 0),
+        ("The answer needs 2 steps.\n#### 18", 18, 1),
+        ("It is 1000000", "#### 1,000,000", 1),
+        ("It is $1,000,000.", "1000000", 1),
+        ("It is 3", "#### -3", 0),
+        (r"So \boxed{0.5}", r"\frac{1}{2}", 1),
+        (r"<answer>\sqrt{8}</answer>", r"2\sqrt{2}", 1),
+        (r"\boxed{3, 2, 1}", r"\{1, 2, 3\}", 1),
+        (r"Of 16, 17 and 18 it is \boxed{18}", r"We add 2. So $\boxed{18}$.", 1),
+        ("", "18", 0),
+    ],
+)
+def test_math(text, answer, expected):
+    assert score("math", text, answer) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "17, 18, 19",
+        "15 16 17 18",
+        "16\n17\n18",
+        "The answer is 18, 19, or 20",
+        "It is 17 or 18.",
+        r"\boxed{17, 18}",
+        r"\boxed{16}, \boxed{17}, \boxed{18}",
+    ],
+)
+def test_math_gives_nothing_for_a_list_of_guesses(text):
+    assert score("math", text, "18") == 0
+
+
+def test_math_gives_nothing_to_a_completion_that_was_cut_off():
+    assert score("math", "So far we have 18", "18", truncated=True) == 0
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"solution": "4", "id": 1}, r"example 7 .* solution, id.*data\.columns\.answer"),
+        ({"answer": {}}, "text"),
+    ],
+)
+def test_a_row_without_a_usable_answer_is_refused(row, message):
+    with pytest.raises(UserError, match=message):
+        load_rewards(RewardConfig({"f1": 1.0})).check(completion("", **row).example)

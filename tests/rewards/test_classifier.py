@@ -1,0 +1,64 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from padless.config import RewardConfig
+from padless.errors import UserError
+from padless.rewards import load_rewards
+from tests.rewards.helpers import completion
+from tests.tiny import CHAT_TEMPLATE, SHAPE, VOCABULARY, tiny_tokenizer
+
+TEXTS = ["Paris", "", "It is the city in the note, which is Rome.", "a b"]
+
+
+def save_classifier(folder, model_type="llama", template=None, **changes):
+    settings = SHAPE | {"vocab_size": VOCABULARY, "initializer_range": 0.2, "num_labels": 1} | changes
+    torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model(model_type, **settings))
+    tokenizer = tiny_tokenizer(template)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return lambda *texts: model.eval()(torch.tensor([tokenizer(*texts).input_ids])).logits[0].detach()
+
+
+def scores(folder, texts=TEXTS, **settings):
+    rewards = load_rewards(RewardConfig({"model": 1.0}, name_or_path=str(folder), **settings))
+    return [score.total for score in rewards([completion(text) for text in texts])]
+
+
+@pytest.mark.parametrize("pad_id", [None, 0, 2])
+def test_a_chat_model_scores_the_dialogue_as_it_would_alone(tmp_path, pad_id):
+    logits = save_classifier(tmp_path, template=CHAT_TEMPLATE, pad_token_id=pad_id)
+    dialogues = [f"<|start|>user\nQuestion?<|end|>\n<|start|>assistant\n{text}<|end|>\n" for text in TEXTS]
+    assert scores(tmp_path) == pytest.approx([logits(dialogue).item() for dialogue in dialogues], abs=1e-5)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "fnet"])  # FNet mixes its pads into every position
+def test_an_encoder_scores_the_pair_as_it_would_alone(tmp_path, model_type):
+    logits = save_classifier(tmp_path, model_type, num_labels=2)
+    expected = [logits("Question?", text).softmax(-1)[1].item() for text in TEXTS]
+    assert scores(tmp_path) == pytest.approx(expected, abs=1e-5)
+    assert scores(tmp_path, max_tokens=40) == pytest.approx(expected, abs=1e-5)
+
+
+def test_several_classes_need_a_label(tmp_path):
+    logits = save_classifier(tmp_path, "bert", num_labels=3)
+    with pytest.raises(UserError, match=r"reward\.label.*LABEL_0, LABEL_1, LABEL_2"):
+        scores(tmp_path)
+    paris, empty = scores(tmp_path, ["Paris", ""], label="LABEL_2", input="completion")
+    assert paris == pytest.approx(logits("Paris").softmax(-1)[2].item(), abs=1e-5)
+    assert 0 < empty < 1
+
+
+def test_an_overlong_text_keeps_its_end(tmp_path):
+    save_classifier(tmp_path, "bert", max_position_embeddings=16)
+    middle = "x" * 50
+    first, same_end, other_end = scores(tmp_path, [f"a{middle}a", f"b{middle}a", f"a{middle}b"])
+    assert first == pytest.approx(same_end) != other_end
+
+
+def test_what_is_no_classifier_is_refused(tmp_path, model_folder):
+    with pytest.raises(UserError, match="not a trained sequence classifier"):
+        scores(model_folder)
+    with pytest.raises(UserError, match=r"Cannot load reward\.name_or_path"):
+        scores(tmp_path)
