@@ -60,6 +60,7 @@ class Batch:
     sequences: tuple[Sequence, ...]
     groups: tuple[int, ...]  # [N] which of the step's examples each sequence came from
     width: int  # R: at least the longest response; nothing may be derived from it
+    longest: int  # the step's longest sequence, which `padding=global` pads to
     paired: bool = False  # rows 2i and 2i + 1 always share a microbatch
 
     @classmethod
@@ -71,8 +72,13 @@ class Batch:
             sequences=tuple(sequence for _, sequence in members),
             groups=tuple(number for number, _ in members),
             width=max((len(sequence.response) for _, sequence in members), default=0),
+            longest=max((len(sequence.tokens) for _, sequence in members), default=0),
             paired=paired,
         )
+
+    @classmethod
+    def of_examples(cls, examples: Iterable[Example], paired: bool = False) -> "Batch":
+        return cls.of((example.sequences for example in examples), paired)
 
     def __len__(self) -> int:
         return len(self.sequences)

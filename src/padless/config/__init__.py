@@ -2,7 +2,7 @@
 
 from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
 from padless.config.fields import choice, number, validate
-from padless.config.loss import DPOLossConfig, GRPOLossConfig, PolicyLossConfig, PPOLossConfig, SFTLossConfig
+from padless.config.loss import DPOLossConfig, GRPOLossConfig, PolicyLossConfig, PPOLossConfig
 from padless.config.reward import RewardConfig
 from padless.config.run import (
     LoggerConfig,
@@ -30,7 +30,6 @@ __all__ = [
     "RewardConfig",
     "RolloutConfig",
     "RunConfig",
-    "SFTLossConfig",
     "SamplerConfig",
     "SchedulerConfig",
     "choice",

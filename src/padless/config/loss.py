@@ -7,11 +7,6 @@ from padless.errors import UserError
 
 
 @dataclass
-class SFTLossConfig:
-    beta: float = number(0.0, at_least=0)  # weight of the KL term to the starting model
-
-
-@dataclass
 class DPOLossConfig:
     name: str = choice("sigmoid", "ipo")
     beta: float = number(0.1, above=0)

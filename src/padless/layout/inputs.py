@@ -1,0 +1,88 @@
+"""What the model is fed for one microbatch, and the way back to `[n, R]` columns."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from padless.batch import Batch
+
+Places = NDArray[np.int64]
+
+
+class Segment(NamedTuple):
+    """A stretch of a packed row. It attends to its ancestors, in order, and causally to itself."""
+
+    own: range
+    ancestors: tuple[range, ...]
+
+    @property
+    def path(self) -> Places:
+        """Where in the row each token of the whole sequence sits."""
+        return np.concatenate([np.arange(span.start, span.stop) for span in (*self.ancestors, self.own)])
+
+
+@dataclass(frozen=True)
+class Inputs:
+    input_ids: Tensor  # [rows, width]
+    position_ids: Tensor  # [rows, width]
+    attention_mask: Tensor | None  # [rows, width], for dense rows
+    segments: list[Segment] | None  # one a sequence, for a packed row
+    predictors: Tensor  # [P] flat positions whose output is needed
+    targets: Tensor  # [P] the token that each predicts
+    prediction_of: Tensor  # [response tokens] index into P; equal responses share predictions
+
+    @classmethod
+    def of(
+        cls,
+        batch: Batch,
+        paths: list[Places],
+        shape: tuple[int, int],
+        pad_id: int = 0,
+        segments: list[Segment] | None = None,
+    ) -> "Inputs":
+        """Put each sequence's tokens at the flat positions of its path."""
+        ids = np.full(shape[0] * shape[1], pad_id, dtype=np.int64)
+        positions, filled = np.zeros_like(ids), np.zeros_like(ids)
+        wanted = []
+        for sequence, path in zip(batch.sequences, paths, strict=True):
+            ids[path], positions[path], filled[path] = sequence.tokens, np.arange(len(path)), 1
+            wanted.append(path[sequence.prompt_length - 1 : -1] << 32 | sequence.response)
+        predictions, prediction_of = np.unique(np.concatenate(wanted), return_inverse=True)
+        return cls(
+            input_ids=torch.from_numpy(ids).view(shape),
+            position_ids=torch.from_numpy(positions).view(shape),
+            attention_mask=None if segments else torch.from_numpy(filled).view(shape),
+            segments=segments,
+            predictors=torch.from_numpy(predictions >> 32),
+            targets=torch.from_numpy(predictions & 0xFFFFFFFF),
+            prediction_of=torch.from_numpy(prediction_of),
+        )
+
+    def to(self, device: torch.device) -> "Inputs":
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **{name: value.to(device) for name, value in tensors.items()})  # type: ignore[arg-type]
+
+
+def require_rows(batch: Batch) -> None:
+    if not len(batch):
+        raise ValueError("An empty microbatch cannot be laid out or restored.")
+
+
+def restore(outputs: Tensor, batch: Batch) -> Tensor:
+    """`[response tokens]`, row after row, to a left-padded `[n, R]` column. Differentiable."""
+    require_rows(batch)
+    expected = (int(batch.response_lengths.sum()),)
+    if outputs.shape != expected:
+        raise ValueError(f"Expected one output a response token, {expected}, not {tuple(outputs.shape)}.")
+    mask = batch.response_mask.to(outputs.device)
+    return outputs.new_zeros(mask.shape).masked_scatter(mask, outputs)
+
+
+def check_column(name: str, column: Tensor, batch: Batch) -> None:
+    if column.shape not in ((len(batch),), (len(batch), batch.width)):
+        wanted = f"[N] or [N, R], here [{len(batch)}] or [{len(batch)}, {batch.width}]"
+        raise ValueError(f"Column {name!r} must be {wanted}, not {list(column.shape)}.")

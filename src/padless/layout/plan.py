@@ -1,0 +1,154 @@
+"""Which rank and microbatch runs each sequence. Every rank derives the same plan from lengths alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from padless.layout.balance import Group, balance
+from padless.layout.prefixes import Prefixes
+
+if TYPE_CHECKING:
+    from padless.batch import Batch
+
+LAYOUTS = ("global", "per_microbatch", "packed", "shared_prefix")
+DENSE_LAYOUTS = LAYOUTS[:2]
+DUMMY_TOKENS = 2
+
+Rows = list[int]
+
+
+@dataclass(frozen=True)
+class Planner:
+    layout: str
+    max_tokens: int | None = None  # computed positions a microbatch, or
+    size: int | None = None  # sequences (or pairs) a microbatch
+    sort: bool = True
+    ranks: int = 1
+    hidden_size: int = 1024  # sets the price of attention against the linear layers
+
+    def __str__(self) -> str:
+        return f"{self.size} at a time" if self.size else f"up to {self.max_tokens:,} positions"
+
+    def with_layout(self, layout: str) -> Planner:
+        return replace(self, layout=layout)
+
+    def plan(self, batch: Batch, rows: Iterable[int] | None = None) -> Plan:
+        return Plan(self, batch, list(range(len(batch)) if rows is None else rows))
+
+
+class Plan:
+    """`microbatches[rank]` lists that rank's microbatches of rows. An empty one stands for a dummy."""
+
+    def __init__(self, planner: Planner, batch: Batch, rows: Rows) -> None:
+        self.planner, self.batch, self.rows = planner, batch, rows
+        self.lengths = [len(sequence.tokens) for sequence in batch.sequences]
+        self.prefixes = None
+        if planner.layout == "shared_prefix":
+            self.prefixes = Prefixes([sequence.tokens for sequence in batch.sequences])
+
+        cuts = [self._cut(groups) for groups in self._spread(self._groups())]
+        most = max(map(len, cuts))
+        self.microbatches: list[list[Rows]] = [cut + [[]] * (most - len(cut)) for cut in cuts]
+
+    def positions(self, rows: Rows) -> int:
+        """How many positions the model is fed for this microbatch."""
+        return sum(end - start for start, end in self._spans(rows)) if rows else DUMMY_TOKENS
+
+    def cost(self, rows: Rows) -> float:
+        return sum(self._span_cost(start, end) for start, end in self._spans(rows))
+
+    def _spans(self, rows: Rows) -> list[tuple[int, int]]:
+        """For each row, the stretch of it that is computed."""
+        if self.prefixes:
+            return [(shared, self.lengths[row]) for row, shared in self.prefixes.walk(rows)]
+        if self.planner.layout == "packed":
+            return [(0, self.lengths[row]) for row in rows]
+        return [(0, self._width(rows))] * len(rows)
+
+    def _width(self, rows: Rows) -> int:
+        if self.planner.layout == "global":
+            return self.batch.longest
+        return max((self.lengths[row] for row in rows), default=0)
+
+    def _span_cost(self, start: int, end: int) -> float:
+        # A token costs about 24 d^2 in a block's linear layers, and 4 d for each key that it reads.
+        return (end - start) * (1 + (start + end) / (12 * self.planner.hidden_size))
+
+    def _groups(self) -> list[list[Rows]]:
+        """Groups, which prefer to stay together, of units, which must."""
+        units: dict[int, Rows] = {}
+        for row in self.rows:
+            units.setdefault(row // 2 if self.batch.paired else row, []).append(row)
+        if not self.prefixes:
+            return [[unit] for unit in units.values()]
+        groups: dict[int, list[Rows]] = {}
+        for unit in units.values():
+            groups.setdefault(self.batch.groups[unit[0]], []).append(unit)
+        return list(groups.values())
+
+    def _spread(self, groups: list[list[Rows]]) -> list[list[list[Rows]]]:
+        if self.planner.ranks == 1:
+            return [groups]
+        # Every rank computes a start that all rows share, so it is no reason to prefer one.
+        everywhere = self._stem_cost(self.rows)
+        priced = []
+        for units in groups:
+            if len(units) == 1:
+                priced.append(Group(0, [self.cost(units[0]) - everywhere]))
+            else:
+                stem = self._stem_cost([row for unit in units for row in unit])
+                priced.append(Group(stem - everywhere, [self.cost(unit) - stem for unit in units]))
+        shares = []
+        for held in balance(priced, self.planner.ranks):
+            share: dict[int, list[Rows]] = {}
+            for group, unit in held:
+                share.setdefault(group, []).append(groups[group][unit])
+            shares.append(list(share.values()))
+        return shares
+
+    def _stem_cost(self, rows: Rows) -> float:
+        return self._span_cost(0, min((start for start, _ in self._spans(rows)[1:]), default=0))
+
+    def _cut(self, groups: list[list[Rows]]) -> list[Rows]:
+        if self.planner.sort and self.prefixes:
+            # Here neighbours should share a start; like lengths would save nothing.
+            place = self.prefixes.place
+            groups = [sorted(units, key=lambda unit: place[unit[0]]) for units in groups]
+            groups.sort(key=lambda units: place[units[0][0]])
+        elif self.planner.sort:
+            groups = sorted(groups, key=lambda units: -max(self.lengths[row] for row in units[0]))
+
+        if size := self.planner.size:
+            units = [unit for units in groups for unit in units]
+            return [_joined(units[start : start + size]) for start in range(0, len(units), size)]
+
+        assert self.planner.max_tokens, "a planner needs a size or a token budget"
+        pieces: list[Rows] = []
+        for units in groups:
+            whole = _joined(units)
+            pieces += [whole] if len(units) == 1 or self.positions(whole) <= self.planner.max_tokens else units
+        return self._fill(pieces, self.planner.max_tokens)
+
+    def _fill(self, pieces: list[Rows], budget: int) -> list[Rows]:
+        microbatches: list[Rows] = []
+        last: Rows = []
+        used = width = 0
+        for piece in pieces:
+            if self.planner.layout in DENSE_LAYOUTS:
+                width = max(width, self._width(piece))
+                used = width * (len(piece) + (len(microbatches[-1]) if last else 0))
+            elif last:
+                # Exact in trie order; in any other it overestimates, so the budget still holds.
+                used += self.positions(last + piece) - self.positions(last)
+            if not last or used > budget:
+                microbatches.append([])
+                used, width = self.positions(piece), self._width(piece)
+            microbatches[-1] += piece
+            last = piece
+        return microbatches
+
+
+def _joined(units: list[Rows]) -> Rows:
+    return [row for unit in units for row in unit]

@@ -1,0 +1,57 @@
+"""The layouts: where each token of a microbatch sits, once its members are final."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from padless.batch import Batch, Sequence
+from padless.layout.inputs import Inputs, Segment, require_rows
+from padless.layout.plan import DENSE_LAYOUTS, DUMMY_TOKENS
+from padless.layout.prefixes import Prefixes
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    pad_id: int = 0
+    pad_left: bool = True  # false for a model that does not honour its attention mask
+
+    def __call__(self, batch: Batch) -> Inputs:
+        require_rows(batch)
+        if self.name in DENSE_LAYOUTS:
+            return self._dense(batch)
+        segments = segments_of(batch, share=self.name == "shared_prefix")
+        width = max(segment.own.stop for segment in segments)
+        return Inputs.of(batch, [segment.path for segment in segments], (1, width), segments=segments)
+
+    def dummy(self) -> Inputs:
+        """Keeps a rank that has run out of work in step with its peers."""
+        tokens = np.full(DUMMY_TOKENS, self.pad_id, dtype=np.int32)
+        return self(Batch.of([[Sequence(tokens, prompt_length=1)]]))
+
+    def _dense(self, batch: Batch) -> Inputs:
+        lengths = [len(sequence.tokens) for sequence in batch.sequences]
+        width = batch.longest if self.name == "global" else max(lengths)
+        paths = [
+            row * width + (width - length if self.pad_left else 0) + np.arange(length)
+            for row, length in enumerate(lengths)
+        ]
+        return Inputs.of(batch, paths, (len(batch), width), self.pad_id)
+
+
+def segments_of(batch: Batch, share: bool) -> list[Segment]:
+    """One segment a sequence, holding the tokens that no sequence before it in the row has laid down."""
+    tokens = [sequence.tokens for sequence in batch.sequences]
+    rows = range(len(batch))
+    walk = Prefixes(tokens).walk(rows) if share else ((row, 0) for row in rows)
+    segments: dict[int, Segment] = {}
+    before = Segment(range(0), ())
+    for row, shared in walk:
+        ancestors, missing = [], shared
+        for span in (*before.ancestors, before.own):
+            if taken := span[:missing]:
+                ancestors.append(taken)
+                missing -= len(taken)
+        own = range(before.own.stop, before.own.stop + len(tokens[row]) - shared)
+        segments[row] = before = Segment(own, tuple(ancestors))
+    return [segments[row] for row in rows]

@@ -1,0 +1,53 @@
+"""From rewards to advantages, over the whole batch."""
+
+import torch
+from torch import Tensor
+
+
+def equal_groups(rewards: Tensor) -> Tensor:
+    """`[groups, samples]` to `[groups]`: those in which no sample did better than another."""
+    return (rewards == rewards[:, :1]).all(-1)
+
+
+def group_advantages(rewards: Tensor, scale_by_std: bool = True) -> Tensor:
+    """`[groups, samples]` to `[N]`."""
+    rewards = rewards.double()
+    advantages = rewards - rewards.mean(-1, keepdim=True)
+    if scale_by_std:
+        advantages /= rewards.std(-1, keepdim=True) + 1e-6
+    # A mean of equal numbers can be off in its last bit, and the division would blow that up.
+    return advantages.masked_fill(equal_groups(rewards)[:, None], 0).flatten().float()
+
+
+def overlong_penalty(lengths: Tensor, limit: int, fraction: float) -> Tensor:
+    """DAPO's: 0 until the last `fraction` of the limit begins, then falling evenly to -1 at the limit."""
+    if not fraction:
+        return torch.zeros(lengths.shape)
+    return ((limit - lengths) / (fraction * limit) - 1).clamp(max=0)
+
+
+def token_rewards(scores: Tensor, kl: Tensor, beta: float) -> Tensor:
+    """`[N]` and `[N, R]` to `[N, R]`: a KL penalty on every token, and the score on the last."""
+    rewards = -beta * kl
+    rewards[:, -1] += scores  # columns are left-padded
+    return rewards
+
+
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
+    """`[N, R]` each. Whatever lies outside the mask is stepped over."""
+    advantages = torch.zeros_like(rewards)
+    next_value = running = torch.zeros(len(rewards))
+    for t in reversed(range(rewards.shape[1])):
+        surprise = rewards[:, t] + gamma * next_value - values[:, t]
+        running = torch.where(mask[:, t], surprise + gamma * lam * running, running)
+        next_value = torch.where(mask[:, t], values[:, t], next_value)
+        advantages[:, t] = running
+    return advantages.where(mask, 0)
+
+
+def whiten(column: Tensor, mask: Tensor) -> Tensor:
+    """Mean 0 and variance 1 over the masked entries."""
+    kept = column[mask]
+    if len(kept) < 2:
+        return torch.zeros_like(column)
+    return ((column - kept.mean()) * torch.rsqrt(kept.var() + 1e-8)).where(mask, 0)

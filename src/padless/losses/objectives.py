@@ -1,0 +1,80 @@
+"""The objectives. Each takes the model's `[n, R]` outputs for some rows, then those rows of its columns."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from padless.config import DPOLossConfig, PolicyLossConfig
+from padless.losses.sums import Loss, Mean
+
+
+def sft_loss(logprobs: Tensor, weights: Tensor) -> Loss:
+    return Loss(-(weights * logprobs).sum())
+
+
+def dpo_loss(
+    logprobs: Tensor,
+    cfg: DPOLossConfig,
+    weights: Tensor,  # [n]
+    mask: Tensor,  # [n, R]
+    reference: Tensor,  # [n] the reference's log-prob of each whole reply
+) -> Loss:
+    """Rows alternate: chosen, rejected."""
+    log_ratios = logprobs.where(mask, 0).sum(-1) - reference
+    gap = log_ratios[0::2] - log_ratios[1::2]
+    margin = cfg.beta * gap
+    if cfg.name == "ipo":
+        losses = (gap - 1 / (2 * cfg.beta)) ** 2
+    else:
+        losses = -(1 - cfg.label_smoothing) * F.logsigmoid(margin) - cfg.label_smoothing * F.logsigmoid(-margin)
+    metrics = {
+        "margin": Mean.of(margin),
+        "accuracy": Mean.of(margin > 0),
+        "chosen_reward": Mean.of(cfg.beta * log_ratios[0::2]),
+        "rejected_reward": Mean.of(cfg.beta * log_ratios[1::2]),
+    }
+    return Loss((weights[0::2] * losses).sum(), metrics)
+
+
+def policy_loss(
+    logprobs: Tensor,
+    cfg: PolicyLossConfig,
+    weights: Tensor,  # [n, R]
+    advantages: Tensor,  # [n] or [n, R]
+    old: Tensor | None = None,  # [n, R] log-probs before the step's first update; None if this is its only one
+    reference: Tensor | None = None,  # [n, R] adds the KL term
+    sampled: Tensor | None = None,  # [n, R] log-probs that the decoder drew the tokens with
+) -> Loss:
+    """The clipped surrogate of PPO, GRPO, GSPO, Dr. GRPO and DAPO."""
+    mask = weights > 0
+    old = logprobs.detach() if old is None else old
+    advantages = advantages[:, None] if advantages.ndim == 1 else advantages
+
+    log_ratio = (logprobs - old).where(mask, 0)
+    if cfg.ratio == "sequence":
+        log_ratio = log_ratio.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
+    ratio = log_ratio.exp()
+    free, clipped = ratio * advantages, ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * advantages
+    losses = -torch.minimum(free, clipped)
+    metrics = {"clip_fraction": Mean.of(clipped < free, mask)}
+
+    if sampled is not None:
+        gap = (old - sampled).where(mask, 0)
+        metrics["logprob_gap"] = Mean.of(gap.abs(), mask)
+        if cfg.importance_cap:
+            losses = losses * gap.exp().clamp(max=cfg.importance_cap)
+    if reference is not None:
+        drift = (reference - logprobs).where(mask, 0)
+        kl = drift.expm1() - drift  # an estimate that is unbiased and never negative
+        losses = losses + cfg.beta * kl
+        metrics["kl"] = Mean.of(kl, mask)
+    return Loss((weights * losses.where(mask, 0)).sum(), metrics)
+
+
+def value_loss(values: Tensor, clip: float, weights: Tensor, returns: Tensor, old: Tensor) -> Loss:
+    """PPO's clipped squared error. All are `[n, R]`."""
+    mask = weights > 0
+    free = (values - returns).where(mask, 0) ** 2
+    clipped = (values.clamp(old - clip, old + clip) - returns).where(mask, 0) ** 2
+    metrics = {"clip_fraction": Mean.of(clipped > free, mask), "value": Mean.of(values, mask)}
+    return Loss((weights * torch.maximum(free, clipped)).sum() / 2, metrics)

@@ -1,0 +1,64 @@
+"""The one attention function that padless registers with transformers.
+
+It holds no logic of its own: a forward pass names an `Attender` through the `padless` keyword, which
+transformers hands down to every attention layer.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+NAME = "padless"
+# Passed down by transformers, and of no consequence for the result.
+_IRRELEVANT = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "deterministic"}
+
+
+class Unsupported(Exception):
+    """The model asks for something that padless's attention does not implement."""
+
+
+class Options(NamedTuple):
+    scale: float
+    window: int | None = None  # a token sees this many keys, its own included
+    softcap: float | None = None
+
+
+class Attender(Protocol):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        """`[rows, heads, width, dim]` each, to `[rows, width, heads, dim]`."""
+        ...
+
+
+def use_attention(model: nn.Module, name: str) -> None:
+    model.config._attn_implementation = name  # type: ignore[union-attr,assignment]
+
+
+def register_attention() -> None:
+    from transformers import AttentionInterface  # slow to import, and a dry run needs none of it
+
+    AttentionInterface.register(NAME, attention)
+
+
+def attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    padless: Attender | None = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if padless is None:
+        raise Unsupported("its layers do not pass keyword arguments on to attention")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise Unsupported("its attention is not causal")
+    for name, given in (others | {"attention_mask": attention_mask}).items():
+        if name not in _IRRELEVANT and (isinstance(given, Tensor) or given):
+            raise Unsupported(f"its attention takes `{name}`, which padless does not implement")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return padless(query, key, value, Options(scale, sliding_window, softcap)), None

@@ -1,0 +1,72 @@
+"""Things done to a model block by block, or parameter by parameter."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+def blocks(module: nn.Module) -> list[nn.Module]:
+    """The transformer blocks: the classes that transformers itself never splits across devices."""
+    names = {name for part in module.modules() for name in getattr(part, "_no_split_modules", None) or ()}
+    return [part for part in module.modules() if type(part).__name__ in names]
+
+
+def replace_parameters(module: nn.Module, new: Callable[[str, nn.Parameter], Tensor]) -> None:
+    """Tied parameters stay tied."""
+    replacements = {
+        old: nn.Parameter(new(name, old), old.requires_grad) for name, old in module.named_parameters()
+    }
+    for part in module.modules():
+        for name, old in list(part.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(part, name, replacements[old])
+
+
+def place_buffers(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Buffers never lose precision: rotary frequencies must stay in fp32."""
+    for part in module.modules():
+        for name, buffer in list(part.named_buffers(recurse=False)):
+            wide = torch.promote_types(buffer.dtype, dtype) if buffer.is_floating_point() else buffer.dtype
+            setattr(part, name, buffer.to(device, wide))
+
+
+def checkpoint_blocks(module: nn.Module) -> None:
+    """Gradient checkpointing. Transformers' own works only in training mode, which turns dropout on."""
+    for block in blocks(module):
+        block.forward = partial(_checkpointed, block.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+
+
+@contextmanager
+def streamed(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Let the module run on `device` in fp32, with only one of its blocks held that way at a time."""
+    stored = {parameter: parameter.data for parameter in module.parameters()}
+
+    def bring(parameters: list[nn.Parameter], *_: Any) -> None:
+        for parameter in parameters:
+            parameter.data = stored[parameter].to(device, torch.float32)
+
+    def put_back(parameters: list[nn.Parameter], *_: Any) -> None:
+        for parameter in parameters:
+            parameter.data = stored[parameter]
+
+    place_buffers(module, device, torch.bfloat16)
+    with ExitStack() as undo, torch.no_grad():
+        undo.callback(put_back, list(stored))
+        outside = set(stored)
+        for block in blocks(module):
+            inside = list(block.parameters())
+            outside -= set(inside)
+            undo.enter_context(block.register_forward_pre_hook(partial(bring, inside)))
+            undo.enter_context(block.register_forward_hook(partial(put_back, inside)))
+        bring(list(outside))
+        yield

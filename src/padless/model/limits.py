@@ -1,0 +1,44 @@
+"""What a model's config rules out, where a short numerical probe would not reach."""
+
+from typing import Any
+
+
+def context_length(config: Any) -> int | None:
+    """The longest sequence whose result is defined, and does not depend on its neighbours."""
+    config = config.get_text_config()
+    limits = [getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        # Past these lengths the frequencies follow the longest row of the microbatch. Dynamic RoPE starts
+        # to do so at max_position_embeddings, which is the limit already.
+        if parameters.get("rope_type") == "longrope":
+            limits.append(parameters["original_max_position_embeddings"])
+    return min((limit for limit in limits if limit and limit > 0), default=None)
+
+
+def counts_row_places(config: Any) -> bool:
+    """Whether a token's result depends on its place in the row, whatever its position id says."""
+    config = config.get_text_config()
+    return any(getattr(config, name, None) for name in ("attention_chunk_size", "attn_temperature_tuning"))
+
+
+def why_not_packable(config: Any) -> str | None:
+    if counts_row_places(config):
+        return "its attention works in chunks of the row"
+    config = config.get_text_config()
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"its {min(other)} layers would carry state from one sequence into the next"
+    if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
+        return "its ALiBi biases count distances along the row"
+    if not hasattr(config, "num_attention_heads"):
+        return "it is recurrent, and would carry state from one sequence into the next"
+    return None
+
+
+def attention_windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window, according to the config."""
+    config = config.get_text_config()
+    window = getattr(config, "sliding_window", None) or None
+    if kinds := getattr(config, "layer_types", None):
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [window] * config.num_hidden_layers

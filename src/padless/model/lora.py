@@ -1,0 +1,47 @@
+"""LoRA through peft."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from padless.config import LoraConfig
+from padless.errors import UserError
+
+
+def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
+    """Adds the adapters to `model` in place, and returns peft's wrapper around it."""
+    import peft  # slow to import
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=lora.target_modules,
+        modules_to_save=lora.modules_to_save or None,
+    )
+    names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    listed = lora.target_modules if isinstance(lora.target_modules, list) else []
+    if unknown := [name for name in listed + lora.modules_to_save if name.rpartition(".")[2] not in names]:
+        choices = ", ".join(sorted(name for name in names if name and not name.isdigit()))
+        raise UserError(f"lora: the model has no module {unknown[0]!r}. It has {choices}.")
+    torch.manual_seed(seed)  # all ranks must draw the same adapters
+    try:
+        return peft.get_peft_model(model, config).eval()
+    except ValueError as error:
+        raise UserError(f"lora.target_modules: {error}") from error
+
+
+@contextmanager
+def without_adapters(module: nn.Module) -> Iterator[None]:
+    """The starting model. Peft's own switch also flips `requires_grad`, on tensors that FSDP swaps out."""
+    layers: list[Any] = [part for part in module.modules() if hasattr(part, "_disable_adapters")]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False

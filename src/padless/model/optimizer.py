@@ -1,0 +1,72 @@
+"""AdamW on a model's fp32 masters, with clipping, and the learning-rate schedules."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padless.config import OptimizerConfig, SchedulerConfig
+from padless.model.weights import Weights, local
+
+
+def schedule(cfg: SchedulerConfig, step: int, steps: int) -> float:
+    """The share of the peak learning rate at `step`, which counts from 1."""
+    if step <= cfg.warmup_steps:
+        return step / cfg.warmup_steps
+    progress = (step - 1 - cfg.warmup_steps) / (steps - cfg.warmup_steps)
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return cfg.final_fraction + (1 - cfg.final_fraction) * left[cfg.name]
+
+
+class Optimizer:
+    def __init__(self, weights: Weights[Any], cfg: OptimizerConfig, max_grad_norm: float | None) -> None:
+        self.weights, self.cfg, self.max_grad_norm = weights, cfg, max_grad_norm
+        self.lr = cfg.lr
+        masters = list(weights.masters.values())
+        groups = [
+            {"params": [master for master in masters if master.ndim > 1], "weight_decay": cfg.weight_decay},
+            {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=cfg.eps, fused=True)
+
+    def state(self) -> dict[str, Tensor]:
+        """Weights and moments by name, as the live tensors: loading into them restores the optimizer."""
+        tensors = {}
+        for name, master in self.weights.masters.items():
+            moments = self._adamw.state[master]
+            if not moments:
+                moments["step"] = torch.zeros((), device=local(master).device)
+                moments["exp_avg"], moments["exp_avg_sq"] = torch.zeros_like(master), torch.zeros_like(master)
+            tensors[f"weight/{name}"] = master.detach()
+            tensors |= {f"{kind}/{name}": tensor for kind, tensor in moments.items()}
+        return tensors
+
+    @torch.no_grad()
+    def gradient_norm(self) -> float:
+        """Completes the update's gradient over all ranks, and returns its norm."""
+        for master in self.weights.masters.values():
+            if master.grad is None:  # no row reached it; its moments must still decay
+                master.grad = torch.zeros_like(master)
+        gradients = self._gradients()
+        self.weights.sum_gradients(gradients)
+        # Row by row: one fp32 sum over a large tensor drifts, and would differ with the sharding.
+        rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+        squares = torch.cat(rows).double().square().sum().cpu()
+        return math.sqrt(self.weights.ranks.sum(squares) if self.weights.sharded else squares)
+
+    @torch.no_grad()
+    def step(self, gradient_norm: float) -> None:
+        if self.max_grad_norm and gradient_norm > self.max_grad_norm:
+            torch._foreach_mul_(self._gradients(), self.max_grad_norm / gradient_norm)
+        for group in self._adamw.param_groups:
+            group["lr"] = self.lr
+        self._adamw.step()
+        self.zero_grad()
+        self.weights.refresh()
+
+    def zero_grad(self) -> None:
+        self._adamw.zero_grad()
+
+    def _gradients(self) -> list[Tensor]:
+        return [local(master.grad) for master in self.weights.masters.values() if master.grad is not None]

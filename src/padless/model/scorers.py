@@ -1,0 +1,79 @@
+"""A transformers model and a head as one module, so that FSDP wraps both in one root."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from padless.layout.inputs import Inputs
+from padless.model.attention import NAME, Attender, register_attention, use_attention
+from padless.model.head import Head
+from padless.model.segment_attention import SegmentAttention
+
+
+class Scorer(nn.Module):
+    """Maps a microbatch to one fp32 number a response token."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        register_attention()
+        self.model = model
+        self.stock_attention: str = model.config._attn_implementation
+
+    def arguments(self, input_ids: Tensor, position_ids: Tensor, attend: Attender) -> dict[str, Any]:
+        """The model's arguments for a pass through padless's attention."""
+        use_attention(self.model, NAME)
+        return {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, NAME: attend}
+
+    def arguments_for(self, inputs: Inputs) -> dict[str, Any]:
+        if inputs.segments:
+            attend = SegmentAttention(inputs.segments, inputs.input_ids.device)
+            return self.arguments(inputs.input_ids, inputs.position_ids, attend)
+        use_attention(self.model, self.stock_attention)
+        names = ("input_ids", "position_ids", "attention_mask")
+        return {name: getattr(inputs, name) for name in names} | {"use_cache": False}
+
+    def hidden(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # [P, hidden]
+        return self.model.base_model(**arguments).last_hidden_state.flatten(0, 1).index_select(0, places)
+
+
+class Policy(Scorer):
+    """Log-probs. Without a `head` they come from the stock model's full logits."""
+
+    def __init__(self, model: Any, head: Head | None, temperature: float = 1.0) -> None:
+        super().__init__(model)
+        self.head, self.temperature = head, temperature
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        arguments = self.arguments_for(inputs)
+        if self.head:
+            hidden = self.hidden(arguments, inputs.predictors)
+            linear = self.model.get_output_embeddings()
+            logprobs = self.head.logprobs(linear, hidden, inputs.targets, self.temperature)
+        else:
+            logits = self.logits(arguments, inputs.predictors) / self.temperature
+            logprobs = -F.cross_entropy(logits, inputs.targets, reduction="none")
+        return logprobs.index_select(0, inputs.prediction_of)
+
+    def logits(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # fp32 [P, vocabulary]
+        if self.head:
+            linear = self.model.get_output_embeddings()
+            return self.head.finish_(linear(self.hidden(arguments, places)).float())
+        return self.model(**arguments).logits.flatten(0, 1).index_select(0, places).float()
+
+
+class Critic(Scorer):
+    """The value of the state before each response token."""
+
+    def __init__(self, model: Any, seed: int) -> None:
+        super().__init__(model.base_model)
+        width = model.get_output_embeddings().weight.shape[1]
+        # Small, so that the first values are near zero whatever the scale of the hidden states.
+        weight = torch.randn(1, width, generator=torch.Generator().manual_seed(seed)) / (width + 1) / 10
+        self.value_weight, self.value_bias = nn.Parameter(weight), nn.Parameter(torch.zeros(1))
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        hidden = self.hidden(self.arguments_for(inputs), inputs.predictors).float()
+        values = F.linear(hidden, self.value_weight.float(), self.value_bias.float())[:, 0]
+        return values.index_select(0, inputs.prediction_of)

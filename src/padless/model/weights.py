@@ -1,0 +1,154 @@
+"""Where a model's weights live: whole on every rank, or sharded by FSDP2.
+
+Either way the optimizer holds fp32 masters, the model computes in `dtype`, and gradients add up in fp32.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Generic, TypeVar
+
+import torch
+from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate.utils import fsdp2_prepare_model
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
+
+from padless.model.blocks import blocks, place_buffers, replace_parameters
+from padless.model.scorers import Scorer
+from padless.ranks import Ranks
+
+S = TypeVar("S", bound=Scorer)
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class Replicated(Generic[S]):
+    """One process, or data parallelism with one all-reduce an update."""
+
+    sharded = False
+    loss_scale = 1
+
+    def __init__(self, module: S, ranks: Ranks, dtype: torch.dtype) -> None:
+        self.module, self.ranks, self.dtype = module, ranks, dtype
+        self.masters: dict[str, Tensor] = {}
+
+        def place(name: str, stored: nn.Parameter) -> Tensor:
+            if stored.requires_grad and dtype != torch.float32:
+                self.masters[name] = stored.detach().to(ranks.device, torch.float32, copy=True)
+            return stored.detach().to(ranks.device, dtype, copy=True)
+
+        replace_parameters(module, place)
+        place_buffers(module, ranks.device, dtype)
+        for name, parameter in module.named_parameters():
+            if name in self.masters:
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
+            elif parameter.requires_grad:
+                self.masters[name] = parameter
+
+    def sum_gradients(self, gradients: list[Tensor]) -> None:
+        for gradient in gradients:
+            self.ranks.sum(gradient)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Call when the masters have changed: the one cast of an update."""
+        if self.dtype != torch.float32:
+            for name, parameter in self.module.named_parameters():
+                if name in self.masters:
+                    parameter.copy_(self.masters[name])
+
+    def release(self) -> None:
+        """Nothing is gathered."""
+
+    @contextmanager
+    def whole(self) -> Iterator[S]:
+        yield self.module
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None
+
+
+class Sharded(Generic[S]):
+    """FSDP2, block by block. A rank reads only its own rows of each stored tensor."""
+
+    sharded = True
+
+    def __init__(self, module: S, ranks: Ranks, dtype: torch.dtype, cpu_offload: bool) -> None:
+        self.module, self.ranks, self.dtype = module, ranks, dtype
+        self.loss_scale = ranks.size  # FSDP averages gradients over ranks, and a loss is a sum
+        stored = dict(module.named_parameters())
+        place_buffers(module, ranks.device, dtype)
+        replace_parameters(module, lambda _, p: p.detach().to("meta", torch.float32 if p.requires_grad else dtype))
+        self._skeleton = copy.deepcopy(module)
+
+        _shard(module, ranks, dtype, cpu_offload)
+        buffers = dict(module.named_buffers(remove_duplicate=False))
+        module.to_empty(device="cpu" if cpu_offload else ranks.device)
+        for path, buffer in buffers.items():
+            owner, _, name = path.rpartition(".")
+            setattr(module.get_submodule(owner), name, buffer)
+        with torch.no_grad():
+            for name, parameter in module.named_parameters():
+                assert isinstance(parameter, DTensor), f"{name} was not sharded"
+                rows = -(-len(parameter) // ranks.size)
+                parameter.to_local().copy_(stored.pop(name)[ranks.rank * rows : (ranks.rank + 1) * rows])
+        self.masters: dict[str, Tensor] = {n: p for n, p in module.named_parameters() if p.requires_grad}
+
+    def sum_gradients(self, gradients: list[Tensor]) -> None:
+        """Each backward pass has reduced them already, which keeps them sharded while they add up."""
+
+    def refresh(self) -> None:
+        """Every forward pass gathers and casts the masters anew."""
+
+    def release(self) -> None:
+        """Drop gathered weights. After a pass without backward the root keeps its own, which go stale."""
+        for part in self.module.modules():
+            if isinstance(part, FSDPModule):
+                part.reshard()
+
+    @contextmanager
+    def whole(self) -> Iterator[S]:
+        """A plain copy in the compute precision, so that ranks can generate without waiting on each other."""
+        shards = dict(self.module.named_parameters())
+        device = self.ranks.device
+        replace_parameters(self._skeleton, lambda name, _: whole_tensor(shards[name], device, self.dtype))
+        try:
+            yield self._skeleton
+        finally:
+            replace_parameters(self._skeleton, lambda _, parameter: parameter.detach().to("meta"))
+
+
+Weights = Replicated[S] | Sharded[S]
+
+
+def whole_tensor(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Collective, if the tensor is sharded."""
+    tensor = tensor.detach().to(device, dtype)
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _shard(module: nn.Module, ranks: Ranks, dtype: torch.dtype, cpu_offload: bool) -> None:
+    # Accelerate would not shard on a CPU. Handed the plugin and a mesh, its FSDP2 path runs on any device.
+    state = ranks.accelerator.state
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",
+        transformer_cls_names_to_wrap=sorted({type(block).__name__ for block in blocks(module)}),
+        reshard_after_forward=True,
+        mixed_precision_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
+        cpu_offload=CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if cpu_offload else False,
+        cpu_ram_efficient_loading=False,
+    )
+    state.parallelism_config = ParallelismConfig(dp_shard_size=ranks.size)
+    names = tuple(state.parallelism_config.fsdp_dim_names)
+    state.device_mesh = init_device_mesh(ranks.device.type, (ranks.size,), mesh_dim_names=names)
+    fsdp2_prepare_model(ranks.accelerator, module)

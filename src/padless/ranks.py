@@ -1,0 +1,81 @@
+"""The processes of a run, and the few things that they tell each other."""
+
+import os
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, InitProcessGroupKwargs
+from torch import Tensor
+
+from padless.errors import UserError
+
+T = TypeVar("T")
+
+
+class Stopped(BaseException):
+    """Raised on all ranks together after a signal, while the weights are those of a whole step."""
+
+
+class Ranks:
+    def __init__(self) -> None:
+        # `distributed=` decides how to shard. Left set, these make transformers skip loading on most ranks.
+        for name in list(os.environ):
+            if name.startswith(("FSDP_", "ACCELERATE_USE_FSDP")):
+                del os.environ[name]
+        gpu = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true"
+        launched = int(os.environ.get("WORLD_SIZE", 1))
+        if launched > 1 and "RANK" not in os.environ:
+            raise UserError(f"WORLD_SIZE is {launched} but RANK is not set. Start the run with ./launch.sh.")
+        # Host tensors travel over gloo, so that agreeing on a flag never waits for the GPU. The timeout
+        # covers one rank tokenising or exporting while the others wait.
+        backend = "cuda:nccl,cpu:gloo" if gpu else "gloo"
+        joining = [InitProcessGroupKwargs(backend=backend, timeout=timedelta(hours=2))]
+        self.accelerator = Accelerator(
+            cpu=not gpu, mixed_precision="no", kwargs_handlers=joining if "LOCAL_RANK" in os.environ else None
+        )
+        self.device: torch.device = self.accelerator.device
+        self.rank: int = self.accelerator.process_index
+        self.size: int = self.accelerator.num_processes
+        if self.size != launched:
+            raise UserError(f"{launched} processes were launched, but {self.size} joined. Use ./launch.sh.")
+        self.signal = 0  # the signal that asked this process to stop
+        self.mid_step = False  # the weights have moved, and the step has not ended
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def share(self, items: list[T]) -> list[T]:
+        return items[self.rank :: self.size]
+
+    def join(self, share: list[T]) -> list[T]:
+        """Undo `share`: all ranks' results, in the items' order."""
+        shares = self.gather(share)
+        return [shares[i % self.size][i // self.size] for i in range(sum(map(len, shares)))]
+
+    def barrier(self) -> None:
+        self.sum(torch.zeros(1))
+
+    def wants_to_stop(self) -> bool:
+        """This rank's own view. Work that gives up on it must call `stop_if_asked` next."""
+        return bool(self.signal) and not self.mid_step
+
+    def stop_if_asked(self) -> None:
+        """Collective. A step that has begun to move the weights is finished first."""
+        if not self.mid_step and self.sum(torch.tensor([self.signal])).item():
+            raise Stopped

@@ -1,0 +1,80 @@
+"""The decoder for models that the fast one cannot serve: stock attention and the model's own cache."""
+
+import inspect
+from collections import deque
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from padless.batch import Batch, Sequence
+from padless.layout.rows import Layout
+from padless.model.attention import use_attention
+from padless.model.scorers import Policy
+from padless.rollout.decoder import Row
+
+MOST_ROWS = 64
+
+
+class PlainDecoder:
+    """Decodes a wave of rows to its end. Without `padded`, a wave has one prompt."""
+
+    burst = 1
+
+    def __init__(self, policy: Policy, cached: bool, padded: bool) -> None:
+        self.policy, self.rows = policy, list[Row]()
+        self._cached, self._padded = cached, padded
+        self._device = policy.model.get_input_embeddings().weight.device
+        slices = "logits_to_keep" in inspect.signature(policy.model.forward).parameters
+        self._last_only = {"logits_to_keep": 1} if slices else {}
+        self._cache: dict[str, Any] = {}
+        self._ids = self._mask = torch.empty(0)  # [n, width]
+
+    def admit(self, waiting: deque[Row]) -> None:
+        if self.rows:
+            return
+        group = waiting[0].group
+        while waiting and len(self.rows) < MOST_ROWS and (self._padded or waiting[0].group == group):
+            self.rows.append(waiting.popleft())
+
+    def keep(self, places: list[int]) -> None:
+        self.rows = [self.rows[place] for place in places]
+        if places:
+            self._select(torch.tensor(places, device=self._device))
+
+    def logits(self, tokens: Tensor, ages: Tensor, oldest: int) -> Tensor:
+        if oldest:
+            self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
+            self._mask = F.pad(self._mask, (0, 1), value=1)
+            return self._forward(1 if self._cached else self._ids.shape[1])
+
+        prompts = {row.group: Sequence(row.prompt, len(row.prompt)) for row in self.rows}
+        inputs = Layout("per_microbatch")(Batch.of([prompts.values()])).to(self._device)
+        assert inputs.attention_mask is not None
+        self._ids, self._mask, self._cache = inputs.input_ids, inputs.attention_mask, {}
+        logits = self._forward(self._ids.shape[1])
+        prompt_of = torch.tensor([list(prompts).index(row.group) for row in self.rows], device=self._device)
+        self._select(prompt_of)
+        return logits[prompt_of]
+
+    def _forward(self, new: int) -> Tensor:
+        use_attention(self.policy.model, self.policy.stock_attention)
+        positions = (self._mask.cumsum(-1) - 1).clamp(min=0)
+        output = self.policy.model(
+            input_ids=self._ids[:, -new:],
+            position_ids=positions[:, -new:],
+            attention_mask=self._mask if self._padded else None,
+            use_cache=self._cached,
+            **self._cache,
+            **self._last_only,
+        )
+        # The cache goes back in under the name that it came out with, which differs between models.
+        self._cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
+        return output.logits[:, -1].float()
+
+    def _select(self, places: Tensor) -> None:
+        self._ids, self._mask = self._ids[places], self._mask[places]
+        for cache in self._cache.values():
+            cache.reorder_cache(places)

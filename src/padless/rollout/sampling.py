@@ -1,0 +1,49 @@
+"""Drawing tokens so that a row's draw depends on its own key and logits, and on nothing else."""
+
+import hashlib
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BLOCK = 256  # a block of the vocabulary is drawn first and then a token in it, which needs far less noise
+
+
+def row_key(*parts: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
+
+
+def draw(logits: Tensor, temperature: float, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Gumbel-max on `[n, vocabulary]`. Returns the tokens, their log-probs and the entropies, `[n]` each."""
+    logprobs = (logits / temperature if temperature not in (0, 1) else logits).log_softmax(-1)
+    probabilities = logprobs.exp()
+    entropies = -(probabilities * logprobs).nansum(-1)
+    if temperature == 0:
+        tokens = logits.argmax(-1)
+    else:
+        rows = torch.arange(len(logits), device=logits.device)
+        if spare := -logits.shape[1] % BLOCK:
+            probabilities = F.pad(probabilities, (0, spare))
+        blocks = probabilities.view(len(logits), -1, BLOCK)
+        noise = _gumbel(keys, positions, BLOCK + blocks.shape[1])
+        block = (blocks.sum(-1).log() + noise[:, BLOCK:]).argmax(-1)
+        tokens = block * BLOCK + (blocks[rows, block].log() + noise[:, :BLOCK]).argmax(-1)
+    return tokens, logprobs.gather(-1, tokens[:, None])[:, 0], entropies
+
+
+def _gumbel(keys: Tensor, positions: Tensor, count: int) -> Tensor:  # [n, count]
+    """SplitMix64 as a counter-based generator: no state, so no dependence on the order of draws."""
+    counters = positions[:, None] * count + torch.arange(1, count + 1, device=keys.device)
+    bits = keys[:, None] + counters * _signed(0x9E3779B97F4A7C15)
+    bits = (bits ^ _shifted(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
+    bits = (bits ^ _shifted(bits, 27)) * _signed(0x94D049BB133111EB)
+    uniform = (_shifted(bits ^ _shifted(bits, 31), 12).double() + 0.5) / 2**52
+    return -(-uniform.log()).log()
+
+
+def _signed(constant: int) -> int:
+    return constant - 2**64
+
+
+def _shifted(bits: Tensor, by: int) -> Tensor:
+    return (bits >> by) & ((1 << (64 - by)) - 1)  # torch's own shift repeats the sign bit
