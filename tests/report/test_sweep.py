@@ -1,0 +1,90 @@
+import json
+import re
+
+import pytest
+
+from padless.errors import UserError
+from padless.report.runs import find_runs
+from padless.report.sweep import report
+
+
+def write_run(folder, overrides=(), metrics=(), tail="", **facts):
+    folder.mkdir(parents=True)
+    facts = {"format": 1, "recipe": "sft", "overrides": overrides, "config": {}, "layout": "packed"} | facts
+    (folder / "run.json").write_text(json.dumps(facts))
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in metrics) + tail)
+
+
+def padding(step, computed, pad):
+    return {"step": step, "padding/computed_tokens": computed, "padding/pad_tokens": pad}
+
+
+def printed(folder, capsys):
+    report([folder], folder / "report.html")
+    heading, _, *rows, last = capsys.readouterr().out.splitlines()
+    assert last == f"Report: {folder / 'report.html'}"
+    return [re.split(r"\s{2,}", line.strip()) for line in (heading, *rows)]
+
+
+def test_the_table_holds_what_differs_and_whole_run_figures(tmp_path, capsys):
+    metrics = [
+        {"step": 0, "eval/loss": 3.0},
+        padding(1, 1000, 900) | {"time/step": 9.0, "perf/peak_memory_gib": 2.5},
+        padding(2, 2000, 100) | {"time/step": 1.0, "perf/peak_memory_gib": 2.0, "eval/loss": 1.5},
+        padding(3, 1000, 0) | {"time/step": 2.0, "train/loss": 7.0},
+    ]
+    write_run(tmp_path / "2", ["seed=1", "padding=auto"], metrics, tail='{"step": 4, "padding/comp')
+    write_run(tmp_path / "10", ["seed=1", "padding=global"])
+    assert printed(tmp_path, capsys) == [
+        ["run", "steps", "padding", "positions", "s/step", "peak GiB", "eval loss"],
+        ["padding=auto (packed)", "3", "25.0%", "4,000", "2.00", "2.50", "1.5000"],
+        ["padding=global", *"------"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("figures", "headings"),
+    [
+        ({}, []),
+        ({"train/loss": 1.0, "eval/loss": float("nan")}, ["train loss"]),
+        ({"train/loss": 0.0, "reward/mean": 0.5}, ["train reward"]),
+        ({"train/loss": 0.0, "reward/mean": 0.5, "eval/reward": 0.6}, ["eval reward"]),
+    ],
+)
+def test_the_last_column_suits_the_runs(tmp_path, capsys, figures, headings):
+    write_run(tmp_path / "run", metrics=[padding(1, 10, 0) | figures])
+    assert printed(tmp_path, capsys)[0] == ["run", "steps", "padding", "positions", *headings]
+
+
+def test_markup_in_an_override_is_printed_as_text(tmp_path, capsys):
+    write_run(tmp_path / "0", ["data.system_prompt=[/red]:smile:\x1b[2J"])
+    write_run(tmp_path / "1")
+    assert printed(tmp_path, capsys)[1] == [r"data.system_prompt=[/red]:smile:\x1b[2J"]
+
+
+def test_each_run_is_found_once_and_has_its_own_label(tmp_path):
+    write_run(tmp_path / "a/0", ["seed=1", "hydra.run.dir=a"])
+    write_run(tmp_path / "a/0/checkpoints/step_1")
+    write_run(tmp_path / "b/0", ["seed=1"])
+    write_run(tmp_path / "b/1", ["seed=2"], recipe="dpo")
+    runs = find_runs([tmp_path, tmp_path / "b"])
+    assert [run.label for run in runs] == ["sft seed=1 a/0/", "sft seed=1 b/0/", "dpo seed=2"]
+
+
+def test_a_run_that_was_killed_as_it_started_is_listed(tmp_path, capsys):
+    (tmp_path / "run.json").write_text('{"form')
+    assert printed(tmp_path, capsys) == [["run"], [f"{tmp_path.name}/"]]
+
+
+def test_mistakes_get_short_errors(tmp_path):
+    page = tmp_path / "report.html"
+    with pytest.raises(UserError, match="No runs"):
+        report([tmp_path], page)
+    with pytest.raises(UserError, match="not a folder"):
+        report([tmp_path / "absent"], page)
+    write_run(tmp_path / "0")
+    with pytest.raises(UserError, match="Cannot write"):
+        report([tmp_path], tmp_path)
+    write_run(tmp_path / "1", format=2)
+    with pytest.raises(UserError, match="format"):
+        report([tmp_path], page)
