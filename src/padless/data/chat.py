@@ -3,8 +3,10 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -43,7 +45,7 @@ class Chat:
             raise UserError("The chat template leaves out the messages' content. Check data.chat_template.")
         head, _, tail = finished.rpartition(_REPLY["content"])
         # What only the generation prompt has, such as `<think>`. A tag is never split.
-        shared = re.sub(r"<[^<>\s]*$", "", commonprefix([prompt, head]))
+        shared = re.sub(r"<[^<>\s]*$", "", commonprefix([prompt, head]))  # noqa: RUF071  (text, not paths)
         self.opener = "" if head.startswith(prompt) else prompt[len(shared) :]
 
         # A finished reply is its content, then `closer`, which ends in `end_of_turn`, then `trailer`.
@@ -77,14 +79,32 @@ class Chat:
             raise UserError(f"The chat template failed: {first_line(error)}") from error
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """Each text as it stands, with no BOS or EOS added."""
+        """Each text as it stands, with no BOS or EOS added. A turn that recurs is tokenised once."""
+        turns = [self._split_turns(text) for text in texts]
+        distinct = list(dict.fromkeys(chain.from_iterable(turns)))
+        ids = dict(zip(distinct, self._encode(distinct)))
+        return [list(chain.from_iterable(map(ids.__getitem__, parts))) for parts in turns]
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
         if self._backend is None:
-            return (
-                self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
-            )
+            return self.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids if texts else []
         self._backend.no_truncation()
         self._backend.no_padding()
         return [encoded.ids for encoded in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def _split_turns(self) -> Callable[[str], list[str]]:
+        """Cuts before each end of turn, if that is a token that nothing before it can merge with."""
+        end = self.end_of_turn
+        alike = [token for token in self.tokenizer.added_tokens_decoder.values() if end in token.content]
+        if self._backend and [(t.lstrip, t.single_word, t.normalized) for t in alike] == [(False,) * 3]:
+
+            def split(text: str) -> list[str]:
+                first, *rest = text.split(end)
+                return [first, *[end + turn for turn in rest]]
+
+            return split
+        return lambda text: [text]
 
     def decode(self, ids: Any) -> str:
         return self.tokenizer.decode(

@@ -37,6 +37,16 @@ def _is_blank(turns: Messages) -> bool:
     return not any(turn["content"].strip() or "tool_calls" in turn for turn in turns)
 
 
+def _as_written(prompt: Messages, row: Row, parts: dict[str, str]) -> str | Messages:
+    """Text where the data gives the prompt as text, and otherwise its turns."""
+    if "prompt" not in parts:
+        return "" if _is_blank(prompt) else prompt
+    value = row[parts["prompt"]]
+    if isinstance(value, list | dict) or len(prompt) != 1:
+        return prompt
+    return prompt[0]["content"]
+
+
 class Dialogues:
     def __init__(self, data: DataConfig, kind: Kind, has_template: bool) -> None:
         self.data = data
@@ -60,17 +70,7 @@ class Dialogues:
             else:
                 dialogue = Dialogue(prompt, [as_messages(row[key], "assistant", key)])
 
-        if not dialogue.written:
-            value = row.get(parts.get("prompt", ""))
-            is_text = isinstance(value, str) and "input" not in parts
-            dialogue.written = value if is_text else dialogue.prompt  # type: ignore[assignment]
-            if (
-                not is_text
-                and not isinstance(value, list)
-                and "messages" not in parts
-                and "chosen" not in parts
-            ):
-                dialogue.written = dialogue.prompt[-1]["content"] if dialogue.prompt else ""
+        dialogue.written = dialogue.written or _as_written(dialogue.prompt, row, parts)
         if self.kind == "replies" and (not dialogue.replies or _is_blank(dialogue.replies[0])):
             raise Unusable("with no reply")
         if dialogue.raw:
@@ -138,13 +138,13 @@ class Dialogues:
 
     def _fork_text(self, sides: list[str]) -> Dialogue:
         """The prompt is the common start, up to a transcript's last whole turn or to the last whole word."""
-        common = commonprefix(sides)
+        common = commonprefix(sides)  # noqa: RUF071  (text, not paths)
         if is_transcript(common):
             start = common.rindex(ASSISTANT_MARK) + len(ASSISTANT_MARK)
             if self.has_template:
                 prompt = transcript_messages(common[: start - len(ASSISTANT_MARK)])
                 if prompt[-1]["role"] == "assistant":  # the reply began a turn earlier
-                    start = common.index(ASSISTANT_MARK, common.rindex("Human:", 0, start)) + len(
+                    start = common.index(ASSISTANT_MARK, max(common.rfind("\n\nHuman:", 0, start), 0)) + len(
                         ASSISTANT_MARK
                     )
                     prompt.pop()

@@ -35,9 +35,7 @@ def load_data(data: DataConfig, chat: Chat, kind: Kind, seed: int, max_length: i
     def load(source: Source) -> Examples:
         examples = _examples(source, data, chat, kind, max_length)
         if data.source != "cities":
-            taken = examples.facts["columns"].items()
-            columns = ", ".join(name if part == name else f"{part}={name}" for part, name in taken)
-            notes.append(f"{source.name}: {examples.facts['rows']:,} rows; columns {columns}")
+            notes.extend(_found(source, examples, chat))
         notes.extend(_dropped(source, examples))
         if not len(examples):
             raise UserError(_none_left(source, examples))
@@ -83,6 +81,17 @@ def _examples(source: Source, data: DataConfig, chat: Chat, kind: Kind, max_leng
 
     reading = [asdict(data.columns), data.encoding, data.system_prompt, data.prompt_template]
     return Examples(cached([source.digest, chat.digest, reading, kind, max_length], build))
+
+
+def _found(source: Source, examples: Examples, chat: Chat) -> list[str]:
+    facts = examples.facts
+    taken = ", ".join(name if part == name else f"{part}={name}" for part, name in facts["columns"].items())
+    lines = [f"{facts['rows']:,} rows; columns {taken}"]
+    if facts["unanswered"]:
+        lines.append(f"no answer in {facts['unanswered']:,} of {facts['rows']:,} rows")
+    if "tools" in facts["columns"] and "tools" not in chat.template:
+        lines.append("the chat template does not show tools, so that column is unused")
+    return [f"{source.name}: {line}" for line in lines]
 
 
 def _dropped(source: Source, examples: Examples) -> list[str]:

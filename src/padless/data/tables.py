@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RowError, Rows, plain_name
+from padless.data.rows import MAX_COLUMNS, MAX_ROW_CHARACTERS, TOO_LARGE, RowError, Rows, plain_name
 
 DELIMITERS = ",;\t|"
 HEAD_LINES = 50  # how far down the header may be
@@ -22,6 +22,8 @@ def table_rows(lines: Iterator[str], usual_delimiter: str, known: frozenset[str]
     start, delimiter = _find_header(head, usual_delimiter, known)
     header = [cell.strip() for cell in _cells(head[start], delimiter)]
     names = [plain_name(name) for name in header if name]
+    if len(names) > MAX_COLUMNS:
+        raise RowError(start + 1, f"The header is over the limit of {MAX_COLUMNS:,} columns.")
     if len(set(names)) < len(names):
         raise RowError(start + 1, f"Two columns are called {max(names, key=names.count)}.")
     width = max((place for place, name in enumerate(header, 1) if name), default=0)

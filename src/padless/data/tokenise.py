@@ -37,7 +37,7 @@ class Tokenising:
         self.dropped: Counter[str] = Counter()
         self.first_dropped: dict[str, int] = {}
         self.row_columns: dict[str, None] = {}
-        self.rows = 0
+        self.rows = self.unanswered = 0
 
     def run(self, source: Source, folder: Path) -> None:
         writer = Writer(folder)
@@ -52,6 +52,7 @@ class Tokenising:
         self.dialogues.columns.check_all_found()
         writer.finish(
             rows=self.rows,
+            unanswered=self.unanswered if "answer" in self.row_columns else 0,
             columns=self.dialogues.columns.taken,
             row_columns=list(self.row_columns),
             dropped=[(why, count, self.first_dropped[why]) for why, count in self.dropped.items()],
@@ -100,6 +101,7 @@ class Tokenising:
             others["answer"] = row[parts["completion"]]
         elif dialogue.replies and dialogue.replies[0]:
             others["answer"] = dialogue.replies[0][-1]["content"]
+        self.unanswered += others.get("answer") in (None, "")
         self.row_columns.update(dict.fromkeys(others))
         return dialogue.written, others
 
@@ -134,9 +136,8 @@ class Tokenising:
                 writer.add(sequences, length, record)
 
     def _encode(self, texts: list[str], chunk: list[_Cut]) -> list[list[int]]:
-        distinct = list(dict.fromkeys(texts))  # a pair's prompt, for one, comes twice
         try:
-            ids = dict(zip(distinct, self.chat.encode(distinct)))
+            return self.chat.encode(texts)
         except (TypeError, UnicodeError):
             for cut in chunk:
                 if any("\ud800" <= char <= "\udfff" for pieces in cut.sequences for char in "".join(pieces)):
@@ -144,4 +145,3 @@ class Tokenising:
                         cut.number, "The text holds half of a character (a lone surrogate)."
                     ) from None
             raise
-        return [ids[text] for text in texts]

@@ -1,0 +1,28 @@
+import json
+
+import pytest
+
+from padless.config import ColumnsConfig, DataConfig, ModelConfig
+from padless.data import load_chat, load_data
+
+
+@pytest.fixture(scope="session")
+def chat(model_folder):
+    return load_chat(ModelConfig(str(model_folder)), DataConfig())
+
+
+@pytest.fixture
+def load(chat, tmp_path):
+    """Load rows, the text of a file called `name`, or a path."""
+
+    def load(content, kind="replies", *, name="rows.jsonl", chat=chat, max_length=512, columns=None, **keys):
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        path = content
+        if isinstance(content, str | bytes):
+            path = tmp_path / name
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        config = DataConfig(source="file", path=str(path), columns=ColumnsConfig(**columns or {}), **keys)
+        return load_data(config, chat, kind, 0, max_length)
+
+    return load

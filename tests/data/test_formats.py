@@ -1,0 +1,158 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from padless.config import DataConfig
+from padless.data import load_data
+from padless.data.rows import MAX_ROW_CHARACTERS
+from padless.errors import UserError
+from tests.data.helpers import turns
+
+ANSWERS = ["007", "NA", "1.50", "2024-01-02"]
+PROMPTS = ["Code, agent?", 'Say "café"', "Two\nlines; here", " When\t"]
+ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in zip(PROMPTS, ANSWERS)]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("prompt", "answer"), rows=None):
+    text = io.StringIO()
+    rows = rows or zip(PROMPTS, ANSWERS)
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
+    return text.getvalue()
+
+
+def parquet(rows):
+    file = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), file)
+    return file.getvalue()
+
+
+SPELLINGS = {
+    "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
+    "lines.json": JSONL,
+    "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "array.json": json.dumps(ROWS),
+    "array.jsonl": json.dumps(ROWS),
+    "indented.json": "\ufeff" + json.dumps(ROWS, indent=2),
+    "plain.csv": table(),
+    "windows.CSV": "\ufeff" + table().replace("\n", "\r\n"),
+    "semicolons.csv": table(";"),
+    "titled.csv": "Questions, first draft\n\n" + table(";") + ";\n\n",
+    "headers.csv": table(header=(" PROMPT", "Answer ")),
+    "zipped.csv.gz": gzip.compress(table().encode()),
+    "plain.tsv": table("\t"),
+    "plain.parquet": parquet(ROWS),
+    "zipped.parquet.gz": gzip.compress(parquet(ROWS)),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_the_same_rows_give_the_same_tokens(load, name):
+    assert load(SPELLINGS[name], name=name).fingerprint == load(ROWS).fingerprint
+    examples = load(SPELLINGS[name], "prompts", name=name).train
+    assert [(example.prompt, example.row["answer"]) for example in examples] == list(zip(PROMPTS, ANSWERS))
+
+
+def test_saved_folders_and_the_hub_give_the_same_tokens(load, chat, tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    expected = load(ROWS).fingerprint
+    splits = {"train": ROWS, "test": ROWS[:1]}
+    saved = datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()})
+    saved.save_to_disk(tmp_path / "saved")
+    assert load(tmp_path / "saved" / "train").fingerprint == expected
+    assert len(load(tmp_path / "saved", eval_split="test").eval) == 1
+    with pytest.raises(UserError, match="has the splits train, test"):
+        load(tmp_path / "saved", split="dev")
+
+    repository = tmp_path / "repository"
+    repository.mkdir()
+    for name, rows in splits.items():
+        (repository / f"{name}.parquet").write_bytes(parquet(rows))
+
+    def from_hub(**keys):
+        return load_data(DataConfig(source="hub", name=str(repository), **keys), chat, "replies", 0, 512)
+
+    data = from_hub(eval_split="test")
+    assert (data.fingerprint, len(data.eval)) == (expected, 1)
+    assert len(from_hub(split="train[:2]").train) == 2
+    assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    with pytest.raises(UserError, match="Cannot load the split dev"):
+        from_hub(split="dev")
+
+
+def test_messages_are_the_same_in_every_format(load):
+    rows = [
+        {"messages": turns("a", "b", "c", "d")},
+        {"messages": [*turns("e"), turns("", "f")[1] | {"x": 1}]},
+    ]
+    cells = table(header=["messages"], rows=[[json.dumps(row["messages"])] for row in rows])
+    assert load(rows).fingerprint == load(cells, name="a.csv").fingerprint
+    assert load(rows).fingerprint == load(parquet(rows), name="a.parquet").fingerprint
+
+
+def test_values_stay_as_written(load, chat):
+    written = ["42", '"007"', '"1.50"', '"NA"', '"2024-01-02"', "1.50"]
+    text = "".join(f'{{"prompt": "p", "answer": {value}}}\n' for value in written)
+    answers = [example.row["answer"] for example in load(text, "prompts").train]
+    assert answers == [42, "007", "1.50", "NA", "2024-01-02", 1.5]
+    assert str(answers[-1]) == "1.50"
+    replies = [chat.decode(example.sequences[0].response[:-1]) for example in load(text).train]
+    assert replies == [value.strip('"') for value in written]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_field_may_be_null_or_absent_in_some_rows(load, step):
+    rows = [{"prompt": "p", "answer": None}, {"prompt": "q", "answer": "a", "hint": "h"}]
+    data = load(rows[::step], "prompts")
+    assert [e.row for e in data.train][::step] == [
+        {"answer": None, "hint": None},
+        {"answer": "a", "hint": "h"},
+    ]
+    assert "no answer in 1 of 2 rows" in data.notes[1]
+
+
+def test_another_encoding_is_read_when_named(load):
+    assert (
+        load(table().encode("cp1252"), name="a.csv", encoding="cp1252").fingerprint == load(ROWS).fingerprint
+    )
+
+
+GOOD = '{"prompt": "p", "completion": "c"}\n'
+BROKEN = {
+    "cut.jsonl": (GOOD + '\n{"prompt": "p', "line 3: Not valid JSON"),
+    "twice.jsonl": (GOOD.strip() + GOOD, "line 1: There is more after"),
+    "list.jsonl": (GOOD + "[1]", "line 2: A row must be a JSON object"),
+    "lacking.jsonl": (GOOD + '{"prompt": "p", "answer": "a"}', "line 2: The row has no completion"),
+    "unknown.jsonl": ('{"q": "p", "a": "c"}', "line 1: Needed columns: prompt and completion.*Found: q, a"),
+    "nested.jsonl": (GOOD + '{"prompt": "p", "completion": {"a": 1}}', "line 2: completion must be text"),
+    "role.jsonl": ('{"messages": [{"role": "robot", "content": ""}]}', "line 1: .*role 'robot'"),
+    "image.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1: .*an image"),
+    "half.jsonl": (GOOD + '{"prompt": "\\ud83d", "completion": "c"}', "line 2: .*lone surrogate"),
+    "deep.jsonl": ('{"prompt": ' + "[" * 100_000, "line 1: The JSON is nested too deeply"),
+    "huge.jsonl": (GOOD + " " * (MAX_ROW_CHARACTERS + 1), "line 2: The row is over the limit"),
+    "chatty.jsonl": (json.dumps({"messages": turns(*"a" * 1001)}), "line 1: .*limit of 1,000 messages"),
+    "empty.jsonl": ("\n", "has no rows"),
+    "broken.json": (f"[\n{GOOD},{{oops}}]", "line 3: Not valid JSON"),
+    "cut.json": (f"[{GOOD}", "line 2: The file must end with"),
+    "ragged.csv": ('prompt,answer\n"a\nb",c\nd,e,f\n', "line 4: The row has 3 cells and the header has 2"),
+    "quote.csv": ('prompt,answer\n"a,b\nc,d\n', "line 2: A quoted value is not closed"),
+    "double.csv": ("prompt,Prompt,answer\na,b,c\n", "line 1: Two columns are called prompt"),
+    "latin.csv": (table().encode("cp1252"), "line 3: .*data.encoding"),
+    "cut.jsonl.gz": (gzip.compress(GOOD.encode())[:-9], "Cannot read"),
+    "text.parquet": (GOOD, "as Parquet"),
+    "sheet.xlsx": (GOOD, "must end in one of"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_named_with_its_line(load, name):
+    content, message = BROKEN[name]
+    with pytest.raises(UserError, match=f"{name}.*{message}|{message}.*{name}"):
+        load(content, name=name)

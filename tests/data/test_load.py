@@ -1,0 +1,123 @@
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from padless.config import DataConfig, validate
+from padless.data import load_data
+from padless.data.cities import HELD_OUT_CITIES
+from padless.data.tokenise import Tokenising
+from padless.errors import UserError
+from tests.data.helpers import chat_with, targets
+
+ROWS = [{"prompt": f"q{number}", "answer": str(number)} for number in range(20)]
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    """An empty cache, and a list that grows whenever a source is tokenised."""
+    monkeypatch.setenv("PADLESS_CACHE", str(tmp_path / "cache"))
+    names, run = [], Tokenising.run
+
+    def counted(self, source, folder):
+        names.append(source.name)
+        time.sleep(0.02)
+        run(self, source, folder)
+
+    monkeypatch.setattr(Tokenising, "run", counted)
+    return names
+
+
+def test_long_and_empty_rows_are_dropped_and_counted(load):
+    rows = [ROWS[0], {"prompt": "q", "answer": "x" * 50}, {"prompt": "q", "answer": None}]
+    short, long = load(rows).train.lengths
+    data = load(rows, max_length=int(long) - 1)
+    assert (data.train.lengths.tolist(), data.train.dropped_lengths.tolist()) == ([short], [long])
+    assert f"dropped 1 of 3 rows over {long - 1} tokens (first at line 2)" in "".join(data.notes)
+    assert "dropped 1 of 3 rows with no reply (first at line 3)" in "".join(data.notes)
+    assert len(load(rows, max_length=int(long)).train) == 2
+    with pytest.raises(UserError, match=f"No row is left. The shortest has {short} tokens"):
+        load(rows, max_length=2)
+
+
+def test_rows_are_held_out_only_when_asked(load):
+    assert (len(load(ROWS).train), load(ROWS).eval) == (20, None)
+    data = load(ROWS, "prompts", eval_fraction=0.25)
+    train, held_out = ([int(e.row["answer"]) for e in split] for split in (data.train, data.eval))
+    assert (len(held_out), sorted(train + held_out), sorted(train)) == (5, list(range(20)), train)
+    assert [example.index for example in data.eval] == list(range(5))
+    assert data.fingerprint != load(ROWS, "prompts").fingerprint
+
+
+def test_held_out_data_loads_alone(chat, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(ROWS))
+    data = load_data(DataConfig(source="file", eval_path=str(tmp_path / "a.json")), chat, "prompts", 0, 99)
+    assert (len(data.train), len(data.train.lengths), len(data.eval)) == (0, 0, 20)
+
+
+def test_the_cache_and_the_fingerprint_follow_content_and_settings(load, builds):
+    first = load(ROWS, "prompts").fingerprint
+    assert (load(ROWS, "prompts", name="moved.jsonl").fingerprint, len(builds)) == (first, 1)
+    changed = [
+        load([*ROWS[:-1], ROWS[-1] | {"answer": "other"}], "prompts"),
+        load(ROWS, "prompts", system_prompt="s"),
+        load(ROWS, "prompts", chat=chat_with(None)),
+        load(ROWS, "replies"),
+    ]
+    assert len({first, *(data.fingerprint for data in changed)}) == 5
+
+
+def test_jobs_that_start_together_tokenise_once(load, builds, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(ROWS))
+    with ThreadPoolExecutor(3) as pool:
+        sizes = list(pool.map(lambda _: len(load(tmp_path / "a.json").train), range(3)))
+    assert (sizes, len(builds)) == ([20] * 3, 1)
+
+
+def test_a_damaged_cache_is_built_again(load, builds, tmp_path):
+    load(ROWS)
+    next(tmp_path.glob("cache/data/*/tokens")).unlink()
+    assert (len(load(ROWS).train[19].sequences), len(builds)) == (1, 2)
+
+
+def test_the_built_in_task(chat):
+    def cities(kind, seed=0):
+        return load_data(DataConfig(size=40), chat, kind, seed, 2048)
+
+    data = cities("prompts")
+    assert (len(data.train), len(data.eval)) == (40, 32)
+    assert all(example.row["answer"] in example.prompt for example in [*data.train, *data.eval])
+    assert not {example.prompt for example in data.train} & {example.prompt for example in data.eval}
+    trained, held_out = ({example.row["answer"] for example in split} for split in (data.train, data.eval))
+    assert held_out & set(HELD_OUT_CITIES) and not trained & set(HELD_OUT_CITIES)
+    assert cities("prompts").fingerprint == data.fingerprint != cities("prompts", 1).fingerprint
+    for asked, reply, pair in zip(data.train, cities("replies").train, cities("pairs").train):
+        chosen, rejected = (targets(chat, side) for side in pair.sequences)
+        assert targets(chat, reply.sequences[0]) == chosen == [asked.row["answer"] + "<|end|>"] != rejected
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"path": "a.jsonl"}, "data.path needs data=file"),
+        ({"source": "file"}, "needs data.path"),
+        ({"source": "hub"}, "needs data.name"),
+        ({"source": "file", "path": "a", "subset": "b"}, "data.subset needs data=hub"),
+        ({"source": "file", "path": "a", "eval_path": "b", "eval_fraction": 0.1}, "cannot go with"),
+        ({"source": "file", "path": "a", "encoding": "klingon"}, "must be a text encoding"),
+        ({"template_kwargs": {"tokenize": True}}, "cannot set tokenize"),
+    ],
+)
+def test_keys_that_do_not_go_together_are_refused(keys, message):
+    with pytest.raises(UserError, match=message):
+        validate(DataConfig(**keys))
+
+
+def test_the_gsm8k_preset_fits_the_schema():
+    preset = OmegaConf.load(Path(__file__).parents[2] / "conf/data/gsm8k.yaml")
+    config = OmegaConf.to_object(OmegaConf.merge(DataConfig, preset))
+    validate(config)
+    assert (config.source, config.eval_split) == ("hub", "test")
