@@ -26,7 +26,8 @@ TOOLS = (
     "{% if loop.last or loop.nextitem.role != 'tool' %}<|end|>\n{% endif %}"
     "{% else %}<|start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls %}"
     "{% set a = call.function.arguments %}{{ call.function.name }}{{ ARGUMENTS }}"
-    "{% endfor %}<|end|>\n{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+    "{% endfor %}<|end|>\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 
 

@@ -36,7 +36,7 @@ def test_long_and_empty_rows_are_dropped_and_counted(load):
     short, long = load(rows).train.lengths
     data = load(rows, max_length=int(long) - 1)
     assert (data.train.lengths.tolist(), data.train.dropped_lengths.tolist()) == ([short], [long])
-    assert f"dropped 1 of 3 rows over {long - 1} tokens (first at line 2)" in "".join(data.notes)
+    assert f"dropped 1 of 3 rows over the max_length of {long - 1} tokens (first at line 2)" in data.notes[2]
     assert "dropped 1 of 3 rows with no reply (first at line 3)" in "".join(data.notes)
     assert len(load(rows, max_length=int(long)).train) == 2
     with pytest.raises(UserError, match=f"No row is left. The shortest has {short} tokens"):

@@ -14,7 +14,7 @@ from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, RowError, Sour
 from padless.data.store import Record, Writer
 from padless.errors import UserError
 
-CHUNK_CHARACTERS = 500_000
+CHUNK_CHARACTERS = 200_000
 # A reward is called with these beside the row's columns.
 REWARD_ARGUMENTS = frozenset(
     {"prompt", "completion", "completion_ids", "truncated", "prompts", "completions"}
@@ -128,7 +128,7 @@ class Tokenising:
                     pieces[0], pieces[1] = pieces[1][:1], pieces[1][1:]
             length = max(sum(map(len, pieces)) for pieces in sequences)
             if length > self.max_length:
-                self._drop(number, f"over {self.max_length:,} tokens")
+                self._drop(number, f"over the max_length of {self.max_length:,} tokens")
                 writer.drop(length)
             elif not sequences[0][0]:
                 self._drop(number, "with no prompt")
