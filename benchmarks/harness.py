@@ -1,0 +1,114 @@
+"""What the benchmarks share: a run in a process of its own, and a description of the machine."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+RECIPES = Path(__file__).resolve().parents[1] / "recipes"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+# Freed tensors stay in the process, on huge pages, so that no step pays for page faults again.
+ALLOCATOR = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**36),
+}
+NO_REPORTING = {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """The training steps of a `metrics.jsonl`, in order."""
+
+    rows: list[dict[str, Any]]
+
+    @property
+    def peak_memory_gib(self) -> float:
+        return max(row["perf/peak_memory_gib"] for row in self.rows)
+
+    def mean(self, metric: str, warmup_steps: int = 1) -> float:
+        return fmean(row[metric] for row in self.rows[warmup_steps:])
+
+
+def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def read_jsonl(path: Path) -> list[dict[str, Any]]:
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def run_script(script: Path, arguments: Sequence[str], run_folder: Path) -> Run:
+    """Run a script that writes `metrics.jsonl` into `run_folder`. Its output is shown only if it fails."""
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    process = subprocess.run(
+        [sys.executable, str(script), *arguments],
+        env=os.environ | ALLOCATOR | NO_REPORTING | threads,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    if process.returncode:
+        raise RuntimeError(f"{script.name} exited with {process.returncode}:\n{process.stdout[-4000:]}")
+    return Run([row for row in read_jsonl(run_folder / "metrics.jsonl") if "time/step" in row])
+
+
+def run_recipe(recipe: str, overrides: Sequence[str]) -> Run:
+    """Run `recipes/<recipe>.py` in a run folder that is then removed."""
+    with tempfile.TemporaryDirectory() as folder:
+        return run_script(RECIPES / f"{recipe}.py", [*overrides, f"hydra.run.dir='{folder}'"], Path(folder))
+
+
+def cpu_field(name: str) -> str:
+    """A field of /proc/cpuinfo, or "" where there is none."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
+
+
+def resolve_precision(precision: str) -> str:
+    """`auto` is bf16 only where the hardware has it: emulated, it is many times slower than fp32."""
+    if precision != "auto":
+        return precision
+    if DEVICE == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    return "bf16" if {"avx512_bf16", "amx_bf16"} & set(cpu_field("flags").split()) else "fp32"
+
+
+def describe_hardware() -> dict[str, Any]:
+    return {
+        "cpu": cpu_field("model name") or platform.processor(),
+        "gpu": torch.cuda.get_device_name() if DEVICE == "cuda" else None,
+        "threads": torch.get_num_threads(),
+        "allocator": ALLOCATOR,
+        "versions": {package: version(package) for package in ("padless", "torch", "transformers")},
+    }
+
+
+def measure_matmul_flops(precision: str, seconds: float = 2.0) -> float:
+    """The best rate, in FLOP/s, that square matrix products reach within about `seconds`."""
+    size = 8192 if DEVICE == "cuda" else 1536
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    left, right, product = torch.randn(3, size, size, dtype=dtype, device=DEVICE)
+    fastest = float("inf")
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline:
+        torch.mm(left, right, out=product)
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        fastest = min(fastest, time.perf_counter() - start)
+    return 2 * size**3 / fastest

@@ -1,0 +1,109 @@
+"""TRL's side of `versus_trl.py`: train on one job and write `metrics.jsonl` beside it, in padless's keys.
+
+python benchmarks/trl_side.py FOLDER/job.json
+"""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from harness import DEVICE, write_jsonl
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+
+TRAINERS = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "grpo": (GRPOTrainer, GRPOConfig)}
+
+
+def peak_memory_gib() -> float:
+    if DEVICE == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**30
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30
+
+
+class StepRecorder(TrainerCallback):
+    """Times from one step's end to the next, so that collating and generation are inside."""
+
+    def __init__(self) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self.tokens_so_far = 0
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.wall_start, self.cpu_start = time.perf_counter(), time.process_time()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        wall, cpu = time.perf_counter(), time.process_time()
+        self.rows.append(
+            {
+                "step": len(self.rows) + 1,
+                "time/step": wall - self.wall_start,
+                "time/cpu": cpu - self.cpu_start,
+                "perf/peak_memory_gib": peak_memory_gib(),
+            }
+        )
+        self.wall_start, self.cpu_start = wall, cpu
+
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        if "loss" not in logs:  # the summary at the end of training
+            return
+        self.rows[-1]["train/loss"] = logs["loss"]
+        self.rows[-1]["padding/real_tokens"] = logs["num_tokens"] - self.tokens_so_far
+        self.tokens_so_far = logs["num_tokens"]
+        if "completions/mean_length" in logs:
+            self.rows[-1]["rollout/length"] = logs["completions/mean_length"]
+
+
+def length_in_characters(completions: list[str], **_: Any) -> list[float]:
+    return [float(len(completion)) for completion in completions]
+
+
+def as_plain_text(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
+    """Given messages, TRL would also train on the template's text after the end of the turn."""
+    prompt = tokenizer.apply_chat_template(row["prompt"], tokenize=False, add_generation_prompt=True)
+    return row | {"prompt": prompt}
+
+
+def group_by_length(
+    rows: list[dict[str, str]], warmup_rows: int, tokenizer: PreTrainedTokenizerBase
+) -> list[dict[str, str]]:
+    """Sort as TRL's `group_by_length` does, but without moving a row into or out of the timed steps."""
+
+    def padded_length(row: dict[str, str]) -> int:
+        replies = [text for column, text in row.items() if column != "prompt"]
+        return max(len(tokenizer.encode(row["prompt"] + reply)) for reply in replies)
+
+    parts = rows[:warmup_rows], rows[warmup_rows:]
+    return [row for part in parts for row in sorted(part, key=padded_length, reverse=True)]
+
+
+def main(job_path: Path) -> None:
+    job = json.loads(job_path.read_text(encoding="utf-8"))
+    trainer_class, config_class = TRAINERS[job["recipe"]]
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    rows = [as_plain_text(row, tokenizer) for row in job["rows"]]
+    reward = {}
+    if job["recipe"] == "grpo":
+        reward["reward_funcs"] = length_in_characters
+    else:
+        rows = group_by_length(rows, job["warmup_rows"], tokenizer)
+    recorder = StepRecorder()
+    trainer_class(
+        model=job["model"],
+        args=config_class(output_dir=str(job_path.parent), **job["settings"]),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tokenizer,
+        callbacks=[recorder],
+        **reward,
+    ).train()
+    write_jsonl(job_path.with_name("metrics.jsonl"), recorder.rows)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

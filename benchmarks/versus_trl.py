@@ -1,0 +1,405 @@
+"""Time whole training steps of padless's recipes and of TRL's trainers, each in its own process.
+
+    python benchmarks/versus_trl.py --data FOLDER --json OUT
+
+FOLDER holds `gsm8k_train.jsonl` (GSM8K) and `hh_harmless_test.jsonl.gz` (HH-RLHF). Both sides get the same
+model, examples, threads and allocator settings, fp32 master weights, fused AdamW and clipping.
+
+On a GPU the model has Qwen3-0.6B's shape and random weights, and the batches are larger. Such a model
+almost never ends its turn, so completions run to the limit on both sides.
+"""
+
+import argparse
+import gzip
+import json
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import (
+    DEVICE,
+    Run,
+    describe_hardware,
+    measure_matmul_flops,
+    read_jsonl,
+    resolve_precision,
+    run_recipe,
+    run_script,
+    write_jsonl,
+)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Qwen3Config
+
+Row = dict[str, Any]
+
+ON_GPU = DEVICE == "cuda"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN3_SHAPE = {
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
+BATCH_SCALE = 4 if ON_GPU else 1
+MAX_NEW_TOKENS = 256 if ON_GPU else 48
+GROUP_SIZE = 8
+WARMUP_STEPS = 1
+LEARNING_RATE = 1e-6
+MAX_GRAD_NORM = 1.0
+MAX_LENGTH = 4096  # above every example, so neither side cuts or drops one
+# Rewards differ inside a group, so that padless wins nothing by skipping groups.
+REWARD_SOURCE = "def reward(prompt, completion, **row):\n    return float(len(completion))\n"
+# In forward passes: a backward costs two, and DPO's reference and GRPO's generation one each.
+PASSES = {"sft": 3, "dpo": 4, "grpo": 4}
+
+
+def user_turn(text: str) -> list[Row]:
+    return [{"role": "user", "content": text}]
+
+
+def gsm8k_solutions(data: Path) -> Iterator[Row]:
+    for problem in read_jsonl(data / "gsm8k_train.jsonl"):
+        yield {"prompt": user_turn(problem["question"]), "completion": problem["answer"]}
+
+
+def gsm8k_prompts(data: Path) -> Iterator[Row]:
+    for row in gsm8k_solutions(data):
+        yield {"prompt": row["prompt"]}
+
+
+def gsm8k_fewshot_prompts(data: Path) -> Iterator[Row]:
+    problems = read_jsonl(data / "gsm8k_train.jsonl")
+    worked = "".join(f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n" for shot in problems[-3:])
+    for problem in problems[:-3]:
+        yield {"prompt": user_turn(f"{worked}Question: {problem['question']}\nAnswer:")}
+
+
+def dialogue_turns(dialogue: str) -> list[Row]:
+    _, *parts = re.split(r"\n\n(Human|Assistant):", dialogue)
+    roles = {"Human": "user", "Assistant": "assistant"}
+    return [{"role": roles[name], "content": text.strip()} for name, text in zip(parts[::2], parts[1::2])]
+
+
+def hh_pairs(data: Path) -> Iterator[Row]:
+    with gzip.open(data / "hh_harmless_test.jsonl.gz", "rt", encoding="utf-8") as lines:
+        for pair in map(json.loads, lines):
+            *history, chosen = dialogue_turns(pair["chosen"])
+            *rejected_history, rejected = dialogue_turns(pair["rejected"])
+            if history == rejected_history and chosen["content"] and rejected["content"]:
+                yield {"prompt": history, "chosen": chosen["content"], "rejected": rejected["content"]}
+
+
+def microbatch(size: int, **settings: Any) -> Row:
+    return {"per_device_train_batch_size": size, **settings}
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: str
+    read_rows: Callable[[Path], Iterator[Row]]
+    batch_size: int  # rows, pairs or prompts a step
+    trl_on_cpu: list[Row]  # the fastest settings found, then the runners-up
+    trl_on_gpu: list[Row]  # not tuned
+
+    @property
+    def trl_candidates(self) -> list[Row]:
+        return self.trl_on_gpu if ON_GPU else self.trl_on_cpu
+
+
+# Can prefill a common start once. In bf16 it casts the trained weights too, so compare it in fp32 only.
+CONTINUOUS_BATCHING = {
+    "use_transformers_continuous_batching": True,
+    "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 128},
+}
+CASES = {
+    "sft": Case(
+        "sft",
+        gsm8k_solutions,
+        16 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(2), microbatch(4), microbatch(2, padding_free=True)],
+        trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
+    ),
+    "dpo": Case(
+        "dpo",
+        hh_pairs,
+        8 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(1), microbatch(2)],
+        trl_on_gpu=[microbatch(8), microbatch(16), microbatch(4)],
+    ),
+    "grpo": Case(
+        "grpo",
+        gsm8k_prompts,
+        2 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(4, cache_implementation="static"), microbatch(4), microbatch(8)],
+        trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
+    ),
+    "grpo_fewshot": Case(
+        "grpo",
+        gsm8k_fewshot_prompts,
+        2 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(2), microbatch(2, **CONTINUOUS_BATCHING), microbatch(1), microbatch(4)],
+        trl_on_gpu=[microbatch(16), microbatch(32), microbatch(8)],
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What both sides must do."""
+
+    recipe: str
+    model: str
+    precision: str
+    batch_size: int
+    rows: list[Row]
+
+    @property
+    def steps(self) -> int:
+        return len(self.rows) // self.batch_size
+
+    @property
+    def warmup_rows(self) -> int:
+        return WARMUP_STEPS * self.batch_size
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.batch_size * (GROUP_SIZE if self.recipe == "grpo" else 1)
+
+
+def padless_overrides(work: Workload) -> list[str]:
+    overrides = [
+        "data=file",
+        f"data.max_length={MAX_LENGTH}",
+        "sampler=sequential",
+        f"train.batch_size={work.batch_size}",
+        f"train.max_steps={work.steps}",
+        f"train.precision={work.precision}",
+        f"train.max_grad_norm={MAX_GRAD_NORM}",
+        "scheduler=constant",
+        f"optimizer.lr={LEARNING_RATE}",
+        "checkpoint.every=0",
+    ]
+    if work.recipe == "grpo":
+        overrides += [
+            "reward=file",
+            f"rollout.group_size={GROUP_SIZE}",
+            f"rollout.max_new_tokens={MAX_NEW_TOKENS}",
+            "rollout.temperature=1.0",
+            "train.minibatches=1",
+            "train.update_epochs=1",
+            "loss.beta=0",
+        ]
+    return overrides
+
+
+def run_padless(work: Workload, overrides: list[str]) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        rows = write_jsonl(Path(folder, "rows.jsonl"), work.rows)
+        paths = [f"model.name_or_path='{work.model}'", f"data.path='{rows}'"]
+        if work.recipe == "grpo":
+            reward = Path(folder, "length_reward.py")
+            reward.write_text(REWARD_SOURCE)
+            paths.append(f"reward.path='{reward}'")
+        return run_recipe(work.recipe, overrides + paths)
+
+
+def trl_settings(work: Workload, candidate: Row) -> Row:
+    settings = {
+        "max_steps": work.steps,
+        "gradient_accumulation_steps": work.samples_per_step // candidate["per_device_train_batch_size"],
+        "model_init_kwargs": {"dtype": "float32"},
+        "bf16": work.precision == "bf16",
+        "use_cpu": not ON_GPU,
+        "optim": "adamw_torch_fused",
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": MAX_GRAD_NORM,
+        "gradient_checkpointing": False,
+        # The default pads to 128, so that cuDNN's attention meets fewer shapes. A CPU only pays for that.
+        "pad_to_multiple_of": "auto" if ON_GPU else None,
+        "use_liger_kernel": ON_GPU and find_spec("liger_kernel") is not None,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    if work.recipe == "grpo":
+        settings |= {
+            "shuffle_dataset": False,
+            "num_generations": GROUP_SIZE,
+            "max_completion_length": MAX_NEW_TOKENS,
+            "temperature": 1.0,
+            "beta": 0.0,
+        }
+    else:
+        settings |= {"train_sampling_strategy": "sequential", "max_length": None}
+    return settings | candidate
+
+
+def run_trl(work: Workload, settings: Row) -> Run:
+    job = {
+        "recipe": work.recipe,
+        "model": work.model,
+        "rows": work.rows,
+        "warmup_rows": work.warmup_rows,
+        "settings": settings,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        job_path = Path(folder, "job.json")
+        job_path.write_text(json.dumps(job), encoding="utf-8")
+        return run_script(Path(__file__).with_name("trl_side.py"), [str(job_path)], Path(folder))
+
+
+def save_random_qwen3(folder: str) -> str:
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    config = Qwen3Config(**QWEN3_SHAPE, eos_token_id=tokenizer.eos_token_id)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def reply_tokens_per_step(work: Workload) -> float:
+    """Of the data's own replies in the timed steps, each with its end-of-turn token."""
+    tokenizer = AutoTokenizer.from_pretrained(work.model)
+    timed_rows = work.rows[work.warmup_rows :]
+    replies = [text for row in timed_rows for column, text in row.items() if column != "prompt"]
+    tokens = sum(len(tokenizer.encode(reply, add_special_tokens=False)) + 1 for reply in replies)
+    return tokens / (work.steps - WARMUP_STEPS)
+
+
+def linear_flops(work: Workload, body_tokens: float, head_tokens: float) -> float:
+    """A step's products with weight matrices. Attention's own products are left out."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(work.model))
+    body = model.base_model.num_parameters(exclude_embeddings=True)
+    head = model.get_output_embeddings().weight.numel()
+    return 2 * PASSES[work.recipe] * (body * body_tokens + head * head_tokens)
+
+
+def summarise(work: Workload, run: Run, body_tokens_metric: str, matmul_flops: float) -> Row:
+    """`matmul_share` credits `body_tokens_metric` in the layers, and replies alone in the head."""
+    seconds = run.mean("time/step", WARMUP_STEPS)
+    real_tokens = run.mean("padding/real_tokens", WARMUP_STEPS)
+    summary: Row = {
+        "seconds_per_step": seconds,
+        "step_seconds": [row["time/step"] for row in run.rows[WARMUP_STEPS:]],
+        "peak_memory_gib": run.peak_memory_gib,
+        "real_tokens_per_step": real_tokens,
+        "real_tokens_per_s": real_tokens / seconds,
+    }
+    if work.recipe == "grpo":
+        reply_tokens = run.mean("rollout/length", WARMUP_STEPS) * work.samples_per_step
+        summary["generated_tokens_per_step"] = reply_tokens
+    else:
+        reply_tokens = reply_tokens_per_step(work)
+    flops = linear_flops(work, run.mean(body_tokens_metric, WARMUP_STEPS), reply_tokens)
+    return summary | {"matmul_share": flops / seconds / matmul_flops}
+
+
+def compare(work: Workload, sides: list[str], trl_candidate: Row) -> Row:
+    matmul_flops = measure_matmul_flops(work.precision)
+    result: Row = {"speedup": None, "precision": work.precision, "matmul_gflops": matmul_flops / 1e9}
+    if "trl" in sides:
+        settings = trl_settings(work, trl_candidate)
+        # Real tokens, because the padding that TRL computes is not useful work.
+        summary = summarise(work, run_trl(work, settings), "padding/real_tokens", matmul_flops)
+        result["trl"] = summary | {
+            "version": version("trl"),
+            "settings": settings,
+            "sorted_by_length": work.recipe != "grpo",
+        }
+    if "padless" in sides:
+        overrides = padless_overrides(work)
+        # Computed tokens, because a shared prefix is no work the second time.
+        summary = summarise(work, run_padless(work, overrides), "padding/computed_tokens", matmul_flops)
+        result["padless"] = summary | {"overrides": overrides}
+    if "trl" in sides and "padless" in sides:
+        result["speedup"] = result["trl"]["seconds_per_step"] / result["padless"]["seconds_per_step"]
+    return result
+
+
+def print_result(name: str, result: Row) -> None:
+    for side in ("trl", "padless"):
+        if figures := result.get(side):
+            print(
+                f"{name:<13}{side:<8}{figures['seconds_per_step']:8.2f} s/step"
+                f"{figures['real_tokens_per_s']:9.0f} tokens/s{figures['peak_memory_gib']:7.2f} GiB"
+                f"{figures['matmul_share']:6.0%} of the matmul rate",
+                flush=True,
+            )
+    if result["speedup"]:
+        print(f"{name:<13}speedup {result['speedup']:8.2f}x", flush=True)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="the folder with the two data files")
+    parser.add_argument("--json", type=Path, help="where to write the results")
+    parser.add_argument("--case", choices=CASES, help="run this case alone")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after the warm-up")
+    parser.add_argument(
+        "--sides",
+        choices=["trl,padless", "padless,trl", "trl", "padless"],
+        default="trl,padless",
+        metavar="SIDES",
+        help="trl, padless, or trl,padless",
+    )
+    parser.add_argument("--model", help="another model's name or folder")
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    parser.add_argument(
+        "--trl-candidate", type=int, default=0, help="0: TRL's best settings; 1...: runners-up"
+    )
+    parser.add_argument("--trl-compile", action="store_true", help="give TRL torch.compile (slow to start)")
+    arguments = parser.parse_args()
+    arguments.cases = [arguments.case] if arguments.case else list(CASES)
+    for name in arguments.cases:
+        if not 0 <= arguments.trl_candidate < (count := len(CASES[name].trl_candidates)):
+            parser.error(f"--trl-candidate must be from 0 to {count - 1} for {name}.")
+    if arguments.steps < 1:
+        parser.error("--steps must be at least 1.")
+    for file in ("gsm8k_train.jsonl", "hh_harmless_test.jsonl.gz"):
+        if not (arguments.data / file).is_file():
+            parser.error(f"{arguments.data} has no {file}.")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    precision = resolve_precision(arguments.precision)
+    random_model = ON_GPU and not arguments.model
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_random_qwen3(folder) if random_model else arguments.model or SMOLLM2
+        context = {
+            "model": "Qwen3-0.6B's shape, random weights" if random_model else model,
+            "hardware": describe_hardware(),
+        }
+        for name in arguments.cases:
+            case = CASES[name]
+            wanted = (WARMUP_STEPS + arguments.steps) * case.batch_size
+            rows = list(islice(case.read_rows(arguments.data), wanted))
+            if len(rows) < wanted:
+                raise SystemExit(f"{name} needs {wanted} rows, and the data has {len(rows)}.")
+            work = Workload(case.recipe, model, precision, case.batch_size, rows)
+            candidate = case.trl_candidates[arguments.trl_candidate] | {
+                "torch_compile": arguments.trl_compile
+            }
+            results[name] = compare(work, arguments.sides.split(","), candidate) | context
+            print_result(name, results[name])
+            if arguments.json:  # after each case, so that a failure loses none before it
+                arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
