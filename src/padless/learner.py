@@ -70,7 +70,9 @@ class Learner:
             (result.total * self.weights.loss_scale).backward()
             parts.append({"loss": Mean(result.total.detach())} | result.metrics)
         if not plan.rows:  # so that every step logs the same keys
-            parts.append({"loss": Mean()} | loss_of([], torch.zeros(0, batch.width, device=ranks.device)).metrics)
+            parts.append(
+                {"loss": Mean()} | loss_of([], torch.zeros(0, batch.width, device=ranks.device)).metrics
+            )
 
         sums = add_up(ranks.gather(add_up(parts)))
         total, norm = float(sums.pop("loss").total), self.optimizer.gradient_norm()
@@ -92,11 +94,10 @@ class Learner:
         unit = 2 if paired else 1
         budget = self.planner.max_tokens or (self.planner.size or 1) * unit * longest
         positions = min(max(budget, unit * longest), most_rows * longest)
-        lengths = [longest] * (positions // longest)
-        if self.layout.name in ("packed", "shared_prefix") and positions % longest > 1:
-            lengths.append(positions % longest)
+        rows = math.ceil(positions / longest)
+        width = math.ceil(positions / rows)
         # Each row starts with another token, so that none shares a prefix with its neighbour.
-        batch = Batch.of([Sequence(np.full(n, row % 100, np.int32), 1)] for row, n in enumerate(lengths))
+        batch = Batch.of([Sequence(np.full(width, row % 100, np.int32), 1)] for row in range(rows))
         self.weights.module(self.layout(batch).to(self.weights.ranks.device)).sum().backward()
         self.optimizer.zero_grad()
 

@@ -42,6 +42,7 @@ class Ranks:
             raise UserError(f"{launched} processes were launched, but {self.size} joined. Use ./launch.sh.")
         self.signal = 0  # the signal that asked this process to stop
         self.mid_step = False  # the weights have moved, and the step has not ended
+        self.left = False
 
     @property
     def is_main(self) -> bool:
@@ -70,6 +71,13 @@ class Ranks:
 
     def barrier(self) -> None:
         self.sum(torch.zeros(1))
+
+    def leave(self) -> None:
+        """Together, or the launcher would end the ranks that are still printing."""
+        if dist.is_initialized():
+            self.barrier()
+            self.left = True
+            dist.destroy_process_group()
 
     def wants_to_stop(self) -> bool:
         """This rank's own view. Work that gives up on it must call `stop_if_asked` next."""

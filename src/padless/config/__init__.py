@@ -5,6 +5,7 @@ from padless.config.fields import choice, number, validate
 from padless.config.loss import DPOLossConfig, GRPOLossConfig, PolicyLossConfig, PPOLossConfig
 from padless.config.reward import RewardConfig
 from padless.config.run import (
+    CheckpointConfig,
     LoggerConfig,
     LoraConfig,
     MicrobatchConfig,
@@ -16,6 +17,7 @@ from padless.config.run import (
 )
 
 __all__ = [
+    "CheckpointConfig",
     "ColumnsConfig",
     "DPOLossConfig",
     "DataConfig",

@@ -29,7 +29,7 @@ class Planner:
     hidden_size: int = 1024  # sets the price of attention against the linear layers
 
     def __str__(self) -> str:
-        return f"{self.size} at a time" if self.size else f"up to {self.max_tokens:,} positions"
+        return str(self.size) if self.size else f"up to {self.max_tokens:,} positions"
 
     def with_layout(self, layout: str) -> Planner:
         return replace(self, layout=layout)
@@ -128,7 +128,9 @@ class Plan:
         pieces: list[Rows] = []
         for units in groups:
             whole = _joined(units)
-            pieces += [whole] if len(units) == 1 or self.positions(whole) <= self.planner.max_tokens else units
+            pieces += (
+                [whole] if len(units) == 1 or self.positions(whole) <= self.planner.max_tokens else units
+            )
         return self._fill(pieces, self.planner.max_tokens)
 
     def _fill(self, pieces: list[Rows], budget: int) -> list[Rows]:

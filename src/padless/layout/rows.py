@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from padless.batch import Batch, Sequence
-from padless.layout.inputs import Inputs, Segment, require_rows
+from padless.layout.inputs import Inputs, Places, Segment, require_rows
 from padless.layout.plan import DENSE_LAYOUTS, DUMMY_TOKENS
 from padless.layout.prefixes import Prefixes
 
@@ -17,26 +17,28 @@ class Layout:
     pad_left: bool = True  # false for a model that does not honour its attention mask
 
     def __call__(self, batch: Batch) -> Inputs:
+        paths, shape, segments = self.arrange(batch)
+        return Inputs.of(batch, paths, shape, self.pad_id, segments)
+
+    def arrange(self, batch: Batch) -> tuple[list[Places], tuple[int, int], list[Segment] | None]:
+        """Each sequence's flat positions, the shape that they lie in, and a packed row's segments."""
         require_rows(batch)
-        if self.name in DENSE_LAYOUTS:
-            return self._dense(batch)
-        segments = segments_of(batch, share=self.name == "shared_prefix")
-        width = max(segment.own.stop for segment in segments)
-        return Inputs.of(batch, [segment.path for segment in segments], (1, width), segments=segments)
-
-    def dummy(self) -> Inputs:
-        """Keeps a rank that has run out of work in step with its peers."""
-        tokens = np.full(DUMMY_TOKENS, self.pad_id, dtype=np.int32)
-        return self(Batch.of([[Sequence(tokens, prompt_length=1)]]))
-
-    def _dense(self, batch: Batch) -> Inputs:
+        if self.name not in DENSE_LAYOUTS:
+            segments = segments_of(batch, share=self.name == "shared_prefix")
+            width = max(segment.own.stop for segment in segments)
+            return [segment.path for segment in segments], (1, width), segments
         lengths = [len(sequence.tokens) for sequence in batch.sequences]
         width = batch.longest if self.name == "global" else max(lengths)
         paths = [
             row * width + (width - length if self.pad_left else 0) + np.arange(length)
             for row, length in enumerate(lengths)
         ]
-        return Inputs.of(batch, paths, (len(batch), width), self.pad_id)
+        return paths, (len(batch), width), None
+
+    def dummy(self) -> Inputs:
+        """Keeps a rank that has run out of work in step with its peers."""
+        tokens = np.full(DUMMY_TOKENS, self.pad_id, dtype=np.int32)
+        return self(Batch.of([[Sequence(tokens, prompt_length=1)]]))
 
 
 def segments_of(batch: Batch, share: bool) -> list[Segment]:

@@ -1,11 +1,30 @@
 """Objectives, token weights and advantages. Nothing here knows of ranks, microbatches or layouts."""
 
-from padless.losses.advantages import equal_groups, gae, group_advantages, overlong_penalty, token_rewards, whiten
+from padless.losses.advantages import (
+    equal_groups,
+    gae,
+    group_advantages,
+    overlong_penalty,
+    token_rewards,
+    whiten,
+)
 from padless.losses.objectives import dpo_loss, policy_loss, sft_loss, value_loss
 from padless.losses.sums import Loss, Mean
 from padless.losses.weights import pair_weights, token_weights
 
 __all__ = [
-    "Loss", "Mean", "dpo_loss", "equal_groups", "gae", "group_advantages", "overlong_penalty", "pair_weights",
-    "policy_loss", "sft_loss", "token_rewards", "token_weights", "value_loss", "whiten",
+    "Loss",
+    "Mean",
+    "dpo_loss",
+    "equal_groups",
+    "gae",
+    "group_advantages",
+    "overlong_penalty",
+    "pair_weights",
+    "policy_loss",
+    "sft_loss",
+    "token_rewards",
+    "token_weights",
+    "value_loss",
+    "whiten",
 ]

@@ -26,7 +26,9 @@ def dpo_loss(
     if cfg.name == "ipo":
         losses = (gap - 1 / (2 * cfg.beta)) ** 2
     else:
-        losses = -(1 - cfg.label_smoothing) * F.logsigmoid(margin) - cfg.label_smoothing * F.logsigmoid(-margin)
+        losses = -(1 - cfg.label_smoothing) * F.logsigmoid(margin) - cfg.label_smoothing * F.logsigmoid(
+            -margin
+        )
     metrics = {
         "margin": Mean.of(margin),
         "accuracy": Mean.of(margin > 0),
@@ -41,7 +43,8 @@ def policy_loss(
     cfg: PolicyLossConfig,
     weights: Tensor,  # [n, R]
     advantages: Tensor,  # [n] or [n, R]
-    old: Tensor | None = None,  # [n, R] log-probs before the step's first update; None if this is its only one
+    old: Tensor
+    | None = None,  # [n, R] log-probs before the step's first update; None if this is its only one
     reference: Tensor | None = None,  # [n, R] adds the KL term
     sampled: Tensor | None = None,  # [n, R] log-probs that the decoder drew the tokens with
 ) -> Loss:

@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 NAME = "padless"
 # Passed down by transformers, and of no consequence for the result.
-_IRRELEVANT = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "deterministic"}
+_IRRELEVANT = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "return_dict",
+    "logits_to_keep",
+    "deterministic",
+}
 
 
 class Unsupported(Exception):
@@ -30,7 +37,7 @@ class Attender(Protocol):
 
 
 def use_attention(model: nn.Module, name: str) -> None:
-    model.config._attn_implementation = name  # type: ignore[union-attr,assignment]
+    model.config._attn_implementation = name  # type: ignore[union-attr]
 
 
 def register_attention() -> None:

@@ -40,6 +40,23 @@ def checkpoint_blocks(module: nn.Module) -> None:
         block.forward = partial(_checkpointed, block.forward)
 
 
+def compile_blocks(module: nn.Module) -> None:
+    """Compile each block's norms and MLP. Attention stays eager: its segments differ in every microbatch."""
+    for block in blocks(module):
+        for name, part in block.named_children():
+            if name in ("mlp", "feed_forward") or "Norm" in type(part).__name__:
+                part.forward = partial(
+                    _compiled_for_training, part.forward, torch.compile(part.forward, dynamic=True)
+                )
+
+
+def _compiled_for_training(
+    eager: Callable[..., Any], compiled: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    # Scoring and decoding would each compile their own variants, and repay none of them.
+    return (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
+
+
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)

@@ -30,13 +30,17 @@ def blocks_of(segments: list[Segment]) -> list[Block]:
             adjoins = runs and runs[-1].stop == own.start
             runs.append(slice(runs.pop().start, own.stop) if adjoins else own)
     return triangles + [
-        Block(run, slice(keys.start, keys.stop), causal=False) for keys, runs in readers.items() for run in runs
+        Block(run, slice(keys.start, keys.stop), causal=False)
+        for keys, runs in readers.items()
+        for run in runs
     ]
 
 
 class BlockAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float
+    ) -> Tensor:
         _, heads, width, dim = query.shape
         output = torch.empty(1, width, heads, dim).transpose(1, 2)  # fp32 while blocks are merged
         logsumexp = torch.empty(1, width, heads).transpose(1, 2)

@@ -23,7 +23,9 @@ def export(trained: dict[str, Tensor], files: Path, source: ModelConfig, lora: L
         config = adapted.peft_config["default"]
         config.revision = source.revision
         local_base = Path(source.name_or_path)
-        config.base_model_name_or_path = str(local_base.resolve()) if local_base.is_dir() else source.name_or_path
+        config.base_model_name_or_path = (
+            str(local_base.resolve()) if local_base.is_dir() else source.name_or_path
+        )
         _save(adapted, files, to.with_name("adapter" if to.name == "model" else f"{to.name}-adapter"))
         model = _merge(adapted)
     else:
@@ -41,7 +43,9 @@ def export(trained: dict[str, Tensor], files: Path, source: ModelConfig, lora: L
 
 def _fill(model: nn.Module, trained: dict[str, Tensor], frozen_ok: bool) -> None:
     replace_parameters(model, lambda name, old: old if frozen_ok and not old.requires_grad else trained[name])
-    model.load_state_dict({name: trained[name] for name, _ in model.named_buffers() if name in trained}, False)
+    model.load_state_dict(
+        {name: trained[name] for name, _ in model.named_buffers() if name in trained}, False
+    )
 
 
 def _merge(adapted: Any) -> Any:

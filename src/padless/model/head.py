@@ -20,7 +20,9 @@ class Head:
     @classmethod
     def of(cls, config: Any) -> "Head":
         """A guess from the config, which the self-check then tests."""
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (
+            getattr(config, "logits_scaling", None) or 1.0
+        )
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def finish_(self, logits: Tensor) -> Tensor:
@@ -54,7 +56,13 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, head: Head, temperature: float
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        targets: Tensor,
+        head: Head,
+        temperature: float,
     ) -> Tensor:
         size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
         ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]

@@ -21,7 +21,9 @@ def load_config(source: ModelConfig) -> Any:
     if getattr(config, "quantization_config", None):
         raise UserError(f"{source.name_or_path} has quantised weights, which padless cannot train.")
     if config.is_encoder_decoder:
-        raise UserError(f"{source.name_or_path} is an encoder-decoder; padless trains causal language models.")
+        raise UserError(
+            f"{source.name_or_path} is an encoder-decoder; padless trains causal language models."
+        )
     return config
 
 
@@ -45,7 +47,7 @@ def load_model(source: ModelConfig) -> Any:
         raise UserError(f"{source.name_or_path} is not a whole causal language model: it lacks {missing[0]}.")
     if hasattr(model.config, "output_router_logits"):
         model.config.output_router_logits = False  # a router loss depends on who shares the microbatch
-    return model.eval()  # for good: dropout is always off
+    return model.requires_grad_(True).eval()  # for good: dropout is always off
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -45,16 +45,17 @@ class SegmentAttention:
         grouped = {"enable_gqa": True} if _varlen_takes_gqa() else {}
         if not grouped:
             key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-        output = varlen.varlen_attn(
+        kernel: Any = varlen.varlen_attn  # its signature differs between the supported versions of torch
+        output = kernel(
             *(states[0].transpose(0, 1) for states in (query, key, value)),  # [tokens, heads, dim]
             *self._offsets,
             max(self.query_lengths),
             max(self.key_lengths),
             scale=options.scale,
             window_size=(options.window - 1 if options.window else -1, 0),
-            **grouped,  # type: ignore[arg-type]
+            **grouped,
         )
-        return output[None]  # type: ignore[index]
+        return output[None]
 
     def portable(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """Plain torch, one segment at a time: any device, window and cap."""
@@ -116,7 +117,9 @@ def varlen_works(device: torch.device, dtype: torch.dtype, head_dim: int) -> boo
     segments = [Segment(range(40), ()), Segment(range(40, 47), (range(25),)), Segment(range(47, 64), ())]
     attend = SegmentAttention(segments, device)
     generator = torch.Generator().manual_seed(0)
-    states = [torch.randn(1, heads, 64, head_dim, generator=generator).to(device, dtype) for heads in (4, 2, 2)]
+    states = [
+        torch.randn(1, heads, 64, head_dim, generator=generator).to(device, dtype) for heads in (4, 2, 2)
+    ]
 
     def results(kernel: Any, precision: torch.dtype, window: int | None) -> Tensor:
         inputs = [tensor.detach().to(precision).requires_grad_() for tensor in states]

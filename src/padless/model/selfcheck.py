@@ -74,7 +74,9 @@ class Probe:
         first = len(self.batch.sequences[0].tokens)
         places = torch.arange(inputs.input_ids.shape[1], device=self.device)
         embeddings = self.policy.model.get_input_embeddings()
-        with embeddings.register_forward_hook(lambda _, __, out: out.index_fill(1, places[:first], torch.nan)):
+        with embeddings.register_forward_hook(
+            lambda _, __, out: out.index_fill(1, places[:first], torch.nan)
+        ):
             logits = self.policy.logits(arguments | {NAME: recording}, places[first:])
         if not windows:
             raise Unsupported("its attention does not go through transformers' attention interface")

@@ -87,7 +87,9 @@ class Sharded(Generic[S]):
         self.loss_scale = ranks.size  # FSDP averages gradients over ranks, and a loss is a sum
         stored = dict(module.named_parameters())
         place_buffers(module, ranks.device, dtype)
-        replace_parameters(module, lambda _, p: p.detach().to("meta", torch.float32 if p.requires_grad else dtype))
+        replace_parameters(
+            module, lambda _, p: p.detach().to("meta", torch.float32 if p.requires_grad else dtype)
+        )
         self._skeleton = copy.deepcopy(module)
 
         _shard(module, ranks, dtype, cpu_offload)

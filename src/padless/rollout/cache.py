@@ -22,10 +22,14 @@ class Layer(NamedTuple):
     values: Tensor
 
     @classmethod
-    def empty(cls, shape: LayerShape, prompts: tuple[int, int], rows: tuple[int, int], like: Tensor) -> "Layer":
+    def empty(
+        cls, shape: LayerShape, prompts: tuple[int, int], rows: tuple[int, int], like: Tensor
+    ) -> "Layer":
         """`prompts` and `rows` are each a count and a length."""
         dims = (shape.key_dim, shape.value_dim)
-        return cls(*(like.new_zeros(n, shape.heads, length, dim) for n, length in (prompts, rows) for dim in dims))
+        return cls(
+            *(like.new_zeros(n, shape.heads, length, dim) for n, length in (prompts, rows) for dim in dims)
+        )
 
 
 class DecodeAttention:

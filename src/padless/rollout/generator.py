@@ -55,9 +55,15 @@ class Generator:
         with torch.no_grad(), self.weights.whole() as policy:
             if work := [row for rows in groups for row in rows]:
                 # Nothing else holds the decoder, so its cache is freed before the update.
-                self._decode(self.decoder.make(policy, work, self.cfg.max_new_tokens, self._budget()), work, temperature)
+                self._decode(
+                    self.decoder.make(policy, work, self.cfg.max_new_tokens, self._budget()),
+                    work,
+                    temperature,
+                )
         ranks.stop_if_asked()
-        finished = ranks.join([[(row.ids, row.logprobs, row.entropy, row.ended) for row in rows] for rows in groups])
+        finished = ranks.join(
+            [[(row.ids, row.logprobs, row.entropy, row.ended) for row in rows] for rows in groups]
+        )
         return Rollout(
             [
                 [

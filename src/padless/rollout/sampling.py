@@ -13,7 +13,9 @@ def row_key(*parts: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
-def draw(logits: Tensor, temperature: float, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def draw(
+    logits: Tensor, temperature: float, keys: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """Gumbel-max on `[n, vocabulary]`. Returns the tokens, their log-probs and the entropies, `[n]` each."""
     logprobs = (logits / temperature if temperature not in (0, 1) else logits).log_softmax(-1)
     probabilities = logprobs.exp()

@@ -1,0 +1,28 @@
+# The groups and folders that every recipe has. Keys and their defaults are in src/padless/config/.
+defaults:
+  - model: smollm2_135m
+  - lora: none
+  - sampler: shuffled
+  - padding: auto
+  - microbatch: tokens
+  - optimizer: adamw
+  - reward: f1
+  - distributed: fsdp
+  - logger: local
+  - _self_
+
+hydra:
+  run:
+    dir: ${run_folder:outputs/${hydra.job.name},${checkpoint.resume}}
+  sweep:
+    dir: ${run_folder:multirun/${hydra.job.name},${checkpoint.resume}}
+  # Hydra would write .hydra/ before padless can refuse to overwrite a run. See config.yaml instead.
+  output_subdir: null
+  help:
+    header: Post-train a language model without computing padding.
+    footer: |
+      == Examples ==
+      padless ${hydra.job.name} sampler=bucketed sampler.seed=42
+      padless ${hydra.job.name} data=file data.path=rows.jsonl model.name_or_path=Qwen/Qwen3-0.6B
+      padless ${hydra.job.name} data=file data.path=rows.jsonl dry_run=true
+      padless ${hydra.job.name} -m padding=global,auto logger=wandb

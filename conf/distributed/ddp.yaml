@@ -1,0 +1,2 @@
+# A whole copy on every rank, and one all-reduce an update.
+name: ddp

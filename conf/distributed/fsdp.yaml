@@ -1,0 +1,2 @@
+# Weights, gradients and optimizer state sharded by FSDP2.
+name: fsdp

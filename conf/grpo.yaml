@@ -1,0 +1,17 @@
+defaults:
+  - schema
+  - common
+  - _self_
+  - loss: grpo
+  - scheduler: constant
+  - data: cities
+  - experiment: null
+  - debug: null
+  - override hydra/job_logging: none
+
+train:
+  batch_size: 4  # prompts
+rollout:
+  group_size: 8
+optimizer:
+  lr: 1e-5

@@ -1,0 +1,4 @@
+rank: 16
+alpha: 32
+target_modules: all-linear
+modules_to_save: []

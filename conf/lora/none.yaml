@@ -1,0 +1,1 @@
+rank: 0  # all weights train

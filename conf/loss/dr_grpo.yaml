@@ -1,0 +1,7 @@
+# For grpo.py: arXiv 2503.20783.
+ratio: token
+clip_low: 0.2
+clip_high: 0.2
+reduction: constant_length
+scale_by_std: false
+beta: 0.0

@@ -1,0 +1,10 @@
+# @package _global_
+# For grpo.py: arXiv 2507.18071.
+loss:
+  ratio: sequence
+  clip_low: 3e-4
+  clip_high: 4e-4
+  reduction: sequence_mean
+  beta: 0.0
+train:
+  minibatches: 4

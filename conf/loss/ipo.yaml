@@ -1,0 +1,3 @@
+# For dpo.py.
+name: ipo
+beta: 0.1

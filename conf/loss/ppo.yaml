@@ -1,0 +1,9 @@
+# For ppo.py.
+clip_low: 0.2
+clip_high: 0.2
+reduction: token_mean
+beta: 0.02  # of the per-token KL penalty
+gamma: 1.0
+gae_lambda: 0.95
+value_clip: 0.2
+critic_lr: ${optimizer.lr}

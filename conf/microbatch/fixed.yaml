@@ -1,0 +1,2 @@
+name: fixed
+size: 8  # sequences, or pairs

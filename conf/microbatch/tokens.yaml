@@ -1,0 +1,2 @@
+name: tokens
+max_tokens: null  # computed positions; null suits the device

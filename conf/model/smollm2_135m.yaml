@@ -1,0 +1,1 @@
+name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

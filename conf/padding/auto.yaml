@@ -1,0 +1,2 @@
+# The fastest layout that the loaded model passes a self-check for.
+name: auto

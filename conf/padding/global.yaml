@@ -1,0 +1,2 @@
+# Rows left-padded to the step's longest: the baseline.
+name: global

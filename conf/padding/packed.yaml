@@ -1,0 +1,2 @@
+# Sequences end to end, with no padding.
+name: packed

@@ -1,0 +1,2 @@
+# Rows left-padded to their microbatch's longest.
+name: per_microbatch

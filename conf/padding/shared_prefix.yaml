@@ -1,0 +1,2 @@
+# Packed, with each shared start computed once.
+name: shared_prefix

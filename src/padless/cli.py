@@ -1,0 +1,86 @@
+"""The `padless` command."""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+from padless.errors import UserError
+from padless.launcher import add_launch_arguments, launch
+from padless.paths import bundled, recipe_file
+from padless.terminal import printable
+
+EXAMPLES = """\
+examples:
+  padless grpo sampler=bucketed sampler.seed=42
+  padless sft data=file data.path=rows.jsonl dry_run=true
+  padless sft -m sampler=sequential,bucketed padding=global,auto
+  padless launch --nproc 2 dpo lora=default
+  padless grpo --help      (every key, with its value)
+
+groups, chosen as group=option:
+"""
+
+
+def main() -> None:
+    recipes = sorted(file.stem for file in bundled("recipes").glob("*.py"))
+    try:
+        if sys.argv[1:2] and sys.argv[1] in recipes:
+            # Hydra reads the rest of the line itself.
+            script = recipe_file(sys.argv[1])
+            sys.argv = [str(script), *sys.argv[2:]]
+            runpy.run_path(str(script), run_name="__main__")
+        else:
+            _run(_parser(recipes).parse_args(sys.argv[1:] or ["--help"]))
+    except UserError as error:
+        sys.exit(f"Error: {printable(str(error))}")
+
+
+def _parser(recipes: list[str]) -> argparse.ArgumentParser:
+    groups = sorted(path for path in bundled("conf").iterdir() if path.is_dir() and path.name != "hydra")
+    listing = [f"  {g.name}: {', '.join(sorted(file.stem for file in g.glob('*.yaml')))}" for g in groups]
+    parser = argparse.ArgumentParser(
+        "padless",
+        description="Post-train language models without computing padding.",
+        epilog=EXAMPLES + "\n".join(listing),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
+    for name in recipes:
+        commands.add_parser(name, help=f"train with {name.upper()}; takes Hydra overrides, and -m to sweep")
+    add_launch_arguments(commands.add_parser("launch", help="run a recipe on several devices or machines"))
+
+    export = commands.add_parser("export", help="make a checkpoint a from_pretrained folder")
+    export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder for its latest")
+    export.add_argument("to", type=Path, nargs="?", help="default: model_step_N in the run's folder")
+
+    report = commands.add_parser("report", help="compare runs in a table and a page")
+    report.add_argument("folders", type=Path, nargs="+")
+    report.add_argument("--out", type=Path, help="default: report.html, in the folder if there is just one")
+
+    dashboard = commands.add_parser("dashboard", help="create the W&B workspace")
+    dashboard.add_argument("--entity")
+    dashboard.add_argument("--project", default="padless")
+    return parser
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    """Each command imports only what it needs: torch alone takes seconds."""
+    match arguments.command:
+        case "launch":
+            launch(arguments)
+        case "export":
+            from padless.run.checkpoints import export_checkpoint
+            from padless.run.process import prepare_process
+
+            prepare_process()
+            print(f"The model is in {export_checkpoint(arguments.checkpoint, arguments.to)}")
+        case "report":
+            from padless.report.sweep import report
+
+            place = arguments.folders[0] if len(arguments.folders) == 1 else Path()
+            report(arguments.folders, arguments.out or place / "report.html")
+        case "dashboard":
+            from padless.report.dashboard import create_dashboard
+
+            print(create_dashboard(arguments.entity, arguments.project))

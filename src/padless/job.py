@@ -1,0 +1,89 @@
+"""All that is known of a run before any weights load. Real and dry runs both start from it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from padless.batch import Batch, Kind
+from padless.config import RunConfig
+from padless.data import Chat, Data, Sampler, load_chat, load_data, make_sampler
+from padless.errors import UserError
+from padless.layout.plan import Planner
+from padless.model.limits import context_length
+from padless.model.loading import load_config
+
+CPU_TOKENS = 1024
+GPU_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class Job:
+    cfg: RunConfig
+    kind: Kind
+    model_config: Any
+    chat: Chat
+    data: Data
+    sampler: Sampler
+
+    @classmethod
+    def prepare(cls, cfg: RunConfig, kind: Kind) -> "Job":
+        model_config, chat = load_config(cfg.model), load_chat(cfg.model, cfg.data)
+        room = max_length(cfg, model_config)
+        if kind == "prompts":
+            if cfg.rollout.max_new_tokens >= room:
+                raise UserError(
+                    f"rollout.max_new_tokens={cfg.rollout.max_new_tokens} leaves no room for a prompt in "
+                    f"{room} tokens, the lesser of data.max_length and the model's context."
+                )
+            room -= cfg.rollout.max_new_tokens
+        data = load_data(cfg.data, chat, kind, cfg.seed, room)
+        if not (len(data.train) or cfg.eval_only):
+            raise UserError("There is nothing to train on. Give data.path, or pass eval_only=true.")
+        sampler = make_sampler(cfg.sampler, data.train.lengths, cfg.train.batch_size)
+        return cls(cfg, kind, model_config, chat, data, sampler)
+
+    @property
+    def steps(self) -> int:
+        train = self.cfg.train
+        if self.cfg.eval_only:
+            return 0
+        return train.epochs * len(self.sampler) if train.max_steps is None else train.max_steps
+
+    @property
+    def max_length(self) -> int:
+        return max_length(self.cfg, self.model_config)
+
+    def planner(self, layout: str, ranks: int, device: torch.device) -> Planner:
+        microbatch, text = self.cfg.microbatch, self.model_config.get_text_config()
+        max_tokens = None if microbatch.size else microbatch.max_tokens or self._default_budget(device)
+        return Planner(layout, max_tokens, microbatch.size, microbatch.sort, ranks, text.hidden_size)
+
+    def updates(self, batch: Batch, step: int) -> list[list[int]]:
+        """The rows of each of a step's updates, from the seed and the step alone. Examples stay whole."""
+        train, examples = self.cfg.train, np.unique(batch.groups)
+        parts = min(train.minibatches, len(examples))
+        rng = np.random.default_rng([self.cfg.seed, step])
+        return [
+            np.flatnonzero(np.isin(batch.groups, part)).tolist()
+            for _ in range(train.update_epochs)
+            for part in np.array_split(rng.permutation(examples), parts)
+        ]
+
+    def _default_budget(self, device: torch.device) -> int:
+        if device.type != "cuda":
+            return CPU_TOKENS  # enough to reach the matrix units' rate; more only costs memory
+        text = self.model_config.get_text_config()
+        # A block keeps about 64 bytes a hidden unit for backward in bf16, or just its input if checkpointed.
+        kept = (
+            2 * text.num_hidden_layers + 64
+            if self.cfg.train.gradient_checkpointing
+            else 64 * text.num_hidden_layers
+        )
+        fitting = torch.cuda.get_device_properties(device).total_memory / 3 / (kept * text.hidden_size)
+        return min(GPU_TOKENS, max(512, int(fitting) // 512 * 512))
+
+
+def max_length(cfg: RunConfig, model_config: Any) -> int:
+    return min(cfg.data.max_length, context_length(model_config) or cfg.data.max_length)

@@ -1,0 +1,86 @@
+"""`padless launch`: fills in torchrun's flags, and keeps its tracebacks out of a user's error."""
+
+import argparse
+import logging
+import os
+import subprocess
+import sys
+
+from padless.errors import UserError
+from padless.paths import recipe_file
+
+SECONDS_TO_SAVE = 300  # between a signal and SIGKILL; torchrun's own 30 is short for a large checkpoint
+
+
+def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Run a recipe under torchrun. Under Slurm, the machines come from its environment."
+    parser.epilog = "example: ./launch.sh --nproc 2 grpo -m sampler=shuffled,bucketed"
+    parser.add_argument("--nproc", type=int, help="processes a machine (default: its GPUs, or 1)")
+    parser.add_argument(
+        "--nnodes", type=int, default=os.environ.get("SLURM_STEP_NUM_NODES", "1"), help="machines"
+    )
+    parser.add_argument(
+        "--node-rank", type=int, default=os.environ.get("SLURM_NODEID"), help="this one's number"
+    )
+    parser.add_argument("--master-addr", default=os.environ.get("MASTER_ADDR"), help="machine 0's address")
+    parser.add_argument("--master-port", type=int, default=os.environ.get("MASTER_PORT", "29500"))
+    parser.add_argument("recipe", help="sft, dpo, grpo, ppo, or the path of a recipe")
+    parser.add_argument("overrides", nargs=argparse.REMAINDER, help="whatever the recipe takes, -m included")
+
+
+def torchrun_flags(arguments: argparse.Namespace, nproc: int) -> list[str]:
+    if min(nproc, arguments.nnodes) < 1:
+        raise UserError("--nproc and --nnodes must be at least 1.")
+    if arguments.nnodes == 1:
+        # Port 0 is any free one, so that runs can share a machine.
+        return [
+            f"--nproc-per-node={nproc}",
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+        ]
+    address = arguments.master_addr or _first_slurm_node()
+    if not address or arguments.node_rank not in range(arguments.nnodes):
+        raise UserError("Several machines need --master-addr, and a --node-rank from 0 to --nnodes - 1.")
+    return [
+        f"--nproc-per-node={nproc}",
+        f"--nnodes={arguments.nnodes}",
+        f"--node-rank={arguments.node_rank}",
+        f"--master-addr={address}",
+        f"--master-port={arguments.master_port}",
+    ]
+
+
+def launch(arguments: argparse.Namespace) -> None:
+    script = recipe_file(arguments.recipe)
+
+    import torch
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    gpus = torch.cuda.device_count()
+    nproc = max(gpus, 1) if arguments.nproc is None else arguments.nproc
+    if 0 < gpus < nproc:
+        raise UserError(f"--nproc {nproc} is more than the {gpus} visible GPUs.")
+    flags = torchrun_flags(arguments, nproc)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
+    if arguments.nnodes == 1 and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    logging.disable(logging.ERROR)  # the rank that failed has said why
+    try:
+        run.main([*flags, str(script), *arguments.overrides])
+    except ChildFailedError as error:
+        _, failure = error.get_first_failure()
+        if failure.exitcode < 0:
+            raise UserError(f"A rank was ended by {failure.signal_name()}.") from None
+        sys.exit(failure.exitcode)
+    except SignalException as error:
+        sys.exit(128 + error.sigval)
+
+
+def _first_slurm_node() -> str | None:
+    if not (nodes := os.environ.get("SLURM_STEP_NODELIST")):
+        return None
+    return subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]

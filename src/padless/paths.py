@@ -1,0 +1,20 @@
+"""Where the configs and recipes are: inside the package in a wheel, beside `src/` in a checkout."""
+
+from pathlib import Path
+from typing import Literal
+
+from padless.errors import UserError
+
+
+def bundled(folder: Literal["conf", "recipes"]) -> Path:
+    package = Path(__file__).resolve().parent
+    return package / folder if (package / folder).is_dir() else package.parents[1] / folder
+
+
+def recipe_file(recipe: str) -> Path:
+    """One of ours by its name, or any by its path."""
+    path = Path(recipe) if recipe.endswith(".py") else bundled("recipes") / f"{recipe}.py"
+    if not path.is_file():
+        names = ", ".join(sorted(file.stem for file in bundled("recipes").glob("*.py")))
+        raise UserError(f"There is no recipe {recipe}. Name one of {names}, or a .py file.")
+    return path

@@ -1,0 +1,160 @@
+"""`dry_run=true`: the real sampler and plan, on the tokenizer and the model's config alone."""
+
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+import torch
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from padless.batch import Batch, Example, Sequence
+from padless.config import SamplerConfig
+from padless.data import Sampler, make_sampler
+from padless.errors import UserError
+from padless.job import Job
+from padless.layout.padding import Padding
+from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS
+from padless.model.limits import why_not_packable
+from padless.report.picture import picture
+from padless.report.runs import Picture
+from padless.terminal import console, printable
+
+SAMPLERS = ("sequential", "shuffled", "bucketed")
+SHOWN_CHARACTERS = 600  # of each stretch of the example
+
+
+class DryRun:
+    def __init__(self, job: Job, ranks: int, device: torch.device) -> None:
+        self.job, self.cfg = job, job.cfg
+        self.unpackable = why_not_packable(job.model_config)
+        self.layouts = DENSE_LAYOUTS if self.unpackable else LAYOUTS
+        layout = self.layouts[-1] if self.cfg.padding.name == "auto" else self.cfg.padding.name
+        if layout not in self.layouts:
+            raise UserError(f"padding={layout} is wrong for this model: {self.unpackable}. Use padding=auto.")
+        self.planner = job.planner(layout, ranks, device)
+
+    def choices(self) -> dict[str, str]:
+        cfg, layout = self.cfg, self.planner.layout
+        if cfg.padding.name == "auto":
+            layout += (
+                f" (assumed for auto, {f'as {self.unpackable}' if self.unpackable else 'with no self-check'})"
+            )
+        facts = {
+            "dry run": f"{cfg.model.name_or_path}, no weights loaded",
+            "data": "\n".join([f"{len(self.job.data.train):,} examples", *self.job.data.notes]),
+            "sampler": f"{self.job.sampler}, {cfg.train.batch_size} a step, {self.job.steps:,} steps",
+            "layout": f"{layout}; microbatches of {self.planner}; {self.planner.ranks} rank(s)",
+        }
+        if self.job.kind == "prompts":
+            length = cfg.assume.completion_length or f"1 to {cfg.rollout.max_new_tokens} (evenly spread)"
+            facts["assumes"] = (
+                f"{cfg.rollout.group_size} completion(s) a prompt of {length} tokens, all different and none "
+                "skipped; assume.completion_length sets their length"
+            )
+        return facts
+
+    def metrics(self) -> list[dict[str, float]]:
+        steps = self._paddings[self.cfg.sampler.name, self.planner.layout]
+        return [{"step": number} | padding.metrics() for number, padding in enumerate(steps, 1)]
+
+    def picture(self) -> Picture:
+        return picture(self._batch(self.job.sampler, 1), self.planner)
+
+    def show(self) -> None:
+        terminal = console()
+        terminal.print("", self._lengths(), "", self._example(), "", sep="\n")
+        totals = {choice: sum(steps, Padding()) for choice, steps in self._paddings.items()}
+        table = Table("sampler", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        table.title, table.title_justify = "Padding ratio, and positions computed", "left"
+        for layout in self.layouts:
+            table.add_column(layout, justify="right")
+        for sampler in SAMPLERS:
+            cells = [totals[sampler, layout] for layout in self.layouts]
+            table.add_row(sampler, *(f"{c.metrics()['padding/ratio']:.1%} {c.computed:>9,}" for c in cells))
+        terminal.print(table)
+
+        # A sampler changes which examples share a step, so it has to win by more than a rounding error.
+        least = min(total.computed for total in totals.values())
+        own = self.cfg.sampler.name
+        best = min(totals, key=lambda c: (totals[c].computed > 1.01 * least, c[0] != own, totals[c].computed))
+        saved = 1 - totals[best].computed / max(1, totals[own, "global"].computed)
+        terminal.print(
+            f"\nBest: sampler={best[0]} padding={best[1]}, {saved:.0%} fewer positions than {own} with global."
+        )
+
+    @cached_property
+    def _paddings(self) -> dict[tuple[str, str], list[Padding]]:
+        """Each step's figures, for each sampler and layout."""
+        paddings: dict[tuple[str, str], list[Padding]] = {
+            (s, layout): [] for s in SAMPLERS for layout in self.layouts
+        }
+        for name in SAMPLERS:
+            own = self.cfg.sampler
+            settings = own if name == own.name else SamplerConfig(name, own.seed)
+            sampler = make_sampler(settings, self.job.data.train.lengths, self.cfg.train.batch_size)
+            for step in range(1, self.job.steps + 1):
+                batch = self._batch(sampler, step)
+                updates = [batch.select(rows) for rows in self.job.updates(batch, step)]
+                for layout in self.layouts:
+                    planner = replace(self.planner, layout=layout)
+                    paddings[name, layout].append(
+                        sum((Padding.of(planner.plan(u)) for u in updates), Padding())
+                    )
+        return paddings
+
+    def _batch(self, sampler: Sampler, step: int) -> Batch:
+        examples = [self.job.data.train[index] for index in sampler.batch(step - 1)]
+        if self.job.kind == "prompts":
+            return Batch.of(map(self._imagined_group, examples))
+        return Batch.of_examples(examples, paired=self.job.kind == "pairs")
+
+    def _imagined_group(self, example: Example) -> list[Sequence]:
+        rollout, prompt = self.cfg.rollout, example.sequences[0].tokens
+        rng = np.random.default_rng([self.cfg.seed, example.index])
+        lengths = rng.integers(1, rollout.max_new_tokens, rollout.group_size, endpoint=True)
+        return [
+            Sequence(
+                np.append(prompt, np.full(self.cfg.assume.completion_length or n, -1 - i, np.int32)),
+                len(prompt),
+            )
+            for i, n in enumerate(lengths)
+        ]
+
+    def _lengths(self) -> Text:
+        train = self.job.data.train
+        what = {"replies": "Lengths", "pairs": "Lengths of the longer side", "prompts": "Prompt lengths"}[
+            self.job.kind
+        ]
+        marks = np.percentile(train.lengths, [0, 50, 90, 99, 100], method="nearest")
+        lines = ["{}: shortest {:,}, median {:,}, 90% {:,}, 99% {:,}, longest {:,}".format(what, *marks)]
+        width = (marks[-1] - marks[0]) // 8 + 1
+        counts = np.bincount((train.lengths - marks[0]) // width)
+        for start, count in zip(marks[0] + width * np.arange(len(counts)), counts):
+            bar = "#" * int(np.ceil(40 * count / counts.max()))
+            lines.append(f"{start:>7,} to {start + width - 1:<7,} {bar} {count:,}")
+        dropped = train.dropped_lengths
+        longest = f", of up to {dropped.max():,} tokens" if len(dropped) else ""
+        lines.append(
+            f"A limit of {self.job.max_length:,} tokens a sequence (max_length) drops {len(dropped):,} rows{longest}."
+        )
+        return Text("\n".join(lines))
+
+    def _example(self) -> Text:
+        sequence = self.job.data.train[0].sequences[0]
+        supervised = np.arange(len(sequence.tokens)) >= sequence.prompt_length
+        if sequence.loss_mask is not None:
+            supervised[sequence.prompt_length :] = sequence.loss_mask
+        text = Text("The first example, with its supervised tokens in [[ ]]:\n")
+        for marked, run in groupby(zip(supervised, sequence.tokens.tolist()), key=lambda pair: pair[0]):
+            piece = self.job.chat.decode([token for _, token in run])
+            if len(piece) > SHOWN_CHARACTERS:
+                piece = f"{piece[: SHOWN_CHARACTERS // 2]} ... {piece[-SHOWN_CHARACTERS // 2 :]}"
+            text.append(
+                printable(f"[[{piece}]]" if marked else piece), style="bold green" if marked else "dim"
+            )
+        if self.job.kind == "prompts":
+            text.append("[[the completion]]", style="bold green")
+        return text

@@ -1,0 +1,153 @@
+"""Sharded, atomic checkpoints: `checkpoints/step_N/{state.json, tensors/, model_files/}`."""
+
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from padless.config import CheckpointConfig, LoraConfig, ModelConfig
+from padless.errors import UserError
+from padless.model.export import export
+from padless.ranks import Ranks
+
+FORMAT = 1
+POLICY_WEIGHTS = "policy/weight/"
+
+
+@dataclass
+class Checkpoints:
+    folder: Path
+    cfg: CheckpointConfig
+    ranks: Ranks
+
+    def latest(self) -> Path | None:
+        return max(_saved(self.folder), key=_step_of, default=None)
+
+    def load(self, path: Path, tensors: dict[str, Tensor]) -> None:
+        """Into the tensors, however they are sharded now."""
+        with _explained(f"Cannot read {path}"):
+            dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=self.ranks.size == 1)
+
+    def save(
+        self, state: dict[str, Any], tensors: dict[str, Tensor], write_files: Callable[[Path], None]
+    ) -> None:
+        """The checkpoint appears by one rename, and only then are older ones removed."""
+        final, partial = self.folder / f"step_{state['step']:06d}", self.folder / ".partial"
+        if self.ranks.gather(final.exists())[0]:
+            return
+        if self.ranks.is_main:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+        self.ranks.barrier()
+        try:
+            with _explained(f"Cannot write {final}; earlier checkpoints are whole"):
+                dcp.save(tensors, checkpoint_id=partial / "tensors", no_dist=self.ranks.size == 1)
+            if self.ranks.is_main:
+                write_files(partial / "model_files")
+                (partial / "state.json").write_text(json.dumps({"format": FORMAT} | state), encoding="utf-8")
+                _flush(partial, *partial.rglob("*"))
+                partial.rename(final)
+                _flush(self.folder)
+                self._prune()
+        finally:
+            if self.ranks.is_main:
+                shutil.rmtree(partial, ignore_errors=True)
+        self.ranks.barrier()
+
+    def is_best(self, metrics: dict[str, float]) -> bool:
+        if not (self.cfg.best and self.cfg.best in metrics):
+            return False
+        best = self._best() if self.ranks.is_main else None
+        return self.ranks.gather(best is None or self._merit(metrics) > best[0])[0]
+
+    def _merit(self, metrics: dict[str, float]) -> float:
+        assert self.cfg.best
+        return -metrics[self.cfg.best] if "loss" in self.cfg.best else metrics[self.cfg.best]
+
+    def _best(self) -> tuple[float, Path] | None:
+        logged = {path: read_state(path)["metrics"] for path in sorted(_saved(self.folder), key=_step_of)}
+        merits = [
+            (self._merit(metrics), path) for path, metrics in logged.items() if self.cfg.best in metrics
+        ]
+        return max(merits, key=lambda pair: pair[0], default=None)
+
+    def _prune(self) -> None:
+        if self.cfg.keep is None:
+            return
+        best = self._best() if self.cfg.best else None
+        for path in sorted(_saved(self.folder), key=_step_of)[: -self.cfg.keep]:
+            if not best or path != best[1]:
+                shutil.rmtree(path.rename(self.folder / ".partial"))  # never half a checkpoint under its name
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    try:
+        state = json.loads((path / "state.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is not a checkpoint: it has no readable state.json.") from error
+    if state["format"] > FORMAT:
+        raise UserError(f"{path} is in format {state['format']}, which needs a newer padless.")
+    return state
+
+
+def export_checkpoint(path: Path, to: Path | None) -> Path:
+    """`path` is a checkpoint, or a run's folder for its latest."""
+    path = max(_saved(path / "checkpoints"), key=_step_of, default=path).resolve()
+    config = read_state(path)["config"]
+    to = to or path.parents[1] / f"model_{path.name}"
+    if to.exists() and (not to.is_dir() or any(to.iterdir())):
+        raise UserError(f"{to} is not empty. Name another folder to export to.")
+    with _explained(f"Cannot read {path}"):
+        stored: dict[str, Any] = dcp.FileSystemReader(path / "tensors").read_metadata().state_dict_metadata
+        tensors = {
+            name: torch.empty(entry.size, dtype=entry.properties.dtype)
+            for name, entry in stored.items()
+            if name.startswith(POLICY_WEIGHTS)
+        }
+        dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=True)
+    trained = {name.removeprefix(POLICY_WEIGHTS): tensor for name, tensor in tensors.items()}
+    export(
+        trained,
+        path / "model_files",
+        ModelConfig(**config["model"]),
+        LoraConfig(**config["lora"]),
+        to.resolve(),
+    )
+    return to
+
+
+def _saved(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
+
+
+def _step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step_"))
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        try:
+            yield
+        except dcp.CheckpointException as error:
+            cause: BaseException = next(iter(error.failures.values()))[0]
+            raise UserError(f"{what}: {cause.__context__ or cause}") from None
+        except OSError as error:
+            raise UserError(f"{what}: {error}") from error

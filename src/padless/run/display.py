@@ -1,0 +1,85 @@
+"""What the user sees of a run."""
+
+import time
+from pathlib import Path
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from padless.terminal import console, printable
+
+SECONDS_BETWEEN_LINES = 10  # where there is no terminal for a bar
+
+
+class Display:
+    def __init__(self, shown: bool) -> None:
+        self._console = console()
+        self._console.quiet = not shown
+        columns = (
+            BarColumn(20),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        self._bar = Progress(
+            *columns, console=self._console, disable=not self._console.is_terminal, refresh_per_second=1
+        )
+        self._steps, self._last_line = 0, -SECONDS_BETWEEN_LINES - 1.0
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    def facts(self, facts: dict[str, str]) -> None:
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="bold")
+        table.add_column(overflow="fold")
+        for name, text in facts.items():
+            table.add_row(name, printable(text))
+        self._console.print(table)
+
+    def start(self, done: int, steps: int) -> None:
+        self._steps = steps
+        if done < steps:
+            self._bar.add_task("", total=steps, completed=done)
+            self._bar.start()
+
+    def step(self, metrics: dict[str, float]) -> None:
+        step = int(metrics["step"])
+        if "time/step" in metrics:
+            name, key = ("reward", "reward/mean") if "reward/mean" in metrics else ("loss", "train/loss")
+            text = f"{name} {metrics.get(key, 0):.3f}  padding {metrics['padding/ratio']:.1%}  {metrics['time/step']:.1f} s/step"
+            for task in self._bar.task_ids:
+                self._bar.update(task, completed=step, description=text)
+            due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES or step == self._steps
+            if self._bar.disable and due:
+                self._last_line = time.monotonic()
+                self.say(f"step {step}/{self._steps}  {text}")
+        if held_out := [f"{key} {value:.3f}" for key, value in metrics.items() if _is_headline(key)]:
+            self.say(f"step {step}  {'  '.join(held_out)}")
+
+    def stop(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def ending(
+        self, history: list[dict[str, float]], before: list[str] | None, after: str | None, model: Path
+    ) -> None:
+        facts = {}
+        if before and after is not None:
+            prompt = before[0] if len(before[0]) < 200 else f"...{before[0][-200:]}"
+            facts = {"prompt": repr(prompt), "before": repr(before[1]), "after": repr(after)}
+        computed, by_global, real = (
+            sum(line.get(f"padding/{name}_tokens", 0) for line in history)
+            for name in ("computed", "global", "real")
+        )
+        if computed:
+            facts["positions"] = (
+                f"{computed:,} computed for {real:,} tokens; "
+                f"padding=global would have computed {by_global:,} ({by_global / computed:.1f}x)"
+            )
+        self.facts(facts)
+        self.say(f"The model is in {model}")
+
+
+def _is_headline(key: str) -> bool:
+    return key in ("eval/reward", "eval/loss", "eval/accuracy", "eval/margin") or key.startswith("eval/pass@")

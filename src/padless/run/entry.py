@@ -1,0 +1,118 @@
+"""`@recipe`: from a command line to a typed config and a `Run`, for one job or a sweep."""
+
+import functools
+import hashlib
+import io
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from padless.batch import Kind
+from padless.config import RunConfig, validate
+from padless.errors import UserError
+from padless.paths import bundled
+from padless.ranks import Ranks
+from padless.run.faults import ending_all_ranks, explaining_memory, watch_peers
+from padless.run.folder import Launch
+from padless.run.modes import execute
+from padless.run.process import prepare_process
+from padless.run.run import Run
+
+C = TypeVar("C", bound=RunConfig)
+
+
+def recipe(
+    schema: type[C], config: str, reads: Kind
+) -> Callable[[Callable[[C, Run], None]], Callable[[], None]]:
+    """Make `train(cfg, run)` a command. `config` names a YAML file under `conf/` or `--config-dir`."""
+
+    def decorate(train: Callable[[C, Run], None]) -> Callable[[], None]:
+        def command() -> None:
+            prepare_process()
+            with ending_all_ranks(None):
+                ranks = Ranks()
+            watch_peers(ranks)
+            stderr, sweep = sys.stderr, dict[Path, list[Path]]()
+
+            @functools.wraps(train)  # Hydra names the job after the file that this comes from
+            def job(raw: DictConfig) -> None:
+                launch = _launch(ranks)
+                with redirect_stderr(stderr), ending_all_ranks(ranks), _tidying(launch.folder):
+                    cfg = _typed(schema, raw)
+                    with explaining_memory(cfg):
+                        execute(cfg, reads, launch, ranks, functools.partial(train, cfg))
+                if launch.sweep:
+                    sweep.setdefault(launch.sweep, []).append(launch.folder)
+
+            ConfigStore.instance().store("schema", schema)
+            _register_folders(ranks)
+            quiet = io.StringIO()  # all ranks would print the same config error, or the same help
+            try:
+                with (
+                    nullcontext() if ranks.is_main else redirect_stderr(quiet),
+                    nullcontext() if ranks.is_main else redirect_stdout(quiet),
+                ):
+                    hydra.main(str(bundled("conf")), config, version_base="1.3")(job)()
+            finally:
+                ranks.leave()
+            if ranks.is_main:
+                for folder, jobs in sweep.items():
+                    from padless.report.sweep import report  # matplotlib is slow to import
+
+                    report(jobs, folder / "report.html")
+
+        return command
+
+    return decorate
+
+
+def _typed(schema: type[C], raw: DictConfig) -> C:
+    try:
+        # Merged again, because `+key=value` gets past the schema the first time.
+        plain = OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
+        cfg: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), plain))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    validate(cfg)
+    return cfg
+
+
+def _register_folders(ranks: Ranks) -> None:
+    """`${run_folder:<parent>,<checkpoint.resume>}`: the same on all ranks, whatever their clocks say."""
+    stamp = ranks.gather(f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}")[0]
+    command = hashlib.sha256(repr(sorted(sys.argv[1:])).encode()).hexdigest()[:10]
+
+    def run_folder(parent: str, resume: str | None) -> str:
+        if resume == "auto":  # a requeued job repeats its command, and so finds its folder
+            return f"{parent}/auto_{command}"
+        return resume if resume and Path(resume).is_dir() else f"{parent}/{stamp}"
+
+    OmegaConf.register_new_resolver("run_folder", run_folder, replace=True)
+
+
+def _launch(ranks: Ranks) -> Launch:
+    state = HydraConfig.get()
+    sweep = Path(state.sweep.dir).resolve() if state.mode == RunMode.MULTIRUN else None
+    folder = ranks.gather(Path(state.runtime.output_dir))[0]
+    return Launch(state.job.name, list(state.overrides.task), folder, sweep)
+
+
+@contextmanager
+def _tidying(folder: Path) -> Iterator[None]:
+    """Hydra makes the folder before the config is checked. A run that never began leaves none behind."""
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            folder.rmdir()

@@ -1,0 +1,112 @@
+"""How a run ends when it does not finish: errors, and signals."""
+
+import errno
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from padless.config import RunConfig
+from padless.errors import UserError
+from padless.ranks import Ranks
+from padless.terminal import printable
+
+_ATTEMPT = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the launcher's store outlives a restart
+_CLAIMED, _SHOWN = f"padless/{_ATTEMPT}/error claimed", f"padless/{_ATTEMPT}/error shown"
+
+
+@contextmanager
+def ending_all_ranks(ranks: Ranks | None) -> Iterator[None]:
+    """The first rank to fail shows its error. A user's mistake is shown without a traceback."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        if ranks is None or ranks.size == 1:
+            _show(error)
+            sys.exit(status)
+        store, first = dist.distributed_c10d._get_default_store(), True
+        with suppress(dist.DistError):
+            first = store.add(_CLAIMED, 1) == 1
+        if first:
+            _show(error)
+            with suppress(dist.DistError):
+                store.set(_SHOWN, "")
+        else:
+            time.sleep(5)  # `watch_peers` ends this process as soon as the error is out
+        _exit_now(status)
+
+
+def watch_peers(ranks: Ranks) -> None:
+    """A rank that waits in a collective cannot see that a peer has failed, so a thread looks for it."""
+
+    def watch(store: dist.Store) -> None:
+        with suppress(dist.DistError):  # the store is gone if the launcher was killed
+            while not ranks.left and not store.check([_SHOWN]):
+                time.sleep(0.25)
+        if not ranks.left:
+            _exit_now(1)
+
+    if ranks.size > 1:
+        threading.Thread(target=watch, args=[dist.distributed_c10d._get_default_store()], daemon=True).start()
+
+
+@contextmanager
+def explaining_memory(cfg: RunConfig) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if any(frame.name == "generate" for frame in frames):
+            advice = "while generating. Lower rollout.cache_gib or rollout.max_new_tokens"
+        else:
+            key = "microbatch.size" if cfg.microbatch.size else "microbatch.max_tokens"
+            advice = f"in training. Lower {key} or data.max_length, or set train.gradient_checkpointing=true"
+        raise UserError(f"Out of memory {advice}.") from error
+
+
+@contextmanager
+def noting_signals(ranks: Ranks) -> Iterator[None]:
+    """Ctrl-C and SIGTERM only set a flag, which the loops read where it is safe to stop."""
+
+    def note(number: int, _: Any) -> None:
+        if ranks.signal == number == signal.SIGINT:
+            raise KeyboardInterrupt  # the second Ctrl-C does not wait
+        ranks.signal = number
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        if not ranks.signal:  # a scheduler may repeat its signal while the process is on its way out
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def _show(error: BaseException) -> None:
+    disk = isinstance(error, OSError) and error.errno in (
+        errno.ENOSPC,
+        errno.EDQUOT,
+        errno.EFBIG,
+        errno.EACCES,
+    )
+    if (isinstance(error, UserError) or disk) and os.environ.get("HYDRA_FULL_ERROR") != "1":
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+    elif not isinstance(error, KeyboardInterrupt):
+        print(printable("".join(traceback.format_exception(error))), file=sys.stderr)
+    sys.stderr.flush()
+
+
+def _exit_now(status: int) -> NoReturn:
+    """Without Python's clean-up, which would wait for the peers."""
+    with suppress(OSError):
+        sys.__stdout__.flush()  # type: ignore[union-attr]
+    os._exit(status)

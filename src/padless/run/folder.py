@@ -1,0 +1,100 @@
+"""A run's folder: what it is (`run.json`, `config.yaml`) and what it logged (`*.jsonl`)."""
+
+import json
+import os
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from padless.errors import UserError
+
+FORMAT = 1
+METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
+
+
+@dataclass(frozen=True)
+class Launch:
+    recipe: str
+    overrides: list[str]
+    folder: Path
+    sweep: Path | None
+
+    def resume_command(self, ranks: int) -> str:
+        script = sys.argv[0]
+        start = ["python", script] if script.endswith(".py") else script.split()
+        if ranks > 1:
+            start = ["padless", "launch", "--nproc", os.environ.get("LOCAL_WORLD_SIZE", str(ranks)), script]
+        flags, arguments = [], sys.argv[1:]
+        for place, argument in enumerate(arguments):
+            if argument.startswith(("--config-", "-cd", "-cn", "-cp")):
+                flags += arguments[place : place + (1 if "=" in argument else 2)]
+        overrides = [override for override in self.overrides if not override.startswith("checkpoint.resume=")]
+        folder = str(self.folder)
+        quoted = (
+            folder
+            if shlex.quote(folder) == folder and not {",", "="} & set(folder)
+            else json.dumps(folder, ensure_ascii=False)
+        )
+        return shlex.join([*start, *flags, *overrides, f"checkpoint.resume={quoted}"])
+
+
+class RunFolder:
+    """Only the main rank has one."""
+
+    def __init__(self, path: Path, resuming: bool) -> None:
+        self.path = path
+        if not resuming and any((path / name).exists() for name in (METRICS, "checkpoints", "model")):
+            raise UserError(
+                f"{path} already holds a run. Pass checkpoint.resume={path} to carry on, or another hydra.run.dir."
+            )
+        self._lock = FileLock(path / ".lock")
+        try:
+            self._lock.acquire(timeout=5)  # the ranks of a killed launcher take a moment to go
+        except Timeout:
+            raise UserError(f"Another process is running in {path}.") from None
+        facts = path / "run.json"
+        self.facts: dict[str, Any] = json.loads(facts.read_bytes()) if resuming and facts.exists() else {}
+
+    def close(self) -> None:
+        Path(self._lock.lock_file).unlink(missing_ok=True)
+        self._lock.release()
+
+    def describe(self, **facts: Any) -> None:
+        self.facts |= {"format": FORMAT, **facts}
+        _replace(self.path / "run.json", json.dumps(self.facts))
+        if "config" in facts:
+            _replace(self.path / "config.yaml", yaml.safe_dump(facts["config"], sort_keys=False))
+
+    def append(self, name: str, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            with (self.path / name).open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(row) + "\n" for row in rows)
+                file.flush()
+                os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
+
+    def rewind(self, last_steps: dict[str, int]) -> None:
+        """Forget what each file logged after its step, and any line that a kill tore."""
+        for name, last in last_steps.items():
+            if (self.path / name).exists():
+                with (self.path / name).open("r+b") as file:
+                    kept = 0
+                    for line in file:
+                        if not line.endswith(b"\n") or json.loads(line)["step"] > last:
+                            break
+                        kept += len(line)
+                    file.truncate(kept)
+
+    def history(self) -> list[dict[str, float]]:
+        file = self.path / METRICS
+        return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+
+
+def _replace(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)

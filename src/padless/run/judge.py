@@ -1,0 +1,83 @@
+"""Rewards for a rollout, split over the ranks, with the figures and samples that go to the log."""
+
+from dataclasses import dataclass
+from math import comb
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padless.job import Job
+from padless.losses import equal_groups
+from padless.ranks import Ranks
+from padless.rewards import Rewards, Score, load_rewards
+from padless.rollout import Rollout
+
+
+def checked_rewards(job: Job, ranks: Ranks) -> Rewards:
+    rewards = load_rewards(job.cfg.reward, ranks.device)
+    for examples in filter(None, (job.data.train, job.data.eval)):
+        rewards.check(examples[0])
+    return rewards
+
+
+@dataclass(frozen=True)
+class Verdict:
+    rollout: Rollout
+    scores: list[Score]  # [N]
+
+    @classmethod
+    def of(cls, rollout: Rollout, rewards: Rewards, ranks: Ranks) -> "Verdict":
+        groups = ranks.share(rollout.groups)
+        own = iter(rewards([sample.completion for group in groups for sample in group], ranks.wants_to_stop))
+        ranks.stop_if_asked()
+        joined = ranks.join([[next(own) for _ in group] for group in groups])
+        return cls(rollout, [score for group in joined for score in group])
+
+    @property
+    def rewards(self) -> Tensor:  # [groups, samples]
+        return torch.tensor([score.total for score in self.scores]).view(len(self.rollout.groups), -1)
+
+    def training_figures(self) -> dict[str, float]:
+        figures = {"reward/mean": fmean(score.total for score in self.scores)}
+        if len(self.rollout.groups[0]) > 1:
+            figures["rollout/equal_groups"] = float(equal_groups(self.rewards).float().mean())
+        return figures | self._parts("reward/") | self._shape("rollout/")
+
+    def held_out_figures(self, full_marks: float) -> dict[str, float]:
+        figures = {"eval/reward": fmean(score.total for score in self.scores)}
+        samples = len(self.rollout.groups[0])
+        if samples > 1:
+            passes = (self.rewards >= full_marks - 1e-6).sum(-1).tolist()
+            for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+                # The chance that k of the samples, drawn without replacement, include a pass.
+                figures[f"eval/pass@{k}"] = fmean(1 - comb(samples - n, k) / comb(samples, k) for n in passes)
+        return figures | self._parts("eval/reward_") | self._shape("eval/")
+
+    def samples(self, step: int) -> list[dict[str, Any]]:
+        return [
+            {
+                "step": step,
+                "prompt": completion.example.prompt,
+                "completion": completion.text,
+                "reward": score.total,
+            }
+            for (completion, *_), score in zip(self.rollout.samples, self.scores)
+        ]
+
+    def _parts(self, prefix: str) -> dict[str, float]:
+        figures = {}
+        for name in self.scores[0].parts:
+            if values := [value for score in self.scores if (value := score.parts[name]) is not None]:
+                figures[prefix + name] = fmean(values)
+        return figures
+
+    def _shape(self, prefix: str) -> dict[str, float]:
+        samples = self.rollout.samples
+        tokens = sum(len(sample.completion.ids) for sample in samples)
+        return {
+            f"{prefix}length": tokens / len(samples),
+            f"{prefix}truncated": fmean(sample.completion.truncated for sample in samples),
+            f"{prefix}entropy": sum(sample.entropy for sample in samples) / tokens,
+        }

@@ -1,0 +1,32 @@
+"""Peak memory: the allocator's on a GPU, the process's on a CPU."""
+
+import gc
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from padless.run.process import release_freed_pages
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()  # which also completes the step that is being timed
+        return torch.cuda.max_memory_allocated() / 2**30
+    if sys.platform == "linux":  # unlike getrusage's, this figure can be reset
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
+
+
+def forget_earlier_jobs(device: torch.device) -> None:
+    """The jobs of a sweep share a process. Each starts with its memory free and its own peak."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    elif sys.platform == "linux":
+        release_freed_pages()
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")

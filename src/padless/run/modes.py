@@ -1,0 +1,103 @@
+"""The three things that a job can be: training, an evaluation or a dry run."""
+
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from padless.batch import Kind
+from padless.config import RunConfig
+from padless.errors import UserError
+from padless.job import Job
+from padless.ranks import Ranks, Stopped
+from padless.report.dry_run import DryRun
+from padless.run.evaluation import generated, held_out, measured, reply_loss
+from padless.run.faults import noting_signals
+from padless.run.folder import METRICS, SAMPLES, Launch
+from padless.run.journal import Journal
+from padless.run.judge import checked_rewards
+from padless.run.memory import forget_earlier_jobs
+from padless.run.models import Models
+from padless.run.run import Run
+from padless.run.summary import summarise
+
+
+def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Callable[[Run], None]) -> None:
+    resume = cfg.checkpoint.resume
+    if resume not in (None, "auto") and Path(resume).resolve() != launch.folder.resolve():
+        if not Path(resume).is_dir():
+            raise UserError(f"checkpoint.resume: there is no folder {resume}.")
+        raise UserError(f"A resume carries on in {resume}; it cannot go with -m or another hydra.run.dir.")
+    if resume and (launch.folder / "state.json").exists():
+        raise UserError(
+            f"checkpoint.resume takes the run's folder, {launch.folder.parents[1]}, not a checkpoint."
+        )
+    forget_earlier_jobs(ranks.device)
+    journal, failed = Journal(cfg, launch, ranks), True
+    try:
+        if cfg.dry_run:
+            _plan(Job.prepare(cfg, kind), journal, ranks)
+        elif cfg.eval_only:
+            _evaluate(cfg, kind, journal, ranks)
+        else:
+            _train(Run(Job.prepare(cfg, kind), journal, ranks), recipe)
+        failed = False
+    finally:
+        journal.close(failed)
+
+
+def _train(run: Run, recipe: Callable[[Run], None]) -> None:
+    ranks, journal = run.ranks, run.journal
+    with noting_signals(ranks):
+        try:
+            recipe(run)
+            run.finish()
+            if journal.launch.sweep:
+                ranks.stop_if_asked()
+        except Stopped:
+            run.save()
+            journal.display.stop()
+            command = journal.launch.resume_command(ranks.size)
+            journal.display.say(f"Stopped after step {run.last_step}. To carry on:\n{command}")
+            sys.exit(128 + (ranks.signal or signal.SIGTERM))
+
+
+def _evaluate(cfg: RunConfig, kind: Kind, journal: Journal, ranks: Ranks) -> None:
+    """By generation and reward under any recipe; under one that reads replies, by their loss too."""
+    replies = Job.prepare(cfg, kind) if kind == "replies" else None
+    try:
+        job = Job.prepare(cfg, "prompts")
+        rewards = checked_rewards(job, ranks)
+    except UserError as error:
+        if not replies:
+            raise
+        job, rewards = replies, None  # plain text has no prompt to complete
+        journal.display.say(f"Scoring by loss alone. {error}")
+    if not held_out(job):
+        raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
+
+    models = Models(replies or job, ranks)
+    journal.open(None, recipe=journal.launch.recipe, config=asdict(cfg), layout=models.layout.name)
+    journal.introduce(summarise(job, models))
+    figures, samples = generated(job, models.generator, rewards, step=0) if rewards else ({}, [])
+    if replies:
+        figures |= measured(held_out(replies), partial(reply_loss, models.policy))
+    journal.write({"step": 0} | figures, {SAMPLES: samples})
+    if samples:
+        journal.display.say(f"The completions are in {journal.launch.folder / SAMPLES}")
+
+
+def _plan(job: Job, journal: Journal, ranks: Ranks) -> None:
+    if journal.folder:
+        dry_run = DryRun(job, job.cfg.assume.ranks or ranks.size, ranks.device)
+        facts = {"config": asdict(job.cfg), "layout": dry_run.planner.layout, "picture": dry_run.picture()}
+        journal.open(None, recipe=journal.launch.recipe, **facts)
+        journal.introduce(dry_run.choices())
+        lines = dry_run.metrics()
+        journal.folder.append(METRICS, lines)
+        if journal.wandb:
+            for line in lines:
+                journal.wandb.log(line, [])
+        dry_run.show()

@@ -1,0 +1,53 @@
+"""One step: its examples, its updates, and the figures gathered on the way."""
+
+from collections import defaultdict
+from statistics import fmean
+from typing import Any
+
+from padless.batch import Batch, Example
+from padless.job import Job
+from padless.layout.padding import Padding
+from padless.learner import Update
+
+
+class Step:
+    def __init__(self, job: Job, number: int, batches_drawn: int) -> None:
+        self._job, self.number = job, number
+        self._first_batch = self.batches_drawn = batches_drawn
+        self._figures: dict[str, list[float]] = defaultdict(list)
+        self.padding = Padding()
+        self.samples: list[dict[str, Any]] = []
+        self.batch: Batch | None = None  # the last that was split into updates
+        self.examples = self.draw()
+
+    @property
+    def key(self) -> tuple[int, int, int]:
+        """What makes the latest draw's completions its own: the seed, the step and the draw."""
+        return self._job.cfg.seed, self.number, self.batches_drawn - self._first_batch
+
+    def draw(self) -> list[Example]:
+        """The sampler's next batch. `examples` is the step's first."""
+        self.batches_drawn += 1
+        return [self._job.data.train[index] for index in self._job.sampler.batch(self.batches_drawn - 1)]
+
+    def updates(self, batch: Batch) -> list[list[int]]:
+        """The rows of each update: `train.minibatches` parts, `train.update_epochs` times over."""
+        self.batch = batch
+        return self._job.updates(batch, self.number)
+
+    def log(self, figures: dict[str, float]) -> None:
+        """A figure that is logged several times in a step is averaged."""
+        for name, value in figures.items():
+            self._figures[name].append(float(value))
+
+    def log_update(self, update: Update, section: str = "train") -> None:
+        """Only `train`, the policy's, counts towards `padding/*`."""
+        self.log({f"{section}/{name}": value for name, value in update.metrics.items()})
+        if section == "train":
+            self.padding += update.padding
+
+    def metrics(self) -> dict[str, float]:
+        figures = {name: fmean(values) for name, values in self._figures.items()}
+        if "train/logprob_gap" in figures:  # the loss is where both log-probs meet, but it is the decoder's
+            figures["rollout/logprob_gap"] = figures.pop("train/logprob_gap")
+        return {"step": self.number} | figures | self.padding.metrics()

@@ -1,0 +1,101 @@
+"""Batches, learners and generators around tiny models."""
+
+import copy
+from functools import cache
+
+import numpy as np
+import torch
+
+from padless.batch import Batch, Sequence
+from padless.config import OptimizerConfig
+from padless.layout.plan import LAYOUTS, Planner
+from padless.learner import Learner
+from padless.model.blocks import streamed
+from padless.model.optimizer import Optimizer
+from padless.model.scorers import Policy
+from padless.model.selfcheck import Probe, choose_head, choose_layout
+from padless.model.weights import Replicated
+from padless.ranks import Ranks
+
+PLANS = {
+    "one": {"max_tokens": 10_000},
+    "budget": {"max_tokens": 45},
+    "unsorted": {"max_tokens": 60, "sort": False},
+    "single": {"size": 1},
+    "three": {"size": 3},
+}
+CUTS = [(layout, plan) for layout in LAYOUTS for plan in PLANS]
+
+ranks = cache(Ranks)
+
+
+def sequence(prompt, response, loss_mask=None):
+    mask = None if loss_mask is None else np.array(loss_mask, dtype=bool)
+    return Sequence(np.array([*prompt, *response], dtype=np.int32), len(prompt), mask)
+
+
+def awkward_batch(masks=False, paired=False):
+    """A start common to two prompts, equal and nested responses, one-token parts, and pads that are EOS."""
+    rng = np.random.default_rng(0)
+
+    def draw(count):
+        return rng.integers(1, 300, count).tolist()
+
+    start, same = draw(6), draw(5)
+    groups = [
+        (start + draw(5), [[*same, 0], [*same, 0], same[:3], [*same[:2], *draw(7)]]),
+        (start + draw(2), [draw(1), draw(1), [0], draw(4)]),
+        (draw(1), [draw(12), draw(2), [0, 0, 0], draw(6)]),
+    ]
+    sequences = [
+        sequence(prompt, response, rng.random(len(response)) < 0.6 if masks else None)
+        for prompt, responses in groups
+        for response in responses
+    ]
+    size = 2 if paired else 4
+    return Batch.of([sequences[i : i + size] for i in range(0, len(sequences), size)], paired)
+
+
+def checked(model, layout="auto", temperature=1.0):
+    """A policy on a copy of the model, its probe, and the layout that the self-check gives."""
+    policy = Policy(copy.deepcopy(model), None, temperature)
+    with streamed(policy, ranks().device):
+        probe = Probe(policy, ranks().device, longest=2048)
+        policy.head = choose_head(probe)
+        return policy, probe, choose_layout(probe, layout, pad_id=0)
+
+
+def learner_of(module, layout, plan="one", lr=0.0, dtype=torch.float32):
+    weights = Replicated(module, ranks(), dtype)
+    optimizer = Optimizer(weights, OptimizerConfig(lr=lr), max_grad_norm=None)
+    return Learner(weights, Planner(layout.name, **PLANS[plan]), layout, optimizer)
+
+
+def learner(model, layout="auto", plan="one", temperature=1.0, **options):
+    policy, _, (chosen, _) = checked(model, layout, temperature)
+    return learner_of(policy, chosen, plan, **options)
+
+
+def gradients_of(learner, batch, loss, **columns):
+    """The update, and the gradient that the optimizer was handed."""
+    seen = {}
+
+    def look(*_):
+        seen.update({name: master.grad.cpu().clone() for name, master in learner.weights.masters.items()})
+
+    with learner.optimizer._adamw.register_step_pre_hook(look):
+        update = learner.update(batch, loss, **columns)
+    ranks().mid_step = False
+    return update, {name.removeprefix("model."): gradient for name, gradient in seen.items()}
+
+
+def assert_matches(update, gradients, loss, parameters):
+    """`loss` is the oracle's, a function of `parameters`."""
+    expected = dict(zip(parameters, torch.autograd.grad(loss, list(parameters.values()), retain_graph=True)))
+    norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm().item()
+    assert norm > 1e-3, "the case should have a gradient to compare"
+    assert gradients.keys() == expected.keys()
+    for name, gradient in expected.items():
+        torch.testing.assert_close(gradients[name], gradient.float(), rtol=1e-3, atol=1e-5 * norm, msg=name)
+    np.testing.assert_allclose(update.metrics["loss"], loss.item(), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(update.metrics["grad_norm"], norm, rtol=1e-4)

@@ -1,0 +1,223 @@
+"""How a step is cut up and laid out never changes its loss or gradient."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+
+from padless.batch import Batch
+from padless.config import DPOLossConfig, PolicyLossConfig
+from padless.errors import UserError
+from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS
+from padless.layout.rows import Layout
+from padless.losses import Loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights, value_loss
+from padless.model.blocks import checkpoint_blocks
+from padless.model.scorers import Critic
+from tests import oracle
+from tests.building import CUTS, assert_matches, awkward_batch, gradients_of, learner, learner_of, sequence
+from tests.tiny import ARCHITECTURES, tiny_model
+
+UNPACKABLE = ("alibi", "convolutional")
+ADVANTAGES = torch.tensor([1.0, -0.5, 0.3, -0.8, 0.0, 0.0, 0.0, 0.0, -1.2, 0.7, 0.9, -0.4])
+stock = cache(tiny_model)
+
+
+@cache
+def nudged(seed, by=0.02):
+    model = tiny_model()
+    torch.manual_seed(seed)
+    for parameter in model.parameters():
+        parameter.data += by * torch.randn_like(parameter)
+    return model
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(("layout", "plan"), CUTS)
+def test_sft_equals_the_oracle(name, layout, plan):
+    model, batch = stock(name), awkward_batch(masks=True)
+    if name in UNPACKABLE and layout not in DENSE_LAYOUTS:
+        with pytest.raises(UserError, match=r"is wrong for this model: its (ALiBi|conv)"):
+            learner(model, layout, plan)
+        return
+    result = gradients_of(learner(model, layout, plan), batch, sft_loss, weights=token_weights(batch.loss_mask))
+    assert_matches(*result, oracle.sft(model, batch.sequences), dict(model.named_parameters()))
+
+
+@pytest.mark.parametrize("variant", [{}, {"label_smoothing": 0.2}, {"name": "ipo"}], ids=str)
+@pytest.mark.parametrize(("layout", "plan"), CUTS)
+def test_dpo_equals_the_oracle(variant, layout, plan):
+    model, batch, cfg = stock(), awkward_batch(masks=True, paired=True), DPOLossConfig(beta=0.3, **variant)
+    reference = learner(nudged(1), layout, plan).score(batch).where(batch.loss_mask, 0).sum(-1)
+    columns = {"weights": pair_weights(len(batch)), "mask": batch.loss_mask, "reference": reference}
+    result = gradients_of(learner(model, layout, plan), batch, partial(dpo_loss, cfg=cfg), **columns)
+    expected = oracle.dpo(model, nudged(1), batch.sequences, 0.3, cfg.label_smoothing, cfg.name == "ipo")
+    assert_matches(*result, expected, dict(model.named_parameters()))
+
+
+@pytest.mark.parametrize("case", ["grpo", "policy term", "kl term", "gspo", "dr_grpo", "dapo", "ppo", "capped"])
+@pytest.mark.parametrize(("layout", "plan"), CUTS)
+def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
+    model, batch, heat = stock(), awkward_batch(), 0.7
+    new, old, reference = (
+        [oracle.logprobs(m, s, heat) for s in batch.sequences] for m in (model, nudged(1), nudged(2))
+    )
+    old, reference = ([row.detach() for row in rows] for rows in (old, reference))
+    advantages = ADVANTAGES * (case != "kl term")
+    per_token = [torch.linspace(-1, 1, len(row)) + a for row, a in zip(new, advantages)]
+    corrected = [a * torch.exp(q - r).clamp(max=1.1) for a, q, r in zip(advantages, old, reference)]
+    tokens, clips = sum(map(len, new)), (0.1, 0.15)
+    settings, expected = {
+        "grpo": ({"beta": 0.3}, oracle.grpo(new, old, reference, advantages, *clips, 0.3)),
+        "policy term": ({}, oracle.grpo(new, old, reference, advantages, *clips, 0)),
+        "kl term": ({"beta": 0.3}, oracle.grpo(new, old, reference, advantages, *clips, 0.3)),
+        "gspo": ({"ratio": "sequence"}, oracle.gspo(new, old, advantages, *clips)),
+        "dr_grpo": ({"reduction": "constant_length"}, oracle.token_sum(new, old, advantages, *clips) / (12 * 50)),
+        "dapo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, advantages, *clips) / tokens),
+        "ppo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, per_token, *clips) / tokens),
+        "capped": ({"importance_cap": 1.1}, oracle.grpo(new, old, reference, corrected, *clips, 0)),
+    }[case]
+
+    cfg = PolicyLossConfig(clip_low=clips[0], clip_high=clips[1], **settings)
+    policy, before, frozen = (learner(m, layout, plan, heat) for m in (model, nudged(1), nudged(2)))
+    skip = None if cfg.beta or case == "ppo" else advantages == 0
+    update, gradients = gradients_of(
+        policy,
+        batch,
+        partial(policy_loss, cfg=cfg),
+        skip=skip,
+        weights=token_weights(batch.loss_mask, cfg.reduction, length=50),
+        advantages=batch.column(per_token) if case == "ppo" else advantages,
+        old=before.score(batch, skip),
+        reference=frozen.score(batch) if cfg.beta else None,
+        sampled=frozen.score(batch) if cfg.importance_cap else None,
+    )
+    assert_matches(update, gradients, expected, dict(model.named_parameters()))
+    assert case == "kl term" or 0 < update.metrics["clip_fraction"] < 1
+    assert (update.padding.skipped > 0) == (skip is not None)
+
+
+@pytest.mark.parametrize(("layout", "plan"), CUTS)
+def test_value_loss_equals_the_oracle(layout, plan):
+    model, batch, critic = stock("qwen3"), awkward_batch(), Critic(tiny_model("qwen3"), seed=0)
+    head = {name: getattr(critic, name).detach().clone().requires_grad_() for name in ("value_weight", "value_bias")}
+    values = [oracle.values(model, *head.values(), s) for s in batch.sequences]
+    torch.manual_seed(0)
+    old, returns = ([row.detach() + scale * torch.randn(len(row)) for row in values] for scale in (0.3, 1))
+    columns = {"weights": token_weights(batch.loss_mask), "old": batch.column(old), "returns": batch.column(returns)}
+    update, gradients = gradients_of(
+        learner_of(critic, Layout(layout), plan), batch, partial(value_loss, clip=0.2), **columns
+    )
+    parameters = dict(model.base_model.named_parameters()) | head
+    assert_matches(update, gradients, oracle.value_error(values, old, returns, 0.2), parameters)
+    assert 0 < update.metrics["clip_fraction"] < 1
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "capped"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gradient_checkpointing_changes_nothing_and_recomputes(name, layout):
+    model, batch = stock(name), awkward_batch()
+    policy, calls = learner(model, layout), []
+    checkpoint_blocks(policy.weights.module)
+    mlp = next(part for path, part in policy.weights.module.named_modules() if path.endswith(".mlp"))
+    mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    result = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
+    assert_matches(*result, oracle.sft(model, batch.sequences), dict(model.named_parameters()))
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_bf16_stays_near_the_oracle(layout):
+    model, batch = stock(), awkward_batch()
+    policy = learner(model, layout, "budget", dtype=torch.bfloat16)
+    _, gradients = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
+    expected = torch.autograd.grad(oracle.sft(model, batch.sequences), list(model.parameters()))
+    for actual, wanted in zip(gradients.values(), expected, strict=True):
+        assert actual.dtype == torch.float32
+        assert (actual - wanted).norm() < 0.06 * wanted.norm()
+    assert policy.weights.module.model.model.rotary_emb.inv_freq.equal(model.model.rotary_emb.inv_freq)
+
+
+@pytest.mark.parametrize(("layout", "plan"), CUTS)
+def test_scores_come_back_in_row_order_and_left_padded(layout, plan):
+    batch = awkward_batch(masks=True)
+    scores = learner(stock("gpt2"), layout, plan).score(batch)
+    assert scores.shape == (12, 12)
+    for row, member in zip(scores, batch.sequences):
+        expected = oracle.logprobs(stock("gpt2"), member).detach().float()
+        torch.testing.assert_close(row, torch.cat([torch.zeros(12 - len(expected)), expected]), atol=1e-4, rtol=0)
+
+
+def test_uneven_microbatches_give_the_token_mean():
+    batch = Batch.of([[sequence([1], [2])], [sequence([1], [2, 3, 4])]])
+    update = learner(stock(), plan="single").update(
+        batch,
+        lambda outputs, weights, losses: Loss((weights * losses + 0 * outputs).sum()),
+        weights=token_weights(batch.loss_mask),
+        losses=batch.column([[4], [1, 1, 1]]),
+    )
+    assert update.metrics["loss"] == 1.75
+
+
+def test_dpo_starts_at_ln_2_though_the_config_has_dropout():
+    batch, policy = awkward_batch(paired=True), learner(stock())
+    assert stock().config.attention_dropout == 0.5
+    columns = {"weights": pair_weights(12), "mask": batch.loss_mask, "reference": policy.score(batch).sum(-1)}
+    update = policy.update(batch, partial(dpo_loss, cfg=DPOLossConfig()), **columns)
+    assert update.metrics["loss"] == pytest.approx(0.693147, abs=1e-6)
+
+
+def test_skipping_every_row_is_the_step_on_a_zero_gradient():
+    batch, objective = awkward_batch(), partial(policy_loss, cfg=PolicyLossConfig())
+    weights, ends = token_weights(batch.loss_mask), []
+    for skip in (None, torch.ones(12, dtype=torch.bool)):
+        policy = learner(stock(), lr=0.01)
+        first = policy.update(batch, objective, weights=weights, advantages=ADVANTAGES)
+        before = policy.score(batch)
+        second = policy.update(batch, objective, skip=skip, weights=weights, advantages=torch.zeros(12))
+        assert second.metrics.keys() == first.metrics.keys()
+        ends.append(policy.score(batch))
+        assert not ends[-1].equal(before), "momentum still moves the weights"
+    assert ends[0].equal(ends[1])
+    assert second.padding.computed == 0
+
+
+def test_small_steps_add_up_under_bf16():
+    policy = learner(stock(), lr=1e-5, dtype=torch.bfloat16)
+    weight, master = policy.weights.module.model.model.norm.weight, policy.weights.masters["model.model.norm.weight"]
+    for _ in range(100):
+        weight.sum().backward()
+        policy.optimizer.step(policy.optimizer.gradient_norm())
+    assert master.tolist() == pytest.approx([0.999] * 32, abs=1e-5)
+
+
+def test_clipping_scales_the_gradient_and_reports_the_norm_before():
+    batch, policy = awkward_batch(), learner(stock())
+    policy.optimizer.max_grad_norm = 0.1
+    update, gradients = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
+    assert update.metrics["grad_norm"] > 1
+    assert torch.cat([g.flatten() for g in gradients.values()]).norm() == pytest.approx(0.1, rel=1e-4)
+
+
+@pytest.mark.parametrize("loss", [lambda out: Loss(out.sum() * torch.nan), lambda out: Loss((out * 0).sum().sqrt())])
+def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(loss):
+    batch, policy = awkward_batch(), learner(stock(), lr=0.1)
+    before = policy.score(batch)
+    with pytest.raises(UserError, match="was not applied"):
+        policy.update(batch, loss)
+    assert policy.score(batch).equal(before)
+
+
+def test_a_column_of_the_wrong_rank_is_named():
+    with pytest.raises(ValueError, match=r"'weights' must be \[N\] or \[N, R\]"):
+        learner(stock()).update(awkward_batch(), sft_loss, weights=torch.ones(12, 12, 1))
+
+
+@pytest.mark.parametrize(("layout", "plan"), CUTS)
+def test_the_rehearsal_is_as_large_as_any_microbatch_and_leaves_no_trace(layout, plan):
+    batch, policy, fed = awkward_batch(), learner(stock(), layout, plan), []
+    policy.weights.module.register_forward_pre_hook(lambda _, args: fed.append(args[0].input_ids.numel()))
+    policy.rehearse(batch.longest, len(batch), paired=False)
+    result = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
+    assert fed[0] >= max(fed[1:])
+    assert sum(fed[1:]) == result[0].padding.computed
+    assert_matches(*result, oracle.sft(stock(), batch.sequences), dict(stock().named_parameters()))
