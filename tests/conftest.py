@@ -9,7 +9,8 @@ os.environ.update(WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["PADLESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    for name in ("PADLESS_CACHE", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +18,10 @@ def model_folder(tmp_path_factory):
     from tests.tiny import save_tiny
 
     return save_tiny(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory, model_folder):
+    from tests.recipes.lab import Lab
+
+    return Lab(tmp_path_factory.mktemp("lab"), model_folder)

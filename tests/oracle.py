@@ -29,7 +29,8 @@ def dpo(model, reference, sequences, beta, smoothing=0.0, ipo=False):
     losses = []
     for chosen, rejected in zip(sequences[0::2], sequences[1::2]):
         won, lost = (
-            supervised(s, logprobs(model, s) - logprobs(reference, s).detach()).sum() for s in (chosen, rejected)
+            supervised(s, logprobs(model, s) - logprobs(reference, s).detach()).sum()
+            for s in (chosen, rejected)
         )
         preferred = torch.sigmoid(beta * (won - lost))
         sigmoid = -(1 - smoothing) * preferred.log() - smoothing * (1 - preferred).log()

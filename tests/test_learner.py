@@ -39,7 +39,9 @@ def test_sft_equals_the_oracle(name, layout, plan):
         with pytest.raises(UserError, match=r"is wrong for this model: its (ALiBi|conv)"):
             learner(model, layout, plan)
         return
-    result = gradients_of(learner(model, layout, plan), batch, sft_loss, weights=token_weights(batch.loss_mask))
+    result = gradients_of(
+        learner(model, layout, plan), batch, sft_loss, weights=token_weights(batch.loss_mask)
+    )
     assert_matches(*result, oracle.sft(model, batch.sequences), dict(model.named_parameters()))
 
 
@@ -54,7 +56,9 @@ def test_dpo_equals_the_oracle(variant, layout, plan):
     assert_matches(*result, expected, dict(model.named_parameters()))
 
 
-@pytest.mark.parametrize("case", ["grpo", "policy term", "kl term", "gspo", "dr_grpo", "dapo", "ppo", "capped"])
+@pytest.mark.parametrize(
+    "case", ["grpo", "policy term", "kl term", "gspo", "dr_grpo", "dapo", "ppo", "capped"]
+)
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
 def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
     model, batch, heat = stock(), awkward_batch(), 0.7
@@ -71,7 +75,10 @@ def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
         "policy term": ({}, oracle.grpo(new, old, reference, advantages, *clips, 0)),
         "kl term": ({"beta": 0.3}, oracle.grpo(new, old, reference, advantages, *clips, 0.3)),
         "gspo": ({"ratio": "sequence"}, oracle.gspo(new, old, advantages, *clips)),
-        "dr_grpo": ({"reduction": "constant_length"}, oracle.token_sum(new, old, advantages, *clips) / (12 * 50)),
+        "dr_grpo": (
+            {"reduction": "constant_length"},
+            oracle.token_sum(new, old, advantages, *clips) / (12 * 50),
+        ),
         "dapo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, advantages, *clips) / tokens),
         "ppo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, per_token, *clips) / tokens),
         "capped": ({"importance_cap": 1.1}, oracle.grpo(new, old, reference, corrected, *clips, 0)),
@@ -99,11 +106,18 @@ def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
 def test_value_loss_equals_the_oracle(layout, plan):
     model, batch, critic = stock("qwen3"), awkward_batch(), Critic(tiny_model("qwen3"), seed=0)
-    head = {name: getattr(critic, name).detach().clone().requires_grad_() for name in ("value_weight", "value_bias")}
+    head = {
+        name: getattr(critic, name).detach().clone().requires_grad_()
+        for name in ("value_weight", "value_bias")
+    }
     values = [oracle.values(model, *head.values(), s) for s in batch.sequences]
     torch.manual_seed(0)
     old, returns = ([row.detach() + scale * torch.randn(len(row)) for row in values] for scale in (0.3, 1))
-    columns = {"weights": token_weights(batch.loss_mask), "old": batch.column(old), "returns": batch.column(returns)}
+    columns = {
+        "weights": token_weights(batch.loss_mask),
+        "old": batch.column(old),
+        "returns": batch.column(returns),
+    }
     update, gradients = gradients_of(
         learner_of(critic, Layout(layout), plan), batch, partial(value_loss, clip=0.2), **columns
     )
@@ -144,7 +158,9 @@ def test_scores_come_back_in_row_order_and_left_padded(layout, plan):
     assert scores.shape == (12, 12)
     for row, member in zip(scores, batch.sequences):
         expected = oracle.logprobs(stock("gpt2"), member).detach().float()
-        torch.testing.assert_close(row, torch.cat([torch.zeros(12 - len(expected)), expected]), atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            row, torch.cat([torch.zeros(12 - len(expected)), expected]), atol=1e-4, rtol=0
+        )
 
 
 def test_uneven_microbatches_give_the_token_mean():
@@ -183,7 +199,10 @@ def test_skipping_every_row_is_the_step_on_a_zero_gradient():
 
 def test_small_steps_add_up_under_bf16():
     policy = learner(stock(), lr=1e-5, dtype=torch.bfloat16)
-    weight, master = policy.weights.module.model.model.norm.weight, policy.weights.masters["model.model.norm.weight"]
+    weight, master = (
+        policy.weights.module.model.model.norm.weight,
+        policy.weights.masters["model.model.norm.weight"],
+    )
     for _ in range(100):
         weight.sum().backward()
         policy.optimizer.step(policy.optimizer.gradient_norm())
@@ -198,7 +217,9 @@ def test_clipping_scales_the_gradient_and_reports_the_norm_before():
     assert torch.cat([g.flatten() for g in gradients.values()]).norm() == pytest.approx(0.1, rel=1e-4)
 
 
-@pytest.mark.parametrize("loss", [lambda out: Loss(out.sum() * torch.nan), lambda out: Loss((out * 0).sum().sqrt())])
+@pytest.mark.parametrize(
+    "loss", [lambda out: Loss(out.sum() * torch.nan), lambda out: Loss((out * 0).sum().sqrt())]
+)
 def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(loss):
     batch, policy = awkward_batch(), learner(stock(), lr=0.1)
     before = policy.score(batch)

@@ -1,0 +1,19 @@
+from hypothesis import strategies as st
+
+from padless.batch import Batch
+from tests.building import sequence
+
+
+@st.composite
+def batches(draw):
+    """Two kinds of token, so that common starts of every length turn up."""
+    tokens, paired = st.integers(0, 1), draw(st.booleans())
+    groups = []
+    for prompt in draw(st.lists(st.lists(tokens, min_size=1, max_size=10), min_size=1, max_size=5)):
+        counts = {"min_size": 2, "max_size": 2} if paired else {"min_size": 1, "max_size": 4}
+        responses = draw(st.lists(st.lists(tokens, min_size=1, max_size=8), **counts))
+        masks = [
+            draw(st.none() | st.lists(st.booleans(), min_size=len(r), max_size=len(r))) for r in responses
+        ]
+        groups.append([sequence(prompt, response, mask) for response, mask in zip(responses, masks)])
+    return Batch.of(groups, paired)

@@ -1,0 +1,97 @@
+import pytest
+import torch
+
+from padless.batch import Batch
+from padless.errors import UserError
+from padless.model import selfcheck
+from padless.model.limits import context_length
+from tests import oracle
+from tests.building import awkward_batch, checked, learner, sequence
+from tests.tiny import tiny_model
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MODELS = [
+    # The model, changes to its config, the layout that `auto` takes, and its reason.
+    ("llama", {}, "shared_prefix", None),
+    ("cohere", {"logit_scale": 0.25}, "shared_prefix", None),
+    ("mixtral", EXPERTS, "shared_prefix", None),
+    ("windowed", {"sliding_window": 17}, "shared_prefix", None),  # longer than the probe
+    ("gemma3_text", {"head_dim": 8, "sliding_window": 17}, "shared_prefix", None),
+    ("alibi", {}, "per_microbatch", "ALiBi"),
+    ("mpt", {"n_heads": 4, "n_layers": 2}, "per_microbatch", "ALiBi"),
+    ("convolutional", {}, "per_microbatch", "conv layers"),
+    ("mamba", {}, "per_microbatch", "sequence|interface"),
+    ("gpt_oss", EXPERTS | {"head_dim": 8}, "per_microbatch", "s_aux|sinks"),
+    (
+        "llama4_text",
+        EXPERTS | {"attention_chunk_size": 15, "head_dim": 8, "intermediate_size_mlp": 32},
+        "per_microbatch",
+        "chunks",
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "changes", "layout", "reason"), MODELS, ids=[row[0] for row in MODELS])
+def test_auto_is_right_and_says_why(name, changes, layout, reason):
+    model, batch = tiny_model(name, **changes), awkward_batch()
+    policy = learner(model)
+    assert policy.layout.name == layout
+    expected = batch.column(oracle.logprobs(model, member).tolist() for member in batch.sequences)
+    torch.testing.assert_close(policy.score(batch), expected, atol=2e-4, rtol=0)
+    if reason:
+        with pytest.raises(UserError, match=f"padding=packed is wrong for this model: .*({reason})"):
+            learner(model, "packed")
+
+
+def test_a_faint_leak_is_found_without_the_configs_help(monkeypatch):
+    monkeypatch.setattr(selfcheck, "why_not_packable", lambda _: None)
+    _, _, (layout, reason) = checked(tiny_model("convolutional", initializer_range=1e-3))
+    assert (layout.name, reason) == ("per_microbatch", "it carries state from one sequence into the next")
+
+
+def test_a_window_that_only_the_mask_knows_is_refused():
+    _, _, (layout, reason) = checked(tiny_model("llama", sliding_window=100))
+    assert layout.name == "per_microbatch"
+    assert "windows" in reason
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "capped", "scaled", "alibi"])
+def test_the_chunked_head_serves_known_models(name):
+    assert checked(tiny_model(name))[0].head is not None
+
+
+def test_an_unknown_cap_falls_back_to_the_stock_head():
+    model, batch = tiny_model(), awkward_batch()
+
+    def cap(_, __, output):
+        output.logits = 500 * torch.tanh(output.logits / 500)  # too wide to show on the probe's own logits
+
+    model.register_forward_hook(cap)
+    policy = learner(model)
+    assert policy.weights.module.head is None
+    expected = batch.column(oracle.logprobs(model, member).tolist() for member in batch.sequences)
+    torch.testing.assert_close(policy.score(batch), expected, atol=1e-4, rtol=0)
+
+
+def test_rope_that_follows_the_longest_row_limits_the_context():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 64}
+    long = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 64.0} | factors
+    assert context_length(tiny_model(rope_parameters=long).config) == 64
+    dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    assert context_length(tiny_model(rope_parameters=dynamic).config) == 4096
+
+
+@pytest.mark.parametrize("layout", ["packed", "shared_prefix"])
+def test_editing_one_sequence_does_not_move_another(layout):
+    policy, other = learner(tiny_model(), layout), sequence([1, 2, 3, 4, 5], [6, 7, 8])
+    a, b = (policy.score(Batch.of([[sequence([1, 2, 3, 4, 5], [2, x, x]), other]])) for x in (10, 20))
+    assert a[1].equal(b[1])
+    assert not a[0].equal(b[0])
+
+
+def test_gpt2_gives_the_same_under_seven_left_pads():
+    policy, short = learner(tiny_model("gpt2"), "global"), sequence([1, 2], [3, 4])
+    alone, padded = (
+        policy.score(Batch.of([rows]))[0] for rows in ([short], [short, sequence([5] * 9, [6, 7])])
+    )
+    torch.testing.assert_close(alone, padded)

@@ -1,0 +1,138 @@
+"""Runs recipes as a user does, on a tiny model and seven rows."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parents[2]
+RECIPES = ("sft", "dpo", "grpo", "ppo")
+WORDS = "Which city does this note mention? Answer with one word."
+ROWS = [
+    {"prompt": f"{WORDS * (1 + n % 3)} {n}", "completion": WORDS[n : 4 * n + 3], "rejected": "no" * (n + 1)}
+    for n in range(7)
+]
+# Varies within a group even for a random model. Files beside it let a test slow it down or break it.
+REWARD = """
+import os, pathlib, time
+
+def reward(prompt, completion, completion_ids, **row):
+    here = pathlib.Path.cwd()
+    if (here / "slow").exists():
+        (here / "waiting").touch()
+        time.sleep(50)
+    if (here / "broken").exists() and os.environ.get("RANK", "1") == "1":
+        raise KeyError("the reward is broken")
+    return sum(completion_ids) % 7 / 6
+"""
+TIMINGS = ("time/", "perf/")
+
+
+class Lab:
+    def __init__(self, folder, model):
+        self.folder, self.model = folder, model
+        self.rows = write_rows(folder / "rows.jsonl", [row | {"chosen": row["completion"]} for row in ROWS])
+        self.reward = folder / "reward.py"
+        self.reward.write_text(REWARD)
+
+    def settings(self, recipe):
+        """An odd batch, a last batch of one example, and microbatches that do not divide among the ranks."""
+        common = [
+            f"model.name_or_path={self.model}",
+            "data=file",
+            f"data.path={self.rows}",
+            f"data.eval_path={self.rows}",
+        ]
+        common += [
+            "train.batch_size=3",
+            "train.max_steps=3",
+            "train.precision=fp32",
+            "microbatch.max_tokens=70",
+        ]
+        # A large epsilon keeps Adam from blowing rounding errors up to whole steps.
+        common += [
+            "optimizer.lr=1e-3",
+            "optimizer.eps=1e-4",
+            "eval.max_examples=3",
+            "rollout.max_new_tokens=5",
+        ]
+        rl = ["reward=file", f"reward.path={self.reward}", "rollout.group_size=3"]
+        return common + (rl if recipe in ("grpo", "ppo") else [])
+
+    def command(self, recipe, folder, *overrides, launch=None, script=None):
+        script = script or ROOT / "recipes" / f"{recipe}.py"
+        start = [ROOT / "launch.sh", *launch.split(), script] if launch else [sys.executable, script]
+        sweep = ["-m"] if "-m" in overrides else []
+        place = f"hydra.{'sweep' if sweep else 'run'}.dir={folder}"
+        given = {
+            each.partition("=")[0]: each for each in (*self.settings(recipe), *overrides) if each != "-m"
+        }
+        return [*map(str, start), *sweep, *given.values(), place]
+
+    def start(self, recipe, folder, *overrides, **how):
+        return start(self.command(recipe, folder, *overrides, **how), cwd=folder.parent)
+
+    def run(self, recipe, folder, *overrides, fails=False, **how):
+        return finish(self.start(recipe, folder, *overrides, **how), fails)
+
+
+def start(command, cwd, **options):
+    environment = os.environ | {"PYTHON": sys.executable} | options.pop("env", {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    return subprocess.Popen(command, cwd=cwd, env=environment, text=True, **pipes, **options)
+
+
+def finish(process, fails=False):
+    try:
+        stdout, stderr = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert bool(process.returncode) == fails, f"status {process.returncode}\n{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def lines(folder, name="metrics.jsonl"):
+    return [json.loads(line) for line in (folder / name).read_text().splitlines()]
+
+
+def logged_steps(folder):
+    file = folder / "metrics.jsonl"
+    return file.read_text().count("\n") - 1 if file.exists() else -1
+
+
+def figures(folder, *ignored):
+    return [
+        {k: v for k, v in line.items() if not k.startswith((*TIMINGS, *ignored))} for line in lines(folder)
+    ]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def assert_same_run(actual, expected):
+    """Up to rounding, and whatever the layout."""
+    ours, theirs = (figures(folder, "padding/") for folder in (actual, expected))
+    assert any(line.get("train/grad_norm", 0) > 0.01 for line in theirs)
+    for line, wanted in zip(ours, theirs, strict=True):
+        assert line == pytest.approx(wanted, rel=1e-3, abs=2e-5)
+    torch.testing.assert_close(weights(actual / "model"), weights(expected / "model"), atol=2e-5, rtol=0)

@@ -1,0 +1,93 @@
+"""Whole runs agree under every layout and plan, and a dry run foresees their padding."""
+
+import math
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from padless.layout.plan import LAYOUTS
+from tests import oracle
+from tests.building import sequence
+from tests.recipes.lab import ROWS, assert_same_run, figures, lines
+
+CASES = {
+    "sft": ("sft", "train.minibatches=2"),
+    "dpo": ("dpo", "train.max_steps=4"),
+    "grpo": ("grpo", "rollout.temperature=0.8"),
+    "gspo": ("grpo", "loss=gspo"),
+    "ppo": ("ppo", "loss.beta=0.1"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_sweep_over_layouts_is_one_run_four_times(case, lab, tmp_path):
+    recipe, setting = CASES[case]
+    overrides = ["-m", f"padding={','.join(LAYOUTS)}", setting, "microbatch.max_tokens=200"]
+    result = lab.run(recipe, tmp_path / "real", *overrides)
+    runs = [tmp_path / "real" / str(job) for job in range(4)]
+    for run in runs[1:]:
+        assert_same_run(run, runs[0])
+    computed = [[line["padding/computed_tokens"] for line in lines(run)[1:]] for run in runs]
+    assert all(list(step) == sorted(step, reverse=True) for step in zip(*computed))
+    assert sum(computed[3]) < sum(computed[2]) <= sum(computed[0])
+    assert "padding=shared_prefix" in result.stdout
+    assert "<svg" in (tmp_path / "real" / "report.html").read_text()
+
+    if case == "dpo":
+        assert lines(runs[0])[1]["train/loss"] == pytest.approx(math.log(2))
+    if case in ("gspo", "ppo"):
+        assert max(line["train/clip_fraction"] for line in lines(runs[0])[1:]) > 0
+    if case in ("sft", "dpo"):
+        assert lines(runs[0])[-1]["eval/loss"] < lines(runs[0])[0]["eval/loss"]
+        lab.run(recipe, tmp_path / "dry", *overrides, "dry_run=true")
+        for job, run in enumerate(runs):
+            assert lines(tmp_path / "dry" / str(job)) == figures(run, "train/", "eval/")[1:]
+
+
+def test_sft_reports_the_oracles_loss_and_exports_the_model_that_it_evaluated(lab, tmp_path):
+    run = tmp_path / "run"
+    settings = ["sampler=sequential", "microbatch=fixed", "microbatch.size=2", "microbatch.max_tokens=null"]
+    shown = lab.run("sft", run, *settings, "train.max_steps=null", "train.epochs=2").stdout
+
+    def loss(folder):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        prompts = [f"<|start|>user\n{row['prompt']}<|end|>\n<|start|>assistant\n" for row in ROWS[:3]]
+        replies = [f"{row['completion']}<|end|>" for row in ROWS[:3]]
+        sequences = [sequence(tokenizer.encode(p), tokenizer.encode(r)) for p, r in zip(prompts, replies)]
+        return oracle.sft(AutoModelForCausalLM.from_pretrained(folder), sequences).item()
+
+    log = lines(run)
+    assert [line["step"] for line in log] == list(range(7))
+    assert [log[0]["eval/loss"], log[1]["train/loss"]] == pytest.approx([loss(lab.model)] * 2, rel=1e-5)
+    assert log[-1]["eval/loss"] == pytest.approx(loss(run / "model"), rel=1e-5)
+    for words in (
+        "shared_prefix (auto)",
+        "sequential",
+        "before",
+        "after",
+        "padding=global would",
+        str(run / "model"),
+    ):
+        assert words in shown
+
+
+def test_the_grpo_variants(lab, tmp_path):
+    sparse = tmp_path / "sparse.py"
+    sparse.write_text(
+        "def reward(prompt, completion, completion_ids, **row):\n    return float(completion_ids[0] % 4 == 0)\n"
+    )
+    settings = [f"reward.path={sparse}", "loss.mask_truncated=false,true", "sampler=bucketed"]
+    lab.run("grpo", tmp_path / "sweep", "-m", "loss=dr_grpo,dapo", *settings)
+    dr_grpo, masked, dapo, _ = (lines(tmp_path / "sweep" / str(job))[1:] for job in range(4))
+
+    assert "train/kl" not in dr_grpo[0]
+    assert all((line["padding/skipped_tokens"] > 0) == (line["rollout/equal_groups"] > 0) for line in dr_grpo)
+    cut_off = [line for line in masked if line["rollout/truncated"] == 1]
+    assert cut_off and all(
+        line["padding/computed_tokens"] == line["train/grad_norm"] == 0 for line in cut_off
+    )
+    skipped = [sum(line["padding/skipped_tokens"] for line in run) for run in (dapo, dr_grpo)]
+    assert skipped[0] < skipped[1]
+    assert len(lines(tmp_path / "sweep" / "2", "samples.jsonl")) > len(
+        lines(tmp_path / "sweep" / "0", "samples.jsonl")
+    )

@@ -1,0 +1,123 @@
+"""A run on N ranks is the run on one."""
+
+import socket
+import sys
+import time
+
+import pytest
+
+from tests.recipes.lab import RECIPES, ROOT, assert_same_run, figures, finish, lines, start
+from tests.report.wandb_file import offline_runs
+
+# Inserted into a copy of ppo.py, after its loop.
+INSPECTION = """
+    from torch.distributed.tensor import DTensor
+    from transformers import AutoModelForCausalLM
+
+    for learner in (policy, critic, reference):
+        parameters = list(learner.weights.module.parameters())
+        assert all(isinstance(parameter, DTensor) for parameter in parameters)
+        assert sum(p.to_local().numel() for p in parameters) < 0.51 * sum(p.numel() for p in parameters)
+    assert all(isinstance(tensor, DTensor) for name, tensor in run.models.tensors().items() if "exp_avg" in name)
+    model, stock = policy.weights.module.model, AutoModelForCausalLM.from_pretrained(cfg.model.name_or_path)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    with policy.weights.whole() as plain:
+        assert plain.model.dtype == run.models.dtype
+        for each in (model, plain.model):
+            assert each.model.rotary_emb.inv_freq.cpu().equal(stock.model.rotary_emb.inv_freq)
+    run.journal.display.say(f"inspected in {run.models.dtype}")
+
+if __name__"""
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_two_and_three_ranks_follow_one(recipe, lab, tmp_path):
+    sweep = ["-m", "lora=none,default"]
+    lab.run(recipe, tmp_path / "1", *sweep)
+    two = lab.run(recipe, tmp_path / "2", *sweep, "distributed=fsdp,ddp", launch="--nproc 2")
+    three = lab.run(recipe, tmp_path / "3", "train.gradient_checkpointing=true", launch="--nproc 3")
+    assert two.stdout.count("x 2, sharded by FSDP2") == two.stdout.count("x 2, replicated") == 2
+    assert "x 3, sharded by FSDP2" in three.stdout
+    assert two.stderr == three.stderr == ""
+
+    for job in range(4):
+        assert_same_run(tmp_path / "2" / str(job), tmp_path / "1" / str(job // 2))
+    assert_same_run(tmp_path / "3", tmp_path / "1" / "0")
+    assert lines(tmp_path / "3")[-1]["padding/pad_tokens"] > 0 or recipe in ("grpo", "ppo"), "dummies ran"
+    if recipe == "sft":
+        lab.run(recipe, tmp_path / "dry", "dry_run=true", "assume.ranks=3")
+        assert lines(tmp_path / "dry") == figures(tmp_path / "3", "train/", "eval/")[1:]
+
+
+def test_accelerates_fsdp2_shards_all_three_models_in_each_precision_and_with_offload(lab, tmp_path):
+    script = tmp_path / "inspected.py"
+    script.write_text((ROOT / "recipes" / "ppo.py").read_text().replace("\n\nif __name__", INSPECTION))
+    sweep = ["-m", "train.precision=fp32,bf16", "distributed.cpu_offload=false,true", "train.max_steps=2"]
+    shown = lab.run("ppo", tmp_path / "sweep", *sweep, script=script, launch="--nproc 2").stdout
+    assert shown.count("inspected in torch.float32") == shown.count("inspected in torch.bfloat16") == 2
+    assert_same_run(tmp_path / "sweep" / "1", tmp_path / "sweep" / "0")
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def test_two_machines_and_the_standard_launchers_give_the_same_run(lab, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    lab.run("grpo", tmp_path / "one")
+
+    port = free_port()
+    flags = f"--nproc 1 --nnodes 2 --node-rank 0 --master-addr 127.0.0.1 --master-port {port}"
+    first = lab.start("grpo", tmp_path / "two", launch=flags)
+    slurm = {
+        "SLURM_STEP_NUM_NODES": "2",
+        "SLURM_NODEID": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
+    second = start(lab.command("grpo", tmp_path / "two", launch="--nproc 1"), tmp_path, env=slurm)
+    assert finish(second).stdout == ""
+    assert "x 2, sharded" in finish(first).stdout
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+
+    accelerate = [sys.executable, "-m", "accelerate.commands.launch", "--use_fsdp", "--num_processes=2"]
+    accelerate += [
+        "--main_process_ip=127.0.0.1",
+        f"--main_process_port={free_port()}",
+        "--mixed_precision=bf16",
+    ]
+    shown = finish(start(accelerate + lab.command("grpo", tmp_path / "accelerate")[1:], tmp_path)).stdout
+    assert "x 2, sharded" in shown
+    assert_same_run(tmp_path / "accelerate", tmp_path / "one")
+
+
+def test_a_sweep_on_two_ranks_makes_one_folder_and_one_wandb_run_a_job(lab, tmp_path):
+    command = lab.command(
+        "sft", tmp_path, "-m", "sampler=shuffled,bucketed", "logger=wandb", launch="--nproc 2"
+    )
+    finish(start(command[:-1], tmp_path))  # without a folder, so the ranks have to agree on one
+    (sweep,) = tmp_path.glob("multirun/sft/*")
+    assert sorted(path.name for path in sweep.iterdir() if path.is_dir()) == ["0", "1"]
+    assert [len(offline_runs(sweep / job)) for job in "01"] == [1, 1]
+
+
+def test_one_ranks_error_ends_all_and_is_shown_once(lab, tmp_path):
+    (tmp_path / "broken").touch()
+    started = time.monotonic()
+    errors = lab.run("grpo", tmp_path / "run", launch="--nproc 3", fails=True).stderr
+    assert errors.count("the reward is broken") == 1
+    assert "Traceback" not in errors
+    assert time.monotonic() - started < 250, "the launcher had to kill a rank"
+
+
+def test_a_config_error_is_shown_once(lab, tmp_path):
+    errors = lab.run("sft", tmp_path / "run", "train.nonsense=1", launch="--nproc 2", fails=True).stderr
+    assert errors.count("Could not override 'train.nonsense'") == 1
+    assert "Traceback" not in errors
+
+
+def test_processes_that_did_not_join_are_an_error(lab, tmp_path):
+    process = start(lab.command("sft", tmp_path / "run"), tmp_path, env={"WORLD_SIZE": "2"})
+    assert "launch.sh" in finish(process, fails=True).stderr

@@ -1,0 +1,132 @@
+"""A killed run loses no more than the steps since its checkpoint."""
+
+import errno
+import json
+import os
+import random
+import resource
+import shlex
+import signal
+import sys
+import time
+
+import pytest
+import torch
+
+from tests.recipes.lab import assert_same_run, figures, finish, lines, logged_steps, start, wait_for, weights
+
+LONG = ["train.max_steps=14", "checkpoint.every=2", "eval.every=3", "scheduler=cosine"]
+
+
+def assert_identical(actual, expected):
+    assert figures(actual) == figures(expected)
+    torch.testing.assert_close(weights(actual / "model"), weights(expected / "model"), rtol=0, atol=0)
+    for name in ("samples.jsonl", "eval_samples.jsonl"):
+        if (expected / name).exists():
+            assert lines(actual, name) == lines(expected, name)
+
+
+def saved(run):
+    return sorted(path.name for path in run.glob("checkpoints/step_*"))
+
+
+@pytest.mark.parametrize("recipe", ["sft", "ppo"])
+def test_sigkill_at_random_moments_and_during_a_save(recipe, lab, tmp_path):
+    lab.run(recipe, tmp_path / "unbroken", *LONG)
+    run, rng = tmp_path / "killed", random.Random(0)
+    moments = [
+        (lambda: logged_steps(run) >= 1, 0),  # before the first checkpoint
+        (lambda: saved(run) and any(run.glob("checkpoints/.partial/tensors/*")), 0),
+        (lambda: logged_steps(run) >= 6, rng.uniform(0, 0.1)),
+        (lambda: logged_steps(run) >= 9, rng.uniform(0, 0.1)),
+    ]
+    for has_come, delay in moments:
+        process = lab.start(recipe, run, *LONG, "checkpoint.resume=auto")
+        wait_for(has_come, process)
+        time.sleep(delay)
+        process.kill()
+        process.communicate()
+    with (run / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 1')  # a line that the kill tore
+    assert "resumed" in lab.run(recipe, run, *LONG, f"checkpoint.resume={run}").stdout
+    assert_identical(run, tmp_path / "unbroken")
+    assert saved(run) == ["step_000012", "step_000014"]
+
+
+@pytest.mark.parametrize(("number", "launch"), [(signal.SIGINT, None), (signal.SIGTERM, "--nproc 2")])
+def test_a_signal_in_a_long_step_saves_the_last_whole_one(number, launch, lab, tmp_path):
+    settings, run = ["train.max_steps=30", "checkpoint.every=null", "eval.every=4"], tmp_path / "stopped"
+    lab.run("grpo", tmp_path / "unbroken", *settings, launch=launch)
+    process = lab.start("grpo", run, *settings, launch=launch)
+    wait_for(lambda: logged_steps(run) >= 2, process)
+    (tmp_path / "slow").touch()
+    wait_for((tmp_path / "waiting").exists, process)
+    process.send_signal(number)
+    started, result = time.monotonic(), finish(process, fails=True)
+    assert time.monotonic() - started < 45, "it waited for the step"
+    assert (result.returncode, result.stderr) == (128 + number, "")
+    assert saved(run) == [f"step_{logged_steps(run):06d}"]
+
+    (tmp_path / "slow").unlink()
+    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}  # noqa: PTH120
+    finish(start(shlex.split(result.stdout.splitlines()[-1]), tmp_path, env=path))
+    assert_identical(run, tmp_path / "unbroken")
+
+
+def test_a_resume_may_change_the_ranks_layout_and_length_but_not_the_meaning(lab, tmp_path):
+    run, settings = tmp_path / "run", ["scheduler=constant", "eval.every=2", "train.max_steps=7"]
+    lab.run("dpo", tmp_path / "unbroken", *settings)
+    lab.run("dpo", run, *settings, "train.max_steps=4", launch="--nproc 2")
+    before, resume = (run / "metrics.jsonl").read_text(), [*settings, f"checkpoint.resume={run}"]
+
+    assert "already holds a run" in lab.run("dpo", run, *settings, fails=True).stderr
+    refusal = lab.run("dpo", run, *resume, "loss.beta=0.5", "data.system_prompt=Hi", fails=True).stderr
+    assert "loss.beta was 0.1, is 0.5" in refusal
+    assert "the training data differs; data.system_prompt was None" in refusal
+    assert (run / "metrics.jsonl").read_text() == before
+
+    finish(
+        start(lab.command("dpo", run, *resume, "padding=global", "microbatch.max_tokens=500")[:-1], tmp_path)
+    )
+    assert_same_run(run, tmp_path / "unbroken")
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(lab, tmp_path):
+    run, settings = (
+        tmp_path / "run",
+        ["scheduler=constant", "checkpoint.every=2", "eval.every=2", "checkpoint.keep=1"],
+    )
+    lab.run("sft", tmp_path / "unbroken", *settings, "train.max_steps=6")
+    lab.run("sft", run, *settings, "train.max_steps=2")
+    command = lab.command("sft", run, *settings, "train.max_steps=6", "checkpoint.resume=auto")
+
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    errors = finish(start(command, tmp_path, preexec_fn=fill_disk), fails=True).stderr
+    assert "earlier checkpoints are whole" in errors and os.strerror(errno.EFBIG) in errors
+    assert "Traceback" not in errors
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_000002"]
+    finish(start(command, tmp_path))
+    assert_identical(run, tmp_path / "unbroken")
+
+
+def test_the_best_checkpoint_is_kept_and_any_can_be_exported(lab, tmp_path):
+    run, other = tmp_path / "run", tmp_path / "other.jsonl"
+    other.write_text(json.dumps({"prompt": "Unrelated", "completion": "Which 0123456789 QXZ"}))
+    settings = ["optimizer.lr=2e-2", "eval.every=1", f"data.eval_path={other}", "scheduler=constant"]
+    lab.run("sft", run, *settings, "train.max_steps=12", "checkpoint.keep=1", "checkpoint.best=eval/loss")
+    best = min(lines(run)[1:], key=lambda line: line["eval/loss"])["step"]
+    assert best < 12
+    assert saved(run) == [f"step_{best:06d}", "step_000012"]
+
+    export = [sys.executable, "-m", "padless", "export"]
+    finish(start([*export, run / "checkpoints" / saved(run)[0], tmp_path / "best"], tmp_path))
+    lab.run(
+        "sft", tmp_path / "scored", *settings, f"model.name_or_path={tmp_path / 'best'}", "eval_only=true"
+    )
+    assert lines(tmp_path / "scored")[0]["eval/loss"] == pytest.approx(
+        lines(run)[best]["eval/loss"], rel=1e-6
+    )
+    assert "is not empty" in finish(start([*export, run, tmp_path / "best"], tmp_path), fails=True).stderr

@@ -1,0 +1,19 @@
+from padless.report.dashboard import build_workspace, panel_metrics
+from tests.recipes.lab import finish, lines, start
+from tests.report.wandb_file import offline_runs
+
+
+def test_with_no_key_runs_are_offline_and_log_every_panels_metric(lab, tmp_path, monkeypatch):
+    for name in ("WANDB_MODE", "WANDB_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    logged = set()
+    for recipe in ("grpo", "dpo", "ppo"):
+        command = lab.command(recipe, tmp_path / recipe, "logger=wandb")
+        assert (
+            "W&B offline (no API key)" in finish(start(command, tmp_path, env={"HOME": str(tmp_path)})).stdout
+        )
+        (run,) = offline_runs(tmp_path / recipe)
+        assert {name for line in lines(tmp_path / recipe) for name in line} <= set(run.logged)
+        logged |= set(run.logged)
+    panels = panel_metrics(build_workspace("entity", "project"))
+    assert {name for names in panels.values() for name in names} <= logged
