@@ -18,6 +18,13 @@ hydra:
     dir: ${run_folder:multirun/${hydra.job.name},${checkpoint.resume}}
   # Hydra would write .hydra/ before padless can refuse to overwrite a run. See config.yaml instead.
   output_subdir: null
+  # Hydra's own lines, without every request that the Hub client makes.
+  hydra_logging:
+    root:
+      level: WARNING
+    loggers:
+      hydra:
+        level: INFO
   help:
     header: Post-train a language model without computing padding.
     footer: |

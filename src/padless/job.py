@@ -14,7 +14,7 @@ from padless.layout.plan import Planner
 from padless.model.limits import context_length
 from padless.model.loading import load_config
 
-CPU_TOKENS = 1024
+CPU_TOKENS = 512  # enough to reach the matrix units' rate; more costs memory and wins little
 GPU_TOKENS = 16384
 
 
@@ -73,7 +73,11 @@ class Job:
 
     def _default_budget(self, device: torch.device) -> int:
         if device.type != "cuda":
-            return CPU_TOKENS  # enough to reach the matrix units' rate; more only costs memory
+            if self.kind != "prompts":
+                return CPU_TOKENS
+            # A budget that a long prompt fills would compute it again for each completion.
+            longest = int(self.data.train.lengths.max(initial=0))
+            return max(CPU_TOKENS, 2 * longest + self.cfg.rollout.max_new_tokens)
         text = self.model_config.get_text_config()
         # A block keeps about 64 bytes a hidden unit for backward in bf16, or just its input if checkpointed.
         kept = (

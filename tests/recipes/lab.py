@@ -11,6 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.recipes.forked import Forked
+
 ROOT = Path(__file__).parents[2]
 RECIPES = ("sft", "dpo", "grpo", "ppo")
 WORDS = "Which city does this note mention? Answer with one word."
@@ -76,7 +78,8 @@ class Lab:
         return [*map(str, start), *sweep, *given.values(), place]
 
     def start(self, recipe, folder, *overrides, **how):
-        return start(self.command(recipe, folder, *overrides, **how), cwd=folder.parent)
+        command = self.command(recipe, folder, *overrides, **how)
+        return start(command, folder.parent) if how.get("launch") else Forked(command, folder.parent)
 
     def run(self, recipe, folder, *overrides, fails=False, **how):
         return finish(self.start(recipe, folder, *overrides, **how), fails)

@@ -55,7 +55,7 @@ def test_sigkill_at_random_moments_and_during_a_save(recipe, lab, tmp_path):
 
 @pytest.mark.parametrize(("number", "launch"), [(signal.SIGINT, None), (signal.SIGTERM, "--nproc 2")])
 def test_a_signal_in_a_long_step_saves_the_last_whole_one(number, launch, lab, tmp_path):
-    settings, run = ["train.max_steps=30", "checkpoint.every=null", "eval.every=4"], tmp_path / "stopped"
+    settings, run = ["train.max_steps=10", "checkpoint.every=null", "eval.every=4"], tmp_path / "stopped"
     lab.run("grpo", tmp_path / "unbroken", *settings, launch=launch)
     process = lab.start("grpo", run, *settings, launch=launch)
     wait_for(lambda: logged_steps(run) >= 2, process)

@@ -38,7 +38,7 @@ class DataConfig:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     system_prompt: str | None = None
     prompt_template: str | None = None
-    size: int = number(160, at_least=1)  # training examples of the built-in task
+    size: int = number(120, at_least=1)  # training examples of the built-in task
 
     def check(self) -> None:
         defaults = DataConfig()

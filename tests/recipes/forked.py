@@ -1,0 +1,54 @@
+"""A recipe in a process of its own, forked from a server that has imported the libraries already.
+
+Importing them takes several times as long as a tiny run. Padless itself is imported anew in each process.
+"""
+
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+
+LIBRARIES = ["torch.distributed.checkpoint", "transformers.models.llama.modeling_llama", "peft", "hydra"]
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload([*LIBRARIES, "matplotlib.figure"])
+
+
+def main(arguments, cwd, environment, outputs):
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY), descriptor)
+    sys.argv = arguments
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+class Forked:
+    """The part of `subprocess.Popen` that the tests use."""
+
+    def __init__(self, command, cwd):
+        self.args, self.folder = command, tempfile.TemporaryDirectory()
+        self.outputs = [Path(self.folder.name, name) for name in ("stdout", "stderr")]
+        for path in self.outputs:
+            path.touch()
+        self.process = context.Process(target=main, args=(command[1:], cwd, dict(os.environ), self.outputs))
+        self.process.start()
+        self.kill = self.process.kill
+
+    @property
+    def returncode(self):
+        return self.process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def send_signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def communicate(self, timeout=None):
+        self.process.join(timeout)
+        assert self.returncode is not None, "the run did not end"
+        with self.folder:
+            return [path.read_text() for path in self.outputs]
