@@ -1,5 +1,6 @@
 """What the benchmarks share: a run in a process of its own, and a description of the machine."""
 
+import argparse
 import json
 import os
 import platform
@@ -16,6 +17,13 @@ from typing import Any
 
 import torch
 
+from padless.batch import Kind
+from padless.config import DataConfig, ModelConfig
+from padless.data import Examples, load_chat, load_data
+from padless.model.loading import compute_dtype
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LENGTH_REWARD = Path(__file__).with_name("length_reward.py")
 RECIPES = Path(__file__).resolve().parents[1] / "recipes"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -73,25 +81,21 @@ def run_recipe(recipe: str, overrides: Sequence[str]) -> Run:
         return run_script(RECIPES / f"{recipe}.py", [*overrides, f"hydra.run.dir='{folder}'"], Path(folder))
 
 
-def cpu_field(name: str) -> str:
-    """A field of /proc/cpuinfo, or "" where there is none."""
+def cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor())
 
 
 def resolve_precision(precision: str) -> str:
     """`auto` is bf16 only where the hardware has it: emulated, it is many times slower than fp32."""
-    if precision != "auto":
-        return precision
-    if DEVICE == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    return "bf16" if {"avx512_bf16", "amx_bf16"} & set(cpu_field("flags").split()) else "fp32"
+    return "bf16" if compute_dtype(precision, torch.device(DEVICE)) == torch.bfloat16 else "fp32"
 
 
 def describe_hardware() -> dict[str, Any]:
     return {
-        "cpu": cpu_field("model name") or platform.processor(),
+        "cpu": cpu_name(),
         "gpu": torch.cuda.get_device_name() if DEVICE == "cuda" else None,
         "threads": torch.get_num_threads(),
         "allocator": ALLOCATOR,
@@ -112,3 +116,22 @@ def measure_matmul_flops(precision: str, seconds: float = 2.0) -> float:
             torch.cuda.synchronize()
         fastest = min(fastest, time.perf_counter() - start)
     return 2 * size**3 / fastest
+
+
+def data_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="the folder with the data files")
+    parser.add_argument("--model", default=SMOLLM2)
+    return parser
+
+
+def load_examples(path: Path, kind: Kind, model: str) -> Examples:
+    data = DataConfig("file", str(path))
+    return load_data(data, load_chat(ModelConfig(model), data), kind, 0, data.max_length).train
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """As Markdown, a row at a time."""
+    print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -25,6 +25,8 @@ from typing import Any
 import torch
 from harness import (
     DEVICE,
+    LENGTH_REWARD,
+    SMOLLM2,
     Run,
     describe_hardware,
     measure_matmul_flops,
@@ -39,7 +41,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Qwen3C
 Row = dict[str, Any]
 
 ON_GPU = DEVICE == "cuda"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN3_SHAPE = {
     "vocab_size": 151936,
     "hidden_size": 1024,
@@ -57,8 +58,6 @@ WARMUP_STEPS = 1
 LEARNING_RATE = 1e-6
 MAX_GRAD_NORM = 1.0
 MAX_LENGTH = 4096  # above every example, so neither side cuts or drops one
-# Rewards differ inside a group, so that padless wins nothing by skipping groups.
-REWARD_SOURCE = "def reward(prompt, completion, **row):\n    return float(len(completion))\n"
 # In forward passes: a backward costs two, and DPO's reference and GRPO's generation one each.
 PASSES = {"sft": 3, "dpo": 4, "grpo": 4}
 
@@ -207,9 +206,7 @@ def run_padless(work: Workload, overrides: list[str]) -> Run:
         rows = write_jsonl(Path(folder, "rows.jsonl"), work.rows)
         paths = [f"model.name_or_path='{work.model}'", f"data.path='{rows}'"]
         if work.recipe == "grpo":
-            reward = Path(folder, "length_reward.py")
-            reward.write_text(REWARD_SOURCE)
-            paths.append(f"reward.path='{reward}'")
+            paths.append(f"reward.path='{LENGTH_REWARD}'")
         return run_recipe(work.recipe, overrides + paths)
 
 

@@ -26,8 +26,8 @@ class Config(RunConfig):
 
 @recipe(Config, config="dpo", reads="pairs")
 def main(cfg: Config, run: Run) -> None:
-    policy, frozen = run.policy, run.models.reference()
-    reference, held_out_reference = run.remembered("train", frozen), run.remembered("eval", frozen)
+    policy = run.policy
+    reference = run.remembered("reference", run.models.reference())
     objective = partial(dpo_loss, cfg=cfg.loss)
 
     def evaluate(examples: list[Example]) -> dict[str, Mean]:
@@ -36,7 +36,7 @@ def main(cfg: Config, run: Run) -> None:
             policy.score(batch),
             weights=pair_weights(len(batch)),
             mask=batch.loss_mask,
-            reference=held_out_reference(examples),
+            reference=reference(examples),
         )
         return {"loss": Mean(loss.total * len(examples), len(examples))} | loss.metrics
 

@@ -59,18 +59,21 @@ def main(cfg: Config, run: Run) -> None:
 
         # Rows that cannot move the gradient are never computed. They still count in the denominators.
         idle = ~mask.any(-1) | ((advantages == 0) & (reference is None))
-        updates = step.updates(batch)
-        old_logprobs = policy.score(batch, skip=idle) if len(updates) > 1 else None  # [N, R]
         reference_logprobs = reference.score(batch, skip=idle) if reference else None  # [N, R]
 
-        for rows in updates:
+        # The first update is on-policy. The others' rows are scored as they will be laid out, because
+        # in bf16 another layout's rounding alone would cross GSPO's clip.
+        updates = step.updates(batch)
+        old_logprobs = [None, *(policy.score(batch.select(rows), skip=idle[rows]) for rows in updates[1:])]
+
+        for rows, old in zip(updates, old_logprobs):
             update = policy.update(
                 batch.select(rows),
                 objective,
                 skip=idle[rows],
                 weights=token_weights(mask[rows], cfg.loss.reduction, limit),
                 advantages=advantages[rows],
-                old=None if old_logprobs is None else old_logprobs[rows],
+                old=old,
                 reference=None if reference_logprobs is None else reference_logprobs[rows],
                 sampled=rollout.logprobs[rows],
             )

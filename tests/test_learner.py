@@ -239,6 +239,6 @@ def test_the_rehearsal_is_as_large_as_any_microbatch_and_leaves_no_trace(layout,
     policy.weights.module.register_forward_pre_hook(lambda _, args: fed.append(args[0].input_ids.numel()))
     policy.rehearse(batch.longest, len(batch), paired=False)
     result = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
-    assert fed[0] >= max(fed[1:])
-    assert sum(fed[1:]) == result[0].padding.computed
+    assert fed[0] >= max(fed[2:])
+    assert sum(fed[2:]) == result[0].padding.computed
     assert_matches(*result, oracle.sft(stock(), batch.sequences), dict(stock().named_parameters()))

@@ -98,7 +98,8 @@ class Learner:
         width = math.ceil(positions / rows)
         # Each row starts with another token, so that none shares a prefix with its neighbour.
         batch = Batch.of([Sequence(np.full(width, row % 100, np.int32), 1)] for row in range(rows))
-        self.weights.module(self.layout(batch).to(self.weights.ranks.device)).sum().backward()
+        for _ in range(2):  # the second pass has the gradients in memory as well
+            self.weights.module(self.layout(batch).to(self.weights.ranks.device)).sum().backward()
         self.optimizer.zero_grad()
 
     def _plan(self, batch: Batch, skip: Tensor | None) -> Plan:

@@ -118,6 +118,6 @@ def test_keys_that_do_not_go_together_are_refused(keys, message):
 
 def test_the_gsm8k_preset_fits_the_schema():
     preset = OmegaConf.load(Path(__file__).parents[2] / "conf/data/gsm8k.yaml")
-    config = OmegaConf.to_object(OmegaConf.merge(DataConfig, preset))
+    config = OmegaConf.to_object(OmegaConf.merge(DataConfig, preset.data))
     validate(config)
     assert (config.source, config.eval_split) == ("hub", "test")

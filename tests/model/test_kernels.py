@@ -70,6 +70,7 @@ def test_each_kernel_equals_attention_over_each_whole_sequence(kernel, options, 
     )
 
 
+@pytest.mark.filterwarnings("ignore:Attending one segment")
 def test_the_variable_length_self_check_tells_a_right_kernel_from_a_wrong_one(monkeypatch):
     def blind_to_ancestors(query, key, value, cu_q, cu_k, max_q, max_k, **options):
         return documented_varlen(

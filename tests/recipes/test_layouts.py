@@ -74,7 +74,7 @@ def test_sft_reports_the_oracles_loss_and_exports_the_model_that_it_evaluated(la
 def test_the_grpo_variants(lab, tmp_path):
     sparse = tmp_path / "sparse.py"
     sparse.write_text(
-        "def reward(prompt, completion, completion_ids, **row):\n    return float(completion_ids[0] % 4 == 0)\n"
+        "def reward(prompt, completion, completion_ids):\n    return float(completion_ids[0] % 4 == 0)\n"
     )
     settings = [f"reward.path={sparse}", "loss.mask_truncated=false,true", "sampler=bucketed"]
     lab.run("grpo", tmp_path / "sweep", "-m", "loss=dr_grpo,dapo", *settings)
@@ -91,3 +91,9 @@ def test_the_grpo_variants(lab, tmp_path):
     assert len(lines(tmp_path / "sweep" / "2", "samples.jsonl")) > len(
         lines(tmp_path / "sweep" / "0", "samples.jsonl")
     )
+
+
+def test_rounding_in_bf16_is_not_clipped_as_a_change_of_policy(lab, tmp_path):
+    settings = ["loss=gspo", "optimizer.lr=0", "train.precision=bf16", "microbatch.max_tokens=1000"]
+    lab.run("grpo", tmp_path / "run", *settings, "padding=per_microbatch")
+    assert [line["train/clip_fraction"] for line in lines(tmp_path / "run")[1:]] == [0, 0, 0]

@@ -18,7 +18,7 @@ INSPECTION = """
         parameters = list(learner.weights.module.parameters())
         assert all(isinstance(parameter, DTensor) for parameter in parameters)
         assert sum(p.to_local().numel() for p in parameters) < 0.51 * sum(p.numel() for p in parameters)
-    assert all(isinstance(tensor, DTensor) for name, tensor in run.models.tensors().items() if "exp_avg" in name)
+    assert all(isinstance(t, DTensor) for name, t in run.models.tensors().items() if "exp_avg" in name)
     model, stock = policy.weights.module.model, AutoModelForCausalLM.from_pretrained(cfg.model.name_or_path)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     with policy.weights.whole() as plain:
@@ -104,11 +104,12 @@ def test_a_sweep_on_two_ranks_makes_one_folder_and_one_wandb_run_a_job(lab, tmp_
 
 
 def test_one_ranks_error_ends_all_and_is_shown_once(lab, tmp_path):
-    (tmp_path / "broken").touch()
+    script, anchor = tmp_path / "faulty.py", "        batch = Batch"
+    fault = "        if run.ranks.rank == 1:\n            raise KeyError(6 * 'x')\n"
+    script.write_text((ROOT / "recipes" / "sft.py").read_text().replace(anchor, fault + anchor))
     started = time.monotonic()
-    errors = lab.run("grpo", tmp_path / "run", launch="--nproc 3", fails=True).stderr
-    assert errors.count("the reward is broken") == 1
-    assert "Traceback" not in errors
+    errors = lab.run("sft", tmp_path / "run", launch="--nproc 2", script=script, fails=True).stderr
+    assert errors.count("xxxxxx") == errors.count("Traceback") == 1
     assert time.monotonic() - started < 250, "the launcher had to kill a rank"
 
 

@@ -130,3 +130,32 @@ def test_the_best_checkpoint_is_kept_and_any_can_be_exported(lab, tmp_path):
         lines(run)[best]["eval/loss"], rel=1e-6
     )
     assert "is not empty" in finish(start([*export, run, tmp_path / "best"], tmp_path), fails=True).stderr
+
+
+def test_a_reward_that_fails_on_one_rank_loses_no_step(lab, tmp_path):
+    run = tmp_path / "run"
+    process = lab.start("grpo", run, "train.max_steps=50", launch="--nproc 2")
+    wait_for(lambda: logged_steps(run) >= 2, process)
+    (tmp_path / "broken").touch()
+    result = finish(process, fails=True)
+    assert result.stderr.count("the reward is broken") == 1
+    assert "Traceback" not in result.stderr
+    assert saved(run) == [f"step_{logged_steps(run):06d}"]
+
+
+def test_a_resume_never_starts_over_on_top_of_something_else(lab, tmp_path):
+    run = tmp_path / "run"
+    lab.run("sft", run, "checkpoint.every=0")
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    for folder, words in ((run, "has no checkpoint"), (run / "model", "the one with run.json")):
+        assert words in lab.run("sft", folder, f"checkpoint.resume={folder}", fails=True).stderr
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
+
+
+def test_dpo_resumed_with_other_held_out_pairs_scores_them_afresh(lab, tmp_path):
+    other = tmp_path / "other.jsonl"
+    other.write_text(json.dumps({"prompt": "Another", "chosen": "yes", "rejected": "certainly not"}))
+    lab.run("dpo", tmp_path / "run", "optimizer.lr=0")
+    changes = ["checkpoint.resume=auto", "train.max_steps=4", f"data.eval_path={other}"]
+    lab.run("dpo", tmp_path / "run", "optimizer.lr=0", *changes)
+    assert lines(tmp_path / "run")[-1]["eval/margin"] == pytest.approx(0, abs=1e-5)

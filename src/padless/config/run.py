@@ -23,6 +23,10 @@ class LoraConfig:
     target_modules: Any = "all-linear"  # or a list of module names
     modules_to_save: list[str] = field(default_factory=list)
 
+    def check(self) -> None:
+        if not self.rank and self != LoraConfig():
+            raise UserError("lora.alpha, lora.target_modules and lora.modules_to_save need lora=default.")
+
 
 @dataclass
 class PaddingConfig:
@@ -122,6 +126,10 @@ class LoggerConfig:
     mode: str = choice("auto", "online", "offline", "disabled")
     project: str = "padless"
     entity: str | None = None
+
+    def check(self) -> None:
+        if self.name != "wandb" and (self.entity or self.project != LoggerConfig.project):
+            raise UserError("logger.project and logger.entity need logger=wandb.")
 
 
 @dataclass

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 LAYOUTS = ("global", "per_microbatch", "packed", "shared_prefix")
 DENSE_LAYOUTS = LAYOUTS[:2]
 DUMMY_TOKENS = 2
+# Real tokens a microbatch, in budgets. A GPU's attention copies a shared prefix for each of its readers.
+MOST_SHARING = 16
 
 Rows = list[int]
 
@@ -124,29 +126,35 @@ class Plan:
             units = [unit for units in groups for unit in units]
             return [_joined(units[start : start + size]) for start in range(0, len(units), size)]
 
-        assert self.planner.max_tokens, "a planner needs a size or a token budget"
+        budget = self.planner.max_tokens
+        assert budget, "a planner needs a size or a token budget"
         pieces: list[Rows] = []
         for units in groups:
             whole = _joined(units)
-            pieces += (
-                [whole] if len(units) == 1 or self.positions(whole) <= self.planner.max_tokens else units
+            fits = len(units) == 1 or (
+                self.positions(whole) <= budget and self._real(whole) <= MOST_SHARING * budget
             )
-        return self._fill(pieces, self.planner.max_tokens)
+            pieces += [whole] if fits else units
+        return self._fill(pieces, budget)
+
+    def _real(self, rows: Rows) -> int:
+        return sum(self.lengths[row] for row in rows)
 
     def _fill(self, pieces: list[Rows], budget: int) -> list[Rows]:
         microbatches: list[Rows] = []
         last: Rows = []
-        used = width = 0
+        used = width = real = 0
         for piece in pieces:
+            real += self._real(piece)
             if self.planner.layout in DENSE_LAYOUTS:
                 width = max(width, self._width(piece))
                 used = width * (len(piece) + (len(microbatches[-1]) if last else 0))
             elif last:
                 # Exact in trie order; in any other it overestimates, so the budget still holds.
                 used += self.positions(last + piece) - self.positions(last)
-            if not last or used > budget:
+            if not last or used > budget or real > MOST_SHARING * budget:
                 microbatches.append([])
-                used, width = self.positions(piece), self._width(piece)
+                used, width, real = self.positions(piece), self._width(piece), self._real(piece)
             microbatches[-1] += piece
             last = piece
         return microbatches

@@ -43,8 +43,7 @@ def policy_loss(
     cfg: PolicyLossConfig,
     weights: Tensor,  # [n, R]
     advantages: Tensor,  # [n] or [n, R]
-    old: Tensor
-    | None = None,  # [n, R] log-probs before the step's first update; None if this is its only one
+    old: Tensor | None = None,  # [n, R] log-probs before the step's first update; None in that update
     reference: Tensor | None = None,  # [n, R] adds the KL term
     sampled: Tensor | None = None,  # [n, R] log-probs that the decoder drew the tokens with
 ) -> Loss:

@@ -65,12 +65,12 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 @contextmanager
 def streamed(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Let the module run on `device` in fp32, with only one of its blocks held that way at a time."""
+    """Let the module run on `device` in true fp32: whole on a GPU with room, else a block at a time."""
     stored = {parameter: parameter.data for parameter in module.parameters()}
 
     def bring(parameters: list[nn.Parameter], *_: Any) -> None:
         for parameter in parameters:
-            parameter.data = stored[parameter].to(device, torch.float32)
+            parameter.data = stored[parameter].to(device).float()
 
     def put_back(parameters: list[nn.Parameter], *_: Any) -> None:
         for parameter in parameters:
@@ -79,8 +79,12 @@ def streamed(module: nn.Module, device: torch.device) -> Iterator[None]:
     place_buffers(module, device, torch.bfloat16)
     with ExitStack() as undo, torch.no_grad():
         undo.callback(put_back, list(stored))
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        needed = 4 * sum(parameter.numel() for parameter in stored)
+        fits = device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0] / 2
         outside = set(stored)
-        for block in blocks(module):
+        for block in () if fits else blocks(module):
             inside = list(block.parameters())
             outside -= set(inside)
             undo.enter_context(block.register_forward_pre_hook(partial(bring, inside)))

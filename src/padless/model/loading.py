@@ -45,6 +45,8 @@ def load_model(source: ModelConfig) -> Any:
         )
     if missing := sorted(found["missing_keys"]):
         raise UserError(f"{source.name_or_path} is not a whole causal language model: it lacks {missing[0]}.")
+    if getattr(model.get_output_embeddings(), "weight", None) is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = False  # transformers unties stored tensors that differ
     if hasattr(model.config, "output_router_logits"):
         model.config.output_router_logits = False  # a router loss depends on who shares the microbatch
     return model.requires_grad_(True).eval()  # for good: dropout is always off

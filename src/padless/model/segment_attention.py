@@ -1,6 +1,7 @@
 """Attention over a packed row, at the cost of its segments and never of the row's square."""
 
 import inspect
+import warnings
 from collections.abc import Iterator
 from functools import cache, cached_property
 from itertools import accumulate
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import varlen
+from torch.utils.checkpoint import checkpoint
 
 from padless.layout.inputs import Segment
 from padless.model.attention import Options
@@ -27,17 +29,28 @@ class SegmentAttention:
         self.device = device
         self.query_lengths = [len(segment.own) for segment in self.segments]
         self.key_lengths = [len(s.own) + sum(map(len, s.ancestors)) for s in self.segments]
+        self.shares = self.key_lengths != self.query_lengths
         self.blocks = blocks_of(self.segments)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         if options.window and options.window >= max(self.key_lengths):
             options = options._replace(window=None)
+        kernel = self.portable
         if not options.softcap and key.shape[-1] == value.shape[-1]:
             if query.is_cpu and not options.window:
                 return BlockAttention.apply(query, key, value, self.blocks, options.scale)
-            if query.is_cuda and varlen_works(query.device, query.dtype, query.shape[-1]):
-                return self.variable_length(query, key, value, options)
-        return self.portable(query, key, value, options)
+            if (
+                query.is_cuda
+                and query.itemsize == 2
+                and varlen_works(query.device, query.dtype, key.shape[-1])
+            ):
+                kernel = self.variable_length
+        if self.shares and torch.is_grad_enabled():
+            # These kernels copy a prefix for each segment. Kept for backward, the copies would add up.
+            return checkpoint(
+                kernel, query, key, value, options, use_reentrant=False, preserve_rng_state=False
+            )
+        return kernel(query, key, value, options)
 
     def variable_length(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """One FlashAttention call. With more keys than queries it aligns their ends, as a segment needs."""
@@ -66,8 +79,11 @@ class SegmentAttention:
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
     def _with_ancestors(self, states: Tensor) -> Tensor:
-        shares = self.key_lengths != self.query_lengths
-        return states.index_select(2, self._paths) if shares else states
+        if not self.shares:
+            return states
+        # In fp32 for backward's sake, which adds up all of a prefix's copies.
+        source = states.float() if states.requires_grad else states
+        return source.index_select(2, self._paths).to(states.dtype)
 
     @cached_property
     def _paths(self) -> Tensor:
@@ -132,9 +148,11 @@ def varlen_works(device: torch.device, dtype: torch.dtype, head_dim: int) -> boo
         for window in (None, 9):
             expected = results(attend.portable, torch.float32, window)
             try:
-                error = results(attend.variable_length, dtype, window) - expected
-            except (RuntimeError, TypeError, ValueError):
-                return False
-            if not error.norm() < 0.03 * expected.norm():
+                actual = results(attend.variable_length, dtype, window)
+                if not (actual - expected).norm() < 0.03 * expected.norm():
+                    raise ValueError("its results differ from the portable kernel's")
+            except (RuntimeError, TypeError, ValueError) as error:
+                reason = str(error).partition("\n")[0]
+                warnings.warn(f"Attending one segment at a time, without varlen_attn: {reason}", stacklevel=1)
                 return False
     return True

@@ -82,7 +82,7 @@ class DryRun:
         best = min(totals, key=lambda c: (totals[c].computed > 1.01 * least, c[0] != own, totals[c].computed))
         saved = 1 - totals[best].computed / max(1, totals[own, "global"].computed)
         terminal.print(
-            f"\nBest: sampler={best[0]} padding={best[1]}, {saved:.0%} fewer positions than {own} with global."
+            f"\nBest: sampler={best[0]} padding={best[1]}, {saved:.0%} fewer positions than {own} and global."
         )
 
     @cached_property
@@ -137,9 +137,7 @@ class DryRun:
             lines.append(f"{start:>7,} to {start + width - 1:<7,} {bar} {count:,}")
         dropped = train.dropped_lengths
         longest = f", of up to {dropped.max():,} tokens" if len(dropped) else ""
-        lines.append(
-            f"A limit of {self.job.max_length:,} tokens a sequence (max_length) drops {len(dropped):,} rows{longest}."
-        )
+        lines.append(f"max_length ({self.job.max_length:,} tokens) drops {len(dropped):,} rows{longest}.")
         return Text("\n".join(lines))
 
     def _example(self) -> Text:

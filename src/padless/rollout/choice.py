@@ -15,6 +15,7 @@ from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe, failure
 from padless.rollout.decoder import Decoder, Row
 from padless.rollout.fast import FastDecoder, layer_shapes
+from padless.rollout.graphs import Graphs
 from padless.rollout.plain import PlainDecoder
 
 
@@ -38,9 +39,10 @@ def choose_decoder(probe: Probe, layout: Layout) -> DecoderChoice:
             return FastDecoder(policy, shapes, work, max_new_tokens, budget, probe.device.type == "cuda")
 
         candidates.insert(0, DecoderChoice("fast", fast))
-    for candidate in candidates:
-        if not (problem := failure(_check, probe, candidate)):
-            return candidate
+    with Graphs.off():  # the probe's weights come and go, so there is nothing to record yet
+        for candidate in candidates:
+            if not (problem := failure(_check, probe, candidate)):
+                return candidate
     raise UserError(f"Cannot generate with this model: {problem}.")
 
 

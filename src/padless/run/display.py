@@ -47,7 +47,8 @@ class Display:
         step = int(metrics["step"])
         if "time/step" in metrics:
             name, key = ("reward", "reward/mean") if "reward/mean" in metrics else ("loss", "train/loss")
-            text = f"{name} {metrics.get(key, 0):.3f}  padding {metrics['padding/ratio']:.1%}  {metrics['time/step']:.1f} s/step"
+            text = f"{name} {metrics.get(key, 0):.3f}  padding {metrics['padding/ratio']:.1%}"
+            text += f"  {metrics['time/step']:.1f} s/step"
             for task in self._bar.task_ids:
                 self._bar.update(task, completed=step, description=text)
             due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES or step == self._steps

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 from padless.errors import UserError
 
 FORMAT = 1
+LOCK = ".lock"
 METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
 
 
@@ -48,11 +50,8 @@ class RunFolder:
 
     def __init__(self, path: Path, resuming: bool) -> None:
         self.path = path
-        if not resuming and any((path / name).exists() for name in (METRICS, "checkpoints", "model")):
-            raise UserError(
-                f"{path} already holds a run. Pass checkpoint.resume={path} to carry on, or another hydra.run.dir."
-            )
-        self._lock = FileLock(path / ".lock")
+        _refuse_to_overwrite(path, resuming)
+        self._lock = FileLock(path / LOCK)
         try:
             self._lock.acquire(timeout=5)  # the ranks of a killed launcher take a moment to go
         except Timeout:
@@ -92,6 +91,28 @@ class RunFolder:
     def history(self) -> list[dict[str, float]]:
         file = self.path / METRICS
         return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+
+
+def is_in_use(path: Path) -> bool:
+    """Whether this machine sees the main rank's lock. A network file system can take a minute to show it."""
+    deadline = time.monotonic() + 65
+    while not (seen := (path / LOCK).exists()) and time.monotonic() < deadline:
+        time.sleep(1)
+    return seen
+
+
+def _refuse_to_overwrite(path: Path, resuming: bool) -> None:
+    held = [name for name in (METRICS, "checkpoints", "model", "adapter") if (path / name).exists()]
+    if held and not resuming:
+        raise UserError(
+            f"{path} already holds a run ({held[0]}). "
+            f"Pass checkpoint.resume={path} to carry on, or another hydra.run.dir."
+        )
+    if held and not any(path.glob("checkpoints/step_*")):
+        if not (path / "run.json").exists():
+            raise UserError(f"{path} holds {held[0]}, but is not a run's folder: it has no run.json.")
+        if "model" in held:
+            raise UserError(f"The run in {path} has finished, and has no checkpoint to carry on from.")
 
 
 def _replace(path: Path, text: str) -> None:

@@ -5,9 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from padless.config import RunConfig
+from padless.errors import UserError
 from padless.ranks import Ranks
 from padless.run.display import Display
-from padless.run.folder import METRICS, Launch, RunFolder
+from padless.run.folder import METRICS, Launch, RunFolder, is_in_use
 from padless.run.wandb_logger import WandbLogger
 
 
@@ -18,6 +19,8 @@ class Journal:
         self.folder = RunFolder(launch.folder, bool(cfg.checkpoint.resume)) if ranks.is_main else None
         self.facts: dict[str, Any] = ranks.gather(self.folder.facts if self.folder else {})[0]
         self.wandb: WandbLogger | None = None
+        if not all(ranks.gather(is_in_use(launch.folder))):
+            raise UserError(f"All machines must share the run's folder, and not all can see {launch.folder}.")
 
     def open(self, wandb_id: str | None, **facts: Any) -> None:
         launch, run_id = self.launch, wandb_id or secrets.token_hex(4)

@@ -8,11 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from padless.errors import UserError
 from padless.job import Job
 from padless.losses import equal_groups
 from padless.ranks import Ranks
 from padless.rewards import Rewards, Score, load_rewards
 from padless.rollout import Rollout
+
+
+class RewardFailed(UserError):
+    """Raised on all ranks together, so that they can save the steps before it."""
 
 
 def checked_rewards(job: Job, ranks: Ranks) -> Rewards:
@@ -30,8 +35,14 @@ class Verdict:
     @classmethod
     def of(cls, rollout: Rollout, rewards: Rewards, ranks: Ranks) -> "Verdict":
         groups = ranks.share(rollout.groups)
-        own = iter(rewards([sample.completion for group in groups for sample in group], ranks.wants_to_stop))
+        completions = [sample.completion for group in groups for sample in group]
+        try:
+            own, failure = iter(rewards(completions, ranks.wants_to_stop)), None
+        except UserError as error:
+            own, failure = iter([]), error
         ranks.stop_if_asked()
+        if messages := list(filter(None, ranks.gather(failure and str(failure)))):
+            raise (UserError if ranks.mid_step else RewardFailed)(messages[0]) from failure
         joined = ranks.join([[next(own) for _ in group] for group in groups])
         return cls(rollout, [score for group in joined for score in group])
 

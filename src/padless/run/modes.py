@@ -17,7 +17,7 @@ from padless.run.evaluation import generated, held_out, measured, reply_loss
 from padless.run.faults import noting_signals
 from padless.run.folder import METRICS, SAMPLES, Launch
 from padless.run.journal import Journal
-from padless.run.judge import checked_rewards
+from padless.run.judge import RewardFailed, checked_rewards
 from padless.run.memory import forget_earlier_jobs
 from padless.run.models import Models
 from padless.run.run import Run
@@ -25,15 +25,8 @@ from padless.run.summary import summarise
 
 
 def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Callable[[Run], None]) -> None:
-    resume = cfg.checkpoint.resume
-    if resume not in (None, "auto") and Path(resume).resolve() != launch.folder.resolve():
-        if not Path(resume).is_dir():
-            raise UserError(f"checkpoint.resume: there is no folder {resume}.")
-        raise UserError(f"A resume carries on in {resume}; it cannot go with -m or another hydra.run.dir.")
-    if resume and (launch.folder / "state.json").exists():
-        raise UserError(
-            f"checkpoint.resume takes the run's folder, {launch.folder.parents[1]}, not a checkpoint."
-        )
+    if cfg.checkpoint.resume not in (None, "auto"):
+        _check_resume_folder(Path(cfg.checkpoint.resume), launch)
     forget_earlier_jobs(ranks.device)
     journal, failed = Journal(cfg, launch, ranks), True
     try:
@@ -48,6 +41,18 @@ def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Ca
         journal.close(failed)
 
 
+def _check_resume_folder(folder: Path, launch: Launch) -> None:
+    if not folder.is_dir():
+        raise UserError(f"checkpoint.resume: there is no folder {folder}.")
+    if folder.resolve() != launch.folder.resolve():
+        raise UserError(f"A resume carries on in {folder}; it cannot go with -m or another hydra.run.dir.")
+    # An empty folder is a run that was killed before it wrote anything.
+    if any(folder.glob("[!.]*")) and not any(
+        (folder / name).exists() for name in ("run.json", "checkpoints")
+    ):
+        raise UserError(f"checkpoint.resume takes a run's folder, the one with run.json. {folder} has none.")
+
+
 def _train(run: Run, recipe: Callable[[Run], None]) -> None:
     ranks, journal = run.ranks, run.journal
     with noting_signals(ranks):
@@ -56,11 +61,14 @@ def _train(run: Run, recipe: Callable[[Run], None]) -> None:
             run.finish()
             if journal.launch.sweep:
                 ranks.stop_if_asked()
-        except Stopped:
+        except (Stopped, RewardFailed) as reason:
             run.save()
             journal.display.stop()
             command = journal.launch.resume_command(ranks.size)
             journal.display.say(f"Stopped after step {run.last_step}. To carry on:\n{command}")
+            ranks.barrier()
+            if isinstance(reason, RewardFailed):
+                raise
             sys.exit(128 + (ranks.signal or signal.SIGTERM))
 
 

@@ -1,5 +1,6 @@
 """A frozen model's scores, computed once for each example."""
 
+import hashlib
 from dataclasses import dataclass
 
 import torch
@@ -12,14 +13,22 @@ from padless.learner import Learner
 @dataclass(frozen=True)
 class Remembered:
     model: Learner
-    totals: dict[str, list[float]]  # by example index; checkpoints keep it, so that a resume is exact
+    totals: dict[str, list[float]]  # checkpoints keep it, so that a resume is exact
 
     def __call__(self, examples: list[Example]) -> Tensor:
         """`[N]`: the summed log-prob of each sequence's supervised tokens."""
-        if new := [example for example in examples if str(example.index) not in self.totals]:
-            batch = Batch.of_examples(new, paired=all(len(example.sequences) == 2 for example in new))
+        keys = [_digest(example) for example in examples]
+        if new := {key: example for key, example in zip(keys, examples) if key not in self.totals}:
+            batch = Batch.of_examples(new.values(), paired=all(len(e.sequences) == 2 for e in new.values()))
             totals = iter(self.model.score(batch).where(batch.loss_mask, 0).sum(-1).tolist())
-            self.totals.update(
-                {str(example.index): [next(totals) for _ in example.sequences] for example in new}
-            )
-        return torch.tensor([total for example in examples for total in self.totals[str(example.index)]])
+            self.totals.update({key: [next(totals) for _ in each.sequences] for key, each in new.items()})
+        return torch.tensor([total for key in keys for total in self.totals[key]])
+
+
+def _digest(example: Example) -> str:
+    """By content, because a resume may bring other held-out data under the same indices."""
+    parts = [
+        (s.tokens.tolist(), s.prompt_length, None if s.loss_mask is None else s.loss_mask.tolist())
+        for s in example.sequences
+    ]
+    return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()

@@ -1,5 +1,6 @@
 """What a recipe is handed: models, steps, and all that happens between two steps."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -80,7 +81,7 @@ class Run:
         return verdict.rewards
 
     def remembered(self, name: str, frozen: Learner) -> Remembered:
-        """Scores each example once in the run. One split's examples only, so each split needs a `name`."""
+        """A frozen model that scores each example once in the run. Checkpoints store its scores by `name`."""
         return Remembered(frozen, self._state["remembered"].setdefault(name, {}))
 
     def steps(self, evaluate: Measure | None = None) -> Iterator[Step]:
@@ -141,9 +142,11 @@ class Run:
     def _rehearse(self) -> None:
         job, prompts = self.job, self.job.kind == "prompts"
         longest = int(job.data.train.lengths.max()) + prompts * self.cfg.rollout.max_new_tokens
-        rows = self.cfg.train.batch_size * (
-            self.cfg.rollout.group_size if prompts else 1 + (job.kind == "pairs")
+        train, unit = self.cfg.train, 2 if job.kind == "pairs" else 1
+        units = math.ceil(train.batch_size / train.minibatches) * (
+            self.cfg.rollout.group_size if prompts else 1
         )
+        rows = unit * min(units, units // self.ranks.size + 2)  # a rank's share of an update, with slack
         self.models.tensors()  # every optimizer's moments are in memory first
         for learner in self.models.trained.values():
             learner.rehearse(longest, rows, paired=job.kind == "pairs")

@@ -36,8 +36,8 @@ def summarise(job: Job, models: Models) -> dict[str, str]:
     if job.kind == "prompts" or cfg.eval_only:
         samples = cfg.eval.samples if cfg.eval_only else cfg.rollout.group_size
         facts["rollout"] = (
-            f"{samples} a prompt, up to {cfg.rollout.max_new_tokens} tokens, {models.generator.decoder.name} decoder; "
-            f"reward {' + '.join(cfg.reward.weights)}"
+            f"{samples} a prompt, up to {cfg.rollout.max_new_tokens} tokens, "
+            f"{models.generator.decoder.name} decoder; reward {' + '.join(cfg.reward.weights)}"
         )
     if cfg.eval_only:
         del facts["sampler"]

@@ -1,0 +1,45 @@
+"""Does bucketing hurt learning? Held-out figures of `shuffled` and `bucketed`, seed by seed.
+
+python benchmarks/bucketing.py --data FOLDER
+"""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean, stdev
+
+from harness import data_parser, print_table, read_jsonl, run_recipe, write_jsonl
+
+
+def compare(recipe: str, overrides: list[str], metric: str, seeds: int) -> Iterator[list[str]]:
+    for sampler in ("shuffled", "bucketed"):
+        runs = [
+            run_recipe(recipe, [*overrides, f"sampler={sampler}", f"seed={seed}"]) for seed in range(seeds)
+        ]
+        finals = [run.rows[-1][metric] for run in runs]
+        padding = fmean(run.mean("padding/global_ratio", warmup_steps=0) for run in runs)
+        each = ", ".join(f"{final:.4f}" for final in finals)
+        yield [sampler, each, f"{fmean(finals):.4f} ± {stdev(finals):.4f}", f"{padding:.1%}"]
+
+
+def main() -> None:
+    parser = data_parser(__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rows", type=int, default=64, help="GSM8K rows, for one epoch of SFT in steps of 4")
+    parser.add_argument("--notes", type=int, default=48, help="built-in notes, for one epoch of GRPO")
+    arguments = parser.parse_args()
+    common = [f"model.name_or_path='{arguments.model}'", "checkpoint.every=0", "eval.every=0"]
+    columns = ["each seed", "mean ± sd", "padding under global"]
+
+    with tempfile.TemporaryDirectory() as folder:
+        rows = read_jsonl(arguments.data / "gsm8k_train.jsonl")[: arguments.rows]
+        train, test = write_jsonl(Path(folder, "train.jsonl"), rows), arguments.data / "gsm8k_test.jsonl"
+        sft = ["data=file", f"data.path='{train}'", f"data.eval_path='{test}'", "eval.max_examples=24"]
+        sft += ["train.batch_size=4", "optimizer.lr=1e-4", "rollout.max_new_tokens=1"]
+        print_table(["SFT, eval/loss", *columns], compare("sft", common + sft, "eval/loss", arguments.seeds))
+    grpo = [*common, f"data.size={arguments.notes}", "loss.beta=0"]
+    print_table(["GRPO, eval/reward", *columns], compare("grpo", grpo, "eval/reward", arguments.seeds))
+
+
+if __name__ == "__main__":
+    main()

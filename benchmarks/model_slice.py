@@ -1,0 +1,43 @@
+"""A one-layer slice of a model, with random weights, for benchmarks that time many configurations."""
+
+import time
+from dataclasses import replace
+from functools import cache
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from padless.batch import Batch
+from padless.config import OptimizerConfig
+from padless.layout.plan import Planner
+from padless.layout.rows import Layout
+from padless.learner import Learner
+from padless.losses import sft_loss, token_weights
+from padless.model.head import Head
+from padless.model.loading import compute_dtype
+from padless.model.optimizer import Optimizer
+from padless.model.scorers import Policy
+from padless.model.weights import Replicated
+from padless.ranks import Ranks
+
+ranks = cache(Ranks)
+
+
+def sliced_learner(model: str, planner: Planner, whole_vocabulary: bool = False) -> Learner:
+    """The vocabulary shrinks with the depth, so that the head keeps its share of the work."""
+    config = AutoConfig.from_pretrained(model)
+    config.vocab_size //= 1 if whole_vocabulary else config.num_hidden_layers
+    config.num_hidden_layers = 1
+    policy = Policy(AutoModelForCausalLM.from_config(config).eval(), Head())
+    weights = Replicated(policy, ranks(), compute_dtype("auto", ranks().device))
+    return Learner(weights, planner, Layout(planner.layout), Optimizer(weights, OptimizerConfig(), 1.0))
+
+
+def seconds_to_update(learner: Learner, batch: Batch) -> float:
+    vocabulary = learner.weights.module.model.config.vocab_size
+    batch = replace(batch, sequences=tuple(replace(s, tokens=s.tokens % vocabulary) for s in batch.sequences))
+    started = time.perf_counter()
+    learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started

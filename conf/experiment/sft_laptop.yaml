@@ -1,0 +1,7 @@
+# @package _global_
+# For sft.py: LoRA on the built-in task, in little memory.
+defaults:
+  - override /lora: default
+
+optimizer:
+  lr: 3e-4
