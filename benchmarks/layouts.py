@@ -33,7 +33,7 @@ def overrides(recipe: str, data: Path, model: str, steps: int) -> list[str]:
         "checkpoint.every=0",
         "rollout.max_new_tokens=16",
     ]
-    rl = ["reward=file", f"reward.path='{LENGTH_REWARD}'", "rollout.group_size=4", "train.update_epochs=1"]
+    rl = ["reward=file", f"reward.path='{LENGTH_REWARD}'", "rollout.group_size=4"]
     return common + (rl if recipe in ("grpo", "ppo") else [])
 
 

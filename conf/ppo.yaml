@@ -12,8 +12,7 @@ defaults:
 train:
   batch_size: 4  # prompts
   minibatches: 2
-  update_epochs: 2
 rollout:
-  group_size: 4
+  group_size: 8
 optimizer:
-  lr: 1e-5
+  lr: 5e-6

@@ -1,9 +1,7 @@
 # @package _global_
-# For ppo.py: LoRA on the policy and the critic, and one pass over each rollout.
+# For ppo.py: LoRA on the policy and the critic, on the built-in task.
 defaults:
   - override /lora: default
 
-train:
-  update_epochs: 1
 optimizer:
-  lr: 2e-4
+  lr: 1e-4

@@ -15,7 +15,7 @@ CASES = {
     "dpo": ("dpo", "train.max_steps=4"),
     "grpo": ("grpo", "rollout.temperature=0.8"),
     "gspo": ("grpo", "loss=gspo"),
-    "ppo": ("ppo", "loss.beta=0.1"),
+    "ppo": ("ppo", "train.update_epochs=2"),
 }
 
 
