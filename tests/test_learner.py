@@ -1,5 +1,6 @@
 """How a step is cut up and laid out never changes its loss or gradient."""
 
+import copy
 from functools import cache, partial
 
 import pytest
@@ -12,7 +13,8 @@ from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.rows import Layout
 from padless.losses import Loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights, value_loss
 from padless.model.blocks import checkpoint_blocks
-from padless.model.scorers import Critic
+from padless.model.head import Head
+from padless.model.scorers import Critic, Policy
 from tests import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, gradients_of, learner, learner_of, sequence
 from tests.tiny import ARCHITECTURES, tiny_model
@@ -20,6 +22,11 @@ from tests.tiny import ARCHITECTURES, tiny_model
 UNPACKABLE = ("alibi", "convolutional")
 ADVANTAGES = torch.tensor([1.0, -0.5, 0.3, -0.8, 0.0, 0.0, 0.0, 0.0, -1.2, 0.7, 0.9, -0.4])
 stock = cache(tiny_model)
+
+
+def llama(model, layout, plan, temperature=1.0):
+    """Without the self-check, which would take most of these tests' time."""
+    return learner_of(Policy(copy.deepcopy(model), Head(), temperature), Layout(layout), plan)
 
 
 @cache
@@ -49,9 +56,9 @@ def test_sft_equals_the_oracle(name, layout, plan):
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
 def test_dpo_equals_the_oracle(variant, layout, plan):
     model, batch, cfg = stock(), awkward_batch(masks=True, paired=True), DPOLossConfig(beta=0.3, **variant)
-    reference = learner(nudged(1), layout, plan).score(batch).where(batch.loss_mask, 0).sum(-1)
+    reference = llama(nudged(1), layout, plan).score(batch).where(batch.loss_mask, 0).sum(-1)
     columns = {"weights": pair_weights(len(batch)), "mask": batch.loss_mask, "reference": reference}
-    result = gradients_of(learner(model, layout, plan), batch, partial(dpo_loss, cfg=cfg), **columns)
+    result = gradients_of(llama(model, layout, plan), batch, partial(dpo_loss, cfg=cfg), **columns)
     expected = oracle.dpo(model, nudged(1), batch.sequences, 0.3, cfg.label_smoothing, cfg.name == "ipo")
     assert_matches(*result, expected, dict(model.named_parameters()))
 
@@ -85,7 +92,7 @@ def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
     }[case]
 
     cfg = PolicyLossConfig(clip_low=clips[0], clip_high=clips[1], **settings)
-    policy, before, frozen = (learner(m, layout, plan, heat) for m in (model, nudged(1), nudged(2)))
+    policy, before, frozen = (llama(m, layout, plan, heat) for m in (model, nudged(1), nudged(2)))
     skip = None if cfg.beta or case == "ppo" else advantages == 0
     update, gradients = gradients_of(
         policy,

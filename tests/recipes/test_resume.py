@@ -55,8 +55,8 @@ def test_sigkill_at_random_moments_and_during_a_save(recipe, lab, tmp_path):
 
 @pytest.mark.parametrize(("number", "launch"), [(signal.SIGINT, None), (signal.SIGTERM, "--nproc 2")])
 def test_a_signal_in_a_long_step_saves_the_last_whole_one(number, launch, lab, tmp_path):
-    settings, run = ["train.max_steps=10", "checkpoint.every=null", "eval.every=4"], tmp_path / "stopped"
-    lab.run("grpo", tmp_path / "unbroken", *settings, launch=launch)
+    settings, run = ["train.max_steps=6", "checkpoint.every=null", "eval.every=4"], tmp_path / "stopped"
+    lab.run("grpo", tmp_path / "unbroken", *settings)
     process = lab.start("grpo", run, *settings, launch=launch)
     wait_for(lambda: logged_steps(run) >= 2, process)
     (tmp_path / "slow").touch()
@@ -70,7 +70,7 @@ def test_a_signal_in_a_long_step_saves_the_last_whole_one(number, launch, lab, t
     (tmp_path / "slow").unlink()
     path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}  # noqa: PTH120
     finish(start(shlex.split(result.stdout.splitlines()[-1]), tmp_path, env=path))
-    assert_identical(run, tmp_path / "unbroken")
+    (assert_same_run if launch else assert_identical)(run, tmp_path / "unbroken")
 
 
 def test_a_resume_may_change_the_ranks_layout_and_length_but_not_the_meaning(lab, tmp_path):

@@ -1,6 +1,8 @@
 """Settings of the whole process, made once before the first job."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 
@@ -8,6 +10,10 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def prepare_process() -> None:
+    # The libraries' million objects live as long as the process. Sweeping them only costs seconds.
+    gc.freeze()
+    atexit.register(gc.freeze)
+
     import transformers
     from huggingface_hub import constants
 
