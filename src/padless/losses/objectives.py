@@ -31,7 +31,7 @@ def dpo_loss(
         )
     metrics = {
         "margin": Mean.of(margin),
-        "accuracy": Mean.of(margin > 0),
+        "accuracy": Mean.of(gap > 1e-3),  # a tie stays a tie, whichever way a layout rounds it
         "chosen_reward": Mean.of(cfg.beta * log_ratios[0::2]),
         "rejected_reward": Mean.of(cfg.beta * log_ratios[1::2]),
     }
