@@ -38,10 +38,14 @@ class Checkpoints:
             dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=self.ranks.size == 1)
 
     def save(
-        self, state: dict[str, Any], tensors: dict[str, Tensor], write_files: Callable[[Path], None]
+        self,
+        step: int,
+        state: dict[str, Any],
+        tensors: dict[str, Tensor],
+        write_files: Callable[[Path], None],
     ) -> None:
         """The checkpoint appears by one rename, and only then are older ones removed."""
-        final, partial = self.folder / f"step_{state['step']:06d}", self.folder / ".partial"
+        final, partial = self.folder / f"step_{step:06d}", self.folder / ".partial"
         if self.ranks.gather(final.exists())[0]:
             return
         if self.ranks.is_main:
@@ -74,7 +78,10 @@ class Checkpoints:
         return -metrics[self.cfg.best] if "loss" in self.cfg.best else metrics[self.cfg.best]
 
     def _best(self) -> tuple[float, Path] | None:
-        logged = {path: read_state(path)["metrics"] for path in sorted(_saved(self.folder), key=_step_of)}
+        logged = {
+            path: read_state(path)["progress"]["metrics"]
+            for path in sorted(_saved(self.folder), key=_step_of)
+        }
         merits = [
             (self._merit(metrics), path) for path, metrics in logged.items() if self.cfg.best in metrics
         ]

@@ -22,7 +22,8 @@ class Journal:
         if not all(ranks.gather(is_in_use(launch.folder))):
             raise UserError(f"All machines must share the run's folder, and not all can see {launch.folder}.")
 
-    def open(self, wandb_id: str | None, **facts: Any) -> None:
+    def open(self, wandb_id: str | None, **facts: Any) -> str:
+        """Returns the run's W&B id, which is new unless a resumed run brings its own."""
         launch, run_id = self.launch, wandb_id or secrets.token_hex(4)
         self.describe(overrides=launch.overrides, wandb_id=run_id, **facts)
         if self.folder and self._cfg.logger.name == "wandb":
@@ -36,6 +37,7 @@ class Journal:
             self.wandb = WandbLogger(
                 self._cfg.logger, launch.folder, run_id, name, group, asdict(self._cfg), bool(wandb_id)
             )
+        return run_id
 
     def introduce(self, choices: dict[str, str]) -> None:
         log = "\n".join([str(self.launch.folder), *([self.wandb.status] if self.wandb else [])])

@@ -65,7 +65,7 @@ def _train(run: Run, recipe: Callable[[Run], None]) -> None:
             run.save()
             journal.display.stop()
             command = journal.launch.resume_command(ranks.size)
-            journal.display.say(f"Stopped after step {run.last_step}. To carry on:\n{command}")
+            journal.display.say(f"Stopped after step {run.progress.step}. To carry on:\n{command}")
             ranks.barrier()
             if isinstance(reason, RewardFailed):
                 raise

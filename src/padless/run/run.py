@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
@@ -31,34 +31,36 @@ from padless.run.step import Step
 from padless.run.summary import summarise
 
 
+@dataclass
+class Progress:
+    """The last whole step. With the run's identity and its tensors, this is a checkpoint."""
+
+    step: int = 0
+    batches_drawn: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    evaluation_due: bool = True
+    remembered: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+
+
 class Run:
     def __init__(self, job: Job, journal: Journal, ranks: Ranks) -> None:
         self.job, self.cfg, self.journal, self.ranks = job, job.cfg, journal, ranks
         self.checkpoints = Checkpoints(journal.launch.folder / "checkpoints", self.cfg.checkpoint, ranks)
-        self._resumed_from = ranks.gather(self.checkpoints.latest() if self.cfg.checkpoint.resume else None)[
-            0
-        ]
-        # The last whole step, and with the tensors all that a checkpoint holds.
-        self._state: dict[str, Any] = {
-            "step": 0,
-            "batches_drawn": 0,
-            "metrics": {"step": 0},
-            "remembered": {},
-        }
-        self._state["evaluation_due"] = True
-        identity = {
+        latest = self.checkpoints.latest() if self.cfg.checkpoint.resume else None
+        self._resumed_from = ranks.gather(latest)[0]
+
+        self._identity = {
             "recipe": journal.launch.recipe,
             "config": asdict(self.cfg),
             "fingerprint": job.data.fingerprint,
         }
         before = read_state(self._resumed_from) if self._resumed_from else journal.facts
         if before:
-            check_same_run(before, identity)
-        self._state |= (before if self._resumed_from else {"wandb_id": before.get("wandb_id")}) | identity
-        if self._state["step"] > job.steps:
-            raise UserError(
-                f"The run is at step {self._state['step']} already, past the {job.steps} asked for."
-            )
+            check_same_run(before, self._identity)
+        self._wandb_id = before.get("wandb_id")
+        self.progress = Progress(**before.get("progress", {}))
+        if self.progress.step > job.steps:
+            raise UserError(f"The run is at step {self.progress.step}, past the {job.steps} asked for.")
         if self.cfg.checkpoint.best and not held_out(job):
             raise UserError("checkpoint.best needs held-out data: data.eval_path or data.eval_fraction.")
 
@@ -67,10 +69,6 @@ class Run:
         self.policy: Learner = self.models.policy
         self.generator: Generator = self.models.generator
         self._measure: Measure | None = None
-
-    @property
-    def last_step(self) -> int:
-        return self._state["step"]
 
     def reward(self, step: Step, rollout: Rollout) -> Tensor:
         """`[groups, samples]`. The rollout's figures and samples go to the log."""
@@ -82,7 +80,7 @@ class Run:
 
     def remembered(self, name: str, frozen: Learner) -> Remembered:
         """A frozen model that scores each example once in the run. Checkpoints store its scores by `name`."""
-        return Remembered(frozen, self._state["remembered"].setdefault(name, {}))
+        return Remembered(frozen, self.progress.remembered.setdefault(name, {}))
 
     def steps(self, evaluate: Measure | None = None) -> Iterator[Step]:
         """Yields the steps that are left. Evaluates, logs and saves between them.
@@ -91,14 +89,14 @@ class Run:
         """
         self._measure = evaluate or (partial(reply_loss, self.policy) if self.job.kind == "replies" else None)
         self._begin()
-        for number in range(self._state["step"] + 1, self.job.steps + 1):
+        for number in range(self.progress.step + 1, self.job.steps + 1):
             self.ranks.stop_if_asked()
             started = time.perf_counter()
             # For rewards and recipes that draw random numbers: a resume then has no state to restore.
             set_seed(int(np.random.SeedSequence([self.cfg.seed, number]).generate_state(1)[0]))
             for _, optimizer in self.models.optimizers():
                 optimizer.lr = optimizer.cfg.lr * schedule(self.cfg.scheduler, number, self.job.steps)
-            step = Step(self.job, number, self._state["batches_drawn"])
+            step = Step(self.job, number, self.progress.batches_drawn)
             yield step
             self._end(step, started)
 
@@ -112,44 +110,43 @@ class Run:
             )
 
     def save(self) -> None:
-        if self._state["step"]:
-            self.checkpoints.save(self._state, self.models.tensors(), self.models.write_model_files)
+        if self.progress.step:
+            state = self._identity | {"wandb_id": self._wandb_id, "progress": vars(self.progress)}
+            self.checkpoints.save(
+                self.progress.step, state, self.models.tensors(), self.models.write_model_files
+            )
 
     def _begin(self) -> None:
-        state, journal = self._state, self.journal
+        progress, journal = self.progress, self.journal
         if self._resumed_from:
             self.checkpoints.load(self._resumed_from, self.models.tensors())
             for learner in self.models.trained.values():
                 learner.weights.refresh()
         # A step whose evaluation was cut short is logged again, with it.
-        logged = state["step"] - state["evaluation_due"]
+        logged = progress.step - progress.evaluation_due
         if journal.folder:
-            journal.folder.rewind({METRICS: logged, EVAL_SAMPLES: logged, SAMPLES: state["step"]})
-        facts = {key: state[key] for key in ("recipe", "config", "fingerprint")}
-        journal.open(state["wandb_id"], layout=self.models.layout.name, **facts)
-        state["wandb_id"] = journal.facts["wandb_id"]
-        resumed = {"resumed": f"after step {state['step']}"} if self.cfg.checkpoint.resume else {}
+            journal.folder.rewind({METRICS: logged, EVAL_SAMPLES: logged, SAMPLES: progress.step})
+        self._wandb_id = journal.open(self._wandb_id, layout=self.models.layout.name, **self._identity)
+        resumed = {"resumed": f"after step {progress.step}"} if self.cfg.checkpoint.resume else {}
         journal.introduce(summarise(self.job, self.models) | resumed)
 
         if self.ranks.device.type == "cuda" and self.job.steps:
             self._rehearse()
-        if not state["step"]:
+        if not progress.step:
             journal.describe(showcase=showcase(self.job, self.generator))
-        if state["evaluation_due"]:
+        if progress.evaluation_due:
             self._log([])
-        journal.display.start(state["step"], self.job.steps)
+        journal.display.start(progress.step, self.job.steps)
 
     def _rehearse(self) -> None:
-        job, prompts = self.job, self.job.kind == "prompts"
-        longest = int(job.data.train.lengths.max()) + prompts * self.cfg.rollout.max_new_tokens
-        train, unit = self.cfg.train, 2 if job.kind == "pairs" else 1
-        units = math.ceil(train.batch_size / train.minibatches) * (
-            self.cfg.rollout.group_size if prompts else 1
-        )
-        rows = unit * min(units, units // self.ranks.size + 2)  # a rank's share of an update, with slack
+        cfg, longest = self.cfg, int(self.job.data.train.lengths.max())
+        units, paired = math.ceil(cfg.train.batch_size / cfg.train.minibatches), self.job.kind == "pairs"
+        if self.job.kind == "prompts":
+            longest, units = longest + cfg.rollout.max_new_tokens, units * cfg.rollout.group_size
+        units = min(units, units // self.ranks.size + 2)  # a rank's share of an update, with slack
         self.models.tensors()  # every optimizer's moments are in memory first
         for learner in self.models.trained.values():
-            learner.rehearse(longest, rows, paired=job.kind == "pairs")
+            learner.rehearse(longest, units * (1 + paired), paired)
 
     def _end(self, step: Step, started: float) -> None:
         peak = max(self.ranks.gather(peak_memory_gib(self.ranks.device)))
@@ -159,35 +156,34 @@ class Run:
             "perf/tokens_per_s": step.padding.real / seconds,
             "perf/peak_memory_gib": peak,
         }
-        self._state |= {
-            "step": number,
-            "batches_drawn": step.batches_drawn,
-            "metrics": step.metrics() | speed,
-        }
-        self._state["evaluation_due"] = last or _is_due(number, self.cfg.eval.every)
+        progress = self.progress
+        progress.step, progress.batches_drawn = number, step.batches_drawn
+        progress.metrics = step.metrics() | speed
+        progress.evaluation_due = last or _is_due(number, self.cfg.eval.every)
         self.ranks.mid_step = False
         if step.batch and "picture" not in self.journal.facts and self.ranks.is_main:
             self.journal.describe(picture=picture(step.batch, self.models.planner))
         self._log(step.samples)
         every = self.cfg.checkpoint.every
-        if (every and last) or _is_due(number, every) or self.checkpoints.is_best(self._state["metrics"]):
+        if (every and last) or _is_due(number, every) or self.checkpoints.is_best(progress.metrics):
             self.save()
 
     def _log(self, samples: list[dict[str, Any]]) -> None:
         """A whole step is logged even if its evaluation is stopped or fails."""
-        state, generations = self._state, list[dict[str, Any]]()
+        progress, generations = self.progress, list[dict[str, Any]]()
         try:
-            if state["evaluation_due"]:
+            if progress.evaluation_due:
                 figures = measured(held_out(self.job), self._measure) if self._measure else {}
                 if self._rewards:
-                    by_reward, generations = generated(self.job, self.generator, self._rewards, state["step"])
+                    by_reward, generations = generated(self.job, self.generator, self._rewards, progress.step)
                     figures |= by_reward
                 if (best := self.cfg.checkpoint.best) and best not in figures:
                     raise UserError(f"checkpoint.best must be one of {', '.join(figures)}, not {best!r}.")
-                state |= {"metrics": state["metrics"] | figures, "evaluation_due": False}
+                progress.metrics, progress.evaluation_due = progress.metrics | figures, False
         finally:
-            if len(state["metrics"]) > 1:
-                self.journal.write(state["metrics"], {SAMPLES: samples, EVAL_SAMPLES: generations})
+            if progress.metrics:
+                line = {"step": progress.step} | progress.metrics
+                self.journal.write(line, {SAMPLES: samples, EVAL_SAMPLES: generations})
 
 
 def _is_due(step: int, every: int | None) -> bool:

@@ -50,4 +50,4 @@ class Step:
         figures = {name: fmean(values) for name, values in self._figures.items()}
         if "train/logprob_gap" in figures:  # the loss is where both log-probs meet, but it is the decoder's
             figures["rollout/logprob_gap"] = figures.pop("train/logprob_gap")
-        return {"step": self.number} | figures | self.padding.metrics()
+        return figures | self.padding.metrics()
