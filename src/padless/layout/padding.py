@@ -1,6 +1,6 @@
 """The `padding/*` figures, of real and dry runs alike."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from padless.layout.plan import DENSE_LAYOUTS, Plan
 
@@ -28,13 +28,13 @@ class Padding:
             computed=computed,
             pad=computed - planned if plan.planner.layout in DENSE_LAYOUTS else dummies,
             skipped=sum(plan.lengths) - planned,
-            computed_by_global=_positions(plan.planner.with_layout("global").plan(plan.batch, plan.rows)),
+            computed_by_global=_positions_under_global(plan),
             busiest_rank=max(loads),
             mean_rank=sum(loads) / len(loads),
         )
 
     def __add__(self, other: "Padding") -> "Padding":
-        return Padding(*(a + b for a, b in zip(astuple(self), astuple(other))))
+        return Padding(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
 
     def metrics(self) -> dict[str, float]:
         planned = self.real - self.skipped
@@ -53,3 +53,9 @@ class Padding:
 
 def _positions(plan: Plan) -> int:
     return sum(plan.positions(rows) for share in plan.microbatches for rows in share)
+
+
+def _positions_under_global(plan: Plan) -> int:
+    if plan.planner.ranks == 1:  # no dummies, so the cut does not matter
+        return len(plan.rows) * plan.batch.longest
+    return _positions(plan.planner.with_layout("global").plan(plan.batch, plan.rows))

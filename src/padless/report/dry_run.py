@@ -1,6 +1,5 @@
 """`dry_run=true`: the real sampler and plan, on the tokenizer and the model's config alone."""
 
-from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
@@ -99,7 +98,7 @@ class DryRun:
                 batch = self._batch(sampler, step)
                 updates = [batch.select(rows) for rows in self.job.updates(batch, step)]
                 for layout in self.layouts:
-                    planner = replace(self.planner, layout=layout)
+                    planner = self.planner.with_layout(layout)
                     paddings[name, layout].append(
                         sum((Padding.of(planner.plan(u)) for u in updates), Padding())
                     )
