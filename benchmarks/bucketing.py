@@ -25,20 +25,22 @@ def compare(recipe: str, overrides: list[str], metric: str, seeds: int) -> Itera
 def main() -> None:
     parser = data_parser(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rows", type=int, default=64, help="GSM8K rows, for one epoch of SFT in steps of 4")
-    parser.add_argument("--notes", type=int, default=48, help="built-in notes, for one epoch of GRPO")
+    parser.add_argument("--rows", type=int, default=48, help="GSM8K rows, for one epoch of SFT in steps of 4")
+    parser.add_argument("--notes", type=int, default=40, help="built-in notes, for one epoch of GRPO")
+    parser.add_argument("--recipe", choices=["sft", "grpo"], help="run this one alone")
     arguments = parser.parse_args()
     common = [f"model.name_or_path='{arguments.model}'", "checkpoint.every=0", "eval.every=0"]
-    columns = ["each seed", "mean ± sd", "padding under global"]
 
     with tempfile.TemporaryDirectory() as folder:
         rows = read_jsonl(arguments.data / "gsm8k_train.jsonl")[: arguments.rows]
         train, test = write_jsonl(Path(folder, "train.jsonl"), rows), arguments.data / "gsm8k_test.jsonl"
-        sft = ["data=file", f"data.path='{train}'", f"data.eval_path='{test}'", "eval.max_examples=24"]
+        sft = ["data=file", f"data.path='{train}'", f"data.eval_path='{test}'", "eval.max_examples=16"]
         sft += ["train.batch_size=4", "optimizer.lr=1e-4", "rollout.max_new_tokens=1"]
-        print_table(["SFT, eval/loss", *columns], compare("sft", common + sft, "eval/loss", arguments.seeds))
-    grpo = [*common, f"data.size={arguments.notes}", "loss.beta=0"]
-    print_table(["GRPO, eval/reward", *columns], compare("grpo", grpo, "eval/reward", arguments.seeds))
+        grpo = [f"data.size={arguments.notes}", "loss.beta=0"]
+        for recipe, overrides, metric in (("sft", sft, "eval/loss"), ("grpo", grpo, "eval/reward")):
+            if arguments.recipe in (None, recipe):
+                headings = [f"{recipe}, {metric}", "each seed", "mean ± sd", "padding under global"]
+                print_table(headings, compare(recipe, common + overrides, metric, arguments.seeds))
 
 
 if __name__ == "__main__":
