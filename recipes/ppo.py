@@ -43,7 +43,7 @@ def main(cfg: Config, run: Run) -> None:
         old_logprobs, old_values = policy.score(batch, skip=idle), critic.score(batch, skip=idle)
         kl = old_logprobs - reference.score(batch, skip=idle) if reference else torch.zeros_like(old_logprobs)
         if reference:
-            step.log({"train/kl": float(Mean.of(kl, mask))})
+            step.log({"train/kl": Mean.of(kl, mask)})
 
         rewards = token_rewards(scores, kl, cfg.loss.beta)
         advantages = gae(rewards, old_values, mask, cfg.loss.gamma, cfg.loss.gae_lambda)

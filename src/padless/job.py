@@ -73,11 +73,11 @@ class Job:
 
     def _default_budget(self, device: torch.device) -> int:
         if device.type != "cuda":
-            if self.kind != "prompts":
-                return CPU_TOKENS
-            # A budget that a long prompt fills would compute it again for each completion.
-            longest = int(self.data.train.lengths.max(initial=0))
-            return max(CPU_TOKENS, 2 * longest + self.cfg.rollout.max_new_tokens)
+            # A budget that one sequence fills would leave a long common start nothing to be shared with.
+            lengths = self.data.train.lengths if len(self.data.train) else [0]
+            if self.kind == "prompts":
+                return max(CPU_TOKENS, 2 * int(np.max(lengths)) + self.cfg.rollout.max_new_tokens)
+            return max(CPU_TOKENS, 2 * int(np.median(lengths)))
         text = self.model_config.get_text_config()
         # A block keeps about 64 bytes a hidden unit for backward in bf16, or just its input if checkpointed.
         kept = (

@@ -15,6 +15,7 @@ MISTAKES = [
     ("grpo", ["rollout.max_new_tokens=5000", "data.max_length=9000"], "no room for a prompt in 4096 tokens"),
     ("dpo", ["data.columns.chosen=winner"], "rejected"),
     ("dpo", ["model.name_or_path=nobody/nothing"], "Cannot load the model nobody/nothing"),
+    ("sft", ["eval_only=true", "reward=file", "reward.path=typo.py"], "typo.py"),
     ("ppo", ["checkpoint.resume=nowhere"], "there is no folder nowhere"),
 ]
 
@@ -62,3 +63,11 @@ def test_a_dry_run_needs_no_weights_and_shows_markup_as_text(lab, weightless, tm
     ).stdout
     assert "3 completion(s) a prompt of 4 tokens" in shown
     assert lines(tmp_path / "grpo")[0]["padding/ratio"] == 0
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "samples.jsonl", "metrics.jsonl"])
+def test_a_users_own_file_is_not_overwritten(name, lab, tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    (folder / name).write_text("mine")
+    assert f"already holds {name}" in lab.run("sft", folder, fails=True).stderr
+    assert [(path.name, path.read_text()) for path in folder.iterdir()] == [(name, "mine")]

@@ -54,6 +54,9 @@ def test_lora_leaves_the_base_alone_and_exports_merged_and_apart(lab, tmp_path):
 
     finish(start([sys.executable, "-m", "padless", "export", run], tmp_path))
     torch.testing.assert_close(weights(run / "model_step_000003"), after, atol=0, rtol=0)
+    (tmp_path / "adapter").write_text("mine")
+    refused = finish(start([sys.executable, "-m", "padless", "export", run, "model"], tmp_path), fails=True)
+    assert "adapter is not empty" in refused.stderr
 
 
 @pytest.mark.parametrize("saved", ["[]", "[lm_head]"])

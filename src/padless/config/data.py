@@ -61,6 +61,7 @@ class DataConfig:
 
 # The sources that read each key. With another source it would be ignored, so it is refused.
 _KEY_SOURCES = {
+    "size": ("cities",),
     "path": ("file",),
     **dict.fromkeys(("name", "subset", "revision"), ("hub",)),
     **dict.fromkeys(

@@ -26,7 +26,7 @@ def export(trained: dict[str, Tensor], files: Path, source: ModelConfig, lora: L
         config.base_model_name_or_path = (
             str(local_base.resolve()) if local_base.is_dir() else source.name_or_path
         )
-        _save(adapted, files, to.with_name("adapter" if to.name == "model" else f"{to.name}-adapter"))
+        _save(adapted, files, adapter_folder(to))
         model = _merge(adapted)
     else:
         from accelerate import init_empty_weights
@@ -39,6 +39,10 @@ def export(trained: dict[str, Tensor], files: Path, source: ModelConfig, lora: L
         _fill(model, trained, frozen_ok=False)
     model.generation_config = transformers.GenerationConfig.from_pretrained(files)
     _save(model, files, to)
+
+
+def adapter_folder(model: Path) -> Path:
+    return model.with_name("adapter" if model.name == "model" else f"{model.name}-adapter")
 
 
 def _fill(model: nn.Module, trained: dict[str, Tensor], frozen_ok: bool) -> None:

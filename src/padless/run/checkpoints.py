@@ -16,8 +16,9 @@ from torch import Tensor
 
 from padless.config import CheckpointConfig, LoraConfig, ModelConfig
 from padless.errors import UserError
-from padless.model.export import export
+from padless.model.export import adapter_folder, export
 from padless.ranks import Ranks
+from padless.run.folder import write_atomically
 
 FORMAT = 1
 POLICY_WEIGHTS = "policy/weight/"
@@ -46,7 +47,10 @@ class Checkpoints:
     ) -> None:
         """The checkpoint appears by one rename, and only then are older ones removed."""
         final, partial = self.folder / f"step_{step:06d}", self.folder / ".partial"
+        text = json.dumps({"format": FORMAT} | state)
         if self.ranks.gather(final.exists())[0]:
+            if self.ranks.is_main:  # the tensors are the same, but the step may have been evaluated since
+                write_atomically(final / "state.json", text)
             return
         if self.ranks.is_main:
             shutil.rmtree(partial, ignore_errors=True)
@@ -57,7 +61,7 @@ class Checkpoints:
                 dcp.save(tensors, checkpoint_id=partial / "tensors", no_dist=self.ranks.size == 1)
             if self.ranks.is_main:
                 write_files(partial / "model_files")
-                (partial / "state.json").write_text(json.dumps({"format": FORMAT} | state), encoding="utf-8")
+                (partial / "state.json").write_text(text, encoding="utf-8")
                 _flush(partial, *partial.rglob("*"))
                 partial.rename(final)
                 _flush(self.folder)
@@ -111,8 +115,9 @@ def export_checkpoint(path: Path, to: Path | None) -> Path:
     path = max(_saved(path / "checkpoints"), key=_step_of, default=path).resolve()
     config = read_state(path)["config"]
     to = to or path.parents[1] / f"model_{path.name}"
-    if to.exists() and (not to.is_dir() or any(to.iterdir())):
-        raise UserError(f"{to} is not empty. Name another folder to export to.")
+    for folder in (to, adapter_folder(to.resolve())) if config["lora"]["rank"] else (to,):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} is not empty. Name another folder to export to.")
     with _explained(f"Cannot read {path}"):
         stored: dict[str, Any] = dcp.FileSystemReader(path / "tensors").read_metadata().state_dict_metadata
         tensors = {

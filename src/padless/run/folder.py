@@ -29,8 +29,11 @@ class Launch:
     def resume_command(self, ranks: int) -> str:
         script = sys.argv[0]
         start = ["python", script] if script.endswith(".py") else script.split()
-        if ranks > 1:
-            start = ["padless", "launch", "--nproc", os.environ.get("LOCAL_WORLD_SIZE", str(ranks)), script]
+        if "LOCAL_RANK" in os.environ:
+            nproc = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+            # Each machine adds its own --node-rank, unless Slurm supplies it.
+            machines = [f"--nnodes={ranks // nproc}", f"--master-addr={os.environ.get('MASTER_ADDR')}"]
+            start = ["padless", "launch", f"--nproc={nproc}", *(machines if ranks > nproc else []), script]
         flags, arguments = [], sys.argv[1:]
         for place, argument in enumerate(arguments):
             if argument.startswith(("--config-", "-cd", "-cn", "-cp")):
@@ -65,9 +68,9 @@ class RunFolder:
 
     def describe(self, **facts: Any) -> None:
         self.facts |= {"format": FORMAT, **facts}
-        _replace(self.path / "run.json", json.dumps(self.facts))
+        write_atomically(self.path / "run.json", json.dumps(self.facts))
         if "config" in facts:
-            _replace(self.path / "config.yaml", yaml.safe_dump(facts["config"], sort_keys=False))
+            write_atomically(self.path / "config.yaml", yaml.safe_dump(facts["config"], sort_keys=False))
 
     def append(self, name: str, rows: list[dict[str, Any]]) -> None:
         if rows:
@@ -102,20 +105,26 @@ def is_in_use(path: Path) -> bool:
 
 
 def _refuse_to_overwrite(path: Path, resuming: bool) -> None:
-    held = [name for name in (METRICS, "checkpoints", "model", "adapter") if (path / name).exists()]
+    if not (path / "run.json").exists() and not any(path.glob("checkpoints/step_*")):
+        for name in ("config.yaml", SAMPLES, EVAL_SAMPLES, METRICS, "checkpoints", "model", "adapter"):
+            if (path / name).exists():
+                raise UserError(
+                    f"{path} already holds {name}, which a run would overwrite. Use another hydra.run.dir."
+                )
+    held = [name for name in (METRICS, "checkpoints", "model") if (path / name).exists()]
     if held and not resuming:
         raise UserError(
             f"{path} already holds a run ({held[0]}). "
             f"Pass checkpoint.resume={path} to carry on, or another hydra.run.dir."
         )
-    if held and not any(path.glob("checkpoints/step_*")):
-        if not (path / "run.json").exists():
-            raise UserError(f"{path} holds {held[0]}, but is not a run's folder: it has no run.json.")
-        if "model" in held:
-            raise UserError(f"The run in {path} has finished, and has no checkpoint to carry on from.")
+    if "model" in held and not any(path.glob("checkpoints/step_*")):
+        raise UserError(f"The run in {path} has finished, and has no checkpoint to carry on from.")
 
 
-def _replace(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
     partial.replace(path)

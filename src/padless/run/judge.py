@@ -10,9 +10,9 @@ from torch import Tensor
 
 from padless.errors import UserError
 from padless.job import Job
-from padless.losses import equal_groups
+from padless.losses import Mean, equal_groups
 from padless.ranks import Ranks
-from padless.rewards import Rewards, Score, load_rewards
+from padless.rewards import Rewards, Score
 from padless.rollout import Rollout
 
 
@@ -20,8 +20,7 @@ class RewardFailed(UserError):
     """Raised on all ranks together, so that they can save the steps before it."""
 
 
-def checked_rewards(job: Job, ranks: Ranks) -> Rewards:
-    rewards = load_rewards(job.cfg.reward, ranks.device)
+def checked_rewards(job: Job, rewards: Rewards) -> Rewards:
     for examples in filter(None, (job.data.train, job.data.eval)):
         rewards.check(examples[0])
     return rewards
@@ -50,10 +49,10 @@ class Verdict:
     def rewards(self) -> Tensor:  # [groups, samples]
         return torch.tensor([score.total for score in self.scores]).view(len(self.rollout.groups), -1)
 
-    def training_figures(self) -> dict[str, float]:
-        figures = {"reward/mean": fmean(score.total for score in self.scores)}
+    def training_figures(self) -> dict[str, Mean]:
+        figures = {"reward/mean": Mean(sum(score.total for score in self.scores), len(self.scores))}
         if len(self.rollout.groups[0]) > 1:
-            figures["rollout/equal_groups"] = float(equal_groups(self.rewards).float().mean())
+            figures["rollout/equal_groups"] = Mean.of(equal_groups(self.rewards))
         return figures | self._parts("reward/") | self._shape("rollout/")
 
     def held_out_figures(self, full_marks: float) -> dict[str, float]:
@@ -64,7 +63,8 @@ class Verdict:
             for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
                 # The chance that k of the samples, drawn without replacement, include a pass.
                 figures[f"eval/pass@{k}"] = fmean(1 - comb(samples - n, k) / comb(samples, k) for n in passes)
-        return figures | self._parts("eval/reward_") | self._shape("eval/")
+        means = self._parts("eval/reward_") | self._shape("eval/")
+        return figures | {name: float(mean) for name, mean in means.items()}
 
     def samples(self, step: int) -> list[dict[str, Any]]:
         return [
@@ -77,18 +77,18 @@ class Verdict:
             for (completion, *_), score in zip(self.rollout.samples, self.scores)
         ]
 
-    def _parts(self, prefix: str) -> dict[str, float]:
+    def _parts(self, prefix: str) -> dict[str, Mean]:
         figures = {}
         for name in self.scores[0].parts:
             if values := [value for score in self.scores if (value := score.parts[name]) is not None]:
-                figures[prefix + name] = fmean(values)
+                figures[prefix + name] = Mean(sum(values), len(values))
         return figures
 
-    def _shape(self, prefix: str) -> dict[str, float]:
+    def _shape(self, prefix: str) -> dict[str, Mean]:
         samples = self.rollout.samples
         tokens = sum(len(sample.completion.ids) for sample in samples)
         return {
-            f"{prefix}length": tokens / len(samples),
-            f"{prefix}truncated": fmean(sample.completion.truncated for sample in samples),
-            f"{prefix}entropy": sum(sample.entropy for sample in samples) / tokens,
+            f"{prefix}length": Mean(tokens, len(samples)),
+            f"{prefix}truncated": Mean.of(self.rollout.truncated),
+            f"{prefix}entropy": Mean(sum(sample.entropy for sample in samples), tokens),
         }

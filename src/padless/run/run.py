@@ -17,6 +17,7 @@ from padless.learner import Learner
 from padless.model.optimizer import schedule
 from padless.ranks import Ranks
 from padless.report.picture import picture
+from padless.rewards import load_rewards
 from padless.rollout import Generator, Rollout
 from padless.run.checkpoints import Checkpoints, read_state
 from padless.run.evaluation import Measure, generated, held_out, measured, reply_loss, showcase
@@ -64,7 +65,9 @@ class Run:
         if self.cfg.checkpoint.best and not held_out(job):
             raise UserError("checkpoint.best needs held-out data: data.eval_path or data.eval_fraction.")
 
-        self._rewards = checked_rewards(job, ranks) if job.kind == "prompts" else None
+        self._rewards = None
+        if job.kind == "prompts":
+            self._rewards = checked_rewards(job, load_rewards(self.cfg.reward, ranks.device))
         self.models = Models(job, ranks)
         self.policy: Learner = self.models.policy
         self.generator: Generator = self.models.generator
@@ -101,9 +104,10 @@ class Run:
             self._end(step, started)
 
     def finish(self) -> None:
-        journal, after = self.journal, showcase(self.job, self.generator)
+        journal = self.journal
         journal.display.stop()
         self.models.export(model := journal.launch.folder / "model")
+        after = showcase(self.job, self.generator)
         if journal.folder:
             journal.display.ending(
                 journal.folder.history(), journal.facts.get("showcase"), after and after[1], model
@@ -136,6 +140,7 @@ class Run:
             journal.describe(showcase=showcase(self.job, self.generator))
         if progress.evaluation_due:
             self._log([])
+            self.save()  # so that `checkpoint.best` knows of a resumed step's figures
         journal.display.start(progress.step, self.job.steps)
 
     def _rehearse(self) -> None:
@@ -165,7 +170,9 @@ class Run:
             self.journal.describe(picture=picture(step.batch, self.models.planner))
         self._log(step.samples)
         every = self.cfg.checkpoint.every
-        if (every and last) or _is_due(number, every) or self.checkpoints.is_best(progress.metrics):
+        # An earlier checkpoint must never be a finished run's latest: a resume would go back to it.
+        final = last and (every or self.ranks.gather(self.checkpoints.latest())[0])
+        if final or _is_due(number, every) or self.checkpoints.is_best(progress.metrics):
             self.save()
 
     def _log(self, samples: list[dict[str, Any]]) -> None:

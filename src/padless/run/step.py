@@ -1,20 +1,20 @@
 """One step: its examples, its updates, and the figures gathered on the way."""
 
-from collections import defaultdict
-from statistics import fmean
+from collections.abc import Mapping
 from typing import Any
 
 from padless.batch import Batch, Example
 from padless.job import Job
 from padless.layout.padding import Padding
 from padless.learner import Update
+from padless.losses.sums import Mean, add_up
 
 
 class Step:
     def __init__(self, job: Job, number: int, batches_drawn: int) -> None:
         self._job, self.number = job, number
         self._first_batch = self.batches_drawn = batches_drawn
-        self._figures: dict[str, list[float]] = defaultdict(list)
+        self._figures: dict[str, Mean] = {}
         self.padding = Padding()
         self.samples: list[dict[str, Any]] = []
         self.batch: Batch | None = None  # the last that was split into updates
@@ -35,10 +35,10 @@ class Step:
         self.batch = batch
         return self._job.updates(batch, self.number)
 
-    def log(self, figures: dict[str, float]) -> None:
+    def log(self, figures: Mapping[str, float | Mean]) -> None:
         """A figure that is logged several times in a step is averaged."""
-        for name, value in figures.items():
-            self._figures[name].append(float(value))
+        means = {name: each if isinstance(each, Mean) else Mean(each, 1) for name, each in figures.items()}
+        self._figures = add_up([self._figures, means])
 
     def log_update(self, update: Update, section: str = "train") -> None:
         """Only `train`, the policy's, counts towards `padding/*`."""
@@ -47,7 +47,7 @@ class Step:
             self.padding += update.padding
 
     def metrics(self) -> dict[str, float]:
-        figures = {name: fmean(values) for name, values in self._figures.items()}
+        figures = {name: float(mean) for name, mean in self._figures.items()}
         if "train/logprob_gap" in figures:  # the loss is where both log-probs meet, but it is the decoder's
             figures["rollout/logprob_gap"] = figures.pop("train/logprob_gap")
         return figures | self.padding.metrics()
