@@ -13,7 +13,7 @@ from padless.learner import Learner
 from padless.model.blocks import streamed
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
-from padless.model.selfcheck import Probe, choose_head, choose_layout
+from padless.model.selfcheck import Probe, choose_head, choose_layout, choose_lean
 from padless.model.weights import Replicated
 from padless.ranks import Ranks
 
@@ -62,6 +62,7 @@ def checked(model, layout="auto", temperature=1.0):
     with streamed(policy, ranks().device):
         probe = Probe(policy, ranks().device, longest=2048)
         policy.head = choose_head(probe)
+        choose_lean(probe)
         return policy, probe, choose_layout(probe, layout, pad_id=0)
 
 

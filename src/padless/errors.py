@@ -1,5 +1,10 @@
-"""The one exception that is shown without a traceback."""
+"""Errors as users see them: short, and without a traceback."""
 
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and, where there is one, the fix."""
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries put the cause first, and then pages of advice."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

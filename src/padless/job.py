@@ -14,7 +14,8 @@ from padless.layout.plan import Planner
 from padless.model.limits import context_length
 from padless.model.loading import load_config
 
-CPU_TOKENS = 512  # enough to reach the matrix units' rate; more costs memory and wins little
+CPU_TOKENS = 768  # enough to reach the matrix units' rate; more costs memory and wins little
+CPU_ROOM_TO_SHARE = 2048
 GPU_TOKENS = 16384
 
 
@@ -74,10 +75,9 @@ class Job:
     def _default_budget(self, device: torch.device) -> int:
         if device.type != "cuda":
             # A budget that one sequence fills would leave a long common start nothing to be shared with.
-            lengths = self.data.train.lengths if len(self.data.train) else [0]
-            if self.kind == "prompts":
-                return max(CPU_TOKENS, 2 * int(np.max(lengths)) + self.cfg.rollout.max_new_tokens)
-            return max(CPU_TOKENS, 2 * int(np.median(lengths)))
+            typical = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
+            typical += self.cfg.rollout.max_new_tokens if self.kind == "prompts" else 0
+            return max(CPU_TOKENS, typical + min(2 * typical, CPU_ROOM_TO_SHARE))
         text = self.model_config.get_text_config()
         # A block keeps about 64 bytes a hidden unit for backward in bf16, or just its input if checkpointed.
         kept = (

@@ -88,9 +88,8 @@ class Learner:
         return Update(metrics | {name: float(mean) for name, mean in sums.items()}, Padding.of(plan))
 
     def rehearse(self, longest: int, most_rows: int, paired: bool) -> None:
-        """Run the largest microbatch that a plan can hold, so that memory runs out now if it ever will."""
+        """Run a full microbatch that shares no prefix, so that too large a budget fails before step 1."""
         assert self.optimizer, "this model is frozen"
-        self.optimizer.state()  # allocates the moments
         unit = 2 if paired else 1
         budget = self.planner.max_tokens or (self.planner.size or 1) * unit * longest
         positions = min(max(budget, unit * longest), most_rows * longest)

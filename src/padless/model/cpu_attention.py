@@ -62,10 +62,16 @@ class BlockAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, logsumexp = ctx.saved_tensors
-        gradient, output = gradient.transpose(1, 2), output.transpose(1, 2)
         totals = [torch.empty_like(states, dtype=torch.float32) for states in (query, key, value)]
+        # The kernel gives each thread whole key heads, which are few. So every query head gets its own view.
+        by_key_head = (key.shape[1], query.shape[1] // key.shape[1])
+        gradient, query, output, logsumexp, of_query = (
+            tensor[0].unflatten(0, by_key_head)
+            for tensor in (gradient.transpose(1, 2), query, output.transpose(1, 2), logsumexp, totals[0])
+        )
+        key, value = (states[0, :, None].expand(*by_key_head, -1, -1) for states in (key, value))
         for queries, keys, causal in ctx.blocks:
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            to_query, *to_keys = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 gradient[:, :, queries],
                 query[:, :, queries],
                 key[:, :, keys],
@@ -76,7 +82,9 @@ class BlockAttention(torch.autograd.Function):
                 causal,
                 scale=ctx.scale,
             )
-            for total, part, places in zip(totals, parts, (queries, keys, keys)):
+            places = (of_query[:, :, queries], *(total[0, :, keys] for total in totals[1:]))
+            parts = (to_query, *(part.sum(1, dtype=torch.float32) for part in to_keys))
+            for place, part in zip(places, parts):
                 # The triangles come first and tile the row, so they fill every place.
-                total[:, :, places].copy_(part) if causal else total[:, :, places].add_(part)
+                place.copy_(part) if causal else place.add_(part)
         return *(total.to(query.dtype) for total in totals), None, None

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from padless.model.cpu_layers import gradient_so_far
+
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 
 
@@ -66,7 +68,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
     ) -> Tensor:
         size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
         ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
-        ctx.head, ctx.temperature = head, temperature
+        ctx.head, ctx.temperature, ctx.total = head, temperature, gradient_so_far(weight)
         ctx.save_for_backward(hidden, weight, bias, targets)
         logprobs = torch.empty(len(hidden), device=hidden.device)
         for chunk in reversed(ctx.chunks):  # so that the chunk kept is a full one
@@ -80,7 +82,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
         of_hidden = torch.empty_like(hidden)
-        of_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        in_place = ctx.total is not None and ctx.total.dtype == weight.dtype
+        of_weight = ctx.total if in_place else None
         of_bias = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
         for chunk in ctx.chunks:
             exponentials, sums, slope = (
@@ -96,7 +99,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
             of_hidden[chunk] = of_logits @ weight
             if of_weight is not None:
                 of_weight.addmm_(of_logits.T, hidden[chunk])
+            elif ctx.needs_input_grad[1]:
+                of_weight = of_logits.T @ hidden[chunk]
             if of_bias is not None:
                 of_bias += of_logits.sum(0)
             del exponentials, of_logits, slope
-        return of_hidden, of_weight, of_bias, None, None, None
+        return of_hidden, None if in_place else of_weight, of_bias, None, None, None

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from padless.config import ModelConfig
-from padless.errors import UserError
+from padless.errors import UserError, first_line
 
 
 def load_config(source: ModelConfig) -> Any:
@@ -83,7 +83,7 @@ def _explained(source: ModelConfig) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         if "trust_remote_code" in str(error):
             reason = "it needs its own code. If you trust that code, pass model.trust_remote_code=true."
         raise UserError(f"Cannot load the model {source.name_or_path}: {reason}") from error

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention import varlen
 from torch.utils.checkpoint import checkpoint
 
+from padless.errors import first_line
 from padless.layout.inputs import Segment
 from padless.model.attention import Options
 from padless.model.cpu_attention import BlockAttention, blocks_of
@@ -152,7 +153,7 @@ def varlen_works(device: torch.device, dtype: torch.dtype, head_dim: int) -> boo
                 if not (actual - expected).norm() < 0.03 * expected.norm():
                     raise ValueError("its results differ from the portable kernel's")
             except (RuntimeError, TypeError, ValueError) as error:
-                reason = str(error).partition("\n")[0]
+                reason = first_line(error)
                 warnings.warn(f"Attending one segment at a time, without varlen_attn: {reason}", stacklevel=1)
                 return False
     return True

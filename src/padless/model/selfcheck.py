@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from padless.batch import Batch, Sequence
-from padless.errors import UserError
+from padless.errors import UserError, first_line
 from padless.layout.plan import DENSE_LAYOUTS
 from padless.layout.rows import Layout
 from padless.model.attention import NAME, Options, Unsupported, use_attention
 from padless.model.head import Head
+from padless.model.lean import can_be_lean
 from padless.model.limits import attention_windows, counts_row_places, why_not_packable
 from padless.model.scorers import Policy
 
@@ -96,13 +97,22 @@ def failure(check: Callable[..., None], *arguments: Any) -> str | None:
     except Unsupported as error:
         return str(error)
     except Exception as error:  # a model that was never meant for this path may fail in any way
-        return f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        return f"it raised {type(error).__name__}: {first_line(error)}"
     return None
 
 
 def choose_head(probe: Probe) -> Head | None:
     head = Head.of(probe.policy.model.config.get_text_config())
     return None if failure(probe.check_head, head) else head
+
+
+def choose_lean(probe: Probe) -> bool:
+    """Leaves the probe's policy with lean blocks if they give the stock model's log-probs."""
+    policy = probe.policy
+    if can_be_lean(policy.model) and not probe.why_not_segments:
+        policy.use_lean_blocks(True)
+        policy.use_lean_blocks(not failure(probe.check_layout, Layout("shared_prefix")))
+    return policy.lean
 
 
 def choose_layout(probe: Probe, wanted: str, pad_id: int) -> tuple[Layout, str | None]:

@@ -47,6 +47,7 @@ class Replicated(Generic[S]):
         place_buffers(module, ranks.device, dtype)
         for name, parameter in module.named_parameters():
             if name in self.masters:
+                vars(parameter)["master"] = self.masters[name]
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
             elif parameter.requires_grad:
                 self.masters[name] = parameter
@@ -72,7 +73,8 @@ class Replicated(Generic[S]):
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
+    if parameter.grad is None:  # the layer has added it to the master's itself
+        return
     master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
     parameter.grad = None
 

@@ -141,4 +141,4 @@ class FastDecoder:
             layer.prompt_values[slot, :, place] = value[0].transpose(0, 1)[source]
             return attend(query, key, value, options)
 
-        self.policy.model.base_model(**arguments | {NAME: storing})
+        self.policy.hidden(arguments | {NAME: storing}, source[:0])  # no output is wanted

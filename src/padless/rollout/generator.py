@@ -13,7 +13,6 @@ from padless.model.scorers import Policy
 from padless.model.weights import Weights
 from padless.rollout.choice import DecoderChoice
 from padless.rollout.decoder import Decoder, Row
-from padless.rollout.linears import thin_products
 from padless.rollout.rollout import Rollout, Sample
 from padless.rollout.sampling import draw, row_key
 
@@ -53,7 +52,7 @@ class Generator:
             for group, example in enumerate(ranks.share(examples))
         ]
         ranks.stop_if_asked()
-        with torch.no_grad(), self.weights.whole() as policy, thin_products(policy):
+        with self.weights.whole() as policy, torch.inference_mode():
             if work := [row for rows in groups for row in rows]:
                 # Nothing else holds the decoder, so its cache is freed before the update.
                 self._decode(

@@ -20,7 +20,7 @@ from padless.model.loading import compute_dtype, load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Critic, Policy
-from padless.model.selfcheck import Probe, choose_head, choose_layout
+from padless.model.selfcheck import Probe, choose_head, choose_layout, choose_lean
 from padless.model.weights import Replicated, S, Sharded, Weights, whole_tensor
 from padless.ranks import Ranks
 from padless.rollout import Generator
@@ -40,9 +40,10 @@ class Models:
         with streamed(policy, ranks.device):
             probe = Probe(policy, ranks.device, job.max_length)
             self._head = policy.head = choose_head(probe)
+            self._lean = choose_lean(probe)
             self.layout, self.why_not_faster = choose_layout(probe, self.cfg.padding.name, job.chat.pad_id)
             decoder = choose_decoder(probe, self.layout)
-        if len(set(ranks.gather((self.layout, self._head)))) > 1:
+        if len(set(ranks.gather((self.layout, self._head, self._lean)))) > 1:
             raise UserError("The ranks' self-checks disagree. Name a layout, such as padding=per_microbatch.")
         self.planner = job.planner(self.layout.name, ranks.size, ranks.device)
 
@@ -60,13 +61,16 @@ class Models:
                 self.policy, optimizer=None, scoring=partial(without_adapters, self.policy.weights.module)
             )
         frozen = Policy(load_model(self.cfg.model), self._head, self._temperature).requires_grad_(False)
+        frozen.use_lean_blocks(self._lean)
         return Learner(self._place(frozen), self.planner, self.layout)
 
     def critic(self, lr: float) -> Learner:
         """The starting model with a value head, and an optimizer of its own."""
         model = load_model(self.cfg.model)
         self._adapt(model)
-        self.trained["critic"] = self._learner(Critic(model, self.cfg.seed), lr)
+        critic = Critic(model, self.cfg.seed)
+        critic.use_lean_blocks(self._lean)
+        self.trained["critic"] = self._learner(critic, lr)
         return self.trained["critic"]
 
     def optimizers(self) -> Iterator[tuple[str, Optimizer]]:
