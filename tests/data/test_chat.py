@@ -195,6 +195,14 @@ def test_a_model_folder_without_a_tokenizer_is_refused(model_folder, tmp_path):
         ("content | replace('x', 'y')", {20: "x"}),
         ("content | upper", {20: "x"}),
         ("content ~ '!' * (message.content | length == 3)", dict.fromkeys(range(15, 30), "odd")),
+        ("content ~ '!' * (message.content | length == 3)", {20: "odd"}),
+        ("content ~ '!' * (message.content[0] == 'o')", {20: "odd"}),
+        ("content ~ '!' * message.content.isalpha()", {20: "odd"}),
+        ("content ~ '!' * ('n' < message.content < 'p')", {20: "odd"}),
+        (
+            "content }}{% set a = message.content %}{% set b = a %}{{ '!' * (b | wordcount == 3)",
+            {20: "a b c"},
+        ),
     ],
 )
 def test_filling_frames_equals_rendering(load, monkeypatch, content, odd_rows):

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from padless.config import DataConfig
-from padless.data.chat import first_line
 from padless.data.rows import Rows, Source, digest_files, listing
-from padless.errors import UserError
+from padless.errors import UserError, first_line
 
 BATCH_ROWS = 1024
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from padless.batch import Messages
 from padless.config import DataConfig, ModelConfig
-from padless.errors import UserError
+from padless.errors import UserError, first_line
 
 # For models without a template: the turns end to end, after whatever the tokenizer starts a text with.
 PLAIN_TEMPLATE = (
@@ -130,10 +130,6 @@ class Chat:
         vocabulary = self._backend.to_str() if self._backend else sorted(self.tokenizer.get_vocab().items())
         settings = [self.template, self.kwargs, self.tokenizer.special_tokens_map, self.bos, self.stop_texts]
         return hashlib.sha256(json.dumps([vocabulary, settings], default=str).encode()).hexdigest()
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
 def load_chat(model: ModelConfig, data: DataConfig) -> Chat:

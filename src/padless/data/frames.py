@@ -5,15 +5,12 @@ of roles, later ones are filled into the same frame. Text that the template migh
 in full, and so is a regular sample of the rest, as a check.
 """
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
-from jinja2 import nodes
-
 from padless.batch import Messages
 from padless.data.chat import Chat
+from padless.data.template_reading import risky_text
 from padless.errors import UserError
 
 TRIAL_RENDERS = 200
@@ -37,7 +34,7 @@ class Frames:
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
         self.frames: dict[tuple[Any, ...], _Frame] = {}
-        self.is_risky = _risky_text(chat.template).search
+        self.is_risky = risky_text(chat.template).search
 
     def render(self, messages: Messages, tools: Any = None, generate: bool = False) -> str:
         frame = None if tools else self._frame(messages, generate)
@@ -75,30 +72,3 @@ class Frames:
             return None
         around = text.split(_STAND_IN)
         return around if len(around) == len(messages) + 1 else None
-
-
-def _risky_text(template: str) -> re.Pattern[str]:
-    """Matches the strings that a template searches for, compares with or keeps in a variable."""
-    source = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)
-    try:
-        tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
-    except jinja2.TemplateError:
-        return re.compile("")
-
-    def strings(*roots: nodes.Node) -> set[str]:
-        found = [node for root in roots for node in (root, *root.find_all(nodes.Const))]
-        return {node.value for node in found if isinstance(node, nodes.Const) and isinstance(node.value, str)}
-
-    inside = {text for text in strings(tree) if re.fullmatch(r"\s*[<\[/]\S+\s*", text)}
-    for test in tree.find_all(nodes.Compare):
-        if isinstance(test.expr, nodes.Const) and test.ops[0].op in ("in", "notin"):
-            inside |= strings(test.expr)
-    for call in tree.find_all(nodes.Call):
-        if isinstance(call.node, nodes.Getattr) and not call.node.attr.endswith(("strip", "get", "append")):
-            inside |= strings(*call.args[:1])
-    for step in tree.find_all(nodes.Filter):
-        if step.name == "replace":
-            inside |= strings(*step.args[:1])
-    whole = strings(*tree.find_all(nodes.Operand))
-    anywhere = [re.escape(text.strip() or text) for text in sorted(inside) if text]
-    return re.compile("|".join([*anywhere, rf"\A(?:{'|'.join(map(re.escape, sorted(whole)))})\Z"]))
