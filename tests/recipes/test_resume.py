@@ -13,8 +13,30 @@ import time
 import pytest
 import torch
 
-from tests.recipes.lab import assert_same_run, figures, finish, lines, logged_steps, start, wait_for, weights
+from tests.recipes.lab import (
+    ROOT,
+    assert_same_run,
+    figures,
+    finish,
+    lines,
+    logged_steps,
+    start,
+    wait_for,
+    weights,
+)
 
+CRASHING_EVALUATION = """
+import runpy, sys, torch
+from padless.run import run
+
+def generated(job, generator, rewards, step, real=run.generated):
+    if step:
+        raise torch.OutOfMemoryError
+    return real(job, generator, rewards, step)
+
+run.generated, sys.argv[0] = generated, {recipe!r}
+runpy.run_path({recipe!r}, run_name="__main__")
+"""
 LONG = ["train.max_steps=14", "checkpoint.every=2", "eval.every=3", "scheduler=cosine"]
 
 
@@ -141,6 +163,17 @@ def test_a_reward_that_fails_on_one_rank_loses_no_step(lab, tmp_path):
     assert result.stderr.count("the reward is broken") == 1
     assert "Traceback" not in result.stderr
     assert saved(run) == [f"step_{logged_steps(run):06d}"]
+
+
+def test_an_evaluation_that_crashes_does_not_cost_the_checkpoint_of_its_step(lab, tmp_path):
+    crashing = tmp_path / "crashing.py"
+    crashing.write_text(CRASHING_EVALUATION.format(recipe=str(ROOT / "recipes" / "grpo.py")))
+    lab.run("grpo", tmp_path / "unbroken")
+    run = tmp_path / "run"
+    assert "Out of memory" in lab.run("grpo", run, script=crashing, fails=True).stderr
+    assert saved(run) == ["step_000003"]
+    lab.run("grpo", run, f"checkpoint.resume={run}")
+    assert_identical(run, tmp_path / "unbroken")
 
 
 def test_a_resume_never_starts_over_on_top_of_something_else(lab, tmp_path):

@@ -1,4 +1,3 @@
-import json
 import os
 
 import pytest
@@ -22,10 +21,10 @@ def no_account(tmp_path, monkeypatch):
     wandb.teardown()  # W&B reads the environment once a process
 
 
-def start(folder, run_id="abc123", resumed=False, mode="auto"):
+def start(folder, run_id="abc123", earlier=None, mode="auto"):
     folder.mkdir(exist_ok=True)
     return WandbLogger(
-        LoggerConfig("wandb", mode), folder, run_id, "padding=global", "sweep", CONFIG, resumed
+        LoggerConfig("wandb", mode), folder, run_id, "padding=global", "sweep", CONFIG, earlier
     )
 
 
@@ -71,9 +70,7 @@ def test_each_job_of_a_sweep_is_one_run(tmp_path):
 
 
 def test_a_resumed_run_counts_each_step_once(tmp_path):
-    lines = [json.dumps(step(number)) for number in (1, 2)]
-    (tmp_path / "metrics.jsonl").write_text("\n".join([*lines, '{"step": 3, "pad']))
-    logger = start(tmp_path, resumed=True)
+    logger = start(tmp_path, earlier=[step(1), step(2)])
     for number in (2, 3):
         logger.log(step(number), [])
     logger.finish()
@@ -101,7 +98,7 @@ def test_a_server_that_fails_at_the_start_means_offline(tmp_path, monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.setattr(wandb, "login", lambda **_: True)
     monkeypatch.setattr(wandb, "init", init)
-    logger = start(tmp_path, resumed=True)
+    logger = start(tmp_path, earlier=[])
     logger.finish()
     assert resumes == [("abc123", "allow")]
     assert logger.status.startswith("W&B offline (timed out): ")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from padless.batch import Completion, Example
 from padless.errors import UserError
-from padless.rewards.base import Stop, Stopped, excerpt, missing_column
+from padless.rewards.base import Abandoned, Stop, excerpt, missing_column
 
 # Kana and Han are written without spaces, so each character counts as a word.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
@@ -30,7 +30,7 @@ class AnswerReward:
         scores: list[float | None] = []
         for completion in completions:
             if stop():
-                raise Stopped
+                raise Abandoned
             scores.append(self._score(completion))
         return scores
 

@@ -10,7 +10,7 @@ from padless.terminal import printable
 Stop = Callable[[], bool]
 
 
-class Stopped(BaseException):
+class Abandoned(BaseException):
     """The run is ending. Not an `Exception`, so that a reward's own `except` lets it pass."""
 
 
@@ -19,7 +19,7 @@ class Reward(Protocol):
         """Raise a `UserError` if this row cannot be scored."""
 
     def __call__(self, completions: list[Completion], stop: Stop) -> list[float | None]:
-        """A score for each completion, or None where the reward does not apply. May raise `Stopped`."""
+        """A score for each completion, or None where the reward does not apply. May raise `Abandoned`."""
 
 
 def excerpt(value: object, limit: int = 80) -> str:

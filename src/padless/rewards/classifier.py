@@ -9,8 +9,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from padless.batch import Completion, Example
 from padless.config import RewardConfig
-from padless.errors import UserError
-from padless.rewards.base import Stop, Stopped, describe
+from padless.errors import UserError, first_line
+from padless.rewards.base import Abandoned, Stop, describe
 from padless.terminal import printable
 
 Encoding = dict[str, list[int]]
@@ -27,7 +27,7 @@ class ClassifierReward:
                 self.name, dtype=dtype, output_loading_info=True
             )
         except (OSError, ValueError) as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise UserError(f"Cannot load reward.name_or_path={self.name}: {reason}") from error
         if loading["missing_keys"]:
             missing = min(loading["missing_keys"])
@@ -54,7 +54,7 @@ class ClassifierReward:
         scores = torch.zeros(len(completions))
         for rows in self._batches([len(encoding["input_ids"]) for encoding in encodings]):
             if stop():
-                raise Stopped
+                raise Abandoned
             logits = self._logits([encodings[row] for row in rows])
             if self.label is None:
                 scores[rows] = logits[:, 0]

@@ -8,7 +8,7 @@ from padless.batch import Completion, Example
 from padless.config import RewardConfig, validate
 from padless.errors import UserError
 from padless.rewards.answers import AnswerReward, exact_match, word_f1
-from padless.rewards.base import Reward, Stop, Stopped
+from padless.rewards.base import Abandoned, Reward, Stop
 from padless.rewards.file import FileReward
 
 
@@ -34,7 +34,7 @@ class Rewards:
             return []
         try:
             columns = [reward(completions, stop) for reward in self.rewards.values()]
-        except Stopped:
+        except Abandoned:
             columns = [[None] * len(completions) for _ in self.rewards]
         return [self._score(dict(zip(self.rewards, row))) for row in zip(*columns)]
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from padless.rewards.base import Stop, Stopped
+from padless.rewards.base import Abandoned, Stop
 
 POLL_SECONDS = 0.1
 
@@ -18,7 +18,7 @@ class Overdue(BaseException):
 
 @contextmanager
 def time_limit(seconds: float | None, stop: Stop) -> Iterator[None]:
-    """Raise `Overdue` inside the block after `seconds`, and `Stopped` once `stop()` is true."""
+    """Raise `Overdue` inside the block after `seconds`, and `Abandoned` once `stop()` is true."""
     deadline = time.monotonic() + (seconds or math.inf)
     done = threading.Event()
 
@@ -26,7 +26,7 @@ def time_limit(seconds: float | None, stop: Stop) -> Iterator[None]:
         if done.is_set():
             return
         if stop():
-            raise Stopped
+            raise Abandoned
         if time.monotonic() >= deadline:
             raise Overdue
 

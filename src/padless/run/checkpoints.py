@@ -48,12 +48,14 @@ class Checkpoints:
         """The checkpoint appears by one rename, and only then are older ones removed."""
         final, partial = self.folder / f"step_{step:06d}", self.folder / ".partial"
         text = json.dumps({"format": FORMAT} | state)
+        if self.ranks.is_main:
+            shutil.rmtree(partial, ignore_errors=True)
         if self.ranks.gather(final.exists())[0]:
             if self.ranks.is_main:  # the tensors are the same, but the step may have been evaluated since
                 write_atomically(final / "state.json", text)
+                self._prune()
             return
         if self.ranks.is_main:
-            shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
         self.ranks.barrier()
         try:

@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from padless.batch import Kind
 from padless.config import RunConfig, validate
-from padless.errors import UserError
+from padless.errors import UserError, first_line
 from padless.paths import bundled
 from padless.ranks import Ranks
 from padless.run.faults import ending_all_ranks, explaining_memory, watch_peers
@@ -83,7 +83,7 @@ def _typed(schema: type[C], raw: DictConfig) -> C:
         plain = OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
         cfg: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), plain))
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        raise UserError(f"{error.full_key}: {first_line(error)}") from error
     validate(cfg)
     return cfg
 

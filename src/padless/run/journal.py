@@ -19,6 +19,7 @@ class Journal:
         self.folder = RunFolder(launch.folder, bool(cfg.checkpoint.resume)) if ranks.is_main else None
         self.facts: dict[str, Any] = ranks.gather(self.folder.facts if self.folder else {})[0]
         self.wandb: WandbLogger | None = None
+        self._samples_to_show: list[dict[str, Any]] = []
         if not all(ranks.gather(is_in_use(launch.folder))):
             raise UserError(f"All machines must share the run's folder, and not all can see {launch.folder}.")
 
@@ -34,8 +35,9 @@ class Journal:
                 " ".join([launch.recipe, *naming]),
                 f"{launch.recipe} {launch.sweep.name}" if launch.sweep else None,
             )
+            earlier = self.folder.history() if wandb_id else None
             self.wandb = WandbLogger(
-                self._cfg.logger, launch.folder, run_id, name, group, asdict(self._cfg), bool(wandb_id)
+                self._cfg.logger, launch.folder, run_id, name, group, asdict(self._cfg), earlier
             )
         return run_id
 
@@ -48,13 +50,18 @@ class Journal:
         if self.folder:
             self.folder.describe(**facts)
 
-    def write(self, metrics: dict[str, float], samples: dict[str, list[dict[str, Any]]]) -> None:
-        """`samples` maps a file's name to its new rows."""
+    def write_samples(self, file: str, rows: list[dict[str, Any]]) -> None:
+        """W&B shows a step's first samples, with its metrics."""
+        self._samples_to_show = self._samples_to_show or rows
         if self.folder:
-            for name, rows in (samples | {METRICS: [metrics]}).items():
-                self.folder.append(name, rows)
+            self.folder.append(file, rows)
+
+    def write(self, metrics: dict[str, float]) -> None:
+        if self.folder:
+            self.folder.append(METRICS, [metrics])
         if self.wandb:
-            self.wandb.log(metrics, next(filter(None, samples.values()), []))
+            self.wandb.log(metrics, self._samples_to_show)
+        self._samples_to_show = []
         self.display.step(metrics)
 
     def close(self, failed: bool) -> None:

@@ -94,7 +94,8 @@ def _evaluate(cfg: RunConfig, kind: Kind, journal: Journal, ranks: Ranks) -> Non
     figures, samples = generated(job, models.generator, rewards, step=0) if rewards else ({}, [])
     if replies:
         figures |= measured(held_out(replies), partial(reply_loss, models.policy))
-    journal.write({"step": 0} | figures, {SAMPLES: samples})
+    journal.write_samples(SAMPLES, samples)
+    journal.write({"step": 0} | figures)
     if samples:
         journal.display.say(f"The completions are in {journal.launch.folder / SAMPLES}")
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 from accelerate.utils import set_seed
@@ -139,7 +138,7 @@ class Run:
         if not progress.step:
             journal.describe(showcase=showcase(self.job, self.generator))
         if progress.evaluation_due:
-            self._log([])
+            self._log()
             self.save()  # so that `checkpoint.best` knows of a resumed step's figures
         journal.display.start(progress.step, self.job.steps)
 
@@ -168,29 +167,33 @@ class Run:
         self.ranks.mid_step = False
         if step.batch and "picture" not in self.journal.facts and self.ranks.is_main:
             self.journal.describe(picture=picture(step.batch, self.models.planner))
-        self._log(step.samples)
+        self.journal.write_samples(SAMPLES, step.samples)
         every = self.cfg.checkpoint.every
         # An earlier checkpoint must never be a finished run's latest: a resume would go back to it.
         final = last and (every or self.ranks.gather(self.checkpoints.latest())[0])
-        if final or _is_due(number, every) or self.checkpoints.is_best(progress.metrics):
+        due = bool(final or _is_due(number, every))
+        self._log(save_first=due)
+        if due or self.checkpoints.is_best(progress.metrics):
             self.save()
 
-    def _log(self, samples: list[dict[str, Any]]) -> None:
-        """A whole step is logged even if its evaluation is stopped or fails."""
-        progress, generations = self.progress, list[dict[str, Any]]()
+    def _log(self, save_first: bool = False) -> None:
+        """A whole step is logged, and saved if that is due, even if its evaluation is stopped or fails."""
+        progress = self.progress
         try:
             if progress.evaluation_due:
+                if save_first:
+                    self.save()
                 figures = measured(held_out(self.job), self._measure) if self._measure else {}
                 if self._rewards:
                     by_reward, generations = generated(self.job, self.generator, self._rewards, progress.step)
+                    self.journal.write_samples(EVAL_SAMPLES, generations)
                     figures |= by_reward
                 if (best := self.cfg.checkpoint.best) and best not in figures:
                     raise UserError(f"checkpoint.best must be one of {', '.join(figures)}, not {best!r}.")
                 progress.metrics, progress.evaluation_due = progress.metrics | figures, False
         finally:
             if progress.metrics:
-                line = {"step": progress.step} | progress.metrics
-                self.journal.write(line, {SAMPLES: samples, EVAL_SAMPLES: generations})
+                self.journal.write({"step": progress.step} | progress.metrics)
 
 
 def _is_due(step: int, every: int | None) -> bool:

@@ -1,15 +1,15 @@
 """One W&B run. It never prompts, and nothing that goes wrong in it stops training."""
 
-import json
 import os
 import statistics
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from padless.config import LoggerConfig
+from padless.errors import first_line
 from padless.terminal import console, printable
 
 SAMPLE_COLUMNS: list[str | int] = ["step", "prompt", "completion", "reward"]
@@ -28,18 +28,18 @@ class WandbLogger:
         name: str,
         group: str | None,
         config: dict[str, Any],
-        resumed: bool,
+        earlier: list[dict[str, float]] | None,  # a resumed run's metrics so far
     ) -> None:
         self.status = "W&B off"
         self._run: Any = None
         self._warned = False
-        self._history = _read_history(folder) if resumed else {}
+        self._history = {int(metrics["step"]): metrics for metrics in earlier or ()}
         self._samples: deque[list[Any]] = deque(maxlen=SAMPLES_KEPT)
         self._samples_changed = False
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         identity = {"dir": folder, "id": run_id, "name": name, "group": group, "config": config}
         try:
-            self._start(settings, identity, resumed)
+            self._start(settings, identity, resumed=earlier is not None)
         except Exception as error:
             self.status = f"W&B off ({_reason(error)})"
 
@@ -149,14 +149,6 @@ def whole_run_figures(history: list[dict[str, float]]) -> dict[str, float]:
     return figures
 
 
-def _read_history(folder: Path) -> dict[int, dict[str, float]]:
-    history = {}
-    with suppress(OSError, ValueError), (folder / "metrics.jsonl").open("rb") as lines:
-        for metrics in map(json.loads, lines):  # ends at a line that a kill tore
-            history[metrics["step"]] = metrics
-    return history
-
-
 def _prompt_text(prompt: str | list[dict[str, Any]]) -> str:
     """A table's column has one type, so messages become text."""
     if isinstance(prompt, str):
@@ -165,4 +157,4 @@ def _prompt_text(prompt: str | list[dict[str, Any]]) -> str:
 
 
 def _reason(error: Exception) -> str:
-    return printable(str(error).strip().partition("\n")[0] or type(error).__name__)
+    return printable(first_line(error))
