@@ -75,10 +75,11 @@ def run_script(script: Path, arguments: Sequence[str], run_folder: Path) -> Run:
     return Run([row for row in read_jsonl(run_folder / "metrics.jsonl") if "time/step" in row])
 
 
-def run_recipe(recipe: str, overrides: Sequence[str]) -> Run:
-    """Run `recipes/<recipe>.py` in a run folder that is then removed."""
+def run_recipe(recipe: str, overrides: Sequence[str], through: Sequence[str] = ()) -> Run:
+    """Run `recipes/<recipe>.py` in a run folder that is then removed. `through` is a script to start it."""
     with tempfile.TemporaryDirectory() as folder:
-        return run_script(RECIPES / f"{recipe}.py", [*overrides, f"hydra.run.dir='{folder}'"], Path(folder))
+        script, *arguments = *through, str(RECIPES / f"{recipe}.py"), *overrides, f"hydra.run.dir='{folder}'"
+        return run_script(Path(script), arguments, Path(folder))
 
 
 def cpu_name() -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from fixed_lengths import fix_in_transformers
 from harness import DEVICE, write_jsonl
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
@@ -94,14 +95,17 @@ def main(job_path: Path) -> None:
     else:
         rows = group_by_length(rows, job["warmup_rows"], tokenizer)
     recorder = StepRecorder()
-    trainer_class(
+    trainer = trainer_class(
         model=job["model"],
         args=config_class(output_dir=str(job_path.parent), **job["settings"]),
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
         callbacks=[recorder],
         **reward,
-    ).train()
+    )
+    if job["lengths"]:
+        fix_in_transformers(trainer.model, job["lengths"], tokenizer.eos_token_id)
+    trainer.train()
     write_jsonl(job_path.with_name("metrics.jsonl"), recorder.rows)
 
 

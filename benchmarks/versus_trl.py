@@ -5,42 +5,34 @@
 FOLDER holds `gsm8k_train.jsonl` (GSM8K) and `hh_harmless_test.jsonl.gz` (HH-RLHF). Both sides get the same
 model, examples, threads and allocator settings, fp32 master weights, fused AdamW and clipping.
 
-On a GPU the model has Qwen3-0.6B's shape and random weights, and the batches are larger. Such a model
-almost never ends its turn, so completions run to the limit on both sides.
+On a GPU the model has Qwen3-0.6B's shape and random weights, and the batches are larger. Its completions
+are then cut to the lengths of GSM8K's own solutions, on both sides.
 """
 
 import argparse
-import gzip
 import json
-import re
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from harness import (
-    DEVICE,
     LENGTH_REWARD,
     SMOLLM2,
     Run,
     describe_hardware,
     measure_matmul_flops,
-    read_jsonl,
     resolve_precision,
     run_recipe,
     run_script,
     write_jsonl,
 )
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Qwen3Config
+from versus_cases import CASES, ON_GPU, Row, gsm8k_solutions
 
-Row = dict[str, Any]
-
-ON_GPU = DEVICE == "cuda"
 QWEN3_SHAPE = {
     "vocab_size": 151936,
     "hidden_size": 1024,
@@ -51,105 +43,15 @@ QWEN3_SHAPE = {
     "head_dim": 128,
     "tie_word_embeddings": True,
 }
-BATCH_SCALE = 4 if ON_GPU else 1
 MAX_NEW_TOKENS = 256 if ON_GPU else 48
 GROUP_SIZE = 8
+FIXED_LENGTHS = Path(__file__).with_name("fixed_lengths.py")
 WARMUP_STEPS = 1
 LEARNING_RATE = 1e-6
 MAX_GRAD_NORM = 1.0
 MAX_LENGTH = 4096  # above every example, so neither side cuts or drops one
 # In forward passes: a backward costs two, and DPO's reference and GRPO's generation one each.
 PASSES = {"sft": 3, "dpo": 4, "grpo": 4}
-
-
-def user_turn(text: str) -> list[Row]:
-    return [{"role": "user", "content": text}]
-
-
-def gsm8k_solutions(data: Path) -> Iterator[Row]:
-    for problem in read_jsonl(data / "gsm8k_train.jsonl"):
-        yield {"prompt": user_turn(problem["question"]), "completion": problem["answer"]}
-
-
-def gsm8k_prompts(data: Path) -> Iterator[Row]:
-    for row in gsm8k_solutions(data):
-        yield {"prompt": row["prompt"]}
-
-
-def gsm8k_fewshot_prompts(data: Path) -> Iterator[Row]:
-    problems = read_jsonl(data / "gsm8k_train.jsonl")
-    worked = "".join(f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n" for shot in problems[-3:])
-    for problem in problems[:-3]:
-        yield {"prompt": user_turn(f"{worked}Question: {problem['question']}\nAnswer:")}
-
-
-def dialogue_turns(dialogue: str) -> list[Row]:
-    _, *parts = re.split(r"\n\n(Human|Assistant):", dialogue)
-    roles = {"Human": "user", "Assistant": "assistant"}
-    return [{"role": roles[name], "content": text.strip()} for name, text in zip(parts[::2], parts[1::2])]
-
-
-def hh_pairs(data: Path) -> Iterator[Row]:
-    with gzip.open(data / "hh_harmless_test.jsonl.gz", "rt", encoding="utf-8") as lines:
-        for pair in map(json.loads, lines):
-            *history, chosen = dialogue_turns(pair["chosen"])
-            *rejected_history, rejected = dialogue_turns(pair["rejected"])
-            if history == rejected_history and chosen["content"] and rejected["content"]:
-                yield {"prompt": history, "chosen": chosen["content"], "rejected": rejected["content"]}
-
-
-def microbatch(size: int, **settings: Any) -> Row:
-    return {"per_device_train_batch_size": size, **settings}
-
-
-@dataclass(frozen=True)
-class Case:
-    recipe: str
-    read_rows: Callable[[Path], Iterator[Row]]
-    batch_size: int  # rows, pairs or prompts a step
-    trl_on_cpu: list[Row]  # the fastest settings found, then the runners-up
-    trl_on_gpu: list[Row]  # not tuned
-
-    @property
-    def trl_candidates(self) -> list[Row]:
-        return self.trl_on_gpu if ON_GPU else self.trl_on_cpu
-
-
-# Can prefill a common start once. In bf16 it casts the trained weights too, so compare it in fp32 only.
-CONTINUOUS_BATCHING = {
-    "use_transformers_continuous_batching": True,
-    "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 128},
-}
-CASES = {
-    "sft": Case(
-        "sft",
-        gsm8k_solutions,
-        16 * BATCH_SCALE,
-        trl_on_cpu=[microbatch(2), microbatch(4), microbatch(2, padding_free=True)],
-        trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
-    ),
-    "dpo": Case(
-        "dpo",
-        hh_pairs,
-        8 * BATCH_SCALE,
-        trl_on_cpu=[microbatch(1), microbatch(2)],
-        trl_on_gpu=[microbatch(8), microbatch(16), microbatch(4)],
-    ),
-    "grpo": Case(
-        "grpo",
-        gsm8k_prompts,
-        2 * BATCH_SCALE,
-        trl_on_cpu=[microbatch(4, cache_implementation="static"), microbatch(4), microbatch(8)],
-        trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
-    ),
-    "grpo_fewshot": Case(
-        "grpo",
-        gsm8k_fewshot_prompts,
-        2 * BATCH_SCALE,
-        trl_on_cpu=[microbatch(2), microbatch(2, **CONTINUOUS_BATCHING), microbatch(1), microbatch(4)],
-        trl_on_gpu=[microbatch(16), microbatch(32), microbatch(8)],
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -161,6 +63,7 @@ class Workload:
     precision: str
     batch_size: int
     rows: list[Row]
+    lengths: list[int] | None = None  # of a step's completions, if the model does not decide them
 
     @property
     def steps(self) -> int:
@@ -207,7 +110,8 @@ def run_padless(work: Workload, overrides: list[str]) -> Run:
         paths = [f"model.name_or_path='{work.model}'", f"data.path='{rows}'"]
         if work.recipe == "grpo":
             paths.append(f"reward.path='{LENGTH_REWARD}'")
-        return run_recipe(work.recipe, overrides + paths)
+        through = [str(FIXED_LENGTHS), json.dumps(work.lengths)] if work.lengths else []
+        return run_recipe(work.recipe, overrides + paths, through)
 
 
 def trl_settings(work: Workload, candidate: Row) -> Row:
@@ -249,6 +153,7 @@ def run_trl(work: Workload, settings: Row) -> Run:
         "model": work.model,
         "rows": work.rows,
         "warmup_rows": work.warmup_rows,
+        "lengths": work.lengths,
         "settings": settings,
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -264,6 +169,13 @@ def save_random_qwen3(folder: str) -> str:
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def with_real_lengths(work: Workload, data: Path) -> Workload:
+    tokenizer = AutoTokenizer.from_pretrained(work.model)
+    solutions = islice(gsm8k_solutions(data), work.samples_per_step)
+    lengths = [len(tokenizer.encode(row["completion"], add_special_tokens=False)) + 1 for row in solutions]
+    return replace(work, lengths=[min(length, MAX_NEW_TOKENS) for length in lengths])
 
 
 def reply_tokens_per_step(work: Workload) -> float:
@@ -389,6 +301,8 @@ def main() -> None:
             if len(rows) < wanted:
                 raise SystemExit(f"{name} needs {wanted} rows, and the data has {len(rows)}.")
             work = Workload(case.recipe, model, precision, case.batch_size, rows)
+            if random_model and case.recipe == "grpo":
+                work = with_real_lengths(work, arguments.data)
             candidate = case.trl_candidates[arguments.trl_candidate] | {
                 "torch_compile": arguments.trl_compile
             }

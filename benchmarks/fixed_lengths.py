@@ -1,0 +1,50 @@
+"""Makes completions end at given lengths. A model with random weights would never end one.
+
+    python benchmarks/fixed_lengths.py '[12, 40, ...]' recipes/grpo.py OVERRIDES
+
+Sample `i` of every step gets `lengths[i]` tokens, its end-of-turn token included, on both sides.
+"""
+
+import json
+import runpy
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def fix_in_padless(lengths: list[int]) -> None:
+    from padless.rollout.decoder import Row
+    from padless.rollout.generator import Generator
+
+    extend = Generator._extend
+
+    def ending(generator: Generator, row: Row, steps: list[list[float]]) -> None:
+        left = lengths[row.group * generator.cfg.group_size + row.sample] - len(row.ids)
+        if left <= len(steps):
+            steps[left - 1][0] = min(generator.vocabulary.stop_ids)
+        extend(generator, row, steps)
+
+    Generator._extend = ending
+
+
+def fix_in_transformers(model: Any, lengths: list[int], end_id: int) -> None:
+    generate = model.generate
+
+    def ending(input_ids: Tensor, **arguments: Any) -> Any:
+        last_places = torch.tensor(lengths, device=input_ids.device) + input_ids.shape[1] - 1
+
+        def force_end(ids: Tensor, scores: Tensor) -> Tensor:
+            scores[:, end_id] = torch.where(last_places == ids.shape[1], 1e9, -torch.inf)
+            return scores
+
+        return generate(input_ids=input_ids, logits_processor=[force_end], **arguments)
+
+    model.generate = ending
+
+
+if __name__ == "__main__":
+    fix_in_padless(json.loads(sys.argv[1]))
+    sys.argv = sys.argv[2:]
+    runpy.run_path(sys.argv[0], run_name="__main__")

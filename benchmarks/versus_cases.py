@@ -1,0 +1,106 @@
+"""The cases of `versus_trl.py`: their rows, their sizes, and TRL's settings for each."""
+
+import gzip
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness import DEVICE, read_jsonl
+
+Row = dict[str, Any]
+
+ON_GPU = DEVICE == "cuda"
+BATCH_SCALE = 4 if ON_GPU else 1
+
+
+def user_turn(text: str) -> list[Row]:
+    return [{"role": "user", "content": text}]
+
+
+def gsm8k_solutions(data: Path) -> Iterator[Row]:
+    for problem in read_jsonl(data / "gsm8k_train.jsonl"):
+        yield {"prompt": user_turn(problem["question"]), "completion": problem["answer"]}
+
+
+def gsm8k_prompts(data: Path) -> Iterator[Row]:
+    for row in gsm8k_solutions(data):
+        yield {"prompt": row["prompt"]}
+
+
+def gsm8k_fewshot_prompts(data: Path) -> Iterator[Row]:
+    problems = read_jsonl(data / "gsm8k_train.jsonl")
+    worked = "".join(f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n" for shot in problems[-3:])
+    for problem in problems[:-3]:
+        yield {"prompt": user_turn(f"{worked}Question: {problem['question']}\nAnswer:")}
+
+
+def dialogue_turns(dialogue: str) -> list[Row]:
+    _, *parts = re.split(r"\n\n(Human|Assistant):", dialogue)
+    roles = {"Human": "user", "Assistant": "assistant"}
+    return [{"role": roles[name], "content": text.strip()} for name, text in zip(parts[::2], parts[1::2])]
+
+
+def hh_pairs(data: Path) -> Iterator[Row]:
+    with gzip.open(data / "hh_harmless_test.jsonl.gz", "rt", encoding="utf-8") as lines:
+        for pair in map(json.loads, lines):
+            *history, chosen = dialogue_turns(pair["chosen"])
+            *rejected_history, rejected = dialogue_turns(pair["rejected"])
+            if history == rejected_history and chosen["content"] and rejected["content"]:
+                yield {"prompt": history, "chosen": chosen["content"], "rejected": rejected["content"]}
+
+
+def microbatch(size: int, **settings: Any) -> Row:
+    return {"per_device_train_batch_size": size, **settings}
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: str
+    read_rows: Callable[[Path], Iterator[Row]]
+    batch_size: int  # rows, pairs or prompts a step
+    trl_on_cpu: list[Row]  # the fastest settings found, then the runners-up
+    trl_on_gpu: list[Row]  # not tuned
+
+    @property
+    def trl_candidates(self) -> list[Row]:
+        return self.trl_on_gpu if ON_GPU else self.trl_on_cpu
+
+
+# Can prefill a common start once. In bf16 it casts the trained weights too, so compare it in fp32 only.
+CONTINUOUS_BATCHING = {
+    "use_transformers_continuous_batching": True,
+    "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 128},
+}
+CASES = {
+    "sft": Case(
+        "sft",
+        gsm8k_solutions,
+        16 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(2), microbatch(4), microbatch(2, padding_free=True)],
+        trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
+    ),
+    "dpo": Case(
+        "dpo",
+        hh_pairs,
+        8 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(1), microbatch(2)],
+        trl_on_gpu=[microbatch(8), microbatch(16), microbatch(4)],
+    ),
+    "grpo": Case(
+        "grpo",
+        gsm8k_prompts,
+        2 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(4, cache_implementation="static"), microbatch(4), microbatch(8)],
+        trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
+    ),
+    "grpo_fewshot": Case(
+        "grpo",
+        gsm8k_fewshot_prompts,
+        2 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(2), microbatch(2, **CONTINUOUS_BATCHING), microbatch(1), microbatch(4)],
+        trl_on_gpu=[microbatch(16), microbatch(32), microbatch(8)],
+    ),
+}
