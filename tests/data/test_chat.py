@@ -198,6 +198,13 @@ def test_a_model_folder_without_a_tokenizer_is_refused(model_folder, tmp_path):
         ("content ~ '!' * (message.content | length == 3)", {20: "odd"}),
         ("content ~ '!' * (message.content[0] == 'o')", {20: "odd"}),
         ("content ~ '!' * message.content.isalpha()", {20: "odd"}),
+        ("content ~ '!' * (message.content.strip()[-1] == '?')", {20: "odd?"}),
+        ("content ~ '!' * (message.content.split()[1] is defined)", {20: "a b"}),
+        ("content ~ '!' * (message.content is upper)", {20: "ODD"}),
+        ("content ~ '!' * ('odd' == message.content | trim)", {20: "odd"}),
+        ("content }}{% for w in ['odd'] if w in message.content %}!{% endfor %}{{ ''", {20: "an odd one"}),
+        ("content }}{% set c %}{{ message.content }}{% endset %}{{ '!' * (c[0] == 'o')", {20: "odd"}),
+        ("content.rstrip('!')", {20: "odd!"}),
         ("content ~ '!' * ('n' < message.content < 'p')", {20: "odd"}),
         (
             "content }}{% set a = message.content %}{% set b = a %}{{ '!' * (b | wordcount == 3)",
