@@ -3,6 +3,7 @@
     python benchmarks/fixed_lengths.py '[12, 40, ...]' recipes/grpo.py OVERRIDES
 
 Sample `i` of every step gets `lengths[i]` tokens, its end-of-turn token included, on both sides.
+It is for timing in one process: a forced token keeps the log-prob of the one that it replaces.
 """
 
 import json
@@ -22,8 +23,12 @@ def fix_in_padless(lengths: list[int]) -> None:
 
     def ending(generator: Generator, row: Row, steps: list[list[float]]) -> None:
         left = lengths[row.group * generator.cfg.group_size + row.sample] - len(row.ids)
-        if left <= len(steps):
-            steps[left - 1][0] = min(generator.vocabulary.stop_ids)
+        ends = generator.vocabulary.stop_ids
+        for place, step in enumerate(steps, 1):
+            if place == left:
+                step[0] = min(ends)
+            elif step[0] in ends:
+                step[0] = max(ends) + 1
         extend(generator, row, steps)
 
     Generator._extend = ending

@@ -79,7 +79,7 @@ CASES = {
         "sft",
         gsm8k_solutions,
         16 * BATCH_SCALE,
-        trl_on_cpu=[microbatch(2), microbatch(4), microbatch(2, padding_free=True)],
+        trl_on_cpu=[microbatch(2, padding_free=True), microbatch(2), microbatch(4)],
         trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
     ),
     "dpo": Case(
@@ -93,7 +93,7 @@ CASES = {
         "grpo",
         gsm8k_prompts,
         2 * BATCH_SCALE,
-        trl_on_cpu=[microbatch(4, cache_implementation="static"), microbatch(4), microbatch(8)],
+        trl_on_cpu=[microbatch(4), microbatch(4, cache_implementation="static"), microbatch(8)],
         trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
     ),
     "grpo_fewshot": Case(
