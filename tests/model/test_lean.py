@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from padless.config import LoraConfig
 from padless.losses import sft_loss, token_weights
 from padless.model import lean
 from padless.model.blocks import checkpoint_blocks
+from padless.model.lora import add_lora
 from tests import oracle
-from tests.building import assert_matches, awkward_batch, checked, gradients_of, learner
+from tests.building import assert_matches, awkward_batch, checked, gradients_of, learner, learner_of
 from tests.tiny import tiny_model
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
@@ -59,6 +61,15 @@ def test_bf16_microbatches_add_up_near_the_oracle(variant):
     expected = torch.autograd.grad(oracle.sft(model, batch.sequences), list(model.parameters()))
     for actual, wanted in zip(gradients.values(), expected, strict=True):
         assert (actual - wanted).norm() < 0.08 * wanted.norm()
+
+
+@pytest.mark.parametrize("saved", ["self_attn", "input_layernorm", "layers.1", "embed_tokens"])
+def test_modules_that_lora_wraps_after_the_self_check_still_run(saved):
+    model, batch = trained_looking("qwen3"), awkward_batch()
+    policy, _, (layout, _) = checked(model)
+    add_lora(policy.model, LoraConfig(rank=2, target_modules=["up_proj"], modules_to_save=[saved]), seed=0)
+    expected = batch.column(oracle.logprobs(model, member).tolist() for member in batch.sequences)
+    torch.testing.assert_close(learner_of(policy, layout).score(batch), expected, atol=2e-4, rtol=0)
 
 
 def test_a_lean_block_that_differs_is_not_used(monkeypatch):

@@ -65,7 +65,7 @@ class BlockAttention(torch.autograd.Function):
         totals = [torch.empty_like(states, dtype=torch.float32) for states in (query, key, value)]
         # The kernel gives each thread whole key heads, which are few. So every query head gets its own view.
         by_key_head = (key.shape[1], query.shape[1] // key.shape[1])
-        gradient, query, output, logsumexp, of_query = (
+        gradient, query, output, logsumexp, of_query = (  # [key heads, their query heads, width, ...]
             tensor[0].unflatten(0, by_key_head)
             for tensor in (gradient.transpose(1, 2), query, output.transpose(1, 2), logsumexp, totals[0])
         )

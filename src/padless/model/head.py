@@ -83,7 +83,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden, weight, bias, targets = ctx.saved_tensors
         of_hidden = torch.empty_like(hidden)
         in_place = ctx.total is not None and ctx.total.dtype == weight.dtype
-        of_weight = ctx.total if in_place else None
+        of_weight = None
+        if ctx.needs_input_grad[1]:
+            of_weight = ctx.total if in_place else torch.zeros_like(weight)
         of_bias = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
         for chunk in ctx.chunks:
             exponentials, sums, slope = (
@@ -99,8 +101,6 @@ class _ChunkedLogprobs(torch.autograd.Function):
             of_hidden[chunk] = of_logits @ weight
             if of_weight is not None:
                 of_weight.addmm_(of_logits.T, hidden[chunk])
-            elif ctx.needs_input_grad[1]:
-                of_weight = of_logits.T @ hidden[chunk]
             if of_bias is not None:
                 of_bias += of_logits.sum(0)
             del exponentials, of_logits, slope

@@ -24,6 +24,7 @@ def can_be_lean(model: Any) -> bool:
 
 
 def set_lean(model: Any, lean: bool) -> None:
+    """Call it before LoRA, checkpointing or compiling, which copy or wrap what it replaces."""
     layers = blocks(model)
     forwards = {
         block: partial(_block, block, window, block is layers[-1])
@@ -60,7 +61,7 @@ def _attend(
 ) -> Tensor:
     heads = (*states.shape[:2], -1, layer.head_dim)
     query, key, value = (part(states).view(heads) for part in (layer.q_proj, layer.k_proj, layer.v_proj))
-    if "q_norm" in layer._modules:
+    if hasattr(layer, "q_norm"):
         query, key = layer.q_norm(query), layer.k_norm(key)
     cos, sin = angles[0].unsqueeze(2), angles[1][..., None, : layer.head_dim // 2]
     rotate = _Rotation.apply if torch.is_grad_enabled() else _rotated

@@ -111,7 +111,8 @@ def choose_lean(probe: Probe) -> bool:
     policy = probe.policy
     if can_be_lean(policy.model) and not probe.why_not_segments:
         policy.use_lean_blocks(True)
-        policy.use_lean_blocks(not failure(probe.check_layout, Layout("shared_prefix")))
+        if failure(probe.check_layout, Layout("shared_prefix")):
+            policy.use_lean_blocks(False)
     return policy.lean
 
 

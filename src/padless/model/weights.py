@@ -47,7 +47,7 @@ class Replicated(Generic[S]):
         place_buffers(module, ranks.device, dtype)
         for name, parameter in module.named_parameters():
             if name in self.masters:
-                vars(parameter)["master"] = self.masters[name]
+                vars(parameter)["master"] = self.masters[name]  # for `gradient_so_far`
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
             elif parameter.requires_grad:
                 self.masters[name] = parameter

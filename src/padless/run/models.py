@@ -67,9 +67,9 @@ class Models:
     def critic(self, lr: float) -> Learner:
         """The starting model with a value head, and an optimizer of its own."""
         model = load_model(self.cfg.model)
-        self._adapt(model)
         critic = Critic(model, self.cfg.seed)
         critic.use_lean_blocks(self._lean)
+        self._adapt(model)
         self.trained["critic"] = self._learner(critic, lr)
         return self.trained["critic"]
 
