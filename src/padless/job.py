@@ -14,7 +14,7 @@ from padless.layout.plan import Planner
 from padless.model.limits import context_length
 from padless.model.loading import load_config
 
-CPU_TOKENS = 768  # enough to reach the matrix units' rate; more costs memory and wins little
+CPU_TOKENS = 512  # enough to reach the matrix units' rate; more costs memory and wins little
 CPU_ROOM_TO_SHARE = 2048
 GPU_TOKENS = 16384
 

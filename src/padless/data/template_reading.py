@@ -43,15 +43,11 @@ class _Uses:
     """What a template does with messages' text, followed through its variables."""
 
     def __init__(self, tree: nodes.Template) -> None:
-        self.holders = {"content"} | {
-            each.name for macro in tree.find_all(nodes.Macro) for each in macro.args
-        }
+        self.holders = {"content"} | {arg.name for macro in tree.find_all(nodes.Macro) for arg in macro.args}
         self.nodes = list(_reached(tree))
         bindings = [binding for node in self.nodes if (binding := _binding(node))]
-        while (
-            more := {n for names, values in bindings if self.is_text(*values) for n in names} - self.holders
-        ):
-            self.holders |= more
+        while more := [new for new, values in bindings if new - self.holders and self.is_text(*values)]:
+            self.holders.update(*more)
 
     def is_text(self, *roots: nodes.Node) -> bool:
         return bool(self.holders & (_variables(*roots) | _strings(*roots)))

@@ -1,6 +1,6 @@
 """Linear and embedding layers on a CPU, where every pass over a weight-sized tensor is dear."""
 
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ FEW_ROWS = 128
 
 def use_cpu_layers(model: nn.Module) -> None:
     """On another device, the layers go on as they did."""
+    # Bound methods, not partials: `torch.compile` would compile again for each of those.
     for part in model.modules():
         if type(part) is nn.Linear:
-            vars(part)["forward"] = partial(_linear, part)
+            vars(part)["forward"] = MethodType(_linear, part)
         elif type(part) is nn.Embedding and not (part.max_norm or part.scale_grad_by_freq):
-            vars(part)["forward"] = partial(_embedding, part)
+            vars(part)["forward"] = MethodType(_embedding, part)
 
 
 def gradient_so_far(weight: Tensor) -> Tensor | None:

@@ -18,19 +18,19 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, eps: float) -> Tensor:
-        ctx.save_for_backward(states, weight)
-        ctx.eps = eps
-        return F.rms_norm(states, weight.shape, weight, eps)
+        lengths = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = (lengths.square() / len(weight) + eps).rsqrt()  # [..., 1]
+        ctx.save_for_backward(states, weight, scale)
+        return (states * scale).mul_(weight).to(states.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        narrow, (states, weight) = gradient.dtype, (tensor.float() for tensor in ctx.saved_tensors)
+        states, weight, scale = (tensor.float() for tensor in ctx.saved_tensors)
         gradient, width = gradient.float().contiguous(), len(weight)
-        scale = (torch.linalg.vector_norm(states, dim=-1, keepdim=True).square() / width + ctx.eps).rsqrt()
         wanted = [True, ctx.needs_input_grad[1], False]
         of_states, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
             gradient, states, [width], torch.zeros_like(scale), scale, weight, None, wanted
         )
         # LayerNorm centres its input, so its kernel took the mean out of the gradient.
         of_states += (gradient @ weight)[..., None] * scale / width
-        return of_states.to(narrow), of_weight, None
+        return of_states, of_weight, None
