@@ -24,7 +24,11 @@ from padless.model.weights import Weights
 @dataclass(frozen=True)
 class Update:
     metrics: dict[str, float]  # loss, grad_norm, lr, and the loss's own
-    padding: Padding
+    plan: Plan
+
+    @property
+    def padding(self) -> Padding:
+        return Padding.of(self.plan)
 
 
 @dataclass
@@ -85,7 +89,7 @@ class Learner:
         ranks.mid_step = True
         self.optimizer.step(norm)
         metrics = {"loss": total, "grad_norm": norm, "lr": self.optimizer.lr}
-        return Update(metrics | {name: float(mean) for name, mean in sums.items()}, Padding.of(plan))
+        return Update(metrics | {name: float(mean) for name, mean in sums.items()}, plan)
 
     def rehearse(self, longest: int, most_rows: int, paired: bool) -> None:
         """Run a full microbatch that shares no prefix, so that too large a budget fails before step 1."""
