@@ -18,6 +18,7 @@ from padless.model.lean import can_be_lean
 from padless.model.loading import compute_dtype
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
+from padless.model.segment_attention import CPU_FLASH, VARLEN
 from padless.model.weights import Replicated
 from padless.ranks import Ranks
 
@@ -31,7 +32,9 @@ def sliced_learner(model: str, planner: Planner, whole_vocabulary: bool = False)
     config.num_hidden_layers = 1
     policy = Policy(AutoModelForCausalLM.from_config(config).eval(), Head())
     policy.use_lean_blocks(can_be_lean(policy.model))
-    weights = Replicated(policy, ranks(), compute_dtype("auto", ranks().device))
+    dtype, on_gpu = compute_dtype("auto", ranks().device), ranks().device.type == "cuda"
+    policy.attention = VARLEN if on_gpu else CPU_FLASH
+    weights = Replicated(policy, ranks(), dtype)
     return Learner(weights, planner, Layout(planner.layout), Optimizer(weights, OptimizerConfig(), 1.0))
 
 

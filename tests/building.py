@@ -1,21 +1,26 @@
 """Batches, learners and generators around tiny models."""
 
 import copy
+from collections import namedtuple
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 import torch
 
-from padless.batch import Batch, Sequence
-from padless.config import OptimizerConfig
+from padless.batch import Batch, Example, Sequence
+from padless.config import OptimizerConfig, RolloutConfig
 from padless.layout.plan import LAYOUTS, Planner
 from padless.learner import Learner
 from padless.model.blocks import streamed
+from padless.model.choice import Checks, choose_kernels, choose_layout
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
-from padless.model.selfcheck import Probe, choose_head, choose_layout, choose_lean
+from padless.model.selfcheck import Probe
 from padless.model.weights import Replicated
 from padless.ranks import Ranks
+from padless.rollout import Generator
+from padless.rollout.choice import choose_decoder, choose_graphs
 
 PLANS = {
     "one": {"max_tokens": 10_000},
@@ -27,6 +32,7 @@ PLANS = {
 CUTS = [(layout, plan) for layout in LAYOUTS for plan in PLANS]
 
 ranks = cache(Ranks)
+Checked = namedtuple("Checked", "policy probe checks layout why_not_faster")
 
 
 def sequence(prompt, response, loss_mask=None):
@@ -56,14 +62,13 @@ def awkward_batch(masks=False, paired=False):
     return Batch.of([sequences[i : i + size] for i in range(0, len(sequences), size)], paired)
 
 
-def checked(model, layout="auto", temperature=1.0):
-    """A policy on a copy of the model, its probe, and the layout that the self-check gives."""
-    policy = Policy(copy.deepcopy(model), None, temperature)
+def checked(model, layout="auto", temperature=1.0, dtype=torch.float32):
+    """A policy on a copy of the model, as the start-up checks leave it."""
+    policy, checks = Policy(copy.deepcopy(model), None, temperature), Checks(ranks())
     with streamed(policy, ranks().device):
         probe = Probe(policy, ranks().device, longest=2048)
-        policy.head = choose_head(probe)
-        choose_lean(probe)
-        return policy, probe, choose_layout(probe, layout, pad_id=0)
+        choose_kernels(probe, checks, dtype)
+        return Checked(policy, probe, checks, *choose_layout(probe, checks, layout, pad_id=0))
 
 
 def learner_of(module, layout, plan="one", lr=0.0, dtype=torch.float32):
@@ -72,9 +77,36 @@ def learner_of(module, layout, plan="one", lr=0.0, dtype=torch.float32):
     return Learner(weights, Planner(layout.name, **PLANS[plan]), layout, optimizer)
 
 
-def learner(model, layout="auto", plan="one", temperature=1.0, **options):
-    policy, _, (chosen, _) = checked(model, layout, temperature)
-    return learner_of(policy, chosen, plan, **options)
+def learner(model, layout="auto", plan="one", temperature=1.0, dtype=torch.float32, **options):
+    start = checked(model, layout, temperature, dtype)
+    return learner_of(start.policy, start.layout, plan, dtype=dtype, **options)
+
+
+@dataclass
+class Letters:
+    stop_ids: frozenset = frozenset(range(25))  # so that rows end at all sorts of lengths
+
+    def decode(self, ids):
+        return "".join(chr(ord("a") + token % 5) for token in ids)
+
+
+def generator_and_checks(model, vocabulary=None, dtype=torch.float32, **settings):
+    policy, probe, checks, layout, _ = checked(model, dtype=dtype)
+    with streamed(policy, ranks().device):
+        decoder = choose_decoder(probe, checks, layout, dtype)
+    weights = Replicated(policy, ranks(), dtype)
+    cfg = RolloutConfig(**{"group_size": 4, "max_new_tokens": 20, "temperature": 0.8} | settings)
+    return Generator(
+        weights, choose_graphs(decoder, probe, checks, weights), vocabulary or Letters(), cfg
+    ), checks
+
+
+def generator(*arguments, **settings):
+    return generator_and_checks(*arguments, **settings)[0]
+
+
+def examples_of(prompts):
+    return [Example(index, (sequence(prompt, []),)) for index, prompt in enumerate(prompts)]
 
 
 def gradients_of(learner, batch, loss, **columns):

@@ -9,12 +9,14 @@ PACKAGE = Path(padless.__file__).parent
 # A part may import from the rows above its own.
 LAYERS = [
     {"errors", "terminal", "batch"},
+    {"machine"},
     {"config", "paths", "ranks"},
     {"layout", "losses", "data", "rewards", "launcher"},
     {"model"},
     {"learner", "rollout", "job"},
     {"report"},
     {"run"},
+    {"selftest"},
     {"cli"},
     {"__init__", "__main__"},
 ]
@@ -44,3 +46,7 @@ def test_no_part_imports_from_its_own_layer_or_a_later_one():
 def test_the_plan_needs_no_torch():
     for name in ("plan", "balance", "prefixes", "padding"):
         assert not [each for each in imports(PACKAGE / "layout" / f"{name}.py") if each.startswith("torch")]
+
+
+def test_the_oracle_shares_no_code_with_what_it_judges():
+    assert not [each for each in imports(PACKAGE / "selftest" / "oracle.py") if each.startswith("padless")]

@@ -15,7 +15,9 @@ from padless.losses import Loss, dpo_loss, pair_weights, policy_loss, sft_loss, 
 from padless.model.blocks import checkpoint_blocks
 from padless.model.head import Head
 from padless.model.scorers import Critic, Policy
-from tests import oracle
+from padless.model.segment_attention import CPU_FLASH
+from padless.run.trial import fullest_microbatches
+from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, gradients_of, learner, learner_of, sequence
 from tests.tiny import ARCHITECTURES, tiny_model
 
@@ -28,6 +30,7 @@ def llama(model, layout, plan, temperature=1.0):
     """Without the self-check, which would take most of these tests' time."""
     policy = Policy(copy.deepcopy(model), Head(), temperature)
     policy.use_lean_blocks(True)
+    policy.attention = CPU_FLASH
     return learner_of(policy, Layout(layout), plan)
 
 
@@ -116,6 +119,7 @@ def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
 def test_value_loss_equals_the_oracle(layout, plan):
     model, batch, critic = stock("qwen3"), awkward_batch(), Critic(tiny_model("qwen3"), seed=0)
     critic.use_lean_blocks(True)
+    critic.attention = CPU_FLASH
     head = {
         name: getattr(critic, name).detach().clone().requires_grad_()
         for name in ("value_weight", "value_bias")
@@ -244,11 +248,13 @@ def test_a_column_of_the_wrong_rank_is_named():
 
 
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
-def test_the_rehearsal_is_as_large_as_any_microbatch_and_leaves_no_trace(layout, plan):
+def test_the_trial_is_as_large_as_any_microbatch_and_leaves_no_trace(layout, plan):
     batch, policy, fed = awkward_batch(), learner(stock(), layout, plan), []
     policy.weights.module.register_forward_pre_hook(lambda _, args: fed.append(args[0].input_ids.numel()))
-    policy.rehearse(batch.longest, len(batch), paired=False)
+    full = next(fullest_microbatches(policy.planner, batch.longest, len(batch), unit=1))
+    with policy.weights.for_trial(ballast=0) as model:
+        model(policy.layout(full)).sum().backward()
     result = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
-    assert fed[0] >= max(fed[2:])
-    assert sum(fed[2:]) == result[0].padding.computed
+    assert fed[0] >= max(fed[1:])
+    assert sum(fed[1:]) == result[0].padding.computed
     assert_matches(*result, oracle.sft(stock(), batch.sequences), dict(stock().named_parameters()))

@@ -1,8 +1,10 @@
 """The `padless` command."""
 
 import argparse
+import os
 import runpy
 import sys
+import time
 from pathlib import Path
 
 from padless.errors import UserError
@@ -16,6 +18,7 @@ examples:
   padless sft data=file data.path=rows.jsonl dry_run=true
   padless sft -m sampler=sequential,bucketed padding=global,auto
   padless launch --nproc 2 dpo lora=default
+  padless selftest
   padless grpo --help      (every key, with its value)
 
 groups, chosen as group=option:
@@ -58,6 +61,11 @@ def _parser(recipes: list[str]) -> argparse.ArgumentParser:
     report.add_argument("folders", type=Path, nargs="+")
     report.add_argument("--out", type=Path, help="default: report.html, in the folder if there is just one")
 
+    selftest = commands.add_parser("selftest", help="hold this machine's device to the oracle, and time it")
+    selftest.add_argument("--out", type=Path, help="the report; default: selftest_<time>.json")
+    selftest.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    selftest.add_argument("--only", nargs="+", help="some of: kernels layouts recipes speed sharding")
+
     dashboard = commands.add_parser("dashboard", help="create the W&B workspace")
     dashboard.add_argument("--entity")
     dashboard.add_argument("--project", default="padless")
@@ -80,6 +88,13 @@ def _run(arguments: argparse.Namespace) -> None:
 
             place = arguments.folders[0] if len(arguments.folders) == 1 else Path()
             report(arguments.folders, arguments.out or place / "report.html")
+        case "selftest":
+            os.environ["HF_HUB_OFFLINE"] = "1"
+            from padless.selftest.command import selftest
+
+            out = arguments.out or Path(time.strftime("selftest_%Y-%m-%d_%H-%M-%S.json"))
+            if not selftest(arguments.only, arguments.precision, out):
+                sys.exit(1)
         case "dashboard":
             from padless.report.dashboard import create_dashboard
 

@@ -11,12 +11,12 @@ from padless.config import RunConfig
 from padless.data import Chat, Data, Sampler, load_chat, load_data, make_sampler
 from padless.errors import UserError
 from padless.layout.plan import Planner
+from padless.model.footprint import Footprint
 from padless.model.limits import context_length
 from padless.model.loading import load_config
 
 CPU_TOKENS = 512  # enough to reach the matrix units' rate; more costs memory and wins little
-CPU_ROOM_TO_SHARE = 2048
-GPU_TOKENS = 16384
+CPU_ROOM_TO_SHARE = 2048  # bounds the memory that the default budget adds to one sequence's
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,23 @@ class Job:
         return train.epochs * len(self.sampler) if train.max_steps is None else train.max_steps
 
     @property
+    def generates(self) -> bool:
+        return self.kind == "prompts" or self.cfg.eval_only
+
+    @property
     def max_length(self) -> int:
         return max_length(self.cfg, self.model_config)
 
-    def planner(self, layout: str, ranks: int, device: torch.device) -> Planner:
+    def footprint(self, dtype: torch.dtype, ranks: int) -> Footprint:
+        return Footprint.of(self.cfg, self.model_config, dtype, ranks, self.generates)
+
+    def planner(self, layout: str, ranks: int, gpu_budget: int | None) -> Planner:
+        """`gpu_budget` is the default token budget of the run's GPUs, if it has any."""
         microbatch, text = self.cfg.microbatch, self.model_config.get_text_config()
-        max_tokens = None if microbatch.size else microbatch.max_tokens or self._default_budget(device)
-        return Planner(layout, max_tokens, microbatch.size, microbatch.sort, ranks, text.hidden_size)
+        max_tokens = None if microbatch.size else microbatch.max_tokens or gpu_budget or self._cpu_budget()
+        return Planner(
+            layout, max_tokens, microbatch.size, microbatch.sort, ranks, text.hidden_size, bool(gpu_budget)
+        )
 
     def updates(self, batch: Batch, step: int) -> list[list[int]]:
         """The rows of each of a step's updates, from the seed and the step alone. Examples stay whole."""
@@ -72,21 +82,11 @@ class Job:
             for part in np.array_split(rng.permutation(examples), parts)
         ]
 
-    def _default_budget(self, device: torch.device) -> int:
-        if device.type != "cuda":
-            # A budget that one sequence fills would leave a long common start nothing to be shared with.
-            typical = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
-            typical += self.cfg.rollout.max_new_tokens if self.kind == "prompts" else 0
-            return max(CPU_TOKENS, typical + min(2 * typical, CPU_ROOM_TO_SHARE))
-        text = self.model_config.get_text_config()
-        # A block keeps about 64 bytes a hidden unit for backward in bf16, or just its input if checkpointed.
-        kept = (
-            2 * text.num_hidden_layers + 64
-            if self.cfg.train.gradient_checkpointing
-            else 64 * text.num_hidden_layers
-        )
-        fitting = torch.cuda.get_device_properties(device).total_memory / 3 / (kept * text.hidden_size)
-        return min(GPU_TOKENS, max(512, int(fitting) // 512 * 512))
+    def _cpu_budget(self) -> int:
+        # A budget that one sequence fills would leave a long common start nothing to be shared with.
+        typical = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
+        typical += self.cfg.rollout.max_new_tokens if self.kind == "prompts" else 0
+        return max(CPU_TOKENS, typical + min(2 * typical, CPU_ROOM_TO_SHARE))
 
 
 def max_length(cfg: RunConfig, model_config: Any) -> int:

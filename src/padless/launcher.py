@@ -59,7 +59,10 @@ def launch(arguments: argparse.Namespace) -> None:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    gpus = torch.cuda.device_count()
+    from padless.machine import require_unix, wants_gpu
+
+    require_unix()
+    gpus = torch.cuda.device_count() if wants_gpu() else 0
     nproc = max(gpus, 1) if arguments.nproc is None else arguments.nproc
     if 0 < gpus < nproc:
         raise UserError(f"--nproc {nproc} is more than the {gpus} visible GPUs.")

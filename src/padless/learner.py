@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from padless.batch import Batch, Sequence
+from padless.batch import Batch
 from padless.errors import UserError
 from padless.layout.inputs import check_column, restore
 from padless.layout.padding import Padding
@@ -91,20 +90,6 @@ class Learner:
         metrics = {"loss": total, "grad_norm": norm, "lr": self.optimizer.lr}
         return Update(metrics | {name: float(mean) for name, mean in sums.items()}, plan)
 
-    def rehearse(self, longest: int, most_rows: int, paired: bool) -> None:
-        """Run a full microbatch that shares no prefix, so that too large a budget fails before step 1."""
-        assert self.optimizer, "this model is frozen"
-        unit = 2 if paired else 1
-        budget = self.planner.max_tokens or (self.planner.size or 1) * unit * longest
-        positions = min(max(budget, unit * longest), most_rows * longest)
-        rows = math.ceil(positions / longest)
-        width = math.ceil(positions / rows)
-        # Each row starts with another token, so that none shares a prefix with its neighbour.
-        batch = Batch.of([Sequence(np.full(width, row % 100, np.int32), 1)] for row in range(rows))
-        for _ in range(2):  # the second pass has the gradients in memory as well
-            self.weights.module(self.layout(batch).to(self.weights.ranks.device)).sum().backward()
-        self.optimizer.zero_grad()
-
     def _plan(self, batch: Batch, skip: Tensor | None) -> Plan:
         if skip is None:
             return self.planner.plan(batch)
@@ -119,8 +104,8 @@ class Learner:
             for rows in plan.microbatches[ranks.rank]:
                 ranks.stop_if_asked()
                 if rows:
-                    microbatch = batch.select(rows)
-                    yield rows, restore(model(self.layout(microbatch).to(ranks.device)), microbatch)
+                    microbatch, layout = batch.select(rows), replace(self.layout, name=plan.layout_of(rows))
+                    yield rows, restore(model(layout(microbatch).to(ranks.device)), microbatch)
                 else:
                     yield rows, model(self.layout.dummy().to(ranks.device))
         finally:

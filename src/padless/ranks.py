@@ -10,6 +10,7 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from torch import Tensor
 
 from padless.errors import UserError
+from padless.machine import prepare_gpu, wants_gpu
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ class Ranks:
         for name in list(os.environ):
             if name.startswith(("FSDP_", "ACCELERATE_USE_FSDP")):
                 del os.environ[name]
-        gpu = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true"
+        gpu = wants_gpu()
         launched = int(os.environ.get("WORLD_SIZE", 1))
         if launched > 1 and "RANK" not in os.environ:
             raise UserError(f"WORLD_SIZE is {launched} but RANK is not set. Start the run with ./launch.sh.")
@@ -40,6 +41,8 @@ class Ranks:
         self.size: int = self.accelerator.num_processes
         if self.size != launched:
             raise UserError(f"{launched} processes were launched, but {self.size} joined. Use ./launch.sh.")
+        if self.device.type == "cuda":
+            prepare_gpu(self.device)
         self.signal = 0  # the signal that asked this process to stop
         self.mid_step = False  # the weights have moved, and the step has not ended
         self.left = False
@@ -75,7 +78,8 @@ class Ranks:
     def leave(self) -> None:
         """Together, or the launcher would end the ranks that are still printing."""
         if dist.is_initialized():
-            self.barrier()
+            # Not `self.barrier`: a gloo thread that frees a tensor while Python exits aborts the process.
+            dist.barrier(dist.new_group(backend="gloo"))
             self.left = True
             dist.destroy_process_group()
 

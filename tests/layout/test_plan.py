@@ -11,11 +11,14 @@ from tests.building import sequence
 from tests.layout.strategies import batches
 
 planners = st.builds(
-    lambda layout, limit, sort, ranks: Planner(layout, **limit, sort=sort, ranks=ranks),
+    lambda layout, limit, sort, ranks, gpu: Planner(
+        layout, **limit, sort=sort, ranks=ranks, sharing_costs=gpu
+    ),
     st.sampled_from(LAYOUTS),
     st.one_of(*(st.fixed_dictionaries({k: st.integers(1, n)}) for k, n in (("max_tokens", 80), ("size", 5)))),
     st.booleans(),
     st.integers(1, 4),
+    st.booleans(),
 )
 
 
@@ -32,7 +35,7 @@ def test_a_plan_runs_each_row_once_within_its_limits(batch, planner, random):
     assert len({len(share) for share in plan.microbatches}) == 1
     fed = pads = 0
     for rows in filter(None, microbatches):
-        inputs = Layout(planner.layout)(batch.select(rows))
+        inputs = Layout(plan.layout_of(rows))(batch.select(rows))
         assert inputs.input_ids.numel() == plan.positions(rows)
         fed += inputs.input_ids.numel()
         pads += 0 if inputs.attention_mask is None else int((inputs.attention_mask == 0).sum())
@@ -90,6 +93,25 @@ def test_a_group_stays_together_if_it_fits_and_a_common_start_is_computed_once()
     assert Padding.of(Planner("shared_prefix", 1000).plan(batch)).computed == 50 + 3 * (10 + 4 * 5)
     tight = Planner("shared_prefix", 100).plan(batch)
     assert [{batch.groups[row] for row in rows} for rows in tight.microbatches[0]] == [{0}, {1}, {2}]
+
+
+@pytest.mark.parametrize(
+    ("common", "own", "shares"),
+    [(5, 200, False), (20, 200, False), (60, 200, True), (3000, 300, True), (3000, 13000, False)],
+)
+def test_on_a_gpu_a_start_is_shared_only_where_that_repays_the_copies(common, own, shares):
+    batch = Batch.of([sequence([0] * common, [row + 1] * own)] for row in range(8))
+    on_cpu, on_gpu = (Planner("shared_prefix", 10**6, sharing_costs=gpu).plan(batch) for gpu in (False, True))
+    assert Padding.of(on_cpu).computed == common + 8 * own
+    assert Padding.of(on_gpu).computed == (1 if shares else 8) * common + 8 * own
+
+
+def test_on_a_gpu_each_microbatch_decides_for_itself():
+    header = [0] * 5
+    groups = [[sequence([*header, *[1] * 95], [row] * 25) for row in range(4)]]
+    groups += [[sequence(header, [2 + row] * 95)] for row in range(4)]
+    plan = Planner("shared_prefix", 200, sharing_costs=True).plan(Batch.of(groups))
+    assert [plan.layout_of(rows) for rows in plan.microbatches[0]] == ["shared_prefix", "packed", "packed"]
 
 
 @pytest.mark.parametrize(("ranks", "group_size"), [(8, 1), (64, 1), (8, 8), (64, 8)])

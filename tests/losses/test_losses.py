@@ -11,7 +11,7 @@ from padless.losses import (
     token_weights,
     whiten,
 )
-from tests import oracle
+from padless.selftest import oracle
 
 MASK = torch.tensor([[False, False, True], [True, True, True]])
 

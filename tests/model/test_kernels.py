@@ -13,7 +13,7 @@ from padless.losses import sft_loss, token_weights
 from padless.model import head, segment_attention
 from padless.model.attention import Options, Unsupported, attention
 from padless.model.head import Head
-from padless.model.segment_attention import SegmentAttention
+from padless.model.segment_attention import CPU_FLASH, SegmentAttention
 from tests.building import awkward_batch, learner, ranks, sequence
 from tests.tiny import tiny_model
 
@@ -62,26 +62,12 @@ def test_each_kernel_equals_attention_over_each_whole_sequence(kernel, options, 
     parts = [written_out(query[:, s.own], key[:, s.path], value[:, s.path], options) for s in segments]
     expected = torch.cat(parts, dim=1).transpose(0, 1)[None]
 
-    actual = getattr(SegmentAttention(segments, torch.device("cpu")), kernel)(*states, options)
+    actual = getattr(SegmentAttention(segments, torch.device("cpu"), CPU_FLASH), kernel)(*states, options)
     pull = torch.randn_like(expected)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
         torch.autograd.grad(actual, states, pull), torch.autograd.grad(expected, states, pull)
     )
-
-
-@pytest.mark.filterwarnings("ignore:Attending one segment")
-def test_the_variable_length_self_check_tells_a_right_kernel_from_a_wrong_one(monkeypatch):
-    def blind_to_ancestors(query, key, value, cu_q, cu_k, max_q, max_k, **options):
-        return documented_varlen(
-            query, key[: len(query)], value[: len(query)], cu_q, cu_q, max_q, max_q, **options
-        )
-
-    verdicts = []
-    for kernel in (segment_attention.varlen.varlen_attn, documented_varlen, blind_to_ancestors):
-        monkeypatch.setattr(segment_attention.varlen, "varlen_attn", kernel)
-        verdicts.append(segment_attention.varlen_works.__wrapped__(torch.device("cpu"), torch.float32, 8))
-    assert verdicts == [False, True, False]  # torch's own has no CPU kernel
 
 
 @pytest.mark.parametrize(

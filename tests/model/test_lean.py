@@ -10,7 +10,7 @@ from padless.losses import sft_loss, token_weights
 from padless.model import lean
 from padless.model.blocks import checkpoint_blocks, compile_blocks
 from padless.model.lora import add_lora
-from tests import oracle
+from padless.selftest import oracle
 from tests.building import assert_matches, awkward_batch, checked, gradients_of, learner, learner_of
 from tests.tiny import tiny_model
 
@@ -68,7 +68,7 @@ def test_bf16_microbatches_add_up_near_the_oracle(variant):
 @pytest.mark.parametrize("saved", ["self_attn", "input_layernorm", "layers.1", "embed_tokens"])
 def test_modules_that_lora_wraps_after_the_self_check_still_run(saved):
     model, batch = trained_looking("qwen3"), awkward_batch()
-    policy, _, (layout, _) = checked(model)
+    policy, _, _, layout, _ = checked(model)
     add_lora(policy.model, LoraConfig(rank=2, target_modules=["up_proj"], modules_to_save=[saved]), seed=0)
     expected = batch.column(oracle.logprobs(model, member).tolist() for member in batch.sequences)
     torch.testing.assert_close(learner_of(policy, layout).score(batch), expected, atol=2e-4, rtol=0)
@@ -100,7 +100,7 @@ def test_a_lean_block_that_differs_is_not_used(monkeypatch):
 
 
 def test_the_last_block_computes_only_positions_that_predict():
-    policy, _, (layout, _) = checked(tiny_model())
+    policy, _, _, layout, _ = checked(tiny_model())
     inputs, widths = layout(awkward_batch()), []
     for block in policy.model.model.layers:
         block.mlp.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))

@@ -5,7 +5,7 @@ from padless.batch import Batch
 from padless.errors import UserError
 from padless.model import selfcheck
 from padless.model.limits import context_length
-from tests import oracle
+from padless.selftest import oracle
 from tests.building import awkward_batch, checked, learner, sequence
 from tests.tiny import tiny_model
 
@@ -43,14 +43,21 @@ def test_auto_is_right_and_says_why(name, changes, layout, reason):
             learner(model, "packed")
 
 
+@pytest.mark.parametrize(("name", "changes"), [row[:2] for row in MODELS], ids=[row[0] for row in MODELS])
+def test_what_the_fp32_probe_allows_also_runs_in_bf16(name, changes):
+    model, batch = tiny_model(name, **changes), awkward_batch()
+    expected = batch.column(oracle.logprobs(model, member).tolist() for member in batch.sequences)
+    assert (learner(model, dtype=torch.bfloat16).score(batch) - expected).norm() < 0.05 * expected.norm()
+
+
 def test_a_faint_leak_is_found_without_the_configs_help(monkeypatch):
     monkeypatch.setattr(selfcheck, "why_not_packable", lambda _: None)
-    _, _, (layout, reason) = checked(tiny_model("convolutional", initializer_range=1e-3))
+    *_, layout, reason = checked(tiny_model("convolutional", initializer_range=1e-3))
     assert (layout.name, reason) == ("per_microbatch", "it carries state from one sequence into the next")
 
 
 def test_a_window_that_only_the_mask_knows_is_refused():
-    _, _, (layout, reason) = checked(tiny_model("llama", sliding_window=100))
+    *_, layout, reason = checked(tiny_model("llama", sliding_window=100))
     assert layout.name == "per_microbatch"
     assert "windows" in reason
 

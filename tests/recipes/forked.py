@@ -6,9 +6,12 @@ Importing them takes several times as long as a tiny run. Padless itself is impo
 import multiprocessing
 import os
 import runpy
+import socket
 import sys
 import tempfile
 from pathlib import Path
+
+from torch.distributed import TCPStore
 
 LIBRARIES = ["torch.distributed.checkpoint", "transformers.models.llama.modeling_llama", "peft", "hydra"]
 context = multiprocessing.get_context("forkserver")
@@ -28,12 +31,14 @@ def main(arguments, cwd, environment, outputs):
 class Forked:
     """The part of `subprocess.Popen` that the tests use."""
 
-    def __init__(self, command, cwd):
+    def __init__(self, command, cwd, **variables):
         self.args, self.folder = command, tempfile.TemporaryDirectory()
         self.outputs = [Path(self.folder.name, name) for name in ("stdout", "stderr")]
         for path in self.outputs:
             path.touch()
-        self.process = context.Process(target=main, args=(command[1:], cwd, dict(os.environ), self.outputs))
+        self.process = context.Process(
+            target=main, args=(command[1:], cwd, os.environ | variables, self.outputs)
+        )
         self.process.start()
         self.kill = self.process.kill
 
@@ -52,3 +57,31 @@ class Forked:
         assert self.returncode is not None, "the run did not end"
         with self.folder:
             return [path.read_text() for path in self.outputs]
+
+
+class ForkedRanks:
+    """Ranks with the environment that torchrun gives them, for tests that are not about the launcher."""
+
+    def __init__(self, command, cwd, count):
+        listener = socket.create_server(("127.0.0.1", 0))
+        host, port = listener.getsockname()
+        self.store = TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+        common = {"MASTER_ADDR": host, "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+        common |= {
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+        }
+        self.args = command
+        self.ranks = [Forked(command, cwd, RANK=str(n), LOCAL_RANK=str(n), **common) for n in range(count)]
+
+    @property
+    def returncode(self):
+        return max((rank.returncode for rank in self.ranks), key=abs)
+
+    def kill(self):
+        for rank in self.ranks:
+            rank.kill()
+
+    def communicate(self, timeout=None):
+        return ["".join(texts) for texts in zip(*(rank.communicate(timeout) for rank in self.ranks))]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -11,9 +12,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.recipes.forked import Forked
+from tests.recipes.forked import Forked, ForkedRanks
 
 ROOT = Path(__file__).parents[2]
+PRETEND_GPU = ROOT / "tests/pretend_gpu/__main__.py"
 RECIPES = ("sft", "dpo", "grpo", "ppo")
 WORDS = "Which city does this note mention? Answer with one word."
 ROWS = [
@@ -67,9 +69,11 @@ class Lab:
         rl = ["reward=file", f"reward.path={self.reward}", "rollout.group_size=3"]
         return common + (rl if recipe in ("grpo", "ppo") else [])
 
-    def command(self, recipe, folder, *overrides, launch=None, script=None):
+    def command(self, recipe, folder, *overrides, launch=None, script=None, gpu=None):
+        """`gpu` holds the flags of a pretend one."""
         script = script or ROOT / "recipes" / f"{recipe}.py"
-        start = [ROOT / "launch.sh", *launch.split(), script] if launch else [sys.executable, script]
+        start = [ROOT / "launch.sh", *launch.split()] if launch else [sys.executable]
+        start += [script] if gpu is None else [PRETEND_GPU, *gpu.split(), script]
         sweep = ["-m"] if "-m" in overrides else []
         place = f"hydra.{'sweep' if sweep else 'run'}.dir={folder}"
         given = {
@@ -77,8 +81,10 @@ class Lab:
         }
         return [*map(str, start), *sweep, *given.values(), place]
 
-    def start(self, recipe, folder, *overrides, **how):
+    def start(self, recipe, folder, *overrides, ranks=None, **how):
         command = self.command(recipe, folder, *overrides, **how)
+        if ranks:
+            return ForkedRanks(command, folder.parent, ranks)
         return start(command, folder.parent) if how.get("launch") else Forked(command, folder.parent)
 
     def run(self, recipe, folder, *overrides, fails=False, **how):
@@ -115,6 +121,12 @@ def write_rows(path, rows):
 
 def lines(folder, name="metrics.jsonl"):
     return [json.loads(line) for line in (folder / name).read_text().splitlines()]
+
+
+def card_counts(result):
+    """What each rank's pretend GPU was asked."""
+    cards = map(json.loads, re.findall(r'{"rank": .*?}', result.stdout))
+    return sorted(cards, key=lambda card: card["rank"])
 
 
 def logged_steps(folder):

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from padless.layout.plan import LAYOUTS
-from tests import oracle
+from padless.selftest import oracle
 from tests.building import sequence
 from tests.recipes.lab import ROWS, assert_same_run, figures, lines
 

@@ -104,5 +104,5 @@ def test_a_model_that_cannot_be_packed_trains_and_says_why(lab, tmp_path):
     model = f"model.name_or_path={save_tiny(tmp_path / 'model', 'convolutional')}"
     shown = lab.run("ppo", tmp_path / "auto", model).stdout
     assert "per_microbatch (auto; nothing faster, as its conv layers" in shown
-    assert "plain decoder" in shown
+    assert "plain decoder" in shown and "fast decoder: its conv layers" in shown
     assert lines(tmp_path / "auto")[1]["rollout/logprob_gap"] < 1e-4

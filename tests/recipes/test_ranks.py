@@ -28,14 +28,24 @@ INSPECTION = """
     run.journal.display.say(f"inspected in {run.models.dtype}")
 
 if __name__"""
+# The group outlives its destruction, as it does under FSDP, and no other thread gets Python's lock by asking.
+LEAVING = """
+import gc, sys, torch
+from padless.ranks import Ranks
+
+ranks, group = Ranks(), torch.distributed.group.WORLD
+gc.freeze()
+sys.setswitchinterval(100)
+ranks.leave()
+"""
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_two_and_three_ranks_follow_one(recipe, lab, tmp_path):
     sweep = ["-m", "lora=none,default"]
     lab.run(recipe, tmp_path / "1", *sweep)
-    two = lab.run(recipe, tmp_path / "2", *sweep, "distributed=fsdp,ddp", launch="--nproc 2")
-    three = lab.run(recipe, tmp_path / "3", "train.gradient_checkpointing=true", launch="--nproc 3")
+    two = lab.run(recipe, tmp_path / "2", *sweep, "distributed=fsdp,ddp", ranks=2)
+    three = lab.run(recipe, tmp_path / "3", "train.gradient_checkpointing=true", ranks=3)
     assert two.stdout.count("x 2, sharded by FSDP2") == two.stdout.count("x 2, replicated") == 2
     assert "x 3, sharded by FSDP2" in three.stdout
     assert two.stderr == three.stderr == ""
@@ -53,7 +63,7 @@ def test_accelerates_fsdp2_shards_all_three_models_in_each_precision_and_with_of
     script = tmp_path / "inspected.py"
     script.write_text((ROOT / "recipes" / "ppo.py").read_text().replace("\n\nif __name__", INSPECTION))
     sweep = ["-m", "train.precision=fp32,bf16", "distributed.cpu_offload=false,true", "train.max_steps=2"]
-    shown = lab.run("ppo", tmp_path / "sweep", *sweep, script=script, launch="--nproc 2").stdout
+    shown = lab.run("ppo", tmp_path / "sweep", *sweep, script=script, ranks=2).stdout
     assert shown.count("inspected in torch.float32") == shown.count("inspected in torch.bfloat16") == 2
     assert_same_run(tmp_path / "sweep" / "1", tmp_path / "sweep" / "0")
 
@@ -122,3 +132,8 @@ def test_a_config_error_is_shown_once(lab, tmp_path):
 def test_processes_that_did_not_join_are_an_error(lab, tmp_path):
     process = start(lab.command("sft", tmp_path / "run"), tmp_path, env={"WORLD_SIZE": "2"})
     assert "launch.sh" in finish(process, fails=True).stderr
+
+
+def test_ranks_leave_no_tensor_for_a_gloo_thread_to_free_while_python_exits(tmp_path):
+    (script := tmp_path / "leaving.py").write_text(LEAVING)
+    assert finish(start([ROOT / "launch.sh", "--nproc", "2", script], tmp_path)).stderr == ""

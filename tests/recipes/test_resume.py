@@ -98,7 +98,7 @@ def test_a_signal_in_a_long_step_saves_the_last_whole_one(number, launch, lab, t
 def test_a_resume_may_change_the_ranks_layout_and_length_but_not_the_meaning(lab, tmp_path):
     run, settings = tmp_path / "run", ["scheduler=constant", "eval.every=2", "train.max_steps=7"]
     lab.run("dpo", tmp_path / "unbroken", *settings)
-    lab.run("dpo", run, *settings, "train.max_steps=4", launch="--nproc 2")
+    lab.run("dpo", run, *settings, "train.max_steps=4", ranks=2)
     before, resume = (run / "metrics.jsonl").read_text(), [*settings, f"checkpoint.resume={run}"]
 
     assert "already holds a run" in lab.run("dpo", run, *settings, fails=True).stderr

@@ -1,42 +1,20 @@
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
-from padless.batch import Example
-from padless.config import RolloutConfig
-from padless.model.blocks import streamed
-from padless.model.weights import Replicated
-from padless.rollout import Generator, Rollout, resample
-from padless.rollout.choice import DecoderChoice, choose_decoder
-from padless.rollout.fast import FastDecoder, layer_shapes
-from padless.rollout.plain import PlainDecoder
+from padless.rollout import Rollout, resample
+from padless.rollout.choice import PLAIN_DECODERS, DecoderChoice
 from padless.rollout.sampling import draw, row_key
-from tests import oracle
-from tests.building import checked, ranks, sequence
+from padless.selftest import oracle
+from tests.building import Letters, examples_of, generator
 from tests.tiny import ARCHITECTURES, tiny_model
 
 START = list(range(30, 38))
 PROMPTS = [[*START, 5, 6, 7], [9], [*START, 8], [3, 4, 3, 4], [*START, 5, 6, 7]]
-EXAMPLES = [Example(index, (sequence(prompt, []),)) for index, prompt in enumerate(PROMPTS)]
-
-
-@dataclass
-class Letters:
-    stop_ids: frozenset = frozenset(range(25))  # so that rows end at all sorts of lengths
-
-    def decode(self, ids):
-        return "".join(chr(ord("a") + token % 5) for token in ids)
-
-
-def generator(model, vocabulary=None, **settings):
-    policy, probe, (layout, _) = checked(model)
-    with streamed(policy, ranks().device):
-        decoder = choose_decoder(probe, layout)
-    cfg = RolloutConfig(**{"group_size": 4, "max_new_tokens": 20, "temperature": 0.8} | settings)
-    return Generator(Replicated(policy, ranks(), torch.float32), decoder, vocabulary or Letters(), cfg)
+EXAMPLES = examples_of(PROMPTS)
 
 
 def ids_of(rollout):
@@ -62,17 +40,14 @@ def test_tokens_depend_on_the_key_and_never_on_batching():
 
     assert ids_of(source.generate(EXAMPLES[::-1], (0,))) == expected[::-1]
     assert ids_of(source.generate(EXAMPLES[2:3], (0,), samples=2)) == [expected[2][:2]]
-    shapes = layer_shapes(source.weights.module, ranks().device)
+    fast = source.decoder.make
     decoders = [
         *(
-            lambda policy, work, limit, _, b=budget, s=static: FastDecoder(policy, shapes, work, limit, b, s)
+            lambda policy, work, limit, _, b=budget, r=record: fast(policy, work, limit, b, record=r)
             for budget in (1, 40_000, 90_000, 1e9)
-            for static in (False, True)
+            for record in (None, lambda step, _: step)  # the padded shapes of a graph, without one
         ),
-        *(
-            lambda policy, *_, c=cached, p=padded: PlainDecoder(policy, c, p)
-            for cached, padded in ((True, True), (True, False), (False, False))
-        ),
+        *(choice.make for choice in PLAIN_DECODERS),
     ]
     for make in decoders:
         assert ids_of(replace(source, decoder=DecoderChoice("", make)).generate(EXAMPLES, (0,))) == expected

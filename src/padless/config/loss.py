@@ -16,6 +16,11 @@ class DPOLossConfig:
         if self.name == "ipo" and self.label_smoothing:
             raise UserError("loss.label_smoothing needs loss=sigmoid.")
 
+    @property
+    def models(self) -> tuple[str, ...]:
+        """Those that the loss needs beside the policy, so that their memory is known before any loads."""
+        return ("reference",)
+
 
 @dataclass
 class PolicyLossConfig:
@@ -26,6 +31,10 @@ class PolicyLossConfig:
     beta: float = number(0.0, at_least=0)  # weight of the KL term to the starting model
     mask_truncated: bool = False  # completions that were cut off carry no weight
     importance_cap: float | None = number(None, above=0)  # weigh by min(trainer / sampler, cap)
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return ("reference",) if self.beta else ()
 
 
 @dataclass
@@ -47,3 +56,7 @@ class PPOLossConfig(PolicyLossConfig):
             raise UserError("loss.gamma and loss.gae_lambda must be at most 1.")
         if self.ratio != "token":
             raise UserError("PPO's advantages are per token, so loss.ratio must be token.")
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return (*super().models, "critic")

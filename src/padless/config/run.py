@@ -119,6 +119,9 @@ class DistributedConfig:
         if self.cpu_offload and self.name != "fsdp":
             raise UserError("distributed.cpu_offload needs distributed=fsdp.")
 
+    def shards(self, ranks: int) -> bool:
+        return self.name == "fsdp" and (ranks > 1 or self.cpu_offload)
+
 
 @dataclass
 class LoggerConfig:
@@ -135,6 +138,7 @@ class LoggerConfig:
 @dataclass
 class DryRunConfig:
     ranks: int | None = number(None, at_least=1)  # null: as launched
+    gpu_gib: float | None = number(None, above=0)  # plan for GPUs with so much memory; null: this device
     completion_length: int | None = number(None, at_least=1)  # null: uniform up to rollout.max_new_tokens
 
 

@@ -17,6 +17,8 @@ DENSE_LAYOUTS = LAYOUTS[:2]
 DUMMY_TOKENS = 2
 # Real tokens a microbatch, in budgets. A GPU's attention copies a shared prefix for each of its readers.
 MOST_SHARING = 16
+# Those copies cost about a seventh of a token's work, or less in a wide model: an estimate from bytes moved.
+COPIES_PER_TOKEN = 7
 
 Rows = list[int]
 
@@ -29,6 +31,7 @@ class Planner:
     sort: bool = True
     ranks: int = 1
     hidden_size: int = 1024  # sets the price of attention against the linear layers
+    sharing_costs: bool = False  # as on a GPU; a microbatch then shares only if that repays
 
     def __str__(self) -> str:
         return str(self.size) if self.size else f"up to {self.max_tokens:,} positions"
@@ -54,20 +57,40 @@ class Plan:
         most = max(map(len, cuts))
         self.microbatches: list[list[Rows]] = [cut + [[]] * (most - len(cut)) for cut in cuts]
 
+    def layout_of(self, rows: Rows) -> str:
+        return "packed" if self.prefixes and self._gain(self._trie_spans(rows)) < 0 else self.planner.layout
+
     def positions(self, rows: Rows) -> int:
         """How many positions the model is fed for this microbatch."""
-        return sum(end - start for start, end in self._spans(rows)) if rows else DUMMY_TOKENS
+        return _length(self._spans(rows)) if rows else DUMMY_TOKENS
 
     def cost(self, rows: Rows) -> float:
         return sum(self._span_cost(start, end) for start, end in self._spans(rows))
 
     def _spans(self, rows: Rows) -> list[tuple[int, int]]:
         """For each row, the stretch of it that is computed."""
-        if self.prefixes:
-            return [(shared, self.lengths[row]) for row, shared in self.prefixes.walk(rows)]
-        if self.planner.layout == "packed":
-            return [(0, self.lengths[row]) for row in rows]
-        return [(0, self._width(rows))] * len(rows)
+        if self.planner.layout in DENSE_LAYOUTS:
+            return [(0, self._width(rows))] * len(rows)
+        spans = self._trie_spans(rows)
+        return spans if self._gain(spans) >= 0 else [(0, end) for _, end in spans]
+
+    def _trie_spans(self, rows: Rows) -> list[tuple[int, int]]:
+        """As `_spans`, if all that can be shared is."""
+        walk = self.prefixes.walk(rows) if self.prefixes else ((row, 0) for row in rows)
+        return [(shared, self.lengths[row]) for row, shared in walk]
+
+    def _gain(self, spans: list[tuple[int, int]]) -> int:
+        """The work that sharing saves, less what it adds. Whole numbers, so that parts add up exactly.
+
+        Once anything in a microbatch is shared, all its keys are copied and its attention runs forward twice.
+        """
+        if not self.planner.sharing_costs:
+            return 0
+        token = 36 * self.planner.hidden_size  # `_span_cost`'s 1, where a forward pass reads a key for 2
+        return sum(
+            start * (token + 3 * start) - end * token // COPIES_PER_TOKEN - (end - start) * (start + end)
+            for start, end in spans
+        )
 
     def _width(self, rows: Rows) -> int:
         if self.planner.layout == "global":
@@ -111,7 +134,7 @@ class Plan:
         return shares
 
     def _stem_cost(self, rows: Rows) -> float:
-        return self._span_cost(0, min((start for start, _ in self._spans(rows)[1:]), default=0))
+        return self._span_cost(0, min((start for start, _ in self._trie_spans(rows)[1:]), default=0))
 
     def _cut(self, groups: list[list[Rows]]) -> list[Rows]:
         if self.planner.sort and self.prefixes:
@@ -143,21 +166,29 @@ class Plan:
     def _fill(self, pieces: list[Rows], budget: int) -> list[Rows]:
         microbatches: list[Rows] = []
         last: Rows = []
-        used = width = real = 0
+        distinct = gain = width = real = 0
         for piece in pieces:
             real += self._real(piece)
             if self.planner.layout in DENSE_LAYOUTS:
                 width = max(width, self._width(piece))
                 used = width * (len(piece) + (len(microbatches[-1]) if last else 0))
-            elif last:
-                # Exact in trie order; in any other it overestimates, so the budget still holds.
-                used += self.positions(last + piece) - self.positions(last)
+            else:
+                # Exact in trie order; in any other it misses some sharing, so the budget still holds.
+                joined, before = self._trie_spans(last + piece), self._trie_spans(last)
+                distinct += _length(joined) - _length(before)
+                gain += self._gain(joined) - self._gain(before)
+                used = distinct if gain >= 0 else real
             if not last or used > budget or real > MOST_SHARING * budget:
                 microbatches.append([])
-                used, width, real = self.positions(piece), self._width(piece), self._real(piece)
+                spans, width, real = self._trie_spans(piece), self._width(piece), self._real(piece)
+                distinct, gain = _length(spans), self._gain(spans)
             microbatches[-1] += piece
             last = piece
         return microbatches
+
+
+def _length(spans: list[tuple[int, int]]) -> int:
+    return sum(end - start for start, end in spans)
 
 
 def _joined(units: list[Rows]) -> Rows:

@@ -30,6 +30,16 @@ class Options(NamedTuple):
     softcap: float | None = None
 
 
+class AttentionLayer(NamedTuple):
+    """What one layer asks of attention."""
+
+    query_heads: int
+    heads: int  # of keys and values
+    key_dim: int
+    value_dim: int
+    options: Options
+
+
 class Attender(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """`[rows, heads, width, dim]` each, to `[rows, width, heads, dim]`."""

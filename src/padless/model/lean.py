@@ -64,14 +64,17 @@ def _attend(
     if hasattr(layer, "q_norm"):
         query, key = layer.q_norm(query), layer.k_norm(key)
     cos, sin = angles[0].unsqueeze(2), angles[1][..., None, : layer.head_dim // 2]
-    rotate = _Rotation.apply if torch.is_grad_enabled() else _rotated
     query, key = rotate(query, cos, sin), rotate(key, cos, sin)
     options = Options(layer.scaling, window)
     return attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options).flatten(2)
 
 
-def _rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE on `[rows, width, heads, dim]`. `sin` covers half of `dim`: both halves have the same angles."""
+    return (_Rotation.apply if torch.is_grad_enabled() else _rotated)(states, cos, sin)
+
+
+def _rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     result = states * cos
     (first, second), (new_first, new_second) = states.chunk(2, -1), result.chunk(2, -1)
     new_first.addcmul_(second, sin, value=-1)

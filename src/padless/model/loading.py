@@ -1,5 +1,6 @@
 """From a Hub name or a folder to a transformers model."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ import transformers
 
 from padless.config import ModelConfig
 from padless.errors import UserError, first_line
+
+PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
 
 def load_config(source: ModelConfig) -> Any:
@@ -50,6 +53,14 @@ def load_model(source: ModelConfig) -> Any:
     if hasattr(model.config, "output_router_logits"):
         model.config.output_router_logits = False  # a router loss depends on who shares the microbatch
     return model.requires_grad_(True).eval()  # for good: dropout is always off
+
+
+def empty_model(source: ModelConfig, config: Any) -> Any:
+    """The model's shapes, on the meta device."""
+    with _explained(source), torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), trust_remote_code=source.trust_remote_code
+        )
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -11,7 +11,7 @@ from padless.model.attention import NAME, Attender, register_attention, use_atte
 from padless.model.cpu_layers import use_cpu_layers
 from padless.model.head import Head
 from padless.model.lean import PLACES, set_lean
-from padless.model.segment_attention import SegmentAttention
+from padless.model.segment_attention import PORTABLE, SegmentAttention
 
 
 class Scorer(nn.Module):
@@ -21,13 +21,18 @@ class Scorer(nn.Module):
         super().__init__()
         register_attention()
         use_cpu_layers(model)
-        self.model, self.lean = model, False
+        self.model, self.lean, self.attention = model, False, PORTABLE
         self.stock_attention: str = model.config._attn_implementation
 
     def use_lean_blocks(self, lean: bool) -> None:
         if lean != self.lean:
             set_lean(self.model, lean)
         self.lean = lean
+
+    def use_kernels_of(self, checked: "Scorer") -> None:
+        """For another copy of a model that has been through the self-check."""
+        self.attention = checked.attention
+        self.use_lean_blocks(checked.lean)
 
     def arguments(self, input_ids: Tensor, position_ids: Tensor, attend: Attender) -> dict[str, Any]:
         """The model's arguments for a pass through padless's attention."""
@@ -36,7 +41,7 @@ class Scorer(nn.Module):
 
     def arguments_for(self, inputs: Inputs) -> dict[str, Any]:
         if inputs.segments:
-            attend = SegmentAttention(inputs.segments, inputs.input_ids.device)
+            attend = SegmentAttention(inputs.segments, inputs.input_ids.device, self.attention)
             return self.arguments(inputs.input_ids, inputs.position_ids, attend)
         use_attention(self.model, self.stock_attention)
         names = ("input_ids", "position_ids", "attention_mask")
@@ -58,8 +63,7 @@ class Policy(Scorer):
     def forward(self, inputs: Inputs) -> Tensor:
         arguments = self.arguments_for(inputs)
         if self.head:
-            hidden = self.hidden(arguments, inputs.predictors)
-            linear = self.model.get_output_embeddings()
+            linear, hidden = self._before_head(arguments, inputs.predictors)
             logprobs = self.head.logprobs(linear, hidden, inputs.targets, self.temperature)
         else:
             logits = self.logits(arguments, inputs.predictors) / self.temperature
@@ -68,9 +72,13 @@ class Policy(Scorer):
 
     def logits(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # fp32 [P, vocabulary]
         if self.head:
-            linear = self.model.get_output_embeddings()
-            return self.head.finish_(linear(self.hidden(arguments, places)).float())
+            linear, hidden = self._before_head(arguments, places)
+            return self.head.finish_(linear(hidden).float())
         return self.model(**arguments).logits.flatten(0, 1).index_select(0, places).float()
+
+    def _before_head(self, arguments: dict[str, Any], places: Tensor) -> tuple[nn.Linear, Tensor]:
+        linear = self.model.get_output_embeddings()
+        return linear, self.hidden(arguments, places).to(linear.weight.dtype)  # Mamba's stay in fp32
 
 
 class Critic(Scorer):

@@ -1,7 +1,6 @@
 """Attention over a packed row, at the cost of its segments and never of the row's square."""
 
 import inspect
-import warnings
 from collections.abc import Iterator
 from functools import cache, cached_property
 from itertools import accumulate
@@ -14,20 +13,20 @@ from torch import Tensor
 from torch.nn.attention import varlen
 from torch.utils.checkpoint import checkpoint
 
-from padless.errors import first_line
 from padless.layout.inputs import Segment
 from padless.model.attention import Options
 from padless.model.cpu_attention import BlockAttention, blocks_of
 
+VARLEN, CPU_FLASH, PORTABLE = "varlen_attn", "CPU flash attention", "attention by segment"
 QUERY_CHUNK = 512  # bounds the masks of the portable kernel
 
 
 class SegmentAttention:
-    """The `Attender` of one microbatch. It picks the fastest kernel that implements a layer's options."""
+    """The `Attender` of one microbatch, on the kernel that was chosen at start-up."""
 
-    def __init__(self, segments: list[Segment], device: torch.device) -> None:
+    def __init__(self, segments: list[Segment], device: torch.device, kernel: str) -> None:
         self.segments = sorted((s for s in segments if s.own), key=lambda segment: segment.own.start)
-        self.device = device
+        self.device, self.kernel = device, kernel
         self.query_lengths = [len(segment.own) for segment in self.segments]
         self.key_lengths = [len(s.own) + sum(map(len, s.ancestors)) for s in self.segments]
         self.shares = self.key_lengths != self.query_lengths
@@ -36,16 +35,10 @@ class SegmentAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         if options.window and options.window >= max(self.key_lengths):
             options = options._replace(window=None)
-        kernel = self.portable
-        if not options.softcap and key.shape[-1] == value.shape[-1]:
-            if query.is_cpu and not options.window:
-                return BlockAttention.apply(query, key, value, self.blocks, options.scale)
-            if (
-                query.is_cuda
-                and query.itemsize == 2
-                and varlen_works(query.device, query.dtype, key.shape[-1])
-            ):
-                kernel = self.variable_length
+        if self.kernel == CPU_FLASH and not options.window:
+            return BlockAttention.apply(query, key, value, self.blocks, options.scale)
+        # FlashAttention has no fp32, which is what the self-check runs a model in.
+        kernel = self.variable_length if self.kernel == VARLEN and query.itemsize == 2 else self.portable
         if self.shares and torch.is_grad_enabled():
             # These kernels copy a prefix for each segment. Kept for backward, the copies would add up.
             return checkpoint(
@@ -117,8 +110,9 @@ def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, options: Options) 
         visible = (behind >= 0) & (behind < window)
         k, v = key[:, :, first:stop], value[:, :, first:stop]
         if options.softcap:
-            scores = torch.tanh(chunk @ k.mT * (options.scale / options.softcap)) * options.softcap
-            yield scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+            scores = chunk.float() @ k.float().mT * (options.scale / options.softcap)
+            scores = (scores.tanh() * options.softcap).masked_fill(~visible, -torch.inf)
+            yield scores.softmax(-1).to(v.dtype) @ v
         else:
             yield F.scaled_dot_product_attention(chunk, k, v, attn_mask=visible, scale=options.scale)
 
@@ -126,34 +120,3 @@ def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, options: Options) 
 @cache
 def _varlen_takes_gqa() -> bool:
     return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
-
-
-@cache
-def varlen_works(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    """Whether the one-call kernel runs here and agrees with the portable one, gradients included."""
-    segments = [Segment(range(40), ()), Segment(range(40, 47), (range(25),)), Segment(range(47, 64), ())]
-    attend = SegmentAttention(segments, device)
-    generator = torch.Generator().manual_seed(0)
-    states = [
-        torch.randn(1, heads, 64, head_dim, generator=generator).to(device, dtype) for heads in (4, 2, 2)
-    ]
-
-    def results(kernel: Any, precision: torch.dtype, window: int | None) -> Tensor:
-        inputs = [tensor.detach().to(precision).requires_grad_() for tensor in states]
-        output = kernel(*inputs, Options(head_dim**-0.5, window))
-        gradients = torch.autograd.grad(output.square().sum(), inputs)
-        return torch.cat([tensor.detach().float().flatten() for tensor in (output, *gradients)])
-
-    # The hooks keep these tensors out of a gradient checkpoint that may be recording around this call.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        for window in (None, 9):
-            expected = results(attend.portable, torch.float32, window)
-            try:
-                actual = results(attend.variable_length, dtype, window)
-                if not (actual - expected).norm() < 0.03 * expected.norm():
-                    raise ValueError("its results differ from the portable kernel's")
-            except (RuntimeError, TypeError, ValueError) as error:
-                reason = first_line(error)
-                warnings.warn(f"Attending one segment at a time, without varlen_attn: {reason}", stacklevel=1)
-                return False
-    return True

@@ -4,7 +4,7 @@ Either way the optimizer holds fp32 masters, the model computes in `dtype`, and 
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Generic, TypeVar
@@ -71,6 +71,17 @@ class Replicated(Generic[S]):
     def whole(self) -> Iterator[S]:
         yield self.module
 
+    @contextmanager
+    def for_trial(self, ballast: int) -> Iterator[S]:
+        """The model, with `ballast` bytes held beside it. Its gradients are dropped afterwards."""
+        try:
+            held = torch.empty(ballast, dtype=torch.uint8, device=self.ranks.device)
+            yield self.module
+            del held
+        finally:
+            for tensor in (*self.module.parameters(), *self.masters.values()):
+                tensor.grad = None
+
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     if parameter.grad is None:  # the layer has added it to the master's itself
@@ -123,8 +134,23 @@ class Sharded(Generic[S]):
     def whole(self) -> Iterator[S]:
         """A plain copy in the compute precision, so that ranks can generate without waiting on each other."""
         shards = dict(self.module.named_parameters())
-        device = self.ranks.device
-        replace_parameters(self._skeleton, lambda name, _: whole_tensor(shards[name], device, self.dtype))
+        with self._filled(lambda name, _: whole_tensor(shards[name], self.ranks.device, self.dtype)) as model:
+            yield model
+
+    @contextmanager
+    def for_trial(self, ballast: int) -> Iterator[S]:
+        """A stand-in with the same activations and no collectives. All its weights overlap in the ballast."""
+        size = max(ballast // self.dtype.itemsize, *(p.numel() for p in self._skeleton.parameters()))
+        zeros = torch.zeros(size, dtype=self.dtype, device=self.ranks.device)
+        with self._filled(lambda _, parameter: zeros[: parameter.numel()].view(parameter.shape)) as model:
+            for parameter in model.parameters():
+                if parameter.requires_grad:
+                    parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
+            yield model
+
+    @contextmanager
+    def _filled(self, weight: Callable[[str, nn.Parameter], Tensor]) -> Iterator[S]:
+        replace_parameters(self._skeleton, weight)
         try:
             yield self._skeleton
         finally:

@@ -16,7 +16,9 @@ from padless.errors import UserError
 from padless.job import Job
 from padless.layout.padding import Padding
 from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS
+from padless.model.footprint import GIB
 from padless.model.limits import why_not_packable
+from padless.model.loading import PRECISIONS, compute_dtype
 from padless.report.picture import picture
 from padless.report.runs import Picture
 from padless.terminal import console, printable
@@ -33,7 +35,19 @@ class DryRun:
         layout = self.layouts[-1] if self.cfg.padding.name == "auto" else self.cfg.padding.name
         if layout not in self.layouts:
             raise UserError(f"padding={layout} is wrong for this model: {self.unpackable}. Use padding=auto.")
-        self.planner = job.planner(layout, ranks, device)
+        self.memory, gpu_budget = None, None
+        if self.cfg.assume.gpu_gib or device.type == "cuda":
+            precision = self.cfg.train.precision
+            if self.cfg.assume.gpu_gib:
+                memory, precision = int(self.cfg.assume.gpu_gib * GIB), precision.replace("auto", "bf16")
+            else:
+                memory = torch.cuda.get_device_properties(device).total_memory
+            footprint = job.footprint(dtype := compute_dtype(precision, device), ranks)
+            gpu_budget = footprint.token_budget(memory)
+            self.memory = f"{footprint}, of {memory / GIB:,.1f} GiB; computing in {PRECISIONS[dtype]}"
+            if footprint.state > memory:
+                self.memory += f"\nThat does not fit. {footprint.advice(memory)}"
+        self.planner = job.planner(layout, ranks, gpu_budget)
 
     def choices(self) -> dict[str, str]:
         cfg, layout = self.cfg, self.planner.layout
@@ -47,6 +61,8 @@ class DryRun:
             "sampler": f"{self.job.sampler}, {cfg.train.batch_size} a step, {self.job.steps:,} steps",
             "layout": f"{layout}; microbatches of {self.planner}; {self.planner.ranks} rank(s)",
         }
+        if self.memory:
+            facts["memory"] = self.memory
         if self.job.kind == "prompts":
             length = cfg.assume.completion_length or f"1 to {cfg.rollout.max_new_tokens} (evenly spread)"
             facts["assumes"] = (

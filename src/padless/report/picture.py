@@ -18,7 +18,7 @@ def picture(batch: Batch, planner: Planner) -> Picture:
     batch = batch.select(range(min(len(batch), MOST_ROWS)))
     plans = {name: replace(planner, layout=name, ranks=1).plan(batch) for name in LAYOUTS}
     return {
-        name: [_microbatch(Layout(name), batch.select(rows)) for rows in plan.microbatches[0]]
+        name: [_microbatch(Layout(plan.layout_of(rows)), batch.select(rows)) for rows in plan.microbatches[0]]
         for name, plan in plans.items()
     }
 

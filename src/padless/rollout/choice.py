@@ -1,6 +1,6 @@
 """Picks the fastest decoder that follows the stock model."""
 
-from collections import deque
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -10,63 +10,75 @@ import torch
 from padless.errors import UserError
 from padless.layout.rows import Layout
 from padless.model.attention import Unsupported
+from padless.model.choice import PACKING, Checks
 from padless.model.limits import counts_row_places
 from padless.model.scorers import Policy
-from padless.model.selfcheck import Probe, failure
-from padless.rollout.decoder import Decoder, Row
-from padless.rollout.fast import FastDecoder, layer_shapes
-from padless.rollout.graphs import Graphs
+from padless.model.selfcheck import Probe
+from padless.model.weights import Weights
+from padless.rollout.checks import check_decode_attention, check_decoder, check_graphs
+from padless.rollout.decoder import Decoder
+from padless.rollout.fast import FastDecoder
+from padless.rollout.graphs import record
 from padless.rollout.plain import PlainDecoder
+
+FAST, FLASH, GRAPHS = "fast decoder", "flash decoding", "CUDA graphs"
 
 
 class DecoderChoice(NamedTuple):
     name: str
-    make: Callable[[Policy, list[Row], int, float], Decoder]  # the work, max_new_tokens, cache bytes
+    make: Callable[..., Decoder]  # of the policy, the work, max_new_tokens and the cache's bytes
+    kernels: tuple[str, ...] = ()
 
-
-def choose_decoder(probe: Probe, layout: Layout) -> DecoderChoice:
-    candidates = [
-        DecoderChoice("plain", partial(_plain, cached=True, padded=True)),
-        DecoderChoice("plain, a prompt at a time", partial(_plain, cached=True, padded=False)),
-        DecoderChoice("plain, without a cache", partial(_plain, cached=False, padded=False)),
-    ]
-    if not layout.pad_left or counts_row_places(probe.policy.model.config):
-        del candidates[0]
-    if not probe.why_not_segments:
-        shapes = layer_shapes(probe.policy, probe.device)
-
-        def fast(policy: Policy, work: list[Row], max_new_tokens: int, budget: float) -> Decoder:
-            return FastDecoder(policy, shapes, work, max_new_tokens, budget, probe.device.type == "cuda")
-
-        candidates.insert(0, DecoderChoice("fast", fast))
-    with Graphs.off():  # the probe's weights come and go, so there is nothing to record yet
-        for candidate in candidates:
-            if not (problem := failure(_check, probe, candidate)):
-                return candidate
-    raise UserError(f"Cannot generate with this model: {problem}.")
+    def using(self, kernel: str, **option: object) -> "DecoderChoice":
+        return DecoderChoice(self.name, partial(self.make, **option), (*self.kernels, kernel))
 
 
 def _plain(policy: Policy, *_: object, cached: bool, padded: bool) -> Decoder:
     return PlainDecoder(policy, cached, padded)
 
 
-def _check(probe: Probe, candidate: DecoderChoice) -> None:
-    """Decode the probe's own tokens, and let one row finish early."""
-    ids = probe.ids.int().cpu().numpy()
-    # Sequences 0 and 1 have their first six tokens in common. A row's key here is its sequence.
-    work = [Row(ids[0, :6], 0, 0, key=0), Row(ids[1, :6], 0, 1, key=1), Row(ids[2, :3], 1, 0, key=2)]
-    decoder, waiting = candidate.make(probe.policy, work, 3, 2**40), deque(work)
-    while waiting:
-        decoder.admit(waiting)
-        for age in range(3):
-            which = [row.key for row in decoder.rows]
-            places = [len(row.prompt) - 1 + age for row in decoder.rows]
-            ages = torch.full((len(which),), age, device=probe.device)
-            logits = decoder.logits(probe.ids[which, places], ages, age)
-            if not probe.agrees(logits, probe.logits[which, places]):
-                raise Unsupported("its decoded logits differ from those of a whole pass")
-            for row, place in zip(decoder.rows, places):
-                row.ids.append(int(ids[row.key, place + 1]))
-            if age == 1 and len(which) > 1:
-                decoder.keep([len(which) - 1, *range(1, len(which) - 1)])
-        decoder.keep([])
+PLAIN_DECODERS = [
+    DecoderChoice("plain decoder", partial(_plain, cached=True, padded=True)),
+    DecoderChoice("plain decoder, a prompt at a time", partial(_plain, cached=True, padded=False)),
+    DecoderChoice("plain decoder, without a cache", partial(_plain, cached=False, padded=False)),
+]
+
+
+def choose_decoder(probe: Probe, checks: Checks, layout: Layout, dtype: torch.dtype) -> DecoderChoice:
+    """Call `choose_kernels` first."""
+    fast = DecoderChoice(FAST, partial(FastDecoder, shapes=probe.layers))
+    if checks.passes(FAST, _check_fast, probe, checks, fast, dtype):
+        if probe.device.type == "cuda" and checks.passes(FLASH, _check_flash, probe, dtype):
+            return fast.using(FLASH, flash=True)
+        return fast
+
+    pads = layout.pad_left and not counts_row_places(probe.policy.model.config)
+    for candidate in PLAIN_DECODERS if pads else PLAIN_DECODERS[1:]:
+        if checks.passes(candidate.name, check_decoder, probe, candidate.make):
+            return candidate
+    raise UserError(f"Cannot generate with this model: {checks.refused[candidate.name]}.")
+
+
+def choose_graphs(
+    decoder: DecoderChoice, probe: Probe, checks: Checks, weights: Weights[Policy]
+) -> DecoderChoice:
+    """A graph holds addresses, so it is tried on the weights as they will run: placed, and with adapters."""
+    if decoder.name != FAST or probe.device.type != "cuda":
+        return decoder
+    with weights.whole() as policy, torch.inference_mode():
+        passed = checks.passes(GRAPHS, check_graphs, probe, policy, decoder.make)
+    gc.collect()  # the check's graph lies in a cycle, and freeing it during a later capture would break that
+    return decoder.using(GRAPHS, record=record) if passed else decoder
+
+
+def _check_fast(probe: Probe, checks: Checks, fast: DecoderChoice, dtype: torch.dtype) -> None:
+    if reason := checks.refused.get(PACKING):
+        raise Unsupported(reason)
+    check_decoder(probe, fast.make)
+    check_decode_attention(False, probe.layers, probe.device, dtype)
+
+
+def _check_flash(probe: Probe, dtype: torch.dtype) -> None:
+    if dtype != torch.bfloat16:
+        raise Unsupported("it needs bf16")
+    check_decode_attention(True, probe.layers, probe.device, dtype)

@@ -36,3 +36,10 @@ class Decoder(Protocol):
 
     def keep(self, places: list[int]) -> None:
         """Go on with these of `rows`, in this order."""
+
+
+def close_gaps(kept: list[bool]) -> list[int]:
+    """The kept places, with the last of them in the gaps, so that few have to move in a cache."""
+    count = sum(kept)
+    movers = (place for place in range(count, len(kept)) if kept[place])
+    return [place if kept[place] else next(movers) for place in range(count)]

@@ -9,10 +9,11 @@ import torch
 from padless.batch import Completion, Example
 from padless.config import RolloutConfig
 from padless.errors import UserError
+from padless.machine import free_gpu_memory
 from padless.model.scorers import Policy
 from padless.model.weights import Weights
 from padless.rollout.choice import DecoderChoice
-from padless.rollout.decoder import Decoder, Row
+from padless.rollout.decoder import Decoder, Row, close_gaps
 from padless.rollout.rollout import Rollout, Sample
 from padless.rollout.sampling import draw, row_key
 
@@ -96,10 +97,7 @@ class Generator:
                 self._extend(row, steps)
             going = [not row.ended and len(row.ids) < limit for row in rows]
             if not all(going):
-                # The last rows fill the gaps, so that few have to move in the cache.
-                count = sum(going)
-                movers = (place for place in range(count, len(rows)) if going[place])
-                decoder.keep([place if going[place] else next(movers) for place in range(count)])
+                decoder.keep(close_gaps(going))
 
     def _extend(self, row: Row, steps: list[list[float]]) -> None:
         # A token is at least a byte, so a stop string lies within this many of the last tokens.
@@ -121,5 +119,4 @@ class Generator:
         device = self.weights.ranks.device
         if self.cfg.cache_gib or device.type == "cpu":
             return (self.cfg.cache_gib or 2) * 2**30
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + idle) / 2
+        return free_gpu_memory(device) / 2

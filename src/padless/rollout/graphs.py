@@ -1,72 +1,57 @@
-"""Replaying the decode step as a CUDA graph, where a replay is seen to equal the plain step."""
+"""Replaying the decode step as a CUDA graph, and how long one recording serves."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from functools import cache
+from operator import ge
 
 import torch
 from torch import Tensor
 
+from padless.rollout.cache import Extent
+
 Step = Callable[[Tensor], Tensor]
+Recorder = Callable[[Step, Tensor], Step]
+
+FEW_ROWS = 64  # a step of so many is bound by reading the weights, so fewer would not repay a recording
 
 
-class Graphs:
-    """One graph for each shape of the input. A step must give the same result when it is run twice."""
-
-    usable = True  # for the process: a capture that failed once would fail in every rollout
-
-    def __init__(self) -> None:
-        self._replays: dict[torch.Size, Step] = {}
-        self._pool: Any = None  # shared, as each output is used up before the next replay
-
-    @classmethod
-    @contextmanager
-    def off(cls) -> Iterator[None]:
-        before, cls.usable = cls.usable, False
-        try:
-            yield
-        finally:
-            cls.usable = before
-
-    def __call__(self, step: Step, state: Tensor) -> Tensor:
-        if not (state.is_cuda and Graphs.usable):
-            return step(state)
-        if state.shape not in self._replays:
-            try:
-                self._pool = self._pool or torch.cuda.graph_pool_handle()
-                self._replays[state.shape] = _capture(step, state, self._pool)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
-                Graphs.usable = False
-                warnings.warn(f"Decoding without CUDA graphs: {error}", stacklevel=1)
-                return step(state)
-        return self._replays[state.shape](state)
-
-
-def _capture(step: Step, state: Tensor, pool: Any) -> Step:
-    given = state.clone()
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    torch.cuda.set_sync_debug_mode("error")  # a step that waits for the host cannot be captured
-    try:
-        with torch.cuda.stream(side):
-            expected = step(given)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-        torch.cuda.current_stream().wait_stream(side)
-
-    graph = torch.cuda.CUDAGraph()
-    # Thread-local, or NCCL's watchdog thread would invalidate the capture.
-    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-        output = step(given)
+def record(step: Step, state: Tensor) -> Step:
+    """The step must give the same result when it is run twice. Each replay overwrites the one before."""
+    given, graph, stream = state.clone(), torch.cuda.CUDAGraph(), _side_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # around the capture too, which stays on its stream if it fails
+        step(given)  # cuBLAS sets itself up on first use, which cannot be captured
+        # Thread-local, or NCCL's watchdog thread would invalidate the capture.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            output = step(given)
+    torch.cuda.current_stream().wait_stream(stream)
 
     def replay(state: Tensor) -> Tensor:
         given.copy_(state)
         graph.replay()
         return output
 
-    if not (replay(state) - expected).norm() <= 0.01 * expected.norm():
-        raise RuntimeError("a replay differs from the step that it recorded")
     return replay
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # just one, because cuBLAS keeps a workspace for each
+
+
+def extent_to_replay(recorded: Extent | None, needed: Extent, whole: Extent, filled: int | None) -> Extent:
+    """The recorded extent while it serves, and then one with room to grow.
+
+    A kernel that reads its whole extent says how many tokens are `filled`, and is held to twice that. Rows of
+    very unlike lengths rule that out, and it is then held to a quarter over the least that it could read.
+    """
+    rows = max(needed.rows, min(whole.rows, FEW_ROWS))
+    serves = recorded and all(map(ge, recorded, needed)) and recorded.rows < 2 * rows
+    if filled is None:
+        return recorded if recorded and serves else whole._replace(rows=rows)
+    most = max(2 * filled, needed.tokens * 5 // 4)
+    if recorded and serves and recorded.tokens <= most:
+        return recorded
+    # The other half of the slack is for the rows that will finish meanwhile.
+    room = (most - needed.tokens) // 2 // needed.rows
+    return needed._replace(own=min(whole.own, needed.own + room), samples=whole.samples)

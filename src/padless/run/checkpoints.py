@@ -112,6 +112,19 @@ def read_state(path: Path) -> dict[str, Any]:
     return state
 
 
+def read_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
+    """Those whose names start with `prefix`, whole and on the CPU."""
+    with _explained(f"Cannot read {path}"):
+        stored: dict[str, Any] = dcp.FileSystemReader(path / "tensors").read_metadata().state_dict_metadata
+        tensors = {
+            name: torch.empty(entry.size, dtype=entry.properties.dtype)
+            for name, entry in stored.items()
+            if name.startswith(prefix)
+        }
+        dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=True)
+    return tensors
+
+
 def export_checkpoint(path: Path, to: Path | None) -> Path:
     """`path` is a checkpoint, or a run's folder for its latest."""
     path = max(_saved(path / "checkpoints"), key=_step_of, default=path).resolve()
@@ -120,14 +133,7 @@ def export_checkpoint(path: Path, to: Path | None) -> Path:
     for folder in (to, adapter_folder(to.resolve())) if config["lora"]["rank"] else (to,):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} is not empty. Name another folder to export to.")
-    with _explained(f"Cannot read {path}"):
-        stored: dict[str, Any] = dcp.FileSystemReader(path / "tensors").read_metadata().state_dict_metadata
-        tensors = {
-            name: torch.empty(entry.size, dtype=entry.properties.dtype)
-            for name, entry in stored.items()
-            if name.startswith(POLICY_WEIGHTS)
-        }
-        dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=True)
+    tensors = read_tensors(path, POLICY_WEIGHTS)
     trained = {name.removeprefix(POLICY_WEIGHTS): tensor for name, tensor in tensors.items()}
     export(
         trained,

@@ -39,8 +39,10 @@ def recipe(
 
     def decorate(train: Callable[[C, Run], None]) -> Callable[[], None]:
         def command() -> None:
-            prepare_process()
+            if {"--help", "-h", "--cfg", "-c"} & {argument.partition("=")[0] for argument in sys.argv}:
+                os.environ["ACCELERATE_USE_CPU"] = "true"  # printing needs no GPU, let alone a working one
             with ending_all_ranks(None):
+                prepare_process()
                 ranks = Ranks()
             watch_peers(ranks)
             stderr, sweep = sys.stderr, dict[Path, list[Path]]()

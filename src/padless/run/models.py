@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,63 +16,83 @@ from padless.errors import UserError
 from padless.job import Job
 from padless.learner import Learner
 from padless.model.blocks import checkpoint_blocks, compile_blocks, streamed
+from padless.model.choice import CHUNKED_HEAD, Checks, choose_kernels, choose_layout
 from padless.model.export import export
 from padless.model.loading import compute_dtype, load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Critic, Policy
-from padless.model.selfcheck import Probe, choose_head, choose_layout, choose_lean
+from padless.model.selfcheck import Probe
 from padless.model.weights import Replicated, S, Sharded, Weights, whole_tensor
 from padless.ranks import Ranks
 from padless.rollout import Generator
-from padless.rollout.choice import choose_decoder
+from padless.rollout.choice import choose_decoder, choose_graphs
+from padless.run.gpu import Gpu
+from padless.run.trial import fitting_planner
 
 
 class Models:
     def __init__(self, job: Job, ranks: Ranks) -> None:
         self.job, self.cfg, self.ranks = job, job.cfg, ranks
-        self.dtype = compute_dtype(self.cfg.train.precision, ranks.device)
+        dtypes = ranks.gather(compute_dtype(self.cfg.train.precision, ranks.device))
+        self.dtype = torch.float32 if torch.float32 in dtypes else torch.bfloat16
+        self.gpu = (
+            Gpu.of(job.footprint(self.dtype, ranks.size), ranks) if ranks.device.type == "cuda" else None
+        )
+        self.checks, self._learners = Checks(ranks), list[Learner]()
         # In RL the policy is the distribution that rollouts draw from, temperature and all.
         self._temperature = self.cfg.rollout.temperature if job.kind == "prompts" else 1.0
 
         policy = Policy(load_model(self.cfg.model), None, self._temperature)
         if max(job.chat.stop_ids | {job.chat.pad_id}) >= len(policy.model.get_input_embeddings().weight):
             raise UserError("The tokenizer's end or pad token lies outside the model's vocabulary.")
-        with streamed(policy, ranks.device):
+        with self._loading(), streamed(policy, ranks.device):
             probe = Probe(policy, ranks.device, job.max_length)
-            self._head = policy.head = choose_head(probe)
-            self._lean = choose_lean(probe)
-            self.layout, self.why_not_faster = choose_layout(probe, self.cfg.padding.name, job.chat.pad_id)
-            decoder = choose_decoder(probe, self.layout)
-        if len(set(ranks.gather((self.layout, self._head, self._lean)))) > 1:
-            raise UserError("The ranks' self-checks disagree. Name a layout, such as padding=per_microbatch.")
-        self.planner = job.planner(self.layout.name, ranks.size, ranks.device)
+            choose_kernels(probe, self.checks, self.dtype)
+            self.layout, self.why_not_faster = choose_layout(
+                probe, self.checks, self.cfg.padding.name, job.chat.pad_id
+            )
+            decoder = choose_decoder(probe, self.checks, self.layout, self.dtype)
 
+        self._head = policy.head
         self._adapt(policy.model)
-        if type(policy.model.get_output_embeddings()) is not nn.Linear:
-            policy.head = None  # peft has wrapped it
+        if policy.head and type(policy.model.get_output_embeddings()) is not nn.Linear:
+            policy.head, self.checks.refused[CHUNKED_HEAD] = None, "LoRA wraps the head"
+        if self.gpu and not policy.head:
+            self.gpu = replace(self.gpu, footprint=replace(self.gpu.footprint, chunked_head=False))
+        self.planner = job.planner(self.layout.name, ranks.size, self.gpu.token_budget if self.gpu else None)
         self.policy = self._learner(policy, self.cfg.optimizer.lr)
         self.trained = {"policy": self.policy}
+        if job.generates:  # the one sample that other recipes show would not repay a graph
+            with self._loading():
+                decoder = choose_graphs(decoder, probe, self.checks, self.policy.weights)
         self.generator = Generator(self.policy.weights, decoder, job.chat, self.cfg.rollout)
 
     def reference(self) -> Learner:
         """The starting model, frozen. Under LoRA it is the policy with its adapters off."""
+        policy = self.policy.weights.module
         if self.cfg.lora.rank:
-            return replace(
-                self.policy, optimizer=None, scoring=partial(without_adapters, self.policy.weights.module)
-            )
+            return self._add(self.policy.weights, scoring=partial(without_adapters, policy))
         frozen = Policy(load_model(self.cfg.model), self._head, self._temperature).requires_grad_(False)
-        frozen.use_lean_blocks(self._lean)
-        return Learner(self._place(frozen), self.planner, self.layout)
+        frozen.use_kernels_of(policy)
+        return self._add(self._place(frozen))
 
     def critic(self, lr: float) -> Learner:
         """The starting model with a value head, and an optimizer of its own."""
         model = load_model(self.cfg.model)
         critic = Critic(model, self.cfg.seed)
-        critic.use_lean_blocks(self._lean)
+        critic.use_kernels_of(self.policy.weights.module)
         self._adapt(model)
         self.trained["critic"] = self._learner(critic, lr)
         return self.trained["critic"]
+
+    def fit_microbatches(self, gpu: Gpu) -> None:
+        """Call it once every model is built."""
+        with self._loading():
+            self.tensors()  # which allocates the optimizers' moments
+        self.planner = fitting_planner(self.job, list(self.trained.values()), gpu)
+        for learner in self._learners:
+            learner.planner = self.planner
 
     def optimizers(self) -> Iterator[tuple[str, Optimizer]]:
         return ((name, learner.optimizer) for name, learner in self.trained.items() if learner.optimizer)
@@ -101,7 +122,7 @@ class Models:
             )
 
     def export(self, to: Path) -> None:
-        trained = self._stored_buffers()
+        trained = {name: buffer.cpu() for name, buffer in self._stored_buffers().items()}
         for name, master in self.policy.weights.masters.items():
             tensor = whole_tensor(master, self.ranks.device, torch.float32)
             if self.ranks.is_main:
@@ -114,7 +135,7 @@ class Models:
     def _stored_buffers(self) -> dict[str, Tensor]:
         module = self.policy.weights.module
         stored = module.state_dict().keys()
-        return {name: buffer.cpu() for name, buffer in module.named_buffers() if name in stored}
+        return {name: buffer for name, buffer in module.named_buffers() if name in stored}
 
     def _adapt(self, model: Any) -> None:
         if self.cfg.lora.rank and not self.cfg.eval_only:
@@ -122,21 +143,29 @@ class Models:
 
     def _learner(self, module: S, lr: float) -> Learner:
         if self.cfg.eval_only:
-            return Learner(self._place(module.requires_grad_(False)), self.planner, self.layout)
+            return self._add(self._place(module.requires_grad_(False)))
+        if self.cfg.train.gradient_checkpointing:
+            checkpoint_blocks(module)  # before sharding copies the module, so that the trial has it too
         weights = self._place(module)
         if self.cfg.train.compile:
             compile_blocks(module)
-        if self.cfg.train.gradient_checkpointing:
-            checkpoint_blocks(module)
         optimizer = Optimizer(weights, replace(self.cfg.optimizer, lr=lr), self.cfg.train.max_grad_norm)
-        return Learner(weights, self.planner, self.layout, optimizer)
+        return self._add(weights, optimizer=optimizer)
+
+    def _add(self, weights: Weights[Any], **rest: Any) -> Learner:
+        self._learners.append(Learner(weights, self.planner, self.layout, **rest))
+        return self._learners[-1]
 
     def _place(self, module: S) -> Weights[S]:
         distributed = self.cfg.distributed
-        if distributed.name == "fsdp" and (self.ranks.size > 1 or distributed.cpu_offload):
+        with self._loading():
+            if not distributed.shards(self.ranks.size):
+                return Replicated(module, self.ranks, self.dtype)
             if not torch.distributed.is_initialized():
                 raise UserError(
                     "distributed.cpu_offload needs a launcher, even for one process: ./launch.sh."
                 )
             return Sharded(module, self.ranks, self.dtype, distributed.cpu_offload)
-        return Replicated(module, self.ranks, self.dtype)
+
+    def _loading(self) -> AbstractContextManager[None]:
+        return self.gpu.holding_state() if self.gpu else nullcontext()

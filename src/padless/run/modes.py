@@ -22,7 +22,7 @@ from padless.run.judge import RewardFailed, checked_rewards
 from padless.run.memory import forget_earlier_jobs
 from padless.run.models import Models
 from padless.run.run import Run
-from padless.run.summary import summarise
+from padless.run.summary import choices, summarise
 
 
 def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Callable[[Run], None]) -> None:
@@ -89,7 +89,7 @@ def _evaluate(cfg: RunConfig, kind: Kind, journal: Journal, ranks: Ranks) -> Non
         raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
 
     models = Models(replies or job, ranks)
-    journal.open(None, recipe=journal.launch.recipe, config=asdict(cfg), layout=models.layout.name)
+    journal.open(None, recipe=journal.launch.recipe, config=asdict(cfg), **choices(models))
     journal.introduce(summarise(job, models))
     figures, samples = generated(job, models.generator, rewards, step=0) if rewards else ({}, [])
     if replies:

@@ -6,10 +6,13 @@ import gc
 import os
 import platform
 
+from padless.machine import require_unix
+
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def prepare_process() -> None:
+    require_unix()
     # The libraries' million objects live as long as the process. Sweeping them only costs seconds.
     gc.freeze()
     atexit.register(gc.freeze)

@@ -1,6 +1,5 @@
 """What a recipe is handed: models, steps, and all that happens between two steps."""
 
-import math
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -28,7 +27,7 @@ from padless.run.models import Models
 from padless.run.remembered import Remembered
 from padless.run.resume import check_same_run
 from padless.run.step import Step
-from padless.run.summary import summarise
+from padless.run.summary import choices, summarise
 
 
 @dataclass
@@ -121,6 +120,8 @@ class Run:
 
     def _begin(self) -> None:
         progress, journal = self.progress, self.journal
+        if self.models.gpu and progress.step < self.job.steps:
+            self.models.fit_microbatches(self.models.gpu)
         if self._resumed_from:
             self.checkpoints.load(self._resumed_from, self.models.tensors())
             for learner in self.models.trained.values():
@@ -129,28 +130,16 @@ class Run:
         logged = progress.step - progress.evaluation_due
         if journal.folder:
             journal.folder.rewind({METRICS: logged, EVAL_SAMPLES: logged, SAMPLES: progress.step})
-        self._wandb_id = journal.open(self._wandb_id, layout=self.models.layout.name, **self._identity)
+        self._wandb_id = journal.open(self._wandb_id, **choices(self.models), **self._identity)
         resumed = {"resumed": f"after step {progress.step}"} if self.cfg.checkpoint.resume else {}
         journal.introduce(summarise(self.job, self.models) | resumed)
 
-        if self.ranks.device.type == "cuda" and self.job.steps:
-            self._rehearse()
         if not progress.step:
             journal.describe(showcase=showcase(self.job, self.generator))
         if progress.evaluation_due:
             self._log()
             self.save()  # so that `checkpoint.best` knows of a resumed step's figures
         journal.display.start(progress.step, self.job.steps)
-
-    def _rehearse(self) -> None:
-        cfg, longest = self.cfg, int(self.job.data.train.lengths.max())
-        units, paired = math.ceil(cfg.train.batch_size / cfg.train.minibatches), self.job.kind == "pairs"
-        if self.job.kind == "prompts":
-            longest, units = longest + cfg.rollout.max_new_tokens, units * cfg.rollout.group_size
-        units = min(units, units // self.ranks.size + 2)  # a rank's share of an update, with slack
-        self.models.tensors()  # every optimizer's moments are in memory first
-        for learner in self.models.trained.values():
-            learner.rehearse(longest, units * (1 + paired), paired)
 
     def _end(self, step: Step, started: float) -> None:
         peak = max(self.ranks.gather(peak_memory_gib(self.ranks.device)))

@@ -1,9 +1,23 @@
 """The resolved choices, as shown before the first step."""
 
+from typing import Any
+
 import torch
 
 from padless.job import Job
+from padless.layout.plan import DENSE_LAYOUTS
+from padless.model.choice import CHUNKED_HEAD, LEAN_BLOCKS
 from padless.run.models import Models
+
+
+def choices(models: Models) -> dict[str, Any]:
+    """What the start-up checks settled, for `run.json`."""
+    return {
+        "layout": models.layout.name,
+        "max_tokens": models.planner.max_tokens,
+        "kernels": _kernels(models),
+        "refused": models.checks.refused,
+    }
 
 
 def summarise(job: Job, models: Models) -> dict[str, str]:
@@ -25,20 +39,43 @@ def summarise(job: Job, models: Models) -> dict[str, str]:
     if hasattr(job.model_config.get_text_config(), "output_router_logits"):
         model += "; no router loss, as it would depend on the microbatch"
     sizes = f"{len(job.data.train):,} examples, {len(job.data.eval or ()):,} held out"
+    microbatches = f"microbatches of {models.planner}"
+    if (
+        (gpu := models.gpu)
+        and not cfg.microbatch.max_tokens
+        and models.planner.max_tokens not in (None, gpu.token_budget)
+    ):
+        microbatches += f", as {gpu.token_budget:,} did not fit"
     facts = {
         "model": model,
         "data": "\n".join([sizes, *job.data.notes]),
         "sampler": f"{job.sampler}, {cfg.train.batch_size} a step, {job.steps:,} steps",
-        "layout": f"{layout}; microbatches of {models.planner}",
+        "layout": f"{layout}; {microbatches}",
         "precision": "fp32" if models.dtype == torch.float32 else "bf16, with fp32 master weights",
         "device": device,
     }
-    if job.kind == "prompts" or cfg.eval_only:
+    if gpu:
+        facts["memory"] = str(gpu)
+    facts["kernels"] = ", ".join(_kernels(models))
+    by_reason: dict[str, list[str]] = {}
+    for path, reason in models.checks.refused.items():
+        by_reason.setdefault(reason, []).append(path)
+    if by_reason:
+        facts["not used"] = "\n".join(f"{', '.join(paths)}: {reason}" for reason, paths in by_reason.items())
+    if job.generates:
         samples = cfg.eval.samples if cfg.eval_only else cfg.rollout.group_size
         facts["rollout"] = (
-            f"{samples} a prompt, up to {cfg.rollout.max_new_tokens} tokens, "
-            f"{models.generator.decoder.name} decoder; reward {' + '.join(cfg.reward.weights)}"
+            f"{samples} a prompt, up to {cfg.rollout.max_new_tokens} tokens; "
+            f"reward {' + '.join(cfg.reward.weights)}"
         )
     if cfg.eval_only:
         del facts["sampler"]
     return facts
+
+
+def _kernels(models: Models) -> list[str]:
+    policy, decoder = models.policy.weights.module, models.generator.decoder
+    dense = models.layout.name in DENSE_LAYOUTS
+    attention = f"transformers' {policy.stock_attention} attention" if dense else policy.attention
+    kernels = [attention, CHUNKED_HEAD if policy.head else "full logits", *[LEAN_BLOCKS] * policy.lean]
+    return [*kernels, decoder.name, *decoder.kernels] if models.job.generates else kernels

@@ -1,0 +1,146 @@
+"""What a run keeps on each GPU, worked out from the model's config before any weights load."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from padless.config import RunConfig
+from padless.model.blocks import blocks
+from padless.model.head import CHUNK_LOGITS
+from padless.model.loading import empty_model
+from padless.model.lora import add_lora
+
+MOST_TOKENS = 16384  # a GPU is busy well before this
+TOKEN_STEP = 256
+USABLE = 0.93  # of a GPU's memory. The rest goes to CUDA itself, to NCCL and to the gaps between tensors
+GIB = 2**30
+
+
+class Count(NamedTuple):
+    """Of parameters."""
+
+    all: int
+    trained: int
+
+    @classmethod
+    def of(cls, parameters: set[nn.Parameter]) -> "Count":
+        return cls(sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Figures are bytes on one GPU. The trial microbatch has the last word on those of activations."""
+
+    cfg: RunConfig
+    text_config: Any
+    model: Count
+    root: Count  # what lies outside the blocks: the embeddings and the head
+    block: Count  # the largest
+    dtype: torch.dtype
+    ranks: int
+    generates: bool
+    chunked_head: bool = True  # until the self-check says otherwise
+
+    @classmethod
+    def of(
+        cls, cfg: RunConfig, model_config: Any, dtype: torch.dtype, ranks: int, generates: bool
+    ) -> "Footprint":
+        model = empty_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
+        if cfg.lora.rank and not cfg.eval_only:
+            add_lora(model, cfg.lora, cfg.seed)
+        whole, by_block = set(model.parameters()), [set(block.parameters()) for block in blocks(model)]
+        block = max(map(Count.of, by_block), default=Count(0, 0))
+        counts = Count.of(whole), Count.of(whole.difference(*by_block)), block
+        return cls(cfg, model_config.get_text_config(), *counts, dtype, ranks, generates)
+
+    @property
+    def state(self) -> int:
+        """Weights, gradients and optimizer state at their peak, whatever the microbatch."""
+        whole_copy = self.model.all * self.dtype.itemsize if self.generates and self._sharded else 0
+        return self._at_rest + max(self.in_an_update, whole_copy)
+
+    @property
+    def in_an_update(self) -> int:
+        """The gradients, and what FSDP has gathered. Policy and critic take turns."""
+        gradients = self._share(4 * self.model.trained)
+        if not self._sharded:
+            return gradients
+        # The root and a block, each with the buffer that it came in, and their gradients in fp32.
+        gathered = 2 * (self.root.all + self.block.all) * self.dtype.itemsize
+        return gradients + gathered + 4 * (self.root.trained + 2 * self.block.trained)
+
+    def activations(self, tokens: int) -> int:
+        text, size = self.text_config, self.dtype.itemsize
+        hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 0)
+        queries = heads * (getattr(text, "head_dim", None) or 0) or hidden
+        inner = getattr(text, "intermediate_size", None)
+        # What a block keeps for backward, over the norms, attention and a gated MLP.
+        block = (12 * hidden + 4 * queries + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * size
+        if self.cfg.eval_only:
+            kept = 0
+        else:
+            kept = text.num_hidden_layers * (
+                hidden * size if self.cfg.train.gradient_checkpointing else block
+            )
+        logits = 8 * min(tokens * text.vocab_size, CHUNK_LOGITS["cuda"])  # in fp32, and twice in bf16
+        if not self.chunked_head:
+            logits = 16 * tokens * text.vocab_size
+        # A microbatch's gradient of the head is whole before it joins the update's.
+        return tokens * (kept + 2 * block) + logits + self.root.trained * size
+
+    def token_budget(self, memory: int) -> int:
+        room = USABLE * memory - self._at_rest - self.in_an_update
+        budgets = range(MOST_TOKENS, 0, -TOKEN_STEP)
+        return next((tokens for tokens in budgets if self.activations(tokens) <= room), TOKEN_STEP)
+
+    def __str__(self) -> str:
+        what = "weights" if self.cfg.eval_only else "weights, gradients and optimizer state"
+        return f"{self.state / GIB:,.1f} GiB of {what}{' on each GPU' if self.ranks > 1 else ''}"
+
+    def advice(self, memory: int) -> str:
+        if ways := self.ways_to_fit(memory):
+            return f"You can {', or '.join(ways)}."
+        whole = ", since generation needs the whole model on each" if self.generates else ""
+        return f"Neither LoRA, more GPUs nor offload would do{whole}. Take a smaller model or a larger GPU."
+
+    def ways_to_fit(self, memory: int) -> list[str]:
+        """How else the run could hold its state in so much memory."""
+        cfg, room, ways = self.cfg, USABLE * memory, []
+        if not (cfg.lora.rank or cfg.eval_only):
+            frozen = {name: Count(getattr(self, name).all, 0) for name in ("model", "root", "block")}
+            adapted = replace(self, cfg=replace(cfg, lora=replace(cfg.lora, rank=1)), **frozen)  # type: ignore[arg-type]
+            if adapted.state <= room:
+                ways.append(f"train LoRA adapters (lora=default needs about {adapted.state / GIB:,.1f} GiB)")
+        fsdp = replace(self, cfg=replace(cfg, distributed=replace(cfg.distributed, name="fsdp")))
+        counts = sorted({self.ranks, *(2**power for power in range(11) if 2**power > self.ranks)})
+        ranks = next((count for count in counts if replace(fsdp, ranks=count).state <= room), None)
+        if ranks and (ranks > self.ranks or cfg.distributed.name != "fsdp"):
+            how = "./launch.sh" if cfg.distributed.name == "fsdp" else "distributed=fsdp"
+            ways.append(
+                f"shard over {'more GPUs' if ranks > self.ranks else 'the GPUs'} ({ranks}, with {how})"
+            )
+        offloaded = replace(fsdp.cfg, distributed=replace(fsdp.cfg.distributed, cpu_offload=True))
+        if not cfg.distributed.cpu_offload and replace(self, cfg=offloaded).state <= room:
+            ways.append("offload to the host's memory (distributed.cpu_offload=true, with ./launch.sh)")
+        return ways
+
+    @property
+    def _sharded(self) -> bool:
+        return self.cfg.distributed.shards(self.ranks)
+
+    @property
+    def _at_rest(self) -> int:
+        size, frozen = self.dtype.itemsize, self.model.all - self.model.trained
+        # An fp32 master and Adam's two moments. FSDP casts as it gathers; otherwise the cast is kept.
+        per_trained = 12 + (size if size < 4 and not self._sharded else 0)
+        others = () if self.cfg.eval_only else getattr(getattr(self.cfg, "loss", None), "models", ())
+        learners = (1 + ("critic" in others)) * (per_trained * self.model.trained + size * frozen)
+        reference = size * self.model.all if "reference" in others and not self.cfg.lora.rank else 0
+        return self._share(learners + reference)
+
+    def _share(self, size: int) -> int:
+        if not self._sharded:
+            return size
+        return 0 if self.cfg.distributed.cpu_offload else size // self.ranks

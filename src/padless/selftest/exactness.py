@@ -1,0 +1,111 @@
+"""Kernels against their formulas, and layouts and decoders against the oracle."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from padless.batch import Batch, Example, Sequence
+from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS, Planner
+from padless.losses import sft_loss, token_weights
+from padless.model.attention import AttentionLayer, Options
+from padless.model.choice import LEAN_BLOCKS, PACKING
+from padless.model.head import Head
+from padless.model.kernel_checks import TOLERANCE, check_attention, check_head, check_lean_layers
+from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
+from padless.ranks import Ranks
+from padless.rollout.checks import check_decode_attention
+from padless.rollout.choice import FAST, FLASH
+from padless.selftest import oracle
+from padless.selftest.judging import Failed, Figures, Section, Skipped, gradients, hold_to_oracle
+from padless.selftest.models import SMALL, Started, random_model, random_tokens
+
+# Each model's settings, and the fast paths that it is known not to get.
+MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
+    "qwen3": ({"head_dim": 128, "tie_word_embeddings": True}, set()),
+    "mistral": ({"sliding_window": 100}, {FLASH}),
+    "gemma2": (
+        {"sliding_window": 100, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0},
+        {VARLEN, CPU_FLASH, FLASH, LEAN_BLOCKS},
+    ),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, {PACKING, LEAN_BLOCKS, FAST}),
+}
+
+
+def kernels(ranks: Ranks, dtype: torch.dtype) -> Section:
+    def figures(check: Callable[..., float], *arguments: Any, flash: bool = False) -> Figures:
+        if flash and not (ranks.device.type == "cuda" and dtype == torch.bfloat16):
+            raise Skipped("it needs a GPU and bf16")
+        return {"error": check(*arguments, ranks.device, dtype), "limit": TOLERANCE[dtype]}
+
+    plain = [
+        AttentionLayer(query_heads, heads, dim, dim, Options(1.0))
+        for query_heads, heads, dim in ((9, 3, 64), (4, 4, 96), (14, 2, 128), (2, 1, 256))
+    ]
+    windowed = [*plain, plain[0]._replace(options=Options(1.0, window=1))]
+    capped = [*windowed, plain[0]._replace(options=Options(1.0, window=1, softcap=5.0))]
+    yield VARLEN, partial(figures, check_attention, VARLEN, windowed, flash=True)
+    if ranks.device.type == "cpu":
+        yield CPU_FLASH, partial(figures, check_attention, CPU_FLASH, plain)
+    yield PORTABLE, partial(figures, check_attention, PORTABLE, capped)
+    yield FLASH, partial(figures, check_decode_attention, True, plain, flash=True)
+    yield "decoding by products", partial(figures, check_decode_attention, False, capped)
+    yield "chunked head", partial(figures, check_head, Head())
+    yield "chunked head, capped", partial(figures, check_head, Head(scale=0.5, cap=3.0))
+    yield "norm and RoPE", partial(figures, check_lean_layers)
+
+
+def layouts(ranks: Ranks, dtype: torch.dtype) -> Section:
+    for name, (settings, refusals) in MODELS.items():
+        model = random_model(name, **SMALL | settings)
+        start = cache(partial(Started, model, ranks, dtype))  # inside a check, where a failure is reported
+        yield f"{name}, start-up", partial(_start_up, start, refusals)
+        for layout in DENSE_LAYOUTS if PACKING in refusals else LAYOUTS:
+            yield f"{name}, {layout}", partial(_update, start, model, layout)
+        yield f"{name}, decoder", partial(_generate, start, model)
+
+
+def _start_up(start: Callable[[], Started], expected: set[str]) -> Figures:
+    refused = start().checks.refused
+    if start().weights.dtype != torch.bfloat16:
+        expected = expected | {VARLEN, FLASH}
+    if unexpected := [f"{path}: {reason}" for path, reason in refused.items() if path not in expected]:
+        raise Failed(f"refused {'; '.join(unexpected)}")
+    return {"refused": refused}
+
+
+def _update(start: Callable[[], Started], model: Any, layout: str) -> Figures:
+    """Three groups, two with a common start, in several microbatches."""
+    draw, started = partial(random_tokens, np.random.default_rng(0)), start()
+    common = draw(40)
+    prompts = [np.append(common, draw(230)), np.append(common, draw(7)), draw(1)]
+    batch = Batch.of([Sequence(np.append(p, draw(n)), len(p)) for n in (1, 33, 140)] for p in prompts)
+    learner = started.learner(Planner(layout, max_tokens=900))
+    update = learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+    state = started.optimizer.state()
+    actual = {name: state[f"exp_avg/model.{name}"] for name, _ in model.named_parameters()}
+    figures = hold_to_oracle(
+        actual,
+        lambda model: gradients(oracle.sft(model, batch.sequences), model),
+        model,
+        learner.weights.dtype,
+    )
+    return figures | {"positions": update.padding.computed}
+
+
+def _generate(start: Callable[[], Started], model: Any) -> Figures:
+    """Rows end at many lengths, and the cache is too small for all of them at once."""
+    draw, started = partial(random_tokens, np.random.default_rng(0)), start()
+    examples = [Example(index, (Sequence(draw(n), n),)) for index, n in enumerate((150, 1, 31, 90))]
+    settings = {"group_size": 3, "max_new_tokens": 50, "cache_gib": 0.002}
+    rollout = started.generator(started.decoder, stop_ids=range(8), **settings).generate(examples, (0,))
+
+    @torch.no_grad()
+    def logprobs(model: Any) -> dict[str, torch.Tensor]:
+        return {"a log-prob": torch.cat([oracle.logprobs(model, s) for s in rollout.batch.sequences])}
+
+    actual = {"a log-prob": rollout.logprobs[rollout.batch.response_mask]}
+    figures = hold_to_oracle(actual, logprobs, model, started.weights.dtype)
+    return figures | {"decoder": ", ".join([started.decoder.name, *started.decoder.kernels])}

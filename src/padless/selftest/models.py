@@ -1,0 +1,78 @@
+"""Models with random weights, started as a run starts them."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from padless.batch import Tokens
+from padless.config import OptimizerConfig, RolloutConfig
+from padless.layout.plan import Planner
+from padless.layout.rows import Layout
+from padless.learner import Learner
+from padless.model.blocks import streamed
+from padless.model.choice import Checks, choose_kernels, choose_layout
+from padless.model.optimizer import Optimizer
+from padless.model.scorers import Policy
+from padless.model.selfcheck import Probe
+from padless.model.weights import Replicated
+from padless.ranks import Ranks
+from padless.rollout import Generator
+from padless.rollout.choice import DecoderChoice, choose_decoder, choose_graphs
+
+LONGEST = 2048
+SMALL = {
+    "vocab_size": 264,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "initializer_range": 0.08,  # large enough that attention matters
+}
+
+
+def random_tokens(rng: np.random.Generator, count: Any) -> Tokens:
+    return rng.integers(1, 256, int(count), dtype=np.int32)
+
+
+def random_model(model_type: str, **settings: Any) -> Any:
+    tokens = {"eos_token_id": 0, "bos_token_id": None, "pad_token_id": None}
+    config = AutoConfig.for_model(model_type, max_position_embeddings=LONGEST, **tokens, **settings)
+    capped = getattr(config, "attn_logit_softcapping", None)
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager" if capped else None).eval()
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    stop_ids: frozenset[int]
+
+    def decode(self, ids: list[int]) -> str:
+        return ""
+
+
+class Started:
+    """A copy of a model on the device, behind the kernels that the start-up checks chose."""
+
+    def __init__(self, model: Any, ranks: Ranks, dtype: torch.dtype) -> None:
+        self.checks, policy = Checks(ranks), Policy(copy.deepcopy(model), None)
+        with streamed(policy, ranks.device):
+            probe = Probe(policy, ranks.device, LONGEST)
+            choose_kernels(probe, self.checks, dtype)
+            self.layout, _ = choose_layout(probe, self.checks, "auto", pad_id=0)
+            decoder = choose_decoder(probe, self.checks, self.layout, dtype)
+        self.weights = Replicated(policy, ranks, dtype)
+        self.decoder = choose_graphs(decoder, probe, self.checks, self.weights)
+        self.optimizer = Optimizer(self.weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
+
+    def learner(self, planner: Planner) -> Learner:
+        """Its updates leave the weights as they are, and the last gradient in Adam's first moment."""
+        return Learner(self.weights, planner, Layout(planner.layout, 0, self.layout.pad_left), self.optimizer)
+
+    def generator(self, decoder: DecoderChoice, stop_ids: range, **settings: Any) -> Generator:
+        return Generator(self.weights, decoder, Vocabulary(frozenset(stop_ids)), RolloutConfig(**settings))

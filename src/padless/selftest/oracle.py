@@ -1,0 +1,92 @@
+"""The judge of losses and gradients, in the tests and in `padless selftest`. It shares no code with padless.
+
+One unpadded sequence at a time, the stock model, full logits, and each paper's formula written out.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Rows = Sequence[Tensor]  # one tensor a sequence, with one number a response token
+
+
+def logprobs(model: Any, sequence: Any, temperature: float = 1.0) -> Tensor:
+    ids = torch.tensor(sequence.tokens.tolist(), device=model.device)
+    logits = model(input_ids=ids[None], use_cache=False).logits[0].double() / temperature
+    places = range(sequence.prompt_length, len(ids))
+    rows = torch.log_softmax(logits, -1).unbind()
+    return torch.stack([rows[place - 1][ids[place]] for place in places]).cpu()
+
+
+def values(model: Any, weight: Tensor, bias: Tensor, sequence: Any) -> Tensor:
+    ids = torch.tensor(sequence.tokens.tolist(), device=model.device)
+    hidden = model.base_model(input_ids=ids[None], use_cache=False).last_hidden_state[0].cpu().float()
+    return hidden[sequence.prompt_length - 1 : -1] @ weight[0] + bias
+
+
+def supervised(sequence: Any, per_token: Tensor) -> Tensor:
+    return per_token if sequence.loss_mask is None else per_token[torch.tensor(sequence.loss_mask)]
+
+
+def sft(model: Any, sequences: Sequence[Any]) -> Tensor:
+    return -torch.cat([supervised(s, logprobs(model, s)) for s in sequences]).mean()
+
+
+def dpo(
+    model: Any,
+    reference: Any,
+    sequences: Sequence[Any],
+    beta: float,
+    smoothing: float = 0.0,
+    ipo: bool = False,
+) -> Tensor:
+    losses = []
+    for chosen, rejected in zip(sequences[0::2], sequences[1::2]):
+        won, lost = (
+            supervised(s, logprobs(model, s) - logprobs(reference, s).detach()).sum()
+            for s in (chosen, rejected)
+        )
+        preferred = torch.sigmoid(beta * (won - lost))
+        sigmoid = -(1 - smoothing) * preferred.log() - smoothing * (1 - preferred).log()
+        losses.append((won - lost - 1 / (2 * beta)) ** 2 if ipo else sigmoid)
+    return torch.stack(losses).mean()
+
+
+def surrogate(ratio: Tensor, advantage: Any, low: float, high: float) -> Tensor:
+    return torch.minimum(ratio * advantage, torch.clamp(ratio, 1 - low, 1 + high) * advantage)
+
+
+def grpo(
+    new: Rows, old: Rows, reference: Rows, advantages: Any, low: float, high: float, beta: float
+) -> Tensor:
+    gains = []
+    for p, q, r, advantage in zip(new, old, reference, advantages):
+        kl = torch.exp(r) / torch.exp(p) - (r - p) - 1
+        gains.append((surrogate(torch.exp(p - q), advantage, low, high) - beta * kl).mean())
+    return -torch.stack(gains).mean()
+
+
+def gspo(new: Rows, old: Rows, advantages: Any, low: float, high: float) -> Tensor:
+    ratios = [torch.exp(p.sum() - q.sum()) ** (1 / len(p)) for p, q in zip(new, old)]
+    return -torch.stack([surrogate(ratio, a, low, high) for ratio, a in zip(ratios, advantages)]).mean()
+
+
+def token_sum(new: Rows, old: Rows, advantages: Any, low: float, high: float) -> Tensor:
+    """What Dr. GRPO divides by a constant, and DAPO and PPO by the number of tokens."""
+    gains = [surrogate(torch.exp(p - q), a, low, high) for p, q, a in zip(new, old, advantages)]
+    return -torch.cat(gains).sum()
+
+
+def value_error(new: Rows, old: Rows, returns: Rows, clip: float) -> Tensor:
+    value, before, target = (torch.cat(list(rows)) for rows in (new, old, returns))
+    clipped = before + torch.clamp(value - before, -clip, clip)
+    return 0.5 * torch.maximum((value - target) ** 2, (clipped - target) ** 2).mean()
+
+
+def gae(rewards: list[float], values: list[float], gamma: float, lam: float) -> list[float]:
+    """By the sum that defines it."""
+    following = [*values[1:], 0.0]
+    deltas = [r + gamma * after - v for r, v, after in zip(rewards, values, following)]
+    return [sum((gamma * lam) ** k * delta for k, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
