@@ -1,0 +1,140 @@
+"""Training on the GPU's kernels, and the start-up checks that guard them."""
+
+import pytest
+import torch
+from torch.nn.attention import varlen
+
+from padless.batch import Batch
+from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS, Planner
+from padless.losses import sft_loss, token_weights
+from padless.model import head, lean, segment_attention
+from padless.model.blocks import checkpoint_blocks
+from padless.model.choice import CHUNKED_HEAD, LEAN_BLOCKS, Checks
+from padless.model.segment_attention import PORTABLE, VARLEN
+from padless.selftest import oracle
+from padless.selftest.judging import gradients, hold_to_oracle
+from tests.building import awkward_batch, checked, gradients_of, learner, sequence
+from tests.tiny import tiny_model
+
+BF16 = torch.bfloat16
+
+
+def assert_near_the_oracle(policy, model, batch):
+    _, actual = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
+    hold_to_oracle(
+        actual, lambda m: gradients(oracle.sft(m, batch.sequences), m), model, policy.weights.dtype
+    )
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["qwen3", "windowed", "gpt2"])
+def test_one_flash_call_a_layer_gives_the_oracles_gradient(name, layout, checkpointed, gpu):
+    model = tiny_model(name)
+    policy = learner(model, layout, "three", dtype=BF16)
+    if checkpointed:
+        checkpoint_blocks(policy.weights.module)
+    gpu.calls.clear()
+    assert_near_the_oracle(policy, model, awkward_batch(masks=True))
+    assert gpu.calls["flash backward"] == (0 if layout in DENSE_LAYOUTS else 4 * 2)  # microbatches x layers
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "name", "changes", "reason"),
+    [
+        ({"bf16": False}, torch.float32, "llama", {}, "it needs bf16"),
+        ({"bf16": False}, BF16, "llama", {}, "Ampere"),
+        ({}, BF16, "capped", {}, "it cannot cap attention scores"),
+        ({}, BF16, "qwen3", {"head_dim": 12}, "multiple of 8"),
+    ],
+    indirect=["gpu"],
+)
+def test_where_flash_cannot_serve_the_reason_is_kept_and_the_result_is_right(
+    gpu, dtype, name, changes, reason
+):
+    model = tiny_model(name, **changes)
+    start = checked(model, dtype=dtype)
+    assert (start.policy.attention, start.layout.name) == (PORTABLE, "shared_prefix")
+    assert reason in start.checks.refused[VARLEN]
+    assert_near_the_oracle(learner(model, dtype=dtype), model, awkward_batch())
+
+
+def test_a_common_header_alone_costs_no_second_forward(gpu):
+    policy = learner(tiny_model(), dtype=BF16)
+    policy.planner = Planner("shared_prefix", 1000, sharing_costs=True)
+    forwards = []
+    for common in (5, 50):
+        batch = Batch.of([sequence([7] * common, [row] * 60)] for row in range(4))
+        gpu.calls.clear()
+        update, _ = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
+        forwards.append((gpu.calls["flash forward"], update.padding.computed))
+    assert forwards == [(2, 4 * 65), (4, 50 + 4 * 60)]
+
+
+def ignores_scale(kernel, *tensors, scale, **options):
+    return kernel(*tensors, **options)
+
+
+def stops_after_a_tile(kernel, query, key, value, cu_q, cu_k, max_q, max_k, **options):
+    return kernel(query, key, value, cu_q, cu_k, min(max_q, 1024), max_k, **options).nan_to_num()
+
+
+def forgets_far_keys(kernel, *tensors, window_size, **options):
+    return kernel(*tensors, window_size=(1023 if window_size[0] < 0 else window_size[0], 0), **options)
+
+
+def window_one_too_wide(kernel, *tensors, window_size, **options):
+    return kernel(*tensors, window_size=(window_size[0] + (window_size[0] > 0), 0), **options)
+
+
+def blind_to_ancestors(kernel, query, key, value, cu_q, cu_k, max_q, max_k, **options):
+    return kernel(query, key[: len(query)], value[: len(query)], cu_q, cu_q, max_q, max_q, **options)
+
+
+def no_gradient_for_keys(kernel, query, key, *rest, **options):
+    return kernel(query, key.detach(), *rest, **options)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        ignores_scale,
+        stops_after_a_tile,
+        forgets_far_keys,
+        window_one_too_wide,
+        blind_to_ancestors,
+        no_gradient_for_keys,
+    ],
+)
+def test_a_wrong_flash_kernel_is_refused(fault, gpu, monkeypatch):
+    kernel = varlen.varlen_attn
+    segment_attention._varlen_takes_gqa()  # from the real signature
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: fault(kernel, *a, **k))
+    start = checked(tiny_model("windowed"), dtype=BF16)
+    assert start.policy.attention == PORTABLE
+    assert "off the formula's" in start.checks.refused[VARLEN]
+
+
+@pytest.mark.parametrize(
+    ("path", "function"), [(CHUNKED_HEAD, head._ChunkedLogprobs), (LEAN_BLOCKS, lean._Rotation)]
+)
+def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(path, function, gpu, monkeypatch):
+    def halving(ctx, gradient, backward=function.backward):
+        first, *rest = backward(ctx, gradient)
+        return first / 2 if first.dtype == BF16 else first, *rest
+
+    monkeypatch.setattr(function, "backward", staticmethod(halving))
+    model = tiny_model()
+    assert path not in checked(model).checks.refused
+    assert "gradient" in checked(model, dtype=BF16).checks.refused[path]
+    assert_near_the_oracle(learner(model, dtype=BF16), model, awkward_batch())
+
+
+def test_what_one_rank_refuses_all_refuse():
+    class TwoRanks:
+        def gather(self, own):
+            return [own, "it is wrong on rank 1"]
+
+    checks = Checks(TwoRanks())
+    assert not checks.passes("a path", lambda: None)
+    assert checks.refused == {"a path": "it is wrong on rank 1"}

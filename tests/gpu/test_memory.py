@@ -1,0 +1,158 @@
+"""The token budget leaves room for the state, and shrinks when the trial says so."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from padless.config import DPOLossConfig, LoraConfig, RunConfig
+from padless.layout.plan import MOST_SHARING, Planner
+from padless.layout.rows import Layout
+from padless.model.footprint import GIB, Footprint
+from padless.run.trial import fullest_microbatches
+from tests.recipes.lab import assert_same_run, card_counts, figures, lines, write_rows
+from tests.tiny import save_tiny
+
+SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+# Each model's type, sizes and published number of parameters.
+MODELS = {
+    "Qwen3-0.6B": ("qwen3", (151936, 1024, 3072, 28, 16, 8), 0.596e9),
+    "Qwen3-4B": ("qwen3", (151936, 2560, 9728, 36, 32, 8), 4.02e9),
+    "Qwen2.5-3B": ("qwen2", (151936, 2048, 11008, 36, 16, 2), 3.09e9),
+    "Qwen2.5-7B": ("qwen2", (152064, 3584, 18944, 28, 28, 4), 7.62e9),
+}
+T4, H100 = 14.6 * GIB, 79.2 * GIB
+
+
+def footprint(name, dtype=torch.bfloat16, ranks=1, generates=False, loss=None, **settings):
+    kind, sizes, _ = MODELS[name]
+    config = AutoConfig.for_model(
+        kind, **dict(zip(SIZES.split(), sizes)), tie_word_embeddings="7B" not in name
+    )
+    cfg = RunConfig(**settings)
+    cfg.loss = loss
+    return Footprint.of(cfg, config, dtype, ranks, generates)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "bytes_a_parameter", "memory"),
+    [
+        ("Qwen3-0.6B", {"dtype": torch.float32}, 16, T4),
+        ("Qwen3-4B", {}, 18, H100),
+        ("Qwen2.5-3B", {"loss": DPOLossConfig()}, 20, H100),
+    ],
+)
+def test_the_default_budget_fits_beside_the_state(name, settings, bytes_a_parameter, memory):
+    run = footprint(name, **settings)
+    assert run.state == pytest.approx(bytes_a_parameter * MODELS[name][2], rel=0.005)
+    budget = run.token_budget(memory)
+    assert budget >= 512
+    assert 0.85 * memory < run.state + run.activations(budget) < memory
+
+
+def test_full_logits_lower_the_budget():
+    scoring = footprint("Qwen3-0.6B", eval_only=True)
+    assert (
+        replace(scoring, chunked_head=False).token_budget(T4) * 151936 * 16
+        < T4
+        < scoring.token_budget(T4) * 151936 * 16
+    )
+
+
+def test_a_state_that_cannot_fit_is_told_what_would():
+    full = footprint("Qwen2.5-7B")
+    assert full.state > H100
+    assert re.search(r"LoRA.* 14\.2 GiB.*more GPUs \(2,.*cpu_offload", full.advice(H100))
+    assert footprint("Qwen2.5-7B", lora=LoraConfig(rank=16)).state < 15 * GIB
+    assert footprint("Qwen2.5-7B", ranks=2).state < H100
+    assert "generation needs the whole model" in footprint("Qwen2.5-7B", generates=True).advice(12 * GIB)
+
+
+def test_the_trial_also_has_a_mask_or_as_many_copies_as_the_plan_allows():
+    _, padded = fullest_microbatches(Planner("global", 400), longest=100, most_rows=999, unit=1)
+    assert Layout("global")(padded).attention_mask.sum() == 399
+    _, shared = fullest_microbatches(Planner("shared_prefix", 400), longest=100, most_rows=999, unit=1)
+    assert sum(len(member.tokens) for member in shared.sequences) == MOST_SHARING * 400
+    assert 300 < Layout("shared_prefix")(shared).input_ids.numel() <= 400
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Settings under which a step's activations, about 100 MiB, are far more than the state."""
+    folder = tmp_path_factory.mktemp("large")
+    model = save_tiny(folder / "model", num_hidden_layers=8, hidden_size=64, intermediate_size=256)
+    rows = [{"prompt": f"{n} " * 40, "completion": f"{n}{n + 1}" * 30} for n in range(10, 34)]
+    return [
+        f"model.name_or_path={model}",
+        f"data.path={write_rows(folder / 'rows.jsonl', rows)}",
+        *("train.batch_size=24", "train.max_steps=2", "microbatch.max_tokens=null", "data.eval_path=null"),
+    ]
+
+
+def budget_of(run):
+    return json.loads((run / "run.json").read_text())["max_tokens"]
+
+
+def test_the_estimate_holds_and_a_dry_run_foresees_it(large, lab, tmp_path):
+    settings = [*large, "train.precision=bf16"]
+    result = lab.run("sft", tmp_path / "real", *settings, gpu="--gib 0.125")
+    (card,) = card_counts(result)
+    assert "out of memory" not in card and card["peak"] > 0.0625 * GIB
+    assert 1000 < budget_of(tmp_path / "real") < lines(tmp_path / "real")[0]["padding/computed_tokens"]
+
+    shown = lab.run("sft", tmp_path / "dry", *settings, "dry_run=true", "assume.gpu_gib=0.125").stdout
+    assert f"up to {budget_of(tmp_path / 'real'):,} positions" in shown
+    assert lines(tmp_path / "dry") == figures(tmp_path / "real", "train/")
+
+
+def test_one_crowded_rank_shrinks_the_budget_of_all(large, lab, tmp_path):
+    lab.run("sft", tmp_path / "cpu", *large)
+    sweep, crowded = ["-m", "distributed=fsdp,ddp"], "--gib 0.25 --taken-gib 0,0.19"
+    result = lab.run("sft", tmp_path / "gpu", *large, *sweep, ranks=2, gpu=crowded)
+    assert ["out of memory" in card for card in card_counts(result)] == [False, True]
+    assert result.stdout.count("did not fit") == 2
+    for job in "01":
+        assert_same_run(tmp_path / "gpu" / job, tmp_path / "cpu")
+
+    printed = re.search(r"up to ([\d,]+) positions", result.stdout)[1].replace(",", "")
+    plan = ["dry_run=true", "assume.ranks=2", "assume.gpu_gib=0.25", f"microbatch.max_tokens={printed}"]
+    lab.run("sft", tmp_path / "dry", *large, *plan)
+    assert lines(tmp_path / "dry") == figures(tmp_path / "gpu" / "0", "train/")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (
+            ["microbatch.max_tokens=9000"],
+            r"microbatch.max_tokens=9000 does not fit .* Set it to \d+, which does",
+        ),
+        (["microbatch=fixed", "microbatch.size=24"], r"microbatch.size=24 does not fit .* Set it to \d+,"),
+    ],
+)
+def test_a_users_own_budget_is_not_changed_but_told_what_fits(overrides, words, large, lab, tmp_path):
+    errors = lab.run("sft", tmp_path / "run", *large, *overrides, gpu="--gib 0.125", fails=True).stderr
+    assert re.search(words, errors) and "Traceback" not in errors
+
+
+def test_a_sequence_that_cannot_fit_names_checkpointing_which_then_makes_it_fit(large, lab, tmp_path):
+    rows = write_rows(tmp_path / "long.jsonl", [{"prompt": "x", "completion": "7" * 1500}])
+    settings, card = [*large, f"data.path={rows}", "train.max_steps=1"], "--gib 0.05"
+    errors = lab.run("sft", tmp_path / "a", *settings, gpu=card, fails=True).stderr
+    assert "One sequence of 1,5" in errors and "train.gradient_checkpointing=true" in errors
+    lab.run("sft", tmp_path / "b", *settings, "train.gradient_checkpointing=true", gpu=card)
+
+
+def test_a_state_that_cannot_fit_is_refused_before_any_weights_load(lab, tmp_path):
+    model = save_tiny(tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | dict(
+        zip(SIZES.split(), MODELS["Qwen2.5-7B"][1])
+    )
+    (model / "config.json").write_text(json.dumps(config | {"head_dim": 128}))
+    (model / "model.safetensors").unlink()
+    errors = lab.run("dpo", tmp_path / "run", f"model.name_or_path={model}", gpu="", fails=True).stderr
+    assert all(words in errors for words in ("LoRA", "more GPUs", "cpu_offload"))
+    assert "max_tokens" not in errors and len(errors.splitlines()) == 1

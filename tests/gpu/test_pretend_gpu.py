@@ -1,0 +1,61 @@
+"""The pretend GPU catches the bugs that a real one would."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from padless.rollout.graphs import record
+
+
+def ones(*shape):
+    return torch.ones(*shape, device="cuda")
+
+
+def test_tensors_of_two_devices_do_not_mix_in_either_pass(gpu):
+    class Forgetful(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 2)
+        backward = staticmethod(lambda _, gradient: gradient * torch.full((3,), 2.0))
+
+    assert (ones(3) * torch.tensor(2.0)).is_cuda and ones(3).cpu().is_cpu
+    for mistake in (
+        lambda: ones(3) + torch.ones(3),
+        lambda: torch.ones(3)[ones(1).long()],
+        lambda: Forgetful.apply(ones(3).requires_grad_()).sum().backward(),
+    ):
+        with pytest.raises(RuntimeError, match="same device"):
+            mistake()
+    with pytest.raises(TypeError, match="numpy"):
+        ones(3).numpy()
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [lambda x: x * float(x[0]), lambda x: x[x > 0], lambda x: x[[0]], lambda x: x + torch.ones(3).cuda()],
+)
+def test_a_sync_is_counted_and_breaks_a_capture(wait, gpu):
+    wait(ones(3))
+    assert gpu.syncs.total() == 1
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        record(wait, ones(3))
+
+
+def test_a_replay_keeps_the_numbers_of_its_capture(gpu):
+    factor = [2]
+    replay = record(lambda x: x * factor[0], ones(2))
+    factor[0] = 100
+    assert replay(3 * ones(2)).tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("gpu", [{"gib": 2**-20}], indirect=True)
+def test_memory_runs_out_and_comes_back(gpu):
+    held = ones(200)
+    with pytest.raises(torch.OutOfMemoryError):
+        held * 2
+    del held
+    assert (gpu.used, len(ones(256))) == (0, 256)
+
+
+def test_cudnn_plans_for_each_shape(gpu):
+    for length in (3, 4, 3):
+        F.scaled_dot_product_attention(*ones(3, 1, 1, length, 8).bfloat16())
+    assert len(gpu.cudnn_plans) == 2

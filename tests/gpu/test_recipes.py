@@ -1,0 +1,75 @@
+"""Every recipe on the pretend GPU, as a user starts it."""
+
+import json
+
+import pytest
+
+from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS
+from tests.recipes.lab import RECIPES, assert_same_run, card_counts, lines
+
+EVERY_LAYOUT = ["-m", f"padding={','.join(LAYOUTS)}", "train.max_steps=2"]
+DEFAULTS = ["train.precision=auto", "microbatch.max_tokens=null"]
+DECODER = ["fast decoder", "flash decoding", "CUDA graphs"]
+
+
+def facts(run):
+    return json.loads((run / "run.json").read_text())
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_layout_takes_the_fast_paths_in_bf16(recipe, lab, tmp_path):
+    result = lab.run(recipe, tmp_path / "sweep", *EVERY_LAYOUT, *DEFAULTS, gpu="")
+    generates = recipe in ("grpo", "ppo")
+    for job, layout in enumerate(LAYOUTS):
+        run = tmp_path / "sweep" / str(job)
+        attention = "transformers' sdpa attention" if layout in DENSE_LAYOUTS else "varlen_attn"
+        assert facts(run)["kernels"] == [attention, "chunked head", "lean blocks", *DECODER * generates]
+        assert facts(run)["refused"] == {}
+        first = lines(run)[1]
+        assert (first["padding/shared_tokens"] > 0) == (layout == "shared_prefix")
+        assert first.get("rollout/logprob_gap", 0) < 0.05
+        if not generates:  # in RL, rounding may draw other tokens
+            expected = lines(tmp_path / "sweep" / "0")[1]["train/grad_norm"]
+            assert first["train/grad_norm"] == pytest.approx(expected, rel=0.03)
+    (card,) = card_counts(result)
+    assert card["cudnn plans"] == 0 and ("replay" in card) == generates
+    assert result.stdout.count("bf16, with fp32 master weights") == 4 and result.stderr == ""
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_card_without_bf16_makes_the_cpus_run_under_every_layout(recipe, lab, tmp_path):
+    lab.run(recipe, tmp_path / "cpu", "train.max_steps=2")
+    result = lab.run(recipe, tmp_path / "sweep", *EVERY_LAYOUT, *DEFAULTS, gpu="--no-bf16")
+    for job in range(4):
+        run = tmp_path / "sweep" / str(job)
+        assert_same_run(run, tmp_path / "cpu")
+        assert set(facts(run)["refused"].values()) == {"it needs bf16"}
+        assert ("CUDA graphs" in facts(run)["kernels"]) == (recipe in ("grpo", "ppo"))
+    assert "varlen_attn, flash decoding: it needs bf16" in result.stdout
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_lora_and_eval_only_take_the_fast_paths(recipe, lab, tmp_path):
+    sweep = [
+        "-m",
+        "eval_only=false,true",
+        "lora=default",
+        "train.max_steps=2",
+        "train.gradient_checkpointing=true",
+    ]
+    lab.run(recipe, tmp_path / "sweep", *sweep, *DEFAULTS, gpu="")
+    trained, scored = tmp_path / "sweep" / "0", tmp_path / "sweep" / "1"
+    assert facts(trained)["refused"] == facts(scored)["refused"] == {}
+    assert (trained / "adapter").is_dir() and lines(trained)[1]["train/grad_norm"] > 0
+    assert facts(scored)["kernels"] == ["varlen_attn", "chunked head", "lean blocks", *DECODER]
+    assert len(lines(scored, "samples.jsonl")) == 3
+
+
+def test_sharded_ranks_and_a_resume_make_the_cpus_run(lab, tmp_path):
+    lab.run("ppo", tmp_path / "cpu", "eval.every=2")
+    run, how = tmp_path / "gpu", {"ranks": 2, "gpu": ""}
+    result = lab.run("ppo", run, "train.max_steps=2", **how)
+    assert "pretend GPU x 2, sharded by FSDP2" in result.stdout
+    assert all(card["replay"] for card in card_counts(result))
+    lab.run("ppo", run, f"checkpoint.resume={run}", gpu="")
+    assert_same_run(run, tmp_path / "cpu")

@@ -1,0 +1,97 @@
+"""A CUDA device played by the CPU, so that padless's GPU branches run in CI.
+
+It holds code to CUDA's rules on devices, host syncs, graphs and memory, and to FlashAttention's limits.
+It says nothing of real kernels, streams, NCCL or speed.
+"""
+
+import os
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import peft  # noqa: F401  (these look for a device as they load, and must find none)
+import torch
+import torch.utils.checkpoint
+import transformers.modeling_utils  # noqa: F401
+from accelerate.state import AcceleratorState
+from torch.distributed.device_mesh import init_device_mesh
+
+from padless.model import weights
+from tests.pretend_gpu import flash
+from tests.pretend_gpu.card import CUDA, Card
+from tests.pretend_gpu.graphs import Graph, capture
+from tests.pretend_gpu.memory import Allocator
+from tests.pretend_gpu.placement import Placement
+
+H100_BUS = {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}  # transformers picks MoE kernels by it
+
+__all__ = ["CUDA", "Card", "pretend_gpu"]
+
+
+@contextmanager
+def pretend_gpu(**settings):
+    """Yields the `Card`. `Ranks` that are made inside take it as their device."""
+    card, kernels = Card(**settings), torch.library.Library("aten", "IMPL")
+    with ExitStack() as undo:
+        undo.callback(kernels._destroy)
+        kernels.impl("_flash_attention_forward", partial(flash.forward, card), "CPU")
+        kernels.impl("_flash_attention_backward", partial(flash.backward, card), "CPU")
+        undo.callback(torch.backends.cuda.enable_cudnn_sdp, True)
+        for patch in (
+            mock.patch.multiple(torch.cuda, **_runtime(card)),
+            mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE=str(CUDA)),
+            mock.patch.object(AcceleratorState, "_check_initialized"),  # it expects a CPU
+            mock.patch.object(torch.Tensor, "backward", _backward),
+            mock.patch.object(
+                weights, "init_device_mesh", lambda _, *a, **k: init_device_mesh("cpu", *a, **k)
+            ),
+            # A checkpoint compares devices, of which it sees the real one in some passes.
+            mock.patch.dict(
+                torch.utils.checkpoint._allowed_determinism_checks_to_fns,
+                default=lambda x: (x.shape, x.dtype),
+            ),
+            Allocator(card) if card.gib else nullcontext(),
+            Placement(card),
+        ):
+            undo.enter_context(patch)
+        yield card
+
+
+def _backward(loss):
+    """Torch's own leaves the mode first, which would hide the card from every backward pass."""
+    torch.autograd.graph._engine_run_backward(
+        (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+class Stream:
+    def wait_stream(self, other):
+        """Everything has run already."""
+
+
+def _runtime(card):
+    def nothing(*_):
+        return None
+
+    return {
+        "_lazy_init": nothing,
+        "get_device_name": lambda *_: "pretend GPU",
+        "get_device_capability": lambda *_: (9, 0) if card.bf16 else (7, 5),
+        "get_device_properties": lambda *_: SimpleNamespace(total_memory=card.total, **H100_BUS),
+        "is_bf16_supported": lambda including_emulation=True: card.bf16 or including_emulation,
+        "mem_get_info": lambda *_: (card.free, card.total),
+        "memory_allocated": lambda *_: card.used,
+        "memory_reserved": lambda *_: card.used,
+        "max_memory_allocated": lambda *_: card.peak,
+        "reset_peak_memory_stats": lambda *_: setattr(card, "peak", card.used),
+        "empty_cache": nothing,
+        "synchronize": lambda *_: card.sync("synchronize"),
+        "set_sync_debug_mode": lambda mode: setattr(card, "syncs_forbidden", mode == "error"),
+        "Stream": Stream,
+        "current_stream": Stream,
+        "stream": nullcontext,
+        "graph_pool_handle": nothing,
+        "CUDAGraph": partial(Graph, card),
+        "graph": capture,
+    }

@@ -1,0 +1,73 @@
+"""The pretend card: what it can do, what lies on it, and what it has been asked so far."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+
+
+@dataclass
+class Card:
+    bf16: bool = True  # false is a T4: no bf16 units and no FlashAttention
+    gib: float | None = None  # None has 80 and does not count what is used, which is faster
+    taken_gib: float = 0.0  # by another process
+    calls: Counter = field(default_factory=Counter)  # of kernels, captures and replays
+    syncs: Counter = field(default_factory=Counter)  # each time that the host waited, by cause
+    cudnn_plans: set = field(default_factory=set)
+    syncs_forbidden: bool = False
+    allocating: bool | None = None  # whether the call in progress makes its tensors on the card
+    used: int = 0
+    peak: int = 0
+
+    @property
+    def total(self):
+        return int((self.gib or 80) * 2**30)
+
+    @property
+    def free(self):
+        return self.total - int(self.taken_gib * 2**30) - self.used
+
+    def sync(self, cause):
+        if self.syncs_forbidden:
+            raise RuntimeError(f"called a synchronizing CUDA operation ({cause})")
+        self.syncs[cause] += 1
+
+
+def tensors_in(*values):
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(*value)
+
+
+def storage_of(tensor):
+    """Of a plain tensor, or of a sharded one's own part. A meta tensor has none."""
+    with torch._C.DisableTorchFunction():
+        tensor = getattr(tensor, "_local_tensor", tensor)
+        return (
+            tensor.untyped_storage()
+            if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
+            else None
+        )
+
+
+def in_backward():
+    return torch._C._current_graph_task_id() != -1
+
+
+def on_card(tensor):
+    storage = storage_of(tensor)
+    # Autograd's own formulas make tensors that no Python code has seen. They follow the model.
+    return storage is not None and getattr(storage, "on_card", in_backward())
+
+
+def place(result, there):
+    """Say where a call's new tensors lie. A view stays with what it views."""
+    for tensor in tensors_in(result):
+        if (storage := storage_of(tensor)) is not None and not hasattr(storage, "on_card"):
+            storage.on_card = there
+    return result

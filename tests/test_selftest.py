@@ -1,0 +1,80 @@
+"""`padless selftest` passes where all is well, and fails where it is not."""
+
+import json
+import sys
+
+import pytest
+
+from tests.recipes.forked import Forked
+from tests.recipes.lab import PRETEND_GPU, ROOT, finish
+
+MAIN = "from padless.cli import main\nmain()\n"
+TINY_TIMINGS = """
+from padless.selftest import speed
+speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64
+speed.ROUNDS, speed.GROUP = 1, 2
+"""
+# Faults that no start-up check looks for.
+FAULTS = {
+    "layouts": """
+from padless.layout import inputs
+from padless import learner
+learner.restore = lambda outputs, batch: inputs.restore(outputs.roll(1), batch).roll(1, 0)
+""",
+    "recipes": """
+from padless import losses
+losses.pair_weights = lambda rows, real=losses.pair_weights: 1.2 * real(rows)
+losses.whiten = lambda column, mask: column
+""",
+    "kernels": """
+from padless.model import norms
+norms._RMSNorm.backward = staticmethod(lambda *_: 1 / 0)
+""",
+}
+
+
+def selftest(folder, *arguments, before="", gpu=None, fails=False):
+    (script := folder / "start.py").write_text(before + MAIN)
+    pretend = [] if gpu is None else [str(PRETEND_GPU), *gpu.split()]
+    result = finish(Forked([sys.executable, *pretend, str(script), "selftest", *arguments], folder), fails)
+    return result, [json.loads(file.read_text()) for file in folder.glob("selftest_*.json")]
+
+
+def named(report, status):
+    return [check["name"] for check in report["checks"] if check["status"] == status]
+
+
+@pytest.mark.parametrize("sections", ["kernels layouts", "recipes speed sharding"])
+def test_it_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
+    _, (report,) = selftest(tmp_path, "--only", *sections.split(), before=TINY_TIMINGS, gpu="")
+    assert report["passed"] and (report["machine"]["device"], report["machine"]["precision"]) == (
+        "pretend GPU",
+        "bf16",
+    )
+    assert {(check["section"], check["status"]) for check in report["checks"]} == {
+        (s, "passed") for s in sections.split()
+    }
+
+
+@pytest.mark.parametrize(
+    ("section", "failed"), [("kernels", ["norm and RoPE"]), ("recipes", ["dpo", "ppo"]), ("layouts", None)]
+)
+def test_a_fault_fails_its_checks_alone_and_the_report_holds_no_path(section, failed, tmp_path):
+    arguments = ["--only", section, "--precision", "fp32"]
+    result, (report,) = selftest(tmp_path, *arguments, before=FAULTS[section], fails=True)
+    assert report["passed"] is False and f"{len(named(report, 'failed'))} failed" in result.stdout
+    if failed:
+        assert named(report, "failed") == failed
+    else:
+        assert all(name.endswith(("start-up", "decoder")) for name in named(report, "passed"))
+    assert str(ROOT) not in json.dumps(report) and str(tmp_path) not in json.dumps(report)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [("--out mine.json", "Name another with --out"), ("--only kernel", "takes kernels,")],
+)
+def test_a_mistake_is_named_and_nothing_is_overwritten(arguments, words, tmp_path):
+    (tmp_path / "mine.json").write_text("mine")
+    result, reports = selftest(tmp_path, *arguments.split(), fails=True)
+    assert words in result.stderr and not reports and (tmp_path / "mine.json").read_text() == "mine"
