@@ -78,7 +78,7 @@ def _run(arguments: argparse.Namespace) -> None:
         case "launch":
             launch(arguments)
         case "export":
-            from padless.run.checkpoints import export_checkpoint
+            from padless.run.exporting import export_checkpoint
             from padless.run.process import prepare_process
 
             prepare_process()

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from padless.config import DataConfig, ModelConfig
-from padless.data import frames, load_chat
+from padless.data import load_chat
 from padless.errors import UserError
 from tests.data.helpers import chat_with, prompt_text, targets, turns
 from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
@@ -185,47 +185,3 @@ def test_a_model_folder_without_a_tokenizer_is_refused(model_folder, tmp_path):
     shutil.copy(model_folder / "config.json", tmp_path)
     with pytest.raises(UserError, match="tokenizer"):
         load_chat(ModelConfig(str(tmp_path)), DataConfig())
-
-
-@pytest.mark.parametrize(
-    ("content", "odd_rows"),
-    [
-        ("content | trim", {20: " x "}),
-        ("content.split('||')[-1]", {20: "x||y"}),
-        ("content | replace('x', 'y')", {20: "x"}),
-        ("content | upper", {20: "x"}),
-        ("content ~ '!' * (message.content | length == 3)", dict.fromkeys(range(15, 30), "odd")),
-        ("content ~ '!' * (message.content | length == 3)", {20: "odd"}),
-        ("content ~ '!' * (message.content[0] == 'o')", {20: "odd"}),
-        ("content ~ '!' * message.content.isalpha()", {20: "odd"}),
-        ("content ~ '!' * (message.content.strip()[-1] == '?')", {20: "odd?"}),
-        ("content ~ '!' * (message.content.split()[1] is defined)", {20: "a b"}),
-        ("content ~ '!' * (message.content is upper)", {20: "ODD"}),
-        ("content ~ '!' * ('odd' == message.content | trim)", {20: "odd"}),
-        ("content }}{% for w in ['odd'] if w in message.content %}!{% endfor %}{{ ''", {20: "an odd one"}),
-        ("content }}{% set c %}{{ message.content }}{% endset %}{{ '!' * (c[0] == 'o')", {20: "odd"}),
-        ("content.rstrip('!')", {20: "odd!"}),
-        ("content ~ '!' * ('n' < message.content < 'p')", {20: "odd"}),
-        (
-            "content }}{% set a = message.content %}{% set b = a %}{{ '!' * (b | wordcount == 3)",
-            {20: "a b c"},
-        ),
-    ],
-)
-def test_filling_frames_equals_rendering(load, monkeypatch, content, odd_rows):
-    monkeypatch.setattr(frames, "TRIAL_RENDERS", 4)
-    monkeypatch.setattr(frames, "CHECK_EVERY", 9)
-    chat = chat_with(CHAT_TEMPLATE)
-    chat.template = chat.tokenizer.chat_template = CHAT_TEMPLATE.replace("content", content)
-    prompts = [odd_rows.get(number, str(number)) for number in range(30)]
-    train = load([{"prompt": prompt} for prompt in prompts], "prompts", chat=chat).train
-    expected = [chat.tokenizer.encode(chat.render(turns(prompt), generate=True)) for prompt in prompts]
-    assert [example.sequences[0].tokens.tolist() for example in train] == expected
-
-
-def test_most_rows_of_a_large_file_skip_jinja(load, monkeypatch):
-    chat, calls = chat_with(CHAT_TEMPLATE), []
-    render = chat.render
-    monkeypatch.setattr(chat, "render", lambda *arguments: calls.append(1) or render(*arguments))
-    assert len(load([{"prompt": str(n)} for n in range(3000)], "prompts", chat=chat).train) == 3000
-    assert len(calls) < 300

@@ -3,13 +3,12 @@
 from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
 from padless.config.fields import choice, number, validate
 from padless.config.loss import DPOLossConfig, GRPOLossConfig, PolicyLossConfig, PPOLossConfig
+from padless.config.model import LoraConfig, ModelConfig
 from padless.config.reward import RewardConfig
 from padless.config.run import (
     CheckpointConfig,
     LoggerConfig,
-    LoraConfig,
     MicrobatchConfig,
-    ModelConfig,
     OptimizerConfig,
     RolloutConfig,
     RunConfig,

@@ -1,7 +1,7 @@
 """A row of any shape as one form: a prompt, and the turns that follow it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
@@ -17,7 +17,13 @@ from padless.data.messages import (
     transcript_messages,
 )
 from padless.data.rows import Row, Unusable, listing, plain_name
+from padless.data.store import Record
 from padless.errors import UserError
+
+# A reward is called with these beside the row's columns.
+REWARD_ARGUMENTS = frozenset(
+    {"prompt", "completion", "completion_ids", "truncated", "prompts", "completions"}
+)
 
 
 @dataclass(slots=True)
@@ -27,6 +33,8 @@ class Dialogue:
     written: str | Messages = ""  # the prompt as the data has it
     tools: Any = None
     raw: bool = False  # running text, to which no chat template applies
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own, over the run's
+    continues: bool = False  # the prompt's last turn is the assistant's, and the first reply goes on with it
 
 
 def _turn(role: str, content: str) -> Messages:
@@ -53,6 +61,8 @@ class Dialogues:
         self.kind = kind
         self.has_template = has_template
         self.columns = Columns(data, kind)
+        self.row_columns: dict[str, None] = {}
+        self.unanswered = 0
 
     def read(self, row: Row) -> Dialogue:
         parts = self.columns.of(row)
@@ -83,6 +93,30 @@ class Dialogues:
             raise Unusable("with no prompt")
         self._dress(dialogue, row, parts)
         return dialogue
+
+    def record(self, dialogue: Dialogue, row: Row) -> Record:
+        """What a reward is given."""
+        parts = self.columns.of(row)
+        prompt_key = parts.get("prompt") or parts.get("messages") or parts.get("text")
+        others = {
+            f"data_{key.strip()}" if plain_name(key) in REWARD_ARGUMENTS else key: value
+            for key, value in row.items()
+            if key != prompt_key
+        }
+        if "answer" in parts:
+            others["answer"] = row[parts["answer"]]
+        elif "completion" in parts and not isinstance(row[parts["completion"]], list | dict):
+            others["answer"] = row[parts["completion"]]
+        elif dialogue.replies and dialogue.replies[0]:
+            others["answer"] = dialogue.replies[0][-1]["content"]
+        self.unanswered += others.get("answer") in (None, "")
+        self.row_columns.update(dict.fromkeys(others))
+        return dialogue.written, others
+
+    def notes(self, rows: int) -> list[str]:
+        """For the run's summary, once every row is read."""
+        unanswered = self.unanswered if "answer" in self.row_columns else 0
+        return [f"no answer in {unanswered:,} of {rows:,} rows"] if unanswered else []
 
     def _prompt(self, row: Row, parts: dict[str, str]) -> Messages:
         if key := parts.get("messages"):

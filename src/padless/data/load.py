@@ -12,7 +12,6 @@ from padless.data.cache import cached
 from padless.data.chat import Chat
 from padless.data.cities import cities_sources
 from padless.data.files import file_source
-from padless.data.frames import FrameMismatch
 from padless.data.rows import Source
 from padless.data.store import Examples
 from padless.data.tokenise import Tokenising
@@ -35,7 +34,7 @@ def load_data(data: DataConfig, chat: Chat, kind: Kind, seed: int, max_length: i
     def load(source: Source) -> Examples:
         examples = _examples(source, data, chat, kind, max_length)
         if data.source != "cities":
-            notes.extend(_found(source, examples, chat))
+            notes.extend(_found(source, examples))
         notes.extend(_dropped(source, examples))
         if not len(examples):
             raise UserError(_none_left(source, examples))
@@ -72,26 +71,17 @@ def _sources(data: DataConfig, seed: int) -> tuple[Source | None, Source | None]
 
 def _examples(source: Source, data: DataConfig, chat: Chat, kind: Kind, max_length: int) -> Examples:
     def build(folder: Path) -> None:
-        try:
-            Tokenising(data, chat, kind, max_length, use_frames=True).run(source, folder)
-        except FrameMismatch:
-            for file in folder.iterdir():
-                file.unlink()
-            Tokenising(data, chat, kind, max_length, use_frames=False).run(source, folder)
+        Tokenising(data, chat, kind, max_length).run(source, folder)
 
     reading = [asdict(data.columns), data.encoding, data.system_prompt, data.prompt_template]
     return Examples(cached([source.digest, chat.digest, reading, kind, max_length], build))
 
 
-def _found(source: Source, examples: Examples, chat: Chat) -> list[str]:
+def _found(source: Source, examples: Examples) -> list[str]:
     facts = examples.facts
     taken = ", ".join(name if part == name else f"{part}={name}" for part, name in facts["columns"].items())
     lines = [f"{facts['rows']:,} rows; columns {taken}"]
-    if facts["unanswered"]:
-        lines.append(f"no answer in {facts['unanswered']:,} of {facts['rows']:,} rows")
-    if "tools" in facts["columns"] and "tools" not in chat.template:
-        lines.append("the chat template does not show tools, so that column is unused")
-    return [f"{source.name}: {line}" for line in lines]
+    return [f"{source.name}: {line}" for line in (*lines, *facts["notes"])]
 
 
 def _dropped(source: Source, examples: Examples) -> list[str]:

@@ -10,7 +10,6 @@ from typing import Any
 from padless.batch import Kind, Messages
 from padless.data.chat import Chat
 from padless.data.dialogues import Dialogue
-from padless.data.frames import Frames
 from padless.data.messages import with_arguments_as
 from padless.data.rows import Unusable
 from padless.errors import UserError
@@ -20,10 +19,14 @@ Pieces = list[str]
 
 
 class Cutter:
-    def __init__(self, chat: Chat, kind: Kind, use_frames: bool) -> None:
+    def __init__(self, chat: Chat, kind: Kind) -> None:
         self.chat = chat
         self.kind = kind
-        self.render = Frames(chat).render if use_frames else chat.render
+        self.render = chat.render
+
+    def notes(self) -> list[str]:
+        """For the run's summary, once every row is cut."""
+        return []
 
     def cut(self, dialogue: Dialogue) -> list[Pieces]:
         replies = dialogue.replies[: {"prompts": 0, "replies": 1, "pairs": 2}[self.kind]]

@@ -8,17 +8,13 @@ from typing import NamedTuple
 from padless.batch import Kind
 from padless.config import DataConfig
 from padless.data.chat import Chat
-from padless.data.dialogues import Dialogue, Dialogues
+from padless.data.dialogues import Dialogues
 from padless.data.pieces import Cutter, Pieces
-from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, RowError, Source, Unusable, plain_name
+from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RowError, Source, Unusable
 from padless.data.store import Record, Writer
 from padless.errors import UserError
 
 CHUNK_CHARACTERS = 200_000
-# A reward is called with these beside the row's columns.
-REWARD_ARGUMENTS = frozenset(
-    {"prompt", "completion", "completion_ids", "truncated", "prompts", "completions"}
-)
 
 
 class _Cut(NamedTuple):
@@ -28,16 +24,15 @@ class _Cut(NamedTuple):
 
 
 class Tokenising:
-    def __init__(self, data: DataConfig, chat: Chat, kind: Kind, max_length: int, use_frames: bool) -> None:
+    def __init__(self, data: DataConfig, chat: Chat, kind: Kind, max_length: int) -> None:
         self.chat = chat
         self.kind = kind
         self.max_length = max_length
         self.dialogues = Dialogues(data, kind, has_template=not chat.is_plain)
-        self.cutter = Cutter(chat, kind, use_frames)
+        self.cutter = Cutter(chat, kind)
         self.dropped: Counter[str] = Counter()
         self.first_dropped: dict[str, int] = {}
-        self.row_columns: dict[str, None] = {}
-        self.rows = self.unanswered = 0
+        self.rows = 0
 
     def run(self, source: Source, folder: Path) -> None:
         writer = Writer(folder)
@@ -52,9 +47,9 @@ class Tokenising:
         self.dialogues.columns.check_all_found()
         writer.finish(
             rows=self.rows,
-            unanswered=self.unanswered if "answer" in self.row_columns else 0,
+            notes=[*self.dialogues.notes(self.rows), *self.cutter.notes()],
             columns=self.dialogues.columns.taken,
-            row_columns=list(self.row_columns),
+            row_columns=list(self.dialogues.row_columns),
             dropped=[(why, count, self.first_dropped[why]) for why, count in self.dropped.items()],
         )
 
@@ -70,7 +65,7 @@ class Tokenising:
             try:
                 dialogue = self.dialogues.read(row)
                 sequences = self.cutter.cut(dialogue)
-                record = self._record(dialogue, row) if self.kind == "prompts" else None
+                record = self.dialogues.record(dialogue, row) if self.kind == "prompts" else None
             except Unusable as why:
                 self._drop(number, str(why))
                 continue
@@ -85,25 +80,6 @@ class Tokenising:
                 yield chunk
                 chunk, characters = [], 0
         yield chunk
-
-    def _record(self, dialogue: Dialogue, row: Row) -> Record:
-        """What a reward is given."""
-        parts = self.dialogues.columns.of(row)
-        prompt_key = parts.get("prompt") or parts.get("messages") or parts.get("text")
-        others = {
-            f"data_{key.strip()}" if plain_name(key) in REWARD_ARGUMENTS else key: value
-            for key, value in row.items()
-            if key != prompt_key
-        }
-        if "answer" in parts:
-            others["answer"] = row[parts["answer"]]
-        elif "completion" in parts and not isinstance(row[parts["completion"]], list | dict):
-            others["answer"] = row[parts["completion"]]
-        elif dialogue.replies and dialogue.replies[0]:
-            others["answer"] = dialogue.replies[0][-1]["content"]
-        self.unanswered += others.get("answer") in (None, "")
-        self.row_columns.update(dict.fromkeys(others))
-        return dialogue.written, others
 
     def _write(self, chunk: list[_Cut], writer: Writer) -> None:
         # A later piece is tokenised after a lead that is then removed, or it would count as a text's start.

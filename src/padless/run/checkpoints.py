@@ -14,14 +14,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from padless.config import CheckpointConfig, LoraConfig, ModelConfig
+from padless.config import CheckpointConfig
 from padless.errors import UserError
-from padless.model.export import adapter_folder, export
 from padless.ranks import Ranks
 from padless.run.folder import write_atomically
 
 FORMAT = 1
-POLICY_WEIGHTS = "policy/weight/"
 
 
 @dataclass
@@ -31,7 +29,7 @@ class Checkpoints:
     ranks: Ranks
 
     def latest(self) -> Path | None:
-        return max(_saved(self.folder), key=_step_of, default=None)
+        return latest_in(self.folder)
 
     def load(self, path: Path, tensors: dict[str, Tensor]) -> None:
         """Into the tensors, however they are sharded now."""
@@ -102,6 +100,10 @@ class Checkpoints:
                 shutil.rmtree(path.rename(self.folder / ".partial"))  # never half a checkpoint under its name
 
 
+def latest_in(folder: Path) -> Path | None:
+    return max(_saved(folder), key=_step_of, default=None)
+
+
 def read_state(path: Path) -> dict[str, Any]:
     try:
         state = json.loads((path / "state.json").read_bytes())
@@ -123,26 +125,6 @@ def read_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
         }
         dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=True)
     return tensors
-
-
-def export_checkpoint(path: Path, to: Path | None) -> Path:
-    """`path` is a checkpoint, or a run's folder for its latest."""
-    path = max(_saved(path / "checkpoints"), key=_step_of, default=path).resolve()
-    config = read_state(path)["config"]
-    to = to or path.parents[1] / f"model_{path.name}"
-    for folder in (to, adapter_folder(to.resolve())) if config["lora"]["rank"] else (to,):
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"{folder} is not empty. Name another folder to export to.")
-    tensors = read_tensors(path, POLICY_WEIGHTS)
-    trained = {name.removeprefix(POLICY_WEIGHTS): tensor for name, tensor in tensors.items()}
-    export(
-        trained,
-        path / "model_files",
-        ModelConfig(**config["model"]),
-        LoraConfig(**config["lora"]),
-        to.resolve(),
-    )
-    return to
 
 
 def _saved(folder: Path) -> list[Path]:

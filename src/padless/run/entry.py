@@ -24,7 +24,7 @@ from padless.errors import UserError, first_line
 from padless.paths import bundled
 from padless.ranks import Ranks
 from padless.run.faults import ending_all_ranks, explaining_memory, watch_peers
-from padless.run.folder import Launch
+from padless.run.launch import Launch
 from padless.run.modes import execute
 from padless.run.process import prepare_process
 from padless.run.run import Run

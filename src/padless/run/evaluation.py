@@ -43,7 +43,7 @@ def generated(
         return {}, []
     cfg = job.cfg
     rollout = generator.generate(examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature)
-    verdict = Verdict.of(rollout, rewards, generator.weights.ranks)
+    verdict = Verdict.of(rollout, rewards, generator.weights.ranks, step)
     full_marks = sum(max(weight, 0) for weight in cfg.reward.weights.values())
     return verdict.held_out_figures(full_marks), verdict.samples(step)
 

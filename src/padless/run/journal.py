@@ -8,7 +8,8 @@ from padless.config import RunConfig
 from padless.errors import UserError
 from padless.ranks import Ranks
 from padless.run.display import Display
-from padless.run.folder import METRICS, Launch, RunFolder, is_in_use
+from padless.run.folder import METRICS, RunFolder, is_in_use
+from padless.run.launch import Launch
 from padless.run.wandb_logger import WandbLogger
 
 

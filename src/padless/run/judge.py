@@ -12,12 +12,16 @@ from padless.errors import UserError
 from padless.job import Job
 from padless.losses import Mean, equal_groups
 from padless.ranks import Ranks
-from padless.rewards import Rewards, Score
+from padless.rewards import Rewards, Score, load_rewards
 from padless.rollout import Rollout
 
 
 class RewardFailed(UserError):
     """Raised on all ranks together, so that they can save the steps before it."""
+
+
+def job_rewards(job: Job, device: torch.device) -> Rewards:
+    return load_rewards(job.cfg.reward, device)
 
 
 def checked_rewards(job: Job, rewards: Rewards) -> Rewards:
@@ -32,7 +36,7 @@ class Verdict:
     scores: list[Score]  # [N]
 
     @classmethod
-    def of(cls, rollout: Rollout, rewards: Rewards, ranks: Ranks) -> "Verdict":
+    def of(cls, rollout: Rollout, rewards: Rewards, ranks: Ranks, step: int) -> "Verdict":
         groups = ranks.share(rollout.groups)
         completions = [sample.completion for group in groups for sample in group]
         try:

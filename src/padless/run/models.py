@@ -121,7 +121,9 @@ class Models:
                 folder
             )
 
-    def export(self, to: Path) -> None:
+    def export(self, folder: Path) -> dict[str, Path]:
+        """Into the run's folder. Returns what was written, by the name that the console gives it."""
+        to = folder / "model"
         trained = {name: buffer.cpu() for name, buffer in self._stored_buffers().items()}
         for name, master in self.policy.weights.masters.items():
             tensor = whole_tensor(master, self.ranks.device, torch.float32)
@@ -131,6 +133,7 @@ class Models:
             with tempfile.TemporaryDirectory() as temporary:
                 self.write_model_files(files := Path(temporary) / "files")
                 export(trained, files, self.cfg.model, self.cfg.lora, to)
+        return {"model": to}
 
     def _stored_buffers(self) -> dict[str, Tensor]:
         module = self.policy.weights.module

@@ -13,12 +13,12 @@ from padless.errors import UserError
 from padless.job import Job
 from padless.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
-from padless.rewards import load_rewards
 from padless.run.evaluation import generated, held_out, measured, reply_loss
 from padless.run.faults import noting_signals
-from padless.run.folder import METRICS, SAMPLES, Launch
+from padless.run.folder import METRICS, SAMPLES
 from padless.run.journal import Journal
-from padless.run.judge import RewardFailed, checked_rewards
+from padless.run.judge import RewardFailed, checked_rewards, job_rewards
+from padless.run.launch import Launch
 from padless.run.memory import forget_earlier_jobs
 from padless.run.models import Models
 from padless.run.run import Run
@@ -76,9 +76,10 @@ def _train(run: Run, recipe: Callable[[Run], None]) -> None:
 def _evaluate(cfg: RunConfig, kind: Kind, journal: Journal, ranks: Ranks) -> None:
     """By generation and reward under any recipe; under one that reads replies, by their loss too."""
     replies = Job.prepare(cfg, kind) if kind == "replies" else None
-    loaded = load_rewards(cfg.reward, ranks.device)
+    job = replies or Job.prepare(cfg, "prompts")
+    loaded = job_rewards(job, ranks.device)
     try:
-        job = Job.prepare(cfg, "prompts")
+        job = Job.prepare(cfg, "prompts") if replies else job
         rewards = checked_rewards(job, loaded)
     except UserError as error:
         if not replies:

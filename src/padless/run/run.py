@@ -15,13 +15,12 @@ from padless.learner import Learner
 from padless.model.optimizer import schedule
 from padless.ranks import Ranks
 from padless.report.picture import picture
-from padless.rewards import load_rewards
 from padless.rollout import Generator, Rollout
 from padless.run.checkpoints import Checkpoints, read_state
 from padless.run.evaluation import Measure, generated, held_out, measured, reply_loss, showcase
 from padless.run.folder import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.run.journal import Journal
-from padless.run.judge import Verdict, checked_rewards
+from padless.run.judge import Verdict, checked_rewards, job_rewards
 from padless.run.memory import peak_memory_gib
 from padless.run.models import Models
 from padless.run.remembered import Remembered
@@ -65,7 +64,7 @@ class Run:
 
         self._rewards = None
         if job.kind == "prompts":
-            self._rewards = checked_rewards(job, load_rewards(self.cfg.reward, ranks.device))
+            self._rewards = checked_rewards(job, job_rewards(job, ranks.device))
         self.models = Models(job, ranks)
         self.policy: Learner = self.models.policy
         self.generator: Generator = self.models.generator
@@ -74,7 +73,7 @@ class Run:
     def reward(self, step: Step, rollout: Rollout) -> Tensor:
         """`[groups, samples]`. The rollout's figures and samples go to the log."""
         assert self._rewards, "only a recipe that reads prompts has rewards"
-        verdict = Verdict.of(rollout, self._rewards, self.ranks)
+        verdict = Verdict.of(rollout, self._rewards, self.ranks, step.number)
         step.log(verdict.training_figures())
         step.samples += verdict.samples(step.number)
         return verdict.rewards
@@ -104,7 +103,7 @@ class Run:
     def finish(self) -> None:
         journal = self.journal
         journal.display.stop()
-        self.models.export(model := journal.launch.folder / "model")
+        model = self.models.export(journal.launch.folder)["model"]
         after = showcase(self.job, self.generator)
         if journal.folder:
             journal.display.ending(
