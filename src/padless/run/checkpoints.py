@@ -71,6 +71,11 @@ class Checkpoints:
                 shutil.rmtree(partial, ignore_errors=True)
         self.ranks.barrier()
 
+    def best(self) -> Path | None:
+        """By `checkpoint.best`. Collective."""
+        best = self._best() if self.cfg.best and self.ranks.is_main else None
+        return self.ranks.gather(best[1] if best else None)[0]
+
     def is_best(self, metrics: dict[str, float]) -> bool:
         if not (self.cfg.best and self.cfg.best in metrics):
             return False
