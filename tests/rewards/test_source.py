@@ -1,0 +1,35 @@
+import shutil
+
+import pytest
+
+from padless.config import RewardConfig
+from padless.rewards import source_digest
+
+FILES = {
+    "mine.py": "import json, near\nraise SystemExit\ndef reward(p, c):\n    from checks.units import metres",
+    "near.py": "import mine\nfrom loose import part",
+    "loose/part.py": "",
+    "checks/__init__.py": "",
+    "checks/units.py": "from . import tables",
+    "checks/tables.py": "def broken(:",
+    "unused.py": "",
+}
+
+
+def digest(folder):
+    return source_digest(RewardConfig({"file": 1.0}, str(folder / "mine.py")))
+
+
+@pytest.mark.parametrize("edited", FILES)
+def test_the_digest_follows_the_code_that_the_file_imports(tmp_path, edited):
+    for name, source in FILES.items():
+        (tmp_path / "a" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "a" / name).write_text(source)
+    copy = shutil.copytree(tmp_path / "a", tmp_path / "b")
+    (copy / edited).write_text(FILES[edited] + "\nLIMIT = 2")
+    assert (digest(copy) == digest(tmp_path / "a")) == (edited == "unused.py")
+
+
+def test_no_file_has_no_digest(tmp_path):
+    assert source_digest(RewardConfig({"f1": 1.0})) is None
+    assert digest(tmp_path) is None
