@@ -65,3 +65,13 @@ def save_tiny(folder, name="llama", chat_template=CHAT_TEMPLATE, **changes):
     tiny_model(name, **changes).save_pretrained(folder)
     tiny_tokenizer(chat_template).save_pretrained(folder)
     return folder
+
+
+def publish(model, cache, repository, commit):
+    """Makes `model` the repository's `main` in a Hub cache, and returns its snapshot."""
+    folder = cache / f"models--{repository.replace('/', '--')}"
+    model.save_pretrained(snapshot := folder / "snapshots" / commit)
+    tiny_tokenizer().save_pretrained(snapshot)
+    (folder / "refs").mkdir(exist_ok=True)
+    (folder / "refs" / "main").write_text(commit)
+    return snapshot

@@ -12,6 +12,8 @@ class ModelConfig:
     name_or_path: str = "???"
     revision: str | None = None
     trust_remote_code: bool = False
+    base: str | None = None  # for an adapter, in place of the base that it names
+    base_revision: str | None = None
 
 
 @dataclass

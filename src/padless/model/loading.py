@@ -1,25 +1,21 @@
 """From a Hub name or a folder to a transformers model."""
 
 import copy
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from padless.config import ModelConfig
-from padless.errors import UserError, first_line
+from padless.errors import UserError
+from padless.model.source import explained, stack
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
 
 def load_config(source: ModelConfig) -> Any:
-    source = _base_of(source) or source
-    with _explained(source):
+    source = stack(source)[0]
+    with explained(source):
         config = transformers.AutoConfig.from_pretrained(source.name_or_path, **_hub_arguments(source))
     if getattr(config, "quantization_config", None):
         raise UserError(f"{source.name_or_path} has quantised weights, which padless cannot train.")
@@ -32,17 +28,19 @@ def load_config(source: ModelConfig) -> Any:
 
 def load_model(source: ModelConfig) -> Any:
     """On the CPU and in the stored precision, where the weights are only mapped from their file."""
-    if base := _base_of(source):
+    if below := stack(source)[:-1]:
         from peft import PeftModel
 
-        with _explained(source):
-            adapted = PeftModel.from_pretrained(load_model(base).float(), source.name_or_path)
+        with explained(source):
+            adapted = PeftModel.from_pretrained(
+                load_model(below[-1]).float(), source.name_or_path, revision=source.revision
+            )
         return adapted.merge_and_unload().requires_grad_(True).eval()
 
     text = load_config(source).get_text_config()
     # SDPA cannot cap attention scores, and some versions of transformers drop the cap without a word.
     stock = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
-    with _explained(source):
+    with explained(source):
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
             source.name_or_path, dtype="auto", output_loading_info=True, **stock, **_hub_arguments(source)
         )
@@ -57,7 +55,7 @@ def load_model(source: ModelConfig) -> Any:
 
 def empty_model(source: ModelConfig, config: Any) -> Any:
     """The model's shapes, on the meta device."""
-    with _explained(source), torch.device("meta"):
+    with explained(source), torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config), trust_remote_code=source.trust_remote_code
         )
@@ -73,28 +71,5 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
-def _base_of(source: ModelConfig) -> ModelConfig | None:
-    """The model under a LoRA adapter, if `source` is one."""
-    with _explained(source):
-        file = transformers.utils.find_adapter_config_file(source.name_or_path, revision=source.revision)
-    if file is None:
-        return None
-    adapter = json.loads(Path(file).read_bytes())
-    return replace(source, name_or_path=adapter["base_model_name_or_path"], revision=adapter.get("revision"))
-
-
 def _hub_arguments(source: ModelConfig) -> dict[str, Any]:
     return {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
-
-
-@contextmanager
-def _explained(source: ModelConfig) -> Iterator[None]:
-    from safetensors import SafetensorError
-
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        reason = first_line(error)
-        if "trust_remote_code" in str(error):
-            reason = "it needs its own code. If you trust that code, pass model.trust_remote_code=true."
-        raise UserError(f"Cannot load the model {source.name_or_path}: {reason}") from error

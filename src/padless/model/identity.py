@@ -1,0 +1,129 @@
+"""Which weights a name points to, so that a resume or an export never meets others unawares.
+
+A record says where they are (`name_or_path`, `revision`) and what they are (digests of the `weights` and the
+`config`). An adapter's has its `base`'s too.
+"""
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from padless.config import ModelConfig
+from padless.errors import UserError
+from padless.model.source import ADAPTER_CONFIG, explained, find, read_json, stack
+
+Record = dict[str, Any]
+
+# The keys that only say where the weights are. `pinned` sets them, and `difference` is their judge.
+LOCATION_KEYS = ("model.name_or_path", "model.revision", "model.base", "model.base_revision")
+
+# In the order that transformers and peft try them.
+_MODEL_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_PROVENANCE = {"transformers_version", "peft_version", "_name_or_path", "base_model_name_or_path", "revision"}
+_REMEMBERED_FROM = 2**26  # bytes. Smaller files are read each time
+
+
+def identify(source: ModelConfig) -> Record:
+    """Downloads the weights, if they are on the Hub and not in its cache."""
+    model, *adapters = stack(source)
+    record = _describe(model, "config.json", _MODEL_FILES)
+    for adapter in adapters:
+        record = _describe(adapter, ADAPTER_CONFIG, _ADAPTER_FILES) | {"base": record}
+    return record
+
+
+def pinned(source: ModelConfig, record: Record) -> ModelConfig:
+    """`source`, pointing to where the record's weights were: an absolute path, or a commit on the Hub."""
+    base = record.get("base", {})
+    return replace(
+        source,
+        name_or_path=record["name_or_path"],
+        revision=record["revision"],
+        base=base.get("name_or_path"),
+        base_revision=base.get("revision"),
+    )
+
+
+def difference(before: Record, now: Record) -> str | None:
+    """None if they are the same model, wherever it lies."""
+    old, new = _place(before), _place(now)
+    for part, differs in (("weights", "weights"), ("config", "settings")):
+        if before[part] != now[part]:
+            if old == new:
+                return f"the {differs} in {new} have changed"
+            return f"{new} has other {differs} than {old} had"
+    if "base" in before and "base" in now:
+        return difference(before["base"], now["base"])
+    return None
+
+
+def _place(record: Record) -> str:
+    return record["name_or_path"] + (f"@{record['revision'][:8]}" if record["revision"] else "")
+
+
+def _describe(source: ModelConfig, config_name: str, weight_names: tuple[str, ...]) -> Record:
+    config = find(source, config_name)
+    if config is None:
+        raise UserError(f"Cannot load the model {source.name_or_path}: found no {config_name} there.")
+    if Path(source.name_or_path).is_dir():
+        source = replace(source, name_or_path=str(config.parent.resolve()), revision=None)
+    else:
+        source = replace(source, revision=config.parent.name)  # the cache names a snapshot by its commit
+    settings = read_json(source, config_name) or {}
+    if own_name := settings.get("transformers_weights"):
+        weight_names = (own_name,)
+    with explained(source), ThreadPoolExecutor(8) as pool:
+        digests = list(pool.map(_file_digest, _weight_files(source, weight_names)))
+    return {
+        "name_or_path": source.name_or_path,
+        "revision": source.revision,
+        "weights": _digest(digests),
+        "config": _digest({key: value for key, value in settings.items() if key not in _PROVENANCE}),
+    }
+
+
+def _weight_files(source: ModelConfig, names: tuple[str, ...]) -> list[Path]:
+    from transformers.utils.hub import get_checkpoint_shard_files
+
+    for name in names:
+        if file := find(source, name):
+            if not name.endswith(".index.json"):
+                return [file]
+            shards, _ = get_checkpoint_shard_files(source.name_or_path, str(file), revision=source.revision)
+            return [Path(shard) for shard in shards]
+    raise UserError(f"Cannot load the model {source.name_or_path}: found no {names[0]} there.")
+
+
+def _file_digest(path: Path) -> str:
+    """A large file is read once, by one rank, until it is written to or replaced."""
+    stat = path.stat()
+    if stat.st_size >= _REMEMBERED_FROM:
+        folder = Path(os.environ.get("PADLESS_CACHE") or "~/.cache/padless").expanduser() / "digests"
+        note = folder / _digest([str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(note.with_suffix(".lock")):
+                if not (note.exists() and note.stat().st_size):
+                    note.write_text(_sha256(path), encoding="ascii")
+                return note.read_text(encoding="ascii")
+    return _sha256(path)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,64 @@
+"""What a model's name points to: a folder or a Hub repository, holding a model or an adapter."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from padless.config import ModelConfig
+from padless.errors import UserError, first_line
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def find(source: ModelConfig, name: str) -> Path | None:
+    """One of the source's files, downloaded if need be. Offline, only the cache is asked."""
+    from transformers.utils import cached_file
+
+    place = source.name_or_path
+    if place.startswith(("/", "./", "../")) and not Path(place).is_dir():
+        raise UserError(f"The model folder {place} does not exist.")
+    with explained(source):
+        path = cached_file(place, name, revision=source.revision, _raise_exceptions_for_missing_entries=False)
+    return Path(path) if path else None
+
+
+def read_json(source: ModelConfig, name: str) -> dict[str, Any] | None:
+    file = find(source, name)
+    try:
+        return json.loads(file.read_bytes()) if file else None
+    except ValueError as error:
+        raise UserError(f"{file} is not valid JSON: {error}") from error
+
+
+def stack(source: ModelConfig) -> list[ModelConfig]:
+    """The whole model, then each adapter on top of it. The last is `source`."""
+    layers = [source]
+    while (adapter := read_json(top := layers[0], ADAPTER_CONFIG)) is not None:
+        name = top.base or adapter.get("base_model_name_or_path")
+        if not name or name in (layer.name_or_path for layer in layers):
+            raise UserError(f"The adapter {top.name_or_path} does not name its base. Give model.base.")
+        if name.startswith(("/", "./", "../")) and not Path(name).is_dir():
+            raise UserError(
+                f"The base of the adapter {top.name_or_path}, {name}, does not exist. Give model.base."
+            )
+        revision = top.base_revision or (None if top.base else adapter.get("revision"))
+        layers.insert(0, replace(top, name_or_path=name, revision=revision, base=None, base_revision=None))
+    if len(layers) == 1 and (source.base or source.base_revision):
+        raise UserError(f"model.base is for an adapter, and {source.name_or_path} is not one.")
+    return layers
+
+
+@contextmanager
+def explained(source: ModelConfig) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = first_line(error)
+        if "trust_remote_code" in str(error):
+            reason = "it needs its own code. If you trust that code, pass model.trust_remote_code=true."
+        raise UserError(f"Cannot load the model {source.name_or_path}: {reason}") from error

@@ -1,0 +1,82 @@
+"""Which weights a name points to."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from padless.config import LoraConfig, ModelConfig
+from padless.errors import UserError
+from padless.model import identity
+from padless.model.identity import difference, identify, pinned
+from padless.model.loading import load_model
+from padless.model.lora import add_lora
+from tests.tiny import publish, tiny_model
+
+
+def of(folder):
+    return identify(ModelConfig(str(folder)))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    return tmp_path / "hub"
+
+
+@pytest.mark.parametrize("shard", ["20KB", "1GB"])
+def test_a_moved_folder_is_the_same_model_and_one_changed_byte_is_not(shard, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny_model().save_pretrained("here", max_shard_size=shard)
+    before = json.loads(json.dumps(of("here")))
+    assert pinned(ModelConfig("here"), before) == ModelConfig(str(tmp_path / "here"))
+    assert difference(before, of(shutil.copytree("here", "there"))) is None
+
+    file = max((tmp_path / "here").glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-1] + b"\x01")
+    assert difference(before, of("here")) == f"the weights in {tmp_path / 'here'} have changed"
+    tiny_model(rms_norm_eps=0.1).config.save_pretrained("there")
+    assert "has other settings" in difference(before, of("there"))
+
+
+def test_a_large_file_is_read_once_until_it_is_written_to(tmp_path, monkeypatch):
+    reads, read = [], identity._sha256
+    monkeypatch.setattr(identity, "_REMEMBERED_FROM", 0)
+    monkeypatch.setattr(identity, "_sha256", lambda path: reads.append(path) or read(path))
+    tiny_model().save_pretrained(tmp_path)
+    before, stat = of(tmp_path), reads[0].stat()
+    assert of(tmp_path) == before and len(reads) == 1
+    tiny_model(seed=1).save_pretrained(tmp_path)
+    os.utime(reads[0], ns=(stat.st_atime_ns, stat.st_mtime_ns))  # as `cp -p` would
+    assert difference(before, of(tmp_path))
+
+
+def test_the_hubs_commit_is_pinned_under_an_adapter_too(hub, tmp_path):
+    first = publish(tiny_model(), hub, "lab/tiny", "a" * 40)
+    adapted = add_lora(tiny_model(), LoraConfig(rank=2), seed=0)
+    adapted.peft_config["default"].base_model_name_or_path = "lab/tiny"
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    sources = [ModelConfig("lab/tiny"), ModelConfig(str(tmp_path / "adapter"))]
+    records = [identify(source) for source in sources]
+    assert difference(records[0], of(first)) is None
+
+    publish(tiny_model(seed=1), hub, "lab/tiny", "b" * 40)
+    for source, before in zip(sources, records):
+        changed = difference(before, identify(source))
+        assert changed == "lab/tiny@bbbbbbbb has other weights than lab/tiny@aaaaaaaa had"
+        assert identify(pinned(source, before)) == before
+        torch.testing.assert_close(load_model(pinned(source, before)).state_dict(), tiny_model().state_dict())
+
+
+def test_what_is_not_a_model_is_named(hub, tmp_path):
+    with pytest.raises(UserError, match="does not exist"):
+        of(tmp_path / "absent")
+    with pytest.raises(UserError, match="lab/absent"):
+        of("lab/absent")
+    tiny_model().config.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"no model\.safetensors"):
+        of(tmp_path)
