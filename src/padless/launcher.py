@@ -3,13 +3,17 @@
 import argparse
 import logging
 import os
+import socket
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from padless.errors import UserError
 from padless.paths import recipe_file
 
 SECONDS_TO_SAVE = 300  # between a signal and SIGKILL; torchrun's own 30 is short for a large checkpoint
+LOOPBACK = "127.0.0.1"
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,29 +32,6 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs=argparse.REMAINDER, help="whatever the recipe takes, -m included")
 
 
-def torchrun_flags(arguments: argparse.Namespace, nproc: int) -> list[str]:
-    if min(nproc, arguments.nnodes) < 1:
-        raise UserError("--nproc and --nnodes must be at least 1.")
-    if arguments.nnodes == 1:
-        # Port 0 is any free one, so that runs can share a machine.
-        return [
-            f"--nproc-per-node={nproc}",
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=127.0.0.1:0",
-            "--local-addr=127.0.0.1",
-        ]
-    address = arguments.master_addr or _first_slurm_node()
-    if not address or arguments.node_rank not in range(arguments.nnodes):
-        raise UserError("Several machines need --master-addr, and a --node-rank from 0 to --nnodes - 1.")
-    return [
-        f"--nproc-per-node={nproc}",
-        f"--nnodes={arguments.nnodes}",
-        f"--node-rank={arguments.node_rank}",
-        f"--master-addr={address}",
-        f"--master-port={arguments.master_port}",
-    ]
-
-
 def launch(arguments: argparse.Namespace) -> None:
     script = recipe_file(arguments.recipe)
 
@@ -66,14 +47,14 @@ def launch(arguments: argparse.Namespace) -> None:
     nproc = max(gpus, 1) if arguments.nproc is None else arguments.nproc
     if 0 < gpus < nproc:
         raise UserError(f"--nproc {nproc} is more than the {gpus} visible GPUs.")
-    flags = torchrun_flags(arguments, nproc)
+    if min(nproc, arguments.nnodes) < 1:
+        raise UserError("--nproc and --nnodes must be at least 1.")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
-    if arguments.nnodes == 1 and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     logging.disable(logging.ERROR)  # the rank that failed has said why
     try:
-        run.main([*flags, str(script), *arguments.overrides])
+        with _one_machine() if arguments.nnodes == 1 else nullcontext(_several_machines(arguments)) as flags:
+            run.main([f"--nproc-per-node={nproc}", *flags, str(script), *arguments.overrides])
     except ChildFailedError as error:
         _, failure = error.get_first_failure()
         if failure.exitcode < 0:
@@ -81,6 +62,34 @@ def launch(arguments: argparse.Namespace) -> None:
         sys.exit(failure.exitcode)
     except SignalException as error:
         sys.exit(128 + error.sigval)
+
+
+@contextmanager
+def _one_machine() -> Iterator[list[str]]:
+    """torchrun's flags for ranks that listen on loopback only. None of their sockets asks who is calling."""
+    from torch.distributed import TCPStore
+
+    # Whatever they were: clusters set these for jobs that span machines.
+    interface = "lo" if sys.platform == "linux" else "lo0"
+    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
+    # A store listens on every interface, whatever its host, unless it is handed a socket. torchrun's static
+    # rendezvous becomes a second tenant of this one, and its ranks become clients.
+    listener = socket.create_server((LOOPBACK, 0))  # any free port, so that runs can share a machine
+    port = listener.getsockname()[1]
+    store = TCPStore(LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+    yield ["--nnodes=1", "--node-rank=0", "--rdzv-backend=static", f"--rdzv-endpoint={LOOPBACK}:{store.port}"]
+
+
+def _several_machines(arguments: argparse.Namespace) -> list[str]:
+    address = arguments.master_addr or _first_slurm_node()
+    if not address or arguments.node_rank not in range(arguments.nnodes):
+        raise UserError("Several machines need --master-addr, and a --node-rank from 0 to --nnodes - 1.")
+    return [
+        f"--nnodes={arguments.nnodes}",
+        f"--node-rank={arguments.node_rank}",
+        f"--master-addr={address}",
+        f"--master-port={arguments.master_port}",
+    ]
 
 
 def _first_slurm_node() -> str | None:

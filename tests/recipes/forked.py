@@ -24,12 +24,16 @@ def main(arguments, cwd, environment, outputs):
     os.environ.update(environment)
     for descriptor, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY), descriptor)
-    sys.argv = arguments
-    runpy.run_path(arguments[0], run_name="__main__")
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
 
 
 class Forked:
-    """The part of `subprocess.Popen` that the tests use."""
+    """The part of `subprocess.Popen` that the tests use, for `python <script>` or `python -m <module>`."""
 
     def __init__(self, command, cwd, **variables):
         self.args, self.folder = command, tempfile.TemporaryDirectory()
@@ -40,7 +44,7 @@ class Forked:
             target=main, args=(command[1:], cwd, os.environ | variables, self.outputs)
         )
         self.process.start()
-        self.kill = self.process.kill
+        self.pid, self.kill = self.process.pid, self.process.kill
 
     @property
     def returncode(self):

@@ -1,0 +1,58 @@
+"""A launch on one machine cannot be reached from another."""
+
+import json
+import sys
+
+import psutil
+
+from tests.recipes.forked import Forked
+from tests.recipes.lab import finish, wait_for
+
+# Joins as a recipe does, with a second group as at a run's end, and stays until it is told to go.
+WAITING = """
+import json, os, pathlib, sys, time
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+group = dist.new_group(backend="gloo")
+dist.barrier(group)
+here = pathlib.Path(sys.argv[1])
+(here / f"rank_{dist.get_rank()}").write_text(json.dumps(os.environ["NCCL_SOCKET_IFNAME"]))
+while not (here / "go").exists():
+    time.sleep(0.01)
+os._exit(7)
+"""
+
+
+def test_launches_share_a_machine_and_listen_on_loopback_only(tmp_path):
+    (script := tmp_path / "waiting.py").write_text(WAITING)
+    launches = {}
+    try:
+        for nproc in (2, 1):
+            (folder := tmp_path / str(nproc)).mkdir()
+            command = [
+                sys.executable,
+                "-m",
+                "padless",
+                "launch",
+                f"--nproc={nproc}",
+                str(script),
+                str(folder),
+            ]
+            launches[nproc] = Forked(command, folder, GLOO_SOCKET_IFNAME="ib9", NCCL_SOCKET_IFNAME="ib9")
+        for nproc, launch in launches.items():
+            marks = [tmp_path / f"{nproc}/rank_{rank}" for rank in range(nproc)]
+            wait_for(lambda marks=marks: all(mark.exists() and mark.stat().st_size for mark in marks), launch)
+            assert {json.loads(mark.read_text()) for mark in marks} == {"=lo"}
+            launcher = psutil.Process(launch.pid)
+            listening = [
+                {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
+                for process in (launcher, *launcher.children(recursive=True))
+            ]
+            assert listening == [{"127.0.0.1"}] * (1 + nproc)
+    finally:
+        for nproc in launches:
+            (tmp_path / f"{nproc}/go").touch()
+    for launch in launches.values():
+        result = finish(launch, fails=True)
+        assert (result.returncode, result.stderr) == (7, "")
