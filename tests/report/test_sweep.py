@@ -73,7 +73,38 @@ def test_each_run_is_found_once_and_has_its_own_label(tmp_path):
 
 def test_a_run_that_was_killed_as_it_started_is_listed(tmp_path, capsys):
     (tmp_path / "run.json").write_text('{"form')
-    assert printed(tmp_path, capsys) == [["run"], [f"{tmp_path.name}/"]]
+    heading, row, (note,) = printed(tmp_path, capsys)
+    assert (heading, row) == (["run"], [f"{tmp_path.name}/"])
+    assert "run.json is damaged (Unterminated string" in note
+
+
+def test_a_damaged_line_is_named_and_the_others_count(tmp_path, capsys):
+    write_run(tmp_path / "0", metrics=[padding(1, 10, 0)], tail=f"\0\0\n{json.dumps(padding(3, 20, 0))}\n")
+    assert printed(tmp_path, capsys)[1:] == [
+        ["0/", "3", "0.0%", "30"],
+        ["0/: metrics.jsonl: line 2 is damaged, and is skipped"],
+    ]
+
+
+def test_jobs_that_did_not_finish_are_marked(tmp_path, capsys):
+    for job, status in enumerate(["finished", "stopped", "running"]):
+        write_run(tmp_path / str(job), [f"seed={job}"], [{"step": 2}], status=status, error="an earlier one")
+    (tmp_path / "3").mkdir()
+    error = "No <script>[/red]\x1b[2J\n  row" + "s" * 999
+    facts = {"format": 1, "recipe": "sft", "overrides": ["seed=3"], "status": "failed", "error": error}
+    (tmp_path / "3/run.json").write_text(json.dumps(facts))
+    *table, (note,) = printed(tmp_path, capsys)
+    assert table == [
+        ["run", "status", "steps"],
+        ["seed=0", "-", "2"],
+        ["seed=1", "stopped", "2"],
+        ["seed=2", "unfinished", "2"],
+        ["seed=3", "failed", "-"],
+    ]
+    assert note.startswith(r"seed=3: No <script>[/red]\x1b[2J rows") and len(note) < 400
+    page = (tmp_path / "report.html").read_text()
+    assert re.findall(r'class="status">(\w+)', page) == ["stopped", "unfinished", "failed"]
+    assert "No &lt;script&gt;" in page and "s" * 999 in page and "an earlier one" not in page
 
 
 def test_mistakes_get_short_errors(tmp_path):

@@ -5,8 +5,7 @@ import math
 import os
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,8 @@ from padless.errors import UserError
 FORMAT = 1
 SAMPLES_SHOWN = 4
 OUTPUTS = ("checkpoints", "model", "wandb")  # a run's own subfolders, which hold no other runs
+# A run that was killed outright still says that it is running.
+MARKS = {"failed": "failed", "stopped": "stopped", "running": "unfinished"}
 
 # Layout -> microbatches -> rows -> [kind, count] stretches.
 Picture = dict[str, list[list[list[Any]]]]
@@ -30,6 +31,8 @@ class Run:
     metrics: list[dict[str, Any]]
     samples: list[dict[str, Any]]  # the last few
     label: str = ""  # what sets it apart from the runs found with it
+    status: str = ""  # one of `MARKS`, unless it finished or does not say
+    notes: list[str] = field(default_factory=list)  # why it failed, and which of its files are damaged
 
     def series(self, key: str) -> dict[int, float]:
         """A metric's finite values by step."""
@@ -55,6 +58,33 @@ def shared_overrides(runs: list[Run]) -> list[str]:
     return [override for override in runs[0].overrides if all(override in run.overrides for run in runs)]
 
 
+def read_facts(file: Path) -> dict[str, Any]:
+    """Of a `run.json`, if it is written yet. Raises `ValueError` if it is damaged."""
+    if not file.exists():
+        return {}
+    facts = json.loads(file.read_bytes())
+    if not isinstance(facts, dict) or "format" not in facts:
+        raise ValueError("it states no format")
+    if facts["format"] != FORMAT:
+        raise UserError(f"{file} is not in the format of this version of padless.")
+    return facts
+
+
+def logged_row(line: bytes) -> dict[str, Any] | None:
+    """A line of one of a run's `.jsonl` files, unless it is damaged."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def damaged_lines(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return f"line {numbers[0]} is damaged, and is skipped"
+    return f"{len(numbers)} lines from line {numbers[0]} on are damaged, and are skipped"
+
+
 def _run_folders(root: Path) -> Iterator[Path]:
     for folder, subfolders, files in os.walk(root):
         if "metrics.jsonl" in files or "run.json" in files:
@@ -64,11 +94,15 @@ def _run_folders(root: Path) -> Iterator[Path]:
 
 
 def _read_run(folder: Path) -> Run:
-    facts: dict[str, Any] = {"format": FORMAT}
-    with suppress(FileNotFoundError, ValueError):  # not written yet, or torn by a kill
-        facts = json.loads((folder / "run.json").read_bytes())
-    if not isinstance(facts, dict) or facts.get("format") != FORMAT:
-        raise UserError(f"{folder / 'run.json'} is not in the format of this version of padless.")
+    try:
+        facts = read_facts(folder / "run.json")
+        notes = [str(facts["error"])] if facts.get("status") == "failed" and facts.get("error") else []
+    except ValueError as error:
+        facts, notes = {}, [f"run.json is damaged ({error}), so only the logs are shown"]
+    metrics = [logged_row(line) for line in _lines(folder / "metrics.jsonl")]
+    if damaged := [number for number, row in enumerate(metrics, 1) if not row]:
+        notes.append(f"metrics.jsonl: {damaged_lines(damaged)}")
+    samples = map(logged_row, deque(_lines(folder / "samples.jsonl"), maxlen=SAMPLES_SHOWN))
     return Run(
         folder=folder,
         recipe=facts.get("recipe") or "",
@@ -77,20 +111,18 @@ def _read_run(folder: Path) -> Run:
         ],
         layout=facts.get("layout") or "",
         picture=facts.get("picture") or {},
-        metrics=_read_lines(folder / "metrics.jsonl"),
-        samples=_read_lines(folder / "samples.jsonl", last=SAMPLES_SHOWN),
+        metrics=[row for row in metrics if row],
+        samples=[row for row in samples if row],
+        status=MARKS.get(facts.get("status", ""), ""),
+        notes=notes,
     )
 
 
-def _read_lines(path: Path, last: int | None = None) -> list[dict[str, Any]]:
-    if not path.is_file():
-        return []
-    rows = []
-    with path.open("rb") as file:
-        for line in deque(file, maxlen=last):
-            with suppress(ValueError):  # a run that is alive, or was killed, may end in half a line
-                rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
+def _lines(path: Path) -> Iterator[bytes]:
+    """A run that is alive, or was killed, may end in half a line."""
+    if path.is_file():
+        with path.open("rb") as file:
+            yield from (line for line in file if line.endswith(b"\n") or logged_row(line))
 
 
 def _labelled(runs: list[Run]) -> list[Run]:
