@@ -1,40 +1,60 @@
 """Sharded, atomic checkpoints: `checkpoints/step_N/{state.json, tensors/, model_files/}`."""
 
-import json
 import os
+import re
+import shlex
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from hydra.core.override_parser.types import Quote, QuotedString
 from torch import Tensor
 
 from padless.config import CheckpointConfig
-from padless.errors import UserError
+from padless.errors import UserError, first_line
 from padless.ranks import Ranks
-from padless.run.folder import write_atomically
-
-FORMAT = 1
+from padless.run.folder import warn, write_atomically
+from padless.run.integrity import STATE, Damaged, checksums, damage, state_text, stored_state
+from padless.run.tensor_index import Reader, read_index
 
 
 @dataclass
 class Checkpoints:
+    """All but `latest` are collective."""
+
     folder: Path
     cfg: CheckpointConfig
     ranks: Ranks
+    _whole: set[Path] = field(default_factory=set)  # written or checked by this process
+    _damaged: set[Path] = field(default_factory=set)  # of those that might have been the best
 
     def latest(self) -> Path | None:
         return latest_in(self.folder)
 
+    def best(self) -> Path | None:
+        """The best whole one by `checkpoint.best`."""
+        self._whole.clear()  # it may have been written days ago
+        best = self._best()
+        return best[1] if best else None
+
+    def is_best(self, metrics: dict[str, float]) -> bool:
+        if not (self.cfg.best and self.cfg.best in metrics):
+            return False
+        best = self._best()
+        return self.ranks.gather(best is None or self._merit(metrics) > best[0])[0]
+
     def load(self, path: Path, tensors: dict[str, Tensor]) -> None:
-        """Into the tensors, however they are sharded now."""
+        """Into the tensors, however they are sharded now. A damaged checkpoint leaves them as they are."""
+        require_whole(path, self.ranks)
+        self._whole.add(path)
         with _explained(f"Cannot read {path}"):
-            dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=self.ranks.size == 1)
+            dcp.load(tensors, storage_reader=Reader(path / "tensors"), no_dist=self.ranks.size == 1)
 
     def save(
         self,
@@ -45,91 +65,143 @@ class Checkpoints:
     ) -> None:
         """The checkpoint appears by one rename, and only then are older ones removed."""
         final, partial = self.folder / f"step_{step:06d}", self.folder / ".partial"
-        text = json.dumps({"format": FORMAT} | state)
         if self.ranks.is_main:
             shutil.rmtree(partial, ignore_errors=True)
-        if self.ranks.gather(final.exists())[0]:
-            if self.ranks.is_main:  # the tensors are the same, but the step may have been evaluated since
-                write_atomically(final / "state.json", text)
-                self._prune()
-            return
+        with _explained(f"Cannot write {final}; earlier checkpoints are whole"):
+            if not self.ranks.gather(final.exists())[0]:
+                self._write(partial, final, state, tensors, write_files)
+                self._whole.add(final)
+            elif self.ranks.is_main:  # the tensors are the same, but the step may have been evaluated since
+                write_atomically(final / STATE, state_text(state, stored_state(final)[1]))
+        self._prune()
+        self.ranks.barrier()
+
+    def _write(
+        self,
+        partial: Path,
+        final: Path,
+        state: dict[str, Any],
+        tensors: dict[str, Tensor],
+        write_files: Callable[[Path], None],
+    ) -> None:
         if self.ranks.is_main:
             partial.mkdir(parents=True)
         self.ranks.barrier()
         try:
-            with _explained(f"Cannot write {final}; earlier checkpoints are whole"):
-                dcp.save(tensors, checkpoint_id=partial / "tensors", no_dist=self.ranks.size == 1)
+            dcp.save(tensors, checkpoint_id=partial / "tensors", no_dist=self.ranks.size == 1)
+            # Each rank reads back the shard that it wrote, which its machine still has in memory.
+            shards = self.ranks.gather(checksums(partial, partial.glob(f"tensors/__{self.ranks.rank}_*")))
             if self.ranks.is_main:
                 write_files(partial / "model_files")
-                (partial / "state.json").write_text(text, encoding="utf-8")
+                rest = [path for path in partial.rglob("*") if path.is_file() and path.suffix != ".distcp"]
+                files = {
+                    name: each for part in (*shards, checksums(partial, rest)) for name, each in part.items()
+                }
+                (partial / STATE).write_text(state_text(state, files), encoding="utf-8")
                 _flush(partial, *partial.rglob("*"))
                 partial.rename(final)
                 _flush(self.folder)
-                self._prune()
         finally:
             if self.ranks.is_main:
                 shutil.rmtree(partial, ignore_errors=True)
-        self.ranks.barrier()
-
-    def best(self) -> Path | None:
-        """By `checkpoint.best`. Collective."""
-        best = self._best() if self.cfg.best and self.ranks.is_main else None
-        return self.ranks.gather(best[1] if best else None)[0]
-
-    def is_best(self, metrics: dict[str, float]) -> bool:
-        if not (self.cfg.best and self.cfg.best in metrics):
-            return False
-        best = self._best() if self.ranks.is_main else None
-        return self.ranks.gather(best is None or self._merit(metrics) > best[0])[0]
 
     def _merit(self, metrics: dict[str, float]) -> float:
         assert self.cfg.best
         return -metrics[self.cfg.best] if "loss" in self.cfg.best else metrics[self.cfg.best]
 
     def _best(self) -> tuple[float, Path] | None:
-        logged = {
-            path: read_state(path)["progress"]["metrics"]
-            for path in sorted(_saved(self.folder), key=_step_of)
-        }
-        merits = [
-            (self._merit(metrics), path) for path, metrics in logged.items() if self.cfg.best in metrics
-        ]
-        return max(merits, key=lambda pair: pair[0], default=None)
+        if not self.cfg.best:
+            return None
+        for merit, path in self.ranks.gather(self._ranking() if self.ranks.is_main else [])[0]:
+            if path in self._whole or not (reason := damage(path, self.ranks)):
+                self._whole.add(path)
+                return merit, path
+            self._pass_over(path, reason)
+        return None
+
+    def _ranking(self) -> list[tuple[float, Path]]:
+        """The best first, and of equals the earliest."""
+        merits = []
+        for path in sorted(set(_saved(self.folder)) - self._damaged, key=_step_of):
+            try:
+                metrics = stored_state(path)[0]["progress"]["metrics"]
+            except (Damaged, UserError) as reason:
+                self._pass_over(path, str(reason))
+                continue
+            if self.cfg.best in metrics:
+                merits.append((self._merit(metrics), path))
+        return sorted(merits, key=lambda pair: -pair[0])
+
+    def _pass_over(self, path: Path, reason: str) -> None:
+        if self.ranks.is_main:
+            self._damaged.add(path)
+            warn(
+                f"{path} is damaged: {reason}. It is left in place, and the best is chosen among the others."
+            )
 
     def _prune(self) -> None:
         if self.cfg.keep is None:
             return
-        best = self._best() if self.cfg.best else None
-        for path in sorted(_saved(self.folder), key=_step_of)[: -self.cfg.keep]:
-            if not best or path != best[1]:
-                shutil.rmtree(path.rename(self.folder / ".partial"))  # never half a checkpoint under its name
+        best = self._best()
+        if self.ranks.is_main:
+            for path in sorted(set(_saved(self.folder)) - self._damaged, key=_step_of)[: -self.cfg.keep]:
+                if not best or path != best[1]:
+                    shutil.rmtree(path.rename(self.folder / ".partial"))  # never half of one under its name
 
 
 def latest_in(folder: Path) -> Path | None:
     return max(_saved(folder), key=_step_of, default=None)
 
 
+def require_whole(path: Path, ranks: Ranks | None = None) -> None:
+    """Reads every file once. Collective, if given the ranks."""
+    if reason := damage(path, ranks):
+        raise _refusal(path, reason, ranks)
+
+
 def read_state(path: Path) -> dict[str, Any]:
+    """Checks `state.json` alone."""
     try:
-        state = json.loads((path / "state.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} is not a checkpoint: it has no readable state.json.") from error
-    if state["format"] > FORMAT:
-        raise UserError(f"{path} is in format {state['format']}, which needs a newer padless.")
-    return state
+        return stored_state(path)[0]
+    except Damaged as reason:
+        raise _refusal(path, str(reason), None) from None
 
 
 def read_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
-    """Those whose names start with `prefix`, whole and on the CPU."""
+    """Those whose names start with `prefix`, whole and on the CPU. Checks all of the checkpoint first."""
+    require_whole(path)
     with _explained(f"Cannot read {path}"):
-        stored: dict[str, Any] = dcp.FileSystemReader(path / "tensors").read_metadata().state_dict_metadata
+        stored: dict[str, Any] = read_index(path / "tensors").state_dict_metadata
         tensors = {
             name: torch.empty(entry.size, dtype=entry.properties.dtype)
             for name, entry in stored.items()
             if name.startswith(prefix)
         }
-        dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=True)
+        dcp.load(tensors, storage_reader=Reader(path / "tensors"), no_dist=True)
     return tensors
+
+
+def _refusal(path: Path, reason: str, ranks: Ranks | None) -> UserError:
+    """Offers the latest whole checkpoint before this one, or else the first after it."""
+    saved = sorted(_saved(path.parent), key=_step_of)
+    if path not in saved and not any((path / part).exists() for part in (STATE, "tensors")):
+        return UserError(f"{path} is not a checkpoint: it has no {STATE}.")
+    place = saved.index(path) if path in saved else None
+    others = [] if place is None else [*reversed(saved[:place]), *saved[place + 1 :]]
+    if ranks:
+        others = ranks.gather(others)[0]
+    whole = next((other for other in others if not damage(other, ranks)), None)
+    if not whole:
+        return UserError(f"{path} is damaged: {reason}. There is no whole checkpoint beside it.")
+    value = (
+        str(whole)
+        if re.fullmatch(r"[\w./-]+", str(whole), re.ASCII)
+        else QuotedString(str(whole), Quote.double).with_quotes()
+    )
+    return UserError(
+        f"{path} is damaged: {reason}.\n{whole.name} is whole. Export that one, or go on from it in a new "
+        f"run, with this in place of checkpoint.resume:\n{shlex.quote(f'checkpoint.branch={value}')}"
+    )
 
 
 def _saved(folder: Path) -> list[Path]:
@@ -155,6 +227,6 @@ def _explained(what: str) -> Iterator[None]:
             yield
         except dcp.CheckpointException as error:
             cause: BaseException = next(iter(error.failures.values()))[0]
-            raise UserError(f"{what}: {cause.__context__ or cause}") from None
-        except OSError as error:
+            raise UserError(f"{what}: {first_line(cause.__context__ or cause)}") from None
+        except (OSError, Damaged) as error:
             raise UserError(f"{what}: {error}") from error

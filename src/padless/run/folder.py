@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ import yaml
 from filelock import FileLock, Timeout
 
 from padless.errors import UserError
+from padless.report.runs import damaged_lines, logged_row, read_facts
+from padless.terminal import printable
 
 FORMAT = 1
 LOCK = ".lock"
@@ -27,8 +31,7 @@ class RunFolder:
             self._lock.acquire(timeout=5)  # the ranks of a killed launcher take a moment to go
         except Timeout:
             raise UserError(f"Another process is running in {path}.") from None
-        facts = path / "run.json"
-        self.facts: dict[str, Any] = json.loads(facts.read_bytes()) if resuming and facts.exists() else {}
+        self.facts: dict[str, Any] = self._earlier_facts() if resuming else {}
 
     def close(self) -> None:
         Path(self._lock.lock_file).unlink(missing_ok=True)
@@ -51,17 +54,56 @@ class RunFolder:
         """Forget what each file logged after its step, and any line that a kill tore."""
         for name, last in last_steps.items():
             if (self.path / name).exists():
-                with (self.path / name).open("r+b") as file:
-                    kept = 0
-                    for line in file:
-                        if not line.endswith(b"\n") or json.loads(line)["step"] > last:
-                            break
-                        kept += len(line)
-                    file.truncate(kept)
+                _rewind(self.path / name, last)
 
     def history(self) -> list[dict[str, float]]:
         file = self.path / METRICS
-        return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+        lines = file.read_bytes().split(b"\n") if file.exists() else []
+        return [row for line in lines if (row := logged_row(line))]
+
+    def _earlier_facts(self) -> dict[str, Any]:
+        """A checkpoint also says what the run is, so a run that has one can do without `run.json`."""
+        file = self.path / "run.json"
+        try:
+            return read_facts(file)
+        except ValueError as error:
+            if not any(self.path.glob("checkpoints/step_*")):
+                self.close()
+                raise UserError(
+                    f"{file} is damaged ({error}), and the run has no checkpoint to carry on from. "
+                    "Its logs are untouched. Start again in another hydra.run.dir."
+                ) from error
+            kept = Path(shutil.copy(file, self.path / "run.json.damaged"))
+            warn(f"{file} is damaged ({error}). It is kept as {kept.name}, and the checkpoint replaces it.")
+            return {}
+
+
+def _rewind(log: Path, last: int) -> None:
+    """Cuts after the last line that belongs, so that a damaged line never takes whole ones with it."""
+    with log.open("r+b") as file:
+        end, reached, beyond, damaged, position = 0, 0, False, [], 0
+        for number, line in enumerate(file, 1):
+            position += len(line)
+            if not line.endswith(b"\n"):
+                break
+            if not (row := logged_row(line)):
+                if not beyond:
+                    damaged.append(number)
+            elif not (beyond := row["step"] > last):
+                reached = row["step"]
+            if not beyond:
+                end = position
+        file.truncate(end)
+    if damaged:
+        warn(
+            f"{log}: {damaged_lines(damaged)}. The other lines are whole, and the run does not depend on any."
+        )
+    elif log.name == METRICS and reached < last and not beyond:
+        warn(f"{log} is cut short: it ends at step {reached}. The checkpoint is ahead, and the run goes on.")
+
+
+def warn(text: str) -> None:
+    print(f"Warning: {printable(text)}", file=sys.stderr)
 
 
 def is_in_use(path: Path) -> bool:

@@ -1,0 +1,33 @@
+"""A resume finds damage before it overwrites anything."""
+
+import shutil
+
+from tests.recipes.lab import figures, weights
+
+
+def contents(folder):
+    """But for `run.json`, which records that the resume failed."""
+    return {
+        path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "run.json"
+    }
+
+
+def test_one_ranks_damaged_shard_stops_all_and_the_earlier_checkpoint_goes_on(lab, tmp_path):
+    run, settings = tmp_path / "run", ["checkpoint.every=2", "checkpoint.best=eval/loss"]
+    lab.run("sft", run, *settings, ranks=2)
+    unbroken, model = figures(run), weights(run / "model")
+    with (run / "checkpoints/step_000003/tensors/__1_0.distcp").open("r+b") as shard:
+        shard.seek(20_000)
+        shard.write(bytes(4096))
+    before, resume = contents(run), [*settings, f"checkpoint.resume={run}"]
+
+    errors = lab.run("sft", run, *resume, ranks=2, fails=True).stderr
+    assert errors.count("step_000003 is damaged: tensors/__1_0.distcp does not match its checksum") == 1
+    assert f"checkpoint.branch={run}/checkpoints/step_000002\n" in errors and "Traceback" not in errors
+    assert contents(run) == before
+
+    shutil.rmtree(run / "checkpoints/step_000003")
+    (run / "run.json").write_text('{"format": 1, "rec')
+    assert "run.json is damaged" in lab.run("sft", run, *resume, ranks=2).stderr
+    assert figures(run) == unbroken
+    assert all(tensor.equal(model[name]) for name, tensor in weights(run / "model").items())
