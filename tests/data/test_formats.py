@@ -2,13 +2,16 @@ import csv
 import gzip
 import io
 import json
+import tracemalloc
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from padless.config import DataConfig
 from padless.data import load_data
+from padless.data.files import file_source
 from padless.data.rows import MAX_ROW_CHARACTERS
 from padless.errors import UserError
 from tests.data.helpers import turns
@@ -39,6 +42,19 @@ SPELLINGS = {
     "array.json": json.dumps(ROWS),
     "array.jsonl": json.dumps(ROWS),
     "indented.json": "\ufeff" + json.dumps(ROWS, indent=2),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 2, "data": ROWS}),
+    "wrapped-indented.jsonl": json.dumps({"rows": ROWS}, indent=1),
+    "lists.json": json.dumps({"prompt": PROMPTS, "answer": ANSWERS}),
+    **{
+        f"pandas-{orient}.json": pd.DataFrame(ROWS).to_json(orient=orient)
+        for orient in ("columns", "index", "split", "table")
+    },
+    "little.jsonl": JSONL.encode("utf-16"),
+    "big.json.gz": gzip.compress(("\ufeff" + json.dumps(ROWS)).encode("utf-16-be")),
+    "excel.txt": table("\t").replace("\n", "\r\n").encode("utf-16"),
+    "known-title.csv": "Conversations\n" + table(),
+    "spaced-title.csv": "Prompt, first draft\n\n" + table(),
     "plain.csv": table(),
     "windows.CSV": "\ufeff" + table().replace("\n", "\r\n"),
     "semicolons.csv": table(";"),
@@ -124,6 +140,72 @@ def test_another_encoding_is_read_when_named(load):
     )
 
 
+def read(path, **keys):
+    return [row for _, row in file_source(str(path), DataConfig(**keys), None).read()]
+
+
+@pytest.mark.parametrize(
+    ("text", "texts"),
+    [
+        ("text,label\na,1\nquestion,answer\nb,0\n", ["a", "question", "b"]),
+        ("text,label\nquestion,answer\nb,0\n", ["question", "b"]),
+        (",text,label\n0,a,1\n1,question,answer\n", ["a", "question"]),
+        ("text;label\na;1\nx,question,answer,y;0\n", ["a", "x,question,answer,y"]),
+        ('text\n"A table:\nquestion,answer\n1,2"\nb\n', ["A table:\nquestion,answer\n1,2", "b"]),
+    ],
+)
+def test_a_row_of_column_names_is_a_row(tmp_path, text, texts):
+    (tmp_path / "a.csv").write_text(text)
+    assert [row["text"] for row in read(tmp_path / "a.csv")] == texts
+
+
+@pytest.mark.parametrize(
+    ("cells", "quoted"),
+    [(['"Open', "b", 'shut"', "d"], ["Open\tx\nb\tx\nshut", "d"]), (['"Hello"', "b"], ["Hello", "b"])],
+)
+def test_a_tsv_with_two_readings_asks_which(load, tmp_path, cells, quoted):
+    with pytest.raises(UserError, match=r"line 2: .*data.quoting=csv.*data.quoting=none"):
+        load("prompt\tanswer\n" + "".join(f"{cell}\tx\n" for cell in cells), name="a.tsv")
+    assert [row["prompt"] for row in read(tmp_path / "a.tsv", quoting="none")] == cells
+    assert [row["prompt"] for row in read(tmp_path / "a.tsv", quoting="csv")] == quoted
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "value"),
+    [
+        ("a.tsv", '"Hello" she said', '"Hello" she said'),
+        ("a.tsv", '"Say ""hello"""', 'Say "hello"'),
+        ("excel.txt", '"One, two"', "One, two"),
+    ],
+)
+def test_a_tsv_that_shows_how_it_was_written_is_read_so(tmp_path, name, cell, value):
+    (tmp_path / name).write_text(f"prompt\tanswer\n{cell}\tx\n")
+    assert read(tmp_path / name) == [{"prompt": value, "answer": "x"}]
+
+
+def test_an_array_is_streamed(tmp_path, monkeypatch):
+    monkeypatch.setattr("padless.data.json_rows.MAX_ROW_CHARACTERS", 2000)
+    monkeypatch.setattr("padless.data.json_rows.BLOCK_CHARACTERS", 777)
+    rows = [{"text": "é" * (n % 1900)} for n in range(3000)]
+    text = json.dumps(rows, indent=1, ensure_ascii=False)
+    (tmp_path / "a.json").write_text(text)
+    (tmp_path / "bomb.json.gz").write_bytes(gzip.compress(b'[{"text": "' + b"a" * 3_000_000))
+    sources = [file_source(str(tmp_path / name), DataConfig(), None) for name in ("a.json", "bomb.json.gz")]
+    tracemalloc.start()
+    try:
+        assert sum(found == (2 + 3 * n, rows[n]) for n, found in enumerate(sources[0].read())) == 3000
+        with pytest.raises(UserError, match="over the limit"):
+            list(sources[1].read())
+        assert tracemalloc.get_traced_memory()[1] < len(text) / 4
+    finally:
+        tracemalloc.stop()
+
+    line = json.dumps(rows[:200])[:-1] + ", {oops}]"
+    (tmp_path / "a.json").write_text(line)
+    with pytest.raises(UserError, match=f"character {line.index('oops') + 1}"):
+        read(tmp_path / "a.json")
+
+
 GOOD = '{"prompt": "p", "completion": "c"}\n'
 BROKEN = {
     "cut.jsonl": (GOOD + '\n{"prompt": "p', "line 3: Not valid JSON"),
@@ -141,6 +223,11 @@ BROKEN = {
     "empty.jsonl": ("\n", "has no rows"),
     "broken.json": (f"[\n{GOOD},{{oops}}]", "line 3: Not valid JSON"),
     "cut.json": (f"[{GOOD}", "line 2: The file must end with"),
+    "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), r"several lists of rows \(train, test\)"),
+    "inner.json": (json.dumps({"data": [*ROWS, {"prompt": "p"}]}), "line 1, row 5: The row has no answer"),
+    "large.json": (json.dumps({"data": [{"text": "a" * MAX_ROW_CHARACTERS}]}), "holds all the rows"),
+    "prose.txt": ("Once, long ago\nthere was\n", "must be a table"),
+    "unknown.csv": ("q,a\nx,y\nquestion,answer\nz,w\n", "Needed columns.*Found: q, a"),
     "ragged.csv": ('prompt,answer\n"a\nb",c\nd,e,f\n', "line 4: The row has 3 cells and the header has 2"),
     "quote.csv": ('prompt,answer\n"a,b\nc,d\n', "line 2: A quoted value is not closed"),
     "double.csv": ("prompt,Prompt,answer\na,b,c\n", "line 1: Two columns are called prompt"),

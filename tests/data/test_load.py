@@ -1,8 +1,10 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
@@ -33,6 +35,7 @@ def builds(monkeypatch, tmp_path):
 
 def test_long_and_empty_rows_are_dropped_and_counted(load):
     rows = [ROWS[0], {"prompt": "q", "answer": "x" * 50}, {"prompt": "q", "answer": None}]
+    load = partial(load, max_dropped=0.67)
     short, long = load(rows).train.lengths
     data = load(rows, max_length=int(long) - 1)
     assert (data.train.lengths.tolist(), data.train.dropped_lengths.tolist()) == ([short], [long])
@@ -50,6 +53,40 @@ def test_rows_are_held_out_only_when_asked(load):
     assert (len(held_out), sorted(train + held_out), sorted(train)) == (5, list(range(20)), train)
     assert [example.index for example in data.eval] == list(range(5))
     assert data.fingerprint != load(ROWS, "prompts").fingerprint
+
+
+def test_dropping_over_a_tenth_of_the_rows_needs_consent(load):
+    def rows(long):
+        return [{"prompt": f"q{n}", "answer": "x" * (99 if n < long else 1)} for n in range(50)]
+
+    assert len(load(rows(5), max_length=50).train) == 45
+    with pytest.raises(UserError, match=r"(?s)45 of 50 rows over.*data.max_length.*data.max_dropped=0.9\."):
+        load(rows(45), max_length=50)
+    assert len(load(rows(45), max_length=50, max_dropped=0.9).train) == 5
+    with pytest.raises(UserError, match=r"(?s)6 of 50 rows with no reply.*data.max_dropped=0.12\."):
+        load(rows(0)[:44] + [{"prompt": "q", "answer": ""}] * 6)
+
+
+@pytest.mark.parametrize("kind", ["replies", "prompts"])
+def test_equal_rows_fall_on_one_side(load, kind):
+    data = load([row | {"id": n} for n, row in enumerate(ROWS * 5)], kind, eval_fraction=0.2)
+    train, held_out = ({e.sequences[0].tokens.tobytes() for e in part} for part in (data.train, data.eval))
+    assert (len(data.eval), len(held_out), len(train), train & held_out) == (20, 4, 16, set())
+    with pytest.raises(UserError, match="none of 1 distinct rows"):
+        load(ROWS[:1] * 9, kind, eval_fraction=0.2)
+
+
+def test_distinct_rows_are_held_out_by_a_fixed_permutation(load):
+    """Checkpoints rely on it."""
+    held_out = load(ROWS, "prompts", eval_fraction=0.25).eval
+    assert [int(e.row["answer"]) for e in held_out] == sorted(np.random.default_rng(0).permutation(20)[:5])
+
+
+def test_overlap_with_given_held_out_data_is_counted(load, tmp_path):
+    (tmp_path / "test.json").write_text(json.dumps(ROWS[15:]))
+    notes = load(ROWS[:17], eval_path=str(tmp_path / "test.json")).notes
+    assert "2 of 5 held-out rows are also in the training data" in notes
+    assert "also in" not in "".join(load(ROWS[:15], eval_path=str(tmp_path / "test.json")).notes)
 
 
 def test_held_out_data_loads_alone(chat, tmp_path):
@@ -108,6 +145,8 @@ def test_the_built_in_task(chat):
         ({"source": "file", "path": "a", "subset": "b"}, "data.subset needs data=hub"),
         ({"source": "file", "path": "a", "eval_path": "b", "eval_fraction": 0.1}, "cannot go with"),
         ({"source": "file", "path": "a", "encoding": "klingon"}, "must be a text encoding"),
+        ({"source": "file", "path": {"train": "a"}}, "data.path must be a file, a folder or a glob"),
+        ({"max_dropped": 10}, "share from 0 to 1"),
         ({"template_kwargs": {"tokenize": True}}, "cannot set tokenize"),
     ],
 )

@@ -1,6 +1,8 @@
 """The `data` and `sampler` groups."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import Any
 
 from padless.config.fields import choice, number
@@ -18,14 +20,18 @@ class ColumnsConfig:
     text: str | None = None
     system: str | None = None
     tools: str | None = None
+    input: str | None = None  # goes below the prompt
+    history: str | None = None  # earlier turns
+    label: str | None = None  # rows where it is false are left out
 
 
 @dataclass
 class DataConfig:
     source: str = choice("cities", "file", "hub")
-    path: str | None = None
-    eval_path: str | None = None
-    encoding: str = "utf-8"  # of text files
+    path: Any = None  # a file, a folder or a glob, or a list of them
+    eval_path: Any = None
+    encoding: str = "utf-8"  # of text files; UTF-16 and UTF-32 need not be named
+    quoting: str = choice("auto", "csv", "none")  # whether a table's double quotes enclose cells or are text
     name: str | None = None  # on the Hub
     subset: str | None = None
     revision: str | None = None
@@ -33,7 +39,10 @@ class DataConfig:
     eval_split: str | None = None
     eval_fraction: float = number(0.0, at_least=0, below=1)  # of the training rows, held out
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
+    ignore_columns: list[str] = field(default_factory=list)  # never shown to the model
+    strict_columns: bool = True  # stop at an unused column that seems to matter, such as `context`
     max_length: int = number(2048, at_least=2)
+    max_dropped: float = number(0.1, at_least=0)  # the share of rows that may be dropped
     chat_template: str = "auto"
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     system_prompt: str | None = None
@@ -45,18 +54,31 @@ class DataConfig:
         for key, sources in _KEY_SOURCES.items():
             if self.source not in sources and getattr(self, key) != getattr(defaults, key):
                 raise UserError(f"data.{key} needs {' or '.join(f'data={source}' for source in sources)}.")
+        for key in ("path", "eval_path"):
+            if not all(
+                isinstance(name, str | int | PathLike) and name != "" for name in as_list(getattr(self, key))
+            ):
+                raise UserError(f"data.{key} must be a file, a folder or a glob, or a list of them.")
+        if self.max_dropped > 1:
+            raise UserError(f"data.max_dropped is a share from 0 to 1, not {self.max_dropped:g}.")
         if self.source == "file" and not (self.path or self.eval_path):
             raise UserError("data=file needs data.path, or data.eval_path to evaluate only.")
         if self.source == "hub" and not self.name:
             raise UserError("data=hub needs data.name, such as data.name=openai/gsm8k.")
         if self.eval_fraction and (self.eval_path or self.eval_split):
             raise UserError("data.eval_fraction cannot go with data.eval_path or data.eval_split.")
-        if reserved := _SET_BY_PADLESS & self.template_kwargs.keys():
+        if reserved := SET_BY_PADLESS & self.template_kwargs.keys():
             raise UserError(f"data.template_kwargs cannot set {min(reserved)}.")
         try:
             "".encode(self.encoding)
         except LookupError:
             raise UserError(f"data.encoding must be a text encoding, not {self.encoding!r}.") from None
+
+
+def as_list(paths: Any) -> list[Any]:
+    if not paths:
+        return []
+    return list(paths) if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
 
 
 # The sources that read each key. With another source it would be ignored, so it is refused.
@@ -65,10 +87,11 @@ _KEY_SOURCES = {
     "path": ("file",),
     **dict.fromkeys(("name", "subset", "revision"), ("hub",)),
     **dict.fromkeys(
-        ("eval_path", "encoding", "split", "eval_split", "eval_fraction", "columns"), ("file", "hub")
+        ("eval_path", "encoding", "split", "eval_split", "eval_fraction", "columns", "ignore_columns"),
+        ("file", "hub"),
     ),
 }
-_SET_BY_PADLESS = {"messages", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template"}
+SET_BY_PADLESS = {"messages", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template"}
 
 
 @dataclass

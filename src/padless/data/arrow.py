@@ -1,14 +1,16 @@
 """Sources that are Arrow tables: Parquet, folders saved by `datasets`, and the Hub."""
 
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from padless.config import DataConfig
-from padless.data.rows import Rows, Source, digest_files, listing
+from padless.data.rows import DECODER, Rows, Source, digest_files, listing
 from padless.errors import UserError, first_line
 
 BATCH_ROWS = 1024
+TOOLS = ("tools", "functions", "arguments")  # fields that a template prints whole
 
 
 def parquet_rows(file: IO[bytes], name: str) -> Rows:
@@ -21,9 +23,12 @@ def parquet_rows(file: IO[bytes], name: str) -> Rows:
         raise UserError(f"Cannot read {name} as Parquet: {first_line(error)}") from error
 
 
+def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    return any((folder / name).is_file() for name in ("state.json", "dataset_dict.json"))
+
+
 def saved_source(folder: Path, split: str | None) -> Source:
-    if not any((folder / name).is_file() for name in ("state.json", "dataset_dict.json")):
-        raise UserError(f"{folder} is a folder that `save_to_disk` did not write. Name a file in it.")
     try:
         dataset = _datasets().load_from_disk(str(folder), keep_in_memory=False)
     except (OSError, ValueError, KeyError) as error:
@@ -69,16 +74,44 @@ def _rows(tables: Iterable[Any]) -> Rows:
 
 
 def _table_rows(table: Any) -> list[dict[str, Any]]:
-    rows = table.to_pylist()
-    for field in table.schema:
-        if field.type.num_fields:
-            for row in rows:
-                row[field.name] = _without_nulls(row[field.name])
-    return rows
+    columns = [
+        [value for chunk in getattr(column, "chunks", [column]) for value in _restored(chunk, name in TOOLS)]
+        for name, column in zip(table.column_names, table.columns)
+    ]
+    names = table.column_names
+    return [dict(zip(names, values)) for values in zip(*columns)]
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all its fellows, which would show in a rendered tool call."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _restored(array: Any, in_tool: bool) -> list[Any]:
+    """The values as they were before Arrow stored them, as far as that can be known."""
+    import pyarrow as pa
+
+    if isinstance(array.type, pa.JsonType):  # the `Json` feature of `datasets`
+        return [_decoded(text) for text in array.to_pylist()]
+    if pa.types.is_struct(array.type):
+        return _objects(array, in_tool)
+    if pa.types.is_map(array.type) or not array.type.num_fields or not hasattr(array, "value_lengths"):
+        return array.to_pylist(maps_as_pydicts="lossy" if array.type.num_fields else None)
+    items = iter(_restored(array.flatten(), in_tool))
+    return [None if size is None else list(islice(items, size)) for size in array.value_lengths().to_pylist()]
+
+
+def _objects(array: Any, in_tool: bool) -> list[Any]:
+    """Arrow gives every object the keys of all its fellows, as nulls, which would show in a tool call."""
+    fields = dict(zip(array.type.names, array.flatten()))
+    # Where all objects have the same keys, none was added: a call's null argument is then its own.
+    even = in_tool and all(f.null_count == array.null_count or f.type == "null" for f in fields.values())
+    columns = {name: _restored(field, in_tool or name in TOOLS) for name, field in fields.items()}
+    return [
+        {name: column[n] for name, column in columns.items() if even or column[n] is not None}
+        if valid
+        else None
+        for n, valid in enumerate(array.is_valid().to_pylist())
+    ]
+
+
+def _decoded(text: str | None) -> Any:
+    try:
+        return text and DECODER.decode(text)
+    except (ValueError, RecursionError):  # `datasets` leaves some plain text unencoded
+        return text

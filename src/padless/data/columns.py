@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable
 from dataclasses import asdict
+from typing import Any
 
 from padless.batch import Kind
 from padless.config import DataConfig
-from padless.data.rows import MAX_COLUMNS, listing, plain_name
+from padless.data.literals import parsed
+from padless.data.rows import MAX_COLUMNS, Row, listing, plain_name
 from padless.errors import UserError
 
 # The usual names of each part, the likeliest first.
@@ -14,14 +16,18 @@ USUAL_NAMES = {
     "prompt": ("prompt", "question", "instruction", "problem", "query", "input"),
     "completion": ("completion", "response", "output", "reply", "solution", "target"),
     "answer": ("answer", "ground_truth", "final_answer"),
-    "chosen": ("chosen", "response_chosen", "chosen_response"),
-    "rejected": ("rejected", "response_rejected", "rejected_response"),
+    "chosen": ("chosen", "response_chosen", "chosen_response", "preferred_output"),
+    "rejected": ("rejected", "response_rejected", "rejected_response", "non_preferred_output"),
     "messages": ("messages", "conversations", "conversation"),
     "text": ("text",),
     "system": ("system", "system_prompt"),
     "tools": ("tools",),
-    "input": ("input", "context"),  # Alpaca's, which goes below an `instruction`
+    "functions": ("functions",),  # OpenAI's older form of `tools`
+    "input": ("input", "context"),  # Alpaca's, which goes below the prompt
+    "history": ("history",),
+    "template_kwargs": ("chat_template_kwargs",),
 }
+LABELLED_FALSE = "whose label is false"
 # The sets of parts that make a row, the most wanted first.
 SHAPES: dict[Kind, tuple[tuple[str, ...], ...]] = {
     "replies": (
@@ -56,10 +62,14 @@ def template_fields(data: DataConfig) -> set[str]:
     return {plain_name(name) for name in TEMPLATE_FIELD.findall(data.prompt_template or "") if name}
 
 
+def asked_names(data: DataConfig) -> set[str]:
+    names = [plain_name(name) for name in asdict(data.columns).values() if name]
+    return {*names, *(name.partition(".")[0] for name in names)}
+
+
 def known_names(data: DataConfig) -> frozenset[str]:
     """The names by which a table's header is told from a title."""
-    asked = {plain_name(name) for name in asdict(data.columns).values() if name}
-    return frozenset(asked.union(template_fields(data), *USUAL_NAMES.values()))
+    return frozenset(asked_names(data).union(template_fields(data), *USUAL_NAMES.values()))
 
 
 class Columns:
@@ -69,12 +79,30 @@ class Columns:
         self.kind = kind
         self.asked = {part: plain_name(name) for part, name in asdict(data.columns).items() if name}
         self.fields = template_fields(data)
+        self.ignored = set(map(plain_name, data.ignore_columns))
+        if both := self.ignored & {*self.asked.values(), *self.fields}:
+            raise UserError(f"data.ignore_columns has {min(both)}, which another key asks for.")
+        self.nested = [name for name in self.asked.values() if "." in name]
+        self.used = self.fields | asked_names(data)  # plain names
         if data.prompt_template is not None and not self.fields:
             raise UserError("data.prompt_template must hold {prompt}, or another column's name in braces.")
         self.required: dict[str, str] = {}  # part -> plain name
         self.taken: dict[str, str] = {}  # part -> name, over all rows
         self.seen: dict[str, None] = {}  # every column's name, in order
         self._by_keys: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def lift(self, row: Row) -> None:
+        """Make columns of the nested fields that play a part."""
+        request = row.get("input")
+        if isinstance(request, dict) and "messages" in request and not self.nested:  # OpenAI's preferences
+            for key, value in row.pop("input").items():
+                row.setdefault("prompt" if key == "messages" else key, value)
+        for name in self.nested:
+            if name not in map(plain_name, row) and (value := _field(row, name)) is not None:
+                row[name] = value
+
+    def unused(self) -> list[str]:
+        return [key for key in self.seen if plain_name(key) not in self.used]
 
     def of(self, keys: Iterable[str]) -> dict[str, str]:
         """Part -> key, for a row with these keys."""
@@ -87,6 +115,7 @@ class Columns:
                 raise UserError(f"The data is over the limit of {MAX_COLUMNS:,} columns.")
             self._by_keys[keys] = self._match(keys)
             self.taken = self._by_keys[keys] | self.taken
+            self.used.update(map(plain_name, self._by_keys[keys].values()))
         return self._by_keys[keys]
 
     def check_all_found(self) -> None:
@@ -99,7 +128,7 @@ class Columns:
         return UserError(f"data.columns.{part} is {self.asked[part]}, but the columns are: {listing(keys)}.")
 
     def _match(self, keys: tuple[str, ...]) -> dict[str, str]:
-        names = {plain_name(key): key for key in keys}
+        names = {plain_name(key): key for key in keys if plain_name(key) not in self.ignored}
         found = {part: name for part, name in self.asked.items() if name in names}
         for part, usual in USUAL_NAMES.items():
             free = [name for name in usual if name in names and name not in found.values()]
@@ -110,11 +139,10 @@ class Columns:
             if name not in names:
                 raise UserError(f"The row has no {name}. Its columns are: {listing(keys)}.")
 
-        optional = ["system", "tools"] * ("text" not in self.required)
+        optional = ["system", "tools", "functions", "template_kwargs"] * ("text" not in self.required)
         optional += ["answer"] * (self.kind == "prompts")
-        optional += ["input"] * (
-            self.required.get("prompt") == "instruction" and found.get("input") not in self.fields
-        )
+        optional += ["history"] * ("prompt" in self.required and found.get("history") not in self.fields)
+        optional += ["input"] * self._takes_input(found, names) + ["label"]
         parts = self.required | {part: found[part] for part in optional if part in found}
         for name in parts.values():
             if len(alike := [key for key in keys if plain_name(key) == name]) > 1:
@@ -127,8 +155,16 @@ class Columns:
                 )
         return {part: names[name] for part, name in parts.items()}
 
+    def _takes_input(self, found: dict[str, str], names: dict[str, str]) -> bool:
+        if "prompt" not in self.required or found.get("input") in self.fields:
+            return False
+        if "input" in self.asked or self.required["prompt"] == "instruction":
+            return True
+        # A `prompt` beside Alpaca's own columns was made from them, and has the input already.
+        return found.get("input") == "input" and "instruction" not in names
+
     def _shape(self, found: dict[str, str], keys: tuple[str, ...]) -> dict[str, str]:
-        for part in self.asked.keys() - found.keys() - {"system", "tools"}:
+        for part in self.asked.keys() - found.keys() - {"system", "tools", "input", "history"}:
             if (part, self.kind) != ("answer", "prompts"):
                 raise self._absent(part, keys)
         # A template that is filled from other columns stands in for the prompt's column.
@@ -144,3 +180,13 @@ class Columns:
             f"Needed columns: {NEEDED[self.kind]}. Found: {listing(keys)}. "
             "Name yours with data.columns.prompt=... and the like."
         )
+
+
+def _field(row: Row, dotted: str) -> Any:
+    value: Any = row
+    for step in dotted.split("."):
+        value = parsed(value) if isinstance(value, str) else value
+        if not isinstance(value, dict):
+            return None
+        value = next((item for key, item in value.items() if plain_name(str(key)) == step), None)
+    return value

@@ -1,28 +1,41 @@
 """A row of any shape as one form: a prompt, and the turns that follow it."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
 from padless.batch import Kind, Messages
 from padless.config import DataConfig
-from padless.data.columns import TEMPLATE_FIELD, Columns
+from padless.config.data import SET_BY_PADLESS
+from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, Columns
+from padless.data.literals import as_flag, from_json, plain_numbers, strict_turns
 from padless.data.messages import (
     ASSISTANT_MARK,
+    MASKS,
+    as_history,
+    as_input,
     as_messages,
     as_text,
-    from_json,
+    functions_as_tools,
     is_transcript,
+    listed,
     transcript_messages,
+    weighed,
 )
-from padless.data.rows import Row, Unusable, listing, plain_name
+from padless.data.rows import MAX_COLUMNS, Row, Unusable, listing, plain_name
 from padless.data.store import Record
+from padless.data.unused import Unused
 from padless.errors import UserError
 
 # A reward is called with these beside the row's columns.
 REWARD_ARGUMENTS = frozenset(
     {"prompt", "completion", "completion_ids", "truncated", "prompts", "completions"}
+)
+# Message fields that need no mention: read here, or checked when the reply is cut.
+READ_FIELDS = frozenset(
+    {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", "thinking", *MASKS}
 )
 
 
@@ -45,6 +58,18 @@ def _is_blank(turns: Messages) -> bool:
     return not any(turn["content"].strip() or "tool_calls" in turn for turn in turns)
 
 
+def _asked(prompt: Messages, replies: list[Messages]) -> Dialogue:
+    """A prompt that ends in the assistant's words is the start of the reply."""
+    last = prompt[-1] if prompt else {}
+    if last.get("role") != "assistant" or "tool_calls" in last:
+        return Dialogue(prompt, replies)
+    if any(reply and reply[0]["role"] != "assistant" for reply in replies):
+        return Dialogue(prompt, replies)
+    if last == {"role": "assistant", "content": ""}:
+        return Dialogue(prompt[:-1], replies)
+    return Dialogue(prompt, replies, continues=True)
+
+
 def _as_written(prompt: Messages, row: Row, parts: dict[str, str]) -> str | Messages:
     """Text where the data gives the prompt as text, and otherwise its turns."""
     if "prompt" not in parts:
@@ -63,23 +88,25 @@ class Dialogues:
         self.columns = Columns(data, kind)
         self.row_columns: dict[str, None] = {}
         self.unanswered = 0
+        self.unused = Unused(self.columns)
+        self.turn_parts = {"prompt", "completion", "chosen", "rejected", *["answer"] * (kind == "replies")}
+        self.read_as_turns: Counter[str] = Counter()
+        self.message_fields: set[str] = set()
 
     def read(self, row: Row) -> Dialogue:
+        self.columns.lift(row)
         parts = self.columns.of(row)
-        if "text" in parts:
-            dialogue = self._text(as_text(row[parts["text"]], parts["text"]))
-        elif "chosen" in parts:
-            dialogue = self._preference(row, parts)
-        elif "messages" in parts:
-            dialogue = self._conversation(self._prompt(row, parts))
-        else:
-            prompt = self._prompt(row, parts)
-            key = parts.get("completion") or (parts["answer"] if self.kind == "replies" else None)
-            if key is None:  # a prompt alone may still end in its reply
-                dialogue = self._conversation(prompt)
-            else:
-                dialogue = Dialogue(prompt, [as_messages(row[key], "assistant", key)])
-
+        if "label" in parts and not self._label(row, parts["label"]):
+            raise Unusable(LABELLED_FALSE)
+        for part, key in parts.items():
+            if (
+                isinstance(row[key], str)
+                and part in self.turn_parts
+                and (turns := strict_turns(row[key], key))
+            ):
+                row[key] = turns
+                self.read_as_turns[key] += 1
+        dialogue = self._shaped(row, parts)
         dialogue.written = dialogue.written or _as_written(dialogue.prompt, row, parts)
         if self.kind == "replies" and (not dialogue.replies or _is_blank(dialogue.replies[0])):
             raise Unusable("with no reply")
@@ -92,6 +119,9 @@ class Dialogues:
         if ("prompt" in parts or not self.columns.fields) and _is_blank(dialogue.prompt):
             raise Unusable("with no prompt")
         self._dress(dialogue, row, parts)
+        self._read_fields(dialogue)
+        if self.data.strict_columns:
+            self.unused.check(row, parts, dialogue.prompt, dialogue.replies)
         return dialogue
 
     def record(self, dialogue: Dialogue, row: Row) -> Record:
@@ -116,16 +146,55 @@ class Dialogues:
     def notes(self, rows: int) -> list[str]:
         """For the run's summary, once every row is read."""
         unanswered = self.unanswered if "answer" in self.row_columns else 0
-        return [f"no answer in {unanswered:,} of {rows:,} rows"] if unanswered else []
+        notes = [f"no answer in {unanswered:,} of {rows:,} rows"] if unanswered else []
+        for key, count in self.read_as_turns.items():
+            notes.append(f"{key} is text that spells messages in {count:,} rows, and is read as messages")
+        if fields := sorted(self.message_fields - READ_FIELDS):
+            notes.append(f"message fields not used, unless by the chat template: {listing(fields)}")
+        if unused := self.columns.unused():
+            unless = ", unless by the reward" * (self.kind == "prompts")
+            notes.append(f"columns not used{unless}: {listing(unused, 50)}")
+        return notes
+
+    def _label(self, row: Row, key: str) -> bool:
+        if (label := as_flag(row[key])) is None:
+            raise UserError(f"{key} must be true or false, not {str(row[key])[:40]!r}.")
+        return label
+
+    def _shaped(self, row: Row, parts: dict[str, str]) -> Dialogue:
+        if "text" in parts:
+            return self._text(as_text(row[parts["text"]], parts["text"]))
+        if "chosen" in parts:
+            return self._preference(row, parts)
+        prompt = self._prompt(row, parts)
+        if "messages" in parts:
+            return self._conversation(prompt)
+        if key := parts.get("completion") or (parts["answer"] if self.kind == "replies" else None):
+            return _asked(prompt, [as_messages(row[key], "assistant", key)])
+        return self._conversation(prompt) if prompt and "tool_calls" in prompt[-1] else _asked(prompt, [])
+
+    def _read_fields(self, dialogue: Dialogue) -> None:
+        """What the messages have besides a role and content."""
+        for turns in (dialogue.prompt, *dialogue.replies):
+            for number, turn in enumerate(turns):
+                if len(turn) > 2:
+                    if len(self.message_fields) < MAX_COLUMNS:
+                        self.message_fields.update(map(str, turn))
+                    if self.kind != "prompts" and turns is not dialogue.prompt:
+                        turns[number] = weighed(turn)
 
     def _prompt(self, row: Row, parts: dict[str, str]) -> Messages:
         if key := parts.get("messages"):
             return as_messages(from_json(row[key], key) or [], "user", key)
         if not (key := parts.get("prompt")):
             return _turn("user", "")  # for the prompt template to fill
-        if "input" in parts and (below := as_text(row[parts["input"]], parts["input"])).strip():
-            return _turn("user", f"{as_text(row[key], key)}\n\n{below}")
-        return as_messages(row[key], "user", key)
+        prompt = as_messages(row[key], "user", key)
+        if "input" in parts and (below := as_input(row[parts["input"]], parts["input"])).strip():
+            last = max((n for n, turn in enumerate(prompt) if turn["role"] == "user"), default=None)
+            if last is None:
+                raise Unusable("with no prompt")
+            prompt[last]["content"] += f"\n\n{below}"
+        return prompt
 
     def _text(self, text: str) -> Dialogue:
         if self.kind == "prompts":
@@ -154,7 +223,9 @@ class Dialogues:
         if any(side[0]["role"] != "assistant" for side in sides):
             raise UserError("chosen and rejected must both be replies, or both be whole dialogues.")
         if "prompt" in parts or "messages" in parts or self.columns.fields - {"prompt"}:
-            return Dialogue(self._prompt(row, parts), sides)
+            prompt = self._prompt(row, parts)
+            # `messages` is often the whole of the chosen dialogue.
+            return _asked(prompt[:-1] if "messages" in parts and prompt[-1:] == sides[0] else prompt, sides)
         if not all(isinstance(row[key], str) for key in keys):
             raise UserError(
                 "chosen and rejected hold replies alone. Name the prompt with data.columns.prompt."
@@ -193,7 +264,7 @@ class Dialogues:
         return Dialogue(_turn("user", common[:start]), replies, common[:start], raw=True)
 
     def _dress(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> None:
-        """Add the prompt template, the system prompt and the tools."""
+        """Add the prompt template, the history, the system prompt, the tools and the template's kwargs."""
         if self.data.prompt_template is not None:
             prompt = dialogue.prompt = list(dialogue.prompt)
             first = next((n for n, turn in enumerate(prompt) if turn["role"] == "user"), None)
@@ -201,11 +272,31 @@ class Dialogues:
                 raise Unusable("with no prompt")
             prompt[first] = prompt[first] | {"content": self._fill(prompt[first]["content"], row)}
             dialogue.written = dialogue.written or prompt[first]["content"]
+        if (key := parts.get("history")) and (history := as_history(row[key], key)):
+            self._add_history(dialogue, history)
         system = as_text(row[parts["system"]], parts["system"]) if "system" in parts else ""
         if (system := system or self.data.system_prompt or "") and dialogue.prompt[0]["role"] != "system":
             dialogue.prompt = _turn("system", system) + dialogue.prompt
         if key := parts.get("tools"):
-            dialogue.tools = from_json(row[key], key)
+            dialogue.tools = listed(row[key], key) or None
+        if (key := parts.get("functions")) and not dialogue.tools:
+            dialogue.tools = functions_as_tools(row[key], key) or None
+        if (key := parts.get("template_kwargs")) and (kwargs := from_json(row[key], key)):
+            if not isinstance(kwargs, dict):
+                raise UserError(f'{key} must be an object, such as {{"enable_thinking": false}}.')
+            if reserved := SET_BY_PADLESS & kwargs.keys():
+                raise UserError(f"{key} cannot set {min(reserved)}.")
+            dialogue.template_kwargs = plain_numbers(kwargs)
+
+    def _add_history(self, dialogue: Dialogue, history: Messages) -> None:
+        """Imitation learns the earlier replies too, as it does a conversation's."""
+        start = dialogue.prompt[0]["role"] == "system"
+        turns = dialogue.prompt[:start] + history + dialogue.prompt[start:]
+        if self.kind == "replies" and len(dialogue.prompt[start:]) == 1:
+            whole = self._conversation(turns + dialogue.replies[0])
+            dialogue.prompt, dialogue.replies = whole.prompt, whole.replies
+        else:
+            dialogue.prompt = turns
 
     def _fill(self, prompt: str, row: Row) -> str:
         values = {plain_name(key): value for key, value in row.items()} | {"prompt": prompt}

@@ -1,9 +1,8 @@
 """From the `data` group to training and held-out examples."""
 
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
-
-import numpy as np
 
 from padless.batch import Kind
 from padless.config import DataConfig, validate
@@ -11,7 +10,10 @@ from padless.data.arrow import hub_source
 from padless.data.cache import cached
 from padless.data.chat import Chat
 from padless.data.cities import cities_sources
+from padless.data.columns import LABELLED_FALSE
 from padless.data.files import file_source
+from padless.data.held_out import hold_out, overlap
+from padless.data.paths import has_splits
 from padless.data.rows import Source
 from padless.data.store import Examples
 from padless.data.tokenise import Tokenising
@@ -38,14 +40,17 @@ def load_data(data: DataConfig, chat: Chat, kind: Kind, seed: int, max_length: i
         notes.extend(_dropped(source, examples))
         if not len(examples):
             raise UserError(_none_left(source, examples))
+        _check_dropped(source, examples, data.max_dropped)
         return examples
 
     train_source, eval_source = _sources(data, seed)
     train = load(train_source) if train_source else Examples()
     held_out = load(eval_source) if eval_source else None
     if data.eval_fraction:
-        train, held_out = _hold_out(train, data.eval_fraction)
+        train, held_out = hold_out(train, data.eval_fraction)
         notes.append(f"{len(held_out):,} rows held out by data.eval_fraction")
+    elif held_out and len(train) and data.source != "cities" and (both := overlap(train, held_out)):
+        notes.append(f"{both:,} of {len(held_out):,} held-out rows are also in the training data")
     if chat.is_plain:
         notes.append("no chat template: turns are joined as plain text, and a reply ends with the EOS")
     return Data(train, held_out, notes, train.fingerprint)
@@ -63,7 +68,7 @@ def _sources(data: DataConfig, seed: int) -> tuple[Source | None, Source | None]
     if data.eval_path:
         held_out = file_source(data.eval_path, data, data.eval_split)
     elif data.path and data.eval_split:
-        if not (Path(data.path).expanduser() / "dataset_dict.json").is_file():
+        if not has_splits(data.path):
             raise UserError(f"{data.path} has no splits for data.eval_split. Use data.eval_path.")
         held_out = file_source(data.path, data, data.eval_split)
     return train, held_out
@@ -73,7 +78,8 @@ def _examples(source: Source, data: DataConfig, chat: Chat, kind: Kind, max_leng
     def build(folder: Path) -> None:
         Tokenising(data, chat, kind, max_length).run(source, folder)
 
-    reading = [asdict(data.columns), data.encoding, data.system_prompt, data.prompt_template]
+    reading: list[object] = [asdict(data.columns), data.ignore_columns, data.strict_columns]
+    reading += [data.encoding, data.quoting, data.system_prompt, data.prompt_template]
     return Examples(cached([source.digest, chat.digest, reading, kind, max_length], build))
 
 
@@ -92,6 +98,21 @@ def _dropped(source: Source, examples: Examples) -> list[str]:
     ]
 
 
+def _check_dropped(source: Source, examples: Examples, allowed: float) -> None:
+    lost = sum(count for why, count, _ in examples.facts["dropped"] if why != LABELLED_FALSE)
+    share = lost / (lost + len(examples))
+    if share <= allowed:
+        return
+    remedy = "Mend them"
+    if len(examples.dropped_lengths):
+        remedy = (
+            f"The longest has {examples.dropped_lengths.max():,} tokens. Raise data.max_length (the model's "
+            "context and any rollout.max_new_tokens also limit a row)"
+        )
+    verdict = f"That is {share:.0%} of the rows. {remedy}, or allow it with data.max_dropped="
+    raise UserError("\n".join([*_dropped(source, examples), f"{verdict}{math.ceil(share * 100) / 100:g}."]))
+
+
 def _none_left(source: Source, examples: Examples) -> str:
     lines = [*_dropped(source, examples), "No row is left."]
     if len(examples.dropped_lengths):
@@ -100,14 +121,3 @@ def _none_left(source: Source, examples: Examples) -> str:
             "data.max_length, the model's context and any room for rollout.max_new_tokens."
         )
     return "\n".join(lines)
-
-
-def _hold_out(examples: Examples, fraction: float) -> tuple[Examples, Examples]:
-    """The same rows for every seed, so that runs compare. Both parts keep the file's order."""
-    count = max(1, round(fraction * len(examples)))
-    if count >= len(examples):
-        raise UserError(f"data.eval_fraction={fraction} leaves none of {len(examples)} rows to train on.")
-    order = np.random.default_rng(0).permutation(len(examples))
-    held_out = examples.select(np.sort(order[:count]))
-    held_out.dropped_lengths = held_out.dropped_lengths[:0]
-    return examples.select(np.sort(order[count:])), held_out

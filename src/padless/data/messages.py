@@ -6,16 +6,15 @@ import re
 from typing import Any
 
 from padless.batch import Messages
+from padless.data.literals import CONTENT_FIELDS, ROLES, as_flag, from_json, parsed, plain_numbers
 from padless.data.rows import MAX_MESSAGES
 from padless.errors import UserError
 
-ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
-    "system": "system",
-    "developer": "developer",
+# The fields that take a reply out of the loss, each with the value that does so.
+MASKS = dict.fromkeys(("weight", "loss", "loss_mask", "loss_scale", "train", "training"), False) | {
+    "masked": True
 }
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 # Transcripts, as in HH-RLHF, mark their turns in the text.
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 ASSISTANT_MARK = "\n\nAssistant:"
@@ -32,14 +31,13 @@ def as_text(value: Any, column: str) -> str:
     return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
-def from_json(value: Any, column: str) -> Any:
-    """Tables, and some data sets, hold lists as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        raise UserError(f"{column} must be a list, or a list written as JSON.") from None
+def as_input(value: Any, column: str) -> str:
+    if isinstance(value, list | dict):
+        raise UserError(
+            f"{column} must be text to go below the prompt. Place it with data.prompt_template, or leave it "
+            f"out with data.ignore_columns=[{column}]."
+        )
+    return as_text(value, column)
 
 
 def as_messages(value: Any, role: str, column: str) -> Messages:
@@ -59,27 +57,83 @@ def _message(turn: Any, column: str) -> dict[str, Any]:
     speaker = str(message.pop("role", None) or message.pop("from", None)).strip().lower()
     if speaker not in ROLES:
         raise UserError(f"{column} has the role {speaker[:40]!r}. Use system, user, assistant or tool.")
-    if not turn.keys() & {"content", "value", "tool_calls"}:
+    if CONTENT_FIELDS.isdisjoint(turn):
         raise UserError(f"A message in {column} has no content.")
     content = message.pop("content") if "content" in message else message.pop("value", "")
     if speaker == "function_call":  # ShareGPT gives a call as the turn's text
         message["tool_calls"], content = content, ""
-    if calls := from_json(message.pop("tool_calls", None), "tool_calls"):
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if message:
+        content = content if content != "" else message.pop("refusal", "")
+        if any(message.get(field) for field in MEDIA):
+            raise UserError(f"{column} holds an image or another part that is not text.")
+        calls = [message.pop(field, None) for field in ("tool_calls", "function_call")]
+        if calls := listed(calls[0], "tool_calls") or listed(calls[1], "function_call"):
+            message["tool_calls"] = [_call(call) for call in calls]
     return {"role": ROLES[speaker], "content": _content(content, ROLES[speaker], column), **message}
 
 
+def listed(value: Any, column: str) -> list[Any]:
+    """Calls or schemas: one or a list, whole or each as JSON text."""
+    if not (value := from_json(value, column)):
+        return []
+    return [
+        plain_numbers(from_json(item, column)) for item in (value if isinstance(value, list) else [value])
+    ]
+
+
 def _call(call: Any) -> dict[str, Any]:
+    """Keys keep their order, since some templates print the call whole."""
     if isinstance(call, dict) and "function" not in call:
-        call = {"type": "function", "function": call}
+        function = {key: value for key, value in call.items() if key not in ("id", "type")}
+        call = {"type": "function", "function": function} | ({"id": call["id"]} if "id" in call else {})
     if not (isinstance(call, dict) and isinstance(call["function"], dict) and call["function"].get("name")):
         raise UserError("A tool call needs its function's name.")
-    return call | {"function": {"arguments": {}} | call["function"]}
+    function = call["function"]
+    if function.get("arguments") is not None:
+        return call
+    other = next((key for key in ("parameters", "args", "input") if key in function), None)
+    named = {key: value for key, value in function.items() if key != other}
+    return call | {"function": named | {"arguments": function.get(other) or {}}}
+
+
+def functions_as_tools(value: Any, column: str) -> list[Any]:
+    functions = listed(value, column)
+    if not all(isinstance(one, dict) and one.keys() & {"name", "function"} for one in functions):
+        raise UserError(
+            f"{column} must list schemas, each with a name. Or set data.ignore_columns=[{column}]."
+        )
+    return [one if "function" in one else {"type": "function", "function": one} for one in functions]
+
+
+def as_history(value: Any, column: str) -> Messages:
+    """Alpaca's pairs of a question and its reply, or messages."""
+    history = (parsed(value) if value.strip() else []) if isinstance(value, str) else value or []
+    if isinstance(history, list) and all(
+        isinstance(pair, list | tuple) and len(pair) == 2 for pair in history
+    ):
+        roles = ("user", "assistant")
+        history = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair)]
+    if not (isinstance(history, list) and all(isinstance(turn, dict) for turn in history)):
+        raise UserError(
+            f"{column} must be messages or [question, reply] pairs. Put other text below the prompt with "
+            f"data.columns.input={column}, or leave it out with data.ignore_columns=[{column}]."
+        )
+    return as_messages(history, "user", column)
+
+
+def weighed(turn: dict[str, Any]) -> dict[str, Any]:
+    """The turn, with a `weight` of 0 if it is marked as context in any trainer's spelling."""
+    for field in MASKS.keys() & turn.keys() if turn["role"] == "assistant" else ():
+        if (flag := as_flag(turn[field])) is None:
+            raise UserError(f"A message's {field} must be 0, 1, true or false, not {str(turn[field])[:40]}.")
+        if flag == MASKS[field]:
+            return turn | {"weight": 0}
+    return turn
 
 
 def _content(content: Any, role: str, column: str) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        if all(part["type"] == "text" for part in content):
+        if all(part["type"] in ("text", "input_text", "output_text") for part in content):
             return "".join(as_text(part.get("text"), column) for part in content)
         if role != "tool":
             raise UserError(f"{column} holds an image or another part that is not text.")

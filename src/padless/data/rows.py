@@ -1,12 +1,13 @@
 """What every source of data gives: numbered rows, with values as they were written."""
 
 import hashlib
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from padless.errors import UserError
 
@@ -16,7 +17,8 @@ MAX_COLUMNS = 1_000
 TOO_LARGE = f"The row is over the limit of {MAX_ROW_CHARACTERS:,} characters."
 
 Row = dict[str, Any]
-Rows = Iterator[tuple[int, Row]]
+Place = Any  # a number, or text that starts with one, such as "3 of b.jsonl"
+Rows = Iterator[tuple[Place, Row]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Source:
 class RowError(UserError):
     """A mistake at a place in a source. Whoever knows the source's name adds it."""
 
-    def __init__(self, number: int, message: object) -> None:
+    def __init__(self, number: Place, message: object) -> None:
         super().__init__(str(message))
         self.number = number
 
@@ -53,6 +55,9 @@ class Written(float):
         return self.text
 
 
+DECODER = json.JSONDecoder(parse_float=Written)
+
+
 @lru_cache(maxsize=4096)
 def plain_name(column: str) -> str:
     """A column's name without its case and spacing: ` Ground Truth` is `ground_truth`."""
@@ -70,3 +75,23 @@ def digest_files(paths: Iterable[Path]) -> str:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
+
+
+def check_decoded(text: str, number: int) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RowError(
+            number + text.count("\n", 0, error.start),
+            "The text is in another encoding. Save it as UTF-8, or set data.encoding (cp1252, gbk, ...).",
+        ) from None
+
+
+def lines_of(file: IO[str]) -> Iterator[str]:
+    """From the file's start."""
+    file.seek(0)
+    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise RowError(number, TOO_LARGE)
+        check_decoded(line, number)
+        yield line.removeprefix("\ufeff")  # on any line, since files get concatenated

@@ -1,0 +1,100 @@
+"""Lists, objects and flags that were saved as text: as JSON, or as pandas prints Python's values."""
+
+import ast
+import json
+import re
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from padless.data.rows import Written
+from padless.errors import UserError
+
+ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+    "system": "system",
+    "developer": "developer",
+}
+CONTENT_FIELDS = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
+MAX_PYTHON_ITEMS = 100_000  # Python's parser takes a kilobyte for each
+_FLAGS = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
+    **dict.fromkeys(("false", "0", "0.0", "-1", "no", "bad"), False),
+}
+# Outside strings, NumPy prints a gap for a list's comma, and an inner list as `array([], dtype=object)`.
+_NUMPY = re.compile(
+    r"""(?P<string>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)|(?P<gap>(?<=\})\s++(?=\{))"""
+    r"|\barray(?=\()|,\s*+dtype=object(?=\))"
+)
+_OPENING = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
+_SPEAKER = re.compile(rf"""["'](?:role|from)["']\s*:\s*["']\s*(?:{"|".join(ROLES)})\s*["']""", re.IGNORECASE)
+_CONTENT = re.compile(r"""["'](?:content|value)["']\s*:""")
+
+
+def as_flag(value: Any) -> bool | None:
+    return _FLAGS.get(str(value).strip().lower())
+
+
+def parsed(text: str) -> Any:
+    """None if the text spells no value."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if text.count(",") > MAX_PYTHON_ITEMS:
+        return None
+    text = _NUMPY.sub(lambda match: match["string"] or "," * bool(match["gap"]), text.strip())
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the text's escapes
+        return json.loads(json.dumps(ast.literal_eval(text)))
+    return None
+
+
+def from_json(value: Any, column: str) -> Any:
+    """Tables, and some data sets, hold lists as text."""
+    if not isinstance(value, str):
+        return value
+    if (spelt := parsed(value) if value.strip() else None) is None and value.strip() not in ("", "null"):
+        raise UserError(
+            f"{column} must be a list or an object, or one written as JSON. To leave a column out, name it "
+            "in data.ignore_columns."
+        )
+    return spelt
+
+
+def written_turns(text: str) -> list[dict[str, Any]] | None:
+    """The messages that the text spells, if it does. Other JSON, even with a `role`, is someone's text."""
+    if not (_OPENING.match(text) and _SPEAKER.search(text)):
+        return None
+    turns = value if isinstance(value := parsed(text), list) else [value]
+    if all(isinstance(t, dict) and t.keys() & {"role", "from"} and t.keys() & CONTENT_FIELDS for t in turns):
+        return (
+            turns
+            if any(str(t.get("role") or t.get("from")).strip().lower() in ROLES for t in turns)
+            else None
+        )
+    return None
+
+
+def strict_turns(text: str, column: str) -> list[dict[str, Any]] | None:
+    """Like `written_turns`, but a list of messages that is damaged does not pass as text."""
+    if not _OPENING.match(text):
+        return None
+    if turns := written_turns(text):
+        return turns
+    is_list = text.lstrip().startswith("[") and (text.rstrip().endswith("]") or "}]" not in text)
+    if is_list and _SPEAKER.search(text) and _CONTENT.search(text) and parsed(text) is None:
+        raise UserError(
+            f"{column} looks like messages but is neither JSON nor a Python list: it may be cut short. "
+            "Save the data as JSONL. If it is meant as text, make it a message's content."
+        )
+    return None
+
+
+def plain_numbers(value: Any) -> Any:
+    """As `json.loads` gives it, so that a template prints the numbers as it would elsewhere."""
+    if isinstance(value, dict):
+        return {key: plain_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain_numbers(item) for item in value]
+    return float(value) if isinstance(value, Written) else value

@@ -1,0 +1,82 @@
+"""Columns that play no part, but whose name says that the row means something else without them."""
+
+from typing import Any
+
+from padless.batch import Messages
+from padless.data.columns import USUAL_NAMES, Columns
+from padless.data.literals import as_flag
+from padless.data.messages import MEDIA
+from padless.data.rows import MAX_COLUMNS, Row, plain_name
+from padless.errors import UserError
+
+# By a name's last word, so that `sql_context` is one.
+MATERIAL = frozenset(
+    {"context", "contexts", "passage", "passages", "paragraph", "document", "documents", "article", "story"}
+    | {"choices", "options", "history"}
+)
+LABELS = ("label", "is_correct", "correct", "desirable")
+
+
+class Unused:
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        self._by_keys: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+
+    def check(self, row: Row, parts: dict[str, str], prompt: Messages, replies: list[Messages]) -> None:
+        keys = tuple(row)
+        if keys not in self._by_keys:
+            if len(self._by_keys) > MAX_COLUMNS:
+                self._by_keys.clear()
+            self._by_keys[keys] = [(key, doubt) for key in keys if (doubt := self._doubt(key, parts))]
+        for key, doubt in self._by_keys[keys]:
+            value, ignore = (
+                row[key],
+                f"data.ignore_columns=[{','.join(sorted({key, *self.columns.ignored}))}]",
+            )
+            if doubt == "label" and replies and as_flag(value) is False:
+                raise UserError(
+                    f"{key} is {value}, yet the reply would be taken as a good one. Leave such rows out with "
+                    f"data.columns.label={key}, or keep them all with {ignore}."
+                )
+            if doubt == "media" and value:
+                raise UserError(f"padless trains on text alone. To go on without {key}, set {ignore}.")
+            if doubt == "reply" and value and (replies or [prompt])[0][-1]["role"] == "user":
+                raise UserError(
+                    f"The messages end in a question, and {key} is not learnt. Make it their reply with "
+                    f"data.columns.prompt={parts['messages']}, or leave it out with {ignore}."
+                )
+            if doubt == "material" and not _is_shown(value, [prompt, *replies]):
+                below = f"below the prompt with data.columns.input={key}, or "
+                free = "prompt" in parts and "input" not in parts and isinstance(value, str)
+                raise UserError(
+                    f"The model would not see the column {key}. Put it {below * free}where you like with "
+                    f"data.prompt_template, as in \"'{{{key}}} {{prompt}}'\", or leave it out with {ignore}."
+                )
+
+    def _doubt(self, key: str, parts: dict[str, str]) -> str | None:
+        columns, name = self.columns, plain_name(key)
+        if key in parts.values() or name in columns.fields | columns.ignored or "text" in parts:
+            return None
+        if name in LABELS:
+            takes_reply = columns.kind == "replies" or (columns.kind == "prompts" and "answer" not in parts)
+            return "label" if takes_reply and not parts.keys() & {"chosen", "label"} else None
+        if name in MEDIA:
+            return "media"
+        if name in USUAL_NAMES["completion"] and columns.kind == "replies" and "messages" in parts:
+            return "reply"
+        # Where the user has said what the prompt is, its other usual names are no longer in doubt.
+        guessed = "prompt" in parts and "prompt" not in columns.asked and not columns.fields
+        if name.rpartition("_")[2] in MATERIAL or (guessed and name in USUAL_NAMES["prompt"]):
+            return "material"
+        return None
+
+
+def _is_shown(value: Any, dialogue: list[Messages]) -> bool:
+    """Whether the turns have the value's text already. Numbers and flags are no reading matter."""
+    if isinstance(value, dict):
+        return _is_shown([item for key, item in value.items() if key not in ("role", "from")], dialogue)
+    if isinstance(value, list):
+        return all(_is_shown(item, dialogue) for item in value)
+    if not isinstance(value, str) or value.strip() in ("", "[]"):
+        return True
+    return any(value.strip() in turn["content"] for turns in dialogue for turn in turns)
