@@ -113,6 +113,12 @@ def test_a_row_brings_its_own_template_kwargs(kwargs):
 
 def test_an_input_goes_below_any_prompt_once():
     assert dialogue({"prompt": "Do", "input": "this", "output": "a"}).prompt == turns("Do\n\nthis")
+    assert dialogue({"prompt": "Add a", "input": "d", "output": "a"}).prompt == turns("Add a\n\nd")
+    for prompt, text in [
+        ("Do: this", "this"),
+        ("Put 'what is written here' in French", "what is written here"),
+    ]:
+        assert dialogue({"prompt": turns(prompt), "input": text, "output": "a"}).prompt == turns(prompt)
     made = {"prompt": "Do: this", "instruction": "Do", "input": "this", "output": "a"}
     assert dialogue(made).prompt == turns("Do: this")
 
@@ -174,6 +180,8 @@ def test_what_is_not_used_is_listed(load):
     ]
     notes = [note.split(": ", 1)[1] for note in load(rows).notes]
     assert "columns not used: id, by" in notes
+    twice = {"messages": [{"role": "system", "content": "Own"}, *turns("q", "a")], "system": "Other"}
+    assert "1 rows keep their own system turn" in load([twice]).notes[1]
     assert "message fields not used, unless by the chat template: mood" in notes
 
 
@@ -194,4 +202,7 @@ def test_openais_preference_format(load, kind):
     request = {"messages": PAIR["prompt"], "tools": [], "parallel_tool_calls": True}
     row = {"input": request, "preferred_output": PAIR["chosen"], "non_preferred_output": PAIR["rejected"]}
     assert load([row], kind).fingerprint == load([PAIR], kind).fingerprint
+    assert (
+        load(pd.DataFrame([row]).to_csv(), kind, name="a.csv").fingerprint == load([PAIR], kind).fingerprint
+    )
     assert dialogue(row | {"input": request | {"tools": [{"name": "f"}]}}, kind).tools == [{"name": "f"}]

@@ -61,6 +61,7 @@ def test_the_splits_of_a_folder_stay_apart(write, prompts):
         (["d/train.jsonl", "d/test.jsonl"], "eval_path=d", "has the splits test, train"),
         (["d/train.jsonl", "d/more.jsonl"], "split=train", r"has the splits \(unnamed\), train"),
         (["d/train.jsonl"], "eval_split=test", "has no splits"),
+        (["d/train.jsonl"], "split=test", "has the splits train"),
         (["d/a.jsonl", "d/a.json"], "split=train", "several formats or folders"),
         (["d/main/a.jsonl", "d/socratic/a.jsonl"], "split=train", "several formats or folders"),
         (["d/a.xlsx"], "split=train", "holds no file that ends in"),

@@ -76,3 +76,10 @@ def test_openais_older_functions(load, chat, key):
     call = {"role": "assistant", "content": None, "function_call": {"name": "f", key: {"a": 1}}}
     old = {"messages": [*turns("q"), call], "functions": [tool["function"] for tool in new["tools"]]}
     assert_as_written(chat, load([old], max_length=999), [new])
+
+
+def test_a_reward_gets_a_prompts_calls_in_the_form_that_checkpoints_know(load):
+    prompt = [*row("f", a=1)["messages"], {"role": "tool", "content": "2"}]
+    (example,) = load([{"prompt": prompt}], "prompts").train
+    assert example.prompt == prompt
+    assert list(example.prompt[1]["tool_calls"][0]["function"]) == ["arguments", "name"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from padless.batch import Kind
 from padless.config import DataConfig
-from padless.data.literals import parsed
+from padless.data.literals import from_json, parsed
 from padless.data.rows import MAX_COLUMNS, Row, listing, plain_name
 from padless.errors import UserError
 
@@ -93,13 +93,18 @@ class Columns:
 
     def lift(self, row: Row) -> None:
         """Make columns of the nested fields that play a part."""
-        request = row.get("input")
-        if isinstance(request, dict) and "messages" in request and not self.nested:  # OpenAI's preferences
-            for key, value in row.pop("input").items():
-                row.setdefault("prompt" if key == "messages" else key, value)
         for name in self.nested:
             if name not in map(plain_name, row) and (value := _field(row, name)) is not None:
                 row[name] = value
+        if (
+            "preferred_output" in row and "input" in row and _field(row, "input.messages")
+        ):  # OpenAI's preferences
+            for key, value in from_json(row.pop("input"), "input").items():
+                row.setdefault("prompt" if key == "messages" else key, value)
+
+    @property
+    def always_adds_input(self) -> bool:
+        return "input" in self.asked or self.required.get("prompt") == "instruction"
 
     def unused(self) -> list[str]:
         return [key for key in self.seen if plain_name(key) not in self.used]
@@ -158,7 +163,7 @@ class Columns:
     def _takes_input(self, found: dict[str, str], names: dict[str, str]) -> bool:
         if "prompt" not in self.required or found.get("input") in self.fields:
             return False
-        if "input" in self.asked or self.required["prompt"] == "instruction":
+        if self.always_adds_input:
             return True
         # A `prompt` beside Alpaca's own columns was made from them, and has the input already.
         return found.get("input") == "input" and "instruction" not in names

@@ -37,6 +37,7 @@ REWARD_ARGUMENTS = frozenset(
 READ_FIELDS = frozenset(
     {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", "thinking", *MASKS}
 )
+SHORT_INPUT = 16  # characters
 
 
 @dataclass(slots=True)
@@ -56,6 +57,12 @@ def _turn(role: str, content: str) -> Messages:
 
 def _is_blank(turns: Messages) -> bool:
     return not any(turn["content"].strip() or "tool_calls" in turn for turn in turns)
+
+
+def _quotes(prompt: str, text: str) -> bool:
+    """Whether the prompt was made from the text. A short one may be in its middle by chance."""
+    before, found, after = prompt.rpartition(text)
+    return bool(found) and (len(text) >= SHORT_INPUT or not (after.strip() or before[-1:].isalnum()))
 
 
 def _asked(prompt: Messages, replies: list[Messages]) -> Dialogue:
@@ -80,6 +87,14 @@ def _as_written(prompt: Messages, row: Row, parts: dict[str, str]) -> str | Mess
     return prompt[0]["content"]
 
 
+def _recorded(turn: dict[str, Any]) -> dict[str, Any]:
+    """Records are part of the fingerprint, and checkpoints know them with `arguments` first."""
+    if "tool_calls" not in turn:
+        return turn
+    calls = [call | {"function": {"arguments": None} | call["function"]} for call in turn["tool_calls"]]
+    return turn | {"tool_calls": calls}
+
+
 class Dialogues:
     def __init__(self, data: DataConfig, kind: Kind, has_template: bool) -> None:
         self.data = data
@@ -87,7 +102,7 @@ class Dialogues:
         self.has_template = has_template
         self.columns = Columns(data, kind)
         self.row_columns: dict[str, None] = {}
-        self.unanswered = 0
+        self.unanswered = self.two_systems = 0
         self.unused = Unused(self.columns)
         self.turn_parts = {"prompt", "completion", "chosen", "rejected", *["answer"] * (kind == "replies")}
         self.read_as_turns: Counter[str] = Counter()
@@ -141,7 +156,8 @@ class Dialogues:
             others["answer"] = dialogue.replies[0][-1]["content"]
         self.unanswered += others.get("answer") in (None, "")
         self.row_columns.update(dict.fromkeys(others))
-        return dialogue.written, others
+        written = dialogue.written
+        return written if isinstance(written, str) else list(map(_recorded, written)), others
 
     def notes(self, rows: int) -> list[str]:
         """For the run's summary, once every row is read."""
@@ -149,6 +165,8 @@ class Dialogues:
         notes = [f"no answer in {unanswered:,} of {rows:,} rows"] if unanswered else []
         for key, count in self.read_as_turns.items():
             notes.append(f"{key} is text that spells messages in {count:,} rows, and is read as messages")
+        if self.two_systems:
+            notes.append(f"{self.two_systems:,} rows keep their own system turn, and not the system column's")
         if fields := sorted(self.message_fields - READ_FIELDS):
             notes.append(f"message fields not used, unless by the chat template: {listing(fields)}")
         if unused := self.columns.unused():
@@ -193,7 +211,8 @@ class Dialogues:
             last = max((n for n, turn in enumerate(prompt) if turn["role"] == "user"), default=None)
             if last is None:
                 raise Unusable("with no prompt")
-            prompt[last]["content"] += f"\n\n{below}"
+            if self.columns.always_adds_input or not _quotes(prompt[last]["content"], below.strip()):
+                prompt[last]["content"] += f"\n\n{below}"
         return prompt
 
     def _text(self, text: str) -> Dialogue:
@@ -275,6 +294,8 @@ class Dialogues:
         if (key := parts.get("history")) and (history := as_history(row[key], key)):
             self._add_history(dialogue, history)
         system = as_text(row[parts["system"]], parts["system"]) if "system" in parts else ""
+        if system and dialogue.prompt[0]["role"] == "system":
+            self.two_systems += system != dialogue.prompt[0]["content"]
         if (system := system or self.data.system_prompt or "") and dialogue.prompt[0]["role"] != "system":
             dialogue.prompt = _turn("system", system) + dialogue.prompt
         if key := parts.get("tools"):

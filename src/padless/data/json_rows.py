@@ -148,7 +148,7 @@ def _rows_within(number: int, whole: Row, known: frozenset[str]) -> Iterable[Row
             raise RowError(
                 number, f"The file holds several lists of rows ({listing(lists)}). Save one alone."
             )
-        return whole[lists[0]] if lists else None
+        return whole[lists[0]] if lists and not whole[lists[0]][0].keys() & {"role", "from"} else None
     if _all_are(list, values) and not any(_all_are(dict, value) for value in values):  # column -> values
         if len(set(map(len, values))) > 1:
             raise RowError(number, "The file holds a list for each column, and they differ in length.")

@@ -18,7 +18,7 @@ ROLES = {
     "developer": "developer",
 }
 CONTENT_FIELDS = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
-MAX_PYTHON_ITEMS = 100_000  # Python's parser takes a kilobyte for each
+MAX_PYTHON_SYNTAX = 200_000  # characters outside strings; Python's parser takes up to a kilobyte for each
 _FLAGS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
     **dict.fromkeys(("false", "0", "0.0", "-1", "no", "bad"), False),
@@ -41,7 +41,7 @@ def parsed(text: str) -> Any:
     """None if the text spells no value."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
-    if text.count(",") > MAX_PYTHON_ITEMS:
+    if len(text) > MAX_PYTHON_SYNTAX and len(_NUMPY.sub("s", text)) > MAX_PYTHON_SYNTAX:
         return None
     text = _NUMPY.sub(lambda match: match["string"] or "," * bool(match["gap"]), text.strip())
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():

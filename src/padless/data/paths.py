@@ -70,7 +70,8 @@ def _shards(folder: Path, split: str | None) -> list[Path]:
     splits = _splits(folder)
     if not splits:
         raise UserError(f"{folder} holds no file that ends in {', '.join(FORMATS)}.")
-    if len(splits) > 1 and (split not in splits or "(unnamed)" in splits):
+    chosen = split in splits and "(unnamed)" not in splits
+    if not chosen and (len(splits) > 1 or split not in (None, "train")):
         raise UserError(
             f"{folder} has the splits {listing(splits)}. Set data.split or data.eval_split to a named one, "
             "or give the files as a glob or a list."

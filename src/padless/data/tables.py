@@ -31,7 +31,8 @@ def table_rows(file: IO[str], suffix: str, data: DataConfig) -> Rows:
         return
     start, delimiter = _find_header(head, "," if suffix == ".csv" else "\t", data)
     header = [cell.strip() for cell in _cells(head[start], delimiter)]
-    if suffix == ".txt" and known_names(data).isdisjoint(map(plain_name, header)) and delimiter != "\t":
+    is_headed = not start and not known_names(data).isdisjoint(map(plain_name, header))
+    if suffix == ".txt" and not is_headed and (delimiter != "\t" or len(header) < 2):
         raise RowError(start + 1, "A .txt file must be a table, with a header such as `text`.")
     names = [plain_name(name) for name in header if name]
     if len(names) > MAX_COLUMNS:
