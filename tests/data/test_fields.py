@@ -176,7 +176,7 @@ def test_what_cannot_be_honoured_is_refused(row, message):
 def test_what_is_not_used_is_listed(load):
     rows = [
         {"messages": turns("q", "a"), "id": 1},
-        {"messages": [*turns("q"), reply("b", mood="x")], "by": "A"},
+        {"messages": [*turns("q"), reply("b", mood=1)], "by": "A"},
     ]
     notes = [note.split(": ", 1)[1] for note in load(rows).notes]
     assert "columns not used: id, by" in notes

@@ -11,8 +11,9 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from padless.batch import Messages
 from padless.config import DataConfig, ModelConfig
+from padless.data.markers import Markers, any_of
+from padless.data.template import Template
 from padless.errors import UserError, first_line
 
 # For models without a template: the turns end to end, after whatever the tokenizer starts a text with.
@@ -21,68 +22,131 @@ PLAIN_TEMPLATE = (
     "{% if message.role == 'system' %}{{ '\\n\\n' }}{% elif message.role == 'assistant' %}{{ eos_token }}"
     "{% endif %}{% endfor %}"
 )
+_SYSTEM = {"role": "system", "content": "Padless instructs"}
 _QUESTION = {"role": "user", "content": "Padless asks"}
 _REPLY = {"role": "assistant", "content": "Padless replies"}
+_RESULT = {"role": "tool", "name": "look", "tool_call_id": "padless00", "content": "Padless finds"}
+_ARGUMENT = "Padless calls"
+
+
+def common_start(first: str, second: str) -> str:
+    """A tag is never split."""
+    return re.sub(r"<[^<>\s]*$", "", commonprefix([first, second]))  # noqa: RUF071  (text, not paths)
 
 
 class Chat:
-    """What a template does around a reply is learnt by rendering a short made-up dialogue."""
+    """What a template does around a reply is learnt by rendering short made-up dialogues."""
 
     def __init__(
-        self, tokenizer: Any, template: str | None, kwargs: dict[str, Any], eos_ids: set[int]
+        self,
+        tokenizer: Any,
+        template: str | dict[str, str] | None,
+        kwargs: dict[str, Any],
+        eos_ids: set[int],
+        origin: str = "",
     ) -> None:
         self.tokenizer = tokenizer
-        self.kwargs = kwargs
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         bos_id = tokenizer.bos_token_id
         self.bos: str = tokenizer.bos_token if tokenizer.encode("a")[:1] == [bos_id] else ""
-        self.template = template or "{{ bos_token }}" * bool(self.bos) + PLAIN_TEMPLATE
-        self.is_plain = self.template.endswith(PLAIN_TEMPLATE)
-        tokenizer.chat_template = self.template
+        if isinstance(template, dict):  # some models have a second one, for dialogues with tools
+            source = template.get("default") or next(iter(template.values()))
+            tokenizer.chat_template = template | {"default": source}
+        else:
+            source = template or "{{ bos_token }}" * bool(self.bos) + PLAIN_TEMPLATE
+            tokenizer.chat_template = source
+        self.is_plain = source.endswith(PLAIN_TEMPLATE)
+        self.template = Template(tokenizer, source, kwargs, origin or tokenizer.name_or_path)
+        self.render = self.template.render
 
         prompt, finished = self.render([_QUESTION], generate=True), self.render([_QUESTION, _REPLY])
         if _QUESTION["content"] not in prompt or _REPLY["content"] not in finished:
-            raise UserError("The chat template leaves out the messages' content. Check data.chat_template.")
+            raise self.template.refusal("leaves out the messages' content")
         head, _, tail = finished.rpartition(_REPLY["content"])
-        # What only the generation prompt has, such as `<think>`. A tag is never split.
-        shared = re.sub(r"<[^<>\s]*$", "", commonprefix([prompt, head]))  # noqa: RUF071  (text, not paths)
-        self.opener = "" if head.startswith(prompt) else prompt[len(shared) :]
+        # What only the generation prompt has, such as `<think>`.
+        self.opener = "" if head.startswith(prompt) else prompt[len(common_start(prompt, head)) :]
 
-        # A finished reply is its content, then `closer`, which ends in `end_of_turn`, then `trailer`.
-        self.end_of_turn = self._end_of_turn(tail, eos_ids)
-        before, found, after = tail.partition(self.end_of_turn)
-        self.closer, self.trailer = (before + found, after) if found else (self.end_of_turn, tail)
+        added = tokenizer.added_tokens_decoder.items()
+        self._added = {token.content: number for number, token in added if token.content.strip()}
+        self._special = {token.content for _, token in added if token.special}
+        # GLM's templates close no turn: a reply ends with the token that opens the next.
+        self._next_turn = "" if tail else self._first_token(self._after_reply())
+        self.end_of_turn = self._next_turn or self._end_of_turn(tail, eos_ids)
         end_id = tokenizer.convert_tokens_to_ids(self.end_of_turn)
-        self.stop_ids = frozenset(eos_ids | {end_id})
+        # What the template writes after a reply that a model does not generate.
+        self.trailer = tail.split(self.end_of_turn, 1)[-1]
+        ends = {text for text, number in self._added.items() if number in eos_ids} | {self.end_of_turn}
+        self.end_of_call = self._end_of_call(ends, tail) or self.end_of_turn
+        self.terminators = frozenset(ends | {self.end_of_call})
+        self.stop_ids = frozenset(eos_ids | set(tokenizer.convert_tokens_to_ids(list(self.terminators))))
         self.stop_texts = tuple(filter(None, (self.decode([token]) for token in sorted(self.stop_ids))))
         self.pad_id: int = end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
     def _end_of_turn(self, tail: str, eos_ids: set[int]) -> str:
         """The added token that follows a reply, a declared one if several do; else the EOS."""
-        added = {token.content: number for number, token in self.tokenizer.added_tokens_decoder.items()}
-        present = sorted((text for text in added if text.strip() and text in tail), key=len, reverse=True)
-        if present:
-            token = "|".join(map(re.escape, present))
-            run = re.findall(token, re.findall(f"(?:{token})+", tail)[0])
-            return next((text for text in run if added[text] in eos_ids), run[0])
+        token = any_of(text for text in self._added if text in tail)
+        if first := re.search(f"(?:{token.pattern})+", tail):
+            run = token.findall(first[0])
+            return next((text for text in run if self._added[text] in eos_ids), run[0])
         if not eos_ids:
             raise UserError("The model declares no EOS token and its chat template ends a turn with none.")
         return self.tokenizer.eos_token or self.tokenizer.convert_ids_to_tokens(min(eos_ids))
 
-    def render(self, messages: Messages, tools: Any = None, generate: bool = False) -> str:
-        arguments = self.kwargs | ({"tools": tools} if tools else {})
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=generate, **arguments
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise UserError(f"The chat template failed: {first_line(error)}") from error
+    def _end_of_call(self, ends: set[str], tail: str) -> str:
+        """The token that hands over to a tool, where a call does not end as other replies do."""
+        called, answered = self._after_call
+        if any(end in called for end in ends):
+            return ""
+        if self._next_turn:
+            return self._first_token(answered.removeprefix(called))
+        last = [text for text in self._special if called.rstrip().endswith(text)]
+        return max(last, key=len) if last and self.end_of_turn in tail else ""
+
+    def _first_token(self, text: str) -> str:
+        return max(filter(text.startswith, self._added), key=len, default="")
+
+    def _try(self, *messages: dict[str, Any], generate: bool = False) -> str:
+        """Empty where the template does not take such a dialogue."""
+        with suppress(UserError):
+            return self.render(list(messages), generate=generate)
+        return ""
+
+    def _after_reply(self) -> str:
+        return self._try(_QUESTION, _REPLY, _QUESTION, generate=True).partition(_REPLY["content"])[2]
+
+    @cached_property
+    def _after_call(self) -> tuple[str, str]:
+        """What follows a call's arguments: as the last turn, and once the tool has answered."""
+        for arguments in ({"text": _ARGUMENT}, json.dumps({"text": _ARGUMENT})):
+            function = {"name": _RESULT["name"], "arguments": arguments}
+            call = {"id": _RESULT["tool_call_id"], "type": "function", "function": function}
+            turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+            if called := self._try(_QUESTION, turn).partition(_ARGUMENT)[2]:
+                return called, self._try(_QUESTION, turn, _RESULT, generate=True).partition(_ARGUMENT)[2]
+        return "", ""
+
+    @cached_property
+    def markers(self) -> Markers:
+        """The tokens that mark turns. Others, such as `<think>` or `<tool_call>`, are a reply's to use."""
+        if self.is_plain:
+            return Markers((), self._backend)
+        turns = (_QUESTION, _REPLY, _QUESTION, _REPLY)
+        start, _, between = (self._try(_SYSTEM, *turns) or self._try(*turns)).partition(_QUESTION["content"])
+        called, answered = self._after_call
+        # A system turn or a tool's may also hold tags that are part of its text, and those are not special.
+        around = start + answered.removeprefix(commonprefix([called, answered]))  # noqa: RUF071
+        found = {
+            text for text in self._added if text in between or (text in around and text in self._special)
+        }
+        found = {text for text in found if not text.isalnum() and "think" not in text.lower()}
+        return Markers(found | (self.terminators | {self.bos}) & self._added.keys(), self._backend)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Each text as it stands, with no BOS or EOS added. A turn that recurs is tokenised once."""
         turns = [self._split_turns(text) for text in texts]
         distinct = list(dict.fromkeys(chain.from_iterable(turns)))
         ids = dict(zip(distinct, self._encode(distinct)))
+        ids |= {turn: self.markers.encode(turn) for turn in filter(Markers.has_stand_in, distinct)}
         return [list(chain.from_iterable(map(ids.__getitem__, parts))) for parts in turns]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
@@ -128,18 +192,19 @@ class Chat:
         """Changes with anything that changes tokens."""
         self.encode([])  # clears the truncation and padding that are part of the backend's state
         vocabulary = self._backend.to_str() if self._backend else sorted(self.tokenizer.get_vocab().items())
-        settings = [self.template, self.kwargs, self.tokenizer.special_tokens_map, self.bos, self.stop_texts]
+        template = [self.tokenizer.chat_template, self.template.kwargs]
+        settings = [template, self.tokenizer.special_tokens_map, self.bos, self.stop_texts]
         return hashlib.sha256(json.dumps([vocabulary, settings], default=str).encode()).hexdigest()
 
 
 def load_chat(model: ModelConfig, data: DataConfig) -> Chat:
-    template = None if data.chat_template in ("auto", "none") else _read_template(data.chat_template)
+    is_file = data.chat_template not in ("auto", "none")
+    template = _read_template(data.chat_template) if is_file else None
     tokenizer = _load_tokenizer(model)
-    if data.chat_template == "auto" and tokenizer.chat_template:
-        template = tokenizer.chat_template
-        if isinstance(template, dict):  # some models name several
-            template = template.get("default") or next(iter(template.values()))
-    return Chat(tokenizer, template, dict(data.template_kwargs), _declared_eos(model, tokenizer))
+    origin = f"data.chat_template={data.chat_template}"
+    if data.chat_template == "auto":
+        template, origin = tokenizer.chat_template or None, model.name_or_path
+    return Chat(tokenizer, template, dict(data.template_kwargs), _declared_eos(model, tokenizer), origin)
 
 
 def _read_template(path: str) -> str:

@@ -1,17 +1,21 @@
 """Dialogues as text, cut where supervision starts and stops.
 
-Few templates mark what the assistant wrote. So a reply is what the dialogue's text gains over the text that
-generation would start from, and the two are tokenised apart, as they are in generation.
+The pieces are tokenised apart, as a prompt and its reply are in generation.
 """
 
 import json
 from typing import Any
 
 from padless.batch import Kind, Messages
+from padless.config import DataConfig
 from padless.data.chat import Chat
 from padless.data.dialogues import Dialogue
 from padless.data.messages import with_arguments_as
-from padless.data.rows import Unusable
+from padless.data.omissions import Omissions
+from padless.data.reasoning import FIELDS
+from padless.data.rows import Unusable, listing
+from padless.data.targets import PLACE, Render, Targets, Turn
+from padless.data.template import are_text
 from padless.errors import UserError
 
 # One sequence: its prompt, then a reply, then by turns what comes before the next reply and that reply.
@@ -19,90 +23,167 @@ Pieces = list[str]
 
 
 class Cutter:
-    def __init__(self, chat: Chat, kind: Kind) -> None:
+    def __init__(self, data: DataConfig, chat: Chat, kind: Kind) -> None:
         self.chat = chat
-        self.kind = kind
-        self.render = chat.render
+        self.sides = {"prompts": 0, "replies": 1, "pairs": 2}[kind]
+        self.targets = Targets(chat)
+        self.omissions = Omissions(chat.template, data)
+        self.rows_with_markers = 0
+        self.kwargs_given: set[str] = set()
 
     def notes(self) -> list[str]:
         """For the run's summary, once every row is cut."""
-        return []
+        notes = []
+        if count := self.rows_with_markers:
+            notes.append(
+                f"{count:,} {'row has' if count == 1 else 'rows have'} a control token such as "
+                f"{self.chat.end_of_turn} inside a message, where it stays text"
+            )
+        if unread := sorted(key for key in self.kwargs_given if key not in self.chat.template.source):
+            notes.append(f"the chat template does not read the rows' {listing(unread)}")
+        return notes
 
     def cut(self, dialogue: Dialogue) -> list[Pieces]:
-        replies = dialogue.replies[: {"prompts": 0, "replies": 1, "pairs": 2}[self.kind]]
+        replies = dialogue.replies[: self.sides]
         if dialogue.raw:
-            prompt = self.chat.bos + dialogue.prompt[0]["content"]
-            eos = self.chat.tokenizer.eos_token or self.chat.end_of_turn
-            return [[prompt, self._unclosed(reply[0]["content"]) + eos] for reply in replies] or [[prompt]]
-        if not replies:
-            turns = self._renderable(dialogue.prompt, dialogue.tools)
-            return [[self.render(turns, dialogue.tools, True)]]
-        sides = [self._sequences(dialogue.prompt, reply, dialogue.tools) for reply in replies]
-        if not all(sides):
-            raise Unusable("with no reply")
-        if self.kind == "pairs" and any(len(side) > 1 for side in sides):
-            raise Unusable("whose sides run for several turns, which this chat template rewrites")
-        return [sequence for side in sides for sequence in side]
+            return self._raw(dialogue.prompt[0]["content"], [reply[0]["content"] for reply in replies])
+        sides = [self._unclosed(dialogue.prompt + reply) for reply in replies or [[]]]
+        tools, kwargs = dialogue.tools, dialogue.template_kwargs
+        if kwargs:
+            self.kwargs_given.update(kwargs)
+        if self._spells_marker(sides, tools, kwargs):
+            self.rows_with_markers += 1
+            sides, tools, kwargs = self.chat.markers.swap([sides, tools, kwargs])
 
-    def _sequences(self, prompt: Messages, rest: Messages, tools: Any) -> list[Pieces]:
-        """One sequence for as long as the template leaves the earlier turns as they were generated."""
-        turns = self._renderable(prompt + rest, tools)
+        def render(turns: Messages, generate: bool) -> str:
+            return self.chat.render(turns, tools, generate, kwargs)
+
+        start = len(dialogue.prompt)
+        cuts = []
+        for turns, reply in zip(sides, replies or [[]]):
+            turns = turns if are_text(turns) else _with_readable_arguments(turns, render)
+            if not reply and not self.sides:
+                self.omissions.check(turns, not dialogue.continues, tools, kwargs)
+                return [[self._begun(turns, render) if dialogue.continues else render(turns, True)]]
+            marked = None
+            if dialogue.continues and reply and reply[0]["role"] == "assistant":
+                begun, rest = turns[start - 1 : start + 1]
+                marked = _joined(begun, rest, PLACE)
+                turns = [*turns[: start - 1], _joined(begun, rest, ""), *turns[start + 1 :]]
+            first = start - (marked is not None)
+            supervised = [
+                number
+                for number in range(first, len(turns))
+                if turns[number]["role"] == "assistant" and turns[number].get("weight") != 0
+            ]
+            if not supervised:
+                raise Unusable("with no reply")
+            self.omissions.check(turns[: supervised[-1] + 1], False, tools, kwargs)
+            sequences = self._sequences(turns, supervised, marked if supervised[0] == first else None, render)
+            if self.chat.is_plain:
+                self._keep_terminator(
+                    sequences[-1], (dialogue.prompt + reply)[supervised[-1] + start - first]
+                )
+            if self.sides == 2 and len(sequences) > 1:
+                raise Unusable("whose sides run for several turns, which this chat template rewrites")
+            cuts += sequences
+        return cuts
+
+    def _raw(self, prompt: str, replies: list[str]) -> list[Pieces]:
+        """Running text stays as it is, and gains the BOS and the EOS that it lacks."""
+        chat = self.chat
+        eos = chat.tokenizer.eos_token or chat.end_of_turn
+        texts = [reply if prompt else reply.removeprefix(chat.bos) for reply in replies]
+        texts = [text if text.rstrip().endswith(chat.stop_texts) else text + eos for text in texts]
+        prompt = chat.bos + prompt.removeprefix(chat.bos)
+        return [[prompt, text] for text in texts] or [[prompt]]
+
+    def _sequences(
+        self, turns: Messages, supervised: list[int], marked: Turn | None, render: Render
+    ) -> list[Pieces]:
+        """One sequence for as long as the template leaves the earlier turns as they were generated.
+
+        `marked` stands for the first reply if the prompt has begun it, with PLACE where it goes on.
+        """
         sequences: list[Pieces] = []
         so_far = ""
-        for number in range(len(prompt), len(turns)):
-            turn = turns[number]
-            if turn["role"] != "assistant":
-                continue
-            if turn["content"].rstrip().endswith(self.chat.stop_texts):
-                turn = turns[number] = turn | {"content": self._unclosed(turn["content"])}
-            if turn.get("weight") == 0:
-                continue
-            before = self.render(turns[:number], tools, True)
-            reply = self._reply(before, self.render(turns[: number + 1], tools, False), turn)
-            if sequences and before.startswith(so_far):
-                sequences[-1] += [before[len(so_far) :], reply]
+        for number in supervised:
+            history, turn = turns[:number], marked or turns[number]
+            calls = bool(turn.get("tool_calls")) or (
+                number + 1 < len(turns) and turns[number + 1]["role"] == "tool"
+            )
+            prompt = render(history, True)
+            target = self.targets.of(turn, history, prompt, render, calls)
+            if marked:
+                begun, _, target = target.partition(PLACE)
+                prompt, marked = prompt + begun, None
+            if sequences and prompt.startswith(so_far):
+                sequences[-1] += [prompt[len(so_far) :], target]
             else:
-                sequences.append([before, reply])
-            so_far = before + reply
+                sequences.append([prompt, target])
+            so_far = prompt + target
         return sequences
 
-    def _reply(self, prompt: str, finished: str, turn: dict[str, Any]) -> str:
-        """What a model would have to generate after `prompt`, up to and with one terminator."""
+    def _begun(self, turns: Messages, render: Render) -> str:
+        """The prompt whose last turn generation goes on with."""
+        tags, content = self.targets.tags, turns[-1].get("content") or ""
+        reasons = tags and content.lstrip().startswith(tags.opener) and tags.closer not in content
+        rest = {"role": "assistant", "content": f"{tags.closer}." if tags and reasons else ""}
+        return self._sequences(turns, [len(turns) - 1], _joined(turns[-1], rest, PLACE), render)[0][0]
+
+    def _spells_marker(self, sides: list[Messages], tools: Any, kwargs: dict[str, Any]) -> bool:
+        are_in = self.chat.markers.are_in
+        for turns in sides:
+            for turn in turns:
+                if are_in(turn["content"] if len(turn) == 2 and "content" in turn else turn):
+                    return True
+        return bool(tools or kwargs) and are_in([tools, kwargs])
+
+    def _unclosed(self, turns: Messages) -> Messages:
+        """Data that was prepared for other trainers often has its own terminators, or its own BOS."""
         chat = self.chat
-        shared = prompt.removesuffix(chat.opener)
-        if finished.startswith(prompt):
-            reply = finished[len(prompt) :]
-        elif finished.startswith(shared) and turn["content"].strip() in finished[len(shared) :]:
-            reply = finished[len(shared) :]
-        else:  # the template rewrites even the last turn, or the prompt once it is answered
-            reply = turn["content"].removeprefix(chat.opener) + chat.closer
-        for call in turn.get("tool_calls", ()):
-            if str(call["function"]["name"]) not in reply:
-                raise UserError(
-                    "The chat template leaves out tool calls. Give another with data.chat_template."
-                )
-        if reply.endswith(chat.closer + chat.trailer):
-            return reply.removesuffix(chat.trailer)
-        reply = reply.removesuffix(chat.trailer)
-        return reply.rstrip() if reply.rstrip().endswith(chat.stop_texts) else reply + chat.end_of_turn
+        for number, turn in enumerate(turns):
+            content = turn.get("content") or ""
+            if turn["role"] == "assistant" and content.rstrip().endswith(chat.stop_texts):
+                while ends := [stop for stop in chat.stop_texts if content.rstrip().endswith(stop)]:
+                    content = content.rstrip().removesuffix(ends[0])
+                turns[number] = turn | {"content": content}
+        if chat.is_plain and chat.bos and turns[0].get("content"):
+            turns[0] = turns[0] | {"content": turns[0]["content"].removeprefix(chat.bos)}
+        return turns
 
-    def _unclosed(self, content: str) -> str:
-        """Data that was prepared for other trainers often has its own terminator."""
-        while ends := [stop for stop in self.chat.stop_texts if content.rstrip().endswith(stop)]:
-            content = content.rstrip().removesuffix(ends[0])
-        return content
+    def _keep_terminator(self, pieces: Pieces, reply: Turn) -> None:
+        """Without a template, text that is already formatted ends as it was written."""
+        written = (reply.get("content") or "").rstrip()
+        for terminator in filter(written.endswith, self.chat.terminators):
+            pieces[-1] = pieces[-1].removesuffix(self.chat.end_of_turn) + terminator
 
-    def _renderable(self, turns: Messages, tools: Any) -> Messages:
-        """Some templates take a call's arguments only as an object, and some only as JSON text."""
-        if not any("tool_calls" in turn for turn in turns):
-            return turns
-        arguments = [call["function"]["arguments"] for turn in turns for call in turn.get("tool_calls", ())]
-        texts = [text for text in arguments if isinstance(text, str)]
-        try:
-            rendered = self.chat.render(turns, tools)
-        except UserError:
-            return with_arguments_as(dict if texts else str, turns)
-        intact = all(
-            text in rendered and json.dumps(text, ensure_ascii=False) not in rendered for text in texts
+
+def _joined(begun: Turn, rest: Turn, between: str) -> Turn:
+    """One turn of a reply that the prompt has begun."""
+    if begun.get("tool_calls") or any(rest.get(field) for field in FIELDS):
+        raise UserError(
+            "The prompt ends in the assistant's turn, which a reply cannot go on with after a tool call or "
+            "with reasoning of its own. End the prompt with the user's turn or a tool's."
         )
-        return turns if intact else with_arguments_as(dict, turns)
+    content = (begun.get("content") or "") + between + (rest.get("content") or "")
+    return {key: value for key, value in begun.items() if key != "weight"} | rest | {"content": content}
+
+
+def _with_readable_arguments(turns: Messages, render: Render) -> Messages:
+    """Some templates take a call's arguments only as an object, and some only as JSON text."""
+    calls = [call.get("function", call) for turn in turns for call in turn.get("tool_calls") or ()]
+    if not calls:
+        return turns
+    texts = [call["arguments"] for call in calls if isinstance(call.get("arguments"), str)]
+    try:
+        rendered = render(turns, False)
+    except UserError as error:
+        others = with_arguments_as(dict if texts else str, turns)
+        try:
+            render(others, False)
+        except UserError:
+            raise error from None
+        return others
+    intact = all(text in rendered and json.dumps(text, ensure_ascii=False) not in rendered for text in texts)
+    return turns if intact else with_arguments_as(dict, turns)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from padless.batch import Kind
 from padless.config import DataConfig
 from padless.data.chat import Chat
-from padless.data.dialogues import Dialogues
+from padless.data.dialogues import Dialogue, Dialogues
 from padless.data.pieces import Cutter, Pieces
 from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RowError, Source, Unusable
 from padless.data.store import Record, Writer
@@ -29,7 +29,7 @@ class Tokenising:
         self.kind = kind
         self.max_length = max_length
         self.dialogues = Dialogues(data, kind, has_template=not chat.is_plain)
-        self.cutter = Cutter(chat, kind)
+        self.cutter = Cutter(data, chat, kind)
         self.dropped: Counter[str] = Counter()
         self.first_dropped: dict[str, int] = {}
         self.rows = 0
@@ -64,6 +64,8 @@ class Tokenising:
             self.rows += 1
             try:
                 dialogue = self.dialogues.read(row)
+                if self.kind == "prompts" and self._is_formatted(dialogue):
+                    dialogue.raw = True
                 sequences = self.cutter.cut(dialogue)
                 record = self.dialogues.record(dialogue, row) if self.kind == "prompts" else None
             except Unusable as why:
@@ -80,6 +82,11 @@ class Tokenising:
                 yield chunk
                 chunk, characters = [], 0
         yield chunk
+
+    def _is_formatted(self, dialogue: Dialogue) -> bool:
+        """A `text` prompt that marks its own turns takes no template."""
+        is_text = "text" in self.dialogues.columns.taken and len(dialogue.prompt) == 1
+        return is_text and self.chat.markers.are_in(dialogue.written)
 
     def _write(self, chunk: list[_Cut], writer: Writer) -> None:
         # A later piece is tokenised after a lead that is then removed, or it would count as a text's start.
