@@ -67,6 +67,13 @@ def save_tiny(folder, name="llama", chat_template=CHAT_TEMPLATE, **changes):
     return folder
 
 
+def without_an_end(model):
+    """Makes <|end|> one of 40 tokens that pretraining never saw."""
+    rows = model.get_output_embeddings().weight.data
+    rows[-40:] = rows[0] + 1e-4 * torch.randn(40, rows.shape[1])
+    return model
+
+
 def publish(model, cache, repository, commit):
     """Makes `model` the repository's `main` in a Hub cache, and returns its snapshot."""
     folder = cache / f"models--{repository.replace('/', '--')}"

@@ -14,6 +14,7 @@ from padless.layout.plan import Planner
 from padless.model.footprint import Footprint
 from padless.model.limits import context_length
 from padless.model.loading import load_config
+from padless.model.source import tokenizer_source
 
 CPU_TOKENS = 512  # enough to reach the matrix units' rate; more costs memory and wins little
 CPU_ROOM_TO_SHARE = 2048  # bounds the memory that the default budget adds to one sequence's
@@ -30,7 +31,7 @@ class Job:
 
     @classmethod
     def prepare(cls, cfg: RunConfig, kind: Kind) -> "Job":
-        model_config, chat = load_config(cfg.model), load_chat(cfg.model, cfg.data)
+        model_config, chat = load_config(cfg.model), load_chat(tokenizer_source(cfg.model), cfg.data)
         room = max_length(cfg, model_config)
         if kind == "prompts":
             if cfg.rollout.max_new_tokens >= room:

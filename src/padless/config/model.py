@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from padless.config.fields import number
+from padless.config.fields import choice, number
 from padless.errors import UserError
 
 
@@ -14,6 +14,7 @@ class ModelConfig:
     trust_remote_code: bool = False
     base: str | None = None  # for an adapter, in place of the base that it names
     base_revision: str | None = None
+    save_precision: str = choice("auto", "fp32", "bf16")  # auto: the run's, but fp32 for a merged LoRA
 
 
 @dataclass
@@ -22,7 +23,13 @@ class LoraConfig:
     alpha: float = number(32.0, above=0)
     target_modules: Any = "all-linear"  # or a list of module names
     modules_to_save: list[str] = field(default_factory=list)
+    tokens: Any = "auto"  # or a list of the tokens whose embedding and head rows are trained too
 
     def check(self) -> None:
-        if not self.rank and self != LoraConfig():
-            raise UserError("lora.alpha, lora.target_modules and lora.modules_to_save need lora=default.")
+        is_list = isinstance(self.tokens, list) and all(isinstance(token, str) for token in self.tokens)
+        if self.tokens != "auto" and not is_list:
+            raise UserError(f"lora.tokens must be auto or a list of quoted tokens, not {self.tokens!r}.")
+        if not self.rank and self not in (LoraConfig(), LoraConfig(tokens=[])):
+            raise UserError(
+                "lora.alpha, lora.target_modules, lora.modules_to_save and lora.tokens need lora=default."
+            )

@@ -1,74 +1,185 @@
-"""Trained tensors to a folder that `from_pretrained` opens."""
+"""Trained tensors to folders that `from_pretrained` opens."""
 
+import os
 import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from padless.config import LoraConfig, ModelConfig
+from padless.errors import UserError, first_line
+from padless.model.adapter import Adapter
 from padless.model.blocks import replace_parameters
-from padless.model.loading import load_model
+from padless.model.identity import Record, difference, identify, pinned
+from padless.model.loading import PRECISIONS, load_config, load_model
 from padless.model.lora import add_lora
+from padless.model.merging import Changes, merge
+from padless.model.text_part import TextPart
+from padless.model.token_rows import add_token_rows, merge_token_rows
+
+Tensors = dict[str, Tensor]  # named as in a `Policy` or a `Critic`
 
 
-def export(trained: dict[str, Tensor], files: Path, source: ModelConfig, lora: LoraConfig, to: Path) -> None:
-    """`files` holds the config, generation config and tokenizer. Under LoRA, `adapter/` goes beside `to`."""
-    trained = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
-    if lora.rank:
-        adapted = add_lora(model := load_model(source).float(), lora, seed=0)
-        _fill(model, trained, frozen_ok=True)
-        config = adapted.peft_config["default"]
-        config.revision = source.revision
-        local_base = Path(source.name_or_path)
-        config.base_model_name_or_path = (
-            str(local_base.resolve()) if local_base.is_dir() else source.name_or_path
-        )
-        _save(adapted, files, adapter_folder(to))
-        model = _merge(adapted)
-    else:
+class WriteFailed(UserError):
+    """The folders that were there before are as they were."""
+
+
+@dataclass(frozen=True)
+class Export:
+    files: Path  # the configs, the tokenizer and the source's side files
+    source: ModelConfig
+    record: Record | None  # of the weights that LoRA was trained on
+    lora: LoraConfig
+    dtype: torch.dtype
+
+    def policy(self, trained: Tensors, to: Path) -> None:
+        """Under LoRA, the adapter goes beside `to`."""
+        trained = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
+        if not self.lora.rank:
+            _fill(model := self._empty(), trained)
+            with _replacing(to) as (draft,):
+                self._save(model, draft)
+            return
+
+        source, changes = self._checked_source(), Changes()
+        model = load_model(source, changes).float()
+        part, adapted = TextPart.of(model, load_config(source)), add_lora(model, self.lora, seed=0)
+        ids = next((ids.tolist() for name, ids in trained.items() if name.endswith(".token_rows.ids")), [])
+        add_token_rows(model, ids)
+        _fill(model, trained)
+        adapter = Adapter.of(adapted)
+        model = merge(adapted, changes)
+        for name, rows in merge_token_rows(model).items():
+            changes.rows[name] |= rows
+        if changes.stages > 1:
+            adapter = Adapter.stacked(
+                model, changes, getattr(load_config(source), "tie_word_embeddings", False)
+            )
+        adapter.add_rows(model, changes.rows)
+        if part:
+            adapter.fit_whole_model(part)
+
+        base = self.record or identify(source)
+        while "base" in base:
+            base = base["base"]
+        with _replacing(to, adapter_folder(to)) as (draft, adapter_draft):
+            self._copy_files(adapter_draft)
+            adapter.save(adapter_draft, pinned(source, base))
+            self._save(model, draft)
+
+    def critic(self, trained: Tensors, to: Path) -> None:
+        """The backbone, for `AutoModel`, and beside it the value head, for `nn.Linear`."""
+        backbone = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
+        if self.lora.rank:
+            adapted = add_lora(model := load_model(self._checked_source()).float(), self.lora, seed=0)
+            _fill(model.base_model, backbone)
+            model = merge(adapted, Changes())
+        else:
+            _fill((model := self._empty()).base_model, backbone)
+        with _replacing(to) as (draft,):
+            self._save(model.base_model, draft)
+            head = {part: trained[f"value_{part}"].float() for part in ("weight", "bias")}
+            save_file(head, draft / "value_head.safetensors")
+
+    def _checked_source(self) -> ModelConfig:
+        if not self.record:
+            return self.source
+        source = pinned(self.source, self.record)
+        if changed := difference(self.record, identify(source)):
+            raise UserError(
+                f"Cannot merge the adapter into another base than it was trained on: {changed}. "
+                "Put the original back, then run `padless export`."
+            )
+        return source
+
+    def _empty(self) -> Any:
         from accelerate import init_empty_weights
 
-        trust = {"trust_remote_code": source.trust_remote_code}
+        trust = {"trust_remote_code": self.source.trust_remote_code}
         with init_empty_weights(include_buffers=False):
-            config = transformers.AutoConfig.from_pretrained(files, **trust)
+            config = transformers.AutoConfig.from_pretrained(self.files, **trust)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **trust)
         model.tie_weights()
-        _fill(model, trained, frozen_ok=False)
-    model.generation_config = transformers.GenerationConfig.from_pretrained(files)
-    _save(model, files, to)
+        return model.requires_grad_(True)
+
+    def _save(self, model: Any, folder: Path) -> None:
+        self._copy_files(folder)
+        replace_parameters(model, lambda _, parameter: parameter.detach().to(self.dtype))
+        for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
+            if config is not None:
+                config.dtype = self.dtype
+        if model.can_generate():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(self.files)
+        model.save_pretrained(folder)
+
+    def _copy_files(self, folder: Path) -> None:
+        for file in self.files.rglob("*"):
+            if file.is_file() and file.name != "config.json":
+                (copy := folder / file.relative_to(self.files)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
+
+
+def saved_dtype(source: ModelConfig, lora: LoraConfig, computed_in: torch.dtype) -> torch.dtype:
+    if source.save_precision == "auto":
+        return torch.float32 if lora.rank else computed_in  # bf16 would round an adapter's small changes away
+    return next(dtype for dtype, name in PRECISIONS.items() if name == source.save_precision)
 
 
 def adapter_folder(model: Path) -> Path:
     return model.with_name("adapter" if model.name == "model" else f"{model.name}-adapter")
 
 
-def _fill(model: nn.Module, trained: dict[str, Tensor], frozen_ok: bool) -> None:
-    replace_parameters(model, lambda name, old: old if frozen_ok and not old.requires_grad else trained[name])
+def _fill(model: nn.Module, trained: Tensors) -> None:
+    replace_parameters(model, lambda name, old: trained[name] if old.requires_grad else old)
     model.load_state_dict(
         {name: trained[name] for name, _ in model.named_buffers() if name in trained}, False
     )
 
 
-def _merge(adapted: Any) -> Any:
-    model = adapted.get_base_model()
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    if any(parameter.requires_grad for end in ends for parameter in end.parameters()):
-        # Training moved the embedding or the head without the other, so they are two matrices now.
-        head = getattr(ends[1], "base_layer", ends[1])
-        if type(head) is nn.Linear:
-            head.weight = nn.Parameter(head.weight.detach().clone())
-        model.config.tie_word_embeddings = False
-    return adapted.merge_and_unload()
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # safetensors and tokenizers each have their own for a full disk
+        reason = (error.strerror if isinstance(error, OSError) else None) or first_line(error)
+        kept = " The one from before is still there." if (folder / "config.json").exists() else ""
+        raise WriteFailed(f"Cannot write {folder}: {reason.rstrip('.')}.{kept}") from error
 
 
-def _save(model: Any, files: Path, to: Path) -> None:
-    """All or nothing: `to` is never a half-written model."""
-    partial = to.with_name(f".{to.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    shutil.copytree(files, partial, ignore=shutil.ignore_patterns("config.json"))
-    model.save_pretrained(partial)
-    shutil.rmtree(to, ignore_errors=True)
-    partial.rename(to)
+@contextmanager
+def _replacing(*folders: Path) -> Iterator[list[Path]]:
+    """Yields a draft of each. They take the folders' places only once all of them are whole on the disk."""
+    drafts = [folder.with_name(f".{folder.name}.partial") for folder in folders]
+    with writing(folders[0]), ExitStack() as undo:
+        for draft in drafts:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            undo.callback(shutil.rmtree, draft, ignore_errors=True)
+        yield drafts
+        for draft in drafts:
+            for file in filter(Path.is_file, draft.rglob("*")):
+                file.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask
+                with file.open("rb") as opened:
+                    os.fsync(opened.fileno())
+        for draft, folder in reversed(list(zip(drafts, folders))):
+            _swap(draft, folder)
+
+
+def _swap(draft: Path, folder: Path) -> None:
+    earlier = folder.with_name(f".{folder.name}.earlier")
+    if folder.is_dir() and not folder.is_symlink():
+        shutil.rmtree(earlier, ignore_errors=True)
+        folder.rename(earlier)
+    try:
+        draft.rename(folder)
+    finally:
+        if earlier.exists() and not folder.exists():
+            earlier.rename(folder)
+    shutil.rmtree(earlier, ignore_errors=True)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.model.cpu_layers import gradient_so_far
+from padless.model.token_rows import active_rows
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 
@@ -34,21 +35,28 @@ class Head:
 
     def logprobs(self, linear: nn.Linear, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """`[P, hidden]` and `[P]` to fp32 `[P]`."""
-        return _ChunkedLogprobs.apply(hidden, linear.weight, linear.bias, targets, self, temperature)
+        rows = active_rows(linear)
+        ids, extra = (rows.ids, F.linear(hidden, rows.delta)) if rows else (None, None)
+        return _ChunkedLogprobs.apply(
+            hidden, linear.weight, linear.bias, extra, ids, targets, self, temperature
+        )
 
 
-def _exponentials(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, temperature: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
+def _exponentials(ctx: Any, chunk: slice, *inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
     """Log-probs `[P]`, exp(logit - max) `[P, V]`, their sums `[P, 1]`, and d logit / d product."""
-    logits = head.finish_(F.linear(hidden, weight, bias).float())
+    hidden, weight, bias, extra, ids, targets = inputs
+    head, temperature = ctx.head, ctx.temperature
+    logits = F.linear(hidden[chunk], weight, bias).float()
+    if extra is not None:
+        logits.index_add_(-1, ids, extra[chunk].float())
+    logits = head.finish_(logits)
     slope: Tensor | float = head.scale / temperature
     if head.cap:
         slope = (logits / head.cap).square_().neg_().add_(1).mul_(slope)
     if temperature != 1:
         logits /= temperature
     logits -= logits.amax(-1, keepdim=True)
-    picked = logits.gather(-1, targets[:, None])
+    picked = logits.gather(-1, targets[chunk, None])
     sums = logits.exp_().sum(-1, keepdim=True)
     return (picked - sums.log())[:, 0], logits, sums, slope
 
@@ -62,6 +70,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor,
+        extra: Tensor | None,  # [P, K], added to the products of the tokens `ids`
+        ids: Tensor | None,
         targets: Tensor,
         head: Head,
         temperature: float,
@@ -69,18 +79,17 @@ class _ChunkedLogprobs(torch.autograd.Function):
         size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
         ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
         ctx.head, ctx.temperature, ctx.total = head, temperature, gradient_so_far(weight)
-        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.save_for_backward(*(inputs := (hidden, weight, bias, extra, ids, targets)))
         logprobs = torch.empty(len(hidden), device=hidden.device)
         for chunk in reversed(ctx.chunks):  # so that the chunk kept is a full one
             ctx.kept = None
-            logprobs[chunk], *ctx.kept = _exponentials(
-                hidden[chunk], weight, bias, targets[chunk], head, temperature
-            )
+            logprobs[chunk], *ctx.kept = _exponentials(ctx, chunk, *inputs)
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
+        hidden, weight, bias, extra, ids, targets = inputs = ctx.saved_tensors
+        of_extra = None if extra is None else torch.empty_like(extra)
         of_hidden = torch.empty_like(hidden)
         in_place = ctx.total is not None and ctx.total.dtype == weight.dtype
         of_weight = None
@@ -88,10 +97,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             of_weight = ctx.total if in_place else torch.zeros_like(weight)
         of_bias = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
         for chunk in ctx.chunks:
-            exponentials, sums, slope = (
-                ctx.kept
-                or _exponentials(hidden[chunk], weight, bias, targets[chunk], ctx.head, ctx.temperature)[1:]
-            )
+            exponentials, sums, slope = ctx.kept or _exponentials(ctx, chunk, *inputs)[1:]
             ctx.kept = None
             pull = gradient[chunk, None]
             of_logits = exponentials.mul_(-pull / sums).scatter_add_(-1, targets[chunk, None], pull)
@@ -103,5 +109,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 of_weight.addmm_(of_logits.T, hidden[chunk])
             if of_bias is not None:
                 of_bias += of_logits.sum(0)
+            if of_extra is not None:
+                of_extra[chunk] = of_logits.index_select(-1, ids)
             del exponentials, of_logits, slope
-        return of_hidden, None if in_place else of_weight, of_bias, None, None, None
+        return of_hidden, None if in_place else of_weight, of_bias, of_extra, None, None, None, None

@@ -8,7 +8,9 @@ import transformers
 
 from padless.config import ModelConfig
 from padless.errors import UserError
+from padless.model.merging import Changes, merge_adapter
 from padless.model.source import explained, stack
+from padless.model.text_part import TextPart
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
@@ -26,17 +28,18 @@ def load_config(source: ModelConfig) -> Any:
     return config
 
 
-def load_model(source: ModelConfig) -> Any:
-    """On the CPU and in the stored precision, where the weights are only mapped from their file."""
-    if below := stack(source)[:-1]:
-        from peft import PeftModel
+def load_model(source: ModelConfig, changes: Changes | None = None) -> Any:
+    """On the CPU. An adapter is merged into its base in fp32, and `changes` is told what that changed."""
+    base, *adapters = stack(source)
+    model = _load_whole(base)
+    for adapter in adapters:
+        part = TextPart.of(model, load_config(base))
+        model = merge_adapter(model.float(), adapter, part, changes or Changes())
+    return model.requires_grad_(True).eval()  # for good: dropout is always off
 
-        with explained(source):
-            adapted = PeftModel.from_pretrained(
-                load_model(below[-1]).float(), source.name_or_path, revision=source.revision
-            )
-        return adapted.merge_and_unload().requires_grad_(True).eval()
 
+def _load_whole(source: ModelConfig) -> Any:
+    """In the stored precision, where the weights are only mapped from their file."""
     text = load_config(source).get_text_config()
     # SDPA cannot cap attention scores, and some versions of transformers drop the cap without a word.
     stock = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
@@ -50,7 +53,7 @@ def load_model(source: ModelConfig) -> Any:
         model.config.tie_word_embeddings = False  # transformers unties stored tensors that differ
     if hasattr(model.config, "output_router_logits"):
         model.config.output_router_logits = False  # a router loss depends on who shares the microbatch
-    return model.requires_grad_(True).eval()  # for good: dropout is always off
+    return model
 
 
 def empty_model(source: ModelConfig, config: Any) -> Any:

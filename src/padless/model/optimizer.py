@@ -30,6 +30,11 @@ class Optimizer:
         ]
         self._adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=cfg.eps, fused=True)
 
+    @property
+    def has_stepped(self) -> bool:
+        """In this process or before a resume."""
+        return any(moments["step"] for moments in self._adamw.state.values() if moments)
+
     def state(self) -> dict[str, Tensor]:
         """Weights and moments by name, as the live tensors: loading into them restores the optimizer."""
         tensors = {}

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,13 @@ from padless.config import ModelConfig
 from padless.errors import UserError, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+# What llama.cpp, vLLM and processors read and transformers does not save again, and the terms of use.
+_SIDE_FILES = (
+    *("*.model", "*.model.v*", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "*processor_config.json"),
+    *("LICENSE*", "NOTICE*", "USE_POLICY*"),
+)
 
 
 def find(source: ModelConfig, name: str) -> Path | None:
@@ -49,6 +56,31 @@ def stack(source: ModelConfig) -> list[ModelConfig]:
     if len(layers) == 1 and (source.base or source.base_revision):
         raise UserError(f"model.base is for an adapter, and {source.name_or_path} is not one.")
     return layers
+
+
+def tokenizer_source(source: ModelConfig) -> ModelConfig:
+    """An adapter with no tokenizer beside it has its base's."""
+    base, *adapters = stack(source)
+    with_one = (each for each in reversed(adapters) if any(find(each, name) for name in _TOKENIZER_FILES))
+    return next(with_one, base)
+
+
+def side_files(source: ModelConfig) -> dict[str, bytes]:
+    """By name. An adapter's own take the place of its base's."""
+    from huggingface_hub import snapshot_download
+
+    files = {}
+    for number, layer in enumerate(stack(source)):
+        config = find(layer, ADAPTER_CONFIG if number else "config.json")
+        assert config
+        if not Path(layer.name_or_path).is_dir():
+            with suppress(OSError):  # offline, the cache is all there is
+                commit = config.parent.name
+                snapshot_download(layer.name_or_path, revision=commit, allow_patterns=list(_SIDE_FILES))
+        with explained(layer):
+            found = (file for pattern in _SIDE_FILES for file in config.parent.glob(pattern))
+            files |= {file.name: file.read_bytes() for file in found if file.is_file()}
+    return files
 
 
 @contextmanager

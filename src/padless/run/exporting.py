@@ -1,30 +1,68 @@
 """`padless export`: a checkpoint to a folder that `from_pretrained` opens."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError
-from padless.model.export import adapter_folder, export
+from padless.model.export import Export, adapter_folder, saved_dtype
+from padless.model.source import ADAPTER_CONFIG
 from padless.run.checkpoints import latest_in, read_state, read_tensors
-
-POLICY_WEIGHTS = "policy/weight/"
 
 
 def export_checkpoint(path: Path, to: Path | None) -> Path:
-    """`path` is a checkpoint, or a run's folder for its latest."""
+    """`path` is a checkpoint, or a run's folder for its latest. Gives the critic if only that was trained."""
     path = (latest_in(path / "checkpoints") or path).resolve()
-    config = read_state(path)["config"]
-    to = to or path.parents[1] / f"model_{path.name}"
-    for folder in (to, adapter_folder(to.resolve())) if config["lora"]["rank"] else (to,):
+    state = read_state(path)
+    # Checkpoints without the key were always exported in fp32.
+    source = ModelConfig(**{"save_precision": "fp32"} | state["config"]["model"])
+    lora, record = LoraConfig(**state["config"]["lora"]), state.get("sources", {}).get("model")
+    if lora.rank and not record:
+        source = _located(source, path.parents[1])
+
+    trained, tensors = _trained(path)
+    to = to or path.parents[1] / f"{'model' if trained == 'policy' else trained}_{path.name}"
+    for folder in (to, adapter_folder(to.resolve())) if lora.rank and trained == "policy" else (to,):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} is not empty. Name another folder to export to.")
-    tensors = read_tensors(path, POLICY_WEIGHTS)
-    trained = {name.removeprefix(POLICY_WEIGHTS): tensor for name, tensor in tensors.items()}
-    export(
-        trained,
-        path / "model_files",
-        ModelConfig(**config["model"]),
-        LoraConfig(**config["lora"]),
-        to.resolve(),
-    )
+
+    files = path / "model_files"
+    computed_in = getattr(torch, _read(files / "config.json").get("dtype") or "float32")
+    export = Export(files, source, record, lora, saved_dtype(source, lora, computed_in))
+    (export.policy if trained == "policy" else export.critic)(tensors, to.resolve())
     return to
+
+
+def _trained(checkpoint: Path) -> tuple[str, dict[str, Tensor]]:
+    """The policy, or else the critic, with its weights."""
+    stored: dict[str, dict[str, Tensor]] = {}
+    for name in ("policy", "critic"):
+        prefixes: Any = (f"{name}/weight/", f"{name}/step/")  # together, since each read checks every file
+        tensors = read_tensors(checkpoint, prefixes)
+        stored[name], steps = (
+            {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
+            for prefix in prefixes
+        )
+        if any(steps.values()):
+            # The critic has the policy's buffers, but no model around its backbone.
+            backbone = {f"model.{key.split('.', 2)[-1]}": t for key, t in stored["policy"].items()}
+            return name, stored[name] if name == "policy" else backbone | stored[name]
+    raise UserError(f"No model had been updated by {checkpoint}, so there is nothing to export.")
+
+
+def _located(source: ModelConfig, run: Path) -> ModelConfig:
+    """With no record, the base's path may be relative to who knows where. The run's adapter has it whole."""
+    if (file := run / "adapter" / ADAPTER_CONFIG).exists():
+        base = Path(_read(file)["base_model_name_or_path"])
+        if base.is_absolute() and base.name == Path(source.name_or_path).name:
+            return replace(source, name_or_path=str(base))
+    return source
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes())

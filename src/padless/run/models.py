@@ -1,11 +1,13 @@
 """Builds a run's policy, reference and critic, and saves them."""
 
 import copy
+import shlex
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +19,20 @@ from padless.job import Job
 from padless.learner import Learner
 from padless.model.blocks import checkpoint_blocks, compile_blocks, streamed
 from padless.model.choice import CHUNKED_HEAD, Checks, choose_kernels, choose_layout
-from padless.model.export import export
+from padless.model.export import Export, Tensors, WriteFailed, saved_dtype, writing
+from padless.model.identity import identify
 from padless.model.loading import compute_dtype, load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Critic, Policy
 from padless.model.selfcheck import Probe
+from padless.model.source import side_files
+from padless.model.token_rows import add_token_rows, tokens_to_train
 from padless.model.weights import Replicated, S, Sharded, Weights, whole_tensor
 from padless.ranks import Ranks
 from padless.rollout import Generator
 from padless.rollout.choice import choose_decoder, choose_graphs
+from padless.run.checkpoints import latest_in
 from padless.run.gpu import Gpu
 from padless.run.trial import fitting_planner
 
@@ -44,8 +50,15 @@ class Models:
         self._temperature = self.cfg.rollout.temperature if job.kind == "prompts" else 1.0
 
         policy = Policy(load_model(self.cfg.model), None, self._temperature)
-        if max(job.chat.stop_ids | {job.chat.pad_id}) >= len(policy.model.get_input_embeddings().weight):
-            raise UserError("The tokenizer's end or pad token lies outside the model's vocabulary.")
+        _require_embeddings(job, len(policy.model.get_input_embeddings().weight))
+        adapts, exports = (
+            self.cfg.lora.rank and not self.cfg.eval_only,
+            ranks.is_main and not self.cfg.eval_only,
+        )
+        # Read now: the source may change or go while the run lasts.
+        self._base = identify(self.cfg.model) if adapts and exports else None
+        self._side_files = side_files(self.cfg.model) if exports else {}
+        ids = tokens_to_train(self.cfg.lora, policy.model, job.chat) if adapts else []
         with self._loading(), streamed(policy, ranks.device):
             probe = Probe(policy, ranks.device, job.max_length)
             choose_kernels(probe, self.checks, self.dtype)
@@ -56,6 +69,8 @@ class Models:
 
         self._head = policy.head
         self._adapt(policy.model)
+        ids = ids if add_token_rows(policy.model, ids) else []
+        self.trained_tokens: list[str] = job.chat.tokenizer.convert_ids_to_tokens(ids)
         if policy.head and type(policy.model.get_output_embeddings()) is not nn.Linear:
             policy.head, self.checks.refused[CHUNKED_HEAD] = None, "LoRA wraps the head"
         if self.gpu and not policy.head:
@@ -109,7 +124,11 @@ class Models:
     def write_model_files(self, folder: Path) -> None:
         """What an export needs beside the weights."""
         model, chat = self.policy.weights.module.model, self.job.chat
-        model.config.save_pretrained(folder)
+        config = copy.deepcopy(model.config)
+        config.dtype = self.dtype  # for `padless export`
+        config.save_pretrained(folder)
+        for name, content in self._side_files.items():
+            (folder / name).write_bytes(content)
         chat.save(folder)
         generation = copy.deepcopy(model.generation_config)
         generation.eos_token_id, generation.pad_token_id = sorted(chat.stop_ids), chat.pad_id
@@ -122,21 +141,39 @@ class Models:
             )
 
     def export(self, folder: Path) -> dict[str, Path]:
-        """Into the run's folder. Returns what was written, by the name that the console gives it."""
-        to = folder / "model"
-        trained = {name: buffer.cpu() for name, buffer in self._stored_buffers().items()}
-        for name, master in self.policy.weights.masters.items():
-            tensor = whole_tensor(master, self.ranks.device, torch.float32)
-            if self.ranks.is_main:
-                trained[name] = tensor.cpu()
-        if self.ranks.is_main:
-            with tempfile.TemporaryDirectory() as temporary:
-                self.write_model_files(files := Path(temporary) / "files")
-                export(trained, files, self.cfg.model, self.cfg.lora, to)
-        return {"model": to}
+        """What was trained, into the run's folder. Returns each new folder, by its name."""
+        updated = [name for name, optimizer in self.optimizers() if optimizer.has_stepped]
+        cfg, dtype = self.cfg, saved_dtype(self.cfg.model, self.cfg.lora, self.dtype)
+        written: dict[str, Path] = {}
+        for name in updated if self.job.steps else ["policy"]:
+            made = [name] if name != "policy" else ["model", "adapter"] if cfg.lora.rank else ["model"]
+            trained, to = self._gathered(name, torch.float32 if cfg.lora.rank else dtype), folder / made[0]
+            try:
+                if self.ranks.is_main:
+                    self._write(name, trained, dtype, to)
+            except WriteFailed as error:
+                raise UserError(f"{error}{_what_is_whole(folder, written)}") from error
+            written |= {each: folder / each for each in made}
+        return written
 
-    def _stored_buffers(self) -> dict[str, Tensor]:
-        module = self.policy.weights.module
+    def _write(self, name: str, trained: Tensors, dtype: torch.dtype, to: Path) -> None:
+        with tempfile.TemporaryDirectory() as temporary:
+            export = Export(Path(temporary), self.cfg.model, self._base, self.cfg.lora, dtype)
+            with writing(to):
+                self.write_model_files(export.files)
+            (export.policy if name == "policy" else export.critic)(trained, to)
+
+    def _gathered(self, name: str, dtype: torch.dtype) -> Tensors:
+        """Collective. Only the main rank keeps the weights."""
+        tensors = {key: buffer.cpu() for key, buffer in self._stored_buffers(name).items()}
+        for key, master in self.trained[name].weights.masters.items():
+            tensor = whole_tensor(master, self.ranks.device, dtype)
+            if self.ranks.is_main:
+                tensors[key] = tensor.cpu()
+        return tensors
+
+    def _stored_buffers(self, learner: str = "policy") -> Tensors:
+        module = self.trained[learner].weights.module
         stored = module.state_dict().keys()
         return {name: buffer for name, buffer in module.named_buffers() if name in stored}
 
@@ -172,3 +209,28 @@ class Models:
 
     def _loading(self) -> AbstractContextManager[None]:
         return self.gpu.holding_state() if self.gpu else nullcontext()
+
+
+def _what_is_whole(folder: Path, written: dict[str, Path]) -> str:
+    if written:
+        return f" The model is in {written['model']}."
+    if latest := latest_in(folder / "checkpoints"):
+        return (
+            f" The checkpoints are whole. To try elsewhere: padless export {shlex.quote(str(latest))} FOLDER"
+        )
+    return ""
+
+
+def _require_embeddings(job: Job, rows: int) -> None:
+    """A tokenizer may be larger than the embedding, as Gemma 3's is, if the run uses none of the rest."""
+    chat = job.chat
+    largest = max(chat.stop_ids | {chat.pad_id})
+    if len(chat.tokenizer) > rows:
+        for example in chain(job.data.train, job.data.eval or ()):
+            largest = max(largest, *(int(sequence.tokens.max()) for sequence in example.sequences))
+    if largest >= rows:
+        raise UserError(
+            f"The token {chat.tokenizer.convert_ids_to_tokens(largest)!r} (id {largest}) lies outside the "
+            f"model's vocabulary of {rows}. Use the model's own tokenizer, or save the model again after "
+            "`resize_token_embeddings(len(tokenizer))`."
+        )

@@ -46,7 +46,8 @@ def reward(prompt, completion, completion_ids, **row):
 LR, EPS, BETA, LAMBDA, LORA_SCALE = 1e-3, 1e-4, 0.1, 0.9, 2
 COMMON = (
     f"data=file train.batch_size={len(ROWS)} train.max_steps=1 train.minibatches=1 train.max_grad_norm=null "
-    f"scheduler=constant optimizer.lr={LR} optimizer.eps={EPS} optimizer.beta1=0 rollout.max_new_tokens=20"
+    f"scheduler=constant optimizer.lr={LR} optimizer.eps={EPS} optimizer.beta1=0 rollout.max_new_tokens=20 "
+    "model.save_precision=fp32"
 )
 RL = f"reward=file rollout.group_size=4 loss.beta={BETA}"
 SETTINGS = {

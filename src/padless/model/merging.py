@@ -1,0 +1,161 @@
+"""Merges peft adapters into a model, and keeps track of what they changed."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from padless.config import ModelConfig
+from padless.errors import UserError
+from padless.model.source import explained
+from padless.model.text_part import TextPart
+
+PREFIX = "base_model.model."  # of every key in an adapter's file
+# Other initialisations, such as PiSSA's, also change the base's weights.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass
+class Changes:
+    """How a merged model differs from the base, by module."""
+
+    factors: dict[str, list[tuple[Tensor, Tensor]]] = field(default_factory=lambda: defaultdict(list))  # A, B
+    rows: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    whole: set[str] = field(default_factory=set)  # changed in any other way
+    stages: int = 0
+
+
+def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, changes: Changes) -> Any:
+    """Every tensor of the adapter must find its place, and every place its tensor."""
+    import peft  # slow to import
+
+    name, where = source.name_or_path, {"revision": source.revision}
+    with explained(source):
+        config = peft.PeftConfig.from_pretrained(name, **where)
+        renamed = getattr(model, "_checkpoint_conversion_mapping", None)
+        stored = peft.load_peft_weights(name, "cpu", key_mapping=renamed, **where)
+    if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "layer_replication", None):
+        raise UserError(f"The adapter {name} adds prompts or layers, so it cannot be merged into its base.")
+    tensors = {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
+    if part:
+        tensors = _for_text(part, config, tensors)
+    grown = _fit_vocabulary(model, tensors)
+    try:
+        adapted = peft.PeftModel(model, config)
+        found = peft.set_peft_model_state_dict(adapted, {PREFIX + key: t for key, t in tensors.items()})
+        _require_a_match(name, found)
+        changes.whole |= _overwritten(model, tensors)
+        model = merge(adapted, changes)
+    except (KeyError, ValueError, RuntimeError, NotImplementedError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
+        raise UserError(f"The adapter {name} does not fit its base: {reason}") from error
+    if grown and any(end.weight[-grown:].isnan().any() for end in _ends(model).values()):
+        raise UserError(f"The adapter {name} adds {grown} tokens, but lacks their embeddings or head rows.")
+    return model
+
+
+def merge(adapted: Any, changes: Changes) -> Any:
+    model = adapted.get_base_model()
+    _note(model, adapted.peft_config["default"], changes)
+    embedding, head = _ends(model).values()
+    rows_are_tied = getattr(getattr(head, "token_adapter", None), "tied_adapter", None)
+    if (_plain(embedding) is not embedding or _plain(head) is not head) and not rows_are_tied:
+        _untie(model)  # the adapter moves each without the other
+    model = adapted.merge_and_unload()
+    if not getattr(model.config, "tie_word_embeddings", True):
+        _untie(model)
+    return model
+
+
+def _note(model: Any, config: Any, changes: Changes) -> None:
+    from peft.tuners import lora
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+
+    changes.stages += 1
+    plain = getattr(config, "init_lora_weights", None) in _PLAIN_STARTS and not config.lora_bias
+    for name, layer in model.named_modules():
+        if isinstance(layer, TrainableTokensWrapper):
+            changes.rows[name] |= set(layer.token_adapter.token_indices["default"])
+        elif plain and type(layer) in (lora.Linear, lora.Embedding) and not layer.lora_variant:
+            if type(layer) is lora.Linear:
+                down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+            else:
+                down, up = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"]
+            changes.factors[name].append((down.detach(), layer.scaling["default"] * up.detach()))
+        elif isinstance(layer, BaseTunerLayer | ModulesToSaveWrapper) and not name.endswith(".token_adapter"):
+            changes.whole.add(name.partition(".base_layer")[0])
+
+
+def _overwritten(model: Any, tensors: dict[str, Tensor]) -> set[str]:
+    """The modules whose own weights the file holds: biases, and embeddings that were resized."""
+    owners = (key.rpartition(".")[0] for key in tensors.keys() & model.state_dict().keys())
+    wrappers = (".token_adapter", ".base_layer", ".original_module")
+    return {min((owner.partition(wrapper)[0] for wrapper in wrappers), key=len) for owner in owners}
+
+
+def _require_a_match(name: str, found: Any) -> None:
+    # Beside a resized layer peft also stores its wrapper's state, which repeats tensors that did load.
+    copies = (".modules_to_save.", ".trainable_tokens_")
+    if unplaced := [key for key in found.unexpected_keys if not any(copy in key for copy in copies)]:
+        key = unplaced[0].removeprefix(PREFIX).replace(".default", "")
+        raise UserError(
+            f"{len(unplaced)} keys of the adapter {name} match nothing in its base, such as {key}."
+        )
+    if missing := [key for key in found.missing_keys if ".lora_" in key]:
+        raise UserError(
+            f"The adapter {name} lacks {missing[0].removeprefix(PREFIX).replace('.default', '')}."
+        )
+
+
+def _for_text(part: TextPart, config: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """An adapter of the whole model, for its text part. What it does to the other parts is left with them."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(part.others)}
+    is_whole = any(part.in_text(key) not in tensors for key in tensors)
+    if is_whole and (targets := getattr(config, "target_modules", None)) and targets != "all-linear":
+        matched = {part.in_text(name) for name in part.modules if check_target_module_exists(config, name)}
+        config.target_modules = matched | (set() if isinstance(targets, str) else set(targets))
+    for key in ("modules_to_save", "target_parameters", "rank_pattern", "alpha_pattern") if is_whole else ():
+        if isinstance(names := getattr(config, key, None), dict):
+            setattr(config, key, {part.in_text(name): value for name, value in names.items()})
+        elif names:
+            setattr(config, key, [part.in_text(name) for name in names])
+    return {part.in_text(key): tensor for key, tensor in tensors.items()}
+
+
+@torch.no_grad()
+def _fit_vocabulary(model: Any, tensors: dict[str, Tensor]) -> int:
+    """Resizes the model as the adapter's was. Returns the number of new rows, which are NaN until loaded."""
+    inside = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
+    sizes = [
+        len(tensors[key]) for end in _ends(model) for each in inside if (key := f"{end}.{each}") in tensors
+    ]
+    before = len(model.get_input_embeddings().weight)
+    if not sizes or sizes[0] == before:
+        return 0
+    model.resize_token_embeddings(sizes[0], mean_resizing=False)
+    for end in _ends(model).values():
+        end.weight[before:] = torch.nan
+    return max(0, sizes[0] - before)
+
+
+def _ends(model: Any) -> dict[str, Any]:
+    names = {module: name for name, module in model.named_modules()}
+    return {names[end]: end for end in (model.get_input_embeddings(), model.get_output_embeddings())}
+
+
+def _plain(layer: Any) -> Any:
+    """The layer inside peft's wrappers."""
+    layer = getattr(layer, "original_module", layer)
+    return getattr(layer, "base_layer", layer)
+
+
+def _untie(model: Any) -> None:
+    embedding, head = map(_plain, _ends(model).values())
+    if head.weight is embedding.weight:
+        head.weight = nn.Parameter(head.weight.detach().clone())
+    model.config.tie_word_embeddings = False

@@ -1,0 +1,179 @@
+"""Adapters going in and coming out. Plain peft is the judge."""
+
+import json
+from functools import partial
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from padless.config import LoraConfig, ModelConfig
+from padless.errors import UserError
+from padless.model.export import Export
+from padless.model.loading import load_model
+from padless.model.lora import add_lora, without_adapters
+from padless.model.source import tokenizer_source
+from padless.model.token_rows import add_token_rows
+from tests.tiny import SHAPE, VOCABULARY, save_tiny, tiny_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied and transposed layers
+IDS = torch.tensor([[0, 1, 2, *range(40, 52), 0, 1]])
+same = partial(torch.testing.assert_close, atol=2e-4, rtol=0)
+lora = partial(
+    peft.LoraConfig, r=3, lora_alpha=5, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM"
+)
+
+
+@torch.no_grad()
+def logits(model):
+    return model.eval()(input_ids=IDS, use_cache=False).logits
+
+
+def shaken(model):
+    """As if it had been trained."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def theirs(base, folder, config, vocabulary=None, model_class=AutoModelForCausalLM, **saving):
+    """Another trainer's adapter, saved. Returns its logits."""
+    model = model_class.from_pretrained(base)
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary)
+    adapted = shaken(peft.get_peft_model(model, config))
+    adapted.save_pretrained(folder, **saving)
+    return logits(adapted)
+
+
+def ours(start, folder, rows=(), **settings):
+    """One more stage, exported as a run exports it. Returns the logits of the model in training."""
+    source, config = ModelConfig(str(start)), LoraConfig(rank=2, **settings)
+    before = logits(model := load_model(source))
+    model.generation_config.save_pretrained(folder / "files")
+    add_lora(model, config, seed=1)
+    add_token_rows(model, list(rows))
+    after = logits(shaken(model))
+    with without_adapters(model):
+        same(logits(model), before)
+    assert not torch.allclose(after, before, atol=0.01)
+    trained = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
+    Export(folder / "files", source, None, config, torch.float32).policy(trained, folder / "model")
+    return after
+
+
+def assert_all_give(expected, folder, base):
+    same(logits(AutoModelForCausalLM.from_pretrained(folder / "model")), expected)
+    same(logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder / "adapter")), expected)
+    same(logits(load_model(ModelConfig(str(folder / "adapter")))), expected)
+    named = json.loads((folder / "adapter/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert named == str(base)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "capped", "mixtral"])
+def test_three_stages_with_token_rows_are_one_adapter_on_the_base(name, tmp_path):
+    start = base = save_tiny(tmp_path / "base", name)
+    for stage, rows in enumerate([[0], [], [0, 1]]):
+        expected = ours(start, folder := tmp_path / str(stage), rows)
+        start = folder / "adapter"
+    assert_all_give(expected, folder, base)
+    if name != "mixtral":  # whose experts are held whole
+        assert sum(t.numel() for t in load_file(start / "adapter_model.safetensors").values()) < 7000
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lora(use_rslora=True, rank_pattern={"up_proj": 1}), {"target_modules": ["q_proj", "v_proj"]}),
+        (lora(modules_to_save=["lm_head", "norm"]), {"rows": [0]}),
+        (lora(target_modules=["embed_tokens"]), {"target_modules": ["lm_head"]}),
+        (lora(trainable_token_indices=[1, 2]), {"modules_to_save": ["embed_tokens"], "rows": [0]}),
+        (lora(use_dora=True), {"target_modules": ["q_proj"]}),
+        (lora(init_lora_weights="pissa"), {}),
+        (peft.IA3Config(task_type="CAUSAL_LM"), {"modules_to_save": ["mlp"]}),
+    ],
+    ids=["ranks", "saved", "ends", "rows", "dora", "pissa", "ia3"],
+)
+def test_any_adapter_is_a_start_and_stays_in_the_next(first, second, model_folder, tmp_path):
+    expected = theirs(model_folder, tmp_path / "first", first)
+    same(logits(load_model(ModelConfig(str(tmp_path / "first")))), expected)
+    assert_all_give(ours(tmp_path / "first", tmp_path, **second), tmp_path, model_folder)
+
+
+@pytest.mark.parametrize(("name", "wrapped"), [("qwen3", "lm_head"), ("llama", "embed_tokens")])
+def test_token_rows_beside_an_end_that_lora_wraps(name, wrapped, tmp_path):
+    base = save_tiny(tmp_path / "base", name)
+    assert_all_give(ours(base, tmp_path, [0], target_modules=[wrapped]), tmp_path, base)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "size"),
+    [
+        ("llama", lora(modules_to_save=["embed_tokens", "lm_head"]), VOCABULARY + 2),
+        ("qwen3", lora(trainable_token_indices=[VOCABULARY]), VOCABULARY + 2),
+        ("llama", lora(), VOCABULARY - 2),
+    ],
+)
+def test_an_adapter_of_a_resized_model_loads(name, config, size, tmp_path):
+    base = save_tiny(tmp_path / "base", name)
+    expected = theirs(base, tmp_path / "first", config, size)
+    same(logits(load_model(ModelConfig(str(tmp_path / "first")))), expected)
+    expected = ours(tmp_path / "first", tmp_path)
+    same(logits(load_model(ModelConfig(str(tmp_path / "adapter")))), expected)
+
+
+def test_added_tokens_without_their_head_rows_are_named(tmp_path):
+    base, config = save_tiny(tmp_path / "base", "qwen3"), lora(modules_to_save=["embed_tokens"])
+    theirs(base, tmp_path, config, VOCABULARY + 2, save_embedding_layers=False)
+    with pytest.raises(UserError, match="adds 2 tokens, but lacks"):
+        load_model(ModelConfig(str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda key, t: {key.replace("layers.1", "layers.7"): t}, "4 keys .* match nothing .*layers.7"),
+        (lambda key, t: {} if "layers.1" in key else {key: t}, "lacks model.layers.1"),
+        (lambda key, t: {key: t[:1].clone()}, "does not fit its base: .*size mismatch"),
+    ],
+)
+def test_an_adapter_that_does_not_fit_is_refused(change, message, model_folder, tmp_path):
+    theirs(model_folder, tmp_path, lora())
+    file = tmp_path / "adapter_model.safetensors"
+    save_file({k: v for key, t in load_file(file).items() for k, v in change(key, t.clone()).items()}, file)
+    with pytest.raises(UserError, match=message):
+        load_model(ModelConfig(str(tmp_path)))
+
+
+def test_an_adapter_finds_its_tokenizer_and_a_base_that_moved(tmp_path):
+    base, adapter = save_tiny(tmp_path / "base"), str(tmp_path / "adapter")
+    expected = theirs(base, adapter, lora())
+    moved = ModelConfig(adapter, base=str(base.rename(tmp_path / "moved")))
+    with pytest.raises(UserError, match=r"does not exist\. Give model\.base"):
+        load_model(ModelConfig(adapter))
+    same(logits(load_model(moved)), expected)
+    assert tokenizer_source(moved).name_or_path == moved.base
+    tiny_tokenizer().save_pretrained(adapter)
+    assert tokenizer_source(moved) == moved
+
+
+@pytest.mark.parametrize("targets", ["all-linear", r".*language_model.*\.up_proj"])
+def test_a_multimodal_checkpoints_adapters_load_both_ways(targets, tmp_path):
+    rope = {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+    text = SHAPE | {"vocab_size": VOCABULARY, "head_dim": 32, "rope_parameters": rope}
+    text |= {"layer_types": ["full_attention"] * 2}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    whole, base = transformers.Qwen3_5ForConditionalGeneration, tmp_path / "base"
+    whole(transformers.Qwen3_5Config(text_config=text, vision_config=vision)).save_pretrained(base)
+
+    expected = theirs(base, tmp_path / "first", lora(target_modules=targets), model_class=whole)
+    same(logits(load_model(ModelConfig(str(tmp_path / "first")))), expected)
+    for start, folder in ((base, tmp_path / "alone"), (tmp_path / "first", tmp_path / "stacked")):
+        assert_all_give(expected := ours(start, folder, [0]), folder, base)
+        same(
+            logits(peft.PeftModel.from_pretrained(whole.from_pretrained(base), folder / "adapter")), expected
+        )

@@ -1,0 +1,141 @@
+"""What a run leaves behind, and `padless export`."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from padless.config import ModelConfig
+from padless.errors import UserError
+from padless.model.identity import identify
+from padless.run import exporting
+from padless.run.checkpoints import read_state, read_tensors
+from padless.run.exporting import export_checkpoint
+from tests.recipes.lab import ROOT, assert_same_run, lines, weights, write_rows
+from tests.tiny import save_tiny, tiny_model, tiny_tokenizer, without_an_end
+
+# Inserted into a copy of sft.py, after its loop: files can no longer grow to a model's size.
+FULL_DISK = """
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
+
+if __name__"""
+CRITIC_ONLY = """
+from padless.batch import Batch
+from padless.config import RunConfig
+from padless.losses import Loss
+from padless.run import recipe
+
+@recipe(RunConfig, config="sft", reads="replies")
+def main(cfg, run):
+    critic = run.models.critic(1e-2)
+    for step in run.steps():
+        batch = Batch.of_examples(step.examples)
+        critic.update(batch, lambda values: Loss((values - 1).square().sum()))
+    print(sorted(run.models.export(run.journal.launch.folder)))
+    raise SystemExit
+
+main()
+"""
+
+
+def test_lora_teaches_an_end_of_turn_that_was_never_trained(lab, tmp_path):
+    without_an_end(tiny_model("qwen3")).save_pretrained(endless := save_tiny(tmp_path / "base"))
+    rows, run = (
+        write_rows(tmp_path / "rows.jsonl", [{"prompt": "say", "completion": "word"}]),
+        tmp_path / "run",
+    )
+    settings = [f"model.name_or_path={endless}", f"data.path={rows}", "lora=default", "train.max_steps=30"]
+    lab.run("sft", run, *settings, "optimizer.lr=2e-2")
+    ids = AutoTokenizer.from_pretrained(endless)(
+        "<|start|>user\nsay<|end|>\n<|start|>assistant\nword"
+    ).input_ids
+    for model in (
+        AutoModelForCausalLM.from_pretrained(run / "model"),
+        AutoPeftModelForCausalLM.from_pretrained(run / "adapter"),
+    ):
+        assert model(input_ids=torch.tensor([ids])).logits[0, -1].softmax(-1)[0] > 0.5
+    torch.testing.assert_close(weights(export_checkpoint(run, None)), weights(run / "model"), atol=0, rtol=0)
+
+
+def test_token_rows_are_sharded_exactly_and_left_out_of_the_reference(lab, tmp_path):
+    without_an_end(tiny_model()).save_pretrained(base := save_tiny(tmp_path / "base"))
+    settings = [f"model.name_or_path={base}", "lora=default", "optimizer.lr=1e-2"]
+    lab.run("dpo", one := tmp_path / "one", *settings)
+    lab.run("dpo", two := tmp_path / "two", *settings, "distributed=fsdp", ranks=2)
+    assert_same_run(two, one)
+    assert lines(one)[1]["train/loss"] == pytest.approx(math.log(2))
+    before, after = (weights(folder)["model.embed_tokens.weight"] for folder in (base, one / "model"))
+    assert (before != after).any(1).nonzero().tolist() == [[0]]
+
+
+def test_the_model_has_the_runs_precision_and_side_files_and_outlives_a_failed_write(lab, tmp_path):
+    base, run, script = save_tiny(tmp_path / "base"), tmp_path / "run", tmp_path / "sft.py"
+    side_files = {"tokenizer.model": "pieces", "preprocessor_config.json": "{}"}
+    for name, text in (side_files | {"optimizer.pt": "not a side file"}).items():
+        (base / name).write_text(text)
+    settings = [f"model.name_or_path={base}", "train.precision=bf16"]
+    lab.run("sft", run, *settings)
+    good = weights(run / "model")
+    for folder in (run / "model", export_checkpoint(run, None)):
+        assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
+        assert {tensor.dtype for tensor in weights(folder).values()} == {torch.bfloat16}
+        assert {name: (folder / name).read_text() for name in side_files} == side_files
+        assert not (folder / "optimizer.pt").exists()
+        assert {file.stat().st_mode for file in folder.iterdir()} == {lab.rows.stat().st_mode}
+
+    script.write_text((ROOT / "recipes" / "sft.py").read_text().replace("\n\nif __name__", FULL_DISK))
+    said = lab.run("sft", run, *settings, f"checkpoint.resume={run}", script=script, fails=True).stderr
+    assert "File too large" in said and "from before is still there" in said and "padless export" in said
+    assert "Traceback" not in said and not list(run.glob(".model*"))
+    torch.testing.assert_close(weights(run / "model"), good, atol=0, rtol=0)
+
+
+def test_an_export_finds_its_base_from_anywhere_and_refuses_another(lab, tmp_path, monkeypatch):
+    base, run = save_tiny(tmp_path / "base"), tmp_path / "run"
+    lab.run("sft", run, "model.name_or_path=base", "lora=default", "train.precision=bf16")
+    assert {tensor.dtype for tensor in weights(run / "model").values()} == {torch.float32}
+
+    # As the released version wrote it: the path as it was given, and no record of the weights.
+    state = read_state(run / "checkpoints" / "step_000003")
+    state["config"]["model"], state["sources"] = {"name_or_path": "base"}, {}
+    monkeypatch.setattr(exporting, "read_state", lambda _: state)
+    torch.testing.assert_close(weights(export_checkpoint(run, tmp_path / "a")), weights(run / "model"))
+    shutil.rmtree(run / "adapter")
+    state["sources"]["model"] = identify(ModelConfig(str(base)))
+    torch.testing.assert_close(weights(export_checkpoint(run, tmp_path / "b")), weights(run / "model"))
+    assert json.loads((tmp_path / "b-adapter/adapter_config.json").read_text())[
+        "base_model_name_or_path"
+    ] == str(base)
+
+    tiny_model(seed=1).save_pretrained(base)
+    with pytest.raises(UserError, match=f"the weights in {base} have changed"):
+        export_checkpoint(run, tmp_path / "c")
+    assert not (tmp_path / "c").exists()
+
+
+def test_a_recipe_that_trains_only_a_critic_exports_only_that(lab, tmp_path):
+    script, run = tmp_path / "critic.py", tmp_path / "run"
+    script.write_text(CRITIC_ONLY)
+    assert "['critic']" in lab.run("sft", run, script=script).stdout
+    assert not (run / "model").exists()
+    stored = read_tensors(run / "checkpoints" / "step_000003", "critic/weight/")
+    for folder in (run / "critic", export_checkpoint(run, None)):
+        backbone, head = AutoModel.from_pretrained(folder), load_file(folder / "value_head.safetensors")
+        saved = {f"model.{name}": tensor for name, tensor in backbone.state_dict().items()}
+        saved |= {f"value_{name}": tensor for name, tensor in head.items()}
+        torch.testing.assert_close({f"critic/weight/{name}": t for name, t in saved.items()}, stored)
+
+
+def test_a_token_that_the_model_has_no_row_for_is_named(lab, tmp_path):
+    base, tokenizer = save_tiny(tmp_path / "base"), tiny_tokenizer()
+    tokenizer.add_tokens([f"<spare{n}>" for n in range(50)] + ["mention"])
+    tokenizer.save_pretrained(base)
+    said = lab.run("sft", tmp_path / "run", f"model.name_or_path={base}", fails=True).stderr
+    assert "'mention' (id 350) lies outside the model's vocabulary of 300" in said
