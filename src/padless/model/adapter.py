@@ -38,11 +38,10 @@ class Adapter:
         whole = _held_whole(merged, changes, tied)
         inside = tuple(f"{name}." for name in whole)
         factors = {name: each for name, each in changes.factors.items() if not f"{name}.".startswith(inside)}
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         if not factors:  # peft needs a layer to adapt, so one is held whole under an adapter of zeros
-            name = next(name for name in sorted(whole) if _sides(merged, name))
+            name, (inputs, outputs) = next((n, sides) for n in sorted(whole) if (sides := _sides(merged, n)))
             whole.remove(name)
-            inputs, outputs = _sides(merged, name)
             factors[name] = [(torch.zeros(1, inputs), torch.zeros(outputs, 1))]
             tensors |= merged.get_submodule(name).state_dict(prefix=f"{name}.base_layer.")
         rank = max(sum(len(down) for down, _ in pairs) for pairs in factors.values())

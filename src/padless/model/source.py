@@ -69,7 +69,7 @@ def side_files(source: ModelConfig) -> dict[str, bytes]:
     """By name. An adapter's own take the place of its base's."""
     from huggingface_hub import snapshot_download
 
-    files = {}
+    files: dict[str, bytes] = {}
     for number, layer in enumerate(stack(source)):
         config = find(layer, ADAPTER_CONFIG if number else "config.json")
         assert config
