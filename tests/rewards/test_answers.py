@@ -63,6 +63,29 @@ def test_exact(text, answer, expected):
         (r"\boxed{3, 2, 1}", r"\{1, 2, 3\}", 1),
         (r"Of 16, 17 and 18 it is \boxed{18}", r"We add 2. So $\boxed{18}$.", 1),
         ("", "18", 0),
+        ("#### 18\nThat took 3 steps.", "18", 1),
+        ("#### **18** dollars, over 2 days", "18", 1),
+        ("#### 17\nIt is not 18", "18", 0),
+        ("#### 1. Add\n3 + 4\n#### 2. Double\nSo it is 14", "14", 1),
+        (r"\boxed{17}, no wait, \boxed{18}", "18", 1),
+        (r"\boxed{18}. That is wrong: \boxed{17}", "18", 0),
+        (r"\boxed{1} and also \boxed{2}", "1, 2", 1),
+        ("+6", "6", 1),
+        ("It is +6.", "6", 1),
+        ("\u22126", "-6", 1),
+        ("It is \u22126.", "6", 0),
+        ("0.00001", 1e-05, 1),
+        ("It is 1e-5.", "0.00001", 1),
+        ("1", "1e-05", 0),
+        (r"\boxed{2e-1}", "2e - 1", 1),
+        ("0.0000002", "0.0000001", 0),
+        ("1.0000002", "1.0000001", 0),
+        (r"\boxed{2 \times 10^{-20}}", r"1 \times 10^{-20}", 0),
+        ("0.333333", r"\frac{1}{3}", 1),
+        ("0.3", 0.1 + 0.2, 1),
+        ("on", "no", 0),
+        (r"\boxed{\text{No}}", "no", 1),
+        (r"\boxed{yx}", "xy", 1),
     ],
 )
 def test_math(text, answer, expected):
@@ -78,11 +101,20 @@ def test_math(text, answer, expected):
         "The answer is 18, 19, or 20",
         "It is 17 or 18.",
         r"\boxed{17, 18}",
+        r"\boxed{17} or \boxed{18}",
+        "#### 17 or 18",
         r"\boxed{16}, \boxed{17}, \boxed{18}",
     ],
 )
 def test_math_gives_nothing_for_a_list_of_guesses(text):
     assert score("math", text, "18") == 0
+
+
+def test_math_gives_nothing_to_a_reply_that_it_cannot_finish_reading(monkeypatch):
+    assert score("math", "18", "18") == 1
+    with monkeypatch.context() as patch:
+        patch.setattr("padless.rewards.grader.LIMIT_SECONDS", 0.2)
+        assert score("math", r"\boxed{5^{5^{5^{5^5}}}}", "18") == 0
 
 
 def test_math_gives_nothing_to_a_completion_that_was_cut_off():

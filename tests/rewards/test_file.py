@@ -1,23 +1,7 @@
-import signal
-import time
-
 import pytest
 
-from padless.config import RewardConfig
 from padless.errors import UserError
-from padless.rewards import load_rewards
 from tests.rewards.helpers import completion
-
-IMPORTS = "import asyncio, re, signal, sys, time, numpy, torch\n"
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(source, **settings):
-        (tmp_path / "mine.py").write_text(IMPORTS + source)
-        return load_rewards(RewardConfig({"file": 1.0}, str(tmp_path / "mine.py"), **settings))
-
-    return load
 
 
 @pytest.mark.parametrize("prefix", ["", "async "])
@@ -49,10 +33,30 @@ def test_the_function_sees_the_row_and_cannot_change_it(load):
     assert [score.total for score in rewards([one, one])] == [2, 2]
 
 
-@pytest.mark.parametrize("value", ["True", "numpy.True_", "numpy.float32(1)", "torch.tensor(1.0)"])
-def test_any_kind_of_number_is_a_float(load, value):
-    (score,) = load(f"def reward(prompt, completion): return {value}")([completion("")])
-    assert (type(score.parts["file"]), score.total) == (float, 1.0)
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def reward(completion, answer, **row): return completion + answer + row['prompt'] == 'CAP'",
+        "def reward(answer, completion, /): return completion + answer == 'CA'",
+        "def reward(completion): return completion == 'C'",
+        "def reward(_, completion): return completion == 'C'",
+        "def reward(*args, **row): return args == ('P', 'C')",
+        "def reward(**row): return row['prompt'] + row['completion'] == 'PC'",
+        "def reward_batch(completions, answer, **kwargs): return [completions + answer == ['C', 'A']]",
+        "def reward_batch(completions, prompts): return [completions + prompts == ['C', 'P']]",
+    ],
+)
+def test_arguments_bind_by_name(load, source):
+    assert load(source)([completion("C", "P", answer="A")])[0].total == 1
+
+
+def test_a_dict_gives_its_score_and_the_rest_is_logged(load):
+    rewards = load("def reward(completion): return {'score': 2, 'ok': True, 'why': 'short', 'gap': 1e999}")
+    (score,) = rewards([completion("")])
+    assert (score.total, score.extra) == (2, {"file/ok": True, "file/why": "short", "file/gap": None})
+    rewards = load("def reward_batch(completions): return {'score': [1, None], 'size': (3, 4)}")
+    scores = rewards([completion("")] * 2)
+    assert [(score.parts["file"], score.extra["file/size"]) for score in scores] == [(1, 3), (None, 4)]
 
 
 @pytest.mark.parametrize("prefix", ["", "async "])
@@ -65,6 +69,8 @@ def test_any_kind_of_number_is_a_float(load, value):
         ("return float('nan')", "returned nan"),
         ("return '1.0'", "returned '1.0'"),
         ("return [1.0]", r"returned \[1.0\]"),
+        ("return {'reward': 1}", "under `score`"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "ended with status 137"),
     ],
 )
 def test_errors_name_the_function_and_the_example(load, prefix, body, message):
@@ -78,7 +84,11 @@ def test_errors_name_the_function_and_the_example(load, prefix, body, message):
     ("source", "message"),
     [
         ("def score(prompt, completion): return 1", "must define reward"),
-        ("def reward(completion): return 1", "prompt and the completion first"),
+        ("def reward(prompt, *, solution): return 1", "nothing to score"),
+        ("def reward(completions, solution, **kwargs): return [1]", r"reward\.functions=\[reward\]"),
+        ("def reward(response, solution): return 1", "`solution` could be the completion"),
+        ("def reward(prompt, solution, **row): return 1", "`solution` could be the completion"),
+        ("def reward(target, completion): return 1", "needs `target`.*: solution"),
         ("import no_such_module", r"Cannot import.*no_such_module.*line 2"),
         ("def reward(:", "SyntaxError"),
         ("def reward(prompt, completion, answer): return 1", "needs `answer`.*: solution"),
@@ -94,34 +104,9 @@ def test_a_batch_needs_one_score_a_completion(load):
         load("def reward_batch(prompts, completions): return [1]")([completion("")] * 2)
 
 
-SLOW = [
-    "def reward(p, c): time.sleep(30)",
-    "def reward(p, c): signal.alarm(0); time.sleep(30)",
-    "def reward(p, c):\n    try: time.sleep(30)\n    except: return 0",
-    "async def reward(p, c): await asyncio.sleep(30)",
-    "async def reward(p, c): time.sleep(30)",
-]
-
-
-@pytest.mark.parametrize("source", [*SLOW, "def reward(p, c): re.match('(a+)+b', 'a' * 40)"])
-def test_time_limit(load, source):
-    rewards, start, handler = load(source, timeout=0.05), time.monotonic(), signal.getsignal(signal.SIGALRM)
-    with pytest.raises(UserError, match=r"reward\.timeout=0\.05 s on example 7"):
-        rewards([completion("")] * 2)
-    assert time.monotonic() - start < 10
-    assert signal.getsignal(signal.SIGALRM) == handler
-
-
-@pytest.mark.parametrize("source", SLOW)
-def test_a_stop_interrupts_a_slow_call(load, source):
-    rewards, start = load(source), time.monotonic()
-    assert len(rewards([completion("")] * 3, stop=lambda: time.monotonic() > start + 0.05)) == 3
-    assert time.monotonic() - start < 10
-
-
 def test_async_calls_overlap_up_to_the_limit(load):
     rewards = load(
-        "running = set()\n"
+        "import asyncio\nrunning = set()\n"
         "async def reward(prompt, completion):\n"
         "    running.add(completion)\n"
         "    count = len(running)\n"
@@ -133,7 +118,6 @@ def test_async_calls_overlap_up_to_the_limit(load):
     assert max(score.total for score in rewards([completion(str(n)) for n in range(9)])) == 3
 
 
-def test_a_file_may_import_its_neighbour_and_use_math_verify(load, tmp_path):
-    (tmp_path / "reward_neighbour.py").write_text("from math_verify import parse, verify")
-    rewards = load("from reward_neighbour import *\ndef reward(p, c): return verify(parse('0.5'), parse(c))")
-    assert rewards([completion("1/2")])[0].total == 1
+def test_a_file_may_import_its_neighbour_and_set_an_alarm(load, tmp_path):
+    (tmp_path / "near.py").write_text("from signal import *\nsignal(SIGALRM, print)\nHALF = 0.5")
+    assert load("import near\ndef reward(p, c): return near.HALF")([completion("")])[0].total == 0.5

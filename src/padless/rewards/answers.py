@@ -4,11 +4,12 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from padless.batch import Completion, Example
 from padless.errors import UserError
 from padless.rewards.base import Abandoned, Stop, excerpt, missing_column
+from padless.rewards.wrapper import Wrapper
 
 # Kana and Han are written without spaces, so each character counts as a word.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
@@ -22,11 +23,12 @@ class AnswerReward:
     name: str
     compare: Callable[[str, str], float]  # (reply, answer)
     needs_ending: bool = False  # a completion that was cut off scores 0
+    wrapper: Wrapper = field(default_factory=Wrapper)
 
     def check(self, example: Example) -> None:
         self._answers(example)
 
-    def __call__(self, completions: list[Completion], stop: Stop) -> list[float | None]:
+    def __call__(self, completions: list[Completion], stop: Stop, steps_done: int = 0) -> list[float | None]:
         scores: list[float | None] = []
         for completion in completions:
             if stop():
@@ -40,7 +42,7 @@ class AnswerReward:
             return None
         if self.needs_ending and completion.truncated:
             return 0.0
-        reply = final_reply(completion.text)
+        reply = self.wrapper.reply(completion).rpartition("<answer>")[2].partition("</answer>")[0]
         return max(self.compare(reply, answer) for answer in answers)
 
     def _answers(self, example: Example) -> list[str]:
@@ -54,12 +56,6 @@ class AnswerReward:
                 f"but example {example.index} has {excerpt(value)}."
             )
         return [str(answer) for answer in answers if str(answer).strip()]
-
-
-def final_reply(text: str) -> str:
-    """The text after any reasoning block, and inside the last `<answer>` tag if there is one."""
-    reply = text.rpartition("</think>")[2].partition("<think>")[0]
-    return reply.rpartition("<answer>")[2].partition("</answer>")[0]
 
 
 def word_f1(reply: str, answer: str) -> float:

@@ -11,14 +11,15 @@ from padless.batch import Completion, Example
 from padless.config import RewardConfig
 from padless.errors import UserError, first_line
 from padless.rewards.base import Abandoned, Stop, describe
+from padless.rewards.wrapper import Wrapper
 from padless.terminal import printable
 
 Encoding = dict[str, list[int]]
 
 
 class ClassifierReward:
-    def __init__(self, config: RewardConfig, device: torch.device | str) -> None:
-        self.name, self.max_tokens = config.name_or_path, config.max_tokens
+    def __init__(self, config: RewardConfig, device: torch.device | str, wrapper: Wrapper) -> None:
+        self.name, self.max_tokens, self.wrapper = config.name_or_path, config.max_tokens, wrapper
         dtype = torch.float32 if torch.device(device).type == "cpu" else "auto"
         try:
             # The end of an overlong text is the part that the policy wrote.
@@ -49,7 +50,7 @@ class ClassifierReward:
     def check(self, example: Example) -> None:
         """Any row will do."""
 
-    def __call__(self, completions: list[Completion], stop: Stop) -> list[float | None]:
+    def __call__(self, completions: list[Completion], stop: Stop, steps_done: int = 0) -> list[float | None]:
         encodings = [self._encode(completion) for completion in completions]
         scores = torch.zeros(len(completions))
         for rows in self._batches([len(encoding["input_ids"]) for encoding in encodings]):
@@ -78,7 +79,7 @@ class ClassifierReward:
         return indices[label]
 
     def _encode(self, completion: Completion) -> Encoding:
-        prompt, reply = completion.example.prompt, completion.text
+        prompt, reply = completion.example.prompt, self.wrapper.reply(completion)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self.input == "chat":
             try:

@@ -1,6 +1,7 @@
 """The weighted sum of the configured rewards."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -8,14 +9,17 @@ from padless.batch import Completion, Example
 from padless.config import RewardConfig, validate
 from padless.errors import UserError
 from padless.rewards.answers import AnswerReward, exact_match, word_f1
-from padless.rewards.base import Abandoned, Reward, Stop
-from padless.rewards.file import FileReward
+from padless.rewards.base import Abandoned, Annotated, Context, Reward, Stop
+from padless.rewards.file import FileReward, file_rewards
+from padless.rewards.grader import GRADER
+from padless.rewards.wrapper import Wrapper
 
 
 @dataclass(frozen=True)
 class Score:
     total: float  # the weighted sum of the parts that apply
     parts: dict[str, float | None]  # unweighted; None where a reward does not apply
+    extra: dict[str, Any] = field(default_factory=dict)  # `part/key`: what else a function reported
 
 
 @dataclass(frozen=True)
@@ -28,38 +32,56 @@ class Rewards:
         for reward in self.rewards.values():
             reward.check(example)
 
-    def __call__(self, completions: list[Completion], stop: Stop = lambda: False) -> list[Score]:
-        """Score on the main thread. Once `stop()` is true, return zeros for the caller to discard."""
+    def __call__(
+        self, completions: list[Completion], stop: Stop = lambda: False, steps_done: int = 0
+    ) -> list[Score]:
+        """Once `stop()` is true, return zeros for the caller to discard."""
         if not completions:
             return []
         try:
-            columns = [reward(completions, stop) for reward in self.rewards.values()]
+            columns = [reward(completions, stop, steps_done) for reward in self.rewards.values()]
         except Abandoned:
             columns = [[None] * len(completions) for _ in self.rewards]
         return [self._score(dict(zip(self.rewards, row))) for row in zip(*columns)]
 
-    def _score(self, parts: dict[str, float | None]) -> Score:
+    def close(self) -> None:
+        """End the rewards' processes, and any that those started."""
+        for name, reward in self.rewards.items():
+            if isinstance(reward, FileReward):
+                reward.worker.close()
+            elif name == "math":
+                GRADER.close()
+
+    def _score(self, results: dict[str, float | Annotated | None]) -> Score:
+        parts: dict[str, float | None] = {}
+        extra: dict[str, Any] = {}
+        for name, result in results.items():
+            if isinstance(result, Annotated):
+                extra |= {f"{name}/{key}": value for key, value in result.extra.items()}
+            parts[name] = result.score if isinstance(result, Annotated) else result
         weighted = [self.weights[name] * part for name, part in parts.items() if part is not None]
-        return Score(sum(weighted, 0.0), parts)
+        return Score(sum(weighted, 0.0), parts, extra)
 
 
-def load_rewards(config: RewardConfig, device: torch.device | str = "cpu") -> Rewards:
+def load_rewards(
+    config: RewardConfig, device: torch.device | str = "cpu", context: Context | None = None
+) -> Rewards:
     validate(config, "reward.")
     if not config.weights:
         raise UserError("Choose a reward: reward=f1, exact, math, model or file.")
-    return Rewards({name: _load(name, config, device) for name in config.weights}, dict(config.weights))
+    weights, context = config.part_weights(), context or Context()
+    own = file_rewards(config, torch.device(device).index, context) if config.path else {}
+    return Rewards(
+        {name: own.get(name) or _built_in(name, config, device, Wrapper(context.chat)) for name in weights},
+        weights,
+    )
 
 
-def _load(name: str, config: RewardConfig, device: torch.device | str) -> Reward:
-    if name == "file":
-        return FileReward(config)
-    # sympy and transformers take seconds to import, so only the rewards that use them do.
+def _built_in(name: str, config: RewardConfig, device: torch.device | str, wrapper: Wrapper) -> Reward:
     if name == "model":
+        # transformers' models take seconds to import.
         from padless.rewards.classifier import ClassifierReward
 
-        return ClassifierReward(config, device)
-    if name == "math":
-        from padless.rewards.maths import math_match
-
-        return AnswerReward(name, math_match, needs_ending=True)
-    return AnswerReward(name, {"f1": word_f1, "exact": exact_match}[name])
+        return ClassifierReward(config, device, wrapper)
+    compare = {"f1": word_f1, "exact": exact_match, "math": GRADER.match}[name]
+    return AnswerReward(name, compare, needs_ending=name == "math", wrapper=wrapper)

@@ -1,188 +1,131 @@
-"""A reward that the user wrote: one completion or a batch a call, plain or async."""
+"""Rewards that the user wrote: one completion or a batch a call, plain or async."""
 
-import asyncio
-import copy
-import importlib.util
-import inspect
+import json
 import math
-import sys
-import traceback
-import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from statistics import fmean
 from typing import Any
 
 from padless.batch import Completion, Example
 from padless.config import RewardConfig
 from padless.errors import UserError
-from padless.rewards.base import Stop, describe, excerpt, missing_column
-from padless.rewards.time_limit import Overdue, time_limit
-from padless.terminal import printable
+from padless.rewards.arguments import Arguments, TrlArguments, arguments_for
+from padless.rewards.base import Annotated, Context, Stop, describe, excerpt
+from padless.rewards.process import CallFailed, Overdue, Worker
 
-GENERATED = ("completion_ids", "truncated")
+USUAL_NAMES = ("reward_batch", "reward", "compute_score")  # the first that the file defines is taken
 
 
+@dataclass(frozen=True)
 class FileReward:
-    def __init__(self, config: RewardConfig) -> None:
-        self.config = config
-        self.path = Path(str(config.path)).expanduser().resolve()
-        module = _import(self.path)
-        defined = [name for name in ("reward", "reward_batch") if callable(getattr(module, name, None))]
-        if not defined:
-            raise UserError(
-                f"{config.path} must define reward(prompt, completion, **row) "
-                "or reward_batch(prompts, completions, **columns)."
-            )
-        self.function = getattr(module, defined[-1])
-        self.batched = defined[-1] == "reward_batch"
-        self.name = f"{defined[-1]}() in {config.path}"
+    function: str
+    arguments: Arguments
+    worker: Worker
+    config: RewardConfig
 
-        signature = inspect.signature(self.function)
-        try:
-            self.taken = set(signature.bind_partial("prompt", "completion").arguments)
-        except TypeError:
-            raise UserError(f"{self.name} must take the prompt and the completion first.") from None
-        parameters = signature.parameters.values()
-        self.takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self.named = {
-            each.name: each
-            for each in parameters
-            if each.name not in self.taken and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-        }
-        if inspect.iscoroutinefunction(self.function):
-            # One loop for the whole run: clients and locks stay bound to the loop that first used them.
-            self.loop = asyncio.new_event_loop()
-            weakref.finalize(self, self.loop.close)
+    @property
+    def label(self) -> str:
+        return self.arguments.label
 
     def check(self, example: Example) -> None:
-        for name, parameter in self.named.items():
-            if parameter.default is parameter.empty and name not in (*example.row, *GENERATED):
-                raise missing_column(self.name, name, example)
+        self.arguments.check(example)
 
-    def __call__(self, completions: list[Completion], stop: Stop) -> list[float | None]:
-        calls = [completions] if self.batched else [[completion] for completion in completions]
-        if inspect.iscoroutinefunction(self.function):
-            results = self._await_all(calls, stop)
-        else:
-            results = [self._call(call, stop) for call in calls]
-        return [score for scores in results for score in scores]
-
-    def _call(self, call: list[Completion], stop: Stop) -> list[float | None]:
-        with self._blaming(call), time_limit(self.config.timeout, stop):
-            result = self._start(call)
-        return self._scores(result, call)
-
-    def _await_all(self, calls: list[list[Completion]], stop: Stop) -> list[list[float | None]]:
-        timeout, slots = self.config.timeout, asyncio.Semaphore(self.config.concurrency)
-
-        async def await_one(call: list[Completion]) -> list[float | None]:
-            async with slots:
-                with self._blaming(call):
-                    try:
-                        async with asyncio.timeout(timeout) as limit:
-                            result = await self._start(call)
-                    finally:
-                        if limit.expired():
-                            raise Overdue
-            return self._scores(result, call)
-
-        tasks = [self.loop.create_task(await_one(call)) for call in calls]
-        # A coroutine that blocks is out of asyncio's reach, so all of them together have a limit too.
-        overall = timeout and timeout * (len(calls) + 1)
+    def __call__(self, completions: list[Completion], stop: Stop, steps_done: int = 0) -> list[Annotated]:
+        batches = [completions] if self.arguments.batched else [[completion] for completion in completions]
+        calls, config = [self.arguments.of(batch, steps_done) for batch in batches], self.config
         try:
-            with time_limit(overall, stop):
-                return self.loop.run_until_complete(asyncio.gather(*tasks))
-        except Overdue:
-            raise self._overdue([completion for call in calls for completion in call]) from None
-        finally:
-            for task in tasks:
-                task.cancel()
-            self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
-
-    def _start(self, call: list[Completion]) -> Any:
-        # Copies, so that a function that edits its arguments cannot edit the data.
-        prompts = [copy.deepcopy(completion.example.prompt) for completion in call]
-        rows = [copy.deepcopy(self._row(completion)) for completion in call]
-        if not self.batched:
-            return self.function(prompts[0], call[0].text, **rows[0])
-        names = dict.fromkeys(name for row in rows for name in row)
-        columns = {name: [row.get(name) for row in rows] for name in names}
-        return self.function(prompts, [completion.text for completion in call], **columns)
-
-    def _row(self, completion: Completion) -> dict[str, Any]:
-        self.check(completion.example)
-        row = completion.example.row | {"completion_ids": completion.ids, "truncated": completion.truncated}
-        return {
-            name: value
-            for name, value in row.items()
-            if name in self.named or (self.takes_all and name not in self.taken)
-        }
-
-    def _scores(self, result: Any, call: list[Completion]) -> list[float | None]:
-        if not self.batched:
-            return [self._score(result, call[0])]
-        values = result.tolist() if hasattr(result, "tolist") else result
-        if not isinstance(values, list | tuple) or len(values) != len(call):
-            raise UserError(f"{self.name} must return a list of {len(call)} scores, not {excerpt(result)}.")
-        return [self._score(value, completion) for value, completion in zip(values, call)]
-
-    def _score(self, result: Any, completion: Completion) -> float | None:
-        if result is None:
-            return None
-        value = result.tolist() if hasattr(result, "tolist") else result  # NumPy's and torch's scalars
-        if not hasattr(value, "__float__") or not math.isfinite(value):
+            outcomes = self.worker.call(self.function, calls, config.timeout, stop, config.concurrency)
+        except Overdue as error:
+            subject = _subject(batches[error.number])
             raise UserError(
-                f"{self.name} returned {excerpt(result)} on {describe(completion)}. "
-                "Return a finite number, or None where the reward does not apply."
+                f"{self.label} ran past reward.timeout={config.timeout:g} s on {subject}."
+            ) from None
+        except CallFailed as error:
+            subject = _subject(batches[error.number])
+            raise UserError(f"{self.label} failed on {subject}: {error.reason}{self._hint(error)}") from error
+        return [score for outcome, batch in zip(outcomes, batches) for score in self._scores(outcome, batch)]
+
+    def _hint(self, error: CallFailed) -> str:
+        if "string indices" not in error.reason:
+            return ""
+        if isinstance(self.arguments, TrlArguments):
+            return "\nAs in TRL, a completion is a list of messages only if its prompt is one."
+        return "\nIt is given text. A function that reads messages, as TRL's do, goes in reward.functions."
+
+    def _scores(self, outcome: dict[str, Any], batch: list[Completion]) -> list[Annotated]:
+        results = outcome["result"]
+        if not self.arguments.batched:
+            results = [results]
+        elif isinstance(results, dict) and all(_is_column(values, batch) for values in results.values()):
+            results = [dict(zip(results, row)) for row in zip(*results.values())]
+        if not _is_column(results, batch):
+            raise UserError(
+                f"{self.label} must return a list of {len(batch)} scores, not {excerpt(results)}."
             )
-        return float(value)
+        logged = self._logged(outcome, batch)
+        return [self._score(*each) for each in zip(results, logged, batch)]
 
-    @contextmanager
-    def _blaming(self, call: list[Completion]) -> Iterator[None]:
-        try:
-            yield
-        except UserError:
-            raise
-        except Overdue:
-            raise self._overdue(call) from None
-        except (Exception, SystemExit) as error:
+    def _logged(self, outcome: dict[str, Any], batch: list[Completion]) -> list[dict[str, Any]]:
+        """What went to TRL's two loggers, for each completion. A metric holds for all of its call's."""
+        columns: dict[str, list[Any]] = {}
+        metrics: dict[str, list[float]] = {}
+        for name, values in outcome["log_extra"]:
+            columns.setdefault(name, []).extend(values if isinstance(values, list) else [values])
+        for name, value in outcome["log_metric"]:
+            if not isinstance(value, int | float):
+                raise UserError(f"{self.label} must give log_metric a number, not {excerpt(value)}.")
+            metrics.setdefault(name, []).append(value)
+        for name, values in columns.items():
+            if not _is_column(values, batch):
+                raise UserError(f"{self.label} must give log_extra {len(batch)} values of {excerpt(name)}.")
+        columns |= {name: [fmean(values)] * len(batch) for name, values in metrics.items()}
+        return [{name: values[row] for name, values in columns.items()} for row in range(len(batch))]
+
+    def _score(self, result: Any, logged: dict[str, Any], completion: Completion) -> Annotated:
+        extra = dict(result) if isinstance(result, dict) else {"score": result}
+        score = extra.pop("score", math.nan)
+        if score is not None and not (isinstance(score, int | float) and math.isfinite(score)):
             raise UserError(
-                f"{self.name} failed on {_subject(call)}: {_explain(error, self.path)}"
-            ) from error
-
-    def _overdue(self, call: list[Completion]) -> UserError:
-        return UserError(
-            f"{self.name} ran past reward.timeout={self.config.timeout:g} s on {_subject(call)}."
-        )
+                f"{self.label} returned {excerpt(result)} on {describe(completion)}. Return a finite number, "
+                "a dict with one under `score`, or None where the reward does not apply."
+            )
+        extra = json.loads(json.dumps(logged | extra), parse_constant=lambda _: None)  # JSON has no NaN
+        return Annotated(None if score is None else float(score), extra)
 
 
-def _subject(call: Iterable[Completion]) -> str:
-    first, *others = call
-    if not others:
-        return describe(first)
-    indices = sorted({completion.example.index for completion in call})
-    return f"the batch of examples {excerpt(indices)}"
-
-
-def _explain(error: BaseException, path: Path) -> str:
-    lines = [
-        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-    ]
-    return printable(f"{type(error).__name__}: {error}") + (f" (line {lines[-1]})" if lines else "")
-
-
-def _import(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location("padless_reward_file", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+def file_rewards(config: RewardConfig, gpu: int | None, context: Context) -> dict[str, FileReward]:
+    """By the name of their curve. They share one process, and so the file's state."""
+    path = Path(str(config.path)).expanduser().resolve()
+    if not path.is_file() or path.suffix != ".py":
         raise UserError(f"reward.path must be a Python file, and there is none at {path}.")
-    # Dataclasses and pickle look a module up by its name.
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # so that it can import its neighbours
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"Cannot import {path}: {_explain(error, path)}") from error
-    return module
+    worker = Worker(path, gpu)
+    defined = worker.signatures
+    found = ", ".join(name for name in defined if not name.startswith("_")) or "none"
+    functions = {name: name for name in config.functions} or {
+        "file": next((name for name in USUAL_NAMES if name in defined), "")
+    }
+    rewards = {}
+    for part, name in functions.items():
+        if name not in defined:
+            problem = f"has no function {excerpt(name)}"
+            if not config.functions:
+                problem = (
+                    "must define reward(prompt, completion, **row) or reward_batch(prompts, completions, "
+                    "**columns), unless reward.functions=[...] names others"
+                )
+            raise UserError(f"{config.path} {problem}. Its functions: {found}.")
+        label = f"{name}() in {config.path}"
+        arguments = arguments_for(name, label, defined[name], bool(config.functions), context)
+        rewards[part] = FileReward(name, arguments, worker, config)
+    return rewards
+
+
+def _is_column(values: Any, batch: list[Completion]) -> bool:
+    return isinstance(values, list) and len(values) == len(batch)
+
+
+def _subject(batch: list[Completion]) -> str:
+    if len(batch) == 1:
+        return describe(batch[0])
+    return f"the batch of examples {excerpt(sorted({completion.example.index for completion in batch}))}"

@@ -1,11 +1,14 @@
 """Whether a reply's final answer equals the expected one, by math-verify."""
 
 import logging
+import math
 import re
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 from math_verify import parse, verify
+from sympy import Float, Rational
 
 # Its warnings print whole completions to the terminal, unescaped.
 logging.getLogger("math_verify").setLevel(logging.CRITICAL)
@@ -14,27 +17,103 @@ logging.getLogger("math_verify").setLevel(logging.CRITICAL)
 _NUMBER = r"(?>-?\$?(?:\d{1,3}(?:[, ]\d{3})+(?!\d)|\d+)(?:\.\d+)?)"
 _SEPARATOR = r"(?>[\s,;]+(?:(?:or|and)\s+)?)"
 _GUESSES = re.compile(rf"(?<![\d.]){_NUMBER}(?:(?:{_SEPARATOR}{_NUMBER}){{2,}}|,?\s+or\s+{_NUMBER})")
-_MARKED = re.compile(rf"####\s*({_NUMBER})\s*\Z")
+_SCIENTIFIC = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?!\w|\.\d)")
+_MINUS = re.compile(r"[\u2212\uff0d]|(?<!\w)\u2013(?=\d)")
+_PLUS = re.compile(r"((?:[:=*]|(?<![\w\\])(?:is|of|equals) )[ $]*)\+(?=\d)")  # a sign, not a sum
+
+# GSM8K's mark, and the answer after it up to the line's end or the first word.
+_MARK = re.compile(r"(?<!#)####[\s*]*+([-+$\\(.\d].*?)(?=[.,;:!]?(?:[ \t]+\(?[^\W\d]{2}|[ \t]*$)|\.\s)", re.M)
+_HEADING = re.compile(r"#### *(\d+)[.):] +\S")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BETWEEN_GUESSES = re.compile(r"(?:[\s,;$(){}]|\\[][()]|\\q?quad|\\text|\bor\b|\band\b|\b\w *=)*+")
 
 
 def math_match(reply: str, answer: str) -> float:
-    expected = _parse_answer(answer)
-    if marked := _MARKED.search(reply):
-        reply = marked[1]
-    if expected and getattr(expected[0], "is_number", False):
+    reply, answer = (_PLUS.sub(r"\1", _MINUS.sub("-", text)) for text in (reply, answer))
+    expected = _parse_answer(answer.rpartition("####")[2].strip())
+    value = expected[0] if expected else None
+    if getattr(value, "is_Number", False):  # otherwise `2e-1` may be about Euler's number
+        reply = _SCIENTIFIC.sub(_as_decimal, reply)
+    if getattr(value, "is_number", False):
         # math-verify would pick one number out of a list of guesses.
         reply = _GUESSES.sub("several numbers", reply)
-    return float(verify(expected, parse(reply) or _parse_bare(reply)))
+    said = _parse_final(reply, several=getattr(value, "is_iterable", False))
+    if word := _word(expected):
+        return float(word == _word(said))  # as a product of letters, "on" would equal "no"
+    return float(
+        verify(expected, said, float_rounding=_places(expected + said)) and not _apart(expected, said)
+    )
 
 
 @lru_cache(maxsize=4096)
 def _parse_answer(answer: str) -> list[Any]:
-    """An answer is a number, bare or delimited LaTeX, or a solution that ends in `#### 18` or a box."""
-    answer = answer.rpartition("####")[2].strip()
+    """An answer is a number, bare or delimited LaTeX, or a solution that ends in a box."""
+    if re.fullmatch(rf"[-+$]*{_SCIENTIFIC.pattern}\$?", answer):
+        answer = _SCIENTIFIC.sub(_as_decimal, answer)
     if re.fullmatch(_NUMBER, answer) or re.search(r"\\boxed|\$.+\$|\\\(", answer):
         return parse(answer)
     return _parse_bare(answer)
 
 
+def _parse_final(reply: str, several: bool) -> list[Any]:
+    """The last marked or boxed answer overrules earlier ones, unless the answer has `several` parts."""
+    start, end = _last_boxes(reply)
+    marks = list(_MARK.finditer(reply, end))
+    if (first := _HEADING.search(reply)) and first[1] == "1":  # Markdown's numbered steps
+        marks = [mark for mark in marks if not _HEADING.match(reply, mark.start())]
+    if marks:
+        marked = marks[-1][1]
+        return parse(marked) if re.fullmatch(rf"{_NUMBER}\W*", marked) else _parse_bare(marked)
+    if not several and _BOX.search(reply, 0, start):
+        reply = reply[start:]
+    return parse(reply) or _parse_bare(reply)
+
+
+def _last_boxes(reply: str) -> tuple[int, int]:
+    """Where the last box lies, with any that it is listed with."""
+    start = end = 0
+    while box := _BOX.search(reply, end):
+        if not end or not _BETWEEN_GUESSES.fullmatch(reply, end, box.start()):
+            start = box.start()
+        depth, end = 1, box.end()
+        while depth and end < len(reply):
+            depth += {"{": 1, "}": -1}.get(reply[end], 0)
+            end += 1
+    return start, end
+
+
 def _parse_bare(text: str) -> list[Any]:
     return parse(rf"\boxed{{{text.strip()}}}")
+
+
+def _as_decimal(number: re.Match[str]) -> str:
+    return format(Decimal(number[0]), "f")
+
+
+def _word(parsed: list[Any]) -> str | None:
+    """The answer, if it is letters alone, and no product such as `ab` or `xy`."""
+    text = re.sub(r"\\(?:text|math)\w*|[{}$*.\s]", "", str(parsed[-1])) if parsed else ""
+    return (
+        text.casefold()
+        if text.isalpha() and not re.fullmatch("a?b?c?x?y?z?|[^aeiouA-Z]{,3}|.|pi", text)
+        else None
+    )
+
+
+def _places(parsed: list[Any]) -> int:
+    """Decimals to compare. With math-verify's six, all small numbers would be equal."""
+    numbers = [n for each in parsed if hasattr(each, "atoms") for n in each.atoms(Float, Rational)]
+    sizes = [Decimal(repr(float(number))) for number in numbers if 0 < abs(number) < 1e15]
+    places = [6, *(3 - size.adjusted() for size in sizes)]  # four digits that count
+    if len(sizes) == 2 and all(isinstance(number, Float) for number in numbers):
+        places.append(min(12, *(-int(size.as_tuple().exponent) for size in sizes)))  # as many as both give
+    return max(places)
+
+
+def _apart(expected: list[Any], said: list[Any]) -> bool:
+    """math-verify takes any tiny difference for zero, as between 10^{-20} and twice that."""
+    try:
+        wanted, given = float(expected[0]), float(said[0])
+    except (TypeError, ValueError):
+        return False
+    return abs(wanted) < 1e-6 and not math.isclose(wanted, given, rel_tol=1e-3)

@@ -43,8 +43,8 @@ def generated(
         return {}, []
     cfg = job.cfg
     rollout = generator.generate(examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature)
-    verdict = Verdict.of(rollout, rewards, generator.weights.ranks, step)
-    full_marks = sum(max(weight, 0) for weight in cfg.reward.weights.values())
+    verdict = Verdict.of(rollout, rewards, generator.weights.ranks, step + 1)  # the step is done
+    full_marks = sum(max(weight, 0) for weight in rewards.weights.values())
     return verdict.held_out_figures(full_marks), verdict.samples(step)
 
 

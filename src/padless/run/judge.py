@@ -1,7 +1,7 @@
 """Rewards for a rollout, split over the ranks, with the figures and samples that go to the log."""
 
 from dataclasses import dataclass
-from math import comb
+from math import ceil, comb
 from statistics import fmean
 from typing import Any
 
@@ -12,8 +12,10 @@ from padless.errors import UserError
 from padless.job import Job
 from padless.losses import Mean, equal_groups
 from padless.ranks import Ranks
-from padless.rewards import Rewards, Score, load_rewards
+from padless.rewards import Context, Rewards, Score, load_rewards
 from padless.rollout import Rollout
+
+ROWS_FOR_COLUMNS = 1000  # of each split, evenly spaced
 
 
 class RewardFailed(UserError):
@@ -21,7 +23,18 @@ class RewardFailed(UserError):
 
 
 def job_rewards(job: Job, device: torch.device) -> Rewards:
-    return load_rewards(job.cfg.reward, device)
+    columns = _columns(job) if job.cfg.reward.functions else ()
+    steps_an_epoch = len(job.sampler) if job.steps else 1
+    return load_rewards(job.cfg.reward, device, Context(job.chat, columns, job.steps, steps_an_epoch))
+
+
+def _columns(job: Job) -> tuple[str, ...]:
+    rows = (
+        examples[index].row
+        for examples in filter(None, (job.data.train, job.data.eval))
+        for index in range(0, len(examples), ceil(len(examples) / ROWS_FOR_COLUMNS))
+    )
+    return tuple(dict.fromkeys(name for row in rows for name in row))
 
 
 def checked_rewards(job: Job, rewards: Rewards) -> Rewards:
@@ -37,10 +50,11 @@ class Verdict:
 
     @classmethod
     def of(cls, rollout: Rollout, rewards: Rewards, ranks: Ranks, step: int) -> "Verdict":
+        """`step` counts from 1, and is the one whose starting weights made the rollout."""
         groups = ranks.share(rollout.groups)
         completions = [sample.completion for group in groups for sample in group]
         try:
-            own, failure = iter(rewards(completions, ranks.wants_to_stop)), None
+            own, failure = iter(rewards(completions, ranks.wants_to_stop, step - 1)), None
         except UserError as error:
             own, failure = iter([]), error
         ranks.stop_if_asked()
@@ -74,19 +88,26 @@ class Verdict:
         return [
             {
                 "step": step,
+                "index": completion.example.index,
                 "prompt": completion.example.prompt,
                 "completion": completion.text,
+                "answer": completion.example.row.get("answer"),
+                "truncated": completion.truncated,
                 "reward": score.total,
+                "parts": score.parts,
             }
+            | ({"extra": score.extra} if score.extra else {})
             for (completion, *_), score in zip(self.rollout.samples, self.scores)
         ]
 
     def _parts(self, prefix: str) -> dict[str, Mean]:
-        figures = {}
-        for name in self.scores[0].parts:
-            if values := [value for score in self.scores if (value := score.parts[name]) is not None]:
-                figures[prefix + name] = Mean(sum(values), len(values))
-        return figures
+        """A curve for each part, and for each other number that a function reported."""
+        values: dict[str, list[float]] = {}
+        for score in self.scores:
+            for name, value in (score.parts | score.extra).items():
+                if isinstance(value, int | float):
+                    values.setdefault(prefix + name, []).append(value)
+        return {name: Mean(float(sum(each)), len(each)) for name, each in values.items()}
 
     def _shape(self, prefix: str) -> dict[str, Mean]:
         samples = self.rollout.samples

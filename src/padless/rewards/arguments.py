@@ -1,0 +1,204 @@
+"""What a user's function is called with: padless's arguments, TRL's or verl's."""
+
+import copy
+from inspect import Parameter
+from typing import Any
+
+from padless.batch import Completion, Example
+from padless.errors import UserError
+from padless.rewards.base import Context, missing_column
+from padless.rewards.process import Call, Parameters
+
+LOGGERS = {"log_extra": None, "log_metric": None}  # the worker puts in the functions
+SHARED = ("trainer_state", *LOGGERS)  # one for a whole call
+GENERATED = ("completion", "completions", "completion_ids", "truncated")
+OURS = ("prompt", "prompts", *GENERATED, *SHARED)
+VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+class Arguments:
+    """Padless's own: the prompt as the data has it, the completion as text, and the row's columns."""
+
+    def __init__(self, label: str, parameters: Parameters, batched: bool, context: Context) -> None:
+        self.label, self.batched, self.context = label, batched, context
+        kinds = {name: kind for name, kind, _ in parameters}
+        self.takes_all = Parameter.VAR_KEYWORD in kinds.values()
+        self.required = {
+            name: required
+            for name, kind, required in parameters
+            if kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        }
+        self.positional = [name for name, kind in kinds.items() if kind == Parameter.POSITIONAL_ONLY]
+        self.renamed: dict[str, str] = {}  # parameter -> what it gets for its position
+        self._read(kinds)
+        if not self.takes_all and not self._sees_completion():
+            raise UserError(f"{label} has nothing to score: call an argument `{self._own_names()[1]}`.")
+
+    def check(self, example: Example) -> None:
+        for name, meaning in self.renamed.items():
+            if name in example.row:
+                raise UserError(
+                    f"In {self.label}, `{name}` could be the {meaning.removesuffix('s')}, by its position, "
+                    f"or the column of that name. Name the arguments: {', '.join(self._own_names())}, then "
+                    "any columns."
+                )
+        offered = self._offered(example)
+        for name, required in self.required.items():
+            if required and name not in offered:
+                raise missing_column(self.label, name, example, own=self._own_names())
+
+    def of(self, completions: list[Completion], steps_done: int) -> Call:
+        # Copies, so that a function that edits one completion's arguments does not edit another's.
+        rows = [copy.deepcopy(self._values(completion)) for completion in completions]
+        names = dict.fromkeys(name for row in rows for name in row)
+        given = {name: [row.get(name) for row in rows] for name in names} if self.batched else rows[0]
+        given |= {"trainer_state": self.context.trainer_state(steps_done), **LOGGERS}
+        arguments = {name: value for name, value in given.items() if self._takes(name)}
+        arguments |= {name: given[meaning] for name, meaning in self.renamed.items()}
+        return arguments, [name for name in self.positional if name in arguments]
+
+    def _read(self, kinds: dict[str, Any]) -> None:
+        """The first two go by position where nothing says otherwise: `(p, c)`, `(prompt, text)`, `*args`."""
+        usual = list(self._own_names())
+        first = [name for name, kind in kinds.items() if kind <= Parameter.POSITIONAL_OR_KEYWORD][:2]
+        if Parameter.VAR_POSITIONAL in kinds.values() and first == usual[: len(first)]:
+            first = usual
+            self.required |= dict.fromkeys(usual, True)
+        if len(first) < 2:
+            return
+        unknown = {
+            name: meaning
+            for name, meaning in zip(first, usual)
+            if name not in OURS and not {meaning, meaning.removesuffix("s")} & self.required.keys()
+        }
+        if len(unknown) == 2 or first[0] == usual[0] or first[0].startswith("_"):
+            self.renamed = unknown
+        if [self.renamed.get(name, name) for name in first] == usual:
+            self.positional = list(dict.fromkeys(first + self.positional))
+
+    def _sees_completion(self) -> bool:
+        return any(name in GENERATED for name in (*self.required, *self.renamed.values()))
+
+    def _own_names(self) -> tuple[str, ...]:
+        return ("prompts", "completions") if self.batched else ("prompt", "completion")
+
+    def _offered(self, example: Example) -> set[str]:
+        return {*example.row, *OURS, *self.renamed} - (set() if self.batched else {"prompts", "completions"})
+
+    def _takes(self, name: str) -> bool:
+        if name in self.required:
+            return True
+        # `**row` gets the prompt and the completion once, under their usual names, and nothing of TRL's.
+        if name in ("prompt", "prompts", "completion", "completions"):
+            taken = name in self.renamed.values() or name.removesuffix("s") in self.required
+            return self.takes_all and name in self._own_names() and not taken
+        return self.takes_all and name not in SHARED
+
+    def _values(self, completion: Completion) -> dict[str, Any]:
+        self.check(completion.example)
+        return completion.example.row | {
+            **dict.fromkeys(("prompt", "prompts"), completion.example.prompt),
+            **dict.fromkeys(("completion", "completions"), completion.text),
+            "completion_ids": completion.ids,
+            "truncated": completion.truncated,
+        }
+
+    def _bare_text(self, completion: Completion) -> str:
+        """TRL and verl leave out special tokens."""
+        chat = self.context.chat
+        return chat.tokenizer.decode(completion.ids, skip_special_tokens=True) if chat else completion.text
+
+
+class TrlArguments(Arguments):
+    """As in `GRPOTrainer._calculate_rewards`. A column that only some rows have is None in the others."""
+
+    def _read(self, kinds: dict[str, Any]) -> None:
+        """All go by name."""
+
+    def _offered(self, example: Example) -> set[str]:
+        return super()._offered(example) | set(self.context.columns)
+
+    def _takes(self, name: str) -> bool:
+        return name in self.required or (self.takes_all and name not in ("prompt", "truncated"))
+
+    def _values(self, completion: Completion) -> dict[str, Any]:
+        example = completion.example
+        self.check(example)
+        is_text = isinstance(example.prompt, str)
+        return {
+            **dict.fromkeys(self.context.columns),
+            **example.row,
+            **dict.fromkeys(("prompt", "prompts"), example.prompt),
+            "completions": self._bare_text(completion) if is_text else [self._message(completion)],
+            "completion_ids": completion.ids,
+            "truncated": completion.truncated,
+        }
+
+    def _message(self, completion: Completion) -> dict[str, Any]:
+        """With `reasoning_content` and `tool_calls` apart, where the tokenizer knows how to find them."""
+        tokenizer: Any = self.context.chat and self.context.chat.tokenizer
+        if getattr(tokenizer, "response_template", None) is not None:
+            prefix = completion.example.sequences[0].tokens.tolist()
+            try:
+                message = tokenizer.parse_response(completion.ids, prefix=prefix)
+                if message is not None:
+                    content = message.get("content") or ""
+                    return message | {"content": content.removesuffix(tokenizer.eos_token or "")}
+            except (ValueError, TypeError):
+                pass  # a call that is malformed or cut off stays text
+        return {"role": "assistant", "content": self._bare_text(completion)}
+
+
+class VerlArguments(Arguments):
+    """verl's four, or their plurals in a batch. Other parameters keep their defaults, as they do there."""
+
+    def _read(self, kinds: dict[str, Any]) -> None:
+        self.names = tuple(name + "s" * self.batched for name in VERL)
+
+    def _sees_completion(self) -> bool:
+        return self.names[1] in self.required
+
+    def _own_names(self) -> tuple[str, ...]:
+        return self.names
+
+    def _offered(self, example: Example) -> set[str]:
+        return {*example.row, *self.names, *SHARED, "completion_ids", "truncated"}
+
+    def check(self, example: Example) -> None:
+        super().check(example)
+        if self.names[2] in self.required and not _ground_truths(example.row):
+            raise missing_column(self.label, "answer", example)
+
+    def _takes(self, name: str) -> bool:
+        if name in self.names:
+            return self.takes_all or name in self.required
+        return self.required.get(name, False)
+
+    def _values(self, completion: Completion) -> dict[str, Any]:
+        row = completion.example.row
+        truth = next(iter(_ground_truths(row)), None)
+        four = (row.get("data_source"), self._bare_text(completion), truth, row.get("extra_info") or {})
+        return super()._values(completion) | dict(zip(self.names, four))
+
+
+def arguments_for(name: str, label: str, parameters: Parameters, listed: bool, context: Context) -> Arguments:
+    """A function's name and its parameters' names say whose convention it follows."""
+    names = {name for name, *_ in parameters}
+    if names & {"solution_str", "solution_strs"} or (name == "compute_score" and not names & set(GENERATED)):
+        return VerlArguments(label, parameters, "solution_strs" in names, context)
+    if name == "reward_batch":
+        return Arguments(label, parameters, True, context)
+    if "completion" in names or (name == "reward" and not names & {"prompts", "completions"}):
+        return Arguments(label, parameters, False, context)
+    if not listed:
+        raise UserError(
+            f"{label} scores one completion, but takes a batch's arguments. Name it reward_batch to get "
+            f"lists of text, or set reward.functions=[{name}] to have it called as TRL would."
+        )
+    return TrlArguments(label, parameters, True, context)
+
+
+def _ground_truths(row: dict[str, Any]) -> list[Any]:
+    """verl's own place for it comes first."""
+    places = ((row.get("reward_model"), "ground_truth"), (row, "ground_truth"), (row, "answer"))
+    return [holder[key] for holder, key in places if isinstance(holder, dict) and key in holder]

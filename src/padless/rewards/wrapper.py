@@ -1,0 +1,67 @@
+"""The reply within a completion: without the reasoning, or the marks that a template puts round it."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from padless.batch import Completion
+from padless.errors import UserError
+from padless.rewards.base import Chat
+
+# Models write these even where their template does not, as when it drops reasoning or the prompt is raw text.
+BEFORE_REASONING = ("<think>", "[THINK]", "<|START_THINKING|>", "<|channel>thought", "<|channel|>analysis")
+BEFORE_REPLY = (
+    *("</think>", "[/THINK]", "<|END_THINKING|>", "<channel|>"),
+    *("<|START_RESPONSE|>", "<|channel|>final<|message|>"),
+)
+AFTER_REPLY = ("<|END_RESPONSE|>",)
+OPENER_TOKENS = 32  # of a prompt's end, enough to hold a mark
+
+_QUESTION = {"role": "user", "content": "Padless asks"}
+_REPLY, _REASONING = "Padless replies", "Padless reasons"
+
+
+class Wrapper:
+    """A template's own marks are learnt by rendering a made-up reply, with and without reasoning."""
+
+    def __init__(self, chat: Chat | None = None) -> None:
+        self.chat = chat
+        reasoning, before, after = list(BEFORE_REASONING), list(BEFORE_REPLY), list(AFTER_REPLY)
+        for fields in ((), ("reasoning_content", "reasoning", "thinking")):
+            if chat is None:
+                break
+            with suppress(UserError):  # a template may refuse reasoning
+                prompt = chat.render([_QUESTION], generate=True)
+                reply = {"role": "assistant", "content": _REPLY} | dict.fromkeys(fields, _REASONING)
+                head, _, tail = chat.render([_QUESTION, reply]).rpartition(_REPLY)
+                opening, reasoned, between = head.rpartition(_REASONING)
+                if reasoned:
+                    before.append(between)
+                    reasoning += [opening[len(prompt) :]] * opening.startswith(prompt)
+                elif head.startswith(prompt):
+                    before.append(head[len(prompt) :])
+                after += re.findall(r"<[^<>]+>", tail)[:1]
+        self._before, self._end = _any_of(before), _any_of(reasoning + after)
+        self._opened = re.compile(rf"(?:{_any_of(reasoning).pattern})\s*\Z")
+
+    def reply(self, completion: Completion) -> str:
+        """Empty if the reasoning never ends."""
+        *earlier, reply = self._before.split(completion.text)
+        if not earlier and self._starts_in_reasoning(completion):
+            return ""
+        reply = self._end.split(reply, maxsplit=1)[0]
+        return reply.lstrip() if earlier else reply
+
+    def _starts_in_reasoning(self, completion: Completion) -> bool:
+        if not self.chat:
+            return False
+        prompt = completion.example.sequences[0].tokens
+        return bool(self._opened.search(self.chat.decode(prompt[-OPENER_TOKENS:])))
+
+
+def _any_of(marks: Iterable[str]) -> re.Pattern[str]:
+    """However a mark is spaced. One of plain words is left out, since a reply could hold it."""
+    tagged = sorted(
+        {mark for mark in marks if re.search(r"[^\w\s:]", mark)}, key=lambda mark: (-len(mark), mark)
+    )
+    return re.compile("|".join(r"\s*".join(map(re.escape, mark.split())) for mark in tagged))

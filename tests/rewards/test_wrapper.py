@@ -1,0 +1,79 @@
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+from padless.batch import Completion, Example, Sequence
+from padless.config import RewardConfig
+from padless.rewards import Context, load_rewards
+
+TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
+HARMONY = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>{}"
+
+
+class Template:
+    def __init__(self, tokenizer, name):
+        self.tokenizer, self.template = tokenizer, (TEMPLATES / f"{name}.jinja").read_text()
+        self.decode = tokenizer.decode
+
+    def render(self, messages, generate=False):
+        return self.tokenizer.apply_chat_template(
+            messages, chat_template=self.template, tokenize=False, add_generation_prompt=generate
+        )
+
+
+@pytest.fixture(scope="module")
+def score(model_folder):
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+
+    def score(reward, template, text, answer):
+        chat = Template(tokenizer, template)
+        tokens = np.array(tokenizer.encode(chat.render([{"role": "user", "content": "Where?"}], True)))
+        example = Example(0, (Sequence(tokens, len(tokens)),), "Where?", {"answer": answer})
+        rewards = load_rewards(RewardConfig({reward: 1.0}), context=Context(chat))
+        return rewards([Completion(example, text, [], False)])[0].total
+
+    return score
+
+
+@pytest.mark.parametrize(
+    ("template", "form"),
+    [
+        ("gptoss", "<|channel|>final<|message|>{1}"),
+        ("gptoss", HARMONY),
+        ("cohere2", "{1}<|END_RESPONSE|>"),
+        ("gemma4_v5", "<|channel>thought\n{}\n<channel|>{}"),
+        ("inkling", "<|content_text|>{1}<|end_message|>"),
+        (
+            "inkling",
+            "<|content_thinking|>{}<|end_message|><|message_model|><|content_text|>{}<|end_message|>",
+        ),
+        ("laguna", "\n{1}\n</assistant>"),
+        ("mistral_large_4", "[THINK]{}[/THINK]{}"),
+        ("muse_glimmer", " to=self<|message|>{}<|eom|><|start|>assistant to=user<|message|>{}"),
+        ("qwen3_5_think", "{}\n</think>\n\n{}"),
+        ("qwen2_5", "<think>{}</think>{}"),
+    ],
+)
+def test_rewards_read_the_reply_inside_a_wrapper(score, template, form):
+    assert score("exact", template, form.format("Rome?", "Lima"), "Lima") == 1
+    assert score("f1", template, form.format("Lima", "Rome"), "Lima") == 0
+
+
+def test_math_does_not_credit_the_reasoning(score):
+    assert score("math", "gptoss", HARMONY.format(r"maybe \boxed{18}", "It is 17."), "18") == 0
+    assert score("math", "gptoss", HARMONY.format(r"maybe \boxed{18}", "It is 17."), "17") == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("gptoss", "<|channel|>analysis<|message|>Lima"),
+        ("inkling", "<|content_thinking|>Lima"),
+        ("qwen3_5_think", "Lima"),
+    ],
+)
+def test_reasoning_that_never_ends_is_no_reply(score, template, text):
+    assert score("f1", template, text, "Lima") == 0
