@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--recipe", choices=["sft", "grpo"], help="run this one alone")
     arguments = parser.parse_args()
     common = [f"model.name_or_path='{arguments.model}'", "checkpoint.every=0", "eval.every=0"]
+    common += ["scheduler.warmup_ratio=0"]
 
     with tempfile.TemporaryDirectory() as folder:
         rows = read_jsonl(arguments.data / "gsm8k_train.jsonl")[: arguments.rows]

@@ -34,6 +34,7 @@ def overrides(recipe: str, data: Path, model: str, steps: int) -> list[str]:
         "rollout.max_new_tokens=16",
     ]
     rl = ["reward=file", f"reward.path='{LENGTH_REWARD}'", "rollout.group_size=4"]
+    rl += ["loss.critic_warmup_steps=0"] * (recipe == "ppo")
     return common + (rl if recipe in ("grpo", "ppo") else [])
 
 

@@ -88,6 +88,7 @@ def padless_overrides(work: Workload) -> list[str]:
         f"train.precision={work.precision}",
         f"train.max_grad_norm={MAX_GRAD_NORM}",
         "scheduler=constant",
+        "scheduler.warmup_ratio=0",
         f"optimizer.lr={LEARNING_RATE}",
         "checkpoint.every=0",
     ]

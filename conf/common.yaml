@@ -1,4 +1,5 @@
 # The groups and folders that every recipe has. Keys and their defaults are in src/padless/config/.
+# `${default:a,{cities:b}}` is a, or b on the built-in task. `default_lr` is ten times that under LoRA.
 defaults:
   - model: smollm2_135m
   - lora: none
@@ -6,10 +7,24 @@ defaults:
   - padding: auto
   - microbatch: tokens
   - optimizer: adamw
-  - reward: f1
+  - reward: auto
   - distributed: fsdp
   - logger: local
   - _self_
+
+data:
+  max_length: ${default:4096,{cities:2048}}
+  max_dropped: ${default:0.1}
+  strict_columns: ${default:true}
+train:
+  max_steps_without_signal: ${default:20}
+rollout:
+  max_new_tokens: ${default:1024,{cities:8}}
+scheduler:
+  warmup_steps: ${default:0}
+  warmup_ratio: ${default:0.1,{cities:0.0}}
+eval:
+  every: ${default:50,{cities:10}}
 
 hydra:
   run:

@@ -7,9 +7,10 @@ defaults:
   - data: cities
   - experiment: null
   - debug: null
+  - override reward: f1  # only eval_only uses it
   - override hydra/job_logging: none
 
 train:
-  batch_size: 8  # pairs
+  batch_size: ${default:128,{cities:8}}  # pairs
 optimizer:
-  lr: 2e-6
+  lr: ${default_lr:1e-6,{cities:2e-6}}

@@ -10,8 +10,8 @@ defaults:
   - override hydra/job_logging: none
 
 train:
-  batch_size: 4  # prompts
+  batch_size: ${default:32,{cities:4}}  # prompts
 rollout:
   group_size: 8
 optimizer:
-  lr: 1e-5
+  lr: ${default_lr:1e-6,{cities:1e-5}}

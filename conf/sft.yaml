@@ -6,9 +6,10 @@ defaults:
   - data: cities
   - experiment: null
   - debug: null
+  - override reward: f1  # only eval_only uses it
   - override hydra/job_logging: none
 
 train:
-  batch_size: 8
+  batch_size: ${default:128,{cities:8}}
 optimizer:
-  lr: 2e-5
+  lr: ${default_lr:2e-5,{cities:2e-5}}

@@ -6,7 +6,8 @@
     critic:    mean over tokens of max((V - return)^2, (clip(V, V_old +- value_clip) - return)^2) / 2
 
 Departures: the critic is a separate copy of the starting model, with its own optimizer and clipping, so no
-coefficient weighs the two losses; there is no entropy bonus; a completion that was cut off ends its episode.
+coefficient weighs the two losses; there is no entropy bonus; a completion that was cut off ends its episode,
+with a penalty; in the first steps only the critic learns.
 
     python recipes/ppo.py data=file data.path=prompts.jsonl reward=file reward.path=my_reward.py
 """
@@ -32,10 +33,12 @@ def main(cfg: Config, run: Run) -> None:
     reference = run.models.reference() if cfg.loss.beta else None
     policy_objective = partial(policy_loss, cfg=cfg.loss)
     critic_objective = partial(value_loss, clip=cfg.loss.value_clip)
+    critic_warmup = cfg.loss.critic_warmup(run.last_step)
 
     for step in run.steps():
         rollout = run.generator.generate(step.examples, step.key)
         scores = run.reward(step, rollout).flatten()  # [N]
+        scores -= cfg.loss.missing_eos_penalty * rollout.truncated
         batch, mask = rollout.batch, rollout.loss_mask(cfg.loss.mask_truncated)
         idle = ~mask.any(-1)
 
@@ -53,16 +56,17 @@ def main(cfg: Config, run: Run) -> None:
         for rows in step.updates(batch):
             minibatch = batch.select(rows)
             weights = token_weights(mask[rows], cfg.loss.reduction, cfg.rollout.max_new_tokens)
-            update = policy.update(
-                minibatch,
-                policy_objective,
-                skip=idle[rows],
-                weights=weights,
-                advantages=advantages[rows],
-                old=old_logprobs[rows],
-                sampled=rollout.logprobs[rows],
-            )
-            step.log_update(update)
+            if step.number > critic_warmup:
+                update = policy.update(
+                    minibatch,
+                    policy_objective,
+                    skip=idle[rows],
+                    weights=weights,
+                    advantages=advantages[rows],
+                    old=old_logprobs[rows],
+                    sampled=rollout.logprobs[rows],
+                )
+                step.log_update(update)
             update = critic.update(
                 minibatch,
                 critic_objective,

@@ -1,8 +1,3 @@
-# @package _global_
 # The built-in task, generated from `seed`: name the city that a note mentions.
-data:
-  source: cities
-rollout:
-  max_new_tokens: 8
-eval:
-  every: 10
+# Its own batch sizes, rates and limits stand beside each default, under `cities`.
+source: cities

@@ -5,6 +5,14 @@ class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and, where there is one, the fix."""
 
 
+class Diverged(UserError):
+    """The loss, its gradient or the logits are no longer finite."""
+
+
+class NoSignal(UserError):
+    """Step after step has had nothing to teach the policy."""
+
+
 def first_line(error: BaseException) -> str:
     """Libraries put the cause first, and then pages of advice."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

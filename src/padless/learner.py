@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from padless.batch import Batch
-from padless.errors import UserError
+from padless.errors import Diverged
 from padless.layout.inputs import check_column, restore
 from padless.layout.padding import Padding
 from padless.layout.plan import Plan, Planner
@@ -39,6 +39,7 @@ class Learner:
     layout: Layout
     optimizer: Optimizer | None = None
     scoring: Callable[[], AbstractContextManager[Any]] = nullcontext  # LoRA's reference switches adapters off
+    updates: int = 0  # in this step
 
     @torch.no_grad()
     def score(self, batch: Batch, skip: Tensor | None = None) -> Tensor:
@@ -81,12 +82,12 @@ class Learner:
         total, norm = float(sums.pop("loss").total), self.optimizer.gradient_norm()
         if not (math.isfinite(total) and math.isfinite(norm)):
             self.optimizer.zero_grad()
-            raise UserError(
-                f"The loss is {total} and the gradient's norm {norm}, so the update was not applied. "
-                "A lower optimizer.lr or train.precision=fp32 may help."
+            raise Diverged(
+                f"The loss is {total} and the gradient's norm {norm}, so the update was not applied."
             )
         ranks.mid_step = True
         self.optimizer.step(norm)
+        self.updates += 1
         metrics = {"loss": total, "grad_norm": norm, "lr": self.optimizer.lr}
         return Update(metrics | {name: float(mean) for name, mean in sums.items()}, plan)
 

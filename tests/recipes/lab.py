@@ -65,8 +65,10 @@ class Lab:
             "optimizer.eps=1e-4",
             "eval.max_examples=3",
             "rollout.max_new_tokens=5",
+            "scheduler.warmup_ratio=0",
         ]
         rl = ["reward=file", f"reward.path={self.reward}", "rollout.group_size=3"]
+        rl += ["loss.critic_warmup_steps=0"] * (recipe == "ppo")
         return common + (rl if recipe in ("grpo", "ppo") else [])
 
     def command(self, recipe, folder, *overrides, launch=None, script=None, gpu=None):
@@ -151,3 +153,15 @@ def assert_same_run(actual, expected):
     for line, wanted in zip(ours, theirs, strict=True):
         assert line == pytest.approx(wanted, rel=1e-3, abs=2e-5)
     torch.testing.assert_close(weights(actual / "model"), weights(expected / "model"), atol=2e-5, rtol=0)
+
+
+def assert_identical(actual, expected):
+    assert figures(actual) == figures(expected)
+    torch.testing.assert_close(weights(actual / "model"), weights(expected / "model"), rtol=0, atol=0)
+    for name in ("samples.jsonl", "eval_samples.jsonl"):
+        if (expected / name).exists():
+            assert lines(actual, name) == lines(expected, name)
+
+
+def saved(run):
+    return sorted(path.name for path in run.glob("checkpoints/step_*"))

@@ -13,13 +13,15 @@ import time
 import pytest
 import torch
 
+from tests.recipes.forked import Forked
 from tests.recipes.lab import (
     ROOT,
+    assert_identical,
     assert_same_run,
-    figures,
     finish,
     lines,
     logged_steps,
+    saved,
     start,
     wait_for,
     weights,
@@ -38,18 +40,6 @@ run.generated, sys.argv[0] = generated, {recipe!r}
 runpy.run_path({recipe!r}, run_name="__main__")
 """
 LONG = ["train.max_steps=14", "checkpoint.every=2", "eval.every=3", "scheduler=cosine"]
-
-
-def assert_identical(actual, expected):
-    assert figures(actual) == figures(expected)
-    torch.testing.assert_close(weights(actual / "model"), weights(expected / "model"), rtol=0, atol=0)
-    for name in ("samples.jsonl", "eval_samples.jsonl"):
-        if (expected / name).exists():
-            assert lines(actual, name) == lines(expected, name)
-
-
-def saved(run):
-    return sorted(path.name for path in run.glob("checkpoints/step_*"))
 
 
 @pytest.mark.parametrize("recipe", ["sft", "ppo"])
@@ -108,7 +98,7 @@ def test_a_resume_may_change_the_ranks_layout_and_length_but_not_the_meaning(lab
     assert (run / "metrics.jsonl").read_text() == before
 
     finish(
-        start(lab.command("dpo", run, *resume, "padding=global", "microbatch.max_tokens=500")[:-1], tmp_path)
+        Forked(lab.command("dpo", run, *resume, "padding=global", "microbatch.max_tokens=500")[:-1], tmp_path)
     )
     assert_same_run(run, tmp_path / "unbroken")
     assert not (tmp_path / "outputs").exists()
@@ -130,7 +120,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(lab, tmp_path):
     assert "earlier checkpoints are whole" in errors and os.strerror(errno.EFBIG) in errors
     assert "Traceback" not in errors
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_000002"]
-    finish(start(command, tmp_path))
+    finish(Forked(command, tmp_path))
     assert_identical(run, tmp_path / "unbroken")
 
 
@@ -138,20 +128,23 @@ def test_the_best_checkpoint_is_kept_and_any_can_be_exported(lab, tmp_path):
     run, other = tmp_path / "run", tmp_path / "other.jsonl"
     other.write_text(json.dumps({"prompt": "Unrelated", "completion": "Which 0123456789 QXZ"}))
     settings = ["optimizer.lr=2e-2", "eval.every=1", f"data.eval_path={other}", "scheduler=constant"]
-    lab.run("sft", run, *settings, "train.max_steps=12", "checkpoint.keep=1", "checkpoint.best=eval/loss")
+    keeping = ["checkpoint.keep=1", "checkpoint.best=eval/loss"]
+    shown = lab.run("sft", run, *settings, "train.max_steps=12", *keeping).stdout
     best = min(lines(run)[1:], key=lambda line: line["eval/loss"])["step"]
     assert best < 12
     assert saved(run) == [f"step_{best:06d}", "step_000012"]
 
-    export = [sys.executable, "-m", "padless", "export"]
-    finish(start([*export, run / "checkpoints" / saved(run)[0], tmp_path / "best"], tmp_path))
+    assert f"Step {best} has the best eval/loss" in shown
+    export = [sys.executable, str(ROOT / "src/padless/__main__.py"), "export"]
+    finish(Forked([*export, str(run / "checkpoints" / saved(run)[0]), "best"], tmp_path))
+    torch.testing.assert_close(weights(run / "model"), weights(tmp_path / "best"), rtol=0, atol=0)
     lab.run(
         "sft", tmp_path / "scored", *settings, f"model.name_or_path={tmp_path / 'best'}", "eval_only=true"
     )
     assert lines(tmp_path / "scored")[0]["eval/loss"] == pytest.approx(
         lines(run)[best]["eval/loss"], rel=1e-6
     )
-    assert "is not empty" in finish(start([*export, run, tmp_path / "best"], tmp_path), fails=True).stderr
+    assert "is not empty" in finish(Forked([*export, "run", "best"], tmp_path), fails=True).stderr
 
 
 def test_a_reward_that_fails_on_one_rank_loses_no_step(lab, tmp_path):

@@ -50,12 +50,20 @@ class PPOLossConfig(PolicyLossConfig):
     gae_lambda: float = number(0.95, at_least=0)
     value_clip: float = number(0.2, above=0)
     critic_lr: float = number(1e-5, at_least=0)
+    missing_eos_penalty: float = number(0.0, at_least=0)  # off the score of a completion that was cut off
+    critic_warmup_steps: int | None = number(0, at_least=0)  # only the critic learns; null suits the run
 
     def check(self) -> None:
         if max(self.gamma, self.gae_lambda) > 1:
             raise UserError("loss.gamma and loss.gae_lambda must be at most 1.")
         if self.ratio != "token":
             raise UserError("PPO's advantages are per token, so loss.ratio must be token.")
+
+    def critic_warmup(self, steps: int) -> int:
+        """By default a tenth of the run, at most 20 steps, and never all of it."""
+        if self.critic_warmup_steps is None:
+            return min(-(-steps // 10), 20, steps - 1)
+        return self.critic_warmup_steps
 
     @property
     def models(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """The sections that every recipe has."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 from padless.config.data import DataConfig, SamplerConfig
 from padless.config.fields import choice, number
@@ -39,6 +40,7 @@ class TrainConfig:
     max_grad_norm: float | None = number(1.0, above=0)
     gradient_checkpointing: bool = False
     compile: bool = False
+    max_steps_without_signal: int | None = number(20, at_least=1)  # in RL, at the start; null never stops
 
 
 @dataclass
@@ -55,14 +57,24 @@ class OptimizerConfig:
 class SchedulerConfig:
     name: str = choice("cosine", "constant", "linear")
     warmup_steps: int = number(0, at_least=0)
+    warmup_ratio: float = number(0.0, at_least=0, below=1)  # of the run's steps
     final_fraction: float = number(0.1, at_least=0, below=1)  # of optimizer.lr, where a decay ends
+
+    def check(self) -> None:
+        if self.warmup_steps and self.warmup_ratio:
+            raise UserError("Choose one of scheduler.warmup_steps and scheduler.warmup_ratio.")
+
+    def in_steps(self, steps: int) -> "SchedulerConfig":
+        """With the warm-up of a run of that length as `warmup_steps`."""
+        ratio_steps = math.ceil(round(self.warmup_ratio * steps, 6))
+        return replace(self, warmup_steps=self.warmup_steps or ratio_steps, warmup_ratio=0.0)
 
 
 @dataclass
 class RolloutConfig:
     group_size: int = number(1, at_least=1)
     temperature: float = number(1.0, above=0)
-    max_new_tokens: int = number(256, at_least=1)
+    max_new_tokens: int = number(1024, at_least=1)
     stop: list[str] = field(default_factory=list)
     cache_gib: float | None = number(None, above=0)  # null: 2 on a CPU, half of what is free on a GPU
 
@@ -87,8 +99,11 @@ class EvalConfig:
 class CheckpointConfig:
     every: int | None = number(100, at_least=0)  # also at the end; 0 or null: only when interrupted
     keep: int | None = number(2, at_least=1)  # null keeps all
-    best: str | None = None  # also keep the best checkpoint by this eval/* metric
+    best: str | None = None  # keep and export the best checkpoint by this eval/* metric
     resume: str | None = None
+    branch: str | None = None  # another run's checkpoint to start from
+    accept_new_data: bool = False  # resume although the training data's tokens differ
+    accept_new_code: bool = False  # resume although the reward or the recipe was edited
 
 
 @dataclass
@@ -150,7 +165,10 @@ class RunConfig:
     def check(self) -> None:
         if self.dry_run and self.eval_only:
             raise UserError("Choose one of dry_run and eval_only.")
-        if self.checkpoint.resume and (self.dry_run or self.eval_only):
-            raise UserError("checkpoint.resume carries on training; it cannot go with dry_run or eval_only.")
+        for key in ("resume", "branch"):
+            if getattr(self.checkpoint, key) and (self.dry_run or self.eval_only):
+                raise UserError(
+                    f"checkpoint.{key} carries on training; it cannot go with dry_run or eval_only."
+                )
         if self.assume != DryRunConfig() and not self.dry_run:
             raise UserError("assume.* needs dry_run=true.")

@@ -8,7 +8,7 @@ import torch
 
 from padless.batch import Completion, Example
 from padless.config import RolloutConfig
-from padless.errors import UserError
+from padless.errors import Diverged
 from padless.machine import free_gpu_memory
 from padless.model.scorers import Policy
 from padless.model.weights import Weights
@@ -53,15 +53,21 @@ class Generator:
             for group, example in enumerate(ranks.share(examples))
         ]
         ranks.stop_if_asked()
+        failure = None
         with self.weights.whole() as policy, torch.inference_mode():
-            if work := [row for rows in groups for row in rows]:
-                # Nothing else holds the decoder, so its cache is freed before the update.
-                self._decode(
-                    self.decoder.make(policy, work, self.cfg.max_new_tokens, self._budget()),
-                    work,
-                    temperature,
-                )
+            try:
+                if work := [row for rows in groups for row in rows]:
+                    # Nothing else holds the decoder, so its cache is freed before the update.
+                    self._decode(
+                        self.decoder.make(policy, work, self.cfg.max_new_tokens, self._budget()),
+                        work,
+                        temperature,
+                    )
+            except (Diverged, torch.OutOfMemoryError) as error:
+                failure = type(error)(str(error))  # without the traceback, which holds the cache
         ranks.stop_if_asked()
+        if failures := list(filter(None, ranks.gather(failure))):
+            raise failures[0]  # on all ranks, so that they can save the steps before it
         finished = ranks.join(
             [[(row.ids, row.logprobs, row.entropy, row.ended) for row in rows] for rows in groups]
         )
@@ -91,7 +97,7 @@ class Generator:
                 drawn.append(torch.stack([tokens.double(), logprobs.double(), entropies.double()], dim=1))
             results = torch.stack(drawn, dim=1).cpu()  # [n, burst, 3]
             if results.isnan().any():
-                raise UserError("The model's logits are not finite. A lower optimizer.lr may help.")
+                raise Diverged("The model's logits are not finite.")
 
             for row, steps in zip(rows, results.tolist()):
                 self._extend(row, steps)

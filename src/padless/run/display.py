@@ -1,7 +1,12 @@
 """What the user sees of a run."""
 
+import errno
+import os
+import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
@@ -9,11 +14,34 @@ from rich.table import Table
 from padless.terminal import console, printable
 
 SECONDS_BETWEEN_LINES = 10  # where there is no terminal for a bar
+SHARES = {"cut off": "rollout/truncated", "tied": "rollout/equal_groups"}
+
+
+class _Output:
+    """A pipe that closes or a terminal that hangs up must not raise in the middle of a step."""
+
+    def __init__(self, file: TextIO, on_closed: Callable[[], None]) -> None:
+        self._file, self._on_closed = file, on_closed
+
+    def write(self, text: str) -> None:
+        try:
+            self._file.write(text)
+            self._file.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._file.fileno())
+            if error.errno == errno.EPIPE:  # a terminal sends its own signal, which nohup ignores
+                self._on_closed()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
 
 
 class Display:
-    def __init__(self, shown: bool) -> None:
+    def __init__(self, shown: bool, on_closed: Callable[[], None]) -> None:
         self._console = console()
+        self._console.file = cast(TextIO, _Output(sys.stdout, on_closed))
         self._console.quiet = not shown
         columns = (
             BarColumn(20),
@@ -47,7 +75,10 @@ class Display:
         step = int(metrics["step"])
         if "time/step" in metrics:
             name, key = ("reward", "reward/mean") if "reward/mean" in metrics else ("loss", "train/loss")
-            text = f"{name} {metrics.get(key, 0):.3f}  padding {metrics['padding/ratio']:.1%}"
+            shares = [f"{word} {metrics[key]:.0%}" for word, key in SHARES.items() if key in metrics]
+            text = "  ".join(
+                [f"{name} {metrics.get(key, 0):.3f}", *shares, f"padding {metrics['padding/ratio']:.1%}"]
+            )
             text += f"  {metrics['time/step']:.1f} s/step"
             for task in self._bar.task_ids:
                 self._bar.update(task, completed=step, description=text)
@@ -63,12 +94,17 @@ class Display:
             self._bar.stop()
 
     def ending(
-        self, history: list[dict[str, float]], before: list[str] | None, after: str | None, model: Path
+        self,
+        history: list[dict[str, float]],
+        before: str | None,
+        after: tuple[str, str] | None,
+        saved: dict[str, Path],
     ) -> None:
+        """`after` is a prompt and its completion, and `before` the starting model's."""
         facts = {}
-        if before and after is not None:
-            prompt = before[0] if len(before[0]) < 200 else f"...{before[0][-200:]}"
-            facts = {"prompt": repr(prompt), "before": repr(before[1]), "after": repr(after)}
+        if before is not None and after:
+            prompt = after[0] if len(after[0]) < 200 else f"...{after[0][-200:]}"
+            facts = {"prompt": repr(prompt), "before": repr(before), "after": repr(after[1])}
         computed, by_global, real = (
             sum(line.get(f"padding/{name}_tokens", 0) for line in history)
             for name in ("computed", "global", "real")
@@ -79,7 +115,8 @@ class Display:
                 f"padding=global would have computed {by_global:,} ({by_global / computed:.1f}x)"
             )
         self.facts(facts)
-        self.say(f"The model is in {model}")
+        for name, folder in saved.items():
+            self.say(f"The {name} is in {folder}")
 
 
 def _is_headline(key: str) -> bool:

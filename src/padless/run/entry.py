@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import io
 import os
 import sys
@@ -16,11 +17,10 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from padless.batch import Kind
-from padless.config import RunConfig, validate
-from padless.errors import UserError, first_line
+from padless.config import RunConfig
+from padless.config.defaults import register_defaults
 from padless.paths import bundled
 from padless.ranks import Ranks
 from padless.run.faults import ending_all_ranks, explaining_memory, watch_peers
@@ -28,6 +28,8 @@ from padless.run.launch import Launch
 from padless.run.modes import execute
 from padless.run.process import prepare_process
 from padless.run.run import Run
+from padless.run.settings import settle
+from padless.run.sweep import Sweep
 
 C = TypeVar("C", bound=RunConfig)
 
@@ -45,49 +47,43 @@ def recipe(
                 prepare_process()
                 ranks = Ranks()
             watch_peers(ranks)
-            stderr, sweep = sys.stderr, dict[Path, list[Path]]()
+            stderr, sweep = sys.stderr, Sweep(ranks)
 
             @functools.wraps(train)  # Hydra names the job after the file that this comes from
             def job(raw: DictConfig) -> None:
-                launch = _launch(ranks)
-                with redirect_stderr(stderr), ending_all_ranks(ranks), _tidying(launch.folder):
-                    cfg = _typed(schema, raw)
-                    with explaining_memory(cfg):
-                        execute(cfg, reads, launch, ranks, functools.partial(train, cfg))
-                if launch.sweep:
-                    sweep.setdefault(launch.sweep, []).append(launch.folder)
+                launch = _launch(train, ranks)
+                with (
+                    redirect_stderr(stderr),
+                    ending_all_ranks(ranks),
+                    sweep.job(launch),
+                    _tidying(launch.folder),
+                ):
+                    if not sweep.has_finished(launch):
+                        cfg, launch = settle(schema, raw, launch, ranks)
+                        with explaining_memory(cfg):
+                            execute(cfg, reads, launch, ranks, functools.partial(train, cfg))
 
             ConfigStore.instance().store("schema", schema)
+            register_defaults()
             _register_folders(ranks)
             quiet = io.StringIO()  # all ranks would print the same config error, or the same help
+            interrupted = True
             try:
                 with (
                     nullcontext() if ranks.is_main else redirect_stderr(quiet),
                     nullcontext() if ranks.is_main else redirect_stdout(quiet),
                 ):
                     hydra.main(str(bundled("conf")), config, version_base="1.3")(job)()
+                interrupted = False
             finally:
+                sweep.end(interrupted)
                 ranks.leave()
-            if ranks.is_main:
-                for folder, jobs in sweep.items():
-                    from padless.report.sweep import report  # matplotlib is slow to import
-
-                    report(jobs, folder / "report.html")
+            if sweep.failed:
+                sys.exit(1)
 
         return command
 
     return decorate
-
-
-def _typed(schema: type[C], raw: DictConfig) -> C:
-    try:
-        # Merged again, because `+key=value` gets past the schema the first time.
-        plain = OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
-        cfg: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), plain))
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {first_line(error)}") from error
-    validate(cfg)
-    return cfg
 
 
 def _register_folders(ranks: Ranks) -> None:
@@ -103,11 +99,14 @@ def _register_folders(ranks: Ranks) -> None:
     OmegaConf.register_new_resolver("run_folder", run_folder, replace=True)
 
 
-def _launch(ranks: Ranks) -> Launch:
-    state = HydraConfig.get()
+def _launch(train: Callable[..., None], ranks: Ranks) -> Launch:
+    state: Any = HydraConfig.get()
     sweep = Path(state.sweep.dir).resolve() if state.mode == RunMode.MULTIRUN else None
     folder = ranks.gather(Path(state.runtime.output_dir))[0]
-    return Launch(state.job.name, list(state.overrides.task), folder, sweep)
+    overrides: Any = OmegaConf.to_container(state.overrides.task)  # as typed, with nothing resolved
+    return Launch(
+        state.job.name, Path(inspect.getfile(train)).resolve(), overrides, folder, sweep, ranks.size
+    )
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """How a run ends when it does not finish: errors, and signals."""
 
 import errno
+import itertools
 import os
 import signal
 import sys
@@ -21,6 +22,8 @@ from padless.terminal import printable
 
 _ATTEMPT = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the launcher's store outlives a restart
 _CLAIMED, _SHOWN = f"padless/{_ATTEMPT}/error claimed", f"padless/{_ATTEMPT}/error shown"
+_FAILURES = itertools.count()
+SECONDS_TO_MEET = 5
 
 
 @contextmanager
@@ -31,18 +34,35 @@ def ending_all_ranks(ranks: Ranks | None) -> Iterator[None]:
     except (Exception, KeyboardInterrupt) as error:
         status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
         if ranks is None or ranks.size == 1:
-            _show(error)
+            show_error(error)
             sys.exit(status)
         store, first = dist.distributed_c10d._get_default_store(), True
         with suppress(dist.DistError):
             first = store.add(_CLAIMED, 1) == 1
         if first:
-            _show(error)
+            show_error(error)
             with suppress(dist.DistError):
                 store.set(_SHOWN, "")
         else:
             time.sleep(5)  # `watch_peers` ends this process as soon as the error is out
         _exit_now(status)
+
+
+def failed_on_all_ranks(ranks: Ranks, error: Exception) -> bool:
+    """If so, they are in step again and can use collectives. The answer for an error never changes."""
+    if ranks.size > 1 and "on_all_ranks" not in vars(error):
+        store, key = (
+            dist.distributed_c10d._get_default_store(),
+            f"padless/{_ATTEMPT}/failure {next(_FAILURES)}",
+        )
+        deadline, failed = time.monotonic() + SECONDS_TO_MEET, 0
+        with suppress(dist.DistError):
+            failed = store.add(key, 1)
+            while failed < ranks.size and time.monotonic() < deadline:
+                time.sleep(0.02)
+                failed = store.add(key, 0)
+        vars(error)["on_all_ranks"] = failed == ranks.size
+    return vars(error).get("on_all_ranks", True)
 
 
 def watch_peers(ranks: Ranks) -> None:
@@ -70,19 +90,22 @@ def explaining_memory(cfg: RunConfig) -> Iterator[None]:
         else:
             key = "microbatch.size" if cfg.microbatch.size else "microbatch.max_tokens"
             advice = f"in training. Lower {key} or data.max_length, or set train.gradient_checkpointing=true"
-        raise UserError(f"Out of memory {advice}.") from error
+        explained = UserError(f"Out of memory {advice}.")
+        vars(explained).update(vars(error))  # what `failed_on_all_ranks` found
+        raise explained from error
 
 
 @contextmanager
 def noting_signals(ranks: Ranks) -> Iterator[None]:
-    """Ctrl-C and SIGTERM only set a flag, which the loops read where it is safe to stop."""
+    """Ctrl-C, SIGTERM and SIGHUP only set a flag, which the loops read where it is safe to stop."""
 
     def note(number: int, _: Any) -> None:
         if ranks.signal == number == signal.SIGINT:
             raise KeyboardInterrupt  # the second Ctrl-C does not wait
         ranks.signal = number
 
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    hangup = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []  # as under nohup
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM, *hangup)}
     try:
         yield
     finally:
@@ -91,18 +114,19 @@ def noting_signals(ranks: Ranks) -> Iterator[None]:
                 signal.signal(number, handler)
 
 
-def _show(error: BaseException) -> None:
+def show_error(error: BaseException) -> None:
     disk = isinstance(error, OSError) and error.errno in (
         errno.ENOSPC,
         errno.EDQUOT,
         errno.EFBIG,
         errno.EACCES,
     )
-    if (isinstance(error, UserError) or disk) and os.environ.get("HYDRA_FULL_ERROR") != "1":
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-    elif not isinstance(error, KeyboardInterrupt):
-        print(printable("".join(traceback.format_exception(error))), file=sys.stderr)
-    sys.stderr.flush()
+    with suppress(OSError):  # the terminal may be gone
+        if (isinstance(error, UserError) or disk) and os.environ.get("HYDRA_FULL_ERROR") != "1":
+            print(f"Error: {printable(str(error))}", file=sys.stderr)
+        elif not isinstance(error, KeyboardInterrupt):
+            print(printable("".join(traceback.format_exception(error))), file=sys.stderr)
+        sys.stderr.flush()
 
 
 def _exit_now(status: int) -> NoReturn:

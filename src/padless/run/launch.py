@@ -4,34 +4,80 @@ import json
 import os
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from padless.errors import first_line
+from padless.run.origin import Origin
 
 
 @dataclass(frozen=True)
 class Launch:
     recipe: str
+    script: Path
     overrides: list[str]
     folder: Path
     sweep: Path | None
+    ranks: int
+    config: dict[str, Any] = field(default_factory=dict)  # as it is stored: see `settle`
+    origin: Origin = field(default_factory=Origin)
 
-    def resume_command(self, ranks: int) -> str:
+    def storable(self, error: BaseException) -> str:
+        """An error's words, unless they might quote a variable of the environment."""
+        return type(error).__name__ if "oc.env" in f"{self.overrides}{self.config}" else first_line(error)
+
+    def resume_command(self, *changes: str) -> str:
+        return self._command(self.overrides, [*changes, f"checkpoint.resume={_quoted(self.folder)}"])
+
+    def branch_command(self, checkpoint: Path | None, *changes: str) -> str:
+        """A new run from the checkpoint, or from the start."""
+        overrides = [
+            each for each in self.overrides if key_of(each) not in ("checkpoint.resume", "checkpoint.branch")
+        ]
+        branch = [f"checkpoint.branch={_quoted(checkpoint)}"] if checkpoint else []
+        return self._command(overrides, [*changes, *branch])
+
+    def sweep_command(self) -> str:
+        """Skips the jobs that have finished, and resumes the others."""
+        assert self.sweep
+        sweep = [f"hydra.sweep.dir={_quoted(self.sweep)}", "checkpoint.resume=auto"]
+        return self._command(["-m", *_split_command_line()[1]], sweep)
+
+    def _command(self, overrides: list[str], changes: list[str]) -> str:
         script = sys.argv[0]
         start = ["python", script] if script.endswith(".py") else script.split()
         if "LOCAL_RANK" in os.environ:
-            nproc = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+            nproc = int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks))
             # Each machine adds its own --node-rank, unless Slurm supplies it.
-            machines = [f"--nnodes={ranks // nproc}", f"--master-addr={os.environ.get('MASTER_ADDR')}"]
-            start = ["padless", "launch", f"--nproc={nproc}", *(machines if ranks > nproc else []), script]
-        flags, arguments = [], sys.argv[1:]
-        for place, argument in enumerate(arguments):
-            if argument.startswith(("--config-", "-cd", "-cn", "-cp")):
-                flags += arguments[place : place + (1 if "=" in argument else 2)]
-        overrides = [override for override in self.overrides if not override.startswith("checkpoint.resume=")]
-        folder = str(self.folder)
-        quoted = (
-            folder
-            if shlex.quote(folder) == folder and not {",", "="} & set(folder)
-            else json.dumps(folder, ensure_ascii=False)
-        )
-        return shlex.join([*start, *flags, *overrides, f"checkpoint.resume={quoted}"])
+            machines = [f"--nnodes={self.ranks // nproc}", f"--master-addr={os.environ.get('MASTER_ADDR')}"]
+            start = [
+                "padless",
+                "launch",
+                f"--nproc={nproc}",
+                *(machines if self.ranks > nproc else []),
+                script,
+            ]
+        kept = [each for each in overrides if key_of(each) not in map(key_of, changes)]
+        return shlex.join([*start, *_split_command_line()[0], *kept, *changes])
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def _split_command_line() -> tuple[list[str], list[str]]:
+    """The flags that name configs, and the overrides."""
+    flags, overrides, arguments = [], [], iter(sys.argv[1:])
+    for argument in arguments:
+        if argument.startswith(("--config-", "-cd", "-cn", "-cp")):
+            flags += [argument] if "=" in argument else [argument, next(arguments)]
+        elif not argument.startswith("-"):
+            overrides.append(argument)
+    return flags, overrides
+
+
+def _quoted(path: Path) -> str:
+    text = str(path)
+    plain = shlex.quote(text) == text and not {",", "="} & set(text)
+    return text if plain else json.dumps(text, ensure_ascii=False)

@@ -3,7 +3,7 @@
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -14,37 +14,43 @@ from padless.job import Job
 from padless.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
 from padless.run.evaluation import generated, held_out, measured, reply_loss
-from padless.run.faults import noting_signals
 from padless.run.folder import METRICS, SAMPLES
 from padless.run.journal import Journal
-from padless.run.judge import RewardFailed, checked_rewards, job_rewards
+from padless.run.judge import checked_rewards, job_rewards
 from padless.run.launch import Launch
 from padless.run.memory import forget_earlier_jobs
 from padless.run.models import Models
 from padless.run.run import Run
+from padless.run.stopping import train
 from padless.run.summary import choices, summarise
 
 
 def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Callable[[Run], None]) -> None:
     if cfg.checkpoint.resume not in (None, "auto"):
         _check_resume_folder(Path(cfg.checkpoint.resume), launch)
+    if kind == "prompts" and not (cfg.reward.weights or cfg.dry_run):
+        raise UserError(
+            "Say what to reward on this data: reward=math or reward=exact against an answer column, "
+            "reward=file reward.path=<your function>, reward=model, or reward=f1 for word overlap."
+        )
     forget_earlier_jobs(ranks.device)
-    journal, failed = Journal(cfg, launch, ranks), True
-    try:
-        if cfg.dry_run:
-            _plan(Job.prepare(cfg, kind), journal, ranks)
-        elif cfg.eval_only:
-            _evaluate(cfg, kind, journal, ranks)
-        else:
-            _train(Run(Job.prepare(cfg, kind), journal, ranks), recipe)
-        failed = False
-    finally:
-        journal.close(failed)
+    with Journal(cfg, launch, ranks) as journal:
+        try:
+            if cfg.dry_run:
+                _plan(Job.prepare(cfg, kind), journal, ranks)
+            elif cfg.eval_only:
+                _evaluate(cfg, kind, journal, ranks)
+            else:
+                with closing(Run(cfg, kind, journal, ranks)) as run:
+                    train(run, recipe)
+            journal.finished = True
+            if launch.sweep:
+                ranks.stop_if_asked()
+        except Stopped:
+            sys.exit(128 + (ranks.signal or signal.SIGTERM))
 
 
 def _check_resume_folder(folder: Path, launch: Launch) -> None:
-    if not folder.is_dir():
-        raise UserError(f"checkpoint.resume: there is no folder {folder}.")
     if folder.resolve() != launch.folder.resolve():
         raise UserError(f"A resume carries on in {folder}; it cannot go with -m or another hydra.run.dir.")
     # An empty folder is a run that was killed before it wrote anything.
@@ -52,25 +58,6 @@ def _check_resume_folder(folder: Path, launch: Launch) -> None:
         (folder / name).exists() for name in ("run.json", "checkpoints")
     ):
         raise UserError(f"checkpoint.resume takes a run's folder, the one with run.json. {folder} has none.")
-
-
-def _train(run: Run, recipe: Callable[[Run], None]) -> None:
-    ranks, journal = run.ranks, run.journal
-    with noting_signals(ranks):
-        try:
-            recipe(run)
-            run.finish()
-            if journal.launch.sweep:
-                ranks.stop_if_asked()
-        except (Stopped, RewardFailed) as reason:
-            run.save()
-            journal.display.stop()
-            command = journal.launch.resume_command(ranks.size)
-            journal.display.say(f"Stopped after step {run.progress.step}. To carry on:\n{command}")
-            ranks.barrier()
-            if isinstance(reason, RewardFailed):
-                raise
-            sys.exit(128 + (ranks.signal or signal.SIGTERM))
 
 
 def _evaluate(cfg: RunConfig, kind: Kind, journal: Journal, ranks: Ranks) -> None:
@@ -90,7 +77,7 @@ def _evaluate(cfg: RunConfig, kind: Kind, journal: Journal, ranks: Ranks) -> Non
         raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
 
     models = Models(replies or job, ranks)
-    journal.open(None, recipe=journal.launch.recipe, config=asdict(cfg), **choices(models))
+    journal.open(None, recipe=journal.launch.recipe, config=journal.launch.config, **choices(models))
     journal.introduce(summarise(job, models))
     figures, samples = generated(job, models.generator, rewards, step=0) if rewards else ({}, [])
     if replies:
@@ -104,7 +91,11 @@ def _evaluate(cfg: RunConfig, kind: Kind, journal: Journal, ranks: Ranks) -> Non
 def _plan(job: Job, journal: Journal, ranks: Ranks) -> None:
     if journal.folder:
         dry_run = DryRun(job, job.cfg.assume.ranks or ranks.size, ranks.device)
-        facts = {"config": asdict(job.cfg), "layout": dry_run.planner.layout, "picture": dry_run.picture()}
+        facts = {
+            "config": journal.launch.config,
+            "layout": dry_run.planner.layout,
+            "picture": dry_run.picture(),
+        }
         journal.open(None, recipe=journal.launch.recipe, **facts)
         journal.introduce(dry_run.choices())
         lines = dry_run.metrics()

@@ -1,44 +1,150 @@
-"""What a resumed run may change."""
+"""What identifies a run, and what a resume or a branch may change of that."""
 
-from collections.abc import Iterator
+import hashlib
+import secrets
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
+from padless.config import ModelConfig, RunConfig
+from padless.config.defaults import BEFORE_THEY_EXISTED, Key, at, leaves
 from padless.errors import UserError
+from padless.job import Job
+from padless.model.identity import LOCATION_KEYS, difference, identify, pinned
+from padless.paths import bundled
+from padless.rewards import source_digest
+from padless.run.launch import Launch
 
-# These change how, where or how long a run goes, never what it optimises. The data's keys may change too,
-# so that a file can move: its fingerprint is compared instead.
+# These change how, where or how long a run goes, never what it optimises. The data's keys and the reward's
+# file may change too, so that they can move: what they hold is compared instead.
 FREE = (
     *("padding.", "microbatch.", "distributed.", "eval.", "checkpoint.", "logger.", "data."),
     *("train.max_steps", "train.epochs", "train.precision", "train.gradient_checkpointing", "train.compile"),
     *("rollout.cache_gib", "reward.timeout", "reward.concurrency", "reward.max_tokens"),
 )
+# Not even a branch may change what the checkpoint's tensors mean.
+FIXED = ("model.", "lora.")
 
 
-def check_same_run(before: dict[str, Any], now: dict[str, Any]) -> None:
-    """Each holds a run's `recipe`, `config` and data `fingerprint`."""
+def with_first_model(cfg: RunConfig, launch: Launch) -> RunConfig:
+    """The config with the model that the run began with, wherever the Hub's `main` has moved to."""
+    before = launch.origin.state.get("sources", {}).get("model")
+    if not before or _changes(cfg, launch).keys() & set(LOCATION_KEYS):
+        return cfg
+    source = pinned(cfg.model, before)
+    # The name itself is the user's, unless it is a relative path that leads nowhere from here.
+    name, on_hub = cfg.model.name_or_path, before["revision"]
+    if on_hub or Path(name).is_dir() or "${" in source.name_or_path or cfg.model.trust_remote_code:
+        source = replace(source, name_or_path=name)
+    return replace(cfg, model=source)
+
+
+def with_checked_model(job: Job, launch: Launch) -> tuple[Job, dict[str, Any]]:
+    """The job, pinned to the weights that its model's name points to now, and their record."""
+    record, before = identify(job.cfg.model), launch.origin.state.get("sources", {}).get("model")
+    if before and (problem := difference(before, record)):
+        raise UserError(f"Cannot go on from a run that began with another model: {problem}.")
+    return replace(job, cfg=replace(job.cfg, model=pinned(job.cfg.model, record))), record
+
+
+def identity(cfg: RunConfig, job: Job, launch: Launch, model: dict[str, Any]) -> dict[str, Any]:
+    """`cfg` is the user's, and `model` the record of the job's pinned one."""
+    if "${" in (name := launch.config["model"]["name_or_path"]):
+        model = model | {"name_or_path": name}
+    reward = None
+    if job.kind == "prompts":
+        scorer = cfg.reward.name_or_path and identify(ModelConfig(cfg.reward.name_or_path))["weights"]
+        reward = [source_digest(cfg.reward), scorer]
+    # Ours change with each release, which keeps them true to the runs of earlier ones.
+    ours = launch.script.parent == bundled("recipes")
+    recipe = None if ours else hashlib.sha256(launch.script.read_bytes()).hexdigest()
+    salt, resolved = secrets.token_hex(8), asdict(cfg)
+    hidden = {
+        ".".join(key): _hash(at(resolved, key), salt)
+        for key, value in leaves(launch.config)
+        if value != at(resolved, key)
+    }
+    return {
+        "recipe": launch.recipe,
+        "overrides": launch.overrides,
+        "config": launch.config,
+        "fingerprint": job.data.fingerprint,
+        "sources": {"model": model, "reward": reward, "recipe": recipe},
+        "unresolved": {"salt": salt, "hashes": hidden},
+    }
+
+
+def check_resume(cfg: RunConfig, launch: Launch, now: dict[str, Any], facts: dict[str, Any]) -> None:
+    """`now` is the run's `identity`. `facts` is its `run.json`, which may be later than its checkpoint."""
+    before, changes = launch.origin.state, _changes(cfg, launch)
     if before["recipe"] != now["recipe"]:
         raise UserError(f"Cannot resume: the run was made by {before['recipe']}, not {now['recipe']}.")
-    old, new = dict(_flat(before["config"])), dict(_flat(now["config"]))
-    # Rewards are listed by name, so one that is added shows as a new key. Any other is a later version's.
-    keys = [*old, *(key for key in new if key not in old and key.startswith("reward.weights."))]
-    changed = {
-        key: f"{key} was {old.get(key)!r}, is {new.get(key)!r}"
-        for key in keys
-        if old.get(key) != new.get(key)
-    }
-    problems = [change for key, change in changed.items() if not key.startswith(FREE)]
-    if before.get("fingerprint") != now["fingerprint"]:
-        problems += [
-            "the training data differs",
-            *(c for key, c in changed.items() if key.startswith("data.")),
-        ]
+    sources = facts.get("sources") or before.get("sources")
+    free = (*FREE, *LOCATION_KEYS, "reward.path") if sources else FREE
+    problems, keys = [change for key, change in changes.items() if not key.startswith(free)], set()
     if problems:
-        raise UserError(f"Cannot resume, because this would be another run: {'; '.join(problems)}.")
+        keys.add(
+            f"checkpoint.branch={launch.origin.checkpoint or '<checkpoint>'} in place of checkpoint.resume"
+        )
+
+    accepted = {before.get("fingerprint"), facts.get("fingerprint")}
+    if now["fingerprint"] not in accepted and not cfg.checkpoint.accept_new_data:
+        of_data = [change for key, change in changes.items() if key.startswith("data.")]
+        cause = "" if of_data else " (its file has changed, or this release tokenises it otherwise)"
+        problems += [f"the training data differs{cause}", *of_data]
+        keys.add("checkpoint.accept_new_data=true")
+    for part, what in (("reward", cfg.reward.path or cfg.reward.name_or_path), ("recipe", launch.script)):
+        mended = facts.get("failed_in") == part  # whoever mends what stopped the run means to
+        if (
+            sources
+            and sources[part] != now["sources"][part]
+            and not (mended or cfg.checkpoint.accept_new_code)
+        ):
+            problems.append(f"the {part} in {what} has changed")
+            keys.add("checkpoint.accept_new_code=true")
+    if problems:
+        raise UserError(
+            f"Cannot resume, because this would be another run: {'; '.join(problems)}.\n"
+            f"If you mean that, pass {' and '.join(sorted(keys))}."
+        )
 
 
-def _flat(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
+def check_branch(cfg: RunConfig, launch: Launch, now: dict[str, Any]) -> list[str]:
+    """Returns what the branch changes."""
+    before, changes = launch.origin.state, _changes(cfg, launch)
+    movable = (*LOCATION_KEYS, *FREE) if "sources" in before else FREE
+    if fixed := [
+        text for key, text in changes.items() if key.startswith(FIXED) and not key.startswith(movable)
+    ]:
+        raise UserError(f"A branch keeps its checkpoint's model and adapters: {'; '.join(fixed)}.")
+    shown = [text for key, text in changes.items() if not key.startswith("checkpoint.")]
+    shown += ["the training data differs"] * (before["fingerprint"] != now["fingerprint"])
+    for part in ("reward", "recipe") if "sources" in before else ():
+        shown += [f"the {part} differs"] * (before["sources"][part] != now["sources"][part])
+    return shown
+
+
+def _changes(cfg: RunConfig, launch: Launch) -> dict[str, str]:
+    """Each setting that differs from the origin's, in words that give away no variable of the environment."""
+    state, new = launch.origin.state, asdict(cfg)
+    old: dict[Key, Any] = dict(leaves(state["config"]))
+    for key, _ in leaves(new):
+        # Rewards are listed by name, so one that is added shows as a new key.
+        if (name := ".".join(key)) in BEFORE_THEY_EXISTED or name.startswith("reward.weights."):
+            old.setdefault(key, BEFORE_THEY_EXISTED.get(name))
+    unresolved, changes = state.get("unresolved", {"hashes": {}}), {}
+    for key, value in old.items():
+        name, shown = ".".join(key), at(launch.config, key)
+        if name in unresolved["hashes"]:
+            same = unresolved["hashes"][name] == _hash(at(new, key), unresolved["salt"])
         else:
-            yield f"{prefix}{key}", value
+            same = value == at(new, key)
+        if not same:
+            changes[name] = f"{name} was {value!r}, is {shown!r}" + " and has another value" * (
+                value == shown
+            )
+    return changes
+
+
+def _hash(value: Any, salt: str) -> str:
+    return hashlib.scrypt(repr(value).encode(), salt=salt.encode(), n=2**14, r=8, p=1, dklen=16).hex()

@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from accelerate.utils import set_seed
 from torch import Tensor
 
-from padless.errors import UserError
+from padless.batch import Kind
+from padless.config import RunConfig
+from padless.errors import NoSignal, UserError
 from padless.job import Job
 from padless.learner import Learner
-from padless.model.optimizer import schedule
 from padless.ranks import Ranks
 from padless.report.picture import picture
 from padless.rollout import Generator, Rollout
@@ -23,52 +24,48 @@ from padless.run.journal import Journal
 from padless.run.judge import Verdict, checked_rewards, job_rewards
 from padless.run.memory import peak_memory_gib
 from padless.run.models import Models
+from padless.run.no_signal import has_signal, why_no_signal
+from padless.run.progress import Progress
 from padless.run.remembered import Remembered
-from padless.run.resume import check_same_run
+from padless.run.resume import check_branch, check_resume, identity, with_checked_model, with_first_model
 from padless.run.step import Step
 from padless.run.summary import choices, summarise
 
 
-@dataclass
-class Progress:
-    """The last whole step. With the run's identity and its tensors, this is a checkpoint."""
-
-    step: int = 0
-    batches_drawn: int = 0
-    metrics: dict[str, float] = field(default_factory=dict)
-    evaluation_due: bool = True
-    remembered: dict[str, dict[str, list[float]]] = field(default_factory=dict)
-
-
 class Run:
-    def __init__(self, job: Job, journal: Journal, ranks: Ranks) -> None:
-        self.job, self.cfg, self.journal, self.ranks = job, job.cfg, journal, ranks
-        self.checkpoints = Checkpoints(journal.launch.folder / "checkpoints", self.cfg.checkpoint, ranks)
-        latest = self.checkpoints.latest() if self.cfg.checkpoint.resume else None
-        self._resumed_from = ranks.gather(latest)[0]
-
-        self._identity = {
-            "recipe": journal.launch.recipe,
-            "config": asdict(self.cfg),
-            "fingerprint": job.data.fingerprint,
-        }
-        before = read_state(self._resumed_from) if self._resumed_from else journal.facts
-        if before:
-            check_same_run(before, self._identity)
-        self._wandb_id = before.get("wandb_id")
-        self.progress = Progress(**before.get("progress", {}))
-        if self.progress.step > job.steps:
-            raise UserError(f"The run is at step {self.progress.step}, past the {job.steps} asked for.")
-        if self.cfg.checkpoint.best and not held_out(job):
+    def __init__(self, cfg: RunConfig, kind: Kind, journal: Journal, ranks: Ranks) -> None:
+        launch, self._origin = journal.launch, journal.launch.origin
+        job = Job.prepare(with_first_model(cfg, launch), kind)
+        self._rewards = checked_rewards(job, job_rewards(job, ranks.device)) if kind == "prompts" else None
+        if cfg.checkpoint.best and not held_out(job):
             raise UserError("checkpoint.best needs held-out data: data.eval_path or data.eval_fraction.")
+        # Only now, since this may download the weights, and a mistake above should not wait for that.
+        job, model = with_checked_model(job, launch)
+        self.job, self.cfg, self.journal, self.ranks = job, job.cfg, journal, ranks
+        self.checkpoints = Checkpoints(launch.folder / "checkpoints", cfg.checkpoint, ranks)
+        self._identity, before = identity(cfg, job, launch, model), self._origin.state
+        self.progress = Progress(**before.get("progress", {}))
+        self._wandb_id, self._notes = before.get("wandb_id"), {}
+        if jump := self.progress.jump_in_lr(job):
+            self._notes["learning rate"] = jump
+        if self._origin.is_branch:
+            changes = check_branch(cfg, launch, self._identity)
+            self._notes["branch"] = "\n".join([f"from {self._origin.checkpoint}", *changes])
+            self._wandb_id = None
+            self.progress.branch(job, before)
+        elif before:
+            check_resume(cfg, launch, self._identity, journal.facts)
+            self._notes["resumed"] = f"after step {self.progress.step}"
+        self.last_step = self.progress.last_step(job)
+        if self.progress.step > self.last_step:
+            raise UserError(f"The run is at step {self.progress.step}, past the {self.last_step} asked for.")
 
-        self._rewards = None
-        if job.kind == "prompts":
-            self._rewards = checked_rewards(job, job_rewards(job, ranks.device))
         self.models = Models(job, ranks)
         self.policy: Learner = self.models.policy
         self.generator: Generator = self.models.generator
         self._measure: Measure | None = None
+        self._in_progress: tuple[Step, float] | None = None  # and when it started
+        self.has_begun = False  # the weights are those of `progress`
 
     def reward(self, step: Step, rollout: Rollout) -> Tensor:
         """`[groups, samples]`. The rollout's figures and samples go to the log."""
@@ -89,80 +86,127 @@ class Run:
         """
         self._measure = evaluate or (partial(reply_loss, self.policy) if self.job.kind == "replies" else None)
         self._begin()
-        for number in range(self.progress.step + 1, self.job.steps + 1):
+        for number in range(self.progress.step + 1, self.last_step + 1):
             self.ranks.stop_if_asked()
             started = time.perf_counter()
             # For rewards and recipes that draw random numbers: a resume then has no state to restore.
             set_seed(int(np.random.SeedSequence([self.cfg.seed, number]).generate_state(1)[0]))
             for _, optimizer in self.models.optimizers():
-                optimizer.lr = optimizer.cfg.lr * schedule(self.cfg.scheduler, number, self.job.steps)
+                optimizer.lr = optimizer.cfg.lr * self.progress.share_of_lr(self.job, number)
+            for learner in self.models.trained.values():
+                learner.updates = 0
             step = Step(self.job, number, self.progress.batches_drawn)
+            self._in_progress = step, started
             yield step
             self._end(step, started)
 
     def finish(self) -> None:
-        journal = self.journal
+        journal, progress = self.journal, self.progress
         journal.display.stop()
-        model = self.models.export(journal.launch.folder)["model"]
-        after = showcase(self.job, self.generator)
-        if journal.folder:
-            journal.display.ending(
-                journal.folder.history(), journal.facts.get("showcase"), after and after[1], model
+        if self.cfg.checkpoint.best and (best := self.checkpoints.best()):
+            self.has_begun = False
+            self._load(best)
+            figure = read_state(best)["progress"]
+            journal.display.say(
+                f"Step {figure['step']} has the best {self.cfg.checkpoint.best}, "
+                f"{figure['metrics'][self.cfg.checkpoint.best]:.3f}, so the saved model is that step's."
             )
+        saved = self.models.export(journal.launch.folder)
+        after = showcase(self.job, self.generator)
+        if self._watches_signal and progress.step and not progress.had_signal:
+            journal.display.say(
+                f"No step gave the policy a signal. {why_no_signal(progress.metrics, self.cfg)}"
+            )
+        if journal.folder:
+            before = (journal.facts.get("showcase") or [None])[-1]
+            journal.display.ending(journal.folder.history(), before, after, saved)
 
-    def save(self) -> None:
+    def save(self, checkpoints: Checkpoints | None = None) -> None:
         if self.progress.step:
             state = self._identity | {"wandb_id": self._wandb_id, "progress": vars(self.progress)}
-            self.checkpoints.save(
+            (checkpoints or self.checkpoints).save(
                 self.progress.step, state, self.models.tensors(), self.models.write_model_files
             )
 
+    def complete_step(self) -> bool:
+        """After a failure: whether the weights are a whole step's, as after the last update of one."""
+        if self.ranks.mid_step and self._in_progress:
+            step, started = self._in_progress
+            if {learner.updates for learner in self.models.trained.values()} == {step.updates_planned}:
+                self._count(step, started)
+                self.journal.write({"step": step.number} | self.progress.metrics)
+        return not self.ranks.mid_step
+
+    def close(self) -> None:
+        self._rewards = None
+
+    def _load(self, checkpoint: Path) -> None:
+        self.checkpoints.load(checkpoint, self.models.tensors())
+        for learner in self.models.trained.values():
+            learner.weights.refresh()
+
     def _begin(self) -> None:
         progress, journal = self.progress, self.journal
-        if self.models.gpu and progress.step < self.job.steps:
+        if self.models.gpu and progress.step < self.last_step:
             self.models.fit_microbatches(self.models.gpu)
-        if self._resumed_from:
-            self.checkpoints.load(self._resumed_from, self.models.tensors())
-            for learner in self.models.trained.values():
-                learner.weights.refresh()
+        if self._origin.checkpoint:
+            self._load(self._origin.checkpoint)
         # A step whose evaluation was cut short is logged again, with it.
         logged = progress.step - progress.evaluation_due
         if journal.folder:
             journal.folder.rewind({METRICS: logged, EVAL_SAMPLES: logged, SAMPLES: progress.step})
         self._wandb_id = journal.open(self._wandb_id, **choices(self.models), **self._identity)
-        resumed = {"resumed": f"after step {progress.step}"} if self.cfg.checkpoint.resume else {}
-        journal.introduce(summarise(self.job, self.models) | resumed)
+        journal.introduce(summarise(self.job, self.models, self.last_step) | self._notes)
+        self.has_begun = True
 
-        if not progress.step:
-            journal.describe(showcase=showcase(self.job, self.generator))
+        if not progress.step and (shown := showcase(self.job, self.generator)):
+            journal.describe(showcase=shown[1:])  # without the prompt, which may quote the environment
         if progress.evaluation_due:
             self._log()
             self.save()  # so that `checkpoint.best` knows of a resumed step's figures
-        journal.display.start(progress.step, self.job.steps)
+        journal.display.start(progress.step, self.last_step)
 
-    def _end(self, step: Step, started: float) -> None:
+    def _count(self, step: Step, started: float) -> None:
         peak = max(self.ranks.gather(peak_memory_gib(self.ranks.device)))
-        seconds, number, last = time.perf_counter() - started, step.number, step.number == self.job.steps
+        seconds, number, progress = time.perf_counter() - started, step.number, self.progress
         speed = {
             "time/step": seconds,
             "perf/tokens_per_s": step.padding.real / seconds,
             "perf/peak_memory_gib": peak,
         }
-        progress = self.progress
         progress.step, progress.batches_drawn = number, step.batches_drawn
         progress.metrics = step.metrics() | speed
-        progress.evaluation_due = last or _is_due(number, self.cfg.eval.every)
+        progress.evaluation_due = number == self.last_step or _is_due(number, self.cfg.eval.every)
+        progress.had_signal |= has_signal(progress.metrics, step.samples)
         self.ranks.mid_step = False
+        self.journal.write_samples(SAMPLES, step.samples)
+
+    def _end(self, step: Step, started: float) -> None:
+        self._count(step, started)
+        progress, number = self.progress, step.number
         if step.batch and "picture" not in self.journal.facts and self.ranks.is_main:
             self.journal.describe(picture=picture(step.batch, self.models.planner))
-        self.journal.write_samples(SAMPLES, step.samples)
         every = self.cfg.checkpoint.every
         # An earlier checkpoint must never be a finished run's latest: a resume would go back to it.
-        final = last and (every or self.ranks.gather(self.checkpoints.latest())[0])
+        final = number == self.last_step and (every or self.ranks.gather(self.checkpoints.latest())[0])
         due = bool(final or _is_due(number, every))
         self._log(save_first=due)
         if due or self.checkpoints.is_best(progress.metrics):
             self.save()
+        patience = self.cfg.train.max_steps_without_signal
+        if (
+            self._watches_signal
+            and patience
+            and patience <= number < self.last_step
+            and not progress.had_signal
+        ):
+            raise NoSignal(
+                f"{number} steps have given the policy no signal. {why_no_signal(progress.metrics, self.cfg)}"
+            )
+
+    @property
+    def _watches_signal(self) -> bool:
+        return bool(self.cfg.train.max_steps_without_signal) and "reward/mean" in self.progress.metrics
 
     def _log(self, save_first: bool = False) -> None:
         """A whole step is logged, and saved if that is due, even if its evaluation is stopped or fails."""

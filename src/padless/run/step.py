@@ -18,6 +18,7 @@ class Step:
         self.padding = Padding()
         self.samples: list[dict[str, Any]] = []
         self.batch: Batch | None = None  # the last that was split into updates
+        self.updates_planned = 0
         self.examples = self.draw()
 
     @property
@@ -32,8 +33,9 @@ class Step:
 
     def updates(self, batch: Batch) -> list[list[int]]:
         """The rows of each update: `train.minibatches` parts, `train.update_epochs` times over."""
-        self.batch = batch
-        return self._job.updates(batch, self.number)
+        self.batch, updates = batch, self._job.updates(batch, self.number)
+        self.updates_planned += len(updates)
+        return updates
 
     def log(self, figures: Mapping[str, float | Mean]) -> None:
         """A figure that is logged several times in a step is averaged."""

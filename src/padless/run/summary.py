@@ -20,7 +20,7 @@ def choices(models: Models) -> dict[str, Any]:
     }
 
 
-def summarise(job: Job, models: Models) -> dict[str, str]:
+def summarise(job: Job, models: Models, steps: int = 0) -> dict[str, str]:
     cfg, ranks, weights = job.cfg, models.ranks, models.policy.weights
     layout = models.layout.name
     if cfg.padding.name == "auto":
@@ -49,7 +49,7 @@ def summarise(job: Job, models: Models) -> dict[str, str]:
     facts = {
         "model": model,
         "data": "\n".join([sizes, *job.data.notes]),
-        "sampler": f"{job.sampler}, {cfg.train.batch_size} a step, {job.steps:,} steps",
+        "sampler": f"{job.sampler}, {cfg.train.batch_size} a step, {steps:,} steps",
         "layout": f"{layout}; {microbatches}",
         "precision": "fp32" if models.dtype == torch.float32 else "bf16, with fp32 master weights",
         "device": device,

@@ -1,0 +1,71 @@
+"""Defaults that depend on the data, and what a run that was started under other defaults keeps.
+
+In `conf/`, `${default:128,{cities:8}}` is 128, or 8 while `data.source` is the built-in task. Until it is
+resolved, it also shows that the user has set nothing there. A default that changes is written this
+way, as is a new key that changes what a run does, so that older checkpoints go on as they were.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from omegaconf import OmegaConf
+
+Key = tuple[str, ...]
+Tree = dict[str, Any]
+
+LORA_RATE = 10  # times that of full training
+# Keys that are newer than some checkpoints, with the value under which such a run goes on as it was.
+BEFORE_THEY_EXISTED: dict[str, Any] = {
+    "data.max_dropped": 1.0,
+    "data.strict_columns": False,
+    "scheduler.warmup_ratio": 0.0,
+    "train.max_steps_without_signal": None,
+    "loss.missing_eos_penalty": 0.0,
+    "loss.critic_warmup_steps": 0,
+}
+
+
+def register_defaults() -> None:
+    def default(value: Any, by_source: Mapping[str, Any] | None = None, *, _root_: Any) -> Any:
+        return (by_source or {}).get(_root_.data.source, value)
+
+    def default_lr(value: float, by_source: Mapping[str, float], *, _root_: Any) -> float:
+        rate = default(value, by_source, _root_=_root_)
+        return float(f"{rate * LORA_RATE:g}") if _root_.lora.rank else rate
+
+    OmegaConf.register_new_resolver("default", default, replace=True)
+    OmegaConf.register_new_resolver("default_lr", default_lr, replace=True)
+
+
+def is_default(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("${default")
+
+
+def settle_defaults(config: Tree, stored: Tree) -> None:
+    """In place, on an unresolved config. What the user left to a default takes its value in `stored`."""
+    scheduler, before = config["scheduler"], dict(leaves(stored))
+    if not is_default(scheduler["warmup_steps"]) and is_default(scheduler["warmup_ratio"]):
+        scheduler["warmup_ratio"] = 0.0
+    elif not is_default(scheduler["warmup_ratio"]) and is_default(scheduler["warmup_steps"]):
+        scheduler["warmup_steps"] = 0
+    for key, value in list(leaves(config)) if stored else ():
+        if is_default(value):
+            at(config, key[:-1])[key[-1]] = before.get(key, BEFORE_THEY_EXISTED.get(".".join(key), value))
+    weights = config["reward"]["weights"]
+    if is_default(weights.get("f1")) and OmegaConf.create(config).reward.weights.f1 is None:
+        del weights["f1"]
+
+
+def leaves(config: Tree, above: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, value in config.items():
+        if isinstance(value, dict):
+            yield from leaves(value, (*above, str(name)))
+        else:
+            yield (*above, str(name)), value
+
+
+def at(config: Any, key: Key) -> Any:
+    """None if there is no such key."""
+    for name in key:
+        config = config.get(name) if isinstance(config, dict) else None
+    return config

@@ -1,0 +1,45 @@
+"""Where a run starts: at step 0, at its own latest checkpoint, or at another run's."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from padless.errors import UserError
+from padless.run.checkpoints import latest_in, read_state
+
+
+@dataclass(frozen=True)
+class Origin:
+    checkpoint: Path | None = None
+    state: dict[str, Any] = field(default_factory=dict)  # the checkpoint's, or else the run's `run.json`
+    is_branch: bool = False  # the checkpoint is another run's
+
+    @classmethod
+    def of(cls, folder: Path, resume: str | None, branch: str | None) -> "Origin":
+        if resume not in (None, "auto") and not Path(str(resume)).is_dir():
+            raise UserError(f"checkpoint.resume: there is no folder {resume}.")
+        if resume and (latest := latest_in(folder / "checkpoints")):
+            return cls(latest, read_state(latest))
+        if branch:
+            if not (path := Path(branch).expanduser().resolve()).is_dir():
+                raise UserError(f"checkpoint.branch: there is no folder {branch}.")
+            path = latest_in(path / "checkpoints") or path
+            return cls(path, read_state(path), is_branch=True)
+        facts = facts_of(folder) if resume else {}
+        return cls(None, facts if "config" in facts else {})
+
+    @property
+    def overrides(self) -> list[str]:
+        """Of the run that wrote the checkpoint. Format 1 has them in the run's folder alone."""
+        assert self.checkpoint
+        return self.state.get("overrides", facts_of(self.checkpoint.parents[1]).get("overrides", []))
+
+
+def facts_of(folder: Path) -> dict[str, Any]:
+    """Nothing if `run.json` is missing or damaged. Opening the folder as a run says which."""
+    with suppress(OSError, ValueError):
+        if isinstance(facts := json.loads((folder / "run.json").read_bytes()), dict):
+            return facts
+    return {}

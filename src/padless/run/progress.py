@@ -1,0 +1,47 @@
+"""How far a run has come: in its steps, its data and its schedule."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from padless.job import Job
+from padless.model.optimizer import schedule
+
+
+@dataclass
+class Progress:
+    """The last whole step. With the run's identity and its tensors, this is a checkpoint."""
+
+    step: int = 0
+    batches_drawn: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    evaluation_due: bool = True
+    remembered: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    had_signal: bool = False  # in RL: some step has had something to teach the policy
+    extra_steps: int = 0  # beyond the epochs' batches, because a branch changed the data or the batch size
+
+    def last_step(self, job: Job) -> int:
+        return job.steps + (self.extra_steps if job.cfg.train.max_steps is None else 0)
+
+    def share_of_lr(self, job: Job, step: int) -> float:
+        return schedule(job.cfg.scheduler.in_steps(self.last_step(job)), step, self.last_step(job))
+
+    def jump_in_lr(self, job: Job) -> str | None:
+        """A schedule spans the run, so a change of length moves the rate."""
+        if not (rate := self.metrics.get("train/lr")) or self.step >= self.last_step(job):
+            return None
+        same_step, next_step = (job.cfg.optimizer.lr * self.share_of_lr(job, self.step + n) for n in (0, 1))
+        if math.isclose(rate, same_step, rel_tol=1e-6):
+            return None
+        return f"jumps from {rate:.2g} to {next_step:.2g}, on a schedule of {self.last_step(job):,} steps"
+
+    def branch(self, job: Job, state: dict[str, Any]) -> None:
+        """Keeps the place in the data, as far as that means anything under the new run's settings."""
+        drawn, old_size = self.batches_drawn, state["config"]["train"]["batch_size"]
+        if state["fingerprint"] != job.data.fingerprint:
+            self.batches_drawn = 0
+        elif isinstance(old_size, int):  # and not a variable of the environment
+            epoch, batch = divmod(drawn, math.ceil(len(job.data.train) / old_size))
+            self.batches_drawn = epoch * len(job.sampler) + batch * old_size // job.cfg.train.batch_size
+        self.extra_steps += drawn - self.batches_drawn
+        self.metrics, self.evaluation_due = {}, False

@@ -1,0 +1,70 @@
+"""From Hydra's config to a typed one, and to the copy of it that may be stored."""
+
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from padless.config import RunConfig, validate
+from padless.config.defaults import is_default, settle_defaults
+from padless.errors import UserError, first_line
+from padless.ranks import Ranks
+from padless.run.launch import Launch, key_of
+from padless.run.origin import Origin
+
+C = TypeVar("C", bound=RunConfig)
+
+# A checkpoint may come from anyone. It never decides what code runs, or what is read from the environment.
+RUNS_CODE = ("reward.path", "model.trust_remote_code")
+NOT_INHERITED = ("checkpoint.resume", "checkpoint.branch", "checkpoint.accept", "logger", "hydra")
+
+
+def settle(schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks) -> tuple[C, Launch]:
+    try:
+        resume, branch = raw.checkpoint.resume, raw.checkpoint.branch
+        origin = ranks.gather(Origin.of(launch.folder, resume, branch))[0]
+        if branch:
+            launch = replace(launch, overrides=_on_top_of(origin.overrides, launch.overrides))
+            raw = _compose(launch.overrides)
+        written: Any = OmegaConf.to_container(raw)
+        settle_defaults(written, origin.state.get("config", {}))
+        if launch.sweep and resume == "auto" and (raw.dry_run or raw.eval_only):
+            written["checkpoint"]["resume"] = None  # such a job of a resumed sweep starts again
+        plain = OmegaConf.to_container(OmegaConf.create(written), resolve=True, throw_on_missing=True)
+        # Merged again, because `+key=value` gets past the schema the first time.
+        cfg: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), plain))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {first_line(error)}") from error
+    validate(cfg)
+    # A variable may hold a secret, and any other interpolation may lead to that variable.
+    stored = _unresolved(asdict(cfg), written) if "oc.env" in str(written) else asdict(cfg)
+    return cfg, replace(launch, config=stored, origin=origin)
+
+
+def _on_top_of(inherited: list[str], own: list[str]) -> list[str]:
+    given = set(map(key_of, own))
+    kept = [
+        each for each in inherited if key_of(each) not in given and not key_of(each).startswith(NOT_INHERITED)
+    ]
+    if unsafe := [each for each in kept if "${" in each or "={" in each or key_of(each) in RUNS_CODE]:
+        raise UserError(
+            f"A branch runs no code on a checkpoint's word. If you trust it, add {' '.join(unsafe)}"
+        )
+    return [*kept, *own]
+
+
+def _compose(overrides: list[str]) -> DictConfig:
+    try:
+        return hydra.compose(HydraConfig.get().job.config_name, overrides)
+    except HydraException as error:
+        raise UserError(f"checkpoint.branch takes over its run's overrides. {first_line(error)}") from error
+
+
+def _unresolved(typed: Any, written: Any) -> Any:
+    if isinstance(typed, dict) and isinstance(written, dict):
+        return {name: _unresolved(value, written.get(name)) for name, value in typed.items()}
+    return written if "${" in str(written) and not is_default(written) else typed

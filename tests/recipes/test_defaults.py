@@ -1,0 +1,90 @@
+"""The built-in task's values stay with the task, and other data gets the field's."""
+
+import runpy
+
+import pytest
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from padless.config import PPOLossConfig, SchedulerConfig
+from padless.config.defaults import at, register_defaults, settle_defaults
+from tests.recipes.lab import ROOT, lines
+
+OWN = {
+    "rollout.max_new_tokens": 1024,
+    "data.max_length": 4096,
+    "scheduler.warmup_ratio": 0.1,
+    "eval.every": 50,
+}
+TASK = {
+    "rollout.max_new_tokens": 8,
+    "scheduler.warmup_ratio": 0,
+    "eval.every": 10,
+    "reward.weights": {"f1": 1},
+}
+CASES = [
+    ("grpo", "", TASK | {"optimizer.lr": 1e-5, "train.batch_size": 4}),
+    ("grpo", "data=file", OWN | {"optimizer.lr": 1e-6, "train.batch_size": 32, "reward.weights": {}}),
+    ("grpo", "data.source=file", OWN | {"optimizer.lr": 1e-6, "train.batch_size": 32, "reward.weights": {}}),
+    ("grpo", "data=gsm8k", OWN | {"reward.weights": {"math": 1}}),
+    ("grpo", "data=file reward=f1", {"reward.weights": {"f1": 1}}),
+    ("sft", "", TASK | {"optimizer.lr": 2e-5, "train.batch_size": 8}),
+    ("sft", "data=hub", OWN | {"optimizer.lr": 2e-5, "train.batch_size": 128}),
+    ("sft", "data=file lora=default", {"optimizer.lr": 2e-4}),
+    ("sft", "data=file lora=default optimizer.lr=3e-5", {"optimizer.lr": 3e-5}),
+    ("sft", "data=file scheduler.warmup_steps=0", {"scheduler.warmup_ratio": 0}),
+    ("dpo", "data=file", OWN | {"optimizer.lr": 1e-6, "train.batch_size": 128}),
+    (
+        "ppo",
+        "",
+        TASK | {"loss.missing_eos_penalty": 0, "loss.critic_warmup_steps": 0, "loss.critic_lr": 5e-6},
+    ),
+    ("ppo", "data=file", OWN | {"loss.missing_eos_penalty": 1, "loss.critic_warmup_steps": None}),
+]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "expected"), CASES, ids=[" ".join(case[:2]) for case in CASES]
+)
+def test_what_a_command_resolves_to(recipe, overrides, expected):
+    register_defaults()
+    ConfigStore.instance().store("schema", runpy.run_path(str(ROOT / "recipes" / f"{recipe}.py"))["Config"])
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        written = OmegaConf.to_container(compose(recipe, overrides.split()))
+    settle_defaults(written, stored={})
+    resolved = OmegaConf.to_container(OmegaConf.create(written), resolve=True)
+    assert {key: at(resolved, tuple(key.split("."))) for key in expected} == expected
+
+
+def test_warm_ups_follow_the_runs_length():
+    assert [SchedulerConfig(warmup_ratio=0.1).in_steps(n).warmup_steps for n in (1, 30, 31)] == [1, 3, 4]
+    assert [PPOLossConfig(critic_warmup_steps=None).critic_warmup(n) for n in (1, 2, 30, 999)] == [
+        0,
+        1,
+        3,
+        20,
+    ]
+
+
+@pytest.mark.parametrize("recipe", ["grpo", "ppo"])
+def test_rl_on_other_data_asks_for_a_reward(recipe, lab, tmp_path):
+    errors = lab.run(recipe, tmp_path / "run", "reward=auto", "reward.path=null", fails=True).stderr
+    assert "Say what to reward" in errors and not (tmp_path / "run").exists()
+
+
+def test_ppo_warms_its_critic_up_and_penalises_a_reply_that_was_cut_off(lab, tmp_path):
+    settings = [
+        "loss.critic_warmup_steps=null",
+        "loss.missing_eos_penalty=0,50",
+        "scheduler.warmup_ratio=0.5",
+    ]
+    lab.run("ppo", tmp_path / "sweep", "-m", *settings, "train.minibatches=1", "loss.gae_lambda=1")
+    plain, penalised = (lines(tmp_path / "sweep" / job)[1:] for job in "01")
+    assert [line.get("train/lr") for line in plain] == [None, 1e-3, 1e-3] and plain[0]["critic/lr"] == 5e-4
+    assert plain[1]["train/kl"] == 0 != plain[2]["train/kl"]
+    assert plain[0]["rollout/truncated"] == 1 and plain[0]["reward/mean"] == penalised[0]["reward/mean"]
+    returns = [
+        (2 * run[0]["critic/loss"]) ** 0.5 for run in (plain, penalised)
+    ]  # the first values are near 0
+    assert returns[0] < 1 and returns[1] == pytest.approx(50 - plain[0]["reward/mean"], abs=0.2)

@@ -1,0 +1,81 @@
+"""A run is its settings and what they point to. A branch is another run from the same weights."""
+
+import json
+import shutil
+import sys
+
+import torch
+
+from tests.recipes.forked import Forked
+from tests.recipes.lab import ROOT, figures, finish, lines, weights
+from tests.tiny import tiny_model
+
+
+def test_other_base_weights_are_refused_and_the_same_ones_may_move(lab, tmp_path):
+    base, run = shutil.copytree(lab.model, tmp_path / "base"), tmp_path / "run"
+    settings = ["lora=default", f"model.name_or_path={base}"]
+    lab.run("sft", run, *settings)
+    good, resume = weights(run / "model"), [f"checkpoint.resume={run}", "train.max_steps=4"]
+    tiny_model(seed=1).save_pretrained(base)
+    assert "have changed" in lab.run("sft", run, *settings, *resume, fails=True).stderr
+    torch.testing.assert_close(weights(run / "model"), good, rtol=0, atol=0)
+    shown = lab.run("sft", run, "lora=default", *resume).stdout
+    assert "jumps from 0.00033 to 0.00023" in shown  # the cosine now spans four steps
+
+
+def test_an_edited_reward_is_refused_unless_it_is_allowed_or_had_failed(lab, tmp_path):
+    reward, run = tmp_path / "mine.py", tmp_path / "run"
+    settings = [f"reward.path={reward}", "eval.max_examples=0", "checkpoint.resume=auto"]
+    reward.write_text("def reward(prompt, completion):\n    return len(completion)\n")
+    lab.run("grpo", run, *settings, "train.max_steps=1")
+    reward.write_text("def reward(prompt, completion):\n    return 1 / 0\n")
+    errors = lab.run("grpo", run, *settings, fails=True).stderr
+    assert "mine.py has changed" in errors and "checkpoint.accept_new_code=true" in errors
+    assert (
+        "ZeroDivisionError"
+        in lab.run("grpo", run, *settings, "checkpoint.accept_new_code=true", fails=True).stderr
+    )
+    reward.write_text("def reward(prompt, completion):\n    return -1 - len(completion)\n")
+    lab.run("grpo", run, *settings)
+    assert [line["reward/mean"] > 0 for line in lines(run)] == [True, False, False]
+
+
+def test_a_branch_with_nothing_changed_repeats_the_later_steps(lab, tmp_path):
+    settings = ["train.max_steps=4", "checkpoint.every=2", "eval.every=2"]
+    lab.run("ppo", tmp_path / "run", *settings)
+    before, start = figures(tmp_path / "run"), f"checkpoint.branch={tmp_path}/run/checkpoints/step_000002"
+    alone = [sys.executable, str(ROOT / "recipes/ppo.py"), start, "hydra.run.dir=branch"]
+    assert f"add reward.path={lab.reward}" in finish(Forked(alone, tmp_path), fails=True).stderr
+    finish(Forked([*alone, f"reward.path={lab.reward}"], tmp_path))
+    assert figures(tmp_path / "branch") == before[3:] and figures(tmp_path / "run") == before
+    assert before[-1]["train/kl"] != 0, "the reference is still the starting model"
+    torch.testing.assert_close(
+        *(weights(tmp_path / name / "model") for name in ("run", "branch")), rtol=0, atol=0
+    )
+    assert "lora.rank was 0" in lab.run("ppo", tmp_path / "lora", start, "lora=default", fails=True).stderr
+
+
+def test_a_branch_with_another_batch_size_finishes_the_epoch_and_resumes_alone(lab, tmp_path):
+    settings = ["sampler=sequential", "train.max_steps=null", "checkpoint.every=1", "checkpoint.keep=null"]
+    lab.run("sft", tmp_path / "run", *settings)
+    branch = [f"checkpoint.branch={tmp_path}/run/checkpoints/step_000001", "train.batch_size=1"]
+    lab.run("sft", tmp_path / "branch", *settings, *branch)
+    rest = [line["padding/real_tokens"] for line in lines(tmp_path / "branch")]
+    assert [sum(rest[:3]), *rest[3:]] == [line["padding/real_tokens"] for line in lines(tmp_path / "run")[2:]]
+    shutil.rmtree(tmp_path / "run")
+    lab.run("sft", tmp_path / "branch", *settings, *branch, "checkpoint.resume=auto", "train.epochs=2")
+    assert lines(tmp_path / "branch")[-1]["step"] == 1 + 4 + 7
+
+
+def test_a_variable_of_the_environment_is_never_stored_and_still_compared(lab, tmp_path, monkeypatch):
+    run, settings = tmp_path / "run", ["data.system_prompt=${oc.env:TOKEN}", "optimizer.lr=${oc.env:RATE}"]
+    monkeypatch.setenv("TOKEN", "hunter2")
+    monkeypatch.setenv("RATE", "0.00123")
+    lab.run("sft", run, *settings, "logger=wandb")
+    assert not [path for path in run.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert json.loads((run / "run.json").read_text())["config"]["data"]["system_prompt"] == "${oc.env:TOKEN}"
+    assert lines(run)[1]["train/lr"] == 0.00123
+    lab.run("sft", run, *settings, f"checkpoint.resume={run}")
+    monkeypatch.setenv("RATE", "0.00456")
+    errors = lab.run("sft", run, *settings, f"checkpoint.resume={run}", fails=True).stderr
+    assert "optimizer.lr" in errors and "0.00456" not in errors
