@@ -15,6 +15,7 @@ defaults:
 data:
   max_length: ${default:4096,{cities:2048}}
   max_dropped: ${default:0.1}
+  quoting: ${default:auto}
   strict_columns: ${default:true}
 train:
   max_steps_without_signal: ${default:20}

@@ -45,6 +45,7 @@ def test_a_dry_run_needs_no_weights_and_shows_markup_as_text(lab, weightless, tm
         f"model.name_or_path={weightless}",
         f"data.path={rows}",
         "data.max_length=100",
+        "data.max_dropped=0.25",
         "dry_run=true",
     ]
     shown = lab.run("sft", tmp_path / "sft", *settings).stdout

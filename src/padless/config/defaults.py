@@ -17,6 +17,7 @@ LORA_RATE = 10  # times that of full training
 # Keys that are newer than some checkpoints, with the value under which such a run goes on as it was.
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.max_dropped": 1.0,
+    "data.quoting": "csv",
     "data.strict_columns": False,
     "scheduler.warmup_ratio": 0.0,
     "train.max_steps_without_signal": None,
