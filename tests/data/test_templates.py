@@ -162,6 +162,13 @@ def test_a_reply_goes_on_with_the_turn_that_the_prompt_began(name):
     ]
 
 
+def test_a_begun_reply_may_be_followed_by_more_turns(load, chat):
+    prompt, rest = [user("Sky?"), assistant("It is")], [assistant(" blue."), user("Sea?"), assistant("Too.")]
+    (sequence,) = load([{"prompt": prompt, "completion": rest}]).train[0].sequences
+    assert prompt_text(chat, sequence).endswith("assistant\nIt is")
+    assert targets(chat, sequence) == [" blue.<|end|>", "Too.<|end|>"]
+
+
 @pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
 def test_a_prompt_may_begin_the_reasoning(name):
     begun = [user("Sky?"), assistant("<think>\nLet me")]
@@ -191,6 +198,13 @@ def test_calls_and_schemas_give_the_ids_of_the_row_as_written(load, name):
         chat.decode(sequence.tokens)
         == chat.tokenizer.apply_chat_template(messages, TOOLS, tokenize=False).strip()
     )
+
+
+def test_arguments_that_are_nested_too_deeply_are_a_short_error(load):
+    call = {"function": {"name": "f", "arguments": "DEEP"}}
+    text = json.dumps({"messages": [user("<|im_end|>"), assistant("", tool_calls=[call])]})
+    with pytest.raises(UserError, match="line 1"):
+        load(text.replace('"DEEP"', '{"a": ' * 700 + "1" + "}" * 700), chat=bundled_chat("qwen3"))
 
 
 def test_a_models_second_template_serves_the_rows_with_tools(load):

@@ -15,7 +15,6 @@ from padless.data.omissions import Omissions
 from padless.data.reasoning import FIELDS
 from padless.data.rows import Unusable, listing
 from padless.data.targets import PLACE, Render, Targets, Turn
-from padless.data.template import are_text
 from padless.errors import UserError
 
 # One sequence: its prompt, then a reply, then by turns what comes before the next reply and that reply.
@@ -49,8 +48,7 @@ class Cutter:
             return self._raw(dialogue.prompt[0]["content"], [reply[0]["content"] for reply in replies])
         sides = [self._unclosed(dialogue.prompt + reply) for reply in replies or [[]]]
         tools, kwargs = dialogue.tools, dialogue.template_kwargs
-        if kwargs:
-            self.kwargs_given.update(kwargs)
+        self.kwargs_given.update(kwargs)
         if self._spells_marker(sides, tools, kwargs):
             self.rows_with_markers += 1
             sides, tools, kwargs = self.chat.markers.swap([sides, tools, kwargs])
@@ -58,34 +56,19 @@ class Cutter:
         def render(turns: Messages, generate: bool) -> str:
             return self.chat.render(turns, tools, generate, kwargs)
 
-        start = len(dialogue.prompt)
+        sides = [_with_readable_arguments(turns, render) for turns in sides]
+        if not replies:
+            self.omissions.check(sides[0], not dialogue.continues, tools, kwargs)
+            return [[self._begun(sides[0], render) if dialogue.continues else render(sides[0], True)]]
         cuts = []
-        for turns, reply in zip(sides, replies or [[]]):
-            turns = turns if are_text(turns) else _with_readable_arguments(turns, render)
-            if not reply and not self.sides:
-                self.omissions.check(turns, not dialogue.continues, tools, kwargs)
-                return [[self._begun(turns, render) if dialogue.continues else render(turns, True)]]
-            marked = None
-            if dialogue.continues and reply and reply[0]["role"] == "assistant":
-                begun, rest = turns[start - 1 : start + 1]
-                marked = _joined(begun, rest, PLACE)
-                turns = [*turns[: start - 1], _joined(begun, rest, ""), *turns[start + 1 :]]
-            first = start - (marked is not None)
-            supervised = [
-                number
-                for number in range(first, len(turns))
-                if turns[number]["role"] == "assistant" and turns[number].get("weight") != 0
-            ]
-            if not supervised:
-                raise Unusable("with no reply")
+        for turns, reply in zip(sides, replies):
+            turns, supervised, marked = _supervised(turns, len(dialogue.prompt), dialogue.continues)
             self.omissions.check(turns[: supervised[-1] + 1], False, tools, kwargs)
-            sequences = self._sequences(turns, supervised, marked if supervised[0] == first else None, render)
-            if self.chat.is_plain:
-                self._keep_terminator(
-                    sequences[-1], (dialogue.prompt + reply)[supervised[-1] + start - first]
-                )
+            sequences = self._sequences(turns, supervised, marked, render)
             if self.sides == 2 and len(sequences) > 1:
                 raise Unusable("whose sides run for several turns, which this chat template rewrites")
+            if self.chat.is_plain:
+                self._keep_terminator(sequences[-1], reply[supervised[-1] - len(turns)])
             cuts += sequences
         return cuts
 
@@ -157,6 +140,20 @@ class Cutter:
         written = (reply.get("content") or "").rstrip()
         for terminator in filter(written.endswith, self.chat.terminators):
             pieces[-1] = pieces[-1].removesuffix(self.chat.end_of_turn) + terminator
+
+
+def _supervised(turns: Messages, start: int, continues: bool) -> tuple[Messages, list[int], Turn | None]:
+    """The turns with a begun reply as one, which of them are learnt, and that reply with its PLACE."""
+    marked = None
+    if continues and start < len(turns) and turns[start]["role"] == "assistant":
+        start -= 1
+        begun, rest = turns[start : start + 2]
+        turns = [*turns[:start], _joined(begun, rest, ""), *turns[start + 2 :]]
+        marked = _joined(begun, rest, PLACE) if rest.get("weight") != 0 else None
+    replies = [number for number in range(start, len(turns)) if turns[number]["role"] == "assistant"]
+    if not (supervised := [number for number in replies if turns[number].get("weight") != 0]):
+        raise Unusable("with no reply")
+    return turns, supervised, marked
 
 
 def _joined(begun: Turn, rest: Turn, between: str) -> Turn:

@@ -73,6 +73,8 @@ class Tokenising:
                 continue
             except UserError as error:
                 raise RowError(number, error) from error
+            except RecursionError:
+                raise RowError(number, "The row is nested too deeply.") from None
             sizes = [sum(map(len, pieces)) for pieces in sequences]
             if max(sizes) > MAX_ROW_CHARACTERS:
                 raise RowError(number, TOO_LARGE)
