@@ -185,3 +185,11 @@ def test_a_model_folder_without_a_tokenizer_is_refused(model_folder, tmp_path):
     shutil.copy(model_folder / "config.json", tmp_path)
     with pytest.raises(UserError, match="tokenizer"):
         load_chat(ModelConfig(str(tmp_path)), DataConfig())
+
+
+@pytest.mark.parametrize("expression", ["messages.__class__.__name__", "messages.append(1)"])
+def test_a_template_stays_in_its_sandbox_on_every_row(expression):
+    chat = chat_with(f"{{{{ {expression} if messages[0].content == 'q' }}}}{CHAT_TEMPLATE}")
+    for _ in range(2):
+        with pytest.raises(UserError, match="unsafe"):
+            chat.render(turns("q"))

@@ -29,7 +29,7 @@ class Template:
         kwargs: dict[str, Any] | None = None,
     ) -> str:
         try:
-            if self._is_stock and not (tools or kwargs or "tools" in self.kwargs) and are_text(messages):
+            if self._is_stock and not (tools or kwargs or "tools" in self.kwargs) and _are_text(messages):
                 # transformers has nothing to prepare here, and its preparing costs more than the template.
                 compiled, variables = self._compiled
                 variables = variables | {"messages": messages, "add_generation_prompt": generate}
@@ -47,6 +47,7 @@ class Template:
 
         compiled = _compile_jinja_template(self.source)
         compiled.globals = dict(compiled.globals)  # each render lists them, which a ChainMap does slowly
+        _remember_verdicts(compiled.environment)
         defaults = {"tools": None, "documents": None, **self.tokenizer.special_tokens_map}
         return compiled, compiled.globals | defaults | self.kwargs
 
@@ -55,6 +56,18 @@ class Template:
         return UserError(" ".join(filter(None, (f"The chat template {fault}.", remedy, origin))))
 
 
-def are_text(messages: Messages) -> bool:
+def _remember_verdicts(sandbox: Any) -> None:
+    """Jinja's sandbox judges an attribute by its name and its owner's type, anew on each use."""
+    judge, verdicts = type(sandbox).is_safe_attribute, {}
+
+    def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = judge(sandbox, owner, name, value)
+        return verdicts[key]
+
+    sandbox.is_safe_attribute = is_safe_attribute
+
+
+def _are_text(messages: Messages) -> bool:
     """Whether each is a role and a text, and no more."""
     return all(len(message) == 2 and type(message.get("content")) is str for message in messages)
