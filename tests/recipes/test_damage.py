@@ -2,6 +2,8 @@
 
 import shutil
 
+import torch
+
 from tests.recipes.lab import figures, weights
 
 
@@ -25,6 +27,9 @@ def test_one_ranks_damaged_shard_stops_all_and_the_earlier_checkpoint_goes_on(la
     assert errors.count("step_000003 is damaged: tensors/__1_0.distcp does not match its checksum") == 1
     assert f"checkpoint.branch={run}/checkpoints/step_000002\n" in errors and "Traceback" not in errors
     assert contents(run) == before
+
+    lab.run("sft", tmp_path / "branch", *settings, errors.splitlines()[-1])
+    torch.testing.assert_close(weights(tmp_path / "branch/model"), model, atol=2e-5, rtol=0)
 
     shutil.rmtree(run / "checkpoints/step_000003")
     (run / "run.json").write_text('{"format": 1, "rec')
