@@ -112,6 +112,12 @@ def test_damage_to_any_file_is_named_and_the_earlier_checkpoint_offered(checkpoi
         assert message.endswith(f"\ncheckpoint.branch={earlier}")
 
 
+def test_a_checkpoint_under_another_name_gets_an_offer_too(checkpoints):
+    earlier, renamed = save(checkpoints, 1), save(checkpoints, 2).rename(checkpoints.folder / "during_step_3")
+    halve(renamed / SHARD)
+    assert refusal(checkpoints, renamed).endswith(f"checkpoint.branch={earlier}")
+
+
 def test_one_flipped_bit_is_found_wherever_it_is(checkpoints):
     path = save(checkpoints, 1)
     for name in FILES:

@@ -186,8 +186,8 @@ def _refusal(path: Path, reason: str, ranks: Ranks | None) -> UserError:
     saved = sorted(_saved(path.parent), key=_step_of)
     if path not in saved and not any((path / part).exists() for part in (STATE, "tensors")):
         return UserError(f"{path} is not a checkpoint: it has no {STATE}.")
-    place = saved.index(path) if path in saved else None
-    others = [] if place is None else [*reversed(saved[:place]), *saved[place + 1 :]]
+    place = saved.index(path) if path in saved else len(saved)
+    others = [*reversed(saved[:place]), *saved[place + 1 :]]
     if ranks:
         others = ranks.gather(others)[0]
     whole = next((other for other in others if not damage(other, ranks)), None)
