@@ -19,6 +19,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.max_dropped": 1.0,
     "data.quoting": "csv",
     "data.strict_columns": False,
+    "reward.functions": [],
     "scheduler.warmup_ratio": 0.0,
     "train.max_steps_without_signal": None,
     "loss.missing_eos_penalty": 0.0,

@@ -138,7 +138,8 @@ class Run:
         return not self.ranks.mid_step
 
     def close(self) -> None:
-        self._rewards = None
+        if self._rewards:
+            self._rewards.close()
 
     def _load(self, checkpoint: Path) -> None:
         self.checkpoints.load(checkpoint, self.models.tensors())

@@ -66,7 +66,7 @@ def summarise(job: Job, models: Models, steps: int = 0) -> dict[str, str]:
         samples = cfg.eval.samples if cfg.eval_only else cfg.rollout.group_size
         facts["rollout"] = (
             f"{samples} a prompt, up to {cfg.rollout.max_new_tokens} tokens; "
-            f"reward {' + '.join(cfg.reward.weights)}"
+            f"reward {' + '.join(cfg.reward.part_weights())}"
         )
     if cfg.eval_only:
         del facts["sampler"]
