@@ -1,6 +1,7 @@
 # The groups and folders that every recipe has. Keys and their defaults are in src/padless/config/.
 # `${default:a,{cities:b}}` is a, or b on the built-in task. `default_lr` is ten times that under LoRA.
 defaults:
+  - _self_
   - model: smollm2_135m
   - lora: none
   - sampler: shuffled
@@ -10,8 +11,11 @@ defaults:
   - reward: auto
   - distributed: fsdp
   - logger: local
-  - _self_
 
+model:
+  save_precision: ${default:auto}
+lora:
+  tokens: ${default:auto}
 data:
   max_length: ${default:4096,{cities:2048}}
   max_dropped: ${default:0.1}

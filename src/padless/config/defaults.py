@@ -19,6 +19,8 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.max_dropped": 1.0,
     "data.quoting": "csv",
     "data.strict_columns": False,
+    "lora.tokens": [],
+    "model.save_precision": "fp32",
     "reward.functions": [],
     "scheduler.warmup_ratio": 0.0,
     "train.max_steps_without_signal": None,

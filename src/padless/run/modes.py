@@ -13,6 +13,7 @@ from padless.errors import UserError
 from padless.job import Job
 from padless.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
+from padless.rewards import Rewards
 from padless.run.evaluation import generated, held_out, measured, reply_loss
 from padless.run.folder import METRICS, SAMPLES
 from padless.run.journal import Journal
@@ -39,7 +40,9 @@ def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Ca
             if cfg.dry_run:
                 _plan(Job.prepare(cfg, kind), journal, ranks)
             elif cfg.eval_only:
-                _evaluate(cfg, kind, journal, ranks)
+                job = Job.prepare(cfg, "replies" if kind == "replies" else "prompts")
+                with closing(job_rewards(job, ranks.device)) as rewards:
+                    _evaluate(job, rewards, journal, ranks)
             else:
                 with closing(Run(cfg, kind, journal, ranks)) as run:
                     train(run, recipe)
@@ -60,13 +63,11 @@ def _check_resume_folder(folder: Path, launch: Launch) -> None:
         raise UserError(f"checkpoint.resume takes a run's folder, the one with run.json. {folder} has none.")
 
 
-def _evaluate(cfg: RunConfig, kind: Kind, journal: Journal, ranks: Ranks) -> None:
+def _evaluate(job: Job, loaded: Rewards, journal: Journal, ranks: Ranks) -> None:
     """By generation and reward under any recipe; under one that reads replies, by their loss too."""
-    replies = Job.prepare(cfg, kind) if kind == "replies" else None
-    job = replies or Job.prepare(cfg, "prompts")
-    loaded = job_rewards(job, ranks.device)
+    replies = job if job.kind == "replies" else None
     try:
-        job = Job.prepare(cfg, "prompts") if replies else job
+        job = Job.prepare(job.cfg, "prompts") if replies else job
         rewards = checked_rewards(job, loaded)
     except UserError as error:
         if not replies:

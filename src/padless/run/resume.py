@@ -20,6 +20,7 @@ from padless.run.launch import Launch
 FREE = (
     *("padding.", "microbatch.", "distributed.", "eval.", "checkpoint.", "logger.", "data."),
     *("train.max_steps", "train.epochs", "train.precision", "train.gradient_checkpointing", "train.compile"),
+    "model.save_precision",
     *("rollout.cache_gib", "reward.timeout", "reward.concurrency", "reward.max_tokens"),
 )
 # Not even a branch may change what the checkpoint's tensors mean.
