@@ -38,8 +38,6 @@ def main(cfg, run):
     for step in run.steps():
         batch = Batch.of_examples(step.examples)
         critic.update(batch, lambda values: Loss((values - 1).square().sum()))
-    print(sorted(run.models.export(run.journal.launch.folder)))
-    raise SystemExit
 
 main()
 """
@@ -91,7 +89,8 @@ def test_the_model_has_the_runs_precision_and_side_files_and_outlives_a_failed_w
         assert {file.stat().st_mode for file in folder.iterdir()} == {lab.rows.stat().st_mode}
 
     script.write_text((ROOT / "recipes" / "sft.py").read_text().replace("\n\nif __name__", FULL_DISK))
-    said = lab.run("sft", run, *settings, f"checkpoint.resume={run}", script=script, fails=True).stderr
+    settings += [f"checkpoint.resume={run}", "checkpoint.accept_new_code=true"]
+    said = lab.run("sft", run, *settings, script=script, fails=True).stderr
     assert "File too large" in said and "from before is still there" in said and "padless export" in said
     assert "Traceback" not in said and not list(run.glob(".model*"))
     torch.testing.assert_close(weights(run / "model"), good, atol=0, rtol=0)
@@ -120,11 +119,13 @@ def test_an_export_finds_its_base_from_anywhere_and_refuses_another(lab, tmp_pat
     assert not (tmp_path / "c").exists()
 
 
-def test_a_recipe_that_trains_only_a_critic_exports_only_that(lab, tmp_path):
+@pytest.mark.parametrize("own_recipe", [True, False])
+def test_a_run_that_trains_only_a_critic_exports_only_that(own_recipe, lab, tmp_path):
     script, run = tmp_path / "critic.py", tmp_path / "run"
     script.write_text(CRITIC_ONLY)
-    assert "['critic']" in lab.run("sft", run, script=script).stdout
-    assert not (run / "model").exists()
+    held_still = ["optimizer.lr=0", "loss.critic_lr=1e-2"]
+    result = lab.run("sft", run, script=script) if own_recipe else lab.run("ppo", run, *held_still)
+    assert "The critic is in" in result.stdout and not (run / "model").exists()
     stored = read_tensors(run / "checkpoints" / "step_000003", "critic/weight/")
     for folder in (run / "critic", export_checkpoint(run, None)):
         backbone, head = AutoModel.from_pretrained(folder), load_file(folder / "value_head.safetensors")

@@ -25,8 +25,8 @@ def find(source: ModelConfig, name: str) -> Path | None:
     from transformers.utils import cached_file
 
     place = source.name_or_path
-    if place.startswith(("/", "./", "../")) and not Path(place).is_dir():
-        raise UserError(f"The model folder {place} does not exist.")
+    if _is_lost(place):
+        raise UserError(f"The model folder {Path(place).absolute()} does not exist.")
     with explained(source):
         path = cached_file(place, name, revision=source.revision, _raise_exceptions_for_missing_entries=False)
     return Path(path) if path else None
@@ -47,7 +47,7 @@ def stack(source: ModelConfig) -> list[ModelConfig]:
         name = top.base or adapter.get("base_model_name_or_path")
         if not name or name in (layer.name_or_path for layer in layers):
             raise UserError(f"The adapter {top.name_or_path} does not name its base. Give model.base.")
-        if name.startswith(("/", "./", "../")) and not Path(name).is_dir():
+        if _is_lost(name):
             raise UserError(
                 f"The base of the adapter {top.name_or_path}, {name}, does not exist. Give model.base."
             )
@@ -81,6 +81,11 @@ def side_files(source: ModelConfig) -> dict[str, bytes]:
             found = (file for pattern in _SIDE_FILES for file in config.parent.glob(pattern))
             files |= {file.name: file.read_bytes() for file in found if file.is_file()}
     return files
+
+
+def _is_lost(name: str) -> bool:
+    """Neither a folder nor, by its form, a name on the Hub."""
+    return (name.startswith(("/", ".", "~")) or name.count("/") > 1) and not Path(name).is_dir()
 
 
 @contextmanager

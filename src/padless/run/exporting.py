@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError
-from padless.model.export import Export, adapter_folder, saved_dtype
+from padless.model.export import Export, Tensors, adapter_folder, saved_dtype
 from padless.model.source import ADAPTER_CONFIG
 from padless.run.checkpoints import latest_in, read_state, read_tensors
 
@@ -25,7 +24,7 @@ def export_checkpoint(path: Path, to: Path | None) -> Path:
     if lora.rank and not record:
         source = _located(source, path.parents[1])
 
-    trained, tensors = _trained(path)
+    trained, tensors = _trained(path, state["config"]["optimizer"]["lr"])
     to = to or path.parents[1] / f"{'model' if trained == 'policy' else trained}_{path.name}"
     for folder in (to, adapter_folder(to.resolve())) if lora.rank and trained == "policy" else (to,):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -38,21 +37,27 @@ def export_checkpoint(path: Path, to: Path | None) -> Path:
     return to
 
 
-def _trained(checkpoint: Path) -> tuple[str, dict[str, Tensor]]:
+def _trained(checkpoint: Path, policy_lr: float) -> tuple[str, Tensors]:
     """The policy, or else the critic, with its weights."""
-    stored: dict[str, dict[str, Tensor]] = {}
-    for name in ("policy", "critic"):
-        prefixes: Any = (f"{name}/weight/", f"{name}/step/")  # together, since each read checks every file
-        tensors = read_tensors(checkpoint, prefixes)
-        stored[name], steps = (
-            {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
-            for prefix in prefixes
-        )
-        if any(steps.values()):
-            # The critic has the policy's buffers, but no model around its backbone.
-            backbone = {f"model.{key.split('.', 2)[-1]}": t for key, t in stored["policy"].items()}
-            return name, stored[name] if name == "policy" else backbone | stored[name]
-    raise UserError(f"No model had been updated by {checkpoint}, so there is nothing to export.")
+    policy, policy_stepped = _learner(checkpoint, "policy")
+    if not (policy_stepped and policy_lr):
+        critic, critic_stepped = _learner(checkpoint, "critic")
+        if critic_stepped:  # its buffers are the policy's, whose backbone lies one level deeper
+            return "critic", {f"model.{key.split('.', 2)[-1]}": t for key, t in policy.items()} | critic
+    if not policy_stepped:
+        raise UserError(f"No model had been updated by {checkpoint}, so there is nothing to export.")
+    return "policy", policy
+
+
+def _learner(checkpoint: Path, name: str) -> tuple[Tensors, bool]:
+    """Its weights, and whether its optimizer has made a step."""
+    prefixes: Any = (f"{name}/weight/", f"{name}/step/")  # together, since each read checks every file
+    tensors = read_tensors(checkpoint, prefixes)
+    weights, steps = (
+        {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+        for prefix in prefixes
+    )
+    return weights, any(steps.values())
 
 
 def _located(source: ModelConfig, run: Path) -> ModelConfig:

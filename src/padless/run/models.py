@@ -142,7 +142,8 @@ class Models:
 
     def export(self, folder: Path) -> dict[str, Path]:
         """What was trained, into the run's folder. Returns each new folder, by its name."""
-        updated = [name for name, optimizer in self.optimizers() if optimizer.has_stepped]
+        rates = {name: optimizer.cfg.lr for name, optimizer in self.optimizers() if optimizer.has_stepped}
+        updated = [name for name, lr in rates.items() if lr] or list(rates)  # a rate of 0 holds one still
         cfg, dtype = self.cfg, saved_dtype(self.cfg.model, self.cfg.lora, self.dtype)
         written: dict[str, Path] = {}
         for name in updated if self.job.steps else ["policy"]:

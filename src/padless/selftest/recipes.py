@@ -43,7 +43,7 @@ def reward(prompt, completion, completion_ids, **row):
         file.write(json.dumps([prompt, completion_ids, score]) + "\\n")
     return score
 """
-LR, EPS, BETA, LAMBDA, LORA_SCALE = 1e-3, 1e-4, 0.1, 0.9, 2
+LR, EPS, BETA, LAMBDA, LORA_SCALE, PENALTY = 1e-3, 1e-4, 0.1, 0.9, 2, 0.5
 COMMON = (
     f"data=file train.batch_size={len(ROWS)} train.max_steps=1 train.minibatches=1 train.max_grad_norm=null "
     f"scheduler=constant optimizer.lr={LR} optimizer.eps={EPS} optimizer.beta1=0 rollout.max_new_tokens=20 "
@@ -54,7 +54,8 @@ SETTINGS = {
     "sft": "data.columns.completion=chosen",
     "dpo": f"loss.beta={BETA}",
     "grpo": RL,
-    "ppo": f"{RL} loss.gae_lambda={LAMBDA} loss.critic_lr=0",
+    "ppo": f"{RL} loss.gae_lambda={LAMBDA} loss.critic_lr=0 loss.critic_warmup_steps=0 "
+    f"loss.missing_eos_penalty={PENALTY}",
 }
 
 
@@ -170,6 +171,7 @@ def _expected_moments(
     if recipe == "ppo":
         head = (stored[f"critic/weight/value_{part}"] for part in ("weight", "bias"))
         values = list(map(partial(oracle.values, model, *head), sequences))
+        rewards = [reward - PENALTY * bool(s.tokens[-1]) for reward, s in zip(rewards, sequences)]  # END is 0
         gains = [
             torch.tensor(oracle.gae([0] * (len(value) - 1) + [reward], value.tolist(), 1, LAMBDA))
             for value, reward in zip(values, rewards)
