@@ -15,6 +15,7 @@ from padless.config import CheckpointConfig
 from padless.errors import UserError
 from padless.ranks import Ranks
 from padless.run.checkpoints import Checkpoints, read_state, read_tensors
+from padless.run.exporting import export_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 SHARD, INDEX = "tensors/__0_0.distcp", "tensors/.metadata"
@@ -195,6 +196,13 @@ def test_no_pickle_in_a_checkpoint_is_run(checkpoints, tmp_path):
     with pytest.raises(UserError, match="Cannot read"):
         read_tensors(in_tensor)
     assert not planted.file.exists()
+
+
+def test_a_checkpoint_cannot_allow_its_own_model_code(checkpoints):
+    config = {"model": {"trust_remote_code": True}, "lora": {}}
+    checkpoints.save(1, state(1.0) | {"config": config}, tensors(1), write_files)
+    with pytest.raises(UserError, match="pass --trust-remote-code"):
+        export_checkpoint(checkpoints.latest(), None)
 
 
 def test_a_checkpoint_reaches_for_nothing_outside_its_folder(checkpoints):

@@ -14,12 +14,18 @@ from padless.model.source import ADAPTER_CONFIG
 from padless.run.checkpoints import latest_in, read_state, read_tensors
 
 
-def export_checkpoint(path: Path, to: Path | None) -> Path:
+def export_checkpoint(path: Path, to: Path | None, trust_remote_code: bool = False) -> Path:
     """`path` is a checkpoint, or a run's folder for its latest. Gives the critic if only that was trained."""
     path = (latest_in(path / "checkpoints") or path).resolve()
     state = read_state(path)
     # Checkpoints without the key were always exported in fp32.
     source = ModelConfig(**{"save_precision": "fp32"} | state["config"]["model"])
+    if source.trust_remote_code and not trust_remote_code:  # a checkpoint cannot vouch for itself
+        raise UserError(
+            f"{path} was trained with model.trust_remote_code=true, so exporting it may run code that it "
+            "holds or names. If you trust it, pass --trust-remote-code."
+        )
+    source = replace(source, trust_remote_code=trust_remote_code)  # with None, transformers would ask
     lora, record = LoraConfig(**state["config"]["lora"]), state.get("sources", {}).get("model")
     if lora.rank and not record:
         source = _located(source, path.parents[1])
