@@ -3,6 +3,7 @@
 Importing them takes several times as long as a tiny run. Padless itself is imported anew in each process.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -15,10 +16,13 @@ from torch.distributed import TCPStore
 
 LIBRARIES = ["torch.distributed.checkpoint", "transformers.models.llama.modeling_llama", "peft", "hydra"]
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload([*LIBRARIES, "matplotlib.figure"])
+context.set_forkserver_preload(
+    [*LIBRARIES, "matplotlib.figure", "torch.distributed.run", "rich.progress", "rich.table"]
+)
 
 
 def main(arguments, cwd, environment, outputs):
+    gc.freeze()  # a collection would copy every page that is shared with the server
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
@@ -61,6 +65,13 @@ class Forked:
         assert self.returncode is not None, "the run did not end"
         with self.folder:
             return [path.read_text() for path in self.outputs]
+
+
+def forked_launch(command, cwd, fork_ranks=False, **variables):
+    """`command` starts with launch.sh. Ranks that are forked too skip Python's own start and exit."""
+    if fork_ranks:
+        variables |= {"PET_RUN_PATH": "1", "PET_START_METHOD": "fork"}  # torchrun's flags, as variables
+    return Forked([sys.executable, "-m", "padless", "launch", *map(str, command[1:])], cwd, **variables)
 
 
 class ForkedRanks:

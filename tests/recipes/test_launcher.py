@@ -1,11 +1,10 @@
 """A launch on one machine cannot be reached from another."""
 
 import json
-import sys
 
 import psutil
 
-from tests.recipes.forked import Forked
+from tests.recipes.forked import forked_launch
 from tests.recipes.lab import finish, wait_for
 
 # Joins as a recipe does, with a second group as at a run's end, and stays until it is told to go.
@@ -30,16 +29,10 @@ def test_launches_share_a_machine_and_listen_on_loopback_only(tmp_path):
     try:
         for nproc in (2, 1):
             (folder := tmp_path / str(nproc)).mkdir()
-            command = [
-                sys.executable,
-                "-m",
-                "padless",
-                "launch",
-                f"--nproc={nproc}",
-                str(script),
-                str(folder),
-            ]
-            launches[nproc] = Forked(command, folder, GLOO_SOCKET_IFNAME="ib9", NCCL_SOCKET_IFNAME="ib9")
+            command = ["launch.sh", f"--nproc={nproc}", script, folder]
+            launches[nproc] = forked_launch(
+                command, folder, GLOO_SOCKET_IFNAME="ib9", NCCL_SOCKET_IFNAME="ib9"
+            )
         for nproc, launch in launches.items():
             marks = [tmp_path / f"{nproc}/rank_{rank}" for rank in range(nproc)]
             wait_for(lambda marks=marks: all(mark.exists() and mark.stat().st_size for mark in marks), launch)

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from tests.recipes.lab import RECIPES, ROOT, assert_same_run, figures, finish, lines, start
+from tests.recipes.forked import Forked, ForkedRanks, forked_launch
+from tests.recipes.lab import RECIPES, ROOT, assert_same_run, figures, finish, lines
 from tests.report.wandb_file import offline_runs
 
 # Inserted into a copy of ppo.py, after its loop.
@@ -80,14 +81,15 @@ def test_two_machines_and_the_standard_launchers_give_the_same_run(lab, tmp_path
 
     port = free_port()
     flags = f"--nproc 1 --nnodes 2 --node-rank 0 --master-addr 127.0.0.1 --master-port {port}"
-    first = lab.start("grpo", tmp_path / "two", launch=flags)
+    first = forked_launch(lab.command("grpo", tmp_path / "two", launch=flags), tmp_path, fork_ranks=True)
     slurm = {
         "SLURM_STEP_NUM_NODES": "2",
         "SLURM_NODEID": "1",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
     }
-    second = start(lab.command("grpo", tmp_path / "two", launch="--nproc 1"), tmp_path, env=slurm)
+    command = lab.command("grpo", tmp_path / "two", launch="--nproc 1")
+    second = forked_launch(command, tmp_path, fork_ranks=True, **slurm)
     assert finish(second).stdout == ""
     assert "x 2, sharded" in finish(first).stdout
     assert_same_run(tmp_path / "two", tmp_path / "one")
@@ -98,16 +100,14 @@ def test_two_machines_and_the_standard_launchers_give_the_same_run(lab, tmp_path
         f"--main_process_port={free_port()}",
         "--mixed_precision=bf16",
     ]
-    shown = finish(start(accelerate + lab.command("grpo", tmp_path / "accelerate")[1:], tmp_path)).stdout
+    shown = finish(Forked(accelerate + lab.command("grpo", tmp_path / "accelerate")[1:], tmp_path)).stdout
     assert "x 2, sharded" in shown
     assert_same_run(tmp_path / "accelerate", tmp_path / "one")
 
 
 def test_a_sweep_on_two_ranks_makes_one_folder_and_one_wandb_run_a_job(lab, tmp_path):
-    command = lab.command(
-        "sft", tmp_path, "-m", "sampler=shuffled,bucketed", "logger=wandb", launch="--nproc 2"
-    )
-    finish(start(command[:-1], tmp_path))  # without a folder, so the ranks have to agree on one
+    command = lab.command("sft", tmp_path, "-m", "sampler=shuffled,bucketed", "logger=wandb")
+    finish(ForkedRanks(command[:-1], tmp_path, 2))  # without a folder, so the ranks have to agree on one
     (sweep,) = tmp_path.glob("multirun/sft/*")
     assert sorted(path.name for path in sweep.iterdir() if path.is_dir()) == ["0", "1"]
     assert [len(offline_runs(sweep / job)) for job in "01"] == [1, 1]
@@ -118,22 +118,24 @@ def test_one_ranks_error_ends_all_and_is_shown_once(lab, tmp_path):
     fault = "        if run.ranks.rank == 1:\n            raise KeyError(6 * 'x')\n"
     script.write_text((ROOT / "recipes" / "sft.py").read_text().replace(anchor, fault + anchor))
     started = time.monotonic()
-    errors = lab.run("sft", tmp_path / "run", launch="--nproc 2", script=script, fails=True).stderr
+    command = lab.command("sft", tmp_path / "run", launch="--nproc 2", script=script)
+    errors = finish(forked_launch(command, tmp_path), fails=True).stderr
     assert errors.count("xxxxxx") == errors.count("Traceback") == 1
     assert time.monotonic() - started < 250, "the launcher had to kill a rank"
 
 
 def test_a_config_error_is_shown_once(lab, tmp_path):
-    errors = lab.run("sft", tmp_path / "run", "train.nonsense=1", launch="--nproc 2", fails=True).stderr
+    command = lab.command("sft", tmp_path / "run", "train.nonsense=1", launch="--nproc 2")
+    errors = finish(forked_launch(command, tmp_path, fork_ranks=True), fails=True).stderr
     assert errors.count("Could not override 'train.nonsense'") == 1
     assert "Traceback" not in errors
 
 
 def test_processes_that_did_not_join_are_an_error(lab, tmp_path):
-    process = start(lab.command("sft", tmp_path / "run"), tmp_path, env={"WORLD_SIZE": "2"})
+    process = Forked(lab.command("sft", tmp_path / "run"), tmp_path, WORLD_SIZE="2")
     assert "launch.sh" in finish(process, fails=True).stderr
 
 
 def test_ranks_leave_no_tensor_for_a_gloo_thread_to_free_while_python_exits(tmp_path):
     (script := tmp_path / "leaving.py").write_text(LEAVING)
-    assert finish(start([ROOT / "launch.sh", "--nproc", "2", script], tmp_path)).stderr == ""
+    assert finish(forked_launch([ROOT / "launch.sh", "--nproc", "2", script], tmp_path)).stderr == ""
