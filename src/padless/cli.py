@@ -56,6 +56,7 @@ def _parser(recipes: list[str]) -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="make a checkpoint a from_pretrained folder")
     export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder for its latest")
     export.add_argument("to", type=Path, nargs="?", help="default: model_step_N in the run's folder")
+    export.add_argument("--base", help="under LoRA, where the starting model is now, if it has moved")
     export.add_argument("--trust-remote-code", action="store_true", help="let the model's own code run")
 
     report = commands.add_parser("report", help="compare runs in a table and a page")
@@ -83,8 +84,10 @@ def _run(arguments: argparse.Namespace) -> None:
             from padless.run.process import prepare_process
 
             prepare_process()
-            model = export_checkpoint(arguments.checkpoint, arguments.to, arguments.trust_remote_code)
-            print(f"The model is in {model}")
+            to = export_checkpoint(
+                arguments.checkpoint, arguments.to, arguments.trust_remote_code, arguments.base
+            )
+            print(f"The {'critic' if (to / 'value_head.safetensors').exists() else 'model'} is in {to}")
         case "report":
             from padless.report.sweep import report
 

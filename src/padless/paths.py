@@ -1,5 +1,6 @@
 """Where the configs and recipes are: inside the package in a wheel, beside `src/` in a checkout."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -18,3 +19,13 @@ def recipe_file(recipe: str) -> Path:
         names = ", ".join(sorted(file.stem for file in bundled("recipes").glob("*.py")))
         raise UserError(f"There is no recipe {recipe}. Name one of {names}, or a .py file.")
     return path
+
+
+def as_override(path: Path) -> str:
+    """The value that Hydra reads back as this path."""
+    from hydra.core.override_parser.types import Quote, QuotedString  # `padless --help` needs no Hydra
+
+    text = str(path)
+    return (
+        text if re.fullmatch(r"[\w./-]+", text, re.ASCII) else QuotedString(text, Quote.double).with_quotes()
+    )

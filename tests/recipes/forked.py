@@ -17,12 +17,21 @@ from torch.distributed import TCPStore
 LIBRARIES = ["torch.distributed.checkpoint", "transformers.models.llama.modeling_llama", "peft", "hydra"]
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
-    [*LIBRARIES, "matplotlib.figure", "torch.distributed.run", "rich.progress", "rich.table"]
+    [
+        *LIBRARIES,
+        "torch.nn.attention.varlen",
+        "transformers.models.auto.modeling_auto",
+        "matplotlib.figure",
+        "torch.distributed.run",
+        "rich.progress",
+        "rich.table",
+    ]
 )
 
 
 def main(arguments, cwd, environment, outputs):
     gc.freeze()  # a collection would copy every page that is shared with the server
+    sys.dont_write_bytecode = False  # or each process might compile all of padless again
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)

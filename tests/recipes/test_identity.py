@@ -4,8 +4,11 @@ import json
 import shutil
 import sys
 
+import pytest
 import torch
 
+from padless.errors import UserError
+from padless.run.exporting import export_checkpoint
 from tests.recipes.forked import Forked
 from tests.recipes.lab import ROOT, figures, finish, lines, weights
 from tests.tiny import tiny_model
@@ -21,6 +24,21 @@ def test_other_base_weights_are_refused_and_the_same_ones_may_move(lab, tmp_path
     torch.testing.assert_close(weights(run / "model"), good, rtol=0, atol=0)
     shown = lab.run("sft", run, "lora=default", *resume).stdout
     assert "jumps from 0.00033 to 0.00023" in shown  # the cosine now spans four steps
+
+
+def test_a_base_that_the_environment_names_is_not_stored_and_is_asked_for(lab, tmp_path, monkeypatch):
+    base, run = shutil.copytree(lab.model, tmp_path / "private"), tmp_path / "run"
+    monkeypatch.setenv("BASE", str(base))
+    monkeypatch.setenv("RANK_OF_LORA", "2")
+    lab.run(
+        "sft", run, "lora=default", "model.name_or_path=${oc.env:BASE}", "lora.rank=${oc.env:RANK_OF_LORA}"
+    )
+    stored = [run / "run.json", run / "config.yaml", *run.glob("checkpoints/*/state.json")]
+    assert len(stored) == 3 and not [path for path in stored if "private" in path.read_text()]
+    with pytest.raises(UserError, match="Name it with --base"):
+        export_checkpoint(run, None)
+    exported = export_checkpoint(run, None, base=str(base.rename(tmp_path / "moved")))
+    torch.testing.assert_close(weights(exported), weights(run / "model"), rtol=0, atol=0)
 
 
 def test_an_edited_reward_is_refused_unless_it_is_allowed_or_had_failed(lab, tmp_path):

@@ -95,7 +95,7 @@ class Export:
         if changed := difference(self.record, identify(source)):
             raise UserError(
                 f"Cannot merge the adapter into another base than it was trained on: {changed}. "
-                "Put the original back, then run `padless export`."
+                "Run `padless export --base` with the original."
             )
         return source
 

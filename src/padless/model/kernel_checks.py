@@ -64,14 +64,19 @@ def probe_layers(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
 
 def attention_formula(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
     """`[heads, tokens, dim]` each. The queries are the last of the keys."""
-    key, value = (states.repeat_interleave(len(query) // len(states), 0) for states in (key, value))
-    scores = query @ key.mT * options.scale
-    if options.softcap:
-        scores = torch.tanh(scores / options.softcap) * options.softcap
-    visible = torch.ones(scores.shape[1:], dtype=torch.bool).tril(own := key.shape[1] - query.shape[1])
+    visible = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(
+        own := key.shape[1] - query.shape[1]
+    )
     if options.window:
         visible = visible.triu(own - options.window + 1)
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value
+    mask, outputs = torch.where(visible, 0, -torch.inf), []
+    for head, queries in enumerate(query):  # one at a time, which keeps the scores in the CPU's cache
+        key_head = head * len(key) // len(query)
+        scores = queries * options.scale @ key[key_head].T
+        if options.softcap:
+            scores = torch.tanh(scores / options.softcap) * options.softcap
+        outputs.append((scores + mask).softmax(-1) @ value[key_head])
+    return torch.stack(outputs)
 
 
 def _attend_by_formula(options: Options, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

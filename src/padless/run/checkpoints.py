@@ -1,7 +1,6 @@
 """Sharded, atomic checkpoints: `checkpoints/step_N/{state.json, tensors/, model_files/}`."""
 
 import os
-import re
 import shlex
 import shutil
 import warnings
@@ -13,11 +12,11 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from hydra.core.override_parser.types import Quote, QuotedString
 from torch import Tensor
 
 from padless.config import CheckpointConfig
 from padless.errors import UserError, first_line
+from padless.paths import as_override
 from padless.ranks import Ranks
 from padless.run.folder import warn, write_atomically
 from padless.run.integrity import STATE, Damaged, checksums, damage, state_text, stored_state
@@ -193,14 +192,10 @@ def _refusal(path: Path, reason: str, ranks: Ranks | None) -> UserError:
     whole = next((other for other in others if not damage(other, ranks)), None)
     if not whole:
         return UserError(f"{path} is damaged: {reason}. There is no whole checkpoint beside it.")
-    value = (
-        str(whole)
-        if re.fullmatch(r"[\w./-]+", str(whole), re.ASCII)
-        else QuotedString(str(whole), Quote.double).with_quotes()
-    )
     return UserError(
         f"{path} is damaged: {reason}.\n{whole.name} is whole. Export that one, or go on from it in a new "
-        f"run, with this in place of checkpoint.resume:\n{shlex.quote(f'checkpoint.branch={value}')}"
+        "run, with this in place of checkpoint.resume:\n"
+        f"{shlex.quote(f'checkpoint.branch={as_override(whole)}')}"
     )
 
 

@@ -3,18 +3,22 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from padless.config import LoraConfig, ModelConfig
-from padless.errors import UserError
+from padless.errors import UserError, first_line
 from padless.model.export import Export, Tensors, adapter_folder, saved_dtype
 from padless.model.source import ADAPTER_CONFIG
 from padless.run.checkpoints import latest_in, read_state, read_tensors
 
 
-def export_checkpoint(path: Path, to: Path | None, trust_remote_code: bool = False) -> Path:
+def export_checkpoint(
+    path: Path, to: Path | None, trust_remote_code: bool = False, base: str | None = None
+) -> Path:
     """`path` is a checkpoint, or a run's folder for its latest. Gives the critic if only that was trained."""
     path = (latest_in(path / "checkpoints") or path).resolve()
     state = read_state(path)
@@ -26,8 +30,13 @@ def export_checkpoint(path: Path, to: Path | None, trust_remote_code: bool = Fal
             "holds or names. If you trust it, pass --trust-remote-code."
         )
     source = replace(source, trust_remote_code=trust_remote_code)  # with None, transformers would ask
-    lora, record = LoraConfig(**state["config"]["lora"]), state.get("sources", {}).get("model")
-    if lora.rank and not record:
+    lora, record = _lora(state["config"]["lora"]), state.get("sources", {}).get("model")
+    if base:
+        source = replace(source, name_or_path=base)
+        record = record and record | {"name_or_path": base}
+    elif lora.rank and "${" in source.name_or_path:  # resolving it could send any variable to the Hub
+        raise UserError(f"The run named its base model as {source.name_or_path}. Name it with --base.")
+    elif lora.rank and not record:
         source = _located(source, path.parents[1])
 
     trained, tensors = _trained(path, state["config"]["optimizer"]["lr"])
@@ -41,6 +50,16 @@ def export_checkpoint(path: Path, to: Path | None, trust_remote_code: bool = Fal
     export = Export(files, source, record, lora, saved_dtype(source, lora, computed_in))
     (export.policy if trained == "policy" else export.critic)(tensors, to.resolve())
     return to
+
+
+def _lora(stored: dict[str, Any]) -> LoraConfig:
+    """Its values may be stored as `${oc.env:...}`."""
+    try:
+        return cast(
+            LoraConfig, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(LoraConfig), stored))
+        )
+    except OmegaConfBaseException as error:
+        raise UserError(f"lora.{error.full_key}: {first_line(error)}") from error
 
 
 def _trained(checkpoint: Path, policy_lr: float) -> tuple[str, Tensors]:

@@ -116,7 +116,16 @@ def is_in_use(path: Path) -> bool:
 
 def _refuse_to_overwrite(path: Path, resuming: bool) -> None:
     if not (path / "run.json").exists() and not any(path.glob("checkpoints/step_*")):
-        for name in ("config.yaml", SAMPLES, EVAL_SAMPLES, METRICS, "checkpoints", "model", "adapter"):
+        for name in (
+            "config.yaml",
+            SAMPLES,
+            EVAL_SAMPLES,
+            METRICS,
+            "checkpoints",
+            "model",
+            "adapter",
+            "critic",
+        ):
             if (path / name).exists():
                 raise UserError(
                     f"{path} already holds {name}, which a run would overwrite. Use another hydra.run.dir."

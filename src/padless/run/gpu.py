@@ -7,9 +7,17 @@ from dataclasses import dataclass
 import torch
 
 from padless.errors import UserError
+from padless.job import Job
 from padless.machine import free_gpu_memory
 from padless.model.footprint import GIB, Footprint
+from padless.model.loading import compute_dtype
 from padless.ranks import Ranks
+
+
+def common_dtype(job: Job, ranks: Ranks) -> torch.dtype:
+    """Under `auto`, bf16 only if every rank's device has it."""
+    dtypes = ranks.gather(compute_dtype(job.cfg.train.precision, ranks.device))
+    return torch.float32 if torch.float32 in dtypes else torch.bfloat16
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,11 @@ class Gpu:
     free: int  # before the policy loads
 
     @classmethod
-    def of(cls, footprint: Footprint, ranks: Ranks) -> "Gpu":
+    def of(cls, job: Job, ranks: Ranks) -> "Gpu | None":
+        """None on a CPU."""
+        if ranks.device.type != "cuda":
+            return None
+        footprint = job.footprint(common_dtype(job, ranks), ranks.size)
         own = torch.cuda.get_device_properties(ranks.device).total_memory, free_gpu_memory(ranks.device)
         gpu = cls(footprint, *map(min, zip(*ranks.gather(own))))
         if footprint.state > gpu.free:

@@ -1,6 +1,5 @@
 """How a job was started, and the commands that carry on from it."""
 
-import json
 import os
 import shlex
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from padless.errors import first_line
+from padless.paths import as_override
 from padless.run.origin import Origin
 
 
@@ -28,20 +28,20 @@ class Launch:
         return type(error).__name__ if "oc.env" in f"{self.overrides}{self.config}" else first_line(error)
 
     def resume_command(self, *changes: str) -> str:
-        return self._command(self.overrides, [*changes, f"checkpoint.resume={_quoted(self.folder)}"])
+        return self._command(self.overrides, [*changes, f"checkpoint.resume={as_override(self.folder)}"])
 
     def branch_command(self, checkpoint: Path | None, *changes: str) -> str:
         """A new run from the checkpoint, or from the start."""
         overrides = [
             each for each in self.overrides if key_of(each) not in ("checkpoint.resume", "checkpoint.branch")
         ]
-        branch = [f"checkpoint.branch={_quoted(checkpoint)}"] if checkpoint else []
+        branch = [f"checkpoint.branch={as_override(checkpoint)}"] if checkpoint else []
         return self._command(overrides, [*changes, *branch])
 
     def sweep_command(self) -> str:
         """Skips the jobs that have finished, and resumes the others."""
         assert self.sweep
-        sweep = [f"hydra.sweep.dir={_quoted(self.sweep)}", "checkpoint.resume=auto"]
+        sweep = [f"hydra.sweep.dir={as_override(self.sweep)}", "checkpoint.resume=auto"]
         return self._command(["-m", *_split_command_line()[1]], sweep)
 
     def _command(self, overrides: list[str], changes: list[str]) -> str:
@@ -75,9 +75,3 @@ def _split_command_line() -> tuple[list[str], list[str]]:
         elif not argument.startswith("-"):
             overrides.append(argument)
     return flags, overrides
-
-
-def _quoted(path: Path) -> str:
-    text = str(path)
-    plain = shlex.quote(text) == text and not {",", "="} & set(text)
-    return text if plain else json.dumps(text, ensure_ascii=False)

@@ -21,7 +21,7 @@ from padless.model.blocks import checkpoint_blocks, compile_blocks, streamed
 from padless.model.choice import CHUNKED_HEAD, Checks, choose_kernels, choose_layout
 from padless.model.export import Export, Tensors, WriteFailed, saved_dtype, writing
 from padless.model.identity import identify
-from padless.model.loading import compute_dtype, load_model
+from padless.model.loading import load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Critic, Policy
@@ -33,28 +33,22 @@ from padless.ranks import Ranks
 from padless.rollout import Generator
 from padless.rollout.choice import choose_decoder, choose_graphs
 from padless.run.checkpoints import latest_in
-from padless.run.gpu import Gpu
+from padless.run.gpu import Gpu, common_dtype
 from padless.run.trial import fitting_planner
 
 
 class Models:
-    def __init__(self, job: Job, ranks: Ranks) -> None:
-        self.job, self.cfg, self.ranks = job, job.cfg, ranks
-        dtypes = ranks.gather(compute_dtype(self.cfg.train.precision, ranks.device))
-        self.dtype = torch.float32 if torch.float32 in dtypes else torch.bfloat16
-        self.gpu = (
-            Gpu.of(job.footprint(self.dtype, ranks.size), ranks) if ranks.device.type == "cuda" else None
-        )
+    def __init__(self, job: Job, ranks: Ranks, gpu: Gpu | None) -> None:
+        self.job, self.cfg, self.ranks, self.gpu = job, job.cfg, ranks, gpu
+        self.dtype = common_dtype(job, ranks)
         self.checks, self._learners = Checks(ranks), list[Learner]()
         # In RL the policy is the distribution that rollouts draw from, temperature and all.
         self._temperature = self.cfg.rollout.temperature if job.kind == "prompts" else 1.0
 
         policy = Policy(load_model(self.cfg.model), None, self._temperature)
         _require_embeddings(job, len(policy.model.get_input_embeddings().weight))
-        adapts, exports = (
-            self.cfg.lora.rank and not self.cfg.eval_only,
-            ranks.is_main and not self.cfg.eval_only,
-        )
+        adapts = self.cfg.lora.rank and not self.cfg.eval_only
+        exports = ranks.is_main and not self.cfg.eval_only
         # Read now: the source may change or go while the run lasts.
         self._base = identify(self.cfg.model) if adapts and exports else None
         self._side_files = side_files(self.cfg.model) if exports else {}

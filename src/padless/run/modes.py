@@ -16,6 +16,7 @@ from padless.report.dry_run import DryRun
 from padless.rewards import Rewards
 from padless.run.evaluation import generated, held_out, measured, reply_loss
 from padless.run.folder import METRICS, SAMPLES
+from padless.run.gpu import Gpu
 from padless.run.journal import Journal
 from padless.run.judge import checked_rewards, job_rewards
 from padless.run.launch import Launch
@@ -77,7 +78,7 @@ def _evaluate(job: Job, loaded: Rewards, journal: Journal, ranks: Ranks) -> None
     if not held_out(job):
         raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
 
-    models = Models(replies or job, ranks)
+    models = Models(replies or job, ranks, Gpu.of(job, ranks))
     journal.open(None, recipe=journal.launch.recipe, config=journal.launch.config, **choices(models))
     journal.introduce(summarise(job, models))
     figures, samples = generated(job, models.generator, rewards, step=0) if rewards else ({}, [])

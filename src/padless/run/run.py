@@ -20,6 +20,7 @@ from padless.rollout import Generator, Rollout
 from padless.run.checkpoints import Checkpoints, read_state
 from padless.run.evaluation import Measure, generated, held_out, measured, reply_loss, showcase
 from padless.run.folder import EVAL_SAMPLES, METRICS, SAMPLES
+from padless.run.gpu import Gpu
 from padless.run.journal import Journal
 from padless.run.judge import Verdict, checked_rewards, job_rewards
 from padless.run.memory import peak_memory_gib
@@ -39,6 +40,7 @@ class Run:
         self._rewards = checked_rewards(job, job_rewards(job, ranks.device)) if kind == "prompts" else None
         if cfg.checkpoint.best and not held_out(job):
             raise UserError("checkpoint.best needs held-out data: data.eval_path or data.eval_fraction.")
+        gpu = Gpu.of(job, ranks)
         # Only now, since this may download the weights, and a mistake above should not wait for that.
         job, model = with_checked_model(job, launch)
         self.job, self.cfg, self.journal, self.ranks = job, job.cfg, journal, ranks
@@ -60,7 +62,7 @@ class Run:
         if self.progress.step > self.last_step:
             raise UserError(f"The run is at step {self.progress.step}, past the {self.last_step} asked for.")
 
-        self.models = Models(job, ranks)
+        self.models = Models(job, ranks, gpu)
         self.policy: Learner = self.models.policy
         self.generator: Generator = self.models.generator
         self._measure: Measure | None = None
@@ -112,6 +114,8 @@ class Run:
                 f"{figure['metrics'][self.cfg.checkpoint.best]:.3f}, so the saved model is that step's."
             )
         saved = self.models.export(journal.launch.folder)
+        if "model" not in saved:
+            journal.display.say("The policy is still the starting model, so it is not saved.")
         after = showcase(self.job, self.generator)
         if self._watches_signal and progress.step and not progress.had_signal:
             journal.display.say(

@@ -36,6 +36,8 @@ def summarise(job: Job, models: Models, steps: int = 0) -> dict[str, str]:
         model += (
             f", LoRA of rank {cfg.lora.rank} ({sum(m.numel() for m in weights.masters.values()):,} trained)"
         )
+    if models.trained_tokens:
+        model += f", and the rows of {' '.join(models.trained_tokens)}"
     if hasattr(job.model_config.get_text_config(), "output_router_logits"):
         model += "; no router loss, as it would depend on the microbatch"
     sizes = f"{len(job.data.train):,} examples, {len(job.data.eval or ()):,} held out"
