@@ -8,7 +8,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.recipes.lab import ROOT, finish, lines, start, weights, write_rows
+from tests.recipes.forked import Forked
+from tests.recipes.lab import ROOT, finish, lines, weights, write_rows
 from tests.tiny import save_tiny
 
 # Inserted into a copy of grpo.py, after its loop.
@@ -52,10 +53,11 @@ def test_lora_leaves_the_base_alone_and_exports_merged_and_apart(lab, tmp_path):
     }
     torch.testing.assert_close(logits(run / "model"), logits(lab.model, run / "adapter"), atol=1e-4, rtol=0)
 
-    finish(start([sys.executable, "-m", "padless", "export", run], tmp_path))
+    export = [sys.executable, "-m", "padless", "export"]
+    finish(Forked([*export, str(run)], tmp_path))
     torch.testing.assert_close(weights(run / "model_step_000003"), after, atol=0, rtol=0)
     (tmp_path / "adapter").write_text("mine")
-    refused = finish(start([sys.executable, "-m", "padless", "export", run, "model"], tmp_path), fails=True)
+    refused = finish(Forked([*export, str(run), "model"], tmp_path), fails=True)
     assert "adapter is not empty" in refused.stderr
 
 

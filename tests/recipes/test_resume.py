@@ -135,7 +135,7 @@ def test_the_best_checkpoint_is_kept_and_any_can_be_exported(lab, tmp_path):
     assert saved(run) == [f"step_{best:06d}", "step_000012"]
 
     assert f"Step {best} has the best eval/loss" in shown
-    export = [sys.executable, str(ROOT / "src/padless/__main__.py"), "export"]
+    export = [sys.executable, "-m", "padless", "export"]
     finish(Forked([*export, str(run / "checkpoints" / saved(run)[0]), "best"], tmp_path))
     torch.testing.assert_close(weights(run / "model"), weights(tmp_path / "best"), rtol=0, atol=0)
     lab.run(

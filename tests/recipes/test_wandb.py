@@ -1,5 +1,6 @@
 from padless.report.dashboard import build_workspace, panel_metrics
-from tests.recipes.lab import finish, lines, start
+from tests.recipes.forked import Forked
+from tests.recipes.lab import finish, lines
 from tests.report.wandb_file import offline_runs
 
 
@@ -9,9 +10,7 @@ def test_with_no_key_runs_are_offline_and_log_every_panels_metric(lab, tmp_path,
     logged = set()
     for recipe in ("grpo", "dpo", "ppo"):
         command = lab.command(recipe, tmp_path / recipe, "logger=wandb")
-        assert (
-            "W&B offline (no API key)" in finish(start(command, tmp_path, env={"HOME": str(tmp_path)})).stdout
-        )
+        assert "W&B offline (no API key)" in finish(Forked(command, tmp_path, HOME=str(tmp_path))).stdout
         (run,) = offline_runs(tmp_path / recipe)
         assert {name for line in lines(tmp_path / recipe) for name in line} <= set(run.logged)
         logged |= set(run.logged)
