@@ -83,7 +83,7 @@ def test_the_trial_also_has_a_mask_or_as_many_copies_as_the_plan_allows():
 def large(tmp_path_factory):
     """Settings under which a step's activations, about 100 MiB, are far more than the state."""
     folder = tmp_path_factory.mktemp("large")
-    model = save_tiny(folder / "model", num_hidden_layers=8, hidden_size=64, intermediate_size=256)
+    model = save_tiny(folder / "model", num_hidden_layers=2, hidden_size=32, intermediate_size=1280)
     rows = [{"prompt": f"{n} " * 40, "completion": f"{n}{n + 1}" * 30} for n in range(10, 34)]
     return [
         f"model.name_or_path={model}",

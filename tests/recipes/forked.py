@@ -103,6 +103,9 @@ class ForkedRanks:
     def returncode(self):
         return max((rank.returncode for rank in self.ranks), key=abs)
 
+    def poll(self):
+        return None if any(rank.poll() is None for rank in self.ranks) else self.returncode
+
     def kill(self):
         for rank in self.ranks:
             rank.kill()

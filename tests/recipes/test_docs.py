@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from tests.recipes.forked import Forked
-from tests.recipes.lab import RECIPES, ROOT, finish, lines, start, write_rows
+from tests.recipes.forked import Forked, forked_launch
+from tests.recipes.lab import RECIPES, ROOT, finish, lines, write_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_THE_HUB = ("data=hub", "gsm8k", "reward=model")  # these are only composed
@@ -55,7 +55,7 @@ def test_a_documented_command_runs(command, model_folder, tmp_path):
         assert "max_steps: 2" in finish(Forked([*words, "--cfg=job"], tmp_path)).stdout
         return
     launched = words[0] == "./launch.sh"
-    finish(start([ROOT / "launch.sh", *words[1:]], tmp_path) if launched else Forked(words, tmp_path))
+    finish(forked_launch(words, tmp_path, fork_ranks=True) if launched else Forked(words, tmp_path))
     logs = list(tmp_path.rglob("metrics.jsonl"))
     assert logs
     assert {lines(log.parent)[-1]["step"] for log in logs} == {0 if "eval_only=true" in words else 2}

@@ -149,7 +149,7 @@ def test_the_best_checkpoint_is_kept_and_any_can_be_exported(lab, tmp_path):
 
 def test_a_reward_that_fails_on_one_rank_loses_no_step(lab, tmp_path):
     run = tmp_path / "run"
-    process = lab.start("grpo", run, "train.max_steps=50", launch="--nproc 2")
+    process = lab.start("grpo", run, "train.max_steps=50", ranks=2)
     wait_for(lambda: logged_steps(run) >= 2, process)
     (tmp_path / "broken").touch()
     result = finish(process, fails=True)
