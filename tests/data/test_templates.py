@@ -8,8 +8,8 @@ from transformers import PreTrainedTokenizerFast
 
 from padless.config import DataConfig
 from padless.data import Chat
-from padless.data.dialogues import Dialogue
 from padless.data.pieces import Cutter
+from padless.data.turns import Dialogue
 from padless.errors import UserError
 from tests.data.bundled import CALL, RESULT, TOOLS, assistant, bundled_chat, bundled_tokenizer, user
 from tests.data.helpers import chat_with, prompt_text, targets

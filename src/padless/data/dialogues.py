@@ -1,10 +1,7 @@
-"""A row of any shape as one form: a prompt, and the turns that follow it."""
+"""Reading a row of any shape as a dialogue."""
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
-from os.path import commonprefix
-from typing import Any
 
 from padless.batch import Kind, Messages
 from padless.config import DataConfig
@@ -12,51 +9,26 @@ from padless.config.data import SET_BY_PADLESS
 from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, Columns
 from padless.data.literals import as_flag, from_json, plain_numbers, strict_turns
 from padless.data.messages import (
-    ASSISTANT_MARK,
     MASKS,
     as_history,
     as_input,
     as_messages,
     as_text,
     functions_as_tools,
-    is_transcript,
     listed,
-    transcript_messages,
     weighed,
 )
+from padless.data.pairs import fork, fork_text, sides_of
 from padless.data.rows import MAX_COLUMNS, Row, Unusable, listing, plain_name
-from padless.data.store import Record
+from padless.data.turns import Dialogue, asked, conversation, is_blank, one_turn
 from padless.data.unused import Unused
 from padless.errors import UserError
 
-# A reward is called with these beside the row's columns.
-REWARD_ARGUMENTS = frozenset(
-    {"prompt", "completion", "completion_ids", "truncated", "prompts", "completions"}
-)
 # Message fields that need no mention: read here, or checked when the reply is cut.
 READ_FIELDS = frozenset(
     {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", "thinking", *MASKS}
 )
 SHORT_INPUT = 16  # characters
-
-
-@dataclass(slots=True)
-class Dialogue:
-    prompt: Messages
-    replies: list[Messages]  # none, one, or the chosen and the rejected; each may run for several turns
-    written: str | Messages = ""  # the prompt as the data has it
-    tools: Any = None
-    raw: bool = False  # running text, to which no chat template applies
-    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own, over the run's
-    continues: bool = False  # the prompt's last turn is the assistant's, and the first reply goes on with it
-
-
-def _turn(role: str, content: str) -> Messages:
-    return [{"role": role, "content": content}]
-
-
-def _is_blank(turns: Messages) -> bool:
-    return not any(turn["content"].strip() or "tool_calls" in turn for turn in turns)
 
 
 def _quotes(prompt: str, text: str) -> bool:
@@ -65,34 +37,14 @@ def _quotes(prompt: str, text: str) -> bool:
     return bool(found) and (len(text) >= SHORT_INPUT or not (after.strip() or before[-1:].isalnum()))
 
 
-def _asked(prompt: Messages, replies: list[Messages]) -> Dialogue:
-    """A prompt that ends in the assistant's words is the start of the reply."""
-    last = prompt[-1] if prompt else {}
-    if last.get("role") != "assistant" or "tool_calls" in last:
-        return Dialogue(prompt, replies)
-    if any(reply and reply[0]["role"] != "assistant" for reply in replies):
-        return Dialogue(prompt, replies)
-    if last == {"role": "assistant", "content": ""}:
-        return Dialogue(prompt[:-1], replies)
-    return Dialogue(prompt, replies, continues=True)
-
-
 def _as_written(prompt: Messages, row: Row, parts: dict[str, str]) -> str | Messages:
     """Text where the data gives the prompt as text, and otherwise its turns."""
     if "prompt" not in parts:
-        return "" if _is_blank(prompt) else prompt
+        return "" if is_blank(prompt) else prompt
     value = row[parts["prompt"]]
     if isinstance(value, list | dict) or len(prompt) != 1:
         return prompt
     return prompt[0]["content"]
-
-
-def _recorded(turn: dict[str, Any]) -> dict[str, Any]:
-    """Records are part of the fingerprint, and checkpoints know them with `arguments` first."""
-    if "tool_calls" not in turn:
-        return turn
-    calls = [call | {"function": {"arguments": None} | call["function"]} for call in turn["tool_calls"]]
-    return turn | {"tool_calls": calls}
 
 
 class Dialogues:
@@ -101,8 +53,7 @@ class Dialogues:
         self.kind = kind
         self.has_template = has_template
         self.columns = Columns(data, kind)
-        self.row_columns: dict[str, None] = {}
-        self.unanswered = self.two_systems = 0
+        self.two_systems = 0
         self.unused = Unused(self.columns)
         self.turn_parts = {"prompt", "completion", "chosen", "rejected", *["answer"] * (kind == "replies")}
         self.read_as_turns: Counter[str] = Counter()
@@ -123,7 +74,7 @@ class Dialogues:
                 self.read_as_turns[key] += 1
         dialogue = self._shaped(row, parts)
         dialogue.written = dialogue.written or _as_written(dialogue.prompt, row, parts)
-        if self.kind == "replies" and (not dialogue.replies or _is_blank(dialogue.replies[0])):
+        if self.kind == "replies" and (not dialogue.replies or is_blank(dialogue.replies[0])):
             raise Unusable("with no reply")
         if dialogue.raw:
             if self.data.system_prompt or self.data.prompt_template:
@@ -131,7 +82,7 @@ class Dialogues:
                     "This is running text, which takes no data.system_prompt or data.prompt_template."
                 )
             return dialogue
-        if ("prompt" in parts or not self.columns.fields) and _is_blank(dialogue.prompt):
+        if ("prompt" in parts or not self.columns.fields) and is_blank(dialogue.prompt):
             raise Unusable("with no prompt")
         self._dress(dialogue, row, parts)
         self._read_fields(dialogue)
@@ -139,30 +90,9 @@ class Dialogues:
             self.unused.check(row, parts, dialogue.prompt, dialogue.replies)
         return dialogue
 
-    def record(self, dialogue: Dialogue, row: Row) -> Record:
-        """What a reward is given."""
-        parts = self.columns.of(row)
-        prompt_key = parts.get("prompt") or parts.get("messages") or parts.get("text")
-        others = {
-            f"data_{key.strip()}" if plain_name(key) in REWARD_ARGUMENTS else key: value
-            for key, value in row.items()
-            if key != prompt_key
-        }
-        if "answer" in parts:
-            others["answer"] = row[parts["answer"]]
-        elif "completion" in parts and not isinstance(row[parts["completion"]], list | dict):
-            others["answer"] = row[parts["completion"]]
-        elif dialogue.replies and dialogue.replies[0]:
-            others["answer"] = dialogue.replies[0][-1]["content"]
-        self.unanswered += others.get("answer") in (None, "")
-        self.row_columns.update(dict.fromkeys(others))
-        written = dialogue.written
-        return written if isinstance(written, str) else list(map(_recorded, written)), others
-
-    def notes(self, rows: int) -> list[str]:
+    def notes(self) -> list[str]:
         """For the run's summary, once every row is read."""
-        unanswered = self.unanswered if "answer" in self.row_columns else 0
-        notes = [f"no answer in {unanswered:,} of {rows:,} rows"] if unanswered else []
+        notes = []
         for key, count in self.read_as_turns.items():
             notes.append(f"{key} is text that spells messages in {count:,} rows, and is read as messages")
         if self.two_systems:
@@ -186,10 +116,10 @@ class Dialogues:
             return self._preference(row, parts)
         prompt = self._prompt(row, parts)
         if "messages" in parts:
-            return self._conversation(prompt)
+            return conversation(prompt, self.kind)
         if key := parts.get("completion") or (parts["answer"] if self.kind == "replies" else None):
-            return _asked(prompt, [as_messages(row[key], "assistant", key)])
-        return self._conversation(prompt) if prompt and "tool_calls" in prompt[-1] else _asked(prompt, [])
+            return asked(prompt, [as_messages(row[key], "assistant", key)])
+        return conversation(prompt, self.kind) if prompt and "tool_calls" in prompt[-1] else asked(prompt, [])
 
     def _read_fields(self, dialogue: Dialogue) -> None:
         """What the messages have besides a role and content."""
@@ -205,7 +135,7 @@ class Dialogues:
         if key := parts.get("messages"):
             return as_messages(from_json(row[key], key) or [], "user", key)
         if not (key := parts.get("prompt")):
-            return _turn("user", "")  # for the prompt template to fill
+            return one_turn("user", "")  # for the prompt template to fill
         prompt = as_messages(row[key], "user", key)
         if "input" in parts and (below := as_input(row[parts["input"]], parts["input"])).strip():
             last = max((n for n, turn in enumerate(prompt) if turn["role"] == "user"), default=None)
@@ -217,70 +147,23 @@ class Dialogues:
 
     def _text(self, text: str) -> Dialogue:
         if self.kind == "prompts":
-            return Dialogue(_turn("user", text), [], text)
-        return Dialogue(_turn("user", ""), [_turn("assistant", text)], raw=True)
-
-    def _conversation(self, turns: Messages) -> Dialogue:
-        """Imitation learns every reply; generation is asked for the last."""
-        replies = [n for n, turn in enumerate(turns) if turn["role"] == "assistant" and n > 0]
-        if self.kind == "replies":
-            asked = next((n for n, turn in enumerate(turns) if turn["role"] == "user"), 0)
-            start = next((n for n in replies if n > asked), len(turns))
-        else:
-            start = len(turns) - (len(turns) - 1 in replies)
-        return Dialogue(turns[:start], [turns[start:]] if turns[start:] else [])
+            return Dialogue(one_turn("user", text), [], text)
+        return Dialogue(one_turn("user", ""), [one_turn("assistant", text)], raw=True)
 
     def _preference(self, row: Row, parts: dict[str, str]) -> Dialogue:
         keys = [parts[part] for part in ("chosen", "rejected") if part in parts]
-        if any(row[key] is None for key in keys):
-            raise Unusable("with no reply")
-        sides = [as_messages(row[key], "assistant", key) for key in keys]
-        if not all(sides):
-            raise Unusable("with no reply")
-        if all(side[0]["role"] != "assistant" for side in sides):  # whole dialogues, whatever else there is
-            return self._fork(sides)
-        if any(side[0]["role"] != "assistant" for side in sides):
-            raise UserError("chosen and rejected must both be replies, or both be whole dialogues.")
+        sides = sides_of(row, keys)
+        if sides[0][0]["role"] != "assistant":  # whole dialogues
+            return fork(sides)
         if "prompt" in parts or "messages" in parts or self.columns.fields - {"prompt"}:
             prompt = self._prompt(row, parts)
             # `messages` is often the whole of the chosen dialogue.
-            return _asked(prompt[:-1] if "messages" in parts and prompt[-1:] == sides[0] else prompt, sides)
+            return asked(prompt[:-1] if "messages" in parts and prompt[-1:] == sides[0] else prompt, sides)
         if not all(isinstance(row[key], str) for key in keys):
             raise UserError(
                 "chosen and rejected hold replies alone. Name the prompt with data.columns.prompt."
             )
-        return self._fork_text([row[key] for key in keys])
-
-    def _fork(self, sides: list[Messages]) -> Dialogue:
-        """The prompt is the turns that the sides have in common."""
-        start = 0
-        while start < min(map(len, sides)) - 1 and sides[0][start] == sides[-1][start]:
-            start += 1
-        if any(side[start]["role"] != "assistant" for side in sides):
-            raise Unusable("whose sides do not part at a reply")
-        return Dialogue(sides[0][:start], [side[start:] for side in sides])
-
-    def _fork_text(self, sides: list[str]) -> Dialogue:
-        """The prompt is the common start, up to a transcript's last whole turn or to the last whole word."""
-        common = commonprefix(sides)  # noqa: RUF071  (text, not paths)
-        if is_transcript(common):
-            start = common.rindex(ASSISTANT_MARK) + len(ASSISTANT_MARK)
-            if self.has_template:
-                prompt = transcript_messages(common[: start - len(ASSISTANT_MARK)])
-                if prompt[-1]["role"] == "assistant":  # the reply began a turn earlier
-                    start = common.index(ASSISTANT_MARK, max(common.rfind("\n\nHuman:", 0, start), 0)) + len(
-                        ASSISTANT_MARK
-                    )
-                    prompt.pop()
-                return Dialogue(
-                    prompt, [_turn("assistant", side[start:].removeprefix(" ")) for side in sides]
-                )
-        else:
-            start = len(common[: max(common.rfind(" "), common.rfind("\n"), 0)].rstrip())
-        if not start:
-            raise Unusable("whose sides have no common start (is data.columns.prompt needed?)")
-        replies = [_turn("assistant", side[start:]) for side in sides]
-        return Dialogue(_turn("user", common[:start]), replies, common[:start], raw=True)
+        return fork_text([row[key] for key in keys], self.has_template)
 
     def _dress(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> None:
         """Add the prompt template, the history, the system prompt, the tools and the template's kwargs."""
@@ -297,7 +180,7 @@ class Dialogues:
         if system and dialogue.prompt[0]["role"] == "system":
             self.two_systems += system != dialogue.prompt[0]["content"]
         if (system := system or self.data.system_prompt or "") and dialogue.prompt[0]["role"] != "system":
-            dialogue.prompt = _turn("system", system) + dialogue.prompt
+            dialogue.prompt = one_turn("system", system) + dialogue.prompt
         if key := parts.get("tools"):
             dialogue.tools = listed(row[key], key) or None
         if (key := parts.get("functions")) and not dialogue.tools:
@@ -314,7 +197,7 @@ class Dialogues:
         start = dialogue.prompt[0]["role"] == "system"
         turns = dialogue.prompt[:start] + history + dialogue.prompt[start:]
         if self.kind == "replies" and len(dialogue.prompt[start:]) == 1:
-            whole = self._conversation(turns + dialogue.replies[0])
+            whole = conversation(turns + dialogue.replies[0], self.kind)
             dialogue.prompt, dialogue.replies = whole.prompt, whole.replies
         else:
             dialogue.prompt = turns

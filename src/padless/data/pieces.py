@@ -9,12 +9,12 @@ from typing import Any
 from padless.batch import Kind, Messages
 from padless.config import DataConfig
 from padless.data.chat import Chat
-from padless.data.dialogues import Dialogue
 from padless.data.messages import with_arguments_as
 from padless.data.omissions import Omissions
 from padless.data.reasoning import FIELDS
 from padless.data.rows import Unusable, listing
 from padless.data.targets import PLACE, Render, Targets, Turn
+from padless.data.turns import Dialogue
 from padless.errors import UserError
 
 # One sequence: its prompt, then a reply, then by turns what comes before the next reply and that reply.

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from padless.batch import Kind
 from padless.config import DataConfig
 from padless.data.chat import Chat
-from padless.data.dialogues import Dialogue, Dialogues
+from padless.data.dialogues import Dialogues
 from padless.data.pieces import Cutter, Pieces
+from padless.data.records import Records
 from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RowError, Source, Unusable
 from padless.data.store import Record, Writer
+from padless.data.turns import Dialogue
 from padless.errors import UserError
 
 CHUNK_CHARACTERS = 200_000
@@ -29,6 +31,7 @@ class Tokenising:
         self.kind = kind
         self.max_length = max_length
         self.dialogues = Dialogues(data, kind, has_template=not chat.is_plain)
+        self.records = Records(self.dialogues.columns)
         self.cutter = Cutter(data, chat, kind)
         self.dropped: Counter[str] = Counter()
         self.first_dropped: dict[str, int] = {}
@@ -47,9 +50,9 @@ class Tokenising:
         self.dialogues.columns.check_all_found()
         writer.finish(
             rows=self.rows,
-            notes=[*self.dialogues.notes(self.rows), *self.cutter.notes()],
+            notes=[*self.records.notes(self.rows), *self.dialogues.notes(), *self.cutter.notes()],
             columns=self.dialogues.columns.taken,
-            row_columns=list(self.dialogues.row_columns),
+            row_columns=list(self.records.row_columns),
             dropped=[(why, count, self.first_dropped[why]) for why, count in self.dropped.items()],
         )
 
@@ -67,7 +70,7 @@ class Tokenising:
                 if self.kind == "prompts" and self._is_formatted(dialogue):
                     dialogue.raw = True
                 sequences = self.cutter.cut(dialogue)
-                record = self.dialogues.record(dialogue, row) if self.kind == "prompts" else None
+                record = self.records.of(dialogue, row) if self.kind == "prompts" else None
             except Unusable as why:
                 self._drop(number, str(why))
                 continue

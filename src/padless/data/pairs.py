@@ -1,0 +1,51 @@
+"""The chosen and the rejected side of a row, and the prompt that they have in common."""
+
+from os.path import commonprefix
+
+from padless.batch import Messages
+from padless.data.messages import ASSISTANT_MARK, as_messages, is_transcript, transcript_messages
+from padless.data.rows import Row, Unusable
+from padless.data.turns import Dialogue, one_turn
+from padless.errors import UserError
+
+
+def sides_of(row: Row, keys: list[str]) -> list[Messages]:
+    if any(row[key] is None for key in keys):
+        raise Unusable("with no reply")
+    sides = [as_messages(row[key], "assistant", key) for key in keys]
+    if not all(sides):
+        raise Unusable("with no reply")
+    if len({side[0]["role"] == "assistant" for side in sides}) > 1:
+        raise UserError("chosen and rejected must both be replies, or both be whole dialogues.")
+    return sides
+
+
+def fork(sides: list[Messages]) -> Dialogue:
+    """The prompt is the turns that the sides have in common."""
+    start = 0
+    while start < min(map(len, sides)) - 1 and sides[0][start] == sides[-1][start]:
+        start += 1
+    if any(side[start]["role"] != "assistant" for side in sides):
+        raise Unusable("whose sides do not part at a reply")
+    return Dialogue(sides[0][:start], [side[start:] for side in sides])
+
+
+def fork_text(sides: list[str], has_template: bool) -> Dialogue:
+    """The prompt is the common start, up to a transcript's last whole turn or to the last whole word."""
+    common = commonprefix(sides)  # noqa: RUF071  (text, not paths)
+    if is_transcript(common):
+        start = common.rindex(ASSISTANT_MARK) + len(ASSISTANT_MARK)
+        if has_template:
+            prompt = transcript_messages(common[: start - len(ASSISTANT_MARK)])
+            if prompt[-1]["role"] == "assistant":  # the reply began a turn earlier
+                start = common.index(ASSISTANT_MARK, max(common.rfind("\n\nHuman:", 0, start), 0)) + len(
+                    ASSISTANT_MARK
+                )
+                prompt.pop()
+            return Dialogue(prompt, [one_turn("assistant", side[start:].removeprefix(" ")) for side in sides])
+    else:
+        start = len(common[: max(common.rfind(" "), common.rfind("\n"), 0)].rstrip())
+    if not start:
+        raise Unusable("whose sides have no common start (is data.columns.prompt needed?)")
+    replies = [one_turn("assistant", side[start:]) for side in sides]
+    return Dialogue(one_turn("user", common[:start]), replies, common[:start], raw=True)

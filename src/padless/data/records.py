@@ -1,0 +1,51 @@
+"""What a reward is given for a row: its prompt as written, its answer and its other columns."""
+
+from typing import Any
+
+from padless.data.columns import Columns
+from padless.data.rows import Row, plain_name
+from padless.data.store import Record
+from padless.data.turns import Dialogue
+
+# A reward is called with these beside the row's columns.
+REWARD_ARGUMENTS = frozenset(
+    {"prompt", "completion", "completion_ids", "truncated", "prompts", "completions"}
+)
+
+
+def _recorded(turn: dict[str, Any]) -> dict[str, Any]:
+    """Records are part of the fingerprint, and checkpoints know them with `arguments` first."""
+    if "tool_calls" not in turn:
+        return turn
+    calls = [call | {"function": {"arguments": None} | call["function"]} for call in turn["tool_calls"]]
+    return turn | {"tool_calls": calls}
+
+
+class Records:
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        self.row_columns: dict[str, None] = {}
+        self.unanswered = 0
+
+    def of(self, dialogue: Dialogue, row: Row) -> Record:
+        parts = self.columns.of(row)
+        prompt_key = parts.get("prompt") or parts.get("messages") or parts.get("text")
+        others = {
+            f"data_{key.strip()}" if plain_name(key) in REWARD_ARGUMENTS else key: value
+            for key, value in row.items()
+            if key != prompt_key
+        }
+        if "answer" in parts:
+            others["answer"] = row[parts["answer"]]
+        elif "completion" in parts and not isinstance(row[parts["completion"]], list | dict):
+            others["answer"] = row[parts["completion"]]
+        elif dialogue.replies and dialogue.replies[0]:
+            others["answer"] = dialogue.replies[0][-1]["content"]
+        self.unanswered += others.get("answer") in (None, "")
+        self.row_columns.update(dict.fromkeys(others))
+        written = dialogue.written
+        return written if isinstance(written, str) else list(map(_recorded, written)), others
+
+    def notes(self, rows: int) -> list[str]:
+        unanswered = self.unanswered if "answer" in self.row_columns else 0
+        return [f"no answer in {unanswered:,} of {rows:,} rows"] if unanswered else []
