@@ -7,7 +7,7 @@ import json
 import pandas as pd
 import pytest
 
-from padless.config import DataConfig
+from padless.config import ColumnsConfig, DataConfig
 from padless.data.dialogues import Dialogues
 from padless.errors import UserError
 from tests.data.helpers import prompt_text, targets, turns
@@ -53,12 +53,14 @@ def test_messages_as_numpy_prints_them(load):
         '[{"name":"Ann","role":"admin"}]',
         '[{"name":"Ann","role":"user"}]',
         '[{"from":"Rome","value":3}]',
+        '{"role": "assistant", "content": "Hi"}',
         '[{"role":"user","content":"Hi"}] is a list',
     ],
 )
 def test_other_json_is_text(load, chat, text):
     data = load(pd.DataFrame([{"prompt": "q", "completion": text}]).to_csv(), name="a.csv")
     assert targets(chat, data.train[0].sequences[0]) == [text + "<|end|>"]
+    assert dialogue({"prompt": "q", "completion": text}).replies == [[reply(text)]]
 
 
 def test_damaged_messages_do_not_pass_as_text():
@@ -114,13 +116,63 @@ def test_a_row_brings_its_own_template_kwargs(kwargs):
 def test_an_input_goes_below_any_prompt_once():
     assert dialogue({"prompt": "Do", "input": "this", "output": "a"}).prompt == turns("Do\n\nthis")
     assert dialogue({"prompt": "Add a", "input": "d", "output": "a"}).prompt == turns("Add a\n\nd")
-    for prompt, text in [
-        ("Do: this", "this"),
-        ("Put 'what is written here' in French", "what is written here"),
-    ]:
-        assert dialogue({"prompt": turns(prompt), "input": text, "output": "a"}).prompt == turns(prompt)
     made = {"prompt": "Do: this", "instruction": "Do", "input": "this", "output": "a"}
     assert dialogue(made).prompt == turns("Do: this")
+
+
+def test_a_source_settles_once_whether_its_prompts_have_their_input():
+    def prompts(*pairs, **keys):
+        reader = Dialogues(DataConfig(**keys), "replies", has_template=True)
+        return [reader.read({"prompt": p, "input": i, "output": "a"}).prompt[0]["content"] for p, i in pairs]
+
+    odd, shot = "Odd? Answer 0 or 1", "Like 'good morning to you' -> bonjour"
+    rows = [(odd, "1"), (odd, "2"), (shot, "good morning to you"), ("Do: this", "this")]
+    assert prompts(*rows) == [f"{prompt}\n\n{text}" for prompt, text in rows]
+    assert prompts(rows[3], ("Do\nthat\nnow", "that")) == ["Do: this", "Do\nthat\nnow"]
+    for unclear in ([rows[2]], [rows[3], rows[0]]):
+        with pytest.raises(UserError, match=r"data.columns.input=input.*ignore_columns=\[input\]"):
+            prompts(*unclear)
+    assert prompts(rows[2], columns=ColumnsConfig(input="input")) == [f"{shot}\n\n{rows[2][1]}"]
+    assert prompts(rows[2], strict_columns=False) == [shot]
+
+
+SYSTEM = [{"role": "system", "content": "s"}]
+CONTEXT = {"columns": ColumnsConfig(input="context")}
+
+
+def whole(common):
+    return {"chosen": [*common, reply("good")], "rejected": [*common, reply("bad")]}
+
+
+@pytest.mark.parametrize("kind", ["pairs", "prompts"])
+@pytest.mark.parametrize(
+    ("common", "others", "keys", "prompt"),
+    [
+        (turns("q", "a", "r"), {"prompt": "q"}, {}, turns("q", "a", "r")),
+        (turns("h", "i", "q"), {"prompt": "q", "history": [["h", "i"]]}, {}, turns("h", "i", "q")),
+        (turns("q"), {"prompt": "q", "history": [["h", "i"]]}, {}, turns("h", "i", "q")),
+        (turns("q"), {"prompt": "q", "context": "c"}, CONTEXT, turns("q\n\nc")),
+        (turns("q"), {"context": "c"}, CONTEXT, turns("q\n\nc")),
+        (turns("0 or 1"), {"instruction": "0 or 1", "input": "1"}, {}, turns("0 or 1\n\n1")),
+        (turns("c. q"), {"instruction": "q", "input": "c"}, {}, turns("c. q")),
+        (turns("q"), {"prompt": SYSTEM}, {}, SYSTEM + turns("q")),
+        (turns("q"), {"prompt": SYSTEM + turns("q")}, {}, SYSTEM + turns("q")),
+        (turns("q"), {"prompt": turns("h", "i")}, {}, turns("h", "i", "q")),
+        (turns("q"), {"prompt": "other"}, {"ignore_columns": ["prompt"]}, turns("q")),
+    ],
+)
+def test_whole_dialogues_gain_what_they_lack_once(kind, common, others, keys, prompt):
+    found = dialogue(whole(common) | others, kind, **keys)
+    assert (found.prompt, found.replies[0]) == (prompt, [reply("good")])
+
+
+def test_chosen_is_the_reply_to_messages_that_lack_one(load):
+    row = {"conversations": sharegpt(turns("q")), "chosen": sharegpt([reply("good")])[0], "rejected": "bad"}
+    assert load([row]).fingerprint == load([{"messages": turns("q", "good")}]).fingerprint
+    found = dialogue({"messages": turns("q", "a", "r"), "chosen": "good", "rejected": "bad"})
+    assert (found.prompt, found.replies) == (turns("q", "a", "r"), [[reply("good")]])
+    both = turns("q", "a", "r", "good")
+    assert dialogue(whole(both[:-1]) | {"prompt": "q", "messages": both}).replies == [both[1:]]
 
 
 @pytest.mark.parametrize("kind", ["replies", "prompts"])
@@ -143,7 +195,9 @@ def test_a_reply_that_is_labelled_false_stops_the_run(load, chat, false):
     rows = [
         {"prompt": "q", "completion": text, "label": label} for text, label in [("a", True), ("b", false)]
     ]
-    with pytest.raises(UserError, match=r"line 2: .*data.columns.label=label.*ignore_columns=\[label\]"):
+    drop, keep = "data.columns.label=label", r"ignore_columns=\[label\]"
+    remedies = f"If it is a class.*{keep}.*{drop}" if str(false) == "0" else f"{drop}.*{keep}"
+    with pytest.raises(UserError, match=f"line 2: .*{remedies}"):
         load(rows)
     data = load(rows, columns={"label": "label"})
     assert [targets(chat, example.sequences[0]) for example in data.train] == [["a<|end|>"]]
@@ -165,6 +219,10 @@ QA = {"question": "q", "answer": "a"}
         (QA | {"functions": ["main"]}, "functions must be"),
         (QA | {"chat_template_kwargs": {"tokenize": True}}, "cannot set tokenize"),
         ({"messages": turns("q", "a", "r"), "response": "b"}, "data.columns.prompt=messages"),
+        ({"messages": turns("q", "a", "r"), "answer": 0}, "answer is not learnt"),
+        ({"messages": turns("q"), "answer": "b"}, "answer is not learnt"),
+        (whole(turns("q")) | {"prompt": "other"}, "lacks what prompt says"),
+        (whole(turns("j", "k", "q")) | {"prompt": "q", "history": turns(*"hijk")}, "only the end of history"),
         ({"messages": [*turns("q"), reply("a", weight=0.5)]}, "weight must be 0, 1, true or false"),
     ],
 )
@@ -187,7 +245,8 @@ def test_what_is_not_used_is_listed(load):
 
 def test_verls_parquet(load, tmp_path):
     others = {"data_source": "gsm8k", "reward_model": {"ground_truth": "007"}, "extra_info": {"index": 3}}
-    frame = pd.DataFrame([{"prompt": turns("q")} | others])
+    # Nulls inside objects are taken out, and checkpoints know the records so.
+    frame = pd.DataFrame([{"prompt": turns("q")} | others | {"extra_info": {"index": 3, "hint": None}}])
     columns = {"answer": "reward_model.ground_truth"}
     (example,) = load(frame.to_parquet(), "prompts", name="a.parquet", columns=columns).train
     assert (example.prompt, example.row["answer"]) == (turns("q"), "007")

@@ -8,6 +8,7 @@ from typing import Any
 from padless.batch import Kind
 from padless.config import DataConfig
 from padless.data.literals import from_json, parsed
+from padless.data.messages import as_messages
 from padless.data.rows import MAX_COLUMNS, Row, listing, plain_name
 from padless.errors import UserError
 
@@ -35,6 +36,7 @@ SHAPES: dict[Kind, tuple[tuple[str, ...], ...]] = {
         ("prompt", "completion"),
         ("prompt", "answer"),
         ("prompt", "chosen"),
+        ("messages", "chosen"),
         ("chosen", "rejected"),
         ("text",),
     ),
@@ -109,16 +111,16 @@ class Columns:
     def unused(self) -> list[str]:
         return [key for key in self.seen if plain_name(key) not in self.used]
 
-    def of(self, keys: Iterable[str]) -> dict[str, str]:
-        """Part -> key, for a row with these keys."""
-        keys = tuple(keys)
+    def of(self, row: Row) -> dict[str, str]:
+        """Part -> key, which is the same for all rows with these keys."""
+        keys = tuple(row)
         if keys not in self._by_keys:
             if len(self._by_keys) > MAX_COLUMNS:
                 self._by_keys.clear()
             self.seen.update(dict.fromkeys(keys))
             if len(self.seen) > MAX_COLUMNS:
                 raise UserError(f"The data is over the limit of {MAX_COLUMNS:,} columns.")
-            self._by_keys[keys] = self._match(keys)
+            self._by_keys[keys] = self._match(row)
             self.taken = self._by_keys[keys] | self.taken
             self.used.update(map(plain_name, self._by_keys[keys].values()))
         return self._by_keys[keys]
@@ -132,14 +134,23 @@ class Columns:
     def _absent(self, part: str, keys: Iterable[str]) -> UserError:
         return UserError(f"data.columns.{part} is {self.asked[part]}, but the columns are: {listing(keys)}.")
 
-    def _match(self, keys: tuple[str, ...]) -> dict[str, str]:
+    def _match(self, row: Row) -> dict[str, str]:
+        keys = tuple(row)
         names = {plain_name(key): key for key in keys if plain_name(key) not in self.ignored}
         found = {part: name for part, name in self.asked.items() if name in names}
         for part, usual in USUAL_NAMES.items():
             free = [name for name in usual if name in names and name not in found.values()]
             if free and part not in self.asked:
                 found[part] = free[0]
-        self.required = self.required or self._shape(found, keys)
+        if not self.required:
+            self.required = self._shape(found, keys)
+            if (
+                self.kind == "replies"
+                and "messages" in self.required
+                and "chosen" in found
+                and _awaits(row, names[found["messages"]], names[found["chosen"]])
+            ):
+                self.required["chosen"] = found["chosen"]
         for name in self.required.values():
             if name not in names:
                 raise UserError(f"The row has no {name}. Its columns are: {listing(keys)}.")
@@ -161,10 +172,10 @@ class Columns:
         return {part: names[name] for part, name in parts.items()}
 
     def _takes_input(self, found: dict[str, str], names: dict[str, str]) -> bool:
-        if "prompt" not in self.required or found.get("input") in self.fields:
+        if found.get("input") in self.fields:
             return False
-        if self.always_adds_input:
-            return True
+        if self.always_adds_input or "prompt" not in self.required:
+            return self.always_adds_input
         # A `prompt` beside Alpaca's own columns was made from them, and has the input already.
         return found.get("input") == "input" and "instruction" not in names
 
@@ -185,6 +196,12 @@ class Columns:
             f"Needed columns: {NEEDED[self.kind]}. Found: {listing(keys)}. "
             "Name yours with data.columns.prompt=... and the like."
         )
+
+
+def _awaits(row: Row, messages: str, chosen: str) -> bool:
+    """Whether `chosen` is the reply that the messages lack. They may also be the whole chosen dialogue."""
+    turns = as_messages(from_json(row[messages], messages) or [], "user", messages)
+    return isinstance(row[chosen], str | list | dict) and bool(turns) and turns[-1]["role"] != "assistant"
 
 
 def _field(row: Row, dotted: str) -> Any:

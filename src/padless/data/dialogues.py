@@ -7,19 +7,19 @@ from padless.batch import Kind, Messages
 from padless.config import DataConfig
 from padless.config.data import SET_BY_PADLESS
 from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, Columns
+from padless.data.inputs import Inputs
 from padless.data.literals import as_flag, from_json, plain_numbers, strict_turns
 from padless.data.messages import (
     MASKS,
     as_history,
-    as_input,
     as_messages,
     as_text,
     functions_as_tools,
     listed,
     weighed,
 )
-from padless.data.pairs import fork, fork_text, sides_of
-from padless.data.rows import MAX_COLUMNS, Row, Unusable, listing, plain_name
+from padless.data.pairs import complete, fork, fork_text, sides_of
+from padless.data.rows import MAX_COLUMNS, Row, Unusable, ignoring, listing, plain_name
 from padless.data.turns import Dialogue, asked, conversation, is_blank, one_turn
 from padless.data.unused import Unused
 from padless.errors import UserError
@@ -28,13 +28,18 @@ from padless.errors import UserError
 READ_FIELDS = frozenset(
     {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", "thinking", *MASKS}
 )
-SHORT_INPUT = 16  # characters
 
 
-def _quotes(prompt: str, text: str) -> bool:
-    """Whether the prompt was made from the text. A short one may be in its middle by chance."""
-    before, found, after = prompt.rpartition(text)
-    return bool(found) and (len(text) >= SHORT_INPUT or not (after.strip() or before[-1:].isalnum()))
+def _column_turns(row: Row, parts: dict[str, str]) -> Messages:
+    if key := parts.get("messages"):
+        return as_messages(from_json(row[key], key) or [], "user", key)
+    if key := parts.get("prompt"):
+        return as_messages(row[key], "user", key)
+    return one_turn("user", "")  # for the prompt template to fill
+
+
+def _said(turns: Messages) -> list[tuple[str, str]]:
+    return [(turn["role"], turn["content"].strip()) for turn in turns if turn["role"] != "system"]
 
 
 def _as_written(prompt: Messages, row: Row, parts: dict[str, str]) -> str | Messages:
@@ -53,7 +58,8 @@ class Dialogues:
         self.kind = kind
         self.has_template = has_template
         self.columns = Columns(data, kind)
-        self.two_systems = 0
+        self.two_systems = self.two_prompts = 0
+        self.inputs = Inputs(self.columns, data.strict_columns)
         self.unused = Unused(self.columns)
         self.turn_parts = {"prompt", "completion", "chosen", "rejected", *["answer"] * (kind == "replies")}
         self.read_as_turns: Counter[str] = Counter()
@@ -74,12 +80,15 @@ class Dialogues:
                 self.read_as_turns[key] += 1
         dialogue = self._shaped(row, parts)
         dialogue.written = dialogue.written or _as_written(dialogue.prompt, row, parts)
+        if self.data.strict_columns and "messages" in parts:
+            self.unused.check_reply(row, parts, (dialogue.replies or [dialogue.prompt])[0])
         if self.kind == "replies" and (not dialogue.replies or is_blank(dialogue.replies[0])):
             raise Unusable("with no reply")
-        if dialogue.raw:
-            if self.data.system_prompt or self.data.prompt_template:
+        if dialogue.raw or ("text" in parts and "input" in parts):
+            if self.data.system_prompt or self.data.prompt_template or "input" in parts:
                 raise UserError(
-                    "This is running text, which takes no data.system_prompt or data.prompt_template."
+                    "This is running text, which takes no data.system_prompt or data.prompt_template, "
+                    "and no data.columns.input."
                 )
             return dialogue
         if ("prompt" in parts or not self.columns.fields) and is_blank(dialogue.prompt):
@@ -97,6 +106,10 @@ class Dialogues:
             notes.append(f"{key} is text that spells messages in {count:,} rows, and is read as messages")
         if self.two_systems:
             notes.append(f"{self.two_systems:,} rows keep their own system turn, and not the system column's")
+        if self.two_prompts:
+            notes.append(f"{self.two_prompts:,} rows keep the prompt in their sides, and not its column's")
+        if self.inputs.are_in_prompts:
+            notes.append("input is in the prompts already, and is not added")
         if fields := sorted(self.message_fields - READ_FIELDS):
             notes.append(f"message fields not used, unless by the chat template: {listing(fields)}")
         if unused := self.columns.unused():
@@ -132,17 +145,9 @@ class Dialogues:
                         turns[number] = weighed(turn)
 
     def _prompt(self, row: Row, parts: dict[str, str]) -> Messages:
-        if key := parts.get("messages"):
-            return as_messages(from_json(row[key], key) or [], "user", key)
-        if not (key := parts.get("prompt")):
-            return one_turn("user", "")  # for the prompt template to fill
-        prompt = as_messages(row[key], "user", key)
-        if "input" in parts and (below := as_input(row[parts["input"]], parts["input"])).strip():
-            last = max((n for n, turn in enumerate(prompt) if turn["role"] == "user"), default=None)
-            if last is None:
-                raise Unusable("with no prompt")
-            if self.columns.always_adds_input or not _quotes(prompt[last]["content"], below.strip()):
-                prompt[last]["content"] += f"\n\n{below}"
+        prompt = _column_turns(row, parts)
+        if key := parts.get("input"):
+            self.inputs.add(prompt, row, key)
         return prompt
 
     def _text(self, text: str) -> Dialogue:
@@ -154,7 +159,7 @@ class Dialogues:
         keys = [parts[part] for part in ("chosen", "rejected") if part in parts]
         sides = sides_of(row, keys)
         if sides[0][0]["role"] != "assistant":  # whole dialogues
-            return fork(sides)
+            return self._completed(fork(sides), row, parts)
         if "prompt" in parts or "messages" in parts or self.columns.fields - {"prompt"}:
             prompt = self._prompt(row, parts)
             # `messages` is often the whole of the chosen dialogue.
@@ -163,10 +168,26 @@ class Dialogues:
             raise UserError(
                 "chosen and rejected hold replies alone. Name the prompt with data.columns.prompt."
             )
-        return fork_text([row[key] for key in keys], self.has_template)
+        return self._completed(fork_text([row[key] for key in keys], self.has_template), row, parts)
+
+    def _completed(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> Dialogue:
+        """Sides that hold their own prompt gain what the other columns have and they lack."""
+        written = _column_turns(row, parts)
+        if not complete(dialogue, written):
+            if self.data.strict_columns:
+                name = parts.get("prompt") or parts["messages"]
+                raise UserError(
+                    f"{parts['chosen']} is a whole dialogue, yet lacks what {name} says. Put that in it, or "
+                    f"leave {name} out with {ignoring(self.columns.ignored, name)}."
+                )
+            self.two_prompts += 1
+        if key := parts.get("input"):
+            self.inputs.add(dialogue.prompt, row, key, written)
+        return dialogue
 
     def _dress(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> None:
         """Add the prompt template, the history, the system prompt, the tools and the template's kwargs."""
+        history = self._history(dialogue, row, parts)
         if self.data.prompt_template is not None:
             prompt = dialogue.prompt = list(dialogue.prompt)
             first = next((n for n, turn in enumerate(prompt) if turn["role"] == "user"), None)
@@ -174,7 +195,7 @@ class Dialogues:
                 raise Unusable("with no prompt")
             prompt[first] = prompt[first] | {"content": self._fill(prompt[first]["content"], row)}
             dialogue.written = dialogue.written or prompt[first]["content"]
-        if (key := parts.get("history")) and (history := as_history(row[key], key)):
+        if history:
             self._add_history(dialogue, history)
         system = as_text(row[parts["system"]], parts["system"]) if "system" in parts else ""
         if system and dialogue.prompt[0]["role"] == "system":
@@ -191,6 +212,20 @@ class Dialogues:
             if reserved := SET_BY_PADLESS & kwargs.keys():
                 raise UserError(f"{key} cannot set {min(reserved)}.")
             dialogue.template_kwargs = plain_numbers(kwargs)
+
+    def _history(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> Messages:
+        """None of it, if the prompt's turns start with it already."""
+        if not (key := parts.get("history")) or not (history := as_history(row[key], key)):
+            return []
+        earlier, own = _said(history), _said(dialogue.prompt)
+        if earlier and own[: len(earlier)] == earlier:
+            return []
+        if len(own) > 2 and earlier[-2:] == own[-3:-1]:
+            raise UserError(
+                f"The prompt's turns hold only the end of {key}. Make them agree, or leave it out with "
+                f"{ignoring(self.columns.ignored, key)}."
+            )
+        return history
 
     def _add_history(self, dialogue: Dialogue, history: Messages) -> None:
         """Imitation learns the earlier replies too, as it does a conversation's."""

@@ -28,7 +28,7 @@ _NUMPY = re.compile(
     r"""(?P<string>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)|(?P<gap>(?<=\})\s++(?=\{))"""
     r"|\barray(?=\()|,\s*+dtype=object(?=\))"
 )
-_OPENING = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
+_OPENING = re.compile(r"""\s*\[\s*\{\s*["']""")
 _SPEAKER = re.compile(rf"""["'](?:role|from)["']\s*:\s*["']\s*(?:{"|".join(ROLES)})\s*["']""", re.IGNORECASE)
 _CONTENT = re.compile(r"""["'](?:content|value)["']\s*:""")
 
@@ -63,10 +63,11 @@ def from_json(value: Any, column: str) -> Any:
 
 
 def written_turns(text: str) -> list[dict[str, Any]] | None:
-    """The messages that the text spells, if it does. Other JSON, even with a `role`, is someone's text."""
+    """The list of messages that the text spells, if any. Other JSON, even one message, is someone's text."""
     if not (_OPENING.match(text) and _SPEAKER.search(text)):
         return None
-    turns = value if isinstance(value := parsed(text), list) else [value]
+    if not isinstance(turns := parsed(text), list):
+        return None
     if all(isinstance(t, dict) and t.keys() & {"role", "from"} and t.keys() & CONTENT_FIELDS for t in turns):
         return (
             turns
@@ -82,7 +83,7 @@ def strict_turns(text: str, column: str) -> list[dict[str, Any]] | None:
         return None
     if turns := written_turns(text):
         return turns
-    is_list = text.lstrip().startswith("[") and (text.rstrip().endswith("]") or "}]" not in text)
+    is_list = text.rstrip().endswith("]") or "}]" not in text
     if is_list and _SPEAKER.search(text) and _CONTENT.search(text) and parsed(text) is None:
         raise UserError(
             f"{column} looks like messages but is neither JSON nor a Python list: it may be cut short. "

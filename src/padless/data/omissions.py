@@ -6,12 +6,32 @@ from padless.batch import Messages
 from padless.config import DataConfig
 from padless.data.messages import MASKS
 from padless.data.reasoning import FIELDS
+from padless.data.rows import ignoring, plain_name
 from padless.data.targets import PLACE, Turn
 from padless.data.template import ANOTHER, Template
 from padless.errors import UserError
 
 # These are checked apart, or are not meant for the model. Earlier reasoning is a template's to drop.
 _EXEMPT = frozenset({"role", "content", "tool_calls", "tool_call_id", *FIELDS, *MASKS})
+# By a name's last word, so that `openai_id` and `created_at` count. The summary lists these fields.
+_BOOKKEEPING = frozenset(
+    {
+        "id",
+        "ids",
+        "uuid",
+        "identifier",
+        "index",
+        "type",
+        "status",
+        "model",
+        "language",
+        "lang",
+        "country",
+        "ip",
+    }
+    | {"timestamp", "time", "date", "created", "updated", "at"}
+)
+_FOR_THE_MODEL = ("tool", "call", "function", "reason", "think")
 
 
 class Omissions:
@@ -20,6 +40,7 @@ class Omissions:
     def __init__(self, template: Template, data: DataConfig) -> None:
         self.template = template
         self.data = data
+        self.ignored = set(map(plain_name, data.ignore_columns))
         self._tried: set[int] = set()
 
     def check(self, turns: Messages, generate: bool, tools: Any, kwargs: dict[str, Any]) -> None:
@@ -51,13 +72,18 @@ class Omissions:
                 raise self.template.refusal(f"leaves out a {turn['role']} message")
         if tools and is_the_same(turns, None):
             raise self.template.refusal(
-                "leaves out the tools", f"{ANOTHER} Or set data.ignore_columns=[tools]."
+                "leaves out the tools", f"{ANOTHER} Or set {ignoring(self.ignored, 'tools')}."
             )
-        fields = {field for turn in turns for field in _fields(turn)} - set(self.data.ignore_columns)
-        for field in sorted(fields) if self.data.strict_columns else ():
-            if is_the_same([{key: turn[key] for key in turn if key != field} for turn in turns], tools):
-                remedy = f"{ANOTHER} Or accept that with data.ignore_columns=[{field}]."
-                raise self.template.refusal(f"leaves out a message's {field!r}", remedy)
+        fields = {field for turn in turns for field in _fields(turn)} if self.data.strict_columns else set()
+        if left_out := [
+            field
+            for field in sorted(fields)
+            if plain_name(field) not in self.ignored
+            and not _is_bookkeeping(plain_name(field))
+            and is_the_same([{key: turn[key] for key in turn if key != field} for turn in turns], tools)
+        ]:
+            remedy = f"{ANOTHER} Or accept that with {ignoring(self.ignored, *left_out)}."
+            raise self.template.refusal(f"leaves out a message's {', '.join(map(repr, left_out))}", remedy)
         self._tried.add(outline)
 
 
@@ -65,6 +91,10 @@ def _fields(turn: Turn) -> list[str]:
     """Those with text for the model. A result's `name` only says which call it answers."""
     texts = [key for key, value in turn.items() if value and isinstance(value, str | list | dict)]
     return [key for key in texts if key not in _EXEMPT and (turn["role"], key) != ("tool", "name")]
+
+
+def _is_bookkeeping(name: str) -> bool:
+    return name.rpartition("_")[2] in _BOOKKEEPING and not name.startswith(_FOR_THE_MODEL)
 
 
 def _outline(turn: Turn) -> Any:

@@ -30,6 +30,22 @@ def fork(sides: list[Messages]) -> Dialogue:
     return Dialogue(sides[0][:start], [side[start:] for side in sides])
 
 
+def complete(dialogue: Dialogue, written: Messages) -> bool:
+    """Put the prompt column's opening turns first, if the sides lack them. False if they lack others."""
+    turns = [turn for part in (dialogue.prompt, *dialogue.replies) for turn in part]
+    texts = {
+        role: "\n".join(t["content"] for t in turns if t["role"] == role)
+        for role in {t["role"] for t in written}
+    }
+    lacking = [turn for turn in written if turn["content"].strip() not in texts[turn["role"]]]
+    if not lacking:
+        return True
+    if lacking != written[: len(lacking)] or lacking[-1]["role"] == "user" or turns[0]["role"] == "system":
+        return False
+    dialogue.prompt = lacking + dialogue.prompt
+    return True
+
+
 def fork_text(sides: list[str], has_template: bool) -> Dialogue:
     """The prompt is the common start, up to a transcript's last whole turn or to the last whole word."""
     common = commonprefix(sides)  # noqa: RUF071  (text, not paths)

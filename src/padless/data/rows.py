@@ -69,6 +69,11 @@ def listing(names: Iterable[str], most: int = 12) -> str:
     return ", ".join(shown[:most] + ["..."] * (len(shown) > most)) or "none"
 
 
+def ignoring(ignored: Iterable[str], *names: str) -> str:
+    """The override that ignores these names too. It replaces the list, so it repeats what is there."""
+    return f"data.ignore_columns=[{','.join(sorted({*ignored, *names}))}]"
+
+
 def digest_files(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in paths:

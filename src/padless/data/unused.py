@@ -6,7 +6,7 @@ from padless.batch import Messages
 from padless.data.columns import USUAL_NAMES, Columns
 from padless.data.literals import as_flag
 from padless.data.messages import MEDIA
-from padless.data.rows import MAX_COLUMNS, Row, plain_name
+from padless.data.rows import MAX_COLUMNS, Row, ignoring, plain_name
 from padless.errors import UserError
 
 # By a name's last word, so that `sql_context` is one.
@@ -15,6 +15,7 @@ MATERIAL = frozenset(
     | {"choices", "options", "history"}
 )
 LABELS = ("label", "is_correct", "correct", "desirable")
+REPLIES = (*USUAL_NAMES["completion"], *USUAL_NAMES["answer"], *USUAL_NAMES["chosen"])
 
 
 class Unused:
@@ -22,29 +23,28 @@ class Unused:
         self.columns = columns
         self._by_keys: dict[tuple[str, ...], list[tuple[str, str]]] = {}
 
-    def check(self, row: Row, parts: dict[str, str], prompt: Messages, replies: list[Messages]) -> None:
-        keys = tuple(row)
-        if keys not in self._by_keys:
-            if len(self._by_keys) > MAX_COLUMNS:
-                self._by_keys.clear()
-            self._by_keys[keys] = [(key, doubt) for key in keys if (doubt := self._doubt(key, parts))]
-        for key, doubt in self._by_keys[keys]:
-            value, ignore = (
-                row[key],
-                f"data.ignore_columns=[{','.join(sorted({key, *self.columns.ignored}))}]",
-            )
-            if doubt == "label" and replies and as_flag(value) is False:
-                raise UserError(
-                    f"{key} is {value}, yet the reply would be taken as a good one. Leave such rows out with "
-                    f"data.columns.label={key}, or keep them all with {ignore}."
-                )
-            if doubt == "media" and value:
-                raise UserError(f"padless trains on text alone. To go on without {key}, set {ignore}.")
-            if doubt == "reply" and value and (replies or [prompt])[0][-1]["role"] == "user":
+    def check_reply(self, row: Row, parts: dict[str, str], turns: Messages) -> None:
+        for key, doubt in self._doubts(row, parts) if turns and turns[-1]["role"] == "user" else ():
+            if doubt == "reply" and row[key] not in (None, "", []):
                 raise UserError(
                     f"The messages end in a question, and {key} is not learnt. Make it their reply with "
-                    f"data.columns.prompt={parts['messages']}, or leave it out with {ignore}."
+                    f"data.columns.prompt={parts['messages']}, or leave it out with "
+                    f"{ignoring(self.columns.ignored, key)}."
                 )
+
+    def check(self, row: Row, parts: dict[str, str], prompt: Messages, replies: list[Messages]) -> None:
+        for key, doubt in self._doubts(row, parts):
+            value, ignore = row[key], ignoring(self.columns.ignored, key)
+            if doubt == "label" and replies and as_flag(value) is False:
+                drop = f"leave such rows out with data.columns.label={key}"
+                remedy = f"Either {drop}, or keep them all with {ignore}."
+                if str(value).strip().lower() != "false":  # 0 and `no` are as often a class
+                    remedy = (
+                        f"If it is a class, keep every row with {ignore}. If it marks bad replies, {drop}."
+                    )
+                raise UserError(f"{key} is {value}, yet the reply would be taken as a good one. {remedy}")
+            if doubt == "media" and value:
+                raise UserError(f"padless trains on text alone. To go on without {key}, set {ignore}.")
             if doubt == "material" and not _is_shown(value, [prompt, *replies]):
                 below = f"below the prompt with data.columns.input={key}, or "
                 free = "prompt" in parts and "input" not in parts and isinstance(value, str)
@@ -52,6 +52,14 @@ class Unused:
                     f"The model would not see the column {key}. Put it {below * free}where you like with "
                     f"data.prompt_template, as in \"'{{{key}}} {{prompt}}'\", or leave it out with {ignore}."
                 )
+
+    def _doubts(self, row: Row, parts: dict[str, str]) -> list[tuple[str, str]]:
+        keys = tuple(row)
+        if keys not in self._by_keys:
+            if len(self._by_keys) > MAX_COLUMNS:
+                self._by_keys.clear()
+            self._by_keys[keys] = [(key, doubt) for key in keys if (doubt := self._doubt(key, parts))]
+        return self._by_keys[keys]
 
     def _doubt(self, key: str, parts: dict[str, str]) -> str | None:
         columns, name = self.columns, plain_name(key)
@@ -62,8 +70,8 @@ class Unused:
             return "label" if takes_reply and not parts.keys() & {"chosen", "label"} else None
         if name in MEDIA:
             return "media"
-        if name in USUAL_NAMES["completion"] and columns.kind == "replies" and "messages" in parts:
-            return "reply"
+        if name in REPLIES and columns.kind == "replies" and "messages" in parts:
+            return None if "chosen" in parts else "reply"
         # Where the user has said what the prompt is, its other usual names are no longer in doubt.
         guessed = "prompt" in parts and "prompt" not in columns.asked and not columns.fields
         if name.rpartition("_")[2] in MATERIAL or (guessed and name in USUAL_NAMES["prompt"]):
