@@ -1,8 +1,9 @@
 import pytest
 
 from padless.config import RewardConfig
+from padless.data.rows import Written
 from padless.errors import UserError
-from padless.rewards import load_rewards
+from padless.rewards import Context, load_rewards
 from tests.rewards.helpers import completion
 
 
@@ -43,10 +44,32 @@ def test_f1(text, answer, expected):
         ("7", "007", 0),
         ("C", "C++", 0),
         ("0", 0, 1),
+        ("18", 18.0, 1),
+        ("18.0", 18.0, 1),
+        ("1.50", Written("1.50"), 1),
+        ("1.5", Written("1.50"), 0),
+        ("nan", float("nan"), None),
+        ("A", "['A', 'B']", 0),
+        ("So: <answer>A", "A", 1),
+        ("<answer>A</answer> is in <answer> tags", "A", 1),
     ],
 )
 def test_exact(text, answer, expected):
     assert score("exact", text, answer) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "expected"),
+    [
+        ("A", "['A', 'B']", 1),
+        ("it's", """['A' "it's"]""", 1),
+        ("['A', 'B']", "['A', 'B']", 1),
+        ("0", "[0, 1]", 0),
+    ],
+)
+def test_a_table_holds_a_list_of_answers_as_text(text, answer, expected):
+    rewards = load_rewards(RewardConfig({"exact": 1.0}), context=Context(lists_are_text=True))
+    assert rewards([completion(text, answer=answer)])[0].total == expected
 
 
 @pytest.mark.parametrize(
@@ -70,6 +93,29 @@ def test_exact(text, answer, expected):
         (r"\boxed{17}, no wait, \boxed{18}", "18", 1),
         (r"\boxed{18}. That is wrong: \boxed{17}", "18", 0),
         (r"\boxed{1} and also \boxed{2}", "1, 2", 1),
+        ("#### **1. Setup**\nx\n#### **2. Solve**\nThe answer is 18.", "18", 1),
+        ("#### **1. Setup**\nx\n#### **2. Solve**\nThe answer is 18.", "2", 0),
+        ("\\boxed{18}\n\n#### 2. Check\n9*2 works", "18", 1),
+        ("\\boxed{no}\n\n#### Check\nIt holds", "no", 1),
+        ("#### 1.1 Setup\nThe answer is 18.", "18", 1),
+        ("#### (a) setup\nThe answer is 18.", "18", 1),
+        ("#### 1 Setup\nThe answer is 18.", "18", 1),
+        ("#### 9 eggs * $2 = $18", "18", 1),
+        ("#### 18 dollars\nThat took 3 steps.", "18", 1),
+        ("#### 18. That took 3 steps.", "18", 1),
+        ("#### Answer: 18\nThat took 3 steps.", "18", 1),
+        ("#### 17 and 18", "17", 0),
+        ("It holds.\n#### yes", "yes", 1),
+        ("#### B", "B", 1),
+        ("#### x^2", "x^2", 1),
+        ("\\boxed{17}\n\\boxed{18}", "18", 1),
+        ("\\boxed{1}\n\\boxed{2}", "1, 2", 1),
+        (r"\boxed{\{3,4\}}. No: \boxed{\{1,2\}}", r"\{1,2\}", 1),
+        ("\\boxed{18}\nI put it in a box, not <answer> tags.", "18", 1),
+        (r"\boxed{m \cdot a}", "ma", 1),
+        (r"\boxed{IR}", "RI", 1),
+        (r"\boxed{r a}", "ar", 1),
+        ("ON", "NO", 0),
         ("+6", "6", 1),
         ("It is +6.", "6", 1),
         ("\u22126", "-6", 1),
@@ -103,6 +149,7 @@ def test_math(text, answer, expected):
         r"\boxed{17, 18}",
         r"\boxed{17} or \boxed{18}",
         "#### 17 or 18",
+        "#### 17 and 18",
         r"\boxed{16}, \boxed{17}, \boxed{18}",
     ],
 )

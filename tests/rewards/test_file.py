@@ -1,6 +1,7 @@
 import pytest
 
 from padless.errors import UserError
+from padless.rewards import Context
 from tests.rewards.helpers import completion
 
 
@@ -40,14 +41,19 @@ def test_the_function_sees_the_row_and_cannot_change_it(load):
         "def reward(answer, completion, /): return completion + answer == 'CA'",
         "def reward(completion): return completion == 'C'",
         "def reward(_, completion): return completion == 'C'",
-        "def reward(*args, **row): return args == ('P', 'C')",
+        "def reward(prompt, *args): return args == ('C',)",
+        "def inner(completion, answer, **row): return completion + answer == 'CA'\n"
+        "def reward(*args, **kwargs): return inner(*args, **kwargs)",
+        "def reward(completion, question, **row): return completion + question == 'CP'",
+        "def reward(question, response): return question + response == 'PC'",
         "def reward(**row): return row['prompt'] + row['completion'] == 'PC'",
         "def reward_batch(completions, answer, **kwargs): return [completions + answer == ['C', 'A']]",
         "def reward_batch(completions, prompts): return [completions + prompts == ['C', 'P']]",
     ],
 )
 def test_arguments_bind_by_name(load, source):
-    assert load(source)([completion("C", "P", answer="A")])[0].total == 1
+    rewards = load(source, context=Context(prompt_columns=("question",)))
+    assert rewards([completion("C", "P", answer="A")])[0].total == 1
 
 
 def test_a_dict_gives_its_score_and_the_rest_is_logged(load):
@@ -89,6 +95,10 @@ def test_errors_name_the_function_and_the_example(load, prefix, body, message):
         ("def reward(response, solution): return 1", "`solution` could be the completion"),
         ("def reward(prompt, solution, **row): return 1", "`solution` could be the completion"),
         ("def reward(target, completion): return 1", "needs `target`.*: solution"),
+        ("def reward(response, ground_truth): return 1", "`response` would get the prompt"),
+        ("def reward_batch(texts, gold_answers): return [1]", "`gold_answers` would get the completion"),
+        ("def reward(text, question): return 1", "`question` could be the completion"),
+        ("def reward(*args): return 1", "nothing to score"),
         ("import no_such_module", r"Cannot import.*no_such_module.*line 2"),
         ("def reward(:", "SyntaxError"),
         ("def reward(prompt, completion, answer): return 1", "needs `answer`.*: solution"),
@@ -96,7 +106,9 @@ def test_errors_name_the_function_and_the_example(load, prefix, body, message):
 )
 def test_mistakes_are_found_before_training(load, source, message):
     with pytest.raises(UserError, match=message):
-        load(source).check(completion("", solution="4").example)
+        load(source, context=Context(prompt_columns=("question",))).check(
+            completion("", solution="4").example
+        )
 
 
 def test_a_batch_needs_one_score_a_completion(load):

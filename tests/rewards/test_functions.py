@@ -77,8 +77,18 @@ def test_verls_compute_score_runs_unchanged(load, functions):
         (1, ["gsm8k", {"a": 1}]),
         (0, [None, {}]),
     ]
+    assert rewards([completion("4", reward_model={"style": "model"})])[0].total == 0
     with pytest.raises(UserError, match="needs `answer`"):
         rewards.check(completion("4").example)
+
+
+def test_completion_beside_completions_is_the_column(load):
+    rewards = load(
+        "def f(completions, completion): return [completions + completion == ['a', 'b']]", functions=["f"]
+    )
+    assert rewards([completion("a", data_completion="b")])[0].total == 1
+    with pytest.raises(UserError, match="needs `completion`"):
+        rewards.check(completion("a").example)
 
 
 def test_reward_and_reward_batch_still_get_text(load):
@@ -107,7 +117,8 @@ def test_mistakes_are_named(load, functions, weights, message):
 
 
 FUNCTIONS = """
-def progress(completions, trainer_state, log_metric, **kwargs):
+def progress(completions, trainer_state, log_metric, problem, **kwargs):
+    assert problem == kwargs["prompts"]
     log_metric("turns", len(completions[0]))
     return [trainer_state.global_step] * len(completions)
 
@@ -118,7 +129,7 @@ def hinted(completion_ids, hint, **kwargs):
 
 def test_a_run_logs_each_function(lab, tmp_path):
     (tmp_path / "mine.py").write_text(FUNCTIONS)
-    rows = [{"prompt": ASKED, "answer": "4"}, {"prompt": ASKED, "answer": "5", "hint": "five"}]
+    rows = [{"problem": ASKED, "answer": "4"}, {"problem": ASKED, "answer": "5", "hint": "five"}]
     path = write_rows(tmp_path / "rows.jsonl", rows)
     settings = [f"data.path={path}", f"data.eval_path={path}", f"reward.path={tmp_path / 'mine.py'}"]
     settings += ["reward.functions=[progress,hinted]", "+reward.weights.hinted=0.5", "train.max_steps=2"]

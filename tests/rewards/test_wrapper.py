@@ -28,9 +28,9 @@ class Template:
 def score(model_folder):
     tokenizer = AutoTokenizer.from_pretrained(model_folder)
 
-    def score(reward, template, text, answer):
+    def score(reward, template, text, answer, asked="Where?", begun=""):
         chat = Template(tokenizer, template)
-        tokens = np.array(tokenizer.encode(chat.render([{"role": "user", "content": "Where?"}], True)))
+        tokens = np.array(tokenizer.encode(chat.render([{"role": "user", "content": asked}], True) + begun))
         example = Example(0, (Sequence(tokens, len(tokens)),), "Where?", {"answer": answer})
         rewards = load_rewards(RewardConfig({reward: 1.0}), context=Context(chat))
         return rewards([Completion(example, text, [], False)])[0].total
@@ -60,6 +60,21 @@ def score(model_folder):
 def test_rewards_read_the_reply_inside_a_wrapper(score, template, form):
     assert score("exact", template, form.format("Rome?", "Lima"), "Lima") == 1
     assert score("f1", template, form.format("Lima", "Rome"), "Lima") == 0
+
+
+@pytest.mark.parametrize(
+    ("template", "begun", "text", "expected"),
+    [
+        ("qwen3", "<think>Let me see. " + "Hm. " * 40, "Lima", 0),
+        ("qwen3", "<think>Let me see.", " Rome?</think>Lima", 1),
+        ("qwen3", "<think>Easy.</think>It is", " Lima", 1),
+        ("qwen3", "", "Lima", 1),
+        ("qwen3_5_think", "Let me see.", " Lima", 0),
+        ("gptoss", "<|channel|>analysis<|message|>Let me see.", " Lima", 0),
+    ],
+)
+def test_a_begun_turn_may_leave_reasoning_open(score, template, begun, text, expected):
+    assert score("exact", template, text, "Lima", "Where? Use <think> if need be.", begun) == expected
 
 
 def test_math_does_not_credit_the_reasoning(score):

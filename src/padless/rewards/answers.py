@@ -1,5 +1,7 @@
 """Rewards that compare a completion with the row's `answer`."""
 
+import ast
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -14,6 +16,11 @@ from padless.rewards.wrapper import Wrapper
 # Kana and Han are written without spaces, so each character counts as a word.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 _NUMBER = re.compile(r"((?<!\w)-?\d+(?:[.,]\d+)*(?!\w))")
+_ESCAPE = r"""\\(?:[\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4})"""
+_QUOTED = re.compile("|".join(rf"{quote}(?:[^{quote}\\\n\r\0]|{_ESCAPE})*+{quote}" for quote in "'\""))
+_TEXT_LIST = re.compile(rf"\[(?:(?:{_QUOTED.pattern}),?\s*)++\]")  # NumPy prints no commas
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S)
+_LEFT_OPEN = re.compile(r"^ *<answer>|<answer>(?=[-\w\\$(\n])", re.M)  # and not just spoken of
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class AnswerReward:
     compare: Callable[[str, str], float]  # (reply, answer)
     needs_ending: bool = False  # a completion that was cut off scores 0
     wrapper: Wrapper = field(default_factory=Wrapper)
+    lists_are_text: bool = False
 
     def check(self, example: Example) -> None:
         self._answers(example)
@@ -42,20 +50,35 @@ class AnswerReward:
             return None
         if self.needs_ending and completion.truncated:
             return 0.0
-        reply = self.wrapper.reply(completion).rpartition("<answer>")[2].partition("</answer>")[0]
+        reply = _inside_tag(self.wrapper.reply(completion))
         return max(self.compare(reply, answer) for answer in answers)
 
     def _answers(self, example: Example) -> list[str]:
         if "answer" not in example.row:
             raise missing_column(f"reward={self.name}", "answer", example)
         value = example.row["answer"]
+        if self.lists_are_text and isinstance(value, str) and _TEXT_LIST.fullmatch(value):
+            value = [value, *map(ast.literal_eval, _QUOTED.findall(value))]
         answers = [answer for answer in (value if isinstance(value, list) else [value]) if answer is not None]
         if not all(isinstance(answer, str | int | float) for answer in answers):
             raise UserError(
                 f"reward={self.name} needs an answer that is text, a number or a list of them, "
                 f"but example {example.index} has {excerpt(value)}."
             )
-        return [str(answer) for answer in answers if str(answer).strip()]
+        return [text for answer in answers for text in _spellings(answer) if text.strip()]
+
+
+def _spellings(answer: str | float) -> list[str]:
+    if type(answer) is not float:  # a number read from JSON prints as it was written
+        return [str(answer)]
+    if math.isnan(answer):  # pandas' null
+        return []
+    return [str(answer), str(int(answer))] if answer.is_integer() else [str(answer)]
+
+
+def _inside_tag(reply: str) -> str:
+    tagged = [text for text in _TAGGED.findall(reply) if text.strip()]
+    return tagged[-1] if tagged else _LEFT_OPEN.split(reply)[-1].partition("</answer>")[0]
 
 
 def word_f1(reply: str, answer: str) -> float:

@@ -1,6 +1,7 @@
 """What a user's function is called with: padless's arguments, TRL's or verl's."""
 
 import copy
+import re
 from inspect import Parameter
 from typing import Any
 
@@ -14,6 +15,10 @@ SHARED = ("trainer_state", *LOGGERS)  # one for a whole call
 GENERATED = ("completion", "completions", "completion_ids", "truncated")
 OURS = ("prompt", "prompts", *GENERATED, *SHARED)
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+# Words in a parameter's name that say it expects something else than its position gives.
+_ANSWER = "answer|truth|gt|gold|label|target|ref|reference|expected"
+_COMPLETION = "completion|response|output|reply|replies|generation|generated|pred|predict|prediction|solution"
+MISPLACED = {"prompt": f"{_COMPLETION}|{_ANSWER}", "completion": _ANSWER}
 
 
 class Arguments:
@@ -21,6 +26,7 @@ class Arguments:
 
     def __init__(self, label: str, parameters: Parameters, batched: bool, context: Context) -> None:
         self.label, self.batched, self.context = label, batched, context
+        self.prompt_columns = [name for name in context.prompt_columns if name not in OURS]
         kinds = {name: kind for name, kind, _ in parameters}
         self.takes_all = Parameter.VAR_KEYWORD in kinds.values()
         self.required = {
@@ -35,12 +41,19 @@ class Arguments:
             raise UserError(f"{label} has nothing to score: call an argument `{self._own_names()[1]}`.")
 
     def check(self, example: Example) -> None:
-        for name, meaning in self.renamed.items():
-            if name in example.row:
+        remedy = f"Name the arguments: {', '.join(self._own_names())}, then any columns."
+        for name, plural in self.renamed.items():
+            meaning = plural.removesuffix("s")
+            if name in example.row or (name in self.prompt_columns and meaning != "prompt"):
                 raise UserError(
-                    f"In {self.label}, `{name}` could be the {meaning.removesuffix('s')}, by its position, "
-                    f"or the column of that name. Name the arguments: {', '.join(self._own_names())}, then "
-                    "any columns."
+                    f"In {self.label}, `{name}` could be the {meaning}, by its position, "
+                    f"or the column of that name. {remedy}"
+                )
+        for name, plural in self.renamed.items():
+            meaning = plural.removesuffix("s")
+            if re.search(rf"(?:^|_)(?:{MISPLACED[meaning]})s?(?:_|$)", name.lower()):
+                raise UserError(
+                    f"In {self.label}, `{name}` would get the {meaning}, by its position. {remedy}"
                 )
         offered = self._offered(example)
         for name, required in self.required.items():
@@ -58,10 +71,11 @@ class Arguments:
         return arguments, [name for name in self.positional if name in arguments]
 
     def _read(self, kinds: dict[str, Any]) -> None:
-        """The first two go by position where nothing says otherwise: `(p, c)`, `(prompt, text)`, `*args`."""
+        """The first two go by position where nothing says otherwise: `(p, c)`, `(prompt, text)`."""
         usual = list(self._own_names())
         first = [name for name, kind in kinds.items() if kind <= Parameter.POSITIONAL_OR_KEYWORD][:2]
-        if Parameter.VAR_POSITIONAL in kinds.values() and first == usual[: len(first)]:
+        # A bare `*args` gets nothing: it may be a decorator's, which hides the order of the names behind it.
+        if Parameter.VAR_POSITIONAL in kinds.values() and first == usual[:1]:
             first = usual
             self.required |= dict.fromkeys(usual, True)
         if len(first) < 2:
@@ -83,7 +97,8 @@ class Arguments:
         return ("prompts", "completions") if self.batched else ("prompt", "completion")
 
     def _offered(self, example: Example) -> set[str]:
-        return {*example.row, *OURS, *self.renamed} - (set() if self.batched else {"prompts", "completions"})
+        offered = {*example.row, *self.prompt_columns, *OURS, *self.renamed}
+        return offered - (set() if self.batched else {"prompts", "completions"})
 
     def _takes(self, name: str) -> bool:
         if name in self.required:
@@ -96,7 +111,9 @@ class Arguments:
 
     def _values(self, completion: Completion) -> dict[str, Any]:
         self.check(completion.example)
-        return completion.example.row | {
+        return {
+            **dict.fromkeys(self.prompt_columns, completion.example.prompt),
+            **completion.example.row,
             **dict.fromkeys(("prompt", "prompts"), completion.example.prompt),
             **dict.fromkeys(("completion", "completions"), completion.text),
             "completion_ids": completion.ids,
@@ -116,10 +133,11 @@ class TrlArguments(Arguments):
         """All go by name."""
 
     def _offered(self, example: Example) -> set[str]:
-        return super()._offered(example) | set(self.context.columns)
+        offered = super()._offered(example) | set(self.context.columns)
+        return offered if "data_completion" in offered else offered - {"completion"}
 
     def _takes(self, name: str) -> bool:
-        return name in self.required or (self.takes_all and name not in ("prompt", "truncated"))
+        return name in self.required or (self.takes_all and name not in ("prompt", "completion", "truncated"))
 
     def _values(self, completion: Completion) -> dict[str, Any]:
         example = completion.example
@@ -127,7 +145,9 @@ class TrlArguments(Arguments):
         is_text = isinstance(example.prompt, str)
         return {
             **dict.fromkeys(self.context.columns),
+            **dict.fromkeys(self.prompt_columns, example.prompt),
             **example.row,
+            "completion": example.row.get("data_completion"),  # beside `completions`, it is the column
             **dict.fromkeys(("prompt", "prompts"), example.prompt),
             "completions": self._bare_text(completion) if is_text else [self._message(completion)],
             "completion_ids": completion.ids,
@@ -162,7 +182,7 @@ class VerlArguments(Arguments):
         return self.names
 
     def _offered(self, example: Example) -> set[str]:
-        return {*example.row, *self.names, *SHARED, "completion_ids", "truncated"}
+        return {*example.row, *self.prompt_columns, *self.names, *SHARED, "completion_ids", "truncated"}
 
     def check(self, example: Example) -> None:
         super().check(example)
@@ -188,7 +208,9 @@ def arguments_for(name: str, label: str, parameters: Parameters, listed: bool, c
         return VerlArguments(label, parameters, "solution_strs" in names, context)
     if name == "reward_batch":
         return Arguments(label, parameters, True, context)
-    if "completion" in names or (name == "reward" and not names & {"prompts", "completions"}):
+    if "completions" not in names and (
+        "completion" in names or (name == "reward" and "prompts" not in names)
+    ):
         return Arguments(label, parameters, False, context)
     if not listed:
         raise UserError(
@@ -201,4 +223,5 @@ def arguments_for(name: str, label: str, parameters: Parameters, listed: bool, c
 def _ground_truths(row: dict[str, Any]) -> list[Any]:
     """verl's own place for it comes first."""
     places = ((row.get("reward_model"), "ground_truth"), (row, "ground_truth"), (row, "answer"))
-    return [holder[key] for holder, key in places if isinstance(holder, dict) and key in holder]
+    found = [holder[key] for holder, key in places if isinstance(holder, dict) and key in holder]
+    return found or [None] * isinstance(row.get("reward_model"), dict)  # Parquet's null fields are left out

@@ -36,6 +36,8 @@ class Context:
     columns: tuple[str, ...] = ()  # the data's, of which a row may lack some
     steps: int = 0
     steps_an_epoch: int = 1
+    prompt_columns: tuple[str, ...] = ()  # the prompt's names in the data, which rows are stored without
+    lists_are_text: bool = False  # as in a CSV file
 
     def trainer_state(self, steps_done: int) -> SimpleNamespace:
         """Under `TrainerState`'s names. That class would have the reward's process import torch."""

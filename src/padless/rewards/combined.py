@@ -72,16 +72,19 @@ def load_rewards(
     weights, context = config.part_weights(), context or Context()
     own = file_rewards(config, torch.device(device).index, context) if config.path else {}
     return Rewards(
-        {name: own.get(name) or _built_in(name, config, device, Wrapper(context.chat)) for name in weights},
+        {name: own.get(name) or _built_in(name, config, device, context) for name in weights},
         weights,
     )
 
 
-def _built_in(name: str, config: RewardConfig, device: torch.device | str, wrapper: Wrapper) -> Reward:
+def _built_in(name: str, config: RewardConfig, device: torch.device | str, context: Context) -> Reward:
+    wrapper = Wrapper(context.chat)
     if name == "model":
         # transformers' models take seconds to import.
         from padless.rewards.classifier import ClassifierReward
 
         return ClassifierReward(config, device, wrapper)
     compare = {"f1": word_f1, "exact": exact_match, "math": GRADER.match}[name]
-    return AnswerReward(name, compare, needs_ending=name == "math", wrapper=wrapper)
+    return AnswerReward(
+        name, compare, needs_ending=name == "math", wrapper=wrapper, lists_are_text=context.lists_are_text
+    )

@@ -47,6 +47,8 @@ class FileReward:
         return [score for outcome, batch in zip(outcomes, batches) for score in self._scores(outcome, batch)]
 
     def _hint(self, error: CallFailed) -> str:
+        if not self.arguments.required and error.reason.startswith(("TypeError", "IndexError")):
+            return "\nIt names no argument, so all come by keyword. A decorator needs functools.wraps."
         if "string indices" not in error.reason:
             return ""
         if isinstance(self.arguments, TrlArguments):

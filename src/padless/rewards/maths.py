@@ -21,9 +21,13 @@ _SCIENTIFIC = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?!\w|\.
 _MINUS = re.compile(r"[\u2212\uff0d]|(?<!\w)\u2013(?=\d)")
 _PLUS = re.compile(r"((?:[:=*]|(?<![\w\\])(?:is|of|equals) )[ $]*)\+(?=\d)")  # a sign, not a sum
 
-# GSM8K's mark, and the answer after it up to the line's end or the first word.
-_MARK = re.compile(r"(?<!#)####[\s*]*+([-+$\\(.\d].*?)(?=[.,;:!]?(?:[ \t]+\(?[^\W\d]{2}|[ \t]*$)|\.\s)", re.M)
-_HEADING = re.compile(r"#### *(\d+)[.):] +\S")
+# GSM8K's mark, which is also Markdown's for a heading.
+_MARK = re.compile(r"(?<!#)####(?!#)[\s*]*+(?i:(?:the )?(?:final )?answer(?: is|:)[: *]*+)?(.+)")
+_AFTER_VALUE = re.compile(
+    r"(?:[.:]|[,;:!]?(?<![{\s])\s++\(?(?!(?:and|or) [-$\d\\]))[^\W\d]{2}|\.\s|[.,;:!]?$"
+)
+_UNIT = re.compile(r"(?:(?<![).:]) \(?(?:[a-z][\w/^]*|[A-Z]{3})){,3}\W*")
+_TIMES = re.compile(r"\\cdot|\\times|\w ?\* ?\w|^[a-z](?: [a-z])+$")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BETWEEN_GUESSES = re.compile(r"(?:[\s,;$(){}]|\\[][()]|\\q?quad|\\text|\bor\b|\band\b|\b\w *=)*+")
 
@@ -37,9 +41,12 @@ def math_match(reply: str, answer: str) -> float:
     if getattr(value, "is_number", False):
         # math-verify would pick one number out of a list of guesses.
         reply = _GUESSES.sub("several numbers", reply)
-    said = _parse_final(reply, several=getattr(value, "is_iterable", False))
-    if word := _word(expected):
-        return float(word == _word(said))  # as a product of letters, "on" would equal "no"
+    said = _parse_final(reply, value)
+    if (word := _word(expected)) and not (said and _TIMES.search(str(said[-1]))):
+        if word == _word(said):
+            return 1.0
+        if not re.fullmatch("(?!NO|YES)[A-Z]{2,3}", str(expected[-1])):  # such as IR
+            return 0.0  # as a product of letters, "on" would equal "no"
     return float(
         verify(expected, said, float_rounding=_places(expected + said)) and not _apart(expected, said)
     )
@@ -55,25 +62,42 @@ def _parse_answer(answer: str) -> list[Any]:
     return _parse_bare(answer)
 
 
-def _parse_final(reply: str, several: bool) -> list[Any]:
-    """The last marked or boxed answer overrules earlier ones, unless the answer has `several` parts."""
+def _parse_final(reply: str, expected: Any) -> list[Any]:
+    """The last marked or boxed answer overrules earlier ones, unless it is one part of several."""
     start, end = _last_boxes(reply)
-    marks = list(_MARK.finditer(reply, end))
-    if (first := _HEADING.search(reply)) and first[1] == "1":  # Markdown's numbered steps
-        marks = [mark for mark in marks if not _HEADING.match(reply, mark.start())]
-    if marks:
-        marked = marks[-1][1]
-        return parse(marked) if re.fullmatch(rf"{_NUMBER}\W*", marked) else _parse_bare(marked)
-    if not several and _BOX.search(reply, 0, start):
-        reply = reply[start:]
+    reply = reply.rstrip()
+    for mark in reversed(list(_MARK.finditer(reply, end))):
+        is_last = mark.end() == len(reply)
+        is_alone = is_last and not end and reply.count("####") == 1
+        if marked := _marked(mark[1].rstrip(), is_last, is_alone, getattr(expected, "is_number", False)):
+            return parse(marked) if re.fullmatch(rf"{_NUMBER}\W*", marked) else _parse_bare(marked)
+    if _BOX.search(reply, 0, start):
+        last = parse(reply[start:]) or _parse_bare(reply[start:])
+        if not getattr(expected, "is_iterable", False) or (last and getattr(last[0], "is_iterable", False)):
+            return last
     return parse(reply) or _parse_bare(reply)
+
+
+def _marked(line: str, is_last: bool, is_alone: bool, wants_number: bool) -> str | None:
+    """The line's value, if it has no more than a unit besides. A reply's only answer may go on in words."""
+    cut = next(_AFTER_VALUE.finditer(line)).start()
+    value, rest = line[:cut], line[cut:]
+    if re.match(r"[^\W\d]{2}", line):  # a word may be a title
+        return value if not wants_number and " " not in line and (is_last or line.islower()) else None
+    if line[:1].isalpha():
+        return None if rest.strip(".,;:!") else value
+    if not re.match(r"[-+$\\(\[{.\d]", line):
+        return None
+    return value if _UNIT.fullmatch(line, cut) or (is_alone and "=" not in rest) else None
 
 
 def _last_boxes(reply: str) -> tuple[int, int]:
     """Where the last box lies, with any that it is listed with."""
     start = end = 0
     while box := _BOX.search(reply, end):
-        if not end or not _BETWEEN_GUESSES.fullmatch(reply, end, box.start()):
+        between = reply[end : box.start()]
+        is_apart = "\n" in between and not re.search("[,;]|or|and", between)
+        if not end or is_apart or not _BETWEEN_GUESSES.fullmatch(between):
             start = box.start()
         depth, end = 1, box.end()
         while depth and end < len(reply):

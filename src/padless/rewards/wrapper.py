@@ -15,7 +15,6 @@ BEFORE_REPLY = (
     *("<|START_RESPONSE|>", "<|channel|>final<|message|>"),
 )
 AFTER_REPLY = ("<|END_RESPONSE|>",)
-OPENER_TOKENS = 32  # of a prompt's end, enough to hold a mark
 
 _QUESTION = {"role": "user", "content": "Padless asks"}
 _REPLY, _REASONING = "Padless replies", "Padless reasons"
@@ -27,11 +26,13 @@ class Wrapper:
     def __init__(self, chat: Chat | None = None) -> None:
         self.chat = chat
         reasoning, before, after = list(BEFORE_REASONING), list(BEFORE_REPLY), list(AFTER_REPLY)
+        header = ""
         for fields in ((), ("reasoning_content", "reasoning", "thinking")):
             if chat is None:
                 break
             with suppress(UserError):  # a template may refuse reasoning
                 prompt = chat.render([_QUESTION], generate=True)
+                header = prompt.rpartition(_QUESTION["content"])[2]
                 reply = {"role": "assistant", "content": _REPLY} | dict.fromkeys(fields, _REASONING)
                 head, _, tail = chat.render([_QUESTION, reply]).rpartition(_REPLY)
                 opening, reasoned, between = head.rpartition(_REASONING)
@@ -42,7 +43,8 @@ class Wrapper:
                     before.append(head[len(prompt) :])
                 after += re.findall(r"<[^<>]+>", tail)[:1]
         self._before, self._end = _any_of(before), _any_of(reasoning + after)
-        self._opened = re.compile(rf"(?:{_any_of(reasoning).pattern})\s*\Z")
+        self._opener = _any_of(reasoning)
+        self._header = _any_of(reasoning + before).split(header)[0].strip()  # of the assistant's turn
 
     def reply(self, completion: Completion) -> str:
         """Empty if the reasoning never ends."""
@@ -55,8 +57,17 @@ class Wrapper:
     def _starts_in_reasoning(self, completion: Completion) -> bool:
         if not self.chat:
             return False
-        prompt = completion.example.sequences[0].tokens
-        return bool(self._opened.search(self.chat.decode(prompt[-OPENER_TOKENS:])))
+        example = completion.example
+        prompt = self.chat.decode(example.sequences[0].tokens)
+        if not self._opener.split(prompt)[-1].strip():
+            return bool(prompt.strip())
+        # Further back, only the turn that the completion continues counts: others may speak of a mark.
+        begun = ""
+        if self._header and self._header in prompt:
+            begun = prompt.rpartition(self._header)[2]
+        elif isinstance(example.prompt, list) and example.prompt[-1]["role"] == "assistant":
+            begun = str(example.prompt[-1]["content"])
+        return bool(self._opener.search(self._before.split(begun)[-1]))
 
 
 def _any_of(marks: Iterable[str]) -> re.Pattern[str]:

@@ -1,5 +1,6 @@
 """Rewards for a rollout, split over the ranks, with the figures and samples that go to the log."""
 
+import re
 from dataclasses import dataclass
 from math import ceil, comb
 from statistics import fmean
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from padless.data.rows import plain_name
 from padless.errors import UserError
 from padless.job import Job
 from padless.losses import Mean, equal_groups
@@ -25,7 +27,18 @@ class RewardFailed(UserError):
 def job_rewards(job: Job, device: torch.device) -> Rewards:
     columns = _columns(job) if job.cfg.reward.functions else ()
     steps_an_epoch = len(job.sampler) if job.steps else 1
-    return load_rewards(job.cfg.reward, device, Context(job.chat, columns, job.steps, steps_an_epoch))
+    is_table = bool(re.search(r"\.[ct]sv\b", f"{job.cfg.data.path} {job.cfg.data.eval_path}", re.IGNORECASE))
+    context = Context(job.chat, columns, job.steps, steps_an_epoch, _prompt_columns(job), is_table)
+    return load_rewards(job.cfg.reward, device, context)
+
+
+def _prompt_columns(job: Job) -> tuple[str, ...]:
+    names = []
+    for examples in filter(None, (job.data.train, job.data.eval)):
+        parts = examples.facts["columns"]
+        if name := parts.get("prompt") or parts.get("messages") or parts.get("text"):
+            names += [name, plain_name(name)]
+    return tuple(dict.fromkeys(names))
 
 
 def _columns(job: Job) -> tuple[str, ...]:
