@@ -1,4 +1,5 @@
-# The groups and folders that every recipe has. Keys and their defaults are in src/padless/config/.
+# The groups and folders that every recipe has. Keys are in src/padless/config/, with the defaults that are
+# not set here.
 # `${default:a,{cities:b}}` is a, or b on the built-in task. `default_lr` is ten times that under LoRA.
 defaults:
   - _self_
@@ -12,17 +13,8 @@ defaults:
   - distributed: fsdp
   - logger: local
 
-model:
-  save_precision: ${default:auto}
-lora:
-  tokens: ${default:auto}
 data:
   max_length: ${default:4096,{cities:2048}}
-  max_dropped: ${default:0.1}
-  quoting: ${default:auto}
-  strict_columns: ${default:true}
-train:
-  max_steps_without_signal: ${default:20}
 rollout:
   max_new_tokens: ${default:1024,{cities:8}}
 scheduler:

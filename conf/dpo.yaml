@@ -7,7 +7,6 @@ defaults:
   - data: cities
   - experiment: null
   - debug: null
-  - override reward: f1  # only eval_only uses it
   - override hydra/job_logging: none
 
 train:

@@ -33,7 +33,6 @@ def main(cfg: Config, run: Run) -> None:
     reference = run.models.reference() if cfg.loss.beta else None
     policy_objective = partial(policy_loss, cfg=cfg.loss)
     critic_objective = partial(value_loss, clip=cfg.loss.value_clip)
-    critic_warmup = cfg.loss.critic_warmup(run.last_step)
 
     for step in run.steps():
         rollout = run.generator.generate(step.examples, step.key)
@@ -53,10 +52,11 @@ def main(cfg: Config, run: Run) -> None:
         returns = advantages + old_values
         advantages = whiten(advantages, mask)
 
+        warmup = cfg.loss.critic_warmup(run.last_step, policy.has_moved)
         for rows in step.updates(batch):
             minibatch = batch.select(rows)
             weights = token_weights(mask[rows], cfg.loss.reduction, cfg.rollout.max_new_tokens)
-            if step.number > critic_warmup:
+            if step.number > warmup:
                 update = policy.update(
                     minibatch,
                     policy_objective,

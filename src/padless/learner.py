@@ -41,6 +41,11 @@ class Learner:
     scoring: Callable[[], AbstractContextManager[Any]] = nullcontext  # LoRA's reference switches adapters off
     updates: int = 0  # in this step
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether it has been updated, in this run or before a resume."""
+        return bool(self.optimizer and self.optimizer.has_stepped)
+
     @torch.no_grad()
     def score(self, batch: Batch, skip: Tensor | None = None) -> Tensor:
         """The model's `[N, R]` outputs, on the CPU. Rows marked in `skip` come back as zeros."""

@@ -30,6 +30,7 @@ CASES = [
     ("grpo", "data=gsm8k", OWN | {"reward.weights": {"math": 1}}),
     ("grpo", "data=file reward=f1", {"reward.weights": {"f1": 1}}),
     ("sft", "", TASK | {"optimizer.lr": 2e-5, "train.batch_size": 8}),
+    ("sft", "data=gsm8k", {"reward.weights": {"math": 1}}),
     ("sft", "data=hub", OWN | {"optimizer.lr": 2e-5, "train.batch_size": 128}),
     ("sft", "data=file lora=default", {"optimizer.lr": 2e-4}),
     ("sft", "data=file lora=default optimizer.lr=3e-5", {"optimizer.lr": 3e-5}),
@@ -52,19 +53,16 @@ def test_what_a_command_resolves_to(recipe, overrides, expected):
     ConfigStore.instance().store("schema", runpy.run_path(str(ROOT / "recipes" / f"{recipe}.py"))["Config"])
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         written = OmegaConf.to_container(compose(recipe, overrides.split()))
-    settle_defaults(written, stored={})
+    settle_defaults(written, stored={}, untouched={})
     resolved = OmegaConf.to_container(OmegaConf.create(written), resolve=True)
     assert {key: at(resolved, tuple(key.split("."))) for key in expected} == expected
 
 
 def test_warm_ups_follow_the_runs_length():
     assert [SchedulerConfig(warmup_ratio=0.1).in_steps(n).warmup_steps for n in (1, 30, 31)] == [1, 3, 4]
-    assert [PPOLossConfig(critic_warmup_steps=None).critic_warmup(n) for n in (1, 2, 30, 999)] == [
-        0,
-        1,
-        3,
-        20,
-    ]
+    warmup = PPOLossConfig(critic_warmup_steps=None).critic_warmup
+    assert [warmup(steps, policy_has_moved=False) for steps in (1, 2, 30, 999)] == [0, 1, 3, 20]
+    assert warmup(999, policy_has_moved=True) == 0
 
 
 @pytest.mark.parametrize("recipe", ["grpo", "ppo"])

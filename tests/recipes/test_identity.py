@@ -97,3 +97,36 @@ def test_a_variable_of_the_environment_is_never_stored_and_still_compared(lab, t
     monkeypatch.setenv("RATE", "0.00456")
     errors = lab.run("sft", run, *settings, f"checkpoint.resume={run}", fails=True).stderr
     assert "optimizer.lr" in errors and "0.00456" not in errors
+
+
+def test_a_branch_off_the_built_in_task_leaves_the_tasks_values_behind(lab, tmp_path):
+    def run(recipe, *overrides, fails=False):
+        return finish(
+            Forked([sys.executable, str(ROOT / f"recipes/{recipe}.py"), *overrides], tmp_path), fails
+        )
+
+    run(
+        "grpo",
+        f"model.name_or_path={lab.model}",
+        "loss=dapo",
+        "train.max_steps=1",
+        "eval.max_examples=0",
+        "hydra.run.dir=a",
+    )
+    branch = [
+        "checkpoint.branch=a",
+        "data=file",
+        f"data.path={lab.rows}",
+        "train.max_steps=null",
+        "hydra.run.dir=b",
+    ]
+    assert "Say what to reward" in run("grpo", *branch, fails=True).stderr
+    assert "under its checkpoint's recipe, grpo" in run("dpo", *branch, fails=True).stderr
+    run("grpo", *branch, "reward=f1", "rollout.max_new_tokens=2")
+    assert [(line["step"], line["train/lr"]) for line in lines(tmp_path / "b")] == [(2, 1e-6)]
+
+
+def test_accepting_a_change_finds_the_folder_of_an_automatic_resume(lab, tmp_path):
+    command = lab.command("sft", tmp_path, "checkpoint.resume=auto")[:-1]
+    finish(Forked(command, tmp_path))
+    assert "after step 3" in finish(Forked([*command, "checkpoint.accept_new_data=true"], tmp_path)).stdout

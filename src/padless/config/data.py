@@ -41,7 +41,7 @@ class DataConfig:
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     ignore_columns: list[str] = field(default_factory=list)  # never shown to the model
     strict_columns: bool = True  # stop at an unused column that seems to matter, such as `context`
-    max_length: int = number(4096, at_least=2)
+    max_length: int = number(2048, at_least=2)
     max_dropped: float = number(0.1, at_least=0)  # the share of rows that may be dropped
     chat_template: str = "auto"
     template_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -1,8 +1,8 @@
 """Defaults that depend on the data, and what a run that was started under other defaults keeps.
 
 In `conf/`, `${default:128,{cities:8}}` is 128, or 8 while `data.source` is the built-in task. Until it is
-resolved, it also shows that the user has set nothing there. A default that changes is written this
-way, as is a new key that changes what a run does, so that older checkpoints go on as they were.
+resolved, it also shows that the user has set nothing there. So that older checkpoints go on as they
+were, a default that changes is written this way, and a new key is listed in `BEFORE_THEY_EXISTED`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -45,16 +45,22 @@ def is_default(value: Any) -> bool:
     return isinstance(value, str) and value.startswith("${default")
 
 
-def settle_defaults(config: Tree, stored: Tree) -> None:
-    """In place, on an unresolved config. What the user left to a default takes its value in `stored`."""
-    scheduler, before = config["scheduler"], dict(leaves(stored))
-    if not is_default(scheduler["warmup_steps"]) and is_default(scheduler["warmup_ratio"]):
-        scheduler["warmup_ratio"] = 0.0
-    elif not is_default(scheduler["warmup_ratio"]) and is_default(scheduler["warmup_steps"]):
-        scheduler["warmup_steps"] = 0
+def settle_defaults(config: Tree, stored: Tree, untouched: Tree) -> None:
+    """In place, on an unresolved config. What the user left to a default takes its value in `stored`.
+
+    `untouched` has the schema's value of each key that no override names.
+    """
+    before, warmups = dict(leaves(stored)), ("warmup_steps", "warmup_ratio")
+    unset = [name for name in warmups if is_default(config["scheduler"][name])]
+    # A branch may leave the built-in task, whose values stay behind.
+    same_task = len({each["data"]["source"] == "cities" for each in (config, stored or config)}) == 1
     for key, value in list(leaves(config)) if stored else ():
-        if is_default(value):
-            at(config, key[:-1])[key[-1]] = before.get(key, BEFORE_THEY_EXISTED.get(".".join(key), value))
+        name = ".".join(key)
+        is_new = name in BEFORE_THEY_EXISTED and name in untouched and value == untouched[name]
+        if is_new or (is_default(value) and (same_task or "cities" not in value)):
+            at(config, key[:-1])[key[-1]] = before.get(key, BEFORE_THEY_EXISTED.get(name, value))
+    if len(unset) == 1:  # the one that the user chose replaces the other
+        config["scheduler"][unset[0]] = 0
     weights = config["reward"]["weights"]
     if is_default(weights.get("f1")) and OmegaConf.create(config).reward.weights.f1 is None:
         del weights["f1"]

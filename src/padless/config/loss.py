@@ -59,10 +59,10 @@ class PPOLossConfig(PolicyLossConfig):
         if self.ratio != "token":
             raise UserError("PPO's advantages are per token, so loss.ratio must be token.")
 
-    def critic_warmup(self, steps: int) -> int:
-        """By default a tenth of the run, at most 20 steps, and never all of it."""
+    def critic_warmup(self, steps: int, policy_has_moved: bool) -> int:
+        """By default a tenth of the run, at most 20 steps, and never all. Extending a run adds none."""
         if self.critic_warmup_steps is None:
-            return min(-(-steps // 10), 20, steps - 1)
+            return 0 if policy_has_moved else min(-(-steps // 10), 20, steps - 1)
         return self.critic_warmup_steps
 
     @property

@@ -74,7 +74,7 @@ class SchedulerConfig:
 class RolloutConfig:
     group_size: int = number(1, at_least=1)
     temperature: float = number(1.0, above=0)
-    max_new_tokens: int = number(1024, at_least=1)
+    max_new_tokens: int = number(256, at_least=1)
     stop: list[str] = field(default_factory=list)
     cache_gib: float | None = number(None, above=0)  # null: 2 on a CPU, half of what is free on a GPU
 

@@ -194,7 +194,7 @@ def _refusal(path: Path, reason: str, ranks: Ranks | None) -> UserError:
         return UserError(f"{path} is damaged: {reason}. There is no whole checkpoint beside it.")
     return UserError(
         f"{path} is damaged: {reason}.\n{whole.name} is whole. Export that one, or go on from it in a new "
-        "run, with this in place of checkpoint.resume:\n"
+        "run, with this in place of checkpoint.resume and any hydra.run.dir:\n"
         f"{shlex.quote(f'checkpoint.branch={as_override(whole)}')}"
     )
 

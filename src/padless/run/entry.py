@@ -89,7 +89,8 @@ def recipe(
 def _register_folders(ranks: Ranks) -> None:
     """`${run_folder:<parent>,<checkpoint.resume>}`: the same on all ranks, whatever their clocks say."""
     stamp = ranks.gather(f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}")[0]
-    command = hashlib.sha256(repr(sorted(sys.argv[1:])).encode()).hexdigest()[:10]
+    naming = sorted(each for each in sys.argv[1:] if not each.startswith("checkpoint.accept_"))
+    command = hashlib.sha256(repr(naming).encode()).hexdigest()[:10]
 
     def run_folder(parent: str, resume: str | None) -> str:
         if resume == "auto":  # a requeued job repeats its command, and so finds its folder

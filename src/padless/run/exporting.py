@@ -31,7 +31,9 @@ def export_checkpoint(
         )
     source = replace(source, trust_remote_code=trust_remote_code)  # with None, transformers would ask
     lora, record = _lora(state["config"]["lora"]), state.get("sources", {}).get("model")
-    if base:
+    if base and record and "base" in record and not Path(base, ADAPTER_CONFIG).exists():
+        record["base"]["name_or_path"] = base  # the run began with an adapter, which is where it was
+    elif base:
         source = replace(source, name_or_path=base)
         record = record and record | {"name_or_path": base}
     elif lora.rank and "${" in source.name_or_path:  # resolving it could send any variable to the Hub

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
+
 from padless.errors import first_line
 from padless.paths import as_override
 from padless.run.origin import Origin
@@ -42,6 +44,10 @@ class Launch:
         """Skips the jobs that have finished, and resumes the others."""
         assert self.sweep
         sweep = [f"hydra.sweep.dir={as_override(self.sweep)}", "checkpoint.resume=auto"]
+        if not self.folder.name.isdecimal() and "checkpoint.resume=auto" not in self.overrides:
+            # The jobs' folders may be named after their overrides, which the new one must not change.
+            excluded = [*HydraConfig.get().job.config.override_dirname.exclude_keys, "checkpoint.resume"]
+            sweep.append(f"hydra.job.config.override_dirname.exclude_keys=[{','.join(excluded)}]")
         return self._command(["-m", *_split_command_line()[1]], sweep)
 
     def _command(self, overrides: list[str], changes: list[str]) -> str:

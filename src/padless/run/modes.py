@@ -4,6 +4,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -35,6 +36,8 @@ def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Ca
             "Say what to reward on this data: reward=math or reward=exact against an answer column, "
             "reward=file reward.path=<your function>, reward=model, or reward=f1 for word overlap."
         )
+    if cfg.eval_only and not cfg.reward.weights:  # a score to look at, which nothing is trained on
+        cfg = replace(cfg, reward=replace(cfg.reward, weights={"f1": 1.0}))
     forget_earlier_jobs(ranks.device)
     with Journal(cfg, launch, ranks) as journal:
         try:

@@ -37,11 +37,23 @@ class Progress:
 
     def branch(self, job: Job, state: dict[str, Any]) -> None:
         """Keeps the place in the data, as far as that means anything under the new run's settings."""
-        drawn, old_size = self.batches_drawn, state["config"]["train"]["batch_size"]
-        if state["fingerprint"] != job.data.fingerprint:
-            self.batches_drawn = 0
-        elif isinstance(old_size, int):  # and not a variable of the environment
-            epoch, batch = divmod(drawn, math.ceil(len(job.data.train) / old_size))
-            self.batches_drawn = epoch * len(job.sampler) + batch * old_size // job.cfg.train.batch_size
-        self.extra_steps += drawn - self.batches_drawn
-        self.metrics, self.evaluation_due = {}, False
+        old_size, same_data = (
+            state["config"]["train"]["batch_size"],
+            state["fingerprint"] == job.data.fingerprint,
+        )
+
+        def now(batches: int) -> int:
+            if not (same_data and isinstance(old_size, int)):  # which a variable of the environment is not
+                return batches if same_data else 0
+            epoch, batch = divmod(batches, math.ceil(len(job.data.train) / old_size))
+            return epoch * len(job.sampler) + batch * old_size // job.cfg.train.batch_size
+
+        # Resampling draws more batches than it makes steps, so the two are counted apart.
+        self.batches_drawn, self.extra_steps = (
+            now(self.batches_drawn),
+            self.step - now(self.step - self.extra_steps),
+        )
+        self.metrics, self.evaluation_due = (
+            {},
+            bool(job.cfg.checkpoint.best),
+        )  # its first step may be the best

@@ -85,7 +85,8 @@ def check_resume(cfg: RunConfig, launch: Launch, now: dict[str, Any], facts: dic
     problems, keys = [change for key, change in changes.items() if not key.startswith(free)], set()
     if problems:
         keys.add(
-            f"checkpoint.branch={launch.origin.checkpoint or '<checkpoint>'} in place of checkpoint.resume"
+            f"checkpoint.branch={launch.origin.checkpoint or '<checkpoint>'} in place of checkpoint.resume "
+            "and any hydra.run.dir"
         )
 
     accepted = {before.get("fingerprint"), facts.get("fingerprint")}

@@ -105,13 +105,19 @@ class Run:
     def finish(self) -> None:
         journal, progress = self.journal, self.progress
         journal.display.stop()
-        if self.cfg.checkpoint.best and (best := self.checkpoints.best()):
+        if (metric := self.cfg.checkpoint.best) and (best := self.checkpoints.best()):
             self.has_begun = False
             self._load(best)
-            figure = read_state(best)["progress"]
+            then = read_state(best)["progress"]
+            first = next(iter(journal.folder.history()), {}) if journal.folder else {}
+            start = (
+                f" The starting model's was {first[metric]:.3f}."
+                if first.get("step") == 0 and metric in first
+                else ""
+            )
             journal.display.say(
-                f"Step {figure['step']} has the best {self.cfg.checkpoint.best}, "
-                f"{figure['metrics'][self.cfg.checkpoint.best]:.3f}, so the saved model is that step's."
+                f"Step {then['step']} has the best {metric} of the trained steps, "
+                f"{then['metrics'][metric]:.3f}, and is the one that is saved.{start}"
             )
         saved = self.models.export(journal.launch.folder)
         if "model" not in saved:

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from padless.config import RunConfig, validate
-from padless.config.defaults import is_default, settle_defaults
+from padless.config.defaults import is_default, leaves, settle_defaults
 from padless.errors import UserError, first_line
 from padless.ranks import Ranks
 from padless.run.launch import Launch, key_of
@@ -27,11 +27,19 @@ def settle(schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks) -> tu
     try:
         resume, branch = raw.checkpoint.resume, raw.checkpoint.branch
         origin = ranks.gather(Origin.of(launch.folder, resume, branch))[0]
+        if origin.is_branch and (maker := origin.state["recipe"]) != launch.recipe:
+            raise UserError(
+                f"A branch goes on under its checkpoint's recipe, {maker}. "
+                f"To start {launch.recipe} from those weights, "
+                "give model.name_or_path the folder that `padless export` makes."
+            )
         if branch:
             launch = replace(launch, overrides=_on_top_of(origin.overrides, launch.overrides))
             raw = _compose(launch.overrides)
         written: Any = OmegaConf.to_container(raw)
-        settle_defaults(written, origin.state.get("config", {}))
+        given, plain_schema = set(map(key_of, launch.overrides)), leaves(asdict(RunConfig()))
+        untouched = {".".join(key): value for key, value in plain_schema if ".".join(key) not in given}
+        settle_defaults(written, origin.state.get("config", {}), untouched)
         if launch.sweep and resume == "auto" and (raw.dry_run or raw.eval_only):
             written["checkpoint"]["resume"] = None  # such a job of a resumed sweep starts again
         plain = OmegaConf.to_container(OmegaConf.create(written), resolve=True, throw_on_missing=True)

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from padless.errors import Diverged, NoSignal, UserError
 from padless.ranks import Stopped
 from padless.run.faults import failed_on_all_ranks, noting_signals
@@ -84,7 +86,11 @@ def _how_to_go_back(run: Run, whole: bool) -> str:
     earlier = earlier or (launch.origin.checkpoint if launch.origin.is_branch else None)
     lines = []
     if whole and step in saved:
-        command = launch.branch_command(saved[step], "train.precision=fp32")
-        lines += [f"Step {step} is saved. To go on from it in fp32, or with other settings:", command]
+        in_fp32 = ["train.precision=fp32"] if run.models.dtype != torch.float32 else []
+        how = "in fp32" if in_fp32 else "with other settings, add them to"
+        lines += [
+            f"Step {step} is saved. To go on from it {how}:",
+            launch.branch_command(saved[step], *in_fp32),
+        ]
     start = f"go back to {earlier.name}" if earlier else "start again"
     return "\n".join([*lines, f"To {start} at a lower rate:", launch.branch_command(earlier, lower)])

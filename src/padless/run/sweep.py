@@ -19,10 +19,11 @@ class Sweep:
         self.failed = 0
 
     def has_finished(self, launch: Launch) -> bool:
-        """In an earlier go at this sweep, with the same overrides."""
+        """In an earlier go at this sweep, with the same overrides. A branch has stored its origin's too."""
         facts, resumed = facts_of(launch.folder), "checkpoint.resume=auto" in launch.overrides
         before = {each for each in facts.get("overrides", ()) if key_of(each) != "checkpoint.resume"}
-        same = set(launch.overrides) - {"checkpoint.resume=auto"} == before
+        own = set(launch.overrides) - {"checkpoint.resume=auto"}
+        same = own <= before if "checkpoint.branch" in map(key_of, own) else own == before
         return self.ranks.gather(
             bool(launch.sweep) and resumed and same and facts.get("status") == "finished"
         )[0]
