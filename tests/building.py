@@ -12,10 +12,8 @@ from padless.batch import Batch, Example, Sequence
 from padless.config import OptimizerConfig, RolloutConfig
 from padless.layout.plan import LAYOUTS, Planner
 from padless.learner import Learner
-from padless.model import choice
 from padless.model.blocks import streamed
 from padless.model.choice import Checks, choose_kernels, choose_layout
-from padless.model.kernel_checks import check_attention
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
@@ -35,15 +33,6 @@ CUTS = [(layout, plan) for layout in LAYOUTS for plan in PLANS]
 
 ranks = cache(Ranks)
 Checked = namedtuple("Checked", "policy probe checks layout why_not_faster")
-
-
-def check_attention_once_on_the_cpu(kernel, layers, device, dtype):
-    """Hundreds of tests start a model, and only those on the pretend GPU tamper with its kernels."""
-    check = _cached_check if device.type == "cpu" else check_attention
-    return check(kernel, tuple(layers), device, dtype)
-
-
-_cached_check, choice.check_attention = cache(check_attention), check_attention_once_on_the_cpu
 
 
 def sequence(prompt, response, loss_mask=None):

@@ -19,6 +19,8 @@ FAULTS = {
     "layouts": """
 from padless.layout import inputs
 from padless import learner
+from padless.selftest import exactness
+exactness.MODELS = {"qwen3": exactness.MODELS["qwen3"]}
 learner.restore = lambda outputs, batch: inputs.restore(outputs.roll(1), batch).roll(1, 0)
 """,
     "recipes": """

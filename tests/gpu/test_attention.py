@@ -6,6 +6,7 @@ from torch.nn.attention import varlen
 
 from padless.batch import Batch
 from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS, Planner
+from padless.layout.rows import Layout
 from padless.losses import sft_loss, token_weights
 from padless.model import head, lean, segment_attention
 from padless.model.blocks import checkpoint_blocks
@@ -26,17 +27,18 @@ def assert_near_the_oracle(policy, model, batch):
     )
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["qwen3", "windowed", "gpt2"])
-def test_one_flash_call_a_layer_gives_the_oracles_gradient(name, layout, checkpointed, gpu):
+def test_one_flash_call_a_layer_gives_the_oracles_gradient(name, gpu):
     model = tiny_model(name)
-    policy = learner(model, layout, "three", dtype=BF16)
-    if checkpointed:
-        checkpoint_blocks(policy.weights.module)
-    gpu.calls.clear()
-    assert_near_the_oracle(policy, model, awkward_batch(masks=True))
-    assert gpu.calls["flash backward"] == (0 if layout in DENSE_LAYOUTS else 4 * 2)  # microbatches x layers
+    policy = learner(model, plan="three", dtype=BF16)
+    for checkpointed in (False, True):
+        if checkpointed:
+            checkpoint_blocks(policy.weights.module)
+        for layout in LAYOUTS:
+            policy.layout, policy.planner = Layout(layout), policy.planner.with_layout(layout)
+            gpu.calls.clear()
+            assert_near_the_oracle(policy, model, awkward_batch(masks=True))
+            assert gpu.calls["flash backward"] == (0 if layout in DENSE_LAYOUTS else 4 * 2)  # passes x layers
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,6 @@ def gap(logprobs, model, batch):
     return float((logprobs - expected)[batch.response_mask].abs().mean())
 
 
-@pytest.mark.parametrize("cache_gib", [None, 4e-5], ids=["roomy", "tight"])
 @pytest.mark.parametrize(
     ("name", "dtype", "kernels"),
     [
@@ -37,15 +36,18 @@ def gap(logprobs, model, batch):
         ("llama", FP32, (GRAPHS,)),
     ],
 )
-def test_replayed_steps_are_as_near_the_oracle_as_training_is(name, dtype, kernels, cache_gib, gpu):
+def test_replayed_steps_are_as_near_the_oracle_as_training_is(name, dtype, kernels, gpu):
     model = tiny_model(name)
-    source = generator(model, Letters(frozenset(range(9))), dtype, temperature=1.0, cache_gib=cache_gib)
+    source = generator(model, Letters(frozenset(range(9))), dtype, temperature=1.0)
     assert (source.decoder.name, source.decoder.kernels) == (FAST, kernels)
-    gpu.calls.clear()
-    rollout = source.generate(EXAMPLES, (0,))
-    assert gpu.calls["replay"] >= rollout.batch.width > gpu.calls["capture"] / 4
-    trained = learner(model, dtype=dtype).score(rollout.batch)
-    assert gap(rollout.logprobs, model, rollout.batch) < 1.2 * gap(trained, model, rollout.batch) + 1e-6
+    trainer = learner(model, dtype=dtype)
+    for cache_gib in (None, 4e-5):  # room for all rows, and for a few at a time
+        source.cfg.cache_gib = cache_gib
+        gpu.calls.clear()
+        rollout = source.generate(EXAMPLES, (0,))
+        assert gpu.calls["replay"] >= rollout.batch.width > gpu.calls["capture"] / 4
+        trained = trainer.score(rollout.batch)
+        assert gap(rollout.logprobs, model, rollout.batch) < 1.2 * gap(trained, model, rollout.batch) + 1e-6
 
 
 def with_large_scores():

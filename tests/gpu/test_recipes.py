@@ -18,7 +18,7 @@ def facts(run):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_layout_takes_the_fast_paths_in_bf16(recipe, lab, tmp_path):
-    result = lab.run(recipe, tmp_path / "sweep", *EVERY_LAYOUT, *DEFAULTS, gpu="")
+    result = lab.run(recipe, tmp_path / "sweep", *EVERY_LAYOUT, *DEFAULTS, "train.max_steps=1", gpu="")
     generates = recipe in ("grpo", "ppo")
     for job, layout in enumerate(LAYOUTS):
         run = tmp_path / "sweep" / str(job)

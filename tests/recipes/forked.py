@@ -21,6 +21,7 @@ context.set_forkserver_preload(
         *LIBRARIES,
         "torch.nn.attention.varlen",
         "transformers.models.auto.modeling_auto",
+        "transformers.models.qwen3.modeling_qwen3",
         "matplotlib.figure",
         "torch.distributed.run",
         "rich.progress",

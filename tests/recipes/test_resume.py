@@ -80,8 +80,9 @@ def test_a_signal_in_a_long_step_saves_the_last_whole_one(number, launch, lab, t
     assert saved(run) == [f"step_{logged_steps(run):06d}"]
 
     (tmp_path / "slow").unlink()
-    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}  # noqa: PTH120
-    finish(start(shlex.split(result.stdout.splitlines()[-1]), tmp_path, env=path))
+    program, *arguments = shlex.split(result.stdout.splitlines()[-1])
+    assert program == ("padless" if launch else "python")
+    finish(Forked([sys.executable, *["-m", "padless"] * bool(launch), *arguments], tmp_path))
     (assert_same_run if launch else assert_identical)(run, tmp_path / "unbroken")
 
 

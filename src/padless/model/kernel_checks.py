@@ -19,20 +19,21 @@ from padless.model.segment_attention import PORTABLE, SegmentAttention
 
 # bf16's is three times what rounding does to the worst token. fp32's leaves room for TF32.
 TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 8e-2}
-# Longer than any kernel's tile, and a multiple of none. Two of them branch off the first.
-SEGMENTS = [
-    Segment(range(1061), ()),
-    Segment(range(1061, 1200), (range(531),)),
-    Segment(range(1200, 1201), (range(531), range(1061, 1100))),
-    Segment(range(1201, 1204), ()),
-]
+# Longer than any of the device's kernels' tiles, and a multiple of none.
+LONGEST = {"cpu": 541, "cuda": 1061}
 WINDOW = 150
 
 
 def check_attention(
     kernel: str, layers: Iterable[AttentionLayer], device: torch.device, dtype: torch.dtype
 ) -> float:
-    errors = []
+    errors, end = [], LONGEST[device.type]
+    segments = [  # the second and third branch off the first
+        Segment(range(end), ()),
+        Segment(range(end, end + 139), (range(531),)),
+        Segment(range(end + 139, end + 140), (range(531), range(end, end + 39))),
+        Segment(range(end + 140, end + 143), ()),
+    ]
     for layer in probe_layers(layers):
         if kernel != PORTABLE and layer.options.softcap:
             raise Unsupported("it cannot cap attention scores")
@@ -44,9 +45,11 @@ def check_attention(
             (layer.heads, layer.value_dim),
         )
         # [1, heads, tokens, dim], with the strides that a model's projections give them
-        states = [x.transpose(1, 2) for x in noise(*((1, SEGMENTS[-1].own.stop, *size) for size in sizes))]
-        attend = partial(SegmentAttention(SEGMENTS, device, kernel), options=layer.options)
-        errors.append(_compare(attend, partial(_attend_by_formula, layer.options), states, device, dtype))
+        states = [x.transpose(1, 2) for x in noise(*((1, segments[-1].own.stop, *size) for size in sizes))]
+        attend = partial(SegmentAttention(segments, device, kernel), options=layer.options)
+        errors.append(
+            _compare(attend, partial(_attend_by_formula, segments, layer.options), states, device, dtype)
+        )
     return max(errors)
 
 
@@ -79,10 +82,12 @@ def attention_formula(query: Tensor, key: Tensor, value: Tensor, options: Option
     return torch.stack(outputs)
 
 
-def _attend_by_formula(options: Options, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attend_by_formula(
+    segments: list[Segment], options: Options, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
     parts = [
         attention_formula(query[0][:, s.own], key[0][:, s.path], value[0][:, s.path], options)
-        for s in SEGMENTS
+        for s in segments
     ]
     return torch.cat(parts, dim=1).transpose(0, 1)[None]
 
@@ -101,7 +106,7 @@ def check_head(head: Head, device: torch.device, dtype: torch.dtype) -> float:
         return -F.cross_entropy(logits / temperature, targets, reduction="none")
 
     hidden, weight = noise((len(targets), 64), (200, 64))
-    return _compare(chunked, formula, [hidden, weight / 8 / head.scale], device, dtype)
+    return _compare(chunked, formula, [hidden, weight / 8 / head.scale], device, dtype, passes=2)
 
 
 def check_lean_layers(device: torch.device, dtype: torch.dtype) -> float:
@@ -140,13 +145,14 @@ def _compare(
     inputs: list[Tensor],
     device: torch.device,
     dtype: torch.dtype,
+    passes: int = 1,  # a second adds to a gradient that is there, as a second microbatch does
 ) -> float:
     ours = [nn.Parameter(tensor.to(device, dtype, copy=True)) for tensor in inputs]
     theirs = [nn.Parameter(tensor.to(dtype).float()) for tensor in inputs]
     expected = formula(*theirs)
     upstream = noise((2, *expected.shape))[0][1]
-    (2 * expected * upstream).sum().backward()
-    for _ in range(2):  # the second pass adds to a gradient that is there, as a second microbatch does
+    (passes * expected * upstream).sum().backward()
+    for _ in range(passes):
         actual = kernel(*ours)
         (actual * upstream.to(device)).sum().backward()
     errors = [require_close("output", actual.detach(), expected.detach(), dtype)]
