@@ -125,7 +125,9 @@ def test_tool_calls_are_supervised_and_results_are_not(load, way, arguments):
     chat, tools = chat_with(TOOLS.replace("ARGUMENTS", way)), [{"name": "look"}]
     (sequence,) = load([{"messages": calling(arguments), "tools": tools}], chat=chat).train[0].sequences
     assert targets(chat, sequence) == ['look{"x": 1}<|end|>', "a<|end|>"]
-    expected = chat_with(TOOLS.replace("ARGUMENTS", "a | tojson")).render(calling({"x": 1}), tools)
+    # Some versions of transformers print a null content as "None".
+    messages = [turn | {"content": turn.get("content") or ""} for turn in calling({"x": 1})]
+    expected = chat_with(TOOLS.replace("ARGUMENTS", "a | tojson")).render(messages, tools)
     assert sequence.tokens.tolist() == chat.tokenizer.encode(expected.removesuffix("\n"))
 
 

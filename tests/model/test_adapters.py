@@ -42,7 +42,7 @@ def shaken(model):
 
 def theirs(base, folder, config, vocabulary=None, model_class=AutoModelForCausalLM, **saving):
     """Another trainer's adapter, saved. Returns its logits."""
-    model = model_class.from_pretrained(base)
+    model = model_class.from_pretrained(base, attn_implementation="eager")
     if vocabulary:
         model.resize_token_embeddings(vocabulary)
     adapted = shaken(peft.get_peft_model(model, config))
@@ -67,8 +67,9 @@ def ours(start, folder, rows=(), **settings):
 
 
 def assert_all_give(expected, folder, base):
-    same(logits(AutoModelForCausalLM.from_pretrained(folder / "model")), expected)
-    same(logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder / "adapter")), expected)
+    eager = {"attn_implementation": "eager"}  # some versions of transformers drop a cap under SDPA
+    same(logits(AutoModelForCausalLM.from_pretrained(folder / "model", **eager)), expected)
+    same(logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder / "adapter", **eager)), expected)
     same(logits(load_model(ModelConfig(str(folder / "adapter")))), expected)
     named = json.loads((folder / "adapter/adapter_config.json").read_text())["base_model_name_or_path"]
     assert named == str(base)

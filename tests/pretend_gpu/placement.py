@@ -44,7 +44,7 @@ class Placement(TorchFunctionMode):
             if there and name in ("tensor", "as_tensor"):
                 self.card.sync("copy")
         if there and name == "histc":  # only CUDA's counts whole numbers
-            return self._run(True, function, args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+            return self._run(True, lambda: function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype))
         if there and function is F.scaled_dot_product_attention:
             self._plan(*args[:2])
         return self._run(there, function, *args, **kwargs)
