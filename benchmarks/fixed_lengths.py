@@ -16,8 +16,8 @@ from torch import Tensor
 
 
 def fix_in_padless(lengths: list[int]) -> None:
-    from padless.rollout.decoder import Row
     from padless.rollout.generator import Generator
+    from padless.rollout.local.decoder import Row
 
     extend = Generator._extend
 

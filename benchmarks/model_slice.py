@@ -20,7 +20,7 @@ from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
 from padless.model.segment_attention import CPU_FLASH, VARLEN
 from padless.model.weights import Replicated
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 
 ranks = cache(Ranks)
 

@@ -18,9 +18,9 @@ from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
 from padless.model.weights import Replicated
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 from padless.rollout import Generator
-from padless.rollout.choice import choose_decoder, choose_graphs
+from padless.rollout.local.choice import choose_decoder, choose_graphs
 
 PLANS = {
     "one": {"max_tokens": 10_000},

@@ -10,8 +10,9 @@ PACKAGE = Path(padless.__file__).parent
 LAYERS = [
     {"errors", "terminal", "batch"},
     {"machine"},
-    {"config", "paths", "ranks"},
-    {"layout", "losses", "data", "rewards", "launcher"},
+    {"config", "paths"},
+    {"parallel"},
+    {"layout", "losses", "data", "rewards"},
     {"model"},
     {"learner", "rollout", "job"},
     {"report"},

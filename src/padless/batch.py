@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -44,13 +44,42 @@ class Example:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    error: str | None = None  # why the call could not be read, in words for the model
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One turn of the model's, as an environment sees it."""
+
+    text: str  # without the reasoning, the calls and the terminator
+    calls: tuple[ToolCall, ...] = ()
+
+
+class Turn(NamedTuple):
+    """Exactly what the model saw, and what it sampled."""
+
+    prompt_ids: Tokens
+    completion_ids: list[int]
+
+
+@dataclass(frozen=True)
 class Completion:
-    """One generated response, as a reward sees it."""
+    """An episode as a reward sees it. Only the rank that played it has one."""
 
     example: Example
-    text: str  # without the terminator
-    ids: list[int]  # with the terminator
-    truncated: bool  # cut off by `rollout.max_new_tokens`
+    text: str  # of the last turn, without the terminator
+    ids: list[int]  # of the last turn, with the terminator
+    truncated: bool  # cut off, or out of turns or of room
+    turns: tuple[Turn, ...] = ()
+    # With an environment:
+    messages: Messages | None = None  # the whole dialogue
+    prompt_messages: int = 0  # how many of them the first turn saw
+    environment: int | None = None  # the handle of its instance
+    reward: float | None = None  # the environment's own
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from padless.errors import UserError
-from padless.launcher import add_launch_arguments, launch
+from padless.parallel.launcher import add_launch_arguments, launch
 from padless.paths import bundled, recipe_file
 from padless.terminal import printable
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from padless.rollout import cache
-from padless.rollout.choice import FAST, FLASH, GRAPHS
-from padless.rollout.fast import GPU_BURST
+from padless.rollout.local import cache
+from padless.rollout.local.choice import FAST, FLASH, GRAPHS
+from padless.rollout.local.fast import GPU_BURST
 from padless.selftest import oracle
 from tests.building import Letters, examples_of, generator, generator_and_checks, learner
 from tests.pretend_gpu.cache_reads import CacheReads
@@ -125,7 +125,7 @@ def test_a_model_that_waits_for_the_host_decodes_without_graphs(gpu):
 
 
 def test_a_replay_that_misses_its_new_input_is_refused(gpu, monkeypatch):
-    monkeypatch.setattr("padless.rollout.checks.record", lambda step, state: lambda _: step(state))
+    monkeypatch.setattr("padless.rollout.local.checks.record", lambda step, state: lambda _: step(state))
     _, checks = generator_and_checks(tiny_model(), dtype=BF16)
     assert checks.refused[GRAPHS] == "a replay differs from the step that it recorded"
 

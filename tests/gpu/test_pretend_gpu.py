@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from padless.rollout.graphs import record
+from padless.rollout.local.graphs import record
 
 
 def ones(*shape):

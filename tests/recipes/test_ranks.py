@@ -32,7 +32,7 @@ if __name__"""
 # The group outlives its destruction, as it does under FSDP, and no other thread gets Python's lock by asking.
 LEAVING = """
 import gc, sys, torch
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 
 ranks, group = Ranks(), torch.distributed.group.WORLD
 gc.freeze()

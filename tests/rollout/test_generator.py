@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from padless.rollout import Rollout, resample
-from padless.rollout.choice import PLAIN_DECODERS, DecoderChoice
-from padless.rollout.sampling import draw, row_key
+from padless.rollout.local.choice import PLAIN_DECODERS, DecoderChoice
+from padless.rollout.local.sampling import draw, row_key
 from padless.selftest import oracle
 from tests.building import Letters, examples_of, generator
 from tests.tiny import ARCHITECTURES, tiny_model

@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from padless.config import CheckpointConfig
 from padless.errors import UserError
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 from padless.run.checkpoints import Checkpoints, read_state, read_tensors
 from padless.run.exporting import export_checkpoint
 

@@ -15,7 +15,7 @@ from padless.model.lean import can_be_lean
 from padless.model.limits import counts_row_places
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.model.selfcheck import Probe
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 
 PACKING, CHUNKED_HEAD, LEAN_BLOCKS = "packing", "chunked head", "lean blocks"
 

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from padless.model.blocks import blocks, place_buffers, replace_parameters
 from padless.model.scorers import Scorer
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 
 S = TypeVar("S", bound=Scorer)
 

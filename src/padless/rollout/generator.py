@@ -12,10 +12,10 @@ from padless.errors import Diverged
 from padless.machine import free_gpu_memory
 from padless.model.scorers import Policy
 from padless.model.weights import Weights
-from padless.rollout.choice import DecoderChoice
-from padless.rollout.decoder import Decoder, Row, close_gaps
+from padless.rollout.local.choice import DecoderChoice
+from padless.rollout.local.decoder import Decoder, Row, close_gaps
+from padless.rollout.local.sampling import draw, row_key
 from padless.rollout.rollout import Rollout, Sample
-from padless.rollout.sampling import draw, row_key
 
 
 class Vocabulary(Protocol):

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from padless.config import CheckpointConfig
 from padless.errors import UserError, first_line
+from padless.parallel.ranks import Ranks
 from padless.paths import as_override
-from padless.ranks import Ranks
 from padless.run.folder import warn, write_atomically
 from padless.run.integrity import STATE, Damaged, checksums, damage, state_text, stored_state
 from padless.run.tensor_index import Reader, read_index

@@ -21,8 +21,8 @@ from omegaconf import DictConfig, OmegaConf
 from padless.batch import Kind
 from padless.config import RunConfig
 from padless.config.defaults import register_defaults
+from padless.parallel.ranks import Ranks
 from padless.paths import bundled
-from padless.ranks import Ranks
 from padless.run.faults import ending_all_ranks, explaining_memory, watch_peers
 from padless.run.launch import Launch
 from padless.run.modes import execute

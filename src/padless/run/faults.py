@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from padless.config import RunConfig
 from padless.errors import UserError
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 from padless.terminal import printable
 
 _ATTEMPT = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the launcher's store outlives a restart

@@ -11,7 +11,7 @@ from padless.job import Job
 from padless.machine import free_gpu_memory
 from padless.model.footprint import GIB, Footprint
 from padless.model.loading import compute_dtype
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 
 
 def common_dtype(job: Job, ranks: Ranks) -> torch.dtype:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from padless.errors import UserError, first_line
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 from padless.run.tensor_index import read_index
 
 FORMAT = 1

@@ -7,7 +7,7 @@ from typing import Any
 
 from padless.config import RunConfig
 from padless.errors import UserError
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 from padless.run.display import Display
 from padless.run.folder import METRICS, RunFolder, is_in_use
 from padless.run.launch import Launch

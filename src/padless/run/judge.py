@@ -13,7 +13,7 @@ from padless.data.rows import plain_name
 from padless.errors import UserError
 from padless.job import Job
 from padless.losses import Mean, equal_groups
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 from padless.rewards import Context, Rewards, Score, load_rewards
 from padless.rollout import Rollout
 

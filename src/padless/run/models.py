@@ -29,9 +29,9 @@ from padless.model.selfcheck import Probe
 from padless.model.source import side_files
 from padless.model.token_rows import add_token_rows, tokens_to_train
 from padless.model.weights import Replicated, S, Sharded, Weights, whole_tensor
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 from padless.rollout import Generator
-from padless.rollout.choice import choose_decoder, choose_graphs
+from padless.rollout.local.choice import choose_decoder, choose_graphs
 from padless.run.checkpoints import latest_in
 from padless.run.gpu import Gpu, common_dtype
 from padless.run.trial import fitting_planner

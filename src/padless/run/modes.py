@@ -12,7 +12,7 @@ from padless.batch import Kind
 from padless.config import RunConfig
 from padless.errors import UserError
 from padless.job import Job
-from padless.ranks import Ranks, Stopped
+from padless.parallel.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
 from padless.rewards import Rewards
 from padless.run.evaluation import generated, held_out, measured, reply_loss

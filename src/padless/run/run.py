@@ -14,7 +14,7 @@ from padless.config import RunConfig
 from padless.errors import NoSignal, UserError
 from padless.job import Job
 from padless.learner import Learner
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 from padless.report.picture import picture
 from padless.rollout import Generator, Rollout
 from padless.run.checkpoints import Checkpoints, read_state

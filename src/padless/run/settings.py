@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from padless.config import RunConfig, validate
 from padless.config.defaults import is_default, leaves, settle_defaults
 from padless.errors import UserError, first_line
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 from padless.run.launch import Launch, key_of
 from padless.run.origin import Origin
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from padless.errors import Diverged, NoSignal, UserError
-from padless.ranks import Stopped
+from padless.parallel.ranks import Stopped
 from padless.run.faults import failed_on_all_ranks, noting_signals
 from padless.run.judge import RewardFailed
 from padless.run.run import Run

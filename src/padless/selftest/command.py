@@ -15,7 +15,7 @@ from padless.errors import UserError, first_line
 from padless.model.attention import Unsupported
 from padless.model.footprint import GIB
 from padless.model.loading import PRECISIONS, compute_dtype
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 from padless.run.folder import write_atomically
 from padless.run.memory import forget_earlier_jobs
 from padless.run.process import prepare_process

@@ -15,9 +15,9 @@ from padless.model.choice import LEAN_BLOCKS, PACKING
 from padless.model.head import Head
 from padless.model.kernel_checks import TOLERANCE, check_attention, check_head, check_lean_layers
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
-from padless.ranks import Ranks
-from padless.rollout.checks import check_decode_attention
-from padless.rollout.choice import FAST, FLASH
+from padless.parallel.ranks import Ranks
+from padless.rollout.local.checks import check_decode_attention
+from padless.rollout.local.choice import FAST, FLASH
 from padless.selftest import oracle
 from padless.selftest.judging import Failed, Figures, Section, Skipped, gradients, hold_to_oracle
 from padless.selftest.models import SMALL, Started, random_model, random_tokens

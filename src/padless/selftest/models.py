@@ -19,9 +19,9 @@ from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
 from padless.model.weights import Replicated
-from padless.ranks import Ranks
+from padless.parallel.ranks import Ranks
 from padless.rollout import Generator
-from padless.rollout.choice import DecoderChoice, choose_decoder, choose_graphs
+from padless.rollout.local.choice import DecoderChoice, choose_decoder, choose_graphs
 
 LONGEST = 2048
 SMALL = {

@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from padless.batch import Sequence
 from padless.model.loading import PRECISIONS
+from padless.parallel.ranks import Ranks
 from padless.paths import recipe_file
-from padless.ranks import Ranks
 from padless.run.checkpoints import read_tensors
 from padless.selftest import oracle
 from padless.selftest.judging import Failed, Figures, Section, Tensors, gradients, hold_to_oracle

@@ -16,8 +16,8 @@ from padless.layout.plan import LAYOUTS, Planner
 from padless.losses import sft_loss, token_weights
 from padless.machine import free_gpu_memory
 from padless.model.footprint import GIB, Footprint
-from padless.ranks import Ranks
-from padless.rollout.choice import FLASH, GRAPHS, PLAIN_DECODERS
+from padless.parallel.ranks import Ranks
+from padless.rollout.local.choice import FLASH, GRAPHS, PLAIN_DECODERS
 from padless.run.trial import fullest_microbatches
 from padless.selftest.judging import Figures, Section
 from padless.selftest.models import Started, random_model, random_tokens

@@ -13,9 +13,9 @@ from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.model.attention import NAME, AttentionLayer, Options
 from padless.model.scorers import Policy
-from padless.rollout.cache import DecodeAttention, Extent, Layer
-from padless.rollout.decoder import Row, close_gaps
-from padless.rollout.graphs import Recorder, Step, extent_to_replay
+from padless.rollout.local.cache import DecodeAttention, Extent, Layer
+from padless.rollout.local.decoder import Row, close_gaps
+from padless.rollout.local.graphs import Recorder, Step, extent_to_replay
 
 MOST_ROWS = 1024  # bounds the [rows, vocabulary] logits
 MOST_HEADS = 2**15 - 1  # over all rows: FlashAttention's launch grid holds two segments for each

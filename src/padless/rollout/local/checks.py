@@ -13,9 +13,9 @@ from padless.model.attention import AttentionLayer, Unsupported
 from padless.model.kernel_checks import attention_formula, noise, probe_layers, require_close
 from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
-from padless.rollout.cache import DecodeAttention, Extent, Layer
-from padless.rollout.decoder import Decoder, Row
-from padless.rollout.graphs import Step, record
+from padless.rollout.local.cache import DecodeAttention, Extent, Layer
+from padless.rollout.local.decoder import Decoder, Row
+from padless.rollout.local.graphs import Step, record
 
 # Each row's prompt slot, its sample number, its prompt's length and its age. Slot 1 is empty.
 ROWS = [(0, 0, 531, 0), (0, 2, 531, 300), (2, 0, 0, 7), (3, 1, 5, 1060)]

@@ -15,11 +15,11 @@ from padless.model.limits import counts_row_places
 from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
 from padless.model.weights import Weights
-from padless.rollout.checks import check_decode_attention, check_decoder, check_graphs
-from padless.rollout.decoder import Decoder
-from padless.rollout.fast import FastDecoder
-from padless.rollout.graphs import record
-from padless.rollout.plain import PlainDecoder
+from padless.rollout.local.checks import check_decode_attention, check_decoder, check_graphs
+from padless.rollout.local.decoder import Decoder
+from padless.rollout.local.fast import FastDecoder
+from padless.rollout.local.graphs import record
+from padless.rollout.local.plain import PlainDecoder
 
 FAST, FLASH, GRAPHS = "fast decoder", "flash decoding", "CUDA graphs"
 

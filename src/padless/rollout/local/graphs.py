@@ -7,7 +7,7 @@ from operator import ge
 import torch
 from torch import Tensor
 
-from padless.rollout.cache import Extent
+from padless.rollout.local.cache import Extent
 
 Step = Callable[[Tensor], Tensor]
 Recorder = Callable[[Step, Tensor], Step]

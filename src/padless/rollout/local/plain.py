@@ -13,7 +13,7 @@ from padless.batch import Batch, Sequence
 from padless.layout.rows import Layout
 from padless.model.attention import use_attention
 from padless.model.scorers import Policy
-from padless.rollout.decoder import Row
+from padless.rollout.local.decoder import Row
 
 MOST_ROWS = 64
 

@@ -1,0 +1,1 @@
+"""The engine that generates in the training process."""
