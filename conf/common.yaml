@@ -9,6 +9,7 @@ defaults:
   - padding: auto
   - microbatch: tokens
   - optimizer: adamw
+  - env: none
   - reward: auto
   - distributed: fsdp
   - logger: local

@@ -1,6 +1,7 @@
 """Typed schemas of everything under `conf/`."""
 
 from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
+from padless.config.env import EnvConfig
 from padless.config.fields import choice, number, validate
 from padless.config.loss import DPOLossConfig, GRPOLossConfig, PolicyLossConfig, PPOLossConfig
 from padless.config.model import LoraConfig, ModelConfig
@@ -20,6 +21,7 @@ __all__ = [
     "ColumnsConfig",
     "DPOLossConfig",
     "DataConfig",
+    "EnvConfig",
     "GRPOLossConfig",
     "LoggerConfig",
     "LoraConfig",

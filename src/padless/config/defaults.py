@@ -19,6 +19,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.max_dropped": 1.0,
     "data.quoting": "csv",
     "data.strict_columns": False,
+    "env.name": "none",
     "lora.tokens": [],
     "model.save_precision": "fp32",
     "reward.functions": [],

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from padless.config.data import DataConfig, SamplerConfig
+from padless.config.env import EnvConfig
 from padless.config.fields import choice, number
 from padless.config.model import LoraConfig, ModelConfig
 from padless.config.reward import RewardConfig
@@ -155,6 +156,7 @@ class RunConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

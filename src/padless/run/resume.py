@@ -22,6 +22,7 @@ FREE = (
     *("train.max_steps", "train.epochs", "train.precision", "train.gradient_checkpointing", "train.compile"),
     "model.save_precision",
     *("rollout.cache_gib", "reward.timeout", "reward.concurrency", "reward.max_tokens"),
+    *("env.timeout", "env.concurrency"),
 )
 # Not even a branch may change what the checkpoint's tensors mean.
 FIXED = ("model.", "lora.")

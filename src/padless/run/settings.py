@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from padless.config import RunConfig, validate
 from padless.config.defaults import is_default, leaves, settle_defaults
+from padless.config.env import BUILT_IN
 from padless.errors import UserError, first_line
 from padless.parallel.ranks import Ranks
 from padless.run.launch import Launch, key_of
@@ -19,7 +20,7 @@ from padless.run.origin import Origin
 C = TypeVar("C", bound=RunConfig)
 
 # A checkpoint may come from anyone. It never decides what code runs, or what is read from the environment.
-RUNS_CODE = ("reward.path", "model.trust_remote_code")
+RUNS_CODE = ("reward.path", "env.path", "model.trust_remote_code")
 NOT_INHERITED = ("checkpoint.resume", "checkpoint.branch", "checkpoint.accept", "logger", "hydra")
 
 
@@ -38,6 +39,7 @@ def settle(schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks) -> tu
             raw = _compose(launch.overrides)
         written: Any = OmegaConf.to_container(raw)
         given, plain_schema = set(map(key_of, launch.overrides)), leaves(asdict(RunConfig()))
+        given |= {f"{group}.name" for group in given}  # `env=none` sets env.name
         untouched = {".".join(key): value for key, value in plain_schema if ".".join(key) not in given}
         settle_defaults(written, origin.state.get("config", {}), untouched)
         if launch.sweep and resume == "auto" and (raw.dry_run or raw.eval_only):
@@ -58,11 +60,15 @@ def _on_top_of(inherited: list[str], own: list[str]) -> list[str]:
     kept = [
         each for each in inherited if key_of(each) not in given and not key_of(each).startswith(NOT_INHERITED)
     ]
-    if unsafe := [each for each in kept if "${" in each or "={" in each or key_of(each) in RUNS_CODE]:
+    if unsafe := [each for each in kept if "${" in each or "={" in each or _runs_code(each)]:
         raise UserError(
             f"A branch runs no code on a checkpoint's word. If you trust it, add {' '.join(unsafe)}"
         )
     return [*kept, *own]
+
+
+def _runs_code(override: str) -> bool:
+    return key_of(override) in RUNS_CODE and not override.startswith(f"env.path={BUILT_IN}")
 
 
 def _compose(overrides: list[str]) -> DictConfig:

@@ -1,0 +1,2 @@
+# No reward beside the environment's own.
+weights: {}

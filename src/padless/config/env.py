@@ -1,0 +1,48 @@
+"""The `env` group."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from padless.config.fields import choice, number
+from padless.errors import UserError
+
+BUILT_IN = "builtin:"  # in place of a folder, so that a stored config holds no path of an installation
+TASKS = Path(__file__).resolve().parents[1] / "envs" / "tasks"
+
+
+@dataclass
+class EnvConfig:
+    name: str = choice("none", "text", "tools")
+    path: str | None = None  # a Python file, or builtin:<task>
+    max_turns: int = number(10, at_least=1)  # replies of the model's in an episode
+    timeout: float | None = number(60.0, above=0)  # seconds a call; null waits for ever
+    concurrency: int = number(256, at_least=1)  # calls in flight, on each rank
+    response_template: str | None = None  # how to find tool calls: a built-in one's name, or a JSON file
+
+    @property
+    def active(self) -> bool:
+        return self.name != "none"
+
+    @property
+    def built_in(self) -> bool:
+        return str(self.path).startswith(BUILT_IN)
+
+    def file(self) -> Path:
+        if self.built_in:
+            tasks = {BUILT_IN + file.stem: file for file in sorted(TASKS.glob("[!_]*.py"))}
+            if self.path not in tasks:
+                raise UserError(f"There is no env.path={self.path}. Choose from {', '.join(tasks)}.")
+            return tasks[self.path]
+        path = Path(str(self.path)).expanduser().resolve()
+        if not path.is_file() or path.suffix != ".py":
+            raise UserError(f"env.path must be a Python file, and there is none at {path}.")
+        return path
+
+    def check(self) -> None:
+        if self.active and not self.path:
+            raise UserError(f"env={self.name} needs env.path=my_environment.py.")
+        if self.response_template is not None and self.name != "tools":
+            raise UserError("env.response_template needs env=tools.")
+        for key in () if self.active else ("path", "max_turns", "timeout", "concurrency"):
+            if getattr(self, key) != getattr(EnvConfig, key):
+                raise UserError(f"env.{key} needs env=text or env=tools.")
