@@ -16,8 +16,8 @@ from padless.model.blocks import checkpoint_blocks
 from padless.model.head import Head
 from padless.model.scorers import Critic, Policy
 from padless.model.segment_attention import CPU_FLASH
-from padless.run.trial import fullest_microbatches
 from padless.selftest import oracle
+from padless.startup.trial import fullest_microbatches
 from tests.building import CUTS, assert_matches, awkward_batch, gradients_of, learner, learner_of, sequence
 from tests.tiny import ARCHITECTURES, tiny_model
 

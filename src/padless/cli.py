@@ -80,7 +80,7 @@ def _run(arguments: argparse.Namespace) -> None:
         case "launch":
             launch(arguments)
         case "export":
-            from padless.run.exporting import export_checkpoint
+            from padless.checkpoints.exporting import export_checkpoint
             from padless.run.process import prepare_process
 
             prepare_process()

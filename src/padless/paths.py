@@ -1,5 +1,6 @@
 """Where the configs and recipes are: inside the package in a wheel, beside `src/` in a checkout."""
 
+import os
 import re
 from pathlib import Path
 from typing import Literal
@@ -29,3 +30,12 @@ def as_override(path: Path) -> str:
     return (
         text if re.fullmatch(r"[\w./-]+", text, re.ASCII) else QuotedString(text, Quote.double).with_quotes()
     )
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

@@ -1,6 +1,7 @@
 """Printing that keeps users' text as text."""
 
 import re
+import sys
 
 from rich.console import Console
 
@@ -19,3 +20,7 @@ def console(stderr: bool = False) -> Console:
     if not plain.is_terminal:
         plain.width = 200  # a log file has no edge to wrap at
     return plain
+
+
+def warn(text: str) -> None:
+    print(f"Warning: {printable(text)}", file=sys.stderr)

@@ -12,7 +12,7 @@ from padless.config import DPOLossConfig, LoraConfig, RunConfig
 from padless.layout.plan import MOST_SHARING, Planner
 from padless.layout.rows import Layout
 from padless.model.footprint import GIB, Footprint
-from padless.run.trial import fullest_microbatches
+from padless.startup.trial import fullest_microbatches
 from tests.recipes.lab import assert_same_run, card_counts, figures, lines, write_rows
 from tests.tiny import save_tiny
 

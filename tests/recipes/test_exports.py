@@ -10,12 +10,12 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
+from padless.checkpoints import exporting
+from padless.checkpoints.exporting import export_checkpoint
+from padless.checkpoints.store import read_state, read_tensors
 from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.identity import identify
-from padless.run import exporting
-from padless.run.checkpoints import read_state, read_tensors
-from padless.run.exporting import export_checkpoint
 from tests.recipes.lab import ROOT, assert_same_run, lines, weights, write_rows
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer, without_an_end
 

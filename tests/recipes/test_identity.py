@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
+from padless.checkpoints.exporting import export_checkpoint
 from padless.errors import UserError
-from padless.run.exporting import export_checkpoint
 from tests.recipes.forked import Forked
 from tests.recipes.lab import ROOT, figures, finish, lines, weights
 from tests.tiny import tiny_model

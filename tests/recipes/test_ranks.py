@@ -26,7 +26,7 @@ INSPECTION = """
         assert plain.model.dtype == run.models.dtype
         for each in (model, plain.model):
             assert each.model.rotary_emb.inv_freq.cpu().equal(stock.model.rotary_emb.inv_freq)
-    run.journal.display.say(f"inspected in {run.models.dtype}")
+    run.logger.console.say(f"inspected in {run.models.dtype}")
 
 if __name__"""
 # The group outlives its destruction, as it does under FSDP, and no other thread gets Python's lock by asking.

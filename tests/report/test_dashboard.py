@@ -3,8 +3,8 @@ import wandb
 from wandb_workspaces.workspaces import Workspace
 
 from padless.errors import UserError
+from padless.logging.wandb_logger import whole_run_figures
 from padless.report.dashboard import build_workspace, create_dashboard, panel_metrics
-from padless.run.wandb_logger import whole_run_figures
 
 
 def test_padding_comes_first_by_step_layout_and_sampler():

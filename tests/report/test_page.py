@@ -8,7 +8,7 @@ import pytest
 
 from padless.report.page import render_page
 from padless.report.plots import KIND_COLOURS, curves, layout_picture
-from padless.report.runs import Run
+from padless.report.runs import LoggedRun
 
 SHORT, LONG = [["prompt", 3], ["response", 1]], [["prompt", 3], ["response", 7]]
 PICTURE = {
@@ -18,7 +18,7 @@ PICTURE = {
     "shared_prefix": [[[["shared", 3], ["response", 7], ["response", 1]]]],
 }
 METRICS = [{"step": 1, "padding/ratio": 0.3, "train/loss": 2.0, "perf/tokens_per_s": 50}]
-RUN = Run(Path("run"), "sft", [], "packed", PICTURE, METRICS, [], "first")
+RUN = LoggedRun(Path("run"), "sft", [], "packed", PICTURE, METRICS, [], "first")
 
 
 class Page(HTMLParser):
@@ -51,7 +51,7 @@ def test_users_text_stays_text():
         {"step": 1, "prompt": prompt, "completion": text, "reward": 0.5}
         for prompt in (text, [{"role": text, "content": text}])
     ]
-    page = Page(Run(Path(text), text, [text], text, PICTURE, METRICS, samples, text))
+    page = Page(LoggedRun(Path(text), text, [text], text, PICTURE, METRICS, samples, text))
     assert "script" not in page.tags
     shown = text.replace("\x1b", r"\x1b").replace("\ud800", r"\ud800")
     assert page.text.count(shown) == page.text.count("alert") >= 9

@@ -7,7 +7,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from padless.report.plots import curves, layout_picture, run_style
-from padless.report.runs import Run, shared_overrides
+from padless.report.runs import LoggedRun, shared_overrides
 from padless.report.table import columns
 from padless.terminal import printable
 
@@ -26,7 +26,7 @@ SECTIONS = {
 }
 
 
-def render_page(runs: list[Run]) -> str:
+def render_page(runs: list[LoggedRun]) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -46,7 +46,7 @@ def render_page(runs: list[Run]) -> str:
     return printable(html)
 
 
-def _plots(runs: list[Run], titles: dict[str, str], from_zero: bool) -> list[tuple[str, str, Markup]]:
+def _plots(runs: list[LoggedRun], titles: dict[str, str], from_zero: bool) -> list[tuple[str, str, Markup]]:
     plots = []
     for key, title in titles.items():
         series = [run.series(key) for run in runs]
@@ -56,7 +56,7 @@ def _plots(runs: list[Run], titles: dict[str, str], from_zero: bool) -> list[tup
     return plots
 
 
-def _pictures(runs: list[Run]) -> list[tuple[list[int], Markup]]:
+def _pictures(runs: list[LoggedRun]) -> list[tuple[list[int], Markup]]:
     """Each different picture once, with the numbers of the runs that it is true of."""
     pictures = [run.picture for run in runs]
     different = [

@@ -1,6 +1,5 @@
 """Finding runs' folders and reading them, finished or not."""
 
-import json
 import math
 import os
 from collections import Counter, deque
@@ -10,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from padless.errors import UserError
+from padless.logging.files import damaged_lines, logged_row, read_facts
 
-FORMAT = 1
 SAMPLES_SHOWN = 4
 OUTPUTS = ("checkpoints", "model", "wandb")  # a run's own subfolders, which hold no other runs
 # A run that was killed outright still says that it is running.
@@ -22,7 +21,7 @@ Picture = dict[str, list[list[list[Any]]]]
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     folder: Path
     recipe: str
     overrides: list[str]
@@ -43,7 +42,7 @@ class Run:
         }
 
 
-def find_runs(folders: list[Path]) -> list[Run]:
+def find_runs(folders: list[Path]) -> list[LoggedRun]:
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder.")
@@ -54,35 +53,8 @@ def find_runs(folders: list[Path]) -> list[Run]:
     return _labelled([_read_run(folder) for folder in found])
 
 
-def shared_overrides(runs: list[Run]) -> list[str]:
+def shared_overrides(runs: list[LoggedRun]) -> list[str]:
     return [override for override in runs[0].overrides if all(override in run.overrides for run in runs)]
-
-
-def read_facts(file: Path) -> dict[str, Any]:
-    """Of a `run.json`, if it is written yet. Raises `ValueError` if it is damaged."""
-    if not file.exists():
-        return {}
-    facts = json.loads(file.read_bytes())
-    if not isinstance(facts, dict) or "format" not in facts:
-        raise ValueError("it states no format")
-    if facts["format"] != FORMAT:
-        raise UserError(f"{file} is not in the format of this version of padless.")
-    return facts
-
-
-def logged_row(line: bytes) -> dict[str, Any] | None:
-    """A line of one of a run's `.jsonl` files, unless it is damaged."""
-    try:
-        row = json.loads(line)
-    except ValueError:
-        return None
-    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
-
-
-def damaged_lines(numbers: list[int]) -> str:
-    if len(numbers) == 1:
-        return f"line {numbers[0]} is damaged, and is skipped"
-    return f"{len(numbers)} lines from line {numbers[0]} on are damaged, and are skipped"
 
 
 def _run_folders(root: Path) -> Iterator[Path]:
@@ -93,7 +65,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
         subfolders.sort(key=lambda name: (int(name) if name.isdecimal() else math.inf, name))  # job 2, job 10
 
 
-def _read_run(folder: Path) -> Run:
+def _read_run(folder: Path) -> LoggedRun:
     try:
         facts = read_facts(folder / "run.json")
         notes = [str(facts["error"])] if facts.get("status") == "failed" and facts.get("error") else []
@@ -103,7 +75,7 @@ def _read_run(folder: Path) -> Run:
     if damaged := [number for number, row in enumerate(metrics, 1) if not row]:
         notes.append(f"metrics.jsonl: {damaged_lines(damaged)}")
     samples = map(logged_row, deque(_lines(folder / "samples.jsonl"), maxlen=SAMPLES_SHOWN))
-    return Run(
+    return LoggedRun(
         folder=folder,
         recipe=facts.get("recipe") or "",
         overrides=[
@@ -125,7 +97,7 @@ def _lines(path: Path) -> Iterator[bytes]:
             yield from (line for line in file if line.endswith(b"\n") or logged_row(line))
 
 
-def _labelled(runs: list[Run]) -> list[Run]:
+def _labelled(runs: list[LoggedRun]) -> list[LoggedRun]:
     shared = shared_overrides(runs)
     one_recipe = len({run.recipe for run in runs}) == 1
     labels = []

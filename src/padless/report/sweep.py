@@ -7,7 +7,7 @@ from rich.table import Table
 
 from padless.errors import UserError
 from padless.report.page import render_page
-from padless.report.runs import Run, find_runs
+from padless.report.runs import LoggedRun, find_runs
 from padless.report.table import columns
 from padless.terminal import console, printable
 
@@ -36,7 +36,7 @@ def _one_line(note: str) -> str:
     return line if len(line) <= NOTE_WIDTH else f"{line[:NOTE_WIDTH]}..."
 
 
-def _table(runs: list[Run], narrow: bool) -> Table:
+def _table(runs: list[LoggedRun], narrow: bool) -> Table:
     figures = columns(runs)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     table.add_column("run", overflow="fold")

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from padless.report.runs import Run
+from padless.report.runs import LoggedRun
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Column:
         return ["-" if value is None else format(value, self.style) for value in self.values]
 
 
-def columns(runs: list[Run]) -> list[Column]:
+def columns(runs: list[LoggedRun]) -> list[Column]:
     """The columns that at least one of the runs has a figure for."""
 
     def column(heading: str, key: str, reduce: Callable[[list[float]], float], style: str) -> Column:

@@ -106,7 +106,7 @@ def _launch(train: Callable[..., None], ranks: Ranks) -> Launch:
     folder = ranks.gather(Path(state.runtime.output_dir))[0]
     overrides: Any = OmegaConf.to_container(state.overrides.task)  # as typed, with nothing resolved
     return Launch(
-        state.job.name, Path(inspect.getfile(train)).resolve(), overrides, folder, sweep, ranks.size
+        state.job.name, overrides, folder, sweep, Path(inspect.getfile(train)).resolve(), ranks.size
     )
 
 

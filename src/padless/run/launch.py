@@ -5,29 +5,19 @@ import shlex
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from padless.errors import first_line
+from padless.logging.logger import RunInfo
 from padless.paths import as_override
 from padless.run.origin import Origin
 
 
 @dataclass(frozen=True)
-class Launch:
-    recipe: str
+class Launch(RunInfo):
     script: Path
-    overrides: list[str]
-    folder: Path
-    sweep: Path | None
     ranks: int
-    config: dict[str, Any] = field(default_factory=dict)  # as it is stored: see `settle`
     origin: Origin = field(default_factory=Origin)
-
-    def storable(self, error: BaseException) -> str:
-        """An error's words, unless they might quote a variable of the environment."""
-        return type(error).__name__ if "oc.env" in f"{self.overrides}{self.config}" else first_line(error)
 
     def resume_command(self, *changes: str) -> str:
         return self._command(self.overrides, [*changes, f"checkpoint.resume={as_override(self.folder)}"])

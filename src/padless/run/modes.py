@@ -12,20 +12,20 @@ from padless.batch import Kind
 from padless.config import RunConfig
 from padless.errors import UserError
 from padless.job import Job
+from padless.logging.files import METRICS, SAMPLES
+from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
 from padless.rewards import Rewards
 from padless.run.evaluation import generated, held_out, measured, reply_loss
-from padless.run.folder import METRICS, SAMPLES
-from padless.run.gpu import Gpu
-from padless.run.journal import Journal
 from padless.run.judge import checked_rewards, job_rewards
 from padless.run.launch import Launch
-from padless.run.memory import forget_earlier_jobs
-from padless.run.models import Models
+from padless.run.process import forget_earlier_jobs
 from padless.run.run import Run
 from padless.run.stopping import train
-from padless.run.summary import choices, summarise
+from padless.startup.gpu import Gpu
+from padless.startup.models import Models
+from padless.startup.summary import choices, summarise
 
 
 def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Callable[[Run], None]) -> None:
@@ -39,18 +39,18 @@ def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Ca
     if cfg.eval_only and not cfg.reward.weights:  # a score to look at, which nothing is trained on
         cfg = replace(cfg, reward=replace(cfg.reward, weights={"f1": 1.0}))
     forget_earlier_jobs(ranks.device)
-    with Journal(cfg, launch, ranks) as journal:
+    with Logger(cfg, launch, ranks) as logger:
         try:
             if cfg.dry_run:
-                _plan(Job.prepare(cfg, kind), journal, ranks)
+                _plan(Job.prepare(cfg, kind), logger, ranks)
             elif cfg.eval_only:
                 job = Job.prepare(cfg, "replies" if kind == "replies" else "prompts")
                 with closing(job_rewards(job, ranks.device)) as rewards:
-                    _evaluate(job, rewards, journal, ranks)
+                    _evaluate(job, rewards, logger, ranks)
             else:
-                with closing(Run(cfg, kind, journal, ranks)) as run:
+                with closing(Run(cfg, kind, launch, logger, ranks)) as run:
                     train(run, recipe)
-            journal.finished = True
+            logger.finished = True
             if launch.sweep:
                 ranks.stop_if_asked()
         except Stopped:
@@ -67,7 +67,7 @@ def _check_resume_folder(folder: Path, launch: Launch) -> None:
         raise UserError(f"checkpoint.resume takes a run's folder, the one with run.json. {folder} has none.")
 
 
-def _evaluate(job: Job, loaded: Rewards, journal: Journal, ranks: Ranks) -> None:
+def _evaluate(job: Job, loaded: Rewards, logger: Logger, ranks: Ranks) -> None:
     """By generation and reward under any recipe; under one that reads replies, by their loss too."""
     replies = job if job.kind == "replies" else None
     try:
@@ -77,35 +77,35 @@ def _evaluate(job: Job, loaded: Rewards, journal: Journal, ranks: Ranks) -> None
         if not replies:
             raise
         job, rewards = replies, None  # plain text has no prompt to complete
-        journal.display.say(f"Scoring by loss alone. {error}")
+        logger.console.say(f"Scoring by loss alone. {error}")
     if not held_out(job):
         raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
 
     models = Models(replies or job, ranks, Gpu.of(job, ranks))
-    journal.open(None, recipe=journal.launch.recipe, config=journal.launch.config, **choices(models))
-    journal.introduce(summarise(job, models))
+    logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **choices(models))
+    logger.introduce(summarise(job, models))
     figures, samples = generated(job, models.generator, rewards, step=0) if rewards else ({}, [])
     if replies:
         figures |= measured(held_out(replies), partial(reply_loss, models.policy))
-    journal.write_samples(SAMPLES, samples)
-    journal.write({"step": 0} | figures)
+    logger.write_samples(SAMPLES, samples)
+    logger.write({"step": 0} | figures)
     if samples:
-        journal.display.say(f"The completions are in {journal.launch.folder / SAMPLES}")
+        logger.console.say(f"The completions are in {logger.info.folder / SAMPLES}")
 
 
-def _plan(job: Job, journal: Journal, ranks: Ranks) -> None:
-    if journal.folder:
+def _plan(job: Job, logger: Logger, ranks: Ranks) -> None:
+    if logger.folder:
         dry_run = DryRun(job, job.cfg.assume.ranks or ranks.size, ranks.device)
         facts = {
-            "config": journal.launch.config,
+            "config": logger.info.config,
             "layout": dry_run.planner.layout,
             "picture": dry_run.picture(),
         }
-        journal.open(None, recipe=journal.launch.recipe, **facts)
-        journal.introduce(dry_run.choices())
+        logger.open(None, recipe=logger.info.recipe, **facts)
+        logger.introduce(dry_run.choices())
         lines = dry_run.metrics()
-        journal.folder.append(METRICS, lines)
-        if journal.wandb:
+        logger.folder.append(METRICS, lines)
+        if logger.wandb:
             for line in lines:
-                journal.wandb.log(line, [])
+                logger.wandb.log(line, [])
         dry_run.show()

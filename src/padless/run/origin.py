@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from padless.checkpoints.store import latest_in, read_state
 from padless.errors import UserError
-from padless.run.checkpoints import latest_in, read_state
 
 
 @dataclass(frozen=True)

@@ -10,32 +10,33 @@ from accelerate.utils import set_seed
 from torch import Tensor
 
 from padless.batch import Kind
+from padless.cached_scores import CachedScores
+from padless.checkpoints.store import Checkpoints, read_state
 from padless.config import RunConfig
 from padless.errors import NoSignal, UserError
 from padless.job import Job
 from padless.learner import Learner
+from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
+from padless.logging.logger import Logger
+from padless.logging.memory import peak_memory_gib
 from padless.parallel.ranks import Ranks
 from padless.report.picture import picture
 from padless.rollout import Generator, Rollout
-from padless.run.checkpoints import Checkpoints, read_state
 from padless.run.evaluation import Measure, generated, held_out, measured, reply_loss, showcase
-from padless.run.folder import EVAL_SAMPLES, METRICS, SAMPLES
-from padless.run.gpu import Gpu
-from padless.run.journal import Journal
 from padless.run.judge import Verdict, checked_rewards, job_rewards
-from padless.run.memory import peak_memory_gib
-from padless.run.models import Models
+from padless.run.launch import Launch
 from padless.run.no_signal import has_signal, why_no_signal
 from padless.run.progress import Progress
-from padless.run.remembered import Remembered
 from padless.run.resume import check_branch, check_resume, identity, with_checked_model, with_first_model
 from padless.run.step import Step
-from padless.run.summary import choices, summarise
+from padless.startup.gpu import Gpu
+from padless.startup.models import Models
+from padless.startup.summary import choices, summarise
 
 
 class Run:
-    def __init__(self, cfg: RunConfig, kind: Kind, journal: Journal, ranks: Ranks) -> None:
-        launch, self._origin = journal.launch, journal.launch.origin
+    def __init__(self, cfg: RunConfig, kind: Kind, launch: Launch, logger: Logger, ranks: Ranks) -> None:
+        self.launch, self._origin = launch, launch.origin
         job = Job.prepare(with_first_model(cfg, launch), kind)
         self._rewards = checked_rewards(job, job_rewards(job, ranks.device)) if kind == "prompts" else None
         if cfg.checkpoint.best and not held_out(job):
@@ -43,7 +44,7 @@ class Run:
         gpu = Gpu.of(job, ranks)
         # Only now, since this may download the weights, and a mistake above should not wait for that.
         job, model = with_checked_model(job, launch)
-        self.job, self.cfg, self.journal, self.ranks = job, job.cfg, journal, ranks
+        self.job, self.cfg, self.logger, self.ranks = job, job.cfg, logger, ranks
         self.checkpoints = Checkpoints(launch.folder / "checkpoints", cfg.checkpoint, ranks)
         self._identity, before = identity(cfg, job, launch, model), self._origin.state
         self.progress = Progress(**before.get("progress", {}))
@@ -56,7 +57,7 @@ class Run:
             self._wandb_id = None
             self.progress.branch(job, before)
         elif before:
-            check_resume(cfg, launch, self._identity, journal.facts)
+            check_resume(cfg, launch, self._identity, logger.facts)
             self._notes["resumed"] = f"after step {self.progress.step}"
         self.last_step = self.progress.last_step(job)
         if self.progress.step > self.last_step:
@@ -77,9 +78,9 @@ class Run:
         step.samples += verdict.samples(step.number)
         return verdict.rewards
 
-    def remembered(self, name: str, frozen: Learner) -> Remembered:
+    def remembered(self, name: str, frozen: Learner) -> CachedScores:
         """A frozen model that scores each example once in the run. Checkpoints store its scores by `name`."""
-        return Remembered(frozen, self.progress.remembered.setdefault(name, {}))
+        return CachedScores(frozen, self.progress.remembered.setdefault(name, {}))
 
     def steps(self, evaluate: Measure | None = None) -> Iterator[Step]:
         """Yields the steps that are left. Evaluates, logs and saves between them.
@@ -103,33 +104,33 @@ class Run:
             self._end(step, started)
 
     def finish(self) -> None:
-        journal, progress = self.journal, self.progress
-        journal.display.stop()
+        logger, progress = self.logger, self.progress
+        logger.console.stop()
         if (metric := self.cfg.checkpoint.best) and (best := self.checkpoints.best()):
             self.has_begun = False
             self._load(best)
             then = read_state(best)["progress"]
-            first = next(iter(journal.folder.history()), {}) if journal.folder else {}
+            first = next(iter(logger.folder.history()), {}) if logger.folder else {}
             start = (
                 f" The starting model's was {first[metric]:.3f}."
                 if first.get("step") == 0 and metric in first
                 else ""
             )
-            journal.display.say(
+            logger.console.say(
                 f"Step {then['step']} has the best {metric} of the trained steps, "
                 f"{then['metrics'][metric]:.3f}, and is the one that is saved.{start}"
             )
-        saved = self.models.export(journal.launch.folder)
+        saved = self.models.export(self.launch.folder)
         if "model" not in saved:
-            journal.display.say("The policy is still the starting model, so it is not saved.")
+            logger.console.say("The policy is still the starting model, so it is not saved.")
         after = showcase(self.job, self.generator)
         if self._watches_signal and progress.step and not progress.had_signal:
-            journal.display.say(
+            logger.console.say(
                 f"No step gave the policy a signal. {why_no_signal(progress.metrics, self.cfg)}"
             )
-        if journal.folder:
-            before = (journal.facts.get("showcase") or [None])[-1]
-            journal.display.ending(journal.folder.history(), before, after, saved)
+        if logger.folder:
+            before = (logger.facts.get("showcase") or [None])[-1]
+            logger.console.ending(logger.folder.history(), before, after, saved)
 
     def save(self, checkpoints: Checkpoints | None = None) -> None:
         if self.progress.step:
@@ -144,7 +145,7 @@ class Run:
             step, started = self._in_progress
             if {learner.updates for learner in self.models.trained.values()} == {step.updates_planned}:
                 self._count(step, started)
-                self.journal.write({"step": step.number} | self.progress.metrics)
+                self.logger.write({"step": step.number} | self.progress.metrics)
         return not self.ranks.mid_step
 
     def close(self) -> None:
@@ -157,25 +158,25 @@ class Run:
             learner.weights.refresh()
 
     def _begin(self) -> None:
-        progress, journal = self.progress, self.journal
+        progress, logger = self.progress, self.logger
         if self.models.gpu and progress.step < self.last_step:
             self.models.fit_microbatches(self.models.gpu)
         if self._origin.checkpoint:
             self._load(self._origin.checkpoint)
         # A step whose evaluation was cut short is logged again, with it.
         logged = progress.step - progress.evaluation_due
-        if journal.folder:
-            journal.folder.rewind({METRICS: logged, EVAL_SAMPLES: logged, SAMPLES: progress.step})
-        self._wandb_id = journal.open(self._wandb_id, **choices(self.models), **self._identity)
-        journal.introduce(summarise(self.job, self.models, self.last_step) | self._notes)
+        if logger.folder:
+            logger.folder.rewind({METRICS: logged, EVAL_SAMPLES: logged, SAMPLES: progress.step})
+        self._wandb_id = logger.open(self._wandb_id, **choices(self.models), **self._identity)
+        logger.introduce(summarise(self.job, self.models, self.last_step) | self._notes)
         self.has_begun = True
 
         if not progress.step and (shown := showcase(self.job, self.generator)):
-            journal.describe(showcase=shown[1:])  # without the prompt, which may quote the environment
+            logger.describe(showcase=shown[1:])  # without the prompt, which may quote the environment
         if progress.evaluation_due:
             self._log()
             self.save()  # so that `checkpoint.best` knows of a resumed step's figures
-        journal.display.start(progress.step, self.last_step)
+        logger.console.start(progress.step, self.last_step)
 
     def _count(self, step: Step, started: float) -> None:
         peak = max(self.ranks.gather(peak_memory_gib(self.ranks.device)))
@@ -190,13 +191,13 @@ class Run:
         progress.evaluation_due = number == self.last_step or _is_due(number, self.cfg.eval.every)
         progress.had_signal |= has_signal(progress.metrics, step.samples)
         self.ranks.mid_step = False
-        self.journal.write_samples(SAMPLES, step.samples)
+        self.logger.write_samples(SAMPLES, step.samples)
 
     def _end(self, step: Step, started: float) -> None:
         self._count(step, started)
         progress, number = self.progress, step.number
-        if step.batch and "picture" not in self.journal.facts and self.ranks.is_main:
-            self.journal.describe(picture=picture(step.batch, self.models.planner))
+        if step.batch and "picture" not in self.logger.facts and self.ranks.is_main:
+            self.logger.describe(picture=picture(step.batch, self.models.planner))
         every = self.cfg.checkpoint.every
         # An earlier checkpoint must never be a finished run's latest: a resume would go back to it.
         final = number == self.last_step and (every or self.ranks.gather(self.checkpoints.latest())[0])
@@ -229,14 +230,14 @@ class Run:
                 figures = measured(held_out(self.job), self._measure) if self._measure else {}
                 if self._rewards:
                     by_reward, generations = generated(self.job, self.generator, self._rewards, progress.step)
-                    self.journal.write_samples(EVAL_SAMPLES, generations)
+                    self.logger.write_samples(EVAL_SAMPLES, generations)
                     figures |= by_reward
                 if (best := self.cfg.checkpoint.best) and best not in figures:
                     raise UserError(f"checkpoint.best must be one of {', '.join(figures)}, not {best!r}.")
                 progress.metrics, progress.evaluation_due = progress.metrics | figures, False
         finally:
             if progress.metrics:
-                self.journal.write({"step": progress.step} | progress.metrics)
+                self.logger.write({"step": progress.step} | progress.metrics)
 
 
 def _is_due(step: int, every: int | None) -> bool:

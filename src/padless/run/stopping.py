@@ -15,7 +15,7 @@ from padless.run.run import Run
 
 
 def train(run: Run, recipe: Callable[[Run], None]) -> None:
-    ranks, launch = run.ranks, run.journal.launch
+    ranks, launch = run.ranks, run.launch
     with noting_signals(ranks):
         try:
             recipe(run)
@@ -35,7 +35,7 @@ def train(run: Run, recipe: Callable[[Run], None]) -> None:
                 if isinstance(error, UserError)
                 else "recipe"
             )
-            run.journal.describe(failed_in=mine)
+            run.logger.describe(failed_in=mine)
             whole = False
             with suppress(UserError, OSError):  # a full disk must not hide the first error
                 whole = _save_after_failure(run)
@@ -59,25 +59,25 @@ def _save_after_failure(run: Run) -> bool:
     part_way = replace(keeping_all, folder=keeping_all.folder / f"during_step_{run.progress.step + 1}")
     run.save(part_way)
     if saved := part_way.latest():
-        run.journal.display.stop()
-        run.journal.display.say(
+        run.logger.console.stop()
+        run.logger.console.say(
             f"Step {run.progress.step + 1} had made some of its updates, so a resume goes back to the latest "
-            f"checkpoint. To keep them and make that step again:\n{run.journal.launch.branch_command(saved)}"
+            f"checkpoint. To keep them and make that step again:\n{run.launch.branch_command(saved)}"
         )
     return False
 
 
 def _say_how_to_resume(run: Run) -> None:
-    launch, display = run.journal.launch, run.journal.display
-    display.stop()
+    launch, console = run.launch, run.logger.console
+    console.stop()
     command = "" if launch.sweep else f" To carry on:\n{launch.resume_command()}"
-    display.say(f"Stopped after step {run.progress.step}.{command}")
+    console.say(f"Stopped after step {run.progress.step}.{command}")
     run.ranks.barrier()
 
 
 def _how_to_go_back(run: Run, whole: bool) -> str:
     """Weights that gave a NaN before any update would give it again, at whatever rate."""
-    launch, step = run.journal.launch, run.progress.step
+    launch, step = run.launch, run.progress.step
     lower = f"optimizer.lr={run.cfg.optimizer.lr / 10:g}"
     saved = {
         int(path.name.removeprefix("step_")): path for path in run.checkpoints.folder.glob("step_[0-9]*[0-9]")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from padless.errors import UserError
+from padless.logging.files import RunFolder
 from padless.parallel.ranks import Ranks
 from padless.run.faults import failed_on_all_ranks, show_error
-from padless.run.folder import RunFolder
 from padless.run.launch import Launch, key_of
 from padless.run.origin import facts_of
 from padless.terminal import printable

@@ -16,9 +16,8 @@ from padless.model.attention import Unsupported
 from padless.model.footprint import GIB
 from padless.model.loading import PRECISIONS, compute_dtype
 from padless.parallel.ranks import Ranks
-from padless.run.folder import write_atomically
-from padless.run.memory import forget_earlier_jobs
-from padless.run.process import prepare_process
+from padless.paths import write_atomically
+from padless.run.process import forget_earlier_jobs, prepare_process
 from padless.selftest.exactness import kernels, layouts
 from padless.selftest.judging import Failed, Figures, Skipped
 from padless.selftest.recipes import recipes, sharding

@@ -19,10 +19,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from padless.batch import Sequence
+from padless.checkpoints.store import read_tensors
 from padless.model.loading import PRECISIONS
 from padless.parallel.ranks import Ranks
 from padless.paths import recipe_file
-from padless.run.checkpoints import read_tensors
 from padless.selftest import oracle
 from padless.selftest.judging import Failed, Figures, Section, Tensors, gradients, hold_to_oracle
 from padless.selftest.models import SMALL, random_model

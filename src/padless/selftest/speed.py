@@ -18,9 +18,9 @@ from padless.machine import free_gpu_memory
 from padless.model.footprint import GIB, Footprint
 from padless.parallel.ranks import Ranks
 from padless.rollout.local.choice import FLASH, GRAPHS, PLAIN_DECODERS
-from padless.run.trial import fullest_microbatches
 from padless.selftest.judging import Figures, Section
 from padless.selftest.models import Started, random_model, random_tokens
+from padless.startup.trial import fullest_microbatches
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")

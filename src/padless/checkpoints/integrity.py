@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from padless.checkpoints.tensor_index import read_index
 from padless.errors import UserError, first_line
 from padless.parallel.ranks import Ranks
-from padless.run.tensor_index import read_index
 
 FORMAT = 1
 STATE, INDEX = "state.json", "tensors/.metadata"

@@ -7,7 +7,7 @@ import torch
 from padless.job import Job
 from padless.layout.plan import DENSE_LAYOUTS
 from padless.model.choice import CHUNKED_HEAD, LEAN_BLOCKS
-from padless.run.models import Models
+from padless.startup.models import Models
 
 
 def choices(models: Models) -> dict[str, Any]:

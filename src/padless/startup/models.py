@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padless.checkpoints.store import latest_in
 from padless.errors import UserError
 from padless.job import Job
 from padless.learner import Learner
@@ -32,9 +33,8 @@ from padless.model.weights import Replicated, S, Sharded, Weights, whole_tensor
 from padless.parallel.ranks import Ranks
 from padless.rollout import Generator
 from padless.rollout.local.choice import choose_decoder, choose_graphs
-from padless.run.checkpoints import latest_in
-from padless.run.gpu import Gpu, common_dtype
-from padless.run.trial import fitting_planner
+from padless.startup.gpu import Gpu, common_dtype
+from padless.startup.trial import fitting_planner
 
 
 class Models:

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ import yaml
 from filelock import FileLock, Timeout
 
 from padless.errors import UserError
-from padless.report.runs import damaged_lines, logged_row, read_facts
-from padless.terminal import printable
+from padless.paths import write_atomically
+from padless.terminal import warn
 
 FORMAT = 1
 LOCK = ".lock"
@@ -102,10 +101,6 @@ def _rewind(log: Path, last: int) -> None:
         warn(f"{log} is cut short: it ends at step {reached}. The checkpoint is ahead, and the run goes on.")
 
 
-def warn(text: str) -> None:
-    print(f"Warning: {printable(text)}", file=sys.stderr)
-
-
 def is_in_use(path: Path) -> bool:
     """Whether this machine sees the main rank's lock. A network file system can take a minute to show it."""
     deadline = time.monotonic() + 65
@@ -140,10 +135,28 @@ def _refuse_to_overwrite(path: Path, resuming: bool) -> None:
         raise UserError(f"The run in {path} has finished, and has no checkpoint to carry on from.")
 
 
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+def read_facts(file: Path) -> dict[str, Any]:
+    """Of a `run.json`, if it is written yet. Raises `ValueError` if it is damaged."""
+    if not file.exists():
+        return {}
+    facts = json.loads(file.read_bytes())
+    if not isinstance(facts, dict) or "format" not in facts:
+        raise ValueError("it states no format")
+    if facts["format"] != FORMAT:
+        raise UserError(f"{file} is not in the format of this version of padless.")
+    return facts
+
+
+def logged_row(line: bytes) -> dict[str, Any] | None:
+    """A line of one of a run's `.jsonl` files, unless it is damaged."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def damaged_lines(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return f"line {numbers[0]} is damaged, and is skipped"
+    return f"{len(numbers)} lines from line {numbers[0]} on are damaged, and are skipped"

@@ -14,13 +14,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from padless.checkpoints.integrity import STATE, Damaged, checksums, damage, state_text, stored_state
+from padless.checkpoints.tensor_index import Reader, read_index
 from padless.config import CheckpointConfig
 from padless.errors import UserError, first_line
 from padless.parallel.ranks import Ranks
-from padless.paths import as_override
-from padless.run.folder import warn, write_atomically
-from padless.run.integrity import STATE, Damaged, checksums, damage, state_text, stored_state
-from padless.run.tensor_index import Reader, read_index
+from padless.paths import as_override, write_atomically
+from padless.terminal import warn
 
 
 @dataclass

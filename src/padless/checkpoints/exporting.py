@@ -9,11 +9,11 @@ import torch
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from padless.checkpoints.store import latest_in, read_state, read_tensors
 from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError, first_line
 from padless.model.export import Export, Tensors, adapter_folder, saved_dtype
 from padless.model.source import ADAPTER_CONFIG
-from padless.run.checkpoints import latest_in, read_state, read_tensors
 
 
 def export_checkpoint(

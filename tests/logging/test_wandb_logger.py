@@ -4,7 +4,7 @@ import pytest
 import wandb
 
 from padless.config import LoggerConfig
-from padless.run.wandb_logger import SAMPLES_A_STEP, WandbLogger
+from padless.logging.wandb_logger import SAMPLES_A_STEP, WandbLogger
 from tests.report.wandb_file import offline_runs
 
 CONFIG = {"padding": {"name": "global"}, "sampler": {"name": "bucketed"}}

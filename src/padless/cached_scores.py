@@ -11,7 +11,7 @@ from padless.learner import Learner
 
 
 @dataclass(frozen=True)
-class Remembered:
+class CachedScores:
     model: Learner
     totals: dict[str, list[float]]  # checkpoints keep it, so that a resume is exact
 

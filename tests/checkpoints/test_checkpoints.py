@@ -11,11 +11,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from padless.checkpoints.exporting import export_checkpoint
+from padless.checkpoints.store import Checkpoints, read_state, read_tensors
 from padless.config import CheckpointConfig
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
-from padless.run.checkpoints import Checkpoints, read_state, read_tensors
-from padless.run.exporting import export_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 SHARD, INDEX = "tensors/__0_0.distcp", "tensors/.metadata"

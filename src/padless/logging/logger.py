@@ -3,36 +3,52 @@
 import secrets
 import signal
 from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from padless.config import RunConfig
-from padless.errors import UserError
+from padless.errors import UserError, first_line
+from padless.logging.console import RunConsole
+from padless.logging.files import METRICS, RunFolder, is_in_use
+from padless.logging.wandb_logger import WandbLogger
 from padless.parallel.ranks import Ranks
-from padless.run.display import Display
-from padless.run.folder import METRICS, RunFolder, is_in_use
-from padless.run.launch import Launch
-from padless.run.wandb_logger import WandbLogger
 
 
-class Journal:
-    def __init__(self, cfg: RunConfig, launch: Launch, ranks: Ranks) -> None:
-        self._cfg, self.launch = cfg, launch
-        self.display = Display(
+@dataclass(frozen=True)
+class RunInfo:
+    """What the logs say a run is."""
+
+    recipe: str
+    overrides: list[str]
+    folder: Path
+    sweep: Path | None
+    config: dict[str, Any] = field(default_factory=dict, kw_only=True)  # with no variable of the environment
+
+    def storable(self, error: BaseException) -> str:
+        """An error's words, unless they might quote a variable of the environment."""
+        return type(error).__name__ if "oc.env" in f"{self.overrides}{self.config}" else first_line(error)
+
+
+class Logger:
+    def __init__(self, cfg: RunConfig, info: RunInfo, ranks: Ranks) -> None:
+        self._cfg, self.info = cfg, info
+        self.console = RunConsole(
             ranks.is_main, on_closed=lambda: setattr(ranks, "signal", ranks.signal or signal.SIGPIPE)
         )
-        self.folder = RunFolder(launch.folder, bool(cfg.checkpoint.resume)) if ranks.is_main else None
+        self.folder = RunFolder(info.folder, bool(cfg.checkpoint.resume)) if ranks.is_main else None
         self.facts: dict[str, Any] = ranks.gather(self.folder.facts if self.folder else {})[0]
         self.wandb: WandbLogger | None = None
         self._samples_to_show: list[dict[str, Any]] = []
         self._opened = self.finished = False
-        if not all(ranks.gather(is_in_use(launch.folder))):
-            raise UserError(f"All machines must share the run's folder, and not all can see {launch.folder}.")
+        if not all(ranks.gather(is_in_use(info.folder))):
+            raise UserError(f"All machines must share the run's folder, and not all can see {info.folder}.")
 
     def open(self, wandb_id: str | None, **facts: Any) -> str:
         """Returns the run's W&B id, which is new unless a resumed run brings its own."""
-        launch, run_id = self.launch, wandb_id or secrets.token_hex(4)
+        info, run_id = self.info, wandb_id or secrets.token_hex(4)
         fresh = {
-            "overrides": launch.overrides,
+            "overrides": info.overrides,
             "wandb_id": run_id,
             "status": "running",
             "error": None,
@@ -41,22 +57,18 @@ class Journal:
         self.describe(**fresh | facts)
         self._opened = True
         if self.folder and self._cfg.logger.name == "wandb":
-            naming = [
-                each for each in launch.overrides if not each.startswith(("logger", "checkpoint.resume"))
-            ]
+            naming = [each for each in info.overrides if not each.startswith(("logger", "checkpoint.resume"))]
             name, group = (
-                " ".join([launch.recipe, *naming]),
-                f"{launch.recipe} {launch.sweep.name}" if launch.sweep else None,
+                " ".join([info.recipe, *naming]),
+                f"{info.recipe} {info.sweep.name}" if info.sweep else None,
             )
             earlier = self.folder.history() if wandb_id else None
-            self.wandb = WandbLogger(
-                self._cfg.logger, launch.folder, run_id, name, group, launch.config, earlier
-            )
+            self.wandb = WandbLogger(self._cfg.logger, info.folder, run_id, name, group, info.config, earlier)
         return run_id
 
     def introduce(self, choices: dict[str, str]) -> None:
-        log = "\n".join([str(self.launch.folder), *([self.wandb.status] if self.wandb else [])])
-        self.display.facts(choices | {"log": log})
+        log = "\n".join([str(self.info.folder), *([self.wandb.status] if self.wandb else [])])
+        self.console.facts(choices | {"log": log})
 
     def describe(self, **facts: Any) -> None:
         self.facts |= facts
@@ -75,17 +87,17 @@ class Journal:
         if self.wandb:
             self.wandb.log(metrics, self._samples_to_show)
         self._samples_to_show = []
-        self.display.step(metrics)
+        self.console.step(metrics)
 
-    def __enter__(self) -> "Journal":
+    def __enter__(self) -> "Logger":
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self.display.stop()
+        self.console.stop()
         if self._opened:
             with suppress(OSError):  # which must not hide the error that ended the run
                 if isinstance(error, Exception):
-                    self.describe(status="failed", error=self.launch.storable(error))
+                    self.describe(status="failed", error=self.info.storable(error))
                 else:
                     self.describe(status="finished" if self.finished else "stopped")
         if self.wandb:

@@ -13,7 +13,7 @@ from padless.errors import UserError
 from padless.job import Job
 from padless.layout.plan import DENSE_LAYOUTS, MOST_SHARING, Planner
 from padless.learner import Learner
-from padless.run.gpu import Gpu
+from padless.startup.gpu import Gpu
 
 HEADROOM = 0.04  # of the GPU's memory, left free by a default budget: real microbatches leave gaps
 SHRINK = 0.75

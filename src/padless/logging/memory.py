@@ -1,13 +1,9 @@
 """Peak memory: the allocator's on a GPU, the process's on a CPU."""
 
-import gc
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import torch
-
-from padless.run.process import release_freed_pages
 
 
 def peak_memory_gib(device: torch.device) -> float:
@@ -19,15 +15,3 @@ def peak_memory_gib(device: torch.device) -> float:
     import resource  # here, so that Windows gets as far as the message that is meant for it
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
-
-
-def forget_earlier_jobs(device: torch.device) -> None:
-    """The jobs of a sweep share a process. Each starts with its memory free and its own peak."""
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    elif sys.platform == "linux":
-        release_freed_pages()
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from padless.errors import UserError
-from padless.run.folder import METRICS, SAMPLES, RunFolder
+from padless.logging.files import METRICS, SAMPLES, RunFolder
 
 
 def log(*rows):

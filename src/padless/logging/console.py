@@ -38,7 +38,7 @@ class _Output:
         return getattr(self._file, name)
 
 
-class Display:
+class RunConsole:
     def __init__(self, shown: bool, on_closed: Callable[[], None]) -> None:
         self._console = console()
         self._console.file = cast(TextIO, _Output(sys.stdout, on_closed))
