@@ -17,8 +17,10 @@ from harness import data_parser, print_table
 from transformers import AutoTokenizer
 from versus_cases import gsm8k_solutions
 
+from padless.selftest.sampling import complete, requests_for
+
 sys.path.append(str(Path(__file__).resolve().parents[1]))
-from tests.building import Letters, examples_of, generator, ranks
+from tests.building import Letters, engine, ranks
 from tests.pretend_gpu import CUDA, pretend_gpu
 from tests.pretend_gpu.cache_reads import CacheReads
 from tests.tiny import VOCABULARY, tiny_model
@@ -33,11 +35,10 @@ def count(prompts: list[list[int]]) -> Iterator[list[object]]:
     for kernel, dtype in KERNELS.items():
         for limit, rows in ((512, 64), (16384, 64), (16384, 24)):
             gib = rows * (limit + max(map(len, prompts))) * per_token * dtype.itemsize / 2**30
-            settings = {"group_size": GROUP_SIZE, "max_new_tokens": limit, "cache_gib": gib}
             with pretend_gpu() as card:
-                source, reads = generator(model, Letters(frozenset([0])), dtype, **settings), CacheReads()
+                source, reads = engine(model, Letters(frozenset([0])), dtype, cache_gib=gib), CacheReads()
                 card.calls.clear()
-                reads.watching(source).generate(examples_of(prompts), (0,))
+                complete(reads.watching(source), requests_for(prompts, GROUP_SIZE, limit))
             read, filled = map(sum, zip(*reads.steps))
             worst = max(read / filled for read, filled in reads.steps)
             yield [

@@ -16,22 +16,29 @@ from torch import Tensor
 
 
 def fix_in_padless(lengths: list[int]) -> None:
-    from padless.rollout.generator import Generator
-    from padless.rollout.local.decoder import Row
+    from padless.rollout.engine import Load, Request
+    from padless.rollout.local.engine import LocalEngine
 
-    extend = Generator._extend
+    serving, submit, append = LocalEngine.serving, LocalEngine.submit, LocalEngine._append
+    length_of: dict[Request, int] = {}
 
-    def ending(generator: Generator, row: Row, steps: list[list[float]]) -> None:
-        left = lengths[row.group * generator.cfg.group_size + row.sample] - len(row.ids)
-        ends = generator.vocabulary.stop_ids
-        for place, step in enumerate(steps, 1):
-            if place == left:
-                step[0] = min(ends)
-            elif step[0] in ends:
-                step[0] = max(ends) + 1
-        extend(generator, row, steps)
+    def starting(engine: LocalEngine, load: Load) -> Any:
+        length_of.clear()
+        return serving(engine, load)
 
-    Generator._extend = ending
+    def counting(engine: LocalEngine, request: Request) -> None:
+        length_of[request] = lengths[len(length_of)]
+        submit(engine, request)
+
+    def ending(engine: LocalEngine, request: Request, token: int, logprob: float, entropy: float) -> None:
+        ends = engine.vocabulary.stop_ids
+        if len(request.ids) + 1 == length_of[request]:
+            token = min(ends)
+        elif token in ends:
+            token = max(ends) + 1
+        append(engine, request, token, logprob, entropy)
+
+    LocalEngine.serving, LocalEngine.submit, LocalEngine._append = starting, counting, ending
 
 
 def fix_in_transformers(model: Any, lengths: list[int], end_id: int) -> None:

@@ -21,6 +21,7 @@ from padless.model.weights import Replicated
 from padless.parallel.ranks import Ranks
 from padless.rollout import Generator
 from padless.rollout.local.choice import choose_decoder, choose_graphs
+from padless.rollout.local.engine import LocalEngine
 
 PLANS = {
     "one": {"max_tokens": 10_000},
@@ -90,19 +91,23 @@ class Letters:
         return "".join(chr(ord("a") + token % 5) for token in ids)
 
 
-def generator_and_checks(model, vocabulary=None, dtype=torch.float32, **settings):
+def engine_and_checks(model, vocabulary=None, dtype=torch.float32, **settings):
     policy, probe, checks, layout, _ = checked(model, dtype=dtype)
     with streamed(policy, ranks().device):
         decoder = choose_decoder(probe, checks, layout, dtype)
     weights = Replicated(policy, ranks(), dtype)
-    cfg = RolloutConfig(**{"group_size": 4, "max_new_tokens": 20, "temperature": 0.8} | settings)
-    return Generator(
-        weights, choose_graphs(decoder, probe, checks, weights), vocabulary or Letters(), cfg
-    ), checks
+    decoder = choose_graphs(decoder, probe, checks, weights)
+    return LocalEngine(weights, decoder, vocabulary or Letters(), RolloutConfig(**settings)), checks
 
 
-def generator(*arguments, **settings):
-    return generator_and_checks(*arguments, **settings)[0]
+def engine(*arguments, **settings):
+    return engine_and_checks(*arguments, **settings)[0]
+
+
+def generator(model, vocabulary=None, dtype=torch.float32, **settings):
+    settings = {"group_size": 4, "max_new_tokens": 20, "temperature": 0.8} | settings
+    local = engine(model, vocabulary, dtype, **settings)
+    return Generator(local, ranks(), local.vocabulary, local.cfg)
 
 
 def examples_of(prompts):

@@ -15,11 +15,11 @@ class CacheReads(TorchDispatchMode):
         super().__init__()
         self.steps, self._cache, self._read = [], set(), 0
 
-    def watching(self, generator):
-        """The same generator, with its steps counted."""
+    def watching(self, engine):
+        """The same engine, with its steps counted."""
 
         def make(*arguments, **options):
-            decoder = generator.decoder.make(*arguments, **options)
+            decoder = engine.decoder.make(*arguments, **options)
             cache = [states for layer in decoder._layers for states in layer]
             self._cache = {storage_of(states).data_ptr() for states in cache}
             per_token = sum(states[0, :, 0].nbytes for states in cache) // 2  # prompts and rows have both
@@ -40,7 +40,7 @@ class CacheReads(TorchDispatchMode):
             decoder.logits, decoder._record = counted, record and recording
             return decoder
 
-        return replace(generator, decoder=generator.decoder._replace(make=make))
+        return replace(engine, decoder=engine.decoder._replace(make=make))
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():

@@ -43,14 +43,14 @@ def generated(
         return {}, []
     cfg = job.cfg
     rollout = generator.generate(examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature)
-    verdict = Verdict.of(rollout, rewards, generator.weights.ranks, step + 1)  # the step is done
+    verdict = Verdict.of(rollout, rewards, generator.ranks, step + 1)  # the step is done
     full_marks = sum(max(weight, 0) for weight in rewards.weights.values())
     return verdict.held_out_figures(full_marks), verdict.samples(step)
 
 
 def showcase(job: Job, generator: Generator) -> tuple[str, str] | None:
     """One prompt and the start of its greedy completion."""
-    if job.kind != "prompts" and generator.weights.sharded:
+    if job.kind != "prompts" and job.cfg.distributed.shards(generator.ranks.size):
         return None  # a model that was sharded to fit may not fit whole
     sequence = (job.data.eval or job.data.train)[0].sequences[0]
     prompt = sequence.tokens[: sequence.prompt_length]

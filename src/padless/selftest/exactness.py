@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from padless.batch import Batch, Example, Sequence
+from padless.batch import Batch, Sequence
 from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS, Planner
 from padless.losses import sft_loss, token_weights
 from padless.model.attention import AttentionLayer, Options
@@ -21,6 +21,7 @@ from padless.rollout.local.choice import FAST, FLASH
 from padless.selftest import oracle
 from padless.selftest.judging import Failed, Figures, Section, Skipped, gradients, hold_to_oracle
 from padless.selftest.models import SMALL, Started, random_model, random_tokens
+from padless.selftest.sampling import complete, requests_for, sequence_of
 
 # Each model's settings, and the fast paths that it is known not to get.
 MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
@@ -98,14 +99,13 @@ def _update(start: Callable[[], Started], model: Any, layout: str) -> Figures:
 def _generate(start: Callable[[], Started], model: Any) -> Figures:
     """Rows end at many lengths, and the cache is too small for all of them at once."""
     draw, started = partial(random_tokens, np.random.default_rng(0)), start()
-    examples = [Example(index, (Sequence(draw(n), n),)) for index, n in enumerate((150, 1, 31, 90))]
-    settings = {"group_size": 3, "max_new_tokens": 50, "cache_gib": 0.002}
-    rollout = started.generator(started.decoder, stop_ids=range(8), **settings).generate(examples, (0,))
+    engine = started.engine(started.decoder, stop_ids=range(8), cache_gib=0.002)
+    requests = complete(engine, requests_for(map(draw, (150, 1, 31, 90)), samples=3, max_new_tokens=50))
 
     @torch.no_grad()
     def logprobs(model: Any) -> dict[str, torch.Tensor]:
-        return {"a log-prob": torch.cat([oracle.logprobs(model, s) for s in rollout.batch.sequences])}
+        return {"a log-prob": torch.cat([oracle.logprobs(model, sequence_of(r)) for r in requests])}
 
-    actual = {"a log-prob": rollout.logprobs[rollout.batch.response_mask]}
+    actual = {"a log-prob": torch.tensor([logprob for r in requests for logprob in r.logprobs])}
     figures = hold_to_oracle(actual, logprobs, model, started.weights.dtype)
     return figures | {"decoder": ", ".join([started.decoder.name, *started.decoder.kernels])}

@@ -20,8 +20,8 @@ from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
 from padless.model.weights import Replicated
 from padless.parallel.ranks import Ranks
-from padless.rollout import Generator
 from padless.rollout.local.choice import DecoderChoice, choose_decoder, choose_graphs
+from padless.rollout.local.engine import LocalEngine
 
 LONGEST = 2048
 SMALL = {
@@ -74,5 +74,5 @@ class Started:
         """Its updates leave the weights as they are, and the last gradient in Adam's first moment."""
         return Learner(self.weights, planner, Layout(planner.layout, 0, self.layout.pad_left), self.optimizer)
 
-    def generator(self, decoder: DecoderChoice, stop_ids: range, **settings: Any) -> Generator:
-        return Generator(self.weights, decoder, Vocabulary(frozenset(stop_ids)), RolloutConfig(**settings))
+    def engine(self, decoder: DecoderChoice, stop_ids: range, **settings: Any) -> LocalEngine:
+        return LocalEngine(self.weights, decoder, Vocabulary(frozenset(stop_ids)), RolloutConfig(**settings))

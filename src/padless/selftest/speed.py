@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from padless.batch import Batch, Example, Sequence
+from padless.batch import Batch, Sequence
 from padless.config import RunConfig
 from padless.layout.plan import LAYOUTS, Planner
 from padless.losses import sft_loss, token_weights
@@ -18,8 +18,10 @@ from padless.machine import free_gpu_memory
 from padless.model.footprint import GIB, Footprint
 from padless.parallel.ranks import Ranks
 from padless.rollout.local.choice import FLASH, GRAPHS, PLAIN_DECODERS
+from padless.rollout.local.engine import LocalEngine
 from padless.selftest.judging import Figures, Section
 from padless.selftest.models import Started, random_model, random_tokens
+from padless.selftest.sampling import complete, requests_for
 from padless.startup.trial import fullest_microbatches
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
@@ -98,20 +100,20 @@ class Bench:
     def decoders(self) -> Figures:
         """The chosen one, the same without each of its kernels, and the plain one. Graphs' captures count."""
         rng, chosen = np.random.default_rng(0), self.started.decoder
-        lengths = rng.integers(50, 250, self.groups).tolist()
-        examples = [Example(index, (Sequence(random_tokens(rng, n), n),)) for index, n in enumerate(lengths)]
+        prompts = [random_tokens(rng, length) for length in rng.integers(50, 250, self.groups)]
         off: dict[str, dict[str, Any]] = {FLASH: {"flash": False}, GRAPHS: {"record": None}}
         decoders = {"chosen": chosen, "plain": PLAIN_DECODERS[0]} | {
             f"without {kernel}": chosen.using("", **off[kernel]) for kernel in chosen.kernels
         }
-        generator = partial(
-            self.started.generator, stop_ids=range(0), group_size=GROUP, max_new_tokens=self.new_tokens
-        )
+
+        def roll_out(engine: LocalEngine) -> None:
+            complete(engine, requests_for(prompts, GROUP, self.new_tokens))
+
         seconds = self._seconds(
-            {name: partial(generator(d).generate, examples, (0,)) for name, d in decoders.items()}
+            {name: partial(roll_out, self.started.engine(d, range(0))) for name, d in decoders.items()}
         )
         return {
-            f"{name}, tokens/s": len(examples) * GROUP * self.new_tokens / s for name, s in seconds.items()
+            f"{name}, tokens/s": len(prompts) * GROUP * self.new_tokens / s for name, s in seconds.items()
         }
 
     def memory(self) -> Figures:

@@ -33,6 +33,7 @@ from padless.model.weights import Replicated, S, Sharded, Weights, whole_tensor
 from padless.parallel.ranks import Ranks
 from padless.rollout import Generator
 from padless.rollout.local.choice import choose_decoder, choose_graphs
+from padless.rollout.local.engine import LocalEngine
 from padless.startup.gpu import Gpu, common_dtype
 from padless.startup.trial import fitting_planner
 
@@ -75,7 +76,8 @@ class Models:
         if job.generates:  # the one sample that other recipes show would not repay a graph
             with self._loading():
                 decoder = choose_graphs(decoder, probe, self.checks, self.policy.weights)
-        self.generator = Generator(self.policy.weights, decoder, job.chat, self.cfg.rollout)
+        self.engine = LocalEngine(self.policy.weights, decoder, job.chat, self.cfg.rollout)
+        self.generator = Generator(self.engine, ranks, job.chat, self.cfg.rollout)
 
     def reference(self) -> Learner:
         """The starting model, frozen. Under LoRA it is the policy with its adapters off."""

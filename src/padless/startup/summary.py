@@ -76,7 +76,7 @@ def summarise(job: Job, models: Models, steps: int = 0) -> dict[str, str]:
 
 
 def _kernels(models: Models) -> list[str]:
-    policy, decoder = models.policy.weights.module, models.generator.decoder
+    policy, decoder = models.policy.weights.module, models.engine.decoder
     dense = models.layout.name in DENSE_LAYOUTS
     attention = f"transformers' {policy.stock_attention} attention" if dense else policy.attention
     kernels = [attention, CHUNKED_HEAD if policy.head else "full logits", *[LEAN_BLOCKS] * policy.lean]
