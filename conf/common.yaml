@@ -9,7 +9,6 @@ defaults:
   - padding: auto
   - microbatch: tokens
   - optimizer: adamw
-  - env: none
   - reward: auto
   - distributed: fsdp
   - logger: local

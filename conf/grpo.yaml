@@ -5,6 +5,7 @@ defaults:
   - loss: grpo
   - scheduler: constant
   - data: cities
+  - env: none  # after data, which it overrides
   - experiment: null
   - debug: null
   - override hydra/job_logging: none

@@ -1,1 +1,2 @@
+# One reply to each prompt.
 name: none

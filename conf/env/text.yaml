@@ -1,2 +1,8 @@
-# Your own game or dialogue. Set env.path to a file whose class Environment has reset and step.
-name: text
+# @package _global_
+# Your own game. Set env.path to a file whose class Environment has reset(**row) and step(reply).
+# Unless you choose other data, `reset` gives each task.
+defaults:
+  - override /data: env
+
+env:
+  name: text

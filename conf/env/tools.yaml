@@ -1,2 +1,8 @@
-# Your own tools, as TRL takes them. Set env.path to a file with an environment class or a list `tools`.
-name: tools
+# @package _global_
+# Your own tools. Set env.path to a file with `tools = [functions]`, or a class Environment as in TRL.
+# Unless you choose other data, `reset` gives each task.
+defaults:
+  - override /data: env
+
+env:
+  name: tools
