@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from padless.batch import Batch, Example, Sequence
+from padless.batch import Batch, Episode, Example, Sequence, Turn, sequences_of
 from padless.config import OptimizerConfig, RolloutConfig
 from padless.layout.plan import LAYOUTS, Planner
 from padless.learner import Learner
@@ -39,6 +39,12 @@ Checked = namedtuple("Checked", "policy probe checks layout why_not_faster")
 def sequence(prompt, response, loss_mask=None):
     mask = None if loss_mask is None else np.array(loss_mask, dtype=bool)
     return Sequence(np.array([*prompt, *response], dtype=np.int32), len(prompt), mask)
+
+
+def episode(*turns):
+    """Of (prompt, reply) pairs."""
+    sequences = sequences_of(Turn(np.array(prompt, dtype=np.int32), reply) for prompt, reply in turns)
+    return Episode(sequences, np.zeros(sum(len(reply) for _, reply in turns), np.float32))
 
 
 def awkward_batch(masks=False, paired=False):

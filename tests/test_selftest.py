@@ -21,7 +21,7 @@ from padless.layout import inputs
 from padless import learner
 from padless.selftest import exactness
 exactness.MODELS = {"qwen3": exactness.MODELS["qwen3"]}
-learner.restore = lambda outputs, batch: inputs.restore(outputs.roll(1), batch).roll(1, 0)
+learner.restore = lambda outputs, *rest: inputs.restore(outputs.roll(1), *rest)
 """,
     "recipes": """
 from padless import losses

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ Tokens = NDArray[np.int32]
 Messages = list[dict[str, Any]]
 # What a recipe needs of a row: replies to imitate, a chosen and a rejected reply, or a prompt alone.
 Kind = Literal["replies", "pairs", "prompts"]
+End = Literal["done", "cut_off", "out_of_turns", "out_of_room"]  # why an episode has no more turns
+OF_SEVERAL_TURNS = "of_several_turns"  # marks lengths that a turn's limit does not apply to
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,10 +26,24 @@ class Sequence:
     tokens: Tokens  # [prompt + response]
     prompt_length: int
     loss_mask: NDArray[np.bool_] | None = None  # [response]; None supervises all of it
+    # In an episode, the response is these parts of `tokens`. What lies between them is read, never scored.
+    replies: tuple[range, ...] = ()
+
+    @property
+    def spans(self) -> tuple[range, ...]:
+        return self.replies or (range(self.prompt_length, len(self.tokens)),)
+
+    @property
+    def response_places(self) -> NDArray[np.int64]:
+        return np.concatenate([np.arange(span.start, span.stop) for span in self.spans])
 
     @property
     def response(self) -> Tokens:
-        return self.tokens[self.prompt_length :]
+        return self.tokens[self.response_places]
+
+    @cached_property
+    def response_length(self) -> int:
+        return sum(map(len, self.spans))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,25 +100,70 @@ class Completion:
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
-    """N ragged sequences. Whatever is per response token is a left-padded `[N, R]` column beside it."""
+class Episode:
+    """RL's unit: one or more turns and one reward. Every rank has all but its `completion`."""
 
-    sequences: tuple[Sequence, ...]
-    groups: tuple[int, ...]  # [N] which of the step's examples each sequence came from
+    sequences: tuple[Sequence, ...]  # more than one where the template rewrote the history
+    logprobs: NDArray[np.float32]  # of each sampled token, as the engine saw it
+    end: End = "done"
+    entropy: float = 0.0  # summed over the sampled tokens
+    tool_calls: int = 0
+    tool_errors: int = 0
+    seconds: float = 0.0  # in the environment
+    rank: int = 0  # that played it
+    completion: Completion | None = None
+
+    @property
+    def truncated(self) -> bool:
+        return self.end != "done"
+
+    @property
+    def turn_lengths(self) -> list[int]:
+        return [len(span) for sequence in self.sequences for span in sequence.spans]
+
+
+def sequences_of(turns: Iterable[Turn]) -> tuple[Sequence, ...]:
+    """A turn lengthens the sequence before it if it saw exactly that, and starts a new one if not."""
+    sequences: list[Sequence] = []
+    for prompt, reply in turns:
+        tokens = np.concatenate([prompt, np.asarray(reply, dtype=np.int32)])
+        replies: tuple[range, ...] = (range(len(prompt), len(tokens)),)
+        if sequences and np.array_equal(prompt[: len(sequences[-1].tokens)], sequences[-1].tokens):
+            replies = (*sequences.pop().replies, *replies)
+        sequences.append(Sequence(tokens, replies[0].start, replies=replies))
+    return tuple(sequences)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """N rows, each a sequence or an episode. What is per response token is a left-padded `[N, R]` column.
+
+    An episode's responses stand end to end in its row, so no loss can tell how many sequences it became.
+    """
+
+    sequences: tuple[Sequence, ...]  # row after row
+    sizes: tuple[int, ...]  # [N] how many of them each row has
+    groups: tuple[int, ...]  # [N] which of the step's examples each row came from
     width: int  # R: at least the longest response; nothing may be derived from it
     longest: int  # the step's longest sequence, which `padding=global` pads to
     paired: bool = False  # rows 2i and 2i + 1 always share a microbatch
 
     @classmethod
-    def of(cls, groups: Iterable[Iterable[Sequence]], paired: bool = False) -> "Batch":
-        members = [(number, sequence) for number, group in enumerate(groups) for sequence in group]
-        if any(sequence.prompt_length < 1 for _, sequence in members):
+    def of(cls, groups: Iterable[Iterable[Sequence | Episode]], paired: bool = False) -> "Batch":
+        rows = [
+            (number, member.sequences if isinstance(member, Episode) else (member,))
+            for number, group in enumerate(groups)
+            for member in group
+        ]
+        sequences = tuple(sequence for _, row in rows for sequence in row)
+        if any(sequence.prompt_length < 1 for sequence in sequences):
             raise ValueError("A sequence needs a prompt token to predict its first response token from.")
         return cls(
-            sequences=tuple(sequence for _, sequence in members),
-            groups=tuple(number for number, _ in members),
-            width=max((len(sequence.response) for _, sequence in members), default=0),
-            longest=max((len(sequence.tokens) for _, sequence in members), default=0),
+            sequences=sequences,
+            sizes=tuple(len(row) for _, row in rows),
+            groups=tuple(number for number, _ in rows),
+            width=max((sum(sequence.response_length for sequence in row) for _, row in rows), default=0),
+            longest=max((len(sequence.tokens) for sequence in sequences), default=0),
             paired=paired,
         )
 
@@ -110,20 +172,53 @@ class Batch:
         return cls.of((example.sequences for example in examples), paired)
 
     def __len__(self) -> int:
-        return len(self.sequences)
+        return len(self.sizes)
 
     def select(self, rows: Iterable[int]) -> "Batch":
         """These rows at the same width, so that `column[rows]` still lines up."""
         rows = list(rows)
         return replace(
             self,
-            sequences=tuple(self.sequences[row] for row in rows),
+            sequences=tuple(self.sequences[number] for row in rows for number in self.numbers[row]),
+            sizes=tuple(self.sizes[row] for row in rows),
             groups=tuple(self.groups[row] for row in rows),
         )
 
+    def select_sequences(self, numbers: Iterable[int]) -> "Batch":
+        """These of `sequences`, each as a row of its own, which is what a layout takes."""
+        numbers = list(numbers)
+        return replace(
+            self,
+            sequences=tuple(self.sequences[number] for number in numbers),
+            sizes=(1,) * len(numbers),
+            groups=tuple(self.groups[self.row_of[number]] for number in numbers),
+        )
+
+    @cached_property
+    def numbers(self) -> list[range]:  # [N] each row's places in `sequences`
+        return [range(*ends) for ends in pairwise(accumulate(self.sizes, initial=0))]
+
+    @cached_property
+    def row_of(self) -> list[int]:  # [sequences]
+        return [row for row, size in enumerate(self.sizes) for _ in range(size)]
+
+    @cached_property
+    def places(self) -> list[slice]:  # [sequences] where each response lies in its row of a column
+        places = []
+        for numbers in self.numbers:
+            lengths = [self.sequences[number].response_length for number in numbers]
+            places += [
+                slice(*ends) for ends in pairwise(accumulate(lengths, initial=self.width - sum(lengths)))
+            ]
+        return places
+
     @cached_property
     def response_lengths(self) -> Tensor:  # [N]
-        return torch.tensor([len(sequence.response) for sequence in self.sequences], dtype=torch.long)
+        totals = [sum(self.sequences[number].response_length for number in row) for row in self.numbers]
+        lengths = torch.tensor(totals, dtype=torch.long)
+        turns = sum(len(sequence.spans) for sequence in self.sequences)
+        vars(lengths)[OF_SEVERAL_TURNS] = turns > sum(map(bool, self.sizes))
+        return lengths
 
     @cached_property
     def response_mask(self) -> Tensor:  # [N, R]
@@ -132,13 +227,14 @@ class Batch:
     @cached_property
     def loss_mask(self) -> Tensor:  # [N, R]
         mask = self.response_mask.clone()
-        for row, sequence in enumerate(self.sequences):
+        for sequence, row, place in zip(self.sequences, self.row_of, self.places):
             if sequence.loss_mask is not None:
-                mask[row, self.width - len(sequence.response) :] = torch.tensor(sequence.loss_mask)
+                mask[row, place] = torch.tensor(sequence.loss_mask)
         return mask
 
-    def column(self, values: Iterable[Iterable[float]]) -> Tensor:  # [N, R]
+    def column(self, values: Iterable[Any]) -> Tensor:  # [N, R]
         """One value per response token, row by row, as a column."""
         column = torch.zeros(len(self), self.width)
-        column[self.response_mask] = torch.tensor([value for row in values for value in row]).float()
+        for row, own, length in zip(column, values, self.response_lengths.tolist(), strict=True):
+            row[self.width - length :] = torch.as_tensor(own).detach()
         return column

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from padless.batch import Batch
 from padless.errors import Diverged
 from padless.layout.inputs import check_column, restore
 from padless.layout.padding import Padding
-from padless.layout.plan import Plan, Planner
+from padless.layout.plan import Numbers, Plan, Planner
 from padless.layout.rows import Layout
 from padless.losses.sums import Loss, Mean, add_up
 from padless.model.optimizer import Optimizer
@@ -46,15 +47,11 @@ class Learner:
         """Whether it has been updated, in this run or before a resume."""
         return bool(self.optimizer and self.optimizer.has_stepped)
 
-    @torch.no_grad()
     def score(self, batch: Batch, skip: Tensor | None = None) -> Tensor:
         """The model's `[N, R]` outputs, on the CPU. Rows marked in `skip` come back as zeros."""
-        column = torch.zeros(len(batch), batch.width, device=self.weights.ranks.device)
+        plan = self._plan(batch, skip)
         with self.scoring():
-            for rows, outputs in self._forwards(batch, self._plan(batch, skip)):
-                if rows:
-                    column[rows] = outputs
-        return self.weights.ranks.sum(column).cpu()
+            return self._score(plan, plan.microbatches)
 
     def update(
         self, batch: Batch, loss: Callable[..., Loss], skip: Tensor | None = None, **columns: Tensor | None
@@ -65,20 +62,29 @@ class Learner:
         """
         assert self.optimizer, "this model is frozen"
         ranks, plan = self.weights.ranks, self._plan(batch, skip)
-        given = {name: column.to(ranks.device) for name, column in columns.items() if column is not None}
+        given = {name: column for name, column in columns.items() if column is not None}
         for name, column in given.items():
             check_column(name, column, batch)
 
         def loss_of(rows: list[int], outputs: Tensor) -> Loss:
-            index = torch.tensor(rows, dtype=torch.long, device=ranks.device)
-            return loss(outputs, **columns | {name: column[index] for name, column in given.items()})
+            index = torch.tensor(rows, dtype=torch.long)
+            own = {name: column[index].to(ranks.device) for name, column in given.items()}
+            return loss(outputs, **columns | own)
 
+        # A loss takes whole rows. So an episode that spans microbatches is scored first, and each of those
+        # then takes the gradient through its own part, at the same point.
+        scored = self._score(plan, plan.microbatches_of(plan.split_rows)) if plan.split_rows else None
         parts = []
-        for rows, outputs in self._forwards(batch, plan):
-            result = loss_of(rows, outputs) if rows else Loss(outputs.sum() * 0)
+        for numbers, outputs in self._forwards(plan, plan.microbatches):
+            if not numbers:
+                result = Loss(outputs.sum() * 0)
+            elif scored is None:
+                result = loss_of(*restore(outputs, batch, numbers))
+            else:
+                result = _loss_with_split_rows(loss_of, outputs, scored, plan, numbers)
             (result.total * self.weights.loss_scale).backward()
             parts.append({"loss": Mean(result.total.detach())} | result.metrics)
-        if not plan.rows:  # so that every step logs the same keys
+        if not plan.numbers:  # so that every step logs the same keys
             parts.append(
                 {"loss": Mean()} | loss_of([], torch.zeros(0, batch.width, device=ranks.device)).metrics
             )
@@ -103,16 +109,52 @@ class Learner:
             raise ValueError(f"skip must be [{len(batch)}], and skip both rows of a pair or neither.")
         return self.planner.plan(batch, (~skip).nonzero()[:, 0].tolist())
 
-    def _forwards(self, batch: Batch, plan: Plan) -> Iterator[tuple[list[int], Tensor]]:
-        """This rank's microbatches: their rows and `[n, R]` outputs. A dummy has no rows."""
+    @torch.no_grad()
+    def _score(self, plan: Plan, microbatches: list[list[Numbers]]) -> Tensor:
+        batch, ranks = plan.batch, self.weights.ranks
+        own = [outputs.float() for numbers, outputs in self._forwards(plan, microbatches) if numbers]
+        flat = torch.cat(own).cpu() if own else torch.zeros(0)
+        column = torch.zeros(len(batch), batch.width)
+        for share, values in zip(microbatches, ranks.gather_arrays(flat.numpy())):
+            numbers = list(chain.from_iterable(share))
+            lengths = [batch.sequences[number].response_length for number in numbers]
+            for number, outputs in zip(numbers, torch.from_numpy(values).split(lengths)):
+                column[batch.row_of[number], batch.places[number]] = outputs
+        return column
+
+    def _forwards(self, plan: Plan, microbatches: list[list[Numbers]]) -> Iterator[tuple[Numbers, Tensor]]:
+        """This rank's microbatches: their sequences, and one output a response token. A dummy has none."""
         ranks, model = self.weights.ranks, self.weights.module
         try:
-            for rows in plan.microbatches[ranks.rank]:
+            for numbers in microbatches[ranks.rank]:
                 ranks.stop_if_asked()
-                if rows:
-                    microbatch, layout = batch.select(rows), replace(self.layout, name=plan.layout_of(rows))
-                    yield rows, restore(model(layout(microbatch).to(ranks.device)), microbatch)
+                if numbers:
+                    layout = replace(self.layout, name=plan.layout_of(numbers))
+                    inputs = layout(plan.batch.select_sequences(numbers))
                 else:
-                    yield rows, model(self.layout.dummy().to(ranks.device))
+                    inputs = self.layout.dummy()
+                yield numbers, model(inputs.to(ranks.device))
         finally:
             self.weights.release()
+
+
+def _loss_with_split_rows(
+    loss_of: Callable[[list[int], Tensor], Loss],
+    outputs: Tensor,
+    scored: Tensor,
+    plan: Plan,
+    numbers: Numbers,
+) -> Loss:
+    """A row's value and metrics count where its first sequence is. Elsewhere it adds only a gradient."""
+    rows, column = restore(outputs, plan.batch, numbers)
+    is_split = torch.tensor([row in plan.split_rows for row in rows], device=column.device)
+    column = torch.where(
+        is_split[:, None], scored[rows].to(column.device) + (column - column.detach()), column
+    )
+
+    def of(first_is_here: bool) -> Loss:
+        kept = [i for i, row in enumerate(rows) if (plan.batch.numbers[row][0] in numbers) == first_is_here]
+        return loss_of([rows[i] for i in kept], column[kept])
+
+    counted, rest = of(True), of(False).total
+    return Loss(counted.total + (rest - rest.detach()), counted.metrics)

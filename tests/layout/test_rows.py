@@ -19,7 +19,7 @@ def test_laying_out_and_restoring_returns_each_response(batch, name, pad_left, d
     inputs = Layout(name, 0, pad_left)(microbatch)
 
     def column(per_prediction):
-        return restore(per_prediction[inputs.prediction_of] + 1, microbatch).tolist()
+        return restore(per_prediction[inputs.prediction_of] + 1, batch, rows)[1].tolist()
 
     targets, positions = column(inputs.targets), column(inputs.position_ids.flatten()[inputs.predictors])
     previous = column(inputs.input_ids.flatten()[inputs.predictors])
@@ -55,7 +55,7 @@ def test_a_loss_mask_changes_no_length():
 def test_a_critic_that_returns_its_position():
     batch = Batch.of([[sequence([7, 8, 9], [5, 6])]])
     inputs = Layout("packed")(batch)
-    assert restore(inputs.position_ids[0, inputs.predictors], batch).tolist() == [[2, 3]]
+    assert restore(inputs.position_ids[0, inputs.predictors], batch, [0])[1].tolist() == [[2, 3]]
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -64,9 +64,9 @@ def test_an_empty_microbatch_is_refused(name):
     with pytest.raises(ValueError, match="empty microbatch"):
         Layout(name)(empty)
     with pytest.raises(ValueError, match="empty microbatch"):
-        restore(torch.zeros(0), empty)
+        restore(torch.zeros(0), empty, [])
 
 
 def test_outputs_of_the_wrong_rank_are_refused():
     with pytest.raises(ValueError, match=r"one output a response token, \(2,\), not \(1, 2\)"):
-        restore(torch.zeros(1, 2), Batch.of([[sequence([1], [2, 3])]]))
+        restore(torch.zeros(1, 2), Batch.of([[sequence([1], [2, 3])]]), [0])

@@ -50,7 +50,8 @@ class Inputs:
         wanted = []
         for sequence, path in zip(batch.sequences, paths, strict=True):
             ids[path], positions[path], filled[path] = sequence.tokens, np.arange(len(path)), 1
-            wanted.append(path[sequence.prompt_length - 1 : -1] << 32 | sequence.response)
+            places = sequence.response_places
+            wanted.append(path[places - 1] << 32 | sequence.tokens[places])
         predictions, prediction_of = np.unique(np.concatenate(wanted), return_inverse=True)
         return cls(
             input_ids=torch.from_numpy(ids).view(shape),
@@ -67,19 +68,18 @@ class Inputs:
         return replace(self, **{name: value.to(device) for name, value in tensors.items()})  # type: ignore[arg-type]
 
 
-def require_rows(batch: Batch) -> None:
-    if not len(batch):
-        raise ValueError("An empty microbatch cannot be laid out or restored.")
-
-
-def restore(outputs: Tensor, batch: Batch) -> Tensor:
-    """`[response tokens]`, row after row, to a left-padded `[n, R]` column. Differentiable."""
-    require_rows(batch)
-    expected = (int(batch.response_lengths.sum()),)
-    if outputs.shape != expected:
-        raise ValueError(f"Expected one output a response token, {expected}, not {tuple(outputs.shape)}.")
-    mask = batch.response_mask.to(outputs.device)
-    return outputs.new_zeros(mask.shape).masked_scatter(mask, outputs)
+def restore(outputs: Tensor, batch: Batch, numbers: list[int]) -> tuple[list[int], Tensor]:
+    """The `[response tokens]` of these sequences, to their rows and an `[n, R]` column. Differentiable."""
+    if not numbers:
+        raise ValueError("An empty microbatch cannot be restored.")
+    rows = {row: index for index, row in enumerate(dict.fromkeys(batch.row_of[number] for number in numbers))}
+    spans = [(rows[batch.row_of[number]] * batch.width, batch.places[number]) for number in numbers]
+    places = np.concatenate([np.arange(place.start, place.stop) + start for start, place in spans])
+    if outputs.shape != places.shape:
+        raise ValueError(f"Expected one output a response token, {places.shape}, not {tuple(outputs.shape)}.")
+    flat = outputs.new_zeros(len(rows) * batch.width)
+    column = flat.scatter(0, torch.from_numpy(places).to(outputs.device), outputs)
+    return list(rows), column.view(len(rows), batch.width)
 
 
 def check_column(name: str, column: Tensor, batch: Batch) -> None:

@@ -19,9 +19,9 @@ class Padding:
 
     @classmethod
     def of(cls, plan: Plan) -> "Padding":
-        planned = sum(plan.lengths[row] for row in plan.rows)
+        planned = sum(plan.lengths[number] for number in plan.numbers)
         computed = _positions(plan)
-        dummies = sum(plan.positions(rows) for share in plan.microbatches for rows in share if not rows)
+        dummies = sum(plan.positions(each) for share in plan.microbatches for each in share if not each)
         loads = [sum(map(plan.cost, share)) for share in plan.microbatches]
         return cls(
             real=sum(plan.lengths),
@@ -52,10 +52,10 @@ class Padding:
 
 
 def _positions(plan: Plan) -> int:
-    return sum(plan.positions(rows) for share in plan.microbatches for rows in share)
+    return sum(plan.positions(each) for share in plan.microbatches for each in share)
 
 
 def _positions_under_global(plan: Plan) -> int:
     if plan.planner.ranks == 1:  # no dummies, so the cut does not matter
-        return len(plan.rows) * plan.batch.longest
+        return len(plan.numbers) * plan.batch.longest
     return _positions(plan.planner.with_layout("global").plan(plan.batch, plan.rows))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from padless.layout.balance import Group, balance
@@ -20,7 +22,7 @@ MOST_SHARING = 16
 # Those copies cost about a seventh of a token's work, or less in a wide model: an estimate from bytes moved.
 COPIES_PER_TOKEN = 7
 
-Rows = list[int]
+Numbers = list[int]  # places in `Batch.sequences`
 
 
 @dataclass(frozen=True)
@@ -44,40 +46,60 @@ class Planner:
 
 
 class Plan:
-    """`microbatches[rank]` lists that rank's microbatches of rows. An empty one stands for a dummy."""
+    """`microbatches[rank]` lists that rank's microbatches of sequences. An empty one stands for a dummy."""
 
-    def __init__(self, planner: Planner, batch: Batch, rows: Rows) -> None:
+    def __init__(self, planner: Planner, batch: Batch, rows: list[int]) -> None:
         self.planner, self.batch, self.rows = planner, batch, rows
+        self.numbers = [number for row in rows for number in batch.numbers[row]]
         self.lengths = [len(sequence.tokens) for sequence in batch.sequences]
         self.prefixes = None
         if planner.layout == "shared_prefix":
             self.prefixes = Prefixes([sequence.tokens for sequence in batch.sequences])
 
         cuts = [self._cut(groups) for groups in self._spread(self._groups())]
-        most = max(map(len, cuts))
-        self.microbatches: list[list[Rows]] = [cut + [[]] * (most - len(cut)) for cut in cuts]
+        self.microbatches = _with_dummies(cuts)
 
-    def layout_of(self, rows: Rows) -> str:
-        return "packed" if self.prefixes and self._gain(self._trie_spans(rows)) < 0 else self.planner.layout
+    @cached_property
+    def split_rows(self) -> set[int]:
+        """Episodes whose sequences are too many for one microbatch."""
+        row_of = self.batch.row_of
+        homes = Counter(
+            row for share in self.microbatches for numbers in share for row in {row_of[n] for n in numbers}
+        )
+        return {row for row, count in homes.items() if count > 1}
 
-    def positions(self, rows: Rows) -> int:
+    def microbatches_of(self, rows: set[int]) -> list[list[Numbers]]:
+        """As `microbatches`, with only those that hold a part of one of these rows."""
+        return _with_dummies(
+            [
+                [numbers for numbers in share if any(self.batch.row_of[n] in rows for n in numbers)]
+                for share in self.microbatches
+            ]
+        )
+
+    def layout_of(self, numbers: Numbers) -> str:
+        return (
+            "packed" if self.prefixes and self._gain(self._trie_spans(numbers)) < 0 else self.planner.layout
+        )
+
+    def positions(self, numbers: Numbers) -> int:
         """How many positions the model is fed for this microbatch."""
-        return _length(self._spans(rows)) if rows else DUMMY_TOKENS
+        return _length(self._spans(numbers)) if numbers else DUMMY_TOKENS
 
-    def cost(self, rows: Rows) -> float:
-        return sum(self._span_cost(start, end) for start, end in self._spans(rows))
+    def cost(self, numbers: Numbers) -> float:
+        return sum(self._span_cost(start, end) for start, end in self._spans(numbers))
 
-    def _spans(self, rows: Rows) -> list[tuple[int, int]]:
-        """For each row, the stretch of it that is computed."""
+    def _spans(self, numbers: Numbers) -> list[tuple[int, int]]:
+        """For each sequence, the stretch of it that is computed."""
         if self.planner.layout in DENSE_LAYOUTS:
-            return [(0, self._width(rows))] * len(rows)
-        spans = self._trie_spans(rows)
+            return [(0, self._width(numbers))] * len(numbers)
+        spans = self._trie_spans(numbers)
         return spans if self._gain(spans) >= 0 else [(0, end) for _, end in spans]
 
-    def _trie_spans(self, rows: Rows) -> list[tuple[int, int]]:
+    def _trie_spans(self, numbers: Numbers) -> list[tuple[int, int]]:
         """As `_spans`, if all that can be shared is."""
-        walk = self.prefixes.walk(rows) if self.prefixes else ((row, 0) for row in rows)
-        return [(shared, self.lengths[row]) for row, shared in walk]
+        walk = self.prefixes.walk(numbers) if self.prefixes else ((number, 0) for number in numbers)
+        return [(shared, self.lengths[number]) for number, shared in walk]
 
     def _gain(self, spans: list[tuple[int, int]]) -> int:
         """The work that sharing saves, less what it adds. Whole numbers, so that parts add up exactly.
@@ -92,80 +114,94 @@ class Plan:
             for start, end in spans
         )
 
-    def _width(self, rows: Rows) -> int:
+    def _width(self, numbers: Numbers) -> int:
         if self.planner.layout == "global":
             return self.batch.longest
-        return max((self.lengths[row] for row in rows), default=0)
+        return max((self.lengths[number] for number in numbers), default=0)
 
     def _span_cost(self, start: int, end: int) -> float:
         # A token costs about 24 d^2 in a block's linear layers, and 4 d for each key that it reads.
         return (end - start) * (1 + (start + end) / (12 * self.planner.hidden_size))
 
-    def _groups(self) -> list[list[Rows]]:
+    def _groups(self) -> list[list[Numbers]]:
         """Groups, which prefer to stay together, of units, which must."""
-        units: dict[int, Rows] = {}
+        wholes: dict[int, Numbers] = {}
         for row in self.rows:
-            units.setdefault(row // 2 if self.batch.paired else row, []).append(row)
+            wholes.setdefault(row // 2 if self.batch.paired else row, []).extend(self.batch.numbers[row])
+        units = [
+            unit
+            for whole in wholes.values()
+            for unit in ([whole] if self._stays_whole(whole) else [[number] for number in whole])
+        ]
         if not self.prefixes:
-            return [[unit] for unit in units.values()]
-        groups: dict[int, list[Rows]] = {}
-        for unit in units.values():
-            groups.setdefault(self.batch.groups[unit[0]], []).append(unit)
+            return [[unit] for unit in units]
+        groups: dict[int, list[Numbers]] = {}
+        for unit in units:
+            groups.setdefault(self.batch.groups[self.batch.row_of[unit[0]]], []).append(unit)
         return list(groups.values())
 
-    def _spread(self, groups: list[list[Rows]]) -> list[list[list[Rows]]]:
+    def _stays_whole(self, numbers: Numbers) -> bool:
+        if len(numbers) < 2 or self.batch.paired:
+            return bool(numbers)
+        return len(numbers) <= self.planner.size if self.planner.size else self._fits(numbers)
+
+    def _fits(self, numbers: Numbers) -> bool:
+        budget = self.planner.max_tokens or 0
+        return self.positions(numbers) <= budget and self._real(numbers) <= MOST_SHARING * budget
+
+    def _spread(self, groups: list[list[Numbers]]) -> list[list[list[Numbers]]]:
         if self.planner.ranks == 1:
             return [groups]
-        # Every rank computes a start that all rows share, so it is no reason to prefer one.
-        everywhere = self._stem_cost(self.rows)
+        # Every rank computes a start that all sequences share, so it is no reason to prefer one.
+        everywhere = self._stem_cost(self.numbers)
         priced = []
         for units in groups:
             if len(units) == 1:
                 priced.append(Group(0, [self.cost(units[0]) - everywhere]))
             else:
-                stem = self._stem_cost([row for unit in units for row in unit])
+                stem = self._stem_cost([number for unit in units for number in unit])
                 priced.append(Group(stem - everywhere, [self.cost(unit) - stem for unit in units]))
         shares = []
         for held in balance(priced, self.planner.ranks):
-            share: dict[int, list[Rows]] = {}
+            share: dict[int, list[Numbers]] = {}
             for group, unit in held:
                 share.setdefault(group, []).append(groups[group][unit])
             shares.append(list(share.values()))
         return shares
 
-    def _stem_cost(self, rows: Rows) -> float:
-        return self._span_cost(0, min((start for start, _ in self._trie_spans(rows)[1:]), default=0))
+    def _stem_cost(self, numbers: Numbers) -> float:
+        return self._span_cost(0, min((start for start, _ in self._trie_spans(numbers)[1:]), default=0))
 
-    def _cut(self, groups: list[list[Rows]]) -> list[Rows]:
+    def _cut(self, groups: list[list[Numbers]]) -> list[Numbers]:
         if self.planner.sort and self.prefixes:
             # Here neighbours should share a start; like lengths would save nothing.
             place = self.prefixes.place
             groups = [sorted(units, key=lambda unit: place[unit[0]]) for units in groups]
             groups.sort(key=lambda units: place[units[0][0]])
         elif self.planner.sort:
-            groups = sorted(groups, key=lambda units: -max(self.lengths[row] for row in units[0]))
+            groups = sorted(groups, key=lambda units: -max(self.lengths[number] for number in units[0]))
 
         if size := self.planner.size:
-            units = [unit for units in groups for unit in units]
-            return [_joined(units[start : start + size]) for start in range(0, len(units), size)]
+            microbatches: list[Numbers] = []
+            for unit in (unit for units in groups for unit in units):
+                if not microbatches or len(microbatches[-1]) + len(unit) > size * (1 + self.batch.paired):
+                    microbatches.append([])
+                microbatches[-1] += unit
+            return microbatches
 
-        budget = self.planner.max_tokens
-        assert budget, "a planner needs a size or a token budget"
-        pieces: list[Rows] = []
+        pieces: list[Numbers] = []
         for units in groups:
             whole = _joined(units)
-            fits = len(units) == 1 or (
-                self.positions(whole) <= budget and self._real(whole) <= MOST_SHARING * budget
-            )
-            pieces += [whole] if fits else units
-        return self._fill(pieces, budget)
+            pieces += [whole] if len(units) == 1 or self._fits(whole) else units
+        assert self.planner.max_tokens, "a planner needs a size or a token budget"
+        return self._fill(pieces, self.planner.max_tokens)
 
-    def _real(self, rows: Rows) -> int:
-        return sum(self.lengths[row] for row in rows)
+    def _real(self, numbers: Numbers) -> int:
+        return sum(self.lengths[number] for number in numbers)
 
-    def _fill(self, pieces: list[Rows], budget: int) -> list[Rows]:
-        microbatches: list[Rows] = []
-        last: Rows = []
+    def _fill(self, pieces: list[Numbers], budget: int) -> list[Numbers]:
+        microbatches: list[Numbers] = []
+        last: Numbers = []
         distinct = gain = width = real = 0
         for piece in pieces:
             real += self._real(piece)
@@ -191,5 +227,10 @@ def _length(spans: list[tuple[int, int]]) -> int:
     return sum(end - start for start, end in spans)
 
 
-def _joined(units: list[Rows]) -> Rows:
-    return [row for unit in units for row in unit]
+def _joined(units: list[Numbers]) -> Numbers:
+    return [number for unit in units for number in unit]
+
+
+def _with_dummies(shares: list[list[Numbers]]) -> list[list[Numbers]]:
+    most = max(map(len, shares))
+    return [share + [[]] * (most - len(share)) for share in shares]

@@ -20,12 +20,12 @@ class Prefixes:
         self.place = dict(zip(order, range(len(order))))
         self._overlaps = [_overlap(sequences[a], sequences[b]) for a, b in pairwise(order)]
 
-    def walk(self, rows: Iterable[int]) -> Iterator[tuple[int, int]]:
-        """Each row in trie order, with how many tokens it takes over from the row before."""
+    def walk(self, numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """Each sequence in trie order, with how many tokens it takes over from the one before."""
         before = None
-        for row in sorted(rows, key=self.place.__getitem__):
-            place = self.place[row]
-            yield row, 0 if before is None else min(self._overlaps[before:place])
+        for number in sorted(numbers, key=self.place.__getitem__):
+            place = self.place[number]
+            yield number, 0 if before is None else min(self._overlaps[before:place])
             before = place
 
 

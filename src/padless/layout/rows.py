@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from padless.batch import Batch, Sequence
-from padless.layout.inputs import Inputs, Places, Segment, require_rows
+from padless.layout.inputs import Inputs, Places, Segment
 from padless.layout.plan import DENSE_LAYOUTS, DUMMY_TOKENS
 from padless.layout.prefixes import Prefixes
 
@@ -22,7 +22,8 @@ class Layout:
 
     def arrange(self, batch: Batch) -> tuple[list[Places], tuple[int, int], list[Segment] | None]:
         """Each sequence's flat positions, the shape that they lie in, and a packed row's segments."""
-        require_rows(batch)
+        if not batch.sequences:
+            raise ValueError("An empty microbatch cannot be laid out.")
         if self.name not in DENSE_LAYOUTS:
             segments = segments_of(batch, share=self.name == "shared_prefix")
             width = max(segment.own.stop for segment in segments)
@@ -33,7 +34,7 @@ class Layout:
             row * width + (width - length if self.pad_left else 0) + np.arange(length)
             for row, length in enumerate(lengths)
         ]
-        return paths, (len(batch), width), None
+        return paths, (len(lengths), width), None
 
     def dummy(self) -> Inputs:
         """Keeps a rank that has run out of work in step with its peers."""
@@ -44,16 +45,16 @@ class Layout:
 def segments_of(batch: Batch, share: bool) -> list[Segment]:
     """One segment a sequence, holding the tokens that no sequence before it in the row has laid down."""
     tokens = [sequence.tokens for sequence in batch.sequences]
-    rows = range(len(batch))
-    walk = Prefixes(tokens).walk(rows) if share else ((row, 0) for row in rows)
+    numbers = range(len(tokens))
+    walk = Prefixes(tokens).walk(numbers) if share else ((number, 0) for number in numbers)
     segments: dict[int, Segment] = {}
     before = Segment(range(0), ())
-    for row, shared in walk:
+    for number, shared in walk:
         ancestors, missing = [], shared
         for span in (*before.ancestors, before.own):
             if taken := span[:missing]:
                 ancestors.append(taken)
                 missing -= len(taken)
-        own = range(before.own.stop, before.own.stop + len(tokens[row]) - shared)
-        segments[row] = before = Segment(own, tuple(ancestors))
-    return [segments[row] for row in rows]
+        own = range(before.own.stop, before.own.stop + len(tokens[number]) - shared)
+        segments[number] = before = Segment(own, tuple(ancestors))
+    return [segments[number] for number in numbers]

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from padless.batch import OF_SEVERAL_TURNS
+from padless.errors import UserError
+
 
 def equal_groups(rewards: Tensor) -> Tensor:
     """`[groups, samples]` to `[groups]`: those in which no sample did better than another."""
@@ -23,6 +26,11 @@ def overlong_penalty(lengths: Tensor, limit: int, fraction: float) -> Tensor:
     """DAPO's: 0 until the last `fraction` of the limit begins, then falling evenly to -1 at the limit."""
     if not fraction:
         return torch.zeros(lengths.shape)
+    if getattr(lengths, OF_SEVERAL_TURNS, False):
+        raise UserError(
+            "The overlong penalty is about one turn's limit, and these are whole episodes' lengths. "
+            "In your recipe, give it rollout.longest_turns in place of batch.response_lengths."
+        )
     return ((limit - lengths) / (fraction * limit) - 1).clamp(max=0)
 
 
@@ -38,8 +46,8 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
     advantages = torch.zeros_like(rewards)
     next_value = running = torch.zeros(len(rewards))
     for t in reversed(range(rewards.shape[1])):
-        surprise = rewards[:, t] + gamma * next_value - values[:, t]
-        running = torch.where(mask[:, t], surprise + gamma * lam * running, running)
+        delta = rewards[:, t] + gamma * next_value - values[:, t]
+        running = torch.where(mask[:, t], delta + gamma * lam * running, running)
         next_value = torch.where(mask[:, t], values[:, t], next_value)
         advantages[:, t] = running
     return advantages.where(mask, 0)

@@ -4,9 +4,11 @@ import os
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, InitProcessGroupKwargs
+from numpy.typing import NDArray
 from torch import Tensor
 
 from padless.errors import UserError
@@ -63,6 +65,25 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def gather_on_main(self, value: T) -> list[T]:
+        """Every rank's value on the main rank, and nothing on the others."""
+        values: list[Any] = [value] * self.size if self.is_main else []
+        if self.size > 1:
+            dist.gather_object(value, values or None)
+        return values
+
+    def gather_arrays(self, array: NDArray[Any]) -> list[NDArray[Any]]:
+        """Every rank's flat array, on every rank, without pickling. Their lengths may differ."""
+        if self.size == 1:
+            return [array]
+        lengths = torch.zeros(self.size, dtype=torch.long)
+        lengths[self.rank] = len(array)
+        width = max(1, int(self.sum(lengths).max()))
+        own = torch.from_numpy(np.pad(array, (0, width - len(array))))
+        rows = list(own.new_empty(self.size, width))
+        dist.all_gather(rows, own)
+        return [row[:length].numpy() for row, length in zip(rows, lengths.tolist())]
 
     def share(self, items: list[T]) -> list[T]:
         return items[self.rank :: self.size]

@@ -1,0 +1,164 @@
+"""An episode's loss and gradient are those of its turns scored one at a time, however it is laid out."""
+
+from functools import cache, partial
+
+import numpy as np
+import pytest
+import torch
+
+from padless.batch import Batch
+from padless.config import PolicyLossConfig
+from padless.errors import UserError
+from padless.layout.plan import LAYOUTS, Planner
+from padless.layout.rows import Layout
+from padless.losses import gae, overlong_penalty, policy_loss, token_rewards, token_weights, value_loss
+from padless.model.scorers import Critic
+from padless.selftest import oracle
+from tests.building import CUTS, assert_matches, episode, gradients_of, learner_of, sequence
+from tests.test_learner import llama, nudged, stock
+from tests.tiny import tiny_model
+
+HISTORIES = ("kept", "rewritten", "rewritten once")
+ADVANTAGES = torch.tensor([1.0, -0.5, 0.0, -0.8, 0.6, 0.3])
+CLIPS = (0.02, 0.03)
+
+
+@cache
+def dialogues(history):
+    """Two groups of three episodes, as (prompt, reply) pairs. A rewrite keeps a reply's last token alone."""
+    rng = np.random.default_rng(0)
+
+    def draw(least, most):
+        return rng.integers(1, 300, rng.integers(least, most + 1)).tolist()
+
+    def turns(prompt, count):
+        for turn in range(count):
+            yield prompt, (reply := draw(2, 5))
+            drops = history == "rewritten" or (history == "rewritten once" and turn == 1)
+            prompt = prompt + (reply[-1:] if drops else reply) + draw(0, 4)
+
+    system = draw(6, 6)
+    tasks = [(system + draw(3, 3), (4, 1, 3)), (system + draw(1, 1), (2, 3, 4))]
+    return [[list(turns(task, count)) for count in counts] for task, counts in tasks]
+
+
+def batch_of(history):
+    return Batch.of([episode(*turns) for turns in group] for group in dialogues(history))
+
+
+def turn_by_turn(score, history):
+    return [
+        torch.cat([score(sequence(*turn)) for turn in turns])
+        for group in dialogues(history)
+        for turns in group
+    ]
+
+
+@cache
+def logprobs(model, history):
+    return turn_by_turn(partial(oracle.logprobs, model), history)
+
+
+def test_a_turn_that_extends_the_one_before_lengthens_its_sequence():
+    sizes = [batch_of(history).sizes for history in HISTORIES]
+    assert sizes == [(1,) * 6, (4, 1, 3, 2, 3, 4), (2, 1, 2, 1, 2, 2)]
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+@pytest.mark.parametrize(("layout", "plan"), CUTS)
+def test_every_policy_loss_equals_the_oracle(history, layout, plan):
+    model, batch = stock(), batch_of(history)
+    new = logprobs(model, history)
+    old, reference = ([row.detach() for row in logprobs(nudged(seed), history)] for seed in (1, 2))
+    per_token = [torch.linspace(-1, 1, len(row)) + a for row, a in zip(new, ADVANTAGES)]
+    tokens, summed = sum(map(len, new)), oracle.token_sum(new, old, ADVANTAGES, *CLIPS)
+    cases = {
+        "grpo": ({"beta": 0.3}, oracle.grpo(new, old, reference, ADVANTAGES, *CLIPS, 0.3)),
+        "gspo": ({"ratio": "sequence"}, oracle.gspo(new, old, ADVANTAGES, *CLIPS)),
+        "dr_grpo": ({"reduction": "constant_length"}, summed / (6 * 50)),
+        "dapo": ({"reduction": "token_mean"}, summed / tokens),
+        "ppo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, per_token, *CLIPS) / tokens),
+    }
+    policy, scored = llama(model, layout, plan), llama(nudged(1), layout, plan).score(batch)
+    torch.testing.assert_close(scored, batch.column(old), atol=1e-4, rtol=0)
+    clipped = set()
+    for case, (settings, expected) in cases.items():
+        cfg = PolicyLossConfig(clip_low=CLIPS[0], clip_high=CLIPS[1], **settings)
+        update, gradients = gradients_of(
+            policy,
+            batch,
+            partial(policy_loss, cfg=cfg),
+            skip=ADVANTAGES == 0 if case == "dapo" else None,
+            weights=token_weights(batch.loss_mask, cfg.reduction, length=50),
+            advantages=batch.column(per_token) if case == "ppo" else ADVANTAGES,
+            old=scored,
+            reference=batch.column(reference) if cfg.beta else None,
+        )
+        assert_matches(update, gradients, expected, dict(model.named_parameters()))
+        clipped.add(0 < update.metrics["clip_fraction"] < 1)
+        if cfg.beta:  # each token counts once, in whichever microbatches its episode lies
+            drift = torch.cat(reference) - torch.cat(new).detach()
+            assert update.metrics["kl"] == pytest.approx(float((drift.expm1() - drift).mean()), rel=1e-3)
+    assert clipped == {True}
+    assert bool(update.plan.split_rows) or history != "rewritten" or plan not in ("single", "three")
+
+
+@pytest.mark.parametrize("history", HISTORIES[:2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_values_and_gae_run_across_turns(history, layout):
+    model, batch, critic = stock(), batch_of(history), Critic(tiny_model(), seed=0)
+    head = {n: getattr(critic, n).detach().clone().requires_grad_() for n in ("value_weight", "value_bias")}
+    values = turn_by_turn(partial(oracle.values, model, *head.values()), history)
+    before = [row.detach() for row in values]
+    returns = [
+        torch.tensor(oracle.gae([0.0] * (len(row) - 1) + [score], row.tolist(), 0.9, 0.8)) + row
+        for row, score in zip(before, ADVANTAGES.tolist())
+    ]
+    learner, mask = learner_of(critic, Layout(layout), "budget"), batch.loss_mask
+    old = learner.score(batch)
+    advantages = gae(token_rewards(ADVANTAGES, torch.zeros_like(old), 0), old, mask, 0.9, 0.8)
+    result = gradients_of(
+        learner,
+        batch,
+        partial(value_loss, clip=0.2),
+        weights=token_weights(mask),
+        old=old,
+        returns=advantages + old,
+    )
+    parameters = dict(model.base_model.named_parameters()) | head
+    assert_matches(*result, oracle.value_error(values, before, returns, 0.2), parameters)
+
+
+def test_an_episode_that_had_no_room_for_a_turn_counts_and_is_not_computed():
+    turns = dialogues("kept")[0][0]
+    batch, policy = Batch.of([[episode(), episode(*turns)]]), llama(stock(), "shared_prefix", "one")
+    result = gradients_of(
+        policy,
+        batch,
+        partial(policy_loss, cfg=PolicyLossConfig()),
+        weights=token_weights(batch.loss_mask, "sequence_mean"),
+        advantages=torch.tensor([-1.0, 1.0]),
+    )
+    new = logprobs(stock(), "kept")[:1]
+    expected = oracle.gspo(new, [new[0].detach()], [1.0], 1, 1) / 2
+    assert_matches(*result, expected, dict(stock().named_parameters()))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_no_episode_takes_a_microbatch_past_its_budget(layout, ranks, on_gpu):
+    batch = batch_of("rewritten")
+    for budget in range(batch.longest, 200, 7):
+        plan = Planner(layout, budget, ranks=ranks, sharing_costs=on_gpu).plan(batch)
+        microbatches = [numbers for share in plan.microbatches for numbers in share]
+        assert sorted(n for numbers in microbatches for n in numbers) == list(range(len(batch.sequences)))
+        assert max(map(plan.positions, microbatches)) <= budget
+    assert not plan.split_rows
+
+
+def test_the_overlong_penalty_refuses_whole_episodes_lengths():
+    with pytest.raises(UserError, match=r"rollout\.longest_turns"):
+        overlong_penalty(batch_of("kept").response_lengths, 5, 0.2)
+    single = Batch.of([[episode(([1], [2] * 5)), episode()]])
+    assert overlong_penalty(single.response_lengths, 5, 0.2).tolist() == [-1, 0]
