@@ -56,8 +56,9 @@ class Example:
 
     index: int  # in its split
     sequences: tuple[Sequence, ...]
-    prompt: str | Messages = ""  # as the data has it; `prompts` only
-    row: dict[str, Any] = field(default_factory=dict)  # the other columns; `prompts` only
+    prompt: str | Messages = ""  # as the data has it
+    row: dict[str, Any] = field(default_factory=dict)  # the other columns
+    dialogue: dict[str, Any] | None = None  # what an episode starts from, where `prompt` is not all of it
 
 
 @dataclass(frozen=True)

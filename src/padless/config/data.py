@@ -27,7 +27,7 @@ class ColumnsConfig:
 
 @dataclass
 class DataConfig:
-    source: str = choice("cities", "file", "hub")
+    source: str = choice("cities", "file", "hub", "env")
     path: Any = None  # a file, a folder or a glob, or a list of them
     eval_path: Any = None
     encoding: str = "utf-8"  # of text files; UTF-16 and UTF-32 need not be named
@@ -59,6 +59,8 @@ class DataConfig:
                 isinstance(name, str | int | PathLike) and name != "" for name in as_list(getattr(self, key))
             ):
                 raise UserError(f"data.{key} must be a file, a folder or a glob, or a list of them.")
+        if self.source == "env" and self.prompt_template is not None:
+            raise UserError("data=env has no columns for data.prompt_template. Write the prompt in reset.")
         if self.max_dropped > 1:
             raise UserError(f"data.max_dropped is a share from 0 to 1, not {self.max_dropped:g}.")
         if self.source == "file" and not (self.path or self.eval_path):
@@ -83,7 +85,10 @@ def as_list(paths: Any) -> list[Any]:
 
 # The sources that read each key. With another source it would be ignored, so it is refused.
 _KEY_SOURCES = {
-    "size": ("cities",),
+    "size": (
+        "cities",
+        "env",
+    ),
     "path": ("file",),
     **dict.fromkeys(("name", "subset", "revision"), ("hub",)),
     **dict.fromkeys(

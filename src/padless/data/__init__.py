@@ -1,11 +1,24 @@
 """From files to batches of examples.
 
 sources (files, tables, hub, cities) -> columns -> dialogues -> pieces -> store -> samplers
+
+An episode's messages become ids in `transcripts`.
 """
 
 from padless.data.chat import Chat, load_chat
 from padless.data.load import Data, load_data
 from padless.data.samplers import Sampler, make_sampler
 from padless.data.store import Examples
+from padless.data.transcripts import Transcript, Transcripts
 
-__all__ = ["Chat", "Data", "Examples", "Sampler", "load_chat", "load_data", "make_sampler"]
+__all__ = [
+    "Chat",
+    "Data",
+    "Examples",
+    "Sampler",
+    "Transcript",
+    "Transcripts",
+    "load_chat",
+    "load_data",
+    "make_sampler",
+]

@@ -13,6 +13,7 @@ from typing import Any
 
 from padless.config import DataConfig, ModelConfig
 from padless.data.markers import Markers, any_of
+from padless.data.response_templates import BUILT_IN
 from padless.data.template import Template
 from padless.errors import UserError, first_line
 
@@ -22,6 +23,7 @@ PLAIN_TEMPLATE = (
     "{% if message.role == 'system' %}{{ '\\n\\n' }}{% elif message.role == 'assistant' %}{{ eos_token }}"
     "{% endif %}{% endfor %}"
 )
+CHATML_TOOLS = Path(__file__).with_name("chatml_tools.jinja")
 _SYSTEM = {"role": "system", "content": "Padless instructs"}
 _QUESTION = {"role": "user", "content": "Padless asks"}
 _REPLY = {"role": "assistant", "content": "Padless replies"}
@@ -143,7 +145,7 @@ class Chat:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Each text as it stands, with no BOS or EOS added. A turn that recurs is tokenised once."""
-        turns = [self._split_turns(text) for text in texts]
+        turns = [self.split_turns(text) for text in texts]
         distinct = list(dict.fromkeys(chain.from_iterable(turns)))
         ids = dict(zip(distinct, self._encode(distinct)))
         ids |= {turn: self.markers.encode(turn) for turn in filter(Markers.has_stand_in, distinct)}
@@ -157,7 +159,7 @@ class Chat:
         return [encoded.ids for encoded in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     @cached_property
-    def _split_turns(self) -> Callable[[str], list[str]]:
+    def split_turns(self) -> Callable[[str], list[str]]:
         """Cuts before each end of turn, if that is a token that nothing before it can merge with."""
         end = self.end_of_turn
         alike = [token for token in self.tokenizer.added_tokens_decoder.values() if end in token.content]
@@ -198,9 +200,16 @@ class Chat:
 
 
 def load_chat(model: ModelConfig, data: DataConfig) -> Chat:
-    is_file = data.chat_template not in ("auto", "none")
-    template = _read_template(data.chat_template) if is_file else None
+    path = str(CHATML_TOOLS) if data.chat_template == CHATML_TOOLS.stem else data.chat_template
+    template = None if path in ("auto", "none") else _read_template(path)
     tokenizer = _load_tokenizer(model)
+    if data.chat_template == CHATML_TOOLS.stem:
+        if not {"<|im_start|>", "<|im_end|>"} <= tokenizer.get_added_vocab().keys():
+            raise UserError(
+                f"data.chat_template=chatml_tools needs the tokens <|im_start|> and <|im_end|>, which "
+                f"{model.name_or_path} lacks. Name a Jinja file that suits this model."
+            )
+        tokenizer.response_template = BUILT_IN[CHATML_TOOLS.stem]  # saved with the model
     origin = f"data.chat_template={data.chat_template}"
     if data.chat_template == "auto":
         template, origin = tokenizer.chat_template or None, model.name_or_path
@@ -212,7 +221,7 @@ def _read_template(path: str) -> str:
         template = Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise UserError(
-            f"data.chat_template must be auto, none or a Jinja file: {first_line(error)}"
+            f"data.chat_template must be auto, none, chatml_tools or a Jinja file: {first_line(error)}"
         ) from error
     if not template.strip():
         raise UserError(f"The chat template {path} is empty.")

@@ -11,6 +11,7 @@ from padless.data.cache import cached
 from padless.data.chat import Chat
 from padless.data.cities import cities_sources
 from padless.data.columns import LABELLED_FALSE
+from padless.data.empty_rows import HELD_OUT_ROWS, empty_rows
 from padless.data.files import file_source
 from padless.data.held_out import hold_out, overlap
 from padless.data.paths import has_splits
@@ -31,6 +32,9 @@ class Data:
 def load_data(data: DataConfig, chat: Chat, kind: Kind, seed: int, max_length: int) -> Data:
     """Rows with a sequence of more than `max_length` tokens are dropped and counted, never cut."""
     validate(data, "data.")
+    if data.source == "env":
+        rows, held_out_rows = (empty_rows(count, data, chat, kind) for count in (data.size, HELD_OUT_ROWS))
+        return Data(rows, held_out_rows, [], rows.fingerprint)
     notes: list[str] = []
 
     def load(source: Source) -> Examples:

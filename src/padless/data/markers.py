@@ -39,11 +39,21 @@ class Markers:
         return isinstance(value, list) and any(map(self.are_in, value))
 
     def swap(self, value: Any) -> Any:
+        return self._replace(value, self._either)
+
+    def hide(self, value: Any, only: re.Pattern[str] | None = None) -> Any:
+        """Markers become stand-ins, and stand-ins stay."""
+        return self._replace(value, only or self._marker)
+
+    def reveal(self, text: str) -> str:
+        return self._replace(text, any_of(self.stand_ins.values())) if self.has_stand_in(text) else text
+
+    def _replace(self, value: Any, pattern: re.Pattern[str]) -> Any:
         if isinstance(value, str):
-            return self._either.sub(lambda match: self._swaps[match[0]], value)
+            return pattern.sub(lambda match: self._swaps[match[0]], value)
         if isinstance(value, dict):
-            return {self.swap(key): self.swap(item) for key, item in value.items()}
-        return [self.swap(item) for item in value] if isinstance(value, list) else value
+            return {self._replace(key, pattern): self._replace(item, pattern) for key, item in value.items()}
+        return [self._replace(item, pattern) for item in value] if isinstance(value, list | tuple) else value
 
     @staticmethod
     def has_stand_in(text: str) -> bool:

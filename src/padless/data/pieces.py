@@ -46,7 +46,7 @@ class Cutter:
         replies = dialogue.replies[: self.sides]
         if dialogue.raw:
             return self._raw(dialogue.prompt[0]["content"], [reply[0]["content"] for reply in replies])
-        sides = [self._unclosed(dialogue.prompt + reply) for reply in replies or [[]]]
+        sides = [self.unclosed(dialogue.prompt + reply) for reply in replies or [[]]]
         tools, kwargs = dialogue.tools, dialogue.template_kwargs
         self.kwargs_given.update(kwargs)
         if self._spells_marker(sides, tools, kwargs):
@@ -56,10 +56,10 @@ class Cutter:
         def render(turns: Messages, generate: bool) -> str:
             return self.chat.render(turns, tools, generate, kwargs)
 
-        sides = [_with_readable_arguments(turns, render) for turns in sides]
+        sides = [with_readable_arguments(turns, render) for turns in sides]
         if not replies:
             self.omissions.check(sides[0], not dialogue.continues, tools, kwargs)
-            return [[self._begun(sides[0], render) if dialogue.continues else render(sides[0], True)]]
+            return [[self.begun(sides[0], render) if dialogue.continues else render(sides[0], True)]]
         cuts = []
         for turns, reply in zip(sides, replies):
             turns, supervised, marked = _supervised(turns, len(dialogue.prompt), dialogue.continues)
@@ -107,7 +107,7 @@ class Cutter:
             so_far = prompt + target
         return sequences
 
-    def _begun(self, turns: Messages, render: Render) -> str:
+    def begun(self, turns: Messages, render: Render) -> str:
         """The prompt whose last turn generation goes on with."""
         tags, content = self.targets.tags, turns[-1].get("content") or ""
         reasons = tags and content.lstrip().startswith(tags.opener) and tags.closer not in content
@@ -122,7 +122,7 @@ class Cutter:
                     return True
         return bool(tools or kwargs) and are_in([tools, kwargs])
 
-    def _unclosed(self, turns: Messages) -> Messages:
+    def unclosed(self, turns: Messages) -> Messages:
         """Data that was prepared for other trainers often has its own terminators, or its own BOS."""
         chat = self.chat
         for number, turn in enumerate(turns):
@@ -167,7 +167,7 @@ def _joined(begun: Turn, rest: Turn, between: str) -> Turn:
     return {key: value for key, value in begun.items() if key != "weight"} | rest | {"content": content}
 
 
-def _with_readable_arguments(turns: Messages, render: Render) -> Messages:
+def with_readable_arguments(turns: Messages, render: Render) -> Messages:
     """Some templates take a call's arguments only as an object, and some only as JSON text."""
     calls = [call.get("function", call) for turn in turns for call in turn.get("tool_calls") or ()]
     if not calls:

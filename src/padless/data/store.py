@@ -25,7 +25,11 @@ ARRAYS = {
     "records": "B",  # JSON: each example's prompt and columns, for rewards
     "record_offsets": "q",
     "dropped_lengths": "q",
+    "details": "B",  # JSON: a prompt's whole dialogue, or the prompt and columns of a reply or a pair
+    "detail_offsets": "q",
 }
+# A checkpoint knows its training data by a digest of the others.
+_NOT_IN_FINGERPRINT = ("dropped_lengths", "details", "detail_offsets")
 Record = tuple[Any, dict[str, Any]]
 
 
@@ -35,10 +39,12 @@ class Writer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.arrays = {name: array(code, [0] * name.endswith("offsets")) for name, code in ARRAYS.items()}
-        self.examples = self.sequences = self.tokens = self.record_bytes = 0
+        self.examples = self.sequences = self.tokens = self.record_bytes = self.detail_bytes = 0
         self._to_json = json.JSONEncoder(default=str).encode
 
-    def add(self, sequences: list[list[list[int]]], length: int, record: Record | None) -> None:
+    def add(
+        self, sequences: list[list[list[int]]], length: int, record: Record, dialogue: dict[str, Any] | None
+    ) -> None:
         """A sequence is given in pieces, of which the second, the fourth and so on are supervised."""
         arrays = self.arrays
         for pieces in sequences:
@@ -48,15 +54,19 @@ class Writer:
                 self.tokens += len(piece)
             arrays["token_offsets"].append(self.tokens)
             arrays["prompt_lengths"].append(len(pieces[0]))
-        if record is not None:
-            spellings = {key: value.text for key, value in record[1].items() if isinstance(value, Written)}
-            encoded = self._to_json([*record, spellings]).encode()
-            arrays["records"].frombytes(encoded)
-            self.record_bytes += len(encoded)
+        spellings = {key: value.text for key, value in record[1].items() if isinstance(value, Written)}
+        details = self._to_json([*record, spellings]).encode()
+        if len(sequences[0]) == 1:  # a prompt alone: rewards read its record, so it is in the fingerprint
+            arrays["records"].frombytes(details)
+            self.record_bytes += len(details)
+            details = self._to_json(dialogue).encode() if dialogue else b""
+        arrays["details"].frombytes(details)
+        self.detail_bytes += len(details)
         self.examples += 1
         self.sequences += len(sequences)
         arrays["sequence_offsets"].append(self.sequences)
         arrays["record_offsets"].append(self.record_bytes)
+        arrays["detail_offsets"].append(self.detail_bytes)
         arrays["lengths"].append(length)
 
     def drop(self, length: int) -> None:
@@ -70,7 +80,9 @@ class Writer:
 
     def finish(self, **facts: Any) -> None:
         self.flush()
-        facts["digest"] = digest_files(self.folder / name for name in ARRAYS if name != "dropped_lengths")
+        facts["digest"] = digest_files(
+            self.folder / name for name in ARRAYS if name not in _NOT_IN_FINGERPRINT
+        )
         facts["sizes"] = {name: (self.folder / name).stat().st_size for name in ARRAYS}
         (self.folder / "facts.json").write_text(json.dumps(facts))
 
@@ -109,13 +121,13 @@ class Examples:
         index = range(len(self))[index]
         stored = self._stored[index]
         sequences = tuple(map(self._sequence, range(*self._arrays["sequence_offsets"][stored : stored + 2])))
-        start, end = self._arrays["record_offsets"][stored : stored + 2]
-        if start == end:
-            return Example(index, sequences)
-        prompt, values, spellings = json.loads(self._arrays["records"][start:end].tobytes())
+        record = self._json("records", "record_offsets", stored)
+        details = self._json("details", "detail_offsets", stored)
+        prompt, values, spellings = record or details
         values |= {key: Written(text) for key, text in spellings.items()}
         row = dict.fromkeys(self.facts["row_columns"]) | values
-        return Example(index, sequences, prompt, {plain_name(key): value for key, value in row.items()} | row)
+        row = {plain_name(key): value for key, value in row.items()} | row
+        return Example(index, sequences, prompt, row, details if record else None)
 
     def select(self, indices: NDArray[np.int64]) -> "Examples":
         """These examples as a split of their own."""
@@ -123,6 +135,10 @@ class Examples:
         part._stored, part.lengths = self._stored[indices], self.lengths[indices]
         part.fingerprint = hashlib.sha256(self.fingerprint.encode() + indices.tobytes()).hexdigest()
         return part
+
+    def _json(self, name: str, offsets: str, stored: int) -> Any:
+        start, end = self._arrays[offsets][stored : stored + 2]
+        return json.loads(self._arrays[name][start:end].tobytes()) if start < end else None
 
     def _sequence(self, number: int) -> Sequence:
         start, end = self._arrays["token_offsets"][number : number + 2]

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from padless.batch import Kind
 from padless.config import DataConfig
 from padless.data.chat import Chat
 from padless.data.dialogues import Dialogues
 from padless.data.pieces import Cutter, Pieces
-from padless.data.records import Records
+from padless.data.records import Records, as_stored
 from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RowError, Source, Unusable
 from padless.data.store import Record, Writer
 from padless.data.turns import Dialogue
@@ -22,7 +22,8 @@ CHUNK_CHARACTERS = 200_000
 class _Cut(NamedTuple):
     number: int
     sequences: list[Pieces]
-    record: Record | None
+    record: Record
+    dialogue: dict[str, Any] | None
 
 
 class Tokenising:
@@ -70,7 +71,7 @@ class Tokenising:
                 if self.kind == "prompts" and self._is_formatted(dialogue):
                     dialogue.raw = True
                 sequences = self.cutter.cut(dialogue)
-                record = self.records.of(dialogue, row) if self.kind == "prompts" else None
+                record = self.records.of(dialogue, row)
             except Unusable as why:
                 self._drop(number, str(why))
                 continue
@@ -81,7 +82,9 @@ class Tokenising:
             sizes = [sum(map(len, pieces)) for pieces in sequences]
             if max(sizes) > MAX_ROW_CHARACTERS:
                 raise RowError(number, TOO_LARGE)
-            chunk.append(_Cut(number, sequences, record))
+            chunk.append(
+                _Cut(number, sequences, record, as_stored(dialogue) if self.kind == "prompts" else None)
+            )
             characters += sum(sizes)
             if characters > CHUNK_CHARACTERS:
                 yield chunk
@@ -104,7 +107,7 @@ class Tokenising:
             for place, piece in enumerate(pieces)
         ]
         encoded = iter(self._encode(texts, chunk))
-        for number, cut, record in chunk:
+        for number, cut, record, dialogue in chunk:
             sequences = [
                 [next(encoded)[skips[place % 2] if place else 0 :] for place in range(len(pieces))]
                 for pieces in cut
@@ -121,7 +124,7 @@ class Tokenising:
             elif not sequences[0][0]:
                 self._drop(number, "with no prompt")
             else:
-                writer.add(sequences, length, record)
+                writer.add(sequences, length, record, dialogue)
 
     def _encode(self, texts: list[str], chunk: list[_Cut]) -> list[list[int]]:
         try:

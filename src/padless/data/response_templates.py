@@ -1,0 +1,93 @@
+"""How each family of models writes a tool call, as response templates for `tokenizer.parse_response`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from padless.errors import UserError, first_line
+
+ResponseTemplate = dict[str, Any]
+
+_CHATML = "<|im_start|>assistant\n"
+_NAMED = {"name": "{name}", "arguments": "{content}"}
+_NEXT_MESSAGE = r"(?:<\|start\|>assistant)?"
+
+
+def _template(anchor: str, function: Any, others: Any = None, **calls: Any) -> ResponseTemplate:
+    calls |= {"repeats": True, "transform": {"type": "function", "function": function}}
+    fields = {"content": {"close": "<|im_end|>"} if anchor == _CHATML else {}, "tool_calls": calls}
+    return {"defaults": {"role": "assistant"}, "start_anchor": anchor, "fields": fields | (others or {})}
+
+
+# Reasoning between tags is read by the tags that the chat template knows, so these need not name it.
+BUILT_IN: dict[str, ResponseTemplate] = {
+    # Qwen2.5 and Qwen3
+    "hermes": _template(_CHATML, "{content}", open="<tool_call>", close="</tool_call>", content="json"),
+    "qwen3_5": _template(
+        _CHATML,
+        _NAMED,
+        open_pattern=r"<tool_call>(?:\s*<function=(?P<name>[^<>\n]+)>)?",
+        close_pattern=r"</function>\s*</tool_call>",
+        content="xml-inline",
+        content_args={
+            "tag_pattern": r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>"
+        },
+    ),
+    # A call is bare JSON, so only its keys tell it from an answer in JSON.
+    "llama3": _template(
+        "<|start_header_id|>assistant<|end_header_id|>\n\n",
+        {"name": "{content.name}", "arguments": "{content.parameters}"},
+        open_pattern=r"<\|python_tag\|>|(?=\{\s*(?:\"type\":\s*\"function\""
+        r"|\"name\":\s*\"[^\"]*\",\s*\"(?:parameters|arguments)\"))",
+        content="json",
+    ),
+    "glm": _template(
+        "<|assistant|>",
+        _NAMED,
+        open_pattern=r"<tool_call>\s*(?P<name>[^\s<]+)?",
+        close="</tool_call>",
+        content="xml-inline",
+        content_args={
+            "tag_pattern": r"<arg_key>(?P<key>[^<]+)</arg_key>\s*"
+            r"<arg_value>(?P<value>(?:(?!<arg_key>).)*?)</arg_value>"
+        },
+    ),
+    # The chat template puts the recipient before the channel, and the model often puts it after.
+    "gpt_oss": _template(
+        "<|start|>assistant",
+        _NAMED,
+        {
+            "thinking": {
+                "open_pattern": _NEXT_MESSAGE + r"<\|channel\|>analysis<\|message\|>",
+                "close": "<|end|>",
+                "repeats": True,
+                "join": "\n",
+            },
+            "content": {
+                "close_pattern": _NEXT_MESSAGE + r"<\|channel\|>(?:final|commentary)<\|message\|>"
+                r"|<\|end\|>|<\|return\|>",
+                "repeats": True,
+                "join": "\n",
+            },
+        },
+        open_pattern=_NEXT_MESSAGE + r"(?:<\|channel\|>\w+)? to=(?:functions\.)?(?P<name>[^\s<]+)"
+        r"(?:[ \w]|<\|channel\|>|<\|constrain\|>){0,40}<\|message\|>",
+        close="<|call|>",
+        content="json",
+    ),
+    "chatml_tools": _template(
+        _CHATML, _NAMED, open_pattern=r"<call>\s*(?P<name>[^\s<{]+)?", close="</call>", content="json"
+    ),
+}
+
+
+def read_response_template(name: str) -> ResponseTemplate:
+    """What `env.response_template` names."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    try:
+        return json.loads(Path(name).expanduser().read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"env.response_template must be one of {', '.join(BUILT_IN)}, or a JSON file: {first_line(error)}"
+        ) from error
