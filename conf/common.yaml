@@ -1,6 +1,6 @@
 # The groups and folders that every recipe has. Keys are in src/padless/config/, with the defaults that are
 # not set here.
-# `${default:a,{cities:b}}` is a, or b on the built-in task. `default_lr` is ten times that under LoRA.
+# `${default:a,{cities:b}}` is a, or b on that built-in task. `default_lr` is ten times that under LoRA.
 defaults:
   - _self_
   - model: smollm2_135m
@@ -16,12 +16,12 @@ defaults:
 data:
   max_length: ${default:4096,{cities:2048}}
 rollout:
-  max_new_tokens: ${default:1024,{cities:8}}
+  max_new_tokens: ${default:1024,{cities:8,drawers:14,calculator:40}}
 scheduler:
   warmup_steps: ${default:0}
-  warmup_ratio: ${default:0.1,{cities:0.0}}
+  warmup_ratio: ${default:0.1,{cities:0.0,drawers:0.0,calculator:0.0}}
 eval:
-  every: ${default:50,{cities:10}}
+  every: ${default:50,{cities:10,drawers:10,calculator:10}}
 
 hydra:
   run:

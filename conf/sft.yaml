@@ -9,6 +9,6 @@ defaults:
   - override hydra/job_logging: none
 
 train:
-  batch_size: ${default:128,{cities:8}}
+  batch_size: ${default:128,{cities:8,calculator:8}}
 optimizer:
-  lr: ${default_lr:2e-5,{cities:2e-5}}
+  lr: ${default_lr:2e-5,{cities:2e-5,calculator:1e-4}}

@@ -1,3 +1,3 @@
-# The built-in task's own reward. On other data there is none, and a recipe that needs one asks.
+# The cities task's own reward. Elsewhere there is none beside an environment's, and a recipe that needs one asks.
 weights:
   f1: ${default:null,{cities:1.0}}

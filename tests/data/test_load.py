@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from padless.config import DataConfig, validate
 from padless.data import load_data
-from padless.data.cities import HELD_OUT_CITIES
+from padless.data.tasks.cities import HELD_OUT_CITIES
 from padless.data.tokenise import Tokenising
 from padless.errors import UserError
 from tests.data.helpers import chat_with, targets

@@ -33,6 +33,11 @@ CASES = [
     ("ppo", "env=tools", OWN | {"data.source": "env", "loss.missing_eos_penalty": 1, "reward.weights": {}}),
     ("grpo", "data=file env=text", OWN | {"data.source": "file", "env.name": "text"}),
     ("grpo", "env=tools data=gsm8k", {"data.source": "hub", "reward.weights": {"math": 1}}),
+    ("grpo", "env=drawers", {"data.source": "drawers", "train.batch_size": 4, "reward.weights": {}}),
+    ("grpo", "env=drawers lora=default train.batch_size=3", {"optimizer.lr": 1e-4, "train.batch_size": 3}),
+    ("grpo", "env=drawers data=file", OWN | {"env.path": "builtin:drawers", "train.batch_size": 32}),
+    ("grpo", "env=calculator", {"data.source": "calculator", "reward.weights": {"math": 1}}),
+    ("grpo", "data=calculator", {"env.name": "none", "reward.weights": {"math": 1}}),
     ("sft", "", TASK | {"optimizer.lr": 2e-5, "train.batch_size": 8}),
     ("sft", "data=gsm8k", {"reward.weights": {"math": 1}}),
     ("sft", "data=hub", OWN | {"optimizer.lr": 2e-5, "train.batch_size": 128}),
@@ -53,13 +58,23 @@ CASES = [
     ("recipe", "overrides", "expected"), CASES, ids=[" ".join(case[:2]) for case in CASES]
 )
 def test_what_a_command_resolves_to(recipe, overrides, expected):
+    config = resolved(recipe, overrides, stored={})
+    assert {key: at(config, tuple(key.split("."))) for key in expected} == expected
+
+
+@pytest.mark.parametrize(("to", "limit"), [("env=drawers", 99), ("data=cities", 8), ("env=text", 1024)])
+def test_a_branch_keeps_a_tasks_values_only_on_that_task(to, limit):
+    stored = {"data": {"source": "drawers"}, "rollout": {"max_new_tokens": 99}}
+    assert resolved("grpo", to, stored)["rollout"]["max_new_tokens"] == limit
+
+
+def resolved(recipe, overrides, stored):
     register_defaults()
     ConfigStore.instance().store("schema", runpy.run_path(str(ROOT / "recipes" / f"{recipe}.py"))["Config"])
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         written = OmegaConf.to_container(compose(recipe, overrides.split()))
-    settle_defaults(written, stored={}, untouched={})
-    resolved = OmegaConf.to_container(OmegaConf.create(written), resolve=True)
-    assert {key: at(resolved, tuple(key.split("."))) for key in expected} == expected
+    settle_defaults(written, stored, untouched={})
+    return OmegaConf.to_container(OmegaConf.create(written), resolve=True)
 
 
 def test_warm_ups_follow_the_runs_length():

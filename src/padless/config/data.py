@@ -8,6 +8,8 @@ from typing import Any
 from padless.config.fields import choice, number
 from padless.errors import UserError
 
+BUILT_IN_TASKS = ("cities", "drawers", "calculator")
+
 
 @dataclass
 class ColumnsConfig:
@@ -27,7 +29,7 @@ class ColumnsConfig:
 
 @dataclass
 class DataConfig:
-    source: str = choice("cities", "file", "hub", "env")
+    source: str = choice(*BUILT_IN_TASKS, "file", "hub", "env")
     path: Any = None  # a file, a folder or a glob, or a list of them
     eval_path: Any = None
     encoding: str = "utf-8"  # of text files; UTF-16 and UTF-32 need not be named
@@ -47,7 +49,7 @@ class DataConfig:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     system_prompt: str | None = None
     prompt_template: str | None = None
-    size: int = number(120, at_least=1)  # training examples of the built-in task
+    size: int = number(120, at_least=1)  # training examples of a built-in task
 
     def check(self) -> None:
         defaults = DataConfig()
@@ -85,10 +87,7 @@ def as_list(paths: Any) -> list[Any]:
 
 # The sources that read each key. With another source it would be ignored, so it is refused.
 _KEY_SOURCES = {
-    "size": (
-        "cities",
-        "env",
-    ),
+    "size": (*BUILT_IN_TASKS, "env"),
     "path": ("file",),
     **dict.fromkeys(("name", "subset", "revision"), ("hub",)),
     **dict.fromkeys(

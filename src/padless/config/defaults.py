@@ -1,6 +1,6 @@
 """Defaults that depend on the data, and what a run that was started under other defaults keeps.
 
-In `conf/`, `${default:128,{cities:8}}` is 128, or 8 while `data.source` is the built-in task. Until it is
+In `conf/`, `${default:128,{cities:8}}` is 128, or 8 while `data.source` is that built-in task. Until it is
 resolved, it also shows that the user has set nothing there. So that older checkpoints go on as they
 were, a default that changes is written this way, and a new key is listed in `BEFORE_THEY_EXISTED`.
 """
@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from omegaconf import OmegaConf
+
+from padless.config.data import BUILT_IN_TASKS
 
 Key = tuple[str, ...]
 Tree = dict[str, Any]
@@ -53,12 +55,13 @@ def settle_defaults(config: Tree, stored: Tree, untouched: Tree) -> None:
     """
     before, warmups = dict(leaves(stored)), ("warmup_steps", "warmup_ratio")
     unset = [name for name in warmups if is_default(config["scheduler"][name])]
-    # A branch may leave the built-in task, whose values stay behind.
-    same_task = len({each["data"]["source"] == "cities" for each in (config, stored or config)}) == 1
+    # A branch may leave or enter a built-in task, whose values stay with it.
+    old, new = (each["data"]["source"] for each in (stored or config, config))
+    crossed = ({old} ^ {new}) & set(BUILT_IN_TASKS)
     for key, value in list(leaves(config)) if stored else ():
         name = ".".join(key)
         is_new = name in BEFORE_THEY_EXISTED and name in untouched and value == untouched[name]
-        if is_new or (is_default(value) and (same_task or "cities" not in value)):
+        if is_new or (is_default(value) and not any(task in value for task in crossed)):
             at(config, key[:-1])[key[-1]] = before.get(key, BEFORE_THEY_EXISTED.get(name, value))
     if len(unset) == 1:  # the one that the user chose replaces the other
         config["scheduler"][unset[0]] = 0

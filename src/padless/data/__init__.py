@@ -1,6 +1,6 @@
 """From files to batches of examples.
 
-sources (files, tables, hub, cities) -> columns -> dialogues -> pieces -> store -> samplers
+sources (files, tables, hub, tasks) -> columns -> dialogues -> pieces -> store -> samplers
 
 An episode's messages become ids in `transcripts`.
 """

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from padless.batch import Kind
 from padless.config import DataConfig, validate
+from padless.config.data import BUILT_IN_TASKS
 from padless.data.arrow import hub_source
 from padless.data.cache import cached
 from padless.data.chat import Chat
-from padless.data.cities import cities_sources
 from padless.data.columns import LABELLED_FALSE
 from padless.data.empty_rows import HELD_OUT_ROWS, empty_rows
 from padless.data.files import file_source
@@ -17,6 +17,7 @@ from padless.data.held_out import hold_out, overlap
 from padless.data.paths import has_splits
 from padless.data.rows import Source
 from padless.data.store import Examples
+from padless.data.tasks import task_sources
 from padless.data.tokenise import Tokenising
 from padless.errors import UserError
 
@@ -39,7 +40,7 @@ def load_data(data: DataConfig, chat: Chat, kind: Kind, seed: int, max_length: i
 
     def load(source: Source) -> Examples:
         examples = _examples(source, data, chat, kind, max_length)
-        if data.source != "cities":
+        if data.source not in BUILT_IN_TASKS:
             notes.extend(_found(source, examples))
         notes.extend(_dropped(source, examples))
         if not len(examples):
@@ -47,22 +48,22 @@ def load_data(data: DataConfig, chat: Chat, kind: Kind, seed: int, max_length: i
         _check_dropped(source, examples, data.max_dropped)
         return examples
 
-    train_source, eval_source = _sources(data, seed)
+    train_source, eval_source = _sources(data, kind, seed)
     train = load(train_source) if train_source else Examples()
     held_out = load(eval_source) if eval_source else None
     if data.eval_fraction:
         train, held_out = hold_out(train, data.eval_fraction)
         notes.append(f"{len(held_out):,} rows held out by data.eval_fraction")
-    elif held_out and len(train) and data.source != "cities" and (both := overlap(train, held_out)):
+    elif held_out and len(train) and data.source not in BUILT_IN_TASKS and (both := overlap(train, held_out)):
         notes.append(f"{both:,} of {len(held_out):,} held-out rows are also in the training data")
     if chat.is_plain:
         notes.append("no chat template: turns are joined as plain text, and a reply ends with the EOS")
     return Data(train, held_out, notes, train.fingerprint)
 
 
-def _sources(data: DataConfig, seed: int) -> tuple[Source | None, Source | None]:
-    if data.source == "cities":
-        return cities_sources(data.size, seed)
+def _sources(data: DataConfig, kind: Kind, seed: int) -> tuple[Source | None, Source | None]:
+    if data.source in BUILT_IN_TASKS:
+        return task_sources(data.source, kind, data.size, seed)
     train = held_out = None
     if data.source == "hub":
         train = hub_source(data, data.split) if data.split else None

@@ -1,10 +1,9 @@
-"""The built-in task: name the one city that a note mentions among sentences about other things."""
+"""`data=cities`: name the one city that a note mentions among sentences about other things."""
 
-import hashlib
-import json
 import random
 
-from padless.data.rows import Row, Source
+from padless.batch import Kind
+from padless.data.rows import Row
 
 HELD_OUT_NOTES = 32
 MAX_FILLERS = 12
@@ -46,8 +45,8 @@ WORDY_REPLIES = (
 )
 
 
-def cities_sources(size: int, seed: int) -> tuple[Source, Source]:
-    """Training and held-out notes. The held-out ones are the same for every seed, so that runs compare."""
+def cities_rows(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
+    """Each row has the columns of every kind."""
     rng = random.Random("held out")
     held_out = [_note(rng, (CITIES, HELD_OUT_CITIES)[n % 2], wordy=n % 4 < 2) for n in range(HELD_OUT_NOTES)]
     taken = {row["prompt"] for row in held_out}
@@ -57,7 +56,7 @@ def cities_sources(size: int, seed: int) -> tuple[Source, Source]:
         row = _note(rng, CITIES, wordy=len(train) % 2 == 0)
         if row["prompt"] not in taken:
             train.append(row)
-    return _source("cities", train), _source("held-out cities", held_out)
+    return train, held_out
 
 
 def _note(rng: random.Random, cities: tuple[str, ...], wordy: bool) -> Row:
@@ -69,9 +68,3 @@ def _note(rng: random.Random, cities: tuple[str, ...], wordy: bool) -> Row:
     sentence = rng.choice(WORDY_REPLIES).format(city=city)
     prompt = f"{' '.join(sentences)}\n\n{QUESTION}"
     return {"prompt": prompt, "answer": city, "chosen": city, "rejected": sentence if wordy else other}
-
-
-def _source(name: str, rows: list[Row]) -> Source:
-    return Source(
-        name, hashlib.sha256(json.dumps(rows).encode()).hexdigest(), lambda: enumerate(rows, 1), "row"
-    )

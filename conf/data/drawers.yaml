@@ -1,0 +1,2 @@
+# The games of env=drawers, generated from `seed`.
+source: drawers
