@@ -5,6 +5,7 @@ import wandb
 
 from padless.config import LoggerConfig
 from padless.logging.wandb_logger import SAMPLES_A_STEP, WandbLogger
+from tests.report.test_episodes import episode
 from tests.report.wandb_file import offline_runs
 
 CONFIG = {"padding": {"name": "global"}, "sampler": {"name": "bucketed"}}
@@ -58,6 +59,22 @@ def test_a_run_holds_its_config_metrics_samples_and_summary(tmp_path):
     *first, last = run.table("samples")
     assert len(first) == SAMPLES_A_STEP
     assert last == {"step": 2, "prompt": "user: <b>Hi</b>", "completion": "b", "reward": 0.5}
+
+
+def test_the_table_holds_whole_episodes(tmp_path):
+    logger = start(tmp_path)
+    logger.log(step(1), [episode(1, 0)])
+    logger.finish()
+    (row,) = offline_runs(tmp_path)[0].table("samples")
+    assert row.pop("messages").endswith('(call): add({"a": "é"})\ntool: got Hi')
+    assert row == {
+        "step": 1,
+        "reward": 0.5,
+        "turns": 1,
+        "end": "out_of_turns",
+        "tool_calls": 2,
+        "tool_errors": 0,
+    }
 
 
 def test_each_job_of_a_sweep_is_one_run(tmp_path):

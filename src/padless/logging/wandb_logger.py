@@ -10,9 +10,11 @@ from typing import Any
 
 from padless.config import LoggerConfig
 from padless.errors import first_line
+from padless.logging.dialogue import dialogue_text
 from padless.terminal import console, printable
 
-SAMPLE_COLUMNS: list[str | int] = ["step", "prompt", "completion", "reward"]
+SAMPLE_COLUMNS = ("step", "prompt", "completion", "reward")
+EPISODE_COLUMNS = ("step", "messages", "reward", "turns", "end", "tool_calls", "tool_errors")
 SAMPLES_A_STEP = 8
 SAMPLES_KEPT = 512
 STEPS_BETWEEN_TABLES = 20  # each table is uploaded whole, as an artifact
@@ -34,7 +36,7 @@ class WandbLogger:
         self._run: Any = None
         self._warned = False
         self._history = {int(metrics["step"]): metrics for metrics in earlier or ()}
-        self._samples: deque[list[Any]] = deque(maxlen=SAMPLES_KEPT)
+        self._samples: deque[dict[str, Any]] = deque(maxlen=SAMPLES_KEPT)
         self._samples_changed = False
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         identity = {"dir": folder, "id": run_id, "name": name, "group": group, "config": config}
@@ -50,8 +52,7 @@ class WandbLogger:
             step = int(metrics["step"])
             self._history[step] = self._history.get(step, {}) | metrics
             for sample in samples[:SAMPLES_A_STEP]:
-                prompt = _prompt_text(sample["prompt"])
-                self._samples.append([sample["step"], prompt, sample["completion"], sample["reward"]])
+                self._samples.append(_table_row(sample))
                 self._samples_changed = True
             # `step` is a metric, not W&B's own counter, which would drop the steps that a resume repeats.
             self._run.log(dict(metrics))
@@ -114,7 +115,8 @@ class WandbLogger:
         self._run.summary.update(whole_run_figures(list(self._history.values())))
         if self._samples_changed:
             self._samples_changed = False
-            self._run.log({"step": step, "samples": wandb.Table(SAMPLE_COLUMNS, list(self._samples))})
+            table = wandb.Table([*self._samples[0]], [list(row.values()) for row in self._samples])
+            self._run.log({"step": step, "samples": table})
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:
@@ -149,11 +151,10 @@ def whole_run_figures(history: list[dict[str, float]]) -> dict[str, float]:
     return figures
 
 
-def _prompt_text(prompt: str | list[dict[str, Any]]) -> str:
+def _table_row(sample: dict[str, Any]) -> dict[str, Any]:
     """A table's column has one type, so messages become text."""
-    if isinstance(prompt, str):
-        return prompt
-    return "\n".join(f"{message.get('role')}: {message.get('content') or ''}" for message in prompt)
+    columns, dialogue = (EPISODE_COLUMNS, "messages") if "messages" in sample else (SAMPLE_COLUMNS, "prompt")
+    return {name: sample[name] for name in columns} | {dialogue: dialogue_text(sample[dialogue])}
 
 
 def _reason(error: Exception) -> str:

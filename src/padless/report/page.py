@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from padless.logging.dialogue import message_parts
 from padless.report.plots import curves, layout_picture, run_style
 from padless.report.runs import LoggedRun, shared_overrides
 from padless.report.table import columns
@@ -22,7 +23,19 @@ SECTIONS = {
         "train/accuracy": "Preference accuracy",
         "eval/accuracy": "Held-out preference accuracy",
     },
-    "Throughput": {"perf/tokens_per_s": "Real tokens a second", "time/step": "Seconds a step"},
+    "Episodes": {
+        "rollout/turns": "Turns",
+        "eval/turns": "Held-out turns",
+        "env/tool_calls": "Tool calls",
+        "eval/tool_calls": "Held-out tool calls",
+        "env/tool_errors": "Tool errors",
+        "eval/tool_errors": "Held-out tool errors",
+    },
+    "Throughput": {
+        "perf/tokens_per_s": "Real tokens a second",
+        "time/step": "Seconds a step",
+        "time/environment": "Seconds in the environment",
+    },
 }
 
 
@@ -31,6 +44,7 @@ def render_page(runs: list[LoggedRun]) -> str:
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["turns"] = _turns
+    environment.filters["parts"] = message_parts
     template = environment.from_string((files("padless.report") / "page.html.jinja").read_text("utf-8"))
     html = template.render(
         runs=runs,
@@ -48,9 +62,11 @@ def render_page(runs: list[LoggedRun]) -> str:
 
 def _plots(runs: list[LoggedRun], titles: dict[str, str], from_zero: bool) -> list[tuple[str, str, Markup]]:
     plots = []
+    counts = (key for key in titles if "/tool_" in key)
+    uses_tools = any(any(run.series(key).values()) for key in counts for run in runs)
     for key, title in titles.items():
         series = [run.series(key) for run in runs]
-        if any(series):
+        if any(series) and (uses_tools or "/tool_" not in key):
             percent = key.endswith(("ratio", "accuracy"))
             plots.append((title, key, Markup(curves(key.replace("/", "-"), series, from_zero, percent))))
     return plots

@@ -2,14 +2,15 @@
 
 import math
 import os
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from padless.errors import UserError
-from padless.logging.files import damaged_lines, logged_row, read_facts
+from padless.logging.files import SAMPLES, damaged_lines, logged_row, read_facts
+from padless.report.samples import Sample, episodes_to_show, last_rows
 
 SAMPLES_SHOWN = 4
 OUTPUTS = ("checkpoints", "model", "wandb")  # a run's own subfolders, which hold no other runs
@@ -28,10 +29,11 @@ class LoggedRun:
     layout: str
     picture: Picture
     metrics: list[dict[str, Any]]
-    samples: list[dict[str, Any]]  # the last few
+    samples: list[Sample]  # the last few
     label: str = ""  # what sets it apart from the runs found with it
     status: str = ""  # one of `MARKS`, unless it finished or does not say
     notes: list[str] = field(default_factory=list)  # why it failed, and which of its files are damaged
+    episodes: dict[str, list[Sample]] = field(default_factory=dict)  # by heading, under an environment
 
     def series(self, key: str) -> dict[int, float]:
         """A metric's finite values by step."""
@@ -74,7 +76,6 @@ def _read_run(folder: Path) -> LoggedRun:
     metrics = [logged_row(line) for line in _lines(folder / "metrics.jsonl")]
     if damaged := [number for number, row in enumerate(metrics, 1) if not row]:
         notes.append(f"metrics.jsonl: {damaged_lines(damaged)}")
-    samples = map(logged_row, deque(_lines(folder / "samples.jsonl"), maxlen=SAMPLES_SHOWN))
     return LoggedRun(
         folder=folder,
         recipe=facts.get("recipe") or "",
@@ -84,9 +85,10 @@ def _read_run(folder: Path) -> LoggedRun:
         layout=facts.get("layout") or "",
         picture=facts.get("picture") or {},
         metrics=[row for row in metrics if row],
-        samples=[row for row in samples if row],
+        samples=last_rows(folder / SAMPLES, SAMPLES_SHOWN),
         status=MARKS.get(facts.get("status", ""), ""),
         notes=notes,
+        episodes=episodes_to_show(folder),
     )
 
 

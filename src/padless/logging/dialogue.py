@@ -1,0 +1,32 @@
+"""A logged dialogue as people read it, in W&B and in the report."""
+
+import json
+from typing import Any
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ
+
+
+def message_parts(message: dict[str, Any]) -> list[tuple[str, str]]:
+    """(kind, text), where a kind is `reasoning`, `text` or `call`. Never empty."""
+    parts = [("reasoning", _text(message.get(key))) for key in REASONING_KEYS]
+    parts.append(("text", _text(message.get("content"))))
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", call)
+        parts.append(("call", f"{function.get('name')}({_text(function.get('arguments'))})"))
+    return [(kind, text) for kind, text in parts if text] or [("text", "")]
+
+
+def dialogue_text(dialogue: str | list[dict[str, Any]]) -> str:
+    if isinstance(dialogue, str):
+        return dialogue
+    return "\n".join(
+        f"{message.get('role')}{'' if kind == 'text' else f' ({kind})'}: {text}"
+        for message in dialogue
+        for kind, text in message_parts(message)
+    )
+
+
+def _text(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,62 @@
+import json
+
+from padless.logging.dialogue import dialogue_text
+from padless.report import samples
+from padless.report.runs import find_runs
+from tests.recipes.lab import write_rows
+from tests.report.test_page import Page
+
+
+def episode(step, index, text="Hi"):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": "é"}}}
+    messages = [
+        {"role": "user", "content": f"task {index} at {step}"},
+        {"role": "assistant", "reasoning_content": f"think {text}", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": f"got {text}"},
+    ]
+    counts = {"reward": 0.5, "turns": 1, "end": "out_of_turns", "tool_calls": 2, "tool_errors": 0}
+    return {"step": step, "index": index, "prompt": "", "completion": "", "messages": messages} | counts
+
+
+def test_a_dialogue_as_text_has_reasoning_calls_and_results():
+    assert dialogue_text(episode(0, 1)["messages"]).splitlines() == [
+        "user: task 1 at 0",
+        "assistant (reasoning): think Hi",
+        'assistant (call): add({"a": "é"})',
+        "tool: got Hi",
+    ]
+
+
+def test_the_first_and_last_evaluation_are_found_without_reading_the_rest(tmp_path, monkeypatch):
+    lines = [json.dumps(episode(step, n // 2)) for step in range(0, 500, 10) for n in range(40)]
+    lines[-40] = lines[1] = lines[1000] = "damaged"
+    (tmp_path / "eval_samples.jsonl").write_text("\n".join(lines) + '\n{"step": 500, "ind')
+    read, real = [], samples.logged_row
+    monkeypatch.setattr(samples, "logged_row", lambda line: read.append(line) or real(line))
+    assert samples.episodes_to_show(tmp_path) == {
+        f"Held out, step {step}": [episode(step, index) for index in range(3)] for step in (0, 490)
+    }
+    assert len(read) < 100
+
+
+def test_without_evaluations_the_last_step_is_shown_however_long_its_lines(tmp_path):
+    rows = [episode(step, index, "long" * 9000) for step in (1, 2) for index in (7, 5)]
+    write_rows(tmp_path / "samples.jsonl", rows)
+    assert samples.episodes_to_show(tmp_path) == {"Step 2": rows[2:]}
+    assert samples.last_rows(tmp_path / "samples.jsonl", 9) == rows
+    write_rows(tmp_path / "samples.jsonl", [{"step": 1, "prompt": "a", "completion": "b"}])
+    assert samples.episodes_to_show(tmp_path) == {}
+
+
+def test_the_page_shows_episodes_as_text_and_tool_curves_only_for_tools(tmp_path):
+    text = "</div><script>alert(1)</script>"
+    write_rows(tmp_path / "eval_samples.jsonl", [episode(0, 0, text), episode(9, 0, text)])
+    for calls in (0, 2):
+        metrics = {"step": 1, "rollout/turns": 2, "env/tool_calls": calls, "env/tool_errors": 0}
+        write_rows(tmp_path / "metrics.jsonl", [metrics])
+        page = Page(*find_runs([tmp_path]))
+        assert ("id", "run-0-rollout-turns") in page.attributes
+        assert (("id", "run-0-env-tool_errors") in page.attributes) == bool(calls)
+    assert "script" not in page.tags
+    for shown in (f"think {text}", f"got {text}", 'add({"a": "é"})', "2 tool calls", "out of turns"):
+        assert page.text.count(shown) == 2
