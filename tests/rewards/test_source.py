@@ -2,8 +2,7 @@ import shutil
 
 import pytest
 
-from padless.config import RewardConfig
-from padless.rewards import source_digest
+from padless.worker.source import source_digest
 
 FILES = {
     "mine.py": "import json, near\nraise SystemExit\ndef reward(p, c):\n    from checks.units import metres",
@@ -17,7 +16,7 @@ FILES = {
 
 
 def digest(folder):
-    return source_digest(RewardConfig({"file": 1.0}, str(folder / "mine.py")))
+    return source_digest(str(folder / "mine.py"))
 
 
 @pytest.mark.parametrize("edited", FILES)
@@ -31,5 +30,5 @@ def test_the_digest_follows_the_code_that_the_file_imports(tmp_path, edited):
 
 
 def test_no_file_has_no_digest(tmp_path):
-    assert source_digest(RewardConfig({"f1": 1.0})) is None
+    assert source_digest(None) is None
     assert digest(tmp_path) is None

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 
 from padless.batch import Completion, Example
 from padless.errors import UserError
-from padless.rewards.base import Abandoned, Stop, excerpt, missing_column
+from padless.rewards.base import Abandoned, Stop
 from padless.rewards.wrapper import Wrapper
+from padless.worker.context import excerpt, missing_column
 
 # Kana and Han are written without spaces, so each character counts as a word.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")

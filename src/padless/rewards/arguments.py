@@ -1,19 +1,20 @@
 """What a user's function is called with: padless's arguments, TRL's or verl's."""
 
-import copy
+import pickle
 import re
 from inspect import Parameter
 from typing import Any
 
-from padless.batch import Completion, Example
+from padless.batch import Completion, Example, Messages
 from padless.errors import UserError
-from padless.rewards.base import Context, missing_column
-from padless.rewards.process import Call, Parameters
+from padless.worker.context import Context, missing_column
+from padless.worker.protocol import Call, Handle, Parameters
 
 LOGGERS = {"log_extra": None, "log_metric": None}  # the worker puts in the functions
 SHARED = ("trainer_state", *LOGGERS)  # one for a whole call
 GENERATED = ("completion", "completions", "completion_ids", "truncated")
 OURS = ("prompt", "prompts", *GENERATED, *SHARED)
+INSTANCES = ("environment", "environments")
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 # Words in a parameter's name that say it expects something else than its position gives.
 _ANSWER = "answer|truth|gt|gold|label|target|ref|reference|expected"
@@ -24,8 +25,11 @@ MISPLACED = {"prompt": f"{_COMPLETION}|{_ANSWER}", "completion": _ANSWER}
 class Arguments:
     """Padless's own: the prompt as the data has it, the completion as text, and the row's columns."""
 
+    UNASKED: tuple[str, ...] = ("messages", "environment")  # what `**row` gets of an episode
+
     def __init__(self, label: str, parameters: Parameters, batched: bool, context: Context) -> None:
         self.label, self.batched, self.context = label, batched, context
+        self.episode = [name for name in context.episode_arguments if batched or name != "environments"]
         self.prompt_columns = [name for name in context.prompt_columns if name not in OURS]
         kinds = {name: kind for name, kind, _ in parameters}
         self.takes_all = Parameter.VAR_KEYWORD in kinds.values()
@@ -40,7 +44,17 @@ class Arguments:
         if not self.takes_all and not self._sees_completion():
             raise UserError(f"{label} has nothing to score: call an argument `{self._own_names()[1]}`.")
 
+    @property
+    def takes_instances(self) -> bool:
+        return any(self._takes_of_episode(name) for name in self.episode if name in INSTANCES)
+
     def check(self, example: Example) -> None:
+        for name in self.episode:
+            if name in self.required and name in example.row:
+                raise UserError(
+                    f"In {self.label}, `{name}` could be the episode's, or the column of that name. "
+                    "Rename the column."
+                )
         remedy = f"Name the arguments: {', '.join(self._own_names())}, then any columns."
         for name, plural in self.renamed.items():
             meaning = plural.removesuffix("s")
@@ -55,20 +69,42 @@ class Arguments:
                 raise UserError(
                     f"In {self.label}, `{name}` would get the {meaning}, by its position. {remedy}"
                 )
-        offered = self._offered(example)
+        offered = self._offered(example) | set(self.episode)
         for name, required in self.required.items():
             if required and name not in offered:
-                raise missing_column(self.label, name, example, own=self._own_names())
+                raise missing_column(self.label, name, example, own=(*self._own_names(), *self.episode))
 
     def of(self, completions: list[Completion], steps_done: int) -> Call:
         # Copies, so that a function that edits one completion's arguments does not edit another's.
-        rows = [copy.deepcopy(self._values(completion)) for completion in completions]
+        rows = [pickle.loads(pickle.dumps(self._values(each) | self._episode(each))) for each in completions]
         names = dict.fromkeys(name for row in rows for name in row)
         given = {name: [row.get(name) for row in rows] for name in names} if self.batched else rows[0]
         given |= {"trainer_state": self.context.trainer_state(steps_done), **LOGGERS}
-        arguments = {name: value for name, value in given.items() if self._takes(name)}
+        arguments = {
+            name: value for name, value in given.items() if self._takes(name) or self._takes_of_episode(name)
+        }
         arguments |= {name: given[meaning] for name, meaning in self.renamed.items()}
-        return arguments, [name for name in self.positional if name in arguments]
+        # One that asks for its instance may use what is bound to the instance's thread.
+        asks = not self.batched and "environment" in self.episode and "environment" in self.required
+        positional = [name for name in self.positional if name in arguments]
+        return Call(arguments, positional, completions[0].environment if asks else None)
+
+    def _takes_of_episode(self, name: str) -> bool:
+        by_default = self.takes_all and name in self.UNASKED
+        return name in self.episode and (name in self.required or by_default)
+
+    def _episode(self, completion: Completion) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for name in filter(self._takes_of_episode, self.episode):
+            if name in completion.example.row:
+                continue  # `**row` keeps a column of that name
+            if name == "messages":
+                values[name] = completion.messages
+            elif name == "turn_ids":
+                values[name] = [(prompt.tolist(), list(ids)) for prompt, ids in completion.turns]
+            else:
+                values[name] = None if completion.environment is None else Handle(completion.environment)
+        return values
 
     def _read(self, kinds: dict[str, Any]) -> None:
         """The first two go by position where nothing says otherwise: `(p, c)`, `(prompt, text)`."""
@@ -83,7 +119,8 @@ class Arguments:
         unknown = {
             name: meaning
             for name, meaning in zip(first, usual)
-            if name not in OURS and not {meaning, meaning.removesuffix("s")} & self.required.keys()
+            if name not in (*OURS, *self.episode)
+            and not {meaning, meaning.removesuffix("s")} & self.required.keys()
         }
         if len(unknown) == 2 or first[0] == usual[0] or first[0].startswith("_"):
             self.renamed = unknown
@@ -91,7 +128,7 @@ class Arguments:
             self.positional = list(dict.fromkeys(first + self.positional))
 
     def _sees_completion(self) -> bool:
-        return any(name in GENERATED for name in (*self.required, *self.renamed.values()))
+        return any(name in (*GENERATED, *self.episode) for name in (*self.required, *self.renamed.values()))
 
     def _own_names(self) -> tuple[str, ...]:
         return ("prompts", "completions") if self.batched else ("prompt", "completion")
@@ -129,6 +166,8 @@ class Arguments:
 class TrlArguments(Arguments):
     """As in `GRPOTrainer._calculate_rewards`. A column that only some rows have is None in the others."""
 
+    UNASKED = ("environments",)
+
     def _read(self, kinds: dict[str, Any]) -> None:
         """All go by name."""
 
@@ -142,15 +181,21 @@ class TrlArguments(Arguments):
     def _values(self, completion: Completion) -> dict[str, Any]:
         example = completion.example
         self.check(example)
-        is_text = isinstance(example.prompt, str)
+        prompt, ids = example.prompt, completion.ids
+        replies: str | Messages
+        if self.episode and (messages := completion.messages) is not None:
+            prompt, replies = messages[: completion.prompt_messages], messages[completion.prompt_messages :]
+            ids = _ids_after_prompt(completion)
+        else:
+            replies = self._bare_text(completion) if isinstance(prompt, str) else [self._message(completion)]
         return {
             **dict.fromkeys(self.context.columns),
             **dict.fromkeys(self.prompt_columns, example.prompt),
             **example.row,
             "completion": example.row.get("data_completion"),  # beside `completions`, it is the column
-            **dict.fromkeys(("prompt", "prompts"), example.prompt),
-            "completions": self._bare_text(completion) if is_text else [self._message(completion)],
-            "completion_ids": completion.ids,
+            **dict.fromkeys(("prompt", "prompts"), prompt),
+            "completions": replies,
+            "completion_ids": ids,
             "truncated": completion.truncated,
         }
 
@@ -171,6 +216,8 @@ class TrlArguments(Arguments):
 
 class VerlArguments(Arguments):
     """verl's four, or their plurals in a batch. Other parameters keep their defaults, as they do there."""
+
+    UNASKED = ()
 
     def _read(self, kinds: dict[str, Any]) -> None:
         self.names = tuple(name + "s" * self.batched for name in VERL)
@@ -208,8 +255,12 @@ def arguments_for(name: str, label: str, parameters: Parameters, listed: bool, c
         return VerlArguments(label, parameters, "solution_strs" in names, context)
     if name == "reward_batch":
         return Arguments(label, parameters, True, context)
-    if "completions" not in names and (
-        "completion" in names or (name == "reward" and "prompts" not in names)
+    instances = names & set(INSTANCES) & set(context.episode_arguments)
+    is_single = (name == "reward" or "environment" in instances) and "prompts" not in names
+    if (
+        "completions" not in names
+        and "environments" not in instances
+        and ("completion" in names or is_single)
     ):
         return Arguments(label, parameters, False, context)
     if not listed:
@@ -218,6 +269,19 @@ def arguments_for(name: str, label: str, parameters: Parameters, listed: bool, c
             f"lists of text, or set reward.functions=[{name}] to have it called as TRL would."
         )
     return TrlArguments(label, parameters, True, context)
+
+
+def _ids_after_prompt(completion: Completion) -> list[int]:
+    """The replies, and each observation but where the template rewrote the history before it."""
+    ids: list[int] = []
+    seen: list[int] = []
+    for prompt_ids, sampled in completion.turns:
+        prompt = prompt_ids.tolist()
+        if seen and prompt[: len(seen)] == seen:
+            ids += prompt[len(seen) :]
+        ids += sampled
+        seen = prompt + sampled
+    return ids
 
 
 def _ground_truths(row: dict[str, Any]) -> list[Any]:

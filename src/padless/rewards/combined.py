@@ -1,18 +1,21 @@
 """The weighted sum of the configured rewards."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from padless.batch import Completion, Example
 from padless.config import RewardConfig, validate
+from padless.envs import Environments
 from padless.errors import UserError
 from padless.rewards.answers import AnswerReward, exact_match, word_f1
-from padless.rewards.base import Abandoned, Annotated, Context, Reward, Stop
+from padless.rewards.arguments import INSTANCES, Arguments
+from padless.rewards.base import Abandoned, Annotated, Reward, Stop
 from padless.rewards.file import FileReward, file_rewards
 from padless.rewards.grader import GRADER
 from padless.rewards.wrapper import Wrapper
+from padless.worker.context import Context
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,28 @@ class Score:
     extra: dict[str, Any] = field(default_factory=dict)  # `part/key`: what else a function reported
 
 
+class EnvironmentReward:
+    def check(self, example: Example) -> None:
+        """Any row will do."""
+
+    def __call__(self, completions: list[Completion], stop: Stop, steps_done: int = 0) -> list[float | None]:
+        return [completion.reward for completion in completions]
+
+
 @dataclass(frozen=True)
 class Rewards:
     rewards: dict[str, Reward]
     weights: dict[str, float]
+
+    @property
+    def sees_groups(self) -> bool:
+        """Whether some function is called with a batch, which must hold whole groups."""
+        return bool(self._batched())
+
+    @property
+    def batches_environments(self) -> bool:
+        """Whether such a function gets the instances, so that a group's must all be on one rank."""
+        return any(arguments.takes_instances for arguments in self._batched())
 
     def check(self, example: Example) -> None:
         """Raise a `UserError` if the row lacks a column that a reward needs."""
@@ -48,9 +69,13 @@ class Rewards:
         """End the rewards' processes, and any that those started."""
         for name, reward in self.rewards.items():
             if isinstance(reward, FileReward):
-                reward.worker.close()
+                reward.file.close()
             elif name == "math":
                 GRADER.close()
+
+    def _batched(self) -> list[Arguments]:
+        own = (reward.arguments for reward in self.rewards.values() if isinstance(reward, FileReward))
+        return [arguments for arguments in own if arguments.batched]
 
     def _score(self, results: dict[str, float | Annotated | None]) -> Score:
         parts: dict[str, float | None] = {}
@@ -64,13 +89,27 @@ class Rewards:
 
 
 def load_rewards(
-    config: RewardConfig, device: torch.device | str = "cpu", context: Context | None = None
+    config: RewardConfig,
+    device: torch.device | str = "cpu",
+    context: Context | None = None,
+    environments: Environments | None = None,
 ) -> Rewards:
     validate(config, "reward.")
-    if not config.weights:
-        raise UserError("Choose a reward: reward=f1, exact, math, model or file.")
-    weights, context = config.part_weights(), context or Context()
-    own = file_rewards(config, torch.device(device).index, context) if config.path else {}
+    own: dict[str, Reward] = {}
+    if environments and environments.gives_reward:
+        if "env" in config.functions:
+            raise UserError("reward.functions: `env` is the environment's curve. Rename the function.")
+        own["env"] = EnvironmentReward()
+    elif not config.weights:
+        other = f", or give {environments.cfg.path} a class with get_reward()" if environments else ""
+        raise UserError(f"Choose a reward: reward=f1, exact, math, model or file{other}.")
+    weights, context = dict.fromkeys(own, 1.0) | config.part_weights(), context or Context()
+    if environments:
+        names = ("messages", "turn_ids", *INSTANCES * environments.has_instances)
+        context = replace(context, episode_arguments=names)
+    if config.path:
+        host = environments.worker if environments else None
+        own.update(file_rewards(config, torch.device(device).index, context, host))
     return Rewards(
         {name: own.get(name) or _built_in(name, config, device, context) for name in weights},
         weights,

@@ -11,8 +11,10 @@ from padless.batch import Completion, Example
 from padless.config import RewardConfig
 from padless.errors import UserError
 from padless.rewards.arguments import Arguments, TrlArguments, arguments_for
-from padless.rewards.base import Annotated, Context, Stop, describe, excerpt
-from padless.rewards.process import CallFailed, Overdue, Worker
+from padless.rewards.base import Annotated, Stop, describe
+from padless.rewards.functions import Functions
+from padless.worker.client import CallFailed, Overdue, Worker
+from padless.worker.context import Context, excerpt, thread_hint
 
 USUAL_NAMES = ("reward_batch", "reward", "compute_score")  # the first that the file defines is taken
 
@@ -21,7 +23,7 @@ USUAL_NAMES = ("reward_batch", "reward", "compute_score")  # the first that the 
 class FileReward:
     function: str
     arguments: Arguments
-    worker: Worker
+    file: Functions
     config: RewardConfig
 
     @property
@@ -35,7 +37,7 @@ class FileReward:
         batches = [completions] if self.arguments.batched else [[completion] for completion in completions]
         calls, config = [self.arguments.of(batch, steps_done) for batch in batches], self.config
         try:
-            outcomes = self.worker.call(self.function, calls, config.timeout, stop, config.concurrency)
+            outcomes = self.file.call(self.function, calls, config.timeout, stop, config.concurrency)
         except Overdue as error:
             subject = _subject(batches[error.number])
             raise UserError(
@@ -50,7 +52,7 @@ class FileReward:
         if not self.arguments.required and error.reason.startswith(("TypeError", "IndexError")):
             return "\nIt names no argument, so all come by keyword. A decorator needs functools.wraps."
         if "string indices" not in error.reason:
-            return ""
+            return thread_hint(error.reason) if self.arguments.context.episode_arguments else ""
         if isinstance(self.arguments, TrlArguments):
             return "\nAs in TRL, a completion is a list of messages only if its prompt is one."
         return "\nIt is given text. A function that reads messages, as TRL's do, goes in reward.functions."
@@ -96,13 +98,15 @@ class FileReward:
         return Annotated(None if score is None else float(score), extra)
 
 
-def file_rewards(config: RewardConfig, gpu: int | None, context: Context) -> dict[str, FileReward]:
+def file_rewards(
+    config: RewardConfig, gpu: int | None, context: Context, host: Worker | None
+) -> dict[str, FileReward]:
     """By the name of their curve. They share one process, and so the file's state."""
     path = Path(str(config.path)).expanduser().resolve()
     if not path.is_file() or path.suffix != ".py":
         raise UserError(f"reward.path must be a Python file, and there is none at {path}.")
-    worker = Worker(path, gpu)
-    defined = worker.signatures
+    file = Functions(path, gpu, host)
+    defined = file.signatures
     found = ", ".join(name for name in defined if not name.startswith("_")) or "none"
     functions = {name: name for name in config.functions} or {
         "file": next((name for name in USUAL_NAMES if name in defined), "")
@@ -119,7 +123,7 @@ def file_rewards(config: RewardConfig, gpu: int | None, context: Context) -> dic
             raise UserError(f"{config.path} {problem}. Its functions: {found}.")
         label = f"{name}() in {config.path}"
         arguments = arguments_for(name, label, defined[name], bool(config.functions), context)
-        rewards[part] = FileReward(name, arguments, worker, config)
+        rewards[part] = FileReward(name, arguments, file, config)
     return rewards
 
 

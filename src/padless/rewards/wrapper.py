@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from padless.batch import Completion
 from padless.errors import UserError
-from padless.rewards.base import Chat
+from padless.worker.context import Chat
 
 # Models write these even where their template does not, as when it drops reasoning or the prompt is raw text.
 BEFORE_REASONING = ("<think>", "[THINK]", "<|START_THINKING|>", "<|channel>thought", "<|channel|>analysis")
@@ -57,15 +57,17 @@ class Wrapper:
     def _starts_in_reasoning(self, completion: Completion) -> bool:
         if not self.chat:
             return False
-        example = completion.example
-        prompt = self.chat.decode(example.sequences[0].tokens)
+        example, turns = completion.example, completion.turns
+        prompt = self.chat.decode(turns[-1].prompt_ids if turns else example.sequences[0].tokens)
         if not self._opener.split(prompt)[-1].strip():
             return bool(prompt.strip())
         # Further back, only the turn that the completion continues counts: others may speak of a mark.
         begun = ""
         if self._header and self._header in prompt:
             begun = prompt.rpartition(self._header)[2]
-        elif isinstance(example.prompt, list) and example.prompt[-1]["role"] == "assistant":
+        elif (
+            len(turns) < 2 and isinstance(example.prompt, list) and example.prompt[-1]["role"] == "assistant"
+        ):
             begun = str(example.prompt[-1]["content"])
         return bool(self._opener.search(self._before.split(begun)[-1]))
 

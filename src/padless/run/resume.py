@@ -12,11 +12,11 @@ from padless.errors import UserError
 from padless.job import Job
 from padless.model.identity import LOCATION_KEYS, difference, identify, pinned
 from padless.paths import bundled
-from padless.rewards import source_digest
 from padless.run.launch import Launch
+from padless.worker.source import source_digest
 
-# These change how, where or how long a run goes, never what it optimises. The data's keys and the reward's
-# file may change too, so that they can move: what they hold is compared instead.
+# These change how, where or how long a run goes, never what it optimises. The data's keys and users' own
+# files may change too, so that they can move: what they hold is compared instead.
 FREE = (
     *("padding.", "microbatch.", "distributed.", "eval.", "checkpoint.", "logger.", "data."),
     *("train.max_steps", "train.epochs", "train.precision", "train.gradient_checkpointing", "train.compile"),
@@ -56,7 +56,8 @@ def identity(cfg: RunConfig, job: Job, launch: Launch, model: dict[str, Any]) ->
     reward = None
     if job.kind == "prompts":
         scorer = cfg.reward.name_or_path and identify(ModelConfig(cfg.reward.name_or_path))["weights"]
-        reward = [source_digest(cfg.reward), scorer]
+        reward = [source_digest(cfg.reward.path), scorer]
+    env = cfg.env.path if cfg.env.built_in else source_digest(cfg.env.path)
     # Ours change with each release, which keeps them true to the runs of earlier ones.
     ours = launch.script.parent == bundled("recipes")
     recipe = None if ours else hashlib.sha256(launch.script.read_bytes()).hexdigest()
@@ -71,7 +72,7 @@ def identity(cfg: RunConfig, job: Job, launch: Launch, model: dict[str, Any]) ->
         "overrides": launch.overrides,
         "config": launch.config,
         "fingerprint": job.data.fingerprint,
-        "sources": {"model": model, "reward": reward, "recipe": recipe},
+        "sources": {"model": model, "reward": reward, "env": env, "recipe": recipe},
         "unresolved": {"salt": salt, "hashes": hidden},
     }
 
@@ -82,7 +83,7 @@ def check_resume(cfg: RunConfig, launch: Launch, now: dict[str, Any], facts: dic
     if before["recipe"] != now["recipe"]:
         raise UserError(f"Cannot resume: the run was made by {before['recipe']}, not {now['recipe']}.")
     sources = facts.get("sources") or before.get("sources")
-    free = (*FREE, *LOCATION_KEYS, "reward.path") if sources else FREE
+    free = (*FREE, *LOCATION_KEYS, "reward.path", "env.path") if sources else FREE
     problems, keys = [change for key, change in changes.items() if not key.startswith(free)], set()
     if problems:
         keys.add(
@@ -96,11 +97,16 @@ def check_resume(cfg: RunConfig, launch: Launch, now: dict[str, Any], facts: dic
         cause = "" if of_data else " (its file has changed, or this release tokenises it otherwise)"
         problems += [f"the training data differs{cause}", *of_data]
         keys.add("checkpoint.accept_new_data=true")
-    for part, what in (("reward", cfg.reward.path or cfg.reward.name_or_path), ("recipe", launch.script)):
+    code = {
+        "reward": cfg.reward.path or cfg.reward.name_or_path,
+        "env": cfg.env.path,
+        "recipe": launch.script,
+    }
+    for part, what in code.items():
         mended = facts.get("failed_in") == part  # whoever mends what stopped the run means to
         if (
             sources
-            and sources[part] != now["sources"][part]
+            and sources.get(part) != now["sources"][part]
             and not (mended or cfg.checkpoint.accept_new_code)
         ):
             problems.append(f"the {part} in {what} has changed")
@@ -122,8 +128,8 @@ def check_branch(cfg: RunConfig, launch: Launch, now: dict[str, Any]) -> list[st
         raise UserError(f"A branch keeps its checkpoint's model and adapters: {'; '.join(fixed)}.")
     shown = [text for key, text in changes.items() if not key.startswith("checkpoint.")]
     shown += ["the training data differs"] * (before["fingerprint"] != now["fingerprint"])
-    for part in ("reward", "recipe") if "sources" in before else ():
-        shown += [f"the {part} differs"] * (before["sources"][part] != now["sources"][part])
+    for part in ("reward", "env", "recipe") if "sources" in before else ():
+        shown += [f"the {part} differs"] * (before["sources"].get(part) != now["sources"][part])
     return shown
 
 

@@ -1,16 +1,14 @@
-"""Which code a reward file stands for, found without running it."""
+"""Which code a user's file stands for, found without running it."""
 
 import ast
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from padless.config import RewardConfig
 
-
-def source_digest(config: RewardConfig) -> str | None:
+def source_digest(name: str | None) -> str | None:
     """Changes with the file and with the modules beside it that it imports, and not with their folder."""
-    if not config.path or not (path := Path(config.path).expanduser().resolve()).is_file():
+    if not name or not (path := Path(name).expanduser().resolve()).is_file():
         return None
     sources, waiting = {}, [path]
     while waiting:

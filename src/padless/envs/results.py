@@ -1,0 +1,77 @@
+"""Checking what an environment's methods return."""
+
+import math
+from typing import Any
+
+from padless.batch import Messages
+from padless.worker.context import excerpt
+
+ROLES = ("user", "tool", "system")
+
+
+class BadResult(Exception):
+    """The message follows the method's name."""
+
+
+def opening(result: Any) -> str | None:
+    if result is not None and _text(result) is None:
+        is_gym = isinstance(result, list) and len(result) == 2
+        fix = " Of gym's (observation, info), return the first." * is_gym
+        raise BadResult(f"must return text or None, not {excerpt(result)}.{fix}")
+    return _text(result)
+
+
+def transition(result: Any) -> tuple[Messages, float, bool]:
+    size = len(result) if isinstance(result, list) else 0
+    if size != 3:
+        fixes = {4: " Leave out gym's info.", 5: " Of gym's five, return `terminated or truncated` as done."}
+        shown = excerpt(tuple(result) if size else result)
+        raise BadResult(f"must return (observation, reward, done), not {shown}.{fixes.get(size, '')}")
+    observation, reward, done = result
+    if done not in (True, False):
+        raise BadResult(f"must return True or False as done, not {excerpt(done)}.")
+    return _observation(observation, bool(done)), number(reward), bool(done)
+
+
+def number(reward: Any) -> float:
+    if not (isinstance(reward, int | float) and abs(reward) < math.ldexp(1, 128)):  # within fp32
+        raise BadResult(f"must return a finite number as the reward, not {excerpt(reward)}.")
+    return float(reward)
+
+
+def tool_text(result: Any) -> str:
+    if (text := _text(result)) is None:
+        raise BadResult(f"returned {excerpt(result)}, but a model here reads text alone.")
+    return text
+
+
+def _observation(observation: Any, done: bool) -> Messages:
+    if done and observation in (None, "", []):
+        return []
+    if isinstance(observation, str):
+        return [{"role": "user", "content": observation}]
+    if not (isinstance(observation, list) and observation):
+        raise BadResult(
+            f"must return text or a list of messages as the observation, not {excerpt(observation)}. "
+            "It may be None once the episode is done."
+        )
+    return [_message(message) for message in observation]
+
+
+def _message(message: Any) -> dict[str, Any]:
+    if not isinstance(message, dict) or (content := _text(message.get("content"))) is None:
+        raise BadResult(f"must give each message a role and text as its content, not {excerpt(message)}.")
+    if message.get("role") not in ROLES:
+        raise BadResult(
+            f"returned a message with the role {excerpt(message.get('role'))}. An observation's roles are "
+            f"{', '.join(ROLES)}: the assistant's turns are the model's."
+        )
+    return message | {"content": content}
+
+
+def _text(content: Any) -> str | None:
+    """Of a string, or of blocks that are all text."""
+    if isinstance(content, list) and all(isinstance(b, dict) and b.get("type") == "text" for b in content):
+        texts = [block.get("text") for block in content]
+        return "".join(texts) if all(isinstance(text, str) for text in texts) else None
+    return content if isinstance(content, str) else None

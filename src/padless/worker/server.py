@@ -1,0 +1,159 @@
+"""The worker's requests. Each public method of `Server` is one, and starts on the thread that reads them."""
+
+import inspect
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from padless.worker.contract import Definition, Refused
+from padless.worker.files import import_file, plain, signatures
+from padless.worker.instances import Instances
+from padless.worker.libraries import Libraries
+from padless.worker.protocol import Call, Handle
+from padless.worker.reports import Reported, Reports
+from padless.worker.threads import Loop, Thread, let_main_thread_wake
+
+
+class Server:
+    """Files are imported, and rewards run, on the main thread: only there can they use signals."""
+
+    _instances: Instances
+
+    def __init__(self, channel: Connection, gpu: int | None) -> None:
+        self._channel, self._reports, self._libraries = channel, Reports(channel), Libraries(gpu)
+        self._main, self._loop = Thread(), Loop(self._libraries.use_gpu)
+        self._modules: dict[Path, Any] = {}
+
+    def serve(self) -> None:
+        sys.meta_path.insert(0, self._libraries)
+        threading.Thread(target=self._read, daemon=True).start()
+        self._main.run()
+
+    def load_functions(self, number: int, path: Path) -> None:
+        self._answer(number, lambda: signatures(self._import(path)))
+
+    def load_environment(self, number: int, path: Path, with_tools: bool, concurrency: int) -> None:
+        """Answers with the `Contract`, or with why the file breaks it."""
+
+        def load() -> Any:
+            try:
+                definition = Definition(self._import(path), with_tools)
+            except Refused as error:
+                return str(error)
+            let_main_thread_wake()
+            self._loop.start()
+            self._instances = Instances(
+                definition, concurrency, self._main, self._loop, self._reports, self._libraries.use_gpu
+            )
+            return definition.contract
+
+        self._answer(number, load)
+
+    def call(
+        self, first: int, path: Path, name: str, calls: list[Call], concurrency: int, states: dict[str, Any]
+    ) -> None:
+        """A function of a file. The first call to fail ends the request."""
+
+        def run() -> None:
+            self._libraries.follow(states)
+            function = getattr(self._modules[path], name)
+            with suppress(Reported):
+                if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+                    self._loop.result(self._await_all(function, first, calls, concurrency))
+                else:
+                    for number, call in enumerate(calls, first):
+                        self._call_plain(function, number, call)
+
+        self._main.put(run)
+
+    def call_instance(self, number: int, *request: Any) -> None:
+        with suppress(Reported), self._reports.failures(number):
+            self._instances.call(number, *request)
+
+    def interrupt(self, _: None, numbers: list[int]) -> None:
+        for number in numbers if hasattr(self, "_instances") else ():
+            self._instances.interrupt(number)
+
+    def release(self, _: None, handles: list[int]) -> None:
+        for handle in handles:
+            self._instances.release(handle)
+
+    def leave(self, _: None) -> None:
+        if hasattr(self, "_instances"):
+            self._instances.release_all()
+        self._main.end()
+
+    def _read(self) -> None:
+        try:
+            while True:
+                number, method, *arguments = self._channel.recv()
+                getattr(self, method)(number, *arguments)
+        except (EOFError, ConnectionError):
+            self._main.end()
+        except BaseException:  # with nobody reading, the trainer would wait in vain
+            traceback.print_exc()
+            os._exit(1)
+
+    def _answer(self, number: int, work: Callable[[], Any]) -> None:
+        def run() -> None:
+            self._reports.send("started", number)
+            with suppress(Reported), self._reports.failures(number):
+                self._reports.send("returned", number, work())
+
+        self._main.put(run)
+
+    def _import(self, path: Path) -> Any:
+        if path not in self._modules:
+            self._reports.files.append(str(path))
+            self._modules[path] = import_file(path, len(self._modules))
+        return self._modules[path]
+
+    def _call_plain(self, function: Callable[..., Any], number: int, call: Call) -> None:
+        with self._calling(number, call) as (call, outcome):
+            thread = self._main if call.beside is None else self._instances[call.beside].thread
+            work = partial(call.on, function)
+            outcome["result"] = work() if thread is self._main else thread.result(work)
+            if inspect.isawaitable(outcome["result"]):  # async behind a plain decorator
+                outcome["result"] = self._loop.result(outcome["result"])
+
+    async def _await_all(
+        self, function: Callable[..., Any], first: int, calls: list[Call], concurrency: int
+    ) -> None:
+        import asyncio
+
+        waiting = enumerate(calls, first)
+
+        async def take_calls() -> None:
+            for number, sent in waiting:
+                with self._calling(number, sent) as (call, outcome):
+                    outcome["result"] = await call.on(function)
+
+        await asyncio.gather(*(take_calls() for _ in calls[:concurrency]))
+
+    @contextmanager
+    def _calling(self, number: int, call: Call) -> Iterator[tuple[Call, dict[str, Any]]]:
+        outcome: dict[str, Any] = {"log_extra": [], "log_metric": []}
+        loggers = {
+            "log_extra": lambda column, values: outcome["log_extra"].append((column, values)),
+            "log_metric": lambda name, value: outcome["log_metric"].append((name, value)),
+        }
+        self._reports.send("started", number)
+        with self._reports.failures(number):
+            arguments = {name: loggers.get(name, value) for name, value in call.arguments.items()}
+            for name in arguments.keys() & {"environment", "environments"}:
+                arguments[name] = self._live(arguments[name])
+            yield call._replace(arguments=arguments), outcome
+            content = plain(outcome)
+        self._reports.send("returned", number, content)
+
+    def _live(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._live(each) for each in value]
+        return self._instances[value.number].value if isinstance(value, Handle) else value

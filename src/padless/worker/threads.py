@@ -1,0 +1,152 @@
+"""Where users' code runs: on the event loop, or on a thread from which an overdue call can be thrown out."""
+
+import ctypes
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from queue import SimpleQueue
+from typing import Any
+
+WAKE = signal.SIGURG  # which a process ignores by default, so users' child processes do too
+
+
+class Interrupted(BaseException):
+    """Raised inside a call that is out of time."""
+
+
+class Thread:
+    """Runs what it is given, in order."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+
+    def start(self) -> "Thread":
+        threading.Thread(target=self.run, daemon=True).start()
+        return self
+
+    def run(self) -> None:
+        for work in iter(self._queue.get, None):
+            work()
+            del work  # it may hold an instance that is to be freed
+
+    def put(self, work: Callable[[], object]) -> None:
+        self._queue.put(work)
+
+    def result(self, work: Callable[[], Any]) -> Any:
+        """For another thread to call."""
+        future: Future[Any] = Future()
+
+        def settle() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        self.put(settle)
+        return future.result()
+
+    def end(self) -> None:
+        self._queue.put(None)
+
+
+class Loop:
+    """One for the whole run: clients and locks stay bound to the loop that first used them."""
+
+    def __init__(self, prepare: Callable[[], None]) -> None:
+        self._prepare, self._has_thread = prepare, False
+
+    @cached_property
+    def _loop(self) -> Any:
+        import asyncio
+
+        return asyncio.new_event_loop()
+
+    def start(self) -> None:
+        """From now on it has a thread, so that it goes on while a plain function runs."""
+
+        def run(loop: Any) -> None:
+            while True:
+                with suppress(SystemExit, KeyboardInterrupt):  # a task's, which its waiter gets too
+                    loop.run_forever()
+
+        threading.Thread(target=run, args=[self._loop], daemon=True).start()
+        self._has_thread = True
+
+    def result(self, awaitable: Awaitable[Any]) -> Any:
+        return (
+            self.submit(awaitable).result() if self._has_thread else self._loop.run_until_complete(awaitable)
+        )
+
+    def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
+        import asyncio
+
+        async def run() -> Any:
+            self._prepare()
+            return await awaitable
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    def wait_a_turn(self) -> None:
+        """Never returns if something blocks the loop for good."""
+        turned = threading.Event()
+        self._loop.call_soon_threadsafe(self._loop.call_soon, turned.set)
+        turned.wait()
+
+
+class Interruptible:
+    """One call, which another thread may stop."""
+
+    def __init__(self) -> None:
+        self.interrupted = False
+        self._lock = threading.Lock()
+        self._thread: int | None = None  # while it is in users' plain code
+        self._task: Future[Any] | None = None
+
+    @contextmanager
+    def plain_code(self) -> Iterator[None]:
+        with self._lock:
+            if self.interrupted:
+                raise Interrupted
+            self._thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._thread = None
+
+    def awaiting(self, loop: Loop, awaitable: Awaitable[Any]) -> Any:
+        with self._lock:
+            self._task = loop.submit(awaitable)
+            if self.interrupted:
+                self._task.cancel()
+        try:
+            return self._task.result()
+        except CancelledError:
+            loop.wait_a_turn()
+            raise
+
+    def interrupt(self) -> bool:
+        """Whether it is in plain code on a thread that can be left behind."""
+        with self._lock:
+            if self.interrupted:
+                return False
+            self.interrupted, is_main = True, self._thread == threading.main_thread().ident
+            if self._task:
+                self._task.cancel()
+            if self._thread:
+                _interrupt(self._thread)
+                if is_main:
+                    signal.pthread_kill(self._thread, WAKE)
+            return bool(self._thread) and not is_main
+
+
+def let_main_thread_wake() -> None:
+    """A thread gets its exception when it next runs Python. A handler is Python, even during a sleep."""
+    signal.signal(WAKE, lambda *_: None)
+
+
+def _interrupt(thread: int) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interrupted))

@@ -1,0 +1,21 @@
+import pytest
+
+from padless.config import EnvConfig
+from padless.envs import Environments
+from padless.rewards import Context
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Environments from a file with this source, whose lines keep their numbers."""
+    loaded = []
+
+    def load(source, name="text", context=None, **settings):
+        (tmp_path / "mine.py").write_text("import asyncio, os, sys, threading, time" + source)
+        config = EnvConfig(name, str(tmp_path / "mine.py"), **settings)
+        loaded.append(Environments(config, None, context or Context()))
+        return loaded[-1]
+
+    yield load
+    for environments in loaded:
+        environments.close()

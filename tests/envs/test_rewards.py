@@ -1,0 +1,114 @@
+"""What rewards get from an episode."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from padless.batch import Completion, Turn
+from padless.config import RewardConfig
+from padless.errors import UserError
+from padless.rewards import Score, load_rewards
+from tests.envs.helpers import example, started
+
+FILE = """
+import sqlite3
+made = []
+
+class Game:
+    def reset(self, level):
+        self.level, self.db = level, sqlite3.connect(":memory:")
+        made.append(self)
+    def step(self, reply): ...
+
+def query(environment):
+    return environment.db.execute("select ?", [environment.level]).fetchone()[0] * (environment in made)
+
+def reward(messages, turn_ids, **row):
+    return dict(score=row["environment"].level, messages=messages, turn_ids=turn_ids, rest=sorted(row))
+
+async def trl(prompts, completions, completion_ids, **kwargs):
+    rows = zip(kwargs["environments"], prompts, completions, completion_ids)
+    return [{"score": game.level, "given": given, "rest": sorted(kwargs)} for game, *given in rows]
+
+def lengths(completions): return [len(each) for each in completions]
+
+def queries(environments): return [query(each) for each in environments]
+"""
+MESSAGES = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd")]
+TURNS = (Turn(np.array([1, 2]), [3]), Turn(np.array([1, 2, 3, 4]), [5, 6]))
+
+
+def episode(games, level, turns=TURNS, **row):
+    handle = started(games, level=level)
+    return Completion(example(level=level, **row), "d", [5, 6], False, turns, MESSAGES, 1, handle, 0.25)
+
+
+def rewards_of(games, *functions, path=None):
+    config = RewardConfig({"file": 1.0}, path or games.cfg.path, list(functions))
+    return load_rewards(config, environments=games)
+
+
+def test_the_environments_reward_is_a_part_that_others_add_to(load):
+    games = load(FILE)
+    played = episode(games, 1, answer="d")
+    assert load_rewards(RewardConfig(), environments=games)([played]) == [Score(0.25, {"env": 0.25})]
+    both = load_rewards(RewardConfig({"exact": 2.0}), environments=games)
+    assert both([played]) == [Score(2.25, {"env": 0.25, "exact": 1.0})]
+    assert not both.sees_groups
+
+
+def test_no_reward_from_anywhere_is_refused(load):
+    tools = load("\nclass Quiet:\n    def reset(self): ...", "tools")
+    with pytest.raises(UserError, match=r"Choose a reward.*get_reward\(\)"):
+        load_rewards(RewardConfig(), environments=tools)
+
+
+def test_a_function_gets_the_episode_and_the_live_instance(load, tmp_path):
+    games = load(FILE)
+    episodes, rewards = [episode(games, 2), episode(games, 3)], rewards_of(games, "query", "reward")
+    scores = rewards(episodes)
+    assert [score.parts for score in scores] == [{"env": 0.25, "query": n, "reward": n} for n in (2, 3)]
+    assert scores[0].extra == {
+        "reward/messages": MESSAGES,
+        "reward/turn_ids": [[[1, 2], [3]], [[1, 2, 3, 4], [5, 6]]],
+        "reward/rest": ["completion", "completion_ids", "environment", "level", "prompt", "truncated"],
+    }
+    assert (rewards.sees_groups, rewards.batches_environments) == (False, False)
+    with pytest.raises(UserError, match="`environment` could be the episode's, or the column"):
+        rewards.check(example(environment="maze"))
+
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/mine.py").write_text("def reward(environment): return -environment.level")
+    assert rewards_of(games, path=str(tmp_path / "other/mine.py"))(episodes)[1].parts["file"] == -3
+
+
+def test_trls_functions_get_what_trl_gives_under_tools(load):
+    games = load(FILE)
+    played, rewards = episode(games, 2), rewards_of(games, "trl")
+    rewritten = replace(played, turns=(TURNS[0], Turn(np.array([1, 2, 9, 4]), [5, 6])))
+    first, second = rewards([played, rewritten])
+    assert first.parts["trl"] == 2
+    assert first.extra["trl/given"] == [MESSAGES[:1], MESSAGES[1:], [3, 4, 5, 6]]
+    assert first.extra["trl/rest"] == ["environments", "level", "log_extra", "log_metric", "trainer_state"]
+    assert second.extra["trl/given"][2] == [3, 5, 6]
+    assert (rewards.sees_groups, rewards.batches_environments) == (True, True)
+    plain = rewards_of(games, "lengths")
+    assert (plain.sees_groups, plain.batches_environments) == (True, False)
+
+
+def test_a_batch_can_use_thread_bound_objects_at_a_concurrency_of_one(load):
+    games = load(FILE)
+    with pytest.raises(UserError, match=r"(?s)same thread.*env.concurrency=1"):
+        rewards_of(games, "queries")([episode(games, 2)])
+    games = load(FILE, concurrency=1)
+    assert rewards_of(games, "queries", "query")([episode(games, 2)])[0].total == 4.25
+
+
+def test_without_an_environment_those_names_are_columns(tmp_path):
+    (tmp_path / "r.py").write_text(
+        "def reward(completion, messages, environment): return messages + environment"
+    )
+    rewards = load_rewards(RewardConfig({"file": 1.0}, str(tmp_path / "r.py")))
+    assert rewards([Completion(example(messages=1, environment=2), "", [], False)])[0].total == 3
+    rewards.close()
