@@ -129,7 +129,6 @@ def gradients_of(learner, batch, loss, **columns):
 
     with learner.optimizer._adamw.register_step_pre_hook(look):
         update = learner.update(batch, loss, **columns)
-    ranks().mid_step = False
     return update, {name.removeprefix("model."): gradient for name, gradient in seen.items()}
 
 

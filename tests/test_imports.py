@@ -11,7 +11,7 @@ LAYERS = [
     {"errors", "terminal", "batch"},
     {"machine"},
     {"config", "paths"},
-    {"parallel"},
+    {"parallel", "needs"},
     {"layout", "losses", "data", "worker"},
     {"envs"},
     {"rewards"},

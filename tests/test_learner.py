@@ -219,6 +219,7 @@ def test_small_steps_add_up_under_bf16():
     )
     for _ in range(100):
         weight.sum().backward()
+        policy.optimizer.reduce_gradients()
         policy.optimizer.step(policy.optimizer.gradient_norm())
     assert master.tolist() == pytest.approx([0.999] * 32, abs=1e-5)
 

@@ -15,6 +15,7 @@ from padless.model.footprint import Footprint
 from padless.model.limits import context_length
 from padless.model.loading import load_config
 from padless.model.source import tokenizer_source
+from padless.needs import Needs
 
 CPU_TOKENS = 512  # enough to reach the matrix units' rate; more costs memory and wins little
 CPU_ROOM_TO_SHARE = 2048  # bounds the memory that the default budget adds to one sequence's
@@ -32,19 +33,21 @@ class Job:
     @classmethod
     def prepare(cls, cfg: RunConfig, kind: Kind) -> "Job":
         model_config, chat = load_config(cfg.model), load_chat(tokenizer_source(cfg.model), cfg.data)
-        room = max_length(cfg, model_config)
-        if kind == "prompts":
-            if cfg.rollout.max_new_tokens >= room:
-                raise UserError(
-                    f"rollout.max_new_tokens={cfg.rollout.max_new_tokens} leaves no room for a prompt in "
-                    f"{room} tokens, the lesser of data.max_length and the model's context."
-                )
-            room -= cfg.rollout.max_new_tokens
-        data = load_data(cfg.data, chat, kind, cfg.seed, room)
+        room, new_tokens = max_length(cfg, model_config), Needs.of(kind, cfg).new_tokens
+        if new_tokens >= room:
+            raise UserError(
+                f"rollout.max_new_tokens={new_tokens} leaves no room for a prompt in "
+                f"{room} tokens, the lesser of data.max_length and the model's context."
+            )
+        data = load_data(cfg.data, chat, kind, cfg.seed, room - new_tokens)
         if not (len(data.train) or cfg.eval_only):
             raise UserError("There is nothing to train on. Give data.path, or pass eval_only=true.")
         sampler = make_sampler(cfg.sampler, data.train.lengths, cfg.train.batch_size)
         return cls(cfg, kind, model_config, chat, data, sampler)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs.of(self.kind, self.cfg)
 
     @property
     def steps(self) -> int:
@@ -55,7 +58,7 @@ class Job:
 
     @property
     def generates(self) -> bool:
-        return self.kind == "prompts" or self.cfg.eval_only
+        return self.needs.rollouts or self.cfg.eval_only
 
     @property
     def max_length(self) -> int:
@@ -86,7 +89,7 @@ class Job:
     def _cpu_budget(self) -> int:
         # A budget that one sequence fills would leave a long common start nothing to be shared with.
         typical = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
-        typical += self.cfg.rollout.max_new_tokens if self.kind == "prompts" else 0
+        typical += self.needs.new_tokens
         return max(CPU_TOKENS, typical + min(2 * typical, CPU_ROOM_TO_SHARE))
 
 

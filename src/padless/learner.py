@@ -41,6 +41,7 @@ class Learner:
     optimizer: Optimizer | None = None
     scoring: Callable[[], AbstractContextManager[Any]] = nullcontext  # LoRA's reference switches adapters off
     updates: int = 0  # in this step
+    moved_in_step: bool = False  # also by an update that failed half-way
 
     @property
     def has_moved(self) -> bool:
@@ -90,13 +91,14 @@ class Learner:
             )
 
         sums = add_up(ranks.gather(add_up(parts)))
+        self.optimizer.reduce_gradients()
         total, norm = float(sums.pop("loss").total), self.optimizer.gradient_norm()
         if not (math.isfinite(total) and math.isfinite(norm)):
             self.optimizer.zero_grad()
             raise Diverged(
                 f"The loss is {total} and the gradient's norm {norm}, so the update was not applied."
             )
-        ranks.mid_step = True
+        self.moved_in_step = True
         self.optimizer.step(norm)
         self.updates += 1
         metrics = {"loss": total, "grad_norm": norm, "lr": self.optimizer.lr}

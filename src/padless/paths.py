@@ -39,3 +39,7 @@ def write_atomically(path: Path, text: str) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("PADLESS_CACHE") or "~/.cache/padless").expanduser() / name

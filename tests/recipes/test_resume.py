@@ -29,14 +29,14 @@ from tests.recipes.lab import (
 
 CRASHING_EVALUATION = """
 import runpy, sys, torch
-from padless.run import run
+from padless.run import training
 
-def generated(job, generator, rewards, step, real=run.generated):
+def generated(rollouts, step, real=training.generated):
     if step:
         raise torch.OutOfMemoryError
-    return real(job, generator, rewards, step)
+    return real(rollouts, step)
 
-run.generated, sys.argv[0] = generated, {recipe!r}
+training.generated, sys.argv[0] = generated, {recipe!r}
 runpy.run_path({recipe!r}, run_name="__main__")
 """
 LONG = ["train.max_steps=14", "checkpoint.every=2", "eval.every=3", "scheduler=cosine"]

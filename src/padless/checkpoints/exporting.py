@@ -3,15 +3,15 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from padless.checkpoints.store import latest_in, read_state, read_tensors
+from padless.checkpoints.saving import worth_saving
+from padless.checkpoints.store import latest_in, read_state, read_tensors, require_whole
 from padless.config import LoraConfig, ModelConfig
-from padless.errors import UserError, first_line
+from padless.config.typed import naming_the_key, typed
+from padless.errors import UserError
 from padless.model.export import Export, Tensors, adapter_folder, saved_dtype
 from padless.model.source import ADAPTER_CONFIG
 
@@ -30,7 +30,9 @@ def export_checkpoint(
             "holds or names. If you trust it, pass --trust-remote-code."
         )
     source = replace(source, trust_remote_code=trust_remote_code)  # with None, transformers would ask
-    lora, record = _lora(state["config"]["lora"]), state.get("sources", {}).get("model")
+    with naming_the_key("lora."):  # its values may be stored as `${oc.env:...}`
+        lora = typed(LoraConfig, state["config"]["lora"])
+    record = state.get("sources", {}).get("model")
     if base and record and "base" in record and not Path(base, ADAPTER_CONFIG).exists():
         record["base"]["name_or_path"] = base  # the run began with an adapter, which is where it was
     elif base:
@@ -54,37 +56,25 @@ def export_checkpoint(
     return to
 
 
-def _lora(stored: dict[str, Any]) -> LoraConfig:
-    """Its values may be stored as `${oc.env:...}`."""
-    try:
-        return cast(
-            LoraConfig, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(LoraConfig), stored))
-        )
-    except OmegaConfBaseException as error:
-        raise UserError(f"lora.{error.full_key}: {first_line(error)}") from error
-
-
 def _trained(checkpoint: Path, policy_lr: float) -> tuple[str, Tensors]:
     """The policy, or else the critic, with its weights."""
-    policy, policy_stepped = _learner(checkpoint, "policy")
-    if not (policy_stepped and policy_lr):
-        critic, critic_stepped = _learner(checkpoint, "critic")
-        if critic_stepped:  # its buffers are the policy's, whose backbone lies one level deeper
-            return "critic", {f"model.{key.split('.', 2)[-1]}": t for key, t in policy.items()} | critic
-    if not policy_stepped:
+    require_whole(checkpoint)
+
+    def read(prefix: str) -> Tensors:
+        tensors = read_tensors(checkpoint, prefix, checked=True)
+        return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+
+    rates = {"policy": policy_lr, "critic": 1.0}  # only the recipe knows a critic's
+    names = worth_saving({name: lr for name, lr in rates.items() if any(read(f"{name}/step/").values())})
+    if not names:
         raise UserError(f"No model had been updated by {checkpoint}, so there is nothing to export.")
-    return "policy", policy
-
-
-def _learner(checkpoint: Path, name: str) -> tuple[Tensors, bool]:
-    """Its weights, and whether its optimizer has made a step."""
-    prefixes: Any = (f"{name}/weight/", f"{name}/step/")  # together, since each read checks every file
-    tensors = read_tensors(checkpoint, prefixes)
-    weights, steps = (
-        {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
-        for prefix in prefixes
+    policy = read("policy/weight/")
+    if names[0] == "policy":
+        return "policy", policy
+    # A critic's buffers are the policy's, whose backbone lies one level deeper.
+    return "critic", {f"model.{key.split('.', 2)[-1]}": t for key, t in policy.items()} | read(
+        "critic/weight/"
     )
-    return weights, any(steps.values())
 
 
 def _located(source: ModelConfig, run: Path) -> ModelConfig:

@@ -152,6 +152,10 @@ def latest_in(folder: Path) -> Path | None:
     return max(_saved(folder), key=_step_of, default=None)
 
 
+def saved_steps(folder: Path) -> dict[int, Path]:
+    return {_step_of(path): path for path in _saved(folder)}
+
+
 def require_whole(path: Path, ranks: Ranks | None = None) -> None:
     """Reads every file once. Collective, if given the ranks."""
     if reason := damage(path, ranks):
@@ -166,9 +170,10 @@ def read_state(path: Path) -> dict[str, Any]:
         raise _refusal(path, str(reason), None) from None
 
 
-def read_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
-    """Those whose names start with `prefix`, whole and on the CPU. Checks all of the checkpoint first."""
-    require_whole(path)
+def read_tensors(path: Path, prefix: str = "", checked: bool = False) -> dict[str, Tensor]:
+    """Those whose names start with `prefix`, unsharded and on the CPU. Checks all of the checkpoint first."""
+    if not checked:
+        require_whole(path)
     with _explained(f"Cannot read {path}"):
         stored: dict[str, Any] = read_index(path / "tensors").state_dict_metadata
         tensors = {

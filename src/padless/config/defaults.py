@@ -65,9 +65,20 @@ def settle_defaults(config: Tree, stored: Tree, untouched: Tree) -> None:
             at(config, key[:-1])[key[-1]] = before.get(key, BEFORE_THEY_EXISTED.get(name, value))
     if len(unset) == 1:  # the one that the user chose replaces the other
         config["scheduler"][unset[0]] = 0
-    weights = config["reward"]["weights"]
-    if is_default(weights.get("f1")) and OmegaConf.create(config).reward.weights.f1 is None:
+    _settle_auto_reward(config)
+
+
+def _settle_auto_reward(config: Tree) -> None:
+    """`reward=auto` is a built-in task's own. On other data it is f1 under `eval_only`, and else nothing."""
+    weights, resolving = config["reward"]["weights"], OmegaConf.create(config)
+    if not is_default(weights.get("f1")):
+        return
+    if resolving.env.name != "none":  # the environment gives the reward
         del weights["f1"]
+    elif resolving.reward.weights.f1 is None:
+        del weights["f1"]
+        if resolving.eval_only and not weights:  # a score to look at, which nothing is trained on
+            weights["f1"] = 1.0
 
 
 def leaves(config: Tree, above: Key = ()) -> Iterator[tuple[Key, Any]]:

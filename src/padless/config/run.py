@@ -90,6 +90,7 @@ class EvalConfig:
     temperature: float = number(0.0, at_least=0)
     samples: int = number(1, at_least=1)
     max_examples: int | None = number(None, at_least=0)
+    reference: str | None = None  # under eval_only, the model that this one was trained from
 
     def check(self) -> None:
         if self.samples > 1 and self.temperature == 0:
@@ -167,6 +168,8 @@ class RunConfig:
     def check(self) -> None:
         if self.dry_run and self.eval_only:
             raise UserError("Choose one of dry_run and eval_only.")
+        if self.eval.reference and not self.eval_only:
+            raise UserError("eval.reference needs eval_only=true. In training it is the starting model.")
         for key in ("resume", "branch"):
             if getattr(self.checkpoint, key) and (self.dry_run or self.eval_only):
                 raise UserError(

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Callable
 from functools import cache
@@ -14,11 +13,12 @@ from filelock import FileLock
 from padless.data.rows import digest_files
 from padless.data.store import is_whole
 from padless.errors import UserError
+from padless.paths import cache_folder
 
 
 def cached(settings: Any, build: Callable[[Path], None]) -> Path:
     """The folder that `build` fills for these settings. It appears whole or not at all."""
-    root = Path(os.environ.get("PADLESS_CACHE") or "~/.cache/padless").expanduser() / "data"
+    root = cache_folder("data")
     key = json.dumps([settings, _code_digest()], sort_keys=True, default=str)
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
     if is_whole(folder):

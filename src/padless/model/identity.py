@@ -6,7 +6,6 @@ A record says where they are (`name_or_path`, `revision`) and what they are (dig
 
 import hashlib
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +17,7 @@ from filelock import FileLock
 from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.source import ADAPTER_CONFIG, explained, find, read_json, stack
+from padless.paths import cache_folder
 
 Record = dict[str, Any]
 
@@ -109,7 +109,7 @@ def _file_digest(path: Path) -> str:
     """A large file is read once, by one rank, until it is written to or replaced."""
     stat = path.stat()
     if stat.st_size >= _REMEMBERED_FROM:
-        folder = Path(os.environ.get("PADLESS_CACHE") or "~/.cache/padless").expanduser() / "digests"
+        folder = cache_folder("digests")
         note = folder / _digest([str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
         with suppress(OSError):  # a cache that cannot be written only costs time
             folder.mkdir(parents=True, exist_ok=True)

@@ -48,15 +48,18 @@ class Optimizer:
         return tensors
 
     @torch.no_grad()
-    def gradient_norm(self) -> float:
-        """Completes the update's gradient over all ranks, and returns its norm."""
+    def reduce_gradients(self) -> None:
+        """Sums the update's gradient over all ranks."""
         for master in self.weights.masters.values():
             if master.grad is None:  # no row reached it; its moments must still decay
                 master.grad = torch.zeros_like(master)
-        gradients = self._gradients()
-        self.weights.sum_gradients(gradients)
+        self.weights.sum_gradients(self._gradients())
+
+    @torch.no_grad()
+    def gradient_norm(self) -> float:
+        """Collective. Call `reduce_gradients` first."""
         # Row by row: one fp32 sum over a large tensor drifts, and would differ with the sharding.
-        rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+        rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in self._gradients()]
         squares = torch.cat(rows).double().square().sum().cpu()
         return math.sqrt(self.weights.ranks.sum(squares) if self.weights.sharded else squares)
 

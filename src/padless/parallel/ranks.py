@@ -1,6 +1,8 @@
 """The processes of a run, and the few things that they tell each other."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -46,7 +48,7 @@ class Ranks:
         if self.device.type == "cuda":
             prepare_gpu(self.device)
         self.signal = 0  # the signal that asked this process to stop
-        self.mid_step = False  # the weights have moved, and the step has not ended
+        self._must_go_on: Callable[[], bool] = lambda: False
         self.left = False
 
     @property
@@ -104,11 +106,20 @@ class Ranks:
             self.left = True
             dist.destroy_process_group()
 
+    @contextmanager
+    def deferring_stops(self, must_go_on: Callable[[], bool]) -> Iterator[None]:
+        """A signal waits while `must_go_on()`, which has to be the same on all ranks."""
+        before, self._must_go_on = self._must_go_on, must_go_on
+        try:
+            yield
+        finally:
+            self._must_go_on = before
+
     def wants_to_stop(self) -> bool:
         """This rank's own view. Work that gives up on it must call `stop_if_asked` next."""
-        return bool(self.signal) and not self.mid_step
+        return bool(self.signal) and not self._must_go_on()
 
     def stop_if_asked(self) -> None:
-        """Collective. A step that has begun to move the weights is finished first."""
-        if not self.mid_step and self.sum(torch.tensor([self.signal])).item():
+        """Collective."""
+        if not self._must_go_on() and self.sum(torch.tensor([self.signal])).item():
             raise Stopped

@@ -63,7 +63,7 @@ class DryRun:
         }
         if self.memory:
             facts["memory"] = self.memory
-        if self.job.kind == "prompts":
+        if self.job.needs.rollouts:
             length = cfg.assume.completion_length or f"1 to {cfg.rollout.max_new_tokens} (evenly spread)"
             facts["assumes"] = (
                 f"{cfg.rollout.group_size} completion(s) a prompt of {length} tokens, all different and none "
@@ -122,9 +122,9 @@ class DryRun:
 
     def _batch(self, sampler: Sampler, step: int) -> Batch:
         examples = [self.job.data.train[index] for index in sampler.batch(step - 1)]
-        if self.job.kind == "prompts":
+        if self.job.needs.rollouts:
             return Batch.of(map(self._imagined_group, examples))
-        return Batch.of_examples(examples, paired=self.job.kind == "pairs")
+        return Batch.of_examples(examples, paired=self.job.needs.paired)
 
     def _imagined_group(self, example: Example) -> list[Sequence]:
         rollout, prompt = self.cfg.rollout, example.sequences[0].tokens
@@ -168,6 +168,6 @@ class DryRun:
             text.append(
                 printable(f"[[{piece}]]" if marked else piece), style="bold green" if marked else "dim"
             )
-        if self.job.kind == "prompts":
+        if self.job.needs.rollouts:
             text.append("[[the completion]]", style="bold green")
         return text

@@ -1,20 +1,18 @@
 """Held-out evaluation."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from padless.batch import Batch, Example, Sequence
+from padless.batch import Batch, Example
 from padless.data import Examples
 from padless.job import Job
 from padless.learner import Learner
 from padless.losses.sums import Mean, add_up
-from padless.rewards import Rewards
-from padless.rollout import Generator
 from padless.run.judge import Verdict
+from padless.run.rollouts import Rollouts
 
 CHUNK = 256  # examples scored at a time, which bounds the [N, R] columns
-SHOWN_TOKENS = 24
 
 Measure = Callable[[list[Example]], dict[str, Mean]]
 
@@ -30,31 +28,32 @@ def measured(examples: list[Example], measure: Measure) -> dict[str, float]:
     return {f"eval/{name}": float(mean) for name, mean in sums.items()}
 
 
+def default_measure(job: Job, policy: Learner) -> Measure | None:
+    """For a recipe that brings none. One that generates is measured by its rewards."""
+    return (
+        None if job.needs.rollouts else partial(pair_preference if job.needs.paired else reply_loss, policy)
+    )
+
+
+def pair_preference(policy: Learner, examples: list[Example]) -> dict[str, Mean]:
+    """How often, and by how much, the chosen reply has the higher log-prob."""
+    batch = Batch.of_examples(examples, paired=True)
+    totals = policy.score(batch).where(batch.loss_mask, 0).sum(-1)  # [N]: chosen, rejected, ...
+    margins = totals[0::2] - totals[1::2]
+    return {"accuracy": Mean.of(margins > 1e-3), "margin": Mean.of(margins)}  # rounding breaks no tie
+
+
 def reply_loss(policy: Learner, examples: list[Example]) -> dict[str, Mean]:
     batch = Batch.of_examples(examples)
     return {"loss": Mean.of(-policy.score(batch), batch.loss_mask)}
 
 
-def generated(
-    job: Job, generator: Generator, rewards: Rewards, step: int
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Figures and samples. The draws are the same at every step, so that a change is the model's."""
-    if not (examples := held_out(job)):
+def generated(rollouts: Rollouts, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Metrics and samples. The draws are the same at every step, so that a change is the model's."""
+    if not (examples := held_out(rollouts.job)):
         return {}, []
-    cfg = job.cfg
+    cfg, generator, rewards = rollouts.job.cfg, rollouts.generator, rollouts.rewards
     rollout = generator.generate(examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature)
     verdict = Verdict.of(rollout, rewards, generator.ranks, step + 1)  # the step is done
     full_marks = sum(max(weight, 0) for weight in rewards.weights.values())
     return verdict.held_out_figures(full_marks), verdict.samples(step)
-
-
-def showcase(job: Job, generator: Generator) -> tuple[str, str] | None:
-    """One prompt and the start of its greedy completion."""
-    if job.kind != "prompts" and job.cfg.distributed.shards(generator.ranks.size):
-        return None  # a model that was sharded to fit may not fit whole
-    sequence = (job.data.eval or job.data.train)[0].sequences[0]
-    prompt = sequence.tokens[: sequence.prompt_length]
-    length = min(SHOWN_TOKENS, job.cfg.rollout.max_new_tokens, job.max_length - len(prompt))
-    brief = replace(generator, cfg=replace(generator.cfg, max_new_tokens=length))
-    rollout = brief.generate([Example(0, (Sequence(prompt, len(prompt)),))], (), samples=1, temperature=0)
-    return job.chat.decode(prompt.tolist()), rollout.samples[0].completion.text

@@ -72,7 +72,7 @@ class Verdict:
             own, failure = iter([]), error
         ranks.stop_if_asked()
         if messages := list(filter(None, ranks.gather(failure and str(failure)))):
-            raise (UserError if ranks.mid_step else RewardFailed)(messages[0]) from failure
+            raise RewardFailed(messages[0]) from failure
         joined = ranks.join([[next(own) for _ in group] for group in groups])
         return cls(rollout, [score for group in joined for score in group])
 

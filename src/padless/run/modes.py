@@ -4,7 +4,6 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,44 +11,42 @@ from padless.batch import Kind
 from padless.config import RunConfig
 from padless.errors import UserError
 from padless.job import Job
-from padless.logging.files import METRICS, SAMPLES
+from padless.logging.files import METRICS
 from padless.logging.logger import Logger
+from padless.needs import Needs
 from padless.parallel.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
-from padless.rewards import Rewards
-from padless.run.evaluation import generated, held_out, measured, reply_loss
-from padless.run.judge import checked_rewards, job_rewards
+from padless.run.eval_only import evaluate_only
+from padless.run.evaluation import held_out
 from padless.run.launch import Launch
 from padless.run.process import forget_earlier_jobs
+from padless.run.resume import changed_settings, identity, with_checked_model, with_first_model
+from padless.run.rollouts import Rollouts
 from padless.run.run import Run
+from padless.run.start import Start
 from padless.run.stopping import train
-from padless.startup.gpu import Gpu
+from padless.run.training import Training
+from padless.startup.gpu import Gpu, common_dtype
 from padless.startup.models import Models
-from padless.startup.summary import choices, summarise
 
 
 def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Callable[[Run], None]) -> None:
     if cfg.checkpoint.resume not in (None, "auto"):
         _check_resume_folder(Path(cfg.checkpoint.resume), launch)
-    if kind == "prompts" and not (cfg.reward.weights or cfg.dry_run):
+    if Needs.of(kind, cfg).rollouts and not (cfg.reward.weights or cfg.env.active or cfg.dry_run):
         raise UserError(
             "Say what to reward on this data: reward=math or reward=exact against an answer column, "
             "reward=file reward.path=<your function>, reward=model, or reward=f1 for word overlap."
         )
-    if cfg.eval_only and not cfg.reward.weights:  # a score to look at, which nothing is trained on
-        cfg = replace(cfg, reward=replace(cfg.reward, weights={"f1": 1.0}))
     forget_earlier_jobs(ranks.device)
     with Logger(cfg, launch, ranks) as logger:
         try:
             if cfg.dry_run:
                 _plan(Job.prepare(cfg, kind), logger, ranks)
             elif cfg.eval_only:
-                job = Job.prepare(cfg, "replies" if kind == "replies" else "prompts")
-                with closing(job_rewards(job, ranks.device)) as rewards:
-                    _evaluate(job, rewards, logger, ranks)
+                evaluate_only(cfg, kind, logger, ranks, recipe)
             else:
-                with closing(Run(cfg, kind, launch, logger, ranks)) as run:
-                    train(run, recipe)
+                _train(cfg, kind, launch, logger, ranks, recipe)
             logger.finished = True
             if launch.sweep:
                 ranks.stop_if_asked()
@@ -67,30 +64,26 @@ def _check_resume_folder(folder: Path, launch: Launch) -> None:
         raise UserError(f"checkpoint.resume takes a run's folder, the one with run.json. {folder} has none.")
 
 
-def _evaluate(job: Job, loaded: Rewards, logger: Logger, ranks: Ranks) -> None:
-    """By generation and reward under any recipe; under one that reads replies, by their loss too."""
-    replies = job if job.kind == "replies" else None
-    try:
-        job = Job.prepare(job.cfg, "prompts") if replies else job
-        rewards = checked_rewards(job, loaded)
-    except UserError as error:
-        if not replies:
-            raise
-        job, rewards = replies, None  # plain text has no prompt to complete
-        logger.console.say(f"Scoring by loss alone. {error}")
-    if not held_out(job):
-        raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
-
-    models = Models(replies or job, ranks, Gpu.of(job, ranks))
-    logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **choices(models))
-    logger.introduce(summarise(job, models))
-    figures, samples = generated(job, models.generator, rewards, step=0) if rewards else ({}, [])
-    if replies:
-        figures |= measured(held_out(replies), partial(reply_loss, models.policy))
-    logger.write_samples(SAMPLES, samples)
-    logger.write({"step": 0} | figures)
-    if samples:
-        logger.console.say(f"The completions are in {logger.info.folder / SAMPLES}")
+def _train(
+    cfg: RunConfig, kind: Kind, launch: Launch, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
+) -> None:
+    changes = changed_settings(cfg, launch)
+    job = Job.prepare(with_first_model(cfg, launch, changes), kind)
+    with closing(Rollouts(job, ranks, lambda: models.engine)) as rollouts:
+        if job.needs.rollouts:
+            rollouts.load()
+            rollouts.check_data()
+        if cfg.checkpoint.best and not held_out(job):
+            raise UserError("checkpoint.best needs held-out data: data.eval_path or data.eval_fraction.")
+        dtype = common_dtype(job, ranks)
+        gpu = Gpu.of(job, ranks, dtype)
+        # Only now, since this may download the weights, and a mistake above should not wait for that.
+        job, model = with_checked_model(job, launch)
+        start = Start.of(job, launch, changes, model, identity(cfg, job, launch, model), logger.facts)
+        models = Models(job, ranks, dtype, gpu, job.needs.rollouts)
+        training = Training(job, launch, start, logger, models, rollouts)
+        run = Run(job, ranks, logger, models, rollouts, start.progress, training.steps)
+        train(training, partial(recipe, run))
 
 
 def _plan(job: Job, logger: Logger, ranks: Ranks) -> None:

@@ -3,6 +3,8 @@
 from typing import Any
 
 from padless.config import RunConfig
+from padless.errors import NoSignal
+from padless.run.progress import Progress
 
 
 def has_signal(metrics: dict[str, float], samples: list[dict[str, Any]]) -> bool:
@@ -13,13 +15,35 @@ def has_signal(metrics: dict[str, float], samples: list[dict[str, Any]]) -> bool
     return not tied and metrics.get("train/grad_norm") != 0
 
 
-def why_no_signal(metrics: dict[str, float], cfg: RunConfig) -> str:
+def stop_without_signal(progress: Progress, cfg: RunConfig, last_step: int) -> None:
+    if (
+        _has_had_none(progress, cfg)
+        and (cfg.train.max_steps_without_signal or 0) <= progress.step < last_step
+    ):
+        raise NoSignal(
+            f"{progress.step} steps have given the policy no signal. {_why(progress.metrics, cfg)}"
+        )
+
+
+def warning_without_signal(progress: Progress, cfg: RunConfig) -> str | None:
+    """For the end of a run that was too short to be stopped."""
+    if not _has_had_none(progress, cfg):
+        return None
+    return f"No step gave the policy a signal. {_why(progress.metrics, cfg)}"
+
+
+def _has_had_none(progress: Progress, cfg: RunConfig) -> bool:
+    watched = bool(cfg.train.max_steps_without_signal) and "reward/mean" in progress.metrics
+    return watched and not progress.had_signal
+
+
+def _why(metrics: dict[str, float], cfg: RunConfig) -> str:
     if (cut_off := metrics.get("rollout/truncated", 0)) > 0.5:
         return (
-            f"In the last, {cut_off:.0%} of the completions were cut off: "
+            f"In the last step, {cut_off:.0%} of the completions were cut off: "
             f"raise rollout.max_new_tokens from {cfg.rollout.max_new_tokens}."
         )
     return (
-        f"In the last, each prompt's samples all had one reward, {metrics['reward/mean']:.3g} in the mean. "
+        f"In the last step, each prompt's samples had equal rewards (mean {metrics['reward/mean']:.3g}). "
         "The task may be too hard or too easy, or the reward may not read the answers: see samples.jsonl."
     )

@@ -1,6 +1,5 @@
 """Where a run starts: at step 0, at its own latest checkpoint, or at another run's."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from padless.checkpoints.store import latest_in, read_state
 from padless.errors import UserError
+from padless.logging.files import read_facts
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,6 @@ class Origin:
 
 def facts_of(folder: Path) -> dict[str, Any]:
     """Nothing if `run.json` is missing or damaged. Opening the folder as a run says which."""
-    with suppress(OSError, ValueError):
-        if isinstance(facts := json.loads((folder / "run.json").read_bytes()), dict):
-            return facts
+    with suppress(OSError, ValueError, UserError):
+        return read_facts(folder / "run.json")
     return {}

@@ -27,11 +27,13 @@ FREE = (
 # Not even a branch may change what the checkpoint's tensors mean.
 FIXED = ("model.", "lora.")
 
+Changes = dict[str, str]  # by a setting's key, how it differs from the checkpoint's
 
-def with_first_model(cfg: RunConfig, launch: Launch) -> RunConfig:
+
+def with_first_model(cfg: RunConfig, launch: Launch, changes: Changes) -> RunConfig:
     """The config with the model that the run began with, wherever the Hub's `main` has moved to."""
     before = launch.origin.state.get("sources", {}).get("model")
-    if not before or _changes(cfg, launch).keys() & set(LOCATION_KEYS):
+    if not before or changes.keys() & set(LOCATION_KEYS):
         return cfg
     source = pinned(cfg.model, before)
     # The name itself is the user's, unless it is a relative path that leads nowhere from here.
@@ -54,7 +56,7 @@ def identity(cfg: RunConfig, job: Job, launch: Launch, model: dict[str, Any]) ->
     if "${" in (name := launch.config["model"]["name_or_path"]):
         model = model | {"name_or_path": name}
     reward = None
-    if job.kind == "prompts":
+    if job.needs.rollouts:
         scorer = cfg.reward.name_or_path and identify(ModelConfig(cfg.reward.name_or_path))["weights"]
         reward = [source_digest(cfg.reward.path), scorer]
     env = cfg.env.path if cfg.env.built_in else source_digest(cfg.env.path)
@@ -77,9 +79,11 @@ def identity(cfg: RunConfig, job: Job, launch: Launch, model: dict[str, Any]) ->
     }
 
 
-def check_resume(cfg: RunConfig, launch: Launch, now: dict[str, Any], facts: dict[str, Any]) -> None:
+def check_resume(
+    cfg: RunConfig, launch: Launch, changes: Changes, now: dict[str, Any], facts: dict[str, Any]
+) -> None:
     """`now` is the run's `identity`. `facts` is its `run.json`, which may be later than its checkpoint."""
-    before, changes = launch.origin.state, _changes(cfg, launch)
+    before = launch.origin.state
     if before["recipe"] != now["recipe"]:
         raise UserError(f"Cannot resume: the run was made by {before['recipe']}, not {now['recipe']}.")
     sources = facts.get("sources") or before.get("sources")
@@ -118,9 +122,9 @@ def check_resume(cfg: RunConfig, launch: Launch, now: dict[str, Any], facts: dic
         )
 
 
-def check_branch(cfg: RunConfig, launch: Launch, now: dict[str, Any]) -> list[str]:
+def check_branch(launch: Launch, changes: Changes, now: dict[str, Any]) -> list[str]:
     """Returns what the branch changes."""
-    before, changes = launch.origin.state, _changes(cfg, launch)
+    before = launch.origin.state
     movable = (*LOCATION_KEYS, *FREE) if "sources" in before else FREE
     if fixed := [
         text for key, text in changes.items() if key.startswith(FIXED) and not key.startswith(movable)
@@ -133,9 +137,11 @@ def check_branch(cfg: RunConfig, launch: Launch, now: dict[str, Any]) -> list[st
     return shown
 
 
-def _changes(cfg: RunConfig, launch: Launch) -> dict[str, str]:
+def changed_settings(cfg: RunConfig, launch: Launch) -> Changes:
     """Each setting that differs from the origin's, in words that give away no variable of the environment."""
     state, new = launch.origin.state, asdict(cfg)
+    if not state:
+        return {}
     old: dict[Key, Any] = dict(leaves(state["config"]))
     for key, _ in leaves(new):
         # Rewards are listed by name, so one that is added shows as a new key.

@@ -7,11 +7,11 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from padless.config import RunConfig, validate
 from padless.config.defaults import is_default, leaves, settle_defaults
 from padless.config.env import BUILT_IN
+from padless.config.typed import naming_the_key, typed
 from padless.errors import UserError, first_line
 from padless.parallel.ranks import Ranks
 from padless.run.launch import Launch, key_of
@@ -25,7 +25,7 @@ NOT_INHERITED = ("checkpoint.resume", "checkpoint.branch", "checkpoint.accept", 
 
 
 def settle(schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks) -> tuple[C, Launch]:
-    try:
+    with naming_the_key():
         resume, branch = raw.checkpoint.resume, raw.checkpoint.branch
         origin = ranks.gather(Origin.of(launch.folder, resume, branch))[0]
         if origin.is_branch and (maker := origin.state["recipe"]) != launch.recipe:
@@ -46,9 +46,7 @@ def settle(schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks) -> tu
             written["checkpoint"]["resume"] = None  # such a job of a resumed sweep starts again
         plain = OmegaConf.to_container(OmegaConf.create(written), resolve=True, throw_on_missing=True)
         # Merged again, because `+key=value` gets past the schema the first time.
-        cfg: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), plain))
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {first_line(error)}") from error
+        cfg = typed(schema, plain)
     validate(cfg)
     # A variable may hold a secret, and any other interpolation may lead to that variable.
     stored = _unresolved(asdict(cfg), written) if "oc.env" in str(written) else asdict(cfg)
@@ -78,7 +76,7 @@ def _compose(overrides: list[str]) -> DictConfig:
         raise UserError(f"checkpoint.branch takes over its run's overrides. {first_line(error)}") from error
 
 
-def _unresolved(typed: Any, written: Any) -> Any:
-    if isinstance(typed, dict) and isinstance(written, dict):
-        return {name: _unresolved(value, written.get(name)) for name, value in typed.items()}
-    return written if "${" in str(written) and not is_default(written) else typed
+def _unresolved(resolved: Any, written: Any) -> Any:
+    if isinstance(resolved, dict) and isinstance(written, dict):
+        return {name: _unresolved(value, written.get(name)) for name, value in resolved.items()}
+    return written if "${" in str(written) and not is_default(written) else resolved

@@ -7,86 +7,86 @@ from pathlib import Path
 
 import torch
 
+from padless.checkpoints.store import saved_steps
 from padless.errors import Diverged, NoSignal, UserError
 from padless.parallel.ranks import Stopped
 from padless.run.faults import failed_on_all_ranks, noting_signals
 from padless.run.judge import RewardFailed
-from padless.run.run import Run
+from padless.run.training import Training
 
 
-def train(run: Run, recipe: Callable[[Run], None]) -> None:
-    ranks, launch = run.ranks, run.launch
-    with noting_signals(ranks):
+def train(training: Training, recipe: Callable[[], None]) -> None:
+    ranks, launch = training.ranks, training.launch
+    with noting_signals(ranks), ranks.deferring_stops(training.mid_step):
         try:
-            recipe(run)
-            run.finish()
+            recipe()
+            training.finish()
         except Stopped:
-            run.save()
-            _say_how_to_resume(run)
+            training.save()
+            _say_how_to_resume(training)
             raise
         except Exception as error:
             # A save is collective, and a rank that has not failed is waiting in another collective.
-            if not (run.has_begun and failed_on_all_ranks(ranks, error)):
+            if not (training.has_begun and failed_on_all_ranks(ranks, error)):
                 raise
-            mine = (
-                "reward"
-                if isinstance(error, RewardFailed)
-                else None
-                if isinstance(error, UserError)
-                else "recipe"
-            )
-            run.logger.describe(failed_in=mine)
+            training.logger.describe(failed_in=_failed_in(error))
             whole = False
             with suppress(UserError, OSError):  # a full disk must not hide the first error
-                whole = _save_after_failure(run)
+                whole = _save_after_failure(training)
             if isinstance(error, Diverged):
-                error.args = (f"{error}\n{_how_to_go_back(run, whole)}",)
+                error.args = (f"{error}\n{_how_to_go_back(training, whole)}",)
             elif isinstance(error, NoSignal):
                 command = launch.resume_command("train.max_steps_without_signal=null")
                 error.args = (f"{error}\nTo go on all the same:\n{command}",)
             elif whole:
-                _say_how_to_resume(run)
+                _say_how_to_resume(training)
             raise
 
 
-def _save_after_failure(run: Run) -> bool:
+def _failed_in(error: Exception) -> str | None:
+    """The user's code that failed, which a resume then accepts edited."""
+    if isinstance(error, RewardFailed):
+        return "reward"
+    return None if isinstance(error, UserError) else "recipe"
+
+
+def _save_after_failure(training: Training) -> bool:
     """Whether the weights were those of a whole step. No earlier checkpoint is removed: these may be bad."""
-    keeping_all = replace(run.checkpoints, cfg=replace(run.cfg.checkpoint, keep=None))
-    if run.complete_step():
-        run.save(keeping_all)
+    keeping_all = replace(training.checkpoints, cfg=replace(training.cfg.checkpoint, keep=None))
+    if training.complete_step():
+        training.save(keeping_all)
         return True
     # A copy to fall back on would cost every step of every run as much as a checkpoint does.
-    part_way = replace(keeping_all, folder=keeping_all.folder / f"during_step_{run.progress.step + 1}")
-    run.save(part_way)
+    part_way = replace(keeping_all, folder=keeping_all.folder / f"during_step_{training.progress.step + 1}")
+    training.save(part_way)
     if saved := part_way.latest():
-        run.logger.console.stop()
-        run.logger.console.say(
-            f"Step {run.progress.step + 1} had made some of its updates, so a resume goes back to the latest "
-            f"checkpoint. To keep them and make that step again:\n{run.launch.branch_command(saved)}"
+        training.logger.console.stop()
+        training.logger.console.say(
+            f"Step {training.progress.step + 1} had made some of its updates, so a resume goes back to the "
+            "latest checkpoint. To keep them and make that step again:\n"
+            f"{training.launch.branch_command(saved)}"
         )
     return False
 
 
-def _say_how_to_resume(run: Run) -> None:
-    launch, console = run.launch, run.logger.console
+def _say_how_to_resume(training: Training) -> None:
+    launch, console = training.launch, training.logger.console
     console.stop()
     command = "" if launch.sweep else f" To carry on:\n{launch.resume_command()}"
-    console.say(f"Stopped after step {run.progress.step}.{command}")
-    run.ranks.barrier()
+    console.say(f"Stopped after step {training.progress.step}.{command}")
+    training.ranks.barrier()
 
 
-def _how_to_go_back(run: Run, whole: bool) -> str:
+def _how_to_go_back(training: Training, whole: bool) -> str:
     """Weights that gave a NaN before any update would give it again, at whatever rate."""
-    launch, step = run.launch, run.progress.step
-    lower = f"optimizer.lr={run.cfg.optimizer.lr / 10:g}"
-    saved = {
-        int(path.name.removeprefix("step_")): path for path in run.checkpoints.folder.glob("step_[0-9]*[0-9]")
-    }
+    launch, step = training.launch, training.progress.step
+    lower = f"optimizer.lr={training.cfg.optimizer.lr / 10:g}"
+    saved = saved_steps(training.checkpoints.folder)
     earlier: Path | None = saved.get(max((n for n in saved if n < step + (not whole)), default=-1))
     earlier = earlier or (launch.origin.checkpoint if launch.origin.is_branch else None)
     lines = []
     if whole and step in saved:
-        in_fp32 = ["train.precision=fp32"] if run.models.dtype != torch.float32 else []
+        in_fp32 = ["train.precision=fp32"] if training.models.dtype != torch.float32 else []
         how = "in fp32" if in_fp32 else "with other settings, add them to"
         lines += [
             f"Step {step} is saved. To go on from it {how}:",

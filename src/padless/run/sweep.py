@@ -42,7 +42,6 @@ class Sweep:
                 _mark_failed(launch, error)
                 self.report(complete=False)
                 raise
-            self.ranks.mid_step = False
             if self.ranks.is_main:
                 show_error(error)
                 _mark_failed(launch, error)

@@ -29,11 +29,11 @@ class Gpu:
     free: int  # before the policy loads
 
     @classmethod
-    def of(cls, job: Job, ranks: Ranks) -> "Gpu | None":
+    def of(cls, job: Job, ranks: Ranks, dtype: torch.dtype) -> "Gpu | None":
         """None on a CPU."""
         if ranks.device.type != "cuda":
             return None
-        footprint = job.footprint(common_dtype(job, ranks), ranks.size)
+        footprint = job.footprint(dtype, ranks.size)
         own = torch.cuda.get_device_properties(ranks.device).total_memory, free_gpu_memory(ranks.device)
         gpu = cls(footprint, *map(min, zip(*ranks.gather(own))))
         if footprint.state > gpu.free:

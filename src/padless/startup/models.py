@@ -1,68 +1,55 @@
-"""Builds a run's policy, reference and critic, and saves them."""
+"""Builds a run's policy, reference and critic, and the engine that samples from the policy."""
 
-import copy
-import shlex
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, cached_property, partial
 from itertools import chain
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from padless.checkpoints.store import latest_in
+from padless.checkpoints.saving import checkpoint_tensors
+from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.job import Job
 from padless.learner import Learner
 from padless.model.blocks import checkpoint_blocks, compile_blocks, streamed
 from padless.model.choice import CHUNKED_HEAD, Checks, choose_kernels, choose_layout
-from padless.model.export import Export, Tensors, WriteFailed, saved_dtype, writing
-from padless.model.identity import identify
 from padless.model.loading import load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Critic, Policy
 from padless.model.selfcheck import Probe
-from padless.model.source import side_files
 from padless.model.token_rows import add_token_rows, tokens_to_train
-from padless.model.weights import Replicated, S, Sharded, Weights, whole_tensor
+from padless.model.weights import Replicated, S, Sharded, Weights
 from padless.parallel.ranks import Ranks
-from padless.rollout import Generator
-from padless.rollout.local.choice import choose_decoder, choose_graphs
+from padless.rollout.local.choice import DecoderChoice, choose_decoder, choose_graphs
 from padless.rollout.local.engine import LocalEngine
-from padless.startup.gpu import Gpu, common_dtype
+from padless.startup.gpu import Gpu
 from padless.startup.trial import fitting_planner
 
 
 class Models:
-    def __init__(self, job: Job, ranks: Ranks, gpu: Gpu | None) -> None:
-        self.job, self.cfg, self.ranks, self.gpu = job, job.cfg, ranks, gpu
-        self.dtype = common_dtype(job, ranks)
+    def __init__(self, job: Job, ranks: Ranks, dtype: torch.dtype, gpu: Gpu | None, generates: bool) -> None:
+        """If it `generates`, the decoder is checked now, which saves loading the model again for that."""
+        self.job, self.cfg, self.ranks, self.dtype, self.gpu = job, job.cfg, ranks, dtype, gpu
         self.checks, self._learners = Checks(ranks), list[Learner]()
-        # In RL the policy is the distribution that rollouts draw from, temperature and all.
-        self._temperature = self.cfg.rollout.temperature if job.kind == "prompts" else 1.0
+        self.has_reference = self.complete = False
 
-        policy = Policy(load_model(self.cfg.model), None, self._temperature)
+        policy = Policy(load_model(self.cfg.model), None, job.needs.temperature)
         _require_embeddings(job, len(policy.model.get_input_embeddings().weight))
-        adapts = self.cfg.lora.rank and not self.cfg.eval_only
-        exports = ranks.is_main and not self.cfg.eval_only
-        # Read now: the source may change or go while the run lasts.
-        self._base = identify(self.cfg.model) if adapts and exports else None
-        self._side_files = side_files(self.cfg.model) if exports else {}
-        ids = tokens_to_train(self.cfg.lora, policy.model, job.chat) if adapts else []
+        ids = tokens_to_train(self.cfg.lora, policy.model, job.chat) if self._uses_lora else []
         with self._loading(), streamed(policy, ranks.device):
             probe = Probe(policy, ranks.device, job.max_length)
-            choose_kernels(probe, self.checks, self.dtype)
+            choose_kernels(probe, self.checks, dtype)
             self.layout, self.why_not_faster = choose_layout(
                 probe, self.checks, self.cfg.padding.name, job.chat.pad_id
             )
-            decoder = choose_decoder(probe, self.checks, self.layout, self.dtype)
+            decoder = choose_decoder(probe, self.checks, self.layout, dtype) if generates else None
+        self._attention_layers = probe.layers
 
-        self._head = policy.head
         self._adapt(policy.model)
         ids = ids if add_token_rows(policy.model, ids) else []
         self.trained_tokens: list[str] = job.chat.tokenizer.convert_ids_to_tokens(ids)
@@ -72,30 +59,37 @@ class Models:
             self.gpu = replace(self.gpu, footprint=replace(self.gpu.footprint, chunked_head=False))
         self.planner = job.planner(self.layout.name, ranks.size, self.gpu.token_budget if self.gpu else None)
         self.policy = self._learner(policy, self.cfg.optimizer.lr)
-        self.trained = {"policy": self.policy}
-        if job.generates:  # the one sample that other recipes show would not repay a graph
-            with self._loading():
-                decoder = choose_graphs(decoder, probe, self.checks, self.policy.weights)
-        self.engine = LocalEngine(self.policy.weights, decoder, job.chat, self.cfg.rollout)
-        self.generator = Generator(self.engine, ranks, job.chat, self.cfg.rollout)
+        self.trained = {"policy": self.policy}  # checkpoints and exports hold all of these
+        self.decoder = decoder and self._with_graphs(decoder, probe)
+
+    @cached_property
+    def engine(self) -> LocalEngine:
+        self.decoder = self.decoder or self._late_decoder()
+        return LocalEngine(self.policy.weights, self.decoder, self.job.chat, self.cfg.rollout)
 
     def reference(self) -> Learner:
         """The starting model, frozen. Under LoRA it is the policy with its adapters off."""
-        policy = self.policy.weights.module
-        if self.cfg.lora.rank:
-            return self._add(self.policy.weights, scoring=partial(without_adapters, policy))
-        frozen = Policy(load_model(self.cfg.model), self._head, self._temperature).requires_grad_(False)
-        frozen.use_kernels_of(policy)
-        return self._add(self._place(frozen))
+        self.has_reference = True
+        if name := self.cfg.eval.reference:
+            source = ModelConfig(name, trust_remote_code=self.cfg.model.trust_remote_code)
+            return self._add(self._place(self._frozen_policy(source)))
+        if self.cfg.eval_only:  # nothing moves the policy
+            return self.policy
+        if self._uses_lora:
+            return self._add(
+                self.policy.weights, scoring=partial(without_adapters, self.policy.weights.module)
+            )
+        return self._add(self._place(self._frozen_policy(self.cfg.model)))
 
     def critic(self, lr: float) -> Learner:
         """The starting model with a value head, and an optimizer of its own."""
-        model = load_model(self.cfg.model)
-        critic = Critic(model, self.cfg.seed)
-        critic.use_kernels_of(self.policy.weights.module)
-        self._adapt(model)
-        self.trained["critic"] = self._learner(critic, lr)
-        return self.trained["critic"]
+        if self.cfg.eval_only:
+            return cast(Learner, _BuiltOnUse(partial(self._critic, lr)))
+        if self.complete:
+            raise UserError("Build the critic before the loop over run.steps(), so that checkpoints hold it.")
+        name = "critic" if len(self.trained) == 1 else f"critic_{len(self.trained)}"
+        self.trained[name] = self._critic(lr)
+        return self.trained[name]
 
     def fit_microbatches(self, gpu: Gpu) -> None:
         """Call it once every model is built."""
@@ -105,77 +99,46 @@ class Models:
         for learner in self._learners:
             learner.planner = self.planner
 
-    def optimizers(self) -> Iterator[tuple[str, Optimizer]]:
-        return ((name, learner.optimizer) for name, learner in self.trained.items() if learner.optimizer)
-
     def tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds, as the live tensors."""
-        state = {
-            f"{name}/{key}": t
-            for name, optimizer in self.optimizers()
-            for key, t in optimizer.state().items()
-        }
-        return state | {f"policy/weight/{name}": buffer for name, buffer in self._stored_buffers().items()}
+        return checkpoint_tensors(self.trained)
 
-    def write_model_files(self, folder: Path) -> None:
-        """What an export needs beside the weights."""
-        model, chat = self.policy.weights.module.model, self.job.chat
-        config = copy.deepcopy(model.config)
-        config.dtype = self.dtype  # for `padless export`
-        config.save_pretrained(folder)
-        for name, content in self._side_files.items():
-            (folder / name).write_bytes(content)
-        chat.save(folder)
-        generation = copy.deepcopy(model.generation_config)
-        generation.eos_token_id, generation.pad_token_id = sorted(chat.stop_ids), chat.pad_id
-        generation._from_model_config = False
-        try:
-            generation.save_pretrained(folder)
-        except ValueError:  # transformers loads settings that it refuses to save
-            type(generation)(eos_token_id=sorted(chat.stop_ids), pad_token_id=chat.pad_id).save_pretrained(
-                folder
+    def _critic(self, lr: float) -> Learner:
+        model = load_model(self.cfg.model)
+        critic = Critic(model, self.cfg.seed)
+        critic.use_kernels_of(self.policy.weights.module)
+        self._adapt(model)
+        return self._learner(critic, lr)
+
+    def _frozen_policy(self, source: ModelConfig) -> Policy:
+        checked, model = self.policy.weights.module, load_model(source)
+        if source != self.cfg.model and _shapes(model) != _shapes(checked.model):
+            raise UserError(
+                f"eval.reference must be the model that this one was trained from. {source.name_or_path} has "
+                "another architecture or size."
             )
+        frozen = Policy(model, checked.head, checked.temperature).requires_grad_(False)
+        frozen.use_kernels_of(checked)
+        return frozen
 
-    def export(self, folder: Path) -> dict[str, Path]:
-        """What was trained, into the run's folder. Returns each new folder, by its name."""
-        rates = {name: optimizer.cfg.lr for name, optimizer in self.optimizers() if optimizer.has_stepped}
-        updated = [name for name, lr in rates.items() if lr] or list(rates)  # a rate of 0 holds one still
-        cfg, dtype = self.cfg, saved_dtype(self.cfg.model, self.cfg.lora, self.dtype)
-        written: dict[str, Path] = {}
-        for name in updated if self.job.steps else ["policy"]:
-            made = [name] if name != "policy" else ["model", "adapter"] if cfg.lora.rank else ["model"]
-            trained, to = self._gathered(name, torch.float32 if cfg.lora.rank else dtype), folder / made[0]
-            try:
-                if self.ranks.is_main:
-                    self._write(name, trained, dtype, to)
-            except WriteFailed as error:
-                raise UserError(f"{error}{_what_is_whole(folder, written)}") from error
-            written |= {each: folder / each for each in made}
-        return written
+    def _late_decoder(self) -> DecoderChoice:
+        """The check needs the model as it is stored, and the policy has been cast and perhaps sharded."""
+        policy = self._frozen_policy(self.cfg.model)
+        with self._loading(), streamed(policy, self.ranks.device):
+            probe = Probe(policy, self.ranks.device, self.job.max_length)
+            probe.layers = self._attention_layers
+            decoder = choose_decoder(probe, self.checks, self.layout, self.dtype)
+        return self._with_graphs(decoder, probe)
 
-    def _write(self, name: str, trained: Tensors, dtype: torch.dtype, to: Path) -> None:
-        with tempfile.TemporaryDirectory() as temporary:
-            export = Export(Path(temporary), self.cfg.model, self._base, self.cfg.lora, dtype)
-            with writing(to):
-                self.write_model_files(export.files)
-            (export.policy if name == "policy" else export.critic)(trained, to)
+    def _with_graphs(self, decoder: DecoderChoice, probe: Probe) -> DecoderChoice:
+        with self._loading():
+            return choose_graphs(decoder, probe, self.checks, self.policy.weights)
 
-    def _gathered(self, name: str, dtype: torch.dtype) -> Tensors:
-        """Collective. Only the main rank keeps the weights."""
-        tensors = {key: buffer.cpu() for key, buffer in self._stored_buffers(name).items()}
-        for key, master in self.trained[name].weights.masters.items():
-            tensor = whole_tensor(master, self.ranks.device, dtype)
-            if self.ranks.is_main:
-                tensors[key] = tensor.cpu()
-        return tensors
-
-    def _stored_buffers(self, learner: str = "policy") -> Tensors:
-        module = self.trained[learner].weights.module
-        stored = module.state_dict().keys()
-        return {name: buffer for name, buffer in module.named_buffers() if name in stored}
+    @property
+    def _uses_lora(self) -> bool:
+        return bool(self.cfg.lora.rank) and not self.cfg.eval_only
 
     def _adapt(self, model: Any) -> None:
-        if self.cfg.lora.rank and not self.cfg.eval_only:
+        if self._uses_lora:
             add_lora(model, self.cfg.lora, self.cfg.seed)
 
     def _learner(self, module: S, lr: float) -> Learner:
@@ -208,14 +171,20 @@ class Models:
         return self.gpu.holding_state() if self.gpu else nullcontext()
 
 
-def _what_is_whole(folder: Path, written: dict[str, Path]) -> str:
-    if written:
-        return f" The model is in {written['model']}."
-    if latest := latest_in(folder / "checkpoints"):
-        return (
-            f" The checkpoints are whole. To try elsewhere: padless export {shlex.quote(str(latest))} FOLDER"
-        )
-    return ""
+class _BuiltOnUse:
+    """Stands in for a learner that an evaluation may never call."""
+
+    def __init__(self, build: Callable[[], Learner]) -> None:
+        self._learner = cache(build)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._learner(), name)
+
+
+def _shapes(model: Any) -> tuple[str, dict[str, torch.Size]]:
+    return model.config.model_type, {
+        name: p.shape for name, p in model.named_parameters(remove_duplicate=False)
+    }
 
 
 def _require_embeddings(job: Job, rows: int) -> None:

@@ -64,11 +64,11 @@ def summarise(job: Job, models: Models, steps: int = 0) -> dict[str, str]:
         by_reason.setdefault(reason, []).append(path)
     if by_reason:
         facts["not used"] = "\n".join(f"{', '.join(paths)}: {reason}" for reason, paths in by_reason.items())
-    if job.generates:
+    if models.decoder:
         samples = cfg.eval.samples if cfg.eval_only else cfg.rollout.group_size
         facts["rollout"] = (
             f"{samples} a prompt, up to {cfg.rollout.max_new_tokens} tokens; "
-            f"reward {' + '.join(cfg.reward.part_weights())}"
+            f"reward {' + '.join([*['environment'] * cfg.env.active, *cfg.reward.part_weights()])}"
         )
     if cfg.eval_only:
         del facts["sampler"]
@@ -76,8 +76,8 @@ def summarise(job: Job, models: Models, steps: int = 0) -> dict[str, str]:
 
 
 def _kernels(models: Models) -> list[str]:
-    policy, decoder = models.policy.weights.module, models.engine.decoder
+    policy, decoder = models.policy.weights.module, models.decoder
     dense = models.layout.name in DENSE_LAYOUTS
     attention = f"transformers' {policy.stock_attention} attention" if dense else policy.attention
     kernels = [attention, CHUNKED_HEAD if policy.head else "full logits", *[LEAN_BLOCKS] * policy.lean]
-    return [*kernels, decoder.name, *decoder.kernels] if models.job.generates else kernels
+    return [*kernels, decoder.name, *decoder.kernels] if decoder else kernels

@@ -22,10 +22,8 @@ SHRINK = 0.75
 def fitting_planner(job: Job, trained: list[Learner], gpu: Gpu) -> Planner:
     """Shrinks the default token budget, on all ranks together, until it fits. A user's own is kept."""
     cfg, ranks, planner = job.cfg, trained[0].weights.ranks, trained[0].planner
-    longest, unit = int(job.data.train.lengths.max()), 2 if job.kind == "pairs" else 1
-    units = math.ceil(cfg.train.batch_size / cfg.train.minibatches)
-    if job.kind == "prompts":
-        longest, units = longest + cfg.rollout.max_new_tokens, units * cfg.rollout.group_size
+    longest, unit = int(job.data.train.lengths.max()) + job.needs.new_tokens, 2 if job.needs.paired else 1
+    units = math.ceil(cfg.train.batch_size / cfg.train.minibatches) * job.needs.group_size
     rows = unit * min(units, units // ranks.size + 2)  # a rank's share of an update, with slack
     given = "size" if cfg.microbatch.size else "max_tokens" if cfg.microbatch.max_tokens else None
 
@@ -102,7 +100,7 @@ def _too_long(job: Job, gpu: Gpu, what: str) -> str:
     start = (
         "Lower" if job.cfg.train.gradient_checkpointing else "Set train.gradient_checkpointing=true, or lower"
     )
-    lengths = "data.max_length or rollout.max_new_tokens" if job.kind == "prompts" else "data.max_length"
+    lengths = "data.max_length or rollout.max_new_tokens" if job.needs.rollouts else "data.max_length"
     message = f"One {what} does not fit in the GPU's memory beside {footprint}. {start} {lengths}."
     ways = footprint.ways_to_fit(footprint.state) if footprint.state > gpu.free / 2 else []
     return f"{message} To make room, you can {', or '.join(ways)}." if ways else message

@@ -1,0 +1,116 @@
+"""`eval_only=true`: generation and reward under any recipe, and then the recipe's own evaluation."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+from padless.batch import Kind
+from padless.config import RunConfig
+from padless.errors import UserError, first_line
+from padless.job import Job
+from padless.logging.files import SAMPLES
+from padless.logging.logger import Logger
+from padless.parallel.ranks import Ranks
+from padless.run.evaluation import Measure, default_measure, generated, held_out, measured
+from padless.run.faults import failed_on_all_ranks
+from padless.run.progress import Progress
+from padless.run.rollouts import Rollouts
+from padless.run.run import Run
+from padless.run.step import Step
+from padless.startup.gpu import Gpu, common_dtype
+from padless.startup.models import Models
+from padless.startup.summary import choices, summarise
+
+LEFT_OUT = "The recipe's own metrics are left out."
+
+
+class _Evaluated(BaseException):
+    """Leaves the recipe at its loop, since what follows that expects a trained model."""
+
+
+def evaluate_only(
+    cfg: RunConfig, reads: Kind, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
+) -> None:
+    own, prompts = _jobs(cfg, reads, logger)
+    job = own or prompts
+    assert job
+    with closing(Rollouts(prompts or job, ranks, lambda: models.engine)) as rollouts:
+        generates = prompts is not None and _can_reward(rollouts, own, logger)
+        if not held_out(job):
+            raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
+        dtype = common_dtype(job, ranks)
+        models = Models(job, ranks, dtype, Gpu.of(job, ranks, dtype), generates)
+        logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **choices(models))
+        logger.introduce(summarise(rollouts.job if generates else job, models))
+
+        metrics, samples = generated(rollouts, step=0) if generates else ({}, [])
+        logger.write_samples(SAMPLES, samples)
+        if own:
+            metrics |= _own_metrics(own, logger, models, rollouts, recipe)
+        logger.write({"step": 0} | metrics)
+        if samples:
+            logger.console.say(f"The completions are in {logger.info.folder / SAMPLES}")
+
+
+def _jobs(cfg: RunConfig, reads: Kind, logger: Logger) -> tuple[Job | None, Job | None]:
+    """The data as the recipe reads it, and as prompts to complete. At least one of the two is there."""
+    if reads == "prompts":
+        return (job := Job.prepare(cfg, reads)), job
+    rewarded = bool(cfg.reward.weights or cfg.env.active)
+    try:
+        own = Job.prepare(cfg, reads)
+    except UserError as error:
+        if reads != "pairs" or cfg.eval.reference or not rewarded:
+            raise
+        prompts = Job.prepare(cfg, "prompts")
+        logger.console.say(f"{LEFT_OUT} They need pairs. {error}")
+        return None, prompts
+    try:
+        return own, Job.prepare(cfg, "prompts") if rewarded else None
+    except UserError as error:  # plain text has no prompt to complete
+        logger.console.say(f"Scoring by loss alone. {error}")
+        return own, None
+
+
+def _can_reward(rollouts: Rollouts, own: Job | None, logger: Logger) -> bool:
+    rollouts.load()
+    try:
+        rollouts.check_data()
+    except UserError as error:
+        if not own or own.needs.rollouts:
+            raise
+        logger.console.say(f"Scoring by loss alone. {error}")
+        return False
+    return True
+
+
+def _own_metrics(
+    job: Job, logger: Logger, models: Models, rollouts: Rollouts, recipe: Callable[[Run], None]
+) -> dict[str, float]:
+    examples, metrics, reference = held_out(job), dict[str, float](), job.cfg.eval.reference
+
+    def loop(evaluate: Measure | None) -> Iterator[Step]:
+        metrics.update(measured(examples, evaluate) if evaluate else {})
+        raise _Evaluated
+
+    try:
+        recipe(Run(job, models.ranks, logger, models, rollouts, Progress(), loop))
+    except _Evaluated:
+        pass
+    except Exception as error:  # a recipe may count on an optimizer, or on having steps
+        if reference or not failed_on_all_ranks(models.ranks, error):
+            raise
+        logger.console.say(f"{LEFT_OUT} It raised {type(error).__name__}: {first_line(error)}")
+
+    if reference and not (metrics and models.has_reference):
+        raise UserError(
+            "eval.reference needs a recipe whose evaluation uses a reference model, as dpo.py's does."
+        )
+    if metrics and models.has_reference and not reference:
+        logger.console.say(
+            "The model is its own reference here. To compare it with the one that it was trained from, "
+            "set eval.reference=<that model>."
+        )
+    # Replies always have their loss. A pair's default has the names of DPO's metrics, so it only stands in.
+    if (default := default_measure(job, models.policy)) and not (metrics and job.needs.paired):
+        return measured(examples, default) | metrics
+    return metrics

@@ -1,0 +1,47 @@
+"""What a new, resumed or branched run starts with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from padless.errors import UserError
+from padless.job import Job
+from padless.model.identity import Record
+from padless.run.launch import Launch
+from padless.run.progress import Progress
+from padless.run.resume import Changes, check_branch, check_resume
+
+
+@dataclass(frozen=True)
+class Start:
+    model: Record  # which weights the model's name points to
+    identity: dict[str, Any]
+    progress: Progress
+    wandb_id: str | None
+    notes: dict[str, str]  # for the summary
+
+    @classmethod
+    def of(
+        cls,
+        job: Job,
+        launch: Launch,
+        changes: Changes,
+        model: Record,
+        identity: dict[str, Any],
+        facts: dict[str, Any],
+    ) -> "Start":
+        """Refuses a resume or a branch that changes too much. `facts` is the folder's `run.json`."""
+        origin, before = launch.origin, launch.origin.state
+        progress, notes = Progress(**before.get("progress", {})), {}
+        if jump := progress.jump_in_lr(job):
+            notes["learning rate"] = jump
+        if origin.is_branch:
+            notes["branch"] = "\n".join(
+                [f"from {origin.checkpoint}", *check_branch(launch, changes, identity)]
+            )
+            progress.branch(job, before)
+        elif before:
+            check_resume(job.cfg, launch, changes, identity, facts)
+            notes["resumed"] = f"after step {progress.step}"
+        if progress.step > (last := progress.last_step(job)):
+            raise UserError(f"The run is at step {progress.step}, past the {last} asked for.")
+        return cls(model, identity, progress, None if origin.is_branch else before.get("wandb_id"), notes)

@@ -1,0 +1,192 @@
+"""The loop over a run's steps, and all that happens between two of them."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from accelerate.utils import set_seed
+
+from padless.checkpoints.saving import Saver
+from padless.checkpoints.store import Checkpoints, read_state
+from padless.errors import UserError
+from padless.job import Job
+from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
+from padless.logging.logger import Logger
+from padless.logging.memory import peak_memory_gib
+from padless.report.picture import picture
+from padless.run.evaluation import Measure, default_measure, generated, held_out, measured
+from padless.run.launch import Launch
+from padless.run.no_signal import has_signal, stop_without_signal, warning_without_signal
+from padless.run.rollouts import Rollouts
+from padless.run.start import Start
+from padless.run.step import Step
+from padless.startup.models import Models
+from padless.startup.preview import preview
+from padless.startup.summary import choices, summarise
+
+
+class Training:
+    def __init__(
+        self, job: Job, launch: Launch, start: Start, logger: Logger, models: Models, rollouts: Rollouts
+    ) -> None:
+        self.job, self.cfg, self.launch, self.logger = job, job.cfg, launch, logger
+        self.models, self.ranks, self._rollouts = models, models.ranks, rollouts
+        self._start, self.progress = start, start.progress
+        self.last_step = self.progress.last_step(job)
+        self.checkpoints = Checkpoints(launch.folder / "checkpoints", self.cfg.checkpoint, self.ranks)
+        self._saver = Saver(job, models.trained, start.model)
+        self._wandb_id = start.wandb_id
+        self._in_progress: tuple[Step, float] | None = None  # and when it started
+        self.has_begun = False  # the weights are those of `progress`
+
+    def steps(self, evaluate: Measure | None) -> Iterator[Step]:
+        measure = evaluate or default_measure(self.job, self.models.policy)
+        self._begin()
+        if self.progress.evaluation_due:
+            self._evaluate_and_log(measure)
+            self.save()  # so that `checkpoint.best` knows of a resumed step's metrics
+        self.logger.console.start(self.progress.step, self.last_step)
+        for number in range(self.progress.step + 1, self.last_step + 1):
+            self.ranks.stop_if_asked()
+            started = time.perf_counter()
+            step = self._new_step(number)
+            self._in_progress = step, started
+            yield step
+            self._count(step, started)
+            if step.batch and "picture" not in self.logger.facts and self.ranks.is_main:
+                self.logger.describe(picture=picture(step.batch, self.models.planner))
+            save_is_due = self._save_is_due(number)
+            self._evaluate_and_log(measure, save_first=save_is_due)
+            if save_is_due or self.checkpoints.is_best(self.progress.metrics):
+                self.save()
+            stop_without_signal(self.progress, self.cfg, self.last_step)
+
+    def mid_step(self) -> bool:
+        """Whether some weights have moved in a step that has not ended."""
+        return any(learner.moved_in_step for learner in self.models.trained.values())
+
+    def complete_step(self) -> bool:
+        """After a failure: whether the weights are a whole step's, as after the last update of one."""
+        if self.mid_step() and self._in_progress:
+            step, started = self._in_progress
+            if {learner.updates for learner in self.models.trained.values()} == {step.updates_planned}:
+                self._count(step, started)
+                self._log()
+        return not self.mid_step()
+
+    def save(self, checkpoints: Checkpoints | None = None) -> None:
+        if self.progress.step:
+            state = self._start.identity | {"wandb_id": self._wandb_id, "progress": vars(self.progress)}
+            (checkpoints or self.checkpoints).save(
+                self.progress.step, state, self.models.tensors(), self._saver.write_model_files
+            )
+
+    def finish(self) -> None:
+        logger, console = self.logger, self.logger.console
+        console.stop()
+        if (metric := self.cfg.checkpoint.best) and (best := self.checkpoints.best()):
+            self._go_back_to(best, metric)
+        saved = self._saver.export(self.launch.folder)
+        if "model" not in saved:
+            console.say("The policy is still the starting model, so it is not saved.")
+        after = preview(self.job, self.models.policy.weights)
+        if warning := warning_without_signal(self.progress, self.cfg):
+            console.say(warning)
+        if logger.folder:
+            before = (logger.facts.get("showcase") or [None])[-1]
+            console.ending(logger.folder.history(), before, after, saved)
+
+    def _begin(self) -> None:
+        progress, logger, models = self.progress, self.logger, self.models
+        models.complete = True
+        if models.gpu and progress.step < self.last_step:
+            models.fit_microbatches(models.gpu)
+        if self.launch.origin.checkpoint:
+            self._load(self.launch.origin.checkpoint)
+        # A step whose evaluation was cut short is logged again, with it.
+        logged = progress.step - progress.evaluation_due
+        if logger.folder:
+            logger.folder.rewind({METRICS: logged, EVAL_SAMPLES: logged, SAMPLES: progress.step})
+        self._wandb_id = logger.open(self._wandb_id, **choices(models), **self._start.identity)
+        logger.introduce(summarise(self.job, models, self.last_step) | self._start.notes)
+        self.has_begun = True
+        if not progress.step and (shown := preview(self.job, models.policy.weights)):
+            logger.describe(showcase=shown[1:])  # without the prompt, which may quote the environment
+
+    def _new_step(self, number: int) -> Step:
+        # For rewards and recipes that draw random numbers: a resume then has no state to restore.
+        set_seed(int(np.random.SeedSequence([self.cfg.seed, number]).generate_state(1)[0]))
+        for learner in self.models.trained.values():
+            assert learner.optimizer
+            learner.optimizer.lr = learner.optimizer.cfg.lr * self.progress.share_of_lr(self.job, number)
+            learner.updates = 0
+        return Step(self.job, number, self.progress.batches_drawn)
+
+    def _count(self, step: Step, started: float) -> None:
+        peak = max(self.ranks.gather(peak_memory_gib(self.ranks.device)))
+        seconds, number, progress = time.perf_counter() - started, step.number, self.progress
+        speed = {
+            "time/step": seconds,
+            "perf/tokens_per_s": step.padding.real / seconds,
+            "perf/peak_memory_gib": peak,
+        }
+        progress.step, progress.batches_drawn = number, step.batches_drawn
+        progress.metrics = step.metrics() | speed
+        progress.evaluation_due = number == self.last_step or _is_due(number, self.cfg.eval.every)
+        progress.had_signal |= has_signal(progress.metrics, step.samples)
+        for learner in self.models.trained.values():
+            learner.moved_in_step = False
+        self.logger.write_samples(SAMPLES, step.samples)
+
+    def _save_is_due(self, number: int) -> bool:
+        every = self.cfg.checkpoint.every
+        # An earlier checkpoint must never be a finished run's latest: a resume would go back to it.
+        final = number == self.last_step and (every or self.ranks.gather(self.checkpoints.latest())[0])
+        return bool(final or _is_due(number, every))
+
+    def _evaluate_and_log(self, measure: Measure | None, save_first: bool = False) -> None:
+        """The step is logged, and saved if asked, even if its evaluation is stopped or fails."""
+        try:
+            if self.progress.evaluation_due:
+                if save_first:
+                    self.save()
+                self._evaluate(measure)
+        finally:
+            self._log()
+
+    def _evaluate(self, measure: Measure | None) -> None:
+        progress = self.progress
+        metrics = measured(held_out(self.job), measure) if measure else {}
+        if self.job.needs.rollouts:
+            by_reward, samples = generated(self._rollouts, progress.step)
+            self.logger.write_samples(EVAL_SAMPLES, samples)
+            metrics |= by_reward
+        if (best := self.cfg.checkpoint.best) and best not in metrics:
+            raise UserError(f"checkpoint.best must be one of {', '.join(metrics)}, not {best!r}.")
+        progress.metrics, progress.evaluation_due = progress.metrics | metrics, False
+
+    def _log(self) -> None:
+        if self.progress.metrics:
+            self.logger.write({"step": self.progress.step} | self.progress.metrics)
+
+    def _load(self, checkpoint: Path) -> None:
+        self.checkpoints.load(checkpoint, self.models.tensors())
+        for learner in self.models.trained.values():
+            learner.weights.refresh()
+
+    def _go_back_to(self, best: Path, metric: str) -> None:
+        self.has_begun = False
+        self._load(best)
+        then = read_state(best)["progress"]
+        first = next(iter(self.logger.folder.history()), {}) if self.logger.folder else {}
+        measured_first = first.get("step") == 0 and metric in first
+        start = f" The starting model's was {first[metric]:.3f}." if measured_first else ""
+        self.logger.console.say(
+            f"Step {then['step']} has the best {metric} of the trained steps, "
+            f"{then['metrics'][metric]:.3f}, and is the one that is saved.{start}"
+        )
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)

@@ -1,0 +1,113 @@
+"""`eval_only` runs the recipe's own evaluation, and a recipe builds only what it uses."""
+
+import math
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from padless.selftest import oracle
+from tests.building import sequence
+from tests.recipes.lab import ROWS, lines, weights, write_rows
+from tests.tiny import save_tiny, tiny_model
+
+START = """
+from padless.batch import Batch
+from padless.config import RunConfig
+from padless.losses import Loss, Mean, sft_loss, token_weights
+from padless.run import recipe
+from padless.startup import models
+
+loads, load = [], models.load_model
+models.load_model = lambda source: loads.append(source) or load(source)
+"""
+OWN_METRIC = """
+@recipe(RunConfig, config="sft", reads="replies")
+def main(cfg, run):
+    run.models.reference(), run.models.critic(1e-3)
+    assert run.policy.optimizer is None
+    rate = 1 / (cfg.seed or run.last_step)
+    for step in run.steps(lambda examples: {"loads": Mean(len(loads), 1)}):
+        pass
+    print(step)
+"""
+PAIRS = """
+@recipe(RunConfig, config="sft", reads="pairs")
+def main(cfg, run):
+    for step in run.steps():
+        pass
+"""
+LATE_DECODER = """
+checks, choose = [], models.choose_decoder
+models.choose_decoder = lambda *given: checks.append(1) or choose(*given)
+
+@recipe(RunConfig, config="sft", reads="replies")
+def main(cfg, run):
+    critics = [run.models.critic(rate) for rate in (1e-2, 1e-3)]
+    for step in run.steps():
+        batch = Batch.of_examples(step.examples)
+        run.policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+        for critic in critics:
+            critic.update(batch, lambda values: Loss((values - 1).square().sum()))
+    assert not checks and len(loads) == 3
+    rollout = run.generator.generate(step.examples, step.key)
+    gap = run.policy.score(rollout.batch) - rollout.logprobs
+    assert checks and gap[rollout.batch.loss_mask].abs().max() < 1e-4
+"""
+
+
+def script(folder, body):
+    (path := folder / "own.py").write_text(f"{START}{body}\nmain()\n")
+    return path
+
+
+def held_out_pairs(model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    return [
+        sequence(
+            tokenizer.encode(f"<|start|>user\n{row['prompt']}<|end|>\n<|start|>assistant\n"),
+            tokenizer.encode(f"{row[side]}<|end|>"),
+        )
+        for row in ROWS[:3]
+        for side in ("completion", "rejected")
+    ]
+
+
+def test_dpo_adds_its_own_metrics_to_the_reward_if_the_data_has_pairs(lab, tmp_path):
+    tiny_model(seed=1).save_pretrained(base := save_tiny(tmp_path / "base"))
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "say", "answer": "word"}])
+    sweep = ["-m", "eval_only=true", f"eval.reference=null,{base}", f"data.eval_path={lab.rows},{prompts}"]
+    result = lab.run("dpo", tmp_path / "runs", *sweep, "data.path=null", fails=True)
+    alone, compared, unpaired = (lines(tmp_path / "runs" / job)[0] for job in "012")
+
+    assert alone["eval/loss"] == pytest.approx(math.log(2)) and "its own reference" in result.stdout
+    assert "eval/loss" not in unpaired and "left out. They need pairs" in result.stdout
+    assert alone["eval/reward"] == compared["eval/reward"] and "eval/reward" in unpaired
+    policy, reference = map(AutoModelForCausalLM.from_pretrained, (lab.model, base))
+    expected = oracle.dpo(policy, reference, held_out_pairs(lab.model), 0.1).item()
+    assert compared["eval/loss"] == pytest.approx(expected, rel=1e-4) != alone["eval/loss"]
+    assert "1 of the sweep's jobs failed" in result.stdout  # a reference, and no pairs to use it on
+    assert yaml.safe_load((tmp_path / "runs/0/config.yaml").read_text())["reward"]["weights"] == {"f1": 1}
+
+
+def test_a_recipes_own_metric_loads_no_idle_model_and_its_failure_loses_no_other(lab, tmp_path):
+    own = script(tmp_path, OWN_METRIC)
+    shown = lab.run("sft", tmp_path / "runs", "-m", "eval_only=true", "seed=1,0", script=own).stdout
+    whole, failed = (lines(tmp_path / "runs" / job)[0] for job in "01")
+    assert whole.pop("eval/loads") == 1 and whole == failed and {"eval/loss", "eval/reward"} < whole.keys()
+    assert "left out. It raised ZeroDivisionError" in shown
+
+
+def test_a_pair_recipe_with_no_evaluation_compares_the_two_log_probs(lab, tmp_path):
+    lab.run("sft", tmp_path / "run", "train.max_steps=0", script=script(tmp_path, PAIRS))
+    model = AutoModelForCausalLM.from_pretrained(lab.model)
+    totals = torch.tensor([oracle.logprobs(model, each).sum().item() for each in held_out_pairs(lab.model)])
+    margins, (line,) = totals[0::2] - totals[1::2], lines(tmp_path / "run")
+    assert line["eval/margin"] == pytest.approx(margins.mean().item(), abs=1e-3)
+    assert line["eval/accuracy"] == pytest.approx((margins > 0).float().mean().item())
+
+
+def test_sft_checks_a_decoder_only_if_it_generates_and_saves_all_that_it_trains(lab, tmp_path):
+    lab.run("sft", run := tmp_path / "run", script=script(tmp_path, LATE_DECODER))
+    assert not weights(run / "critic")["norm.weight"].equal(weights(run / "critic_2")["norm.weight"])
