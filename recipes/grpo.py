@@ -9,8 +9,10 @@
     loss=dapo      arXiv 2503.14476   token mean; a higher upper clip; resampling; a length penalty; no KL
 
 Departures: the reference stays the starting model, and DAPO resamples for a bounded number of rounds.
+With an environment, a "sequence" above is an episode: the tokens that were sampled in all its turns.
 
     python recipes/grpo.py sampler=bucketed sampler.seed=42
+    python recipes/grpo.py env=tools env.path=my_tools.py
 """
 
 from dataclasses import dataclass, field
@@ -52,9 +54,7 @@ def main(cfg: Config, run: Run) -> None:
         rollout, rewards = resample(rollout, rewards, partial(explore, step), cfg.loss.resample_rounds)
         batch, mask = rollout.batch, rollout.loss_mask(cfg.loss.mask_truncated)
 
-        rewards += overlong_penalty(batch.response_lengths, limit, cfg.loss.overlong_fraction).view_as(
-            rewards
-        )
+        rewards += overlong_penalty(rollout.longest_turns, limit, cfg.loss.overlong_fraction).view_as(rewards)
         advantages = group_advantages(rewards, cfg.loss.scale_by_std)  # [N]
 
         # Rows that cannot move the gradient are never computed. They still count in the denominators.

@@ -7,7 +7,8 @@
 
 Departures: the critic is a separate copy of the starting model, with its own optimizer and clipping, so no
 coefficient weighs the two losses; there is no entropy bonus; a completion that was cut off ends its episode,
-with a penalty; in the first steps only the critic learns.
+with a penalty; in the first steps only the critic learns. With an environment, t runs over the tokens that
+were sampled in all of an episode's turns.
 
     python recipes/ppo.py data=file data.path=prompts.jsonl reward=file reward.path=my_reward.py
 """

@@ -90,6 +90,8 @@ class Job:
         # A budget that one sequence fills would leave a long common start nothing to be shared with.
         typical = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
         typical += self.needs.new_tokens
+        if self.cfg.env.active:  # tools, the task and observations are of unknown length, and mostly shared
+            return typical + CPU_ROOM_TO_SHARE
         return max(CPU_TOKENS, typical + min(2 * typical, CPU_ROOM_TO_SHARE))
 
 

@@ -74,7 +74,7 @@ def test_a_function_gets_the_episode_and_the_live_instance(load, tmp_path):
         "reward/turn_ids": [[[1, 2], [3]], [[1, 2, 3, 4], [5, 6]]],
         "reward/rest": ["completion", "completion_ids", "environment", "level", "prompt", "truncated"],
     }
-    assert (rewards.sees_groups, rewards.batches_environments) == (False, False)
+    assert (rewards.sees_groups, rewards.reads_instances) == (False, True)
     with pytest.raises(UserError, match="`environment` could be the episode's, or the column"):
         rewards.check(example(environment="maze"))
 
@@ -92,9 +92,9 @@ def test_trls_functions_get_what_trl_gives_under_tools(load):
     assert first.extra["trl/given"] == [MESSAGES[:1], MESSAGES[1:], [3, 4, 5, 6]]
     assert first.extra["trl/rest"] == ["environments", "level", "log_extra", "log_metric", "trainer_state"]
     assert second.extra["trl/given"][2] == [3, 5, 6]
-    assert (rewards.sees_groups, rewards.batches_environments) == (True, True)
+    assert (rewards.sees_groups, rewards.reads_instances) == (True, True)
     plain = rewards_of(games, "lengths")
-    assert (plain.sees_groups, plain.batches_environments) == (True, False)
+    assert (plain.sees_groups, plain.reads_instances) == (True, False)
 
 
 def test_a_batch_can_use_thread_bound_objects_at_a_concurrency_of_one(load):

@@ -31,6 +31,8 @@ def write_what_the_docs_describe(folder):
     write_rows(folder / "pairs.jsonl", [{"prompt": "Name a city.", "chosen": "Rome", "rejected": "No"}] * 3)
     (folder / "tasks.csv").write_text("task,fix\nMend it,Done\n")
     (folder / "my_reward.py").write_text(blocks(ROOT / "docs/rewards.md", "python")[0])
+    for name, source in zip(("guess.py", "counter.py"), blocks(ROOT / "docs/environments.md", "python")):
+        (folder / name).write_text(source)
     (folder / "my_conf/experiment").mkdir(parents=True)
     (folder / "my_conf/experiment/mine.yaml").write_text(blocks(ROOT / "docs/configuration.md", "yaml")[0])
 

@@ -21,13 +21,15 @@ def test_a_completion_depends_on_the_key_its_example_and_its_sample_number():
     assert ids_of(source.generate(EXAMPLES, (1,))) != expected
     assert ids_of(source.generate(EXAMPLES[::-1], (0,))) == expected[::-1]
     assert ids_of(source.generate(EXAMPLES[2:3], (0,), samples=2)) == [expected[2][:2]]
+    twice = ids_of(source.generate(EXAMPLES[2:3] * 2, (0,), samples=2))
+    assert twice == [expected[2][:2], expected[2][2:]], "an example that is given twice draws apart"
 
 
 def test_a_terminator_ends_the_ids_and_is_not_in_the_text():
     letters = Letters()
     rollout = generator(tiny_model(), stop=["abc", "ee"], group_size=16).generate(EXAMPLES, (0,))
     endings = set()
-    for completion, *_ in rollout.samples:
+    for completion in (episode.completion for episode in rollout.episodes):
         *body, last = completion.ids
         whole = letters.decode(completion.ids)
         assert not letters.stop_ids & set(body)

@@ -15,6 +15,8 @@ from padless.terminal import console, printable
 
 SECONDS_BETWEEN_LINES = 10  # where there is no terminal for a bar
 SHARES = {"cut off": "rollout/truncated", "tied": "rollout/equal_groups"}
+EPISODE_SHARES = {"unfinished": "rollout/truncated", "tied": "rollout/equal_groups"}
+COUNTS = {"turns": "rollout/turns"}
 
 
 class _Output:
@@ -75,7 +77,9 @@ class RunConsole:
         step = int(metrics["step"])
         if "time/step" in metrics:
             name, key = ("reward", "reward/mean") if "reward/mean" in metrics else ("loss", "train/loss")
-            shares = [f"{word} {metrics[key]:.0%}" for word, key in SHARES.items() if key in metrics]
+            words = EPISODE_SHARES if "rollout/turns" in metrics else SHARES
+            shares = [f"{word} {metrics[key]:.0%}" for word, key in words.items() if key in metrics]
+            shares = [f"{word} {metrics[key]:.1f}" for word, key in COUNTS.items() if key in metrics] + shares
             text = "  ".join(
                 [f"{name} {metrics.get(key, 0):.3f}", *shares, f"padding {metrics['padding/ratio']:.1%}"]
             )

@@ -90,11 +90,6 @@ class Ranks:
     def share(self, items: list[T]) -> list[T]:
         return items[self.rank :: self.size]
 
-    def join(self, share: list[T]) -> list[T]:
-        """Undo `share`: all ranks' results, in the items' order."""
-        shares = self.gather(share)
-        return [shares[i % self.size][i // self.size] for i in range(sum(map(len, shares)))]
-
     def barrier(self) -> None:
         self.sum(torch.zeros(1))
 

@@ -69,6 +69,8 @@ class DryRun:
                 f"{cfg.rollout.group_size} completion(s) a prompt of {length} tokens, all different and none "
                 "skipped; assume.completion_length sets their length"
             )
+        if cfg.env.active:
+            facts["assumes"] += ". No episode is played: these are first turns, without reset's text or tools"
         return facts
 
     def metrics(self) -> list[dict[str, float]]:

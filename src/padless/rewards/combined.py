@@ -41,12 +41,12 @@ class Rewards:
     @property
     def sees_groups(self) -> bool:
         """Whether some function is called with a batch, which must hold whole groups."""
-        return bool(self._batched())
+        return any(arguments.batched for arguments in self._arguments())
 
     @property
-    def batches_environments(self) -> bool:
-        """Whether such a function gets the instances, so that a group's must all be on one rank."""
-        return any(arguments.takes_instances for arguments in self._batched())
+    def reads_instances(self) -> bool:
+        """Whether some function gets the environment's live instances."""
+        return any(arguments.takes_instances for arguments in self._arguments())
 
     def check(self, example: Example) -> None:
         """Raise a `UserError` if the row lacks a column that a reward needs."""
@@ -73,9 +73,8 @@ class Rewards:
             elif name == "math":
                 GRADER.close()
 
-    def _batched(self) -> list[Arguments]:
-        own = (reward.arguments for reward in self.rewards.values() if isinstance(reward, FileReward))
-        return [arguments for arguments in own if arguments.batched]
+    def _arguments(self) -> list[Arguments]:
+        return [reward.arguments for reward in self.rewards.values() if isinstance(reward, FileReward)]
 
     def _score(self, results: dict[str, float | Annotated | None]) -> Score:
         parts: dict[str, float | None] = {}

@@ -1,10 +1,15 @@
 """What an engine is: ids in, ids and log-probs out. It knows nothing of rewards or environments."""
 
+import hashlib
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from padless.batch import Tokens
+
+
+def key_of(*parts: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
 @dataclass(eq=False)
@@ -19,6 +24,13 @@ class Request:
     logprobs: list[float] = field(default_factory=list)
     entropy: float = 0.0  # summed over `ids`
     ended: bool = False  # by a terminator or a stop string, not by `max_new_tokens`
+
+
+class Vocabulary(Protocol):
+    @property
+    def stop_ids(self) -> frozenset[int]: ...
+
+    def decode(self, ids: list[int]) -> str: ...
 
 
 class Load(NamedTuple):

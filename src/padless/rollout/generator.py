@@ -1,17 +1,19 @@
-"""Samples a group of completions for each prompt."""
+"""Collects a rollout: each rank plays its own episodes, and all get the whole."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
 
-from padless.batch import Completion, Example
+from padless.batch import Episode, Example
 from padless.config import RolloutConfig
-from padless.errors import Diverged
+from padless.errors import UserError
 from padless.parallel.ranks import Ranks
-from padless.rollout.engine import Engine, Load, Request
-from padless.rollout.local.engine import Vocabulary
-from padless.rollout.local.sampling import row_key
-from padless.rollout.rollout import Rollout, Sample
+from padless.rollout.engine import Engine, Load, Vocabulary, key_of
+from padless.rollout.exchange import exchange
+from padless.rollout.play import Agent, Play, Player
+from padless.rollout.rollout import Rollout
+from padless.rollout.schedule import play_all
 
 
 @dataclass
@@ -20,6 +22,8 @@ class Generator:
     ranks: Ranks
     vocabulary: Vocabulary
     cfg: RolloutConfig
+    agent: Agent | None = None
+    splits_groups: bool = True  # over ranks that would otherwise be idle
 
     def generate(
         self,
@@ -28,46 +32,49 @@ class Generator:
         samples: int | None = None,
         temperature: float | None = None,
     ) -> Rollout:
-        """Each rank decodes its share of the prompts, and every rank gets the whole rollout.
-
-        A completion depends on `key`, its example's index and its sample number, and on nothing else.
-        """
-        ranks, samples, limit = self.ranks, samples or self.cfg.group_size, self.cfg.max_new_tokens
+        """An episode depends on `key`, its example's index and its sample number, and on nothing else."""
+        ranks, samples = self.ranks, samples or self.cfg.group_size
         temperature = self.cfg.temperature if temperature is None else temperature
-        groups = [
-            [
-                Request(example.sequences[0].tokens, row_key(*key, example.index, sample), limit, temperature)
-                for sample in range(samples)
-            ]
-            for example in ranks.share(examples)
-        ]
-        requests = [request for group in groups for request in group]
+        player = Player(self.vocabulary, self.cfg, temperature, self.agent)
+        owners = owners_of(len(examples), samples, ranks.size, self.splits_groups)
+
+        plays: dict[str, Play] = {}
+        seen: Counter[int] = Counter()
+        for group, example in enumerate(examples):
+            if self.agent:
+                self.agent.check(example)
+            # An example that is given twice goes on counting its samples, or both would draw the same.
+            first, seed = seen[example.index], key_of(*key, example.index) % 2**31
+            seen[example.index] += samples
+            for owner, sample in zip(owners[group * samples :][:samples], range(first, first + samples)):
+                if owner == ranks.rank:
+                    play = player.play(example, key_of(*key, example.index, sample), seed)
+                    plays[f"episode {sample} of example {example.index}"] = play
+
+        longest = max((len(example.sequences[0].tokens) for example in examples), default=0)
+        longest = self.agent.max_length if self.agent else longest + self.cfg.max_new_tokens
+        episodes = exchange(self._play(plays, Load(len(plays), longest)), owners, ranks)
+        return Rollout([episodes[start : start + samples] for start in range(0, len(episodes), samples)])
+
+    def _play(self, plays: dict[str, Play], load: Load) -> list[Episode]:
+        ranks, episodes, failure = self.ranks, list[Episode](), None
         ranks.stop_if_asked()
-        failure = None
-        with self.engine.serving(
-            Load(len(requests), max((len(r.prompt) for r in requests), default=0) + limit)
-        ):
-            try:
-                for request in requests:
-                    self.engine.submit(request)
-                while self.engine.busy and not ranks.wants_to_stop():
-                    self.engine.advance()
-            except (Diverged, torch.OutOfMemoryError) as error:
-                failure = type(error)(str(error))  # without the traceback, which holds the cache
+        try:
+            with self.engine.serving(load):
+                episodes = play_all(plays, self.engine, ranks.wants_to_stop)
+        except (UserError, torch.OutOfMemoryError) as error:
+            failure = type(error)(str(error))  # without the traceback, which holds the cache
+        if self.agent and len(episodes) < len(plays):
+            self.agent.environments.abandon()
         ranks.stop_if_asked()
         if failures := list(filter(None, ranks.gather(failure))):
             raise failures[0]  # on all ranks, so that they can save the steps before it
-        finished = ranks.join([[(r.ids, r.logprobs, r.entropy, r.ended) for r in group] for group in groups])
-        return Rollout(
-            [
-                [
-                    Sample(Completion(example, self._text(ids), ids, not ended), logprobs, entropy)
-                    for ids, logprobs, entropy, ended in rows
-                ]
-                for example, rows in zip(examples, finished, strict=True)
-            ]
-        )
+        return episodes
 
-    def _text(self, ids: list[int]) -> str:
-        text = self.vocabulary.decode(ids[:-1] if ids[-1] in self.vocabulary.stop_ids else ids)
-        return text[: min((text.index(stop) for stop in self.cfg.stop if stop in text), default=len(text))]
+
+def owners_of(groups: int, samples: int, ranks: int, splits_groups: bool) -> list[int]:
+    """Each episode's rank. A group shares its prompt's keys and values, so it stays whole where it can."""
+    count = groups * samples
+    if splits_groups and groups < ranks:
+        return [number * min(ranks, count) // count for number in range(count)]
+    return [number // samples % ranks for number in range(count)]

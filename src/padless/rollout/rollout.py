@@ -1,51 +1,42 @@
-"""Generated groups, and their view as a batch with columns."""
+"""Groups of episodes, and their view as a batch with columns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from padless.batch import Batch, Completion, Sequence
+from padless.batch import Batch, Episode
 from padless.losses import equal_groups
-
-
-class Sample(NamedTuple):
-    completion: Completion
-    logprobs: list[float]  # of each token, as the decoder saw it
-    entropy: float  # summed over the tokens
 
 
 @dataclass(frozen=True)
 class Rollout:
-    groups: list[list[Sample]]
+    groups: list[list[Episode]]
 
     @cached_property
-    def samples(self) -> list[Sample]:
-        return [sample for group in self.groups for sample in group]
+    def episodes(self) -> list[Episode]:  # [N]
+        return [episode for group in self.groups for episode in group]
 
     @cached_property
     def batch(self) -> Batch:
-        return Batch.of([_sequence(sample.completion) for sample in group] for group in self.groups)
+        return Batch.of(self.groups)
 
     @cached_property
     def logprobs(self) -> Tensor:  # [N, R]
-        return self.batch.column(sample.logprobs for sample in self.samples)
+        return self.batch.column(episode.logprobs for episode in self.episodes)
 
     @cached_property
     def truncated(self) -> Tensor:  # [N]
-        return torch.tensor([sample.completion.truncated for sample in self.samples])
+        return torch.tensor([episode.truncated for episode in self.episodes])
+
+    @cached_property
+    def longest_turns(self) -> Tensor:  # [N] in tokens
+        return torch.tensor([max(episode.turn_lengths, default=0) for episode in self.episodes])
 
     def loss_mask(self, mask_truncated: bool) -> Tensor:  # [N, R]
         return self.batch.loss_mask & ~self.truncated[:, None] if mask_truncated else self.batch.loss_mask
-
-
-def _sequence(completion: Completion) -> Sequence:
-    prompt = completion.example.sequences[0].tokens
-    return Sequence(np.concatenate([prompt, np.array(completion.ids, dtype=np.int32)]), len(prompt))
 
 
 def resample(

@@ -9,7 +9,6 @@ from padless.data import Examples
 from padless.job import Job
 from padless.learner import Learner
 from padless.losses.sums import Mean, add_up
-from padless.run.judge import Verdict
 from padless.run.rollouts import Rollouts
 
 CHUNK = 256  # examples scored at a time, which bounds the [N, R] columns
@@ -54,6 +53,6 @@ def generated(rollouts: Rollouts, step: int) -> tuple[dict[str, float], list[dic
         return {}, []
     cfg, generator, rewards = rollouts.job.cfg, rollouts.generator, rollouts.rewards
     rollout = generator.generate(examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature)
-    verdict = Verdict.of(rollout, rewards, generator.ranks, step + 1)  # the step is done
+    scored = rollouts.score(rollout, steps_done=step)
     full_marks = sum(max(weight, 0) for weight in rewards.weights.values())
-    return verdict.held_out_figures(full_marks), verdict.samples(step)
+    return scored.held_out_figures(full_marks), scored.samples_at(step)

@@ -1,17 +1,13 @@
 """Whether a step of RL had anything to teach the policy."""
 
-from typing import Any
-
 from padless.config import RunConfig
 from padless.errors import NoSignal
 from padless.run.progress import Progress
 
 
-def has_signal(metrics: dict[str, float], samples: list[dict[str, Any]]) -> bool:
+def has_signal(metrics: dict[str, float], rewards: list[float]) -> bool:
     """A gradient alone is no sign of one: PPO's comes from its critic's noise too."""
-    tied = metrics.get("rollout/equal_groups") == 1 or len(
-        {sample["reward"] for sample in samples}
-    ) == 1 < len(samples)
+    tied = metrics.get("rollout/equal_groups") == 1 or len(set(rewards)) == 1 < len(rewards)
     return not tied and metrics.get("train/grad_norm") != 0
 
 
@@ -38,7 +34,13 @@ def _has_had_none(progress: Progress, cfg: RunConfig) -> bool:
 
 
 def _why(metrics: dict[str, float], cfg: RunConfig) -> str:
-    if (cut_off := metrics.get("rollout/truncated", 0)) > 0.5:
+    for end, key, limit in (
+        ("turns", "env.max_turns", cfg.env.max_turns),
+        ("room", "data.max_length", cfg.data.max_length),
+    ):
+        if (share := metrics.get(f"rollout/out_of_{end}", 0)) > 0.5:
+            return f"In the last step, {share:.0%} of the episodes ran out of {end}, at {key}={limit}."
+    if (cut_off := metrics.get("rollout/cut_off", metrics.get("rollout/truncated", 0))) > 0.5:
         return (
             f"In the last step, {cut_off:.0%} of the completions were cut off: "
             f"raise rollout.max_new_tokens from {cfg.rollout.max_new_tokens}."

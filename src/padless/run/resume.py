@@ -107,7 +107,8 @@ def check_resume(
         "recipe": launch.script,
     }
     for part, what in code.items():
-        mended = facts.get("failed_in") == part  # whoever mends what stopped the run means to
+        # Whoever mends what stopped the run means to. One file may be both the reward and the environment.
+        mended = what == code.get(facts.get("failed_in", "")) is not None
         if (
             sources
             and sources.get(part) != now["sources"][part]

@@ -13,7 +13,6 @@ from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks
 from padless.rollout import Generator, Rollout
 from padless.run.evaluation import Measure
-from padless.run.judge import Verdict
 from padless.run.progress import Progress
 from padless.run.rollouts import Rollouts
 from padless.run.step import Step
@@ -48,10 +47,11 @@ class Run:
 
     def reward(self, step: Step, rollout: Rollout) -> Tensor:
         """`[groups, samples]`. The rollout's metrics and samples go to the log."""
-        verdict = Verdict.of(rollout, self.rollouts.rewards, self.ranks, step.number)
-        step.log(verdict.training_figures())
-        step.samples += verdict.samples(step.number)
-        return verdict.rewards
+        scored = self.rollouts.score(rollout, steps_done=step.number - 1)
+        step.log(scored.training_figures())
+        step.samples += scored.samples_at(step.number)
+        step.rewards += scored.totals
+        return scored.rewards
 
     def remembered(self, name: str, frozen: Learner) -> CachedScores:
         """A frozen model that scores each example once in the run. Checkpoints store its scores by `name`."""

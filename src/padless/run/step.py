@@ -16,7 +16,8 @@ class Step:
         self._first_batch = self.batches_drawn = batches_drawn
         self._figures: dict[str, Mean] = {}
         self.padding = Padding()
-        self.samples: list[dict[str, Any]] = []
+        self.samples: list[dict[str, Any]] = []  # on the main rank
+        self.rewards: list[float] = []
         self.batch: Batch | None = None  # the last that was split into updates
         self.updates_planned = 0
         self.examples = self.draw()

@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 
 from padless.checkpoints.store import saved_steps
+from padless.envs import EnvironmentFailed
 from padless.errors import Diverged, NoSignal, UserError
 from padless.parallel.ranks import Stopped
+from padless.rollout.scoring import RewardFailed
 from padless.run.faults import failed_on_all_ranks, noting_signals
-from padless.run.judge import RewardFailed
 from padless.run.training import Training
 
 
@@ -47,6 +48,8 @@ def _failed_in(error: Exception) -> str | None:
     """The user's code that failed, which a resume then accepts edited."""
     if isinstance(error, RewardFailed):
         return "reward"
+    if isinstance(error, EnvironmentFailed):
+        return "env"
     return None if isinstance(error, UserError) else "recipe"
 
 

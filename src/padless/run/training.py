@@ -134,7 +134,7 @@ class Training:
         progress.step, progress.batches_drawn = number, step.batches_drawn
         progress.metrics = step.metrics() | speed
         progress.evaluation_due = number == self.last_step or _is_due(number, self.cfg.eval.every)
-        progress.had_signal |= has_signal(progress.metrics, step.samples)
+        progress.had_signal |= has_signal(progress.metrics, step.rewards)
         for learner in self.models.trained.values():
             learner.moved_in_step = False
         self.logger.write_samples(SAMPLES, step.samples)

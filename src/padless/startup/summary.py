@@ -70,6 +70,10 @@ def summarise(job: Job, models: Models, steps: int = 0) -> dict[str, str]:
             f"{samples} a prompt, up to {cfg.rollout.max_new_tokens} tokens; "
             f"reward {' + '.join([*['environment'] * cfg.env.active, *cfg.reward.part_weights()])}"
         )
+    if cfg.env.active:
+        facts["environment"] = (
+            f"{cfg.env.path} ({cfg.env.name}), up to {cfg.env.max_turns} turns in {job.max_length:,} tokens"
+        )
     if cfg.eval_only:
         del facts["sampler"]
     return facts

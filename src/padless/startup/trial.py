@@ -25,6 +25,8 @@ def fitting_planner(job: Job, trained: list[Learner], gpu: Gpu) -> Planner:
     longest, unit = int(job.data.train.lengths.max()) + job.needs.new_tokens, 2 if job.needs.paired else 1
     units = math.ceil(cfg.train.batch_size / cfg.train.minibatches) * job.needs.group_size
     rows = unit * min(units, units // ranks.size + 2)  # a rank's share of an update, with slack
+    if cfg.env.active:  # an episode may fill its room, and have a sequence for each turn
+        longest, rows = job.max_length, rows * cfg.env.max_turns
     given = "size" if cfg.microbatch.size else "max_tokens" if cfg.microbatch.max_tokens else None
 
     ranks.sum(torch.zeros(1, device=ranks.device))  # NCCL takes its buffers on first use

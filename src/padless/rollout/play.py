@@ -1,0 +1,111 @@
+"""One episode, from its first prompt to its end."""
+
+import weakref
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from padless.batch import Completion, End, Episode, Example, Tokens, Turn, sequences_of
+from padless.config import RolloutConfig
+from padless.data import Transcripts
+from padless.envs import Environments, Outcome
+from padless.rollout.engine import Request, Vocabulary, key_of
+
+# Yields what it waits for. It is sent the finished request, or the future's result.
+Play = Generator[Request | Future[Outcome], Any, Episode]
+
+
+@dataclass(frozen=True)
+class Agent:
+    """What it takes to play more than one turn."""
+
+    environments: Environments
+    transcripts: Transcripts
+    max_turns: int
+    max_length: int  # of a turn's prompt and reply
+    keeps_instances: bool = False  # after their episodes, for the rewards
+    check: Callable[[Example], None] = lambda _: None
+
+
+@dataclass(frozen=True)
+class Player:
+    vocabulary: Vocabulary
+    cfg: RolloutConfig
+    temperature: float
+    agent: Agent | None
+
+    def play(self, example: Example, key: int, seed: int) -> Play:
+        """`key` decides the episode's draws. `seed` is its group's, for the environment."""
+        if not (agent := self.agent):
+            request = yield Request(
+                example.sequences[0].tokens, key, self.cfg.max_new_tokens, self.temperature
+            )
+            return self._episode(example, [request], "done" if request.ended else "cut_off")
+
+        handle, reset = agent.environments.reset(example, seed)
+        outcomes: list[Outcome] = [(yield reset)]
+        transcript = agent.transcripts.start(example, outcomes[0].opening)
+        prompt_messages, requests = len(transcript.messages), list[Request]()
+        end: End = "out_of_turns"
+        for turn in range(agent.max_turns):
+            prompt = transcript.prompt()
+            if (limit := min(self.cfg.max_new_tokens, agent.max_length - len(prompt))) < 1:
+                end = "out_of_room"
+                break
+            request = yield Request(prompt, key_of(key, turn) if turn else key, limit, self.temperature)
+            requests.append(request)
+            reply = transcript.add_reply(request.ids, request.ended)
+            if not request.ended:
+                end = "cut_off" if limit == self.cfg.max_new_tokens else "out_of_room"
+                break
+            outcome = yield agent.environments.step(handle, reply)
+            outcomes.append(outcome)
+            if outcome.messages:
+                transcript.add_observation(outcome.messages)
+            if outcome.done:
+                end = "done"
+                break
+        outcomes.append((yield agent.environments.finish(handle)))
+
+        rewards = [outcome.reward for outcome in outcomes if outcome.reward is not None]
+        episode = self._episode(
+            example,
+            requests,
+            end,
+            messages=transcript.messages,
+            prompt_messages=prompt_messages,
+            environment=handle,
+            reward=sum(rewards, 0.0) if agent.environments.gives_reward else None,
+        )
+        if agent.keeps_instances:
+            weakref.finalize(episode.completion, agent.environments.release, [handle])
+        else:
+            agent.environments.release([handle])
+        return replace(
+            episode,
+            tool_calls=sum(outcome.tool_calls for outcome in outcomes),
+            tool_errors=sum(outcome.tool_errors for outcome in outcomes),
+            seconds=sum(outcome.seconds for outcome in outcomes),
+        )
+
+    def _episode(self, example: Example, requests: list[Request], end: End, **rest: Any) -> Episode:
+        turns = [Turn(request.prompt, request.ids) for request in requests]
+        sequences = sequences_of(turns)
+        # As views, or an episode would hold its history once for each turn.
+        prompts: list[Tokens] = [each.tokens[: span.start] for each in sequences for span in each.spans]
+        turns = [Turn(prompt, turn.completion_ids) for prompt, turn in zip(prompts, turns)]
+        ids = requests[-1].ids if requests else []
+        return Episode(
+            sequences,
+            np.concatenate([[], *(request.logprobs for request in requests)], dtype=np.float32),
+            end,
+            entropy=sum(request.entropy for request in requests),
+            completion=Completion(example, self._text(ids), ids, end != "done", tuple(turns), **rest),
+        )
+
+    def _text(self, ids: list[int]) -> str:
+        text = self.vocabulary.decode(ids[:-1] if ids and ids[-1] in self.vocabulary.stop_ids else ids)
+        return text[: min((text.index(stop) for stop in self.cfg.stop if stop in text), default=len(text))]

@@ -1,0 +1,51 @@
+"""Plays a rank's episodes together: while some wait for their environment, the others decode."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from padless.batch import Episode
+from padless.errors import UserError
+from padless.rollout.engine import Engine, Request
+from padless.rollout.play import Play
+
+POLL_SECONDS = 0.1  # between two looks for a signal, while all episodes wait
+
+
+def play_all(plays: dict[str, Play], engine: Engine, stop: Callable[[], bool]) -> list[Episode]:
+    """`plays` by the names that errors give them. Once `stop()` is true, it returns no episodes."""
+    episodes: dict[str, Episode] = {}
+    decoding: dict[Request, str] = {}
+    answered: SimpleQueue[tuple[str, Future[Any]]] = SimpleQueue()
+
+    def resume(name: str, result: Any) -> None:
+        try:
+            awaited = plays[name].send(result.result() if isinstance(result, Future) else result)
+        except StopIteration as end:
+            episodes[name] = end.value
+            return
+        except UserError as error:
+            error.args = (f"In {name}: {error}",)
+            raise
+        if isinstance(awaited, Request):
+            decoding[awaited] = name
+            engine.submit(awaited)
+        else:
+            awaited.add_done_callback(lambda future: answered.put((name, future)))
+
+    for name in plays:
+        resume(name, None)
+    while len(episodes) < len(plays):
+        if stop():
+            return []
+        if engine.busy:
+            for request in engine.advance():
+                resume(decoding.pop(request), request)
+        else:
+            with suppress(Empty):
+                resume(*answered.get(timeout=POLL_SECONDS))
+        while not answered.empty():
+            resume(*answered.get())
+    return [episodes[name] for name in plays]

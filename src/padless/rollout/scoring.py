@@ -1,0 +1,150 @@
+"""A rollout's rewards, computed where each episode was played, and the figures and samples for the log."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from math import comb
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padless.batch import Completion, Episode
+from padless.errors import UserError
+from padless.losses.advantages import equal_groups
+from padless.losses.sums import Mean, add_up
+from padless.parallel.ranks import Ranks
+from padless.rewards import Rewards, Score
+from padless.rollout.rollout import Rollout
+
+
+class RewardFailed(UserError):
+    """Raised on all ranks together, so that they can save the steps before it."""
+
+
+@dataclass(frozen=True)
+class ScoredRollout:
+    rollout: Rollout
+    totals: list[float]  # [N]
+    parts: dict[str, Mean]  # each reward's, and each other number that a function reported
+    samples: list[dict[str, Any]]  # [N] on the main rank, and empty on the others
+    has_environment: bool
+
+    @classmethod
+    def of(
+        cls, rollout: Rollout, rewards: Rewards, ranks: Ranks, steps_done: int, has_environment: bool
+    ) -> "ScoredRollout":
+        """Collective. `steps_done` have made the weights that played."""
+        scorers = [
+            (group[0] if rewards.sees_groups else each).rank for group in rollout.groups for each in group
+        ]
+        own = _completions_to_score(rollout.episodes, scorers, ranks)
+        try:
+            scores, failure = rewards(list(own.values()), ranks.wants_to_stop, steps_done), None
+        except UserError as error:
+            scores, failure = [], error
+        ranks.stop_if_asked()
+        reports = ranks.gather((failure and str(failure), add_up(map(_numbers_of, scores))))
+        if messages := [message for message, _ in reports if message]:
+            raise RewardFailed(messages[0]) from failure
+
+        totals = [
+            iter(each.tolist()) for each in ranks.gather_arrays(np.array([s.total for s in scores], float))
+        ]
+        samples = [
+            _sample(rollout.episodes[number], own[number], score) for number, score in zip(own, scores)
+        ]
+        shares: list[Iterator[dict[str, Any]]] = list(map(iter, ranks.gather_on_main(samples)))
+        return cls(
+            rollout,
+            [next(totals[rank]) for rank in scorers],
+            add_up(parts for _, parts in reports),
+            [next(shares[rank]) for rank in scorers] if shares else [],
+            has_environment,
+        )
+
+    @property
+    def rewards(self) -> Tensor:  # [groups, samples]
+        return torch.tensor(self.totals).view(len(self.rollout.groups), -1)
+
+    def training_figures(self) -> dict[str, Mean]:
+        figures = {"reward/mean": _mean(self.totals)}
+        if len(self.rollout.groups[0]) > 1:
+            figures["rollout/equal_groups"] = Mean.of(equal_groups(self.rewards))
+        if self.has_environment:
+            figures["time/environment"] = _mean([episode.seconds for episode in self.rollout.episodes])
+        return figures | self._means("reward/", "rollout/", "env/")
+
+    def held_out_figures(self, full_marks: float) -> dict[str, float]:
+        figures = {"eval/reward": fmean(self.totals)}
+        samples = len(self.rollout.groups[0])
+        if samples > 1:
+            passes = (self.rewards >= full_marks - 1e-6).sum(-1).tolist()
+            for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+                # The chance that k of the samples, drawn without replacement, include a pass.
+                figures[f"eval/pass@{k}"] = fmean(1 - comb(samples - n, k) / comb(samples, k) for n in passes)
+        return figures | {name: float(x) for name, x in self._means("eval/reward_", "eval/", "eval/").items()}
+
+    def samples_at(self, step: int) -> list[dict[str, Any]]:
+        return [{"step": step} | sample for sample in self.samples]
+
+    def _means(self, of_rewards: str, of_episodes: str, of_tools: str) -> dict[str, Mean]:
+        episodes = self.rollout.episodes
+        length = _mean([len(episode.logprobs) for episode in episodes])
+        means = {of_rewards + name: mean for name, mean in self.parts.items()} | {
+            f"{of_episodes}length": length,
+            f"{of_episodes}truncated": _mean([episode.truncated for episode in episodes]),
+            f"{of_episodes}entropy": Mean(sum(episode.entropy for episode in episodes), length.total),
+        }
+        if self.has_environment:
+            means[f"{of_episodes}turns"] = _mean([len(episode.turn_lengths) for episode in episodes])
+            for end in ("cut_off", "out_of_turns", "out_of_room"):
+                means[of_episodes + end] = _mean([episode.end == end for episode in episodes])
+            for name in ("tool_calls", "tool_errors"):
+                means[of_tools + name] = _mean([getattr(episode, name) for episode in episodes])
+        return means
+
+
+def _completions_to_score(episodes: list[Episode], scorers: list[int], ranks: Ranks) -> dict[int, Completion]:
+    """By their place in the rollout. A split group comes together for a reward that takes batches."""
+    own = {number: episode.completion for number, episode in enumerate(episodes) if episode.completion}
+    if any(episode.rank != scorer for episode, scorer in zip(episodes, scorers)):
+        leaving = [
+            (n, replace(each, environment=None)) for n, each in own.items() if scorers[n] != ranks.rank
+        ]
+        own |= dict(chain.from_iterable(ranks.gather(leaving)))
+    return {number: own[number] for number, scorer in enumerate(scorers) if scorer == ranks.rank}
+
+
+def _numbers_of(score: Score) -> dict[str, Mean]:
+    values = score.parts | score.extra
+    return {name: Mean(value, 1) for name, value in values.items() if isinstance(value, int | float)}
+
+
+def _sample(episode: Episode, completion: Completion, score: Score) -> dict[str, Any]:
+    sample = {
+        "index": completion.example.index,
+        "prompt": completion.example.prompt,
+        "completion": completion.text,
+        "answer": completion.example.row.get("answer"),
+        "truncated": completion.truncated,
+        "reward": score.total,
+        "parts": score.parts,
+    }
+    if score.extra:
+        sample["extra"] = score.extra
+    if completion.messages is not None:
+        sample |= {
+            "turns": len(completion.turns),
+            "end": episode.end,
+            "tool_calls": episode.tool_calls,
+            "tool_errors": episode.tool_errors,
+            "messages": completion.messages,
+        }
+    return sample
+
+
+def _mean(values: list[Any]) -> Mean:
+    return Mean(sum(values), len(values))

@@ -1,0 +1,145 @@
+"""Episodes with an environment, from the command line."""
+
+import signal
+from collections import Counter
+from itertools import pairwise
+from statistics import fmean, stdev
+
+import pytest
+import torch
+
+from padless.checkpoints.store import read_tensors
+from padless.selftest import oracle
+from tests.building import sequence
+from tests.recipes.lab import assert_same_run, finish, lines, logged_steps, saved, wait_for, weights
+from tests.tiny import CHAT_TEMPLATE, tiny_model
+
+# Its episodes take one to three turns, and answer in an order of their own.
+GAME = """
+import json, os, pathlib, random, time
+
+def note(name, *values):
+    with open(name, "a") as file:
+        file.write(json.dumps([int(os.environ.get("RANK", 0)), *values]) + "\\n")
+
+class Environment:
+    def reset(self, seed, **row):
+        note("resets", seed)
+        self.random, self.seed, self.total = random.Random(seed), seed, 0
+        return f" Task {self.random.randrange(99)}."
+
+    def step(self, reply):
+        time.sleep(random.SystemRandom().random() / 50)
+        if pathlib.Path("broken").exists() and len(open("resets").readlines()) > 8:
+            raise KeyError("the game is broken")
+        self.total += (points := sum(reply.encode()) % 7 / 6)
+        return f"<|end|>{self.random.random():.3f}", points, len(reply) % 3 == 1
+
+def reward(prompt, completion, environment, turn_ids):
+    note("played", environment.seed, turn_ids, environment.total)
+    return 0.1 * len(turn_ids)
+
+def reward_batch_of_ours(prompts, completions):
+    note("batches", len(completions))
+    return [0.0] * len(completions)
+"""
+# As with a reasoning model's, the generation prompt opens a block that earlier turns lack.
+REWRITING = CHAT_TEMPLATE.replace("assistant\n{% endif %}", "assistant\nNow: {% endif %}")
+SETTINGS = [
+    *("env=text", "env.path=game.py", "env.max_turns=3", "reward.path=game.py", "data.max_length=140"),
+    "rollout.stop=[a,e,i,o,u,t,n,s,r,h,l,d,c,m]",  # so that a random model's replies end
+    *("rollout.max_new_tokens=12", "train.batch_size=2", "rollout.group_size=4", "eval.max_examples=0"),
+    *("optimizer.beta1=0", "train.max_grad_norm=null", "train.minibatches=1"),
+]
+
+
+def prepare(folder):
+    folder.mkdir()
+    (folder / "game.py").write_text(GAME)
+    (folder / "rewriting.jinja").write_text(REWRITING)
+    return folder / "run"
+
+
+def expected_gradient(played, loss):
+    """Of a first update. Each turn is scored alone, after the ids that the reward was told it saw."""
+    model, groups = tiny_model(), {}
+    for _, seed, turns, total in played:
+        logprobs = torch.cat([oracle.logprobs(model, sequence(*turn)) for turn in turns])
+        groups.setdefault(seed, []).append((logprobs, total + 0.1 * len(turns)))
+    new, advantages = [], []
+    for group in groups.values():
+        rewards = [reward for _, reward in group]
+        advantages += [(reward - fmean(rewards)) / (stdev(rewards) + 1e-6) for reward in rewards]
+        new += [logprobs for logprobs, _ in group]
+    old = [row.detach() for row in new]
+    if loss == "gspo":
+        oracle.gspo(new, old, advantages, 1, 1).backward()
+    else:
+        (oracle.token_sum(new, old, advantages, 1, 1) / sum(map(len, new))).backward()
+    return {f"policy/exp_avg/model.{name}": each.grad for name, each in model.named_parameters()}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "loss", "template"), [(None, "dapo", "auto"), (3, "gspo", "rewriting.jinja")]
+)
+def test_the_gradient_is_that_of_each_turn_scored_alone(ranks, loss, template, lab, tmp_path):
+    run = prepare(tmp_path / "work")
+    plain = ["loss.resample_rounds=0", "loss.overlong_fraction=0", "train.max_steps=1"]
+    lab.run("grpo", run, *SETTINGS, *plain, f"loss={loss}", f"data.chat_template={template}", ranks=ranks)
+
+    resets, played = lines(run.parent, "resets"), lines(run.parent, "played")
+    assert sorted(Counter(seed for _, seed in resets).values()) == [4, 4], "once each, a seed a group"
+    assert {rank for rank, _ in resets} == set(range(ranks or 1)), "no rank idles"
+    stored = read_tensors(run / "checkpoints/step_000001")
+    for name, gradient in expected_gradient(played, loss).items():
+        torch.testing.assert_close(stored[name], gradient, rtol=1e-3, atol=1e-5, msg=name)
+
+    episodes = [turns for _, _, turns, _ in played]
+    assert len(set(map(len, episodes))) > 1
+    for turns in episodes:
+        for (prompt, reply), (later, _) in pairwise(turns):
+            assert (later[: len(prompt + reply)] == prompt + reply) == (template == "auto")
+            assert later.count(0) <= prompt.count(0) + 2, "the observation's <|end|> stays text"
+    samples, metrics = lines(run, "samples.jsonl"), lines(run)[-1]
+    assert sorted(sample["turns"] for sample in samples) == sorted(map(len, episodes))
+    for sample in samples:
+        assert [m["role"] for m in sample["messages"]].count("assistant") == sample["turns"]
+        assert sample["reward"] == pytest.approx(sample["parts"]["env"] + 0.1 * sample["turns"])
+    assert metrics["rollout/turns"] == fmean(map(len, episodes))
+    assert metrics["rollout/logprob_gap"] < 1e-4 < metrics["time/environment"]
+
+
+def test_ppo_on_two_ranks_follows_one_and_a_batch_reward_sees_a_split_group_whole(lab, tmp_path):
+    runs = [prepare(tmp_path / name) for name in ("one", "two")]
+    settings = [*SETTINGS, "train.batch_size=1", "train.max_steps=2", "data.chat_template=rewriting.jinja"]
+    settings += ["reward.functions=[reward_batch_of_ours]", "eval.max_examples=1"]
+    settings += ["eval.samples=4", "eval.temperature=1"]
+    lab.run("ppo", runs[0], *settings, "padding=global")
+    lab.run("ppo", runs[1], *settings, ranks=2)
+    assert_same_run(*runs)
+    assert lines(runs[0], "samples.jsonl") == lines(runs[1], "samples.jsonl")
+    assert {rank for rank, _ in lines(runs[1].parent, "resets")} == {0, 1}
+    assert {size for _, size in lines(runs[1].parent, "batches")} == {4}
+    assert "eval/pass@4" in lines(runs[1])[0]
+
+
+def test_a_run_that_is_killed_or_whose_environment_fails_resumes_exactly(lab, tmp_path):
+    whole, broken = (prepare(tmp_path / name) for name in ("whole", "broken"))
+    settings = [*SETTINGS, "train.max_steps=4"]
+    lab.run("grpo", whole, *settings)
+
+    (broken.parent / "broken").touch()
+    result = lab.run("grpo", broken, *settings, fails=True)
+    assert "In episode " in result.stderr and "the game is broken" in result.stderr
+    assert "Traceback" not in result.stderr and saved(broken) == ["step_000001"]
+
+    (broken.parent / "broken").unlink()
+    (broken.parent / "game.py").write_text(GAME + "# mended\n")
+    resuming = [*settings, f"checkpoint.resume={broken}", "checkpoint.every=1"]
+    process = lab.start("grpo", broken, *resuming)
+    wait_for(lambda: logged_steps(broken) >= 2, process)
+    process.send_signal(signal.SIGKILL)
+    finish(process, fails=True)
+    lab.run("grpo", broken, *resuming)
+    torch.testing.assert_close(weights(broken / "model"), weights(whole / "model"), rtol=0, atol=0)
+    assert lines(broken, "samples.jsonl") == lines(whole, "samples.jsonl")
