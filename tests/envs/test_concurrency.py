@@ -91,11 +91,12 @@ def test_a_tool_out_of_time_is_an_error_and_the_episode_goes_on(load, concurrenc
         shells.finish(handle).result(PATIENCE)
 
 
-def test_a_concurrency_of_one_is_the_main_thread(load):
-    shells = load(SHELL, "tools", concurrency=1)
-    assert results(shells, started(shells), run("int(signal.signal(signal.SIGALRM, signal.SIG_IGN))")) == [
-        "0"
-    ]
+def test_a_tool_that_needs_the_main_thread_is_told_how_to_get_it(load, capsys):
+    call = run("int(signal.signal(signal.SIGALRM, signal.SIG_IGN))")
+    threaded, on_main = load(SHELL, "tools"), load(SHELL, "tools", concurrency=1)
+    assert all("error" in text for text in results(threaded, started(threaded), call, call))
+    assert results(on_main, started(on_main), call) == ["0"]
+    assert capsys.readouterr().err.count("env.concurrency=1") == 1
 
 
 @pytest.mark.parametrize(

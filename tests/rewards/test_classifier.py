@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
@@ -31,6 +33,16 @@ def test_a_chat_model_scores_the_dialogue_as_it_would_alone(tmp_path, pad_id):
     logits = save_classifier(tmp_path, template=CHAT_TEMPLATE, pad_token_id=pad_id)
     dialogues = [f"<|start|>user\nQuestion?<|end|>\n<|start|>assistant\n{text}<|end|>\n" for text in TEXTS]
     assert scores(tmp_path) == pytest.approx([logits(dialogue).item() for dialogue in dialogues], abs=1e-5)
+
+
+def test_an_episode_is_read_up_to_its_last_reply(tmp_path):
+    logits = save_classifier(tmp_path, template=CHAT_TEMPLATE)
+    turns = list(zip(["user", "assistant"] * 3, ["Guess.", "5", "Higher.", "7", "Right."]))
+    messages = [{"role": role, "content": text} for role, text in turns]
+    rewards = load_rewards(RewardConfig({"model": 1.0}, name_or_path=str(tmp_path)))
+    [score] = rewards([replace(completion("<think>Hm.</think>7"), messages=messages, prompt_messages=1)])
+    dialogue = "".join(f"<|start|>{role}\n{text}<|end|>\n" for role, text in turns[:-1])
+    assert score.total == pytest.approx(logits(dialogue).item(), abs=1e-5)
 
 
 @pytest.mark.parametrize("model_type", ["bert", "fnet"])  # FNet mixes its pads into every position

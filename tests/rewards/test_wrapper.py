@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from padless.batch import Completion, Example, Sequence
+from padless.batch import Completion, Example, Sequence, Turn
 from padless.config import RewardConfig
 from padless.rewards import Context, load_rewards
 
@@ -92,3 +92,13 @@ def test_math_does_not_credit_the_reasoning(score):
 )
 def test_reasoning_that_never_ends_is_no_reply(score, template, text):
     assert score("f1", template, text, "Lima") == 0
+
+
+def test_the_last_turn_is_read_against_its_own_prompt(model_folder):
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+    rewards = load_rewards(RewardConfig({"exact": 1.0}), context=Context(Template(tokenizer, "qwen3")))
+    closed, left_open = (Turn(np.array(tokenizer.encode(text)), []) for text in ("Where?", "Where? <think>"))
+    example = Example(0, (Sequence(closed.prompt_ids, 1),), "Where?", {"answer": "Lima"})
+    episodes = [(closed, left_open), (left_open, closed), ()]
+    scores = rewards([Completion(example, "Lima", [], False, turns) for turns in episodes])
+    assert [score.total for score in scores] == [0, 1, 1]

@@ -14,6 +14,7 @@ from padless.config import EnvConfig, validate
 from padless.envs import results
 from padless.envs.schemas import schema
 from padless.errors import UserError
+from padless.terminal import console
 from padless.worker.client import CallFailed, Ended, Overdue, Worker
 from padless.worker.context import Context, missing_column, thread_hint
 from padless.worker.protocol import Call, Contract
@@ -45,6 +46,7 @@ class Environments:
         self.cfg, self._context, path = cfg, context, cfg.file()
         self._handles = itertools.count()
         self._outcomes: set[Future[Outcome]] = set()
+        self._warned: set[str] = set()
         self.worker = Worker(gpu)
         weakref.finalize(self, self.worker.close)
         try:
@@ -180,6 +182,10 @@ class Environments:
             raise EnvironmentFailed(f"{self._label(name)} {error}") from None
         except CallFailed as error:
             if is_tool and not isinstance(error, Ended):
+                # No reply can mend this one, and the user would see only a count of errors.
+                if (hint := thread_hint(error.reason)) and name not in self._warned:
+                    self._warned.add(name)
+                    console(stderr=True).print(f"{self._label(name)} raised {error.reason}{hint}")
                 raise
             problem = f"failed: {error.reason}{thread_hint(error.reason)}"
             if isinstance(error, Overdue):

@@ -153,22 +153,24 @@ class Worker:
         while self._end is None:
             status, before = self._process.status(), time.monotonic()
             time.sleep(TICK_SECONDS)  # in which its last words are read
-            with self._lock:
-                # While this process is held up, answers lie unread. That time is not the calls'.
-                self._clock += min(time.monotonic() - before, 2 * TICK_SECONDS)
-                late = {
-                    n: self._pending[n] for n, deadline in self._deadlines.items() if deadline <= self._clock
-                }
-                for number in late:
-                    del self._deadlines[number]
-                    self._heard = self._clock
-                self._end = self._end or self._why_ended(status)
-            for number, call in late.items():
-                self.tell("interrupt", [number])
-                if not call.interrupt:
-                    self._receive("stopped", number, None)
+            # While this process is held up, answers lie unread. That time is not the calls'.
+            self._tick(min(time.monotonic() - before, 2 * TICK_SECONDS), status)
         self.close(kill=True)
         self._fail_all(self._end)
+
+    def _tick(self, seconds: float, status: int | None) -> None:
+        with self._lock:
+            self._clock += seconds
+            late = {n: self._pending[n] for n, deadline in self._deadlines.items() if deadline <= self._clock}
+            for number in late:
+                del self._deadlines[number]
+                self._heard = self._clock
+            if why := self._why_ended(status):
+                self._end = self._end or why
+        for number, call in late.items():
+            self.tell("interrupt", [number])
+            if not call.interrupt:
+                self._receive("stopped", number, None)
 
     def _fail_all(self, reason: str) -> None:
         with self._lock:
