@@ -7,15 +7,17 @@ import pytest
 import torch
 
 from padless.batch import Batch
-from padless.rollout.local import cache
+from padless.rollout.local import attention
 from padless.rollout.local.choice import FAST, FLASH, GRAPHS
 from padless.rollout.local.fast import GPU_BURST
 from padless.selftest import oracle
 from padless.selftest.sampling import complete, requests_for, sequence_of
 from tests.building import Letters, engine, engine_and_checks, learner
+from tests.pretend_gpu import flash
 from tests.pretend_gpu.cache_reads import CacheReads
 from tests.pretend_gpu.graphs import Graph
 from tests.tiny import tiny_model
+from tests.turns import play
 
 BF16, FP32 = torch.bfloat16, torch.float32
 PROMPTS = [np.random.default_rng(0).integers(1, 300, n) for n in (40, 1, 25, 33, 2)]
@@ -53,7 +55,7 @@ def test_replayed_steps_are_as_near_the_oracle_as_training_is(name, dtype, kerne
         source.cfg.cache_gib = cache_gib
         gpu.calls.clear()
         logprobs, batch = sampled(source)
-        assert gpu.calls["replay"] >= batch.width > gpu.calls["capture"] / 4
+        assert gpu.calls["replay"] >= batch.width - 1 > gpu.calls["capture"]
         trained = trainer.score(batch)
         assert gap(logprobs, model, batch) < 1.2 * gap(trained, model, batch) + 1e-6
 
@@ -85,39 +87,77 @@ def test_scores_in_the_thousands_cost_the_decoder_no_more_than_the_trainer(where
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 def test_the_host_waits_a_few_times_a_burst_and_never_inside_one(dtype, gpu):
     syncs = []
-    for bursts in (2, 6):
+    for bursts in (1, 3):
         source = engine(tiny_model(), ENDLESS, dtype)
         gpu.syncs.clear()
         sampled(source, bursts * GPU_BURST)
         syncs.append(gpu.syncs.total())
-    assert syncs[1] - syncs[0] == 4 * 2  # the rows' state goes in, and their tokens come out
+    assert syncs[1] - syncs[0] == 2 * 2  # the rows' state goes in, and their tokens come out
 
-    source.vocabulary = Letters(frozenset(range(4)))  # rows and prompts now move in the cache too
+    source.vocabulary = Letters(frozenset(range(4)))  # rows now end, and pages move
     gpu.syncs.clear()
-    sampled(source, 6 * GPU_BURST)
-    assert syncs[1] < gpu.syncs.total() <= syncs[1] + 6 * 3
+    sampled(source, 3 * GPU_BURST)
+    assert gpu.syncs.total() <= syncs[1]
 
 
-@pytest.mark.parametrize("limit", [512, 16384])
-@pytest.mark.parametrize(("dtype", "most"), [(BF16, 1.1), (FP32, 2)])
-def test_a_step_reads_at_most_twice_what_is_filled(limit, dtype, most, gpu):
+@pytest.mark.parametrize("cache_gib", [None, 5e-5])  # the second makes new rows join old ones
+@pytest.mark.parametrize(("dtype", "most"), [(BF16, 1), (FP32, 2)])
+def test_a_rollout_reads_at_most_twice_what_is_filled(cache_gib, dtype, most, gpu):
     model, reads = tiny_model(num_hidden_layers=1, max_position_embeddings=2**15), CacheReads()
-    source = engine(model, Letters(frozenset(range(12))), dtype)
-    complete(reads.watching(source), requests_for(([7] * n for n in (200, 160, 150, 120)), 4, limit, 0.8))
-    ratios = [read / filled for read, filled in reads.steps]
-    assert len(ratios) > 2 * GPU_BURST and min(ratios) >= 1 and max(ratios) <= most
+    source = engine(model, Letters(frozenset(range(12))), dtype, cache_gib=cache_gib)
+    prompts = ([7] * n for n in (200, 160, 150, 120))
+    complete(reads.watching(source), requests_for(prompts, 4, 512 if cache_gib else 16384, 0.8))
+    read, filled = map(sum, zip(*reads.steps))
+    assert len(reads.steps) > 2 * GPU_BURST and filled <= read <= most * filled
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(BF16, 0.05), (FP32, 1e-5)])
+def test_later_turns_join_a_burst_on_pages_that_they_share(dtype, most, gpu):
+    model = tiny_model()
+    source = engine(model, ENDLESS, dtype)
+    source.decoder = source.decoder.using("", page_size=8)
+    for request in play(source, episodes=3, turns=2):
+        expected = oracle.logprobs(model, sequence_of(request), request.temperature)
+        assert (torch.tensor(request.logprobs) - expected).abs().mean() < most
+
+
+def test_graphs_outlive_a_rollout_only_once_an_update_has_left_room_for_them(gpu):
+    model = tiny_model(num_hidden_layers=1)
+    source = engine(model, ENDLESS, BF16)
+
+    def captures(max_new_tokens=4):
+        gpu.calls.clear()
+        logprobs, batch = sampled(source, max_new_tokens)
+        assert gap(logprobs, model, batch) < 0.05
+        return gpu.calls["capture"]
+
+    assert captures() == 1 and captures() == 1, "no update has shown what it needs"
+    model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    source.weights.module.model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    assert [captures(), captures(), captures(3)] == [1, 0, 0]
+    assert [captures(5), captures(5)] == [1, 0], "a larger load needs a larger cache"
+
+    norm = source.weights.module.model.model.norm.weight
+    norm.data = norm.data.clone()
+    assert captures() == 1, "a weight has moved"
+    gpu.peak = int(0.9 * gpu.total)
+    assert [captures(), captures(), captures()] == [0, 1, 1]
 
 
 def test_a_bug_in_the_fast_decoder_gives_the_plain_one_and_the_reason(gpu, monkeypatch):
-    monkeypatch.setattr(cache.DecodeAttention, "_mask", lambda *_: torch.zeros(1))  # on the wrong device
+    monkeypatch.setattr(attention.PagedAttention, "_mask", lambda *_: torch.zeros(1))  # on the wrong device
     source, checks = engine_and_checks(tiny_model(), dtype=BF16)
     assert source.decoder.name == "plain decoder"
     assert "same device" in checks.refused[FAST]
 
 
 def test_flash_decoding_that_reads_unfilled_keys_is_refused(gpu, monkeypatch):
-    offsets = cache._offsets
-    monkeypatch.setattr(cache, "_offsets", lambda filled, *rest: offsets(filled + 1, *rest))
+    segments = flash._segments  # a kernel that reads a little too far
+    monkeypatch.setattr(
+        flash,
+        "_segments",
+        lambda *given: segments(*given[:3], *(n.clamp(min=9) for n in given[3:] if n is not None)),
+    )
     source, checks = engine_and_checks(tiny_model(), dtype=BF16)
     assert source.decoder.kernels == (GRAPHS,)
     assert "off the formula's" in checks.refused[FLASH]
@@ -133,7 +173,7 @@ def test_a_model_that_waits_for_the_host_decodes_without_graphs(gpu):
 
 
 def test_a_replay_that_misses_its_new_input_is_refused(gpu, monkeypatch):
-    monkeypatch.setattr("padless.rollout.local.checks.record", lambda step, state: lambda _: step(state))
+    monkeypatch.setattr("padless.rollout.local.checks.record", lambda step, state, _: lambda _: step(state))
     _, checks = engine_and_checks(tiny_model(), dtype=BF16)
     assert checks.refused[GRAPHS] == "a replay differs from the step that it recorded"
 

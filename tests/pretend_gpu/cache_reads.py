@@ -1,4 +1,4 @@
-"""Counts what each decode step reads of the key-value cache, from the operators that really run."""
+"""Counts what each replayed decode step reads of the key-value cache, from the operators that really run."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from tests.pretend_gpu.card import storage_of, tensors_in
 
 
 class CacheReads(TorchDispatchMode):
-    """`steps` has the bytes read and the bytes filled. A prompt is filled once, however many rows read it."""
+    """`steps` has the bytes read and the bytes filled. A page is filled once, however many rows read it."""
 
     def __init__(self):
         super().__init__()
@@ -20,24 +20,27 @@ class CacheReads(TorchDispatchMode):
 
         def make(*arguments, **options):
             decoder = engine.decoder.make(*arguments, **options)
-            cache = [states for layer in decoder._layers for states in layer]
+            cache = [states for layer in decoder.cache.layers for states in layer]
             self._cache = {storage_of(states).data_ptr() for states in cache}
-            per_token = sum(states[0, :, 0].nbytes for states in cache) // 2  # prompts and rows have both
-            logits, record = decoder.logits, decoder._record
+            per_token = sum(states[0, :, 0].nbytes for states in cache)
+            replay, record = decoder.graphs.replay, decoder.graphs._record
 
-            def counted(tokens, ages, oldest):
-                prompts = {row.group: len(row.prompt) - 1 for row in decoder.rows}
-                filled, self._read = sum(prompts.values()) + sum(ages.tolist()) + len(ages), 0
+            def counted(shape, step, state):
+                paths, counts = decoder.scheduler.running.values(), {}
+                for path, position in zip(paths, state[shape.rows :].tolist()):
+                    for page, count in path.spans(position + 1):
+                        counts[page] = max(count, counts.get(page, 0))
+                self._read = 0
                 with self:
-                    result = logits(tokens, ages, oldest)
-                self.steps.append((self._read, filled * per_token))
+                    result = replay(shape, step, state)
+                self.steps.append((self._read, sum(counts.values()) * per_token))
                 return result
 
             def recording(*arguments):
-                replay, self._read = record(*arguments), 0  # a capture is counted apart, by the card
-                return replay
+                recorded, self._read = record(*arguments), 0  # a capture is counted apart, by the card
+                return recorded
 
-            decoder.logits, decoder._record = counted, record and recording
+            decoder.graphs.replay, decoder.graphs._record = counted, recording
             return decoder
 
         return replace(engine, decoder=engine.decoder._replace(make=make))
@@ -46,9 +49,9 @@ class CacheReads(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             result = operator(*args, **kwargs or {})
             cached = [tensor for tensor in tensors_in(args) if self._is_cached(tensor)]
-            if cached and "varlen_attn" in operator.name():
-                queries, keys = (offsets.diff() for offsets in args[3:5])
-                self._read += int(keys[queries > 0].sum()) * sum(states[0].nbytes for states in cached)
+            if cached and "flash_attention" in operator.name():
+                keys = kwargs["seqused_k"][args[3].diff() > 0]
+                self._read += int(keys.sum()) * sum(states[0].nbytes for states in cached)
             elif not any(map(self._is_cached, tensors_in(result))):  # neither a view nor a write
                 self._read += sum(states.nbytes for states in cached)
         return result

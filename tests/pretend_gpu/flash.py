@@ -10,10 +10,10 @@ import torch
 
 def forward(card, query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, _, **options):
     card.calls["flash forward"] += 1
-    _check(card, query, key, value, cu_q, cu_k)
+    _check(card, query, key, value, cu_q, cu_k, used := options.pop("seqused_k", None))
     output = torch.full_like(query, torch.nan)  # what the kernel does not write is left as it was found
     logsumexp = torch.full((query.shape[1], len(query)), torch.nan)
-    for queries, keys in _segments(cu_q, cu_k, max_q):
+    for queries, keys in _segments(cu_q, cu_k, max_q, used):
         q, k, v = _by_head(query[queries], key[keys], value[keys])
         scores = _scores(q, k, causal, max_k, **options)
         output[queries] = _product(scores.softmax(-1), v, query.dtype).transpose(0, 1)
@@ -38,7 +38,7 @@ def backward(card, gradient, query, key, value, output, logsumexp, *rest, **opti
     return tuple(results)
 
 
-def _check(card, query, key, value, cu_q, cu_k):
+def _check(card, query, key, value, cu_q, cu_k, used=None):
     rules = {
         "FlashAttention only supports Ampere GPUs or newer.": card.bf16,
         "FlashAttention only support fp16 and bf16 data type": query.itemsize == 2,
@@ -54,16 +54,27 @@ def _check(card, query, key, value, cu_q, cu_k):
         "CUDA error: invalid configuration argument": len(cu_q) - 1 < 2**16,  # the launch grid's height
         "CUDA error: an illegal memory access": cu_q[-1] <= len(query) and cu_k[-1] <= len(key),
     }
+    if used is not None:
+        rules |= {
+            "seqused_k must have dtype int32": used.dtype == torch.int32,
+            "seqused_k must be contiguous": used.is_contiguous(),
+            "seqused_k must have shape (batch_size)": used.shape == (len(cu_q) - 1,),
+            "CUDA error: an illegal memory access in the keys": (cu_k[:-1] + used).max() <= len(key),
+        }
     for message, holds in rules.items():
         if not holds:
             raise RuntimeError(message)
 
 
-def _segments(cu_q, cu_k, max_q):
-    """A segment with no query reads nothing, and no block is launched for queries past `max_q`."""
-    for (start, stop), keys in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist())):
+def _segments(cu_q, cu_k, max_q, used=None):
+    """A segment with no query reads nothing, and no block is launched for queries past `max_q`.
+
+    Given `seqused_k`, the kernel takes only the start of a segment's keys from `cu_k` (`block_info.h`).
+    """
+    lengths = (cu_k.diff() if used is None else used).tolist()
+    for (start, stop), first, length in zip(pairwise(cu_q.tolist()), cu_k.tolist(), lengths):
         if stop > start:
-            yield slice(start, min(stop, start + max_q)), slice(*keys)
+            yield slice(start, min(stop, start + max_q)), slice(first, first + length)
 
 
 def _by_head(query, *others):

@@ -90,14 +90,14 @@ class Placement(TorchFunctionMode):
         return True
 
     def _move(self, name, tensor, *args, copy=False, **kwargs):
-        device, dtype = {"cpu": CPU, "cuda": CUDA}.get(name), None
+        device, dtype, non_blocking = {"cpu": CPU, "cuda": CUDA}.get(name), None, False
         if name == "to":
-            device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+            device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
             if args and isinstance(args[0], Tensor) and on_card(args[0]):
                 device = CUDA
         was = on_card(tensor)
         there = was if device is None else device.type == "cuda"
-        if was != there and device.type != "meta":
+        if was != there and device.type != "meta" and not (there and non_blocking):
             self.card.sync("copy")
         return self._run(there, tensor.to, _real(device), dtype, copy=copy or was != there)
 

@@ -1,18 +1,41 @@
 import math
+import weakref
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
 
-from padless.rollout.local.choice import PLAIN_DECODERS, DecoderChoice
+from padless.config import RolloutConfig
+from padless.errors import Diverged
+from padless.rollout.engine import Load
+from padless.rollout.local import fast, prefill, scheduler
+from padless.rollout.local.choice import FAST, PLAIN_DECODERS, DecoderChoice
 from padless.rollout.local.sampling import draw, row_key
 from padless.selftest import oracle
 from padless.selftest.sampling import complete, requests_for, sequence_of
 from tests.building import Letters, engine
 from tests.tiny import ARCHITECTURES, tiny_model
+from tests.turns import play
 
 START = list(range(30, 38))
 PROMPTS = [[*START, 5, 6, 7], [9], [*START, 8], [3, 4, 3, 4], [*START, 5, 6, 7]]
+ENDLESS = Letters(frozenset())
+ONE_TOKEN_A_STEP = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU decodes in padded bursts")
+
+
+def variants(source, budgets):
+    """The fast decoder on small pages, also with the padded shapes of a graph."""
+    for budget, record in product(budgets, (None, lambda step, *_: step)):
+        make = partial(source.decoder.make, budget=budget, record=record, page_size=4)
+        yield DecoderChoice("", lambda policy, load, _, make=make: make(policy, load))
+
+
+def positions_fed(source):
+    fed, embeddings = [], source.weights.module.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+    return fed
 
 
 def ids_of(requests):
@@ -41,27 +64,99 @@ def test_tokens_depend_on_the_key_and_never_on_batching():
     source = engine(tiny_model())
     expected = ids_of(sampled(source))
     assert len(set(map(len, expected))) > 5
-    fast = source.decoder.make
-    decoders = [
-        *(
-            lambda policy, work, limit, _, b=budget, r=record: fast(policy, work, limit, b, record=r)
-            for budget in (1, 40_000, 90_000, 1e9)
-            for record in (None, lambda step, _: step)  # the padded shapes of a graph, without one
-        ),
-        *(choice.make for choice in PLAIN_DECODERS),
-    ]
-    for make in decoders:
-        assert ids_of(sampled(replace(source, decoder=DecoderChoice("", make)))) == expected
+    assert ids_of(complete(source, requests_for(PROMPTS, 4, 20, 0.8)[::-1])) == expected[::-1]
+    for decoder in [*variants(source, budgets=(1, 40_000, 1e9)), *PLAIN_DECODERS]:
+        assert ids_of(sampled(replace(source, decoder=decoder))) == expected
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU decodes in bursts of fixed shapes")
+@pytest.mark.parametrize("name", ["llama", "capped", "convolutional"])
+def test_late_requests_and_later_turns_draw_what_they_would_alone(name, monkeypatch):
+    monkeypatch.setattr(scheduler, "HEADROOM", 0)  # so that a small cache has to preempt
+    model = tiny_model(name)
+    source = engine(model)
+    requests = play(source)
+    assert_as_the_oracle(model, requests)
+    assert {request.ended for request in requests} == {False, True}
+    for request in requests[::4]:
+        (alone,) = complete(source, [replace(request, ids=[], logprobs=[], entropy=0.0, ended=False)])
+        assert alone.ids == request.ids and alone.entropy == pytest.approx(request.entropy, abs=1e-3)
+    for decoder in variants(source, budgets=(1, 30_000)) if source.decoder.name == FAST else ():
+        again = play(replace(source, decoder=decoder))
+        assert ids_of(again) == ids_of(requests)
+        assert_as_the_oracle(model, again[::3])
+
+
+@ONE_TOKEN_A_STEP
 def test_a_common_start_is_prefilled_once_and_finished_rows_stop_costing():
-    source, fed = engine(tiny_model()), []
-    embeddings = source.weights.module.model.get_input_embeddings()
-    embeddings.register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
-    requests = sampled(source)
-    assert fed[0] == len(START) + 2 + 3  # each prompt's last token is fed by its rows
-    assert sum(fed[1:]) == sum(map(len, ids_of(requests)))
+    source = engine(tiny_model())
+    fed = positions_fed(source)
+    lengths = list(map(len, ids_of(sampled(source))))
+    assert sum(fed) == len(START) + 2 + 3 + sum(lengths)  # each prompt's last token is fed by its rows
+    assert len(fed) == max(lengths), "a short prefill takes no pass of its own"
+
+
+@ONE_TOKEN_A_STEP
+def test_a_later_turn_prefills_only_its_new_tokens():
+    source = engine(tiny_model(), ENDLESS)
+    fed, system = positions_fed(source), list(range(100, 170))
+
+    def cost(prompt):
+        (request,) = requests_for([prompt], 1, 10)
+        fed.clear()
+        source.submit(request)
+        while source.busy:
+            source.advance()
+        return prompt + request.ids, sum(fed) - 9  # all but the last of its own tokens are fed
+
+    with source.serving(Load(2, 200)):
+        first, positions = cost([*system, 1, 2, 3])
+        assert positions == 73
+        assert cost([*system, 4, 5, 6])[1] == 3
+        second, positions = cost([*first, 7, 8, 9, 10])
+        assert positions == 1 + 4
+        assert cost([*second[:-6], 11, 12])[1] == 2, "the template rewrote the end of the history"
+    with source.serving(Load(2, 200)):
+        assert cost([*system, 1, 2, 3])[1] == 73, "the weights may have changed"
+
+
+def test_long_prompts_are_prefilled_in_passes_that_build_on_each_other(monkeypatch):
+    monkeypatch.setattr(prefill, "PASS_TOKENS", 8)
+    monkeypatch.setattr(fast, "MERGED_TOKENS", 2)
+    model = tiny_model("windowed")
+    assert_as_the_oracle(model, play(engine(model)))
+
+
+def test_rows_in_flight_follow_real_lengths_and_a_small_load_takes_little():
+    source = engine(tiny_model(), cache_gib=2e-3)  # 8,388 tokens: twice the limit
+    with source.serving(Load(20, 4096)):
+        for request in requests_for(PROMPTS, 4, 4000):
+            source.submit(request)
+        finished = source.advance()
+        decoder = source._serving.decoder
+        assert len(finished) + len(decoder.scheduler.running) == 20
+        assert len(decoder.scheduler.table.pages) * decoder.scheduler.table.page_size < 1000  # touched
+    with (source := replace(source, cfg=RolloutConfig())).serving(Load(2, 30)):
+        source.submit(*requests_for(PROMPTS[:1], 1, 10))
+        source.advance()
+        assert source._serving.decoder.cache.nbytes < 2**19
+
+
+def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
+    source = engine(tiny_model(), ENDLESS)
+    with source.serving(Load(1, 99)):
+        source.submit(*requests_for(PROMPTS[:1], 1, 50))
+        source.advance()
+        assert not torch.is_inference_mode_enabled()
+        cache = weakref.ref(source._serving.decoder.cache)
+        source.weights.module.model.model.norm.weight.data.fill_(torch.nan)
+        with pytest.raises(Diverged):
+            source.advance()
+    assert not source.busy and cache() is None
+
+
+def test_a_request_that_exceeds_the_load_is_refused():
+    with (source := engine(tiny_model())).serving(Load(1, 20)), pytest.raises(ValueError, match="at most 20"):
+        source.submit(*requests_for(PROMPTS[:1], 1, 10))
 
 
 def test_a_checkpoints_top_k_is_ignored():

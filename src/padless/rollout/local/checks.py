@@ -1,9 +1,11 @@
 """The start-up checks of a decoder, its attention and its graphs."""
 
+import random
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +15,17 @@ from padless.model.attention import AttentionLayer, Unsupported
 from padless.model.kernel_checks import attention_formula, noise, probe_layers, require_close
 from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
-from padless.rollout.local.cache import DecodeAttention, Extent, Layer
-from padless.rollout.local.decoder import Decoder, Row
+from padless.rollout.engine import Load, Request
+from padless.rollout.local.attention import PagedAttention
+from padless.rollout.local.cache import Cache, upload
+from padless.rollout.local.decoder import Decoder
+from padless.rollout.local.fast import page_size_for
 from padless.rollout.local.graphs import Step, record
+from padless.rollout.local.pages import PageTable, Path
+from padless.rollout.local.reads import Shape, most_read_first, reads_of, tables_for, tiers_for
 
-# Each row's prompt slot, its sample number, its prompt's length and its age. Slot 1 is empty.
-ROWS = [(0, 0, 531, 0), (0, 2, 531, 300), (2, 0, 0, 7), (3, 1, 5, 1060)]
+# How many tokens each row takes over from the first, and how many are its own.
+ROWS = [(0, 531), (531, 0), (300, 290), (0, 7), (5, 1060)]
 LARGE = 64.0  # one feature of every query and key, as Qwen2's biases give them: raw scores in the thousands
 
 
@@ -31,33 +38,63 @@ def check_decoder(probe: Probe, make: Callable[..., Decoder]) -> None:
 def check_decode_attention(
     flash: bool, layers: Iterable[AttentionLayer], device: torch.device, dtype: torch.dtype
 ) -> float:
-    whole, errors = Extent(len(ROWS), 1100, 4, 600, 3), []
-    seats, ages = torch.tensor(ROWS).T.to(device).split([3, 1])
-    for shape in probe_layers(layers):
-        if flash and (shape.options.window or shape.options.softcap):
+    page_size, errors = page_size_for(device, flash), []
+    table, paths = _scattered_paths(page_size)
+    rows, pages = len(paths), most_read_first(paths)
+    shape = Shape(rows, 0, () if flash else tiers_for(np.array([page.readers for page in pages])))
+    for indices in shape.ranges:
+        table.move_into(pages[indices.start : indices.stop], indices)
+    reads = reads_of(paths, page_size, in_pieces=flash)
+    shape = shape._replace(width=reads.least.width, segments=len(reads.rows) * flash)
+    tables = upload(tables_for(reads, shape, page_size), device)
+    positions = upload([path.length for path in paths], device)
+
+    for layer in probe_layers(layers):
+        if flash and (layer.options.window or layer.options.softcap):
             raise Unsupported("it knows no sliding window and no cap on scores")
-        if flash and shape.key_dim != shape.value_dim:
+        if flash and layer.key_dim != layer.value_dim:
             raise Unsupported("it needs keys and values of one width")
-        sizes = [states.shape for states in Layer.empty(shape, whole, torch.empty(0, device="meta"))]
-        query, *states = noise((len(ROWS), shape.query_heads, 1, shape.key_dim), *sizes)
-        cache = Layer(*states)  # all of it is noise, so a read past what is filled shows
-        if not shape.options.softcap:
-            query[..., 0] = cache.prompt_keys[..., 0] = cache.keys[..., 0] = LARGE
+        (cache,) = Cache(
+            [layer], len(pages), page_size, torch.empty(0, device=device, dtype=dtype), flash
+        ).layers
+        # All of it is noise, so a read past what is filled shows.
+        query, keys, values = noise((1, layer.query_heads, rows, layer.key_dim), *(x.shape for x in cache))
+        if not layer.options.softcap:
+            query[..., 0] = keys[..., 0] = LARGE
+        query, keys, values = (states.to(dtype).float() for states in (query, keys, values))
 
         expected, new = [], []
-        for row, (slot, _, length, age) in enumerate(ROWS):
-            key, value = (
-                torch.cat([prompts[slot, :, :length], own[row, :, : age + 1]], dim=1).to(dtype).float()
-                for prompts, own in zip(cache[:2], cache[2:])
+        for row, path in enumerate(paths):
+            spans = list(path.spans(path.length + 1))
+            key, value = (torch.cat([x[p.index, :, :count] for p, count in spans], 1) for x in (keys, values))
+            expected.append(attention_formula(query[0, :, row, None], key, value, layer.options))
+            new.append((key[None, :, -1:], value[None, :, -1:]))
+            last, count = spans[-1]
+            keys[last.index, :, count - 1] = values[last.index, :, count - 1] = (
+                0  # the step has to write these
             )
-            expected.append(attention_formula(query[row].to(dtype).float(), key, value, shape.options))
-            new.append((key[:, -1:], value[:, -1:]))
-            cache.keys[row, :, age] = cache.values[row, :, age] = 0  # the step has to write these
-        attend = DecodeAttention([Layer(*(x.to(device, dtype) for x in cache))], seats, ages[0], whole, flash)
-        query, key, value = (x.to(device, dtype) for x in (query, *map(torch.stack, zip(*new))))
-        actual = attend(query, key, value, shape.options).transpose(1, 2)
-        errors.append(require_close("output", actual, torch.stack(expected), dtype))
+        cache.keys.copy_(keys)
+        cache.values.copy_(values)
+        attend = PagedAttention(shape, tables, positions, page_size)
+        cache.write(attend.slots, *(torch.cat(states, dim=2).to(device, dtype) for states in zip(*new)))
+        actual = attend(query.to(device, dtype), cache, layer.options)[0]
+        errors.append(require_close("output", actual, torch.stack(expected)[:, :, 0], dtype))
     return max(errors)
+
+
+def _scattered_paths(page_size: int) -> tuple[PageTable, list[Path]]:
+    """A path for each of `ROWS`, on pages in no order, with room that is not filled yet."""
+    table, paths = PageTable(2**20, page_size), []
+    for row, (shared, own) in enumerate(ROWS):
+        ids = [0] * shared + [row] * own
+        paths.append(path := table.longest_start(ids))
+        table.hold(path)
+        table.reserve(path, len(ids) + page_size + 1)
+        table.append(path, ids[path.length :])
+    random.Random(0).shuffle(table.pages)
+    for index, page in enumerate(table.pages):
+        page.index = index
+    return table, paths
 
 
 def check_graphs(probe: Probe, policy: Policy, make: Callable[..., Decoder]) -> None:
@@ -67,12 +104,12 @@ def check_graphs(probe: Probe, policy: Policy, make: Callable[..., Decoder]) -> 
         raise Unsupported("under a capture, transformers may copy an expert's weights for each token")
 
     def compare(step: Step, replay: Step, state: Tensor) -> Tensor:
-        actual, expected = replay(state), step(state)
+        actual, expected = replay(state).clone(), step(state)  # both write to one tensor
         if not (actual - expected).norm() <= 0.01 * expected.norm():
             raise Unsupported("a replay differs from the step that it recorded")
         return actual
 
-    def record_with_care(step: Step, state: Tensor) -> Step:
+    def record_with_care(step: Step, state: Tensor, pool: Any) -> Step:
         step(state)  # a first call may wait for what it sets up
         with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
             torch.cuda.set_sync_debug_mode("error")  # finds what would break a capture, and breaks nothing
@@ -80,7 +117,7 @@ def check_graphs(probe: Probe, policy: Policy, make: Callable[..., Decoder]) -> 
             step(state)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        return partial(compare, step, record(step, state))
+        return partial(compare, step, record(step, state, pool))
 
     deque(_decode(probe, policy, partial(make, record=record_with_care)), maxlen=0)
 
@@ -88,20 +125,24 @@ def check_graphs(probe: Probe, policy: Policy, make: Callable[..., Decoder]) -> 
 def _decode(
     probe: Probe, policy: Policy, make: Callable[..., Decoder]
 ) -> Iterator[tuple[Tensor, list[int], list[int]]]:
-    """Decode the probe's own tokens, and let one row finish early. Yields logits, and whose they are."""
+    """Decodes the probe's own tokens. Yields logits, and the sequences and places that they are of."""
     ids = probe.ids.cpu().numpy().astype(np.int32)
-    # Sequences 0 and 1 have their first six tokens in common. A row's key here is its sequence.
-    work = [Row(ids[0, :6], 0, 0, key=0), Row(ids[1, :6], 0, 1, key=1), Row(ids[2, :3], 1, 0, key=2)]
-    decoder, waiting = make(policy, work, 3, 2**40), deque(work)
-    while waiting:
-        decoder.admit(waiting)
-        for age in range(3):
-            sequences = [row.key for row in decoder.rows]
-            places = [len(row.prompt) - 1 + age for row in decoder.rows]
-            ages = torch.full((len(places),), age, device=probe.device)
-            yield decoder.logits(probe.ids[sequences, places], ages, age), sequences, places
-            for row, place in zip(decoder.rows, places):
+
+    def request(sequence: int, prompt: int, new: int) -> Request:
+        return Request(ids[sequence, :prompt], key=sequence, max_new_tokens=new, temperature=1.0)
+
+    # Sequences 0 and 1 have their first six tokens in common. The first to end gets a second turn.
+    waiting, later = deque([request(0, 6, 5), request(1, 6, 3), request(2, 3, 5)]), [request(1, 10, 2)]
+    decoder, unfinished = make(policy, Load(3, 12), 2**40), 4
+    while unfinished:
+        rows, steps = decoder.schedule(waiting)
+        sequences = [row.key for row in rows]
+        for step in range(steps):
+            places = [len(row.prompt) + len(row.ids) - 1 for row in rows]
+            yield decoder.logits(probe.ids[sequences, places], step), sequences, places
+            for row, place in zip(rows, places):
                 row.ids.append(int(ids[row.key, place + 1]))
-            if age == 1 and len(places) > 1:
-                decoder.keep([len(places) - 1, *range(1, len(places) - 1)])
-        decoder.keep([])
+        decoder.record(finished := [row for row in rows if len(row.ids) == row.max_new_tokens])
+        unfinished -= len(finished)
+        if finished and later:
+            waiting.append(later.pop())

@@ -22,11 +22,12 @@ from padless.rollout.local.graphs import record
 from padless.rollout.local.plain import PlainDecoder
 
 FAST, FLASH, GRAPHS = "fast decoder", "flash decoding", "CUDA graphs"
+PROBE_PAGE = 4  # so that the probe's short sequences span several pages
 
 
 class DecoderChoice(NamedTuple):
     name: str
-    make: Callable[..., Decoder]  # of the policy, the work, max_new_tokens and the cache's bytes
+    make: Callable[..., Decoder]  # of the policy, the load and the cache's bytes
     kernels: tuple[str, ...] = ()
 
     def using(self, kernel: str, **option: object) -> "DecoderChoice":
@@ -66,7 +67,9 @@ def choose_graphs(
     if decoder.name != FAST or probe.device.type != "cuda":
         return decoder
     with weights.whole() as policy, torch.inference_mode():
-        passed = checks.passes(GRAPHS, check_graphs, probe, policy, decoder.make)
+        passed = checks.passes(
+            GRAPHS, check_graphs, probe, policy, partial(decoder.make, page_size=PROBE_PAGE)
+        )
     gc.collect()  # the check's graph lies in a cycle, and freeing it during a later capture would break that
     return decoder.using(GRAPHS, record=record) if passed else decoder
 
@@ -74,7 +77,7 @@ def choose_graphs(
 def _check_fast(probe: Probe, checks: Checks, fast: DecoderChoice, dtype: torch.dtype) -> None:
     if reason := checks.refused.get(PACKING):
         raise Unsupported(reason)
-    check_decoder(probe, fast.make)
+    check_decoder(probe, partial(fast.make, page_size=PROBE_PAGE))
     check_decode_attention(False, probe.layers, probe.device, dtype)
 
 

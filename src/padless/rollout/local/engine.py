@@ -1,6 +1,6 @@
 """The engine that samples from the weights being trained, in the same process."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +15,9 @@ from padless.model.scorers import Policy
 from padless.model.weights import Weights
 from padless.rollout.engine import Load, Request
 from padless.rollout.local.choice import DecoderChoice
-from padless.rollout.local.decoder import Decoder, Row, close_gaps
+from padless.rollout.local.decoder import Decoder
+from padless.rollout.local.fast import FastDecoder
+from padless.rollout.local.keeping import Keeper
 from padless.rollout.local.sampling import draw
 
 
@@ -27,65 +29,91 @@ class Vocabulary(Protocol):
 
 
 @dataclass
+class Serving:
+    """What lasts for one rollout."""
+
+    policy: Policy
+    load: Load
+    decoder: Decoder | None = None
+    waiting: deque[Request] = field(default_factory=deque)
+    unfinished: int = 0
+
+
+@dataclass
 class LocalEngine:
     weights: Weights[Policy]
     decoder: DecoderChoice
     vocabulary: Vocabulary
     cfg: RolloutConfig
-    _policy: Policy | None = field(default=None, init=False)
-    _active: Decoder | None = field(default=None, init=False)
-    _submitted: list[Request] = field(default_factory=list, init=False)
-    _waiting: deque[Row] = field(default_factory=deque, init=False)
-    _requests: dict[Row, Request] = field(default_factory=dict, init=False)
+    _serving: Serving | None = field(default=None, init=False)
+    _keeper: Keeper = field(default_factory=Keeper, init=False)
 
     @contextmanager
     def serving(self, load: Load) -> Iterator[None]:
-        with self.weights.whole() as self._policy:
+        with self.weights.whole() as policy:
+            self._serving = serving = Serving(policy, load)
             try:
                 yield
+                if not (serving.unfinished or self.weights.sharded) and isinstance(
+                    serving.decoder, FastDecoder
+                ):
+                    self._keeper.offer(serving.decoder)
             finally:
-                self._policy = self._active = None
-                self._submitted, self._waiting, self._requests = [], deque(), {}
+                self._serving = serving.decoder = None
 
     def submit(self, request: Request) -> None:
-        self._submitted.append(request)
+        if not self._serving:
+            raise RuntimeError("Submit requests inside `with engine.serving(load)`.")
+        prompt, limit, longest = len(request.prompt), request.max_new_tokens, self._serving.load.longest
+        if not (prompt > 0 and 0 < limit <= longest - prompt):
+            raise ValueError(
+                f"Cannot add up to {limit} tokens to {prompt} under a load of at most {longest}."
+            )
+        self._serving.waiting.append(request)
+        self._serving.unfinished += 1
 
     @property
     def busy(self) -> bool:
-        return bool(self._submitted or self._requests)
+        return bool(self._serving and self._serving.unfinished)
 
     @torch.inference_mode()
     def advance(self) -> list[Request]:
-        if not self.busy:
+        if not (serving := self._serving) or not serving.unfinished:
             return []
-        if not self._requests:
-            self._start_wave()
-        decoder = self._active
-        assert decoder
-        decoder.admit(self._waiting)
-        rows = decoder.rows
-        requests = [self._requests[row] for row in rows]
-        state = [(row.ids[-1] if row.ids else int(row.prompt[-1]), len(row.ids), row.key) for row in rows]
-        tokens, ages, keys = torch.tensor(state, device=self.weights.ranks.device).T
-        oldest = max(len(row.ids) for row in rows)
-
-        drawn = []  # stays on the device for a whole burst
-        for later in range(min(decoder.burst, *(r.max_new_tokens - len(r.ids) for r in requests))):
-            logits = decoder.logits(tokens, ages + later, oldest + later)
-            tokens, logprobs, entropies = draw(logits, requests[0].temperature, keys, ages + later)
-            drawn.append(torch.stack([tokens.double(), logprobs.double(), entropies.double()], dim=1))
-        results = torch.stack(drawn, dim=1).cpu()  # [n, burst, 3]
-        if results.isnan().any():
-            raise Diverged("The model's logits are not finite.")
-
-        for request, steps in zip(requests, results.tolist()):
-            for token, logprob, entropy in steps:
+        if not serving.decoder:  # made here, where the caller expects to run out of memory
+            kept = self._keeper.take(serving.policy, serving.load, (self.decoder, self.cfg.cache_gib))
+            serving.decoder = kept or self.decoder.make(serving.policy, serving.load, self._budget())
+        requests, steps = serving.decoder.schedule(serving.waiting)
+        for request, drawn in zip(requests, self._burst(serving.decoder, requests, steps)):
+            for token, logprob, entropy in drawn:
                 if not request.ended:
                     self._append(request, int(token), logprob, entropy)
-        going = [not r.ended and len(r.ids) < r.max_new_tokens for r in requests]
-        if not all(going):
-            decoder.keep(close_gaps(going))
-        return [self._requests.pop(row) for row, goes in zip(rows, going) if not goes]
+        finished = [r for r in requests if r.ended or len(r.ids) == r.max_new_tokens]
+        serving.decoder.record(finished)
+        serving.unfinished -= len(finished)
+        return finished
+
+    def _burst(self, decoder: Decoder, requests: list[Request], steps: int) -> list[list[list[float]]]:
+        """`[rows, steps, 3]`: tokens, log-probs and entropies. They stay on the device till the end."""
+        temperatures = list({request.temperature for request in requests})
+        state = [
+            (r.ids[-1] if r.ids else int(r.prompt[-1]), len(r.ids), r.key, temperatures.index(r.temperature))
+            for r in requests
+        ]
+        tokens, generated, keys, which = torch.tensor(state, device=self.weights.ranks.device).T
+        drawn = []
+        for step in range(steps):
+            logits = decoder.logits(tokens, step)
+            for number, temperature in enumerate(temperatures):  # nearly always one
+                result = torch.stack(
+                    [x.double() for x in draw(logits, temperature, keys, generated + step)], 1
+                )
+                drawn.append(result.where(which[:, None] == number, drawn.pop()) if number else result)
+            tokens = drawn[-1][:, 0].long()
+        results = torch.stack(drawn, dim=1).cpu()
+        if results.isnan().any():
+            raise Diverged("The model's logits are not finite.")
+        return results.tolist()
 
     def _append(self, request: Request, token: int, logprob: float, entropy: float) -> None:
         request.ids.append(token)
@@ -97,18 +125,6 @@ class LocalEngine:
             reach = 1 + max(len(stop.encode()) for stop in self.cfg.stop)
             tail = self.vocabulary.decode(request.ids[-reach:])
             request.ended = any(stop in tail for stop in self.cfg.stop)
-
-    def _start_wave(self) -> None:
-        temperature, groups, sizes = self._submitted[0].temperature, dict[bytes, int](), Counter[int]()
-        wave = [request for request in self._submitted if request.temperature == temperature]
-        self._submitted = [request for request in self._submitted if request.temperature != temperature]
-        for request in wave:
-            group = groups.setdefault(request.prompt.tobytes(), len(groups))
-            self._requests[Row(request.prompt, group, sizes[group], request.key, request.ids)] = request
-            sizes[group] += 1
-        self._waiting, self._active = deque(sorted(self._requests, key=lambda row: row.group)), None
-        limit = max(request.max_new_tokens for request in wave)
-        self._active = self.decoder.make(self._policy, list(self._waiting), limit, self._budget())
 
     def _budget(self) -> float:
         device = self.weights.ranks.device

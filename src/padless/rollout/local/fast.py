@@ -1,154 +1,155 @@
-"""The fast decoder: a shared prefill, one preallocated cache, and waiting rows in finished rows' places."""
+"""The fast decoder: a paged cache, in which requests come and go and share what they start with."""
 
 from collections import deque
 from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from padless.batch import Batch, Sequence
-from padless.layout.plan import Planner
-from padless.layout.rows import Layout
-from padless.model.attention import NAME, AttentionLayer, Options
+from padless.model.attention import AttentionLayer, Options
 from padless.model.scorers import Policy
-from padless.rollout.local.cache import DecodeAttention, Extent, Layer
-from padless.rollout.local.decoder import Row, close_gaps
-from padless.rollout.local.graphs import Recorder, Step, extent_to_replay
+from padless.rollout.engine import Load, Request
+from padless.rollout.local.attention import PagedAttention
+from padless.rollout.local.cache import Cache, upload
+from padless.rollout.local.graphs import Graphs, Recorder
+from padless.rollout.local.pages import PageTable, Path
+from padless.rollout.local.prefill import PrefillAttention, in_passes
+from padless.rollout.local.reads import SEGMENT_ROWS, Shape, most_read_first, reads_of, tables_for, tiers_for
+from padless.rollout.local.scheduler import Prefill, Scheduler
 
 MOST_ROWS = 1024  # bounds the [rows, vocabulary] logits
-MOST_HEADS = 2**15 - 1  # over all rows: FlashAttention's launch grid holds two segments for each
-PREFILL_TOKENS = 8192
+MOST_FLASH_PAGES = 2**15  # FlashAttention's launch grid holds 65,535 segments
+MERGED_TOKENS = 512  # a prefill this short costs little more than a read of the weights, so it joins a step
 GPU_BURST = 16
+PAGE_SIZES = {"cpu": 32, "cuda": 16}  # for matrix products, which read whole pages
+FLASH_PAGE_SIZE = 256  # FlashAttention reads only what is filled, and is faster on long segments
+
+
+def page_size_for(device: torch.device, flash: bool) -> int:
+    return FLASH_PAGE_SIZE if flash else PAGE_SIZES[device.type]
 
 
 class FastDecoder:
-    """A prompt's last token is not prefilled: it is the first input of each of its rows.
-
-    With `record`, a step's shapes are padded so that they change seldom, and each is recorded and replayed.
-    """
+    """With `record`, a step's shapes are padded so that they change seldom, and each is a CUDA graph."""
 
     def __init__(
         self,
         policy: Policy,
-        work: list[Row],
-        max_new_tokens: int,
+        load: Load,
         budget: float,  # bytes
         shapes: list[AttentionLayer],
         flash: bool = False,
         record: Recorder | None = None,
+        page_size: int | None = None,
     ) -> None:
-        self.policy, self.rows = policy, list[Row]()
         like = policy.model.get_input_embeddings().weight
-        self.burst = GPU_BURST if like.is_cuda else 1
-        self._device, self._flash, self._record = like.device, flash, record
+        self.policy, self.load, self._device, self._flash = policy, load, like.device, flash
+        self._rows, self._burst = min(load.requests, MOST_ROWS), GPU_BURST if like.is_cuda else 1
+        self._page_size = page_size or page_size_for(like.device, flash)
 
-        samples = 1 + max(row.sample for row in work)
-        longest = max(len(row.prompt) for row in work)
         per_token = sum(shape.heads * (shape.key_dim + shape.value_dim) for shape in shapes) * like.itemsize
-        # Twice the prompts that full groups need, because a group's last rows keep its prompt's slot.
-        prompts_per_row = min(1, 2 / samples)
-        fitting = int(budget / per_token / (max_new_tokens + longest * prompts_per_row))
-        rows = max(1, min(fitting, len(work), MOST_ROWS, MOST_HEADS // max(shape.heads for shape in shapes)))
-        slots = min(len({row.group for row in work}), max(1, int(rows * prompts_per_row)))
-        # Under `record`, sample 0 is left to the rows that only pad a shape.
-        self._whole = self._in_use = Extent(rows, max_new_tokens, slots, longest, samples + bool(record))
-        self._layers = [Layer.empty(shape, self._whole, like) for shape in shapes]
+        longest = -(-load.longest // self._page_size)
+        # One more for each request, whose own tokens start a page where it parts from the others.
+        pages = min(int(budget / per_token / self._page_size), load.requests * (longest + 1))
+        self._pages = max(longest, min(pages, MOST_FLASH_PAGES) if flash else pages)
+        self.cache = Cache(shapes, self._pages, self._page_size, like, heads_last=flash)
+        self.graphs = Graphs(record, self._rows, self._pages, self._page_size) if record else None
 
-        self._prompts: list[Row] = []  # a row of each slot's group
-        self._next_group: int | None = None
-        self._seats = torch.empty(0)
-        self._filled_at_age_0 = 0  # of the oldest row: each token of it adds one for every row
-        self._recorded: Extent | None = None
-        self._replay: Step | None = None
+        self._shape, self._prefills = Shape(0, 0), list[Prefill]()
+        self._tables = self._positions = torch.empty(0)
+        self.forget()
 
-    def admit(self, waiting: deque[Row]) -> None:
-        # A prefill is a pass of its own, so wait until it is worth one.
-        if not waiting or self._whole.rows - len(self.rows) < min(len(waiting), self._whole.rows / 4):
-            return
-        first, cached = len(self._prompts), {row.group for row in self._prompts}
-        while waiting and len(self.rows) < self._whole.rows:
-            if waiting[0].group not in cached:
-                if len(self._prompts) == self._whole.slots:
-                    break
-                cached.add(waiting[0].group)
-                self._prompts.append(waiting[0])
-            self.rows.append(waiting.popleft())
-        self._next_group = waiting[0].group if waiting else None
-        self._prefill([slot for slot in range(first, len(cached)) if len(self._prompts[slot].prompt) > 1])
-        self._seat()
+    def forget(self) -> None:
+        """Empties the cache, and keeps its memory and the graphs that read it."""
+        self.scheduler = Scheduler(PageTable(self._pages, self._page_size), self._rows, self._burst)
 
-    def keep(self, places: list[int]) -> None:
-        own = [states for layer in self._layers for states in (layer.keys, layer.values)]
-        self._move(own, places, [len(row.ids) for row in self.rows])
-        self.rows = [self.rows[place] for place in places]
+    def schedule(self, waiting: deque[Request]) -> tuple[list[Request], int]:
+        table = self.scheduler.table
+        used = len(table.pages)
+        self._prefills, steps = self.scheduler.schedule(waiting)
+        self.cache.clear(used, len(table.pages))
+        paths = list(self.scheduler.running.values())
+        if self._flash:
+            reads = reads_of(paths, self._page_size, in_pieces=True)
+            self._shape = self._for_flash(reads.least)
+        else:
+            self._shape = self._for_products(paths)
+            reads = reads_of(paths, self._page_size, in_pieces=False)
+        self._tables = upload(tables_for(reads, self._shape, self._page_size), self._device)
+        self._positions = upload([path.length for path in paths], self._device)
+        return list(self.scheduler.running), steps
 
-        wanted = {self._next_group, *(row.group for row in self.rows)}
-        slots = close_gaps([row.group in wanted for row in self._prompts])
-        prompts = [states for layer in self._layers for states in (layer.prompt_keys, layer.prompt_values)]
-        self._move(prompts, slots, [len(row.prompt) for row in self._prompts])
-        self._prompts = [self._prompts[slot] for slot in slots]
-        if self.rows:
-            self._seat()
+    def logits(self, tokens: Tensor, step: int) -> Tensor:
+        inputs = torch.stack([tokens, self._positions + step])
+        if padding := self._shape.rows - len(tokens):
+            inputs = torch.cat([inputs, inputs[:, :1].expand(2, padding)], dim=1)
+        state = torch.cat([inputs.flatten(), self._tables])
+        if merged := self._prefill():
+            return self._step(self._shape, state, merged)[: len(tokens)]
+        if self.graphs:
+            return self.graphs.replay(self._shape, partial(self._step, self._shape), state)[: len(tokens)]
+        return self._step(self._shape, state)
 
-    def logits(self, tokens: Tensor, ages: Tensor, oldest: int) -> Tensor:
-        state = torch.cat([self._seats, tokens[None], ages[None]])  # [5, n]
-        needed = self._in_use._replace(own=oldest + 1)
-        if not self._record:
-            return self._step(needed, state)
-        filled = None if self._flash else self._filled_at_age_0 + needed.rows * oldest
-        extent = extent_to_replay(self._recorded, needed, self._whole, filled)
-        state = F.pad(state, (0, extent.rows - needed.rows))
-        if not self._replay or extent != self._recorded:
-            self._recorded, self._replay = extent, None  # which frees the graph before another is made
-            self._replay = self._record(partial(self._step, extent), state)
-        return self._replay(state)[: needed.rows]
+    def record(self, finished: list[Request]) -> None:
+        self.scheduler.record(finished)
 
-    def _step(self, extent: Extent, state: Tensor) -> Tensor:
-        seats, tokens, ages = state[:3], state[3], state[4]
-        attend = DecodeAttention(self._layers, seats, ages, extent, self._flash)
-        arguments = self.policy.arguments(tokens[:, None], (seats[2] + ages)[:, None], attend)
-        return self.policy.logits(arguments, torch.arange(len(tokens), device=self._device))
-
-    def _seat(self) -> None:
-        slot_of = {row.group: slot for slot, row in enumerate(self._prompts)}
-        seats = np.array(
-            [(slot_of[row.group], row.sample + bool(self._record), len(row.prompt) - 1) for row in self.rows]
+    def _for_flash(self, least: Shape) -> Shape:
+        shape = self.graphs.for_flash(least) if self.graphs else least
+        # Each row cuts at most one more piece, and only a piece with many readers takes several segments.
+        return shape._replace(
+            segments=min(shape.pairs, self._pages + shape.rows + shape.pairs // SEGMENT_ROWS)
         )
-        self._seats = torch.from_numpy(seats.T).to(self._device)
-        slots, samples, longest = (seats.max(0) + 1).tolist()
-        self._in_use = Extent(len(self.rows), 0, slots, longest, samples)
-        ages = [len(row.ids) for row in self.rows]
-        prompts = sum({row.group: len(row.prompt) - 1 for row in self.rows}.values())
-        self._filled_at_age_0 = prompts + sum(ages) + len(ages) * (1 - max(ages))
 
-    def _move(self, tensors: list[Tensor], places: list[int], lengths: list[int]) -> None:
-        if moves := [(new, old) for new, old in enumerate(places) if new != old]:
-            new, old = torch.tensor(moves, device=self._device).T
-            used = max(lengths[place] for _, place in moves)
-            for states in tensors:
-                states[new, :, :used] = states[old, :, :used]
+    def _for_products(self, paths: list[Path]) -> Shape:
+        """Also moves the pages that are read into the shape's tiers. Most are there already."""
+        pages = most_read_first(paths)
+        readers = np.array([page.readers for page in pages])
+        shape = Shape(len(paths), max(len(path.pages) for path in paths), tiers_for(readers))
+        if self.graphs:
+            shape = self.graphs.for_products(shape, readers, sum(len(page.tokens) for page in pages))
+        for indices in shape.ranges:
+            self.cache.swap(self.scheduler.table.move_into(pages[indices.start : indices.stop], indices))
+        return shape
 
-    def _prefill(self, slots: list[int]) -> None:
-        prompts = [self._prompts[slot].prompt[:-1] for slot in slots]
-        batch = Batch.of([Sequence(prompt, len(prompt))] for prompt in prompts)
-        for members in Planner("shared_prefix", PREFILL_TOKENS).plan(batch).microbatches[0]:
-            self._prefill_together(batch.select(members), [slots[i] for i in members])
+    def _prefill(self) -> PrefillAttention | None:
+        """Runs what is to be prefilled, but for a short last pass, which it returns."""
+        passes, self._prefills = list(in_passes(self._prefills)), []
+        for prefills in passes:
+            prefill = PrefillAttention(prefills, self._device, self.policy.attention)
+            if prefills is passes[-1] and len(prefill.tokens) <= MERGED_TOKENS:
+                return prefill
+            self._prefill_alone(prefill)
+        return None
 
-    def _prefill_together(self, batch: Batch, slots: list[int]) -> None:
-        inputs = Layout("shared_prefix")(batch).to(self._device)
-        paths = [segment.path for segment in inputs.segments or ()]
-        source = torch.from_numpy(np.concatenate(paths)).to(self._device)
-        slot = torch.from_numpy(np.repeat(slots, [len(path) for path in paths])).to(self._device)
-        place = inputs.position_ids[0, source]
-        arguments = self.policy.arguments_for(inputs)
-        attend, layers = arguments[NAME], iter(self._layers)
+    def _prefill_alone(self, prefill: PrefillAttention) -> None:
+        layers = iter(self.cache.layers)
 
-        def storing(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+            (layer := next(layers)).write(prefill.slots, key, value)
+            return prefill(query, key, value, layer, options)
+
+        arguments = self.policy.arguments(prefill.tokens[None], prefill.positions[None], attend)
+        self.policy.hidden(arguments, prefill.tokens[:0])  # no output is wanted
+
+    def _step(self, shape: Shape, state: Tensor, prefill: PrefillAttention | None = None) -> Tensor:
+        rows, layers = shape.rows, iter(self.cache.layers)
+        tokens, positions = state[: 2 * rows].view(2, rows)
+        paged = PagedAttention(shape, state[2 * rows :], positions, self._page_size)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             layer = next(layers)
-            layer.prompt_keys[slot, :, place] = key[0].transpose(0, 1)[source]
-            layer.prompt_values[slot, :, place] = value[0].transpose(0, 1)[source]
-            return attend(query, key, value, options)
+            if not prefill:
+                layer.write(paged.slots, key, value)
+                return paged(query, layer, options)
+            new = query[:, :, rows:], key[:, :, rows:], value[:, :, rows:]
+            layer.write(prefill.slots, *new[1:])
+            layer.write(paged.slots, key[:, :, :rows], value[:, :, :rows])
+            return torch.cat(
+                [paged(query[:, :, :rows], layer, options), prefill(*new, layer, options)], dim=1
+            )
 
-        self.policy.hidden(arguments | {NAME: storing}, source[:0])  # no output is wanted
+        if prefill:
+            tokens, positions = torch.cat([tokens, prefill.tokens]), torch.cat([positions, prefill.positions])
+        arguments = self.policy.arguments(tokens[None], positions[None], attend)
+        return self.policy.logits(arguments, torch.arange(rows, device=self._device))

@@ -1,28 +1,30 @@
-"""Replaying the decode step as a CUDA graph, and how long one recording serves."""
+"""Replaying the decode step as a CUDA graph, and padding its shapes so that few recordings serve."""
 
 from collections.abc import Callable
 from functools import cache
-from operator import ge
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from padless.rollout.local.cache import Extent
+from padless.rollout.local.reads import Numbers, Shape, Tier
 
 Step = Callable[[Tensor], Tensor]
-Recorder = Callable[[Step, Tensor], Step]
+Recorder = Callable[[Step, Tensor, Any], Step]
 
 FEW_ROWS = 64  # a step of so many is bound by reading the weights, so fewer would not repay a recording
+FEW_PAGES = 8  # of a row
+MOST_GRAPHS = 32
 
 
-def record(step: Step, state: Tensor) -> Step:
+def record(step: Step, state: Tensor, pool: Any = None) -> Step:
     """The step must give the same result when it is run twice. Each replay overwrites the one before."""
     given, graph, stream = state.clone(), torch.cuda.CUDAGraph(), _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # around the capture too, which stays on its stream if it fails
         step(given)  # cuBLAS sets itself up on first use, which cannot be captured
         # Thread-local, or NCCL's watchdog thread would invalidate the capture.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, stream=stream, capture_error_mode="thread_local"):
             output = step(given)
     torch.cuda.current_stream().wait_stream(stream)
 
@@ -39,19 +41,68 @@ def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()  # just one, because cuBLAS keeps a workspace for each
 
 
-def extent_to_replay(recorded: Extent | None, needed: Extent, whole: Extent, filled: int | None) -> Extent:
-    """The recorded extent while it serves, and then one with room to grow.
+class Graphs:
+    """A decoder's graphs, by shape. One runs at a time, so they share their memory and their output."""
 
-    A kernel that reads its whole extent says how many tokens are `filled`, and is held to twice that. Rows of
-    very unlike lengths rule that out, and it is then held to a quarter over the least that it could read.
-    """
-    rows = max(needed.rows, min(whole.rows, FEW_ROWS))
-    serves = recorded and all(map(ge, recorded, needed)) and recorded.rows < 2 * rows
-    if filled is None:
-        return recorded if recorded and serves else whole._replace(rows=rows)
-    most = max(2 * filled, needed.tokens * 5 // 4)
-    if recorded and serves and recorded.tokens <= most:
-        return recorded
-    # The other half of the slack is for the rows that will finish meanwhile.
-    room = (most - needed.tokens) // 2 // needed.rows
-    return needed._replace(own=min(whole.own, needed.own + room), samples=whole.samples)
+    def __init__(self, record: Recorder, most_rows: int, pages: int, page_size: int) -> None:
+        self._record, self._most_rows, self._pages, self._page_size = record, most_rows, pages, page_size
+        self._replays: dict[Shape, Step] = {}  # the last was used last
+        self._pool: Any = None
+        self._logits: Tensor | None = None  # [most rows, vocabulary]
+        self._filled = 0  # in the burst before
+
+    @property
+    def nbytes(self) -> int:
+        """An estimate: the output, and twice that for a step's own tensors, of which it is the largest."""
+        return 0 if self._logits is None else 3 * self._logits.nbytes
+
+    def replay(self, shape: Shape, step: Step, state: Tensor) -> Tensor:
+        def into_output(state: Tensor) -> Tensor:
+            logits = step(state)
+            if self._logits is None:  # in the first call, which is not captured
+                self._logits = logits.new_empty(self._most_rows, logits.shape[1])
+            return self._logits[: shape.rows].copy_(logits)
+
+        if not self._replays and state.is_cuda:
+            self._pool = torch.cuda.graph_pool_handle()
+        self._replays[shape] = self._replays.pop(shape, None) or self._record(into_output, state, self._pool)
+        if len(self._replays) > MOST_GRAPHS:
+            del self._replays[next(iter(self._replays))]
+        return self._replays[shape](state)
+
+    def for_flash(self, least: Shape) -> Shape:
+        """FlashAttention reads only what is filled, whatever the shape."""
+        return Shape(self._padded_rows(least.rows), max(FEW_PAGES, _power_of_two(least.width)))
+
+    def for_products(self, least: Shape, readers: Numbers, filled: int) -> Shape:
+        """A recorded shape that serves, or one with room for the pages to change. `readers` is falling.
+
+        Products read all of a shape's pages. These are held to twice the `filled` tokens or, while pages are
+        too empty for that, to a quarter more than the least.
+        """
+        rows = self._padded_rows(least.rows)
+        most = min(self._pages, max(2 * filled // self._page_size, least.pages * 5 // 4))
+        growing, self._filled = filled > self._filled, filled
+        for shape in reversed(self._replays):
+            if (
+                shape.rows == rows
+                and least.width <= shape.width
+                and least.pages <= shape.pages <= most
+                and (readers <= shape.capacities[: least.pages]).all()
+                and shape.pairs <= 8 * least.pairs
+            ):
+                return shape
+        left = most if growing else least.pages + (most - least.pages) // 4
+        tiers = []
+        for pages, most_readers in least.tiers:
+            if most_readers > 1 and left:
+                tiers.append(Tier(min(left, pages + pages // 2 + 1), _power_of_two(most_readers)))
+                left -= tiers[-1].pages
+        return Shape(rows, 2 * least.width, (*tiers, Tier(left, 1)) if left else tuple(tiers))
+
+    def _padded_rows(self, rows: int) -> int:
+        return min(self._most_rows, max(FEW_ROWS, _power_of_two(rows)))
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

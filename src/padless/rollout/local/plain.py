@@ -4,6 +4,7 @@ import inspect
 from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
@@ -13,18 +14,16 @@ from padless.batch import Batch, Sequence
 from padless.layout.rows import Layout
 from padless.model.attention import use_attention
 from padless.model.scorers import Policy
-from padless.rollout.local.decoder import Row
+from padless.rollout.engine import Request
 
 MOST_ROWS = 64
 
 
 class PlainDecoder:
-    """Decodes a wave of rows to its end. Without `padded`, a wave has one prompt."""
-
-    burst = 1
+    """Decodes a wave of requests to its end while others wait. Without `padded`, a wave has one prompt."""
 
     def __init__(self, policy: Policy, cached: bool, padded: bool) -> None:
-        self.policy, self.rows = policy, list[Row]()
+        self.policy, self._rows = policy, list[Request]()
         self._cached, self._padded = cached, padded
         self._device = policy.model.get_input_embeddings().weight.device
         slices = "logits_to_keep" in inspect.signature(policy.model.forward).parameters
@@ -32,30 +31,34 @@ class PlainDecoder:
         self._cache: dict[str, Any] = {}
         self._ids = self._mask = torch.empty(0)  # [n, width]
 
-    def admit(self, waiting: deque[Row]) -> None:
-        if self.rows:
-            return
-        group = waiting[0].group
-        while waiting and len(self.rows) < MOST_ROWS and (self._padded or waiting[0].group == group):
-            self.rows.append(waiting.popleft())
+    def schedule(self, waiting: deque[Request]) -> tuple[list[Request], int]:
+        if not self._rows:
+            prompt = waiting[0].prompt
+            while waiting and len(self._rows) < MOST_ROWS:
+                if not (self._padded or np.array_equal(waiting[0].prompt, prompt)):
+                    break
+                self._rows.append(waiting.popleft())
+        return self._rows, 1
 
-    def keep(self, places: list[int]) -> None:
-        self.rows = [self.rows[place] for place in places]
-        if places:
+    def record(self, finished: list[Request]) -> None:
+        places = [place for place, request in enumerate(self._rows) if request not in finished]
+        self._rows = [self._rows[place] for place in places]
+        if places and finished:
             self._select(torch.tensor(places, device=self._device))
 
-    def logits(self, tokens: Tensor, ages: Tensor, oldest: int) -> Tensor:
-        if oldest:
+    def logits(self, tokens: Tensor, step: int) -> Tensor:
+        if self._rows[0].ids:
             self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
             self._mask = F.pad(self._mask, (0, 1), value=1)
             return self._forward(1 if self._cached else self._ids.shape[1])
 
-        prompts = {row.group: Sequence(row.prompt, len(row.prompt)) for row in self.rows}
+        keys = [request.prompt.tobytes() for request in self._rows]
+        prompts = {key: Sequence(r.prompt, len(r.prompt)) for key, r in zip(keys, self._rows)}
         inputs = Layout("per_microbatch")(Batch.of([prompts.values()])).to(self._device)
         assert inputs.attention_mask is not None
         self._ids, self._mask, self._cache = inputs.input_ids, inputs.attention_mask, {}
         logits = self._forward(self._ids.shape[1])
-        prompt_of = torch.tensor([list(prompts).index(row.group) for row in self.rows], device=self._device)
+        prompt_of = torch.tensor([list(prompts).index(key) for key in keys], device=self._device)
         self._select(prompt_of)
         return logits[prompt_of]
 

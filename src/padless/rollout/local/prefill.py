@@ -1,0 +1,80 @@
+"""Attention of prompts' new tokens, over themselves and over what is cached of their starts."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padless.layout.inputs import Segment
+from padless.model.attention import Options
+from padless.model.segment_attention import SegmentAttention
+from padless.rollout.local.cache import Layer, Slots, upload
+from padless.rollout.local.pages import Page
+from padless.rollout.local.scheduler import Prefill
+
+PASS_TOKENS = 8192
+PASS_KEYS = 16 * PASS_TOKENS  # some kernels copy a cached start for each prompt that has it
+
+
+def in_passes(prefills: list[Prefill]) -> Iterator[list[Prefill]]:
+    """In their order, because one may start with tokens of an earlier one."""
+    together: list[Prefill] = []
+    tokens = keys = 0
+    for prefill in prefills:
+        new = len(prefill.tokens)
+        if together and (tokens + new > PASS_TOKENS or keys + prefill.start + new > PASS_KEYS):
+            yield together
+            together, tokens, keys = [], 0, 0
+        together.append(prefill)
+        tokens, keys = tokens + new, keys + prefill.start + new
+    if together:
+        yield together
+
+
+class PrefillAttention:
+    """The trainer's attention, on a packed row of the new tokens with one copy of the cached ones after it.
+
+    Write the new keys and values to `slots` first.
+    """
+
+    def __init__(self, prefills: list[Prefill], device: torch.device, kernel: str) -> None:
+        new = np.concatenate([_new_tokens(prefill) for prefill in prefills], axis=1)
+        self.tokens, self.positions, *slots = upload(new, device)
+        self.slots = Slots(*slots)
+
+        cached: dict[Page, int] = {}  # how many tokens of each
+        for path, start, _ in prefills:
+            for page, count in path.spans(start):
+                cached[page] = max(count, cached.get(page, 0))
+        self._cached = Slots(*upload(_slots(list(cached.items())), device)) if cached else None
+
+        place_of = dict(zip(cached, np.cumsum([new.shape[1], *cached.values()]).tolist()))
+        segments, own = [], range(0)
+        for path, start, tokens in prefills:
+            ancestors: list[range] = []
+            for page, count in path.spans(start):
+                adjoins = ancestors and ancestors[-1].stop == place_of[page]
+                ancestors.append(
+                    range(ancestors.pop().start if adjoins else place_of[page], place_of[page] + count)
+                )
+            own = range(own.stop, own.stop + len(tokens))
+            segments.append(Segment(own, tuple(ancestors)))
+        self._attend = SegmentAttention(segments, device, kernel)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, options: Options) -> Tensor:
+        if self._cached:
+            key, value = (torch.cat(both, dim=2) for both in zip((key, value), layer.read(self._cached)))
+        return self._attend(query, key, value, options)
+
+
+def _new_tokens(prefill: Prefill) -> np.ndarray:  # [4, tokens]: ids, positions, pages and offsets
+    path, start, tokens = prefill
+    end = start + len(tokens)
+    return np.vstack([tokens, np.arange(start, end), _slots(list(path.spans(end)))[:, start:]])
+
+
+def _slots(spans: list[tuple[Page, int]]) -> np.ndarray:  # [2, tokens]
+    indices, counts = np.array([(page.index, count) for page, count in spans]).T
+    offsets = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    return np.stack([np.repeat(indices, counts), offsets])
