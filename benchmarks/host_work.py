@@ -46,6 +46,7 @@ from padless.rollout.exchange import pack
 from padless.rollout.play import Agent
 from padless.rollout.scoring import ScoredRollout
 from padless.run import Step
+from padless.run.process import prepare_process
 
 RANKS, GROUP, TURNS = 64, 8, 8
 # Shares of an episode's tokens. Replies vary by a half either way, so the plan has to balance them.
@@ -227,6 +228,7 @@ def main() -> None:
     parser.add_argument("--case", type=int, help="run one of them, in this process")
     arguments = parser.parse_args()
     if arguments.case is not None:
+        prepare_process()
         torch.set_num_threads(1)  # as under a launcher
         with tempfile.TemporaryDirectory() as folder:
             print(json.dumps(measure(*CASES[arguments.case], arguments.model, Path(folder))))

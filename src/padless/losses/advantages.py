@@ -55,7 +55,9 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
 
 def whiten(column: Tensor, mask: Tensor) -> Tensor:
     """Mean 0 and variance 1 over the masked entries."""
-    kept = column[mask]
-    if len(kept) < 2:
+    if (count := int(mask.count_nonzero())) < 2:
         return torch.zeros_like(column)
-    return ((column - kept.mean()) * torch.rsqrt(kept.var() + 1e-8)).where(mask, 0)
+    centred = column.where(mask, 0)  # and then in place: a column can be hundreds of megabytes
+    centred.sub_(centred.sum(-1).double().sum() / count).mul_(mask)
+    variance = torch.linalg.vector_norm(centred, dim=-1).double().square().sum() / (count - 1)
+    return centred.mul_(torch.rsqrt(variance + 1e-8))

@@ -1,0 +1,106 @@
+"""How episodes end, and that none waits for another's environment."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from padless.batch import Example
+from padless.config import DataConfig, EnvConfig
+from padless.data import Transcripts
+from padless.envs import EnvironmentFailed, Environments
+from padless.rollout import Agent
+from padless.rollout.exchange import pack, unpack
+from padless.rollout.generator import owners_of
+from padless.worker.context import Context
+from tests.building import generator, sequence
+from tests.data.helpers import chat_with
+from tests.tiny import CHAT_TEMPLATE, tiny_model
+
+GAME = """
+import asyncio
+
+finished = asyncio.Event()
+
+class Environment:
+    def reset(self, prompt):
+        self.rule, self.turns = prompt, 0
+        return "x" * 500 if prompt == "too long" else None
+
+    async def step(self, reply):
+        self.turns += 1
+        if self.rule == "waits":
+            await finished.wait()
+        if self.rule == "three turns" and self.turns == 3:
+            finished.set()
+        if self.rule == "fails":
+            raise KeyError("no")
+        done = self.rule == "waits" or (self.rule == "three turns" and self.turns == 3)
+        return "y" * (500 if self.rule == "floods" else 1), 0.5, done
+"""
+
+
+@pytest.fixture(scope="module")
+def play(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("game") / "game.py").write_text(GAME)
+    chat, stop = chat_with(CHAT_TEMPLATE), list("abcdefghijklmnopqrstuvwxyz")
+    environments = Environments(EnvConfig("text", str(path), timeout=20), None, Context(chat))
+    source = generator(tiny_model(), chat, max_new_tokens=60, stop=stop)
+    agent = Agent(environments, Transcripts(chat, DataConfig(), None, None, stop), 4, 400)
+
+    def play(*rules, **settings):
+        examples = [Example(index, (sequence([1], []),), rule) for index, rule in enumerate(rules)]
+        changed = replace(source, agent=agent, cfg=replace(source.cfg, **settings))
+        return changed.generate(examples, (0,), samples=1)
+
+    yield play
+    environments.close()
+
+
+def test_an_episode_goes_on_while_another_waits_for_its_environment(play):
+    """The first is answered only once the second has made its third turn."""
+    rollout = play("waits", "three turns")
+    assert [(len(each.turn_lengths), each.end) for each in rollout.episodes] == [(1, "done"), (3, "done")]
+    assert [each.completion.reward for each in rollout.episodes] == [0.5, 1.5]
+    assert not rollout.truncated.any()
+
+
+def test_an_episode_that_cannot_go_on_ends_there_and_is_marked(play):
+    rollout = play("endless", "floods", "too long")
+    ends = [(len(each.turn_lengths), each.end, each.completion.reward) for each in rollout.episodes]
+    assert ends == [(4, "out_of_turns", 2), (1, "out_of_room", 0.5), (0, "out_of_room", 0)]
+    assert rollout.truncated.all() and not rollout.loss_mask(True).any()
+    assert rollout.batch.loss_mask.sum(-1).tolist() == [sum(each.turn_lengths) for each in rollout.episodes]
+
+    for sent, received in zip(rollout.episodes, unpack(pack(rollout.episodes), rank=0), strict=True):
+        assert (received.end, received.entropy, received.seconds) == (sent.end, sent.entropy, sent.seconds)
+        assert np.array_equal(received.logprobs, sent.logprobs)
+        assert [(s.tokens.tolist(), s.spans) for s in received.sequences] == [
+            (s.tokens.tolist(), s.spans) for s in sent.sequences
+        ]
+
+
+def test_a_reply_that_is_cut_off_never_reaches_the_environment(play):
+    episodes = play(*["endless"] * 6, max_new_tokens=1).episodes
+    assert {episode.end for episode in episodes} == {"cut_off"}
+    assert [each.completion.reward for each in episodes] == [(len(e.turn_lengths) - 1) / 2 for e in episodes]
+
+
+def test_a_fault_names_its_episode_and_the_next_rollout_is_sound(play):
+    with pytest.raises(EnvironmentFailed, match=r"In episode 0 of example 1: step\(\) in .* KeyError"):
+        play("endless", "fails")
+    assert play("three turns").episodes[0].end == "done"
+
+
+@pytest.mark.parametrize(
+    ("groups", "ranks", "splits", "expected"),
+    [
+        (3, 2, True, "000011110000"),
+        (2, 4, True, "00112233"),
+        (2, 3, True, "00011122"),
+        (1, 6, True, "0123"),
+        (2, 4, False, "00001111"),
+    ],
+)
+def test_groups_are_split_only_for_ranks_that_would_idle(groups, ranks, splits, expected):
+    assert "".join(map(str, owners_of(groups, 4, ranks, splits))) == expected
