@@ -160,3 +160,20 @@ def test_the_gsm8k_preset_fits_the_schema():
     config = OmegaConf.to_object(OmegaConf.merge(DataConfig, preset.data))
     validate(config)
     assert (config.source, config.eval_split) == ("hub", "test")
+
+
+@pytest.mark.parametrize(
+    ("kind", "row"),
+    [
+        ("replies", {"prompt": "Tide?", "completion": "High"}),
+        ("replies", {"prompt": "Tide?", "answer": "High"}),
+        ("pairs", {"prompt": "Tide?", "chosen": "High", "rejected": "Low"}),
+    ],
+)
+def test_replies_and_pairs_keep_their_other_columns_outside_the_fingerprint(load, kind, row):
+    data = load([row | {"Sample Weight": 0.5}, row], kind)
+    assert [example.prompt for example in data.train] == ["Tide?"] * 2
+    assert [example.row for example in data.train] == [
+        {"Sample Weight": value, "sample_weight": value} for value in (0.5, None)
+    ]
+    assert data.fingerprint == load([row, row], kind).fingerprint

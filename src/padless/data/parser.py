@@ -20,6 +20,7 @@ MAX_DEPTH = 32  # of a call's arguments
 UNCLOSED = "The tool call is not closed."
 MALFORMED = "The tool call is malformed."
 NOT_JSON = "The tool call is not valid JSON."
+ONE_CALL = "Make one tool call at a time."
 # A prompt's last characters, which hold all that it has written of the reply.
 _PROMPT_END = 200
 
@@ -46,6 +47,7 @@ class Parser:
         self.tokenizer = chat.tokenizer
         self.tools = tools
         self.tags = tags_of(chat.template.source)
+        self.around = ("", "")  # what the chat template writes around an answer, such as <|END_RESPONSE|>
         self._whole = self._calls = self._rest = None
         if template is None:
             return
@@ -74,7 +76,7 @@ class Parser:
     def parse(self, text: str, terminator: str) -> Parsed:
         reasoning, text = self._split_reasoning(text)
         if self._rest is None:
-            return Parsed(reasoning, text, [])
+            return Parsed(reasoning, text.removeprefix(self.around[0]).removesuffix(self.around[1]), [])
         text += terminator
         calls, rest, position = [], "", 0
         for start, end, body in self._regions(text, terminator) if self._calls else ():
@@ -131,9 +133,19 @@ class Parser:
             found = self.tokenizer.parse_response(region, self._calls, prefix="", tools=self.tools)[CALLS]
             first, *others = [_checked(call) for call in _flat(found)]
         except Exception as error:  # each of the content parsers has its own
-            is_json = isinstance(error.__cause__, json.JSONDecodeError)
-            return [Call(written, name, error=NOT_JSON if is_json else MALFORMED)]
+            return [Call(written, name, error=_reason(error.__cause__, bool(field.close_re)))]
         return [Call(written, *first), *(Call("", *other) for other in others)]
+
+
+def _reason(cause: BaseException | None, has_closer: bool) -> str:
+    if not isinstance(cause, json.JSONDecodeError):
+        return MALFORMED
+    # A call without a closer runs to the reply's end, so a second one is within it.
+    return (
+        ONE_CALL
+        if not has_closer and cause.msg == "Extra data" and "{" in cause.doc[cause.pos :]
+        else NOT_JSON
+    )
 
 
 def _joined(value: Any) -> str:

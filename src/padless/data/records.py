@@ -3,6 +3,7 @@
 from typing import Any
 
 from padless.data.columns import Columns
+from padless.data.messages import MEDIA
 from padless.data.rows import Row, plain_name
 from padless.data.store import Record
 from padless.data.turns import Dialogue, one_turn
@@ -62,7 +63,7 @@ class Records:
 
     def _beside_replies(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> Record:
         learnt = [parts[part] for part in _LEARNT_PARTS if part in parts]
-        others = {key: value for key, value in row.items() if key not in learnt}
+        others = {key: value for key, value in row.items() if key not in learnt and key not in MEDIA}
         self.row_columns.update(dict.fromkeys(others))
         return dialogue.written, others
 

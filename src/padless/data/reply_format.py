@@ -121,7 +121,11 @@ class ReplyFormat:
                 "writes tool calls in a form that no built-in response template reads",
                 "Describe the form in a JSON file, and name it with env.response_template.",
             )
-        return Parser(chat, None, None)
+        parser = Parser(chat, None, None)
+        with suppress(UserError):
+            written = parser.begun(self._render([_QUESTION], True)) + self._written(None, TEXT, [])
+            parser.around = (parser.parse(written, "").text.partition(TEXT)[0], self._closers[TEXT])
+        return parser
 
     def _reads(self, template: ResponseTemplate) -> bool:
         """Whether a reply comes back as it was from the text that the chat template makes of it."""

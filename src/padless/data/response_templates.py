@@ -86,8 +86,11 @@ def read_response_template(name: str) -> ResponseTemplate:
     if name in BUILT_IN:
         return BUILT_IN[name]
     try:
-        return json.loads(Path(name).expanduser().read_text(encoding="utf-8-sig"))
+        template = json.loads(Path(name).expanduser().read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(
             f"env.response_template must be one of {', '.join(BUILT_IN)}, or a JSON file: {first_line(error)}"
         ) from error
+    if not isinstance(template, dict):
+        raise UserError(f"env.response_template={name} must hold a JSON object.")
+    return template

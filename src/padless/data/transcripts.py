@@ -16,7 +16,7 @@ from padless.batch import Example, Messages, Reply, Tokens, ToolCall
 from padless.config import DataConfig
 from padless.data.chat import Chat
 from padless.data.messages import as_messages
-from padless.data.parser import Call
+from padless.data.parser import ONE_CALL, Call
 from padless.data.pieces import Cutter, with_readable_arguments
 from padless.data.prompt_text import Encoder, PromptText
 from padless.data.reply_format import ARGUMENT, REASONING, TEXT, ReplyFormat
@@ -25,7 +25,6 @@ from padless.data.targets import Turn
 from padless.data.turns import Dialogue, is_blank, one_turn
 from padless.errors import UserError
 
-ONE_CALL = "Make one tool call at a time."
 UNNAMED = "unknown"  # a call whose name cannot be read
 _STARTS_KEPT = 256  # groups whose environments may be starting at one time
 
