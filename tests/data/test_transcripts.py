@@ -8,7 +8,7 @@ from padless.batch import Example
 from padless.config import DataConfig, ModelConfig
 from padless.data import Transcripts, load_chat, load_data
 from padless.errors import UserError
-from tests.data.bundled import assistant, bundled_tokenizer, user
+from tests.data.bundled import assistant, bundled_chat, bundled_tokenizer, user
 from tests.data.episodes import (
     ARGUMENTS,
     FAMILIES,
@@ -103,6 +103,20 @@ def test_an_empty_block_of_reasoning_is_dropped_as_the_template_drops_it(written
     played.observe()
     assert played.prompt() == played.oracle()
     assert "think" not in played.chat.decode(played.prompt()).partition("High.")[0]
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_an_empty_block_is_reasoning_to_a_response_template_too(own):
+    chat = bundled_chat("qwen3" if own else "gptoss")
+    written = answer_of("gptoss").replace("Hmm", "")
+    if own:
+        fields = {"content": {}, "thinking": {"open": "<think>", "close": "</think>"}}
+        chat.tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+        written = answer_of("qwen3").replace("Hmm", "")
+    played = Played(Transcripts(chat, DataConfig(), None, None, []))
+    assert played.reply(written).text == "High."
+    played.observe()
+    assert played.prompt() == played.oracle()
 
 
 def test_a_rewrite_keeps_the_sampled_ids_that_come_before_it():

@@ -87,7 +87,9 @@ class Parser:
         message = {"content": rest}
         with suppress(Exception):  # a field of the user's own may not parse, and the text is then as written
             message = self.tokenizer.parse_response(rest, self._rest, prefix="")
-        reasoning = next((_joined(message[field]) for field in FIELDS if field in message), reasoning)
+        for field in filter(None, map(self._rest.fields.get, FIELDS)):
+            if field.name in message or (field.open_re and field.open_re.search(rest)):  # it may be empty
+                reasoning = _joined(message.get(field.name))
         return Parsed(reasoning, _joined(message.get("content")).removesuffix(terminator).strip(), calls)
 
     def _split_reasoning(self, text: str) -> tuple[str | None, str]:

@@ -47,7 +47,7 @@ class _Sampled(NamedTuple):
     terminator: str
     place: int  # among the messages
     outline: Turn  # the reply, with a made-up word for each of its parts
-    reasoning: str | None
+    reasoning: str  # what shows that the template has kept the outline's reasoning
 
 
 class Transcripts:
@@ -163,12 +163,8 @@ class Transcript:
         shown = shared.encoder.hide_turns(message)
         if readable:
             shown["tool_calls"] = shared.encoder.hide_all(shown["tool_calls"])
-        outlined = [
-            ToolCall(call.id, shared.encoder.hide_all(call.name), {"text": ARGUMENT}) for call in readable
-        ]
-        text = TEXT if content or not readable else ""
-        outline = shared.format.message(parsed.reasoning and REASONING, text, outlined)
-        self._sampled = _Sampled(list(ids), terminator, len(self._shown), outline, parsed.reasoning)
+        outline = self._outline(parsed.reasoning, content, readable)
+        self._sampled = _Sampled(list(ids), terminator, len(self._shown), *outline)
         self._is_current = False
         # A reply that the prompt had begun gives way to the whole of it.
         self.messages[len(self._shown) :] = [deepcopy(message)]
@@ -202,6 +198,17 @@ class Transcript:
                 texts.append(call.written)
         return calls, listed, "\n".join(filter(None, texts))
 
+    def _outline(self, reasoning: str | None, text: str, calls: list[ToolCall]) -> tuple[Turn, str]:
+        """A reply's `outline` and `reasoning`, for `_Sampled`."""
+        form, hide = self._shared.format, self._shared.encoder.hide_all
+        sign = ""
+        if reasoning == "" and form.tags:  # Qwen3 drops an empty block where it would keep a full one
+            sign = "" if self._asked.rstrip().endswith(form.tags.closer) else form.tags.closer
+        elif reasoning is not None:
+            sign = reasoning = REASONING
+        calls = [ToolCall(call.id, hide(call.name), {"text": ARGUMENT}) for call in calls]
+        return form.message(reasoning, TEXT if text or not calls else "", calls), sign
+
     def _render(self, turns: Messages) -> str:
         return self._shared.chat.render(turns, self._start.tools, True, self._start.kwargs)
 
@@ -215,10 +222,7 @@ class Transcript:
         after = form.after_reply(added)
         if after is None or not (outlined.startswith(self._asked) and text.endswith(after)):
             return None
-        own = added[: len(added) - len(after)]
-        if reply.reasoning and REASONING not in own:
-            return None
-        if reply.reasoning == "" and form.tags and form.tags.closer not in self._asked[-20:] + own:
+        if reply.reasoning not in added[: len(added) - len(after)]:
             return None
         sampled, after = _joint(self._shared.chat, reply, after)
         ids = np.concatenate([self._prompt.ids, np.array(sampled, np.int32)])
