@@ -5,9 +5,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from padless.batch import Example
 from padless.config import DataConfig, ModelConfig
-from padless.data import load_chat
+from padless.data import Transcripts, load_chat
 from padless.errors import UserError
+from tests.data.episodes import Played
 from tests.data.helpers import chat_with, prompt_text, targets, turns
 from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
 
@@ -89,6 +91,10 @@ def test_a_reply_gains_no_space_from_a_sentencepiece_tokenizer(load, scheme):
     messages = turns("q", "a", "q", "b")
     (sequence,) = load([{"messages": messages}], chat=chat).train[0].sequences
     assert sequence.tokens.tolist() == chat.tokenizer.encode(chat.render(messages).removesuffix("\n"))
+    played = Played(Transcripts(chat, DataConfig(), None, None, []), Example(0, (), "q"))
+    played.reply(chat.tokenizer.convert_tokens_to_ids(["a", "<|end|>"]))
+    played.observe("b")
+    assert played.added() and played.prompt() == played.oracle()
 
 
 def test_a_template_that_rewrites_history_gives_a_sequence_a_turn(load):

@@ -36,7 +36,7 @@ def test_messages_that_were_saved_as_text_are_messages(load, spell):
     assert load(pd.DataFrame([row]).to_csv(), "pairs", name="a.csv").fingerprint == expected
     data = load([row], "pairs")
     assert data.fingerprint == expected
-    assert "chosen is text that spells messages in 1 rows" in "".join(data.notes)
+    assert "chosen holds messages written as a string in 1 rows" in "".join(data.notes)
     assert load([row], "prompts").train[0].prompt == PAIR["prompt"]
 
 

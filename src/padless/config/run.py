@@ -175,5 +175,7 @@ class RunConfig:
                 raise UserError(
                     f"checkpoint.{key} carries on training; it cannot go with dry_run or eval_only."
                 )
+        if self.data.source == "env" and not self.env.active:
+            raise UserError("data=env takes its prompts from an environment. Choose one with env=.")
         if self.assume != DryRunConfig() and not self.dry_run:
             raise UserError("assume.* needs dry_run=true.")

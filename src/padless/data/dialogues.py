@@ -87,8 +87,8 @@ class Dialogues:
         if dialogue.raw or ("text" in parts and "input" in parts):
             if self.data.system_prompt or self.data.prompt_template or "input" in parts:
                 raise UserError(
-                    "This is running text, which takes no data.system_prompt or data.prompt_template, "
-                    "and no data.columns.input."
+                    "This row is plain text with no chat template, so it takes no data.system_prompt, "
+                    "data.prompt_template or data.columns.input."
                 )
             return dialogue
         if ("prompt" in parts or not self.columns.fields) and is_blank(dialogue.prompt):
@@ -103,11 +103,15 @@ class Dialogues:
         """For the run's summary, once every row is read."""
         notes = []
         for key, count in self.read_as_turns.items():
-            notes.append(f"{key} is text that spells messages in {count:,} rows, and is read as messages")
+            notes.append(
+                f"{key} holds messages written as a string in {count:,} rows, and is read as messages"
+            )
         if self.two_systems:
-            notes.append(f"{self.two_systems:,} rows keep their own system turn, and not the system column's")
+            notes.append(f"{self.two_systems:,} rows use their own system message, not the system column")
         if self.two_prompts:
-            notes.append(f"{self.two_prompts:,} rows keep the prompt in their sides, and not its column's")
+            notes.append(
+                f"{self.two_prompts:,} rows use the prompt inside chosen and rejected, not the prompt column"
+            )
         if self.inputs.are_in_prompts:
             notes.append("input is in the prompts already, and is not added")
         if fields := sorted(self.message_fields - READ_FIELDS):
@@ -177,7 +181,7 @@ class Dialogues:
             if self.data.strict_columns:
                 name = parts.get("prompt") or parts["messages"]
                 raise UserError(
-                    f"{parts['chosen']} is a whole dialogue, yet lacks what {name} says. Put that in it, or "
+                    f"{parts['chosen']} is a whole conversation that lacks the text of {name}. Add that, or "
                     f"leave {name} out with {ignoring(self.columns.ignored, name)}."
                 )
             self.two_prompts += 1

@@ -27,6 +27,6 @@ def empty_rows(count: int, data: DataConfig, chat: Chat, kind: Kind) -> Examples
         writer = Writer(folder)
         for _ in range(count):
             writer.add([[ids]], len(ids), ("", {}), {"prompt": prompt})
-        writer.finish(row_columns=[])
+        writer.finish(rows=count, notes=[], columns={}, row_columns=[], dropped=[])
 
     return Examples(cached(["env", count, chat.digest, prompt], build))

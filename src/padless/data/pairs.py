@@ -26,7 +26,7 @@ def fork(sides: list[Messages]) -> Dialogue:
     while start < min(map(len, sides)) - 1 and sides[0][start] == sides[-1][start]:
         start += 1
     if any(side[start]["role"] != "assistant" for side in sides):
-        raise Unusable("whose sides do not part at a reply")
+        raise Unusable("where chosen and rejected first differ in a message that is not the assistant's")
     return Dialogue(sides[0][:start], [side[start:] for side in sides])
 
 
@@ -62,6 +62,6 @@ def fork_text(sides: list[str], has_template: bool) -> Dialogue:
     else:
         start = len(common[: max(common.rfind(" "), common.rfind("\n"), 0)].rstrip())
     if not start:
-        raise Unusable("whose sides have no common start (is data.columns.prompt needed?)")
+        raise Unusable("where chosen and rejected share no prompt (is data.columns.prompt needed?)")
     replies = [one_turn("assistant", side[start:]) for side in sides]
     return Dialogue(one_turn("user", common[:start]), replies, common[:start], raw=True)

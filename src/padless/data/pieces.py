@@ -66,7 +66,7 @@ class Cutter:
             self.omissions.check(turns[: supervised[-1] + 1], False, tools, kwargs)
             sequences = self._sequences(turns, supervised, marked, render)
             if self.sides == 2 and len(sequences) > 1:
-                raise Unusable("whose sides run for several turns, which this chat template rewrites")
+                raise Unusable("with several turns in chosen or rejected, which this chat template rewrites")
             if self.chat.is_plain:
                 self._keep_terminator(sequences[-1], reply[supervised[-1] - len(turns)])
             cuts += sequences
@@ -160,8 +160,8 @@ def _joined(begun: Turn, rest: Turn, between: str) -> Turn:
     """One turn of a reply that the prompt has begun."""
     if begun.get("tool_calls") or any(rest.get(field) for field in FIELDS):
         raise UserError(
-            "The prompt ends in the assistant's turn, which a reply cannot go on with after a tool call or "
-            "with reasoning of its own. End the prompt with the user's turn or a tool's."
+            "The prompt ends in the assistant's turn, which cannot be continued if it has a tool call or the "
+            "completion has its own reasoning. End the prompt with a user or tool message."
         )
     content = (begun.get("content") or "") + between + (rest.get("content") or "")
     return {key: value for key, value in begun.items() if key != "weight"} | rest | {"content": content}

@@ -90,7 +90,7 @@ class Targets:
         closed = all(f"</{tag}>" in opener + written for tag in re.findall(r"<([\w:]+)>", opener))
         if not (closed and head.rstrip().endswith(shared.rstrip())):
             raise self.refusal(
-                f"asks for a reply with {opener[-60:]!r}, and this one does not go on from there"
+                f"asks for a reply with {opener[-60:]!r}, and this reply does not continue that"
             )
         return written.removeprefix(opener.strip())
 
