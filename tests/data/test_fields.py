@@ -221,7 +221,7 @@ QA = {"question": "q", "answer": "a"}
         ({"messages": turns("q", "a", "r"), "response": "b"}, "data.columns.prompt=messages"),
         ({"messages": turns("q", "a", "r"), "answer": 0}, "answer is not learnt"),
         ({"messages": turns("q"), "answer": "b"}, "answer is not learnt"),
-        (whole(turns("q")) | {"prompt": "other"}, "lacks what prompt says"),
+        (whole(turns("q")) | {"prompt": "other"}, "lacks the text of prompt"),
         (whole(turns("j", "k", "q")) | {"prompt": "q", "history": turns(*"hijk")}, "only the end of history"),
         ({"messages": [*turns("q"), reply("a", weight=0.5)]}, "weight must be 0, 1, true or false"),
     ],
@@ -239,7 +239,7 @@ def test_what_is_not_used_is_listed(load):
     notes = [note.split(": ", 1)[1] for note in load(rows).notes]
     assert "columns not used: id, by" in notes
     twice = {"messages": [{"role": "system", "content": "Own"}, *turns("q", "a")], "system": "Other"}
-    assert "1 rows keep their own system turn" in load([twice]).notes[1]
+    assert "1 rows use their own system message" in load([twice]).notes[1]
     assert "message fields not used, unless by the chat template: mood" in notes
 
 

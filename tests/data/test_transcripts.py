@@ -5,7 +5,7 @@ import json
 import pytest
 
 from padless.batch import Example
-from padless.config import DataConfig, ModelConfig
+from padless.config import DataConfig, ModelConfig, RunConfig
 from padless.data import Transcripts, load_chat, load_data
 from padless.errors import UserError
 from tests.data.bundled import assistant, bundled_chat, bundled_tokenizer, user
@@ -255,6 +255,8 @@ def test_an_environment_may_make_its_own_tasks():
         transcripts.start(data.train[0], None)
     with pytest.raises(UserError, match="no replies"):
         load_data(config, chat, "replies", 0, 512)
+    with pytest.raises(UserError, match="Choose one with env="):
+        RunConfig(data=config).check()
 
 
 def test_chatml_tools_trains_what_an_episode_samples_and_is_saved_with_the_model(

@@ -9,7 +9,8 @@ from padless.data.chat import Chat, load_chat
 from padless.data.load import Data, load_data
 from padless.data.samplers import Sampler, make_sampler
 from padless.data.store import Examples
-from padless.data.transcripts import Transcript, Transcripts
+from padless.data.transcript import Transcript
+from padless.data.transcripts import Transcripts
 
 __all__ = [
     "Chat",
