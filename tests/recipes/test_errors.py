@@ -16,6 +16,7 @@ MISTAKES = [
     ("dpo", ["data.columns.chosen=winner"], "rejected"),
     ("dpo", ["model.name_or_path=nobody/nothing"], "Cannot load the model nobody/nothing"),
     ("sft", ["eval_only=true", "reward=file", "reward.path=typo.py"], "typo.py"),
+    ("sft", ["env.name=text", "env.path=game.py"], "An environment needs a recipe that generates"),
     ("ppo", ["checkpoint.resume=nowhere"], "there is no folder nowhere"),
 ]
 

@@ -38,6 +38,8 @@ def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Ca
             "Say what to reward on this data: reward=math or reward=exact against an answer column, "
             "reward=file reward.path=<your function>, reward=model, or reward=f1 for word overlap."
         )
+    if cfg.env.active and not (Needs.of(kind, cfg).rollouts or cfg.eval_only):
+        raise UserError("An environment needs a recipe that generates, such as grpo.py or ppo.py.")
     forget_earlier_jobs(ranks.device)
     with Logger(cfg, launch, ranks) as logger:
         try:
