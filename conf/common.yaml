@@ -16,7 +16,7 @@ defaults:
 data:
   max_length: ${default:4096,{cities:2048}}
 rollout:
-  max_new_tokens: ${default:1024,{cities:8,drawers:14,calculator:40}}
+  max_new_tokens: ${default:1024,{cities:8,drawers:14,calculator:32}}
 scheduler:
   warmup_steps: ${default:0}
   warmup_ratio: ${default:0.1,{cities:0.0,drawers:0.0,calculator:0.0}}

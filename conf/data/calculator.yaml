@@ -1,5 +1,5 @@
 # @package _global_
-# Generated from `seed`: dialogues that call the calculator for SFT, and word problems for RL.
+# Generated from `seed`: word problems, with dialogues that call the calculator for SFT.
 defaults:
   - override /reward: math
 

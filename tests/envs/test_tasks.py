@@ -1,17 +1,22 @@
 """The built-in games and tools, played by hand on their own rows."""
 
+import json
 import re
+from contextlib import closing
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from padless.config import EnvConfig
 from padless.data.tasks import task_sources
-from padless.data.tasks.calculator import calculator_rows
+from padless.data.tasks.calculator import TOOL, calculator_rows
 from padless.data.tasks.drawers import drawers_rows
+from padless.envs import Environments
 from padless.envs.tasks.calculator import calculator
 from padless.envs.tasks.drawers import Environment
 from padless.errors import UserError
+from padless.rewards import Context
 
 GAMES = drawers_rows("prompts", 20, 0)[0]
 
@@ -68,11 +73,19 @@ def test_a_recipe_that_a_task_does_not_suit_is_refused(name, kind):
         task_sources(name, kind, 4, 0)
 
 
+def test_sft_sees_the_tool_as_rl_does():
+    with closing(Environments(EnvConfig("tools", "builtin:calculator"), None, Context())) as environments:
+        assert json.dumps(environments.tools) == json.dumps([TOOL])
+
+
 def test_the_dialogues_show_what_the_tool_really_returns():
     rows = calculator_rows("replies", 40, 0)[0]
     assert sum("tools" in row for row in rows) == 30
     for question, *between, reply in (row["messages"] for row in rows):
-        result = calculator(question["content"].removeprefix("What is").rstrip("?"))
+        text = question["content"]
+        signs = {"buys": "+", "sells": "-", "boxes": "*", "divided": "/"}
+        (sign,) = (sign for word, sign in signs.items() if word in text)
+        result = calculator(sign.join(re.findall(r"\d+", text)))
         assert reply["content"] == f"It is {result}."
         if between:
             call, returned = between

@@ -1,6 +1,6 @@
 """`data=calculator`: arithmetic that a small model gets wrong unless it calls `envs/tasks/calculator.py`.
 
-SFT shows the call on sums that are written out. RL asks word problems, so that it has something to learn.
+SFT shows the call on each operation's first story alone, which leaves RL the others to learn.
 """
 
 import operator
@@ -29,20 +29,24 @@ TOOL = {
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 STORIES = {
     "+": (
-        "A shop has {a} {things} and buys {b} more. How many has it now?",
-        "Anna has {a} {things} and Ben has {b}. How many have they together?",
+        "A shop has {a} {things} and buys {b} more. How many does it have now?",
+        "A shop sold {a} {things} in May and {b} in June. How many did it sell?",
+        "Anna lost {a} {things} and Ben lost {b}. How many did they lose in all?",
     ),
     "-": (
         "A shop has {a} {things} and sells {b}. How many are left?",
-        "Anna has {a} {things} and loses {b}. How many are left?",
+        "Anna has {a} {things} and Ben has {b}. How many more does Anna have?",
+        "Of {a} {things}, {b} are broken. How many are whole?",
     ),
     "*": (
         "There are {a} boxes with {b} {things} in each. How many {things} is that?",
         "A shop sells {a} {things} a day. How many does it sell in {b} days?",
+        "Anna sells {a} {things} for {b} cents each. How many cents does she get?",
     ),
     "/": (
         "{a} {things} are divided among {b} people. How many does each get?",
         "{a} {things} are split into {b} equal piles. How many are in one pile?",
+        "Ben puts {a} {things} into {b} equal rows. How long is a row?",
     ),
 }
 THINGS = ("apples", "nails", "coins", "books", "stamps", "eggs")
@@ -60,7 +64,7 @@ def calculator_rows(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[R
     def rows(sums: list[Sum], rng: random.Random) -> list[Row]:
         if kind == "prompts":
             return [_word_problem(rng, *each) for each in sums]
-        return [_dialogue(*each, aided=n % UNAIDED_EVERY > 0) for n, each in enumerate(sums, 1)]
+        return [_dialogue(rng, *each, aided=n % UNAIDED_EVERY > 0) for n, each in enumerate(sums, 1)]
 
     own = random.Random(f"{kind} {seed}")
     train: list[Sum] = []
@@ -83,9 +87,9 @@ def _word_problem(rng: random.Random, a: int, sign: str, b: int) -> Row:
     return {"prompt": prompt, "answer": str(OPERATIONS[sign](a, b))}
 
 
-def _dialogue(a: int, sign: str, b: int, aided: bool) -> Row:
+def _dialogue(rng: random.Random, a: int, sign: str, b: int, aided: bool) -> Row:
     expression, result = f"{a} {sign} {b}", str(OPERATIONS[sign](a, b))
-    question = {"role": "user", "content": f"What is {expression}?"}
+    question = {"role": "user", "content": STORIES[sign][0].format(a=a, b=b, things=rng.choice(THINGS))}
     reply = {"role": "assistant", "content": f"It is {result}."}
     if not aided:
         return {"messages": [question, reply]}
