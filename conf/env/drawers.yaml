@@ -6,3 +6,4 @@ defaults:
 env:
   name: text
   path: builtin:drawers
+  max_turns: 2
