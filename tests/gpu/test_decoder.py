@@ -145,7 +145,9 @@ def test_graphs_outlive_a_rollout_only_once_an_update_has_left_room_for_them(gpu
 
 
 def test_a_bug_in_the_fast_decoder_gives_the_plain_one_and_the_reason(gpu, monkeypatch):
-    monkeypatch.setattr(attention.PagedAttention, "_mask", lambda *_: torch.zeros(1))  # on the wrong device
+    monkeypatch.setattr(
+        attention.PagedAttention, "arange", lambda _, count: torch.arange(count)
+    )  # on the wrong device
     source, checks = engine_and_checks(tiny_model(), dtype=BF16)
     assert source.decoder.name == "plain decoder"
     assert "same device" in checks.refused[FAST]

@@ -20,7 +20,7 @@ class CacheReads(TorchDispatchMode):
 
         def make(*arguments, **options):
             decoder = engine.decoder.make(*arguments, **options)
-            cache = [states for layer in decoder.cache.layers for states in layer]
+            cache = [states for layer in decoder.cache.layers for states in (layer.keys, layer.values)]
             self._cache = {storage_of(states).data_ptr() for states in cache}
             per_token = sum(states[0, :, 0].nbytes for states in cache)
             replay, record = decoder.graphs.replay, decoder.graphs._record

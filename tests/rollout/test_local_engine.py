@@ -134,7 +134,7 @@ def test_rows_in_flight_follow_real_lengths_and_a_small_load_takes_little():
         finished = source.advance()
         decoder = source._serving.decoder
         assert len(finished) + len(decoder.scheduler.running) == 20
-        assert len(decoder.scheduler.table.pages) * decoder.scheduler.table.page_size < 1000  # touched
+        assert len(decoder.scheduler.table.pages) == 20  # the others are untouched
     with (source := replace(source, cfg=RolloutConfig())).serving(Load(2, 30)):
         source.submit(*requests_for(PROMPTS[:1], 1, 10))
         source.advance()

@@ -4,7 +4,7 @@ No shape depends on a tensor's values, so a step can be a CUDA graph. Scores sta
 training: in bf16 a score of a thousand would be off by two.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -18,119 +18,122 @@ from padless.rollout.local.reads import SEGMENT_ROWS, Shape
 class PagedAttention:
     """One step's attention, for each layer in turn. Write the new keys and values to `slots` first."""
 
-    def __init__(self, shape: Shape, tables: Tensor, positions: Tensor, page_size: int) -> None:
-        self._shape, self._positions = shape, positions[:, None]
+    def __init__(self, shape: Shape, tables: Tensor, positions: Tensor) -> None:  # positions: [rows]
         size = 3 * shape.rows * shape.width
-        self._firsts, self._starts, room = tables[:size].view(3, shape.rows, shape.width)
-        self._own_tables = tables[size:]
-        self._visible = (self._positions + 1 - self._starts).minimum(room).clamp(min=0)  # tokens of each page
-        last = (self._visible > 0).sum(1, keepdim=True) - 1
-        slots = (self._firsts + self._visible - 1).gather(1, last)[:, 0]
-        self.slots = Slots(slots // page_size, slots % page_size)
-        # Made by the first layer that needs them.
-        self._indices: dict[tuple[int, int], list[Tensor]] = {}
-        self._masks: dict[int | None, Tensor] = {}
-        self._buffers: dict[tuple[object, ...], Tensor] = {}
+        self.shape, self.kernel_tables = shape, tables[size:]
+        self.first_slots, starts, room = tables[:size].view(3, shape.rows, shape.width)
+        self.behind = positions[:, None] - starts  # how far each page's first token lies behind the query
+        self.visible = (self.behind + 1).minimum(room).clamp(min=0)  # tokens of each page
+        last = (self.visible > 0).sum(1, keepdim=True) - 1
+        self.slots = Slots((self.first_slots + self.visible - 1).gather(1, last)[:, 0])
+        self._kernels: dict[tuple[object, ...], Callable[[Tensor, Layer], Tensor]] = {}  # by kind of layer
 
     def __call__(self, query: Tensor, layer: Layer, options: Options) -> Tensor:
         """`[1, query heads, rows, dim]` to `[1, rows, query heads, dim]`."""
-        heads = layer.keys.shape[1]
-        kind, tiers = (heads, query.shape[1] // heads), self._shape.tiers
-        if kind not in self._indices:
-            self._indices[kind] = (self._for_products if tiers else self._for_flash)(*kind)
-        kernel = self._by_products if tiers else self._by_flash
-        output = kernel(query[0].transpose(0, 1).flatten(0, 1), layer, options, *self._indices[kind])
-        return output.view(1, self._shape.rows, query.shape[1], -1)
-
-    def _by_products(
-        self, query: Tensor, layer: Layer, options: Options, by_row: Tensor, by_page: Tensor, sources: Tensor
-    ) -> Tensor:
-        """The products run page by page, and the softmax row by row."""
-        page_size, scale = layer.keys.shape[2], options.scale
-        scores = self._products(query.float().index_select(0, sources), layer.keys.mT, "scores")
-        scores = scores.index_select(0, by_row.flatten()).view(
-            self._shape.rows, -1, by_row.shape[1] * page_size
+        _, query_heads, rows, dim = query.shape
+        if (kind := (query_heads, layer.keys.shape, layer.values.shape, options)) not in self._kernels:
+            self._kernels[kind] = (Products if self.shape.tiers else Flash)(self, query_heads, layer, options)
+        return self._kernels[kind](query.transpose(1, 2).reshape(-1, dim), layer).view(
+            1, rows, query_heads, -1
         )
-        if options.softcap:
-            scores, scale = torch.tanh(scores * (scale / options.softcap)), options.softcap
-        weights = torch.add(self._mask(options.window, page_size), scores, alpha=scale).softmax(-1)
-        weights = weights.to(query.dtype).view(-1, page_size).index_select(0, by_page)
-        return F.embedding_bag(by_row, self._products(weights, layer.values, "outputs"), mode="sum")
 
-    def _products(self, rows: Tensor, states: Tensor, name: str) -> Tensor:
-        """`[pairs * query heads, a]` times their pages of `[pages, heads, a, b]`. The spare pair gets 0."""
-        if (kind := (name, len(rows), states.shape[-1])) not in self._buffers:
-            self._buffers[kind] = rows.new_zeros(kind[1:])
-        result = self._buffers[kind]
-        for pages, pairs in self._tiers(len(rows) // (self._shape.pairs + 1)):
-            matrices = states[pages].flatten(0, 1).to(rows.dtype)
-            left, out = (each[pairs].view(len(matrices), -1, each.shape[1]) for each in (rows, result))
-            torch.bmm(left, matrices, out=out)
-        return result
+    def arange(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.visible.device)
 
-    def _tiers(self, query_heads: int) -> Iterator[tuple[slice, slice]]:
-        page = pair = 0
-        for pages, readers in self._shape.tiers:
-            yield slice(page, page := page + pages), slice(pair, pair := pair + pages * readers * query_heads)
 
-    def _for_products(self, heads: int, queries: int) -> list[Tensor]:
-        """Between `[rows, heads, queries, width]` and each tier's `[pages, heads, readers, queries]`."""
-        rows, width, *_ = self._shape
-        firsts, readers, ranks = self._own_tables.view(3, rows, 1, 1, width)
-        head, query = self._arange(heads)[:, None, None], self._arange(queries)[:, None]
-        by_row = ((firsts * heads + head * readers + ranks) * queries + query).view(-1, width)
-        by_page = by_row.new_zeros((self._shape.pairs + 1) * heads * queries)  # an unused pair is never read
-        by_page.scatter_(0, by_row.flatten(), self._arange(by_row.numel()))
-        return [by_row, by_page, by_page // width]
+class Products:
+    """Matrix products page by page, and the softmax row by row.
 
-    def _mask(self, window: int | None, page_size: int) -> Tensor:  # fp32 [rows, 1, width * page size]
-        if window not in self._masks:
-            offsets = self._arange(page_size)
-            hidden = offsets >= self._visible[..., None]
-            if window:
-                hidden |= offsets <= (self._positions - window - self._starts)[..., None]
-            self._masks[window] = torch.where(hidden, -torch.inf, 0.0).view(len(hidden), 1, -1)
-        return self._masks[window]
+    All that layers have in common is made once, views too: on a CPU each call is a good part of the work.
+    """
 
-    def _by_flash(
-        self, query: Tensor, layer: Layer, options: Options, by_row: Tensor, sources: Tensor, *offsets: Tensor
-    ) -> Tensor:
-        """A segment for each piece of a page and its readers. A row's pieces are merged by their log-sum-exp.
+    def __init__(self, step: PagedAttention, query_heads: int, layer: Layer, options: Options) -> None:
+        (rows, width, tiers, _), (pages, heads, page_size, dim) = step.shape, layer.keys.shape
+        self._options, queries, count = options, query_heads // heads, (step.shape.pairs + 1) * query_heads
 
-        `block_table` would read a shared page once for each row, and cannot skip the rest of a half-used one.
-        """
+        # Between `[rows, heads, queries, width]` and each tier's `[pages, heads, readers, queries]`.
+        firsts, readers, ranks = step.kernel_tables.view(3, rows, 1, 1, width)
+        places = firsts * heads + step.arange(heads)[:, None, None] * readers + ranks
+        self._by_row = (places * queries + step.arange(queries)[:, None]).flatten()
+        self._by_page = self._by_row.new_zeros(count)  # what a pair that no row has gives is never read
+        self._by_page.scatter_(0, self._by_row, step.arange(rows * query_heads * width))
+        self._sources, self._row_starts = self._by_page // width, step.arange(rows * query_heads) * width
+
+        offsets = step.arange(page_size)
+        hidden = offsets >= step.visible[..., None]
+        if options.window:
+            hidden |= offsets <= step.behind[..., None] - options.window
+        self._mask = torch.where(hidden, -torch.inf, 0.0).view(rows, 1, -1)
+        self._row_shape = rows, query_heads, width * page_size
+
+        def by_tier(inner: int, dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+            whole = step.visible.new_zeros(count, inner, dtype=dtype)  # the spare pair's stay zero
+            parts = whole.split([*(t.pages * t.readers * query_heads for t in tiers), query_heads])
+            return whole, [part.view(tier.pages * heads, -1, inner) for tier, part in zip(tiers, parts)]
+
+        self._queries, self._scores = by_tier(dim, torch.float32), by_tier(page_size, torch.float32)
+        self._weights = by_tier(page_size, layer.values.dtype)
+        self._outputs = by_tier(layer.values.shape[3], layer.values.dtype)
+        self._matrices = [*(tier.pages * heads for tier in tiers), (pages - step.shape.pages) * heads]
+
+    def __call__(self, query: Tensor, layer: Layer) -> Tensor:  # [rows * query heads, dim]
+        scale, _, softcap = self._options
+        torch.index_select(query.float(), 0, self._sources, out=self._queries[0])
+        keys = layer.keys.flatten(0, 1).mT.split_with_sizes(self._matrices)
+        for queries, pages, out in zip(self._queries[1], keys, self._scores[1]):
+            torch.bmm(queries, pages.float(), out=out)
+
+        scores = self._scores[0].index_select(0, self._by_row).view(self._row_shape)
+        if softcap:
+            scores, scale = torch.tanh(scores * (scale / softcap)), softcap
+        by_row = torch.add(self._mask, scores, alpha=scale).softmax(-1).to(query.dtype)
+        torch.index_select(by_row.view(-1, layer.keys.shape[2]), 0, self._by_page, out=self._weights[0])
+
+        values = layer.values.flatten(0, 1).split_with_sizes(self._matrices)
+        for weights, pages, out in zip(self._weights[1], values, self._outputs[1]):
+            torch.bmm(weights, pages, out=out)
+        return F.embedding_bag(self._by_row, self._outputs[0], self._row_starts, mode="sum")
+
+
+class Flash:
+    """A segment for each piece of a page and its readers. A row's pieces are merged by their log-sum-exp.
+
+    `block_table` would read a shared page once for each row, and cannot skip the rest of a half-used one.
+    """
+
+    def __init__(self, step: PagedAttention, query_heads: int, layer: Layer, options: Options) -> None:
+        (rows, width, _, segments), heads = step.shape, layer.keys.shape[1]
+        self._scale, self._queries = options.scale, query_heads // heads
+        pairs, entries, firsts = step.kernel_tables.split([rows * width, step.shape.pairs, segments + 1])
+
+        # Between `[rows, heads, queries, width]` and `[pairs, queries, heads]`.
+        head, query = step.arange(heads), step.arange(self._queries)[:, None]
+        by_row = (pairs.view(rows, 1, 1, width) * self._queries + query) * heads + head[:, None, None]
+        self._by_row, self._filled = by_row.view(rows, query_heads, width), step.visible[:, None] > 0
+        self._sources = (((entries // width)[:, None, None] * heads + head) * self._queries + query).flatten()
+
+        leaders = entries[firsts.clamp(max=step.shape.pairs - 1)]  # a segment that only pads has no queries
+        self._starts = (firsts * self._queries).int(), step.first_slots.flatten()[leaders].int()
+        self._lengths = step.visible.flatten()[leaders[:-1]].int()
+
+    def __call__(self, query: Tensor, layer: Layer) -> Tensor:  # [rows * query heads, dim]
         _, heads, page_size, dim = layer.keys.shape
-        query_starts, key_starts, filled = offsets
         # The operator under `varlen_attn`, which does not pass `seqused_k` on in torch 2.11.
         output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
-            query.index_select(0, sources).view(-1, heads, dim),
-            *(states.transpose(1, 2).flatten(0, 1) for states in layer),  # [tokens, heads, dim]
-            query_starts,
-            key_starts,
-            SEGMENT_ROWS * len(query) // (self._shape.rows * heads),
+            query.index_select(0, self._sources).view(-1, heads, dim),
+            *(
+                states.transpose(1, 2).flatten(0, 1) for states in (layer.keys, layer.values)
+            ),  # [slots, heads, dim]
+            *self._starts,
+            SEGMENT_ROWS * self._queries,
             page_size,
-            0.0,
-            False,
-            False,
-            scale=options.scale,
-            seqused_k=filled,
+            dropout_p=0.0,
+            is_causal=False,
+            return_debug_mask=False,
+            scale=self._scale,
+            seqused_k=self._lengths,
         )
-        shares = logsumexp.T.flatten()[by_row].view(self._shape.rows, -1, self._shape.width)
-        shares = shares.where(self._visible[:, None] > 0, -torch.inf).softmax(-1)  # over no keys it is +inf
-        return F.embedding_bag(
-            by_row, output.view(-1, dim), mode="sum", per_sample_weights=shares.to(query.dtype).flatten(0, 1)
-        )
-
-    def _for_flash(self, heads: int, queries: int) -> list[Tensor]:
-        """Indices between `[rows, heads, queries, width]` and `[pairs, queries, heads]`, and the segments."""
-        rows, width, _, segments = self._shape
-        pairs, entries, firsts = self._own_tables.split([rows * width, self._shape.pairs, segments + 1])
-        head, query = self._arange(heads), self._arange(queries)[:, None]
-        by_row = (pairs.view(rows, 1, 1, width) * queries + query) * heads + head[:, None, None]
-        sources = ((entries // width)[:, None, None] * heads + head) * queries + query
-        leaders = entries[firsts.clamp(max=len(entries) - 1)]  # a segment that only pads has no queries
-        offsets = firsts * queries, self._firsts.flatten()[leaders], self._visible.flatten()[leaders[:-1]]
-        return [by_row.view(-1, width), sources.flatten(), *(each.int() for each in offsets)]
-
-    def _arange(self, count: int) -> Tensor:
-        return torch.arange(count, device=self._firsts.device)
+        # The kernel's log-sum-exp over no keys is +inf.
+        shares = logsumexp.T.flatten()[self._by_row].where(self._filled, -torch.inf).softmax(-1)
+        by_row, shares = self._by_row.flatten(0, 1), shares.to(query.dtype).flatten(0, 1)
+        return F.embedding_bag(by_row, output.view(-1, dim), mode="sum", per_sample_weights=shares)

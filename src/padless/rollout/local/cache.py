@@ -13,23 +13,41 @@ from padless.model.attention import AttentionLayer
 SWAP_BYTES = 2**26  # moved at a time
 
 
-class Slots(NamedTuple):
-    """Where tokens lie, `[tokens]` each."""
-
-    pages: Tensor
-    offsets: Tensor
-
-
 class Layer(NamedTuple):
     keys: Tensor  # [pages, heads, page size, dim]
     values: Tensor
+    key_vectors: Tensor  # [all, dim]: the same memory, in its own order
+    value_vectors: Tensor
 
-    def write(self, slots: Slots, key: Tensor, value: Tensor) -> None:  # [1, heads, tokens, dim] each
-        self.keys[slots.pages, :, slots.offsets] = key[0].transpose(0, 1)
-        self.values[slots.pages, :, slots.offsets] = value[0].transpose(0, 1)
 
-    def read(self, slots: Slots) -> list[Tensor]:  # [1, heads, tokens, dim] each
-        return [states[slots.pages, :, slots.offsets].transpose(0, 1)[None] for states in self]
+class Slots:
+    """Where some tokens lie. A token's slot is its page's index times the page size, plus its offset."""
+
+    def __init__(self, slots: Tensor) -> None:  # [tokens]
+        self._slots = slots
+        self._vectors: dict[int, Tensor] = {}  # by the number of heads
+
+    def write(self, layer: Layer, key: Tensor, value: Tensor) -> None:  # [1, heads, tokens, dim] each
+        vectors = self._vectors_in(layer.keys)
+        layer.key_vectors.index_copy_(0, vectors, key.transpose(1, 2).flatten(0, 2))
+        layer.value_vectors.index_copy_(0, vectors, value.transpose(1, 2).flatten(0, 2))
+
+    def read(self, layer: Layer) -> list[Tensor]:  # [1, heads, tokens, dim] each
+        vectors, heads = self._vectors_in(layer.keys), layer.keys.shape[1]
+        return [
+            flat.index_select(0, vectors).view(1, -1, heads, flat.shape[1]).transpose(1, 2)
+            for flat in (layer.key_vectors, layer.value_vectors)
+        ]
+
+    def _vectors_in(self, states: Tensor) -> Tensor:  # [tokens * heads]
+        _, heads, page_size, dim = states.shape
+        if heads not in self._vectors:
+            by_page, by_head, by_offset, _ = (stride // dim for stride in states.stride())
+            firsts = self._slots // page_size * by_page + self._slots % page_size * by_offset
+            self._vectors[heads] = (
+                firsts[:, None] + torch.arange(heads, device=firsts.device) * by_head
+            ).flatten()
+        return self._vectors[heads]
 
 
 class Cache:
@@ -43,14 +61,21 @@ class Cache:
         kinds = [(shape.heads, dim) for shape in shapes for dim in (shape.key_dim, shape.value_dim)]
         # Layers of one shape are one tensor, [layers, pages, ...], so that a page moves in a few calls.
         stacks = {
-            (heads, dim): like.new_empty(count, pages, page_size, heads, dim).transpose(2, 3)
-            if heads_last
-            else like.new_empty(count, pages, heads, page_size, dim)
+            (heads, dim): like.new_empty(count, pages, heads * page_size, dim)
             for (heads, dim), count in Counter(kinds).items()
         }
         unused = {kind: iter(stack.unbind()) for kind, stack in stacks.items()}
+
+        def by_head(states: Tensor) -> Tensor:
+            if heads_last:
+                return states.unflatten(1, (page_size, -1)).transpose(1, 2)
+            return states.unflatten(1, (-1, page_size))
+
         states = [next(unused[kind]) for kind in kinds]
-        self.layers = [Layer(*pair) for pair in zip(states[::2], states[1::2])]
+        self.layers = [
+            Layer(by_head(keys), by_head(values), keys.flatten(0, 1), values.flatten(0, 1))
+            for keys, values in zip(states[::2], states[1::2])
+        ]
         self._stacks = list(stacks.values())
         self.nbytes = sum(stack.nbytes for stack in self._stacks)
 
@@ -63,7 +88,7 @@ class Cache:
         """No page may be in two pairs."""
         for stack in self._stacks if pairs else ():
             for some in upload(pairs, self.device).split(max(1, SWAP_BYTES // (2 * stack[:, 0].nbytes))):
-                stack[:, some.flip(1).flatten()] = stack.index_select(1, some.flatten())
+                stack.index_copy_(1, some.flip(1).flatten(), stack.index_select(1, some.flatten()))
 
 
 def upload(numbers: ArrayLike, device: torch.device) -> Tensor:

@@ -58,7 +58,9 @@ def check_decode_attention(
             [layer], len(pages), page_size, torch.empty(0, device=device, dtype=dtype), flash
         ).layers
         # All of it is noise, so a read past what is filled shows.
-        query, keys, values = noise((1, layer.query_heads, rows, layer.key_dim), *(x.shape for x in cache))
+        query, keys, values = noise(
+            (1, layer.query_heads, rows, layer.key_dim), *(x.shape for x in cache[:2])
+        )
         if not layer.options.softcap:
             query[..., 0] = keys[..., 0] = LARGE
         query, keys, values = (states.to(dtype).float() for states in (query, keys, values))
@@ -75,8 +77,8 @@ def check_decode_attention(
             )
         cache.keys.copy_(keys)
         cache.values.copy_(values)
-        attend = PagedAttention(shape, tables, positions, page_size)
-        cache.write(attend.slots, *(torch.cat(states, dim=2).to(device, dtype) for states in zip(*new)))
+        attend = PagedAttention(shape, tables, positions)
+        attend.slots.write(cache, *(torch.cat(states, dim=2).to(device, dtype) for states in zip(*new)))
         actual = attend(query.to(device, dtype), cache, layer.options)[0]
         errors.append(require_close("output", actual, torch.stack(expected)[:, :, 0], dtype))
     return max(errors)

@@ -22,7 +22,7 @@ MOST_ROWS = 1024  # bounds the [rows, vocabulary] logits
 MOST_FLASH_PAGES = 2**15  # FlashAttention's launch grid holds 65,535 segments
 MERGED_TOKENS = 512  # a prefill this short costs little more than a read of the weights, so it joins a step
 GPU_BURST = 16
-PAGE_SIZES = {"cpu": 32, "cuda": 16}  # for matrix products, which read whole pages
+PAGE_SIZES = {"cpu": 64, "cuda": 16}  # for matrix products, which read whole pages
 FLASH_PAGE_SIZE = 256  # FlashAttention reads only what is filled, and is faster on long segments
 
 
@@ -116,7 +116,7 @@ class FastDecoder:
         """Runs what is to be prefilled, but for a short last pass, which it returns."""
         passes, self._prefills = list(in_passes(self._prefills)), []
         for prefills in passes:
-            prefill = PrefillAttention(prefills, self._device, self.policy.attention)
+            prefill = PrefillAttention(prefills, self._page_size, self._device, self.policy.attention)
             if prefills is passes[-1] and len(prefill.tokens) <= MERGED_TOKENS:
                 return prefill
             self._prefill_alone(prefill)
@@ -126,7 +126,7 @@ class FastDecoder:
         layers = iter(self.cache.layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-            (layer := next(layers)).write(prefill.slots, key, value)
+            prefill.slots.write(layer := next(layers), key, value)
             return prefill(query, key, value, layer, options)
 
         arguments = self.policy.arguments(prefill.tokens[None], prefill.positions[None], attend)
@@ -135,16 +135,16 @@ class FastDecoder:
     def _step(self, shape: Shape, state: Tensor, prefill: PrefillAttention | None = None) -> Tensor:
         rows, layers = shape.rows, iter(self.cache.layers)
         tokens, positions = state[: 2 * rows].view(2, rows)
-        paged = PagedAttention(shape, state[2 * rows :], positions, self._page_size)
+        paged = PagedAttention(shape, state[2 * rows :], positions)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             layer = next(layers)
             if not prefill:
-                layer.write(paged.slots, key, value)
+                paged.slots.write(layer, key, value)
                 return paged(query, layer, options)
             new = query[:, :, rows:], key[:, :, rows:], value[:, :, rows:]
-            layer.write(prefill.slots, *new[1:])
-            layer.write(paged.slots, key[:, :, :rows], value[:, :, :rows])
+            prefill.slots.write(layer, *new[1:])
+            paged.slots.write(layer, key[:, :, :rows], value[:, :, :rows])
             return torch.cat(
                 [paged(query[:, :, :rows], layer, options), prefill(*new, layer, options)], dim=1
             )

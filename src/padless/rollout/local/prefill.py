@@ -11,6 +11,7 @@ from padless.model.attention import Options
 from padless.model.segment_attention import SegmentAttention
 from padless.rollout.local.cache import Layer, Slots, upload
 from padless.rollout.local.pages import Page
+from padless.rollout.local.reads import Numbers
 from padless.rollout.local.scheduler import Prefill
 
 PASS_TOKENS = 8192
@@ -38,16 +39,16 @@ class PrefillAttention:
     Write the new keys and values to `slots` first.
     """
 
-    def __init__(self, prefills: list[Prefill], device: torch.device, kernel: str) -> None:
-        new = np.concatenate([_new_tokens(prefill) for prefill in prefills], axis=1)
-        self.tokens, self.positions, *slots = upload(new, device)
-        self.slots = Slots(*slots)
+    def __init__(self, prefills: list[Prefill], page_size: int, device: torch.device, kernel: str) -> None:
+        new = np.concatenate([_new_tokens(prefill, page_size) for prefill in prefills], axis=1)
+        self.tokens, self.positions, slots = upload(new, device)
+        self.slots = Slots(slots)
 
         cached: dict[Page, int] = {}  # how many tokens of each
         for path, start, _ in prefills:
             for page, count in path.spans(start):
                 cached[page] = max(count, cached.get(page, 0))
-        self._cached = Slots(*upload(_slots(list(cached.items())), device)) if cached else None
+        self._cached = Slots(upload(_slots(list(cached.items()), page_size), device)) if cached else None
 
         place_of = dict(zip(cached, np.cumsum([new.shape[1], *cached.values()]).tolist()))
         segments, own = [], range(0)
@@ -64,17 +65,17 @@ class PrefillAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer, options: Options) -> Tensor:
         if self._cached:
-            key, value = (torch.cat(both, dim=2) for both in zip((key, value), layer.read(self._cached)))
+            key, value = (torch.cat(both, dim=2) for both in zip((key, value), self._cached.read(layer)))
         return self._attend(query, key, value, options)
 
 
-def _new_tokens(prefill: Prefill) -> np.ndarray:  # [4, tokens]: ids, positions, pages and offsets
+def _new_tokens(prefill: Prefill, page_size: int) -> Numbers:  # [3, tokens]: ids, positions and slots
     path, start, tokens = prefill
     end = start + len(tokens)
-    return np.vstack([tokens, np.arange(start, end), _slots(list(path.spans(end)))[:, start:]])
+    return np.stack(
+        [np.array(tokens), np.arange(start, end), _slots(list(path.spans(end)), page_size)[start:]]
+    )
 
 
-def _slots(spans: list[tuple[Page, int]]) -> np.ndarray:  # [2, tokens]
-    indices, counts = np.array([(page.index, count) for page, count in spans]).T
-    offsets = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    return np.stack([np.repeat(indices, counts), offsets])
+def _slots(spans: list[tuple[Page, int]], page_size: int) -> Numbers:
+    return np.concatenate([page.index * page_size + np.arange(count) for page, count in spans])
