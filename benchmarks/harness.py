@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -24,6 +24,7 @@ from padless.model.loading import compute_dtype
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH_REWARD = Path(__file__).with_name("length_reward.py")
+PADLESS_SIDE = Path(__file__).with_name("padless_side.py")
 RECIPES = Path(__file__).resolve().parents[1] / "recipes"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -60,19 +61,30 @@ def read_jsonl(path: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in lines]
 
 
+def read_run(folder: Path) -> Run:
+    return Run([row for row in read_jsonl(folder / "metrics.jsonl") if "perf/peak_memory_gib" in row])
+
+
+def command_and_environment(
+    script: Path, arguments: Sequence[str], variables: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    return [sys.executable, str(script), *arguments], {**os.environ, **NO_REPORTING, **threads, **variables}
+
+
 def run_script(script: Path, arguments: Sequence[str], run_folder: Path) -> Run:
     """Run a script that writes `metrics.jsonl` into `run_folder`. Its output is shown only if it fails."""
-    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    command, environment = command_and_environment(script, arguments, ALLOCATOR)
     process = subprocess.run(
-        [sys.executable, str(script), *arguments],
-        env=os.environ | ALLOCATOR | NO_REPORTING | threads,
+        command,
+        env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
     if process.returncode:
         raise RuntimeError(f"{script.name} exited with {process.returncode}:\n{process.stdout[-4000:]}")
-    return Run([row for row in read_jsonl(run_folder / "metrics.jsonl") if "time/step" in row])
+    return read_run(run_folder)
 
 
 def run_recipe(recipe: str, overrides: Sequence[str], through: Sequence[str] = ()) -> Run:

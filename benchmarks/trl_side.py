@@ -6,11 +6,11 @@ python benchmarks/trl_side.py FOLDER/job.json
 import json
 import resource
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
+from alternate import end_turn
 from datasets import Dataset
 from fixed_lengths import fix_in_transformers
 from harness import DEVICE, write_jsonl
@@ -28,28 +28,15 @@ def peak_memory_gib() -> float:
 
 
 class StepRecorder(TrainerCallback):
-    """Times from one step's end to the next, so that collating and generation are inside."""
+    """A turn runs from one step's end to the next, so collating and generation are inside."""
 
     def __init__(self) -> None:
         self.rows: list[dict[str, Any]] = []
         self.tokens_so_far = 0
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.wall_start, self.cpu_start = time.perf_counter(), time.process_time()
-
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-        wall, cpu = time.perf_counter(), time.process_time()
-        self.rows.append(
-            {
-                "step": len(self.rows) + 1,
-                "time/step": wall - self.wall_start,
-                "time/cpu": cpu - self.cpu_start,
-                "perf/peak_memory_gib": peak_memory_gib(),
-            }
-        )
-        self.wall_start, self.cpu_start = wall, cpu
+        self.rows.append({"step": len(self.rows) + 1, "perf/peak_memory_gib": peak_memory_gib()})
+        end_turn()
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if "loss" not in logs:  # the summary at the end of training

@@ -1,9 +1,10 @@
-"""Time whole training steps of padless's recipes and of TRL's trainers, each in its own process.
+"""Time whole training steps of padless's recipes and of TRL's trainers, in two processes that take turns.
 
     python benchmarks/versus_trl.py --data FOLDER --json OUT
 
 FOLDER holds `gsm8k_train.jsonl` (GSM8K) and `hh_harmless_test.jsonl.gz` (HH-RLHF). Both sides get the same
 model, examples, threads and allocator settings, fp32 master weights, fused AdamW and clipping.
+The speed-up is the median of the ratios of the same step on the two sides.
 
 On a GPU the model has Qwen3-0.6B's shape and random weights, and the batches are larger. Its completions
 are then cut to the lengths of GSM8K's own solutions, on both sides.
@@ -12,22 +13,25 @@ are then cut to the lengths of GSM8K's own solutions, on both sides.
 import argparse
 import json
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 import torch
+from alternate import Ratio, Side, alternate
 from harness import (
+    ALLOCATOR,
     LENGTH_REWARD,
+    PADLESS_SIDE,
+    RECIPES,
     SMOLLM2,
     Run,
     describe_hardware,
     measure_matmul_flops,
     resolve_precision,
-    run_recipe,
-    run_script,
     write_jsonl,
 )
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Qwen3Config
@@ -45,7 +49,7 @@ QWEN3_SHAPE = {
 }
 MAX_NEW_TOKENS = 256 if ON_GPU else 48
 GROUP_SIZE = 8
-FIXED_LENGTHS = Path(__file__).with_name("fixed_lengths.py")
+TRL_SIDE = Path(__file__).with_name("trl_side.py")
 WARMUP_STEPS = 1
 LEARNING_RATE = 1e-6
 MAX_GRAD_NORM = 1.0
@@ -105,14 +109,13 @@ def padless_overrides(work: Workload) -> list[str]:
     return overrides
 
 
-def run_padless(work: Workload, overrides: list[str]) -> Run:
-    with tempfile.TemporaryDirectory() as folder:
-        rows = write_jsonl(Path(folder, "rows.jsonl"), work.rows)
-        paths = [f"model.name_or_path='{work.model}'", f"data.path='{rows}'"]
-        if work.recipe == "grpo":
-            paths.append(f"reward.path='{LENGTH_REWARD}'")
-        through = [str(FIXED_LENGTHS), json.dumps(work.lengths)] if work.lengths else []
-        return run_recipe(work.recipe, overrides + paths, through)
+def padless_side(work: Workload, overrides: list[str], folder: Path) -> Side:
+    rows = write_jsonl(folder.with_suffix(".jsonl"), work.rows)
+    paths = [f"model.name_or_path='{work.model}'", f"data.path='{rows}'", f"hydra.run.dir='{folder}'"]
+    if work.recipe == "grpo":
+        paths.append(f"reward.path='{LENGTH_REWARD}'")
+    changes, recipe = json.dumps({"lengths": work.lengths}), str(RECIPES / f"{work.recipe}.py")
+    return Side(PADLESS_SIDE, [changes, recipe, *overrides, *paths], folder, ALLOCATOR)
 
 
 def trl_settings(work: Workload, candidate: Row) -> Row:
@@ -148,7 +151,7 @@ def trl_settings(work: Workload, candidate: Row) -> Row:
     return settings | candidate
 
 
-def run_trl(work: Workload, settings: Row) -> Run:
+def trl_side(work: Workload, settings: Row, folder: Path) -> Side:
     job = {
         "recipe": work.recipe,
         "model": work.model,
@@ -157,10 +160,9 @@ def run_trl(work: Workload, settings: Row) -> Run:
         "lengths": work.lengths,
         "settings": settings,
     }
-    with tempfile.TemporaryDirectory() as folder:
-        job_path = Path(folder, "job.json")
-        job_path.write_text(json.dumps(job), encoding="utf-8")
-        return run_script(Path(__file__).with_name("trl_side.py"), [str(job_path)], Path(folder))
+    folder.mkdir()
+    (job_path := folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
+    return Side(TRL_SIDE, [str(job_path)], folder, ALLOCATOR)
 
 
 def save_random_qwen3(folder: str) -> str:
@@ -197,13 +199,15 @@ def linear_flops(work: Workload, body_tokens: float, head_tokens: float) -> floa
     return 2 * PASSES[work.recipe] * (body * body_tokens + head * head_tokens)
 
 
-def summarise(work: Workload, run: Run, body_tokens_metric: str, matmul_flops: float) -> Row:
+def summarise(
+    work: Workload, run: Run, step_seconds: list[float], body_tokens_metric: str, matmul_flops: float
+) -> Row:
     """`matmul_share` credits `body_tokens_metric` in the layers, and replies alone in the head."""
-    seconds = run.mean("time/step", WARMUP_STEPS)
+    seconds = fmean(step_seconds)
     real_tokens = run.mean("padding/real_tokens", WARMUP_STEPS)
     summary: Row = {
         "seconds_per_step": seconds,
-        "step_seconds": [row["time/step"] for row in run.rows[WARMUP_STEPS:]],
+        "step_seconds": step_seconds,
         "peak_memory_gib": run.peak_memory_gib,
         "real_tokens_per_step": real_tokens,
         "real_tokens_per_s": real_tokens / seconds,
@@ -217,25 +221,31 @@ def summarise(work: Workload, run: Run, body_tokens_metric: str, matmul_flops: f
     return summary | {"matmul_share": flops / seconds / matmul_flops}
 
 
-def compare(work: Workload, sides: list[str], trl_candidate: Row) -> Row:
+def compare(work: Workload, names: list[str], trl_candidate: Row) -> Row:
     matmul_flops = measure_matmul_flops(work.precision)
+    settings, overrides = trl_settings(work, trl_candidate), padless_overrides(work)
+    with tempfile.TemporaryDirectory() as folder:
+        sides = {
+            "trl": trl_side(work, settings, Path(folder, "trl")),
+            "padless": padless_side(work, overrides, Path(folder, "padless")),
+        }
+        seconds, runs = alternate({name: sides[name] for name in names}, work.steps - WARMUP_STEPS)
+
     result: Row = {"speedup": None, "precision": work.precision, "matmul_gflops": matmul_flops / 1e9}
-    if "trl" in sides:
-        settings = trl_settings(work, trl_candidate)
+    if "trl" in names:
         # Real tokens, because the padding that TRL computes is not useful work.
-        summary = summarise(work, run_trl(work, settings), "padding/real_tokens", matmul_flops)
+        summary = summarise(work, runs["trl"], seconds["trl"], "padding/real_tokens", matmul_flops)
         result["trl"] = summary | {
             "version": version("trl"),
             "settings": settings,
             "sorted_by_length": work.recipe != "grpo",
         }
-    if "padless" in sides:
-        overrides = padless_overrides(work)
+    if "padless" in names:
         # Computed tokens, because a shared prefix is no work the second time.
-        summary = summarise(work, run_padless(work, overrides), "padding/computed_tokens", matmul_flops)
+        summary = summarise(work, runs["padless"], seconds["padless"], "padding/computed_tokens", matmul_flops)
         result["padless"] = summary | {"overrides": overrides}
-    if "trl" in sides and "padless" in sides:
-        result["speedup"] = result["trl"]["seconds_per_step"] / result["padless"]["seconds_per_step"]
+    if len(names) == 2:
+        result["speedup"] = asdict(Ratio.of(seconds["trl"], seconds["padless"]))
     return result
 
 
@@ -249,7 +259,7 @@ def print_result(name: str, result: Row) -> None:
                 flush=True,
             )
     if result["speedup"]:
-        print(f"{name:<13}speedup {result['speedup']:8.2f}x", flush=True)
+        print(f"{name:<13}speedup {Ratio(**result['speedup'])}", flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -260,7 +270,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after the warm-up")
     parser.add_argument(
         "--sides",
-        choices=["trl,padless", "padless,trl", "trl", "padless"],
+        choices=["trl,padless", "trl", "padless"],
         default="trl,padless",
         metavar="SIDES",
         help="trl, padless, or trl,padless",
