@@ -28,9 +28,8 @@ PADLESS_SIDE = Path(__file__).with_name("padless_side.py")
 RECIPES = Path(__file__).resolve().parents[1] / "recipes"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-# Freed tensors stay in the process, on huge pages, so that no step pays for page faults again.
+# Freed tensors stay in the process, so that no step pays for page faults again.
 ALLOCATOR = {
-    "THP_MEM_ALLOC_ENABLE": "1",
     "MALLOC_MMAP_THRESHOLD_": str(2**32),
     "MALLOC_TRIM_THRESHOLD_": str(2**36),
 }

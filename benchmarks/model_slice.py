@@ -14,7 +14,6 @@ from padless.layout.rows import Layout
 from padless.learner import Learner
 from padless.losses import sft_loss, token_weights
 from padless.model.head import Head
-from padless.model.lean import can_be_lean
 from padless.model.loading import compute_dtype
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
@@ -31,7 +30,6 @@ def sliced_learner(model: str, planner: Planner, whole_vocabulary: bool = False)
     config.vocab_size //= 1 if whole_vocabulary else config.num_hidden_layers
     config.num_hidden_layers = 1
     policy = Policy(AutoModelForCausalLM.from_config(config).eval(), Head())
-    policy.use_lean_blocks(can_be_lean(policy.model))
     dtype, on_gpu = compute_dtype("auto", ranks().device), ranks().device.type == "cuda"
     policy.attention = VARLEN if on_gpu else CPU_FLASH
     weights = Replicated(policy, ranks(), dtype)

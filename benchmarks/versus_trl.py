@@ -242,7 +242,9 @@ def compare(work: Workload, names: list[str], trl_candidate: Row) -> Row:
         }
     if "padless" in names:
         # Computed tokens, because a shared prefix is no work the second time.
-        summary = summarise(work, runs["padless"], seconds["padless"], "padding/computed_tokens", matmul_flops)
+        summary = summarise(
+            work, runs["padless"], seconds["padless"], "padding/computed_tokens", matmul_flops
+        )
         result["padless"] = summary | {"overrides": overrides}
     if len(names) == 2:
         result["speedup"] = asdict(Ratio.of(seconds["trl"], seconds["padless"]))

@@ -29,7 +29,6 @@ stock = cache(tiny_model)
 def llama(model, layout, plan, temperature=1.0):
     """Without the self-check, which would take most of these tests' time."""
     policy = Policy(copy.deepcopy(model), Head(), temperature)
-    policy.use_lean_blocks(True)
     policy.attention = CPU_FLASH
     return learner_of(policy, Layout(layout), plan)
 
@@ -118,7 +117,6 @@ def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
 def test_value_loss_equals_the_oracle(layout, plan):
     model, batch, critic = stock("qwen3"), awkward_batch(), Critic(tiny_model("qwen3"), seed=0)
-    critic.use_lean_blocks(True)
     critic.attention = CPU_FLASH
     head = {
         name: getattr(critic, name).detach().clone().requires_grad_()

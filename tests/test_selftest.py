@@ -29,8 +29,8 @@ losses.pair_weights = lambda rows, real=losses.pair_weights: 1.2 * real(rows)
 losses.whiten = lambda column, mask: column
 """,
     "kernels": """
-from padless.model import norms
-norms._RMSNorm.backward = staticmethod(lambda *_: 1 / 0)
+from padless.model import head
+head._ChunkedLogprobs.backward = staticmethod(lambda *_: 1 / 0)
 """,
 }
 
@@ -59,7 +59,8 @@ def test_it_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("section", "failed"), [("kernels", ["norm and RoPE"]), ("recipes", ["dpo", "ppo"]), ("layouts", None)]
+    ("section", "failed"),
+    [("kernels", ["chunked head", "chunked head, capped"]), ("recipes", ["dpo", "ppo"]), ("layouts", None)],
 )
 def test_a_fault_fails_its_checks_alone_and_the_report_holds_no_path(section, failed, tmp_path):
     arguments = ["--only", section, "--precision", "fp32"]

@@ -8,9 +8,9 @@ from padless.batch import Batch
 from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS, Planner
 from padless.layout.rows import Layout
 from padless.losses import sft_loss, token_weights
-from padless.model import head, lean, segment_attention
+from padless.model import head, segment_attention
 from padless.model.blocks import checkpoint_blocks
-from padless.model.choice import CHUNKED_HEAD, LEAN_BLOCKS, Checks
+from padless.model.choice import CHUNKED_HEAD, Checks
 from padless.model.segment_attention import PORTABLE, VARLEN
 from padless.selftest import oracle
 from padless.selftest.judging import gradients, hold_to_oracle
@@ -117,18 +117,15 @@ def test_a_wrong_flash_kernel_is_refused(fault, gpu, monkeypatch):
     assert "off the formula's" in start.checks.refused[VARLEN]
 
 
-@pytest.mark.parametrize(
-    ("path", "function"), [(CHUNKED_HEAD, head._ChunkedLogprobs), (LEAN_BLOCKS, lean._Rotation)]
-)
-def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(path, function, gpu, monkeypatch):
-    def halving(ctx, gradient, backward=function.backward):
+def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(gpu, monkeypatch):
+    def halving(ctx, gradient, backward=head._ChunkedLogprobs.backward):
         first, *rest = backward(ctx, gradient)
         return first / 2 if first.dtype == BF16 else first, *rest
 
-    monkeypatch.setattr(function, "backward", staticmethod(halving))
+    monkeypatch.setattr(head._ChunkedLogprobs, "backward", staticmethod(halving))
     model = tiny_model()
-    assert path not in checked(model).checks.refused
-    assert "gradient" in checked(model, dtype=BF16).checks.refused[path]
+    assert CHUNKED_HEAD not in checked(model).checks.refused
+    assert "gradient" in checked(model, dtype=BF16).checks.refused[CHUNKED_HEAD]
     assert_near_the_oracle(learner(model, dtype=BF16), model, awkward_batch())
 
 

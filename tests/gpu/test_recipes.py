@@ -23,7 +23,7 @@ def test_every_layout_takes_the_fast_paths_in_bf16(recipe, lab, tmp_path):
     for job, layout in enumerate(LAYOUTS):
         run = tmp_path / "sweep" / str(job)
         attention = "transformers' sdpa attention" if layout in DENSE_LAYOUTS else "varlen_attn"
-        assert facts(run)["kernels"] == [attention, "chunked head", "lean blocks", *DECODER * generates]
+        assert facts(run)["kernels"] == [attention, "chunked head", *DECODER * generates]
         assert facts(run)["refused"] == {}
         first = lines(run)[1]
         assert (first["padding/shared_tokens"] > 0) == (layout == "shared_prefix")
@@ -61,7 +61,7 @@ def test_lora_and_eval_only_take_the_fast_paths(recipe, lab, tmp_path):
     trained, scored = tmp_path / "sweep" / "0", tmp_path / "sweep" / "1"
     assert facts(trained)["refused"] == facts(scored)["refused"] == {}
     assert (trained / "adapter").is_dir() and lines(trained)[1]["train/grad_norm"] > 0
-    assert facts(scored)["kernels"] == ["varlen_attn", "chunked head", "lean blocks", *DECODER]
+    assert facts(scored)["kernels"] == ["varlen_attn", "chunked head", *DECODER]
     assert len(lines(scored, "samples.jsonl")) == 3
 
 

@@ -10,14 +10,13 @@ from padless.layout.plan import DENSE_LAYOUTS
 from padless.layout.rows import Layout
 from padless.model.attention import Unsupported
 from padless.model.head import Head
-from padless.model.kernel_checks import check_attention, check_head, check_lean_layers
-from padless.model.lean import can_be_lean
+from padless.model.kernel_checks import check_attention, check_head
 from padless.model.limits import counts_row_places
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.model.selfcheck import Probe
 from padless.parallel.ranks import Ranks
 
-PACKING, CHUNKED_HEAD, LEAN_BLOCKS = "packing", "chunked head", "lean blocks"
+PACKING, CHUNKED_HEAD = "packing", "chunked head"
 
 
 class Checks:
@@ -47,7 +46,7 @@ def failure(check: Callable[..., object], *arguments: Any) -> str | None:
 
 
 def choose_kernels(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:
-    """Leaves the probe's policy with the head, attention and blocks that pass."""
+    """Leaves the probe's policy with the head and the attention that pass."""
     policy, device = probe.policy, probe.device
     head = Head.of(policy.model.config.get_text_config())
     if checks.passes(CHUNKED_HEAD, probe.check_head, head) and checks.passes(
@@ -62,23 +61,11 @@ def choose_kernels(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:
         else:
             checks.passes(PACKING, check_attention, PORTABLE, probe.layers, device, dtype)
 
-    policy.use_lean_blocks(checks.passes(LEAN_BLOCKS, _check_lean, probe, checks, dtype))
-
 
 def _check_fast_attention(kernel: str, probe: Probe, dtype: torch.dtype) -> None:
     if kernel == VARLEN and dtype != torch.bfloat16:
         raise Unsupported("it needs bf16")
     check_attention(kernel, probe.layers, probe.device, dtype)
-
-
-def _check_lean(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:
-    if reason := checks.refused.get(PACKING):
-        raise Unsupported(reason)
-    if not can_be_lean(probe.policy.model):
-        raise Unsupported("they are written for transformers' own Llama, Mistral, Qwen2 and Qwen3")
-    check_lean_layers(probe.device, dtype)
-    probe.policy.use_lean_blocks(True)
-    probe.check_layout(Layout("shared_prefix"))
 
 
 def choose_layout(probe: Probe, checks: Checks, wanted: str, pad_id: int) -> tuple[Layout, str | None]:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from padless.model.gradients import gradient_so_far
+
 FEW_ROWS = 128
 
 
@@ -18,14 +20,6 @@ def use_cpu_layers(model: nn.Module) -> None:
             vars(part)["forward"] = MethodType(_linear, part)
         elif type(part) is nn.Embedding and not (part.max_norm or part.scale_grad_by_freq):
             vars(part)["forward"] = MethodType(_embedding, part)
-
-
-def gradient_so_far(weight: Tensor) -> Tensor | None:
-    """The fp32 sum of the update's earlier microbatches, which a backward pass may add to in place.
-
-    None in an update's first microbatch, and under FSDP, which takes each gradient away to reduce it.
-    """
-    return getattr(weight, "master", weight).grad
 
 
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:

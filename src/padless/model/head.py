@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from padless.model.cpu_layers import gradient_so_far
+from padless.model.gradients import gradient_so_far
 from padless.model.token_rows import active_rows
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}

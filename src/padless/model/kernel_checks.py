@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from padless.layout.inputs import Segment
 from padless.model.attention import AttentionLayer, Options, Unsupported
 from padless.model.head import Head
-from padless.model.lean import rotate
-from padless.model.norms import rms_norm
 from padless.model.segment_attention import PORTABLE, SegmentAttention
 
 # bf16's is three times what rounding does to the worst token. fp32's leaves room for TF32.
@@ -107,21 +105,6 @@ def check_head(head: Head, device: torch.device, dtype: torch.dtype) -> float:
 
     hidden, weight = noise((len(targets), 64), (200, 64))
     return _compare(chunked, formula, [hidden, weight / 8 / head.scale], device, dtype, passes=2)
-
-
-def check_lean_layers(device: torch.device, dtype: torch.dtype) -> float:
-    states, weight, angles = noise((1, 50, 4, 64), (64,), (1, 50, 1, 32))
-    cos, sin = (part.to(dtype) for part in (angles.repeat(1, 1, 1, 2).cos(), angles.sin()))
-
-    def lean(states: Tensor, weight: Tensor) -> Tensor:
-        return rotate(rms_norm(states, weight, 0.1), cos.to(device), sin.to(device))
-
-    def formula(states: Tensor, weight: Tensor) -> Tensor:
-        normed = states / (states.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
-        first, second = normed.chunk(2, -1)
-        return normed * cos + torch.cat([-second * sin, first * sin], dim=-1)
-
-    return _compare(lean, formula, [states, weight], device, dtype)
 
 
 def noise(*shapes: tuple[int, ...]) -> list[Tensor]:

@@ -10,7 +10,6 @@ from padless.layout.inputs import Inputs
 from padless.model.attention import NAME, Attender, register_attention, use_attention
 from padless.model.cpu_layers import use_cpu_layers
 from padless.model.head import Head
-from padless.model.lean import PLACES, set_lean
 from padless.model.segment_attention import PORTABLE, SegmentAttention
 
 
@@ -21,18 +20,12 @@ class Scorer(nn.Module):
         super().__init__()
         register_attention()
         use_cpu_layers(model)
-        self.model, self.lean, self.attention = model, False, PORTABLE
+        self.model, self.attention = model, PORTABLE
         self.stock_attention: str = model.config._attn_implementation
-
-    def use_lean_blocks(self, lean: bool) -> None:
-        if lean != self.lean:
-            set_lean(self.model, lean)
-        self.lean = lean
 
     def use_kernels_of(self, checked: "Scorer") -> None:
         """For another copy of a model that has been through the self-check."""
         self.attention = checked.attention
-        self.use_lean_blocks(checked.lean)
 
     def arguments(self, input_ids: Tensor, position_ids: Tensor, attend: Attender) -> dict[str, Any]:
         """The model's arguments for a pass through padless's attention."""
@@ -48,8 +41,6 @@ class Scorer(nn.Module):
         return {name: getattr(inputs, name) for name in names} | {"use_cache": False}
 
     def hidden(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # [P, hidden]
-        if self.lean and NAME in arguments:
-            return self.model.base_model(**arguments, **{PLACES: places}).last_hidden_state[0]
         return self.model.base_model(**arguments).last_hidden_state.flatten(0, 1).index_select(0, places)
 
 

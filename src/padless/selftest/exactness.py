@@ -11,9 +11,9 @@ from padless.batch import Batch, Sequence
 from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS, Planner
 from padless.losses import sft_loss, token_weights
 from padless.model.attention import AttentionLayer, Options
-from padless.model.choice import LEAN_BLOCKS, PACKING
+from padless.model.choice import PACKING
 from padless.model.head import Head
-from padless.model.kernel_checks import TOLERANCE, check_attention, check_head, check_lean_layers
+from padless.model.kernel_checks import TOLERANCE, check_attention, check_head
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.parallel.ranks import Ranks
 from padless.rollout.local.checks import check_decode_attention
@@ -29,9 +29,9 @@ MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
     "mistral": ({"sliding_window": 100}, {FLASH}),
     "gemma2": (
         {"sliding_window": 100, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0},
-        {VARLEN, CPU_FLASH, FLASH, LEAN_BLOCKS},
+        {VARLEN, CPU_FLASH, FLASH},
     ),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, {PACKING, LEAN_BLOCKS, FAST}),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, {PACKING, FAST}),
 }
 
 
@@ -55,7 +55,6 @@ def kernels(ranks: Ranks, dtype: torch.dtype) -> Section:
     yield "decoding by products", partial(figures, check_decode_attention, False, capped)
     yield "chunked head", partial(figures, check_head, Head())
     yield "chunked head, capped", partial(figures, check_head, Head(scale=0.5, cap=3.0))
-    yield "norm and RoPE", partial(figures, check_lean_layers)
 
 
 def layouts(ranks: Ranks, dtype: torch.dtype) -> Section:

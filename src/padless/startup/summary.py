@@ -6,7 +6,7 @@ import torch
 
 from padless.job import Job
 from padless.layout.plan import DENSE_LAYOUTS
-from padless.model.choice import CHUNKED_HEAD, LEAN_BLOCKS
+from padless.model.choice import CHUNKED_HEAD
 from padless.startup.models import Models
 
 
@@ -83,5 +83,5 @@ def _kernels(models: Models) -> list[str]:
     policy, decoder = models.policy.weights.module, models.decoder
     dense = models.layout.name in DENSE_LAYOUTS
     attention = f"transformers' {policy.stock_attention} attention" if dense else policy.attention
-    kernels = [attention, CHUNKED_HEAD if policy.head else "full logits", *[LEAN_BLOCKS] * policy.lean]
+    kernels = [attention, CHUNKED_HEAD if policy.head else "full logits"]
     return [*kernels, decoder.name, *decoder.kernels] if decoder else kernels
