@@ -1,6 +1,6 @@
 """Times processes that take turns, a step each, so that the machine's drift cancels in their ratios.
 
-A side calls `end_turn()` after each step. That stops all its threads, so a waiting side uses no core.
+A side calls `end_turn()` once it is ready, and after each step. That stops all its threads.
 """
 
 import os
@@ -53,7 +53,7 @@ def end_turn() -> None:
 
 
 def alternate(sides: Mapping[str, Side], rounds: int) -> tuple[dict[str, list[float]], dict[str, Run]]:
-    """Each side's seconds for `rounds` steps, after one to warm up, and its metrics."""
+    """Each side's seconds for each of its `rounds` steps, and its metrics."""
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     with ExitStack() as stack:
         processes = {}

@@ -1,6 +1,6 @@
 """Time a recipe's steps with a fast path off against the same steps with all on, taking turns.
 
-    python benchmarks/fast_paths.py --data FOLDER --case sft --precision bf16 --off lean mallopt
+    python benchmarks/fast_paths.py --data FOLDER --case sft --precision bf16 --off mallopt
 
 Each name after --off is a process of its own. `a+b` turns two off together, and `nothing` shows the noise.
 """
@@ -65,7 +65,8 @@ def main() -> None:
             run_folder = Path(folder, name)
             words = [json.dumps({"off": off}), *command, f"hydra.run.dir='{run_folder}'"]
             sides[name] = Side(PADLESS_SIDE, words, run_folder, environment={})
-        seconds, runs = alternate(sides, arguments.steps)
+        all_seconds, runs = alternate(sides, steps)
+    seconds = {name: each[1:] for name, each in all_seconds.items()}
 
     print_table(
         ["Off", "Seconds a step", "Off / on (quartiles)", "Steps slower than on", "Peak GiB"],

@@ -1,14 +1,9 @@
 """Makes completions end at given lengths. A model with random weights would never end one.
 
-    python benchmarks/fixed_lengths.py '[12, 40, ...]' recipes/grpo.py OVERRIDES
-
 Sample `i` of every step gets `lengths[i]` tokens, its end-of-turn token included, on both sides.
 It is for timing in one process: a forced token keeps the log-prob of the one that it replaces.
 """
 
-import json
-import runpy
-import sys
 from typing import Any
 
 import torch
@@ -54,9 +49,3 @@ def fix_in_transformers(model: Any, lengths: list[int], end_id: int) -> None:
         return generate(input_ids=input_ids, logits_processor=[force_end], **arguments)
 
     model.generate = ending
-
-
-if __name__ == "__main__":
-    fix_in_padless(json.loads(sys.argv[1]))
-    sys.argv = sys.argv[2:]
-    runpy.run_path(sys.argv[0], run_name="__main__")

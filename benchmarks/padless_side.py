@@ -1,6 +1,8 @@
 """Runs a recipe that takes turns with other processes. `alternate.py` starts it.
 
-python benchmarks/padless_side.py '{"off": ["lean blocks"]}' recipes/sft.py OVERRIDES
+    python benchmarks/padless_side.py CHANGES recipes/sft.py OVERRIDES
+
+CHANGES is JSON: fast paths to turn `off`, completions' `lengths`, or the `script` of the agent case.
 """
 
 import json
@@ -9,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from agent_script import Script, force_in_padless
 from alternate import end_turn
 from fixed_lengths import fix_in_padless
 from switches import SWITCHES
@@ -16,24 +19,30 @@ from switches import SWITCHES
 from padless.run import Run, Step
 
 
-def take_turns() -> None:
+def take_turns(script: Script | None) -> None:
     steps = Run.steps
 
     def steps_in_turn(run: Run, *arguments: Any, **named: Any) -> Iterator[Step]:
         for step in steps(run, *arguments, **named):
+            if step.number == 1:
+                end_turn()
             yield step
+            if script:
+                step.log(script.take_counts())
             end_turn()
 
     Run.steps = steps_in_turn
-    Run.finish = lambda _: None  # nobody reads the trained model
 
 
 if __name__ == "__main__":
     changes = json.loads(sys.argv[1])
-    if changes.get("lengths"):
+    script = Script(**changes["script"]) if changes.get("script") else None
+    if script:
+        force_in_padless(script)
+    elif changes.get("lengths"):
         fix_in_padless(changes["lengths"])
     for name in changes.get("off", ()):
         SWITCHES[name]()
-    take_turns()
+    take_turns(script)
     sys.argv = sys.argv[2:]
     runpy.run_path(sys.argv[0], run_name="__main__")

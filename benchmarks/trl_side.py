@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from agent_environment import Environment
+from agent_script import Script, force_in_continuous_batching, force_in_generate
 from alternate import end_turn
 from datasets import Dataset
 from fixed_lengths import fix_in_transformers
 from harness import DEVICE, write_jsonl
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from versus_cases import tool_template
 
 TRAINERS = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "grpo": (GRPOTrainer, GRPOConfig)}
 
@@ -30,9 +33,13 @@ def peak_memory_gib() -> float:
 class StepRecorder(TrainerCallback):
     """A turn runs from one step's end to the next, so collating and generation are inside."""
 
-    def __init__(self) -> None:
+    def __init__(self, script: Script | None) -> None:
+        self.script = script
         self.rows: list[dict[str, Any]] = []
         self.tokens_so_far = 0
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        end_turn()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.rows.append({"step": len(self.rows) + 1, "perf/peak_memory_gib": peak_memory_gib()})
@@ -46,6 +53,11 @@ class StepRecorder(TrainerCallback):
         self.tokens_so_far = logs["num_tokens"]
         if "completions/mean_length" in logs:
             self.rows[-1]["rollout/length"] = logs["completions/mean_length"]
+        if self.script:
+            self.rows[-1] |= self.script.take_counts()
+            # TRL's own count leaves the tools' results out.
+            self.rows[-1]["padding/real_tokens"] = self.rows[-1]["script/episode_tokens"]
+            self.rows[-1]["reward/mean"] = logs["reward"]
 
 
 def length_in_characters(completions: list[str], **_: Any) -> list[float]:
@@ -75,13 +87,17 @@ def main(job_path: Path) -> None:
     job = json.loads(job_path.read_text(encoding="utf-8"))
     trainer_class, config_class = TRAINERS[job["recipe"]]
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
-    rows = [as_plain_text(row, tokenizer) for row in job["rows"]]
-    reward = {}
-    if job["recipe"] == "grpo":
+    script = Script(**job["script"]) if job["script"] else None
+    rows = job["rows"] if script else [as_plain_text(row, tokenizer) for row in job["rows"]]
+    reward: dict[str, Any] = {}
+    if script:
+        tokenizer.chat_template = tool_template().read_text(encoding="utf-8")
+        reward["environment_factory"] = Environment
+    elif job["recipe"] == "grpo":
         reward["reward_funcs"] = length_in_characters
     else:
         rows = group_by_length(rows, job["warmup_rows"], tokenizer)
-    recorder = StepRecorder()
+    recorder = StepRecorder(script)
     trainer = trainer_class(
         model=job["model"],
         args=config_class(output_dir=str(job_path.parent), **job["settings"]),
@@ -90,7 +106,10 @@ def main(job_path: Path) -> None:
         callbacks=[recorder],
         **reward,
     )
-    if job["lengths"]:
+    if script:
+        force_in_generate(script, trainer.model)
+        force_in_continuous_batching(script)
+    elif job["lengths"]:
         fix_in_transformers(trainer.model, job["lengths"], tokenizer.eos_token_id)
     trainer.train()
     write_jsonl(job_path.with_name("metrics.jsonl"), recorder.rows)

@@ -2,18 +2,23 @@
 
 import gzip
 import json
+import random
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-from harness import DEVICE, read_jsonl
+from agent_environment import Environment, words
+from harness import DEVICE, SMOLLM2, read_jsonl
+from transformers import AutoTokenizer
 
 Row = dict[str, Any]
 
 ON_GPU = DEVICE == "cuda"
 BATCH_SCALE = 4 if ON_GPU else 1
+SYSTEM_TOKENS = 600  # of the agent's system turn, with the tool's schema
 
 
 def user_turn(text: str) -> list[Row]:
@@ -35,6 +40,22 @@ def gsm8k_fewshot_prompts(data: Path) -> Iterator[Row]:
     worked = "".join(f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n" for shot in problems[-3:])
     for problem in problems[:-3]:
         yield {"prompt": user_turn(f"{worked}Question: {problem['question']}\nAnswer:")}
+
+
+def tool_template() -> Path:
+    """Qwen2.5's, since SmolLM2's has no tools. Both models mark their turns in the same way."""
+    return Path(str(distribution("trl").locate_file("trl/chat_templates/qwen2_5.jinja")))
+
+
+def agent_tasks(data: Path) -> Iterator[Row]:
+    bare = AutoTokenizer.from_pretrained(SMOLLM2).apply_chat_template(
+        [{"role": "system", "content": "Rules:"}],
+        tools=[Environment().search],
+        chat_template=tool_template().read_text(encoding="utf-8"),
+    )
+    rules = f"Rules: {words(random.Random(0), SYSTEM_TOKENS - len(bare['input_ids']))}"
+    for row in gsm8k_prompts(data):
+        yield {"prompt": [{"role": "system", "content": rules}, *row["prompt"]]}
 
 
 def dialogue_turns(dialogue: str) -> list[Row]:
@@ -63,6 +84,7 @@ class Case:
     batch_size: int  # rows, pairs or prompts a step
     trl_on_cpu: list[Row]  # the fastest settings found, then the runners-up
     trl_on_gpu: list[Row]  # not tuned
+    is_agent: bool = False
 
     @property
     def trl_candidates(self) -> list[Row]:
@@ -73,6 +95,9 @@ class Case:
 CONTINUOUS_BATCHING = {
     "use_transformers_continuous_batching": True,
     "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 128},
+}
+PAGED_AGENT = CONTINUOUS_BATCHING | {
+    "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 768, "max_batch_tokens": 256}
 }
 CASES = {
     "sft": Case(
@@ -102,5 +127,13 @@ CASES = {
         2 * BATCH_SCALE,
         trl_on_cpu=[microbatch(2), microbatch(2, **CONTINUOUS_BATCHING), microbatch(1), microbatch(4)],
         trl_on_gpu=[microbatch(16), microbatch(32), microbatch(8)],
+    ),
+    "agent": Case(
+        "grpo",
+        agent_tasks,
+        2 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(1), microbatch(1, **PAGED_AGENT), microbatch(2)],
+        trl_on_gpu=[microbatch(8), microbatch(16), microbatch(4)],
+        is_agent=True,
     ),
 }

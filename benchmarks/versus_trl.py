@@ -14,13 +14,16 @@ import argparse
 import json
 import tempfile
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import islice
+from math import isclose
 from pathlib import Path
 from statistics import fmean
 
 import torch
+from agent_script import REPLY_TOKENS, TURNS
 from alternate import Ratio, Side, alternate
 from harness import (
     ALLOCATOR,
@@ -35,7 +38,7 @@ from harness import (
     write_jsonl,
 )
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Qwen3Config
-from versus_cases import CASES, ON_GPU, Row, gsm8k_solutions
+from versus_cases import CASES, ON_GPU, Row, gsm8k_solutions, tool_template
 
 QWEN3_SHAPE = {
     "vocab_size": 151936,
@@ -49,8 +52,9 @@ QWEN3_SHAPE = {
 }
 MAX_NEW_TOKENS = 256 if ON_GPU else 48
 GROUP_SIZE = 8
+AGENT_ENVIRONMENT = Path(__file__).with_name("agent_environment.py")
 TRL_SIDE = Path(__file__).with_name("trl_side.py")
-WARMUP_STEPS = 1
+AGENT_COMPLETION_TOKENS = 768  # TRL's limit is on all turns and tool results together. None reaches it
 LEARNING_RATE = 1e-6
 MAX_GRAD_NORM = 1.0
 MAX_LENGTH = 4096  # above every example, so neither side cuts or drops one
@@ -67,6 +71,8 @@ class Workload:
     precision: str
     batch_size: int
     rows: list[Row]
+    warmup_steps: int
+    is_agent: bool
     lengths: list[int] | None = None  # of a step's completions, if the model does not decide them
 
     @property
@@ -75,11 +81,15 @@ class Workload:
 
     @property
     def warmup_rows(self) -> int:
-        return WARMUP_STEPS * self.batch_size
+        return self.warmup_steps * self.batch_size
 
     @property
     def samples_per_step(self) -> int:
         return self.batch_size * (GROUP_SIZE if self.recipe == "grpo" else 1)
+
+    @property
+    def script(self) -> Row | None:
+        return {"model": self.model, "group_size": GROUP_SIZE} if self.is_agent else None
 
 
 def padless_overrides(work: Workload) -> list[str]:
@@ -98,13 +108,13 @@ def padless_overrides(work: Workload) -> list[str]:
     ]
     if work.recipe == "grpo":
         overrides += [
-            "reward=file",
             f"rollout.group_size={GROUP_SIZE}",
-            f"rollout.max_new_tokens={MAX_NEW_TOKENS}",
+            f"rollout.max_new_tokens={REPLY_TOKENS[1] if work.is_agent else MAX_NEW_TOKENS}",
             "rollout.temperature=1.0",
             "train.minibatches=1",
             "train.update_epochs=1",
             "loss.beta=0",
+            *(["env=tools", f"env.max_turns={TURNS}", "reward=none"] if work.is_agent else ["reward=file"]),
         ]
     return overrides
 
@@ -112,9 +122,12 @@ def padless_overrides(work: Workload) -> list[str]:
 def padless_side(work: Workload, overrides: list[str], folder: Path) -> Side:
     rows = write_jsonl(folder.with_suffix(".jsonl"), work.rows)
     paths = [f"model.name_or_path='{work.model}'", f"data.path='{rows}'", f"hydra.run.dir='{folder}'"]
-    if work.recipe == "grpo":
+    if work.is_agent:
+        paths += [f"env.path='{AGENT_ENVIRONMENT}'", f"data.chat_template='{tool_template()}'"]
+    elif work.recipe == "grpo":
         paths.append(f"reward.path='{LENGTH_REWARD}'")
-    changes, recipe = json.dumps({"lengths": work.lengths}), str(RECIPES / f"{work.recipe}.py")
+    changes = json.dumps({"lengths": work.lengths, "script": work.script})
+    recipe = str(RECIPES / f"{work.recipe}.py")
     return Side(PADLESS_SIDE, [changes, recipe, *overrides, *paths], folder, ALLOCATOR)
 
 
@@ -148,6 +161,11 @@ def trl_settings(work: Workload, candidate: Row) -> Row:
         }
     else:
         settings |= {"train_sampling_strategy": "sequential", "max_length": None}
+    if work.is_agent:
+        settings |= {
+            "max_completion_length": AGENT_COMPLETION_TOKENS,
+            "max_tool_calling_iterations": TURNS - 1,
+        }
     return settings | candidate
 
 
@@ -158,6 +176,7 @@ def trl_side(work: Workload, settings: Row, folder: Path) -> Side:
         "rows": work.rows,
         "warmup_rows": work.warmup_rows,
         "lengths": work.lengths,
+        "script": work.script,
         "settings": settings,
     }
     folder.mkdir()
@@ -187,7 +206,7 @@ def reply_tokens_per_step(work: Workload) -> float:
     timed_rows = work.rows[work.warmup_rows :]
     replies = [text for row in timed_rows for column, text in row.items() if column != "prompt"]
     tokens = sum(len(tokenizer.encode(reply, add_special_tokens=False)) + 1 for reply in replies)
-    return tokens / (work.steps - WARMUP_STEPS)
+    return tokens / (work.steps - work.warmup_steps)
 
 
 def linear_flops(work: Workload, body_tokens: float, head_tokens: float) -> float:
@@ -204,7 +223,7 @@ def summarise(
 ) -> Row:
     """`matmul_share` credits `body_tokens_metric` in the layers, and replies alone in the head."""
     seconds = fmean(step_seconds)
-    real_tokens = run.mean("padding/real_tokens", WARMUP_STEPS)
+    real_tokens = run.mean("padding/real_tokens", work.warmup_steps)
     summary: Row = {
         "seconds_per_step": seconds,
         "step_seconds": step_seconds,
@@ -213,12 +232,21 @@ def summarise(
         "real_tokens_per_s": real_tokens / seconds,
     }
     if work.recipe == "grpo":
-        reply_tokens = run.mean("rollout/length", WARMUP_STEPS) * work.samples_per_step
+        reply_tokens = run.mean("rollout/length", work.warmup_steps) * work.samples_per_step
         summary["generated_tokens_per_step"] = reply_tokens
     else:
         reply_tokens = reply_tokens_per_step(work)
-    flops = linear_flops(work, run.mean(body_tokens_metric, WARMUP_STEPS), reply_tokens)
+    flops = linear_flops(work, run.mean(body_tokens_metric, work.warmup_steps), reply_tokens)
     return summary | {"matmul_share": flops / seconds / matmul_flops}
+
+
+def check_same_episodes(trl: Run, padless: Run) -> None:
+    """By the script's counts, and by what each side reports itself."""
+    counts = "script/prompt_tokens", "script/reply_tokens", "padding/real_tokens"
+    for metric in (*counts, "rollout/length", "reward/mean"):
+        theirs, ours = ([row[metric] for row in run.rows] for run in (trl, padless))
+        if not all(map(partial(isclose, rel_tol=1e-5), theirs, ours)):
+            raise SystemExit(f"The sides did unlike work: {metric} is {theirs} in TRL and {ours} in padless.")
 
 
 def compare(work: Workload, names: list[str], trl_candidate: Row) -> Row:
@@ -229,7 +257,10 @@ def compare(work: Workload, names: list[str], trl_candidate: Row) -> Row:
             "trl": trl_side(work, settings, Path(folder, "trl")),
             "padless": padless_side(work, overrides, Path(folder, "padless")),
         }
-        seconds, runs = alternate({name: sides[name] for name in names}, work.steps - WARMUP_STEPS)
+        all_seconds, runs = alternate({name: sides[name] for name in names}, work.steps)
+    seconds = {name: each[work.warmup_steps :] for name, each in all_seconds.items()}
+    if work.is_agent and len(names) == 2:
+        check_same_episodes(runs["trl"], runs["padless"])
 
     result: Row = {"speedup": None, "precision": work.precision, "matmul_gflops": matmul_flops / 1e9}
     if "trl" in names:
@@ -270,6 +301,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--case", choices=CASES, help="run this case alone")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after the warm-up")
+    parser.add_argument("--warmup", type=int, choices=[0, 1], default=1, help="steps that are not timed")
     parser.add_argument(
         "--sides",
         choices=["trl,padless", "trl", "padless"],
@@ -309,12 +341,14 @@ def main() -> None:
         }
         for name in arguments.cases:
             case = CASES[name]
-            wanted = (WARMUP_STEPS + arguments.steps) * case.batch_size
+            wanted = (arguments.warmup + arguments.steps) * case.batch_size
             rows = list(islice(case.read_rows(arguments.data), wanted))
             if len(rows) < wanted:
                 raise SystemExit(f"{name} needs {wanted} rows, and the data has {len(rows)}.")
-            work = Workload(case.recipe, model, precision, case.batch_size, rows)
-            if random_model and case.recipe == "grpo":
+            work = Workload(
+                case.recipe, model, precision, case.batch_size, rows, arguments.warmup, case.is_agent
+            )
+            if random_model and case.recipe == "grpo" and not case.is_agent:
                 work = with_real_lengths(work, arguments.data)
             candidate = case.trl_candidates[arguments.trl_candidate] | {
                 "torch_compile": arguments.trl_compile

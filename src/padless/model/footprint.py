@@ -76,8 +76,8 @@ class Footprint:
         hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 0)
         queries = heads * (getattr(text, "head_dim", None) or 0) or hidden
         inner = getattr(text, "intermediate_size", None)
-        # What a block keeps for backward, over the norms, attention and a gated MLP.
-        block = (12 * hidden + 4 * queries + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * size
+        # What a block keeps for backward: norms (of queries and keys too), attention and a gated MLP.
+        block = (12 * hidden + 6 * queries + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * size
         if self.cfg.eval_only:
             kept = 0
         else:
