@@ -11,10 +11,6 @@ def separate_linear_gradients() -> None:
     cpu_layers._Product.apply = F.linear
 
 
-def separate_embedding_gradients() -> None:
-    cpu_layers._Lookup.apply = F.embedding
-
-
 def plain_products() -> None:
     cpu_layers.FEW_ROWS = 0
 
@@ -26,7 +22,6 @@ def return_freed_pages() -> None:
 SWITCHES = {
     "nothing": lambda: None,
     "linear_gradients": separate_linear_gradients,
-    "embedding_gradients": separate_embedding_gradients,
     "thin_products": plain_products,
     "mallopt": return_freed_pages,
 }

@@ -16,8 +16,7 @@ from tests.tiny import tiny_model
 SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 VARIANTS = {
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "frozen pad row": ("llama", {"pad_token_id": 0}),
-    "untied": ("llama", {"tie_word_embeddings": False, "pad_token_id": 0}),
+    "untied": ("llama", {"tie_word_embeddings": False}),
     "qwen3": ("qwen3", SLIDING),
 }
 
@@ -47,7 +46,7 @@ def test_gradients_added_in_place_equal_the_oracle(variant, checkpointed):
         assert_matches(*result, oracle.sft(model, batch.sequences), dict(model.named_parameters()))
 
 
-@pytest.mark.parametrize("variant", ["frozen pad row", "untied", "qwen3"])
+@pytest.mark.parametrize("variant", ["untied", "qwen3"])
 def test_bf16_microbatches_add_up_near_the_oracle(variant):
     name, changes = VARIANTS[variant]
     model, batch = trained_looking(name, **changes), awkward_batch()

@@ -1,4 +1,4 @@
-"""Linear and embedding layers on a CPU, where every pass over a weight-sized tensor is dear."""
+"""Linear layers in fp32 on a CPU, with fewer passes over the weights. docs/benchmarks.md has the gains."""
 
 from types import MethodType
 from typing import Any
@@ -6,8 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-from padless.model.gradients import gradient_so_far
 
 FEW_ROWS = 128
 
@@ -18,8 +16,6 @@ def use_cpu_layers(model: nn.Module) -> None:
     for part in model.modules():
         if type(part) is nn.Linear:
             vars(part)["forward"] = MethodType(_linear, part)
-        elif type(part) is nn.Embedding and not (part.max_norm or part.scale_grad_by_freq):
-            vars(part)["forward"] = MethodType(_embedding, part)
 
 
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
@@ -36,13 +32,9 @@ def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return (product if bias is None else product + bias).view(*inputs.shape[:-1], layer.out_features)
 
 
-def _embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
-    if layer.weight.is_cpu and gradient_so_far(layer.weight) is not None:
-        return _Lookup.apply(ids, layer.weight, layer.padding_idx)
-    return F.embedding(ids, layer.weight, layer.padding_idx)
-
-
 class _Product(torch.autograd.Function):
+    """Adds a microbatch's gradient straight to the update's sum."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows)
@@ -53,22 +45,8 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (rows,) = ctx.saved_tensors
         of_rows = gradient @ ctx.weight if ctx.needs_input_grad[0] else None
-        if (total := gradient_so_far(ctx.weight)) is None:
+        # None in an update's first microbatch, and under FSDP, which takes each gradient away to reduce it.
+        if (total := ctx.weight.grad) is None:
             return of_rows, gradient.T @ rows
         total.addmm_(gradient.T, rows)
         return of_rows, None
-
-
-class _Lookup(torch.autograd.Function):
-    """Touches only the rows that were looked up. Torch would build a whole table of zeros around them."""
-
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, frozen_id: int | None) -> Tensor:
-        ctx.ids, ctx.total, ctx.frozen_id = ids, gradient_so_far(weight), frozen_id
-        return F.embedding(ids, weight)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        trained = ctx.ids != (-1 if ctx.frozen_id is None else ctx.frozen_id)
-        ctx.total.index_add_(0, ctx.ids[trained], gradient[trained].float())
-        return None, None, None

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from padless.model.gradients import gradient_so_far
 from padless.model.token_rows import active_rows
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
@@ -78,7 +77,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
     ) -> Tensor:
         size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
         ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
-        ctx.head, ctx.temperature, ctx.total = head, temperature, gradient_so_far(weight)
+        ctx.head, ctx.temperature = head, temperature
+        ctx.total = weight.grad  # of earlier microbatches. None in bf16 and under FSDP, which take it away
         ctx.save_for_backward(*(inputs := (hidden, weight, bias, extra, ids, targets)))
         logprobs = torch.empty(len(hidden), device=hidden.device)
         for chunk in reversed(ctx.chunks):  # so that the chunk kept is a full one
@@ -91,7 +91,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden, weight, bias, extra, ids, targets = inputs = ctx.saved_tensors
         of_extra = None if extra is None else torch.empty_like(extra)
         of_hidden = torch.empty_like(hidden)
-        in_place = ctx.total is not None and ctx.total.dtype == weight.dtype
+        in_place = ctx.total is not None
         of_weight = None
         if ctx.needs_input_grad[1]:
             of_weight = ctx.total if in_place else torch.zeros_like(weight)

@@ -6,6 +6,7 @@ Either way the optimizer holds fp32 masters, the model computes in `dtype`, and 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
@@ -17,7 +18,6 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from padless.model.blocks import blocks, place_buffers, replace_parameters
-from padless.model.gradients import accumulate_on
 from padless.model.scorers import Scorer
 from padless.parallel.ranks import Ranks
 
@@ -47,7 +47,7 @@ class Replicated(Generic[S]):
         place_buffers(module, ranks.device, dtype)
         for name, parameter in module.named_parameters():
             if name in self.masters:
-                accumulate_on(self.masters[name], parameter)
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
             elif parameter.requires_grad:
                 self.masters[name] = parameter
 
@@ -80,6 +80,12 @@ class Replicated(Generic[S]):
         finally:
             for tensor in (*self.module.parameters(), *self.masters.values()):
                 tensor.grad = None
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None
 
 
 class Sharded(Generic[S]):
