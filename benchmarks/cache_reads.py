@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import torch
 from fixed_lengths import fix_in_padless
@@ -17,6 +18,7 @@ from harness import data_parser, print_table
 from transformers import AutoTokenizer
 from versus_cases import gsm8k_solutions
 
+from padless.rollout.local import fast
 from padless.selftest.sampling import complete, requests_for
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
@@ -31,12 +33,10 @@ KERNELS = {"flash decoding": torch.bfloat16, "products": torch.float32}
 
 def count(prompts: list[list[int]]) -> Iterator[list[object]]:
     model = tiny_model(num_hidden_layers=1, max_position_embeddings=2**15)
-    per_token = 2 * model.config.num_key_value_heads * model.config.head_dim
     for kernel, dtype in KERNELS.items():
         for limit, rows in ((512, 64), (16384, 64), (16384, 24)):
-            gib = rows * (limit + max(map(len, prompts))) * per_token * dtype.itemsize / 2**30
-            with pretend_gpu() as card:
-                source, reads = engine(model, Letters(frozenset([0])), dtype, cache_gib=gib), CacheReads()
+            with pretend_gpu() as card, mock.patch.object(fast, "MOST_ROWS", rows):
+                source, reads = engine(model, Letters(frozenset([0])), dtype, cache_gib=0.01), CacheReads()
                 card.calls.clear()
                 complete(reads.watching(source), requests_for(prompts, GROUP_SIZE, limit))
             read, filled = map(sum, zip(*reads.steps))

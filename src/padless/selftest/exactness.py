@@ -16,12 +16,13 @@ from padless.model.head import Head
 from padless.model.kernel_checks import TOLERANCE, check_attention, check_head
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.parallel.ranks import Ranks
+from padless.rollout.engine import Load, Request
 from padless.rollout.local.checks import check_decode_attention
 from padless.rollout.local.choice import FAST, FLASH
 from padless.selftest import oracle
 from padless.selftest.judging import Failed, Figures, Section, Skipped, gradients, hold_to_oracle
 from padless.selftest.models import SMALL, Started, random_model, random_tokens
-from padless.selftest.sampling import complete, requests_for, sequence_of
+from padless.selftest.sampling import requests_for, sequence_of
 
 # Each model's settings, and the fast paths that it is known not to get.
 MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
@@ -96,10 +97,19 @@ def _update(start: Callable[[], Started], model: Any, layout: str) -> Figures:
 
 
 def _generate(start: Callable[[], Started], model: Any) -> Figures:
-    """Rows end at many lengths, and the cache is too small for all of them at once."""
+    """Replies end at many lengths and get a second turn, in a cache that is too small for all at once."""
     draw, started = partial(random_tokens, np.random.default_rng(0)), start()
     engine = started.engine(started.decoder, stop_ids=range(8), cache_gib=0.002)
-    requests = complete(engine, requests_for(map(draw, (150, 1, 31, 90)), samples=3, max_new_tokens=50))
+    first_turns = requests_for(map(draw, (270, 1, 31)), samples=2, max_new_tokens=30)
+    requests = list(first_turns)
+    with engine.serving(Load(len(requests), longest=340)):
+        for request in first_turns:
+            engine.submit(request)
+        while engine.busy:
+            for request in filter(first_turns.__contains__, engine.advance()):
+                prompt = np.append(sequence_of(request).tokens, draw(10))
+                requests.append(Request(prompt, ~request.key, request.max_new_tokens, request.temperature))
+                engine.submit(requests[-1])
 
     @torch.no_grad()
     def logprobs(model: Any) -> dict[str, torch.Tensor]:

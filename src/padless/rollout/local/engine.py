@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import torch
 
@@ -13,19 +12,11 @@ from padless.errors import Diverged
 from padless.machine import free_gpu_memory
 from padless.model.scorers import Policy
 from padless.model.weights import Weights
-from padless.rollout.engine import Load, Request
+from padless.rollout.engine import Load, Request, Vocabulary
 from padless.rollout.local.choice import DecoderChoice
 from padless.rollout.local.decoder import Decoder
-from padless.rollout.local.fast import FastDecoder
 from padless.rollout.local.keeping import Keeper
 from padless.rollout.local.sampling import draw
-
-
-class Vocabulary(Protocol):
-    @property
-    def stop_ids(self) -> frozenset[int]: ...
-
-    def decode(self, ids: list[int]) -> str: ...
 
 
 @dataclass
@@ -54,9 +45,7 @@ class LocalEngine:
             self._serving = serving = Serving(policy, load)
             try:
                 yield
-                if not (serving.unfinished or self.weights.sharded) and isinstance(
-                    serving.decoder, FastDecoder
-                ):
+                if not serving.unfinished and not self.weights.sharded:  # whose whole copy is about to go
                     self._keeper.offer(serving.decoder)
             finally:
                 self._serving = serving.decoder = None
@@ -105,9 +94,8 @@ class LocalEngine:
         for step in range(steps):
             logits = decoder.logits(tokens, step)
             for number, temperature in enumerate(temperatures):  # nearly always one
-                result = torch.stack(
-                    [x.double() for x in draw(logits, temperature, keys, generated + step)], 1
-                )
+                parts = draw(logits, temperature, keys, generated + step)
+                result = torch.stack([part.double() for part in parts], dim=1)
                 drawn.append(result.where(which[:, None] == number, drawn.pop()) if number else result)
             tokens = drawn[-1][:, 0].long()
         results = torch.stack(drawn, dim=1).cpu()

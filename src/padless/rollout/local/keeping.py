@@ -5,6 +5,7 @@ import torch
 from padless.machine import free_gpu_memory
 from padless.model.scorers import Policy
 from padless.rollout.engine import Load
+from padless.rollout.local.decoder import Decoder
 from padless.rollout.local.fast import FastDecoder
 
 SAFE_SHARE = 0.8  # of the GPU's memory. Later updates may be larger than those so far, and leave gaps
@@ -36,9 +37,10 @@ class Keeper:
         self._made_for, self._peak = made_for, torch.cuda.max_memory_allocated(weight.device)
         return None
 
-    def offer(self, decoder: FastDecoder) -> None:
-        device = decoder.cache.device
-        if device.type != "cuda" or not decoder.graphs or not self._was_updated(decoder.policy):
+    def offer(self, decoder: Decoder | None) -> None:
+        if not (isinstance(decoder, FastDecoder) and decoder.graphs):
+            return
+        if (device := decoder.cache.device).type != "cuda" or not self._was_updated(decoder.policy):
             return
         ours = free_gpu_memory(device) + torch.cuda.memory_allocated(device)  # not other processes'
         expected = self._peak + decoder.cache.nbytes + decoder.graphs.nbytes
