@@ -90,7 +90,7 @@ class LocalEngine:
             for r in requests
         ]
         tokens, generated, keys, which = torch.tensor(state, device=self.weights.ranks.device).T
-        drawn = []
+        drawn: list[torch.Tensor] = []
         for step in range(steps):
             logits = decoder.logits(tokens, step)
             for number, temperature in enumerate(temperatures):  # nearly always one

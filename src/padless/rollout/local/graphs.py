@@ -65,7 +65,10 @@ class Graphs:
 
         if not self._replays and state.is_cuda:
             self._pool = torch.cuda.graph_pool_handle()
-        self._replays[shape] = self._replays.pop(shape, None) or self._record(into_output, state, self._pool)
+        recorded = shape in self._replays
+        self._replays[shape] = (
+            self._replays.pop(shape) if recorded else self._record(into_output, state, self._pool)
+        )
         if len(self._replays) > MOST_GRAPHS:
             del self._replays[next(iter(self._replays))]
         return self._replays[shape](state)
