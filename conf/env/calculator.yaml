@@ -7,3 +7,5 @@ env:
   name: tools
   path: builtin:calculator
   max_turns: 3  # a call, a second try, and the answer
+data:
+  size: ${default:120,{calculator:80}}  # 20 steps
