@@ -10,7 +10,7 @@ from tests.recipes.forked import Forked, forked_launch
 from tests.recipes.lab import RECIPES, ROOT, finish, lines, write_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_THE_HUB = ("data=hub", "gsm8k", "reward=model")  # these are only composed
+NEEDS_A_DOWNLOAD = ("data=hub", "gsm8k", "reward=model", "textarena")  # these are only composed
 
 
 def blocks(page, language):
@@ -45,15 +45,27 @@ def write_what_the_docs_describe(folder):
     )
 
 
+def chatml_copy(model_folder, folder):
+    """The tiny model with SmolLM2's names for its marks, which `chatml_tools` needs."""
+    shutil.copytree(model_folder, folder)
+    for file in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        file.write_text(re.sub(r"<\|(start|end)\|>", r"<|im_\1|>", file.read_text()))
+    return folder
+
+
 @pytest.mark.parametrize("command", commands())
 def test_a_documented_command_runs(command, model_folder, tmp_path):
     write_what_the_docs_describe(tmp_path)
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     words = [word for word in shlex.split(command) if not word.startswith("model.name_or_path=")]
+    if "env=calculator" in words:  # its model has the template from SFT
+        words.append("data.chat_template=chatml_tools")
+    if "data.chat_template=chatml_tools" in words:
+        model_folder = chatml_copy(model_folder, tmp_path / "chatml")
     words += [f"model.name_or_path={model_folder}", "debug=smoke"]
     if words[0] == "padless":
         words[:2] = ["python", f"recipes/{words[1]}.py"]
-    if any(need in command for need in NEEDS_THE_HUB):
+    if any(need in command for need in NEEDS_A_DOWNLOAD):
         assert "max_steps: 2" in finish(Forked([*words, "--cfg=job"], tmp_path)).stdout
         return
     launched = words[0] == "./launch.sh"

@@ -3,13 +3,23 @@ from tests.recipes.forked import Forked
 from tests.recipes.lab import finish, lines
 from tests.report.wandb_file import offline_runs
 
+GAME = """
+class Environment:
+    def reset(self, **row):
+        pass
+
+    def step(self, reply):
+        return "Again.", 1.0, False
+"""
+
 
 def test_with_no_key_runs_are_offline_and_log_every_panels_metric(lab, tmp_path, monkeypatch):
     for name in ("WANDB_MODE", "WANDB_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     logged = set()
-    for recipe in ("grpo", "dpo", "ppo"):
-        command = lab.command(recipe, tmp_path / recipe, "logger=wandb")
+    (tmp_path / "game.py").write_text(GAME)
+    for recipe, *settings in (["grpo", "env=text", "env.path=game.py"], ["dpo"], ["ppo"]):
+        command = lab.command(recipe, tmp_path / recipe, "logger=wandb", *settings)
         assert "W&B offline (no API key)" in finish(Forked(command, tmp_path, HOME=str(tmp_path))).stdout
         (run,) = offline_runs(tmp_path / recipe)
         assert {name for line in lines(tmp_path / recipe) for name in line} <= set(run.logged)

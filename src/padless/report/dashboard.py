@@ -65,6 +65,7 @@ def build_workspace(entity: str, project: str) -> workspaces.Workspace:
             _line("Reward from the environment", "reward/env"),
             _line("Tool calls", "env/tool_calls", "eval/tool_calls"),
             _line("Tool errors", "env/tool_errors", "eval/tool_errors"),
+            _line("Cut off", "rollout/cut_off", "eval/cut_off", range_y=(0, 1)),
             _line("Out of turns", "rollout/out_of_turns", "eval/out_of_turns", range_y=(0, 1)),
             _line("Out of room", "rollout/out_of_room", "eval/out_of_room", range_y=(0, 1)),
             _line("Seconds in the environment", "time/environment"),
