@@ -70,6 +70,10 @@ def test_gae_equals_its_definition():
         assert advantages[row, MASK[row]].tolist() == pytest.approx(expected, abs=1e-6)
 
 
+def test_episodes_that_all_lack_room_for_a_reply_have_no_token_to_reward():
+    assert token_rewards(torch.ones(2), torch.zeros(2, 0), 0.1).shape == (2, 0)
+
+
 def test_whitening_is_over_the_whole_batch():
     column = whiten(torch.tensor([[99.0, 99.0, 3.0], [1.0, 1.0, 3.0]]), MASK)
     assert column.flatten().tolist() == pytest.approx([x * 0.75**0.5 for x in (0, 0, 1, -1, -1, 1)], abs=1e-6)

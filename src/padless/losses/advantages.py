@@ -37,7 +37,7 @@ def overlong_penalty(lengths: Tensor, limit: int, fraction: float) -> Tensor:
 def token_rewards(scores: Tensor, kl: Tensor, beta: float) -> Tensor:
     """`[N]` and `[N, R]` to `[N, R]`: a KL penalty on every token, and the score on the last."""
     rewards = -beta * kl
-    rewards[:, -1] += scores  # columns are left-padded
+    rewards[:, -1:] += scores[:, None]  # columns are left-padded, and empty if no episode had room
     return rewards
 
 
