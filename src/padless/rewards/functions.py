@@ -1,5 +1,6 @@
 """Calling a file's functions in the worker, and waiting for them."""
 
+import os
 import random
 import weakref
 from concurrent.futures import FIRST_EXCEPTION, wait
@@ -31,7 +32,7 @@ class Functions:
             raise Abandoned
         if self._worker.has_ended and not self._host:
             self._load()
-        request = ("call", self.path, name, calls, concurrency, _random_states())
+        request = ("call", self.path, name, calls, concurrency, _random_states(of_rank=bool(self._host)))
         futures = self._worker.submit(request, name, timeout, len(calls))
         try:
             while True:
@@ -59,11 +60,19 @@ class Functions:
         return self._worker.load("load_functions", self.path)
 
 
-def _random_states() -> dict[str, Any]:
-    """In built-in types, since the worker may have imported neither library."""
-    kind, key, *rest = np.random.get_state()
+def _random_states(of_rank: bool) -> dict[str, Any]:
+    """In built-in types, since the worker may have imported neither library.
+
+    Environments go on drawing from these. With the trainer's own, every rank would play the same tasks.
+    """
+    generators: tuple[Any, ...] = random, np.random, torch.default_generator
+    if of_rank:
+        seed = (torch.initial_seed() + int(os.environ.get("RANK", 0))) % 2**32
+        generators = random.Random(seed), np.random.RandomState(seed), torch.Generator().manual_seed(seed)
+    of_python, of_numpy, of_torch = generators
+    kind, key, *rest = of_numpy.get_state()
     return {
-        "random": random.getstate(),
+        "random": of_python.getstate(),
         "numpy.random": (kind, np.asarray(key).tolist(), *rest),
-        "torch": (torch.initial_seed(), torch.get_rng_state().numpy().tobytes()),
+        "torch": (of_torch.initial_seed(), of_torch.get_state().numpy().tobytes()),
     }
