@@ -99,6 +99,14 @@ class Completion:
     environment: int | None = None  # the handle of its instance
     reward: float | None = None  # the environment's own
 
+    @property
+    def after_prompt(self) -> Messages:
+        """An episode's replies, and the observations between them. One without a turn has an empty reply."""
+        later = (self.messages or [])[self.prompt_messages :]
+        while later and later[-1]["role"] != "assistant":
+            later.pop()
+        return later or [{"role": "assistant", "content": ""}]
+
 
 @dataclass(frozen=True, eq=False)
 class Episode:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from accelerate.utils import set_seed
 
 from padless.batch import Completion, Turn
 from padless.config import RewardConfig
@@ -95,6 +96,32 @@ def test_trls_functions_get_what_trl_gives_under_tools(load):
     assert (rewards.sees_groups, rewards.reads_instances) == (True, True)
     plain = rewards_of(games, "lengths")
     assert (plain.sees_groups, plain.reads_instances) == (True, False)
+
+
+def test_trls_completion_ends_with_a_reply_however_the_episode_ended(load):
+    """Or `completion[-1]` would be a tool's result, and pass for the model's answer."""
+    games = load(FILE)
+    unanswered = replace(episode(games, 2), messages=[*MESSAGES, {"role": "tool", "content": "42"}])
+    unplayed = replace(episode(games, 2, turns=()), messages=MESSAGES[:1])
+    given = [score.extra["trl/given"][1] for score in rewards_of(games, "trl")([unanswered, unplayed])]
+    assert given == [MESSAGES[1:], [{"role": "assistant", "content": ""}]]
+
+
+def test_ranks_draw_different_tasks_from_the_global_generators_after_a_reward(load, monkeypatch):
+    games = load(
+        "\nimport random, numpy\nclass Game:\n"
+        "    def reset(self): return f'{random.random()} {numpy.random.rand()}'\n"
+        "    def step(self, reply): ...\n"
+        "def reward(completion): return 0"
+    )
+    rewards, tasks = rewards_of(games), []
+    for seed, rank in ((10, 0), (20, 0), (10, 1), (10, 0)):
+        monkeypatch.setenv("RANK", str(rank))
+        set_seed(seed)
+        rewards([episode(games, 2)])
+        tasks.append(games.reset(example(), 0)[1].result().opening.split())
+    assert len({draw for task in tasks[:3] for draw in task}) == 6
+    assert tasks[3] == tasks[0]
 
 
 def test_a_batch_can_use_thread_bound_objects_at_a_concurrency_of_one(load):

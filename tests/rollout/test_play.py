@@ -1,5 +1,6 @@
 """How episodes end, and that none waits for another's environment."""
 
+import traceback
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +26,7 @@ finished = asyncio.Event()
 class Environment:
     def reset(self, prompt):
         self.rule, self.turns = prompt, 0
-        return "x" * 500 if prompt == "too long" else None
+        return {"too long": "x" * 500, "": "The task."}.get(str(prompt))
 
     async def step(self, reply):
         self.turns += 1
@@ -49,7 +50,10 @@ def play(tmp_path_factory):
     agent = Agent(environments, Transcripts(chat, DataConfig(), None, None, stop), 4, 400)
 
     def play(*rules, **settings):
-        examples = [Example(index, (sequence([1], []),), rule) for index, rule in enumerate(rules)]
+        examples = [
+            rule if isinstance(rule, Example) else Example(index, (sequence([1], []),), rule)
+            for index, rule in enumerate(rules)
+        ]
         changed = replace(source, agent=agent, cfg=replace(source.cfg, **settings))
         return changed.generate(examples, (0,), samples=1)
 
@@ -86,9 +90,22 @@ def test_a_reply_that_is_cut_off_never_reaches_the_environment(play):
     assert [each.completion.reward for each in episodes] == [(len(e.turn_lengths) - 1) / 2 for e in episodes]
 
 
+def test_a_reward_is_told_the_prompt_that_reset_gave_and_where_the_replies_start(play):
+    begun = [{"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "It is"}]
+    continued = Example(1, (sequence([1], []),), begun, dialogue={"prompt": begun, "continues": True})
+    first, second = (episode.completion for episode in play("", continued).episodes)
+    assert first.example.prompt == "The task."
+    assert second.messages[: second.prompt_messages] == begun[:1]
+
+
 def test_a_fault_names_its_episode_and_the_next_rollout_is_sound(play):
-    with pytest.raises(EnvironmentFailed, match=r"In episode 0 of example 1: step\(\) in .* KeyError"):
+    with pytest.raises(
+        EnvironmentFailed, match=r"In episode 0 of example 1: step\(\) in .* KeyError"
+    ) as caught:
         play("endless", "fails")
+    assert 'raise KeyError("no")' in "".join(traceback.format_exception(caught.value)), "for HYDRA_FULL_ERROR"
+    with pytest.raises(EnvironmentFailed, match="reset returned no text"):  # so a resume takes a mended file
+        play(" ")
     assert play("three turns").episodes[0].end == "done"
 
 

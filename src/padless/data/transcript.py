@@ -57,6 +57,7 @@ class Transcript:
 
     def __init__(self, codec: Codec, start: Start) -> None:
         self.messages: Messages = deepcopy(start.messages)
+        self.prompt_messages = len(start.shown)  # a reply that the prompt has begun is not one of them
         self._codec = codec
         self._start = start
         self._shown = list(start.shown)

@@ -184,7 +184,7 @@ class TrlArguments(Arguments):
         prompt, ids = example.prompt, completion.ids
         replies: str | Messages
         if self.episode and (messages := completion.messages) is not None:
-            prompt, replies = messages[: completion.prompt_messages], messages[completion.prompt_messages :]
+            prompt, replies = messages[: completion.prompt_messages], completion.after_prompt
             ids = _ids_after_prompt(completion)
         else:
             replies = self._bare_text(completion) if isinstance(prompt, str) else [self._message(completion)]

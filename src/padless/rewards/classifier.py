@@ -81,13 +81,8 @@ class ClassifierReward:
     def _encode(self, completion: Completion) -> Encoding:
         prompt, reply = completion.example.prompt, self.wrapper.reply(completion)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if (episode := completion.messages) is not None:
-            replies = [
-                n
-                for n in range(completion.prompt_messages, len(episode))
-                if episode[n]["role"] == "assistant"
-            ]
-            messages = episode[: replies[-1]] if replies else episode
+        if completion.messages is not None:
+            messages = completion.messages[: completion.prompt_messages] + completion.after_prompt[:-1]
         if self.input == "chat":
             try:
                 dialogue = [*messages, {"role": "assistant", "content": reply}]

@@ -1,5 +1,6 @@
 """Collects a rollout: each rank plays its own episodes, and all get the whole."""
 
+import traceback
 from collections import Counter
 from dataclasses import dataclass
 
@@ -64,6 +65,7 @@ class Generator:
                 episodes = play_all(plays, self.engine, ranks.wants_to_stop)
         except (UserError, torch.OutOfMemoryError) as error:
             failure = type(error)(str(error))  # without the traceback, which holds the cache
+            failure.add_note("".join(traceback.format_exception(error)))  # for HYDRA_FULL_ERROR=1
         if self.agent and len(episodes) < len(plays):
             self.agent.environments.abandon()
         ranks.stop_if_asked()

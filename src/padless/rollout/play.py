@@ -48,7 +48,8 @@ class Player:
         handle, reset = agent.environments.reset(example, seed)
         outcomes: list[Outcome] = [(yield reset)]
         transcript = agent.transcripts.start(example, outcomes[0].opening)
-        prompt_messages, requests = len(transcript.messages), list[Request]()
+        example = replace(example, prompt=example.prompt or outcomes[0].opening or "")  # data=env has none
+        requests: list[Request] = []
         end: End = "out_of_turns"
         for turn in range(agent.max_turns):
             prompt = transcript.prompt()
@@ -76,7 +77,7 @@ class Player:
             requests,
             end,
             messages=transcript.messages,
-            prompt_messages=prompt_messages,
+            prompt_messages=transcript.prompt_messages,
             environment=handle,
             reward=sum(rewards, 0.0) if agent.environments.gives_reward else None,
         )

@@ -7,6 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from padless.batch import Episode
+from padless.envs import EnvironmentFailed
 from padless.errors import UserError
 from padless.rollout.engine import Engine, Request
 from padless.rollout.play import Play
@@ -26,9 +27,8 @@ def play_all(plays: dict[str, Play], engine: Engine, stop: Callable[[], bool]) -
         except StopIteration as end:
             episodes[name] = end.value
             return
-        except UserError as error:
-            error.args = (f"In {name}: {error}",)
-            raise
+        except UserError as error:  # from the environment, or about a text that it gave
+            raise EnvironmentFailed(f"In {name}: {error}") from error
         if isinstance(awaited, Request):
             decoding[awaited] = name
             engine.submit(awaited)
