@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,17 @@ import pytest
 # Set before any library reads them, and inherited by the recipes that tests start.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", OMP_NUM_THREADS="1")
 os.environ.update(WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries' million objects live to the end. Every collection of garbage would go through them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -125,7 +125,7 @@ def test_one_flipped_bit_is_found_wherever_it_is(checkpoints):
         whole = (path / name).read_bytes()
         for place in range(0, len(whole), 1 if name == "state.json" else len(whole) // 12):
             (path / name).write_bytes(whole[:place] + bytes([whole[place] ^ 2]) + whole[place + 1 :])
-            with pytest.raises(UserError, match=f"damaged: {name} .* no whole checkpoint beside it"):
+            with pytest.raises(UserError, match=f"damaged: {name} .* no intact checkpoint beside it"):
                 read_tensors(path)
         (path / name).write_bytes(whole)
 

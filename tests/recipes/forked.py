@@ -3,35 +3,25 @@
 Importing them takes several times as long as a tiny run. Padless itself is imported anew in each process.
 """
 
-import gc
 import multiprocessing
 import os
 import runpy
 import socket
 import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 from torch.distributed import TCPStore
 
-LIBRARIES = ["torch.distributed.checkpoint", "transformers.models.llama.modeling_llama", "peft", "hydra"]
+# torchrun's flags, as variables. Ranks that are forked too skip Python's own start and exit.
+FORK_RANKS = {"PET_RUN_PATH": "1", "PET_START_METHOD": "fork"}
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    [
-        *LIBRARIES,
-        "torch.nn.attention.varlen",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.qwen3.modeling_qwen3",
-        "matplotlib.figure",
-        "torch.distributed.run",
-        "rich.progress",
-        "rich.table",
-    ]
-)
+context.set_forkserver_preload(["tests.recipes.warm", __name__])
 
 
 def main(arguments, cwd, environment, outputs):
-    gc.freeze()  # a collection would copy every page that is shared with the server
+    assert "tests.recipes.warm" in sys.modules, "the server hides an ImportError: import it by hand to see"
     sys.dont_write_bytecode = False  # or each process might compile all of padless again
     os.chdir(cwd)
     os.environ.clear()
@@ -57,7 +47,8 @@ class Forked:
         self.process = context.Process(
             target=main, args=(command[1:], cwd, os.environ | variables, self.outputs)
         )
-        self.process.start()
+        with chdir(Path(__file__).parents[2]):  # the first starts the server, which imports from there
+            self.process.start()
         self.pid, self.kill = self.process.pid, self.process.kill
 
     @property
@@ -78,9 +69,9 @@ class Forked:
 
 
 def forked_launch(command, cwd, fork_ranks=False, **variables):
-    """`command` starts with launch.sh. Ranks that are forked too skip Python's own start and exit."""
+    """`command` starts with launch.sh."""
     if fork_ranks:
-        variables |= {"PET_RUN_PATH": "1", "PET_START_METHOD": "fork"}  # torchrun's flags, as variables
+        variables |= FORK_RANKS
     return Forked([sys.executable, "-m", "padless", "launch", *map(str, command[1:])], cwd, **variables)
 
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.recipes.forked import Forked, ForkedRanks, forked_launch
+from tests.recipes.forked import FORK_RANKS, Forked, ForkedRanks, forked_launch
 from tests.recipes.lab import RECIPES, ROOT, assert_same_run, figures, finish, lines
 from tests.report.wandb_file import offline_runs
 
@@ -100,7 +100,8 @@ def test_two_machines_and_the_standard_launchers_give_the_same_run(lab, tmp_path
         f"--main_process_port={free_port()}",
         "--mixed_precision=bf16",
     ]
-    shown = finish(Forked(accelerate + lab.command("grpo", tmp_path / "accelerate")[1:], tmp_path)).stdout
+    command = accelerate + lab.command("grpo", tmp_path / "accelerate")[1:]
+    shown = finish(Forked(command, tmp_path, **FORK_RANKS)).stdout
     assert "x 2, sharded" in shown
     assert_same_run(tmp_path / "accelerate", tmp_path / "one")
 
@@ -116,7 +117,8 @@ def test_a_sweep_on_two_ranks_makes_one_folder_and_one_wandb_run_a_job(lab, tmp_
 def test_one_ranks_error_ends_all_and_is_shown_once(lab, tmp_path):
     script, anchor = tmp_path / "faulty.py", "        batch = Batch"
     fault = "        if run.ranks.rank == 1:\n            raise KeyError(6 * 'x')\n"
-    script.write_text((ROOT / "recipes" / "sft.py").read_text().replace(anchor, fault + anchor))
+    impatient = "from padless.run import faults\nfaults.SECONDS_TO_MEET = 0.5\n"
+    script.write_text(impatient + (ROOT / "recipes" / "sft.py").read_text().replace(anchor, fault + anchor))
     started = time.monotonic()
     command = lab.command("sft", tmp_path / "run", launch="--nproc 2", script=script)
     errors = finish(forked_launch(command, tmp_path), fails=True).stderr

@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import random
-import resource
 import shlex
 import signal
 import sys
@@ -13,7 +12,7 @@ import time
 import pytest
 import torch
 
-from tests.recipes.forked import Forked
+from tests.recipes.forked import FORK_RANKS, Forked
 from tests.recipes.lab import (
     ROOT,
     assert_identical,
@@ -22,7 +21,6 @@ from tests.recipes.lab import (
     lines,
     logged_steps,
     saved,
-    start,
     wait_for,
     weights,
 )
@@ -38,6 +36,14 @@ def generated(rollouts, step, real=training.generated):
 
 training.generated, sys.argv[0] = generated, {recipe!r}
 runpy.run_path({recipe!r}, run_name="__main__")
+"""
+FULL_DISK = """
+import resource, runpy, sys
+
+sys.dont_write_bytecode = True
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
 """
 LONG = ["train.max_steps=14", "checkpoint.every=2", "eval.every=3", "scheduler=cosine"]
 
@@ -82,7 +88,7 @@ def test_a_signal_in_a_long_step_saves_the_last_whole_one(number, launch, lab, t
     (tmp_path / "slow").unlink()
     program, *arguments = shlex.split(result.stdout.splitlines()[-1])
     assert program == ("padless" if launch else "python")
-    finish(Forked([sys.executable, *["-m", "padless"] * bool(launch), *arguments], tmp_path))
+    finish(Forked([sys.executable, *["-m", "padless"] * bool(launch), *arguments], tmp_path, **FORK_RANKS))
     (assert_same_run if launch else assert_identical)(run, tmp_path / "unbroken")
 
 
@@ -113,12 +119,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(lab, tmp_path):
     lab.run("sft", tmp_path / "unbroken", *settings, "train.max_steps=6")
     lab.run("sft", run, *settings, "train.max_steps=2")
     command = lab.command("sft", run, *settings, "train.max_steps=6", "checkpoint.resume=auto")
-
-    def fill_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    errors = finish(start(command, tmp_path, preexec_fn=fill_disk), fails=True).stderr
-    assert "earlier checkpoints are whole" in errors and os.strerror(errno.EFBIG) in errors
+    (limited := tmp_path / "limited.py").write_text(FULL_DISK)
+    errors = finish(Forked([command[0], str(limited), *command[1:]], tmp_path), fails=True).stderr
+    assert "earlier checkpoints are intact" in errors and os.strerror(errno.EFBIG) in errors
     assert "Traceback" not in errors
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_000002"]
     finish(Forked(command, tmp_path))

@@ -66,7 +66,7 @@ class Checkpoints:
         final, partial = self.folder / f"step_{step:06d}", self.folder / ".partial"
         if self.ranks.is_main:
             shutil.rmtree(partial, ignore_errors=True)
-        with _explained(f"Cannot write {final}; earlier checkpoints are whole"):
+        with _explained(f"Cannot write {final}; earlier checkpoints are intact"):
             if not self.ranks.gather(final.exists())[0]:
                 self._write(partial, final, state, tensors, write_files)
                 self._whole.add(final)
@@ -196,10 +196,10 @@ def _refusal(path: Path, reason: str, ranks: Ranks | None) -> UserError:
         others = ranks.gather(others)[0]
     whole = next((other for other in others if not damage(other, ranks)), None)
     if not whole:
-        return UserError(f"{path} is damaged: {reason}. There is no whole checkpoint beside it.")
+        return UserError(f"{path} is damaged: {reason}. There is no intact checkpoint beside it.")
     return UserError(
-        f"{path} is damaged: {reason}.\n{whole.name} is whole. Export that one, or go on from it in a new "
-        "run, with this in place of checkpoint.resume and any hydra.run.dir:\n"
+        f"{path} is damaged: {reason}.\n{whole.name} is intact. Export that one, or start a new run from it, "
+        "with this in place of checkpoint.resume and any hydra.run.dir:\n"
         f"{shlex.quote(f'checkpoint.branch={as_override(whole)}')}"
     )
 

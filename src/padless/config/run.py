@@ -173,7 +173,7 @@ class RunConfig:
         for key in ("resume", "branch"):
             if getattr(self.checkpoint, key) and (self.dry_run or self.eval_only):
                 raise UserError(
-                    f"checkpoint.{key} carries on training; it cannot go with dry_run or eval_only."
+                    f"checkpoint.{key} continues training; it cannot be used with dry_run or eval_only."
                 )
         if self.data.source == "env" and not self.env.active:
             raise UserError("data=env takes its prompts from an environment. Choose one with env=.")

@@ -69,7 +69,7 @@ class RunFolder:
             if not any(self.path.glob("checkpoints/step_*")):
                 self.close()
                 raise UserError(
-                    f"{file} is damaged ({error}), and the run has no checkpoint to carry on from. "
+                    f"{file} is damaged ({error}), and the run has no checkpoint to resume from. "
                     "Its logs are untouched. Start again in another hydra.run.dir."
                 ) from error
             kept = Path(shutil.copy(file, self.path / "run.json.damaged"))
@@ -94,11 +94,9 @@ def _rewind(log: Path, last: int) -> None:
                 end = position
         file.truncate(end)
     if damaged:
-        warn(
-            f"{log}: {damaged_lines(damaged)}. The other lines are whole, and the run does not depend on any."
-        )
+        warn(f"{log}: {damaged_lines(damaged)}. The other lines are intact, and training needs none of them.")
     elif log.name == METRICS and reached < last and not beyond:
-        warn(f"{log} is cut short: it ends at step {reached}. The checkpoint is ahead, and the run goes on.")
+        warn(f"{log} is cut short: it ends at step {reached}. The run resumes from its later checkpoint.")
 
 
 def is_in_use(path: Path) -> bool:
@@ -129,10 +127,10 @@ def _refuse_to_overwrite(path: Path, resuming: bool) -> None:
     if held and not resuming:
         raise UserError(
             f"{path} already holds a run ({held[0]}). "
-            f"Pass checkpoint.resume={path} to carry on, or another hydra.run.dir."
+            f"Pass checkpoint.resume={path} to resume it, or another hydra.run.dir."
         )
     if "model" in held and not any(path.glob("checkpoints/step_*")):
-        raise UserError(f"The run in {path} has finished, and has no checkpoint to carry on from.")
+        raise UserError(f"The run in {path} has finished, and has no checkpoint to resume from.")
 
 
 def read_facts(file: Path) -> dict[str, Any]:

@@ -103,7 +103,7 @@ class Footprint:
         if ways := self.ways_to_fit(memory):
             return f"You can {', or '.join(ways)}."
         whole = ", since generation needs the whole model on each" if self.generates else ""
-        return f"Neither LoRA, more GPUs nor offload would do{whole}. Take a smaller model or a larger GPU."
+        return f"LoRA, more GPUs and offload are not enough{whole}. Use a smaller model or a larger GPU."
 
     def ways_to_fit(self, memory: int) -> list[str]:
         """How else the run could hold its state in so much memory."""

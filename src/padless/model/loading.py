@@ -48,7 +48,9 @@ def _load_whole(source: ModelConfig) -> Any:
             source.name_or_path, dtype="auto", output_loading_info=True, **stock, **_hub_arguments(source)
         )
     if missing := sorted(found["missing_keys"]):
-        raise UserError(f"{source.name_or_path} is not a whole causal language model: it lacks {missing[0]}.")
+        raise UserError(
+            f"{source.name_or_path} is not a complete causal language model: it lacks {missing[0]}."
+        )
     if getattr(model.get_output_embeddings(), "weight", None) is not model.get_input_embeddings().weight:
         model.config.tie_word_embeddings = False  # transformers unties stored tensors that differ
     if hasattr(model.config, "output_router_logits"):

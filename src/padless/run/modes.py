@@ -58,7 +58,7 @@ def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Ca
 
 def _check_resume_folder(folder: Path, launch: Launch) -> None:
     if folder.resolve() != launch.folder.resolve():
-        raise UserError(f"A resume carries on in {folder}; it cannot go with -m or another hydra.run.dir.")
+        raise UserError(f"A resumed run writes to {folder}; it cannot go with -m or another hydra.run.dir.")
     # An empty folder is a run that was killed before it wrote anything.
     if any(folder.glob("[!.]*")) and not any(
         (folder / name).exists() for name in ("run.json", "checkpoints")

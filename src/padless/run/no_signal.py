@@ -17,7 +17,7 @@ def stop_without_signal(progress: Progress, cfg: RunConfig, last_step: int) -> N
         and (cfg.train.max_steps_without_signal or 0) <= progress.step < last_step
     ):
         raise NoSignal(
-            f"{progress.step} steps have given the policy no signal. {_why(progress.metrics, cfg)}"
+            f"{progress.step} steps have given the policy no learning signal. {_why(progress.metrics, cfg)}"
         )
 
 
@@ -25,7 +25,7 @@ def warning_without_signal(progress: Progress, cfg: RunConfig) -> str | None:
     """For the end of a run that was too short to be stopped."""
     if not _has_had_none(progress, cfg):
         return None
-    return f"No step gave the policy a signal. {_why(progress.metrics, cfg)}"
+    return f"No step gave the policy a learning signal. {_why(progress.metrics, cfg)}"
 
 
 def _has_had_none(progress: Progress, cfg: RunConfig) -> bool:

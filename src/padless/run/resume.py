@@ -47,7 +47,7 @@ def with_checked_model(job: Job, launch: Launch) -> tuple[Job, dict[str, Any]]:
     """The job, pinned to the weights that its model's name points to now, and their record."""
     record, before = identify(job.cfg.model), launch.origin.state.get("sources", {}).get("model")
     if before and (problem := difference(before, record)):
-        raise UserError(f"Cannot go on from a run that began with another model: {problem}.")
+        raise UserError(f"Cannot resume or branch a run that began with another model: {problem}.")
     return replace(job, cfg=replace(job.cfg, model=pinned(job.cfg.model, record))), record
 
 

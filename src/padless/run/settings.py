@@ -30,7 +30,7 @@ def settle(schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks) -> tu
         origin = ranks.gather(Origin.of(launch.folder, resume, branch))[0]
         if origin.is_branch and (maker := origin.state["recipe"]) != launch.recipe:
             raise UserError(
-                f"A branch goes on under its checkpoint's recipe, {maker}. "
+                f"A branch must use its checkpoint's recipe, {maker}. "
                 f"To start {launch.recipe} from those weights, "
                 "give model.name_or_path the folder that `padless export` makes."
             )
@@ -60,7 +60,8 @@ def _on_top_of(inherited: list[str], own: list[str]) -> list[str]:
     ]
     if unsafe := [each for each in kept if "${" in each or "={" in each or _runs_code(each)]:
         raise UserError(
-            f"A branch runs no code on a checkpoint's word. If you trust it, add {' '.join(unsafe)}"
+            "A branch does not inherit settings that run code or read environment variables. "
+            f"If you trust the checkpoint, add {' '.join(unsafe)}"
         )
     return [*kept, *own]
 
@@ -73,7 +74,7 @@ def _compose(overrides: list[str]) -> DictConfig:
     try:
         return hydra.compose(HydraConfig.get().job.config_name, overrides)
     except HydraException as error:
-        raise UserError(f"checkpoint.branch takes over its run's overrides. {first_line(error)}") from error
+        raise UserError(f"checkpoint.branch inherits its run's overrides. {first_line(error)}") from error
 
 
 def _unresolved(resolved: Any, written: Any) -> Any:

@@ -38,7 +38,7 @@ def train(training: Training, recipe: Callable[[], None]) -> None:
                 error.args = (f"{error}\n{_how_to_go_back(training, whole)}",)
             elif isinstance(error, NoSignal):
                 command = launch.resume_command("train.max_steps_without_signal=null")
-                error.args = (f"{error}\nTo go on all the same:\n{command}",)
+                error.args = (f"{error}\nTo continue anyway:\n{command}",)
             elif whole:
                 _say_how_to_resume(training)
             raise
@@ -75,7 +75,7 @@ def _save_after_failure(training: Training) -> bool:
 def _say_how_to_resume(training: Training) -> None:
     launch, console = training.launch, training.logger.console
     console.stop()
-    command = "" if launch.sweep else f" To carry on:\n{launch.resume_command()}"
+    command = "" if launch.sweep else f" To resume:\n{launch.resume_command()}"
     console.say(f"Stopped after step {training.progress.step}.{command}")
     training.ranks.barrier()
 
@@ -92,7 +92,7 @@ def _how_to_go_back(training: Training, whole: bool) -> str:
         in_fp32 = ["train.precision=fp32"] if training.models.dtype != torch.float32 else []
         how = "in fp32" if in_fp32 else "with other settings, add them to"
         lines += [
-            f"Step {step} is saved. To go on from it {how}:",
+            f"Step {step} is saved. To continue from it {how}:",
             launch.branch_command(saved[step], *in_fp32),
         ]
     start = f"go back to {earlier.name}" if earlier else "start again"

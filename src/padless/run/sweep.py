@@ -63,9 +63,7 @@ class Sweep:
         if not complete:
             with suppress(OSError):
                 what = f"{self.failed} of the sweep's jobs failed" if self.failed else "The sweep was stopped"
-                print(
-                    printable(f"{what}. To carry on with all that have not finished:\n{last.sweep_command()}")
-                )
+                print(printable(f"{what}. To resume the unfinished jobs:\n{last.sweep_command()}"))
 
 
 def _mark_failed(launch: Launch, error: Exception) -> None:
