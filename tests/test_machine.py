@@ -22,6 +22,8 @@ torch.cuda.is_available, torch.cuda.device_count, torch.cuda.init = lambda: Fals
 WINDOWS = """
 import hydra, accelerate, torch.distributed.run, transformers.modeling_utils
 sys.platform, sys.modules["resource"] = "win32", None
+for name in [name for name in sys.modules if name.startswith("padless")]:  # importing it must work there too
+    del sys.modules[name]
 """
 
 

@@ -1,6 +1,6 @@
 """A recipe in a process of its own, forked from a server that has imported the libraries already.
 
-Importing them takes several times as long as a tiny run. Padless itself is imported anew in each process.
+Importing them takes several times as long as a tiny run. `warm.py` is what the server does.
 """
 
 import multiprocessing
@@ -22,7 +22,6 @@ context.set_forkserver_preload(["tests.recipes.warm", __name__])
 
 def main(arguments, cwd, environment, outputs):
     assert "tests.recipes.warm" in sys.modules, "the server hides an ImportError: import it by hand to see"
-    sys.dont_write_bytecode = False  # or each process might compile all of padless again
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
