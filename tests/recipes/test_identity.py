@@ -121,7 +121,7 @@ def test_a_branch_off_the_built_in_task_leaves_the_tasks_values_behind(lab, tmp_
         "hydra.run.dir=b",
     ]
     assert "Say what to reward" in run("grpo", *branch, fails=True).stderr
-    assert "under its checkpoint's recipe, grpo" in run("dpo", *branch, fails=True).stderr
+    assert "use its checkpoint's recipe, grpo" in run("dpo", *branch, fails=True).stderr
     run("grpo", *branch, "reward=f1", "rollout.max_new_tokens=2")
     assert [(line["step"], line["train/lr"]) for line in lines(tmp_path / "b")] == [(2, 1e-6)]
 
