@@ -16,7 +16,9 @@ from tests.tiny import CHAT_TEMPLATE, tiny_model
 
 # Its episodes take one to three turns, and answer in an order of their own.
 GAME = """
-import json, os, pathlib, random, time
+import json, os, pathlib, random, time, weakref
+
+alive = weakref.WeakSet()
 
 def note(name, *values):
     with open(name, "a") as file:
@@ -25,6 +27,8 @@ def note(name, *values):
 class Environment:
     def reset(self, seed, **row):
         note("resets", seed)
+        alive.add(self)
+        note("alive", len(alive))
         self.random, self.seed, self.total = random.Random(seed), seed, 0
         return f" Task {self.random.randrange(99)}."
 
@@ -127,6 +131,7 @@ def test_a_run_that_is_killed_or_whose_environment_fails_resumes_exactly(lab, tm
     whole, broken = (prepare(tmp_path / name) for name in ("whole", "broken"))
     settings = [*SETTINGS, "train.max_steps=4"]
     lab.run("grpo", whole, *settings)
+    assert max(count for _, count in lines(whole.parent, "alive")) < 16, "a step's instances end with it"
 
     (broken.parent / "broken").touch()
     result = lab.run("grpo", broken, *settings, fails=True)

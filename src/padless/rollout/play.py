@@ -81,7 +81,7 @@ class Player:
             environment=handle,
             reward=sum(rewards, 0.0) if agent.environments.gives_reward else None,
         )
-        if agent.keeps_instances:
+        if agent.keeps_instances:  # until they are scored, which a recipe may never ask for
             weakref.finalize(episode.completion, agent.environments.release, [handle])
         else:
             agent.environments.release([handle])

@@ -40,7 +40,12 @@ class Rollouts:
         return Generator(self._engine(), self.ranks, self.job.chat, self.cfg.rollout, self._agent, not whole)
 
     def score(self, rollout: Rollout, steps_done: int) -> ScoredRollout:
-        return ScoredRollout.of(rollout, self.rewards, self.ranks, steps_done, self.cfg.env.active)
+        scored = ScoredRollout.of(rollout, self.rewards, self.ranks, steps_done, self.cfg.env.active)
+        if self._environments:
+            # The recipe still holds this rollout while it plays the next, and an instance may hold a sandbox.
+            handles = (each.completion.environment for each in rollout.episodes if each.completion)
+            self._environments.release(handle for handle in handles if handle is not None)
+        return scored
 
     def load(self) -> None:
         """Builds all that needs no weights, so that a mistake in it shows before they download."""
