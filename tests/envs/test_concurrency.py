@@ -97,6 +97,8 @@ def test_a_tool_that_needs_the_main_thread_is_told_how_to_get_it(load, capsys):
     assert all("error" in text for text in results(threaded, started(threaded), call, call))
     assert results(on_main, started(on_main), call) == ["0"]
     assert capsys.readouterr().err.count("env.concurrency=1") == 1
+    with pytest.raises(EnvironmentFailed, match=r"env\.concurrency=1"):
+        started(load("\nclass Client:\n    def reset(self): asyncio.get_event_loop()", "tools"))
 
 
 @pytest.mark.parametrize(

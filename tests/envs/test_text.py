@@ -64,6 +64,8 @@ def test_what_step_may_return(load):
     assert (outcome.messages[0]["content"], outcome.reward, outcome.done) == ("a", 0.5, True)
     assert (type(outcome.reward), type(outcome.done)) == (float, bool)
     assert say(games, handle, "None, 1, True").messages == []
+    [message] = say(games, handle, "[dict(role='user', content='a', seen={1}, cost=np.nan)], 0, 0").messages
+    assert message == {"role": "user", "content": "a", "seen": "{1}", "cost": None}, "as the log can hold it"
     for returned, message in {
         "'a'": r"must return \(observation, reward, done\), not 'a'",
         "'a', 0, False, {}": "Leave out gym's info",

@@ -11,6 +11,7 @@ from typing import Any
 
 from padless.batch import Example, Messages, Reply, ToolCall
 from padless.config import EnvConfig, validate
+from padless.data.records import REWARD_ARGUMENTS
 from padless.envs import results
 from padless.envs.schemas import schema
 from padless.errors import UserError
@@ -196,8 +197,7 @@ class Environments:
         return f"{name}() in {self.cfg.path}"
 
 
-# Columns that rows hold as data_<name>, since rewards have arguments of these names.
-_RENAMED = ("prompts", "completion", "completions", "completion_ids", "truncated")
+_RENAMED = REWARD_ARGUMENTS - {"prompt"}  # columns that rows hold as data_<name>
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 

@@ -1,5 +1,6 @@
 """Checking what an environment's methods return."""
 
+import json
 import math
 from typing import Any
 
@@ -66,7 +67,9 @@ def _message(message: Any) -> dict[str, Any]:
             f"returned a message with the role {excerpt(message.get('role'))}. An observation's roles are "
             f"{', '.join(ROLES)}: the assistant's turns are the model's."
         )
-    return message | {"content": content}
+    # Its other fields are logged too, and JSON has neither objects nor NaN.
+    logged = json.loads(json.dumps(message | {"content": ""}, default=repr), parse_constant=lambda _: None)
+    return logged | {"content": content}
 
 
 def _text(content: Any) -> str | None:

@@ -62,6 +62,6 @@ def missing_column(label: str, column: str, example: Example, own: Sequence[str]
 
 
 def thread_hint(reason: str) -> str:
-    """For errors such as sqlite's and `signal`'s, under an environment."""
+    """For errors such as sqlite's, `signal`'s and asyncio's, under an environment."""
     hint = "\nEach episode has a thread. env.concurrency=1 runs all plain functions on the main one."
-    return hint * bool(re.search(r"(same|main|different) thread|threaded", reason))
+    return hint * bool(re.search(r"(same|main|different|loop in) thread|threaded", reason))
