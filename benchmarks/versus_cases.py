@@ -97,7 +97,7 @@ CONTINUOUS_BATCHING = {
     "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 128},
 }
 PAGED_AGENT = CONTINUOUS_BATCHING | {
-    "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 768, "max_batch_tokens": 256}
+    "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 768, "max_batch_tokens": 128}
 }
 CASES = {
     "sft": Case(
@@ -132,7 +132,12 @@ CASES = {
         "grpo",
         agent_tasks,
         2 * BATCH_SCALE,
-        trl_on_cpu=[microbatch(1), microbatch(1, **PAGED_AGENT), microbatch(2)],
+        trl_on_cpu=[
+            microbatch(1),
+            microbatch(1, **PAGED_AGENT),
+            microbatch(1, cache_implementation="static"),
+            microbatch(2),
+        ],
         trl_on_gpu=[microbatch(8), microbatch(16), microbatch(4)],
         is_agent=True,
     ),

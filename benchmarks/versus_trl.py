@@ -276,7 +276,8 @@ def compare(work: Workload, names: list[str], trl_candidate: Row) -> Row:
         summary = summarise(
             work, runs["padless"], seconds["padless"], "padding/computed_tokens", matmul_flops
         )
-        result["padless"] = summary | {"overrides": overrides}
+        metrics = runs["padless"].rows[work.warmup_steps :]  # their `time/step` includes the other's turn
+        result["padless"] = summary | {"overrides": overrides, "metrics": metrics}
     if len(names) == 2:
         result["speedup"] = asdict(Ratio.of(seconds["trl"], seconds["padless"]))
     return result
