@@ -19,6 +19,7 @@ LAYERS = [
     {"learner", "rollout", "job"},
     {"logging", "checkpoints", "cached_scores"},
     {"report", "startup"},
+    {"evaluation"},
     {"run"},
     {"selftest"},
     {"cli"},

@@ -4,8 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from padless.rollout.engine import Load, Request
-from padless.rollout.local.sampling import row_key
+from padless.rollout.engine import Load, Request, key_of
 
 SYSTEM = list(range(40, 51))
 
@@ -19,7 +18,7 @@ def play(engine, episodes=6, turns=3):
 
     def ask(episode, turn, prompt):
         limit, temperature = 4 + 3 * ((episode + turn) % 4), (1.0, 0.7, 0.0)[turn % 3]
-        request = Request(np.array(prompt, dtype=np.int32), row_key(episode, turn), limit, temperature)
+        request = Request(np.array(prompt, dtype=np.int32), key_of(episode, turn), limit, temperature)
         requests[request] = episode, turn
         arriving.append(request)
 

@@ -142,3 +142,25 @@ def test_after_abandon_others_can_play_and_the_file_cleans_up(load, capsys):
     assert say(games, started(games), "'a', 1, True").reward == 1
     games.close()
     assert capsys.readouterr() == ("bye\n", "")
+
+
+GRADER = """
+import signal
+
+class Environment:
+    def reset(self):
+        pass
+    def step(self, reply):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            return "", 1, True
+        except Exception:
+            return "", 0, True
+"""
+
+
+def test_a_grader_cannot_turn_its_need_of_the_main_thread_into_a_reward_of_zero(load):
+    threaded, on_main = load(GRADER), load(GRADER, concurrency=1)
+    with pytest.raises(EnvironmentFailed, match=r"(?s)main thread.*env\.concurrency=1"):
+        say(threaded, started(threaded), "4")
+    assert say(on_main, started(on_main), "4").reward == 1

@@ -9,10 +9,10 @@ import torch
 
 from padless.config import RolloutConfig
 from padless.errors import Diverged
-from padless.rollout.engine import Load
+from padless.rollout.engine import Load, key_of
 from padless.rollout.local import fast, prefill, scheduler
 from padless.rollout.local.choice import FAST, PLAIN_DECODERS, DecoderChoice
-from padless.rollout.local.sampling import draw, row_key
+from padless.rollout.local.sampling import draw
 from padless.selftest import oracle
 from padless.selftest.sampling import complete, requests_for, sequence_of
 from tests.building import Letters, engine
@@ -172,8 +172,8 @@ def test_draws_follow_the_probabilities_across_blocks():
     tokens, chances = [0, 255, 256, 300, 699], torch.tensor([0.1, 0.2, 0.05, 0.4, 0.25])
     logits[tokens] = 0.5 * chances.log()
     count = 10_000
-    across_keys = torch.tensor([row_key(i) for i in range(count)]), torch.zeros(count, dtype=torch.long)
-    across_positions = torch.full((count,), row_key(0)), torch.arange(count)
+    across_keys = torch.tensor([key_of(i) for i in range(count)]), torch.zeros(count, dtype=torch.long)
+    across_positions = torch.full((count,), key_of(0)), torch.arange(count)
     for keys, positions in (across_keys, across_positions):
         drawn, _, _ = draw(logits.expand(count, -1), 0.5, keys, positions)
         torch.testing.assert_close(drawn.bincount(minlength=700)[tokens] / count, chances, atol=0.015, rtol=0)

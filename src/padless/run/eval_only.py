@@ -6,18 +6,18 @@ from contextlib import closing
 from padless.batch import Kind
 from padless.config import RunConfig
 from padless.errors import UserError, first_line
+from padless.evaluation import Measure, default_measure, generated, held_out, measured
 from padless.job import Job
 from padless.logging.files import SAMPLES
 from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks
-from padless.run.evaluation import Measure, default_measure, generated, held_out, measured
 from padless.run.faults import failed_on_all_ranks
 from padless.run.progress import Progress
-from padless.run.rollouts import Rollouts
 from padless.run.run import Run
 from padless.run.step import Step
 from padless.startup.gpu import Gpu, common_dtype
 from padless.startup.models import Models
+from padless.startup.rollouts import Rollouts
 from padless.startup.summary import choices, summarise
 
 LEFT_OUT = "The recipe's own metrics are left out."
@@ -40,7 +40,7 @@ def evaluate_only(
         dtype = common_dtype(job, ranks)
         models = Models(job, ranks, dtype, Gpu.of(job, ranks, dtype), generates)
         logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **choices(models))
-        logger.introduce(summarise(rollouts.job if generates else job, models))
+        logger.introduce(summarise(rollouts.job if generates else job, models, rollouts))
 
         metrics, samples = generated(rollouts, step=0) if generates else ({}, [])
         logger.write_samples(SAMPLES, samples)

@@ -10,6 +10,7 @@ from pathlib import Path
 from padless.batch import Kind
 from padless.config import RunConfig
 from padless.errors import UserError
+from padless.evaluation import held_out
 from padless.job import Job
 from padless.logging.files import METRICS
 from padless.logging.logger import Logger
@@ -17,17 +18,16 @@ from padless.needs import Needs
 from padless.parallel.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
 from padless.run.eval_only import evaluate_only
-from padless.run.evaluation import held_out
 from padless.run.launch import Launch
 from padless.run.process import forget_earlier_jobs
 from padless.run.resume import changed_settings, identity, with_checked_model, with_first_model
-from padless.run.rollouts import Rollouts
 from padless.run.run import Run
 from padless.run.start import Start
 from padless.run.stopping import train
 from padless.run.training import Training
 from padless.startup.gpu import Gpu, common_dtype
 from padless.startup.models import Models
+from padless.startup.rollouts import Rollouts
 
 
 def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Callable[[Run], None]) -> None:

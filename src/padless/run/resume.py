@@ -89,6 +89,8 @@ def check_resume(
     sources = facts.get("sources") or before.get("sources")
     free = (*FREE, *LOCATION_KEYS, "reward.path", "env.path") if sources else FREE
     problems, keys = [change for key, change in changes.items() if not key.startswith(free)], set()
+    if cfg.env.active and "data.max_length" in changes:  # it ends episodes, which no fingerprint shows
+        problems.append(changes["data.max_length"])
     if problems:
         keys.add(
             f"checkpoint.branch={launch.origin.checkpoint or '<checkpoint>'} in place of checkpoint.resume "

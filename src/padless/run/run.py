@@ -7,16 +7,16 @@ from torch import Tensor
 
 from padless.cached_scores import CachedScores
 from padless.config import RunConfig
+from padless.evaluation import Measure
 from padless.job import Job
 from padless.learner import Learner
 from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks
 from padless.rollout import Generator, Rollout
-from padless.run.evaluation import Measure
 from padless.run.progress import Progress
-from padless.run.rollouts import Rollouts
 from padless.run.step import Step
 from padless.startup.models import Models
+from padless.startup.rollouts import Rollouts
 
 
 @dataclass

@@ -10,19 +10,19 @@ from accelerate.utils import set_seed
 from padless.checkpoints.saving import Saver
 from padless.checkpoints.store import Checkpoints, read_state
 from padless.errors import UserError
+from padless.evaluation import Measure, default_measure, generated, held_out, measured
 from padless.job import Job
 from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.logging.logger import Logger
 from padless.logging.memory import peak_memory_gib
 from padless.report.picture import picture
-from padless.run.evaluation import Measure, default_measure, generated, held_out, measured
 from padless.run.launch import Launch
 from padless.run.no_signal import has_signal, stop_without_signal, warning_without_signal
-from padless.run.rollouts import Rollouts
 from padless.run.start import Start
 from padless.run.step import Step
 from padless.startup.models import Models
 from padless.startup.preview import preview
+from padless.startup.rollouts import Rollouts
 from padless.startup.summary import choices, summarise
 
 
@@ -109,7 +109,7 @@ class Training:
         if logger.folder:
             logger.folder.rewind({METRICS: logged, EVAL_SAMPLES: logged, SAMPLES: progress.step})
         self._wandb_id = logger.open(self._wandb_id, **choices(models), **self._start.identity)
-        logger.introduce(summarise(self.job, models, self.last_step) | self._start.notes)
+        logger.introduce(summarise(self.job, models, self._rollouts, self.last_step) | self._start.notes)
         self.has_begun = True
         if not progress.step and (shown := preview(self.job, models.policy.weights)):
             logger.describe(showcase=shown[1:])  # without the prompt, which may quote the environment

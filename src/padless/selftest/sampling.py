@@ -5,15 +5,14 @@ from collections.abc import Iterable
 import numpy as np
 
 from padless.batch import Sequence, Tokens
-from padless.rollout.engine import Engine, Load, Request
-from padless.rollout.local.sampling import row_key
+from padless.rollout.engine import Engine, Load, Request, key_of
 
 
 def requests_for(
     prompts: Iterable[Tokens | list[int]], samples: int, max_new_tokens: int, temperature: float = 1.0
 ) -> list[Request]:
     return [
-        Request(np.array(prompt, dtype=np.int32), row_key(0, index, sample), max_new_tokens, temperature)
+        Request(np.array(prompt, dtype=np.int32), key_of(0, index, sample), max_new_tokens, temperature)
         for index, prompt in enumerate(prompts)
         for sample in range(samples)
     ]

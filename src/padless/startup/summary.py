@@ -8,6 +8,7 @@ from padless.job import Job
 from padless.layout.plan import DENSE_LAYOUTS
 from padless.model.choice import CHUNKED_HEAD
 from padless.startup.models import Models
+from padless.startup.rollouts import Rollouts
 
 
 def choices(models: Models) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def choices(models: Models) -> dict[str, Any]:
     }
 
 
-def summarise(job: Job, models: Models, steps: int = 0) -> dict[str, str]:
+def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> dict[str, str]:
     cfg, ranks, weights = job.cfg, models.ranks, models.policy.weights
     layout = models.layout.name
     if cfg.padding.name == "auto":
@@ -64,11 +65,11 @@ def summarise(job: Job, models: Models, steps: int = 0) -> dict[str, str]:
         by_reason.setdefault(reason, []).append(path)
     if by_reason:
         facts["not used"] = "\n".join(f"{', '.join(paths)}: {reason}" for reason, paths in by_reason.items())
-    if models.decoder:
+    if rollouts.is_loaded and models.decoder:
         samples = cfg.eval.samples if cfg.eval_only else cfg.rollout.group_size
         facts["rollout"] = (
             f"{samples} a prompt, up to {cfg.rollout.max_new_tokens} tokens; "
-            f"reward {' + '.join([*['environment'] * cfg.env.active, *cfg.reward.part_weights()])}"
+            f"reward {' + '.join(rollouts.rewards.weights)}"
         )
     if cfg.env.active:
         facts["environment"] = (

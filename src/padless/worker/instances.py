@@ -12,7 +12,7 @@ from padless.worker.contract import Definition
 from padless.worker.files import plain
 from padless.worker.protocol import Call, Foreign
 from padless.worker.reports import Reports
-from padless.worker.threads import Interruptible, Loop, Thread
+from padless.worker.threads import Interruptible, Loop, Thread, refuse_alarms_on_threads
 
 UNWIND_SECONDS = 0.5  # for an interrupted call to leave its thread, before the instance gets another
 FREE_SECONDS = 1  # for all instances' destructors, at the end
@@ -36,6 +36,7 @@ class Instances:
     ) -> None:
         self._definition, self._loop, self._reports, self._prepare = definition, loop, reports, prepare
         self._main = main if concurrency == 1 else None  # for code that needs the main thread
+        refuse_alarms_on_threads()
         self._slots = threading.Semaphore(concurrency)
         self._instances: dict[int, Instance] = {}
         self._calls: dict[int, tuple[Interruptible, Instance]] = {}  # whoever pops one answers for it

@@ -150,3 +150,19 @@ def let_main_thread_wake() -> None:
 
 def _interrupt(thread: int) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interrupted))
+
+
+class NeedsMainThread(BaseException):
+    """Not an Exception: a grader that turns every error into a reward of 0 would hide it."""
+
+
+def refuse_alarms_on_threads() -> None:
+    """Python refuses them too, but with a ValueError."""
+    install = signal.signal
+
+    def guarded(signalnum: Any, handler: Any) -> Any:
+        if signalnum == signal.SIGALRM and threading.current_thread() is not threading.main_thread():
+            raise NeedsMainThread("signal.alarm, which math-verify uses too, works only on the main thread")
+        return install(signalnum, handler)
+
+    signal.signal = guarded

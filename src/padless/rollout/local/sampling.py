@@ -1,16 +1,10 @@
 """Drawing tokens so that a row's draw depends on its own key and logits, and on nothing else."""
 
-import hashlib
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 256  # a block of the vocabulary is drawn first and then a token in it, which needs far less noise
-
-
-def row_key(*parts: int) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
 def draw(

@@ -9,7 +9,7 @@ from padless.data import Examples
 from padless.job import Job
 from padless.learner import Learner
 from padless.losses.sums import Mean, add_up
-from padless.run.rollouts import Rollouts
+from padless.startup.rollouts import Rollouts
 
 CHUNK = 256  # examples scored at a time, which bounds the [N, R] columns
 

@@ -39,6 +39,10 @@ class Rollouts:
         whole = bool(self._agent and self.rewards.sees_groups and self.rewards.reads_instances)
         return Generator(self._engine(), self.ranks, self.job.chat, self.cfg.rollout, self._agent, not whole)
 
+    @property
+    def is_loaded(self) -> bool:
+        return "rewards" in vars(self)
+
     def score(self, rollout: Rollout, steps_done: int) -> ScoredRollout:
         scored = ScoredRollout.of(rollout, self.rewards, self.ranks, steps_done, self.cfg.env.active)
         if self._environments:
