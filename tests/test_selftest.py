@@ -21,7 +21,10 @@ from padless.layout import inputs
 from padless import learner
 from padless.selftest import exactness
 exactness.MODELS = {"qwen3": exactness.MODELS["qwen3"]}
-learner.restore = lambda outputs, *rest: inputs.restore(outputs.roll(1), *rest)
+def right_padded(*arguments):
+    rows, column = inputs.restore(*arguments)
+    return rows, column.flip(1)
+learner.restore = right_padded
 """,
     "recipes": """
 from padless import losses

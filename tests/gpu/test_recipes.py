@@ -45,7 +45,7 @@ def test_a_card_without_bf16_makes_the_cpus_run_under_every_layout(recipe, lab, 
         assert_same_run(run, tmp_path / "cpu")
         assert set(facts(run)["refused"].values()) == {"it needs bf16"}
         assert ("CUDA graphs" in facts(run)["kernels"]) == (recipe in ("grpo", "ppo"))
-    assert "varlen_attn, flash decoding: it needs bf16" in result.stdout
+    assert f"varlen_attn{', flash decoding' * (recipe in ('grpo', 'ppo'))}: it needs bf16" in result.stdout
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
