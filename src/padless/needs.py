@@ -8,9 +8,7 @@ from padless.config import RunConfig
 
 @dataclass(frozen=True)
 class Needs:
-    rollouts: bool = (
-        False  # it trains on its own completions, so it needs a decoder and rewards from the start
-    )
+    rollouts: bool = False  # it trains on its own completions, so it needs a decoder and rewards
     paired: bool = False  # an example is a chosen and a rejected sequence, which stay in one microbatch
     group_size: int = 1  # completions of each prompt
     new_tokens: int = 0  # room that a prompt leaves for its completion

@@ -5,7 +5,7 @@ import re
 from inspect import Parameter
 from typing import Any
 
-from padless.batch import Completion, Example, Messages
+from padless.batch import Completion, Example, Messages, sequences_of
 from padless.errors import UserError
 from padless.worker.context import Context, missing_column
 from padless.worker.protocol import Call, Handle, Parameters
@@ -273,15 +273,8 @@ def arguments_for(name: str, label: str, parameters: Parameters, listed: bool, c
 
 def _ids_after_prompt(completion: Completion) -> list[int]:
     """The replies, and each observation but where the template rewrote the history before it."""
-    ids: list[int] = []
-    seen: list[int] = []
-    for prompt_ids, sampled in completion.turns:
-        prompt = prompt_ids.tolist()
-        if seen and prompt[: len(seen)] == seen:
-            ids += prompt[len(seen) :]
-        ids += sampled
-        seen = prompt + sampled
-    return ids
+    sequences = sequences_of(completion.turns)
+    return [token for each in sequences for token in each.tokens[each.prompt_length :].tolist()]
 
 
 def _ground_truths(row: dict[str, Any]) -> list[Any]:

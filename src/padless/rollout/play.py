@@ -93,20 +93,22 @@ class Player:
         )
 
     def _episode(self, example: Example, requests: list[Request], end: End, **rest: Any) -> Episode:
-        turns = [Turn(request.prompt, request.ids) for request in requests]
-        sequences = sequences_of(turns)
+        sequences = sequences_of(Turn(request.prompt, request.ids) for request in requests)
         # As views, or an episode would hold its history once for each turn.
         prompts: list[Tokens] = [each.tokens[: span.start] for each in sequences for span in each.spans]
-        turns = [Turn(prompt, turn.completion_ids) for prompt, turn in zip(prompts, turns)]
+        turns = tuple(Turn(prompt, request.ids) for prompt, request in zip(prompts, requests))
         ids = requests[-1].ids if requests else []
+        text = text_of(ids, self.vocabulary, self.cfg.stop)
         return Episode(
             sequences,
             np.concatenate([[], *(request.logprobs for request in requests)], dtype=np.float32),
             end,
             entropy=sum(request.entropy for request in requests),
-            completion=Completion(example, self._text(ids), ids, end != "done", tuple(turns), **rest),
+            completion=Completion(example, text, ids, end != "done", turns, **rest),
         )
 
-    def _text(self, ids: list[int]) -> str:
-        text = self.vocabulary.decode(ids[:-1] if ids and ids[-1] in self.vocabulary.stop_ids else ids)
-        return text[: min((text.index(stop) for stop in self.cfg.stop if stop in text), default=len(text))]
+
+def text_of(ids: list[int], vocabulary: Vocabulary, stops: list[str]) -> str:
+    """A reply without its terminator, and up to its first stop string."""
+    text = vocabulary.decode(ids[:-1] if ids and ids[-1] in vocabulary.stop_ids else ids)
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]

@@ -9,6 +9,7 @@ from padless.job import Job
 from padless.model.attention import use_attention
 from padless.model.scorers import Policy
 from padless.model.weights import Weights
+from padless.rollout.play import text_of
 
 SHOWN_TOKENS = 24
 
@@ -47,7 +48,4 @@ def _greedy(job: Job, policy: Policy, prompt: list[int], device: torch.device) -
         use_cache=True,
         disable_compile=True,
     )
-    text = chat.decode([token for token in output[0, len(prompt) :].tolist() if token not in chat.stop_ids])
-    for stop in job.cfg.rollout.stop:
-        text = text.partition(stop)[0]
-    return text
+    return text_of(output[0, len(prompt) :].tolist(), chat, job.cfg.rollout.stop)
