@@ -1,6 +1,7 @@
 """What the model is fed for one microbatch, and the way back to `[n, R]` columns."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,10 @@ Places = NDArray[np.int64]
 
 
 class Segment(NamedTuple):
-    """A stretch of a packed row. It attends to its ancestors, in order, and causally to itself."""
+    """A stretch of a packed row. It attends to its ancestors, in order, and causally to itself.
+
+    An ancestor that an earlier pass computed has places past the row's end: see `Inputs.past`.
+    """
 
     own: range
     ancestors: tuple[range, ...]
@@ -34,6 +38,10 @@ class Inputs:
     predictors: Tensor  # [P] flat positions whose output is needed
     targets: Tensor  # [P] the token that each predicts
     prediction_of: Tensor  # [response tokens] index into P; equal responses share predictions
+    # Stretches that earlier passes kept, end to end after the row's own places. Each is read whole.
+    past: dict[Hashable, range] = field(default_factory=dict)
+    # Stretches of the row that later passes read. Each lies within one segment's `own`.
+    kept: dict[Hashable, range] = field(default_factory=dict)
 
     @classmethod
     def of(

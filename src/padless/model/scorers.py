@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from padless.layout.inputs import Inputs
 from padless.model.attention import NAME, Attender, register_attention, use_attention
+from padless.model.carry import Carry, Store
 from padless.model.cpu_layers import use_cpu_layers
 from padless.model.head import Head
 from padless.model.segment_attention import PORTABLE, SegmentAttention
@@ -32,9 +33,10 @@ class Scorer(nn.Module):
         use_attention(self.model, NAME)
         return {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, NAME: attend}
 
-    def arguments_for(self, inputs: Inputs) -> dict[str, Any]:
+    def arguments_for(self, inputs: Inputs, store: Store | None = None) -> dict[str, Any]:
         if inputs.segments:
-            attend = SegmentAttention(inputs.segments, inputs.input_ids.device, self.attention)
+            carry = Carry(inputs.past, inputs.kept, {} if store is None else store)
+            attend = SegmentAttention(inputs.segments, inputs.input_ids.device, self.attention, carry)
             return self.arguments(inputs.input_ids, inputs.position_ids, attend)
         use_attention(self.model, self.stock_attention)
         names = ("input_ids", "position_ids", "attention_mask")
@@ -51,8 +53,8 @@ class Policy(Scorer):
         super().__init__(model)
         self.head, self.temperature = head, temperature
 
-    def forward(self, inputs: Inputs) -> Tensor:
-        arguments = self.arguments_for(inputs)
+    def forward(self, inputs: Inputs, store: Store | None = None) -> Tensor:
+        arguments = self.arguments_for(inputs, store)
         if self.head:
             linear, hidden = self._before_head(arguments, inputs.predictors)
             logprobs = self.head.logprobs(linear, hidden, inputs.targets, self.temperature)
@@ -82,7 +84,7 @@ class Critic(Scorer):
         weight = torch.randn(1, width, generator=torch.Generator().manual_seed(seed)) / (width + 1) / 10
         self.value_weight, self.value_bias = nn.Parameter(weight), nn.Parameter(torch.zeros(1))
 
-    def forward(self, inputs: Inputs) -> Tensor:
-        hidden = self.hidden(self.arguments_for(inputs), inputs.predictors).float()
+    def forward(self, inputs: Inputs, store: Store | None = None) -> Tensor:
+        hidden = self.hidden(self.arguments_for(inputs, store), inputs.predictors).float()
         values = F.linear(hidden, self.value_weight.float(), self.value_bias.float())[:, 0]
         return values.index_select(0, inputs.prediction_of)

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from padless.layout.inputs import Segment
 from padless.model.attention import Options
+from padless.model.carry import Carry
 from padless.model.cpu_attention import BlockAttention, blocks_of
 
 VARLEN, CPU_FLASH, PORTABLE = "varlen_attn", "CPU flash attention", "attention by segment"
@@ -24,7 +25,10 @@ QUERY_CHUNK = 512  # bounds the masks of the portable kernel
 class SegmentAttention:
     """The `Attender` of one microbatch, on the kernel that was chosen at start-up."""
 
-    def __init__(self, segments: list[Segment], device: torch.device, kernel: str) -> None:
+    def __init__(
+        self, segments: list[Segment], device: torch.device, kernel: str, carry: Carry | None = None
+    ) -> None:
+        self.carry = carry or Carry()
         self.segments = sorted((s for s in segments if s.own), key=lambda segment: segment.own.start)
         self.device, self.kernel = device, kernel
         self.query_lengths = [len(segment.own) for segment in self.segments]
