@@ -19,6 +19,7 @@ Row = dict[str, Any]
 ON_GPU = DEVICE == "cuda"
 BATCH_SCALE = 4 if ON_GPU else 1
 SYSTEM_TOKENS = 600  # of the agent's system turn, with the tool's schema
+DOCUMENT_TOKENS = 1500
 
 
 def user_turn(text: str) -> list[Row]:
@@ -40,6 +41,17 @@ def gsm8k_fewshot_prompts(data: Path) -> Iterator[Row]:
     worked = "".join(f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n" for shot in problems[-3:])
     for problem in problems[:-3]:
         yield {"prompt": user_turn(f"{worked}Question: {problem['question']}\nAnswer:")}
+
+
+def gsm8k_documents(data: Path) -> Iterator[Row]:
+    """Worked problems end to end, none of them in two documents."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    ids: list[int] = []
+    for problem in read_jsonl(data / "gsm8k_train.jsonl"):
+        ids += tokenizer.encode(f"{problem['question']}\n{problem['answer']}\n\n")
+        if len(ids) >= DOCUMENT_TOKENS:
+            document, ids = tokenizer.decode(ids[:DOCUMENT_TOKENS]), []
+            yield {"prompt": user_turn(f"{document}\n\nWrite a long summary of the problems above.")}
 
 
 def tool_template() -> Path:
@@ -84,7 +96,12 @@ class Case:
     batch_size: int  # rows, pairs or prompts a step
     trl_on_cpu: list[Row]  # the fastest settings found, then the runners-up
     trl_on_gpu: list[Row]  # not tuned
+    goal: float | None = None  # times TRL's speed, in fp32 on a CPU, with no more memory
+    steps: int = 3  # timed ones, unless `--steps` says otherwise
+    max_new_tokens: int = 256 if ON_GPU else 48
+    overrides: tuple[str, ...] = ()  # padless's
     is_agent: bool = False
+    is_hybrid: bool = False
 
     @property
     def trl_candidates(self) -> list[Row]:
@@ -106,6 +123,7 @@ CASES = {
         16 * BATCH_SCALE,
         trl_on_cpu=[microbatch(2, padding_free=True), microbatch(2), microbatch(4)],
         trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
+        goal=1.2,
     ),
     "dpo": Case(
         "dpo",
@@ -113,6 +131,7 @@ CASES = {
         8 * BATCH_SCALE,
         trl_on_cpu=[microbatch(1), microbatch(2)],
         trl_on_gpu=[microbatch(8), microbatch(16), microbatch(4)],
+        goal=2.4,
     ),
     "grpo": Case(
         "grpo",
@@ -120,6 +139,7 @@ CASES = {
         2 * BATCH_SCALE,
         trl_on_cpu=[microbatch(4), microbatch(4, cache_implementation="static"), microbatch(8)],
         trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
+        goal=2.8,
     ),
     "grpo_fewshot": Case(
         "grpo",
@@ -127,6 +147,37 @@ CASES = {
         2 * BATCH_SCALE,
         trl_on_cpu=[microbatch(2), microbatch(2, **CONTINUOUS_BATCHING), microbatch(1), microbatch(4)],
         trl_on_gpu=[microbatch(16), microbatch(32), microbatch(8)],
+        goal=10,
+    ),
+    "grpo_document": Case(
+        "grpo",
+        gsm8k_documents,
+        BATCH_SCALE,
+        trl_on_cpu=[microbatch(1), microbatch(1, **CONTINUOUS_BATCHING), microbatch(2)],
+        trl_on_gpu=[microbatch(8), microbatch(16), microbatch(4)],
+        goal=6,
+        steps=2,
+        max_new_tokens=32,
+        overrides=("microbatch.max_tokens=512",),
+    ),
+    "dpo_hybrid": Case(
+        "dpo",
+        hh_pairs,
+        8 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(1), microbatch(2)],
+        trl_on_gpu=[microbatch(8), microbatch(16), microbatch(4)],
+        goal=2.5,
+        is_hybrid=True,
+    ),
+    "grpo_hybrid": Case(
+        "grpo",
+        gsm8k_fewshot_prompts,
+        2 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(2), microbatch(1), microbatch(4)],
+        trl_on_gpu=[microbatch(16), microbatch(32), microbatch(8)],
+        goal=7,
+        steps=2,
+        is_hybrid=True,
     ),
     "agent": Case(
         "grpo",

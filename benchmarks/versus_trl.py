@@ -6,13 +6,14 @@ FOLDER holds `gsm8k_train.jsonl` (GSM8K) and `hh_harmless_test.jsonl.gz` (HH-RLH
 model, examples, threads and allocator settings, fp32 master weights, fused AdamW and clipping.
 The speed-up is the median of the ratios of the same step on the two sides.
 
-On a GPU the model has Qwen3-0.6B's shape and random weights, and the batches are larger. Its completions
-are then cut to the lengths of GSM8K's own solutions, on both sides.
+The hybrid cases run on a model of Qwen3.5's shape with random weights. On a GPU the others run on one of
+Qwen3-0.6B's shape, the batches are larger, and completions are cut to the lengths of GSM8K's own solutions.
 """
 
 import argparse
 import json
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -37,20 +38,10 @@ from harness import (
     resolve_precision,
     write_jsonl,
 )
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Qwen3Config
-from versus_cases import CASES, ON_GPU, Row, gsm8k_solutions, tool_template
+from random_models import save_hybrid, save_qwen3
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from versus_cases import CASES, ON_GPU, Case, Row, gsm8k_solutions, tool_template
 
-QWEN3_SHAPE = {
-    "vocab_size": 151936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
-MAX_NEW_TOKENS = 256 if ON_GPU else 48
 GROUP_SIZE = 8
 AGENT_ENVIRONMENT = Path(__file__).with_name("agent_environment.py")
 TRL_SIDE = Path(__file__).with_name("trl_side.py")
@@ -73,6 +64,7 @@ class Workload:
     rows: list[Row]
     warmup_steps: int
     is_agent: bool
+    max_new_tokens: int
     lengths: list[int] | None = None  # of a step's completions, if the model does not decide them
 
     @property
@@ -109,7 +101,7 @@ def padless_overrides(work: Workload) -> list[str]:
     if work.recipe == "grpo":
         overrides += [
             f"rollout.group_size={GROUP_SIZE}",
-            f"rollout.max_new_tokens={REPLY_TOKENS[1] if work.is_agent else MAX_NEW_TOKENS}",
+            f"rollout.max_new_tokens={REPLY_TOKENS[1] if work.is_agent else work.max_new_tokens}",
             "rollout.temperature=1.0",
             "train.minibatches=1",
             "train.update_epochs=1",
@@ -155,7 +147,7 @@ def trl_settings(work: Workload, candidate: Row) -> Row:
         settings |= {
             "shuffle_dataset": False,
             "num_generations": GROUP_SIZE,
-            "max_completion_length": MAX_NEW_TOKENS,
+            "max_completion_length": work.max_new_tokens,
             "temperature": 1.0,
             "beta": 0.0,
         }
@@ -184,20 +176,18 @@ def trl_side(work: Workload, settings: Row, folder: Path) -> Side:
     return Side(TRL_SIDE, [str(job_path)], folder, ALLOCATOR)
 
 
-def save_random_qwen3(folder: str) -> str:
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
-    config = Qwen3Config(**QWEN3_SHAPE, eos_token_id=tokenizer.eos_token_id)
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+def model_for(case: Case, folder: str) -> tuple[str, str]:
+    """Its name or folder, and what to call it in the results."""
+    if case.is_hybrid:
+        return save_hybrid(folder), "Qwen3.5-9B's shape at an eighth of the width, random weights"
+    return (save_qwen3(folder), "Qwen3-0.6B's shape, random weights") if ON_GPU else (SMOLLM2, SMOLLM2)
 
 
 def with_real_lengths(work: Workload, data: Path) -> Workload:
     tokenizer = AutoTokenizer.from_pretrained(work.model)
     solutions = islice(gsm8k_solutions(data), work.samples_per_step)
     lengths = [len(tokenizer.encode(row["completion"], add_special_tokens=False)) + 1 for row in solutions]
-    return replace(work, lengths=[min(length, MAX_NEW_TOKENS) for length in lengths])
+    return replace(work, lengths=[min(length, work.max_new_tokens) for length in lengths])
 
 
 def reply_tokens_per_step(work: Workload) -> float:
@@ -249,9 +239,9 @@ def check_same_episodes(trl: Run, padless: Run) -> None:
             raise SystemExit(f"The sides did unlike work: {metric} is {theirs} in TRL and {ours} in padless.")
 
 
-def compare(work: Workload, names: list[str], trl_candidate: Row) -> Row:
+def compare(work: Workload, names: list[str], trl_candidate: Row, case_overrides: Sequence[str]) -> Row:
     matmul_flops = measure_matmul_flops(work.precision)
-    settings, overrides = trl_settings(work, trl_candidate), padless_overrides(work)
+    settings, overrides = trl_settings(work, trl_candidate), [*padless_overrides(work), *case_overrides]
     with tempfile.TemporaryDirectory() as folder:
         sides = {
             "trl": trl_side(work, settings, Path(folder, "trl")),
@@ -287,21 +277,26 @@ def print_result(name: str, result: Row) -> None:
     for side in ("trl", "padless"):
         if figures := result.get(side):
             print(
-                f"{name:<13}{side:<8}{figures['seconds_per_step']:8.2f} s/step"
+                f"{name:<15}{side:<8}{figures['seconds_per_step']:8.2f} s/step"
                 f"{figures['real_tokens_per_s']:9.0f} tokens/s{figures['peak_memory_gib']:7.2f} GiB"
                 f"{figures['matmul_share']:6.0%} of the matmul rate",
                 flush=True,
             )
     if result["speedup"]:
-        print(f"{name:<13}speedup {Ratio(**result['speedup'])}", flush=True)
+        print(f"{name:<15}speedup {Ratio(**result['speedup'])}", flush=True)
+    if result["speedup"] and (goal := result["goal"]):
+        fast = result["speedup"]["median"] >= goal
+        small = result["padless"]["peak_memory_gib"] <= result["trl"]["peak_memory_gib"]
+        speed, memory = ("met" if met else "MISSED" for met in (fast, small))
+        print(f"{name:<15}goals   {goal}x: {speed}; at most TRL's memory: {memory}", flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the folder with the two data files")
     parser.add_argument("--json", type=Path, help="where to write the results")
-    parser.add_argument("--case", choices=CASES, help="run this case alone")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after the warm-up")
+    parser.add_argument("--case", choices=CASES, nargs="+", default=list(CASES), help="run only these")
+    parser.add_argument("--steps", type=int, help="timed steps, after the warm-up: 2 or 3, by the case")
     parser.add_argument("--warmup", type=int, choices=[0, 1], default=1, help="steps that are not timed")
     parser.add_argument(
         "--sides",
@@ -317,11 +312,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--trl-compile", action="store_true", help="give TRL torch.compile (slow to start)")
     arguments = parser.parse_args()
-    arguments.cases = [arguments.case] if arguments.case else list(CASES)
-    for name in arguments.cases:
+    for name in arguments.case:
         if not 0 <= arguments.trl_candidate < (count := len(CASES[name].trl_candidates)):
             parser.error(f"--trl-candidate must be from 0 to {count - 1} for {name}.")
-    if arguments.steps < 1:
+    if arguments.steps is not None and arguments.steps < 1:
         parser.error("--steps must be at least 1.")
     for file in ("gsm8k_train.jsonl", "hh_harmless_test.jsonl.gz"):
         if not (arguments.data / file).is_file():
@@ -329,35 +323,40 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def run_case(name: str, arguments: argparse.Namespace) -> Row:
+    case, precision = CASES[name], resolve_precision(arguments.precision)
+    wanted = (arguments.warmup + (arguments.steps or case.steps)) * case.batch_size
+    rows = list(islice(case.read_rows(arguments.data), wanted))
+    if len(rows) < wanted:
+        raise SystemExit(f"{name} needs {wanted} rows, and the data has {len(rows)}.")
+    candidate = case.trl_candidates[arguments.trl_candidate] | {"torch_compile": arguments.trl_compile}
+    with tempfile.TemporaryDirectory() as folder:
+        model, described = (arguments.model, arguments.model) if arguments.model else model_for(case, folder)
+        work = Workload(
+            case.recipe,
+            model,
+            precision,
+            case.batch_size,
+            rows,
+            arguments.warmup,
+            case.is_agent,
+            case.max_new_tokens,
+        )
+        if ON_GPU and not arguments.model and case.recipe == "grpo" and not case.is_agent:
+            work = with_real_lengths(work, arguments.data)
+        result = compare(work, arguments.sides.split(","), candidate, case.overrides)
+    goal = case.goal if precision == "fp32" and not ON_GPU and not arguments.model else None
+    return result | {"goal": goal, "model": described, "hardware": describe_hardware()}
+
+
 def main() -> None:
     arguments = parse_arguments()
-    precision = resolve_precision(arguments.precision)
-    random_model = ON_GPU and not arguments.model
     results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        model = save_random_qwen3(folder) if random_model else arguments.model or SMOLLM2
-        context = {
-            "model": "Qwen3-0.6B's shape, random weights" if random_model else model,
-            "hardware": describe_hardware(),
-        }
-        for name in arguments.cases:
-            case = CASES[name]
-            wanted = (arguments.warmup + arguments.steps) * case.batch_size
-            rows = list(islice(case.read_rows(arguments.data), wanted))
-            if len(rows) < wanted:
-                raise SystemExit(f"{name} needs {wanted} rows, and the data has {len(rows)}.")
-            work = Workload(
-                case.recipe, model, precision, case.batch_size, rows, arguments.warmup, case.is_agent
-            )
-            if random_model and case.recipe == "grpo" and not case.is_agent:
-                work = with_real_lengths(work, arguments.data)
-            candidate = case.trl_candidates[arguments.trl_candidate] | {
-                "torch_compile": arguments.trl_compile
-            }
-            results[name] = compare(work, arguments.sides.split(","), candidate) | context
-            print_result(name, results[name])
-            if arguments.json:  # after each case, so that a failure loses none before it
-                arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+    for name in arguments.case:
+        results[name] = run_case(name, arguments)
+        print_result(name, results[name])
+        if arguments.json:  # after each case, so that a failure loses none before it
+            arguments.json.write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":
