@@ -21,7 +21,7 @@ from padless.startup.trial import fullest_microbatches
 from tests.building import CUTS, assert_matches, awkward_batch, gradients_of, learner, learner_of, sequence
 from tests.tiny import ARCHITECTURES, tiny_model
 
-UNPACKABLE = ("alibi", "convolutional")
+UNPACKABLE = ("alibi",)
 ADVANTAGES = torch.tensor([1.0, -0.5, 0.3, -0.8, 0.0, 0.0, 0.0, 0.0, -1.2, 0.7, 0.9, -0.4])
 stock = cache(tiny_model)
 

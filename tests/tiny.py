@@ -19,6 +19,15 @@ SHAPE = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 4096,
 }
+DELTA = SHAPE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
 ARCHITECTURES = {
     "llama": ("llama", SHAPE | {"tie_word_embeddings": True, "attention_dropout": 0.5}),
     "qwen3": ("qwen3", SHAPE | {"head_dim": 16}),
@@ -32,6 +41,30 @@ ARCHITECTURES = {
     "scaled": ("granite", SHAPE | {"logits_scaling": 4.0}),
     "alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "convolutional": ("lfm2", SHAPE | {"layer_types": ["conv", "full_attention"]}),
+}
+HYBRIDS = {
+    "lfm2": ("lfm2", SHAPE | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}),
+    "qwen3_5": ("qwen3_5_text", DELTA),
+    "qwen3_next": (
+        "qwen3_next",
+        DELTA
+        | {"num_experts": 4, "num_experts_per_tok": 2}
+        | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    ),
+    "granite4": (
+        "granitemoehybrid",
+        SHAPE
+        | {"num_hidden_layers": 3, "layer_types": DELTA["layer_types"]}
+        | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
+        | {"num_local_experts": 0, "shared_intermediate_size": 48},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        {name: value for name, value in SHAPE.items() if name != "num_hidden_layers"}
+        | {"layers_block_type": ["linear_attention", "full_attention", "mlp", "linear_attention"]}
+        | {"head_dim": 8, "mamba_num_heads": 4, "mamba_head_dim": 12, "ssm_state_size": 8}
+        | {"n_groups": 2, "chunk_size": 16, "time_step_limit": (0.05, 2.0)},
+    ),
 }
 
 
@@ -54,11 +87,17 @@ def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
 
 def tiny_model(name="llama", seed=0, **changes):
     """Weights are large enough that attention, and so any leak between sequences, matters."""
-    model_type, settings = ARCHITECTURES.get(name, (name, SHAPE))
+    model_type, settings = (ARCHITECTURES | HYBRIDS).get(name, (name, SHAPE))
     common = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "eos_token_id": 0, "bos_token_id": None}
     config = AutoConfig.for_model(model_type, **(common | {"pad_token_id": None} | settings | changes))
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for layer in model.modules():
+        if hasattr(layer, "A_log") and hasattr(layer, "dt_bias"):  # so that a state lasts tens of tokens
+            layer.A_log.data.uniform_(-4, -2)
+            layer.dt_bias.data.uniform_(-1, 0)
+            layer.conv1d.weight.data.normal_(std=0.5)
+    return model
 
 
 def save_tiny(folder, name="llama", chat_template=CHAT_TEMPLATE, **changes):

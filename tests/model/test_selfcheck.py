@@ -3,11 +3,11 @@ import torch
 
 from padless.batch import Batch
 from padless.errors import UserError
-from padless.model import selfcheck
+from padless.model import scorers
 from padless.model.limits import context_length
 from padless.selftest import oracle
 from tests.building import awkward_batch, checked, learner, sequence
-from tests.tiny import tiny_model
+from tests.tiny import HYBRIDS, tiny_model
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 MODELS = [
@@ -19,7 +19,7 @@ MODELS = [
     ("gemma3_text", {"head_dim": 8, "sliding_window": 17}, "shared_prefix", None),
     ("alibi", {}, "per_microbatch", "ALiBi"),
     ("mpt", {"n_heads": 4, "n_layers": 2}, "per_microbatch", "ALiBi"),
-    ("convolutional", {}, "per_microbatch", "conv layers"),
+    *((name, {}, "shared_prefix", None) for name in HYBRIDS),
     ("mamba", {}, "per_microbatch", "sequence|interface"),
     ("gpt_oss", EXPERTS | {"head_dim": 8}, "per_microbatch", "s_aux|sinks"),
     (
@@ -51,7 +51,7 @@ def test_what_the_fp32_probe_allows_also_runs_in_bf16(name, changes):
 
 
 def test_a_faint_leak_is_found_without_the_configs_help(monkeypatch):
-    monkeypatch.setattr(selfcheck, "why_not_packable", lambda _: None)
+    monkeypatch.setattr(scorers, "intercept_recurrences", lambda _: False)
     *_, layout, reason = checked(tiny_model("convolutional", initializer_range=1e-3))
     assert (layout.name, reason) == ("per_microbatch", "it carries state from one sequence into the next")
 

@@ -103,8 +103,8 @@ def test_a_base_model_taught_a_template_stops_under_generate_and_can_be_scored(l
 
 
 def test_a_model_that_cannot_be_packed_trains_and_says_why(lab, tmp_path):
-    model = f"model.name_or_path={save_tiny(tmp_path / 'model', 'convolutional')}"
+    model = f"model.name_or_path={save_tiny(tmp_path / 'model', 'alibi')}"
     shown = lab.run("ppo", tmp_path / "auto", model).stdout
-    assert "per_microbatch (auto; nothing faster, as its conv layers" in shown
-    assert "plain decoder" in shown and "fast decoder: its conv layers" in shown
+    assert "per_microbatch (auto; nothing faster, as its ALiBi biases" in shown
+    assert "plain decoder" in shown and "fast decoder: its ALiBi biases" in shown
     assert lines(tmp_path / "auto")[1]["rollout/logprob_gap"] < 1e-4

@@ -2,6 +2,12 @@
 
 from typing import Any
 
+ATTENDING = {"full_attention", "sliding_attention", "hybrid"}  # the last has a scan beside its attention
+STATELESS = {"mlp", "moe"}
+STATEFUL = {"conv", "linear_attention", "hybrid"}
+# Transformers has one name for many recurrences. These settings mark short convolutions, DeltaNet and Mamba2.
+KNOWN_RECURRENCES = ("conv_L_cache", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
+
 
 def context_length(config: Any) -> int | None:
     """The longest sequence whose result is defined, and does not depend on its neighbours."""
@@ -26,7 +32,11 @@ def why_not_packable(config: Any) -> str | None:
     if counts_row_places(config):
         return "its attention works in chunks of the row"
     config = config.get_text_config()
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    kinds = set(getattr(config, "layer_types", None) or ())
+    other = kinds - (ATTENDING - STATEFUL) - STATELESS
+    if any(hasattr(config, name) for name in KNOWN_RECURRENCES) and kinds & ATTENDING:
+        other -= STATEFUL
+    if other:
         return f"its {min(other)} layers would carry state from one sequence into the next"
     if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
         return "its ALiBi biases count distances along the row"
@@ -36,9 +46,9 @@ def why_not_packable(config: Any) -> str | None:
 
 
 def attention_windows(config: Any) -> list[int | None]:
-    """Each layer's sliding window, according to the config."""
+    """Each attention layer's sliding window, according to the config."""
     config = config.get_text_config()
     window = getattr(config, "sliding_window", None) or None
     if kinds := getattr(config, "layer_types", None):
-        return [window if kind == "sliding_attention" else None for kind in kinds]
+        return [window if kind == "sliding_attention" else None for kind in kinds if kind in ATTENDING]
     return [window] * config.num_hidden_layers

@@ -11,6 +11,9 @@ from padless.model.attention import NAME, Attender, register_attention, use_atte
 from padless.model.carry import Carry, Store
 from padless.model.cpu_layers import use_cpu_layers
 from padless.model.head import Head
+from padless.model.recurrent.interception import KEYWORD, STOCK_KERNELS, Recurring, intercept_recurrences
+from padless.model.recurrent.recurrences import Recurrer
+from padless.model.recurrent.segments import SegmentRecurrence
 from padless.model.segment_attention import PORTABLE, SegmentAttention
 
 
@@ -22,22 +25,27 @@ class Scorer(nn.Module):
         register_attention()
         use_cpu_layers(model)
         self.model, self.attention = model, PORTABLE
+        self.recurrence = STOCK_KERNELS if intercept_recurrences(model) else None
         self.stock_attention: str = model.config._attn_implementation
 
     def use_kernels_of(self, checked: "Scorer") -> None:
         """For another copy of a model that has been through the self-check."""
-        self.attention = checked.attention
+        self.attention, self.recurrence = checked.attention, checked.recurrence
 
-    def arguments(self, input_ids: Tensor, position_ids: Tensor, attend: Attender) -> dict[str, Any]:
-        """The model's arguments for a pass through padless's attention."""
+    def arguments(
+        self, input_ids: Tensor, position_ids: Tensor, attend: Attender, recur: Recurrer | None = None
+    ) -> dict[str, Any]:
+        """The model's arguments for a pass through padless's attention. A hybrid needs `recur` too."""
         use_attention(self.model, NAME)
-        return {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, NAME: attend}
+        arguments = {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, NAME: attend}
+        return arguments | ({KEYWORD: Recurring(recur, self.recurrence)} if recur and self.recurrence else {})
 
     def arguments_for(self, inputs: Inputs, store: Store | None = None) -> dict[str, Any]:
         if inputs.segments:
             carry = Carry(inputs.past, inputs.kept, {} if store is None else store)
             attend = SegmentAttention(inputs.segments, inputs.input_ids.device, self.attention, carry)
-            return self.arguments(inputs.input_ids, inputs.position_ids, attend)
+            recur = SegmentRecurrence(inputs.segments, inputs.input_ids.device, carry)
+            return self.arguments(inputs.input_ids, inputs.position_ids, attend, recur)
         use_attention(self.model, self.stock_attention)
         names = ("input_ids", "position_ids", "attention_mask")
         return {name: getattr(inputs, name) for name in names} | {"use_cache": False}

@@ -7,8 +7,11 @@ from torch import Tensor, nn
 from padless.batch import Batch, Sequence
 from padless.layout.rows import Layout
 from padless.model.attention import NAME, AttentionLayer, Options, Unsupported, use_attention
+from padless.model.carry import Slot
 from padless.model.head import Head
 from padless.model.limits import attention_windows, why_not_packable
+from padless.model.recurrent.interception import KEYWORD
+from padless.model.recurrent.recurrences import Recurrence, RecurrentLayer, Tokens
 from padless.model.scorers import Policy
 
 # Of the spread of the logits. Rounding stays a hundred times below it, and a leak far above.
@@ -28,6 +31,7 @@ class Probe:
         self.logits = policy.model(input_ids=self.ids, use_cache=False).logits.float()  # [3, 12, vocabulary]
         self.batch = Batch.of([Sequence(row[:length], 2)] for row, length in zip(tokens, (12, 9, 5)))
         self.layers: list[AttentionLayer] = []  # as `check_packing` sees them
+        self.states: dict[Slot, RecurrentLayer] = {}  # likewise, in the order of their calls
 
     def agrees(self, actual: Tensor, expected: Tensor) -> bool:
         return bool((actual - expected).abs().max() <= TOLERANCE * self.logits.std(-1).mean())
@@ -64,6 +68,12 @@ class Probe:
             self.layers.append(AttentionLayer(*shape, options))
             return attend(query, key, value, options)
 
+        def recording_states(slot: Slot, recurrence: Recurrence, tokens: Tokens) -> Tensor:
+            self.states[slot] = RecurrentLayer.of(recurrence, tokens)
+            return recurring.recur(slot, recurrence, tokens)
+
+        if recurring := arguments.get(KEYWORD):
+            arguments[KEYWORD] = recurring._replace(recur=recording_states)
         first = len(self.batch.sequences[0].tokens)
         places = torch.arange(inputs.input_ids.shape[1], device=self.device)
         embeddings = self.policy.model.get_input_embeddings()

@@ -32,7 +32,7 @@ MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
         {"sliding_window": 100, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0},
         {VARLEN, CPU_FLASH, FLASH},
     ),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, {PACKING, FAST}),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, {FAST}),
 }
 
 

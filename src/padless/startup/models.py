@@ -48,7 +48,7 @@ class Models:
                 probe, self.checks, self.cfg.padding.name, job.chat.pad_id
             )
             decoder = choose_decoder(probe, self.checks, self.layout, dtype) if generates else None
-        self._attention_layers = probe.layers
+        self._attention_layers, self._states = probe.layers, probe.states
 
         self._adapt(policy.model)
         ids = ids if add_token_rows(policy.model, ids) else []
@@ -125,7 +125,7 @@ class Models:
         policy = self._frozen_policy(self.cfg.model)
         with self._loading(), streamed(policy, self.ranks.device):
             probe = Probe(policy, self.ranks.device, self.job.max_length)
-            probe.layers = self._attention_layers
+            probe.layers, probe.states = self._attention_layers, self._states
             decoder = choose_decoder(probe, self.checks, self.layout, self.dtype)
         return self._with_graphs(decoder, probe)
 

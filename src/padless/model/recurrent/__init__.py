@@ -1,0 +1,1 @@
+"""Convolutions and recurrences, the stateful layers of hybrid models, over a trie."""

@@ -1,0 +1,145 @@
+"""Each kind of stateful call in one form, on the functions of the model's own modelling file.
+
+Inputs and outputs are `[n, T, ...]` and states `[n, ...]`. A state of zeros, or None, starts a sequence.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from padless.model.carry import Slot
+
+Tokens = tuple[Tensor, ...]  # [n, T, ...] each
+CPU_CHUNK = 64  # tokens; work within a chunk grows with its square
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Depthwise and causal. Its one input is `[n, T, channels]`, and its state the last `reach` of those."""
+
+    whole: Callable[..., Tensor]
+    one: Callable[..., Tensor]
+    weight: Tensor  # [channels, reach + 1]
+    bias: Tensor | None
+    activation: str | None
+
+    @property
+    def reach(self) -> int:
+        return self.weight.shape[1] - 1
+
+    def state_shape(self, inputs: Tokens) -> tuple[int, ...]:
+        return self.reach, len(self.weight)
+
+    def __call__(self, inputs: Tokens, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        (tokens,) = inputs
+        before = tokens.new_zeros(len(tokens), *self.state_shape(inputs)) if state is None else state
+        joined = torch.cat([before, tokens], dim=1)
+        return self.over(joined)[:, self.reach :], joined[:, tokens.shape[1] :]
+
+    def over(self, tokens: Tensor) -> Tensor:
+        """From a state of zeros."""
+        return self.whole(tokens.mT, self.weight, self.bias, activation=self.activation).mT
+
+    def step(self, inputs: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
+        return self.one(inputs[0].mT, state.mT, self.weight, self.bias, self.activation).mT, state
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Gated DeltaNet. Its inputs are the query, key, value, log of the decay, and beta."""
+
+    whole: Callable[..., tuple[Tensor, Tensor]]
+    one: Callable[..., tuple[Tensor, Tensor]]
+    normalizes: bool  # the query and the key
+
+    gates = (3, 4)  # the inputs that, at zero, make a token leave the state as it is
+
+    def state_shape(self, inputs: Tokens) -> tuple[int, ...]:
+        _, key, value, *_ = inputs
+        return value.shape[2], key.shape[3], value.shape[3]
+
+    def __call__(self, inputs: Tokens, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        chunks = {"chunk_size": _even_chunk(inputs[0].shape[1])} if inputs[0].is_cpu else {}
+        return self._run(self.whole, inputs, state, **chunks)
+
+    def step(self, inputs: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
+        return self._run(self.one, inputs, state)
+
+    def _run(self, function: Any, inputs: Tokens, state: Tensor | None, **options: int) -> Any:
+        query, key, value, decay, beta = inputs
+        return function(
+            query,
+            key,
+            value,
+            g=decay,
+            beta=beta,
+            initial_state=state,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=self.normalizes,
+            **options,
+        )
+
+
+@dataclass(frozen=True)
+class Mamba2Scan:
+    """Its inputs are x, the time step after its bias, softplus and limits, B and C."""
+
+    whole: Callable[..., tuple[Tensor, Tensor]]
+    one: Callable[..., Tensor]
+    A: Tensor  # [heads]
+    D: Tensor  # [heads]
+    chunk_size: int
+
+    gates = (1,)
+
+    def state_shape(self, inputs: Tokens) -> tuple[int, ...]:
+        x, _, B, _ = inputs
+        return *x.shape[2:], B.shape[3]
+
+    def __call__(self, inputs: Tokens, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        x, dt, B, C = inputs
+        chunk = _even_chunk(x.shape[1]) if x.is_cpu else self.chunk_size
+        output, state = self.whole(
+            x, dt, self.A, B, C, chunk_size=chunk, D=self.D, initial_states=state, return_final_states=True
+        )
+        return output, state.float()
+
+    def step(self, inputs: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
+        x, dt, B, C = (tensor[:, 0] for tensor in inputs)
+        A, D = self.A[:, None, None].expand(state.shape[1:]), self.D[:, None].expand(x.shape[1:])
+        no_bias = torch.zeros_like(self.A)[:, None].expand_as(D)  # the GPU's kernel must be given one
+        return self.one(state, x, dt[..., None].expand_as(x), A, B, C, D, dt_bias=no_bias)[:, None], state
+
+
+Scan = DeltaRule | Mamba2Scan
+# Calling one changes nothing in place. Its `step` takes one token a row, and may write over the state.
+Recurrence = Convolution | Scan
+
+
+class Recurrer(Protocol):
+    def __call__(self, slot: Slot, recurrence: Recurrence, inputs: Tokens) -> Tensor:
+        """`slot` names the call within the model, and is the same in every pass."""
+        ...
+
+
+class RecurrentLayer(NamedTuple):
+    """One stateful call, as the start-up check saw it."""
+
+    recurrence: Recurrence
+    input_shapes: tuple[tuple[int, ...], ...]  # of one token
+    state_shape: tuple[int, ...]  # of one sequence
+
+    @classmethod
+    def of(cls, recurrence: Recurrence, inputs: Tokens) -> "RecurrentLayer":
+        return cls(recurrence, tuple(tuple(x.shape[2:]) for x in inputs), recurrence.state_shape(inputs))
+
+    def state_dtype(self, compute: torch.dtype) -> torch.dtype:
+        return compute if isinstance(self.recurrence, Convolution) else torch.float32
+
+
+def _even_chunk(length: int) -> int:
+    """The functions pad to a whole number of chunks, and this size needs the least."""
+    return -(-length // -(-length // CPU_CHUNK))
