@@ -38,6 +38,19 @@ ARCHITECTURES = {
         SHAPE
         | {"head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5},
     ),
+    "sinks": (
+        "gpt_oss",
+        SHAPE
+        | {"head_dim": 8, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2}
+        | {"max_position_embeddings": 131072},  # what its default RoPE scaling is for
+    ),
+    "shared_keys": (
+        "gemma4_text",
+        SHAPE
+        | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+        | {"num_kv_shared_layers": 2, "head_dim": 8, "global_head_dim": 16, "sliding_window": 5}
+        | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
+    ),
     "scaled": ("granite", SHAPE | {"logits_scaling": 4.0}),
     "alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "convolutional": ("lfm2", SHAPE | {"layer_types": ["conv", "full_attention"]}),

@@ -8,7 +8,7 @@ from padless.batch import Batch
 from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS, Planner
 from padless.layout.rows import Layout
 from padless.losses import sft_loss, token_weights
-from padless.model import head, segment_attention
+from padless.model import head, varlen_attention
 from padless.model.blocks import checkpoint_blocks
 from padless.model.choice import CHUNKED_HEAD, Checks
 from padless.model.segment_attention import PORTABLE, VARLEN
@@ -94,7 +94,7 @@ def blind_to_ancestors(kernel, query, key, value, cu_q, cu_k, max_q, max_k, **op
 
 
 def no_gradient_for_keys(kernel, query, key, *rest, **options):
-    return kernel(query, key.detach(), *rest, **options)
+    return kernel(query, key.detach() + 0 * key, *rest, **options)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def no_gradient_for_keys(kernel, query, key, *rest, **options):
 )
 def test_a_wrong_flash_kernel_is_refused(fault, gpu, monkeypatch):
     kernel = varlen.varlen_attn
-    segment_attention._varlen_takes_gqa()  # from the real signature
+    varlen_attention._varlen_takes_gqa()  # from the real signature
     monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: fault(kernel, *a, **k))
     start = checked(tiny_model("windowed"), dtype=BF16)
     assert start.policy.attention == PORTABLE

@@ -21,7 +21,7 @@ MODELS = [
     ("mpt", {"n_heads": 4, "n_layers": 2}, "per_microbatch", "ALiBi"),
     *((name, {}, "shared_prefix", None) for name in HYBRIDS),
     ("mamba", {}, "per_microbatch", "sequence|interface"),
-    ("gpt_oss", EXPERTS | {"head_dim": 8}, "per_microbatch", "s_aux|sinks"),
+    ("gpt_oss", EXPERTS | {"head_dim": 8}, "shared_prefix", None),
     (
         "llama4_text",
         EXPERTS | {"attention_chunk_size": 15, "head_dim": 8, "intermediate_size_mlp": 32},

@@ -58,10 +58,11 @@ def pretend_gpu(**settings):
         yield card
 
 
-def _backward(loss):
+def _backward(loss, gradient=None):
     """Torch's own leaves the mode first, which would hide the card from every backward pass."""
+    gradient = torch.ones_like(loss) if gradient is None else gradient
     torch.autograd.graph._engine_run_backward(
-        (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
+        (loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
 
 

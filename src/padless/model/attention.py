@@ -7,6 +7,7 @@ transformers hands down to every attention layer.
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 NAME = "padless"
 # Passed down by transformers, and of no consequence for the result.
@@ -28,6 +29,13 @@ class Options(NamedTuple):
     scale: float
     window: int | None = None  # a token sees this many keys, its own included
     softcap: float | None = None
+    sinks: Tensor | None = None  # [query heads]: a score that each query sees beside those of its keys
+    module: nn.Module | None = None  # the layer that asks
+
+    @property
+    def kind(self) -> "Options":
+        """What layers may have in common."""
+        return Options(self.scale, self.window, self.softcap)
 
 
 class AttentionLayer(NamedTuple):
@@ -37,13 +45,44 @@ class AttentionLayer(NamedTuple):
     heads: int  # of keys and values
     key_dim: int
     value_dim: int
-    options: Options
+    options: Options  # only their `kind`
+    has_sinks: bool = False
+    keys_from: int | None = None  # the earlier attention layer whose keys and values it reads
+
+
+class KeyOwners:
+    """Which layer made the keys and values that a layer of this pass attends to. Gemma 4's last make none."""
+
+    def __init__(self) -> None:
+        self._makers = WeakIdKeyDictionary()  # of each tensor of keys, by window
+        self._owners: dict[nn.Module | None, nn.Module | None] = {}
+
+    def of(self, key: Tensor, options: Options) -> nn.Module | None:
+        if options.module not in self._owners:  # gradient checkpointing asks again, with other tensors
+            makers = self._makers.setdefault(key, {})
+            self._owners[options.module] = makers.setdefault(options.window, options.module)
+        return self._owners[options.module]
 
 
 class Attender(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """`[rows, heads, width, dim]` each, to `[rows, width, heads, dim]`."""
         ...
+
+
+class Recording:
+    """An `Attender` that adds to `layers` what each layer asks of another."""
+
+    def __init__(self, attend: Attender, layers: list[AttentionLayer]) -> None:
+        self._attend, self._layers = attend, layers
+        self._owners, self._numbers = KeyOwners(), dict[nn.Module | None, int]()
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        owner, self._numbers[options.module] = self._owners.of(key, options), len(self._layers)
+        shape = query.shape[1], key.shape[1], key.shape[-1], value.shape[-1]
+        keys_from = None if owner is options.module else self._numbers[owner]
+        self._layers.append(AttentionLayer(*shape, options.kind, options.sinks is not None, keys_from))
+        return self._attend(query, key, value, options)
 
 
 def use_attention(model: nn.Module, name: str) -> None:
@@ -67,6 +106,7 @@ def attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -78,4 +118,4 @@ def attention(
         if name not in _IRRELEVANT and (isinstance(given, Tensor) or given):
             raise Unsupported(f"its attention takes `{name}`, which padless does not implement")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return padless(query, key, value, Options(scale, sliding_window, softcap)), None
+    return padless(query, key, value, Options(scale, sliding_window, softcap, s_aux, module)), None

@@ -3,7 +3,7 @@
 The formulas run on the CPU in fp32. A check returns the error that it saw, or raises `Unsupported`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 
 import torch
@@ -12,27 +12,33 @@ from torch import Tensor, nn
 
 from padless.layout.inputs import Segment
 from padless.model.attention import AttentionLayer, Options, Unsupported
+from padless.model.carry import Carry, Store
 from padless.model.head import Head
-from padless.model.segment_attention import PORTABLE, SegmentAttention
+from padless.model.segment_attention import PORTABLE, VARLEN, SegmentAttention
+from padless.model.varlen_attention import WIDEST_HEAD
 
 # bf16's is three times what rounding does to the worst token. fp32's leaves room for TF32.
 TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 8e-2}
 # Longer than any of the device's kernels' tiles, and a multiple of none.
 LONGEST = {"cpu": 541, "cuda": 1061}
 WINDOW = 150
+CUT = 450  # within a window of where the probe's segments branch off
 
 
 def check_attention(
     kernel: str, layers: Iterable[AttentionLayer], device: torch.device, dtype: torch.dtype
 ) -> float:
-    errors, end = [], LONGEST[device.type]
+    """On a row by itself, and on one that is cut into two passes."""
+    errors, end, kinds = [], LONGEST[device.type], probe_layers(layers)
     segments = [  # the second and third branch off the first
         Segment(range(end), ()),
         Segment(range(end, end + 139), (range(531),)),
         Segment(range(end + 139, end + 140), (range(531), range(end, end + 39))),
         Segment(range(end + 140, end + 143), ()),
     ]
-    for layer in probe_layers(layers):
+    if kernel == VARLEN and all(layer.key_dim > WIDEST_HEAD for layer in kinds):
+        raise Unsupported(f"it takes no heads wider than {WIDEST_HEAD}")
+    for layer in kinds:
         if kernel != PORTABLE and layer.options.softcap:
             raise Unsupported("it cannot cap attention scores")
         if kernel != PORTABLE and layer.key_dim != layer.value_dim:
@@ -43,12 +49,55 @@ def check_attention(
             (layer.heads, layer.value_dim),
         )
         # [1, heads, tokens, dim], with the strides that a model's projections give them
-        states = [x.transpose(1, 2) for x in noise(*((1, segments[-1].own.stop, *size) for size in sizes))]
-        attend = partial(SegmentAttention(segments, device, kernel), options=layer.options)
+        inputs = [x.transpose(1, 2) for x in noise(*((1, segments[-1].own.stop, *size) for size in sizes))]
+        inputs += [probe_sinks(layer)] if layer.has_sinks else []
+        kernels = [
+            partial(attend, kernel, segments, layer.options) for attend in (_in_one_pass, _in_two_passes)
+        ]
         errors.append(
-            _compare(attend, partial(_attend_by_formula, segments, layer.options), states, device, dtype)
+            _compare(kernels, partial(_attend_by_formula, segments, layer.options), inputs, device, dtype)
         )
     return max(errors)
+
+
+def _in_one_pass(kernel: str, segments: list[Segment], options: Options, *inputs: Tensor) -> Tensor:
+    query, key, value, options = _with_sinks(options, *inputs)
+    return SegmentAttention(segments, query.device, kernel)(query, key, value, options)
+
+
+def _in_two_passes(kernel: str, segments: list[Segment], options: Options, *inputs: Tensor) -> Tensor:
+    """The first pass computes the row's first `CUT` tokens, and keeps them as two stretches."""
+    *states, options = _with_sinks(options, *inputs)
+    device, width, store = states[0].device, segments[-1].own.stop - CUT, Store()
+    kept: dict[Hashable, range] = {"first": range(CUT - 40), "second": range(CUT - 40, CUT)}
+    past = {name: range(width + span.start, width + span.stop) for name, span in kept.items()}
+
+    def in_second_pass(span: range) -> list[range]:
+        return [
+            *(past.values() if span.start < CUT else ()),
+            range(max(0, span.start - CUT), span.stop - CUT),
+        ]
+
+    paths = [[part for span in (*s.ancestors, s.own) for part in in_second_pass(span)] for s in segments]
+    later = [Segment(path[-1], tuple(path[:-1])) for path in paths]
+    first = SegmentAttention([Segment(range(CUT), ())], device, kernel, Carry({}, kept, store))
+    second = SegmentAttention(later, device, kernel, Carry(past, {}, store))
+    before, after = zip(*(each.split([CUT, width], dim=2) for each in states))
+    with torch.no_grad():
+        first(*before, options)
+    # Backward takes the last call first, so the readers' gradients are there when the first pass needs them.
+    return torch.cat([first(*before, options), second(*after, options)], dim=1)
+
+
+def _with_sinks(
+    options: Options, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Options]:
+    return query, key, value, options._replace(sinks=sinks)
+
+
+def probe_sinks(layer: AttentionLayer) -> Tensor:
+    """As large as the log-sum-exp of a probe's scores, so that they take a good share."""
+    return torch.linspace(4, 8, layer.query_heads)
 
 
 def probe_layers(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
@@ -59,7 +108,7 @@ def probe_layers(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
         small = layer._replace(query_heads=layer.query_heads // layer.heads * heads, heads=heads)
         for window in (None, layer.options.window and WINDOW):  # a window is dropped where it holds every key
             options = Options(2 * layer.key_dim**-0.5, window, layer.options.softcap)
-            kinds[small._replace(options=options)] = True
+            kinds[small._replace(options=options, keys_from=None)] = True
     return list(kinds)
 
 
@@ -76,13 +125,15 @@ def attention_formula(query: Tensor, key: Tensor, value: Tensor, options: Option
         scores = queries * options.scale @ key[key_head].T
         if options.softcap:
             scores = torch.tanh(scores / options.softcap) * options.softcap
-        outputs.append((scores + mask).softmax(-1) @ value[key_head])
+        scores = scores + mask
+        if options.sinks is not None:
+            scores = torch.cat([scores, options.sinks[head].expand(len(scores), 1)], dim=1)
+        outputs.append(scores.softmax(-1)[:, : key.shape[1]] @ value[key_head])
     return torch.stack(outputs)
 
 
-def _attend_by_formula(
-    segments: list[Segment], options: Options, query: Tensor, key: Tensor, value: Tensor
-) -> Tensor:
+def _attend_by_formula(segments: list[Segment], options: Options, *inputs: Tensor) -> Tensor:
+    query, key, value, options = _with_sinks(options, *inputs)
     parts = [
         attention_formula(query[0][:, s.own], key[0][:, s.path], value[0][:, s.path], options)
         for s in segments
@@ -104,7 +155,7 @@ def check_head(head: Head, device: torch.device, dtype: torch.dtype) -> float:
         return -F.cross_entropy(logits / temperature, targets, reduction="none")
 
     hidden, weight = noise((len(targets), 64), (200, 64))
-    return _compare(chunked, formula, [hidden, weight / 8 / head.scale], device, dtype, passes=2)
+    return _compare([chunked], formula, [hidden, weight / 8 / head.scale], device, dtype, passes=2)
 
 
 def noise(*shapes: tuple[int, ...]) -> list[Tensor]:
@@ -123,24 +174,26 @@ def require_close(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtyp
 
 @torch.enable_grad()
 def _compare(
-    kernel: Callable[..., Tensor],
+    kernels: list[Callable[..., Tensor]],
     formula: Callable[..., Tensor],
     inputs: list[Tensor],
     device: torch.device,
     dtype: torch.dtype,
     passes: int = 1,  # a second adds to a gradient that is there, as a second microbatch does
 ) -> float:
-    ours = [nn.Parameter(tensor.to(device, dtype, copy=True)) for tensor in inputs]
     theirs = [nn.Parameter(tensor.to(dtype).float()) for tensor in inputs]
     expected = formula(*theirs)
     upstream = noise((2, *expected.shape))[0][1]
     (passes * expected * upstream).sum().backward()
-    for _ in range(passes):
-        actual = kernel(*ours)
-        (actual * upstream.to(device)).sum().backward()
-    errors = [require_close("output", actual.detach(), expected.detach(), dtype)]
-    for own, other in zip(ours, theirs):
-        assert other.grad is not None
-        gradient = torch.zeros_like(own) if own.grad is None else own.grad
-        errors.append(require_close("gradient", gradient, other.grad, dtype))
+    errors = []
+    for kernel in kernels:
+        ours = [nn.Parameter(tensor.to(device, dtype, copy=True)) for tensor in inputs]
+        for _ in range(passes):
+            actual = kernel(*ours)
+            (actual * upstream.to(device)).sum().backward()
+        errors.append(require_close("output", actual.detach(), expected.detach(), dtype))
+        for own, other in zip(ours, theirs):
+            assert other.grad is not None
+            gradient = torch.zeros_like(own) if own.grad is None else own.grad
+            errors.append(require_close("gradient", gradient, other.grad, dtype))
     return max(errors)

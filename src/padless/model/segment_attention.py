@@ -1,25 +1,20 @@
 """Attention over a packed row, at the cost of its segments and never of the row's square."""
 
-import inspect
-from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate
-from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import varlen
-from torch.utils.checkpoint import checkpoint
 
 from padless.layout.inputs import Segment
-from padless.model.attention import Options
+from padless.model.attention import KeyOwners, Options
 from padless.model.carry import Carry
-from padless.model.cpu_attention import BlockAttention, blocks_of
+from padless.model.copying_attention import Group, attend_in_groups, groups_of, portable
+from padless.model.cpu_attention import Block, BlockAttention, blocks_of
+from padless.model.varlen_attention import WIDEST_HEAD, variable_length
 
 VARLEN, CPU_FLASH, PORTABLE = "varlen_attn", "CPU flash attention", "attention by segment"
-QUERY_CHUNK = 512  # bounds the masks of the portable kernel
+MOST_COPIES = 16  # keys that a kernel gathers at a time, in widths of the row. One segment may need more
 
 
 class SegmentAttention:
@@ -31,96 +26,90 @@ class SegmentAttention:
         self.carry = carry or Carry()
         self.segments = sorted((s for s in segments if s.own), key=lambda segment: segment.own.start)
         self.device, self.kernel = device, kernel
-        self.query_lengths = [len(segment.own) for segment in self.segments]
-        self.key_lengths = [len(s.own) + sum(map(len, s.ancestors)) for s in self.segments]
-        self.shares = self.key_lengths != self.query_lengths
-        self.blocks = blocks_of(self.segments)
+        self._owners, self._reaches = KeyOwners(), dict[int | None, Reach]()  # by window
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        if options.window and options.window >= max(self.key_lengths):
+        if (window := options.window) not in self._reaches:
+            past = list(self.carry.past.values())
+            self._reaches[window] = Reach(self.segments, key.shape[2], past, window, self.device)
+        reach, owner = self._reaches[window], self._owners.of(key, options)
+
+        def with_past(name: str, states: Tensor) -> list[Tensor]:
+            past = self.carry.read((owner, name), states.requires_grad)
+            return [states, *(past[number] for number in reach.stretches)]
+
+        output = self._attend(reach, query, with_past("key", key), with_past("value", value), options)
+        if owner is options.module:
+            # A stretch is read whole, so a window never reaches more than its end.
+            spans = [_last(span, _most_ancestors(window)) for span in self.carry.kept.values()]
+            for name, states in (("key", key), ("value", value)):
+                output = self.carry.keep(
+                    (owner, name), [states[:, :, s.start : s.stop] for s in spans], output
+                )
+        return output
+
+    def _attend(
+        self, reach: "Reach", query: Tensor, keys: list[Tensor], values: list[Tensor], options: Options
+    ) -> Tensor:
+        if options.window and options.window >= reach.longest:
             options = options._replace(window=None)
         if self.kernel == CPU_FLASH and not options.window:
-            return BlockAttention.apply(query, key, value, self.blocks, options.scale)
+            return BlockAttention.apply(reach.blocks, options.scale, query, options.sinks, *keys, *values)
         # FlashAttention has no fp32, which is what the self-check runs a model in.
-        kernel = self.variable_length if self.kernel == VARLEN and query.itemsize == 2 else self.portable
-        if self.shares and torch.is_grad_enabled():
-            # These kernels copy a prefix for each segment. Kept for backward, the copies would add up.
-            return checkpoint(
-                kernel, query, key, value, options, use_reentrant=False, preserve_rng_state=False
-            )
-        return kernel(query, key, value, options)
+        flash = self.kernel == VARLEN and query.itemsize == 2 and query.shape[3] <= WIDEST_HEAD
+        kernel = variable_length if flash else portable
+        return attend_in_groups(kernel, reach.groups, query, keys, values, options)
 
-    def variable_length(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        """One FlashAttention call. With more keys than queries it aligns their ends, as a segment needs."""
-        key, value = self._with_ancestors(key), self._with_ancestors(value)
-        grouped = {"enable_gqa": True} if _varlen_takes_gqa() else {}
-        if not grouped:
-            key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-        kernel: Any = varlen.varlen_attn  # its signature differs between the supported versions of torch
-        output = kernel(
-            *(states[0].transpose(0, 1) for states in (query, key, value)),  # [tokens, heads, dim]
-            *self._offsets,
-            max(self.query_lengths),
-            max(self.key_lengths),
-            scale=options.scale,
-            window_size=(options.window - 1 if options.window else -1, 0),
-            **grouped,
-        )
-        return output[None]
 
-    def portable(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        """Plain torch, one segment at a time: any device, window and cap."""
-        keys = _repeat_heads(self._with_ancestors(key), query).split(self.key_lengths, dim=2)
-        values = _repeat_heads(self._with_ancestors(value), query).split(self.key_lengths, dim=2)
-        segments = zip(query.split(self.query_lengths, dim=2), keys, values)
-        outputs = [output for q, k, v in segments for output in _attend_to_end(q, k, v, options)]
-        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+class Reach:
+    """The keys that a window lets the segments see.
 
-    def _with_ancestors(self, states: Tensor) -> Tensor:
-        if not self.shares:
-            return states
-        # In fp32 for backward's sake, which adds up all of a prefix's copies.
-        source = states.float() if states.requires_grad else states
-        return source.index_select(2, self._paths).to(states.dtype)
+    Places count along the row's keys, and then along what is kept of each of `stretches`.
+    """
 
-    @cached_property
-    def _paths(self) -> Tensor:
-        return torch.from_numpy(np.concatenate([segment.path for segment in self.segments])).to(self.device)
+    def __init__(
+        self, segments: list[Segment], width: int, past: list[range], window: int | None, device: torch.device
+    ) -> None:
+        most, self._device = _most_ancestors(window), device
+        seen = [_nearest(segment.ancestors, most) for segment in segments]
+        wanted = {span for ancestors in seen for span, _ in ancestors}
+        self.stretches = [number for number, span in enumerate(past) if span in wanted]
+        spans = [past[number] for number in self.stretches]
+        self._ends = list(accumulate([width, *(len(_last(span, most)) for span in spans)]))
+        end_of = dict(zip(spans, self._ends[1:]))
 
-    @cached_property
-    def _offsets(self) -> list[Tensor]:
-        return [
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self.device)
-            for lengths in (self.query_lengths, self.key_lengths)
+        def placed(span: range, count: int) -> range:
+            end = span.stop if span.start < width else end_of[span]
+            return range(end - count, end)
+
+        self.segments = [
+            Segment(segment.own, tuple(placed(*ancestor) for ancestor in ancestors))
+            for segment, ancestors in zip(segments, seen)
         ]
+        self.longest = max(len(s.own) + sum(map(len, s.ancestors)) for s in self.segments)
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return blocks_of(self.segments, self._ends)
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        return groups_of(self.segments, MOST_COPIES * self._ends[0], self._device)
 
 
-def _repeat_heads(states: Tensor, query: Tensor) -> Tensor:
-    return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
+def _most_ancestors(window: int | None) -> int:
+    return window - 1 if window else 2**62
 
 
-def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Iterator[Tensor]:
-    """Causal attention for queries that are the last of the keys, a chunk of them at a time."""
-    stop = key.shape[2] - query.shape[2]
-    if not (stop or options.window or options.softcap):
-        yield F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=options.scale)
-        return
-    window = options.window or key.shape[2]
-    for chunk in query.split(QUERY_CHUNK, dim=2):
-        start, stop = stop, stop + chunk.shape[2]
-        first = max(0, start - window + 1)
-        places = torch.arange(first, stop, device=query.device)
-        behind = places[start - first :, None] - places  # [queries, keys]
-        visible = (behind >= 0) & (behind < window)
-        k, v = key[:, :, first:stop], value[:, :, first:stop]
-        if options.softcap:
-            scores = chunk.float() @ k.float().mT * (options.scale / options.softcap)
-            scores = (scores.tanh() * options.softcap).masked_fill(~visible, -torch.inf)
-            yield scores.softmax(-1).to(v.dtype) @ v
-        else:
-            yield F.scaled_dot_product_attention(chunk, k, v, attn_mask=visible, scale=options.scale)
+def _last(span: range, count: int) -> range:
+    return span[max(0, len(span) - count) :]
 
 
-@cache
-def _varlen_takes_gqa() -> bool:
-    return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+def _nearest(ancestors: tuple[range, ...], room: int) -> list[tuple[range, int]]:
+    """The ancestors that hold the last `room` keys, and how many of those each holds."""
+    nearest = []
+    for span in reversed(ancestors):
+        if count := min(len(span), room):
+            nearest.append((span, count))
+            room -= count
+    return nearest[::-1]

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from padless.batch import Batch, Sequence
 from padless.layout.rows import Layout
-from padless.model.attention import NAME, AttentionLayer, Options, Unsupported, use_attention
+from padless.model.attention import NAME, AttentionLayer, Recording, Unsupported, use_attention
 from padless.model.carry import Slot
 from padless.model.head import Head
 from padless.model.limits import attention_windows, why_not_packable
@@ -61,12 +61,8 @@ class Probe:
             raise Unsupported(reason)
         inputs = Layout("packed")(self.batch).to(self.device)
         arguments = self.policy.arguments_for(inputs)
-        attend, self.layers = arguments[NAME], []
-
-        def recording(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-            shape = query.shape[1], key.shape[1], key.shape[-1], value.shape[-1]
-            self.layers.append(AttentionLayer(*shape, options))
-            return attend(query, key, value, options)
+        self.layers = []
+        recording = Recording(arguments[NAME], self.layers)
 
         def recording_states(slot: Slot, recurrence: Recurrence, tokens: Tokens) -> Tensor:
             self.states[slot] = RecurrentLayer.of(recurrence, tokens)

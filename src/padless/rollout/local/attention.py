@@ -4,8 +4,6 @@ No shape depends on a tensor's values, so a step can be a CUDA graph. Scores sta
 training: in bf16 a score of a thousand would be off by two.
 """
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,16 +24,15 @@ class PagedAttention:
         self.visible = (self.behind + 1).minimum(room).clamp(min=0)  # tokens of each page
         last = (self.visible > 0).sum(1, keepdim=True) - 1
         self.slots = Slots((self.first_slots + self.visible - 1).gather(1, last)[:, 0])
-        self._kernels: dict[tuple[object, ...], Callable[[Tensor, Layer], Tensor]] = {}  # by kind of layer
+        self._kernels: dict[tuple[object, ...], Products | Flash] = {}  # by kind of layer
 
     def __call__(self, query: Tensor, layer: Layer, options: Options) -> Tensor:
         """`[1, query heads, rows, dim]` to `[1, rows, query heads, dim]`."""
         _, query_heads, rows, dim = query.shape
-        if (kind := (query_heads, layer.keys.shape, layer.values.shape, options)) not in self._kernels:
+        if (kind := (query_heads, layer.keys.shape, layer.values.shape, options.kind)) not in self._kernels:
             self._kernels[kind] = (Products if self.shape.tiers else Flash)(self, query_heads, layer, options)
-        return self._kernels[kind](query.transpose(1, 2).reshape(-1, dim), layer).view(
-            1, rows, query_heads, -1
-        )
+        output = self._kernels[kind](query.transpose(1, 2).reshape(-1, dim), layer, options.sinks)
+        return output.view(1, rows, query_heads, -1)
 
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, device=self.visible.device)
@@ -76,8 +73,9 @@ class Products:
         self._outputs = by_tier(layer.values.shape[3], layer.values.dtype)
         self._matrices = [*(tier.pages * heads for tier in tiers), (pages - step.shape.pages) * heads]
 
-    def __call__(self, query: Tensor, layer: Layer) -> Tensor:  # [rows * query heads, dim]
-        scale, _, softcap = self._options
+    def __call__(self, query: Tensor, layer: Layer, sinks: Tensor | None) -> Tensor:
+        """`[rows * query heads, dim]`, in and out."""
+        scale, softcap = self._options.scale, self._options.softcap
         torch.index_select(query.float(), 0, self._sources, out=self._queries[0])
         keys = layer.keys.flatten(0, 1).mT.split_with_sizes(self._matrices)
         for queries, pages, out in zip(self._queries[1], keys, self._scores[1]):
@@ -86,7 +84,7 @@ class Products:
         scores = self._scores[0].index_select(0, self._by_row).view(self._row_shape)
         if softcap:
             scores, scale = torch.tanh(scores * (scale / softcap)), softcap
-        by_row = torch.add(self._mask, scores, alpha=scale).softmax(-1).to(query.dtype)
+        by_row = _softmax(torch.add(self._mask, scores, alpha=scale), sinks).to(query.dtype)
         torch.index_select(by_row.view(-1, layer.keys.shape[2]), 0, self._by_page, out=self._weights[0])
 
         values = layer.values.flatten(0, 1).split_with_sizes(self._matrices)
@@ -116,7 +114,8 @@ class Flash:
         self._starts = (firsts * self._queries).int(), step.first_slots.flatten()[leaders].int()
         self._lengths = step.visible.flatten()[leaders[:-1]].int()
 
-    def __call__(self, query: Tensor, layer: Layer) -> Tensor:  # [rows * query heads, dim]
+    def __call__(self, query: Tensor, layer: Layer, sinks: Tensor | None) -> Tensor:
+        """`[rows * query heads, dim]`, in and out."""
         _, heads, page_size, dim = layer.keys.shape
         # The operator under `varlen_attn`, which does not pass `seqused_k` on in torch 2.11.
         output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
@@ -134,6 +133,12 @@ class Flash:
             seqused_k=self._lengths,
         )
         # The kernel's log-sum-exp over no keys is +inf.
-        shares = logsumexp.T.flatten()[self._by_row].where(self._filled, -torch.inf).softmax(-1)
+        shares = _softmax(logsumexp.T.flatten()[self._by_row].where(self._filled, -torch.inf), sinks)
         by_row, shares = self._by_row.flatten(0, 1), shares.to(query.dtype).flatten(0, 1)
         return F.embedding_bag(by_row, output.view(-1, dim), mode="sum", per_sample_weights=shares)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:  # fp32 [rows, query heads, any]
+    if sinks is None:
+        return scores.softmax(-1)
+    return scores.softmax(-1) * (scores.logsumexp(-1) - sinks).sigmoid()[..., None]

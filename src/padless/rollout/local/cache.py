@@ -18,6 +18,7 @@ class Layer(NamedTuple):
     values: Tensor
     key_vectors: Tensor  # [all, dim]: the same memory, in its own order
     value_vectors: Tensor
+    borrowed: bool = False  # an earlier layer's, which has written them
 
 
 class Slots:
@@ -28,6 +29,8 @@ class Slots:
         self._vectors: dict[int, Tensor] = {}  # by the number of heads
 
     def write(self, layer: Layer, key: Tensor, value: Tensor) -> None:  # [1, heads, tokens, dim] each
+        if layer.borrowed:
+            return
         vectors = self._vectors_in(layer.keys)
         layer.key_vectors.index_copy_(0, vectors, key.transpose(1, 2).flatten(0, 2))
         layer.value_vectors.index_copy_(0, vectors, value.transpose(1, 2).flatten(0, 2))
@@ -58,7 +61,7 @@ class Cache:
     ) -> None:
         """With `heads_last` a token's heads are adjacent in memory, as FlashAttention reads them."""
         self.device = like.device
-        kinds = [(shape.heads, dim) for shape in shapes for dim in (shape.key_dim, shape.value_dim)]
+        kinds = _kinds(shapes)
         # Layers of one shape are one tensor, [layers, pages, ...], so that a page moves in a few calls.
         stacks = {
             (heads, dim): like.new_empty(count, pages, heads * page_size, dim)
@@ -71,11 +74,14 @@ class Cache:
                 return states.unflatten(1, (page_size, -1)).transpose(1, 2)
             return states.unflatten(1, (-1, page_size))
 
-        states = [next(unused[kind]) for kind in kinds]
-        self.layers = [
-            Layer(by_head(keys), by_head(values), keys.flatten(0, 1), values.flatten(0, 1))
-            for keys, values in zip(states[::2], states[1::2])
-        ]
+        self.layers: list[Layer] = []
+        for shape in shapes:
+            if shape.keys_from is None:
+                keys, values = (next(unused[kind]) for kind in _kinds([shape]))
+                layer = Layer(by_head(keys), by_head(values), keys.flatten(0, 1), values.flatten(0, 1))
+            else:
+                layer = self.layers[shape.keys_from]._replace(borrowed=True)
+            self.layers.append(layer)
         self._stacks = list(stacks.values())
         self.nbytes = sum(stack.nbytes for stack in self._stacks)
 
@@ -89,6 +95,16 @@ class Cache:
         for stack in self._stacks if pairs else ():
             for some in upload(pairs, self.device).split(max(1, SWAP_BYTES // (2 * stack[:, 0].nbytes))):
                 stack.index_copy_(1, some.flip(1).flatten(), stack.index_select(1, some.flatten()))
+
+
+def numbers_per_token(shapes: list[AttentionLayer]) -> int:
+    return sum(heads * dim for heads, dim in _kinds(shapes))
+
+
+def _kinds(shapes: list[AttentionLayer]) -> list[tuple[int, int]]:
+    """The heads and the width of each layer's own keys, and of its values."""
+    owners = [shape for shape in shapes if shape.keys_from is None]
+    return [(shape.heads, dim) for shape in owners for dim in (shape.key_dim, shape.value_dim)]
 
 
 def upload(numbers: ArrayLike, device: torch.device) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from padless.model.attention import AttentionLayer, Unsupported
-from padless.model.kernel_checks import attention_formula, noise, probe_layers, require_close
+from padless.model.kernel_checks import attention_formula, noise, probe_layers, probe_sinks, require_close
 from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
 from padless.rollout.engine import Load, Request
@@ -61,7 +61,9 @@ def check_decode_attention(
         query, keys, values = noise(
             (1, layer.query_heads, rows, layer.key_dim), *(x.shape for x in cache[:2])
         )
-        if not layer.options.softcap:
+        sinks = probe_sinks(layer).to(dtype) if layer.has_sinks else None
+        options = layer.options._replace(sinks=None if sinks is None else sinks.float())
+        if not (options.softcap or layer.has_sinks):
             query[..., 0] = keys[..., 0] = LARGE
         query, keys, values = (states.to(dtype).float() for states in (query, keys, values))
 
@@ -69,7 +71,7 @@ def check_decode_attention(
         for row, path in enumerate(paths):
             spans = list(path.spans(path.length + 1))
             key, value = (torch.cat([x[p.index, :, :count] for p, count in spans], 1) for x in (keys, values))
-            expected.append(attention_formula(query[0, :, row, None], key, value, layer.options))
+            expected.append(attention_formula(query[0, :, row, None], key, value, options))
             new.append((key[None, :, -1:], value[None, :, -1:]))
             last, count = spans[-1]
             keys[last.index, :, count - 1] = values[last.index, :, count - 1] = (
@@ -79,7 +81,8 @@ def check_decode_attention(
         cache.values.copy_(values)
         attend = PagedAttention(shape, tables, positions)
         attend.slots.write(cache, *(torch.cat(states, dim=2).to(device, dtype) for states in zip(*new)))
-        actual = attend(query.to(device, dtype), cache, layer.options)[0]
+        options = options._replace(sinks=None if sinks is None else sinks.to(device))
+        actual = attend(query.to(device, dtype), cache, options)[0]
         errors.append(require_close("output", actual, torch.stack(expected)[:, :, 0], dtype))
     return max(errors)
 

@@ -11,7 +11,7 @@ from padless.model.attention import AttentionLayer, Options
 from padless.model.scorers import Policy
 from padless.rollout.engine import Load, Request
 from padless.rollout.local.attention import PagedAttention
-from padless.rollout.local.cache import Cache, upload
+from padless.rollout.local.cache import Cache, numbers_per_token, upload
 from padless.rollout.local.graphs import Graphs, Recorder
 from padless.rollout.local.pages import PageTable, Path
 from padless.rollout.local.prefill import PrefillAttention, in_passes
@@ -48,7 +48,7 @@ class FastDecoder:
         self._rows, self._burst = min(load.requests, MOST_ROWS), GPU_BURST if like.is_cuda else 1
         self._page_size = page_size or page_size_for(like.device, flash)
 
-        per_token = sum(shape.heads * (shape.key_dim + shape.value_dim) for shape in shapes) * like.itemsize
+        per_token = numbers_per_token(shapes) * like.itemsize
         longest = -(-load.longest // self._page_size)
         # One more for each request, whose own tokens start a page where it parts from the others.
         pages = min(int(budget / per_token / self._page_size), load.requests * (longest + 1))

@@ -1,0 +1,186 @@
+"""Each kernel against attention written out, on one row and across passes."""
+
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from padless.layout.inputs import Segment
+from padless.layout.rows import segments_of
+from padless.model import copying_attention, segment_attention, varlen_attention
+from padless.model.attention import Options
+from padless.model.carry import Carry
+from padless.model.segment_attention import CPU_FLASH, MOST_COPIES, PORTABLE, VARLEN, SegmentAttention
+from tests.building import awkward_batch
+
+CPU = torch.device("cpu")
+CASES = [
+    *((VARLEN, window, None, False) for window in (None, 4)),
+    *((CPU_FLASH, window, None, sinks) for window in (None, 4, 100) for sinks in (False, True)),
+    *((PORTABLE, window, cap, False) for window in (None, 1, 4) for cap in (None, 1.5)),
+    (PORTABLE, None, 1.5, True),
+]
+
+
+def written_out(query, key, value, options):
+    """`[heads, tokens, dim]`, with the queries at the end of the keys."""
+    key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
+    scores = query @ key.mT * options.scale
+    if options.softcap:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    places = torch.arange(key.shape[1])
+    behind = places[-query.shape[1] :, None] - places
+    weights = scores.exp() * ((behind >= 0) & (behind < (options.window or 10**9)))
+    sinks = 0 if options.sinks is None else options.sinks.exp()[:, None, None]
+    return weights / (weights.sum(-1, keepdim=True) + sinks) @ value
+
+
+def documented_varlen(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa=False):
+    """What FlashAttention's variable-length call is documented to do."""
+    assert (max_q, max_k, window_size[1]) == (cu_q.diff().max(), cu_k.diff().max(), 0)
+    options = Options(scale, window_size[0] + 1 or None)
+    parts = zip(*([x[a:b] for a, b in pairwise(cu)] for x, cu in ((query, cu_q), (key, cu_k), (value, cu_k))))
+    return torch.cat(
+        [written_out(*(x.transpose(0, 1) for x in part), options).transpose(0, 1) for part in parts]
+    )
+
+
+@pytest.fixture
+def case(request, monkeypatch):
+    """A kernel and its options, with chunks and groups so small that a tiny row has several."""
+    kernel, window, cap, sinks = request.param
+    monkeypatch.setattr(copying_attention, "QUERY_CHUNK", 5)
+    monkeypatch.setattr(segment_attention, "MOST_COPIES", 1)
+    if kernel == VARLEN:  # in fp32, which the real one lacks
+        varlen_attention._varlen_takes_gqa()  # from the real signature
+        monkeypatch.setattr(varlen_attention.varlen, "varlen_attn", documented_varlen)
+        monkeypatch.setattr(segment_attention, "portable", varlen_attention.variable_length)
+    torch.manual_seed(0)
+    return kernel, Options(0.3, window, cap, torch.randn(4, requires_grad=True) if sinks else None)
+
+
+def states_of(width, dtype=torch.float32):
+    return [torch.randn(1, heads, width, 8).to(dtype).requires_grad_() for heads in (4, 2, 2)]
+
+
+def expected_of(segments, states, options):
+    query, key, value = (x[0] for x in states)
+    parts = [written_out(query[:, s.own], key[:, s.path], value[:, s.path], options) for s in segments]
+    return torch.cat(parts, dim=1).transpose(0, 1)[None]
+
+
+def trained(states, options):
+    return states if options.sinks is None else [*states, options.sinks]
+
+
+@pytest.mark.parametrize("share", [False, True])
+@pytest.mark.parametrize("case", CASES, indirect=True, ids=str)
+def test_each_kernel_equals_attention_over_each_whole_sequence(case, share):
+    kernel, options = case
+    segments = [segment for segment in segments_of(awkward_batch(), share) if segment.own]
+    segments.sort(key=lambda segment: segment.own.start)
+    states = states_of(segments[-1].own.stop)
+    expected = expected_of(segments, states, options)
+
+    actual = SegmentAttention(segments, CPU, kernel)(*states, options)
+    upstream, inputs = torch.randn_like(expected), trained(states, options)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(actual, inputs, upstream), torch.autograd.grad(expected, inputs, upstream)
+    )
+
+
+@pytest.mark.parametrize("case", CASES, indirect=True, ids=str)
+def test_each_kernel_gives_the_same_in_three_passes(case):
+    kernel, options = case
+    a, b, c, d, e, f = (range(*ends) for ends in pairwise(accumulate([0, 7, 1, 2, 6, 1, 3])))
+    tree = {a: (), b: (a,), c: (a, b), d: (a, b, c), e: (a, b, c, d[:2]), f: (a,)}
+    states, store = states_of(f.stop), {}
+    expected = expected_of([Segment(*node) for node in tree.items()], states, options)
+    upstream = torch.randn_like(expected)
+
+    def run(nodes, past, kept):
+        row = slice(nodes[0].start, nodes[-1].stop)
+
+        def placed(span):
+            shift = row.stop - row.start if span in past else -row.start
+            return range(span.start + shift, span.stop + shift)
+
+        segments = [Segment(placed(node), tuple(map(placed, tree[node]))) for node in nodes]
+        carry = Carry(*({span: placed(span) for span in spans} for spans in (past, kept)), store)
+        actual = SegmentAttention(segments, CPU, kernel, carry)(*(x[:, :, row] for x in states), options)
+        torch.testing.assert_close(actual, expected[:, row])
+        if torch.is_grad_enabled():
+            actual.backward(upstream[:, row])
+
+    passes = [([a, b], [], [a, b]), ([c], [a, b], [c]), ([d, e, f], [a, b, c], [])]
+    with torch.no_grad():
+        for each in passes[:2]:
+            run(*each)
+    for each in reversed(passes):
+        run(*each)
+    inputs = trained(states, options)
+    torch.testing.assert_close(
+        [x.grad for x in inputs], list(torch.autograd.grad(expected, inputs, upstream))
+    )
+
+
+def reading_a_past(kernel, options, readers, dtype=torch.float32):
+    """Keeps 1,000 tokens. Gives the attention of a pass whose two-token segments read them, and the store."""
+    store, past = {}, range(2 * readers, 2 * readers + 1000)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        first = SegmentAttention([Segment(range(1000), ())], CPU, kernel, Carry({}, {0: range(1000)}, store))
+        first(*states_of(1000, dtype), options)
+    segments = [Segment(range(2 * n, 2 * n + 2), (past,)) for n in range(readers)]
+    return SegmentAttention(segments, CPU, kernel, Carry({0: past}, {}, store)), store
+
+
+@pytest.mark.parametrize("kernel", [CPU_FLASH, PORTABLE])
+def test_no_copy_of_the_past_is_saved_for_backward(kernel):
+    (attend, store), saved = reading_a_past(kernel, Options(0.3), readers=3), []
+    with saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        attend(*states_of(6), Options(0.3))
+    large = {tensor.data_ptr() for tensor in saved if tensor.numel() >= 1000}
+    assert large == {kept.tensor.data_ptr() for kept in store[0].values()}
+
+
+@pytest.mark.parametrize(("window", "calls", "kept"), [(None, 34, 1000), (10, 1, 9)])
+def test_copies_are_bounded_and_a_window_keeps_and_copies_only_what_it_reaches(
+    window, calls, kept, monkeypatch
+):
+    (attend, store), copied = reading_a_past(PORTABLE, Options(0.3, window), readers=100), []
+
+    def counting(group, query, key, *rest):
+        copied.append(key.shape[2])
+        return copying_attention.portable(group, query, key, *rest)
+
+    monkeypatch.setattr(segment_attention, "portable", counting)
+    attend(*states_of(200), Options(0.3, window))
+    assert (len(copied), sum(copied)) == (calls, 100 * (kept + 2))
+    assert max(copied) <= MOST_COPIES * 200
+    assert [each.tensor.shape[2] for each in store[0].values()] == [kept, kept]
+
+
+def test_the_gradients_of_many_groups_add_up_in_fp32(monkeypatch):
+    monkeypatch.setattr(segment_attention, "MOST_COPIES", 0)
+    sums = []
+    for readers in (1, 300):  # past 256, bf16 can no longer add one more of the same
+        attend, store = reading_a_past(PORTABLE, Options(0.3), readers, torch.bfloat16)
+        attend(
+            *(x.repeat(1, 1, readers, 1) for x in states_of(2, torch.bfloat16)), Options(0.3)
+        ).sum().backward()
+        sums.append([kept.gradient.float() / readers for kept in store[0].values()])
+    torch.testing.assert_close(*sums, rtol=0.005, atol=0)
+
+
+def test_layers_are_told_apart_by_their_modules_and_shared_keys_are_kept_once():
+    store, modules = {}, [nn.Module() for _ in range(3)]
+    attend = SegmentAttention([Segment(range(4), ())], CPU, CPU_FLASH, Carry({}, {0: range(4)}, store))
+    shared = states_of(4)
+    with torch.no_grad():
+        for module, states in zip(modules, (shared, states_of(4), shared)):
+            attend(*states, Options(0.3, module=module))
+    assert list(store[0]) == [(module, name) for module in modules[:2] for name in ("key", "value")]
