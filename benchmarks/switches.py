@@ -1,10 +1,11 @@
 """Each function turns one fast path off in this process. Call it before the model is built."""
 
 import platform
+import sys
 
 import torch.nn.functional as F
 
-from padless.model import cpu_layers
+from padless.model import cpu_layers, products
 
 
 def separate_linear_gradients() -> None:
@@ -15,6 +16,10 @@ def plain_products() -> None:
     cpu_layers.FEW_ROWS = 0
 
 
+def blas_products() -> None:
+    products.SMALLEST_WEIGHT = sys.maxsize
+
+
 def return_freed_pages() -> None:
     platform.libc_ver = lambda: ("", "")
 
@@ -23,5 +28,6 @@ SWITCHES = {
     "nothing": lambda: None,
     "linear_gradients": separate_linear_gradients,
     "thin_products": plain_products,
+    "onednn": blas_products,
     "mallopt": return_freed_pages,
 }

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from padless.model import products
+
 FEW_ROWS = 128
 
 
@@ -22,13 +24,14 @@ def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
     if not weight.is_cpu or weight.dtype != torch.float32 or torch.compiler.is_compiling():
         return F.linear(inputs, weight, bias)
-    if weight.requires_grad and torch.is_grad_enabled():
-        product = _Product.apply(inputs.flatten(0, -2), weight)
-    elif inputs.numel() <= FEW_ROWS * layer.in_features:
+    rows = inputs.reshape(-1, layer.in_features)
+    if torch.is_grad_enabled() and (weight.requires_grad or inputs.requires_grad):
+        product = _Product.apply(rows, weight)
+    elif len(rows) <= FEW_ROWS and not products.suits_onednn(weight):
         # With few rows, BLAS computes `W x^T` far faster than torch's usual `x W^T`.
-        product = torch.mm(weight, inputs.flatten(0, -2).T).T.contiguous()
+        product = torch.mm(weight, rows.T).T.contiguous()
     else:
-        return F.linear(inputs, weight, bias)
+        product = products.linear(rows, weight)
     return (product if bias is None else product + bias).view(*inputs.shape[:-1], layer.out_features)
 
 
@@ -37,16 +40,17 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(rows)
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None)
         ctx.weight = weight  # the parameter itself, which a gradient checkpoint would swap for an alias
-        return torch.mm(rows, weight.T)
+        return products.linear(rows, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (rows,) = ctx.saved_tensors
-        of_rows = gradient @ ctx.weight if ctx.needs_input_grad[0] else None
-        # None in an update's first microbatch, and under FSDP, which takes each gradient away to reduce it.
-        if (total := ctx.weight.grad) is None:
-            return of_rows, gradient.T @ rows
-        total.addmm_(gradient.T, rows)
+        of_rows = products.linear(gradient, ctx.weight.T) if ctx.needs_input_grad[0] else None
+        if ctx.needs_input_grad[1]:
+            # None in an update's first microbatch, and under FSDP, which takes each gradient away.
+            if (total := ctx.weight.grad) is None:
+                return of_rows, products.weight_gradient(gradient, rows)
+            products.weight_gradient(gradient, rows, total)
         return of_rows, None

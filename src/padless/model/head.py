@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from padless.model import products
 from padless.model.token_rows import active_rows
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
@@ -45,7 +46,7 @@ def _exponentials(ctx: Any, chunk: slice, *inputs: Any) -> tuple[Tensor, Tensor,
     """Log-probs `[P]`, exp(logit - max) `[P, V]`, their sums `[P, 1]`, and d logit / d product."""
     hidden, weight, bias, extra, ids, targets = inputs
     head, temperature = ctx.head, ctx.temperature
-    logits = F.linear(hidden[chunk], weight, bias).float()
+    logits = products.linear(hidden[chunk], weight, bias).float()
     if extra is not None:
         logits.index_add_(-1, ids, extra[chunk].float())
     logits = head.finish_(logits)
@@ -104,9 +105,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
             if isinstance(slope, Tensor) or slope != 1:
                 of_logits *= slope
             of_logits = of_logits.to(weight.dtype)
-            of_hidden[chunk] = of_logits @ weight
+            of_hidden[chunk] = products.linear(of_logits, weight.T)
             if of_weight is not None:
-                of_weight.addmm_(of_logits.T, hidden[chunk])
+                products.weight_gradient(of_logits, hidden[chunk], of_weight)
             if of_bias is not None:
                 of_bias += of_logits.sum(0)
             if of_extra is not None:

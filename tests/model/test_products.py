@@ -1,0 +1,55 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from padless.model import products
+from padless.model.cpu_layers import use_cpu_layers
+from padless.model.head import Head
+
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+
+
+@pytest.fixture(params=[False, pytest.param(True, marks=needs_onednn)], ids=["blas", "onednn"])
+def library(request, monkeypatch):
+    calls, onednn = [], products._onednn_linear
+    monkeypatch.setattr(products, "onednn_is_chosen", lambda: request.param)
+    monkeypatch.setattr(products, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(products, "GRADIENT_ROWS", 7)
+    monkeypatch.setattr(products, "_onednn_linear", lambda *tensors: calls.append(1) or onednn(*tensors))
+    yield
+    assert bool(calls) == request.param
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_layers_and_the_head_add_up_the_gradients_of_float64(library, frozen):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 17), nn.Linear(17, 9, bias=False), nn.Linear(9, 20))
+    model[1].requires_grad_(not frozen)
+    oracle = copy.deepcopy(model).double()
+    use_cpu_layers(model)
+    for rows in (5, 0, 1, 140):
+        inputs, targets, pull = torch.randn(rows, 12)[:, ::2], torch.randint(20, (rows,)), torch.randn(rows)
+        expected = oracle(inputs.double()).log_softmax(-1)[range(rows), targets]
+        actual = Head().logprobs(model[2], model[:2](inputs[None])[0], targets, 1.0)
+        torch.testing.assert_close(actual, expected.float())
+        with torch.inference_mode():
+            torch.testing.assert_close(model(inputs), oracle(inputs.double()).float())
+        actual.backward(pull)
+        expected.backward(pull.double())
+    torch.testing.assert_close(
+        *([p.grad for p in m.parameters()] for m in (model, oracle)), check_dtype=False, rtol=1e-5, atol=1e-5
+    )
+
+
+@needs_onednn
+def test_onednn_is_refused_if_it_rounds_or_fails(monkeypatch):
+    onednn = products._onednn_linear
+    assert products.onednn_is_exact()
+    monkeypatch.setattr(products, "_onednn_linear", lambda rows, *rest: onednn(rows.half().float(), *rest))
+    assert not products.onednn_is_exact()
+    monkeypatch.setattr(
+        products, "_onednn_linear", lambda *tensors: torch.ops.mkldnn._linear_pointwise(*tensors)
+    )
+    assert not products.onednn_is_exact()
