@@ -17,8 +17,9 @@ from torch._dynamo.utils import counters
 from padless.batch import Batch
 from padless.config import SamplerConfig
 from padless.data import Examples, make_sampler
+from padless.layout.microbatch import LAYOUTS
 from padless.layout.padding import Padding
-from padless.layout.plan import LAYOUTS, Planner
+from padless.layout.plan import Planner
 from padless.model.blocks import compile_blocks
 from padless.run.process import prepare_process
 

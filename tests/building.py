@@ -10,7 +10,8 @@ import torch
 
 from padless.batch import Batch, Episode, Example, Sequence, Turn, sequences_of
 from padless.config import OptimizerConfig, RolloutConfig
-from padless.layout.plan import LAYOUTS, Planner
+from padless.layout.microbatch import LAYOUTS
+from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.model.blocks import streamed
 from padless.model.choice import Checks, choose_kernels, choose_layout
@@ -26,11 +27,12 @@ from padless.rollout.local.engine import LocalEngine
 PLANS = {
     "one": {"max_tokens": 10_000},
     "budget": {"max_tokens": 45},
+    "pieces": {"max_tokens": 7},
     "unsorted": {"max_tokens": 60, "sort": False},
     "single": {"size": 1},
     "three": {"size": 3},
 }
-CUTS = [(layout, plan) for layout in LAYOUTS for plan in PLANS]
+CUTS = [(layout, plan) for layout in LAYOUTS for plan in PLANS if plan != "pieces" or layout in LAYOUTS[2:]]
 
 ranks = cache(Ranks)
 Checked = namedtuple("Checked", "policy probe checks layout why_not_faster")
@@ -69,6 +71,18 @@ def awkward_batch(masks=False, paired=False):
     return Batch.of([sequences[i : i + size] for i in range(0, len(sequences), size)], paired)
 
 
+def random_trie(seed, paired=False):
+    """Twelve sequences. Each goes on from a start of an earlier one, and its prompt may end anywhere."""
+    rng, rows = np.random.default_rng(seed), [[]]
+    for _ in range(12):
+        stem = rows[rng.integers(len(rows))]
+        stem = stem[: rng.integers(len(stem) // 2, len(stem) + 1)]
+        rows.append(stem + rng.integers(1, 300, rng.integers(0 if len(stem) > 1 else 6, 12)).tolist())
+    splits = (rng.integers(1, len(row)) for row in rows[1:])
+    sequences = [sequence(row[:split], row[split:]) for row, split in zip(rows[1:], splits)]
+    return Batch.of([sequences[i : i + 2] for i in range(0, 12, 2)], paired)
+
+
 def checked(model, layout="auto", temperature=1.0, dtype=torch.float32):
     """A policy on a copy of the model, as the start-up checks leave it."""
     policy, checks = Policy(copy.deepcopy(model), None, temperature), Checks(ranks())
@@ -81,7 +95,8 @@ def checked(model, layout="auto", temperature=1.0, dtype=torch.float32):
 def learner_of(module, layout, plan="one", lr=0.0, dtype=torch.float32):
     weights = Replicated(module, ranks(), dtype)
     optimizer = Optimizer(weights, OptimizerConfig(lr=lr), max_grad_norm=None)
-    return Learner(weights, Planner(layout.name, **PLANS[plan]), layout, optimizer)
+    limits = {"max_tokens": plan} if isinstance(plan, int) else PLANS[plan]
+    return Learner(weights, Planner(layout.name, **limits), layout, optimizer)
 
 
 def learner(model, layout="auto", plan="one", temperature=1.0, dtype=torch.float32, **options):

@@ -9,7 +9,7 @@ import torch
 from padless.batch import Batch
 from padless.config import PolicyLossConfig
 from padless.errors import UserError
-from padless.layout.plan import LAYOUTS, Planner
+from padless.layout.microbatch import LAYOUTS
 from padless.layout.rows import Layout
 from padless.losses import gae, overlong_penalty, policy_loss, token_rewards, token_weights, value_loss
 from padless.model.scorers import Critic
@@ -100,7 +100,7 @@ def test_every_policy_loss_equals_the_oracle(history, layout, plan):
             drift = torch.cat(reference) - torch.cat(new).detach()
             assert update.metrics["kl"] == pytest.approx(float((drift.expm1() - drift).mean()), rel=1e-3)
     assert clipped == {True}
-    assert bool(update.plan.split_rows) or history != "rewritten" or plan not in ("single", "three")
+    assert update.padding.repeated or history != "rewritten" or plan not in ("single", "three")
 
 
 @pytest.mark.parametrize("history", HISTORIES[:2])
@@ -142,19 +142,6 @@ def test_an_episode_that_had_no_room_for_a_turn_counts_and_is_not_computed():
     new = logprobs(stock(), "kept")[:1]
     expected = oracle.gspo(new, [new[0].detach()], [1.0], 1, 1) / 2
     assert_matches(*result, expected, dict(stock().named_parameters()))
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("ranks", [1, 3])
-@pytest.mark.parametrize("on_gpu", [False, True])
-def test_no_episode_takes_a_microbatch_past_its_budget(layout, ranks, on_gpu):
-    batch = batch_of("rewritten")
-    for budget in range(batch.longest, 200, 7):
-        plan = Planner(layout, budget, ranks=ranks, sharing_costs=on_gpu).plan(batch)
-        microbatches = [numbers for share in plan.microbatches for numbers in share]
-        assert sorted(n for numbers in microbatches for n in numbers) == list(range(len(batch.sequences)))
-        assert max(map(plan.positions, microbatches)) <= budget
-    assert not plan.split_rows
 
 
 def test_the_overlong_penalty_refuses_whole_episodes_lengths():

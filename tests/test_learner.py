@@ -9,7 +9,7 @@ import torch
 from padless.batch import Batch
 from padless.config import DPOLossConfig, PolicyLossConfig
 from padless.errors import UserError
-from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS
+from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.rows import Layout
 from padless.losses import Loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights, value_loss
 from padless.model.blocks import checkpoint_blocks
@@ -255,5 +255,5 @@ def test_the_trial_is_as_large_as_any_microbatch_and_leaves_no_trace(layout, pla
         model(policy.layout(full)).sum().backward()
     result = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
     assert fed[0] >= max(fed[1:])
-    assert sum(fed[1:]) == result[0].padding.computed
+    assert sum(fed[1:]) == result[0].padding.computed + result[0].padding.repeated
     assert_matches(*result, oracle.sft(stock(), batch.sequences), dict(stock().named_parameters()))

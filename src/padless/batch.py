@@ -155,7 +155,7 @@ class Batch:
     groups: tuple[int, ...]  # [N] which of the step's examples each row came from
     width: int  # R: at least the longest response; nothing may be derived from it
     longest: int  # the step's longest sequence, which `padding=global` pads to
-    paired: bool = False  # rows 2i and 2i + 1 always share a microbatch
+    paired: bool = False  # rows 2i and 2i + 1 are one pair, whose loss is taken together
 
     @classmethod
     def of(cls, groups: Iterable[Iterable[Sequence | Episode]], paired: bool = False) -> "Batch":
@@ -191,16 +191,6 @@ class Batch:
             sequences=tuple(self.sequences[number] for row in rows for number in self.numbers[row]),
             sizes=tuple(self.sizes[row] for row in rows),
             groups=tuple(self.groups[row] for row in rows),
-        )
-
-    def select_sequences(self, numbers: Iterable[int]) -> "Batch":
-        """These of `sequences`, each as a row of its own, which is what a layout takes."""
-        numbers = list(numbers)
-        return replace(
-            self,
-            sequences=tuple(self.sequences[number] for number in numbers),
-            sizes=(1,) * len(numbers),
-            groups=tuple(self.groups[self.row_of[number]] for number in numbers),
         )
 
     @cached_property

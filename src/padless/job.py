@@ -1,6 +1,6 @@
 """All that is known of a run before any weights load. Real and dry runs both start from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -64,8 +64,21 @@ class Job:
     def max_length(self) -> int:
         return max_length(self.cfg, self.model_config)
 
+    @property
+    def longest(self) -> int:
+        """That a sequence in training can be."""
+        if self.cfg.env.active:  # an episode may fill its room
+            return self.max_length
+        return int(self.data.train.lengths.max(initial=0)) + self.needs.new_tokens
+
+    def most_kept(self, ranks: int) -> int:
+        """How many tokens' keys and values a rank may keep for later passes."""
+        # A pair has two sides, a pass may end one group and start the next, and a rank may run ahead.
+        return self.longest * (1 + (self.needs.paired or self.needs.rollouts) + (ranks > 1))
+
     def footprint(self, dtype: torch.dtype, ranks: int) -> Footprint:
-        return Footprint.of(self.cfg, self.model_config, dtype, ranks, self.generates)
+        footprint = Footprint.of(self.cfg, self.model_config, dtype, ranks, self.generates)
+        return replace(footprint, kept_tokens=self.most_kept(ranks))
 
     def planner(self, layout: str, ranks: int, gpu_budget: int | None) -> Planner:
         """`gpu_budget` is the default token budget of the run's GPUs, if it has any."""
@@ -87,7 +100,7 @@ class Job:
         ]
 
     def _cpu_budget(self) -> int:
-        # A budget that one sequence fills would leave a long common start nothing to be shared with.
+        # A budget that one sequence fills would run a long common start forward twice.
         typical = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
         typical += self.needs.new_tokens
         if self.cfg.env.active:  # tools, the task and observations are of unknown length, and mostly shared

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,10 +12,13 @@ from torch import Tensor
 from padless.batch import Batch
 from padless.errors import Diverged
 from padless.layout.inputs import check_column, restore
+from padless.layout.microbatch import Numbers
 from padless.layout.padding import Padding
-from padless.layout.plan import Numbers, Plan, Planner
+from padless.layout.passes import Pass
+from padless.layout.plan import Plan, Planner
 from padless.layout.rows import Layout
 from padless.losses.sums import Loss, Mean, add_up
+from padless.model.forwards import forwards
 from padless.model.optimizer import Optimizer
 from padless.model.weights import Weights
 
@@ -52,7 +54,7 @@ class Learner:
         """The model's `[N, R]` outputs, on the CPU. Rows marked in `skip` come back as zeros."""
         plan = self._plan(batch, skip)
         with self.scoring():
-            return self._score(plan, plan.microbatches)
+            return self._score(plan)
 
     def update(
         self, batch: Batch, loss: Callable[..., Loss], skip: Tensor | None = None, **columns: Tensor | None
@@ -72,17 +74,9 @@ class Learner:
             own = {name: column[index].to(ranks.device) for name, column in given.items()}
             return loss(outputs, **columns | own)
 
-        # A loss takes whole rows. So an episode that spans microbatches is scored first, and each of those
-        # then takes the gradient through its own part, at the same point.
-        scored = self._score(plan, plan.microbatches_of(plan.split_rows)) if plan.split_rows else None
         parts = []
-        for numbers, outputs in self._forwards(plan, plan.microbatches):
-            if not numbers:
-                result = Loss(outputs.sum() * 0)
-            elif scored is None:
-                result = loss_of(*restore(outputs, batch, numbers))
-            else:
-                result = _loss_with_split_rows(loss_of, outputs, scored, plan, numbers)
+        for numbers, outputs in self._forwards(plan.passes):
+            result = loss_of(*restore(outputs, batch, numbers))
             (result.total * self.weights.loss_scale).backward()
             parts.append({"loss": Mean(result.total.detach())} | result.metrics)
         if not plan.numbers:  # so that every step logs the same keys
@@ -112,51 +106,27 @@ class Learner:
         return self.planner.plan(batch, (~skip).nonzero()[:, 0].tolist())
 
     @torch.no_grad()
-    def _score(self, plan: Plan, microbatches: list[list[Numbers]]) -> Tensor:
+    def _score(self, plan: Plan) -> Tensor:
         batch, ranks = plan.batch, self.weights.ranks
-        own = [outputs.float() for numbers, outputs in self._forwards(plan, microbatches) if numbers]
+        own = [outputs.float() for _, outputs in self._forwards(plan.scoring)]
         flat = torch.cat(own).cpu() if own else torch.zeros(0)
         column = torch.zeros(len(batch), batch.width)
-        for share, values in zip(microbatches, ranks.gather_arrays(flat.numpy())):
-            numbers = list(chain.from_iterable(share))
+        for share, values in zip(plan.scoring, ranks.gather_arrays(flat.numpy())):
+            numbers = [number for each in share for number in each.microbatch.ends]
             lengths = [batch.sequences[number].response_length for number in numbers]
             for number, outputs in zip(numbers, torch.from_numpy(values).split(lengths)):
                 column[batch.row_of[number], batch.places[number]] = outputs
         return column
 
-    def _forwards(self, plan: Plan, microbatches: list[list[Numbers]]) -> Iterator[tuple[Numbers, Tensor]]:
-        """This rank's microbatches: their sequences, and one output a response token. A dummy has none."""
-        ranks, model = self.weights.ranks, self.weights.module
-        try:
-            for numbers in microbatches[ranks.rank]:
+    def _forwards(self, shares: list[list[Pass]]) -> Iterator[tuple[Numbers, Tensor]]:
+        ranks = self.weights.ranks
+
+        def until_stopped() -> Iterator[Pass]:
+            for each in shares[ranks.rank]:
                 ranks.stop_if_asked()
-                if numbers:
-                    layout = replace(self.layout, name=plan.layout_of(numbers))
-                    inputs = layout(plan.batch.select_sequences(numbers))
-                else:
-                    inputs = self.layout.dummy()
-                yield numbers, model(inputs.to(ranks.device))
+                yield each
+
+        try:
+            yield from forwards(self.weights.module, self.layout, until_stopped(), ranks.device)
         finally:
             self.weights.release()
-
-
-def _loss_with_split_rows(
-    loss_of: Callable[[list[int], Tensor], Loss],
-    outputs: Tensor,
-    scored: Tensor,
-    plan: Plan,
-    numbers: Numbers,
-) -> Loss:
-    """A row's value and metrics count where its first sequence is. Elsewhere it adds only a gradient."""
-    rows, column = restore(outputs, plan.batch, numbers)
-    is_split = torch.tensor([row in plan.split_rows for row in rows], device=column.device)
-    column = torch.where(
-        is_split[:, None], scored[rows].to(column.device) + (column - column.detach()), column
-    )
-
-    def of(first_is_here: bool) -> Loss:
-        kept = [i for i, row in enumerate(rows) if (plan.batch.numbers[row][0] in numbers) == first_is_here]
-        return loss_of([rows[i] for i in kept], column[kept])
-
-    counted, rest = of(True), of(False).total
-    return Loss(counted.total + (rest - rest.detach()), counted.metrics)

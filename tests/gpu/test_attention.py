@@ -5,7 +5,8 @@ import torch
 from torch.nn.attention import varlen
 
 from padless.batch import Batch
-from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS, Planner
+from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
+from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.losses import sft_loss, token_weights
 from padless.model import head, varlen_attention

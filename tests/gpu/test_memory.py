@@ -9,9 +9,10 @@ import torch
 from transformers import AutoConfig
 
 from padless.config import DPOLossConfig, LoraConfig, RunConfig
-from padless.layout.plan import MOST_SHARING, Planner
+from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.model.footprint import GIB, Footprint
+from padless.model.segment_attention import MOST_COPIES
 from padless.startup.trial import fullest_microbatches
 from tests.recipes.lab import assert_same_run, card_counts, figures, lines, write_rows
 from tests.tiny import save_tiny
@@ -75,7 +76,7 @@ def test_the_trial_also_has_a_mask_or_as_many_copies_as_the_plan_allows():
     _, padded = fullest_microbatches(Planner("global", 400), longest=100, most_rows=999, unit=1)
     assert Layout("global")(padded).attention_mask.sum() == 399
     _, shared = fullest_microbatches(Planner("shared_prefix", 400), longest=100, most_rows=999, unit=1)
-    assert sum(len(member.tokens) for member in shared.sequences) == MOST_SHARING * 400
+    assert sum(len(member.tokens) for member in shared.sequences) == MOST_COPIES * 400
     assert 300 < Layout("shared_prefix")(shared).input_ids.numel() <= 400
 
 
@@ -138,12 +139,16 @@ def test_a_users_own_budget_is_not_changed_but_told_what_fits(overrides, words, 
     assert re.search(words, errors) and "Traceback" not in errors
 
 
-def test_a_sequence_that_cannot_fit_names_checkpointing_which_then_makes_it_fit(large, lab, tmp_path):
+def test_a_sequence_that_cannot_fit_runs_in_pieces_or_names_checkpointing(large, lab, tmp_path):
     rows = write_rows(tmp_path / "long.jsonl", [{"prompt": "x", "completion": "7" * 1500}])
     settings, card = [*large, f"data.path={rows}", "train.max_steps=1"], "--gib 0.05"
-    errors = lab.run("sft", tmp_path / "a", *settings, gpu=card, fails=True).stderr
+    errors = lab.run("sft", tmp_path / "a", *settings, "padding=global", gpu=card, fails=True).stderr
     assert "One sequence of 1,5" in errors and "train.gradient_checkpointing=true" in errors
-    lab.run("sft", tmp_path / "b", *settings, "train.gradient_checkpointing=true", gpu=card)
+    lab.run("sft", tmp_path / "b", *settings, "padding=global", "train.gradient_checkpointing=true", gpu=card)
+    lab.run("sft", tmp_path / "c", *settings, gpu=card)
+    whole, cut = (lines(tmp_path / name)[0] for name in "bc")
+    assert cut["padding/repeated_tokens"] > 0
+    assert cut["train/grad_norm"] == pytest.approx(whole["train/grad_norm"], rel=1e-3)
 
 
 def test_a_state_that_cannot_fit_is_refused_before_any_weights_load(lab, tmp_path):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS
+from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from tests.recipes.lab import RECIPES, assert_same_run, card_counts, lines
 
 EVERY_LAYOUT = ["-m", f"padding={','.join(LAYOUTS)}", "train.max_steps=2"]

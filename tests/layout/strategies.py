@@ -1,7 +1,7 @@
 from hypothesis import strategies as st
 
 from padless.batch import Batch
-from tests.building import sequence
+from tests.building import episode, sequence
 
 
 @st.composite
@@ -17,3 +17,19 @@ def batches(draw):
         ]
         groups.append([sequence(prompt, response, mask) for response, mask in zip(responses, masks)])
     return Batch.of(groups, paired)
+
+
+@st.composite
+def episodes(draw):
+    """A turn sees any start of the dialogue so far, and an observation."""
+    text = st.lists(st.integers(0, 1), min_size=1, max_size=6)
+
+    def turns(prompt):
+        for reply in draw(st.lists(text, min_size=1, max_size=4)):
+            yield prompt, reply
+            prompt = prompt + reply[: draw(st.integers(0, len(reply)))] + draw(text)
+
+    prompts = draw(st.lists(text, min_size=1, max_size=3))
+    return Batch.of(
+        [episode(*turns(2 * prompt)) for _ in range(draw(st.integers(1, 3)))] for prompt in prompts
+    )

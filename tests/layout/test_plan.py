@@ -4,52 +4,108 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from padless.batch import Batch
+from padless.layout.microbatch import LAYOUTS
 from padless.layout.padding import Padding
-from padless.layout.plan import DUMMY_TOKENS, LAYOUTS, Planner
+from padless.layout.plan import Planner
 from padless.layout.rows import Layout
-from tests.building import sequence
-from tests.layout.strategies import batches
+from tests.building import episode, sequence
+from tests.layout.strategies import batches, episodes
 
 planners = st.builds(
-    lambda layout, limit, sort, ranks, gpu: Planner(
-        layout, **limit, sort=sort, ranks=ranks, sharing_costs=gpu
+    lambda layout, limit, sort, ranks, gpu, cuts: Planner(
+        layout, **limit, sort=sort, ranks=ranks, sharing_costs=gpu, across_passes=cuts
     ),
-    st.sampled_from(LAYOUTS),
-    st.one_of(*(st.fixed_dictionaries({k: st.integers(1, n)}) for k, n in (("max_tokens", 80), ("size", 5)))),
+    st.sampled_from([*LAYOUTS, *["shared_prefix"] * 3]),
+    st.one_of(
+        st.fixed_dictionaries({key: st.integers(1, most)})
+        for key, most in (("max_tokens", 12), ("max_tokens", 80), ("size", 5))
+    ),
     st.booleans(),
     st.integers(1, 4),
     st.booleans(),
+    st.sampled_from([True, True, False]),
 )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
-@given(batches(), planners, st.randoms(use_true_random=True))
-def test_a_plan_runs_each_row_once_within_its_limits(batch, planner, random):
+def members(plan):
+    return [[part.number for part in each.microbatch.parts] for each in plan.scoring[0]]
+
+
+def trie_size(sequences):
+    return len({tuple(s.tokens[:end]) for s in sequences for end in range(1, len(s.tokens) + 1)})
+
+
+def walk_through(passes, batch):
+    """Plays a rank's passes on the ids alone. Gives each response token's context, as the model had it."""
+    store, waiting, contexts = {}, set(), {}
+    for microbatch, backward, _ in (each for each in passes if each.microbatch.parts):
+        inputs = Layout(microbatch.layout).inputs(microbatch)
+        ids = inputs.input_ids.flatten().tolist()
+        assert len(ids) == microbatch.positions
+        ids += [token for stretch in inputs.past for token in store[stretch]]
+        if not backward:
+            store |= {stretch: ids[span.start : span.stop] for stretch, span in inputs.kept.items()}
+            waiting.add(microbatch)
+            continue
+        assert {held for earlier in microbatch.ends.values() for held in earlier} <= waiting
+        if microbatch.is_held:
+            waiting.remove(microbatch)
+            store = {stretch: tokens for stretch, tokens in store.items() if stretch not in inputs.kept}
+        if inputs.segments:
+            paths = [segment.path.tolist() for segment in inputs.segments]
+        else:
+            rows = Layout(microbatch.layout).arrange(microbatch)[0]
+            paths = [row.tolist() for _, row in sorted(zip((p.number for p in microbatch.parts), rows))]
+        predictions = iter(inputs.prediction_of.tolist())
+        for (number, predicted), path in zip(microbatch.predicted.items(), paths, strict=True):
+            for position, prediction in zip(predicted.tolist(), predictions):
+                seen = path[: path.index(inputs.predictors[prediction]) + 1]
+                assert (number, position) not in contexts
+                contexts[number, position] = [
+                    *(ids[place] for place in seen),
+                    int(inputs.targets[prediction]),
+                ]
+    assert not (waiting or store)
+    return contexts
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(st.one_of(batches(), episodes()), planners, st.randoms(use_true_random=True))
+def test_a_plan_predicts_each_token_once_from_its_own_context_and_within_the_limits(batch, planner, random):
     unit = 2 if batch.paired else 1
     kept = [row + i for row in range(0, len(batch), unit) if random.random() < 0.8 for i in range(unit)]
     plan = planner.plan(batch, kept)
-    microbatches = [rows for share in plan.microbatches for rows in share]
+    sequences = {number: batch.sequences[number] for row in kept for number in batch.numbers[row]}
 
-    assert sorted(row for rows in microbatches for row in rows) == kept
-    assert len(plan.microbatches) == planner.ranks
-    assert len({len(share) for share in plan.microbatches}) == 1
-    fed = pads = 0
-    for rows in filter(None, microbatches):
-        inputs = Layout(plan.layout_of(rows))(batch.select(rows))
-        assert inputs.input_ids.numel() == plan.positions(rows)
-        fed += inputs.input_ids.numel()
-        pads += 0 if inputs.attention_mask is None else int((inputs.attention_mask == 0).sum())
+    assert len(plan.passes) == planner.ranks
+    assert len({tuple(each.backward for each in share) for share in plan.passes}) == 1
+    contexts = [walk_through(share, batch) for share in plan.passes]
+    assert sorted(item for own in contexts for item in own.items()) == [
+        ((number, place), member.tokens[: place + 1].tolist())
+        for number, member in sequences.items()
+        for place in member.response_places.tolist()
+    ]
+
+    passes = [each for share in plan.passes for each in share]
+    ends = [list(each.microbatch.ends) for each in passes]
+    assert sorted(number for numbers in ends for number in numbers) == list(sequences)
+    units = [{batch.row_of[number] // unit for number in numbers} for numbers in ends]
+    assert sum(map(len, units)) == len(kept) // unit
+    fed, pads = {True: 0, False: 0}, 0
+    for microbatch, backward, _ in (each for each in passes if each.backward or each.microbatch.parts):
+        inputs = Layout(planner.layout).inputs(microbatch)
+        fed[backward] += inputs.input_ids.numel()
+        pads += backward * int((inputs.readers == 0).sum())
         if planner.size:
-            assert len(rows) <= planner.size * unit
-        else:
-            assert inputs.input_ids.numel() <= planner.max_tokens or len(rows) == unit
-        if batch.paired:
-            assert all(a % 2 == 0 and b == a + 1 for a, b in zip(rows[0::2], rows[1::2], strict=True))
+            assert len(microbatch.parts) <= planner.size * unit
+        elif planner.cuts_sequences or len(microbatch.parts) > unit:
+            assert not microbatch.parts or inputs.input_ids.numel() <= planner.max_tokens
+        assert planner.cuts_sequences or not inputs.past
 
-    dummies = microbatches.count([]) * DUMMY_TOKENS
     figures = {name.removeprefix("padding/"): value for name, value in Padding.of(plan).metrics().items()}
-    assert (figures["computed_tokens"], figures["pad_tokens"]) == (fed + dummies, pads + dummies)
+    assert [figures[f"{name}_tokens"] for name in ("computed", "repeated", "pad")] == [*fed.values(), pads]
     assert figures["real_tokens"] == sum(len(member.tokens) for member in batch.sequences)
+    assert figures["distinct_tokens"] == trie_size(sequences.values()) <= figures["computed_tokens"]
     assert figures["shared_tokens"] == 0 or (
         planner.layout == "shared_prefix" and figures["shared_tokens"] > 0
     )
@@ -70,19 +126,19 @@ def distinct(lengths):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_eight_sevens_under_a_budget_of_eight(layout):
-    assert len(Planner(layout, 8).plan(distinct([7] * 8)).microbatches[0]) == 8
+    assert len(Planner(layout, 8).plan(distinct([7] * 8)).passes[0]) == 8
 
 
 def test_a_dense_microbatch_costs_rows_times_width():
     batch = distinct([10, 2, 2, 2])
-    assert Planner("per_microbatch", 20).plan(batch).microbatches == [[[0, 1], [2, 3]]]
-    assert Planner("packed", 20).plan(batch).microbatches == [[[0, 1, 2, 3]]]
+    assert members(Planner("per_microbatch", 20).plan(batch)) == [[0, 1], [2, 3]]
+    assert members(Planner("packed", 20).plan(batch)) == [[0, 1, 2, 3]]
 
 
 def test_without_sort_a_fixed_size_cuts_in_the_batch_order():
     batch = distinct([2, 9, 3, 8])
-    assert Planner("per_microbatch", size=2, sort=False).plan(batch).microbatches == [[[0, 1], [2, 3]]]
-    assert Planner("per_microbatch", size=2).plan(batch).microbatches == [[[1, 3], [2, 0]]]
+    assert members(Planner("per_microbatch", size=2, sort=False).plan(batch)) == [[0, 1], [2, 3]]
+    assert members(Planner("per_microbatch", size=2).plan(batch)) == [[1, 3], [2, 0]]
 
 
 def test_a_group_stays_together_if_it_fits_and_a_common_start_is_computed_once():
@@ -91,8 +147,8 @@ def test_a_group_stays_together_if_it_fits_and_a_common_start_is_computed_once()
         [sequence([*shots, *[group] * 10], [sample] * 5) for sample in range(4)] for group in range(3)
     )
     assert Padding.of(Planner("shared_prefix", 1000).plan(batch)).computed == 50 + 3 * (10 + 4 * 5)
-    tight = Planner("shared_prefix", 100).plan(batch)
-    assert [{batch.groups[row] for row in rows} for rows in tight.microbatches[0]] == [{0}, {1}, {2}]
+    tight = Planner("shared_prefix", 100, across_passes=False).plan(batch)
+    assert [{batch.groups[row] for row in rows} for rows in members(tight)] == [{0}, {1}, {2}]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +167,7 @@ def test_on_a_gpu_each_microbatch_decides_for_itself():
     groups = [[sequence([*header, *[1] * 95], [row] * 25) for row in range(4)]]
     groups += [[sequence(header, [2 + row] * 95)] for row in range(4)]
     plan = Planner("shared_prefix", 200, sharing_costs=True).plan(Batch.of(groups))
-    assert [plan.layout_of(rows) for rows in plan.microbatches[0]] == ["shared_prefix", "packed", "packed"]
+    assert [each.microbatch.layout for each in plan.passes[0]] == ["shared_prefix", "packed", "packed"]
 
 
 @pytest.mark.parametrize(("ranks", "group_size"), [(8, 1), (64, 1), (8, 8), (64, 8)])
@@ -123,3 +179,68 @@ def test_ranks_are_balanced(ranks, group_size):
     )
     padding = Padding.of(Planner("shared_prefix", 4096, ranks=ranks).plan(batch))
     assert 1 <= padding.metrics()["padding/imbalance"] < 1.05
+
+
+def draw(rng, count):
+    return rng.integers(0, 50_000, count).tolist()
+
+
+def documents(length, reply, groups=4):
+    rng = np.random.default_rng(0)
+    prompts = [draw(rng, length) for _ in range(groups)]
+    return Batch.of([sequence(prompt, draw(rng, reply)) for _ in range(8)] for prompt in prompts)
+
+
+def agents():
+    """Ten turns, each with reasoning that the next does not see."""
+    rng = np.random.default_rng(0)
+
+    def turns(history):
+        for _ in range(10):
+            call = draw(rng, 40)
+            yield history, draw(rng, 200) + call
+            history = history + call + draw(rng, 100)
+
+    system = draw(rng, 3000)
+    tasks = [system + draw(rng, 100) for _ in range(4)]
+    return Batch.of([episode(*turns(task)) for _ in range(8)] for task in tasks)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("work", [lambda: documents(4000, 300), lambda: documents(16000, 500), agents])
+def test_long_prompts_are_computed_once_at_any_budget(work, on_gpu):
+    batch = work()
+    for budget in (512, 4096, 16384):
+        padding = Padding.of(Planner("shared_prefix", budget, sharing_costs=on_gpu).plan(batch))
+        assert padding.distinct <= padding.computed <= 1.05 * padding.distinct
+        assert padding.repeated <= padding.distinct
+    assert Padding.of(Planner("shared_prefix", padding.distinct + 100).plan(batch)).repeated == 0
+
+
+def test_only_the_part_of_a_document_that_does_not_fit_beside_its_replies_runs_twice():
+    padding = Padding.of(Planner("shared_prefix", 4096).plan(documents(4000, 300)))
+    assert (padding.computed, padding.repeated) == (4 * 6400, 4 * (6400 - 4096))
+    assert padding.distance == pytest.approx(1.12)
+
+
+@pytest.mark.parametrize(("header", "repeated"), [(6, 0), (100, 100)])
+def test_a_start_is_held_only_where_that_pays(header, repeated):
+    batch = Batch.of([sequence([0] * header, [row + 1] * 200)] for row in range(8))
+    assert Padding.of(Planner("shared_prefix", 512).plan(batch)).repeated == repeated
+
+
+@pytest.mark.parametrize(("ranks", "most"), [(1, 2), (3, 3)])
+def test_what_is_kept_grows_with_the_length_and_not_with_the_step(ranks, most):
+    for share in Planner("shared_prefix", 512, ranks=ranks).plan(documents(2000, 70, groups=30)).passes:
+        changes = [
+            each.microbatch.positions * (1 - 2 * each.backward) for each in share if each.microbatch.is_held
+        ]
+        assert 2000 <= np.cumsum(changes).max() <= most * 2000
+
+
+def test_ranks_run_their_held_microbatches_together():
+    rng = np.random.default_rng(0)
+    batch = Batch.of([sequence([0], draw(rng, rng.integers(500, 4000)))] for _ in range(64))
+    passes = Planner("shared_prefix", 512, ranks=8).plan(batch).passes
+    busiest = max(sum(not each.backward and each.microbatch.is_held for each in share) for share in passes)
+    assert sum(not each.backward for each in passes[0]) < 1.5 * busiest

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from padless.batch import Batch
 from padless.layout.inputs import restore
-from padless.layout.plan import LAYOUTS
+from padless.layout.microbatch import LAYOUTS
 from padless.layout.rows import Layout
 from tests.building import awkward_batch, sequence
 from tests.layout.strategies import batches

@@ -6,7 +6,7 @@ import torch
 from padless.config import DataConfig, LoraConfig, ModelConfig
 from padless.data import load_chat
 from padless.errors import UserError
-from padless.layout.plan import LAYOUTS
+from padless.layout.microbatch import LAYOUTS
 from padless.losses import sft_loss, token_weights
 from padless.model import head
 from padless.model.token_rows import add_token_rows, tokens_to_train, untrained

@@ -5,7 +5,7 @@ import math
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from padless.layout.plan import LAYOUTS
+from padless.layout.microbatch import LAYOUTS
 from padless.selftest import oracle
 from tests.building import sequence
 from tests.recipes.lab import ROWS, assert_same_run, figures, lines

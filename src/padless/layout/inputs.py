@@ -35,6 +35,7 @@ class Inputs:
     position_ids: Tensor  # [rows, width]
     attention_mask: Tensor | None  # [rows, width], for dense rows
     segments: list[Segment] | None  # one a sequence, for a packed row
+    readers: Tensor  # [rows, width] how many sequences have each token; 0 for pads and in a dummy
     predictors: Tensor  # [P] flat positions whose output is needed
     targets: Tensor  # [P] the token that each predicts
     prediction_of: Tensor  # [response tokens] index into P; equal responses share predictions
@@ -42,34 +43,6 @@ class Inputs:
     past: dict[Hashable, range] = field(default_factory=dict)
     # Stretches of the row that later passes read. Each lies within one segment's `own`.
     kept: dict[Hashable, range] = field(default_factory=dict)
-
-    @classmethod
-    def of(
-        cls,
-        batch: Batch,
-        paths: list[Places],
-        shape: tuple[int, int],
-        pad_id: int = 0,
-        segments: list[Segment] | None = None,
-    ) -> "Inputs":
-        """Put each sequence's tokens at the flat positions of its path."""
-        ids = np.full(shape[0] * shape[1], pad_id, dtype=np.int64)
-        positions, filled = np.zeros_like(ids), np.zeros_like(ids)
-        wanted = []
-        for sequence, path in zip(batch.sequences, paths, strict=True):
-            ids[path], positions[path], filled[path] = sequence.tokens, np.arange(len(path)), 1
-            places = sequence.response_places
-            wanted.append(path[places - 1] << 32 | sequence.tokens[places])
-        predictions, prediction_of = np.unique(np.concatenate(wanted), return_inverse=True)
-        return cls(
-            input_ids=torch.from_numpy(ids).view(shape),
-            position_ids=torch.from_numpy(positions).view(shape),
-            attention_mask=None if segments else torch.from_numpy(filled).view(shape),
-            segments=segments,
-            predictors=torch.from_numpy(predictions >> 32),
-            targets=torch.from_numpy(predictions & 0xFFFFFFFF),
-            prediction_of=torch.from_numpy(prediction_of),
-        )
 
     def to(self, device: torch.device) -> "Inputs":
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from padless.layout.plan import DENSE_LAYOUTS, Plan
+from padless.layout.limits import FORWARD
+from padless.layout.microbatch import own_tokens
+from padless.layout.plan import Plan
+from padless.layout.prefixes import Prefixes
 
 
 @dataclass(frozen=True)
@@ -10,7 +13,9 @@ class Padding:
     """Counts that add up over updates: computed - pad + shared + skipped = real."""
 
     real: int = 0
-    computed: int = 0
+    distinct: int = 0  # the size of the trie, which is the least that `computed` can be
+    computed: int = 0  # positions that ran backward
+    repeated: int = 0  # and those of them that ran forward twice
     pad: int = 0
     skipped: int = 0
     computed_by_global: int = 0
@@ -19,16 +24,22 @@ class Padding:
 
     @classmethod
     def of(cls, plan: Plan) -> "Padding":
-        planned = sum(plan.lengths[number] for number in plan.numbers)
-        computed = _positions(plan)
-        dummies = sum(plan.positions(each) for share in plan.microbatches for each in share if not each)
-        loads = [sum(map(plan.cost, share)) for share in plan.microbatches]
+        planner, lengths = plan.planner, [len(sequence.tokens) for sequence in plan.batch.sequences]
+        planned, computed = sum(lengths[number] for number in plan.numbers), _computed(plan)
+        passes = [each for share in plan.passes for each in share if each.microbatch.parts]
+        loads = [
+            sum(planner.cost(each.microbatch.spans) * (1 if each.backward else FORWARD) for each in share)
+            for share in plan.passes
+        ]
         return cls(
-            real=sum(plan.lengths),
+            real=sum(lengths),
+            distinct=planned
+            - sum(common for _, common in Prefixes.of(plan.batch).walk(plan.numbers, least=0)),
             computed=computed,
-            pad=computed - planned if plan.planner.layout in DENSE_LAYOUTS else dummies,
-            skipped=sum(plan.lengths) - planned,
-            computed_by_global=_positions_under_global(plan),
+            repeated=sum(each.microbatch.positions for each in passes if not each.backward),
+            pad=computed - sum(own_tokens(each.microbatch.parts) for each in passes if each.backward),
+            skipped=sum(lengths) - planned,
+            computed_by_global=_computed_by_global(plan),
             busiest_rank=max(loads),
             mean_rank=sum(loads) / len(loads),
         )
@@ -36,11 +47,17 @@ class Padding:
     def __add__(self, other: "Padding") -> "Padding":
         return Padding(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
 
+    @property
+    def distance(self) -> float:
+        return work_per_distinct_token(self.computed, self.repeated, self.distinct)
+
     def metrics(self) -> dict[str, float]:
         planned = self.real - self.skipped
         return {
             "padding/real_tokens": self.real,
+            "padding/distinct_tokens": self.distinct,
             "padding/computed_tokens": self.computed,
+            "padding/repeated_tokens": self.repeated,
             "padding/pad_tokens": self.pad,
             "padding/shared_tokens": planned - (self.computed - self.pad),
             "padding/skipped_tokens": self.skipped,
@@ -51,11 +68,16 @@ class Padding:
         }
 
 
-def _positions(plan: Plan) -> int:
-    return sum(plan.positions(each) for share in plan.microbatches for each in share)
+def work_per_distinct_token(computed: float, repeated: float, distinct: float) -> float:
+    """The distance from the limit, which is 1."""
+    return (computed + FORWARD * repeated) / distinct if distinct else 1.0
 
 
-def _positions_under_global(plan: Plan) -> int:
+def _computed(plan: Plan) -> int:
+    return sum(each.microbatch.positions for share in plan.passes for each in share if each.backward)
+
+
+def _computed_by_global(plan: Plan) -> int:
     if plan.planner.ranks == 1:  # no dummies, so the cut does not matter
         return len(plan.numbers) * plan.batch.longest
-    return _positions(plan.planner.with_layout("global").plan(plan.batch, plan.rows))
+    return _computed(plan.planner.with_layout("global").plan(plan.batch, plan.rows))

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
+
+from padless.batch import Batch
 
 # A shorter common start costs less to compute again than to attend to separately.
 MIN_SHARED = 4
@@ -20,18 +23,31 @@ class Prefixes:
         self.place = dict(zip(order, range(len(order))))
         self._overlaps = [_overlap(sequences[a], sequences[b]) for a, b in pairwise(order)]
 
-    def walk(self, numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
+    @classmethod
+    def of(cls, batch: Batch) -> "Prefixes":
+        if batch not in _KNOWN:
+            _KNOWN[batch] = cls([sequence.tokens for sequence in batch.sequences])
+        return _KNOWN[batch]
+
+    def common(self, a: int, b: int, least: int = MIN_SHARED) -> int:
+        """How many tokens two different sequences both start with, or 0 if that is under `least`."""
+        first, last = sorted((self.place[a], self.place[b]))
+        common = min(self._overlaps[first:last])
+        return common if common >= least else 0
+
+    def walk(self, numbers: Iterable[int], least: int = MIN_SHARED) -> Iterator[tuple[int, int]]:
         """Each sequence in trie order, with how many tokens it takes over from the one before."""
         before = None
         for number in sorted(numbers, key=self.place.__getitem__):
-            place = self.place[number]
-            yield number, 0 if before is None else min(self._overlaps[before:place])
-            before = place
+            yield number, 0 if before is None else self.common(before, number, least)
+            before = number
+
+
+_KNOWN = WeakKeyDictionary[Batch, Prefixes]()  # a batch is planned for each model that scores it
 
 
 def _overlap(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
     first = int(differs.argmax())
-    common = first if differs[first] else length
-    return common if common >= MIN_SHARED else 0
+    return first if differs[first] else length

@@ -4,7 +4,7 @@ A pass that others read runs twice. The first time it only leaves its tensors he
 add up on them, and the second time its backward pass takes those sums in.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,8 +25,8 @@ class Kept:
         self.tensor.register_post_accumulate_grad_hook(partial(_move_gradient, self._sum))
 
     @property
-    def gradient(self) -> Tensor | None:
-        return self._sum[0].to(self.tensor.dtype) if self._sum else None
+    def gradient(self) -> Tensor:
+        return self._sum[0].to(self.tensor.dtype) if self._sum else torch.zeros_like(self.tensor)
 
 
 def _move_gradient(total: list[Tensor], tensor: Tensor) -> None:
@@ -35,7 +35,7 @@ def _move_gradient(total: list[Tensor], tensor: Tensor) -> None:
     tensor.grad = None
 
 
-Store = dict[Hashable, dict[Slot, Kept]]  # by stretch of tokens
+Store = MutableMapping[Hashable, dict[Slot, Kept]]  # by stretch of tokens
 
 
 @dataclass(frozen=True)

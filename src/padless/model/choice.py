@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from padless.errors import UserError, first_line
-from padless.layout.plan import DENSE_LAYOUTS
+from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.rows import Layout
 from padless.model.attention import Unsupported
 from padless.model.head import Head
@@ -16,7 +16,7 @@ from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.model.selfcheck import Probe
 from padless.parallel.ranks import Ranks
 
-PACKING, CHUNKED_HEAD = "packing", "chunked head"
+PACKING, CHUNKED_HEAD, CUT = "packing", "chunked head", "cutting a sequence across passes"
 
 
 class Checks:
@@ -90,3 +90,8 @@ def choose_layout(probe: Probe, checks: Checks, wanted: str, pad_id: int) -> tup
     raise UserError(
         f"This model cannot be trained in padded rows: {checks.refused[path]}. Is it a causal language model?"
     )
+
+
+def can_cut(probe: Probe, checks: Checks, layout: Layout) -> bool:
+    """Whether one pass can go on from what another kept. If not, a sequence is never cut."""
+    return layout.name not in DENSE_LAYOUTS and checks.passes(CUT, probe.check_cut, layout)

@@ -9,6 +9,7 @@ from torch import nn
 from padless.config import RunConfig
 from padless.model.blocks import blocks
 from padless.model.head import CHUNK_LOGITS
+from padless.model.limits import attention_windows
 from padless.model.loading import empty_model
 from padless.model.lora import add_lora
 
@@ -42,6 +43,7 @@ class Footprint:
     ranks: int
     generates: bool
     chunked_head: bool = True  # until the self-check says otherwise
+    kept_tokens: int = 0  # whose keys and values wait for later passes
 
     @classmethod
     def of(
@@ -90,8 +92,16 @@ class Footprint:
         # A microbatch's gradient of the head is whole before it joins the update's.
         return tokens * (kept + 2 * block) + logits + self.root.trained * size
 
+    def kept_bytes(self, tokens: int) -> int:
+        """Keys and values, and their gradients in fp32."""
+        text = self.text_config
+        heads = getattr(text, "num_attention_heads", 0)
+        width = getattr(text, "head_dim", None) or text.hidden_size // max(heads, 1)
+        per_layer = 2 * (getattr(text, "num_key_value_heads", None) or heads) * width
+        return tokens * len(attention_windows(text)) * per_layer * (self.dtype.itemsize + 4)
+
     def token_budget(self, memory: int) -> int:
-        room = USABLE * memory - self._at_rest - self.in_an_update
+        room = USABLE * memory - self._at_rest - self.in_an_update - self.kept_bytes(self.kept_tokens)
         budgets = range(MOST_TOKENS, 0, -TOKEN_STEP)
         return next((tokens for tokens in budgets if self.activations(tokens) <= room), TOKEN_STEP)
 

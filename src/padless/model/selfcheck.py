@@ -5,9 +5,11 @@ import torch
 from torch import Tensor, nn
 
 from padless.batch import Batch, Sequence
+from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.model.attention import NAME, AttentionLayer, Recording, Unsupported, use_attention
 from padless.model.carry import Slot
+from padless.model.forwards import forwards
 from padless.model.head import Head
 from padless.model.limits import attention_windows, why_not_packable
 from padless.model.recurrent.interception import KEYWORD
@@ -16,6 +18,7 @@ from padless.model.scorers import Policy
 
 # Of the spread of the logits. Rounding stays a hundred times below it, and a leak far above.
 TOLERANCE = 1e-3
+CUT_TOKENS = 5
 
 
 class Probe:
@@ -48,10 +51,20 @@ class Probe:
                 raise Unsupported("it changes its logits after the head")
 
     def check_layout(self, layout: Layout) -> None:
+        self._compare(self.policy(layout(self.batch).to(self.device)))
+
+    def check_cut(self, layout: Layout) -> None:
+        """Passes that go on from a common start, and from within a reply."""
+        passes = Planner(layout.name, max_tokens=CUT_TOKENS).plan(self.batch).scoring[0]
+        outputs = {}
+        for numbers, together in forwards(self.policy, layout, passes, self.device):
+            outputs |= dict(zip(numbers, together.split(self.batch.response_lengths[numbers].tolist())))
+        self._compare(torch.cat([outputs[number] for number in sorted(outputs)]))
+
+    def _compare(self, actual: Tensor) -> None:
         logprobs = (self.logits / self.policy.temperature).log_softmax(-1)
         picked = logprobs[:, :-1].gather(-1, self.ids[:, 1:, None])[..., 0]
         expected = torch.cat([row[1 : len(s.tokens) - 1] for row, s in zip(picked, self.batch.sequences)])
-        actual = self.policy(layout(self.batch).to(self.device))
         if not self.agrees(actual * self.policy.temperature, expected * self.policy.temperature):
             raise Unsupported("its log-probs there differ from the stock model's")
 

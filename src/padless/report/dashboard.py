@@ -34,6 +34,10 @@ def build_workspace(entity: str, project: str) -> workspaces.Workspace:
             _bars("Padding ratio by sampler", "run/padding_ratio", by="sampler.name"),
             _line("Padding ratio under padding=global", "padding/global_ratio", range_y=(0, 1)),
             _line("Positions computed, and real tokens", "padding/computed_tokens", "padding/real_tokens"),
+            _line(
+                "Distinct tokens, positions computed, and those that ran forward twice",
+                *(f"padding/{name}_tokens" for name in ("distinct", "computed", "repeated")),
+            ),
             _line("Real tokens not computed", "padding/shared_tokens", "padding/skipped_tokens"),
         ],
         "Throughput": [

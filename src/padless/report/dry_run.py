@@ -14,8 +14,8 @@ from padless.config import SamplerConfig
 from padless.data import Sampler, make_sampler
 from padless.errors import UserError
 from padless.job import Job
+from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.padding import Padding
-from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS
 from padless.model.footprint import GIB
 from padless.model.limits import why_not_packable
 from padless.model.loading import PRECISIONS, compute_dtype
@@ -100,6 +100,11 @@ class DryRun:
         saved = 1 - totals[best].computed / max(1, totals[own, "global"].computed)
         terminal.print(
             f"\nBest: sampler={best[0]} padding={best[1]}, {saved:.0%} fewer positions than {own} and global."
+        )
+        chosen = totals[own, self.planner.layout]
+        terminal.print(
+            f"This run: {chosen.computed:,} positions computed and {chosen.repeated:,} run forward twice, "
+            f"for {chosen.distinct:,} distinct tokens. That is {chosen.distance:.2f}x the least possible work."
         )
 
     @cached_property

@@ -6,7 +6,8 @@ from itertools import groupby
 import numpy as np
 
 from padless.batch import Batch
-from padless.layout.plan import LAYOUTS, Planner
+from padless.layout.microbatch import LAYOUTS, Microbatch
+from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.report.runs import Picture
 
@@ -17,20 +18,15 @@ MOST_ROWS = 64  # more would be too small to see
 def picture(batch: Batch, planner: Planner) -> Picture:
     batch = batch.select(range(batch.row_of[MOST_ROWS] or 1)) if len(batch.sequences) > MOST_ROWS else batch
     plans = {name: replace(planner, layout=name, ranks=1).plan(batch) for name in LAYOUTS}
-    return {
-        name: [
-            _microbatch(Layout(plan.layout_of(each)), batch.select_sequences(each))
-            for each in plan.microbatches[0]
-        ]
-        for name, plan in plans.items()
-    }
+    return {name: [_microbatch(each.microbatch) for each in plan.scoring[0]] for name, plan in plans.items()}
 
 
-def _microbatch(layout: Layout, batch: Batch) -> list[list[list[str | int]]]:
-    paths, shape, _ = layout.arrange(batch)
+def _microbatch(microbatch: Microbatch) -> list[list[list[str | int]]]:
+    paths, shape = Layout(microbatch.layout).arrange(microbatch)
     kinds = np.zeros(shape[0] * shape[1], dtype=int)
-    for sequence, path in zip(batch.sequences, paths):
-        own = np.full(len(path), KINDS.index("prompt"))
+    for part, path in zip(microbatch.parts, paths):
+        sequence = microbatch.batch.sequences[part.number]
+        own = np.full(len(sequence.tokens), KINDS.index("prompt"))
         own[sequence.response_places] = KINDS.index("response")
-        kinds[path] = np.where(kinds[path], KINDS.index("shared"), own)
+        kinds[path] = np.where(kinds[path], KINDS.index("shared"), own[part.start : part.stop])
     return [[[KINDS[kind], len(list(run))] for kind, run in groupby(row)] for row in kinds.reshape(shape)]

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from padless.layout.padding import work_per_distinct_token
 from padless.report.runs import LoggedRun
 
 
@@ -38,10 +39,16 @@ def columns(runs: list[LoggedRun]) -> list[Column]:
         pad / total if total and pad is not None else None
         for pad, total in zip(pads.values, positions.values)
     ]
+    counts = [column("", f"padding/{name}_tokens", sum, "").values for name in ("repeated", "distinct")]
+    distances = [  # runs from before these were logged have none
+        work_per_distinct_token(computed or 0, repeated or 0, distinct) if distinct else None
+        for computed, repeated, distinct in zip(positions.values, *counts)
+    ]
     table = [
         column("steps", "step", max, ",.0f"),
         Column("padding", ratios, ".1%"),
         positions,
+        Column("x limit", distances, ".2f"),
         column("s/step", "time/step", statistics.median, ".2f"),  # the first step pays for warming up
         column("peak GiB", "perf/peak_memory_gib", max, ".2f"),
         final(("eval reward", "eval/reward"), ("train reward", "reward/mean")),

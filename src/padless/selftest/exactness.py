@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from padless.batch import Batch, Sequence
-from padless.layout.plan import DENSE_LAYOUTS, LAYOUTS, Planner
+from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
+from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
 from padless.model.attention import AttentionLayer, Options
 from padless.model.choice import PACKING
@@ -65,6 +66,8 @@ def layouts(ranks: Ranks, dtype: torch.dtype) -> Section:
         yield f"{name}, start-up", partial(_start_up, start, refusals)
         for layout in DENSE_LAYOUTS if PACKING in refusals else LAYOUTS:
             yield f"{name}, {layout}", partial(_update, start, model, layout)
+        if PACKING not in refusals:
+            yield f"{name}, across passes", partial(_update, start, model, "shared_prefix", budget=128)
         yield f"{name}, decoder", partial(_generate, start, model)
 
 
@@ -77,13 +80,13 @@ def _start_up(start: Callable[[], Started], expected: set[str]) -> Figures:
     return {"refused": refused}
 
 
-def _update(start: Callable[[], Started], model: Any, layout: str) -> Figures:
+def _update(start: Callable[[], Started], model: Any, layout: str, budget: int = 900) -> Figures:
     """Three groups, two with a common start, in several microbatches."""
     draw, started = partial(random_tokens, np.random.default_rng(0)), start()
     common = draw(40)
     prompts = [np.append(common, draw(230)), np.append(common, draw(7)), draw(1)]
     batch = Batch.of([Sequence(np.append(p, draw(n)), len(p)) for n in (1, 33, 140)] for p in prompts)
-    learner = started.learner(Planner(layout, max_tokens=900))
+    learner = started.learner(Planner(layout, max_tokens=budget))
     update = learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
     state = started.optimizer.state()
     actual = {name: state[f"exp_avg/model.{name}"] for name, _ in model.named_parameters()}

@@ -12,7 +12,8 @@ import torch
 
 from padless.batch import Batch, Sequence
 from padless.config import RunConfig
-from padless.layout.plan import LAYOUTS, Planner
+from padless.layout.microbatch import LAYOUTS
+from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
 from padless.machine import free_gpu_memory
 from padless.model.footprint import GIB, Footprint

@@ -16,7 +16,7 @@ from padless.errors import UserError
 from padless.job import Job
 from padless.learner import Learner
 from padless.model.blocks import checkpoint_blocks, compile_blocks, streamed
-from padless.model.choice import CHUNKED_HEAD, Checks, choose_kernels, choose_layout
+from padless.model.choice import CHUNKED_HEAD, Checks, can_cut, choose_kernels, choose_layout
 from padless.model.loading import load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.optimizer import Optimizer
@@ -47,6 +47,7 @@ class Models:
             self.layout, self.why_not_faster = choose_layout(
                 probe, self.checks, self.cfg.padding.name, job.chat.pad_id
             )
+            cuts = can_cut(probe, self.checks, self.layout)
             decoder = choose_decoder(probe, self.checks, self.layout, dtype) if generates else None
         self._attention_layers, self._states = probe.layers, probe.states
 
@@ -57,7 +58,8 @@ class Models:
             policy.head, self.checks.refused[CHUNKED_HEAD] = None, "LoRA wraps the head"
         if self.gpu and not policy.head:
             self.gpu = replace(self.gpu, footprint=replace(self.gpu.footprint, chunked_head=False))
-        self.planner = job.planner(self.layout.name, ranks.size, self.gpu.token_budget if self.gpu else None)
+        planner = job.planner(self.layout.name, ranks.size, self.gpu.token_budget if self.gpu else None)
+        self.planner = replace(planner, across_passes=cuts)
         self.policy = self._learner(policy, self.cfg.optimizer.lr)
         self.trained = {"policy": self.policy}  # checkpoints and exports hold all of these
         self.decoder = decoder and self._with_graphs(decoder, probe)

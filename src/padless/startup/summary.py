@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from padless.job import Job
-from padless.layout.plan import DENSE_LAYOUTS
+from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.model.choice import CHUNKED_HEAD
 from padless.startup.models import Models
 from padless.startup.rollouts import Rollouts

@@ -11,8 +11,13 @@ import torch
 from padless.batch import Batch, Sequence
 from padless.errors import UserError
 from padless.job import Job
-from padless.layout.plan import DENSE_LAYOUTS, MOST_SHARING, Planner
+from padless.layout.microbatch import DENSE_LAYOUTS, Microbatch
+from padless.layout.passes import Pass
+from padless.layout.plan import Planner
 from padless.learner import Learner
+from padless.model.footprint import TOKEN_STEP
+from padless.model.forwards import forwards
+from padless.model.segment_attention import MOST_COPIES
 from padless.startup.gpu import Gpu
 
 HEADROOM = 0.04  # of the GPU's memory, left free by a default budget: real microbatches leave gaps
@@ -22,19 +27,23 @@ SHRINK = 0.75
 def fitting_planner(job: Job, trained: list[Learner], gpu: Gpu) -> Planner:
     """Shrinks the default token budget, on all ranks together, until it fits. A user's own is kept."""
     cfg, ranks, planner = job.cfg, trained[0].weights.ranks, trained[0].planner
-    longest, unit = int(job.data.train.lengths.max()) + job.needs.new_tokens, 2 if job.needs.paired else 1
+    longest, unit = job.longest, 2 if job.needs.paired else 1
     units = math.ceil(cfg.train.batch_size / cfg.train.minibatches) * job.needs.group_size
     rows = unit * min(units, units // ranks.size + 2)  # a rank's share of an update, with slack
-    if cfg.env.active:  # an episode may fill its room, and have a sequence for each turn
-        longest, rows = job.max_length, rows * cfg.env.max_turns
+    if cfg.env.active:  # an episode may have a sequence for each turn
+        rows *= cfg.env.max_turns
+    # The trial keeps one sequence for later passes, and ballast stands in for the others.
+    others = gpu.footprint.kept_bytes(job.most_kept(ranks.size) - longest) if planner.cuts_sequences else 0
     given = "size" if cfg.microbatch.size else "max_tokens" if cfg.microbatch.max_tokens else None
 
     ranks.sum(torch.zeros(1, device=ranks.device))  # NCCL takes its buffers on first use
     while True:
         batches = list(fullest_microbatches(planner, longest, rows, unit))
+        passes = [Pass(Microbatch.of(batch, planner.layout), backward=True) for batch in batches]
+        passes += _longest_cut(planner, longest, rows)
         smaller = _smaller(planner, batches[0], unit * longest)
-        headroom = int(HEADROOM * gpu.total) if smaller and not given else 0
-        if all(ranks.gather(all(_fits(learner, batches, gpu, headroom) for learner in trained))):
+        ballast = others + (int(HEADROOM * gpu.total) if smaller and not given else 0)
+        if all(ranks.gather(all(_fits(learner, passes, gpu, ballast) for learner in trained))):
             break
         if not smaller:
             raise UserError(
@@ -52,6 +61,8 @@ def fitting_planner(job: Job, trained: list[Learner], gpu: Gpu) -> Planner:
 def fullest_microbatches(planner: Planner, longest: int, most_rows: int, unit: int) -> Iterator[Batch]:
     """The one with most positions, and then the one that asks most of the layout's attention."""
     budget = planner.max_tokens or (planner.size or 1) * unit * longest
+    if planner.cuts_sequences:
+        most_rows, longest, unit = most_rows * math.ceil(longest / budget), min(longest, budget), 1
     positions = min(max(budget, unit * longest), most_rows * longest)
     rows = math.ceil(positions / longest)
     full = _batch(rows, math.ceil(positions / rows), shared=0)
@@ -61,9 +72,17 @@ def fullest_microbatches(planner: Planner, longest: int, most_rows: int, unit: i
         yield replace(full, sequences=(replace(first, tokens=first.tokens[:-1]), *others))
     if planner.layout == "shared_prefix" and planner.max_tokens and budget > longest:
         # Attention copies a shared start for each of its readers.
-        readers = min(most_rows, MOST_SHARING * budget // longest, budget - longest + 1)
+        readers = min(most_rows, MOST_COPIES * budget // longest, budget - longest + 1)
         if readers > rows:
             yield _batch(readers, longest, shared=longest - (budget - longest) // (readers - 1))
+
+
+def _longest_cut(planner: Planner, longest: int, most_rows: int) -> list[Pass]:
+    """The longest sequence in pieces, with a full microbatch of readers at its end."""
+    if not (planner.cuts_sequences and (budget := planner.max_tokens or 0) <= longest):
+        return []
+    readers = min(most_rows, MOST_COPIES, budget) if planner.layout == "shared_prefix" else 1
+    return replace(planner, ranks=1).plan(_batch(readers, longest, longest - budget // readers)).passes[0]
 
 
 def _batch(rows: int, length: int, shared: int) -> Batch:
@@ -73,7 +92,8 @@ def _batch(rows: int, length: int, shared: int) -> Batch:
 
 
 def _smaller(planner: Planner, full: Batch, least: int) -> Planner | None:
-    """None if the microbatch is one sequence or pair already."""
+    """None if the microbatch is as small as it can be. `least` is the longest sequence or pair."""
+    least = min(least, TOKEN_STEP) if planner.cuts_sequences else least
     if (positions := len(full) * full.longest) <= least:
         return None
     if planner.size:
@@ -81,14 +101,15 @@ def _smaller(planner: Planner, full: Batch, least: int) -> Planner | None:
     return replace(planner, max_tokens=max(least, int(SHRINK * positions) // 64 * 64))
 
 
-def _fits(learner: Learner, batches: list[Batch], gpu: Gpu, headroom: int) -> bool:
+def _fits(learner: Learner, passes: list[Pass], gpu: Gpu, ballast: int) -> bool:
     """No collective runs in here, so a rank that runs out of memory leaves no other waiting."""
     weights, device = learner.weights, learner.weights.ranks.device
     try:
-        with weights.for_trial(headroom + (gpu.footprint.in_an_update if weights.sharded else 0)) as model:
+        with weights.for_trial(ballast + (gpu.footprint.in_an_update if weights.sharded else 0)) as model:
             # The dummy goes first, so that the others run with the gradients in memory.
-            for inputs in (learner.layout.dummy(), *map(learner.layout, batches)):
-                model(inputs.to(device)).sum().backward()
+            dummy = Pass(replace(passes[0].microbatch, parts=[], ends={}), backward=True)
+            for _, outputs in forwards(model, learner.layout, [dummy, *passes], device):
+                outputs.sum().backward()
         return True
     except torch.OutOfMemoryError:
         pass

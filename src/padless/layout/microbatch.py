@@ -1,0 +1,118 @@
+"""What one pass of the model computes: parts of sequences, and what they read of earlier passes."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from padless.batch import Batch
+from padless.layout.inputs import Places, Segment
+from padless.layout.prefixes import Prefixes
+
+LAYOUTS = ("global", "per_microbatch", "packed", "shared_prefix")
+DENSE_LAYOUTS = LAYOUTS[:2]
+DUMMY_TOKENS = 2
+
+Numbers = list[int]  # places in `Batch.sequences`
+
+
+class Part(NamedTuple):
+    """A sequence's tokens from `start` to `stop`. Up to `own` it shares them with the part before it."""
+
+    number: int
+    start: int
+    own: int
+    stop: int
+    earlier: tuple[Microbatch, ...] = ()  # that hold its tokens before `start`
+
+
+@dataclass(eq=False)
+class Microbatch:
+    """One that `ends` no sequence is held: it runs forward for its readers, and backward after them."""
+
+    batch: Batch
+    layout: str
+    parts: list[Part]  # in the row's order; a dummy has none
+    # The sequences whose loss is taken here, in order, each with the held microbatches that have the rest.
+    ends: dict[int, tuple[Microbatch, ...]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, batch: Batch, layout: str) -> Microbatch:
+        """The whole batch in one pass."""
+        numbers = range(len(batch.sequences))
+        return cls(batch, layout, whole_parts(batch, numbers, layout), dict.fromkeys(numbers, ()))
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self.parts) and not self.ends
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """The positions that are computed for each part, padding included."""
+        if self.layout not in DENSE_LAYOUTS or not self.parts:
+            return [(part.own, part.stop) for part in self.parts]
+        width = self.batch.longest if self.layout == "global" else max(part.stop for part in self.parts)
+        return [(0, width)] * len(self.parts)
+
+    @property
+    def positions(self) -> int:
+        """How many the model is fed."""
+        return sum(stop - start for start, stop in self.spans) if self.parts else DUMMY_TOKENS
+
+    @cached_property
+    def predicted(self) -> dict[int, Places]:
+        """For each sequence, in order, the positions of the response tokens that its part predicts."""
+        predicted = {}
+        for part in sorted(self.parts, key=lambda part: part.number):
+            spans = self.batch.sequences[part.number].spans
+            predicted[part.number] = np.concatenate(
+                [np.arange(max(span.start, part.start + 1), min(span.stop, part.stop + 1)) for span in spans]
+            )
+        return predicted
+
+    @cached_property
+    def segments(self) -> dict[int, Segment]:
+        """Where each part lies in a packed row. Its ancestors in earlier passes are left out."""
+        segments, before = {}, Segment(range(0), ())
+        for part in self.parts:
+            ancestors, missing = [], part.own - part.start
+            for span in (*before.ancestors, before.own):
+                if taken := span[:missing]:
+                    ancestors.append(taken)
+                    missing -= len(taken)
+            own = range(before.own.stop, before.own.stop + part.stop - part.own)
+            segments[part.number] = before = Segment(own, tuple(ancestors))
+        return segments
+
+    @cached_property
+    def stretches(self) -> dict[int, list[range]]:
+        """The places of each sequence that goes on in a later pass, cut wherever one of them turns off."""
+        paths = {
+            part.number: [span for span in (*segment.ancestors, segment.own) if span]
+            for part, segment in zip(self.parts, self.segments.values())
+            if part.stop < len(self.batch.sequences[part.number].tokens)
+        }
+        cuts = sorted({end for path in paths.values() for span in path for end in (span.start, span.stop)})
+        return {
+            number: [
+                range(*ends)
+                for span in path
+                for ends in pairwise(cuts[bisect_left(cuts, span.start) : bisect_left(cuts, span.stop) + 1])
+            ]
+            for number, path in paths.items()
+        }
+
+
+def whole_parts(batch: Batch, numbers: Iterable[int], layout: str) -> list[Part]:
+    walk = Prefixes.of(batch).walk(numbers) if layout == "shared_prefix" else ((n, 0) for n in numbers)
+    return [Part(number, 0, shared, len(batch.sequences[number].tokens)) for number, shared in walk]
+
+
+def own_tokens(parts: list[Part]) -> int:
+    return sum(part.stop - part.own for part in parts)

@@ -1,0 +1,55 @@
+"""Runs one rank's passes, and keeps what later ones read of the held ones."""
+
+from collections import UserDict
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from padless.layout.microbatch import Microbatch, Numbers
+from padless.layout.passes import Pass
+from padless.layout.rows import Layout
+from padless.model.carry import Kept, Store
+
+
+def forwards(
+    model: nn.Module, layout: Layout, passes: Iterable[Pass], device: torch.device
+) -> Iterator[tuple[Numbers, Tensor]]:
+    """Whole sequences, with one output a response token. In an update, run backward before asking for more.
+
+    That is all a caller sees: held microbatches and dummies run, backward too, in between.
+    """
+    store: Store = UserDict()  # FSDP would hand the model a copy of a plain dict
+    held: dict[Microbatch, dict[int, Kept]] = {}  # each sequence's outputs
+    for microbatch, backward, frees in passes:
+        with torch.set_grad_enabled(backward):
+            outputs = model(layout.inputs(microbatch).to(device), store)
+        if microbatch.ends:
+            yield list(microbatch.ends), _whole_sequences(microbatch, outputs, held)
+        elif backward:
+            gradients = [kept.gradient for kept in held.get(microbatch, {}).values()]
+            outputs.backward(torch.cat(gradients) if gradients else torch.zeros_like(outputs))
+        elif microbatch.parts:
+            held[microbatch] = {
+                n: Kept(own) for n, own in _by_sequence(microbatch, outputs).items() if len(own)
+            }
+        for done in frees:
+            del held[done]
+            for span in {span for spans in done.stretches.values() for span in spans}:
+                del store[done, span]
+
+
+def _by_sequence(microbatch: Microbatch, outputs: Tensor) -> dict[int, Tensor]:
+    return dict(zip(microbatch.predicted, outputs.split(list(map(len, microbatch.predicted.values())))))
+
+
+def _whole_sequences(
+    microbatch: Microbatch, outputs: Tensor, held: dict[Microbatch, dict[int, Kept]]
+) -> Tensor:
+    if not any(microbatch.ends.values()):
+        return outputs
+    own, pieces = _by_sequence(microbatch, outputs), []
+    for number, earlier in microbatch.ends.items():
+        pieces += [held[each][number].tensor for each in earlier if number in held[each]]
+        pieces += [own[number]] if number in own else []
+    return torch.cat(pieces)
