@@ -104,7 +104,7 @@ class DryRun:
         chosen = totals[own, self.planner.layout]
         terminal.print(
             f"This run: {chosen.computed:,} positions computed and {chosen.repeated:,} run forward twice, "
-            f"for {chosen.distinct:,} distinct tokens. That is {chosen.distance:.2f}x the least possible work."
+            f"for {chosen.distinct:,} distinct tokens. That is {chosen.distance:.2f}x the least work."
         )
 
     @cached_property
