@@ -1,0 +1,134 @@
+"""Sharing across passes changes no loss or gradient, at any budget and on any number of ranks.
+
+Run as a script, it is one of those ranks.
+"""
+
+import copy
+import gc
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from padless.config import DPOLossConfig, LoraConfig, OptimizerConfig
+from padless.layout.plan import Planner
+from padless.layout.rows import Layout
+from padless.learner import Learner
+from padless.losses import dpo_loss, pair_weights, sft_loss, token_weights
+from padless.model.blocks import checkpoint_blocks, streamed
+from padless.model.carry import Kept
+from padless.model.choice import CUT, can_cut
+from padless.model.lora import add_lora
+from padless.model.optimizer import Optimizer
+from padless.model.scorers import Policy
+from padless.model.weights import Sharded, whole_tensor
+from padless.selftest import oracle
+from tests.building import assert_matches, checked, gradients_of, learner, random_trie, ranks
+from tests.recipes.forked import ForkedRanks
+from tests.recipes.lab import ROOT, finish
+from tests.tiny import HYBRIDS, tiny_model
+
+FAMILIES = ("llama", *HYBRIDS)
+
+
+def pair_case(model, seed):
+    """A loss that is linear in no token's log-prob, and that joins sequences from all over the trie."""
+    batch, cfg = random_trie(seed, paired=True), DPOLossConfig(beta=0.3, name="ipo")
+    totals = torch.stack([oracle.logprobs(model, member).sum() for member in batch.sequences])
+    reference = totals.detach() + torch.linspace(-1, 1, 12).square()
+    gaps = (totals - reference)[0::2] - (totals - reference)[1::2]
+    columns = {"weights": pair_weights(12), "mask": batch.loss_mask, "reference": reference.float()}
+    return batch, partial(dpo_loss, cfg=cfg), columns, (gaps - 1 / 0.6).square().mean()
+
+
+def row_case(model, seed):
+    batch = random_trie(seed)
+    return batch, sft_loss, {"weights": token_weights(batch.loss_mask)}, oracle.sft(model, batch.sequences)
+
+
+@pytest.mark.parametrize("case", [row_case, pair_case])
+@pytest.mark.parametrize("name", ["llama", "capped"])
+def test_random_tries_equal_the_oracle(name, case):
+    model = tiny_model(name)
+    policy = learner(model)
+    for seed, budget in enumerate((1, 2, 3, 5, 9, 14, 22, 35)):
+        batch, loss, columns, expected = case(model, seed)
+        policy.planner = Planner("shared_prefix", budget)
+        update, gradients = gradients_of(policy, batch, loss, **columns)
+        assert_matches(update, gradients, expected, dict(model.named_parameters()))
+        assert update.padding.repeated > 0 or budget > 20
+
+
+def test_nothing_that_was_kept_outlives_its_readers():
+    policy, batch, alive = learner(tiny_model(), plan=5), random_trie(0), []
+
+    def count():
+        return sum(type(each) is Kept for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()  # a GPU's memory cannot wait for the collector
+    try:
+        with policy.weights.module.register_forward_hook(lambda *_: alive.append(count())):
+            policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+            policy.score(batch)
+        assert count() == 0 and alive[-1] < max(alive)
+    finally:
+        gc.enable()
+
+
+def test_the_start_up_check_refuses_a_cut_where_a_layer_is_called_twice():
+    model = tiny_model()
+    assert can_cut(*checked(model)[1:4])
+    model.model.layers[1] = model.model.layers[0]
+    policy, probe, checks, layout, _ = checked(model)
+    with streamed(policy, ranks().device):
+        assert layout.name == "shared_prefix" and not can_cut(probe, checks, layout)
+    assert "differ" in checks.refused[CUT]
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_each_family_equals_the_oracle_under_fsdp(count):
+    shown = finish(ForkedRanks([sys.executable, "-m", "tests.test_passes"], ROOT, count)).stdout
+    assert shown.split() == count * list(FAMILIES)
+
+
+def check_on_this_rank(name, seed):
+    """Two ranks train all weights. Three checkpoint, and train adapters above a frozen first block."""
+    model, size = tiny_model(name), ranks().size
+    start = checked(model)
+    if size == 3:
+        linear = [path for path, part in model.named_modules() if path.endswith(("k_proj", "up_proj"))]
+        add_lora(model, LoraConfig(rank=2, target_modules=[p for p in linear if ".0." not in p]), seed=0)
+        for path, parameter in model.named_parameters():
+            if "lora_B" in path:
+                parameter.data.normal_(std=0.1)
+    policy = Policy(copy.deepcopy(model), start.policy.head)
+    policy.use_kernels_of(start.policy)
+    if size == 3:
+        checkpoint_blocks(policy)
+    weights = Sharded(policy, ranks(), torch.float32, cpu_offload=False)
+    optimizer = Optimizer(weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
+    trained = {path: parameter for path, parameter in model.named_parameters() if parameter.requires_grad}
+
+    batch, loss, columns, expected = (pair_case, row_case)[(seed + size) % 2](model, seed)
+    sharded = Learner(
+        weights, Planner("shared_prefix", 6 + 2 * seed, ranks=size), Layout("packed"), optimizer
+    )
+    scores = batch.column(oracle.logprobs(model, member) for member in batch.sequences)
+    torch.testing.assert_close(sharded.score(batch), scores, atol=2e-4, rtol=0)
+    update = sharded.update(batch, loss, **columns)
+    moments = optimizer.state()  # without momentum, the first is the gradient
+    gradients = {
+        path: whole_tensor(moments[f"exp_avg/model.{path}"], ranks().device, torch.float32)
+        for path in trained
+    }
+    assert_matches(update, gradients, expected, trained)
+    assert update.padding.repeated > 0
+
+
+if __name__ == "__main__":
+    for seed, name in enumerate(FAMILIES):
+        check_on_this_rank(name, seed)
+        print(name)
+    ranks().leave()
