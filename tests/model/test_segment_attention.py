@@ -8,7 +8,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from padless.layout.inputs import Segment
-from padless.layout.rows import segments_of
+from padless.layout.rows import Layout
 from padless.model import copying_attention, segment_attention, varlen_attention
 from padless.model.attention import Options
 from padless.model.carry import Carry
@@ -79,7 +79,11 @@ def trained(states, options):
 @pytest.mark.parametrize("case", CASES, indirect=True, ids=str)
 def test_each_kernel_equals_attention_over_each_whole_sequence(case, share):
     kernel, options = case
-    segments = [segment for segment in segments_of(awkward_batch(), share) if segment.own]
+    segments = [
+        segment
+        for segment in Layout("shared_prefix" if share else "packed")(awkward_batch()).segments
+        if segment.own
+    ]
     segments.sort(key=lambda segment: segment.own.start)
     states = states_of(segments[-1].own.stop)
     expected = expected_of(segments, states, options)
