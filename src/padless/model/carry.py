@@ -4,7 +4,8 @@ A pass that others read runs twice. The first time it only leaves its tensors he
 add up on them, and the second time its backward pass takes those sums in.
 """
 
-from collections.abc import Hashable, Iterable, MutableMapping
+from collections import UserDict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -35,7 +36,8 @@ def _move_gradient(total: list[Tensor], tensor: Tensor) -> None:
     tensor.grad = None
 
 
-Store = MutableMapping[Hashable, dict[Slot, Kept]]  # by stretch of tokens
+# By stretch of tokens. Not a plain dict, of which FSDP would hand the model a copy.
+Store = UserDict[Hashable, dict[Slot, Kept]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Carry:
 
     past: dict[Hashable, range] = field(default_factory=dict)  # as in `Inputs`
     kept: dict[Hashable, range] = field(default_factory=dict)
-    store: Store = field(default_factory=dict)
+    store: Store = field(default_factory=Store)
 
     def read(self, slot: Slot, trained: bool) -> list[Tensor]:
         """A tensor for each of `past`. `trained` says whether the row's own such tensor needs a gradient.

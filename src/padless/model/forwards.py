@@ -1,6 +1,5 @@
 """Runs one rank's passes, and keeps what later ones read of the held ones."""
 
-from collections import UserDict
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -19,7 +18,7 @@ def forwards(
 
     That is all a caller sees: held microbatches and dummies run, backward too, in between.
     """
-    store: Store = UserDict()  # FSDP would hand the model a copy of a plain dict
+    store = Store()
     held: dict[Microbatch, dict[int, Kept]] = {}  # each sequence's outputs
     for microbatch, backward, frees in passes:
         with torch.set_grad_enabled(backward):

@@ -42,7 +42,7 @@ class Scorer(nn.Module):
 
     def arguments_for(self, inputs: Inputs, store: Store | None = None) -> dict[str, Any]:
         if inputs.segments:
-            carry = Carry(inputs.past, inputs.kept, {} if store is None else store)
+            carry = Carry(inputs.past, inputs.kept, Store() if store is None else store)
             attend = SegmentAttention(inputs.segments, inputs.input_ids.device, self.attention, carry)
             recur = SegmentRecurrence(inputs.segments, inputs.input_ids.device, carry)
             return self.arguments(inputs.input_ids, inputs.position_ids, attend, recur)
