@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from padless.batch import Batch
-from padless.rollout.local import attention
+from padless.rollout.engine import Load
+from padless.rollout.local import attention, fast
 from padless.rollout.local.choice import FAST, FLASH, GRAPHS
 from padless.rollout.local.fast import GPU_BURST
+from padless.rollout.local.graphs import record
+from padless.rollout.local.prefill import in_passes
 from padless.selftest import oracle
 from padless.selftest.sampling import complete, requests_for, sequence_of
 from tests.building import Letters, engine, engine_and_checks, learner
@@ -196,3 +199,35 @@ def test_a_mixture_of_experts_decodes_without_graphs(gpu):
     assert source.decoder.name == FAST and "expert" in checks.refused[GRAPHS]
     logprobs, batch = sampled(source)
     assert gap(logprobs, model, batch) < 1e-5
+
+
+@pytest.mark.parametrize(("name", "dtype", "most"), [("qwen3_5", BF16, 0.1), ("granite4", FP32, 1e-5)])
+def test_a_hybrids_turn_that_ends_in_a_burst_goes_on_from_its_state(name, dtype, most, gpu, monkeypatch):
+    model, prefilled = tiny_model(name), []
+    source = engine(model, Letters(frozenset(range(60))), dtype)
+    assert GRAPHS in source.decoder.kernels
+    monkeypatch.setattr(
+        fast, "in_passes", lambda prefills, device: in_passes(prefilled.extend(prefills) or prefills, device)
+    )
+    prompts = [list(range(100, 100 + length)) for length in (9, 12, 20)]
+    with source.serving(Load(3, 80)):
+        for _ in range(2):
+            prefilled.clear()
+            for request in (requests := requests_for(prompts, 1, GPU_BURST)):
+                source.submit(request)
+            source.advance()
+            assert min(len(request.ids) for request in requests) < GPU_BURST and gpu.calls["replay"]
+            for request in requests:
+                expected = oracle.logprobs(model, sequence_of(request), request.temperature)
+                assert (torch.tensor(request.logprobs) - expected).abs().mean() < most
+            prompts = [[*request.prompt, *request.ids, 7, 8] for request in requests]
+    assert [len(prefill.tokens) for prefill in prefilled] == [2, 2, 2]
+
+
+def test_graphs_whose_recording_moves_the_states_on_are_refused(gpu, monkeypatch):
+    def eager(step, state, pool):
+        return record(step, torch.cat([torch.ones_like(state[:1]), state[1:]]), pool)
+
+    monkeypatch.setattr("padless.rollout.local.checks.record", eager)
+    source, checks = engine_and_checks(tiny_model("lfm2"))
+    assert source.decoder.name == FAST and "a replay differs" in checks.refused[GRAPHS]

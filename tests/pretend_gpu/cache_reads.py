@@ -27,7 +27,7 @@ class CacheReads(TorchDispatchMode):
 
             def counted(shape, step, state):
                 paths, counts = decoder.scheduler.running.values(), {}
-                for path, position in zip(paths, state[shape.rows :].tolist()):
+                for path, position in zip(paths, state[3 * shape.rows :].tolist()):
                     for page, count in path.spans(position + 1):
                         counts[page] = max(count, counts.get(page, 0))
                 self._read = 0

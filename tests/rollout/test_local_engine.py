@@ -56,7 +56,7 @@ def assert_as_the_oracle(model, requests):
 def test_tokens_are_drawn_from_the_distribution_that_the_stock_model_gives(name):
     model = tiny_model(name)
     source = engine(model, cache_gib=1e-4)
-    assert source.decoder.name.startswith("plain" if name in ("alibi", "convolutional", "mamba") else "fast")
+    assert source.decoder.name.startswith("plain" if name in ("alibi", "mamba") else "fast")
     assert_as_the_oracle(model, sampled(source))
 
 
@@ -69,7 +69,7 @@ def test_tokens_depend_on_the_key_and_never_on_batching():
         assert ids_of(sampled(replace(source, decoder=decoder))) == expected
 
 
-@pytest.mark.parametrize("name", ["llama", "capped", "convolutional"])
+@pytest.mark.parametrize("name", ["llama", "capped", "alibi"])
 def test_late_requests_and_later_turns_draw_what_they_would_alone(name, monkeypatch):
     monkeypatch.setattr(scheduler, "HEADROOM", 0)  # so that a small cache has to preempt
     model = tiny_model(name)

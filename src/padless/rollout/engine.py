@@ -38,6 +38,7 @@ class Load(NamedTuple):
 
     requests: int  # unfinished at one time
     longest: int  # tokens of a prompt and its reply
+    later_turns: bool = True  # whether a request may go on from one that has finished
 
 
 class Engine(Protocol):

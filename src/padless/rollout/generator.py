@@ -54,7 +54,8 @@ class Generator:
 
         longest = max((len(example.sequences[0].tokens) for example in examples), default=0)
         longest = self.agent.max_length if self.agent else longest + self.cfg.max_new_tokens
-        episodes = exchange(self._play(plays, Load(len(plays), longest)), owners, ranks)
+        load = Load(len(plays), longest, later_turns=bool(self.agent and self.agent.max_turns > 1))
+        episodes = exchange(self._play(plays, load), owners, ranks)
         return Rollout([episodes[start : start + samples] for start in range(0, len(episodes), samples)])
 
     def _play(self, plays: dict[str, Play], load: Load) -> list[Episode]:

@@ -103,16 +103,10 @@ def _scattered_paths(page_size: int) -> tuple[PageTable, list[Path]]:
 
 
 def check_graphs(probe: Probe, policy: Policy, make: Callable[..., Decoder]) -> None:
-    """Each replay, with its new tokens, must equal the step that it stands for."""
+    """Each replay, with its new tokens, must equal the step that it stands for, and leave the same states."""
     if any(type(part).__name__.endswith("Experts") for part in policy.modules()):
         # Right on a probe's three rows, and gigabytes a layer on a rollout's.
         raise Unsupported("under a capture, transformers may copy an expert's weights for each token")
-
-    def compare(step: Step, replay: Step, state: Tensor) -> Tensor:
-        actual, expected = replay(state).clone(), step(state)  # both write to one tensor
-        if not (actual - expected).norm() <= 0.01 * expected.norm():
-            raise Unsupported("a replay differs from the step that it recorded")
-        return actual
 
     def record_with_care(step: Step, state: Tensor, pool: Any) -> Step:
         step(state)  # a first call may wait for what it sets up
@@ -122,9 +116,13 @@ def check_graphs(probe: Probe, policy: Policy, make: Callable[..., Decoder]) -> 
             step(state)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        return partial(compare, step, record(step, state, pool))
+        return record(step, state, pool)
 
-    deque(_decode(probe, policy, partial(make, record=record_with_care)), maxlen=0)
+    replayed = _decode(probe, policy, partial(make, record=record_with_care))
+    stepped = _decode(probe, policy, partial(make, record=lambda step, *_: step))
+    for (actual, *_), (expected, *_) in zip(replayed, stepped, strict=True):
+        if not (actual - expected).norm() <= 0.01 * expected.norm():
+            raise Unsupported("a replay differs from the step that it recorded")
 
 
 def _decode(
@@ -136,18 +134,24 @@ def _decode(
     def request(sequence: int, prompt: int, new: int) -> Request:
         return Request(ids[sequence, :prompt], key=sequence, max_new_tokens=new, temperature=1.0)
 
-    # Sequences 0 and 1 have their first six tokens in common. The first to end gets a second turn.
-    waiting, later = deque([request(0, 6, 5), request(1, 6, 3), request(2, 3, 5)]), [request(1, 10, 2)]
-    decoder, unfinished = make(policy, Load(3, 12), 2**40), 4
+    # Sequences 0 and 1 have their first six tokens in common: here a group, and two prompts that part there.
+    waiting = deque(request(*each) for each in [(2, 3, 6), (0, 6, 5), (1, 6, 3), (0, 9, 3), (1, 9, 3)])
+    # The first ends early, on a GPU in the middle of a burst, and gets a second turn.
+    first, stop_ids = waiting[0], frozenset([int(ids[2, 4])])
+    decoder, unfinished = make(policy, Load(5, 12), 2**40), 6
     while unfinished:
-        rows, steps = decoder.schedule(waiting)
-        sequences = [row.key for row in rows]
+        rows, steps = decoder.schedule(waiting, stop_ids)
+        sequences, starts = [row.key for row in rows], [len(row.prompt) + len(row.ids) - 1 for row in rows]
         for step in range(steps):
-            places = [len(row.prompt) + len(row.ids) - 1 for row in rows]
-            yield decoder.logits(probe.ids[sequences, places], step), sequences, places
-            for row, place in zip(rows, places):
-                row.ids.append(int(ids[row.key, place + 1]))
-        decoder.record(finished := [row for row in rows if len(row.ids) == row.max_new_tokens])
+            places = [start + step for start in starts]
+            logits = decoder.logits(probe.ids[sequences, places], step)
+            live = [number for number, row in enumerate(rows) if not row.ended]
+            if live:
+                yield logits[live], [sequences[n] for n in live], [places[n] for n in live]
+            for number in live:
+                rows[number].ids.append(token := int(ids[sequences[number], places[number] + 1]))
+                rows[number].ended = token in stop_ids
+        decoder.record(finished := [row for row in rows if row.ended or len(row.ids) == row.max_new_tokens])
         unfinished -= len(finished)
-        if finished and later:
-            waiting.append(later.pop())
+        if first in finished:
+            waiting.append(request(2, 8, 2))

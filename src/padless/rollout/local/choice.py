@@ -47,7 +47,7 @@ PLAIN_DECODERS = [
 
 def choose_decoder(probe: Probe, checks: Checks, layout: Layout, dtype: torch.dtype) -> DecoderChoice:
     """Call `choose_kernels` first."""
-    fast = DecoderChoice(FAST, partial(FastDecoder, shapes=probe.layers))
+    fast = DecoderChoice(FAST, partial(FastDecoder, shapes=probe.layers, recurrent=probe.states))
     if checks.passes(FAST, _check_fast, probe, checks, fast, dtype):
         if probe.device.type == "cuda" and checks.passes(FLASH, _check_flash, probe, dtype):
             return fast.using(FLASH, flash=True)

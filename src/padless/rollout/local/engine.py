@@ -72,7 +72,7 @@ class LocalEngine:
         if not serving.decoder:  # made here, where the caller expects to run out of memory
             kept = self._keeper.take(serving.policy, serving.load, (self.decoder, self.cfg.cache_gib))
             serving.decoder = kept or self.decoder.make(serving.policy, serving.load, self._budget())
-        requests, steps = serving.decoder.schedule(serving.waiting)
+        requests, steps = serving.decoder.schedule(serving.waiting, self.vocabulary.stop_ids)
         for request, drawn in zip(requests, self._burst(serving.decoder, requests, steps)):
             for token, logprob, entropy in drawn:
                 if not request.ended:

@@ -1,22 +1,29 @@
 """The fast decoder: a paged cache, in which requests come and go and share what they start with."""
 
 from collections import deque
+from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from padless.model.attention import AttentionLayer, Options
+from padless.model.carry import Slot
+from padless.model.recurrent.recurrences import Recurrence, RecurrentLayer, Recurrer, Tokens
 from padless.model.scorers import Policy
 from padless.rollout.engine import Load, Request
 from padless.rollout.local.attention import PagedAttention
 from padless.rollout.local.cache import Cache, numbers_per_token, upload
 from padless.rollout.local.graphs import Graphs, Recorder
 from padless.rollout.local.pages import PageTable, Path
-from padless.rollout.local.prefill import PrefillAttention, in_passes
+from padless.rollout.local.prefill import Prefill, PrefillAttention, in_passes
 from padless.rollout.local.reads import SEGMENT_ROWS, Shape, most_read_first, reads_of, tables_for, tiers_for
-from padless.rollout.local.scheduler import Prefill, Scheduler
+from padless.rollout.local.recurrence import StepRecurrence, prefill_recurrence
+from padless.rollout.local.scheduler import Scheduler
+from padless.rollout.local.snapshots import StateTable
+from padless.rollout.local.states import States, bytes_per_slot, rows_and_snapshots
 
 MOST_ROWS = 1024  # bounds the [rows, vocabulary] logits
 MOST_FLASH_PAGES = 2**15  # FlashAttention's launch grid holds 65,535 segments
@@ -30,6 +37,11 @@ def page_size_for(device: torch.device, flash: bool) -> int:
     return FLASH_PAGE_SIZE if flash else PAGE_SIZES[device.type]
 
 
+class PrefillPass(NamedTuple):
+    attention: PrefillAttention
+    recur: Recurrer | None
+
+
 class FastDecoder:
     """With `record`, a step's shapes are padded so that they change seldom, and each is a CUDA graph."""
 
@@ -39,6 +51,7 @@ class FastDecoder:
         load: Load,
         budget: float,  # bytes
         shapes: list[AttentionLayer],
+        recurrent: Mapping[Slot, RecurrentLayer],
         flash: bool = False,
         record: Recorder | None = None,
         page_size: int | None = None,
@@ -51,25 +64,42 @@ class FastDecoder:
         per_token = numbers_per_token(shapes) * like.itemsize
         longest = -(-load.longest // self._page_size)
         # One more for each request, whose own tokens start a page where it parts from the others.
-        pages = min(int(budget / per_token / self._page_size), load.requests * (longest + 1))
+        useful, per_page = load.requests * (longest + 1), per_token * self._page_size
+        self.states, self._snapshots = None, 0
+        if per_slot := bytes_per_slot(recurrent.values(), like.dtype):
+            slots = int(max(budget / 2, budget - useful * per_page) / per_slot)
+            self._rows, self._snapshots = rows_and_snapshots(slots, self._rows, load)
+            self.states = States(recurrent, self._rows + self._snapshots, like)
+            budget -= self.states.nbytes
+        pages = min(int(budget / per_page), useful)
         self._pages = max(longest, min(pages, MOST_FLASH_PAGES) if flash else pages)
         self.cache = Cache(shapes, self._pages, self._page_size, like, heads_last=flash)
-        self.graphs = Graphs(record, self._rows, self._pages, self._page_size) if record else None
+        self.graphs = (
+            Graphs(record, self._rows, self._pages, self._page_size, bool(recurrent)) if record else None
+        )
+        self.nbytes = self.cache.nbytes + (self.states.nbytes if self.states else 0)
 
         self._shape, self._prefills = Shape(0, 0), list[Prefill]()
-        self._tables = self._positions = torch.empty(0)
+        self._tables = self._positions = self._moving = self._stops = torch.empty(0)
+        self._stop_ids = frozenset[int]()
         self.forget()
 
     def forget(self) -> None:
         """Empties the cache, and keeps its memory and the graphs that read it."""
-        self.scheduler = Scheduler(PageTable(self._pages, self._page_size), self._rows, self._burst)
+        states = StateTable(self._rows, self._snapshots, self.load.later_turns) if self.states else None
+        self.scheduler = Scheduler(PageTable(self._pages, self._page_size), self._rows, self._burst, states)
 
-    def schedule(self, waiting: deque[Request]) -> tuple[list[Request], int]:
+    def schedule(self, waiting: deque[Request], stop_ids: frozenset[int]) -> tuple[list[Request], int]:
         table = self.scheduler.table
         used = len(table.pages)
         self._prefills, steps = self.scheduler.schedule(waiting)
         self.cache.clear(used, len(table.pages))
-        paths = list(self.scheduler.running.values())
+        if self.states and self.scheduler.states:
+            for move in self.scheduler.states.take_moves():
+                self.states.copy(*move)
+            self._stop_ids, self._stops = stop_ids, upload(list(stop_ids), self._device)
+        rows = self.scheduler.rows
+        paths = list(rows.values())
         if self._flash:
             reads = reads_of(paths, self._page_size, in_pieces=True)
             self._shape = self._for_flash(reads.least)
@@ -78,12 +108,17 @@ class FastDecoder:
             reads = reads_of(paths, self._page_size, in_pieces=False)
         self._tables = upload(tables_for(reads, self._shape, self._page_size), self._device)
         self._positions = upload([path.length for path in paths], self._device)
-        return list(self.scheduler.running), steps
+        return list(rows), steps
 
     def logits(self, tokens: Tensor, step: int) -> Tensor:
-        inputs = torch.stack([tokens, self._positions + step])
+        if not step:
+            self._moving = torch.ones_like(tokens)
+        elif self.states:  # a row that ends in the middle of a burst keeps the state for its next turn
+            self._moving = self._moving * (tokens[:, None] != self._stops).all(1)
+        sources = torch.arange(len(tokens), device=self._device)
+        inputs = torch.stack([self._moving, sources, tokens, self._positions + step])
         if padding := self._shape.rows - len(tokens):
-            inputs = torch.cat([inputs, inputs[:, :1].expand(2, padding)], dim=1)
+            inputs = torch.cat([inputs, inputs[:, :1].expand(-1, padding)], dim=1)
         state = torch.cat([inputs.flatten(), self._tables])
         if merged := self._prefill():
             return self._step(self._shape, state, merged)[: len(tokens)]
@@ -92,7 +127,7 @@ class FastDecoder:
         return self._step(self._shape, state)
 
     def record(self, finished: list[Request]) -> None:
-        self.scheduler.record(finished)
+        self.scheduler.record(finished, self._stop_ids)
 
     def _for_flash(self, least: Shape) -> Shape:
         shape = self.graphs.for_flash(least) if self.graphs else least
@@ -112,30 +147,44 @@ class FastDecoder:
             self.cache.swap(self.scheduler.table.move_into(pages[indices.start : indices.stop], indices))
         return shape
 
-    def _prefill(self) -> PrefillAttention | None:
+    def _prefill(self) -> PrefillPass | None:
         """Runs what is to be prefilled, but for a short last pass, which it returns."""
-        passes, self._prefills = list(in_passes(self._prefills)), []
+        passes, self._prefills = list(in_passes(self._prefills, self._device)), []
         for prefills in passes:
-            prefill = PrefillAttention(prefills, self._page_size, self._device, self.policy.attention)
-            if prefills is passes[-1] and len(prefill.tokens) <= MERGED_TOKENS:
-                return prefill
-            self._prefill_alone(prefill)
+            if self.states and not any(prefill.tokens for prefill in prefills):
+                for *_, source, targets in prefills:
+                    for target in targets:
+                        self.states.copy(source, target)
+                continue
+            attention = PrefillAttention(prefills, self._page_size, self._device, self.policy.attention)
+            recur = prefill_recurrence(prefills, self.states, self._device) if self.states else None
+            if prefills is passes[-1] and len(attention.tokens) <= MERGED_TOKENS:
+                return PrefillPass(attention, recur)
+            self._prefill_alone(attention, recur)
         return None
 
-    def _prefill_alone(self, prefill: PrefillAttention) -> None:
+    def _prefill_alone(self, prefill: PrefillAttention, recur: Recurrer | None) -> None:
         layers = iter(self.cache.layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             prefill.slots.write(layer := next(layers), key, value)
             return prefill(query, key, value, layer, options)
 
-        arguments = self.policy.arguments(prefill.tokens[None], prefill.positions[None], attend)
+        arguments = self.policy.arguments(prefill.tokens[None], prefill.positions[None], attend, recur)
         self.policy.hidden(arguments, prefill.tokens[:0])  # no output is wanted
 
-    def _step(self, shape: Shape, state: Tensor, prefill: PrefillAttention | None = None) -> Tensor:
+    def _step(self, shape: Shape, state: Tensor, merged: PrefillPass | None = None) -> Tensor:
         rows, layers = shape.rows, iter(self.cache.layers)
-        tokens, positions = state[: 2 * rows].view(2, rows)
-        paged = PagedAttention(shape, state[2 * rows :], positions)
+        moving, sources, tokens, positions = state[: 4 * rows].view(4, rows)
+        paged, prefill = PagedAttention(shape, state[4 * rows :], positions), merged and merged.attention
+        recur: Recurrer | None = None
+        if self.states:
+            holds = self.graphs or (self._burst > 1 and self.load.later_turns)
+            recur = StepRecurrence(
+                self.states, sources if self.graphs else None, moving > 0 if holds else None
+            )
+            if merged and merged.recur:
+                recur = partial(_prefill_and_step, merged.recur, recur, rows)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             layer = next(layers)
@@ -151,5 +200,14 @@ class FastDecoder:
 
         if prefill:
             tokens, positions = torch.cat([tokens, prefill.tokens]), torch.cat([positions, prefill.positions])
-        arguments = self.policy.arguments(tokens[None], positions[None], attend)
+        arguments = self.policy.arguments(tokens[None], positions[None], attend, recur)
         return self.policy.logits(arguments, torch.arange(rows, device=self._device))
+
+
+def _prefill_and_step(
+    prefill: Recurrer, step: Recurrer, rows: int, slot: Slot, recurrence: Recurrence, inputs: Tokens
+) -> Tensor:
+    new = prefill(
+        slot, recurrence, tuple(x[:, rows:] for x in inputs)
+    )  # first: it gives new rows their states
+    return torch.cat([step(slot, recurrence, tuple(x[:, :rows] for x in inputs)), new], dim=1)

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from padless.rollout.local.reads import Numbers, Shape, Tier
@@ -13,6 +14,7 @@ Step = Callable[[Tensor], Tensor]
 Recorder = Callable[[Step, Tensor, Any], Step]
 
 FEW_ROWS = 64  # a step of so many is bound by reading the weights, so fewer would not repay a recording
+FEW_HYBRID_ROWS = 8  # each row reads and writes its own recurrent state, one that only pads too
 FEW_PAGES = 8  # of a row
 MOST_GRAPHS = 32
 
@@ -44,7 +46,8 @@ def _side_stream() -> torch.cuda.Stream:
 class Graphs:
     """A decoder's graphs, by shape. One runs at a time, so they share their memory and their output."""
 
-    def __init__(self, record: Recorder, most_rows: int, pages: int, page_size: int) -> None:
+    def __init__(self, record: Recorder, most_rows: int, pages: int, page_size: int, hybrid: bool) -> None:
+        self._few_rows = FEW_HYBRID_ROWS if hybrid else FEW_ROWS
         self._record, self._most_rows, self._pages, self._page_size = record, most_rows, pages, page_size
         self._replays: dict[Shape, Step] = {}  # the last was used last
         self._pool: Any = None
@@ -57,6 +60,8 @@ class Graphs:
         return 0 if self._logits is None else 3 * self._logits.nbytes
 
     def replay(self, shape: Shape, step: Step, state: Tensor) -> Tensor:
+        """`state` starts with a flag for each row, without which its recurrent state stays as it is."""
+
         def into_output(state: Tensor) -> Tensor:
             logits = step(state)
             if self._logits is None:  # in the first call, which is not captured
@@ -65,10 +70,11 @@ class Graphs:
 
         if not self._replays and state.is_cuda:
             self._pool = torch.cuda.graph_pool_handle()
-        recorded = shape in self._replays
-        self._replays[shape] = (
-            self._replays.pop(shape) if recorded else self._record(into_output, state, self._pool)
-        )
+        if shape in self._replays:
+            self._replays[shape] = self._replays.pop(shape)
+        else:  # recording runs the step, which must not move the states on
+            idle = F.pad(state[shape.rows :], (shape.rows, 0))
+            self._replays[shape] = self._record(into_output, idle, self._pool)
         if len(self._replays) > MOST_GRAPHS:
             del self._replays[next(iter(self._replays))]
         return self._replays[shape](state)
@@ -104,7 +110,7 @@ class Graphs:
         return Shape(rows, 2 * least.width, (*tiers, Tier(left, 1)) if left else tuple(tiers))
 
     def _padded_rows(self, rows: int) -> int:
-        return min(self._most_rows, max(FEW_ROWS, _power_of_two(rows)))
+        return min(self._most_rows, max(self._few_rows, _power_of_two(rows)))
 
 
 def _power_of_two(at_least: int) -> int:

@@ -31,7 +31,7 @@ class Keeper:
         if not weight.is_cuda:
             return None
         made_for = settings, [tensor.data_ptr() for tensor in (*policy.parameters(), *policy.buffers())]
-        fits = decoder and load.requests <= decoder.load.requests and load.longest <= decoder.load.longest
+        fits = decoder and all(needed <= given for needed, given in zip(load, decoder.load))
         if fits and made_for == self._made_for:
             return decoder
         self._made_for, self._peak = made_for, torch.cuda.max_memory_allocated(weight.device)
@@ -43,7 +43,7 @@ class Keeper:
         if (device := decoder.cache.device).type != "cuda" or not self._was_updated(decoder.policy):
             return
         ours = free_gpu_memory(device) + torch.cuda.memory_allocated(device)  # not other processes'
-        expected = self._peak + decoder.cache.nbytes + decoder.graphs.nbytes
+        expected = self._peak + decoder.nbytes + decoder.graphs.nbytes
         if max(expected, torch.cuda.max_memory_allocated(device)) <= SAFE_SHARE * ours:
             decoder.forget()
             self._decoder = decoder

@@ -20,6 +20,7 @@ class Page:
     children: dict[int, dict[int, list["Page"]]] = field(default_factory=dict)  # by start and first token
     readers: int = 0  # running requests
     writer: "Path | None" = None  # the one that may add tokens
+    snapshots: set[int] = field(default_factory=set)  # the lengths at which a recurrent state is kept
 
     @property
     def end(self) -> int:
@@ -61,10 +62,8 @@ class PageTable:
         while matches:
             page, end = matches.pop()
             open_ended = end == page.end and not page.writer
-            if end - page.start >= min(MIN_SHARED, len(page.tokens)) and (end, open_ended) > (
-                length,
-                extensible,
-            ):
+            worth_a_read = end - page.start >= min(MIN_SHARED, len(page.tokens)) or page.snapshots
+            if worth_a_read and (end, open_ended) > (length, extensible):
                 best, length, extensible = page, end, open_ended
             for start, by_token in page.children.items():
                 if start <= min(end, len(ids) - 1):

@@ -31,7 +31,7 @@ class PlainDecoder:
         self._cache: dict[str, Any] = {}
         self._ids = self._mask = torch.empty(0)  # [n, width]
 
-    def schedule(self, waiting: deque[Request]) -> tuple[list[Request], int]:
+    def schedule(self, waiting: deque[Request], stop_ids: frozenset[int]) -> tuple[list[Request], int]:
         if not self._rows:
             prompt = waiting[0].prompt
             while waiting and len(self._rows) < MOST_ROWS:

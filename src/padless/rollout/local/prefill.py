@@ -1,6 +1,7 @@
 """Attention of prompts' new tokens, over themselves and over what is cached of their starts."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,25 +11,46 @@ from padless.layout.inputs import Segment
 from padless.model.attention import Options
 from padless.model.segment_attention import SegmentAttention
 from padless.rollout.local.cache import Layer, Slots, upload
-from padless.rollout.local.pages import Page
+from padless.rollout.local.pages import Page, Path
 from padless.rollout.local.reads import Numbers
-from padless.rollout.local.scheduler import Prefill
 
 PASS_TOKENS = 8192
+CPU_PASS_TOKENS = 1024  # more would be no faster there, and take more memory
 PASS_KEYS = 16 * PASS_TOKENS  # some kernels copy a cached start for each prompt that has it
 
 
-def in_passes(prefills: list[Prefill]) -> Iterator[list[Prefill]]:
+class Prefill(NamedTuple):
+    """Tokens of a path that are to be computed. With none, it only copies a recurrent state."""
+
+    path: Path
+    start: int
+    tokens: list[int]
+    source: int | None = None  # the slot of the state before them. None at a sequence's start
+    targets: tuple[int, ...] = ()  # the slots for the state after them. The first is the row's own
+
+    def pieces(self, most: int) -> Iterator["Prefill"]:
+        """The state waits in the row's slot between them."""
+        path, start, tokens, source, targets = self
+        for first in range(0, max(1, len(tokens)), most):
+            last = first + most >= len(tokens)
+            yield Prefill(
+                path, start + first, tokens[first : first + most], source, targets if last else targets[:1]
+            )
+            source = targets[0] if targets else None
+
+
+def in_passes(prefills: list[Prefill], device: torch.device) -> Iterator[list[Prefill]]:
     """In their order, because one may start with tokens of an earlier one."""
     together: list[Prefill] = []
     tokens = keys = 0
-    for prefill in prefills:
+    most = min(PASS_TOKENS, CPU_PASS_TOKENS) if device.type == "cpu" else PASS_TOKENS
+    for prefill in (piece for whole in prefills for piece in whole.pieces(most)):
         new = len(prefill.tokens)
-        if together and (tokens + new > PASS_TOKENS or keys + prefill.start + new > PASS_KEYS):
+        if tokens and new and (tokens + new > most or keys + prefill.start + new > PASS_KEYS):
             yield together
             together, tokens, keys = [], 0, 0
         together.append(prefill)
-        tokens, keys = tokens + new, keys + prefill.start + new
+        tokens, keys = tokens + new, keys + (new and prefill.start + new)
     if together:
         yield together
 
@@ -40,19 +62,20 @@ class PrefillAttention:
     """
 
     def __init__(self, prefills: list[Prefill], page_size: int, device: torch.device, kernel: str) -> None:
+        prefills = [prefill for prefill in prefills if prefill.tokens]
         new = np.concatenate([_new_tokens(prefill, page_size) for prefill in prefills], axis=1)
         self.tokens, self.positions, slots = upload(new, device)
         self.slots = Slots(slots)
 
         cached: dict[Page, int] = {}  # how many tokens of each
-        for path, start, _ in prefills:
+        for path, start, *_ in prefills:
             for page, count in path.spans(start):
                 cached[page] = max(count, cached.get(page, 0))
         self._cached = Slots(upload(_slots(list(cached.items()), page_size), device)) if cached else None
 
         place_of = dict(zip(cached, np.cumsum([new.shape[1], *cached.values()]).tolist()))
         segments, own = [], range(0)
-        for path, start, tokens in prefills:
+        for path, start, tokens, *_ in prefills:
             ancestors: list[range] = []
             for page, count in path.spans(start):
                 adjoins = ancestors and ancestors[-1].stop == place_of[page]
@@ -70,7 +93,7 @@ class PrefillAttention:
 
 
 def _new_tokens(prefill: Prefill, page_size: int) -> Numbers:  # [3, tokens]: ids, positions and slots
-    path, start, tokens = prefill
+    path, start, tokens, *_ = prefill
     end = start + len(tokens)
     return np.stack(
         [np.array(tokens), np.arange(start, end), _slots(list(path.spans(end)), page_size)[start:]]

@@ -1,43 +1,64 @@
 """Decides which requests run, and gives them pages as they grow."""
 
 from collections import deque
-from typing import NamedTuple
+from itertools import islice
 
 from padless.rollout.engine import Request
 from padless.rollout.local.pages import PageTable, Path
+from padless.rollout.local.prefill import Prefill
+from padless.rollout.local.snapshots import Place, StateTable, place_of
 
 HEADROOM = 128  # a request starts only if all that run can still grow by so many tokens
-
-
-class Prefill(NamedTuple):
-    """The tokens of a path that are not cached yet."""
-
-    path: Path
-    start: int
-    tokens: list[int]
+LOOKAHEAD = 64  # waiting requests for which a prefill leaves snapshots
 
 
 class Scheduler:
     """A request's path holds all of its tokens but the last, which is the input of its next step."""
 
-    def __init__(self, table: PageTable, most_rows: int, burst: int) -> None:
-        self.table, self._most_rows, self._burst = table, most_rows, burst
+    def __init__(
+        self, table: PageTable, most_rows: int, burst: int, states: StateTable | None = None
+    ) -> None:
+        self.table, self.states, self._most_rows, self._burst = table, states, most_rows, burst
         self.running: dict[Request, Path] = {}  # the oldest comes first
+        self._steps = 0
+
+    @property
+    def rows(self) -> dict[Request, Path]:
+        """The running requests, in the order of a step's rows."""
+        if not self.states:
+            return self.running
+        request_of = {path: request for request, path in self.running.items()}
+        return {request_of[path]: path for path in self.states.rows}
 
     def schedule(self, waiting: deque[Request]) -> tuple[list[Prefill], int]:
         """What to prefill, in order, and for how many steps every running request then has room."""
         self._grow(waiting)
-        prefills = self._admit(waiting)
-        return prefills, min(self._burst, *map(_left, self.running))
+        admitted = self._admit(waiting)
+        self._steps = min(self._burst, *map(_left, self.running))
+        if not self.states:
+            return [
+                Prefill(path, start, ids[start:]) for path, start, ids in admitted if ids[start:]
+            ], self._steps
+        self.states.seat(list(self.running.values()))
+        forks = [place_of(path, start) for path, start, _ in admitted if start]
+        forks += self._forks_of(waiting) if admitted else []
+        return self.states.plan({path: ids for path, _, ids in admitted}, forks), self._steps
 
-    def record(self, finished: list[Request]) -> None:
-        """Call it after each burst. A finished request's pages stay, until they are needed for another."""
+    def record(self, finished: list[Request], stop_ids: frozenset[int] = frozenset()) -> None:
+        """Call it after each burst. A finished request's pages stay, until they are needed for another.
+
+        A row's state stands still once it has drawn one of `stop_ids`. After a stop string it has run on.
+        """
+        reached = {request: self.running[request].length + self._steps for request in finished}
         for request, path in self.running.items():
             fed = path.length - len(request.prompt)  # of its reply. The prompt's last token is number -1
             first = [int(request.prompt[-1])] if fed < 0 else []
             self.table.append(path, first + request.ids[max(fed, 0) : -1])
         for request in finished:
-            self.table.release(self.running.pop(request))
+            path = self.running.pop(request)
+            if self.states and (path.length == reached[request] or request.ids[-1] in stop_ids):
+                self.states.finish(path)
+            self.table.release(path)
 
     def _grow(self, waiting: deque[Request]) -> None:
         """Where pages run out, the youngest request goes back to wait. It keeps the tokens that it drew."""
@@ -50,12 +71,13 @@ class Scheduler:
             if request in self.running:
                 self.table.reserve(path, length)
 
-    def _admit(self, waiting: deque[Request]) -> list[Prefill]:
-        table, prefills, ahead = self.table, [], max(HEADROOM, self._burst)
+    def _admit(self, waiting: deque[Request]) -> list[tuple[Path, int, list[int]]]:
+        """Each new row's path, how much of it was cached, and all of its tokens."""
+        table, admitted, ahead = self.table, [], max(HEADROOM, self._burst)
         promised = sum(table.missing(path, _after(request, ahead)) for request, path in self.running.items())
         while waiting and len(self.running) < self._most_rows:
             request = waiting[0]
-            ids = (request.prompt.tolist() + request.ids)[:-1]
+            ids = _fed(request)
             path = table.longest_start(ids)
             if self.running:
                 if promised + table.cost(path, _after(request, ahead)) > table.available:
@@ -66,10 +88,19 @@ class Scheduler:
             table.hold(path)
             table.reserve(path, _after(request, self._burst))
             promised += table.missing(path, _after(request, ahead))
-            if new := ids[path.length :]:
-                prefills.append(Prefill(path, path.length, new))
-                table.append(path, new)
-        return prefills
+            admitted.append((path, path.length, ids))
+            table.append(path, ids[path.length :])
+        return admitted
+
+    def _forks_of(self, waiting: deque[Request]) -> list[Place]:
+        """Where the next requests will leave what is cached."""
+        distinct = {request.prompt.tobytes(): request for request in islice(waiting, LOOKAHEAD)}
+        paths = [self.table.longest_start(_fed(request)) for request in distinct.values()]
+        return [place_of(path, path.length) for path in paths if path.length]
+
+
+def _fed(request: Request) -> list[int]:
+    return (request.prompt.tolist() + request.ids)[:-1]
 
 
 def _left(request: Request) -> int:

@@ -1,0 +1,90 @@
+"""A hybrid model's convolutions and scans in a prefill and in a decode step, on the slots of `states.py`."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from padless.layout.inputs import Segment
+from padless.model.carry import Carry, Slot
+from padless.model.recurrent.recurrences import Convolution, Recurrence, Tokens
+from padless.model.recurrent.segments import SegmentRecurrence
+from padless.rollout.local.cache import upload
+from padless.rollout.local.cpu_steps import cpu_step
+from padless.rollout.local.prefill import Prefill
+from padless.rollout.local.states import States
+
+
+@dataclass(frozen=True)
+class StepRecurrence:
+    """One token for each of the first slots, whose states change in place."""
+
+    states: States
+    # [rows]: whose output each takes. A row that pads a graph writes the first's keys, so must equal it.
+    sources: Tensor | None
+    moving: Tensor | None  # [rows]: the others' states stay as they are, and their outputs are of no use
+
+    def __call__(self, slot: Slot, recurrence: Recurrence, inputs: Tokens) -> Tensor:
+        inputs = tuple(tensor.transpose(0, 1) for tensor in inputs)  # [rows, 1, ...]
+        state, before = self.states.layers[slot][: len(inputs[0])], None
+        if self.moving is not None:
+            moving = self.moving[:, None, None]
+            if isinstance(recurrence, Convolution):
+                before = state.clone()
+            else:  # a scan's state is too large to copy
+                inputs = tuple(x * moving if n in recurrence.gates else x for n, x in enumerate(inputs))
+
+        if state.is_cpu:
+            output = cpu_step(recurrence, inputs, state)
+        else:
+            output, after = recurrence.step(inputs, state)
+            if after is not state:
+                state.copy_(after)
+        if before is not None:
+            state.copy_(state.where(moving, before))
+        return (output if self.sources is None else output.index_select(0, self.sources)).transpose(0, 1)
+
+
+def prefill_recurrence(prefills: list[Prefill], states: States, device: torch.device) -> SegmentRecurrence:
+    """The trainer's own, on the row of the new tokens. The slots end up as if the prefills had run in turn.
+
+    A state goes by a stretch of tokens that it follows: one of the row, or past its end for a slot's state
+    from before the pass, or an empty one at a sequence's start.
+    """
+    width = sum(len(prefill.tokens) for prefill in prefills)
+    past: dict[Hashable, range] = {}  # by slot
+    written: dict[int, range] = {}  # likewise
+    segments = []
+    for (_, _, tokens, source, targets), stop in zip(prefills, accumulate(len(p.tokens) for p in prefills)):
+        place = width + len(past)
+        state = range(0) if source is None else written.get(source)
+        if state is None:
+            state = past.setdefault(source, range(place, place + 1))
+        if tokens:
+            segments.append(Segment(range(stop - len(tokens), stop), (state,) if state else ()))
+            state = segments[-1].own
+        written |= dict.fromkeys(targets, state)
+
+    kept: dict[Hashable, range] = {state: state for state in written.values() if 0 < state.stop <= width}
+    number_of = {state: number for number, state in enumerate([range(0), *past.values(), *kept.values()])}
+    targets, numbers = upload([list(written), [number_of[state] for state in written.values()]], device)
+    return SegmentRecurrence(segments, device, _Slots(past, kept, states=states, written=(targets, numbers)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Slots(Carry):
+    states: States
+    written: tuple[
+        Tensor, Tensor
+    ]  # the slots, and for each which of: zeros, those of `past`, those of `kept`
+
+    def read(self, slot: Slot, trained: bool) -> list[Tensor]:
+        return [self.states.layers[slot][source] for source in self.past]
+
+    def keep(self, slot: Slot, tensors: Iterable[Tensor], output: Tensor) -> Tensor:
+        layer, (targets, numbers) = self.states.layers[slot], self.written
+        states = torch.stack([torch.zeros_like(layer[0]), *self.read(slot, False), *tensors])
+        layer.index_copy_(0, targets, states.index_select(0, numbers))
+        return output
