@@ -142,9 +142,11 @@ def test_a_users_own_budget_is_not_changed_but_told_what_fits(overrides, words, 
 def test_a_sequence_that_cannot_fit_runs_in_pieces_or_names_checkpointing(large, lab, tmp_path):
     rows = write_rows(tmp_path / "long.jsonl", [{"prompt": "x", "completion": "7" * 1500}])
     settings, card = [*large, f"data.path={rows}", "train.max_steps=1"], "--gib 0.05"
-    errors = lab.run("sft", tmp_path / "a", *settings, "padding=global", gpu=card, fails=True).stderr
+    uncut = ["microbatch=fixed", "microbatch.size=1"]
+    errors = lab.run("sft", tmp_path / "a", *settings, *uncut, gpu=card, fails=True).stderr
     assert "One sequence of 1,5" in errors and "train.gradient_checkpointing=true" in errors
-    lab.run("sft", tmp_path / "b", *settings, "padding=global", "train.gradient_checkpointing=true", gpu=card)
+    assert "microbatch=tokens" in errors
+    lab.run("sft", tmp_path / "b", *settings, *uncut, "train.gradient_checkpointing=true", gpu=card)
     lab.run("sft", tmp_path / "c", *settings, gpu=card)
     whole, cut = (lines(tmp_path / name)[0] for name in "bc")
     assert cut["padding/repeated_tokens"] > 0

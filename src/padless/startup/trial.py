@@ -46,9 +46,8 @@ def fitting_planner(job: Job, trained: list[Learner], gpu: Gpu) -> Planner:
         if all(ranks.gather(all(_fits(learner, passes, gpu, ballast) for learner in trained))):
             break
         if not smaller:
-            raise UserError(
-                _too_long(job, gpu, f"{'pair' if unit == 2 else 'sequence'} of {longest:,} tokens")
-            )
+            what = f"{'pair' if unit == 2 else 'sequence'} of {longest:,} tokens"
+            raise UserError(_too_long(job, gpu, planner, what))
         planner = smaller
     if given and planner != trained[0].planner:
         raise UserError(
@@ -118,12 +117,14 @@ def _fits(learner: Learner, passes: list[Pass], gpu: Gpu, ballast: int) -> bool:
     return False
 
 
-def _too_long(job: Job, gpu: Gpu, what: str) -> str:
+def _too_long(job: Job, gpu: Gpu, planner: Planner, what: str) -> str:
     footprint = gpu.footprint
     start = (
         "Lower" if job.cfg.train.gradient_checkpointing else "Set train.gradient_checkpointing=true, or lower"
     )
     lengths = "data.max_length or rollout.max_new_tokens" if job.needs.rollouts else "data.max_length"
     message = f"One {what} does not fit in the GPU's memory beside {footprint}. {start} {lengths}."
+    if planner.size and planner.across_passes:
+        message += " Under microbatch=tokens it would run in pieces."
     ways = footprint.ways_to_fit(footprint.state) if footprint.state > gpu.free / 2 else []
     return f"{message} To make room, you can {', or '.join(ways)}." if ways else message
