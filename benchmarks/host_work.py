@@ -155,8 +155,8 @@ class OneOfMany:
             return [array, *rng.random((RANKS - 1, len(array)))]
         sequences = self.plan.batch.sequences
         sizes = [
-            sum(sequences[n].response_length for each in share for n in each)
-            for share in self.plan.microbatches
+            sum(sequences[n].response_length for each in share for n in each.microbatch.ends)
+            for share in self.plan.scoring
         ]
         return [array, *(np.full(size, -1, np.float32) for size in sizes[1:])]
 
@@ -167,7 +167,7 @@ class OneOfMany:
 def learner(ranks: Any) -> Learner:
     weight = torch.zeros((), requires_grad=True)
 
-    def model(inputs: Inputs) -> torch.Tensor:
+    def model(inputs: Inputs, *_: object) -> torch.Tensor:
         return weight.expand(len(inputs.prediction_of)) - 1
 
     class Noting(Planner):
