@@ -38,6 +38,7 @@ from padless.layout.rows import Layout
 from padless.learner import Learner
 from padless.logging.files import SAMPLES, RunFolder
 from padless.logging.memory import peak_memory_gib
+from padless.model.carry import Store
 from padless.paths import recipe_file
 from padless.rewards import Score
 from padless.rollout import Generator, Rollout
@@ -167,7 +168,8 @@ class OneOfMany:
 def learner(ranks: Any) -> Learner:
     weight = torch.zeros((), requires_grad=True)
 
-    def model(inputs: Inputs, *_: object) -> torch.Tensor:
+    def model(inputs: Inputs, store: Store) -> torch.Tensor:
+        store.update({stretch: {} for stretch in inputs.kept})
         return weight.expand(len(inputs.prediction_of)) - 1
 
     class Noting(Planner):
