@@ -10,16 +10,21 @@ from torch import nn
 from padless.config import LoraConfig
 from padless.errors import UserError
 
+# Peft will neither add nor load an adapter on these models' `out_proj`, which a fused kernel may pass by.
+MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+
 
 def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
     """Adds the adapters to `model` in place, and returns peft's wrapper around it."""
     import peft  # slow to import
 
+    skips_out_proj = lora.target_modules == "all-linear" and model.config.model_type in MAMBA_TYPES
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules=lora.target_modules,
+        exclude_modules=["out_proj"] if skips_out_proj else None,
         modules_to_save=lora.modules_to_save or None,
     )
     names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
@@ -29,9 +34,16 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
         raise UserError(f"lora: the model has no module {unknown[0]!r}. It has {choices}.")
     torch.manual_seed(seed)  # all ranks must draw the same adapters
     try:
-        return peft.get_peft_model(model, config).eval()
+        wrapper = peft.get_peft_model(model, config).eval()
     except ValueError as error:
         raise UserError(f"lora.target_modules: {error}") from error
+    for name, part in model.named_modules():
+        if isinstance(getattr(part, "base_layer", None), nn.Conv1d):
+            raise UserError(
+                f"lora.target_modules: the model reads the weight of {name} directly, so an adapter there "
+                "would never train. Leave it out, or train it in full with lora.modules_to_save."
+            )
+    return wrapper
 
 
 @contextmanager
