@@ -1,6 +1,7 @@
 """Picks a run's kernels and layout, once, at start-up. A fast path is taken only if it passes its checks."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from padless.model.attention import Unsupported
 from padless.model.head import Head
 from padless.model.kernel_checks import check_attention, check_head
 from padless.model.limits import counts_row_places
+from padless.model.recurrent.checks import check_recurrences
+from padless.model.recurrent.interception import PLAIN_TORCH, STOCK_KERNELS
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.model.selfcheck import Probe
 from padless.parallel.ranks import Ranks
@@ -46,7 +49,7 @@ def failure(check: Callable[..., object], *arguments: Any) -> str | None:
 
 
 def choose_kernels(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:
-    """Leaves the probe's policy with the head and the attention that pass."""
+    """Leaves the probe's policy with the head, the attention and the recurrent kernels that pass."""
     policy, device = probe.policy, probe.device
     head = Head.of(policy.model.config.get_text_config())
     if checks.passes(CHUNKED_HEAD, probe.check_head, head) and checks.passes(
@@ -60,6 +63,10 @@ def choose_kernels(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:
             policy.attention = fast
         else:
             checks.passes(PACKING, check_attention, PORTABLE, probe.layers, device, dtype)
+        check = partial(check_recurrences, layers=probe.states.values(), device=device, dtype=dtype)
+        if probe.states and not checks.passes(STOCK_KERNELS, check, STOCK_KERNELS):
+            policy.recurrence = PLAIN_TORCH
+            checks.passes(PACKING, check, PLAIN_TORCH)
 
 
 def _check_fast_attention(kernel: str, probe: Probe, dtype: torch.dtype) -> None:

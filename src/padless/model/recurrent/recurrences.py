@@ -5,15 +5,19 @@ Inputs and outputs are `[n, T, ...]` and states `[n, ...]`. A state of zeros, or
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from math import ceil
 from typing import Any, NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from padless.model.carry import Slot
 
 Tokens = tuple[Tensor, ...]  # [n, T, ...] each
-CPU_CHUNK = 64  # tokens; work within a chunk grows with its square
+# Tokens, as measured on a CPU. Work grows with the square of a chunk, and of the number of chunks in a call.
+CPU_CHUNK, CPU_CALL = 32, 256
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,21 @@ class Convolution:
         (tokens,) = inputs
         before = tokens.new_zeros(len(tokens), *self.state_shape(inputs)) if state is None else state
         joined = torch.cat([before, tokens], dim=1)
-        return self.over(joined)[:, self.reach :], joined[:, tokens.shape[1] :]
+        return self.over(joined)[:, self.reach : joined.shape[1]], joined[:, tokens.shape[1] :]
 
     def over(self, tokens: Tensor) -> Tensor:
-        """From a state of zeros."""
-        return self.whole(tokens.mT, self.weight, self.bias, activation=self.activation).mT
+        """From a state of zeros. It may give more outputs than there are tokens, which are to be dropped."""
+        if not tokens.is_cpu:
+            return self.whole(tokens.mT, self.weight, self.bias, activation=self.activation).mT
+        from transformers.activations import ACT2FN  # slow to import
+
+        # As an image with its channels last. The stock function transposes, and takes three times as long.
+        image, weight = tokens[:, None].permute(0, 3, 1, 2), self.weight[:, None, None]
+        image = F.conv2d(
+            image.to(weight.dtype), weight, self.bias, padding=(0, self.reach), groups=len(weight)
+        )
+        output = image.permute(0, 2, 3, 1).squeeze(1)
+        return (ACT2FN[self.activation](output) if self.activation else output).to(tokens.dtype)
 
     def step(self, inputs: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
         return self.one(inputs[0].mT, state.mT, self.weight, self.bias, self.activation).mT, state
@@ -62,8 +76,8 @@ class DeltaRule:
         return value.shape[2], key.shape[3], value.shape[3]
 
     def __call__(self, inputs: Tokens, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        chunks = {"chunk_size": _even_chunk(inputs[0].shape[1])} if inputs[0].is_cpu else {}
-        return self._run(self.whole, inputs, state, **chunks)
+        run = partial(self._run, self.whole)
+        return _in_pieces(run, inputs, state) if inputs[0].is_cpu else run(inputs, state)
 
     def step(self, inputs: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
         return self._run(self.one, inputs, state)
@@ -100,10 +114,14 @@ class Mamba2Scan:
         return *x.shape[2:], B.shape[3]
 
     def __call__(self, inputs: Tokens, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        if inputs[0].is_cpu:
+            return _in_pieces(self._run, inputs, state)
+        return self._run(inputs, state, self.chunk_size)
+
+    def _run(self, inputs: Tokens, state: Tensor | None, chunk_size: int) -> tuple[Tensor, Tensor]:
         x, dt, B, C = inputs
-        chunk = _even_chunk(x.shape[1]) if x.is_cpu else self.chunk_size
         output, state = self.whole(
-            x, dt, self.A, B, C, chunk_size=chunk, D=self.D, initial_states=state, return_final_states=True
+            x, dt, self.A, B, C, chunk_size, D=self.D, initial_states=state, return_final_states=True
         )
         return output, state.float()
 
@@ -140,6 +158,11 @@ class RecurrentLayer(NamedTuple):
         return compute if isinstance(self.recurrence, Convolution) else torch.float32
 
 
-def _even_chunk(length: int) -> int:
-    """The functions pad to a whole number of chunks, and this size needs the least."""
-    return -(-length // -(-length // CPU_CHUNK))
+def _in_pieces(run: Callable[..., Any], inputs: Tokens, state: Any) -> tuple[Tensor, Tensor]:
+    """For a CPU. The functions pad to a whole number of chunks, so each piece gets a size that fits it."""
+    outputs = []
+    for piece in zip(*(x.split(CPU_CALL, dim=1) if x.shape[1] > CPU_CALL else [x] for x in inputs)):
+        length = piece[0].shape[1]
+        output, state = run(piece, state, chunk_size=ceil(length / ceil(length / CPU_CHUNK)))
+        outputs.append(output)
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], state
