@@ -29,7 +29,7 @@ from tests.recipes.forked import ForkedRanks
 from tests.recipes.lab import ROOT, finish
 from tests.tiny import HYBRIDS, tiny_model
 
-FAMILIES = ("llama", *HYBRIDS)
+FAMILIES = ("llama", *HYBRIDS, "sinks", "shared_keys")
 
 
 def pair_case(model, seed):

@@ -10,12 +10,16 @@ from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.losses import sft_loss, token_weights
 from padless.model import head, varlen_attention
+from padless.model.attention import AttentionLayer, Options, Unsupported
 from padless.model.blocks import checkpoint_blocks
+from padless.model.carry import Carry
 from padless.model.choice import CHUNKED_HEAD, Checks
+from padless.model.kernel_checks import check_attention
 from padless.model.segment_attention import PORTABLE, VARLEN
 from padless.selftest import oracle
 from padless.selftest.judging import gradients, hold_to_oracle
 from tests.building import awkward_batch, checked, gradients_of, learner, sequence
+from tests.pretend_gpu import CUDA
 from tests.tiny import tiny_model
 
 BF16 = torch.bfloat16
@@ -138,3 +142,29 @@ def test_what_one_rank_refuses_all_refuse():
     checks = Checks(TwoRanks())
     assert not checks.passes("a path", lambda: None)
     assert checks.refused == {"a path": "it is wrong on rank 1"}
+
+
+@pytest.mark.parametrize(("name", "changes"), [("sinks", {}), ("shared_keys", {"global_head_dim": 264})])
+def test_sinks_run_on_flash_and_only_heads_that_are_too_wide_do_not(name, changes, gpu):
+    model = tiny_model(name, **changes)
+    policy = learner(model, dtype=BF16)
+    gpu.calls.clear()
+    assert_near_the_oracle(policy, model, awkward_batch())
+    assert gpu.calls["flash backward"] == 2  # of GPT-OSS's two layers, and of Gemma 4's four
+    policy.planner = Planner("shared_prefix", 20)
+    assert_near_the_oracle(policy, model, awkward_batch())
+
+
+SINKS = [AttentionLayer(2, 1, 8, 8, Options(1.0), has_sinks=True)]
+
+
+def test_a_kernel_that_gives_sinks_no_gradient_is_refused(gpu, monkeypatch):
+    monkeypatch.setattr(varlen_attention, "gradient_of_sinks", lambda *given: 0 * given[-1])
+    with pytest.raises(Unsupported, match="gradient"):
+        check_attention(VARLEN, SINKS, CUDA, BF16)
+
+
+def test_a_kernel_that_gives_the_past_no_gradient_is_refused(gpu, monkeypatch):
+    monkeypatch.setattr(Carry, "read", lambda self, slot, _, read=Carry.read: read(self, slot, False))
+    with pytest.raises(Unsupported, match="gradient"):
+        check_attention(VARLEN, SINKS, CUDA, BF16)

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from padless.batch import Batch
+from padless.model.attention import AttentionLayer, Options, Unsupported
 from padless.rollout.engine import Load
 from padless.rollout.local import attention, fast
+from padless.rollout.local.checks import check_decode_attention
 from padless.rollout.local.choice import FAST, FLASH, GRAPHS
 from padless.rollout.local.fast import GPU_BURST
 from padless.rollout.local.graphs import record
@@ -16,7 +18,7 @@ from padless.rollout.local.prefill import in_passes
 from padless.selftest import oracle
 from padless.selftest.sampling import complete, requests_for, sequence_of
 from tests.building import Letters, engine, engine_and_checks, learner
-from tests.pretend_gpu import flash
+from tests.pretend_gpu import CUDA, flash
 from tests.pretend_gpu.cache_reads import CacheReads
 from tests.pretend_gpu.graphs import Graph
 from tests.tiny import tiny_model
@@ -231,3 +233,12 @@ def test_graphs_whose_recording_moves_the_states_on_are_refused(gpu, monkeypatch
     monkeypatch.setattr("padless.rollout.local.checks.record", eager)
     source, checks = engine_and_checks(tiny_model("lfm2"))
     assert source.decoder.name == FAST and "a replay differs" in checks.refused[GRAPHS]
+
+
+@pytest.mark.parametrize("with_flash", [False, True])
+def test_decoding_takes_sinks_and_is_refused_if_it_drops_them(with_flash, gpu, monkeypatch):
+    arguments = with_flash, [AttentionLayer(4, 2, 8, 8, Options(1.0), has_sinks=True)], CUDA, BF16
+    assert check_decode_attention(*arguments) < 0.01
+    monkeypatch.setattr(attention, "_softmax", lambda scores, _: scores.softmax(-1))
+    with pytest.raises(Unsupported, match="off the formula's"):
+        check_decode_attention(*arguments)

@@ -15,7 +15,7 @@ from padless.model.footprint import GIB, Footprint
 from padless.model.segment_attention import MOST_COPIES
 from padless.startup.trial import fullest_microbatches
 from tests.recipes.lab import assert_same_run, card_counts, figures, lines, write_rows
-from tests.tiny import save_tiny
+from tests.tiny import save_tiny, tiny_model
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 # Each model's type, sizes and published number of parameters.
@@ -52,6 +52,12 @@ def test_the_default_budget_fits_beside_the_state(name, settings, bytes_a_parame
     budget = run.token_budget(memory)
     assert budget >= 512
     assert 0.85 * memory < run.state + run.activations(budget) < memory
+
+
+def test_the_estimate_takes_layers_of_two_widths_and_counts_shared_keys_once():
+    run = Footprint.of(RunConfig(), tiny_model("shared_keys").config, torch.bfloat16, 1, False)
+    assert run.kept_bytes(1) == 2 * 2 * (8 + 16) * (2 + 4)  # two heads' keys and values, and fp32 gradients
+    assert run.token_budget(H100) == 16384
 
 
 def test_full_logits_lower_the_budget():

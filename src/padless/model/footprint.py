@@ -75,8 +75,8 @@ class Footprint:
 
     def activations(self, tokens: int) -> int:
         text, size = self.text_config, self.dtype.itemsize
-        hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 0)
-        queries = heads * (getattr(text, "head_dim", None) or 0) or hidden
+        hidden = text.hidden_size
+        queries = _attention_width(text, "num_attention_heads") or hidden
         inner = getattr(text, "intermediate_size", None)
         # What a block keeps for backward: norms (of queries and keys too), attention and a gated MLP.
         block = (12 * hidden + 6 * queries + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * size
@@ -95,10 +95,8 @@ class Footprint:
     def kept_bytes(self, tokens: int) -> int:
         """Keys and values, and their gradients in fp32."""
         text = self.text_config
-        heads = getattr(text, "num_attention_heads", 0)
-        width = getattr(text, "head_dim", None) or text.hidden_size // max(heads, 1)
-        per_layer = 2 * (getattr(text, "num_key_value_heads", None) or heads) * width
-        return tokens * len(attention_windows(text)) * per_layer * (self.dtype.itemsize + 4)
+        layers = len(attention_windows(text)) - (getattr(text, "num_kv_shared_layers", None) or 0)
+        return tokens * layers * 2 * _attention_width(text, "num_key_value_heads") * (self.dtype.itemsize + 4)
 
     def token_budget(self, memory: int) -> int:
         room = USABLE * memory - self._at_rest - self.in_an_update - self.kept_bytes(self.kept_tokens)
@@ -154,3 +152,13 @@ class Footprint:
         if not self._sharded:
             return size
         return 0 if self.cfg.distributed.cpu_offload else size // self.ranks
+
+
+def _attention_width(text: Any, counted_by: str) -> int:
+    """Of a token's queries or keys, averaged over the layers, since Gemma 4's differ."""
+    widths = []
+    for layer in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]:
+        heads = getattr(layer, "num_attention_heads", 0)
+        dim = getattr(layer, "head_dim", None) or text.hidden_size // max(heads, 1)
+        widths.append((getattr(layer, counted_by, None) or heads) * dim)
+    return sum(widths) // len(widths)

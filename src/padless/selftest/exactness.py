@@ -47,7 +47,9 @@ def kernels(ranks: Ranks, dtype: torch.dtype) -> Section:
         AttentionLayer(query_heads, heads, dim, dim, Options(1.0))
         for query_heads, heads, dim in ((9, 3, 64), (4, 4, 96), (14, 2, 128), (2, 1, 256))
     ]
-    windowed = [*plain, plain[0]._replace(options=Options(1.0, window=1))]
+    plain.append(AttentionLayer(4, 2, 64, 64, Options(1.0), has_sinks=True))
+    windowed = [*plain, *(layer._replace(options=Options(1.0, window=1)) for layer in (plain[0], plain[-1]))]
+    windowed.append(AttentionLayer(2, 1, 512, 512, Options(1.0)))  # too wide for FlashAttention
     capped = [*windowed, plain[0]._replace(options=Options(1.0, window=1, softcap=5.0))]
     yield VARLEN, partial(figures, check_attention, VARLEN, windowed, flash=True)
     if ranks.device.type == "cpu":
