@@ -14,6 +14,7 @@ from padless.layout.plan import Planner
 from padless.model.footprint import Footprint
 from padless.model.limits import context_length
 from padless.model.loading import load_config
+from padless.model.routers import Routers
 from padless.model.source import tokenizer_source
 from padless.needs import Needs
 
@@ -29,6 +30,7 @@ class Job:
     chat: Chat
     data: Data
     sampler: Sampler
+    routers: Routers | None  # None without a balancing loss
 
     @classmethod
     def prepare(cls, cfg: RunConfig, kind: Kind) -> "Job":
@@ -39,11 +41,12 @@ class Job:
                 f"rollout.max_new_tokens={new_tokens} leaves no room for a prompt in "
                 f"{room} tokens, the lesser of data.max_length and the model's context."
             )
+        routers = Routers.to_balance(cfg.model, model_config, by_default=not Needs.of(kind, cfg).rollouts)
         data = load_data(cfg.data, chat, kind, cfg.seed, room - new_tokens)
         if not (len(data.train) or cfg.eval_only):
             raise UserError("There is nothing to train on. Give data.path, or pass eval_only=true.")
         sampler = make_sampler(cfg.sampler, data.train.lengths, cfg.train.batch_size)
-        return cls(cfg, kind, model_config, chat, data, sampler)
+        return cls(cfg, kind, model_config, chat, data, sampler, None if cfg.eval_only else routers)
 
     @property
     def needs(self) -> Needs:

@@ -20,17 +20,19 @@ from padless.layout.rows import Layout
 from padless.losses.sums import Loss, Mean, add_up
 from padless.model.forwards import forwards
 from padless.model.optimizer import Optimizer
+from padless.model.router_loss import RouterLoss
 from padless.model.weights import Weights
 
 
 @dataclass(frozen=True)
 class Update:
-    metrics: dict[str, float]  # loss, grad_norm, lr, and the loss's own
+    metrics: dict[str, float]  # loss, grad_norm, lr, any aux_loss, and the loss's own
     plan: Plan
+    counts_routing: bool = False
 
     @property
     def padding(self) -> Padding:
-        return Padding.of(self.plan)
+        return Padding.of(self.plan, self.counts_routing)
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Learner:
     layout: Layout
     optimizer: Optimizer | None = None
     scoring: Callable[[], AbstractContextManager[Any]] = nullcontext  # LoRA's reference switches adapters off
+    router_loss: RouterLoss | None = None
     updates: int = 0  # in this step
     moved_in_step: bool = False  # also by an update that failed half-way
 
@@ -54,7 +57,8 @@ class Learner:
         """The model's `[N, R]` outputs, on the CPU. Rows marked in `skip` come back as zeros."""
         plan = self._plan(batch, skip)
         with self.scoring():
-            return self._score(plan)
+            column = self._score(plan)
+        return column if skip is None else column.masked_fill_(skip[:, None], 0)
 
     def update(
         self, batch: Batch, loss: Callable[..., Loss], skip: Tensor | None = None, **columns: Tensor | None
@@ -71,9 +75,16 @@ class Learner:
 
         def loss_of(rows: list[int], outputs: Tensor) -> Loss:
             index = torch.tensor(rows, dtype=torch.long)
+            if self.router_loss and skip is not None:
+                index, outputs = index[~skip[index]], outputs[~skip[index].to(ranks.device)]
             own = {name: column[index].to(ranks.device) for name, column in given.items()}
             return loss(outputs, **columns | own)
 
+        if self.router_loss:
+            self.router_loss.start_counting()
+            if not plan.is_one_pass:
+                self._score(plan)
+                self.router_loss.settle()
         parts = []
         for numbers, outputs in self._forwards(plan.passes):
             result = loss_of(*restore(outputs, batch, numbers))
@@ -96,13 +107,18 @@ class Learner:
         self.optimizer.step(norm)
         self.updates += 1
         metrics = {"loss": total, "grad_norm": norm, "lr": self.optimizer.lr}
-        return Update(metrics | {name: float(mean) for name, mean in sums.items()}, plan)
+        if self.router_loss:
+            metrics["aux_loss"] = self.router_loss.value
+        metrics |= {name: float(mean) for name, mean in sums.items()}
+        return Update(metrics, plan, counts_routing=bool(self.router_loss))
 
     def _plan(self, batch: Batch, skip: Tensor | None) -> Plan:
         if skip is None:
             return self.planner.plan(batch)
         if skip.shape != (len(batch),) or (batch.paired and (skip[0::2] != skip[1::2]).any()):
             raise ValueError(f"skip must be [{len(batch)}], and skip both rows of a pair or neither.")
+        if self.router_loss:  # such rows still route. `score` runs them too, to round as `update` does
+            return self.planner.plan(batch)
         return self.planner.plan(batch, (~skip).nonzero()[:, 0].tolist())
 
     @torch.no_grad()

@@ -23,6 +23,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.strict_columns": False,
     "env.name": "none",
     "lora.tokens": [],
+    "model.router_aux_loss_coef": 0.0,
     "model.save_precision": "fp32",
     "reward.functions": [],
     "scheduler.warmup_ratio": 0.0,

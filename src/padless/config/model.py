@@ -15,6 +15,7 @@ class ModelConfig:
     base: str | None = None  # for an adapter, in place of the base that it names
     base_revision: str | None = None
     save_precision: str = choice("auto", "fp32", "bf16")  # auto: the run's, but fp32 for a merged LoRA
+    router_aux_loss_coef: float | None = number(None, at_least=0)  # null: the model's config's, but 0 in RL
 
 
 @dataclass

@@ -15,7 +15,7 @@ class Padding:
     real: int = 0
     distinct: int = 0  # the size of the trie, which is the least that `computed` can be
     computed: int = 0  # positions that ran backward
-    repeated: int = 0  # and those of them that ran forward twice
+    repeated: int = 0  # and their other forward passes
     pad: int = 0
     skipped: int = 0
     computed_by_global: int = 0
@@ -23,10 +23,13 @@ class Padding:
     mean_rank: float = 0.0
 
     @classmethod
-    def of(cls, plan: Plan) -> "Padding":
+    def of(cls, plan: Plan, counts_routing: bool = False) -> "Padding":
+        """With `counts_routing`, an update of several passes starts with a forward pass over everything."""
         planner, lengths = plan.planner, [len(sequence.tokens) for sequence in plan.batch.sequences]
         planned, computed = sum(lengths[number] for number in plan.numbers), _computed(plan)
         passes = [each for share in plan.passes for each in share if each.microbatch.parts]
+        if counts_routing and not plan.is_one_pass:
+            passes += [each for share in plan.scoring for each in share if each.microbatch.parts]
         loads = [
             sum(planner.cost(each.microbatch.spans) * (1 if each.backward else FORWARD) for each in share)
             for share in plan.passes

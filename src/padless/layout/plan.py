@@ -39,6 +39,11 @@ class Plan:
         """Each rank's passes in an update. Each microbatch runs backward once."""
         return in_step([training_passes(share) for share in self._shares], self._dummy)
 
+    @property
+    def is_one_pass(self) -> bool:
+        """Whether every token has run forward before any rank runs backward."""
+        return all(len(share) <= 1 for share in self.passes)
+
     def _units(self) -> list[Numbers]:
         """The sequences of each row or pair, which a loss takes together."""
         units: dict[int, Numbers] = {}

@@ -54,7 +54,7 @@ def _load_whole(source: ModelConfig) -> Any:
     if getattr(model.get_output_embeddings(), "weight", None) is not model.get_input_embeddings().weight:
         model.config.tie_word_embeddings = False  # transformers unties stored tensors that differ
     if hasattr(model.config, "output_router_logits"):
-        model.config.output_router_logits = False  # a router loss depends on who shares the microbatch
+        model.config.output_router_logits = False  # the stock loss is over one microbatch: see router_loss.py
     return model
 
 

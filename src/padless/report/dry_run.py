@@ -123,7 +123,7 @@ class DryRun:
                 for layout in self.layouts:
                     planner = self.planner.with_layout(layout)
                     paddings[name, layout].append(
-                        sum((Padding.of(planner.plan(u)) for u in updates), Padding())
+                        sum((Padding.of(planner.plan(u), bool(self.job.routers)) for u in updates), Padding())
                     )
         return paddings
 

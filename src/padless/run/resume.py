@@ -26,6 +26,7 @@ FREE = (
 )
 # Not even a branch may change what the checkpoint's tensors mean.
 FIXED = ("model.", "lora.")
+PART_OF_THE_LOSS = ("model.router_aux_loss_coef",)  # which a branch may change
 
 Changes = dict[str, str]  # by a setting's key, how it differs from the checkpoint's
 
@@ -128,7 +129,7 @@ def check_resume(
 def check_branch(launch: Launch, changes: Changes, now: dict[str, Any]) -> list[str]:
     """Returns what the branch changes."""
     before = launch.origin.state
-    movable = (*LOCATION_KEYS, *FREE) if "sources" in before else FREE
+    movable = (*FREE, *PART_OF_THE_LOSS, *(LOCATION_KEYS if "sources" in before else ()))
     if fixed := [
         text for key, text in changes.items() if key.startswith(FIXED) and not key.startswith(movable)
     ]:

@@ -4,6 +4,7 @@ One unpadded sequence at a time, the stock model, full logits, and each paper's 
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -83,6 +84,25 @@ def value_error(new: Rows, old: Rows, returns: Rows, clip: float) -> Tensor:
     value, before, target = (torch.cat(list(rows)) for rows in (new, old, returns))
     clipped = before + torch.clamp(value - before, -clip, clip)
     return 0.5 * torch.maximum((value - target) ** 2, (clipped - target) ** 2).mean()
+
+
+def load_balancing(model: Any, sequences: Sequence[Any]) -> Tensor:
+    """Each router's logits are computed again from its input and weights."""
+    logits = []
+
+    def record(router: Any, inputs: tuple[Tensor], _: Any) -> None:
+        logits.append(inputs[0].flatten(0, -2) @ router.weight.T + getattr(router, "bias", 0))
+
+    with ExitStack() as hooks:
+        for part in model.modules():
+            if type(part).__name__.endswith("Router"):
+                hooks.enter_context(part.register_forward_hook(record))
+        for sequence in sequences:
+            model(input_ids=torch.tensor([sequence.tokens.tolist()], device=model.device), use_cache=False)
+    probabilities = torch.cat(logits).double().softmax(-1)  # [tokens x layers, experts]
+    rank = probabilities.argsort(-1, descending=True).argsort(-1)
+    shares = (rank < model.config.num_experts_per_tok).double().mean(0)
+    return len(shares) * (shares * probabilities.mean(0)).sum().cpu()
 
 
 def gae(rewards: list[float], values: list[float], gamma: float, lam: float) -> list[float]:

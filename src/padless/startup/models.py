@@ -20,6 +20,7 @@ from padless.model.choice import CHUNKED_HEAD, Checks, can_cut, choose_kernels, 
 from padless.model.loading import load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.optimizer import Optimizer
+from padless.model.router_loss import RouterLoss
 from padless.model.scorers import Critic, Policy
 from padless.model.selfcheck import Probe
 from padless.model.token_rows import add_token_rows, tokens_to_train
@@ -61,6 +62,8 @@ class Models:
         planner = job.planner(self.layout.name, ranks.size, self.gpu.token_budget if self.gpu else None)
         self.planner = replace(planner, across_passes=cuts)
         self.policy = self._learner(policy, self.cfg.optimizer.lr)
+        if job.routers:
+            self.policy.router_loss = RouterLoss(job.routers, self.policy.weights)
         self.trained = {"policy": self.policy}  # checkpoints and exports hold all of these
         self.decoder = decoder and self._with_graphs(decoder, probe)
 

@@ -7,6 +7,7 @@ import torch
 from padless.job import Job
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.model.choice import CHUNKED_HEAD
+from padless.model.routers import has_experts
 from padless.startup.models import Models
 from padless.startup.rollouts import Rollouts
 
@@ -39,8 +40,10 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
         )
     if models.trained_tokens:
         model += f", and the rows of {' '.join(models.trained_tokens)}"
-    if hasattr(job.model_config.get_text_config(), "output_router_logits"):
-        model += "; no router loss, as it would depend on the microbatch"
+    if job.routers:
+        model += f"; {job.routers}"
+    elif has_experts(weights.module) and not cfg.eval_only:
+        model += "; no load-balancing loss"
     sizes = f"{len(job.data.train):,} examples, {len(job.data.eval or ()):,} held out"
     microbatches = f"microbatches of {models.planner}"
     if (

@@ -1,0 +1,95 @@
+"""The load-balancing loss of a mixture of experts (Fedus et al. 2021, arXiv 2101.03961), over a whole update.
+
+    loss = experts * sum over experts of f * P
+
+f is how often an expert is among a token's top k, and P its probability. As in transformers, both are means
+over tokens and layers together. Only P has a gradient, so once f is counted, each pass takes its own part.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padless.layout.inputs import Inputs
+from padless.model.routers import Routers
+from padless.model.weights import Weights
+
+
+class RouterLoss:
+    """Hooks on the model. They count its routing, and add the loss's gradient to every backward pass."""
+
+    def __init__(self, routers: Routers, weights: Weights[Any]) -> None:
+        self.routers, self.ranks, self.loss_scale = routers, weights.ranks, weights.loss_scale
+        self.value = 0.0  # of the latest update, without the coefficient
+        self._readers: Tensor | None = None  # [positions, 1] of the pass that runs forward now
+        self._counting = False
+        self._sums = torch.zeros(0)  # [2, experts]: choices and probabilities, over tokens and layers
+        self._slope = torch.zeros(())  # [experts]: the gradient at one token's probabilities
+
+        # For good, since compiled code does not notice a hook that comes later.
+        weights.module.register_forward_pre_hook(self._before_pass)
+        weights.module.register_forward_hook(self._after_pass, always_call=True)
+        for name, index in routers.logits_at.items():
+            hook = torch.compiler.disable(partial(self._after_router, index))
+            weights.module.model.get_submodule(name).register_forward_hook(hook)
+
+    def start_counting(self) -> None:
+        """Then run each token forward once and call `settle`. A pass with gradients calls it at its end."""
+        self.value, self._counting, self._sums = 0.0, True, torch.zeros(0)
+
+    def settle(self) -> None:
+        """Collective."""
+        self._counting = False
+        parts = [each for each in self.ranks.gather(self._sums.cpu()) if len(each)]
+        choices, probabilities = torch.stack(parts).sum(0)
+        routed = choices.sum() / self.routers.top_k  # tokens x layers
+        slope = len(choices) * choices / routed**2
+        self.value = float(slope @ probabilities)
+        self._slope = (slope * self.routers.coefficient * self.loss_scale).float().to(self.ranks.device)
+
+    def gradient(self, logits: Tensor, readers: Tensor) -> Tensor:  # [positions, experts]
+        probabilities = logits.float().softmax(-1)
+        mean_slope = (probabilities * self._slope).sum(-1, keepdim=True)
+        return (readers * probabilities * (self._slope - mean_slope)).to(logits.dtype)
+
+    def _before_pass(self, _: Any, arguments: tuple[Inputs, ...]) -> None:
+        self._readers = arguments[0].readers.reshape(-1, 1).float()
+
+    def _after_pass(self, _: Any, __: Any, outputs: Tensor | None) -> None:
+        self._readers = None
+        if self._counting and outputs is not None and outputs.requires_grad:
+            self.settle()
+
+    def _after_router(self, index: int, _: Any, __: Any, output: Tensor | tuple[Tensor, ...]) -> Any:
+        """Gradient checkpointing calls this again outside a pass, and must see the same tensors saved."""
+        outputs = output if isinstance(output, tuple) else (output,)
+        logits = outputs[index].flatten(0, -2)
+        if self._counting and self._readers is not None:
+            self._count(logits.detach().float(), self._readers)
+        if not logits.requires_grad:
+            return output
+        outputs = _Balanced.apply(self, self._readers, logits, *outputs)
+        return outputs if isinstance(output, tuple) else outputs[0]
+
+    def _count(self, logits: Tensor, readers: Tensor) -> None:
+        chosen = torch.zeros_like(logits).scatter_(1, logits.topk(self.routers.top_k).indices, 1)
+        sums = torch.stack([(readers * each).sum(0) for each in (chosen, logits.softmax(-1))]).double()
+        self._sums = self._sums + sums if len(self._sums) else sums
+
+
+class _Balanced(torch.autograd.Function):
+    """Adds the loss's gradient in the router's own backward pass, when FSDP has its weights at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: RouterLoss, readers: Tensor | None, logits: Tensor, *outputs: Tensor) -> Any:
+        ctx.loss, ctx.readers = loss, readers
+        ctx.save_for_backward(logits)
+        ctx.set_materialize_grads(False)
+        return tuple(each.clone() for each in outputs)  # a model may change them in place
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        of_logits = None if ctx.readers is None else ctx.loss.gradient(*ctx.saved_tensors, ctx.readers)
+        return None, None, of_logits, *gradients

@@ -1,0 +1,47 @@
+"""A mixture of experts, as a user trains it."""
+
+import json
+
+import pytest
+
+from padless.checkpoints.integrity import state_text, stored_state
+from tests.recipes.lab import assert_same_run, figures, lines
+from tests.tiny import save_tiny
+
+KEY = "model.router_aux_loss_coef"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """With so many experts, most get no token in a short pass."""
+    experts = {"num_local_experts": 16, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+    return f"model.name_or_path={save_tiny(tmp_path_factory.mktemp('experts'), 'mixtral', **experts)}"
+
+
+def test_two_ranks_follow_one_and_the_dry_run_counts_their_passes(lab, model, tmp_path):
+    short = [model, "train.max_steps=2", "eval.max_examples=0"]
+    assert f"{KEY}=0.5" in lab.run("sft", tmp_path / "1", *short).stdout
+    assert lines(tmp_path / "1")[-1]["train/aux_loss"] > 2
+
+    sweep = [*short, "-m", "microbatch.max_tokens=40,4096"]
+    lab.run("sft", tmp_path / "2", *sweep, "train.gradient_checkpointing=true", ranks=2)
+    lab.run("sft", tmp_path / "dry", *sweep, "dry_run=true", "assume.ranks=2")
+    for job in "01":
+        assert_same_run(tmp_path / "2" / job, tmp_path / "1")
+        assert lines(tmp_path / "dry" / job) == figures(tmp_path / "2" / job, "train/")
+
+
+def test_a_run_from_before_the_key_resumes_without_the_loss_and_a_branch_may_add_it(lab, model, tmp_path):
+    old = tmp_path / "old"
+    short = [model, "train.max_steps=2", "eval.max_examples=0"]
+    lab.run("sft", old, *short, f"{KEY}=0", "train.max_steps=1")
+    checkpoint = old / "checkpoints" / "step_000001"
+    state, files = stored_state(checkpoint)
+    del state["config"]["model"]["router_aux_loss_coef"]
+    state["overrides"].remove(f"{KEY}=0")
+    (checkpoint / "state.json").write_text(state_text(state, files))
+
+    lab.run("sft", tmp_path / "new", *short, f"checkpoint.branch={checkpoint}", f"{KEY}=0.1")
+    assert "train/aux_loss" in lines(tmp_path / "new")[-1]
+    assert "no load-balancing loss" in lab.run("sft", old, *short, f"checkpoint.resume={old}").stdout
+    assert lines(old)[-1]["step"] == 2 and "aux_loss" not in json.dumps(lines(old))
