@@ -6,7 +6,8 @@ file. Those are wrapped, and go straight on to the stock ones except inside a bl
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
@@ -53,7 +54,8 @@ class _Block:
 
     def hand_over(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
         self.calls += 1
-        return self.recurring.recur((self.number, "state", self.calls), recurrence, inputs)
+        with _inside(None):  # another library's patch of a stock function may call the wrapper
+            return self.recurring.recur((self.number, "state", self.calls), recurrence, inputs)
 
 
 _running: ContextVar[_Block | None] = ContextVar("running", default=None)
@@ -75,9 +77,15 @@ def intercept_recurrences(model: nn.Module) -> bool:
 
 def _block_forward(block: Any, *args: Any, **kwargs: Any) -> Any:
     recurring = kwargs.pop(KEYWORD, None)
-    before = _running.set(recurring and _Block(block.padless_number, recurring))
-    try:
+    with _inside(recurring and _Block(block.padless_number, recurring)):
         return type(block).forward(block, *args, **kwargs)
+
+
+@contextmanager
+def _inside(block: _Block | None) -> Iterator[None]:
+    before = _running.set(block)
+    try:
+        yield
     finally:
         _running.reset(before)
 
