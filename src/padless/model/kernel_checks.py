@@ -67,8 +67,8 @@ def _in_one_pass(kernel: str, segments: list[Segment], options: Options, *inputs
 
 def _in_two_passes(kernel: str, segments: list[Segment], options: Options, *inputs: Tensor) -> Tensor:
     """The first pass computes the row's first `CUT` tokens, and keeps them as two stretches."""
-    *states, options = _with_sinks(options, *inputs)
-    device, width, store = states[0].device, segments[-1].own.stop - CUT, Store()
+    query, key, value, options = _with_sinks(options, *inputs)
+    device, width, store = query.device, segments[-1].own.stop - CUT, Store()
     kept: dict[Hashable, range] = {"first": range(CUT - 40), "second": range(CUT - 40, CUT)}
     past = {name: range(width + span.start, width + span.stop) for name, span in kept.items()}
 
@@ -82,11 +82,14 @@ def _in_two_passes(kernel: str, segments: list[Segment], options: Options, *inpu
     later = [Segment(path[-1], tuple(path[:-1])) for path in paths]
     first = SegmentAttention([Segment(range(CUT), ())], device, kernel, Carry({}, kept, store))
     second = SegmentAttention(later, device, kernel, Carry(past, {}, store))
-    before, after = zip(*(each.split([CUT, width], dim=2) for each in states))
+
+    def attend(attention: SegmentAttention, tokens: slice) -> Tensor:
+        return attention(query[:, :, tokens], key[:, :, tokens], value[:, :, tokens], options)
+
     with torch.no_grad():
-        first(*before, options)
+        attend(first, slice(CUT))
     # Backward takes the last call first, so the readers' gradients are there when the first pass needs them.
-    return torch.cat([first(*before, options), second(*after, options)], dim=1)
+    return torch.cat([attend(first, slice(CUT)), attend(second, slice(CUT, None))], dim=1)
 
 
 def _with_sinks(
@@ -158,8 +161,8 @@ def check_head(head: Head, device: torch.device, dtype: torch.dtype) -> float:
     return _compare([chunked], formula, [hidden, weight / 8 / head.scale], device, dtype, passes=2)
 
 
-def noise(*shapes: tuple[int, ...]) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(0)
+def noise(*shapes: tuple[int, ...], seed: int = 0) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(seed)
     return [torch.randn(shape, generator=generator) for shape in shapes]
 
 
@@ -174,7 +177,7 @@ def require_close(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtyp
 
 @torch.enable_grad()
 def _compare(
-    kernels: list[Callable[..., Tensor]],
+    kernels: Iterable[Callable[..., Tensor]],
     formula: Callable[..., Tensor],
     inputs: list[Tensor],
     device: torch.device,
@@ -183,7 +186,7 @@ def _compare(
 ) -> float:
     theirs = [nn.Parameter(tensor.to(dtype).float()) for tensor in inputs]
     expected = formula(*theirs)
-    upstream = noise((2, *expected.shape))[0][1]
+    (upstream,) = noise(expected.shape, seed=1)  # the inputs' own seed would repeat some of their vectors
     (passes * expected * upstream).sum().backward()
     errors = []
     for kernel in kernels:
