@@ -5,7 +5,7 @@ import sys
 
 import torch.nn.functional as F
 
-from padless.model import cpu_layers, products
+from padless.model import cpu_attention, cpu_layers, cpu_rectangles, products
 
 
 def separate_linear_gradients() -> None:
@@ -17,7 +17,15 @@ def plain_products() -> None:
 
 
 def blas_products() -> None:
-    products.SMALLEST_WEIGHT = sys.maxsize
+    products.onednn_is_chosen = lambda: False
+
+
+def flash_rectangles() -> None:
+    cpu_rectangles.FEWEST_PAIRS = sys.maxsize
+
+
+def whole_triangles() -> None:
+    cpu_attention.LARGEST_TRIANGLE = sys.maxsize
 
 
 def return_freed_pages() -> None:
@@ -29,5 +37,7 @@ SWITCHES = {
     "linear_gradients": separate_linear_gradients,
     "thin_products": plain_products,
     "onednn": blas_products,
+    "rectangles": flash_rectangles,
+    "triangles": whole_triangles,
     "mallopt": return_freed_pages,
 }

@@ -4,20 +4,24 @@ import pytest
 import torch
 from torch import nn
 
-from padless.model import products
+from padless.layout.inputs import Segment
+from padless.model import cpu_attention, cpu_rectangles, products
+from padless.model.attention import Options
 from padless.model.cpu_layers import use_cpu_layers
 from padless.model.head import Head
+from padless.model.segment_attention import CPU_FLASH, SegmentAttention
+from tests.model.test_segment_attention import expected_of, trained
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 
 
 @pytest.fixture(params=[False, pytest.param(True, marks=needs_onednn)], ids=["blas", "onednn"])
 def library(request, monkeypatch):
-    calls, onednn = [], products._onednn_linear
+    calls, onednn = [], products.onednn_linear
     monkeypatch.setattr(products, "onednn_is_chosen", lambda: request.param)
     monkeypatch.setattr(products, "SMALLEST_WEIGHT", 1)
     monkeypatch.setattr(products, "GRADIENT_ROWS", 7)
-    monkeypatch.setattr(products, "_onednn_linear", lambda *tensors: calls.append(1) or onednn(*tensors))
+    monkeypatch.setattr(products, "onednn_linear", lambda *tensors: calls.append(1) or onednn(*tensors))
     yield
     assert bool(calls) == request.param
 
@@ -43,13 +47,34 @@ def test_layers_and_the_head_add_up_the_gradients_of_float64(library, frozen):
     )
 
 
+@pytest.mark.parametrize(("query_heads", "sinks"), [(2, False), (6, True)])
+def test_attention_in_halved_triangles_and_tiles_equals_it_written_out(
+    library, query_heads, sinks, monkeypatch
+):
+    monkeypatch.setattr(cpu_attention, "LARGEST_TRIANGLE", 3)
+    monkeypatch.setattr(cpu_rectangles, "FEWEST_PAIRS", 1)
+    monkeypatch.setattr(cpu_rectangles, "TILE", 4)
+    torch.manual_seed(0)
+    stem, branch = range(13), range(13, 14)
+    segments = [Segment(stem, ()), Segment(branch, (stem,)), Segment(range(14, 23), (stem, branch))]
+    states = [
+        torch.randn(1, 23, heads, 8, requires_grad=True).transpose(1, 2) for heads in (query_heads, 2, 2)
+    ]
+    options = Options(0.3, sinks=torch.randn(query_heads, requires_grad=True) if sinks else None)
+    actual = SegmentAttention(segments, torch.device("cpu"), CPU_FLASH)(*states, options)
+    expected = expected_of(segments, states, options)
+    upstream, inputs = torch.randn_like(expected), trained(states, options)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, inputs, upstream) for each in (actual, expected)))
+
+
 @needs_onednn
 def test_onednn_is_refused_if_it_rounds_or_fails(monkeypatch):
-    onednn = products._onednn_linear
+    onednn = products.onednn_linear
     assert products.onednn_is_exact()
-    monkeypatch.setattr(products, "_onednn_linear", lambda rows, *rest: onednn(rows.half().float(), *rest))
+    monkeypatch.setattr(products, "onednn_linear", lambda rows, *rest: onednn(rows.half().float(), *rest))
     assert not products.onednn_is_exact()
     monkeypatch.setattr(
-        products, "_onednn_linear", lambda *tensors: torch.ops.mkldnn._linear_pointwise(*tensors)
+        products, "onednn_linear", lambda *tensors: torch.ops.mkldnn._linear_pointwise(*tensors)
     )
     assert not products.onednn_is_exact()

@@ -12,7 +12,10 @@ import torch
 from torch import Tensor
 
 from padless.layout.inputs import Segment
+from padless.model.cpu_rectangles import rectangle_backward, suits_products
 from padless.model.sinks import gradient_of_sinks, join_sinks_
+
+LARGEST_TRIANGLE = 192  # the kernel takes 512 keys at a time, masked or not, so a larger one is halved
 
 
 class Block(NamedTuple):
@@ -23,14 +26,14 @@ class Block(NamedTuple):
 
 
 def blocks_of(segments: list[Segment], ends: list[int]) -> list[Block]:
-    """Triangles first. Neighbours that read the same ancestor do so in one rectangle.
+    """A query's triangle comes first. Neighbours that read the same ancestor do so in one rectangle.
 
     `ends` has the place at which each tensor of keys ends.
     """
     blocks, readers = [], dict[range, list[slice]]()
     for segment in segments:
         own = slice(segment.own.start, segment.own.stop)
-        blocks.append(Block(own, 0, own, causal=True))
+        blocks += _triangle(own)
         for ancestor in segment.ancestors:
             runs = readers.setdefault(ancestor, [])
             adjoins = runs and runs[-1].stop == own.start
@@ -40,6 +43,14 @@ def blocks_of(segments: list[Segment], ends: list[int]) -> list[Block]:
         first = keys.start - (ends[source - 1] if source else 0)
         blocks += [Block(run, source, slice(first, first + len(keys)), causal=False) for run in runs]
     return blocks
+
+
+def _triangle(own: slice) -> list[Block]:
+    if own.stop - own.start <= LARGEST_TRIANGLE:
+        return [Block(own, 0, own, causal=True)]
+    middle = (own.start + own.stop) // 2
+    first, second = slice(own.start, middle), slice(middle, own.stop)
+    return [*_triangle(first), *_triangle(second), Block(second, 0, first, causal=False)]
 
 
 class BlockAttention(torch.autograd.Function):
@@ -82,16 +93,19 @@ class BlockAttention(torch.autograd.Function):
         )
         states = [each[0, :, None].expand(*by_key_head, -1, -1) for each in states]
         for queries, source, keys, causal in ctx.blocks:
-            to_query, *to_keys = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            block = (
                 gradient[:, :, queries],
                 query[:, :, queries],
                 *(each[:, :, keys] for each in states[source::sources]),
                 output[:, :, queries],
                 logsumexp[:, :, queries],
-                0.0,
-                causal,
-                scale=ctx.scale,
             )
+            if not causal and suits_products(*block[1:3]):
+                to_query, *to_keys = rectangle_backward(*block, scale=ctx.scale)
+            else:
+                to_query, *to_keys = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    *block, 0.0, causal, scale=ctx.scale
+                )
             of_query[:, :, queries].add_(to_query)
             for total, part in zip(totals[1 + source :: sources], to_keys):
                 total[0, :, keys].add_(part.sum(1, dtype=torch.float32))

@@ -20,7 +20,7 @@ GRADIENT_ROWS = 2048  # of a weight's gradient at a time, so that the head's is 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` of `[rows, inputs]` and `[outputs, inputs]`."""
     if len(rows) and suits_onednn(weight):
-        return _onednn_linear(rows, weight, bias)
+        return onednn_linear(rows, weight, bias)
     return F.linear(rows, weight, bias)
 
 
@@ -35,18 +35,21 @@ def weight_gradient(gradient: Tensor, rows: Tensor, total: Tensor | None = None)
         return total.addmm_(gradient.T, rows, beta=beta)
     columns = rows.contiguous().T
     for part, of_outputs in zip(total.split(GRADIENT_ROWS), gradient.T.split(GRADIENT_ROWS)):
-        join(part, _onednn_linear(of_outputs, columns))
+        join(part, onednn_linear(of_outputs, columns))
     return total
 
 
 def suits_onednn(weight: Tensor) -> bool:
     return (
-        weight.is_cpu
-        and weight.dtype == torch.float32
-        and weight.numel() >= SMALLEST_WEIGHT
-        and (weight.is_contiguous() or weight.T.is_contiguous())  # it has no fast kernel for other strides
-        and torch.backends.mkldnn.enabled
-        and onednn_is_chosen()
+        weight.numel() >= SMALLEST_WEIGHT
+        and has_onednn(weight)
+        and (weight.is_contiguous() or weight.T.is_contiguous())
+    )
+
+
+def has_onednn(like: Tensor) -> bool:
+    return (
+        like.is_cpu and like.dtype == torch.float32 and torch.backends.mkldnn.enabled and onednn_is_chosen()
     )
 
 
@@ -67,7 +70,7 @@ def onednn_is_exact() -> bool:
     rows, weight, bias = numbers[0], numbers[1], numbers[2, 0]
     try:
         return all(
-            torch.allclose(_onednn_linear(left, right, bias), F.linear(left, right, bias), rtol=0, atol=2e-4)
+            torch.allclose(onednn_linear(left, right, bias), F.linear(left, right, bias), rtol=0, atol=2e-4)
             for left in (rows, rows.T)
             for right in (weight, weight.T)
         )
@@ -81,5 +84,6 @@ def _is_amd_with_avx512() -> bool:
     return has_avx512 and cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
 
 
-def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`weight` must be contiguous, or the transpose of that: there is no fast kernel for other strides."""
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
