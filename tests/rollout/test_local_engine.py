@@ -9,8 +9,9 @@ import torch
 
 from padless.config import RolloutConfig
 from padless.errors import Diverged
+from padless.model import products
 from padless.rollout.engine import Load, key_of
-from padless.rollout.local import fast, prefill, scheduler
+from padless.rollout.local import fast, prefill, reordered, scheduler
 from padless.rollout.local.choice import FAST, PLAIN_DECODERS, DecoderChoice
 from padless.rollout.local.sampling import draw
 from padless.selftest import oracle
@@ -152,6 +153,32 @@ def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
         with pytest.raises(Diverged):
             source.advance()
     assert not source.busy and cache() is None
+
+
+@ONE_TOKEN_A_STEP
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_reordered_weights_are_of_this_rollout_and_fit_its_budget(monkeypatch):
+    monkeypatch.setattr(products, "onednn_is_chosen", lambda: True)
+    monkeypatch.setattr(products, "SMALLEST_WEIGHT", 1)
+    model = tiny_model("qwen2")
+    source = engine(model, ENDLESS)
+    assert reordered.is_exact()
+    copied, copy = [], reordered._reordered
+    monkeypatch.setattr(reordered, "_reordered", lambda *given: copied.append(given[0]) or copy(*given))
+
+    def copies(max_new_tokens=12):
+        copied.clear()
+        assert_as_the_oracle(model, complete(source, requests_for(PROMPTS[:2], 1, max_new_tokens)))
+        return len(copied)
+
+    assert copies() == 2 * 7 + 1
+    for each in (model, source.weights.module.model):
+        each.model.layers[0].self_attn.v_proj.weight.data.neg_()
+        each.model.layers[1].self_attn.v_proj.bias.data.add_(1)
+        each.lm_head.requires_grad_(False)
+    assert (copies(), copies(max_new_tokens=4)) == (2 * 7, 0)
+    source.cfg.cache_gib = 80 * 2**-20  # the pages take 64 KiB
+    assert copies() and sum(weight.nbytes for weight in copied) <= 2**14
 
 
 def test_a_request_that_exceeds_the_load_is_refused():

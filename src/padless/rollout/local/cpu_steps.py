@@ -3,6 +3,9 @@
 Transformers' own steps make several tensors of a state's size, and `conv1d` is slow on so few tokens.
 """
 
+from collections.abc import Callable
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -22,14 +25,19 @@ def cpu_step(recurrence: Recurrence, inputs: Tokens, state: Tensor) -> Tensor:
 
 
 def _convolve(convolution: Convolution, state: Tensor, token: Tensor) -> Tensor:  # [rows, channels]
-    from transformers.activations import ACT2FN  # slow to import, and a dry run needs none of it
-
     window = torch.cat([state, token[:, None]], dim=1)
     state.copy_(window[:, 1:])
     output = (window * convolution.weight.T.contiguous()).sum(1)
     if convolution.bias is not None:
         output += convolution.bias
-    return ACT2FN[convolution.activation](output) if convolution.activation else output
+    return _activation(convolution.activation)(output) if convolution.activation else output
+
+
+@cache
+def _activation(name: str) -> Callable[[Tensor], Tensor]:
+    from transformers.activations import ACT2FN  # slow to import, and a dry run needs none of it
+
+    return ACT2FN[name]  # each look-up builds a module
 
 
 def _delta_rule(

@@ -21,6 +21,7 @@ from padless.rollout.local.pages import PageTable, Path
 from padless.rollout.local.prefill import Prefill, PrefillAttention, in_passes
 from padless.rollout.local.reads import SEGMENT_ROWS, Shape, most_read_first, reads_of, tables_for, tiers_for
 from padless.rollout.local.recurrence import StepRecurrence, prefill_recurrence
+from padless.rollout.local.reordered import ReorderedWeights
 from padless.rollout.local.scheduler import Scheduler
 from padless.rollout.local.snapshots import StateTable
 from padless.rollout.local.states import States, bytes_per_slot, rows_and_snapshots
@@ -79,6 +80,8 @@ class FastDecoder:
         )
         self.nbytes = self.cache.nbytes + (self.states.nbytes if self.states else 0)
 
+        self._spare = budget - self.cache.nbytes
+
         self._shape, self._prefills = Shape(0, 0), list[Prefill]()
         self._tables = self._positions = self._moving = self._stops = torch.empty(0)
         self._stop_ids = frozenset[int]()
@@ -88,6 +91,7 @@ class FastDecoder:
         """Empties the cache, and keeps its memory and the graphs that read it."""
         states = StateTable(self._rows, self._snapshots, self.load.later_turns) if self.states else None
         self.scheduler = Scheduler(PageTable(self._pages, self._page_size), self._rows, self._burst, states)
+        self._reordered = ReorderedWeights(self.policy, self._spare)
 
     def schedule(self, waiting: deque[Request], stop_ids: frozenset[int]) -> tuple[list[Request], int]:
         table = self.scheduler.table
@@ -124,7 +128,8 @@ class FastDecoder:
             return self._step(self._shape, state, merged)[: len(tokens)]
         if self.graphs:
             return self.graphs.replay(self._shape, partial(self._step, self._shape), state)[: len(tokens)]
-        return self._step(self._shape, state)
+        with self._reordered.for_a_step():
+            return self._step(self._shape, state)
 
     def record(self, finished: list[Request]) -> None:
         self.scheduler.record(finished, self._stop_ids)
