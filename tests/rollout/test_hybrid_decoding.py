@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+import torch
 
 from padless.config import RolloutConfig
 from padless.rollout.engine import Load
@@ -117,3 +118,15 @@ def test_a_wrong_state_gives_the_plain_decoder_and_the_reason(fault, monkeypatch
         monkeypatch.setattr(recurrence.StepRecurrence, "__call__", forgetful)
     source, checks = engine_and_checks(tiny_model("qwen3_5"))
     assert source.decoder.name.startswith("plain") and "logits differ" in checks.refused[FAST]
+
+
+def test_a_step_that_is_wrong_only_in_the_runs_precision_is_refused(monkeypatch):
+    step = recurrence.StepRecurrence.__call__
+
+    def wrong(self, slot, kind, inputs):
+        return step(self, slot, kind, inputs) * (1.5 if inputs[0].dtype == torch.bfloat16 else 1)
+
+    assert engine(tiny_model("nemotron_h"), dtype=torch.bfloat16).decoder.name == FAST
+    monkeypatch.setattr(recurrence.StepRecurrence, "__call__", wrong)
+    _, checks = engine_and_checks(tiny_model("lfm2"), dtype=torch.bfloat16)
+    assert "recurrent output" in checks.refused[FAST]

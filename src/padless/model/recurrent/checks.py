@@ -40,7 +40,7 @@ def _check(
     recurrence: Any = layer.recurrence
     if kernels == PLAIN_TORCH:
         recurrence = replace(recurrence, whole=inspect.unwrap(recurrence.whole))
-    inputs, weights, formula = _case(layer, length, dtype)
+    inputs, weights, formula = probe_case(layer, length, dtype)
     state = noise((3, ROWS, *replace(recurrence, **weights).state_shape(inputs)))[0][2]
     given = [state.to(layer.state_dtype(dtype)), *inputs, *weights.values()]
 
@@ -69,7 +69,7 @@ def _check(
     return max(require_close(name, own.detach(), other.detach(), dtype) for name, own, other in compared)
 
 
-def _case(
+def probe_case(
     layer: RecurrentLayer, length: int, dtype: torch.dtype
 ) -> tuple[Tokens, Weights, Callable[..., Any]]:
     """The layer with fewer heads, inputs in the precisions that a model gives, and a state that lasts."""

@@ -20,6 +20,7 @@ from padless.rollout.local.decoder import Decoder
 from padless.rollout.local.fast import FastDecoder
 from padless.rollout.local.graphs import record
 from padless.rollout.local.plain import PlainDecoder
+from padless.rollout.local.step_check import check_steps
 
 FAST, FLASH, GRAPHS = "fast decoder", "flash decoding", "CUDA graphs"
 PROBE_PAGE = 4  # so that the probe's short sequences span several pages
@@ -79,6 +80,7 @@ def _check_fast(probe: Probe, checks: Checks, fast: DecoderChoice, dtype: torch.
         raise Unsupported(reason)
     check_decoder(probe, partial(fast.make, page_size=PROBE_PAGE))
     check_decode_attention(False, probe.layers, probe.device, dtype)
+    check_steps(probe.policy.recurrence, probe.states.values(), probe.device, dtype)
 
 
 def _check_flash(probe: Probe, dtype: torch.dtype) -> None:

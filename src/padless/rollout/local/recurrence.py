@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -81,7 +82,7 @@ class _Slots(Carry):
     ]  # the slots, and for each which of: zeros, those of `past`, those of `kept`
 
     def read(self, slot: Slot, trained: bool) -> list[Tensor]:
-        return [self.states.layers[slot][source] for source in self.past]
+        return [self.states.layers[slot][cast(int, source)] for source in self.past]
 
     def keep(self, slot: Slot, tensors: Iterable[Tensor], output: Tensor) -> Tensor:
         layer, (targets, numbers) = self.states.layers[slot], self.written
