@@ -175,6 +175,23 @@ def test_only_a_packed_pass_is_intercepted(monkeypatch):
     assert len(fused) == 2
 
 
+def test_many_short_replies_keep_no_more_for_backward_than_one_long_one():
+    model = tiny_model("qwen3_5", linear_key_head_dim=64, linear_value_head_dim=64)
+
+    def kept_bytes(replies):
+        policy, storages = Policy(copy.deepcopy(model), Head()), {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            policy(SHARED(Batch.of([[sequence([1] * 20, reply) for reply in replies]])))
+        return sum(storages.values())
+
+    assert kept_bytes([[token, 1] for token in range(2, 102)]) < kept_bytes([[2] * 200])
+
+
 def test_samples_that_start_alike_share_one_call_after_their_prompts():
     prompt, rng = list(range(100)), np.random.default_rng(0)
     replies = [[*rng.integers(2, size=4), *rng.integers(300, size=length)] for length in range(30, 46)]

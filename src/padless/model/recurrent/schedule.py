@@ -11,6 +11,7 @@ from padless.layout.inputs import Places, Segment
 START = -1  # the place before a sequence's first token
 # A branch this near a known state scans the tokens between again, which costs less than one more state.
 RESCANNED = 16
+MOST_RUNS = 64  # in one call, which holds a state for each
 
 
 class Run(NamedTuple):
@@ -63,7 +64,8 @@ def calls_of(runs: list[Run], call_cost: int) -> Iterator[list[Run]]:
         call: list[Run] = []
         for run in sorted(level, key=lambda run: -run.length):
             # Padding takes memory too, so a run never gets much more than its own length.
-            if call and call[0].length - run.length > min(call_cost, run.length + RESCANNED):
+            most = run.length + min(call_cost, run.length + RESCANNED)
+            if call and (call[0].length > most or len(call) == MOST_RUNS):
                 yield call
                 call = []
             call.append(run)

@@ -1,9 +1,10 @@
 """Convolutions and scans over a packed row: a token follows its ancestors, not its neighbour."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from padless.layout.inputs import Places, Segment
 from padless.model.carry import Carry, Slot
@@ -12,6 +13,7 @@ from padless.model.recurrent.schedule import START, Run, calls_of, padded, runs_
 
 # Tokens of padding that cost as much as one more call of a scan.
 CALL_COST = {"cpu": 24, "cuda": 1024}
+SHORT_RUN = 16  # tokens, which in all of a block take about the memory of what a scan keeps of one state
 
 
 class SegmentRecurrence:
@@ -58,17 +60,16 @@ class SegmentRecurrence:
             gathered[gate] = gathered[gate].index_fill(0, padding, 0)
         sizes = [len(call) * call[0].length for call in self._calls]
         states = {stretch[-1]: state for stretch, state in zip(self.carry.past.values(), past)}
+        states[START] = torch.zeros((), device=self.device).expand(scan.state_shape(inputs))
         outputs = []
         for call, *tokens in zip(self._calls, *(tensor.split(sizes) for tensor in gathered)):
-            before = None
-            if any(run.origin != START for run in call):
-                zeros = torch.zeros((), device=self.device).expand(scan.state_shape(inputs))
-                before = torch.stack([zeros if run.origin == START else states[run.origin] for run in call])
-            output, after = scan(tuple(tensor.unflatten(0, (len(call), -1)) for tensor in tokens), before)
-            outputs.append(output.flatten(0, 1))
-            states.update(
-                (run.own[-1], s) for run, s in zip(call, after.unbind()) if run.own[-1] in self._read
-            )
+            scanning = partial(_scan_call, scan, call, [states[run.origin] for run in call])
+            # Backward would keep several states a run, which for short runs outweigh their tokens.
+            if torch.is_grad_enabled() and sum(len(run.own) for run in call) < SHORT_RUN * (len(call) - 1):
+                scanning = partial(checkpoint, scanning, use_reentrant=False, preserve_rng_state=False)
+            output, after = scanning(*tokens)
+            outputs.append(output)
+            states |= {run.own[-1]: state for run, state in zip(call, after) if run.own[-1] in self._read}
         return torch.cat(outputs).index_select(0, own), tuple(states[end] for end in self.ends)
 
     @cached_property
@@ -86,3 +87,10 @@ class SegmentRecurrence:
 
     def _on_device(self, *places: Places) -> list[Tensor]:
         return [torch.from_numpy(each).to(self.device) for each in places]
+
+
+def _scan_call(scan: Scan, call: list[Run], states: list[Tensor], *tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """`tokens` and the output are the runs end to end, each padded to the first's length."""
+    before = torch.stack(states) if any(run.origin != START for run in call) else None
+    output, after = scan(tuple(tensor.unflatten(0, (len(call), -1)) for tensor in tokens), before)
+    return output.flatten(0, 1), after
