@@ -56,7 +56,7 @@ class Probe:
     def check_cut(self, layout: Layout) -> None:
         """Passes that go on from a common start, and from within a reply."""
         passes = Planner(layout.name, max_tokens=CUT_TOKENS).plan(self.batch).scoring[0]
-        outputs = {}
+        outputs: dict[int, Tensor] = {}
         for numbers, together in forwards(self.policy, layout, passes, self.device):
             outputs |= dict(zip(numbers, together.split(self.batch.response_lengths[numbers].tolist())))
         self._compare(torch.cat([outputs[number] for number in sorted(outputs)]))
@@ -79,17 +79,18 @@ class Probe:
 
         def recording_states(slot: Slot, recurrence: Recurrence, tokens: Tokens) -> Tensor:
             self.states[slot] = RecurrentLayer.of(recurrence, tokens)
-            return recurring.recur(slot, recurrence, tokens)
+            return arguments[KEYWORD].recur(slot, recurrence, tokens)
 
-        if recurring := arguments.get(KEYWORD):
-            arguments[KEYWORD] = recurring._replace(recur=recording_states)
+        recorders: dict[str, object] = {NAME: recording}
+        if KEYWORD in arguments:
+            recorders[KEYWORD] = arguments[KEYWORD]._replace(recur=recording_states)
         first = len(self.batch.sequences[0].tokens)
         places = torch.arange(inputs.input_ids.shape[1], device=self.device)
         embeddings = self.policy.model.get_input_embeddings()
         with embeddings.register_forward_hook(
             lambda _, __, out: out.index_fill(1, places[:first], torch.nan)
         ):
-            logits = self.policy.logits(arguments | {NAME: recording}, places[first:])
+            logits = self.policy.logits(arguments | recorders, places[first:])
         if not (windows := [layer.options.window for layer in self.layers]):
             raise Unsupported("its attention does not go through transformers' attention interface")
         if logits.isnan().any():

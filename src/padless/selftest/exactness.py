@@ -19,7 +19,7 @@ from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.parallel.ranks import Ranks
 from padless.rollout.engine import Load, Request
 from padless.rollout.local.checks import check_decode_attention
-from padless.rollout.local.choice import FAST, FLASH
+from padless.rollout.local.choice import FLASH
 from padless.selftest import oracle
 from padless.selftest.judging import Failed, Figures, Section, Skipped, gradients, hold_to_oracle
 from padless.selftest.models import SMALL, Started, random_model, random_tokens
@@ -33,7 +33,7 @@ MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
         {"sliding_window": 100, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0},
         {VARLEN, CPU_FLASH, FLASH},
     ),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, {FAST}),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, set()),
 }
 
 
