@@ -10,7 +10,9 @@ from functools import partial
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from padless.batch import Batch
 from padless.config import DPOLossConfig, LoraConfig, OptimizerConfig
 from padless.layout.plan import Planner
 from padless.layout.rows import Layout
@@ -24,7 +26,7 @@ from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
 from padless.model.weights import Sharded, whole_tensor
 from padless.selftest import oracle
-from tests.building import assert_matches, checked, gradients_of, learner, random_trie, ranks
+from tests.building import assert_matches, checked, gradients_of, learner, random_trie, ranks, sequence
 from tests.recipes.forked import ForkedRanks
 from tests.recipes.lab import ROOT, finish
 from tests.tiny import HYBRIDS, tiny_model
@@ -60,21 +62,28 @@ def test_random_tries_equal_the_oracle(name, case):
         assert update.padding.repeated > 0 or budget > 20
 
 
-def test_nothing_that_was_kept_outlives_its_readers():
-    policy, batch, alive = learner(tiny_model(), plan=5), random_trie(0), []
+def test_what_was_kept_for_one_sequence_is_freed_before_the_next(monkeypatch):
+    policy, storages, alive = learner(tiny_model(), plan=8), [], []
 
-    def count():
-        return sum(type(each) is Kept for each in gc.get_objects())
+    def keep(kept, tensor, real=Kept.__init__):
+        real(kept, tensor)
+        storages.append(StorageWeakRef(kept.tensor.untyped_storage()))
 
-    gc.collect()
+    def count(*_):
+        alive.append(sum(not storage.expired() for storage in storages))
+
+    monkeypatch.setattr(Kept, "__init__", keep)
+    policy.weights.module.register_forward_pre_hook(count)
+    batch = Batch.of([sequence([row], [1] * 31)] for row in range(2))
     gc.disable()  # a GPU's memory cannot wait for the collector
     try:
-        with policy.weights.module.register_forward_hook(lambda *_: alive.append(count())):
-            policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
-            policy.score(batch)
-        assert count() == 0 and alive[-1] < max(alive)
+        policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+        policy.score(batch)
+        count()
     finally:
         gc.enable()
+    # A held piece keeps the keys and values of two layers, and its log-probs.
+    assert alive == [*[0, 5, 10, 15, 15, 10, 5] * 2, *[0, 5, 10, 15] * 2, 0]
 
 
 def test_the_start_up_check_refuses_a_cut_where_a_layer_is_called_twice():

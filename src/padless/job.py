@@ -10,9 +10,10 @@ from padless.batch import Batch, Kind
 from padless.config import RunConfig
 from padless.data import Chat, Data, Sampler, load_chat, load_data, make_sampler
 from padless.errors import UserError
+from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.plan import Planner
 from padless.model.footprint import Footprint
-from padless.model.limits import context_length
+from padless.model.limits import context_length, why_not_packable
 from padless.model.loading import load_config
 from padless.model.routers import Routers
 from padless.model.source import tokenizer_source
@@ -74,14 +75,19 @@ class Job:
             return self.max_length
         return int(self.data.train.lengths.max(initial=0)) + self.needs.new_tokens
 
-    def most_kept(self, ranks: int) -> int:
-        """How many tokens' keys and values a rank may keep for later passes."""
-        # A pair has two sides, a pass may end one group and start the next, and a rank may run ahead.
-        return self.longest * (1 + (self.needs.paired or self.needs.rollouts) + (ranks > 1))
-
     def footprint(self, dtype: torch.dtype, ranks: int) -> Footprint:
         footprint = Footprint.of(self.cfg, self.model_config, dtype, ranks, self.generates)
-        return replace(footprint, kept_tokens=self.most_kept(ranks))
+        if self.cfg.padding.name in DENSE_LAYOUTS or why_not_packable(self.model_config):
+            return footprint
+        needs, row = self.needs, self.longest
+        if self.cfg.env.active:  # what its template drops from the history comes on top
+            row += self.cfg.env.max_turns * needs.new_tokens
+            example = needs.group_size * row
+        else:
+            example = row * (1 + needs.paired) + (needs.group_size - 1) * needs.new_tokens
+        # A pair has two sides, a pass may end one group and start the next, and a rank may run one ahead.
+        kept = row * (1 + (ranks > 1)) + self.longest * (needs.paired or needs.rollouts)
+        return replace(footprint, largest_example=example, kept_tokens=kept)
 
     def planner(self, layout: str, ranks: int, gpu_budget: int | None) -> Planner:
         """`gpu_budget` is the default token budget of the run's GPUs, if it has any."""

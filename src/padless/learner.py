@@ -90,6 +90,7 @@ class Learner:
             result = loss_of(*restore(outputs, batch, numbers))
             (result.total * self.weights.loss_scale).backward()
             parts.append({"loss": Mean(result.total.detach())} | result.metrics)
+            del outputs, result  # their graph holds on to all that they read of earlier passes
         if not plan.numbers:  # so that every step logs the same keys
             parts.append(
                 {"loss": Mean()} | loss_of([], torch.zeros(0, batch.width, device=ranks.device)).metrics

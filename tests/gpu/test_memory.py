@@ -56,7 +56,10 @@ def test_the_default_budget_fits_beside_the_state(name, settings, bytes_a_parame
 
 def test_the_estimate_takes_layers_of_two_widths_and_counts_shared_keys_once():
     run = Footprint.of(RunConfig(), tiny_model("shared_keys").config, torch.bfloat16, 1, False)
-    assert run.kept_bytes(1) == 2 * 2 * (8 + 16) * (2 + 4)  # two heads' keys and values, and fp32 gradients
+    one = replace(run, largest_example=2, kept_tokens=1)
+    assert one.kept_bytes(budget=1) == 2 * 2 * (8 + 16) * (
+        2 + 4
+    )  # two heads' keys and values, and fp32 gradients
     assert run.token_budget(H100) == 16384
 
 
@@ -169,3 +172,13 @@ def test_a_state_that_cannot_fit_is_refused_before_any_weights_load(lab, tmp_pat
     errors = lab.run("dpo", tmp_path / "run", f"model.name_or_path={model}", gpu="", fails=True).stderr
     assert all(words in errors for words in ("LoRA", "more GPUs", "cpu_offload"))
     assert "max_tokens" not in errors and len(errors.splitlines()) == 1
+
+
+def test_room_is_left_for_kept_keys_only_where_an_example_is_over_the_budget():
+    plain = footprint("Qwen2.5-7B", lora=LoraConfig(rank=16))
+    short, long, endless = (
+        replace(plain, largest_example=n, kept_tokens=2 * n) for n in (2000, 50_000, 10**7)
+    )
+    assert long.kept_bytes(4096) == 100_000 * 28 * 2 * 4 * 128 * (2 + 4)
+    budgets = [each.token_budget(H100) for each in (plain, short, long, endless)]
+    assert budgets[0] == budgets[1] > budgets[2] > budgets[3] > 0.4 * budgets[0]

@@ -244,3 +244,20 @@ def test_ranks_run_their_held_microbatches_together():
     passes = Planner("shared_prefix", 512, ranks=8).plan(batch).passes
     busiest = max(sum(not each.backward and each.microbatch.is_held for each in share) for share in passes)
     assert sum(not each.backward for each in passes[0]) < 1.5 * busiest
+
+
+def questions(count):
+    """Eight on each document, as rows of their own and shuffled."""
+    rng = np.random.default_rng(0)
+    texts = [draw(rng, 4000) for _ in range(count)]
+    return Batch.of([sequence(texts[n % count], draw(rng, 100))] for n in rng.permutation(8 * count))
+
+
+def test_questions_on_one_document_stay_on_one_rank():
+    padding = Padding.of(Planner("shared_prefix", 4096, ranks=8).plan(questions(8)))
+    assert padding.computed == padding.distinct
+
+
+def test_in_the_batchs_own_order_nothing_is_kept_from_one_row_to_the_next():
+    passes = Planner("shared_prefix", 4096, sort=False).plan(questions(3)).passes[0]
+    assert [each.backward for each in passes] == [False, True, True] * 24

@@ -2,13 +2,35 @@
 
 from collections.abc import Iterator
 from itertools import chain, groupby, pairwise
+from typing import NamedTuple
 
 from padless.batch import Batch
 from padless.layout.holding import Holding, split_at_weakest
 from padless.layout.limits import Limits
-from padless.layout.microbatch import DENSE_LAYOUTS, Microbatch, Numbers, Part, own_tokens, whole_parts
+from padless.layout.microbatch import DENSE_LAYOUTS, Microbatch, Numbers, own_tokens, whole_parts
 from padless.layout.passes import Pass, scoring_passes
 from padless.layout.prefixes import Prefixes
+
+
+class _Load(NamedTuple):
+    """Of a microbatch that is being filled."""
+
+    sequences: int = 0
+    width: int = 0  # of padded rows
+    real: int = 0  # tokens, if none are shared
+    distinct: int = 0  # and if all are that can be
+    gain: int = 0  # of that sharing
+    reads: bool = False  # anything held, and so pays for the copies of sharing anyway
+
+    def joined(self, other: "_Load") -> "_Load":
+        return _Load(
+            self.sequences + other.sequences,
+            max(self.width, other.width),
+            self.real + other.real,
+            self.distinct + other.distinct,
+            self.gain + other.gain,
+            self.reads or other.reads,
+        )
 
 
 class Filling:
@@ -21,11 +43,12 @@ class Filling:
         """Each microbatch once, forward only."""
         if self.limits.sort and self._shares:
             # Here neighbours should share a start; like lengths would save nothing.
-            units = sorted(units, key=lambda unit: Prefixes.of(self.batch).place[unit[0]])
+            # An episode's last sequence has the history that its others start with.
+            units = sorted(units, key=lambda unit: Prefixes.of(self.batch).place[unit[-1]])
+            if self.limits.cuts_sequences:  # in any other order, all that is held might be kept at once
+                self.holding.hold_common_starts(units)
         elif self.limits.sort:
             units = sorted(units, key=lambda unit: -max(len(self.batch.sequences[n].tokens) for n in unit))
-        if self._shares and self.limits.cuts_sequences:
-            self.holding.hold_common_starts(units)
 
         microbatches: list[Microbatch] = []
         for overflows, run in groupby(units, key=self._overflows):
@@ -63,7 +86,7 @@ class Filling:
 
     def _microbatch(self, numbers: Numbers) -> Microbatch:
         parts, budget = self.holding.rest(numbers), self.limits.max_tokens
-        if self._shares and self.limits.gain(parts) < 0 and not _reads(parts):
+        if self._shares and self.limits.gain(parts) < 0 and not any(part.earlier for part in parts):
             apart = whole_parts(self.batch, numbers, "packed")
             if not budget or own_tokens(apart) <= budget:
                 return Microbatch(self.batch, "packed", apart)
@@ -77,47 +100,44 @@ class Filling:
         prefixes, subtrees = Prefixes.of(self.batch), [(units, 0)]
         while subtrees:
             units, outside = subtrees.pop()
-            overlaps = [prefixes.common(a[0], b[0]) for a, b in pairwise(units)]
+            overlaps = [prefixes.common(a[-1], b[-1]) for a, b in pairwise(units)]
             together = list(chain.from_iterable(units))
             if not overlaps or (
-                min(overlaps) - outside > self.limits.cost_of_holding // 2 and self._fits(together)
+                max(overlaps) - outside > self.limits.cost_of_holding // 2 and self._fits(together)
             ):
                 yield together
             else:
                 subtrees += [(each, min(overlaps)) for each in reversed(split_at_weakest(units, overlaps))]
 
     def _fill(self, clusters: list[Numbers]) -> list[Numbers]:
-        limits, filled = self.limits, list[Numbers]()
-        if limits.size:
-            for cluster in clusters:
-                if not filled or len(filled[-1]) + len(cluster) > limits.size * (1 + self.batch.paired):
-                    filled.append([])
-                filled[-1] += cluster
-            return filled
-
-        last: Numbers = []
-        distinct = gain = width = real = reads = 0
+        filled, last, load = list[Numbers](), Numbers(), _Load()
         for cluster in clusters:
-            alone = self.holding.rest(cluster)
-            lengths = [self.batch.longest if limits.layout == "global" else part.stop for part in alone]
-            width, real, reads = max(width, *lengths), real + sum(lengths), reads or _reads(alone)
-            if limits.layout in DENSE_LAYOUTS:
-                used = width * (len(cluster) + (len(filled[-1]) if last else 0))
-            else:
-                # Exact in trie order; in any other it misses some sharing, so the budget still holds.
-                joined, before = self.holding.rest(last + cluster), self.holding.rest(last)
-                distinct += own_tokens(joined) - own_tokens(before)
-                gain += limits.gain(joined) - limits.gain(before)
-                used = distinct if reads or gain >= 0 else real
-            if not last or used > (limits.max_tokens or 0):
+            load = load.joined(self._load(cluster, after=last))
+            if not last or not self._has_room(load):
                 filled.append([])
-                width, real, reads = max(lengths), sum(lengths), _reads(alone)
-                distinct, gain = own_tokens(alone), limits.gain(alone)
+                load = self._load(cluster, after=[])
             filled[-1] += cluster
             last = cluster
         return filled
 
+    def _load(self, cluster: Numbers, after: Numbers) -> _Load:
+        """What it adds. Exact in trie order; in any other it misses some sharing, so the budget holds."""
+        joined, before = self.holding.rest(after + cluster), self.holding.rest(after)
+        lengths = [len(self.batch.sequences[number].tokens) for number in cluster]
+        return _Load(
+            sequences=len(cluster),
+            width=self.batch.longest if self.limits.layout == "global" else max(lengths),
+            real=sum(lengths),
+            distinct=own_tokens(joined) - own_tokens(before),
+            gain=self.limits.gain(joined) - self.limits.gain(before),
+            reads=any(map(self.holding.earlier, cluster)),
+        )
 
-def _reads(parts: list[Part]) -> bool:
-    """Such a microbatch pays for the copies of sharing anyway."""
-    return any(part.earlier for part in parts)
+    def _has_room(self, load: _Load) -> bool:
+        if self.limits.size:
+            return load.sequences <= self.limits.size * (1 + self.batch.paired)
+        if self.limits.layout in DENSE_LAYOUTS:
+            positions = load.sequences * load.width
+        else:
+            positions = load.distinct if load.reads or load.gain >= 0 else load.real
+        return positions <= (self.limits.max_tokens or 0)

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import TypeVar
 
@@ -40,9 +41,9 @@ class Holding:
         prefixes, budget = Prefixes.of(self.batch), self.limits.max_tokens
         assert budget
         unit_of = {number: index for index, unit in enumerate(units) for number in unit}
-        subtrees = [sorted(unit_of, key=prefixes.place.__getitem__)]
+        subtrees = [(sorted(unit_of, key=prefixes.place.__getitem__), 0)]
         while subtrees:
-            numbers = subtrees.pop()
+            numbers, outside = subtrees.pop()  # how many tokens they have in common with their neighbours too
             readers = [units[index] for index in dict.fromkeys(map(unit_of.__getitem__, numbers))]
             parts = self.rest([number for unit in readers for number in unit])
             # One unit alone shares within its own passes.
@@ -53,40 +54,32 @@ class Holding:
             # Each sequence keeps a token for the pass that takes its loss.
             start, common = stem[0].start, min(*overlaps, *(part.stop - 1 for part in stem))
             stop = min(common, start + excess)  # a stem's end stays with its readers if it fits there
-            if stop > start and self._pays(parts, len(readers), common - start, stop - start):
+            # What the neighbours start with too is computed for them anyway.
+            saved = (self._passes(parts, len(readers), common - start) - 1) * (common - max(start, outside))
+            # Ranks run in step, and only a start of all their sequences is held by each at the same time.
+            in_step = self.limits.ranks == 1 or len(numbers) == len(unit_of)
+            cost = FORWARD * (stop - start) + (self.limits.cost_of_holding if in_step else budget // 2)
+            if common - start >= budget or (saved > cost and self._may_copy(parts)):
                 self.cut([part._replace(own=min(part.own, stop), stop=stop) for part in stem])
-            subtrees += split_at_weakest(numbers, overlaps)
+            subtrees += [(subtree, min(overlaps)) for subtree in split_at_weakest(numbers, overlaps)]
 
-    def _pays(self, parts: list[Part], readers: int, stem: int, held: int) -> bool:
-        """Whether running `held` tokens forward twice beats computing the `stem` in each of its passes."""
-        limits = self.limits
-        if (room := (limits.max_tokens or 0) - stem) <= 0:
-            return True
-        if limits.gain(parts) < 0 and not parts[0].earlier:
-            return False
-        passes = min(readers, math.ceil((own_tokens(parts) - stem) / room))
-        return (passes - 1) * stem > FORWARD * held + limits.cost_of_holding
+    def _passes(self, parts: list[Part], readers: int, stem: int) -> int:
+        """How many would compute a stem of this length, if it were not held."""
+        room = max(1, (self.limits.max_tokens or 0) - stem)
+        return min(readers, math.ceil((own_tokens(parts) - stem) / room))
+
+    def _may_copy(self, parts: list[Part]) -> bool:
+        """On a GPU, reading anything that is held brings the copies of sharing with it."""
+        return bool(parts[0].earlier) or self.limits.gain(parts) >= 0
 
     def cut(self, row: list[Part], hold_last: bool = True) -> Microbatch:
         """Holds a row in microbatches within the budget, and gives the last, which is the full one."""
         assert self.limits.max_tokens
         ends = range(own_tokens(row), 0, -self.limits.max_tokens)[::-1]
         microbatches = [Microbatch(self.batch, self.limits.layout, []) for _ in ends]
-        place, route = 0, dict[int, range]()  # a sequence's positions in each of the microbatches
-        for part in row:
-            route = {
-                index: range(span.start, min(span.stop, part.own))
-                for index, span in route.items()
-                if part.start <= span.start < part.own
-            }
-            position = part.own
-            while position < part.stop:
-                index = bisect_right(ends, place)
-                count = min(ends[index] - place, part.stop - position)
-                route[index] = range(route[index].start if index in route else position, position + count)
-                place, position = place + count, position + count
+        for part, pieces in zip(row, _pieces(row, ends)):
             earlier = part.earlier
-            for index, span in route.items():
+            for index, span in pieces.items():
                 own = min(max(part.own, span.start), span.stop)
                 microbatches[index].parts.append(Part(part.number, span.start, own, span.stop, earlier))
                 if hold_last or index < len(ends) - 1:
@@ -100,6 +93,24 @@ class Holding:
         self.microbatches.append(microbatch)
         for part in microbatch.parts:
             self._held[part.number] = part.stop, (microbatch,)
+
+
+def _pieces(row: list[Part], ends: range) -> Iterator[dict[int, range]]:
+    """For each part, its positions in each piece of the row that it runs through."""
+    place, pieces = 0, dict[int, range]()
+    for part in row:
+        pieces = {  # those that it shares with the part before
+            index: range(span.start, min(span.stop, part.own))
+            for index, span in pieces.items()
+            if part.start <= span.start < part.own
+        }
+        position = part.own
+        while position < part.stop:
+            index = bisect_right(ends, place)
+            count = min(ends[index] - place, part.stop - position)
+            pieces[index] = range(pieces[index].start if index in pieces else position, position + count)
+            place, position = place + count, position + count
+        yield pieces
 
 
 def split_at_weakest(members: list[T], overlaps: list[int]) -> list[list[T]]:

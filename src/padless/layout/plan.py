@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cached_property
 
 from padless.batch import Batch
-from padless.layout.balance import Group, balance
 from padless.layout.filling import Filling
 from padless.layout.limits import Limits
-from padless.layout.microbatch import Microbatch, Numbers, whole_parts
+from padless.layout.microbatch import Microbatch, Numbers
 from padless.layout.passes import Pass, in_step, padded, training_passes
+from padless.layout.spreading import spread
 
 
 class Planner(Limits):
@@ -26,7 +26,9 @@ class Plan:
     def __init__(self, planner: Planner, batch: Batch, rows: list[int]) -> None:
         self.planner, self.batch, self.rows = planner, batch, rows
         self.numbers = [number for row in rows for number in batch.numbers[row]]
-        self._shares = [Filling(planner, batch).passes(units) for units in self._spread(self._units())]
+        self._shares = [
+            Filling(planner, batch).passes(units) for units in spread(planner, batch, self._units())
+        ]
         self._dummy = Microbatch(batch, planner.layout, [])
 
     @cached_property
@@ -50,30 +52,3 @@ class Plan:
         for row in self.rows:
             units.setdefault(row // 2 if self.batch.paired else row, []).extend(self.batch.numbers[row])
         return list(filter(None, units.values()))
-
-    def _spread(self, units: list[Numbers]) -> list[list[Numbers]]:
-        if self.planner.ranks == 1:
-            return [units]
-        by_example: dict[int, list[Numbers]] = {}
-        for index, unit in enumerate(units):
-            example = self.batch.groups[self.batch.row_of[unit[0]]]
-            by_example.setdefault(example if self.planner.layout == "shared_prefix" else index, []).append(
-                unit
-            )
-        groups = list(by_example.values())
-        # Every rank computes a start that all sequences share, so it is no reason to prefer one.
-        everywhere, priced = self._stem_cost(self.numbers), []
-        for group in groups:
-            stem = self._stem_cost([n for unit in group for n in unit]) if len(group) > 1 else everywhere
-            priced.append(Group(stem - everywhere, [self._cost(unit) - stem for unit in group]))
-        return [[groups[group][unit] for group, unit in held] for held in balance(priced, self.planner.ranks)]
-
-    def _cost(self, numbers: Numbers) -> float:
-        layout = self.planner.layout
-        return self.planner.cost(
-            Microbatch(self.batch, layout, whole_parts(self.batch, numbers, layout)).spans
-        )
-
-    def _stem_cost(self, numbers: Numbers) -> float:
-        parts = whole_parts(self.batch, numbers, self.planner.layout)
-        return self.planner.cost([(0, min((part.own for part in parts[1:]), default=0))])

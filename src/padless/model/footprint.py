@@ -43,7 +43,8 @@ class Footprint:
     ranks: int
     generates: bool
     chunked_head: bool = True  # until the self-check says otherwise
-    kept_tokens: int = 0  # whose keys and values wait for later passes
+    largest_example: int = 0  # its distinct tokens. A budget that holds it leaves little to keep
+    kept_tokens: int = 0  # at most, under a smaller budget
 
     @classmethod
     def of(
@@ -92,16 +93,27 @@ class Footprint:
         # A microbatch's gradient of the head is whole before it joins the update's.
         return tokens * (kept + 2 * block) + logits + self.root.trained * size
 
-    def kept_bytes(self, tokens: int) -> int:
-        """Keys and values, and their gradients in fp32."""
+    def kept_bytes(self, budget: int, but_for: int = 0) -> int:
+        """Keys and values that wait for later passes, and their gradients in fp32."""
+        if self.largest_example <= budget:
+            return 0
         text = self.text_config
-        layers = len(attention_windows(text)) - (getattr(text, "num_kv_shared_layers", None) or 0)
-        return tokens * layers * 2 * _attention_width(text, "num_key_value_heads") * (self.dtype.itemsize + 4)
+        windows = attention_windows(text)
+        windows = windows[: len(windows) - (getattr(text, "num_kv_shared_layers", None) or 0)]
+        layers = sum(
+            min(1, (window or budget) / budget) for window in windows
+        )  # a window keeps a piece's end
+        per_layer = 2 * _attention_width(text, "num_key_value_heads") * (self.dtype.itemsize + 4)
+        return int((self.kept_tokens - but_for) * layers * per_layer)
 
     def token_budget(self, memory: int) -> int:
-        room = USABLE * memory - self._at_rest - self.in_an_update - self.kept_bytes(self.kept_tokens)
-        budgets = range(MOST_TOKENS, 0, -TOKEN_STEP)
-        return next((tokens for tokens in budgets if self.activations(tokens) <= room), TOKEN_STEP)
+        room = USABLE * memory - self._at_rest - self.in_an_update
+
+        def fits(tokens: int) -> bool:
+            # What is kept is a worst case, which must not starve the budget before the trial has had its say.
+            return self.activations(tokens) + min(self.kept_bytes(tokens), room / 2) <= room
+
+        return next(filter(fits, range(MOST_TOKENS, 0, -TOKEN_STEP)), TOKEN_STEP)
 
     def __str__(self) -> str:
         what = "weights" if self.cfg.eval_only else "weights, gradients and optimizer state"

@@ -32,6 +32,7 @@ def forwards(
             held[microbatch] = {
                 n: Kept(own) for n, own in _by_sequence(microbatch, outputs).items() if len(own)
             }
+        del outputs  # its graph holds on to all that it read
         for done in frees:
             del held[done]
             for span in {span for spans in done.stretches.values() for span in spans}:

@@ -16,7 +16,7 @@ from padless.errors import UserError
 from padless.job import Job
 from padless.learner import Learner
 from padless.model.blocks import checkpoint_blocks, compile_blocks, streamed
-from padless.model.choice import CHUNKED_HEAD, Checks, can_cut, choose_kernels, choose_layout
+from padless.model.choice import CHUNKED_HEAD, CUT, Checks, can_cut, choose_kernels, choose_layout
 from padless.model.loading import load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.optimizer import Optimizer
@@ -100,7 +100,10 @@ class Models:
         """Call it once every model is built."""
         with self._loading():
             self.tensors()  # which allocates the optimizers' moments
-        self.planner = fitting_planner(self.job, list(self.trained.values()), gpu)
+        fitting = fitting_planner(self.job, list(self.trained.values()), gpu)
+        if fitting.across_passes != self.planner.across_passes:
+            self.checks.refused[CUT] = "the keys and values that it keeps do not fit in the GPU's memory"
+        self.planner = fitting
         for learner in self._learners:
             learner.planner = self.planner
 

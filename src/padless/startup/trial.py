@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,35 +27,50 @@ SHRINK = 0.75
 
 def fitting_planner(job: Job, trained: list[Learner], gpu: Gpu) -> Planner:
     """Shrinks the default token budget, on all ranks together, until it fits. A user's own is kept."""
-    cfg, ranks, planner = job.cfg, trained[0].weights.ranks, trained[0].planner
+    microbatch, ranks, wanted = job.cfg.microbatch, trained[0].weights.ranks, trained[0].planner
+    given = "size" if microbatch.size else "max_tokens" if microbatch.max_tokens else None
+    ranks.sum(torch.zeros(1, device=ranks.device))  # NCCL takes its buffers on first use
+    largest_fitting = partial(_largest_fitting, job, trained, gpu, 0 if given else int(HEADROOM * gpu.total))
+
+    planner = largest_fitting(wanted)
+    if wanted.cuts_sequences and (not planner or (given and planner != wanted)):
+        # Under gradient checkpointing, kept keys and their gradients can outweigh the activations saved.
+        uncut = replace(wanted, across_passes=False)
+        if (other := largest_fitting(uncut)) == uncut or not planner:
+            wanted, planner = uncut, other
+    if not planner:
+        raise UserError(_too_long(job, gpu, wanted))
+    if given and planner != wanted:
+        raise UserError(
+            f"microbatch.{given}={getattr(microbatch, given)} does not fit in the GPU's memory beside "
+            f"{gpu.footprint}. Set it to {getattr(planner, given)}, which does."
+        )
+    return planner
+
+
+def _largest_fitting(
+    job: Job, trained: list[Learner], gpu: Gpu, headroom: int, planner: Planner
+) -> Planner | None:
+    cfg, ranks = job.cfg, trained[0].weights.ranks
     longest, unit = job.longest, 2 if job.needs.paired else 1
     units = math.ceil(cfg.train.batch_size / cfg.train.minibatches) * job.needs.group_size
     rows = unit * min(units, units // ranks.size + 2)  # a rank's share of an update, with slack
     if cfg.env.active:  # an episode may have a sequence for each turn
         rows *= cfg.env.max_turns
-    # The trial keeps one sequence for later passes, and ballast stands in for the others.
-    others = gpu.footprint.kept_bytes(job.most_kept(ranks.size) - longest) if planner.cuts_sequences else 0
-    given = "size" if cfg.microbatch.size else "max_tokens" if cfg.microbatch.max_tokens else None
-
-    ranks.sum(torch.zeros(1, device=ranks.device))  # NCCL takes its buffers on first use
     while True:
         batches = list(fullest_microbatches(planner, longest, rows, unit))
         passes = [Pass(Microbatch.of(batch, planner.layout), backward=True) for batch in batches]
-        passes += _longest_cut(planner, longest, rows)
         smaller = _smaller(planner, batches[0], unit * longest)
-        ballast = others + (int(HEADROOM * gpu.total) if smaller and not given else 0)
+        ballast = headroom if smaller else 0
+        if planner.cuts_sequences and (budget := planner.max_tokens):
+            # The trial cuts one sequence, and ballast stands in for all else that may be kept beside it.
+            passes += _longest_cut(replace(planner, ranks=1), budget, longest, rows)
+            ballast += gpu.footprint.kept_bytes(budget, but_for=longest)
         if all(ranks.gather(all(_fits(learner, passes, gpu, ballast) for learner in trained))):
-            break
+            return planner
         if not smaller:
-            what = f"{'pair' if unit == 2 else 'sequence'} of {longest:,} tokens"
-            raise UserError(_too_long(job, gpu, planner, what))
+            return None
         planner = smaller
-    if given and planner != trained[0].planner:
-        raise UserError(
-            f"microbatch.{given}={getattr(cfg.microbatch, given)} does not fit in the GPU's memory beside "
-            f"{gpu.footprint}. Set it to {getattr(planner, given)}, which does."
-        )
-    return planner
 
 
 def fullest_microbatches(planner: Planner, longest: int, most_rows: int, unit: int) -> Iterator[Batch]:
@@ -76,12 +92,12 @@ def fullest_microbatches(planner: Planner, longest: int, most_rows: int, unit: i
             yield _batch(readers, longest, shared=longest - (budget - longest) // (readers - 1))
 
 
-def _longest_cut(planner: Planner, longest: int, most_rows: int) -> list[Pass]:
+def _longest_cut(planner: Planner, budget: int, longest: int, most_rows: int) -> list[Pass]:
     """The longest sequence in pieces, with a full microbatch of readers at its end."""
-    if not (planner.cuts_sequences and (budget := planner.max_tokens or 0) <= longest):
+    if longest <= budget:
         return []
     readers = min(most_rows, MOST_COPIES, budget) if planner.layout == "shared_prefix" else 1
-    return replace(planner, ranks=1).plan(_batch(readers, longest, longest - budget // readers)).passes[0]
+    return planner.plan(_batch(readers, longest, longest - budget // readers)).passes[0]
 
 
 def _batch(rows: int, length: int, shared: int) -> Batch:
@@ -109,6 +125,7 @@ def _fits(learner: Learner, passes: list[Pass], gpu: Gpu, ballast: int) -> bool:
             dummy = Pass(replace(passes[0].microbatch, parts=[], ends={}), backward=True)
             for _, outputs in forwards(model, learner.layout, [dummy, *passes], device):
                 outputs.sum().backward()
+                del outputs
         return True
     except torch.OutOfMemoryError:
         pass
@@ -117,8 +134,8 @@ def _fits(learner: Learner, passes: list[Pass], gpu: Gpu, ballast: int) -> bool:
     return False
 
 
-def _too_long(job: Job, gpu: Gpu, planner: Planner, what: str) -> str:
-    footprint = gpu.footprint
+def _too_long(job: Job, gpu: Gpu, planner: Planner) -> str:
+    footprint, what = gpu.footprint, f"{'pair' if job.needs.paired else 'sequence'} of {job.longest:,} tokens"
     start = (
         "Lower" if job.cfg.train.gradient_checkpointing else "Set train.gradient_checkpointing=true, or lower"
     )
