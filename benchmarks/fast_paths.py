@@ -15,7 +15,7 @@ from statistics import median
 from alternate import Ratio, Side, alternate
 from harness import LENGTH_REWARD, PADLESS_SIDE, RECIPES, data_parser, print_table, write_jsonl
 from switches import SWITCHES
-from versus_cases import Row, gsm8k_prompts, gsm8k_solutions, user_turn
+from versus_cases import Row, gsm8k_documents, gsm8k_prompts, gsm8k_solutions, user_turn
 
 
 def short_rows(_: Path) -> Iterator[Row]:
@@ -23,11 +23,17 @@ def short_rows(_: Path) -> Iterator[Row]:
         yield {"prompt": user_turn(f"What is {number} plus 30?"), "completion": f"It is {number + 30}."}
 
 
+def long_rows(data: Path) -> Iterator[Row]:
+    for row in gsm8k_documents(data):
+        yield row | {"completion": "They are word problems."}
+
+
 DECODING = ["reward=file", f"reward.path='{LENGTH_REWARD}'", "rollout.group_size=8", "loss.beta=0"]
 # The recipe, its rows, how many of them a step takes, and overrides.
 CASES = {
     "sft": ("sft", gsm8k_solutions, 3, []),
     "sft_by_row": ("sft", short_rows, 4, ["microbatch=fixed", "microbatch.size=1"]),
+    "sft_long": ("sft", long_rows, 1, ["microbatch.max_tokens=512"]),
     "grpo": ("grpo", gsm8k_prompts, 1, [*DECODING, "rollout.max_new_tokens=16", "train.minibatches=1"]),
 }
 

@@ -2,14 +2,19 @@
 
 import platform
 import sys
-
-import torch.nn.functional as F
+from typing import Any
 
 from padless.model import cpu_attention, cpu_layers, cpu_rectangles, products
 
 
 def separate_linear_gradients() -> None:
-    cpu_layers._Product.apply = F.linear
+    backward = cpu_layers._Product.backward
+
+    def with_no_sum_to_add_to(ctx: Any, gradient: Any) -> Any:
+        ctx.weight = ctx.weight.detach()
+        return backward(ctx, gradient)
+
+    cpu_layers._Product.backward = staticmethod(with_no_sum_to_add_to)
 
 
 def plain_products() -> None:
