@@ -56,6 +56,7 @@ def balance(data: Path, model: str) -> Iterator[list[object]]:
                 batch = Batch.of((groups[number] for number in drawn), paired="pairs" in name)
                 started = time.perf_counter()
                 plan = Planner("shared_prefix", 8192, ranks=ranks).plan(batch)
+                _ = plan.passes  # which are ordered on first use
                 seconds.append(time.perf_counter() - started)
                 imbalances.append(Padding.of(plan).metrics()["padding/imbalance"])
             yield [
