@@ -35,6 +35,7 @@ CASES = {
     "sft_by_row": ("sft", short_rows, 4, ["microbatch=fixed", "microbatch.size=1"]),
     "sft_long": ("sft", long_rows, 1, ["microbatch.max_tokens=512"]),
     "grpo": ("grpo", gsm8k_prompts, 1, [*DECODING, "rollout.max_new_tokens=16", "train.minibatches=1"]),
+    "grpo_long": ("grpo", gsm8k_prompts, 2, [*DECODING, "rollout.max_new_tokens=48", "train.minibatches=1"]),
 }
 
 

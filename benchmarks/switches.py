@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from padless.model import cpu_attention, cpu_layers, cpu_rectangles, products
+from padless.rollout.local import reordered
 
 
 def separate_linear_gradients() -> None:
@@ -33,6 +34,10 @@ def whole_triangles() -> None:
     cpu_attention.LARGEST_TRIANGLE = sys.maxsize
 
 
+def plain_weights() -> None:
+    reordered.STEPS_TO_REPAY = sys.maxsize
+
+
 def return_freed_pages() -> None:
     platform.libc_ver = lambda: ("", "")
 
@@ -44,5 +49,6 @@ SWITCHES = {
     "onednn": blas_products,
     "rectangles": flash_rectangles,
     "triangles": whole_triangles,
+    "reordered": plain_weights,
     "mallopt": return_freed_pages,
 }

@@ -93,14 +93,16 @@ class BlockAttention(torch.autograd.Function):
         )
         states = [each[0, :, None].expand(*by_key_head, -1, -1) for each in states]
         for queries, source, keys, causal in ctx.blocks:
+            block_keys, block_values = (each[:, :, keys] for each in states[source::sources])
             block = (
                 gradient[:, :, queries],
                 query[:, :, queries],
-                *(each[:, :, keys] for each in states[source::sources]),
+                block_keys,
+                block_values,
                 output[:, :, queries],
                 logsumexp[:, :, queries],
             )
-            if not causal and suits_products(*block[1:3]):
+            if not causal and suits_products(query[:, :, queries], block_keys):
                 to_query, *to_keys = rectangle_backward(*block, scale=ctx.scale)
             else:
                 to_query, *to_keys = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(

@@ -26,16 +26,15 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def weight_gradient(gradient: Tensor, rows: Tensor, total: Tensor | None = None) -> Tensor:
     """`[outputs, inputs]`, from `[rows, outputs]` and `[rows, inputs]`. It is added to `total` in place."""
+    adds = total is not None
     if total is None:
         total = rows.new_empty(gradient.shape[1], rows.shape[1])
-        join, beta = Tensor.copy_, 0
-    else:
-        join, beta = Tensor.add_, 1
     if not (len(rows) and suits_onednn(total)):
-        return total.addmm_(gradient.T, rows, beta=beta)
+        return total.addmm_(gradient.T, rows, beta=int(adds))
     columns = rows.contiguous().T
     for part, of_outputs in zip(total.split(GRADIENT_ROWS), gradient.T.split(GRADIENT_ROWS)):
-        join(part, onednn_linear(of_outputs, columns))
+        product = onednn_linear(of_outputs, columns)
+        part.add_(product) if adds else part.copy_(product)
     return total
 
 
@@ -49,7 +48,10 @@ def suits_onednn(weight: Tensor) -> bool:
 
 def has_onednn(like: Tensor) -> bool:
     return (
-        like.is_cpu and like.dtype == torch.float32 and torch.backends.mkldnn.enabled and onednn_is_chosen()
+        like.is_cpu
+        and like.dtype == torch.float32
+        and bool(torch.backends.mkldnn.enabled)
+        and onednn_is_chosen()
     )
 
 
