@@ -17,7 +17,8 @@ from padless.model.blocks import checkpoint_blocks
 from padless.model.choice import PACKING
 from padless.model.head import Head
 from padless.model.lora import add_lora
-from padless.model.recurrent.interception import PLAIN_TORCH, STOCK_KERNELS
+from padless.model.recurrent import cpu_delta_rule
+from padless.model.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
 from padless.model.recurrent.schedule import calls_of, runs_of
 from padless.model.scorers import Critic, Policy
 from padless.model.segment_attention import CPU_FLASH
@@ -135,32 +136,35 @@ def replace_function(monkeypatch, model, name, make):
     monkeypatch.setattr(file, name, make(getattr(file, name)))
 
 
-@pytest.mark.parametrize(
-    ("name", "function", "state", "fault"),
-    [
-        ("qwen3_5", "torch_chunk_gated_delta_rule", "initial_state", "first"),
-        ("granite4", "mamba2_chunk_scan", "initial_states", "last"),
-    ],
-)
-def test_a_kernel_that_loses_a_states_gradient_gives_way(name, function, state, fault, monkeypatch):
+def assert_falls_back(model, reason):
+    start = checked(model)
+    assert start.policy.recurrence == PLAIN_TORCH and reason in start.checks.refused[FAST_KERNELS]
+    assert_sft_matches(learner_of(start.policy, start.layout, 9), model, few_branches(4))
+
+
+@pytest.mark.parametrize("fault", ["first", "last"])
+def test_a_kernel_that_loses_a_states_gradient_gives_way(fault, monkeypatch):
     def faulty(plain):
-        def kernel(*args, **kwargs):
-            if fault == "first" and kwargs.get(state) is not None:
-                kwargs[state] = kwargs[state].detach()
-            result = plain(*args, **kwargs)
+        def kernel(*args, initial_states, **kwargs):
+            if fault == "first" and initial_states is not None:
+                initial_states = initial_states.detach()
+            result = plain(*args, initial_states=initial_states, **kwargs)
             return (result[0], result[1].detach()) if fault == "last" and type(result) is tuple else result
 
         return kernel
 
-    model = stock(name)
+    model = stock("granite4")
     with monkeypatch.context() as patch:
-        replace_function(patch, model, function, lambda plain: wraps(plain)(faulty(plain)))
-        start = checked(model)
-        assert start.policy.recurrence == PLAIN_TORCH and "gradient" in start.checks.refused[STOCK_KERNELS]
-        assert_sft_matches(learner_of(start.policy, start.layout, 9), model, few_branches(4))
-    replace_function(monkeypatch, model, function, faulty)  # with nothing to fall back on
+        replace_function(patch, model, "mamba2_chunk_scan", lambda plain: wraps(plain)(faulty(plain)))
+        assert_falls_back(model, "gradient")
+    replace_function(monkeypatch, model, "mamba2_chunk_scan", faulty)  # with nothing to fall back on
     start = checked(model)
     assert start.layout.name == "per_microbatch" and "gradient" in start.checks.refused[PACKING]
+
+
+def test_the_cpus_delta_rule_gives_way_too(monkeypatch):
+    monkeypatch.setattr(cpu_delta_rule._OverChunks, "backward", staticmethod(lambda *_: 1 / 0))
+    assert_falls_back(stock("qwen3_5"), "ZeroDivisionError")
 
 
 def test_only_a_packed_pass_is_intercepted(monkeypatch):

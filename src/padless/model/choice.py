@@ -14,7 +14,7 @@ from padless.model.head import Head
 from padless.model.kernel_checks import check_attention, check_head
 from padless.model.limits import counts_row_places
 from padless.model.recurrent.checks import check_recurrences
-from padless.model.recurrent.interception import PLAIN_TORCH, STOCK_KERNELS
+from padless.model.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.model.selfcheck import Probe
 from padless.parallel.ranks import Ranks
@@ -64,7 +64,7 @@ def choose_kernels(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:
         else:
             checks.passes(PACKING, check_attention, PORTABLE, probe.layers, device, dtype)
         check = partial(check_recurrences, layers=probe.states.values(), device=device, dtype=dtype)
-        if probe.states and not checks.passes(STOCK_KERNELS, check, STOCK_KERNELS):
+        if probe.states and not checks.passes(FAST_KERNELS, check, FAST_KERNELS):
             policy.recurrence = PLAIN_TORCH
             checks.passes(PACKING, check, PLAIN_TORCH)
 

@@ -11,7 +11,7 @@ from padless.model.attention import NAME, Attender, register_attention, use_atte
 from padless.model.carry import Carry, Store
 from padless.model.cpu_layers import use_cpu_layers
 from padless.model.head import Head
-from padless.model.recurrent.interception import KEYWORD, STOCK_KERNELS, Recurring, intercept_recurrences
+from padless.model.recurrent.interception import FAST_KERNELS, KEYWORD, Recurring, intercept_recurrences
 from padless.model.recurrent.recurrences import Recurrer
 from padless.model.recurrent.segments import SegmentRecurrence
 from padless.model.segment_attention import PORTABLE, SegmentAttention
@@ -25,7 +25,7 @@ class Scorer(nn.Module):
         register_attention()
         use_cpu_layers(model)
         self.model, self.attention = model, PORTABLE
-        self.recurrence = STOCK_KERNELS if intercept_recurrences(model) else None
+        self.recurrence = FAST_KERNELS if intercept_recurrences(model) else None
         self.stock_attention: str = model.config._attn_implementation
 
     def use_kernels_of(self, checked: "Scorer") -> None:

@@ -4,7 +4,6 @@ A trie needs more of a kernel than the stock layer does: it must start from a gi
 gradient, and take the gradient of its last state. The formulas run a token at a time, on the CPU in fp32.
 """
 
-import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from padless.model.kernel_checks import noise, require_close
 from padless.model.recurrent.interception import PLAIN_TORCH
-from padless.model.recurrent.recurrences import Convolution, DeltaRule, RecurrentLayer, Tokens
+from padless.model.recurrent.recurrences import Convolution, DeltaRule, RecurrentLayer, Tokens, in_plain_torch
 
 ROWS, CHANNELS = 2, 64
 LONGEST = {"cpu": 37, "cuda": 299}  # more than a chunk, and a multiple of none
@@ -37,9 +36,7 @@ def check_recurrences(
 def _check(
     kernels: str, layer: RecurrentLayer, length: int, device: torch.device, dtype: torch.dtype
 ) -> float:
-    recurrence: Any = layer.recurrence
-    if kernels == PLAIN_TORCH:
-        recurrence = replace(recurrence, whole=inspect.unwrap(recurrence.whole))
+    recurrence: Any = in_plain_torch(layer.recurrence) if kernels == PLAIN_TORCH else layer.recurrence
     inputs, weights, formula = probe_case(layer, length, dtype)
     state = noise((3, ROWS, *replace(recurrence, **weights).state_shape(inputs)))[0][2]
     given = [state.to(layer.state_dtype(dtype)), *inputs, *weights.values()]

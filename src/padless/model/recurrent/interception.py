@@ -4,7 +4,6 @@ Transformers has no interface for these, as it has for attention: its layers cal
 file. Those are wrapped, and go straight on to the stock ones except inside a block that was given a recurrer.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,11 +25,12 @@ from padless.model.recurrent.recurrences import (
     Mamba2Scan,
     Recurrence,
     Recurrer,
+    in_plain_torch,
 )
 
 KEYWORD = "padless_recurrence"
-# The first are the model's own functions, which use a GPU's kernel packages where those are installed.
-STOCK_KERNELS, PLAIN_TORCH = "recurrent kernels", "recurrences in plain torch"
+# On a GPU the first are the model's own functions, which use the kernel packages that are installed.
+FAST_KERNELS, PLAIN_TORCH = "recurrent kernels", "recurrences in plain torch"
 
 
 class Recurring(NamedTuple):
@@ -48,12 +48,10 @@ class _Block:
     recurring: Recurring
     calls: int = 0
 
-    def functions(self, file: ModuleType, *names: str) -> list[Any]:
-        stock = [_stock.get(function, function) for function in (getattr(file, name) for name in names)]
-        return [inspect.unwrap(each) for each in stock] if self.recurring.kernels == PLAIN_TORCH else stock
-
     def hand_over(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
         self.calls += 1
+        if self.recurring.kernels == PLAIN_TORCH:
+            recurrence = in_plain_torch(recurrence)
         with _inside(None):  # another library's patch of a stock function may call the wrapper
             return self.recurring.recur((self.number, "state", self.calls), recurrence, inputs)
 
@@ -102,6 +100,10 @@ def _wrapped(file: ModuleType, name: str) -> Callable[..., Any]:
     return wrapper
 
 
+def _stock_functions(file: ModuleType, *names: str) -> list[Any]:
+    return [_stock.get(function, function) for function in (getattr(file, name) for name in names)]
+
+
 def _convolution(
     block: _Block,
     file: ModuleType,
@@ -114,7 +116,7 @@ def _convolution(
 ) -> Tensor:
     if dilation != 1:
         raise Unsupported("its convolutions are dilated")
-    whole, one = block.functions(file, "causal_conv1d_fn", "causal_conv1d_update")
+    whole, one = _stock_functions(file, "causal_conv1d_fn", "causal_conv1d_update")
     return block.hand_over(Convolution(whole, one, weight, bias, activation), hidden_states.mT).mT
 
 
@@ -129,7 +131,7 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    whole, one = block.functions(file, "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+    whole, one = _stock_functions(file, "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
     return block.hand_over(DeltaRule(whole, one, use_qk_l2norm_in_kernel), query, key, value, g, beta), None
 
 
@@ -151,7 +153,7 @@ def _mamba2_scan(
     # Here, not in the scan: padding needs a time step of zero, which a lower limit would raise.
     dt = dt.float() + dt_bias.float()
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
-    whole, one = block.functions(file, "mamba2_chunk_scan", "mamba2_selective_state_update")
+    whole, one = _stock_functions(file, "mamba2_chunk_scan", "mamba2_selective_state_update")
     return block.hand_over(Mamba2Scan(whole, one, A, D, chunk_size), hidden_states, dt, B, C)
 
 

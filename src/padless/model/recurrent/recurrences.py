@@ -3,8 +3,9 @@
 Inputs and outputs are `[n, T, ...]` and states `[n, ...]`. A state of zeros, or None, starts a sequence.
 """
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from padless.model.carry import Slot
+from padless.model.recurrent.cpu_delta_rule import delta_rule
 
 Tokens = tuple[Tensor, ...]  # [n, T, ...] each
 # Tokens, as measured on a CPU. Work grows with the square of a chunk, and of the number of chunks in a call.
@@ -29,6 +31,7 @@ class Convolution:
     weight: Tensor  # [channels, reach + 1]
     bias: Tensor | None
     activation: str | None
+    plain: bool = False
 
     @property
     def reach(self) -> int:
@@ -45,7 +48,7 @@ class Convolution:
 
     def over(self, tokens: Tensor) -> Tensor:
         """From a state of zeros. It may give more outputs than there are tokens, which are to be dropped."""
-        if not tokens.is_cpu:
+        if self.plain or not tokens.is_cpu:
             return self.whole(tokens.mT, self.weight, self.bias, activation=self.activation).mT
         from transformers.activations import ACT2FN  # slow to import
 
@@ -68,6 +71,7 @@ class DeltaRule:
     whole: Callable[..., tuple[Tensor, Tensor]]
     one: Callable[..., tuple[Tensor, Tensor]]
     normalizes: bool  # the query and the key
+    plain: bool = False
 
     gates = (3, 4)  # the inputs that, at zero, make a token leave the state as it is
 
@@ -76,6 +80,8 @@ class DeltaRule:
         return value.shape[2], key.shape[3], value.shape[3]
 
     def __call__(self, inputs: Tokens, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        if inputs[0].is_cpu and not self.plain:
+            return delta_rule(inputs, state, _even_chunk(inputs), self.normalizes)
         run = partial(self._run, self.whole)
         return _in_pieces(run, inputs, state) if inputs[0].is_cpu else run(inputs, state)
 
@@ -106,6 +112,7 @@ class Mamba2Scan:
     A: Tensor  # [heads]
     D: Tensor  # [heads]
     chunk_size: int
+    plain: bool = False
 
     gates = (1,)
 
@@ -137,6 +144,12 @@ Scan = DeltaRule | Mamba2Scan
 Recurrence = Convolution | Scan
 
 
+def in_plain_torch(recurrence: Recurrence) -> Recurrence:
+    """On the functions that transformers itself falls back to, with no kernel of anyone's."""
+    whole, one = inspect.unwrap(recurrence.whole), inspect.unwrap(recurrence.one)
+    return replace(recurrence, whole=whole, one=one, plain=True)
+
+
 class Recurrer(Protocol):
     def __call__(self, slot: Slot, recurrence: Recurrence, inputs: Tokens) -> Tensor:
         """`slot` names the call within the model, and is the same in every pass."""
@@ -158,11 +171,16 @@ class RecurrentLayer(NamedTuple):
         return compute if isinstance(self.recurrence, Convolution) else torch.float32
 
 
+def _even_chunk(inputs: Tokens) -> int:
+    """A scan pads to a whole number of chunks, and this size needs the least."""
+    length = inputs[0].shape[1]
+    return ceil(length / ceil(length / CPU_CHUNK))
+
+
 def _in_pieces(run: Callable[..., Any], inputs: Tokens, state: Any) -> tuple[Tensor, Tensor]:
-    """For a CPU. The functions pad to a whole number of chunks, so each piece gets a size that fits it."""
+    """Transformers' functions, on a CPU."""
     outputs = []
     for piece in zip(*(x.split(CPU_CALL, dim=1) if x.shape[1] > CPU_CALL else [x] for x in inputs)):
-        length = piece[0].shape[1]
-        output, state = run(piece, state, chunk_size=ceil(length / ceil(length / CPU_CHUNK)))
+        output, state = run(piece, state, chunk_size=_even_chunk(piece))
         outputs.append(output)
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], state
