@@ -92,7 +92,7 @@ def _line(result: Figures) -> str:
     numbers = {name: x for name, x in result.get("figures", {}).items() if isinstance(x, int | float)}
     shown = "  ".join(f"{name} {x:,.0f}" if x >= 100 else f"{name} {x:.3g}" for name, x in numbers.items())
     detail = result.get("reason", shown).rpartition("\n")[2]
-    return printable(f"{result['status']:<8}{result['section']:<9}{result['name']:<30}{detail}")
+    return printable(f"{result['status']:<8}{result['section']:<9}{result['name']:<33}{detail}")
 
 
 def _machine(device: torch.device) -> Figures:

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from padless.batch import Batch, Sequence
-from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
+from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
 from padless.model.attention import AttentionLayer, Options
-from padless.model.choice import PACKING
 from padless.model.head import Head
 from padless.model.kernel_checks import TOLERANCE, check_attention, check_head
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
@@ -25,6 +24,8 @@ from padless.selftest.judging import Failed, Figures, Section, Skipped, gradient
 from padless.selftest.models import SMALL, Started, random_model, random_tokens
 from padless.selftest.sampling import requests_for, sequence_of
 
+RECURRENT_FIRST: dict[str, Any] = {"layer_types": ["linear_attention", "full_attention"]}
+DENSE_GRANITE = {"num_local_experts": 0, "shared_intermediate_size": 192}
 # Each model's settings, and the fast paths that it is known not to get.
 MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
     "qwen3": ({"head_dim": 128, "tie_word_embeddings": True}, set()),
@@ -34,6 +35,14 @@ MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
         {VARLEN, CPU_FLASH, FLASH},
     ),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, set()),
+    "qwen3_5_text": (
+        RECURRENT_FIRST | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+        set(),
+    ),
+    "granitemoehybrid": (
+        RECURRENT_FIRST | {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 64} | DENSE_GRANITE,
+        set(),
+    ),
 }
 
 
@@ -66,10 +75,10 @@ def layouts(ranks: Ranks, dtype: torch.dtype) -> Section:
         model = random_model(name, **SMALL | settings)
         start = cache(partial(Started, model, ranks, dtype))  # inside a check, where a failure is reported
         yield f"{name}, start-up", partial(_start_up, start, refusals)
-        for layout in DENSE_LAYOUTS if PACKING in refusals else LAYOUTS:
+        # The other layouts run a hybrid's stock code, or a case of the same.
+        for layout in ("shared_prefix",) if "layer_types" in settings else LAYOUTS:
             yield f"{name}, {layout}", partial(_update, start, model, layout)
-        if PACKING not in refusals:
-            yield f"{name}, across passes", partial(_update, start, model, "shared_prefix", budget=128)
+        yield f"{name}, across passes", partial(_update, start, model, "shared_prefix", budget=128)
         yield f"{name}, decoder", partial(_generate, start, model)
 
 
