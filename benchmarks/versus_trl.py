@@ -279,7 +279,7 @@ def print_result(name: str, result: Row) -> None:
             print(
                 f"{name:<15}{side:<8}{figures['seconds_per_step']:8.2f} s/step"
                 f"{figures['real_tokens_per_s']:9.0f} tokens/s{figures['peak_memory_gib']:7.2f} GiB"
-                f"{figures['matmul_share']:6.0%} of the matmul rate",
+                f"{figures['matmul_share']:6.0%} of torch.mm's rate",
                 flush=True,
             )
     if result["speedup"]:
