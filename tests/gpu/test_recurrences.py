@@ -1,13 +1,19 @@
 """Hybrid models on the GPU's path: the model's own convolution, and whole runs in one call of a scan."""
 
+import inspect
+from functools import wraps
+
 import pytest
 import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from padless.batch import Batch
 from padless.model.blocks import checkpoint_blocks
+from padless.model.choice import KERNEL_PACKAGES
 from padless.model.recurrent import checks
-from padless.model.recurrent.interception import FAST_KERNELS
-from tests.building import learner, random_trie
+from padless.model.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
+from padless.rollout.local.choice import FAST
+from tests.building import checked, engine_and_checks, learner, learner_of, random_trie
 from tests.gpu.test_attention import assert_near_the_oracle
 from tests.tiny import HYBRIDS, tiny_model
 
@@ -15,9 +21,38 @@ from tests.tiny import HYBRIDS, tiny_model
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_passes_give_the_oracles_gradient(name, gpu, monkeypatch):
     monkeypatch.setitem(checks.LONGEST, "cuda", 5)  # the formula's loop is slow on the pretend card
+    monkeypatch.setattr(checks, "PACKAGES", {})  # transformers' own functions stand in for theirs
     model = tiny_model(name)
     policy = learner(model, plan=12, dtype=torch.bfloat16)
     assert (policy.layout.name, policy.weights.module.recurrence) == ("shared_prefix", FAST_KERNELS)
     if name == "qwen3_5":
         checkpoint_blocks(policy.weights.module)
     assert_near_the_oracle(policy, model, Batch.of([random_trie(0).sequences[:3]]))
+
+
+@pytest.mark.parametrize(
+    ("name", "package"), [("qwen3_5", "flash-linear-attention"), ("granite4", "mamba-ssm")]
+)
+def test_a_missing_package_is_named_and_plain_torch_is_right(name, package, gpu, monkeypatch):
+    monkeypatch.setitem(checks.LONGEST, "cuda", 5)
+    monkeypatch.setattr(checks, "find_spec", lambda module: None)
+    start = checked(model := tiny_model(name), dtype=torch.bfloat16)
+    assert start.policy.recurrence == PLAIN_TORCH and package in start.checks.refused[KERNEL_PACKAGES]
+    policy = learner_of(start.policy, start.layout, 12, dtype=torch.bfloat16)
+    assert_near_the_oracle(policy, model, Batch.of([random_trie(0).sequences[:3]]))
+
+
+def test_a_kernel_that_rounds_fp32_does_not_fail_the_self_check(gpu, monkeypatch):
+    monkeypatch.setitem(checks.LONGEST, "cuda", 5)
+    monkeypatch.setattr(checks, "PACKAGES", {})
+    model = tiny_model("qwen3_5")
+    plain = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+
+    @wraps(plain)
+    def kernel(*arguments, **options):
+        output, state = plain(*arguments, **options)
+        return output.bfloat16().to(output.dtype), state
+
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", kernel)
+    _, start = engine_and_checks(model, dtype=torch.bfloat16)
+    assert not {FAST, FAST_KERNELS, "shared_prefix"} & set(start.refused)

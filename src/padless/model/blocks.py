@@ -1,5 +1,6 @@
 """Things done to a model block by block, or parameter by parameter."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,11 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+TOWERS = r"(.*\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\..*"
+
 
 def blocks(module: nn.Module) -> list[nn.Module]:
     """The transformer blocks: the classes that transformers itself never splits across devices."""
     names = {name for part in module.modules() for name in getattr(part, "_no_split_modules", None) or ()}
     return [part for part in module.modules() if type(part).__name__ in names]
+
+
+def is_in_a_tower(name: str) -> bool:
+    """Of a multimodal model that loads whole, as Gemma's do. Text never reaches it."""
+    return bool(re.fullmatch(TOWERS, name))
 
 
 def replace_parameters(module: nn.Module, new: Callable[[str, nn.Parameter], Tensor]) -> None:

@@ -13,13 +13,14 @@ from padless.model.attention import Unsupported
 from padless.model.head import Head
 from padless.model.kernel_checks import check_attention, check_head
 from padless.model.limits import counts_row_places
-from padless.model.recurrent.checks import check_recurrences
+from padless.model.recurrent.checks import check_recurrences, missing_package
 from padless.model.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.model.selfcheck import Probe
 from padless.parallel.ranks import Ranks
 
 PACKING, CHUNKED_HEAD, CUT = "packing", "chunked head", "cutting a sequence across passes"
+KERNEL_PACKAGES = "a package of recurrent kernels"
 
 
 class Checks:
@@ -63,10 +64,27 @@ def choose_kernels(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:
             policy.attention = fast
         else:
             checks.passes(PACKING, check_attention, PORTABLE, probe.layers, device, dtype)
-        check = partial(check_recurrences, layers=probe.states.values(), device=device, dtype=dtype)
-        if probe.states and not checks.passes(FAST_KERNELS, check, FAST_KERNELS):
-            policy.recurrence = PLAIN_TORCH
-            checks.passes(PACKING, check, PLAIN_TORCH)
+        if probe.states:
+            _choose_recurrences(probe, checks, dtype)
+
+
+def _choose_recurrences(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:
+    check = partial(check_recurrences, layers=probe.states.values(), device=probe.device, dtype=dtype)
+    if not (
+        checks.passes(KERNEL_PACKAGES, _require_packages, probe, dtype)
+        and checks.passes(FAST_KERNELS, check, FAST_KERNELS)
+    ):
+        probe.policy.recurrence = PLAIN_TORCH
+        checks.passes(PACKING, check, PLAIN_TORCH)
+
+
+def _require_packages(probe: Probe, dtype: torch.dtype) -> None:
+    if probe.device.type != "cuda":
+        return
+    if dtype != torch.bfloat16:
+        raise Unsupported("it needs bf16")
+    if package := missing_package(probe.states.values()):
+        raise Unsupported(f"{package} is not installed, and plain torch is much slower")
 
 
 def _check_fast_attention(kernel: str, probe: Probe, dtype: torch.dtype) -> None:

@@ -16,10 +16,17 @@ PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
 
 def load_config(source: ModelConfig) -> Any:
-    source = stack(source)[0]
+    """Of the model as it is loaded."""
+    config = _stored_config(stack(source)[0])
+    vars(config).pop("quantization_config", None)
+    return config
+
+
+def _stored_config(source: ModelConfig) -> Any:
     with explained(source):
         config = transformers.AutoConfig.from_pretrained(source.name_or_path, **_hub_arguments(source))
-    if getattr(config, "quantization_config", None):
+    quantised = getattr(config, "quantization_config", None)
+    if quantised and quantised.get("quant_method") != "mxfp4":
         raise UserError(f"{source.name_or_path} has quantised weights, which padless cannot train.")
     if config.is_encoder_decoder:
         raise UserError(
@@ -40,9 +47,12 @@ def load_model(source: ModelConfig, changes: Changes | None = None) -> Any:
 
 def _load_whole(source: ModelConfig) -> Any:
     """In the stored precision, where the weights are only mapped from their file."""
-    text = load_config(source).get_text_config()
+    config, stock = _stored_config(source), dict[str, Any]()
     # SDPA cannot cap attention scores, and some versions of transformers drop the cap without a word.
-    stock = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        stock["attn_implementation"] = "eager"
+    if getattr(config, "quantization_config", None):  # GPT-OSS's MXFP4, which bf16 holds exactly
+        stock["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     with explained(source):
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
             source.name_or_path, dtype="auto", output_loading_info=True, **stock, **_hub_arguments(source)

@@ -9,6 +9,7 @@ from torch import nn
 
 from padless.config import LoraConfig
 from padless.errors import UserError
+from padless.model.blocks import TOWERS, is_in_a_tower
 
 # Peft will neither add nor load an adapter on these models' `out_proj`, which a fused kernel may pass by.
 MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
@@ -19,12 +20,13 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
     import peft  # slow to import
 
     skips_out_proj = lora.target_modules == "all-linear" and model.config.model_type in MAMBA_TYPES
+    has_towers = any(is_in_a_tower(name) for name, _ in model.named_modules())
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules=lora.target_modules,
-        exclude_modules=["out_proj"] if skips_out_proj else None,
+        exclude_modules=["out_proj"] if skips_out_proj else TOWERS if has_towers else None,
         modules_to_save=lora.modules_to_save or None,
     )
     names = {name.rpartition(".")[2] for name, _ in model.named_modules()}

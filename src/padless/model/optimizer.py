@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from padless.config import OptimizerConfig, SchedulerConfig
+from padless.model.blocks import is_in_a_tower
 from padless.model.weights import Weights, local
 
 
@@ -23,10 +24,12 @@ class Optimizer:
     def __init__(self, weights: Weights[Any], cfg: OptimizerConfig, max_grad_norm: float | None) -> None:
         self.weights, self.cfg, self.max_grad_norm = weights, cfg, max_grad_norm
         self.lr = cfg.lr
-        masters = list(weights.masters.values())
+        decayed, others = list[Tensor](), list[Tensor]()
+        for name, master in weights.masters.items():
+            (decayed if master.ndim > 1 and not is_in_a_tower(name) else others).append(master)
         groups = [
-            {"params": [master for master in masters if master.ndim > 1], "weight_decay": cfg.weight_decay},
-            {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
+            {"params": decayed, "weight_decay": cfg.weight_decay},
+            {"params": others, "weight_decay": 0.0},
         ]
         self._adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=cfg.eps, fused=True)
 

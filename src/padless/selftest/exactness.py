@@ -12,6 +12,7 @@ from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
 from padless.model.attention import AttentionLayer, Options
+from padless.model.choice import KERNEL_PACKAGES
 from padless.model.head import Head
 from padless.model.kernel_checks import TOLERANCE, check_attention, check_head
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
@@ -83,7 +84,7 @@ def layouts(ranks: Ranks, dtype: torch.dtype) -> Section:
 
 
 def _start_up(start: Callable[[], Started], expected: set[str]) -> Figures:
-    refused = start().checks.refused
+    refused, expected = start().checks.refused, expected | {KERNEL_PACKAGES}  # which are optional
     if start().weights.dtype != torch.bfloat16:
         expected = expected | {VARLEN, FLASH}
     if unexpected := [f"{path}: {reason}" for path, reason in refused.items() if path not in expected]:

@@ -6,6 +6,7 @@ gradient, and take the gradient of its last state. The formulas run a token at a
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,11 +15,28 @@ from torch import Tensor
 
 from padless.model.kernel_checks import noise, require_close
 from padless.model.recurrent.interception import PLAIN_TORCH
-from padless.model.recurrent.recurrences import Convolution, DeltaRule, RecurrentLayer, Tokens, in_plain_torch
+from padless.model.recurrent.recurrences import (
+    Convolution,
+    DeltaRule,
+    Mamba2Scan,
+    RecurrentLayer,
+    Tokens,
+    in_plain_torch,
+)
 
 ROWS, CHANNELS = 2, 64
 LONGEST = {"cpu": 37, "cuda": 299}  # more than a chunk, and a multiple of none
 Weights = dict[str, Tensor]  # the recurrence's fields that are trained
+# The module and the package that give transformers a scan's kernel on a GPU.
+PACKAGES: dict[type, tuple[str, str]] = {
+    DeltaRule: ("fla", "flash-linear-attention"),
+    Mamba2Scan: ("mamba_ssm", "mamba-ssm"),
+}
+
+
+def missing_package(layers: Iterable[RecurrentLayer]) -> str | None:
+    needed = (PACKAGES.get(type(layer.recurrence)) for layer in layers)
+    return next((package for module, package in filter(None, needed) if not find_spec(module)), None)
 
 
 def check_recurrences(

@@ -4,6 +4,7 @@ Transformers has no interface for these, as it has for attention: its layers cal
 file. Those are wrapped, and go straight on to the stock ones except inside a block that was given a recurrer.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -50,7 +51,7 @@ class _Block:
 
     def hand_over(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
         self.calls += 1
-        if self.recurring.kernels == PLAIN_TORCH:
+        if self.recurring.kernels == PLAIN_TORCH or _is_fp32_on_a_gpu(inputs[0]):
             recurrence = in_plain_torch(recurrence)
         with _inside(None):  # another library's patch of a stock function may call the wrapper
             return self.recurring.recur((self.number, "state", self.calls), recurrence, inputs)
@@ -93,11 +94,18 @@ def _wrapped(file: ModuleType, name: str) -> Callable[..., Any]:
 
     @wraps(stock, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        block = _running.get()
-        return _HANDLERS[name](block, file, *args, **kwargs) if block else stock(*args, **kwargs)
+        if block := _running.get():
+            return _HANDLERS[name](block, file, *args, **kwargs)
+        first = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        return (inspect.unwrap(stock) if _is_fp32_on_a_gpu(first) else stock)(*args, **kwargs)
 
     _stock[wrapper] = stock
     return wrapper
+
+
+def _is_fp32_on_a_gpu(tensor: Tensor) -> bool:
+    """Triton's kernels would round that to TF32, and the self-check, which runs in fp32, would fail."""
+    return tensor.is_cuda and tensor.dtype == torch.float32
 
 
 def _stock_functions(file: ModuleType, *names: str) -> list[Any]:

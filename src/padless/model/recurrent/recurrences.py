@@ -49,7 +49,9 @@ class Convolution:
     def over(self, tokens: Tensor) -> Tensor:
         """From a state of zeros. It may give more outputs than there are tokens, which are to be dropped."""
         if self.plain or not tokens.is_cpu:
-            return self.whole(tokens.mT, self.weight, self.bias, activation=self.activation).mT
+            return _chosen(self.whole, self.plain)(
+                tokens.mT, self.weight, self.bias, activation=self.activation
+            ).mT
         from transformers.activations import ACT2FN  # slow to import
 
         # As an image with its channels last. The stock function transposes, and takes three times as long.
@@ -61,7 +63,9 @@ class Convolution:
         return (ACT2FN[self.activation](output) if self.activation else output).to(tokens.dtype)
 
     def step(self, inputs: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
-        return self.one(inputs[0].mT, state.mT, self.weight, self.bias, self.activation).mT, state
+        return _chosen(self.one, self.plain)(
+            inputs[0].mT, state.mT, self.weight, self.bias, self.activation
+        ).mT, state
 
 
 @dataclass(frozen=True)
@@ -83,14 +87,14 @@ class DeltaRule:
         if inputs[0].is_cpu and not self.plain:
             return delta_rule(inputs, state, _even_chunk(inputs), self.normalizes)
         run = partial(self._run, self.whole)
-        return _in_pieces(run, inputs, state) if inputs[0].is_cpu else run(inputs, state)
+        return _in_pieces(run, inputs, state) if self.plain else run(inputs, state)
 
     def step(self, inputs: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
         return self._run(self.one, inputs, state)
 
     def _run(self, function: Any, inputs: Tokens, state: Tensor | None, **options: int) -> Any:
         query, key, value, decay, beta = inputs
-        return function(
+        return _chosen(function, self.plain)(
             query,
             key,
             value,
@@ -121,13 +125,13 @@ class Mamba2Scan:
         return *x.shape[2:], B.shape[3]
 
     def __call__(self, inputs: Tokens, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        if inputs[0].is_cpu:
+        if inputs[0].is_cpu or self.plain:
             return _in_pieces(self._run, inputs, state)
         return self._run(inputs, state, self.chunk_size)
 
     def _run(self, inputs: Tokens, state: Tensor | None, chunk_size: int) -> tuple[Tensor, Tensor]:
         x, dt, B, C = inputs
-        output, state = self.whole(
+        output, state = _chosen(self.whole, self.plain)(
             x, dt, self.A, B, C, chunk_size, D=self.D, initial_states=state, return_final_states=True
         )
         return output, state.float()
@@ -136,7 +140,9 @@ class Mamba2Scan:
         x, dt, B, C = (tensor[:, 0] for tensor in inputs)
         A, D = self.A[:, None, None].expand(state.shape[1:]), self.D[:, None].expand(x.shape[1:])
         no_bias = torch.zeros_like(self.A)[:, None].expand_as(D)  # the GPU's kernel must be given one
-        return self.one(state, x, dt[..., None].expand_as(x), A, B, C, D, dt_bias=no_bias)[:, None], state
+        return _chosen(self.one, self.plain)(
+            state, x, dt[..., None].expand_as(x), A, B, C, D, dt_bias=no_bias
+        )[:, None], state
 
 
 Scan = DeltaRule | Mamba2Scan
@@ -146,8 +152,11 @@ Recurrence = Convolution | Scan
 
 def in_plain_torch(recurrence: Recurrence) -> Recurrence:
     """On the functions that transformers itself falls back to, with no kernel of anyone's."""
-    whole, one = inspect.unwrap(recurrence.whole), inspect.unwrap(recurrence.one)
-    return replace(recurrence, whole=whole, one=one, plain=True)
+    return replace(recurrence, plain=True)
+
+
+def _chosen(function: Callable[..., Any], plain: bool) -> Any:
+    return inspect.unwrap(function) if plain else function
 
 
 class Recurrer(Protocol):
@@ -165,7 +174,8 @@ class RecurrentLayer(NamedTuple):
 
     @classmethod
     def of(cls, recurrence: Recurrence, inputs: Tokens) -> "RecurrentLayer":
-        return cls(recurrence, tuple(tuple(x.shape[2:]) for x in inputs), recurrence.state_shape(inputs))
+        shapes = tuple(tuple(x.shape[2:]) for x in inputs)
+        return cls(replace(recurrence, plain=False), shapes, recurrence.state_shape(inputs))
 
     def state_dtype(self, compute: torch.dtype) -> torch.dtype:
         return compute if isinstance(self.recurrence, Convolution) else torch.float32
@@ -178,7 +188,7 @@ def _even_chunk(inputs: Tokens) -> int:
 
 
 def _in_pieces(run: Callable[..., Any], inputs: Tokens, state: Any) -> tuple[Tensor, Tensor]:
-    """Transformers' functions, on a CPU."""
+    """Transformers' functions in plain torch, which would pad even a short run to a chunk of up to 256."""
     outputs = []
     for piece in zip(*(x.split(CPU_CALL, dim=1) if x.shape[1] > CPU_CALL else [x] for x in inputs)):
         output, state = run(piece, state, chunk_size=_even_chunk(piece))

@@ -1,6 +1,5 @@
 """The start-up check of a decode step's convolutions and scans, in the precision that will run."""
 
-import inspect
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from padless.model.attention import Unsupported
 from padless.model.kernel_checks import noise, require_close
 from padless.model.recurrent.checks import probe_case
 from padless.model.recurrent.interception import PLAIN_TORCH
-from padless.model.recurrent.recurrences import RecurrentLayer
+from padless.model.recurrent.recurrences import RecurrentLayer, in_plain_torch
 from padless.rollout.local.recurrence import StepRecurrence
 from padless.rollout.local.states import States
 
@@ -26,7 +25,7 @@ def check_steps(
         seen: Any = layer.recurrence
         recurrence = replace(seen, **{name: w.to(device) for name, w in weights.items()})
         if kernels == PLAIN_TORCH:
-            recurrence = replace(recurrence, one=inspect.unwrap(recurrence.one))
+            recurrence = in_plain_torch(recurrence)
         shape, like = recurrence.state_shape(inputs), torch.empty(0, device=device, dtype=dtype)
         states = States({0: layer._replace(state_shape=shape)}, 2, like)
         before = noise((3, 2, *shape))[0][2].to(layer.state_dtype(dtype))
