@@ -18,7 +18,16 @@ from padless.model.scorers import Critic, Policy
 from padless.model.segment_attention import CPU_FLASH
 from padless.selftest import oracle
 from padless.startup.trial import fullest_microbatches
-from tests.building import CUTS, assert_matches, awkward_batch, gradients_of, learner, learner_of, sequence
+from tests.building import (
+    CUTS,
+    assert_matches,
+    awkward_batch,
+    checked,
+    gradients_of,
+    learner,
+    learner_of,
+    sequence,
+)
 from tests.tiny import ARCHITECTURES, tiny_model
 
 UNPACKABLE = ("alibi",)
@@ -31,6 +40,21 @@ def llama(model, layout, plan, temperature=1.0):
     policy = Policy(copy.deepcopy(model), Head(), temperature)
     policy.attention = CPU_FLASH
     return learner_of(policy, Layout(layout), plan)
+
+
+@cache
+def started(name, layout):
+    return checked(stock(name), layout)
+
+
+def checked_once(name, layout, plan):
+    start = started(name, layout)
+    return learner_of(copy.deepcopy(start.policy), start.layout, plan)
+
+
+@cache
+def sft_oracle(name):
+    return oracle.sft(stock(name), awkward_batch(masks=True).sequences)
 
 
 @cache
@@ -51,9 +75,9 @@ def test_sft_equals_the_oracle(name, layout, plan):
             learner(model, layout, plan)
         return
     result = gradients_of(
-        learner(model, layout, plan), batch, sft_loss, weights=token_weights(batch.loss_mask)
+        checked_once(name, layout, plan), batch, sft_loss, weights=token_weights(batch.loss_mask)
     )
-    assert_matches(*result, oracle.sft(model, batch.sequences), dict(model.named_parameters()))
+    assert_matches(*result, sft_oracle(name), dict(model.named_parameters()))
 
 
 @pytest.mark.parametrize("variant", [{}, {"label_smoothing": 0.2}, {"name": "ipo"}], ids=str)
@@ -166,7 +190,7 @@ def test_bf16_stays_near_the_oracle(layout):
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
 def test_scores_come_back_in_row_order_and_left_padded(layout, plan):
     batch = awkward_batch(masks=True)
-    scores = learner(stock("gpt2"), layout, plan).score(batch)
+    scores = checked_once("gpt2", layout, plan).score(batch)
     assert scores.shape == (12, 12)
     for row, member in zip(scores, batch.sequences):
         expected = oracle.logprobs(stock("gpt2"), member).detach().float()
@@ -248,7 +272,7 @@ def test_a_column_of_the_wrong_rank_is_named():
 
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
 def test_the_trial_is_as_large_as_any_microbatch_and_leaves_no_trace(layout, plan):
-    batch, policy, fed = awkward_batch(), learner(stock(), layout, plan), []
+    batch, policy, fed = awkward_batch(), checked_once("llama", layout, plan), []
     policy.weights.module.register_forward_pre_hook(lambda _, args: fed.append(args[0].input_ids.numel()))
     full = next(fullest_microbatches(policy.planner, batch.longest, len(batch), unit=1))
     with policy.weights.for_trial(ballast=0) as model:

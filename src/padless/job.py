@@ -21,6 +21,8 @@ from padless.needs import Needs
 
 CPU_TOKENS = 512  # enough to reach the matrix units' rate; more costs memory and wins little
 CPU_ROOM_TO_SHARE = 2048  # bounds the memory that the default budget adds to one sequence's
+CPU_MOST_TOKENS = 4096  # longer sequences run in pieces
+CPU_EPISODE_TOKENS = 1024  # an episode's length is unknown, and what it shares is held
 
 
 @dataclass(frozen=True)
@@ -109,12 +111,12 @@ class Job:
         ]
 
     def _cpu_budget(self) -> int:
+        if self.cfg.env.active:
+            return CPU_EPISODE_TOKENS
         # A budget that one sequence fills would run a long common start forward twice.
         typical = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
         typical += self.needs.new_tokens
-        if self.cfg.env.active:  # tools, the task and observations are of unknown length, and mostly shared
-            return typical + CPU_ROOM_TO_SHARE
-        return max(CPU_TOKENS, typical + min(2 * typical, CPU_ROOM_TO_SHARE))
+        return int(np.clip(typical + min(2 * typical, CPU_ROOM_TO_SHARE), CPU_TOKENS, CPU_MOST_TOKENS))
 
 
 def max_length(cfg: RunConfig, model_config: Any) -> int:

@@ -57,7 +57,7 @@ class Lab:
             "train.batch_size=3",
             "train.max_steps=3",
             "train.precision=fp32",
-            "microbatch.max_tokens=70",
+            "microbatch.max_tokens=100",
         ]
         # A large epsilon keeps Adam from blowing rounding errors up to whole steps.
         common += [

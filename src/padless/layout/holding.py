@@ -27,6 +27,8 @@ class Holding:
 
     def rest(self, numbers: Numbers) -> list[Part]:
         """What is left of these sequences, as one row that shares all it can."""
+        if not self._held:
+            return whole_parts(self.batch, numbers, self.limits.layout)
         by_source: dict[tuple[int, tuple[Microbatch, ...]], Numbers] = {}
         for number in numbers:
             by_source.setdefault(self._held.get(number, (0, ())), []).append(number)

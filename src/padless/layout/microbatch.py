@@ -32,7 +32,7 @@ class Part(NamedTuple):
     earlier: tuple[Microbatch, ...] = ()  # that hold its tokens before `start`
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Microbatch:
     """One that `ends` no sequence is held: it runs forward for its readers, and backward after them."""
 
