@@ -119,3 +119,9 @@ def test_mistakes_get_short_errors(tmp_path):
     write_run(tmp_path / "1", format=2)
     with pytest.raises(UserError, match="format"):
         report([tmp_path], page)
+
+
+def test_the_distance_from_the_limit_leaves_out_steps_that_did_not_count_distinct_tokens(tmp_path, capsys):
+    counted = {"padding/distinct_tokens": 1000, "padding/repeated_tokens": 600}
+    write_run(tmp_path / "resumed", metrics=[padding(1, 5000, 0), padding(2, 1100, 0) | counted])
+    assert dict(zip(*printed(tmp_path, capsys)))["x limit"] == "1.30"

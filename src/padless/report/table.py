@@ -39,16 +39,11 @@ def columns(runs: list[LoggedRun]) -> list[Column]:
         pad / total if total and pad is not None else None
         for pad, total in zip(pads.values, positions.values)
     ]
-    counts = [column("", f"padding/{name}_tokens", sum, "").values for name in ("repeated", "distinct")]
-    distances = [  # runs from before these were logged have none
-        work_per_distinct_token(computed or 0, repeated or 0, distinct) if distinct else None
-        for computed, repeated, distinct in zip(positions.values, *counts)
-    ]
     table = [
         column("steps", "step", max, ",.0f"),
         Column("padding", ratios, ".1%"),
         positions,
-        Column("x limit", distances, ".2f"),
+        Column("x limit", list(map(_distance, runs)), ".2f"),
         column("s/step", "time/step", statistics.median, ".2f"),  # the first step pays for warming up
         column("peak GiB", "perf/peak_memory_gib", max, ".2f"),
         final(("eval reward", "eval/reward"), ("train reward", "reward/mean")),
@@ -59,3 +54,11 @@ def columns(runs: list[LoggedRun]) -> list[Column]:
     ):
         table.append(final(("eval loss", "eval/loss"), ("train loss", "train/loss")))
     return [each for each in table if any(value is not None for value in each.values)]
+
+
+def _distance(run: LoggedRun) -> float | None:
+    """Over the steps that count distinct tokens, which those of an earlier release do not."""
+    series = [run.series(f"padding/{name}_tokens") for name in ("computed", "repeated", "distinct")]
+    if not (steps := series[-1]):
+        return None
+    return work_per_distinct_token(*(sum(each.get(step, 0) for step in steps) for each in series))
