@@ -1,6 +1,7 @@
 """`score` and `update`: the one microbatch loop."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -83,7 +84,7 @@ class Learner:
         if self.router_loss:
             self.router_loss.start_counting()
             if not plan.is_one_pass:
-                self._score(plan)
+                deque(self._forwards(plan.scoring), maxlen=0)  # its hooks count; no output is wanted
                 self.router_loss.settle()
         parts = []
         for numbers, outputs in self._forwards(plan.passes):

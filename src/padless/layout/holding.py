@@ -47,9 +47,10 @@ class Holding:
         while subtrees:
             numbers, outside = subtrees.pop()  # how many tokens they have in common with their neighbours too
             readers = [units[index] for index in dict.fromkeys(map(unit_of.__getitem__, numbers))]
+            if len(readers) < 2:  # one unit alone shares within its own passes
+                continue
             parts = self.rest([number for unit in readers for number in unit])
-            # One unit alone shares within its own passes.
-            if len(readers) < 2 or (excess := own_tokens(parts) - budget) <= 0:
+            if (excess := own_tokens(parts) - budget) <= 0:
                 continue
             overlaps = [prefixes.common(*pair) for pair in pairwise(numbers)]
             stem = self.rest(numbers)

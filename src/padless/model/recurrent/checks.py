@@ -43,11 +43,14 @@ def check_recurrences(
     kernels: str, layers: Iterable[RecurrentLayer], device: torch.device, dtype: torch.dtype
 ) -> float:
     """Returns the error that it saw, or raises `Unsupported`."""
-    kinds = {(type(layer.recurrence), layer.input_shapes, layer.state_shape): layer for layer in layers}
+    kinds = one_of_each_kind(layers)
     lengths = (1, LONGEST[device.type])
-    return max(
-        _check(kernels, layer, length, device, dtype) for layer in kinds.values() for length in lengths
-    )
+    return max(_check(kernels, layer, length, device, dtype) for layer in kinds for length in lengths)
+
+
+def one_of_each_kind(layers: Iterable[RecurrentLayer]) -> list[RecurrentLayer]:
+    kinds = {(type(layer.recurrence), layer.input_shapes, layer.state_shape): layer for layer in layers}
+    return list(kinds.values())
 
 
 @torch.enable_grad()

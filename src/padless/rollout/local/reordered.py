@@ -66,4 +66,4 @@ def _reordered(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor
 def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     if not inputs.numel():  # an expert that no token chose
         return inputs.new_empty(*inputs.shape[:-1], len(weight))
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+    return products.onednn_linear(inputs, weight, bias)

@@ -8,7 +8,7 @@ import torch
 
 from padless.model.attention import Unsupported
 from padless.model.kernel_checks import noise, require_close
-from padless.model.recurrent.checks import probe_case
+from padless.model.recurrent.checks import one_of_each_kind, probe_case
 from padless.model.recurrent.interception import PLAIN_TORCH
 from padless.model.recurrent.recurrences import RecurrentLayer, in_plain_torch
 from padless.rollout.local.recurrence import StepRecurrence
@@ -19,8 +19,7 @@ def check_steps(
     kernels: str | None, layers: Iterable[RecurrentLayer], device: torch.device, dtype: torch.dtype
 ) -> None:
     """Of two rows, the first must follow the formula, and the second is told to keep its state."""
-    kinds = {(type(layer.recurrence), layer.input_shapes, layer.state_shape): layer for layer in layers}
-    for layer in kinds.values():
+    for layer in one_of_each_kind(layers):
         inputs, weights, formula = probe_case(layer, 1, dtype)
         seen: Any = layer.recurrence
         recurrence = replace(seen, **{name: w.to(device) for name, w in weights.items()})
