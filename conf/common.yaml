@@ -10,11 +10,12 @@ defaults:
   - microbatch: tokens
   - optimizer: adamw
   - reward: auto
+  - engine: local
   - distributed: fsdp
   - logger: local
 
 data:
-  max_length: ${default:4096,{cities:2048}}
+  max_length: ${default:4096,{cities:2048,drawers:1024,calculator:1024}}
 rollout:
   max_new_tokens: ${default:1024,{cities:8,drawers:14,calculator:32}}
 scheduler:

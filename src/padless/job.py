@@ -67,6 +67,14 @@ class Job:
         return self.needs.rollouts or self.cfg.eval_only
 
     @property
+    def longest_generated(self) -> int:
+        """That a prompt and its reply can be, in training or in evaluation."""
+        if self.cfg.env.active:
+            return self.max_length
+        splits = filter(None, (self.data.train, self.data.eval))
+        return max(int(split.lengths.max()) for split in splits) + self.needs.new_tokens
+
+    @property
     def max_length(self) -> int:
         return max_length(self.cfg, self.model_config)
 

@@ -1,6 +1,7 @@
 """Typed schemas of everything under `conf/`."""
 
 from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
+from padless.config.engine import EngineConfig
 from padless.config.env import EnvConfig
 from padless.config.fields import choice, number, validate
 from padless.config.loss import DPOLossConfig, GRPOLossConfig, PolicyLossConfig, PPOLossConfig
@@ -21,6 +22,7 @@ __all__ = [
     "ColumnsConfig",
     "DPOLossConfig",
     "DataConfig",
+    "EngineConfig",
     "EnvConfig",
     "GRPOLossConfig",
     "LoggerConfig",

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from padless.config.data import DataConfig, SamplerConfig
+from padless.config.engine import EngineConfig
 from padless.config.env import EnvConfig
 from padless.config.fields import choice, number
 from padless.config.model import LoraConfig, ModelConfig
@@ -157,6 +158,7 @@ class RunConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
     env: EnvConfig = field(default_factory=EnvConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
@@ -177,5 +179,16 @@ class RunConfig:
                 )
         if self.data.source == "env" and not self.env.active:
             raise UserError("data=env takes its prompts from an environment. Choose one with env=.")
+        if self.engine.is_remote:
+            self._check_sampling_on_servers()
         if self.assume != DryRunConfig() and not self.dry_run:
             raise UserError("assume.* needs dry_run=true.")
+
+    def _check_sampling_on_servers(self) -> None:
+        if self.rollout.cache_gib:
+            raise UserError("rollout.cache_gib needs engine=local. A server sizes its own cache.")
+        for key, value in (("rollout", self.rollout.temperature), ("eval", self.eval.temperature)):
+            if value and not 0.01 <= value <= 2:
+                raise UserError(
+                    f"vLLM samples at temperatures from 0.01 to 2, and {key}.temperature is {value}."
+                )

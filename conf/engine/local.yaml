@@ -1,0 +1,2 @@
+# Generate in the training processes, from the weights that they hold.
+name: local
