@@ -1,0 +1,42 @@
+"""A server for tests: the stand-in, or the real vLLM at PADLESS_VLLM_URL."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.vllm.plain_client import PlainClient
+from tests.vllm.stand_in import StandIn
+
+
+@pytest.fixture
+def stand_in(model_folder):
+    with StandIn(model_folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def served_model(request):
+    """The folder of the model that `server_url` serves."""
+    if url := os.environ.get("PADLESS_VLLM_URL"):
+        return Path(PlainClient(url).get("/v1/models")["data"][0]["root"])
+    return request.getfixturevalue("model_folder")
+
+
+@pytest.fixture
+def server_url(request, served_model):
+    """A server with its first weights and label, and no adapters. A real one is left so, too."""
+    if url := os.environ.get("PADLESS_VLLM_URL"):
+        yield url
+        PlainClient(url).restore(served_model)
+    else:
+        yield request.getfixturevalue("stand_in").url
+
+
+@pytest.fixture
+def lora_server_url(server_url):
+    """As `server_url`, but skips the test if the server loads no adapters."""
+    _, answer = PlainClient(server_url).send("/v1/unload_lora_adapter", {"lora_name": "absent"})
+    if "absent" not in answer:
+        pytest.skip("needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+    return server_url

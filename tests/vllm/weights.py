@@ -1,0 +1,70 @@
+"""What the stand-in computes with: a stock transformers model, and perhaps a LoRA adapter on it."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import dataclass
+from inspect import signature
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+
+def load_model(folder, replacing=None):
+    """As in vLLM, a reload keeps the first config, and whatever weights the folder lacks."""
+    if not list(Path(folder).glob("*.safetensors")):
+        raise RuntimeError(f"Cannot find any model weights with `{folder}`")
+    config = {"config": replacing.config} if replacing else {}
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **config
+    )
+    for name, parameter in model.named_parameters():
+        source = replacing.get_parameter(name) if replacing and name in report["missing_keys"] else parameter
+        parameter.data = source.data.clone()  # the file is mapped, and a client may write over it
+    return model
+
+
+class Adapter:
+    """Reads PEFT's files without PEFT, which would draw from the test's random numbers."""
+
+    def __init__(self, path, max_rank):
+        config = json.loads((Path(path) / "adapter_config.json").read_text())
+        rank = config["r"]
+        if rank > max_rank:
+            raise ValueError(f"LoRA rank {rank} is greater than max_lora_rank {max_rank}.")
+        for key in ("use_dora", "modules_to_save"):
+            if config.get(key):
+                raise ValueError(f"vLLM does not support {key}.")
+        self.path, self.factors = path, {}
+        self.scale = config["lora_alpha"] / (rank**0.5 if config.get("use_rslora") else rank)
+        for key, tensor in load_file(Path(path) / "adapter_model.safetensors").items():
+            module, _, factor = key.removeprefix("base_model.model.").partition(".lora_")
+            if factor:
+                self.factors.setdefault(module, {})[factor] = tensor.float().clone()
+
+    def attach(self, model, name):
+        factors = self.factors[name]
+
+        def add(_, inputs, output):
+            if "embedding_A" in factors:
+                return output + self.scale * factors["embedding_A"].T[inputs[0]] @ factors["embedding_B"].T
+            return output + self.scale * inputs[0] @ factors["A.weight"].T @ factors["B.weight"].T
+
+        return model.get_submodule(name).register_forward_hook(add)
+
+
+@dataclass(frozen=True)
+class Weights:
+    model: torch.nn.Module
+    adapter: Adapter | None
+
+    @torch.inference_mode()
+    def forward(self, ids, cache=None):
+        """Logits of shape (tokens, vocabulary), and the cache to go on from."""
+        with ExitStack() as hooks:
+            for name in self.adapter.factors if self.adapter else ():
+                hooks.enter_context(self.adapter.attach(self.model, name))
+            name = "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
+            output = self.model(torch.tensor([ids]), use_cache=True, **{name: cache})
+        return output.logits[0], output[name]
