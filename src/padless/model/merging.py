@@ -53,6 +53,7 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
         raise UserError(f"The adapter {name} does not fit its base: {reason}") from error
     if grown and any(end.weight[-grown:].isnan().any() for end in _ends(model).values()):
         raise UserError(f"The adapter {name} adds {grown} tokens, but lacks their embeddings or head rows.")
+    model.has_merged_adapter = True  # so a server that loaded the base has other weights
     return model
 
 
