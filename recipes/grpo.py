@@ -7,12 +7,14 @@
     loss=gspo      arXiv 2507.18071   one r a sequence, the geometric mean of its tokens'; no KL
     loss=dr_grpo   arXiv 2503.20783   no std; the token sum over sequences x max_new_tokens; no KL
     loss=dapo      arXiv 2503.14476   token mean; a higher upper clip; resampling; a length penalty; no KL
+    loss=cispo     arXiv 2506.13585   -stop_gradient(min(p / p_sampler, cap)) A log p; token mean; no KL
 
 Departures: the reference stays the starting model, and DAPO resamples for a bounded number of rounds.
 With an environment, a "sequence" above is an episode: the tokens that were sampled in all its turns.
 
     python recipes/grpo.py sampler=bucketed sampler.seed=42
     python recipes/grpo.py env=tools env.path=my_tools.py
+    python recipes/grpo.py engine=vllm engine.max_staleness=1 loss=cispo
 """
 
 from dataclasses import dataclass, field
@@ -20,7 +22,6 @@ from functools import partial
 
 from torch import Tensor
 
-from padless.batch import Example
 from padless.config import GRPOLossConfig, RunConfig
 from padless.errors import UserError
 from padless.losses import group_advantages, overlong_penalty, policy_loss, token_weights
@@ -45,12 +46,12 @@ def main(cfg: Config, run: Run) -> None:
     objective = partial(policy_loss, cfg=cfg.loss)
     limit = cfg.rollout.max_new_tokens
 
-    def explore(step: Step, examples: list[Example] | None = None) -> tuple[Rollout, Tensor]:
-        rollout = run.generator.generate(examples or step.draw(), step.key)
+    def explore(step: Step) -> tuple[Rollout, Tensor]:
+        rollout = run.rollout(step)
         return rollout, run.reward(step, rollout)
 
     for step in run.steps():
-        rollout, rewards = explore(step, step.examples)  # rewards: [prompts, group_size]
+        rollout, rewards = explore(step)  # rewards: [prompts, group_size]
         rollout, rewards = resample(rollout, rewards, partial(explore, step), cfg.loss.resample_rounds)
         batch, mask = rollout.batch, rollout.loss_mask(cfg.loss.mask_truncated)
 
@@ -61,7 +62,7 @@ def main(cfg: Config, run: Run) -> None:
         idle = ~mask.any(-1) | ((advantages == 0) & (reference is None))
         reference_logprobs = reference.score(batch, skip=idle) if reference else None  # [N, R]
 
-        # The first update is on-policy. The others' rows are scored as they will be laid out, because
+        # In the first update p_old is p. The others' rows are scored as they will be laid out, because
         # in bf16 another layout's rounding alone would cross GSPO's clip.
         updates = step.updates(batch)
         old_logprobs = [None, *(policy.score(batch.select(rows), skip=idle[rows]) for rows in updates[1:])]

@@ -36,7 +36,7 @@ def main(cfg: Config, run: Run) -> None:
     critic_objective = partial(value_loss, clip=cfg.loss.value_clip)
 
     for step in run.steps():
-        rollout = run.generator.generate(step.examples, step.key)
+        rollout = run.rollout(step)
         scores = run.reward(step, rollout).flatten()  # [N]
         scores -= cfg.loss.missing_eos_penalty * rollout.truncated
         batch, mask = rollout.batch, rollout.loss_mask(cfg.loss.mask_truncated)

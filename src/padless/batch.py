@@ -121,6 +121,7 @@ class Episode:
     seconds: float = 0.0  # in the environment
     rank: int = 0  # that played it
     completion: Completion | None = None
+    versions: tuple[int, ...] = ()  # from a server, for each turn: the steps that had made its oldest weights
 
     @property
     def truncated(self) -> bool:

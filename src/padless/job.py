@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from padless.batch import Batch, Kind
+from padless.batch import Batch, Example, Kind
 from padless.config import RunConfig
 from padless.data import Chat, Data, Sampler, load_chat, load_data, make_sampler
 from padless.errors import UserError
@@ -64,7 +64,8 @@ class Job:
 
     @property
     def generates(self) -> bool:
-        return self.needs.rollouts or self.cfg.eval_only
+        """In the training processes."""
+        return (self.needs.rollouts or self.cfg.eval_only) and not self.cfg.engine.is_remote
 
     @property
     def longest_generated(self) -> int:
@@ -106,6 +107,10 @@ class Job:
         return Planner(
             layout, max_tokens, microbatch.size, microbatch.sort, ranks, text.hidden_size, bool(gpu_budget)
         )
+
+    def examples(self, batch: int) -> list[Example]:
+        """Of the sampler's batch with that number."""
+        return [self.data.train[index] for index in self.sampler.batch(batch)]
 
     def updates(self, batch: Batch, step: int) -> list[list[int]]:
         """The rows of each of a step's updates, from the seed and the step alone. Examples stay whole."""

@@ -4,7 +4,6 @@ import runpy
 
 import pytest
 from hydra import compose, initialize_config_dir
-from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from padless.config import PPOLossConfig, SchedulerConfig
@@ -69,8 +68,7 @@ def test_a_branch_keeps_a_tasks_values_only_on_that_task(to, limit):
 
 
 def resolved(recipe, overrides, stored):
-    register_defaults()
-    ConfigStore.instance().store("schema", runpy.run_path(str(ROOT / "recipes" / f"{recipe}.py"))["Config"])
+    register_defaults(runpy.run_path(str(ROOT / "recipes" / f"{recipe}.py"))["Config"])
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         written = OmegaConf.to_container(compose(recipe, overrides.split()))
     settle_defaults(written, stored, untouched={})

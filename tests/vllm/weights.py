@@ -15,7 +15,7 @@ def load_model(folder, replacing=None):
     """As in vLLM, a reload keeps the first config, and whatever weights the folder lacks."""
     if not list(Path(folder).glob("*.safetensors")):
         raise RuntimeError(f"Cannot find any model weights with `{folder}`")
-    config = {"config": replacing.config} if replacing else {}
+    config = {name: getattr(replacing, name) for name in ("config", "generation_config") if replacing}
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **config
     )

@@ -8,6 +8,7 @@ were, a default that changes is written this way, and a new key is listed in `BE
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from padless.config.data import BUILT_IN_TASKS
@@ -16,6 +17,7 @@ Key = tuple[str, ...]
 Tree = dict[str, Any]
 
 LORA_RATE = 10  # times that of full training
+IMPORTANCE_CAPS = {"vllm": 2.0}  # by engine. The local one samples with the trainer's own kernels
 # Keys that are newer than some checkpoints, with the value under which such a run goes on as it was.
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.max_dropped": 1.0,
@@ -28,12 +30,15 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "reward.functions": [],
     "scheduler.warmup_ratio": 0.0,
     "train.max_steps_without_signal": None,
+    "loss.surrogate": "clipped",
     "loss.missing_eos_penalty": 0.0,
     "loss.critic_warmup_steps": 0,
 }
 
 
-def register_defaults() -> None:
+def register_defaults(schema: type) -> None:
+    """Stores the recipe's schema, and the resolvers that `conf/` uses."""
+
     def default(value: Any, by_source: Mapping[str, Any] | None = None, *, _root_: Any) -> Any:
         return (by_source or {}).get(_root_.data.source, value)
 
@@ -43,6 +48,13 @@ def register_defaults() -> None:
 
     OmegaConf.register_new_resolver("default", default, replace=True)
     OmegaConf.register_new_resolver("default_lr", default_lr, replace=True)
+
+    # Not in a YAML file, so that it holds for a recipe's own too.
+    node = OmegaConf.structured(schema)
+    OmegaConf.register_new_resolver("cap_for", IMPORTANCE_CAPS.get, replace=True)
+    if OmegaConf.select(node, "loss.importance_cap", default="absent") is None:
+        node.loss.importance_cap = "${cap_for:${engine.name}}"
+    ConfigStore.instance().store("schema", node)
 
 
 def is_default(value: Any) -> bool:

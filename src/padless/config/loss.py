@@ -24,6 +24,7 @@ class DPOLossConfig:
 
 @dataclass
 class PolicyLossConfig:
+    surrogate: str = choice("clipped", "cispo")
     ratio: str = choice("token", "sequence")
     clip_low: float = number(0.2, at_least=0, below=1)
     clip_high: float = number(0.2, at_least=0)
@@ -31,6 +32,17 @@ class PolicyLossConfig:
     beta: float = number(0.0, at_least=0)  # weight of the KL term to the starting model
     mask_truncated: bool = False  # completions that were cut off carry no weight
     importance_cap: float | None = number(None, above=0)  # weigh by min(trainer / sampler, cap)
+
+    def check(self) -> None:
+        if self.surrogate != "cispo":
+            return
+        if not self.importance_cap:
+            raise UserError("CISPO needs loss.importance_cap, where it truncates its weights.")
+        for key in ("ratio", "clip_low", "clip_high"):
+            if getattr(self, key) != getattr(PolicyLossConfig, key):
+                raise UserError(
+                    f"CISPO has no loss.{key}. It truncates each token's weight at loss.importance_cap."
+                )
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -54,6 +66,7 @@ class PPOLossConfig(PolicyLossConfig):
     critic_warmup_steps: int | None = number(0, at_least=0)  # only the critic learns; null suits the run
 
     def check(self) -> None:
+        super().check()
         if max(self.gamma, self.gae_lambda) > 1:
             raise UserError("loss.gamma and loss.gae_lambda must be at most 1.")
         if self.ratio != "token":

@@ -154,8 +154,9 @@ class Chat:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if self._backend is None:
             return self.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids if texts else []
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        if self._backend.truncation or self._backend.padding:  # a change fails while another thread encodes
+            self._backend.no_truncation()
+            self._backend.no_padding()
         return [encoded.ids for encoded in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     @cached_property

@@ -47,24 +47,30 @@ def policy_loss(
     reference: Tensor | None = None,  # [n, R] adds the KL term
     sampled: Tensor | None = None,  # [n, R] log-probs that the decoder drew the tokens with
 ) -> Loss:
-    """The clipped surrogate of PPO, GRPO, GSPO, Dr. GRPO and DAPO."""
+    """The clipped surrogate of PPO, GRPO, GSPO, Dr. GRPO and DAPO, or CISPO's."""
     mask = weights > 0
     old = logprobs.detach() if old is None else old
     advantages = advantages[:, None] if advantages.ndim == 1 else advantages
 
-    log_ratio = (logprobs - old).where(mask, 0)
-    if cfg.ratio == "sequence":
-        log_ratio = log_ratio.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
-    ratio = log_ratio.exp()
-    free, clipped = ratio * advantages, ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * advantages
-    losses = -torch.minimum(free, clipped)
-    metrics = {"clip_fraction": Mean.of(clipped < free, mask)}
-
-    if sampled is not None:
-        gap = (old - sampled).where(mask, 0)
-        metrics["logprob_gap"] = Mean.of(gap.abs(), mask)
-        if cfg.importance_cap:
+    gap = None if sampled is None else (old - sampled).where(mask, 0)
+    if cfg.surrogate == "cispo":
+        # A truncated weight still passes its token's gradient, where a clipped ratio passes none.
+        ratio = (logprobs.detach() - (old if sampled is None else sampled)).where(mask, 0).exp()
+        weight = ratio.clamp(max=cfg.importance_cap)
+        losses, is_clipped = -weight * advantages * logprobs, weight < ratio
+    else:
+        log_ratio = (logprobs - old).where(mask, 0)
+        if cfg.ratio == "sequence":
+            log_ratio = log_ratio.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
+        ratio = log_ratio.exp()
+        free, clipped = ratio * advantages, ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * advantages
+        losses, is_clipped = -torch.minimum(free, clipped), clipped < free
+        if gap is not None and cfg.importance_cap:
             losses = losses * gap.exp().clamp(max=cfg.importance_cap)
+
+    metrics = {"clip_fraction": Mean.of(is_clipped, mask)}
+    if gap is not None:
+        metrics["logprob_gap"] = Mean.of(gap.abs(), mask)
     if reference is not None:
         drift = (reference - logprobs).where(mask, 0)
         kl = drift.expm1() - drift  # an estimate that is unbiased and never negative

@@ -33,6 +33,7 @@ class Replicated(Generic[S]):
 
     sharded = False
     loss_scale = 1
+    changes = 0  # calls of `refresh`, by which an engine knows that its copy is old
 
     def __init__(self, module: S, ranks: Ranks, dtype: torch.dtype) -> None:
         self.module, self.ranks, self.dtype = module, ranks, dtype
@@ -58,6 +59,7 @@ class Replicated(Generic[S]):
     @torch.no_grad()
     def refresh(self) -> None:
         """Call when the masters have changed: the one cast of an update."""
+        self.changes += 1
         if self.dtype != torch.float32:
             for name, parameter in self.module.named_parameters():
                 if name in self.masters:
@@ -92,6 +94,7 @@ class Sharded(Generic[S]):
     """FSDP2, block by block. A rank reads only its own rows of each stored tensor."""
 
     sharded = True
+    changes = 0
 
     def __init__(self, module: S, ranks: Ranks, dtype: torch.dtype, cpu_offload: bool) -> None:
         self.module, self.ranks, self.dtype = module, ranks, dtype
@@ -121,6 +124,7 @@ class Sharded(Generic[S]):
 
     def refresh(self) -> None:
         """Every forward pass gathers and casts the masters anew."""
+        self.changes += 1
 
     def release(self) -> None:
         """Drop gathered weights. After a pass without backward the root keeps its own, which go stale."""

@@ -1,11 +1,15 @@
 """What an engine is: ids in, ids and log-probs out. It knows nothing of rewards or environments."""
 
 import hashlib
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from padless.batch import Tokens
+
+T = TypeVar("T")
 
 
 def key_of(*parts: int) -> int:
@@ -24,6 +28,7 @@ class Request:
     logprobs: list[float] = field(default_factory=list)
     entropy: float = 0.0  # summed over `ids`
     ended: bool = False  # by a terminator or a stop string, not by `max_new_tokens`
+    version: int | None = None  # of the oldest weights that sampled a token, if they can change meanwhile
 
 
 class Vocabulary(Protocol):
@@ -42,6 +47,8 @@ class Load(NamedTuple):
 
 
 class Engine(Protocol):
+    """It decodes on the caller's thread, from the weights in training."""
+
     def serving(self, load: Load) -> AbstractContextManager[None]:
         """Collective. The weights stay as they are inside, and may change between two of these."""
 
@@ -54,3 +61,21 @@ class Engine(Protocol):
 
     def advance(self) -> list[Request]:
         """Decodes a few tokens, and returns the requests that have finished."""
+
+
+# Fills in a request. Those with one group number have a prompt in common.
+Sample = Callable[[Request, int], Awaitable[None]]
+
+
+@runtime_checkable
+class RemoteEngine(Protocol):
+    """It has weights of its own, so it can go on while training runs."""
+
+    def start(self, play: Callable[[Sample], Coroutine[Any, Any, T]]) -> Future[T]:
+        """Collective. Runs `play` on another thread, sampling from the present weights or later ones."""
+
+    def wait(self, future: Future[T]) -> T:
+        """Collective."""
+
+    def step_of(self, version: int) -> int:
+        """After how many steps a request's version was last the policy."""

@@ -1,4 +1,4 @@
-"""Episodes between ranks, as four flat arrays."""
+"""Episodes between ranks, as five flat arrays."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,6 +34,7 @@ def pack(episodes: list[Episode]) -> Arrays:
             each.tool_errors,
             each.entropy,
             each.seconds,
+            len(each.versions),
         )
         for each in episodes
     ]
@@ -45,14 +46,15 @@ def pack(episodes: list[Episode]) -> Arrays:
         np.array(bounds, np.int64),
         np.concatenate([np.zeros(0, np.int32), *(sequence.tokens for sequence in sequences)]),
         np.concatenate([np.zeros(0, np.float32), *(episode.logprobs for episode in episodes)]),
+        np.array([version for episode in episodes for version in episode.versions], np.int64),
     )
 
 
 def unpack(arrays: Arrays, rank: int) -> Iterator[Episode]:
     """Tokens and log-probs are views of the arrays."""
-    figures, bounds, tokens, logprobs = arrays
-    numbers = iter(bounds.tolist())
-    for count, end, calls, errors, entropy, seconds in figures.reshape(-1, 6).tolist():
+    figures, bounds, tokens, logprobs, all_versions = arrays
+    numbers, versions = iter(bounds.tolist()), iter(all_versions.tolist())
+    for count, end, calls, errors, entropy, seconds, versioned in figures.reshape(-1, 7).tolist():
         sequences = []
         for turns in islice(numbers, int(count)):
             replies = tuple(range(next(numbers), next(numbers)) for _ in range(turns))
@@ -60,4 +62,5 @@ def unpack(arrays: Arrays, rank: int) -> Iterator[Episode]:
             tokens = tokens[replies[-1].stop :]
         sampled = sum(sequence.response_length for sequence in sequences)
         own, logprobs = logprobs[:sampled], logprobs[sampled:]
-        yield Episode(tuple(sequences), own, ENDS[int(end)], entropy, int(calls), int(errors), seconds, rank)
+        fields = tuple(sequences), own, ENDS[int(end)], entropy, int(calls), int(errors), seconds, rank
+        yield Episode(*fields, versions=tuple(islice(versions, int(versioned))))

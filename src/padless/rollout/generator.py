@@ -2,7 +2,10 @@
 
 import traceback
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -10,21 +13,22 @@ from padless.batch import Episode, Example
 from padless.config import RolloutConfig
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
-from padless.rollout.engine import Engine, Load, Vocabulary, key_of
+from padless.rollout.engine import Engine, Load, RemoteEngine, Vocabulary, key_of
 from padless.rollout.exchange import exchange
 from padless.rollout.play import Agent, Play, Player
 from padless.rollout.rollout import Rollout
-from padless.rollout.schedule import play_all
+from padless.rollout.schedule import play_all, play_remotely
 
 
 @dataclass
 class Generator:
-    engine: Engine
+    engine: Engine | RemoteEngine
     ranks: Ranks
     vocabulary: Vocabulary
     cfg: RolloutConfig
     agent: Agent | None = None
     splits_groups: bool = True  # over ranks that would otherwise be idle
+    _groups_started: int = field(default=0, init=False)  # so that servers take turns, however few a step has
 
     def generate(
         self,
@@ -34,6 +38,16 @@ class Generator:
         temperature: float | None = None,
     ) -> Rollout:
         """An episode depends on `key`, its example's index and its sample number, and on nothing else."""
+        return self.start(examples, key, samples, temperature)()
+
+    def start(
+        self,
+        examples: list[Example],
+        key: tuple[int, ...],
+        samples: int | None = None,
+        temperature: float | None = None,
+    ) -> Callable[[], Rollout]:
+        """Returns what waits for the rollout. Only a remote engine plays before that is called."""
         ranks, samples = self.ranks, samples or self.cfg.group_size
         temperature = self.cfg.temperature if temperature is None else temperature
         player = Player(self.vocabulary, self.cfg, temperature, self.agent)
@@ -52,18 +66,30 @@ class Generator:
                     play = player.play(example, key_of(*key, example.index, sample), seed)
                     plays[f"episode {sample} of example {example.index}"] = play
 
+        if isinstance(engine := self.engine, RemoteEngine):
+            first, self._groups_started = self._groups_started, self._groups_started + len(examples)
+            groups = [first + number // samples for number, owner in enumerate(owners) if owner == ranks.rank]
+            own = partial(_wait, engine, engine.start(partial(play_remotely, plays, groups)))
+        else:
+            own = partial(self._play, engine, plays, self._load(examples, len(plays)))
+
+        def collect() -> Rollout:
+            episodes = exchange(own(), owners, ranks)
+            return Rollout([episodes[start : start + samples] for start in range(0, len(episodes), samples)])
+
+        return collect
+
+    def _load(self, examples: list[Example], episodes: int) -> Load:
         longest = max((len(example.sequences[0].tokens) for example in examples), default=0)
         longest = self.agent.max_length if self.agent else longest + self.cfg.max_new_tokens
-        load = Load(len(plays), longest, later_turns=bool(self.agent and self.agent.max_turns > 1))
-        episodes = exchange(self._play(plays, load), owners, ranks)
-        return Rollout([episodes[start : start + samples] for start in range(0, len(episodes), samples)])
+        return Load(episodes, longest, later_turns=bool(self.agent and self.agent.max_turns > 1))
 
-    def _play(self, plays: dict[str, Play], load: Load) -> list[Episode]:
+    def _play(self, engine: Engine, plays: dict[str, Play], load: Load) -> list[Episode]:
         ranks, episodes, failure = self.ranks, list[Episode](), None
         ranks.stop_if_asked()
         try:
-            with self.engine.serving(load):
-                episodes = play_all(plays, self.engine, ranks.wants_to_stop)
+            with engine.serving(load):
+                episodes = play_all(plays, engine, ranks.wants_to_stop)
         except (UserError, torch.OutOfMemoryError) as error:
             failure = type(error)(str(error))  # without the traceback, which holds the cache
             failure.add_note("".join(traceback.format_exception(error)))  # for HYDRA_FULL_ERROR=1
@@ -73,6 +99,12 @@ class Generator:
         if failures := list(filter(None, ranks.gather(failure))):
             raise failures[0]  # on all ranks, so that they can save the steps before it
         return episodes
+
+
+def _wait(engine: RemoteEngine, playing: Future[list[Episode]]) -> list[Episode]:
+    return [
+        replace(each, versions=tuple(map(engine.step_of, each.versions))) for each in engine.wait(playing)
+    ]
 
 
 def owners_of(groups: int, samples: int, ranks: int, splits_groups: bool) -> list[int]:

@@ -104,6 +104,7 @@ class Player:
             np.concatenate([[], *(request.logprobs for request in requests)], dtype=np.float32),
             end,
             entropy=sum(request.entropy for request in requests),
+            versions=tuple(request.version for request in requests if request.version is not None),
             completion=Completion(example, text, ids, end != "done", turns, **rest),
         )
 

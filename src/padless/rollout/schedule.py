@@ -1,5 +1,6 @@
 """Plays a rank's episodes together: while some wait for their environment, the others decode."""
 
+import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -9,7 +10,8 @@ from typing import Any
 from padless.batch import Episode
 from padless.envs import EnvironmentFailed
 from padless.errors import UserError
-from padless.rollout.engine import Engine, Request
+from padless.rollout.background import together
+from padless.rollout.engine import Engine, Request, Sample
 from padless.rollout.play import Play
 
 POLL_SECONDS = 0.1  # between two looks for a signal, while all episodes wait
@@ -22,14 +24,10 @@ def play_all(plays: dict[str, Play], engine: Engine, stop: Callable[[], bool]) -
     answered: SimpleQueue[tuple[str, Future[Any]]] = SimpleQueue()
 
     def resume(name: str, result: Any) -> None:
-        try:
-            awaited = plays[name].send(result.result() if isinstance(result, Future) else result)
-        except StopIteration as end:
-            episodes[name] = end.value
-            return
-        except UserError as error:  # from the environment, or about a text that it gave
-            raise EnvironmentFailed(f"In {name}: {error}") from error
-        if isinstance(awaited, Request):
+        awaited = _advance(name, plays[name], result)
+        if isinstance(awaited, Episode):
+            episodes[name] = awaited
+        elif isinstance(awaited, Request):
             decoding[awaited] = name
             engine.submit(awaited)
         else:
@@ -49,3 +47,29 @@ def play_all(plays: dict[str, Play], engine: Engine, stop: Callable[[], bool]) -
         while not answered.empty():
             resume(*answered.get())
     return [episodes[name] for name in plays]
+
+
+async def play_remotely(plays: dict[str, Play], groups: list[int], sample: Sample) -> list[Episode]:
+    """`groups` has each play's."""
+
+    async def play(name: str, group: int) -> Episode:
+        awaited = None
+        while not isinstance(awaited := _advance(name, plays[name], awaited), Episode):
+            if isinstance(awaited, Request):
+                await sample(awaited, group)
+            else:
+                with suppress(UserError):  # which `_advance` raises, with the episode's name
+                    await asyncio.wrap_future(awaited)
+        return awaited
+
+    return await together(*map(play, plays, groups))
+
+
+def _advance(name: str, play: Play, result: Any) -> Any:
+    """What the play waits for next, or its episode."""
+    try:
+        return play.send(result.result() if isinstance(result, Future) else result)
+    except StopIteration as end:
+        return end.value
+    except UserError as error:  # from the environment, or about a text that it gave
+        raise EnvironmentFailed(f"In {name}: {error}") from error

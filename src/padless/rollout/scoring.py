@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from math import comb
+from math import comb, isnan
 from statistics import fmean
 from typing import Any
 
@@ -69,12 +69,14 @@ class ScoredRollout:
     def rewards(self) -> Tensor:  # [groups, samples]
         return torch.tensor(self.totals).view(len(self.rollout.groups), -1)
 
-    def training_figures(self) -> dict[str, Mean]:
+    def training_figures(self, steps_done: int) -> dict[str, Mean]:
         figures = {"reward/mean": _mean(self.totals)}
         if len(self.rollout.groups[0]) > 1:
             figures["rollout/equal_groups"] = Mean.of(equal_groups(self.rewards))
         if self.has_environment:
             figures["time/environment"] = _mean([episode.seconds for episode in self.rollout.episodes])
+        if versions := [version for episode in self.rollout.episodes for version in episode.versions]:
+            figures["rollout/staleness"] = _mean([steps_done - version for version in versions])
         return figures | self._means("reward/", "rollout/", "env/")
 
     def held_out_figures(self, full_marks: float) -> dict[str, float]:
@@ -96,8 +98,9 @@ class ScoredRollout:
         means = {of_rewards + name: mean for name, mean in self.parts.items()} | {
             f"{of_episodes}length": length,
             f"{of_episodes}truncated": _mean([episode.truncated for episode in episodes]),
-            f"{of_episodes}entropy": Mean(sum(episode.entropy for episode in episodes), length.total),
         }
+        if not isnan(entropy := sum(episode.entropy for episode in episodes)):
+            means[f"{of_episodes}entropy"] = Mean(entropy, length.total)
         if self.has_environment:
             means[f"{of_episodes}turns"] = _mean([len(episode.turn_lengths) for episode in episodes])
             for end in ("cut_off", "out_of_turns", "out_of_room"):
@@ -133,6 +136,8 @@ def _sample(episode: Episode, completion: Completion, score: Score) -> dict[str,
         "reward": score.total,
         "parts": score.parts,
     }
+    if episode.versions:
+        sample["versions"] = episode.versions
     if score.extra:
         sample["extra"] = score.extra
     if completion.messages is not None:

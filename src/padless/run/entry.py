@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -63,8 +62,7 @@ def recipe(
                         with explaining_memory(cfg):
                             execute(cfg, reads, launch, ranks, functools.partial(train, cfg))
 
-            ConfigStore.instance().store("schema", schema)
-            register_defaults()
+            register_defaults(schema)
             _register_folders(ranks)
             quiet = io.StringIO()  # all ranks would print the same config error, or the same help
             interrupted = True

@@ -1,7 +1,7 @@
 """`eval_only=true`: generation and reward under any recipe, and then the recipe's own evaluation."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from padless.batch import Kind
 from padless.config import RunConfig
@@ -18,6 +18,7 @@ from padless.run.step import Step
 from padless.startup.gpu import Gpu, common_dtype
 from padless.startup.models import Models
 from padless.startup.rollouts import Rollouts
+from padless.startup.servers import connected
 from padless.startup.summary import choices, summarise
 
 LEFT_OUT = "The recipe's own metrics are left out."
@@ -33,12 +34,16 @@ def evaluate_only(
     own, prompts = _jobs(cfg, reads, logger)
     job = own or prompts
     assert job
-    with closing(Rollouts(prompts or job, ranks, lambda: models.engine)) as rollouts:
+    with closing(Rollouts(prompts or job, ranks, lambda: models.engine)) as rollouts, ExitStack() as stack:
         generates = prompts is not None and _can_reward(rollouts, own, logger)
         if not held_out(job):
             raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
+        if cfg.engine.is_remote and not generates:
+            raise UserError("engine=vllm has nothing to generate: this evaluation has no reward.")
         dtype = common_dtype(job, ranks)
         models = Models(job, ranks, dtype, Gpu.of(job, ranks, dtype), generates)
+        if generates:
+            stack.enter_context(connected(rollouts.job, models, logger, lambda: 0))
         logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **choices(models))
         logger.introduce(summarise(rollouts.job if generates else job, models, rollouts))
 

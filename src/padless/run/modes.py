@@ -28,6 +28,7 @@ from padless.run.training import Training
 from padless.startup.gpu import Gpu, common_dtype
 from padless.startup.models import Models
 from padless.startup.rollouts import Rollouts
+from padless.startup.servers import connected
 
 
 def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Callable[[Run], None]) -> None:
@@ -38,8 +39,9 @@ def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Ca
             "Say what to reward on this data: reward=math or reward=exact against an answer column, "
             "reward=file reward.path=<your function>, reward=model, or reward=f1 for word overlap."
         )
-    if cfg.env.active and not (Needs.of(kind, cfg).rollouts or cfg.eval_only):
-        raise UserError("An environment needs a recipe that generates, such as grpo.py or ppo.py.")
+    if (cfg.env.active or cfg.engine.is_remote) and not (Needs.of(kind, cfg).rollouts or cfg.eval_only):
+        what = "An environment" if cfg.env.active else "engine=vllm"
+        raise UserError(f"{what} needs a recipe that generates, such as grpo.py or ppo.py.")
     forget_earlier_jobs(ranks.device)
     with Logger(cfg, launch, ranks) as logger:
         try:
@@ -83,9 +85,10 @@ def _train(
         job, model = with_checked_model(job, launch)
         start = Start.of(job, launch, changes, model, identity(cfg, job, launch, model), logger.facts)
         models = Models(job, ranks, dtype, gpu, job.needs.rollouts)
-        training = Training(job, launch, start, logger, models, rollouts)
-        run = Run(job, ranks, logger, models, rollouts, start.progress, training.steps)
-        train(training, partial(recipe, run))
+        with connected(job, models, logger, lambda: start.progress.step):
+            training = Training(job, launch, start, logger, models, rollouts)
+            run = Run(job, ranks, logger, models, rollouts, start.progress, training.steps)
+            train(training, partial(recipe, run))
 
 
 def _plan(job: Job, logger: Logger, ranks: Ranks) -> None:

@@ -19,6 +19,7 @@ from padless.worker.source import source_digest
 # files may change too, so that they can move: what they hold is compared instead.
 FREE = (
     *("padding.", "microbatch.", "distributed.", "eval.", "checkpoint.", "logger.", "data."),
+    "engine.",
     *("train.max_steps", "train.epochs", "train.precision", "train.gradient_checkpointing", "train.compile"),
     "model.save_precision",
     *("rollout.cache_gib", "reward.timeout", "reward.concurrency", "reward.max_tokens"),

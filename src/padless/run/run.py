@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from padless.learner import Learner
 from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks
 from padless.rollout import Generator, Rollout
+from padless.run.ahead import Ahead
 from padless.run.progress import Progress
 from padless.run.step import Step
 from padless.startup.models import Models
@@ -45,10 +47,17 @@ class Run:
     def generator(self) -> Generator:
         return self.rollouts.generator
 
+    def rollout(self, step: Step) -> Rollout:
+        """The episodes of `step.examples`. Each further call in the step plays the sampler's next batch.
+
+        Under `engine.max_staleness`, they began up to so many steps ago.
+        """
+        return self._ahead.rollout(self.generator, step, self.last_step)
+
     def reward(self, step: Step, rollout: Rollout) -> Tensor:
         """`[groups, samples]`. The rollout's metrics and samples go to the log."""
         scored = self.rollouts.score(rollout, steps_done=step.number - 1)
-        step.log(scored.training_figures())
+        step.log(scored.training_figures(steps_done=step.number - 1))
         step.samples += scored.samples_at(step.number)
         step.rewards += scored.totals
         return scored.rewards
@@ -64,3 +73,7 @@ class Run:
         which side is likelier. Prompts are always scored by reward.
         """
         return self.loop(evaluate)
+
+    @cached_property
+    def _ahead(self) -> Ahead:
+        return Ahead(self.job)

@@ -20,7 +20,13 @@ class Step:
         self.rewards: list[float] = []
         self.batch: Batch | None = None  # the last that was split into updates
         self.updates_planned = 0
+        self.has_played = False  # through `run.rollout`
         self.examples = self.draw()
+        self._own_examples = list(self.examples)
+
+    @property
+    def has_own_examples(self) -> bool:
+        return self.examples == self._own_examples
 
     @property
     def key(self) -> tuple[int, int, int]:
@@ -30,7 +36,14 @@ class Step:
     def draw(self) -> list[Example]:
         """The sampler's next batch. `examples` is the step's first."""
         self.batches_drawn += 1
-        return [self._job.data.train[index] for index in self._job.sampler.batch(self.batches_drawn - 1)]
+        return self._job.examples(self.batches_drawn - 1)
+
+    def next_to_play(self) -> tuple[int, list[Example]]:
+        """A batch and the sampler's number of it: the step's first, and after that a new one."""
+        if self.has_played:
+            return self.batches_drawn, self.draw()
+        self.has_played = True
+        return self._first_batch, self.examples
 
     def updates(self, batch: Batch) -> list[list[int]]:
         """The rows of each update: `train.minibatches` parts, `train.update_epochs` times over."""

@@ -16,6 +16,7 @@ from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.logging.logger import Logger
 from padless.logging.memory import peak_memory_gib
 from padless.report.picture import picture
+from padless.run.ahead import check_sampling
 from padless.run.launch import Launch
 from padless.run.no_signal import has_signal, stop_without_signal, warning_without_signal
 from padless.run.start import Start
@@ -38,6 +39,7 @@ class Training:
         self._saver = Saver(job, models.trained, start.model)
         self._wandb_id = start.wandb_id
         self._in_progress: tuple[Step, float] | None = None  # and when it started
+        self._clock: dict[str, float] = {}  # the engine's, at that time
         self.has_begun = False  # the weights are those of `progress`
 
     def steps(self, evaluate: Measure | None) -> Iterator[Step]:
@@ -50,7 +52,7 @@ class Training:
         for number in range(self.progress.step + 1, self.last_step + 1):
             self.ranks.stop_if_asked()
             started = time.perf_counter()
-            step = self._new_step(number)
+            step, self._clock = self._new_step(number), self._read_clock()
             self._in_progress = step, started
             yield step
             self._count(step, started)
@@ -61,6 +63,8 @@ class Training:
             if save_is_due or self.checkpoints.is_best(self.progress.metrics):
                 self.save()
             stop_without_signal(self.progress, self.cfg, self.last_step)
+            if servers := self.models.servers:
+                check_sampling(step, self.progress.metrics, self.cfg.engine, servers.max_gap)
 
     def mid_step(self) -> bool:
         """Whether some weights have moved in a step that has not ended."""
@@ -131,6 +135,7 @@ class Training:
             "perf/tokens_per_s": step.padding.real / seconds,
             "perf/peak_memory_gib": peak,
         }
+        speed |= {f"time/{name}": now - self._clock[name] for name, now in self._read_clock().items()}
         progress.step, progress.batches_drawn = number, step.batches_drawn
         progress.metrics = step.metrics() | speed
         progress.evaluation_due = number == self.last_step or _is_due(number, self.cfg.eval.every)
@@ -138,6 +143,9 @@ class Training:
         for learner in self.models.trained.values():
             learner.moved_in_step = False
         self.logger.write_samples(SAMPLES, step.samples)
+
+    def _read_clock(self) -> dict[str, float]:
+        return self.models.servers.clock() if self.models.servers else {}
 
     def _save_is_due(self, number: int) -> bool:
         every = self.cfg.checkpoint.every

@@ -28,6 +28,7 @@ from padless.model.weights import Replicated, S, Sharded, Weights
 from padless.parallel.ranks import Ranks
 from padless.rollout.local.choice import DecoderChoice, choose_decoder, choose_graphs
 from padless.rollout.local.engine import LocalEngine
+from padless.rollout.vllm.engine import VllmEngine
 from padless.startup.gpu import Gpu
 from padless.startup.trial import fitting_planner
 
@@ -36,6 +37,7 @@ class Models:
     def __init__(self, job: Job, ranks: Ranks, dtype: torch.dtype, gpu: Gpu | None, generates: bool) -> None:
         """If it `generates`, the decoder is checked now, which saves loading the model again for that."""
         self.job, self.cfg, self.ranks, self.dtype, self.gpu = job, job.cfg, ranks, dtype, gpu
+        self.servers: VllmEngine | None = None  # under engine=vllm, while they are connected
         self.checks, self._learners = Checks(ranks), list[Learner]()
         self.has_reference = self.complete = False
 
@@ -49,7 +51,8 @@ class Models:
                 probe, self.checks, self.cfg.padding.name, job.chat.pad_id
             )
             cuts = can_cut(probe, self.checks, self.layout)
-            decoder = choose_decoder(probe, self.checks, self.layout, dtype) if generates else None
+            decodes = generates and not self.cfg.engine.is_remote
+            decoder = choose_decoder(probe, self.checks, self.layout, dtype) if decodes else None
         self._attention_layers, self._states = probe.layers, probe.states
 
         self._adapt(policy.model)
@@ -68,7 +71,9 @@ class Models:
         self.decoder = decoder and self._with_graphs(decoder, probe)
 
     @cached_property
-    def engine(self) -> LocalEngine:
+    def engine(self) -> LocalEngine | VllmEngine:
+        if self.servers:
+            return self.servers
         self.decoder = self.decoder or self._late_decoder()
         return LocalEngine(self.policy.weights, self.decoder, self.job.chat, self.cfg.rollout)
 

@@ -19,7 +19,7 @@ def preview(job: Job, weights: Weights[Policy]) -> tuple[str, str] | None:
 
     It uses transformers' `generate`, so it needs no decoder. A model that fails there shows nothing.
     """
-    if weights.sharded and not job.needs.rollouts:
+    if weights.sharded and not job.generates:
         return None  # a model that was sharded to fit may not fit whole
     if job.cfg.env.active:
         return None  # the prompt alone is not what the model is shown

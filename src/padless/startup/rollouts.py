@@ -16,7 +16,7 @@ from padless.job import Job
 from padless.parallel.ranks import Ranks
 from padless.rewards import Context, Rewards, load_rewards
 from padless.rollout import Agent, Generator, Rollout
-from padless.rollout.engine import Engine
+from padless.rollout.engine import Engine, RemoteEngine
 from padless.rollout.scoring import ScoredRollout
 
 ROWS_FOR_COLUMNS = 1000  # of each split, evenly spaced
@@ -25,7 +25,7 @@ ROWS_FOR_COLUMNS = 1000  # of each split, evenly spaced
 class Rollouts:
     """Each part is built when it is first needed. `engine` is called only once the models are there."""
 
-    def __init__(self, job: Job, ranks: Ranks, engine: Callable[[], Engine]) -> None:
+    def __init__(self, job: Job, ranks: Ranks, engine: Callable[[], Engine | RemoteEngine]) -> None:
         self.job, self.cfg, self.ranks, self._engine = job, job.cfg, ranks, engine
         self._splits: list[Examples] = list(filter(None, (job.data.train, job.data.eval)))
 

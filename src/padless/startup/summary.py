@@ -68,12 +68,15 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
         by_reason.setdefault(reason, []).append(path)
     if by_reason:
         facts["not used"] = "\n".join(f"{', '.join(paths)}: {reason}" for reason, paths in by_reason.items())
-    if rollouts.is_loaded and models.decoder:
+    if rollouts.is_loaded and (models.decoder or models.servers):
         samples = cfg.eval.samples if cfg.eval_only else cfg.rollout.group_size
         facts["rollout"] = (
             f"{samples} a prompt, up to {cfg.rollout.max_new_tokens} tokens; "
             f"reward {' + '.join(rollouts.rewards.weights)}"
         )
+    if models.servers:
+        ahead = f"; up to {n} step{'s' * (n > 1)} ahead" if (n := cfg.engine.max_staleness) else ""
+        facts["engine"] = f"vLLM at {', '.join(cfg.engine.urls)}; {models.servers.transfer}{ahead}"
     if cfg.env.active:
         facts["environment"] = (
             f"{cfg.env.path} ({cfg.env.name}), up to {cfg.env.max_turns} turns in {job.max_length:,} tokens"

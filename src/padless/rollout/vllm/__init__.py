@@ -1,0 +1,1 @@
+"""The engine that generates on vLLM servers. It speaks HTTP, and never imports vLLM."""

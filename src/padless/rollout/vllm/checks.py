@@ -1,0 +1,95 @@
+"""Whether a server samples from the distribution that training scores. Errors name the flag to change."""
+
+from dataclasses import dataclass
+from statistics import fmean, linear_regression
+
+import numpy as np
+
+from padless.data import Chat
+from padless.errors import UserError
+from padless.model.identity import Record
+from padless.rollout.vllm.server import Refused, Server
+
+TEXT = (
+    "The ferry leaves at seven, so the baker loads her crates while it is still dark. She counts forty "
+    "loaves, writes the number on her wrist, and asks the captain whether the fog will lift before noon. "
+    "He says that it always does, which both of them know to be untrue."
+)
+PROBE_TOKENS = 64
+SPREAD = 127  # ids from all over the vocabulary. vLLM reports on at most 128
+
+
+@dataclass(frozen=True)
+class Expectations:
+    """What a run needs of a server, whatever weights it holds."""
+
+    model: str
+    digest: str  # of its weights
+    context: int
+    stop_ids: list[int]
+    probe: list[int]  # a text that both sides score
+    spread: list[int]
+    spread_text: str
+
+    @classmethod
+    def of(cls, model: Record, context: int, chat: Chat, vocabulary: int) -> "Expectations":
+        """`vocabulary` is the number of the model's embeddings."""
+        ids = [token for token in chat.encode([chat.bos + TEXT])[0] if token < vocabulary]
+        evenly = np.linspace(0, min(vocabulary, len(chat.tokenizer)) - 1, SPREAD, dtype=int)
+        spread = sorted(set(evenly.tolist()))
+        probe = ids[: max(2, min(PROBE_TOKENS, context - 1))]
+        name, digest = model["name_or_path"], model["weights"][:12]
+        return cls(name, digest, context, sorted(chat.stop_ids), probe, spread, chat.decode(spread))
+
+
+async def check_server(server: Server, expected: Expectations) -> None:
+    """The server must not be paused."""
+    start = f"The vLLM server at {server.url}"
+    if (context := (await server.model())["max_model_len"]) < expected.context:
+        raise UserError(
+            f"{start} takes {context:,} tokens, and this run's sequences can reach {expected.context:,}. "
+            f"Start it with --max-model-len {expected.context}, or lower data.max_length."
+        )
+    await _check_tokenizer(server, expected)
+    warm, hot = [await _next_logprobs(server, expected, temperature) for temperature in (1.0, 2.0)]
+    if min(*warm, *hot) <= -9999:
+        raise UserError(
+            f"{start} never samples some tokens, as under top-k or top-p, whatever a request says. Start "
+            "it with --generation-config vllm and no --logits-processors, and with no proxy that adds those."
+        )
+    # Twice the temperature halves the differences between log-probs. Raw ones stay as they were.
+    is_raw = max(warm) > min(warm) and linear_regression(warm, hot).slope > 0.75
+    if is_raw or np.exp(hot).sum() > 1.01:  # the second is what logits would give
+        raise UserError(
+            f"{start} does not report the log-probs that it samples with at a temperature. "
+            "Start it with --logprobs-mode processed_logprobs."
+        )
+
+
+async def score(server: Server, probe: list[int], adapter: bool = False) -> list[float]:
+    """The log-prob of each token but the first, at temperature 1."""
+    scored = (await server.next_token(probe, adapter, prompt_logprobs=0))["prompt_logprobs"]
+    return [place[str(token)]["logprob"] for token, place in zip(probe[1:], scored[1:], strict=True)]
+
+
+def mean_gap(first: list[float], second: list[float]) -> float:
+    return fmean(abs(one - other) for one, other in zip(first, second, strict=True))
+
+
+async def _check_tokenizer(server: Server, expected: Expectations) -> None:
+    """Only ids travel, but it is the server that looks for stop strings."""
+    try:
+        text = await server.decode(expected.spread)
+    except Refused:
+        text = ""
+    if "".join(text.split()) != "".join(expected.spread_text.split()):  # tokenizers tidy spaces differently
+        raise UserError(
+            f"The vLLM server at {server.url} has another tokenizer than {expected.model}. "
+            f"Start it on that model, with no --tokenizer or --skip-tokenizer-init."
+        )
+
+
+async def _next_logprobs(server: Server, expected: Expectations, temperature: float) -> list[float]:
+    options = {"logprobs": 0, "logprob_token_ids": expected.spread, "return_tokens_as_token_ids": True}
+    choice = await server.next_token(expected.probe, temperature=temperature, **options)
+    return [choice["logprobs"]["top_logprobs"][0][f"token_id:{token}"] for token in expected.spread]
