@@ -177,7 +177,9 @@ def learner(ranks: Any) -> Learner:
             ranks.plan = super().plan(*arguments)
             return ranks.plan
 
-    weights: Any = SimpleNamespace(ranks=ranks, module=model, loss_scale=1, release=lambda: None)
+    weights: Any = SimpleNamespace(
+        ranks=ranks, module=model, loss_scale=1, release=lambda: None, before_backward=lambda is_last: None
+    )
     optimizer: Any = mock.Mock(lr=0.0, **{"gradient_norm.return_value": 1.0})
     return Learner(weights, Noting("shared_prefix", 16384, ranks=RANKS), Layout("shared_prefix"), optimizer)
 

@@ -140,8 +140,10 @@ class Learner:
         ranks = self.weights.ranks
 
         def until_stopped() -> Iterator[Pass]:
-            for each in shares[ranks.rank]:
+            for number, each in enumerate(shares[ranks.rank], 1):
                 ranks.stop_if_asked()
+                if each.backward:  # as an update's last pass always is
+                    self.weights.before_backward(is_last=number == len(shares[ranks.rank]))
                 yield each
 
         try:

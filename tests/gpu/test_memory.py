@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig
 
 from padless.config import DPOLossConfig, LoraConfig, RunConfig
+from padless.config.run import DistributedConfig
 from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.model.footprint import GIB, Footprint
@@ -79,6 +80,15 @@ def test_a_state_that_cannot_fit_is_told_what_would():
     assert footprint("Qwen2.5-7B", lora=LoraConfig(rank=16)).state < 15 * GIB
     assert footprint("Qwen2.5-7B", ranks=2).state < H100
     assert "generation needs the whole model" in footprint("Qwen2.5-7B", generates=True).advice(12 * GIB)
+
+
+def test_hybrid_sharding_holds_what_one_group_would_and_is_told_of_larger_groups():
+    def hybrid(size):
+        return footprint("Qwen2.5-7B", ranks=8, distributed=DistributedConfig("hsdp", size))
+
+    for size in (1, 2, 8):
+        assert hybrid(size).state == footprint("Qwen2.5-7B", ranks=size).state
+    assert re.search(r"shard_size=4\).*the GPUs \(8, with distributed=fsdp", hybrid(2).advice(48 * GIB))
 
 
 def test_the_trial_also_has_a_mask_or_as_many_copies_as_the_plan_allows():

@@ -77,18 +77,21 @@ def forked_launch(command, cwd, fork_ranks=False, **variables):
 class ForkedRanks:
     """Ranks with the environment that torchrun gives them, for tests that are not about the launcher."""
 
-    def __init__(self, command, cwd, count):
+    def __init__(self, command, cwd, count, machines=1):
         listener = socket.create_server(("127.0.0.1", 0))
         host, port = listener.getsockname()
         self.store = TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
         common = {"MASTER_ADDR": host, "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
         common |= {
             "WORLD_SIZE": str(count),
-            "LOCAL_WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count // machines),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
         }
         self.args = command
-        self.ranks = [Forked(command, cwd, RANK=str(n), LOCAL_RANK=str(n), **common) for n in range(count)]
+        self.ranks = [
+            Forked(command, cwd, RANK=str(n), LOCAL_RANK=str(n % (count // machines)), **common)
+            for n in range(count)
+        ]
 
     @property
     def returncode(self):

@@ -93,6 +93,8 @@ class Saver:
 def _gathered(learner: Learner, dtype: torch.dtype) -> Tensors:
     """Collective. Only the main rank keeps the weights."""
     ranks = learner.weights.ranks
+    if learner.weights.sharded:
+        ranks.barrier()  # the main rank may still be writing, for longer than a shard group would wait
     tensors = {key: buffer.cpu() for key, buffer in _stored_buffers(learner).items()}
     for key, master in learner.weights.masters.items():
         tensor = whole_tensor(master, ranks.device, dtype)

@@ -111,15 +111,18 @@ class CheckpointConfig:
 
 @dataclass
 class DistributedConfig:
-    name: str = choice("fsdp", "ddp")
+    name: str = choice("fsdp", "hsdp", "ddp")
+    shard_size: int | None = number(None, at_least=1)  # the ranks that share one copy; null: a machine's
     cpu_offload: bool = False
 
     def check(self) -> None:
-        if self.cpu_offload and self.name != "fsdp":
-            raise UserError("distributed.cpu_offload needs distributed=fsdp.")
+        if self.cpu_offload and self.name == "ddp":
+            raise UserError("distributed.cpu_offload needs distributed=fsdp or distributed=hsdp.")
+        if self.shard_size and self.name != "hsdp":
+            raise UserError("distributed.shard_size needs distributed=hsdp.")
 
     def shards(self, ranks: int) -> bool:
-        return self.name == "fsdp" and (ranks > 1 or self.cpu_offload)
+        return self.name != "ddp" and ((self.shard_size or ranks) > 1 or self.cpu_offload)
 
 
 @dataclass

@@ -133,7 +133,12 @@ class Footprint:
             adapted = replace(self, cfg=replace(cfg, lora=replace(cfg.lora, rank=1)), **frozen)  # type: ignore[arg-type]
             if adapted.state <= room:
                 ways.append(f"train LoRA adapters (lora=default needs about {adapted.state / GIB:,.1f} GiB)")
-        fsdp = replace(self, cfg=replace(cfg, distributed=replace(cfg.distributed, name="fsdp")))
+        if cfg.distributed.name == "hsdp":
+            for size in range(self._shard_size + 1, self.ranks):
+                if self.ranks % size == 0 and self._with(shard_size=size).state <= room:
+                    ways.append(f"shard over larger groups (distributed.shard_size={size})")
+                    break
+        fsdp = self._with(name="fsdp", shard_size=None)
         counts = sorted({self.ranks, *(2**power for power in range(11) if 2**power > self.ranks)})
         ranks = next((count for count in counts if replace(fsdp, ranks=count).state <= room), None)
         if ranks and (ranks > self.ranks or cfg.distributed.name != "fsdp"):
@@ -141,10 +146,16 @@ class Footprint:
             ways.append(
                 f"shard over {'more GPUs' if ranks > self.ranks else 'the GPUs'} ({ranks}, with {how})"
             )
-        offloaded = replace(fsdp.cfg, distributed=replace(fsdp.cfg.distributed, cpu_offload=True))
-        if not cfg.distributed.cpu_offload and replace(self, cfg=offloaded).state <= room:
+        if not cfg.distributed.cpu_offload and fsdp._with(cpu_offload=True).state <= room:
             ways.append("offload to the host's memory (distributed.cpu_offload=true, with ./launch.sh)")
         return ways
+
+    def _with(self, **distributed: Any) -> "Footprint":
+        return replace(self, cfg=replace(self.cfg, distributed=replace(self.cfg.distributed, **distributed)))
+
+    @property
+    def _shard_size(self) -> int:
+        return self.cfg.distributed.shard_size or self.ranks
 
     @property
     def _sharded(self) -> bool:
@@ -163,7 +174,7 @@ class Footprint:
     def _share(self, size: int) -> int:
         if not self._sharded:
             return size
-        return 0 if self.cfg.distributed.cpu_offload else size // self.ranks
+        return 0 if self.cfg.distributed.cpu_offload else size // self._shard_size
 
 
 def _attention_width(text: Any, counted_by: str) -> int:

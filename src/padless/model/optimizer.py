@@ -8,7 +8,7 @@ from torch import Tensor
 
 from padless.config import OptimizerConfig, SchedulerConfig
 from padless.model.blocks import is_in_a_tower
-from padless.model.weights import Weights, local
+from padless.model.weights import Sharded, Weights, local
 
 
 def schedule(cfg: SchedulerConfig, step: int, steps: int) -> float:
@@ -64,7 +64,9 @@ class Optimizer:
         # Row by row: one fp32 sum over a large tensor drifts, and would differ with the sharding.
         rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in self._gradients()]
         squares = torch.cat(rows).double().square().sum().cpu()
-        return math.sqrt(self.weights.ranks.sum(squares) if self.weights.sharded else squares)
+        if isinstance(self.weights, Sharded):  # each replica holds the whole gradient
+            squares = self.weights.ranks.sum(squares) / self.weights.replicas
+        return math.sqrt(squares)
 
     @torch.no_grad()
     def step(self, gradient_norm: float) -> None:

@@ -6,14 +6,14 @@ Either way the optimizer holds fp32 masters, the model computes in `dtype`, and 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Generic, TypeVar
+from functools import cache, partial
+from typing import Generic, TypeVar, cast
 
 import torch
 from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
 from accelerate.utils import fsdp2_prepare_model
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
@@ -51,6 +51,9 @@ class Replicated(Generic[S]):
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
             elif parameter.requires_grad:
                 self.masters[name] = parameter
+
+    def before_backward(self, is_last: bool) -> None:
+        """No backward pass talks to other ranks."""
 
     def sum_gradients(self, gradients: list[Tensor]) -> None:
         for gradient in gradients:
@@ -91,14 +94,23 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
 
 
 class Sharded(Generic[S]):
-    """FSDP2, block by block. A rank reads only its own rows of each stored tensor."""
+    """FSDP2, block by block. A rank reads only its own rows of each stored tensor.
+
+    Each run of `shard_size` ranks holds one replica. By default all ranks share one.
+    """
 
     sharded = True
     changes = 0
 
-    def __init__(self, module: S, ranks: Ranks, dtype: torch.dtype, cpu_offload: bool) -> None:
+    def __init__(
+        self, module: S, ranks: Ranks, dtype: torch.dtype, cpu_offload: bool, shard_size: int | None = None
+    ) -> None:
         self.module, self.ranks, self.dtype = module, ranks, dtype
-        self.loss_scale = ranks.size  # FSDP averages gradients over ranks, and a loss is a sum
+        self.shard_size = shard_size or ranks.size
+        self.replicas = ranks.size // self.shard_size
+        self.loss_scale = ranks.size  # FSDP averages gradients over all ranks, and a loss is a sum
+        # FSDP keeps a sum that waits for other replicas on the device, which offload has to leave free.
+        self._reduces_once = self.replicas > 1 and not cpu_offload
         stored = dict(module.named_parameters())
         place_buffers(module, ranks.device, dtype)
         replace_parameters(
@@ -106,7 +118,8 @@ class Sharded(Generic[S]):
         )
         self._skeleton = copy.deepcopy(module)
 
-        _shard(module, ranks, dtype, cpu_offload)
+        parallelism = ParallelismConfig(dp_replicate_size=self.replicas, dp_shard_size=self.shard_size)
+        _shard(module, ranks, dtype, cpu_offload, parallelism)
         buffers = dict(module.named_buffers(remove_duplicate=False))
         module.to_empty(device="cpu" if cpu_offload else ranks.device)
         for path, buffer in buffers.items():
@@ -115,12 +128,21 @@ class Sharded(Generic[S]):
         with torch.no_grad():
             for name, parameter in module.named_parameters():
                 assert isinstance(parameter, DTensor), f"{name} was not sharded"
-                rows = -(-len(parameter) // ranks.size)
-                parameter.to_local().copy_(stored.pop(name)[ranks.rank * rows : (ranks.rank + 1) * rows])
+                rows = -(-len(parameter) // self.shard_size)
+                first = ranks.rank % self.shard_size * rows
+                parameter.to_local().copy_(stored.pop(name)[first : first + rows])
         self.masters: dict[str, Tensor] = {n: p for n, p in module.named_parameters() if p.requires_grad}
 
+    def before_backward(self, is_last: bool) -> None:
+        """Only an update's last pass sums over replicas, and with that hands the masters their gradients.
+
+        It must reach the same parameters as the earlier ones, as FSDP already asks of every rank's passes.
+        """
+        if self._reduces_once:
+            cast(FSDPModule, self.module).set_requires_all_reduce(is_last)
+
     def sum_gradients(self, gradients: list[Tensor]) -> None:
-        """Each backward pass has reduced them already, which keeps them sharded while they add up."""
+        """The backward passes have reduced them already, which keeps them sharded while they add up."""
 
     def refresh(self) -> None:
         """Every forward pass gathers and casts the masters anew."""
@@ -135,6 +157,7 @@ class Sharded(Generic[S]):
     @contextmanager
     def whole(self) -> Iterator[S]:
         """A plain copy in the compute precision, so that ranks can generate without waiting on each other."""
+        self.ranks.barrier()  # a shard group would not wait as long for a late rank
         shards = dict(self.module.named_parameters())
         with self._filled(lambda name, _: whole_tensor(shards[name], self.ranks.device, self.dtype)) as model:
             yield model
@@ -168,7 +191,9 @@ def whole_tensor(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Te
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _shard(module: nn.Module, ranks: Ranks, dtype: torch.dtype, cpu_offload: bool) -> None:
+def _shard(
+    module: nn.Module, ranks: Ranks, dtype: torch.dtype, cpu_offload: bool, parallelism: ParallelismConfig
+) -> None:
     # Accelerate would not shard on a CPU. Handed the plugin and a mesh, its FSDP2 path runs on any device.
     state = ranks.accelerator.state
     state.fsdp_plugin = FullyShardedDataParallelPlugin(
@@ -180,7 +205,13 @@ def _shard(module: nn.Module, ranks: Ranks, dtype: torch.dtype, cpu_offload: boo
         cpu_offload=CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if cpu_offload else False,
         cpu_ram_efficient_loading=False,
     )
-    state.parallelism_config = ParallelismConfig(dp_shard_size=ranks.size)
-    names = tuple(state.parallelism_config.fsdp_dim_names)
-    state.device_mesh = init_device_mesh(ranks.device.type, (ranks.size,), mesh_dim_names=names)
+    names = tuple(parallelism.fsdp_dim_names)  # without the replicas' if there is one
+    shape = (parallelism.dp_replicate_size, parallelism.dp_shard_size)[-len(names) :]
+    state.parallelism_config, state.device_mesh = parallelism, _mesh(ranks.device.type, shape, names)
     fsdp2_prepare_model(ranks.accelerator, module)
+
+
+@cache  # each mesh opens process groups of its own, and NCCL's take GPU memory
+def _mesh(device_type: str, shape: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
+    """`ParallelismConfig.build_device_mesh` leaves out a dimension of one rank, which offload needs."""
+    return init_device_mesh(device_type, shape, mesh_dim_names=names)

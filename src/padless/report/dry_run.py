@@ -61,6 +61,8 @@ class DryRun:
             "sampler": f"{self.job.sampler}, {cfg.train.batch_size} a step, {self.job.steps:,} steps",
             "layout": f"{layout}; microbatches of {self.planner}; {self.planner.ranks} rank(s)",
         }
+        if size := cfg.distributed.shard_size:
+            facts["layout"] += f" in {self.planner.ranks // size} group(s) of {size}"
         if self.memory:
             facts["memory"] = self.memory
         if self.job.needs.rollouts:

@@ -15,6 +15,7 @@ from padless.job import Job
 from padless.logging.files import METRICS
 from padless.logging.logger import Logger
 from padless.needs import Needs
+from padless.parallel.mesh import with_shard_size
 from padless.parallel.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
 from padless.run.eval_only import evaluate_only
@@ -46,9 +47,9 @@ def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Ca
     with Logger(cfg, launch, ranks) as logger:
         try:
             if cfg.dry_run:
-                _plan(Job.prepare(cfg, kind), logger, ranks)
+                _plan(Job.prepare(with_shard_size(cfg, ranks), kind), logger, ranks)
             elif cfg.eval_only:
-                evaluate_only(cfg, kind, logger, ranks, recipe)
+                evaluate_only(with_shard_size(cfg, ranks), kind, logger, ranks, recipe)
             else:
                 _train(cfg, kind, launch, logger, ranks, recipe)
             logger.finished = True
@@ -72,7 +73,7 @@ def _train(
     cfg: RunConfig, kind: Kind, launch: Launch, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
 ) -> None:
     changes = changed_settings(cfg, launch)
-    job = Job.prepare(with_first_model(cfg, launch, changes), kind)
+    job = Job.prepare(with_shard_size(with_first_model(cfg, launch, changes), ranks), kind)
     with closing(Rollouts(job, ranks, lambda: models.engine)) as rollouts:
         if job.needs.rollouts:
             rollouts.load()

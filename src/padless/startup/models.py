@@ -178,7 +178,7 @@ class Models:
                 raise UserError(
                     "distributed.cpu_offload needs a launcher, even for one process: ./launch.sh."
                 )
-            return Sharded(module, self.ranks, self.dtype, distributed.cpu_offload)
+            return Sharded(module, self.ranks, self.dtype, distributed.cpu_offload, distributed.shard_size)
 
     def _loading(self) -> AbstractContextManager[None]:
         return self.gpu.holding_state() if self.gpu else nullcontext()

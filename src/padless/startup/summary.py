@@ -8,6 +8,7 @@ from padless.job import Job
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.model.choice import CHUNKED_HEAD
 from padless.model.routers import has_experts
+from padless.model.weights import Sharded
 from padless.startup.models import Models
 from padless.startup.rollouts import Rollouts
 
@@ -32,6 +33,8 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
     device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
     if ranks.size > 1 or weights.sharded:
         device += f" x {ranks.size}, {'sharded by FSDP2' if weights.sharded else 'replicated'}"
+    if isinstance(weights, Sharded) and weights.replicas > 1:
+        device += f" in {weights.replicas} groups of {weights.shard_size}"
 
     model = cfg.model.name_or_path
     if cfg.lora.rank and weights.masters:

@@ -1,0 +1,2 @@
+# Sharded by FSDP2 inside each machine, and replicated across machines.
+name: hsdp
