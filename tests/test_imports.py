@@ -21,7 +21,7 @@ LAYERS = [
     {"report", "startup"},
     {"evaluation"},
     {"run"},
-    {"selftest"},
+    {"selftest", "serving"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -18,6 +18,8 @@ examples:
   padless sft data=file data.path=rows.jsonl dry_run=true
   padless sft -m sampler=sequential,bucketed padding=global,auto
   padless launch --nproc 2 dpo lora=default
+  padless serve grpo lora=default
+  padless launch --vllm-gpus 2 grpo
   padless selftest
   padless grpo --help      (every key, with its value)
 
@@ -34,7 +36,10 @@ def main() -> None:
             sys.argv = [str(script), *sys.argv[2:]]
             runpy.run_path(str(script), run_name="__main__")
         else:
-            _run(_parser(recipes).parse_args(sys.argv[1:] or ["--help"]))
+            words, vllm_flags = sys.argv[1:] or ["--help"], list[str]()
+            if words[0] in ("serve", "launch") and "--" in words:
+                words, vllm_flags = words[: words.index("--")], words[words.index("--") + 1 :]
+            _run(_parser(recipes).parse_args(words), vllm_flags)
     except UserError as error:
         sys.exit(f"Error: {printable(str(error))}")
 
@@ -52,6 +57,18 @@ def _parser(recipes: list[str]) -> argparse.ArgumentParser:
     for name in recipes:
         commands.add_parser(name, help=f"train with {name.upper()}; takes Hydra overrides, and -m to sweep")
     add_launch_arguments(commands.add_parser("launch", help="run a recipe on several devices or machines"))
+
+    serve = commands.add_parser(
+        "serve",
+        help="start vLLM with the flags that a run needs",
+        usage="padless serve [options] recipe [overrides] [-- more of vLLM's flags]",
+        epilog="example: padless serve grpo lora=default -- --gpu-memory-utilization 0.8",
+    )
+    serve.add_argument("--host", help="default: loopback, since the weight routes have no authentication")
+    serve.add_argument("--vllm", metavar="PROGRAM", help="default: the vllm on PATH")
+    serve.add_argument("--print", action="store_true", help="only print the command")
+    serve.add_argument("recipe", help="grpo, ppo, or the path of a recipe")
+    serve.add_argument("overrides", nargs=argparse.REMAINDER, help="the run's; engine.url gives the port")
 
     export = commands.add_parser("export", help="make a checkpoint a from_pretrained folder")
     export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder for its latest")
@@ -74,11 +91,25 @@ def _parser(recipes: list[str]) -> argparse.ArgumentParser:
     return parser
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
     """Each command imports only what it needs: torch alone takes seconds."""
     match arguments.command:
-        case "launch":
+        case "launch" if arguments.vllm_gpus is None:
+            if vllm_flags or arguments.vllm or arguments.vllm_flags or arguments.vllm_log:
+                raise UserError("Options and flags for vLLM need --vllm-gpus.")
             launch(arguments)
+        case "launch":
+            from padless.run.process import prepare_process
+            from padless.serving.launch import launch_with_server
+
+            prepare_process()
+            launch_with_server(arguments, vllm_flags)
+        case "serve":
+            from padless.run.process import prepare_process
+            from padless.serving.serve import serve
+
+            prepare_process()
+            serve(arguments, vllm_flags)
         case "export":
             from padless.checkpoints.exporting import export_checkpoint
             from padless.run.process import prepare_process

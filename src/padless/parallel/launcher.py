@@ -3,17 +3,21 @@
 import argparse
 import logging
 import os
+import shlex
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 from padless.errors import UserError
 from padless.paths import recipe_file
 
 SECONDS_TO_SAVE = 300  # between a signal and SIGKILL; torchrun's own 30 is short for a large checkpoint
 LOOPBACK = "127.0.0.1"
+# Variables that tell the ranks of a server that their launcher started: its URL, and the options for it.
+SERVER_URL, SERVER_OPTIONS = "PADLESS_LAUNCHED_URL", "PADLESS_LAUNCHED_WITH"
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,11 +32,19 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--master-addr", default=os.environ.get("MASTER_ADDR"), help="machine 0's address")
     parser.add_argument("--master-port", type=int, default=os.environ.get("MASTER_PORT", "29500"))
+    server = parser.add_argument_group("generating with vLLM, on this machine")
+    server.add_argument("--vllm-gpus", type=int, metavar="N", help="start a server on the last N GPUs")
+    server.add_argument("--vllm", metavar="PROGRAM", help="default: the vllm on PATH")
+    server.add_argument(
+        "--vllm-flags", type=shlex.split, action="extend", default=[], help="as --vllm-flags='--a 1 --b'"
+    )
+    server.add_argument("--vllm-log", type=Path, help="default: a new file in outputs/vllm/")
     parser.add_argument("recipe", help="sft, dpo, grpo, ppo, or the path of a recipe")
     parser.add_argument("overrides", nargs=argparse.REMAINDER, help="whatever the recipe takes, -m included")
 
 
-def launch(arguments: argparse.Namespace) -> None:
+def launch(arguments: argparse.Namespace, gpus: int | None = None) -> None:
+    """`gpus` is how many the ranks will see, if not as many as this process has seen."""
     script = recipe_file(arguments.recipe)
 
     import torch
@@ -43,10 +55,12 @@ def launch(arguments: argparse.Namespace) -> None:
     from padless.machine import require_unix, wants_gpu
 
     require_unix()
-    gpus = torch.cuda.device_count() if wants_gpu() else 0
+    if gpus is None:
+        gpus = torch.cuda.device_count() if wants_gpu() else 0
     nproc = max(gpus, 1) if arguments.nproc is None else arguments.nproc
     if 0 < gpus < nproc:
-        raise UserError(f"--nproc {nproc} is more than the {gpus} visible GPUs.")
+        for_training = " that are left for training" if arguments.vllm_gpus else ""
+        raise UserError(f"--nproc {nproc} is more than the {gpus} visible GPUs{for_training}.")
     if min(nproc, arguments.nnodes) < 1:
         raise UserError("--nproc and --nnodes must be at least 1.")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
@@ -64,14 +78,18 @@ def launch(arguments: argparse.Namespace) -> None:
         sys.exit(128 + error.sigval)
 
 
+def loopback_variables() -> dict[str, str]:
+    interface = "lo" if sys.platform == "linux" else "lo0"
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+
+
 @contextmanager
 def _one_machine() -> Iterator[list[str]]:
     """torchrun's flags for ranks that listen on loopback only. None of their sockets asks who is calling."""
     from torch.distributed import TCPStore
 
     # Whatever they were: clusters set these for jobs that span machines.
-    interface = "lo" if sys.platform == "linux" else "lo0"
-    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
+    os.environ.update(loopback_variables())
     # A store listens on every interface, whatever its host, unless it is handed a socket. torchrun's static
     # rendezvous becomes a second tenant of this one, and its ranks become clients.
     listener = socket.create_server((LOOPBACK, 0))  # any free port, so that runs can share a machine

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +33,9 @@ from padless.run.sweep import Sweep
 
 C = TypeVar("C", bound=RunConfig)
 
+# Set by `reading.py`, and called with the arguments of `recipe`. It does not return.
+INSTEAD_OF_RUNNING: ContextVar[Callable[[type[RunConfig], str, Kind], None]] = ContextVar("instead")
+
 
 def recipe(
     schema: type[C], config: str, reads: Kind
@@ -40,6 +44,8 @@ def recipe(
 
     def decorate(train: Callable[[C, Run], None]) -> Callable[[], None]:
         def command() -> None:
+            if instead := INSTEAD_OF_RUNNING.get(None):
+                instead(schema, config, reads)
             if {"--help", "-h", "--cfg", "-c"} & {argument.partition("=")[0] for argument in sys.argv}:
                 os.environ["ACCELERATE_USE_CPU"] = "true"  # printing needs no GPU, let alone a working one
             with ending_all_ranks(None):
@@ -63,7 +69,7 @@ def recipe(
                             execute(cfg, reads, launch, ranks, functools.partial(train, cfg))
 
             register_defaults(schema)
-            _register_folders(ranks)
+            register_folders(ranks)
             quiet = io.StringIO()  # all ranks would print the same config error, or the same help
             interrupted = True
             try:
@@ -84,10 +90,13 @@ def recipe(
     return decorate
 
 
-def _register_folders(ranks: Ranks) -> None:
+def register_folders(ranks: Ranks) -> None:
     """`${run_folder:<parent>,<checkpoint.resume>}`: the same on all ranks, whatever their clocks say."""
     stamp = ranks.gather(f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}")[0]
-    naming = sorted(each for each in sys.argv[1:] if not each.startswith("checkpoint.accept_"))
+    # A requeued job may find its servers on other machines.
+    naming = sorted(
+        each for each in sys.argv[1:] if not each.startswith(("checkpoint.accept_", "engine.url="))
+    )
     command = hashlib.sha256(repr(naming).encode()).hexdigest()[:10]
 
     def run_folder(parent: str, resume: str | None) -> str:

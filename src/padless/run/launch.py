@@ -9,6 +9,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 
 from padless.logging.logger import RunInfo
+from padless.parallel.launcher import SERVER_OPTIONS
 from padless.paths import as_override
 from padless.run.origin import Origin
 
@@ -52,6 +53,7 @@ class Launch(RunInfo):
                 "launch",
                 f"--nproc={nproc}",
                 *(machines if self.ranks > nproc else []),
+                *shlex.split(os.environ.get(SERVER_OPTIONS, "")),
                 script,
             ]
         kept = [each for each in overrides if key_of(each) not in map(key_of, changes)]

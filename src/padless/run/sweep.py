@@ -21,8 +21,10 @@ class Sweep:
     def has_finished(self, launch: Launch) -> bool:
         """In an earlier go at this sweep, with the same overrides. A branch has stored its origin's too."""
         facts, resumed = facts_of(launch.folder), "checkpoint.resume=auto" in launch.overrides
-        before = {each for each in facts.get("overrides", ()) if key_of(each) != "checkpoint.resume"}
-        own = set(launch.overrides) - {"checkpoint.resume=auto"}
+        before, own = (
+            {each for each in overrides if key_of(each) not in ("checkpoint.resume", "engine.url")}
+            for overrides in (facts.get("overrides", ()), launch.overrides)
+        )
         same = own <= before if "checkpoint.branch" in map(key_of, own) else own == before
         return self.ranks.gather(
             bool(launch.sweep) and resumed and same and facts.get("status") == "finished"

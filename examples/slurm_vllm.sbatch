@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+#SBATCH --nodes=3
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
+#SBATCH --time=04:00:00
+#SBATCH --signal=TERM@300
+#SBATCH --requeue
+
+# The last machines generate, with a vLLM server each, and the others train. Five minutes before the time limit
+# the run saves a checkpoint and stops. The same command, requeued or submitted again, finds that checkpoint,
+# whichever machines it gets. Submit from a shared file system, with padless and vllm on PATH.
+# Anyone who can reach the servers' port can change their weights: use a network that you trust.
+set -euo pipefail
+generating=1 port=8000
+run=(grpo experiment=gsm8k_gspo engine=vllm engine.max_staleness=1 checkpoint.resume=auto)
+
+machines=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
+training=$((${#machines[@]} - generating))
+if ((training < 1)); then echo "The job needs more than $generating machines." >&2; exit 1; fi
+trainers=("${machines[@]:0:training}") servers=("${machines[@]:training}")
+urls=("${servers[@]/#/http://}")
+commas() { local IFS=,; echo "$*"; }
+run+=("engine.url=[$(commas "${urls[@]/%/:$port}")]")
+
+# A server that fails is started again, three times at most, and the run sends it the weights.
+srun --nodes="$generating" --ntasks="$generating" --nodelist="$(commas "${servers[@]}")" \
+  --output="slurm-%j-vllm-%N.out" --open-mode=append \
+  bash -c 'for _ in 1 2 3 4; do padless serve --host "$SLURMD_NODENAME" "$@" && break; done' serve "${run[@]}" &
+trap 'kill $! 2>/dev/null || true' EXIT  # which ends the servers with the run
+
+srun --nodes="$training" --ntasks="$training" --nodelist="$(commas "${trainers[@]}")" --kill-on-bad-exit \
+  ./launch.sh "${run[@]}"

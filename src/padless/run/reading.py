@@ -1,0 +1,125 @@
+"""The settings that a recipe's command line stands for, read without running it or making its folder."""
+
+import runpy
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, cast
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import OmegaConf, open_dict
+
+from padless.batch import Kind
+from padless.config import RunConfig
+from padless.config.defaults import register_defaults
+from padless.config.typed import naming_the_key
+from padless.errors import UserError
+from padless.needs import Needs
+from padless.parallel.ranks import Ranks
+from padless.paths import bundled
+from padless.run.entry import INSTEAD_OF_RUNNING, register_folders
+from padless.run.launch import Launch, key_of
+from padless.run.resume import changed_settings, with_first_model
+from padless.run.settings import settle
+
+
+@dataclass(frozen=True)
+class Reading:
+    jobs: list[RunConfig]  # several in a sweep
+    arguments: list[str]  # the recipe's, with engine=vllm if nothing chose an engine
+    generates: bool
+
+
+class _Done(BaseException):
+    """Leaves the recipe's file, whatever comes after its call."""
+
+
+class _Alone:
+    """In place of `Ranks`, which would take a device."""
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+
+def read_for_vllm(script: Path, arguments: list[str]) -> Reading:
+    """The file runs as far as its call of the recipe, since only it knows its schema and its config."""
+
+    def read(schema: type[RunConfig], config: str, reads: Kind) -> NoReturn:
+        register_defaults(schema)
+        try:
+            with naming_the_key():
+                jobs = list(_jobs(script, schema, config))
+        except HydraException as error:
+            raise UserError(str(error).partition("Config search path:")[0].strip()) from error
+        finally:
+            GlobalHydra.instance().clear()
+        generates = any(Needs.of(reads, cfg).rollouts or cfg.eval_only for cfg in jobs)
+        raise _Done(Reading(jobs, sys.argv[1:], generates))
+
+    before, token = (sys.argv, sys.path), INSTEAD_OF_RUNNING.set(read)
+    sys.argv, sys.path = [str(script), *arguments], [str(script.resolve().parent), *sys.path]
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except _Done as done:
+        return cast(Reading, done.args[0])
+    finally:
+        sys.argv, sys.path = before
+        INSTEAD_OF_RUNNING.reset(token)
+    raise UserError(f"{script} calls no function that is marked with @recipe.")
+
+
+def _jobs(script: Path, schema: type[RunConfig], config: str) -> Iterator[RunConfig]:
+    """As `hydra.main` composes them. It would also make folders, where a run may be starting."""
+    flags, alone = get_args_parser().parse_args(), cast(Ranks, _Alone())
+    hydra = Hydra.create_main_hydra2(script.stem, _search_path(flags))
+    name, overrides = flags.config_name or config, flags.overrides
+    mode = RunMode.MULTIRUN if flags.multirun else hydra.get_mode(name, overrides) or RunMode.RUN
+    whole = hydra.compose_config(name, overrides, mode)
+    if whole.engine.name == "local" and not {"engine", "engine.name"} & set(map(key_of, overrides)):
+        # Hydra takes its overrides side by side.
+        sys.argv.insert(sys.argv.index(overrides[0], 1) if overrides else len(sys.argv), "engine=vllm")
+        whole = hydra.compose_config(name, ["engine=vllm", *overrides], mode)
+    register_folders(alone)
+
+    is_sweep = mode == RunMode.MULTIRUN
+    for number, job in enumerate(_swept(hydra, whole) if is_sweep else [whole]):
+        state = job.hydra
+        with open_dict(state):
+            state.job.id = state.job.num = number
+        HydraConfig.instance().set_config(job)
+        sweep = Path(state.sweep.dir).resolve() if is_sweep else None
+        folder = sweep / str(state.sweep.subdir) if sweep else Path(state.run.dir).resolve()
+        OmegaConf.set_readonly(state, False)
+        state.runtime.output_dir = str(folder)
+        HydraConfig.instance().set_config(job)
+        typed: Any = OmegaConf.to_container(state.overrides.task)
+        launch = Launch(state.job.name, typed, folder, sweep, script.resolve(), 1)
+        raw = OmegaConf.masked_copy(job, [key for key in job if key != "hydra"])
+        cfg, launch = settle(schema, raw, launch, alone)
+        yield with_first_model(cfg, launch, changed_settings(cfg, launch))
+
+
+def _search_path(flags: Any) -> Any:
+    search_path = create_config_search_path(flags.config_path or str(bundled("conf")))
+    if flags.config_dir:
+        if not (folder := Path(flags.config_dir).absolute()).is_dir():
+            raise UserError(f"--config-dir: there is no folder {folder}.")
+        search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
+    return search_path
+
+
+def _swept(hydra: Hydra, whole: Any) -> list[Any]:
+    in_config = [f"{key}={values}" for key, values in (whole.hydra.sweeper.get("params") or {}).items()]
+    typed: Any = OmegaConf.to_container(whole.hydra.overrides.task)
+    parsed = OverridesParser.create(hydra.config_loader).parse_overrides(in_config + typed)
+    (jobs,) = BasicSweeper.split_arguments(parsed, None)
+    return [hydra.config_loader.load_sweep_config(whole, overrides) for overrides in jobs]

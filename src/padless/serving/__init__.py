@@ -1,0 +1,1 @@
+"""Starting vLLM for a run. It is another program here, and is never imported."""

@@ -1,0 +1,134 @@
+"""`padless launch --vllm-gpus N`: a run, and a server beside it on some of the machine's GPUs."""
+
+import argparse
+import os
+import shlex
+import signal
+import socket
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from padless.errors import UserError
+from padless.parallel.launcher import LOOPBACK, SERVER_OPTIONS, SERVER_URL, launch
+from padless.paths import recipe_file
+from padless.run.launch import key_of
+from padless.run.reading import Reading, read_for_vllm
+from padless.serving.command import Command, addresses, find_vllm, is_loopback, server_command
+from padless.serving.flags import UserFlags
+from padless.serving.gpus import visible_gpus
+from padless.serving.supervisor import Supervisor
+from padless.terminal import printable
+
+DEFAULT_ADDRESS = (LOOPBACK, 8000)  # of engine=vllm
+ONLY_PRINTING = {"--help", "-h", "--cfg", "-c", "--info", "-i", "--hydra-help"}
+
+
+def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> None:
+    if ONLY_PRINTING & {each.partition("=")[0] for each in arguments.overrides}:
+        return launch(arguments)
+    if arguments.nnodes != 1:
+        raise UserError("--vllm-gpus is for one machine. On several, start each server with `padless serve`.")
+    training, serving = split_gpus(visible_gpus(), arguments.vllm_gpus)
+    user = UserFlags([*arguments.vllm_flags, *more_flags])
+    if taken := [flag for flag in ("--host", "--port", "--uds") if flag in user]:
+        raise UserError(f"With --vllm-gpus the server takes no {taken[0]}. engine.url chooses its port.")
+    program = find_vllm(arguments.vllm)
+    reading = read_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
+    arguments.overrides = reading.arguments
+    if all(cfg.dry_run for cfg in reading.jobs):
+        return launch(arguments)
+
+    with _reserve(*_wanted_address(reading)) as reserved:
+        host, port = reserved.getsockname()[:2]
+        if sys.platform != "linux":  # only there can the server bind a port that is held for it
+            reserved.close()
+        command = server_command(reading, program, host, port, len(serving), user)
+        if serving:
+            command = replace(
+                command, variables={"CUDA_VISIBLE_DEVICES": ",".join(serving)} | command.variables
+            )
+        log = _new_log(arguments.vllm_log, command)
+        print(f"{command}\nvLLM's log is {printable(str(log))}", flush=True)
+        supervisor = Supervisor(command, (host, port), log, lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+        # Not on the command line, which names the folder of checkpoint.resume=auto and is stored.
+        os.environ[SERVER_URL] = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        os.environ[SERVER_OPTIONS] = shlex.join(_options(arguments, user))
+        if training:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(training)
+        _supervised(supervisor, arguments, len(training))
+
+
+def split_gpus(visible: list[str], count: int) -> tuple[list[str], list[str]]:
+    """For training, and for the server."""
+    if count < 1:
+        raise UserError("--vllm-gpus must be at least 1.")
+    if not visible and count > 1:
+        raise UserError("No GPU is visible. --vllm-gpus 1 starts a server on the CPU.")
+    if 0 < len(visible) <= count:
+        raise UserError(f"--vllm-gpus {count} leaves none of the {len(visible)} visible GPUs for training.")
+    return visible[:-count], visible[-count:]
+
+
+def _supervised(supervisor: Supervisor, arguments: argparse.Namespace, gpus: int) -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until torchrun sets its own
+    try:
+        supervisor.start()
+        launch(arguments, gpus)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the wait below is bounded
+            signal.signal(number, lambda *_: None)
+        supervisor.close()
+        if supervisor.failure and sys.exception():
+            raise UserError(supervisor.failure.rstrip()) from None
+
+
+def _wanted_address(reading: Reading) -> tuple[str, int]:
+    """Port 0 is any free one."""
+    (host, port), *others = addresses(reading)
+    if others or not (port and is_loopback(host)):
+        raise UserError(
+            "--vllm-gpus starts one server on this machine, which is not what engine.url names. "
+            f"Leave engine.url out, or give one like http://{LOOPBACK}:8001."
+        )
+    if (host, port) == DEFAULT_ADDRESS and "engine.url" not in map(key_of, reading.arguments):
+        return LOOPBACK, 0
+    return LOOPBACK if host == "localhost" else host, port
+
+
+def _reserve(host: str, port: int) -> socket.socket:
+    """Bound but not listening, so that the system gives the port to no one else while vLLM starts."""
+    reserved = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))  # an earlier run's may linger
+    try:
+        reserved.bind((host, port))
+    except OSError as error:
+        reserved.close()
+        raise UserError(
+            f"engine.url: cannot start a server at {host}:{port}: {error.strerror}. "
+            "Leave engine.url out for a free port, or --vllm-gpus to use a server that runs there."
+        ) from error
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return reserved
+
+
+def _new_log(given: Path | None, command: Command) -> Path:
+    log = given or Path("outputs", "vllm", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.getpid()}.log")
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("a") as file:
+            print(command, file=file)
+    except OSError as error:
+        raise UserError(f"Cannot write vLLM's log {log}: {error.strerror}. Pass --vllm-log.") from error
+    return log
+
+
+def _options(arguments: argparse.Namespace, user: UserFlags) -> list[str]:
+    """For a command that carries on from this run. Nothing comes last in it, so overrides can be added."""
+    options = {"-gpus": arguments.vllm_gpus, "": arguments.vllm, "-log": arguments.vllm_log}
+    options["-flags"] = shlex.join(user.words)
+    return [f"--vllm{name}={value}" for name, value in options.items() if value]

@@ -1,0 +1,40 @@
+"""Whether to start a server with LoRA. Without it, a run sends merged weights."""
+
+from typing import Any
+
+from padless.config import RunConfig
+from padless.model.source import stack
+
+RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
+# vLLM 0.36 runs these, and does not start with --enable-lora.
+WITHOUT_LORA = (
+    *("Bloom", "Cohere2Moe", "DeepseekV32", "DeepseekV4", "Dory", "Dots3Note", "Ergo", "Falcon", "Flint"),
+    *("Gemma3n", "GlmMoeDsa", "GPT2", "HrmText", "KimiLinear", "Mamba2", "MiMoV2Flash", "Zamba2", "Zaya"),
+)
+ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+EMBEDDINGS = ("embed_tokens", "lm_head")
+
+
+def max_lora_rank(rank: int) -> int:
+    return next(allowed for allowed in RANKS if allowed >= rank)
+
+
+def why_no_adapter(cfg: RunConfig, model_config: Any, fp32_on_gpu: bool, data_parallel: bool) -> str | None:
+    lora = cfg.lora
+    targets = lora.target_modules if isinstance(lora.target_modules, list) else []
+    if len(stack(cfg.model)) > 1:
+        return "the run starts from an adapter"
+    if lora.modules_to_save or lora.tokens not in ("auto", []):
+        return "vLLM's adapters hold no lora.modules_to_save or lora.tokens"
+    if any(name.endswith(EMBEDDINGS) for name in targets):
+        return "the embedding or the head is adapted"
+    if lora.rank > RANKS[-1]:
+        return f"vLLM's largest rank is {RANKS[-1]}"
+    if fp32_on_gpu:
+        return "vLLM's LoRA kernels take no fp32 on a GPU"
+    refused = {name + ending for name in WITHOUT_LORA for ending in ENDINGS}
+    if names := refused & set(model_config.architectures or ()):
+        return f"vLLM has no LoRA for {min(names)}"
+    if data_parallel and getattr(model_config.get_text_config(), "num_experts_per_tok", None):
+        return "a data-parallel mixture of experts loads no adapter while it runs"
+    return None
