@@ -95,6 +95,8 @@ def server_command(
 
     nccl = any(each.engine.transfer == "nccl" for each in jobs)
     flags["--weight-transfer-config"] = nccl and '{"backend": "nccl"}'
+    # With that, vLLM wants every weight in each update, and a run sends no towers.
+    flags["--language-model-only"] = nccl and model_config.get_text_config() is not model_config
     if not is_loopback(host):
         warn(f"vLLM's weight routes have no authentication: anyone who reaches {host}:{port} can use them.")
     if not spans_machines(user):
