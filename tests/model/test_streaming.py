@@ -33,7 +33,7 @@ def stored_model(name):
     torch.manual_seed(0)
     if name == "text_part":
         rope = {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
-        text = DELTA | {"vocab_size": VOCABULARY, "rope_parameters": rope}
+        text = DELTA | {"vocab_size": VOCABULARY, "rope_parameters": rope, "initializer_range": 0.2}
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
         config = transformers.Qwen3_5Config(text_config=text, vision_config=vision | {"out_hidden_size": 32})
         return transformers.Qwen3_5ForConditionalGeneration(config)
@@ -44,7 +44,7 @@ def stored_model(name):
             "num_hidden_layers": 1,
             "num_attention_heads": 2,
         }
-        text = SHAPE | {"vocab_size": VOCABULARY, "head_dim": 8}
+        text = SHAPE | {"vocab_size": VOCABULARY, "head_dim": 8, "initializer_range": 0.2}
         config = transformers.Gemma3Config(text_config=text, vision_config=vision | {"image_size": 32})
         return transformers.Gemma3ForConditionalGeneration(config)
     if name == "glm4_moe":  # its router's bias is a stored buffer
@@ -160,9 +160,17 @@ def test_a_tied_server_cannot_follow_ends_that_train_apart(stored):
         list(stream_weights(weights, source))
 
 
+def test_a_quantised_server_takes_no_whole_weights(stored, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(stored("llama").name_or_path)
+    config.quantization_config = {"quant_method": "mxfp4"}
+    config.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="is quantised"):
+        list(stream_weights(live(stored("llama")), ModelConfig(str(tmp_path))))
+
+
 @pytest.mark.parametrize(
     ("name", "lora"),
-    [("llama", LORA), ("llama", LoraConfig(2, target_modules=["lm_head", "q_proj"])), ("text_part", LORA)],
+    [("llama", LORA), ("llama", LoraConfig(2, target_modules=["q_proj"])), ("text_part", LORA)],
 )
 def test_peft_loads_the_adapter_onto_the_served_model(name, lora, stored, tmp_path):
     weights = live(source := stored(name), lora)
@@ -178,7 +186,8 @@ def test_peft_loads_the_adapter_onto_the_served_model(name, lora, stored, tmp_pa
     [
         ("llama", LORA, (0,), "token rows"),
         ("llama", LoraConfig(2, modules_to_save=["norm"]), (), "modules_to_save"),
-        ("mixtral", LORA, (), "may not adapt model.layers.0.mlp."),
+        ("mixtral", LORA, (), "an adapter on model.layers.0.mlp."),
+        ("llama", LoraConfig(2, target_modules=["lm_head", "q_proj"]), (), "an adapter on lm_head"),
     ],
 )
 def test_what_an_adapter_cannot_hold(name, lora, rows, reason, stored):

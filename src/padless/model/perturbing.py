@@ -10,8 +10,9 @@ from padless.model.scorers import Policy
 from padless.model.unwrapping import factors, stock_tensors
 from padless.model.weights import Weights, local
 
-FLIPPED_BIT = 1 << 19  # of an fp32 mantissa: 3 to 6% of the value, up or down, which bf16 keeps
-ADDED = 0.08  # by an adapter or by token rows, as a share of the size of the weights that they are added to
+# Either change moves SmolLM2-135M's log-probs by about 1 nat.
+FLIPPED_BIT = 1 << 20  # of an fp32 mantissa: 6 to 12% of the value, up or down, which bf16 keeps
+ADDED = 0.1  # by an adapter or by token rows, as a share of the size of the weights that they are added to
 FROM_ZERO = 0.02
 
 

@@ -40,7 +40,7 @@ class Served:
         return {self.in_whole(name): tensor.contiguous() for name, tensor in reverted.items()}
 
 
-def has_tied_ends(model: Any) -> bool:
+def _has_tied_ends(model: Any) -> bool:
     """Inside peft's wrappers, which may move one without the other."""
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     embedding, head = (getattr(end, "original_module", end) for end in ends)
@@ -54,7 +54,7 @@ def _why_no_reload(model: Any, base: ModelConfig, config: Any) -> str | None:
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     embedding, head = (next(stock_tensors(end)).parts for end in ends)
     are_equal = list(map(id, embedding)) == list(map(id, head))
-    if has_tied_ends(model) and not are_equal:
+    if _has_tied_ends(model) and not are_equal:
         return (
             f"{name} has one tensor for its embedding and its head, and LoRA trains them apart. Leave both "
             "out of lora.target_modules and lora.modules_to_save. lora.tokens trains single tokens' rows."

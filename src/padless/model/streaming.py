@@ -17,7 +17,7 @@ from padless.errors import UserError, first_line
 from padless.model.blocks import blocks
 from padless.model.merging import PREFIX
 from padless.model.scorers import Policy
-from padless.model.served import Served, has_tied_ends
+from padless.model.served import Served
 from padless.model.source import ADAPTER_CONFIG
 from padless.model.unwrapping import StockTensor, factors, stock_tensors
 from padless.model.weights import Weights, whole_tensor
@@ -25,12 +25,12 @@ from padless.model.weights import Weights, whole_tensor
 Stream = Iterator[tuple[str, Tensor]]
 
 SHARD_BYTES = 2**30  # what the main rank holds in host memory, unless one tensor is larger
-# Layers that keep their names in vLLM's models. An adapter on any other might be refused or passed over.
+# Layers that keep their names in vLLM's models. Elsewhere it may refuse an adapter, or pass over it without
+# a word, as it does on a tied embedding and head.
 _ADAPTABLE = re.compile(
     r".*\.(self_attn\.(q|k|v|o|qkv)_proj|mlp\.(gate|up|down|gate_up)_proj"
     r"|linear_attn\.(in_proj_(qkv|z|b|a|qkvz|ba)|out_proj))\.weight"
 )
-_ENDS = re.compile(r"(.*\.)?(embed_tokens|lm_head)\.weight")
 
 
 def stream_weights(weights: Weights[Policy], source: ModelConfig) -> Stream:
@@ -64,16 +64,16 @@ def why_no_adapter(weights: Weights[Policy]) -> str | None:
     model = weights.module.model
     if getattr(model, "has_merged_adapter", False):
         return "the run starts from another adapter"
+    if model.config.model_type == "llama4_text":
+        return "vLLM reorders Llama 4's attention weights, but not an adapter's"
     weights.release()
     for each in stock_tensors(model):
         if each.rows:
             return "vLLM's adapters hold no token rows"
         if each.tensor.requires_grad:
             return "vLLM's adapters hold no lora.modules_to_save"
-        # Only some of vLLM's models adapt their ends. For tied ones there is no other way.
-        is_tied_end = _ENDS.fullmatch(each.name) and has_tied_ends(model)
-        if each.adapters and not _ADAPTABLE.fullmatch(each.name) and not is_tied_end:
-            return f"vLLM may not adapt {each.name.removesuffix('.weight')}"
+        if each.adapters and not _ADAPTABLE.fullmatch(each.name):
+            return f"vLLM might ignore an adapter on {each.name.removesuffix('.weight')}"
     return None
 
 
