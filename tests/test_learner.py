@@ -92,7 +92,7 @@ def test_dpo_equals_the_oracle(variant, layout, plan):
 
 
 @pytest.mark.parametrize(
-    "case", ["grpo", "policy term", "kl term", "gspo", "dr_grpo", "dapo", "ppo", "capped"]
+    "case", ["grpo", "policy term", "kl term", "gspo", "dr_grpo", "dapo", "ppo", "capped", "cispo"]
 )
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
 def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
@@ -117,6 +117,10 @@ def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
         "dapo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, advantages, *clips) / tokens),
         "ppo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, per_token, *clips) / tokens),
         "capped": ({"importance_cap": 1.1}, oracle.grpo(new, old, reference, corrected, *clips, 0)),
+        "cispo": (
+            {"surrogate": "cispo", "importance_cap": 1.1, "reduction": "token_mean"},
+            oracle.cispo(new, reference, advantages, 1.1),
+        ),
     }[case]
 
     cfg = PolicyLossConfig(clip_low=clips[0], clip_high=clips[1], **settings)

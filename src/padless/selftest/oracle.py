@@ -80,6 +80,11 @@ def token_sum(new: Rows, old: Rows, advantages: Any, low: float, high: float) ->
     return -torch.cat(gains).sum()
 
 
+def cispo(new: Rows, sampled: Rows, advantages: Any, cap: float) -> Tensor:
+    weights = [torch.clamp(torch.exp(p) / torch.exp(q), max=cap).detach() for p, q in zip(new, sampled)]
+    return -torch.cat([w * a * p for w, a, p in zip(weights, advantages, new)]).mean()
+
+
 def value_error(new: Rows, old: Rows, returns: Rows, clip: float) -> Tensor:
     value, before, target = (torch.cat(list(rows)) for rows in (new, old, returns))
     clipped = before + torch.clamp(value - before, -clip, clip)

@@ -30,7 +30,7 @@ def connected(job: Job, models: Models, logger: Logger, steps_done: Callable[[],
         base = base["base"]
     vocabulary = len(policy.weights.module.model.get_input_embeddings().weight)
     expected = Expectations.of(base, job.longest_generated, job.chat, vocabulary)
-    score = partial(_logprobs, policy, expected.probe)
+    score = partial(probe_logprobs, policy, expected.probe)
     # Named after the run, so that a resume removes what a killed run left, and no other run's.
     run = logger.info.folder.resolve()
     name = f"weights_for_vllm_{hashlib.sha256(bytes(run)).hexdigest()[:8]}"
@@ -43,7 +43,7 @@ def connected(job: Job, models: Models, logger: Logger, steps_done: Callable[[],
         yield
 
 
-def _logprobs(policy: Learner, ids: list[int]) -> list[float]:
+def probe_logprobs(policy: Learner, ids: list[int]) -> list[float]:
     """At temperature 1, as vLLM scores a prompt."""
     module = policy.weights.module
     temperature, module.temperature = module.temperature, 1.0

@@ -1,0 +1,130 @@
+"""The engine against servers that are wrong, slow or gone."""
+
+import time
+
+import pytest
+
+from padless.errors import UserError
+from padless.rollout.vllm import sampling
+from tests.tiny import save_tiny, tiny_tokenizer
+from tests.vllm.client import EXAMPLES, connected
+from tests.vllm.plain_client import PlainClient
+from tests.vllm.stand_in import StandIn
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(sampling, "RETRY_SECONDS", 0.01)
+
+
+def once(action, after_tokens=None):
+    """A hook for the first reply. `fired` says that the test was one."""
+
+    def hook(body, tokens=None):
+        if body.get("stream") and tokens == after_tokens and not hook.fired:
+            hook.fired = True
+            return action() if callable(action) else action
+
+    hook.fired = False
+    return hook
+
+
+def refusal(stand_in, folder, scratch, **settings):
+    with pytest.raises(UserError) as error, connected(stand_in.url, folder, scratch, **settings) as client:
+        client.generate()
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("server", "flag"),
+    [
+        ({"raw_logprobs": True}, "--logprobs-mode processed_logprobs"),
+        ({"top_k": 50}, "top-k or top-p"),
+        ({"top_p": 0.95}, "top-k or top-p"),
+        ({"max_new_tokens": 2}, "--generation-config vllm"),
+        ({"max_model_len": 39}, "--max-model-len 40"),
+        ({"ignores_reloads": True}, "did not arrive"),
+        ({"development_routes": False}, "VLLM_SERVER_DEV_MODE=1"),
+        ({"api_key": "secret"}, "VLLM_API_KEY"),
+    ],
+)
+def test_a_wrong_server_is_refused_with_the_flag_to_change(model_folder, tmp_path, server, flag):
+    with StandIn(model_folder, **server) as stand_in:
+        assert flag in refusal(stand_in, model_folder, tmp_path)
+
+
+def test_another_model_is_refused_and_left_as_it_is(stand_in, model_folder, tmp_path):
+    other = save_tiny(tmp_path / "other", seed=1)
+    assert "holds another model" in refusal(stand_in, other, tmp_path)
+    assert not stand_in.sent_to("/collective_rpc")
+    with connected(stand_in.url, model_folder, tmp_path):
+        pass
+    assert "another model's run" in refusal(stand_in, other, tmp_path)
+
+
+def test_another_tokenizer_is_refused(stand_in, model_folder, tmp_path):
+    stand_in.tokenizer = tiny_tokenizer().train_new_from_iterator(["quite other words than ours"], 300)
+    assert "another tokenizer" in refusal(stand_in, model_folder, tmp_path)
+
+
+def test_weights_that_stop_arriving_end_the_run(stand_in, model_folder, tmp_path):
+    with connected(stand_in.url, model_folder, tmp_path) as client:
+        stand_in.ignores_reloads = True
+        client.train()
+        with pytest.raises(UserError, match="did not arrive"):
+            client.generate()
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_spoilt_reply_is_sampled_again_from_the_right_weights(stand_in, model_folder, tmp_path, rank):
+    with connected(stand_in.url, model_folder, tmp_path, rank) as client:
+        client.train()
+        for action, tokens in [(503, None), (500, None), (500, 2), ("drop", 2), ("restart", 2)]:
+            hook = once(action, tokens)
+            stand_in.before_completion, stand_in.before_token = (None, hook) if tokens else (hook, None)
+            client.assert_on_policy(client.generate())
+            assert hook.fired
+
+        # With no request open, nothing breaks, and the server answers from the starting model.
+        stand_in.stop()
+        stand_in.start()
+        client.assert_on_policy(client.generate())
+
+
+def test_a_reply_that_hangs_is_asked_for_again(stand_in, model_folder, tmp_path):
+    with connected(stand_in.url, model_folder, tmp_path) as client:
+        client.engine._samplers[0]._server.patience, stand_in.before_completion = 0.5, once("hang")
+        client.assert_on_policy(client.generate())
+        assert stand_in.before_completion.fired
+
+
+def test_a_paused_server_is_waited_for(stand_in, model_folder, tmp_path):
+    with connected(stand_in.url, model_folder, tmp_path) as client:
+        PlainClient(stand_in.url).post("/pause?mode=abort")
+        asked = len(stand_in.sent_to("/v1/completions"))
+        collect = client.generator.start(EXAMPLES, (0,))
+        while len(stand_in.sent_to("/v1/completions")) == asked:
+            time.sleep(0.005)
+        PlainClient(stand_in.url).post("/resume")
+        client.assert_on_policy(collect())
+
+
+def test_a_server_that_comes_back_with_other_flags_is_refused(stand_in, model_folder, tmp_path):
+    with connected(stand_in.url, model_folder, tmp_path) as client:
+        stand_in.stop()
+        stand_in.raw_logprobs = True
+        stand_in.start()
+        with pytest.raises(UserError, match="--logprobs-mode"):
+            client.generate()
+
+
+def test_a_reply_that_always_fails_ends_the_run(stand_in, model_folder, tmp_path):
+    stand_in.before_token = lambda body, tokens: "drop" if body.get("stream") and tokens == 2 else None
+    assert f"{sampling.ATTEMPTS} times" in refusal(stand_in, model_folder, tmp_path)
+
+
+def test_a_server_that_is_not_there_is_waited_for_and_then_given_up(stand_in, model_folder, tmp_path):
+    stand_in.stop()
+    said = []
+    assert "engine.timeout=0.1 s" in refusal(stand_in, model_folder, tmp_path, timeout=0.1, said=said.append)
+    assert said == [f"Waiting up to 0.1 s for the vLLM server at {stand_in.url}."]
