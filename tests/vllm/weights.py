@@ -1,5 +1,6 @@
 """What the stand-in computes with: a stock transformers model, and perhaps a LoRA adapter on it."""
 
+import copy
 import json
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,15 +14,15 @@ from transformers import AutoModelForCausalLM
 
 def load_model(folder, replacing=None):
     """As in vLLM, a reload keeps the first config, and whatever weights the folder lacks."""
-    if not list(Path(folder).glob("*.safetensors")):
+    if not (files := list(Path(folder).glob("*.safetensors"))):
         raise RuntimeError(f"Cannot find any model weights with `{folder}`")
-    config = {name: getattr(replacing, name) for name in ("config", "generation_config") if replacing}
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **config
-    )
-    for name, parameter in model.named_parameters():
-        source = replacing.get_parameter(name) if replacing and name in report["missing_keys"] else parameter
-        parameter.data = source.data.clone()  # the file is mapped, and a client may write over it
+    if not replacing:
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    # Not from_pretrained, which patches globals, and so breaks the process if two threads are in it.
+    model = copy.deepcopy(replacing)
+    for file in files:
+        if unknown := model.load_state_dict(load_file(file), strict=False).unexpected_keys:
+            raise ValueError(f"There is no module or parameter named {unknown[0]!r}")
     return model
 
 
