@@ -44,6 +44,7 @@ def build_workspace(entity: str, project: str) -> workspaces.Workspace:
             _line("Real tokens a second", "perf/tokens_per_s"),
             _bars("Real tokens a second by layout", "run/tokens_per_s", by="padding.name"),
             _line("Seconds a step", "time/step"),
+            _line("Seconds waiting, with vLLM", "time/waiting_for_generation", "time/waiting_for_training"),
             _line("Peak memory (GiB)", "perf/peak_memory_gib"),
             _line("Busiest rank over the mean", "padding/imbalance"),
         ],
@@ -58,6 +59,7 @@ def build_workspace(entity: str, project: str) -> workspaces.Workspace:
         ],
         "Rollouts": [
             _line("Completion length", "rollout/length"),
+            _line("Staleness, in steps", "rollout/staleness"),
             _line("Entropy", "rollout/entropy"),
             _line("Cut off, and groups with equal rewards", "rollout/truncated", "rollout/equal_groups"),
             _line("Clip fraction", "train/clip_fraction"),
