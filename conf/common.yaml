@@ -1,6 +1,7 @@
 # The groups and folders that every recipe has. Keys are in src/padless/config/, with the defaults that are
 # not set here.
 # `${default:a,{cities:b}}` is a, or b on that built-in task. `default_lr` is ten times that under LoRA.
+# `${by_engine:a,b}` is a, or b with vLLM.
 defaults:
   - _self_
   - model: smollm2_135m
@@ -15,7 +16,8 @@ defaults:
   - logger: local
 
 data:
-  max_length: ${default:4096,{cities:2048,drawers:1024,calculator:1024}}
+  # A server's context must hold this much, and the built-in environments' episodes are short.
+  max_length: ${default:4096,{cities:2048,drawers:${by_engine:4096,1024},calculator:${by_engine:4096,1024}}}
 rollout:
   max_new_tokens: ${default:1024,{cities:8,drawers:14,calculator:32}}
 scheduler:

@@ -13,12 +13,13 @@ class Environment:
 """
 
 
-def test_with_no_key_runs_are_offline_and_log_every_panels_metric(lab, tmp_path, monkeypatch):
+def test_with_no_key_runs_are_offline_and_log_every_panels_metric(lab, stand_in, tmp_path, monkeypatch):
     for name in ("WANDB_MODE", "WANDB_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     logged = set()
     (tmp_path / "game.py").write_text(GAME)
-    for recipe, *settings in (["grpo", "env=text", "env.path=game.py"], ["dpo"], ["ppo"]):
+    on_vllm = "engine=vllm", f"engine.url={stand_in.url}"
+    for recipe, *settings in (["grpo", "env=text", "env.path=game.py"], ["dpo"], ["ppo", *on_vllm]):
         command = lab.command(recipe, tmp_path / recipe, "logger=wandb", *settings)
         assert "W&B offline (no API key)" in finish(Forked(command, tmp_path, HOME=str(tmp_path))).stdout
         (run,) = offline_runs(tmp_path / recipe)

@@ -17,7 +17,6 @@ Key = tuple[str, ...]
 Tree = dict[str, Any]
 
 LORA_RATE = 10  # times that of full training
-IMPORTANCE_CAPS = {"vllm": 2.0}  # by engine. The local one samples with the trainer's own kernels
 # Keys that are newer than some checkpoints, with the value under which such a run goes on as it was.
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.max_dropped": 1.0,
@@ -46,14 +45,17 @@ def register_defaults(schema: type) -> None:
         rate = default(value, by_source, _root_=_root_)
         return float(f"{rate * LORA_RATE:g}") if _root_.lora.rank else rate
 
+    def by_engine(local: Any, remote: Any, *, _root_: Any) -> Any:
+        return local if _root_.engine.name == "local" else remote
+
     OmegaConf.register_new_resolver("default", default, replace=True)
     OmegaConf.register_new_resolver("default_lr", default_lr, replace=True)
+    OmegaConf.register_new_resolver("by_engine", by_engine, replace=True)
 
-    # Not in a YAML file, so that it holds for a recipe's own too.
+    # A server has other kernels, and maybe older weights. Set here, this holds under users' own YAML too.
     node = OmegaConf.structured(schema)
-    OmegaConf.register_new_resolver("cap_for", IMPORTANCE_CAPS.get, replace=True)
     if OmegaConf.select(node, "loss.importance_cap", default="absent") is None:
-        node.loss.importance_cap = "${cap_for:${engine.name}}"
+        node.loss.importance_cap = "${by_engine:null,2.0}"
     ConfigStore.instance().store("schema", node)
 
 
