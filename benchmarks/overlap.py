@@ -45,7 +45,9 @@ def main() -> None:
     parser.add_argument("--url", required=True)
     parser.add_argument("--model", default=SMOLLM2)
     parser.add_argument("--precision", default="fp32")
-    parser.add_argument("--delays", type=float, nargs="+", default=[1, 4, 12], help="the environment's seconds")
+    parser.add_argument(
+        "--delays", type=float, nargs="+", default=[1, 4, 12], help="the environment's seconds"
+    )
     parser.add_argument("--updates", type=int, default=2, help="in a step")
     parser.add_argument("--steps", type=int, default=5, help="that are timed")
     headings = ["generation / training", "step / the longer, staleness 0", "staleness 1"]

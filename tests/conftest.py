@@ -37,3 +37,11 @@ def lab(tmp_path_factory, model_folder):
     from tests.recipes.lab import Lab
 
     return Lab(tmp_path_factory.mktemp("lab"), model_folder)
+
+
+@pytest.fixture
+def stand_in(model_folder):
+    from tests.vllm.stand_in import StandIn
+
+    with StandIn(model_folder) as server:
+        yield server

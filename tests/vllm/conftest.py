@@ -6,13 +6,6 @@ from pathlib import Path
 import pytest
 
 from tests.vllm.plain_client import PlainClient
-from tests.vllm.stand_in import StandIn
-
-
-@pytest.fixture
-def stand_in(model_folder):
-    with StandIn(model_folder) as server:
-        yield server
 
 
 @pytest.fixture(scope="session")

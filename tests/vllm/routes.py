@@ -34,6 +34,7 @@ class Routes:
     def table(self):
         routes = {
             "GET /health": self.health,
+            "GET /metrics": self.metrics,
             "GET /v1/models": self.models,
             "POST /detokenize": self.detokenize,
             "POST /v1/completions": self.complete,
@@ -72,6 +73,11 @@ class Routes:
 
     async def health(self, request, body):
         return web.Response()
+
+    async def metrics(self, request, body):
+        return web.Response(
+            text=f'vllm:generation_tokens_total{{engine="0"}} {self.server.tokens_generated}\n'
+        )
 
     async def models(self, request, body):
         name = self.server.name
@@ -195,6 +201,7 @@ class Routes:
                     adapter = engine.adapters.get(name, adapter)
                     logits, stale = engine.next_logits(reply, adapter)
                     server.stale_tokens += stale
+                    server.tokens_generated += 1
                     reply.sample(logits, engine.label, server.raw_logprobs, server.forced_sampling)
                 if send and reply.chunk_is_due():
                     await send({"choices": [reply.take_choice()]})

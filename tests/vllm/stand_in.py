@@ -54,6 +54,7 @@ class StandIn:
     def __post_init__(self):
         self.requests = []  # (path, query and body in one dict), across restarts
         self.stale_tokens = 0  # sampled from keys and values that other weights had cached
+        self.tokens_generated = 0
         self.name, self.port = str(self.folder), 0
         self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
         self._first_model = load_model(self.folder)

@@ -1,5 +1,6 @@
 """The engine against servers that are wrong, slow or gone."""
 
+import asyncio
 import time
 
 import pytest
@@ -96,6 +97,18 @@ def test_a_reply_that_hangs_is_asked_for_again(stand_in, model_folder, tmp_path)
         client.engine._samplers[0]._server.patience, stand_in.before_completion = 0.5, once("hang")
         client.assert_on_policy(client.generate())
         assert stand_in.before_completion.fired
+
+
+def test_a_request_waits_in_the_queue_of_a_server_that_is_busy(stand_in, model_folder, tmp_path):
+    async def serve_others(body):
+        while body.get("stream") and len(stand_in.sent_to("/metrics")) < 6:  # longer than its patience
+            stand_in.tokens_generated += 1
+            await asyncio.sleep(0.005)
+
+    with connected(stand_in.url, model_folder, tmp_path) as client:
+        client.engine._samplers[0]._server.patience, stand_in.before_completion = 1, serve_others
+        episodes = client.generate().episodes
+    assert sum(bool(body.get("stream")) for body in stand_in.sent_to("/v1/completions")) == len(episodes)
 
 
 def test_a_paused_server_is_waited_for(stand_in, model_folder, tmp_path):

@@ -29,7 +29,7 @@ def connected(job: Job, models: Models, logger: Logger, steps_done: Callable[[],
     while "base" in base:
         base = base["base"]
     vocabulary = len(policy.weights.module.model.get_input_embeddings().weight)
-    expected = Expectations.of(base, job.longest_generated, job.chat, vocabulary)
+    expected = Expectations.of(base, job.longest_generated, job.chat, cfg.rollout.stop, vocabulary)
     score = partial(probe_logprobs, policy, expected.probe)
     # Named after the run, so that a resume removes what a killed run left, and no other run's.
     run = logger.info.folder.resolve()

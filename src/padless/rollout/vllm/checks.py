@@ -16,6 +16,7 @@ TEXT = (
     "He says that it always does, which both of them know to be untrue."
 )
 PROBE_TOKENS = 64
+STOP_STRINGS = 4  # that vLLM takes by default
 SPREAD = 127  # ids from all over the vocabulary. vLLM reports on at most 128
 
 
@@ -27,19 +28,20 @@ class Expectations:
     digest: str  # of its weights
     context: int
     stop_ids: list[int]
+    stop: list[str]
     probe: list[int]  # a text that both sides score
     spread: list[int]
     spread_text: str
 
     @classmethod
-    def of(cls, model: Record, context: int, chat: Chat, vocabulary: int) -> "Expectations":
+    def of(cls, model: Record, context: int, chat: Chat, stop: list[str], vocabulary: int) -> "Expectations":
         """`vocabulary` is the number of the model's embeddings."""
         ids = [token for token in chat.encode([chat.bos + TEXT])[0] if token < vocabulary]
         evenly = np.linspace(0, min(vocabulary, len(chat.tokenizer)) - 1, SPREAD, dtype=int)
         spread = sorted(set(evenly.tolist()))
         probe = ids[: max(2, min(PROBE_TOKENS, context - 1))]
         name, digest = model["name_or_path"], model["weights"][:12]
-        return cls(name, digest, context, sorted(chat.stop_ids), probe, spread, chat.decode(spread))
+        return cls(name, digest, context, sorted(chat.stop_ids), stop, probe, spread, chat.decode(spread))
 
 
 async def check_server(server: Server, expected: Expectations) -> None:
@@ -51,6 +53,13 @@ async def check_server(server: Server, expected: Expectations) -> None:
             f"Start it with --max-model-len {expected.context}, or lower data.max_length."
         )
     await _check_tokenizer(server, expected)
+    if (count := len(expected.stop)) > STOP_STRINGS:
+        try:
+            await server.next_token(expected.probe, stop=expected.stop)
+        except Refused:
+            raise UserError(
+                f"{start} refuses {count} stop strings. Give it VLLM_MAX_STOP_STRINGS={count}."
+            ) from None
     warm, hot = [await _next_logprobs(server, expected, temperature) for temperature in (1.0, 2.0)]
     if min(*warm, *hot) <= -9999:
         raise UserError(

@@ -1,6 +1,6 @@
 """Samples on vLLM servers, and keeps them on the weights that are being trained."""
 
-import asyncio
+import math
 import secrets
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -104,11 +104,11 @@ class VllmEngine:
 
     async def _open(self) -> None:
         engine, expected = self.cfg.engine, self._expected
-        self._session, slots = new_session(), asyncio.Semaphore(engine.concurrency)
+        self._session, concurrency = new_session(), math.ceil(engine.concurrency / len(engine.urls))
         for number, url in enumerate(engine.urls):
             server = Server(url, self._session, engine.timeout)
             label = Label(expected.digest, f"{self._run}_{number}")
-            self._samplers.append(Sampler(server, label, slots, expected.stop_ids, self.cfg.rollout.stop))
+            self._samplers.append(Sampler(server, label, expected, concurrency))
             if self.ranks.is_main:
                 self._updaters.append(Updater(server, label, expected, self.max_gap))
 

@@ -66,6 +66,13 @@ class Server:
     async def decode(self, ids: list[int]) -> str:
         return (await self.call("POST", "/detokenize", {"tokens": ids}))["prompt"]
 
+    async def tokens_generated(self) -> float:
+        """For all clients. 0 under --disable-log-stats."""
+        lines = (await self.call("GET", "/metrics", read=aiohttp.ClientResponse.text)).splitlines()
+        return sum(
+            float(line.split()[-1]) for line in lines if line.startswith("vllm:generation_tokens_total")
+        )
+
     async def label(self) -> str:
         """vLLM's `weight_version`, which a restart loses."""
         return (await self.call("GET", "/weight_info"))["weight_version"]
