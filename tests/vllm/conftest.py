@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.vllm.oracle import load
 from tests.vllm.plain_client import PlainClient
 
 
@@ -33,3 +34,13 @@ def lora_server_url(server_url):
     if "absent" not in answer:
         pytest.skip("needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
     return server_url
+
+
+@pytest.fixture
+def http(server_url):
+    return PlainClient(server_url)
+
+
+@pytest.fixture(scope="session")
+def reference(served_model):
+    return load(served_model)

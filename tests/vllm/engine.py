@@ -12,7 +12,7 @@ class Engine:
     def __init__(self, model):
         self.model, self.adapters, self.label = model, {}, "default"
         self.replies, self.prefix_cache = set(), {}
-        self.rejects_requests = False
+        self.rejects_requests, self.has_weights = False, True
         self.awake = asyncio.Event()
         self.awake.set()
 

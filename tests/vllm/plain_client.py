@@ -45,6 +45,9 @@ class PlainClient:
     def complete(self, **changes):
         return self.post("/v1/completions", **SAMPLING | changes)["choices"][0]
 
+    def status_of(self, **changes):
+        return self.send("/v1/completions", SAMPLING | changes)[0]
+
     def stream(self, **changes):
         """Returns once the server has sent its headers."""
         response = self.open("/v1/completions", SAMPLING | {"stream": True} | changes)
@@ -77,3 +80,11 @@ def events(response):
                 event = json.loads(line.removeprefix(b"data: "))
                 yield event["choices"][0] if "choices" in event else event
     raise ConnectionError("The stream ended before [DONE].")
+
+
+def joined(chunks):
+    """The last chunk, with the ids and log-probs of them all."""
+    chunks = list(chunks)
+    ids = [token for chunk in chunks for token in chunk["token_ids"]]
+    logprobs = [value for chunk in chunks for value in chunk["logprobs"]["token_logprobs"]]
+    return chunks[-1] | {"token_ids": ids, "logprobs": {"token_logprobs": logprobs}}

@@ -10,7 +10,7 @@ from aiohttp import web
 from tests.vllm.sampling import Reply
 from tests.vllm.weights import Adapter, load_model
 
-PAUSED = "The engine is paused and is not accepting new requests."
+MAX_LOGPROB_TOKEN_IDS = 128
 
 
 def error_body(status, message):
@@ -106,7 +106,9 @@ class Routes:
         if body["method"] != "reload_weights":
             return error(500, f"Method {body['method']!r} is not implemented.")
         if not self.server.ignores_reloads:
+            self.engine.has_weights = False  # vLLM lets go of them before it looks at the folder
             self.engine.model = load_model(body["kwargs"]["weights_path"], replacing=self.engine.model)
+            self.engine.has_weights = True
         return {"results": [None]}
 
     async def reset_prefix_cache(self, request, body):
@@ -147,12 +149,13 @@ class Routes:
             return error(status, "The test asked for this error.")
         if refusal := self._refusal(body):
             return refusal
-        limit = min(body.get("max_tokens", 16), server.max_new_tokens or server.max_model_len)
+        room = server.max_model_len - len(body["prompt"])
+        limit = min(body.get("max_tokens", 16), server.max_new_tokens or room, room)
         reply = Reply(body, limit, server.tokenizer, server.end_ids)
         if body.get("stream"):
             return await self._stream(request, reply)
-        if status := await self._generate(request, reply):
-            return error(status, PAUSED if status == 503 else "The engine failed.")
+        if failure := await self._generate(request, reply):
+            return error(*failure)
         return {"choices": [reply.take_choice() | {"prompt_logprobs": reply.prompt_logprobs}]}
 
     def _refusal(self, body):
@@ -161,10 +164,8 @@ class Routes:
             return error(404, f"The model `{name}` does not exist.")
         if not prompt or body.get("max_tokens", 16) < 1:
             return error(400, "The prompt cannot be empty, and max_tokens must be at least 1.")
-        if len(prompt) + body.get("max_tokens", 16) > context:
+        if len(prompt) >= context:
             return error(400, f"This model's maximum context length is {context} tokens.")
-        if max(prompt) >= self.engine.model.get_input_embeddings().num_embeddings:
-            return error(400, f"Token id {max(prompt)} is out of vocabulary")
         if not -(2**63) <= body.get("seed", 0) < 2**63:
             return error(400, "The seed must fit in a signed 64-bit integer.")
         if body.get("logprob_token_ids") and "logprobs" not in body:
@@ -178,25 +179,32 @@ class Routes:
         async def send(event):
             await response.write(f"data: {json.dumps(event)}\n\n".encode())
 
-        if status := await self._generate(request, reply, send):
-            await send(error_body(status, PAUSED if status == 503 else "The engine failed."))
+        if failure := await self._generate(request, reply, send):
+            await send(error_body(*failure))
         await response.write(b"data: [DONE]\n\n")
         return response
 
     async def _generate(self, request, reply, send=None):
-        """Returns an HTTP status if the reply failed."""
+        """Returns a status and a message if it fails. A stream has sent its 200 by now."""
         server, engine, name = self.server, self.engine, reply.body.get("model")
+        if (largest := max(reply.body["prompt"])) >= engine.model.get_input_embeddings().num_embeddings:
+            return 400, f"Token id {largest} is out of vocabulary"
+        if len(reply.body.get("logprob_token_ids", [])) > MAX_LOGPROB_TOKEN_IDS:
+            return 400, f"Requested more logprob_token_ids than max allowed: {MAX_LOGPROB_TOKEN_IDS}"
         if engine.rejects_requests:
-            return 503
+            return 503, "The engine is paused."
         adapter = engine.adapters.get(name)
         engine.replies.add(reply)
         try:
             while not reply.finish_reason:
                 await asyncio.sleep(0)  # lets a pause land in mid-reply
                 if status := await server.misbehave(request, server.before_token, reply.body, len(reply.ids)):
-                    return status
+                    return status, "The test asked for this error."
                 while not engine.awake.is_set():
                     await engine.awake.wait()
+                if not engine.has_weights:
+                    server.die_after(asyncio.current_task())
+                    return 500, "The server had an error while processing your request."
                 if not reply.finish_reason:
                     adapter = engine.adapters.get(name, adapter)
                     logits, stale = engine.next_logits(reply, adapter)

@@ -112,6 +112,11 @@ class StandIn:
             raise ValueError(f"A hook returned {action!r}.")
         await asyncio.Future()  # a handler is cancelled when its connection ends
 
+    def die_after(self, handler):
+        """Refuses new connections at once, and cuts the rest when `handler` has answered."""
+        self._stop_listening()
+        handler.add_done_callback(lambda _: self._cut_connections())
+
     def _call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
@@ -123,10 +128,13 @@ class StandIn:
         self._listener = await self._loop.create_server(self._http, sock=listening, backlog=2048)
 
     async def _stop(self):
+        self._stop_listening()
+        self._cut_connections()
+
+    def _stop_listening(self):
         if self._listener:
             self._listener.close()
             self._listener = None
-        self._cut_connections()
 
     def _cut_connections(self):
         for connection in self._http.connections:
