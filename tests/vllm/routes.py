@@ -10,7 +10,7 @@ from aiohttp import web
 from tests.vllm.sampling import Reply
 from tests.vllm.weights import Adapter, load_model
 
-MAX_LOGPROB_TOKEN_IDS = 128
+MAX_LOGPROB_TOKEN_IDS = 256
 
 
 def error_body(status, message):
@@ -156,7 +156,11 @@ class Routes:
             return await self._stream(request, reply)
         if failure := await self._generate(request, reply):
             return error(*failure)
-        return {"choices": [reply.take_choice() | {"prompt_logprobs": reply.prompt_logprobs}]}
+        choice = reply.take_choice() | {"prompt_logprobs": reply.prompt_logprobs}
+        try:
+            return web.json_response(text=json.dumps({"choices": [choice]}, allow_nan=False))
+        except ValueError as not_finite:
+            return error(400, str(not_finite))
 
     def _refusal(self, body):
         prompt, context = body["prompt"], self.server.max_model_len
@@ -177,6 +181,7 @@ class Routes:
         await response.prepare(request)
 
         async def send(event):
+            event = json.loads(json.dumps(event), parse_constant=lambda _: None)  # NaN becomes null
             await response.write(f"data: {json.dumps(event)}\n\n".encode())
 
         if failure := await self._generate(request, reply, send):

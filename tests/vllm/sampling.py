@@ -43,7 +43,7 @@ class Reply:
         if (penalty := body.get("repetition_penalty", 1)) != 1:
             seen = body["prompt"] + self.ids
             logits[seen] = torch.where(raw[seen] > 0, raw[seen] / penalty, raw[seen] * penalty)
-        if temperature := body.get("temperature", 1):
+        if (temperature := body.get("temperature", 1)) and not raw.isnan().any():
             cuts = {key: body[key] for key in ("top_k", "top_p", "min_p") if key in body}
             logits = truncated(logits / temperature, **cuts)
             token = torch.multinomial(logits.softmax(0), 1, generator=self.generator).item()

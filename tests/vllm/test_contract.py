@@ -130,12 +130,12 @@ def test_a_reply_is_cut_silently_at_the_end_of_the_context(http):
     assert "maximum context length" in json.loads(text)["error"]["message"]
 
 
-def test_the_logprobs_of_at_most_128_chosen_tokens_come_with_a_token(http, reference):
+def test_the_logprobs_of_at_most_256_chosen_tokens_come_with_a_token(http, reference):
     options = {"max_tokens": 1, "return_tokens_as_token_ids": True}
-    [found] = http.complete(logprob_token_ids=list(range(128)), **options)["logprobs"]["top_logprobs"]
-    expected = distributions(reference, [0])[0, :128].tolist()
-    assert gap([found[f"token_id:{token}"] for token in range(128)], expected) < TOLERANCE
-    assert http.status_of(logprob_token_ids=list(range(129)), **options) == 400
+    [found] = http.complete(logprob_token_ids=list(range(256)), **options)["logprobs"]["top_logprobs"]
+    expected = distributions(reference, [0])[0, :256].tolist()
+    assert gap([found[f"token_id:{token}"] for token in range(256)], expected) < TOLERANCE
+    assert http.status_of(logprob_token_ids=list(range(257)), **options) == 400
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,11 @@ import asyncio
 import json
 import os
 from contextlib import suppress
+from itertools import chain
 
 import pytest
 
-from tests.vllm.oracle import TOLERANCE, gap, gap_to, logprobs, save_adapter, save_changed
+from tests.vllm.oracle import TOLERANCE, gap, gap_to, load, logprobs, save_adapter, save_changed
 from tests.vllm.plain_client import PlainClient, joined
 
 LONG_PROMPT = list(range(3, 273))  # several blocks of the prefix cache
@@ -27,7 +28,7 @@ def adapters(tmp_path_factory, served_model):
 
 @pytest.fixture
 def pause_in_mid_reply(request, http):
-    """Returns all the chunks of a reply, which are read as they come."""
+    """A function that begins a reply, pauses the server, and returns the reply's chunks, still to be read."""
     length = 150  # a real server must not finish before the pause comes
     if "PADLESS_VLLM_URL" not in os.environ:
         length, stand_in = 10, request.getfixturevalue("stand_in")
@@ -42,7 +43,7 @@ def pause_in_mid_reply(request, http):
         stream = http.stream(max_tokens=length, **changes)
         first = next(stream)
         assert http.post(f"/pause?{query}") == {"status": "paused"}
-        return (chunk for part in ([first], stream) for chunk in part)
+        return chain([first], stream)
 
     return pause
 
@@ -114,6 +115,17 @@ def test_a_reload_needs_only_the_weights_and_not_their_file_afterwards(http, ser
     assert http.get("/v1/models")["data"][0]["root"] == str(served_model)
 
 
+def test_weights_with_nan_load_and_give_null_logprobs_in_a_stream_and_400_outside(
+    http, served_model, tmp_path
+):
+    model = load(served_model)
+    model.base_model.norm.weight.data = model.base_model.norm.weight.data * float("nan")
+    model.save_pretrained(tmp_path)
+    http.reload(tmp_path)
+    assert joined(http.stream(max_tokens=2))["logprobs"]["token_logprobs"] == [None, None]
+    assert http.status_of(max_tokens=1, prompt_logprobs=0) == 400
+
+
 def test_an_abort_pause_ends_replies_and_refuses_new_ones(http, pause_in_mid_reply):
     assert joined(pause_in_mid_reply("mode=abort"))["finish_reason"] == "abort"
     assert http.status_of() == 503
@@ -145,10 +157,11 @@ def test_an_adapter_is_replaced_in_mid_reply(http, pause_in_mid_reply, adapters)
 
 
 @pytest.mark.usefixtures("lora_server_url")
-def test_an_adapter_outlives_its_folder(http, served_model, tmp_path):
+def test_an_adapter_outlives_its_folder_and_a_reload_of_the_base(http, served_model, tmp_path):
     model = save_adapter(tmp_path / "adapter", served_model)
     http.load_adapter(tmp_path / "adapter")
     (tmp_path / "adapter").rename(tmp_path / "gone")
+    http.reload(served_model)
     assert gap_to(model, http.complete(model="policy")) < TOLERANCE
 
 

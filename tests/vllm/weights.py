@@ -13,7 +13,10 @@ from transformers import AutoModelForCausalLM
 
 
 def load_model(folder, replacing=None):
-    """As in vLLM, a reload keeps the first config, and whatever weights the folder lacks."""
+    """A reload keeps the first config, and whatever weights the folder lacks.
+
+    So does vLLM's, unless it lacks a part of a fused layer, such as q_proj alone: that spoils the layer.
+    """
     if not (files := list(Path(folder).glob("*.safetensors"))):
         raise RuntimeError(f"Cannot find any model weights with `{folder}`")
     if not replacing:
