@@ -21,7 +21,17 @@ from padless.rollout.engine import Load, Request
 from padless.rollout.local.checks import check_decode_attention
 from padless.rollout.local.choice import FLASH
 from padless.selftest import oracle
-from padless.selftest.judging import Failed, Figures, Section, Skipped, gradients, hold_to_oracle
+from padless.selftest.judging import (
+    Failed,
+    Figures,
+    Section,
+    Skipped,
+    Tensors,
+    gradients,
+    hold_to,
+    hold_to_oracle,
+    truth_and_limit,
+)
 from padless.selftest.models import SMALL, Started, random_model, random_tokens
 from padless.selftest.sampling import requests_for, sequence_of
 
@@ -75,11 +85,12 @@ def layouts(ranks: Ranks, dtype: torch.dtype) -> Section:
     for name, (settings, refusals) in MODELS.items():
         model = random_model(name, **SMALL | settings)
         start = cache(partial(Started, model, ranks, dtype))  # inside a check, where a failure is reported
+        truth = cache(partial(truth_and_limit, _oracle_gradients, model, dtype))  # the same in every layout
         yield f"{name}, start-up", partial(_start_up, start, refusals)
         # The other layouts run a hybrid's stock code, or a case of the same.
         for layout in ("shared_prefix",) if "layer_types" in settings else LAYOUTS:
-            yield f"{name}, {layout}", partial(_update, start, model, layout)
-        yield f"{name}, across passes", partial(_update, start, model, "shared_prefix", budget=128)
+            yield f"{name}, {layout}", partial(_update, start, truth, layout)
+        yield f"{name}, across passes", partial(_update, start, truth, "shared_prefix", budget=128)
         yield f"{name}, decoder", partial(_generate, start, model)
 
 
@@ -92,23 +103,27 @@ def _start_up(start: Callable[[], Started], expected: set[str]) -> Figures:
     return {"refused": refused}
 
 
-def _update(start: Callable[[], Started], model: Any, layout: str, budget: int = 900) -> Figures:
-    """Three groups, two with a common start, in several microbatches."""
-    draw, started = partial(random_tokens, np.random.default_rng(0)), start()
+def _batch() -> Batch:
+    """Three groups, two with a common start, which take several microbatches."""
+    draw = partial(random_tokens, np.random.default_rng(0))
     common = draw(40)
     prompts = [np.append(common, draw(230)), np.append(common, draw(7)), draw(1)]
-    batch = Batch.of([Sequence(np.append(p, draw(n)), len(p)) for n in (1, 33, 140)] for p in prompts)
+    return Batch.of([Sequence(np.append(p, draw(n)), len(p)) for n in (1, 33, 140)] for p in prompts)
+
+
+def _oracle_gradients(model: Any) -> Tensors:
+    return gradients(oracle.sft(model, _batch().sequences), model)
+
+
+def _update(
+    start: Callable[[], Started], truth: Callable[[], tuple[Tensors, float]], layout: str, budget: int = 900
+) -> Figures:
+    batch, started = _batch(), start()
     learner = started.learner(Planner(layout, max_tokens=budget))
     update = learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
-    state = started.optimizer.state()
-    actual = {name: state[f"exp_avg/model.{name}"] for name, _ in model.named_parameters()}
-    figures = hold_to_oracle(
-        actual,
-        lambda model: gradients(oracle.sft(model, batch.sequences), model),
-        model,
-        learner.weights.dtype,
-    )
-    return figures | {"positions": update.padding.computed}
+    state, (expected, limit) = started.optimizer.state(), truth()
+    actual = {name: state[f"exp_avg/model.{name}"] for name in expected}
+    return hold_to(actual, expected, limit) | {"positions": update.padding.computed}
 
 
 def _generate(start: Callable[[], Started], model: Any) -> Figures:

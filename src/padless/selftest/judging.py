@@ -26,6 +26,12 @@ class Skipped(Exception):
 def hold_to_oracle(
     actual: Tensors, oracle: Callable[[Any], Tensors], model: Any, dtype: torch.dtype
 ) -> Figures:
+    return hold_to(actual, *truth_and_limit(oracle, model, dtype))
+
+
+def truth_and_limit(
+    oracle: Callable[[Any], Tensors], model: Any, dtype: torch.dtype
+) -> tuple[Tensors, float]:
     """The truth is the oracle on the CPU in fp32. In bf16, the oracle's own error there sets the limit."""
     expected, limit = oracle(model), FP32_ERROR
     if dtype != torch.float32:
@@ -33,6 +39,10 @@ def hold_to_oracle(
         for parameter in rounded.parameters():  # and not the buffers, which hold the rotary frequencies
             parameter.data = parameter.data.to(dtype)
         limit += TIMES_THE_STOCK_ERROR * _worst(oracle(rounded), expected)[0]
+    return expected, limit
+
+
+def hold_to(actual: Tensors, expected: Tensors, limit: float) -> Figures:
     error, name = _worst(actual, expected)
     if not error <= limit:
         raise Failed(f"{name} is {error:.2g} off the oracle's, where rounding explains {limit:.2g}")
