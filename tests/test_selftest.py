@@ -9,10 +9,13 @@ from tests.recipes.forked import Forked
 from tests.recipes.lab import PRETEND_GPU, ROOT, finish
 
 MAIN = "from padless.cli import main\nmain()\n"
-TINY_TIMINGS = """
+# The pretend kernels have no tiles, so a CPU's probe is long enough. tests/gpu runs the full length.
+SMALLER = """
+from padless.model.kernel_checks import LONGEST
 from padless.selftest import speed
 speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64
 speed.ROUNDS, speed.GROUP = 1, 2
+LONGEST["cuda"] = LONGEST["cpu"]
 """
 # Faults that no start-up check looks for.
 FAULTS = {
@@ -51,7 +54,7 @@ def named(report, status):
 
 @pytest.mark.parametrize("sections", ["kernels layouts", "recipes speed sharding"])
 def test_it_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
-    _, (report,) = selftest(tmp_path, "--only", *sections.split(), before=TINY_TIMINGS, gpu="")
+    _, (report,) = selftest(tmp_path, "--only", *sections.split(), before=SMALLER, gpu="")
     assert report["passed"] and (report["machine"]["device"], report["machine"]["precision"]) == (
         "pretend GPU",
         "bf16",

@@ -31,7 +31,7 @@ def test_launches_share_a_machine_and_listen_on_loopback_only(tmp_path):
             (folder := tmp_path / str(nproc)).mkdir()
             command = ["launch.sh", f"--nproc={nproc}", script, folder]
             launches[nproc] = forked_launch(
-                command, folder, GLOO_SOCKET_IFNAME="ib9", NCCL_SOCKET_IFNAME="ib9"
+                command, folder, fork_ranks=True, GLOO_SOCKET_IFNAME="ib9", NCCL_SOCKET_IFNAME="ib9"
             )
         for nproc, launch in launches.items():
             marks = [tmp_path / f"{nproc}/rank_{rank}" for rank in range(nproc)]

@@ -45,14 +45,17 @@ ranks.leave()
 def test_two_and_three_ranks_follow_one(recipe, lab, tmp_path):
     sweep = ["-m", "lora=none,default"]
     lab.run(recipe, tmp_path / "1", *sweep)
-    two = lab.run(recipe, tmp_path / "2", *sweep, "distributed=fsdp,ddp", ranks=2)
+    # DDP only sums gradients. SFT has dummies, and PPO a reference, a critic and generation.
+    ways = ["fsdp", "ddp"] if recipe in ("sft", "ppo") else ["fsdp"]
+    two = lab.run(recipe, tmp_path / "2", *sweep, f"distributed={','.join(ways)}", ranks=2)
     three = lab.run(recipe, tmp_path / "3", "train.gradient_checkpointing=true", ranks=3)
-    assert two.stdout.count("x 2, sharded by FSDP2") == two.stdout.count("x 2, replicated") == 2
+    assert two.stdout.count("x 2, sharded by FSDP2") == 2
+    assert two.stdout.count("x 2, replicated") == 2 * ways.count("ddp")
     assert "x 3, sharded by FSDP2" in three.stdout
     assert two.stderr == three.stderr == ""
 
-    for job in range(4):
-        assert_same_run(tmp_path / "2" / str(job), tmp_path / "1" / str(job // 2))
+    for job in range(2 * len(ways)):
+        assert_same_run(tmp_path / "2" / str(job), tmp_path / "1" / str(job // len(ways)))
     assert_same_run(tmp_path / "3", tmp_path / "1" / "0")
     assert lines(tmp_path / "3")[-1]["padding/pad_tokens"] > 0 or recipe in ("grpo", "ppo"), "dummies ran"
     if recipe == "sft":
@@ -121,7 +124,7 @@ def test_one_ranks_error_ends_all_and_is_shown_once(lab, tmp_path):
     script.write_text(impatient + (ROOT / "recipes" / "sft.py").read_text().replace(anchor, fault + anchor))
     started = time.monotonic()
     command = lab.command("sft", tmp_path / "run", launch="--nproc 2", script=script)
-    errors = finish(forked_launch(command, tmp_path), fails=True).stderr
+    errors = finish(forked_launch(command, tmp_path, fork_ranks=True), fails=True).stderr
     assert errors.count("xxxxxx") == errors.count("Traceback") == 1
     assert time.monotonic() - started < 250, "the launcher had to kill a rank"
 

@@ -4,8 +4,20 @@ import sys
 import sysconfig
 import venv
 
+from tests.recipes.forked import FORK_RANKS, Forked
 from tests.recipes.lab import ROOT, finish, lines, start
 from tests.recipes.test_docs import write_what_the_docs_describe
+
+# The installed command, in a process that has imported the libraries already and forgets the checkout.
+INSTALLED = """
+import runpy, sys
+for name in [name for name in sys.modules if name.partition(".")[0] == "padless"]:
+    del sys.modules[name]
+sys.path.insert(0, {site!r})
+import padless
+assert padless.__file__.startswith({site!r})
+runpy.run_path({command!r}, run_name="__main__")
+"""
 
 
 def test_an_installed_padless_runs_sweeps_and_launches_a_users_own_recipe(model_folder, tmp_path):
@@ -39,9 +51,9 @@ def test_an_installed_padless_runs_sweeps_and_launches_a_users_own_recipe(model_
     assert len(list(tmp_path.glob("multirun/grpo/*/report.html"))) == 1
 
     write_what_the_docs_describe(tmp_path)
-    shown = run(
-        padless, "launch", "--nproc", "2", "rloo.py", "--config-dir", "my_conf", "experiment=mine", *smoke
-    )
+    (script := tmp_path / "installed.py").write_text(INSTALLED.format(site=str(site), command=str(padless)))
+    launch = ["launch", "--nproc", "2", "rloo.py", "--config-dir", "my_conf", "experiment=mine", *smoke]
+    shown = finish(Forked([sys.executable, str(script), *launch], tmp_path, **FORK_RANKS)).stdout
     assert "x 2, sharded" in shown
     (folder,) = tmp_path.glob("outputs/rloo/*")
     assert lines(folder)[-1]["train/lr"] == 5e-6

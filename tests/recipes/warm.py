@@ -1,10 +1,13 @@
 """What the fork server does once, in place of every process that it forks."""
 
+import copy
 import gc
 import importlib
 import io
 import os
+import pickle
 import sys
+from functools import cache
 from pathlib import Path
 
 LIBRARIES = """
@@ -13,6 +16,28 @@ transformers.models.auto.modeling_auto transformers.models.llama.modeling_llama
 transformers.models.qwen3.modeling_qwen3 padless.run
 """
 OVERRIDES = "a.b=/c/d_0.jsonl e=1e-3 f=0.5,3 g=null h=true i=[j,k] +l='m' o=file"
+CONF = Path(__file__).parents[2] / "conf"
+
+
+def read_configs_once():
+    """Unpickling a file's config is much faster than building it anew."""
+    from hydra._internal.config_repository import ConfigRepository
+    from hydra.core.object_type import ObjectType
+    from omegaconf import _utils, base, grammar_parser
+
+    pickles = {}
+
+    def load_config(self, config_path, real=ConfigRepository.load_config):
+        source = self._find_object_source(config_path, ObjectType.CONFIG)
+        # Hydra's own and the checkout's stay as they are. A test's files and a recipe's schema do not.
+        if not source or not (config_path.startswith("hydra/") or source.path == str(CONF)):
+            return real(self, config_path)
+        if (key := (source.path, config_path)) not in pickles:
+            pickles[key] = pickle.dumps(real(self, config_path))
+        return pickle.loads(pickles[key])
+
+    ConfigRepository.load_config = load_config
+    _utils.parse = base.parse = cache(grammar_parser.parse)  # of `${...}`, to a tree that is only read
 
 
 def fill_hydras_caches():
@@ -23,8 +48,8 @@ def fill_hydras_caches():
 
     OverridesParser.create().parse_overrides(OVERRIDES.split())
     ConfigStore.instance().store("schema", {})  # each recipe replaces it
-    with hydra.initialize_config_dir(str(Path(__file__).parents[2] / "conf"), version_base="1.3"):
-        for recipe in ("sft", "grpo", "ppo"):
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        for recipe in ("sft", "dpo", "grpo", "ppo"):
             hydra.compose(recipe, return_hydra_config=True)
 
 
@@ -36,6 +61,34 @@ def compose_once():
         return real(self, config_name, overrides) if "hydra.mode" in str(overrides) else None
 
     Hydra.get_mode = get_mode
+
+
+def skip_hydras_unused_work():
+    """It copies all stored configs for each composition, and prepares for `${...}` in every defaults list."""
+    from hydra._internal import config_repository, defaults_list
+
+    def interpolation_map(overrides, defaults, self_added, real=defaults_list._create_interpolation_map):
+        return real(overrides, defaults, self_added) if any(d.is_interpolation() for d in defaults) else None
+
+    defaults_list._create_interpolation_map = interpolation_map
+    config_repository.ConfigRepository.__deepcopy__ = lambda self, _: copy.copy(self)
+
+
+def compose_each_job_once():
+    """A sweep composes every job's config to check it, drops them all, and composes each again to run it."""
+    from hydra._internal.config_loader_impl import ConfigLoaderImpl
+    from omegaconf import OmegaConf
+
+    checked = {}
+
+    def load_sweep_config(self, master_config, sweep_overrides, real=ConfigLoaderImpl.load_sweep_config):
+        if (key := (self, *sweep_overrides)) in checked:
+            OmegaConf.copy_cache(master_config, checked[key])
+            return checked.pop(key)
+        checked[key] = real(self, master_config, sweep_overrides)
+        return checked[key]
+
+    ConfigLoaderImpl.load_sweep_config = load_sweep_config
 
 
 def compile_transformers_patterns():
@@ -56,8 +109,11 @@ sys.dont_write_bytecode = False  # or each process that is not forked might comp
 gc.disable()  # collecting while the libraries load takes a fifth of their time
 for name in LIBRARIES.split():
     importlib.import_module(name)
+read_configs_once()
+skip_hydras_unused_work()
 fill_hydras_caches()
 compose_once()
+compose_each_job_once()
 compile_transformers_patterns()
 load_matplotlibs_fonts()
 gc.freeze()  # or a collection would copy every page that a process shares with the server
