@@ -26,7 +26,7 @@ def leave(number, _):
 
 
 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # for the child, which only SIGKILL ends
-child = subprocess.Popen(["sleep", "100"])
+child = subprocess.Popen(["sleep", "100"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 signal.signal(signal.SIGTERM, leave)
 signal.signal(signal.SIGINT, leave)
 note(f"started {os.getpid()} {child.pid}")

@@ -8,13 +8,16 @@ import sys
 from dataclasses import replace
 
 import pytest
+from omegaconf import OmegaConf
 from transformers import AutoConfig
 
 from padless.cli import main
 from padless.config import LoraConfig
 from padless.errors import UserError
 from padless.paths import recipe_file
-from padless.run.reading import read_for_vllm
+from padless.run.entry import register_folders
+from padless.run.reading import _Alone, read_for_vllm
+from padless.run.settings import _on_top_of
 from padless.serving.command import server_command
 from padless.serving.flags import UserFlags
 from padless.serving.gpus import Parallelism, visible_gpus
@@ -196,3 +199,13 @@ def test_the_server_has_the_last_of_the_visible_gpus(monkeypatch):
 def test_a_mistake_is_named(padless, line, message):
     with pytest.raises(SystemExit, match=message):
         padless(line)
+
+
+def test_a_servers_address_is_no_part_of_a_run(monkeypatch):
+    def folder(*overrides):
+        monkeypatch.setattr(sys, "argv", ["grpo.py", *overrides])
+        register_folders(_Alone())
+        return OmegaConf.create({"folder": "${run_folder:outputs,auto}"}).folder
+
+    assert folder("engine.url=http://a:1") == folder("engine.url=http://b:1") != folder("seed=1")
+    assert _on_top_of(["engine=vllm", "engine.url=http://a:1"], ["seed=1"]) == ["engine=vllm", "seed=1"]

@@ -82,12 +82,13 @@ def _jobs(script: Path, schema: type[RunConfig], config: str) -> Iterator[RunCon
     flags, alone = get_args_parser().parse_args(), cast(Ranks, _Alone())
     hydra = Hydra.create_main_hydra2(script.stem, _search_path(flags))
     name, overrides = flags.config_name or config, flags.overrides
-    mode = RunMode.MULTIRUN if flags.multirun else hydra.get_mode(name, overrides) or RunMode.RUN
-    whole = hydra.compose_config(name, overrides, mode)
-    if whole.engine.name == "local" and not {"engine", "engine.name"} & set(map(key_of, overrides)):
+    first = hydra.compose_config(name, overrides, RunMode.MULTIRUN, validate_sweep_overrides=False)
+    mode = RunMode.MULTIRUN if flags.multirun else first.hydra.mode or RunMode.RUN
+    if first.engine.name == "local" and not {"engine", "engine.name"} & set(map(key_of, overrides)):
         # Hydra takes its overrides side by side.
         sys.argv.insert(sys.argv.index(overrides[0], 1) if overrides else len(sys.argv), "engine=vllm")
-        whole = hydra.compose_config(name, ["engine=vllm", *overrides], mode)
+        overrides = ["engine=vllm", *overrides]
+    whole = hydra.compose_config(name, overrides, mode)
     register_folders(alone)
 
     is_sweep = mode == RunMode.MULTIRUN

@@ -8,6 +8,8 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
+from io import BufferedReader
 
 SECONDS_TO_EXIT = 15  # between SIGTERM and SIGKILL
 
@@ -15,13 +17,27 @@ SECONDS_TO_EXIT = 15  # between SIGTERM and SIGKILL
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # a handler, since the command would inherit SIG_IGN
     try:
-        server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
+        server = subprocess.Popen(
+            sys.argv[1:], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        relay = threading.Thread(target=_relay, args=[server.stdout], daemon=True)
+        relay.start()
         threading.Thread(target=_stop_with_the_launcher, daemon=True).start()
-        print(f"The server ended with status {server.wait()}.", flush=True)
+        status = server.wait()
+        # Its children get time to free their shared memory. The output ends with the last of them.
+        os.killpg(os.getpid(), signal.SIGTERM)
+        relay.join(SECONDS_TO_EXIT)
+        print(f"The server ended with status {status}.", flush=True)
     except OSError as error:
         print(error, flush=True)
     finally:
         _kill_group()
+
+
+def _relay(output: BufferedReader) -> None:
+    for text in iter(output.read1, b""):
+        with suppress(OSError):  # a full disk must not block the server
+            os.write(1, text)
 
 
 def _stop_with_the_launcher() -> None:

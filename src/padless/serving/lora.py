@@ -32,6 +32,8 @@ def why_no_adapter(cfg: RunConfig, model_config: Any, fp32_on_gpu: bool, data_pa
         return f"vLLM's largest rank is {RANKS[-1]}"
     if fp32_on_gpu:
         return "vLLM's LoRA kernels take no fp32 on a GPU"
+    if model_config.get_text_config().model_type == "llama4_text":
+        return "vLLM reorders Llama 4's attention weights, but not an adapter's"
     refused = {name + ending for name in WITHOUT_LORA for ending in ENDINGS}
     if names := refused & set(model_config.architectures or ()):
         return f"vLLM has no LoRA for {min(names)}"
