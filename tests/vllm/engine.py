@@ -13,6 +13,7 @@ class Engine:
         self.model, self.adapters, self.label = model, {}, "default"
         self.replies, self.prefix_cache = set(), {}
         self.rejects_requests, self.has_weights = False, True
+        self.group = self.update = None  # of a weight transfer: the workers' ends, and the model being filled
         self.awake = asyncio.Event()
         self.awake.set()
 

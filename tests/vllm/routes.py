@@ -8,6 +8,7 @@ from pathlib import Path
 from aiohttp import web
 
 from tests.vllm.sampling import Reply
+from tests.vllm.transfer import TransferRoutes
 from tests.vllm.weights import Adapter, load_model
 
 MAX_LOGPROB_TOKEN_IDS = 256
@@ -50,6 +51,7 @@ class Routes:
                 "GET /weight_info": self.weight_info,
                 "GET /get_world_size": self.world_size,
             }
+            routes |= TransferRoutes(self.server).table()
         if self.server.lora:
             routes |= {
                 "POST /v1/load_lora_adapter": self.load_adapter,

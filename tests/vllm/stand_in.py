@@ -45,11 +45,13 @@ class StandIn:
     development_routes: bool = True
     lora: bool = True
     max_lora_rank: int = 16
-    data_parallel_size: int = 1  # only what /get_world_size says
+    data_parallel_size: int = 1  # only for /get_world_size and weight transfers
+    weight_transfer: bool = False  # as with --weight-transfer-config, but over gloo
     ignores_reloads: bool = False
     ignores_adapters: bool = False
     before_completion: Callable | None = None  # hook(body)
     before_token: Callable | None = None  # hook(body, number of tokens so far)
+    before_transfer: Callable | None = None  # hook("init", "start", "finish", or the next tensor's name)
 
     def __post_init__(self):
         self.requests = []  # (path, query and body in one dict), across restarts

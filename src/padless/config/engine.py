@@ -40,6 +40,8 @@ class EngineConfig:
             raise UserError(
                 f"engine.url must be like http://127.0.0.1:8000, or a list of such, not {self.url!r}."
             )
+        if self.folder and self.transfer == "nccl":
+            raise UserError("engine.transfer=nccl writes no weights, so it takes no engine.folder.")
         if len(set(self.urls)) < len(self.urls):
             raise UserError("engine.url names a server twice.")
 

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ class Background:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self._loop = ranks, asyncio.new_event_loop()
         self._failure: Future[Any] = Future()  # of work that nobody waits for
+        self._waited: tuple[float, float | None] = 0.0, None  # in earlier waits, and when this one began
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
@@ -45,6 +47,18 @@ class Background:
 
     def wait(self, future: Future[T], meanwhile: Callable[[], None] = lambda: None) -> T:
         """Collective: for every rank's future. An error on one is raised on all, so that they can save."""
+        self._waited = self.seconds_waited(), time.monotonic()
+        try:
+            return self._wait(future, meanwhile)
+        finally:
+            self._waited = self.seconds_waited(), None
+
+    def seconds_waited(self) -> float:
+        """A clock that runs only while the main thread is in `wait`."""
+        earlier, since = self._waited
+        return earlier if since is None else earlier + time.monotonic() - since
+
+    def _wait(self, future: Future[T], meanwhile: Callable[[], None]) -> T:
         ranks, watched = self._ranks, (self._failure, future)
         while True:
             concurrent.futures.wait(watched, POLL_SECONDS, FIRST_COMPLETED)

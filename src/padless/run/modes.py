@@ -18,6 +18,7 @@ from padless.needs import Needs
 from padless.parallel.mesh import with_shard_size
 from padless.parallel.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
+from padless.rollout.vllm.nccl import require_gpu
 from padless.run.eval_only import evaluate_only
 from padless.run.launch import Launch
 from padless.run.process import forget_earlier_jobs
@@ -43,6 +44,8 @@ def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Ca
     if (cfg.env.active or cfg.engine.is_remote) and not (Needs.of(kind, cfg).rollouts or cfg.eval_only):
         what = "An environment" if cfg.env.active else "engine=vllm"
         raise UserError(f"{what} needs a recipe that generates, such as grpo.py or ppo.py.")
+    if cfg.engine.transfer == "nccl" and not cfg.dry_run:
+        require_gpu(ranks.device)
     forget_earlier_jobs(ranks.device)
     with Logger(cfg, launch, ranks) as logger:
         try:

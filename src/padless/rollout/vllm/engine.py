@@ -19,6 +19,7 @@ from padless.model.streaming import why_no_adapter
 from padless.model.weights import Weights
 from padless.rollout.background import Background, together
 from padless.rollout.engine import Request, Sample
+from padless.rollout.vllm.broadcast import Broadcaster
 from padless.rollout.vllm.checks import Expectations
 from padless.rollout.vllm.label import Label
 from padless.rollout.vllm.sampling import Sampler
@@ -59,10 +60,14 @@ class VllmEngine:
         self._samplers: list[Sampler] = []
         self._updaters: list[Updater] = []
         self._background = Background(self.ranks)
+        over_nccl = cfg.engine.transfer == "nccl"
+        self._broadcaster = Broadcaster(weights, cfg.model, self._background) if over_nccl else None
         self._background.start(self._open()).result()
 
     @property
     def transfer(self) -> str:
+        if self._broadcaster:
+            return "weights go over NCCL"
         return f"weights go {'as an adapter' if self.sends_adapter else 'through a folder'}"
 
     def connect(self, can_hold_start: bool, say: Callable[[str], None]) -> None:
@@ -86,7 +91,7 @@ class VllmEngine:
     def wait(self, future: Future[T]) -> T:
         self._publish_if_changed()
         with self._timing("waiting_for_generation"):
-            return self._background.wait(future)
+            return self._background.wait(future, self._broadcast)
 
     def step_of(self, version: int) -> int:
         return self._steps[version]
@@ -101,12 +106,16 @@ class VllmEngine:
             self._background.close(self._close)
         finally:
             self._copies.remove_all()
+            if self._broadcaster:
+                self._broadcaster.close()
 
     async def _open(self) -> None:
         engine, expected = self.cfg.engine, self._expected
         self._session, concurrency = new_session(), math.ceil(engine.concurrency / len(engine.urls))
+        # Over NCCL a restarted server has to wait while training runs, which is not its fault.
+        now = self._background.seconds_waited if self._broadcaster else time.monotonic
         for number, url in enumerate(engine.urls):
-            server = Server(url, self._session, engine.timeout)
+            server = Server(url, self._session, engine.timeout, now)
             label = Label(expected.digest, f"{self._run}_{number}")
             self._samplers.append(Sampler(server, label, expected, concurrency))
             if self.ranks.is_main:
@@ -164,19 +173,30 @@ class VllmEngine:
         if self._sent != self.weights.changes:
             with self._timing("sending_weights"):
                 self._publish()
+                if self._broadcaster:  # now, as training is about to change the weights
+                    self._do(together(*(each.has_verified(self._latest.number) for each in self._updaters)))
         self._steps[self._latest.number] = self._steps_done()
 
     def _publish(self) -> None:
         self._copies.remove_before(
             min((each.oldest_needed for each in self._updaters), default=self._latest.number)
         )
-        self._latest = self._copies.write(self._latest.number + 1, self._score_probe(), self.sends_adapter)
+        number, logprobs = self._latest.number + 1, self._score_probe()
+        if self._broadcaster:
+            self._latest = self._broadcaster.version(number, logprobs)
+        else:
+            self._latest = self._copies.write(number, logprobs, self.sends_adapter)
         self._sent = self.weights.changes
         for updater in self._updaters:
             self._background.call(updater.wake)
 
+    def _broadcast(self) -> None:
+        if self._broadcaster:
+            number = self._latest.number
+            self._broadcaster.serve(number, sum(each.is_behind(number) for each in self._updaters))
+
     def _do(self, work: Coroutine[Any, Any, T]) -> T:
-        return self._background.wait(self._background.start(work))
+        return self._background.wait(self._background.start(work), self._broadcast)
 
     @contextmanager
     def _timing(self, name: str) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -49,9 +50,17 @@ def new_session() -> aiohttp.ClientSession:
 
 
 class Server:
-    def __init__(self, url: str, session: aiohttp.ClientSession, timeout: float) -> None:
+    def __init__(
+        self,
+        url: str,
+        session: aiohttp.ClientSession,
+        timeout: float,
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.url, self._session, self.timeout = url, session, timeout
         self.patience = timeout / 2  # for one attempt, so that there is time for a second
+        self.now = now  # the clock by which `timeout` runs out
+        self.restarts = 0  # that the run has noticed
 
     def away(self, problem: object) -> UserError:
         return UserError(

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -22,10 +21,10 @@ class Silence:
 
     @property
     def is_too_long(self) -> bool:
-        return time.monotonic() - self._heard > self._server.timeout
+        return self._server.now() - self._heard > self._server.timeout
 
     def end(self) -> None:
-        self._heard = time.monotonic()
+        self._heard = self._server.now()
 
     @contextmanager
     def request(self) -> Iterator[None]:
@@ -39,12 +38,12 @@ class Silence:
 
     async def bound(self, attempt: Coroutine[Any, Any, T]) -> T:
         """Gives the attempt up after the server's `patience` of silence."""
-        task, sent, patience = asyncio.ensure_future(attempt), time.monotonic(), self._server.patience
+        task, sent, patience = asyncio.ensure_future(attempt), self._server.now(), self._server.patience
         try:
             while not (await asyncio.wait([task], timeout=patience / 4))[0]:
                 await self._look_at_count(patience / 4)
                 if not task.done() and (
-                    self.is_too_long or time.monotonic() - max(sent, self._heard) > patience
+                    self.is_too_long or self._server.now() - max(sent, self._heard) > patience
                 ):
                     raise Unavailable("it has made no tokens")
             return task.result()
@@ -53,9 +52,9 @@ class Silence:
 
     async def _look_at_count(self, every: float) -> None:
         """All of this rank's requests may be queued behind other ranks'."""
-        if time.monotonic() - max(self._heard, self._looked) < every:
+        if self._server.now() - max(self._heard, self._looked) < every:
             return
-        before, self._looked = self._tokens if self._looked > self._heard else math.inf, time.monotonic()
+        before, self._looked = self._tokens if self._looked > self._heard else math.inf, self._server.now()
         with suppress(Unavailable, Refused, TimeoutError):
             async with asyncio.timeout(every):
                 self._tokens = await self._server.tokens_generated()

@@ -74,6 +74,9 @@ class Updater:
     def wake(self) -> None:
         self._woken.set()
 
+    def is_behind(self, version: int) -> bool:
+        return self._verified < version
+
     async def has_verified(self, version: int) -> None:
         async with self._progress:
             await self._progress.wait_for(lambda: self._verified >= version)
@@ -96,6 +99,7 @@ class Updater:
             raise UserError(f"Another run has taken the vLLM server at {server.url}. Give each its own.")
         if self._claimed and not label:  # it has restarted, and perhaps with other flags
             self._folder = None
+            server.restarts += 1
             await self._check()
         self.oldest_needed = version.number
         await server.pause()
@@ -180,12 +184,12 @@ class Updater:
     async def _retrying(
         self, attempt: Callable[[], Awaitable[T]], on_wait: Callable[[str], None] | None = None
     ) -> T:
-        deadline = time.monotonic() + self.server.timeout
+        deadline = self.server.now() + self.server.timeout
         while True:
             try:
                 return await attempt()
             except Unavailable as problem:
-                if time.monotonic() > deadline:
+                if self.server.now() > deadline:
                     raise self.server.away(problem) from None
                 if on_wait:
                     on_wait(

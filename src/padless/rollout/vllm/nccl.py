@@ -1,0 +1,49 @@
+"""A NCCL group of this process and a server's workers, which join it by its id and share no store with it."""
+
+import threading
+import time
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import patch_environment
+
+from padless.errors import UserError
+
+ID_KEY = "0"  # where rank 0 of a ProcessGroupNCCL stores the id of its first communicator
+POLL_SECONDS = 0.001
+
+
+def require_gpu(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise UserError("engine.transfer=nccl needs GPUs, and this run is on a CPU. Leave it out.")
+
+
+def open_group(size: int, device: torch.device, seconds: float) -> tuple[bytes, Future[Any]]:
+    """Its id, and the group once all have joined. This process is rank 0. A collective may take `seconds`."""
+    store, options = dist.HashStore(), dist.ProcessGroupNCCL.Options()
+    options._timeout = timedelta(seconds=seconds)
+    # Read once, here. Without it a watchdog answers a server's death by ending this process.
+    with patch_environment(TORCH_NCCL_BLOCKING_WAIT="1"):
+        group = dist.ProcessGroupNCCL(store, 0, size, options)
+    joined: Future[Any] = Future()
+
+    def connect() -> None:
+        try:
+            group.eager_connect_single_device(device)
+            joined.set_result(group)
+        except Exception as error:
+            joined.set_exception(error)
+
+    # Nothing can interrupt NCCL's wait for the others. If they never come, the thread is left behind.
+    threading.Thread(target=connect, daemon=True).start()
+    deadline = time.monotonic() + seconds
+    while not store.check([ID_KEY]):
+        if joined.done():
+            joined.result()
+        if time.monotonic() > deadline:
+            raise RuntimeError("torch stored no id for the group")
+        time.sleep(POLL_SECONDS)
+    return store.get(ID_KEY), joined
