@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.recipes.forked import Forked
+from tests.recipes.forked import FORK_RANKS, Forked
 from tests.recipes.lab import PRETEND_GPU, ROOT, finish
 
 MAIN = "from padless.cli import main\nmain()\n"
@@ -16,6 +16,26 @@ from padless.selftest import speed
 speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64
 speed.ROUNDS, speed.GROUP = 1, 2
 LONGEST["cuda"] = LONGEST["cpu"]
+"""
+# A copy of this process, made before it has started anything, is the launcher and forks the rank.
+FORKED_LAUNCHER = f"""
+import multiprocessing, os, subprocess, sys
+from unittest import mock
+from padless.selftest import recipes
+
+receiving, sending = multiprocessing.Pipe(duplex=False)
+if launcher := os.fork():
+    def launched(command, **options):
+        sending.send((command, dict(os.environ)))
+        status = os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1])
+        return subprocess.Popen(["sh", "-c", f"exit {{status}}"], **options)
+    recipes.subprocess = mock.Mock(Popen=launched, PIPE=subprocess.PIPE, DEVNULL=None)
+else:
+    sending.close()
+    command, environment = receiving.recv()
+    assert command[:3] == [sys.executable, "-m", "padless"]
+    sys.argv = command[2:]
+    os.environ.update(environment | {FORK_RANKS})
 """
 # Faults that no start-up check looks for.
 FAULTS = {
@@ -54,7 +74,9 @@ def named(report, status):
 
 @pytest.mark.parametrize("sections", ["kernels layouts", "recipes speed sharding"])
 def test_it_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
-    _, (report,) = selftest(tmp_path, "--only", *sections.split(), before=SMALLER, gpu="")
+    before = SMALLER + FORKED_LAUNCHER * ("sharding" in sections)
+    result, (report,) = selftest(tmp_path, "--only", *sections.split(), before=before, gpu="")
+    assert ("pretend GPU x 1, sharded" in result.stdout) == ("sharding" in sections)
     assert report["passed"] and (report["machine"]["device"], report["machine"]["precision"]) == (
         "pretend GPU",
         "bf16",
