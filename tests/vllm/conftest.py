@@ -30,8 +30,7 @@ def server_url(request, served_model):
 @pytest.fixture
 def lora_server_url(server_url):
     """As `server_url`, but skips the test if the server loads no adapters."""
-    _, answer = PlainClient(server_url).send("/v1/unload_lora_adapter", {"lora_name": "absent"})
-    if "absent" not in answer:
+    if not PlainClient(server_url).loads_adapters():
         pytest.skip("needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
     return server_url
 

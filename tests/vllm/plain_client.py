@@ -60,6 +60,9 @@ class PlainClient:
     def load_adapter(self, folder, name="policy"):
         self.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder), load_inplace=True)
 
+    def loads_adapters(self):
+        return "absent" in self.send("/v1/unload_lora_adapter", {"lora_name": "absent"})[1]
+
     def restore(self, folder):
         self.post("/pause?mode=abort")
         for adapter in self.get("/v1/models")["data"]:

@@ -196,8 +196,10 @@ def test_a_good_reload_mends_a_failed_one(http, changed, tmp_path, name):
     "PADLESS_VLLM_URL" in os.environ and "PADLESS_VLLM_KILL" not in os.environ,
     reason="it ends the server: set PADLESS_VLLM_KILL=1 and run it last",
 )
-def test_the_first_request_after_a_failed_reload_kills_the_server(request, tmp_path):
+def test_the_first_request_after_a_failed_reload_kills_a_server_with_lora(request, tmp_path):
     http = PlainClient(os.environ.get("PADLESS_VLLM_URL") or request.getfixturevalue("stand_in").url)
+    if not http.loads_adapters():
+        pytest.skip("one without LoRA goes on answering")
     fail_a_reload(http, tmp_path / "absent")
     assert http.status_of() == 500
     with suppress(ConnectionError):  # it is gone, or on its way
