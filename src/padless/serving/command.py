@@ -17,6 +17,7 @@ from padless.job import max_length
 from padless.model.loading import compute_dtype, load_config
 from padless.model.source import stack, tokenizer_source
 from padless.parallel.launcher import LOOPBACK, loopback_variables
+from padless.rollout.vllm.checks import STOP_STRINGS
 from padless.run.reading import Reading
 from padless.serving.flags import UserFlags
 from padless.serving.gpus import Parallelism, spans_machines
@@ -78,6 +79,8 @@ def server_command(
         warn("With data parallelism, vLLM opens a port on every interface, which has no authentication.")
 
     variables = dict(VARIABLES)
+    if (stops := max(len(each.rollout.stop) for each in jobs)) > STOP_STRINGS:
+        variables["VLLM_MAX_STOP_STRINGS"] = str(stops)
     fp32_on_gpu = bool(gpus) and (user.get("--dtype") or flags["--dtype"]) in ("float32", "float")
     reasons = [
         _why_user_has_no_lora(user) or why_no_adapter(each, model_config, fp32_on_gpu, parallelism.data > 1)

@@ -33,6 +33,7 @@ class Updater:
         self.server, self._label, self._expected, self._max_gap = server, label, expected, max_gap
         self.oldest_needed = LOADING  # no earlier version's folder will be read again
         self._verified = LOADING
+        self._is_whole = False  # the last update went through to its check
         self._folder: Path | None = None  # that the server holds
         self._claimed = self._has_adapter = False
         self._woken, self._progress = asyncio.Event(), asyncio.Condition()
@@ -93,7 +94,7 @@ class Updater:
 
     async def _update(self, version: Version) -> None:
         server, label = self.server, await self._read_label()
-        if self._verified == version.number and label == self._label.at(version.number):
+        if self._is_whole and self._verified == version.number and label == self._label.at(version.number):
             return
         if self._claimed and label and label.run != self._label.run:
             raise UserError(f"Another run has taken the vLLM server at {server.url}. Give each its own.")
@@ -101,7 +102,7 @@ class Updater:
             self._folder = None
             server.restarts += 1
             await self._check()
-        self.oldest_needed = version.number
+        self.oldest_needed, self._is_whole = version.number, False
         await server.pause()
         await server.set_label(self._label.at(LOADING))
         self._claimed = True
@@ -111,7 +112,7 @@ class Updater:
         await server.resume()
         await self._verify(version)
         async with self._progress:
-            self._verified = version.number
+            self._verified, self._is_whole = version.number, True
             self._progress.notify_all()
 
     async def _load(self, version: Version) -> None:
