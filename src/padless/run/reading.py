@@ -104,7 +104,7 @@ def _jobs(script: Path, schema: type[RunConfig], config: str) -> Iterator[RunCon
         HydraConfig.instance().set_config(job)
         typed: Any = OmegaConf.to_container(state.overrides.task)
         launch = Launch(state.job.name, typed, folder, sweep, script.resolve(), 1)
-        raw = OmegaConf.masked_copy(job, [key for key in job if key != "hydra"])
+        raw = OmegaConf.masked_copy(job, [str(key) for key in job if key != "hydra"])
         cfg, launch = settle(schema, raw, launch, alone)
         yield with_first_model(cfg, launch, changed_settings(cfg, launch))
 
