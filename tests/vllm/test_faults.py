@@ -5,8 +5,9 @@ import time
 
 import pytest
 
-from padless.errors import UserError
+from padless.errors import Diverged, UserError
 from padless.rollout.vllm import sampling
+from padless.rollout.vllm.server import Server
 from tests.tiny import save_tiny, tiny_tokenizer
 from tests.vllm.client import EXAMPLES, connected
 from tests.vllm.plain_client import PlainClient
@@ -66,6 +67,26 @@ def test_another_model_is_refused_and_left_as_it_is(stand_in, model_folder, tmp_
 def test_another_tokenizer_is_refused(stand_in, model_folder, tmp_path):
     stand_in.tokenizer = tiny_tokenizer().train_new_from_iterator(["quite other words than ours"], 300)
     assert "another tokenizer" in refusal(stand_in, model_folder, tmp_path)
+
+
+def test_a_server_that_could_not_read_the_folder_serves_the_next_run(
+    server_url, served_model, tmp_path, monkeypatch
+):
+    load = Server.load_weights
+    with monkeypatch.context() as patch:
+        patch.setattr(Server, "load_weights", lambda server, folder: load(server, folder / "elsewhere"))
+        with pytest.raises(UserError, match=r"engine\.folder"), connected(server_url, served_model, tmp_path):
+            pass
+    with connected(server_url, served_model, tmp_path) as client:
+        client.assert_on_policy(client.generate())
+
+
+def test_weights_that_are_not_finite_are_not_sent(stand_in, model_folder, tmp_path):
+    with connected(stand_in.url, model_folder, tmp_path) as client:
+        next(iter(client.policy.weights.masters.values())).data.fill_(float("nan"))
+        client.train()
+        with pytest.raises(Diverged):
+            client.generate()
 
 
 def test_weights_that_stop_arriving_end_the_run(stand_in, model_folder, tmp_path):

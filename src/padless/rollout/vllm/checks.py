@@ -1,5 +1,6 @@
 """Whether a server samples from the distribution that training scores. Errors name the flag to change."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean, linear_regression
 
@@ -17,7 +18,7 @@ TEXT = (
 )
 PROBE_TOKENS = 64
 STOP_STRINGS = 4  # that vLLM takes by default
-SPREAD = 127  # ids from all over the vocabulary. vLLM reports on at most 128
+SPREAD = 128  # ids from all over the vocabulary
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,9 @@ def mean_gap(first: list[float], second: list[float]) -> float:
 
 async def _check_tokenizer(server: Server, expected: Expectations) -> None:
     """Only ids travel, but it is the server that looks for stop strings."""
-    try:
+    text = ""
+    with suppress(Refused):
         text = await server.decode(expected.spread)
-    except Refused:
-        text = ""
     if "".join(text.split()) != "".join(expected.spread_text.split()):  # tokenizers tidy spaces differently
         raise UserError(
             f"The vLLM server at {server.url} has another tokenizer than {expected.model}. "

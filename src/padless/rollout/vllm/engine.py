@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from padless.config import RunConfig
+from padless.errors import Diverged
 from padless.model.perturbing import perturbed
 from padless.model.scorers import Policy
 from padless.model.streaming import why_no_adapter
@@ -182,6 +183,8 @@ class VllmEngine:
             min((each.oldest_needed for each in self._updaters), default=self._latest.number)
         )
         number, logprobs = self._latest.number + 1, self._score_probe()
+        if not all(map(math.isfinite, logprobs)):
+            raise Diverged("The model's logits are not finite.")
         if self._broadcaster:
             self._latest = self._broadcaster.version(number, logprobs)
         else:

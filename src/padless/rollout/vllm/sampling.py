@@ -90,7 +90,8 @@ class Sampler:
         if end == "length" and len(ids) < request.max_new_tokens:
             raise UserError(
                 f"The vLLM server at {url} cut a reply at {len(ids)} of {request.max_new_tokens} tokens. "
-                "Start it with --generation-config vllm, and no max_new_tokens of its own."
+                "Start it with --generation-config vllm, no max_new_tokens of its own, and a --max-model-len "
+                f"of at least {len(request.prompt) + request.max_new_tokens}."
             )
         if not all(logprob is not None and logprob > -9999 for logprob in logprobs):  # vLLM's floor
             raise Diverged("The model's logits are not finite.")

@@ -134,7 +134,10 @@ class Server:
                 raise Unavailable("a reply broke off")
             chunks = [json.loads(line) for line in lines if line.startswith(b"{")]
             if errors := [chunk for chunk in chunks if "error" in chunk]:
-                raise Unavailable(f"a reply failed: {_reason(json.dumps(errors[0]))}")
+                reason = _reason(json.dumps(errors[0]))
+                if errors[0]["error"].get("code") == 400:
+                    raise Refused(f"The server at {self.url} refused a request: {reason}", 400, reason)
+                raise Unavailable(f"a reply failed: {reason}")
             return [choice for chunk in chunks for choice in chunk["choices"]]
 
         body = _completion(prompt, adapter) | {"stream": True, "stream_interval": TOKENS_A_CHUNK} | options

@@ -35,7 +35,7 @@ class Updater:
         self._verified = LOADING
         self._is_whole = False  # the last update went through to its check
         self._folder: Path | None = None  # that the server holds
-        self._claimed = self._has_adapter = False
+        self._claimed = self._is_checked = self._has_adapter = False
         self._woken, self._progress = asyncio.Event(), asyncio.Condition()
 
     async def claim(self, logprobs: list[float] | None, on_wait: Callable[[str], None]) -> bool:
@@ -48,7 +48,9 @@ class Updater:
             )
         if earlier and not earlier.free:
             await self._retrying(lambda: self._require_ended(earlier))
-        await self._retrying(self._check)
+        # After a load that failed, a request may crash the server. It stays paused until the next.
+        if not (earlier and earlier.version == LOADING):
+            await self._retrying(self._check)
         if earlier or logprobs is None:
             return False
         gap = mean_gap(await self._retrying(lambda: score(server, self._expected.probe)), logprobs)
@@ -88,7 +90,8 @@ class Updater:
             async with asyncio.timeout(SECONDS_TO_RELEASE):
                 if self._claimed and (label := await self._read_label()) and label.run == self._label.run:
                     await self.server.set_label(replace(label, free=True))
-                    await self.server.resume()
+                    if label.version != LOADING:
+                        await self.server.resume()
                     if self._has_adapter:  # whose folder is about to go
                         await self.server.unload_adapter()
 
@@ -110,6 +113,8 @@ class Updater:
         await server.clear_prefix_cache()
         await server.set_label(self._label.at(version.number))
         await server.resume()
+        if not self._is_checked:
+            await self._check()
         await self._verify(version)
         async with self._progress:
             self._verified, self._is_whole = version.number, True
@@ -159,6 +164,7 @@ class Updater:
     async def _check(self) -> None:
         await self.server.resume()  # a run may have been killed in the middle of an update
         await check_server(self.server, self._expected)
+        self._is_checked = True
 
     async def _read_label(self) -> Label | None:
         try:
