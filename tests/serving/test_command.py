@@ -20,7 +20,7 @@ from padless.run.reading import _Alone, read_for_vllm
 from padless.run.settings import _on_top_of
 from padless.serving.command import server_command
 from padless.serving.flags import UserFlags
-from padless.serving.gpus import Parallelism, visible_gpus
+from padless.serving.gpus import Parallelism, one_share_a_server, visible_gpus
 from padless.serving.launch import split_gpus
 from tests.recipes.lab import ROOT
 
@@ -111,7 +111,7 @@ def test_lora_is_on_only_where_vllm_can_take_the_adapter(reading, model_folder, 
     assert "--enable-lora" in made(experts, gpus=2) and "--enable-lora" in made(in_fp32, gpus=0)
     gpt2 = with_config(model_folder, tmp_path / "gpt2", architectures=["GPT2LMHeadModel"])
     for command in (
-        made(experts, gpus=3),
+        made(experts, "-dp 3", gpus=3),
         made(in_fp32),
         made(changed(reading, model=gpt2)),
         made(changed(reading, lora={"rank": 513})),
@@ -148,7 +148,7 @@ def test_a_server_for_other_machines(reading, capsys):
 def test_the_users_flags_win(reading, tmp_path):
     (config := tmp_path / "vllm.yaml").write_text("max_lora_rank: 64")
     flags = f"--max_model_len=77 --no-enable-prefix-caching --tensor-parallel 1 --config {config}"
-    ours, theirs, _ = made(reading, flags, gpus=2).partition(flags)
+    ours, theirs, _ = made(reading, flags, gpus=2, host="node1").partition(flags)
     assert theirs and "--data-parallel-size 2 --api-server-count 1" in ours
     assert not any(flag in ours for flag in ("model-len", "prefix-caching", "tensor-par", "lora-rank"))
     with pytest.raises(UserError, match="Set VLLM_API_KEY") as error:
@@ -171,6 +171,28 @@ def test_a_server_uses_all_its_gpus(heads, gpus, flags, sizes):
     shape = {"hidden_size": 8 * heads[0], "num_attention_heads": heads[0], "num_key_value_heads": heads[1]}
     config = AutoConfig.for_model("llama", **shape)
     assert Parallelism.of(gpus, config, UserFlags(flags.split())) == Parallelism(*sizes)
+
+
+def test_no_port_is_opened_to_other_machines_unasked(reading, model_folder):
+    config, gpus = AutoConfig.from_pretrained(model_folder), list("abcdef")
+    assert one_share_a_server(gpus, config, UserFlags([])) == [["a", "b"], ["c", "d"], ["e", "f"]]
+    assert one_share_a_server(gpus, config, UserFlags(["-dp", "3"])) == [gpus]
+    with pytest.raises(UserError, match="-dp 3"):
+        made(reading, gpus=6)
+
+
+def test_the_launcher_starts_a_server_for_each_copy(padless, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr("padless.serving.launch.visible_gpus", lambda: list("0123"))
+    monkeypatch.setattr("padless.serving.launch._supervised", lambda *_: None)
+    padless(f"launch --vllm-gpus 3 --vllm sh grpo model.name_or_path={model_folder} train.precision=bf16")
+    commands = [log.read_text() for log in sorted(tmp_path.rglob("*.log"))]
+    urls = os.environ["PADLESS_LAUNCHED_URLS"].split()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0" and len(set(urls)) == 3
+    for gpu, url, command in zip("123", urls, commands, strict=True):
+        assert (
+            command.startswith(f"CUDA_VISIBLE_DEVICES={gpu} ") and f"--port {url.split(':')[2]} " in command
+        )
 
 
 def test_the_server_has_the_last_of_the_visible_gpus(monkeypatch):

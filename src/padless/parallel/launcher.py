@@ -16,8 +16,8 @@ from padless.paths import recipe_file
 
 SECONDS_TO_SAVE = 300  # between a signal and SIGKILL; torchrun's own 30 is short for a large checkpoint
 LOOPBACK = "127.0.0.1"
-# Variables that tell the ranks of a server that their launcher started: its URL, and the options for it.
-SERVER_URL, SERVER_OPTIONS = "PADLESS_LAUNCHED_URL", "PADLESS_LAUNCHED_WITH"
+# Variables that tell the ranks of the servers that their launcher started: the URLs, and the options.
+SERVER_URLS, SERVER_OPTIONS = "PADLESS_LAUNCHED_URLS", "PADLESS_LAUNCHED_WITH"
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--master-addr", default=os.environ.get("MASTER_ADDR"), help="machine 0's address")
     parser.add_argument("--master-port", type=int, default=os.environ.get("MASTER_PORT", "29500"))
     server = parser.add_argument_group("generating with vLLM, on this machine")
-    server.add_argument("--vllm-gpus", type=int, metavar="N", help="start a server on the last N GPUs")
+    server.add_argument("--vllm-gpus", type=int, metavar="N", help="start vLLM on the last N GPUs")
     server.add_argument("--vllm", metavar="PROGRAM", help="default: the vllm on PATH")
     server.add_argument(
         "--vllm-flags", type=shlex.split, action="extend", default=[], help="as --vllm-flags='--a 1 --b'"

@@ -14,7 +14,7 @@ from padless.config.defaults import is_default, leaves, settle_defaults
 from padless.config.env import BUILT_IN
 from padless.config.typed import naming_the_key, typed
 from padless.errors import UserError, first_line
-from padless.parallel.launcher import SERVER_URL
+from padless.parallel.launcher import SERVER_URLS
 from padless.parallel.ranks import Ranks
 from padless.run.launch import Launch, key_of
 from padless.run.origin import Origin
@@ -51,8 +51,8 @@ def settle(schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks) -> tu
         given |= {f"{group}.name" for group in given}  # `env=none` sets env.name
         untouched = {".".join(key): value for key, value in plain_schema if ".".join(key) not in given}
         settle_defaults(written, origin.state.get("config", {}), untouched)
-        if url := os.environ.get(SERVER_URL):
-            written["engine"]["url"] = url
+        if urls := os.environ.get(SERVER_URLS, "").split():
+            written["engine"]["url"] = urls if len(urls) > 1 else urls[0]
         if launch.sweep and resume == "auto" and (raw.dry_run or raw.eval_only):
             written["checkpoint"]["resume"] = None  # such a job of a resumed sweep starts again
         plain = OmegaConf.to_container(OmegaConf.create(written), resolve=True, throw_on_missing=True)

@@ -74,6 +74,12 @@ def server_command(
     flags["--max-model-len"] = max(max_length(each, model_config) for each in jobs)
     flags["--tensor-parallel-size"] = parallelism.tensor > 1 and parallelism.tensor
     if parallelism.data > 1:
+        if is_loopback(host) and "--data-parallel-size" not in user:
+            raise UserError(
+                f"The {gpus} visible GPUs make {parallelism.data} copies of this model, and with several, "
+                "vLLM opens a port on every interface. Start a server for each copy, with its own "
+                f"CUDA_VISIBLE_DEVICES, as --vllm-gpus does. Or accept that with -- -dp {parallelism.data}."
+            )
         # vLLM would start an API server for each replica, and then loads no adapter while it runs.
         flags |= {"--data-parallel-size": parallelism.data, "--api-server-count": 1}
         warn("With data parallelism, vLLM opens a port on every interface, which has no authentication.")

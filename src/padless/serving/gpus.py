@@ -48,6 +48,15 @@ class Parallelism:
         return cls(tensor, data or left)
 
 
+def one_share_a_server(gpus: list[str], model_config: Any, user: UserFlags) -> list[list[str]]:
+    """Replicas are servers of their own: vLLM's would scatter a group over caches, and open a port to all."""
+    if "--data-parallel-size" in user:
+        return [gpus]
+    count = Parallelism.of(len(gpus), model_config, user).data
+    size = len(gpus) // count
+    return [gpus[number * size :][:size] for number in range(count)]
+
+
 def spans_machines(user: UserFlags) -> bool:
     backends = user.get("--distributed-executor-backend"), user.get("--data-parallel-backend")
     return (user.number("--nnodes") or 1) > 1 or "--data-parallel-address" in user or "ray" in backends

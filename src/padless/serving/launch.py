@@ -1,4 +1,4 @@
-"""`padless launch --vllm-gpus N`: a run, and a server beside it on some of the machine's GPUs."""
+"""`padless launch --vllm-gpus N`: a run, and servers beside it on some of the machine's GPUs."""
 
 import argparse
 import os
@@ -7,17 +7,19 @@ import signal
 import socket
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from padless.errors import UserError
-from padless.parallel.launcher import LOOPBACK, SERVER_OPTIONS, SERVER_URL, launch
+from padless.model.loading import load_config
+from padless.parallel.launcher import LOOPBACK, SERVER_OPTIONS, SERVER_URLS, launch
 from padless.paths import recipe_file
 from padless.run.launch import key_of
 from padless.run.reading import Reading, read_for_vllm
 from padless.serving.command import Command, addresses, find_vllm, is_loopback, server_command
 from padless.serving.flags import UserFlags
-from padless.serving.gpus import visible_gpus
+from padless.serving.gpus import one_share_a_server, visible_gpus
 from padless.serving.supervisor import Supervisor
 from padless.terminal import printable
 
@@ -40,25 +42,32 @@ def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> 
     if all(cfg.dry_run for cfg in reading.jobs):
         return launch(arguments)
 
-    with _reserve(*_wanted_address(reading)) as reserved:
-        host, port = reserved.getsockname()[:2]
-        if sys.platform != "linux":  # only there can the server bind a port that is held for it
-            reserved.close()
-        command = server_command(reading, program, host, port, len(serving), user)
-        if serving:
-            command = replace(
-                command, variables={"CUDA_VISIBLE_DEVICES": ",".join(serving)} | command.variables
+    shares = one_share_a_server(serving, load_config(reading.jobs[0].model), user)
+    with ExitStack() as ports:
+        supervisors, urls = [], []
+        for number, (gpus, address) in enumerate(zip(shares, _wanted_addresses(reading, len(shares)))):
+            reserved = ports.enter_context(_reserve(*address))
+            host, port = reserved.getsockname()[:2]
+            if sys.platform != "linux":  # only there can the server bind a port that is held for it
+                reserved.close()
+            command = server_command(reading, program, host, port, len(gpus), user)
+            if gpus:
+                command = replace(
+                    command, variables={"CUDA_VISIBLE_DEVICES": ",".join(gpus)} | command.variables
+                )
+            log = _new_log(arguments.vllm_log, number, command)
+            print(f"{command}\nvLLM's log is {printable(str(log))}", flush=True)
+            supervisors.append(
+                Supervisor(command, (host, port), log, lambda: os.kill(os.getpid(), signal.SIGTERM))
             )
-        log = _new_log(arguments.vllm_log, command)
-        print(f"{command}\nvLLM's log is {printable(str(log))}", flush=True)
-        supervisor = Supervisor(command, (host, port), log, lambda: os.kill(os.getpid(), signal.SIGTERM))
+            urls.append(f"http://{f'[{host}]' if ':' in host else host}:{port}")
 
         # Not on the command line, which names the folder of checkpoint.resume=auto and is stored.
-        os.environ[SERVER_URL] = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        os.environ[SERVER_URLS] = " ".join(urls)
         os.environ[SERVER_OPTIONS] = shlex.join(_options(arguments, user))
         if training:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(training)
-        _supervised(supervisor, arguments, len(training))
+        _supervised(supervisors, arguments, len(training))
 
 
 def split_gpus(visible: list[str], count: int) -> tuple[list[str], list[str]]:
@@ -72,32 +81,40 @@ def split_gpus(visible: list[str], count: int) -> tuple[list[str], list[str]]:
     return visible[:-count], visible[-count:]
 
 
-def _supervised(supervisor: Supervisor, arguments: argparse.Namespace, gpus: int) -> None:
+def _supervised(supervisors: list[Supervisor], arguments: argparse.Namespace, gpus: int) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until torchrun sets its own
     try:
-        supervisor.start()
+        for supervisor in supervisors:
+            supervisor.start()
         launch(arguments, gpus)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     finally:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the wait below is bounded
             signal.signal(number, lambda *_: None)
-        supervisor.close()
-        if supervisor.failure and sys.exception():
-            raise UserError(supervisor.failure.rstrip()) from None
+        for supervisor in supervisors:
+            supervisor.close()
+        if (failures := [each.failure for each in supervisors if each.failure]) and sys.exception():
+            raise UserError(failures[0].rstrip()) from None
 
 
-def _wanted_address(reading: Reading) -> tuple[str, int]:
+def _wanted_addresses(reading: Reading, count: int) -> list[tuple[str, int]]:
     """Port 0 is any free one."""
-    (host, port), *others = addresses(reading)
-    if others or not (port and is_loopback(host)):
+    named = addresses(reading)
+    if named == {DEFAULT_ADDRESS} and "engine.url" not in map(key_of, reading.arguments):
+        return [(LOOPBACK, 0)] * count
+    local = [
+        (LOOPBACK if host == "localhost" else host, port)
+        for host, port in named
+        if port and is_loopback(host)
+    ]
+    if not len(named) == len(local) == count:
+        servers = f"{count} servers" if count > 1 else "one server"
         raise UserError(
-            "--vllm-gpus starts one server on this machine, which is not what engine.url names. "
-            f"Leave engine.url out, or give one like http://{LOOPBACK}:8001."
+            f"--vllm-gpus starts {servers} on this machine, which is not what engine.url names. "
+            f"Leave engine.url out, or give each one like http://{LOOPBACK}:8001."
         )
-    if (host, port) == DEFAULT_ADDRESS and "engine.url" not in map(key_of, reading.arguments):
-        return LOOPBACK, 0
-    return LOOPBACK if host == "localhost" else host, port
+    return sorted(local)
 
 
 def _reserve(host: str, port: int) -> socket.socket:
@@ -116,8 +133,9 @@ def _reserve(host: str, port: int) -> socket.socket:
     return reserved
 
 
-def _new_log(given: Path | None, command: Command) -> Path:
+def _new_log(given: Path | None, number: int, command: Command) -> Path:
     log = given or Path("outputs", "vllm", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.getpid()}.log")
+    log = log.with_stem(f"{log.stem}_{number}") if number else log
     try:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("a") as file:

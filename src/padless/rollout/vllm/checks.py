@@ -94,11 +94,11 @@ async def _check_tokenizer(server: Server, expected: Expectations) -> None:
     if "".join(text.split()) != "".join(expected.spread_text.split()):  # tokenizers tidy spaces differently
         raise UserError(
             f"The vLLM server at {server.url} has another tokenizer than {expected.model}. "
-            f"Start it on that model, with no --tokenizer or --skip-tokenizer-init."
+            "Give it the --tokenizer of the run's model, and no --skip-tokenizer-init."
         )
 
 
 async def _next_logprobs(server: Server, expected: Expectations, temperature: float) -> list[float]:
     options = {"logprobs": 0, "logprob_token_ids": expected.spread, "return_tokens_as_token_ids": True}
-    choice = await server.next_token(expected.probe, temperature=temperature, **options)
+    choice = await server.next_token(expected.probe, adapter=False, temperature=temperature, **options)
     return [choice["logprobs"]["top_logprobs"][0][f"token_id:{token}"] for token in expected.spread]
