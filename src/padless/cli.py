@@ -37,7 +37,7 @@ def main() -> None:
             runpy.run_path(str(script), run_name="__main__")
         else:
             words, vllm_flags = sys.argv[1:] or ["--help"], list[str]()
-            if words[0] in ("serve", "launch") and "--" in words:
+            if "--" in words and (words[0] == "serve" or any(word.startswith("--vllm") for word in words)):
                 words, vllm_flags = words[: words.index("--")], words[words.index("--") + 1 :]
             _run(_parser(recipes).parse_args(words), vllm_flags)
     except UserError as error:

@@ -110,6 +110,9 @@ def test_lora_is_on_only_where_vllm_can_take_the_adapter(reading, model_folder, 
     in_fp32 = changed(reading, train={"precision": "fp32"})
     assert "--enable-lora" in made(experts, gpus=2) and "--enable-lora" in made(in_fp32, gpus=0)
     gpt2 = with_config(model_folder, tmp_path / "gpt2", architectures=["GPT2LMHeadModel"])
+    untied = with_config(model_folder, tmp_path / "untied", tie_word_embeddings=False)
+    with pytest.raises(UserError, match="tied"):
+        made(changed(reading, lora={"modules_to_save": ["lm_head"]}))
     for command in (
         made(experts, "-dp 3", gpus=3),
         made(in_fp32),
@@ -117,7 +120,7 @@ def test_lora_is_on_only_where_vllm_can_take_the_adapter(reading, model_folder, 
         made(changed(reading, lora={"rank": 513})),
         made(changed(reading, lora={"modules_to_save": ["norm"]})),
         made(changed(reading, lora={"tokens": ["<|end|>"]})),
-        made(changed(reading, lora={"target_modules": ["q_proj", "lm_head"]})),
+        made(changed(reading, model=untied, lora={"target_modules": ["q_proj", "lm_head"]})),
         made(changed(reading, engine={"transfer": "folder"})),
         made(reading, "-asc 2"),
         made(reading, "--no-enable-lora"),
@@ -209,6 +212,7 @@ def test_the_server_has_the_last_of_the_visible_gpus(monkeypatch):
     [
         ("serve --vllm ./absent grpo", "no program ./absent"),
         ("serve --print grpo train.nothing=1", "train.nothing"),
+        ("serve --vllm sh grpo --cfg job", "for the recipe itself"),
         ("serve --print sft", "generates nothing"),
         ("launch --vllm-flags=--a grpo", "need --vllm-gpus"),
         ("launch --vllm-gpus 1 --nnodes 2 grpo", "one machine"),
@@ -231,3 +235,4 @@ def test_a_servers_address_is_no_part_of_a_run(monkeypatch):
 
     assert folder("engine.url=http://a:1") == folder("engine.url=http://b:1") != folder("seed=1")
     assert _on_top_of(["engine=vllm", "engine.url=http://a:1"], ["seed=1"]) == ["engine=vllm", "seed=1"]
+    assert _on_top_of(["engine=vllm", "engine.max_staleness=1"], ["engine=local"]) == ["engine=local"]

@@ -1,14 +1,16 @@
 """`engine.transfer=nccl`: the protocol, over gloo. NCCL itself needs GPUs."""
 
+import os
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from padless.config import EngineConfig
 from padless.errors import UserError
 from padless.rollout import background
-from padless.rollout.vllm import broadcast, sampling, updater
+from padless.rollout.vllm import broadcast, nccl, sampling, updater
 from tests.vllm.client import EXAMPLES, connected
 from tests.vllm.plain_client import PlainClient
 from tests.vllm.stand_in import StandIn
@@ -165,3 +167,14 @@ def test_it_is_refused_on_a_cpu_and_with_a_folder(lab, stand_in, tmp_path):
     assert "needs GPUs" in lab.run("grpo", tmp_path / "run", *settings, fails=True).stderr
     with pytest.raises(UserError, match=r"takes no engine\.folder"):
         EngineConfig("vllm", stand_in.url, transfer="nccl", folder="weights").check()
+
+
+def test_nccl_listens_where_the_servers_are(monkeypatch):
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    monkeypatch.setenv(nccl.INTERFACE, "eth0")
+    nccl.prepare_nccl(torch.device("cuda"), ["http://node1:8000"])
+    assert os.environ[nccl.INTERFACE] == "eth0"
+    nccl.prepare_nccl(torch.device("cuda"), ["http://localhost:8000"])
+    assert os.environ[nccl.INTERFACE].startswith("=lo")
+    with pytest.raises(UserError, match="cannot join"):
+        nccl.prepare_nccl(torch.device("cuda"), ["http://node1:8000"])

@@ -50,6 +50,14 @@ def test_an_adapter_goes_onto_the_starting_model_after_a_run_that_changed_it(
         assert client.engine.sends_adapter
 
 
+def test_runs_of_adapters_leave_the_servers_own_weights_alone(stand_in, model_folder, tmp_path):
+    for _ in range(2):
+        with connected(stand_in.url, model_folder, tmp_path, rank=4) as client:
+            client.train()
+            client.assert_on_policy(client.generate())
+    assert not stand_in.sent_to("/collective_rpc")
+
+
 def test_a_server_is_taken_over_only_from_a_run_that_has_ended(
     server_url, served_model, tmp_path, monkeypatch
 ):

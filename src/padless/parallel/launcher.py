@@ -1,6 +1,7 @@
 """`padless launch`: fills in torchrun's flags, and keeps its tracebacks out of a user's error."""
 
 import argparse
+import ipaddress
 import logging
 import os
 import shlex
@@ -76,6 +77,13 @@ def launch(arguments: argparse.Namespace, gpus: int | None = None) -> None:
         sys.exit(failure.exitcode)
     except SignalException as error:
         sys.exit(128 + error.sigval)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def loopback_variables() -> dict[str, str]:

@@ -11,7 +11,7 @@ from padless.job import Job
 from padless.logging.files import SAMPLES
 from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks
-from padless.run.faults import failed_on_all_ranks
+from padless.run.faults import failed_on_all_ranks, noting_signals
 from padless.run.progress import Progress
 from padless.run.run import Run
 from padless.run.step import Step
@@ -42,7 +42,8 @@ def evaluate_only(
             raise UserError("engine=vllm has nothing to generate: this evaluation has no reward.")
         dtype = common_dtype(job, ranks)
         models = Models(job, ranks, dtype, Gpu.of(job, ranks, dtype), generates)
-        if generates:
+        if cfg.engine.is_remote:
+            stack.enter_context(noting_signals(ranks))  # so that the copies of the weights are removed
             stack.enter_context(connected(rollouts.job, models, logger, lambda: 0))
         logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **choices(models))
         logger.introduce(summarise(rollouts.job if generates else job, models, rollouts))

@@ -18,8 +18,9 @@ from padless.needs import Needs
 from padless.parallel.mesh import with_shard_size
 from padless.parallel.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
-from padless.rollout.vllm.nccl import require_gpu
+from padless.rollout.vllm.nccl import prepare_nccl
 from padless.run.eval_only import evaluate_only
+from padless.run.faults import noting_signals
 from padless.run.launch import Launch
 from padless.run.process import forget_earlier_jobs
 from padless.run.resume import changed_settings, identity, with_checked_model, with_first_model
@@ -45,7 +46,7 @@ def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Ca
         what = "An environment" if cfg.env.active else "engine=vllm"
         raise UserError(f"{what} needs a recipe that generates, such as grpo.py or ppo.py.")
     if cfg.engine.transfer == "nccl" and not cfg.dry_run:
-        require_gpu(ranks.device)
+        prepare_nccl(ranks.device, cfg.engine.urls)
     forget_earlier_jobs(ranks.device)
     with Logger(cfg, launch, ranks) as logger:
         try:
@@ -89,7 +90,7 @@ def _train(
         job, model = with_checked_model(job, launch)
         start = Start.of(job, launch, changes, model, identity(cfg, job, launch, model), logger.facts)
         models = Models(job, ranks, dtype, gpu, job.needs.rollouts)
-        with connected(job, models, logger, lambda: start.progress.step):
+        with noting_signals(ranks), connected(job, models, logger, lambda: start.progress.step):
             training = Training(job, launch, start, logger, models, rollouts)
             run = Run(job, ranks, logger, models, rollouts, start.progress, training.steps)
             train(training, partial(recipe, run))

@@ -31,6 +31,8 @@ from padless.run.launch import Launch, key_of
 from padless.run.resume import changed_settings, with_first_model
 from padless.run.settings import settle
 
+ONLY_PRINTING = {"--help", "-h", "--cfg", "-c", "--info", "-i", "--hydra-help"}  # Hydra's flags
+
 
 @dataclass(frozen=True)
 class Reading:

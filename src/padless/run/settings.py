@@ -23,6 +23,12 @@ C = TypeVar("C", bound=RunConfig)
 
 # A checkpoint may come from anyone. It never decides what code runs, or what is read from the environment.
 RUNS_CODE = ("reward.path", "env.path", "model.trust_remote_code")
+# Options that would refuse the keys of the one that they replace.
+WITHOUT_KEYS = {
+    "engine=local": "engine.",
+    "distributed=fsdp": "distributed.shard_size",
+    "distributed=ddp": "distributed.",
+}
 NOT_INHERITED = (
     "checkpoint.resume",
     "checkpoint.branch",
@@ -66,9 +72,8 @@ def settle(schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks) -> tu
 
 def _on_top_of(inherited: list[str], own: list[str]) -> list[str]:
     given = set(map(key_of, own))
-    kept = [
-        each for each in inherited if key_of(each) not in given and not key_of(each).startswith(NOT_INHERITED)
-    ]
+    dropped = (*NOT_INHERITED, *(keys for option, keys in WITHOUT_KEYS.items() if option in own))
+    kept = [each for each in inherited if key_of(each) not in given and not key_of(each).startswith(dropped)]
     if unsafe := [each for each in kept if "${" in each or "={" in each or _runs_code(each)]:
         raise UserError(
             "A branch does not inherit settings that run code or read environment variables. "

@@ -1,6 +1,5 @@
 """The `vllm serve` command for a run's settings, checked against the source of vLLM 0.36."""
 
-import ipaddress
 import os
 import shlex
 import shutil
@@ -16,7 +15,7 @@ from padless.errors import UserError
 from padless.job import max_length
 from padless.model.loading import compute_dtype, load_config
 from padless.model.source import stack, tokenizer_source
-from padless.parallel.launcher import LOOPBACK, loopback_variables
+from padless.parallel.launcher import LOOPBACK, is_loopback, loopback_variables
 from padless.rollout.vllm.checks import STOP_STRINGS
 from padless.run.reading import Reading
 from padless.serving.flags import UserFlags
@@ -118,13 +117,6 @@ def server_command(
         if value and flag not in user:
             words += [flag] if value is True else [flag, str(value)]
     return Command([*words, *user.words], variables)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def addresses(reading: Reading) -> set[tuple[str, int | None]]:

@@ -10,6 +10,8 @@ SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
+    "-dpb": "--data-parallel-backend",
     "-dpa": "--data-parallel-address",
     "-asc": "--api-server-count",
     "-n": "--nnodes",

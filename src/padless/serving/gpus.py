@@ -1,5 +1,6 @@
 """Which GPUs a server has, and how it spreads over them."""
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,14 @@ import torch
 from padless.errors import UserError
 from padless.machine import wants_gpu
 from padless.serving.flags import UserFlags
+from padless.terminal import warn
 
 # What tensor parallelism cuts into equal parts, by its name in a model's config.
 CUT = (
     *("num_attention_heads", "intermediate_size", "moe_intermediate_size"),
     *("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"),
 )
+OTHER_SIZES = ("--pipeline-parallel-size", "--prefill-context-parallel-size")
 
 
 def visible_gpus() -> list[str]:
@@ -33,7 +36,7 @@ class Parallelism:
     def of(cls, gpus: int, model_config: Any, user: UserFlags) -> "Parallelism":
         """Tensor parallelism first. It has one prefix cache, fits the largest model and opens no port."""
         tensor, data = user.number("--tensor-parallel-size"), user.number("--data-parallel-size")
-        taken = (tensor or 1) * (data or 1) * (user.number("--pipeline-parallel-size") or 1)
+        taken = (tensor or 1) * (data or 1) * math.prod(user.number(flag) or 1 for flag in OTHER_SIZES)
         if not gpus or spans_machines(user):
             return cls(tensor or 1, data or 1)
         if gpus % taken and not (tensor and data and taken < gpus):
@@ -45,6 +48,8 @@ class Parallelism:
             sizes = (2**power for power in range(left.bit_length()))  # vLLM pads the vocabulary to 64s
             tensor = max(size for size in sizes if left % size == 0 and _can_cut(model_config, size))
             left //= tensor
+        if data and left > 1:
+            warn(f"With these parallel sizes, vLLM uses only {gpus // left} of its {gpus} GPUs.")
         return cls(tensor, data or left)
 
 

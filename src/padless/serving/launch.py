@@ -13,18 +13,17 @@ from pathlib import Path
 
 from padless.errors import UserError
 from padless.model.loading import load_config
-from padless.parallel.launcher import LOOPBACK, SERVER_OPTIONS, SERVER_URLS, launch
+from padless.parallel.launcher import LOOPBACK, SERVER_OPTIONS, SERVER_URLS, is_loopback, launch
 from padless.paths import recipe_file
 from padless.run.launch import key_of
-from padless.run.reading import Reading, read_for_vllm
-from padless.serving.command import Command, addresses, find_vllm, is_loopback, server_command
+from padless.run.reading import ONLY_PRINTING, Reading, read_for_vllm
+from padless.serving.command import Command, addresses, find_vllm, server_command
 from padless.serving.flags import UserFlags
 from padless.serving.gpus import one_share_a_server, visible_gpus
 from padless.serving.supervisor import Supervisor
 from padless.terminal import printable
 
 DEFAULT_ADDRESS = (LOOPBACK, 8000)  # of engine=vllm
-ONLY_PRINTING = {"--help", "-h", "--cfg", "-c", "--info", "-i", "--hydra-help"}
 
 
 def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> None:
@@ -39,8 +38,10 @@ def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> 
     program = find_vllm(arguments.vllm)
     reading = read_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
     arguments.overrides = reading.arguments
+    if training:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(training)
     if all(cfg.dry_run for cfg in reading.jobs):
-        return launch(arguments)
+        return launch(arguments, len(training))
 
     shares = one_share_a_server(serving, load_config(reading.jobs[0].model), user)
     with ExitStack() as ports:
@@ -65,8 +66,6 @@ def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> 
         # Not on the command line, which names the folder of checkpoint.resume=auto and is stored.
         os.environ[SERVER_URLS] = " ".join(urls)
         os.environ[SERVER_OPTIONS] = shlex.join(_options(arguments, user))
-        if training:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(training)
         _supervised(supervisors, arguments, len(training))
 
 

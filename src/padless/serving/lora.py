@@ -3,6 +3,7 @@
 from typing import Any
 
 from padless.config import RunConfig
+from padless.errors import UserError
 from padless.model.source import stack
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
@@ -22,6 +23,12 @@ def max_lora_rank(rank: int) -> int:
 def why_no_adapter(cfg: RunConfig, model_config: Any, fp32_on_gpu: bool, data_parallel: bool) -> str | None:
     lora = cfg.lora
     targets = lora.target_modules if isinstance(lora.target_modules, list) else []
+    ends = [name for name in (*targets, *lora.modules_to_save) if name.endswith(EMBEDDINGS)]
+    if len(ends) == 1 and getattr(model_config, "tie_word_embeddings", False):
+        raise UserError(
+            f"LoRA trains {ends[0]} apart from the tensor that it is tied to, which vLLM cannot take. "
+            "Leave it out. lora.tokens trains single tokens' rows."
+        )
     if len(stack(cfg.model)) > 1:
         return "the run starts from an adapter"
     if lora.modules_to_save or lora.tokens not in ("auto", []):

@@ -4,16 +4,20 @@ import argparse
 import os
 
 from padless.errors import UserError
-from padless.parallel.launcher import LOOPBACK
+from padless.parallel.launcher import LOOPBACK, is_loopback
 from padless.paths import recipe_file
-from padless.run.reading import read_for_vllm
-from padless.serving.command import Command, addresses, find_vllm, is_loopback, server_command
+from padless.run.reading import ONLY_PRINTING, read_for_vllm
+from padless.serving.command import Command, addresses, find_vllm, server_command
 from padless.serving.flags import UserFlags
 from padless.serving.gpus import visible_gpus
 from padless.terminal import warn
 
 
 def serve(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
+    if asked := ONLY_PRINTING & {each.partition("=")[0] for each in arguments.overrides}:
+        raise UserError(
+            f"{min(asked)} is for the recipe itself. See `padless serve --help`, and its --print."
+        )
     program = (arguments.vllm or "vllm") if arguments.print else find_vllm(arguments.vllm)
     command = _command(arguments, program, UserFlags(vllm_flags))
     print(command, flush=True)

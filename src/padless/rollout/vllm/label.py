@@ -11,10 +11,13 @@ class Label:
     model: str  # a digest of the weights that the run began with
     run: str
     version: int = LOADING
+    changed: bool = False  # the server's own weights have been replaced, which an adapter does not do
     free: bool = False  # the run has ended, or another is asking whether it has
 
     def __str__(self) -> str:
-        return f"padless/{self.model}/{self.run}/{self.version}{'/free' * self.free}"
+        return (
+            f"padless/{self.model}/{self.run}/{self.version}{'/changed' * self.changed}{'/free' * self.free}"
+        )
 
     def at(self, version: int) -> "Label":
         return replace(self, version=version)
@@ -22,8 +25,8 @@ class Label:
     @classmethod
     def read(cls, text: str | None) -> "Label | None":
         """None for a server that no run has touched since it started."""
-        match = re.fullmatch(r"padless/(\w+)/(\w+)/(-?\d+)(/free)?", text or "")
-        return cls(match[1], match[2], int(match[3]), bool(match[4])) if match else None
+        match = re.fullmatch(r"padless/(\w+)/(\w+)/(-?\d+)(/changed)?(/free)?", text or "")
+        return cls(match[1], match[2], int(match[3]), bool(match[4]), bool(match[5])) if match else None
 
     def version_in(self, text: str | None) -> int:
         """LOADING unless `text` names weights of this run's."""

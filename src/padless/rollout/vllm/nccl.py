@@ -1,24 +1,38 @@
 """A NCCL group of this process and a server's workers, which join it by its id and share no store with it."""
 
+import os
 import threading
 import time
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 from accelerate.utils import patch_environment
 
 from padless.errors import UserError
+from padless.parallel.launcher import is_loopback, loopback_variables
 
 ID_KEY = "0"  # where rank 0 of a ProcessGroupNCCL stores the id of its first communicator
+INTERFACE = "NCCL_SOCKET_IFNAME"
 POLL_SECONDS = 0.001
 
 
-def require_gpu(device: torch.device) -> None:
+def prepare_nccl(device: torch.device, urls: list[str]) -> None:
+    """Call it before NCCL's first use, when it chooses its interface for the whole process."""
     if device.type != "cuda":
         raise UserError("engine.transfer=nccl needs GPUs, and this run is on a CPU. Leave it out.")
+    loopback = loopback_variables()[INTERFACE]
+    if all(is_loopback(str(urlsplit(url).hostname)) for url in urls):
+        if not dist.is_initialized():  # under a launcher, that has chosen
+            os.environ[INTERFACE] = loopback
+    elif os.environ.get(INTERFACE) == loopback:
+        raise UserError(
+            "On one machine launch.sh keeps NCCL on loopback, where a server on another cannot join it. "
+            "Set engine.transfer=folder, or start the run with torchrun."
+        )
 
 
 def open_group(size: int, device: torch.device, seconds: float) -> tuple[bytes, Future[Any]]:

@@ -49,9 +49,10 @@ class Updater:
         if earlier and not earlier.free:
             await self._retrying(lambda: self._require_ended(earlier))
         # After a load that failed, a request may crash the server. It stays paused until the next.
-        if not (earlier and earlier.version == LOADING):
+        self._label = replace(self._label, changed=bool(earlier and earlier.changed))
+        if not (earlier and earlier.changed and earlier.version == LOADING):
             await self._retrying(self._check)
-        if earlier or logprobs is None:
+        if self._label.changed or logprobs is None:
             return False
         gap = mean_gap(await self._retrying(lambda: score(server, self._expected.probe)), logprobs)
         if not gap <= max_gap:
@@ -102,10 +103,12 @@ class Updater:
         if self._claimed and label and label.run != self._label.run:
             raise UserError(f"Another run has taken the vLLM server at {server.url}. Give each its own.")
         if self._claimed and not label:  # it has restarted, and perhaps with other flags
-            self._folder = None
+            self._folder, self._label = None, replace(self._label, changed=False)
             server.restarts += 1
             await self._check()
         self.oldest_needed, self._is_whole = version.number, False
+        if version.folder or version.send:
+            self._label = replace(self._label, changed=True)
         await server.pause()
         await server.set_label(self._label.at(LOADING))
         self._claimed = True
