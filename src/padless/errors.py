@@ -1,5 +1,7 @@
 """Errors as users see them: short, and without a traceback."""
 
+ON_ALL_RANKS = "on_all_ranks"  # an attribute of an error, once it is known whether every rank has raised it
+
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and, where there is one, the fix."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from padless.batch import Batch
-from padless.errors import Diverged
+from padless.errors import Diverged, UserError
 from padless.layout.inputs import check_column, restore
 from padless.layout.microbatch import Numbers
 from padless.layout.padding import Padding
@@ -46,6 +46,9 @@ class Learner:
     optimizer: Optimizer | None = None
     scoring: Callable[[], AbstractContextManager[Any]] = nullcontext  # LoRA's reference switches adapters off
     router_loss: RouterLoss | None = None
+    veto: Callable[[dict[str, float]], str | None] = lambda _: (
+        None
+    )  # of a step's first update, by its metrics
     updates: int = 0  # in this step
     moved_in_step: bool = False  # also by an update that failed half-way
 
@@ -105,14 +108,17 @@ class Learner:
             raise Diverged(
                 f"The loss is {total} and the gradient's norm {norm}, so the update was not applied."
             )
+        means = {name: float(mean) for name, mean in sums.items()}
+        if reason := not self.updates and self.veto(means):
+            self.optimizer.zero_grad()
+            raise UserError(reason)
         self.moved_in_step = True
         self.optimizer.step(norm)
         self.updates += 1
         metrics = {"loss": total, "grad_norm": norm, "lr": self.optimizer.lr}
         if self.router_loss:
             metrics["aux_loss"] = self.router_loss.value
-        metrics |= {name: float(mean) for name, mean in sums.items()}
-        return Update(metrics, plan, counts_routing=bool(self.router_loss))
+        return Update(metrics | means, plan, counts_routing=bool(self.router_loss))
 
     def _plan(self, batch: Batch, skip: Tensor | None) -> Plan:
         if skip is None:

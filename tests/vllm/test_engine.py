@@ -2,15 +2,17 @@
 
 import asyncio
 import threading
+from contextlib import nullcontext
 
 import pytest
 
 from padless.config import EngineConfig
 from padless.errors import UserError
-from padless.rollout.vllm import updater
+from padless.rollout.vllm import lease
 from tests.vllm.client import EXAMPLES, connected, replies
 from tests.vllm.plain_client import PlainClient
 from tests.vllm.stand_in import StandIn
+from tests.vllm.weights import Adapter
 
 
 @pytest.mark.parametrize(("rank", "transfer"), [(0, "auto"), (4, "auto"), (4, "folder")])
@@ -72,7 +74,7 @@ def test_a_server_is_taken_over_only_from_a_run_that_has_ended(
     # As a run leaves it that is killed during an update.
     PlainClient(server_url).post("/update_weight_version", new_version=label)
     PlainClient(server_url).post("/pause?mode=keep")
-    monkeypatch.setattr(updater, "SECONDS_TO_ANSWER", 0.01)
+    monkeypatch.setattr(lease, "SECONDS_TO_ANSWER", 0.01)
     with connected(server_url, served_model, tmp_path) as client:
         client.assert_on_policy(client.generate())
 
@@ -93,6 +95,19 @@ def test_an_adapter_that_the_server_cannot_take_is_merged(model_folder, tmp_path
         client.train()
         client.assert_on_policy(client.generate())
         assert reason in client.engine.why_no_adapter
+
+
+def test_an_adapter_that_is_applied_in_part_is_merged_under_any_limit(
+    stand_in, model_folder, tmp_path, monkeypatch
+):
+    attach = Adapter.attach
+    monkeypatch.setattr(
+        Adapter,
+        "attach",
+        lambda self, model, name: nullcontext() if "k_proj" in name else attach(self, model, name),
+    )
+    with connected(stand_in.url, model_folder, tmp_path, 4, max_logprob_gap=9) as client:
+        assert not client.engine.sends_adapter and "k_proj" in client.engine.why_no_adapter
 
 
 def test_a_group_goes_to_one_server_and_the_servers_take_turns(stand_in, model_folder, tmp_path):

@@ -1,6 +1,7 @@
 """The engine against servers that are wrong, slow or gone."""
 
 import asyncio
+import threading
 import time
 
 import pytest
@@ -89,8 +90,8 @@ def test_weights_that_are_not_finite_are_not_sent(stand_in, model_folder, tmp_pa
             client.generate()
 
 
-def test_weights_that_stop_arriving_end_the_run(stand_in, model_folder, tmp_path):
-    with connected(stand_in.url, model_folder, tmp_path) as client:
+def test_weights_that_stop_arriving_end_the_run_under_any_limit(stand_in, model_folder, tmp_path):
+    with connected(stand_in.url, model_folder, tmp_path, max_logprob_gap=9) as client:
         stand_in.ignores_reloads = True
         client.train()
         with pytest.raises(UserError, match="did not arrive"):
@@ -130,6 +131,28 @@ def test_a_request_waits_in_the_queue_of_a_server_that_is_busy(stand_in, model_f
         client.engine._samplers[0]._server.patience, stand_in.before_completion = 1, serve_others
         episodes = client.generate().episodes
     assert sum(bool(body.get("stream")) for body in stand_in.sent_to("/v1/completions")) == len(episodes)
+
+
+def test_the_check_of_an_update_waits_in_the_queue_too(stand_in, model_folder, tmp_path):
+    """And the run keeps its server meanwhile."""
+    queued, served = threading.Event(), threading.Event()
+
+    async def serve_others(body):
+        while "prompt_logprobs" in body and not (served.is_set() and len(stand_in.sent_to("/metrics")) > 5):
+            queued.set()
+            stand_in.tokens_generated += 1
+            await asyncio.sleep(0.005)
+
+    with connected(stand_in.url, model_folder, tmp_path) as client:
+        client.engine._samplers[0]._server.patience, stand_in.before_completion = 1, serve_others
+        reloads = len(stand_in.sent_to("/collective_rpc"))
+        client.train()
+        collect = client.generator.start(EXAMPLES, (0,))
+        assert queued.wait(60)
+        assert "Another run is using" in refusal(stand_in, model_folder, tmp_path / "second")
+        served.set()
+        client.assert_on_policy(collect())
+    assert len(stand_in.sent_to("/collective_rpc")) == reloads + 1
 
 
 def test_a_paused_server_is_waited_for(stand_in, model_folder, tmp_path):

@@ -1,12 +1,15 @@
 """`engine=vllm`, from the command line."""
 
+import json
 from itertools import groupby
 
 import pytest
 
 from padless.config import SamplerConfig
 from padless.data import make_sampler
-from tests.recipes.lab import ROOT, ROWS, lines, saved
+from padless.rollout.vllm.label import Label
+from tests.recipes.lab import ROOT, ROWS, lines, logged_steps, saved
+from tests.vllm.plain_client import PlainClient
 
 GAME = """
 class Environment:
@@ -89,12 +92,16 @@ def test_an_evaluation_scores_the_replies_of_the_local_engine(lab, server_url, s
     lab.run("sft", tmp_path / "local", *settings)
     remote, local = (lines(tmp_path / name, "samples.jsonl") for name in ("remote", "local"))
     assert [each["completion"] for each in remote] == [each["completion"] for each in local] != []
+    assert not Label.read(PlainClient(server_url).get("/weight_info")["weight_version"]).changed
 
 
 def test_a_gap_that_opens_during_the_run_stops_it(lab, stand_in, tmp_path):
-    stand_in.before_completion = lambda body: setattr(stand_in, "top_k", 5) if body.get("stream") else None
-    result = lab.run("grpo", tmp_path / "run", *on(stand_in.url), fails=True)
-    assert "rollout/logprob_gap was" in result.stderr and "Stopped after step 1" in result.stdout
+    run = tmp_path / "run"
+    stand_in.before_completion = lambda _: setattr(stand_in, "top_k", 5 if logged_steps(run) > 0 else None)
+    result = lab.run("grpo", run, *on(stand_in.url), fails=True, ranks=2)
+    assert "rollout/logprob_gap is" in result.stderr and "Stopped after step 1" in result.stdout
+    assert json.loads((run / "run.json").read_text())["status"] == "failed"
+    assert not list(run.glob("weights_for_vllm*"))
 
 
 @pytest.mark.parametrize(

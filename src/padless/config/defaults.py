@@ -17,6 +17,7 @@ Key = tuple[str, ...]
 Tree = dict[str, Any]
 
 LORA_RATE = 10  # times that of full training
+IMPORTANCE_CAP = "${by_engine:null,2.0}"
 # Keys that are newer than some checkpoints, with the value under which such a run goes on as it was.
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.max_dropped": 1.0,
@@ -55,7 +56,7 @@ def register_defaults(schema: type) -> None:
     # A server has other kernels, and maybe older weights. Set here, this holds under users' own YAML too.
     node = OmegaConf.structured(schema)
     if OmegaConf.select(node, "loss.importance_cap", default="absent") is None:
-        node.loss.importance_cap = "${by_engine:null,2.0}"
+        node.loss.importance_cap = IMPORTANCE_CAP
     ConfigStore.instance().store("schema", node)
 
 

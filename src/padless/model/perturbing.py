@@ -17,8 +17,8 @@ FROM_ZERO = 0.02
 
 
 @contextmanager
-def perturbed(weights: Weights[Policy]) -> Iterator[None]:
-    """Collective. Afterwards the weights are bit for bit what they were.
+def perturbed(weights: Weights[Policy], kind: str | None = None) -> Iterator[None]:
+    """Collective. Afterwards the weights are bit for bit what they were. `kind` is one of `adapted_kinds`.
 
     A flipped bit is flipped back. The only copies are of tensors that start at zero, which need noise.
     """
@@ -28,6 +28,8 @@ def perturbed(weights: Weights[Policy]) -> Iterator[None]:
         undo.callback(weights.refresh)
         undo.callback(weights.release)
         for number, (name, master) in enumerate(weights.masters.items()):
+            if kind and _kind(name) != kind:
+                continue
             values = local(master.detach())
             if name in spreads or not values.any():
                 undo.callback(values.copy_, values.to("cpu", copy=True))
@@ -38,6 +40,15 @@ def perturbed(weights: Weights[Policy]) -> Iterator[None]:
                 undo.callback(bits.bitwise_xor_, FLIPPED_BIT)
         weights.refresh()
         yield
+
+
+def adapted_kinds(weights: Weights[Policy]) -> list[str]:
+    """The names of the layers that LoRA trains, such as q_proj."""
+    return sorted(set(map(_kind, weights.masters)))
+
+
+def _kind(name: str) -> str:
+    return name.partition(".lora_")[0].rpartition(".")[2]
 
 
 def _spreads(weights: Weights[Policy]) -> dict[str, float]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from padless.errors import UserError
+from padless.errors import ON_ALL_RANKS, UserError
 from padless.parallel.ranks import Ranks
 
 T = TypeVar("T")
@@ -70,7 +70,9 @@ class Background:
             failed, unfinished = ranks.sum(torch.tensor([int(bool(error)), int(not done)])).tolist()
             if failed:
                 errors = ranks.gather(error)
-                raise error if error and not any(errors[: ranks.rank]) else next(filter(None, errors))
+                error = error if error and not any(errors[: ranks.rank]) else next(filter(None, errors))
+                vars(error)[ON_ALL_RANKS] = True
+                raise error
             if not unfinished:
                 return future.result()
             meanwhile()

@@ -38,15 +38,21 @@ class Ahead:
         return self._started.pop(number)()
 
 
-def check_sampling(step: Step, metrics: dict[str, float], cfg: EngineConfig, max_gap: float) -> None:
-    """After a step. On stale samples the gap holds the policy's own change too, so it proves nothing."""
+def require_playing(step: Step, cfg: EngineConfig) -> None:
     if cfg.max_staleness and not step.has_played:
         raise UserError(
             "engine.max_staleness needs a recipe that takes its episodes from `run.rollout(step)`, as "
             "grpo.py does. `run.generator.generate` cannot run ahead."
         )
-    if not metrics.get("rollout/staleness") and (gap := metrics.get("rollout/logprob_gap", 0)) > max_gap:
-        raise UserError(
-            f"rollout/logprob_gap was {gap:.2g} in step {step.number}, so vLLM does not sample from the "
-            f"trainer's model. Start it with `padless serve`. engine.max_logprob_gap is {max_gap:g}."
-        )
+
+
+def why_off_policy(step: Step, cfg: EngineConfig, max_gap: float, metrics: dict[str, float]) -> str | None:
+    """Of an update. On stale samples the gap holds the policy's own change too."""
+    figures, gap = step.metrics(), metrics.get("logprob_gap", 0)
+    if gap <= max_gap or figures.get("rollout/staleness", cfg.max_staleness):
+        return None
+    return (
+        f"rollout/logprob_gap is {gap:.2g} in step {step.number}, so vLLM does not sample from the trainer's "
+        f"model, and the update was not applied. Start it with `padless serve`. The limit is "
+        f"engine.max_logprob_gap={max_gap:g}."
+    )

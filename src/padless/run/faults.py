@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from padless.config import RunConfig
-from padless.errors import UserError
+from padless.errors import ON_ALL_RANKS, UserError
 from padless.parallel.ranks import Ranks
 from padless.terminal import printable
 
@@ -24,6 +24,7 @@ _ATTEMPT = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the launcher's s
 _CLAIMED, _SHOWN = f"padless/{_ATTEMPT}/error claimed", f"padless/{_ATTEMPT}/error shown"
 _FAILURES = itertools.count()
 SECONDS_TO_MEET = 5
+SECONDS_TO_TIDY = 120
 
 
 @contextmanager
@@ -37,6 +38,8 @@ def ending_all_ranks(ranks: Ranks | None) -> Iterator[None]:
             show_error(error)
             sys.exit(status)
         store, first = dist.distributed_c10d._get_default_store(), True
+        if vars(error).get(ON_ALL_RANKS) and not ranks.is_main:
+            time.sleep(SECONDS_TO_TIDY)  # the main rank has files to close. Its message ends this process
         with suppress(dist.DistError):
             first = store.add(_CLAIMED, 1) == 1
         if first:
@@ -50,7 +53,7 @@ def ending_all_ranks(ranks: Ranks | None) -> Iterator[None]:
 
 def failed_on_all_ranks(ranks: Ranks, error: Exception) -> bool:
     """If so, they are in step again and can use collectives. The answer for an error never changes."""
-    if ranks.size > 1 and "on_all_ranks" not in vars(error):
+    if ranks.size > 1 and ON_ALL_RANKS not in vars(error):
         store, key = (
             dist.distributed_c10d._get_default_store(),
             f"padless/{_ATTEMPT}/failure {next(_FAILURES)}",
@@ -61,8 +64,8 @@ def failed_on_all_ranks(ranks: Ranks, error: Exception) -> bool:
             while failed < ranks.size and time.monotonic() < deadline:
                 time.sleep(0.02)
                 failed = store.add(key, 0)
-        vars(error)["on_all_ranks"] = failed == ranks.size
-    return vars(error).get("on_all_ranks", True)
+        vars(error)[ON_ALL_RANKS] = failed == ranks.size
+    return vars(error).get(ON_ALL_RANKS, True)
 
 
 def watch_peers(ranks: Ranks) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.logging.logger import Logger
 from padless.logging.memory import peak_memory_gib
 from padless.report.picture import picture
-from padless.run.ahead import check_sampling
+from padless.run.ahead import require_playing, why_off_policy
 from padless.run.launch import Launch
 from padless.run.no_signal import has_signal, stop_without_signal, warning_without_signal
 from padless.run.start import Start
@@ -54,6 +55,8 @@ class Training:
             started = time.perf_counter()
             step, self._clock = self._new_step(number), self._read_clock()
             self._in_progress = step, started
+            if servers := self.models.servers:
+                self.models.policy.veto = partial(why_off_policy, step, self.cfg.engine, servers.max_gap)
             yield step
             self._count(step, started)
             if step.batch and "picture" not in self.logger.facts and self.ranks.is_main:
@@ -63,8 +66,7 @@ class Training:
             if save_is_due or self.checkpoints.is_best(self.progress.metrics):
                 self.save()
             stop_without_signal(self.progress, self.cfg, self.last_step)
-            if servers := self.models.servers:
-                check_sampling(step, self.progress.metrics, self.cfg.engine, servers.max_gap)
+            require_playing(step, self.cfg.engine)
 
     def mid_step(self) -> bool:
         """Whether some weights have moved in a step that has not ended."""

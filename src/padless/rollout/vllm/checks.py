@@ -17,6 +17,7 @@ TEXT = (
     "He says that it always does, which both of them know to be untrue."
 )
 PROBE_TOKENS = 64
+VISIBLE = 0.02  # a change in the mean log-prob that no rounding of the weights swallows whole
 STOP_STRINGS = 4  # that vLLM takes by default
 SPREAD = 128  # ids from all over the vocabulary
 
@@ -43,6 +44,25 @@ class Expectations:
         probe = ids[: max(2, min(PROBE_TOKENS, context - 1))]
         name, digest = model["name_or_path"], model["weights"][:12]
         return cls(name, digest, context, sorted(chat.stop_ids), stop, probe, spread, chat.decode(spread))
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The probe's log-probs on both sides."""
+
+    trainer: list[float]
+    server: list[float]
+
+    @property
+    def gap(self) -> float:
+        return _mean_gap(self.trainer, self.server)
+
+    def stood_still_since(self, before: "Scores", is_trial: bool) -> bool:
+        """Each side is compared with itself, which shows what the rounding between the two would hide."""
+        ours, theirs = _mean_gap(self.trainer, before.trainer), _mean_gap(self.server, before.server)
+        if is_trial:
+            return theirs < ours / 4
+        return theirs == 0 and ours > max(VISIBLE, 2 * before.gap)
 
 
 async def check_server(server: Server, expected: Expectations) -> None:
@@ -77,12 +97,12 @@ async def check_server(server: Server, expected: Expectations) -> None:
 
 
 async def score(server: Server, probe: list[int], adapter: bool = False) -> list[float]:
-    """The log-prob of each token but the first, at temperature 1."""
-    scored = (await server.next_token(probe, adapter, prompt_logprobs=0))["prompt_logprobs"]
+    """The log-prob of each token but the first, at temperature 1. It may queue, so it has no time limit."""
+    scored = (await server.next_token(probe, adapter, limited=False, prompt_logprobs=0))["prompt_logprobs"]
     return [place[str(token)]["logprob"] for token, place in zip(probe[1:], scored[1:], strict=True)]
 
 
-def mean_gap(first: list[float], second: list[float]) -> float:
+def _mean_gap(first: list[float], second: list[float]) -> float:
     return fmean(abs(one - other) for one, other in zip(first, second, strict=True))
 
 
@@ -100,5 +120,7 @@ async def _check_tokenizer(server: Server, expected: Expectations) -> None:
 
 async def _next_logprobs(server: Server, expected: Expectations, temperature: float) -> list[float]:
     options = {"logprobs": 0, "logprob_token_ids": expected.spread, "return_tokens_as_token_ids": True}
-    choice = await server.next_token(expected.probe, adapter=False, temperature=temperature, **options)
+    choice = await server.next_token(
+        expected.probe, adapter=False, limited=True, temperature=temperature, **options
+    )
     return [choice["logprobs"]["top_logprobs"][0][f"token_id:{token}"] for token in expected.spread]

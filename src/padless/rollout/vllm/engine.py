@@ -14,7 +14,7 @@ import torch
 
 from padless.config import RunConfig
 from padless.errors import Diverged
-from padless.model.perturbing import perturbed
+from padless.model.perturbing import adapted_kinds, perturbed
 from padless.model.scorers import Policy
 from padless.model.streaming import why_no_adapter
 from padless.model.weights import Weights
@@ -49,6 +49,7 @@ class VllmEngine:
         self._expected, self._score_probe, self._steps_done = expected, score_probe, steps_done
         self.max_gap = cfg.engine.max_logprob_gap or MAX_GAPS[weights.dtype]
         self.sends_adapter, self.why_no_adapter = False, ""
+        self._sends_nothing = False
         self._run = self.ranks.gather(secrets.token_hex(6))[0]
         self._copies = Copies(folder, self._run, weights, cfg)
         self._latest = Version(-1, [])
@@ -67,6 +68,8 @@ class VllmEngine:
 
     @property
     def transfer(self) -> str:
+        if self._sends_nothing:
+            return "it holds the model"
         if self._broadcaster:
             return "weights go over NCCL"
         return f"weights go {'as an adapter' if self.sends_adapter else 'through a folder'}"
@@ -76,10 +79,14 @@ class VllmEngine:
         logprobs = self._score_probe()
         claims = (each.claim(logprobs if can_hold_start else None, say) for each in self._updaters)
         hold_start = all(self.ranks.gather(all(self._do(together(*claims)))))
+        for updater in self._updaters:
+            self._background.keep_running(updater.lease.keep())
+        self._sends_nothing = hold_start and not self.weights.masters  # in an evaluation
         if self.weights.masters and self.cfg.lora.rank and self.cfg.engine.transfer == "auto":
-            self.why_no_adapter = why_no_adapter(self.weights) or self._try_adapter(hold_start, logprobs)
+            self.why_no_adapter = why_no_adapter(self.weights) or self._try_adapter(hold_start)
         if self.weights.masters and not self.sends_adapter:
-            self._send_perturbed(logprobs)
+            with perturbed(self.weights):
+                self._send(is_trial=True)
         self._send()
         for updater in self._updaters:
             self._background.keep_running(updater.follow(lambda: self._latest))
@@ -149,26 +156,27 @@ class VllmEngine:
             self._count_idle_time()
             self._playing -= 1
 
-    def _try_adapter(self, hold_start: bool, logprobs: list[float]) -> str:
+    def _try_adapter(self, hold_start: bool) -> str:
         """Why the servers cannot take one, if they cannot."""
         if not hold_start:
             self._send()
             self._copies.base = self._latest.folder
         self.sends_adapter = True
-        try:
-            self._send_perturbed(logprobs)
-        except NotLoaded as error:
-            self.sends_adapter, self._copies.base = False, None
-            return error.reason
+        # vLLM passes over a kind of layer that it does not adapt. bf16 shows that only one kind at a time.
+        for kind in adapted_kinds(self.weights):
+            try:
+                with perturbed(self.weights, kind):
+                    self._send(is_trial=True)
+            except NotLoaded as error:
+                self.sends_adapter, self._copies.base = False, None
+                return f"{error.reason} (with {kind})"
         return ""
 
-    def _send_perturbed(self, unperturbed: list[float]) -> None:
-        with perturbed(self.weights):
-            self._send(unlike=unperturbed)
-
-    def _send(self, unlike: list[float] | None = None) -> None:
+    def _send(self, is_trial: bool = False) -> None:
         self._publish()
-        self._do(together(*(each.update(replace(self._latest, unlike=unlike)) for each in self._updaters)))
+        self._do(
+            together(*(each.update(replace(self._latest, is_trial=is_trial)) for each in self._updaters))
+        )
 
     def _publish_if_changed(self) -> None:
         if self._sent != self.weights.changes:
@@ -185,7 +193,9 @@ class VllmEngine:
         number, logprobs = self._latest.number + 1, self._score_probe()
         if not all(map(math.isfinite, logprobs)):
             raise Diverged("The model's logits are not finite.")
-        if self._broadcaster:
+        if self._sends_nothing:
+            self._latest = Version(number, logprobs)
+        elif self._broadcaster:
             self._latest = self._broadcaster.version(number, logprobs)
         else:
             self._latest = self._copies.write(number, logprobs, self.sends_adapter)

@@ -1,7 +1,7 @@
 """What a run writes in a server's `weight_version`. vLLM returns it with every token that it samples."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 LOADING = -1
 
@@ -18,9 +18,6 @@ class Label:
         return (
             f"padless/{self.model}/{self.run}/{self.version}{'/changed' * self.changed}{'/free' * self.free}"
         )
-
-    def at(self, version: int) -> "Label":
-        return replace(self, version=version)
 
     @classmethod
     def read(cls, text: str | None) -> "Label | None":

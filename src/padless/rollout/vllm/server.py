@@ -113,10 +113,12 @@ class Server:
             "POST", "/v1/unload_lora_adapter", {"lora_name": ADAPTER}, aiohttp.ClientResponse.read
         )
 
-    async def next_token(self, prompt: list[int], adapter: bool = False, **options: Any) -> dict[str, Any]:
+    async def next_token(
+        self, prompt: list[int], adapter: bool = False, limited: bool = True, **options: Any
+    ) -> dict[str, Any]:
         """The choice of a completion of one token."""
         body = _completion(prompt, adapter) | {"max_tokens": 1, "seed": 0} | options
-        return (await self.call("POST", "/v1/completions", body))["choices"][0]
+        return (await self.call("POST", "/v1/completions", body, limited=limited))["choices"][0]
 
     async def stream(
         self, prompt: list[int], adapter: bool, on_tokens: Callable[[], None], **options: Any

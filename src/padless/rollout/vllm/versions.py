@@ -19,7 +19,7 @@ class Version:
     folder: Path | None = None  # of the whole model. Under an adapter, None if the server's own will do
     adapter: Path | None = None
     send: Callable[[Server], Awaitable[None]] | None = None  # in place of a folder
-    unlike: list[float] | None = None  # log-probs of the weights before, which the server must have left
+    is_trial: bool = False  # perturbed, to see that the server follows
 
 
 class Copies:
