@@ -46,9 +46,8 @@ class Learner:
     optimizer: Optimizer | None = None
     scoring: Callable[[], AbstractContextManager[Any]] = nullcontext  # LoRA's reference switches adapters off
     router_loss: RouterLoss | None = None
-    veto: Callable[[dict[str, float]], str | None] = lambda _: (
-        None
-    )  # of a step's first update, by its metrics
+    # Given the metrics of a step's first update, why it must not be applied.
+    veto: Callable[[dict[str, float]], str | None] = lambda _: None
     updates: int = 0  # in this step
     moved_in_step: bool = False  # also by an update that failed half-way
 
