@@ -1,6 +1,7 @@
 """The engine against servers that are wrong, slow or gone."""
 
 import asyncio
+import shutil
 import threading
 import time
 
@@ -9,7 +10,7 @@ import pytest
 from padless.errors import Diverged, UserError
 from padless.rollout.vllm import sampling
 from padless.rollout.vllm.server import Server
-from tests.tiny import save_tiny, tiny_tokenizer
+from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.vllm.client import EXAMPLES, connected
 from tests.vllm.plain_client import PlainClient
 from tests.vllm.stand_in import StandIn
@@ -63,6 +64,18 @@ def test_another_model_is_refused_and_left_as_it_is(stand_in, model_folder, tmp_
     with connected(stand_in.url, model_folder, tmp_path):
         pass
     assert "another model's run" in refusal(stand_in, other, tmp_path)
+
+
+def test_a_fine_tune_that_rounding_could_hide_is_replaced(model_folder, tmp_path):
+    tuned = tiny_model()
+    tuned.model.norm.weight.data *= 1.05
+    tuned.save_pretrained(folder := shutil.copytree(model_folder, tmp_path / "tuned"))
+    with (
+        StandIn(folder) as server,
+        connected(server.url, model_folder, tmp_path, 4, max_logprob_gap=9) as client,
+    ):
+        client.assert_on_policy(client.generate())
+        assert client.engine.sends_adapter
 
 
 def test_another_tokenizer_is_refused(stand_in, model_folder, tmp_path):

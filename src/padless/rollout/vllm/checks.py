@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean, linear_regression
 
 import numpy as np
@@ -27,6 +28,7 @@ class Expectations:
     """What a run needs of a server, whatever weights it holds."""
 
     model: str
+    commit: str | None  # on the Hub
     digest: str  # of its weights
     context: int
     stop_ids: list[int]
@@ -43,7 +45,21 @@ class Expectations:
         spread = sorted(set(evenly.tolist()))
         probe = ids[: max(2, min(PROBE_TOKENS, context - 1))]
         name, digest = model["name_or_path"], model["weights"][:12]
-        return cls(name, digest, context, sorted(chat.stop_ids), stop, probe, spread, chat.decode(spread))
+        return cls(
+            name,
+            model["revision"],
+            digest,
+            context,
+            sorted(chat.stop_ids),
+            stop,
+            probe,
+            spread,
+            chat.decode(spread),
+        )
+
+    def is_named_by(self, root: str) -> bool:
+        """A server names a model as it was given, or by its snapshot in the Hub's cache."""
+        return self.model in (root, str(Path(root).resolve())) or Path(root).name == self.commit
 
 
 @dataclass(frozen=True)

@@ -169,7 +169,7 @@ class VllmEngine:
                     self._send(is_trial=True)
             except NotLoaded as error:
                 self.sends_adapter, self._copies.base = False, None
-                return f"{error.reason} (with {kind})"
+                return f"with one on {kind}, {error.reason}"
         return ""
 
     def _send(self, is_trial: bool = False) -> None:

@@ -16,6 +16,7 @@ from padless.rollout.vllm.versions import Version
 
 T = TypeVar("T")
 SECONDS_TO_RELEASE = 5
+EXACT = 1e-4  # a gap that only the same weights give, in fp32
 
 
 class NotLoaded(UserError):
@@ -59,7 +60,10 @@ class Updater:
                 "token. Start it on that model and --revision, with no --quantization and the --dtype of "
                 f"train.precision, or raise engine.max_logprob_gap from {self._max_gap:g}."
             )
-        return True
+        # In bf16 a model and its fine-tune may differ by less than rounding, so there the name decides.
+        return scores.gap < EXACT or self._expected.is_named_by(
+            (await self._retrying(self.server.model))["root"]
+        )
 
     async def update(self, version: Version) -> None:
         """Loads `version`, unless the server holds it."""
@@ -133,8 +137,9 @@ class Updater:
                 await self.server.load_adapter(version.adapter)
                 self._has_adapter = True
         except Refused as error:
-            no_route = error.status == 404 and "Not Found" in error.reason and version.adapter
-            reason = "the server has no --enable-lora with runtime updates" if no_route else error.reason
+            no_route = error.status == 404 and "Not Found" in error.reason
+            is_off = version.adapter and (no_route or "--enable-lora" in error.reason)
+            reason = "the server has no --enable-lora with runtime updates" if is_off else error.reason
             raise self._not_loaded(version, reason) from None
 
     async def _score(self, adapter: bool) -> list[float]:
