@@ -178,3 +178,11 @@ def test_a_multimodal_checkpoints_adapters_load_both_ways(targets, tmp_path):
         same(
             logits(peft.PeftModel.from_pretrained(whole.from_pretrained(base), folder / "adapter")), expected
         )
+
+
+def test_all_linear_trains_llama_4():
+    model = tiny_model("llama4_text", intermediate_size_mlp=32, num_local_experts=4, head_dim=8)
+    add_lora(model, LoraConfig(4), seed=0)
+    model(torch.tensor([[1, 2, 3]])).logits.square().sum().backward()
+    trained = [parameter.grad for name, parameter in model.named_parameters() if "lora_B" in name]
+    assert trained and all(gradient.any() for gradient in trained)

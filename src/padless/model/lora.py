@@ -13,20 +13,22 @@ from padless.model.blocks import TOWERS, is_in_a_tower
 
 # Peft will neither add nor load an adapter on these models' `out_proj`, which a fused kernel may pass by.
 MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+# What `all-linear` leaves out. Llama 4's router is a linear layer that returns a pair, on which peft's fails.
+NOT_ADAPTED = dict.fromkeys(MAMBA_TYPES, "out_proj") | {"llama4_text": "router"}
 
 
 def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
     """Adds the adapters to `model` in place, and returns peft's wrapper around it."""
     import peft  # slow to import
 
-    skips_out_proj = lora.target_modules == "all-linear" and model.config.model_type in MAMBA_TYPES
+    skipped = lora.target_modules == "all-linear" and NOT_ADAPTED.get(model.config.model_type)
     has_towers = any(is_in_a_tower(name) for name, _ in model.named_modules())
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules=lora.target_modules,
-        exclude_modules=["out_proj"] if skips_out_proj else TOWERS if has_towers else None,
+        exclude_modules=[skipped] if skipped else TOWERS if has_towers else None,
         modules_to_save=lora.modules_to_save or None,
     )
     names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
