@@ -17,7 +17,7 @@ from padless.model.loading import load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.source import tokenizer_source
 from padless.model.token_rows import add_token_rows
-from tests.tiny import SHAPE, VOCABULARY, save_tiny, tiny_tokenizer
+from tests.tiny import SHAPE, VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied and transposed layers
 IDS = torch.tensor([[0, 1, 2, *range(40, 52), 0, 1]])
