@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace, staleness: int) -> Run:
     overrides = f"""
         engine=vllm engine.url={arguments.url} engine.max_staleness={staleness}
         env=text env.max_turns=2 data=env data.max_length=256 rollout.max_new_tokens=4 rollout.stop=[e,a,o]
-        env.concurrency={PROMPTS * SAMPLES} train.batch_size={PROMPTS} rollout.group_size={SAMPLES}
+        train.batch_size={PROMPTS} rollout.group_size={SAMPLES}
         train.update_epochs={arguments.updates} train.precision={arguments.precision}
         train.max_steps={WARMUP_STEPS + arguments.steps + 1} eval.max_examples=0 checkpoint.every=0
     """
@@ -46,10 +46,10 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM2)
     parser.add_argument("--precision", default="fp32")
     parser.add_argument(
-        "--delays", type=float, nargs="+", default=[1, 4, 12], help="the environment's seconds"
+        "--delays", type=float, nargs="+", default=[1, 4, 10], help="the environment's seconds"
     )
     parser.add_argument("--updates", type=int, default=2, help="in a step")
-    parser.add_argument("--steps", type=int, default=5, help="that are timed")
+    parser.add_argument("--steps", type=int, default=6, help="that are timed")
     headings = ["generation / training", "step / the longer, staleness 0", "staleness 1"]
     print_table(headings, rows(parser.parse_args()))
 

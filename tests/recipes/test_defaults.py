@@ -37,6 +37,7 @@ CASES = [
     ("grpo", "env=drawers", {"data.max_length": 4096, "loss.importance_cap": None}),
     ("ppo", "env=drawers engine=vllm", {"data.max_length": 1024, "loss.importance_cap": 2}),
     ("grpo", "engine=vllm loss.importance_cap=null", {"loss.importance_cap": None}),
+    ("grpo", "env=tools engine=vllm", {"env.concurrency": 1024}),
     ("grpo", "engine=vllm loss=cispo", {"loss.importance_cap": 5}),
     ("grpo", "env=drawers data=file", OWN | {"env.path": "builtin:drawers", "train.batch_size": 32}),
     ("grpo", "env=calculator", {"data.source": "calculator", "reward.weights": {"math": 1}}),

@@ -17,7 +17,6 @@ Key = tuple[str, ...]
 Tree = dict[str, Any]
 
 LORA_RATE = 10  # times that of full training
-IMPORTANCE_CAP = "${by_engine:null,2.0}"
 # Keys that are newer than some checkpoints, with the value under which such a run goes on as it was.
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.max_dropped": 1.0,
@@ -56,12 +55,17 @@ def register_defaults(schema: type) -> None:
     # A server has other kernels, and maybe older weights. Set here, this holds under users' own YAML too.
     node = OmegaConf.structured(schema)
     if OmegaConf.select(node, "loss.importance_cap", default="absent") is None:
-        node.loss.importance_cap = IMPORTANCE_CAP
+        node.loss.importance_cap = "${by_engine:null,2.0}"
     ConfigStore.instance().store("schema", node)
 
 
 def is_default(value: Any) -> bool:
     return isinstance(value, str) and value.startswith("${default")
+
+
+def is_by_engine(value: Any) -> bool:
+    """Unlike a default, it is settled again on a resume."""
+    return isinstance(value, str) and value.startswith("${by_engine:") and value.count("${") == 1
 
 
 def settle_defaults(config: Tree, stored: Tree, untouched: Tree) -> None:

@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from padless.config import RunConfig, validate
-from padless.config.defaults import IMPORTANCE_CAP, is_default, leaves, settle_defaults
+from padless.config.defaults import is_by_engine, is_default, leaves, settle_defaults
 from padless.config.env import BUILT_IN
 from padless.config.typed import naming_the_key, typed
 from padless.errors import UserError, first_line
@@ -96,5 +96,5 @@ def _compose(overrides: list[str]) -> DictConfig:
 def _unresolved(resolved: Any, written: Any) -> Any:
     if isinstance(resolved, dict) and isinstance(written, dict):
         return {name: _unresolved(value, written.get(name)) for name, value in resolved.items()}
-    is_ours = is_default(written) or written == IMPORTANCE_CAP
+    is_ours = is_default(written) or is_by_engine(written)
     return written if "${" in str(written) and not is_ours else resolved
