@@ -74,23 +74,6 @@ def skip_hydras_unused_work():
     config_repository.ConfigRepository.__deepcopy__ = lambda self, _: copy.copy(self)
 
 
-def compose_each_job_once():
-    """A sweep composes every job's config to check it, drops them all, and composes each again to run it."""
-    from hydra._internal.config_loader_impl import ConfigLoaderImpl
-    from omegaconf import OmegaConf
-
-    checked = {}
-
-    def load_sweep_config(self, master_config, sweep_overrides, real=ConfigLoaderImpl.load_sweep_config):
-        if (key := (self, *sweep_overrides)) in checked:
-            OmegaConf.copy_cache(master_config, checked[key])
-            return checked.pop(key)
-        checked[key] = real(self, master_config, sweep_overrides)
-        return checked[key]
-
-    ConfigLoaderImpl.load_sweep_config = load_sweep_config
-
-
 def compile_transformers_patterns():
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
@@ -113,7 +96,6 @@ read_configs_once()
 skip_hydras_unused_work()
 fill_hydras_caches()
 compose_once()
-compose_each_job_once()
 compile_transformers_patterns()
 load_matplotlibs_fonts()
 gc.freeze()  # or a collection would copy every page that a process shares with the server
