@@ -124,7 +124,8 @@ def test_one_ranks_error_ends_all_and_is_shown_once(lab, tmp_path):
     script.write_text(impatient + (ROOT / "recipes" / "sft.py").read_text().replace(anchor, fault + anchor))
     started = time.monotonic()
     command = lab.command("sft", tmp_path / "run", launch="--nproc 2", script=script)
-    errors = finish(forked_launch(command, tmp_path, fork_ranks=True), fails=True).stderr
+    # Not forked: a rank would inherit torchrun's handler of SIGTERM, which raises.
+    errors = finish(forked_launch(command, tmp_path), fails=True).stderr
     assert errors.count("xxxxxx") == errors.count("Traceback") == 1
     assert time.monotonic() - started < 250, "the launcher had to kill a rank"
 
