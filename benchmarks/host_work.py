@@ -206,7 +206,7 @@ def measure(recipe: str, episodes: int, tokens: int, model: str, folder: Path) -
 
     def reward(step: Step, played: Rollout) -> torch.Tensor:
         scored = ScoredRollout.of(played, rewards, ranks, 0, has_environment=True)
-        step.log(scored.training_figures(steps_done=0))
+        step.log(scored.training_figures())
         files.append(SAMPLES, scored.samples_at(step.number))
         totals.append(sum(len(sequence.tokens) for sequence in played.batch.sequences))
         return scored.rewards

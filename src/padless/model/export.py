@@ -17,7 +17,7 @@ from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError, first_line
 from padless.model.adapter import Adapter
 from padless.model.blocks import replace_parameters
-from padless.model.identity import Record, difference, identify, pinned
+from padless.model.identity import Record, base_of, difference, identify, pinned
 from padless.model.loading import PRECISIONS, load_config, load_model
 from padless.model.lora import add_lora
 from padless.model.merging import Changes, merge
@@ -66,9 +66,7 @@ class Export:
         if part:
             adapter.fit_whole_model(part)
 
-        base = self.record or identify(source)
-        while "base" in base:
-            base = base["base"]
+        base = base_of(self.record or identify(source))
         with _replacing(to, adapter_folder(to)) as (draft, adapter_draft):
             self._copy_files(adapter_draft)
             adapter.save(adapter_draft, pinned(source, base))

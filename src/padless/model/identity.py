@@ -43,6 +43,13 @@ def identify(source: ModelConfig) -> Record:
     return record
 
 
+def base_of(record: Record) -> Record:
+    """The whole model under any adapters."""
+    while "base" in record:
+        record = record["base"]
+    return record
+
+
 def pinned(source: ModelConfig, record: Record) -> ModelConfig:
     """`source`, pointing to where the record's weights were: an absolute path, or a commit on the Hub."""
     base = record.get("base", {})

@@ -23,7 +23,7 @@ def perturbed(weights: Weights[Policy], kind: str | None = None) -> Iterator[Non
     A flipped bit is flipped back. The only copies are of tensors that start at zero, which need noise.
     """
     weights.release()
-    spreads, generator = _spreads(weights), torch.Generator().manual_seed(0)
+    spreads, generator = _spreads(weights, kind), torch.Generator().manual_seed(0)
     with ExitStack() as undo:
         undo.callback(weights.refresh)
         undo.callback(weights.release)
@@ -51,7 +51,7 @@ def _kind(name: str) -> str:
     return name.partition(".lora_")[0].rpartition(".")[2]
 
 
-def _spreads(weights: Weights[Policy]) -> dict[str, float]:
+def _spreads(weights: Weights[Policy], kind: str | None) -> dict[str, float]:
     """The noise for token rows and for each adapter's zero factor, which are still small after a resume."""
     names = {id(parameter): name for name, parameter in weights.module.named_parameters()}
     spreads = {}
@@ -62,6 +62,8 @@ def _spreads(weights: Weights[Policy]) -> dict[str, float]:
             drawn, zero = factors(adapter).values()
             if adapter.lora_embedding_A:
                 drawn, zero = zero, drawn
+            if kind and _kind(names[id(zero)]) != kind:
+                continue
             gain = adapter.scaling["default"] * adapter.r["default"] ** 0.5 * _size(weights, drawn)
             spreads[names[id(zero)]] = ADDED * _size(weights, each.tensor) / gain
     return spreads

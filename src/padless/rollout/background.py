@@ -45,7 +45,7 @@ class Background:
 
         self.start(watched())
 
-    def wait(self, future: Future[T], meanwhile: Callable[[], None] = lambda: None) -> T:
+    def wait(self, future: Future[T], meanwhile: Callable[[], None]) -> T:
         """Collective: for every rank's future. An error on one is raised on all, so that they can save."""
         self._waited = self.seconds_waited(), time.monotonic()
         try:

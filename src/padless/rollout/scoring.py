@@ -31,6 +31,7 @@ class ScoredRollout:
     parts: dict[str, Mean]  # each reward's, and each other number that a function reported
     samples: list[dict[str, Any]]  # [N] on the main rank, and empty on the others
     has_environment: bool
+    steps_done: int
 
     @classmethod
     def of(
@@ -63,20 +64,21 @@ class ScoredRollout:
             add_up(parts for _, parts in reports),
             [next(shares[rank]) for rank in scorers] if shares else [],
             has_environment,
+            steps_done,
         )
 
     @property
     def rewards(self) -> Tensor:  # [groups, samples]
         return torch.tensor(self.totals).view(len(self.rollout.groups), -1)
 
-    def training_figures(self, steps_done: int) -> dict[str, Mean]:
+    def training_figures(self) -> dict[str, Mean]:
         figures = {"reward/mean": _mean(self.totals)}
         if len(self.rollout.groups[0]) > 1:
             figures["rollout/equal_groups"] = Mean.of(equal_groups(self.rewards))
         if self.has_environment:
             figures["time/environment"] = _mean([episode.seconds for episode in self.rollout.episodes])
         if versions := [version for episode in self.rollout.episodes for version in episode.versions]:
-            figures["rollout/staleness"] = _mean([steps_done - version for version in versions])
+            figures["rollout/staleness"] = _mean([self.steps_done - version for version in versions])
         return figures | self._means("reward/", "rollout/", "env/")
 
     def held_out_figures(self, full_marks: float) -> dict[str, float]:

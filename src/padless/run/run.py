@@ -57,7 +57,7 @@ class Run:
     def reward(self, step: Step, rollout: Rollout) -> Tensor:
         """`[groups, samples]`. The rollout's metrics and samples go to the log."""
         scored = self.rollouts.score(rollout, steps_done=step.number - 1)
-        step.log(scored.training_figures(steps_done=step.number - 1))
+        step.log(scored.training_figures())
         step.samples += scored.samples_at(step.number)
         step.rewards += scored.totals
         return scored.rewards

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import chain
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,9 +28,11 @@ from padless.model.weights import Replicated, S, Sharded, Weights
 from padless.parallel.ranks import Ranks
 from padless.rollout.local.choice import DecoderChoice, choose_decoder, choose_graphs
 from padless.rollout.local.engine import LocalEngine
-from padless.rollout.vllm.engine import VllmEngine
 from padless.startup.gpu import Gpu
 from padless.startup.trial import fitting_planner
+
+if TYPE_CHECKING:
+    from padless.rollout.vllm.engine import VllmEngine
 
 
 class Models:
@@ -71,7 +73,7 @@ class Models:
         self.decoder = decoder and self._with_graphs(decoder, probe)
 
     @cached_property
-    def engine(self) -> LocalEngine | VllmEngine:
+    def engine(self) -> "LocalEngine | VllmEngine":
         if self.servers:
             return self.servers
         self.decoder = self.decoder or self._late_decoder()

@@ -12,9 +12,7 @@ from padless.batch import Batch, Sequence
 from padless.job import Job
 from padless.learner import Learner
 from padless.logging.logger import Logger
-from padless.model.identity import identify
-from padless.rollout.vllm.checks import Expectations
-from padless.rollout.vllm.engine import VllmEngine
+from padless.model.identity import base_of, identify
 from padless.startup.models import Models
 
 
@@ -24,10 +22,12 @@ def connected(job: Job, models: Models, logger: Logger, steps_done: Callable[[],
     if not job.cfg.engine.is_remote:
         yield
         return
+    # They import aiohttp, which no other run needs.
+    from padless.rollout.vllm.checks import Expectations
+    from padless.rollout.vllm.engine import VllmEngine
+
     cfg, policy, record = job.cfg, models.policy, identify(job.cfg.model)
-    base = record
-    while "base" in base:
-        base = base["base"]
+    base = base_of(record)
     vocabulary = len(policy.weights.module.model.get_input_embeddings().weight)
     expected = Expectations.of(base, job.longest_generated, job.chat, cfg.rollout.stop, vocabulary)
     score = partial(probe_logprobs, policy, expected.probe)

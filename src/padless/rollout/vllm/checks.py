@@ -112,7 +112,7 @@ async def check_server(server: Server, expected: Expectations) -> None:
         )
 
 
-async def score(server: Server, probe: list[int], adapter: bool = False) -> list[float]:
+async def score(server: Server, probe: list[int], adapter: bool) -> list[float]:
     """The log-prob of each token but the first, at temperature 1. It may queue, so it has no time limit."""
     scored = (await server.next_token(probe, adapter, limited=False, prompt_logprobs=0))["prompt_logprobs"]
     return [place[str(token)]["logprob"] for token, place in zip(probe[1:], scored[1:], strict=True)]

@@ -41,7 +41,7 @@ class Refused(UserError):
 
 def new_session() -> aiohttp.ClientSession:
     """Call it on the event loop. Like every aiohttp session, it ignores proxy variables."""
-    key = os.environ.get("VLLM_API_KEY", "").strip()
+    key = _api_key()
     return aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {key}"} if key else None,
         # vLLM closes a connection that has been idle for 5 seconds.
@@ -175,6 +175,10 @@ class Server:
         raise Refused(f"The server at {self.url} answered {route} with {status}: {reason}", status, reason)
 
 
+def _api_key() -> str:
+    return os.environ.get("VLLM_API_KEY", "").strip()
+
+
 def _completion(prompt: list[int], adapter: bool) -> dict[str, Any]:
     return {"prompt": prompt, **UNSHAPED, **({"model": ADAPTER} if adapter else {})}
 
@@ -182,5 +186,5 @@ def _completion(prompt: list[int], adapter: bool) -> dict[str, Any]:
 def _reason(text: str) -> str:
     with suppress(ValueError, KeyError, TypeError):  # a proxy's page, or a route with errors of its own
         text = json.loads(text)["error"]["message"]
-    key = os.environ.get("VLLM_API_KEY", "").strip()
+    key = _api_key()
     return first_line(Exception((text.replace(key, "<key>") if key else text) or "no reason")).rstrip(".")
