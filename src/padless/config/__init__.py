@@ -4,12 +4,12 @@ from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
 from padless.config.engine import EngineConfig
 from padless.config.env import EnvConfig
 from padless.config.fields import choice, number, validate
+from padless.config.logger import LoggerConfig
 from padless.config.loss import DPOLossConfig, GRPOLossConfig, PolicyLossConfig, PPOLossConfig
 from padless.config.model import LoraConfig, ModelConfig
 from padless.config.reward import RewardConfig
 from padless.config.run import (
     CheckpointConfig,
-    LoggerConfig,
     MicrobatchConfig,
     OptimizerConfig,
     RolloutConfig,

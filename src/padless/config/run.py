@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from padless.config.data import DataConfig, SamplerConfig
 from padless.config.engine import EngineConfig
 from padless.config.env import EnvConfig
+from padless.config.evaluation import EvalConfig
 from padless.config.fields import choice, number
+from padless.config.logger import LoggerConfig
 from padless.config.model import LoraConfig, ModelConfig
 from padless.config.reward import RewardConfig
 from padless.errors import UserError
@@ -86,19 +88,6 @@ class RolloutConfig:
 
 
 @dataclass
-class EvalConfig:
-    every: int | None = number(50, at_least=0)  # 0 or null: only at the start and the end
-    temperature: float = number(0.0, at_least=0)
-    samples: int = number(1, at_least=1)
-    max_examples: int | None = number(None, at_least=0)
-    reference: str | None = None  # under eval_only, the model that this one was trained from
-
-    def check(self) -> None:
-        if self.samples > 1 and self.temperature == 0:
-            raise UserError("eval.samples above 1 needs eval.temperature above 0: greedy samples are equal.")
-
-
-@dataclass
 class CheckpointConfig:
     every: int | None = number(100, at_least=0)  # also at the end; 0 or null: only when interrupted
     keep: int | None = number(2, at_least=1)  # null keeps all
@@ -123,18 +112,6 @@ class DistributedConfig:
 
     def shards(self, ranks: int) -> bool:
         return self.name != "ddp" and ((self.shard_size or ranks) > 1 or self.cpu_offload)
-
-
-@dataclass
-class LoggerConfig:
-    name: str = choice("local", "wandb")
-    mode: str = choice("auto", "online", "offline", "disabled")
-    project: str = "padless"
-    entity: str | None = None
-
-    def check(self) -> None:
-        if self.name != "wandb" and (self.entity or self.project != LoggerConfig.project):
-            raise UserError("logger.project and logger.entity need logger=wandb.")
 
 
 @dataclass
