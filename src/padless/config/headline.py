@@ -1,0 +1,45 @@
+"""The one figure that a run is judged by, and which way is better."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+# A preference loss changes with beta and with the kind of loss, and accuracy does not.
+HELD_OUT = ("eval/reward", "eval/accuracy", "eval/loss")
+TRAINING = ("reward/mean", "train/loss")  # a policy-gradient loss says nothing about how well a run did
+
+History = Sequence[Mapping[str, float]]  # the lines of a metrics.jsonl
+
+
+@dataclass(frozen=True)
+class Headline:
+    key: str
+    value: float  # not finite if the run diverged
+
+
+def lower_is_better(key: str) -> bool:
+    """An evaluation set's name has no say: `eval/glossary/reward` is no loss."""
+    return "loss" in key.rpartition("/")[2]
+
+
+def merit(key: str, value: float) -> float:
+    """More is always better."""
+    return -value if lower_is_better(key) else value
+
+
+def held_out_headline(history: History, best: str | None = None) -> Headline | None:
+    """Of the model that the run exports: the last one, or the best by `best`, which is `checkpoint.best`."""
+    if best and (values := [line[best] for line in history if best in line and line["step"]]):
+        return Headline(best, max(values, key=lambda value: merit(best, value)))
+    for key in filter(None, (best, *HELD_OUT)):
+        if values := [line[key] for line in history if key in line]:
+            return Headline(key, values[-1])
+    return None
+
+
+def training_headline(history: History) -> Headline | None:
+    """For a run with nothing held out: a mean over its last tenth, since one step is mostly noise."""
+    for key in TRAINING:
+        if values := [line[key] for line in history if key in line]:
+            last = values[-max(len(values) // 10, 1) :]
+            return Headline(key, sum(last) / len(last))
+    return None
