@@ -1,4 +1,4 @@
-"""Where a run's figures go: its folder, W&B and the terminal. Silent on all ranks but the main one."""
+"""Where a run's figures go: its folder, W&B or TensorBoard, and the terminal. Only the main rank writes."""
 
 import secrets
 import signal
@@ -11,6 +11,7 @@ from padless.config import RunConfig
 from padless.errors import UserError, first_line
 from padless.logging.console import RunConsole
 from padless.logging.files import METRICS, RunFolder, is_in_use
+from padless.logging.tensorboard_logger import TensorBoardLogger
 from padless.logging.wandb_logger import WandbLogger
 from padless.parallel.ranks import Ranks
 
@@ -39,6 +40,7 @@ class Logger:
         self.folder = RunFolder(info.folder, bool(cfg.checkpoint.resume)) if ranks.is_main else None
         self.facts: dict[str, Any] = ranks.gather(self.folder.facts if self.folder else {})[0]
         self.wandb: WandbLogger | None = None
+        self.tensorboard: TensorBoardLogger | None = None
         self._samples_to_show: list[dict[str, Any]] = []
         self._opened = self.finished = False
         if not all(ranks.gather(is_in_use(info.folder))):
@@ -57,14 +59,22 @@ class Logger:
         self.describe(**fresh | facts)
         self._opened = True
         if self.folder and self._cfg.logger.name == "wandb":
-            naming = [each for each in info.overrides if not each.startswith(("logger", "checkpoint.resume"))]
-            name, group = (
-                " ".join([info.recipe, *naming]),
-                f"{info.recipe} {info.sweep.name}" if info.sweep else None,
-            )
-            earlier = self.folder.history() if wandb_id else None
-            self.wandb = WandbLogger(self._cfg.logger, info.folder, run_id, name, group, info.config, earlier)
+            self.wandb = self._start_wandb(run_id, self.folder.history() if wandb_id else None)
+        if self.folder and self._cfg.logger.name == "tensorboard":
+            description = "\n".join([info.recipe, *info.overrides])
+            self.tensorboard = TensorBoardLogger(info.folder, description, self.folder.history())
         return run_id
+
+    def _start_wandb(self, run_id: str, earlier: list[dict[str, float]] | None) -> WandbLogger:
+        info, settings = self.info, self._cfg.logger
+        # A sweep's job that is resumed on its own is still one of that sweep.
+        sweep = f"{info.recipe} {info.sweep.name}" if info.sweep else self.facts.get("wandb_sweep")
+        self.describe(wandb_sweep=sweep)
+        naming = [each for each in info.overrides if not each.startswith(("logger", "checkpoint.resume"))]
+        name = " ".join(
+            [settings.run_name or info.recipe, *(naming if sweep or not settings.run_name else [])]
+        )
+        return WandbLogger(settings, info.folder, run_id, name, settings.group or sweep, info.config, earlier)
 
     def introduce(self, choices: dict[str, str]) -> None:
         log = "\n".join([str(self.info.folder), *([self.wandb.status] if self.wandb else [])])
@@ -86,6 +96,8 @@ class Logger:
             self.folder.append(METRICS, [metrics])
         if self.wandb:
             self.wandb.log(metrics, self._samples_to_show)
+        if self.tensorboard:
+            self.tensorboard.log([metrics])
         self._samples_to_show = []
         self.console.step(metrics)
 
@@ -103,4 +115,9 @@ class Logger:
         if self.wandb:
             self.wandb.finish(not self.finished)
         if self.folder:
+            if self.tensorboard:
+                with suppress(OSError):
+                    if self._cfg.dry_run:  # which writes its whole plan straight to the folder
+                        self.tensorboard.log(self.folder.history())
+                    self.tensorboard.finish()
             self.folder.close()

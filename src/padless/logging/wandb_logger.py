@@ -76,6 +76,7 @@ class WandbLogger:
             self._run = wandb.init(
                 project=settings.project,
                 entity=settings.entity,
+                tags=settings.tags or None,
                 mode=mode,
                 resume="allow" if resumed and mode == "online" else None,
                 allow_val_change=resumed,  # a resume may change the layout or the run's length

@@ -1,0 +1,2 @@
+# TensorBoard's events, beside metrics.jsonl. Needs padless[tensorboard].
+name: tensorboard
