@@ -1,7 +1,9 @@
 """The `padless` command."""
 
 import argparse
+import ast
 import os
+import re
 import runpy
 import sys
 import time
@@ -13,6 +15,8 @@ from padless.paths import bundled, recipe_file
 from padless.terminal import printable
 
 EXAMPLES = """\
+A recipe takes Hydra overrides, and -m to sweep.
+
 examples:
   padless grpo sampler=bucketed sampler.seed=42
   padless sft data=file data.path=rows.jsonl dry_run=true
@@ -20,6 +24,7 @@ examples:
   padless launch --nproc 2 dpo lora=default
   padless serve grpo lora=default
   padless launch --vllm-gpus 2 grpo
+  padless export <run>/model --push my-model
   padless selftest
   padless grpo --help      (every key, with its value)
 
@@ -55,7 +60,7 @@ def _parser(recipes: list[str]) -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
     for name in recipes:
-        commands.add_parser(name, help=f"train with {name.upper()}; takes Hydra overrides, and -m to sweep")
+        commands.add_parser(name, help=_summary(name))
     add_launch_arguments(commands.add_parser("launch", help="run a recipe on several devices or machines"))
 
     serve = commands.add_parser(
@@ -70,11 +75,18 @@ def _parser(recipes: list[str]) -> argparse.ArgumentParser:
     serve.add_argument("recipe", help="grpo, ppo, or the path of a recipe")
     serve.add_argument("overrides", nargs=argparse.REMAINDER, help="the run's; engine.url gives the port")
 
-    export = commands.add_parser("export", help="make a checkpoint a from_pretrained folder")
-    export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder for its latest")
+    export = commands.add_parser("export", help="make a checkpoint a from_pretrained folder, or push one")
+    export.add_argument(
+        "checkpoint",
+        type=Path,
+        help="a checkpoint, a run's folder for its latest, or a model's folder to push",
+    )
     export.add_argument("to", type=Path, nargs="?", help="default: model_step_N in the run's folder")
     export.add_argument("--base", help="under LoRA, where the starting model is now, if it has moved")
     export.add_argument("--trust-remote-code", action="store_true", help="let the model's own code run")
+    export.add_argument("--push", metavar="REPOSITORY", help="upload it to the Hugging Face Hub")
+    export.add_argument("--public", action="store_true", help="default: the repository is private")
+    export.add_argument("--replace", action="store_true", help="push to a repository that already has files")
 
     report = commands.add_parser("report", help="compare runs in a table and a page")
     report.add_argument("folders", type=Path, nargs="+")
@@ -89,6 +101,14 @@ def _parser(recipes: list[str]) -> argparse.ArgumentParser:
     dashboard.add_argument("--entity")
     dashboard.add_argument("--project", default="padless")
     return parser
+
+
+def _summary(recipe: str) -> str:
+    """The first sentence of its docstring, without the citation. Importing it would take seconds."""
+    docstring = ast.get_docstring(ast.parse(recipe_file(recipe).read_bytes())) or recipe
+    opening = re.sub(r" \(.*?\)", "", " ".join(docstring.split("\n\n")[0].split()))
+    sentence = re.split(r"\.(?: |$)", opening)[0].replace("%", "%%")
+    return f"train: {sentence[0].lower() + sentence[1:] if sentence[1:2].islower() else sentence}"
 
 
 def _run(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
@@ -111,14 +131,11 @@ def _run(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
             prepare_process()
             serve(arguments, vllm_flags)
         case "export":
-            from padless.checkpoints.exporting import export_checkpoint
+            from padless.checkpoints.command import export
             from padless.run.process import prepare_process
 
             prepare_process()
-            to = export_checkpoint(
-                arguments.checkpoint, arguments.to, arguments.trust_remote_code, arguments.base
-            )
-            print(f"The {'critic' if (to / 'value_head.safetensors').exists() else 'model'} is in {to}")
+            export(arguments)
         case "report":
             from padless.report.sweep import report
 

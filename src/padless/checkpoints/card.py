@@ -1,0 +1,186 @@
+"""A model card. It is made to be published, so it takes only what is listed here from a run's config."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import constants, hf_hub_download, metadata_load, repo_exists
+
+from padless.checkpoints.store import Checkpoints, read_state
+from padless.config import CheckpointConfig
+from padless.config.data import BUILT_IN_TASKS
+from padless.config.defaults import at, leaves
+from padless.model.identity import Record, base_of
+from padless.model.source import ADAPTER_CONFIG
+from padless.parallel.ranks import Ranks
+from padless.paths import bundled, write_atomically
+from padless.terminal import printable
+
+CARD = "README.md"
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+WORD = re.compile(r"\w[\w.-]*", re.ASCII)
+SETTINGS = (
+    *("loss.", "optimizer.lr", "optimizer.weight_decay", "scheduler.name", "train.batch_size"),
+    *("data.max_length", "model.quantize", "seed"),
+)
+LORA_SETTINGS = ("lora.rank", "lora.alpha")
+ROLLOUT_SETTINGS = ("rollout.group_size", "rollout.temperature", "rollout.max_new_tokens")
+TASKS = {"ForCausalLM": "text-generation", "ForSequenceClassification": "text-classification"}
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What is known of how some weights were trained."""
+
+    run: dict[str, Any] = field(default_factory=dict)  # a checkpoint's state, or a `run.json`
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # of that step
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Path) -> "Provenance":
+        state = read_state(checkpoint)
+        return cls(state, state["progress"]["step"], state["progress"]["metrics"])
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> "Provenance":
+        """Only a run's own folders can be traced."""
+        run = folder.resolve().parent
+        if folder.resolve().name not in ("model", "adapter", "critic"):
+            return cls()
+        try:
+            facts = json.loads((run / "run.json").read_bytes())
+        except (OSError, ValueError):
+            return cls()
+        try:
+            logged = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
+        except (OSError, ValueError):
+            return cls(facts)
+        if facts.get("status") != "finished" or not logged:  # the folder is from before a resume
+            return cls(facts)
+        if not (metric := at(facts, ("config", "checkpoint", "best"))):
+            return cls(facts, logged[-1]["step"], logged[-1])
+        checkpoints = Checkpoints(run / "checkpoints", CheckpointConfig(best=metric), Ranks())
+        best = checkpoints.best()
+        # A better step in the log may have been the one, and its checkpoint removed since.
+        if not best or any(checkpoints.is_best(metrics) for metrics in logged if metrics["step"]):
+            return cls(facts)
+        return cls.of_checkpoint(best)
+
+
+def write_card(folder: Path, provenance: Provenance, may_download: bool = False) -> None:
+    """`may_download` lets it ask the Hub about the base's licence and the data sets."""
+    run = provenance.run
+    config, record, recipe = run.get("config", {}), at(run, ("sources", "model")), run.get("recipe")
+    base = next((each["name_or_path"] for each in _layers(record) if _is_on_hub(each)), None)
+    datasets = [
+        name for name in sorted(set(_data_names(config.get("data")))) if _is_dataset(name, may_download)
+    ]
+    is_adapter = (folder / ADAPTER_CONFIG).exists()
+    metadata = {
+        "base_model": base,
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": None if is_adapter else _task(folder),
+        "tags": ["padless", *([recipe] if recipe and WORD.fullmatch(recipe) else [])],
+        "datasets": datasets,
+        **(_licence(base_of(record), may_download) if record else {}),
+    }
+    summary = "Trained" + (f" from {_code(base)}" if base else "") + " with padless"
+    summary += f"'s {_code(recipe)} recipe" if recipe else ""
+    if datasets:
+        summary += f", on {', '.join(map(_code, datasets))}"
+    elif (task := at(config, ("data", "source"))) in BUILT_IN_TASKS:
+        summary += f", on the built-in task {_code(task)}"
+    summary += "."
+    if provenance.step is not None:
+        summary += f" These are the weights of step {int(provenance.step)}."
+    if at(config, ("lora", "rank")) and not is_adapter:
+        summary += " The LoRA adapter is merged into them."
+
+    held_out = {
+        name: float(f"{value:.4g}") for name, value in provenance.metrics.items() if name.startswith("eval/")
+    }
+    header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
+    parts = [f"---\n{header}---", "# Model card", summary]
+    parts += _table("Held-out figures at that step", "Metric", held_out)
+    parts += _table("Main settings", "Key", _settings(config, recipe, provenance.metrics))
+    write_atomically(folder / CARD, "\n\n".join(parts) + "\n")
+
+
+def _layers(record: Record | None) -> list[Record]:
+    return [record, base_of(record)] if record else []
+
+
+def _is_on_hub(record: Record) -> bool:
+    """A folder's record has no revision."""
+    return bool(record["revision"] and HUB_NAME.fullmatch(record["name_or_path"]))
+
+
+def _data_names(data: Any) -> Iterator[str]:
+    if isinstance(data, dict) and data.get("source") == "hub":
+        name = str(data.get("name") or "")
+        if HUB_NAME.fullmatch(name) and not Path(name).exists():
+            yield name
+    if isinstance(data, dict | list):  # the sources of a mix
+        for each in data.values() if isinstance(data, dict) else data:
+            yield from _data_names(each)
+
+
+def _is_dataset(name: str, may_download: bool) -> bool:
+    """`data=hub` also takes a folder, whose relative path can look like a name on the Hub."""
+    if Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}").is_dir():
+        return True
+    with suppress(Exception):
+        return may_download and repo_exists(name, repo_type="dataset")
+    return False
+
+
+def _task(folder: Path) -> str | None:
+    architectures = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
+    name = architectures[0].replace("LMHeadModel", "ForCausalLM")
+    return next((task for ending, task in TASKS.items() if name.endswith(ending)), None)
+
+
+def _licence(base: Record, may_download: bool) -> dict[str, str]:
+    """As the base's own card states it."""
+    stated: dict[str, Any] = {}
+    with suppress(Exception):  # whatever the reason, the licence is then not known
+        name, revision = base["name_or_path"], base["revision"]
+        if _is_on_hub(base):
+            file = hf_hub_download(name, CARD, revision=revision, local_files_only=not may_download)
+            stated = metadata_load(file) or {}
+        else:
+            stated = metadata_load(Path(name, CARD)) or {}
+    keys = ("license", "license_name")
+    return {key: value for key in keys if isinstance(value := stated.get(key), str) and WORD.fullmatch(value)}
+
+
+def _settings(config: dict[str, Any], recipe: str | None, metrics: dict[str, float]) -> dict[str, Any]:
+    wanted: tuple[str, ...] = SETTINGS
+    wanted += LORA_SETTINGS if at(config, ("lora", "rank")) else ()
+    wanted += ROLLOUT_SETTINGS if any(name.startswith("rollout/") for name in metrics) else ()
+    # In our recipes, text under these keys is one of a few choices. In a user's it could be anything.
+    ours = recipe in (file.stem for file in bundled("recipes").glob("*.py"))
+    return {
+        name: value
+        for key, value in leaves(config)
+        if (name := ".".join(key)).startswith(wanted)
+        and (isinstance(value, int | float) or (ours and isinstance(value, str) and WORD.fullmatch(value)))
+    }
+
+
+def _table(title: str, column: str, values: dict[str, Any]) -> list[str]:
+    rows = [
+        f"| {_code(name)} | {_code(value) if isinstance(value, str) else value} |"
+        for name, value in values.items()
+    ]
+    return [f"## {title}", "\n".join([f"| {column} | Value |", "|---|---|", *rows])] if rows else []
+
+
+def _code(text: str) -> str:
+    """In a code span Markdown and HTML stay text, once nothing can end the span, its cell or its line."""
+    return "`" + re.sub(r"[`|\s]", " ", printable(text)) + "`"
