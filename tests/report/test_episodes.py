@@ -52,11 +52,10 @@ def test_the_page_shows_episodes_as_text_and_tool_curves_only_for_tools(tmp_path
     text = "</div><script>alert(1)</script>"
     write_rows(tmp_path / "eval_samples.jsonl", [episode(0, 0, text), episode(9, 0, text)])
     for calls in (0, 2):
-        metrics = {"step": 1, "rollout/turns": 2, "env/tool_calls": calls, "env/tool_errors": 0}
-        write_rows(tmp_path / "metrics.jsonl", [metrics])
+        metrics = [{"step": n, "rollout/turns": n, "env/tool_calls": n * calls} for n in (1, 2)]
+        write_rows(tmp_path / "metrics.jsonl", metrics)
         page = Page(*find_runs([tmp_path]))
-        assert ("id", "run-0-rollout-turns") in page.attributes
-        assert (("id", "run-0-env-tool_errors") in page.attributes) == bool(calls)
+        assert page.charts == ["rollout/turns", "env/tool_calls"][: 1 + bool(calls)]
     assert "script" not in page.tags
     for shown in (f"think {text}", f"got {text}", 'add({"a": "é"})', "2 tool calls", "out of turns"):
         assert page.text.count(shown) == 2

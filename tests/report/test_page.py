@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from padless.report.page import render_page
-from padless.report.plots import KIND_COLOURS, curves, layout_picture
+from padless.report.plots import KIND_COLOURS, layout_picture
 from padless.report.runs import LoggedRun
 
 SHORT, LONG = [["prompt", 3], ["response", 1]], [["prompt", 3], ["response", 7]]
@@ -17,7 +17,7 @@ PICTURE = {
     "packed": [[LONG + SHORT]],
     "shared_prefix": [[[["shared", 3], ["response", 7], ["response", 1]]]],
 }
-METRICS = [{"step": 1, "padding/ratio": 0.3, "train/loss": 2.0, "perf/tokens_per_s": 50}]
+METRICS = [{"step": n, "padding/ratio": 0.3 / n, "train/loss": 2 / n, "time/step": n} for n in (1, 2)]
 RUN = LoggedRun(Path("run"), "sft", [], "packed", PICTURE, METRICS, [], "first")
 
 
@@ -25,7 +25,16 @@ class Page(HTMLParser):
     def __init__(self, *runs):
         super().__init__()
         self.tags, self.attributes, self.text = [], [], ""
-        self.feed(render_page(list(runs)))
+        self.html = render_page(list(runs))
+        self.feed(self.html)
+        self.charts, self.constants = (
+            [value for name, value in self.attributes if name == kind]
+            for kind in ("data-chart", "data-constant")
+        )
+
+    def chart(self, name):
+        figure = self.html.split(f'data-chart="{name}"')[1]
+        return ElementTree.fromstring(re.search(r'<div class="frame">(.*?)</div>', figure)[1])
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
@@ -37,9 +46,9 @@ class Page(HTMLParser):
 
 def test_the_page_plots_each_run_and_fetches_nothing():
     page = Page(RUN, replace(RUN, label="second"))
-    lines = {value for name, value in page.attributes if name == "id" and value.startswith("run-")}
-    plots = ("padding-ratio", "train-loss", "perf-tokens_per_s")
-    assert lines == {f"run-{number}-{plot}" for number in (0, 1) for plot in plots}
+    assert page.charts == ["train/loss", "padding/ratio", "time/step"]
+    for name in page.charts:
+        assert [line.get("class") for line in page.chart(name).findall("g")] == ["run run-0", "run run-1"]
     assert page.text.count("20 positions, 30% padding") == 1
     assert all(value.startswith("#") for name, value in page.attributes if name.endswith(("href", "src")))
     assert not {"script", "link", "img"} & set(page.tags)
@@ -77,4 +86,22 @@ def test_a_step_with_nothing_computed_can_be_drawn():
 
 
 def test_a_long_run_makes_a_small_plot():
-    assert len(curves("loss", [{step: step * 7919 % 101 for step in range(50_000)}])) < 40_000
+    metrics = [{"step": step, "train/loss": step * 7919 % 101} for step in range(20_000)]
+    assert len(ElementTree.tostring(Page(replace(RUN, metrics=metrics)).chart("train/loss"))) < 5000
+
+
+def test_names_of_metrics_and_settings_stay_text():
+    text = '"><script>alert(1)<\\script>'
+    keys = [text, f"eval/{text}/loss", f"mix/{text}/share", f"eval/{text}"]
+    runs = [
+        replace(
+            RUN,
+            overrides=[f"{text}={n}"],
+            metrics=[{"step": step, f"train/{text}": 1} | dict.fromkeys(keys, n * step) for step in (1, 2)],
+            config={"checkpoint": {"best": keys[-1]}},
+        )
+        for n in (1, 2)
+    ]
+    page = Page(*runs)
+    assert "script" not in page.tags and f"Held-out loss on {text}" in page.text
+    assert set(page.charts) == {*keys, f"eval/{text} by {text}"} and page.constants == [f"train/{text}"]

@@ -37,8 +37,9 @@ def test_the_table_holds_what_differs_and_whole_run_figures(tmp_path, capsys):
     write_run(tmp_path / "10", ["seed=1", "padding=global"])
     assert printed(tmp_path, capsys) == [
         ["run", "steps", "padding", "positions", "s/step", "peak GiB", "eval loss"],
-        ["padding=auto (packed)", "3", "25.0%", "4,000", "2.00", "2.50", "1.5000"],
+        ["padding=auto (packed)", "3", "25.0%", "4,000", "2.000", "2.50", "1.5000"],
         ["padding=global", *"------"],
+        ["Fastest: padding=auto. Median seconds a step: 2.000."],
     ]
 
 
@@ -46,14 +47,17 @@ def test_the_table_holds_what_differs_and_whole_run_figures(tmp_path, capsys):
     ("figures", "headings"),
     [
         ({}, []),
-        ({"train/loss": 1.0, "eval/loss": float("nan")}, ["train loss"]),
+        ({"train/loss": 1.0}, ["train loss"]),
+        ({"train/loss": 1.0, "eval/loss": float("nan")}, ["eval loss"]),
+        ({"eval/loss": 1.0, "eval/accuracy": 0.5}, ["eval accuracy", "eval loss"]),
+        ({"eval/loss": 1.0, "reward/mean": 0.5}, ["eval loss"]),
         ({"train/loss": 0.0, "reward/mean": 0.5}, ["train reward"]),
         ({"train/loss": 0.0, "reward/mean": 0.5, "eval/reward": 0.6}, ["eval reward"]),
     ],
 )
-def test_the_last_column_suits_the_runs(tmp_path, capsys, figures, headings):
+def test_the_first_column_suits_the_runs(tmp_path, capsys, figures, headings):
     write_run(tmp_path / "run", metrics=[padding(1, 10, 0) | figures])
-    assert printed(tmp_path, capsys)[0] == ["run", "steps", "padding", "positions", *headings]
+    assert printed(tmp_path, capsys)[0] == ["run", *headings, "steps", "padding", "positions"]
 
 
 def test_markup_in_an_override_is_printed_as_text(tmp_path, capsys):

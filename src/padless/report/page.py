@@ -7,36 +7,16 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from padless.logging.dialogue import message_parts
-from padless.report.plots import curves, layout_picture, run_style
+from padless.report.charts import arrange, comparisons
+from padless.report.plots import layout_picture
+from padless.report.ranking import rank, summary
 from padless.report.runs import LoggedRun, shared_overrides
-from padless.report.table import columns
+from padless.report.styles import run_styles
+from padless.report.table import columns, headline_columns
+from padless.report.varied import Setting, compares_speed, varied
 from padless.terminal import printable
 
 MOST_PICTURES = 4
-SECTIONS = {
-    "Padding": {"padding/ratio": "Padding ratio", "padding/computed_tokens": "Positions computed"},
-    "Learning": {
-        "reward/mean": "Reward",
-        "eval/reward": "Held-out reward",
-        "train/loss": "Loss",
-        "eval/loss": "Held-out loss",
-        "train/accuracy": "Preference accuracy",
-        "eval/accuracy": "Held-out preference accuracy",
-    },
-    "Episodes": {
-        "rollout/turns": "Turns",
-        "eval/turns": "Held-out turns",
-        "env/tool_calls": "Tool calls",
-        "eval/tool_calls": "Held-out tool calls",
-        "env/tool_errors": "Tool errors",
-        "eval/tool_errors": "Held-out tool errors",
-    },
-    "Throughput": {
-        "perf/tokens_per_s": "Real tokens a second",
-        "time/step": "Seconds a step",
-        "time/environment": "Seconds in the environment",
-    },
-}
 
 
 def render_page(runs: list[LoggedRun]) -> str:
@@ -46,30 +26,40 @@ def render_page(runs: list[LoggedRun]) -> str:
     environment.filters["turns"] = _turns
     environment.filters["parts"] = message_parts
     template = environment.from_string((files("padless.report") / "page.html.jinja").read_text("utf-8"))
+
+    settings = varied(runs)
+    ranking = rank(runs, settings)
+    best = ranking.best if ranking else []
+    styles = run_styles(len(runs), settings, best)
+    cost_first = compares_speed(settings) or not headline_columns(runs)  # a dry run learns nothing
+    lead, sections = arrange(runs, styles, cost_first)
     html = template.render(
         runs=runs,
         recipes=sorted({run.recipe for run in runs} - {""}),
         shared=shared_overrides(runs),
+        settings=settings,
+        short_labels=_short_labels(runs, settings),
+        ranking=ranking,
+        best=best,
+        summary=summary(ranking, runs) if ranking else "",
         columns=columns(runs),
-        run_style=run_style,
+        styles=styles,
+        cost_first=cost_first,
+        lead=(comparisons(ranking, settings, styles) if ranking else []) + lead,
+        sections=sections,
         pictures=_pictures(runs),
-        sections={
-            name: _plots(runs, titles, from_zero=name != "Learning") for name, titles in SECTIONS.items()
-        },
     )
     return printable(html)
 
 
-def _plots(runs: list[LoggedRun], titles: dict[str, str], from_zero: bool) -> list[tuple[str, str, Markup]]:
-    plots = []
-    counts = (key for key in titles if "/tool_" in key)
-    uses_tools = any(any(run.series(key).values()) for key in counts for run in runs)
-    for key, title in titles.items():
-        series = [run.series(key) for run in runs]
-        if any(series) and (uses_tools or "/tool_" not in key):
-            percent = key.endswith(("ratio", "accuracy"))
-            plots.append((title, key, Markup(curves(key.replace("/", "-"), series, from_zero, percent))))
-    return plots
+def _short_labels(runs: list[LoggedRun], settings: list[Setting]) -> list[str]:
+    """`lr=0.001 rank=8`, so that a grid's key leaves room for the charts. The title has the whole keys."""
+    labels = [run.label for run in runs]
+    names = {setting.key: setting.key.rpartition(".")[2] for setting in settings}
+    if 1 < len(names) == len(set(names.values())):
+        for key, name in names.items():
+            labels = [f" {label}".replace(f" {key}=", f" {name}=").lstrip() for label in labels]
+    return labels
 
 
 def _pictures(runs: list[LoggedRun]) -> list[tuple[list[int], Markup]]:

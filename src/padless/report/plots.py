@@ -1,93 +1,16 @@
-"""The report's drawings, as SVG. No user's text goes into them: the page names the runs."""
+"""One step in each layout, as SVG."""
 
-import io
 import math
 from collections import Counter
 from collections.abc import Iterator
 from html import escape
 from typing import Any
 
-import matplotlib.style
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
-
 from padless.report.runs import Picture
 
 INK, MUTED, RULE = "#1c2430", "#66707f", "#e2e6ec"
-RUN_COLOURS = [
-    "#2a6fdb",
-    "#e8710a",
-    "#12a078",
-    "#c43d8b",
-    "#7a56d1",
-    "#b08d00",
-    "#22a3c4",
-    "#d43a35",
-    "#5b6675",
-]
-# Runs that differ only in layout have equal curves, and dashes let the lower ones show.
-RUN_DASHES = [(), (5, 2), (1.5, 1.5), (7, 2, 1.5, 2)]
 KIND_COLOURS = {"prompt": "#8db8f0", "response": "#1f55b5", "shared": "#27b388", "pad": "#f2a79b"}
-MOST_POINTS = 400
-
-STYLE = {
-    "svg.fonttype": "none",
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.spines.left": False,
-    "axes.edgecolor": MUTED,
-    "axes.labelcolor": MUTED,
-    "axes.formatter.useoffset": False,
-    "axes.grid": True,
-    "axes.grid.axis": "y",
-    "grid.color": RULE,
-    "xtick.color": MUTED,
-    "ytick.color": MUTED,
-    "ytick.major.size": 0,
-}
-
 PANEL_WIDTH, PANEL_HEIGHT, GUTTER, MARGIN, HEADING, TALLEST_ROW = 230, 320, 26, 16, 62, 12
-
-
-def run_style(number: int) -> tuple[str, tuple[float, ...]]:
-    return RUN_COLOURS[number % len(RUN_COLOURS)], RUN_DASHES[number % len(RUN_DASHES)]
-
-
-def curves(name: str, series: list[dict[int, float]], from_zero: bool = False, percent: bool = False) -> str:
-    """One line a run, by step. Line `n` has the id `run-<n>-<name>`, for the page to highlight."""
-    with matplotlib.style.context(["default", STYLE | {"svg.hashsalt": name}]):
-        figure = Figure(figsize=(5.4, 2.9), layout="constrained")
-        axes = figure.subplots()
-        for number, points in enumerate(series):
-            colour, dashes = run_style(number)
-            axes.plot(
-                *_thinned(points),
-                color=colour,
-                linestyle=(0, dashes) if dashes else "-",
-                linewidth=1.6,
-                marker="o" if len(points) <= 12 else "",
-                markersize=3.5,
-                gid=f"run-{number}-{name}",
-            )
-        axes.set_xlabel("step")
-        axes.xaxis.set_major_locator(MaxNLocator(nbins=7, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
-        if from_zero:
-            top = max((value for points in series for value in points.values()), default=0) or 1
-            axes.set_ylim(-0.03 * top, 1.08 * top)
-        if percent:
-            axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
-        svg = io.StringIO()
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return "<svg" + svg.getvalue().partition("<svg")[2]
-
-
-def _thinned(points: dict[int, float]) -> tuple[list[int], list[float]]:
-    """A long run is drawn as means over neighbouring steps."""
-    steps = sorted(points)
-    size = max(1, math.ceil(len(steps) / MOST_POINTS))
-    spans = [steps[start : start + size] for start in range(0, len(steps), size)]
-    return [span[-1] for span in spans], [sum(points[step] for step in span) / len(span) for span in spans]
 
 
 def layout_picture(picture: Picture) -> str:

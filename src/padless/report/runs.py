@@ -5,15 +5,18 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from padless.config.headline import Headline, held_out_headline, training_headline
 from padless.errors import UserError
 from padless.logging.files import SAMPLES, damaged_lines, logged_row, read_facts
 from padless.report.samples import Sample, episodes_to_show, last_rows
 
 SAMPLES_SHOWN = 4
 OUTPUTS = ("checkpoints", "model", "wandb")  # a run's own subfolders, which hold no other runs
+NOT_SETTINGS = ("hydra.", "hydra/", "checkpoint.resume=")
 # A run that was killed outright still says that it is running.
 MARKS = {"failed": "failed", "stopped": "stopped", "running": "unfinished"}
 
@@ -34,14 +37,25 @@ class LoggedRun:
     status: str = ""  # one of `MARKS`, unless it finished or does not say
     notes: list[str] = field(default_factory=list)  # why it failed, and which of its files are damaged
     episodes: dict[str, list[Sample]] = field(default_factory=dict)  # by heading, under an environment
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def logged(self) -> dict[str, dict[int, float]]:
+        """Every metric's values by step, finite or not."""
+        logged: dict[str, dict[int, float]] = {}
+        for line in self.metrics:
+            for key, value in line.items():
+                logged.setdefault(key, {})[line["step"]] = value
+        return logged
+
+    @cached_property
+    def headline(self) -> Headline | None:
+        best = self.config.get("checkpoint", {}).get("best")
+        return held_out_headline(self.metrics, best) or training_headline(self.metrics)
 
     def series(self, key: str) -> dict[int, float]:
         """A metric's finite values by step."""
-        return {
-            line["step"]: line[key]
-            for line in self.metrics
-            if isinstance(line.get(key), int | float) and math.isfinite(line[key])
-        }
+        return {step: value for step, value in self.logged.get(key, {}).items() if math.isfinite(value)}
 
 
 def find_runs(folders: list[Path]) -> list[LoggedRun]:
@@ -79,16 +93,15 @@ def _read_run(folder: Path) -> LoggedRun:
     return LoggedRun(
         folder=folder,
         recipe=facts.get("recipe") or "",
-        overrides=[
-            override for override in facts.get("overrides") or [] if not override.startswith("hydra.")
-        ],
+        overrides=[each for each in facts.get("overrides") or [] if not each.startswith(NOT_SETTINGS)],
         layout=facts.get("layout") or "",
         picture=facts.get("picture") or {},
-        metrics=[row for row in metrics if row],
+        metrics=[{key: x for key, x in row.items() if isinstance(x, int | float)} for row in metrics if row],
         samples=last_rows(folder / SAMPLES, SAMPLES_SHOWN),
         status=MARKS.get(facts.get("status", ""), ""),
         notes=notes,
         episodes=episodes_to_show(folder),
+        config=facts.get("config") or {},
     )
 
 

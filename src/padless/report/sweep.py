@@ -7,8 +7,10 @@ from rich.table import Table
 
 from padless.errors import UserError
 from padless.report.page import render_page
+from padless.report.ranking import rank, summary
 from padless.report.runs import LoggedRun, find_runs
 from padless.report.table import columns
+from padless.report.varied import in_order, varied
 from padless.terminal import console, printable
 
 NOTE_WIDTH = 300  # the page has all of it
@@ -16,9 +18,12 @@ NOTE_WIDTH = 300  # the page has all of it
 
 def report(folders: list[Path], page: Path) -> None:
     """Print a table of the runs in or under `folders`, and write their page."""
-    runs = find_runs(folders)
+    runs = in_order(find_runs(folders))
+    ranking = rank(runs, varied(runs))
     terminal = console()
-    terminal.print(_table(runs, narrow=terminal.width < 110))
+    terminal.print(_table(runs, ranking.best if ranking else [], narrow=terminal.width < 110))
+    if ranking:
+        terminal.print(printable(" ".join([summary(ranking, runs), *ranking.caveats])), soft_wrap=True)
     for run in runs:
         for note in run.notes:
             terminal.print(printable(f"{run.label}: {_one_line(note)}"), soft_wrap=True)
@@ -36,7 +41,7 @@ def _one_line(note: str) -> str:
     return line if len(line) <= NOTE_WIDTH else f"{line[:NOTE_WIDTH]}..."
 
 
-def _table(runs: list[LoggedRun], narrow: bool) -> Table:
+def _table(runs: list[LoggedRun], best: list[int], narrow: bool) -> Table:
     figures = columns(runs)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     table.add_column("run", overflow="fold")
@@ -45,8 +50,9 @@ def _table(runs: list[LoggedRun], narrow: bool) -> Table:
     for column in figures:
         # A narrow terminal wraps the labels and the headings, never a figure.
         width = max(map(len, [*column.cells, *(column.heading.split() if narrow else [column.heading])]))
-        table.add_column(column.heading, justify="right", width=width)
-    for run, *cells in zip(runs, *(column.cells for column in figures)):
+        table.add_column(printable(column.heading), justify="right", width=width)
+    for number, (run, *cells) in enumerate(zip(runs, *(column.cells for column in figures))):
         label = run.label.replace("padding=auto", f"padding=auto ({run.layout or '?'})")
-        table.add_row(printable(label), *([run.status or "-"] if marked else []), *cells)
+        status = [run.status or "-"] if marked else []
+        table.add_row(printable(label), *status, *cells, style="bold green" if number in best else None)
     return table

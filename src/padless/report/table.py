@@ -4,8 +4,12 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from padless.config.headline import TRAINING, lower_is_better
 from padless.layout.padding import work_per_distinct_token
 from padless.report.runs import LoggedRun
+from padless.report.varied import compares_speed, varied
+
+Reduce = Callable[[list[float]], float]
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,8 @@ class Column:
     heading: str
     values: list[float | None]  # one a run
     style: str
+    key: str = ""  # the metric that it sums up
+    lower_is_better: bool = True
 
     @property
     def cells(self) -> list[str]:
@@ -20,40 +26,54 @@ class Column:
 
 
 def columns(runs: list[LoggedRun]) -> list[Column]:
-    """The columns that at least one of the runs has a figure for."""
+    """Those that at least one of the runs has a figure for, starting with what the runs compare."""
+    learning = headline_columns(runs)
+    if "eval/loss" not in (column.key for column in learning):
+        learning += _filled(_column(runs, "eval loss", "eval/loss", lambda values: values[-1], ".4f"))
+    steps = _filled(_column(runs, "steps", "step", max, ",.0f"))
+    if compares_speed(varied(runs)):
+        return steps + cost_columns(runs) + learning
+    return learning + steps + cost_columns(runs)
 
-    def column(heading: str, key: str, reduce: Callable[[list[float]], float], style: str) -> Column:
-        series = [list(run.series(key).values()) for run in runs]
-        return Column(heading, [reduce(values) if values else None for values in series], style)
 
-    def final(*choices: tuple[str, str]) -> Column:
-        """The first of these metrics that any run has: held-out figures come before training ones."""
-        heading, key = next(
-            (each for each in choices if any(run.series(each[1]) for run in runs)), choices[0]
+def headline_columns(runs: list[LoggedRun]) -> list[Column]:
+    """One, unless the runs are judged by different figures. Training's count only if nothing was held out."""
+    keys = list(dict.fromkeys(run.headline.key for run in runs if run.headline))
+    return [
+        Column(
+            "train reward" if key == "reward/mean" else key.replace("/", " "),
+            [run.headline.value if run.headline and run.headline.key == key else None for run in runs],
+            ".4f",
+            key,
+            lower_is_better(key),
         )
-        return column(heading, key, lambda values: values[-1], ".4f")
+        for key in [key for key in keys if key not in TRAINING] or keys
+    ]
 
-    positions = column("positions", "padding/computed_tokens", sum, ",.0f")
-    pads = column("pads", "padding/pad_tokens", sum, ",.0f")
+
+def cost_columns(runs: list[LoggedRun]) -> list[Column]:
+    positions = _column(runs, "positions", "padding/computed_tokens", sum, ",.0f")
+    pads = _column(runs, "pads", "padding/pad_tokens", sum, ",.0f")
     ratios = [
         pad / total if total and pad is not None else None
         for pad, total in zip(pads.values, positions.values)
     ]
-    table = [
-        column("steps", "step", max, ",.0f"),
+    return _filled(
         Column("padding", ratios, ".1%"),
         positions,
         Column("x limit", list(map(_distance, runs)), ".2f"),
-        column("s/step", "time/step", statistics.median, ".2f"),  # the first step pays for warming up
-        column("peak GiB", "perf/peak_memory_gib", max, ".2f"),
-        final(("eval reward", "eval/reward"), ("train reward", "reward/mean")),
-    ]
-    # A policy-gradient loss says nothing about how well a run did.
-    if not all(
-        run.series("reward/mean") for run in runs if run.series("train/loss") or run.series("eval/loss")
-    ):
-        table.append(final(("eval loss", "eval/loss"), ("train loss", "train/loss")))
-    return [each for each in table if any(value is not None for value in each.values)]
+        _column(runs, "s/step", "time/step", statistics.median, ".3f"),  # the first step pays for warming up
+        _column(runs, "peak GiB", "perf/peak_memory_gib", max, ".2f"),
+    )
+
+
+def _column(runs: list[LoggedRun], heading: str, key: str, reduce: Reduce, style: str) -> Column:
+    series = [list(run.logged.get(key, {}).values()) for run in runs]
+    return Column(heading, [reduce(values) if values else None for values in series], style, key)
+
+
+def _filled(*table: Column) -> list[Column]:
+    return [column for column in table if any(value is not None for value in column.values)]
 
 
 def _distance(run: LoggedRun) -> float | None:

@@ -1,0 +1,177 @@
+"""The page opens on what the runs differ in."""
+
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from padless.report.ranking import rank, summary
+from padless.report.runs import LoggedRun
+from padless.report.styles import run_styles
+from padless.report.sweep import report
+from padless.report.varied import in_order, varied
+from tests.report.test_page import Page
+from tests.report.test_sweep import write_run
+
+HEALTH = ["train/kl", "rollout/entropy", "rollout/length", "rollout/truncated", "train/grad_norm"]
+
+
+def run(overrides, curves, recipe="grpo", **fields):
+    """`curves` has each metric's values from step 0."""
+    metrics = [
+        {"step": step} | {key: values[step] for key, values in curves.items() if step < len(values)}
+        for step in range(max(map(len, curves.values()), default=0))
+    ]
+    return LoggedRun(Path("run"), recipe, overrides.split(), "packed", {}, metrics, [], overrides, **fields)
+
+
+def grpo(overrides, reward, padding=0.0):
+    curves = {key: [0.1, reward] for key in ["eval/reward", "reward/mean", *HEALTH]}
+    curves |= {"padding/ratio": [padding] * 2, "time/step": [1 + padding] * 2, "perf/tokens_per_s": [5, 6]}
+    return run(overrides, curves)
+
+
+def said(*runs):
+    ranking = rank(list(runs), varied(list(runs)))
+    return ranking and " ".join([summary(ranking, list(runs)), *ranking.caveats])
+
+
+def test_a_sweep_over_rates_opens_on_the_held_out_figure_by_rate():
+    rewards = {1e-5: 0.2, 1e-4: 0.8, 1e-3: 0.5}
+    page = Page(*(grpo(f"optimizer.lr={lr}", reward) for lr, reward in rewards.items()))
+    lead = ["Held-out reward by optimizer.lr", "eval/reward", "reward/mean"]
+    assert page.charts == [*lead, *HEALTH, "perf/tokens_per_s"]
+    assert page.constants == ["padding/ratio", "time/step"]
+    assert "Best: optimizer.lr=0.0001. Held-out reward: 0.8000, from 0.1000 before training." in page.text
+    assert re.findall(r'<tr data-run="(\d)" class="best"', page.html) == ["1"]
+
+    chart = page.chart(lead[0])
+    dots = [each.findall("circle")[-1] for each in chart.findall("g")]
+    xs, ys = ([float(dot.get(name)[:-1]) for dot in dots] for name in ("cx", "cy"))
+    assert xs[1] - xs[0] == pytest.approx(xs[2] - xs[1], abs=0.2)  # a log axis
+    ticks = {text.text: float(text.get("y")[:-1]) for text in chart.findall("text[@class='y']")}
+    assert ys == pytest.approx([ticks["0.2"], ticks["0.8"], (ticks["0.2"] + ticks["0.8"]) / 2], abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "lead"),
+    [
+        ("padding=global", "padding=packed", "Median seconds a step, by run"),
+        ("sampler=shuffled seed=1", "sampler=bucketed seed=2", "Median seconds a step, by run"),
+        (
+            "microbatch.max_tokens=64",
+            "microbatch.max_tokens=512",
+            "Median seconds a step by microbatch.max_tokens",
+        ),
+        ("padding=global logger.name=a", "padding=packed logger.name=b", "Median seconds a step, by run"),
+        ("padding=global loss=gspo", "padding=packed loss=dapo", "Held-out reward, by run"),
+        ("seed=1", "seed=2", "Held-out reward, by run"),
+    ],
+)
+def test_speed_leads_only_where_nothing_else_was_varied(first, second, lead):
+    page = Page(grpo(first, 0.3, padding=0.4), grpo(second, 0.6))
+    assert page.charts[:2] == [lead, "padding/ratio" if "seconds" in lead else "eval/reward"]
+    assert f"{'Fastest' if 'seconds' in lead else 'Best'}: {second}." in page.text
+
+
+def test_a_flat_chart_never_leads():
+    flat = {"eval/reward": [0, 0], "padding/ratio": [0, 0], "padding/computed_tokens": [5, 6]}
+    page = Page(*(run(f"loss.beta={n}", flat | {"reward/mean": [0, n]}) for n in (1, 2)))
+    assert page.charts[0] == "reward/mean" and "No difference. Held-out reward: 0.0000" in page.text
+    page = Page(*(run(f"padding={name}", flat) for name in ("packed", "shared_prefix")))
+    assert page.charts[0] == "padding/computed_tokens"
+
+
+def test_every_metric_is_on_the_page_once():
+    keys = [
+        "eval/loss",
+        "train/loss",
+        "eval/code/loss",
+        "eval/maths/loss",
+        "mix/code/share",
+        "train/mine",
+        "x",
+    ]
+    page = Page(run("", {key: [0.5, 0.2] for key in keys} | {"train/lr": [3e-5] * 2, "y": [math.nan]}))
+    assert sorted(page.charts) == sorted(keys) and page.charts[:4] == keys[:4]
+    assert page.constants == ["train/lr", "y"] and "3e-5" in page.text and "not finite" in page.text
+    assert "Held-out loss on maths" in page.text and "Share of code" in page.text
+
+
+def test_distillation_leads_with_its_loss_even_where_training_has_a_reward():
+    curves = dict.fromkeys(["reward/mean", "train/loss", "eval/loss"], (2, 1))
+    assert Page(run("", curves, "distill")).charts == ["eval/loss", "train/loss", "reward/mean"]
+
+
+def test_numbers_sort_and_colour_in_order_and_a_second_setting_has_dashes():
+    grid = [run(f"optimizer.lr={lr} loss={loss}", {}) for lr in (1e-3, 1e-5, 2e-4) for loss in ("b", "a")]
+    runs = in_order(grid)
+    assert [grid.index(each) for each in runs] == [2, 3, 4, 5, 0, 1]
+    styles = run_styles(6, varied(runs), [])
+    reds = [int(style.colour[1:3], 16) for style in styles]
+    assert reds[0::2] == reds[1::2] == sorted(set(reds))
+    assert [style.dashes == "none" for style in styles] == [True, False] * 3
+
+
+def test_a_run_that_left_a_key_alone_has_its_configs_value():
+    runs = [run("lora.rank=64", {}), run("", {}, config={"lora": {"rank": 16}}), run("+lora.rank=4", {})]
+    assert varied(in_order(runs))[0].values == ["4", "16", "64"]
+
+
+def test_thirty_runs_of_a_random_search_can_be_told_apart():
+    runs = [run(f"optimizer.lr={n + 1}e-5 loss.beta={n * 7 % 30}", {}) for n in range(30)]
+    assert len(set(run_styles(30, varied(runs), []))) == 30
+
+
+def test_runs_that_diverged_or_did_not_finish_do_not_win():
+    diverged = run("lr=3", {"eval/loss": [3, 0.1, math.nan]})
+    stopped = run("lr=2", {"eval/loss": [3, 0.5]}, status="stopped")
+    finished = [run(f"lr={n}", {"eval/loss": [3, 2, 2 - n]}) for n in (0, 1)]
+    assert said(diverged, stopped, *finished, run("lr=4", {}, status="failed")) == (
+        "Best: lr=1. Held-out loss: 1.0000, from 3.0000 before training. "
+        "Runs that did not finish are not ranked."
+    )
+    assert said(diverged, stopped).endswith("None of the ranked runs has finished.")
+    assert "Not always finite in lr=3" in Page(diverged, stopped).text
+
+
+def test_the_loss_decides_between_equal_accuracies_if_it_is_the_same_loss():
+    def runs(key):
+        return [run(f"{key}={n}", {"eval/accuracy": [1], "eval/loss": [1 / n]}, "dpo") for n in (1, 2)]
+
+    assert said(*runs("optimizer.lr")).startswith("Best: optimizer.lr=2. Held-out accuracy: 1.0000. Of equal")
+    assert said(*runs("loss.beta")).startswith("No difference.")
+
+
+def test_figures_that_cannot_be_compared_say_so():
+    betas = [run(f"loss.beta={n}", {"eval/loss": [1, 1 / n]}, "kto") for n in (2, 3)]
+    assert "differ in loss.beta, which can change what this figure measures" in said(*betas)
+    assert "differ" not in said(grpo("loss.beta=1", 0.2), grpo("loss.beta=2", 0.3))
+    assert "No run has a held-out figure" in said(*(run(f"lr={n}", {"train/loss": [n]}) for n in (1, 2)))
+    assert said(betas[0], grpo("", 0.5)) is None
+    assert Page(betas[0], grpo("", 0.5)).charts[:2] == ["eval/loss", "eval/reward"]
+
+
+@pytest.mark.parametrize(
+    "values", [(0, 1e-320), (1, 1e308), (-1e308, 1e308), (1e-9, 0, 1e-9, 5), (1, 1.00001)]
+)
+def test_any_finite_values_are_drawn_within_the_chart(values):
+    page = Page(*(run(f"lr={n}", {"eval/loss": values[: 2 + n][:: 1 - 2 * n]}) for n in (0, 1)))
+    places = re.findall(
+        r'[,"](-?[\d.]+|nan|-?inf)[ %"]', "".join(re.findall("<polyline.*?stroke", page.html))
+    )
+    assert places and all(0 <= float(place) <= 105 for place in places)
+
+
+def test_the_terminal_has_the_same_order_and_winner(tmp_path, capsys):
+    for job, (lr, loss) in enumerate({"0.001": 3, "1e-05": 2, "0.0001": 1}.items()):
+        write_run(tmp_path / str(job), [f"optimizer.lr={lr}"], [{"step": 5, "eval/loss": loss}])
+    report([tmp_path], tmp_path / "report.html")
+    _, _, *rows, best, _ = capsys.readouterr().out.splitlines()
+    assert [row.split()[:2] for row in rows] == [
+        ["optimizer.lr=1e-05", "2.0000"],
+        ["optimizer.lr=0.0001", "1.0000"],
+        ["optimizer.lr=0.001", "3.0000"],
+    ]
+    assert best == "Best: optimizer.lr=0.0001. Held-out loss: 1.0000."
