@@ -39,6 +39,7 @@ from padless.learner import Learner
 from padless.logging.files import SAMPLES, RunFolder
 from padless.logging.memory import peak_memory_gib
 from padless.model.carry import Store
+from padless.needs import Declared
 from padless.paths import recipe_file
 from padless.rewards import Score
 from padless.rollout import Generator, Rollout
@@ -198,7 +199,7 @@ def measure(recipe: str, episodes: int, tokens: int, model: str, folder: Path) -
     data = DataConfig("env", size=groups, max_length=2 * tokens)
     cfg = script["Config"](model=ModelConfig(model), data=data, rollout=rollout)
     cfg.train, cfg.loss.beta = replace(cfg.train, batch_size=groups), 0.04  # so that there is a reference
-    job = Job.prepare(cfg, "prompts")
+    job = Job.prepare(cfg, Declared("prompts").needs(cfg))
     world: Any = World(job, tokens)
     ranks: Any = OneOfMany(world, groups)
     agent = Agent(world, Transcripts(job.chat, data, None, None, []), TURNS, 2 * tokens)

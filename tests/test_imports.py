@@ -17,7 +17,7 @@ LAYERS = [
     {"rewards"},
     {"model"},
     {"learner", "rollout", "job"},
-    {"logging", "checkpoints", "cached_scores"},
+    {"logging", "checkpoints", "cached_scores", "divergence"},
     {"report", "startup"},
     {"evaluation"},
     {"run"},

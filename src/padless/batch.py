@@ -13,8 +13,9 @@ from torch import Tensor
 
 Tokens = NDArray[np.int32]
 Messages = list[dict[str, Any]]
-# What a recipe needs of a row: replies to imitate, a chosen and a rejected reply, or a prompt alone.
-Kind = Literal["replies", "pairs", "prompts"]
+# What a recipe needs of a row: replies to imitate, a chosen and a rejected reply, a reply that is labelled
+# good or bad, or a prompt alone.
+Kind = Literal["replies", "pairs", "labelled", "prompts"]
 End = Literal["done", "cut_off", "out_of_turns", "out_of_room"]  # why an episode has no more turns
 OF_SEVERAL_TURNS = "of_several_turns"  # marks lengths that a turn's limit does not apply to
 
@@ -50,8 +51,8 @@ class Sequence:
 class Example:
     """One row of the data, and one draw of the sampler.
 
-    It holds one sequence or several for `replies`, the chosen and then the rejected one for `pairs`, and
-    one with an empty response for `prompts`.
+    It holds one sequence or several for `replies`, the chosen and then the rejected one for `pairs`, one
+    for each of `row["labels"]` for `labelled`, and one with an empty response for `prompts`.
     """
 
     index: int  # in its split

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from padless.batch import Batch, Example, Kind
-from padless.config import RunConfig
+from padless.batch import Batch, Example
+from padless.config import ModelConfig, RunConfig
 from padless.data import Chat, Data, Sampler, load_chat, load_data, make_sampler
+from padless.data.vocabulary import load_tokenizer, other_tokens
 from padless.errors import UserError
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.plan import Planner
+from padless.model.classifier import empty_classifier, is_classifier
 from padless.model.footprint import Footprint
 from padless.model.limits import context_length, why_not_packable
-from padless.model.loading import load_config
+from padless.model.loading import empty_model, load_config
 from padless.model.routers import Routers
 from padless.model.source import tokenizer_source
 from padless.needs import Needs
@@ -28,7 +30,7 @@ CPU_EPISODE_TOKENS = 1024  # an episode's length is unknown, and what it shares 
 @dataclass(frozen=True)
 class Job:
     cfg: RunConfig
-    kind: Kind
+    needs: Needs
     model_config: Any
     chat: Chat
     data: Data
@@ -36,24 +38,47 @@ class Job:
     routers: Routers | None  # None without a balancing loss
 
     @classmethod
-    def prepare(cls, cfg: RunConfig, kind: Kind) -> "Job":
+    def prepare(cls, cfg: RunConfig, needs: Needs) -> "Job":
         model_config, chat = load_config(cfg.model), load_chat(tokenizer_source(cfg.model), cfg.data)
-        room, new_tokens = max_length(cfg, model_config), Needs.of(kind, cfg).new_tokens
+        room, new_tokens = max_length(cfg, model_config), needs.new_tokens
+        if not needs.can_generate:
+            empty_classifier(empty_model(cfg.model, model_config).config, cfg.model.trust_remote_code)
+        elif is_classifier(model_config):
+            raise UserError(
+                f"{cfg.model.name_or_path} is a classifier, not a language model. To train against it, "
+                "use reward=model with reward.name_or_path."
+            )
         if new_tokens >= room:
             raise UserError(
                 f"rollout.max_new_tokens={new_tokens} leaves no room for a prompt in "
                 f"{room} tokens, the lesser of data.max_length and the model's context."
             )
-        routers = Routers.to_balance(cfg.model, model_config, by_default=not Needs.of(kind, cfg).rollouts)
-        data = load_data(cfg.data, chat, kind, cfg.seed, room - new_tokens)
+        routers = Routers.to_balance(cfg.model, model_config, by_default=not needs.rollouts)
+        data = load_data(
+            cfg.data, chat, needs.kind, cfg.seed, room - new_tokens, scored=not needs.can_generate
+        )
         if not (len(data.train) or cfg.eval_only):
             raise UserError("There is nothing to train on. Give data.path, or pass eval_only=true.")
         sampler = make_sampler(cfg.sampler, data.train.lengths, cfg.train.batch_size)
-        return cls(cfg, kind, model_config, chat, data, sampler, None if cfg.eval_only else routers)
+        job = cls(cfg, needs, model_config, chat, data, sampler, None if cfg.eval_only else routers)
+        for teacher in cfg.teachers.values():
+            job.check_teacher(teacher)
+        return job
 
-    @property
-    def needs(self) -> Needs:
-        return Needs.of(self.kind, self.cfg)
+    def check_teacher(self, teacher: ModelConfig) -> None:
+        config, name = load_config(teacher), teacher.name_or_path
+        if is_classifier(config):
+            raise UserError(f"The teacher {name} is a classifier, not a language model.")
+        if unlike := other_tokens(self.chat.tokenizer, load_tokenizer(tokenizer_source(teacher))):
+            raise UserError(
+                f"The teacher {name} has another tokenizer than {self.cfg.model.name_or_path}: {unlike}. "
+                "Take a teacher of the student's family, or train on its text with sft.py."
+            )
+        if (context := context_length(config) or self.longest_generated) < self.longest_generated:
+            raise UserError(
+                f"The teacher {name} reads {context:,} tokens, and a sequence may have "
+                f"{self.longest_generated:,}. Set data.max_length={context}."
+            )
 
     @property
     def steps(self) -> int:
@@ -65,7 +90,8 @@ class Job:
     @property
     def generates(self) -> bool:
         """In the training processes."""
-        return (self.needs.rollouts or self.cfg.eval_only) and not self.cfg.engine.is_remote
+        evaluates = self.cfg.eval_only and self.needs.can_generate
+        return (self.needs.rollouts or evaluates) and not self.cfg.engine.is_remote
 
     @property
     def longest_generated(self) -> int:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from padless.layout.passes import Pass
 from padless.layout.plan import Plan, Planner
 from padless.layout.rows import Layout
 from padless.losses.sums import Loss, Mean, add_up
-from padless.model.forwards import forwards
+from padless.model.forwards import Readouts, forwards
 from padless.model.optimizer import Optimizer
 from padless.model.router_loss import RouterLoss
 from padless.model.weights import Weights
@@ -36,9 +36,15 @@ class Update:
         return Padding.of(self.plan, self.counts_routing)
 
 
+class Target(Protocol):
+    """Changes what a policy's outputs are, as `Divergence` does."""
+
+    def readouts(self, plan: Plan) -> Readouts: ...
+
+
 @dataclass
 class Learner:
-    """A policy, a reference or a critic. Every rank passes it the same whole batch."""
+    """A policy, a frozen model, a critic or a reward model. Every rank passes it the same whole batch."""
 
     weights: Weights[Any]
     planner: Planner
@@ -56,15 +62,21 @@ class Learner:
         """Whether it has been updated, in this run or before a resume."""
         return bool(self.optimizer and self.optimizer.has_stepped)
 
-    def score(self, batch: Batch, skip: Tensor | None = None) -> Tensor:
+    def score(self, batch: Batch, skip: Tensor | None = None, against: Target | None = None) -> Tensor:
         """The model's `[N, R]` outputs, on the CPU. Rows marked in `skip` come back as zeros."""
         plan = self._plan(batch, skip)
+        readouts = against.readouts(plan) if against else None
         with self.scoring():
-            column = self._score(plan)
+            column = self._score(plan, readouts)
         return column if skip is None else column.masked_fill_(skip[:, None], 0)
 
     def update(
-        self, batch: Batch, loss: Callable[..., Loss], skip: Tensor | None = None, **columns: Tensor | None
+        self,
+        batch: Batch,
+        loss: Callable[..., Loss],
+        skip: Tensor | None = None,
+        against: Target | None = None,
+        **columns: Tensor | None,
     ) -> Update:
         """One optimizer step on the sum of `loss(outputs, **columns)` over the batch's rows.
 
@@ -83,13 +95,14 @@ class Learner:
             own = {name: column[index].to(ranks.device) for name, column in given.items()}
             return loss(outputs, **columns | own)
 
+        readouts = against.readouts(plan) if against else None
         if self.router_loss:
             self.router_loss.start_counting()
             if not plan.is_one_pass:
-                deque(self._forwards(plan.scoring), maxlen=0)  # its hooks count; no output is wanted
+                deque(self.forwards(plan.scoring), maxlen=0)  # its hooks count; no output is wanted
                 self.router_loss.settle()
         parts = []
-        for numbers, outputs in self._forwards(plan.passes):
+        for numbers, outputs in self.forwards(plan.passes, readouts):
             result = loss_of(*restore(outputs, batch, numbers))
             (result.total * self.weights.loss_scale).backward()
             parts.append({"loss": Mean(result.total.detach())} | result.metrics)
@@ -129,9 +142,9 @@ class Learner:
         return self.planner.plan(batch, (~skip).nonzero()[:, 0].tolist())
 
     @torch.no_grad()
-    def _score(self, plan: Plan) -> Tensor:
+    def _score(self, plan: Plan, readouts: Readouts | None) -> Tensor:
         batch, ranks = plan.batch, self.weights.ranks
-        own = [outputs.float() for _, outputs in self._forwards(plan.scoring)]
+        own = [outputs.float() for _, outputs in self.forwards(plan.scoring, readouts)]
         flat = torch.cat(own).cpu() if own else torch.zeros(0)
         column = torch.zeros(len(batch), batch.width)
         for share, values in zip(plan.scoring, ranks.gather_arrays(flat.numpy())):
@@ -141,7 +154,10 @@ class Learner:
                 column[batch.row_of[number], batch.places[number]] = outputs
         return column
 
-    def _forwards(self, shares: list[list[Pass]]) -> Iterator[tuple[Numbers, Tensor]]:
+    def forwards(
+        self, shares: list[list[Pass]], readouts: Readouts | None = None
+    ) -> Iterator[tuple[Numbers, Tensor]]:
+        """This rank's share of a plan's passes."""
         ranks = self.weights.ranks
 
         def until_stopped() -> Iterator[Pass]:
@@ -152,6 +168,6 @@ class Learner:
                 yield each
 
         try:
-            yield from forwards(self.weights.module, self.layout, until_stopped(), ranks.device)
+            yield from forwards(self.weights.module, self.layout, until_stopped(), ranks.device, readouts)
         finally:
             self.weights.release()

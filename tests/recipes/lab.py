@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.recipes.forked import Forked, ForkedRanks
+from tests.tiny import VOCABULARY, save_tiny
 
 ROOT = Path(__file__).parents[2]
 PRETEND_GPU = ROOT / "tests/pretend_gpu/__main__.py"
@@ -45,6 +47,11 @@ class Lab:
         self.reward = folder / "reward.py"
         self.reward.write_text(REWARD)
 
+    @cached_property
+    def teacher(self):
+        """Wider than the model, of another family, and with a padded vocabulary."""
+        return save_tiny(self.folder / "teacher", "qwen3", seed=1, hidden_size=48, vocab_size=VOCABULARY + 20)
+
     def settings(self, recipe):
         """An odd batch, a last batch of one example, and microbatches that do not divide among the ranks."""
         common = [
@@ -69,6 +76,8 @@ class Lab:
         ]
         rl = ["reward=file", f"reward.path={self.reward}", "rollout.group_size=3"]
         rl += ["loss.critic_warmup_steps=0"] * (recipe == "ppo")
+        if recipe == "distill":
+            return [*common, f"teacher.name_or_path={self.teacher}", "rollout.group_size=2"]
         return common + (rl if recipe in ("grpo", "ppo") else [])
 
     def command(self, recipe, folder, *overrides, launch=None, script=None, gpu=None):

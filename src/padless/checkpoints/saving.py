@@ -50,6 +50,9 @@ class Saver:
         config.save_pretrained(folder)
         for name, content in self._side_files.items():
             (folder / name).write_bytes(content)
+        if not model.can_generate():
+            chat.save(folder, with_pad=True)  # a classifier finds the end of a text by its padding
+            return
         chat.save(folder)
         generation = copy.deepcopy(model.generation_config)
         generation.eos_token_id, generation.pad_token_id = sorted(chat.stop_ids), chat.pad_id

@@ -5,8 +5,16 @@ from padless.config.engine import EngineConfig
 from padless.config.env import EnvConfig
 from padless.config.fields import choice, number, validate
 from padless.config.logger import LoggerConfig
-from padless.config.loss import DPOLossConfig, GRPOLossConfig, PolicyLossConfig, PPOLossConfig
-from padless.config.model import LoraConfig, ModelConfig
+from padless.config.loss import (
+    DistillLossConfig,
+    DPOLossConfig,
+    GRPOLossConfig,
+    KTOLossConfig,
+    PolicyLossConfig,
+    PPOLossConfig,
+    RewardModelLossConfig,
+)
+from padless.config.model import LoraConfig, ModelConfig, TeacherConfig
 from padless.config.reward import RewardConfig
 from padless.config.run import (
     CheckpointConfig,
@@ -22,9 +30,11 @@ __all__ = [
     "ColumnsConfig",
     "DPOLossConfig",
     "DataConfig",
+    "DistillLossConfig",
     "EngineConfig",
     "EnvConfig",
     "GRPOLossConfig",
+    "KTOLossConfig",
     "LoggerConfig",
     "LoraConfig",
     "MicrobatchConfig",
@@ -33,10 +43,12 @@ __all__ = [
     "PPOLossConfig",
     "PolicyLossConfig",
     "RewardConfig",
+    "RewardModelLossConfig",
     "RolloutConfig",
     "RunConfig",
     "SamplerConfig",
     "SchedulerConfig",
+    "TeacherConfig",
     "choice",
     "number",
     "validate",

@@ -24,7 +24,8 @@ class ColumnsConfig:
     tools: str | None = None
     input: str | None = None  # goes below the prompt
     history: str | None = None  # earlier turns
-    label: str | None = None  # rows where it is false are left out
+    label: str | None = None  # KTO learns from it; elsewhere, rows where it is false are left out
+    margin: str | None = None  # by how much a reward model should prefer the chosen side
 
 
 @dataclass

@@ -24,6 +24,8 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.strict_columns": False,
     "env.name": "none",
     "lora.tokens": [],
+    "model.add_tokens": [],
+    "model.quantize": None,
     "model.router_aux_loss_coef": 0.0,
     "model.save_precision": "fp32",
     "reward.functions": [],

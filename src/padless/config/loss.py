@@ -81,3 +81,34 @@ class PPOLossConfig(PolicyLossConfig):
     @property
     def models(self) -> tuple[str, ...]:
         return (*super().models, "critic")
+
+
+@dataclass
+class KTOLossConfig:
+    name: str = choice("kto")
+    beta: float = number(0.1, above=0)
+    desirable_weight: float = number(1.0, at_least=0)
+    undesirable_weight: float = number(1.0, at_least=0)
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return ("reference",)
+
+
+@dataclass
+class RewardModelLossConfig:
+    name: str = choice("bradley_terry")
+    center: float = number(0.0, at_least=0)  # weight of the term that keeps a pair's scores around 0
+
+
+@dataclass
+class DistillLossConfig:
+    name: str = choice("reverse_kl", "forward_kl", "jsd", "sampled_kl")
+    beta: float = number(0.5, above=0, below=1)  # the teacher's share of the mixture in `jsd`
+    reduction: str = choice("token_mean", "sequence_mean")
+    importance_cap: float = number(2.0, above=0)  # `sampled_kl` weighs by min(student / sampler, cap)
+
+    def check(self) -> None:
+        for key, owner in (("beta", "jsd"), ("importance_cap", "sampled_kl")):
+            if self.name != owner and getattr(self, key) != getattr(DistillLossConfig, key):
+                raise UserError(f"loss.{key} needs loss={owner}.")

@@ -1,6 +1,6 @@
-"""The `model` and `lora` groups."""
+"""The `model` and `lora` groups, and a teacher's section."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from padless.config.fields import choice, number
@@ -16,6 +16,25 @@ class ModelConfig:
     base_revision: str | None = None
     save_precision: str = choice("auto", "fp32", "bf16")  # auto: the run's, but fp32 for a merged LoRA
     router_aux_loss_coef: float | None = number(None, at_least=0)  # null: the model's config's, but 0 in RL
+
+
+@dataclass
+class TeacherConfig:
+    """A frozen model with the policy's tokenizer. A recipe's schema may have several."""
+
+    name_or_path: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    base: str | None = None
+    base_revision: str | None = None
+
+    def check(self) -> None:
+        if not self.name_or_path:
+            raise UserError("Name the model to learn from with teacher.name_or_path.")
+
+    @property
+    def source(self) -> ModelConfig:
+        return ModelConfig(**asdict(self))
 
 
 @dataclass

@@ -9,7 +9,7 @@ from padless.config.env import EnvConfig
 from padless.config.evaluation import EvalConfig
 from padless.config.fields import choice, number
 from padless.config.logger import LoggerConfig
-from padless.config.model import LoraConfig, ModelConfig
+from padless.config.model import LoraConfig, ModelConfig, TeacherConfig
 from padless.config.reward import RewardConfig
 from padless.errors import UserError
 
@@ -163,6 +163,11 @@ class RunConfig:
             self._check_sampling_on_servers()
         if self.assume != DryRunConfig() and not self.dry_run:
             raise UserError("assume.* needs dry_run=true.")
+
+    @property
+    def teachers(self) -> dict[str, ModelConfig]:
+        """By their sections' names. They are checked and counted before any weights load."""
+        return {name: each.source for name, each in vars(self).items() if isinstance(each, TeacherConfig)}
 
     def _check_sampling_on_servers(self) -> None:
         if self.rollout.cache_gib:

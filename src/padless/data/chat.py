@@ -1,5 +1,6 @@
 """A model's tokenizer, its chat template and the tokens that end a reply."""
 
+import copy
 import hashlib
 import json
 import re
@@ -15,6 +16,7 @@ from padless.config import DataConfig, ModelConfig
 from padless.data.markers import Markers, any_of
 from padless.data.response_templates import BUILT_IN
 from padless.data.template import Template
+from padless.data.vocabulary import load_tokenizer
 from padless.errors import UserError, first_line
 
 # For models without a template: the turns end to end, after whatever the tokenizer starts a text with.
@@ -178,8 +180,12 @@ class Chat:
             [int(token) for token in ids], skip_special_tokens=False, clean_up_tokenization_spaces=False
         )
 
-    def save(self, folder: str | Path) -> None:
-        self.tokenizer.save_pretrained(folder)
+    def save(self, folder: str | Path, with_pad: bool = False) -> None:
+        tokenizer = self.tokenizer
+        if with_pad and tokenizer.pad_token_id is None:
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.pad_token_id = self.pad_id
+        tokenizer.save_pretrained(folder)
 
     @cached_property
     def anchor(self) -> str:
@@ -203,7 +209,7 @@ class Chat:
 def load_chat(model: ModelConfig, data: DataConfig) -> Chat:
     path = str(CHATML_TOOLS) if data.chat_template == CHATML_TOOLS.stem else data.chat_template
     template = None if path in ("auto", "none") else _read_template(path)
-    tokenizer = _load_tokenizer(model)
+    tokenizer = load_tokenizer(model)
     if data.chat_template == CHATML_TOOLS.stem:
         if not {"<|im_start|>", "<|im_end|>"} <= tokenizer.get_added_vocab().keys():
             raise UserError(
@@ -227,31 +233,6 @@ def _read_template(path: str) -> str:
     if not template.strip():
         raise UserError(f"The chat template {path} is empty.")
     return template
-
-
-def _load_tokenizer(model: ModelConfig) -> Any:
-    from transformers import AutoTokenizer
-
-    name = model.name_or_path
-    if name.startswith(("/", "./", "../")) and not Path(name).is_dir():
-        raise UserError(f"The model folder {name} does not exist.")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=model.revision, trust_remote_code=model.trust_remote_code
-        )
-    except Exception as error:  # the Hub client, the file system and the parsers each have their own
-        if "trust_remote_code" in str(error):
-            raise UserError(
-                f"{name} needs to run its own code. Allow it with model.trust_remote_code=true."
-            ) from error
-        raise UserError(
-            f"Cannot load a tokenizer from {name}. Check model.name_or_path, the connection and, for a gated "
-            f"model, `hf auth login`.\n{first_line(error)}"
-        ) from error
-    # Given a config and no vocabulary, transformers builds an empty tokenizer without a word.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise UserError(f"{name} holds no tokenizer files.")
-    return tokenizer
 
 
 def _declared_eos(model: ModelConfig, tokenizer: Any) -> set[int]:

@@ -28,8 +28,10 @@ USUAL_NAMES = {
     "history": ("history",),
     "template_kwargs": ("chat_template_kwargs",),
 }
+LABELS = ("label", "is_correct", "correct", "desirable")
 LABELLED_FALSE = "whose label is false"
 # The sets of parts that make a row, the most wanted first.
+_PAIRS = (("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected"))
 SHAPES: dict[Kind, tuple[tuple[str, ...], ...]] = {
     "replies": (
         ("messages",),
@@ -40,7 +42,13 @@ SHAPES: dict[Kind, tuple[tuple[str, ...], ...]] = {
         ("chosen", "rejected"),
         ("text",),
     ),
-    "pairs": (("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected")),
+    "pairs": _PAIRS,
+    "labelled": (
+        ("prompt", "completion", "label"),
+        ("prompt", "answer", "label"),
+        ("messages", "label"),
+        *_PAIRS,
+    ),
     "prompts": (
         ("prompt", "answer"),
         ("messages",),
@@ -54,6 +62,7 @@ SHAPES: dict[Kind, tuple[tuple[str, ...], ...]] = {
 NEEDED = {
     "replies": "prompt and completion (or answer), or messages, or text",
     "pairs": "chosen and rejected, with or without prompt",
+    "labelled": "prompt, completion and label, or messages and label, or chosen and rejected",
     "prompts": "prompt or messages",
 }
 # In `data.prompt_template`: a doubled brace, or a column's name in braces. Other braces are text.
@@ -77,8 +86,14 @@ def known_names(data: DataConfig) -> frozenset[str]:
 class Columns:
     """The first row settles the shape, so that a later row that lacks a part is an error."""
 
-    def __init__(self, data: DataConfig, kind: Kind) -> None:
-        self.kind = kind
+    def __init__(self, data: DataConfig, kind: Kind, scored: bool = False) -> None:
+        self.kind, self.takes_margin = kind, scored and kind == "pairs"
+        if data.columns.margin and not self.takes_margin:
+            raise UserError("data.columns.margin is for a reward model's pairs, as in reward_model.py.")
+        own = (
+            {"label": LABELS} if kind == "labelled" else {"margin": ("margin",)} if self.takes_margin else {}
+        )
+        self.usual_names = USUAL_NAMES | own
         self.asked = {part: plain_name(name) for part, name in asdict(data.columns).items() if name}
         self.fields = template_fields(data)
         self.ignored = set(map(plain_name, data.ignore_columns))
@@ -138,7 +153,7 @@ class Columns:
         keys = tuple(row)
         names = {plain_name(key): key for key in keys if plain_name(key) not in self.ignored}
         found = {part: name for part, name in self.asked.items() if name in names}
-        for part, usual in USUAL_NAMES.items():
+        for part, usual in self.usual_names.items():
             free = [name for name in usual if name in names and name not in found.values()]
             if free and part not in self.asked:
                 found[part] = free[0]
@@ -158,7 +173,8 @@ class Columns:
         optional = ["system", "tools", "functions", "template_kwargs"] * ("text" not in self.required)
         optional += ["answer"] * (self.kind == "prompts")
         optional += ["history"] * ("prompt" in self.required and found.get("history") not in self.fields)
-        optional += ["input"] * self._takes_input(found, names) + ["label"]
+        optional += ["input"] * self._takes_input(found, names) + ["margin"]
+        optional += ["label"] * ("label" in self.asked)
         parts = self.required | {part: found[part] for part in optional if part in found}
         for name in parts.values():
             if len(alike := [key for key in keys if plain_name(key) == name]) > 1:
@@ -180,7 +196,7 @@ class Columns:
         return found.get("input") == "input" and "instruction" not in names
 
     def _shape(self, found: dict[str, str], keys: tuple[str, ...]) -> dict[str, str]:
-        for part in self.asked.keys() - found.keys() - {"system", "tools", "input", "history"}:
+        for part in self.asked.keys() - found.keys() - {"system", "tools", "input", "history", "margin"}:
             if (part, self.kind) != ("answer", "prompts"):
                 raise self._absent(part, keys)
         # A template that is filled from other columns stands in for the prompt's column.

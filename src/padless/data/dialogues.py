@@ -8,7 +8,7 @@ from padless.config import DataConfig
 from padless.config.data import SET_BY_PADLESS
 from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, Columns
 from padless.data.inputs import Inputs
-from padless.data.literals import as_flag, from_json, plain_numbers, strict_turns
+from padless.data.literals import from_json, label_of, plain_numbers, strict_turns
 from padless.data.messages import (
     MASKS,
     as_history,
@@ -53,22 +53,23 @@ def _as_written(prompt: Messages, row: Row, parts: dict[str, str]) -> str | Mess
 
 
 class Dialogues:
-    def __init__(self, data: DataConfig, kind: Kind, has_template: bool) -> None:
+    def __init__(self, data: DataConfig, kind: Kind, has_template: bool, scored: bool = False) -> None:
         self.data = data
         self.kind = kind
         self.has_template = has_template
-        self.columns = Columns(data, kind)
+        self.columns = Columns(data, kind, scored)
         self.two_systems = self.two_prompts = 0
         self.inputs = Inputs(self.columns, data.strict_columns)
         self.unused = Unused(self.columns)
-        self.turn_parts = {"prompt", "completion", "chosen", "rejected", *["answer"] * (kind == "replies")}
+        self.turn_parts = {"prompt", "completion", "chosen", "rejected", *["answer"] * self._takes_answer}
         self.read_as_turns: Counter[str] = Counter()
         self.message_fields: set[str] = set()
 
     def read(self, row: Row) -> Dialogue:
         self.columns.lift(row)
         parts = self.columns.of(row)
-        if "label" in parts and not self._label(row, parts["label"]):
+        keeps_false = self.kind == "labelled" and "chosen" not in parts
+        if "label" in parts and not (label_of(row, parts["label"]) or keeps_false):
             raise Unusable(LABELLED_FALSE)
         for part, key in parts.items():
             if (
@@ -83,6 +84,8 @@ class Dialogues:
         if self.data.strict_columns and "messages" in parts:
             self.unused.check_reply(row, parts, (dialogue.replies or [dialogue.prompt])[0])
         if self.kind == "replies" and (not dialogue.replies or is_blank(dialogue.replies[0])):
+            raise Unusable("with no reply")
+        if self.kind == "labelled" and not (dialogue.replies and all(dialogue.replies)):
             raise Unusable("with no reply")
         if dialogue.raw or ("text" in parts and "input" in parts):
             if self.data.system_prompt or self.data.prompt_template or "input" in parts:
@@ -121,10 +124,10 @@ class Dialogues:
             notes.append(f"columns not used{unless}: {listing(unused, 50)}")
         return notes
 
-    def _label(self, row: Row, key: str) -> bool:
-        if (label := as_flag(row[key])) is None:
-            raise UserError(f"{key} must be true or false, not {str(row[key])[:40]!r}.")
-        return label
+    @property
+    def _takes_answer(self) -> bool:
+        """As the reply."""
+        return self.kind in ("replies", "labelled")
 
     def _shaped(self, row: Row, parts: dict[str, str]) -> Dialogue:
         if "text" in parts:
@@ -134,7 +137,7 @@ class Dialogues:
         prompt = self._prompt(row, parts)
         if "messages" in parts:
             return conversation(prompt, self.kind)
-        if key := parts.get("completion") or (parts["answer"] if self.kind == "replies" else None):
+        if key := parts.get("completion") or (parts["answer"] if self._takes_answer else None):
             return asked(prompt, [as_messages(row[key], "assistant", key)])
         return conversation(prompt, self.kind) if prompt and "tool_calls" in prompt[-1] else asked(prompt, [])
 

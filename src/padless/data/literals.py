@@ -2,12 +2,13 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from contextlib import suppress
 from typing import Any
 
-from padless.data.rows import Written
+from padless.data.rows import Row, Written
 from padless.errors import UserError
 
 ROLES = {
@@ -35,6 +36,20 @@ _CONTENT = re.compile(r"""["'](?:content|value)["']\s*:""")
 
 def as_flag(value: Any) -> bool | None:
     return _FLAGS.get(str(value).strip().lower())
+
+
+def label_of(row: Row, key: str) -> bool:
+    if (label := as_flag(row[key])) is None:
+        raise UserError(f"{key} must be true or false, not {str(row[key])[:40]!r}.")
+    return label
+
+
+def margin_of(row: Row, key: str) -> float:
+    """An empty cell asks for none."""
+    with suppress(ValueError):
+        if math.isfinite(margin := float(str(0 if row[key] is None else row[key]).strip() or 0)):
+            return margin
+    raise UserError(f"{key} must be a number such as 0.5, not {str(row[key])[:40]!r}.")
 
 
 def parsed(text: str) -> Any:

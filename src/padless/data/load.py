@@ -30,8 +30,14 @@ class Data:
     fingerprint: str  # of the training examples, wherever they came from
 
 
-def load_data(data: DataConfig, chat: Chat, kind: Kind, seed: int, max_length: int) -> Data:
-    """Rows with a sequence of more than `max_length` tokens are dropped and counted, never cut."""
+def load_data(
+    data: DataConfig, chat: Chat, kind: Kind, seed: int, max_length: int, scored: bool = False
+) -> Data:
+    """Rows with a sequence of more than `max_length` tokens are dropped and counted, never cut.
+
+    For a model that gives a dialogue one score, a sequence is `scored`: the whole dialogue is its prompt, and
+    its response is one pad.
+    """
     validate(data, "data.")
     if data.source == "env":
         rows, held_out_rows = (empty_rows(count, data, chat, kind) for count in (data.size, HELD_OUT_ROWS))
@@ -39,7 +45,7 @@ def load_data(data: DataConfig, chat: Chat, kind: Kind, seed: int, max_length: i
     notes: list[str] = []
 
     def load(source: Source) -> Examples:
-        examples = _examples(source, data, chat, kind, max_length)
+        examples = _examples(source, data, chat, kind, max_length, scored)
         if data.source not in BUILT_IN_TASKS:
             notes.extend(_found(source, examples))
         notes.extend(_dropped(source, examples))
@@ -79,13 +85,15 @@ def _sources(data: DataConfig, kind: Kind, seed: int) -> tuple[Source | None, So
     return train, held_out
 
 
-def _examples(source: Source, data: DataConfig, chat: Chat, kind: Kind, max_length: int) -> Examples:
+def _examples(
+    source: Source, data: DataConfig, chat: Chat, kind: Kind, max_length: int, scored: bool
+) -> Examples:
     def build(folder: Path) -> None:
-        Tokenising(data, chat, kind, max_length).run(source, folder)
+        Tokenising(data, chat, kind, max_length, scored).run(source, folder)
 
     reading: list[object] = [asdict(data.columns), data.ignore_columns, data.strict_columns]
     reading += [data.encoding, data.quoting, data.system_prompt, data.prompt_template]
-    return Examples(cached([source.digest, chat.digest, reading, kind, max_length], build))
+    return Examples(cached([source.digest, chat.digest, reading, kind, max_length, scored], build))
 
 
 def _found(source: Source, examples: Examples) -> list[str]:

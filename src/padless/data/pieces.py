@@ -22,9 +22,10 @@ Pieces = list[str]
 
 
 class Cutter:
-    def __init__(self, data: DataConfig, chat: Chat, kind: Kind) -> None:
-        self.chat = chat
-        self.sides = {"prompts": 0, "replies": 1, "pairs": 2}[kind]
+    def __init__(self, data: DataConfig, chat: Chat, kind: Kind, whole: bool = False) -> None:
+        """With `whole`, each side is one piece: the dialogue as `apply_chat_template` writes it."""
+        self.chat, self.whole = chat, whole
+        self.sides = {"prompts": 0, "replies": 1, "pairs": 2, "labelled": 2}[kind]
         self.targets = Targets(chat)
         self.omissions = Omissions(chat.template, data)
         self.rows_with_markers = 0
@@ -45,7 +46,8 @@ class Cutter:
     def cut(self, dialogue: Dialogue) -> list[Pieces]:
         replies = dialogue.replies[: self.sides]
         if dialogue.raw:
-            return self._raw(dialogue.prompt[0]["content"], [reply[0]["content"] for reply in replies])
+            cuts = self._raw(dialogue.prompt[0]["content"], [reply[0]["content"] for reply in replies])
+            return [["".join(pieces)] for pieces in cuts] if self.whole else cuts
         sides = [self.unclosed(dialogue.prompt + reply) for reply in replies or [[]]]
         tools, kwargs = dialogue.tools, dialogue.template_kwargs
         self.kwargs_given.update(kwargs)
@@ -64,9 +66,12 @@ class Cutter:
         for turns, reply in zip(sides, replies):
             turns, supervised, marked = _supervised(turns, len(dialogue.prompt), dialogue.continues)
             self.omissions.check(turns[: supervised[-1] + 1], False, tools, kwargs)
+            if self.whole:
+                cuts.append([render(turns, False)])
+                continue
             sequences = self._sequences(turns, supervised, marked, render)
             if self.sides == 2 and len(sequences) > 1:
-                raise Unusable("with several turns in chosen or rejected, which this chat template rewrites")
+                raise Unusable("with several turns in one reply, which this chat template rewrites")
             if self.chat.is_plain:
                 self._keep_terminator(sequences[-1], reply[supervised[-1] - len(turns)])
             cuts += sequences

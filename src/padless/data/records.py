@@ -3,6 +3,7 @@
 from typing import Any
 
 from padless.data.columns import Columns
+from padless.data.literals import label_of, margin_of
 from padless.data.messages import MEDIA
 from padless.data.rows import Row, plain_name
 from padless.data.store import Record
@@ -64,6 +65,10 @@ class Records:
     def _beside_replies(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> Record:
         learnt = [parts[part] for part in _LEARNT_PARTS if part in parts]
         others = {key: value for key, value in row.items() if key not in learnt and key not in MEDIA}
+        if self.columns.kind == "labelled":
+            others["labels"] = [True, False] if "chosen" in parts else [label_of(row, parts["label"])]
+        if self.columns.takes_margin:
+            others["margin"] = margin_of(row, parts["margin"]) if "margin" in parts else 0.0
         self.row_columns.update(dict.fromkeys(others))
         return dialogue.written, others
 

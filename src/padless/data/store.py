@@ -36,8 +36,9 @@ Record = tuple[Any, dict[str, Any]]
 class Writer:
     """Appends examples to a folder, holding only what came since the last `flush`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, records_count: bool = False) -> None:
+        """Where `records_count`, a loss reads the rows' columns, and so they are in the fingerprint."""
+        self.folder, self.records_count = folder, records_count
         self.arrays = {name: array(code, [0] * name.endswith("offsets")) for name, code in ARRAYS.items()}
         self.examples = self.sequences = self.tokens = self.record_bytes = self.detail_bytes = 0
         self._to_json = json.JSONEncoder(default=str).encode
@@ -56,7 +57,7 @@ class Writer:
             arrays["prompt_lengths"].append(len(pieces[0]))
         spellings = {key: value.text for key, value in record[1].items() if isinstance(value, Written)}
         details = self._to_json([*record, spellings]).encode()
-        if len(sequences[0]) == 1:  # a prompt alone: rewards read its record, so it is in the fingerprint
+        if self.records_count or len(sequences[0]) == 1:  # rewards read the record of a prompt alone
             arrays["records"].frombytes(details)
             self.record_bytes += len(details)
             details = self._to_json(dialogue).encode() if dialogue else b""

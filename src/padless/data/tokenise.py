@@ -27,19 +27,22 @@ class _Cut(NamedTuple):
 
 
 class Tokenising:
-    def __init__(self, data: DataConfig, chat: Chat, kind: Kind, max_length: int) -> None:
+    def __init__(
+        self, data: DataConfig, chat: Chat, kind: Kind, max_length: int, scored: bool = False
+    ) -> None:
         self.chat = chat
+        self.scored = scored
         self.kind = kind
         self.max_length = max_length
-        self.dialogues = Dialogues(data, kind, has_template=not chat.is_plain)
+        self.dialogues = Dialogues(data, kind, has_template=not chat.is_plain, scored=scored)
         self.records = Records(self.dialogues.columns)
-        self.cutter = Cutter(data, chat, kind)
+        self.cutter = Cutter(data, chat, kind, scored)
         self.dropped: Counter[str] = Counter()
         self.first_dropped: dict[str, int] = {}
         self.rows = 0
 
     def run(self, source: Source, folder: Path) -> None:
-        writer = Writer(folder)
+        writer = Writer(folder, records_count=self.scored or self.kind == "labelled")
         try:
             for chunk in self._chunks(source):
                 self._write(chunk, writer)
@@ -113,15 +116,18 @@ class Tokenising:
                 for pieces in cut
             ]
             for pieces in sequences:
-                if (
-                    not pieces[0] and len(pieces) > 1
-                ):  # running text without a BOS starts from its first token
+                if self.scored:
+                    # transformers' classifiers read the last token that is not a pad.
+                    while pieces[0][-1:] == [self.chat.pad_id]:
+                        pieces[0].pop()
+                    pieces.append([self.chat.pad_id])
+                elif not pieces[0] and len(pieces) > 1:  # text without a BOS starts from its first token
                     pieces[0], pieces[1] = pieces[1][:1], pieces[1][1:]
             length = max(sum(map(len, pieces)) for pieces in sequences)
             if length > self.max_length:
                 self._drop(number, f"over the max_length of {self.max_length:,} tokens")
                 writer.drop(length)
-            elif not sequences[0][0]:
+            elif not all(pieces[0] for pieces in sequences):
                 self._drop(number, "with no prompt")
             else:
                 writer.add(sequences, length, record, dialogue)

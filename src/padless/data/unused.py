@@ -3,7 +3,7 @@
 from typing import Any
 
 from padless.batch import Messages
-from padless.data.columns import USUAL_NAMES, Columns
+from padless.data.columns import LABELS, USUAL_NAMES, Columns
 from padless.data.literals import as_flag
 from padless.data.messages import MEDIA
 from padless.data.rows import MAX_COLUMNS, Row, ignoring, plain_name
@@ -14,7 +14,6 @@ MATERIAL = frozenset(
     {"context", "contexts", "passage", "passages", "paragraph", "document", "documents", "article", "story"}
     | {"choices", "options", "history"}
 )
-LABELS = ("label", "is_correct", "correct", "desirable")
 REPLIES = (*USUAL_NAMES["completion"], *USUAL_NAMES["answer"], *USUAL_NAMES["chosen"])
 
 

@@ -11,7 +11,7 @@ from padless.layout.filling import Filling
 from padless.layout.limits import Limits
 from padless.layout.microbatch import Microbatch, Numbers
 from padless.layout.passes import Pass, in_step, padded, training_passes
-from padless.layout.spreading import spread
+from padless.layout.spreading import Units, spread
 
 
 class Planner(Limits):
@@ -23,13 +23,19 @@ class Planner(Limits):
 
 
 class Plan:
-    def __init__(self, planner: Planner, batch: Batch, rows: list[int]) -> None:
+    def __init__(
+        self, planner: Planner, batch: Batch, rows: list[int], units: list[Units] | None = None
+    ) -> None:
+        """`units` are each rank's, if that is settled already."""
         self.planner, self.batch, self.rows = planner, batch, rows
         self.numbers = [number for row in rows for number in batch.numbers[row]]
-        self._shares = [
-            Filling(planner, batch).passes(units) for units in spread(planner, batch, self._units())
-        ]
+        self._by_rank = units or spread(planner, batch, self._units())
+        self._shares = [Filling(planner, batch).passes(own) for own in self._by_rank]
         self._dummy = Microbatch(batch, planner.layout, [])
+
+    def under(self, planner: Planner) -> Plan:
+        """For another model, with every sequence on the same rank."""
+        return self if planner == self.planner else Plan(planner, self.batch, self.rows, self._by_rank)
 
     @cached_property
     def scoring(self) -> list[list[Pass]]:

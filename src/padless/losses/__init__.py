@@ -8,20 +8,35 @@ from padless.losses.advantages import (
     token_rewards,
     whiten,
 )
-from padless.losses.objectives import dpo_loss, policy_loss, sft_loss, value_loss
+from padless.losses.mismatched import mismatched
+from padless.losses.objectives import (
+    bradley_terry_loss,
+    divergence_loss,
+    dpo_loss,
+    kto_loss,
+    policy_loss,
+    sampled_kl_loss,
+    sft_loss,
+    value_loss,
+)
 from padless.losses.sums import Loss, Mean
 from padless.losses.weights import pair_weights, token_weights
 
 __all__ = [
     "Loss",
     "Mean",
+    "bradley_terry_loss",
+    "divergence_loss",
     "dpo_loss",
     "equal_groups",
     "gae",
     "group_advantages",
+    "kto_loss",
+    "mismatched",
     "overlong_penalty",
     "pair_weights",
     "policy_loss",
+    "sampled_kl_loss",
     "sft_loss",
     "token_rewards",
     "token_weights",

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from padless.config import DPOLossConfig, PolicyLossConfig
+from padless.config import DPOLossConfig, KTOLossConfig, PolicyLossConfig, RewardModelLossConfig
 from padless.losses.sums import Loss, Mean
 
 
@@ -36,6 +36,59 @@ def dpo_loss(
         "rejected_reward": Mean.of(cfg.beta * log_ratios[1::2]),
     }
     return Loss((weights[0::2] * losses).sum(), metrics)
+
+
+def kto_loss(
+    logprobs: Tensor,
+    cfg: KTOLossConfig,
+    baseline: float,  # the KL term, of the whole update
+    weights: Tensor,  # [n]
+    mask: Tensor,  # [n, R]
+    desirable: Tensor,  # [n]
+    reference: Tensor,  # [n] the reference's log-prob of each whole reply
+) -> Loss:
+    log_ratios = logprobs.where(mask, 0).sum(-1) - reference
+    gains = cfg.beta * torch.where(desirable, log_ratios - baseline, baseline - log_ratios)
+    losses = torch.where(desirable, cfg.desirable_weight, cfg.undesirable_weight) * torch.sigmoid(-gains)
+    metrics = {
+        "desirable_reward": Mean.of(cfg.beta * log_ratios, desirable),
+        "undesirable_reward": Mean.of(cfg.beta * log_ratios, ~desirable),
+    }
+    return Loss((weights * losses).sum(), metrics)
+
+
+def bradley_terry_loss(
+    scores: Tensor,  # [n, 1]
+    cfg: RewardModelLossConfig,
+    weights: Tensor,  # [n]
+    margins: Tensor,  # [n]
+) -> Loss:
+    """Rows alternate: chosen, rejected."""
+    chosen, rejected = scores[0::2, -1], scores[1::2, -1]
+    losses = -F.logsigmoid(chosen - rejected - margins[0::2]) + cfg.center * (chosen + rejected) ** 2
+    metrics = {
+        "accuracy": Mean.of(chosen - rejected > 1e-5),  # a tie stays a tie, whichever way a layout rounds it
+        "margin": Mean.of(chosen - rejected),
+        "score": Mean.of(scores),
+    }
+    return Loss((weights[0::2] * losses).sum(), metrics)
+
+
+def divergence_loss(divergences: Tensor, weights: Tensor) -> Loss:
+    return Loss((weights * divergences).sum())
+
+
+def sampled_kl_loss(logprobs: Tensor, cap: float, weights: Tensor, teacher: Tensor, sampled: Tensor) -> Loss:
+    """An estimate of each position's reverse KL, and of its gradient, from the one token that was drawn.
+
+    All are `[n, R]`. `sampled` holds the log-probs that the tokens were drawn with.
+    """
+    mask, fixed = weights > 0, logprobs.detach()
+    gap = (fixed - sampled).where(mask, 0)
+    estimates = gap.exp().clamp(max=cap) * (fixed - teacher).where(mask, 0)
+    # The last factor is 1, and brings in the log-prob's gradient.
+    total = (weights * estimates * (logprobs - fixed).exp()).sum()
+    return Loss(total, {"logprob_gap": Mean.of(gap.abs(), mask)})
 
 
 def policy_loss(

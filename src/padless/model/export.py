@@ -17,6 +17,7 @@ from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError, first_line
 from padless.model.adapter import Adapter
 from padless.model.blocks import replace_parameters
+from padless.model.classifier import as_classifier, is_classifier
 from padless.model.identity import Record, base_of, difference, identify, pinned
 from padless.model.loading import PRECISIONS, load_config, load_model
 from padless.model.lora import add_lora
@@ -40,12 +41,15 @@ class Export:
     dtype: torch.dtype
 
     def policy(self, trained: Tensors, to: Path) -> None:
-        """Under LoRA, the adapter goes beside `to`."""
+        """Or a reward model. Under LoRA, the adapter goes beside `to`."""
         trained = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
         if not self.lora.rank:
             _fill(model := self._empty(), trained)
             with _replacing(to) as (draft,):
                 self._save(model, draft)
+            return
+        if is_classifier(self._config()):
+            self._adapted_reward_model(trained, to)
             return
 
         source, changes = self._checked_source(), Changes()
@@ -65,7 +69,23 @@ class Export:
         adapter.add_rows(model, changes.rows)
         if part:
             adapter.fit_whole_model(part)
+        self._save_both(model, adapter, source, to)
 
+    def _adapted_reward_model(self, trained: Tensors, to: Path) -> None:
+        source, changes = self._checked_source(), Changes()
+        adapted = add_lora(model := load_model(source, changes).float(), self.lora, seed=0)
+        prefix = f"{model.base_model_prefix}."
+        _fill(model.base_model, {name.removeprefix(prefix): tensor for name, tensor in trained.items()})
+        adapter, model = Adapter.of(adapted), merge(adapted, changes)
+        if changes.stages > 1:
+            adapter = Adapter.stacked(model, changes, tied=False)
+        adapter.add_rows(model, changes.rows)
+        adapter.add_score(prefix, trained["score.weight"])
+        pad_id = self._config().get_text_config().pad_token_id
+        model = as_classifier(model, trained["score.weight"], pad_id, source.trust_remote_code)
+        self._save_both(model, adapter, source, to)
+
+    def _save_both(self, model: Any, adapter: Adapter, source: ModelConfig, to: Path) -> None:
         base = base_of(self.record or identify(source))
         with _replacing(to, adapter_folder(to)) as (draft, adapter_draft):
             self._copy_files(adapter_draft)
@@ -97,13 +117,22 @@ class Export:
             )
         return source
 
+    def _config(self) -> Any:
+        return transformers.AutoConfig.from_pretrained(
+            self.files, trust_remote_code=self.source.trust_remote_code
+        )
+
     def _empty(self) -> Any:
         from accelerate import init_empty_weights
 
-        trust = {"trust_remote_code": self.source.trust_remote_code}
+        config, trust = self._config(), self.source.trust_remote_code
+        auto = (
+            transformers.AutoModelForSequenceClassification
+            if is_classifier(config)
+            else transformers.AutoModelForCausalLM
+        )
         with init_empty_weights(include_buffers=False):
-            config = transformers.AutoConfig.from_pretrained(self.files, **trust)
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **trust)
+            model = auto.from_config(config, dtype=torch.float32, trust_remote_code=trust)
         model.tie_weights()
         return model.requires_grad_(True)
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from padless.config import RunConfig
+from padless.config import ModelConfig, RunConfig
 from padless.model.blocks import blocks
 from padless.model.head import CHUNK_LOGITS
 from padless.model.limits import attention_windows
-from padless.model.loading import empty_model
+from padless.model.loading import empty_model, load_config
 from padless.model.lora import add_lora
 
 MOST_TOKENS = 16384  # a GPU is busy well before this
@@ -30,6 +30,18 @@ class Count(NamedTuple):
         return cls(sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad))
 
 
+class Teacher(NamedTuple):
+    """Its parameters."""
+
+    all: int
+    root: int
+    block: int
+
+    @classmethod
+    def of(cls, source: ModelConfig) -> "Teacher":
+        return cls(*(count.all for count in _counts(empty_model(source, load_config(source)))))
+
+
 @dataclass(frozen=True)
 class Footprint:
     """Figures are bytes on one GPU. The trial microbatch has the last word on those of activations."""
@@ -42,6 +54,7 @@ class Footprint:
     dtype: torch.dtype
     ranks: int
     generates: bool
+    teachers: tuple[Teacher, ...] = ()
     chunked_head: bool = True  # until the self-check says otherwise
     largest_example: int = 0  # its distinct tokens. A budget that holds it leaves little to keep
     kept_tokens: int = 0  # at most, under a smaller budget
@@ -53,10 +66,8 @@ class Footprint:
         model = empty_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
         if cfg.lora.rank and not cfg.eval_only:
             add_lora(model, cfg.lora, cfg.seed)
-        whole, by_block = set(model.parameters()), [set(block.parameters()) for block in blocks(model)]
-        block = max(map(Count.of, by_block), default=Count(0, 0))
-        counts = Count.of(whole), Count.of(whole.difference(*by_block)), block
-        return cls(cfg, model_config.get_text_config(), *counts, dtype, ranks, generates)
+        teachers = tuple(map(Teacher.of, cfg.teachers.values()))
+        return cls(cfg, model_config.get_text_config(), *_counts(model), dtype, ranks, generates, teachers)
 
     @property
     def state(self) -> int:
@@ -69,10 +80,18 @@ class Footprint:
         """The gradients, and what FSDP has gathered. Policy and critic take turns."""
         gradients = self._share(4 * self.model.trained)
         if not self._sharded:
-            return gradients
+            return gradients + self.for_teaching
         # The root and a block, each with the buffer that it came in, and their gradients in fp32.
         gathered = 2 * (self.root.all + self.block.all) * self.dtype.itemsize
-        return gradients + gathered + 4 * (self.root.trained + 2 * self.block.trained)
+        return gradients + gathered + 4 * (self.root.trained + 2 * self.block.trained) + self.for_teaching
+
+    @property
+    def for_teaching(self) -> int:
+        """A teacher's chunk of logits, and what FSDP has gathered of it, its head among that."""
+        if not self.teachers:
+            return 0
+        gathered = 2 * max(each.root + each.block for each in self.teachers) if self._sharded else 0
+        return gathered * self.dtype.itemsize + 8 * CHUNK_LOGITS["cuda"]
 
     def activations(self, tokens: int) -> int:
         text, size = self.text_config, self.dtype.itemsize
@@ -169,12 +188,19 @@ class Footprint:
         others = () if self.cfg.eval_only else getattr(getattr(self.cfg, "loss", None), "models", ())
         learners = (1 + ("critic" in others)) * (per_trained * self.model.trained + size * frozen)
         reference = size * self.model.all if "reference" in others and not self.cfg.lora.rank else 0
-        return self._share(learners + reference)
+        return self._share(learners + reference + size * sum(each.all for each in self.teachers))
 
     def _share(self, size: int) -> int:
         if not self._sharded:
             return size
         return 0 if self.cfg.distributed.cpu_offload else size // self._shard_size
+
+
+def _counts(model: nn.Module) -> tuple[Count, Count, Count]:
+    """Of the whole model, of its root, and of its largest block."""
+    whole, by_block = set(model.parameters()), [set(block.parameters()) for block in blocks(model)]
+    block = max(map(Count.of, by_block), default=Count(0, 0))
+    return Count.of(whole), Count.of(whole.difference(*by_block)), block
 
 
 def _attention_width(text: Any, counted_by: str) -> int:

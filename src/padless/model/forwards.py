@@ -1,18 +1,26 @@
 """Runs one rank's passes, and keeps what later ones read of the held ones."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from padless.layout.inputs import Inputs
 from padless.layout.microbatch import Microbatch, Numbers
 from padless.layout.passes import Pass
 from padless.layout.rows import Layout
 from padless.model.carry import Kept, Store
+from padless.model.scorers import Readout
+
+Readouts = Callable[[Microbatch, Inputs], Readout]  # for each pass, given its inputs on the host
 
 
 def forwards(
-    model: nn.Module, layout: Layout, passes: Iterable[Pass], device: torch.device
+    model: nn.Module,
+    layout: Layout,
+    passes: Iterable[Pass],
+    device: torch.device,
+    readouts: Readouts | None = None,
 ) -> Iterator[tuple[Numbers, Tensor]]:
     """Whole sequences, with one output a response token. In an update, run backward before asking for more.
 
@@ -21,8 +29,9 @@ def forwards(
     store = Store()
     held: dict[Microbatch, dict[int, Kept]] = {}  # each sequence's outputs
     for microbatch, backward, frees in passes:
+        inputs = layout.inputs(microbatch)
         with torch.set_grad_enabled(backward):
-            outputs = model(layout.inputs(microbatch).to(device), store)
+            outputs = model(inputs.to(device), store, *[readouts(microbatch, inputs)] if readouts else [])
         if microbatch.ends:
             yield list(microbatch.ends), _whole_sequences(microbatch, outputs, held)
         elif backward:

@@ -50,6 +50,11 @@ def base_of(record: Record) -> Record:
     return record
 
 
+def contents(record: Record) -> list[str]:
+    """Its digests, and nothing of where the weights are."""
+    return [record["weights"], record["config"], *(contents(record["base"]) if "base" in record else ())]
+
+
 def pinned(source: ModelConfig, record: Record) -> ModelConfig:
     """`source`, pointing to where the record's weights were: an absolute path, or a commit on the Hub."""
     base = record.get("base", {})

@@ -8,6 +8,7 @@ import transformers
 
 from padless.config import ModelConfig
 from padless.errors import UserError
+from padless.model.classifier import is_classifier
 from padless.model.merging import Changes, merge_adapter
 from padless.model.source import explained, stack
 from padless.model.text_part import TextPart
@@ -57,7 +58,9 @@ def _load_whole(source: ModelConfig) -> Any:
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
             source.name_or_path, dtype="auto", output_loading_info=True, **stock, **_hub_arguments(source)
         )
-    if missing := sorted(found["missing_keys"]):
+    # A classifier's backbone goes through the self-check under a head that is then dropped.
+    backbone = f"{model.base_model_prefix}." if is_classifier(config) else ""
+    if missing := sorted(key for key in found["missing_keys"] if key.startswith(backbone)):
         raise UserError(
             f"{source.name_or_path} is not a complete causal language model: it lacks {missing[0]}."
         )

@@ -1,5 +1,6 @@
 """A transformers model and a head as one module, so that FSDP wraps both in one root."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +10,16 @@ from torch import Tensor, nn
 from padless.layout.inputs import Inputs
 from padless.model.attention import NAME, Attender, register_attention, use_attention
 from padless.model.carry import Carry, Store
+from padless.model.classifier import first_score
 from padless.model.cpu_layers import use_cpu_layers
-from padless.model.head import Head
+from padless.model.head import Head, Measure, OfAllLogits
 from padless.model.recurrent.interception import FAST_KERNELS, KEYWORD, Recurring, intercept_recurrences
 from padless.model.recurrent.recurrences import Recurrer
 from padless.model.recurrent.segments import SegmentRecurrence
 from padless.model.segment_attention import PORTABLE, SegmentAttention
+
+# In place of log-probs, what a policy gives at the `[P]` places: `readout(policy, arguments, places)`.
+Readout = Callable[["Policy", dict[str, Any], Tensor], Tensor]
 
 
 class Scorer(nn.Module):
@@ -61,8 +66,10 @@ class Policy(Scorer):
         super().__init__(model)
         self.head, self.temperature = head, temperature
 
-    def forward(self, inputs: Inputs, store: Store | None = None) -> Tensor:
+    def forward(self, inputs: Inputs, store: Store | None = None, readout: Readout | None = None) -> Tensor:
         arguments = self.arguments_for(inputs, store)
+        if readout:
+            return readout(self, arguments, inputs.predictors).index_select(0, inputs.prediction_of)
         if self.head:
             linear, hidden = self._before_head(arguments, inputs.predictors)
             logprobs = self.head.logprobs(linear, hidden, inputs.targets, self.temperature)
@@ -77,6 +84,11 @@ class Policy(Scorer):
             return self.head.finish_(linear(hidden).float())
         return self.model(**arguments).logits.flatten(0, 1).index_select(0, places).float()
 
+    def measured(self, arguments: dict[str, Any], places: Tensor, measure: Measure) -> Tensor:  # fp32 [P]
+        if self.head:
+            return self.head.measured(*self._before_head(arguments, places), measure, self.temperature)
+        return OfAllLogits.apply(self.logits(arguments, places) / self.temperature, measure)
+
     def _before_head(self, arguments: dict[str, Any], places: Tensor) -> tuple[nn.Linear, Tensor]:
         linear = self.model.get_output_embeddings()
         return linear, self.hidden(arguments, places).to(linear.weight.dtype)  # Mamba's stay in fp32
@@ -87,12 +99,18 @@ class Critic(Scorer):
 
     def __init__(self, model: Any, seed: int) -> None:
         super().__init__(model.base_model)
-        width = model.get_output_embeddings().weight.shape[1]
-        # Small, so that the first values are near zero whatever the scale of the hidden states.
-        weight = torch.randn(1, width, generator=torch.Generator().manual_seed(seed)) / (width + 1) / 10
-        self.value_weight, self.value_bias = nn.Parameter(weight), nn.Parameter(torch.zeros(1))
+        self.value_weight = nn.Parameter(first_score(model, seed))
+        self.value_bias = nn.Parameter(torch.zeros(1))
 
     def forward(self, inputs: Inputs, store: Store | None = None) -> Tensor:
         hidden = self.hidden(self.arguments_for(inputs, store), inputs.predictors).float()
         values = F.linear(hidden, self.value_weight.float(), self.value_bias.float())[:, 0]
         return values.index_select(0, inputs.prediction_of)
+
+
+class RewardModel(Scorer):
+    """A sequence classifier's score of what comes before each response token."""
+
+    def forward(self, inputs: Inputs, store: Store | None = None) -> Tensor:
+        hidden = self.hidden(self.arguments_for(inputs, store), inputs.predictors).float()
+        return F.linear(hidden, self.model.score.weight.float())[:, 0].index_select(0, inputs.prediction_of)

@@ -149,9 +149,8 @@ class DryRun:
 
     def _lengths(self) -> Text:
         train = self.job.data.train
-        what = {"replies": "Lengths", "pairs": "Lengths of the longer side", "prompts": "Prompt lengths"}[
-            self.job.kind
-        ]
+        names = {"pairs": "Lengths of the longer side", "prompts": "Prompt lengths"}
+        what = names.get(self.job.needs.kind, "Lengths")
         marks = np.percentile(train.lengths, [0, 50, 90, 99, 100], method="nearest")
         lines = ["{}: shortest {:,}, median {:,}, 90% {:,}, 99% {:,}, longest {:,}".format(what, *marks)]
         width = (marks[-1] - marks[0]) // 8 + 1
@@ -170,6 +169,9 @@ class DryRun:
         if sequence.loss_mask is not None:
             supervised[sequence.prompt_length :] = sequence.loss_mask
         text = Text("The first example, with its supervised tokens in [[ ]]:\n")
+        if not self.job.needs.can_generate:
+            supervised = supervised[1:]  # the response only marks the place, and is not shown
+            text = Text("The first example, with the token whose state is scored in [[ ]]:\n")
         for marked, run in groupby(zip(supervised, sequence.tokens.tolist()), key=lambda pair: pair[0]):
             piece = self.job.chat.decode([token for _, token in run])
             if len(piece) > SHOWN_CHARACTERS:

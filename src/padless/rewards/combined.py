@@ -57,8 +57,8 @@ class Rewards:
         self, completions: list[Completion], stop: Stop = lambda: False, steps_done: int = 0
     ) -> list[Score]:
         """Once `stop()` is true, return zeros for the caller to discard."""
-        if not completions:
-            return []
+        if not (completions and self.rewards):
+            return [Score(0.0, {}) for _ in completions]
         try:
             columns = [reward(completions, stop, steps_done) for reward in self.rewards.values()]
         except Abandoned:
@@ -92,6 +92,7 @@ def load_rewards(
     device: torch.device | str = "cpu",
     context: Context | None = None,
     environments: Environments | None = None,
+    required: bool = True,
 ) -> Rewards:
     validate(config, "reward.")
     own: dict[str, Reward] = {}
@@ -99,7 +100,7 @@ def load_rewards(
         if "env" in config.functions:
             raise UserError("reward.functions: `env` is the environment's curve. Rename the function.")
         own["env"] = EnvironmentReward()
-    elif not config.weights:
+    elif required and not config.weights:
         other = f", or give {environments.cfg.path} a class with get_reward()" if environments else ""
         raise UserError(f"Choose a reward: reward=f1, exact, math, model or file{other}.")
     weights, context = dict.fromkeys(own, 1.0) | config.part_weights(), context or Context()

@@ -30,6 +30,7 @@ class ScoredRollout:
     totals: list[float]  # [N]
     parts: dict[str, Mean]  # each reward's, and each other number that a function reported
     samples: list[dict[str, Any]]  # [N] on the main rank, and empty on the others
+    has_reward: bool  # without one, the totals are zeros and are not reported
     has_environment: bool
     steps_done: int
 
@@ -63,6 +64,7 @@ class ScoredRollout:
             [next(totals[rank]) for rank in scorers],
             add_up(parts for _, parts in reports),
             [next(shares[rank]) for rank in scorers] if shares else [],
+            bool(rewards.weights),
             has_environment,
             steps_done,
         )
@@ -72,8 +74,8 @@ class ScoredRollout:
         return torch.tensor(self.totals).view(len(self.rollout.groups), -1)
 
     def training_figures(self) -> dict[str, Mean]:
-        figures = {"reward/mean": _mean(self.totals)}
-        if len(self.rollout.groups[0]) > 1:
+        figures = {"reward/mean": _mean(self.totals)} if self.has_reward else {}
+        if self.has_reward and len(self.rollout.groups[0]) > 1:
             figures["rollout/equal_groups"] = Mean.of(equal_groups(self.rewards))
         if self.has_environment:
             figures["time/environment"] = _mean([episode.seconds for episode in self.rollout.episodes])
@@ -82,9 +84,9 @@ class ScoredRollout:
         return figures | self._means("reward/", "rollout/", "env/")
 
     def held_out_figures(self, full_marks: float) -> dict[str, float]:
-        figures = {"eval/reward": fmean(self.totals)}
+        figures = {"eval/reward": fmean(self.totals)} if self.has_reward else {}
         samples = len(self.rollout.groups[0])
-        if samples > 1:
+        if self.has_reward and samples > 1:
             passes = (self.rewards >= full_marks - 1e-6).sum(-1).tolist()
             for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
                 # The chance that k of the samples, drawn without replacement, include a pass.
@@ -92,7 +94,8 @@ class ScoredRollout:
         return figures | {name: float(x) for name, x in self._means("eval/reward_", "eval/", "eval/").items()}
 
     def samples_at(self, step: int) -> list[dict[str, Any]]:
-        return [{"step": step} | sample for sample in self.samples]
+        unrewarded = {} if self.has_reward else {"reward": None}
+        return [{"step": step} | sample | unrewarded for sample in self.samples]
 
     def _means(self, of_rewards: str, of_episodes: str, of_tools: str) -> dict[str, Mean]:
         episodes = self.rollout.episodes

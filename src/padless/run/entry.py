@@ -21,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from padless.batch import Kind
 from padless.config import RunConfig
 from padless.config.defaults import register_defaults
+from padless.needs import Declared, Trained
 from padless.parallel.ranks import Ranks
 from padless.paths import bundled
 from padless.run.faults import ending_all_ranks, explaining_memory, watch_peers
@@ -34,18 +35,27 @@ from padless.run.sweep import Sweep
 C = TypeVar("C", bound=RunConfig)
 
 # Set by `reading.py`, and called with the arguments of `recipe`. It does not return.
-INSTEAD_OF_RUNNING: ContextVar[Callable[[type[RunConfig], str, Kind], None]] = ContextVar("instead")
+INSTEAD_OF_RUNNING: ContextVar[Callable[[type[RunConfig], str, Declared], None]] = ContextVar("instead")
 
 
 def recipe(
-    schema: type[C], config: str, reads: Kind
+    schema: type[C],
+    config: str,
+    reads: Kind | Callable[[C], Kind],
+    trains: Trained = "policy",
+    from_rewards: bool = True,
 ) -> Callable[[Callable[[C, Run], None]], Callable[[], None]]:
-    """Make `train(cfg, run)` a command. `config` names a YAML file under `conf/` or `--config-dir`."""
+    """Make `train(cfg, run)` a command. `config` names a YAML file under `conf/` or `--config-dir`.
+
+    `reads` is a shape of data, or chooses one by the settings. A recipe that generates needs a reward,
+    unless it says that it does not learn `from_rewards`.
+    """
+    declared = Declared(reads, trains, from_rewards)
 
     def decorate(train: Callable[[C, Run], None]) -> Callable[[], None]:
         def command() -> None:
             if instead := INSTEAD_OF_RUNNING.get(None):
-                instead(schema, config, reads)
+                instead(schema, config, declared)
             if {"--help", "-h", "--cfg", "-c"} & {argument.partition("=")[0] for argument in sys.argv}:
                 os.environ["ACCELERATE_USE_CPU"] = "true"  # printing needs no GPU, let alone a working one
             with ending_all_ranks(None):
@@ -66,7 +76,7 @@ def recipe(
                     if not sweep.has_finished(launch):
                         cfg, launch = settle(schema, raw, launch, ranks)
                         with explaining_memory(cfg):
-                            execute(cfg, reads, launch, ranks, functools.partial(train, cfg))
+                            execute(cfg, declared.needs(cfg), launch, ranks, functools.partial(train, cfg))
 
             register_defaults(schema)
             register_folders(ranks)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 
-from padless.batch import Kind
 from padless.config import RunConfig
 from padless.errors import UserError, first_line
-from padless.evaluation import Measure, default_measure, generated, held_out, measured
+from padless.evaluation import Generated, Measures, default_measure, generated, held_out, measured
 from padless.job import Job
 from padless.logging.files import SAMPLES
 from padless.logging.logger import Logger
+from padless.needs import Declared, Needs
 from padless.parallel.ranks import Ranks
 from padless.run.faults import failed_on_all_ranks, noting_signals
 from padless.run.progress import Progress
@@ -29,9 +29,9 @@ class _Evaluated(BaseException):
 
 
 def evaluate_only(
-    cfg: RunConfig, reads: Kind, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
+    cfg: RunConfig, needs: Needs, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
 ) -> None:
-    own, prompts = _jobs(cfg, reads, logger)
+    own, prompts = _jobs(cfg, needs, logger)
     job = own or prompts
     assert job
     with closing(Rollouts(prompts or job, ranks, lambda: models.engine)) as rollouts, ExitStack() as stack:
@@ -48,30 +48,30 @@ def evaluate_only(
         logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **choices(models))
         logger.introduce(summarise(rollouts.job if generates else job, models, rollouts))
 
-        metrics, samples = generated(rollouts, step=0) if generates else ({}, [])
-        logger.write_samples(SAMPLES, samples)
-        if own:
-            metrics |= _own_metrics(own, logger, models, rollouts, recipe)
-        logger.write({"step": 0} | metrics)
-        if samples:
+        drawn = generated(rollouts, step=0) if generates else Generated()
+        logger.write_samples(SAMPLES, drawn.samples)
+        metrics = _own_metrics(own, logger, models, rollouts, recipe, drawn) if own else {}
+        logger.write({"step": 0} | drawn.metrics | metrics)
+        if drawn.samples:
             logger.console.say(f"The completions are in {logger.info.folder / SAMPLES}")
 
 
-def _jobs(cfg: RunConfig, reads: Kind, logger: Logger) -> tuple[Job | None, Job | None]:
+def _jobs(cfg: RunConfig, needs: Needs, logger: Logger) -> tuple[Job | None, Job | None]:
     """The data as the recipe reads it, and as prompts to complete. At least one of the two is there."""
-    if reads == "prompts":
-        return (job := Job.prepare(cfg, reads)), job
-    rewarded = bool(cfg.reward.weights or cfg.env.active)
+    if needs.rollouts:
+        return (job := Job.prepare(cfg, needs)), job
+    rewarded = needs.can_generate and bool(cfg.reward.weights or cfg.env.active)
+    as_prompts = Declared("prompts").needs(cfg)
     try:
-        own = Job.prepare(cfg, reads)
+        own = Job.prepare(cfg, needs)
     except UserError as error:
-        if reads != "pairs" or cfg.eval.reference or not rewarded:
+        if needs.kind == "replies" or cfg.eval.reference or not rewarded:
             raise
-        prompts = Job.prepare(cfg, "prompts")
-        logger.console.say(f"{LEFT_OUT} They need pairs. {error}")
+        prompts = Job.prepare(cfg, as_prompts)
+        logger.console.say(f"{LEFT_OUT} They need {'pairs' if needs.paired else 'labels'}. {error}")
         return None, prompts
     try:
-        return own, Job.prepare(cfg, "prompts") if rewarded else None
+        return own, Job.prepare(cfg, as_prompts) if rewarded else None
     except UserError as error:  # plain text has no prompt to complete
         logger.console.say(f"Scoring by loss alone. {error}")
         return own, None
@@ -90,12 +90,17 @@ def _can_reward(rollouts: Rollouts, own: Job | None, logger: Logger) -> bool:
 
 
 def _own_metrics(
-    job: Job, logger: Logger, models: Models, rollouts: Rollouts, recipe: Callable[[Run], None]
+    job: Job,
+    logger: Logger,
+    models: Models,
+    rollouts: Rollouts,
+    recipe: Callable[[Run], None],
+    drawn: Generated,
 ) -> dict[str, float]:
     examples, metrics, reference = held_out(job), dict[str, float](), job.cfg.eval.reference
 
-    def loop(evaluate: Measure | None) -> Iterator[Step]:
-        metrics.update(measured(examples, evaluate) if evaluate else {})
+    def loop(measures: Measures) -> Iterator[Step]:
+        metrics.update(measures(job, drawn.rollout))
         raise _Evaluated
 
     try:
@@ -103,7 +108,7 @@ def _own_metrics(
     except _Evaluated:
         pass
     except Exception as error:  # a recipe may count on an optimizer, or on having steps
-        if reference or not failed_on_all_ranks(models.ranks, error):
+        if reference or job.cfg.teachers or not failed_on_all_ranks(models.ranks, error):
             raise
         logger.console.say(f"{LEFT_OUT} It raised {type(error).__name__}: {first_line(error)}")
 

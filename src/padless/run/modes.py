@@ -7,7 +7,6 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from padless.batch import Kind
 from padless.config import RunConfig
 from padless.errors import UserError
 from padless.evaluation import held_out
@@ -34,15 +33,18 @@ from padless.startup.rollouts import Rollouts
 from padless.startup.servers import connected
 
 
-def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Callable[[Run], None]) -> None:
+def execute(
+    cfg: RunConfig, needs: Needs, launch: Launch, ranks: Ranks, recipe: Callable[[Run], None]
+) -> None:
     if cfg.checkpoint.resume not in (None, "auto"):
         _check_resume_folder(Path(cfg.checkpoint.resume), launch)
-    if Needs.of(kind, cfg).rollouts and not (cfg.reward.weights or cfg.env.active or cfg.dry_run):
+    if needs.from_rewards and not (cfg.reward.weights or cfg.env.active or cfg.dry_run):
         raise UserError(
             "Say what to reward on this data: reward=math or reward=exact against an answer column, "
             "reward=file reward.path=<your function>, reward=model, or reward=f1 for word overlap."
         )
-    if (cfg.env.active or cfg.engine.is_remote) and not (Needs.of(kind, cfg).rollouts or cfg.eval_only):
+    generates = needs.rollouts or (cfg.eval_only and needs.can_generate)
+    if (cfg.env.active or cfg.engine.is_remote) and not generates:
         what = "An environment" if cfg.env.active else "engine=vllm"
         raise UserError(f"{what} needs a recipe that generates, such as grpo.py or ppo.py.")
     if cfg.engine.transfer == "nccl" and not cfg.dry_run:
@@ -51,11 +53,11 @@ def execute(cfg: RunConfig, kind: Kind, launch: Launch, ranks: Ranks, recipe: Ca
     with Logger(cfg, launch, ranks) as logger:
         try:
             if cfg.dry_run:
-                _plan(Job.prepare(with_shard_size(cfg, ranks), kind), logger, ranks)
+                _plan(Job.prepare(with_shard_size(cfg, ranks), needs), logger, ranks)
             elif cfg.eval_only:
-                evaluate_only(with_shard_size(cfg, ranks), kind, logger, ranks, recipe)
+                evaluate_only(with_shard_size(cfg, ranks), needs, logger, ranks, recipe)
             else:
-                _train(cfg, kind, launch, logger, ranks, recipe)
+                _train(cfg, needs, launch, logger, ranks, recipe)
             logger.finished = True
             if launch.sweep:
                 ranks.stop_if_asked()
@@ -74,10 +76,10 @@ def _check_resume_folder(folder: Path, launch: Launch) -> None:
 
 
 def _train(
-    cfg: RunConfig, kind: Kind, launch: Launch, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
+    cfg: RunConfig, needs: Needs, launch: Launch, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
 ) -> None:
     changes = changed_settings(cfg, launch)
-    job = Job.prepare(with_shard_size(with_first_model(cfg, launch, changes), ranks), kind)
+    job = Job.prepare(with_shard_size(with_first_model(cfg, launch, changes), ranks), needs)
     with closing(Rollouts(job, ranks, lambda: models.engine)) as rollouts:
         if job.needs.rollouts:
             rollouts.load()

@@ -18,12 +18,11 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import OmegaConf, open_dict
 
-from padless.batch import Kind
 from padless.config import RunConfig
 from padless.config.defaults import register_defaults
 from padless.config.typed import naming_the_key
 from padless.errors import UserError
-from padless.needs import Needs
+from padless.needs import Declared
 from padless.parallel.ranks import Ranks
 from padless.paths import bundled
 from padless.run.entry import INSTEAD_OF_RUNNING, register_folders
@@ -55,7 +54,7 @@ class _Alone:
 def read_for_vllm(script: Path, arguments: list[str]) -> Reading:
     """The file runs as far as its call of the recipe, since only it knows its schema and its config."""
 
-    def read(schema: type[RunConfig], config: str, reads: Kind) -> NoReturn:
+    def read(schema: type[RunConfig], config: str, declared: Declared) -> NoReturn:
         register_defaults(schema)
         try:
             with naming_the_key():
@@ -64,7 +63,7 @@ def read_for_vllm(script: Path, arguments: list[str]) -> Reading:
             raise UserError(str(error).partition("Config search path:")[0].strip()) from error
         finally:
             GlobalHydra.instance().clear()
-        generates = any(Needs.of(reads, cfg).rollouts or cfg.eval_only for cfg in jobs)
+        generates = any(declared.needs(cfg).rollouts or cfg.eval_only for cfg in jobs)
         raise _Done(Reading(jobs, sys.argv[1:], generates))
 
     before, token = (sys.argv, sys.path), INSTEAD_OF_RUNNING.set(read)

@@ -10,7 +10,7 @@ from padless.config import ModelConfig, RunConfig
 from padless.config.defaults import BEFORE_THEY_EXISTED, Key, at, leaves
 from padless.errors import UserError
 from padless.job import Job
-from padless.model.identity import LOCATION_KEYS, difference, identify, pinned
+from padless.model.identity import LOCATION_KEYS, contents, difference, identify, pinned
 from padless.paths import bundled
 from padless.run.launch import Launch
 from padless.worker.source import source_digest
@@ -65,6 +65,7 @@ def identity(cfg: RunConfig, job: Job, launch: Launch, model: dict[str, Any]) ->
     # Ours change with each release, which keeps them true to the runs of earlier ones.
     ours = launch.script.parent == bundled("recipes")
     recipe = None if ours else hashlib.sha256(launch.script.read_bytes()).hexdigest()
+    teachers = {name: contents(identify(source)) for name, source in cfg.teachers.items()}
     salt, resolved = secrets.token_hex(8), asdict(cfg)
     hidden = {
         ".".join(key): _hash(at(resolved, key), salt)
@@ -76,7 +77,7 @@ def identity(cfg: RunConfig, job: Job, launch: Launch, model: dict[str, Any]) ->
         "overrides": launch.overrides,
         "config": launch.config,
         "fingerprint": job.data.fingerprint,
-        "sources": {"model": model, "reward": reward, "env": env, "recipe": recipe},
+        "sources": {"model": model, "reward": reward, "env": env, "recipe": recipe} | teachers,
         "unresolved": {"salt": salt, "hashes": hidden},
     }
 
@@ -89,7 +90,8 @@ def check_resume(
     if before["recipe"] != now["recipe"]:
         raise UserError(f"Cannot resume: the run was made by {before['recipe']}, not {now['recipe']}.")
     sources = facts.get("sources") or before.get("sources")
-    free = (*FREE, *LOCATION_KEYS, "reward.path", "env.path") if sources else FREE
+    free: tuple[str, ...] = (*FREE, *LOCATION_KEYS, "reward.path", "env.path") if sources else FREE
+    free += tuple(key.replace("model", name, 1) for name in cfg.teachers for key in LOCATION_KEYS)
     problems, keys = [change for key, change in changes.items() if not key.startswith(free)], set()
     if cfg.env.active and "data.max_length" in changes:  # it ends episodes, which no fingerprint shows
         problems.append(changes["data.max_length"])
@@ -109,7 +111,7 @@ def check_resume(
         "reward": cfg.reward.path or cfg.reward.name_or_path,
         "env": cfg.env.path,
         "recipe": launch.script,
-    }
+    } | {name: source.name_or_path for name, source in cfg.teachers.items()}
     for part, what in code.items():
         # Whoever mends what stopped the run means to. One file may be both the reward and the environment.
         mended = what == code.get(facts.get("failed_in", "")) is not None
@@ -137,7 +139,7 @@ def check_branch(launch: Launch, changes: Changes, now: dict[str, Any]) -> list[
         raise UserError(f"A branch keeps its checkpoint's model and adapters: {'; '.join(fixed)}.")
     shown = [text for key, text in changes.items() if not key.startswith("checkpoint.")]
     shown += ["the training data differs"] * (before["fingerprint"] != now["fingerprint"])
-    for part in ("reward", "env", "recipe") if "sources" in before else ():
+    for part in sorted(now["sources"].keys() - {"model"}) if "sources" in before else ():
         shown += [f"the {part} differs"] * (before["sources"].get(part) != now["sources"][part])
     return shown
 

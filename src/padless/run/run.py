@@ -8,7 +8,7 @@ from torch import Tensor
 
 from padless.cached_scores import CachedScores
 from padless.config import RunConfig
-from padless.evaluation import Measure
+from padless.evaluation import BatchMeasure, Measure, Measures
 from padless.job import Job
 from padless.learner import Learner
 from padless.logging.logger import Logger
@@ -29,7 +29,7 @@ class Run:
     models: Models
     rollouts: Rollouts
     progress: Progress
-    loop: Callable[[Measure | None], Iterator[Step]]
+    loop: Callable[[Measures], Iterator[Step]]
 
     @property
     def cfg(self) -> RunConfig:
@@ -41,6 +41,7 @@ class Run:
 
     @property
     def policy(self) -> Learner:
+        """The model that the recipe trains, even if that is a reward model."""
         return self.models.policy
 
     @property
@@ -66,13 +67,16 @@ class Run:
         """A frozen model that scores each example once in the run. Checkpoints store its scores by `name`."""
         return CachedScores(frozen, self.progress.remembered.setdefault(name, {}))
 
-    def steps(self, evaluate: Measure | None = None) -> Iterator[Step]:
+    def steps(
+        self, evaluate: Measure | None = None, evaluate_batch: BatchMeasure | None = None
+    ) -> Iterator[Step]:
         """Yields the steps that are left. Evaluates, logs and saves between them.
 
         `evaluate` measures some held-out examples. Without it, replies are scored by their loss, and pairs by
-        which side is likelier. Prompts are always scored by reward.
+        which side is likelier. Prompts are always scored by reward. `evaluate_batch` measures the held-out
+        replies as a batch, or in a recipe that generates, the completions that evaluation has drawn.
         """
-        return self.loop(evaluate)
+        return self.loop(Measures(evaluate, evaluate_batch))
 
     @cached_property
     def _ahead(self) -> Ahead:

@@ -22,7 +22,7 @@ from padless.run.origin import Origin
 C = TypeVar("C", bound=RunConfig)
 
 # A checkpoint may come from anyone. It never decides what code runs, or what is read from the environment.
-RUNS_CODE = ("reward.path", "env.path", "model.trust_remote_code")
+RUNS_CODE = ("reward.path", "env.path")
 # Options that would refuse the keys of the one that they replace.
 WITHOUT_KEYS = {
     "engine=local": "engine.",
@@ -83,6 +83,8 @@ def _on_top_of(inherited: list[str], own: list[str]) -> list[str]:
 
 
 def _runs_code(override: str) -> bool:
+    if key_of(override).endswith(".trust_remote_code"):  # the model's or a teacher's
+        return True
     return key_of(override) in RUNS_CODE and not override.startswith(f"env.path={BUILT_IN}")
 
 

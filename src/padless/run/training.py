@@ -11,7 +11,7 @@ from accelerate.utils import set_seed
 from padless.checkpoints.saving import Saver
 from padless.checkpoints.store import Checkpoints, read_state
 from padless.errors import UserError
-from padless.evaluation import Measure, default_measure, generated, held_out, measured
+from padless.evaluation import Generated, Measures, default_measure, generated
 from padless.job import Job
 from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.logging.logger import Logger
@@ -43,8 +43,8 @@ class Training:
         self._clock: dict[str, float] = {}  # the engine's, at that time
         self.has_begun = False  # the weights are those of `progress`
 
-    def steps(self, evaluate: Measure | None) -> Iterator[Step]:
-        measure = evaluate or default_measure(self.job, self.models.policy)
+    def steps(self, own: Measures) -> Iterator[Step]:
+        measure = own or Measures(default_measure(self.job, self.models.policy))
         self._begin()
         if self.progress.evaluation_due:
             self._evaluate_and_log(measure)
@@ -141,7 +141,7 @@ class Training:
         progress.step, progress.batches_drawn = number, step.batches_drawn
         progress.metrics = step.metrics() | speed
         progress.evaluation_due = number == self.last_step or _is_due(number, self.cfg.eval.every)
-        progress.had_signal |= has_signal(progress.metrics, step.rewards)
+        progress.had_signal |= not self.job.needs.from_rewards or has_signal(progress.metrics, step.rewards)
         for learner in self.models.trained.values():
             learner.moved_in_step = False
         self.logger.write_samples(SAMPLES, step.samples)
@@ -155,7 +155,7 @@ class Training:
         final = number == self.last_step and (every or self.ranks.gather(self.checkpoints.latest())[0])
         return bool(final or _is_due(number, every))
 
-    def _evaluate_and_log(self, measure: Measure | None, save_first: bool = False) -> None:
+    def _evaluate_and_log(self, measure: Measures, save_first: bool = False) -> None:
         """The step is logged, and saved if asked, even if its evaluation is stopped or fails."""
         try:
             if self.progress.evaluation_due:
@@ -165,13 +165,11 @@ class Training:
         finally:
             self._log()
 
-    def _evaluate(self, measure: Measure | None) -> None:
+    def _evaluate(self, measure: Measures) -> None:
         progress = self.progress
-        metrics = measured(held_out(self.job), measure) if measure else {}
-        if self.job.needs.rollouts:
-            by_reward, samples = generated(self._rollouts, progress.step)
-            self.logger.write_samples(EVAL_SAMPLES, samples)
-            metrics |= by_reward
+        drawn = generated(self._rollouts, progress.step) if self.job.needs.rollouts else Generated()
+        metrics = measure(self.job, drawn.rollout) | drawn.metrics
+        self.logger.write_samples(EVAL_SAMPLES, drawn.samples)
         if (best := self.cfg.checkpoint.best) and best not in metrics:
             raise UserError(f"checkpoint.best must be one of {', '.join(metrics)}, not {best!r}.")
         progress.metrics, progress.evaluation_due = progress.metrics | metrics, False

@@ -55,6 +55,63 @@ def dpo(
     return torch.stack(losses).mean()
 
 
+def kto(
+    model: Any,
+    reference: Any,
+    sequences: Sequence[Any],
+    labels: Sequence[bool],
+    others: Sequence[Any],
+    beta: float,
+    good: float,
+    bad: float,
+) -> Tensor:
+    """`others` are the prompts with completions that are not their own."""
+
+    def reward(sequence: Any) -> Tensor:
+        return supervised(sequence, logprobs(model, sequence) - logprobs(reference, sequence).detach()).sum()
+
+    z = max(0.0, sum(reward(each).item() for each in others) / len(others))
+    gains = [
+        good * torch.sigmoid(beta * (reward(s) - z)) if label else bad * torch.sigmoid(beta * (z - reward(s)))
+        for s, label in zip(sequences, labels)
+    ]
+    return torch.stack([(good if label else bad) - gain for label, gain in zip(labels, gains)]).mean()
+
+
+def bradley_terry(
+    classifier: Any, dialogues: Sequence[list[int]], margins: Sequence[float], center: float
+) -> Tensor:
+    scores = [
+        classifier(input_ids=torch.tensor([ids]), use_cache=False).logits[0, 0].double() for ids in dialogues
+    ]
+    losses = [
+        -(won.exp() / (won.exp() + (lost + margin).exp())).log() + center * (won + lost) ** 2
+        for won, lost, margin in zip(scores[0::2], scores[1::2], margins)
+    ]
+    return torch.stack(losses).mean()
+
+
+def divergences(
+    student: Any, teacher: Any, sequence: Any, name: str, beta: float = 0.5, temperature: float = 1.0
+) -> Tensor:
+    """At each token after the prompt."""
+    ids, start = torch.tensor([sequence.tokens.tolist()]), sequence.prompt_length
+    p, q = (
+        (model(input_ids=ids, use_cache=False).logits[0, start - 1 : -1].double() / temperature).softmax(-1)
+        for model in (student, teacher)
+    )
+
+    def kl(first: Tensor, second: Tensor) -> Tensor:
+        return (first * (first / second).log()).sum(-1)
+
+    mixture = beta * (q := q.detach()) + (1 - beta) * p
+    return {
+        "forward_kl": kl(q, p),
+        "reverse_kl": kl(p, q),
+        "jsd": beta * kl(q, mixture) + (1 - beta) * kl(p, mixture),
+    }[name]
+
+
 def surrogate(ratio: Tensor, advantage: Any, low: float, high: float) -> Tensor:
     return torch.minimum(ratio * advantage, torch.clamp(ratio, 1 - low, 1 + high) * advantage)
 

@@ -1,4 +1,4 @@
-"""Builds a run's policy, reference and critic, and the engine that samples from the policy."""
+"""Builds a run's policy, reference, teachers and critic, and the engine that samples from the policy."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,24 +11,28 @@ import torch
 from torch import Tensor, nn
 
 from padless.checkpoints.saving import checkpoint_tensors
-from padless.config import ModelConfig
+from padless.config import ModelConfig, TeacherConfig
 from padless.errors import UserError
 from padless.job import Job
 from padless.learner import Learner
+from padless.model.attention import use_attention
 from padless.model.blocks import checkpoint_blocks, compile_blocks, streamed
 from padless.model.choice import CHUNKED_HEAD, CUT, Checks, can_cut, choose_kernels, choose_layout
+from padless.model.classifier import as_classifier, first_score, is_classifier, stored_score
 from padless.model.loading import load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.optimizer import Optimizer
 from padless.model.router_loss import RouterLoss
-from padless.model.scorers import Critic, Policy
+from padless.model.scorers import Critic, Policy, RewardModel
 from padless.model.selfcheck import Probe
+from padless.model.source import stack
 from padless.model.token_rows import add_token_rows, tokens_to_train
 from padless.model.weights import Replicated, S, Sharded, Weights
 from padless.parallel.ranks import Ranks
 from padless.rollout.local.choice import DecoderChoice, choose_decoder, choose_graphs
 from padless.rollout.local.engine import LocalEngine
 from padless.startup.gpu import Gpu
+from padless.startup.teacher import load_teacher
 from padless.startup.trial import fitting_planner
 
 if TYPE_CHECKING:
@@ -41,11 +45,13 @@ class Models:
         self.job, self.cfg, self.ranks, self.dtype, self.gpu = job, job.cfg, ranks, dtype, gpu
         self.servers: VllmEngine | None = None  # under engine=vllm, while they are connected
         self.checks, self._learners = Checks(ranks), list[Learner]()
+        self.teachers: list[tuple[str, Learner]] = []
         self.has_reference = self.complete = False
 
         policy = Policy(load_model(self.cfg.model), None, job.needs.temperature)
         _require_embeddings(job, len(policy.model.get_input_embeddings().weight))
-        ids = tokens_to_train(self.cfg.lora, policy.model, job.chat) if self._uses_lora else []
+        trains_rows = self._uses_lora and job.needs.can_generate
+        ids = tokens_to_train(self.cfg.lora, policy.model, job.chat) if trains_rows else []
         with self._loading(), streamed(policy, ranks.device):
             probe = Probe(policy, ranks.device, job.max_length)
             choose_kernels(probe, self.checks, dtype)
@@ -66,7 +72,8 @@ class Models:
             self.gpu = replace(self.gpu, footprint=replace(self.gpu.footprint, chunked_head=False))
         planner = job.planner(self.layout.name, ranks.size, self.gpu.token_budget if self.gpu else None)
         self.planner = replace(planner, across_passes=cuts)
-        self.policy = self._learner(policy, self.cfg.optimizer.lr)
+        trained = policy if job.needs.can_generate else self._reward_model(policy)
+        self.policy = self._learner(trained, self.cfg.optimizer.lr)
         if job.routers:
             self.policy.router_loss = RouterLoss(job.routers, self.policy.weights)
         self.trained = {"policy": self.policy}  # checkpoints and exports hold all of these
@@ -81,6 +88,8 @@ class Models:
 
     def reference(self) -> Learner:
         """The starting model, frozen. Under LoRA it is the policy with its adapters off."""
+        if not self.job.needs.can_generate:
+            raise UserError("A recipe that trains a reward model has no reference.")
         self.has_reference = True
         if name := self.cfg.eval.reference:
             source = ModelConfig(name, trust_remote_code=self.cfg.model.trust_remote_code)
@@ -92,6 +101,20 @@ class Models:
                 self.policy.weights, scoring=partial(without_adapters, self.policy.weights.module)
             )
         return self._add(self._place(self._frozen_policy(self.cfg.model)))
+
+    def teacher(self, cfg: TeacherConfig) -> Learner:
+        """Another model, frozen, that scores the policy's tokens at the policy's temperature."""
+        if cfg.source not in self.cfg.teachers.values():
+            self.job.check_teacher(cfg.source)
+        checks, student = Checks(self.ranks), self.policy.weights.module.model
+        vocabulary = len(student.get_input_embeddings().weight)
+        with self._loading():
+            checked = load_teacher(self.job, cfg.source, vocabulary, checks, self.dtype)
+        self.checks.refused |= {f"{path} in the teacher": why for path, why in checks.refused.items()}
+        planner = replace(self.planner, layout=checked.layout.name, across_passes=checked.cuts)
+        teacher = Learner(self._place(checked.policy), planner, checked.layout)
+        self.teachers.append((cfg.source.name_or_path, teacher))
+        return teacher
 
     def critic(self, lr: float) -> Learner:
         """The starting model with a value head, and an optimizer of its own."""
@@ -113,6 +136,8 @@ class Models:
         self.planner = fitting
         for learner in self._learners:
             learner.planner = self.planner
+        for _, teacher in self.teachers:
+            teacher.planner = replace(teacher.planner, max_tokens=fitting.max_tokens)
 
     def tensors(self) -> dict[str, Tensor]:
         return checkpoint_tensors(self.trained)
@@ -123,6 +148,24 @@ class Models:
         critic.use_kernels_of(self.policy.weights.module)
         self._adapt(model)
         return self._learner(critic, lr)
+
+    def _reward_model(self, checked: Policy) -> RewardModel:
+        """On the backbone that has been through the checks."""
+        source, model = self.cfg.model, checked.model
+        if self.cfg.lora.tokens not in ("auto", []):
+            raise UserError("lora.tokens is for a language model. Use lora.modules_to_save=[embed_tokens].")
+        if is_classifier(self.job.model_config):
+            score = stored_score(stack(source)[0])
+        elif self.cfg.eval_only:
+            raise UserError(f"{source.name_or_path} is not a reward model, so it has no scores to evaluate.")
+        else:
+            score = first_score(model, self.cfg.seed)
+        use_attention(model, checked.stock_attention)
+        reward_model = RewardModel(
+            as_classifier(model, score, self.job.chat.pad_id, source.trust_remote_code)
+        )
+        reward_model.use_kernels_of(checked)
+        return reward_model
 
     def _frozen_policy(self, source: ModelConfig) -> Policy:
         checked, model = self.policy.weights.module, load_model(source)

@@ -19,6 +19,8 @@ def preview(job: Job, weights: Weights[Policy]) -> tuple[str, str] | None:
 
     It uses transformers' `generate`, so it needs no decoder. A model that fails there shows nothing.
     """
+    if not job.needs.can_generate:
+        return None
     if weights.sharded and not job.generates:
         return None  # a model that was sharded to fit may not fit whole
     if job.cfg.env.active:

@@ -31,7 +31,8 @@ class Rollouts:
 
     @cached_property
     def rewards(self) -> Rewards:
-        return load_rewards(self.cfg.reward, self.ranks.device, self._context, self._environments)
+        required = self.job.needs.from_rewards
+        return load_rewards(self.cfg.reward, self.ranks.device, self._context, self._environments, required)
 
     @cached_property
     def generator(self) -> Generator:

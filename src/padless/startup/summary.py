@@ -63,6 +63,8 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
         "precision": "fp32" if models.dtype == torch.float32 else "bf16, with fp32 master weights",
         "device": device,
     }
+    if models.teachers:
+        facts["teacher"] = "\n".join(f"{name}, in {each.layout.name}" for name, each in models.teachers)
     if gpu:
         facts["memory"] = str(gpu)
     facts["kernels"] = ", ".join(_kernels(models))
@@ -75,7 +77,7 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
         samples = cfg.eval.samples if cfg.eval_only else cfg.rollout.group_size
         facts["rollout"] = (
             f"{samples} a prompt, up to {cfg.rollout.max_new_tokens} tokens; "
-            f"reward {' + '.join(rollouts.rewards.weights)}"
+            f"reward {' + '.join(rollouts.rewards.weights) or 'none'}"
         )
     if models.servers:
         ahead = f"; up to {n} step{'s' * (n > 1)} ahead" if (n := cfg.engine.max_staleness) else ""
@@ -93,5 +95,7 @@ def _kernels(models: Models) -> list[str]:
     policy, decoder = models.policy.weights.module, models.decoder
     dense = models.layout.name in DENSE_LAYOUTS
     attention = f"transformers' {policy.stock_attention} attention" if dense else policy.attention
+    if not models.job.needs.can_generate:
+        return [attention]
     kernels = [attention, CHUNKED_HEAD if policy.head else "full logits"]
     return [*kernels, decoder.name, *decoder.kernels] if decoder else kernels

@@ -119,8 +119,9 @@ def _smaller(planner: Planner, full: Batch, least: int) -> Planner | None:
 def _fits(learner: Learner, passes: list[Pass], gpu: Gpu, ballast: int) -> bool:
     """No collective runs in here, so a rank that runs out of memory leaves no other waiting."""
     weights, device = learner.weights, learner.weights.ranks.device
+    ballast += gpu.footprint.in_an_update if weights.sharded else gpu.footprint.for_teaching
     try:
-        with weights.for_trial(ballast + (gpu.footprint.in_an_update if weights.sharded else 0)) as model:
+        with weights.for_trial(ballast) as model:
             # The dummy goes first, so that the others run with the gradients in memory.
             dummy = Pass(replace(passes[0].microbatch, parts=[], ends={}), backward=True)
             for _, outputs in forwards(model, learner.layout, [dummy, *passes], device):

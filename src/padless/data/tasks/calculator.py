@@ -55,7 +55,7 @@ Sum = tuple[int, str, int]
 
 
 def calculator_rows(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
-    if kind == "pairs":
+    if kind in ("pairs", "labelled"):
         raise UserError("data=calculator has no pairs. Use it with sft.py, or with grpo.py env=calculator.")
     rng = random.Random("held out")
     held_out = [_sum(rng, sign) for sign in [*OPERATIONS] * (HELD_OUT_QUESTIONS // len(OPERATIONS))]

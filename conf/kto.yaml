@@ -1,0 +1,15 @@
+defaults:
+  - schema
+  - common
+  - _self_
+  - loss: kto
+  - scheduler: cosine
+  - data: cities
+  - experiment: null
+  - debug: null
+  - override hydra/job_logging: none
+
+train:
+  batch_size: ${default:128,{cities:8}}  # rows of the data
+optimizer:
+  lr: ${default_lr:1e-6,{cities:2e-6}}

@@ -1,0 +1,85 @@
+"""What a student is scored against: a teacher's whole distribution at each response token."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padless.config import DistillLossConfig
+from padless.errors import UserError
+from padless.layout.inputs import Inputs
+from padless.layout.microbatch import Microbatch
+from padless.layout.plan import Plan
+from padless.learner import Learner
+from padless.model.divergences import Formula, TeacherHead, divergence, forward_kl, jensen_shannon, reverse_kl
+from padless.model.forwards import Readouts
+from padless.model.scorers import Policy, Readout
+from padless.model.weights import whole_tensor
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """For `score(batch, against=...)` and `update`, whose outputs are then each token's divergence.
+
+    The teacher runs first, and leaves its last hidden states on the host. Both models' logits are made from
+    hidden states a chunk at a time.
+    """
+
+    teacher: Learner
+    formula: Formula
+
+    @classmethod
+    def of(cls, teacher: Learner, cfg: DistillLossConfig) -> "Divergence":
+        if not teacher.weights.module.head:
+            raise UserError(
+                f"loss={cfg.name} needs the teacher's logits to follow from its last hidden states, and this "
+                "teacher changes them after its head. Use loss=sampled_kl."
+            )
+        formulas: dict[str, Formula] = {
+            "forward_kl": forward_kl,
+            "reverse_kl": reverse_kl,
+            "jsd": partial(jensen_shannon, beta=cfg.beta),
+        }
+        return cls(teacher, formulas[cfg.name])
+
+    def readouts(self, plan: Plan) -> Readouts:
+        """Collective."""
+        states, head = self._hidden_states(plan), self._head()
+
+        def readout(microbatch: Microbatch, inputs: Inputs) -> Readout:
+            hidden = _at_predictors(states, microbatch, inputs, head.weight)
+            return partial(Policy.measured, measure=partial(divergence, self.formula, head, hidden))
+
+        return readout
+
+    @torch.no_grad()
+    def _hidden_states(self, plan: Plan) -> dict[int, Tensor]:
+        """`[response, H]` for each of this rank's sequences. The teacher has its own layout and passes."""
+        states: dict[int, Tensor] = {}
+        passes = plan.under(self.teacher.planner).scoring
+        for numbers, hidden in self.teacher.forwards(passes, lambda *_: Policy.hidden):
+            lengths = [plan.batch.sequences[number].response_length for number in numbers]
+            states |= zip(numbers, hidden.cpu().split(lengths))
+        return states
+
+    def _head(self) -> TeacherHead:
+        weights = self.teacher.weights
+        linear = weights.module.model.get_output_embeddings()
+        whole = partial(whole_tensor, device=weights.ranks.device, dtype=weights.dtype)
+        bias = None if linear.bias is None else whole(linear.bias)
+        return TeacherHead(whole(linear.weight), bias, weights.module.head, weights.module.temperature)
+
+
+def _at_predictors(states: dict[int, Tensor], microbatch: Microbatch, inputs: Inputs, like: Tensor) -> Tensor:
+    """`[P, H]`, in the order of the student's `inputs.predictors`."""
+    if not microbatch.parts:
+        return like.new_zeros(len(inputs.predictors), like.shape[1])
+    sequences = microbatch.batch.sequences
+    pieces = [
+        states[number][np.searchsorted(sequences[number].response_places, places)]
+        for number, places in microbatch.predicted.items()
+    ]
+    _, firsts = np.unique(inputs.prediction_of.numpy(), return_index=True)
+    return torch.cat(pieces)[firsts].to(like)

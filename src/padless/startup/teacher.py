@@ -1,0 +1,46 @@
+"""Loads a teacher, and puts it through the checks that the policy had."""
+
+from dataclasses import dataclass
+
+import torch
+
+from padless.config import ModelConfig
+from padless.errors import UserError
+from padless.job import Job
+from padless.layout.rows import Layout
+from padless.model.blocks import streamed
+from padless.model.choice import Checks, can_cut, choose_kernels, choose_layout
+from padless.model.identity import difference, identify
+from padless.model.loading import load_model
+from padless.model.scorers import Policy
+from padless.model.selfcheck import Probe
+from padless.model.vocabulary import resize_vocabulary
+
+
+@dataclass(frozen=True)
+class CheckedTeacher:
+    policy: Policy
+    layout: Layout  # its own, since it may be of another family
+    cuts: bool
+
+
+def load_teacher(
+    job: Job, source: ModelConfig, vocabulary: int, checks: Checks, dtype: torch.dtype
+) -> CheckedTeacher:
+    """Always a model of its own. `vocabulary` is the number of the student's logits."""
+    cfg, device = job.cfg, checks.ranks.device
+    if not (cfg.eval_only or difference(identify(cfg.model), identify(source))):
+        raise UserError(
+            f"The teacher {source.name_or_path} has the student's own weights, so there is nothing to learn."
+        )
+    model = load_model(source)
+    resize_vocabulary(model, vocabulary)  # the token maps are equal, so only padding comes or goes
+    policy = Policy(model, None, job.needs.temperature).requires_grad_(False)
+    with streamed(policy, device):
+        probe = Probe(policy, device, job.max_length)
+        choose_kernels(probe, checks, dtype)
+        try:
+            layout, _ = choose_layout(probe, checks, cfg.padding.name, job.chat.pad_id)
+        except UserError as error:
+            raise UserError(f"The teacher {source.name_or_path}: {error}") from error
+        return CheckedTeacher(policy, layout, can_cut(probe, checks, layout))

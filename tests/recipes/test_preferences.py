@@ -1,0 +1,114 @@
+"""reward_model.py and kto.py as a user runs them."""
+
+import pytest
+import torch
+from peft import AutoPeftModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from padless.checkpoints.exporting import export_checkpoint
+from padless.selftest import oracle
+from tests.building import sequence
+from tests.recipes.lab import ROWS, assert_same_run, lines, weights, write_rows
+from tests.tiny import CHAT_TEMPLATE, save_tiny
+
+MARGINS = [0.5, None, 2]
+
+
+def scores(folder, rows, model=None):
+    """As a user gets them: from one padded batch of whole dialogues. `[rows, 2]`."""
+    model = model or AutoModelForSequenceClassification.from_pretrained(folder)
+    dialogues = [
+        [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]
+        for row in rows
+        for side in ("completion", "rejected")
+    ]
+    inputs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        dialogues, padding=True, return_tensors="pt"
+    )
+    return model(**inputs).logits.detach().view(-1, 2)
+
+
+def assert_scored_as_in_training(folder, line, model=None, margins=(0, 0, 0)):
+    chosen, rejected = (both := scores(folder, ROWS[:3], model)).unbind(1)
+    loss = -(chosen - rejected - torch.tensor(margins)).sigmoid().log().mean()
+    wanted = {"eval/loss": loss, "eval/margin": (chosen - rejected).mean(), "eval/score": both.mean()}
+    assert [line[name] for name in wanted] == pytest.approx(list(map(float, wanted.values())), abs=1e-4)
+    assert wanted["eval/margin"] > 0.01
+
+
+@pytest.fixture(scope="module")
+def trained(lab, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reward_model")
+    rows = [row | {"chosen": row["completion"], "Margin": MARGINS[n % 3]} for n, row in enumerate(ROWS)]
+    path = write_rows(folder / "pairs.jsonl", rows)
+    settings = [f"data.path={path}", f"data.eval_path={path}", "loss.center=0"]
+    lab.run("reward_model", folder / "run", *settings, "padding=global")
+    return folder / "run", settings
+
+
+def test_the_export_gives_the_scores_that_training_saw_and_two_ranks_train_the_same(trained, lab, tmp_path):
+    run, settings = trained
+    assert_scored_as_in_training(run / "model", lines(run)[-1], margins=(0.5, 0, 2))
+    lab.run("reward_model", tmp_path / "two", *settings, "microbatch.max_tokens=40", ranks=2)
+    assert_same_run(tmp_path / "two", run)
+    torch.testing.assert_close(weights(export_checkpoint(run, tmp_path / "again")), weights(run / "model"))
+
+
+def test_grpo_takes_it_as_it_is_but_not_as_its_policy(trained, lab, tmp_path):
+    model = trained[0] / "model"
+    reward = ["reward=model", "reward.path=null", f"reward.name_or_path={model}", "train.max_steps=1"]
+    sweep = f"model.name_or_path={lab.model},{model}"
+    assert "is a classifier" in lab.run("grpo", tmp_path / "sweep", "-m", sweep, *reward, fails=True).stderr
+    samples = lines(tmp_path / "sweep" / "0", "samples.jsonl")
+    wanted = scores(model, [sample | {"rejected": ""} for sample in samples])[:, 0]
+    assert [sample["reward"] for sample in samples] == pytest.approx(wanted.tolist(), abs=1e-4)
+
+
+def test_it_can_be_evaluated_again(trained, lab, tmp_path):
+    run, settings = trained
+    lab.run("reward_model", tmp_path / "run", *settings, f"model.name_or_path={run}/model", "eval_only=true")
+    (line,) = lines(tmp_path / "run")
+    assert line == pytest.approx({key: lines(run)[-1][key] for key in line} | {"step": 0}, abs=1e-5)
+
+
+def test_lora_on_an_untied_model_whose_dialogues_end_in_its_pad_token(lab, tmp_path):
+    model = save_tiny(tmp_path / "base", "qwen3", CHAT_TEMPLATE.replace("<|end|>\n", "<|end|>"))
+    lab.run("reward_model", run := tmp_path / "run", f"model.name_or_path={model}", "lora=default")
+    assert_scored_as_in_training(run / "model", lines(run)[-1])
+    adapted = AutoPeftModelForSequenceClassification.from_pretrained(
+        run / "adapter", num_labels=1, pad_token_id=0
+    )
+    assert_scored_as_in_training(run / "adapter", lines(run)[-1], adapted)
+
+    lab.run("reward_model", more := tmp_path / "more", f"model.name_or_path={run}/model", "train.max_steps=1")
+    assert lines(more)[0]["eval/loss"] == pytest.approx(lines(run)[-1]["eval/loss"], abs=1e-5)
+
+
+def test_kto_reports_the_oracles_loss_and_its_baseline_is_the_whole_updates(lab, tmp_path):
+    labels = [True, "False", 1, 0, "yes", False, True]
+    rows = [
+        {"prompt": row["prompt"], "completion": "The city", "label": label}
+        for row, label in zip(ROWS, labels)
+    ]
+    path = write_rows(
+        tmp_path / "labelled.jsonl", [row | {"completion": f"The city {n}"} for n, row in enumerate(rows)]
+    )
+    settings = [
+        f"data.path={path}",
+        f"data.eval_path={path}",
+        "loss.undesirable_weight=0.5",
+        "train.max_steps=4",
+    ]
+    lab.run("kto", one := tmp_path / "one", *settings, "padding=global", "microbatch.max_tokens=1000")
+    lab.run("kto", two := tmp_path / "two", *settings, "microbatch.max_tokens=40", ranks=2)
+    assert_same_run(two, one)
+    assert max(line["train/kl"] for line in lines(one)[1:]) > 0.1
+
+    encode = AutoTokenizer.from_pretrained(lab.model).encode
+    prompts = [encode(f"<|start|>user\n{row['prompt']}<|end|>\n<|start|>assistant\n") for row in ROWS[:3]]
+    replies = [encode(f"The city {n}<|end|>") for n in range(3)]
+    own, others = ([sequence(prompts[n], replies[n - shift]) for n in range(3)] for shift in (0, 1))
+    models = map(AutoModelForCausalLM.from_pretrained, (one / "model", lab.model))
+    wanted = oracle.kto(*models, own, [True, False, True], others, beta=0.1, good=1, bad=0.5)
+    assert lines(one)[-1]["eval/loss"] == pytest.approx(wanted.item(), rel=1e-4)
+    assert lines(one)[-1]["eval/kl"] > 0.1
