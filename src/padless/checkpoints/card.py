@@ -164,7 +164,7 @@ def _settings(config: dict[str, Any], recipe: str | None, metrics: dict[str, flo
     wanted += LORA_SETTINGS if at(config, ("lora", "rank")) else ()
     wanted += ROLLOUT_SETTINGS if any(name.startswith("rollout/") for name in metrics) else ()
     # In our recipes, text under these keys is one of a few choices. In a user's it could be anything.
-    ours = recipe in (file.stem for file in bundled("recipes").glob("*.py"))
+    ours = recipe in {file.stem for file in bundled("recipes").glob("*.py")}
     return {
         name: value
         for key, value in leaves(config)
