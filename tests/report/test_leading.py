@@ -28,7 +28,11 @@ def run(overrides, curves, recipe="grpo", **fields):
 
 def grpo(overrides, reward, padding=0.0):
     curves = {key: [0.1, reward] for key in ["eval/reward", "reward/mean", *HEALTH]}
-    curves |= {"padding/ratio": [padding] * 2, "time/step": [1 + padding] * 2, "perf/tokens_per_s": [5, 6]}
+    curves |= {
+        "padding/ratio": [padding, padding / 2],
+        "time/step": [1 + padding] * 2,
+        "perf/tokens_per_s": [5, 6],
+    }
     return run(overrides, curves)
 
 
@@ -122,6 +126,11 @@ def test_a_run_that_left_a_key_alone_has_its_configs_value():
 def test_thirty_runs_of_a_random_search_can_be_told_apart():
     runs = [run(f"optimizer.lr={n + 1}e-5 loss.beta={n * 7 % 30}", {}) for n in range(30)]
     assert len(set(run_styles(30, varied(runs), []))) == 30
+
+
+def test_runs_of_several_recipes_have_a_colour_each():
+    runs = [run(f"lora.rank={4 + n // 5}", {}, recipe) for n, recipe in enumerate(["sft"] * 5 + ["dpo"])]
+    assert len({style.colour for style in run_styles(6, varied(runs), [])}) == 6
 
 
 def test_runs_that_diverged_or_did_not_finish_do_not_win():

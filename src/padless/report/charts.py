@@ -38,7 +38,7 @@ def arrange(
     charts = {key: _chart(key, runs, styles) for key in keys}
 
     def has_a_course(key: str) -> bool:
-        return key in charts and not charts[key].constant and any(len(run.series(key)) > 1 for run in runs)
+        return not all(_is_constant(list(run.series(key).values())) for run in runs)
 
     if cost_first:
         leading = list(filter(has_a_course, COSTS))

@@ -1,5 +1,6 @@
 """A run's colour shows one varied setting, and its dashes the others."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from matplotlib.colors import LinearSegmentedColormap, to_hex
@@ -20,11 +21,9 @@ class RunStyle:
 
 
 def run_styles(count: int, settings: list[Setting], best: list[int]) -> list[RunStyle]:
-    coloured = max(
-        settings,
-        key=lambda setting: (not setting.is_seed, setting.is_numeric, max(setting.places)),
-        default=Setting("run", [f"run {number}" for number in range(count)]),
-    )
+    coloured = Setting("run", [f"run {number}" for number in range(count)])
+    if settings and settings[0].key != "recipe":  # different recipes' runs are no grid
+        coloured = max(settings, key=_claim_to_colour)
     places, family = coloured.places, families(settings, coloured)
     if coloured.is_numeric:
         colours = [to_hex(RAMP(place / max(places))) for place in places]
@@ -38,3 +37,8 @@ def run_styles(count: int, settings: list[Setting], best: list[int]) -> list[Run
     else:
         dashes = [colours[:number].count(colour) for number, colour in enumerate(colours)]
     return [RunStyle(colours[n], DASHES[dashes[n] % len(DASHES)], n in best) for n in range(count)]
+
+
+def _claim_to_colour(setting: Setting) -> tuple[bool, bool, bool, int]:
+    dashes_suffice = max(Counter(setting.places).values()) <= len(DASHES)
+    return not setting.is_seed, dashes_suffice, setting.is_numeric, max(setting.places)

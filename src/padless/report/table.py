@@ -28,7 +28,8 @@ class Column:
 def columns(runs: list[LoggedRun]) -> list[Column]:
     """Those that at least one of the runs has a figure for, starting with what the runs compare."""
     learning = headline_columns(runs)
-    if "eval/loss" not in (column.key for column in learning):
+    if [column.key for column in learning] != ["eval/loss"]:
+        learning = [column for column in learning if column.key != "eval/loss"]
         learning += _filled(_column(runs, "eval loss", "eval/loss", lambda values: values[-1], ".4f"))
     steps = _filled(_column(runs, "steps", "step", max, ",.0f"))
     if compares_speed(varied(runs)):

@@ -80,7 +80,7 @@ def _configured(config: Any, key: str) -> str:
     for name in key.split("."):
         config = config.get(name) if isinstance(config, dict) else None
     value = config.get("name") if isinstance(config, dict) else config  # a group's option
-    return "default" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return "(not set)" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _number(text: str) -> float | None:
