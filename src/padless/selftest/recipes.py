@@ -53,6 +53,7 @@ RL = f"reward=file rollout.group_size=4 loss.beta={BETA}"
 SETTINGS = {
     "sft": "data.columns.completion=chosen",
     "dpo": f"loss.beta={BETA}",
+    "distill": "data.columns.completion=chosen on_policy=false loss=jsd",
     "grpo": RL,
     "ppo": f"{RL} loss.gae_lambda={LAMBDA} loss.critic_lr=0 loss.critic_warmup_steps=0 "
     f"loss.missing_eos_penalty={PENALTY}",
@@ -88,6 +89,10 @@ def _check(recipe: str, dtype: torch.dtype, extra: list[str] | None = None, npro
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
         (folder / "reward.py").write_text(REWARD)
         paths = {"model.name_or_path": "model", "data.path": "rows.jsonl", "hydra.run.dir": "run"}
+        if recipe == "distill":
+            for part in (_teacher(), tokenizer):
+                part.save_pretrained(folder / "teacher")
+            paths["teacher.name_or_path"] = "teacher"
         paths |= {"reward.path": "reward.py"} if "reward=file" in SETTINGS[recipe] else {}
         overrides = [*COMMON.split(), *SETTINGS[recipe].split(), f"train.precision={PRECISIONS[dtype]}"]
         overrides += [*(extra or ()), *(f"{key}='{folder / name}'" for key, name in paths.items())]
@@ -130,6 +135,10 @@ def _run(recipe: str, overrides: list[str], nproc: int) -> None:
         raise (Failed(output.getvalue()) if end.code == 1 else KeyboardInterrupt()) from None
 
 
+def _teacher() -> Any:
+    return random_model("llama", **SMALL)
+
+
 def _byte_tokenizer() -> Any:
     vocabulary = {
         token: number for number, token in enumerate([END, *sorted(pre_tokenizers.ByteLevel.alphabet())])
@@ -161,6 +170,9 @@ def _expected_moments(
     expected = {}
     if recipe in ("sft", "dpo"):
         loss = oracle.sft(model, sequences) if recipe == "sft" else oracle.dpo(model, model, sequences, BETA)
+    elif recipe == "distill":
+        teacher = _teacher().to(model.dtype)
+        loss = torch.cat([oracle.divergences(model, teacher, each, "jsd") for each in sequences]).mean()
     else:
         new = [oracle.logprobs(model, sequence) for sequence in sequences]
         old = [row.detach() for row in new]
