@@ -84,7 +84,7 @@ def generated(rollouts: Rollouts, step: int) -> Generated:
     """The draws are the same at every step, so that a change is the model's."""
     if not (examples := held_out(rollouts.job)):
         return Generated()
-    cfg, generator, rewards = rollouts.job.cfg, rollouts.generator, rollouts.rewards
+    cfg, generator, rewards = rollouts.job.cfg, rollouts.evaluator, rollouts.rewards
     rollout = generator.generate(examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature)
     scored = rollouts.score(rollout, steps_done=step)
     full_marks = sum(max(weight, 0) for weight in rewards.weights.values())

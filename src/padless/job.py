@@ -40,7 +40,10 @@ class Job:
     @classmethod
     def prepare(cls, cfg: RunConfig, needs: Needs) -> "Job":
         model_config, chat = load_config(cfg.model), load_chat(tokenizer_source(cfg.model), cfg.data)
-        room, new_tokens = max_length(cfg, model_config), needs.new_tokens
+        room, new_tokens = _room(cfg, model_config), needs.new_tokens
+        for key in () if needs.rollouts or cfg.eval_only else ("top_k", "top_p", "max_new_tokens"):
+            if getattr(cfg.eval, key) is not None:
+                raise UserError(f"eval.{key} needs a recipe that generates, or eval_only=true.")
         if not needs.can_generate:
             empty_classifier(empty_model(cfg.model, model_config).config, cfg.model.trust_remote_code)
         elif is_classifier(model_config):
@@ -61,9 +64,18 @@ class Job:
             raise UserError("There is nothing to train on. Give data.path, or pass eval_only=true.")
         sampler = make_sampler(cfg.sampler, data.train.lengths, cfg.train.batch_size)
         job = cls(cfg, needs, model_config, chat, data, sampler, None if cfg.eval_only else routers)
+        job.check_evaluation_fits()
         for teacher in cfg.teachers.values():
             job.check_teacher(teacher)
         return job
+
+    def check_evaluation_fits(self) -> None:
+        """No row is dropped for a longer evaluation, so that its length changes nothing else."""
+        if (excess := self.longest_generated - self.max_length) > 0:
+            raise UserError(
+                f"The longest held-out prompt and eval.max_new_tokens={self.eval_new_tokens} do not fit the "
+                f"model's context of {self.max_length:,} tokens. Lower it to {self.eval_new_tokens - excess}."
+            )
 
     def check_teacher(self, teacher: ModelConfig) -> None:
         config, name = load_config(teacher), teacher.name_or_path
@@ -98,18 +110,28 @@ class Job:
         """That a prompt and its reply can be, in training or in evaluation."""
         if self.cfg.env.active:
             return self.max_length
-        splits = filter(None, (self.data.train, self.data.eval))
-        return max(int(split.lengths.max()) for split in splits) + self.needs.new_tokens
+        held_out = self.data.eval or (self.data.train if self.cfg.eval_only else None)
+        return max(self.longest, int(held_out.lengths.max()) + self.eval_new_tokens if held_out else 0)
+
+    @property
+    def eval_new_tokens(self) -> int:
+        return self.needs.new_tokens and (self.cfg.eval.max_new_tokens or self.needs.new_tokens)
+
+    @property
+    def room(self) -> int:
+        """The tokens that a sequence in training is allowed."""
+        return _room(self.cfg, self.model_config)
 
     @property
     def max_length(self) -> int:
-        return max_length(self.cfg, self.model_config)
+        """The tokens that any sequence is allowed."""
+        return max_length(self.cfg, self.model_config) if self.needs.rollouts else self.room
 
     @property
     def longest(self) -> int:
         """That a sequence in training can be."""
         if self.cfg.env.active:  # an episode may fill its room
-            return self.max_length
+            return self.room
         return int(self.data.train.lengths.max(initial=0)) + self.needs.new_tokens
 
     def footprint(self, dtype: torch.dtype, ranks: int) -> Footprint:
@@ -159,4 +181,10 @@ class Job:
 
 
 def max_length(cfg: RunConfig, model_config: Any) -> int:
-    return min(cfg.data.max_length, context_length(model_config) or cfg.data.max_length)
+    """An evaluation passes `data.max_length` by as much as its replies may be longer than training's."""
+    return _room(cfg, model_config, max((cfg.eval.max_new_tokens or 0) - cfg.rollout.max_new_tokens, 0))
+
+
+def _room(cfg: RunConfig, model_config: Any, extra: int = 0) -> int:
+    wanted = cfg.data.max_length + extra
+    return min(wanted, context_length(model_config) or wanted)

@@ -160,7 +160,7 @@ class DryRun:
             lines.append(f"{start:>7,} to {start + width - 1:<7,} {bar} {count:,}")
         dropped = train.dropped_lengths
         longest = f", of up to {dropped.max():,} tokens" if len(dropped) else ""
-        lines.append(f"max_length ({self.job.max_length:,} tokens) drops {len(dropped):,} rows{longest}.")
+        lines.append(f"max_length ({self.job.room:,} tokens) drops {len(dropped):,} rows{longest}.")
         return Text("\n".join(lines))
 
     def _example(self) -> Text:

@@ -16,14 +16,25 @@ def key_of(*parts: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
+class Truncation(NamedTuple):
+    """Which tokens may be drawn: the `top_k` likeliest, and of those the fewest that hold `top_p`."""
+
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+
+
+UNTRUNCATED = Truncation()
+
+
 @dataclass(eq=False)
 class Request:
-    """One reply to sample. The engine fills in the fields that have defaults."""
+    """One reply to sample. The engine fills in `ids` and the fields after it."""
 
     prompt: Tokens
     key: int  # a token's draw depends on this, its place in the reply and its logits, and on nothing else
     max_new_tokens: int
     temperature: float  # 0 is greedy
+    truncation: Truncation = UNTRUNCATED  # the log-probs and the entropy are those of what it leaves
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropy: float = 0.0  # summed over `ids`

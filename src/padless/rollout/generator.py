@@ -13,7 +13,7 @@ from padless.batch import Episode, Example
 from padless.config import RolloutConfig
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
-from padless.rollout.engine import Engine, Load, RemoteEngine, Vocabulary, key_of
+from padless.rollout.engine import UNTRUNCATED, Engine, Load, RemoteEngine, Truncation, Vocabulary, key_of
 from padless.rollout.exchange import exchange
 from padless.rollout.play import Agent, Play, Player
 from padless.rollout.rollout import Rollout
@@ -28,6 +28,7 @@ class Generator:
     cfg: RolloutConfig
     agent: Agent | None = None
     splits_groups: bool = True  # over ranks that would otherwise be idle
+    truncation: Truncation = UNTRUNCATED  # in evaluation only: training scores the whole distribution
     _groups_started: int = field(default=0, init=False)  # so that servers take turns, however few a step has
 
     def generate(
@@ -50,7 +51,7 @@ class Generator:
         """Returns what waits for the rollout. Only a remote engine plays before that is called."""
         ranks, samples = self.ranks, samples or self.cfg.group_size
         temperature = self.cfg.temperature if temperature is None else temperature
-        player = Player(self.vocabulary, self.cfg, temperature, self.agent)
+        player = Player(self.vocabulary, self.cfg, temperature, self.agent, self.truncation)
         owners = owners_of(len(examples), samples, ranks.size, self.splits_groups)
 
         plays: dict[str, Play] = {}

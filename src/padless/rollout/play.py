@@ -12,7 +12,7 @@ from padless.batch import Completion, End, Episode, Example, Tokens, Turn, seque
 from padless.config import RolloutConfig
 from padless.data import Transcripts
 from padless.envs import Environments, Outcome
-from padless.rollout.engine import Request, Vocabulary, key_of
+from padless.rollout.engine import UNTRUNCATED, Request, Truncation, Vocabulary, key_of
 
 # Yields what it waits for. It is sent the finished request, or the future's result.
 Play = Generator[Request | Future[Outcome], Any, Episode]
@@ -36,13 +36,12 @@ class Player:
     cfg: RolloutConfig
     temperature: float
     agent: Agent | None
+    truncation: Truncation = UNTRUNCATED
 
     def play(self, example: Example, key: int, seed: int) -> Play:
         """`key` decides the episode's draws. `seed` is its group's, for the environment."""
         if not (agent := self.agent):
-            request = yield Request(
-                example.sequences[0].tokens, key, self.cfg.max_new_tokens, self.temperature
-            )
+            request = yield self._request(example.sequences[0].tokens, key, self.cfg.max_new_tokens)
             return self._episode(example, [request], "done" if request.ended else "cut_off")
 
         handle, reset = agent.environments.reset(example, seed)
@@ -56,7 +55,7 @@ class Player:
             if (limit := min(self.cfg.max_new_tokens, agent.max_length - len(prompt))) < 1:
                 end = "out_of_room"
                 break
-            request = yield Request(prompt, key_of(key, turn) if turn else key, limit, self.temperature)
+            request = yield self._request(prompt, key_of(key, turn) if turn else key, limit)
             requests.append(request)
             reply = transcript.add_reply(request.ids, request.ended)
             if not request.ended:
@@ -91,6 +90,9 @@ class Player:
             tool_errors=sum(outcome.tool_errors for outcome in outcomes),
             seconds=sum(outcome.seconds for outcome in outcomes),
         )
+
+    def _request(self, prompt: Tokens, key: int, limit: int) -> Request:
+        return Request(prompt, key, limit, self.temperature, self.truncation)
 
     def _episode(self, example: Example, requests: list[Request], end: End, **rest: Any) -> Episode:
         sequences = sequences_of(Turn(request.prompt, request.ids) for request in requests)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from math import ceil
 
@@ -16,7 +17,7 @@ from padless.job import Job
 from padless.parallel.ranks import Ranks
 from padless.rewards import Context, Rewards, load_rewards
 from padless.rollout import Agent, Generator, Rollout
-from padless.rollout.engine import Engine, RemoteEngine
+from padless.rollout.engine import Engine, RemoteEngine, Truncation
 from padless.rollout.scoring import ScoredRollout
 
 ROWS_FOR_COLUMNS = 1000  # of each split, evenly spaced
@@ -39,6 +40,17 @@ class Rollouts:
         # A group's instances cannot leave their ranks for a reward that wants them together.
         whole = bool(self._agent and self.rewards.sees_groups and self.rewards.reads_instances)
         return Generator(self._engine(), self.ranks, self.job.chat, self.cfg.rollout, self._agent, not whole)
+
+    @cached_property
+    def evaluator(self) -> Generator:
+        """The generator under the `eval` section's settings."""
+        job, cfg = self.job, self.cfg.eval
+        return replace(
+            self.generator,
+            cfg=replace(self.cfg.rollout, max_new_tokens=job.eval_new_tokens),
+            agent=self._agent and replace(self._agent, max_length=job.max_length),
+            truncation=Truncation(cfg.top_k or 0, cfg.top_p or 1.0),
+        )
 
     @property
     def is_loaded(self) -> bool:
@@ -81,7 +93,7 @@ class Rollouts:
             environments,
             Transcripts(job.chat, cfg.data, environments.tools, cfg.env.response_template, cfg.rollout.stop),
             cfg.env.max_turns,
-            job.max_length,
+            job.room,
             keeps_instances=self.rewards.reads_instances,
             check=self._require_stored,
         )

@@ -75,8 +75,9 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
         facts["not used"] = "\n".join(f"{', '.join(paths)}: {reason}" for reason, paths in by_reason.items())
     if rollouts.is_loaded and (models.decoder or models.servers):
         samples = cfg.eval.samples if cfg.eval_only else cfg.rollout.group_size
+        limit = rollouts.job.eval_new_tokens if cfg.eval_only else cfg.rollout.max_new_tokens
         facts["rollout"] = (
-            f"{samples} a prompt, up to {cfg.rollout.max_new_tokens} tokens; "
+            f"{samples} a prompt, up to {limit} tokens; "
             f"reward {' + '.join(rollouts.rewards.weights) or 'none'}"
         )
     if models.servers:
@@ -84,7 +85,7 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
         facts["engine"] = f"vLLM at {', '.join(cfg.engine.urls)}; {models.servers.transfer}{ahead}"
     if cfg.env.active:
         facts["environment"] = (
-            f"{cfg.env.path} ({cfg.env.name}), up to {cfg.env.max_turns} turns in {job.max_length:,} tokens"
+            f"{cfg.env.path} ({cfg.env.name}), up to {cfg.env.max_turns} turns in {job.room:,} tokens"
         )
     if cfg.eval_only:
         del facts["sampler"]

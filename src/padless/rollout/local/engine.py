@@ -84,17 +84,18 @@ class LocalEngine:
 
     def _burst(self, decoder: Decoder, requests: list[Request], steps: int) -> list[list[list[float]]]:
         """`[rows, steps, 3]`: tokens, log-probs and entropies. They stay on the device till the end."""
-        temperatures = list({request.temperature for request in requests})
+        own = [(request.temperature, request.truncation) for request in requests]
+        settings = list(set(own))
         state = [
-            (r.ids[-1] if r.ids else int(r.prompt[-1]), len(r.ids), r.key, temperatures.index(r.temperature))
-            for r in requests
+            (r.ids[-1] if r.ids else int(r.prompt[-1]), len(r.ids), r.key, settings.index(setting))
+            for r, setting in zip(requests, own)
         ]
         tokens, generated, keys, which = torch.tensor(state, device=self.weights.ranks.device).T
         drawn: list[torch.Tensor] = []
         for step in range(steps):
             logits = decoder.logits(tokens, step)
-            for number, temperature in enumerate(temperatures):  # nearly always one
-                parts = draw(logits, temperature, keys, generated + step)
+            for number, (temperature, truncation) in enumerate(settings):  # nearly always one
+                parts = draw(logits, temperature, keys, generated + step, truncation)
                 result = torch.stack([part.double() for part in parts], dim=1)
                 drawn.append(result.where(which[:, None] == number, drawn.pop()) if number else result)
             tokens = drawn[-1][:, 0].long()

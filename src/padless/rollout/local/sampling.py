@@ -4,14 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from padless.rollout.engine import UNTRUNCATED, Truncation
+
 BLOCK = 256  # a block of the vocabulary is drawn first and then a token in it, which needs far less noise
 
 
 def draw(
-    logits: Tensor, temperature: float, keys: Tensor, positions: Tensor
+    logits: Tensor, temperature: float, keys: Tensor, positions: Tensor, truncation: Truncation = UNTRUNCATED
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gumbel-max on `[n, vocabulary]`. Returns the tokens, their log-probs and the entropies, `[n]` each."""
-    logprobs = (logits / temperature if temperature not in (0, 1) else logits).log_softmax(-1)
+    scaled = logits / temperature if temperature not in (0, 1) else logits
+    logprobs = truncated(scaled, truncation).log_softmax(-1)
     probabilities = logprobs.exp()
     entropies = -(probabilities * logprobs).nansum(-1)
     if temperature == 0:
@@ -25,6 +28,18 @@ def draw(
         block = (blocks.sum(-1).log() + noise[:, BLOCK:]).argmax(-1)
         tokens = block * BLOCK + (blocks[rows, block].log() + noise[:, :BLOCK]).argmax(-1)
     return tokens, logprobs.gather(-1, tokens[:, None])[:, 0], entropies
+
+
+def truncated(logits: Tensor, truncation: Truncation) -> Tensor:  # [n, vocabulary]
+    """With minus infinity for the tokens that are left out. No shape depends on a value, so no GPU waits."""
+    top_k, top_p = truncation
+    if 0 < top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+    if top_p < 1:
+        falling, order = logits.softmax(-1).sort(descending=True, stable=True)
+        beyond = falling.cumsum(-1) - falling >= top_p
+        logits = logits.masked_fill(torch.zeros_like(beyond).scatter(1, order, beyond), -torch.inf)
+    return logits
 
 
 def _gumbel(keys: Tensor, positions: Tensor, count: int) -> Tensor:  # [n, count]

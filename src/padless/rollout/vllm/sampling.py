@@ -59,6 +59,7 @@ class Sampler:
             self._silence.end()
 
         own = {"max_tokens": request.max_new_tokens, "temperature": request.temperature, "seed": request.key}
+        own |= request.truncation._asdict()
         return await self._server.stream(request.prompt.tolist(), adapter, on_tokens, **own, **self._options)
 
     async def _wait_for(self, version: int) -> None:

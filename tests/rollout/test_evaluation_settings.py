@@ -1,0 +1,102 @@
+"""`eval.top_k`, `eval.top_p` and `eval.max_new_tokens`."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from padless.config import DataConfig, ModelConfig, RolloutConfig, RunConfig, validate
+from padless.config.evaluation import EvalConfig
+from padless.errors import UserError
+from padless.job import Job
+from padless.needs import Declared
+from padless.rollout.engine import Truncation, key_of
+from padless.rollout.local.choice import PLAIN_DECODERS
+from padless.rollout.local.sampling import draw
+from padless.selftest.sampling import complete, requests_for
+from tests.building import engine
+from tests.tiny import tiny_model
+from tests.vllm.client import connected
+
+CUTS = [Truncation(5), Truncation(0, 0.6), Truncation(20, 0.5), Truncation(0, 1e-9), Truncation(10**6)]
+
+
+def warped(logits, temperature, cut):
+    """Log-probs, as transformers' `generate` would sample from them."""
+    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(cut.top_k or 10**6)]
+    for warper in (*warpers, TopPLogitsWarper(cut.top_p)):
+        logits = warper(None, logits)
+    return logits.log_softmax(-1)
+
+
+def assert_drawn_from_warped(model, prompt, ids, logprobs, temperature, cut):
+    with torch.no_grad():
+        logits = model(torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1]
+    expected = warped(logits, temperature, cut)[range(len(ids)), ids]
+    np.testing.assert_allclose(logprobs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("cut", CUTS, ids=str)
+def test_draws_follow_transformers_warpers(cut):
+    logits, count = 2 * torch.randn(1, 300, generator=torch.Generator().manual_seed(0)), 4000
+    keys, expected = torch.tensor([key_of(n) for n in range(count)]), warped(logits, 0.7, cut)[0]
+    tokens, logprobs, entropies = draw(logits.expand(count, -1), 0.7, keys, torch.zeros_like(keys), cut)
+    torch.testing.assert_close(logprobs, expected[tokens])
+    torch.testing.assert_close(tokens.bincount(minlength=300) / count, expected.exp(), atol=0.025, rtol=0)
+    torch.testing.assert_close(entropies[0], torch.distributions.Categorical(logits=expected).entropy())
+
+
+def test_both_decoders_truncate_each_request_as_it_asks():
+    fast = engine(model := tiny_model())
+    for source in (fast, replace(fast, decoder=PLAIN_DECODERS[0])):
+        requests = requests_for([[5, 6, 7], [9]], 2, 6, temperature=0.7)
+        for request, cut in zip(requests, [*CUTS[:3], Truncation()]):
+            request.truncation = cut
+        for each in complete(source, requests):
+            assert_drawn_from_warped(model, each.prompt, each.ids, each.logprobs, 0.7, each.truncation)
+
+
+def test_a_server_truncates_too(stand_in, model_folder, tmp_path):
+    with connected(stand_in.url, model_folder, tmp_path) as client:
+        client.generator.truncation = CUTS[2]
+        model = client.policy.weights.module.model
+        episodes = client.generate(temperature=0.7).episodes
+    model.set_attn_implementation("eager")
+    for episode in episodes:
+        assert_drawn_from_warped(model, *episode.completion.turns[0], episode.logprobs, 0.7, CUTS[2])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"top_p": 0.9}, "eval.top_p needs eval.temperature above 0"),
+        ({"top_k": 4}, "eval.top_k needs eval.temperature above 0"),
+        ({"top_p": 90, "temperature": 1}, "at most 1"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        validate(EvalConfig(**settings), "eval.")
+
+
+def test_a_longer_evaluation_keeps_the_same_rows_and_must_fit_the_context(model_folder):
+    def prepare(length, reads="prompts"):
+        cfg = RunConfig(
+            model=ModelConfig(str(model_folder)),
+            data=DataConfig(size=20, max_length=300, max_dropped=1),
+            rollout=RolloutConfig(max_new_tokens=10),
+            eval=EvalConfig(max_new_tokens=length),
+        )
+        return Job.prepare(cfg, Declared(reads).needs(cfg))
+
+    plain, longer = prepare(None), prepare(1000)
+    prompt = plain.data.eval.lengths.max()
+    assert len(plain.data.train.dropped_lengths) and longer.data.fingerprint == plain.data.fingerprint
+    assert longer.data.eval.fingerprint == plain.data.eval.fingerprint and longer.longest == plain.longest
+    assert (longer.longest_generated, longer.max_length) == (prompt + 1000, 1290)
+    with pytest.raises(UserError, match=f"context of 4,096 tokens. Lower it to {4096 - prompt}"):
+        prepare(4000)
+    with pytest.raises(UserError, match="needs a recipe that generates"):
+        prepare(5, "replies")
