@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from contextlib import ExitStack
 
 import pytest
 
@@ -23,6 +25,18 @@ def pytest_collection():
 def private_cache(tmp_path_factory):
     for name in ("PADLESS_CACHE", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def attention_is_checked_once(request):
+    """A test that takes `monkeypatch` may have broken a kernel, so its start-up checks all run."""
+    with ExitStack() as undo:
+        if "padless.model.choice" in sys.modules and "monkeypatch" not in request.fixturenames:
+            from tests.once import attention_checked_once
+
+            for patch in attention_checked_once():
+                undo.enter_context(patch)
+        yield
 
 
 @pytest.fixture(scope="session")

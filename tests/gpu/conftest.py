@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 
 from tests.building import ranks
@@ -5,8 +7,7 @@ from tests.pretend_gpu import CUDA, pretend_gpu
 
 
 @pytest.fixture
-def gpu(request, monkeypatch):
+def gpu(request):
     """The pretend card, as the device of `tests.building`. An indirect parameter holds its settings."""
-    monkeypatch.setattr(ranks(), "device", CUDA)
-    with pretend_gpu(**getattr(request, "param", {})) as card:
+    with mock.patch.object(ranks(), "device", CUDA), pretend_gpu(**getattr(request, "param", {})) as card:
         yield card

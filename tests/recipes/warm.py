@@ -74,6 +74,21 @@ def skip_hydras_unused_work():
     config_repository.ConfigRepository.__deepcopy__ = lambda self, _: copy.copy(self)
 
 
+def check_attention_once():
+    """And not at all for the tiny Llama on the CPU, which the tests that are not forked check."""
+    import torch
+
+    from padless.model.attention import AttentionLayer, Options
+    from padless.model.segment_attention import CPU_FLASH
+    from tests import once
+
+    llama = [AttentionLayer(4, 2, 8, 8, Options(1.0))], torch.device("cpu"), torch.float32
+    once.passed.add(once.question("check_attention", CPU_FLASH, *llama))
+    once.passed.add(once.question("check_decode_attention", False, *llama))
+    for patch in once.attention_checked_once():
+        patch.start()
+
+
 def compile_transformers_patterns():
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
@@ -96,6 +111,7 @@ read_configs_once()
 skip_hydras_unused_work()
 fill_hydras_caches()
 compose_once()
+check_attention_once()
 compile_transformers_patterns()
 load_matplotlibs_fonts()
 gc.freeze()  # or a collection would copy every page that a process shares with the server

@@ -1,0 +1,53 @@
+"""Work that hundreds of tests would repeat with the same result."""
+
+from unittest import mock
+
+import torch
+
+from padless.model import choice
+from padless.model.kernel_checks import probe_layers
+from padless.rollout.local import choice as decoder_choice
+
+# Start-up checks that see only the shape of a model's attention, and take longer than a tiny step.
+ATTENTION_CHECKS = {choice: "check_attention", decoder_choice: "check_decode_attention"}
+passed = set()
+
+
+def question(check, kernel, layers, device, dtype):
+    card = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    return check, kernel, tuple(probe_layers(layers)), card, dtype
+
+
+def attention_checked_once():
+    """Patches under which a check that has passed in this process is not run again."""
+
+    def once(name, check):
+        def checking(*arguments):
+            if (key := question(name, *arguments)) not in passed:
+                check(*arguments)
+                passed.add(key)
+
+        return checking
+
+    return [
+        mock.patch.object(module, name, once(name, getattr(module, name)))
+        for module, name in ATTENTION_CHECKS.items()
+    ]
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value, gradients, *_):
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return None, None, *(upstream * gradient for gradient in ctx.gradients)
+
+
+def differentiated(loss, parameters):
+    """The same function of `parameters`, whose backward pass has been run already. For a cached oracle."""
+    parameters = list(parameters)
+    gradients = torch.autograd.grad(loss, parameters, retain_graph=True)
+    return _Differentiated.apply(loss.detach(), gradients, *parameters)
