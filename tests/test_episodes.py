@@ -15,6 +15,7 @@ from padless.losses import gae, overlong_penalty, policy_loss, token_rewards, to
 from padless.model.scorers import Critic
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, episode, gradients_of, learner_of, sequence
+from tests.once import differentiated
 from tests.test_learner import llama, nudged, stock
 from tests.tiny import tiny_model
 
@@ -64,10 +65,9 @@ def test_a_turn_that_extends_the_one_before_lengthens_its_sequence():
     assert sizes == [(1,) * 6, (4, 1, 3, 2, 3, 4), (2, 1, 2, 1, 2, 2)]
 
 
-@pytest.mark.parametrize("history", HISTORIES)
-@pytest.mark.parametrize(("layout", "plan"), CUTS)
-def test_every_policy_loss_equals_the_oracle(history, layout, plan):
-    model, batch = stock(), batch_of(history)
+@cache
+def policy_oracle(history):
+    model = stock()
     new = logprobs(model, history)
     old, reference = ([row.detach() for row in logprobs(nudged(seed), history)] for seed in (1, 2))
     per_token = [torch.linspace(-1, 1, len(row)) + a for row, a in zip(new, ADVANTAGES)]
@@ -79,10 +79,22 @@ def test_every_policy_loss_equals_the_oracle(history, layout, plan):
         "dapo": ({"reduction": "token_mean"}, summed / tokens),
         "ppo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, per_token, *CLIPS) / tokens),
     }
+    cases = {case: (keys, differentiated(loss, model.parameters())) for case, (keys, loss) in cases.items()}
+    return new, old, reference, per_token, cases
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+@pytest.mark.parametrize(("layout", "plan"), CUTS)
+def test_every_policy_loss_equals_the_oracle(history, layout, plan):
+    model, batch = stock(), batch_of(history)
+    new, old, reference, per_token, cases = policy_oracle(history)
     policy, scored = llama(model, layout, plan), llama(nudged(1), layout, plan).score(batch)
     torch.testing.assert_close(scored, batch.column(old), atol=1e-4, rtol=0)
     clipped = set()
-    for case, (settings, expected) in cases.items():
+    # The three sums over tokens take turns, so that each meets every cut and every history.
+    token_sum = ("dr_grpo", "dapo", "ppo")[(HISTORIES.index(history) + CUTS.index((layout, plan))) % 3]
+    for case in ("grpo", "gspo", token_sum):
+        settings, expected = cases[case]
         cfg = PolicyLossConfig(clip_low=CLIPS[0], clip_high=CLIPS[1], **settings)
         update, gradients = gradients_of(
             policy,

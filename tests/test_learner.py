@@ -28,10 +28,12 @@ from tests.building import (
     learner_of,
     sequence,
 )
+from tests.once import differentiated
 from tests.tiny import ARCHITECTURES, tiny_model
 
 UNPACKABLE = ("alibi",)
 ADVANTAGES = torch.tensor([1.0, -0.5, 0.3, -0.8, 0.0, 0.0, 0.0, 0.0, -1.2, 0.7, 0.9, -0.4])
+HEAT, CLIPS = 0.7, (0.1, 0.15)
 stock = cache(tiny_model)
 
 
@@ -53,8 +55,9 @@ def checked_once(name, layout, plan):
 
 
 @cache
-def sft_oracle(name):
-    return oracle.sft(stock(name), awkward_batch(masks=True).sequences)
+def sft_oracle(name, masks=True):
+    model = stock(name)
+    return differentiated(oracle.sft(model, awkward_batch(masks).sequences), model.parameters())
 
 
 @cache
@@ -80,15 +83,66 @@ def test_sft_equals_the_oracle(name, layout, plan):
     assert_matches(*result, sft_oracle(name), dict(model.named_parameters()))
 
 
+@cache
+def dpo_oracle(label_smoothing, ipo):
+    sequences = awkward_batch(masks=True, paired=True).sequences
+    loss = oracle.dpo(stock(), nudged(1), sequences, 0.3, label_smoothing, ipo)
+    return differentiated(loss, stock().parameters())
+
+
+@cache
+def reference_totals(layout, plan):
+    batch = awkward_batch(masks=True, paired=True)
+    return llama(nudged(1), layout, plan).score(batch).where(batch.loss_mask, 0).sum(-1)
+
+
 @pytest.mark.parametrize("variant", [{}, {"label_smoothing": 0.2}, {"name": "ipo"}], ids=str)
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
 def test_dpo_equals_the_oracle(variant, layout, plan):
     model, batch, cfg = stock(), awkward_batch(masks=True, paired=True), DPOLossConfig(beta=0.3, **variant)
-    reference = llama(nudged(1), layout, plan).score(batch).where(batch.loss_mask, 0).sum(-1)
+    reference = reference_totals(layout, plan)
     columns = {"weights": pair_weights(len(batch)), "mask": batch.loss_mask, "reference": reference}
     result = gradients_of(llama(model, layout, plan), batch, partial(dpo_loss, cfg=cfg), **columns)
-    expected = oracle.dpo(model, nudged(1), batch.sequences, 0.3, cfg.label_smoothing, cfg.name == "ipo")
+    expected = dpo_oracle(cfg.label_smoothing, cfg.name == "ipo")
     assert_matches(*result, expected, dict(model.named_parameters()))
+
+
+@cache
+def policy_oracle(case):
+    """The settings of the loss, the advantages of rows and of tokens, and the loss."""
+    model, batch = stock(), awkward_batch()
+    new, old, reference = (
+        [oracle.logprobs(m, s, HEAT) for s in batch.sequences] for m in (model, nudged(1), nudged(2))
+    )
+    old, reference = ([row.detach() for row in rows] for rows in (old, reference))
+    advantages = ADVANTAGES * (case != "kl term")
+    per_token = [torch.linspace(-1, 1, len(row)) + a for row, a in zip(new, advantages)]
+    corrected = [a * torch.exp(q - r).clamp(max=1.1) for a, q, r in zip(advantages, old, reference)]
+    tokens = sum(map(len, new))
+    settings, expected = {
+        "grpo": ({"beta": 0.3}, oracle.grpo(new, old, reference, advantages, *CLIPS, 0.3)),
+        "policy term": ({}, oracle.grpo(new, old, reference, advantages, *CLIPS, 0)),
+        "kl term": ({"beta": 0.3}, oracle.grpo(new, old, reference, advantages, *CLIPS, 0.3)),
+        "gspo": ({"ratio": "sequence"}, oracle.gspo(new, old, advantages, *CLIPS)),
+        "dr_grpo": (
+            {"reduction": "constant_length"},
+            oracle.token_sum(new, old, advantages, *CLIPS) / (12 * 50),
+        ),
+        "dapo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, advantages, *CLIPS) / tokens),
+        "ppo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, per_token, *CLIPS) / tokens),
+        "capped": ({"importance_cap": 1.1}, oracle.grpo(new, old, reference, corrected, *CLIPS, 0)),
+        "cispo": (
+            {"surrogate": "cispo", "importance_cap": 1.1, "reduction": "token_mean"},
+            oracle.cispo(new, reference, advantages, 1.1),
+        ),
+    }[case]
+    return settings, advantages, per_token, differentiated(expected, model.parameters())
+
+
+@cache
+def nudged_scores(seed, layout, plan, skipped=None):
+    skip = None if skipped is None else torch.tensor(skipped)
+    return llama(nudged(seed), layout, plan, HEAT).score(awkward_batch(), skip)
 
 
 @pytest.mark.parametrize(
@@ -96,54 +150,28 @@ def test_dpo_equals_the_oracle(variant, layout, plan):
 )
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
 def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
-    model, batch, heat = stock(), awkward_batch(), 0.7
-    new, old, reference = (
-        [oracle.logprobs(m, s, heat) for s in batch.sequences] for m in (model, nudged(1), nudged(2))
-    )
-    old, reference = ([row.detach() for row in rows] for rows in (old, reference))
-    advantages = ADVANTAGES * (case != "kl term")
-    per_token = [torch.linspace(-1, 1, len(row)) + a for row, a in zip(new, advantages)]
-    corrected = [a * torch.exp(q - r).clamp(max=1.1) for a, q, r in zip(advantages, old, reference)]
-    tokens, clips = sum(map(len, new)), (0.1, 0.15)
-    settings, expected = {
-        "grpo": ({"beta": 0.3}, oracle.grpo(new, old, reference, advantages, *clips, 0.3)),
-        "policy term": ({}, oracle.grpo(new, old, reference, advantages, *clips, 0)),
-        "kl term": ({"beta": 0.3}, oracle.grpo(new, old, reference, advantages, *clips, 0.3)),
-        "gspo": ({"ratio": "sequence"}, oracle.gspo(new, old, advantages, *clips)),
-        "dr_grpo": (
-            {"reduction": "constant_length"},
-            oracle.token_sum(new, old, advantages, *clips) / (12 * 50),
-        ),
-        "dapo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, advantages, *clips) / tokens),
-        "ppo": ({"reduction": "token_mean"}, oracle.token_sum(new, old, per_token, *clips) / tokens),
-        "capped": ({"importance_cap": 1.1}, oracle.grpo(new, old, reference, corrected, *clips, 0)),
-        "cispo": (
-            {"surrogate": "cispo", "importance_cap": 1.1, "reduction": "token_mean"},
-            oracle.cispo(new, reference, advantages, 1.1),
-        ),
-    }[case]
-
-    cfg = PolicyLossConfig(clip_low=clips[0], clip_high=clips[1], **settings)
-    policy, before, frozen = (llama(m, layout, plan, heat) for m in (model, nudged(1), nudged(2)))
+    model, batch = stock(), awkward_batch()
+    settings, advantages, per_token, expected = policy_oracle(case)
+    cfg = PolicyLossConfig(clip_low=CLIPS[0], clip_high=CLIPS[1], **settings)
     skip = None if cfg.beta or case == "ppo" else advantages == 0
     update, gradients = gradients_of(
-        policy,
+        llama(model, layout, plan, HEAT),
         batch,
         partial(policy_loss, cfg=cfg),
         skip=skip,
         weights=token_weights(batch.loss_mask, cfg.reduction, length=50),
         advantages=batch.column(per_token) if case == "ppo" else advantages,
-        old=before.score(batch, skip),
-        reference=frozen.score(batch) if cfg.beta else None,
-        sampled=frozen.score(batch) if cfg.importance_cap else None,
+        old=nudged_scores(1, layout, plan, None if skip is None else tuple(skip.tolist())),
+        reference=nudged_scores(2, layout, plan) if cfg.beta else None,
+        sampled=nudged_scores(2, layout, plan) if cfg.importance_cap else None,
     )
     assert_matches(update, gradients, expected, dict(model.named_parameters()))
     assert case == "kl term" or 0 < update.metrics["clip_fraction"] < 1
     assert (update.padding.skipped > 0) == (skip is not None)
 
 
-@pytest.mark.parametrize(("layout", "plan"), CUTS)
-def test_value_loss_equals_the_oracle(layout, plan):
+@cache
+def value_oracle():
     model, batch, critic = stock("qwen3"), awkward_batch(), Critic(tiny_model("qwen3"), seed=0)
     critic.attention = CPU_FLASH
     head = {
@@ -158,11 +186,17 @@ def test_value_loss_equals_the_oracle(layout, plan):
         "old": batch.column(old),
         "returns": batch.column(returns),
     }
-    update, gradients = gradients_of(
-        learner_of(critic, Layout(layout), plan), batch, partial(value_loss, clip=0.2), **columns
-    )
     parameters = dict(model.base_model.named_parameters()) | head
-    assert_matches(update, gradients, oracle.value_error(values, old, returns, 0.2), parameters)
+    expected = differentiated(oracle.value_error(values, old, returns, 0.2), parameters.values())
+    return critic, columns, expected, parameters
+
+
+@pytest.mark.parametrize(("layout", "plan"), CUTS)
+def test_value_loss_equals_the_oracle(layout, plan):
+    critic, columns, expected, parameters = value_oracle()
+    critic = learner_of(copy.deepcopy(critic), Layout(layout), plan)
+    update, gradients = gradients_of(critic, awkward_batch(), partial(value_loss, clip=0.2), **columns)
+    assert_matches(update, gradients, expected, parameters)
     assert 0 < update.metrics["clip_fraction"] < 1
 
 
@@ -170,25 +204,32 @@ def test_value_loss_equals_the_oracle(layout, plan):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_gradient_checkpointing_changes_nothing_and_recomputes(name, layout):
     model, batch = stock(name), awkward_batch()
-    policy, calls = learner(model, layout), []
+    policy, calls = checked_once(name, layout, "one"), []
     checkpoint_blocks(policy.weights.module)
     mlp = next(part for path, part in policy.weights.module.named_modules() if path.endswith(".mlp"))
     mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     result = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
-    assert_matches(*result, oracle.sft(model, batch.sequences), dict(model.named_parameters()))
+    assert_matches(*result, sft_oracle(name, masks=False), dict(model.named_parameters()))
     assert len(calls) == 2
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_bf16_stays_near_the_oracle(layout):
-    model, batch = stock(), awkward_batch()
+    model, batch = stock("llama"), awkward_batch()
     policy = learner(model, layout, "budget", dtype=torch.bfloat16)
     _, gradients = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
-    expected = torch.autograd.grad(oracle.sft(model, batch.sequences), list(model.parameters()))
+    expected = torch.autograd.grad(
+        sft_oracle("llama", masks=False), list(model.parameters()), retain_graph=True
+    )
     for actual, wanted in zip(gradients.values(), expected, strict=True):
         assert actual.dtype == torch.float32
         assert (actual - wanted).norm() < 0.06 * wanted.norm()
     assert policy.weights.module.model.model.rotary_emb.inv_freq.equal(model.model.rotary_emb.inv_freq)
+
+
+@cache
+def gpt2_logprobs():
+    return [oracle.logprobs(stock("gpt2"), s).detach().float() for s in awkward_batch(masks=True).sequences]
 
 
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
@@ -196,8 +237,7 @@ def test_scores_come_back_in_row_order_and_left_padded(layout, plan):
     batch = awkward_batch(masks=True)
     scores = checked_once("gpt2", layout, plan).score(batch)
     assert scores.shape == (12, 12)
-    for row, member in zip(scores, batch.sequences):
-        expected = oracle.logprobs(stock("gpt2"), member).detach().float()
+    for row, expected in zip(scores, gpt2_logprobs()):
         torch.testing.assert_close(
             row, torch.cat([torch.zeros(12 - len(expected)), expected]), atol=1e-4, rtol=0
         )
@@ -284,4 +324,4 @@ def test_the_trial_is_as_large_as_any_microbatch_and_leaves_no_trace(layout, pla
     result = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
     assert fed[0] >= max(fed[1:])
     assert sum(fed[1:]) == result[0].padding.computed + result[0].padding.repeated
-    assert_matches(*result, oracle.sft(stock(), batch.sequences), dict(stock().named_parameters()))
+    assert_matches(*result, sft_oracle("llama", masks=False), dict(stock("llama").named_parameters()))

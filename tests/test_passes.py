@@ -21,9 +21,11 @@ from padless.losses import dpo_loss, pair_weights, sft_loss, token_weights
 from padless.model.blocks import checkpoint_blocks, streamed
 from padless.model.carry import Kept
 from padless.model.choice import CUT, can_cut
+from padless.model.head import Head
 from padless.model.lora import add_lora
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
+from padless.model.segment_attention import CPU_FLASH
 from padless.model.weights import Sharded, whole_tensor
 from padless.selftest import oracle
 from tests.building import assert_matches, checked, gradients_of, learner, random_trie, ranks, sequence
@@ -54,7 +56,8 @@ def row_case(model, seed):
 def test_random_tries_equal_the_oracle(name, case):
     model = tiny_model(name)
     policy = learner(model)
-    for seed, budget in enumerate((1, 2, 3, 5, 9, 14, 22, 35)):
+    first = (name == "llama") == (case is row_case)  # so that each budget meets each model and each loss
+    for seed, budget in list(enumerate((1, 2, 3, 5, 9, 14, 22, 35)))[first::2]:
         batch, loss, columns, expected = case(model, seed)
         policy.planner = Planner("shared_prefix", budget)
         update, gradients = gradients_of(policy, batch, loss, **columns)
@@ -105,15 +108,14 @@ def test_each_family_equals_the_oracle_under_fsdp(count):
 def check_on_this_rank(name, seed):
     """Two ranks train all weights. Three checkpoint, and train adapters above a frozen first block."""
     model, size = tiny_model(name), ranks().size
-    start = checked(model)
     if size == 3:
         linear = [path for path, part in model.named_modules() if path.endswith(("k_proj", "up_proj"))]
         add_lora(model, LoraConfig(rank=2, target_modules=[p for p in linear if ".0." not in p]), seed=0)
         for path, parameter in model.named_parameters():
             if "lora_B" in path:
                 parameter.data.normal_(std=0.1)
-    policy = Policy(copy.deepcopy(model), start.policy.head)
-    policy.use_kernels_of(start.policy)
+    policy = Policy(copy.deepcopy(model), Head.of(model.config))
+    policy.attention = CPU_FLASH  # as the start-up checks choose, which every rank would repeat
     if size == 3:
         checkpoint_blocks(policy)
     weights = Sharded(policy, ranks(), torch.float32, cpu_offload=False)
@@ -124,7 +126,8 @@ def check_on_this_rank(name, seed):
     sharded = Learner(
         weights, Planner("shared_prefix", 6 + 2 * seed, ranks=size), Layout("packed"), optimizer
     )
-    scores = batch.column(oracle.logprobs(model, member) for member in batch.sequences)
+    with torch.no_grad():
+        scores = batch.column(oracle.logprobs(model, member) for member in batch.sequences)
     torch.testing.assert_close(sharded.score(batch), scores, atol=2e-4, rtol=0)
     update = sharded.update(batch, loss, **columns)
     moments = optimizer.state()  # without momentum, the first is the gradient

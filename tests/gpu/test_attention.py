@@ -17,32 +17,35 @@ from padless.model.choice import CHUNKED_HEAD, Checks
 from padless.model.kernel_checks import check_attention
 from padless.model.segment_attention import PORTABLE, VARLEN
 from padless.selftest import oracle
-from padless.selftest.judging import gradients, hold_to_oracle
-from tests.building import awkward_batch, checked, gradients_of, learner, sequence
-from tests.pretend_gpu import CUDA
+from padless.selftest.judging import gradients, hold_to, truth_and_limit
+from tests.building import awkward_batch, checked, gradients_of, learner, learner_of, sequence
+from tests.pretend_gpu import CUDA, off_the_card
 from tests.tiny import tiny_model
 
 BF16 = torch.bfloat16
 
 
-def assert_near_the_oracle(policy, model, batch):
+def oracles_gradient(model, batch, dtype):
+    with off_the_card():
+        return truth_and_limit(lambda m: gradients(oracle.sft(m, batch.sequences), m), model, dtype)
+
+
+def assert_near_the_oracle(policy, model, batch, expected=None):
     _, actual = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
-    hold_to_oracle(
-        actual, lambda m: gradients(oracle.sft(m, batch.sequences), m), model, policy.weights.dtype
-    )
+    hold_to(actual, *(expected or oracles_gradient(model, batch, policy.weights.dtype)))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "windowed", "gpt2"])
 def test_one_flash_call_a_layer_gives_the_oracles_gradient(name, gpu):
-    model = tiny_model(name)
-    policy = learner(model, plan="three", dtype=BF16)
+    model, batch = tiny_model(name), awkward_batch(masks=True)
+    policy, expected = learner(model, plan="three", dtype=BF16), oracles_gradient(model, batch, BF16)
     for checkpointed in (False, True):
         if checkpointed:
             checkpoint_blocks(policy.weights.module)
         for layout in LAYOUTS:
             policy.layout, policy.planner = Layout(layout), policy.planner.with_layout(layout)
             gpu.calls.clear()
-            assert_near_the_oracle(policy, model, awkward_batch(masks=True))
+            assert_near_the_oracle(policy, model, batch, expected)
             assert gpu.calls["flash backward"] == (0 if layout in DENSE_LAYOUTS else 4 * 2)  # passes x layers
 
 
@@ -63,7 +66,7 @@ def test_where_flash_cannot_serve_the_reason_is_kept_and_the_result_is_right(
     start = checked(model, dtype=dtype)
     assert (start.policy.attention, start.layout.name) == (PORTABLE, "shared_prefix")
     assert reason in start.checks.refused[VARLEN]
-    assert_near_the_oracle(learner(model, dtype=dtype), model, awkward_batch())
+    assert_near_the_oracle(learner_of(start.policy, start.layout, dtype=dtype), model, awkward_batch())
 
 
 def test_a_common_header_alone_costs_no_second_forward(gpu):

@@ -18,7 +18,7 @@ from padless.rollout.local.prefill import in_passes
 from padless.selftest import oracle
 from padless.selftest.sampling import complete, requests_for, sequence_of
 from tests.building import Letters, engine, engine_and_checks, learner
-from tests.pretend_gpu import CUDA, flash
+from tests.pretend_gpu import CUDA, flash, off_the_card
 from tests.pretend_gpu.cache_reads import CacheReads
 from tests.pretend_gpu.graphs import Graph
 from tests.tiny import tiny_model
@@ -37,7 +37,8 @@ def sampled(source, max_new_tokens=20):
 
 def gap(logprobs, model, batch):
     """The mean distance of `[N, R]` log-probs from the oracle's in fp32."""
-    expected = batch.column(oracle.logprobs(model, member).tolist() for member in batch.sequences)
+    with off_the_card(), torch.no_grad():
+        expected = batch.column(oracle.logprobs(model, member).tolist() for member in batch.sequences)
     return float((logprobs - expected)[batch.response_mask].abs().mean())
 
 

@@ -26,7 +26,10 @@ from tests.pretend_gpu.placement import Placement
 
 H100_BUS = {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}  # transformers picks MoE kernels by it
 
-__all__ = ["CUDA", "Card", "pretend_gpu"]
+__all__ = ["CUDA", "Card", "off_the_card", "pretend_gpu"]
+
+# For an oracle, which runs on the CPU. Watching its every call would take several times as long.
+off_the_card = torch._C.DisableTorchFunction
 
 
 @contextmanager

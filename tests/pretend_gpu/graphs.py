@@ -29,7 +29,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
         given = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(args)}
-        outputs = list(tensors_in(result))
+        outputs = tensors_in(result)
         views = all(output.untyped_storage().data_ptr() in given for output in outputs)
         if operator._schema.is_mutable or not views:  # a view launches no kernel
             self.graph.calls.append((operator, args, kwargs or {}, outputs))

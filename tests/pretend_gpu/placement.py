@@ -38,7 +38,7 @@ class Placement(TorchFunctionMode):
         if name in ("to", "cpu", "cuda"):
             return self._move(name, *args, **kwargs)
 
-        there = self._check(name, args, list(tensors_in(args, list(kwargs.values()))))
+        there = self._check(name, args, tensors_in(*args, *kwargs.values()))
         if kwargs.get("device") is not None:
             there, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", _real(kwargs["device"])
             if there and name in ("tensor", "as_tensor"):
