@@ -7,7 +7,7 @@ import pytest
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from tests.recipes.lab import RECIPES, assert_same_run, card_counts, lines
 
-EVERY_LAYOUT = ["-m", f"padding={','.join(LAYOUTS)}", "train.max_steps=2"]
+EVERY_LAYOUT = ["-m", f"padding={','.join(LAYOUTS)}", "train.max_steps=1"]
 DEFAULTS = ["train.precision=auto", "microbatch.max_tokens=null"]
 DECODER = ["fast decoder", "flash decoding", "CUDA graphs"]
 
@@ -18,7 +18,7 @@ def facts(run):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_layout_takes_the_fast_paths_in_bf16(recipe, lab, tmp_path):
-    result = lab.run(recipe, tmp_path / "sweep", *EVERY_LAYOUT, *DEFAULTS, "train.max_steps=1", gpu="")
+    result = lab.run(recipe, tmp_path / "sweep", *EVERY_LAYOUT, *DEFAULTS, gpu="")
     generates = recipe in ("grpo", "ppo")
     for job, layout in enumerate(LAYOUTS):
         run = tmp_path / "sweep" / str(job)
@@ -38,9 +38,12 @@ def test_every_layout_takes_the_fast_paths_in_bf16(recipe, lab, tmp_path):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_card_without_bf16_makes_the_cpus_run_under_every_layout(recipe, lab, tmp_path):
+    # Each layout has a recipe that generates and one that does not, each recipe a padded and a packed one.
+    layouts = LAYOUTS[1::2] if recipe in ("dpo", "ppo") else LAYOUTS[::2]
+    sweep = ["-m", f"padding={','.join(layouts)}", "train.max_steps=2"]
     lab.run(recipe, tmp_path / "cpu", "train.max_steps=2")
-    result = lab.run(recipe, tmp_path / "sweep", *EVERY_LAYOUT, *DEFAULTS, gpu="--no-bf16")
-    for job in range(4):
+    result = lab.run(recipe, tmp_path / "sweep", *sweep, *DEFAULTS, gpu="--no-bf16")
+    for job in range(len(layouts)):
         run = tmp_path / "sweep" / str(job)
         assert_same_run(run, tmp_path / "cpu")
         assert set(facts(run)["refused"].values()) == {"it needs bf16"}

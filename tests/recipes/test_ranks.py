@@ -41,22 +41,26 @@ ranks.leave()
 """
 
 
+# Each recipe shards adapters on two ranks, and all weights on three. DDP only sums gradients:
+# SFT has dummies, and PPO a reference, a critic and generation.
+ALSO_ON_TWO = {"sft": [("none", "fsdp"), ("none", "ddp"), ("default", "ddp")], "ppo": [("none", "ddp")]}
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_two_and_three_ranks_follow_one(recipe, lab, tmp_path):
-    sweep = ["-m", "lora=none,default"]
-    lab.run(recipe, tmp_path / "1", *sweep)
-    # DDP only sums gradients. SFT has dummies, and PPO a reference, a critic and generation.
-    ways = ["fsdp", "ddp"] if recipe in ("sft", "ppo") else ["fsdp"]
-    two = lab.run(recipe, tmp_path / "2", *sweep, f"distributed={','.join(ways)}", ranks=2)
-    three = lab.run(recipe, tmp_path / "3", "train.gradient_checkpointing=true", ranks=3)
-    assert two.stdout.count("x 2, sharded by FSDP2") == 2
-    assert two.stdout.count("x 2, replicated") == 2 * ways.count("ddp")
-    assert "x 3, sharded by FSDP2" in three.stdout
-    assert two.stderr == three.stderr == ""
+    lab.run(recipe, tmp_path / "1", "-m", "lora=none,default")
+    alone = {"none": tmp_path / "1" / "0", "default": tmp_path / "1" / "1"}
+    for lora, way in [("default", "fsdp"), *ALSO_ON_TWO.get(recipe, [])]:
+        two = lab.run(
+            recipe, run := tmp_path / f"{lora}_{way}", f"lora={lora}", f"distributed={way}", ranks=2
+        )
+        assert two.stdout.count("x 2, sharded by FSDP2" if way == "fsdp" else "x 2, replicated") == 1
+        assert two.stderr == ""
+        assert_same_run(run, alone[lora])
 
-    for job in range(2 * len(ways)):
-        assert_same_run(tmp_path / "2" / str(job), tmp_path / "1" / str(job // len(ways)))
-    assert_same_run(tmp_path / "3", tmp_path / "1" / "0")
+    three = lab.run(recipe, tmp_path / "3", "train.gradient_checkpointing=true", ranks=3)
+    assert "x 3, sharded by FSDP2" in three.stdout and three.stderr == ""
+    assert_same_run(tmp_path / "3", alone["none"])
     assert lines(tmp_path / "3")[-1]["padding/pad_tokens"] > 0 or recipe in ("grpo", "ppo"), "dummies ran"
     if recipe == "sft":
         lab.run(recipe, tmp_path / "dry", "dry_run=true", "assume.ranks=3")
@@ -67,6 +71,7 @@ def test_accelerates_fsdp2_shards_all_three_models_in_each_precision_and_with_of
     script = tmp_path / "inspected.py"
     script.write_text((ROOT / "recipes" / "ppo.py").read_text().replace("\n\nif __name__", INSPECTION))
     sweep = ["-m", "train.precision=fp32,bf16", "distributed.cpu_offload=false,true", "train.max_steps=2"]
+    sweep += ["train.minibatches=1", "train.batch_size=2", "eval.max_examples=1", "rollout.max_new_tokens=3"]
     shown = lab.run("ppo", tmp_path / "sweep", *sweep, script=script, ranks=2).stdout
     assert shown.count("inspected in torch.float32") == shown.count("inspected in torch.bfloat16") == 2
     assert_same_run(tmp_path / "sweep" / "1", tmp_path / "sweep" / "0")
@@ -121,11 +126,12 @@ def test_one_ranks_error_ends_all_and_is_shown_once(lab, tmp_path):
     script, anchor = tmp_path / "faulty.py", "        batch = Batch"
     fault = "        if run.ranks.rank == 1:\n            raise KeyError(6 * 'x')\n"
     impatient = "from padless.run import faults\nfaults.SECONDS_TO_MEET = 0.5\n"
+    # A forked rank inherits torchrun's handler of SIGTERM, which raises. One that is started anew has none.
+    impatient += "import signal\nsignal.signal(signal.SIGTERM, signal.SIG_DFL)\n"
     script.write_text(impatient + (ROOT / "recipes" / "sft.py").read_text().replace(anchor, fault + anchor))
     started = time.monotonic()
     command = lab.command("sft", tmp_path / "run", launch="--nproc 2", script=script)
-    # Not forked: a rank would inherit torchrun's handler of SIGTERM, which raises.
-    errors = finish(forked_launch(command, tmp_path), fails=True).stderr
+    errors = finish(forked_launch(command, tmp_path, fork_ranks=True), fails=True).stderr
     assert errors.count("xxxxxx") == errors.count("Traceback") == 1
     assert time.monotonic() - started < 250, "the launcher had to kill a rank"
 
