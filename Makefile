@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Container images often set it, and then every process would compile the libraries again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint pytest setup offline
 
 run: setup
@@ -15,7 +18,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-pytest: setup
+pytest: .venv/compiled
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 setup: .venv/installed
@@ -25,9 +28,13 @@ offline: setup
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --constraint constraints.txt --target offline \
 		hydra-core omegaconf 'antlr4-python3-runtime==4.9.*'
 
-# pip would compile on one core. A few files of torch's are for a later Python, and do not compile.
+# Python compiles what it imports, which is a quarter of what pip would compile.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
+	touch $@
+
+# Or both of pytest's workers would compile the same files at the same time.
+.venv/compiled: .venv/installed
+	HF_HUB_OFFLINE=1 $(BIN)/python -c 'import tests.recipes.warm'
 	touch $@
