@@ -60,6 +60,7 @@ class Example:
     prompt: str | Messages = ""  # as the data has it
     row: dict[str, Any] = field(default_factory=dict)  # the other columns
     dialogue: dict[str, Any] | None = None  # what an episode starts from, where `prompt` is not all of it
+    source: str = ""  # its name in a mix, or its evaluation set's. Each counts its own examples
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,7 @@ class Episode:
     rank: int = 0  # that played it
     completion: Completion | None = None
     versions: tuple[int, ...] = ()  # from a server, for each turn: the steps that had made its oldest weights
+    source: str = ""  # its example's
 
     @property
     def truncated(self) -> bool:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import fmean
 from typing import Any, TypeVar
 
 from padless.batch import Batch, Example
-from padless.data import Examples
 from padless.job import Job
 from padless.learner import Learner
 from padless.losses.sums import Mean, add_up
@@ -18,6 +18,7 @@ CHUNK = 256  # examples scored at a time, which bounds the [N, R] columns
 T = TypeVar("T")
 Measure = Callable[[list[Example]], dict[str, Mean]]
 BatchMeasure = Callable[[Batch], dict[str, Mean]]
+Figures = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,12 @@ class Measures:
     def __bool__(self) -> bool:
         return bool(self.of_examples or self.of_batch)
 
-    def __call__(self, job: Job, completions: Rollout | None) -> dict[str, float]:
-        examples = held_out(job)
+    def __call__(self, job: Job, completions: dict[str, Rollout]) -> Figures:
+        """`completions` has each set's."""
+        sets = held_out(job).items()
+        return by_set(job, {name: self._of_set(job, own, completions.get(name)) for name, own in sets})
+
+    def _of_set(self, job: Job, examples: list[Example], completions: Rollout | None) -> Figures:
         figures = measured(examples, self.of_examples) if self.of_examples else {}
         if not (of_batch := self.of_batch):
             return figures
@@ -46,13 +51,32 @@ class Measures:
 class Generated:
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[dict[str, Any]] = field(default_factory=list)
-    rollout: Rollout | None = None
+    rollouts: dict[str, Rollout] = field(default_factory=dict)  # by set
 
 
-def held_out(job: Job) -> list[Example]:
-    """Under `eval_only`, data with no held-out part is itself what the user wants scored."""
-    examples = job.data.eval or (job.data.train if job.cfg.eval_only else Examples())
-    return [examples[index] for index in range(len(examples))[: job.cfg.eval.max_examples]]
+def held_out(job: Job) -> dict[str, list[Example]]:
+    """The examples of each set that has any to evaluate."""
+    sets = {
+        name: [examples[index] for index in range(len(examples))[: job.parts[name].max_examples]]
+        for name, examples in job.evaluated.items()
+    }
+    return {name: examples for name, examples in sets.items() if examples}
+
+
+def by_set(job: Job, figures: dict[str, Figures]) -> Figures:
+    """From each set's `eval/<figure>`, its `eval/<set>/<figure>` and the run's `eval/<figure>`.
+
+    The run's is a mean over the training data's held-out parts, or over the named sets if there are none.
+    Each counts the same, so that runs with other weights compare.
+    """
+    pooled = [own for name, own in figures.items() if not job.parts[name].is_set] or list(figures.values())
+    keys = dict.fromkeys(key for own in pooled for key in own)
+    return {key: fmean(own[key] for own in pooled if key in own) for key in keys} | {
+        key.replace("/", f"/{name}/", 1): value
+        for name, own in figures.items()
+        for key, value in own.items()
+        if name
+    }
 
 
 def measured(examples: list[T], measure: Callable[[list[T]], dict[str, Mean]]) -> dict[str, float]:
@@ -82,10 +106,11 @@ def reply_loss(policy: Learner, examples: list[Example]) -> dict[str, Mean]:
 
 def generated(rollouts: Rollouts, step: int) -> Generated:
     """The draws are the same at every step, so that a change is the model's."""
-    if not (examples := held_out(rollouts.job)):
+    job, cfg = rollouts.job, rollouts.cfg
+    if not (examples := [example for own in held_out(job).values() for example in own]):
         return Generated()
-    cfg, generator, rewards = rollouts.job.cfg, rollouts.evaluator, rollouts.rewards
-    rollout = generator.generate(examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature)
-    scored = rollouts.score(rollout, steps_done=step)
-    full_marks = sum(max(weight, 0) for weight in rewards.weights.values())
-    return Generated(scored.held_out_figures(full_marks), scored.samples_at(step), rollout)
+    rollout = rollouts.evaluator.generate(examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature)
+    scored = rollouts.score(rollout, steps_done=step).scored
+    figures = {name: own.held_out_figures(rollouts.tasks[name].full_marks) for name, own in scored.items()}
+    samples = [sample for name, own in scored.items() for sample in own.samples_at(step, set=name)]
+    return Generated(by_set(job, figures), samples, rollout.by_source())

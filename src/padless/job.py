@@ -7,8 +7,20 @@ import numpy as np
 import torch
 
 from padless.batch import Batch, Example
-from padless.config import ModelConfig, RunConfig
-from padless.data import Chat, Data, Sampler, load_chat, load_data, make_sampler
+from padless.config import DataConfig, ModelConfig, RunConfig, SamplerConfig
+from padless.config.parts import Part
+from padless.data import (
+    Chat,
+    Data,
+    Examples,
+    Mix,
+    MixSampler,
+    Sampler,
+    load_chat,
+    load_data,
+    load_mix,
+    make_sampler,
+)
 from padless.data.vocabulary import load_tokenizer, other_tokens
 from padless.errors import UserError
 from padless.layout.microbatch import DENSE_LAYOUTS
@@ -33,7 +45,8 @@ class Job:
     needs: Needs
     model_config: Any
     chat: Chat
-    data: Data
+    parts: dict[str, Part]
+    data: Mix
     sampler: Sampler
     routers: Routers | None  # None without a balancing loss
 
@@ -57,13 +70,15 @@ class Job:
                 f"{room} tokens, the lesser of data.max_length and the model's context."
             )
         routers = Routers.to_balance(cfg.model, model_config, by_default=not needs.rollouts)
-        data = load_data(
-            cfg.data, chat, needs.kind, cfg.seed, room - new_tokens, scored=not needs.can_generate
-        )
+
+        def load(data: DataConfig) -> Data:
+            return load_data(data, chat, needs.kind, cfg.seed, room - new_tokens, not needs.can_generate)
+
+        data = load_mix(parts := cfg.parts, load)
         if not (len(data.train) or cfg.eval_only):
             raise UserError("There is nothing to train on. Give data.path, or pass eval_only=true.")
-        sampler = make_sampler(cfg.sampler, data.train.lengths, cfg.train.batch_size)
-        job = cls(cfg, needs, model_config, chat, data, sampler, None if cfg.eval_only else routers)
+        sampler = sampler_of(cfg.sampler, parts, data, cfg.train.batch_size)
+        job = cls(cfg, needs, model_config, chat, parts, data, sampler, None if cfg.eval_only else routers)
         job.check_evaluation_fits()
         for teacher in cfg.teachers.values():
             job.check_teacher(teacher)
@@ -108,10 +123,26 @@ class Job:
     @property
     def longest_generated(self) -> int:
         """That a prompt and its reply can be, in training or in evaluation."""
-        if self.cfg.env.active:
-            return self.max_length
-        held_out = self.data.eval or (self.data.train if self.cfg.eval_only else None)
-        return max(self.longest, int(held_out.lengths.max()) + self.eval_new_tokens if held_out else 0)
+        lengths = [
+            self.max_length if self.parts[name].env.active else examples.lengths.max() + self.eval_new_tokens
+            for name, examples in self.evaluated.items()
+        ]
+        return int(max([self.longest, *lengths]))
+
+    @property
+    def evaluated(self) -> dict[str, Examples]:
+        """By name. Under `eval_only`, data with nothing held out is itself what the user wants scored."""
+        return self.data.sets or (self.data.sources if self.cfg.eval_only else {})
+
+    @property
+    def is_mix(self) -> bool:
+        return "" not in self.parts
+
+    @property
+    def max_turns(self) -> int | None:
+        """Of an episode in training. None if no source has an environment."""
+        environments = [part.env for part in self.parts.values() if not part.is_set]
+        return max((env.max_turns for env in environments if env.active), default=None)
 
     @property
     def eval_new_tokens(self) -> int:
@@ -130,7 +161,7 @@ class Job:
     @property
     def longest(self) -> int:
         """That a sequence in training can be."""
-        if self.cfg.env.active:  # an episode may fill its room
+        if self.max_turns:  # an episode may fill its room
             return self.room
         return int(self.data.train.lengths.max(initial=0)) + self.needs.new_tokens
 
@@ -139,8 +170,8 @@ class Job:
         if self.cfg.padding.name in DENSE_LAYOUTS or why_not_packable(self.model_config):
             return footprint
         needs, row = self.needs, self.longest
-        if self.cfg.env.active:  # what its template drops from the history comes on top
-            row += self.cfg.env.max_turns * needs.new_tokens
+        if self.max_turns:  # what its template drops from the history comes on top
+            row += self.max_turns * needs.new_tokens
             example = needs.group_size * row
         else:
             example = row * (1 + needs.paired) + (needs.group_size - 1) * needs.new_tokens
@@ -155,6 +186,20 @@ class Job:
         return Planner(
             layout, max_tokens, microbatch.size, microbatch.sort, ranks, text.hidden_size, bool(gpu_budget)
         )
+
+    def parts_in_words(self) -> list[str]:
+        """A line for each source and set that has a name."""
+        lines = []
+        for name in filter(None, self.parts):
+            rows, held_out = len(self.data.sources.get(name, ())), len(self.data.sets.get(name, ()))
+            words = [f"{rows:,} examples"] * bool(rows) + [f"{held_out:,} held out"] * bool(held_out)
+            if rows and self.steps and isinstance(self.sampler, MixSampler):
+                share, epochs = self.sampler.shares[name], self.steps / len(self.sampler)
+                words.append(
+                    f"{share:.1%} of the draws, {share * self.sampler.size * epochs / rows:.2f} passes"
+                )
+            lines.append(f"{name}: {', '.join(words)}")
+        return lines
 
     def examples(self, batch: int) -> list[Example]:
         """Of the sampler's batch with that number."""
@@ -172,12 +217,19 @@ class Job:
         ]
 
     def _cpu_budget(self) -> int:
-        if self.cfg.env.active:
+        if self.max_turns:
             return CPU_EPISODE_TOKENS
         # A budget that one sequence fills would run a long common start forward twice.
         typical = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
         typical += self.needs.new_tokens
         return int(np.clip(typical + min(2 * typical, CPU_ROOM_TO_SHARE), CPU_TOKENS, CPU_MOST_TOKENS))
+
+
+def sampler_of(cfg: SamplerConfig, parts: dict[str, Part], data: Mix, batch_size: int) -> Sampler:
+    if "" in parts or not data.sources:
+        return make_sampler(cfg, data.train.lengths, batch_size)
+    lengths = {name: examples.lengths for name, examples in data.sources.items()}
+    return MixSampler(cfg, lengths, {name: parts[name].weight for name in lengths}, batch_size)
 
 
 def max_length(cfg: RunConfig, model_config: Any) -> int:

@@ -30,7 +30,7 @@ class ColumnsConfig:
 
 @dataclass
 class DataConfig:
-    source: str = choice(*BUILT_IN_TASKS, "file", "hub", "env")
+    source: str = choice(*BUILT_IN_TASKS, "file", "hub", "env", "mix")
     path: Any = None  # a file, a folder or a glob, or a list of them
     eval_path: Any = None
     encoding: str = "utf-8"  # of text files; UTF-16 and UTF-32 need not be named
@@ -51,11 +51,14 @@ class DataConfig:
     system_prompt: str | None = None
     prompt_template: str | None = None
     size: int = number(120, at_least=1)  # training examples of a built-in task
+    sources: dict[str, Any] = field(default_factory=dict)  # of a mix, by name: see `parts.py`
 
     def check(self) -> None:
         defaults = DataConfig()
         for key, sources in _KEY_SOURCES.items():
             if self.source not in sources and getattr(self, key) != getattr(defaults, key):
+                if self.source == "mix":
+                    raise UserError(f"In a mix, each source has its own {key}: data.sources.<name>.{key}.")
                 raise UserError(f"data.{key} needs {' or '.join(f'data={source}' for source in sources)}.")
         for key in ("path", "eval_path"):
             if not all(
@@ -80,6 +83,10 @@ class DataConfig:
             raise UserError(f"data.encoding must be a text encoding, not {self.encoding!r}.") from None
 
 
+def reads_key(source: str, key: str) -> bool:
+    return source in _KEY_SOURCES.get(key, (source,))
+
+
 def as_list(paths: Any) -> list[Any]:
     if not paths:
         return []
@@ -90,12 +97,15 @@ def as_list(paths: Any) -> list[Any]:
 _KEY_SOURCES = {
     "size": (*BUILT_IN_TASKS, "env"),
     "path": ("file",),
+    "sources": ("mix",),
+    "eval_fraction": ("file", "hub", "mix"),
     **dict.fromkeys(("name", "subset", "revision"), ("hub",)),
     **dict.fromkeys(
-        ("eval_path", "encoding", "split", "eval_split", "eval_fraction", "columns", "ignore_columns"),
+        ("eval_path", "encoding", "split", "eval_split", "columns", "ignore_columns"),
         ("file", "hub"),
     ),
 }
+OF_THE_RUN = ("max_length", "chat_template", "template_kwargs", "sources")  # no source has its own
 SET_BY_PADLESS = {"messages", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template"}
 
 

@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from padless.config.fields import choice, number
 from padless.errors import UserError
 
 BUILT_IN = "builtin:"  # in place of a folder, so that a stored config holds no path of an installation
 TASKS = Path(__file__).resolve().parents[1] / "envs" / "tasks"
+# As `conf/env/` has them, for a source or an evaluation set that names one.
+BUILT_IN_SETTINGS: dict[str, dict[str, Any]] = {
+    "drawers": {"name": "text", "max_turns": 2},
+    "calculator": {"name": "tools", "max_turns": 3},
+}
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The `eval` section."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from padless.config.fields import number
 from padless.errors import UserError
@@ -16,6 +17,7 @@ class EvalConfig:
     samples: int = number(1, at_least=1)
     max_examples: int | None = number(None, at_least=0)
     reference: str | None = None  # under eval_only, the model that this one was trained from
+    sets: dict[str, Any] = field(default_factory=dict)  # by name: see `parts.py`
 
     def check(self) -> None:
         if self.samples > 1 and self.temperature == 0:

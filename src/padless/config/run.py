@@ -10,6 +10,7 @@ from padless.config.evaluation import EvalConfig
 from padless.config.fields import choice, number
 from padless.config.logger import LoggerConfig
 from padless.config.model import LoraConfig, ModelConfig, TeacherConfig
+from padless.config.parts import Part, parts_of
 from padless.config.reward import RewardConfig
 from padless.errors import UserError
 
@@ -159,6 +160,7 @@ class RunConfig:
                 )
         if self.data.source == "env" and not self.env.active:
             raise UserError("data=env takes its prompts from an environment. Choose one with env=.")
+        self._check_parts()
         if self.engine.is_remote:
             self._check_sampling_on_servers()
         if self.assume != DryRunConfig() and not self.dry_run:
@@ -168,6 +170,24 @@ class RunConfig:
     def teachers(self) -> dict[str, ModelConfig]:
         """By their sections' names. They are checked and counted before any weights load."""
         return {name: each.source for name, each in vars(self).items() if isinstance(each, TeacherConfig)}
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """The run's data, or each source of its mix, and then its evaluation sets."""
+        return parts_of(self.data, self.reward, self.env, self.eval)
+
+    def _check_parts(self) -> None:
+        parts = self.parts.values()
+        if all(part.is_set for part in parts) and not (parts and self.eval_only):
+            raise UserError("data=mix needs sources, such as '+data.sources.math={path:math.csv,weight:2}'.")
+        # `eval_only` falls back on f1 by itself.
+        has_reward = bool(self.reward.weights) and not (self.eval_only and self.reward.weights == {"f1": 1})
+        for section, is_chosen in (("reward", has_reward), ("env", self.env.active)):
+            if is_chosen and all(section in part.own for part in parts):
+                raise UserError(
+                    f"No source would use the run's {section}: each has its own, or its built-in task's. "
+                    f"Pass {section}=none, or set data.sources.<name>.{section}."
+                )
 
     def _check_sampling_on_servers(self) -> None:
         if self.rollout.cache_gib:

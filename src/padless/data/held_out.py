@@ -25,14 +25,14 @@ def hold_out(examples: Examples, fraction: float) -> tuple[Examples, Examples]:
     return examples.select(np.flatnonzero(~taken)), held_out
 
 
-def overlap(train: Examples, held_out: Examples) -> int:
+def overlap(train: list[Examples], held_out: Examples) -> int:
     """How many held-out rows are also trained on."""
-    return int(np.isin(_digests(held_out), _digests(train)).sum())
+    return int(np.isin(_digests(held_out), np.concatenate(list(map(_digests, train)))).sum())
 
 
 def _digests(examples: Examples) -> NDArray[np.uint64]:
-    """Of a whole source, straight from its arrays: building a million examples would take far longer."""
+    """Straight from the arrays: building a million examples would take far longer."""
     arrays = examples._arrays
     tokens, bounds = arrays["tokens"].data, arrays["token_offsets"][arrays["sequence_offsets"]].tolist()
     digests = (hashlib.blake2b(tokens[start:end], digest_size=8).digest() for start, end in pairwise(bounds))
-    return np.frombuffer(b"".join(digests), np.uint64)
+    return np.frombuffer(b"".join(digests), np.uint64)[examples._stored]

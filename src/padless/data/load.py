@@ -60,7 +60,9 @@ def load_data(
     if data.eval_fraction:
         train, held_out = hold_out(train, data.eval_fraction)
         notes.append(f"{len(held_out):,} rows held out by data.eval_fraction")
-    elif held_out and len(train) and data.source not in BUILT_IN_TASKS and (both := overlap(train, held_out)):
+    elif (
+        held_out and len(train) and data.source not in BUILT_IN_TASKS and (both := overlap([train], held_out))
+    ):
         notes.append(f"{both:,} of {len(held_out):,} held-out rows are also in the training data")
     if chat.is_plain:
         notes.append("no chat template: turns are joined as plain text, and a reply ends with the EOS")

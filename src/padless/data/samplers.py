@@ -14,6 +14,7 @@ class Sampler:
 
     def __init__(self, lengths: ArrayLike, batch_size: int, seed: int) -> None:
         self.lengths = np.asarray(lengths)
+        self.size = len(self.lengths)  # examples an epoch
         self.batch_size = batch_size
         self.seed = seed
         self._epoch = -1
@@ -21,7 +22,7 @@ class Sampler:
 
     def __len__(self) -> int:
         """Batches an epoch, the short one included."""
-        return -(-len(self.lengths) // self.batch_size)
+        return -(-self.size // self.batch_size)
 
     def __str__(self) -> str:
         return "sequential"
@@ -32,8 +33,11 @@ class Sampler:
             raise IndexError(f"There is no batch {number} of {len(self.lengths)} examples.")
         epoch, position = divmod(number, len(self))
         if epoch != self._epoch:
-            self._epoch, self._batches = epoch, self.order(np.random.default_rng([self.seed, epoch]))
+            self._epoch, self._batches = epoch, self.batches(epoch)
         return self._batches[position].tolist()
+
+    def batches(self, epoch: int) -> list[Indices]:
+        return self.order(np.random.default_rng([self.seed, epoch]))
 
     def order(self, rng: np.random.Generator) -> list[Indices]:
         return self.cut(np.arange(len(self.lengths)))

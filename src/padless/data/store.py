@@ -110,7 +110,7 @@ class Examples:
         self.lengths: NDArray[np.int64] = np.array(self._arrays["lengths"])  # the sampler's key
         self.dropped_lengths: NDArray[np.int64] = np.array(self._arrays["dropped_lengths"])
         self.fingerprint: str = self.facts.get("digest", "")
-        self._stored = np.arange(len(self.lengths))
+        self._stored, self._source = np.arange(len(self.lengths)), ""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -128,7 +128,12 @@ class Examples:
         values |= {key: Written(text) for key, text in spellings.items()}
         row = dict.fromkeys(self.facts["row_columns"]) | values
         row = {plain_name(key): value for key, value in row.items()} | row
-        return Example(index, sequences, prompt, row, details if record else None)
+        return Example(index, sequences, prompt, row, details if record else None, self._source)
+
+    def named(self, source: str) -> "Examples":
+        named = copy.copy(self)
+        named._source = source
+        return named
 
     def select(self, indices: NDArray[np.int64]) -> "Examples":
         """These examples as a split of their own."""

@@ -1,5 +1,6 @@
 """A rank's episodes' environments, which run in the worker while the model decodes."""
 
+import copy
 import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterable
@@ -61,6 +62,12 @@ class Environments:
             raise
         self.gives_reward = cfg.name == "text" or contract.has_get_reward
         self.has_instances = contract.class_name is not None  # a list of tools has none
+
+    def for_data(self, context: Context) -> "Environments":
+        """The same worker and instances, for rows with other columns. Keep the original alive."""
+        other = copy.copy(self)
+        other._context = context
+        return other
 
     def check(self, example: Example) -> None:
         """Raise a `UserError` if `reset` needs a column that the row lacks."""

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -124,4 +125,5 @@ class RunConsole:
 
 
 def _is_headline(key: str) -> bool:
-    return key in ("eval/reward", "eval/loss", "eval/accuracy", "eval/margin") or key.startswith("eval/pass@")
+    """Of the run, or of one evaluation set."""
+    return bool(re.fullmatch(r"eval/((?!reward_)[^/]+/)?(reward|loss|accuracy|margin|pass@\d+)", key))

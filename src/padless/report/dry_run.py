@@ -11,9 +11,9 @@ from rich.text import Text
 
 from padless.batch import Batch, Example, Sequence
 from padless.config import SamplerConfig
-from padless.data import Sampler, make_sampler
+from padless.data import Sampler
 from padless.errors import UserError
-from padless.job import Job
+from padless.job import Job, sampler_of
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.padding import Padding
 from padless.model.footprint import GIB
@@ -57,7 +57,9 @@ class DryRun:
             )
         facts = {
             "dry run": f"{cfg.model.name_or_path}, no weights loaded",
-            "data": "\n".join([f"{len(self.job.data.train):,} examples", *self.job.data.notes]),
+            "data": "\n".join(
+                [f"{len(self.job.data.train):,} examples", *self.job.parts_in_words(), *self.job.data.notes]
+            ),
             "sampler": f"{self.job.sampler}, {cfg.train.batch_size} a step, {self.job.steps:,} steps",
             "layout": f"{layout}; microbatches of {self.planner}; {self.planner.ranks} rank(s)",
         }
@@ -71,7 +73,7 @@ class DryRun:
                 f"{cfg.rollout.group_size} completion(s) a prompt of {length} tokens, all different and none "
                 "skipped; assume.completion_length sets their length"
             )
-        if cfg.env.active:
+        if self.job.max_turns and self.job.needs.rollouts:
             facts["assumes"] += ". No episode is played: these are first turns, without reset's text or tools"
         return facts
 
@@ -84,7 +86,9 @@ class DryRun:
 
     def show(self) -> None:
         terminal = console()
-        terminal.print("", self._lengths(), "", self._example(), "", sep="\n")
+        terminal.print("", self._lengths(), "", sep="\n")
+        for examples in self.job.data.sources.values():
+            terminal.print(self._example(examples[0]), "", sep="\n")
         totals = {choice: sum(steps, Padding()) for choice, steps in self._paddings.items()}
         table = Table("sampler", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
         table.title, table.title_justify = "Padding ratio, and positions computed", "left"
@@ -118,7 +122,7 @@ class DryRun:
         for name in SAMPLERS:
             own = self.cfg.sampler
             settings = own if name == own.name else SamplerConfig(name, own.seed)
-            sampler = make_sampler(settings, self.job.data.train.lengths, self.cfg.train.batch_size)
+            sampler = sampler_of(settings, self.job.parts, self.job.data, self.cfg.train.batch_size)
             for step in range(1, self.job.steps + 1):
                 batch = self._batch(sampler, step)
                 updates = [batch.select(rows) for rows in self.job.updates(batch, step)]
@@ -137,7 +141,7 @@ class DryRun:
 
     def _imagined_group(self, example: Example) -> list[Sequence]:
         rollout, prompt = self.cfg.rollout, example.sequences[0].tokens
-        rng = np.random.default_rng([self.cfg.seed, example.index])
+        rng = np.random.default_rng([self.cfg.seed, example.index, *example.source.encode()])
         lengths = rng.integers(1, rollout.max_new_tokens, rollout.group_size, endpoint=True)
         return [
             Sequence(
@@ -163,15 +167,18 @@ class DryRun:
         lines.append(f"max_length ({self.job.room:,} tokens) drops {len(dropped):,} rows{longest}.")
         return Text("\n".join(lines))
 
-    def _example(self) -> Text:
-        sequence = self.job.data.train[0].sequences[0]
+    def _example(self, example: Example) -> Text:
+        sequence, first = (
+            example.sequences[0],
+            "The first example" + f" of {example.source}" * bool(example.source),
+        )
         supervised = np.arange(len(sequence.tokens)) >= sequence.prompt_length
         if sequence.loss_mask is not None:
             supervised[sequence.prompt_length :] = sequence.loss_mask
-        text = Text("The first example, with its supervised tokens in [[ ]]:\n")
+        text = Text(f"{first}, with its supervised tokens in [[ ]]:\n")
         if not self.job.needs.can_generate:
             supervised = supervised[1:]  # the response only marks the place, and is not shown
-            text = Text("The first example, with the token whose state is scored in [[ ]]:\n")
+            text = Text(f"{first}, with the token whose state is scored in [[ ]]:\n")
         for marked, run in groupby(zip(supervised, sequence.tokens.tolist()), key=lambda pair: pair[0]):
             piece = self.job.chat.decode([token for _, token in run])
             if len(piece) > SHOWN_CHARACTERS:

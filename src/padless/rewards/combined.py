@@ -93,8 +93,11 @@ def load_rewards(
     context: Context | None = None,
     environments: Environments | None = None,
     required: bool = True,
+    loaded: dict[Any, Any] | None = None,
 ) -> Rewards:
+    """Calls that share `loaded` share their models and files."""
     validate(config, "reward.")
+    loaded = {} if loaded is None else loaded
     own: dict[str, Reward] = {}
     if environments and environments.gives_reward:
         if "env" in config.functions:
@@ -109,20 +112,23 @@ def load_rewards(
         context = replace(context, episode_arguments=names)
     if config.path:
         host = environments.worker if environments else None
-        own.update(file_rewards(config, torch.device(device).index, context, host))
-    return Rewards(
-        {name: own.get(name) or _built_in(name, config, device, context) for name in weights},
-        weights,
-    )
+        own.update(file_rewards(config, torch.device(device).index, context, host, loaded))
+    if "model" in weights:
+        if (key := (config.name_or_path, config.label, config.input, config.max_tokens)) not in loaded:
+            loaded[key] = _classifier(config, device, context)
+        own["model"] = loaded[key]
+    return Rewards({name: own.get(name) or _against_answer(name, context) for name in weights}, weights)
 
 
-def _built_in(name: str, config: RewardConfig, device: torch.device | str, context: Context) -> Reward:
+def _classifier(config: RewardConfig, device: torch.device | str, context: Context) -> Reward:
+    # transformers' models take seconds to import.
+    from padless.rewards.classifier import ClassifierReward
+
+    return ClassifierReward(config, device, Wrapper(context.chat))
+
+
+def _against_answer(name: str, context: Context) -> Reward:
     wrapper = Wrapper(context.chat)
-    if name == "model":
-        # transformers' models take seconds to import.
-        from padless.rewards.classifier import ClassifierReward
-
-        return ClassifierReward(config, device, wrapper)
     compare = {"f1": word_f1, "exact": exact_match, "math": GRADER.match}[name]
     return AnswerReward(
         name, compare, needs_ending=name == "math", wrapper=wrapper, lists_are_text=context.lists_are_text

@@ -99,13 +99,15 @@ class FileReward:
 
 
 def file_rewards(
-    config: RewardConfig, gpu: int | None, context: Context, host: Worker | None
+    config: RewardConfig, gpu: int | None, context: Context, host: Worker | None, loaded: dict[Any, Any]
 ) -> dict[str, FileReward]:
     """By the name of their curve. They share one process, and so the file's state."""
     path = Path(str(config.path)).expanduser().resolve()
     if not path.is_file() or path.suffix != ".py":
         raise UserError(f"reward.path must be a Python file, and there is none at {path}.")
-    file = Functions(path, gpu, host)
+    if (path, host) not in loaded:
+        loaded[path, host] = Functions(path, gpu, host)
+    file = loaded[path, host]
     defined = file.signatures
     found = ", ".join(name for name in defined if not name.startswith("_")) or "none"
     functions = {name: name for name in config.functions} or {

@@ -12,7 +12,7 @@ from padless.batch import Tokens
 T = TypeVar("T")
 
 
-def key_of(*parts: int) -> int:
+def key_of(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 

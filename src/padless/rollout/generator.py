@@ -28,6 +28,7 @@ class Generator:
     cfg: RolloutConfig
     agent: Agent | None = None
     splits_groups: bool = True  # over ranks that would otherwise be idle
+    agents: dict[str, Agent | None] = field(default_factory=dict)  # by source, in place of `agent`
     truncation: Truncation = UNTRUNCATED  # in evaluation only: training scores the whole distribution
     _groups_started: int = field(default=0, init=False)  # so that servers take turns, however few a step has
 
@@ -38,7 +39,7 @@ class Generator:
         samples: int | None = None,
         temperature: float | None = None,
     ) -> Rollout:
-        """An episode depends on `key`, its example's index and its sample number, and on nothing else."""
+        """An episode depends on `key`, its example's source and index and its sample number alone."""
         return self.start(examples, key, samples, temperature)()
 
     def start(
@@ -51,21 +52,23 @@ class Generator:
         """Returns what waits for the rollout. Only a remote engine plays before that is called."""
         ranks, samples = self.ranks, samples or self.cfg.group_size
         temperature = self.cfg.temperature if temperature is None else temperature
-        player = Player(self.vocabulary, self.cfg, temperature, self.agent, self.truncation)
         owners = owners_of(len(examples), samples, ranks.size, self.splits_groups)
 
         plays: dict[str, Play] = {}
-        seen: Counter[int] = Counter()
+        seen: Counter[tuple[int | str, ...]] = Counter()
         for group, example in enumerate(examples):
-            if self.agent:
-                self.agent.check(example)
+            if agent := self._agent_of(example):
+                agent.check(example)
+            player = Player(self.vocabulary, self.cfg, temperature, agent, self.truncation)
+            which = (example.source, example.index) if example.source else (example.index,)
+            where = f" in {example.source}" * bool(example.source)
             # An example that is given twice goes on counting its samples, or both would draw the same.
-            first, seed = seen[example.index], key_of(*key, example.index) % 2**31
-            seen[example.index] += samples
+            first, seed = seen[which], key_of(*key, *which) % 2**31
+            seen[which] += samples
             for owner, sample in zip(owners[group * samples :][:samples], range(first, first + samples)):
                 if owner == ranks.rank:
-                    play = player.play(example, key_of(*key, example.index, sample), seed)
-                    plays[f"episode {sample} of example {example.index}"] = play
+                    play = player.play(example, key_of(*key, *which, sample), seed)
+                    plays[f"episode {sample} of example {example.index}{where}"] = play
 
         if isinstance(engine := self.engine, RemoteEngine):
             first, self._groups_started = self._groups_started, self._groups_started + len(examples)
@@ -76,14 +79,25 @@ class Generator:
 
         def collect() -> Rollout:
             episodes = exchange(own(), owners, ranks)
-            return Rollout([episodes[start : start + samples] for start in range(0, len(episodes), samples)])
+            return Rollout(
+                [
+                    [replace(each, source=example.source) for each in episodes[start : start + samples]]
+                    for example, start in zip(examples, range(0, len(episodes), samples))
+                ]
+            )
 
         return collect
 
+    def _agent_of(self, example: Example) -> Agent | None:
+        return self.agents.get(example.source, self.agent)
+
     def _load(self, examples: list[Example], episodes: int) -> Load:
-        longest = max((len(example.sequences[0].tokens) for example in examples), default=0)
-        longest = self.agent.max_length if self.agent else longest + self.cfg.max_new_tokens
-        return Load(episodes, longest, later_turns=bool(self.agent and self.agent.max_turns > 1))
+        agents = list(map(self._agent_of, examples))
+        lengths = (
+            agent.max_length if agent else len(example.sequences[0].tokens) + self.cfg.max_new_tokens
+            for example, agent in zip(examples, agents)
+        )
+        return Load(episodes, max(lengths, default=0), any(agent and agent.max_turns > 1 for agent in agents))
 
     def _play(self, engine: Engine, plays: dict[str, Play], load: Load) -> list[Episode]:
         ranks, episodes, failure = self.ranks, list[Episode](), None
@@ -94,8 +108,9 @@ class Generator:
         except (UserError, torch.OutOfMemoryError) as error:
             failure = type(error)(str(error))  # without the traceback, which holds the cache
             failure.add_note("".join(traceback.format_exception(error)))  # for HYDRA_FULL_ERROR=1
-        if self.agent and len(episodes) < len(plays):
-            self.agent.environments.abandon()
+        if len(episodes) < len(plays):
+            for agent in filter(None, (self.agent, *self.agents.values())):
+                agent.environments.abandon()
         ranks.stop_if_asked()
         if failures := list(filter(None, ranks.gather(failure))):
             raise failures[0]  # on all ranks, so that they can save the steps before it

@@ -35,6 +35,12 @@ class Rollout:
     def longest_turns(self) -> Tensor:  # [N] in tokens
         return torch.tensor([max(episode.turn_lengths, default=0) for episode in self.episodes])
 
+    def by_source(self) -> dict[str, "Rollout"]:
+        groups: dict[str, list[list[Episode]]] = {}
+        for group in self.groups:
+            groups.setdefault(group[0].source, []).append(group)
+        return {source: Rollout(own) for source, own in groups.items()}
+
     def loss_mask(self, mask_truncated: bool) -> Tensor:  # [N, R]
         return self.batch.loss_mask & ~self.truncated[:, None] if mask_truncated else self.batch.loss_mask
 

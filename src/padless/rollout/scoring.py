@@ -93,9 +93,11 @@ class ScoredRollout:
                 figures[f"eval/pass@{k}"] = fmean(1 - comb(samples - n, k) / comb(samples, k) for n in passes)
         return figures | {name: float(x) for name, x in self._means("eval/reward_", "eval/", "eval/").items()}
 
-    def samples_at(self, step: int) -> list[dict[str, Any]]:
+    def samples_at(self, step: int, **origin: str) -> list[dict[str, Any]]:
+        """`origin` is their source or their set, if that has a name."""
+        start = {"step": step} | {key: name for key, name in origin.items() if name}
         unrewarded = {} if self.has_reward else {"reward": None}
-        return [{"step": step} | sample | unrewarded for sample in self.samples]
+        return [start | sample | unrewarded for sample in self.samples]
 
     def _means(self, of_rewards: str, of_episodes: str, of_tools: str) -> dict[str, Mean]:
         episodes = self.rollout.episodes

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 from padless.config import RunConfig
 from padless.errors import UserError, first_line
-from padless.evaluation import Generated, Measures, default_measure, generated, held_out, measured
+from padless.evaluation import Generated, Measures, default_measure, generated, held_out
 from padless.job import Job
 from padless.logging.files import SAMPLES
 from padless.logging.logger import Logger
@@ -60,7 +60,9 @@ def _jobs(cfg: RunConfig, needs: Needs, logger: Logger) -> tuple[Job | None, Job
     """The data as the recipe reads it, and as prompts to complete. At least one of the two is there."""
     if needs.rollouts:
         return (job := Job.prepare(cfg, needs)), job
-    rewarded = needs.can_generate and bool(cfg.reward.weights or cfg.env.active)
+    rewarded = needs.can_generate and any(
+        part.reward.weights or part.env.active for part in cfg.parts.values()
+    )
     as_prompts = Declared("prompts").needs(cfg)
     try:
         own = Job.prepare(cfg, needs)
@@ -97,10 +99,10 @@ def _own_metrics(
     recipe: Callable[[Run], None],
     drawn: Generated,
 ) -> dict[str, float]:
-    examples, metrics, reference = held_out(job), dict[str, float](), job.cfg.eval.reference
+    metrics, reference = dict[str, float](), job.cfg.eval.reference
 
     def loop(measures: Measures) -> Iterator[Step]:
-        metrics.update(measures(job, drawn.rollout))
+        metrics.update(measures(job, drawn.rollouts))
         raise _Evaluated
 
     try:
@@ -123,5 +125,5 @@ def _own_metrics(
         )
     # Replies always have their loss. A pair's default has the names of DPO's metrics, so it only stands in.
     if (default := default_measure(job, models.policy)) and not (metrics and job.needs.paired):
-        return measured(examples, default) | metrics
+        return Measures(default)(job, {}) | metrics
     return metrics

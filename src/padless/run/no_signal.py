@@ -34,12 +34,10 @@ def _has_had_none(progress: Progress, cfg: RunConfig) -> bool:
 
 
 def _why(metrics: dict[str, float], cfg: RunConfig) -> str:
-    for end, key, limit in (
-        ("turns", "env.max_turns", cfg.env.max_turns),
-        ("room", "data.max_length", cfg.data.max_length),
-    ):
+    turns = "their source's env.max_turns" if cfg.data.sources else f"env.max_turns={cfg.env.max_turns}"
+    for end, limit in (("turns", turns), ("room", f"data.max_length={cfg.data.max_length}")):
         if (share := metrics.get(f"rollout/out_of_{end}", 0)) > 0.5:
-            return f"In the last step, {share:.0%} of the episodes ran out of {end}, at {key}={limit}."
+            return f"In the last step, {share:.0%} of the episodes ran out of {end}, at {limit}."
     if (cut_off := metrics.get("rollout/cut_off", metrics.get("rollout/truncated", 0))) > 0.5:
         return (
             f"In the last step, {cut_off:.0%} of the completions were cut off: "

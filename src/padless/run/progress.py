@@ -45,7 +45,7 @@ class Progress:
         def now(batches: int) -> int:
             if not (same_data and isinstance(old_size, int)):  # which a variable of the environment is not
                 return batches if same_data else 0
-            epoch, batch = divmod(batches, math.ceil(len(job.data.train) / old_size))
+            epoch, batch = divmod(batches, math.ceil(job.sampler.size / old_size))
             return epoch * len(job.sampler) + batch * old_size // job.cfg.train.batch_size
 
         # Resampling draws more batches than it makes steps, so the two are counted apart.

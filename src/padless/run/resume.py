@@ -1,13 +1,16 @@
 """What identifies a run, and what a resume or a branch may change of that."""
 
 import hashlib
+import re
 import secrets
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from padless.config import ModelConfig, RunConfig
 from padless.config.defaults import BEFORE_THEY_EXISTED, Key, at, leaves
+from padless.config.parts import SETS, SOURCES, Part
 from padless.errors import UserError
 from padless.job import Job
 from padless.model.identity import LOCATION_KEYS, contents, difference, identify, pinned
@@ -28,6 +31,7 @@ FREE = (
 # Not even a branch may change what the checkpoint's tensors mean.
 FIXED = ("model.", "lora.")
 PART_OF_THE_LOSS = ("model.router_aux_loss_coef",)  # which a branch may change
+BY_NAME = ("reward.weights.", SOURCES, SETS)  # one that is added shows as a new key
 
 Changes = dict[str, str]  # by a setting's key, how it differs from the checkpoint's
 
@@ -57,11 +61,15 @@ def identity(cfg: RunConfig, job: Job, launch: Launch, model: dict[str, Any]) ->
     """`cfg` is the user's, and `model` the record of the job's pinned one."""
     if "${" in (name := launch.config["model"]["name_or_path"]):
         model = model | {"name_or_path": name}
-    reward = None
-    if job.needs.rollouts:
-        scorer = cfg.reward.name_or_path and identify(ModelConfig(cfg.reward.name_or_path))["weights"]
-        reward = [source_digest(cfg.reward.path), scorer]
-    env = cfg.env.path if cfg.env.built_in else source_digest(cfg.env.path)
+    weights_of = cache(lambda name: identify(ModelConfig(name))["weights"])
+    code: dict[str, Any] = {}
+    for part in _trained_on(cfg):
+        reward, env = part.reward, part.env
+        code[_of(part, "reward")] = None
+        if job.needs.rollouts:
+            scorer = reward.name_or_path and weights_of(reward.name_or_path)
+            code[_of(part, "reward")] = [source_digest(reward.path), scorer]
+        code[_of(part, "env")] = env.path if env.built_in else source_digest(env.path)
     # Ours change with each release, which keeps them true to the runs of earlier ones.
     ours = launch.script.parent == bundled("recipes")
     recipe = None if ours else hashlib.sha256(launch.script.read_bytes()).hexdigest()
@@ -77,7 +85,7 @@ def identity(cfg: RunConfig, job: Job, launch: Launch, model: dict[str, Any]) ->
         "overrides": launch.overrides,
         "config": launch.config,
         "fingerprint": job.data.fingerprint,
-        "sources": {"model": model, "reward": reward, "env": env, "recipe": recipe} | teachers,
+        "sources": {"model": model} | code | {"recipe": recipe} | teachers,
         "unresolved": {"salt": salt, "hashes": hidden},
     }
 
@@ -92,8 +100,10 @@ def check_resume(
     sources = facts.get("sources") or before.get("sources")
     free: tuple[str, ...] = (*FREE, *LOCATION_KEYS, "reward.path", "env.path") if sources else FREE
     free += tuple(key.replace("model", name, 1) for name in cfg.teachers for key in LOCATION_KEYS)
-    problems, keys = [change for key, change in changes.items() if not key.startswith(free)], set()
-    if cfg.env.active and "data.max_length" in changes:  # it ends episodes, which no fingerprint shows
+    problems = [change for key, change in changes.items() if not _as_the_runs(key).startswith(free)]
+    parts, keys = _trained_on(cfg), set()
+    # It ends episodes, which no fingerprint shows.
+    if any(part.env.active for part in parts) and "data.max_length" in changes:
         problems.append(changes["data.max_length"])
     if problems:
         keys.add(
@@ -103,24 +113,26 @@ def check_resume(
 
     accepted = {before.get("fingerprint"), facts.get("fingerprint")}
     if now["fingerprint"] not in accepted and not cfg.checkpoint.accept_new_data:
-        of_data = [change for key, change in changes.items() if key.startswith("data.")]
+        of_data = [change for key, change in changes.items() if _as_the_runs(key).startswith("data.")]
         cause = "" if of_data else " (its file has changed, or this release tokenises it otherwise)"
         problems += [f"the training data differs{cause}", *of_data]
         keys.add("checkpoint.accept_new_data=true")
-    code = {
-        "reward": cfg.reward.path or cfg.reward.name_or_path,
-        "env": cfg.env.path,
-        "recipe": launch.script,
-    } | {name: source.name_or_path for name, source in cfg.teachers.items()}
-    for part, what in code.items():
+    code: dict[str, Any] = {}
+    for part in parts:
+        code[_of(part, "reward")] = part.reward.path or part.reward.name_or_path
+        code[_of(part, "env")] = part.env.path
+    code |= {"recipe": launch.script} | {name: source.name_or_path for name, source in cfg.teachers.items()}
+    suspects = {what for name, what in code.items() if what and name.split()[0] == facts.get("failed_in")}
+    for name, what in code.items():
         # Whoever mends what stopped the run means to. One file may be both the reward and the environment.
-        mended = what == code.get(facts.get("failed_in", "")) is not None
+        mended = suspects == {what}
         if (
             sources
-            and sources.get(part) != now["sources"][part]
+            and sources.get(name) != now["sources"][name]
+            and (what or name in sources)  # a new source need not have any
             and not (mended or cfg.checkpoint.accept_new_code)
         ):
-            problems.append(f"the {part} in {what} has changed")
+            problems.append(f"the {name}{f' in {what}' if what else ''} has changed")
             keys.add("checkpoint.accept_new_code=true")
     if problems:
         raise UserError(
@@ -151,8 +163,7 @@ def changed_settings(cfg: RunConfig, launch: Launch) -> Changes:
         return {}
     old: dict[Key, Any] = dict(leaves(state["config"]))
     for key, _ in leaves(new):
-        # Rewards are listed by name, so one that is added shows as a new key.
-        if (name := ".".join(key)) in BEFORE_THEY_EXISTED or name.startswith("reward.weights."):
+        if (name := ".".join(key)) in BEFORE_THEY_EXISTED or name.startswith(BY_NAME):
             old.setdefault(key, BEFORE_THEY_EXISTED.get(name))
     unresolved, changes = state.get("unresolved", {"hashes": {}}), {}
     for key, value in old.items():
@@ -166,6 +177,19 @@ def changed_settings(cfg: RunConfig, launch: Launch) -> Changes:
                 value == shown
             )
     return changes
+
+
+def _trained_on(cfg: RunConfig) -> list[Part]:
+    return [part for part in cfg.parts.values() if not part.is_set]
+
+
+def _of(part: Part, what: str) -> str:
+    return f"{what} of {part.name}" if part.name else what
+
+
+def _as_the_runs(key: str) -> str:
+    """A source's reward and environment may change as far as the run's may, and its weight not at all."""
+    return re.sub(rf"^{re.escape(SOURCES)}\.[^.]+\.(?=(weight|reward|env)\b)", "", key)
 
 
 def _hash(value: Any, salt: str) -> str:

@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from padless.config import RunConfig, validate
 from padless.config.defaults import is_by_engine, is_default, leaves, settle_defaults
 from padless.config.env import BUILT_IN
+from padless.config.parts import SETS, SOURCES
 from padless.config.typed import naming_the_key, typed
 from padless.errors import UserError, first_line
 from padless.parallel.launcher import SERVER_URLS
@@ -22,7 +24,7 @@ from padless.run.origin import Origin
 C = TypeVar("C", bound=RunConfig)
 
 # A checkpoint may come from anyone. It never decides what code runs, or what is read from the environment.
-RUNS_CODE = ("reward.path", "env.path")
+RUNS_CODE = ("reward.path", "env.path", "trust_remote_code")  # a source's, a set's or a teacher's too
 # Options that would refuse the keys of the one that they replace.
 WITHOUT_KEYS = {
     "engine=local": "engine.",
@@ -74,18 +76,32 @@ def _on_top_of(inherited: list[str], own: list[str]) -> list[str]:
     given = set(map(key_of, own))
     dropped = (*NOT_INHERITED, *(keys for option, keys in WITHOUT_KEYS.items() if option in own))
     kept = [each for each in inherited if key_of(each) not in given and not key_of(each).startswith(dropped)]
-    if unsafe := [each for each in kept if "${" in each or "={" in each or _runs_code(each)]:
+    if unsafe := [each for each in kept if "${" in each or _runs_code(each)]:
         raise UserError(
             "A branch does not inherit settings that run code or read environment variables. "
             f"If you trust the checkpoint, add {' '.join(unsafe)}"
         )
-    return [*kept, *own]
+    # A source that is given again must be there before the inherited overrides that change its keys.
+    first = [each for each in own if any(key_of(other).startswith(f"{key_of(each)}.") for other in kept)]
+    first = [each for each in first if key_of(each).startswith((SOURCES, SETS))]
+    return [*first, *kept, *(each for each in own if each not in first)]
 
 
 def _runs_code(override: str) -> bool:
-    if key_of(override).endswith(".trust_remote_code"):  # the model's or a teacher's
-        return True
-    return key_of(override) in RUNS_CODE and not override.startswith(f"env.path={BUILT_IN}")
+    key, value = key_of(override), override.partition("=")[2].strip()
+    settings = {key: value}
+    if value.startswith("{"):
+        if not key.startswith((SOURCES, SETS)):
+            return True
+        try:
+            mapping = OverridesParser.create().parse_override(override).value()
+        except HydraException:
+            return True
+        settings = {".".join(name): str(each) for name, each in leaves({key: mapping})}
+    return any(
+        name.endswith(RUNS_CODE) and not (name.endswith("env.path") and each.startswith(BUILT_IN))
+        for name, each in settings.items()
+    )
 
 
 def _compose(overrides: list[str]) -> DictConfig:

@@ -1,5 +1,6 @@
 """One step: its examples, its updates, and the figures gathered on the way."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,7 +37,11 @@ class Step:
     def draw(self) -> list[Example]:
         """The sampler's next batch. `examples` is the step's first."""
         self.batches_drawn += 1
-        return self._job.examples(self.batches_drawn - 1)
+        examples = self._job.examples(self.batches_drawn - 1)
+        drawn = Counter(example.source for example in examples)
+        sources = filter(None, self._job.data.sources)
+        self.log({f"mix/{name}/share": Mean(drawn[name], len(examples)) for name in sources})
+        return examples
 
     def next_to_play(self) -> tuple[int, list[Example]]:
         """A batch and the sampler's number of it: the step's first, and after that a new one."""

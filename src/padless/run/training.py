@@ -168,7 +168,7 @@ class Training:
     def _evaluate(self, measure: Measures) -> None:
         progress = self.progress
         drawn = generated(self._rollouts, progress.step) if self.job.needs.rollouts else Generated()
-        metrics = measure(self.job, drawn.rollout) | drawn.metrics
+        metrics = measure(self.job, drawn.rollouts) | drawn.metrics
         self.logger.write_samples(EVAL_SAMPLES, drawn.samples)
         if (best := self.cfg.checkpoint.best) and best not in metrics:
             raise UserError(f"checkpoint.best must be one of {', '.join(metrics)}, not {best!r}.")

@@ -23,9 +23,10 @@ def preview(job: Job, weights: Weights[Policy]) -> tuple[str, str] | None:
         return None
     if weights.sharded and not job.generates:
         return None  # a model that was sharded to fit may not fit whole
-    if job.cfg.env.active:
+    example = (job.data.eval or job.data.train)[0]
+    if job.parts[example.source].env.active:
         return None  # the prompt alone is not what the model is shown
-    sequence = (job.data.eval or job.data.train)[0].sequences[0]
+    sequence = example.sequences[0]
     prompt = sequence.tokens[: sequence.prompt_length].tolist()
     with weights.whole() as policy:
         if weights.ranks.is_main:

@@ -57,7 +57,7 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
         microbatches += f", as {gpu.token_budget:,} did not fit"
     facts = {
         "model": model,
-        "data": "\n".join([sizes, *job.data.notes]),
+        "data": "\n".join([sizes, *job.parts_in_words(), *job.data.notes]),
         "sampler": f"{job.sampler}, {cfg.train.batch_size} a step, {steps:,} steps",
         "layout": f"{layout}; {microbatches}",
         "precision": "fp32" if models.dtype == torch.float32 else "bf16, with fp32 master weights",
@@ -76,16 +76,19 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
     if rollouts.is_loaded and (models.decoder or models.servers):
         samples = cfg.eval.samples if cfg.eval_only else cfg.rollout.group_size
         limit = rollouts.job.eval_new_tokens if cfg.eval_only else cfg.rollout.max_new_tokens
-        facts["rollout"] = (
-            f"{samples} a prompt, up to {limit} tokens; "
-            f"reward {' + '.join(rollouts.rewards.weights) or 'none'}"
-        )
+        rewards = [
+            " + ".join(task.rewards.weights or ["none"]) + f" on {name}" * bool(name)
+            for name, task in rollouts.tasks.items()
+        ]
+        facts["rollout"] = f"{samples} a prompt, up to {limit} tokens; reward {', '.join(rewards)}"
     if models.servers:
         ahead = f"; up to {n} step{'s' * (n > 1)} ahead" if (n := cfg.engine.max_staleness) else ""
         facts["engine"] = f"vLLM at {', '.join(cfg.engine.urls)}; {models.servers.transfer}{ahead}"
-    if cfg.env.active:
-        facts["environment"] = (
-            f"{cfg.env.path} ({cfg.env.name}), up to {cfg.env.max_turns} turns in {job.room:,} tokens"
+    if played := [part for part in job.parts.values() if part.env.active]:
+        facts["environment"] = "\n".join(
+            f"{part.name}: " * bool(part.name)
+            + f"{part.env.path} ({part.env.name}), up to {part.env.max_turns} turns in {job.room:,} tokens"
+            for part in played
         )
     if cfg.eval_only:
         del facts["sampler"]

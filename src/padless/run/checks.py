@@ -1,0 +1,26 @@
+"""Whether the rewards and environments that were chosen suit the recipe."""
+
+from padless.config import RunConfig
+from padless.errors import UserError
+from padless.needs import Needs
+
+
+def check_rewards_and_environments(cfg: RunConfig, needs: Needs) -> None:
+    parts = cfg.parts.values()
+    for part in parts if needs.from_rewards and not cfg.dry_run else ():
+        if part.reward.weights or part.env.active:
+            continue
+        if part.name:
+            raise UserError(
+                f"Say what to reward on {part.key}: give it `reward` (math, exact, f1, {{path: <your "
+                "function>} or {name_or_path: <a reward model>}) or `env`, or choose reward= for the run."
+            )
+        raise UserError(
+            "Say what to reward on this data: reward=math or reward=exact against an answer column, "
+            "reward=file reward.path=<your function>, reward=model, or reward=f1 for word overlap."
+        )
+    generates = needs.rollouts or (cfg.eval_only and needs.can_generate)
+    has_environment = any(part.env.active for part in parts)
+    if (has_environment or cfg.engine.is_remote) and not generates:
+        what = "An environment" if has_environment else "engine=vllm"
+        raise UserError(f"{what} needs a recipe that generates, such as grpo.py or ppo.py.")

@@ -1,0 +1,125 @@
+"""The environment and the rewards of one source or evaluation set."""
+
+import re
+from dataclasses import astuple
+from functools import cached_property
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from padless.batch import Example
+from padless.config.parts import Part, naming
+from padless.data import Examples, Transcripts
+from padless.data.rows import plain_name
+from padless.envs import Environments
+from padless.errors import UserError
+from padless.job import Job
+from padless.parallel.ranks import Ranks
+from padless.rewards import Context, Rewards, load_rewards
+from padless.rollout import Agent, Rollout
+from padless.rollout.scoring import ScoredRollout
+
+ROWS_FOR_COLUMNS = 1000  # of each split, evenly spaced
+
+
+class Task:
+    """`loaded` is common to a run's tasks, so that a model or a file that several use is loaded once."""
+
+    def __init__(self, job: Job, part: Part, ranks: Ranks, loaded: dict[Any, Any]) -> None:
+        self.job, self.part, self._ranks, self._loaded = job, part, ranks, loaded
+        splits = job.data.sources.get(part.name), job.data.sets.get(part.name)
+        self._splits: list[Examples] = list(filter(None, splits))
+
+    @cached_property
+    def rewards(self) -> Rewards:
+        device, required = self._ranks.device, self.job.needs.from_rewards
+        return load_rewards(
+            self.part.reward, device, self._context, self._environments, required, self._loaded
+        )
+
+    @cached_property
+    def agent(self) -> Agent | None:
+        if not (environments := self._environments):
+            return None
+        job, data, env = self.job, self.part.data, self.part.env
+        return Agent(
+            environments,
+            Transcripts(job.chat, data, environments.tools, env.response_template, job.cfg.rollout.stop),
+            env.max_turns,
+            job.room,
+            keeps_instances=self.rewards.reads_instances,
+            check=self._require_stored,
+        )
+
+    @property
+    def is_loaded(self) -> bool:
+        return "rewards" in vars(self)
+
+    @property
+    def full_marks(self) -> float:
+        return sum(max(weight, 0) for weight in self.rewards.weights.values())
+
+    def score(self, rollout: Rollout, steps_done: int) -> ScoredRollout:
+        with naming(self.part):
+            scored = ScoredRollout.of(rollout, self.rewards, self._ranks, steps_done, self.part.env.active)
+        if self._environments:
+            # The recipe still holds this rollout while it plays the next, and an instance may hold a sandbox.
+            handles = (each.completion.environment for each in rollout.episodes if each.completion)
+            self._environments.release(handle for handle in handles if handle is not None)
+        return scored
+
+    def check_data(self) -> None:
+        for examples in self._splits:
+            self.rewards.check(examples[0])
+            if self._environments:
+                self._environments.check(examples[0])
+
+    def close(self) -> None:
+        for each in filter(None, map(vars(self).get, ("rewards", "_environments"))):
+            each.close()
+
+    @cached_property
+    def _environments(self) -> Environments | None:
+        if not (env := self.part.env).active:
+            return None
+        if (key := astuple(env)) not in self._loaded:
+            self._loaded[key] = Environments(env, self._ranks.device.index, self._context)
+        return self._loaded[key].for_data(self._context)
+
+    def _require_stored(self, example: Example) -> None:
+        """An episode starts from the row's messages, so other tokens would be ignored."""
+        stored = (split[example.index] for split in self._splits if 0 <= example.index < len(split))
+        if not any(
+            each.prompt == example.prompt
+            and np.array_equal(each.sequences[0].tokens, example.sequences[0].tokens)
+            for each in stored
+        ):
+            raise UserError(
+                "The recipe has changed an example's prompt, and with an environment, generate takes prompts "
+                "only as the data has them. Add to a prompt in the environment's reset."
+            )
+
+    @cached_property
+    def _context(self) -> Context:
+        job, data = self.job, self.part.data
+        columns = self._columns() if self.part.reward.functions or self.part.env.active else ()
+        steps_an_epoch = len(job.sampler) if job.steps else 1
+        is_table = bool(re.search(r"\.[ct]sv\b", f"{data.path} {data.eval_path}", re.IGNORECASE))
+        return Context(job.chat, columns, job.steps, steps_an_epoch, self._prompt_columns(), is_table)
+
+    def _prompt_columns(self) -> tuple[str, ...]:
+        names = []
+        for examples in self._splits:
+            parts = examples.facts["columns"]
+            if name := parts.get("prompt") or parts.get("messages") or parts.get("text"):
+                names += [name, plain_name(name)]
+        return tuple(dict.fromkeys(names))
+
+    def _columns(self) -> tuple[str, ...]:
+        rows = (
+            examples[index].row
+            for examples in self._splits
+            for index in range(0, len(examples), ceil(len(examples) / ROWS_FOR_COLUMNS))
+        )
+        return tuple(dict.fromkeys(name for row in rows for name in row))
