@@ -132,7 +132,8 @@ def check_resume(
             and (what or name in sources)  # a new source need not have any
             and not (mended or cfg.checkpoint.accept_new_code)
         ):
-            problems.append(f"the {name}{f' in {what}' if what else ''} has changed")
+            where = f" in {what}" if what else ""
+            problems.append(f"the {name}{where} {'has changed' if name in sources else 'is new'}")
             keys.add("checkpoint.accept_new_code=true")
     if problems:
         raise UserError(
