@@ -12,10 +12,14 @@ MAIN = "from padless.cli import main\nmain()\n"
 # The pretend kernels have no tiles, so a CPU's probe is long enough. tests/gpu runs the full length.
 SMALLER = """
 from padless.model.kernel_checks import LONGEST
-from padless.selftest import speed
+from padless.selftest import recipes, speed
+from padless.startup import preview
 speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64
 speed.ROUNDS, speed.GROUP = 1, 2
 LONGEST["cuda"] = LONGEST["cpu"]
+preview.SHOWN_TOKENS = 2
+for row in recipes.ROWS:  # the test of a fault in the recipes runs them whole
+    row["prompt"] = row["prompt"][-len(row["prompt"]) // 4 :]
 """
 # A copy of this process, made before it has started anything, is the launcher and forks the rank.
 FORKED_LAUNCHER = f"""

@@ -3,7 +3,6 @@
 import copy
 import gc
 import importlib
-import io
 import os
 import pickle
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 LIBRARIES = """
 torch.distributed.checkpoint torch.distributed.run torch.nn.attention.varlen peft rich.progress rich.table
 transformers.models.auto.modeling_auto transformers.models.llama.modeling_llama
-transformers.models.qwen3.modeling_qwen3 peft.tuners.lora.bnb padless.run
+transformers.models.qwen3.modeling_qwen3 peft.tuners.lora.bnb padless.run padless.report.sweep
 """
 OVERRIDES = "a.b=/c/d_0.jsonl e=1e-3 f=0.5,3 g=null h=true i=[j,k] +l='m' o=file"
 CONF = Path(__file__).parents[2] / "conf"
@@ -95,14 +94,6 @@ def compile_transformers_patterns():
     get_checkpoint_conversion_mapping("llama")
 
 
-def load_matplotlibs_fonts():
-    from matplotlib.figure import Figure
-
-    figure = Figure()
-    figure.subplots().plot([0, 1])
-    figure.savefig(io.StringIO(), format="svg")
-
-
 sys.dont_write_bytecode = False  # or each process that is not forked might compile all of padless again
 gc.disable()  # collecting while the libraries load takes a fifth of their time
 for name in LIBRARIES.split():
@@ -113,7 +104,6 @@ fill_hydras_caches()
 compose_once()
 check_attention_once()
 compile_transformers_patterns()
-load_matplotlibs_fonts()
 gc.freeze()  # or a collection would copy every page that a process shares with the server
 gc.enable()
 
