@@ -7,6 +7,10 @@ from padless.config.fields import choice, number
 from padless.errors import UserError
 
 
+def _quantisation() -> Any:
+    return field(default=None, metadata={"test": "nf4".__eq__, "wanted": "nf4 or null"})
+
+
 @dataclass
 class ModelConfig:
     name_or_path: str = "???"
@@ -14,8 +18,15 @@ class ModelConfig:
     trust_remote_code: bool = False
     base: str | None = None  # for an adapter, in place of the base that it names
     base_revision: str | None = None
+    quantize: str | None = _quantisation()
+    add_tokens: list[str] = field(default_factory=list)
     save_precision: str = choice("auto", "fp32", "bf16")  # auto: the run's, but fp32 for a merged LoRA
     router_aux_loss_coef: float | None = number(None, at_least=0)  # null: the model's config's, but 0 in RL
+
+    def check(self) -> None:
+        for token in self.add_tokens:
+            if not (isinstance(token, str) and token):
+                raise UserError(f"model.add_tokens must be a list of quoted tokens, and it has {token!r}.")
 
 
 @dataclass
@@ -27,6 +38,7 @@ class TeacherConfig:
     trust_remote_code: bool = False
     base: str | None = None
     base_revision: str | None = None
+    quantize: str | None = _quantisation()
 
     def check(self) -> None:
         if not self.name_or_path:

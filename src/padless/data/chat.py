@@ -16,7 +16,7 @@ from padless.config import DataConfig, ModelConfig
 from padless.data.markers import Markers, any_of
 from padless.data.response_templates import BUILT_IN
 from padless.data.template import Template
-from padless.data.vocabulary import load_tokenizer
+from padless.data.vocabulary import add_whole, load_tokenizer, new_tokens
 from padless.errors import UserError, first_line
 
 # For models without a template: the turns end to end, after whatever the tokenizer starts a text with.
@@ -220,7 +220,15 @@ def load_chat(model: ModelConfig, data: DataConfig) -> Chat:
     origin = f"data.chat_template={data.chat_template}"
     if data.chat_template == "auto":
         template, origin = tokenizer.chat_template or None, model.name_or_path
-    return Chat(tokenizer, template, dict(data.template_kwargs), _declared_eos(model, tokenizer), origin)
+    settings = template, dict(data.template_kwargs), _declared_eos(model, tokenizer), origin
+    chat = Chat(tokenizer, *settings)
+    # A new token that opens or ends a turn is no part of a reply's text.
+    if marking := [
+        token for token in new_tokens(model) if token in chat.terminators | chat.markers.stand_ins.keys()
+    ]:
+        add_whole(tokenizer, marking, special=True)
+        chat = Chat(tokenizer, *settings)
+    return chat
 
 
 def _read_template(path: str) -> str:

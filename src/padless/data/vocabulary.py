@@ -1,5 +1,7 @@
 """A model's tokenizer, and its map from tokens to ids."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ from padless.errors import UserError, first_line
 
 
 def load_tokenizer(model: ModelConfig) -> Any:
+    """With the model's `add_tokens`."""
     from transformers import AutoTokenizer
 
     name = model.name_or_path
@@ -29,7 +32,23 @@ def load_tokenizer(model: ModelConfig) -> Any:
     # Given a config and no vocabulary, transformers builds an empty tokenizer without a word.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f"{name} holds no tokenizer files.")
+    there = tokenizer.get_added_vocab() if model.add_tokens else {}
+    add_whole(tokenizer, (token for token in model.add_tokens if token not in there), special=False)
     return tokenizer
+
+
+def add_whole(tokenizer: Any, tokens: Iterable[str], special: bool) -> None:
+    """Decoding may skip a special token. Others stay in the text, as Qwen3's <think> does."""
+    from transformers import AddedToken
+
+    if added := [AddedToken(token, special=special, normalized=False) for token in dict.fromkeys(tokens)]:
+        tokenizer.add_tokens(added, special_tokens=special)
+
+
+def new_tokens(model: ModelConfig) -> list[str]:
+    """Those of its `add_tokens` that its files do not have as added tokens."""
+    there = load_tokenizer(replace(model, add_tokens=[])).get_added_vocab() if model.add_tokens else {}
+    return [token for token in model.add_tokens if token not in there]
 
 
 def other_tokens(ours: Any, theirs: Any) -> str | None:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from padless.model.nf4 import quantised_layers
+
 TOWERS = r"(.*\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\..*"
 
 
@@ -42,6 +44,11 @@ def place_buffers(module: nn.Module, device: torch.device, dtype: torch.dtype) -
             setattr(part, name, buffer.to(device, wide))
 
 
+def place_quantised(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    for layer in quantised_layers(module).values():
+        layer.nf4 = layer.nf4.to(device, dtype)
+
+
 def checkpoint_blocks(module: nn.Module) -> None:
     """Gradient checkpointing. Transformers' own works only in training mode, which turns dropout on."""
     for block in blocks(module):
@@ -52,6 +59,8 @@ def compile_blocks(module: nn.Module) -> None:
     """Compile each block's norms and MLP. Attention stays eager: its segments differ in every microbatch."""
     for block in blocks(module):
         for name, part in block.named_children():
+            if quantised_layers(part):  # the compiler may keep their unpacked weights for the backward pass
+                continue
             if name in ("mlp", "feed_forward") or "Norm" in type(part).__name__:
                 part.forward = partial(
                     _compiled_for_training, part.forward, torch.compile(part.forward, dynamic=True)
@@ -75,25 +84,32 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 def streamed(module: nn.Module, device: torch.device) -> Iterator[None]:
     """Let the module run on `device` in true fp32: whole on a GPU with room, else a block at a time."""
     stored = {parameter: parameter.data for parameter in module.parameters()}
+    packed = {layer: layer.nf4 for layer in quantised_layers(module).values()}
 
-    def bring(parameters: list[nn.Parameter], *_: Any) -> None:
-        for parameter in parameters:
-            parameter.data = stored[parameter].to(device).float()
+    def bring(held: list[Any], *_: Any) -> None:
+        for each in held:
+            if each in packed:
+                each.nf4 = packed[each].to(device, torch.float32)
+            else:
+                each.data = stored[each].to(device).float()
 
-    def put_back(parameters: list[nn.Parameter], *_: Any) -> None:
-        for parameter in parameters:
-            parameter.data = stored[parameter]
+    def put_back(held: list[Any], *_: Any) -> None:
+        for each in held:
+            if each in packed:
+                each.nf4 = packed[each]
+            else:
+                each.data = stored[each]
 
     place_buffers(module, device, torch.bfloat16)
     with ExitStack() as undo, torch.no_grad():
-        undo.callback(put_back, list(stored))
+        undo.callback(put_back, [*stored, *packed])
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
-        needed = 4 * sum(parameter.numel() for parameter in stored)
+        needed = 4 * sum(parameter.numel() for parameter in stored) + sum(n.nbytes for n in packed.values())
         fits = device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0] / 2
-        outside = set(stored)
+        outside = {*stored, *packed}
         for block in () if fits else blocks(module):
-            inside = list(block.parameters())
+            inside = [*block.parameters(), *quantised_layers(block).values()]
             outside -= set(inside)
             undo.enter_context(block.register_forward_pre_hook(partial(bring, inside)))
             undo.enter_context(block.register_forward_hook(partial(put_back, inside)))

@@ -1,6 +1,7 @@
 """Picks a run's kernels and layout, once, at start-up. A fast path is taken only if it passes its checks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,9 @@ from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.rows import Layout
 from padless.model.attention import Unsupported
 from padless.model.head import Head
-from padless.model.kernel_checks import check_attention, check_head
+from padless.model.kernel_checks import check_attention, check_head, check_unpacking
 from padless.model.limits import counts_row_places
+from padless.model.nf4 import quantised_layers
 from padless.model.recurrent.checks import check_recurrences, missing_package
 from padless.model.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
@@ -21,6 +23,7 @@ from padless.parallel.ranks import Ranks
 
 PACKING, CHUNKED_HEAD, CUT = "packing", "chunked head", "cutting a sequence across passes"
 KERNEL_PACKAGES = "a package of recurrent kernels"
+UNPACKING = "bitsandbytes' NF4 kernel"
 
 
 class Checks:
@@ -47,6 +50,15 @@ def failure(check: Callable[..., object], *arguments: Any) -> str | None:
     except Exception as error:  # a model that was never meant for this path may fail in any way
         return f"it raised {type(error).__name__}: {first_line(error)}"
     return None
+
+
+def choose_unpacking(model: Any, checks: Checks, dtype: torch.dtype) -> None:
+    """Call it on a model as it was loaded. Without the kernel, plain torch unpacks the same weights."""
+    layers = quantised_layers(model).values()
+    matrices = [layer.nf4 for layer in layers]
+    if layers and checks.passes(UNPACKING, check_unpacking, matrices, checks.ranks.device, dtype):
+        for layer in layers:
+            layer.nf4 = replace(layer.nf4, by_kernel=True)
 
 
 def choose_kernels(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:

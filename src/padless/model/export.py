@@ -1,10 +1,11 @@
 """Trained tensors to folders that `from_pretrained` opens."""
 
+import copy
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,17 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from padless.config import LoraConfig, ModelConfig
+from padless.data.vocabulary import load_tokenizer
 from padless.errors import UserError, first_line
 from padless.model.adapter import Adapter
 from padless.model.blocks import replace_parameters
 from padless.model.classifier import as_classifier, is_classifier
 from padless.model.identity import Record, base_of, difference, identify, pinned
-from padless.model.loading import PRECISIONS, load_config, load_model
+from padless.model.loading import PRECISIONS, built_on, comes_quantised, load_base, load_config, load_model
 from padless.model.lora import add_lora
 from padless.model.merging import Changes, merge
+from padless.model.quantising import dequantise, save_quantised
+from padless.model.source import NF4_BASE, stack
 from padless.model.text_part import TextPart
 from padless.model.token_rows import add_token_rows, merge_token_rows
 
@@ -48,57 +52,64 @@ class Export:
             with _replacing(to) as (draft,):
                 self._save(model, draft)
             return
-        if is_classifier(self._config()):
+        if "score.weight" in trained:
             self._adapted_reward_model(trained, to)
             return
 
         source, changes = self._checked_source(), Changes()
-        model = load_model(source, changes).float()
+        model, nf4_base = _starting_model(source, changes)
         part, adapted = TextPart.of(model, load_config(source)), add_lora(model, self.lora, seed=0)
-        ids = next((ids.tolist() for name, ids in trained.items() if name.endswith(".token_rows.ids")), [])
-        add_token_rows(model, ids)
+        add_token_rows(model, _trained_rows(trained))
         _fill(model, trained)
         adapter = Adapter.of(adapted)
-        model = merge(adapted, changes)
-        for name, rows in merge_token_rows(model).items():
-            changes.rows[name] |= rows
-        if changes.stages > 1:
+        model = _merged(adapted, changes)
+        if changes.are_stacked:
             adapter = Adapter.stacked(
                 model, changes, getattr(load_config(source), "tie_word_embeddings", False)
             )
         adapter.add_rows(model, changes.rows)
-        if part:
+        if part and not nf4_base:  # which is only the text part
             adapter.fit_whole_model(part)
-        self._save_both(model, adapter, source, to)
+        self._save_both(model, adapter, source, nf4_base, to)
 
     def _adapted_reward_model(self, trained: Tensors, to: Path) -> None:
         source, changes = self._checked_source(), Changes()
-        adapted = add_lora(model := load_model(source, changes).float(), self.lora, seed=0)
+        model, nf4_base = _starting_model(source, changes)
+        adapted = add_lora(model, self.lora, seed=0)
+        add_token_rows(model, _trained_rows(trained))
         prefix = f"{model.base_model_prefix}."
         _fill(model.base_model, {name.removeprefix(prefix): tensor for name, tensor in trained.items()})
-        adapter, model = Adapter.of(adapted), merge(adapted, changes)
-        if changes.stages > 1:
+        adapter, model = Adapter.of(adapted), _merged(adapted, changes)
+        for name in [name for name in changes.rows if not name.startswith(prefix)]:
+            del changes.rows[name]  # of the head, which a classifier lacks
+        if changes.are_stacked:
             adapter = Adapter.stacked(model, changes, tied=False)
         adapter.add_rows(model, changes.rows)
         adapter.add_score(prefix, trained["score.weight"])
         pad_id = self._config().get_text_config().pad_token_id
         model = as_classifier(model, trained["score.weight"], pad_id, source.trust_remote_code)
-        self._save_both(model, adapter, source, to)
+        self._save_both(model, adapter, source, nf4_base, to)
 
-    def _save_both(self, model: Any, adapter: Adapter, source: ModelConfig, to: Path) -> None:
-        base = base_of(self.record or identify(source))
+    def _save_both(self, model: Any, adapter: Adapter, source: ModelConfig, nf4_base: Any, to: Path) -> None:
+        base = pinned(source, base_of(self.record or identify(source)))
         with _replacing(to, adapter_folder(to)) as (draft, adapter_draft):
             self._copy_files(adapter_draft)
-            adapter.save(adapter_draft, pinned(source, base))
+            if nf4_base:  # on the unquantised weights, the adapter would give another model
+                save_quantised(nf4_base, adapter_draft / NF4_BASE)
+                tokenizer = load_tokenizer(replace(stack(source)[0], add_tokens=[]))
+                tokenizer.save_pretrained(adapter_draft / NF4_BASE)
+                base = ModelConfig(str(adapter_folder(to).resolve() / NF4_BASE))
+            adapter.save(adapter_draft, base)
             self._save(model, draft)
 
     def critic(self, trained: Tensors, to: Path) -> None:
         """The backbone, for `AutoModel`, and beside it the value head, for `nn.Linear`."""
         backbone = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
         if self.lora.rank:
-            adapted = add_lora(model := load_model(self._checked_source()).float(), self.lora, seed=0)
+            adapted = add_lora(model := dequantise(load_model(self._checked_source())), self.lora, seed=0)
+            add_token_rows(model, _trained_rows(trained) if self.source.add_tokens else [])
             _fill(model.base_model, backbone)
-            model = merge(adapted, Changes())
+            model = _merged(adapted, Changes())
         else:
             _fill((model := self._empty()).base_model, backbone)
         with _replacing(to) as (draft,):
@@ -149,8 +160,8 @@ class Export:
     def _copy_files(self, folder: Path) -> None:
         for file in self.files.rglob("*"):
             if file.is_file() and file.name != "config.json":
-                (copy := folder / file.relative_to(self.files)).parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, copy)
+                (target := folder / file.relative_to(self.files)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, target)
 
 
 def saved_dtype(source: ModelConfig, lora: LoraConfig, computed_in: torch.dtype) -> torch.dtype:
@@ -161,6 +172,24 @@ def saved_dtype(source: ModelConfig, lora: LoraConfig, computed_in: torch.dtype)
 
 def adapter_folder(model: Path) -> Path:
     return model.with_name("adapter" if model.name == "model" else f"{model.name}-adapter")
+
+
+def _starting_model(source: ModelConfig, changes: Changes) -> tuple[Any, Any]:
+    """In fp32. And its base in 4 bits, if the run made that."""
+    base = load_base(source)
+    nf4_base = copy.deepcopy(base) if source.quantize and not comes_quantised(source) else None
+    return dequantise(built_on(base, source, changes)), nf4_base
+
+
+def _trained_rows(trained: Tensors) -> list[int]:
+    return next((ids.tolist() for name, ids in trained.items() if name.endswith(".token_rows.ids")), [])
+
+
+def _merged(adapted: Any, changes: Changes) -> Any:
+    model = merge(adapted, changes)
+    for name, rows in merge_token_rows(model).items():
+        changes.rows[name] |= rows
+    return model
 
 
 def _fill(model: nn.Module, trained: Tensors) -> None:

@@ -12,11 +12,15 @@ from padless.model.head import CHUNK_LOGITS
 from padless.model.limits import attention_windows
 from padless.model.loading import empty_model, load_config
 from padless.model.lora import add_lora
+from padless.model.nf4 import BYTES_A_WEIGHT
+from padless.model.quantising import stored_nf4, to_quantise
+from padless.model.requirements import check_model_changes
 
 MOST_TOKENS = 16384  # a GPU is busy well before this
 TOKEN_STEP = 256
 USABLE = 0.93  # of a GPU's memory. The rest goes to CUDA itself, to NCCL and to the gaps between tensors
 GIB = 2**30
+IN_4_BITS = "hold the frozen weights in 4 bits"
 
 
 class Count(NamedTuple):
@@ -24,22 +28,32 @@ class Count(NamedTuple):
 
     all: int
     trained: int
+    linear: int = 0  # that NF4 holds, or would hold
 
     @classmethod
-    def of(cls, parameters: set[nn.Parameter]) -> "Count":
-        return cls(sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad))
+    def of(cls, parameters: set[nn.Parameter], linear: set[nn.Parameter]) -> "Count":
+        kinds = parameters, {p for p in parameters if p.requires_grad}, parameters & linear
+        return cls(*(sum(p.numel() for p in kind) for kind in kinds))
+
+    def plain(self, quantised: bool) -> int:
+        """Those that are held in the compute precision, and that FSDP shards."""
+        return self.all - self.linear * quantised
 
 
 class Teacher(NamedTuple):
-    """Its parameters."""
+    """Its parameters: those in 4 bits, and the others."""
 
+    packed: int
     all: int
     root: int
     block: int
 
     @classmethod
     def of(cls, source: ModelConfig) -> "Teacher":
-        return cls(*(count.all for count in _counts(empty_model(source, load_config(source)))))
+        model = empty_model(source, config := load_config(source))
+        counts = _counts(model, _linear(model, config))
+        quantised = bool(source.quantize or stored_nf4(config))
+        return cls(counts[0].linear * quantised, *(count.plain(quantised) for count in counts))
 
 
 @dataclass(frozen=True)
@@ -55,6 +69,7 @@ class Footprint:
     ranks: int
     generates: bool
     teachers: tuple[Teacher, ...] = ()
+    quantised: bool = False
     chunked_head: bool = True  # until the self-check says otherwise
     largest_example: int = 0  # its distinct tokens. A budget that holds it leaves little to keep
     kept_tokens: int = 0  # at most, under a smaller budget
@@ -63,16 +78,20 @@ class Footprint:
     def of(
         cls, cfg: RunConfig, model_config: Any, dtype: torch.dtype, ranks: int, generates: bool
     ) -> "Footprint":
+        check_model_changes(cfg, model_config)
         model = empty_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
+        linear, quantised = _linear(model, model_config), bool(cfg.model.quantize or stored_nf4(model_config))
         if cfg.lora.rank and not cfg.eval_only:
             add_lora(model, cfg.lora, cfg.seed)
         teachers = tuple(map(Teacher.of, cfg.teachers.values()))
-        return cls(cfg, model_config.get_text_config(), *_counts(model), dtype, ranks, generates, teachers)
+        text, counts = model_config.get_text_config(), _counts(model, linear)
+        return cls(cfg, text, *counts, dtype, ranks, generates, teachers, quantised)
 
     @property
     def state(self) -> int:
         """Weights, gradients and optimizer state at their peak, whatever the microbatch."""
-        whole_copy = self.model.all * self.dtype.itemsize if self.generates and self._sharded else 0
+        copied = self.model.plain(self.quantised) if self.generates and self._sharded else 0
+        whole_copy = copied * self.dtype.itemsize
         return self._at_rest + max(self.in_an_update, whole_copy)
 
     @property
@@ -82,7 +101,8 @@ class Footprint:
         if not self._sharded:
             return gradients + self.for_teaching
         # The root and a block, each with the buffer that it came in, and their gradients in fp32.
-        gathered = 2 * (self.root.all + self.block.all) * self.dtype.itemsize
+        plain = self.root.plain(self.quantised) + self.block.plain(self.quantised)
+        gathered = 2 * plain * self.dtype.itemsize
         return gradients + gathered + 4 * (self.root.trained + 2 * self.block.trained) + self.for_teaching
 
     @property
@@ -110,7 +130,7 @@ class Footprint:
         if not self.chunked_head:
             logits = 16 * tokens * text.vocab_size
         # A microbatch's gradient of the head is whole before it joins the update's.
-        return tokens * (kept + 2 * block) + logits + self.root.trained * size
+        return tokens * (kept + 2 * block) + logits + self.root.trained * size + self._unpacked
 
     def kept_bytes(self, budget: int, but_for: int = 0) -> int:
         """Keys and values that wait for later passes, and their gradients in fp32."""
@@ -139,19 +159,27 @@ class Footprint:
         return f"{self.state / GIB:,.1f} GiB of {what}{' on each GPU' if self.ranks > 1 else ''}"
 
     def advice(self, memory: int) -> str:
-        if ways := self.ways_to_fit(memory):
-            return f"You can {', or '.join(ways)}."
+        ways = self.ways_to_fit(memory)
+        fix = f"You can {', or '.join(ways)}." if ways else "Use a smaller model or a larger GPU."
+        if not all(way.startswith(IN_4_BITS) for way in ways):
+            return fix
         whole = ", since generation needs the whole model on each" if self.generates else ""
-        return f"LoRA, more GPUs and offload are not enough{whole}. Use a smaller model or a larger GPU."
+        if self.quantised:
+            whole = ", since weights in 4 bits stay whole on each GPU"
+        return f"LoRA, more GPUs and offload are not enough{whole}. {fix}"
 
     def ways_to_fit(self, memory: int) -> list[str]:
         """How else the run could hold its state in so much memory."""
         cfg, room, ways = self.cfg, USABLE * memory, []
-        if not (cfg.lora.rank or cfg.eval_only):
-            frozen = {name: Count(getattr(self, name).all, 0) for name in ("model", "root", "block")}
+        adapted, needs_lora = self, not (cfg.lora.rank or cfg.eval_only)
+        if needs_lora:
+            frozen = {name: getattr(self, name)._replace(trained=0) for name in ("model", "root", "block")}
             adapted = replace(self, cfg=replace(cfg, lora=replace(cfg.lora, rank=1)), **frozen)  # type: ignore[arg-type]
             if adapted.state <= room:
                 ways.append(f"train LoRA adapters (lora=default needs about {adapted.state / GIB:,.1f} GiB)")
+        if not (ways or self.quantised) and (size := replace(adapted, quantised=True).state) <= room:
+            how = "model.quantize=nf4" + " lora=default" * needs_lora
+            ways.append(f"{IN_4_BITS} ({how} needs about {size / GIB:,.1f} GiB)")
         if cfg.distributed.name == "hsdp":
             for size in range(self._shard_size + 1, self.ranks):
                 if self.ranks % size == 0 and self._with(shard_size=size).state <= room:
@@ -181,14 +209,22 @@ class Footprint:
         return self.cfg.distributed.shards(self.ranks)
 
     @property
+    def _unpacked(self) -> int:
+        """One layer is unpacked at a time, and a block's are a bound on that."""
+        return self.block.linear * self.quantised * self.dtype.itemsize
+
+    @property
     def _at_rest(self) -> int:
-        size, frozen = self.dtype.itemsize, self.model.all - self.model.trained
+        size, frozen = self.dtype.itemsize, self.model.plain(self.quantised) - self.model.trained
         # An fp32 master and Adam's two moments. FSDP casts as it gathers; otherwise the cast is kept.
         per_trained = 12 + (size if size < 4 and not self._sharded else 0)
         others = () if self.cfg.eval_only else getattr(getattr(self.cfg, "loss", None), "models", ())
-        learners = (1 + ("critic" in others)) * (per_trained * self.model.trained + size * frozen)
+        copies = 1 + ("critic" in others)
+        learners = copies * (per_trained * self.model.trained + size * frozen)
         reference = size * self.model.all if "reference" in others and not self.cfg.lora.rank else 0
-        return self._share(learners + reference + size * sum(each.all for each in self.teachers))
+        shared = self._share(learners + reference + size * sum(each.all for each in self.teachers))
+        packed = copies * self.model.linear * self.quantised + sum(each.packed for each in self.teachers)
+        return shared + int(BYTES_A_WEIGHT * packed)  # which is neither sharded nor offloaded
 
     def _share(self, size: int) -> int:
         if not self._sharded:
@@ -196,11 +232,15 @@ class Footprint:
         return 0 if self.cfg.distributed.cpu_offload else size // self._shard_size
 
 
-def _counts(model: nn.Module) -> tuple[Count, Count, Count]:
+def _linear(model: nn.Module, config: Any) -> set[nn.Parameter]:
+    return {layer.weight for layer in to_quantise(model, stored_nf4(config)).values()}
+
+
+def _counts(model: nn.Module, linear: set[nn.Parameter]) -> tuple[Count, Count, Count]:
     """Of the whole model, of its root, and of its largest block."""
     whole, by_block = set(model.parameters()), [set(block.parameters()) for block in blocks(model)]
-    block = max(map(Count.of, by_block), default=Count(0, 0))
-    return Count.of(whole), Count.of(whole.difference(*by_block)), block
+    block = max((Count.of(each, linear) for each in by_block), default=Count(0, 0))
+    return Count.of(whole, linear), Count.of(whole.difference(*by_block), linear), block
 
 
 def _attention_width(text: Any, counted_by: str) -> int:

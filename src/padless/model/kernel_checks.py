@@ -4,6 +4,7 @@ The formulas run on the CPU in fp32. A check returns the error that it saw, or r
 """
 
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from padless.layout.inputs import Segment
 from padless.model.attention import AttentionLayer, Options, Unsupported
 from padless.model.carry import Carry, Store
 from padless.model.head import Head
+from padless.model.nf4 import Nf4
 from padless.model.segment_attention import PORTABLE, VARLEN, SegmentAttention
 from padless.model.varlen_attention import WIDEST_HEAD
 
@@ -159,6 +161,17 @@ def check_head(head: Head, device: torch.device, dtype: torch.dtype) -> float:
 
     hidden, weight = noise((len(targets), 64), (200, 64))
     return _compare([chunked], formula, [hidden, weight / 8 / head.scale], device, dtype, passes=2)
+
+
+def check_unpacking(matrices: Iterable[Nf4], device: torch.device, dtype: torch.dtype) -> None:
+    """bitsandbytes' kernel, on one matrix of each shape. The self-check needs it in fp32 too."""
+    for nf4 in {(each.shape, each.block): each for each in matrices}.values():
+        nf4 = replace(nf4, factors=(), by_kernel=False)
+        expected, kernel = nf4.dequantised(torch.float32), replace(nf4.to(device, dtype), by_kernel=True)
+        for each in {torch.float32, dtype}:
+            actual = kernel.dequantised(each).cpu().float()
+            if not torch.allclose(actual, expected, rtol=2 * torch.finfo(each).eps, atol=0):
+                raise Unsupported("its weights differ from the formula's")
 
 
 def noise(*shapes: tuple[int, ...], seed: int = 0) -> list[Tensor]:

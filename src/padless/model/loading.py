@@ -1,6 +1,8 @@
 """From a Hub name or a folder to a transformers model."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,9 +11,11 @@ import transformers
 from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.classifier import is_classifier
-from padless.model.merging import Changes, merge_adapter
+from padless.model.merging import Changes, ends, merge_adapter
+from padless.model.quantising import quantise, require_bitsandbytes, stored_nf4, take_over
 from padless.model.source import explained, stack
 from padless.model.text_part import TextPart
+from padless.model.vocabulary import add_tokens
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
@@ -19,6 +23,8 @@ PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 def load_config(source: ModelConfig) -> Any:
     """Of the model as it is loaded."""
     config = _stored_config(stack(source)[0])
+    if nf4 := stored_nf4(config):
+        config.stored_nf4 = nf4
     vars(config).pop("quantization_config", None)
     return config
 
@@ -27,8 +33,13 @@ def _stored_config(source: ModelConfig) -> Any:
     with explained(source):
         config = transformers.AutoConfig.from_pretrained(source.name_or_path, **_hub_arguments(source))
     quantised = getattr(config, "quantization_config", None)
-    if quantised and quantised.get("quant_method") != "mxfp4":
-        raise UserError(f"{source.name_or_path} has quantised weights, which padless cannot train.")
+    if quantised and quantised.get("quant_method") != "mxfp4" and not stored_nf4(config):
+        raise UserError(
+            f"{source.name_or_path} has quantised weights, which padless cannot train unless they are "
+            "bitsandbytes' NF4. Take the original model, with model.quantize=nf4 if it must be small."
+        )
+    if source.quantize or stored_nf4(config):
+        require_bitsandbytes(source.name_or_path)
     if config.is_encoder_decoder:
         raise UserError(
             f"{source.name_or_path} is an encoder-decoder; padless trains causal language models."
@@ -36,13 +47,39 @@ def _stored_config(source: ModelConfig) -> Any:
     return config
 
 
+def comes_quantised(source: ModelConfig) -> bool:
+    return bool(stored_nf4(_stored_config(stack(source)[0])))
+
+
+def is_quantised(source: ModelConfig) -> bool:
+    return bool(source.quantize) or comes_quantised(source)
+
+
 def load_model(source: ModelConfig, changes: Changes | None = None) -> Any:
     """On the CPU. An adapter is merged into its base in fp32, and `changes` is told what that changed."""
-    base, *adapters = stack(source)
+    return built_on(load_base(source), source, changes or Changes())
+
+
+def load_base(source: ModelConfig) -> Any:
+    """The whole model under any adapters."""
+    base = stack(source)[0]
     model = _load_whole(base)
+    if comes_quantised(base):
+        take_over(model)
+    elif base.quantize:
+        quantise(model, base.name_or_path)
+    return model
+
+
+def built_on(model: Any, source: ModelConfig, changes: Changes) -> Any:
+    """Makes the source's base into the source."""
+    base, *adapters = stack(source)
     for adapter in adapters:
         part = TextPart.of(model, load_config(base))
-        model = merge_adapter(model.float(), adapter, part, changes or Changes())
+        model = merge_adapter(model.float(), adapter, part, changes)
+    if rows := add_tokens(model, source):
+        for name in ends(model):
+            changes.rows[name] |= rows
     return model.requires_grad_(True).eval()  # for good: dropout is always off
 
 
@@ -52,9 +89,11 @@ def _load_whole(source: ModelConfig) -> Any:
     # SDPA cannot cap attention scores, and some versions of transformers drop the cap without a word.
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         stock["attn_implementation"] = "eager"
-    if getattr(config, "quantization_config", None):  # GPT-OSS's MXFP4, which bf16 holds exactly
+    if stored_nf4(config):
+        stock["device_map"] = {"": "cpu"}  # it would choose a GPU
+    elif getattr(config, "quantization_config", None):  # GPT-OSS's MXFP4, which bf16 holds exactly
         stock["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
-    with explained(source):
+    with explained(source), _explaining_experts(source, config):
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
             source.name_or_path, dtype="auto", output_loading_info=True, **stock, **_hub_arguments(source)
         )
@@ -69,6 +108,20 @@ def _load_whole(source: ModelConfig) -> Any:
     if hasattr(model.config, "output_router_logits"):
         model.config.output_router_logits = False  # the stock loss is over one microbatch: see router_loss.py
     return model
+
+
+@contextmanager
+def _explaining_experts(source: ModelConfig, config: Any) -> Iterator[None]:
+    """transformers joins a layer's experts into one tensor, and cannot do that with packed ones."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (stored_nf4(config) and "ignore_mismatched_sizes" in str(error)):
+            raise
+        raise UserError(
+            f"{source.name_or_path} holds more than linear layers in 4 bits, such as experts, which "
+            "transformers cannot load. Take the original model, with model.quantize=nf4."
+        ) from error
 
 
 def empty_model(source: ModelConfig, config: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import nn
 from padless.config import LoraConfig
 from padless.errors import UserError
 from padless.model.blocks import TOWERS, is_in_a_tower
+from padless.model.nf4 import import_bitsandbytes, quantised_layers, shapes_only
 
 # Peft will neither add nor load an adapter on these models' `out_proj`, which a fused kernel may pass by.
 MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
@@ -19,6 +20,7 @@ NOT_ADAPTED = dict.fromkeys(MAMBA_TYPES, "out_proj") | {"llama4_text": "router"}
 
 def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
     """Adds the adapters to `model` in place, and returns peft's wrapper around it."""
+    import_bitsandbytes()  # or peft would
     import peft  # slow to import
 
     skipped = lora.target_modules == "all-linear" and NOT_ADAPTED.get(model.config.model_type)
@@ -36,9 +38,16 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
     if unknown := [name for name in listed + lora.modules_to_save if name.rpartition(".")[2] not in names]:
         choices = ", ".join(sorted(name for name in names if name and not name.isdigit()))
         raise UserError(f"lora: the model has no module {unknown[0]!r}. It has {choices}.")
+    for name, part in model.named_modules():
+        if name.endswith(tuple(lora.modules_to_save)) and quantised_layers(part):
+            raise UserError(
+                f"lora.modules_to_save: {name} is held in 4 bits, so it cannot be trained in full. "
+                "Leave it to lora.target_modules."
+            )
     torch.manual_seed(seed)  # all ranks must draw the same adapters
     try:
-        wrapper = peft.get_peft_model(model, config).eval()
+        with shapes_only(model):
+            wrapper = peft.get_peft_model(model, config).eval()
     except ValueError as error:
         raise UserError(f"lora.target_modules: {error}") from error
     for name, part in model.named_modules():

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from padless.config import ModelConfig
 from padless.errors import UserError
+from padless.model.nf4 import import_bitsandbytes, quantised_layers, shapes_only
 from padless.model.source import explained
 from padless.model.text_part import TextPart
 
@@ -26,9 +28,15 @@ class Changes:
     whole: set[str] = field(default_factory=set)  # changed in any other way
     stages: int = 0
 
+    @property
+    def are_stacked(self) -> bool:
+        """More than the last stage's adapter holds: other stages, or new rows under a layer that it wraps."""
+        return self.stages > 1 or not self.rows.keys().isdisjoint({*self.factors, *self.whole})
+
 
 def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, changes: Changes) -> Any:
     """Every tensor of the adapter must find its place, and every place its tensor."""
+    import_bitsandbytes()  # or peft would
     import peft  # slow to import
 
     name, where = source.name_or_path, {"revision": source.revision}
@@ -41,9 +49,13 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
     tensors = {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
     if part:
         tensors = _for_text(part, config, tensors)
-    grown = _fit_vocabulary(model, tensors)
+    grown = _fit_vocabulary(model, config, tensors)
     try:
-        adapted = peft.PeftModel(model, config)
+        quantised = quantised_layers(model)
+        if quantised:
+            _require_plain(name, config, tensors.keys() & {f"{path}.weight" for path in quantised})
+        with shapes_only(model):
+            adapted = peft.PeftModel(model, config)
         found = peft.set_peft_model_state_dict(adapted, {PREFIX + key: t for key, t in tensors.items()})
         _require_a_match(name, found)
         changes.whole |= _overwritten(model, tensors)
@@ -51,7 +63,7 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
     except (KeyError, ValueError, RuntimeError, NotImplementedError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
         raise UserError(f"The adapter {name} does not fit its base: {reason}") from error
-    if grown and any(end.weight[-grown:].isnan().any() for end in _ends(model).values()):
+    if grown and any(end.weight[-grown:].isnan().any() for end in ends(model).values()):
         raise UserError(f"The adapter {name} adds {grown} tokens, but lacks their embeddings or head rows.")
     model.has_merged_adapter = True  # so a server that loaded the base has other weights
     return model
@@ -60,7 +72,8 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
 def merge(adapted: Any, changes: Changes) -> Any:
     model = adapted.get_base_model()
     _note(model, adapted.peft_config["default"], changes)
-    embedding, head = _ends(model).values()
+    _merge_quantised(model, changes)
+    embedding, head = ends(model).values()
     rows_are_tied = getattr(getattr(head, "token_adapter", None), "tied_adapter", None)
     if (_plain(embedding) is not embedding or _plain(head) is not head) and not rows_are_tied:
         _untie(model)  # the adapter moves each without the other
@@ -68,6 +81,29 @@ def merge(adapted: Any, changes: Changes) -> Any:
     if not getattr(model.config, "tie_word_embeddings", True):
         _untie(model)
     return model
+
+
+def _require_plain(name: str, config: Any, replaced: set[str]) -> None:
+    is_plain = config.peft_type == "LORA" and config.init_lora_weights in _PLAIN_STARTS
+    if replaced or not is_plain or config.use_dora or config.lora_bias or config.bias != "none":
+        raise _not_plain(f"the adapter {name}")
+
+
+def _not_plain(what: str) -> UserError:
+    return UserError(
+        f"Only plain LoRA can go on layers in 4 bits, and {what} does more. Merge it into an unquantised "
+        "base first: a run with train.max_steps=0 saves that model."
+    )
+
+
+def _merge_quantised(model: Any, changes: Changes) -> None:
+    """Their adapters stay factors, beside the 4 bits."""
+    for path, layer in quantised_layers(model).items():
+        if (name := path.removesuffix(".base_layer")) != path:
+            if name in changes.whole:
+                raise _not_plain(f"the adapter on {name}")
+            layer.nf4 = layer.nf4.plus(*changes.factors[name][-1])
+            model.set_submodule(name, layer)
 
 
 def _note(model: Any, config: Any, changes: Changes) -> None:
@@ -129,22 +165,25 @@ def _for_text(part: TextPart, config: Any, tensors: dict[str, Tensor]) -> dict[s
 
 
 @torch.no_grad()
-def _fit_vocabulary(model: Any, tensors: dict[str, Tensor]) -> int:
+def _fit_vocabulary(model: Any, config: Any, tensors: dict[str, Tensor]) -> int:
     """Resizes the model as the adapter's was. Returns the number of new rows, which are NaN until loaded."""
     inside = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
     sizes = [
-        len(tensors[key]) for end in _ends(model) for each in inside if (key := f"{end}.{each}") in tensors
+        len(tensors[key]) for end in ends(model) for each in inside if (key := f"{end}.{each}") in tensors
     ]
     before = len(model.get_input_embeddings().weight)
-    if not sizes or sizes[0] == before:
+    rows = getattr(config, "trainable_token_indices", None) or []
+    last = max(chain(*rows.values()) if isinstance(rows, dict) else rows, default=0)
+    sizes = sizes or [max(before, last + 1)]
+    if sizes[0] == before:
         return 0
     model.resize_token_embeddings(sizes[0], mean_resizing=False)
-    for end in _ends(model).values():
+    for end in ends(model).values():
         end.weight[before:] = torch.nan
     return max(0, sizes[0] - before)
 
 
-def _ends(model: Any) -> dict[str, Any]:
+def ends(model: Any) -> dict[str, Any]:
     names = {module: name for name, module in model.named_modules()}
     return {names[end]: end for end in (model.get_input_embeddings(), model.get_output_embeddings())}
 
@@ -156,7 +195,7 @@ def _plain(layer: Any) -> Any:
 
 
 def _untie(model: Any) -> None:
-    embedding, head = map(_plain, _ends(model).values())
+    embedding, head = map(_plain, ends(model).values())
     if head.weight is embedding.weight:
         head.weight = nn.Parameter(head.weight.detach().clone())
     model.config.tie_word_embeddings = False

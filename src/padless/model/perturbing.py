@@ -65,7 +65,8 @@ def _spreads(weights: Weights[Policy], kind: str | None) -> dict[str, float]:
             if kind and _kind(names[id(zero)]) != kind:
                 continue
             gain = adapter.scaling["default"] * adapter.r["default"] ** 0.5 * _size(weights, drawn)
-            spreads[names[id(zero)]] = ADDED * _size(weights, each.tensor) / gain
+            base = each.quantised.weight if each.quantised else each.tensor
+            spreads[names[id(zero)]] = ADDED * _size(weights, base) / gain
     return spreads
 
 

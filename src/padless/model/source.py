@@ -11,6 +11,7 @@ from padless.config import ModelConfig
 from padless.errors import UserError, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
+NF4_BASE = "nf4_base"  # the folder, inside an adapter's, of the base as its run quantised it
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 # What llama.cpp, vLLM and processors read and transformers does not save again, and the terms of use.
 _SIDE_FILES = (
@@ -45,6 +46,8 @@ def stack(source: ModelConfig) -> list[ModelConfig]:
     layers = [source]
     while (adapter := read_json(top := layers[0], ADAPTER_CONFIG)) is not None:
         name = top.base or adapter.get("base_model_name_or_path")
+        if not top.base and (inside := Path(top.name_or_path, NF4_BASE)).is_dir():
+            name = str(inside.resolve())  # wherever the folder has gone since
         if not name or name in (layer.name_or_path for layer in layers):
             raise UserError(f"The adapter {top.name_or_path} does not name its base. Give model.base.")
         if _is_lost(name):

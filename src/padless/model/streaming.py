@@ -16,6 +16,7 @@ from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError, first_line
 from padless.model.blocks import blocks
 from padless.model.merging import PREFIX
+from padless.model.nf4 import quantised_layers
 from padless.model.scorers import Policy
 from padless.model.served import Served
 from padless.model.source import ADAPTER_CONFIG
@@ -64,6 +65,8 @@ def why_no_adapter(weights: Weights[Policy]) -> str | None:
     model = weights.module.model
     if getattr(model, "has_merged_adapter", False):
         return "the run starts from another adapter"
+    if quantised_layers(model):
+        return "the server's base is not quantised as the run's is"
     if model.config.model_type == "llama4_text":
         return "vLLM reorders Llama 4's attention weights, but not an adapter's"
     weights.release()

@@ -85,8 +85,8 @@ def add_token_rows(model: Any, ids: list[int]) -> bool:
 def merge_token_rows(model: Any) -> dict[str, set[int]]:
     """Into the weights. Returns the ids by layer."""
     layers = {name: layer for name, layer in model.named_modules() if active_rows(layer)}
-    for weight, rows in {layer.weight: layer.token_rows for layer in layers.values()}.items():
-        weight[rows.ids] += rows.delta
+    for layer in {layer.weight.data_ptr(): layer for layer in layers.values()}.values():  # a tied table once
+        layer.weight[layer.token_rows.ids] += layer.token_rows.delta
     return {name: set(layer._modules.pop("token_rows").ids.tolist()) for name, layer in layers.items()}
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padless.model.nf4 import QuantisedLinear
+
 
 @dataclass(frozen=True)
 class StockTensor:
@@ -14,6 +16,7 @@ class StockTensor:
     tensor: Tensor
     adapters: tuple[Any, ...] = ()  # peft's layers
     rows: Any = None  # `TokenRows`
+    quantised: QuantisedLinear | None = None  # then `tensor` is its packed bits
 
     @property
     def parts(self) -> list[Tensor]:
@@ -23,10 +26,13 @@ class StockTensor:
     @torch.no_grad()
     def merged(self, whole: Callable[[Tensor], Tensor]) -> Tensor:
         """`whole` gives each of the parts unsharded. They are added in fp32, and rounded once."""
-        base = whole(self.tensor)
-        if not self.adapters and not self.rows:
-            return base
-        total = base.to(torch.float32, copy=True)
+        if layer := self.quantised:
+            total, dtype = layer.nf4.dequantised(torch.float32), layer.nf4.dtype
+        else:
+            base = whole(self.tensor)
+            if not self.adapters and not self.rows:
+                return base
+            total, dtype = base.to(torch.float32, copy=True), base.dtype
         for adapter in self.adapters:
             delta, wide = (
                 _Delta(adapter),
@@ -37,7 +43,7 @@ class StockTensor:
             total += torch.func.functional_call(delta, given, tie_weights=False)
         if self.rows:
             total[self.rows.ids] += whole(self.rows.delta)
-        return total.to(base.dtype)
+        return (total.T if layer and layer.was_conv1d else total).to(dtype)
 
 
 class _Delta(nn.Module):
@@ -66,6 +72,8 @@ def stock_tensors(module: Any, prefix: str = "") -> Iterator[StockTensor]:
         else:  # fused experts have one wrapper for each tensor
             adapters.append(module)
             module = module.base_layer
+    if isinstance(module, QuantisedLinear):
+        yield StockTensor(f"{prefix}weight", module.nf4.packed, tuple(adapters), quantised=module)
     stored = {
         key: each for key, each in module._buffers.items() if key not in module._non_persistent_buffers_set
     }

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
-from padless.model.blocks import blocks, place_buffers, replace_parameters
+from padless.model.blocks import blocks, place_buffers, place_quantised, replace_parameters
 from padless.model.scorers import Scorer
 from padless.parallel.ranks import Ranks
 
@@ -46,6 +46,7 @@ class Replicated(Generic[S]):
 
         replace_parameters(module, place)
         place_buffers(module, ranks.device, dtype)
+        place_quantised(module, ranks.device, dtype)
         for name, parameter in module.named_parameters():
             if name in self.masters:
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
@@ -96,7 +97,8 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
 class Sharded(Generic[S]):
     """FSDP2, block by block. A rank reads only its own rows of each stored tensor.
 
-    Each run of `shard_size` ranks holds one replica. By default all ranks share one.
+    Each run of `shard_size` ranks holds one replica. By default all ranks share one. Weights in 4 bits stay
+    whole on every rank.
     """
 
     sharded = True
@@ -113,6 +115,7 @@ class Sharded(Generic[S]):
         self._reduces_once = self.replicas > 1 and not cpu_offload
         stored = dict(module.named_parameters())
         place_buffers(module, ranks.device, dtype)
+        place_quantised(module, ranks.device, dtype)
         replace_parameters(
             module, lambda _, p: p.detach().to("meta", torch.float32 if p.requires_grad else dtype)
         )

@@ -14,6 +14,7 @@ from padless.config import RunConfig
 from padless.errors import UserError
 from padless.job import max_length
 from padless.model.loading import compute_dtype, load_config
+from padless.model.requirements import check_model_changes
 from padless.model.source import stack, tokenizer_source
 from padless.parallel.launcher import LOOPBACK, is_loopback, loopback_variables
 from padless.rollout.vllm.checks import STOP_STRINGS
@@ -66,6 +67,8 @@ def server_command(
     if not reading.generates:
         raise UserError("This recipe generates nothing, so it needs no server. With eval_only=true it does.")
     cfg, jobs = reading.jobs[0], reading.jobs
+    for each in jobs:
+        check_model_changes(each, load_config(each.model))
     _require_one([_model_flags(each, gpus) for each in jobs])
     flags, model_config = _model_flags(cfg, gpus), load_config(cfg.model)
     parallelism = Parallelism.of(gpus, model_config, user)

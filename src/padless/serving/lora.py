@@ -31,7 +31,9 @@ def why_no_adapter(cfg: RunConfig, model_config: Any, fp32_on_gpu: bool, data_pa
         )
     if len(stack(cfg.model)) > 1:
         return "the run starts from an adapter"
-    if lora.modules_to_save or lora.tokens not in ("auto", []):
+    if cfg.model.quantize:
+        return "its base is not quantised as the run's is"
+    if lora.modules_to_save or cfg.model.add_tokens or lora.tokens not in ("auto", []):
         return "vLLM's adapters hold no lora.modules_to_save or lora.tokens"
     if any(name.endswith(EMBEDDINGS) for name in targets):
         return "the embedding or the head is adapted"

@@ -17,11 +17,22 @@ from padless.job import Job
 from padless.learner import Learner
 from padless.model.attention import use_attention
 from padless.model.blocks import checkpoint_blocks, compile_blocks, streamed
-from padless.model.choice import CHUNKED_HEAD, CUT, Checks, can_cut, choose_kernels, choose_layout
+from padless.model.choice import (
+    CHUNKED_HEAD,
+    CUT,
+    Checks,
+    can_cut,
+    choose_kernels,
+    choose_layout,
+    choose_unpacking,
+)
 from padless.model.classifier import as_classifier, first_score, is_classifier, stored_score
 from padless.model.loading import load_model
 from padless.model.lora import add_lora, without_adapters
+from padless.model.nf4 import quantised_layers
 from padless.model.optimizer import Optimizer
+from padless.model.quantising import what_is_quantised
+from padless.model.requirements import check_model_changes
 from padless.model.router_loss import RouterLoss
 from padless.model.scorers import Critic, Policy, RewardModel
 from padless.model.selfcheck import Probe
@@ -48,10 +59,14 @@ class Models:
         self.teachers: list[tuple[str, Learner]] = []
         self.has_reference = self.complete = False
 
-        policy = Policy(load_model(self.cfg.model), None, job.needs.temperature)
+        check_model_changes(self.cfg, job.model_config)
+        policy = Policy(self._load(self.cfg.model), None, job.needs.temperature)
         _require_embeddings(job, len(policy.model.get_input_embeddings().weight))
-        trains_rows = self._uses_lora and job.needs.can_generate
-        ids = tokens_to_train(self.cfg.lora, policy.model, job.chat) if trains_rows else []
+        self._quantised = what_is_quantised(policy.model)
+        ids = set(job.chat.tokenizer.convert_tokens_to_ids(self.cfg.model.add_tokens))
+        if self._uses_lora and job.needs.can_generate:
+            ids |= set(tokens_to_train(self.cfg.lora, policy.model, job.chat))
+        self._rows = sorted(ids) if self._uses_lora else []
         with self._loading(), streamed(policy, ranks.device):
             probe = Probe(policy, ranks.device, job.max_length)
             choose_kernels(probe, self.checks, dtype)
@@ -64,8 +79,8 @@ class Models:
         self._attention_layers, self._states = probe.layers, probe.states
 
         self._adapt(policy.model)
-        ids = ids if add_token_rows(policy.model, ids) else []
-        self.trained_tokens: list[str] = job.chat.tokenizer.convert_ids_to_tokens(ids)
+        rows = self._rows if add_token_rows(policy.model, self._rows) else []
+        self.trained_tokens: list[str] = job.chat.tokenizer.convert_ids_to_tokens(rows)
         if policy.head and type(policy.model.get_output_embeddings()) is not nn.Linear:
             policy.head, self.checks.refused[CHUNKED_HEAD] = None, "LoRA wraps the head"
         if self.gpu and not policy.head:
@@ -86,13 +101,19 @@ class Models:
         self.decoder = self.decoder or self._late_decoder()
         return LocalEngine(self.policy.weights, self.decoder, self.job.chat, self.cfg.rollout)
 
+    @property
+    def changes(self) -> dict[str, str]:
+        """For the summary: what the run did to the model as it loaded."""
+        added = " ".join(self.cfg.model.add_tokens)
+        return {key: text for key, text in (("4 bits", self._quantised), ("added", added)) if text}
+
     def reference(self) -> Learner:
         """The starting model, frozen. Under LoRA it is the policy with its adapters off."""
         if not self.job.needs.can_generate:
             raise UserError("A recipe that trains a reward model has no reference.")
         self.has_reference = True
         if name := self.cfg.eval.reference:
-            source = ModelConfig(name, trust_remote_code=self.cfg.model.trust_remote_code)
+            source = replace(self.cfg.model, name_or_path=name, revision=None, base=None, base_revision=None)
             return self._add(self._place(self._frozen_policy(source)))
         if self.cfg.eval_only:  # nothing moves the policy
             return self.policy
@@ -142,11 +163,18 @@ class Models:
     def tensors(self) -> dict[str, Tensor]:
         return checkpoint_tensors(self.trained)
 
+    def _load(self, source: ModelConfig) -> Any:
+        model = load_model(source)
+        with self._loading():
+            choose_unpacking(model, self.checks, self.dtype)
+        return model
+
     def _critic(self, lr: float) -> Learner:
-        model = load_model(self.cfg.model)
+        model = self._load(self.cfg.model)
         critic = Critic(model, self.cfg.seed)
         critic.use_kernels_of(self.policy.weights.module)
         self._adapt(model)
+        add_token_rows(model, self._rows if self.cfg.model.add_tokens else [])
         return self._learner(critic, lr)
 
     def _reward_model(self, checked: Policy) -> RewardModel:
@@ -168,7 +196,7 @@ class Models:
         return reward_model
 
     def _frozen_policy(self, source: ModelConfig) -> Policy:
-        checked, model = self.policy.weights.module, load_model(source)
+        checked, model = self.policy.weights.module, self._load(source)
         if source != self.cfg.model and _shapes(model) != _shapes(checked.model):
             raise UserError(
                 f"eval.reference must be the model that this one was trained from. {source.name_or_path} has "
@@ -239,10 +267,11 @@ class _BuiltOnUse:
         return getattr(self._learner(), name)
 
 
-def _shapes(model: Any) -> tuple[str, dict[str, torch.Size]]:
-    return model.config.model_type, {
-        name: p.shape for name, p in model.named_parameters(remove_duplicate=False)
-    }
+def _shapes(model: Any) -> tuple[str, dict[str, tuple[int, ...]]]:
+    shapes = {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
+    for name, layer in quantised_layers(model).items():
+        shapes[f"{name}.weight"] = layer.nf4.shape[:: -1 if layer.was_conv1d else 1]
+    return model.config.model_type, shapes
 
 
 def _require_embeddings(job: Job, rows: int) -> None:

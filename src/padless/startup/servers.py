@@ -36,7 +36,7 @@ def connected(job: Job, models: Models, logger: Logger, steps_done: Callable[[],
     name = f"weights_for_vllm_{hashlib.sha256(bytes(run)).hexdigest()[:8]}"
     folder = Path(cfg.engine.folder or run).expanduser().resolve() / name
     with closing(VllmEngine(cfg, policy.weights, expected, score, steps_done, folder)) as engine:
-        engine.connect(can_hold_start=base is record, say=logger.console.say)
+        engine.connect(can_hold_start=base is record and not cfg.model.quantize, say=logger.console.say)
         if engine.why_no_adapter:
             models.checks.refused["sending an adapter"] = engine.why_no_adapter
         models.servers = engine

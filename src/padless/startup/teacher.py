@@ -9,9 +9,9 @@ from padless.errors import UserError
 from padless.job import Job
 from padless.layout.rows import Layout
 from padless.model.blocks import streamed
-from padless.model.choice import Checks, can_cut, choose_kernels, choose_layout
+from padless.model.choice import Checks, can_cut, choose_kernels, choose_layout, choose_unpacking
 from padless.model.identity import difference, identify
-from padless.model.loading import load_model
+from padless.model.loading import is_quantised, load_model
 from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
 from padless.model.vocabulary import resize_vocabulary
@@ -29,11 +29,13 @@ def load_teacher(
 ) -> CheckedTeacher:
     """Always a model of its own. `vocabulary` is the number of the student's logits."""
     cfg, device = job.cfg, checks.ranks.device
-    if not (cfg.eval_only or difference(identify(cfg.model), identify(source))):
+    one_is_quantised = is_quantised(cfg.model) != is_quantised(source)
+    if not (cfg.eval_only or one_is_quantised or difference(identify(cfg.model), identify(source))):
         raise UserError(
             f"The teacher {source.name_or_path} has the student's own weights, so there is nothing to learn."
         )
     model = load_model(source)
+    choose_unpacking(model, checks, dtype)
     resize_vocabulary(model, vocabulary)  # the token maps are equal, so only padding comes or goes
     policy = Policy(model, None, job.needs.temperature).requires_grad_(False)
     with streamed(policy, device):

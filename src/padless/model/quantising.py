@@ -1,0 +1,120 @@
+"""Whole models into NF4 and out of it, and the form that transformers stores them in."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from padless.errors import UserError
+from padless.model.blocks import is_in_a_tower
+from padless.model.nf4 import Nf4, QuantisedLinear, import_bitsandbytes, quantised_layers
+
+# All are tiny. A router's small error picks another expert, and bitsandbytes cannot run Mamba's `dt_proj`.
+KEPT = {"gate", "router", "shared_expert_gate", "dt_proj"}
+
+
+def stored_nf4(config: Any) -> dict[str, Any] | None:
+    """A checkpoint's `quantization_config`, if that is NF4. `load_config` keeps it under another name."""
+    stored = getattr(config, "quantization_config", None) or getattr(config, "stored_nf4", None) or {}
+    return stored if stored.get("load_in_4bit") and stored.get("bnb_4bit_quant_type") == "nf4" else None
+
+
+def require_bitsandbytes(name: str) -> None:
+    if not import_bitsandbytes():
+        raise UserError(f"Holding {name} in 4 bits needs bitsandbytes: pip install 'padless[qlora]'.")
+
+
+def to_quantise(model: Any, stored: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The plain linear layers of the text backbone, or those that a checkpoint has `stored` in NF4."""
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    skipped = [*(model._keep_in_fp32_modules or ()), *((stored or {}).get("llm_int8_skip_modules") or ())]
+    return {
+        name: layer
+        for name, layer in _linear_layers(model).items()
+        if layer is not model.get_output_embeddings()
+        and should_convert_module(name, skipped)
+        and (stored or (not is_in_a_tower(name) and KEPT.isdisjoint(name.split("."))))
+    }
+
+
+def quantise(model: Any, name: str) -> None:
+    """A layer at a time, and on the CPU, so that every rank and a later export get the same bits."""
+    paths = list(to_quantise(model))
+    if not paths:
+        raise UserError(f"{name} has no plain linear layers to quantise. Leave quantize out.")
+    for path in paths:
+        layer = model.get_submodule(path)
+        was_conv1d = not isinstance(layer, nn.Linear)
+        nf4 = Nf4.quantised(layer.weight.T if was_conv1d else layer.weight)
+        model.set_submodule(path, QuantisedLinear(nf4, layer.bias, was_conv1d))
+
+
+def take_over(model: Any) -> None:
+    """Moves the bits of bitsandbytes' layers into ours, as they are."""
+    from bitsandbytes.nn import Linear4bit
+
+    for path, layer in list(model.named_modules()):
+        if isinstance(layer, Linear4bit):
+            nf4 = Nf4.of(layer.weight.data, layer.weight.quant_state)
+            ours = QuantisedLinear(nf4, layer.bias, was_conv1d=layer.source_cls is not nn.Linear)
+            # The chunked head reads its weight over and over.
+            model.set_submodule(path, _plain(ours) if layer is model.get_output_embeddings() else ours)
+    model.hf_quantizer.remove_quantization_config(model)
+    for mark in ("is_loaded_in_4bit", "hf_device_map"):  # by which peft would look for bitsandbytes' layers
+        vars(model).pop(mark, None)
+
+
+def dequantise(model: Any) -> Any:
+    """The stock model in fp32, with the weights that the quantised one computes with."""
+    for path, layer in quantised_layers(model).items():
+        model.set_submodule(path, _plain(layer))
+    return model.float()
+
+
+def save_quantised(model: Any, folder: Path) -> None:
+    """As transformers would, so that it and peft load the very same bits."""
+    tensors = model.state_dict()
+    for path, layer in quantised_layers(model).items():
+        state = layer.nf4.state(layer.nf4.shape, model.dtype).as_dict(packed=True)
+        tensors[f"{path}.weight"] = layer.nf4.packed[:, None]
+        tensors |= {f"{path}.weight.{key}": tensor.clone() for key, tensor in state.items()}
+    model.config.quantization_config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=model.dtype,
+        llm_int8_skip_modules=[*_linear_layers(model), "score"],  # a reward model's head too
+    )
+    model.save_pretrained(folder, state_dict=tensors)
+
+
+def what_is_quantised(model: Any) -> str:
+    """In words, of a model as it was loaded. Empty if nothing is."""
+    matrices = [layer.nf4 for layer in quantised_layers(model).values()]
+    if not matrices:
+        return ""
+    inside, outside = sum(math.prod(each.shape) for each in matrices), model.num_parameters()
+    size = sum(each.nbytes for each in matrices) / 2**20
+    text = f"{inside / (inside + outside):.0%} of the weights are NF4, in {size:,.0f} MiB on each rank"
+    if any(".experts." in name and each.ndim == 3 for name, each in model.named_parameters()):
+        text += "; the experts are not linear layers, and stay unquantised"
+    return text
+
+
+def _linear_layers(model: nn.Module) -> dict[str, Any]:
+    from transformers.pytorch_utils import Conv1D
+
+    return {name: part for name, part in model.named_modules() if type(part) in (nn.Linear, Conv1D)}
+
+
+def _plain(layer: QuantisedLinear) -> nn.Module:
+    from transformers.pytorch_utils import Conv1D
+
+    weight, (outputs, inputs) = layer.nf4.dequantised(torch.float32), layer.nf4.shape
+    with torch.device("meta"):
+        plain: Any = Conv1D(outputs, inputs) if layer.was_conv1d else nn.Linear(inputs, outputs)
+    plain.weight, plain.bias = nn.Parameter(weight.T.contiguous() if layer.was_conv1d else weight), layer.bias
+    return plain.eval()

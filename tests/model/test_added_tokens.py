@@ -1,0 +1,91 @@
+"""`model.add_tokens`, from the tokenizer to the exports."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from padless.config import DataConfig, EngineConfig, ModelConfig, RunConfig
+from padless.data import load_chat
+from padless.data.vocabulary import load_tokenizer
+from padless.errors import UserError
+from padless.model.loading import load_config, load_model
+from padless.model.requirements import check_model_changes
+from tests.model import test_adapters
+from tests.model.exported import exported, with_peft
+from tests.model.test_adapters import logits, same
+from tests.tiny import VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied layers
+KNOWN = len(tiny_tokenizer())
+TOKENS = ["<think>", "</think>", "<answer>"]  # the tokenizer has the last
+
+
+def tables(model):
+    return torch.stack([model.get_input_embeddings().weight, model.get_output_embeddings().weight]).detach()
+
+
+@pytest.mark.parametrize("spare", [0, 1, 20])
+def test_new_rows_differ_owe_nothing_to_spare_ones_and_leave_the_rest_alone(spare, tmp_path):
+    stock = tiny_model("qwen3", vocab_size=KNOWN + spare)
+    stock.model.embed_tokens.weight.data[KNOWN:] = stock.lm_head.weight.data[KNOWN:] = 1e4
+    stock.save_pretrained(save_tiny(tmp_path))
+    source = ModelConfig(str(tmp_path), add_tokens=TOKENS)
+    assert load_tokenizer(source).encode("<think></think><answer>") == [KNOWN, KNOWN + 1, 2]
+
+    before, after = tables(stock), tables(load_model(source))
+    assert after.shape[1] == KNOWN + max(spare, 2)
+    assert torch.equal(after[:, :KNOWN], before[:, :KNOWN])
+    assert torch.equal(after[:, KNOWN + 2 :], before[:, KNOWN + 2 :])
+    assert after[:, KNOWN : KNOWN + 2].norm(dim=-1).max() < before[:, :KNOWN].norm(dim=-1).median()
+    assert (after[:, KNOWN] - after[:, KNOWN + 1]).norm(dim=-1).min() > 0.01
+    torch.manual_seed(1)
+    assert torch.equal(tables(load_model(source)), after)
+
+
+@pytest.mark.parametrize(
+    ("name", "spare", "source", "settings"),
+    [
+        ("llama", 0, {}, {}),
+        ("qwen3", 5, {}, {}),
+        ("qwen3", 0, {"quantize": "nf4"}, {}),
+        ("llama", 0, {}, {"target_modules": ["q_proj", "lm_head"]}),
+        ("qwen3", 0, {}, {"modules_to_save": ["embed_tokens"]}),
+    ],
+)
+def test_the_rows_reach_the_model_peft_and_a_next_stage(name, spare, source, settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(test_adapters, "IDS", torch.tensor([[1, 40, KNOWN, 41, KNOWN + 1, 2, 0]]))
+    base, rows = save_tiny(tmp_path / "base", name, vocab_size=KNOWN + spare), [2, KNOWN, KNOWN + 1]
+    load_tokenizer(ModelConfig(str(base), add_tokens=TOKENS)).save_pretrained(tmp_path / "files")
+    trained = exported(base, tmp_path, rows, source | {"add_tokens": TOKENS}, **settings)
+    same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "model")), trained)
+    same(logits(with_peft(tmp_path / "adapter")), trained)
+    for tokens in ([], TOKENS):  # which it has by now
+        same(logits(load_model(ModelConfig(str(tmp_path / "adapter"), add_tokens=tokens))), trained)
+
+
+def test_a_template_may_end_its_turns_with_one_and_only_that_one_is_skipped_in_text(model_folder, tmp_path):
+    (template := tmp_path / "template.jinja").write_text(
+        tiny_tokenizer().chat_template.replace("<|end|>", "<|done|>")
+    )
+    source = ModelConfig(str(model_folder), add_tokens=["<think>", "<|done|>"])
+    chat = load_chat(source, DataConfig(chat_template=str(template)))
+    assert chat.end_of_turn == "<|done|>" and KNOWN + 1 in chat.stop_ids
+    chat.save(tmp_path)
+    for tokenizer in (chat.tokenizer, load_tokenizer(ModelConfig(str(tmp_path)))):
+        assert tokenizer.decode([KNOWN, KNOWN + 1], skip_special_tokens=True) == "<think>"
+
+
+def test_a_server_cannot_learn_a_token_but_may_know_it(model_folder):
+    cfg = RunConfig(
+        model=ModelConfig(str(model_folder), add_tokens=["<answer>"]), engine=EngineConfig("vllm")
+    )
+    check_model_changes(cfg, config := load_config(cfg.model))
+    cfg.model.add_tokens = TOKENS
+    with pytest.raises(UserError, match="cannot learn the token '<think>'"):
+        check_model_changes(cfg, config)
+
+
+def test_embeddings_in_every_layer_cannot_grow(tmp_path):
+    tokens = [f"<{number}>" for number in range(VOCABULARY - KNOWN + 1)]
+    with pytest.raises(UserError, match="embeddings in every layer"):
+        load_model(ModelConfig(str(save_tiny(tmp_path, "shared_keys")), add_tokens=tokens))

@@ -1,0 +1,203 @@
+"""Weights in NF4. The judge is the stock model, with the weights that bitsandbytes itself dequantises."""
+
+import copy
+import json
+import shutil
+from functools import cache
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from padless.config import EngineConfig, LoraConfig, ModelConfig, RunConfig
+from padless.errors import UserError
+from padless.layout.rows import Layout
+from padless.losses import sft_loss, token_weights
+from padless.model import nf4
+from padless.model.choice import UNPACKING, Checks, choose_unpacking
+from padless.model.head import Head
+from padless.model.loading import load_config, load_model
+from padless.model.lora import add_lora
+from padless.model.nf4 import quantised_layers
+from padless.model.quantising import quantise, save_quantised, what_is_quantised
+from padless.model.requirements import check_model_changes
+from padless.model.scorers import Policy
+from padless.model.unwrapping import stock_tensors
+from padless.selftest import oracle
+from tests.building import CUTS, assert_matches, awkward_batch, checked, gradients_of, learner_of, ranks
+from tests.model.exported import exported, with_peft
+from tests.model.test_adapters import logits, lora, same, shaken, theirs
+from tests.tiny import save_tiny, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on transposed layers
+nf4.import_bitsandbytes()
+functional = pytest.importorskip("bitsandbytes.functional")
+
+
+def rounded(model):
+    """The stock model, with every linear layer of its blocks taken to NF4 and back."""
+    model = copy.deepcopy(model)
+    for layer in model.base_model.modules():
+        if type(layer) in (torch.nn.Linear, Conv1D) and len(layer.weight) > 1:
+            weight = layer.weight.data.T if type(layer) is Conv1D else layer.weight.data
+            packed, state = functional.quantize_4bit(weight.contiguous(), quant_type="nf4")
+            weight.copy_(functional.dequantize_4bit(packed, state))
+    return model
+
+
+def quantised(model):
+    quantise(model := copy.deepcopy(model), "tiny")
+    choose_unpacking(model, Checks(ranks()), torch.float32)
+    return model
+
+
+def adapted(model):
+    add_lora(model, LoraConfig(rank=2), seed=0)
+    return shaken(model)
+
+
+@cache
+def case(name):
+    """Our model, the oracle's loss, and its parameters."""
+    stock = adapted(rounded(tiny_model(name)))
+    trained = {name: each for name, each in stock.named_parameters() if each.requires_grad}
+    return adapted(quantised(tiny_model(name))), oracle.sft(stock, awkward_batch().sequences), trained
+
+
+def assert_is_the_oracles(learner, name):
+    batch = awkward_batch()
+    update, gradients = gradients_of(
+        learner, batch, sft_loss, weights=token_weights(batch.loss_mask, "token_mean")
+    )
+    assert_matches(update, gradients, *case(name)[1:])
+    scored = learner.score(batch).where(batch.loss_mask, 0).sum() / batch.loss_mask.sum()
+    assert -scored.item() == pytest.approx(case(name)[1].item(), rel=1e-5)  # with no gradient, too
+
+
+@pytest.mark.parametrize(("layout", "plan"), [cut for cut in CUTS if cut[1] in ("budget", "pieces")])
+def test_no_layout_changes_the_loss_or_the_gradient(layout, plan):
+    policy = Policy(copy.deepcopy(case("llama")[0]), Head())
+    assert_is_the_oracles(learner_of(policy, Layout(layout), plan), "llama")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "nemotron_h"])
+def test_transposed_layers_and_weights_that_a_model_reads_itself(name):
+    start = checked(case(name)[0])
+    assert start.layout.name == "shared_prefix"
+    assert_is_the_oracles(learner_of(start.policy, start.layout, "budget"), name)
+
+
+def test_the_backward_pass_keeps_no_unpacked_weight():
+    layer, kept = quantised(tiny_model()).model.layers[0].mlp.up_proj, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda x: x):
+        assert layer(torch.ones(3, 32, requires_grad=True)).requires_grad
+    assert not kept and not list(layer.parameters()) and layer.nf4.nbytes == 48 * 32 * nf4.BYTES_A_WEIGHT + 64
+
+
+def test_a_wrong_kernel_is_refused_and_plain_torch_gives_the_same_weights(monkeypatch):
+    stock, right = tiny_model(hidden_size=24, intermediate_size=20), functional.dequantize_4bit
+    expected, checks = logits(rounded(stock)), Checks(ranks())
+    same(logits(quantised(stock)), expected)  # whose last blocks are not full
+    monkeypatch.setattr(functional, "dequantize_4bit", lambda *given: right(*given).bfloat16().float())
+    quantise(stock, "tiny")
+    choose_unpacking(stock, checks, torch.float32)
+    assert "differ from the formula" in checks.refused[UNPACKING]
+    same(logits(stock), expected)
+
+
+def test_routers_and_fused_experts_stay_as_they_are_and_the_summary_says_so():
+    model = quantised(tiny_model("qwen3_next"))
+    assert not [name for name in quantised_layers(model) if name.endswith("gate") or ".experts" in name]
+    assert "the experts are not linear layers" in what_is_quantised(model)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": ["model.layers.1.mlp"]}],
+)
+def test_a_checkpoint_in_nf4_loads_as_it_is(settings, tmp_path):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **settings)
+    stock = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, "qwen3"), quantization_config=config)
+    stock.save_pretrained(save_tiny(folder := tmp_path / "nf4", "qwen3"))
+    expected = logits(stock.dequantize(torch.float32))
+    model = load_model(ModelConfig(str(folder), quantize="nf4" if settings else None))
+    assert len(quantised_layers(model)) == (11 if settings else 14)
+    same(logits(model), expected)
+
+    trained = exported(folder, tmp_path / "run")
+    same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")), trained)
+    named = json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert named == str(folder)
+
+    cfg = RunConfig(model=ModelConfig(str(folder)))
+    with pytest.raises(UserError, match="Add lora=default"):
+        check_model_changes(cfg, load_config(cfg.model))
+    cfg.lora, cfg.engine = LoraConfig(rank=2), EngineConfig("vllm")
+    with pytest.raises(UserError, match="a vLLM server on them cannot"):
+        check_model_changes(cfg, load_config(cfg.model))
+
+
+@pytest.mark.parametrize(
+    "stored", [{"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}, {"load_in_8bit": True}]
+)
+def test_other_quantisations_stay_refused(stored, tmp_path):
+    config = tiny_model().config
+    config.quantization_config = stored | {"quant_method": "bitsandbytes"}
+    config.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="has quantised weights"):
+        load_config(ModelConfig(str(tmp_path)))
+
+
+def test_a_checkpoint_with_experts_in_4_bits_is_refused(tmp_path):
+    save_quantised(quantised(tiny_model("mixtral", num_local_experts=2)), tmp_path)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name], _ = functional.quantize_4bit(tensors[name], quant_type="nf4")
+    save_file(tensors, file, {"format": "pt"})
+    with pytest.raises(UserError, match="such as experts"):
+        load_model(ModelConfig(str(tmp_path)))
+
+
+def test_a_missing_package_is_named_from_the_config_alone(tmp_path, monkeypatch):
+    tiny_model().config.save_pretrained(tmp_path)
+    monkeypatch.delitem(nf4.sys.modules, "bitsandbytes")
+    monkeypatch.setattr(nf4, "find_spec", lambda _: None)
+    load_config(ModelConfig(str(tmp_path)))
+    with pytest.raises(UserError, match=r"padless\[qlora\]"):
+        load_config(ModelConfig(str(tmp_path), quantize="nf4"))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_the_adapter_names_the_base_in_4_bits_for_peft_and_for_the_next_stage(name, tmp_path):
+    first = exported(save_tiny(tmp_path / "base", name), tmp_path / "one", source={"quantize": "nf4"})
+    for stage, trained in (("one", first), ("two", exported(tmp_path / "one/adapter", tmp_path / "two"))):
+        same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / stage / "model")), trained)
+        same(logits(with_peft(tmp_path / stage / "adapter")), trained)
+    model = load_model(ModelConfig(str(shutil.move(tmp_path / "one/adapter", tmp_path / "moved"))))
+    assert quantised_layers(model)
+    same(logits(model), first)
+
+
+def test_another_trainers_adapter_goes_on_top_of_the_4_bits(model_folder, tmp_path):
+    theirs(model_folder, tmp_path / "plain", lora())
+    expected = logits(peft.PeftModel.from_pretrained(rounded(tiny_model()), tmp_path / "plain"))
+    same(logits(load_model(ModelConfig(str(tmp_path / "plain"), quantize="nf4"))), expected)
+    for number, more in enumerate([{"use_dora": True}, {"modules_to_save": ["down_proj"]}]):
+        theirs(model_folder, folder := tmp_path / str(number), lora(**more))
+        with pytest.raises(UserError, match="Only plain LoRA"):
+            load_model(ModelConfig(str(folder), quantize="nf4"))
+
+
+def test_a_layer_in_4_bits_cannot_be_trained_in_full():
+    with pytest.raises(UserError, match="mlp is held in 4 bits"):
+        add_lora(quantised(tiny_model()), LoraConfig(rank=2, modules_to_save=["mlp"]), seed=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_server_is_sent_the_dequantised_weights_with_the_adapters(name):
+    model, served = case(name)[0], tiny_model(name)
+    served.load_state_dict({each.name: each.merged(lambda part: part) for each in stock_tensors(model)})
+    same(logits(served), logits(model))
