@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import trl
 from agent_environment import Environment
 from agent_script import Script, force_in_continuous_batching, force_in_generate
 from alternate import end_turn
@@ -17,10 +18,15 @@ from datasets import Dataset
 from fixed_lengths import fix_in_transformers
 from harness import DEVICE, write_jsonl
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from versus_cases import tool_template
 
-TRAINERS = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "grpo": (GRPOTrainer, GRPOConfig)}
+TRAINERS = {
+    "sft": (trl.SFTTrainer, trl.SFTConfig),
+    "dpo": (trl.DPOTrainer, trl.DPOConfig),
+    "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
+    "reward_model": (trl.RewardTrainer, trl.RewardConfig),
+    "distill": (trl.DistillationTrainer, trl.DistillationConfig),
+}
 
 
 def peak_memory_gib() -> float:
@@ -70,14 +76,19 @@ def as_plain_text(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> di
     return row | {"prompt": prompt}
 
 
+def as_dialogues(row: dict[str, Any]) -> dict[str, Any]:
+    """A reward model reads all that the template writes."""
+    return row | {side: [{"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")}
+
+
 def group_by_length(
-    rows: list[dict[str, str]], warmup_rows: int, tokenizer: PreTrainedTokenizerBase
-) -> list[dict[str, str]]:
+    rows: list[dict[str, Any]], warmup_rows: int, tokenizer: PreTrainedTokenizerBase
+) -> list[dict[str, Any]]:
     """Sort as TRL's `group_by_length` does, but without moving a row into or out of the timed steps."""
 
-    def padded_length(row: dict[str, str]) -> int:
-        replies = [text for column, text in row.items() if column != "prompt"]
-        return max(len(tokenizer.encode(row["prompt"] + reply)) for reply in replies)
+    def padded_length(row: dict[str, Any]) -> int:
+        prompt = as_plain_text(row, tokenizer)["prompt"]
+        return max(len(tokenizer.encode(prompt + text)) for column, text in row.items() if column != "prompt")
 
     parts = rows[:warmup_rows], rows[warmup_rows:]
     return [row for part in parts for row in sorted(part, key=padded_length, reverse=True)]
@@ -88,15 +99,19 @@ def main(job_path: Path) -> None:
     trainer_class, config_class = TRAINERS[job["recipe"]]
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     script = Script(**job["script"]) if job["script"] else None
-    rows = job["rows"] if script else [as_plain_text(row, tokenizer) for row in job["rows"]]
-    reward: dict[str, Any] = {}
+    rows = group_by_length(job["rows"], job["warmup_rows"], tokenizer) if job["sorted"] else job["rows"]
+    if job["recipe"] == "reward_model":
+        rows = list(map(as_dialogues, rows))
+    elif not script:
+        rows = [as_plain_text(row, tokenizer) for row in rows]
+    judge: dict[str, Any] = {}
     if script:
         tokenizer.chat_template = tool_template().read_text(encoding="utf-8")
-        reward["environment_factory"] = Environment
+        judge["environment_factory"] = Environment
     elif job["recipe"] == "grpo":
-        reward["reward_funcs"] = length_in_characters
-    else:
-        rows = group_by_length(rows, job["warmup_rows"], tokenizer)
+        judge["reward_funcs"] = length_in_characters
+    elif job["teacher"]:
+        judge["teacher_model"] = job["teacher"]
     recorder = StepRecorder(script)
     trainer = trainer_class(
         model=job["model"],
@@ -104,7 +119,7 @@ def main(job_path: Path) -> None:
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
         callbacks=[recorder],
-        **reward,
+        **judge,
     )
     if script:
         force_in_generate(script, trainer.model)

@@ -20,6 +20,7 @@ ON_GPU = DEVICE == "cuda"
 BATCH_SCALE = 4 if ON_GPU else 1
 SYSTEM_TOKENS = 600  # of the agent's system turn, with the tool's schema
 DOCUMENT_TOKENS = 1500
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def user_turn(text: str) -> list[Row]:
@@ -102,6 +103,7 @@ class Case:
     overrides: tuple[str, ...] = ()  # padless's
     is_agent: bool = False
     is_hybrid: bool = False
+    teacher: str | None = None
 
     @property
     def trl_candidates(self) -> list[Row]:
@@ -178,6 +180,31 @@ CASES = {
         goal=7,
         steps=2,
         is_hybrid=True,
+    ),
+    "reward_model": Case(
+        "reward_model",
+        hh_pairs,
+        8 * BATCH_SCALE,
+        trl_on_cpu=[microbatch(1), microbatch(2), microbatch(4)],
+        trl_on_gpu=[microbatch(8), microbatch(16), microbatch(4)],
+        goal=2,
+        steps=5,
+    ),
+    "distill": Case(
+        "distill",
+        gsm8k_fewshot_prompts,
+        8 * BATCH_SCALE,
+        trl_on_cpu=[
+            microbatch(2),
+            microbatch(1),
+            microbatch(4),
+            microbatch(2, cache_implementation="static"),
+            microbatch(2, generation_kwargs={"prefill_chunk_size": 128}),
+        ],
+        trl_on_gpu=[microbatch(16), microbatch(32), microbatch(8)],
+        goal=3.5,
+        steps=2,
+        teacher=TEACHER,
     ),
     "agent": Case(
         "grpo",

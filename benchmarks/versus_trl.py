@@ -8,6 +8,7 @@ The speed-up is the median of the ratios of the same step on the two sides.
 
 The hybrid cases run on a model of Qwen3.5's shape with random weights. On a GPU the others run on one of
 Qwen3-0.6B's shape, the batches are larger, and completions are cut to the lengths of GSM8K's own solutions.
+`distill` keeps SmolLM2 and its teacher there, and has such lengths on a CPU too.
 """
 
 import argparse
@@ -49,8 +50,8 @@ AGENT_COMPLETION_TOKENS = 768  # TRL's limit is on all turns and tool results to
 LEARNING_RATE = 1e-6
 MAX_GRAD_NORM = 1.0
 MAX_LENGTH = 4096  # above every example, so neither side cuts or drops one
-# In forward passes: a backward costs two, and DPO's reference and GRPO's generation one each.
-PASSES = {"sft": 3, "dpo": 4, "grpo": 4}
+# In forward passes: a backward costs two, and DPO's reference and generation one each.
+PASSES = {"sft": 3, "dpo": 4, "grpo": 4, "reward_model": 3, "distill": 4}
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Workload:
     warmup_steps: int
     is_agent: bool
     max_new_tokens: int
+    teacher: str | None
     lengths: list[int] | None = None  # of a step's completions, if the model does not decide them
 
     @property
@@ -76,8 +78,17 @@ class Workload:
         return self.warmup_steps * self.batch_size
 
     @property
+    def generates(self) -> bool:
+        return self.recipe in ("grpo", "distill")
+
+    @property
+    def group_size(self) -> int:
+        """TRL's distillation has no setting for more than one sample of a prompt."""
+        return GROUP_SIZE if self.recipe == "grpo" else 1
+
+    @property
     def samples_per_step(self) -> int:
-        return self.batch_size * (GROUP_SIZE if self.recipe == "grpo" else 1)
+        return self.batch_size * self.group_size
 
     @property
     def script(self) -> Row | None:
@@ -98,13 +109,18 @@ def padless_overrides(work: Workload) -> list[str]:
         f"optimizer.lr={LEARNING_RATE}",
         "checkpoint.every=0",
     ]
-    if work.recipe == "grpo":
+    if work.generates:
         overrides += [
-            f"rollout.group_size={GROUP_SIZE}",
+            f"rollout.group_size={work.group_size}",
             f"rollout.max_new_tokens={REPLY_TOKENS[1] if work.is_agent else work.max_new_tokens}",
             "rollout.temperature=1.0",
             "train.minibatches=1",
             "train.update_epochs=1",
+        ]
+    if work.teacher:
+        overrides += ["loss=reverse_kl", f"teacher.name_or_path='{work.teacher}'"]
+    if work.recipe == "grpo":
+        overrides += [
             "loss.beta=0",
             *(["env=tools", f"env.max_turns={TURNS}", "reward=none"] if work.is_agent else ["reward=file"]),
         ]
@@ -143,16 +159,18 @@ def trl_settings(work: Workload, candidate: Row) -> Row:
         "report_to": "none",
         "disable_tqdm": True,
     }
-    if work.recipe == "grpo":
+    if work.generates:
         settings |= {
             "shuffle_dataset": False,
-            "num_generations": GROUP_SIZE,
             "max_completion_length": work.max_new_tokens,
             "temperature": 1.0,
-            "beta": 0.0,
         }
     else:
         settings |= {"train_sampling_strategy": "sequential", "max_length": None}
+    if work.recipe == "grpo":
+        settings |= {"num_generations": work.group_size, "beta": 0.0}
+    if work.teacher:  # here a beta of 1 is the reverse KL
+        settings |= {"teacher_model_init_kwargs": {"dtype": "float32"}, "beta": 1.0}
     if work.is_agent:
         settings |= {
             "max_completion_length": AGENT_COMPLETION_TOKENS,
@@ -161,11 +179,18 @@ def trl_settings(work: Workload, candidate: Row) -> Row:
     return settings | candidate
 
 
+def trl_sorts(work: Workload, settings: Row) -> bool:
+    """Sorting moves rows between steps, and saves no padding in microbatches of one."""
+    return not work.generates and settings["per_device_train_batch_size"] > 1
+
+
 def trl_side(work: Workload, settings: Row, folder: Path) -> Side:
     job = {
         "recipe": work.recipe,
         "model": work.model,
+        "teacher": work.teacher,
         "rows": work.rows,
+        "sorted": trl_sorts(work, settings),
         "warmup_rows": work.warmup_rows,
         "lengths": work.lengths,
         "script": work.script,
@@ -180,7 +205,9 @@ def model_for(case: Case, folder: str) -> tuple[str, str]:
     """Its name or folder, and what to call it in the results."""
     if case.is_hybrid:
         return save_hybrid(folder), "Qwen3.5-9B's shape at an eighth of the width, random weights"
-    return (save_qwen3(folder), "Qwen3-0.6B's shape, random weights") if ON_GPU else (SMOLLM2, SMOLLM2)
+    if ON_GPU and not case.teacher:
+        return save_qwen3(folder), "Qwen3-0.6B's shape, random weights"
+    return SMOLLM2, SMOLLM2
 
 
 def with_real_lengths(work: Workload, data: Path) -> Workload:
@@ -199,13 +226,18 @@ def reply_tokens_per_step(work: Workload) -> float:
     return tokens / (work.steps - work.warmup_steps)
 
 
-def linear_flops(work: Workload, body_tokens: float, head_tokens: float) -> float:
-    """A step's products with weight matrices. Attention's own products are left out."""
+def forward_flops(name: str, body_tokens: float, head_tokens: float) -> float:
+    """Of the products with weight matrices. Attention's own products are left out."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(work.model))
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
     body = model.base_model.num_parameters(exclude_embeddings=True)
     head = model.get_output_embeddings().weight.numel()
-    return 2 * PASSES[work.recipe] * (body * body_tokens + head * head_tokens)
+    return 2 * (body * body_tokens + head * head_tokens)
+
+
+def linear_flops(work: Workload, body_tokens: float, head_tokens: float) -> float:
+    of_teacher = forward_flops(work.teacher, body_tokens, head_tokens) if work.teacher else 0
+    return PASSES[work.recipe] * forward_flops(work.model, body_tokens, head_tokens) + of_teacher
 
 
 def summarise(
@@ -221,9 +253,11 @@ def summarise(
         "real_tokens_per_step": real_tokens,
         "real_tokens_per_s": real_tokens / seconds,
     }
-    if work.recipe == "grpo":
+    if work.generates:
         reply_tokens = run.mean("rollout/length", work.warmup_steps) * work.samples_per_step
         summary["generated_tokens_per_step"] = reply_tokens
+    elif work.recipe == "reward_model":  # its head is one row
+        reply_tokens = 0
     else:
         reply_tokens = reply_tokens_per_step(work)
     flops = linear_flops(work, run.mean(body_tokens_metric, work.warmup_steps), reply_tokens)
@@ -239,6 +273,14 @@ def check_same_episodes(trl: Run, padless: Run) -> None:
             raise SystemExit(f"The sides did unlike work: {metric} is {theirs} in TRL and {ours} in padless.")
 
 
+def check_same_tokens(work: Workload, trl: Run, padless: Run) -> None:
+    """In the mean of the timed steps. padless counts a reward model's score as a token of each dialogue."""
+    theirs, ours = (run.mean("padding/real_tokens", work.warmup_steps) for run in (trl, padless))
+    ours -= 2 * work.batch_size if work.recipe == "reward_model" else 0
+    if not isclose(theirs, ours):
+        raise SystemExit(f"The sides did unlike work: {theirs} tokens a step in TRL and {ours} in padless.")
+
+
 def compare(work: Workload, names: list[str], trl_candidate: Row, case_overrides: Sequence[str]) -> Row:
     matmul_flops = measure_matmul_flops(work.precision)
     settings, overrides = trl_settings(work, trl_candidate), [*padless_overrides(work), *case_overrides]
@@ -251,6 +293,8 @@ def compare(work: Workload, names: list[str], trl_candidate: Row, case_overrides
     seconds = {name: each[work.warmup_steps :] for name, each in all_seconds.items()}
     if work.is_agent and len(names) == 2:
         check_same_episodes(runs["trl"], runs["padless"])
+    if work.recipe in ("reward_model", "distill") and len(names) == 2:
+        check_same_tokens(work, runs["trl"], runs["padless"])
 
     result: Row = {"speedup": None, "precision": work.precision, "matmul_gflops": matmul_flops / 1e9}
     if "trl" in names:
@@ -259,7 +303,7 @@ def compare(work: Workload, names: list[str], trl_candidate: Row, case_overrides
         result["trl"] = summary | {
             "version": version("trl"),
             "settings": settings,
-            "sorted_by_length": work.recipe != "grpo",
+            "sorted_by_length": trl_sorts(work, settings),
         }
     if "padless" in names:
         # Computed tokens, because a shared prefix is no work the second time.
@@ -296,7 +340,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, required=True, help="the folder with the two data files")
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--case", choices=CASES, nargs="+", default=list(CASES), help="run only these")
-    parser.add_argument("--steps", type=int, help="timed steps, after the warm-up: 2 or 3, by the case")
+    parser.add_argument("--steps", type=int, help="timed steps, after the warm-up: 2 to 5, by the case")
     parser.add_argument("--warmup", type=int, choices=[0, 1], default=1, help="steps that are not timed")
     parser.add_argument(
         "--sides",
@@ -306,6 +350,7 @@ def parse_arguments() -> argparse.Namespace:
         help="trl, padless, or trl,padless",
     )
     parser.add_argument("--model", help="another model's name or folder")
+    parser.add_argument("--teacher", help="another teacher for `distill`, with the model's vocabulary")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument(
         "--trl-candidate", type=int, default=0, help="0: TRL's best settings; 1...: runners-up"
@@ -315,6 +360,8 @@ def parse_arguments() -> argparse.Namespace:
     for name in arguments.case:
         if not 0 <= arguments.trl_candidate < (count := len(CASES[name].trl_candidates)):
             parser.error(f"--trl-candidate must be from 0 to {count - 1} for {name}.")
+    if arguments.teacher and not any(CASES[name].teacher for name in arguments.case):
+        parser.error("--teacher needs --case distill.")
     if arguments.steps is not None and arguments.steps < 1:
         parser.error("--steps must be at least 1.")
     for file in ("gsm8k_train.jsonl", "hh_harmless_test.jsonl.gz"):
@@ -341,12 +388,19 @@ def run_case(name: str, arguments: argparse.Namespace) -> Row:
             arguments.warmup,
             case.is_agent,
             case.max_new_tokens,
+            case.teacher and (arguments.teacher or case.teacher),
         )
-        if ON_GPU and not arguments.model and case.recipe == "grpo" and not case.is_agent:
+        if work.teacher or (ON_GPU and not arguments.model and work.generates and not case.is_agent):
             work = with_real_lengths(work, arguments.data)
         result = compare(work, arguments.sides.split(","), candidate, case.overrides)
-    goal = case.goal if precision == "fp32" and not ON_GPU and not arguments.model else None
-    return result | {"goal": goal, "model": described, "hardware": describe_hardware()}
+    has_own_models = not arguments.model and work.teacher == case.teacher
+    goal = case.goal if precision == "fp32" and not ON_GPU and has_own_models else None
+    return result | {
+        "goal": goal,
+        "model": described,
+        "teacher": work.teacher,
+        "hardware": describe_hardware(),
+    }
 
 
 def main() -> None:
