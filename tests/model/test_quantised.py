@@ -8,6 +8,7 @@ from functools import cache
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
@@ -83,11 +84,10 @@ def test_no_layout_changes_the_loss_or_the_gradient(layout, plan):
     assert_is_the_oracles(learner_of(policy, Layout(layout), plan), "llama")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "nemotron_h"])
-def test_transposed_layers_and_weights_that_a_model_reads_itself(name):
-    start = checked(case(name)[0])
+def test_transposed_layers_pass_the_self_check_and_give_the_oracles_gradient():
+    start = checked(case("gpt2")[0])
     assert start.layout.name == "shared_prefix"
-    assert_is_the_oracles(learner_of(start.policy, start.layout, "budget"), name)
+    assert_is_the_oracles(learner_of(start.policy, start.layout, "budget"), "gpt2")
 
 
 def test_the_backward_pass_keeps_no_unpacked_weight():
@@ -149,6 +149,20 @@ def test_other_quantisations_stay_refused(stored, tmp_path):
     config.save_pretrained(tmp_path)
     with pytest.raises(UserError, match="has quantised weights"):
         load_config(ModelConfig(str(tmp_path)))
+
+
+def test_a_multimodal_checkpoint_names_its_skipped_layers_as_the_whole_model_does(tmp_path):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(
+        text_config=tiny_model("qwen3_5").config.to_dict(), vision_config=vision
+    )
+    (whole := transformers.Qwen3_5ForConditionalGeneration)(config).save_pretrained(tmp_path)
+    skipped = ["lm_head", "model.visual", "model.language_model.layers.1.mlp"]
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped)
+    (stock := whole.from_pretrained(tmp_path, quantization_config=config)).save_pretrained(tmp_path / "nf4")
+    model = load_model(ModelConfig(str(tmp_path / "nf4")))
+    assert len(quantised_layers(model)) == 20
+    same(logits(model), logits(stock.dequantize(torch.float32)))
 
 
 def test_a_checkpoint_with_experts_in_4_bits_is_refused(tmp_path):

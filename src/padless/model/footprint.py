@@ -174,7 +174,7 @@ class Footprint:
         adapted, needs_lora = self, not (cfg.lora.rank or cfg.eval_only)
         if needs_lora:
             frozen = {name: getattr(self, name)._replace(trained=0) for name in ("model", "root", "block")}
-            adapted = replace(self, cfg=replace(cfg, lora=replace(cfg.lora, rank=1)), **frozen)  # type: ignore[arg-type]
+            adapted = replace(self, cfg=replace(cfg, lora=replace(cfg.lora, rank=1)), **frozen)
             if adapted.state <= room:
                 ways.append(f"train LoRA adapters (lora=default needs about {adapted.state / GIB:,.1f} GiB)")
         if not (ways or self.quantised) and (size := replace(adapted, quantised=True).state) <= room:

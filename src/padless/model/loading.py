@@ -12,7 +12,13 @@ from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.classifier import is_classifier
 from padless.model.merging import Changes, ends, merge_adapter
-from padless.model.quantising import quantise, require_bitsandbytes, stored_nf4, take_over
+from padless.model.quantising import (
+    name_skipped_as_loaded,
+    quantise,
+    require_bitsandbytes,
+    stored_nf4,
+    take_over,
+)
 from padless.model.source import explained, stack
 from padless.model.text_part import TextPart
 from padless.model.vocabulary import add_tokens
@@ -38,7 +44,9 @@ def _stored_config(source: ModelConfig) -> Any:
             f"{source.name_or_path} has quantised weights, which padless cannot train unless they are "
             "bitsandbytes' NF4. Take the original model, with model.quantize=nf4 if it must be small."
         )
-    if source.quantize or stored_nf4(config):
+    if nf4 := stored_nf4(config):
+        name_skipped_as_loaded(nf4, is_classifier(config))
+    if source.quantize or nf4:
         require_bitsandbytes(source.name_or_path)
     if config.is_encoder_decoder:
         raise UserError(
@@ -65,7 +73,7 @@ def load_base(source: ModelConfig) -> Any:
     base = stack(source)[0]
     model = _load_whole(base)
     if comes_quantised(base):
-        take_over(model)
+        take_over(model, base.name_or_path)
     elif base.quantize:
         quantise(model, base.name_or_path)
     return model
@@ -90,7 +98,7 @@ def _load_whole(source: ModelConfig) -> Any:
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         stock["attn_implementation"] = "eager"
     if stored_nf4(config):
-        stock["device_map"] = {"": "cpu"}  # it would choose a GPU
+        stock |= {"config": config, "device_map": {"": "cpu"}}  # it would choose a GPU
     elif getattr(config, "quantization_config", None):  # GPT-OSS's MXFP4, which bf16 holds exactly
         stock["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     with explained(source), _explaining_experts(source, config):

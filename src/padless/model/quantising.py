@@ -22,6 +22,13 @@ def stored_nf4(config: Any) -> dict[str, Any] | None:
     return stored if stored.get("load_in_4bit") and stored.get("bnb_4bit_quant_type") == "nf4" else None
 
 
+def name_skipped_as_loaded(stored: dict[str, Any], is_classifier: bool) -> None:
+    """We may load only a checkpoint's text part, and we put a language model's head on a classifier."""
+    if skipped := stored.get("llm_int8_skip_modules"):
+        in_text = [name.removeprefix("language_model.").replace(".language_model.", ".") for name in skipped]
+        stored["llm_int8_skip_modules"] = sorted({*skipped, *in_text, *["lm_head"] * is_classifier})
+
+
 def require_bitsandbytes(name: str) -> None:
     if not import_bitsandbytes():
         raise UserError(f"Holding {name} in 4 bits needs bitsandbytes: pip install 'padless[qlora]'.")
@@ -53,13 +60,15 @@ def quantise(model: Any, name: str) -> None:
         model.set_submodule(path, QuantisedLinear(nf4, layer.bias, was_conv1d))
 
 
-def take_over(model: Any) -> None:
+def take_over(model: Any, name: str) -> None:
     """Moves the bits of bitsandbytes' layers into ours, as they are."""
     from bitsandbytes.nn import Linear4bit
 
     for path, layer in list(model.named_modules()):
         if isinstance(layer, Linear4bit):
-            nf4 = Nf4.of(layer.weight.data, layer.weight.quant_state)
+            if (state := getattr(layer.weight, "quant_state", None)) is None:
+                raise UserError(f"The config of {name} says that {path} is in 4 bits, and its weight is not.")
+            nf4 = Nf4.of(layer.weight.data, state)
             ours = QuantisedLinear(nf4, layer.bias, was_conv1d=layer.source_cls is not nn.Linear)
             # The chunked head reads its weight over and over.
             model.set_submodule(path, _plain(ours) if layer is model.get_output_embeddings() else ours)
