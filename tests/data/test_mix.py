@@ -18,6 +18,7 @@ from padless.run.checks import check_rewards_and_environments
 from padless.run.settings import _on_top_of
 from padless.startup.rollouts import Rollouts
 from tests.recipes.lab import ROOT, write_rows
+from tests.rewards.test_classifier import save_classifier
 
 SIZES = {"a": 50, "b": 7, "c": 23}
 SAMPLERS = ("shuffled", "sequential", "bucketed")
@@ -160,12 +161,14 @@ def test_settings_that_would_be_ignored_or_confused_are_refused():
             check_rewards_and_environments(cfg, Declared(reads).needs(cfg))
 
 
-def test_sources_load_apart_and_share_a_reward_file(model_folder, tmp_path):
+def test_sources_load_apart_and_share_a_reward_file_and_model(model_folder, tmp_path):
     (reward := tmp_path / "r.py").write_text(
         f"open({str(tmp_path / 'loads')!r}, 'a').write('x')\ndef reward(prompt, completion, level): return 0"
     )
     rows = [{"task": f"Task {n}", "level": n} for n in range(4)]
-    entry = {"path": str(write_rows(tmp_path / "a.jsonl", rows)), "reward": {"path": str(reward)}}
+    save_classifier(judge := tmp_path / "judge")
+    rewards = {"path": str(reward), "name_or_path": str(judge)}
+    entry = {"path": str(write_rows(tmp_path / "a.jsonl", rows)), "reward": rewards}
 
     def prepare(**second):
         named = entry | {"columns": {"prompt": "task"}}
@@ -185,6 +188,7 @@ def test_sources_load_apart_and_share_a_reward_file(model_folder, tmp_path):
     rollouts.load()
     rollouts.close()
     assert (tmp_path / "loads").read_text() == "x"
+    assert len({id(task.rewards.rewards["model"]) for task in rollouts.tasks.values()}) == 1
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,7 @@ def test_each_source_has_its_own_reward_or_environment_on_any_ranks_and_after_a_
         assert 0 <= sample["reward"] - base[name] <= 2 and ("messages" in sample) == (
             name not in ("chat", "sums")
         )
+    assert any(s["truncated"] for s in samples) and not any(s["truncated"] for s in held_out), "it has longer"
     assert {sample.get("turns") for sample in samples if sample["source"] == "long"} >= {2}
     first_turns = [[s["messages"][1] for s in held_out if s["set"] == name][:1] for name in ("long", "again")]
     assert first_turns[0] != first_turns[1], "equal prompts and indices in two sets must draw apart"

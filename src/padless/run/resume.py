@@ -118,12 +118,14 @@ def check_resume(
         problems += [f"the training data differs{cause}", *of_data]
         keys.add("checkpoint.accept_new_data=true")
     code: dict[str, Any] = {}
-    for part in parts:
+    for part in cfg.parts.values():
         code[_of(part, "reward")] = part.reward.path or part.reward.name_or_path
         code[_of(part, "env")] = part.env.path
     code |= {"recipe": launch.script} | {name: source.name_or_path for name, source in cfg.teachers.items()}
     suspects = {what for name, what in code.items() if what and name.split()[0] == facts.get("failed_in")}
     for name, what in code.items():
+        if name not in now["sources"]:  # an evaluation set's
+            continue
         # Whoever mends what stopped the run means to. One file may be both the reward and the environment.
         mended = suspects == {what}
         if (
