@@ -40,7 +40,7 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
         "--vllm-flags", type=shlex.split, action="extend", default=[], help="as --vllm-flags='--a 1 --b'"
     )
     server.add_argument("--vllm-log", type=Path, help="default: a new file in outputs/vllm/")
-    parser.add_argument("recipe", help="sft, dpo, grpo, ppo, or the path of a recipe")
+    parser.add_argument("recipe", help="a recipe's name, such as sft or grpo, or its path")
     parser.add_argument("overrides", nargs=argparse.REMAINDER, help="whatever the recipe takes, -m included")
 
 

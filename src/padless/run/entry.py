@@ -5,11 +5,13 @@ import hashlib
 import inspect
 import io
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,16 +23,20 @@ from omegaconf import DictConfig, OmegaConf
 from padless.batch import Kind
 from padless.config import RunConfig
 from padless.config.defaults import register_defaults
+from padless.logging.outcome import held_out_figure
 from padless.needs import Declared, Trained
+from padless.parallel.caller import tell_caller
 from padless.parallel.ranks import Ranks
 from padless.paths import bundled
+from padless.run.dispatched import run_dispatched
 from padless.run.faults import ending_all_ranks, explaining_memory, watch_peers
 from padless.run.launch import Launch
 from padless.run.modes import execute
+from padless.run.plugins import ON_SWEEP, Dispatch
 from padless.run.process import prepare_process
 from padless.run.run import Run
 from padless.run.settings import settle
-from padless.run.sweep import Sweep
+from padless.run.sweep import Sweep, has_finished
 
 C = TypeVar("C", bound=RunConfig)
 
@@ -56,53 +62,107 @@ def recipe(
         def command() -> None:
             if instead := INSTEAD_OF_RUNNING.get(None):
                 instead(schema, config, declared)
-            if {"--help", "-h", "--cfg", "-c"} & {argument.partition("=")[0] for argument in sys.argv}:
-                os.environ["ACCELERATE_USE_CPU"] = "true"  # printing needs no GPU, let alone a working one
-            with ending_all_ranks(None):
-                prepare_process()
-                ranks = Ranks()
-            watch_peers(ranks)
-            stderr, sweep = sys.stderr, Sweep(ranks)
-
-            @functools.wraps(train)  # Hydra names the job after the file that this comes from
-            def job(raw: DictConfig) -> None:
-                launch = _launch(train, ranks)
-                with (
-                    redirect_stderr(stderr),
-                    ending_all_ranks(ranks),
-                    sweep.job(launch),
-                    _tidying(launch.folder),
-                ):
-                    if not sweep.has_finished(launch):
-                        cfg, launch = settle(schema, raw, launch, ranks)
-                        with explaining_memory(cfg):
-                            execute(cfg, declared.needs(cfg), launch, ranks, functools.partial(train, cfg))
-
-            register_defaults(schema)
-            register_folders(ranks)
-            quiet = io.StringIO()  # all ranks would print the same config error, or the same help
-            interrupted = True
-            try:
-                with (
-                    nullcontext() if ranks.is_main else redirect_stderr(quiet),
-                    nullcontext() if ranks.is_main else redirect_stdout(quiet),
-                ):
-                    hydra.main(str(bundled("conf")), config, version_base="1.3")(job)()
-                interrupted = False
-            finally:
-                sweep.end(interrupted)
-                ranks.leave()
-            if sweep.failed:
-                sys.exit(1)
+            _command(_Recipe(train, schema, declared, Path(inspect.getfile(train)).resolve()), config)
 
         return command
 
     return decorate
 
 
-def register_folders(ranks: Ranks) -> None:
+@dataclass(frozen=True)
+class _Recipe:
+    train: Callable[[Any, Run], None]
+    schema: type[RunConfig]
+    declared: Declared
+    script: Path
+
+    def run(self, raw: DictConfig, launch: Launch, ranks: Ranks) -> float | None:
+        """Returns the held-out figure, for a sweeper to optimise."""
+        with _tidying(launch.folder):
+            if not has_finished(launch, ranks):
+                cfg, launch = settle(self.schema, raw, launch, ranks)
+                with explaining_memory(cfg):
+                    execute(cfg, self.declared.needs(cfg), launch, ranks, functools.partial(self.train, cfg))
+        # Each rank has a sweeper of its own, and they must all choose the same next job.
+        figure = held_out_figure(launch.folder) if launch.sweep and ranks.is_main else None
+        return ranks.gather(figure.value if figure else None)[0] if launch.sweep else None
+
+    def launch(self, gather: Callable[[Path], list[Path]], ranks: int) -> Launch:
+        state: Any = HydraConfig.get()
+        sweep = Path(state.sweep.dir).resolve() if state.mode == RunMode.MULTIRUN else None
+        folder = gather(Path(state.runtime.output_dir))[0]
+        overrides: Any = OmegaConf.to_container(state.overrides.task)  # as typed, with nothing resolved
+        return Launch(state.job.name, overrides, folder, sweep, self.script, ranks)
+
+    def run_dispatched(self, dispatch: Dispatch, raw: DictConfig) -> float | None:
+        launch = self.launch(lambda folder: [folder], 1)
+        return run_dispatched(dispatch, HydraConfig.get().job.num, raw, launch, self.run)
+
+
+class _Task:
+    """What Hydra calls for each job. A launcher plugin pickles it, and so gets only what can travel."""
+
+    def __init__(self, recipe: _Recipe, ranks: Ranks | None) -> None:
+        self.__wrapped__ = recipe.train  # Hydra names the job after the file that this comes from
+        self.recipe, self.ranks, self.sweep, self._stderr = recipe, ranks, Sweep(), sys.stderr
+
+    def begin_sweep(self, hydra: Any) -> None:
+        with redirect_stderr(self._stderr), ending_all_ranks(self.ranks):
+            self.sweep.begin(hydra)
+            if self.sweep.dispatch:
+                self.sweep.dispatch.prepare(self.recipe.script)
+
+    def __call__(self, raw: DictConfig) -> float | None:
+        with ending_all_ranks(None):
+            ranks = self.ranks = self.ranks or Ranks()
+        launch, figure = self.recipe.launch(ranks.gather, ranks.size), None
+        with redirect_stderr(self._stderr), ending_all_ranks(ranks), self.sweep.job(launch, ranks):
+            if ranks.is_main:
+                tell_caller("folder", str(launch.folder))
+            figure = self.recipe.run(raw, launch, ranks)
+        return figure
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.recipe.run_dispatched, self.sweep.dispatch)
+
+
+def _command(recipe: _Recipe, config: str) -> None:
+    if {"--help", "-h", "--cfg", "-c"} & {argument.partition("=")[0] for argument in sys.argv}:
+        os.environ["ACCELERATE_USE_CPU"] = "true"  # printing needs no GPU, let alone a working one
+    with ending_all_ranks(None):
+        prepare_process()
+        # Alone, this process takes a device only once it has a job: a launcher plugin may run them all.
+        ranks = Ranks() if "WORLD_SIZE" in os.environ else None
+    if ranks:
+        watch_peers(ranks)
+    task, is_main = _Task(recipe, ranks), not ranks or ranks.is_main
+    register_defaults(recipe.schema)
+    register_folders(ranks)
+    quiet = io.StringIO()  # all ranks would print the same config error, or the same help
+    interrupted, token = True, ON_SWEEP.set(task.begin_sweep)
+    try:
+        with (
+            nullcontext() if is_main else redirect_stderr(quiet),
+            nullcontext() if is_main else redirect_stdout(quiet),
+        ):
+            hydra.main(str(bundled("conf")), config, version_base="1.3")(task)()
+        interrupted = False
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        ON_SWEEP.reset(token)
+        if is_main:
+            task.sweep.end(interrupted)
+        if task.ranks:
+            task.ranks.leave()
+    if task.sweep.failed or task.sweep.stopped:
+        sys.exit(1)
+
+
+def register_folders(ranks: Ranks | None) -> None:
     """`${run_folder:<parent>,<checkpoint.resume>}`: the same on all ranks, whatever their clocks say."""
-    stamp = ranks.gather(f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}")[0]
+    own = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}"
+    stamp = ranks.gather(own)[0] if ranks else own
     # A requeued job may find its servers on other machines.
     naming = sorted(
         each for each in sys.argv[1:] if not each.startswith(("checkpoint.accept_", "engine.url="))
@@ -115,16 +175,6 @@ def register_folders(ranks: Ranks) -> None:
         return resume if resume and Path(resume).is_dir() else f"{parent}/{stamp}"
 
     OmegaConf.register_new_resolver("run_folder", run_folder, replace=True)
-
-
-def _launch(train: Callable[..., None], ranks: Ranks) -> Launch:
-    state: Any = HydraConfig.get()
-    sweep = Path(state.sweep.dir).resolve() if state.mode == RunMode.MULTIRUN else None
-    folder = ranks.gather(Path(state.runtime.output_dir))[0]
-    overrides: Any = OmegaConf.to_container(state.overrides.task)  # as typed, with nothing resolved
-    return Launch(
-        state.job.name, overrides, folder, sweep, Path(inspect.getfile(train)).resolve(), ranks.size
-    )
 
 
 @contextmanager

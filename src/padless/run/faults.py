@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from padless.config import RunConfig
 from padless.errors import ON_ALL_RANKS, UserError
+from padless.parallel.caller import tell_caller
 from padless.parallel.ranks import Ranks
 from padless.terminal import printable
 
@@ -126,9 +127,12 @@ def show_error(error: BaseException) -> None:
     )
     with suppress(OSError):  # the terminal may be gone
         if (isinstance(error, UserError) or disk) and os.environ.get("HYDRA_FULL_ERROR") != "1":
-            print(f"Error: {printable(str(error))}", file=sys.stderr)
+            if not tell_caller("mistake", text := printable(str(error))):
+                print(f"Error: {text}", file=sys.stderr)
         elif not isinstance(error, KeyboardInterrupt):
-            print(printable("".join(traceback.format_exception(error))), file=sys.stderr)
+            text = printable("".join(traceback.format_exception(error)))
+            if not tell_caller("traceback", text):
+                print(text, file=sys.stderr)
         sys.stderr.flush()
 
 

@@ -6,8 +6,6 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
-
 from padless.logging.logger import RunInfo
 from padless.parallel.launcher import SERVER_OPTIONS
 from padless.paths import as_override
@@ -31,13 +29,13 @@ class Launch(RunInfo):
         branch = [f"checkpoint.branch={as_override(checkpoint)}"] if checkpoint else []
         return self._command(overrides, [*changes, *branch])
 
-    def sweep_command(self) -> str:
-        """Skips the jobs that have finished, and resumes the others."""
+    def sweep_command(self, unnamed: list[str]) -> str:
+        """Skips the jobs that have finished, and resumes the others. `unnamed` keys name no folder."""
         assert self.sweep
         sweep = [f"hydra.sweep.dir={as_override(self.sweep)}", "checkpoint.resume=auto"]
         if not self.folder.name.isdecimal() and "checkpoint.resume=auto" not in self.overrides:
             # The jobs' folders may be named after their overrides, which the new one must not change.
-            excluded = [*HydraConfig.get().job.config.override_dirname.exclude_keys, "checkpoint.resume"]
+            excluded = [*unnamed, "checkpoint.resume"]
             sweep.append(f"hydra.job.config.override_dirname.exclude_keys=[{','.join(excluded)}]")
         return self._command(["-m", *_split_command_line()[1]], sweep)
 

@@ -1,0 +1,23 @@
+"""What a run came to, read from its folder."""
+
+import math
+from pathlib import Path
+
+from padless.config.headline import Headline, held_out_headline
+from padless.logging.files import METRICS, logged_row, read_facts
+
+
+def history_of(folder: Path) -> list[dict[str, float]]:
+    file = folder / METRICS
+    return [
+        row
+        for line in (file.read_bytes() if file.exists() else b"").split(b"\n")
+        if (row := logged_row(line))
+    ]
+
+
+def held_out_figure(folder: Path) -> Headline | None:
+    """Of the model that was saved. None if nothing was held out, or the figure is not finite."""
+    best = read_facts(folder / "run.json").get("config", {}).get("checkpoint", {}).get("best")
+    headline = held_out_headline(history_of(folder), best)
+    return headline if headline and math.isfinite(headline.value) else None

@@ -1,0 +1,133 @@
+"""Sweeps whose jobs a launcher plugin runs in other processes, and what each job returns."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from omegaconf import OmegaConf
+
+from padless.errors import UserError
+from padless.run import dispatched, plugins
+from padless.run.launch import Launch
+from padless.run.ledger import Ledger
+from tests.recipes.forked import Forked
+from tests.recipes.lab import ROOT, assert_identical, finish, lines
+
+# Workers that are forked get their jobs as pickles all the same, and need not import torch again.
+PROLOGUE = """
+import multiprocessing
+from joblib.externals.loky.backend import context
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+
+def sweep(self, arguments, real=BasicSweeper.sweep):
+    print("returned", [job.return_value for job in real(self, arguments)[0]])
+    for worker in multiprocessing.active_children():  # a forked process would wait for them to time out
+        worker.kill()
+
+context.set_start_method("fork")
+BasicSweeper.sweep = sweep
+"""
+JOBLIB = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+
+
+def returned(result):
+    return json.loads(result.stdout.partition("returned ")[2].splitlines()[0].replace("None", "null"))
+
+
+def test_joblib_runs_the_same_jobs_outlives_a_failure_and_resumes(lab, tmp_path):
+    (script := tmp_path / "dpo.py").write_text(PROLOGUE + (ROOT / "recipes/dpo.py").read_text())
+    sweep, late, best = (
+        tmp_path / "sweep",
+        tmp_path / "late.jsonl",
+        ("checkpoint.best=eval/loss", "eval.every=1"),
+    )
+    paths = f"data.path={late},{lab.rows}"
+    result = lab.run("dpo", sweep, "-m", *JOBLIB, paths, *best, script=script, fails=True)
+    lowest = min(line["eval/loss"] for line in lines(sweep / "1")[1:])
+    assert returned(result) == [None, lowest] and "#0 Error: There is no file" in result.stderr
+    assert "failed" in (sweep / "report.html").read_text() and not list(sweep.glob(".jobs*"))
+
+    late.write_text(lab.rows.read_text())
+    before = (sweep / "1/metrics.jsonl").read_text()
+    command = [word for word in shlex.split(result.stdout.splitlines()[-1]) if word not in JOBLIB]
+    assert returned(finish(Forked(command, tmp_path))) == [lowest, lowest]
+    assert (sweep / "1/metrics.jsonl").read_text() == before
+    assert_identical(sweep / "1", sweep / "0")  # the latter by the basic launcher
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    """Runs `work` as a plugin's process would, and returns the figure and the state that the sweep sees."""
+    monkeypatch.setattr(dispatched, "prepare_process", lambda: None)
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    dispatch = plugins.Dispatch(Ledger(tmp_path / "ledger"), sys.argv, is_local=False)
+    launch = Launch("sft", ["seed=1"], tmp_path / "0", tmp_path, Path("sft.py"), 1)
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
+    before = {number: signal.getsignal(number) for number in numbers}
+
+    def run(work):
+        raw = OmegaConf.create({"checkpoint": {"resume": None}})
+        figure = dispatched.run_dispatched(dispatch, 0, raw, launch, work)
+        return figure, *(state for _, state in dispatch.ledger.jobs())
+
+    yield run
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.parametrize("has_time_left", [True, False])
+def test_a_preempted_job_saves_before_it_is_requeued_and_then_resumes(job, has_time_left):
+    events = []
+
+    def requeue(*_):
+        events.append("requeued")
+        raise SystemExit(144) if has_time_left else RuntimeError("timed-out too many times")
+
+    def preempted(raw, launch, ranks):
+        os.kill(os.getpid(), signal.SIGUSR2)
+        events.append("saved" if ranks.wants_to_stop() else "not told")
+        sys.exit(1)
+
+    def resumed(raw, launch, ranks):
+        assert raw.checkpoint.resume == "auto" and launch.overrides == ["seed=1", "checkpoint.resume=auto"]
+        return 0.5
+
+    signal.signal(signal.SIGUSR2, requeue)
+    with pytest.raises(SystemExit, match="144") if has_time_left else nullcontext():
+        assert job(preempted) == (None, "stopped")
+    assert events == ["saved", "requeued"]
+    assert job(resumed) == (0.5, "finished")
+
+
+def dispatch_of(kind, tmp_path, **launcher):
+    launcher = OmegaConf.create({"_target_": f"plugin.{kind}", **launcher})
+    return plugins.Dispatch.of(SimpleNamespace(launcher=launcher, sweep=SimpleNamespace(dir=tmp_path)))
+
+
+def test_no_two_jobs_take_one_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(plugins, "wants_gpu", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr(dispatched, "prepare_process", lambda: None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    with pytest.raises(UserError, match="n_jobs=2"):
+        dispatch_of("JoblibLauncher", tmp_path, n_jobs=3)
+    dispatch, locks, taken = dispatch_of("LocalLauncher", tmp_path), [], []
+    for _ in range(2):
+        locks.append(dispatched._settle_in.__wrapped__(dispatch.ledger, dispatch.gpus, 0))
+        taken.append(os.environ["CUDA_VISIBLE_DEVICES"])
+    assert taken == ["5", "3"]
+
+
+def test_a_job_of_several_processes_is_refused(tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="tasks_per_node must be 1"):
+        dispatch_of("SlurmLauncher", tmp_path, tasks_per_node=8)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    with pytest.raises(UserError, match="every rank would start all the jobs"):
+        dispatch_of("JoblibLauncher", tmp_path, n_jobs=2)
+    assert dispatch_of("BasicLauncher", tmp_path) is None
