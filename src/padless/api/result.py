@@ -1,0 +1,31 @@
+"""What `padless.train` returns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from padless.logging.outcome import held_out_figure, history_of
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    model: Path | None  # None after a dry run or an evaluation
+    adapter: Path | None  # under LoRA
+    figure: float | None  # held out, of the model that was saved
+    figure_name: str | None  # such as eval/reward
+    metrics: dict[str, float] = field(repr=False)  # the last value of each
+    history: list[dict[str, float]] = field(repr=False)  # one dict a step
+
+    @classmethod
+    def of(cls, folder: Path) -> "Result":
+        history, figure = history_of(folder), held_out_figure(folder)
+        model, adapter = (path if (path := folder / name).is_dir() else None for name in ("model", "adapter"))
+        return cls(
+            folder,
+            model,
+            adapter,
+            figure.value if figure else None,
+            figure.key if figure else None,
+            {key: value for line in history for key, value in line.items()},
+            history,
+        )

@@ -1,0 +1,169 @@
+"""What `padless.train` is given arrives as it was."""
+
+import runpy
+import subprocess
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+
+import datasets
+import hydra
+import numpy as np
+import pytest
+
+from padless import UserError
+from padless.api.training import command_line
+from padless.config import DataConfig, RunConfig
+from padless.config.defaults import register_defaults
+from padless.data.files import file_source
+from padless.paths import bundled
+from padless.run.launch import Launch
+from padless.run.reading import _Alone
+from padless.run.settings import settle
+
+TEXTS = [
+    *("a, b", 'it\'s "so"', "${oc.env:HOME}", r"\${x} \\${y", "a\nb\t", "end\\", "[1]", "{a:b}", "né 😀"),
+    *("null", "True", "1e-5", "007", ".5", "-", "", " ", "range(3)", "a=b", "plain/path.txt"),
+]
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": {}}}]}
+ROWS = [
+    {"messages": [{"role": "user", "content": f"q{n}"}, CALL], "n": n, "zip": f"00{n}", "x": n / 2}
+    for n in range(6)
+]
+NOTEBOOK = """
+import dataclasses, re
+WORDS, PATTERN = {"a", "bb", "ccc", "dddd"}, re.compile("a+")
+
+@dataclasses.dataclass
+class Scaled:
+    scale: int
+    def __call__(self, completion):
+        return self.scale * count(completion)
+
+def count(text):
+    return sum(word in WORDS for word in text.split()) + len(PATTERN.findall(text))
+
+rewards = [Scaled(2), lambda completion: count(completion)]
+"""
+
+
+def settled(arguments):
+    register_defaults(RunConfig)
+    with hydra.initialize_config_dir(str(bundled("conf")), version_base="1.3"):
+        raw = hydra.compose("sft", arguments)
+    return settle(RunConfig, raw, Launch("sft", arguments, Path(), None, Path(), 1), _Alone())[0]
+
+
+def value_of(key, arguments):
+    return dict(each.lstrip("+").split("=", 1) for each in arguments)[key]
+
+
+def rows_of(arguments, key="data.path"):
+    return [row for _, row in file_source(value_of(key, arguments), DataConfig(), "train").read()]
+
+
+def test_a_value_is_never_read_as_hydras_syntax():
+    kwargs = {f"k{n}": text for n, text in enumerate(TEXTS)} | {"nested": [{"a": TEXTS}, None, True, -2]}
+    prompt, path = " ".join(TEXTS), Path("my data/a,b ${c}.jsonl")
+    cfg = settled(
+        command_line(
+            {"lora": "default", "data": "file", "data.path": path, "data.system_prompt": prompt}
+            | {"data.template_kwargs": kwargs, "optimizer": {"lr": np.float64(1e-5)}, "checkpoint.keep": None}
+        )
+    )
+    assert (cfg.data.template_kwargs, cfg.data.system_prompt, cfg.data.path) == (kwargs, prompt, str(path))
+    assert cfg.optimizer.lr == 1e-5 and cfg.lora.rank and cfg.checkpoint.keep is None
+
+
+def test_a_data_set_arrives_as_its_owner_sees_it():
+    whole = datasets.Dataset.from_list(ROWS)
+    chosen = whole.shuffle(seed=0).select(range(4))
+    arguments = command_line({}, datasets.DatasetDict(train=chosen, test=whole.with_format("numpy", ["n"])))
+    assert rows_of(arguments) == [ROWS[n] for n in chosen["n"]] != ROWS[:4]
+    assert rows_of(arguments, "data.eval_path") == [{"n": n} for n in range(6)]
+    assert (
+        command_line({}, whole.shuffle(seed=0).select(range(4))) == arguments[:2] != command_line({}, whole)
+    )
+    assert not Path(value_of("data.path", arguments)).stat().st_mode & 0o077
+
+    doubled = chosen.with_transform(lambda batch: {"text": np.array(batch["n"]) * 2})
+    assert rows_of(command_line({}, doubled)) == [{"text": 2 * n} for n in chosen["n"]]
+    for rows in (ROWS, [{"prompt": ["a"], "completion": ["b"]}], [{"answer": 1}, {"answer": "1"}]):
+        assert rows_of(command_line({}, rows)) == rows
+
+
+def test_sources_and_evaluation_sets_may_be_in_memory():
+    sources = {"a": {"path": ROWS[:2], "weight": 2}, "b": {"path": datasets.Dataset.from_list(ROWS[2:])}}
+    arguments = command_line({"data": "mix", "data.sources": sources}, eval_dataset={"c": ROWS[:1]})
+    cfg = settled(arguments)
+    assert (list(cfg.data.sources), cfg.data.sources["a"]["weight"], list(cfg.eval.sets)) == (
+        ["a", "b"],
+        2,
+        ["c"],
+    )
+    keys = ("data.sources.a.path", "data.sources.b.path", "eval.sets.c.path")
+    assert [rows_of(arguments, key) for key in keys] == [ROWS[:2], ROWS[2:], ROWS[:1]]
+
+
+def test_rewards_are_named_weighed_and_added_to_a_built_in_one():
+    def longer(completion, than):
+        return len(completion) > than
+
+    rewards = [partial(longer, than=1), partial(longer, than=5), lambda completion: 0.5]
+    reward = settled(command_line(["reward=exact"], rewards=rewards, reward_weights=[2, 1, -1])).reward
+    assert reward.part_weights() == {"exact": 1, "longer": 2, "longer_2": 1, "lambda": -1}
+    loaded = runpy.run_path(reward.path)
+    assert [loaded[name]("abc") for name in reward.functions] == [True, False, 0.5]
+
+
+def test_a_reward_keeps_its_place_until_it_changes(tmp_path, monkeypatch):
+    def place(source, cell="<cell 1>"):
+        exec(compile(source, cell, "exec"), notebook := {"__name__": "__main__"})
+        return value_of("reward.path", command_line({}, rewards=notebook["rewards"]))
+
+    first = place(NOTEBOOK)
+    assert place("\n\n" + NOTEBOOK, "<cell 7>") == first
+    edits = [
+        ("Scaled(2)", "Scaled(3)"),
+        ('"bb"', '"b"'),
+        ("a+", "a*"),
+        ("+ len", "- len"),
+        ("scale *", "scale +"),
+    ]
+    assert len({first, *(place(NOTEBOOK.replace(*edit)) for edit in edits)}) == 1 + len(edits)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    calling, places = "import my_scores\nrewards = [lambda completion: my_scores.BEST]", set()
+    for best in (1, 2):
+        (tmp_path / "my_scores.py").write_text(f"BEST = {best}")
+        places.add(place(calling))
+    assert len(places) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ({"overrides": "seed=1 lora=default"}, "as a dict"),
+        ({"overrides": ["-m", "seed=1,2"]}, "in a loop"),
+        ({"overrides": ["--help"]}, "takes no --help"),
+        ({"overrides": {"seed": object()}}, "not a object"),
+        ({"overrides": {"data.path": "a.jsonl"}, "dataset": ROWS}, "not both"),
+        ({"dataset": {"train": ROWS, "validation": ROWS, "test": ROWS}}, "which is held out"),
+        ({"dataset": iter(ROWS)}, "Of a stream"),
+        ({"dataset": []}, "no rows"),
+        ({"eval_dataset": [{}, {"a": b""}]}, r"eval_dataset\[1\] cannot be written"),
+        ({"rewards": ["math"]}, "takes callables"),
+        ({"rewards": [len], "reward_weights": [1, 2]}, "2 reward_weights for 1"),
+        ({"rewards": partial(len, threading.Lock())}, "cannot be sent there.*lock"),
+    ],
+)
+def test_a_mistake_is_named(call, message):
+    with pytest.raises(UserError, match=message):
+        command_line(**{"overrides": ()} | call)
+
+
+def test_the_callers_process_loads_no_large_library():
+    code = "import sys, padless\nassert 'hydra' not in sys.modules\n"
+    code += "padless.train\nassert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,93 @@
+"""`padless.train` as a notebook calls it."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+
+import datasets
+import psutil
+import pytest
+
+import padless
+from padless.api.training import command_line
+from tests.recipes.forked import Forked
+from tests.recipes.lab import ROOT, ROWS, finish, lines
+
+
+def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monkeypatch, capsys):
+    caller = os.getpid()
+
+    def of_trl(completions, completion_ids, trainer_state, **_):
+        if trainer_state.global_step == 1 and os.path.exists("interrupt"):  # noqa: PTH110
+            os.remove("interrupt")  # noqa: PTH107
+            os.kill(caller, signal.SIGINT)
+            threading.Event().wait(50)
+        return [sum(ids) % 7 / 6 for ids in completion_ids]
+
+    def state():
+        return signal.getsignal(signal.SIGINT), os.environ.copy(), sys.argv[:], psutil.Process().num_fds()
+
+    async def cell():
+        before = state()
+        with pytest.raises(KeyboardInterrupt, match="To resume"):
+            padless.train("grpo", overrides, **given)
+        assert state() == before
+
+    overrides = [each for each in lab.settings("grpo") if not each.startswith(("data", "reward"))]
+    overrides += ["checkpoint.resume=auto"]
+    given = {
+        "dataset": datasets.Dataset.from_list(ROWS),
+        "eval_dataset": ROWS[:3],
+        "rewards": {"ids": of_trl, "verl": lambda solution_str, **_: 0.25, "own": lambda completion: 1},
+        "reward_weights": {"verl": 2},
+    }
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "interrupt").touch()
+    previous, loop = signal.signal(signal.SIGINT, signal.default_int_handler), asyncio.new_event_loop()
+    try:
+        loop.run_until_complete(cell())
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        loop.close()
+    (folder,) = tmp_path.glob("outputs/grpo/*")
+    assert "Stopped after step 1" in capsys.readouterr().out and (folder / "checkpoints").is_dir()
+
+    # Forked, which spares a second start of torch.
+    command = [sys.executable, str(ROOT / "recipes/grpo.py"), *command_line(overrides, **given)]
+    assert "after step 1" in finish(Forked(command, tmp_path)).stdout
+    result = padless.Result.of(folder)
+    assert result.history == lines(folder) and [line["step"] for line in result.history] == [0, 1, 2, 3]
+    assert (result.figure_name, result.figure) == ("eval/reward", result.history[-1]["eval/reward"])
+    assert result.metrics["reward/mean"] == pytest.approx(result.metrics["reward/ids"] + 2 * 0.25 + 1)
+    assert (result.model, result.adapter) == (folder / "model", None)
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind", "message"),
+    [
+        ("tell_caller('mistake', 'No such row.'); sys.exit(1)", padless.UserError, "^No such row.$"),
+        ("tell_caller('traceback', 'KeyError: 1'); sys.exit(1)", padless.RunFailed, "KeyError: 1"),
+        (
+            "sys.exit('No key.\\nSet the environment variable HYDRA_FULL_ERROR')",
+            padless.UserError,
+            "^No key.$",
+        ),
+        ("import absent", padless.RunFailed, "No module named 'absent'"),
+        ("os.kill(os.getpid(), 9)", padless.RunFailed, "out of memory"),
+        ("", padless.UserError, "calls no function"),
+    ],
+)
+def test_each_ending_is_an_exception(ending, kind, message, tmp_path):
+    (script := tmp_path / "mine.py").write_text(
+        f"import os, sys\nfrom padless.parallel.caller import tell_caller\n{ending}"
+    )
+    with pytest.raises(kind, match=message):
+        padless.train(script)
+
+
+def test_a_recipe_tells_its_caller_of_a_mistake(lab, tmp_path):
+    command = lab.command("sft", tmp_path / "run", "seed=-1")
+    result = finish(Forked(command, tmp_path, PADLESS_CALLER=str(tmp_path)), fails=True)
+    assert (tmp_path / "mistake").read_text().startswith("seed must be") and not result.stderr
