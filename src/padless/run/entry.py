@@ -111,10 +111,11 @@ class _Task:
             self.sweep.begin(hydra)
             if self.sweep.dispatch:
                 self.sweep.dispatch.prepare(self.recipe.script)
+            else:
+                self.ranks = self.ranks or Ranks()
 
     def __call__(self, raw: DictConfig) -> float | None:
-        with ending_all_ranks(None):
-            ranks = self.ranks = self.ranks or Ranks()
+        ranks = self.ranks or Ranks()
         launch, figure = self.recipe.launch(ranks.gather, ranks.size), None
         with redirect_stderr(self._stderr), ending_all_ranks(ranks), self.sweep.job(launch, ranks):
             if ranks.is_main:
@@ -131,8 +132,9 @@ def _command(recipe: _Recipe, config: str) -> None:
         os.environ["ACCELERATE_USE_CPU"] = "true"  # printing needs no GPU, let alone a working one
     with ending_all_ranks(None):
         prepare_process()
-        # Alone, this process takes a device only once it has a job: a launcher plugin may run them all.
-        ranks = Ranks() if "WORLD_SIZE" in os.environ else None
+        # A sweep takes no device yet: a launcher plugin may run all its jobs elsewhere.
+        may_dispatch = {"-m", "--multirun"} & set(sys.argv) and "WORLD_SIZE" not in os.environ
+        ranks = None if may_dispatch else Ranks()
     if ranks:
         watch_peers(ranks)
     task, is_main = _Task(recipe, ranks), not ranks or ranks.is_main
