@@ -195,8 +195,8 @@ CASES = {
         gsm8k_fewshot_prompts,
         8 * BATCH_SCALE,
         trl_on_cpu=[
+            microbatch(1),  # all are alike in time, and this takes the least memory
             microbatch(2),
-            microbatch(1),
             microbatch(4),
             microbatch(2, cache_implementation="static"),
             microbatch(2, generation_kwargs={"prefill_chunk_size": 128}),
