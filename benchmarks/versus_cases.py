@@ -204,6 +204,7 @@ CASES = {
         trl_on_gpu=[microbatch(16), microbatch(32), microbatch(8)],
         goal=3.5,
         steps=2,
+        overrides=("microbatch.max_tokens=1024",),  # as fast as the default, which takes more memory than TRL
         teacher=TEACHER,
     ),
     "agent": Case(
