@@ -16,7 +16,7 @@ from torch import Tensor
 
 from padless.checkpoints.integrity import STATE, Damaged, checksums, damage, state_text, stored_state
 from padless.checkpoints.tensor_index import Reader, read_index
-from padless.config import CheckpointConfig
+from padless.config import CheckpointConfig, headline
 from padless.errors import UserError, first_line
 from padless.parallel.ranks import Ranks
 from padless.paths import as_override, write_atomically
@@ -106,7 +106,7 @@ class Checkpoints:
 
     def _merit(self, metrics: dict[str, float]) -> float:
         assert self.cfg.best
-        return -metrics[self.cfg.best] if "loss" in self.cfg.best else metrics[self.cfg.best]
+        return headline.merit(self.cfg.best, metrics[self.cfg.best])
 
     def _best(self) -> tuple[float, Path] | None:
         if not self.cfg.best:
