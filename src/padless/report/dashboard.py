@@ -76,7 +76,7 @@ def build_workspace(entity: str, project: str) -> workspaces.Workspace:
             _line("Out of room", "rollout/out_of_room", "eval/out_of_room", range_y=(0, 1)),
             _line("Seconds in the environment", "time/environment"),
         ],
-        "DPO": [
+        "Pairs": [
             _line("Margin", "train/margin", "eval/margin"),
             _line("Accuracy", "train/accuracy", "eval/accuracy"),
         ],
@@ -87,7 +87,7 @@ def build_workspace(entity: str, project: str) -> workspaces.Workspace:
         project=project,
         name="padless",
         sections=[
-            workspaces.Section(name=name, panels=members, is_open=name not in ("DPO", "PPO critic"))
+            workspaces.Section(name=name, panels=members, is_open=name not in ("Pairs", "PPO critic"))
             for name, members in sections.items()
         ],
         settings=workspaces.WorkspaceSettings(x_axis="step"),
