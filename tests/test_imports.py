@@ -21,7 +21,7 @@ LAYERS = [
     {"report", "startup"},
     {"evaluation"},
     {"run"},
-    {"selftest", "serving"},
+    {"selftest", "serving", "api"},
     {"cli"},
     {"__init__", "__main__"},
 ]

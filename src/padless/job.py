@@ -29,6 +29,7 @@ from padless.model.classifier import empty_classifier, is_classifier
 from padless.model.footprint import Footprint
 from padless.model.limits import context_length, why_not_packable
 from padless.model.loading import empty_model, load_config
+from padless.model.requirements import check_model_changes
 from padless.model.routers import Routers
 from padless.model.source import tokenizer_source
 from padless.needs import Needs
@@ -53,6 +54,7 @@ class Job:
     @classmethod
     def prepare(cls, cfg: RunConfig, needs: Needs) -> "Job":
         model_config, chat = load_config(cfg.model), load_chat(tokenizer_source(cfg.model), cfg.data)
+        check_model_changes(cfg, model_config)
         room, new_tokens = _room(cfg, model_config), needs.new_tokens
         for key in () if needs.rollouts or cfg.eval_only else ("top_k", "top_p", "max_new_tokens"):
             if getattr(cfg.eval, key) is not None:

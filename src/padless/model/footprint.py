@@ -14,7 +14,6 @@ from padless.model.loading import empty_model, load_config
 from padless.model.lora import add_lora
 from padless.model.nf4 import BYTES_A_WEIGHT
 from padless.model.quantising import stored_nf4, to_quantise
-from padless.model.requirements import check_model_changes
 
 MOST_TOKENS = 16384  # a GPU is busy well before this
 TOKEN_STEP = 256
@@ -78,7 +77,6 @@ class Footprint:
     def of(
         cls, cfg: RunConfig, model_config: Any, dtype: torch.dtype, ranks: int, generates: bool
     ) -> "Footprint":
-        check_model_changes(cfg, model_config)
         model = empty_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
         linear, quantised = _linear(model, model_config), bool(cfg.model.quantize or stored_nf4(model_config))
         if cfg.lora.rank and not cfg.eval_only:

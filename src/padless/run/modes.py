@@ -18,6 +18,7 @@ from padless.parallel.mesh import with_shard_size
 from padless.parallel.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
 from padless.rollout.vllm.nccl import prepare_nccl
+from padless.run.checks import check_rewards_and_environments
 from padless.run.eval_only import evaluate_only
 from padless.run.faults import noting_signals
 from padless.run.launch import Launch
@@ -38,15 +39,7 @@ def execute(
 ) -> None:
     if cfg.checkpoint.resume not in (None, "auto"):
         _check_resume_folder(Path(cfg.checkpoint.resume), launch)
-    if needs.from_rewards and not (cfg.reward.weights or cfg.env.active or cfg.dry_run):
-        raise UserError(
-            "Say what to reward on this data: reward=math or reward=exact against an answer column, "
-            "reward=file reward.path=<your function>, reward=model, or reward=f1 for word overlap."
-        )
-    generates = needs.rollouts or (cfg.eval_only and needs.can_generate)
-    if (cfg.env.active or cfg.engine.is_remote) and not generates:
-        what = "An environment" if cfg.env.active else "engine=vllm"
-        raise UserError(f"{what} needs a recipe that generates, such as grpo.py or ppo.py.")
+    check_rewards_and_environments(cfg, needs)
     if cfg.engine.transfer == "nccl" and not cfg.dry_run:
         prepare_nccl(ranks.device, cfg.engine.urls)
     forget_earlier_jobs(ranks.device)
@@ -85,7 +78,9 @@ def _train(
             rollouts.load()
             rollouts.check_data()
         if cfg.checkpoint.best and not held_out(job):
-            raise UserError("checkpoint.best needs held-out data: data.eval_path or data.eval_fraction.")
+            raise UserError(
+                "checkpoint.best needs held-out data: data.eval_path, data.eval_fraction or eval.sets."
+            )
         dtype = common_dtype(job, ranks)
         gpu = Gpu.of(job, ranks, dtype)
         # Only now, since this may download the weights, and a mistake above should not wait for that.

@@ -32,7 +32,6 @@ from padless.model.lora import add_lora, without_adapters
 from padless.model.nf4 import quantised_layers
 from padless.model.optimizer import Optimizer
 from padless.model.quantising import what_is_quantised
-from padless.model.requirements import check_model_changes
 from padless.model.router_loss import RouterLoss
 from padless.model.scorers import Critic, Policy, RewardModel
 from padless.model.selfcheck import Probe
@@ -59,7 +58,6 @@ class Models:
         self.teachers: list[tuple[str, Learner]] = []
         self.has_reference = self.complete = False
 
-        check_model_changes(self.cfg, job.model_config)
         policy = Policy(self._load(self.cfg.model), None, job.needs.temperature)
         _require_embeddings(job, len(policy.model.get_input_embeddings().weight))
         self._quantised = what_is_quantised(policy.model)

@@ -57,6 +57,7 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
         microbatches += f", as {gpu.token_budget:,} did not fit"
     facts = {
         "model": model,
+        **models.changes,
         "data": "\n".join([sizes, *job.parts_in_words(), *job.data.notes]),
         "sampler": f"{job.sampler}, {cfg.train.batch_size} a step, {steps:,} steps",
         "layout": f"{layout}; {microbatches}",

@@ -55,8 +55,7 @@ def _largest_fitting(
     longest, unit = job.longest, 2 if job.needs.paired else 1
     units = math.ceil(cfg.train.batch_size / cfg.train.minibatches) * job.needs.group_size
     rows = unit * min(units, units // ranks.size + 2)  # a rank's share of an update, with slack
-    if cfg.env.active:  # an episode may have a sequence for each turn
-        rows *= cfg.env.max_turns
+    rows *= job.max_turns or 1  # an episode may have a sequence for each turn
     while True:
         batches = list(fullest_microbatches(planner, longest, rows, unit))
         passes = [Pass(Microbatch.of(batch, planner.layout), backward=True) for batch in batches]
