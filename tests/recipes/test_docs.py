@@ -29,6 +29,7 @@ def write_what_the_docs_describe(folder):
     for name in ("train", "test", "prompts", "rows"):
         write_rows(folder / f"{name}.jsonl", [row] * 3)
     write_rows(folder / "pairs.jsonl", [{"prompt": "Name a city.", "chosen": "Rome", "rejected": "No"}] * 3)
+    write_rows(folder / "labelled.jsonl", [row | {"label": label} for label in (True, False, True)])
     (folder / "tasks.csv").write_text("task,fix\nMend it,Done\n")
     (folder / "my_reward.py").write_text(blocks(ROOT / "docs/rewards.md", "python")[0])
     for name, source in zip(("guess.py", "counter.py"), blocks(ROOT / "docs/environments.md", "python")):
@@ -73,6 +74,18 @@ def test_a_documented_command_runs(command, model_folder, tmp_path):
     logs = list(tmp_path.rglob("metrics.jsonl"))
     assert logs
     assert {lines(log.parent)[-1]["step"] for log in logs} == {0 if "eval_only=true" in words else 2}
+
+
+def test_each_stage_of_the_pipeline_takes_the_folders_of_those_before(model_folder, tmp_path):
+    (script,) = blocks(ROOT / "docs/pipeline.md", "sh")
+    for line in script.replace("\\\n", " ").splitlines():
+        _, name, *settings = shlex.split(line)
+        start = [f"model.name_or_path={model_folder}"] * ("model.name_or_path=" not in line)
+        finish(
+            Forked(["python", str(ROOT / f"recipes/{name}.py"), *settings, *start, "debug=smoke"], tmp_path)
+        )
+    assert lines(tmp_path / "runs/distill")[0]["eval/loss"] > 0
+    assert {"eval/reward_model", "eval/reward_f1"} <= lines(tmp_path / "runs/grpo")[-1].keys()
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)

@@ -33,7 +33,7 @@ def test_a_mistake_is_named(recipe, overrides, words, lab, weightless, tmp_path)
         recipe, tmp_path / "run", f"model.name_or_path={weightless}", *overrides, fails=True
     ).stderr
     assert words in errors
-    assert "Traceback" not in errors and len(errors.splitlines()) < 20
+    assert "Traceback" not in errors and len(errors.splitlines()) < 26  # Hydra lists a group's options
     assert not (tmp_path / "run").exists()
 
 

@@ -76,9 +76,15 @@ def _lowest_loss(runs: list[LoggedRun], tied: list[int], settings: list[Setting]
     return [n for n in tied if math.isclose(losses[n], min(losses.values()), rel_tol=1e-4)]
 
 
+def _changes_the_set(key: str) -> bool:
+    """A source's weight changes only what is trained on."""
+    of_a_part = key.startswith(("data.sources.", "eval.sets.")) and not key.endswith(".weight")
+    return of_a_part or key in HELD_OUT_ROWS
+
+
 def _caveats(key: str, settings: list[Setting]) -> list[str]:
     caveats = ["No run has a held-out figure, so this is the end of training."] * (key in TRAINING)
     names = [name for figure, names in REDEFINES.items() if figure in key for name in names]
-    if keys := [each.key for each in settings if each.is_under(*names) or each.key in HELD_OUT_ROWS]:
+    if keys := [each.key for each in settings if each.is_under(*names) or _changes_the_set(each.key)]:
         caveats.append(f"The runs differ in {', '.join(keys)}, which can change what this figure measures.")
     return caveats
