@@ -85,6 +85,12 @@ def test_kto(layout, plan):
     assert_matches(*update, loss, dict(model.named_parameters()))
 
 
+def test_kto_reports_no_reward_for_a_kind_that_has_no_rows():
+    ones = torch.ones(2)
+    loss = kto_loss(ones[:, None], KTOLossConfig(), 0.0, ones, ones[:, None] > 0, ones > 0, ones)
+    assert list(loss.metrics) == ["desirable_reward"]
+
+
 @cache
 def reward_case(name):
     model, rng = tiny_model(name), np.random.default_rng(0)

@@ -56,9 +56,6 @@ class Job:
         model_config, chat = load_config(cfg.model), load_chat(tokenizer_source(cfg.model), cfg.data)
         check_model_changes(cfg, model_config)
         room, new_tokens = _room(cfg, model_config), needs.new_tokens
-        for key in () if needs.rollouts or cfg.eval_only else ("top_k", "top_p", "max_new_tokens"):
-            if getattr(cfg.eval, key) is not None:
-                raise UserError(f"eval.{key} needs a recipe that generates, or eval_only=true.")
         if not needs.can_generate:
             empty_classifier(empty_model(cfg.model, model_config).config, cfg.model.trust_remote_code)
         elif is_classifier(model_config):

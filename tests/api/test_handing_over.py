@@ -76,6 +76,12 @@ def test_a_value_is_never_read_as_hydras_syntax():
     assert cfg.optimizer.lr == 1e-5 and cfg.lora.rank and cfg.checkpoint.keep is None
 
 
+def test_nor_is_a_sources():
+    source = {"path": "a.jsonl", "system_prompt": " ".join(TEXTS)}
+    cfg = settled(command_line({"data": "mix", "data.sources": {"a": source}, "eval.sets": {"b": source}}))
+    assert {part.data.system_prompt for part in cfg.parts.values()} == {" ".join(TEXTS)}
+
+
 def test_a_data_set_arrives_as_its_owner_sees_it():
     whole = datasets.Dataset.from_list(ROWS)
     chosen = whole.shuffle(seed=0).select(range(4))

@@ -183,6 +183,9 @@ def test_the_card_names_what_is_on_the_hub(hub, tmp_path):
         "pipeline_tag": "text-classification",
         "tags": ["padless", "mine"],
     }
+    hub.datasets.add("tools")
+    mix = {"source": "mix", "sources": {"a": {"name": "org/pairs", "env": {"name": "tools"}}, "b": None}}
+    assert card_of(tmp_path, base, mix).data.datasets == ["org/pairs"]
 
 
 @pytest.mark.parametrize(("name", "revision"), [("${oc.env:NAME}", "0" * 40), ("folder/Confidential", None)])

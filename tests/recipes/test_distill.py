@@ -7,9 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from padless.logging.outcome import held_out_figure
 from padless.selftest import oracle
 from tests.building import sequence
-from tests.recipes.lab import ROWS, assert_same_run, lines
+from tests.recipes.lab import ROWS, assert_same_run, lines, write_rows
 from tests.tiny import VOCABULARY, save_tiny, tiny_model
 
 
@@ -71,6 +72,7 @@ def test_in_an_environment_it_resumes_and_only_with_the_same_teacher(lab, tmp_pa
     ]
     lab.run("distill", whole := tmp_path / "whole", *settings, "eval.every=1")
     assert lines(whole)[-1]["rollout/turns"] > 1
+    assert "eval/reward" in lines(whole)[-1] and held_out_figure(whole).key == "eval/loss"
 
     lab.run("distill", run := tmp_path / "run", *settings, "train.max_steps=1")
     resume = [*settings, f"checkpoint.resume={run}", f"teacher.name_or_path={teacher}"]
@@ -79,6 +81,12 @@ def test_in_an_environment_it_resumes_and_only_with_the_same_teacher(lab, tmp_pa
     shutil.copytree(lab.teacher, teacher, dirs_exist_ok=True)
     lab.run("distill", run, *resume)
     assert_same_run(run, whole)
+
+
+def test_an_evaluation_needs_no_answers(lab, tmp_path):
+    path = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Name a city."}])
+    lab.run("distill", tmp_path / "run", f"data.path={path}", "data.eval_path=null", "eval_only=true")
+    assert lines(tmp_path / "run")[0]["eval/loss"] > 0
 
 
 def test_a_teacher_that_cannot_teach_is_refused(lab, tmp_path):

@@ -17,6 +17,8 @@ MISTAKES = [
     ("dpo", ["model.name_or_path=nobody/nothing"], "Cannot load the model nobody/nothing"),
     ("sft", ["eval_only=true", "reward=file", "reward.path=typo.py"], "typo.py"),
     ("sft", ["env.name=text", "env.path=game.py"], "An environment needs a recipe that generates"),
+    ("kto", ["reward=file", "reward.path=mine.py"], "A reward of your own needs a recipe that generates"),
+    ("reward_model", ["eval_only=true", "eval.max_new_tokens=9"], "eval.max_new_tokens needs a recipe"),
     ("ppo", ["checkpoint.resume=nowhere"], "there is no folder nowhere"),
 ]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from padless.config.typed import escaped
 from padless.errors import UserError
 
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -76,6 +77,4 @@ def _name(name: Any, key: str) -> str:
 def _text(text: str) -> str:
     if re.fullmatch(r"[A-Za-z_/][\w./-]*", text, re.ASCII) and text.lower() not in KEYWORDS:
         return text
-    for _ in range(2):  # `settle` resolves the config, and resolves it again as it gives it its types
-        text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return QuotedString(text, Quote.double).with_quotes()
+    return QuotedString(escaped(text), Quote.double).with_quotes()

@@ -12,7 +12,7 @@ import yaml
 from huggingface_hub import constants, hf_hub_download, metadata_load, repo_exists
 
 from padless.checkpoints.store import Checkpoints, read_state
-from padless.config import CheckpointConfig
+from padless.config import CheckpointConfig, DistillLossConfig
 from padless.config.data import BUILT_IN_TASKS
 from padless.config.defaults import at, leaves
 from padless.model.identity import Record, base_of
@@ -26,7 +26,7 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 WORD = re.compile(r"\w[\w.-]*", re.ASCII)
 SETTINGS = (
     *("loss.", "optimizer.lr", "optimizer.weight_decay", "scheduler.name", "train.batch_size"),
-    *("data.max_length", "model.quantize", "seed"),
+    *("data.max_length", "model.quantize", "on_policy", "seed"),
 )
 LORA_SETTINGS = ("lora.rank", "lora.alpha")
 ROLLOUT_SETTINGS = ("rollout.group_size", "rollout.temperature", "rollout.max_new_tokens")
@@ -95,6 +95,9 @@ def write_card(folder: Path, provenance: Provenance, may_download: bool = False)
         summary += f", on {', '.join(map(_code, datasets))}"
     elif (task := at(config, ("data", "source"))) in BUILT_IN_TASKS:
         summary += f", on the built-in task {_code(task)}"
+    teacher = str(at(config, ("teacher", "name_or_path")))
+    if HUB_NAME.fullmatch(teacher) and _cached("models", teacher):
+        summary += f", with {_code(teacher)} as its teacher"
     summary += "."
     if provenance.step is not None:
         summary += f" These are the weights of step {int(provenance.step)}."
@@ -121,22 +124,25 @@ def _is_on_hub(record: Record) -> bool:
 
 
 def _data_names(data: Any) -> Iterator[str]:
-    if isinstance(data, dict) and data.get("source") == "hub":
-        name = str(data.get("name") or "")
+    """Only the Hub's data has a `name`, in a mix's source too."""
+    sources = at(data, ("sources",))
+    for each in (data, *(sources.values() if isinstance(sources, dict) else ())):
+        name = str(at(each, ("name",)) or "")
         if HUB_NAME.fullmatch(name) and not Path(name).exists():
             yield name
-    if isinstance(data, dict | list):  # the sources of a mix
-        for each in data.values() if isinstance(data, dict) else data:
-            yield from _data_names(each)
 
 
 def _is_dataset(name: str, may_download: bool) -> bool:
     """`data=hub` also takes a folder, whose relative path can look like a name on the Hub."""
-    if Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}").is_dir():
+    if _cached("datasets", name):
         return True
     with suppress(Exception):
         return may_download and repo_exists(name, repo_type="dataset")
     return False
+
+
+def _cached(kind: str, name: str) -> bool:
+    return Path(constants.HF_HUB_CACHE, f"{kind}--{name.replace('/', '--')}").is_dir()
 
 
 def _task(folder: Path) -> str | None:
@@ -165,10 +171,17 @@ def _settings(config: dict[str, Any], recipe: str | None, metrics: dict[str, flo
     wanted += ROLLOUT_SETTINGS if any(name.startswith("rollout/") for name in metrics) else ()
     # In our recipes, text under these keys is one of a few choices. In a user's it could be anything.
     ours = recipe in {file.stem for file in bundled("recipes").glob("*.py")}
+    loss = at(config, ("loss", "name"))
+    unused = [
+        f"loss.{key}"
+        for key, owner in DistillLossConfig.OWNERS.items()
+        if "teacher" in config and loss != owner
+    ]
     return {
         name: value
         for key, value in leaves(config)
         if (name := ".".join(key)).startswith(wanted)
+        and name not in unused
         and (isinstance(value, int | float) or (ours and isinstance(value, str) and WORD.fullmatch(value)))
     }
 

@@ -10,7 +10,7 @@ import torch
 from padless.checkpoints.saving import worth_saving
 from padless.checkpoints.store import latest_in, read_state, read_tensors, require_whole
 from padless.config import LoraConfig, ModelConfig
-from padless.config.typed import naming_the_key, typed
+from padless.config.typed import naming_the_key, resolved, typed
 from padless.errors import UserError
 from padless.model.export import Export, Tensors, adapter_folder, saved_dtype
 from padless.model.source import ADAPTER_CONFIG
@@ -31,7 +31,7 @@ def export_checkpoint(
         )
     source = replace(source, trust_remote_code=trust_remote_code)  # with None, transformers would ask
     with naming_the_key("lora."):  # its values may be stored as `${oc.env:...}`
-        lora = typed(LoraConfig, state["config"]["lora"])
+        lora = typed(LoraConfig, resolved(state["config"]["lora"]))
     record = state.get("sources", {}).get("model")
     if base and record and "base" in record and not Path(base, ADAPTER_CONFIG).exists():
         record["base"]["name_or_path"] = base  # the run began with an adapter, which is where it was

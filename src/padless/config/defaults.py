@@ -70,7 +70,7 @@ def is_by_engine(value: Any) -> bool:
     return isinstance(value, str) and value.startswith("${by_engine:") and value.count("${") == 1
 
 
-def settle_defaults(config: Tree, stored: Tree, untouched: Tree) -> None:
+def settle_defaults(config: Tree, stored: Tree, untouched: Tree, from_rewards: bool = True) -> None:
     """In place, on an unresolved config. What the user left to a default takes its value in `stored`.
 
     `untouched` has the schema's value of each key that no override names.
@@ -87,10 +87,10 @@ def settle_defaults(config: Tree, stored: Tree, untouched: Tree) -> None:
             at(config, key[:-1])[key[-1]] = before.get(key, BEFORE_THEY_EXISTED.get(name, value))
     if len(unset) == 1:  # the one that the user chose replaces the other
         config["scheduler"][unset[0]] = 0
-    _settle_auto_reward(config)
+    _settle_auto_reward(config, from_rewards)
 
 
-def _settle_auto_reward(config: Tree) -> None:
+def _settle_auto_reward(config: Tree, from_rewards: bool) -> None:
     """`reward=auto` is a built-in task's own. On other data it is f1 under `eval_only`, and else nothing."""
     weights, resolving = config["reward"]["weights"], OmegaConf.create(config)
     if not is_default(weights.get("f1")):
@@ -99,7 +99,7 @@ def _settle_auto_reward(config: Tree) -> None:
         del weights["f1"]
     elif resolving.reward.weights.f1 is None:
         del weights["f1"]
-        if resolving.eval_only and not weights:  # a score to look at, which nothing is trained on
+        if resolving.eval_only and from_rewards and not weights:  # a score to look at
             weights["f1"] = 1.0
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 # A preference loss changes with beta and with the kind of loss, and accuracy does not.
-HELD_OUT = ("eval/reward", "eval/accuracy", "eval/loss")
+HELD_OUT = ("eval/accuracy", "eval/loss")
 TRAINING = ("reward/mean", "train/loss")  # a policy-gradient loss says nothing about how well a run did
 
 History = Sequence[Mapping[str, float]]  # the lines of a metrics.jsonl
@@ -26,11 +26,14 @@ def merit(key: str, value: float) -> float:
     return -value if lower_is_better(key) else value
 
 
-def held_out_headline(history: History, best: str | None = None) -> Headline | None:
-    """Of the model that the run exports: the last one, or the best by `best`, which is `checkpoint.best`."""
+def held_out_headline(history: History, best: str | None = None, by_reward: bool = True) -> Headline | None:
+    """Of the model that the run exports: the last one, or the best by `best`, which is `checkpoint.best`.
+
+    A run that only logs its reward is not judged `by_reward`.
+    """
     if best and (values := [line[best] for line in history if best in line and line["step"]]):
         return Headline(best, max(values, key=lambda value: merit(best, value)))
-    for key in filter(None, (best, *HELD_OUT)):
+    for key in filter(None, (best, "eval/reward" if by_reward else None, *HELD_OUT)):
         if values := [line[key] for line in history if key in line]:
             return Headline(key, values[-1])
     return None

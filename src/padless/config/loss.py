@@ -1,6 +1,7 @@
 """The `loss` group: one schema for each family of objectives."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from padless.config.fields import choice, number
 from padless.errors import UserError
@@ -108,7 +109,9 @@ class DistillLossConfig:
     reduction: str = choice("token_mean", "sequence_mean")
     importance_cap: float = number(2.0, above=0)  # `sampled_kl` weighs by min(student / sampler, cap)
 
+    OWNERS: ClassVar = {"beta": "jsd", "importance_cap": "sampled_kl"}  # the one loss that reads each key
+
     def check(self) -> None:
-        for key, owner in (("beta", "jsd"), ("importance_cap", "sampled_kl")):
+        for key, owner in self.OWNERS.items():
             if self.name != owner and getattr(self, key) != getattr(DistillLossConfig, key):
                 raise UserError(f"loss.{key} needs loss={owner}.")

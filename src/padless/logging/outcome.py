@@ -18,6 +18,7 @@ def history_of(folder: Path) -> list[dict[str, float]]:
 
 def held_out_figure(folder: Path) -> Headline | None:
     """Of the model that was saved. None if nothing was held out, or the figure is not finite."""
-    best = read_facts(folder / "run.json").get("config", {}).get("checkpoint", {}).get("best")
-    headline = held_out_headline(history_of(folder), best)
+    facts = read_facts(folder / "run.json")
+    best = facts.get("config", {}).get("checkpoint", {}).get("best")
+    headline = held_out_headline(history_of(folder), best, facts.get("judged_by_reward", True))
     return headline if headline and math.isfinite(headline.value) else None

@@ -50,10 +50,8 @@ def kto_loss(
     log_ratios = logprobs.where(mask, 0).sum(-1) - reference
     gains = cfg.beta * torch.where(desirable, log_ratios - baseline, baseline - log_ratios)
     losses = torch.where(desirable, cfg.desirable_weight, cfg.undesirable_weight) * torch.sigmoid(-gains)
-    metrics = {
-        "desirable_reward": Mean.of(cfg.beta * log_ratios, desirable),
-        "undesirable_reward": Mean.of(cfg.beta * log_ratios, ~desirable),
-    }
+    kinds = {"desirable_reward": desirable, "undesirable_reward": ~desirable}
+    metrics = {name: Mean.of(cfg.beta * log_ratios, rows) for name, rows in kinds.items() if rows.any()}
     return Loss((weights * losses).sum(), metrics)
 
 

@@ -11,7 +11,11 @@ from padless.report.varied import Setting, compares_speed
 
 # Settings that can change what a figure measures, and so what a higher or lower one means.
 HELD_OUT_ROWS = ("data", "data.path", "data.eval_path", "data.eval_fraction", "eval.max_examples")
-REDEFINES = {"loss": ("recipe", "loss", "teacher"), "reward": ("reward", "env"), "accuracy": ("recipe",)}
+REDEFINES = {
+    "loss": ("recipe", "loss", "teacher", "on_policy", "rollout.temperature"),
+    "reward": ("reward", "env"),
+    "accuracy": ("recipe",),
+}
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class LoggedRun:
     notes: list[str] = field(default_factory=list)  # why it failed, and which of its files are damaged
     episodes: dict[str, list[Sample]] = field(default_factory=dict)  # by heading, under an environment
     config: dict[str, Any] = field(default_factory=dict)
+    by_reward: bool = True
 
     @cached_property
     def logged(self) -> dict[str, dict[int, float]]:
@@ -51,7 +52,7 @@ class LoggedRun:
     @cached_property
     def headline(self) -> Headline | None:
         best = self.config.get("checkpoint", {}).get("best")
-        return held_out_headline(self.metrics, best) or training_headline(self.metrics)
+        return held_out_headline(self.metrics, best, self.by_reward) or training_headline(self.metrics)
 
     def series(self, key: str) -> dict[int, float]:
         """A metric's finite values by step."""
@@ -102,6 +103,7 @@ def _read_run(folder: Path) -> LoggedRun:
         notes=notes,
         episodes=episodes_to_show(folder),
         config=facts.get("config") or {},
+        by_reward=facts.get("judged_by_reward", True),
     )
 
 

@@ -20,7 +20,19 @@ def check_rewards_and_environments(cfg: RunConfig, needs: Needs) -> None:
             "reward=file reward.path=<your function>, reward=model, or reward=f1 for word overlap."
         )
     generates = needs.rollouts or (cfg.eval_only and needs.can_generate)
+    if not generates:
+        _refuse_what_needs_completions(cfg, needs)
     has_environment = any(part.env.active for part in parts)
     if (has_environment or cfg.engine.is_remote) and not generates:
         what = "An environment" if has_environment else "engine=vllm"
         raise UserError(f"{what} needs a recipe that generates, such as grpo.py or ppo.py.")
+
+
+def _refuse_what_needs_completions(cfg: RunConfig, needs: Needs) -> None:
+    given = [f"eval.{key}" for key in ("top_k", "top_p", "max_new_tokens") if getattr(cfg.eval, key)]
+    # A data set may name a built-in reward, and a mix may serve several recipes. Earlier runs go on.
+    if (cfg.reward.path or cfg.reward.name_or_path) and not (cfg.checkpoint.resume or cfg.checkpoint.branch):
+        given.append("A reward of your own")
+    if given:
+        otherwise = ", or eval_only=true" * needs.can_generate
+        raise UserError(f"{given[0]} needs a recipe that generates, such as grpo.py{otherwise}.")

@@ -80,7 +80,7 @@ class _Recipe:
         """Returns the held-out figure, for a sweeper to optimise."""
         with _tidying(launch.folder):
             if not has_finished(launch, ranks):
-                cfg, launch = settle(self.schema, raw, launch, ranks)
+                cfg, launch = settle(self.schema, raw, launch, ranks, self.declared.from_rewards)
                 with explaining_memory(cfg):
                     execute(cfg, self.declared.needs(cfg), launch, ranks, functools.partial(self.train, cfg))
         # Each rank has a sweeper of its own, and they must all choose the same next job.

@@ -14,7 +14,7 @@ from padless.config import RunConfig, validate
 from padless.config.defaults import is_by_engine, is_default, leaves, settle_defaults
 from padless.config.env import BUILT_IN
 from padless.config.parts import SETS, SOURCES
-from padless.config.typed import naming_the_key, typed
+from padless.config.typed import naming_the_key, resolved, typed
 from padless.errors import UserError, first_line
 from padless.parallel.launcher import SERVER_URLS
 from padless.parallel.ranks import Ranks
@@ -41,7 +41,9 @@ NOT_INHERITED = (
 )
 
 
-def settle(schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks) -> tuple[C, Launch]:
+def settle(
+    schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks, from_rewards: bool = True
+) -> tuple[C, Launch]:
     with naming_the_key():
         resume, branch = raw.checkpoint.resume, raw.checkpoint.branch
         origin = ranks.gather(Origin.of(launch.folder, resume, branch))[0]
@@ -58,14 +60,13 @@ def settle(schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks) -> tu
         given, plain_schema = set(map(key_of, launch.overrides)), leaves(asdict(RunConfig()))
         given |= {f"{group}.name" for group in given}  # `env=none` sets env.name
         untouched = {".".join(key): value for key, value in plain_schema if ".".join(key) not in given}
-        settle_defaults(written, origin.state.get("config", {}), untouched)
+        settle_defaults(written, origin.state.get("config", {}), untouched, from_rewards)
         if urls := os.environ.get(SERVER_URLS, "").split():
             written["engine"]["url"] = urls if len(urls) > 1 else urls[0]
         if launch.sweep and resume == "auto" and (raw.dry_run or raw.eval_only):
             written["checkpoint"]["resume"] = None  # such a job of a resumed sweep starts again
-        plain = OmegaConf.to_container(OmegaConf.create(written), resolve=True, throw_on_missing=True)
         # Merged again, because `+key=value` gets past the schema the first time.
-        cfg = typed(schema, plain)
+        cfg = typed(schema, resolved(written))
     validate(cfg)
     # A variable may hold a secret, and any other interpolation may lead to that variable.
     stored = _unresolved(asdict(cfg), written) if "oc.env" in str(written) else asdict(cfg)
@@ -111,8 +112,8 @@ def _compose(overrides: list[str]) -> DictConfig:
         raise UserError(f"checkpoint.branch inherits its run's overrides. {first_line(error)}") from error
 
 
-def _unresolved(resolved: Any, written: Any) -> Any:
-    if isinstance(resolved, dict) and isinstance(written, dict):
-        return {name: _unresolved(value, written.get(name)) for name, value in resolved.items()}
+def _unresolved(final: Any, written: Any) -> Any:
+    if isinstance(final, dict) and isinstance(written, dict):
+        return {name: _unresolved(value, written.get(name)) for name, value in final.items()}
     is_ours = is_default(written) or is_by_engine(written)
-    return written if "${" in str(written) and not is_ours else resolved
+    return written if "${" in str(written) and not is_ours else final

@@ -15,11 +15,13 @@ from padless.startup.rollouts import Rollouts
 
 def choices(models: Models) -> dict[str, Any]:
     """What the start-up checks settled, for `run.json`."""
+    needs = models.job.needs
     return {
         "layout": models.layout.name,
         "max_tokens": models.planner.max_tokens,
         "kernels": _kernels(models),
         "refused": models.checks.refused,
+        "judged_by_reward": needs.from_rewards or not needs.rollouts,
     }
 
 
