@@ -1,5 +1,8 @@
 """All that is known of a run before any weights load. Real and dry runs both start from it."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,6 +61,8 @@ class Job:
         room, new_tokens = _room(cfg, model_config), needs.new_tokens
         if not needs.can_generate:
             empty_classifier(empty_model(cfg.model, model_config).config, cfg.model.trust_remote_code)
+            if is_classifier(model_config):
+                _keep_its_pad(chat, cfg.model.name_or_path, model_config.get_text_config().pad_token_id)
         elif is_classifier(model_config):
             raise UserError(
                 f"{cfg.model.name_or_path} is a classifier, not a language model. To train against it, "
@@ -79,8 +84,9 @@ class Job:
         sampler = sampler_of(cfg.sampler, parts, data, cfg.train.batch_size)
         job = cls(cfg, needs, model_config, chat, parts, data, sampler, None if cfg.eval_only else routers)
         job.check_evaluation_fits()
-        for teacher in cfg.teachers.values():
-            job.check_teacher(teacher)
+        for section, teacher in cfg.teachers.items():
+            with _in_the_keys_of(section):
+                job.check_teacher(teacher)
         return job
 
     def check_evaluation_fits(self) -> None:
@@ -222,6 +228,27 @@ class Job:
         typical = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
         typical += self.needs.new_tokens
         return int(np.clip(typical + min(2 * typical, CPU_ROOM_TO_SHARE), CPU_TOKENS, CPU_MOST_TOKENS))
+
+
+def _keep_its_pad(chat: Chat, name: str, pad_id: int | None) -> None:
+    """A classifier reads the last token that is not its own config's pad."""
+    if pad_id is not None:
+        chat.pad_id = pad_id
+    elif chat.ends_in_pad:
+        raise UserError(
+            f"{name} scores a dialogue at its last token, which is also the one to pad with. "
+            "Give its config.json a pad_token_id that no dialogue ends in."
+        )
+
+
+@contextmanager
+def _in_the_keys_of(section: str) -> Iterator[None]:
+    """Loading knows only the keys of `model`."""
+    try:
+        yield
+    except UserError as error:
+        keys = r"(?<![\w/.-])model\.(?=base|name_or_path|quantize|trust_remote_code)"
+        raise UserError(re.sub(keys, f"{section}.", str(error))) from error
 
 
 def sampler_of(cfg: SamplerConfig, parts: dict[str, Part], data: Mix, batch_size: int) -> Sampler:

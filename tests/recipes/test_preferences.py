@@ -1,8 +1,9 @@
 """reward_model.py and kto.py as a user runs them."""
 
+import json
+
 import pytest
 import torch
-from peft import AutoPeftModelForSequenceClassification
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from padless.checkpoints.exporting import export_checkpoint
@@ -14,9 +15,9 @@ from tests.tiny import CHAT_TEMPLATE, save_tiny
 MARGINS = [0.5, None, 2]
 
 
-def scores(folder, rows, model=None):
+def scores(folder, rows):
     """As a user gets them: from one padded batch of whole dialogues. `[rows, 2]`."""
-    model = model or AutoModelForSequenceClassification.from_pretrained(folder)
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
     dialogues = [
         [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]
         for row in rows
@@ -28,8 +29,8 @@ def scores(folder, rows, model=None):
     return model(**inputs).logits.detach().view(-1, 2)
 
 
-def assert_scored_as_in_training(folder, line, model=None, margins=(0, 0, 0)):
-    chosen, rejected = (both := scores(folder, ROWS[:3], model)).unbind(1)
+def assert_scored_as_in_training(folder, line, margins=(0, 0, 0)):
+    chosen, rejected = (both := scores(folder, ROWS[:3])).unbind(1)
     loss = -(chosen - rejected - torch.tensor(margins)).sigmoid().log().mean()
     wanted = {"eval/loss": loss, "eval/margin": (chosen - rejected).mean(), "eval/score": both.mean()}
     assert [line[name] for name in wanted] == pytest.approx(list(map(float, wanted.values())), abs=1e-4)
@@ -71,17 +72,24 @@ def test_it_can_be_evaluated_again(trained, lab, tmp_path):
     assert line == pytest.approx({key: lines(run)[-1][key] for key in line} | {"step": 0}, abs=1e-5)
 
 
-def test_lora_on_an_untied_model_whose_dialogues_end_in_its_pad_token(lab, tmp_path):
-    model = save_tiny(tmp_path / "base", "qwen3", CHAT_TEMPLATE.replace("<|end|>\n", "<|end|>"))
-    lab.run("reward_model", run := tmp_path / "run", f"model.name_or_path={model}", "lora=default")
+def test_lora_on_an_untied_model_whose_template_takes_kwargs_and_ends_in_the_pad_token(lab, tmp_path):
+    template = "{{ greeting }}" + CHAT_TEMPLATE.replace("<|end|>\n", "<|end|>")
+    model = save_tiny(tmp_path / "base", "qwen3", template)
+    settings = [f"model.name_or_path={model}", "lora=default", "+data.template_kwargs.greeting=Hello"]
+    lab.run("reward_model", run := tmp_path / "run", *settings)
     assert_scored_as_in_training(run / "model", lines(run)[-1])
-    adapted = AutoPeftModelForSequenceClassification.from_pretrained(
-        run / "adapter", num_labels=1, pad_token_id=0
-    )
-    assert_scored_as_in_training(run / "adapter", lines(run)[-1], adapted)
 
+    # Another's reward model, which has a pad of its own and so reads the end-of-turn token.
+    config = json.loads((file := run / "model/config.json").read_text())
+    file.write_text(json.dumps(config | {"pad_token_id": 2}))
     lab.run("reward_model", more := tmp_path / "more", f"model.name_or_path={run}/model", "train.max_steps=1")
-    assert lines(more)[0]["eval/loss"] == pytest.approx(lines(run)[-1]["eval/loss"], abs=1e-5)
+    tokenizer = AutoTokenizer.from_pretrained(more / "model")
+    assert tokenizer.pad_token_id == 2
+    tokenizer.save_pretrained(run / "model")
+    assert lines(more)[0]["eval/score"] == pytest.approx(
+        scores(run / "model", ROWS[:3]).mean().item(), abs=1e-5
+    )
+    assert lines(more)[0]["eval/score"] != pytest.approx(lines(run)[-1]["eval/score"], abs=1e-3)
 
 
 def test_kto_reports_the_oracles_loss_and_its_baseline_is_the_whole_updates(lab, tmp_path):

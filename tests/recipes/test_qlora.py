@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from peft import AutoPeftModelForSequenceClassification
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from padless.batch import Sequence
@@ -55,21 +54,17 @@ def test_ppo_on_two_ranks_is_one_process_in_padded_rows(lab, thinking, tmp_path)
     assert max(first["rollout/logprob_gap"], second["rollout/logprob_gap"]) < 1e-4
 
 
-def test_a_reward_models_adapter_and_export_have_its_last_loss(lab, thinking, tmp_path):
+def test_a_reward_models_export_has_its_last_loss(lab, thinking, tmp_path):
     lab.run("reward_model", run := tmp_path / "run", *QLORA, *thinking)
     tokenizer = AutoTokenizer.from_pretrained(run / "model")
-    merged = AutoModelForSequenceClassification.from_pretrained(run / "model")
-    for model in (
-        merged,
-        with_peft(run / "adapter", AutoPeftModelForSequenceClassification, num_labels=1, pad_token_id=0),
-    ):
+    model = AutoModelForSequenceClassification.from_pretrained(run / "model")
 
-        def score(row, side, model=model):
-            turns = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]
-            return model(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item()
+    def score(row, side):
+        turns = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]
+        return model(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item()
 
-        losses = [math.log1p(math.exp(score(row, "rejected") - score(row, "chosen"))) for row in THINKING]
-        assert sum(losses) / 3 == pytest.approx(lines(run)[-1]["eval/loss"], rel=1e-4)
+    losses = [math.log1p(math.exp(score(row, "rejected") - score(row, "chosen"))) for row in THINKING]
+    assert sum(losses) / 3 == pytest.approx(lines(run)[-1]["eval/loss"], rel=1e-4)
 
 
 def test_a_student_in_4_bits_learns_from_its_own_unquantised_weights(lab, tmp_path):

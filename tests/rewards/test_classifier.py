@@ -35,6 +35,16 @@ def test_a_chat_model_scores_the_dialogue_as_it_would_alone(tmp_path, pad_id):
     assert scores(tmp_path) == pytest.approx([logits(dialogue).item() for dialogue in dialogues], abs=1e-5)
 
 
+def test_it_sees_the_system_message_and_the_start_of_a_reply_that_the_prompt_began(tmp_path):
+    logits = save_classifier(tmp_path, template=CHAT_TEMPLATE)
+    turns = [("system", "Be brief."), ("user", "Question?"), ("assistant", "It is ")]
+    asked = {"prompt": [{"role": role, "content": text} for role, text in turns], "continues": True}
+    rewards, own = load_rewards(RewardConfig({"model": 1.0}, name_or_path=str(tmp_path))), completion("Rome")
+    [score] = rewards([replace(own, example=replace(own.example, dialogue=asked))])
+    dialogue = "".join(f"<|start|>{role}\n{text}<|end|>\n" for role, text in turns).replace("is ", "is Rome")
+    assert score.total == pytest.approx(logits(dialogue).item(), abs=1e-5)
+
+
 def test_an_episode_is_read_up_to_its_last_reply(tmp_path):
     logits = save_classifier(tmp_path, template=CHAT_TEMPLATE)
     turns = list(zip(["user", "assistant"] * 3, ["Guess.", "5", "Higher.", "7", "Right."]))

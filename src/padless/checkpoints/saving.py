@@ -51,7 +51,7 @@ class Saver:
         for name, content in self._side_files.items():
             (folder / name).write_bytes(content)
         if not model.can_generate():
-            chat.save(folder, with_pad=True)  # a classifier finds the end of a text by its padding
+            chat.save_for_scoring(folder)
             return
         chat.save(folder)
         generation = copy.deepcopy(model.generation_config)
@@ -72,9 +72,10 @@ class Saver:
         }
         cfg = self.job.cfg
         dtype = saved_dtype(cfg.model, cfg.lora, self._weights.dtype)
+        has_adapter = cfg.lora.rank and self.job.needs.can_generate
         written: dict[str, Path] = {}
         for name in worth_saving(rates) if self.job.steps else ["policy"]:
-            made = [name] if name != "policy" else ["model", "adapter"] if cfg.lora.rank else ["model"]
+            made = [name] if name != "policy" else ["model", "adapter"] if has_adapter else ["model"]
             tensors = _gathered(self.trained[name], torch.float32 if cfg.lora.rank else dtype)
             try:
                 if self._weights.ranks.is_main:

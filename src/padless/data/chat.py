@@ -180,12 +180,28 @@ class Chat:
             [int(token) for token in ids], skip_special_tokens=False, clean_up_tokenization_spaces=False
         )
 
-    def save(self, folder: str | Path, with_pad: bool = False) -> None:
-        tokenizer = self.tokenizer
-        if with_pad and tokenizer.pad_token_id is None:
-            tokenizer = copy.deepcopy(tokenizer)
-            tokenizer.pad_token_id = self.pad_id
+    def save(self, folder: str | Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+
+    def save_for_scoring(self, folder: str | Path) -> None:
+        """A score holds only for the text that training saw, so the template's kwargs become its defaults."""
+        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer.pad_token_id = self.pad_id  # a classifier finds the end of a text by its padding
+        defaults = "".join(
+            f"{{% set {key} = {key} if {key} is defined else {value!r} %}}\n"
+            for key, value in self.template.kwargs.items()
+            if key.isidentifier()
+        )
+        own = tokenizer.chat_template
+        tokenizer.chat_template = (
+            {name: defaults + each for name, each in own.items()} if isinstance(own, dict) else defaults + own
+        )
         tokenizer.save_pretrained(folder)
+
+    @property
+    def ends_in_pad(self) -> bool:
+        """Whether a whole dialogue does."""
+        return self.encode([self.render([_QUESTION, _REPLY])])[0][-1] == self.pad_id
 
     @cached_property
     def anchor(self) -> str:

@@ -68,8 +68,8 @@ class Dialogues:
     def read(self, row: Row) -> Dialogue:
         self.columns.lift(row)
         parts = self.columns.of(row)
-        keeps_false = self.kind == "labelled" and "chosen" not in parts
-        if "label" in parts and not (label_of(row, parts["label"]) or keeps_false):
+        is_labelled = self.kind == "labelled" and "chosen" not in parts
+        if "label" in parts and not (label_of(row, parts["label"]) or is_labelled):
             raise Unusable(LABELLED_FALSE)
         for part, key in parts.items():
             if (
@@ -83,9 +83,9 @@ class Dialogues:
         dialogue.written = dialogue.written or _as_written(dialogue.prompt, row, parts)
         if self.data.strict_columns and "messages" in parts:
             self.unused.check_reply(row, parts, (dialogue.replies or [dialogue.prompt])[0])
-        if self.kind == "replies" and (not dialogue.replies or is_blank(dialogue.replies[0])):
-            raise Unusable("with no reply")
-        if self.kind == "labelled" and not (dialogue.replies and all(dialogue.replies)):
+        if (self.kind == "replies" or is_labelled) and (
+            not dialogue.replies or is_blank(dialogue.replies[0])
+        ):
             raise Unusable("with no reply")
         if dialogue.raw or ("text" in parts and "input" in parts):
             if self.data.system_prompt or self.data.prompt_template or "input" in parts:

@@ -95,7 +95,8 @@ def _examples(
 
     reading: list[object] = [asdict(data.columns), data.ignore_columns, data.strict_columns]
     reading += [data.encoding, data.quoting, data.system_prompt, data.prompt_template]
-    return Examples(cached([source.digest, chat.digest, reading, kind, max_length, scored], build))
+    scoring = [scored, chat.pad_id]
+    return Examples(cached([source.digest, chat.digest, reading, kind, max_length, scoring], build))
 
 
 def _found(source: Source, examples: Examples) -> list[str]:

@@ -71,13 +71,6 @@ class Adapter:
                 self.tensors[f"{name}.token_adapter.trainable_tokens_delta"] = layer.weight.detach()[ids]
         self.config.trainable_token_indices = indices or None
 
-    def add_score(self, backbone: str, score: Tensor) -> None:
-        """Makes it a sequence classifier's adapter. `backbone` is the prefix of the tensors that stay."""
-        self.tensors = {key: each for key, each in self.tensors.items() if key.startswith(backbone)}
-        self.tensors["score.weight"] = score
-        self.config.task_type = "SEQ_CLS"
-        self.config.modules_to_save = [*(self.config.modules_to_save or ()), "score"]
-
     def fit_whole_model(self, part: TextPart) -> None:
         """Every tensor under both its names: users load such a checkpoint whole, or as a causal model."""
         self.tensors |= {part.in_whole(key): tensor for key, tensor in self.tensors.items()}

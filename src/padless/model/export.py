@@ -45,7 +45,7 @@ class Export:
     dtype: torch.dtype
 
     def policy(self, trained: Tensors, to: Path) -> None:
-        """Or a reward model. Under LoRA, the adapter goes beside `to`."""
+        """Or a reward model. Under LoRA, a policy's adapter goes beside `to`."""
         trained = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
         if not self.lora.rank:
             _fill(model := self._empty(), trained)
@@ -53,7 +53,7 @@ class Export:
                 self._save(model, draft)
             return
         if "score.weight" in trained:
-            self._adapted_reward_model(trained, to)
+            self._merged_reward_model(trained, to)
             return
 
         source, changes = self._checked_source(), Changes()
@@ -70,27 +70,7 @@ class Export:
         adapter.add_rows(model, changes.rows)
         if part and not nf4_base:  # which is only the text part
             adapter.fit_whole_model(part)
-        self._save_both(model, adapter, source, nf4_base, to)
 
-    def _adapted_reward_model(self, trained: Tensors, to: Path) -> None:
-        source, changes = self._checked_source(), Changes()
-        model, nf4_base = _starting_model(source, changes)
-        adapted = add_lora(model, self.lora, seed=0)
-        add_token_rows(model, _trained_rows(trained))
-        prefix = f"{model.base_model_prefix}."
-        _fill(model.base_model, {name.removeprefix(prefix): tensor for name, tensor in trained.items()})
-        adapter, model = Adapter.of(adapted), _merged(adapted, changes)
-        for name in [name for name in changes.rows if not name.startswith(prefix)]:
-            del changes.rows[name]  # of the head, which a classifier lacks
-        if changes.are_stacked:
-            adapter = Adapter.stacked(model, changes, tied=False)
-        adapter.add_rows(model, changes.rows)
-        adapter.add_score(prefix, trained["score.weight"])
-        pad_id = self._config().get_text_config().pad_token_id
-        model = as_classifier(model, trained["score.weight"], pad_id, source.trust_remote_code)
-        self._save_both(model, adapter, source, nf4_base, to)
-
-    def _save_both(self, model: Any, adapter: Adapter, source: ModelConfig, nf4_base: Any, to: Path) -> None:
         base = pinned(source, base_of(self.record or identify(source)))
         with _replacing(to, adapter_folder(to)) as (draft, adapter_draft):
             self._copy_files(adapter_draft)
@@ -106,16 +86,27 @@ class Export:
         """The backbone, for `AutoModel`, and beside it the value head, for `nn.Linear`."""
         backbone = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
         if self.lora.rank:
-            adapted = add_lora(model := dequantise(load_model(self._checked_source())), self.lora, seed=0)
-            add_token_rows(model, _trained_rows(trained) if self.source.add_tokens else [])
-            _fill(model.base_model, backbone)
-            model = _merged(adapted, Changes())
+            model = self._with_merged_backbone(backbone)
         else:
             _fill((model := self._empty()).base_model, backbone)
         with _replacing(to) as (draft,):
             self._save(model.base_model, draft)
             head = {part: trained[f"value_{part}"].float() for part in ("weight", "bias")}
             save_file(head, draft / "value_head.safetensors")
+
+    def _merged_reward_model(self, trained: Tensors, to: Path) -> None:
+        """No adapter is saved: peft would open it on a classifier with another head, pad or module names."""
+        backbone = {name.partition(".")[2]: tensor for name, tensor in trained.items()}
+        pad_id, trust = self._config().get_text_config().pad_token_id, self.source.trust_remote_code
+        model = as_classifier(self._with_merged_backbone(backbone), trained["score.weight"], pad_id, trust)
+        with _replacing(to) as (draft,):
+            self._save(model, draft)
+
+    def _with_merged_backbone(self, backbone: Tensors) -> Any:
+        adapted = add_lora(model := dequantise(load_model(self._checked_source())), self.lora, seed=0)
+        add_token_rows(model, _trained_rows(backbone) if self.source.add_tokens else [])
+        _fill(model.base_model, backbone)
+        return _merged(adapted, Changes())
 
     def _checked_source(self) -> ModelConfig:
         if not self.record:

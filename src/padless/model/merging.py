@@ -13,6 +13,7 @@ from padless.errors import UserError
 from padless.model.nf4 import import_bitsandbytes, quantised_layers, shapes_only
 from padless.model.source import explained
 from padless.model.text_part import TextPart
+from padless.model.vocabulary import resize_vocabulary
 
 PREFIX = "base_model.model."  # of every key in an adapter's file
 # Other initialisations, such as PiSSA's, also change the base's weights.
@@ -177,7 +178,7 @@ def _fit_vocabulary(model: Any, config: Any, tensors: dict[str, Tensor]) -> int:
     sizes = sizes or [max(before, last + 1)]
     if sizes[0] == before:
         return 0
-    model.resize_token_embeddings(sizes[0], mean_resizing=False)
+    resize_vocabulary(model, sizes[0])
     for end in ends(model).values():
         end.weight[before:] = torch.nan
     return max(0, sizes[0] - before)

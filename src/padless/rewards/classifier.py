@@ -27,7 +27,7 @@ class ClassifierReward:
             model, loading = AutoModelForSequenceClassification.from_pretrained(
                 self.name, dtype=dtype, output_loading_info=True
             )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RuntimeError) as error:
             reason = first_line(error)
             raise UserError(f"Cannot load reward.name_or_path={self.name}: {reason}") from error
         if loading["missing_keys"]:
@@ -84,9 +84,16 @@ class ClassifierReward:
         if completion.messages is not None:
             messages = completion.messages[: completion.prompt_messages] + completion.after_prompt[:-1]
         if self.input == "chat":
+            # As the policy was asked: with the row's system message, history, tools and template kwargs.
+            asked = completion.example.dialogue or {}
+            if completion.messages is None and asked:
+                messages = asked["prompt"]
+                if asked.get("continues"):
+                    messages, reply = messages[:-1], messages[-1]["content"] + reply
+            kwargs = asked.get("template_kwargs", {}) | {"tools": asked.get("tools")}
             try:
                 dialogue = [*messages, {"role": "assistant", "content": reply}]
-                texts = [self.tokenizer.apply_chat_template(dialogue, tokenize=False)]
+                texts = [self.tokenizer.apply_chat_template(dialogue, tokenize=False, **kwargs)]
             except TemplateError as error:
                 raise UserError(f"{self.name}'s template refuses {describe(completion)}: {error}") from error
         else:
