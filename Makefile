@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MARKS := not slow
 
 # Container images often set it, and then every process would compile the libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint pytest setup offline
+.PHONY: run test test-all lint pytest setup offline
 
 run: setup
 	$(BIN)/python recipes/grpo.py sampler=bucketed sampler.seed=42
@@ -13,13 +14,16 @@ run: setup
 test: setup
 	$(MAKE) --jobs 2 lint pytest
 
+test-all:
+	$(MAKE) test MARKS=
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 pytest: .venv/compiled
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "$(MARKS)"
 
 setup: .venv/installed
 

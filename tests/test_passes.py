@@ -99,7 +99,7 @@ def test_the_start_up_check_refuses_a_cut_where_a_layer_is_called_twice():
     assert "differ" in checks.refused[CUT]
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_each_family_equals_the_oracle_under_fsdp(count):
     shown = finish(ForkedRanks([sys.executable, "-m", "tests.test_passes"], ROOT, count)).stdout
     assert shown.split() == count * list(FAMILIES)

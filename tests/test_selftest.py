@@ -76,7 +76,9 @@ def named(report, status):
     return [check["name"] for check in report["checks"] if check["status"] == status]
 
 
-@pytest.mark.parametrize("sections", ["kernels layouts", "recipes speed sharding"])
+@pytest.mark.parametrize(
+    "sections", [pytest.param("kernels layouts", marks=pytest.mark.slow), "recipes speed sharding"]
+)
 def test_it_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
     before = SMALLER + FORKED_LAUNCHER * ("sharding" in sections)
     result, (report,) = selftest(tmp_path, "--only", *sections.split(), before=before, gpu="")
@@ -92,7 +94,11 @@ def test_it_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
 
 @pytest.mark.parametrize(
     ("section", "failed"),
-    [("kernels", ["chunked head", "chunked head, capped"]), ("recipes", ["dpo", "ppo"]), ("layouts", None)],
+    [
+        ("kernels", ["chunked head", "chunked head, capped"]),
+        pytest.param("recipes", ["dpo", "ppo"], marks=pytest.mark.slow),
+        ("layouts", None),
+    ],
 )
 def test_a_fault_fails_its_checks_alone_and_the_report_holds_no_path(section, failed, tmp_path):
     arguments = ["--only", section, "--precision", "fp32"]

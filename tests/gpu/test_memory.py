@@ -128,6 +128,7 @@ def test_the_estimate_holds_and_a_dry_run_foresees_it(large, lab, tmp_path):
     assert lines(tmp_path / "dry") == figures(tmp_path / "real", "train/")
 
 
+@pytest.mark.slow
 def test_one_crowded_rank_shrinks_the_budget_of_all(large, lab, tmp_path):
     lab.run("sft", tmp_path / "cpu", *large)
     sweep, crowded = ["-m", "distributed=fsdp,ddp"], "--gib 0.25 --taken-gib 0,0.19"

@@ -19,6 +19,8 @@ from tests.tiny import VOCABULARY, save_tiny
 ROOT = Path(__file__).parents[2]
 PRETEND_GPU = ROOT / "tests/pretend_gpu/__main__.py"
 RECIPES = ("sft", "dpo", "grpo", "ppo")
+# SFT is the simplest, and PPO has all that the other two have but pairs.
+MAIN_RECIPES = ["sft", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dpo", "grpo")), "ppo"]
 WORDS = "Which city does this note mention? Answer with one word."
 ROWS = [
     {"prompt": f"{WORDS * (1 + n % 3)} {n}", "completion": WORDS[n : 4 * n + 3], "rejected": "no" * (n + 1)}

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.recipes.forked import FORK_RANKS, Forked, ForkedRanks, forked_launch
-from tests.recipes.lab import RECIPES, ROOT, assert_same_run, figures, finish, lines
+from tests.recipes.lab import MAIN_RECIPES, ROOT, assert_same_run, figures, finish, lines
 from tests.report.wandb_file import offline_runs
 
 # Inserted into a copy of ppo.py, after its loop.
@@ -46,7 +46,7 @@ ranks.leave()
 ALSO_ON_TWO = {"sft": [("none", "fsdp"), ("none", "ddp"), ("default", "ddp")], "ppo": [("none", "ddp")]}
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", MAIN_RECIPES)
 def test_two_and_three_ranks_follow_one(recipe, lab, tmp_path):
     lab.run(recipe, tmp_path / "1", "-m", "lora=none,default")
     alone = {"none": tmp_path / "1" / "0", "default": tmp_path / "1" / "1"}
@@ -67,6 +67,7 @@ def test_two_and_three_ranks_follow_one(recipe, lab, tmp_path):
         assert lines(tmp_path / "dry") == figures(tmp_path / "3", "train/", "eval/")[1:]
 
 
+@pytest.mark.slow
 def test_accelerates_fsdp2_shards_all_three_models_in_each_precision_and_with_offload(lab, tmp_path):
     script = tmp_path / "inspected.py"
     script.write_text((ROOT / "recipes" / "ppo.py").read_text().replace("\n\nif __name__", INSPECTION))

@@ -48,7 +48,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 LONG = ["train.max_steps=14", "checkpoint.every=2", "eval.every=3", "scheduler=cosine"]
 
 
-@pytest.mark.parametrize("recipe", ["sft", "ppo"])
+@pytest.mark.parametrize("recipe", ["sft", pytest.param("ppo", marks=pytest.mark.slow)])
 def test_sigkill_at_random_moments_and_during_a_save(recipe, lab, tmp_path):
     lab.run(recipe, tmp_path / "unbroken", *LONG)
     run, rng = tmp_path / "killed", random.Random(0)
@@ -71,7 +71,10 @@ def test_sigkill_at_random_moments_and_during_a_save(recipe, lab, tmp_path):
     assert saved(run) == ["step_000012", "step_000014"]
 
 
-@pytest.mark.parametrize(("number", "launch"), [(signal.SIGINT, None), (signal.SIGTERM, "--nproc 2")])
+@pytest.mark.parametrize(
+    ("number", "launch"),
+    [(signal.SIGINT, None), pytest.param(signal.SIGTERM, "--nproc 2", marks=pytest.mark.slow)],
+)
 def test_a_signal_in_a_long_step_saves_the_last_whole_one(number, launch, lab, tmp_path):
     settings, run = ["train.max_steps=6", "checkpoint.every=null", "eval.every=4"], tmp_path / "stopped"
     lab.run("grpo", tmp_path / "unbroken", *settings)

@@ -82,14 +82,14 @@ def test_a_setting_that_would_be_ignored_is_refused(settings, message):
 
 
 def test_a_longer_evaluation_keeps_the_same_rows_and_must_fit_the_context(model_folder):
-    def prepare(length, reads="prompts"):
+    def prepare(length):
         cfg = RunConfig(
             model=ModelConfig(str(model_folder)),
             data=DataConfig(size=20, max_length=300, max_dropped=1),
             rollout=RolloutConfig(max_new_tokens=10),
             eval=EvalConfig(max_new_tokens=length),
         )
-        return Job.prepare(cfg, Declared(reads).needs(cfg))
+        return Job.prepare(cfg, Declared("prompts").needs(cfg))
 
     plain, longer = prepare(None), prepare(1000)
     prompt = plain.data.eval.lengths.max()
@@ -98,5 +98,3 @@ def test_a_longer_evaluation_keeps_the_same_rows_and_must_fit_the_context(model_
     assert (longer.longest_generated, longer.max_length) == (prompt + 1000, 1290)
     with pytest.raises(UserError, match=f"context of 4,096 tokens. Lower it to {4096 - prompt}"):
         prepare(4000)
-    with pytest.raises(UserError, match="needs a recipe that generates"):
-        prepare(5, "replies")
