@@ -13,6 +13,7 @@ from padless.errors import UserError
 from padless.model.classifier import is_classifier
 from padless.model.merging import Changes, ends, merge_adapter
 from padless.model.quantising import (
+    experts_in_4_bits,
     name_skipped_as_loaded,
     quantise,
     require_bitsandbytes,
@@ -126,10 +127,7 @@ def _explaining_experts(source: ModelConfig, config: Any) -> Iterator[None]:
     except RuntimeError as error:
         if not (stored_nf4(config) and "ignore_mismatched_sizes" in str(error)):
             raise
-        raise UserError(
-            f"{source.name_or_path} holds more than linear layers in 4 bits, such as experts, which "
-            "transformers cannot load. Take the original model, with model.quantize=nf4."
-        ) from error
+        raise experts_in_4_bits(source.name_or_path) from error
 
 
 def empty_model(source: ModelConfig, config: Any) -> Any:

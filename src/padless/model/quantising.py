@@ -73,8 +73,18 @@ def take_over(model: Any, name: str) -> None:
             # The chunked head reads its weight over and over.
             model.set_submodule(path, _plain(ours) if layer is model.get_output_embeddings() else ours)
     model.hf_quantizer.remove_quantization_config(model)
-    for mark in ("is_loaded_in_4bit", "hf_device_map"):  # by which peft would look for bitsandbytes' layers
+    # By these, peft would look for bitsandbytes' layers, and transformers 5.17 would fail to save the model.
+    for mark in ("is_loaded_in_4bit", "hf_device_map", "_weight_conversions"):
         vars(model).pop(mark, None)
+    if not all(parameter.is_floating_point() for parameter in model.parameters()):
+        raise experts_in_4_bits(name)
+
+
+def experts_in_4_bits(name: str) -> UserError:
+    return UserError(
+        f"{name} holds more than linear layers in 4 bits, such as experts, which transformers cannot load. "
+        "Take the original model, with model.quantize=nf4."
+    )
 
 
 def dequantise(model: Any) -> Any:
