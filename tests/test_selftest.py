@@ -60,7 +60,7 @@ losses.whiten = lambda column, mask: column
 """,
     "kernels": """
 from padless.model import head
-head._ChunkedLogprobs.backward = staticmethod(lambda *_: 1 / 0)
+head._Chunked.backward = staticmethod(lambda *_: 1 / 0)
 """,
 }
 

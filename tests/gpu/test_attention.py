@@ -126,11 +126,11 @@ def test_a_wrong_flash_kernel_is_refused(fault, gpu, monkeypatch):
 
 
 def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(gpu, monkeypatch):
-    def halving(ctx, gradient, backward=head._ChunkedLogprobs.backward):
+    def halving(ctx, gradient, backward=head._Chunked.backward):
         first, *rest = backward(ctx, gradient)
         return first / 2 if first.dtype == BF16 else first, *rest
 
-    monkeypatch.setattr(head._ChunkedLogprobs, "backward", staticmethod(halving))
+    monkeypatch.setattr(head._Chunked, "backward", staticmethod(halving))
     model = tiny_model()
     assert CHUNKED_HEAD not in checked(model).checks.refused
     assert "gradient" in checked(model, dtype=BF16).checks.refused[CHUNKED_HEAD]

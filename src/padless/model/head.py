@@ -46,9 +46,7 @@ class Head:
     def measured(self, linear: nn.Linear, hidden: Tensor, measure: Measure, temperature: float) -> Tensor:
         rows = active_rows(linear)
         ids, extra = (rows.ids, F.linear(hidden, rows.delta)) if rows else (None, None)
-        return _ChunkedLogprobs.apply(
-            hidden, linear.weight, linear.bias, extra, ids, measure, self, temperature
-        )
+        return _Chunked.apply(hidden, linear.weight, linear.bias, extra, ids, measure, self, temperature)
 
 
 def _logprobs(targets: Tensor, logits: Tensor, chunk: slice) -> tuple[Tensor, Backward]:
@@ -79,7 +77,7 @@ def _of_chunk(ctx: Any, chunk: slice, *inputs: Any) -> tuple[Tensor, Backward, T
     return values, backward, slope
 
 
-class _ChunkedLogprobs(torch.autograd.Function):
+class _Chunked(torch.autograd.Function):
     """Keeps one chunk for the backward pass, and computes the others again there."""
 
     @staticmethod
