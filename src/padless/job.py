@@ -122,8 +122,7 @@ class Job:
     @property
     def generates(self) -> bool:
         """In the training processes."""
-        evaluates = self.cfg.eval_only and self.needs.can_generate
-        return (self.needs.rollouts or evaluates) and not self.cfg.engine.is_remote
+        return self.needs.generates(self.cfg.eval_only) and not self.cfg.engine.is_remote
 
     @property
     def longest_generated(self) -> int:
@@ -138,10 +137,6 @@ class Job:
     def evaluated(self) -> dict[str, Examples]:
         """By name. Under `eval_only`, data with nothing held out is itself what the user wants scored."""
         return self.data.sets or (self.data.sources if self.cfg.eval_only else {})
-
-    @property
-    def is_mix(self) -> bool:
-        return "" not in self.parts
 
     @property
     def max_turns(self) -> int | None:

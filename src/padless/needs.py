@@ -33,6 +33,9 @@ class Needs:
     def can_generate(self) -> bool:
         return self.trains == "policy"
 
+    def generates(self, eval_only: bool) -> bool:
+        return self.rollouts or (eval_only and self.can_generate)
+
 
 @dataclass(frozen=True)
 class Declared:

@@ -1,6 +1,5 @@
 """Data in the caller's memory, as the files that `data=file` reads."""
 
-import hashlib
 import json
 import os
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 
 from padless.api.kept import keep
 from padless.errors import UserError
+from padless.paths import digest_files
 
 ROWS = "rows.json"
 
@@ -105,7 +105,7 @@ def _write_table(dataset: Any, folder: Path) -> str:
     finally:
         if had_bars:
             datasets.enable_progress_bars()
-    return _digest(sorted(folder.glob("*.arrow")))
+    return digest_files(sorted(folder.glob("*.arrow")))
 
 
 def _write_rows(rows: Iterable[Any], name: str, folder: Path) -> str:
@@ -119,7 +119,7 @@ def _write_rows(rows: Iterable[Any], name: str, folder: Path) -> str:
             except (TypeError, ValueError) as error:
                 raise UserError(f"{name}[{number}] cannot be written as JSON: {error}.") from None
         file.write("]\n")
-    return _digest([folder / ROWS])
+    return digest_files([folder / ROWS])
 
 
 def _plain(value: Any) -> Any:
@@ -128,11 +128,3 @@ def _plain(value: Any) -> Any:
     if not hasattr(value, "tolist"):  # NumPy's and torch's
         raise TypeError(f"it holds a {type(value).__name__}")
     return value.tolist()
-
-
-def _digest(files: list[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from padless.logging.outcome import held_out_figure, history_of
+from padless.logging.files import history_of
+from padless.logging.outcome import held_out_figure
 
 
 @dataclass(frozen=True)

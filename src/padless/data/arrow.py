@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from padless.config import DataConfig
-from padless.data.rows import DECODER, Rows, Source, digest_files, listing
+from padless.data.rows import DECODER, Rows, Source, listing
 from padless.errors import UserError, first_line
+from padless.paths import digest_files
 
 BATCH_ROWS = 1024
 TOOLS = ("tools", "functions", "arguments")  # fields that a template prints whole

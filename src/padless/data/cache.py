@@ -10,10 +10,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from padless.data.rows import digest_files
 from padless.data.store import is_whole
 from padless.errors import UserError
-from padless.paths import cache_folder
+from padless.paths import cache_folder, digest_files
 
 
 def cached(settings: Any, build: Callable[[Path], None]) -> Path:

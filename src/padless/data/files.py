@@ -13,9 +13,10 @@ from padless.data.arrow import parquet_rows, saved_source
 from padless.data.columns import known_names
 from padless.data.json_rows import json_rows
 from padless.data.paths import FORMATS, find_files, format_of
-from padless.data.rows import RowError, Rows, Source, digest_files, listing
+from padless.data.rows import RowError, Rows, Source, listing
 from padless.data.tables import table_rows
 from padless.errors import UserError
+from padless.paths import digest_files
 
 
 def file_source(names: Any, data: DataConfig, split: str | None) -> Source:

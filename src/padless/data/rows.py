@@ -1,12 +1,10 @@
 """What every source of data gives: numbered rows, with values as they were written."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import IO, Any
 
 from padless.errors import UserError
@@ -72,14 +70,6 @@ def listing(names: Iterable[str], most: int = 12) -> str:
 def ignoring(ignored: Iterable[str], *names: str) -> str:
     """The override that ignores these names too. It replaces the list, so it repeats what is there."""
     return f"data.ignore_columns=[{','.join(sorted({*ignored, *names}))}]"
-
-
-def digest_files(paths: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
 
 
 def check_decoded(text: str, number: int) -> None:

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padless.batch import Example, Sequence
-from padless.data.rows import Written, digest_files, plain_name
+from padless.data.rows import Written, plain_name
+from padless.paths import digest_files
 
 # Each file's type code. An `*_offsets` array starts with 0 and has one more entry than there are items.
 ARRAYS = {

@@ -56,9 +56,7 @@ class RunFolder:
                 _rewind(self.path / name, last)
 
     def history(self) -> list[dict[str, float]]:
-        file = self.path / METRICS
-        lines = file.read_bytes().split(b"\n") if file.exists() else []
-        return [row for line in lines if (row := logged_row(line))]
+        return history_of(self.path)
 
     def _earlier_facts(self) -> dict[str, Any]:
         """A checkpoint also says what the run is, so a run that has one can do without `run.json`."""
@@ -143,6 +141,12 @@ def read_facts(file: Path) -> dict[str, Any]:
     if facts["format"] != FORMAT:
         raise UserError(f"{file} is not in the format of this version of padless.")
     return facts
+
+
+def history_of(folder: Path) -> list[dict[str, float]]:
+    file = folder / METRICS
+    lines = file.read_bytes().split(b"\n") if file.exists() else []
+    return [row for line in lines if (row := logged_row(line))]
 
 
 def logged_row(line: bytes) -> dict[str, Any] | None:

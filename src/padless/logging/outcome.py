@@ -4,16 +4,7 @@ import math
 from pathlib import Path
 
 from padless.config.headline import Headline, held_out_headline
-from padless.logging.files import METRICS, logged_row, read_facts
-
-
-def history_of(folder: Path) -> list[dict[str, float]]:
-    file = folder / METRICS
-    return [
-        row
-        for line in (file.read_bytes() if file.exists() else b"").split(b"\n")
-        if (row := logged_row(line))
-    ]
+from padless.logging.files import history_of, read_facts
 
 
 def held_out_figure(folder: Path) -> Headline | None:

@@ -72,8 +72,9 @@ def load_model(source: ModelConfig, changes: Changes | None = None) -> Any:
 def load_base(source: ModelConfig) -> Any:
     """The whole model under any adapters."""
     base = stack(source)[0]
-    model = _load_whole(base)
-    if comes_quantised(base):
+    config = _stored_config(base)
+    is_nf4, model = bool(stored_nf4(config)), _load_whole(base, config)
+    if is_nf4:
         take_over(model, base.name_or_path)
     elif base.quantize:
         quantise(model, base.name_or_path)
@@ -92,9 +93,9 @@ def built_on(model: Any, source: ModelConfig, changes: Changes) -> Any:
     return model.requires_grad_(True).eval()  # for good: dropout is always off
 
 
-def _load_whole(source: ModelConfig) -> Any:
+def _load_whole(source: ModelConfig, config: Any) -> Any:
     """In the stored precision, where the weights are only mapped from their file."""
-    config, stock = _stored_config(source), dict[str, Any]()
+    stock = dict[str, Any]()
     # SDPA cannot cap attention scores, and some versions of transformers drop the cap without a word.
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         stock["attn_implementation"] = "eager"

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from padless.config.defaults import at
 from padless.report.runs import LoggedRun
 
 # A name stands for itself and for every key under it.
@@ -77,9 +78,8 @@ def _key_and_value(override: str) -> tuple[str, str]:
 
 
 def _configured(config: Any, key: str) -> str:
-    for name in key.split("."):
-        config = config.get(name) if isinstance(config, dict) else None
-    value = config.get("name") if isinstance(config, dict) else config  # a group's option
+    found = at(config, tuple(key.split(".")))
+    value = found.get("name") if isinstance(found, dict) else found  # a group's option
     return "(not set)" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -19,7 +19,7 @@ def check_rewards_and_environments(cfg: RunConfig, needs: Needs) -> None:
             "Say what to reward on this data: reward=math or reward=exact against an answer column, "
             "reward=file reward.path=<your function>, reward=model, or reward=f1 for word overlap."
         )
-    generates = needs.rollouts or (cfg.eval_only and needs.can_generate)
+    generates = needs.generates(cfg.eval_only)
     if not generates:
         _refuse_what_needs_completions(cfg, needs)
     has_environment = any(part.env.active for part in parts)
