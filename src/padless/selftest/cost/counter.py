@@ -1,0 +1,179 @@
+"""A dispatch mode that records the GPU work of code that runs on the meta device."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._C._distributed_c10d import FakeWork
+from torch._dynamo.trace_rules import get_torch_obj_rule_map
+from torch._dynamo.variables import TorchInGraphFunctionVariable
+from torch._ops import OpOverload
+from torch.distributed.tensor import DTensor
+from torch.overrides import enable_reentrant_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from padless.selftest.cost.hardware import H100, Hardware
+from padless.selftest.cost.host_values import HostValues
+from padless.selftest.cost.operators import Arguments, collective_of, kernel_of, named_arguments, tensors_in
+from padless.selftest.cost.timeline import DEFAULT_STREAM, Lap, Step, Sync, replay
+from padless.selftest.cost.totals import Cost
+
+# These namespaces' custom operators are Python that calls other operators, and those are what is counted.
+PYTHON_OPERATORS = ("padless", "torch_attn")
+_real_tensor = torch.tensor
+
+
+class Counter(TorchDispatchMode):
+    """Records every operator on meta tensors inside `with Counter() as counter`. Others run as usual.
+
+    The record holds no times, so one run can be priced for several kinds of `Hardware`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stream = DEFAULT_STREAM
+        self._trace: list[tuple[int, Step]] = []
+        self._values = HostValues()
+        self._patches: list[ExitStack] = []
+
+    def cost(self, hardware: Hardware = H100) -> Cost:
+        return sum(self.laps(hardware), Cost())
+
+    def lap(self) -> None:
+        """End one lap and begin the next. Collectives that are under way go on."""
+        self.add(Lap())
+
+    def laps(self, hardware: Hardware = H100) -> list[Cost]:
+        """One more than the calls of `lap`."""
+        return replay(self._trace, hardware)
+
+    def reset(self) -> None:
+        """Forget the work so far, such as a first step's, which also creates the optimizer's state."""
+        self._trace.clear()
+
+    def add(self, step: Step, stream: int | None = None) -> None:
+        self._trace.append((self.stream if stream is None else stream, step))
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        trace, self._trace = self._trace, []
+        try:
+            yield
+        finally:
+            self._trace = trace
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise torch.compile would run its function eagerly under this mode."""
+        return True
+
+    def __enter__(self) -> "Counter":
+        self._patches.append(ExitStack())
+        if len(self._patches) == 1:
+            self._patches[0].enter_context(_meta_like_cuda())
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        with self._patches.pop():
+            super().__exit__(*error)
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Arguments | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on this rank's shards
+        inputs = tensors_in(args, kwargs)
+        on_meta = any(each.is_meta for each in inputs) or _is_meta(kwargs.get("device"))
+        # DTensor and the compiler work out shapes on fake tensors, which launches nothing.
+        if not on_meta or types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return op(*args, **kwargs)
+        if op.namespace in PYTHON_OPERATORS:
+            # The CPU's kernel is the real Python function. The meta device's only gives shapes.
+            with enable_reentrant_dispatch(), torch._C._AutoDispatchBelowAutograd(), self:
+                return op.redispatch(torch._C.DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
+        if _is_composite(op):  # autograd has not split it up, as under inference_mode
+            with self:
+                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if (result := self._read_back(op, args, kwargs)) is not None:
+            self.add(Sync())
+            return result
+
+        given = named_arguments(op, args, kwargs)
+        result = self._run(op, args, kwargs)
+        if "c10d" in op.namespace and (collective := collective_of(op, given, result)):
+            self.add(collective)
+            return result
+        self._values.follow(op, args, kwargs, result)
+        is_upload = op._opname in ("_to_copy", "copy_") and not inputs[-1].is_meta
+        if not is_upload and (kernel := kernel_of(op, given, result, self._values.get)):
+            self.add(kernel)
+        return result
+
+    def _read_back(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        """The result of an operator that brings a meta tensor's values to the host, else None."""
+        if op._opname == "_local_scalar_dense":
+            return self._values.read(args[0]).item()
+        if op._opname == "_to_copy" and not _is_meta(kwargs.get("device") or "meta"):
+            return op(self._values.read(args[0]), **kwargs)
+        if op._opname == "copy_" and not args[0].is_meta:
+            return args[0].copy_(self._values.read(args[1]))
+        return None
+
+    def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        if op.namespace == "c10d":  # no meta kernels. They return their first argument, if any, and a handle
+            work = FakeWork().boxed()
+            return (args[0], work) if len(op._schema.returns) == 2 else work
+        if op._opname.startswith(("_foreach_", "_fused_adam")) and not op._schema.returns:
+            return None  # in place, so there is no shape to work out
+        if op._opname == "index" and any(each.dtype == torch.bool for each in tensors_in(args[1])):
+            self.add(Sync())  # the result's size depends on the mask
+            masks = [i if i is None or i.dtype != torch.bool else self._values.read(i) for i in args[1]]
+            return op(args[0], masks)
+        return op(*args, **kwargs)
+
+
+def active_counter() -> Counter | None:
+    modes = reversed(_get_current_dispatch_mode_stack())
+    return next((mode for mode in modes if isinstance(mode, Counter)), None)
+
+
+def _is_meta(device: Any) -> bool:
+    return device is not None and torch.device(device).type == "meta"
+
+
+def _is_composite(op: OpOverload) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return (
+        op.namespace == "aten"
+        and has_kernel(op.name(), DispatchKey.CompositeImplicitAutograd)
+        and not has_kernel(op.name(), DispatchKey.CPU)
+    )
+
+
+def _tensor(data: Any, *, device: Any = None, requires_grad: bool = False, **options: Any) -> Tensor:
+    """Stands in for `torch.tensor`, which drops `data` at once if the device is meta."""
+    if torch.compiler.is_compiling() or not _is_meta(device):
+        return _real_tensor(data, device=device, requires_grad=requires_grad, **options)
+    return _real_tensor(data, device="cpu", **options).to(device).requires_grad_(requires_grad)
+
+
+@contextmanager
+def _meta_like_cuda() -> Iterator[None]:
+    """Two places where torch treats the meta device differently before any dispatch mode is asked."""
+    optimizers: Any = sys.modules["torch.optim.optimizer"]
+    fused_devices = [*optimizers._get_fused_kernels_supported_devices(), "meta"]
+    # Dynamo builds these tables once a process. They must hold the real `torch.tensor`.
+    get_torch_obj_rule_map()
+    TorchInGraphFunctionVariable._get_handlers()
+    with (
+        patch.object(optimizers, "_get_fused_kernels_supported_devices", fused_devices.copy),
+        patch.object(torch, "tensor", _tensor),
+    ):
+        yield

@@ -1,0 +1,207 @@
+"""Runs Inductor on a graph as if for an H100, up to the point where it would write Triton code."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+import sympy
+import torch
+from torch import SymInt, Tensor, fx
+from torch._guards import detect_fake_mode
+from torch._inductor import compile_fx, config, scheduler
+from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
+from torch._inductor.debug import DebugContext
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.runtime.runtime_utils import last_power_of_2
+from torch._inductor.virtualized import V
+from torch._subclasses import FakeTensor
+
+from padless.selftest.cost.hardware import Kernel
+
+META = torch.device("meta")
+H100_PROPERTIES = DeviceProperties(
+    type="cuda",
+    index=0,
+    multi_processor_count=132,
+    cc=90,
+    major=9,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    warp_size=32,
+)
+
+
+@dataclass
+class Schedule:
+    """What Inductor made of one forward or backward graph."""
+
+    graph: fx.GraphModule  # after Inductor's passes, and back on the meta device
+    is_backward: bool
+    fused: list[tuple[str, sympy.Expr]]  # each Triton kernel's name, and its bytes in terms of the sizes
+    unfused: set[fx.Node]  # products, custom operators and whatever else Inductor calls eagerly
+    guards: list[str]  # the conditions on sizes that Inductor added. Breaking one compiles again
+    symbols: dict[sympy.Symbol, tuple[int, int | None]]  # the argument, and its dimension if it is a tensor
+    _by_sizes: dict[tuple[int, ...], list[Kernel]] = field(default_factory=dict)
+
+    def fused_kernels(self, args: Sequence[Any]) -> list[Kernel]:
+        sizes = tuple(args[at] if dim is None else args[at].shape[dim] for at, dim in self.symbols.values())
+        if sizes not in self._by_sizes:
+            values = dict(zip(self.symbols, map(sympy.Integer, sizes)))
+            self._by_sizes[sizes] = [Kernel("fused", name, int(n.xreplace(values))) for name, n in self.fused]
+        return self._by_sizes[sizes]
+
+
+def schedule_for_h100(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    is_backward: bool = False,
+    is_inference: bool = False,
+    **_: Any,
+) -> Schedule:
+    """Follows Inductor's own `codegen_and_compile`, with fake CUDA tensors in place of the meta ones."""
+    fake_mode: Any = detect_fake_mode(example_inputs)
+    shape_env = fake_mode.shape_env
+    known_guards = len(shape_env.guards)
+    # A fake tensor opens a context on its GPU, if there is one. So it must be this process's own.
+    cuda = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    with fake_mode:
+        inputs = [_fake_on(cuda, each) for each in example_inputs]
+    _move(graph, META, cuda)
+    with _pretend_h100(), DebugContext(), torch.no_grad(), V.set_fake_mode(fake_mode):
+        compile_fx.view_to_reshape(graph)
+        compile_fx.fake_tensor_prop(graph, inputs)
+        compile_fx._recursive_record_original_output_strides(graph)
+        compile_fx._recursive_post_grad_passes(graph, is_inference=is_inference)
+        lowering = GraphLowering(
+            graph, inputs, shape_env=shape_env, is_inference=is_inference, is_backward=is_backward
+        )
+        with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
+            lowering.run(*inputs)
+            lowering._update_scheduler()
+            nodes: list[Any] = lowering.scheduler.nodes
+            fused = [(name, _in_input_sizes(moved)) for name, moved in _triton_kernels(nodes)]
+    _move(graph, cuda, META)
+    unfused = {node.node.fx_node for node in nodes if node.is_extern()}
+    guards = list(dict.fromkeys(str(guard.expr) for guard in shape_env.guards[known_guards:]))
+    return Schedule(graph, is_backward, fused, unfused, guards, _symbols(inputs))
+
+
+@contextmanager
+def _pretend_h100() -> Iterator[None]:
+    """Replaces the cached queries themselves, so that no cache keeps a pretended answer."""
+    with (
+        patch.object(DeviceProperties, "create", lambda _: H100_PROPERTIES),
+        patch.object(scheduler, "has_triton", lambda: True),
+        # These two methods select the tensor's device first, which a CPU build of torch cannot do.
+        patch.object(FakeTensor, "copy_", lambda *args: torch.ops.aten.copy_(*args)),
+        patch.object(FakeTensor, "contiguous", lambda *args, **how: torch.ops.aten.contiguous(*args, **how)),
+    ):
+        yield
+
+
+def _fake_on(device: torch.device, value: Any) -> Any:
+    if not (isinstance(value, Tensor) and value.is_meta):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
+
+
+def _move(graph: fx.GraphModule, old: torch.device, new: torch.device) -> None:
+    def move(value: Any) -> Any:
+        return new if isinstance(value, torch.device) and value.type == old.type else value
+
+    for node in graph.graph.nodes:
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), move)
+    graph.recompile()
+
+
+def _symbols(inputs: Sequence[Any]) -> dict[sympy.Symbol, tuple[int, int | None]]:
+    symbols: dict[sympy.Symbol, tuple[int, int | None]] = {}
+    for position, value in enumerate(inputs):
+        for dim, size in enumerate(value.shape) if isinstance(value, Tensor) else [(None, value)]:
+            if isinstance(size, SymInt) and size.node.expr.is_symbol:
+                symbols.setdefault(size.node.expr, (position, dim))
+    return symbols
+
+
+def _in_input_sizes(expression: Any) -> sympy.Expr:
+    sizes = V.graph.sizevars
+    return sizes.shape_env.replace(sizes.remove_precomputed_replacements(sympy.sympify(expression)))
+
+
+def _triton_kernels(nodes: list[Any]) -> Iterator[tuple[str, sympy.Expr]]:
+    for node in nodes:
+        if node.is_extern() or isinstance(node, scheduler.NopKernelSchedulerNode) or not node.is_gpu():
+            continue
+        _guard_index_width(node)
+        yield _name(node), _bytes_moved(node)
+        if isinstance(node, scheduler.FusedMixOrderReductions):
+            yield from _after_mix_order_reduction(node)
+
+
+def _name(node: Any) -> str:
+    origins = {origin for part in node.get_nodes() for origin in part.node.get_origins()}
+    operators = {each.meta["original_aten"]._opname for each in origins if each.meta.get("original_aten")}
+    views = {
+        "view",
+        "_unsafe_view",
+        "t",
+        "transpose",
+        "permute",
+        "expand",
+        "unsqueeze",
+        "squeeze",
+        "_to_copy",
+    }
+    kind = "reduction" if node.is_reduction() else "pointwise"
+    return f"{kind}: {' '.join(sorted(operators - views or operators))}"
+
+
+def _bytes_moved(node: Any) -> sympy.Expr:
+    """Each buffer that outlives the kernel, at most once in each direction: repeats hit the cache."""
+    parts = node.get_nodes()
+    produced = {buffer.get_name(): buffer for part in parts for buffer in part.get_outputs()}
+    escaping = {
+        name
+        for name, buffer in produced.items()
+        if buffer.get_mutations() or any(user.node not in parts and not user.is_weak for user in buffer.users)
+    }
+    reads = {each for part in parts for each in part.read_writes.reads if each.name not in produced}
+    writes = {each for part in parts for each in part.read_writes.writes if each.name in escaping}
+    total = sympy.Integer(0)
+    for accesses in (reads, writes):
+        elements: dict[str, Any] = defaultdict(int)
+        for access in accesses:
+            if not isinstance(access, MemoryDep):  # the others only order kernels
+                continue
+            if access.is_indirect():  # a gather or scatter touches what its loop covers, not the whole table
+                times = 2 if access.mode == "atomic_add" else 1
+                total += times * sympy.prod(access.size) * V.graph.get_dtype(access.name).itemsize
+            else:
+                elements[access.name] += access.get_numel()
+        for name, count in elements.items():
+            total += (
+                sympy.Min(count, V.graph.get_numel(name), evaluate=False) * V.graph.get_dtype(name).itemsize
+            )
+    return total
+
+
+def _after_mix_order_reduction(node: Any) -> Iterator[tuple[str, sympy.Expr]]:
+    """Such a kernel sums columns a few rows at a time. Eager operators add up the partial sums and cast."""
+    rows, columns = scheduler.MixOrderReduction.get_numel_rnumel(node.node1)
+    per_split = V.graph.sizevars.optimization_hint(rows) // (8 * H100_PROPERTIES.multi_processor_count)
+    split = config.triton.mix_order_reduction_split_size or min(max(last_power_of_2(per_split), 16), 128)
+    for part in node.node2.get_nodes():
+        if part.is_reduction():
+            yield "mix-order partial sums", 2 * 4 * columns * sympy.ceiling(rows / split)
+
+
+def _guard_index_width(node: Any) -> None:
+    """Code generation guards that 32-bit indices are enough. Do so too, to recompile when a GPU would."""
+    for part in node.get_nodes():
+        SIMDKernelFeatures([part], *part.group[1]).select_index_dtype()
