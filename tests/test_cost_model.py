@@ -154,6 +154,12 @@ def test_a_compiled_backward_pass_recomputes_what_is_cheap():
     assert counted(lambda: compiled(x).backward(half(100))) == (2, (2 + 3) * 200, 0)
 
 
+@pytest.mark.parametrize(("width", "reads"), [(4096, 1), (151936, 2)])
+def test_softmax_reads_a_row_again_if_the_cache_cannot_hold_it(width, reads):
+    compiled = torch.compile(lambda x: x.log_softmax(-1), dynamic=False, backend=CountingBackend())
+    assert counted(lambda: compiled(half(2048, width))) == (1, (reads + 1) * 2048 * width * 2, 0)
+
+
 def test_computation_waits_only_where_it_is_told_to():
     def work(seconds):
         return 0, Kernel("eager", "", seconds)

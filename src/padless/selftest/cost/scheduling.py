@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 from unittest.mock import patch
 
@@ -24,6 +25,9 @@ from torch._subclasses import FakeTensor
 from padless.selftest.cost.hardware import Kernel
 
 META = torch.device("meta")
+# Several hundred rows are under way at once. In bf16, longer ones than this push each other out of the
+# 50 MB cache, so that each of a kernel's loops reads its row from memory again.
+LONGEST_CACHED_ROW = 32768
 H100_PROPERTIES = DeviceProperties(
     type="cuda",
     index=0,
@@ -163,31 +167,55 @@ def _name(node: Any) -> str:
 
 
 def _bytes_moved(node: Any) -> sympy.Expr:
-    """Each buffer that outlives the kernel, at most once in each direction: repeats hit the cache."""
-    parts = node.get_nodes()
-    produced = {buffer.get_name(): buffer for part in parts for buffer in part.get_outputs()}
-    escaping = {
-        name
-        for name, buffer in produced.items()
-        if buffer.get_mutations() or any(user.node not in parts and not user.is_weak for user in buffer.users)
-    }
-    reads = {each for part in parts for each in part.read_writes.reads if each.name not in produced}
-    writes = {each for part in parts for each in part.read_writes.writes if each.name in escaping}
-    total = sympy.Integer(0)
-    for accesses in (reads, writes):
-        elements: dict[str, Any] = defaultdict(int)
-        for access in accesses:
-            if not isinstance(access, MemoryDep):  # the others only order kernels
-                continue
-            if access.is_indirect():  # a gather or scatter touches what its loop covers, not the whole table
-                times = 2 if access.mode == "atomic_add" else 1
-                total += times * sympy.prod(access.size) * V.graph.get_dtype(access.name).itemsize
-            else:
-                elements[access.name] += access.get_numel()
-        for name, count in elements.items():
-            total += (
-                sympy.Min(count, V.graph.get_numel(name), evaluate=False) * V.graph.get_dtype(name).itemsize
-            )
+    """What a kernel reads and writes of the buffers that do not stay in its registers."""
+    parts, loops = node.get_nodes(), _loops(node)
+    loop_of = {part: number for number, loop in enumerate(loops) for part in loop}
+    stored, made_in = set(), {}
+    for part in parts:
+        for buffer in part.get_outputs():
+            users = [user.node for user in buffer.users if not user.is_weak]
+            made_in[buffer.get_name()] = loop_of[part]
+            outlives_kernel = buffer.get_mutations() or any(user not in loop_of for user in users)
+            is_whole_row = not part.is_reduction() and part.group[1] != (node.group[1][0], 1)
+            if outlives_kernel or (is_whole_row and any(loop_of[user] != loop_of[part] for user in users)):
+                stored.add(buffer.get_name())
+    writes = _bytes_of({each for part in parts for each in part.read_writes.writes if each.name in stored})
+    if len(loops) > 1 and V.graph.sizevars.optimization_hint(node.group[1][1]) <= LONGEST_CACHED_ROW:
+        loops = [parts]
+    reads = sympy.Integer(0)
+    for number, loop in enumerate(loops):
+        in_registers = {name for name, made in made_in.items() if made >= number or name not in stored}
+        accesses = {each for part in loop for each in part.read_writes.reads}
+        reads += _bytes_of({each for each in accesses if each.name not in in_registers})
+    return reads + writes
+
+
+def _loops(node: Any) -> list[list[Any]]:
+    """A kernel's passes over its rows. Softmax takes two, unless a whole row fits into registers."""
+    is_plain_fusion = type(node) is scheduler.FusedSchedulerNode  # its subclasses have kernels of their own
+    if not (is_plain_fusion and node.is_reduction()):
+        return [node.get_nodes()]
+    codegen = node.scheduler.get_backend(node.get_device()).choose_node_backend(node)
+    steps = codegen.generate_node_schedule(node.get_nodes(), *node.group[1])
+    if V.choices.should_use_persistent_reduction(SIMDKernelFeatures(steps, *node.group[1]), False):
+        return [node.get_nodes()]
+    runs = groupby(steps, lambda step: isinstance(step, scheduler.BaseSchedulerNode))
+    return [list(run) for is_work, run in runs if is_work]
+
+
+def _bytes_of(accesses: set[Any]) -> sympy.Expr:
+    """Each buffer at most once, since reading it again in the same loop hits the cache."""
+    total, elements = sympy.Integer(0), defaultdict[str, Any](int)
+    for access in accesses:
+        if not isinstance(access, MemoryDep):  # the others only order kernels
+            continue
+        if access.is_indirect():  # a gather or scatter touches what its loop covers, not the whole table
+            times = 2 if access.mode == "atomic_add" else 1
+            total += times * sympy.prod(access.size) * V.graph.get_dtype(access.name).itemsize
+        else:
+            elements[access.name] += access.get_numel()
+    for name, count in elements.items():
+        total += sympy.Min(count, V.graph.get_numel(name), evaluate=False) * V.graph.get_dtype(name).itemsize
     return total
 
 
