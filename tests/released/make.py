@@ -2,6 +2,7 @@
 
     python tests/released/make.py <a checkout of that release> tests/released/format_1.tar.xz
 
+Format 1's is from commit 84d3c11, which like 0.1.0 wrote no checksums and had other defaults.
 Each run is left as if killed late: its checkpoint is step 2's, and `metrics.jsonl` has all four steps.
 """
 
@@ -26,18 +27,39 @@ RUNS = {
     "gspo": f"grpo loss=gspo reward=file reward.path=reward.py {SHORT}",
     "ppo": "ppo reward=file reward.path=reward.py rollout.max_new_tokens=6",
 }
+SHRINK = 2**-10
+
+
+def save_sensitive_model(folder):
+    """A tiny model that four steps at the default learning rates move by far more than rounding does.
+
+    Its residual stream is scaled down, which the norms undo. Adam's steps do not shrink with the weights.
+    """
+    from tests.tiny import tiny_model, tiny_tokenizer  # the release's own
+
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = tiny_model(**shape, rms_norm_eps=1e-6 * SHRINK**2)
+    for name, weight in model.named_parameters():
+        if name.endswith(("embed_tokens.weight", "o_proj.weight", "down_proj.weight")):
+            weight.data *= SHRINK
+    model.model.norm.weight.data /= SHRINK  # the head is tied to the embedding
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+
 
 if __name__ == "__main__":
     release, archive = (Path(argument).resolve() for argument in sys.argv[1:])
     sys.path[0] = str(release)
-    from tests.tiny import save_tiny
 
     with tempfile.TemporaryDirectory() as temporary:
         os.chdir(temporary)
-        save_tiny(
-            Path("model"), hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
-        )
-        rows = [{"prompt": f"Say {n}.", "completion": f"{n}" * n, "rejected": "no"} for n in range(1, 21)]
+        save_sensitive_model(Path("model"))
+        # Words of one letter, which random replies hit often enough for `f1` to give GRPO a gradient.
+        words = "bcdfghjklmnpqrstvwxyz0123456789"
+        rows = [
+            {"prompt": f"Say {n}.", "completion": " ".join(words[: 10 + n]), "rejected": "no"}
+            for n in range(1, 21)
+        ]
         Path("rows.jsonl").write_text(
             "".join(json.dumps(row | {"chosen": row["completion"]}) + "\n" for row in rows)
         )

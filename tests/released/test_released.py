@@ -26,8 +26,9 @@ def run(folder, *overrides, again=True, fails=False):
 
 
 def assert_goes_on_alike(actual, expected):
+    """Far above another CPU's rounding, and far below what a step changes in the archive's model."""
     for line, wanted in zip(actual, expected, strict=True):
-        assert {key: line[key] for key in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-6)
+        assert {key: line[key] for key in wanted} == pytest.approx(wanted, rel=1e-3, abs=2e-5)
 
 
 @pytest.mark.parametrize("name", RUNS)
