@@ -6,6 +6,7 @@ Importing them takes several times as long as a tiny run. `warm.py` is what the 
 import multiprocessing
 import os
 import runpy
+import signal
 import socket
 import sys
 import tempfile
@@ -22,6 +23,7 @@ context.set_forkserver_preload(["tests.recipes.warm", __name__])
 
 def main(arguments, cwd, environment, outputs):
     assert "tests.recipes.warm" in sys.modules, "the server hides an ImportError: import it by hand to see"
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as from a terminal, even if the tests run under nohup
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
