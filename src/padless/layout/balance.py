@@ -1,11 +1,14 @@
 """Spreading work over ranks."""
 
 import heapq
+from bisect import bisect_left, insort
 from collections import Counter
 from typing import NamedTuple
 
 # Past this, splitting more groups costs more in repeated prompts than it wins.
 GOOD_ENOUGH = 1.03
+# Swapping whole groups repeats nothing, so it goes on until only planning time is left to win.
+LEVEL = 1.001
 
 
 class Group(NamedTuple):
@@ -15,19 +18,25 @@ class Group(NamedTuple):
     units: list[float]
 
 
-def balance(groups: list[Group], ranks: int) -> list[list[tuple[int, int]]]:
-    """For each rank, its (group, unit) pairs. Groups stay whole unless splitting one helps."""
+def balance(groups: list[Group], ranks: int, finely: bool) -> list[list[tuple[int, int]]]:
+    """For each rank, its (group, unit) pairs. Groups stay whole unless splitting one helps.
+
+    With `finely`, ranks also swap groups to even out their loads.
+    """
     totals = [group.stem + sum(group.units) for group in groups]
-    held: list[list[tuple[int, int]]] = [[] for _ in range(ranks)]
+    whole: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0.0] * ranks
 
     lightest = [(0.0, rank) for rank in range(ranks)]
     for number in sorted(range(len(groups)), key=totals.__getitem__, reverse=True):
         rank = lightest[0][1]
-        held[rank] += [(number, unit) for unit in range(len(groups[number].units))]
+        whole[rank].append(number)
         loads[rank] += totals[number]
         heapq.heapreplace(lightest, (loads[rank], rank))
+    if finely:
+        _swap_groups(whole, loads, totals)
 
+    held = [[(number, unit) for number in own for unit in range(len(groups[number].units))] for own in whole]
     while max(loads) * ranks > GOOD_ENOUGH * sum(loads):
         heavy, light = loads.index(max(loads)), loads.index(min(loads))
         on_heavy = Counter(number for number, _ in held[heavy])
@@ -45,3 +54,31 @@ def balance(groups: list[Group], ranks: int) -> list[list[tuple[int, int]]]:
         held[light].append(moved)
         loads[heavy], loads[light] = left, taken
     return [sorted(units) for units in held]
+
+
+def _swap_groups(held: list[list[int]], loads: list[float], totals: list[float]) -> None:
+    """In place: the heaviest rank swaps a group for a smaller one, with the lightest rank that has one."""
+    price, enough = totals.__getitem__, LEVEL * sum(loads) / len(loads)
+    for own in held:
+        own.sort(key=price)
+    for _ in range(4 * len(loads)):  # later swaps win next to nothing
+        *others, heavy = sorted(range(len(loads)), key=loads.__getitem__)
+        if loads[heavy] <= enough:
+            return
+        for light in others:
+            half = (loads[heavy] - loads[light]) / 2  # the difference that would make the two equal
+            swaps = [
+                (abs(totals[given] - totals[taken] - half), given, taken)
+                for given in held[heavy]
+                for place in [bisect_left(held[light], totals[given] - half, key=price)]
+                for taken in held[light][max(0, place - 1) : place + 1]
+            ]
+            if swaps and min(swaps)[0] < 0.9 * half:
+                break
+        else:
+            return
+        _, given, taken = min(swaps)
+        for rank, out, into in ((heavy, given, taken), (light, taken, given)):
+            held[rank].remove(out)
+            insort(held[rank], into, key=price)
+            loads[rank] += totals[into] - totals[out]

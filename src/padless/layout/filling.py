@@ -7,9 +7,10 @@ from typing import NamedTuple
 from padless.batch import Batch
 from padless.layout.holding import Holding, split_at_weakest
 from padless.layout.limits import Limits
-from padless.layout.microbatch import DENSE_LAYOUTS, Microbatch, Numbers, own_tokens, whole_parts
+from padless.layout.microbatch import DENSE_LAYOUTS, Microbatch, Numbers, Part, own_tokens, whole_parts
 from padless.layout.passes import Pass, scoring_passes
 from padless.layout.prefixes import Prefixes
+from padless.layout.splitting import Size, Unit
 
 
 class _Load(NamedTuple):
@@ -34,30 +35,82 @@ class _Load(NamedTuple):
 
 
 class Filling:
-    def __init__(self, limits: Limits, batch: Batch) -> None:
+    def __init__(self, limits: Limits, batch: Batch, units: list[Numbers]) -> None:
+        """Fills greedily: each microbatch takes units until the next does not fit."""
         assert limits.max_tokens or limits.size, "a plan needs a size or a token budget"
         self.limits, self.batch, self.holding = limits, batch, Holding(limits, batch)
         self._shares = limits.layout == "shared_prefix"
-
-    def passes(self, units: list[Numbers]) -> list[Pass]:
-        """Each microbatch once, forward only."""
         if self.limits.sort and self._shares:
             # Here neighbours should share a start; like lengths would save nothing.
-            # An episode's last sequence has the history that its others start with.
-            units = sorted(units, key=lambda unit: Prefixes.of(self.batch).place[unit[-1]])
+            units = self._in_trie_order(units)
             if self.limits.cuts_sequences:  # in any other order, all that is held might be kept at once
                 self.holding.hold_common_starts(units)
         elif self.limits.sort:
             units = sorted(units, key=lambda unit: -max(len(self.batch.sequences[n].tokens) for n in unit))
 
-        microbatches: list[Microbatch] = []
+        self.microbatches: list[Microbatch] = []  # that take a loss; `holding` has the others
+        self._whole: list[Numbers] = []  # the units that are not cut into pieces
         for overflows, run in groupby(units, key=self._overflows):
             if overflows:
-                microbatches += map(self._in_pieces, run)
+                self.microbatches += map(self._in_pieces, run)
             else:
-                filled = self._fill(list(self._clusters(list(run))))
-                microbatches += (self._ending(self._microbatch(numbers), numbers) for numbers in filled)
+                whole = list(run)
+                self._whole += whole
+                self.microbatches += map(self.finished, self._fill(list(self._clusters(whole))))
+
+    def passes(self, microbatches: list[Microbatch]) -> list[Pass]:
+        """These microbatches and the held ones that they read: each once, forward only."""
         return scoring_passes(microbatches, self.holding.microbatches)
+
+    def finished(self, numbers: Numbers) -> Microbatch:
+        """A microbatch that computes what is not held of these sequences, and takes their loss."""
+        return self._ending(self._microbatch(numbers), numbers)
+
+    def pinned_and_loose(self) -> tuple[list[Microbatch], list[Unit]]:
+        """The microbatches that must stay as they are, and the units of the others, which may be regrouped.
+
+        One is pinned if it ends a unit that is over the budget, or reads a held prefix that not all on the
+        rank read: regrouping those would keep several such prefixes in memory at once.
+        """
+        budget, whole = self.limits.max_tokens or 0, set(chain.from_iterable(self._whole))
+        reads = {held for each in self.microbatches for held in each.ends.values()}
+        common = min(reads, key=len, default=())
+        if any(held[: len(common)] != common for held in reads):
+            common = ()
+        pinned, loose = [], set[int]()
+        for each in self.microbatches:
+            if each.positions <= budget and all(
+                n in whole and held == common for n, held in each.ends.items()
+            ):
+                loose.update(each.ends)
+            else:
+                pinned.append(each)
+        return pinned, self._sized(self._in_trie_order([unit for unit in self._whole if unit[0] in loose]))
+
+    def _in_trie_order(self, units: list[Numbers]) -> list[Numbers]:
+        # An episode's last sequence has the history that its others start with.
+        place = Prefixes.of(self.batch).place
+        return sorted(units, key=lambda unit: place[unit[-1]])
+
+    def _sized(self, units: list[Numbers]) -> list[Unit]:
+        """They are in trie order, and all read the same held prefix, if any."""
+
+        def size(spans: list[tuple[int, int]]) -> Size:
+            return Size(sum(stop - start for start, stop in spans), round(self.limits.cost(spans)))
+
+        prefixes, parts = Prefixes.of(self.batch), self.holding.rest(list(chain.from_iterable(units)))
+        shares = self._shares and not self._is_better_apart(parts)
+        sized: list[Unit] = []
+        for unit in units:
+            start = parts[0].start
+            own = self.holding.rest(unit) if shares else whole_parts(self.batch, unit, "packed")
+            common = prefixes.common(sized[-1].numbers[-1], unit[-1]) if sized and shares else 0
+            spans = [(part.own, part.stop) for part in own]
+            sized.append(Unit(unit, size(spans), size([(start, max(start, common))])))
+        return sized
+
+    def _is_better_apart(self, parts: list[Part]) -> bool:
+        return self.limits.gain(parts) < 0 and not any(part.earlier for part in parts)
 
     def _overflows(self, unit: Numbers) -> bool:
         if not self.limits.cuts_sequences and (self.batch.paired or len(unit) == 1):
@@ -86,7 +139,7 @@ class Filling:
 
     def _microbatch(self, numbers: Numbers) -> Microbatch:
         parts, budget = self.holding.rest(numbers), self.limits.max_tokens
-        if self._shares and self.limits.gain(parts) < 0 and not any(part.earlier for part in parts):
+        if self._shares and self._is_better_apart(parts):
             apart = whole_parts(self.batch, numbers, "packed")
             if not budget or own_tokens(apart) <= budget:
                 return Microbatch(self.batch, "packed", apart)

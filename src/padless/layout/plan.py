@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from itertools import repeat
 
 from padless.batch import Batch
 from padless.layout.filling import Filling
+from padless.layout.levelling import is_better, is_levelled, level
 from padless.layout.limits import Limits
 from padless.layout.microbatch import Microbatch, Numbers
 from padless.layout.passes import Pass, in_step, padded, training_passes
-from padless.layout.spreading import Units, spread
+from padless.layout.spreading import Units, spreads
 
 
 class Planner(Limits):
@@ -29,9 +31,13 @@ class Plan:
         """`units` are each rank's, if that is settled already."""
         self.planner, self.batch, self.rows = planner, batch, rows
         self.numbers = [number for row in rows for number in batch.numbers[row]]
-        self._by_rank = units or spread(planner, batch, self._units())
-        self._shares = [Filling(planner, batch).passes(own) for own in self._by_rank]
         self._dummy = Microbatch(batch, planner.layout, [])
+        choices = repeat(units) if units else spreads(planner, batch, self._units())
+        self._by_rank = next(choices)
+        fillings = [Filling(planner, batch, own) for own in self._by_rank]
+        self._shares = [filling.passes(filling.microbatches) for filling in fillings]
+        if is_levelled(planner):
+            self._level(next(choices), fillings)
 
     def under(self, planner: Planner) -> Plan:
         """For another model, with every sequence on the same rank."""
@@ -45,12 +51,25 @@ class Plan:
     @cached_property
     def passes(self) -> list[list[Pass]]:
         """Each rank's passes in an update. Each microbatch runs backward once."""
-        return in_step([training_passes(share) for share in self._shares], self._dummy)
+        return self._in_step(self._shares)
 
     @property
     def is_one_pass(self) -> bool:
         """Whether every token has run forward before any rank runs backward."""
         return all(len(share) <= 1 for share in self.passes)
+
+    def _level(self, by_rank: list[Units], fillings: list[Filling]) -> None:
+        """Replaces the greedy plan with one of level passes, unless that is no faster or keeps more."""
+        fillings = [
+            filling if own == before else Filling(self.planner, self.batch, own)
+            for own, before, filling in zip(by_rank, self._by_rank, fillings)
+        ]
+        shares = level(self.planner, fillings)
+        if is_better(self.planner, self._in_step(shares), than=self._in_step(self._shares)):
+            self._by_rank, self._shares = by_rank, shares
+
+    def _in_step(self, shares: list[list[Pass]]) -> list[list[Pass]]:
+        return in_step([training_passes(share) for share in shares], self._dummy)
 
     def _units(self) -> list[Numbers]:
         """The sequences of each row or pair, which a loss takes together."""

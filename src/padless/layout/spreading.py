@@ -1,5 +1,6 @@
 """Which rank takes each unit: what would rather stay together, and what it costs."""
 
+from collections.abc import Iterator
 from itertools import chain
 
 from padless.batch import Batch
@@ -12,9 +13,11 @@ Units = list[Numbers]
 RELATED = 0.5  # a common start of this share of an example's other work is worth keeping on one rank
 
 
-def spread(limits: Limits, batch: Batch, units: Units) -> list[Units]:
+def spreads(limits: Limits, batch: Batch, units: Units) -> Iterator[list[Units]]:
+    """Each rank's units: first roughly balanced, and then, if asked again, finely."""
     if limits.ranks == 1:
-        return [units]
+        yield [units]
+        return
     prices = _Prices(limits, batch)
     # Every rank computes a start that all sequences share, so it is no reason to prefer one.
     everywhere = prices.stem(_numbers(units))
@@ -33,10 +36,11 @@ def spread(limits: Limits, batch: Batch, units: Units) -> list[Units]:
     for members in groups:
         stem = prices.stem(_numbers(list(chain(*members)))) if len(members) > 1 else everywhere
         priced.append(Group(stem - everywhere, [prices.of(_numbers(member)) - stem for member in members]))
-    return [
-        [unit for group, member in held for unit in groups[group][member]]
-        for held in balance(priced, limits.ranks)
-    ]
+    for finely in (False, True):
+        yield [
+            [unit for group, member in held for unit in groups[group][member]]
+            for held in balance(priced, limits.ranks, finely)
+        ]
 
 
 class _Prices:
