@@ -20,7 +20,7 @@ from padless.data import Examples, make_sampler
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.padding import Padding
 from padless.layout.plan import Planner
-from padless.model.blocks import compile_blocks
+from padless.model.compile import Compiler
 from padless.run.process import prepare_process
 
 SEQUENCES = 16  # a step
@@ -51,7 +51,7 @@ def shape_costs(batches: list[Batch], model: str) -> Iterator[list[str]]:
     for compiled in (False, True):
         learner = sliced_learner(model, Planner("shared_prefix", MAX_TOKENS))
         if compiled:
-            compile_blocks(learner.weights.module)
+            learner.weights.module.compiler = Compiler(learner.weights.module)
         first = seconds_to_update(learner, batches[0])
         graphs = counters["stats"]["unique_graphs"]
         new, seen = (fmean(seconds_to_update(learner, batch) for batch in batches[1:]) for _ in range(2))

@@ -10,7 +10,7 @@ from padless.config import DistillLossConfig
 from padless.divergence import Divergence
 from padless.errors import UserError
 from padless.losses import divergence_loss, sampled_kl_loss, token_weights
-from padless.model import divergences, head
+from padless.model import head
 from padless.model.vocabulary import resize_vocabulary
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, episode, gradients_of, learner, sequence
@@ -49,7 +49,7 @@ def update_of(student, teacher, name, batch=BATCH):
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 11 * VOCABULARY)
-    monkeypatch.setitem(divergences.BLOCK_LOGITS, "cpu", 4 * VOCABULARY)
+    monkeypatch.setitem(head.BLOCK_LOGITS, "cpu", 4 * VOCABULARY)
 
 
 @pytest.mark.parametrize(("layout", "plan"), [cut for cut in CUTS if cut[1] in ("budget", "pieces")])

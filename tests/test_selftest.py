@@ -77,7 +77,7 @@ def named(report, status):
 
 
 @pytest.mark.parametrize(
-    "sections", [pytest.param("kernels layouts", marks=pytest.mark.slow), "recipes speed sharding"]
+    "sections", [pytest.param("kernels layouts compiled", marks=pytest.mark.slow), "recipes speed sharding"]
 )
 def test_it_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
     before = SMALLER + FORKED_LAUNCHER * ("sharding" in sections)

@@ -13,7 +13,14 @@ from padless.layout.inputs import Inputs
 from padless.layout.microbatch import Microbatch
 from padless.layout.plan import Plan
 from padless.learner import Learner
-from padless.model.divergences import Formula, TeacherHead, divergence, forward_kl, jensen_shannon, reverse_kl
+from padless.model.divergences import (
+    Formula,
+    FromTeacherProducts,
+    TeacherHead,
+    forward_kl,
+    jensen_shannon,
+    reverse_kl,
+)
 from padless.model.forwards import Readouts
 from padless.model.scorers import Policy, Readout
 from padless.model.weights import whole_tensor
@@ -50,7 +57,7 @@ class Divergence:
 
         def readout(microbatch: Microbatch, inputs: Inputs) -> Readout:
             hidden = _at_predictors(states, microbatch, inputs, head.weight)
-            return partial(Policy.measured, measure=partial(divergence, self.formula, head, hidden))
+            return partial(Policy.measured, measure=head.divergence(hidden))
 
         return readout
 
@@ -69,7 +76,8 @@ class Divergence:
         linear = weights.module.model.get_output_embeddings()
         whole = partial(whole_tensor, device=weights.ranks.device, dtype=weights.dtype)
         bias = None if linear.bias is None else whole(linear.bias)
-        return TeacherHead(whole(linear.weight), bias, weights.module.head, weights.module.temperature)
+        formula = FromTeacherProducts(self.formula, weights.module.head, weights.module.temperature)
+        return TeacherHead(whole(linear.weight), bias, formula)
 
 
 def _at_predictors(states: dict[int, Tensor], microbatch: Microbatch, inputs: Inputs, like: Tensor) -> Tensor:
@@ -82,4 +90,4 @@ def _at_predictors(states: dict[int, Tensor], microbatch: Microbatch, inputs: In
         for number, places in microbatch.predicted.items()
     ]
     _, firsts = np.unique(inputs.prediction_of.numpy(), return_index=True)
-    return torch.cat(pieces)[firsts].to(like)
+    return torch.cat(pieces)[firsts].to(like, non_blocking=True)

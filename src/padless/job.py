@@ -29,6 +29,7 @@ from padless.errors import UserError
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.plan import Planner
 from padless.model.classifier import empty_classifier, is_classifier
+from padless.model.compile import repays_compiling
 from padless.model.footprint import Footprint
 from padless.model.limits import context_length, why_not_packable
 from padless.model.loading import empty_model, load_config
@@ -165,8 +166,19 @@ class Job:
             return self.room
         return int(self.data.train.lengths.max(initial=0)) + self.needs.new_tokens
 
+    def compiles(self, on_gpu: bool, ranks: int) -> bool:
+        """`auto` goes by the whole run and not by what is left of it, so that a resume chooses alike."""
+        train, needs = self.cfg.train, self.needs
+        if train.compile != "auto" or not (on_gpu and self.steps):
+            return train.compile is True
+        length = self.data.train.lengths.mean() + needs.new_tokens / 2
+        sequences = train.batch_size * needs.group_size * (1 + needs.paired) / train.minibatches
+        updates = self.steps * train.minibatches * train.update_epochs
+        return repays_compiling(self.model_config, updates, float(sequences * length / ranks))
+
     def footprint(self, dtype: torch.dtype, ranks: int) -> Footprint:
         footprint = Footprint.of(self.cfg, self.model_config, dtype, ranks, self.generates)
+        footprint = replace(footprint, compiled=self.compiles(True, ranks))
         if self.cfg.padding.name in DENSE_LAYOUTS or why_not_packable(self.model_config):
             return footprint
         needs, row = self.needs, self.longest

@@ -92,7 +92,7 @@ class Learner:
             index = torch.tensor(rows, dtype=torch.long)
             if self.router_loss and skip is not None:
                 index, outputs = index[~skip[index]], outputs[~skip[index].to(ranks.device)]
-            own = {name: column[index].to(ranks.device) for name, column in given.items()}
+            own = {name: column[index].to(ranks.device, non_blocking=True) for name, column in given.items()}
             return loss(outputs, **columns | own)
 
         readouts = against.readouts(plan) if against else None

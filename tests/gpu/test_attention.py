@@ -1,25 +1,28 @@
 """Training on the GPU's kernels, and the start-up checks that guard them."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
-from torch.nn.attention import varlen
+from torch.nn.attention import _registry, current_flash_attention_impl
 
 from padless.batch import Batch
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.losses import sft_loss, token_weights
-from padless.model import head, varlen_attention
+from padless.model import choice, head, kernel_checks, varlen_attention
 from padless.model.attention import AttentionLayer, Options, Unsupported
 from padless.model.blocks import checkpoint_blocks
 from padless.model.carry import Carry
-from padless.model.choice import CHUNKED_HEAD, Checks
+from padless.model.choice import CHUNKED_HEAD, NEWER_FLASH, Checks
 from padless.model.kernel_checks import check_attention
 from padless.model.segment_attention import PORTABLE, VARLEN
 from padless.selftest import oracle
 from padless.selftest.judging import gradients, hold_to, truth_and_limit
 from tests.building import awkward_batch, checked, gradients_of, learner, learner_of, sequence
-from tests.pretend_gpu import CUDA, off_the_card
+from tests.pretend_gpu import CUDA, flash, off_the_card
 from tests.tiny import tiny_model
 
 BF16 = torch.bfloat16
@@ -69,40 +72,58 @@ def test_where_flash_cannot_serve_the_reason_is_kept_and_the_result_is_right(
     assert_near_the_oracle(learner_of(start.policy, start.layout, dtype=dtype), model, awkward_batch())
 
 
-def test_a_common_header_alone_costs_no_second_forward(gpu):
+def test_a_short_prompt_is_shared_in_one_call_a_layer_and_a_header_alone_is_not(gpu):
     policy = learner(tiny_model(), dtype=BF16)
     policy.planner = Planner("shared_prefix", 1000, sharing_costs=True)
     forwards = []
-    for common in (5, 50):
-        batch = Batch.of([sequence([7] * common, [row] * 60)] for row in range(4))
+    for common in (4, 50):
+        batch = Batch.of([sequence([7] * common, [row] * 160)] for row in range(4))
         gpu.calls.clear()
         update, _ = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
         forwards.append((gpu.calls["flash forward"], update.padding.computed))
-    assert forwards == [(2, 4 * 65), (4, 50 + 4 * 60)]
+    assert forwards == [(2, 4 * 164), (2, 50 + 4 * 160)]
 
 
-def ignores_scale(kernel, *tensors, scale, **options):
-    return kernel(*tensors, **options)
+def ignores_scale(kernel, *arguments, scale, **options):
+    return kernel(*arguments, **options)
 
 
-def stops_after_a_tile(kernel, query, key, value, cu_q, cu_k, max_q, max_k, **options):
-    return kernel(query, key, value, cu_q, cu_k, min(max_q, 1024), max_k, **options).nan_to_num()
+def stops_after_a_tile(kernel, query, key, value, cu_q, cu_k, max_q, *rest, **options):
+    output, *others = kernel(query, key, value, cu_q, cu_k, min(max_q, 1024), *rest, **options)
+    return output.nan_to_num(), *others
 
 
-def forgets_far_keys(kernel, *tensors, window_size, **options):
-    return kernel(*tensors, window_size=(1023 if window_size[0] < 0 else window_size[0], 0), **options)
+def forgets_far_keys(kernel, *arguments, window_size_left, **options):
+    return kernel(*arguments, window_size_left=1023 if window_size_left < 0 else window_size_left, **options)
 
 
-def window_one_too_wide(kernel, *tensors, window_size, **options):
-    return kernel(*tensors, window_size=(window_size[0] + (window_size[0] > 0), 0), **options)
+def window_one_too_wide(kernel, *arguments, window_size_left, **options):
+    return kernel(*arguments, window_size_left=window_size_left + (window_size_left > 0), **options)
 
 
-def blind_to_ancestors(kernel, query, key, value, cu_q, cu_k, max_q, max_k, **options):
-    return kernel(query, key[: len(query)], value[: len(query)], cu_q, cu_q, max_q, max_q, **options)
+def always_causal(kernel, *arguments, window_size_right, **options):
+    return kernel(*arguments, window_size_right=0, **options)
 
 
-def no_gradient_for_keys(kernel, query, key, *rest, **options):
-    return kernel(query, key.detach() + 0 * key, *rest, **options)
+def logsumexp_in_base_two(kernel, *arguments, **options):
+    output, logsumexp, *others = kernel(*arguments, **options)
+    return output, logsumexp * 1.4427, *others
+
+
+def no_gradient_for_keys(kernel, *arguments, **options):
+    of_query, of_key, of_value = kernel(*arguments, **options)
+    return of_query, 0 * of_key, of_value
+
+
+def with_fault(fault, monkeypatch, when=lambda: True):
+    name = "backward" if fault is no_gradient_for_keys else "forward"
+    real = getattr(flash, name)
+
+    def faulty(card, *arguments, **options):
+        kernel = partial(real, card)
+        return fault(kernel, *arguments, **options) if when() else kernel(*arguments, **options)
+
+    monkeypatch.setattr(flash, name, faulty)
 
 
 @pytest.mark.parametrize(
@@ -112,23 +133,48 @@ def no_gradient_for_keys(kernel, query, key, *rest, **options):
         stops_after_a_tile,
         forgets_far_keys,
         window_one_too_wide,
-        blind_to_ancestors,
+        always_causal,
+        logsumexp_in_base_two,
         no_gradient_for_keys,
     ],
 )
 def test_a_wrong_flash_kernel_is_refused(fault, gpu, monkeypatch):
-    kernel = varlen.varlen_attn
-    varlen_attention._varlen_takes_gqa()  # from the real signature
-    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: fault(kernel, *a, **k))
+    with_fault(fault, monkeypatch)
     start = checked(tiny_model("windowed"), dtype=BF16)
     assert start.policy.attention == PORTABLE
     assert "off the formula's" in start.checks.refused[VARLEN]
 
 
+@pytest.mark.parametrize(
+    ("installed", "wrong", "chosen"),
+    [
+        ((), (), None),
+        (("FA3", "FA4"), (), "FA3"),
+        (("FA3", "FA4"), ("FA3",), "FA4"),
+        (("FA3",), ("FA3",), None),
+    ],
+)
+def test_a_newer_flash_attention_is_taken_where_it_is_installed_and_right(
+    installed, wrong, chosen, gpu, monkeypatch
+):
+    for key in NEWER_FLASH:
+        monkeypatch.setitem(_registry._FLASH_ATTENTION_IMPLS, key, mock.Mock)
+    monkeypatch.setattr(choice, "_is_installed", {NEWER_FLASH[key].module for key in installed}.__contains__)
+    monkeypatch.setitem(kernel_checks.LONGEST, "cuda", kernel_checks.LONGEST["cpu"])
+    with_fault(ignores_scale, monkeypatch, when=lambda: current_flash_attention_impl() in wrong)
+    start = checked(tiny_model(), dtype=BF16)
+    try:
+        choice.choose_flash(start.probe, start.checks, BF16)
+        assert current_flash_attention_impl() == chosen
+    finally:
+        choice.use_built_in_flash()
+    assert list(start.checks.refused) == [NEWER_FLASH[key].name for key in wrong]
+
+
 def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(gpu, monkeypatch):
     def halving(ctx, gradient, backward=head._Chunked.backward):
-        first, *rest = backward(ctx, gradient)
-        return first / 2 if first.dtype == BF16 else first, *rest
+        _, of_hidden, *rest = backward(ctx, gradient)
+        return None, of_hidden / 2 if of_hidden.dtype == BF16 else of_hidden, *rest
 
     monkeypatch.setattr(head._Chunked, "backward", staticmethod(halving))
     model = tiny_model()

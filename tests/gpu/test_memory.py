@@ -12,7 +12,7 @@ from padless.config import DPOLossConfig, LoraConfig, RunConfig
 from padless.config.run import DistributedConfig
 from padless.layout.plan import Planner
 from padless.layout.rows import Layout
-from padless.model.footprint import GIB, Footprint
+from padless.model.footprint import GIB, MOST_TOKENS, Footprint
 from padless.model.segment_attention import MOST_COPIES
 from padless.startup.trial import fullest_microbatches
 from tests.recipes.lab import assert_same_run, card_counts, figures, lines, write_rows
@@ -61,7 +61,7 @@ def test_the_estimate_takes_layers_of_two_widths_and_counts_shared_keys_once():
     assert one.kept_bytes(budget=1) == 2 * 2 * (8 + 16) * (
         2 + 4
     )  # two heads' keys and values, and fp32 gradients
-    assert run.token_budget(H100) == 16384
+    assert run.token_budget(H100) == MOST_TOKENS
 
 
 def test_full_logits_lower_the_budget():

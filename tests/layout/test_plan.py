@@ -153,7 +153,7 @@ def test_a_group_stays_together_if_it_fits_and_a_common_start_is_computed_once()
 
 @pytest.mark.parametrize(
     ("common", "own", "shares"),
-    [(5, 200, False), (20, 200, False), (60, 200, True), (3000, 300, True), (3000, 13000, False)],
+    [(5, 200, False), (20, 200, True), (150, 1000, True), (3000, 300, True), (200, 13000, False)],
 )
 def test_on_a_gpu_a_start_is_shared_only_where_that_repays_the_copies(common, own, shares):
     batch = Batch.of([sequence([0] * common, [row + 1] * own)] for row in range(8))

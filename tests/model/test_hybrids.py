@@ -17,7 +17,7 @@ from padless.model.blocks import checkpoint_blocks
 from padless.model.choice import PACKING
 from padless.model.head import Head
 from padless.model.lora import add_lora
-from padless.model.recurrent import cpu_delta_rule
+from padless.model.recurrent import delta_rule
 from padless.model.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
 from padless.model.recurrent.schedule import calls_of, runs_of
 from padless.model.scorers import Critic, Policy
@@ -163,7 +163,7 @@ def test_a_kernel_that_loses_a_states_gradient_gives_way(fault, monkeypatch):
 
 
 def test_the_cpus_delta_rule_gives_way_too(monkeypatch):
-    monkeypatch.setattr(cpu_delta_rule._OverChunks, "backward", staticmethod(lambda *_: 1 / 0))
+    monkeypatch.setattr(delta_rule._OverChunks, "backward", staticmethod(lambda *_: 1 / 0))
     assert_falls_back(stock("qwen3_5"), "ZeroDivisionError")
 
 

@@ -1,13 +1,11 @@
-"""The CPU's layers, alone and under checkpointing, LoRA and compiling, against the stock model."""
-
-from functools import partial
+"""The CPU's layers, alone and under checkpointing and LoRA, against the stock model."""
 
 import pytest
 import torch
 
 from padless.config import LoraConfig
 from padless.losses import sft_loss, token_weights
-from padless.model.blocks import checkpoint_blocks, compile_blocks
+from padless.model.blocks import checkpoint_blocks
 from padless.model.lora import add_lora
 from padless.selftest import oracle
 from tests.building import assert_matches, awkward_batch, checked, gradients_of, learner, learner_of
@@ -63,19 +61,3 @@ def test_modules_that_lora_wraps_after_the_self_check_still_run(saved):
     add_lora(policy.model, LoraConfig(rank=2, target_modules=["up_proj"], modules_to_save=[saved]), seed=0)
     expected = batch.column(oracle.logprobs(model, member).tolist() for member in batch.sequences)
     torch.testing.assert_close(learner_of(policy, layout).score(batch), expected, atol=2e-4, rtol=0)
-
-
-def test_compiled_blocks_equal_the_oracle_and_share_their_graphs(monkeypatch):
-    graphs = []
-
-    def counting(graph, _):
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counting))
-    model, batch = trained_looking("llama", num_hidden_layers=5), awkward_batch()
-    policy = learner(model, plan="three")
-    compile_blocks(policy.weights.module)
-    result = sft_gradients(policy, batch)
-    assert_matches(*result, oracle.sft(model, batch.sequences), dict(model.named_parameters()))
-    assert len(graphs) == 2  # a norm and an MLP

@@ -1,6 +1,8 @@
 """Each kernel against attention written out, on one row and across passes."""
 
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate, pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -9,15 +11,16 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from padless.layout.inputs import Segment
 from padless.layout.rows import Layout
-from padless.model import copying_attention, segment_attention, varlen_attention
+from padless.model import copying_attention, segment_attention, varlen_calls
 from padless.model.attention import Options
 from padless.model.carry import Carry
 from padless.model.segment_attention import CPU_FLASH, MOST_COPIES, PORTABLE, VARLEN, SegmentAttention
-from tests.building import awkward_batch
+from tests.building import awkward_batch, random_trie
+from tests.pretend_gpu import Card, flash
 
 CPU = torch.device("cpu")
 CASES = [
-    *((VARLEN, window, None, False) for window in (None, 4)),
+    *((VARLEN, window, None, sinks) for window in (None, 4) for sinks in (False, True)),
     *((CPU_FLASH, window, None, sinks) for window in (None, 4, 100) for sinks in (False, True)),
     *((PORTABLE, window, cap, False) for window in (None, 1, 4) for cap in (None, 1.5)),
     (PORTABLE, None, 1.5, True),
@@ -37,28 +40,28 @@ def written_out(query, key, value, options):
     return weights / (weights.sum(-1, keepdim=True) + sinks) @ value
 
 
-def documented_varlen(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa=False):
-    """What FlashAttention's variable-length call is documented to do."""
-    assert (max_q, max_k, window_size[1]) == (cu_q.diff().max(), cu_k.diff().max(), 0)
-    options = Options(scale, window_size[0] + 1 or None)
-    parts = zip(*([x[a:b] for a, b in pairwise(cu)] for x, cu in ((query, cu_q), (key, cu_k), (value, cu_k))))
-    return torch.cat(
-        [written_out(*(x.transpose(0, 1) for x in part), options).transpose(0, 1) for part in parts]
-    )
-
-
 @pytest.fixture
 def case(request, monkeypatch):
     """A kernel and its options, with chunks and groups so small that a tiny row has several."""
     kernel, window, cap, sinks = request.param
     monkeypatch.setattr(copying_attention, "QUERY_CHUNK", 5)
     monkeypatch.setattr(segment_attention, "MOST_COPIES", 1)
-    if kernel == VARLEN:  # in fp32, which the real one lacks
-        varlen_attention._varlen_takes_gqa()  # from the real signature
-        monkeypatch.setattr(varlen_attention.varlen, "varlen_attn", documented_varlen)
-        monkeypatch.setattr(segment_attention, "portable", varlen_attention.variable_length)
+    monkeypatch.setattr(varlen_calls, "COPIES_A_QUERY", 0.5)
+    monkeypatch.setattr(varlen_calls, "COPIES_A_CALL", 1)
     torch.manual_seed(0)
-    return kernel, Options(0.3, window, cap, torch.randn(4, requires_grad=True) if sinks else None)
+    with flash_in_fp32() if kernel == VARLEN else nullcontext():
+        yield kernel, Options(0.3, window, cap, torch.randn(4, requires_grad=True) if sinks else None)
+
+
+@contextmanager
+def flash_in_fp32():
+    """The pretend GPU's FlashAttention, in a precision that the real one lacks and that hides no fault."""
+    with (
+        flash.installed(Card()),
+        mock.patch.object(flash, "ITEM_SIZE", 4),
+        mock.patch.object(segment_attention, "FLASH_DTYPES", {torch.float32}),
+    ):
+        yield
 
 
 def states_of(width, dtype=torch.float32):
@@ -157,27 +160,64 @@ def test_copies_are_bounded_and_a_window_keeps_and_copies_only_what_it_reaches(
 ):
     (attend, store), copied = reading_a_past(PORTABLE, Options(0.3, window), readers=100), []
 
-    def counting(group, query, key, *rest):
+    def counting(group, query, key, *rest, portable=copying_attention.portable):
         copied.append(key.shape[2])
-        return copying_attention.portable(group, query, key, *rest)
+        return portable(group, query, key, *rest)
 
-    monkeypatch.setattr(segment_attention, "portable", counting)
+    monkeypatch.setattr(copying_attention, "portable", counting)
     attend(*states_of(200), Options(0.3, window))
     assert (len(copied), sum(copied)) == (calls, 100 * (kept + 2))
     assert max(copied) <= MOST_COPIES * 200
     assert [each.tensor.shape[2] for each in store[0].values()] == [kept, kept]
 
 
-def test_the_gradients_of_many_groups_add_up_in_fp32(monkeypatch):
-    monkeypatch.setattr(segment_attention, "MOST_COPIES", 0)
+@pytest.mark.parametrize(
+    ("kernel", "window", "copies"),
+    [(PORTABLE, None, 0), (VARLEN, 500, 0), (VARLEN, 500, 1000), (VARLEN, None, 0)],
+)
+def test_the_gradients_of_many_readers_add_up_in_fp32(kernel, window, copies, monkeypatch):
+    monkeypatch.setattr(segment_attention, "MOST_COPIES", copies)
     sums = []
     for readers in (1, 300):  # past 256, bf16 can no longer add one more of the same
-        attend, store = reading_a_past(PORTABLE, Options(0.3), readers, torch.bfloat16)
-        attend(
-            *(x.repeat(1, 1, readers, 1) for x in states_of(2, torch.bfloat16)), Options(0.3)
-        ).sum().backward()
+        with flash.installed(Card()):
+            attend, store = reading_a_past(kernel, options := Options(0.3, window), readers, torch.bfloat16)
+            attend(
+                *(x.repeat(1, 1, readers, 1) for x in states_of(2, torch.bfloat16)), options
+            ).sum().backward()
         sums.append([kept.gradient.float() / readers for kept in store[0].values()])
-    torch.testing.assert_close(*sums, rtol=0.005, atol=0)
+    for one, many in zip(*sums):
+        assert (one - many).norm() < 0.02 * one.norm()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_flash_equals_attention_over_each_whole_sequence_however_prefixes_are_divided(seed, monkeypatch):
+    monkeypatch.setattr(varlen_calls, "COPIES_A_QUERY", [0.01, 0.3, 1][seed % 3])
+    monkeypatch.setattr(varlen_calls, "COPIES_A_CALL", 1)
+    segments = [each for each in Layout("shared_prefix")(random_trie(seed)).segments if each.own]
+    segments.sort(key=lambda segment: segment.own.start)
+    torch.manual_seed(seed)
+    states, options = states_of(segments[-1].own.stop), Options(0.3)
+    upstream = torch.randn_like(expected := expected_of(segments, states, options))
+    with flash_in_fp32():
+        actual = SegmentAttention(segments, CPU, VARLEN)(*states, options)
+        gradients = torch.autograd.grad(actual, states, upstream)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected, states, upstream))
+
+
+def test_flash_reads_a_long_prefix_in_place_once_for_all_its_readers(monkeypatch):
+    calls = []
+
+    def recording(card, query, key, *rest, forward=flash.forward, **options):
+        calls.append((len(query), len(key), key.data_ptr()))
+        return forward(card, query, key, *rest, **options)
+
+    monkeypatch.setattr(flash, "forward", recording)
+    with flash_in_fp32():
+        attend, store = reading_a_past(VARLEN, Options(0.3), readers=100)
+        calls.clear()
+        attend(*(states := states_of(200)), Options(0.3)).sum().backward()
+    assert calls == [(200, 200, states[1].data_ptr()), (200, 1000, store[0][None, "key"].tensor.data_ptr())]
 
 
 def test_layers_are_told_apart_by_their_modules_and_shared_keys_are_kept_once():

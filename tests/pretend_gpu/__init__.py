@@ -18,7 +18,7 @@ from accelerate.state import AcceleratorState
 from torch.distributed.device_mesh import init_device_mesh
 
 from padless.model import weights
-from tests.pretend_gpu import flash
+from tests.pretend_gpu import compiling, flash
 from tests.pretend_gpu.card import CUDA, Card
 from tests.pretend_gpu.graphs import Graph, capture
 from tests.pretend_gpu.memory import Allocator
@@ -38,10 +38,11 @@ def pretend_gpu(**settings):
     card, kernels = Card(**settings), torch.library.Library("aten", "IMPL")
     with ExitStack() as undo:
         undo.callback(kernels._destroy)
-        kernels.impl("_flash_attention_forward", partial(flash.forward, card), "CPU")
-        kernels.impl("_flash_attention_backward", partial(flash.backward, card), "CPU")
+        kernels.impl("addmm.dtype_out", _addmm_in_fp32, "CPU")
         undo.callback(torch.backends.cuda.enable_cudnn_sdp, True)
         for patch in (
+            flash.installed(card),
+            compiling.installed(card),
             mock.patch.multiple(torch.cuda, **_runtime(card)),
             mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE=str(CUDA)),
             mock.patch.object(AcceleratorState, "_check_initialized"),  # it expects a CPU
@@ -61,12 +62,16 @@ def pretend_gpu(**settings):
         yield card
 
 
-def _backward(loss, gradient=None):
-    """Torch's own leaves the mode first, which would hide the card from every backward pass."""
-    gradient = torch.ones_like(loss) if gradient is None else gradient
-    torch.autograd.graph._engine_run_backward(
-        (loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+def _addmm_in_fp32(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+    """Only CUDA's product takes bf16 matrices to an fp32 result."""
+    assert (
+        left.dtype == right.dtype == torch.bfloat16 and total.dtype == out.dtype == out_dtype == torch.float32
     )
+    return torch.addmm(total, left.float(), right.float(), beta=beta, alpha=alpha, out=out)
+
+
+def _backward(loss, gradient=None):
+    compiling.backward([loss], [torch.ones_like(loss) if gradient is None else gradient])
 
 
 class Stream:

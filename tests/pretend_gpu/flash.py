@@ -3,9 +3,27 @@
 The limits and the corner cases are those of `flash_api.cpp` and `flash_fwd_kernel.h` in torch's source.
 """
 
+from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
+
+ITEM_SIZE = 2
+
+
+@contextmanager
+def installed(card):
+    kernels = torch.library.Library("aten", "IMPL")
+    try:
+        kernels.impl(
+            "_flash_attention_forward", lambda *given, **named: forward(card, *given, **named), "CPU"
+        )
+        kernels.impl(
+            "_flash_attention_backward", lambda *given, **named: backward(card, *given, **named), "CPU"
+        )
+        yield
+    finally:
+        kernels._destroy()
 
 
 def forward(card, query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, _, **options):
@@ -25,6 +43,9 @@ def backward(card, gradient, query, key, value, output, logsumexp, *rest, **opti
     cu_q, cu_k, max_q, max_k, _, causal, *_ = rest
     card.calls["flash backward"] += 1
     _check(card, query, key, value, cu_q, cu_k)
+    assert logsumexp.is_contiguous() and logsumexp.shape == (query.shape[1], len(query)), (
+        "read as [heads, tokens]"
+    )
     results = [torch.full_like(states, torch.nan) for states in (query, key, value)]
     scale = options.get("scale") or query.shape[-1] ** -0.5
     for queries, keys in _segments(cu_q, cu_k, max_q):
@@ -41,7 +62,7 @@ def backward(card, gradient, query, key, value, output, logsumexp, *rest, **opti
 def _check(card, query, key, value, cu_q, cu_k, used=None):
     rules = {
         "FlashAttention only supports Ampere GPUs or newer.": card.bf16,
-        "FlashAttention only support fp16 and bf16 data type": query.itemsize == 2,
+        "FlashAttention only support fp16 and bf16 data type": query.itemsize == ITEM_SIZE,
         "query, key and value must have the same dtype": query.dtype == key.dtype == value.dtype,
         "cu_seqlens must have dtype int32": cu_q.dtype == cu_k.dtype == torch.int32,
         "cu_seqlens must be contiguous": cu_q.is_contiguous() and cu_k.is_contiguous(),

@@ -7,9 +7,10 @@ from typing import Any
 from padless.errors import UserError
 
 
-def choice(default: str, *others: str) -> Any:
+def choice(default: str, *others: str | bool) -> Any:
     allowed = (default, *others)
-    return field(default=default, metadata={"test": allowed.__contains__, "wanted": " or ".join(allowed)})
+    wanted = " or ".join(str(each).lower() for each in allowed)
+    return field(default=default, metadata={"test": allowed.__contains__, "wanted": wanted})
 
 
 def number(

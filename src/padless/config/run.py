@@ -44,7 +44,7 @@ class TrainConfig:
     precision: str = choice("auto", "fp32", "bf16")
     max_grad_norm: float | None = number(1.0, above=0)
     gradient_checkpointing: bool = False
-    compile: bool = False
+    compile: bool | str = choice("auto", True, False)  # auto: where a run on a GPU is long enough to repay it
     max_steps_without_signal: int | None = number(20, at_least=1)  # in RL, at the start; null never stops
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,9 +44,15 @@ class Inputs:
     # Stretches of the row that later passes read. Each lies within one segment's `own`.
     kept: dict[Hashable, range] = field(default_factory=dict)
 
+    @property
+    def device(self) -> torch.device:
+        return self.input_ids.device
+
     def to(self, device: torch.device) -> "Inputs":
+        """The host does not wait for the device, so it can lay out one pass while the last one runs."""
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **{name: value.to(device) for name, value in tensors.items()})  # type: ignore[arg-type]
+        moved: dict[str, Any] = {name: value.to(device, non_blocking=True) for name, value in tensors.items()}
+        return replace(self, **moved)
 
 
 def restore(outputs: Tensor, batch: Batch, numbers: list[int]) -> tuple[list[int], Tensor]:
@@ -59,7 +65,7 @@ def restore(outputs: Tensor, batch: Batch, numbers: list[int]) -> tuple[list[int
     if outputs.shape != places.shape:
         raise ValueError(f"Expected one output a response token, {places.shape}, not {tuple(outputs.shape)}.")
     flat = outputs.new_zeros(len(rows) * batch.width)
-    column = flat.scatter(0, torch.from_numpy(places).to(outputs.device), outputs)
+    column = flat.scatter(0, torch.from_numpy(places).to(outputs.device, non_blocking=True), outputs)
     return list(rows), column.view(len(rows), batch.width)
 
 

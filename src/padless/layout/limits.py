@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from padless.layout.microbatch import DENSE_LAYOUTS, Part
 
 FORWARD = 1 / 3  # of the work of forward and backward together
-# A GPU's attention copies a shared prefix for each of its readers. That costs about a seventh of a token's
-# work, or less in a wide model: an estimate from bytes moved.
-COPIES_PER_TOKEN = 7
+# A GPU's attention gathers the keys of a microbatch that shares anything. By the bytes that this moves, so
+# many keys cost as much as one token's work, or more in a model wider than Qwen3-0.6B.
+COPIES_PER_TOKEN = 30
 # What two more passes cost beside their tokens, in tokens: reading the weights, and on a GPU its launches.
-CPU_PASSES, GPU_PASSES = 64, 512
+CPU_PASSES, GPU_PASSES = 64, 1024
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,8 @@ class Limits:
         return sum((end - start) * (1 + (start + end) / (12 * self.hidden_size)) for start, end in spans)
 
     def gain(self, parts: list[Part]) -> int:
-        """The work that sharing saves, less what it adds. Whole numbers, so that parts add up exactly.
-
-        Once anything in a microbatch is shared, all its keys are copied and its attention runs forward twice.
-        """
+        """The work that sharing saves, less what it adds. Whole numbers, so that parts add up exactly."""
         if not self.sharing_costs:
             return 0
         token = 36 * self.hidden_size  # `cost`'s 1, where a forward pass reads a key for 2
-        return sum(
-            own * (token + 3 * own) - stop * token // COPIES_PER_TOKEN - (stop - own) * (own + stop)
-            for _, _, own, stop, _ in parts
-        )
+        return sum(own * (token + 3 * own) - stop * token // COPIES_PER_TOKEN for _, _, own, stop, _ in parts)

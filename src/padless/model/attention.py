@@ -4,12 +4,18 @@ It holds no logic of its own: a forward pass names an `Attender` through the `pa
 transformers hands down to every attention layer.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-NAME = "padless"
+from padless.errors import first_line
+from padless.model.block_forward import ATTENTION, current_run
+from padless.model.opaque import call_eagerly, shape_only
+
+NAME = ATTENTION
 # Passed down by transformers, and of no consequence for the result.
 _IRRELEVANT = {
     "position_ids",
@@ -23,6 +29,19 @@ _IRRELEVANT = {
 
 class Unsupported(Exception):
     """The model asks for something that padless's attention does not implement."""
+
+
+def failure(check: Callable[..., object], *arguments: Any) -> str | None:
+    """Why the check failed, or None."""
+    try:
+        check(*arguments)
+    except torch.OutOfMemoryError:
+        raise
+    except Unsupported as error:
+        return str(error)
+    except Exception as error:  # a model that was never meant for this path may fail in any way
+        return f"it raised {type(error).__name__}: {first_line(error)}"
+    return None
 
 
 class Options(NamedTuple):
@@ -118,4 +137,18 @@ def attention(
         if name not in _IRRELEVANT and (isinstance(given, Tensor) or given):
             raise Unsupported(f"its attention takes `{name}`, which padless does not implement")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return padless(query, key, value, Options(scale, sliding_window, softcap, s_aux, module)), None
+    if not torch.compiler.is_compiling():
+        return padless(query, key, value, Options(scale, sliding_window, softcap, s_aux, module)), None
+    inputs = [each.transpose(1, 2) for each in (query, key, value)] + ([] if s_aux is None else [s_aux])
+    like = shape_only(query, (*inputs[0].shape[:3], value.shape[3]))
+    return call_eagerly(_attend, module, inputs, [like], scale, sliding_window, softcap)[0], None
+
+
+def _attend(
+    module: nn.Module, inputs: list[Tensor], scale: float, window: int | None, softcap: float | None
+) -> list[Tensor]:
+    """A compiled block's attention. `inputs` are `[rows, width, heads, dim]` each, and then any sinks."""
+    run, sinks = current_run.get(), inputs[3] if len(inputs) > 3 else None
+    assert run
+    states = (each.transpose(1, 2) for each in inputs[:3])
+    return [run.attend(*states, Options(scale, window, softcap, sinks, module))]

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from padless.model.nf4 import quantised_layers
 
@@ -16,9 +15,12 @@ TOWERS = r"(.*\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_project
 
 
 def blocks(module: nn.Module) -> list[nn.Module]:
-    """The transformer blocks: the classes that transformers itself never splits across devices."""
+    """The transformer blocks: the classes that transformers itself never splits across devices.
+
+    Sharding puts `FSDP` before a class's name.
+    """
     names = {name for part in module.modules() for name in getattr(part, "_no_split_modules", None) or ()}
-    return [part for part in module.modules() if type(part).__name__ in names]
+    return [part for part in module.modules() if type(part).__name__.removeprefix("FSDP") in names]
 
 
 def is_in_a_tower(name: str) -> bool:
@@ -52,32 +54,7 @@ def place_quantised(module: nn.Module, device: torch.device, dtype: torch.dtype)
 def checkpoint_blocks(module: nn.Module) -> None:
     """Gradient checkpointing. Transformers' own works only in training mode, which turns dropout on."""
     for block in blocks(module):
-        block.forward = partial(_checkpointed, block.forward)
-
-
-def compile_blocks(module: nn.Module) -> None:
-    """Compile each block's norms and MLP. Attention stays eager: its segments differ in every microbatch."""
-    for block in blocks(module):
-        for name, part in block.named_children():
-            if quantised_layers(part):  # the compiler may keep their unpacked weights for the backward pass
-                continue
-            if name in ("mlp", "feed_forward") or "Norm" in type(part).__name__:
-                part.forward = partial(
-                    _compiled_for_training, part.forward, torch.compile(part.forward, dynamic=True)
-                )
-
-
-def _compiled_for_training(
-    eager: Callable[..., Any], compiled: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    # Scoring and decoding would each compile their own variants, and repay none of them.
-    return (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
-
-
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+        vars(block)["padless_checkpointed"] = True
 
 
 @contextmanager

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn import attention as torch_attention
 
-from padless.errors import UserError, first_line
+from padless.errors import UserError
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.rows import Layout
-from padless.model.attention import Unsupported
+from padless.model.attention import Unsupported, failure
 from padless.model.head import Head
 from padless.model.kernel_checks import check_attention, check_head, check_unpacking
 from padless.model.limits import counts_row_places
@@ -26,6 +28,20 @@ KERNEL_PACKAGES = "a package of recurrent kernels"
 UNPACKING = "bitsandbytes' NF4 kernel"
 
 
+class Flash(NamedTuple):
+    """A FlashAttention that torch can put under its own operators, in place of the built-in version 2."""
+
+    name: str
+    module: str
+    capabilities: tuple[int, ...]  # the major ones that torch allows it on
+
+
+NEWER_FLASH = {  # by torch's name, the most mature first
+    "FA3": Flash("FlashAttention 3", "flash_attn_interface", (9,)),
+    "FA4": Flash("FlashAttention 4", "flash_attn.cute", (9, 10)),
+}
+
+
 class Checks:
     """Runs the checks of fast paths. What one rank refuses all refuse, so they never choose apart."""
 
@@ -37,19 +53,6 @@ class Checks:
         if reasons := list(filter(None, self.ranks.gather(failure(check, *arguments)))):
             self.refused[path] = reasons[0]
         return not reasons
-
-
-def failure(check: Callable[..., object], *arguments: Any) -> str | None:
-    """Why the check failed, or None."""
-    try:
-        check(*arguments)
-    except torch.OutOfMemoryError:
-        raise
-    except Unsupported as error:
-        return str(error)
-    except Exception as error:  # a model that was never meant for this path may fail in any way
-        return f"it raised {type(error).__name__}: {first_line(error)}"
-    return None
 
 
 def choose_unpacking(model: Any, checks: Checks, dtype: torch.dtype) -> None:
@@ -78,6 +81,32 @@ def choose_kernels(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:
             checks.passes(PACKING, check_attention, PORTABLE, probe.layers, device, dtype)
         if probe.states:
             _choose_recurrences(probe, checks, dtype)
+
+
+def choose_flash(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:
+    """For the whole process, so call it for the policy alone, after `choose_kernels`."""
+
+    def check(key: str) -> None:
+        torch_attention.activate_flash_attention_impl(key)
+        check_attention(VARLEN, probe.layers, probe.device, dtype)
+
+    if probe.policy.attention != VARLEN:
+        return
+    major, _ = torch.cuda.get_device_capability(probe.device)
+    for key, flash in NEWER_FLASH.items():
+        is_offered = all(checks.ranks.gather(major in flash.capabilities and _is_installed(flash.module)))
+        if is_offered and checks.passes(flash.name, check, key):
+            return
+        use_built_in_flash()
+
+
+def use_built_in_flash() -> None:
+    if torch_attention.current_flash_attention_impl():
+        torch_attention.restore_flash_attention_impl()
+
+
+def _is_installed(module: str) -> bool:
+    return bool(find_spec(module.partition(".")[0]) and find_spec(module))
 
 
 def _choose_recurrences(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:

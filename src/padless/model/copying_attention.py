@@ -1,8 +1,7 @@
-"""Attention on kernels that need each segment's keys end to end, and so a copy of a prefix for each."""
+"""Attention in plain torch. It needs each segment's keys end to end, and so copies a prefix for each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -22,24 +21,14 @@ class Group:
     """Neighbouring segments that go through a kernel in one call."""
 
     def __init__(self, segments: list[Segment], device: torch.device) -> None:
-        self._segments, self._device = segments, device
+        self.segments, self._device = segments, device
         self.queries = slice(segments[0].own.start, segments[-1].own.stop)
         self.query_lengths = [len(segment.own) for segment in segments]
         self.key_lengths = [_key_length(segment) for segment in segments]
 
     @cached_property
     def places(self) -> Tensor:
-        return torch.from_numpy(np.concatenate([s.path for s in self._segments])).to(self._device)
-
-    @cached_property
-    def offsets(self) -> list[Tensor]:
-        return [
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self._device)
-            for lengths in (self.query_lengths, self.key_lengths)
-        ]
-
-
-Kernel = Callable[[Group, Tensor, Tensor, Tensor, Options], Tensor]  # an `Attender` of a group's own states
+        return torch.from_numpy(np.concatenate([s.path for s in self.segments])).to(self._device)
 
 
 def groups_of(segments: list[Segment], most_keys: int, device: torch.device) -> list[Group]:
@@ -58,18 +47,13 @@ def _key_length(segment: Segment) -> int:
 
 
 def attend_in_groups(
-    kernel: Kernel,
-    groups: list[Group],
-    query: Tensor,
-    keys: list[Tensor],
-    values: list[Tensor],
-    options: Options,
+    groups: list[Group], query: Tensor, keys: list[Tensor], values: list[Tensor], options: Options
 ) -> Tensor:
     """The groups' places count along `keys`, end to end."""
     if groups[0].key_lengths == groups[0].query_lengths and len(groups) == 1:  # nothing to copy
         key, value = (states[0][:, :, groups[0].queries] for states in (keys, values))
-        return kernel(groups[0], query, key, value, options)
-    return _InGroups.apply(kernel, groups, options._replace(sinks=None), query, options.sinks, *keys, *values)
+        return portable(groups[0], query, key, value, options)
+    return _InGroups.apply(groups, options._replace(sinks=None), query, options.sinks, *keys, *values)
 
 
 class _InGroups(torch.autograd.Function):
@@ -79,17 +63,17 @@ class _InGroups(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, kernel: Kernel, groups: list[Group], options: Options, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, groups: list[Group], options: Options, *tensors: Any) -> Tensor:
         ctx.save_for_backward(*tensors)
-        ctx.call = kernel, groups, options
+        ctx.call = groups, options
         query, sinks, *states = tensors
         whole, options = _end_to_end(states), options._replace(sinks=sinks)
-        outputs = [kernel(group, *_gathered(group, query, *whole), options) for group in groups]
-        return _joined(outputs, dim=1)
+        outputs = [portable(group, *_gathered(group, query, *whole), options) for group in groups]
+        return joined(outputs, dim=1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (kernel, groups, options), (query, sinks, *states) = ctx.call, ctx.saved_tensors
+        (groups, options), (query, sinks, *states) = ctx.call, ctx.saved_tensors
         if sinks is not None:
             options = options._replace(sinks=sinks.detach().float().requires_grad_())
         whole, of_query = _end_to_end(states), torch.empty_like(query)
@@ -97,43 +81,43 @@ class _InGroups(torch.autograd.Function):
         for group in groups:
             leaves: list[Any] = [x.detach().requires_grad_() for x in _gathered(group, query, *whole)]
             with torch.enable_grad():
-                kernel(group, *leaves, options).backward(gradient[:, group.queries])
+                portable(group, leaves[0], leaves[1], leaves[2], options).backward(gradient[:, group.queries])
             of_query[:, :, group.queries] = leaves[0].grad
             for total, leaf in zip(totals, leaves[1:]):
                 total.index_add_(2, group.places, leaf.grad.float())
         lengths = [each.shape[2] for each in states[: len(states) // 2]]
         # Copies, because a view would keep the whole alive for as long as any stretch is kept.
         parts = [part.to(query.dtype, copy=True) for total in totals for part in total.split(lengths, dim=2)]
-        return None, None, None, of_query, None if sinks is None else options.sinks.grad, *parts
+        return None, None, of_query, None if sinks is None else options.sinks.grad, *parts
 
 
 def _end_to_end(states: list[Tensor]) -> list[Tensor]:
     """Keys and then as many values, to one tensor of each."""
     half = len(states) // 2
-    return [_joined(states[:half], dim=2), _joined(states[half:], dim=2)]
+    return [joined(states[:half], dim=2), joined(states[half:], dim=2)]
 
 
-def _joined(parts: list[Tensor], dim: int) -> Tensor:
-    return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
+def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return torch.cat(list(parts), dim) if len(parts) > 1 else parts[0]
 
 
 def _gathered(group: Group, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return query[:, :, group.queries], key.index_select(2, group.places), value.index_select(2, group.places)
 
 
-def repeat_heads(states: Tensor, query: Tensor) -> Tensor:
+def _repeat_heads(states: Tensor, query: Tensor) -> Tensor:
     return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
 
 
 def portable(group: Group, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
     """Plain torch, one segment at a time: any device, window, cap and sinks."""
-    keys, values = (repeat_heads(states, query).split(group.key_lengths, dim=2) for states in (key, value))
+    keys, values = (_repeat_heads(states, query).split(group.key_lengths, dim=2) for states in (key, value))
     segments = zip(query.split(group.query_lengths, dim=2), keys, values)
-    outputs = [output for q, k, v in segments for output in _attend_to_end(q, k, v, options)]
+    outputs = [output for q, k, v in segments for output in _att_end_to_end(q, k, v, options)]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
-def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Iterator[Tensor]:
+def _att_end_to_end(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Iterator[Tensor]:
     """Causal attention for queries that are the last of the keys, a chunk of them at a time."""
     stop, fused = key.shape[2] - query.shape[2], not options.softcap and options.sinks is None
     if fused and not (stop or options.window):

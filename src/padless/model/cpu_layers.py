@@ -13,7 +13,6 @@ FEW_ROWS = 128
 
 
 def use_cpu_layers(model: nn.Module) -> None:
-    """On another device, the layers go on as they did."""
     # Bound methods, not partials: `torch.compile` would compile again for each of those.
     for part in model.modules():
         if type(part) is nn.Linear:
@@ -22,7 +21,7 @@ def use_cpu_layers(model: nn.Module) -> None:
 
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
-    if not weight.is_cpu or weight.dtype != torch.float32 or torch.compiler.is_compiling():
+    if weight.dtype != torch.float32 or torch.compiler.is_compiling():
         return F.linear(inputs, weight, bias)
     rows = inputs.reshape(-1, layer.in_features)
     if torch.is_grad_enabled() and (weight.requires_grad or inputs.requires_grad):

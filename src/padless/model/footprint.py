@@ -1,6 +1,7 @@
 """What a run keeps on each GPU, worked out from the model's config before any weights load."""
 
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -8,14 +9,16 @@ from torch import nn
 
 from padless.config import ModelConfig, RunConfig
 from padless.model.blocks import blocks
-from padless.model.head import CHUNK_LOGITS
+from padless.model.head import BLOCK_LOGITS, CHUNK_LOGITS
 from padless.model.limits import attention_windows
 from padless.model.loading import empty_model, load_config
 from padless.model.lora import add_lora
 from padless.model.nf4 import BYTES_A_WEIGHT
 from padless.model.quantising import stored_nf4, to_quantise
+from padless.model.recurrent.checks import PACKAGES
+from padless.model.recurrent.recurrences import DeltaRule
 
-MOST_TOKENS = 16384  # a GPU is busy well before this
+MOST_TOKENS = 32768  # a pass's fixed work, such as adding up its gradients, is then about 2% of it
 TOKEN_STEP = 256
 USABLE = 0.93  # of a GPU's memory. The rest goes to CUDA itself, to NCCL and to the gaps between tensors
 GIB = 2**30
@@ -70,6 +73,8 @@ class Footprint:
     teachers: tuple[Teacher, ...] = ()
     quantised: bool = False
     chunked_head: bool = True  # until the self-check says otherwise
+    compiled: bool = False  # likewise
+    stays_gathered: bool = False  # under FSDP, through all of an update's passes
     largest_example: int = 0  # its distinct tokens. A budget that holds it leaves little to keep
     kept_tokens: int = 0  # at most, under a smaller budget
 
@@ -100,7 +105,8 @@ class Footprint:
             return gradients + self.for_teaching
         # The root and a block, each with the buffer that it came in, and their gradients in fp32.
         plain = self.root.plain(self.quantised) + self.block.plain(self.quantised)
-        gathered = 2 * plain * self.dtype.itemsize
+        others = self.model.plain(self.quantised) - plain if self.stays_gathered else 0
+        gathered = (2 * plain + others) * self.dtype.itemsize
         return gradients + gathered + 4 * (self.root.trained + 2 * self.block.trained) + self.for_teaching
 
     @property
@@ -109,26 +115,34 @@ class Footprint:
         if not self.teachers:
             return 0
         gathered = 2 * max(each.root + each.block for each in self.teachers) if self._sharded else 0
-        return gathered * self.dtype.itemsize + 8 * CHUNK_LOGITS["cuda"]
+        return (gathered + CHUNK_LOGITS["cuda"]) * self.dtype.itemsize + 16 * BLOCK_LOGITS["cuda"]
 
     def activations(self, tokens: int) -> int:
         text, size = self.text_config, self.dtype.itemsize
         hidden = text.hidden_size
         queries = _attention_width(text, "num_attention_heads") or hidden
-        inner = getattr(text, "intermediate_size", None)
-        # What a block keeps for backward: norms (of queries and keys too), attention and a gated MLP.
-        block = (12 * hidden + 6 * queries + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * size
-        if self.cfg.eval_only:
-            kept = 0
-        else:
-            kept = text.num_hidden_layers * (
-                hidden * size if self.cfg.train.gradient_checkpointing else block
-            )
-        logits = 8 * min(tokens * text.vocab_size, CHUNK_LOGITS["cuda"])  # in fp32, and twice in bf16
+        keys, inner = _attention_width(text, "num_key_value_heads"), _mlp_width(text)
+        # What a block keeps for backward. Compiled, that is little more than what its matrix products read
+        # and write. In eager mode its norms (of queries and keys too) keep fp32 copies beside that.
+        fused, eager = 4 * hidden + 3 * (queries + keys + inner), 12 * hidden + 6 * queries + 4 * inner
+        block = size * (fused if self.compiled else eager) + _plain_delta_rule_bytes(text)
+        kept = hidden * size if self.cfg.train.gradient_checkpointing else block
+        layers = 0 if self.cfg.eval_only else text.num_hidden_layers
+        return tokens * (layers * kept + 2 * block) + self._for_the_head(tokens) + self._unpacked
+
+    def _for_the_head(self, tokens: int) -> int:
+        text, size = self.text_config, self.dtype.itemsize
+        logits, weights = tokens * text.vocab_size, text.vocab_size * text.hidden_size
+        is_trained = self.root.trained >= weights
+        gradient = size * weights if is_trained else 0  # a microbatch's is whole before it joins the update's
         if not self.chunked_head:
-            logits = 16 * tokens * text.vocab_size
-        # A microbatch's gradient of the head is whole before it joins the update's.
-        return tokens * (kept + 2 * block) + logits + self.root.trained * size + self._unpacked
+            return 16 * logits + gradient
+        chunk = min(logits, CHUNK_LOGITS["cuda"])
+        if is_trained and size < 4 and logits > chunk:  # the chunks' gradients add up in fp32 first
+            gradient += 4 * weights
+        kept = logits if is_trained and not self.cfg.train.gradient_checkpointing else 0
+        working = chunk * size if self.compiled else (8 + size) * min(logits, BLOCK_LOGITS["cuda"])
+        return max(kept, chunk) * size + working + gradient
 
     def kept_bytes(self, budget: int, but_for: int = 0) -> int:
         """Keys and values that wait for later passes, and their gradients in fp32."""
@@ -136,7 +150,8 @@ class Footprint:
             return 0
         text = self.text_config
         windows = attention_windows(text)
-        windows = windows[: len(windows) - (getattr(text, "num_kv_shared_layers", None) or 0)]
+        if not self.compiled:  # which hides that some layers read another's keys
+            windows = windows[: len(windows) - (getattr(text, "num_kv_shared_layers", None) or 0)]
         layers = sum(
             min(1, (window or budget) / budget) for window in windows
         )  # a window keeps a piece's end
@@ -151,6 +166,15 @@ class Footprint:
             return self.activations(tokens) + min(self.kept_bytes(tokens), room / 2) <= room
 
         return next(filter(fits, range(MOST_TOKENS, 0, -TOKEN_STEP)), TOKEN_STEP)
+
+    def gathering_once(self, memory: int) -> "Footprint":
+        """With weights that stay gathered, if the microbatches that are left are large enough.
+
+        A pass then moves half the bytes between ranks, which makes up for a budget of half the size.
+        """
+        microbatch, staying = self.cfg.microbatch, replace(self, stays_gathered=True)
+        needed = microbatch.max_tokens or max(self.token_budget(memory) // 2, 2 * TOKEN_STEP)
+        return staying if self._sharded and staying.token_budget(memory) >= min(needed, MOST_TOKENS) else self
 
     def __str__(self) -> str:
         what = "weights" if self.cfg.eval_only else "weights, gradients and optimizer state"
@@ -239,6 +263,23 @@ def _counts(model: nn.Module, linear: set[nn.Parameter]) -> tuple[Count, Count, 
     whole, by_block = set(model.parameters()), [set(block.parameters()) for block in blocks(model)]
     block = max((Count.of(each, linear) for each in by_block), default=Count(0, 0))
     return Count.of(whole, linear), Count.of(whole.difference(*by_block), linear), block
+
+
+def _mlp_width(text: Any) -> int:
+    """Each expert that a token goes to also keeps a copy of the token, and its own output."""
+    sizes = (getattr(text, name, None) for name in ("moe_intermediate_size", "intermediate_size"))
+    inner = next((size for size in sizes if isinstance(size, int)), 4 * text.hidden_size)
+    experts = getattr(text, "num_experts", None) or getattr(text, "num_local_experts", None)
+    top_k = getattr(text, "num_experts_per_tok", None) if experts else None
+    return top_k * (inner + 2 * text.hidden_size // 3) if isinstance(top_k, int) else inner
+
+
+def _plain_delta_rule_bytes(text: Any) -> int:
+    """What gated DeltaNet keeps of a token in fp32 without its kernel package, averaged over the layers."""
+    if not hasattr(text, "linear_num_value_heads") or find_spec(PACKAGES[DeltaRule][0]):
+        return 0
+    width = text.linear_num_value_heads * text.linear_value_head_dim
+    return 80 * width * text.layer_types.count("linear_attention") // len(text.layer_types)
 
 
 def _attention_width(text: Any, counted_by: str) -> int:

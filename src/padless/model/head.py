@@ -1,9 +1,12 @@
-"""The vocabulary head, fused with what is read of it so that it never holds all logits."""
+"""The vocabulary head, fused with what is read of it: one number for each position.
+
+That number's gradient by the logits is known in the forward pass, up to the factor that the loss gives each
+position. So three matrix products serve any loss: the logits, and the gradients of hidden states and weight.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,19 +15,46 @@ from torch import Tensor, nn
 from padless.model import products
 from padless.model.token_rows import active_rows
 
-CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
+# Logits in one matrix product, and in one block of eager fp32 work, which on a CPU stays in its cache.
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+BLOCK_LOGITS = {"cpu": 2**19, "cuda": 2**26}
 
-Backward = Callable[[Tensor], Tensor]  # from the values' gradient `[p, 1]` to the logits' `[p, V]`
-# From the fp32 logits `[p, V]` of a chunk of the positions, which it may overwrite, to one value for each.
-Measure = Callable[[Tensor, slice], tuple[Tensor, Backward]]
+# From fp32 log-probs `[p, V]`, which it may overwrite, and those positions' targets, to one value for each
+# position, and a function that gives the values' gradient by the logits, `[p, V]`.
+Formula = Callable[[Tensor, Tensor], tuple[Tensor, Callable[[], Tensor]]]
+
+
+class Measure(NamedTuple):
+    """What is read of the logits."""
+
+    formula: Formula
+    targets: Callable[[slice], Tensor]  # of a chunk of the positions
+
+
+def target_logprob(logprobs: Tensor, targets: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+    """`targets` are `[p, 1]` token ids."""
+
+    def gradient() -> Tensor:
+        if torch.compiler.is_compiling():  # a scatter would not fuse, and the logits would be stored in fp32
+            is_target = torch.arange(logprobs.shape[1], device=targets.device) == targets
+            return is_target.float() - logprobs.exp()
+        return logprobs.exp_().neg_().scatter_add_(-1, targets, logprobs.new_ones(()).expand(targets.shape))
+
+    return logprobs.gather(-1, targets)[:, 0], gradient
+
+
+def logprobs_of(targets: Tensor) -> Measure:  # [P]
+    return Measure(target_logprob, lambda chunk: targets[chunk, None])
 
 
 @dataclass(frozen=True)
 class Head:
-    """What a model does to its logits after the head's matrix product."""
+    """What a model does to its logits after the head's matrix product, and how padless runs that head."""
 
     scale: float = 1.0
     cap: float | None = None
+    keeps_all_chunks: bool = False  # for the backward pass. Otherwise it computes all but one again
+    chunk_rows: int | None = None  # by default what suits the device
 
     @classmethod
     def of(cls, config: Any) -> "Head":
@@ -34,101 +64,129 @@ class Head:
         )
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
-    def finish_(self, logits: Tensor) -> Tensor:
+    def logits(self, product: Tensor, temperature: float = 1.0) -> Tensor:  # fp32 [p, V]
         if self.cap:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
+            return (product.float() * (self.scale / self.cap)).tanh_().mul_(self.cap / temperature)
+        return product.float() if self.scale == temperature else product.float() * (self.scale / temperature)
 
     def logprobs(self, linear: nn.Linear, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """`[P, hidden]` and `[P]` to fp32 `[P]`."""
-        return self.measured(linear, hidden, partial(_logprobs, targets), temperature)
+        return self.measured(linear, hidden, logprobs_of(targets), temperature)
 
-    def measured(self, linear: nn.Linear, hidden: Tensor, measure: Measure, temperature: float) -> Tensor:
-        rows = active_rows(linear)
+    def measured(
+        self, linear: nn.Linear, hidden: Tensor, measure: Measure, temperature: float, kernel: Any = None
+    ) -> Tensor:
+        """`kernel` takes the place of `measure_in_blocks`."""
+        hidden, rows = hidden.to(linear.weight.dtype), active_rows(linear)  # Mamba's states stay in fp32
         ids, extra = (rows.ids, F.linear(hidden, rows.delta)) if rows else (None, None)
-        return _Chunked.apply(hidden, linear.weight, linear.bias, extra, ids, measure, self, temperature)
+        chunks = _Chunks(
+            self, measure, temperature, kernel or measure_in_blocks, ids, torch.is_grad_enabled()
+        )
+        return _Chunked.apply(chunks, hidden, linear.weight, linear.bias, extra)
 
 
-def _logprobs(targets: Tensor, logits: Tensor, chunk: slice) -> tuple[Tensor, Backward]:
-    logits -= logits.amax(-1, keepdim=True)
-    picked = logits.gather(-1, targets[chunk, None])
-    sums = logits.exp_().sum(-1, keepdim=True)
-
-    def backward(gradient: Tensor) -> Tensor:
-        return logits.mul_(-gradient / sums).scatter_add_(-1, targets[chunk, None], gradient)
-
-    return (picked - sums.log())[:, 0], backward
-
-
-def _of_chunk(ctx: Any, chunk: slice, *inputs: Any) -> tuple[Tensor, Backward, Tensor | float]:
-    """What the measure gives, and d logit / d product."""
-    hidden, weight, bias, extra, ids = inputs
-    head, temperature = ctx.head, ctx.temperature
-    logits = products.linear(hidden[chunk], weight, bias).float()
-    if extra is not None:
-        logits.index_add_(-1, ids, extra[chunk].float())
-    logits = head.finish_(logits)
-    slope: Tensor | float = head.scale / temperature
+def measure_rows(
+    product: Tensor, targets: Tensor, head: Head, formula: Formula, temperature: float, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """From rows of the head's matrix product, their values `[p]` and those values' gradient by them."""
+    logits = head.logits(product, temperature)
+    values, gradient_of = formula(logits.log_softmax(-1), targets)
+    if not with_gradient:
+        return values, None
+    gradient = gradient_of()
     if head.cap:
-        slope = (logits / head.cap).square_().neg_().add_(1).mul_(slope)
-    if temperature != 1:
-        logits /= temperature
-    values, backward = ctx.measure(logits, chunk)
-    return values, backward, slope
+        gradient = gradient.mul_(1 - logits.mul_(temperature / head.cap).square_())
+    if head.scale != temperature:
+        gradient = gradient.mul_(head.scale / temperature)
+    return values, gradient.to(product.dtype)
+
+
+def measure_in_blocks(product: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor | None]:
+    """`measure_rows` in eager mode, with small temporaries. The gradient overwrites `product`."""
+    rows, values = rows_of(BLOCK_LOGITS, product.shape[1], product.device), []
+    for block, own_targets in zip(product.split(rows), targets.split(rows)):
+        own_values, gradient = measure_rows(block, own_targets, *settings)
+        values.append(own_values)
+        if gradient is not None:
+            block.copy_(gradient)
+    return torch.cat(values), None if gradient is None else product
+
+
+def rows_of(logits: dict[str, int], vocabulary: int, device: torch.device) -> int:
+    return max(1, logits["cpu" if device.type == "cpu" else "cuda"] // vocabulary)
+
+
+class _Chunks(NamedTuple):
+    """The arguments of `_Chunked` that have no gradient."""
+
+    head: Head
+    measure: Measure
+    temperature: float
+    kernel: Callable[..., tuple[Tensor, Any]]
+    ids: Tensor | None  # [K] the tokens whose rows LoRA trains
+    with_gradient: bool
+
+    def measured(
+        self, chunk: slice, hidden: Tensor, weight: Tensor, bias: Tensor | None, extra: Tensor | None
+    ) -> tuple[Tensor, Any]:
+        product = products.linear(hidden[chunk], weight, bias)
+        if extra is not None and self.ids is not None:
+            product.index_add_(-1, self.ids, extra[chunk])
+        settings = self.head, self.measure.formula, self.temperature, self.with_gradient
+        return self.kernel(product, self.measure.targets(chunk), *settings)
 
 
 class _Chunked(torch.autograd.Function):
-    """Keeps one chunk for the backward pass, and computes the others again there."""
+    """`extra` `[P, K]` is added to the products of the tokens `chunks.ids`."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        extra: Tensor | None,  # [P, K], added to the products of the tokens `ids`
-        ids: Tensor | None,
-        measure: Measure,
-        head: Head,
-        temperature: float,
-    ) -> Tensor:
-        size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
-        ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
-        ctx.measure, ctx.head, ctx.temperature = measure, head, temperature
+    def forward(ctx: Any, chunks: _Chunks, *inputs: Any) -> Tensor:
+        hidden, weight, _, extra = inputs
+        size = chunks.head.chunk_rows or rows_of(CHUNK_LOGITS, len(weight), hidden.device)
+        ctx.chunks, ctx.slices = chunks, [slice(start, start + size) for start in range(0, len(hidden), size)]
         ctx.total = weight.grad  # of earlier microbatches. None in bf16 and under FSDP, which take it away
-        ctx.save_for_backward(*(inputs := (hidden, weight, bias, extra, ids)))
-        values = torch.empty(len(hidden), device=hidden.device)
-        for chunk in reversed(ctx.chunks):  # so that the chunk kept is a full one
-            ctx.kept = None
-            values[chunk], *ctx.kept = _of_chunk(ctx, chunk, *inputs)
+        ctx.kept, values = {}, torch.empty(len(hidden), device=hidden.device)
+        # Each value's gradient by its own row of these.
+        by_hidden, by_extra = torch.empty_like(hidden), None if extra is None else torch.empty_like(extra)
+        for chunk in reversed(ctx.slices):  # so that a chunk that is kept alone is a full one
+            values[chunk], by_logits = chunks.measured(chunk, *inputs)
+            if chunks.with_gradient:
+                by_hidden[chunk] = products.linear(by_logits, weight.T)
+                if by_extra is not None:
+                    by_extra[chunk] = by_logits.index_select(-1, chunks.ids)
+                if any(ctx.needs_input_grad[2:4]) and (chunks.head.keeps_all_chunks or not chunk.start):
+                    ctx.kept[chunk.start] = by_logits
+            del by_logits
+        ctx.save_for_backward(by_hidden, by_extra, *inputs)
         return values
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, extra, ids = inputs = ctx.saved_tensors
-        of_extra = None if extra is None else torch.empty_like(extra)
-        of_hidden = torch.empty_like(hidden)
-        in_place = ctx.total is not None
-        of_weight = None
-        if ctx.needs_input_grad[1]:
-            of_weight = ctx.total if in_place else torch.zeros_like(weight)
-        of_bias = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
-        for chunk in ctx.chunks:
-            backward, slope = ctx.kept or _of_chunk(ctx, chunk, *inputs)[1:]
-            ctx.kept = None
-            of_logits = backward(gradient[chunk, None])
-            if isinstance(slope, Tensor) or slope != 1:
-                of_logits *= slope
-            of_logits = of_logits.to(weight.dtype)
-            of_hidden[chunk] = products.linear(of_logits, weight.T)
-            if of_weight is not None:
-                products.weight_gradient(of_logits, hidden[chunk], of_weight)
-            if of_bias is not None:
-                of_bias += of_logits.sum(0)
-            if of_extra is not None:
-                of_extra[chunk] = of_logits.index_select(-1, ids)
-            del backward, of_logits, slope
-        return of_hidden, None if in_place else of_weight, of_bias, of_extra, None, None, None, None
+        by_hidden, by_extra, *inputs = ctx.saved_tensors
+        (hidden, weight, *_), (trains_weight, trains_bias) = inputs, ctx.needs_input_grad[2:4]
+
+        def scaled(rows: Tensor, chunk: slice = slice(None)) -> Tensor:
+            return torch.mul(rows[chunk], gradient[chunk, None], out=torch.empty_like(rows[chunk]))
+
+        of_weight, of_bias = ctx.total, None
+        # One product adds up in fp32 by itself. Several need an fp32 total, or each sum would round.
+        precision = torch.float32 if len(ctx.slices) > 1 else weight.dtype
+        for chunk in ctx.slices if trains_weight or trains_bias else ():
+            by_logits = ctx.kept.pop(chunk.start, None)
+            if by_logits is None:
+                _, by_logits = ctx.chunks.measured(chunk, *inputs)
+            if trains_weight:
+                of_weight = products.weight_gradient(by_logits, scaled(hidden, chunk), of_weight, precision)
+            if trains_bias:
+                of_chunk = (gradient[chunk].to(by_logits.dtype) @ by_logits).float()
+                of_bias = of_chunk if of_bias is None else of_bias + of_chunk
+            del by_logits
+        if trains_weight and of_weight is None:  # FSDP needs a gradient from a pass that predicts nothing too
+            of_weight = torch.zeros_like(weight)
+        if trains_bias and of_bias is None:
+            of_bias = torch.zeros_like(inputs[2])
+        of_extra = None if by_extra is None else scaled(by_extra)
+        return None, scaled(by_hidden), of_weight if ctx.total is None else None, of_bias, of_extra
 
 
 class OfAllLogits(torch.autograd.Function):
@@ -136,9 +194,9 @@ class OfAllLogits(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, measure: Measure) -> Tensor:
-        values, ctx.of_logits = measure(logits.clone(), slice(None))
+        values, ctx.gradient_of = measure.formula(logits.log_softmax(-1), measure.targets(slice(None)))
         return values
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.of_logits(gradient[:, None]), None
+        return ctx.gradient_of().mul_(gradient[:, None]), None

@@ -32,11 +32,12 @@ def check_attention(
 ) -> float:
     """On a row by itself, and on one that is cut into two passes."""
     errors, end, kinds = [], LONGEST[device.type], probe_layers(layers)
-    segments = [  # the second and third branch off the first
+    segments = [  # the second and third branch off the first late, and the last after a short start
         Segment(range(end), ()),
         Segment(range(end, end + 139), (range(531),)),
         Segment(range(end + 139, end + 140), (range(531), range(end, end + 39))),
         Segment(range(end + 140, end + 143), ()),
+        Segment(range(end + 143, end + 150), (range(end + 140, end + 142),)),
     ]
     if kernel == VARLEN and all(layer.key_dim > WIDEST_HEAD for layer in kinds):
         raise Unsupported(f"it takes no heads wider than {WIDEST_HEAD}")
@@ -147,7 +148,9 @@ def _attend_by_formula(segments: list[Segment], options: Options, *inputs: Tenso
 
 
 def check_head(head: Head, device: torch.device, dtype: torch.dtype) -> float:
+    """In several chunks, since their gradients add up through another kernel."""
     targets, temperature = torch.arange(0, 200, 5), 0.7
+    head = replace(head, chunk_rows=16)
 
     def chunked(hidden: Tensor, weight: Tensor) -> Tensor:
         linear = nn.Linear(1, 1, bias=False)

@@ -32,17 +32,26 @@ def why_not_packable(config: Any) -> str | None:
     if counts_row_places(config):
         return "its attention works in chunks of the row"
     config = config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    other = kinds - (ATTENDING - STATEFUL) - STATELESS
-    if any(hasattr(config, name) for name in KNOWN_RECURRENCES) and kinds & ATTENDING:
-        other -= STATEFUL
-    if other:
+    if other := unknown_layer_types(config):
         return f"its {min(other)} layers would carry state from one sequence into the next"
     if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
         return "its ALiBi biases count distances along the row"
     if not hasattr(config, "num_attention_heads"):
         return "it is recurrent, and would carry state from one sequence into the next"
     return None
+
+
+def unknown_layer_types(config: Any) -> set[str]:
+    """Those that are neither attention nor a recurrence that padless runs itself."""
+    kinds = set(getattr(config, "layer_types", None) or ())
+    other = kinds - (ATTENDING - STATEFUL) - STATELESS
+    is_known_hybrid = any(hasattr(config, name) for name in KNOWN_RECURRENCES) and kinds & ATTENDING
+    return other - STATEFUL if is_known_hybrid else other
+
+
+def has_unknown_recurrence(config: Any) -> bool:
+    config = config.get_text_config()
+    return bool(unknown_layer_types(config) & STATEFUL) or not hasattr(config, "num_attention_heads")
 
 
 def attention_windows(config: Any) -> list[int | None]:

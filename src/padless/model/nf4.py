@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.model import products
+from padless.model.opaque import call_eagerly, shape_only
 
 BLOCK = 64  # weights that share a scale
 BYTES_A_WEIGHT = 1 / 2 + 4 / BLOCK
@@ -134,9 +135,18 @@ class QuantisedLinear(nn.Linear):
         return nf4.dequantised(nf4.dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        product = _Product.apply(inputs.reshape(-1, self.in_features), self.nf4)
+        rows = inputs.reshape(-1, self.in_features)
+        if torch.compiler.is_compiling():  # the compiler might keep the unpacked weight for the backward pass
+            like = shape_only(rows, (rows.shape[0], self.out_features))
+            (product,) = call_eagerly(_multiply, self, [rows], [like])
+        else:
+            (product,) = _multiply(self, [rows])
         outputs = product if self.bias is None else product + self.bias
         return outputs.view(*inputs.shape[:-1], self.out_features)
+
+
+def _multiply(layer: QuantisedLinear, inputs: list[Tensor]) -> list[Tensor]:
+    return [_Product.apply(inputs[0], layer.nf4)]
 
 
 class _Product(torch.autograd.Function):

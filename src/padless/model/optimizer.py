@@ -61,9 +61,12 @@ class Optimizer:
     @torch.no_grad()
     def gradient_norm(self) -> float:
         """Collective. Call `reduce_gradients` first."""
-        # Row by row: one fp32 sum over a large tensor drifts, and would differ with the sharding.
-        rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in self._gradients()]
-        squares = torch.cat(rows).double().square().sum().cpu()
+        gradients = self._gradients()
+        if gradients[0].is_cpu:  # row by row, since there one fp32 sum over a large tensor drifts
+            norms = torch.cat([torch.linalg.vector_norm(each, dim=-1).flatten() for each in gradients])
+        else:  # a GPU sums as a tree, and this takes a tenth of the launches
+            norms = torch.stack(torch._foreach_norm(gradients))
+        squares = norms.double().square().sum().cpu()
         if isinstance(self.weights, Sharded):  # each replica holds the whole gradient
             squares = self.weights.ranks.sum(squares) / self.weights.replicas
         return math.sqrt(squares)

@@ -24,16 +24,24 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(rows, weight, bias)
 
 
-def weight_gradient(gradient: Tensor, rows: Tensor, total: Tensor | None = None) -> Tensor:
-    """`[outputs, inputs]`, from `[rows, outputs]` and `[rows, inputs]`. It is added to `total` in place."""
+def weight_gradient(
+    gradient: Tensor, rows: Tensor, total: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`[outputs, inputs]`, from `[rows, outputs]` and `[rows, inputs]`.
+
+    It is added to `total` in place, or else is a new tensor of `dtype`. Either may be fp32 beside bf16 rows.
+    """
     adds = total is not None
     if total is None:
-        total = rows.new_empty(gradient.shape[1], rows.shape[1])
-    if not (len(rows) and suits_onednn(total)):
+        total = rows.new_empty(gradient.shape[1], rows.shape[1], dtype=dtype)
+    widens = total.dtype != rows.dtype
+    if widens and not total.is_cpu:
+        return torch.addmm(total, gradient.T, rows, total.dtype, beta=int(adds), out=total)
+    if not (widens or (len(rows) and suits_onednn(total))):
         return total.addmm_(gradient.T, rows, beta=int(adds))
     columns = rows.contiguous().T
     for part, of_outputs in zip(total.split(GRADIENT_ROWS), gradient.T.split(GRADIENT_ROWS)):
-        product = onednn_linear(of_outputs, columns)
+        product = (F.linear if widens else onednn_linear)(of_outputs, columns)
         part.add_(product) if adds else part.copy_(product)
     return total
 

@@ -6,13 +6,13 @@ f is how often an expert is among a token's top k, and P its probability. As in 
 over tokens and layers together. Only P has a gradient, so once f is counted, each pass takes its own part.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from padless.layout.inputs import Inputs
+from padless.model.opaque import call_eagerly
 from padless.model.routers import Routers
 from padless.model.weights import Weights
 
@@ -28,12 +28,12 @@ class RouterLoss:
         self._sums = torch.zeros(0)  # [2, experts]: choices and probabilities, over tokens and layers
         self._slope = torch.zeros(())  # [experts]: the gradient at one token's probabilities
 
-        # For good, since compiled code does not notice a hook that comes later.
         weights.module.register_forward_pre_hook(self._before_pass)
         weights.module.register_forward_hook(self._after_pass, always_call=True)
         for name, index in routers.logits_at.items():
-            hook = torch.compiler.disable(partial(self._after_router, index))
-            weights.module.model.get_submodule(name).register_forward_hook(hook)
+            router = weights.module.model.get_submodule(name)
+            vars(router).update(padless_loss=self, padless_logits_at=index)
+            router.register_forward_hook(_after_router)
 
     def start_counting(self) -> None:
         """Then run each token forward once and call `settle`. A pass with gradients calls it at its end."""
@@ -62,21 +62,33 @@ class RouterLoss:
         if self._counting and outputs is not None and outputs.requires_grad:
             self.settle()
 
-    def _after_router(self, index: int, _: Any, __: Any, output: Tensor | tuple[Tensor, ...]) -> Any:
+    def balance(self, logits: Tensor, outputs: list[Tensor]) -> list[Tensor]:
         """Gradient checkpointing calls this again outside a pass, and must see the same tensors saved."""
-        outputs = output if isinstance(output, tuple) else (output,)
-        logits = outputs[index].flatten(0, -2)
+        logits = logits.flatten(0, -2)
         if self._counting and self._readers is not None:
             self._count(logits.detach().float(), self._readers)
-        if not logits.requires_grad:
-            return output
-        outputs = _Balanced.apply(self, self._readers, logits, *outputs)
-        return outputs if isinstance(output, tuple) else outputs[0]
+        return (
+            list(_Balanced.apply(self, self._readers, logits, *outputs)) if logits.requires_grad else outputs
+        )
 
     def _count(self, logits: Tensor, readers: Tensor) -> None:
         chosen = torch.zeros_like(logits).scatter_(1, logits.topk(self.routers.top_k).indices, 1)
         sums = torch.stack([(readers * each).sum(0) for each in (chosen, logits.softmax(-1))]).double()
         self._sums = self._sums + sums if len(self._sums) else sums
+
+
+def _after_router(router: Any, _: Any, output: Tensor | tuple[Tensor, ...]) -> Any:
+    outputs = output if isinstance(output, tuple) else (output,)
+    scores = [each for each in outputs if each.is_floating_point()]  # and not the experts' numbers
+    inputs = [outputs[router.padless_logits_at], *scores]
+    compiling = torch.compiler.is_compiling()
+    balanced = iter(call_eagerly(_balance, router, inputs, scores) if compiling else _balance(router, inputs))
+    outputs = tuple(next(balanced) if each.is_floating_point() else each for each in outputs)
+    return outputs if isinstance(output, tuple) else outputs[0]
+
+
+def _balance(router: Any, inputs: list[Tensor]) -> list[Tensor]:
+    return router.padless_loss.balance(inputs[0], inputs[1:])
 
 
 class _Balanced(torch.autograd.Function):

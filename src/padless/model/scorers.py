@@ -1,6 +1,8 @@
 """A transformers model and a head as one module, so that FSDP wraps both in one root."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,17 +11,21 @@ from torch import Tensor, nn
 
 from padless.layout.inputs import Inputs
 from padless.model.attention import NAME, Attender, register_attention, use_attention
+from padless.model.block_forward import RECURRENCE, CompiledPass, compiled_pass, setting, take_over_forward
+from padless.model.blocks import blocks
 from padless.model.carry import Carry, Store
 from padless.model.classifier import first_score
-from padless.model.cpu_layers import use_cpu_layers
-from padless.model.head import Head, Measure, OfAllLogits
-from padless.model.recurrent.interception import FAST_KERNELS, KEYWORD, Recurring, intercept_recurrences
+from padless.model.compile import Compiler, as_in_an_update
+from padless.model.head import Head, Measure, OfAllLogits, logprobs_of
+from padless.model.recurrent.interception import FAST_KERNELS, Recurring, intercept_recurrences
 from padless.model.recurrent.recurrences import Recurrer
 from padless.model.recurrent.segments import SegmentRecurrence
 from padless.model.segment_attention import PORTABLE, SegmentAttention
 
 # In place of log-probs, what a policy gives at the `[P]` places: `readout(policy, arguments, places)`.
 Readout = Callable[["Policy", dict[str, Any], Tensor], Tensor]
+# A method of the head's layer, where that is an FSDP unit: it calls a function with the weights gathered.
+WITH_WEIGHTS = "padless_with_weights"
 
 
 class Scorer(nn.Module):
@@ -28,14 +34,31 @@ class Scorer(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         register_attention()
-        use_cpu_layers(model)
+        for number, block in enumerate(blocks(model)):
+            take_over_forward(block, number)
         self.model, self.attention = model, PORTABLE
         self.recurrence = FAST_KERNELS if intercept_recurrences(model) else None
         self.stock_attention: str = model.config._attn_implementation
+        self.compiler: Compiler | None = None  # it serves `forward`, and never a decoder
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self.compiler and self.compiler.enabled)
 
     def use_kernels_of(self, checked: "Scorer") -> None:
         """For another copy of a model that has been through the self-check."""
         self.attention, self.recurrence = checked.attention, checked.recurrence
+
+    def forward(self, inputs: Inputs, store: Store | None = None, *readout: Readout) -> Tensor:
+        compiled = None
+        if self.compiler and self.is_compiled and inputs.input_ids.shape[1] > 1:  # one would compile again
+            compiled = CompiledPass(self.compiler.block_forward, torch.is_grad_enabled())
+        with setting(compiled_pass, compiled):
+            outputs = self.outputs(self.arguments_for(inputs, store), inputs, *readout)
+        return outputs.index_select(0, inputs.prediction_of)
+
+    def outputs(self, arguments: dict[str, Any], inputs: Inputs) -> Tensor:  # [P], one for each predictor
+        raise NotImplementedError
 
     def arguments(
         self, input_ids: Tensor, position_ids: Tensor, attend: Attender, recur: Recurrer | None = None
@@ -43,20 +66,31 @@ class Scorer(nn.Module):
         """The model's arguments for a pass through padless's attention. A hybrid needs `recur` too."""
         use_attention(self.model, NAME)
         arguments = {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, NAME: attend}
-        return arguments | ({KEYWORD: Recurring(recur, self.recurrence)} if recur and self.recurrence else {})
+        recurring = {RECURRENCE: Recurring(recur, self.recurrence)} if recur and self.recurrence else {}
+        return arguments | recurring
 
     def arguments_for(self, inputs: Inputs, store: Store | None = None) -> dict[str, Any]:
         if inputs.segments:
-            carry = Carry(inputs.past, inputs.kept, Store() if store is None else store)
-            attend = SegmentAttention(inputs.segments, inputs.input_ids.device, self.attention, carry)
-            recur = SegmentRecurrence(inputs.segments, inputs.input_ids.device, carry)
+            carry, device = (
+                Carry(inputs.past, inputs.kept, Store() if store is None else store),
+                inputs.device,
+            )
+            attend = SegmentAttention(inputs.segments, device, self.attention, carry, not self.is_compiled)
+            recur = SegmentRecurrence(inputs.segments, device, carry)
             return self.arguments(inputs.input_ids, inputs.position_ids, attend, recur)
         use_attention(self.model, self.stock_attention)
         names = ("input_ids", "position_ids", "attention_mask")
         return {name: getattr(inputs, name) for name in names} | {"use_cache": False}
 
     def hidden(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # [P, hidden]
-        return self.model.base_model(**arguments).last_hidden_state.flatten(0, 1).index_select(0, places)
+        hidden = self._run(self.model.base_model, arguments).last_hidden_state
+        return hidden.flatten(0, 1).index_select(0, places)
+
+    def _run(self, model: nn.Module, arguments: dict[str, Any]) -> Any:
+        compiled = compiled_pass.get()
+        scores = compiled and not compiled.needs_gradient and self.compiler and self.compiler.trains
+        with as_in_an_update() if scores else nullcontext():
+            return model(**arguments)
 
 
 class Policy(Scorer):
@@ -66,32 +100,27 @@ class Policy(Scorer):
         super().__init__(model)
         self.head, self.temperature = head, temperature
 
-    def forward(self, inputs: Inputs, store: Store | None = None, readout: Readout | None = None) -> Tensor:
-        arguments = self.arguments_for(inputs, store)
+    def outputs(self, arguments: dict[str, Any], inputs: Inputs, readout: Readout | None = None) -> Tensor:
         if readout:
-            return readout(self, arguments, inputs.predictors).index_select(0, inputs.prediction_of)
-        if self.head:
-            linear, hidden = self._before_head(arguments, inputs.predictors)
-            logprobs = self.head.logprobs(linear, hidden, inputs.targets, self.temperature)
-        else:
-            logits = self.logits(arguments, inputs.predictors) / self.temperature
-            logprobs = -F.cross_entropy(logits, inputs.targets, reduction="none")
-        return logprobs.index_select(0, inputs.prediction_of)
+            return readout(self, arguments, inputs.predictors)
+        return self.measured(arguments, inputs.predictors, logprobs_of(inputs.targets))
 
     def logits(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # fp32 [P, vocabulary]
         if self.head:
-            linear, hidden = self._before_head(arguments, places)
-            return self.head.finish_(linear(hidden).float())
-        return self.model(**arguments).logits.flatten(0, 1).index_select(0, places).float()
+            linear = self.model.get_output_embeddings()
+            hidden = self.hidden(arguments, places).to(linear.weight.dtype)  # Mamba's stay in fp32
+            return self.head.logits(linear(hidden))
+        return self._run(self.model, arguments).logits.flatten(0, 1).index_select(0, places).float()
 
     def measured(self, arguments: dict[str, Any], places: Tensor, measure: Measure) -> Tensor:  # fp32 [P]
-        if self.head:
-            return self.head.measured(*self._before_head(arguments, places), measure, self.temperature)
-        return OfAllLogits.apply(self.logits(arguments, places) / self.temperature, measure)
-
-    def _before_head(self, arguments: dict[str, Any], places: Tensor) -> tuple[nn.Linear, Tensor]:
-        linear = self.model.get_output_embeddings()
-        return linear, self.hidden(arguments, places).to(linear.weight.dtype)  # Mamba's stay in fp32
+        if not self.head:
+            return OfAllLogits.apply(self.logits(arguments, places) / self.temperature, measure)
+        linear, hidden = self.model.get_output_embeddings(), self.hidden(arguments, places)
+        kernel = self.compiler.measure if self.compiler and self.is_compiled else None
+        run = partial(
+            self.head.measured, linear, measure=measure, temperature=self.temperature, kernel=kernel
+        )
+        return getattr(linear, WITH_WEIGHTS)(run, hidden) if hasattr(linear, WITH_WEIGHTS) else run(hidden)
 
 
 class Critic(Scorer):
@@ -102,15 +131,14 @@ class Critic(Scorer):
         self.value_weight = nn.Parameter(first_score(model, seed))
         self.value_bias = nn.Parameter(torch.zeros(1))
 
-    def forward(self, inputs: Inputs, store: Store | None = None) -> Tensor:
-        hidden = self.hidden(self.arguments_for(inputs, store), inputs.predictors).float()
-        values = F.linear(hidden, self.value_weight.float(), self.value_bias.float())[:, 0]
-        return values.index_select(0, inputs.prediction_of)
+    def outputs(self, arguments: dict[str, Any], inputs: Inputs) -> Tensor:
+        hidden = self.hidden(arguments, inputs.predictors).float()
+        return F.linear(hidden, self.value_weight.float(), self.value_bias.float())[:, 0]
 
 
 class RewardModel(Scorer):
     """A sequence classifier's score of what comes before each response token."""
 
-    def forward(self, inputs: Inputs, store: Store | None = None) -> Tensor:
-        hidden = self.hidden(self.arguments_for(inputs, store), inputs.predictors).float()
-        return F.linear(hidden, self.model.score.weight.float())[:, 0].index_select(0, inputs.prediction_of)
+    def outputs(self, arguments: dict[str, Any], inputs: Inputs) -> Tensor:
+        hidden = self.hidden(arguments, inputs.predictors).float()
+        return F.linear(hidden, self.model.score.weight.float())[:, 0]

@@ -9,11 +9,13 @@ from torch import Tensor
 from padless.layout.inputs import Segment
 from padless.model.attention import KeyOwners, Options
 from padless.model.carry import Carry
-from padless.model.copying_attention import Group, attend_in_groups, groups_of, portable
+from padless.model.copying_attention import Group, attend_in_groups, groups_of
 from padless.model.cpu_attention import Block, BlockAttention, blocks_of
-from padless.model.varlen_attention import WIDEST_HEAD, variable_length
+from padless.model.varlen_attention import WIDEST_HEAD, VarlenAttention
+from padless.model.varlen_calls import Calls, calls_of
 
 VARLEN, CPU_FLASH, PORTABLE = "varlen_attn", "CPU flash attention", "attention by segment"
+FLASH_DTYPES = {torch.bfloat16}
 MOST_COPIES = 16  # keys that a kernel gathers at a time, in widths of the row. One segment may need more
 
 
@@ -21,18 +23,28 @@ class SegmentAttention:
     """The `Attender` of one microbatch, on the kernel that was chosen at start-up."""
 
     def __init__(
-        self, segments: list[Segment], device: torch.device, kernel: str, carry: Carry | None = None
+        self,
+        segments: list[Segment],
+        device: torch.device,
+        kernel: str,
+        carry: Carry | None = None,
+        tracks_shared_keys: bool = True,
     ) -> None:
+        """Layers that share keys keep them once, but a compiled block hides that two tensors are one."""
         self.carry = carry or Carry()
         self.segments = sorted((s for s in segments if s.own), key=lambda segment: segment.own.start)
         self.device, self.kernel = device, kernel
-        self._owners, self._reaches = KeyOwners(), dict[int | None, Reach]()  # by window
+        self._owners = KeyOwners() if tracks_shared_keys else None
+        self._reaches: dict[int | None, Reach] = {}  # by window
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         if (window := options.window) not in self._reaches:
             past = list(self.carry.past.values())
             self._reaches[window] = Reach(self.segments, key.shape[2], past, window, self.device)
-        reach, owner = self._reaches[window], self._owners.of(key, options)
+        reach, owner = (
+            self._reaches[window],
+            self._owners.of(key, options) if self._owners else options.module,
+        )
 
         def with_past(name: str, states: Tensor) -> list[Tensor]:
             past = self.carry.read((owner, name), states.requires_grad)
@@ -51,14 +63,13 @@ class SegmentAttention:
     def _attend(
         self, reach: "Reach", query: Tensor, keys: list[Tensor], values: list[Tensor], options: Options
     ) -> Tensor:
-        if options.window and options.window >= reach.longest:
-            options = options._replace(window=None)
+        options = options._replace(window=reach.window)
         if self.kernel == CPU_FLASH and not options.window:
             return BlockAttention.apply(reach.blocks, options.scale, query, options.sinks, *keys, *values)
         # FlashAttention has no fp32, which is what the self-check runs a model in.
-        flash = self.kernel == VARLEN and query.itemsize == 2 and query.shape[3] <= WIDEST_HEAD
-        kernel = variable_length if flash else portable
-        return attend_in_groups(kernel, reach.groups, query, keys, values, options)
+        if self.kernel == VARLEN and query.dtype in FLASH_DTYPES and query.shape[3] <= WIDEST_HEAD:
+            return VarlenAttention.apply(reach.calls, options, query, options.sinks, *keys, *values)
+        return attend_in_groups(reach.groups, query, keys, values, options)
 
 
 class Reach:
@@ -86,11 +97,17 @@ class Reach:
             Segment(segment.own, tuple(placed(*ancestor) for ancestor in ancestors))
             for segment, ancestors in zip(segments, seen)
         ]
-        self.longest = max(len(s.own) + sum(map(len, s.ancestors)) for s in self.segments)
+        longest = max(len(s.own) + sum(map(len, s.ancestors)) for s in self.segments)
+        self.window = window if window and window < longest else None  # one that holds every key is none
 
     @cached_property
     def blocks(self) -> list[Block]:
         return blocks_of(self.segments, self._ends)
+
+    @cached_property
+    def calls(self) -> Calls:
+        width = self._ends[0]
+        return calls_of(self.segments, width, bool(self.window), MOST_COPIES * width, self._device)
 
     @cached_property
     def groups(self) -> list[Group]:

@@ -8,11 +8,11 @@ from padless.batch import Batch, Sequence
 from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.model.attention import NAME, AttentionLayer, Recording, Unsupported, use_attention
+from padless.model.block_forward import RECURRENCE
 from padless.model.carry import Slot
 from padless.model.forwards import forwards
 from padless.model.head import Head
 from padless.model.limits import attention_windows, why_not_packable
-from padless.model.recurrent.interception import KEYWORD
 from padless.model.recurrent.recurrences import Recurrence, RecurrentLayer, Tokens
 from padless.model.scorers import Policy
 
@@ -47,7 +47,7 @@ class Probe:
         with linear.register_forward_hook(lambda _, __, output: output * (100 / output.abs().max())):
             expected = model(input_ids=self.ids[:1], use_cache=False).logits
             hidden = model.base_model(input_ids=self.ids[:1], use_cache=False).last_hidden_state
-            if not torch.allclose(head.finish_(linear(hidden).float()), expected.float(), atol=1e-3):
+            if not torch.allclose(head.logits(linear(hidden)), expected.float(), atol=1e-3):
                 raise Unsupported("it changes its logits after the head")
 
     def check_layout(self, layout: Layout) -> None:
@@ -79,11 +79,11 @@ class Probe:
 
         def recording_states(slot: Slot, recurrence: Recurrence, tokens: Tokens) -> Tensor:
             self.states[slot] = RecurrentLayer.of(recurrence, tokens)
-            return arguments[KEYWORD].recur(slot, recurrence, tokens)
+            return arguments[RECURRENCE].recur(slot, recurrence, tokens)
 
         recorders: dict[str, object] = {NAME: recording}
-        if KEYWORD in arguments:
-            recorders[KEYWORD] = arguments[KEYWORD]._replace(recur=recording_states)
+        if RECURRENCE in arguments:
+            recorders[RECURRENCE] = arguments[RECURRENCE]._replace(recur=recording_states)
         first = len(self.batch.sequences[0].tokens)
         places = torch.arange(inputs.input_ids.shape[1], device=self.device)
         embeddings = self.policy.model.get_input_embeddings()

@@ -1,66 +1,116 @@
-"""Segment attention on a GPU: FlashAttention's variable-length kernel."""
+"""Segment attention on a GPU: FlashAttention's variable-length kernel, its calls merged by log-sum-exp.
 
-import inspect
-from functools import cache
+Given the merged output and log-sum-exp, the kernel's backward yields each call's exact share of the gradient.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import varlen
 
 from padless.model.attention import Options
-from padless.model.copying_attention import Group, repeat_heads
+from padless.model.copying_attention import joined
 from padless.model.sinks import gradient_of_sinks, join_sinks_
+from padless.model.varlen_calls import Call, Calls
 
 WIDEST_HEAD = 256
+FEW_CALLS = 3  # whose gradients may add up in bf16
 
 
-def variable_length(group: Group, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    """One FlashAttention call. With more keys than queries it aligns their ends, as a segment needs."""
-    grouped = {"enable_gqa": True} if _varlen_takes_gqa() else {}
-    if not grouped:
-        key, value = repeat_heads(key, query), repeat_heads(value, query)
-    states = [each[0].transpose(0, 1) for each in (query, key, value)]  # [tokens, heads, dim]
-    sizes = *group.offsets, max(group.query_lengths), max(group.key_lengths)
-    behind = options.window - 1 if options.window else -1
-    if options.sinks is not None:
-        return _WithSinks.apply(*states, options.sinks, sizes, options.scale, behind)[None]
-    kernel: Any = varlen.varlen_attn  # its signature differs between the supported versions of torch
-    return kernel(*states, *sizes, scale=options.scale, window_size=(behind, 0), **grouped)[None]
-
-
-class _WithSinks(torch.autograd.Function):
-    """On the operators under `varlen_attn`, whose own backward drops the gradient of the log-sum-exp."""
+class VarlenAttention(torch.autograd.Function):
+    """On the operators under torch's `varlen_attn`, whose backward drops the gradient of the log-sum-exp."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sinks: Tensor,
-        sizes: tuple[Tensor, Tensor, int, int],
-        scale: float,
-        behind: int,
+        ctx: Any, plan: Calls, options: Options, query: Tensor, sinks: Tensor | None, *states: Tensor
     ) -> Tensor:
-        ctx.arguments = *sizes, 0.0, behind < 0  # no dropout; causal, unless the window says so
-        ctx.options = {"scale": scale, "window_size_left": behind, "window_size_right": 0}
-        output, logsumexp, *ctx.random_state, _ = torch.ops.aten._flash_attention_forward(
-            query, key, value, *ctx.arguments, False, **ctx.options
-        )
-        join_sinks_(output, logsumexp.T, sinks)
-        ctx.save_for_backward(query, key, value, output, logsumexp, sinks)
-        return output
+        """`states` are the row's keys, those of each stretch of its past, and then their values."""
+        queries, (keys, values) = _by_token(query), _sources(states, plan)
+        ctx.plan, ctx.options, results = plan, options, []
+        for call in plan.calls:
+            arguments, named = _arguments(call, options)
+            part, part_logsumexp, *ctx.random_state, _ = torch.ops.aten._flash_attention_forward(
+                call.queries.of(queries),
+                *(call.keys.of(each[call.source]) for each in (keys, values)),
+                *arguments,
+                False,
+                **named,
+            )
+            results.append((part, part_logsumexp))
+        causal = sum(call.causal for call in plan.calls)
+        outputs, logsumexps = zip(*results[:causal])
+        output, logsumexp = (
+            joined(outputs, 0),
+            joined(logsumexps, 1).T,
+        )  # [tokens, heads, dim], [tokens, heads]
+        for call, (part, part_logsumexp) in zip(plan.calls[causal:], results[causal:]):
+            so_far, its_logsumexp = call.queries.of(output), call.queries.of(logsumexp)
+            lead = (part_logsumexp.T - its_logsumexp)[..., None]
+            call.queries.put(output, so_far.mul_((-lead).sigmoid_()).addcmul_(part, lead.sigmoid_()))
+            call.queries.put(logsumexp, its_logsumexp.copy_(torch.logaddexp(its_logsumexp, part_logsumexp.T)))
+        if sinks is not None:
+            join_sinks_(output, logsumexp, sinks)
+        ctx.save_for_backward(query, sinks, output, logsumexp, *states)
+        return output[None]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *states, output, logsumexp, sinks = ctx.saved_tensors
-        of_states = torch.ops.aten._flash_attention_backward(
-            gradient, *states, output, logsumexp, *ctx.arguments, *ctx.random_state, **ctx.options
+        query, sinks, output, logsumexp, *states = ctx.saved_tensors
+        queries, (keys, values), gradient = _by_token(query), _sources(states, ctx.plan), gradient[0]
+        dtype = query.dtype if len(ctx.plan.calls) <= FEW_CALLS else torch.float32
+        totals: dict[Tensor, Tensor] = {}  # the gradient of the queries, and of each source
+        for call in ctx.plan.calls:
+            arguments, named = _arguments(call, ctx.options)
+            read = (call.queries, queries), (call.keys, keys[call.source]), (call.keys, values[call.source])
+            parts = torch.ops.aten._flash_attention_backward(
+                call.queries.of(gradient),
+                *(rows.of(whole) for rows, whole in read),
+                call.queries.of(output),
+                call.queries.of(logsumexp).T.contiguous(),
+                *arguments,
+                *ctx.random_state,
+                **named,
+            )
+            for (rows, whole), part in zip(read, parts):
+                totals[whole] = rows.add(totals.get(whole), part, len(whole), dtype)
+        of_states = []
+        for sources, tensors in zip((keys, values), _halves(states)):
+            for source, members in zip(sources, _members(tensors, ctx.plan)):
+                # Copies, because a view would keep the whole alive for as long as any stretch is kept.
+                parts = totals[source].split([each.shape[2] for each in members])
+                of_states += [part.to(query.dtype, copy=len(members) > 1) for part in parts]
+        of_query, *of_states = (
+            x.transpose(0, 1)[None] for x in (totals[queries].to(query.dtype), *of_states)
         )
-        return *of_states, gradient_of_sinks(gradient, output, logsumexp.T, sinks), None, None, None
+        of_sinks = None if sinks is None else gradient_of_sinks(gradient, output, logsumexp, sinks)
+        return None, None, of_query, of_sinks, *of_states
 
 
-@cache
-def _varlen_takes_gqa() -> bool:
-    return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+def _by_token(states: Tensor) -> Tensor:  # [1, heads, tokens, dim] to [tokens, heads, dim]
+    return states[0].transpose(0, 1)
+
+
+def _sources(states: Sequence[Tensor], plan: Calls) -> list[list[Tensor]]:
+    """The tensors that the calls take their keys from, and those for their values."""
+    return [
+        [joined([_by_token(each) for each in members], 0) for members in _members(tensors, plan)]
+        for tensors in _halves(states)
+    ]
+
+
+def _halves(states: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    return states[: len(states) // 2], states[len(states) // 2 :]
+
+
+def _members(tensors: Sequence[Tensor], plan: Calls) -> list[Sequence[Tensor]]:
+    """Of each source, given the row's tensor and then the past's."""
+    return [tensors] if plan.joins_past or len(tensors) == 1 else [tensors[:1], tensors[1:]]
+
+
+def _arguments(call: Call, options: Options) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """With more keys than queries the kernel aligns their ends, as a segment needs."""
+    left, right = options.window - 1 if options.window else -1, 0 if call.causal else -1
+    no_dropout, is_causal = 0.0, call.causal and not options.window  # a window says so by itself
+    named = {"scale": options.scale, "window_size_left": left, "window_size_right": right}
+    return (*call.sizes, no_dropout, is_causal), named

@@ -4,6 +4,8 @@ Either way the optimizer holds fp32 masters, the model computes in `dtype`, and 
 """
 
 import copy
+import operator
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -14,11 +16,19 @@ from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
 from accelerate.utils import fsdp2_prepare_model
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import DTensor
 
 from padless.model.blocks import blocks, place_buffers, place_quantised, replace_parameters
-from padless.model.scorers import Scorer
+from padless.model.cpu_layers import use_cpu_layers
+from padless.model.scorers import WITH_WEIGHTS, Policy, Scorer
 from padless.parallel.ranks import Ranks
 
 S = TypeVar("S", bound=Scorer)
@@ -45,8 +55,7 @@ class Replicated(Generic[S]):
             return stored.detach().to(ranks.device, dtype, copy=True)
 
         replace_parameters(module, place)
-        place_buffers(module, ranks.device, dtype)
-        place_quantised(module, ranks.device, dtype)
+        _place_all_but_parameters(module, ranks.device, dtype)
         for name, parameter in module.named_parameters():
             if name in self.masters:
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
@@ -65,9 +74,9 @@ class Replicated(Generic[S]):
         """Call when the masters have changed: the one cast of an update."""
         self.changes += 1
         if self.dtype != torch.float32:
-            for name, parameter in self.module.named_parameters():
-                if name in self.masters:
-                    parameter.copy_(self.masters[name])
+            parameters = dict(self.module.named_parameters())
+            if self.masters:
+                torch._foreach_copy_([parameters[name] for name in self.masters], [*self.masters.values()])
 
     def release(self) -> None:
         """Nothing is gathered."""
@@ -86,6 +95,13 @@ class Replicated(Generic[S]):
         finally:
             for tensor in (*self.module.parameters(), *self.masters.values()):
                 tensor.grad = None
+
+
+def _place_all_but_parameters(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    place_buffers(module, device, dtype)
+    place_quantised(module, device, dtype)
+    if device.type == "cpu":
+        use_cpu_layers(module)
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
@@ -114,8 +130,7 @@ class Sharded(Generic[S]):
         # FSDP keeps a sum that waits for other replicas on the device, which offload has to leave free.
         self._reduces_once = self.replicas > 1 and not cpu_offload
         stored = dict(module.named_parameters())
-        place_buffers(module, ranks.device, dtype)
-        place_quantised(module, ranks.device, dtype)
+        _place_all_but_parameters(module, ranks.device, dtype)
         replace_parameters(
             module, lambda _, p: p.detach().to("meta", torch.float32 if p.requires_grad else dtype)
         )
@@ -136,23 +151,32 @@ class Sharded(Generic[S]):
                 parameter.to_local().copy_(stored.pop(name)[first : first + rows])
         self.masters: dict[str, Tensor] = {n: p for n, p in module.named_parameters() if p.requires_grad}
 
-    def before_backward(self, is_last: bool) -> None:
-        """Only an update's last pass sums over replicas, and with that hands the masters their gradients.
+    def keep_gathered(self, stays_gathered: bool) -> None:
+        """Whether weights are gathered once for all the passes of an update or a scoring, or in each pass."""
+        cast(FSDPModule, self.module).set_reshard_after_backward(not stays_gathered)
+        for block in blocks(self.module):
+            cast(FSDPModule, block).set_reshard_after_forward(not stays_gathered, recurse=False)
 
-        It must reach the same parameters as the earlier ones, as FSDP already asks of every rank's passes.
+    def before_backward(self, is_last: bool) -> None:
+        """Only an update's last pass waits for its reductions, so the others' overlap with the next pass.
+
+        Only that one sums over replicas, too, and with that hands the masters their gradients. It must reach
+        the same parameters as the earlier ones, as FSDP already asks of every rank's passes.
         """
+        root = cast(FSDPModule, self.module)
+        root.set_is_last_backward(is_last)
         if self._reduces_once:
-            cast(FSDPModule, self.module).set_requires_all_reduce(is_last)
+            root.set_requires_all_reduce(is_last)
 
     def sum_gradients(self, gradients: list[Tensor]) -> None:
         """The backward passes have reduced them already, which keeps them sharded while they add up."""
 
     def refresh(self) -> None:
-        """Every forward pass gathers and casts the masters anew."""
+        """The next forward pass gathers and casts the masters anew."""
         self.changes += 1
 
     def release(self) -> None:
-        """Drop gathered weights. After a pass without backward the root keeps its own, which go stale."""
+        """Drop the weights that are still gathered, which the optimizer's step would leave stale."""
         for part in self.module.modules():
             if isinstance(part, FSDPModule):
                 part.reshard()
@@ -211,7 +235,24 @@ def _shard(
     names = tuple(parallelism.fsdp_dim_names)  # without the replicas' if there is one
     shape = (parallelism.dp_replicate_size, parallelism.dp_shard_size)[-len(names) :]
     state.parallelism_config, state.device_mesh = parallelism, _mesh(ranks.device.type, shape, names)
+    if head := _separate_head(module):
+        # In FSDP's root it would be gathered before the first block and reduced after it, with nothing to
+        # overlap. It stays gathered, since its backward pass follows at once.
+        offload = state.fsdp_plugin.cpu_offload or OffloadPolicy()
+        policies = {"mp_policy": state.fsdp_plugin.mixed_precision_policy, "offload_policy": offload}
+        fully_shard(head, mesh=state.device_mesh, reshard_after_forward=False, **policies)
+        setattr(head, WITH_WEIGHTS, operator.call)
+        register_fsdp_forward_method(head, WITH_WEIGHTS)
     fsdp2_prepare_model(ranks.accelerator, module)
+
+
+def _separate_head(module: nn.Module) -> nn.Module | None:
+    """The layer of the chunked head, unless it shares a weight with the embedding."""
+    if not (isinstance(module, Policy) and module.head):
+        return None
+    head = module.model.get_output_embeddings()
+    uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+    return head if all(uses[parameter] == 1 for parameter in head.parameters()) else None
 
 
 @cache  # each mesh opens process groups of its own, and NCCL's take GPU memory

@@ -41,7 +41,7 @@ def evaluate_only(
         if cfg.engine.is_remote and not generates:
             raise UserError("engine=vllm has nothing to generate: this evaluation has no reward.")
         dtype = common_dtype(job, ranks)
-        models = Models(job, ranks, dtype, Gpu.of(job, ranks, dtype), generates)
+        models = Models(job, ranks, dtype, Gpu.of(job, ranks, dtype), generates, logger.console.say)
         if cfg.engine.is_remote:
             stack.enter_context(noting_signals(ranks))  # so that the copies of the weights are removed
             stack.enter_context(connected(rollouts.job, models, logger, lambda: 0))

@@ -86,7 +86,7 @@ def _train(
         # Only now, since this may download the weights, and a mistake above should not wait for that.
         job, model = with_checked_model(job, launch)
         start = Start.of(job, launch, changes, model, identity(cfg, job, launch, model), logger.facts)
-        models = Models(job, ranks, dtype, gpu, job.needs.rollouts)
+        models = Models(job, ranks, dtype, gpu, job.needs.rollouts, logger.console.say)
         with noting_signals(ranks), connected(job, models, logger, lambda: start.progress.step):
             training = Training(job, launch, start, logger, models, rollouts)
             run = Run(job, ranks, logger, models, rollouts, start.progress, training.steps)

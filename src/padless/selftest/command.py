@@ -18,14 +18,14 @@ from padless.model.loading import PRECISIONS, compute_dtype
 from padless.parallel.ranks import Ranks
 from padless.paths import write_atomically
 from padless.run.process import forget_earlier_jobs, prepare_process
-from padless.selftest.exactness import kernels, layouts
+from padless.selftest.exactness import compiled, kernels, layouts
 from padless.selftest.judging import Failed, Figures, Skipped
 from padless.selftest.recipes import recipes, sharding
 from padless.selftest.speed import speed
 from padless.terminal import printable
 
 FORMAT = 1
-SECTIONS = {section.__name__: section for section in (kernels, layouts, recipes, speed, sharding)}
+SECTIONS = {section.__name__: section for section in (kernels, layouts, compiled, recipes, speed, sharding)}
 PACKAGES = ("padless", "torch", "transformers", "accelerate", "peft")
 
 

@@ -10,8 +10,8 @@ import torch
 from padless.batch import Batch, Sequence
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
-from padless.losses import sft_loss, token_weights
-from padless.model.attention import AttentionLayer, Options
+from padless.losses import Loss, Mean, sft_loss, token_weights
+from padless.model.attention import AttentionLayer, Options, failure
 from padless.model.choice import KERNEL_PACKAGES
 from padless.model.head import Head
 from padless.model.kernel_checks import TOLERANCE, check_attention, check_head
@@ -55,6 +55,10 @@ MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
         set(),
     ),
 }
+# Every token goes to both experts, so that rounding cannot change the routing.
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+COMPILED_MODELS = {name: MODELS[name][0] for name in ("qwen3", "qwen3_5_text")} | {"qwen3_moe": EXPERTS}
+SCORING_GAP = 3e-5  # a tenth of GSPO's clip
 
 
 def kernels(ranks: Ranks, dtype: torch.dtype) -> Section:
@@ -92,6 +96,53 @@ def layouts(ranks: Ranks, dtype: torch.dtype) -> Section:
             yield f"{name}, {layout}", partial(_update, start, truth, layout)
         yield f"{name}, across passes", partial(_update, start, truth, "shared_prefix", budget=128)
         yield f"{name}, decoder", partial(_generate, start, model)
+
+
+def compiled(ranks: Ranks, dtype: torch.dtype) -> Section:
+    for name, settings in COMPILED_MODELS.items():
+        model = random_model(name, **SMALL | settings)
+        start = cache(partial(_compiled_start, model, ranks, dtype))
+        truth = partial(truth_and_limit, _oracle_gradients, model, dtype)
+        yield f"{name}, across passes", partial(_compiled_update, start, truth)
+        yield f"{name}, scoring", partial(_scores_as_the_update, start)
+
+
+def _compiled_start(model: Any, ranks: Ranks, dtype: torch.dtype) -> Started | str:
+    """Or why it cannot be compiled, so that the cache spares a second try."""
+    started = Started(model, ranks, dtype)
+    return failure(started.compile) or started
+
+
+def _require_compiled(start: Callable[[], Started | str]) -> Started:
+    if isinstance(started := start(), Started):
+        return started
+    if "InvalidCxxCompiler" in started:  # only a CPU needs one, and there compiling is no default
+        raise Skipped("it needs a C++ compiler")
+    raise Failed(started)
+
+
+def _compiled_update(
+    start: Callable[[], Started | str], truth: Callable[[], tuple[Tensors, float]]
+) -> Figures:
+    started = _require_compiled(start)
+    figures = _update(lambda: started, truth, "shared_prefix", budget=128)
+    compiler = started.weights.module.compiler
+    if reasons := compiler and list(filter(None, compiler.head_failures.values())):
+        raise Failed(f"the compiled head: {reasons[0]}")
+    return figures
+
+
+def _scores_as_the_update(start: Callable[[], Started | str]) -> Figures:
+    """With unchanged weights, or GSPO would clip on rounding alone."""
+
+    def loss(logprobs: torch.Tensor, scores: torch.Tensor) -> Loss:
+        return Loss(logprobs.sum(), {"gap": Mean.of((logprobs - scores).abs(), scores != 0)})
+
+    batch, learner = _batch(), _require_compiled(start).learner(Planner("shared_prefix", max_tokens=128))
+    gap = learner.update(batch, loss, scores=learner.score(batch)).metrics["gap"]
+    if not gap <= SCORING_GAP:
+        raise Failed(f"its log-probs are {gap:.2g} off the update's")
+    return {"gap": gap, "limit": SCORING_GAP}
 
 
 def _start_up(start: Callable[[], Started], expected: set[str]) -> Figures:

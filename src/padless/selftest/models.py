@@ -1,7 +1,7 @@
 """Models with random weights, started as a run starts them."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,10 @@ from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.learner import Learner
 from padless.model.blocks import streamed
-from padless.model.choice import Checks, choose_kernels, choose_layout
+from padless.model.choice import Checks, choose_flash, choose_kernels, choose_layout, use_built_in_flash
+from padless.model.compile import Compiler
+from padless.model.compile_check import check_compiled
+from padless.model.footprint import MOST_TOKENS
 from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
@@ -63,12 +66,27 @@ class Started:
         self.checks, policy = Checks(ranks), Policy(copy.deepcopy(model), None)
         with streamed(policy, ranks.device):
             probe = Probe(policy, ranks.device, LONGEST)
+            use_built_in_flash()
             choose_kernels(probe, self.checks, dtype)
+            choose_flash(probe, self.checks, dtype)
             self.layout, _ = choose_layout(probe, self.checks, "auto", pad_id=0)
             decoder = choose_decoder(probe, self.checks, self.layout, dtype)
+        if policy.head and ranks.device.type == "cuda":
+            policy.head = replace(policy.head, keeps_all_chunks=True)
         self.weights = Replicated(policy, ranks, dtype)
         self.decoder = choose_graphs(decoder, probe, self.checks, self.weights)
         self.optimizer = Optimizer(self.weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
+
+    def compile(self) -> Compiler:
+        """From now on it runs compiled. Raises `Unsupported` if the start-up check refuses that."""
+        module = self.weights.module
+        module.compiler = compiler = Compiler(module)
+        try:
+            check_compiled(self.weights, self.layout, MOST_TOKENS, LONGEST)
+        except BaseException:
+            module.compiler = None
+            raise
+        return compiler
 
     def learner(self, planner: Planner) -> Learner:
         """Its updates leave the weights as they are, and the last gradient in Adam's first moment."""

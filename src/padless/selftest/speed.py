@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import current_flash_attention_impl
 
 from padless.batch import Batch, Sequence
 from padless.config import RunConfig
+from padless.config.run import MicrobatchConfig
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
 from padless.machine import free_gpu_memory
+from padless.model.compile import SECONDS_TO_COMPILE
 from padless.model.footprint import GIB, Footprint
 from padless.parallel.ranks import Ranks
 from padless.rollout.local.choice import FLASH, GRAPHS, PLAIN_DECODERS
@@ -41,6 +44,10 @@ def speed(ranks: Ranks, dtype: torch.dtype) -> Section:
     if ranks.device.type == "cuda":
         yield "sharing a start", lambda: bench().sharing()
         yield "memory", lambda: bench().memory()
+        yield "eager, beside the model", lambda: bench().beside_the_model()
+        yield "compiling", lambda: bench().compile()
+        yield "compiled, beside the model", lambda: bench().beside_the_model()
+        yield "memory, compiled", lambda: bench().memory()
 
 
 class Bench:
@@ -88,7 +95,7 @@ class Bench:
         """Where a common start begins to repay the copies, which the plan only estimates."""
         rng, figures = np.random.default_rng(0), {}
         always = replace(self.planner, layout="shared_prefix", sharing_costs=False)
-        for percent in (5, 15, 30):
+        for percent in (2, 5, 15):
             start = random_tokens(rng, 3 * percent)
             rows = (
                 np.append(start, random_tokens(rng, 300 - len(start))) for _ in range(self.groups * GROUP)
@@ -125,6 +132,40 @@ class Bench:
         self._update(full.select([*range(len(full))] * 2), planner)
         estimate = self.footprint.state + self.footprint.activations(len(full) * full.longest)
         return {"estimate_gib": estimate / GIB, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
+
+    def compile(self) -> Figures:
+        """`train.compile=auto` assumes a time for this. The head compiles in the first update."""
+        started = time.perf_counter()
+        self.started.compile()
+        self._update(self._even_rows(), self.planner)
+        self.footprint = replace(self.footprint, compiled=True)
+        return {"seconds": time.perf_counter() - started, "assumed_seconds": SECONDS_TO_COMPILE}
+
+    def beside_the_model(self) -> Figures:
+        """An SFT update's time, and what the cost model of `benchmarks/gpu_cost.py` gives it on an H100."""
+        # These use torch's private modules, so a version that lacks one fails this check alone.
+        from padless.selftest.cost import H100, Counter, CountingBackend, meta_ranks
+        from padless.selftest.cost.learners import MetaRun
+
+        batch, module = self._even_rows(), self.started.weights.module
+        seconds = self._updates(batch, {"": self.planner})[""]
+        cfg = RunConfig(microbatch=MicrobatchConfig(max_tokens=self.planner.max_tokens))
+        with meta_ranks() as ranks:
+            backend = CountingBackend() if module.is_compiled else None
+            learner = MetaRun(cfg, module.model.config, ranks, self.planner.layout, backend).policy()
+            with Counter() as counter:
+                learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+        modelled = counter.cost(replace(H100, flash_attention=3) if current_flash_attention_impl() else H100)
+        return {
+            "measured_ms": 1e3 * seconds,
+            "modelled_h100_ms": 1e3 * modelled.seconds,
+            "tokens/s": len(batch) * batch.longest / seconds,
+        }
+
+    def _even_rows(self) -> Batch:
+        """On an H100, the 16 rows of 1,024 tokens of that benchmark's `sft_0.6b`."""
+        rng, length = np.random.default_rng(0), 8 * self.new_tokens
+        return Batch.of([Sequence(random_tokens(rng, length), 1)] for _ in range(min(16, 2 * self.groups)))
 
     def _updates(self, batch: Batch, planners: dict[str, Planner]) -> dict[str, float]:
         return self._seconds(

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -38,7 +39,11 @@ class Gpu:
         gpu = cls(footprint, *map(min, zip(*ranks.gather(own))))
         if footprint.state > gpu.free:
             raise UserError(f"This run needs {gpu}. {footprint.advice(gpu.free)}")
-        return gpu
+        return replace(gpu, footprint=footprint.gathering_once(gpu.total))
+
+    def assuming(self, **changes: Any) -> "Gpu":
+        """With those fields of the footprint changed."""
+        return replace(self, footprint=replace(self.footprint, **changes))
 
     @property
     def token_budget(self) -> int:

@@ -14,17 +14,20 @@ from padless.checkpoints.saving import checkpoint_tensors
 from padless.config import ModelConfig, TeacherConfig
 from padless.errors import UserError
 from padless.job import Job
+from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.model.attention import use_attention
-from padless.model.blocks import checkpoint_blocks, compile_blocks, streamed
+from padless.model.blocks import checkpoint_blocks, streamed
 from padless.model.choice import (
     CHUNKED_HEAD,
     CUT,
     Checks,
     can_cut,
+    choose_flash,
     choose_kernels,
     choose_layout,
     choose_unpacking,
+    use_built_in_flash,
 )
 from padless.model.classifier import as_classifier, first_score, is_classifier, stored_score
 from padless.model.loading import load_model
@@ -41,6 +44,7 @@ from padless.model.weights import Replicated, S, Sharded, Weights
 from padless.parallel.ranks import Ranks
 from padless.rollout.local.choice import DecoderChoice, choose_decoder, choose_graphs
 from padless.rollout.local.engine import LocalEngine
+from padless.startup.compiling import Compiling
 from padless.startup.gpu import Gpu
 from padless.startup.teacher import load_teacher
 from padless.startup.trial import fitting_planner
@@ -50,13 +54,22 @@ if TYPE_CHECKING:
 
 
 class Models:
-    def __init__(self, job: Job, ranks: Ranks, dtype: torch.dtype, gpu: Gpu | None, generates: bool) -> None:
+    def __init__(
+        self,
+        job: Job,
+        ranks: Ranks,
+        dtype: torch.dtype,
+        gpu: Gpu | None,
+        generates: bool,
+        say: Callable[[str], None],
+    ) -> None:
         """If it `generates`, the decoder is checked now, which saves loading the model again for that."""
         self.job, self.cfg, self.ranks, self.dtype, self.gpu = job, job.cfg, ranks, dtype, gpu
         self.servers: VllmEngine | None = None  # under engine=vllm, while they are connected
         self.checks, self._learners = Checks(ranks), list[Learner]()
         self.teachers: list[tuple[str, Learner]] = []
         self.has_reference = self.complete = False
+        self.compiling = Compiling(job, self.checks, bool(gpu), say)
 
         policy = Policy(self._load(self.cfg.model), None, job.needs.temperature)
         _require_embeddings(job, len(policy.model.get_input_embeddings().weight))
@@ -67,7 +80,9 @@ class Models:
         self._rows = sorted(ids) if self._uses_lora else []
         with self._loading(), streamed(policy, ranks.device):
             probe = Probe(policy, ranks.device, job.max_length)
+            use_built_in_flash()  # an earlier job of a sweep may have chosen another
             choose_kernels(probe, self.checks, dtype)
+            choose_flash(probe, self.checks, dtype)
             self.layout, self.why_not_faster = choose_layout(
                 probe, self.checks, self.cfg.padding.name, job.chat.pad_id
             )
@@ -82,13 +97,18 @@ class Models:
         if policy.head and type(policy.model.get_output_embeddings()) is not nn.Linear:
             policy.head, self.checks.refused[CHUNKED_HEAD] = None, "LoRA wraps the head"
         if self.gpu and not policy.head:
-            self.gpu = replace(self.gpu, footprint=replace(self.gpu.footprint, chunked_head=False))
-        planner = job.planner(self.layout.name, ranks.size, self.gpu.token_budget if self.gpu else None)
-        self.planner = replace(planner, across_passes=cuts)
+            self.gpu = self.gpu.assuming(chunked_head=False)
+        if self.gpu and policy.head:
+            policy.head = replace(policy.head, keeps_all_chunks=not self.cfg.train.gradient_checkpointing)
+        self.planner = self._default_planner(cuts)
         trained = policy if job.needs.can_generate else self._reward_model(policy)
         self.policy = self._learner(trained, self.cfg.optimizer.lr)
         if job.routers:
             self.policy.router_loss = RouterLoss(job.routers, self.policy.weights)
+        self._compiled(self.policy, "policy")
+        if self.gpu and not self.compiling.is_on:  # eager blocks take more memory
+            self.gpu = self.gpu.assuming(compiled=False)
+            self.policy.planner = self.planner = self._default_planner(cuts)
         self.trained = {"policy": self.policy}  # checkpoints and exports hold all of these
         self.decoder = decoder and self._with_graphs(decoder, probe)
 
@@ -112,14 +132,13 @@ class Models:
         self.has_reference = True
         if name := self.cfg.eval.reference:
             source = replace(self.cfg.model, name_or_path=name, revision=None, base=None, base_revision=None)
-            return self._add(self._place(self._frozen_policy(source)))
+            return self._compiled(self._add(self._place(self._frozen_policy(source))), "reference")
         if self.cfg.eval_only:  # nothing moves the policy
             return self.policy
         if self._uses_lora:
-            return self._add(
-                self.policy.weights, scoring=partial(without_adapters, self.policy.weights.module)
-            )
-        return self._add(self._place(self._frozen_policy(self.cfg.model)))
+            scoring = partial(without_adapters, self.policy.weights.module)
+            return self._compiled(self._add(self.policy.weights, scoring=scoring), "reference")
+        return self._compiled(self._add(self._place(self._frozen_policy(self.cfg.model))), "reference")
 
     def teacher(self, cfg: TeacherConfig) -> Learner:
         """Another model, frozen, that scores the policy's tokens at the policy's temperature."""
@@ -131,9 +150,9 @@ class Models:
             checked = load_teacher(self.job, cfg.source, vocabulary, checks, self.dtype)
         self.checks.refused |= {f"{path} in the teacher": why for path, why in checks.refused.items()}
         planner = replace(self.planner, layout=checked.layout.name, across_passes=checked.cuts)
-        teacher = Learner(self._place(checked.policy), planner, checked.layout)
+        teacher = Learner(self._place(checked.policy, is_teacher=True), planner, checked.layout)
         self.teachers.append((cfg.source.name_or_path, teacher))
-        return teacher
+        return self._compiled(teacher, "teacher")
 
     def critic(self, lr: float) -> Learner:
         """The starting model with a value head, and an optimizer of its own."""
@@ -149,7 +168,15 @@ class Models:
         """Call it once every model is built."""
         with self._loading():
             self.tensors()  # which allocates the optimizers' moments
-        fitting = fitting_planner(self.job, list(self.trained.values()), gpu)
+        try:
+            fitting = fitting_planner(self.job, list(self.trained.values()), gpu)
+        except UserError:
+            if not gpu.footprint.stays_gathered:
+                raise
+            for learner in self._learners:
+                cast(Sharded[Any], learner.weights).keep_gathered(False)
+            self.gpu = gpu.assuming(stays_gathered=False)
+            return self.fit_microbatches(self.gpu)
         if fitting.across_passes != self.planner.across_passes:
             self.checks.refused[CUT] = "the keys and values that it keeps do not fit in the GPU's memory"
         self.planner = fitting
@@ -160,6 +187,15 @@ class Models:
 
     def tensors(self) -> dict[str, Tensor]:
         return checkpoint_tensors(self.trained)
+
+    def _default_planner(self, cuts: bool) -> Planner:
+        budget = self.gpu.token_budget if self.gpu else None
+        return replace(self.job.planner(self.layout.name, self.ranks.size, budget), across_passes=cuts)
+
+    def _compiled(self, learner: Learner, role: str) -> Learner:
+        with self._loading():
+            self.compiling.check(learner, role)
+        return learner
 
     def _load(self, source: ModelConfig) -> Any:
         model = load_model(source)
@@ -173,7 +209,7 @@ class Models:
         critic.use_kernels_of(self.policy.weights.module)
         self._adapt(model)
         add_token_rows(model, self._rows if self.cfg.model.add_tokens else [])
-        return self._learner(critic, lr)
+        return self._compiled(self._learner(critic, lr), "critic")
 
     def _reward_model(self, checked: Policy) -> RewardModel:
         """On the backbone that has been through the checks."""
@@ -231,8 +267,6 @@ class Models:
         if self.cfg.train.gradient_checkpointing:
             checkpoint_blocks(module)  # before sharding copies the module, so that the trial has it too
         weights = self._place(module)
-        if self.cfg.train.compile:
-            compile_blocks(module)
         optimizer = Optimizer(weights, replace(self.cfg.optimizer, lr=lr), self.cfg.train.max_grad_norm)
         return self._add(weights, optimizer=optimizer)
 
@@ -240,8 +274,9 @@ class Models:
         self._learners.append(Learner(weights, self.planner, self.layout, **rest))
         return self._learners[-1]
 
-    def _place(self, module: S) -> Weights[S]:
+    def _place(self, module: S, is_teacher: bool = False) -> Weights[S]:
         distributed = self.cfg.distributed
+        self.compiling.prepare(module)
         with self._loading():
             if not distributed.shards(self.ranks.size):
                 return Replicated(module, self.ranks, self.dtype)
@@ -249,7 +284,10 @@ class Models:
                 raise UserError(
                     "distributed.cpu_offload needs a launcher, even for one process: ./launch.sh."
                 )
-            return Sharded(module, self.ranks, self.dtype, distributed.cpu_offload, distributed.shard_size)
+            weights = Sharded(module, self.ranks, self.dtype, distributed.cpu_offload, distributed.shard_size)
+        # Models of the policy's size take turns in the room that is left for it. A teacher may be larger.
+        weights.keep_gathered(bool(self.gpu and self.gpu.footprint.stays_gathered) and not is_teacher)
+        return weights
 
     def _loading(self) -> AbstractContextManager[None]:
         return self.gpu.holding_state() if self.gpu else nullcontext()

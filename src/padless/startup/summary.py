@@ -3,12 +3,15 @@
 from typing import Any
 
 import torch
+from torch.nn.attention import current_flash_attention_impl
 
 from padless.job import Job
 from padless.layout.microbatch import DENSE_LAYOUTS
-from padless.model.choice import CHUNKED_HEAD
+from padless.model.choice import CHUNKED_HEAD, NEWER_FLASH
 from padless.model.routers import has_experts
+from padless.model.segment_attention import VARLEN
 from padless.model.weights import Sharded
+from padless.startup.compiling import COMPILED
 from padless.startup.models import Models
 from padless.startup.rollouts import Rollouts
 
@@ -74,6 +77,8 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
     by_reason: dict[str, list[str]] = {}
     for path, reason in models.checks.refused.items():
         by_reason.setdefault(reason, []).append(path)
+    if models.compiling.is_too_short:
+        by_reason["the run is too short to repay compiling, which train.compile=true forces"] = [COMPILED]
     if by_reason:
         facts["not used"] = "\n".join(f"{', '.join(paths)}: {reason}" for reason, paths in by_reason.items())
     if rollouts.is_loaded and (models.decoder or models.servers):
@@ -102,7 +107,10 @@ def _kernels(models: Models) -> list[str]:
     policy, decoder = models.policy.weights.module, models.decoder
     dense = models.layout.name in DENSE_LAYOUTS
     attention = f"transformers' {policy.stock_attention} attention" if dense else policy.attention
+    kernels = [COMPILED] if policy.is_compiled else []
+    newer = NEWER_FLASH.get(current_flash_attention_impl() or "") if attention == VARLEN else None
+    kernels.append(f"{attention} on {newer.name}" if newer else attention)
     if not models.job.needs.can_generate:
-        return [attention]
-    kernels = [attention, CHUNKED_HEAD if policy.head else "full logits"]
+        return kernels
+    kernels.append(CHUNKED_HEAD if policy.head else "full logits")
     return [*kernels, decoder.name, *decoder.kernels] if decoder else kernels

@@ -6,12 +6,9 @@ file. Those are wrapped, and go straight on to the stock ones except inside a bl
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import wraps
-from types import MethodType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.model.attention import Unsupported
-from padless.model.blocks import blocks
+from padless.model.block_forward import BlockRun, current_run, setting
+from padless.model.opaque import call_eagerly
 from padless.model.recurrent.recurrences import (
     Convolution,
     DeltaRule,
@@ -27,80 +25,83 @@ from padless.model.recurrent.recurrences import (
     Recurrence,
     Recurrer,
     in_plain_torch,
+    plain_function,
 )
 
-KEYWORD = "padless_recurrence"
 # On a GPU the first are the model's own functions, which use the kernel packages that are installed.
 FAST_KERNELS, PLAIN_TORCH = "recurrent kernels", "recurrences in plain torch"
+CONVOLUTION, DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
+MAMBA2_SCAN, MAMBA2_MIXER = "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combined"
 
 
 class Recurring(NamedTuple):
-    """The value of `KEYWORD`."""
+    """The value of a block's `RECURRENCE` keyword."""
 
     recur: Recurrer
     kernels: str
 
 
-@dataclass
-class _Block:
-    """One run of one block's forward. Gradient checkpointing's second run counts its calls anew."""
-
-    number: int
-    recurring: Recurring
-    calls: int = 0
-
-    def hand_over(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        self.calls += 1
-        if self.recurring.kernels == PLAIN_TORCH or _is_fp32_on_a_gpu(inputs[0]):
-            recurrence = in_plain_torch(recurrence)
-        with _inside(None):  # another library's patch of a stock function may call the wrapper
-            return self.recurring.recur((self.number, "state", self.calls), recurrence, inputs)
-
-
-_running: ContextVar[_Block | None] = ContextVar("running", default=None)
 _stock: dict[Callable[..., Any], Callable[..., Any]] = {}  # by wrapper
 
 
 def intercept_recurrences(model: nn.Module) -> bool:
-    """Whether the model's code has any. If so, its blocks now take `KEYWORD`."""
+    """Whether the model's code has any."""
     files = {sys.modules[type(part).__module__] for part in model.modules()}
     found = [(file, name) for file in files for name in _HANDLERS if name in vars(file)]
     for file, name in found:
         if getattr(file, name) not in _stock:
             setattr(file, name, _wrapped(file, name))
-    for number, block in enumerate(blocks(model) if found else ()):
-        # Not a hook, which gradient checkpointing would not run again. A deep copy binds a method anew.
-        vars(block).update(padless_number=number, forward=MethodType(_block_forward, block))
     return bool(found)
 
 
-def _block_forward(block: Any, *args: Any, **kwargs: Any) -> Any:
-    recurring = kwargs.pop(KEYWORD, None)
-    with _inside(recurring and _Block(block.padless_number, recurring)):
-        return type(block).forward(block, *args, **kwargs)
-
-
-@contextmanager
-def _inside(block: _Block | None) -> Iterator[None]:
-    before = _running.set(block)
-    try:
-        yield
-    finally:
-        _running.reset(before)
-
-
 def _wrapped(file: ModuleType, name: str) -> Callable[..., Any]:
-    stock = getattr(file, name)
+    stock, file_name = getattr(file, name), file.__name__
+    parameters = tuple(inspect.signature(_HANDLERS[name]).parameters)[2:]  # those of the stock function
 
     @wraps(stock, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if block := _running.get():
-            return _HANDLERS[name](block, file, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            named = {key: value for key, value in kwargs.items() if key in parameters}
+            return _as_an_operator(file_name, name, dict(zip(parameters, args)) | named)
+        if (run := current_run.get()) and run.recurring:
+            return _HANDLERS[name](run, file, *args, **kwargs)
         first = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
-        return (inspect.unwrap(stock) if _is_fp32_on_a_gpu(first) else stock)(*args, **kwargs)
+        return (plain_function(stock) if _is_fp32_on_a_gpu(first) else stock)(*args, **kwargs)
 
     _stock[wrapper] = stock
     return wrapper
+
+
+def _as_an_operator(file: str, name: str, arguments: dict[str, Any]) -> Any:
+    """In a block that is being compiled. It has no cache, so it never asks for a last state."""
+    if name == MAMBA2_MIXER:
+        return _fused_mixer()
+    tensors = {key: value for key, value in arguments.items() if isinstance(value, Tensor)}
+    constants = {key: value for key, value in arguments.items() if key not in tensors}
+    if name == CONVOLUTION:  # in memory its channels come last
+        tensors["hidden_states"] = tensors["hidden_states"].mT
+    like = tensors["value" if name == DELTA_RULE else "hidden_states"]
+    (output,) = call_eagerly(
+        _call, None, list(tensors.values()), [like], file, name, list(tensors), constants
+    )
+    return output.mT if name == CONVOLUTION else (output, None) if name == DELTA_RULE else output
+
+
+def _call(
+    _: None, inputs: list[Tensor], file: str, name: str, keys: list[str], constants: dict[str, Any]
+) -> list[Tensor]:
+    wrapper, arguments = getattr(sys.modules[file], name), dict(zip(keys, inputs)) | constants
+    if name == CONVOLUTION:
+        return [wrapper(arguments.pop("hidden_states").mT, **arguments).mT]
+    return [wrapper(**arguments)[0] if name == DELTA_RULE else wrapper(**arguments)]
+
+
+def _hand_over(run: BlockRun, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+    run.recurrences += 1
+    if run.recurring.kernels == PLAIN_TORCH or _is_fp32_on_a_gpu(inputs[0]):
+        recurrence = in_plain_torch(recurrence)
+    with setting(current_run, None):  # another library's patch of a stock function may call the wrapper
+        return run.recurring.recur((run.block.padless_number, "state", run.recurrences), recurrence, inputs)
 
 
 def _is_fp32_on_a_gpu(tensor: Tensor) -> bool:
@@ -113,7 +114,7 @@ def _stock_functions(file: ModuleType, *names: str) -> list[Any]:
 
 
 def _convolution(
-    block: _Block,
+    run: BlockRun,
     file: ModuleType,
     hidden_states: Tensor,  # [1, channels, T]
     weight: Tensor,
@@ -124,12 +125,12 @@ def _convolution(
 ) -> Tensor:
     if dilation != 1:
         raise Unsupported("its convolutions are dilated")
-    whole, one = _stock_functions(file, "causal_conv1d_fn", "causal_conv1d_update")
-    return block.hand_over(Convolution(whole, one, weight, bias, activation), hidden_states.mT).mT
+    whole, one = _stock_functions(file, CONVOLUTION, "causal_conv1d_update")
+    return _hand_over(run, Convolution(whole, one, weight, bias, activation), hidden_states.mT).mT
 
 
 def _delta_rule(
-    block: _Block,
+    run: BlockRun,
     file: ModuleType,
     query: Tensor,
     key: Tensor,
@@ -139,12 +140,12 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    whole, one = _stock_functions(file, "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
-    return block.hand_over(DeltaRule(whole, one, use_qk_l2norm_in_kernel), query, key, value, g, beta), None
+    whole, one = _stock_functions(file, DELTA_RULE, "torch_recurrent_gated_delta_rule")
+    return _hand_over(run, DeltaRule(whole, one, use_qk_l2norm_in_kernel), query, key, value, g, beta), None
 
 
 def _mamba2_scan(
-    block: _Block,
+    run: BlockRun,
     file: ModuleType,
     hidden_states: Tensor,
     dt: Tensor,
@@ -161,8 +162,8 @@ def _mamba2_scan(
     # Here, not in the scan: padding needs a time step of zero, which a lower limit would raise.
     dt = dt.float() + dt_bias.float()
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
-    whole, one = _stock_functions(file, "mamba2_chunk_scan", "mamba2_selective_state_update")
-    return block.hand_over(Mamba2Scan(whole, one, A, D, chunk_size), hidden_states, dt, B, C)
+    whole, one = _stock_functions(file, MAMBA2_SCAN, "mamba2_selective_state_update")
+    return _hand_over(run, Mamba2Scan(whole, one, A, D, chunk_size), hidden_states, dt, B, C)
 
 
 def _fused_mixer(*_: Any, **__: Any) -> None:
@@ -170,8 +171,8 @@ def _fused_mixer(*_: Any, **__: Any) -> None:
 
 
 _HANDLERS: dict[str, Callable[..., Any]] = {
-    "causal_conv1d_fn": _convolution,
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "mamba2_chunk_scan": _mamba2_scan,
-    "mamba2_split_conv1d_scan_combined": _fused_mixer,
+    CONVOLUTION: _convolution,
+    DELTA_RULE: _delta_rule,
+    MAMBA2_SCAN: _mamba2_scan,
+    MAMBA2_MIXER: _fused_mixer,
 }

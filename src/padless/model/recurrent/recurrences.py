@@ -12,14 +12,15 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from padless.model.carry import Slot
-from padless.model.recurrent.cpu_delta_rule import delta_rule
+from padless.model.recurrent.delta_rule import delta_rule
 
 Tokens = tuple[Tensor, ...]  # [n, T, ...] each
-# Tokens, as measured on a CPU. Work grows with the square of a chunk, and of the number of chunks in a call.
-CPU_CHUNK, CPU_CALL = 32, 256
+# Tokens in a chunk, and in a call of transformers' plain functions. Work grows with the square of a chunk,
+# and of the number of chunks in a call. A GPU gets larger ones than a CPU, which take fewer launches.
+CPU_SIZES, GPU_SIZES = (32, 256), (64, 1024)
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class DeltaRule:
         return value.shape[2], key.shape[3], value.shape[3]
 
     def __call__(self, inputs: Tokens, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        if inputs[0].is_cpu and not self.plain:
+        # A CPU's fast path is a GPU's plain one. Each device has the model's own function as its other.
+        if inputs[0].is_cpu != self.plain:
             return delta_rule(inputs, state, _even_chunk(inputs), self.normalizes)
         run = partial(self._run, self.whole)
         return _in_pieces(run, inputs, state) if self.plain else run(inputs, state)
@@ -156,7 +158,15 @@ def in_plain_torch(recurrence: Recurrence) -> Recurrence:
 
 
 def _chosen(function: Callable[..., Any], plain: bool) -> Any:
-    return inspect.unwrap(function) if plain else function
+    return plain_function(function) if plain else function
+
+
+def plain_function(function: Callable[..., Any]) -> Any:
+    """What a modelling file defines, under the wrappers that hand its calls to a kernel package."""
+    function = inspect.unwrap(function)
+    if isinstance(function, nn.Module):  # the `kernels` package turns it into one
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+    return inspect.unwrap(function)
 
 
 class Recurrer(Protocol):
@@ -183,14 +193,14 @@ class RecurrentLayer(NamedTuple):
 
 def _even_chunk(inputs: Tokens) -> int:
     """A scan pads to a whole number of chunks, and this size needs the least."""
-    length = inputs[0].shape[1]
-    return ceil(length / ceil(length / CPU_CHUNK))
+    length, (most, _) = inputs[0].shape[1], CPU_SIZES if inputs[0].is_cpu else GPU_SIZES
+    return ceil(length / ceil(length / most))
 
 
 def _in_pieces(run: Callable[..., Any], inputs: Tokens, state: Any) -> tuple[Tensor, Tensor]:
     """Transformers' functions in plain torch, which would pad even a short run to a chunk of up to 256."""
-    outputs = []
-    for piece in zip(*(x.split(CPU_CALL, dim=1) if x.shape[1] > CPU_CALL else [x] for x in inputs)):
+    outputs, (_, most) = [], CPU_SIZES if inputs[0].is_cpu else GPU_SIZES
+    for piece in zip(*(x.split(most, dim=1) if x.shape[1] > most else [x] for x in inputs)):
         output, state = run(piece, state, chunk_size=_even_chunk(piece))
         outputs.append(output)
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], state

@@ -74,7 +74,11 @@ class SegmentRecurrence:
 
     @cached_property
     def _calls(self) -> list[list[Run]]:
-        return list(calls_of(runs_of(self.segments, self.ends), CALL_COST[self.device.type]))
+        return list(
+            calls_of(
+                runs_of(self.segments, self.ends), CALL_COST["cpu" if self.device.type == "cpu" else "cuda"]
+            )
+        )
 
     @cached_property
     def _read(self) -> set[int]:
@@ -86,7 +90,7 @@ class SegmentRecurrence:
         return self._on_device(*padded(self._calls, self.width))
 
     def _on_device(self, *places: Places) -> list[Tensor]:
-        return [torch.from_numpy(each).to(self.device) for each in places]
+        return [torch.from_numpy(each).to(self.device, non_blocking=True) for each in places]
 
 
 def _scan_call(scan: Scan, call: list[Run], states: list[Tensor], *tokens: Tensor) -> tuple[Tensor, Tensor]:

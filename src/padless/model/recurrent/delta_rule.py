@@ -1,6 +1,7 @@
-"""The chunked gated delta rule for a CPU, in fp32. Transformers' plain function takes 1.7 times as long.
+"""The chunked gated delta rule in plain torch and fp32, for a CPU and for a GPU without a kernel package.
 
-That one slices whole tensors in its loop over chunks, so each step of its backward pass fills whole tensors.
+Transformers' own plain function takes 1.7 times as long on a CPU, and makes several times the launches. It
+slices whole tensors in its loop over chunks, so each step of its backward pass fills whole tensors.
 Here a chunk's tokens lie together, and the loop holds only what depends on the state.
 """
 
@@ -26,7 +27,7 @@ def delta_rule(
     if normalizes:
         query, key = (x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
     decay = decay.cumsum(-2)  # its log, since the chunk's start
-    future = torch.ones(chunk_size, chunk_size, dtype=torch.bool).triu(1)
+    future = torch.ones(chunk_size, chunk_size, dtype=torch.bool, device=decay.device).triu(1)
     between = (decay - decay.mT).masked_fill(future, -torch.inf).exp()
     so_far, query = decay.exp(), query * key_dim**-0.5
     # A token's change to the state depends on the changes of those before it: one triangular system a chunk.

@@ -1,0 +1,130 @@
+"""`torch.compile` on each block, whole, and on the head's work between its matrix products."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from padless.model.attention import Unsupported, failure
+from padless.model.block_forward import stock_forward
+from padless.model.blocks import blocks
+from padless.model.head import CHUNK_LOGITS, measure_in_blocks, measure_rows, rows_of
+from padless.model.kernel_checks import TOLERANCE, noise
+from padless.model.opaque import INDUCTOR_OPTIONS, name_submodules
+
+OPTIONS = INDUCTOR_OPTIONS | {
+    # Round wherever eager mode does, so that a reference and the decoder agree with the policy as before.
+    "emulate_precision_casts": True,
+    # Otherwise a norm's backward kernel is chosen by the number of tokens, and a short pass compiles again.
+    "triton.mix_order_reduction_non_strict_mode": True,
+}
+DYNAMO = {
+    "specialize_float": True,  # a norm's epsilon and attention's scale are constants
+    "skip_fsdp_guards": False,  # or switching a sharded model's adapters off would go unnoticed
+    "skip_nnmodule_hook_guards": False,  # or a policy could run its critic's graph, with no balancing loss
+    "recompile_limit": 256,  # every kind of block, of every model and job of a sweep, counts against it
+}
+# What fusing saves an H100 in one block, for each value of its hidden states, by benchmarks/gpu_cost.py. In
+# a small update it saves the host's time for about 130 launches instead. The time to compile is an estimate.
+SECONDS_SAVED_A_VALUE, SECONDS_SAVED_ON_THE_HOST, SECONDS_TO_COMPILE = 0.3e-9, 1e-3, 60
+PROBE_ROWS = 1024  # Inductor tunes a kernel for the size that it sees first
+
+
+def repays_compiling(config: Any, updates: int, tokens: float) -> bool:
+    """On a GPU, for so many updates of so many tokens on each rank."""
+    text = config.get_text_config()
+    a_block = max(tokens * text.hidden_size * SECONDS_SAVED_A_VALUE, SECONDS_SAVED_ON_THE_HOST)
+    return updates * getattr(text, "num_hidden_layers", 0) * a_block > SECONDS_TO_COMPILE
+
+
+class Compiler:
+    """The compiled functions of one model. Copies of the model share them."""
+
+    def __init__(self, model: nn.Module, backend: Any = "inductor", checks_head: bool = True) -> None:
+        for block in blocks(model):
+            name_submodules(block)
+        self.enabled, self.trains = True, any(parameter.requires_grad for parameter in model.parameters())
+        self._block, self._measure_rows = (_compiled(each, backend) for each in (stock_forward, measure_rows))
+        self._checks_head = checks_head
+        self.head_failures: dict[Any, str | None] = {}  # by the settings that were checked
+
+    def __deepcopy__(self, _: object) -> "Compiler":
+        return self
+
+    def block_forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Under LoRA only the first block's input needs no gradient. Giving it one saves a second graph."""
+        is_first = self.trains and args and torch.is_grad_enabled() and not args[0].requires_grad
+        if is_first and any(parameter.requires_grad for parameter in block.parameters()):
+            args = args[0].detach().requires_grad_(), *args[1:]
+        return self._block(block, *args, **kwargs)
+
+    def measure(self, product: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor | None]:
+        """The head's `measure_rows`. A recipe may bring any formula, so each is checked on its first use."""
+        if self._checks_head and settings not in self.head_failures:
+            self.head_failures[settings] = reason = failure(self._check_head, product, targets, settings)
+            if reason:
+                logging.getLogger(__name__).warning(f"The head runs eagerly, because when compiled {reason}.")
+        if len(product) == 1 or self.head_failures.get(settings):  # one row would compile again
+            return measure_in_blocks(product, targets, *settings)
+        return self._compiled_measure(product, targets, settings)
+
+    def _compiled_measure(self, product: Tensor, targets: Tensor, settings: Any) -> Any:
+        # Detached, because the compiler would guard on whether they are views, and of what.
+        product, targets = product.detach(), targets.clone() if targets.storage_offset() else targets.detach()
+        for tensor in (product, targets):
+            torch._dynamo.mark_static(tensor, 1)
+        return self._measure_rows(product, targets, *settings)
+
+    def _check_head(self, product: Tensor, targets: Tensor, settings: Any) -> None:
+        """On random logits, since the first use may be the memory trial's, whose weights are zeros."""
+        count = max(2, min(PROBE_ROWS, rows_of(CHUNK_LOGITS, product.shape[1], product.device)))
+        left, right = (each.to(product) for each in noise((count, 8), (8, product.shape[1])))
+        targets = targets[torch.arange(count, device=targets.device) % len(targets)]
+        actual = self._compiled_measure(left @ right, targets, settings)
+        expected = measure_in_blocks(left @ right, targets, *settings)
+        for ours, theirs in zip(actual, expected):
+            if theirs is not None:
+                require_near("result", ours, theirs, product.dtype)
+
+
+def require_near(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype, floor: float = 0) -> None:
+    error = float(norm_of(actual - expected)) / (float(norm_of(expected)) + floor + 1e-30)
+    if not error <= TOLERANCE[dtype]:
+        raise Unsupported(f"its {what} is {error:.1%} off eager mode's")
+
+
+def norm_of(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor.detach(), dtype=torch.float32)
+
+
+@contextmanager
+def as_in_an_update() -> Iterator[None]:
+    """Gradients are enabled, but nothing is saved for a backward pass.
+
+    Without gradients the compiler would build other kernels, which round differently. In bf16 that is enough
+    to put unchanged weights outside GSPO's clip. This way scoring runs the very kernels of the update.
+    """
+    with torch.enable_grad(), saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
+        yield
+
+
+def _compiled(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+    # Slow to import, and only a run that compiles needs them.
+    import torch._dynamo.config
+    import torch._inductor
+    import torch.fx.experimental._config as shapes
+
+    known = torch._inductor.list_options()  # the supported versions of torch differ
+    options: dict[str, Any] = {name: value for name, value in OPTIONS.items() if name in known}
+    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True, options=options)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # With duck shapes, a first length that equals the width of a head would be taken for it.
+        with torch._dynamo.config.patch(DYNAMO), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return compiled(*args, **kwargs)
+
+    return call

@@ -1,0 +1,93 @@
+"""The start-up check of compiled blocks: each against itself in eager mode, on the weights that will run."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from padless.batch import Batch, Sequence
+from padless.layout.rows import Layout
+from padless.model.attention import Unsupported, failure
+from padless.model.block_forward import stock_forward, with_copied_mappings
+from padless.model.blocks import blocks
+from padless.model.compile import Compiler, as_in_an_update, norm_of, require_near
+from padless.model.limits import has_unknown_recurrence
+from padless.model.weights import Weights
+
+# Inductor tunes a kernel for the size that it sees first, so the first pass is of a real size.
+FIRST_TOKENS = {"cpu": 256, "cuda": 8192}
+ROWS = 4
+SHORT_LENGTHS = 11, 19  # the first may compile a variant for few tokens. The second must compile nothing
+
+
+def check_compiled(weights: Weights[Any], layout: Layout, most_tokens: int | None, longest: int) -> None:
+    """Compiles the blocks. Collective, so a block's failure is raised only once all passes have ended."""
+    module, device = weights.module, weights.ranks.device
+    if not blocks(module):
+        raise Unsupported("transformers names no blocks in this model")
+    if has_unknown_recurrence(module.model.config):
+        raise Unsupported("its recurrent layers loop over tokens, so each new length would compile it again")
+    tokens = min(FIRST_TOKENS[device.type], most_tokens or longest)
+    compiler, graphs = module.compiler, []
+    module.compiler = comparing = _Comparing(compiler)
+    try:
+        for length in (max(tokens // ROWS, 3), *SHORT_LENGTHS):
+            with as_in_an_update() if compiler.trains else torch.no_grad():
+                module(layout(_random_batch(min(length, longest))).to(device))
+            graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    finally:
+        module.compiler = compiler
+        weights.release()
+    if comparing.reason:
+        raise Unsupported(comparing.reason)
+    if graphs[-1] > graphs[-2]:
+        raise Unsupported("each new length would compile it again")
+
+
+def _random_batch(length: int) -> Batch:
+    """One row is shorter, so that padded rows get a mask."""
+    rng, lengths = np.random.default_rng(0), [length] * (ROWS - 1) + [max(2, length - 1)]
+    return Batch.of([Sequence(rng.integers(0, 100, n, dtype=np.int32), n - 1)] for n in lengths)
+
+
+class _Comparing:
+    """Stands in for a model's `Compiler`, and runs each block both ways."""
+
+    enabled, measure = True, None  # the head is checked on its own first use
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler, self.trains = compiler, compiler.trains
+        self.reason: str | None = None  # of the first failure
+
+    def block_forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        outputs: list[Any] = []
+        self.reason = self.reason or failure(self._compare, block, args, kwargs, outputs)
+        return outputs[0] if outputs else stock_forward(block, *args, **kwargs)
+
+    def _compare(self, block: nn.Module, args: Any, kwargs: dict[str, Any], outputs: list[Any]) -> None:
+        args = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), args)
+        with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):  # the pass around it saves nothing
+            expected = _with_gradients(
+                stock_forward(block, *args, **with_copied_mappings(kwargs)), block, args
+            )
+            outputs.append(self.compiler.block_forward(block, *args, **kwargs))
+            actual = _with_gradients(outputs[0], block, args)
+        dtype = torch.bfloat16 if any(each.itemsize == 2 for each in block.parameters()) else torch.float32
+        require_near("output", actual[0], expected[0], dtype)
+        # A gradient that is zero but for rounding, as a key's bias has, is measured against the others.
+        floor = 0.01 * max((float(norm_of(each)) for each in expected[1:]), default=0)
+        for ours, theirs in zip(actual[1:], expected[1:]):
+            require_near("gradient", ours, theirs, dtype, floor)
+
+
+def _with_gradients(outputs: Any, block: nn.Module, args: Any) -> list[Tensor]:
+    """The block's hidden states, and then the gradients of its inputs and weights that have one."""
+    hidden = tree_leaves(outputs)[0]
+    inputs = [x for x in (*args, *block.parameters()) if isinstance(x, Tensor) and x.requires_grad]
+    if not (inputs and hidden.requires_grad):
+        return [hidden]
+    upstream = torch.arange(hidden.numel(), device=hidden.device).view(hidden.shape).sin().to(hidden.dtype)
+    return [hidden, *torch.autograd.grad(hidden, inputs, upstream, materialize_grads=True)]

@@ -1,0 +1,79 @@
+"""Learners of full size on the meta device, with the kernels that a run on an H100 chooses."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from padless.config import RunConfig
+from padless.layout.plan import Planner
+from padless.layout.rows import Layout
+from padless.learner import Learner
+from padless.model.blocks import checkpoint_blocks
+from padless.model.compile import Compiler
+from padless.model.footprint import GIB, Footprint
+from padless.model.head import Head
+from padless.model.lora import add_lora
+from padless.model.optimizer import Optimizer
+from padless.model.recurrent.interception import PLAIN_TORCH
+from padless.model.scorers import Policy
+from padless.model.segment_attention import VARLEN
+from padless.model.weights import Replicated, Sharded, Weights
+from padless.parallel.ranks import Ranks
+from padless.selftest.cost.backend import CountingBackend
+
+H100_MEMORY = int(79.2 * GIB)
+
+
+@dataclass
+class MetaRun:
+    """Recurrences run in plain torch, since the kernel packages' work cannot be counted."""
+
+    cfg: RunConfig
+    model_config: Any
+    ranks: Ranks
+    layout: str = "shared_prefix"
+    backend: CountingBackend | None = field(default_factory=CountingBackend)  # None runs eagerly
+
+    def __post_init__(self) -> None:
+        footprint = Footprint.of(self.cfg, self.model_config, torch.bfloat16, self.ranks.size, False)
+        self.footprint = replace(footprint, compiled=bool(self.backend)).gathering_once(H100_MEMORY)
+        budget = self.cfg.microbatch.max_tokens or self.footprint.token_budget(H100_MEMORY)
+        width = self.model_config.get_text_config().hidden_size
+        self.planner = Planner(
+            self.layout, budget, ranks=self.ranks.size, hidden_size=width, sharing_costs=True
+        )
+
+    def policy(self) -> Learner:
+        policy, train = self._policy(self.model_config), self.cfg.train
+        if self.cfg.lora.rank:
+            add_lora(policy.model, self.cfg.lora, self.cfg.seed)
+        if train.gradient_checkpointing:
+            checkpoint_blocks(policy)
+        weights = self._place(policy)
+        optimizer = Optimizer(weights, self.cfg.optimizer, train.max_grad_norm)
+        optimizer.state()  # so that creating Adam's moments is no part of an update
+        return Learner(weights, self.planner, Layout(self.layout), optimizer)
+
+    def frozen(self, model_config: Any = None) -> Learner:
+        """A reference, or with its own config a teacher."""
+        policy = self._policy(model_config or self.model_config).requires_grad_(False)
+        return Learner(self._place(policy), self.planner, Layout(self.layout))
+
+    def _policy(self, config: Any) -> Policy:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config)).eval()
+        head = Head.of(config.get_text_config())
+        policy = Policy(model, replace(head, keeps_all_chunks=not self.cfg.train.gradient_checkpointing))
+        policy.attention, policy.recurrence = VARLEN, policy.recurrence and PLAIN_TORCH
+        return policy
+
+    def _place(self, policy: Policy) -> Weights[Policy]:
+        policy.compiler = Compiler(policy, self.backend, checks_head=False) if self.backend else None
+        if self.ranks.size == 1:
+            return Replicated(policy, self.ranks, torch.bfloat16)
+        weights = Sharded(policy, self.ranks, torch.bfloat16, cpu_offload=False)
+        weights.keep_gathered(self.footprint.stays_gathered)
+        return weights

@@ -1,0 +1,51 @@
+"""`train.compile` in a run: when it is on, what the console says, and what happens where it cannot be."""
+
+import json
+
+import pytest
+
+from tests.recipes.lab import assert_same_run, card_counts, finish, lines, start
+from tests.recipes.test_stopping import edited
+
+COMPILED = "compiled blocks"
+
+
+def facts(run):
+    return json.loads((run / "run.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "roles", "ranks"),
+    [("ppo", ["policy", "reference", "critic"], 2), ("distill", ["policy", "teacher"], None)],
+)
+def test_every_model_of_a_run_is_compiled_and_makes_the_cpus_run(recipe, roles, ranks, lab, tmp_path):
+    settings = ["train.max_steps=2", "microbatch.max_tokens=40"]
+    assert "Compiling" not in lab.run(recipe, tmp_path / "cpu", *settings).stdout
+    result = lab.run(recipe, run := tmp_path / "gpu", *settings, "train.compile=true", gpu="", ranks=ranks)
+    assert all(f"Compiling the {role}." in result.stdout for role in roles)
+    assert facts(run)["kernels"][0] == COMPILED and not [
+        path for path in facts(run)["refused"] if COMPILED in path
+    ]
+    assert all(card["compiled"] for card in card_counts(result))
+    assert_same_run(run, tmp_path / "cpu")
+
+
+def test_auto_compiles_a_long_run_on_a_gpu_and_says_why_not_a_short_one(lab, tmp_path):
+    script = edited(
+        "sft", "            step.log_update(update)\n", "            raise SystemExit\n", tmp_path
+    )
+    settings, how = ["train.precision=bf16", "data.eval_path=null"], {"gpu": "", "script": script}
+    short = lab.run("sft", tmp_path / "short", *settings, **how).stdout
+    assert "Compiling" not in short and "too short to repay" in " ".join(short.split())
+    lab.run("sft", tmp_path / "long", *settings, "train.max_steps=100000", **how)
+    assert facts(tmp_path / "long")["kernels"] == [COMPILED, "varlen_attn", "chunked head"]
+    lab.run("sft", tmp_path / "cpu", *settings, "train.max_steps=100000", script=script)
+    assert COMPILED not in facts(tmp_path / "cpu")["kernels"]
+
+
+def test_a_machine_with_no_compiler_runs_eagerly_and_says_why(lab, tmp_path):
+    command = lab.command("dpo", run := tmp_path / "run", "train.compile=true", "train.max_steps=1")
+    lacking = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    shown = finish(start(command, tmp_path, env=lacking)).stdout  # not forked: torch reads CXX as it loads
+    assert "No working C++ compiler" in facts(run)["refused"][COMPILED] and COMPILED in shown
+    assert shown.count("Compiling") == 1 and lines(run)[1]["train/grad_norm"] > 0
