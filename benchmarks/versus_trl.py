@@ -3,8 +3,8 @@
     python benchmarks/versus_trl.py --data FOLDER --json OUT
 
 FOLDER holds `gsm8k_train.jsonl` (GSM8K) and `hh_harmless_test.jsonl.gz` (HH-RLHF). Both sides get the same
-model, examples, threads and allocator settings, fp32 master weights, fused AdamW and clipping.
-The speed-up is the median of the ratios of the same step on the two sides.
+model, examples, threads, matrix library and allocator settings, fp32 master weights, fused AdamW and
+clipping. The speed-up is the median of the ratios of the same step on the two sides.
 
 The hybrid cases run on a model of Qwen3.5's shape with random weights. On a GPU the others run on one of
 Qwen3-0.6B's shape, the batches are larger, and completions are cut to the lengths of GSM8K's own solutions.
@@ -67,6 +67,7 @@ class Workload:
     is_agent: bool
     max_new_tokens: int
     teacher: str | None
+    onednn: bool  # padless's own fp32 products on AMD cores, which TRL cannot have
     lengths: list[int] | None = None  # of a step's completions, if the model does not decide them
 
     @property
@@ -107,6 +108,7 @@ def padless_overrides(work: Workload) -> list[str]:
         "scheduler=constant",
         "scheduler.warmup_ratio=0",
         f"optimizer.lr={LEARNING_RATE}",
+        f"train.compile={ON_GPU}",  # as `auto` chooses in a run of real length
         "checkpoint.every=0",
     ]
     if work.generates:
@@ -134,7 +136,9 @@ def padless_side(work: Workload, overrides: list[str], folder: Path) -> Side:
         paths += [f"env.path='{AGENT_ENVIRONMENT}'", f"data.chat_template='{tool_template()}'"]
     elif work.recipe == "grpo":
         paths.append(f"reward.path='{LENGTH_REWARD}'")
-    changes = json.dumps({"lengths": work.lengths, "script": work.script})
+    changes = json.dumps(
+        {"lengths": work.lengths, "script": work.script, "off": [] if work.onednn else ["onednn"]}
+    )
     recipe = str(RECIPES / f"{work.recipe}.py")
     return Side(PADLESS_SIDE, [changes, recipe, *overrides, *paths], folder, ALLOCATOR)
 
@@ -296,7 +300,12 @@ def compare(work: Workload, names: list[str], trl_candidate: Row, case_overrides
     if work.recipe in ("reward_model", "distill") and len(names) == 2:
         check_same_tokens(work, runs["trl"], runs["padless"])
 
-    result: Row = {"speedup": None, "precision": work.precision, "matmul_gflops": matmul_flops / 1e9}
+    result: Row = {
+        "speedup": None,
+        "precision": work.precision,
+        "onednn": work.onednn,
+        "matmul_gflops": matmul_flops / 1e9,
+    }
     if "trl" in names:
         # Real tokens, because the padding that TRL computes is not useful work.
         summary = summarise(work, runs["trl"], seconds["trl"], "padding/real_tokens", matmul_flops)
@@ -356,6 +365,7 @@ def parse_arguments() -> argparse.Namespace:
         "--trl-candidate", type=int, default=0, help="0: TRL's best settings; 1...: runners-up"
     )
     parser.add_argument("--trl-compile", action="store_true", help="give TRL torch.compile (slow to start)")
+    parser.add_argument("--onednn", action="store_true", help="give padless its faster products on AMD cores")
     arguments = parser.parse_args()
     for name in arguments.case:
         if not 0 <= arguments.trl_candidate < (count := len(CASES[name].trl_candidates)):
@@ -389,6 +399,7 @@ def run_case(name: str, arguments: argparse.Namespace) -> Row:
             case.is_agent,
             case.max_new_tokens,
             case.teacher and (arguments.teacher or case.teacher),
+            arguments.onednn,
         )
         if work.teacher or (ON_GPU and not arguments.model and work.generates and not case.is_agent):
             work = with_real_lengths(work, arguments.data)

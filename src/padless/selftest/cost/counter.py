@@ -132,6 +132,8 @@ class Counter(TorchDispatchMode):
             return (args[0], work) if len(op._schema.returns) == 2 else work
         if op._opname.startswith(("_foreach_", "_fused_adam")) and not op._schema.returns:
             return None  # in place, so there is no shape to work out
+        if op is torch.ops.aten.addmm.dtype_out:  # torch 2.11's meta kernel misreads its arguments
+            return kwargs["out"]
         if op._opname == "index" and any(each.dtype == torch.bool for each in tensors_in(args[1])):
             self.add(Sync())  # the result's size depends on the mask
             masks = [i if i is None or i.dtype != torch.bool else self._values.read(i) for i in args[1]]
