@@ -20,7 +20,7 @@ from padless.learner import Learner
 from padless.losses import divergence_loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights
 from padless.selftest.cost.learners import MetaRun
 
-GROUP, PAIRS, PROMPTS = 8, 128, 64
+GROUP, PAIRS, PROMPTS = 8, 128, 32  # a step of the recipes by default
 
 
 def shape(model_type: str, vocabulary: int, *sizes: int, tied: bool = False, **others: Any) -> Any:

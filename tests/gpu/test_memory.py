@@ -9,13 +9,14 @@ import torch
 from transformers import AutoConfig
 
 from padless.config import DPOLossConfig, LoraConfig, RunConfig
-from padless.config.run import DistributedConfig
+from padless.config.run import DistributedConfig, MicrobatchConfig
 from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.model.footprint import GIB, MOST_TOKENS, Footprint
 from padless.model.segment_attention import MOST_COPIES
 from padless.startup.trial import fullest_microbatches
 from tests.recipes.lab import assert_same_run, card_counts, figures, lines, write_rows
+from tests.recipes.test_stopping import edited
 from tests.tiny import save_tiny, tiny_model
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -193,3 +194,28 @@ def test_room_is_left_for_kept_keys_only_where_an_example_is_over_the_budget():
     assert long.kept_bytes(4096) == 100_000 * 28 * 2 * 4 * 128 * (2 + 4)
     budgets = [each.token_budget(H100) for each in (plain, short, long, endless)]
     assert budgets[0] == budgets[1] > budgets[2] > budgets[3] > 0.4 * budgets[0]
+
+
+def test_compiling_grows_the_budget_and_weights_stay_gathered_where_that_leaves_enough():
+    eager = footprint("Qwen2.5-7B", ranks=8)
+    compiled = replace(eager, compiled=True)
+    assert compiled.token_budget(H100) > 1.5 * eager.token_budget(H100)
+    staying = compiled.gathering_once(H100)
+    assert staying.state - compiled.state == pytest.approx(2 * 6.3e9, rel=0.02)  # all blocks but one, in bf16
+    assert compiled.token_budget(H100) / 2 <= staying.token_budget(H100) < compiled.token_budget(H100)
+    assert not compiled.gathering_once(48 * GIB).stays_gathered
+    own = replace(compiled.cfg, microbatch=MicrobatchConfig(max_tokens=compiled.token_budget(H100)))
+    assert not replace(compiled, cfg=own).gathering_once(H100).stays_gathered
+
+
+def test_a_users_own_budget_is_met_by_computing_logits_again_if_they_do_not_fit(large, lab, tmp_path):
+    model = save_tiny(tmp_path / "model", vocab_size=8000)
+    smaller = "from padless.model import head\nhead.CHUNK_LOGITS['cuda'] = 2**20\n\n\n@dataclass"
+    script = edited("sft", "@dataclass", smaller, tmp_path)
+    settings = [*large, f"model.name_or_path={model}", "microbatch.max_tokens=4000", "train.max_steps=1"]
+    cards = [
+        card_counts(lab.run("sft", tmp_path / gib, *settings, gpu=f"--gib {gib}", script=script))[0]
+        for gib in ("1", "0.08")
+    ]
+    assert ["out of memory" in card for card in cards] == [False, True]
+    assert_same_run(tmp_path / "0.08", tmp_path / "1")

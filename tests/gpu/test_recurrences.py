@@ -1,6 +1,5 @@
 """Hybrid models on the GPU's path: the model's own convolution, and whole runs in one call of a scan."""
 
-import inspect
 from functools import wraps
 
 import pytest
@@ -12,6 +11,7 @@ from padless.model.blocks import checkpoint_blocks
 from padless.model.choice import KERNEL_PACKAGES
 from padless.model.recurrent import checks
 from padless.model.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
+from padless.model.recurrent.recurrences import plain_function
 from padless.rollout.local.choice import FAST
 from tests.building import checked, engine_and_checks, learner, learner_of, random_trie
 from tests.gpu.test_attention import assert_near_the_oracle
@@ -46,7 +46,7 @@ def test_a_kernel_that_rounds_fp32_does_not_fail_the_self_check(gpu, monkeypatch
     monkeypatch.setitem(checks.LONGEST, "cuda", 5)
     monkeypatch.setattr(checks, "PACKAGES", {})
     model = tiny_model("qwen3_5")
-    plain = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+    plain = plain_function(modeling_qwen3_5.torch_chunk_gated_delta_rule)
 
     @wraps(plain)
     def kernel(*arguments, **options):
@@ -56,3 +56,8 @@ def test_a_kernel_that_rounds_fp32_does_not_fail_the_self_check(gpu, monkeypatch
     monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", kernel)
     _, start = engine_and_checks(model, dtype=torch.bfloat16)
     assert not {FAST, FAST_KERNELS, "shared_prefix"} & set(start.refused)
+
+
+def test_plain_torch_is_the_modelling_files_own_function_under_every_wrapper():
+    function = plain_function(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+    assert function.__code__.co_filename == modeling_qwen3_5.__file__

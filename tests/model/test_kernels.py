@@ -70,3 +70,37 @@ def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(name, monkeypatch
     with Watching():
         policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
     assert 3000 * 32 <= max(sizes) < 2000 * 300
+
+
+def head_products(settings, monkeypatch, trains=True):
+    """The rows of the products with the head's weight or into its gradient, over the 12 positions."""
+    rows = []
+    for name in ("linear", "weight_gradient"):
+        real = getattr(head.products, name)
+        monkeypatch.setattr(
+            head.products, name, lambda x, *rest, real=real: rows.append(len(x)) or real(x, *rest)
+        )
+    linear, hidden = nn.Linear(6, 20).requires_grad_(trains), torch.randn(12, 6, requires_grad=True)
+    settings.logprobs(linear, hidden, torch.arange(12), 1.0).sum().backward()
+    return sum(rows) / 12
+
+
+@pytest.mark.parametrize(
+    ("keeps", "trains", "products"), [(True, True, 3), (False, True, 3.75), (False, False, 2)]
+)
+def test_the_head_runs_no_product_that_it_does_not_need(keeps, trains, products, monkeypatch):
+    assert head_products(Head(keeps_all_chunks=keeps, chunk_rows=3), monkeypatch, trains) == products
+
+
+def test_the_heads_gradient_adds_up_in_fp32():
+    """Past 256 equal parts, bf16 can add no more of them."""
+    torch.manual_seed(0)
+    linear, hidden = nn.Linear(6, 20).bfloat16(), torch.randn(1, 6).bfloat16()
+
+    def gradients(count):
+        logprobs = Head(chunk_rows=1).logprobs(linear, hidden.expand(count, -1), torch.full((count,), 3), 1.0)
+        return [
+            each.float() / count for each in torch.autograd.grad(logprobs.sum(), list(linear.parameters()))
+        ]
+
+    torch.testing.assert_close(gradients(600), gradients(1), rtol=0.02, atol=0)

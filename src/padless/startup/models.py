@@ -171,12 +171,9 @@ class Models:
         try:
             fitting = fitting_planner(self.job, list(self.trained.values()), gpu)
         except UserError:
-            if not gpu.footprint.stays_gathered:
+            if not self._trade_speed_for_memory(gpu):
                 raise
-            for learner in self._learners:
-                cast(Sharded[Any], learner.weights).keep_gathered(False)
-            self.gpu = gpu.assuming(stays_gathered=False)
-            return self.fit_microbatches(self.gpu)
+            fitting = fitting_planner(self.job, list(self.trained.values()), self.gpu or gpu)
         if fitting.across_passes != self.planner.across_passes:
             self.checks.refused[CUT] = "the keys and values that it keeps do not fit in the GPU's memory"
         self.planner = fitting
@@ -187,6 +184,18 @@ class Models:
 
     def tensors(self) -> dict[str, Tensor]:
         return checkpoint_tensors(self.trained)
+
+    def _trade_speed_for_memory(self, gpu: Gpu) -> bool:
+        """The head keeps one chunk, and FSDP gathers in every pass. False if that was so already."""
+        policy = self.policy.weights.module
+        keeps_logits = isinstance(policy, Policy) and policy.head and policy.head.keeps_all_chunks
+        if keeps_logits:
+            policy.head = replace(policy.head, keeps_all_chunks=False)
+        for learner in self._learners:
+            if isinstance(learner.weights, Sharded):
+                learner.weights.keep_gathered(False)
+        self.gpu = gpu.assuming(stays_gathered=False)
+        return bool(keeps_logits or gpu.footprint.stays_gathered)
 
     def _default_planner(self, cuts: bool) -> Planner:
         budget = self.gpu.token_budget if self.gpu else None

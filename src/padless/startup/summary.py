@@ -72,7 +72,9 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
     if models.teachers:
         facts["teacher"] = "\n".join(f"{name}, in {each.layout.name}" for name, each in models.teachers)
     if gpu:
-        facts["memory"] = str(gpu)
+        facts["memory"] = (
+            f"{gpu}; weights stay gathered in an update" if gpu.footprint.stays_gathered else str(gpu)
+        )
     facts["kernels"] = ", ".join(_kernels(models))
     by_reason: dict[str, list[str]] = {}
     for path, reason in models.checks.refused.items():
