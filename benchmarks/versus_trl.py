@@ -364,7 +364,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--trl-candidate", type=int, default=0, help="0: TRL's best settings; 1...: runners-up"
     )
-    parser.add_argument("--trl-compile", action="store_true", help="give TRL torch.compile (slow to start)")
+    parser.add_argument(
+        "--trl-compile",
+        action=argparse.BooleanOptionalAction,
+        default=ON_GPU,
+        help="give TRL torch.compile: by default on a GPU, where padless has it",
+    )
     parser.add_argument("--onednn", action="store_true", help="give padless its faster products on AMD cores")
     arguments = parser.parse_args()
     for name in arguments.case:

@@ -14,7 +14,6 @@ from padless.layout.microbatch import Microbatch
 from padless.layout.plan import Plan
 from padless.learner import Learner
 from padless.model.divergences import (
-    Formula,
     FromTeacherProducts,
     TeacherHead,
     forward_kl,
@@ -22,6 +21,7 @@ from padless.model.divergences import (
     reverse_kl,
 )
 from padless.model.forwards import Readouts
+from padless.model.head import Formula
 from padless.model.scorers import Policy, Readout
 from padless.model.weights import whole_tensor
 

@@ -1,5 +1,6 @@
 """Training on the GPU's kernels, and the start-up checks that guard them."""
 
+import importlib
 from functools import partial
 from unittest import mock
 
@@ -169,6 +170,16 @@ def test_a_newer_flash_attention_is_taken_where_it_is_installed_and_right(
     finally:
         choice.use_built_in_flash()
     assert list(start.checks.refused) == [NEWER_FLASH[key].name for key in wrong]
+
+
+def test_looking_for_a_newer_flash_attention_imports_no_broken_package(tmp_path, monkeypatch):
+    (package := tmp_path / "flash_attn").mkdir()
+    (package / "__init__.py").write_text("raise ImportError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not choice._is_installed("flash_attn.cute")
+    (package / "cute.py").touch()
+    importlib.invalidate_caches()
+    assert choice._is_installed("flash_attn.cute")
 
 
 def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(gpu, monkeypatch):

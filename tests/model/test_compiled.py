@@ -6,6 +6,7 @@ Run as a script, it is one rank of a test under FSDP. PADLESS_TEST_BACKEND=induc
 import copy
 import os
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -101,12 +102,12 @@ def test_one_graph_for_each_kind_of_block_gives_the_oracles_gradient_under_any_p
     assert backend.blocks == kinds
 
 
-@pytest.mark.parametrize("name", ["alibi", "lfm2"])
+@pytest.mark.parametrize("name", ["alibi", pytest.param("lfm2", marks=pytest.mark.slow)])
 def test_padded_rows_compile_too(name):
     policy = learner(model := tiny_model(name), "per_microbatch", "three")
     backend = compiled(policy)
     before = backend.blocks
-    assert_exact(policy, model, awkward_batch(masks=True).select([1, 2, 3, 7, 8, 9]))  # each pass has a pad
+    assert_exact(policy, model, awkward_batch(masks=True).select(range(7)))  # the last pass has one row
     assert backend.blocks == before > 0
 
 
@@ -211,6 +212,35 @@ def test_a_wrong_gradient_is_refused(monkeypatch):
     monkeypatch.setattr(opaque, "_fresh", halving)
     with pytest.raises(Unsupported, match=r"its gradient is .* off eager mode's"):
         compiled(learner(tiny_model()))
+
+
+def test_a_fault_behind_loras_zeros_is_refused_and_the_zeros_stay():
+    def detach_down_projections(graph):
+        for node in graph.graph.find_nodes(op="placeholder"):
+            if "lora_a" in node.name.lower():
+                with graph.graph.inserting_before(next(iter(node.users))):
+                    detached = graph.graph.call_method("detach", (node,))
+                node.replace_all_uses_with(detached, lambda user, detached=detached: user is not detached)
+        graph.recompile()
+
+    add_lora(model := tiny_model(), LoraConfig(rank=2), seed=0)
+    policy = learner_of(Policy(model, Head()), Layout("packed"))
+    with pytest.raises(Unsupported, match="its gradient"):
+        compiled(policy, Backend(detach_down_projections))
+    assert not any(each.any() for name, each in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize(("rerouting", "is_refused"), [([0], False), ([0, 1, 2], True)])
+def test_a_mixture_is_refused_only_if_most_of_its_blocks_differ(rerouting, is_refused):
+    def other_experts_when_compiled(router, _, output):
+        return (*output[:2], (output[2] + router.shift) % 6) if torch.compiler.is_compiling() else output
+
+    policy = learner(tiny_model("mixtral", num_hidden_layers=3, **balancing.SIX))
+    for number, block in enumerate(policy.weights.module.model.model.layers):
+        block.mlp.gate.shift = torch.tensor(int(number in rerouting))
+        block.mlp.gate.register_forward_hook(other_experts_when_compiled)
+    with pytest.raises(Unsupported, match="off eager mode's") if is_refused else nullcontext():
+        compiled(policy)
 
 
 def test_a_block_that_compiles_for_each_length_is_refused():

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -106,7 +107,10 @@ def use_built_in_flash() -> None:
 
 
 def _is_installed(module: str) -> bool:
-    return bool(find_spec(module.partition(".")[0]) and find_spec(module))
+    """Without importing its package, which after an upgrade of torch may be broken."""
+    package, _, inner = module.partition(".")
+    spec = find_spec(package)
+    return bool(spec and (not inner or PathFinder.find_spec(inner, spec.submodule_search_locations or [])))
 
 
 def _choose_recurrences(probe: Probe, checks: Checks, dtype: torch.dtype) -> None:

@@ -1,9 +1,10 @@
 """`torch.compile` on each block, whole, and on the head's work between its matrix products."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -88,17 +89,30 @@ class Compiler:
         expected = measure_in_blocks(left @ right, targets, *settings)
         for ours, theirs in zip(actual, expected):
             if theirs is not None:
-                require_near("result", ours, theirs, product.dtype)
+                Difference.of("result", ours, theirs, product.dtype).require_small()
 
 
-def require_near(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype, floor: float = 0) -> None:
-    error = float(norm_of(actual - expected)) / (float(norm_of(expected)) + floor + 1e-30)
-    if not error <= TOLERANCE[dtype]:
-        raise Unsupported(f"its {what} is {error:.1%} off eager mode's")
+class Difference(NamedTuple):
+    """Between a compiled result and eager mode's, relative to the norm of the latter."""
+
+    error: float
+    what: str
+    tolerance: float
+
+    @classmethod
+    def of(
+        cls, what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype, floor: float = 0
+    ) -> "Difference":
+        error = norm_of(actual - expected) / (norm_of(expected) + floor + 1e-30)
+        return cls(math.inf if math.isnan(error) else error, what, TOLERANCE[dtype])
+
+    def require_small(self, room: float = 1) -> None:
+        if self.error > room * self.tolerance:
+            raise Unsupported(f"its {self.what} is {self.error:.1%} off eager mode's")
 
 
-def norm_of(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor.detach(), dtype=torch.float32)
+def norm_of(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.detach(), dtype=torch.float32))
 
 
 @contextmanager

@@ -1,5 +1,8 @@
 """The start-up check of compiled blocks: each against itself in eager mode, on the weights that will run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -9,17 +12,20 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from padless.batch import Batch, Sequence
+from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.rows import Layout
 from padless.model.attention import Unsupported, failure
 from padless.model.block_forward import stock_forward, with_copied_mappings
 from padless.model.blocks import blocks
-from padless.model.compile import Compiler, as_in_an_update, norm_of, require_near
+from padless.model.compile import Compiler, Difference, as_in_an_update, norm_of
 from padless.model.limits import has_unknown_recurrence
+from padless.model.routers import has_experts
 from padless.model.weights import Weights
 
 # Inductor tunes a kernel for the size that it sees first, so the first pass is of a real size.
 FIRST_TOKENS = {"cpu": 256, "cuda": 8192}
 ROWS = 4
+ROOM_FOR_ROUTING = 3  # times the tolerance
 SHORT_LENGTHS = 11, 19  # the first may compile a variant for few tokens. The second must compile nothing
 
 
@@ -31,12 +37,16 @@ def check_compiled(weights: Weights[Any], layout: Layout, most_tokens: int | Non
     if has_unknown_recurrence(module.model.config):
         raise Unsupported("its recurrent layers loop over tokens, so each new length would compile it again")
     tokens = min(FIRST_TOKENS[device.type], most_tokens or longest)
+    batches = [_random_batch(min(length, longest)) for length in (max(tokens // ROWS, 3), *SHORT_LENGTHS)]
+    if layout.name in DENSE_LAYOUTS:  # one row, and rows that need no mask, get graphs of their own
+        batches[1:1] = [batches[0].select(rows) for rows in ([0], [ROWS - 1], [0, 1])]
     compiler, graphs = module.compiler, []
     module.compiler = comparing = _Comparing(compiler)
     try:
-        for length in (max(tokens // ROWS, 3), *SHORT_LENGTHS):
+        for batch in batches:
             with as_in_an_update() if compiler.trains else torch.no_grad():
-                module(layout(_random_batch(min(length, longest))).to(device))
+                module(layout(batch).to(device))
+            comparing.judge_mixtures()
             graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
     finally:
         module.compiler = compiler
@@ -48,7 +58,7 @@ def check_compiled(weights: Weights[Any], layout: Layout, most_tokens: int | Non
 
 
 def _random_batch(length: int) -> Batch:
-    """One row is shorter, so that padded rows get a mask."""
+    """The last row is shorter, so that padded rows get a mask."""
     rng, lengths = np.random.default_rng(0), [length] * (ROWS - 1) + [max(2, length - 1)]
     return Batch.of([Sequence(rng.integers(0, 100, n, dtype=np.int32), n - 1)] for n in lengths)
 
@@ -61,26 +71,53 @@ class _Comparing:
     def __init__(self, compiler: Compiler) -> None:
         self.compiler, self.trains = compiler, compiler.trains
         self.reason: str | None = None  # of the first failure
+        self._mixtures: list[Difference] = []  # the worst of each block with experts, in this pass
 
     def block_forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         outputs: list[Any] = []
         self.reason = self.reason or failure(self._compare, block, args, kwargs, outputs)
         return outputs[0] if outputs else stock_forward(block, *args, **kwargs)
 
+    def judge_mixtures(self) -> None:
+        """By the median block and with more room, since rounding sends a few tokens to other experts."""
+        if self._mixtures and not self.reason:
+            self.reason = failure(median_low(self._mixtures).require_small, ROOM_FOR_ROUTING)
+        self._mixtures = []
+
     def _compare(self, block: nn.Module, args: Any, kwargs: dict[str, Any], outputs: list[Any]) -> None:
         args = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), args)
-        with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):  # the pass around it saves nothing
+        # The pass around this saves nothing for backward.
+        with _without_zero_weights(block), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
             expected = _with_gradients(
                 stock_forward(block, *args, **with_copied_mappings(kwargs)), block, args
             )
             outputs.append(self.compiler.block_forward(block, *args, **kwargs))
             actual = _with_gradients(outputs[0], block, args)
         dtype = torch.bfloat16 if any(each.itemsize == 2 for each in block.parameters()) else torch.float32
-        require_near("output", actual[0], expected[0], dtype)
         # A gradient that is zero but for rounding, as a key's bias has, is measured against the others.
-        floor = 0.01 * max((float(norm_of(each)) for each in expected[1:]), default=0)
-        for ours, theirs in zip(actual[1:], expected[1:]):
-            require_near("gradient", ours, theirs, dtype, floor)
+        floor = 0.01 * max(map(norm_of, expected[1:]), default=0)
+        differences = [Difference.of("output", actual[0], expected[0], dtype)]
+        differences += [
+            Difference.of("gradient", *pair, dtype, floor) for pair in zip(actual[1:], expected[1:])
+        ]
+        if has_experts(block):
+            self._mixtures.append(max(differences))
+        else:
+            for difference in differences:
+                difference.require_small()
+
+
+@contextmanager
+def _without_zero_weights(block: nn.Module) -> Iterator[None]:
+    """LoRA's B starts at zero, which would hide any fault in the adapter's output and in A's gradient."""
+    zeros = [each.detach() for each in block.parameters() if each.requires_grad and not each.any()]
+    try:
+        for each in zeros:
+            each.copy_(_pattern(each) / 50)
+        yield
+    finally:
+        for each in zeros:
+            each.zero_()
 
 
 def _with_gradients(outputs: Any, block: nn.Module, args: Any) -> list[Tensor]:
@@ -89,5 +126,9 @@ def _with_gradients(outputs: Any, block: nn.Module, args: Any) -> list[Tensor]:
     inputs = [x for x in (*args, *block.parameters()) if isinstance(x, Tensor) and x.requires_grad]
     if not (inputs and hidden.requires_grad):
         return [hidden]
-    upstream = torch.arange(hidden.numel(), device=hidden.device).view(hidden.shape).sin().to(hidden.dtype)
-    return [hidden, *torch.autograd.grad(hidden, inputs, upstream, materialize_grads=True)]
+    return [hidden, *torch.autograd.grad(hidden, inputs, _pattern(hidden), materialize_grads=True)]
+
+
+def _pattern(like: Tensor) -> Tensor:
+    """Values between -1 and 1, made on the device and without its random generator."""
+    return torch.arange(like.numel(), device=like.device).view(like.shape).sin().to(like.dtype)

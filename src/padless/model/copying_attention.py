@@ -113,11 +113,11 @@ def portable(group: Group, query: Tensor, key: Tensor, value: Tensor, options: O
     """Plain torch, one segment at a time: any device, window, cap and sinks."""
     keys, values = (_repeat_heads(states, query).split(group.key_lengths, dim=2) for states in (key, value))
     segments = zip(query.split(group.query_lengths, dim=2), keys, values)
-    outputs = [output for q, k, v in segments for output in _att_end_to_end(q, k, v, options)]
+    outputs = [output for q, k, v in segments for output in _attend_to_end(q, k, v, options)]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
-def _att_end_to_end(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Iterator[Tensor]:
+def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Iterator[Tensor]:
     """Causal attention for queries that are the last of the keys, a chunk of them at a time."""
     stop, fused = key.shape[2] - query.shape[2], not options.softcap and options.sinks is None
     if fused and not (stop or options.window):

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from padless.model import products
-from padless.model.head import Head, Measure
+from padless.model.head import Formula, Head, Measure
 
-# From the student's and the teacher's log-probs `[p, V]`, which it may overwrite, to the divergence `[p]`,
-# and a function that gives its gradient by the student's logits, `[p, V]`.
-Result = tuple[Tensor, Callable[[], Tensor]]
-Formula = Callable[[Tensor, Tensor], Result]
+# Each formula here takes the student's and the teacher's log-probs `[p, V]`, and may overwrite both.
+Result = tuple[Tensor, Callable[[], Tensor]]  # the divergence `[p]`, and its gradient by the student's logits
 
 
 def forward_kl(student: Tensor, teacher: Tensor) -> Result:

@@ -204,7 +204,7 @@ class Sharded(Generic[S]):
     def _filled(self, weight: Callable[[str, nn.Parameter], Tensor]) -> Iterator[S]:
         replace_parameters(self._skeleton, weight)
         if isinstance(self.module, Policy):  # whose settings may have changed since the copy was made
-            self._skeleton.head = self.module.head
+            cast(Policy, self._skeleton).head = self.module.head
         try:
             yield self._skeleton
         finally:
