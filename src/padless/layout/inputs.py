@@ -44,10 +44,6 @@ class Inputs:
     # Stretches of the row that later passes read. Each lies within one segment's `own`.
     kept: dict[Hashable, range] = field(default_factory=dict)
 
-    @property
-    def device(self) -> torch.device:
-        return self.input_ids.device
-
     def to(self, device: torch.device) -> "Inputs":
         """The host does not wait for the device, so it can lay out one pass while the last one runs."""
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

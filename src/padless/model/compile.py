@@ -18,7 +18,7 @@ from padless.model.kernel_checks import TOLERANCE, noise
 from padless.model.opaque import INDUCTOR_OPTIONS, name_submodules
 
 OPTIONS = INDUCTOR_OPTIONS | {
-    # Round wherever eager mode does, so that a reference and the decoder agree with the policy as before.
+    # Round wherever eager mode does, so that a reference and the decoder stay near the policy.
     "emulate_precision_casts": True,
     # Otherwise a norm's backward kernel is chosen by the number of tokens, and a short pass compiles again.
     "triton.mix_order_reduction_non_strict_mode": True,
@@ -64,7 +64,7 @@ class Compiler:
         return self._block(block, *args, **kwargs)
 
     def measure(self, product: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor | None]:
-        """The head's `measure_rows`. A recipe may bring any formula, so each is checked on its first use."""
+        """The head's `measure_rows`. Each formula is checked when a recipe first uses it."""
         if self._checks_head and settings not in self.head_failures:
             self.head_failures[settings] = reason = failure(self._check_head, product, targets, settings)
             if reason:

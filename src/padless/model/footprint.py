@@ -1,13 +1,13 @@
 """What a run keeps on each GPU, worked out from the model's config before any weights load."""
 
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from padless.config import ModelConfig, RunConfig
+from padless.model.block_memory import attention_width, block_bytes
 from padless.model.blocks import blocks
 from padless.model.head import BLOCK_LOGITS, CHUNK_LOGITS
 from padless.model.limits import attention_windows
@@ -15,8 +15,6 @@ from padless.model.loading import empty_model, load_config
 from padless.model.lora import add_lora
 from padless.model.nf4 import BYTES_A_WEIGHT
 from padless.model.quantising import stored_nf4, to_quantise
-from padless.model.recurrent.checks import PACKAGES
-from padless.model.recurrent.recurrences import DeltaRule
 
 MOST_TOKENS = 32768  # a pass's fixed work, such as adding up its gradients, is then about 2% of it
 TOKEN_STEP = 256
@@ -119,14 +117,8 @@ class Footprint:
 
     def activations(self, tokens: int) -> int:
         text, size = self.text_config, self.dtype.itemsize
-        hidden = text.hidden_size
-        queries = _attention_width(text, "num_attention_heads") or hidden
-        keys, inner = _attention_width(text, "num_key_value_heads"), _mlp_width(text)
-        # What a block keeps for backward. Compiled, that is little more than what its matrix products read
-        # and write. In eager mode its norms (of queries and keys too) keep fp32 copies beside that.
-        fused, eager = 4 * hidden + 3 * (queries + keys + inner), 12 * hidden + 6 * queries + 4 * inner
-        block = size * (fused if self.compiled else eager) + _plain_delta_rule_bytes(text)
-        kept = hidden * size if self.cfg.train.gradient_checkpointing else block
+        block = block_bytes(text, size, self.compiled)
+        kept = text.hidden_size * size if self.cfg.train.gradient_checkpointing else block
         layers = 0 if self.cfg.eval_only else text.num_hidden_layers
         return tokens * (layers * kept + 2 * block) + self._for_the_head(tokens) + self._unpacked
 
@@ -155,7 +147,7 @@ class Footprint:
         layers = sum(
             min(1, (window or budget) / budget) for window in windows
         )  # a window keeps a piece's end
-        per_layer = 2 * _attention_width(text, "num_key_value_heads") * (self.dtype.itemsize + 4)
+        per_layer = 2 * attention_width(text, "num_key_value_heads") * (self.dtype.itemsize + 4)
         return int((self.kept_tokens - but_for) * layers * per_layer)
 
     def token_budget(self, memory: int) -> int:
@@ -263,30 +255,3 @@ def _counts(model: nn.Module, linear: set[nn.Parameter]) -> tuple[Count, Count, 
     whole, by_block = set(model.parameters()), [set(block.parameters()) for block in blocks(model)]
     block = max((Count.of(each, linear) for each in by_block), default=Count(0, 0))
     return Count.of(whole, linear), Count.of(whole.difference(*by_block), linear), block
-
-
-def _mlp_width(text: Any) -> int:
-    """Each expert that a token goes to also keeps a copy of the token, and its own output."""
-    sizes = (getattr(text, name, None) for name in ("moe_intermediate_size", "intermediate_size"))
-    inner = next((size for size in sizes if isinstance(size, int)), 4 * text.hidden_size)
-    experts = getattr(text, "num_experts", None) or getattr(text, "num_local_experts", None)
-    top_k = getattr(text, "num_experts_per_tok", None) if experts else None
-    return top_k * (inner + 2 * text.hidden_size // 3) if isinstance(top_k, int) else inner
-
-
-def _plain_delta_rule_bytes(text: Any) -> int:
-    """What gated DeltaNet keeps of a token in fp32 without its kernel package, averaged over the layers."""
-    if not hasattr(text, "linear_num_value_heads") or find_spec(PACKAGES[DeltaRule][0]):
-        return 0
-    width = text.linear_num_value_heads * text.linear_value_head_dim
-    return 80 * width * text.layer_types.count("linear_attention") // len(text.layer_types)
-
-
-def _attention_width(text: Any, counted_by: str) -> int:
-    """Of a token's queries or keys, averaged over the layers, since Gemma 4's differ."""
-    widths = []
-    for layer in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]:
-        heads = getattr(layer, "num_attention_heads", 0)
-        dim = getattr(layer, "head_dim", None) or text.hidden_size // max(heads, 1)
-        widths.append((getattr(layer, counted_by, None) or heads) * dim)
-    return sum(widths) // len(widths)

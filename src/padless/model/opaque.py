@@ -56,7 +56,8 @@ def call_eagerly(
     """
     path, trained = module and module.padless_path, [each.requires_grad for each in inputs]
     call = _encoded(function.__module__, function.__name__, path, trained, constants)
-    return _call(call, list(inputs), [shape_only(each, each.shape) for each in like])[:-1]
+    *outputs, _handle = _call(call, list(inputs), [shape_only(each, each.shape) for each in like])
+    return outputs
 
 
 def shape_only(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -135,8 +136,7 @@ def _fresh(results: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Tenso
     """As an operator must return them: contiguous, aligned, and sharing memory with nothing else."""
     taken, fresh = {each.untyped_storage() for each in arguments}, []
     for result in (each.detach().contiguous() for each in results):
-        fresh.append(
-            result.clone() if result.storage_offset() or result.untyped_storage() in taken else result
-        )
+        is_shared = result.storage_offset() or result.untyped_storage() in taken
+        fresh.append(result.clone() if is_shared else result)
         taken.add(fresh[-1].untyped_storage())
     return fresh

@@ -67,9 +67,9 @@ class RouterLoss:
         logits = logits.flatten(0, -2)
         if self._counting and self._readers is not None:
             self._count(logits.detach().float(), self._readers)
-        return (
-            list(_Balanced.apply(self, self._readers, logits, *outputs)) if logits.requires_grad else outputs
-        )
+        if not logits.requires_grad:
+            return outputs
+        return list(_Balanced.apply(self, self._readers, logits, *outputs))
 
     def _count(self, logits: Tensor, readers: Tensor) -> None:
         chosen = torch.zeros_like(logits).scatter_(1, logits.topk(self.routers.top_k).indices, 1)

@@ -51,7 +51,8 @@ class Scorer(nn.Module):
 
     def forward(self, inputs: Inputs, store: Store | None = None, *readout: Readout) -> Tensor:
         compiled = None
-        if self.compiler and self.is_compiled and inputs.input_ids.shape[1] > 1:  # one would compile again
+        # A length of one would get a graph of its own, so such a pass runs eagerly.
+        if self.compiler and self.is_compiled and inputs.input_ids.shape[1] > 1:
             compiled = CompiledPass(self.compiler.block_forward, torch.is_grad_enabled())
         with setting(compiled_pass, compiled):
             outputs = self.outputs(self.arguments_for(inputs, store), inputs, *readout)
@@ -71,10 +72,8 @@ class Scorer(nn.Module):
 
     def arguments_for(self, inputs: Inputs, store: Store | None = None) -> dict[str, Any]:
         if inputs.segments:
-            carry, device = (
-                Carry(inputs.past, inputs.kept, Store() if store is None else store),
-                inputs.device,
-            )
+            device, store = inputs.input_ids.device, Store() if store is None else store
+            carry = Carry(inputs.past, inputs.kept, store)
             attend = SegmentAttention(inputs.segments, device, self.attention, carry, not self.is_compiled)
             recur = SegmentRecurrence(inputs.segments, device, carry)
             return self.arguments(inputs.input_ids, inputs.position_ids, attend, recur)

@@ -41,10 +41,8 @@ class SegmentAttention:
         if (window := options.window) not in self._reaches:
             past = list(self.carry.past.values())
             self._reaches[window] = Reach(self.segments, key.shape[2], past, window, self.device)
-        reach, owner = (
-            self._reaches[window],
-            self._owners.of(key, options) if self._owners else options.module,
-        )
+        reach = self._reaches[window]
+        owner = self._owners.of(key, options) if self._owners else options.module
 
         def with_past(name: str, states: Tensor) -> list[Tensor]:
             past = self.carry.read((owner, name), states.requires_grad)
