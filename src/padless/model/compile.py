@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -132,6 +133,8 @@ def _compiled(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     import torch._inductor
     import torch.fx.experimental._config as shapes
 
+    # transformers' mixtures look up torch's version through one, which cannot change.
+    warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
     known = torch._inductor.list_options()  # the supported versions of torch differ
     options: dict[str, Any] = {name: value for name, value in OPTIONS.items() if name in known}
     compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True, options=options)
