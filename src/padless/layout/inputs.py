@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from padless.batch import Batch
@@ -51,6 +51,11 @@ class Inputs:
         return replace(self, **moved)
 
 
+def upload(numbers: ArrayLike, device: torch.device, dtype: type[np.integer] = np.int64) -> Tensor:
+    """The host does not wait for the device."""
+    return torch.from_numpy(np.asarray(numbers, dtype=dtype)).to(device, non_blocking=True)
+
+
 def restore(outputs: Tensor, batch: Batch, numbers: list[int]) -> tuple[list[int], Tensor]:
     """The `[response tokens]` of these sequences, to their rows and an `[n, R]` column. Differentiable."""
     if not numbers:
@@ -61,7 +66,7 @@ def restore(outputs: Tensor, batch: Batch, numbers: list[int]) -> tuple[list[int
     if outputs.shape != places.shape:
         raise ValueError(f"Expected one output a response token, {places.shape}, not {tuple(outputs.shape)}.")
     flat = outputs.new_zeros(len(rows) * batch.width)
-    column = flat.scatter(0, torch.from_numpy(places).to(outputs.device, non_blocking=True), outputs)
+    column = flat.scatter(0, upload(places, outputs.device), outputs)
     return list(rows), column.view(len(rows), batch.width)
 
 

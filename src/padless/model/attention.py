@@ -15,7 +15,6 @@ from padless.errors import first_line
 from padless.model.block_forward import ATTENTION, current_run
 from padless.model.opaque import call_eagerly, shape_only
 
-NAME = ATTENTION
 # Passed down by transformers, and of no consequence for the result.
 _IRRELEVANT = {
     "position_ids",
@@ -111,7 +110,7 @@ def use_attention(model: nn.Module, name: str) -> None:
 def register_attention() -> None:
     from transformers import AttentionInterface  # slow to import, and a dry run needs none of it
 
-    AttentionInterface.register(NAME, attention)
+    AttentionInterface.register(ATTENTION, attention)
 
 
 def attention(

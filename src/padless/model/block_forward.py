@@ -57,7 +57,7 @@ def stock_forward(block: Any, *args: Any, **kwargs: Any) -> Any:
     return type(block).forward(block, *args, **kwargs)
 
 
-def run_block(block: Any, compiled: CompiledPass | None, /, *args: Any, **kwargs: Any) -> Any:
+def _run_block(block: Any, compiled: CompiledPass | None, /, *args: Any, **kwargs: Any) -> Any:
     forward, needs_gradient = compiled or (stock_forward, torch.is_grad_enabled())
     run = BlockRun(block, kwargs.get(ATTENTION), kwargs.pop(RECURRENCE, None), needs_gradient)
     with setting(current_run, run):
@@ -75,14 +75,13 @@ def _forward(block: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():  # a block inside a block
         return stock_forward(block, *args, **kwargs)
     compiled = compiled_pass.get()
-    if not (
-        block.padless_checkpointed and (compiled.needs_gradient if compiled else torch.is_grad_enabled())
-    ):
-        return run_block(block, compiled, *args, **kwargs)
+    needs_gradient = compiled.needs_gradient if compiled else torch.is_grad_enabled()
+    if not (block.padless_checkpointed and needs_gradient):
+        return _run_block(block, compiled, *args, **kwargs)
     # The second run must find what the first one found, or the compiler would give it another graph.
     first, as_found = iter([kwargs]), with_copied_mappings(kwargs)
 
     def run(*args: Any) -> Any:
-        return run_block(block, compiled, *args, **next(first, as_found))
+        return _run_block(block, compiled, *args, **next(first, as_found))
 
     return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)

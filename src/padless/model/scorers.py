@@ -10,8 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.layout.inputs import Inputs
-from padless.model.attention import NAME, Attender, register_attention, use_attention
-from padless.model.block_forward import RECURRENCE, CompiledPass, compiled_pass, setting, take_over_forward
+from padless.model.attention import Attender, register_attention, use_attention
+from padless.model.block_forward import (
+    ATTENTION,
+    RECURRENCE,
+    CompiledPass,
+    compiled_pass,
+    setting,
+    take_over_forward,
+)
 from padless.model.blocks import blocks
 from padless.model.carry import Carry, Store
 from padless.model.classifier import first_score
@@ -65,8 +72,13 @@ class Scorer(nn.Module):
         self, input_ids: Tensor, position_ids: Tensor, attend: Attender, recur: Recurrer | None = None
     ) -> dict[str, Any]:
         """The model's arguments for a pass through padless's attention. A hybrid needs `recur` too."""
-        use_attention(self.model, NAME)
-        arguments = {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, NAME: attend}
+        use_attention(self.model, ATTENTION)
+        arguments = {
+            "input_ids": input_ids,
+            "position_ids": position_ids,
+            "use_cache": False,
+            ATTENTION: attend,
+        }
         recurring = {RECURRENCE: Recurring(recur, self.recurrence)} if recur and self.recurrence else {}
         return arguments | recurring
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from padless.batch import Batch, Sequence
 from padless.layout.plan import Planner
 from padless.layout.rows import Layout
-from padless.model.attention import NAME, AttentionLayer, Recording, Unsupported, use_attention
-from padless.model.block_forward import RECURRENCE
+from padless.model.attention import AttentionLayer, Recording, Unsupported, use_attention
+from padless.model.block_forward import ATTENTION, RECURRENCE
 from padless.model.carry import Slot
 from padless.model.forwards import forwards
 from padless.model.head import Head
@@ -75,13 +75,13 @@ class Probe:
         inputs = Layout("packed")(self.batch).to(self.device)
         arguments = self.policy.arguments_for(inputs)
         self.layers = []
-        recording = Recording(arguments[NAME], self.layers)
+        recording = Recording(arguments[ATTENTION], self.layers)
 
         def recording_states(slot: Slot, recurrence: Recurrence, tokens: Tokens) -> Tensor:
             self.states[slot] = RecurrentLayer.of(recurrence, tokens)
             return arguments[RECURRENCE].recur(slot, recurrence, tokens)
 
-        recorders: dict[str, object] = {NAME: recording}
+        recorders: dict[str, object] = {ATTENTION: recording}
         if RECURRENCE in arguments:
             recorders[RECURRENCE] = arguments[RECURRENCE]._replace(recur=recording_states)
         first = len(self.batch.sequences[0].tokens)

@@ -40,10 +40,8 @@ class VarlenAttention(torch.autograd.Function):
             results.append((part, part_logsumexp))
         causal = sum(call.causal for call in plan.calls)
         outputs, logsumexps = zip(*results[:causal])
-        output, logsumexp = (
-            joined(outputs, 0),
-            joined(logsumexps, 1).T,
-        )  # [tokens, heads, dim], [tokens, heads]
+        output = joined(outputs, 0)  # [tokens, heads, dim]
+        logsumexp = joined(logsumexps, 1).T  # [tokens, heads]
         for call, (part, part_logsumexp) in zip(plan.calls[causal:], results[causal:]):
             so_far, its_logsumexp = call.queries.of(output), call.queries.of(logsumexp)
             lead = (part_logsumexp.T - its_logsumexp)[..., None]

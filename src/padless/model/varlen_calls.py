@@ -13,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from padless.layout.holding import split_at_weakest
-from padless.layout.inputs import Segment
+from padless.layout.inputs import Segment, upload
 from padless.model.copying_attention import groups_of
 
 # Counted in copied keys: what a further call costs for each of its queries, and for its launches.
@@ -63,7 +62,7 @@ class Rows:
 
     @cached_property
     def _index(self) -> Tensor:
-        return _upload(self._places, torch.int64, self._device)
+        return upload(self._places, self._device)
 
     @cached_property
     def _is_ascending(self) -> bool:
@@ -74,7 +73,7 @@ class Rows:
         """The order that sorts the rows, where each distinct row starts in it, and those rows' numbers."""
         order = np.argsort(self._places, kind="stable")
         distinct, firsts = np.unique(self._places[order], return_index=True)
-        return [_upload(each, torch.int64, self._device) for each in (order, firsts, distinct)]
+        return [upload(each, self._device) for each in (order, firsts, distinct)]
 
 
 class Call(NamedTuple):
@@ -127,7 +126,7 @@ def calls_of(
     in_past = [{span.start >= width for _, keys in pairs for span in keys} for pairs in causal + others]
     joins_past = any(len(each) > 1 for each in in_past)
     calls = [
-        _call(pairs, number < len(causal), 0 if joins_past or False in where else width, device)
+        _call(pairs, number < len(causal), width if all(where) and not joins_past else 0, device)
         for number, (pairs, where) in enumerate(zip(causal + others, in_past))
     ]
     return Calls(calls, joins_past)
@@ -137,7 +136,7 @@ def _call(pairs: list[tuple[range, Spans]], causal: bool, first_key: int, device
     """Each pair is some queries and the keys that they attend to. Their source starts at `first_key`."""
     queries, keys = zip(*pairs)
     lengths = [len(span) for span in queries], [sum(map(len, spans)) for spans in keys]
-    cu_queries, cu_keys = (_upload([0, *accumulate(each)], torch.int32, device) for each in lengths)
+    cu_queries, cu_keys = (upload([0, *accumulate(each)], device, np.int32) for each in lengths)
     in_source = (range(span.start - first_key, span.stop - first_key) for span in chain(*keys))
     sizes = cu_queries, cu_keys, max(lengths[0]), max(lengths[1])
     return Call(Rows(queries, device), Rows(in_source, device), int(first_key > 0), sizes, causal)
@@ -180,7 +179,3 @@ def _part(path: Spans, positions: range) -> Spans:
     starts = accumulate(map(len, path), initial=0)
     parts = (span[max(0, positions.start - n) : max(0, positions.stop - n)] for span, n in zip(path, starts))
     return tuple(filter(None, parts))
-
-
-def _upload(numbers: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.as_tensor(numbers, dtype=dtype).to(device, non_blocking=True)

@@ -77,16 +77,15 @@ class Started:
         self.decoder = choose_graphs(decoder, probe, self.checks, self.weights)
         self.optimizer = Optimizer(self.weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
 
-    def compile(self) -> Compiler:
+    def compile(self) -> None:
         """From now on it runs compiled. Raises `Unsupported` if the start-up check refuses that."""
         module = self.weights.module
-        module.compiler = compiler = Compiler(module)
+        module.compiler = Compiler(module)
         try:
             check_compiled(self.weights, self.layout, MOST_TOKENS, LONGEST)
         except BaseException:
             module.compiler = None
             raise
-        return compiler
 
     def learner(self, planner: Planner) -> Learner:
         """Its updates leave the weights as they are, and the last gradient in Adam's first moment."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from padless.layout.inputs import Places, Segment
+from padless.layout.inputs import Segment, upload
 from padless.model.carry import Carry, Slot
 from padless.model.recurrent.recurrences import Convolution, Recurrence, Scan, Tokens
 from padless.model.recurrent.schedule import START, Run, calls_of, padded, runs_of, with_histories
@@ -44,7 +44,9 @@ class SegmentRecurrence:
         if reach not in self._histories:
             sources, outputs = with_histories(self.segments, self.carry.past.values(), self.width, reach)
             last = outputs[self.ends, None] + range(1 - reach, 1)
-            self._histories[reach] = self._on_device(sources, outputs, last.flatten())
+            self._histories[reach] = [
+                upload(each, self.device) for each in (sources, outputs, last.flatten())
+            ]
         read, own, kept = self._histories[reach]
         joined = torch.cat([row, row.new_zeros(reach, row.shape[1]), *past]).index_select(0, read)
         states = (
@@ -74,11 +76,8 @@ class SegmentRecurrence:
 
     @cached_property
     def _calls(self) -> list[list[Run]]:
-        return list(
-            calls_of(
-                runs_of(self.segments, self.ends), CALL_COST["cpu" if self.device.type == "cpu" else "cuda"]
-            )
-        )
+        call_cost = CALL_COST["cpu" if self.device.type == "cpu" else "cuda"]
+        return list(calls_of(runs_of(self.segments, self.ends), call_cost))
 
     @cached_property
     def _read(self) -> set[int]:
@@ -87,10 +86,7 @@ class SegmentRecurrence:
 
     @cached_property
     def _scan_places(self) -> list[Tensor]:
-        return self._on_device(*padded(self._calls, self.width))
-
-    def _on_device(self, *places: Places) -> list[Tensor]:
-        return [torch.from_numpy(each).to(self.device, non_blocking=True) for each in places]
+        return [upload(each, self.device) for each in padded(self._calls, self.width)]
 
 
 def _scan_call(scan: Scan, call: list[Run], states: list[Tensor], *tokens: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,11 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
+from padless.layout.inputs import upload
 from padless.model.attention import AttentionLayer
 
 SWAP_BYTES = 2**26  # moved at a time
@@ -105,8 +104,3 @@ def _kinds(shapes: list[AttentionLayer]) -> list[tuple[int, int]]:
     """The heads and the width of each layer's own keys, and of its values."""
     owners = [shape for shape in shapes if shape.keys_from is None]
     return [(shape.heads, dim) for shape in owners for dim in (shape.key_dim, shape.value_dim)]
-
-
-def upload(numbers: ArrayLike, device: torch.device) -> Tensor:
-    """The host does not wait for the device."""
-    return torch.from_numpy(np.asarray(numbers, dtype=np.int64)).to(device, non_blocking=True)

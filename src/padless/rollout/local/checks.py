@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padless.layout.inputs import upload
 from padless.model.attention import AttentionLayer, Unsupported
 from padless.model.kernel_checks import attention_formula, noise, probe_layers, probe_sinks, require_close
 from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
 from padless.rollout.engine import Load, Request
 from padless.rollout.local.attention import PagedAttention
-from padless.rollout.local.cache import Cache, upload
+from padless.rollout.local.cache import Cache
 from padless.rollout.local.decoder import Decoder
 from padless.rollout.local.fast import page_size_for
 from padless.rollout.local.graphs import Step, record

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padless.layout.inputs import upload
 from padless.model.attention import AttentionLayer, Options
 from padless.model.carry import Slot
 from padless.model.recurrent.recurrences import Recurrence, RecurrentLayer, Recurrer, Tokens
 from padless.model.scorers import Policy
 from padless.rollout.engine import Load, Request
 from padless.rollout.local.attention import PagedAttention
-from padless.rollout.local.cache import Cache, numbers_per_token, upload
+from padless.rollout.local.cache import Cache, numbers_per_token
 from padless.rollout.local.graphs import Graphs, Recorder
 from padless.rollout.local.pages import PageTable, Path
 from padless.rollout.local.prefill import Prefill, PrefillAttention, in_passes

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.layout.inputs import Segment
+from padless.layout.inputs import Segment, upload
 from padless.model.attention import Options
 from padless.model.segment_attention import SegmentAttention
-from padless.rollout.local.cache import Layer, Slots, upload
+from padless.rollout.local.cache import Layer, Slots
 from padless.rollout.local.pages import Page, Path
 from padless.rollout.local.reads import Numbers
 

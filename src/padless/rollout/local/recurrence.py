@@ -8,11 +8,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from padless.layout.inputs import Segment
+from padless.layout.inputs import Segment, upload
 from padless.model.carry import Carry, Slot
 from padless.model.recurrent.recurrences import Convolution, Recurrence, Tokens
 from padless.model.recurrent.segments import SegmentRecurrence
-from padless.rollout.local.cache import upload
 from padless.rollout.local.cpu_steps import cpu_step
 from padless.rollout.local.prefill import Prefill
 from padless.rollout.local.states import States
