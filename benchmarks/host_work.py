@@ -66,7 +66,7 @@ rng = np.random.default_rng(0)
 class World:
     """The engine and the environment."""
 
-    gives_reward = True
+    gives_reward, has_get_reward = True, False
 
     def __init__(self, job: Job, tokens: int) -> None:
         self.chat, self.tokens, self.finished = job.chat, tokens, list[Request]()

@@ -16,7 +16,8 @@ Messages = list[dict[str, Any]]
 # What a recipe needs of a row: replies to imitate, a chosen and a rejected reply, a reply that is labelled
 # good or bad, or a prompt alone.
 Kind = Literal["replies", "pairs", "labelled", "prompts"]
-End = Literal["done", "cut_off", "out_of_turns", "out_of_room"]  # why an episode has no more turns
+# Why an episode has no more turns. One that is dropped has had none: its task left no room for a reply.
+End = Literal["done", "cut_off", "out_of_turns", "out_of_room", "dropped"]
 OF_SEVERAL_TURNS = "of_several_turns"  # marks lengths that a turn's limit does not apply to
 
 
@@ -110,7 +111,7 @@ class Completion:
         return later or [{"role": "assistant", "content": ""}]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Episode:
     """RL's unit: one or more turns and one reward. Every rank has all but its `completion`."""
 
@@ -125,6 +126,13 @@ class Episode:
     completion: Completion | None = None
     versions: tuple[int, ...] = ()  # from a server, for each turn: the steps that had made its oldest weights
     source: str = ""  # its example's
+    index: int = 0  # its example's, in its split
+    unscored: bool = False  # set by `run.reward` if no reward graded it
+
+    @property
+    def is_left_out(self) -> bool:
+        """Of every loss and its denominator."""
+        return self.unscored or self.end == "dropped"
 
     @property
     def truncated(self) -> bool:
@@ -160,14 +168,12 @@ class Batch:
     width: int  # R: at least the longest response; nothing may be derived from it
     longest: int  # the step's longest sequence, which `padding=global` pads to
     paired: bool = False  # rows 2i and 2i + 1 are one pair, whose loss is taken together
+    episodes: tuple[Episode | None, ...] = ()  # [N] the episode of each row that is one
 
     @classmethod
     def of(cls, groups: Iterable[Iterable[Sequence | Episode]], paired: bool = False) -> "Batch":
-        rows = [
-            (number, member.sequences if isinstance(member, Episode) else (member,))
-            for number, group in enumerate(groups)
-            for member in group
-        ]
+        members = [(number, member) for number, group in enumerate(groups) for member in group]
+        rows = [(n, member.sequences if isinstance(member, Episode) else (member,)) for n, member in members]
         sequences = tuple(sequence for _, row in rows for sequence in row)
         if any(sequence.prompt_length < 1 for sequence in sequences):
             raise ValueError("A sequence needs a prompt token to predict its first response token from.")
@@ -178,6 +184,7 @@ class Batch:
             width=max((sum(sequence.response_length for sequence in row) for _, row in rows), default=0),
             longest=max((len(sequence.tokens) for sequence in sequences), default=0),
             paired=paired,
+            episodes=tuple(member if isinstance(member, Episode) else None for _, member in members),
         )
 
     @classmethod
@@ -195,7 +202,13 @@ class Batch:
             sequences=tuple(self.sequences[number] for row in rows for number in self.numbers[row]),
             sizes=tuple(self.sizes[row] for row in rows),
             groups=tuple(self.groups[row] for row in rows),
+            episodes=self.episodes and tuple(self.episodes[row] for row in rows),
         )
+
+    @property
+    def left_out(self) -> Tensor:  # [N] episodes that have no score
+        marks = [bool(episode and episode.is_left_out) for episode in self.episodes]
+        return torch.tensor(marks or [False] * len(self), dtype=torch.bool)
 
     @cached_property
     def numbers(self) -> list[range]:  # [N] each row's places in `sequences`

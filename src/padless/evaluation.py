@@ -110,7 +110,7 @@ def generated(rollouts: Rollouts, step: int) -> Generated:
     if not (examples := [example for own in held_out(job).values() for example in own]):
         return Generated()
     rollout = rollouts.evaluator.generate(examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature)
-    scored = rollouts.score(rollout, steps_done=step).scored
+    scored = rollouts.score(rollout, steps_done=step, held_out=True).scored
     figures = {name: own.held_out_figures(rollouts.tasks[name].full_marks) for name, own in scored.items()}
     samples = [sample for name, own in scored.items() for sample in own.samples_at(step, set=name)]
     return Generated(by_set(job, figures), samples, rollout.by_source())

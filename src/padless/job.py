@@ -218,12 +218,17 @@ class Job:
         return [self.data.train[index] for index in self.sampler.batch(batch)]
 
     def updates(self, batch: Batch, step: int) -> list[list[int]]:
-        """The rows of each of a step's updates, from the seed and the step alone. Examples stay whole."""
-        train, examples = self.cfg.train, np.unique(batch.groups)
-        parts = min(train.minibatches, len(examples))
+        """The rows of each of a step's updates, from the seed and the step alone. Examples stay whole.
+
+        Episodes without a score are in no update, and so in no denominator.
+        """
+        kept = ~batch.left_out.numpy()
+        train, examples = self.cfg.train, np.unique(np.array(batch.groups)[kept])
+        if not (parts := min(train.minibatches, len(examples))):
+            return []
         rng = np.random.default_rng([self.cfg.seed, step])
         return [
-            np.flatnonzero(np.isin(batch.groups, part)).tolist()
+            np.flatnonzero(np.isin(batch.groups, part) & kept).tolist()
             for _ in range(train.update_epochs)
             for part in np.array_split(rng.permutation(examples), parts)
         ]

@@ -36,11 +36,12 @@ class Environment:
         time.sleep(random.SystemRandom().random() / 50)
         if pathlib.Path("broken").exists() and len(open("resets").readlines()) > 8:
             raise KeyError("the game is broken")
+        self.forfeited = reply == "..."
         self.total += (points := sum(reply.encode()) % 7 / 6)
         return f"<|end|>{self.random.random():.3f}", points, len(reply) % 3 == 1
 
 def reward(prompt, completion, environment, turn_ids):
-    note("played", environment.seed, turn_ids, environment.total)
+    note("played", environment.seed, turn_ids, environment.total, environment.forfeited)
     return 0.1 * len(turn_ids)
 
 def reward_batch_of_ours(prompts, completions):
@@ -67,9 +68,10 @@ def prepare(folder):
 def expected_gradient(played, loss):
     """Of a first update. Each turn is scored alone, after the ids that the reward was told it saw."""
     model, groups = tiny_model(), {}
-    for _, seed, turns, total in played:
+    lowest = min(total + 0.1 * len(turns) for _, _, turns, total, _ in played)
+    for _, seed, turns, total, forfeited in played:
         logprobs = torch.cat([oracle.logprobs(model, sequence(*turn)) for turn in turns])
-        groups.setdefault(seed, []).append((logprobs, total + 0.1 * len(turns)))
+        groups.setdefault(seed, []).append((logprobs, lowest if forfeited else total + 0.1 * len(turns)))
     new, advantages = [], []
     for group in groups.values():
         rewards = [reward for _, reward in group]
@@ -98,7 +100,7 @@ def test_the_gradient_is_that_of_each_turn_scored_alone(ranks, loss, template, l
     for name, gradient in expected_gradient(played, loss).items():
         torch.testing.assert_close(stored[name], gradient, rtol=1e-3, atol=1e-5, msg=name)
 
-    episodes = [turns for _, _, turns, _ in played]
+    episodes = [turns for _, _, turns, *_ in played]
     assert len(set(map(len, episodes))) > 1
     for turns in episodes:
         for (prompt, reply), (later, _) in pairwise(turns):
@@ -108,7 +110,8 @@ def test_the_gradient_is_that_of_each_turn_scored_alone(ranks, loss, template, l
     assert sorted(sample["turns"] for sample in samples) == sorted(map(len, episodes))
     for sample in samples:
         assert [m["role"] for m in sample["messages"]].count("assistant") == sample["turns"]
-        assert sample["reward"] == pytest.approx(sample["parts"]["env"] + 0.1 * sample["turns"])
+        if sample["end"] in ("done", "out_of_turns"):
+            assert sample["reward"] == pytest.approx(sample["parts"]["env"] + 0.1 * sample["turns"])
     assert metrics["rollout/turns"] == fmean(map(len, episodes))
     assert metrics["rollout/logprob_gap"] < 1e-4 < metrics["time/environment"]
 

@@ -49,8 +49,8 @@ def test_each_source_has_its_own_reward_or_environment_on_any_ranks_and_after_a_
     lab.run("grpo", run := tmp_path / "run", *settings)
     samples, held_out = lines(run, "samples.jsonl"), lines(run, "eval_samples.jsonl")
     for sample in samples + held_out:
-        name, answered = sample.get("source") or sample["set"], sample.get("turns", 1) - sample["truncated"]
-        base = {"chat": 0, "sums": 10, "short": 20 * answered, "long": 30 * answered, "again": 30 * answered}
+        name = sample.get("source") or sample["set"]
+        base = {"chat": 0, "sums": 10, "short": 20, "long": 60, "again": 60}
         assert 0 <= sample["reward"] - base[name] <= 2 and ("messages" in sample) == (
             name not in ("chat", "sums")
         )

@@ -35,9 +35,16 @@ def test_a_reward_that_does_not_apply_adds_nothing(tmp_path):
     assert rewards([completion("Paris", answer=None)]) == [Score(-1.0, {"f1": None, "file": 2.0})]
 
 
+@pytest.mark.parametrize(("weights", "total"), [((1, 0), None), ((0, 0), 0), ((0, 3), 6)])
+def test_a_reward_that_is_only_logged_does_not_stand_in_for_a_missing_score(tmp_path, weights, total):
+    (tmp_path / "r.py").write_text("def reward(prompt, completion): return 2")
+    rewards = load_rewards(RewardConfig(dict(zip(("f1", "file"), weights)), str(tmp_path / "r.py")))
+    assert rewards([completion("Paris", answer=None)]) == [Score(total, {"f1": None, "file": 2.0})]
+
+
 def test_stopping_still_gives_a_score_for_each_completion():
     scores = load_rewards(RewardConfig({"f1": 1.0}))([completion("a", answer="a")] * 2, stop=lambda: True)
-    assert scores == [Score(0.0, {"f1": None})] * 2
+    assert scores == [Score(None, {"f1": None})] * 2
 
 
 @pytest.mark.parametrize(

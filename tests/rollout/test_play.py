@@ -70,9 +70,9 @@ def test_an_episode_goes_on_while_another_waits_for_its_environment(play):
 
 
 def test_an_episode_that_cannot_go_on_ends_there_and_is_marked(play):
-    rollout = play("endless", "floods", "too long")
+    rollout = play("endless", "floods", "too long", forfeit=False)
     ends = [(len(each.turn_lengths), each.end, each.completion.reward) for each in rollout.episodes]
-    assert ends == [(4, "out_of_turns", 2), (1, "out_of_room", 0.5), (0, "out_of_room", 0)]
+    assert ends == [(4, "out_of_turns", 2), (1, "out_of_room", 0.5), (0, "dropped", None)]
     assert rollout.truncated.all() and not rollout.loss_mask(True).any()
     assert rollout.batch.loss_mask.sum(-1).tolist() == [sum(each.turn_lengths) for each in rollout.episodes]
 
@@ -85,9 +85,20 @@ def test_an_episode_that_cannot_go_on_ends_there_and_is_marked(play):
 
 
 def test_a_reply_that_is_cut_off_never_reaches_the_environment(play):
-    episodes = play(*["endless"] * 6, max_new_tokens=1).episodes
+    episodes = play(*["endless"] * 6, max_new_tokens=1, forfeit=False).episodes
     assert {episode.end for episode in episodes} == {"cut_off"}
     assert [each.completion.reward for each in episodes] == [(len(e.turn_lengths) - 1) / 2 for e in episodes]
+
+
+@pytest.mark.parametrize(
+    ("rule", "limit", "end", "reward"),
+    [("endless", 1, "cut_off", 2), ("three turns", 1, "cut_off", 1.5), ("floods", 60, "out_of_room", 2)],
+)
+def test_an_episode_that_ends_early_forfeits_the_turns_that_the_game_has_left(play, rule, limit, end, reward):
+    [episode] = play(rule, max_new_tokens=limit).episodes
+    assert (episode.end, episode.completion.reward) == (end, reward)
+    roles = [message["role"] for message in episode.completion.messages]
+    assert roles.count("assistant") == len(episode.turn_lengths) < 3, "forfeited turns are not the model's"
 
 
 def test_a_reward_is_told_the_prompt_that_reset_gave_and_where_the_replies_start(play):

@@ -29,6 +29,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "model.router_aux_loss_coef": 0.0,
     "model.save_precision": "fp32",
     "reward.functions": [],
+    "rollout.forfeit": False,
     "scheduler.warmup_ratio": 0.0,
     "train.max_steps_without_signal": None,
     "loss.surrogate": "clipped",

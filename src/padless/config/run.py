@@ -82,6 +82,7 @@ class RolloutConfig:
     max_new_tokens: int = number(256, at_least=1)
     stop: list[str] = field(default_factory=list)
     cache_gib: float | None = number(None, above=0)  # null: 2 on a CPU, half of what is free on a GPU
+    forfeit: bool = True  # an episode that ends early gives up its turns, and gets the lowest reward
 
     def check(self) -> None:
         if "" in self.stop:

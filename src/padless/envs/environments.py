@@ -60,6 +60,7 @@ class Environments:
         except BaseException:
             self.close()
             raise
+        self.has_get_reward = contract.has_get_reward
         self.gives_reward = cfg.name == "text" or contract.has_get_reward
         self.has_instances = contract.class_name is not None  # a list of tools has none
 

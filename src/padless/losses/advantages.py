@@ -1,4 +1,4 @@
-"""From rewards to advantages, over the whole batch."""
+"""From rewards to advantages, over the whole batch. A reward of NaN marks a sample that has no score."""
 
 import torch
 from torch import Tensor
@@ -9,15 +9,16 @@ from padless.errors import UserError
 
 def equal_groups(rewards: Tensor) -> Tensor:
     """`[groups, samples]` to `[groups]`: those in which no sample did better than another."""
-    return (rewards == rewards[:, :1]).all(-1)
+    return rewards.nan_to_num(-torch.inf).amax(-1) <= rewards.nan_to_num(torch.inf).amin(-1)
 
 
 def group_advantages(rewards: Tensor, scale_by_std: bool = True) -> Tensor:
-    """`[groups, samples]` to `[N]`."""
-    rewards = rewards.double()
-    advantages = rewards - rewards.mean(-1, keepdim=True)
+    """`[groups, samples]` to `[N]`. A sample without a score gets 0, and is in no mean or deviation."""
+    rewards, scored = rewards.double(), ~rewards.isnan()
+    advantages = (rewards - rewards.nanmean(-1, keepdim=True)).where(scored, 0)
     if scale_by_std:
-        advantages /= rewards.std(-1, keepdim=True) + 1e-6
+        variance = advantages.square().sum(-1, keepdim=True) / (scored.sum(-1, keepdim=True) - 1)
+        advantages /= variance.sqrt() + 1e-6
     # A mean of equal numbers can be off in its last bit, and the division would blow that up.
     return advantages.masked_fill(equal_groups(rewards)[:, None], 0).flatten().float()
 
@@ -37,7 +38,7 @@ def overlong_penalty(lengths: Tensor, limit: int, fraction: float) -> Tensor:
 def token_rewards(scores: Tensor, kl: Tensor, beta: float) -> Tensor:
     """`[N]` and `[N, R]` to `[N, R]`: a KL penalty on every token, and the score on the last."""
     rewards = -beta * kl
-    rewards[:, -1:] += scores[:, None]  # columns are left-padded, and empty if no episode had room
+    rewards[:, -1:] += scores[:, None]  # columns are left-padded, and empty if every episode was dropped
     return rewards
 
 

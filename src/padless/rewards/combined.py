@@ -20,7 +20,7 @@ from padless.worker.context import Context
 
 @dataclass(frozen=True)
 class Score:
-    total: float  # the weighted sum of the parts that apply
+    total: float | None  # the weighted sum of the parts that apply; None if there is none
     parts: dict[str, float | None]  # unweighted; None where a reward does not apply
     extra: dict[str, Any] = field(default_factory=dict)  # `part/key`: what else a function reported
 
@@ -56,7 +56,7 @@ class Rewards:
     def __call__(
         self, completions: list[Completion], stop: Stop = lambda: False, steps_done: int = 0
     ) -> list[Score]:
-        """Once `stop()` is true, return zeros for the caller to discard."""
+        """Once `stop()` is true, return empty scores for the caller to discard."""
         if not (completions and self.rewards):
             return [Score(0.0, {}) for _ in completions]
         try:
@@ -83,8 +83,10 @@ class Rewards:
             if isinstance(result, Annotated):
                 extra |= {f"{name}/{key}": value for key, value in result.extra.items()}
             parts[name] = result.score if isinstance(result, Annotated) else result
-        weighted = [self.weights[name] * part for name, part in parts.items() if part is not None]
-        return Score(sum(weighted, 0.0), parts, extra)
+        # A part of weight 0 is only logged, so it cannot stand in for a missing score.
+        counted = [name for name in parts if self.weights[name]] or parts
+        weighted = [self.weights[name] * part for name in counted if (part := parts[name]) is not None]
+        return Score(sum(weighted, 0.0) if weighted else None, parts, extra)
 
 
 def load_rewards(

@@ -81,7 +81,10 @@ class Generator:
             episodes = exchange(own(), owners, ranks)
             return Rollout(
                 [
-                    [replace(each, source=example.source) for each in episodes[start : start + samples]]
+                    [
+                        replace(each, source=example.source, index=example.index)
+                        for each in episodes[start : start + samples]
+                    ]
                     for example, start in zip(examples, range(0, len(episodes), samples))
                 ]
             )

@@ -17,6 +17,8 @@ OF_EACH_SOURCE = {
     "length": "rollout/length",
     "truncated": "rollout/truncated",
     "equal_groups": "rollout/equal_groups",
+    "unscored": "rollout/unscored",
+    "dropped": "rollout/dropped",
 }
 
 
@@ -26,7 +28,7 @@ class MixedRollout:
     scored: dict[str, ScoredRollout]  # each source's groups. Data that is no mix has an empty name
 
     @cached_property
-    def totals(self) -> list[float]:  # [N]
+    def totals(self) -> list[float]:  # [N] NaN where an episode has no score
         return self._in_order({name: each.totals for name, each in self.scored.items()})
 
     @property

@@ -13,6 +13,7 @@ from padless.config import RolloutConfig
 from padless.data import Transcripts
 from padless.envs import Environments, Outcome
 from padless.rollout.engine import UNTRUNCATED, Request, Truncation, Vocabulary, key_of
+from padless.rollout.missing_scores import EARLY_ENDS, FORFEITED_REPLY
 
 # Yields what it waits for. It is sent the finished request, or the future's result.
 Play = Generator[Request | Future[Outcome], Any, Episode]
@@ -28,6 +29,7 @@ class Agent:
     max_length: int  # of a turn's prompt and reply
     keeps_instances: bool = False  # after their episodes, for the rewards
     check: Callable[[Example], None] = lambda _: None
+    max_prompt_length: int | None = None  # a task with a longer first prompt is dropped; None: if it is full
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,9 @@ class Player:
         transcript = agent.transcripts.start(example, outcomes[0].opening)
         example = replace(example, prompt=example.prompt or outcomes[0].opening or "")  # data=env has none
         requests: list[Request] = []
-        end: End = "out_of_turns"
-        for turn in range(agent.max_turns):
+        fits = len(transcript.prompt()) <= (agent.max_prompt_length or agent.max_length - 1)
+        end: End = "out_of_turns" if fits else "dropped"
+        for turn in range(agent.max_turns if fits else 0):
             prompt = transcript.prompt()
             if (limit := min(self.cfg.max_new_tokens, agent.max_length - len(prompt))) < 1:
                 end = "out_of_room"
@@ -68,9 +71,14 @@ class Player:
             if outcome.done:
                 end = "done"
                 break
-        outcomes.append((yield agent.environments.finish(handle)))
+        if end in EARLY_ENDS and self.cfg.forfeit:
+            # The first outcome is the reset's, and each other one is a turn's.
+            while len(outcomes) <= agent.max_turns and not outcomes[-1].done:
+                forfeited = yield agent.environments.step(handle, FORFEITED_REPLY)
+                outcomes.append(replace(forfeited, messages=[]))
+        if fits:
+            outcomes.append((yield agent.environments.finish(handle)))
 
-        rewards = [outcome.reward for outcome in outcomes if outcome.reward is not None]
         episode = self._episode(
             example,
             requests,
@@ -78,7 +86,7 @@ class Player:
             messages=transcript.messages,
             prompt_messages=transcript.prompt_messages,
             environment=handle,
-            reward=sum(rewards, 0.0) if agent.environments.gives_reward else None,
+            reward=_reward(outcomes, agent.environments) if fits else None,
         )
         if agent.keeps_instances:  # until they are scored, which a recipe may never ask for
             weakref.finalize(episode.completion, agent.environments.release, [handle])
@@ -109,6 +117,14 @@ class Player:
             versions=tuple(request.version for request in requests if request.version is not None),
             completion=Completion(example, text, ids, end != "done", turns, **rest),
         )
+
+
+def _reward(outcomes: list[Outcome], environments: Environments) -> float | None:
+    """The sum of the steps' rewards and of `get_reward`'s, which is in the last outcome."""
+    rewards = [outcome.reward for outcome in outcomes if outcome.reward is not None]
+    # `step` must return a number, so an environment that grades only at the end returns zeros until then.
+    ungraded = environments.has_get_reward and outcomes[-1].reward is None and not any(rewards)
+    return sum(rewards, 0.0) if environments.gives_reward and not ungraded else None
 
 
 def text_of(ids: list[int], vocabulary: Vocabulary, stops: list[str]) -> str:

@@ -42,13 +42,15 @@ class Rollout:
         return {source: Rollout(own) for source, own in groups.items()}
 
     def loss_mask(self, mask_truncated: bool) -> Tensor:  # [N, R]
-        return self.batch.loss_mask & ~self.truncated[:, None] if mask_truncated else self.batch.loss_mask
+        """Call it after `run.reward`: it leaves out the episodes that have no score."""
+        left_out = self.batch.left_out | (self.truncated & mask_truncated)
+        return self.batch.loss_mask & ~left_out[:, None]
 
 
 def resample(
     rollout: Rollout, rewards: Tensor, draw: Callable[[], tuple[Rollout, Tensor]], rounds: int
 ) -> tuple[Rollout, Tensor]:
-    """DAPO's dynamic sampling. A group with equal rewards stays only if `rounds` draws cannot replace it."""
+    """DAPO's dynamic sampling. A group with equal rewards, or none, stays only if no draw can replace it."""
     groups, rewards = list(rollout.groups), rewards.clone()
     for _ in range(rounds):
         if not (places := equal_groups(rewards).nonzero()[:, 0].tolist()):

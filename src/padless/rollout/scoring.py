@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from math import comb, isnan
-from statistics import fmean
+from math import comb, fsum, isnan, nan
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from padless.losses.advantages import equal_groups
 from padless.losses.sums import Mean, add_up
 from padless.parallel.ranks import Ranks
 from padless.rewards import Rewards, Score
+from padless.rollout.missing_scores import graded, with_forfeits
 from padless.rollout.rollout import Rollout
 
 
@@ -27,7 +27,7 @@ class RewardFailed(UserError):
 @dataclass(frozen=True)
 class ScoredRollout:
     rollout: Rollout
-    totals: list[float]  # [N]
+    totals: list[float]  # [N] NaN where an episode has no score
     parts: dict[str, Mean]  # each reward's, and each other number that a function reported
     samples: list[dict[str, Any]]  # [N] on the main rank, and empty on the others
     has_reward: bool  # without one, the totals are zeros and are not reported
@@ -36,15 +36,23 @@ class ScoredRollout:
 
     @classmethod
     def of(
-        cls, rollout: Rollout, rewards: Rewards, ranks: Ranks, steps_done: int, has_environment: bool
+        cls,
+        rollout: Rollout,
+        rewards: Rewards,
+        ranks: Ranks,
+        steps_done: int,
+        has_environment: bool,
+        forfeit: bool = True,
     ) -> "ScoredRollout":
-        """Collective. `steps_done` have made the weights that played."""
+        """Collective. `steps_done` have made the weights that played. `forfeit` is `rollout.forfeit`."""
         scorers = [
             (group[0] if rewards.sees_groups else each).rank for group in rollout.groups for each in group
         ]
-        own = _completions_to_score(rollout.episodes, scorers, ranks)
+        episodes = rollout.episodes
+        own = _completions_to_score(episodes, scorers, ranks)
+        played = {number: each for number, each in own.items() if episodes[number].end != "dropped"}
         try:
-            scores, failure = rewards(list(own.values()), ranks.wants_to_stop, steps_done), None
+            scores, failure = rewards(list(played.values()), ranks.wants_to_stop, steps_done), None
         except UserError as error:
             scores, failure = [], error
         ranks.stop_if_asked()
@@ -52,16 +60,17 @@ class ScoredRollout:
         if messages := [message for message, _ in reports if message]:
             raise RewardFailed(messages[0]) from failure
 
-        totals = [
-            iter(each.tolist()) for each in ranks.gather_arrays(np.array([s.total for s in scores], float))
-        ]
-        samples = [
-            _sample(rollout.episodes[number], own[number], score) for number, score in zip(own, scores)
-        ]
+        by_number = dict.fromkeys(own, Score(None, {})) | dict(zip(played, scores))
+        own_totals = np.array([nan if each.total is None else each.total for each in by_number.values()])
+        of_ranks = [iter(each.tolist()) for each in ranks.gather_arrays(own_totals)]
+        totals = [next(of_ranks[rank]) for rank in scorers]
+        if has_environment and forfeit:
+            totals = with_forfeits(totals, episodes)
+        samples = [_sample(episodes[n], own[n], score, totals[n]) for n, score in by_number.items()]
         shares: list[Iterator[dict[str, Any]]] = list(map(iter, ranks.gather_on_main(samples)))
         return cls(
             rollout,
-            [next(totals[rank]) for rank in scorers],
+            totals,
             add_up(parts for _, parts in reports),
             [next(shares[rank]) for rank in scorers] if shares else [],
             bool(rewards.weights),
@@ -74,24 +83,27 @@ class ScoredRollout:
         return torch.tensor(self.totals).view(len(self.rollout.groups), -1)
 
     def training_figures(self) -> dict[str, Mean]:
-        figures = {"reward/mean": _mean(self.totals)} if self.has_reward else {}
+        figures = {"reward/mean": _mean(graded(self.totals))} if self.has_reward else {}
         if self.has_reward and len(self.rollout.groups[0]) > 1:
-            figures["rollout/equal_groups"] = Mean.of(equal_groups(self.rewards))
+            figures["rollout/equal_groups"] = Mean.of(
+                equal_groups(self.rewards), ~self.rewards.isnan().all(-1)
+            )
         if self.has_environment:
             figures["time/environment"] = _mean([episode.seconds for episode in self.rollout.episodes])
         if versions := [version for episode in self.rollout.episodes for version in episode.versions]:
             figures["rollout/staleness"] = _mean([self.steps_done - version for version in versions])
-        return figures | self._means("reward/", "rollout/", "env/")
+        return _defined(figures | self._means("reward/", "rollout/", "env/"))
 
     def held_out_figures(self, full_marks: float) -> dict[str, float]:
-        figures = {"eval/reward": fmean(self.totals)} if self.has_reward else {}
+        figures = {"eval/reward": _mean(graded(self.totals))} if self.has_reward else {}
         samples = len(self.rollout.groups[0])
         if self.has_reward and samples > 1:
+            scored = (~self.rewards.isnan()).sum(-1).tolist()
             passes = (self.rewards >= full_marks - 1e-6).sum(-1).tolist()
             for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-                # The chance that k of the samples, drawn without replacement, include a pass.
-                figures[f"eval/pass@{k}"] = fmean(1 - comb(samples - n, k) / comb(samples, k) for n in passes)
-        return figures | {name: float(x) for name, x in self._means("eval/reward_", "eval/", "eval/").items()}
+                figures[f"eval/pass@{k}"] = _mean([_pass_at(k, n, c) for n, c in zip(scored, passes) if n])
+        figures |= self._means("eval/reward_", "eval/", "eval/")
+        return {name: float(mean) for name, mean in _defined(figures).items()}
 
     def samples_at(self, step: int, **origin: str) -> list[dict[str, Any]]:
         """`origin` is their source or their set, if that has a name."""
@@ -100,15 +112,19 @@ class ScoredRollout:
         return [start | sample | unrewarded for sample in self.samples]
 
     def _means(self, of_rewards: str, of_episodes: str, of_tools: str) -> dict[str, Mean]:
-        episodes = self.rollout.episodes
+        totals = {e: total for e, total in zip(self.rollout.episodes, self.totals) if e.end != "dropped"}
+        episodes = list(totals)
         length = _mean([len(episode.logprobs) for episode in episodes])
         means = {of_rewards + name: mean for name, mean in self.parts.items()} | {
             f"{of_episodes}length": length,
             f"{of_episodes}truncated": _mean([episode.truncated for episode in episodes]),
         }
+        if self.has_reward:
+            means[f"{of_episodes}unscored"] = _mean(list(map(isnan, totals.values())))
         if not isnan(entropy := sum(episode.entropy for episode in episodes)):
             means[f"{of_episodes}entropy"] = Mean(entropy, length.total)
         if self.has_environment:
+            means[f"{of_episodes}dropped"] = _mean([each.end == "dropped" for each in self.rollout.episodes])
             means[f"{of_episodes}turns"] = _mean([len(episode.turn_lengths) for episode in episodes])
             for end in ("cut_off", "out_of_turns", "out_of_room"):
                 means[of_episodes + end] = _mean([episode.end == end for episode in episodes])
@@ -133,14 +149,14 @@ def _numbers_of(score: Score) -> dict[str, Mean]:
     return {name: Mean(value, 1) for name, value in values.items() if isinstance(value, int | float)}
 
 
-def _sample(episode: Episode, completion: Completion, score: Score) -> dict[str, Any]:
+def _sample(episode: Episode, completion: Completion, score: Score, total: float) -> dict[str, Any]:
     sample = {
         "index": completion.example.index,
         "prompt": completion.example.prompt,
         "completion": completion.text,
         "answer": completion.example.row.get("answer"),
         "truncated": completion.truncated,
-        "reward": score.total,
+        "reward": None if isnan(total) else total,
         "parts": score.parts,
     }
     if episode.versions:
@@ -158,5 +174,16 @@ def _sample(episode: Episode, completion: Completion, score: Score) -> dict[str,
     return sample
 
 
+def _pass_at(k: int, samples: int, passes: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include a pass. Fewer are all drawn."""
+    k = min(k, samples)
+    return 1 - comb(samples - passes, k) / comb(samples, k)
+
+
+def _defined(figures: dict[str, Mean]) -> dict[str, Mean]:
+    """A mean of nothing is not logged, since it would read as 0."""
+    return {name: mean for name, mean in figures.items() if mean.count}
+
+
 def _mean(values: list[Any]) -> Mean:
-    return Mean(sum(values), len(values))
+    return Mean(fsum(values), len(values))

@@ -8,7 +8,7 @@ from padless.run.progress import Progress
 def has_signal(metrics: dict[str, float], rewards: list[float]) -> bool:
     """A gradient alone is no sign of one: PPO's comes from its critic's noise too."""
     tied = metrics.get("rollout/equal_groups") == 1 or len(set(rewards)) == 1 < len(rewards)
-    return not tied and metrics.get("train/grad_norm") != 0
+    return not (tied or _nothing_scored(metrics)) and metrics.get("train/grad_norm") != 0
 
 
 def stop_without_signal(progress: Progress, cfg: RunConfig, last_step: int) -> None:
@@ -29,11 +29,22 @@ def warning_without_signal(progress: Progress, cfg: RunConfig) -> str | None:
 
 
 def _has_had_none(progress: Progress, cfg: RunConfig) -> bool:
-    watched = bool(cfg.train.max_steps_without_signal) and "reward/mean" in progress.metrics
-    return watched and not progress.had_signal
+    rewarded = "reward/mean" in progress.metrics or _nothing_scored(progress.metrics)
+    return bool(cfg.train.max_steps_without_signal) and rewarded and not progress.had_signal
+
+
+def _nothing_scored(metrics: dict[str, float]) -> bool:
+    return 1 in (metrics.get("rollout/unscored"), metrics.get("rollout/dropped"))
 
 
 def _why(metrics: dict[str, float], cfg: RunConfig) -> str:
+    if (share := metrics.get("rollout/dropped", 0)) > 0.5:
+        return f"In the last step, {share:.0%} of the tasks were dropped as too long: raise data.max_length."
+    if (share := metrics.get("rollout/unscored", 0)) > 0.5:
+        return (
+            f"In the last step, {share:.0%} of the samples had no score: every reward returned None, "
+            "or the row has no answer. See samples.jsonl."
+        )
     turns = "their source's env.max_turns" if cfg.data.sources else f"env.max_turns={cfg.env.max_turns}"
     for end, limit in (("turns", turns), ("room", f"data.max_length={cfg.data.max_length}")):
         if (share := metrics.get(f"rollout/out_of_{end}", 0)) > 0.5:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import isnan
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from padless.learner import Learner
 from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks
 from padless.rollout import Generator, Rollout
+from padless.rollout.missing_scores import graded
 from padless.run.ahead import Ahead
 from padless.run.progress import Progress
 from padless.run.step import Step
@@ -56,11 +58,18 @@ class Run:
         return self._ahead.rollout(self.generator, step, self.last_step)
 
     def reward(self, step: Step, rollout: Rollout) -> Tensor:
-        """`[groups, samples]`. The rollout's metrics and samples go to the log."""
+        """`[groups, samples]`. The rollout's metrics and samples go to the log.
+
+        An episode without a score has NaN. `rollout.loss_mask` and `step.updates` then leave it out, unless
+        the recipe only logs its rewards.
+        """
         scored = self.rollouts.score(rollout, steps_done=step.number - 1)
+        if self.job.needs.from_rewards:
+            for episode, total in zip(rollout.episodes, scored.totals):
+                episode.unscored = isnan(total)
         step.log(scored.training_figures())
         step.samples += scored.samples_at(step.number)
-        step.rewards += scored.totals
+        step.rewards += graded(scored.totals)
         return scored.rewards
 
     def remembered(self, name: str, frozen: Learner) -> CachedScores:

@@ -50,7 +50,7 @@ class Rollouts:
     def is_loaded(self) -> bool:
         return all(task.is_loaded for task in self.tasks.values())
 
-    def score(self, rollout: Rollout, steps_done: int) -> MixedRollout:
+    def score(self, rollout: Rollout, steps_done: int, held_out: bool = False) -> MixedRollout:
         """Collective. Each source's episodes go to its own rewards."""
         by_source = rollout.by_source()
         if not by_source.keys() <= self.tasks.keys():
@@ -58,7 +58,7 @@ class Rollouts:
                 "The recipe has made an example with no source, so no reward of the mix is its own. "
                 "Make it with dataclasses.replace, or give it `source`."
             )
-        scored = {name: self.tasks[name].score(own, steps_done) for name, own in by_source.items()}
+        scored = {name: self.tasks[name].score(own, steps_done, held_out) for name, own in by_source.items()}
         return MixedRollout(rollout, scored)
 
     def load(self) -> None:

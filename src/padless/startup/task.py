@@ -18,6 +18,7 @@ from padless.job import Job
 from padless.parallel.ranks import Ranks
 from padless.rewards import Context, Rewards, load_rewards
 from padless.rollout import Agent, Rollout
+from padless.rollout.missing_scores import DroppedTasks
 from padless.rollout.scoring import ScoredRollout
 
 ROWS_FOR_COLUMNS = 1000  # of each split, evenly spaced
@@ -30,6 +31,11 @@ class Task:
         self.job, self.part, self._ranks, self._loaded = job, part, ranks, loaded
         splits = job.data.sources.get(part.name), job.data.sets.get(part.name)
         self._splits: list[Examples] = list(filter(None, splits))
+        self._max_prompt_length = job.room - job.needs.new_tokens  # as for a file's rows
+        self._dropped_in_training, self._dropped_in_evaluation = (
+            DroppedTasks(len(examples or ()), part.data.max_dropped, self._max_prompt_length)
+            for examples in (splits[0], job.evaluated.get(part.name))
+        )
 
     @cached_property
     def rewards(self) -> Rewards:
@@ -50,6 +56,7 @@ class Task:
             job.room,
             keeps_instances=self.rewards.reads_instances,
             check=self._require_stored,
+            max_prompt_length=self._max_prompt_length,
         )
 
     @property
@@ -60,9 +67,12 @@ class Task:
     def full_marks(self) -> float:
         return sum(max(weight, 0) for weight in self.rewards.weights.values())
 
-    def score(self, rollout: Rollout, steps_done: int) -> ScoredRollout:
+    def score(self, rollout: Rollout, steps_done: int, held_out: bool) -> ScoredRollout:
+        active, forfeit = self.part.env.active, self.job.cfg.rollout.forfeit
         with naming(self.part):
-            scored = ScoredRollout.of(rollout, self.rewards, self._ranks, steps_done, self.part.env.active)
+            if active:
+                (self._dropped_in_evaluation if held_out else self._dropped_in_training).count(rollout.groups)
+            scored = ScoredRollout.of(rollout, self.rewards, self._ranks, steps_done, active, forfeit)
         if self._environments:
             # The recipe still holds this rollout while it plays the next, and an instance may hold a sandbox.
             handles = (each.completion.environment for each in rollout.episodes if each.completion)
