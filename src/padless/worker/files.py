@@ -1,25 +1,11 @@
-"""Importing users' files, and putting what they hold and return into built-in types."""
+"""Putting what users' files hold and return into built-in types."""
 
-import importlib.util
 import inspect
-import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from padless.worker.protocol import Parameters
-
-
-def import_file(path: Path, number: int) -> Any:
-    sys.path.append(str(path.parent))  # so that it can import its neighbours
-    name = path.stem
-    spec = name.isidentifier() and importlib.util.find_spec(name)
-    if not spec or spec.origin != str(path):  # as with math.py
-        name = f"padless_file_{number}"
-        os.environ[name] = str(path)  # for `AliasFinder`, here and in any process that the file spawns
-    return importlib.import_module(name)
 
 
 def parameters(signature: inspect.Signature) -> Parameters:

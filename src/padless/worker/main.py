@@ -1,7 +1,6 @@
 """The worker's script: a server, and a parent that can kill it whatever users' code is doing."""
 
 import ctypes
-import importlib.util
 import os
 import signal
 import sys
@@ -9,17 +8,9 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 PR_SET_CHILD_SUBREAPER = 36
-
-
-class AliasFinder:
-    """Finds the files that `files.py` could not import by their own names."""
-
-    def find_spec(self, name: str, *_: Any) -> Any:
-        path = name.startswith("padless_file_") and os.environ.get(name)
-        return importlib.util.spec_from_file_location(name, path) if path else None
 
 
 def keep(server: int, lifeline: int) -> NoReturn:
@@ -64,6 +55,9 @@ def main(channel: int, lifeline: int) -> None:
         Server(connection, gpu).serve()
 
 
-sys.meta_path.append(AliasFinder())  # outside `main`, since multiprocessing's spawned children need it too
 if __name__ == "__main__":
     main(*map(int, sys.argv[1:]))
+elif __name__ == "__mp_main__":  # in a process that users' code has spawned with `multiprocessing`
+    from padless.worker.imports import keep_folders_apart
+
+    keep_folders_apart()

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from padless.worker.contract import Definition, Refused
-from padless.worker.files import import_file, plain, signatures
+from padless.worker.files import plain, signatures
+from padless.worker.imports import import_file, keep_folders_apart
 from padless.worker.instances import Instances
 from padless.worker.libraries import Libraries
 from padless.worker.protocol import Call, Handle
@@ -32,6 +33,7 @@ class Server:
         self._modules: dict[Path, Any] = {}
 
     def serve(self) -> None:
+        keep_folders_apart()
         sys.meta_path.insert(0, self._libraries)
         threading.Thread(target=self._read, daemon=True).start()
         self._main.run()
@@ -112,7 +114,7 @@ class Server:
     def _import(self, path: Path) -> Any:
         if path not in self._modules:
             self._reports.files.append(str(path))
-            self._modules[path] = import_file(path, len(self._modules))
+            self._modules[path] = import_file(path)
         return self._modules[path]
 
     def _call_plain(self, function: Callable[..., Any], number: int, call: Call) -> None:
