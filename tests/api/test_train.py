@@ -52,7 +52,10 @@ def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monk
         signal.signal(signal.SIGINT, previous)
         loop.close()
     (folder,) = tmp_path.glob("outputs/grpo/*")
-    assert "Stopped after step 1" in capsys.readouterr().out and (folder / "checkpoints").is_dir()
+    shown = capsys.readouterr().out
+    assert (
+        "Stopped after step 1" in shown and "Repeat the call" in shown and (folder / "checkpoints").is_dir()
+    )
 
     # Forked, which spares a second start of torch.
     command = [sys.executable, str(ROOT / "recipes/grpo.py"), *command_line(overrides, **given)]

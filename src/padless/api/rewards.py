@@ -3,7 +3,6 @@
 import hashlib
 import pickle
 import sys
-import sysconfig
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ import cloudpickle
 
 from padless.api.kept import keep
 from padless.errors import UserError, first_line
+from padless.worker.imports import is_installed
 from padless.worker.source import source_digest
 
 Reward = Callable[..., Any]
@@ -112,11 +112,6 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, ModuleType | FunctionType | type):
             name = value.__name__ if isinstance(value, ModuleType) else value.__module__
             file = name != "__main__" and getattr(sys.modules.get(name), "__file__", None)
-            if file and not _is_installed(Path(file)):
+            if file and not is_installed(Path(file)):
                 self.files.add(file)
         return super().reducer_override(value)
-
-
-def _is_installed(file: Path) -> bool:
-    in_library = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
-    return in_library or file.is_relative_to(sysconfig.get_path("stdlib"))

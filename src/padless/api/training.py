@@ -6,6 +6,7 @@ from typing import Any
 
 from padless.api.child import run_child
 from padless.api.data import data_settings, with_paths
+from padless.api.kept import removing_afterwards
 from padless.api.overrides import Overrides, as_arguments, key_of
 from padless.api.result import Result
 from padless.api.rewards import Rewards, Weights, reward_settings
@@ -37,9 +38,10 @@ def train(
     A mistake raises `UserError`, and any other failure `RunFailed`. An interrupt saves a checkpoint first.
     """
     script = recipe_file(os.fspath(recipe)).absolute()
-    arguments = command_line(overrides, dataset, eval_dataset, rewards, reward_weights)
     launcher = [] if nproc is None else ["-P", "-m", "padless", "launch", f"--nproc={nproc}"]
-    return Result.of(run_child([sys.executable, *launcher, str(script), *arguments]))
+    with removing_afterwards():
+        arguments = command_line(overrides, dataset, eval_dataset, rewards, reward_weights)
+        return Result.of(run_child([sys.executable, *launcher, str(script), *arguments]))
 
 
 def command_line(

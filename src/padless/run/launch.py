@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from padless.logging.logger import RunInfo
+from padless.parallel.caller import CALLER
 from padless.parallel.launcher import SERVER_OPTIONS
 from padless.paths import as_override
 from padless.run.origin import Origin
@@ -40,6 +41,8 @@ class Launch(RunInfo):
         return self._command(["-m", *_split_command_line()[1]], sweep)
 
     def _command(self, overrides: list[str], changes: list[str]) -> str:
+        if CALLER in os.environ:  # the data and rewards that it was given are gone once it returns
+            return f"Repeat the call of padless.train, with these overrides: {' '.join(changes)}"
         script = sys.argv[0]
         start = ["python", script] if script.endswith(".py") else script.split()
         if "LOCAL_RANK" in os.environ:
