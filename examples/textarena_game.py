@@ -2,7 +2,8 @@
 
     python recipes/grpo.py env=text env.path=examples/textarena_game.py
 
-Another game for one player needs only its name here, if it draws all its random numbers in `reset`.
+Another game for one player needs only its name and settings here, if it draws all its random numbers in
+`reset`. A game pays only when it ends, so give it no more turns than `env.max_turns`.
 """
 
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 import textarena
 
 GAME = "GuessTheNumber-v0-raw"  # raw: each message once, since the dialogue holds the history
+SETTINGS = {"max_turns": 10}  # the default of env.max_turns
 # TextArena seeds and draws from the global `random`, and episodes run on concurrent threads.
 SEEDING = threading.Lock()
 
@@ -18,13 +20,18 @@ SEEDING = threading.Lock()
 class Environment:
     def reset(self, seed: int, **row: Any) -> str:
         with SEEDING:
-            self.game = textarena.make(GAME)
+            self.game = textarena.make(GAME, **SETTINGS)
             self.game.reset(num_players=1, seed=seed)
         return self._observation()
 
     def step(self, reply: str) -> tuple[str, float, bool]:
         done, _ = self.game.step(reply)
-        return self._observation(), self.game.close()[0][0] if done else 0.0, done
+        return self._observation(), self._reward() if done else 0.0, done
+
+    def _reward(self) -> float:
+        rewards, details = self.game.close()
+        # TextArena pays a player who forfeits by invalid moves for the progress so far, which beats playing.
+        return -1.0 if details[0]["invalid_move"] else rewards[0]
 
     def _observation(self) -> str:
         _, messages = self.game.get_observation()

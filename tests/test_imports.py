@@ -8,7 +8,7 @@ import padless
 PACKAGE = Path(padless.__file__).parent
 # A part may import from the rows above its own.
 LAYERS = [
-    {"errors", "terminal", "batch"},
+    {"errors", "terminal", "batch", "notation"},
     {"machine"},
     {"config", "paths"},
     {"parallel", "needs"},

@@ -10,15 +10,17 @@ from typing import Any
 from math_verify import parse, verify
 from sympy import Float, Rational
 
+from padless import notation
+from padless.notation import Notation
+
 # Its warnings print whole completions to the terminal, unescaped.
 logging.getLogger("math_verify").setLevel(logging.CRITICAL)
 
 # Atomic, so that "1,000,000" is never read again as three numbers.
-_NUMBER = r"(?>-?\$?(?:\d{1,3}(?:[, ]\d{3})+(?!\d)|\d+)(?:\.\d+)?)"
+_NUMBER = r"(?>(?:\$-|-?\$?)(?:\d{1,3}(?:[, ]\d{3})+(?!\d)|\d+)(?:\.\d+)?)"
 _SEPARATOR = r"(?>[\s,;]+(?:(?:or|and)\s+)?)"
 _GUESSES = re.compile(rf"(?<![\d.]){_NUMBER}(?:(?:{_SEPARATOR}{_NUMBER}){{2,}}|,?\s+or\s+{_NUMBER})")
 _SCIENTIFIC = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?!\w|\.\d)")
-_MINUS = re.compile(r"[\u2212\uff0d]|(?<!\w)\u2013(?=\d)")
 _PLUS = re.compile(r"((?:[:=*]|(?<![\w\\])(?:is|of|equals) )[ $]*)\+(?=\d)")  # a sign, not a sum
 
 # GSM8K's mark, which is also Markdown's for a heading.
@@ -28,28 +30,62 @@ _AFTER_VALUE = re.compile(
 )
 _UNIT = re.compile(r"(?:(?<![).:]) \(?(?:[a-z][\w/^]*|[A-Z]{3})){,3}\W*")
 _TIMES = re.compile(r"\\cdot|\\times|\w ?\* ?\w|^[a-z](?: [a-z])+$")
+_ANNOUNCED = re.compile(r"(?i)answer(?=\D{,30}\d)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BETWEEN_GUESSES = re.compile(r"(?:[\s,;$(){}]|\\[][()]|\\q?quad|\\text|\bor\b|\band\b|\b\w *=)*+")
 
 
 def math_match(reply: str, answer: str) -> float:
-    reply, answer = (_PLUS.sub(r"\1", _MINUS.sub("-", text)) for text in (reply, answer))
-    expected = _parse_answer(answer.rpartition("####")[2].strip())
+    answer = answer.rpartition("####")[2].strip()
+    texts = [_PLUS.sub(r"\1", notation.plain_amounts(text)) for text in (reply, answer)]
+    # `50%` answers both 50 and 0.5. The LaTeX parser that installs beside Hydra fails on a percent sign.
+    readings = (tuple(map(read, texts)) for read in (notation.without_scales, notation.multiplied_out))
+    return float(any(_matches(*reading) for reading in dict.fromkeys(readings)))
+
+
+def _matches(reply: str, answer: str) -> bool:
+    start, end = _last_boxes(answer)
+    if not (found := notation.notation_of(answer[start : end or None])):
+        return _equal_maths(reply, answer)
+    kind, value = found
+    final = _final_text(reply, kind)
+    if not (said := kind.find_all(final)):
+        return (
+            kind is notation.RATIO and value.count(":") == 1 and _equal_maths(reply, value.replace(":", "/"))
+        )
+    is_a_guess = len(said) > 1 and re.fullmatch(_SEPARATOR, final[said[-2].end() : said[-1].start()])
+    return not is_a_guess and kind.equal(said[-1][0], value)
+
+
+def _final_text(reply: str, kind: Notation) -> str:
+    """Where a time, date, range or ratio is looked for: the last marked line or box, or else the prose."""
+    start, end = _last_boxes(reply)
+    for line in reversed(_MARK.findall(reply, end)):
+        if kind.find_all(text := notation.without_markup(line)) or _marked(line.rstrip(), False, False, True):
+            return text
+    if end:
+        return notation.without_markup(reply[start:end])
+    announced = [match.end() for match in _ANNOUNCED.finditer(reply)]
+    return notation.without_markup(reply[max(announced, default=0) :])
+
+
+def _equal_maths(reply: str, answer: str) -> bool:
+    expected = _parse_answer(answer)
     value = expected[0] if expected else None
     if getattr(value, "is_Number", False):  # otherwise `2e-1` may be about Euler's number
-        reply = _SCIENTIFIC.sub(_as_decimal, reply)
+        reply = notation.whole_hours(_SCIENTIFIC.sub(_as_decimal, reply))
     if getattr(value, "is_number", False):
         # math-verify would pick one number out of a list of guesses.
         reply = _GUESSES.sub("several numbers", reply)
     said = _parse_final(reply, value)
+    if said and notation.is_no_arithmetic(str(said[-1])):
+        return False
     if (word := _word(expected)) and not (said and _TIMES.search(str(said[-1]))):
         if word == _word(said):
-            return 1.0
+            return True
         if not re.fullmatch("(?!NO|YES)[A-Z]{2,3}", str(expected[-1])):  # such as IR
-            return 0.0  # as a product of letters, "on" would equal "no"
-    return float(
-        verify(expected, said, float_rounding=_places(expected + said)) and not _apart(expected, said)
-    )
+            return False  # as a product of letters, "on" would equal "no"
+    return verify(expected, said, float_rounding=_places(expected + said)) and not _apart(expected, said)
 
 
 @lru_cache(maxsize=4096)

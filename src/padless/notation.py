@@ -1,0 +1,156 @@
+"""How numbers are written in everyday answers: amounts, percentages, times, dates, ranges and ratios.
+
+The maths reward's process imports this, so it stands outside `rewards/`, which imports torch.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+
+_DECIMAL = r"(?>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?)"
+_SPACE = r"(?:\s|\\[,;! ]|~){,4}+"
+
+
+def _in_text(pattern: str) -> str:
+    """Bare, or in LaTeX's `\\text{}`."""
+    return rf"(?:\\(?:text|mathrm)\{{\s*(?:{pattern})\s*\}}|{pattern})"
+
+
+# A bare dollar sign stays, since it may open LaTeX.
+_CURRENCY = re.compile(
+    _in_text(r"(?:\bUS)?\\\$|[\u00a2-\u00a5\u20a0-\u20c0\uffe5]|\\(?:euro|pounds)(?![a-z])")
+    + r"|\b(?:US|[ACR])(?=\$\d)|\u00b0(?: ?[CF]\b)?"
+)
+_MINUS = re.compile(r"[\u2212\uff0d]|(?<!\w)\u2013(?=\$?\d)")
+_MINUS_DOLLAR = re.compile(r"(?<![\w$)}])(?<!\d )-\$(?=\.?\d)")
+_THIN_SPACE = re.compile(r"(?<=\d)(?:,?\\[,!]|[\u2009\u202f])(?=\d{3}(?!\d))")
+_NUMBER_IN_TEXT = re.compile(rf"\\text(?:bf|rm)?\{{\s*(-?{_DECIMAL})( [a-z ]+)\}}")
+
+_POWERS_OF_TEN = {"%": -2, "per": -2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALE_WORD = _in_text(r"\\?%(?! ?\d)|per ?cent\b|(?:thousand|[mb]illion|trillion)\b")
+_SCALE = re.compile(rf"(?:(?<![\d.])(?P<number>{_DECIMAL}|\.\d+)|(?<=\}})){_SPACE}(?P<scale>{_SCALE_WORD})")
+
+
+def plain_amounts(text: str) -> str:
+    """Without currency and degree signs, and with each minus sign next to its number."""
+    text = _MINUS_DOLLAR.sub("$-", _MINUS.sub("-", _CURRENCY.sub("", text)))
+    return _NUMBER_IN_TEXT.sub(r"\1\\text{\2}", _THIN_SPACE.sub("", text))
+
+
+def without_scales(text: str) -> str:
+    """`50%` as 50 and `5 million` as 5, for a question that names the unit."""
+    return _SCALE.sub(lambda match: match["number"] or "", text)
+
+
+def multiplied_out(text: str) -> str:
+    """`50%` as 0.5 and `5 million` as 5000000."""
+
+    def product(match: re.Match[str]) -> str:
+        power = next(power for word, power in _POWERS_OF_TEN.items() if word in match["scale"])
+        if not match["number"]:  # a fraction
+            return rf" \cdot 10^{{{power}}}"
+        return format(Decimal(f"{match['number'].replace(',', '')}e{power}"), "f")
+
+    return _SCALE.sub(product, text)
+
+
+@dataclass(frozen=True)
+class Notation:
+    """Several numbers that make one value, which is not the arithmetic that they seem to spell."""
+
+    pattern: str
+    equal: Callable[[str, str], bool]
+
+    def find_all(self, text: str) -> list[re.Match[str]]:
+        """Those that are not part of a longer number or formula."""
+        return list(re.finditer(rf"(?<![\w^/+-])(?<!\d[.:,])(?:{self.pattern})(?![\w^/+\\]|[-.:]\d)", text))
+
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH, _DAY = rf"(?:{'|'.join(_MONTHS)})[a-z]{{,6}}\.?", r"\d{1,2}(?:st|nd|rd|th)?"
+_HALF_OF_DAY = r" ?[ap]\.?m\b\.?"
+_CLOCK = r"\d{1,3}(?::[0-5]\d){1,2}(?:\.\d+)?"
+
+
+def _numbers(text: str, pattern: str = _DECIMAL) -> list[Fraction]:
+    return [Fraction(Decimal(number.replace(",", ""))) for number in re.findall(pattern, text)]
+
+
+def _same_date(first: str, second: str) -> bool:
+    def fields(text: str) -> list[Fraction | int]:
+        numbers = _numbers(text, r"\d+")
+        months = [number for number, name in enumerate(_MONTHS, 1) if name in text]
+        return [numbers[1], months[0], numbers[0]] if months else list(numbers)
+
+    return fields(first) == fields(second)
+
+
+def _same_time(first: str, second: str) -> bool:
+    """A time without am or pm is on the 24-hour clock, or leaves the half of the day unsaid."""
+
+    def fields(text: str) -> tuple[list[Fraction], list[Fraction]]:
+        hour, *rest = [*_numbers(text), Fraction(0), Fraction(0)][:3]
+        return [hour, *rest], [hour % 12 + 12 * ("p" in text) if "m" in text else hour, *rest]
+
+    (written, of_day), (other_written, other_of_day) = fields(first), fields(second)
+    return of_day == other_of_day or (written == other_written and not ("m" in first and "m" in second))
+
+
+def _same_ratio(first: str, second: str) -> bool:
+    ours, theirs = _numbers(first), _numbers(second)
+    if len(ours) != len(theirs) or not (any(ours) and any(theirs)):
+        return ours == theirs
+    return [part / sum(ours) for part in ours] == [part / sum(theirs) for part in theirs]
+
+
+def _same_range(first: str, second: str) -> bool:
+    signed = rf"(?:(?<![\d ])-|(?<=to )-)?{_DECIMAL}"
+    return _numbers(first, signed) == _numbers(second, signed)
+
+
+# Also a version or a telephone number.
+DATE = Notation(
+    rf"\d++(?P<mark>[-/.])\d++(?:(?P=mark)\d++)+(?:[ t]{_CLOCK})?"
+    rf"|(?:{_MONTH} {_DAY}|{_DAY} (?:of )?{_MONTH}),? \d{{4}}",
+    _same_date,
+)
+TIME = Notation(rf"{_CLOCK}(?:{_HALF_OF_DAY})?|\d{{1,2}}{_HALF_OF_DAY}", _same_time)
+RANGE = Notation(rf"-?{_DECIMAL} to -?{_DECIMAL}|{_DECIMAL} ?- ?{_DECIMAL}", _same_range)
+RATIO = Notation(rf"{_DECIMAL}(?:(?: ?: ?| to ){_DECIMAL})+", _same_ratio)
+
+_SPACING = re.compile(r"(?:\s|\\[,;! ]|~)+")
+_MARKUP = re.compile(r"\\(?:text|math|boxed|fbox)[a-z]*|\\[][()]|[{}$*]")
+_DASH = re.compile(r"--|[\u2013\u2014]")
+_BETWEEN = re.compile(rf"between (-?{_DECIMAL}) and")
+_UNITS = r"(?: [a-z]{2,})*\.?"
+_ON_THE_HOUR = re.compile(rf"(?<![\d:])(\d{{1,2}}):00(?![\d:])(?i:{_SPACE}{_in_text(_HALF_OF_DAY)})?")
+
+
+def without_markup(text: str) -> str:
+    """In lower case, as the notations' patterns expect it."""
+    text = _SPACING.sub(" ", _MARKUP.sub("", _DASH.sub("-", text.lower())))
+    return _BETWEEN.sub(r"\1 to", text).strip()
+
+
+def notation_of(answer: str) -> tuple[Notation, str] | None:
+    """The notation that the whole answer is in, apart from a unit, and the value. `1:15` is a time."""
+    for notation in (DATE, TIME, RANGE, RATIO):
+        if match := re.fullmatch(f"({notation.pattern}){_UNITS}", without_markup(answer)):
+            return notation, match[1]
+    return None
+
+
+def is_no_arithmetic(text: str) -> bool:
+    """A date, a time such as `10:05` or a rising range such as `10-20`. `20-2` may be a difference."""
+    notation, value = notation_of(text) or (None, "")
+    if notation is RANGE:
+        low, high = _numbers(value)
+        return low < high and " " not in value
+    return (notation is TIME and ":0" in value) or (notation is DATE and bool(re.search(r"\d{4}", value)))
+
+
+def whole_hours(text: str) -> str:
+    """`2:00 pm` as 2."""
+    return _ON_THE_HOUR.sub(r"\1", text)
