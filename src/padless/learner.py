@@ -2,9 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +19,7 @@ from padless.layout.padding import Padding
 from padless.layout.passes import Pass
 from padless.layout.plan import Plan, Planner
 from padless.layout.rows import Layout
+from padless.losses.additivity import Rows, check_additive, loss_identity, rows_to_check
 from padless.losses.sums import Loss, Mean, add_up
 from padless.model.forwards import Readouts, forwards
 from padless.model.optimizer import Optimizer
@@ -56,6 +58,7 @@ class Learner:
     veto: Callable[[dict[str, float]], str | None] = lambda _: None
     updates: int = 0  # in this step
     moved_in_step: bool = False  # also by an update that failed half-way
+    _checked_losses: set[Hashable] = field(default_factory=set, init=False)
 
     @property
     def has_moved(self) -> bool:
@@ -81,6 +84,7 @@ class Learner:
         """One optimizer step on the sum of `loss(outputs, **columns)` over the batch's rows.
 
         Columns are `[N]` or `[N, R]`. `skip` `[N]` marks rows whose loss and gradient are known to be zero.
+        The first update with a loss calls it a few more times, to check that it is a sum over its rows.
         """
         assert self.optimizer, "this model is frozen"
         ranks, plan = self.weights.ranks, self._plan(batch, skip)
@@ -93,7 +97,12 @@ class Learner:
             if self.router_loss and skip is not None:
                 index, outputs = index[~skip[index]], outputs[~skip[index].to(ranks.device)]
             own = {name: column[index].to(ranks.device, non_blocking=True) for name, column in given.items()}
-            return loss(outputs, **columns | own)
+            return _as_loss(loss(outputs, **columns | own))
+
+        identity = loss_identity(loss), frozenset(given)  # a further column may switch a further term on
+        is_checked = identity in self._checked_losses or ranks.device.type == "meta"  # which has no values
+        to_check = [] if is_checked else rows_to_check(batch, skip)
+        outputs_to_check: dict[int, Tensor] = {}  # by row
 
         readouts = against.readouts(plan) if against else None
         if self.router_loss:
@@ -103,7 +112,13 @@ class Learner:
                 self.router_loss.settle()
         parts = []
         for numbers, outputs in self.forwards(plan.passes, readouts):
-            result = loss_of(*restore(outputs, batch, numbers))
+            rows, outputs = restore(outputs, batch, numbers)
+            outputs_to_check |= {
+                row: outputs[index].detach().to("cpu", copy=True)
+                for index, row in enumerate(rows)
+                if row in to_check
+            }
+            result = loss_of(rows, outputs)
             (result.total * self.weights.loss_scale).backward()
             parts.append({"loss": Mean(result.total.detach())} | result.metrics)
             del outputs, result  # their graph holds on to all that they read of earlier passes
@@ -115,15 +130,19 @@ class Learner:
         sums = add_up(ranks.gather(add_up(parts)))
         self.optimizer.reduce_gradients()
         total, norm = float(sums.pop("loss").total), self.optimizer.gradient_norm()
-        if not (math.isfinite(total) and math.isfinite(norm)):
-            self.optimizer.zero_grad()
-            raise Diverged(
-                f"The loss is {total} and the gradient's norm {norm}, so the update was not applied."
-            )
         means = {name: float(mean) for name, mean in sums.items()}
-        if reason := not self.updates and self.veto(means):
+        try:
+            if to_check and self._check_loss(partial(loss, **columns), batch, outputs_to_check, given):
+                self._checked_losses.add(identity)
+            if not (math.isfinite(total) and math.isfinite(norm)):
+                raise Diverged(
+                    f"The loss is {total} and the gradient's norm {norm}, so the update was not applied."
+                )
+            if reason := not self.updates and self.veto(means):
+                raise UserError(reason)
+        except UserError:
             self.optimizer.zero_grad()
-            raise UserError(reason)
+            raise
         self.moved_in_step = True
         self.optimizer.step(norm)
         self.updates += 1
@@ -132,7 +151,35 @@ class Learner:
             metrics["aux_loss"] = self.router_loss.value
         return Update(metrics | means, plan, counts_routing=bool(self.router_loss))
 
+    def _check_loss(
+        self, loss: Callable[..., Loss], batch: Batch, own: dict[int, Tensor], columns: dict[str, Tensor]
+    ) -> bool:
+        """Collective. `own` has this rank's outputs by row. Returns whether the check was conclusive."""
+        ranks = self.weights.ranks
+        outputs = {row: each for share in ranks.gather(own) for row, each in share.items()}
+        rows = sorted(outputs)
+        sample = Rows(
+            torch.stack([outputs[row] for row in rows]),
+            {name: column[rows].detach() for name, column in columns.items()},
+            batch.select(rows).response_mask,
+        )
+        verdict: bool | UserError
+        try:
+            verdict = check_additive(loss, sample.map(lambda each: each.to(ranks.device)), batch.paired)
+        except UserError as error:
+            verdict = error
+        verdict = ranks.gather(verdict)[0]  # ranks that disagreed would wait for each other for ever
+        if isinstance(verdict, UserError):
+            raise verdict
+        return verdict
+
     def _plan(self, batch: Batch, skip: Tensor | None) -> Plan:
+        if batch.sequences and not any(each.replies or each.response_length for each in batch.sequences):
+            raise UserError(
+                "This batch holds only prompts, so it has no token to score or to train on. Under "
+                'reads="prompts", examples carry no reply. Use the batch of `run.rollout(step)`, or declare '
+                '@recipe(..., reads="replies") to train on the replies in the data.'
+            )
         if skip is None:
             return self.planner.plan(batch)
         if skip.shape != (len(batch),) or (batch.paired and (skip[0::2] != skip[1::2]).any()):
@@ -171,3 +218,12 @@ class Learner:
             yield from forwards(self.weights.module, self.layout, until_stopped(), ranks.device, readouts)
         finally:
             self.weights.release()
+
+
+def _as_loss(result: object) -> Loss:
+    if isinstance(result, Loss) and isinstance(result.total, Tensor) and result.total.numel() == 1:
+        return result
+    total = result.total if isinstance(result, Loss) else result
+    found = f"a tensor of shape {list(total.shape)}" if isinstance(total, Tensor) else type(total).__name__
+    found = f"Loss({found})" if isinstance(result, Loss) else found
+    raise UserError(f"A loss must return Loss(a scalar tensor), as Loss((weights * x).sum()), not {found}.")

@@ -33,6 +33,18 @@ def test_gspo_at_ratio_one_weighs_sequences_alike():
     assert loss.total == pytest.approx(0, abs=1e-7)
 
 
+def test_gspo_keeps_each_tokens_own_advantage():
+    logprobs, old = torch.zeros(1, 3, requires_grad=True), torch.tensor([[-0.5, 0.0, -0.4]])
+    advantages, weights = torch.tensor([[2.0, -1.0, -3.0]]), torch.full((1, 3), 1 / 3)
+    ratio = torch.tensor(0.3).exp()
+    for clip, unclipped in ((0.5, torch.ones(3)), (0.2, torch.tensor([0.0, 1, 1]))):
+        cfg = PolicyLossConfig(ratio="sequence", clip_high=clip)
+        (gradient,) = torch.autograd.grad(
+            policy_loss(logprobs, cfg, weights, advantages, old).total, logprobs
+        )
+        torch.testing.assert_close(gradient, -ratio * advantages * unclipped / 3)
+
+
 @pytest.mark.parametrize("reduction", ["token_mean", "sequence_mean"])
 def test_each_of_four_updates_has_its_own_denominator(reduction):
     mask = torch.arange(5) >= torch.tensor([0, 4, 2, 3, 1, 1, 4, 0])[:, None]

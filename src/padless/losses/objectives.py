@@ -112,7 +112,12 @@ def policy_loss(
     else:
         log_ratio = (logprobs - old).where(mask, 0)
         if cfg.ratio == "sequence":
-            log_ratio = log_ratio.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
+            # GSPO-token: every token has the sequence's ratio, but passes on only its own gradient, so it
+            # keeps its own advantage. With one advantage a sequence, this is GSPO's gradient exactly.
+            fixed = log_ratio.detach()
+            log_ratio = (
+                log_ratio - fixed + fixed.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
+            )
         ratio = log_ratio.exp()
         free, clipped = ratio * advantages, ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * advantages
         losses, is_clipped = -torch.minimum(free, clipped), clipped < free

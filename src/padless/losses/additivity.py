@@ -1,0 +1,189 @@
+"""Checks that a loss is a sum over its rows, which is what keeps it independent of the microbatches."""
+
+import inspect
+import random
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padless.batch import Batch
+from padless.errors import UserError, first_line
+from padless.losses.sums import Loss
+
+SAMPLE_SIZE = 16  # rows, or pairs
+# Gradients may differ by this share of their norm, beyond what rounding explains.
+GRADIENT_TOLERANCE = 1e-3
+VALUE_TOLERANCE = 2e-2  # a loss may add its terms up in bf16
+ROUNDING = 1e-6  # the relative error of a long sum in fp32
+JITTER = 0.25  # the standard deviation of what is added to the model's outputs
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The arguments of one call of a loss."""
+
+    outputs: Tensor  # [n, R]
+    columns: dict[str, Tensor]  # each [n] or [n, R]
+    response_mask: Tensor  # [n, R]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        columns = {name: change(column) for name, column in self.columns.items()}
+        return Rows(change(self.outputs), columns, change(self.response_mask))
+
+    def __getitem__(self, rows: slice) -> "Rows":
+        return self.map(lambda tensor: tensor[rows])
+
+
+def loss_identity(loss: Callable[..., Loss]) -> Hashable:
+    """The same for every `partial` or closure of one function, since recipes make these anew in each step."""
+    function = _function_of(loss)
+    return getattr(function, "__code__", type(function))
+
+
+def rows_to_check(batch: Batch, skip: Tensor | None) -> list[int]:
+    """A sample of the rows that the loss will be given, in whole pairs. It is the same on every rank."""
+    unit = 2 if batch.paired else 1
+    starts = [
+        start
+        for start in range(0, len(batch), unit)
+        if all(batch.sizes[start : start + unit]) and (skip is None or not skip[start])
+    ]
+    chosen = random.Random(0).sample(starts, min(SAMPLE_SIZE, len(starts)))
+    return [start + offset for start in chosen for offset in range(unit)]
+
+
+def check_additive(loss: Callable[..., Loss], rows: Rows, paired: bool) -> bool:
+    """Raises `UserError` if the loss changes with which rows it gets together, or with their padded width.
+
+    Returns False if it has no gradient on these rows, so that they show nothing.
+    """
+    device, unit = rows.outputs.device, 2 if paired else 1
+    if len(rows.outputs) == unit:  # a second one is made up, to have something to compare
+        rows = rows.map(lambda each: torch.cat([each, each / 2 if each.is_floating_point() else each]))
+    # A resumed run checks again, and must still draw the random numbers of the unbroken one.
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        for candidate in (_jittered(rows), rows):
+            whole = _evaluate_if_possible(loss, candidate)
+            if whole and whole.gradient.any():
+                _compare(loss, candidate, whole, unit)
+                return True
+    return False
+
+
+@dataclass(frozen=True)
+class _Result:
+    value: float
+    gradient: Tensor  # [n, R] with respect to the outputs, and 0 at the padding
+
+
+def _evaluate(loss: Callable[..., Loss], rows: Rows) -> _Result:
+    outputs = rows.outputs.detach().requires_grad_()
+    copies = replace(rows, outputs=outputs).map(torch.clone)  # a loss may write to its arguments
+    total, gradient = loss(copies.outputs, **copies.columns).total, torch.zeros_like(outputs)
+    if total.requires_grad:
+        (gradient,) = torch.autograd.grad(total, outputs, materialize_grads=True)
+    return _Result(float(total.detach()), gradient.where(rows.response_mask, 0))
+
+
+def _evaluate_if_possible(loss: Callable[..., Loss], rows: Rows) -> _Result | None:
+    """For made-up arguments, which a correct loss is free to refuse."""
+    try:
+        result = _evaluate(loss, rows)
+    except Exception:
+        return None
+    return result if result.gradient.isfinite().all() else None
+
+
+def _compare(loss: Callable[..., Loss], rows: Rows, whole: _Result, unit: int) -> None:
+    count, width = rows.outputs.shape
+    name, each = _name_of(loss), "pair" if unit == 2 else "row"
+    remedy = (
+        "so training would depend on how the batch is cut into microbatches. The update was not applied.\n"
+        "Return a weighted sum, such as Loss((weights * losses).sum()), with the denominators in a column: "
+        "weights=token_weights(mask). Compute whatever compares rows (a mean, a maximum, whitening) in the "
+        "recipe, before `update`."
+    )
+    try:
+        parts = [_evaluate(loss, rows[start : start + unit]) for start in range(0, count, unit)]
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UserError(f"The loss {name} fails on a single {each} ({cause}), {remedy}") from error
+
+    # How far the gradient moves by rounding alone, or by the loss's own random draws.
+    rounded = replace(rows, outputs=rows.outputs * (1 + ROUNDING * _normal(rows.outputs[:, :1])))
+    noise = 4 * (_evaluate(loss, rounded).gradient - whole.gradient).norm()
+    tolerance = GRADIENT_TOLERANCE * whole.gradient.norm()
+
+    def differs(gradient: Tensor) -> bool:
+        return not (gradient - whole.gradient).norm() <= tolerance + noise  # NaN differs too
+
+    value = sum(part.value for part in parts)
+    scale = sum(abs(part.value) for part in parts) + float((whole.gradient * rows.outputs).abs().sum())
+    value_differs = noise <= tolerance and abs(value - whole.value) > VALUE_TOLERANCE * scale
+    if value_differs or differs(torch.cat([part.gradient for part in parts])):
+        together = f"{count // unit} {each}s"
+        found = f"{together} have another gradient together than one at a time"
+        if f"{whole.value:.3g}" != f"{value:.3g}":
+            found = f"{together} give {whole.value:.3g} together and {value:.3g} one at a time"
+        raise UserError(f"The loss {name} is not a sum over its {each}s: in a trial, {found}, {remedy}")
+
+    # A reward model's outputs are always one column wide.
+    widened = _evaluate_if_possible(loss, _widened(rows)) if width > 1 else None
+    if widened and differs(widened.gradient[:, width:]):
+        raise UserError(
+            f"The loss {name} changes with the padding of its [n, R] arguments, so a row's gradient would "
+            "depend on the longest response in its step. The update was not applied.\n"
+            "Reduce over a row's own tokens: in place of x.mean(-1) or a division by x.shape[1], pass "
+            'weights=token_weights(mask, "sequence_mean") and return Loss((weights * x).sum()).'
+        )
+
+
+def _jittered(rows: Rows) -> Rows:
+    """The same rows, with no term of the loss left at zero.
+
+    A first update hides mistakes: the policy still equals its reference, and all advantages may be 0.
+    """
+    outputs, mask = rows.outputs, rows.response_mask
+    size = (outputs.abs() + JITTER * _normal(outputs)).abs()
+    columns = {
+        name: column
+        if column.any() or not column.is_floating_point()
+        else _normal(column, seed).sigmoid() * (mask if column.ndim == 2 else 1)
+        for seed, (name, column) in enumerate(rows.columns.items(), 1)
+    }
+    return Rows(size.where(outputs > 0, -size).where(mask, 0), columns, mask)  # log-probs stay negative
+
+
+def _widened(rows: Rows) -> Rows:
+    """Left-padded to twice the width, with what each column already holds at its padding."""
+    padded_rows = (~rows.response_mask[:, 0]).nonzero()[:, 0].tolist()
+
+    def widen(tensor: Tensor) -> Tensor:
+        if tensor.ndim == 1:
+            return tensor
+        # With no padding to copy, a mask that is nowhere true is taken to mark padding.
+        pad = tensor[padded_rows[0], 0] if padded_rows else tensor.dtype == torch.bool and not tensor.any()
+        return torch.cat([torch.full_like(tensor, pad), tensor], dim=1)
+
+    return rows.map(widen)
+
+
+def _normal(like: Tensor, seed: int = 0) -> Tensor:
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed)).to(like)
+
+
+def _function_of(loss: Callable[..., Loss]) -> Any:
+    while isinstance(loss := inspect.unwrap(loss), partial):
+        loss = loss.func
+    return loss
+
+
+def _name_of(loss: Callable[..., Loss]) -> str:
+    function = _function_of(loss)
+    if code := getattr(function, "__code__", None):
+        return f"`{code.co_name}` ({code.co_filename}, line {code.co_firstlineno})"
+    return f"`{type(function).__name__}`"

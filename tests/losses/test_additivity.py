@@ -1,0 +1,167 @@
+"""A loss that would depend on the microbatches is refused in its first update, and no other is."""
+
+import copy
+from functools import cache, partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from padless.batch import Batch
+from padless.config import DPOLossConfig, PolicyLossConfig
+from padless.errors import UserError
+from padless.layout.rows import Layout
+from padless.losses import Loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights
+from padless.losses.additivity import Rows, check_additive
+from padless.model.head import Head
+from padless.model.scorers import Policy
+from padless.model.segment_attention import CPU_FLASH
+from tests.building import awkward_batch, examples_of, learner_of, sequence
+from tests.tiny import tiny_model
+
+ADVANTAGES = torch.tensor([1.0, -0.5, 0.3, -0.8, 0.0, 0.0, 0.0, 0.0, -1.2, 0.7, 0.9, -0.4])
+stock = cache(tiny_model)
+
+
+def policy(plan="one", dtype=torch.float32):
+    module = Policy(copy.deepcopy(stock()), Head(), 1.0)
+    module.attention = CPU_FLASH
+    return learner_of(module, Layout("packed"), plan, lr=0.1, dtype=dtype)
+
+
+def k3(drift):
+    return drift.expm1() - drift
+
+
+def total_of(formula):
+    """`formula` takes log-probs, weights, advantages `[n, 1]`, the mask and the reference's log-probs."""
+    return lambda logprobs, w, a, mask, ref: Loss(formula(logprobs, w, a[:, None], mask, ref))
+
+
+def update(learner, formula, batch=None, advantages=ADVANTAGES, **options):
+    batch = batch or awkward_batch()
+    columns = {"w": token_weights(batch.loss_mask), "a": advantages[: len(batch)], "mask": batch.loss_mask}
+    return learner.update(batch, total_of(formula), ref=learner.score(batch), **columns, **options)
+
+
+NOT_SUMS = {
+    "mean over rows": lambda p, w, a, mask, ref: -p.sum(-1).mean(),
+    "mean over tokens": lambda p, w, a, mask, ref: -p[mask].mean(),
+    "weights scaled again": lambda p, w, a, mask, ref: -(w * p).sum() / w.sum(),
+    "whitening": lambda p, w, a, mask, ref: -(w * p * (a - a.mean()) / (a.std() + 1e-8)).sum(),
+    "centring": lambda p, w, a, mask, ref: -(w * p * (a - a.mean())).sum(),
+    "maximum": lambda p, w, a, mask, ref: -(w * p * a / a.abs().max().clamp(min=1e-6)).sum(),
+    "quantile": lambda p, w, a, mask, ref: -(w * p * (p < p[mask].detach().median())).sum(),
+    "softmax over rows": lambda p, w, a, mask, ref: -(w * p * a.softmax(0)).sum(),
+    "a small KL, still 0": lambda p, w, a, mask, ref: -(w * p * a).sum() + 1e-3 * k3(ref - p)[mask].mean(),
+    "a constant for each call": lambda p, w, a, mask, ref: 1 - (w * p).sum(),
+    "random and a mean": lambda p, w, a, mask, ref: -F.dropout(p, 0.1).sum(-1).mean(),
+}
+PADDED = {
+    "mean over the width": lambda p, w, a, mask, ref: -p.mean(-1).sum(),
+    "divided by the width": lambda p, w, a, mask, ref: -(w * p).sum() / p.shape[1],
+    "counted from the left": lambda p, w, a, mask, ref: -(w * p * 0.9 ** torch.arange(p.shape[1])).sum(),
+}
+HONEST = {
+    "focal": lambda p, w, a, mask, ref: -(w * (1 - p.exp()) ** 2 * p).sum(),
+    "mean over a row's tokens": lambda p, w, a, mask, ref: -(p.sum(-1) / mask.sum(-1)).sum() / 12,
+    "maximum in a row": lambda p, w, a, mask, ref: (-p).amax(-1).sum(),
+    "counted from the right": lambda p, w, a, mask, ref: (
+        w * p * 0.9 ** torch.arange(p.shape[1]).flip(0)
+    ).sum(),
+    "in bf16": lambda p, w, a, mask, ref: -(w.bfloat16() * p.bfloat16() * a.bfloat16()).sum().float(),
+    "random": lambda p, w, a, mask, ref: -(w * F.dropout(p, 0.5)).sum(),
+    "in place": lambda p, w, a, mask, ref: -(w.mul_(2) * p.clamp_(min=-6)).sum(),
+    "value cancels": lambda p, w, a, mask, ref: (w * a * (p - p.detach())).sum(),
+    "a table of the step's width": lambda p, w, a, mask, ref: (w * p * torch.linspace(0, 1, 12)).sum(),
+}
+
+
+@pytest.mark.parametrize("plan", ["one", "single"])
+@pytest.mark.parametrize("name", NOT_SUMS | PADDED)
+def test_a_loss_that_is_no_sum_never_reaches_the_weights(name, plan):
+    learner = policy(plan)
+    with pytest.raises(
+        UserError, match="changes with the padding" if name in PADDED else "not a sum over its"
+    ):
+        update(learner, (NOT_SUMS | PADDED)[name])
+    assert not learner.has_moved
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", HONEST)
+def test_a_sum_over_rows_trains(name, dtype):
+    assert update(policy("budget", dtype), HONEST[name]).metrics["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("name", ["mean over rows", "maximum", "mean over the width"])
+def test_one_row_without_padding_is_enough(name):
+    with pytest.raises(UserError, match="was not applied"):
+        update(policy(), (NOT_SUMS | PADDED)[name], Batch.of([[sequence([1, 2], [3, 4, 5])]]))
+
+
+def test_a_first_update_without_advantages_does_not_hide_a_mean():
+    def formula(p, w, a, mask, ref):
+        return -(p * a)[mask].mean() + (w * k3(ref - p)).sum()
+
+    with pytest.raises(UserError, match="not a sum"):
+        update(policy(), formula, advantages=torch.zeros(12))
+    update(learner := policy(), formula, skip=torch.ones(12, dtype=torch.bool))
+    with pytest.raises(UserError, match="not a sum"):
+        update(learner, formula)
+
+
+def test_a_loss_that_needs_other_rows_is_refused():
+    with pytest.raises(UserError, match="fails on a single row"):
+        update(policy(), lambda p, w, a, mask, ref: (p.sum(-1).view(-1, 4).softmax(-1) * a.view(-1, 4)).sum())
+    batch = awkward_batch(paired=False)
+    columns = {"weights": pair_weights(12), "mask": batch.loss_mask, "reference": torch.zeros(12)}
+    with pytest.raises(UserError, match=r"`dpo_loss` .* not a sum"):
+        policy().update(batch, partial(dpo_loss, cfg=DPOLossConfig()), **columns)
+
+
+def test_later_updates_call_the_loss_once_a_microbatch_and_the_check_draws_no_random_number():
+    learner, batch, calls, states = policy(), awkward_batch(), [], []
+
+    def noisy(logprobs, scale, weights):
+        calls[-1] += 1
+        return sft_loss(F.dropout(logprobs, 0.1) * scale, weights)
+
+    for scale in (1, 2):
+        calls.append(0)
+        torch.manual_seed(0)
+        learner.update(batch, partial(noisy, scale=scale), weights=token_weights(batch.loss_mask))
+        states.append(torch.get_rng_state())
+    assert calls[0] > 1 == calls[1] and states[0].equal(states[1])
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "ipo", "gspo"])
+def test_rounding_in_long_rows_is_no_alarm(name):
+    torch.manual_seed(0)
+    mask = torch.arange(8000) >= torch.randint(4000, (8, 1))
+    logprobs = -6 * torch.rand(8, 8000) * mask
+    loss = partial(dpo_loss, cfg=DPOLossConfig(name=name, beta=0.5))
+    columns = {"weights": pair_weights(8), "mask": mask, "reference": logprobs.sum(-1)}
+    if name == "gspo":
+        loss = partial(policy_loss, cfg=PolicyLossConfig(ratio="sequence", clip_low=3e-4, clip_high=4e-4))
+        columns = {"weights": token_weights(mask), "advantages": torch.randn(8), "old": logprobs}
+    assert check_additive(loss, Rows(logprobs, columns, mask), paired=name != "gspo")
+
+
+@pytest.mark.parametrize(
+    ("loss", "found"),
+    [(torch.sum, r"not a tensor of shape \[\]"), (Loss, r"not Loss\(a tensor of shape \[12, 12\]\)")],
+)
+def test_a_loss_of_another_type_is_named(loss, found):
+    with pytest.raises(UserError, match=found):
+        policy().update(awkward_batch(), loss)
+
+
+def test_prompts_alone_are_neither_trained_on_nor_scored():
+    batch = Batch.of_examples(examples_of([[1, 2], [3]]))
+    with pytest.raises(UserError, match='reads="replies"'):
+        policy().update(
+            batch, sft_loss, skip=~batch.loss_mask.any(-1), weights=token_weights(batch.loss_mask)
+        )
+    with pytest.raises(UserError, match="only prompts"):
+        policy().score(batch)
