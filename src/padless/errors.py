@@ -15,6 +15,10 @@ class NoSignal(UserError):
     """Step after step has had nothing to teach the policy."""
 
 
+class CannotLog(UserError):
+    """One of a run's logs could not be written, as on a full disk."""
+
+
 def first_line(error: BaseException) -> str:
     """Libraries put the cause first, and then pages of advice."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

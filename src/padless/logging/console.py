@@ -12,6 +12,7 @@ from typing import Any, TextIO, cast
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from padless.errors import CannotLog
 from padless.terminal import console, printable
 
 SECONDS_BETWEEN_LINES = 10  # where there is no terminal for a bar
@@ -31,9 +32,9 @@ class _Output:
             self._file.write(text)
             self._file.flush()
         except OSError as error:
-            if error.errno not in (errno.EPIPE, errno.EIO):
-                raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._file.fileno())
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise CannotLog(f"Cannot write the standard output: {error.strerror}.") from error
             if error.errno == errno.EPIPE:  # a terminal sends its own signal, which nohup ignores
                 self._on_closed()
 
@@ -70,7 +71,7 @@ class RunConsole:
 
     def start(self, done: int, steps: int) -> None:
         self._steps = steps
-        if done < steps:
+        if done < steps and not self._bar.task_ids:
             self._bar.add_task("", total=steps, completed=done)
             self._bar.start()
 

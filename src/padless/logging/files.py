@@ -4,18 +4,21 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
-from padless.errors import UserError
+from padless.errors import CannotLog, UserError
 from padless.paths import write_atomically
 from padless.terminal import warn
 
 FORMAT = 1
 LOCK = ".lock"
+SPARE_BYTES = 4096  # blanks at the end of a running run.json, for what `describe_end` adds
 METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
 
 
@@ -38,13 +41,27 @@ class RunFolder:
 
     def describe(self, **facts: Any) -> None:
         self.facts |= {"format": FORMAT, **facts}
-        write_atomically(self.path / "run.json", json.dumps(self.facts))
+        spare = SPARE_BYTES if self.facts.get("status") == "running" else 0
+        with logging_to(file := self.path / "run.json"):
+            write_atomically(file, json.dumps(self.facts) + " " * spare)
         if "config" in facts:
-            write_atomically(self.path / "config.yaml", yaml.safe_dump(facts["config"], sort_keys=False))
+            with logging_to(file := self.path / "config.yaml"):
+                write_atomically(file, yaml.safe_dump(facts["config"], sort_keys=False))
+
+    def describe_end(self, **facts: Any) -> None:
+        """Records how the run ended. Even on a full disk, a file's own bytes can be overwritten."""
+        try:
+            self.describe(**facts)
+        except CannotLog:
+            with logging_to(path := self.path / "run.json"), path.open("r+b") as file:
+                stored = file.read()
+                if len(text := json.dumps(json.loads(stored) | facts).encode()) <= len(stored):
+                    file.seek(0)
+                    file.write(text.ljust(len(stored)))
 
     def append(self, name: str, rows: list[dict[str, Any]]) -> None:
         if rows:
-            with (self.path / name).open("a", encoding="utf-8") as file:
+            with logging_to(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(row) + "\n" for row in rows)
                 file.flush()
                 os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
@@ -73,6 +90,15 @@ class RunFolder:
             kept = Path(shutil.copy(file, self.path / "run.json.damaged"))
             warn(f"{file} is damaged ({error}). It is kept as {kept.name}, and the checkpoint replaces it.")
             return {}
+
+
+@contextmanager
+def logging_to(place: Path | str) -> Iterator[None]:
+    """The system's error for a failed write does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        raise CannotLog(f"Cannot write {place}: {error.strerror or error}.") from error
 
 
 def _rewind(log: Path, last: int) -> None:

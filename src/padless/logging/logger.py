@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from padless.config import RunConfig
-from padless.errors import UserError, first_line
+from padless.errors import CannotLog, UserError, first_line
 from padless.logging.console import RunConsole
-from padless.logging.files import METRICS, RunFolder, is_in_use
+from padless.logging.files import METRICS, RunFolder, is_in_use, logging_to
 from padless.logging.tensorboard_logger import TensorBoardLogger
 from padless.logging.wandb_logger import WandbLogger
 from padless.parallel.ranks import Ranks
@@ -62,7 +62,8 @@ class Logger:
             self.wandb = self._start_wandb(run_id, self.folder.history() if wandb_id else None)
         if self.folder and self._cfg.logger.name == "tensorboard":
             description = "\n".join([info.recipe, *info.overrides])
-            self.tensorboard = TensorBoardLogger(info.folder, description, self.folder.history())
+            with logging_to(f"TensorBoard's events in {info.folder}"):
+                self.tensorboard = TensorBoardLogger(info.folder, description, self.folder.history())
         return run_id
 
     def _start_wandb(self, run_id: str, earlier: list[dict[str, float]] | None) -> WandbLogger:
@@ -97,7 +98,8 @@ class Logger:
         if self.wandb:
             self.wandb.log(metrics, self._samples_to_show)
         if self.tensorboard:
-            self.tensorboard.log([metrics])
+            with logging_to(f"TensorBoard's events in {self.info.folder}"):
+                self.tensorboard.log([metrics])
         self._samples_to_show = []
         self.console.step(metrics)
 
@@ -106,12 +108,12 @@ class Logger:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.console.stop()
-        if self._opened:
-            with suppress(OSError):  # which must not hide the error that ended the run
+        if self._opened and self.folder:
+            with suppress(CannotLog):  # which must not hide the error that ended the run
                 if isinstance(error, Exception):
-                    self.describe(status="failed", error=self.info.storable(error))
+                    self.folder.describe_end(status="failed", error=self.info.storable(error))
                 else:
-                    self.describe(status="finished" if self.finished else "stopped")
+                    self.folder.describe_end(status="finished" if self.finished else "stopped")
         if self.wandb:
             self.wandb.finish(not self.finished)
         if self.folder:

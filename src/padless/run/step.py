@@ -23,7 +23,12 @@ class Step:
         self.updates_planned = 0
         self.has_played = False  # through `run.rollout`
         self.examples = self.draw()
-        self._own_examples = list(self.examples)
+        self._own_examples, self._first_figures = list(self.examples), self._figures
+
+    @property
+    def has_logged(self) -> bool:
+        """Whether the recipe has added to the step's metrics."""
+        return self._figures != self._first_figures
 
     @property
     def has_own_examples(self) -> bool:

@@ -1,7 +1,6 @@
 """A run that is stopped or fails saves what it can, and says how to go on."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import torch
 
 from padless.checkpoints.store import saved_steps
 from padless.envs import EnvironmentFailed
-from padless.errors import Diverged, NoSignal, UserError
+from padless.errors import CannotLog, Diverged, NoSignal, UserError
 from padless.parallel.ranks import Stopped
 from padless.rollout.scoring import RewardFailed
 from padless.run.faults import failed_on_all_ranks, noting_signals
@@ -20,7 +19,7 @@ def train(training: Training, recipe: Callable[[], None]) -> None:
     ranks, launch = training.ranks, training.launch
     with noting_signals(ranks), ranks.deferring_stops(training.mid_step):
         try:
-            recipe()
+            _run_to_its_end(recipe)
             training.finish()
         except Stopped:
             training.save()
@@ -28,19 +27,32 @@ def train(training: Training, recipe: Callable[[], None]) -> None:
             raise
         except Exception as error:
             # A save is collective, and a rank that has not failed is waiting in another collective.
-            if not (training.has_begun and failed_on_all_ranks(ranks, error)):
-                raise
-            training.logger.describe(failed_in=_failed_in(error))
-            whole = False
-            with suppress(UserError, OSError):  # a full disk must not hide the first error
-                whole = _save_after_failure(training)
-            if isinstance(error, Diverged):
+            can_save = training.has_begun and failed_on_all_ranks(ranks, error)
+            whole, cannot_write = False, isinstance(error, CannotLog)
+            try:
+                if can_save:
+                    training.logger.describe(failed_in=_failed_in(error))
+                    whole = _save_after_failure(training)
+            except (UserError, OSError):  # a full disk must not hide the first error
+                cannot_write = True
+            if isinstance(error, Diverged) and can_save:
                 error.args = (f"{error}\n{_how_to_go_back(training, whole)}",)
             elif isinstance(error, NoSignal):
                 command = launch.resume_command("train.max_steps_without_signal=null")
                 error.args = (f"{error}\nTo continue anyway:\n{command}",)
+            elif cannot_write and isinstance(error, UserError):
+                error.args = (f"{error}\n{_how_to_resume_with_space(training)}",)
             elif whole:
                 _say_how_to_resume(training)
+            raise
+
+
+def _run_to_its_end(recipe: Callable[[], None]) -> None:
+    """`sys.exit()` in the loop ends training as `break` does."""
+    try:
+        recipe()
+    except SystemExit as request:
+        if request.code:
             raise
 
 
@@ -78,6 +90,13 @@ def _say_how_to_resume(training: Training) -> None:
     command = "" if launch.sweep else f" To resume:\n{launch.resume_command()}"
     console.say(f"Stopped after step {training.progress.step}.{command}")
     training.ranks.barrier()
+
+
+def _how_to_resume_with_space(training: Training) -> str:
+    step = max(saved_steps(training.checkpoints.folder), default=None)
+    start = f"resume after step {step}" if step else "start again, since no checkpoint was saved"
+    command = "." if training.launch.sweep else f":\n{training.launch.resume_command()}"
+    return f"Once there is room to write, {start}{command}"
 
 
 def _how_to_go_back(training: Training, whole: bool) -> str:

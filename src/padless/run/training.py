@@ -40,14 +40,18 @@ class Training:
         self._saver = Saver(job, models.trained, start.model)
         self._wandb_id = start.wandb_id
         self._in_progress: tuple[Step, float] | None = None  # and when it started
+        self._measure = Measures()
         self._clock: dict[str, float] = {}  # the engine's, at that time
         self.has_begun = False  # the weights are those of `progress`
 
     def steps(self, own: Measures) -> Iterator[Step]:
-        measure = own or Measures(default_measure(self.job, self.models.policy))
-        self._begin()
+        if self.has_begun:  # the recipe has left one loop over the steps, and begins another
+            self._end_abandoned_step(is_last=False)
+        else:
+            self._begin()
+        self._measure = own or Measures(default_measure(self.job, self.models.policy))
         if self.progress.evaluation_due:
-            self._evaluate_and_log(measure)
+            self._evaluate_and_log()
             self.save()  # so that `checkpoint.best` knows of a resumed step's metrics
         self.logger.console.start(self.progress.step, self.last_step)
         for number in range(self.progress.step + 1, self.last_step + 1):
@@ -58,13 +62,7 @@ class Training:
             if servers := self.models.servers:
                 self.models.policy.veto = partial(why_off_policy, step, self.cfg.engine, servers.max_gap)
             yield step
-            self._count(step, started)
-            if step.batch and "picture" not in self.logger.facts and self.ranks.is_main:
-                self.logger.describe(picture=picture(step.batch, self.models.planner))
-            save_is_due = self._save_is_due(number)
-            self._evaluate_and_log(measure, save_first=save_is_due)
-            if save_is_due or self.checkpoints.is_best(self.progress.metrics):
-                self.save()
+            self._end_step(step, started, is_last=number == self.last_step)
             stop_without_signal(self.progress, self.cfg, self.last_step)
             require_playing(step, self.cfg.engine)
 
@@ -77,7 +75,7 @@ class Training:
         if self.mid_step() and self._in_progress:
             step, started = self._in_progress
             if {learner.updates for learner in self.models.trained.values()} == {step.updates_planned}:
-                self._count(step, started)
+                self._count(step, started, is_last=step.number == self.last_step)
                 self._log()
         return not self.mid_step()
 
@@ -90,6 +88,7 @@ class Training:
 
     def finish(self) -> None:
         logger, console = self.logger, self.logger.console
+        self._end_abandoned_step(is_last=True)
         console.stop()
         if (metric := self.cfg.checkpoint.best) and (best := self.checkpoints.best()):
             self._go_back_to(best, metric)
@@ -112,11 +111,17 @@ class Training:
             self._load(self.launch.origin.checkpoint)
         # A step whose evaluation was cut short is logged again, with it.
         logged = progress.step - progress.evaluation_due
+        # So is one that was saved after its line had failed to be written, as on a full disk.
+        history = logger.folder.history() if logger.folder else []
+        line_was_lost = logged == progress.step and [line["step"] for line in history[-1:]] == [logged - 1]
         if logger.folder:
-            logger.folder.rewind({METRICS: logged, EVAL_SAMPLES: logged, SAMPLES: progress.step})
+            last_steps = {METRICS: logged - line_was_lost, EVAL_SAMPLES: logged, SAMPLES: progress.step}
+            logger.folder.rewind(last_steps)
         self._wandb_id = logger.open(self._wandb_id, **choices(models), **self._start.identity)
         logger.introduce(summarise(self.job, models, self._rollouts, self.last_step) | self._start.notes)
         self.has_begun = True
+        if line_was_lost:
+            self._log()
         if not progress.step and (shown := preview(self.job, models.policy.weights)):
             logger.describe(showcase=shown[1:])  # without the prompt, which may quote the environment
 
@@ -129,7 +134,35 @@ class Training:
             learner.updates = 0
         return Step(self.job, number, self.progress.batches_drawn)
 
-    def _count(self, step: Step, started: float) -> None:
+    def _end_step(self, step: Step, started: float, is_last: bool) -> None:
+        self._count(step, started, is_last)
+        if step.batch and "picture" not in self.logger.facts and self.ranks.is_main:
+            self.logger.describe(picture=picture(step.batch, self.models.planner))
+        save_is_due = self._save_is_due(step.number, is_last)
+        self._evaluate_and_log(save_first=save_is_due)
+        if save_is_due or self.checkpoints.is_best(self.progress.metrics):
+            self.save()
+
+    def _end_abandoned_step(self, is_last: bool) -> None:
+        """After a `break` or `return` in the recipe's loop, which never comes back to `steps`."""
+        if not self._in_progress:
+            return
+        (step, started), progress = self._in_progress, self.progress
+        if self.mid_step() or step.has_logged:
+            self._end_step(step, started, is_last)
+            return
+        self._in_progress = None
+        if is_last and progress.step:  # the loop was left before this step did anything
+            if not any(name.startswith("eval/") for name in progress.metrics):
+                progress.evaluation_due = True
+                if self.logger.folder:
+                    self.logger.folder.rewind({METRICS: progress.step - 1})
+                self._evaluate_and_log()
+            if self._save_is_due(progress.step, is_last) or self.checkpoints.is_best(progress.metrics):
+                self.save()
+
+    def _count(self, step: Step, started: float, is_last: bool) -> None:
+        self._in_progress = None
         peak = max(self.ranks.gather(peak_memory_gib(self.ranks.device)))
         seconds, number, progress = time.perf_counter() - started, step.number, self.progress
         speed = {
@@ -140,7 +173,7 @@ class Training:
         speed |= {f"time/{name}": now - self._clock[name] for name, now in self._read_clock().items()}
         progress.step, progress.batches_drawn = number, step.batches_drawn
         progress.metrics = step.metrics() | speed
-        progress.evaluation_due = number == self.last_step or _is_due(number, self.cfg.eval.every)
+        progress.evaluation_due = is_last or _is_due(number, self.cfg.eval.every)
         progress.had_signal |= not self.job.needs.from_rewards or has_signal(progress.metrics, step.rewards)
         for learner in self.models.trained.values():
             learner.moved_in_step = False
@@ -149,26 +182,26 @@ class Training:
     def _read_clock(self) -> dict[str, float]:
         return self.models.servers.clock() if self.models.servers else {}
 
-    def _save_is_due(self, number: int) -> bool:
+    def _save_is_due(self, number: int, is_last: bool) -> bool:
         every = self.cfg.checkpoint.every
         # An earlier checkpoint must never be a finished run's latest: a resume would go back to it.
-        final = number == self.last_step and (every or self.ranks.gather(self.checkpoints.latest())[0])
+        final = is_last and (every or self.ranks.gather(self.checkpoints.latest())[0])
         return bool(final or _is_due(number, every))
 
-    def _evaluate_and_log(self, measure: Measures, save_first: bool = False) -> None:
+    def _evaluate_and_log(self, save_first: bool = False) -> None:
         """The step is logged, and saved if asked, even if its evaluation is stopped or fails."""
         try:
             if self.progress.evaluation_due:
                 if save_first:
                     self.save()
-                self._evaluate(measure)
+                self._evaluate()
         finally:
             self._log()
 
-    def _evaluate(self, measure: Measures) -> None:
+    def _evaluate(self) -> None:
         progress = self.progress
         drawn = generated(self._rollouts, progress.step) if self.job.needs.rollouts else Generated()
-        metrics = measure(self.job, drawn.rollouts) | drawn.metrics
+        metrics = self._measure(self.job, drawn.rollouts) | drawn.metrics
         self.logger.write_samples(EVAL_SAMPLES, drawn.samples)
         if (best := self.cfg.checkpoint.best) and best not in metrics:
             raise UserError(f"checkpoint.best must be one of {', '.join(metrics)}, not {best!r}.")

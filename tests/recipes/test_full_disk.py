@@ -1,0 +1,35 @@
+"""A run that cannot write its logs names the file, is marked as failed, and says how to resume."""
+
+import json
+
+import pytest
+
+from tests.recipes.lab import assert_identical
+from tests.recipes.test_stopping import edited, follow
+
+SETTINGS = ["train.max_steps=4", "checkpoint.every=2", "eval.every=0"]
+# No file may grow past the log's present size, which run.json and a checkpoint need to.
+NO_ROOM = "resource.setrlimit(resource.RLIMIT_FSIZE, (log.stat().st_size + 9,) * 2)"
+ONLY_THE_LOG = "log.rename(log.with_name('kept')); log.symlink_to('/dev/full')"
+
+
+@pytest.fixture(scope="module")
+def unbroken(lab, tmp_path_factory):
+    lab.run("sft", run := tmp_path_factory.mktemp("unbroken") / "run", *SETTINGS)
+    return run
+
+
+@pytest.mark.parametrize("fault", [NO_ROOM, ONLY_THE_LOG], ids=["no room", "only the log"])
+def test_a_full_disk_is_named_and_the_printed_command_resumes(fault, lab, unbroken, tmp_path):
+    filling = (
+        "        if step.number == 3 and not cfg.checkpoint.resume:\n"
+        f"            import resource; log = run.logger.info.folder / 'metrics.jsonl'; {fault}\n"
+    )
+    script, run = edited("sft", "\n\nif __name__", f"{filling}\n\nif __name__", tmp_path), tmp_path / "run"
+    errors = lab.run("sft", run, *SETTINGS, script=script, fails=True).stderr
+    assert f"Error: Cannot write {run / 'metrics.jsonl'}: " in errors
+    assert json.loads((run / "run.json").read_text())["status"] == "failed"
+    if fault == ONLY_THE_LOG:
+        (run / "kept").replace(run / "metrics.jsonl")
+    assert "Warning" not in follow(errors, tmp_path).stderr
+    assert_identical(run, unbroken)

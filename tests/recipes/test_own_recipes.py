@@ -1,0 +1,51 @@
+"""What people do in recipes of their own either works or stops with the reason."""
+
+import json
+
+import pytest
+
+from tests.recipes.lab import assert_identical, lines, saved
+from tests.recipes.test_stopping import edited
+
+SETTINGS = ["scheduler=constant", "checkpoint.every=100", "eval.every=0"]
+TOP, END = "        batch = Batch", "\n\nif __name__"
+
+
+@pytest.fixture(scope="module")
+def two_steps(lab, tmp_path_factory):
+    lab.run("sft", run := tmp_path_factory.mktemp("two_steps") / "run", *SETTINGS, "train.max_steps=2")
+    return run
+
+
+@pytest.mark.parametrize(
+    ("anchor", "leaving"),
+    [
+        (END, "if step.number == 2: break"),
+        (TOP, "if step.number == 3: break"),
+        pytest.param(END, "if step.number == 2: raise SystemExit", marks=pytest.mark.slow),
+    ],
+)
+def test_leaving_the_loop_ends_the_run_as_its_last_step_would(anchor, leaving, lab, two_steps, tmp_path):
+    script, run = edited("sft", anchor, f"        {leaving}\n{anchor}", tmp_path), tmp_path / "run"
+    lab.run("sft", run, *SETTINGS, "train.max_steps=9", script=script)
+    assert_identical(run, two_steps)
+    assert saved(run) == ["step_000002"] and "eval/loss" in lines(run)[-1]
+    assert json.loads((run / "run.json").read_text())["status"] == "finished"
+
+
+def test_a_second_loop_goes_on_where_the_first_was_left(lab, two_steps, tmp_path):
+    loop = "    for step in run.steps():"
+    twice = (
+        "    from itertools import chain, islice\n    for step in chain(islice(run.steps(), 1), run.steps()):"
+    )
+    script = edited("sft", loop, twice, tmp_path)
+    lab.run("sft", tmp_path / "run", *SETTINGS, "train.max_steps=2", script=script)
+    assert_identical(tmp_path / "run", two_steps)
+
+
+def test_a_mean_stops_all_ranks_though_each_has_one_row_or_none(lab, tmp_path):
+    mean = "lambda logprobs, weights: sft_loss(logprobs / len(logprobs), weights), skip"
+    script = edited("sft", "sft_loss, skip", mean, tmp_path)
+    errors = lab.run("sft", tmp_path / "run", "train.batch_size=1", script=script, ranks=2, fails=True).stderr
+    assert errors.count("is not a sum over its rows") == 1 and "Traceback" not in errors
+    assert [line["step"] for line in lines(tmp_path / "run")] == [0]
