@@ -135,6 +135,7 @@ class Learner:
             if to_check and self._check_loss(partial(loss, **columns), batch, outputs_to_check, given):
                 self._checked_losses.add(identity)
             if not (math.isfinite(total) and math.isfinite(norm)):
+                _refuse_missing_scores(batch, given)
                 raise Diverged(
                     f"The loss is {total} and the gradient's norm {norm}, so the update was not applied."
                 )
@@ -218,6 +219,16 @@ class Learner:
             yield from forwards(self.weights.module, self.layout, until_stopped(), ranks.device, readouts)
         finally:
             self.weights.release()
+
+
+def _refuse_missing_scores(batch: Batch, columns: dict[str, Tensor]) -> None:
+    """A NaN in a column with one value for each episode comes from the rewards, not from the model."""
+    for name, column in columns.items():
+        if any(batch.episodes) and column.ndim == 1 and column.isnan().any():
+            raise UserError(
+                f"`{name}` holds NaN, so the update was not applied. `run.reward` gives NaN to a sample that "
+                "has no score: in the recipe, take a group's statistics with nanmean or nansum."
+            )
 
 
 def _as_loss(result: object) -> Loss:

@@ -25,6 +25,11 @@ def graded(totals: list[float]) -> list[float]:
     return [total for total in totals if not math.isnan(total)]
 
 
+def nothing_scored(metrics: dict[str, float], section: str) -> bool:
+    """Whether no episode had a score, by the figures under `section`: `rollout`, `eval` or `eval/<set>`."""
+    return 1 in (metrics.get(f"{section}/unscored"), metrics.get(f"{section}/dropped"))
+
+
 def with_forfeits(totals: list[float], episodes: list[Episode]) -> list[float]:
     """Gives each graded episode that ended early the lowest of the totals.
 

@@ -2,13 +2,14 @@
 
 from padless.config import RunConfig
 from padless.errors import NoSignal
+from padless.rollout.missing_scores import nothing_scored
 from padless.run.progress import Progress
 
 
 def has_signal(metrics: dict[str, float], rewards: list[float]) -> bool:
     """A gradient alone is no sign of one: PPO's comes from its critic's noise too."""
     tied = metrics.get("rollout/equal_groups") == 1 or len(set(rewards)) == 1 < len(rewards)
-    return not (tied or _nothing_scored(metrics)) and metrics.get("train/grad_norm") != 0
+    return not (tied or nothing_scored(metrics, "rollout")) and metrics.get("train/grad_norm") != 0
 
 
 def stop_without_signal(progress: Progress, cfg: RunConfig, last_step: int) -> None:
@@ -29,12 +30,8 @@ def warning_without_signal(progress: Progress, cfg: RunConfig) -> str | None:
 
 
 def _has_had_none(progress: Progress, cfg: RunConfig) -> bool:
-    rewarded = "reward/mean" in progress.metrics or _nothing_scored(progress.metrics)
+    rewarded = "reward/mean" in progress.metrics or nothing_scored(progress.metrics, "rollout")
     return bool(cfg.train.max_steps_without_signal) and rewarded and not progress.had_signal
-
-
-def _nothing_scored(metrics: dict[str, float]) -> bool:
-    return 1 in (metrics.get("rollout/unscored"), metrics.get("rollout/dropped"))
 
 
 def _why(metrics: dict[str, float], cfg: RunConfig) -> str:
