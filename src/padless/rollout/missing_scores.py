@@ -64,7 +64,9 @@ class DroppedTasks:
         if not none_left and self._dropped <= min(limit * self.size, limit * seen + by_chance) + 1e-6:
             return
         share = self._dropped / seen
-        allow = f", or allow it with data.max_dropped={math.ceil(share * 100) / 100:g}"
+        # With room for the tasks still to come, so that the run does not stop again.
+        enough = share if seen >= self.size else min(share + STANDARD_ERRORS * math.sqrt(0.25 / seen), 1)
+        allow = f", or allow it with data.max_dropped={math.ceil(enough * 100) / 100:g}"
         raise EnvironmentFailed(
             f"Dropped {self._dropped:,.0f} of the {seen:,} tasks seen so far ({share:.0%}): their prompts "
             f"have over {self.max_prompt_length:,} tokens with the text of the environment's reset and any "
