@@ -158,7 +158,8 @@ def choose_layout(probe: Probe, checks: Checks, wanted: str, pad_id: int) -> tup
         ):
             return Layout(wanted, pad_id, side == "left"), reason
     raise UserError(
-        f"This model cannot be trained in padded rows: {checks.refused[path]}. Is it a causal language model?"
+        f"padless cannot train this {config.model_type} model, which fails the self-check even in padded "
+        f"rows with an attention mask and position ids: {checks.refused[path]}."
     )
 
 

@@ -59,9 +59,9 @@ class Head:
     @classmethod
     def of(cls, config: Any) -> "Head":
         """A guess from the config, which the self-check then tests."""
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (
-            getattr(config, "logits_scaling", None) or 1.0
-        )
+        scale = getattr(config, "logit_scale", None) or 1.0
+        for divisor in ("logits_scaling", "logits_mup_width_multiplier"):
+            scale /= getattr(config, divisor, None) or 1.0
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def logits(self, product: Tensor, temperature: float = 1.0) -> Tensor:  # fp32 [p, V]

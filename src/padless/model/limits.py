@@ -7,12 +7,26 @@ STATELESS = {"mlp", "moe"}
 STATEFUL = {"conv", "linear_attention", "hybrid"}
 # Transformers has one name for many recurrences. These settings mark short convolutions, DeltaNet and Mamba2.
 KNOWN_RECURRENCES = ("conv_L_cache", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
+# Families that would pass the self-check, and then fail or give another result than transformers.
+UNTRAINABLE = {
+    "prophetnet": "a token's logits depend on the length of its row, so padding would change them",
+    "reformer": "it has a backward pass only in training mode, which would turn dropout on",
+}
+
+
+def why_not_trainable(config: Any) -> str | None:
+    config = config.get_text_config()
+    if not hasattr(config, "hidden_size"):
+        return "it is not one stack of layers of one width, as its config has no hidden_size"
+    return UNTRAINABLE.get(config.model_type)
 
 
 def context_length(config: Any) -> int | None:
     """The longest sequence whose result is defined, and does not depend on its neighbours."""
     config = config.get_text_config()
-    limits = [getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
+    # Past `keep_window_size`, Doge drops keys by a score whose ties padding would break otherwise.
+    names = ("max_position_embeddings", "max_seq_len", "keep_window_size")
+    limits = [getattr(config, name, None) for name in names]
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         # Past these lengths the frequencies follow the longest row of the microbatch. Dynamic RoPE starts

@@ -1,16 +1,19 @@
-"""What `model.quantize` and `model.add_tokens` rule out. It is known before any weights load."""
+"""What the model's family, `model.quantize` and `model.add_tokens` rule out, before any weights load."""
 
 from typing import Any
 
 from padless.config import RunConfig
 from padless.data.vocabulary import new_tokens
 from padless.errors import UserError
+from padless.model.limits import why_not_trainable
 from padless.model.quantising import stored_nf4
 from padless.model.source import tokenizer_source
 
 
 def check_model_changes(cfg: RunConfig, model_config: Any) -> None:
     name, comes_quantised = cfg.model.name_or_path, stored_nf4(model_config)
+    if reason := why_not_trainable(model_config):
+        raise UserError(f"padless cannot train {name}, a {model_config.model_type} model: {reason}.")
     if (comes_quantised or cfg.model.quantize) and not (cfg.lora.rank or cfg.eval_only):
         cause = f"{name} has its" if comes_quantised else "model.quantize=nf4 holds the"
         raise UserError(

@@ -1,10 +1,13 @@
 """Compares the loaded model, in fp32, with itself on each fast path."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from padless.batch import Batch, Sequence
+from padless.errors import UserError, first_line
 from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.model.attention import AttentionLayer, Recording, Unsupported, use_attention
@@ -26,12 +29,23 @@ class Probe:
 
     def __init__(self, policy: Policy, device: torch.device, longest: int) -> None:
         self.policy, self.device, self.longest = policy, device, longest
-        vocabulary = policy.model.get_input_embeddings().weight.shape[0]
+        # Some models give logits for fewer tokens than they embed.
+        text, vocabulary = (
+            policy.model.config.get_text_config(),
+            len(policy.model.get_input_embeddings().weight),
+        )
+        for name in ("vocab_size", "unpadded_vocab_size", "output_vocab_size"):
+            vocabulary = min(vocabulary, getattr(text, name, None) or vocabulary)
         tokens = np.random.default_rng(0).integers(0, vocabulary, (3, 12), dtype=np.int32)
         tokens[1, :6] = tokens[0, :6]
         self.ids = torch.from_numpy(tokens).long().to(device)  # equal lengths, so nothing is padded
         use_attention(policy.model, policy.stock_attention)
-        self.logits = policy.model(input_ids=self.ids, use_cache=False).logits.float()  # [3, 12, vocabulary]
+        self.logits = _stock_logits(policy.model, self.ids)  # [3, 12, vocabulary]
+        if not self.agrees(self.logits[0, :6], self.logits[1, :6]):
+            raise UserError(
+                f"This {text.model_type} model is not a causal language model: its logits at a token depend "
+                "on the tokens after it."
+            )
         self.batch = Batch.of([Sequence(row[:length], 2)] for row, length in zip(tokens, (12, 9, 5)))
         self.layers: list[AttentionLayer] = []  # as `check_packing` sees them
         self.states: dict[Slot, RecurrentLayer] = {}  # likewise, in the order of their calls
@@ -43,12 +57,17 @@ class Probe:
         model, linear = self.policy.model, self.policy.model.get_output_embeddings()
         if type(linear) is not nn.Linear:
             raise Unsupported("its head is not a plain linear layer")
+        if linear.out_features != self.logits.shape[-1]:
+            raise Unsupported("its logits are not one for each row of its head")
+        hidden = model.base_model(input_ids=self.ids[:1], use_cache=False).last_hidden_state
+        if hidden.shape[-1] != linear.in_features:
+            raise Unsupported("it has layers between its blocks and its head")
         # Blown up, so that a cap shows even on a model whose logits are still small.
-        with linear.register_forward_hook(lambda _, __, output: output * (100 / output.abs().max())):
+        gain = 100 / (head.scale * linear(hidden).abs().max())
+        with linear.register_forward_hook(lambda _, __, output: output * gain):
             expected = model(input_ids=self.ids[:1], use_cache=False).logits
-            hidden = model.base_model(input_ids=self.ids[:1], use_cache=False).last_hidden_state
             if not torch.allclose(head.logits(linear(hidden)), expected.float(), atol=1e-3):
-                raise Unsupported("it changes its logits after the head")
+                raise Unsupported("it changes its hidden states before the head, or its logits after it")
 
     def check_layout(self, layout: Layout) -> None:
         self._compare(self.policy(layout(self.batch).to(self.device)))
@@ -98,3 +117,19 @@ class Probe:
         declared, longest = attention_windows(self.policy.model.config), self.longest
         if [min(w or longest, longest) for w in windows] != [min(w or longest, longest) for w in declared]:
             raise Unsupported("its layers do not tell attention the windows that its config declares")
+
+
+def _stock_logits(model: Any, ids: Tensor) -> Tensor:
+    try:
+        logits = model(input_ids=ids, use_cache=False).logits.float()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # such as a model that cannot do without an image
+        raise UserError(
+            f"{type(model).__name__} does not run on text alone in transformers: {first_line(error)}"
+        ) from error
+    if logits.shape[:-1] != ids.shape:
+        raise UserError(f"{type(model).__name__} does not give one row of logits for each token.")
+    if logits.isnan().any():
+        raise UserError("The model's logits are NaN before any training. Its weights may be damaged.")
+    return logits
