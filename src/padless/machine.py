@@ -1,8 +1,11 @@
 """What padless needs of the machine, checked before anything else."""
 
+import logging
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +17,21 @@ DEVICE_FILES = Path("/dev")
 def require_unix() -> None:
     if sys.platform == "win32":
         raise UserError("padless does not train on Windows, which lacks NCCL and Unix's signals. Use WSL 2.")
+
+
+def import_bitsandbytes() -> bool:
+    """False if it is not installed. Where it finds `kernels`, it asks the Hub for one that we never run."""
+    if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
+        modules: dict[str, Any] = sys.modules
+        kernels, log = modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+        modules["kernels"], log.disabled = None, True
+        try:
+            import bitsandbytes  # noqa: F401
+        finally:
+            modules["kernels"], log.disabled = kernels, False
+            if not kernels:
+                del modules["kernels"]
+    return bool(sys.modules.get("bitsandbytes"))
 
 
 def wants_gpu() -> bool:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
+from padless import machine
 from padless.config import EngineConfig, LoraConfig, ModelConfig, RunConfig
 from padless.errors import UserError
 from padless.layout.rows import Layout
@@ -177,8 +178,8 @@ def test_a_checkpoint_with_experts_in_4_bits_is_refused(tmp_path):
 
 def test_a_missing_package_is_named_from_the_config_alone(tmp_path, monkeypatch):
     tiny_model().config.save_pretrained(tmp_path)
-    monkeypatch.delitem(nf4.sys.modules, "bitsandbytes")
-    monkeypatch.setattr(nf4, "find_spec", lambda _: None)
+    monkeypatch.delitem(machine.sys.modules, "bitsandbytes")
+    monkeypatch.setattr(machine, "find_spec", lambda _: None)
     load_config(ModelConfig(str(tmp_path)))
     with pytest.raises(UserError, match=r"padless\[qlora\]"):
         load_config(ModelConfig(str(tmp_path), quantize="nf4"))

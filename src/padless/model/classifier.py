@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from padless.config import ModelConfig
 from padless.errors import UserError
-from padless.model.source import explained
+from padless.model.source import ADAPTER_CONFIG, explained, read_json, stack
+from padless.rewards.classifier_loading import load_classifier
 
 SUFFIX = "ForSequenceClassification"
 
@@ -51,18 +52,21 @@ def as_classifier(language_model: Any, score: Tensor, pad_id: int, trust_remote_
 
 
 def stored_score(source: ModelConfig) -> Tensor:
-    """Of a model that is a classifier already."""
+    """The `[1, hidden]` head of a source that is a classifier already, or an adapter that makes one."""
     with explained(source):
-        model, found = transformers.AutoModelForSequenceClassification.from_pretrained(
-            source.name_or_path,
-            dtype="auto",
-            output_loading_info=True,
-            revision=source.revision,
-            trust_remote_code=source.trust_remote_code,
-        )
-    if found["missing_keys"] or model.config.num_labels != 1:
+        model = load_classifier(source, "auto")
+    if model.config.num_labels != 1:
         raise UserError(f"{source.name_or_path} is a classifier, but not a reward model with one score.")
-    return model.score.weight.detach().float()
+    width = model.score.weight.shape[1]
+    with torch.no_grad():  # through its `forward`, since an adapter may wrap it
+        return model.score.float()(torch.eye(width)).T.contiguous()
+
+
+def name_as_classifier(config: Any, source: ModelConfig) -> None:
+    """Under a `SEQ_CLS` adapter, the source is a classifier whatever its base's `config` says."""
+    adapters = (read_json(layer, ADAPTER_CONFIG) or {} for layer in stack(source)[1:])
+    if not is_classifier(config) and any(each.get("task_type") == "SEQ_CLS" for each in adapters):
+        config.architectures = [type(config).__name__.removesuffix("Config") + SUFFIX]
 
 
 def first_score(language_model: Any, seed: int) -> Tensor:

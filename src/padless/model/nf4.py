@@ -4,38 +4,21 @@ bitsandbytes packs and unpacks the weights, and torch multiplies. Its own layers
 of rows, and on some CPUs go through bf16 when no gradient is needed, so a layout would change their result.
 """
 
-import logging
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from padless.machine import import_bitsandbytes as import_bitsandbytes
 from padless.model import products
 from padless.model.opaque import call_eagerly, shape_only
 
 BLOCK = 64  # weights that share a scale
 BYTES_A_WEIGHT = 1 / 2 + 4 / BLOCK
-
-
-def import_bitsandbytes() -> bool:
-    """False if it is not installed. Where it finds `kernels`, it asks the Hub for one that we never run."""
-    if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
-        modules: dict[str, Any] = sys.modules
-        kernels, log = modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
-        modules["kernels"], log.disabled = None, True
-        try:
-            import bitsandbytes  # noqa: F401
-        finally:
-            modules["kernels"], log.disabled = kernels, False
-            if not kernels:
-                del modules["kernels"]
-    return bool(sys.modules.get("bitsandbytes"))
 
 
 @dataclass(frozen=True, eq=False)

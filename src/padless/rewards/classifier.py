@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from padless.batch import Completion, Example
-from padless.config import RewardConfig
+from padless.config import ModelConfig, RewardConfig
 from padless.errors import UserError, first_line
 from padless.rewards.base import Abandoned, Stop, describe
+from padless.rewards.classifier_loading import load_classifier, load_classifier_tokenizer
 from padless.rewards.wrapper import Wrapper
 from padless.terminal import printable
 
@@ -22,17 +22,12 @@ class ClassifierReward:
         self.name, self.max_tokens, self.wrapper = config.name_or_path, config.max_tokens, wrapper
         dtype = torch.float32 if torch.device(device).type == "cpu" else "auto"
         try:
+            model = load_classifier(source := ModelConfig(str(self.name)), dtype)
             # The end of an overlong text is the part that the policy wrote.
-            self.tokenizer = AutoTokenizer.from_pretrained(self.name, truncation_side="left")
-            model, loading = AutoModelForSequenceClassification.from_pretrained(
-                self.name, dtype=dtype, output_loading_info=True
-            )
+            self.tokenizer = load_classifier_tokenizer(source, truncation_side="left")
         except (OSError, ValueError, RuntimeError) as error:
             reason = first_line(error)
             raise UserError(f"Cannot load reward.name_or_path={self.name}: {reason}") from error
-        if loading["missing_keys"]:
-            missing = min(loading["missing_keys"])
-            raise UserError(f"{self.name} is not a trained sequence classifier: it has no {missing}.")
         self.model = model.to(device).eval()
         self.label = self._label_index(config.label)
 

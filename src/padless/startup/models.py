@@ -38,7 +38,6 @@ from padless.model.quantising import what_is_quantised
 from padless.model.router_loss import RouterLoss
 from padless.model.scorers import Critic, Policy, RewardModel
 from padless.model.selfcheck import Probe
-from padless.model.source import stack
 from padless.model.token_rows import add_token_rows, tokens_to_train
 from padless.model.weights import Replicated, S, Sharded, Weights
 from padless.parallel.ranks import Ranks
@@ -226,7 +225,7 @@ class Models:
         if self.cfg.lora.tokens not in ("auto", []):
             raise UserError("lora.tokens is for a language model. Use lora.modules_to_save=[embed_tokens].")
         if is_classifier(self.job.model_config):
-            score = stored_score(stack(source)[0])
+            score = stored_score(source)
         elif self.cfg.eval_only:
             raise UserError(f"{source.name_or_path} is not a reward model, so it has no scores to evaluate.")
         else:
