@@ -139,8 +139,9 @@ def test_the_counting_pass_runs_only_where_needed_and_is_logged(budget, counting
     assert with_it.repeated == padding().repeated + counting_passes * with_it.computed
 
 
-def test_the_default_is_the_configs_but_none_in_rl():
+def test_it_is_off_by_default_and_null_takes_the_configs_but_not_in_rl():
     config = tiny_model("mixtral", router_aux_loss_coef=0.02, **SIX).config
+    assert Routers.to_balance(ModelConfig("tiny"), config, by_default=True) is None
     assert routers(config, None).coefficient == 0.02
     assert routers(config, 0.5, by_default=False).coefficient == 0.5
     assert routers(config, None, by_default=False) is routers(config, 0.0) is None

@@ -3,9 +3,12 @@
 import json
 
 import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
+from padless.checkpoints.exporting import export_checkpoint
 from padless.checkpoints.integrity import state_text, stored_state
-from tests.recipes.lab import assert_same_run, figures, lines
+from tests.recipes.lab import assert_same_run, figures, lines, weights
 from tests.tiny import save_tiny
 
 KEY = "model.router_aux_loss_coef"
@@ -19,7 +22,7 @@ def model(tmp_path_factory):
 
 
 def test_two_ranks_follow_one_and_the_dry_run_counts_their_passes(lab, model, tmp_path):
-    short = [model, "train.max_steps=2", "eval.max_examples=0"]
+    short = [model, "train.max_steps=2", "eval.max_examples=0", f"{KEY}=null"]
     assert f"{KEY}=0.5" in lab.run("sft", tmp_path / "1", *short).stdout
     assert lines(tmp_path / "1")[-1]["train/aux_loss"] > 2
 
@@ -45,3 +48,21 @@ def test_a_run_from_before_the_key_resumes_without_the_loss_and_a_branch_may_add
     assert "train/aux_loss" in lines(tmp_path / "new")[-1]
     assert "no load-balancing loss" in lab.run("sft", old, *short, f"checkpoint.resume={old}").stdout
     assert lines(old)[-1]["step"] == 2 and "aux_loss" not in json.dumps(lines(old))
+
+
+def test_a_run_from_before_the_defaults_changed_keeps_its_loss_and_its_adapters(lab, tmp_path):
+    """It stored null for the config's coefficient, and peft left GPT-OSS's experts without adapters."""
+    source = f"model.name_or_path={save_tiny(tmp_path / 'base', 'sinks', router_aux_loss_coef=0.9)}"
+    short, old = [source, "lora=default", "eval.max_examples=0"], tmp_path / "old"
+    as_before = [f"{KEY}=null", "lora.experts=null"]
+    lab.run("sft", old, *short, *as_before, "train.max_steps=1")
+    state, files = stored_state(checkpoint := old / "checkpoints" / "step_000001")
+    del state["config"]["lora"]["experts"]
+    state["overrides"] = [each for each in state["overrides"] if each not in as_before]
+    (checkpoint / "state.json").write_text(state_text(state, files))
+
+    export_checkpoint(checkpoint, tmp_path / "exported")
+    assert_close(weights(tmp_path / "exported"), weights(old / "model"), rtol=0, atol=0)
+    resumed = lab.run("sft", old, *short, "train.max_steps=2", f"checkpoint.resume={old}")
+    assert f"{KEY}=0.9" in " ".join(resumed.stdout.split()) and "train/aux_loss" in lines(old)[-1]
+    assert not any("experts" in key for key in load_file(old / "adapter/adapter_model.safetensors"))

@@ -31,7 +31,7 @@ def export_checkpoint(
         )
     source = replace(source, trust_remote_code=trust_remote_code)  # with None, transformers would ask
     with naming_the_key("lora."):  # its values may be stored as `${oc.env:...}`
-        lora = typed(LoraConfig, resolved(state["config"]["lora"]))
+        lora = typed(LoraConfig, resolved({"experts": None} | state["config"]["lora"]))
     record = state.get("sources", {}).get("model")
     if base and record and "base" in record and not Path(base, ADAPTER_CONFIG).exists():
         record["base"]["name_or_path"] = base  # the run began with an adapter, which is where it was

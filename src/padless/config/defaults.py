@@ -23,6 +23,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.quoting": "csv",
     "data.strict_columns": False,
     "env.name": "none",
+    "lora.experts": None,
     "lora.tokens": [],
     "model.add_tokens": [],
     "model.quantize": None,

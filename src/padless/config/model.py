@@ -1,6 +1,6 @@
 """The `model` and `lora` groups, and a teacher's section."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from padless.config.fields import choice, number
@@ -21,7 +21,7 @@ class ModelConfig:
     quantize: str | None = _quantisation()
     add_tokens: list[str] = field(default_factory=list)
     save_precision: str = choice("auto", "fp32", "bf16")  # auto: the run's, but fp32 for a merged LoRA
-    router_aux_loss_coef: float | None = number(None, at_least=0)  # null: the model's config's, but 0 in RL
+    router_aux_loss_coef: float | None = number(0.0, at_least=0)  # null: the model's config's, but 0 in RL
 
     def check(self) -> None:
         for token in self.add_tokens:
@@ -54,6 +54,8 @@ class LoraConfig:
     rank: int = number(0, at_least=0)  # 0 trains all weights
     alpha: float = number(32.0, above=0)
     target_modules: Any = "all-linear"  # or a list of module names
+    # Whether target_modules reaches a mixture's routed experts and routers. null: where peft does by itself
+    experts: bool | None = True
     modules_to_save: list[str] = field(default_factory=list)
     tokens: Any = "auto"  # or a list of the tokens whose embedding and head rows are trained too
 
@@ -61,7 +63,10 @@ class LoraConfig:
         is_list = isinstance(self.tokens, list) and all(isinstance(token, str) for token in self.tokens)
         if self.tokens != "auto" and not is_list:
             raise UserError(f"lora.tokens must be auto or a list of quoted tokens, not {self.tokens!r}.")
-        if not self.rank and self not in (LoraConfig(), LoraConfig(tokens=[])):
+        # A run that began before these keys existed has the second value of each.
+        are_unset = self.experts in (True, None) and self.tokens in ("auto", [])
+        if not self.rank and not (are_unset and replace(self, experts=True, tokens="auto") == LoraConfig()):
             raise UserError(
-                "lora.alpha, lora.target_modules, lora.modules_to_save and lora.tokens need lora=default."
+                "lora.alpha, lora.target_modules, lora.experts, lora.modules_to_save and lora.tokens need "
+                "lora=default."
             )

@@ -10,7 +10,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from padless.config import ModelConfig
+from padless.model.adapter_keys import keys_for_peft
 from padless.model.merging import PREFIX, Changes
+from padless.model.routers import has_experts
 from padless.model.text_part import TextPart
 
 
@@ -18,17 +20,18 @@ from padless.model.text_part import TextPart
 class Adapter:
     config: Any
     tensors: dict[str, Tensor]
+    layers: list[str]  # the full names of the modules that it wraps, which `config` may abbreviate
 
     @classmethod
     def of(cls, adapted: Any) -> "Adapter":
         """The adapter in peft's wrapper, as peft would save it."""
         import peft
 
-        config = adapted.peft_config["default"]
-        if isinstance(config.target_modules, str):  # a pattern would not fit a module's other name
-            config.target_modules = set(adapted.base_model.targeted_module_names)
+        config, layers = adapted.peft_config["default"], adapted.base_model.targeted_module_names
+        if has_experts(adapted):  # on loading, peft would take a bare `down_proj` for the experts' too
+            config.target_modules = set(layers)
         tensors = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-        return cls(config, {key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()})
+        return cls(config, {key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()}, layers)
 
     @classmethod
     def stacked(cls, merged: Any, changes: Changes, tied: bool) -> "Adapter":
@@ -60,7 +63,18 @@ class Adapter:
             target_modules=sorted(factors),
             modules_to_save=sorted(whole) or None,
         )
-        return cls(config, tensors)
+        return cls(config, tensors, sorted(factors))
+
+    def name_as_peft_reads(self, merged: Any) -> None:
+        """Call it once all tensors are there. A layer whose factors peft could not find is held whole."""
+        keys = keys_for_peft(merged, self.config, self.tensors)
+        lost = {key.partition(".lora_")[0] for key in self.tensors.keys() - keys.keys()}
+        self.tensors = {keys[key]: tensor for key, tensor in self.tensors.items() if key in keys}
+        for name in lost:
+            self.tensors |= merged.get_submodule(name).state_dict(prefix=f"{name}.")
+        if lost:
+            self.config.target_modules = self.layers = sorted(set(self.layers) - lost)
+            self.config.modules_to_save = sorted({*lost, *(self.config.modules_to_save or ())})
 
     def add_rows(self, merged: Any, rows: dict[str, set[int]]) -> None:
         indices, seen = {}, set()
@@ -73,6 +87,7 @@ class Adapter:
 
     def fit_whole_model(self, part: TextPart) -> None:
         """Every tensor under both its names: users load such a checkpoint whole, or as a causal model."""
+        self.config.target_modules = self.layers  # a short name or a pattern might match in a tower
         self.tensors |= {part.in_whole(key): tensor for key, tensor in self.tensors.items()}
         for key in ("target_modules", "modules_to_save", "target_parameters"):
             if names := getattr(self.config, key):

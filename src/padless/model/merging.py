@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from padless.config import ModelConfig
 from padless.errors import UserError
+from padless.model.adapter_keys import PREFIX as PREFIX
+from padless.model.adapter_keys import keys_for_peft
 from padless.model.nf4 import import_bitsandbytes, quantised_layers, shapes_only
 from padless.model.source import explained
 from padless.model.text_part import TextPart
 from padless.model.vocabulary import resize_vocabulary
 
-PREFIX = "base_model.model."  # of every key in an adapter's file
 # Other initialisations, such as PiSSA's, also change the base's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -48,8 +49,14 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
     if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "layer_replication", None):
         raise UserError(f"The adapter {name} adds prompts or layers, so it cannot be merged into its base.")
     tensors = {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
+    if config.task_type == "SEQ_CLS":  # only its backbone goes here: `stored_score` reads its head
+        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("score.")}
+        config.task_type = "CAUSAL_LM"
     if part:
         tensors = _for_text(part, config, tensors)
+    layers = dict(model.named_modules())
+    keys = keys_for_peft(model, config, [key for key in tensors if key.partition(".lora_")[0] in layers])
+    tensors = {keys.get(key, key): tensor for key, tensor in tensors.items()}
     grown = _fit_vocabulary(model, config, tensors)
     try:
         quantised = quantised_layers(model)

@@ -23,7 +23,7 @@ class Routers:
 
     @classmethod
     def to_balance(cls, source: ModelConfig, config: Any, by_default: bool) -> "Routers | None":
-        """Without a coefficient from the user it takes the config's if `by_default`, and else none."""
+        """A coefficient of null stands for the config's if `by_default`, and else for none."""
         text, given = config.get_text_config(), source.router_aux_loss_coef
         coefficient = getattr(text, KEY, None) if given is None and by_default else given
         if not coefficient:

@@ -8,6 +8,7 @@ from torch.nn.attention import current_flash_attention_impl
 from padless.job import Job
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.model.choice import CHUNKED_HEAD, NEWER_FLASH
+from padless.model.lora import adapted_share
 from padless.model.routers import has_experts
 from padless.model.segment_attention import VARLEN
 from padless.model.weights import Sharded
@@ -43,9 +44,9 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
 
     model = cfg.model.name_or_path
     if cfg.lora.rank and weights.masters:
-        model += (
-            f", LoRA of rank {cfg.lora.rank} ({sum(m.numel() for m in weights.masters.values()):,} trained)"
-        )
+        trained = sum(master.numel() for master in weights.masters.values())
+        model += f", LoRA of rank {cfg.lora.rank} ({trained:,} trained)"
+        model += f" on {adapted_share(weights.module.model):.1%} of the weights"
     if models.trained_tokens:
         model += f", and the rows of {' '.join(models.trained_tokens)}"
     if job.routers:
