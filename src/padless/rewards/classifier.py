@@ -1,6 +1,8 @@
 """A sequence classifier as a reward. It reads text through its own tokenizer, never the policy's ids."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
 import torch
 from jinja2 import TemplateError
@@ -8,6 +10,8 @@ from torch import Tensor
 
 from padless.batch import Completion, Example
 from padless.config import ModelConfig, RewardConfig
+from padless.data import Chat
+from padless.data.markers import Markers
 from padless.errors import UserError, first_line
 from padless.rewards.base import Abandoned, Stop, describe
 from padless.rewards.classifier_loading import load_classifier, load_classifier_tokenizer
@@ -37,6 +41,7 @@ class ClassifierReward:
         if self.input == "chat" and not self.tokenizer.chat_template:
             raise UserError(f"reward.input=chat needs a chat template, and {self.name} has none.")
         text_config = model.config.get_text_config()
+        self.markers = _turn_markers(self.tokenizer, getattr(text_config, "eos_token_id", None))
         positions = getattr(text_config, "max_position_embeddings", None) or 0
         self.max_length = min(self.tokenizer.model_max_length, positions if positions > 0 else 2**20)
         self.pad_id = getattr(text_config, "pad_token_id", None)
@@ -78,16 +83,19 @@ class ClassifierReward:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if completion.messages is not None:
             messages = completion.messages[: completion.prompt_messages] + completion.after_prompt[:-1]
+        asked = completion.example.dialogue or {}
         if self.input == "chat":
             # As the policy was asked: with the row's system message, history, tools and template kwargs.
-            asked = completion.example.dialogue or {}
             if completion.messages is None and asked:
                 messages = asked["prompt"]
                 if asked.get("continues"):
                     messages, reply = messages[:-1], messages[-1]["content"] + reply
             kwargs = asked.get("template_kwargs", {}) | {"tools": asked.get("tools")}
+            # Where a message spells a token that marks a turn, that stays text, as in `reward_model.py`.
+            dialogue, kwargs = self.markers.hide(
+                [[*messages, {"role": "assistant", "content": reply}], kwargs]
+            )
             try:
-                dialogue = [*messages, {"role": "assistant", "content": reply}]
                 texts = [self.tokenizer.apply_chat_template(dialogue, tokenize=False, **kwargs)]
             except TemplateError as error:
                 raise UserError(f"{self.name}'s template refuses {describe(completion)}: {error}") from error
@@ -95,8 +103,18 @@ class ClassifierReward:
             context = "\n".join(str(message.get("content") or "") for message in messages)
             texts = {"pair": [context, reply], "joined": [context + reply], "completion": [reply]}[self.input]
         encoding = self.tokenizer(
-            *texts, add_special_tokens=self.input != "chat", truncation=True, max_length=self.max_length
+            *texts,
+            add_special_tokens=self.input != "chat",
+            split_special_tokens=self.input != "chat"
+            and not asked.get("raw"),  # a raw prompt marks its turns
+            truncation=True,
+            max_length=self.max_length,
         )
+        if Markers.has_stand_in(texts[0]):
+            ids = self.markers.encode(texts[0])[-self.max_length :]
+            return {name: [int(name == "attention_mask")] * len(ids) for name in encoding} | {
+                "input_ids": ids
+            }
         # An empty completion can come to no tokens, which no model takes.
         return dict(encoding if encoding["input_ids"] else self.tokenizer(" "))
 
@@ -127,3 +145,14 @@ class ClassifierReward:
         tolerance = max(1e-4, 8 * torch.finfo(self.model.dtype).eps)
         alone, padded = self._logits([short])[0], self._logits([short, long])[0]
         return torch.allclose(alone, padded, rtol=tolerance, atol=tolerance)
+
+
+def _turn_markers(tokenizer: Any, eos: int | list[int] | None) -> Markers:
+    """The tokens that training keeps as text. All special ones, if the template is not one to train with."""
+    if tokenizer.chat_template:
+        declared = {tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
+        eos_ids = {token for token in declared if token is not None and 0 <= token < len(tokenizer)}
+        with suppress(UserError):
+            return Chat(tokenizer, tokenizer.chat_template, {}, eos_ids).markers
+    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    return Markers(special, getattr(tokenizer, "backend_tokenizer", None))
