@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from padless.api.kept import keep
-from padless.errors import UserError
+from padless.errors import UserError, first_line
 from padless.paths import digest_files
 
 ROWS = "rows.json"
@@ -66,9 +66,7 @@ def _path(data: Any, name: str) -> Any:
     if isinstance(data, str | os.PathLike):
         return data
     if _is(data, "pandas", "DataFrame"):
-        import datasets
-
-        data = datasets.Dataset.from_pandas(data, preserve_index=False)
+        data = _from_pandas(data, name)
     is_dataset = _is(data, "datasets", "Dataset")
     if isinstance(data, Mapping):
         raise UserError(
@@ -84,6 +82,29 @@ def _path(data: Any, name: str) -> Any:
     if is_dataset and data.format["type"] != "custom":
         return keep("data", partial(_write_table, data))
     return keep("data", partial(_write_rows, data, name)) / ROWS  # a transform's rows are in no table
+
+
+def _from_pandas(frame: Any, name: str) -> Any:
+    import datasets
+    import pyarrow as pa
+
+    if len(repeated := frame.columns[frame.columns.duplicated()]):
+        raise UserError(f"{name} has two columns called {repeated[0]}. Rename or drop one.")
+    unfit = (pa.ArrowException, OverflowError)
+    try:
+        return datasets.Dataset.from_pandas(frame, preserve_index=False)
+    except unfit:
+        for column, values in frame.items():  # Arrow's errors do not all name it
+            try:
+                pa.array(values, from_pandas=True)
+            except unfit as error:
+                kinds = ", ".join(sorted({type(value).__name__ for value in values.dropna()}))
+                raise UserError(
+                    f"The column {column} of {name} cannot be stored as one type (it holds {kinds}): "
+                    f"{first_line(error)}. Convert it, as with df[{column!r}].astype(str), or pass "
+                    'df.to_dict("records"), which keeps each value as it is.'
+                ) from None
+        raise
 
 
 def _is(value: Any, module: str, name: str) -> bool:

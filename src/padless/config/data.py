@@ -52,6 +52,9 @@ class DataConfig:
     prompt_template: str | None = None
     size: int = number(120, at_least=1)  # training examples of a built-in task
     sources: dict[str, Any] = field(default_factory=dict)  # of a mix, by name: see `parts.py`
+    # 1 in a run that began before sources were split together, and before a weight of 0 left the other
+    # sources' ratio alone. Such a run must go on with the held-out rows and the draws that it began with.
+    compat_version: int = number(2, at_least=1, below=3)
 
     def check(self) -> None:
         defaults = DataConfig()
@@ -105,7 +108,8 @@ _KEY_SOURCES = {
         ("file", "hub"),
     ),
 }
-OF_THE_RUN = ("max_length", "chat_template", "template_kwargs", "sources")  # no source has its own
+# No source has its own.
+OF_THE_RUN = ("max_length", "chat_template", "template_kwargs", "sources", "compat_version")
 SET_BY_PADLESS = {"messages", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template"}
 
 

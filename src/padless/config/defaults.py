@@ -19,6 +19,7 @@ Tree = dict[str, Any]
 LORA_RATE = 10  # times that of full training
 # Keys that are newer than some checkpoints, with the value under which such a run goes on as it was.
 BEFORE_THEY_EXISTED: dict[str, Any] = {
+    "data.compat_version": 1,
     "data.max_dropped": 1.0,
     "data.quoting": "csv",
     "data.strict_columns": False,

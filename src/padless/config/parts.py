@@ -8,10 +8,11 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
-from padless.config.data import BUILT_IN_TASKS, OF_THE_RUN, DataConfig, reads_key
+from padless.config.data import BUILT_IN_TASKS, OF_THE_RUN, DataConfig, as_list, reads_key
 from padless.config.env import BUILT_IN, BUILT_IN_SETTINGS, EnvConfig
 from padless.config.evaluation import EvalConfig
 from padless.config.fields import validate
@@ -45,6 +46,9 @@ class Part:
     weight: float | None = None
     max_examples: int | None = None  # that an evaluation takes
     own: tuple[str, ...] = ()  # which of `reward` and `env` are not the run's
+    # Of a set: the training data's `columns` and `ignore_columns`, which apply as far as they fit the set.
+    inherited_columns: dict[str, str] = field(default_factory=dict)
+    inherited_ignored: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
@@ -77,10 +81,13 @@ def parts_of(data: DataConfig, reward: RewardConfig, env: EnvConfig, sets: EvalC
                     f"{SOURCES} and {SETS} both have `{name}`, whose curves would mix. Rename one."
                 )
             if entry is not None:  # null takes out what a YAML file has put in
-                parts[name] = _part(replace(run, name=name, section=section), entry)
+                part = _part(replace(run, name=name, section=section), entry)
+                parts[name] = _read_like_training_data(part, entry, parts) if part.is_set else part
     weights = [part.weight for part in parts.values() if part.section == SOURCES]
     if weights and all(weight == 0 for weight in weights):
         raise UserError(f"Every weight in {SOURCES} is 0, so there is nothing to draw.")
+    if data.compat_version == 1 and 0 in weights:
+        parts |= {name: replace(part, weight=1) for name, part in parts.items() if part.weight is None}
     return parts
 
 
@@ -138,6 +145,31 @@ def _part(run: Part, entry: Any) -> Part:
     if data.source == "env" and not env.active:
         raise UserError(f"{key} takes its prompts from an environment. Give it `env`.")
     return replace(part, data=_held_out(data)) if part.is_set else part
+
+
+def _read_like_training_data(part: Part, entry: dict[str, Any], parts: dict[str, Part]) -> Part:
+    """So that one file gives the same figures as a set and as held-out data. The set's own keys come first.
+
+    In a mix, it is read like the source that has the same file or data set, if there is one.
+    """
+    alike = [each for each in parts.values() if not each.is_set and _places(each.data) & _places(part.data)]
+    if not (model := alike[0] if alike else parts.get("")) or not reads_key(part.data.source, "columns"):
+        return part
+    of_the_file = {key: getattr(model.data, key) for key in ("encoding", "quoting") if key not in entry}
+    named = entry.get("columns") or {}
+    return replace(
+        part,
+        data=replace(part.data, **of_the_file) if alike else part.data,
+        inherited_columns={
+            role: name for role, name in vars(model.data.columns).items() if name and role not in named
+        },
+        inherited_ignored=() if "ignore_columns" in entry else tuple(model.data.ignore_columns),
+    )
+
+
+def _places(data: DataConfig) -> set[str]:
+    paths = {str(Path(str(path)).resolve()) for path in (*as_list(data.path), *as_list(data.eval_path))}
+    return paths | ({data.name} if data.name else set())
 
 
 def _data(run: Part, entry: dict[str, Any], env: EnvConfig) -> DataConfig:

@@ -8,8 +8,9 @@ from typing import Any
 from padless.batch import Kind
 from padless.config import DataConfig
 from padless.data.literals import from_json, parsed
+from padless.data.logged_episodes import is_logged_sample
 from padless.data.messages import as_messages
-from padless.data.rows import MAX_COLUMNS, Row, listing, plain_name
+from padless.data.rows import MAX_COLUMNS, Row, ignoring, listing, plain_name
 from padless.errors import UserError
 
 # The usual names of each part, the likeliest first.
@@ -84,7 +85,10 @@ def known_names(data: DataConfig) -> frozenset[str]:
 
 
 class Columns:
-    """The first row settles the shape, so that a later row that lacks a part is an error."""
+    """The first row settles the shape, so that a later row that lacks a part is an error.
+
+    A pair may do without its prompt's column, if its sides are whole dialogues.
+    """
 
     def __init__(self, data: DataConfig, kind: Kind, scored: bool = False) -> None:
         self.kind, self.takes_margin = kind, scored and kind == "pairs"
@@ -93,6 +97,7 @@ class Columns:
         own = (
             {"label": LABELS} if kind == "labelled" else {"margin": ("margin",)} if self.takes_margin else {}
         )
+        self.strict = data.strict_columns
         self.usual_names = USUAL_NAMES | own
         self.asked = {part: plain_name(name) for part, name in asdict(data.columns).items() if name}
         self.fields = template_fields(data)
@@ -111,17 +116,20 @@ class Columns:
     def lift(self, row: Row) -> None:
         """Make columns of the nested fields that play a part."""
         for name in self.nested:
-            if name not in map(plain_name, row) and (value := _field(row, name)) is not None:
+            if name not in map(plain_name, row) and (value := nested_field(row, name)) is not None:
                 row[name] = value
-        if (
-            "preferred_output" in row and "input" in row and _field(row, "input.messages")
-        ):  # OpenAI's preferences
+        if "preferred_output" in row and "input" in row and nested_field(row, "input.messages"):  # OpenAI's
             for key, value in from_json(row.pop("input"), "input").items():
                 row.setdefault("prompt" if key == "messages" else key, value)
 
     @property
     def always_adds_input(self) -> bool:
         return "input" in self.asked or self.required.get("prompt") == "instruction"
+
+    @property
+    def prompt_of_pairs(self) -> str | None:
+        """The column that the first pair has its prompt in, if any."""
+        return self.required.get("prompt") or self.required.get("messages")
 
     def unused(self) -> list[str]:
         return [key for key in self.seen if plain_name(key) not in self.used]
@@ -157,7 +165,7 @@ class Columns:
             free = [name for name in usual if name in names and name not in found.values()]
             if free and part not in self.asked:
                 found[part] = free[0]
-        if not self.required:
+        if not self.required or is_logged_sample(row):  # a mix logs episodes among single replies
             self.required = self._shape(found, keys)
             if (
                 self.kind == "replies"
@@ -166,16 +174,19 @@ class Columns:
                 and _awaits(row, names[found["messages"]], names[found["chosen"]])
             ):
                 self.required["chosen"] = found["chosen"]
-        for name in self.required.values():
+        required = self._required_of_row(found, names)
+        for name in required.values():
             if name not in names:
                 raise UserError(f"The row has no {name}. Its columns are: {listing(keys)}.")
 
-        optional = ["system", "tools", "functions", "template_kwargs"] * ("text" not in self.required)
+        optional = ["system", "tools", "functions", "template_kwargs"] * ("text" not in required)
         optional += ["answer"] * (self.kind == "prompts")
-        optional += ["history"] * ("prompt" in self.required and found.get("history") not in self.fields)
-        optional += ["input"] * self._takes_input(found, names) + ["margin"]
+        optional += ["history"] * ("prompt" in required and found.get("history") not in self.fields)
+        optional += ["input"] * self._takes_input(required, found, names) + ["margin"]
         optional += ["label"] * ("label" in self.asked)
-        parts = self.required | {part: found[part] for part in optional if part in found}
+        parts = required | {part: found[part] for part in optional if part in found}
+        if self.strict:
+            self._check_nothing_is_passed_over(parts, found)
         for name in parts.values():
             if len(alike := [key for key in keys if plain_name(key) == name]) > 1:
                 raise UserError(f"The columns {listing(map(repr, alike))} differ only in case or spacing.")
@@ -187,23 +198,42 @@ class Columns:
                 )
         return {part: names[name] for part, name in parts.items()}
 
-    def _takes_input(self, found: dict[str, str], names: dict[str, str]) -> bool:
+    def _required_of_row(self, found: dict[str, str], names: dict[str, str]) -> dict[str, str]:
+        """The first row's parts, but for those that only some rows need to have."""
+        required = self.required
+        if "chosen" in required and self.prompt_of_pairs not in names:
+            sides = {part: found[part] for part in ("chosen", "rejected") if part in found}
+            prompt = next(({part: found[part]} for part in ("prompt", "messages") if part in found), {})
+            if len(sides) == 2:
+                return prompt | sides | {part: required[part] for part in sides if part in required}
+        if required.keys() == {"prompt"} and "answer" not in found:  # a reply stands in for the answer
+            return required | next(({p: found[p]} for p in ("completion", "chosen") if p in found), {})
+        return required
+
+    def _check_nothing_is_passed_over(self, parts: dict[str, str], found: dict[str, str]) -> None:
+        """A row would be read otherwise if it came first."""
+        shape = self._best_shape(found) or ()
+        if extra := [found[part] for part in shape if part in found and part not in parts]:
+            raise UserError(
+                f"This row has {extra[0]}, which the first row lacks, so it would be read from "
+                f"{listing(self.required.values())} alone. Give all rows the same columns, load each kind as "
+                f"a source of data=mix, or leave the column out with {ignoring(self.ignored, extra[0])}."
+            )
+
+    def _takes_input(self, required: dict[str, str], found: dict[str, str], names: dict[str, str]) -> bool:
         if found.get("input") in self.fields:
             return False
-        if self.always_adds_input or "prompt" not in self.required:
+        if self.always_adds_input or "prompt" not in required:
             return self.always_adds_input
         # A `prompt` beside Alpaca's own columns was made from them, and has the input already.
         return found.get("input") == "input" and "instruction" not in names
 
     def _shape(self, found: dict[str, str], keys: tuple[str, ...]) -> dict[str, str]:
+        is_pair = found.keys() >= {"chosen", "rejected"}
         for part in self.asked.keys() - found.keys() - {"system", "tools", "input", "history", "margin"}:
-            if (part, self.kind) != ("answer", "prompts"):
+            if (part, self.kind) != ("answer", "prompts") and not (part == "prompt" and is_pair):
                 raise self._absent(part, keys)
-        # A template that is filled from other columns stands in for the prompt's column.
-        made = {"prompt"} if self.fields and "prompt" not in self.fields else set()
-        fitting = [shape for shape in SHAPES[self.kind] if set(shape) <= found.keys() | made]
-        if fitting:
-            shape = max(fitting, key=lambda shape: len(self.asked.keys() & shape))
+        if shape := self._best_shape(found):
             if required := {part: found[part] for part in shape if part in found}:
                 return required
             if named := self.fields & set(map(plain_name, keys)):
@@ -213,6 +243,12 @@ class Columns:
             "Name yours with data.columns.prompt=... and the like."
         )
 
+    def _best_shape(self, found: dict[str, str]) -> tuple[str, ...] | None:
+        # A template that is filled from other columns stands in for the prompt's column.
+        made = {"prompt"} if self.fields and "prompt" not in self.fields else set()
+        fitting = [shape for shape in SHAPES[self.kind] if set(shape) <= found.keys() | made]
+        return max(fitting, key=lambda shape: len(self.asked.keys() & shape), default=None)
+
 
 def _awaits(row: Row, messages: str, chosen: str) -> bool:
     """Whether `chosen` is the reply that the messages lack. They may also be the whole chosen dialogue."""
@@ -220,7 +256,7 @@ def _awaits(row: Row, messages: str, chosen: str) -> bool:
     return isinstance(row[chosen], str | list | dict) and bool(turns) and turns[-1]["role"] != "assistant"
 
 
-def _field(row: Row, dotted: str) -> Any:
+def nested_field(row: Row, dotted: str) -> Any:
     value: Any = row
     for step in dotted.split("."):
         value = parsed(value) if isinstance(value, str) else value

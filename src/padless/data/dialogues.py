@@ -8,7 +8,8 @@ from padless.config import DataConfig
 from padless.config.data import SET_BY_PADLESS
 from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, Columns
 from padless.data.inputs import Inputs
-from padless.data.literals import from_json, label_of, plain_numbers, strict_turns
+from padless.data.literals import from_json, is_null, label_of, plain_numbers, strict_turns
+from padless.data.logged_episodes import is_logged_episode, keep_sampled_replies
 from padless.data.messages import (
     MASKS,
     as_history,
@@ -18,8 +19,9 @@ from padless.data.messages import (
     listed,
     weighed,
 )
-from padless.data.pairs import complete, fork, fork_text, sides_of
+from padless.data.pairs import complete, fork, fork_text, holds_its_prompt, sides_of
 from padless.data.rows import MAX_COLUMNS, Row, Unusable, ignoring, listing, plain_name
+from padless.data.store import short_digest
 from padless.data.turns import Dialogue, asked, conversation, is_blank, one_turn
 from padless.data.unused import Unused
 from padless.errors import UserError
@@ -66,13 +68,17 @@ class Dialogues:
         self.message_fields: set[str] = set()
 
     def read(self, row: Row) -> Dialogue:
+        if self._takes_answer and is_logged_episode(row) and "messages" not in self.columns.ignored:
+            keep_sampled_replies(row, self.columns.asked)
         self.columns.lift(row)
         parts = self.columns.of(row)
         is_labelled = self.kind == "labelled" and "chosen" not in parts
         if "label" in parts and not (label_of(row, parts["label"]) or is_labelled):
             raise Unusable(LABELLED_FALSE)
         for part, key in parts.items():
-            if (
+            if part not in ("system", "input") and is_null(row[key]):  # `as_text` reads those two
+                row[key] = None
+            elif (
                 isinstance(row[key], str)
                 and part in self.turn_parts
                 and (turns := strict_turns(row[key], key))
@@ -81,6 +87,9 @@ class Dialogues:
                 self.read_as_turns[key] += 1
         dialogue = self._shaped(row, parts)
         dialogue.written = dialogue.written or _as_written(dialogue.prompt, row, parts)
+        dialogue.digest = self._digest(dialogue, row)
+        if self.data.strict_columns:
+            self.unused.check_media(row, parts, [dialogue.prompt, *dialogue.replies])
         if self.data.strict_columns and "messages" in parts:
             self.unused.check_reply(row, parts, (dialogue.replies or [dialogue.prompt])[0])
         if (self.kind == "replies" or is_labelled) and (
@@ -129,6 +138,13 @@ class Dialogues:
         """As the reply."""
         return self.kind in ("replies", "labelled")
 
+    def _digest(self, dialogue: Dialogue, row: Row) -> int:
+        replies = dialogue.replies[: {"prompts": 0, "replies": 1}.get(self.kind)]
+        said: list[object] = [_said(turns) for turns in (dialogue.prompt, *replies)]
+        if is_blank(dialogue.prompt):  # data.prompt_template makes it from other columns
+            said += sorted(str(value) for key, value in row.items() if plain_name(key) in self.columns.fields)
+        return short_digest(repr(said))
+
     def _shaped(self, row: Row, parts: dict[str, str]) -> Dialogue:
         if "text" in parts:
             return self._text(as_text(row[parts["text"]], parts["text"]))
@@ -167,10 +183,15 @@ class Dialogues:
         sides = sides_of(row, keys)
         if sides[0][0]["role"] != "assistant":  # whole dialogues
             return self._completed(fork(sides), row, parts)
-        if "prompt" in parts or "messages" in parts or self.columns.fields - {"prompt"}:
+        has_prompt = "prompt" in parts or "messages" in parts
+        if has_prompt and holds_its_prompt(row[keys[0]]):
+            has_prompt = not is_blank(_column_turns(row, parts))  # a table has a cell in every row
+        if has_prompt or self.columns.fields - {"prompt"}:
             prompt = self._prompt(row, parts)
             # `messages` is often the whole of the chosen dialogue.
             return asked(prompt[:-1] if "messages" in parts and prompt[-1:] == sides[0] else prompt, sides)
+        if (name := self.columns.prompt_of_pairs) and not holds_its_prompt(row[keys[0]]):
+            raise UserError(f"The row has no {name}. Its columns are: {listing(row)}.")
         if not all(isinstance(row[key], str) for key in keys):
             raise UserError(
                 "chosen and rejected hold replies alone. Name the prompt with data.columns.prompt."

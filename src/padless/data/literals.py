@@ -20,10 +20,11 @@ ROLES = {
 }
 CONTENT_FIELDS = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
 MAX_PYTHON_SYNTAX = 200_000  # characters outside strings; Python's parser takes up to a kilobyte for each
-_FLAGS = {
-    **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
-    **dict.fromkeys(("false", "0", "0.0", "-1", "no", "bad"), False),
+_FLAGS: dict[str | float, bool] = {
+    **dict.fromkeys(("true", "yes", "good", 1), True),
+    **dict.fromkeys(("false", "no", "bad", 0, -1), False),
 }
+_EMPTY_CELLS = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none")  # as pandas, R and Excel write one
 # Outside strings, NumPy prints a gap for a list's comma, and an inner list as `array([], dtype=object)`.
 _NUMPY = re.compile(
     r"""(?P<string>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)|(?P<gap>(?<=\})\s++(?=\{))"""
@@ -34,8 +35,17 @@ _SPEAKER = re.compile(rf"""["'](?:role|from)["']\s*:\s*["']\s*(?:{"|".join(ROLES
 _CONTENT = re.compile(r"""["'](?:content|value)["']\s*:""")
 
 
+def is_null(value: Any) -> bool:
+    """pandas writes NaN for a value that is missing."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def as_flag(value: Any) -> bool | None:
-    return _FLAGS.get(str(value).strip().lower())
+    """A word, or 1, 0 or -1 in any spelling."""
+    text = str(value).strip().lower()
+    with suppress(ValueError):
+        return _FLAGS[text] if text in _FLAGS else _FLAGS.get(float(text))
+    return None
 
 
 def label_of(row: Row, key: str) -> bool:
@@ -46,8 +56,10 @@ def label_of(row: Row, key: str) -> bool:
 
 def margin_of(row: Row, key: str) -> float:
     """An empty cell asks for none."""
+    if (text := str(row[key]).strip().lower()) in _EMPTY_CELLS:
+        return 0.0
     with suppress(ValueError):
-        if math.isfinite(margin := float(str(0 if row[key] is None else row[key]).strip() or 0)):
+        if math.isfinite(margin := float(text)):
             return margin
     raise UserError(f"{key} must be a number such as 0.5, not {str(row[key])[:40]!r}.")
 

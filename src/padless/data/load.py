@@ -13,7 +13,8 @@ from padless.data.chat import Chat
 from padless.data.columns import LABELLED_FALSE
 from padless.data.empty_rows import HELD_OUT_ROWS, empty_rows
 from padless.data.files import file_source
-from padless.data.held_out import hold_out, overlap
+from padless.data.held_out import Unsplit, hold_out, overlap, require_training_rows
+from padless.data.logged_episodes import CUT_OFF
 from padless.data.paths import has_splits
 from padless.data.rows import Source
 from padless.data.store import Examples
@@ -40,8 +41,8 @@ def load_data(
     """
     validate(data, "data.")
     if data.source == "env":
-        rows, held_out_rows = (empty_rows(count, data, chat, kind) for count in (data.size, HELD_OUT_ROWS))
-        return Data(rows, held_out_rows, [], rows.fingerprint)
+        empty, empty_held_out = (empty_rows(count, data, chat, kind) for count in (data.size, HELD_OUT_ROWS))
+        return Data(empty, empty_held_out, [], empty.fingerprint)
     notes: list[str] = []
 
     def load(source: Source) -> Examples:
@@ -54,24 +55,26 @@ def load_data(
         _check_dropped(source, examples, data.max_dropped)
         return examples
 
-    train_source, eval_source = _sources(data, kind, seed)
+    is_task = data.source in BUILT_IN_TASKS
+    train_source, eval_source = (
+        task_sources(data.source, kind, data.size, seed) if is_task else sources_of(data)
+    )
     train = load(train_source) if train_source else Examples()
     held_out = load(eval_source) if eval_source else None
     if data.eval_fraction:
-        train, held_out = hold_out(train, data.eval_fraction)
-        notes.append(f"{len(held_out):,} rows held out by data.eval_fraction")
-    elif (
-        held_out and len(train) and data.source not in BUILT_IN_TASKS and (both := overlap([train], held_out))
-    ):
+        rows = Unsplit(train, data.eval_fraction)
+        require_training_rows(rows, split := hold_out({"": rows})[""])
+        train, held_out = split.train, split.held_out
+        notes += split.notes
+    elif held_out and len(train) and not is_task and (both := overlap([train], held_out)):
         notes.append(f"{both:,} of {len(held_out):,} held-out rows are also in the training data")
     if chat.is_plain:
         notes.append("no chat template: turns are joined as plain text, and a reply ends with the EOS")
     return Data(train, held_out, notes, train.fingerprint)
 
 
-def _sources(data: DataConfig, kind: Kind, seed: int) -> tuple[Source | None, Source | None]:
-    if data.source in BUILT_IN_TASKS:
-        return task_sources(data.source, kind, data.size, seed)
+def sources_of(data: DataConfig) -> tuple[Source | None, Source | None]:
+    """The training and the held-out rows of files, or of a data set on the Hub."""
     train = held_out = None
     if data.source == "hub":
         train = hub_source(data, data.split) if data.split else None
@@ -115,7 +118,7 @@ def _dropped(source: Source, examples: Examples) -> list[str]:
 
 
 def _check_dropped(source: Source, examples: Examples, allowed: float) -> None:
-    lost = sum(count for why, count, _ in examples.facts["dropped"] if why != LABELLED_FALSE)
+    lost = sum(count for why, count, _ in examples.facts["dropped"] if why not in (LABELLED_FALSE, CUT_OFF))
     share = lost / (lost + len(examples))
     if share <= allowed:
         return

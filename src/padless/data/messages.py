@@ -1,20 +1,21 @@
 """The ways that people write a conversation, brought to lists of `role` and `content`."""
 
 import json
-import math
 import re
 from typing import Any
 
 from padless.batch import Messages
-from padless.data.literals import CONTENT_FIELDS, ROLES, as_flag, from_json, parsed, plain_numbers
+from padless.data.content_parts import as_fields, is_all_text, is_parts, with_results_apart
+from padless.data.literals import CONTENT_FIELDS, ROLES, as_flag, from_json, is_null, parsed, plain_numbers
+from padless.data.media import MEDIA
 from padless.data.rows import MAX_MESSAGES
 from padless.errors import UserError
 
 # The fields that take a reply out of the loss, each with the value that does so.
-MASKS = dict.fromkeys(("weight", "loss", "loss_mask", "loss_scale", "train", "training"), False) | {
-    "masked": True
+MASKS = {
+    **dict.fromkeys(("weight", "loss", "loss_mask", "loss_scale", "loss_weight", "train", "training"), False),
+    "masked": True,
 }
-MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 # Transcripts, as in HH-RLHF, mark their turns in the text.
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 ASSISTANT_MARK = "\n\nAssistant:"
@@ -26,7 +27,7 @@ def as_text(value: Any, column: str) -> str:
         return value
     if isinstance(value, list | dict | bytes):
         raise UserError(f"{column} must be text, not a {type(value).__name__}.")
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if is_null(value):
         return ""
     return json.dumps(value) if isinstance(value, bool) else str(value)
 
@@ -47,13 +48,13 @@ def as_messages(value: Any, role: str, column: str) -> Messages:
     turns = value if isinstance(value, list) else [value]
     if len(turns) > MAX_MESSAGES:
         raise UserError(f"{column} is over the limit of {MAX_MESSAGES:,} messages.")
-    return [_message(turn, column) for turn in turns]
+    return [_message(each, column) for turn in turns for each in with_results_apart(turn)]
 
 
 def _message(turn: Any, column: str) -> dict[str, Any]:
     if not isinstance(turn, dict) or not turn.keys() & {"role", "from"}:
         raise UserError(f'{column} must be text or messages, such as [{{"role": "user", "content": "Hi"}}].')
-    message = {key: value for key, value in turn.items() if value is not None}
+    message = {key: value for key, value in turn.items() if not is_null(value)}
     speaker = str(message.pop("role", None) or message.pop("from", None)).strip().lower()
     if speaker not in ROLES:
         raise UserError(f"{column} has the role {speaker[:40]!r}. Use system, user, assistant or tool.")
@@ -62,10 +63,16 @@ def _message(turn: Any, column: str) -> dict[str, Any]:
     content = message.pop("content") if "content" in message else message.pop("value", "")
     if speaker == "function_call":  # ShareGPT gives a call as the turn's text
         message["tool_calls"], content = content, ""
+    if is_parts(content) and (ROLES[speaker] != "tool" or is_all_text(content)):
+        fields = as_fields(content, ROLES[speaker], column)
+        content = fields.pop("content")
+        if twice := [field for field in fields if message.get(field)]:
+            raise UserError(f"A message in {column} has {twice[0]} both as a field and among its parts.")
+        message |= fields
     if message:
         content = content if content != "" else message.pop("refusal", "")
-        if any(message.get(field) for field in MEDIA):
-            raise UserError(f"{column} holds an image or another part that is not text.")
+        if media := [field for field in MEDIA if message.get(field)]:
+            raise UserError(f"A message in {column} has `{media[0]}`, and padless trains on text alone.")
         calls = [message.pop(field, None) for field in ("tool_calls", "function_call")]
         if calls := listed(calls[0], "tool_calls") or listed(calls[1], "function_call"):
             message["tool_calls"] = [_call(call) for call in calls]
@@ -132,11 +139,6 @@ def weighed(turn: dict[str, Any]) -> dict[str, Any]:
 
 
 def _content(content: Any, role: str, column: str) -> str:
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        if all(part["type"] in ("text", "input_text", "output_text") for part in content):
-            return "".join(as_text(part.get("text"), column) for part in content)
-        if role != "tool":
-            raise UserError(f"{column} holds an image or another part that is not text.")
     if role == "tool" and isinstance(content, list | dict):
         return json.dumps(content, ensure_ascii=False, default=str)
     return as_text(content, f"The content of a message in {column}")

@@ -31,13 +31,13 @@ class MixSampler(Sampler):
         weights: dict[str, float | None],
         batch_size: int,
     ) -> None:
-        """A missing weight is 1. If all are missing, a source weighs as much as it has rows."""
+        """A missing weight is 1. If none is above 0, a source that has none weighs as much as it has rows."""
         super().__init__(np.concatenate(list(lengths.values())), batch_size, cfg.seed)
         self._cfg, self._sources, start = cfg, list[Drawn](), 0
-        by_size = all(weights[name] is None for name in lengths)
+        by_size = not any(weights[name] for name in lengths)
         for name, own in lengths.items():
             given = weights[name]
-            if weight := len(own) if by_size else 1 if given is None else given:
+            if weight := given if given is not None else len(own) if by_size else 1:
                 self._sources.append(Drawn(name, start, len(own), weight))
             start += len(own)
         self.size, total = (sum(getattr(each, key) for each in self._sources) for key in ("size", "weight"))

@@ -1,6 +1,7 @@
 """The chosen and the rejected side of a row, and the prompt that they have in common."""
 
 from os.path import commonprefix
+from typing import Any
 
 from padless.batch import Messages
 from padless.data.messages import ASSISTANT_MARK, as_messages, is_transcript, transcript_messages
@@ -18,6 +19,11 @@ def sides_of(row: Row, keys: list[str]) -> list[Messages]:
     if len({side[0]["role"] == "assistant" for side in sides}) > 1:
         raise UserError("chosen and rejected must both be replies, or both be whole dialogues.")
     return sides
+
+
+def holds_its_prompt(side: Any) -> bool:
+    """Of a side that is not a list of messages."""
+    return isinstance(side, str) and is_transcript(side)
 
 
 def fork(sides: list[Messages]) -> Dialogue:

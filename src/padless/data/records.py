@@ -4,7 +4,7 @@ from typing import Any
 
 from padless.data.columns import Columns
 from padless.data.literals import label_of, margin_of
-from padless.data.messages import MEDIA
+from padless.data.media import MEDIA
 from padless.data.rows import Row, plain_name
 from padless.data.store import Record
 from padless.data.turns import Dialogue, one_turn

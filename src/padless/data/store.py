@@ -28,10 +28,15 @@ ARRAYS = {
     "dropped_lengths": "q",
     "details": "B",  # JSON: a prompt's whole dialogue, or the prompt and columns of a reply or a pair
     "detail_offsets": "q",
+    "message_digests": "Q",  # one an example: of its messages as the data has them, to find copies of a row
 }
 # A checkpoint knows its training data by a digest of the others.
-_NOT_IN_FINGERPRINT = ("dropped_lengths", "details", "detail_offsets")
+_NOT_IN_FINGERPRINT = ("dropped_lengths", "details", "detail_offsets", "message_digests")
 Record = tuple[Any, dict[str, Any]]
+
+
+def short_digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
 
 
 class Writer:
@@ -45,7 +50,12 @@ class Writer:
         self._to_json = json.JSONEncoder(default=str).encode
 
     def add(
-        self, sequences: list[list[list[int]]], length: int, record: Record, dialogue: dict[str, Any] | None
+        self,
+        sequences: list[list[list[int]]],
+        length: int,
+        record: Record,
+        dialogue: dict[str, Any] | None,
+        message_digest: int = 0,
     ) -> None:
         """A sequence is given in pieces, of which the second, the fourth and so on are supervised."""
         arrays = self.arrays
@@ -70,6 +80,7 @@ class Writer:
         arrays["record_offsets"].append(self.record_bytes)
         arrays["detail_offsets"].append(self.detail_bytes)
         arrays["lengths"].append(length)
+        arrays["message_digests"].append(message_digest)
 
     def drop(self, length: int) -> None:
         self.arrays["dropped_lengths"].append(length)
@@ -130,6 +141,10 @@ class Examples:
         row = dict.fromkeys(self.facts["row_columns"]) | values
         row = {plain_name(key): value for key, value in row.items()} | row
         return Example(index, sequences, prompt, row, details if record else None, self._source)
+
+    @property
+    def message_digests(self) -> NDArray[np.uint64]:
+        return self._arrays["message_digests"][self._stored]
 
     def named(self, source: str) -> "Examples":
         named = copy.copy(self)

@@ -24,6 +24,7 @@ class _Cut(NamedTuple):
     sequences: list[Pieces]
     record: Record
     dialogue: dict[str, Any] | None
+    message_digest: int
 
 
 class Tokenising:
@@ -85,9 +86,8 @@ class Tokenising:
             sizes = [sum(map(len, pieces)) for pieces in sequences]
             if max(sizes) > MAX_ROW_CHARACTERS:
                 raise RowError(number, TOO_LARGE)
-            chunk.append(
-                _Cut(number, sequences, record, as_stored(dialogue) if self.kind == "prompts" else None)
-            )
+            stored = as_stored(dialogue) if self.kind == "prompts" else None
+            chunk.append(_Cut(number, sequences, record, stored, dialogue.digest))
             characters += sum(sizes)
             if characters > CHUNK_CHARACTERS:
                 yield chunk
@@ -110,7 +110,7 @@ class Tokenising:
             for place, piece in enumerate(pieces)
         ]
         encoded = iter(self._encode(texts, chunk))
-        for number, cut, record, dialogue in chunk:
+        for number, cut, record, dialogue, message_digest in chunk:
             sequences = [
                 [next(encoded)[skips[place % 2] if place else 0 :] for place in range(len(pieces))]
                 for pieces in cut
@@ -130,7 +130,7 @@ class Tokenising:
             elif not all(pieces[0] for pieces in sequences):
                 self._drop(number, "with no prompt")
             else:
-                writer.add(sequences, length, record, dialogue)
+                writer.add(sequences, length, record, dialogue, message_digest)
 
     def _encode(self, texts: list[str], chunk: list[_Cut]) -> list[list[int]]:
         try:

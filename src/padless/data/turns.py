@@ -15,6 +15,7 @@ class Dialogue:
     raw: bool = False  # running text, to which no chat template applies
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own, over the run's
     continues: bool = False  # the prompt's last turn is the assistant's, and the first reply goes on with it
+    digest: int = 0  # of the messages before a system prompt or a template is added. Copies of a row share it
 
 
 def one_turn(role: str, content: str) -> Messages:

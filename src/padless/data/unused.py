@@ -4,8 +4,8 @@ from typing import Any
 
 from padless.batch import Messages
 from padless.data.columns import LABELS, USUAL_NAMES, Columns
-from padless.data.literals import as_flag
-from padless.data.messages import MEDIA
+from padless.data.literals import as_flag, is_null
+from padless.data.media import MEDIA, is_media, placeholder_in
 from padless.data.rows import MAX_COLUMNS, Row, ignoring, plain_name
 from padless.errors import UserError
 
@@ -24,7 +24,7 @@ class Unused:
 
     def check_reply(self, row: Row, parts: dict[str, str], turns: Messages) -> None:
         for key, doubt in self._doubts(row, parts) if turns and turns[-1]["role"] == "user" else ():
-            if doubt == "reply" and row[key] not in (None, "", []):
+            if doubt == "reply" and not is_null(row[key]) and row[key] not in ("", []):
                 raise UserError(
                     f"The messages end in a question, and {key} is not learnt. Make it their reply with "
                     f"data.columns.prompt={parts['messages']}, or leave it out with "
@@ -42,8 +42,6 @@ class Unused:
                         f"If it is a class, keep every row with {ignore}. If it marks bad replies, {drop}."
                     )
                 raise UserError(f"{key} is {value}, yet the reply would be taken as a good one. {remedy}")
-            if doubt == "media" and value:
-                raise UserError(f"padless trains on text alone. To go on without {key}, set {ignore}.")
             if doubt == "material" and not _is_shown(value, [prompt, *replies]):
                 below = f"below the prompt with data.columns.input={key}, or "
                 free = "prompt" in parts and "input" not in parts and isinstance(value, str)
@@ -51,6 +49,29 @@ class Unused:
                     f"The model would not see the column {key}. Put it {below * free}where you like with "
                     f"data.prompt_template, as in \"'{{{key}}} {{prompt}}'\", or leave it out with {ignore}."
                 )
+
+    def check_media(self, row: Row, parts: dict[str, str], dialogue: list[Messages]) -> None:
+        columns, is_waived = self.columns, not self.columns.ignored.isdisjoint(MEDIA)
+        for key, value in row.items():
+            if (
+                key in parts.values()
+                or not value
+                or is_null(value)
+                or (name := plain_name(key)) in columns.fields
+            ):
+                continue
+            if name in columns.ignored:
+                is_waived |= is_media(value)
+            elif (name in MEDIA and value != "[]") or (is_media(value) and not _names(dialogue, value)):
+                raise UserError(
+                    f"The column {key} holds images or other media, and padless trains on text alone. "
+                    f"To go on without showing it to the model, set {ignoring(columns.ignored, key)}."
+                )
+        if not is_waived and (tag := next(filter(None, map(placeholder_in, dialogue)), None)):
+            raise UserError(
+                f"The prompt has the placeholder {tag}, and padless trains on text alone. "
+                "If the tag is meant as text, set data.strict_columns=false."
+            )
 
     def _doubts(self, row: Row, parts: dict[str, str]) -> list[tuple[str, str]]:
         keys = tuple(row)
@@ -67,8 +88,6 @@ class Unused:
         if name in LABELS:
             takes_reply = columns.kind == "replies" or (columns.kind == "prompts" and "answer" not in parts)
             return "label" if takes_reply and not parts.keys() & {"chosen", "label"} else None
-        if name in MEDIA:
-            return "media"
         if name in REPLIES and columns.kind == "replies" and "messages" in parts:
             return None if "chosen" in parts else "reply"
         # Where the user has said what the prompt is, its other usual names are no longer in doubt.
@@ -76,6 +95,11 @@ class Unused:
         if name.rpartition("_")[2] in MATERIAL or (guessed and name in USUAL_NAMES["prompt"]):
             return "material"
         return None
+
+
+def _names(dialogue: list[Messages], path: Any) -> bool:
+    """Whether the task is about the file's name, as in "Convert cat.png to JPEG"."""
+    return isinstance(path, str) and _is_shown(path, dialogue) and not any(map(placeholder_in, dialogue))
 
 
 def _is_shown(value: Any, dialogue: list[Messages]) -> bool:

@@ -1,0 +1,142 @@
+"""Which rows are held out, and that a file is read alike wherever it is evaluated."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from padless.config import SamplerConfig
+from padless.data import load_data, load_mix
+from padless.errors import UserError
+from padless.job import sampler_of
+from tests.data.test_mix import config
+from tests.recipes.lab import write_rows
+
+ENV = {"name": "text", "path": "game.py"}
+
+
+def sums(numbers):
+    return [{"prompt": f"{n} + 1?", "answer": str(n + 1)} for n in numbers]
+
+
+@pytest.fixture
+def mix(chat, tmp_path):
+    """A source's or a set's `path` may be its rows."""
+
+    def saved(entries):
+        return entries and {
+            name: entry | {"path": str(write_rows(tmp_path / f"{name}.jsonl", entry["path"]))}
+            if isinstance(entry["path"], list)
+            else entry
+            for name, entry in entries.items()
+        }
+
+    def mix(sources=None, sets=None, kind="prompts", **data):
+        parts = config(saved(sources), saved(sets), data).parts
+        return parts, load_mix(parts, lambda each: load_data(each, chat, kind, 0, 512))
+
+    return mix
+
+
+def prompts(examples):
+    return {example.prompt for example in examples}
+
+
+@pytest.mark.parametrize("kind", ["prompts", "replies"])
+@pytest.mark.parametrize(
+    "second",
+    [
+        {"path": sums(range(99, -1, -1))},
+        {"path": sums(range(20, 120))},
+        {"path": sums(range(20, 120)), "system_prompt": "Be brief.", "prompt_template": "Q: {prompt}"},
+    ],
+)
+def test_no_source_trains_on_what_another_holds_out(mix, second, kind):
+    _, data = mix({"a": {"path": sums(range(100))}, "b": second}, kind=kind, eval_fraction=0.1)
+    assert not prompts(data.train) & prompts(data.eval)
+    assert [len(each) for each in (*data.sets.values(), *data.sources.values())] == [10, 10, 90, 90]
+
+
+def test_a_source_that_holds_nothing_out_loses_the_rows_that_another_does(mix):
+    formatted = [row | {"prompt": f"Q: {row['prompt']}"} for row in sums(range(100))]
+    sources = {
+        "a": {"path": formatted},
+        "b": {"path": sums(range(100)), "prompt_template": "Q: {prompt}"},
+        "c": {"path": sums(range(100)), "eval_fraction": 0.1, "prompt_template": "Q: {prompt}"},
+    }
+    _, data = mix(sources)
+    assert [len(each) for each in data.sources.values()] == [90, 90, 90]
+    assert "a: 10 rows are not trained on, since another source holds them out" in data.notes
+    held_out = [{"prompt": prompt, "answer": "1"} for prompt in prompts(data.eval)]
+    with pytest.raises(UserError, match=r"In data\.sources\.a: No row is left to train on"):
+        mix(sources | {"a": {"path": held_out}})
+
+
+@pytest.mark.parametrize("env", [ENV, None])
+def test_tasks_that_share_an_instruction_are_held_out_one_by_one(mix, env):
+    tasks = [{"prompt": f"Play game {n % 2}.", "board": n, "level": n % 7} for n in range(200)]
+    _, data = mix(
+        {"a": {"path": tasks, "env": env}, "b": {"path": tasks[::-1], "env": env}}, eval_fraction=0.05
+    )
+    trained, held_out = ({each.row["board"] for each in split} for split in (data.train, data.eval))
+    assert (len(held_out), len(trained), len(data.eval)) == (10, 190, 20)
+
+
+def test_without_an_environment_copies_of_a_question_stay_together(load):
+    for row in ({"answer": "1"}, {}):
+        rows = [row | {"prompt": f"Question {n % 10}", "id": n} for n in range(200)]
+        data = load(rows, "prompts", eval_fraction=0.05)
+        assert len(data.eval) == 20 and not prompts(data.train) & prompts(data.eval)
+
+
+def test_a_row_with_many_copies_does_not_swell_the_held_out_part(load):
+    for place in range(0, 20, 3):
+        rows = sums(range(place)) + sums([99] * 80) + sums(range(place, 20))
+        assert len(load(rows, eval_fraction=0.1).eval) == 10
+
+
+def test_a_weight_of_0_leaves_the_other_sources_ratio(mix):
+    sources = {"a": {"path": sums(range(90))}, "b": {"path": sums(range(100, 110))}}
+    parts, data = mix(sources | {"c": {"path": sums(range(200, 220)), "weight": 0}})
+    sampler = sampler_of(SamplerConfig(), parts, data, 100)
+    assert Counter(data.train[row].source for row in sampler.batch(0)) == {"a": 90, "b": 10}
+
+
+def test_an_older_run_keeps_its_split_and_its_draws(mix):
+    sources = {"a": {"path": sums(range(90))}, "b": {"path": sums(range(9, -1, -1)) * 2}}
+    parts, data = mix(
+        sources | {"c": {"path": sums(range(50)), "weight": 0}}, eval_fraction=0.2, compat_version=1
+    )
+    assert sampler_of(SamplerConfig(), parts, data, 8).shares == {"a": 0.5, "b": 0.5, "c": 0}
+    taken = np.random.default_rng(0).permutation(10)[:2]
+    assert prompts(data.sets["b"]) == {f"{9 - n} + 1?" for n in taken}
+    assert [len(each) for each in data.sources.values()] == [72, 16, 40]
+
+
+def test_a_set_takes_the_runs_columns_where_it_has_them(mix, tmp_path):
+    rows = [
+        {"task": "2 + 2?", "answer": "Two and two are 4.", "meta": {"final": "4"}, "input": "x", "n": "n"}
+    ]
+    path = str(write_rows(tmp_path / "rows.jsonl", rows))
+    sets = {
+        "same": {"path": path},
+        "copy": {"path": rows},
+        "lacks": {"path": [{"question": "3 + 3?", "answer": "6"}]},
+        "own": {"path": rows, "columns": {"answer": "n"}},
+        "unset": {"path": rows, "columns": {"answer": None}},
+    }
+    reading = {"columns": {"prompt": "task", "answer": "meta.final"}, "ignore_columns": ["input"]}
+    _, data = mix(None, sets, source="file", path=path, eval_path=path, **reading)
+    assert {name: (each[0].prompt, each[0].row["answer"]) for name, each in data.sets.items()} == {
+        **dict.fromkeys(("", "same", "copy"), ("2 + 2?", "4")),
+        "lacks": ("3 + 3?", "6"),
+        "own": ("2 + 2?", "n"),
+        "unset": ("2 + 2?", "Two and two are 4."),
+    }
+
+
+def test_a_set_is_read_like_the_source_that_has_its_file(mix, tmp_path):
+    (path := tmp_path / "rows.csv").write_bytes("Résumé\n\nTask;Final\nCafé?;oui\n".encode("cp1252"))
+    source = {"path": str(path), "encoding": "cp1252", "columns": {"prompt": "task", "answer": "final"}}
+    _, data = mix({"a": source}, {"again": {"path": str(path)}})
+    assert (data.eval[0].prompt, data.eval[0].row["answer"]) == ("Café?", "oui")

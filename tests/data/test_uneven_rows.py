@@ -1,0 +1,165 @@
+"""Rows that differ from the first, hold more than text, or come from a run's own log."""
+
+import json
+import math
+
+import pytest
+
+from padless.config import DataConfig
+from padless.data import load_data
+from padless.data.messages import as_messages
+from padless.errors import UserError
+from tests.data.helpers import prompt_text, targets, turns
+from tests.recipes.lab import write_rows
+
+WHOLE = {"chosen": turns("Hi", "good"), "rejected": turns("Hi", "bad")}
+TRANSCRIPTS = {side: f"\n\nHuman: Hi\n\nAssistant: {side}" for side in ("chosen", "rejected")}
+PAIR = {"prompt": "Name a colour.", "chosen": "It is teal", "rejected": "It is four"}
+
+
+def tokens(examples):
+    return [[sequence.tokens.tolist() for sequence in example.sequences] for example in examples]
+
+
+@pytest.mark.parametrize("kind", ["pairs", "replies", "prompts", "labelled"])
+@pytest.mark.parametrize("bare", [WHOLE, TRANSCRIPTS, TRANSCRIPTS | {"prompt": None}])
+def test_each_pair_has_its_own_prompt_in_any_order(load, chat, bare, kind):
+    alone = [tokens(load([row], kind).train)[0] for row in (bare, PAIR)]
+    assert "Name a colour." in chat.decode(alone[1][0]) and "Hi" in chat.decode(alone[0][0])
+    assert tokens(load([bare, PAIR], kind).train) == alone
+    assert tokens(load([PAIR, bare], kind).train) == alone[::-1]
+
+
+def test_a_named_prompt_may_be_missing_from_the_first_pair_but_not_from_mere_replies(load, chat):
+    rows = [WHOLE, {"task": "Why?", "chosen": "So", "rejected": "No"}]
+    assert "Why?" in prompt_text(chat, load(rows, "pairs", columns={"prompt": "task"}).train[1].sequences[0])
+    with pytest.raises(UserError, match="line 2: The row has no prompt"):
+        load([PAIR, {"chosen": "It is teal", "rejected": "It is four"}], "pairs")
+
+
+def test_no_column_is_passed_over_because_the_first_row_lacks_it(load):
+    data = load([{"prompt": "a"}, {"prompt": "b", "solution": "2"}], "prompts")
+    assert [example.row["answer"] for example in data.train] == [None, "2"]
+    rows = [{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": "2", "completion": "It is 2."}]
+    with pytest.raises(UserError, match=r"line 2: This row has completion, .*ignore_columns=\[completion\]"):
+        load(rows)
+    assert len(load(rows, ignore_columns=["completion"]).train) == 2
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "<image>Who is this?"}, "placeholder <image>"),
+        ({"prompt": "What is in <image>?"}, "placeholder <image>"),
+        ({"prompt": "Is <image> a cat or a dog?", "file": "pets/1.JPG"}, "column file holds images"),
+        ({"image_path": "pets/1.png"}, "column image_path"),
+        ({"pictures": "['https://example.org/1.webp?s=2']"}, "column pictures"),
+        ({"scan": {"bytes": None, "path": "1.tiff"}}, "column scan"),
+        ({"clip": ["a.wav"]}, "column clip"),
+    ],
+)
+def test_rows_about_an_image_stop_the_run(load, row, message):
+    rows = [{"prompt": "q", "answer": "a"}, {"prompt": "Who is this?", "answer": "a"} | row]
+    for kind in ("replies", "prompts"):
+        with pytest.raises(UserError, match=f"line 2: .*{message}.* text alone"):
+            load(rows, kind)
+    columns = list(row.keys() - {"prompt"})
+    assert (
+        len(load(rows, **({"ignore_columns": columns} if columns else {"strict_columns": False})).train) == 2
+    )
+
+
+def test_plain_text_about_an_image_stops_too_and_talk_of_tags_and_files_does_not(load):
+    with pytest.raises(UserError, match="column image holds"):
+        load([{"text": "A cat.", "image": "cat.png"}])
+    rows = [
+        {"prompt": "What does the <image> element do?", "image": math.nan},
+        {"prompt": "Mend this:\n<image>\n<url>x</url>\n</image>"},
+        {"prompt": "Convert cat.png to JPEG.", "file": "cat.png"},
+    ]
+    assert len(load([row | {"answer": "cat.jpg"} for row in rows]).train) == 3
+
+
+def reply(*parts):
+    return as_messages([{"role": "assistant", "content": list(parts)}], "user", "messages")[0]
+
+
+def test_typed_parts_are_read_as_the_fields_that_templates_take():
+    call = {"name": "add", "arguments": {"a": 1}}
+    expected = as_messages(
+        {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": [call]}, "user", "x"
+    )
+    values = {"reasoning": "Hm.", "text": "So.", "tool_call": json.dumps(call)}
+    assert [reply(*({"type": kind, "value": value} for kind, value in values.items()))] == expected
+    use = {"type": "tool_use", "name": "add", "input": {"a": 1}}
+    assert [reply({"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "So."}, use)] == expected
+    result = {"type": "tool_result", "tool_use_id": "c1", "content": [{"type": "text", "text": "2"}]}
+    assert as_messages({"role": "user", "content": [result]}, "user", "x") == [
+        {"role": "tool", "content": "2", "tool_call_id": "c1"}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ([{"type": "citation", "value": "x"}], "a part of type 'citation'"),
+        ([{"type": "input_audio"}], "holds audio"),
+        ([{"type": "text", "body": "x"}], "needs a string as its `text` or `value`"),
+        ([{"type": "text", "text": "x"}, {"type": "reasoning", "text": "y"}], "in the order text, reasoning"),
+    ],
+)
+def test_other_parts_are_refused_by_their_own_name(parts, message):
+    with pytest.raises(UserError, match=message):
+        reply(*parts)
+
+
+def test_a_reply_with_a_loss_weight_of_0_is_context(load, chat):
+    messages = [turn | {"loss_weight": float(turn["content"] == "d")} for turn in turns(*"abcd")]
+    assert targets(chat, load([{"messages": messages}]).train[0].sequences[0]) == ["d<|end|>"]
+
+
+def test_numbers_and_missing_values_as_pandas_writes_them(load, chat, tmp_path):
+    rows = [{"prompt": "q", "completion": "a", "label": label} for label in (-1.0, "-1.00", "+1", 1.0, -0.0)]
+    assert [each.row["labels"][0] for each in load(rows, "labelled").train] == [
+        False,
+        False,
+        True,
+        True,
+        False,
+    ]
+    missing = dict.fromkeys(("tools", "history", "chat_template_kwargs"), math.nan)
+    pairs = [PAIR | missing | {"margin": margin} for margin in (math.nan, "NaN", None, 0.5)]
+    data = DataConfig("file", str(write_rows(tmp_path / "pairs.jsonl", pairs)))
+    assert [each.row["margin"] for each in load_data(data, chat, "pairs", 0, 512, True).train] == [
+        0,
+        0,
+        0,
+        0.5,
+    ]
+    assert len(load([PAIR, PAIR | {"rejected": math.nan}], "pairs", max_dropped=1).train) == 1
+
+
+def logged(messages=None, replies=0, end="done", completion="x"):
+    sample = {"step": 1, "index": 0, "prompt": "Go", "completion": completion, "answer": "7"}
+    sample |= {"truncated": end != "done", "reward": 1.0, "parts": {}}
+    episode = {"turns": replies, "end": end, "tool_calls": 0, "tool_errors": 0, "messages": messages}
+    return sample | episode if messages else sample
+
+
+def test_a_logged_episode_teaches_the_replies_that_were_sampled(load, chat):
+    rows = [
+        logged(completion="single"),
+        logged(turns("Go", "left", "Wall.", "right", "You win."), 2),
+        logged(turns("Example", "shown", "Go", "up", "Wall."), 1, "out_of_turns"),
+        logged(turns("Go", "down", "Wall.", "and th"), 2, "cut_off"),
+        logged(turns("Go", "and th"), 1, "cut_off"),
+    ]
+    data = load(rows)
+    assert [targets(chat, each.sequences[0]) for each in data.train] == [
+        [f"{text}<|end|>" for text in texts] for texts in (["single"], ["left", "right"], ["up"], ["down"])
+    ]
+    assert "dropped 1 of 5 rows whose only reply was cut off" in data.notes[-1]
+    (labelled,) = load([rows[1] | {"label": True}], "labelled").train
+    assert "Wall." in prompt_text(chat, labelled.sequences[0])
+    with pytest.raises(UserError, match=r"Remove data\.columns\.prompt"):
+        load(rows[1:], columns={"prompt": "messages"})
