@@ -31,7 +31,7 @@ def grpo(overrides, reward, padding=0.0):
     curves |= {
         "padding/ratio": [padding, padding / 2],
         "time/step": [1 + padding] * 2,
-        "perf/tokens_per_s": [5, 6],
+        "perf/tokens_per_s": [5 - padding, 6 - padding],
     }
     return run(overrides, curves)
 
@@ -61,22 +61,22 @@ def test_a_sweep_over_rates_opens_on_the_held_out_figure_by_rate():
 @pytest.mark.parametrize(
     ("first", "second", "lead"),
     [
-        ("padding=global", "padding=packed", "Median seconds a step, by run"),
-        ("sampler=shuffled seed=1", "sampler=bucketed seed=2", "Median seconds a step, by run"),
+        ("padding=global", "padding=packed", "Real tokens a second, by run"),
+        ("sampler=shuffled seed=1", "sampler=bucketed seed=2", "Real tokens a second, by run"),
         (
             "microbatch.max_tokens=64",
             "microbatch.max_tokens=512",
-            "Median seconds a step by microbatch.max_tokens",
+            "Real tokens a second by microbatch.max_tokens",
         ),
-        ("padding=global logger.name=a", "padding=packed logger.name=b", "Median seconds a step, by run"),
+        ("padding=global logger.name=a", "padding=packed logger.name=b", "Real tokens a second, by run"),
         ("padding=global loss=gspo", "padding=packed loss=dapo", "Held-out reward, by run"),
         ("seed=1", "seed=2", "Held-out reward, by run"),
     ],
 )
 def test_speed_leads_only_where_nothing_else_was_varied(first, second, lead):
     page = Page(grpo(first, 0.3, padding=0.4), grpo(second, 0.6))
-    assert page.charts[:2] == [lead, "padding/ratio" if "seconds" in lead else "eval/reward"]
-    assert f"{'Fastest' if 'seconds' in lead else 'Best'}: {second}." in page.text
+    assert page.charts[:2] == [lead, "padding/ratio" if "second" in lead else "eval/reward"]
+    assert f"{'Fastest' if 'second' in lead else 'Best'}: {second}." in page.text
 
 
 def test_a_flat_chart_never_leads():

@@ -33,13 +33,15 @@ def test_the_table_holds_what_differs_and_whole_run_figures(tmp_path, capsys):
         padding(2, 2000, 100) | {"time/step": 1.0, "perf/peak_memory_gib": 2.0, "eval/loss": 1.5},
         padding(3, 1000, 0) | {"time/step": 2.0, "train/loss": 7.0},
     ]
+    for line in metrics[1:]:
+        line["padding/real_tokens"] = line["padding/computed_tokens"] - line["padding/pad_tokens"]
     write_run(tmp_path / "2", ["seed=1", "padding=auto"], metrics, tail='{"step": 4, "padding/comp')
     write_run(tmp_path / "10", ["seed=1", "padding=global"])
     assert printed(tmp_path, capsys) == [
-        ["run", "steps", "padding", "positions", "s/step", "peak GiB", "eval loss"],
-        ["padding=auto (packed)", "3", "25.0%", "4,000", "2.000", "2.50", "1.5000"],
-        ["padding=global", *"------"],
-        ["Fastest: padding=auto. Median seconds a step: 2.000."],
+        ["run", "steps", "padding", "positions", "s/step", "tokens/s", "peak GiB", "eval loss"],
+        ["padding=auto (packed)", "3", "25.0%", "4,000", "2.000", "967", "2.50", "1.5000"],
+        ["padding=global", *"-------"],
+        ["Fastest: padding=auto. Real tokens a second: 967."],
     ]
 
 

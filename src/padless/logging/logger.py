@@ -10,7 +10,8 @@ from typing import Any
 from padless.config import RunConfig
 from padless.errors import CannotLog, UserError, first_line
 from padless.logging.console import RunConsole
-from padless.logging.files import METRICS, RunFolder, is_in_use, logging_to
+from padless.logging.files import METRICS, RunFolder, history_of, is_in_use, logging_to
+from padless.logging.redaction import Redaction
 from padless.logging.tensorboard_logger import TensorBoardLogger
 from padless.logging.wandb_logger import WandbLogger
 from padless.parallel.ranks import Ranks
@@ -34,6 +35,7 @@ class RunInfo:
 class Logger:
     def __init__(self, cfg: RunConfig, info: RunInfo, ranks: Ranks) -> None:
         self._cfg, self.info = cfg, info
+        self.redacted = Redaction(cfg, info.config)
         self.console = RunConsole(
             ranks.is_main, on_closed=lambda: setattr(ranks, "signal", ranks.signal or signal.SIGPIPE)
         )
@@ -59,12 +61,20 @@ class Logger:
         self.describe(**fresh | facts)
         self._opened = True
         if self.folder and self._cfg.logger.name == "wandb":
-            self.wandb = self._start_wandb(run_id, self.folder.history() if wandb_id else None)
+            self.wandb = self._start_wandb(run_id, self._comparable_history() if wandb_id else None)
         if self.folder and self._cfg.logger.name == "tensorboard":
             description = "\n".join([info.recipe, *info.overrides])
             with logging_to(f"TensorBoard's events in {info.folder}"):
                 self.tensorboard = TensorBoardLogger(info.folder, description, self.folder.history())
         return run_id
+
+    def _comparable_history(self) -> list[dict[str, float]]:
+        """Without the held-out figures from before a resume changed the evaluation."""
+        first = self.facts.get("comparable_from", 0)
+        return [
+            {key: x for key, x in line.items() if line["step"] >= first or not key.startswith("eval/")}
+            for line in history_of(self.info.folder)
+        ]
 
     def _start_wandb(self, run_id: str, earlier: list[dict[str, float]] | None) -> WandbLogger:
         info, settings = self.info, self._cfg.logger
@@ -88,6 +98,7 @@ class Logger:
 
     def write_samples(self, file: str, rows: list[dict[str, Any]]) -> None:
         """W&B shows a step's first samples, with its metrics."""
+        rows = self.redacted(rows)
         self._samples_to_show = self._samples_to_show or rows
         if self.folder:
             self.folder.append(file, rows)

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from padless.logging.dialogue import message_parts
 from padless.report.charts import arrange, comparisons
 from padless.report.plots import layout_picture
-from padless.report.ranking import rank, summary
+from padless.report.ranking import rank, summary, why_not_ranked
 from padless.report.runs import LoggedRun, shared_overrides
 from padless.report.styles import run_styles
 from padless.report.table import columns, headline_columns
@@ -40,6 +40,7 @@ def render_page(runs: list[LoggedRun]) -> str:
         settings=settings,
         short_labels=_short_labels(runs, settings),
         ranking=ranking,
+        why_not_ranked=why_not_ranked(runs, settings),
         best=best,
         summary=summary(ranking, runs) if ranking else "",
         columns=columns(runs),

@@ -9,9 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from padless.config.headline import Headline, held_out_headline, training_headline
+from padless.config.headline import Headline, History, held_out_headline, training_headline
 from padless.errors import UserError
 from padless.logging.files import SAMPLES, damaged_lines, logged_row, read_facts
+from padless.logging.outcome import exportable_steps
 from padless.report.samples import Sample, episodes_to_show, last_rows
 
 SAMPLES_SHOWN = 4
@@ -39,6 +40,9 @@ class LoggedRun:
     episodes: dict[str, list[Sample]] = field(default_factory=dict)  # by heading, under an environment
     config: dict[str, Any] = field(default_factory=dict)
     by_reward: bool = True
+    exportable: History | None = None  # the figures of the steps that may be `model/`, if not all may
+    held_out_rows: dict[str, str] = field(default_factory=dict)  # a digest for each set, if it is recorded
+    comparable_from: int = 0  # the first step since a resume last changed the evaluation
 
     @cached_property
     def logged(self) -> dict[str, dict[int, float]]:
@@ -52,7 +56,8 @@ class LoggedRun:
     @cached_property
     def headline(self) -> Headline | None:
         best = self.config.get("checkpoint", {}).get("best")
-        return held_out_headline(self.metrics, best, self.by_reward) or training_headline(self.metrics)
+        lines = self.exportable or self.metrics
+        return held_out_headline(lines, best, self.by_reward) or training_headline(self.metrics)
 
     def series(self, key: str) -> dict[int, float]:
         """A metric's finite values by step."""
@@ -91,19 +96,23 @@ def _read_run(folder: Path) -> LoggedRun:
     metrics = [logged_row(line) for line in _lines(folder / "metrics.jsonl")]
     if damaged := [number for number, row in enumerate(metrics, 1) if not row]:
         notes.append(f"metrics.jsonl: {damaged_lines(damaged)}")
+    history = [{key: x for key, x in row.items() if isinstance(x, int | float)} for row in metrics if row]
     return LoggedRun(
         folder=folder,
         recipe=facts.get("recipe") or "",
         overrides=[each for each in facts.get("overrides") or [] if not each.startswith(NOT_SETTINGS)],
         layout=facts.get("layout") or "",
         picture=facts.get("picture") or {},
-        metrics=[{key: x for key, x in row.items() if isinstance(x, int | float)} for row in metrics if row],
+        metrics=history,
         samples=last_rows(folder / SAMPLES, SAMPLES_SHOWN),
         status=MARKS.get(facts.get("status", ""), ""),
         notes=notes,
         episodes=episodes_to_show(folder),
         config=facts.get("config") or {},
         by_reward=facts.get("judged_by_reward", True),
+        exportable=exportable_steps(folder, facts, history),
+        held_out_rows=facts.get("held_out_rows") or {},
+        comparable_from=facts.get("comparable_from", 0),
     )
 
 

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from padless.errors import UserError
 from padless.report.page import render_page
-from padless.report.ranking import rank, summary
+from padless.report.ranking import rank, summary, why_not_ranked
 from padless.report.runs import LoggedRun, find_runs
 from padless.report.table import columns
 from padless.report.varied import in_order, varied
@@ -24,6 +24,8 @@ def report(folders: list[Path], page: Path) -> None:
     terminal.print(_table(runs, ranking.best if ranking else [], narrow=terminal.width < 110))
     if ranking:
         terminal.print(printable(" ".join([summary(ranking, runs), *ranking.caveats])), soft_wrap=True)
+    elif why := why_not_ranked(runs, varied(runs)):
+        terminal.print(why, soft_wrap=True)
     for run in runs:
         for note in run.notes:
             terminal.print(printable(f"{run.label}: {_one_line(note)}"), soft_wrap=True)

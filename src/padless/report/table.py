@@ -64,8 +64,27 @@ def cost_columns(runs: list[LoggedRun]) -> list[Column]:
         positions,
         Column("x limit", list(map(_distance, runs)), ".2f"),
         _column(runs, "s/step", "time/step", statistics.median, ".3f"),  # the first step pays for warming up
+        Column("tokens/s", list(map(_tokens_a_second, runs)), ",.0f", "perf/tokens_per_s", False),
         _column(runs, "peak GiB", "perf/peak_memory_gib", max, ".2f"),
     )
+
+
+def positions_a_token(runs: list[LoggedRun]) -> Column:
+    """Runs whose samplers drew other rows have other totals, so work is compared for each real token."""
+    computed, real = (_column(runs, "", f"padding/{name}_tokens", sum, "") for name in ("computed", "real"))
+    ratios = [done / given if done and given else None for done, given in zip(computed.values, real.values)]
+    return Column("positions a token", ratios, ".3f", computed.key)
+
+
+def _tokens_a_second(run: LoggedRun) -> float | None:
+    """Real tokens over seconds, without the first step unless it is the only one."""
+    seconds, rates = run.series("time/step"), run.series("perf/tokens_per_s")
+    tokens = {step: rates[step] * seconds[step] for step in rates.keys() & seconds.keys()}
+    tokens |= run.series("padding/real_tokens")
+    steps = [step for step in seconds if step in tokens]
+    steps = steps[1:] or steps
+    total = sum(seconds[step] for step in steps)
+    return sum(tokens[step] for step in steps) / total if total else None
 
 
 def _column(runs: list[LoggedRun], heading: str, key: str, reduce: Reduce, style: str) -> Column:

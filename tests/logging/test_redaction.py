@@ -1,0 +1,28 @@
+"""A variable of the environment that a setting puts into a dialogue."""
+
+from dataclasses import asdict
+
+from padless.config import RunConfig
+from padless.logging.redaction import Redaction
+
+
+def test_its_value_is_logged_as_the_setting_spells_it(monkeypatch):
+    for name, value in {"KEY": 'sk-1"2\\3', "N": "5", "PROJECT": "reasoning"}.items():
+        monkeypatch.setenv(name, value)
+    cfg = RunConfig()
+    stored = asdict(cfg)
+    cfg.data.sources = {"a": {"system_prompt": 'Use sk-1"2\\3.', "prompt_template": "{prompt} Say 5 words."}}
+    stored["data"]["sources"] = {
+        "a": {"system_prompt": "Use ${oc.env:KEY}.", "prompt_template": "{prompt} Say ${oc.env:N} words."}
+    }
+    cfg.logger.project, stored["logger"]["project"] = "reasoning", "${oc.env:PROJECT}"
+
+    def sample(key, count):
+        call = {"arguments": {"auth": f"Bearer {key}"}}
+        messages = [
+            {"content": f"Use {key}."},
+            {"content": f"2 + 3? Say {count} words.", "tool_calls": [call]},
+        ]
+        return {"messages": messages, "completion": "My reasoning gives 5", "reward": 5}
+
+    assert Redaction(cfg, stored)([sample('sk-1"2\\3', 5)]) == [sample("${oc.env:KEY}", "${oc.env:N}")]

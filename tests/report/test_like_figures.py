@@ -1,0 +1,41 @@
+"""A report compares runs only by figures that mean the same in each."""
+
+from padless.api.result import Result
+from padless.report.runs import find_runs
+from padless.report.sweep import report
+from tests.report.test_leading import run, said
+from tests.report.test_sweep import write_run
+
+
+def test_a_sampler_that_drew_shorter_rows_is_not_the_fastest_for_that():
+    def timed(name, tokens, seconds):
+        return run(f"sampler={name}", {"padding/real_tokens": tokens, "time/step": seconds})
+
+    short, long = timed("bucketed", [9, 100, 100], [9, 1, 1]), timed("shuffled", [9, 900, 300], [99, 3, 1])
+    assert said(short, long) == "Fastest: sampler=shuffled. Real tokens a second: 300."
+
+
+def test_nor_has_it_the_least_work_in_a_dry_run():
+    def planned(name, real, computed):
+        return run(f"sampler={name}", {"padding/real_tokens": [real], "padding/computed_tokens": [computed]})
+
+    verdict = said(planned("bucketed", 100, 150), planned("shuffled", 1000, 1100))
+    assert verdict == "Least work: sampler=shuffled. Positions for each real token: 1.100."
+
+
+def test_runs_are_ranked_only_on_the_same_held_out_rows(tmp_path, capsys):
+    for name, loss, rows in (("a", 2, "x"), ("b", 1, "x"), ("c", 0.5, "y")):
+        metrics = [{"step": 1, "eval/loss": loss}]
+        write_run(tmp_path / name, [f"data.path={name}"], metrics, held_out_rows={"": rows})
+    assert said(*find_runs([tmp_path / "a", tmp_path / "b"])) == "Best: data.path=b. Held-out loss: 1.0000."
+    report([tmp_path], page := tmp_path / "report.html")
+    for text in (capsys.readouterr().out, page.read_text()):
+        assert "on different held-out rows" in text and "Best:" not in text
+
+
+def test_an_earlier_releases_best_is_a_step_that_has_a_checkpoint(tmp_path):
+    metrics = [{"step": step, "eval/loss": loss} for step, loss in enumerate([9, 1, 3, 2])]
+    write_run(folder := tmp_path / "run", metrics=metrics, config={"checkpoint": {"best": "eval/loss"}})
+    for step in (2, 3):
+        (folder / f"checkpoints/step_{step:06d}").mkdir(parents=True)
+    assert Result.of(folder).figure == find_runs([folder])[0].headline.value == 2
