@@ -168,7 +168,7 @@ def test_a_base_model_is_taught_a_template_without_new_tokens(load, tmp_path):
     )
     assert (chat.pad_id, chat.stop_ids) == (0, {0})
     assert targets(chat, load([ROW], chat=chat).train[0].sequences[0]) == [" a<|end|>"]
-    chat.save(tmp_path / "export")
+    chat.tokenizer.save_pretrained(tmp_path / "export")
     exported = AutoTokenizer.from_pretrained(tmp_path / "export")
     assert (exported.chat_template, len(exported)) == (template, len(tokenizer))
 

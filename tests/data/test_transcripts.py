@@ -264,7 +264,7 @@ def test_chatml_tools_trains_what_an_episode_samples_and_is_saved_with_the_model
 ):
     bundled_tokenizer("smollm2").save_pretrained(tmp_path / "base")
     chat = load_chat(ModelConfig(str(tmp_path / "base")), DataConfig(chat_template="chatml_tools"))
-    chat.save(tmp_path / "saved")
+    chat.tokenizer.save_pretrained(tmp_path / "saved")
     saved = load_chat(ModelConfig(str(tmp_path / "saved")), DataConfig())
     played = Played(Transcripts(saved, DataConfig(), TOOLS, None, []), Example(0, (), "Tide?"))
     played.reply(call_of("chatml_tools"))

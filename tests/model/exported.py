@@ -4,9 +4,11 @@ import peft
 import torch
 
 from padless.config import LoraConfig, ModelConfig
+from padless.data.vocabulary import load_tokenizer
 from padless.model.export import Export
 from padless.model.loading import load_model
 from padless.model.lora import add_lora
+from padless.model.model_files import ModelFiles
 from padless.model.token_rows import add_token_rows
 from tests.model.test_adapters import logits, shaken
 
@@ -16,9 +18,12 @@ def exported(start, folder, rows=(), source=None, **settings):
     source, config = ModelConfig(str(start), **source or {}), LoraConfig(rank=2, **settings)
     add_lora(model := load_model(source), config, seed=1)
     add_token_rows(model, list(rows))
-    shaken(model).generation_config.save_pretrained(folder / "files")
+    shaken(model)
     trained = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-    Export(folder / "files", source, None, config, torch.float32).policy(trained, folder / "model")
+    files = ModelFiles.of_source(source)
+    if source.add_tokens:
+        files = files.edited(source, model, load_tokenizer(source), set(), torch.float32)
+    Export(files, source, None, config, torch.float32).policy(trained, folder / "model")
     return logits(model)
 
 

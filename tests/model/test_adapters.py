@@ -15,6 +15,7 @@ from padless.errors import UserError
 from padless.model.export import Export
 from padless.model.loading import load_model
 from padless.model.lora import add_lora, without_adapters
+from padless.model.model_files import ModelFiles
 from padless.model.source import tokenizer_source
 from padless.model.token_rows import add_token_rows
 from tests.tiny import SHAPE, VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
@@ -54,7 +55,6 @@ def ours(start, folder, rows=(), **settings):
     """One more stage, exported as a run exports it. Returns the logits of the model in training."""
     source, config = ModelConfig(str(start)), LoraConfig(rank=2, **settings)
     before = logits(model := load_model(source))
-    model.generation_config.save_pretrained(folder / "files")
     add_lora(model, config, seed=1)
     add_token_rows(model, list(rows))
     after = logits(shaken(model))
@@ -62,7 +62,8 @@ def ours(start, folder, rows=(), **settings):
         same(logits(model), before)
     assert not torch.allclose(after, before, atol=0.01)
     trained = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-    Export(folder / "files", source, None, config, torch.float32).policy(trained, folder / "model")
+    files = ModelFiles.of_source(source)
+    Export(files, source, None, config, torch.float32).policy(trained, folder / "model")
     return after
 
 

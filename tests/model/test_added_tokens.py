@@ -55,7 +55,6 @@ def test_new_rows_differ_owe_nothing_to_spare_ones_and_leave_the_rest_alone(spar
 def test_the_rows_reach_the_model_peft_and_a_next_stage(name, spare, source, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(test_adapters, "IDS", torch.tensor([[1, 40, KNOWN, 41, KNOWN + 1, 2, 0]]))
     base, rows = save_tiny(tmp_path / "base", name, vocab_size=KNOWN + spare), [2, KNOWN, KNOWN + 1]
-    load_tokenizer(ModelConfig(str(base), add_tokens=TOKENS)).save_pretrained(tmp_path / "files")
     trained = exported(base, tmp_path, rows, source | {"add_tokens": TOKENS}, **settings)
     same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "model")), trained)
     same(logits(with_peft(tmp_path / "adapter")), trained)
@@ -70,7 +69,7 @@ def test_a_template_may_end_its_turns_with_one_and_only_that_one_is_skipped_in_t
     source = ModelConfig(str(model_folder), add_tokens=["<think>", "<|done|>"])
     chat = load_chat(source, DataConfig(chat_template=str(template)))
     assert chat.end_of_turn == "<|done|>" and KNOWN + 1 in chat.stop_ids
-    chat.save(tmp_path)
+    chat.tokenizer.save_pretrained(tmp_path)
     for tokenizer in (chat.tokenizer, load_tokenizer(ModelConfig(str(tmp_path)))):
         assert tokenizer.decode([KNOWN, KNOWN + 1], skip_special_tokens=True) == "<think>"
 

@@ -24,7 +24,7 @@ from padless.model.head import Head
 from padless.model.loading import load_config, load_model
 from padless.model.lora import add_lora
 from padless.model.nf4 import quantised_layers
-from padless.model.quantising import quantise, save_quantised, what_is_quantised
+from padless.model.quantising import quantise, what_is_quantised
 from padless.model.requirements import check_model_changes
 from padless.model.scorers import Policy
 from padless.model.unwrapping import stock_tensors
@@ -167,7 +167,10 @@ def test_a_multimodal_checkpoint_names_its_skipped_layers_as_the_whole_model_doe
 
 
 def test_a_checkpoint_with_experts_in_4_bits_is_refused(tmp_path):
-    save_quantised(quantised(tiny_model("mixtral", num_local_experts=2)), tmp_path)
+    tiny_model("mixtral", num_local_experts=2).save_pretrained(tmp_path / "plain")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain", quantization_config=config)
+    stock.save_pretrained(tmp_path)
     tensors = load_file(file := tmp_path / "model.safetensors")
     for name in [name for name in tensors if ".experts." in name]:
         tensors[name], _ = functional.quantize_4bit(tensors[name], quant_type="nf4")

@@ -163,6 +163,7 @@ def test_a_tied_server_cannot_follow_ends_that_train_apart(stored):
 def test_a_quantised_server_takes_no_whole_weights(stored, tmp_path):
     config = transformers.AutoConfig.from_pretrained(stored("llama").name_or_path)
     config.quantization_config = {"quant_method": "mxfp4"}
+    shutil.copytree(stored("llama").name_or_path, tmp_path, dirs_exist_ok=True)
     config.save_pretrained(tmp_path)
     with pytest.raises(UserError, match="is quantised"):
         list(stream_weights(live(stored("llama")), ModelConfig(str(tmp_path))))

@@ -1,19 +1,23 @@
 """`padless export`: a checkpoint to a folder that `from_pretrained` opens."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from padless.checkpoints.older_files import older_model_files
 from padless.checkpoints.saving import worth_saving
 from padless.checkpoints.store import latest_in, read_state, read_tensors, require_whole
 from padless.config import LoraConfig, ModelConfig
 from padless.config.typed import naming_the_key, resolved, typed
 from padless.errors import UserError
-from padless.model.export import Export, Tensors, adapter_folder, saved_dtype
+from padless.model.export import Export, adapter_folder, checked_source, saved_dtype
+from padless.model.identity import Record
+from padless.model.model_files import MANIFEST, ModelFiles
 from padless.model.source import ADAPTER_CONFIG
+from padless.model.stored_weights import Tensors
+from padless.terminal import warn
 
 
 def export_checkpoint(
@@ -49,11 +53,27 @@ def export_checkpoint(
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} is not empty. Name another folder to export to.")
 
-    files = path / "model_files"
-    computed_in = getattr(torch, _read(files / "config.json").get("dtype") or "float32")
-    export = Export(files, source, record, lora, saved_dtype(source, lora, computed_in))
+    files = _model_files(path / "model_files", source, record, bool(lora.rank))
+    export = Export(files, source, record, lora, saved_dtype(source, lora, files.computed_in))
     (export.policy if trained == "policy" else export.critic)(tensors, to.resolve())
     return to
+
+
+def _model_files(folder: Path, source: ModelConfig, record: Record | None, uses_lora: bool) -> ModelFiles:
+    """An older checkpoint lacks the source's own files, so they come from the source if it is still there."""
+    if (folder / MANIFEST).exists():
+        return ModelFiles.read(folder)
+    if uses_lora:
+        return older_model_files(folder, checked_source(source, record), source.trust_remote_code)
+    if record and "${" not in record["name_or_path"]:  # resolving it could send any variable to the Hub
+        with suppress(UserError):
+            return older_model_files(folder, checked_source(source, record), source.trust_remote_code)
+    warn(
+        f"The model that the run started from, {source.name_or_path}, has gone or changed. So the export "
+        "has transformers 5's config and tokenizer files, and only the tensors that were loaded. To keep "
+        "that model's own, name it with --base."
+    )
+    return older_model_files(folder, None, source.trust_remote_code)
 
 
 def _trained(checkpoint: Path, policy_lr: float) -> tuple[str, Tensors]:

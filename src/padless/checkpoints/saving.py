@@ -1,8 +1,6 @@
 """What a checkpoint holds of the models in training, and their folders at the end of a run."""
 
-import copy
 import shlex
-import tempfile
 from pathlib import Path
 
 import torch
@@ -11,9 +9,10 @@ from padless.checkpoints.store import latest_in
 from padless.errors import UserError
 from padless.job import Job
 from padless.learner import Learner
-from padless.model.export import Export, Tensors, WriteFailed, saved_dtype, writing
+from padless.model.export import Export, WriteFailed, saved_dtype
 from padless.model.identity import Record
-from padless.model.source import side_files
+from padless.model.model_files import ModelFiles
+from padless.model.stored_weights import Tensors
 from padless.model.weights import whole_tensor
 
 
@@ -39,29 +38,12 @@ class Saver:
     def __init__(self, job: Job, trained: dict[str, Learner], base: Record) -> None:
         self.job, self.trained, self._base = job, trained, base
         self._weights = trained["policy"].weights
-        # Read now: the source may change or go while the run lasts.
-        self._side_files = side_files(job.cfg.model) if self._weights.ranks.is_main else {}
+        if self._weights.ranks.is_main:
+            self._files = self._model_files()  # now, since the source may change or go while the run lasts
 
     def write_model_files(self, folder: Path) -> None:
-        """What an export needs beside the weights."""
-        model, chat = self._weights.module.model, self.job.chat
-        config = copy.deepcopy(model.config)
-        config.dtype = self._weights.dtype  # for `padless export`
-        config.save_pretrained(folder)
-        for name, content in self._side_files.items():
-            (folder / name).write_bytes(content)
-        if not model.can_generate():
-            chat.save_for_scoring(folder)
-            return
-        chat.save(folder)
-        generation = copy.deepcopy(model.generation_config)
-        generation.eos_token_id, generation.pad_token_id = sorted(chat.stop_ids), chat.pad_id
-        generation._from_model_config = False
-        try:
-            generation.save_pretrained(folder)
-        except ValueError:  # transformers loads settings that it refuses to save
-            plain = type(generation)(eos_token_id=sorted(chat.stop_ids), pad_token_id=chat.pad_id)
-            plain.save_pretrained(folder)
+        """What an export needs beside the trained weights."""
+        self._files.write(folder)
 
     def export(self, folder: Path) -> dict[str, Path]:
         """What was trained, into the run's folder. Returns each new folder, by its name."""
@@ -79,19 +61,19 @@ class Saver:
             tensors = _gathered(self.trained[name], torch.float32 if cfg.lora.rank else dtype)
             try:
                 if self._weights.ranks.is_main:
-                    self._write(name, tensors, dtype, folder / made[0])
+                    export = Export(self._files, cfg.model, self._base, cfg.lora, dtype)
+                    (export.policy if name == "policy" else export.critic)(tensors, folder / made[0])
             except WriteFailed as error:
                 raise UserError(f"{error}{_what_is_intact(folder, written)}") from error
             written |= {each: folder / each for each in made}
         return written
 
-    def _write(self, name: str, tensors: Tensors, dtype: torch.dtype, to: Path) -> None:
-        cfg = self.job.cfg
-        with tempfile.TemporaryDirectory() as temporary:
-            export = Export(Path(temporary), cfg.model, self._base, cfg.lora, dtype)
-            with writing(to):
-                self.write_model_files(export.files)
-            (export.policy if name == "policy" else export.critic)(tensors, to)
+    def _model_files(self) -> ModelFiles:
+        """Under LoRA an export needs the source anyway, so its unloaded tensors are not held."""
+        source, model, chat = self.job.cfg.model, self._weights.module.model, self.job.chat
+        tokenizer = chat.tokenizer if model.can_generate() else chat.scoring_tokenizer()
+        files = ModelFiles.of_source(source, with_tensors=not self.job.cfg.lora.rank)
+        return files.edited(source, model, tokenizer, set(chat.stop_ids), self._weights.dtype)
 
 
 def _gathered(learner: Learner, dtype: torch.dtype) -> Tensors:
@@ -101,7 +83,8 @@ def _gathered(learner: Learner, dtype: torch.dtype) -> Tensors:
         ranks.barrier()  # the main rank may still be writing, for longer than a shard group would wait
     tensors = {key: buffer.cpu() for key, buffer in _stored_buffers(learner).items()}
     for key, master in learner.weights.masters.items():
-        tensor = whole_tensor(master, ranks.device, dtype)
+        # An export keeps in fp32 what the source does, which is mostly vectors.
+        tensor = whole_tensor(master, ranks.device, dtype if master.ndim > 1 else torch.float32)
         if ranks.is_main:
             tensors[key] = tensor.cpu()
     return tensors

@@ -180,11 +180,11 @@ class Chat:
             [int(token) for token in ids], skip_special_tokens=False, clean_up_tokenization_spaces=False
         )
 
-    def save(self, folder: str | Path) -> None:
-        self.tokenizer.save_pretrained(folder)
+    def scoring_tokenizer(self) -> Any:
+        """The tokenizer to save with a reward model.
 
-    def save_for_scoring(self, folder: str | Path) -> None:
-        """A score holds only for the text that training saw, so the template's kwargs become its defaults."""
+        A score holds only for the text that training saw, so the template's kwargs become its defaults.
+        """
         tokenizer = copy.deepcopy(self.tokenizer)
         tokenizer.pad_token_id = self.pad_id  # a classifier finds the end of a text by its padding
         defaults = "".join(
@@ -196,7 +196,7 @@ class Chat:
         tokenizer.chat_template = (
             {name: defaults + each for name, each in own.items()} if isinstance(own, dict) else defaults + own
         )
-        tokenizer.save_pretrained(folder)
+        return tokenizer
 
     @property
     def ends_in_pad(self) -> bool:
@@ -235,7 +235,7 @@ def load_chat(model: ModelConfig, data: DataConfig) -> Chat:
         tokenizer.response_template = BUILT_IN[CHATML_TOOLS.stem]  # saved with the model
     origin = f"data.chat_template={data.chat_template}"
     if data.chat_template == "auto":
-        template, origin = tokenizer.chat_template or None, model.name_or_path
+        template, origin = tokenizer.chat_template or _processor_template(model), model.name_or_path
     settings = template, dict(data.template_kwargs), _declared_eos(model, tokenizer), origin
     chat = Chat(tokenizer, *settings)
     # A new token that opens or ends a turn is no part of a reply's text.
@@ -259,18 +259,28 @@ def _read_template(path: str) -> str:
     return template
 
 
-def _declared_eos(model: ModelConfig, tokenizer: Any) -> set[int]:
-    from transformers.utils import cached_file
+def _processor_template(model: ModelConfig) -> str | None:
+    """Some multimodal models, such as Mistral Small 3.1, keep their template only in this file."""
+    return _optional_json(model, "chat_template.json").get("chat_template")
 
+
+def _declared_eos(model: ModelConfig, tokenizer: Any) -> set[int]:
     declared = [tokenizer.eos_token_id]
     for name in ("config.json", "generation_config.json"):
-        with suppress(OSError):  # either may be absent
-            path = cached_file(model.name_or_path, name, revision=model.revision)
+        config = _optional_json(model, name)
+        for section in (config, config.get("text_config") or {}):
+            eos = section.get("eos_token_id")
+            declared += eos if isinstance(eos, list) else [eos]
+    return {token for token in declared if token is not None and 0 <= token < len(tokenizer)}
+
+
+def _optional_json(model: ModelConfig, name: str) -> dict[str, Any]:
+    from transformers.utils import cached_file
+
+    with suppress(OSError):
+        if path := cached_file(model.name_or_path, name, revision=model.revision):
             try:
-                config = json.loads(Path(path).read_bytes()) if path else {}
+                return json.loads(Path(path).read_bytes())
             except ValueError as error:
                 raise UserError(f"{path} is not valid JSON: {error}") from error
-            for section in (config, config.get("text_config") or {}):
-                eos = section.get("eos_token_id")
-                declared += eos if isinstance(eos, list) else [eos]
-    return {token for token in declared if token is not None and 0 <= token < len(tokenizer)}
+    return {}

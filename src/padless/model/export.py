@@ -1,4 +1,4 @@
-"""Trained tensors to folders that `from_pretrained` opens."""
+"""An export is the source's folder with the trained tensors replaced, so it opens wherever the source did."""
 
 import copy
 import os
@@ -6,30 +6,43 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from padless.config import LoraConfig, ModelConfig
-from padless.data.vocabulary import load_tokenizer
 from padless.errors import UserError, first_line
+from padless.model import file_edits
 from padless.model.adapter import Adapter
 from padless.model.blocks import replace_parameters
-from padless.model.classifier import as_classifier, is_classifier
 from padless.model.identity import Record, base_of, difference, identify, pinned
-from padless.model.loading import PRECISIONS, built_on, comes_quantised, load_base, load_config, load_model
+from padless.model.loading import (
+    PRECISIONS,
+    built_on,
+    comes_quantised,
+    empty_model,
+    is_quantised,
+    load_base,
+    load_config,
+    load_model,
+)
 from padless.model.lora import add_lora
 from padless.model.merging import Changes, merge
-from padless.model.quantising import dequantise, save_quantised
+from padless.model.model_files import ModelFiles, write_files
+from padless.model.nf4 import quantised_layers
+from padless.model.quantising import dequantise, packed_tensors, quantisation_config
 from padless.model.source import NF4_BASE, stack
+from padless.model.stored_weights import Tensors
 from padless.model.text_part import TextPart
 from padless.model.token_rows import add_token_rows, merge_token_rows
+from padless.model.weight_keys import WeightKeys
+from padless.model.weight_writing import write_weights
 
-Tensors = dict[str, Tensor]  # named as in a `Policy` or a `Critic`
+MERGED_ONTO_NF4 = {"merged_onto": "nf4"}  # in the safetensors metadata of a QLoRA run's model
 
 
 class WriteFailed(UserError):
@@ -38,7 +51,9 @@ class WriteFailed(UserError):
 
 @dataclass(frozen=True)
 class Export:
-    files: Path  # the configs, the tokenizer and the source's side files
+    """Its methods take the tensors of a `Policy`, `RewardModel` or `Critic`, under their names there."""
+
+    files: ModelFiles
     source: ModelConfig
     record: Record | None  # of the weights that LoRA was trained on
     lora: LoraConfig
@@ -47,16 +62,37 @@ class Export:
     def policy(self, trained: Tensors, to: Path) -> None:
         """Or a reward model. Under LoRA, a policy's adapter goes beside `to`."""
         trained = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
-        if not self.lora.rank:
-            _fill(model := self._empty(), trained)
-            with _replacing(to) as (draft,):
-                self._save(model, draft)
-            return
         if "score.weight" in trained:
-            self._merged_reward_model(trained, to)
-            return
+            self._reward_model(trained, to)
+        elif self.lora.rank:
+            self._adapted_policy(trained, to)
+        else:
+            with _replacing(to) as (draft,):
+                _fill(model := self._empty(draft), trained)
+                self._save(model, model.state_dict(keep_vars=True), self.files, draft)
 
-        source, changes = self._checked_source(), Changes()
+    def critic(self, trained: Tensors, to: Path) -> None:
+        """The backbone, for `AutoModel`, and beside it the value head, for `nn.Linear`."""
+        from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+        backbone = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
+        with self._with_backbone(backbone, to) as (model, files, draft):
+            with file_edits.editing(files.files, file_edits.CONFIG) as config:
+                known = MODEL_MAPPING_NAMES.get(config.get("model_type", ""))
+                config["architectures"] = [known or type(model.base_model).__name__]
+            self._save(model, _backbone_tensors(model), files, draft)
+            head = {part: trained[f"value_{part}"].float() for part in ("weight", "bias")}
+            save_file(head, draft / "value_head.safetensors")
+
+    def _reward_model(self, trained: Tensors, to: Path) -> None:
+        """No adapter is saved: peft would open it on a classifier with another head, pad or module names."""
+        backbone = {name.partition(".")[2]: tensor for name, tensor in trained.items()}
+        head = {"score.weight": trained["score.weight"].to(self.dtype)}
+        with self._with_backbone(backbone, to) as (model, files, draft):
+            self._save(model, _backbone_tensors(model), replace(files, unloaded=files.unloaded | head), draft)
+
+    def _adapted_policy(self, trained: Tensors, to: Path) -> None:
+        source, changes = self._base, Changes()
         model, nf4_base = _starting_model(source, changes)
         part, adapted = TextPart.of(model, load_config(source)), add_lora(model, self.lora, seed=0)
         add_token_rows(model, _trained_rows(trained))
@@ -68,91 +104,73 @@ class Export:
                 model, changes, getattr(load_config(source), "tie_word_embeddings", False)
             )
         adapter.add_rows(model, changes.rows)
-        if part and not nf4_base:  # which is only the text part
+        if part:
             adapter.fit_whole_model(part)
 
-        base = pinned(source, base_of(self.record or identify(source)))
+        base, files = (
+            pinned(source, base_of(self.record or identify(source))),
+            self._merged_files(model, source),
+        )
         with _replacing(to, adapter_folder(to)) as (draft, adapter_draft):
-            self._copy_files(adapter_draft)
+            # With a config beside it, transformers would not look for the adapter's base.
+            write_files({k: v for k, v in files.files.items() if k != file_edits.CONFIG}, adapter_draft)
             if nf4_base:  # on the unquantised weights, the adapter would give another model
-                save_quantised(nf4_base, adapter_draft / NF4_BASE)
-                tokenizer = load_tokenizer(replace(stack(source)[0], add_tokens=[]))
-                tokenizer.save_pretrained(adapter_draft / NF4_BASE)
+                _save_quantised(nf4_base, stack(source)[0], part, adapter_draft / NF4_BASE)
                 base = ModelConfig(str(adapter_folder(to).resolve() / NF4_BASE))
             adapter.save(adapter_draft, base)
-            self._save(model, draft)
+            self._save(model, model.state_dict(keep_vars=True), files, draft)
 
-    def critic(self, trained: Tensors, to: Path) -> None:
-        """The backbone, for `AutoModel`, and beside it the value head, for `nn.Linear`."""
-        backbone = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
+    @contextmanager
+    def _with_backbone(self, backbone: Tensors, to: Path) -> Iterator[tuple[Any, ModelFiles, Path]]:
+        """Yields the language model around the trained backbone, its files, and the draft of `to`."""
+        files = replace(self.files, files=dict(self.files.files))
         if self.lora.rank:
-            model = self._with_merged_backbone(backbone)
-        else:
-            _fill((model := self._empty()).base_model, backbone)
+            source = self._base
+            adapted = add_lora(model := dequantise(load_model(source)), self.lora, seed=0)
+            add_token_rows(model, _trained_rows(backbone) if source.add_tokens else [])
+            _fill(model.base_model, backbone)
+            files = self._merged_files(model := _merged(adapted, Changes()), source)
         with _replacing(to) as (draft,):
-            self._save(model.base_model, draft)
-            head = {part: trained[f"value_{part}"].float() for part in ("weight", "bias")}
-            save_file(head, draft / "value_head.safetensors")
+            if not self.lora.rank:
+                _fill((model := self._empty(draft)).base_model, backbone)
+            yield model, files, draft
 
-    def _merged_reward_model(self, trained: Tensors, to: Path) -> None:
-        """No adapter is saved: peft would open it on a classifier with another head, pad or module names."""
-        backbone = {name.partition(".")[2]: tensor for name, tensor in trained.items()}
-        pad_id, trust = self._config().get_text_config().pad_token_id, self.source.trust_remote_code
-        model = as_classifier(self._with_merged_backbone(backbone), trained["score.weight"], pad_id, trust)
-        with _replacing(to) as (draft,):
-            self._save(model, draft)
+    def _merged_files(self, merged: Any, source: ModelConfig) -> ModelFiles:
+        """Merging may have untied the head. The unloaded tensors, which a LoRA run lacks, are read now."""
+        files = dict(self.files.files)
+        file_edits.set_embeddings(files, empty_model(source, load_config(source)).config, merged.config)
+        return replace(self.files, files=files).with_tensors(source)
 
-    def _with_merged_backbone(self, backbone: Tensors) -> Any:
-        adapted = add_lora(model := dequantise(load_model(self._checked_source())), self.lora, seed=0)
-        add_token_rows(model, _trained_rows(backbone) if self.source.add_tokens else [])
-        _fill(model.base_model, backbone)
-        return _merged(adapted, Changes())
+    @cached_property
+    def _base(self) -> ModelConfig:
+        """What LoRA was trained on."""
+        return checked_source(self.source, self.record)
 
-    def _checked_source(self) -> ModelConfig:
-        if not self.record:
-            return self.source
-        source = pinned(self.source, self.record)
-        if changed := difference(self.record, identify(source)):
-            raise UserError(
-                f"Cannot merge the adapter into another base than it was trained on: {changed}. "
-                "Run `padless export --base` with the original."
-            )
+    def _empty(self, draft: Path) -> Any:
+        """Built from the export's own files, which include any remote code: the source may be gone."""
+        write_files(self.files.files, draft)
+        folder = ModelConfig(str(draft), trust_remote_code=self.source.trust_remote_code)
+        return empty_model(folder, load_config(folder)).requires_grad_(True)
+
+    def _save(self, model: Any, tensors: Tensors, files: ModelFiles, folder: Path) -> None:
+        file_edits.set_dtype(edited := dict(files.files), self.dtype)
+        write_files(edited, folder)
+        keys = WeightKeys(model, files.entries)
+        mark = MERGED_ONTO_NF4 if self.lora.rank and is_quantised(self._base) else {}
+        write_weights(folder, tensors, keys, self.dtype, _with_new_tokens(files.unloaded, model, keys), mark)
+
+
+def checked_source(source: ModelConfig, record: Record | None) -> ModelConfig:
+    """Where the run's starting model is, if it still has the weights and the config of `record`."""
+    if not record:
         return source
-
-    def _config(self) -> Any:
-        return transformers.AutoConfig.from_pretrained(
-            self.files, trust_remote_code=self.source.trust_remote_code
+    source = pinned(source, record)
+    if changed := difference(record, identify(source)):
+        raise UserError(
+            f"Cannot merge the adapter into another base than it was trained on: {changed}. "
+            "Run `padless export --base` with the original."
         )
-
-    def _empty(self) -> Any:
-        from accelerate import init_empty_weights
-
-        config, trust = self._config(), self.source.trust_remote_code
-        auto = (
-            transformers.AutoModelForSequenceClassification
-            if is_classifier(config)
-            else transformers.AutoModelForCausalLM
-        )
-        with init_empty_weights(include_buffers=False):
-            model = auto.from_config(config, dtype=torch.float32, trust_remote_code=trust)
-        model.tie_weights()
-        return model.requires_grad_(True)
-
-    def _save(self, model: Any, folder: Path) -> None:
-        self._copy_files(folder)
-        replace_parameters(model, lambda _, parameter: parameter.detach().to(self.dtype))
-        for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
-            if config is not None:
-                config.dtype = self.dtype
-        if model.can_generate():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(self.files)
-        model.save_pretrained(folder)
-
-    def _copy_files(self, folder: Path) -> None:
-        for file in self.files.rglob("*"):
-            if file.is_file() and file.name != "config.json":
-                (target := folder / file.relative_to(self.files)).parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, target)
+    return source
 
 
 def saved_dtype(source: ModelConfig, lora: LoraConfig, computed_in: torch.dtype) -> torch.dtype:
@@ -172,6 +190,36 @@ def _starting_model(source: ModelConfig, changes: Changes) -> tuple[Any, Any]:
     return dequantise(built_on(base, source, changes)), nf4_base
 
 
+def _save_quantised(model: Any, base: ModelConfig, part: TextPart | None, folder: Path) -> None:
+    """The base's folder, with the layers that the run quantised replaced."""
+    files = ModelFiles.of_source(base)
+    keys, packed = WeightKeys(empty_model(base, load_config(base)), files.entries), Tensors()
+    for path, layer in quantised_layers(model).items():
+        packed |= packed_tensors(layer, keys.key_of(f"{path}.weight"), model.dtype)
+    file_edits.set_quantisation(files.files, quantisation_config(model, part))
+    write_files(files.files, folder)
+    write_weights(folder, model.state_dict(keep_vars=True), keys, model.dtype, files.unloaded | packed, {})
+
+
+def _with_new_tokens(unloaded: Tensors, model: Any, keys: WeightKeys) -> Tensors:
+    """A multi-token prediction layer may have its own embedding and head, which must fit the vocabulary."""
+    table = model.get_input_embeddings().weight
+    names = (name for name, each in model.named_parameters(remove_duplicate=False) if each is table)
+    shape = next((entry.shape for entry in map(keys.entry_of, names) if entry), None)
+    if not shape or shape[0] == len(table) or shape[1:] != [table.shape[1]]:
+        return unloaded
+
+    def resized(rows: Tensor) -> Tensor:
+        new = rows.mean(0, dtype=torch.float32).to(rows).expand(max(0, len(table) - len(rows)), -1)
+        return torch.cat([rows[: len(table)], new])
+
+    return {key: resized(t) if list(t.shape) == shape else t for key, t in unloaded.items()}
+
+
+def _backbone_tensors(model: Any) -> Tensors:
+    return model.base_model.state_dict(prefix=f"{model.base_model_prefix}.", keep_vars=True)
+
+
 def _trained_rows(trained: Tensors) -> list[int]:
     return next((ids.tolist() for name, ids in trained.items() if name.endswith(".token_rows.ids")), [])
 
@@ -185,9 +233,8 @@ def _merged(adapted: Any, changes: Changes) -> Any:
 
 def _fill(model: nn.Module, trained: Tensors) -> None:
     replace_parameters(model, lambda name, old: trained[name] if old.requires_grad else old)
-    model.load_state_dict(
-        {name: trained[name] for name, _ in model.named_buffers() if name in trained}, False
-    )
+    buffers = {name: trained[name] for name, _ in model.named_buffers() if name in trained}
+    model.load_state_dict(buffers, strict=False, assign=True)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from padless.config import ModelConfig
 from padless.errors import UserError
-from padless.model.source import ADAPTER_CONFIG, explained, find, read_json, stack
+from padless.model.source import ADAPTER_CONFIG, explained, find, read_json, stack, weight_files
 from padless.paths import cache_folder
 
 Record = dict[str, Any]
@@ -24,12 +24,6 @@ Record = dict[str, Any]
 # The keys that only say where the weights are. `pinned` sets them, and `difference` is their judge.
 LOCATION_KEYS = ("model.name_or_path", "model.revision", "model.base", "model.base_revision")
 
-# In the order that transformers and peft try them.
-_MODEL_FILES = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-)
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PROVENANCE = {"transformers_version", "peft_version", "_name_or_path", "base_model_name_or_path", "revision"}
 _REMEMBERED_FROM = 2**26  # bytes. Smaller files are read each time
 
@@ -37,9 +31,9 @@ _REMEMBERED_FROM = 2**26  # bytes. Smaller files are read each time
 def identify(source: ModelConfig) -> Record:
     """Downloads the weights, if they are on the Hub and not in its cache."""
     model, *adapters = stack(source)
-    record = _describe(model, "config.json", _MODEL_FILES)
+    record = _describe(model, "config.json")
     for adapter in adapters:
-        record = _describe(adapter, ADAPTER_CONFIG, _ADAPTER_FILES) | {"base": record}
+        record = _describe(adapter, ADAPTER_CONFIG) | {"base": record}
     return record
 
 
@@ -84,7 +78,7 @@ def _place(record: Record) -> str:
     return record["name_or_path"] + (f"@{record['revision'][:8]}" if record["revision"] else "")
 
 
-def _describe(source: ModelConfig, config_name: str, weight_names: tuple[str, ...]) -> Record:
+def _describe(source: ModelConfig, config_name: str) -> Record:
     config = find(source, config_name)
     if config is None:
         raise UserError(f"Cannot load the model {source.name_or_path}: found no {config_name} there.")
@@ -93,28 +87,14 @@ def _describe(source: ModelConfig, config_name: str, weight_names: tuple[str, ..
     else:
         source = replace(source, revision=config.parent.name)  # the cache names a snapshot by its commit
     settings = read_json(source, config_name) or {}
-    if own_name := settings.get("transformers_weights"):
-        weight_names = (own_name,)
     with explained(source), ThreadPoolExecutor(8) as pool:
-        digests = list(pool.map(_file_digest, _weight_files(source, weight_names)))
+        digests = list(pool.map(_file_digest, weight_files(source)))
     return {
         "name_or_path": source.name_or_path,
         "revision": source.revision,
         "weights": _digest(digests),
         "config": _digest({key: value for key, value in settings.items() if key not in _PROVENANCE}),
     }
-
-
-def _weight_files(source: ModelConfig, names: tuple[str, ...]) -> list[Path]:
-    from transformers.utils.hub import get_checkpoint_shard_files
-
-    for name in names:
-        if file := find(source, name):
-            if not name.endswith(".index.json"):
-                return [file]
-            shards, _ = get_checkpoint_shard_files(source.name_or_path, str(file), revision=source.revision)
-            return [Path(shard) for shard in shards]
-    raise UserError(f"Cannot load the model {source.name_or_path}: found no {names[0]} there.")
 
 
 def _file_digest(path: Path) -> str:

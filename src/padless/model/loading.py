@@ -21,7 +21,7 @@ from padless.model.quantising import (
     take_over,
 )
 from padless.model.source import explained, stack
-from padless.model.text_part import TextPart
+from padless.model.text_part import TextPart, drop_towers
 from padless.model.vocabulary import add_tokens
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
@@ -104,12 +104,14 @@ def _load_whole(source: ModelConfig, config: Any) -> Any:
     elif getattr(config, "quantization_config", None):  # GPT-OSS's MXFP4, which bf16 holds exactly
         stock["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     with explained(source), _explaining_experts(source, config):
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+        model, found = _auto_class(config).from_pretrained(
             source.name_or_path, dtype="auto", output_loading_info=True, **stock, **_hub_arguments(source)
         )
+    model = _for_text(model, config)
     # A classifier's backbone goes through the self-check under a head that is then dropped.
     backbone = f"{model.base_model_prefix}." if is_classifier(config) else ""
-    if missing := sorted(key for key in found["missing_keys"] if key.startswith(backbone)):
+    needed = (name for name in model.state_dict() if name.startswith(backbone))
+    if missing := sorted(set(found["missing_keys"]).intersection(needed)):
         raise UserError(
             f"{source.name_or_path} is not a complete causal language model: it lacks {missing[0]}."
         )
@@ -134,9 +136,30 @@ def _explaining_experts(source: ModelConfig, config: Any) -> Iterator[None]:
 def empty_model(source: ModelConfig, config: Any) -> Any:
     """The model's shapes, on the meta device."""
     with explained(source), torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(
+        model = _auto_class(config).from_config(
             copy.deepcopy(config), trust_remote_code=source.trust_remote_code
         )
+    return _for_text(model, config)
+
+
+def _auto_class(config: Any) -> Any:
+    return (
+        transformers.AutoModelForMultimodalLM
+        if _is_only_multimodal(config)
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def _for_text(model: Any, config: Any) -> Any:
+    return drop_towers(model) if _is_only_multimodal(config) else model
+
+
+def _is_only_multimodal(config: Any) -> bool:
+    """As Mistral 3 and Qwen3-VL are: `AutoModelForCausalLM` does not know them."""
+    kind = type(config)
+    # Emu3 has a causal class, which cannot read the keys of its checkpoints.
+    is_causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type != "emu3"
+    return not is_causal and kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:

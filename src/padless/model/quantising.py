@@ -1,16 +1,16 @@
 """Whole models into NF4 and out of it, and the form that transformers stores them in."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from padless.errors import UserError
 from padless.model.blocks import is_in_a_tower
 from padless.model.nf4 import Nf4, QuantisedLinear, import_bitsandbytes, quantised_layers
+from padless.model.text_part import TextPart
 
 # All are tiny. A router's small error picks another expert, and bitsandbytes cannot run Mamba's `dt_proj`.
 KEPT = {"gate", "router", "shared_expert_gate", "dt_proj"}
@@ -94,20 +94,23 @@ def dequantise(model: Any) -> Any:
     return model.float()
 
 
-def save_quantised(model: Any, folder: Path) -> None:
-    """As transformers would, so that it and peft load the very same bits."""
-    tensors = model.state_dict()
-    for path, layer in quantised_layers(model).items():
-        state = layer.nf4.state(layer.nf4.shape, model.dtype).as_dict(packed=True)
-        tensors[f"{path}.weight"] = layer.nf4.packed[:, None]
-        tensors |= {f"{path}.weight.{key}": tensor.clone() for key, tensor in state.items()}
-    model.config.quantization_config = transformers.BitsAndBytesConfig(
+def packed_tensors(layer: QuantisedLinear, key: str, dtype: torch.dtype) -> dict[str, Tensor]:
+    """A layer's weight as transformers stores it under `key`, so that it and peft load the very same bits."""
+    state = layer.nf4.state(layer.nf4.shape, dtype).as_dict(packed=True)
+    return {key: layer.nf4.packed[:, None]} | {f"{key}.{part}": t.clone() for part, t in state.items()}
+
+
+def quantisation_config(model: Any, part: TextPart | None) -> dict[str, Any]:
+    """For `config.json`. It lists the unquantised layers under each name that they may load as."""
+    skipped = {*_linear_layers(model), "score"}  # a reward model's head too
+    if part:
+        skipped |= {*map(part.in_whole, skipped), *(prefix.removesuffix(".") for prefix in part.others)}
+    return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=model.dtype,
-        llm_int8_skip_modules=[*_linear_layers(model), "score"],  # a reward model's head too
-    )
-    model.save_pretrained(folder, state_dict=tensors)
+        llm_int8_skip_modules=sorted(skipped),
+    ).to_dict()
 
 
 def what_is_quantised(model: Any) -> str:

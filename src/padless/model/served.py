@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
-
 from padless.config import ModelConfig
-from padless.model.loading import load_config
+from padless.model.loading import empty_model, load_config
 from padless.model.source import read_json, stack
+from padless.model.stored_weights import read_entries
 from padless.model.text_part import TextPart
 from padless.model.unwrapping import stock_tensors
+from padless.model.weight_keys import WeightKeys
 
 _known: WeakKeyDictionary[Any, "Served"] = WeakKeyDictionary()
 
@@ -19,6 +19,7 @@ _known: WeakKeyDictionary[Any, "Served"] = WeakKeyDictionary()
 class Served:
     base: ModelConfig
     part: TextPart | None
+    keys: WeightKeys
     why_no_reload: str | None
 
     @classmethod
@@ -26,18 +27,13 @@ class Served:
         """Read once for a model: the source may change or go while the run lasts."""
         if model not in _known:
             base, config = stack(source)[0], load_config(source)
-            _known[model] = cls(base, TextPart.of(model, config), _why_no_reload(model, base, config))
+            keys = WeightKeys(empty_model(source, config), read_entries(base))
+            _known[model] = cls(base, TextPart.of(model, config), keys, _why_no_reload(model, base, config))
         return _known[model]
 
     def in_whole(self, name: str) -> str:
-        return self.part.in_whole(self.part.in_text(name)) if self.part else name
-
-    def as_stored(self, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Undoes what transformers did on loading. It may join tensors, so give it a block's together."""
-        from transformers.core_model_loading import revert_weight_conversion
-
-        reverted = revert_weight_conversion(model, tensors)
-        return {self.in_whole(name): tensor.contiguous() for name, tensor in reverted.items()}
+        """A module's name in the whole multimodal model, which is what the server loaded."""
+        return self.part.in_whole(name) if self.part else name
 
 
 def _has_tied_ends(model: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,12 @@ from padless.errors import UserError, first_line
 ADAPTER_CONFIG = "adapter_config.json"
 NF4_BASE = "nf4_base"  # the folder, inside an adapter's, of the base as its run quantised it
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
-# What llama.cpp, vLLM and processors read and transformers does not save again, and the terms of use.
-_SIDE_FILES = (
-    *("*.model", "*.model.v*", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"),
-    *("added_tokens.json", "special_tokens_map.json", "*processor_config.json"),
-    *("LICENSE*", "NOTICE*", "USE_POLICY*"),
+# In the order that transformers and peft try them.
+_MODEL_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def find(source: ModelConfig, name: str) -> Path | None:
@@ -68,22 +68,22 @@ def tokenizer_source(source: ModelConfig) -> ModelConfig:
     return next(with_one, base)
 
 
-def side_files(source: ModelConfig) -> dict[str, bytes]:
-    """By name. An adapter's own take the place of its base's."""
-    from huggingface_hub import snapshot_download
+def weight_files(source: ModelConfig) -> list[Path]:
+    """Of a whole model, or of an adapter alone. They are downloaded if need be."""
+    from transformers.utils.hub import get_checkpoint_shard_files
 
-    files: dict[str, bytes] = {}
-    for number, layer in enumerate(stack(source)):
-        config = find(layer, ADAPTER_CONFIG if number else "config.json")
-        assert config
-        if not Path(layer.name_or_path).is_dir():
-            with suppress(OSError):  # offline, the cache is all there is
-                commit = config.parent.name
-                snapshot_download(layer.name_or_path, revision=commit, allow_patterns=list(_SIDE_FILES))
-        with explained(layer):
-            found = (file for pattern in _SIDE_FILES for file in config.parent.glob(pattern))
-            files |= {file.name: file.read_bytes() for file in found if file.is_file()}
-    return files
+    names: tuple[str, ...] = _ADAPTER_FILES if find(source, ADAPTER_CONFIG) else _MODEL_FILES
+    if names == _MODEL_FILES and (
+        own := (read_json(source, "config.json") or {}).get("transformers_weights")
+    ):
+        names = (own,)
+    for name in names:
+        if file := find(source, name):
+            if not name.endswith(".index.json"):
+                return [file]
+            shards, _ = get_checkpoint_shard_files(source.name_or_path, str(file), revision=source.revision)
+            return [Path(shard) for shard in shards]
+    raise UserError(f"Cannot load the model {source.name_or_path}: found no {names[0]} there.")
 
 
 def _is_lost(name: str) -> bool:

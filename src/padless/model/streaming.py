@@ -49,7 +49,7 @@ def stream_weights(weights: Weights[Policy], source: ModelConfig) -> Stream:
     weights.release()
     for group in _by_block(model):
         if weights.ranks.is_main:
-            yield from served.as_stored(model, {each.name: _merged(weights, each) for each in group}).items()
+            yield from served.keys.as_stored({each.name: _merged(weights, each) for each in group}).items()
         else:
             for part in (part for each in group for part in each.parts):
                 _whole(weights, part)

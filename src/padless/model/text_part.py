@@ -1,10 +1,55 @@
-"""A module's two names, where only a multimodal checkpoint's text part is loaded (Qwen3.5, Llama 4)."""
+"""Training a multimodal checkpoint on text, without holding its vision and audio towers.
+
+For some families (Qwen3.5, Llama 4) transformers has a class that loads the text part alone, and its modules
+have other names than in the whole model. Others (Mistral 3, Qwen3-VL) load whole, and we drop their towers.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
+
+from padless.errors import UserError
+
+
+class DroppedTower(nn.Module):
+    """Stands where a tower, or its projector, was."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def forward(self, *_: Any, **__: Any) -> None:
+        raise UserError(
+            f"This multimodal model needs its {self.name} even for text, so padless cannot train it."
+        )
+
+
+def drop_towers(model: Any) -> Any:
+    """Drops every weight outside the language model's backbone and its head."""
+    if model.get_output_embeddings() is None:
+        raise UserError(f"{type(model).__name__} exposes no language-model head, so padless cannot train it.")
+    modules = dict(model.named_modules())
+    backbone, head = _backbone_and_head(model)
+    while not isinstance(modules[backbone], transformers.PreTrainedModel):
+        backbone = backbone.rpartition(".")[0]
+
+    def drop_in(module: nn.Module, prefix: str) -> None:
+        for name, _ in list(module.named_parameters(recurse=False)):  # such as LLaVA-NeXT's `image_newline`
+            setattr(module, name, None)
+        for name, child in list(module.named_children()):
+            if (path := prefix + name) in (backbone, head):
+                continue
+            if backbone.startswith(f"{path}.") or head.startswith(f"{path}."):
+                drop_in(child, f"{path}.")
+            elif list(child.parameters()):
+                setattr(module, name, DroppedTower(path))
+
+    if backbone:
+        drop_in(model, "")
+    return model
 
 
 @dataclass(frozen=True)
@@ -16,6 +61,8 @@ class TextPart:
     @classmethod
     def of(cls, model: Any, stored_config: Any) -> "TextPart | None":
         """None if `model` is the whole checkpoint."""
+        if towers := [each.name for each in model.modules() if isinstance(each, DroppedTower)]:
+            return cls({}, [name for name, _ in model.named_modules()], tuple(f"{name}." for name in towers))
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if type(stored_config) is type(model.config) or type(stored_config) not in classes:
             return None

@@ -1,0 +1,37 @@
+"""Reads an older checkpoint's `model_files/`: the config and the tokenizer as transformers 5 saves them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from padless.config import ModelConfig
+from padless.data.vocabulary import load_tokenizer
+from padless.model.classifier import empty_classifier, is_classifier
+from padless.model.file_edits import CONFIG, GENERATION_CONFIG
+from padless.model.loading import empty_model, load_config
+from padless.model.model_files import ModelFiles, read_folder
+from padless.model.stored_weights import Entry
+
+
+def older_model_files(folder: Path, source: ModelConfig | None, trust_remote_code: bool) -> ModelFiles:
+    """The source's files with the run's changes, or without a `source`, the folder's own."""
+    saved, files = ModelConfig(str(folder), trust_remote_code=trust_remote_code), read_folder(folder)
+    model = empty_model(saved, config := load_config(saved))
+    computed_in = getattr(torch, json.loads(files[CONFIG]).get("dtype") or "float32")
+    if not source:
+        return ModelFiles(files, _default_entries(model), {}, computed_in)
+    if is_classifier(config):
+        model = empty_classifier(config, trust_remote_code)
+    stop_ids = set(json.loads(files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id", ()))
+    return ModelFiles.of_source(source).edited(source, model, load_tokenizer(saved), stop_ids, computed_in)
+
+
+def _default_entries(model: Any) -> dict[str, Entry]:
+    """Those that `save_pretrained` would write."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    distinct = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+    tensors = {name: tensor.float() for name, tensor in model.state_dict().items() if name in distinct}
+    return {key: Entry.of(tensor) for key, tensor in revert_weight_conversion(model, tensors).items()}

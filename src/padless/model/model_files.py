@@ -1,0 +1,86 @@
+"""An exported model's folder, but for the trained tensors. Each checkpoint holds it as `model_files/`."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from padless.config import ModelConfig
+from padless.data.vocabulary import load_tokenizer
+from padless.model import file_edits
+from padless.model.classifier import empty_classifier
+from padless.model.loading import empty_model, load_config
+from padless.model.source import stack, tokenizer_source
+from padless.model.source_files import Files, source_files
+from padless.model.stored_weights import Entry, Tensors, read_entries, read_tensors
+from padless.model.weight_keys import WeightKeys
+
+# In a checkpoint only.
+MANIFEST, UNLOADED = "manifest.json", "unloaded.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    files: Files  # the source's configs, tokenizer and side files, edited where the run changed them
+    entries: dict[str, Entry]  # the source's keys
+    unloaded: (
+        Tensors  # its tensors that the run did not load: a vision tower, or multi-token prediction layers
+    )
+    computed_in: torch.dtype = torch.float32  # the run's precision
+
+    @classmethod
+    def of_source(cls, source: ModelConfig, with_tensors: bool = True) -> "ModelFiles":
+        """Quantised weights count as dequantised."""
+        file_edits.set_quantisation(files := source_files(source), None)
+        with file_edits.editing(files, file_edits.CONFIG) as config:
+            config.pop("transformers_weights", None)  # our weights' files have the usual names
+        found = cls(files, read_entries(stack(source)[0]), {})
+        return found.with_tensors(source) if with_tensors else found
+
+    def with_tensors(self, source: ModelConfig) -> "ModelFiles":
+        keys = WeightKeys(empty_model(source, load_config(source)), self.entries)
+        return replace(self, unloaded=read_tensors(stack(source)[0], keys.unloaded))
+
+    def edited(
+        self, source: ModelConfig, model: Any, tokenizer: Any, stop_ids: set[int], dtype: torch.dtype
+    ) -> "ModelFiles":
+        """For a run's `model`, which is a language model or a reward model, computing in `dtype`."""
+        files, config = dict(self.files), load_config(source)
+        file_edits.set_embeddings(files, empty_model(source, config).config, model.config)
+        untouched = load_tokenizer(replace(tokenizer_source(source), add_tokens=[]))
+        file_edits.set_tokenizer(files, untouched, tokenizer)
+        if model.can_generate():
+            file_edits.add_stop_ids(files, stop_ids, model)
+        else:
+            classifier = empty_classifier(config, source.trust_remote_code)
+            file_edits.set_reward_head(files, type(classifier).__name__, tokenizer.pad_token_id)
+        return replace(self, files=files, computed_in=dtype)
+
+    @classmethod
+    def read(cls, folder: Path) -> "ModelFiles":
+        files = read_folder(folder)
+        manifest = json.loads(files.pop(MANIFEST))
+        entries = {key: Entry(**entry) for key, entry in manifest["keys"].items()}
+        unloaded = load_file(folder / UNLOADED) if (folder / UNLOADED).exists() else {}
+        return cls(files, entries, unloaded, getattr(torch, manifest["computed_in"]))
+
+    def write(self, folder: Path) -> None:
+        keys = {key: asdict(entry) for key, entry in self.entries.items()}
+        manifest = {"computed_in": str(self.computed_in).removeprefix("torch."), "keys": keys}
+        write_files(self.files | {MANIFEST: json.dumps(manifest).encode()}, folder)
+        if self.unloaded:
+            save_file(self.unloaded, folder / UNLOADED)
+
+
+def read_folder(folder: Path) -> Files:
+    found = (file for file in folder.rglob("*") if file.is_file() and file.name != UNLOADED)
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
+
+
+def write_files(files: Files, folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)

@@ -1,0 +1,92 @@
+"""Which of a source's files, other than its weights, belong to the model.
+
+They are listed by name, because a model's folder may also hold weights in other formats, which training makes
+stale, a trainer's state, or secrets. An export is often published.
+"""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from padless.config import ModelConfig
+from padless.model.source import ADAPTER_CONFIG, explained, find, stack, tokenizer_source
+
+Files = dict[str, bytes]  # by their paths inside a model's folder
+
+# These override each other when a tokenizer loads, so all of them must come from one folder.
+_TOKENIZER_SETTINGS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+_OTHER_FILES = (
+    *(
+        "generation_config.json",
+        "*processor_config.json",
+        "audio_tokenizer_config.json",
+        "chat_template.json",
+    ),
+    *("*.model", "*.model.v*", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt", "normalizer.json"),
+    *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
+    *("*_parser.py", "*SYSTEM_PROMPT.txt"),  # vLLM's plugins, and Mistral's default prompts
+    *("LICEN[CS]E*", "*_LICEN[CS]E*", "NOTICE*", "Notice*", "USE_POLICY*", "USAGE_POLICY*"),
+)
+
+
+def source_files(source: ModelConfig) -> Files:
+    """The config, tokenizer, processors, code and licence. An adapter's own take the place of its base's."""
+    files, with_tokenizer = Files(), tokenizer_source(source)
+    for number, layer in enumerate(stack(source)):
+        patterns = [*_OTHER_FILES, *(_TOKENIZER_SETTINGS if layer == with_tokenizer else ())]
+        folder = _folder(layer, ADAPTER_CONFIG if number else "config.json", patterns)
+        with explained(layer):
+            found = _read(folder, patterns if number else ["config.json", *patterns])
+            files |= found | _remote_code(folder, found)
+    return files
+
+
+def _folder(source: ModelConfig, config_name: str, patterns: list[str]) -> Path:
+    """For a Hub repository, its snapshot in the cache."""
+    from huggingface_hub import snapshot_download
+
+    config = find(source, config_name)
+    assert config
+    if not Path(source.name_or_path).is_dir():
+        with suppress(OSError):  # offline, the cache is all there is
+            commit = config.parent.name
+            snapshot_download(source.name_or_path, revision=commit, allow_patterns=[*patterns, "*.py"])
+    return config.parent
+
+
+def _read(folder: Path, patterns: list[str]) -> Files:
+    found = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
+
+
+def _remote_code(folder: Path, files: Files) -> Files:
+    """The modules that the configs name in `auto_map`, and those that they import. None of it is run."""
+    from transformers.dynamic_module_utils import get_relative_imports
+
+    wanted = [
+        class_path.rpartition(".")[0]
+        for name, content in files.items()
+        if name.endswith("config.json")
+        for class_path in _auto_classes(content)
+    ]
+    code = Files()
+    while wanted:
+        name = f"{wanted.pop().replace('.', '/')}.py"
+        if name not in code and not name.startswith("/") and (folder / name).is_file():
+            code[name] = (folder / name).read_bytes()
+            package = name.rpartition("/")[0]
+            wanted += [f"{package}/{each}".lstrip("/") for each in get_relative_imports(folder / name)]
+    return code
+
+
+def _auto_classes(config: bytes) -> list[str]:
+    """A tokenizer's entry is a pair of its slow and its fast class, and once stood alone as the whole map."""
+    try:
+        auto_map = json.loads(config).get("auto_map") or {}
+    except ValueError:  # in a file that the run never opens
+        return []
+    entries = auto_map.values() if isinstance(auto_map, dict) else [auto_map]
+    return [name for entry in entries for name in ([entry] if isinstance(entry, str) else entry) if name]

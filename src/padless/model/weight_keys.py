@@ -1,0 +1,112 @@
+"""From the names of a loaded model's tensors back to the keys of the checkpoint that it came from.
+
+As it loads, transformers adds or drops prefixes, renames keys, and converts tensors: it stacks experts, and
+fuses or splits projections. We pass the checkpoint's keys through the same rules to see where each went.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from padless.model.stored_weights import Entry, Tensors
+
+
+@dataclass
+class _Conversion:
+    """One use of a transformers `WeightConverter`, such as on one layer's experts."""
+
+    converter: Any
+    names: list[str]  # of the tensors that it made
+    keys: dict[str, str] = field(default_factory=dict)  # that it read, by their names as it was given them
+
+
+class WeightKeys:
+    """`model` has no adapters or 4-bit layers, and may be on the meta device."""
+
+    def __init__(self, model: Any, entries: dict[str, Entry]) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+        self._model, self.entries = model, entries
+        rules, names = get_model_conversion_mapping(model), model.state_dict()
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._renamings = [rule for rule in rules if rule not in converters]
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+
+        self._keys: dict[str, list[str]] = defaultdict(list)  # that each of the model's tensors was read from
+        self.unloaded: list[str] = []  # the keys that the model has no place for
+        self._conversions: dict[str, _Conversion] = {}
+        for key in sorted(entries, key=dot_natural_key):
+            name, pattern = rename_source_key(
+                key, self._renamings, converters, model.base_model_prefix, names
+            )
+            if name not in names and key in names:
+                name, pattern = key, None
+            if name not in names:
+                self.unloaded.append(key)
+            elif pattern is None:
+                self._keys[name].append(key)
+            else:
+                conversion = self._conversion(name, by_pattern[pattern])
+                conversion.keys[self._unprefixed(rename_source_key(key, self._renamings, [])[0])] = key
+                for each in conversion.names:
+                    self._keys[each].append(key)
+
+    def as_stored(self, tensors: Tensors) -> Tensors:
+        """Tensors that were split from one key, such as q, k and v from a fused `qkv`, must come together."""
+        stored: Tensors = {}
+        for name, tensor in tensors.items():
+            if conversion := self._conversions.get(name):
+                if name == conversion.names[0]:
+                    stored |= self._converted_back(conversion, tensors)
+            else:
+                stored |= dict.fromkeys(self._keys.get(name) or [self._new_key(name)], tensor)
+        stored = {key: tensor.contiguous() for key, tensor in stored.items()}
+        # safetensors refuses two keys for the same memory, as a tied embedding and head may have.
+        owners = {tensor.data_ptr(): key for key, tensor in stored.items()}
+        return {key: t if owners[t.data_ptr()] == key else t.clone() for key, t in stored.items()}
+
+    def key_of(self, name: str) -> str:
+        """For a tensor that cannot be converted back, since it is packed into 4 bits."""
+        return name if name in self._conversions else self._keys[name][0]
+
+    def entry_of(self, name: str) -> Entry | None:
+        return self.entries[self._keys[name][0]] if name in self._keys else None
+
+    def _conversion(self, name: str, converter: Any) -> _Conversion:
+        """transformers names a conversion after the first tensor that it makes."""
+        if name not in self._conversions:
+            made = converter.target_patterns
+            conversion = _Conversion(converter, [name.replace(made[0], each) for each in made])
+            self._conversions |= dict.fromkeys(conversion.names, conversion)
+        return self._conversions[name]
+
+    def _converted_back(self, conversion: _Conversion, tensors: Tensors) -> Tensors:
+        reverse = conversion.converter.reverse_transform()
+        for name in conversion.names:
+            first, pattern = reverse.rename_source_key(name)
+            reverse.add_tensor(first, name, pattern, tensors[name])
+        stored: Tensors = {}
+        for name, made in reverse.convert(first, model=self._model, config=self._model.config).items():
+            key, tensor = conversion.keys[self._unprefixed(name)], made[0] if isinstance(made, list) else made
+            # transformers transposes Qwen3-VL's experts only if their shape calls for it, and never back.
+            shape = tuple(self.entries[key].shape)
+            is_transposed = tensor.ndim == 3 and tensor.shape != shape and tensor.mT.shape == shape
+            stored[key] = tensor.mT if is_transposed else tensor
+        return stored
+
+    def _new_key(self, name: str) -> str:
+        """For a tensor that the checkpoint lacks, such as a head that was tied: in the style of its keys."""
+        from transformers.core_model_loading import rename_source_key
+
+        if not any(rule.was_used() for rule in self._renamings):
+            return name
+        candidates = (rule.reverse_transform().rename_source_key(name)[0] for rule in self._renamings)
+        for key in candidates:
+            if key != name and rename_source_key(key, self._renamings, [])[0] == name:
+                return key
+        return name
+
+    def _unprefixed(self, name: str) -> str:
+        """transformers adds or drops the backbone's prefix as the model needs it."""
+        return name.removeprefix(f"{self._model.base_model_prefix}.")

@@ -1,0 +1,244 @@
+"""An export is its source with the trained tensors replaced. The source's own files are the judge."""
+
+import json
+from functools import partial
+
+import peft
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+
+from padless.config import DataConfig, ModelConfig
+from padless.data.chat import load_chat
+from padless.errors import UserError
+from padless.model.loading import load_model
+from padless.model.requantising import refuse_requantising
+from tests.model.exported import exported
+from tests.model.sources import edit, export_doubled, read, restore, save_multimodal, stored
+from tests.model.test_adapters import logits, same
+from tests.tiny import CHAT_TEMPLATE, VOCABULARY, publish, save_tiny, tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on the keys that it does not use
+identical = partial(torch.testing.assert_close, atol=0, rtol=0)
+TOWERS = "visual.", "vision_tower.", "multi_modal_projector."
+MODELING = """
+from transformers import LlamaForCausalLM
+from .settings import OwnConfig
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+SETTINGS = "from transformers import LlamaConfig\n\nclass OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+
+
+@pytest.fixture
+def base(tmp_path):
+    return save_tiny(tmp_path / "base")
+
+
+def export(base, settings=None, **how):
+    return export_doubled(ModelConfig(str(base), **settings or {}), base.with_name("model"), **how)
+
+
+def doubled(tensors, but=TOWERS):
+    return {
+        key: tensor if any(part in key for part in but) else 2 * tensor for key, tensor in tensors.items()
+    }
+
+
+def towers(folder):
+    return {key: tensor for key, tensor in stored(folder).items() if any(part in key for part in TOWERS)}
+
+
+def other_files(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file() and "safetensors" not in path.name)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+@pytest.mark.parametrize("family", ["mistral3", "qwen3_vl", "qwen3_5"])
+def test_a_multimodal_model_trains_without_its_towers_and_gets_them_back(family, tmp_path):
+    base = save_multimodal(tmp_path / "base", family)
+    model = load_model(ModelConfig(str(base)))
+    assert not [name for name in model.state_dict() if any(part in name for part in TOWERS)]
+    same(logits(model), logits(AutoModelForImageTextToText.from_pretrained(base)))
+    identical(stored(folder := export(base)), doubled(stored(base)))
+    assert towers(folder) and other_files(folder) == other_files(base)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize"), [("mistral3", None), ("mistral3", "nf4"), ("qwen3_5", "nf4")]
+)
+def test_two_stages_of_lora_keep_a_multimodal_model_whole(family, quantize, tmp_path):
+    start = base = save_multimodal(tmp_path / "base", family)
+    for stage in ("first", "second"):
+        trained = exported(start, folder := tmp_path / stage, source={"quantize": quantize})
+        assert stored(folder / "model").keys() == stored(base).keys()
+        identical(towers(folder / "model"), towers(base))
+        assert read(folder / "model/config.json") == read(base / "config.json")
+        same(logits(AutoModelForImageTextToText.from_pretrained(folder / "model")), trained)
+        under = read((start := folder / "adapter") / "adapter_config.json")["base_model_name_or_path"]
+        adapted = peft.PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(under), start)
+        for layer in adapted.modules():
+            vars(layer)["support_avx512bf16_for_cpu"] = False  # or bitsandbytes would compute in bf16
+        same(logits(adapted), trained)
+        assert not [name for name in adapted.base_model.targeted_module_names if "vision_tower" in name]
+
+
+def test_towers_that_come_in_4_bits_are_dequantised_with_the_rest(tmp_path):
+    from transformers import BitsAndBytesConfig
+
+    base, whole = save_multimodal(tmp_path / "base", "mistral3"), AutoModelForImageTextToText
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    (stock := whole.from_pretrained(base, quantization_config=config)).save_pretrained(tmp_path / "nf4")
+    trained = exported(tmp_path / "nf4", tmp_path)
+    assert stored(tmp_path / "model").keys() == stored(base).keys()
+    same(logits(model := whole.from_pretrained(tmp_path / "model")), trained)
+    same(
+        model.model.vision_tower.state_dict(), stock.dequantize(torch.float32).model.vision_tower.state_dict()
+    )
+
+
+def test_experts_go_back_into_their_keys_and_shards(tmp_path):
+    tiny_model("mixtral").save_pretrained(base := tmp_path / "base", max_shard_size="100KB")
+    tiny_tokenizer().save_pretrained(base)
+    identical(stored(folder := export(base)), doubled(stored(base)))
+    assert any(".experts.1.w3." in key for key in stored(folder))
+    assert {file.name for file in folder.iterdir()} == {file.name for file in base.iterdir()}
+    assert len(list(folder.glob("*.safetensors"))) > 2
+
+
+def test_experts_that_transformers_transposes_are_transposed_back(tmp_path):
+    base = save_multimodal(tmp_path / "base", "qwen3_vl_moe")
+    restore(base, lambda tensors: {key: t.mT if ".experts." in key else t for key, t in tensors.items()})
+    identical(stored(export(base)), doubled(stored(base)))
+
+
+def test_a_pickled_source_keeps_its_keys_with_no_prefix_and_a_tied_head_twice(tmp_path):
+    base = save_tiny(tmp_path / "base", "gpt2")
+    tensors = {key.removeprefix("transformer."): tensor.clone() for key, tensor in stored(base).items()}
+    tensors |= {"lm_head.weight": tensors["wte.weight"], "h.0.attn.bias": torch.ones(4, 4, dtype=torch.bool)}
+    (base / "model.safetensors").unlink()
+    torch.save(tensors, base / "pytorch_model.bin")
+    identical(stored(folder := export(base)), doubled(tensors, but=[".attn.bias"]))
+    assert not (folder / "pytorch_model.bin").exists()
+
+
+def test_tensors_that_transformers_does_not_load_are_kept_and_follow_the_vocabulary(base):
+    extra = {
+        "mtp.fc.weight": torch.randn(4, 4).half(),
+        "mtp.embed_tokens.weight": torch.randn(VOCABULARY, 32),
+    }
+    restore(base, lambda tensors: tensors | extra)
+    identical(stored(export(base)), doubled(stored(base), but=["mtp."]))
+    grown = stored(export(base, {"add_tokens": ["<new>"]}))["mtp.embed_tokens.weight"]
+    assert len(grown) == VOCABULARY + 1 and grown[:-1].equal(extra["mtp.embed_tokens.weight"])
+
+
+def test_the_dtype_changes_under_the_sources_key_and_its_fp32_tensors_stay_so(base):
+    edit(base / "config.json", without=["dtype"], torch_dtype="float16")
+    restore(base, lambda tensors: {key: t if "norm" in key else t.half() for key, t in tensors.items()})
+    folder = export(base, dtype=torch.bfloat16)
+    assert read(folder / "config.json") == read(base / "config.json") | {"torch_dtype": "bfloat16"}
+    for key, tensor in stored(folder).items():
+        assert tensor.dtype == (torch.float32 if "norm" in key else torch.bfloat16)
+
+
+def test_files_of_transformers_4_keep_their_bytes_and_nothing_else_is_copied(base):
+    edit(
+        base / "config.json", without=["rope_parameters"], rope_theta=500000.0, transformers_version="4.45.0"
+    )
+    edit(base / "tokenizer_config.json", without=["backend"], tokenizer_class="PreTrainedTokenizerFast")
+    edit(
+        base / "generation_config.json", do_sample=False, temperature=0.6
+    )  # which transformers will not save
+    for name in ("LICENSE", "tokenizer.model", "video_preprocessor_config.json", "chat_template.json"):
+        (base / name).write_text("{}")
+    wanted = other_files(base)
+    stale = "pytorch_model.bin", "consolidated.safetensors", "params.json", "model.gguf", "onnx/config.json"
+    private = (
+        "optimizer.pt",
+        "trainer_state.json",
+        "args.json",
+        ".env",
+        "secrets.json",
+        "train.py",
+        "README.md",
+    )
+    for name in (*stale, *private, "original/tokenizer.model", "checkpoint-5/config.json"):
+        (base / name).parent.mkdir(exist_ok=True)
+        (base / name).write_text("{}")
+    assert other_files(folder := export(base)) == wanted
+    assert [file.name for file in folder.glob("*.safetensors")] == ["model.safetensors"]
+
+
+def test_a_hub_source_is_copied_from_its_snapshot(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    snapshot = publish(tiny_model(), tmp_path / "hub", "org/tiny", "a" * 40)
+    (tmp_path / "blob").write_text("terms")
+    (snapshot / "LICENSE").symlink_to(tmp_path / "blob")
+    folder = export_doubled(ModelConfig("org/tiny"), tmp_path / "model")
+    assert other_files(folder) == other_files(snapshot) and not (folder / "LICENSE").is_symlink()
+
+
+def test_remote_code_comes_along_with_what_it_imports(base, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(base.with_name("modules")))
+    monkeypatch.syspath_prepend(base.with_name("modules"))
+    (base / "network.py").write_text(MODELING)
+    (base / "settings.py").write_text(SETTINGS)
+    auto_map = {"AutoConfig": "settings.OwnConfig", "AutoModelForCausalLM": "network.OwnModel"}
+    edit(base / "config.json", model_type="own", architectures=["OwnModel"], auto_map=auto_map)
+    assert other_files(folder := export(base, {"trust_remote_code": True})) == other_files(base)
+    assert type(AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)).__name__ == "OwnModel"
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral3"])
+def test_a_new_end_of_turn_reaches_the_tokenizer_the_template_and_both_configs(family, tmp_path):
+    base = save_tiny(tmp_path / "base") if family == "llama" else save_multimodal(tmp_path / "base", family)
+    (base / "chat_template.jinja").unlink()
+    listed = {n: token.__getstate__() for n, token in tiny_tokenizer().added_tokens_decoder.items()}
+    edit(base / "tokenizer_config.json", chat_template=CHAT_TEMPLATE, added_tokens_decoder=listed)
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    (file := tmp_path / "new.jinja").write_text(template := CHAT_TEMPLATE.replace("<|end|>", "<|done|>"))
+    folder = export(base, {"add_tokens": ["<think>", "<|done|>"]}, chat_template=str(file))
+
+    tokenizer, new = AutoTokenizer.from_pretrained(folder), [VOCABULARY, VOCABULARY + 1]
+    assert tokenizer.encode("<think><|done|>") == new
+    assert tokenizer.decode(new, skip_special_tokens=True) == "<think>"
+    assert [token["id"] for token in read(folder / "tokenizer.json")["added_tokens"]] == [0, 1, 2, *new]
+    held = [read(folder / name)["chat_template"] for name in ("tokenizer_config.json", "chat_template.json")]
+    assert [tokenizer.chat_template, *held] == [template] * 3
+    config = read(base / "config.json")
+    config.get("text_config", config).update(vocab_size=VOCABULARY + 2, eos_token_id=[0, new[1]])
+    assert read(folder / "config.json") == config
+    assert read(folder / "generation_config.json") == read(base / "generation_config.json") | {
+        "eos_token_id": [0, new[1]]
+    }
+    assert AutoConfig.from_pretrained(folder).get_text_config().eos_token_id == [0, new[1]]
+
+
+def test_a_template_that_only_the_processor_has_is_used_and_left_there(base):
+    (base / "chat_template.jinja").unlink()
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    assert load_chat(ModelConfig(str(base)), DataConfig()).tokenizer.chat_template == CHAT_TEMPLATE
+    assert other_files(export(base)) == other_files(base)
+
+
+def test_a_head_that_lora_unties_gets_a_key_in_the_sources_style(tmp_path):
+    base = save_multimodal(tmp_path / "base", "mistral3")
+    trained = exported(base, tmp_path, target_modules=["lm_head"])
+    assert stored(tmp_path / "model").keys() - stored(base).keys() == {"language_model.lm_head.weight"}
+    assert not AutoConfig.from_pretrained(tmp_path / "model").tie_word_embeddings
+    same(logits(AutoModelForImageTextToText.from_pretrained(tmp_path / "model")), trained)
+
+
+def test_a_qlora_runs_model_is_not_quantised_again_wherever_it_lies(base, tmp_path):
+    exported(base, tmp_path, source={"quantize": "nf4"})
+    with pytest.raises(UserError, match=f"trained with QLoRA.*model.name_or_path={tmp_path / 'adapter'}"):
+        refuse_requantising(ModelConfig(str(tmp_path / "model"), quantize="nf4"), "model")
+    with pytest.raises(UserError, match=r"Leave out teacher\.quantize"):
+        moved = (tmp_path / "model").rename(tmp_path / "moved")
+        refuse_requantising(ModelConfig(str(moved), quantize="nf4"), "teacher")
+    exported(moved, tmp_path / "plain")
+    for folder in (base, tmp_path / "adapter", tmp_path / "plain/model"):
+        refuse_requantising(ModelConfig(str(folder), quantize="nf4"), "model")
