@@ -108,8 +108,10 @@ class World:
     def finish(self, _: int) -> Future[Outcome]:
         return answer(reward=rng.random())
 
-    def release(self, _: object) -> None:
-        """It keeps no instances."""
+    def reserve(self, *_: object) -> Future[Outcome]:
+        return answer()
+
+    release = reserve  # it keeps no instances
 
     def others_group(self, system: list[int]) -> Iterator[Episode]:
         task = system + self.ids(TASK)

@@ -101,6 +101,8 @@ class Completion:
     prompt_messages: int = 0  # how many of them the first turn saw
     environment: int | None = None  # the handle of its instance
     reward: float | None = None  # the environment's own
+    # By name, what the rewards that read its instance gave, before that was closed.
+    early_scores: dict[str, Any] = field(default_factory=dict)
 
     @property
     def after_prompt(self) -> Messages:

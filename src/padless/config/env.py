@@ -22,8 +22,10 @@ class EnvConfig:
     path: str | None = None  # a Python file, or builtin:<task>
     max_turns: int = number(10, at_least=1)  # replies of the model's in an episode
     timeout: float | None = number(60.0, above=0)  # seconds a call; null waits for ever
-    concurrency: int = number(256, at_least=1)  # calls in flight, on each rank
+    concurrency: int = number(256, at_least=1)  # instances alive, and calls in flight, on each rank
     response_template: str | None = None  # how to find tool calls: a built-in one's name, or a JSON file
+    main_thread: bool = False  # run plain methods on the main thread, one at a time, as TRL does
+    max_failing_steps: int | None = number(3, at_least=1)  # in a row, in which every tool call fails
 
     @property
     def active(self) -> bool:
@@ -49,6 +51,7 @@ class EnvConfig:
             raise UserError(f"env={self.name} needs env.path=my_environment.py.")
         if self.response_template is not None and self.name != "tools":
             raise UserError("env.response_template needs env=tools.")
-        for key in () if self.active else ("path", "max_turns", "timeout", "concurrency"):
+        keys = ("path", "max_turns", "timeout", "concurrency", "main_thread", "max_failing_steps")
+        for key in () if self.active else keys:
             if getattr(self, key) != getattr(EnvConfig, key):
                 raise UserError(f"env.{key} needs env=text or env=tools.")

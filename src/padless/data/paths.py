@@ -10,7 +10,8 @@ from padless.data.arrow import is_saved
 from padless.data.rows import listing
 from padless.errors import UserError
 
-FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+TABLES = (".csv", ".tsv", ".txt")
+FORMATS = (".jsonl", ".ndjson", ".json", *TABLES, ".parquet")
 _SPLIT = re.compile(
     r"(?<![a-z])(?:train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?)(?![a-z])"
 )
@@ -35,6 +36,13 @@ def has_splits(names: Any) -> bool:
         for name in as_list(names)
         for path in _matches(Path(str(name)).expanduser())
     )
+
+
+def has_tables(names: Any) -> bool:
+    """Whether some of the files are CSV or TSV, whose cells are all text."""
+    paths = [path for name in as_list(names) for path in _matches(Path(str(name)).expanduser())]
+    inside = [file for path in paths if path.is_dir() for files in _splits(path).values() for file in files]
+    return any(format_of(file) in TABLES for file in (*paths, *inside))
 
 
 def _matches(path: Path) -> list[Path]:

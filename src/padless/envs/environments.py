@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, InvalidStateError
@@ -14,12 +15,18 @@ from padless.batch import Example, Messages, Reply, ToolCall
 from padless.config import EnvConfig, validate
 from padless.data.records import REWARD_ARGUMENTS
 from padless.envs import results
-from padless.envs.schemas import schema
+from padless.envs.schemas import accepts, schema
+from padless.envs.seeds import seed_of
+from padless.envs.slots import Slots, Ticket
+from padless.envs.tool_errors import ToolErrors
 from padless.errors import UserError
-from padless.terminal import console
 from padless.worker.client import CallFailed, Ended, Overdue, Worker
 from padless.worker.context import Context, missing_column, thread_hint
-from padless.worker.protocol import Call, Contract
+from padless.worker.protocol import Call, Contract, InstanceSettings, Role, TooLong
+from padless.worker.returned import within
+
+# For each token of `data.max_length`. Real text has about 4, so a text over this limit cannot fit.
+MAX_CHARACTERS_PER_TOKEN = 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,12 @@ class Outcome:
     tool_errors: int = 0
     seconds: float = 0.0  # that the calls ran, without their wait to start
 
+    @property
+    def is_too_long(self) -> bool:
+        """Whether its text was over the limit, so that only the start of it is here."""
+        texts = (self.opening, *(message["content"] for message in self.messages))
+        return any(isinstance(text, TooLong) for text in texts)
+
 
 class EnvironmentFailed(UserError):
     """A fault of the environment's, and not of the model's."""
@@ -41,24 +54,27 @@ Steps = Generator[Future[Any], None, Any]  # yields each call that it must wait 
 
 
 class Environments:
-    """`reset`, `step` and `finish` return at once. An instance takes one of them at a time."""
+    """An episode is `reserve`, `reset`, some `step`s, `finish` and `release`. Each returns a future."""
 
     def __init__(self, cfg: EnvConfig, gpu: int | None, context: Context) -> None:
         validate(cfg, "env.")
         self.cfg, self._context, path = cfg, context, cfg.file()
         self._handles = itertools.count()
         self._outcomes: set[Future[Outcome]] = set()
-        self._warned: set[str] = set()
+        self._instance_slots, self._call_slots = Slots(cfg.concurrency), Slots(cfg.concurrency)
+        self._max_characters = MAX_CHARACTERS_PER_TOKEN * (context.max_length or math.inf)
+        self.tool_errors = ToolErrors()
+        settings = InstanceSettings(cfg.main_thread or cfg.concurrency == 1, self._max_characters)
         self.worker = Worker(gpu)
         weakref.finalize(self, self.worker.close)
         try:
-            contract = self.worker.load("load_environment", path, cfg.name == "tools", cfg.concurrency)
+            contract = self.worker.load("load_environment", path, cfg.name == "tools", settings)
             if isinstance(contract, str):
                 raise UserError(f"{cfg.path} {contract}.")
             self._contract: Contract = contract
             self.tools = [schema(tool, str(cfg.path)) for tool in contract.tools] or None
         except BaseException:
-            self.close()
+            self.worker.close()
             raise
         self.has_get_reward = contract.has_get_reward
         self.gives_reward = cfg.name == "text" or contract.has_get_reward
@@ -67,12 +83,16 @@ class Environments:
     def for_data(self, context: Context) -> "Environments":
         """The same worker and instances, for rows with other columns. Keep the original alive."""
         other = copy.copy(self)
-        other._context = context
+        other._context, other.tool_errors = context, ToolErrors()
         return other
 
     def check(self, example: Example) -> None:
         """Raise a `UserError` if `reset` needs a column that the row lacks."""
         self._reset_call(example, 0)
+
+    def reserve(self, count: int) -> Ticket:
+        """Room for `count` instances, until `release` is given the ticket. A list of tools needs none."""
+        return self._instance_slots.take(count if self.has_instances else 0)
 
     def reset(self, example: Example, seed: int) -> tuple[int, Future[Outcome]]:
         """A handle on a new instance, and its opening."""
@@ -86,18 +106,21 @@ class Environments:
         """Once, however the episode ended. The instance lives on, for the rewards."""
         return self._start(self._finish(handle))
 
-    def release(self, handles: Iterable[int]) -> None:
-        """Safe on any thread at any moment, as from a finalizer."""
-        self.worker.tell("release", list(handles))
+    def release(self, handles: Iterable[int], room: Ticket | None = None) -> Future[Outcome]:
+        """Closes and frees the instances. Only then may others have their room."""
+        return self._start(self._release(list(handles), room))
 
     def abandon(self) -> None:
-        """Cancel the futures that are not done, and interrupt their calls."""
+        """Cancels the futures that are not done, interrupts their calls, and closes all instances."""
         for outcome in list(self._outcomes):
             outcome.cancel()
+        self._instance_slots.clear()
+        self._call_slots.clear()
         self.worker.abandon()
 
     def close(self) -> None:
         self.abandon()
+        self.worker.wait_until_closed(self.cfg.timeout)
         self.worker.close()
 
     def _start(self, steps: Steps) -> Future[Outcome]:
@@ -117,7 +140,7 @@ class Environments:
             call = self._reset_call(example, seed)
         except UserError as error:
             raise EnvironmentFailed(str(error)) from None
-        opening, seconds = yield from self._call(handle, "reset", call, results.opening, "first")
+        opening, seconds = yield from self._call(handle, "reset", call, results.opening)
         return Outcome(opening, seconds=seconds)
 
     def _reset_call(self, example: Example, seed: int) -> Call:
@@ -126,8 +149,7 @@ class Environments:
         )
         row |= example.row | {"prompt": example.prompt}
         row |= {name: row[f"data_{name}"] for name in _RENAMED if f"data_{name}" in row}
-        if row.get("seed") is None:
-            row["seed"] = seed
+        row["seed"] = seed_of(row.get("seed"), seed, self._context.lists_are_text)
         row.pop("self", None)
         named = [each for each in self._contract.reset if each[1] not in _VARIADIC]
         for name, _, required in named:
@@ -152,37 +174,55 @@ class Environments:
         )
         return Outcome(reward=reward, done=True, seconds=seconds)
 
+    def _release(self, handles: list[int], room: Ticket | None) -> Steps:
+        closing = [self._start(self._close(handle)) for handle in handles]
+        yield from closing
+        if room:
+            self._instance_slots.give_back(room)
+        return Outcome(done=True, seconds=sum(each.result().seconds for each in closing))
+
+    def _close(self, handle: int) -> Steps:
+        _, seconds = yield from self._call(handle, "close", Call({}, []), lambda _: None)
+        return Outcome(seconds=seconds)
+
     def _use_tools(self, handle: int, reply: Reply) -> Steps:
-        messages, errors, total = [], 0, 0.0
+        messages, errors, total, room = [], 0, 0.0, self._max_characters
         for call in reply.calls:
-            error, seconds = self._refusal(call), 0.0
-            if error is None:
-                try:
-                    request = Call(call.arguments, [])
-                    text, seconds = yield from self._call(
-                        handle, call.name, request, results.tool_text, "tool"
-                    )
-                except CallFailed as failed:
-                    error, seconds = failed.failure.message, failed.failure.seconds
-                    if isinstance(failed, Overdue):
-                        error = f"Tool {call.name} timed out after {self.cfg.timeout:g} seconds."
+            text, error, seconds = yield from self._use_tool(handle, call)
             if error is not None:
-                text, errors = str({"error": error}), errors + 1
+                text = str({"error": error})
+                text, errors = TooLong(text) if isinstance(error, TooLong) else text, errors + 1
+            text = within(room, text)  # the limit is on all of a reply's results together
             messages.append({"role": "tool", "name": call.name, "tool_call_id": call.id, "content": text})
-            total += seconds
+            total, room = total + seconds, room - len(text)
         return Outcome(None, messages, None, not reply.calls, len(reply.calls), errors, total)
 
-    def _refusal(self, call: ToolCall) -> str | None:
-        if call.error is None and all(tool.name != call.name for tool in self._contract.tools):
-            return f"Tool {call.name} not found."
-        return call.error
+    def _use_tool(self, handle: int, call: ToolCall) -> Steps:
+        """Its result or its error, and its seconds."""
+        tool = next((tool for tool in self._contract.tools if tool.name == call.name), None)
+        if call.error is not None or not tool:
+            return None, call.error or f"Tool {call.name} not found.", 0.0
+        try:
+            request = Call(call.arguments, [])
+            text, seconds = yield from self._call(handle, "tool", request, results.tool_text, call.name)
+        except CallFailed as failed:
+            if accepts(tool, call.arguments):  # or it is the model's mistake
+                kind = failed.reason.partition(":")[0]
+                self.tool_errors.failed(call.name, kind, self._problem(call.name, failed))
+            error = failed.failure.message
+            if isinstance(failed, Overdue):
+                error = f"Tool {call.name} timed out after {self.cfg.timeout:g} seconds."
+            return None, error, failed.failure.seconds
+        self.tool_errors.worked()
+        return text, None, seconds
 
-    def _call(
-        self, handle: int, name: str, call: Call, read: Callable[[Any], Any], role: str = "method"
-    ) -> Steps:
+    def _call(self, handle: int, role: Role, call: Call, read: Callable[[Any], Any], tool: str = "") -> Steps:
         """Its result as `read` has it, and its seconds. A tool's own failure is left to the caller."""
-        request, is_tool = ("call_instance", handle, name, call, role), role == "tool"
-        [future] = self.worker.submit(request, name, self.cfg.timeout, interrupt=is_tool)
+        name, slot = tool or role, self._call_slots.take()
+        yield slot
+        request = ("call_instance", handle, name, call, role)
+        [future] = self.worker.submit(request, name, self.cfg.timeout, interrupt=bool(tool))
+        future.add_done_callback(lambda _: self._call_slots.give_back(slot))
         yield future
         try:
             result, seconds = future.result()
@@ -190,16 +230,14 @@ class Environments:
         except results.BadResult as error:
             raise EnvironmentFailed(f"{self._label(name)} {error}") from None
         except CallFailed as error:
-            if is_tool and not isinstance(error, Ended):
-                # No reply can mend this one, and the user would see only a count of errors.
-                if (hint := thread_hint(error.reason)) and name not in self._warned:
-                    self._warned.add(name)
-                    console(stderr=True).print(f"{self._label(name)} raised {error.reason}{hint}")
+            if tool and not isinstance(error, Ended):
                 raise
-            problem = f"failed: {error.reason}{thread_hint(error.reason)}"
-            if isinstance(error, Overdue):
-                problem = f"ran past env.timeout={self.cfg.timeout:g} s."
-            raise EnvironmentFailed(f"{self._label(name)} {problem}") from error
+            raise EnvironmentFailed(self._problem(name, error)) from error
+
+    def _problem(self, name: str, error: CallFailed) -> str:
+        if isinstance(error, Overdue):
+            return f"{self._label(name)} ran past env.timeout={self.cfg.timeout:g} s."
+        return f"{self._label(name)} failed: {error.reason}{thread_hint(error.reason)}"
 
     def _label(self, name: str) -> str:
         return f"{name}() in {self.cfg.path}"
@@ -210,15 +248,15 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def _advance(steps: Steps, outcome: Future[Outcome]) -> None:
-    """Run to the next call, and go on from there when it is answered."""
-    if outcome.cancelled():
-        return
+    """Run to the next future that is not done, and go on from there when it is."""
     with suppress(InvalidStateError):  # cancelled meanwhile
-        try:
-            call = next(steps)
-        except StopIteration as stop:
-            outcome.set_result(stop.value)
-        except Exception as error:
-            outcome.set_exception(error)
-        else:
-            call.add_done_callback(lambda _: _advance(steps, outcome))
+        while not outcome.cancelled():
+            try:
+                awaited = next(steps)
+            except StopIteration as stop:
+                return outcome.set_result(stop.value)
+            except Exception as error:
+                return outcome.set_exception(error)
+            if not awaited.done():
+                return awaited.add_done_callback(lambda _: _advance(steps, outcome))
+    return None

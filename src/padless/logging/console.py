@@ -82,6 +82,8 @@ class RunConsole:
             words = EPISODE_SHARES if "rollout/turns" in metrics else SHARES
             shares = [f"{word} {metrics[key]:.0%}" for word, key in words.items() if key in metrics]
             shares = [f"{word} {metrics[key]:.1f}" for word, key in COUNTS.items() if key in metrics] + shares
+            if errors := metrics.get("env/tool_errors"):
+                shares.append(f"tool errors {errors / metrics['env/tool_calls']:.0%}")
             text = "  ".join(
                 [f"{name} {metrics.get(key, 0):.3f}", *shares, f"padding {metrics['padding/ratio']:.1%}"]
             )

@@ -69,6 +69,7 @@ SECTIONS = {
         "perf/tokens_per_s": "Real tokens a second",
         "time/step": "Seconds a step",
         "perf/peak_memory_gib": "Peak memory, GiB",
+        "perf/worker_memory_gib": "Peak memory of environments and rewards, GiB",
         "time/environment": "Seconds in the environment",
     },
 }

@@ -46,7 +46,11 @@ class Rewards:
     @property
     def reads_instances(self) -> bool:
         """Whether some function gets the environment's live instances."""
-        return any(arguments.takes_instances for arguments in self._arguments())
+        return bool(self._instance_readers())
+
+    @property
+    def reads_groups_of_instances(self) -> bool:
+        return any(reward.arguments.batched for reward in self._instance_readers().values())
 
     def check(self, example: Example) -> None:
         """Raise a `UserError` if the row lacks a column that a reward needs."""
@@ -60,10 +64,21 @@ class Rewards:
         if not (completions and self.rewards):
             return [Score(0.0, {}) for _ in completions]
         try:
-            columns = [reward(completions, stop, steps_done) for reward in self.rewards.values()]
+            columns = [
+                [each.early_scores[name] for each in completions]
+                if all(name in each.early_scores for each in completions)
+                else reward(completions, stop, steps_done)
+                for name, reward in self.rewards.items()
+            ]
         except Abandoned:
             columns = [[None] * len(completions) for _ in self.rewards]
         return [self._score(dict(zip(self.rewards, row))) for row in zip(*columns)]
+
+    def score_instances(self, completions: list[Completion], steps_done: int) -> None:
+        """Runs the functions that read instances while those are alive, and keeps the scores for later."""
+        for name, reward in self._instance_readers().items():
+            for completion, score in zip(completions, reward(completions, lambda: False, steps_done)):
+                completion.early_scores[name] = score
 
     def close(self) -> None:
         """End the rewards' processes, and any that those started."""
@@ -72,6 +87,10 @@ class Rewards:
                 reward.file.close()
             elif name == "math":
                 GRADER.close()
+
+    def _instance_readers(self) -> dict[str, FileReward]:
+        files = {name: each for name, each in self.rewards.items() if isinstance(each, FileReward)}
+        return {name: each for name, each in files.items() if each.arguments.takes_instances}
 
     def _arguments(self) -> list[Arguments]:
         return [reward.arguments for reward in self.rewards.values() if isinstance(reward, FileReward)]

@@ -46,7 +46,8 @@ class Functions:
                     raise Abandoned
         except BaseException as error:
             # Unless the function raised, it is still busy, and would not leave by itself.
-            self._worker.close(kill=type(error) is not CallFailed)
+            if not self._host:  # which has instances to close first
+                self._worker.close(kill=type(error) is not CallFailed)
             raise
 
     def close(self) -> None:

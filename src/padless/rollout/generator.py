@@ -13,6 +13,7 @@ from padless.batch import Episode, Example
 from padless.config import RolloutConfig
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
+from padless.rollout.cohorts import in_cohorts
 from padless.rollout.engine import UNTRUNCATED, Engine, Load, RemoteEngine, Truncation, Vocabulary, key_of
 from padless.rollout.exchange import exchange
 from padless.rollout.play import Agent, Play, Player
@@ -54,7 +55,7 @@ class Generator:
         temperature = self.cfg.temperature if temperature is None else temperature
         owners = owners_of(len(examples), samples, ranks.size, self.splits_groups)
 
-        plays: dict[str, Play] = {}
+        own_groups: list[tuple[Agent | None, dict[str, Play]]] = []
         seen: Counter[tuple[int | str, ...]] = Counter()
         for group, example in enumerate(examples):
             if agent := self._agent_of(example):
@@ -65,10 +66,12 @@ class Generator:
             # An example that is given twice goes on counting its samples, or both would draw the same.
             first, seed = seen[which], key_of(*key, *which) % 2**31
             seen[which] += samples
+            own_groups.append((agent, {}))
             for owner, sample in zip(owners[group * samples :][:samples], range(first, first + samples)):
                 if owner == ranks.rank:
                     play = player.play(example, key_of(*key, *which, sample), seed)
-                    plays[f"episode {sample} of example {example.index}{where}"] = play
+                    own_groups[-1][1][f"episode {sample} of example {example.index}{where}"] = play
+        plays = in_cohorts(own_groups)
 
         if isinstance(engine := self.engine, RemoteEngine):
             first, self._groups_started = self._groups_started, self._groups_started + len(examples)

@@ -1,6 +1,5 @@
 """One episode, from its first prompt to its end."""
 
-import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from padless.rollout.engine import UNTRUNCATED, Request, Truncation, Vocabulary,
 from padless.rollout.missing_scores import EARLY_ENDS, FORFEITED_REPLY
 
 # Yields what it waits for. It is sent the finished request, or the future's result.
-Play = Generator[Request | Future[Outcome], Any, Episode]
+Play = Generator[Request | Future[Any], Any, Episode]
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,9 @@ class Agent:
     transcripts: Transcripts
     max_turns: int
     max_length: int  # of a turn's prompt and reply
-    keeps_instances: bool = False  # after their episodes, for the rewards
+    # Starts the rewards that read instances, if there are any, and whether one of them takes whole groups.
+    score_instances: Callable[[list[Completion]], Future[None]] | None = None
+    scores_groups: bool = False
     check: Callable[[Example], None] = lambda _: None
     max_prompt_length: int | None = None  # a task with a longer first prompt is dropped; None: if it is full
 
@@ -41,7 +42,10 @@ class Player:
     truncation: Truncation = UNTRUNCATED
 
     def play(self, example: Example, key: int, seed: int) -> Play:
-        """`key` decides the episode's draws. `seed` is its group's, for the environment."""
+        """`key` decides the episode's draws. `seed` is its group's, for the environment.
+
+        `cohorts.py` makes room for its instance beforehand, and closes that afterwards.
+        """
         if not (agent := self.agent):
             request = yield self._request(example.sequences[0].tokens, key, self.cfg.max_new_tokens)
             return self._episode(example, [request], "done" if request.ended else "cut_off")
@@ -51,11 +55,13 @@ class Player:
         transcript = agent.transcripts.start(example, outcomes[0].opening)
         example = replace(example, prompt=example.prompt or outcomes[0].opening or "")  # data=env has none
         requests: list[Request] = []
-        fits = len(transcript.prompt()) <= (agent.max_prompt_length or agent.max_length - 1)
+        longest = agent.max_prompt_length or agent.max_length - 1
+        fits = not outcomes[0].is_too_long and len(transcript.prompt()) <= longest
         end: End = "out_of_turns" if fits else "dropped"
         for turn in range(agent.max_turns if fits else 0):
             prompt = transcript.prompt()
-            if (limit := min(self.cfg.max_new_tokens, agent.max_length - len(prompt))) < 1:
+            limit = min(self.cfg.max_new_tokens, agent.max_length - len(prompt))
+            if limit < 1 or outcomes[-1].is_too_long:
                 end = "out_of_room"
                 break
             request = yield self._request(prompt, key_of(key, turn) if turn else key, limit)
@@ -88,10 +94,6 @@ class Player:
             environment=handle,
             reward=_reward(outcomes, agent.environments) if fits else None,
         )
-        if agent.keeps_instances:  # until they are scored, which a recipe may never ask for
-            weakref.finalize(episode.completion, agent.environments.release, [handle])
-        else:
-            agent.environments.release([handle])
         return replace(
             episode,
             tool_calls=sum(outcome.tool_calls for outcome in outcomes),

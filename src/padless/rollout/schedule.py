@@ -13,6 +13,7 @@ from padless.errors import UserError
 from padless.rollout.background import together
 from padless.rollout.engine import Engine, Request, Sample
 from padless.rollout.play import Play
+from padless.rollout.scoring import RewardFailed
 
 POLL_SECONDS = 0.1  # between two looks for a signal, while all episodes wait
 
@@ -71,5 +72,7 @@ def _advance(name: str, play: Play, result: Any) -> Any:
         return play.send(result.result() if isinstance(result, Future) else result)
     except StopIteration as end:
         return end.value
+    except RewardFailed:
+        raise
     except UserError as error:  # from the environment, or about a text that it gave
         raise EnvironmentFailed(f"In {name}: {error}") from error

@@ -50,6 +50,8 @@ def evaluate_only(
 
         drawn = generated(rollouts, step=0) if generates else Generated()
         logger.write_samples(SAMPLES, drawn.samples)
+        if generates:
+            rollouts.check_tools(is_whole_run=True)
         metrics = _own_metrics(own, logger, models, rollouts, recipe, drawn) if own else {}
         logger.write({"step": 0} | drawn.metrics | metrics)
         if drawn.samples:

@@ -73,7 +73,7 @@ def _train(
 ) -> None:
     changes = changed_settings(cfg, launch)
     job = Job.prepare(with_shard_size(with_first_model(cfg, launch, changes), ranks), needs)
-    with closing(Rollouts(job, ranks, lambda: models.engine)) as rollouts:
+    with closing(Rollouts(job, ranks, lambda: models.engine, lambda: start.progress.step)) as rollouts:
         if job.needs.rollouts:
             rollouts.load()
             rollouts.check_data()

@@ -26,7 +26,7 @@ FREE = (
     *("train.max_steps", "train.epochs", "train.precision", "train.gradient_checkpointing", "train.compile"),
     "model.save_precision",
     *("rollout.cache_gib", "reward.timeout", "reward.concurrency", "reward.max_tokens"),
-    *("env.timeout", "env.concurrency"),
+    *("env.timeout", "env.concurrency", "env.main_thread", "env.max_failing_steps"),
 )
 # Not even a branch may change what the checkpoint's tensors mean.
 FIXED = ("model.", "lora.")

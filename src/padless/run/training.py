@@ -15,7 +15,7 @@ from padless.evaluation import Generated, Measures, default_measure, generated
 from padless.job import Job
 from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.logging.logger import Logger
-from padless.logging.memory import peak_memory_gib
+from padless.logging.memory import memory_figures
 from padless.report.picture import picture
 from padless.run.ahead import require_playing, why_off_policy
 from padless.run.launch import Launch
@@ -63,6 +63,7 @@ class Training:
                 self.models.policy.veto = partial(why_off_policy, step, self.cfg.engine, servers.max_gap)
             yield step
             self._end_step(step, started, is_last=number == self.last_step)
+            self._rollouts.check_tools()
             stop_without_signal(self.progress, self.cfg, self.last_step)
             require_playing(step, self.cfg.engine)
 
@@ -163,12 +164,12 @@ class Training:
 
     def _count(self, step: Step, started: float, is_last: bool) -> None:
         self._in_progress = None
-        peak = max(self.ranks.gather(peak_memory_gib(self.ranks.device)))
+        memory = self.ranks.gather(memory_figures(self.ranks.device))
         seconds, number, progress = time.perf_counter() - started, step.number, self.progress
         speed = {
             "time/step": seconds,
             "perf/tokens_per_s": step.padding.real / seconds,
-            "perf/peak_memory_gib": peak,
+            **{key: max(own.get(key, 0) for own in memory) for figures in memory for key in figures},
         }
         speed |= {f"time/{name}": now - self._clock[name] for name, now in self._read_clock().items()}
         progress.step, progress.batches_drawn = number, step.batches_drawn

@@ -18,10 +18,16 @@ from padless.startup.task import Task
 class Rollouts:
     """Each part is built when it is first needed. `engine` is called only once the models are there."""
 
-    def __init__(self, job: Job, ranks: Ranks, engine: Callable[[], Engine | RemoteEngine]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        ranks: Ranks,
+        engine: Callable[[], Engine | RemoteEngine],
+        steps_done: Callable[[], int] = lambda: 0,
+    ) -> None:
         self.job, self.cfg, self.ranks, self._engine = job, job.cfg, ranks, engine
         loaded: dict[Any, Any] = {}
-        self.tasks = {name: Task(job, part, ranks, loaded) for name, part in job.parts.items()}
+        self.tasks = {name: Task(job, part, ranks, loaded, steps_done) for name, part in job.parts.items()}
 
     @cached_property
     def generator(self) -> Generator:
@@ -60,6 +66,11 @@ class Rollouts:
             )
         scored = {name: self.tasks[name].score(own, steps_done, held_out) for name, own in by_source.items()}
         return MixedRollout(rollout, scored)
+
+    def check_tools(self, is_whole_run: bool = False) -> None:
+        """Collective, after each step. A run that has no more steps to wait for `is_whole_run`."""
+        for task in self.tasks.values():
+            task.check_tools(is_whole_run)
 
     def load(self) -> None:
         """Builds all that needs no weights, so that a mistake in it shows before they download."""

@@ -1,6 +1,7 @@
 """The environment and the rewards of one source or evaluation set."""
 
-import re
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import astuple
 from functools import cached_property
 from math import ceil
@@ -8,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from padless.batch import Example
+from padless.batch import Completion, Example
 from padless.config.parts import Part, naming
 from padless.data import Examples, Transcripts
+from padless.data.paths import has_tables
 from padless.data.rows import plain_name
-from padless.envs import Environments
+from padless.envs import EnvironmentFailed, Environments
+from padless.envs.tool_errors import FailingSteps
 from padless.errors import UserError
 from padless.job import Job
 from padless.parallel.ranks import Ranks
 from padless.rewards import Context, Rewards, load_rewards
 from padless.rollout import Agent, Rollout
 from padless.rollout.missing_scores import DroppedTasks
-from padless.rollout.scoring import ScoredRollout
+from padless.rollout.scoring import RewardFailed, ScoredRollout
 
 ROWS_FOR_COLUMNS = 1000  # of each split, evenly spaced
 
@@ -27,8 +30,12 @@ ROWS_FOR_COLUMNS = 1000  # of each split, evenly spaced
 class Task:
     """`loaded` is common to a run's tasks, so that a model or a file that several use is loaded once."""
 
-    def __init__(self, job: Job, part: Part, ranks: Ranks, loaded: dict[Any, Any]) -> None:
+    def __init__(
+        self, job: Job, part: Part, ranks: Ranks, loaded: dict[Any, Any], steps_done: Callable[[], int]
+    ) -> None:
         self.job, self.part, self._ranks, self._loaded = job, part, ranks, loaded
+        self._steps_done, self._failing_steps = steps_done, FailingSteps()
+        self._scorer = ThreadPoolExecutor(1)  # other episodes decode while it waits for the rewards
         splits = job.data.sources.get(part.name), job.data.sets.get(part.name)
         self._splits: list[Examples] = list(filter(None, splits))
         self._max_prompt_length = job.room - job.needs.new_tokens  # as for a file's rows
@@ -54,7 +61,8 @@ class Task:
             Transcripts(job.chat, data, environments.tools, env.response_template, job.cfg.rollout.stop),
             env.max_turns,
             job.room,
-            keeps_instances=self.rewards.reads_instances,
+            score_instances=self._score_instances if self.rewards.reads_instances else None,
+            scores_groups=self.rewards.reads_groups_of_instances,
             check=self._require_stored,
             max_prompt_length=self._max_prompt_length,
         )
@@ -72,12 +80,17 @@ class Task:
         with naming(self.part):
             if active:
                 (self._dropped_in_evaluation if held_out else self._dropped_in_training).count(rollout.groups)
-            scored = ScoredRollout.of(rollout, self.rewards, self._ranks, steps_done, active, forfeit)
-        if self._environments:
-            # The recipe still holds this rollout while it plays the next, and an instance may hold a sandbox.
-            handles = (each.completion.environment for each in rollout.episodes if each.completion)
-            self._environments.release(handle for handle in handles if handle is not None)
-        return scored
+            return ScoredRollout.of(rollout, self.rewards, self._ranks, steps_done, active, forfeit)
+
+    def check_tools(self, is_whole_run: bool) -> None:
+        """Collective, after each step. Raises once every tool call has failed for too long."""
+        if self.part.env.name != "tools" or not self._environments:
+            return
+        tallies = self._ranks.gather(self._environments.tool_errors.take_tally())
+        limit = self.part.env.max_failing_steps
+        if problem := self._failing_steps.problem(tallies, limit and (1 if is_whole_run else limit)):
+            with naming(self.part):
+                raise EnvironmentFailed(problem)
 
     def check_data(self) -> None:
         for examples in self._splits:
@@ -88,6 +101,7 @@ class Task:
     def close(self) -> None:
         for each in filter(None, map(vars(self).get, ("rewards", "_environments"))):
             each.close()
+        self._scorer.shutdown(cancel_futures=True)
 
     @cached_property
     def _environments(self) -> Environments | None:
@@ -96,6 +110,16 @@ class Task:
         if (key := astuple(env)) not in self._loaded:
             self._loaded[key] = Environments(env, self._ranks.device.index, self._context)
         return self._loaded[key].for_data(self._context)
+
+    def _score_instances(self, completions: list[Completion]) -> Future[None]:
+        def score() -> None:
+            with naming(self.part):
+                try:
+                    self.rewards.score_instances(completions, self._steps_done())
+                except UserError as error:
+                    raise RewardFailed(str(error)) from error
+
+        return self._scorer.submit(score)
 
     def _require_stored(self, example: Example) -> None:
         """An episode starts from the row's messages, so other tokens would be ignored."""
@@ -115,8 +139,16 @@ class Task:
         job, data = self.job, self.part.data
         columns = self._columns() if self.part.reward.functions or self.part.env.active else ()
         steps_an_epoch = len(job.sampler) if job.steps else 1
-        is_table = bool(re.search(r"\.[ct]sv\b", f"{data.path} {data.eval_path}", re.IGNORECASE))
-        return Context(job.chat, columns, job.steps, steps_an_epoch, self._prompt_columns(), is_table)
+        is_table = any(map(has_tables, filter(None, (data.path, data.eval_path))))
+        return Context(
+            job.chat,
+            columns,
+            job.steps,
+            steps_an_epoch,
+            self._prompt_columns(),
+            is_table,
+            max_length=job.max_length,
+        )
 
     def _prompt_columns(self) -> tuple[str, ...]:
         names = []

@@ -13,7 +13,7 @@ from typing import Any
 
 from padless.errors import UserError
 from padless.terminal import printable
-from padless.worker.process import Process
+from padless.worker.process import EXIT_SECONDS, Process
 from padless.worker.protocol import Failure
 
 TICK_SECONDS = 0.05
@@ -106,12 +106,20 @@ class Worker:
         return [each.future for each in pending]
 
     def tell(self, *request: Any) -> None:
-        """A request that has no answer. It takes no lock, so a finalizer may make it."""
+        """A request that has no answer. It takes no lock, since a finalizer may close the worker."""
         if not self.has_ended:
             self._outbox.put((None, *request))
 
     def abandon(self) -> None:
+        """Fails and interrupts all calls. The worker then closes all of the environment's instances."""
         self._fail_all("the run is stopping")
+        self.tell("abandon")
+
+    def wait_until_closed(self, seconds: float | None) -> None:
+        """After `abandon`. A process that is stuck, and so answers nothing, is not waited for."""
+        with suppress(TimeoutError, CallFailed):
+            self.submit(("wait_until_closed", 0), "close", None)[0].result(EXIT_SECONDS)
+            self.submit(("wait_until_closed", seconds or math.inf), "close", None)[0].result(seconds)
 
     def close(self, kill: bool = False) -> None:
         """End the process, and any that it started. `kill` leaves the files no time to clean up."""
@@ -175,7 +183,6 @@ class Worker:
     def _fail_all(self, reason: str) -> None:
         with self._lock:
             left, self._pending, self._deadlines = self._pending, {}, {}
-        self.tell("interrupt", list(left))
         for call in left.values():
             call.settle(Ended(Failure(reason)))
 

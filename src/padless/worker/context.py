@@ -30,8 +30,9 @@ class Context:
     steps: int = 0
     steps_an_epoch: int = 1
     prompt_columns: tuple[str, ...] = ()  # the prompt's names in the data, which rows are stored without
-    lists_are_text: bool = False  # as in a CSV file
+    lists_are_text: bool = False  # and so are numbers, as in a CSV file
     episode_arguments: tuple[str, ...] = ()  # what else a reward can take, under an environment
+    max_length: int | None = None  # the most tokens that an episode may have
 
     def trainer_state(self, steps_done: int) -> SimpleNamespace:
         """Under `TrainerState`'s names. That class would have the reward's process import torch."""
@@ -63,5 +64,8 @@ def missing_column(label: str, column: str, example: Example, own: Sequence[str]
 
 def thread_hint(reason: str) -> str:
     """For errors such as sqlite's, `signal`'s and asyncio's, under an environment."""
-    hint = "\nEach episode has a thread. env.concurrency=1 runs all plain functions on the main one."
+    hint = (
+        "\nEach episode has a thread. Set env.main_thread=true to run all plain functions on the main one, "
+        "or env.concurrency=1 to also play one episode at a time."
+    )
     return hint * bool(re.search(r"(same|main|different|loop in) thread|threaded", reason))

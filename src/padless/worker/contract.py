@@ -6,6 +6,7 @@ import pickle
 import sys
 import typing
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -21,23 +22,35 @@ class Refused(Exception):
 
 
 class Definition:
-    def __init__(self, module: ModuleType, with_tools: bool) -> None:
+    """`wait` runs an awaitable to its end."""
+
+    def __init__(self, module: ModuleType, with_tools: bool, wait: Callable[[Any], Any]) -> None:
         listed = _listed_tools(module) if with_tools else []
         self.functions = {function.__name__: function for function in listed}
         self.factory = _factory(module)
         tools = [_tool(function.__name__, function, inspect.signature(function)) for function in listed]
+        methods: dict[str, Any] = {}
         if self.factory is None:
             if not listed:
                 raise Refused(
                     "must define a class with a `reset` method, or import one as `Environment`"
                     + ", or have a list `tools = [functions]`" * with_tools
                 )
-            self.contract = Contract(None, [], False, tools)
+            self.contract, self.has_close = Contract(None, [], False, tools), False
         else:
-            self.contract = _contract(self.factory, tools, with_tools)
+            kind = _class_of(self.factory, wait)
+            self.contract, self.has_close = _contract(kind, tools, with_tools), _has_close(kind)
+            methods = dict(inspect.getmembers(kind, callable))
         names = [tool.name for tool in self.contract.tools]
         if twice := [name for name in names if names.count(name) > 1]:
             raise Refused(f"has two tools named `{twice[0]}`. Rename one")
+        functions = methods | self.functions
+        self.async_names = {name for name, each in functions.items() if inspect.iscoroutinefunction(each)}
+        # Only then can an instance use something that is bound to a thread, such as a sqlite connection.
+        self.needs_thread = self.factory is not None and not all(
+            name in self.async_names or inspect.iscoroutinefunction(inspect.unwrap(functions[name]))
+            for name in ("reset", *(names if with_tools else ["step"]))
+        )
 
 
 def _listed_tools(module: ModuleType) -> list[Any]:
@@ -63,10 +76,24 @@ def _factory(module: ModuleType) -> Any:
     return next(iter(own), None) if named is None else named
 
 
-def _contract(factory: Any, tools: list[Tool], with_tools: bool) -> Contract:
+def _class_of(factory: Any, wait: Callable[[Any], Any]) -> Any:
     if not callable(factory) or not _accepts(inspect.signature(factory), 0):
         raise Refused("must let its environment be made without arguments. `reset` gets the row's columns")
-    kind: Any = factory if inspect.isclass(factory) else type(factory())
+    if inspect.isclass(factory):
+        return factory
+    instance = factory()
+    with suppress(AttributeError):  # of something that only `reset` makes
+        if _has_close(type(instance)) and inspect.isawaitable(closing := instance.close()):
+            wait(closing)
+    return type(instance)
+
+
+def _has_close(kind: type) -> bool:
+    """A `close` that needs an argument, as in `close(self, door)`, is a tool."""
+    return callable(getattr(kind, "close", None)) and _accepts(_bound(kind, "close"), 0)
+
+
+def _contract(kind: Any, tools: list[Tool], with_tools: bool) -> Contract:
     wanted = {"reset": "**row"} | ({} if with_tools else {"step": "reply"})
     for name, argument in wanted.items():
         if not callable(getattr(kind, name, None)):
@@ -77,10 +104,11 @@ def _contract(factory: Any, tools: list[Tool], with_tools: bool) -> Contract:
     has_get_reward = callable(getattr(kind, "get_reward", None))
     if has_get_reward and not _accepts(_bound(kind, "get_reward"), 0):
         raise Refused(f"must have {kind.__name__}.get_reward take no argument")
+    not_tools = (*NOT_TOOLS, *["close"] * _has_close(kind))
     methods = [
         _tool(name, function, _bound(kind, name))
         for name, function in inspect.getmembers(kind, inspect.isfunction)
-        if with_tools and name not in NOT_TOOLS and not name.startswith("_")
+        if with_tools and name not in not_tools and not name.startswith("_")
     ]
     return Contract(kind.__name__, parameters(_bound(kind, "reset")), has_get_reward, tools + methods)
 

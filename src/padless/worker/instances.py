@@ -1,129 +1,244 @@
 """The environment's instances, one an episode, and the calls of their methods."""
 
 import inspect
+import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from padless.worker import returned
 from padless.worker.contract import Definition
-from padless.worker.files import plain
-from padless.worker.protocol import Call, Foreign
+from padless.worker.protocol import Call, InstanceSettings, Role
 from padless.worker.reports import Reports
+from padless.worker.seeding import EPISODE
 from padless.worker.threads import Interruptible, Loop, Thread, refuse_alarms_on_threads
 
-UNWIND_SECONDS = 0.5  # for an interrupted call to leave its thread, before the instance gets another
-FREE_SECONDS = 1  # for all instances' destructors, at the end
+UNWIND_SECONDS = 0.5  # for an interrupted call to end, before its instance goes on without it
+CLOSE = Call({}, [])
 
 
+@dataclass(eq=False)
 class Instance:
-    def __init__(self, thread: Thread) -> None:
-        self.thread = thread  # the same for all its calls: a sqlite connection works on no other
-        self.value: Any = None
+    value: Any = None
+    constructed: Future[None] = field(default_factory=Future)  # done once that is over, even if it failed
+    thread: Thread | None = None  # the same for all its plain calls: a sqlite connection works on no other
+    generator: random.Random | None = None  # once it has called `random.seed`
+
+    def end_construction(self) -> None:
+        with suppress(InvalidStateError):
+            self.constructed.set_result(None)
+
+    def end_thread(self) -> None:
+        thread, self.thread = self.thread, None
+        if thread:
+            thread.end()
+
+
+@dataclass
+class _Running:
+    """One call of a method or a tool."""
+
+    number: int  # negative if the trainer has not asked for it
+    instance: Instance
+    name: str
+    call: Call
+    role: Role
+    stopper: Interruptible = field(default_factory=Interruptible)
+    # Only the time limit stops a constructor, since half an instance cannot be closed.
+    constructor_stopper: Interruptible = field(default_factory=Interruptible)
+    started: float = 0.0
+    ended: threading.Event = field(default_factory=threading.Event)
 
 
 class Instances:
+    """Async methods run on the event loop, and plain ones on threads. `call` waits for neither."""
+
     def __init__(
         self,
         definition: Definition,
-        concurrency: int,
+        settings: InstanceSettings,
         main: Thread,
         loop: Loop,
         reports: Reports,
         prepare: Callable[[], None],
     ) -> None:
         self._definition, self._loop, self._reports, self._prepare = definition, loop, reports, prepare
-        self._main = main if concurrency == 1 else None  # for code that needs the main thread
+        self._main, self._limit = main if settings.main_thread else None, settings.max_characters
         refuse_alarms_on_threads()
-        self._slots = threading.Semaphore(concurrency)
-        self._instances: dict[int, Instance] = {}
-        self._calls: dict[int, tuple[Interruptible, Instance]] = {}  # whoever pops one answers for it
+        self._instances: dict[int, Instance] = {}  # whoever pops one closes it, so that happens once
+        self._calls: dict[int, _Running] = {}  # whoever pops one answers for it
+
+    @property
+    def use_main_thread(self) -> bool:
+        return self._main is not None
 
     def __getitem__(self, handle: int) -> Instance:
         if handle not in self._instances:
             raise LookupError("the episode's environment has been released")
         return self._instances[handle]
 
-    def call(self, number: int, handle: int, name: str, call: Call, role: str) -> None:
-        """`role` is `first`, which makes the instance, `tool` or `method`."""
-        if role == "first":
-            self._instances[handle] = Instance(self._main or Thread().start())
-        instance, running = self[handle], Interruptible()
-        self._calls[number] = running, instance
-        instance.thread.put(partial(self._run, number, running, instance, name, call, role))
+    def call(self, number: int, handle: int, name: str, call: Call, role: Role) -> None:
+        if role == "reset":
+            self._instances[handle] = Instance()
+        if role == "close" and handle not in self._instances:  # it has been closed before
+            self._reports.send("returned", number, (None, 0.0))
+            return
+        instance = self._instances.pop(handle) if role == "close" else self[handle]
+        self._calls[number] = running = _Running(number, instance, name, call, role)
+        if role == "close":
+            instance.constructed.add_done_callback(lambda _: self._start(running))
+        else:
+            self._start(running)
+
+    def put(self, instance: Instance, work: Callable[[], object]) -> None:
+        """Runs plain code on the instance's thread. An async instance has one only while that takes."""
+        if thread := self._main or instance.thread:
+            thread.put(work)
+        elif self._definition.needs_thread:
+            instance.thread = Thread().start()
+            instance.thread.put(work)
+        else:
+            threading.Thread(target=work, daemon=True).start()
 
     def interrupt(self, number: int) -> None:
-        if (found := self._calls.get(number)) and found[0].interrupt():
-            timer = threading.Timer(UNWIND_SECONDS, self._leave_behind, [number])
+        if not (running := self._calls.get(number)):
+            return
+        leave_behind = partial(self._leave_behind, number)
+        if running.stopper.interrupt() | running.constructor_stopper.interrupt():
+            timer = threading.Timer(UNWIND_SECONDS, leave_behind)
             timer.daemon = True
             timer.start()
+        elif running.stopper.is_awaiting:
+            self._loop.call_later(UNWIND_SECONDS, leave_behind)
 
-    def release(self, handle: int) -> None:
-        if instance := self._instances.pop(handle, None):
-            instance.thread.put(partial(setattr, instance, "value", None))  # freed where it was made
-            if not self._main:
-                instance.thread.end()
+    def close_all(self) -> None:
+        """Interrupts the episodes' calls, and then starts to close their instances."""
+        calls = [each for each in list(self._calls.values()) if each.role != "close"]
+        # A `reset` may have opened a session that it is about to store, for `close` to find.
+        _wait([each.ended for each in calls if each.role == "reset"], UNWIND_SECONDS)
+        for running in calls:
+            running.stopper.interrupt()
+        _wait([each.ended for each in calls], UNWIND_SECONDS)
+        constructed = [each for each in self._instances.values() if each.constructed.done()]
+        idle = {each: thread.when_idle() for each in constructed if (thread := each.thread)}
+        _wait(list(idle.values()), UNWIND_SECONDS)
+        for handle, instance in list(self._instances.items()):
+            if instance in idle and not idle[instance].is_set():
+                instance.end_thread()  # a call or a reward is stuck on it
+            self.call(-1 - handle, handle, "close", CLOSE, "close")
 
-    def release_all(self) -> None:
-        freed, handles = threading.Semaphore(0), list(self._instances)
-        for handle in handles:
-            thread = self[handle].thread
-            thread.put(partial(setattr, self._instances.pop(handle), "value", None))
-            thread.put(freed.release)
-        deadline = time.monotonic() + FREE_SECONDS
-        for _ in () if self._main else handles:
-            freed.acquire(timeout=max(0, deadline - time.monotonic()))
+    def wait_until_closed(self, seconds: float) -> None:
+        closing = [each.ended for each in list(self._calls.values()) if each.role == "close"]
+        _wait(closing, seconds)
 
-    def _run(
-        self, number: int, running: Interruptible, instance: Instance, name: str, call: Call, role: str
-    ) -> None:
-        self._slots.acquire()
-        self._reports.send("started", number)
-        start = time.monotonic()
+    def _start(self, running: _Running) -> None:
+        if running.role != "reset" and running.name in self._definition.async_names:
+            self._loop.submit(self._run_async(running))
+        elif running.role in ("reset", "close") and self._definition.factory is None:
+            self._run_plain(running)  # a list of tools has nothing to make or close
+        else:  # a constructor is plain, even if `reset` is async
+            self.put(running.instance, partial(self._run_plain, running))
+
+    def _run_plain(self, running: _Running) -> None:
+        self._begin(running)
+        token = EPISODE.set(running.instance)
         try:
-            with running.plain_code():
+            if running.role == "reset":
+                self._construct(running)
+            with running.stopper.plain_code():
                 self._prepare()
-                result = self._invoke(instance, name, call, role)
-            if inspect.isawaitable(result):
-                result = running.awaiting(self._loop, result)
-            with running.plain_code():
-                result = _tool_result(result) if role == "tool" else plain(result, _foreign)
-            answer: tuple[str, Any] = "returned", (result, time.monotonic() - start)
+                result = self._invoke(running)
+                if not inspect.isawaitable(result):
+                    result = self._to_send(running, result)
         except BaseException as error:
-            answer = "failed", self._reports.failure(error)._replace(seconds=time.monotonic() - start)
-        if self._calls.pop(number, None):
-            self._slots.release()
-            self._reports.send("stopped" if running.interrupted else answer[0], number, answer[1])
+            self._end(running, error=error)
+        else:
+            if inspect.isawaitable(result):
+                self._loop.submit(self._run_async(running, result))
+            else:
+                self._end(running, result)
+        finally:
+            EPISODE.reset(token)
 
-    def _invoke(self, instance: Instance, name: str, call: Call, role: str) -> Any:
-        if role == "first":
-            if self._definition.factory is None:
-                return None
-            instance.value = self._definition.factory()
-        listed = self._definition.functions.get(name) if role == "tool" else None
-        return call.on(listed or getattr(instance.value, name))
+    async def _run_async(self, running: _Running, begun: Awaitable[Any] | None = None) -> None:
+        """`begun` is what a plain call has returned."""
+        if not begun:
+            self._begin(running)
+        EPISODE.set(running.instance)  # for this task alone
+        try:
+            with running.stopper.async_code():
+                result = begun or self._invoke(running)
+                result = self._to_send(running, await result if inspect.isawaitable(result) else result)
+        except GeneratorExit:
+            raise  # the process is ending
+        except BaseException as error:
+            self._end(running, error=error)
+        else:
+            self._end(running, result)
+
+    def _begin(self, running: _Running) -> None:
+        self._reports.send("started", running.number)
+        running.started = time.monotonic()
+
+    def _construct(self, running: _Running) -> None:
+        try:
+            if self._definition.factory is not None and not running.stopper.interrupted:
+                with running.constructor_stopper.plain_code():
+                    self._prepare()
+                    running.instance.value = self._definition.factory()
+        finally:
+            running.instance.end_construction()
+
+    def _invoke(self, running: _Running) -> Any:
+        definition, instance = self._definition, running.instance
+        if running.role == "reset" and definition.factory is None:
+            return None
+        if running.role == "close" and (instance.value is None or not definition.has_close):
+            return None
+        listed = definition.functions.get(running.name) if running.role == "tool" else None
+        return running.call.on(listed or getattr(instance.value, running.name))
+
+    def _to_send(self, running: _Running, result: Any) -> Any:
+        return returned.for_trainer(result, running.role, self._limit)
+
+    def _end(self, running: _Running, result: Any = None, error: BaseException | None = None) -> None:
+        seconds, instance = time.monotonic() - running.started, running.instance
+        answer: tuple[str, Any] = "returned", (result, seconds)
+        if error:
+            failure = self._reports.failure(error)
+            message = returned.within(self._limit, failure.message)
+            answer = "failed", failure._replace(message=message, seconds=seconds)
+
+        def finish() -> None:
+            if running.role == "close":
+                instance.value = None
+                instance.end_thread()
+            if self._calls.pop(running.number, None):
+                event = "stopped" if running.stopper.interrupted else answer[0]
+                self._reports.send(event, running.number, answer[1])
+            running.ended.set()
+
+        if running.role == "close" and (thread := self._main or instance.thread):
+            thread.put(finish)  # so that it is freed where it was made
+        else:
+            finish()
 
     def _leave_behind(self, number: int) -> None:
         """The call is waiting in compiled code, or has caught the interruption."""
-        with suppress(KeyError):
-            _, instance = self._calls.pop(number)
-            instance.thread.end()
-            if instance in list(self._instances.values()):
-                instance.thread = Thread().start()
-            self._slots.release()
+        if running := self._calls.pop(number, None):
+            if not running.stopper.is_awaiting:
+                running.instance.end_thread()
+            running.instance.end_construction()
             self._reports.send("stopped", number)
+            running.ended.set()
 
 
-def _tool_result(result: Any) -> Any:
-    """Text, or the blocks of a message's content."""
-    is_blocks = isinstance(result, list) and all(
-        isinstance(each, dict) and each.get("type") in ("text", "image") and each["type"] in each
-        for each in result
-    )
-    return plain(result if is_blocks and result else str(result), _foreign)
-
-
-def _foreign(value: Any) -> Any:
-    return "".join(value) if isinstance(value, str) else Foreign(repr(value))
+def _wait(events: list[threading.Event], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for event in events:
+        event.wait(min(max(0, deadline - time.monotonic()), threading.TIMEOUT_MAX))

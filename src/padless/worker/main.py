@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -13,13 +14,14 @@ from typing import NoReturn
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def keep(server: int, lifeline: int) -> NoReturn:
-    """End the server when the trainer lets go or dies, and then every process that the server left."""
+def keep(server: int, lifeline: int, grace: int) -> NoReturn:
+    """End the server when the trainer says so, or `grace` seconds after it dies. Then end what it left."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
 
     def watch() -> None:
-        os.read(lifeline, 1)
+        if not os.read(lifeline, 1):  # the trainer has died without a word
+            time.sleep(grace)
         with suppress(ProcessLookupError):
             os.kill(server, signal.SIGKILL)
 
@@ -38,12 +40,12 @@ def keep(server: int, lifeline: int) -> NoReturn:
     os._exit(status if status >= 0 else 128 - status)
 
 
-def main(channel: int, lifeline: int) -> None:
+def main(channel: int, lifeline: int, grace: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if server := os.fork():
         os.close(channel)
-        keep(server, lifeline)
+        keep(server, lifeline, grace)
     os.setsid()
     os.close(lifeline)
     os.set_inheritable(channel, False)

@@ -5,9 +5,12 @@ sends `(event, call's number, content)` as each has `started`, and then `returne
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+ORPHAN_SECONDS = 5  # that the worker has to close the environment's instances, if the trainer is killed
 
 Parameters = list[tuple[str, Any, bool]]  # name, kind, required
+Role = Literal["reset", "step", "tool", "get_reward", "close"]  # of a call; `reset` makes the instance first
 
 
 class Call(NamedTuple):
@@ -35,6 +38,21 @@ class Foreign:
 
     def __repr__(self) -> str:
         return self.text
+
+
+class TooLong(str):
+    """The start of a text that is over the limit, for the log. The model is not shown it."""
+
+
+class ListText(str):
+    """A list that a tool returned, as the model reads it. A reward in TRL's form gets the list itself."""
+
+    pickled: bytes
+
+
+class InstanceSettings(NamedTuple):
+    main_thread: bool  # runs all plain methods
+    max_characters: float  # of a text for the model
 
 
 class Failure(NamedTuple):

@@ -11,6 +11,8 @@ from typing import Any
 
 from padless.worker.protocol import Failure
 
+MAX_ERROR_CHARACTERS = 2000
+
 
 class Reported(Exception):
     """The trainer has been told why."""
@@ -39,8 +41,8 @@ class Reports:
         kind, message = type(error).__name__, ""
         with suppress(Exception):  # its `__str__` is users' code too
             message = str(error)
-        trace = "".join(traceback.format_exception(error))
-        return Failure(f"{kind}: {message}{place}", trace, message or kind)
+        trace = "".join(map(_shortened, traceback.format_exception(error)))
+        return Failure(f"{kind}: {_shortened(message)}{place}", trace, message or kind)
 
     @contextmanager
     def failures(self, number: int) -> Iterator[None]:
@@ -49,5 +51,11 @@ class Reports:
         except GeneratorExit:
             raise  # the process is ending, with this coroutine unfinished
         except BaseException as error:
-            self.send("failed", number, self.failure(error))
+            self.send("failed", number, self.failure(error)._replace(message=""))  # only a tool's is read
             raise Reported from None
+
+
+def _shortened(text: str) -> str:
+    """An exception may quote a whole page or file."""
+    half = MAX_ERROR_CHARACTERS // 2
+    return text if len(text) <= MAX_ERROR_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

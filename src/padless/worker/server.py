@@ -2,11 +2,12 @@
 
 import inspect
 import os
+import pickle
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -17,9 +18,18 @@ from padless.worker.files import plain, signatures
 from padless.worker.imports import import_file, keep_folders_apart
 from padless.worker.instances import Instances
 from padless.worker.libraries import Libraries
-from padless.worker.protocol import Call, Handle
+from padless.worker.protocol import ORPHAN_SECONDS, Call, Handle, InstanceSettings, ListText
 from padless.worker.reports import Reported, Reports
-from padless.worker.threads import Loop, Thread, let_main_thread_wake
+from padless.worker.seeding import give_episodes_generators
+from padless.worker.threads import (
+    Interrupted,
+    Interruptible,
+    Loop,
+    Thread,
+    let_main_thread_wake,
+    result_of,
+    survive_sigterm,
+)
 
 
 class Server:
@@ -31,6 +41,7 @@ class Server:
         self._channel, self._reports, self._libraries = channel, Reports(channel), Libraries(gpu)
         self._main, self._loop = Thread(), Loop(self._libraries.use_gpu)
         self._modules: dict[Path, Any] = {}
+        self._reward = Interruptible()  # the latest call of one
 
     def serve(self) -> None:
         keep_folders_apart()
@@ -41,18 +52,20 @@ class Server:
     def load_functions(self, number: int, path: Path) -> None:
         self._answer(number, lambda: signatures(self._import(path)))
 
-    def load_environment(self, number: int, path: Path, with_tools: bool, concurrency: int) -> None:
+    def load_environment(self, number: int, path: Path, with_tools: bool, settings: InstanceSettings) -> None:
         """Answers with the `Contract`, or with why the file breaks it."""
 
         def load() -> Any:
+            give_episodes_generators()
             try:
-                definition = Definition(self._import(path), with_tools)
+                definition = Definition(self._import(path), with_tools, self._loop.result)
             except Refused as error:
                 return str(error)
             let_main_thread_wake()
+            survive_sigterm()
             self._loop.start()
             self._instances = Instances(
-                definition, concurrency, self._main, self._loop, self._reports, self._libraries.use_gpu
+                definition, settings, self._main, self._loop, self._reports, self._libraries.use_gpu
             )
             return definition.contract
 
@@ -66,9 +79,10 @@ class Server:
         def run() -> None:
             self._libraries.follow(states)
             function = getattr(self._modules[path], name)
-            with suppress(Reported):
+            with suppress(Reported, Interrupted):
                 if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
-                    self._loop.result(self._await_all(function, first, calls, concurrency))
+                    with self._interruptible():
+                        self._loop.result(self._await_all(function, first, calls, concurrency))
                 else:
                     for number, call in enumerate(calls, first):
                         self._call_plain(function, number, call)
@@ -83,13 +97,21 @@ class Server:
         for number in numbers if hasattr(self, "_instances") else ():
             self._instances.interrupt(number)
 
-    def release(self, _: None, handles: list[int]) -> None:
-        for handle in handles:
-            self._instances.release(handle)
-
-    def leave(self, _: None) -> None:
+    def abandon(self, _: None = None) -> None:
+        """Interrupts all calls, and starts to close all instances."""
         if hasattr(self, "_instances"):
-            self._instances.release_all()
+            self._reward.interrupt()  # which may be on the thread that an instance needs
+            self._instances.close_all()
+
+    def wait_until_closed(self, number: int | None, seconds: float) -> None:
+        if hasattr(self, "_instances"):
+            self._instances.wait_until_closed(seconds)
+        if number is not None:
+            self._reports.send("returned", number)
+
+    def leave(self, _: None = None) -> None:
+        self.abandon()
+        self.wait_until_closed(None, ORPHAN_SECONDS)
         self._main.end()
 
     def _read(self) -> None:
@@ -97,11 +119,17 @@ class Server:
             while True:
                 number, method, *arguments = self._channel.recv()
                 getattr(self, method)(number, *arguments)
-        except (EOFError, ConnectionError):
-            self._main.end()
+        except (EOFError, OSError):  # the trainer has died, and a `close` that prints must not fail for that
+            for stream in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            self.leave()
         except BaseException:  # with nobody reading, the trainer would wait in vain
             traceback.print_exc()
             os._exit(1)
+
+    def _interruptible(self) -> AbstractContextManager[None]:
+        self._reward = Interruptible()
+        return self._reward.plain_code()
 
     def _answer(self, number: int, work: Callable[[], Any]) -> None:
         def run() -> None:
@@ -118,10 +146,14 @@ class Server:
         return self._modules[path]
 
     def _call_plain(self, function: Callable[..., Any], number: int, call: Call) -> None:
-        with self._calling(number, call) as (call, outcome):
-            thread = self._main if call.beside is None else self._instances[call.beside].thread
+        with self._calling(number, call) as (call, outcome), self._interruptible():
             work = partial(call.on, function)
-            outcome["result"] = work() if thread is self._main else thread.result(work)
+            if call.beside is None or self._instances.use_main_thread:
+                outcome["result"] = work()
+            else:
+                outcome["result"] = result_of(
+                    work, partial(self._instances.put, self._instances[call.beside])
+                )
             if inspect.isawaitable(outcome["result"]):  # async behind a plain decorator
                 outcome["result"] = self._loop.result(outcome["result"])
 
@@ -151,6 +183,8 @@ class Server:
             arguments = {name: loggers.get(name, value) for name, value in call.arguments.items()}
             for name in arguments.keys() & {"environment", "environments"}:
                 arguments[name] = self._live(arguments[name])
+            for completion in call.arguments.get("completions", ()):
+                _restore_lists(completion)
             yield call._replace(arguments=arguments), outcome
             content = plain(outcome)
         self._reports.send("returned", number, content)
@@ -159,3 +193,10 @@ class Server:
         if isinstance(value, list):
             return [self._live(each) for each in value]
         return self._instances[value.number].value if isinstance(value, Handle) else value
+
+
+def _restore_lists(completion: Any) -> None:
+    """As in TRL, the content of a tool's message is the list that the tool returned, if it returned one."""
+    for message in completion if isinstance(completion, list) else ():
+        if isinstance(message.get("content"), ListText):
+            message["content"] = pickle.loads(message["content"].pickled)

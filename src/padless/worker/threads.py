@@ -1,10 +1,11 @@
 """Where users' code runs: on the event loop, or on a thread from which an overdue call can be thrown out."""
 
 import ctypes
+import os
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from queue import SimpleQueue
@@ -35,21 +36,27 @@ class Thread:
     def put(self, work: Callable[[], object]) -> None:
         self._queue.put(work)
 
-    def result(self, work: Callable[[], Any]) -> Any:
-        """For another thread to call."""
-        future: Future[Any] = Future()
-
-        def settle() -> None:
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
-        self.put(settle)
-        return future.result()
+    def when_idle(self) -> threading.Event:
+        idle = threading.Event()
+        self.put(idle.set)
+        return idle
 
     def end(self) -> None:
         self._queue.put(None)
+
+
+def result_of(work: Callable[[], Any], put: Callable[[Callable[[], None]], None]) -> Any:
+    """Waits for `work`, which `put` hands to another thread."""
+    future: Future[Any] = Future()
+
+    def settle() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    put(settle)
+    return future.result()
 
 
 class Loop:
@@ -89,11 +96,9 @@ class Loop:
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
 
-    def wait_a_turn(self) -> None:
-        """Never returns if something blocks the loop for good."""
-        turned = threading.Event()
-        self._loop.call_soon_threadsafe(self._loop.call_soon, turned.set)
-        turned.wait()
+    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
+        """Never happens if something blocks the loop for good."""
+        self._loop.call_soon_threadsafe(self._loop.call_later, seconds, function)
 
 
 class Interruptible:
@@ -103,7 +108,7 @@ class Interruptible:
         self.interrupted = False
         self._lock = threading.Lock()
         self._thread: int | None = None  # while it is in users' plain code
-        self._task: Future[Any] | None = None
+        self._task: Any = None  # while it is in users' async code
 
     @contextmanager
     def plain_code(self) -> Iterator[None]:
@@ -117,16 +122,23 @@ class Interruptible:
             with self._lock:
                 self._thread = None
 
-    def awaiting(self, loop: Loop, awaitable: Awaitable[Any]) -> Any:
+    @contextmanager
+    def async_code(self) -> Iterator[None]:
+        import asyncio
+
         with self._lock:
-            self._task = loop.submit(awaitable)
+            self._task = asyncio.current_task()
             if self.interrupted:
                 self._task.cancel()
         try:
-            return self._task.result()
-        except CancelledError:
-            loop.wait_a_turn()
-            raise
+            yield
+        finally:
+            with self._lock:
+                self._task = None
+
+    @property
+    def is_awaiting(self) -> bool:
+        return self._task is not None
 
     def interrupt(self) -> bool:
         """Whether it is in plain code on a thread that can be left behind."""
@@ -135,7 +147,7 @@ class Interruptible:
                 return False
             self.interrupted, is_main = True, self._thread == threading.main_thread().ident
             if self._task:
-                self._task.cancel()
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
             if self._thread:
                 _interrupt(self._thread)
                 if is_main:
@@ -146,6 +158,25 @@ class Interruptible:
 def let_main_thread_wake() -> None:
     """A thread gets its exception when it next runs Python. A handler is Python, even during a sleep."""
     signal.signal(WAKE, lambda *_: None)
+
+
+def survive_sigterm() -> None:
+    """Slurm sends it to every process of a job. This one has instances to close before it ends."""
+
+    def mask(how: int) -> None:
+        signal.pthread_sigmask(how, [signal.SIGTERM])
+
+    def restore() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        mask(signal.SIG_UNBLOCK)
+
+    signal.signal(signal.SIGTERM, lambda *_: None)  # unlike SIG_IGN, this does not pass to other programs
+    # A forked child must still end on it, even if it comes before the handler has been removed.
+    os.register_at_fork(
+        before=lambda: mask(signal.SIG_BLOCK),
+        after_in_parent=lambda: mask(signal.SIG_UNBLOCK),
+        after_in_child=restore,
+    )
 
 
 def _interrupt(thread: int) -> None:

@@ -1,0 +1,168 @@
+"""An instance is made when there is room for it, and closed once, however its episode ends."""
+
+import random
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from padless.batch import Reply
+from padless.envs import EnvironmentFailed
+from padless.envs.slots import Slots
+from padless.worker.process import workers_peak_gib
+from tests.envs.helpers import PATIENCE, example, results, say, started
+from tests.envs.scripted import play
+
+# `log` gets a + for each instance that is made, and a - for each that is closed.
+SESSION = """
+import pathlib, sqlite3
+LOG = os.open(pathlib.Path(__file__).with_name("log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+class Session:
+    def __init__(self):
+        os.write(LOG, b"+")
+        self.is_open = True
+    ASYNC def reset(self, number=0, in_reset="0", in_step="0", in_close="0"):
+        self.number, self.in_step, self.in_close = number, in_step, in_close
+        self.db = sqlite3.connect(":memory:")
+        eval(in_reset)
+    ASYNC def step(self, reply):
+        eval(self.in_step)
+        return "", 1, True
+    ASYNC def close(self):
+        self.db.close()  # which works on no other thread
+        self.is_open = False
+        os.write(LOG, b"-")
+        eval(self.in_close)
+
+def one(environment): return environment.number * environment.is_open
+def batch(completions, **kwargs):
+    return [len(completions) * 100 + one(each) for each in kwargs["environments"]]
+"""
+PLAIN, ASYNC = SESSION.replace("ASYNC ", ""), SESSION.replace("ASYNC", "async")
+
+
+def log_of(environments):
+    return Path(environments.cfg.path).with_name("log").read_text()
+
+
+def most_alive(log):
+    return max(log.count("+", 0, end) - log.count("-", 0, end) for end in range(len(log)))
+
+
+@pytest.mark.parametrize(
+    ("source", "settings"),
+    [(PLAIN, {}), (ASYNC, {}), (PLAIN, {"main_thread": True})],
+    ids=["plain", "async", "main thread"],
+)
+@pytest.mark.parametrize("functions", [[], ["one"]])
+def test_the_limit_bounds_live_instances_and_each_is_closed_after_its_reward(
+    source, settings, functions, load
+):
+    sessions = load(source, concurrency=4, **settings)
+    _, scores = play(sessions, [{"number": n} for n in range(7)], samples=6, functions=functions)
+    assert [score.total for score in scores] == [1 + n * len(functions) for n in range(7) for _ in range(6)]
+    log = log_of(sessions)
+    assert (log.count("+"), log.count("-")) == (42, 42) and 1 < most_alive(log) <= 4
+    sessions.close()
+    assert log_of(sessions) == log
+
+
+@pytest.mark.parametrize(("concurrency", "together"), [(256, 12), (7, 6), (1, 3)])
+def test_a_reward_of_a_batch_gets_as_many_whole_groups_as_fit(concurrency, together, load):
+    sessions = load(PLAIN, concurrency=concurrency)
+    _, scores = play(sessions, [{"number": n} for n in range(4)], samples=3, functions=["batch"])
+    assert [score.parts["batch"] for score in scores] == [together * 100 + n // 3 for n in range(12)]
+    assert most_alive(log_of(sessions)) == together
+
+
+@pytest.mark.parametrize("source", [PLAIN, ASYNC], ids=["plain", "async"])
+@pytest.mark.parametrize("method", ["reset", "step", "close"])
+def test_after_a_fault_all_are_closed_and_the_next_rollout_has_their_room(source, method, load):
+    sessions = load(source.replace("self.db.close()", ""), concurrency=3)  # `reset` may not have run
+    with pytest.raises(EnvironmentFailed, match=rf"example 1: {method}\(\) .* ZeroDivisionError"):
+        play(sessions, [{}, {f"in_{method}": "1 / 0"}, *[{}] * 6])
+    assert len(play(sessions, [{}] * 4)[0]) == 4
+    sessions.close()
+    assert log_of(sessions).count("+") == log_of(sessions).count("-")
+
+
+def test_instances_that_are_idle_or_busy_are_closed_at_the_end(load):
+    sessions = load(PLAIN.replace("self.db.close()", "time.sleep(0.05)"))
+    for code in ("time.sleep(600)", "[0 for _ in iter(int, 1) if 0]"):
+        sessions.step(started(sessions, in_step=code), Reply(""))
+    started(sessions)
+    sessions.close()
+    assert log_of(sessions) == "+++---"
+
+
+@pytest.mark.parametrize("source", [PLAIN, ASYNC], ids=["plain", "async"])
+def test_an_instance_that_is_being_made_is_closed_once_it_is(source, load, tmp_path):
+    wait = "while not os.path.exists(__file__ + '.go'): time.sleep(0.01)"
+    sessions = load(source.replace("self.is_open = True", wait).replace("self.db.close()", ""))
+    sessions.reset(example(), 0)
+    while not log_of(sessions):
+        time.sleep(0.01)
+    sessions.abandon()
+    sessions.release([99]).result(PATIENCE)  # which is answered after that
+    (tmp_path / "mine.py.go").touch()
+    sessions.close()
+    assert log_of(sessions) == "+-"
+
+
+def test_the_instance_that_shows_a_factorys_class_is_closed(load):
+    source = ASYNC.replace("self.db.close()", "self.in_close = '0'") + "Environment = lambda: Session()"
+    assert log_of(load(source)) == "+-"
+
+
+def test_close_is_no_tool_unless_it_needs_an_argument(load):
+    door = '\nclass A:\n    def reset(self): ...\n    def close(self{}):\n        """Shut.\n\n'
+    door += '        Args:\n            door: Which.\n        """\n        return "shut"'
+    session = load(door.format(""), "tools")
+    assert session.tools is None and "not found" in results(session, started(session), ("close", {}))[0]
+    room = load(door.format(", door: str"), "tools")
+    handle = started(room)
+    assert results(room, handle, ("close", {"door": "a"})) == ["shut"]
+    assert room.release([handle]).result(PATIENCE).done
+
+
+def test_async_instances_hold_no_thread(load):
+    games = load(ASYNC.replace('return "", 1,', 'return "", threading.active_count(),'), concurrency=300)
+    handles = [started(games) for _ in range(300)]
+    assert say(games, handles[0], "").reward < 10
+
+
+def test_slots_go_in_order_and_a_callback_may_give_them_back():
+    slots = Slots(3)
+    first, large, small = slots.take(2), slots.take(5), slots.take(1)
+    assert [each.done() for each in (first, large, small)] == [True, False, False]
+    slots.give_back(first)
+    assert (large.done(), small.done()) == (True, False)
+    waiting = [slots.take(2) for _ in range(5000)]
+    for ticket in waiting:
+        ticket.add_done_callback(slots.give_back)
+    slots.give_back(large)
+    assert all(ticket.done() for ticket in waiting)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is read from /proc")
+def test_the_peak_memory_of_a_worker_is_counted(load):
+    games = load(PLAIN)
+    before = workers_peak_gib()
+    started(games, in_reset="b'x' * 2**27")
+    assert workers_peak_gib() - before == pytest.approx(1 / 8, abs=0.03)
+
+
+@pytest.mark.parametrize("settings", [{}, {"main_thread": True}])
+def test_an_episode_that_seeds_random_has_a_generator_of_its_own(settings, load):
+    games = load(
+        "\nimport random\nfrom random import random as draw\nclass Game:\n"
+        "    def reset(self, seed): random.seed(seed)\n"
+        "    async def step(self, reply): return '', draw(), False",
+        **settings,
+    )
+    handles = [started(games, seed=seed) for seed in (1, 1, 2)]
+    generators = [random.Random(seed) for seed in (1, 1, 2)]
+    drawn = [say(games, handle, "").reward for handle in handles * 2]
+    assert drawn == [generator.random() for generator in generators * 2]
