@@ -8,7 +8,7 @@ import pytest
 
 from padless.config import DataConfig
 from padless.data import Transcripts
-from padless.data.parser import MALFORMED, NOT_JSON, ONE_CALL, UNCLOSED
+from padless.data.calls import MALFORMED, NOT_JSON, ONE_CALL, UNCLOSED
 from padless.errors import UserError
 from tests.data.episodes import (
     ARGUMENTS,

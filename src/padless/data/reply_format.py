@@ -1,13 +1,15 @@
 """How a chat template takes and writes a reply, learnt once by rendering short made-up dialogues."""
 
+import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from padless.batch import Messages, ToolCall
 from padless.data.chat import Chat
 from padless.data.markers import any_of
 from padless.data.messages import with_arguments_as
-from padless.data.parser import Parser
+from padless.data.parser import Parsed, Parser
 from padless.data.reasoning import FIELDS, tags_of
 from padless.data.response_templates import BUILT_IN, ResponseTemplate, read_response_template
 from padless.data.targets import PLACE, Targets, Turn
@@ -19,6 +21,9 @@ REASONING, TEXT, ARGUMENT, _RESULT = (
 )
 _QUESTION = {"role": "user", "content": "Padless asks"}
 _CALL = ToolCall("call00000", "padless_looks", {"count": 2, "text": ARGUMENT})
+# Some response templates strip an argument, keep its escapes or end it early, or find a call in prose.
+_AWKWARD_ARGUMENTS = (" a ", "a\nb", "a\\b", "it's", 'a "b"', "a(b), c(d)", "2")
+_AWKWARD_ANSWER = "So, f(x)\ng(y)"
 _PROPERTIES = {
     "count": {"type": "integer", "description": "How many"},
     "text": {"type": "string", "description": "What for"},
@@ -51,6 +56,7 @@ class ReplyFormat:
             None if self.tags else FIELDS[0],
         )
         self._arguments_as: type = dict
+        self._first_prompt = self._render([_QUESTION], True)
         self.takes_many_calls = self.needs_call = False
         self._takes_all_parts = True
         if has_tools:
@@ -96,12 +102,15 @@ class ReplyFormat:
             self._shown_roles.add(role)
 
     def parser(self, tools: list[Any] | None, named: str | None) -> Parser:
-        """By the response template that the user named, else the tokenizer's, else a built-in one."""
+        """By the response template that the user named, else by the most faithful one.
+
+        Among those that read back equally much, the tokenizer's own comes before the built-in ones.
+        """
         chat = self.chat
         if named is not None:
             template = read_response_template(named)
             try:
-                parser = Parser(chat, template, tools)
+                parser = Parser(chat, template, tools, self._first_prompt)
             except (ValueError, TypeError) as error:
                 raise UserError(f"env.response_template={named} is not valid: {first_line(error)}") from error
             if tools and not self._reads(template):
@@ -113,42 +122,59 @@ class ReplyFormat:
             return parser
         own = getattr(chat.tokenizer, "response_template", None)
         # Without calls, only reasoning is left to read, and most templates have it between tags.
-        built_in = BUILT_IN.values() if tools else [BUILT_IN["gpt_oss"]]
-        for template in filter(self._reads, filter(None, [own, *built_in])):
-            return Parser(chat, template, tools)
+        built_in = BUILT_IN.values() if tools else [BUILT_IN["gpt_oss"], BUILT_IN["mistral"]]
+        if readers := list(filter(self._reads, filter(None, [own, *built_in]))):
+            best = max(readers, key=self._faithfulness) if tools and readers[1:] else readers[0]
+            return Parser(chat, best, tools, self._first_prompt)
         if tools:
             raise chat.template.refusal(
                 "writes tool calls in a form that no built-in response template reads",
                 "Describe the form in a JSON file, and name it with env.response_template.",
             )
-        parser = Parser(chat, None, None)
+        parser = Parser(chat, None, None, self._first_prompt)
         with suppress(UserError):
-            written = parser.begun(self._render([_QUESTION], True)) + self._written(None, TEXT, [])
+            written = parser.begun(self._first_prompt) + self._written(None, TEXT, [])
             parser.around = (parser.parse(written, "").text.partition(TEXT)[0], self._closers[TEXT])
         return parser
 
     def _reads(self, template: ResponseTemplate) -> bool:
         """Whether a reply comes back as it was from the text that the chat template makes of it."""
         with suppress(ValueError, TypeError, UserError):
-            parser = Parser(self.chat, template, self._tools)
-            written = self._written(None, "", [_CALL]) if self._tools else self._written(REASONING, TEXT, [])
-            terminator = next(filter(written.endswith, self.chat.terminators))
-            begun = parser.begun(self._render([_QUESTION], True))
-            parsed = parser.parse(begun + written.removesuffix(terminator), terminator)
+            parser = Parser(self.chat, template, self._tools, self._first_prompt)
             if self._tools:
-                return [(call.name, call.arguments) for call in parsed.calls] == [
-                    (_CALL.name, _CALL.arguments)
-                ]
-            return parsed == (REASONING, TEXT, []) and parser.tags is None
+                return self._reads_calls(parser, "", [_CALL])
+            return (
+                self._read_back(parser, REASONING, TEXT, []) == (REASONING, TEXT, []) and parser.tags is None
+            )
         return False
 
+    def _faithfulness(self, template: ResponseTemplate) -> int:
+        """How many awkward replies it reads back, among them arguments that quote each tag of a call."""
+        parser = Parser(self.chat, template, self._tools, self._first_prompt)
+        tags = set(re.findall(r"<[^<>]+>", self._written(None, "", [_CALL])))
+        texts = [*_AWKWARD_ARGUMENTS, *(f"a{tag}b" for tag in tags - self.chat.terminators)]
+        calls = [replace(_CALL, arguments=_CALL.arguments | {"text": text}) for text in texts]
+        replies = [(_AWKWARD_ANSWER, []), *(("", [call]) for call in calls)]
+        return sum(self._reads_calls(parser, *reply) for reply in replies)
+
+    def _reads_calls(self, parser: Parser, text: str, calls: list[ToolCall]) -> bool:
+        with suppress(UserError):
+            found = self._read_back(parser, None, text, calls).calls
+            return [(call.name, call.arguments) for call in found] == [(c.name, c.arguments) for c in calls]
+        return False
+
+    def _read_back(self, parser: Parser, reasoning: str | None, text: str, calls: list[ToolCall]) -> Parsed:
+        written = self._written(reasoning, text, calls)
+        terminator = next(filter(written.endswith, self.chat.terminators))
+        return parser.parse(parser.begun(self._first_prompt) + written.removesuffix(terminator), terminator)
+
     def _written(self, reasoning: str | None, text: str, calls: list[ToolCall]) -> str:
-        turn, prompt = self.message(reasoning, text, calls), self._render([_QUESTION], True)
-        return Targets(self.chat).of(turn, [_QUESTION], prompt, self._render, bool(calls))
+        turn = self.message(reasoning, text, calls)
+        return Targets(self.chat).of(turn, [_QUESTION], self._first_prompt, self._render, bool(calls))
 
     def _try_tools(self) -> None:
         refusal = self.chat.template.refusal
-        if _CALL.name not in self._render([_QUESTION], True):
+        if _CALL.name not in self._first_prompt:
             raise refusal("leaves out the tools", _WITH_TOOLS)
         if ARGUMENT not in self._try(self.message(None, "", [_CALL])):
             self._arguments_as = str

@@ -8,15 +8,35 @@ from padless.errors import UserError, first_line
 
 ResponseTemplate = dict[str, Any]
 
+CALLS = "tool_calls"
+PYTHON_SYNTAX = "python_calls"  # among `content_args`: the body is Python calls, which become a JSON list
+
 _CHATML = "<|im_start|>assistant\n"
 _NAMED = {"name": "{name}", "arguments": "{content}"}
+_LISTED = {"name": "{name}", "arguments": "{arguments}"}
+_PYTHON = {"content": "json", "content_args": {PYTHON_SYNTAX: True}, "transform_each": True}
+_MISTRAL_END = r"(?=\[TOOL_CALLS\]|</s>|\Z)"
 _NEXT_MESSAGE = r"(?:<\|start\|>assistant)?"
 
 
 def _template(anchor: str, function: Any, others: Any = None, **calls: Any) -> ResponseTemplate:
     calls |= {"repeats": True, "transform": {"type": "function", "function": function}}
-    fields = {"content": {"close": "<|im_end|>"} if anchor == _CHATML else {}, "tool_calls": calls}
+    fields = {"content": {"close": "<|im_end|>"} if anchor == _CHATML else {}, CALLS: calls}
     return {"defaults": {"role": "assistant"}, "start_anchor": anchor, "fields": fields | (others or {})}
+
+
+def _tagged_arguments(key: str, first_tag: str, closer: str) -> dict[str, Any]:
+    """Arguments that are `key`, a bare value and `closer`. Each `key` starts with `first_tag`.
+
+    A value may quote these tags: whole arguments within it are skipped, and a closer that no further argument
+    follows ends it only at the end of the call.
+    """
+    plain, bare_closer = f"(?!{first_tag}|{closer}).", closer.removeprefix(r"\n?")
+    quoted = f"{first_tag}(?:(?!{first_tag}|{bare_closer}).)*+{bare_closer}"
+    # If one value never ends, no later one does: (*SKIP) saves searching again from each of them.
+    value = f"(?P<value>(?:{plain}|{quoted})*+|.*?|.*+(*SKIP)(*FAIL))"
+    pattern = rf"{key}{value}{closer}(?=\s*(?:{first_tag}|\Z))"
+    return {"content": "xml-inline", "content_args": {"tag_pattern": pattern}}
 
 
 # Reasoning between tags is read by the tags that the chat template knows, so these need not name it.
@@ -28,10 +48,7 @@ BUILT_IN: dict[str, ResponseTemplate] = {
         _NAMED,
         open_pattern=r"<tool_call>(?:\s*<function=(?P<name>[^<>\n]+)>)?",
         close_pattern=r"</function>\s*</tool_call>",
-        content="xml-inline",
-        content_args={
-            "tag_pattern": r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>"
-        },
+        **_tagged_arguments(r"<parameter=(?P<key>[^<>\n]+)>\n?", "<parameter=", r"\n?</parameter>"),
     ),
     # A call is bare JSON, so only its keys tell it from an answer in JSON.
     "llama3": _template(
@@ -46,11 +63,7 @@ BUILT_IN: dict[str, ResponseTemplate] = {
         _NAMED,
         open_pattern=r"<tool_call>\s*(?P<name>[^\s<]+)?",
         close="</tool_call>",
-        content="xml-inline",
-        content_args={
-            "tag_pattern": r"<arg_key>(?P<key>[^<]+)</arg_key>\s*"
-            r"<arg_value>(?P<value>(?:(?!<arg_key>).)*?)</arg_value>"
-        },
+        **_tagged_arguments(r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>", "<arg_key>", "</arg_value>"),
     ),
     # The chat template puts the recipient before the channel, and the model often puts it after.
     "gpt_oss": _template(
@@ -75,6 +88,39 @@ BUILT_IN: dict[str, ResponseTemplate] = {
         close="<|call|>",
         content="json",
     ),
+    "gemma4": _template(
+        "<|turn>model\n",
+        _NAMED,
+        open_pattern=r"<\|tool_call>(?:call:(?P<name>[^\s<{]+))?",
+        close="<tool_call|>",
+        content="json",
+        content_args={"string_delims": [['<|"|>', '<|"|>']], "unquoted_keys": True},
+    ),
+    "mistral": _template(
+        "[/INST]",
+        _NAMED,
+        {"reasoning_content": {"open": "[THINK]", "close": "[/THINK]"}},
+        open_pattern=r"\[TOOL_CALLS\](?:(?P<name>[^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\])?",
+        close_pattern=_MISTRAL_END,
+        content="json",
+    ),
+    # Mistral 7B and Nemo
+    "mistral_list": _template(
+        "[/INST]",
+        _LISTED,
+        open="[TOOL_CALLS]",
+        close_pattern=_MISTRAL_END,
+        content="json",
+        transform_each=True,
+    ),
+    "lfm2": _template(
+        _CHATML,
+        _LISTED,
+        open_pattern=r"<\|tool_call_start\|>\s*\[?",
+        close_pattern=r"\]?\s*<\|tool_call_end\|>",
+        **_PYTHON,
+    ),
+    "olmo3": _template(_CHATML, _LISTED, open="<function_calls>", close="</function_calls>", **_PYTHON),
     "chatml_tools": _template(
         _CHATML, _NAMED, open_pattern=r"<call>\s*(?P<name>[^\s<{]+)?", close="</call>", content="json"
     ),

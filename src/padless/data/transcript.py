@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from padless.batch import Messages, Reply, Tokens, ToolCall
+from padless.data.calls import ONE_CALL, Call
 from padless.data.chat import Chat
 from padless.data.messages import as_messages
-from padless.data.parser import ONE_CALL, Call, Parser
+from padless.data.parser import Parser
 from padless.data.prompt_text import Encoder, PromptText
 from padless.data.reply_format import ARGUMENT, REASONING, TEXT, ReplyFormat
 from padless.data.targets import Turn
