@@ -39,3 +39,8 @@ def test_with_nothing_held_out_the_last_tenth_of_training_counts():
 def test_only_a_loss_is_best_when_lowest():
     keys = ["eval/loss", "eval/maths/loss", "eval/glossary/reward", "eval/accuracy"]
     assert list(map(lower_is_better, keys)) == [True, True, False, False]
+
+
+def test_a_last_evaluation_that_graded_nothing_does_not_borrow_an_earlier_figure():
+    history = [{"step": 0, "eval/reward": 3.0}, {"step": 2, "eval/unscored": 1.0}]
+    assert held_out_headline(history) is None is held_out_headline(history, "eval/reward")

@@ -33,9 +33,11 @@ def held_out_headline(history: History, best: str | None = None, by_reward: bool
     """
     if best and (values := [line[best] for line in history if best in line and line["step"]]):
         return Headline(best, max(values, key=lambda value: merit(best, value)))
+    # An earlier figure is another model's. The last evaluation has no reward if nothing in it was graded.
+    last = next((line for line in reversed(history) if any(key.startswith("eval/") for key in line)), {})
     for key in filter(None, (best, "eval/reward" if by_reward else None, *HELD_OUT)):
-        if values := [line[key] for line in history if key in line]:
-            return Headline(key, values[-1])
+        if key in last:
+            return Headline(key, last[key])
     return None
 
 

@@ -18,6 +18,7 @@ from padless.terminal import console, printable
 SECONDS_BETWEEN_LINES = 10  # where there is no terminal for a bar
 SHARES = {"cut off": "rollout/truncated", "tied": "rollout/equal_groups"}
 EPISODE_SHARES = {"unfinished": "rollout/truncated", "tied": "rollout/equal_groups"}
+LEFT_OUT = {"unscored": "rollout/unscored", "dropped": "rollout/dropped"}  # shown unless they are 0
 COUNTS = {"turns": "rollout/turns"}
 
 
@@ -84,9 +85,9 @@ class RunConsole:
             shares = [f"{word} {metrics[key]:.1f}" for word, key in COUNTS.items() if key in metrics] + shares
             if errors := metrics.get("env/tool_errors"):
                 shares.append(f"tool errors {errors / metrics['env/tool_calls']:.0%}")
-            text = "  ".join(
-                [f"{name} {metrics.get(key, 0):.3f}", *shares, f"padding {metrics['padding/ratio']:.1%}"]
-            )
+            shares += [f"{word} {metrics[key]:.0%}" for word, key in LEFT_OUT.items() if metrics.get(key)]
+            first = [f"{name} {metrics[key]:.3f}"] if key in metrics else []
+            text = "  ".join([*first, *shares, f"padding {metrics['padding/ratio']:.1%}"])
             text += f"  {metrics['time/step']:.1f} s/step"
             for task in self._bar.task_ids:
                 self._bar.update(task, completed=step, description=text)
@@ -94,7 +95,7 @@ class RunConsole:
             if self._bar.disable and due:
                 self._last_line = time.monotonic()
                 self.say(f"step {step}/{self._steps}  {text}")
-        if held_out := [f"{key} {value:.3f}" for key, value in metrics.items() if _is_headline(key)]:
+        if held_out := [f"{key} {value:.3f}" for key, value in metrics.items() if _is_headline(key, value)]:
             self.say(f"step {step}  {'  '.join(held_out)}")
 
     def stop(self) -> None:
@@ -127,6 +128,7 @@ class RunConsole:
             self.say(f"The {name} is in {folder}")
 
 
-def _is_headline(key: str) -> bool:
+def _is_headline(key: str, value: float) -> bool:
     """Of the run, or of one evaluation set."""
-    return bool(re.fullmatch(r"eval/((?!reward_)[^/]+/)?(reward|loss|accuracy|margin|pass@\d+)", key))
+    figures = r"reward|loss|accuracy|margin|pass@\d+" + "|unscored|dropped" * bool(value)
+    return bool(re.fullmatch(rf"eval/((?!reward_)[^/]+/)?({figures})", key))

@@ -24,6 +24,7 @@ SECTIONS = {
         "train/clip_fraction": "Clip fraction",
         "train/lr": "Learning rate",
         "rollout/equal_groups": "Groups with equal rewards",
+        "rollout/unscored": "Share that no reward graded",
         "rollout/staleness": "Staleness, in steps",
         "rollout/logprob_gap": "Sampler's log-prob gap",
         "train/aux_loss": "Load-balancing loss",
@@ -44,11 +45,14 @@ SECTIONS = {
         "eval/out_of_turns": "Held out, out of turns",
         "rollout/out_of_room": "Out of room",
         "eval/out_of_room": "Held out, out of room",
+        "rollout/dropped": "Dropped as too long",
+        "eval/dropped": "Held out, dropped as too long",
     },
     "Held-out completions": {
         "eval/entropy": "Held-out entropy",
         "eval/length": "Held-out completion length",
         "eval/truncated": "Held-out share cut off",
+        "eval/unscored": "Held-out share that no reward graded",
     },
     "Critic": {},
     "Other metrics": {},
@@ -86,7 +90,7 @@ PREFIXES = {
     "perf/": "Speed",
 }
 SHARES = {"accuracy", "share", "truncated", "cut_off", "out_of_turns", "out_of_room", "equal_groups"}
-SHARES |= {"clip_fraction", "ratio", "global_ratio"}
+SHARES |= {"clip_fraction", "ratio", "global_ratio", "unscored", "dropped"}
 
 
 def by_section(keys: Iterable[str]) -> dict[str, list[str]]:

@@ -17,6 +17,7 @@ from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.logging.logger import Logger
 from padless.logging.memory import memory_figures
 from padless.report.picture import picture
+from padless.rollout.missing_scores import nothing_scored
 from padless.run.ahead import require_playing, why_off_policy
 from padless.run.launch import Launch
 from padless.run.no_signal import has_signal, stop_without_signal, warning_without_signal
@@ -93,6 +94,10 @@ class Training:
         console.stop()
         if (metric := self.cfg.checkpoint.best) and (best := self.checkpoints.best()):
             self._go_back_to(best, metric)
+        elif metric and self.progress.step:
+            console.say(
+                f"No checkpoint has a figure for {metric}, so the last step is the one that is saved."
+            )
         saved = self._saver.export(self.launch.folder)
         if "model" not in saved:
             console.say("The policy is still the starting model, so it is not saved.")
@@ -204,7 +209,8 @@ class Training:
         drawn = generated(self._rollouts, progress.step) if self.job.needs.rollouts else Generated()
         metrics = self._measure(self.job, drawn.rollouts) | drawn.metrics
         self.logger.write_samples(EVAL_SAMPLES, drawn.samples)
-        if (best := self.cfg.checkpoint.best) and best not in metrics:
+        best = self.cfg.checkpoint.best
+        if best and best not in metrics and not nothing_scored(metrics, best.rpartition("/")[0]):
             raise UserError(f"checkpoint.best must be one of {', '.join(metrics)}, not {best!r}.")
         progress.metrics, progress.evaluation_due = progress.metrics | metrics, False
 

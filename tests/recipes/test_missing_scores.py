@@ -1,0 +1,114 @@
+"""Episodes that nothing graded, that were never played or that ended early, from the command line."""
+
+import re
+from statistics import fmean
+
+import pytest
+import torch
+
+from tests.recipes.lab import ROOT, ROWS, lines, weights, write_rows
+
+# It grades no row that is marked, and only the first three samples of the others.
+JUDGE = """
+def reward_batch(prompts, completions, completion_ids, ungraded):
+    return [
+        None if skip or prompts[:n].count(prompt) == 3 else 8 + sum(ids) % 7
+        for n, (prompt, ids, skip) in enumerate(zip(prompts, completion_ids, ungraded))
+    ]
+"""
+# Each wrong move costs 1. A task whose row says so starts with more text than fits.
+GAME = """
+class Environment:
+    def reset(self, overlong):
+        return " x" * 200 * overlong
+
+    def step(self, reply):
+        return "Wrong. " + reply * 5, -1.0 * ("7" not in reply), "7" in reply
+"""
+PLAYING = [
+    *("env=text", "env.path=game.py", "env.max_turns=3", "reward=none", "reward.path=null"),
+    *("rollout.stop=[a,e,i,o,u,t,n,s,r,h,l,d,c,m]", "rollout.max_new_tokens=10", "data.max_length=95"),
+    *("train.batch_size=4", "train.max_steps=1", "rollout.group_size=4", "eval.temperature=1"),
+]
+
+
+def data(path, rows):
+    write_rows(path, rows)
+    return f"data.path={path}", f"data.eval_path={path}", "sampler=sequential", "eval.max_examples=null"
+
+
+def judged(folder, *ungraded):
+    (folder / "judge.py").write_text(JUDGE)
+    rows = [{"prompt": row["prompt"], "ungraded": skip} for row, skip in zip(ROWS, ungraded)]
+    return *data(folder / f"{len(rows)}.jsonl", rows), "reward.path=judge.py", f"train.batch_size={len(rows)}"
+
+
+def tasks(folder, *overlong):
+    (folder / "game.py").write_text(GAME)
+    rows = [{"prompt": f"Task {n}.", "overlong": each} for n, each in enumerate(overlong)]
+    return *data(folder / "tasks.jsonl", rows), *PLAYING
+
+
+@pytest.mark.parametrize(
+    ("recipe", "loss", "ranks"),
+    [
+        ("grpo", "grpo", None),
+        ("ppo", "ppo", None),
+        *(pytest.param("grpo", loss, 2, marks=pytest.mark.slow) for loss in ("gspo", "dr_grpo", "cispo")),
+        pytest.param("ppo", "ppo", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_training_is_as_if_the_ungraded_samples_had_not_been_drawn(recipe, loss, ranks, lab, tmp_path):
+    common = f"loss={loss}", "train.max_steps=2", "eval.temperature=1"
+    full, cut = tmp_path / "full", tmp_path / "cut"
+    samples = "rollout.group_size=4", "eval.samples=4"
+    result = lab.run(recipe, full, *common, *judged(tmp_path, False, False, True), *samples, ranks=ranks)
+    lab.run(recipe, cut, *common, *judged(tmp_path, False, False), "eval.samples=3")
+
+    torch.testing.assert_close(weights(full / "model"), weights(cut / "model"), atol=2e-5, rtol=0)
+    for line, wanted in zip(lines(full), lines(cut), strict=True):
+        keys = [key for key in wanted if key.startswith(("reward/", "train/", "critic/", "eval/reward"))]
+        assert [line[key] for key in keys] == pytest.approx([wanted[key] for key in keys], rel=1e-3, abs=2e-5)
+    assert line["train/grad_norm"] > 0.01 and line["eval/pass@4"] == 1
+    assert line["rollout/unscored"] == line["eval/unscored"] == 0.5 and "unscored 50%" in result.stdout
+    assert [sample["reward"] for sample in lines(full, "samples.jsonl")].count(None) == 12
+
+
+def test_a_run_that_nothing_grades_logs_no_reward_and_stops(lab, tmp_path):
+    settings = "checkpoint.best=eval/reward", "train.max_steps_without_signal=2", "loss=dapo"
+    result = lab.run("grpo", run := tmp_path / "run", *judged(tmp_path, True, True), *settings, fails=True)
+    assert "100% of the samples had no score" in result.stderr
+    assert not [key for line in lines(run) for key in line if "reward" in key or key.startswith("train/")]
+
+
+def test_a_recipe_that_spreads_a_missing_score_over_its_group_is_told_so(lab, tmp_path):
+    recipe, own = (ROOT / "recipes/grpo.py").read_text(), "(rewards - rewards.mean(-1, True)).flatten()"
+    (script := tmp_path / "own.py").write_text(re.sub(r"group_advantages\(.*\)", own, recipe))
+    settings = *judged(tmp_path, False), "rollout.group_size=4"
+    result = lab.run("grpo", tmp_path / "run", *settings, script=script, fails=True)
+    assert "`advantages` holds NaN" in result.stderr and "nanmean" in result.stderr
+
+
+def test_ending_early_never_pays_and_an_overlong_task_is_in_no_figure(lab, tmp_path):
+    run, settings = tmp_path / "run", tasks(tmp_path, False, True, False, False)
+    result = lab.run("grpo", run, *settings, "data.max_dropped=0.25", "eval.samples=4")
+    figures = lines(run)[-1]
+    for name, section, mean in (
+        ("samples", "rollout", "reward/mean"),
+        ("eval_samples", "eval", "eval/reward"),
+    ):
+        samples = [sample for sample in lines(run, f"{name}.jsonl") if sample["step"] == 1]
+        assert {(s["end"], s["reward"]) for s in samples if s["index"] == 1} == {("dropped", None)}
+        played = [sample for sample in samples if sample["index"] != 1]
+        early = {(s["end"], s["reward"]) for s in played if s["end"] not in ("done", "out_of_turns")}
+        assert early == {("cut_off", -3), ("out_of_room", -3)}, "as much as three wrong moves"
+        assert figures[mean] == pytest.approx(fmean(sample["reward"] for sample in played))
+        assert figures[f"{section}/turns"] == pytest.approx(fmean(sample["turns"] for sample in played))
+        assert figures[f"{section}/dropped"] == 0.25
+    assert "dropped 25%" in result.stdout
+
+
+def test_too_many_overlong_tasks_stop_the_run_before_it_trains(lab, tmp_path):
+    result = lab.run("grpo", run := tmp_path / "run", *tasks(tmp_path, False, True, False, False), fails=True)
+    assert "Dropped 1 of the 4 tasks" in result.stderr and "data.max_dropped=0.25." in result.stderr
+    assert not (run / "checkpoints").exists()
