@@ -18,7 +18,7 @@ from padless.config import DistillLossConfig, DPOLossConfig, LoraConfig, PolicyL
 from padless.divergence import Divergence
 from padless.learner import Learner
 from padless.losses import divergence_loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights
-from padless.selftest.cost.learners import MetaRun
+from padless.selftest.cost.learners import H100Run
 
 GROUP, PAIRS, PROMPTS = 8, 128, 32  # a step of the recipes by default
 
@@ -111,26 +111,26 @@ def tokenised(groups: Any) -> list[list[Sequence]]:
 
 
 # Each builds its models, and returns the work to count.
-Work = Callable[[MetaRun, Learner, Batch], Callable[[], object]]
+Work = Callable[[H100Run, Learner, Batch], Callable[[], object]]
 
 
-def sft(_: MetaRun, policy: Learner, batch: Batch) -> Callable[[], object]:
+def sft(_: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
     return partial(policy.update, batch, sft_loss, weights=token_weights(batch.loss_mask))
 
 
-def dpo(run: MetaRun, policy: Learner, batch: Batch) -> Callable[[], object]:
+def dpo(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
     """The reference's pass is counted too."""
     reference, loss = run.frozen(), partial(dpo_loss, cfg=DPOLossConfig())
     columns = {"weights": pair_weights(len(batch)), "mask": batch.loss_mask}
     return lambda: policy.update(batch, loss, reference=reference.score(batch).sum(-1), **columns)
 
 
-def grpo(_: MetaRun, policy: Learner, batch: Batch) -> Callable[[], object]:
+def grpo(_: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
     columns = {"weights": token_weights(batch.loss_mask), "advantages": torch.ones(len(batch))}
     return partial(policy.update, batch, partial(policy_loss, cfg=PolicyLossConfig()), **columns)
 
 
-def distill(run: MetaRun, policy: Learner, batch: Batch) -> Callable[[], object]:
+def distill(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
     """The reverse KL to a teacher of Qwen3-8B's shape, whose pass is counted too."""
     against = Divergence.of(run.frozen(QWEN3_8B), DistillLossConfig("reverse_kl"))
     return partial(

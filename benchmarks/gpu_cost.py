@@ -23,7 +23,7 @@ from harness import print_table
 
 from padless.batch import Batch
 from padless.selftest.cost import H100, Cost, Counter, CountingBackend, meta_ranks, slowest_rank_seconds
-from padless.selftest.cost.learners import MetaRun
+from padless.selftest.cost.learners import H100Run
 
 COLUMNS = {
     "Launches": "launches",
@@ -42,7 +42,7 @@ class Traced:
         self.counters = []
         for rank in range(case.ranks):
             with meta_ranks(rank, case.ranks) as ranks:
-                run = MetaRun(case.cfg, case.model, ranks, layout, backend)
+                run = H100Run(case.cfg, case.model, ranks, layout, backend)
                 work = case.work(run, policy := run.policy(), batch)
                 with Counter() as counter:
                     # Ranks wait for each other in every pass.

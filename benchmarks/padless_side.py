@@ -16,6 +16,7 @@ from alternate import end_turn
 from fixed_lengths import fix_in_padless
 from switches import SWITCHES
 
+from padless.cached_scores import CachedScores
 from padless.run import Run, Step
 
 
@@ -34,6 +35,17 @@ def take_turns(script: Script | None) -> None:
     Run.steps = steps_in_turn
 
 
+def score_every_row_anew() -> None:
+    """A GPU warms up on the rows that it then times, and DPO would remember the reference's scores."""
+    scores = CachedScores.__call__
+
+    def forgetting(cached: CachedScores, examples: Any) -> Any:
+        cached.totals.clear()
+        return scores(cached, examples)
+
+    CachedScores.__call__ = forgetting
+
+
 if __name__ == "__main__":
     changes = json.loads(sys.argv[1])
     script = Script(**changes["script"]) if changes.get("script") else None
@@ -43,6 +55,7 @@ if __name__ == "__main__":
         fix_in_padless(changes["lengths"])
     for name in changes.get("off", ()):
         SWITCHES[name]()
+    score_every_row_anew()
     take_turns(script)
     sys.argv = sys.argv[2:]
     runpy.run_path(sys.argv[0], run_name="__main__")

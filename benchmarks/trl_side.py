@@ -96,6 +96,8 @@ def group_by_length(
 
 def main(job_path: Path) -> None:
     job = json.loads(job_path.read_text(encoding="utf-8"))
+    if job["generates"]:  # cuDNN would plan anew for each length, which takes longer than the step
+        torch.backends.cuda.enable_cudnn_sdp(False)
     trainer_class, config_class = TRAINERS[job["recipe"]]
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     script = Script(**job["script"]) if job["script"] else None

@@ -20,6 +20,8 @@ ON_GPU = DEVICE == "cuda"
 BATCH_SCALE = 4 if ON_GPU else 1
 SYSTEM_TOKENS = 600  # of the agent's system turn, with the tool's schema
 DOCUMENT_TOKENS = 1500
+# On a GPU transformers would fetch kernels from the Hub. TRL gets Liger's, which need no network.
+MODEL_SETTINGS = {"dtype": "float32", "use_kernels": False}
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -96,7 +98,7 @@ class Case:
     read_rows: Callable[[Path], Iterator[Row]]
     batch_size: int  # rows, pairs or prompts a step
     trl_on_cpu: list[Row]  # the fastest settings found, then the runners-up
-    trl_on_gpu: list[Row]  # not tuned
+    trl_on_gpu: list[Row]  # likewise on an H100 for SFT and DPO, and otherwise the largest that should fit
     goal: float | None = None  # times TRL's speed, in fp32 on a CPU, with no more memory
     steps: int = 3  # timed ones, unless `--steps` says otherwise
     max_new_tokens: int = 256 if ON_GPU else 48
@@ -115,6 +117,10 @@ CONTINUOUS_BATCHING = {
     "use_transformers_continuous_batching": True,
     "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 128},
 }
+PADDING_FREE = {
+    "padding_free": True,
+    "model_init_kwargs": MODEL_SETTINGS | {"attn_implementation": "flex_attention"},
+}
 PAGED_AGENT = CONTINUOUS_BATCHING | {
     "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 768, "max_batch_tokens": 128}
 }
@@ -124,7 +130,7 @@ CASES = {
         gsm8k_solutions,
         16 * BATCH_SCALE,
         trl_on_cpu=[microbatch(2, padding_free=True), microbatch(2), microbatch(4)],
-        trl_on_gpu=[microbatch(32), microbatch(64), microbatch(16)],
+        trl_on_gpu=[microbatch(64, **PADDING_FREE), microbatch(64), microbatch(32)],
         goal=1.2,
     ),
     "dpo": Case(
@@ -132,7 +138,7 @@ CASES = {
         hh_pairs,
         8 * BATCH_SCALE,
         trl_on_cpu=[microbatch(1), microbatch(2)],
-        trl_on_gpu=[microbatch(8), microbatch(16), microbatch(4)],
+        trl_on_gpu=[microbatch(32), microbatch(16), microbatch(8)],
         goal=2.4,
     ),
     "grpo": Case(
@@ -186,7 +192,7 @@ CASES = {
         hh_pairs,
         8 * BATCH_SCALE,
         trl_on_cpu=[microbatch(1), microbatch(2), microbatch(4)],
-        trl_on_gpu=[microbatch(8), microbatch(16), microbatch(4)],
+        trl_on_gpu=[microbatch(32), microbatch(16), microbatch(8)],
         goal=2,
         steps=5,
     ),

@@ -8,6 +8,7 @@ clipping. The speed-up is the median of the ratios of the same step on the two s
 
 The hybrid cases run on a model of Qwen3.5's shape with random weights. On a GPU the others run on one of
 Qwen3-0.6B's shape, the batches are larger, and completions are cut to the lengths of GSM8K's own solutions.
+There TRL needs `liger-kernel`, and one side runs after the other.
 `distill` keeps SmolLM2 and its teacher there, and has such lengths on a CPU too.
 """
 
@@ -18,7 +19,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
-from importlib.util import find_spec
 from itertools import islice
 from math import isclose
 from pathlib import Path
@@ -41,7 +41,7 @@ from harness import (
 )
 from random_models import save_hybrid, save_qwen3
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from versus_cases import CASES, ON_GPU, Case, Row, gsm8k_solutions, tool_template
+from versus_cases import CASES, MODEL_SETTINGS, ON_GPU, Case, Row, gsm8k_solutions, tool_template
 
 GROUP_SIZE = 8
 AGENT_ENVIRONMENT = Path(__file__).with_name("agent_environment.py")
@@ -147,7 +147,7 @@ def trl_settings(work: Workload, candidate: Row) -> Row:
     settings = {
         "max_steps": work.steps,
         "gradient_accumulation_steps": work.samples_per_step // candidate["per_device_train_batch_size"],
-        "model_init_kwargs": {"dtype": "float32"},
+        "model_init_kwargs": MODEL_SETTINGS,
         "bf16": work.precision == "bf16",
         "use_cpu": not ON_GPU,
         "optim": "adamw_torch_fused",
@@ -156,8 +156,8 @@ def trl_settings(work: Workload, candidate: Row) -> Row:
         "max_grad_norm": MAX_GRAD_NORM,
         "gradient_checkpointing": False,
         # The default pads to 128, so that cuDNN's attention meets fewer shapes. A CPU only pays for that.
-        "pad_to_multiple_of": "auto" if ON_GPU else None,
-        "use_liger_kernel": ON_GPU and find_spec("liger_kernel") is not None,
+        "pad_to_multiple_of": "auto" if ON_GPU and not work.generates else None,
+        "use_liger_kernel": ON_GPU,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
@@ -174,7 +174,7 @@ def trl_settings(work: Workload, candidate: Row) -> Row:
     if work.recipe == "grpo":
         settings |= {"num_generations": work.group_size, "beta": 0.0}
     if work.teacher:  # here a beta of 1 is the reverse KL
-        settings |= {"teacher_model_init_kwargs": {"dtype": "float32"}, "beta": 1.0}
+        settings |= {"teacher_model_init_kwargs": MODEL_SETTINGS, "beta": 1.0}
     if work.is_agent:
         settings |= {
             "max_completion_length": AGENT_COMPLETION_TOKENS,
@@ -194,6 +194,7 @@ def trl_side(work: Workload, settings: Row, folder: Path) -> Side:
         "model": work.model,
         "teacher": work.teacher,
         "rows": work.rows,
+        "generates": work.generates,
         "sorted": trl_sorts(work, settings),
         "warmup_rows": work.warmup_rows,
         "lengths": work.lengths,
@@ -293,7 +294,11 @@ def compare(work: Workload, names: list[str], trl_candidate: Row, case_overrides
             "trl": trl_side(work, settings, Path(folder, "trl")),
             "padless": padless_side(work, overrides, Path(folder, "padless")),
         }
-        all_seconds, runs = alternate({name: sides[name] for name in names}, work.steps)
+        all_seconds, runs = {}, {}
+        # On a GPU each side needs all of the memory, so one runs after the other.
+        for together in [[name] for name in names] if ON_GPU else [names]:
+            their_seconds, their_runs = alternate({name: sides[name] for name in together}, work.steps)
+            all_seconds, runs = all_seconds | their_seconds, runs | their_runs
     seconds = {name: each[work.warmup_steps :] for name, each in all_seconds.items()}
     if work.is_agent and len(names) == 2:
         check_same_episodes(runs["trl"], runs["padless"])
@@ -350,7 +355,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--case", choices=CASES, nargs="+", default=list(CASES), help="run only these")
     parser.add_argument("--steps", type=int, help="timed steps, after the warm-up: 2 to 5, by the case")
-    parser.add_argument("--warmup", type=int, choices=[0, 1], default=1, help="steps that are not timed")
+    parser.add_argument("--warmup", type=int, choices=[0, 1], default=1, help="untimed steps, on a CPU")
     parser.add_argument(
         "--sides",
         choices=["trl,padless", "trl", "padless"],
@@ -363,12 +368,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument(
         "--trl-candidate", type=int, default=0, help="0: TRL's best settings; 1...: runners-up"
-    )
-    parser.add_argument(
-        "--trl-compile",
-        action=argparse.BooleanOptionalAction,
-        default=ON_GPU,
-        help="give TRL torch.compile: by default on a GPU, where padless has it",
     )
     parser.add_argument("--onednn", action="store_true", help="give padless its faster products on AMD cores")
     arguments = parser.parse_args()
@@ -387,11 +386,12 @@ def parse_arguments() -> argparse.Namespace:
 
 def run_case(name: str, arguments: argparse.Namespace) -> Row:
     case, precision = CASES[name], resolve_precision(arguments.precision)
-    wanted = (arguments.warmup + (arguments.steps or case.steps)) * case.batch_size
+    steps = arguments.steps or case.steps
+    wanted = (steps if ON_GPU else arguments.warmup + steps) * case.batch_size
     rows = list(islice(case.read_rows(arguments.data), wanted))
     if len(rows) < wanted:
         raise SystemExit(f"{name} needs {wanted} rows, and the data has {len(rows)}.")
-    candidate = case.trl_candidates[arguments.trl_candidate] | {"torch_compile": arguments.trl_compile}
+    candidate = case.trl_candidates[arguments.trl_candidate]
     with tempfile.TemporaryDirectory() as folder:
         model, described = (arguments.model, arguments.model) if arguments.model else model_for(case, folder)
         work = Workload(
@@ -399,8 +399,9 @@ def run_case(name: str, arguments: argparse.Namespace) -> Row:
             model,
             precision,
             case.batch_size,
-            rows,
-            arguments.warmup,
+            # On a GPU each new shape costs TRL a plan or a compilation, so the timed rows also warm up.
+            rows * 2 if ON_GPU else rows,
+            steps if ON_GPU else arguments.warmup,
             case.is_agent,
             case.max_new_tokens,
             case.teacher and (arguments.teacher or case.teacher),

@@ -9,7 +9,7 @@ from padless.config import RunConfig
 from padless.config.run import MicrobatchConfig
 from padless.losses import sft_loss, token_weights
 from padless.selftest.cost import Counter, CountingBackend, meta_ranks
-from padless.selftest.cost.learners import MetaRun
+from padless.selftest.cost.learners import H100Run
 from tests.tiny import tiny_model
 
 BLOCKS, TOKENS = 3, 64
@@ -21,7 +21,7 @@ def counted_update(ranks=1, passes=1, backend=None, stays_gathered=True):
     batch = Batch.of([Sequence(row, 1)] for row in tokens)
     with meta_ranks(0, ranks) as own:
         cfg = RunConfig(microbatch=MicrobatchConfig(max_tokens=TOKENS))
-        policy = MetaRun(cfg, config, own, backend=backend).policy()
+        policy = H100Run(cfg, config, own, backend=backend).policy()
         if not stays_gathered:
             policy.weights.keep_gathered(False)
         assert not any(

@@ -135,6 +135,8 @@ def _compiled(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
 
     # transformers' mixtures look up torch's version through one, which cannot change.
     warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
+    # Inductor's advice to its own developers, about a head with few rows.
+    warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
     known = torch._inductor.list_options()  # the supported versions of torch differ
     options: dict[str, Any] = {name: value for name, value in OPTIONS.items() if name in known}
     compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True, options=options)

@@ -44,17 +44,15 @@ class Rows:
 
     def add(self, total: Tensor | None, rows: Tensor, length: int, dtype: torch.dtype) -> Tensor:
         """The gradient of `of`. It is added to `total`, or else starts one of that length and dtype."""
-        if not self.span:
-            order, firsts, distinct = self._copies
-            if not self._is_ascending:  # this adds a row's copies up in fp32, in one pass
-                rows = F.embedding_bag(order, rows.flatten(1), firsts, mode="sum").view(-1, *rows.shape[1:])
+        if not self._is_ascending:
+            rows = self._copies.summed(rows.flatten(1)).view(-1, *rows.shape[1:])
         if total is None and len(rows) == length:
             return rows.to(dtype)
         total = rows.new_zeros(length, *rows.shape[1:], dtype=dtype) if total is None else total
         if self.span:
             total[self.span].add_(rows)
             return total
-        return total.index_add_(0, distinct, rows.to(dtype))
+        return total.index_add_(0, self._index if self._is_ascending else self._copies.places, rows.to(dtype))
 
     @cached_property
     def _places(self) -> np.ndarray:
@@ -69,11 +67,37 @@ class Rows:
         return all(a.stop <= b.start for a, b in pairwise(self._spans))
 
     @cached_property
-    def _copies(self) -> list[Tensor]:
-        """The order that sorts the rows, where each distinct row starts in it, and those rows' numbers."""
-        order = np.argsort(self._places, kind="stable")
-        distinct, firsts = np.unique(self._places[order], return_index=True)
-        return [upload(each, self._device) for each in (order, firsts, distinct)]
+    def _copies(self) -> "Copies":
+        return Copies(self._places, self._device)
+
+
+class Copies:
+    """Adds up the gradients of a row's copies, and rounds each sum once.
+
+    `embedding_bag` alone would do that, but on an H100 it moves bytes at an eighth of a gather's rate. So it
+    gets only the rows with more than two copies, which are few.
+    """
+
+    def __init__(self, places: np.ndarray, device: torch.device) -> None:
+        order = np.argsort(places, kind="stable")
+        distinct, starts, counts = np.unique(places[order], return_index=True, return_counts=True)
+        self.places, self._first = upload(distinct, device), upload(order[starts], device)
+        self._pairs = self._bags = None
+        if (is_pair := counts == 2).any():
+            self._pairs = upload(order[starts + is_pair], device), upload(is_pair[:, None], device)
+        if (is_bag := counts > 2).any():
+            sizes, members = counts[is_bag], order[is_bag.repeat(counts)]
+            self._bags = [upload(x, device) for x in (is_bag.nonzero()[0], members, sizes.cumsum() - sizes)]
+
+    def summed(self, copies: Tensor) -> Tensor:  # [copies, width] to [places, width]
+        sums = copies.index_select(0, self._first)
+        if self._pairs:
+            second, is_pair = self._pairs
+            sums.addcmul_(copies.index_select(0, second), is_pair.to(copies.dtype))
+        if self._bags:
+            rows, members, offsets = self._bags
+            sums.index_copy_(0, rows, F.embedding_bag(members, copies, offsets, mode="sum"))
+        return sums
 
 
 class Call(NamedTuple):

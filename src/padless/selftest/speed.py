@@ -145,14 +145,14 @@ class Bench:
         """An SFT update's time, and what the cost model of `benchmarks/gpu_cost.py` gives it on an H100."""
         # These use torch's private modules, so a version that lacks one fails this check alone.
         from padless.selftest.cost import H100, Counter, CountingBackend, meta_ranks
-        from padless.selftest.cost.learners import MetaRun
+        from padless.selftest.cost.learners import H100Run
 
         batch, module = self._even_rows(), self.started.weights.module
         seconds = self._updates(batch, {"": self.planner})[""]
         cfg = RunConfig(microbatch=MicrobatchConfig(max_tokens=self.planner.max_tokens))
         with meta_ranks() as ranks:
             backend = CountingBackend() if module.is_compiled else None
-            learner = MetaRun(cfg, module.model.config, ranks, self.planner.layout, backend).policy()
+            learner = H100Run(cfg, module.model.config, ranks, self.planner.layout, backend).policy()
             with Counter() as counter:
                 learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
         modelled = counter.cost(replace(H100, flash_attention=3) if current_flash_attention_impl() else H100)

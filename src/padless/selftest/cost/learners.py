@@ -1,4 +1,7 @@
-"""Learners of full size on the meta device, with the kernels that a run on an H100 chooses."""
+"""Learners of full size, with random weights and the kernels and budget that a run on an H100 chooses.
+
+On the meta device their work is counted, and on a GPU it is timed.
+"""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -28,14 +31,14 @@ H100_MEMORY = int(79.2 * GIB)
 
 
 @dataclass
-class MetaRun:
+class H100Run:
     """Recurrences run in plain torch, since the kernel packages' work cannot be counted."""
 
     cfg: RunConfig
     model_config: Any
     ranks: Ranks
     layout: str = "shared_prefix"
-    backend: CountingBackend | None = field(default_factory=CountingBackend)  # None runs eagerly
+    backend: CountingBackend | str | None = field(default_factory=CountingBackend)  # None runs eagerly
 
     def __post_init__(self) -> None:
         footprint = Footprint.of(self.cfg, self.model_config, torch.bfloat16, self.ranks.size, False)
@@ -63,7 +66,7 @@ class MetaRun:
         return Learner(self._place(policy), self.planner, Layout(self.layout))
 
     def _policy(self, config: Any) -> Policy:
-        with torch.device("meta"):
+        with self.ranks.device:
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config)).eval()
         head = Head.of(config.get_text_config())
         policy = Policy(model, replace(head, keeps_all_chunks=not self.cfg.train.gradient_checkpointing))
