@@ -1,17 +1,23 @@
 """`eval_only=true`: generation and reward under any recipe, and then the recipe's own evaluation."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
 
-from padless.config import RunConfig
+from padless.config import ModelConfig, RunConfig
+from padless.config.defaults import at
 from padless.errors import UserError, first_line
 from padless.evaluation import Generated, Measures, default_measure, generated, held_out
 from padless.job import Job
 from padless.logging.files import SAMPLES
 from padless.logging.logger import Logger
+from padless.model.identity import difference, identify
 from padless.needs import Declared, Needs
 from padless.parallel.ranks import Ranks
+from padless.run.comparable import held_out_rows
 from padless.run.faults import failed_on_all_ranks, noting_signals
+from padless.run.origin import facts_of
 from padless.run.progress import Progress
 from padless.run.run import Run
 from padless.run.step import Step
@@ -22,6 +28,7 @@ from padless.startup.servers import connected
 from padless.startup.summary import choices, summarise
 
 LEFT_OUT = "The recipe's own metrics are left out."
+_WITH_REFERENCE = ("pairs", "labelled")  # shapes of data whose losses compare with a reference model
 
 
 class _Evaluated(BaseException):
@@ -32,6 +39,8 @@ def evaluate_only(
     cfg: RunConfig, needs: Needs, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
 ) -> None:
     own, prompts = _jobs(cfg, needs, logger)
+    if own and (start := _trained_from(cfg, needs, logger.info.recipe)):
+        own = replace(own, cfg=replace(cfg, eval=replace(cfg.eval, reference=start)))
     job = own or prompts
     assert job
     with closing(Rollouts(prompts or job, ranks, lambda: models.engine)) as rollouts, ExitStack() as stack:
@@ -45,17 +54,37 @@ def evaluate_only(
         if cfg.engine.is_remote:
             stack.enter_context(noting_signals(ranks))  # so that the copies of the weights are removed
             stack.enter_context(connected(rollouts.job, models, logger, lambda: 0))
-        logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **choices(models))
+        facts = choices(models) | {"held_out_rows": held_out_rows(rollouts.job if generates else job)}
+        logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **facts)
         logger.introduce(summarise(rollouts.job if generates else job, models, rollouts))
 
         drawn = generated(rollouts, step=0) if generates else Generated()
         logger.write_samples(SAMPLES, drawn.samples)
         if generates:
             rollouts.check_tools(is_whole_run=True)
-        metrics = _own_metrics(own, logger, models, rollouts, recipe, drawn) if own else {}
+        metrics = _own_metrics(cfg, own, logger, models, rollouts, recipe, drawn) if own else {}
         logger.write({"step": 0} | drawn.metrics | metrics)
         if drawn.samples:
             logger.console.say(f"The completions are in {logger.info.folder / SAMPLES}")
+
+
+def _trained_from(cfg: RunConfig, needs: Needs, recipe: str) -> str | None:
+    """The default `eval.reference` for a `model/` of this recipe: the model that its run began with."""
+    folder = Path(cfg.model.name_or_path).expanduser().resolve()
+    if (
+        cfg.eval.reference
+        or folder.name != "model"
+        or not (needs.can_generate and needs.kind in _WITH_REFERENCE)
+    ):
+        return None
+    facts = facts_of(folder.parent)
+    record = at(facts, ("sources", "model"))
+    if facts.get("recipe") != recipe or not record or at(facts, ("config", "model", "add_tokens")):
+        return None
+    with suppress(UserError):  # it may have moved, or been replaced
+        if not difference(record, identify(ModelConfig(record["name_or_path"]))):
+            return str(record["name_or_path"])
+    return None
 
 
 def _jobs(cfg: RunConfig, needs: Needs, logger: Logger) -> tuple[Job | None, Job | None]:
@@ -94,6 +123,7 @@ def _can_reward(rollouts: Rollouts, own: Job | None, logger: Logger) -> bool:
 
 
 def _own_metrics(
+    cfg: RunConfig,
     job: Job,
     logger: Logger,
     models: Models,
@@ -101,7 +131,8 @@ def _own_metrics(
     recipe: Callable[[Run], None],
     drawn: Generated,
 ) -> dict[str, float]:
-    metrics, reference = dict[str, float](), job.cfg.eval.reference
+    """`cfg` is the user's, and the job's may have a default `eval.reference`."""
+    metrics, reference = dict[str, float](), cfg.eval.reference
 
     def loop(measures: Measures) -> Iterator[Step]:
         metrics.update(measures(job, drawn.rollouts))
@@ -120,7 +151,9 @@ def _own_metrics(
         raise UserError(
             "eval.reference needs a recipe whose evaluation uses a reference model, as dpo.py's does."
         )
-    if metrics and models.has_reference and not reference:
+    if metrics and models.has_reference and not reference and job.cfg.eval.reference:
+        logger.console.say(f"The reference is {job.cfg.eval.reference}, which this model was trained from.")
+    elif metrics and models.has_reference and not reference:
         logger.console.say(
             "The model is its own reference here. To compare it with the one that it was trained from, "
             "set eval.reference=<that model>."

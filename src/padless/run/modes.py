@@ -18,6 +18,7 @@ from padless.parallel.mesh import with_shard_size
 from padless.parallel.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
 from padless.rollout.vllm.nccl import prepare_nccl
+from padless.run.batch_size import with_fitting_batch_size
 from padless.run.checks import check_rewards_and_environments
 from padless.run.eval_only import evaluate_only
 from padless.run.faults import noting_signals
@@ -46,7 +47,8 @@ def execute(
     with Logger(cfg, launch, ranks) as logger:
         try:
             if cfg.dry_run:
-                _plan(Job.prepare(with_shard_size(cfg, ranks), needs), logger, ranks)
+                job = Job.prepare(with_shard_size(cfg, ranks), needs)
+                _plan(with_fitting_batch_size(job, launch), logger, ranks)
             elif cfg.eval_only:
                 evaluate_only(with_shard_size(cfg, ranks), needs, logger, ranks, recipe)
             else:
@@ -73,6 +75,7 @@ def _train(
 ) -> None:
     changes = changed_settings(cfg, launch)
     job = Job.prepare(with_shard_size(with_first_model(cfg, launch, changes), ranks), needs)
+    job = with_fitting_batch_size(job, launch)
     with closing(Rollouts(job, ranks, lambda: models.engine, lambda: start.progress.step)) as rollouts:
         if job.needs.rollouts:
             rollouts.load()

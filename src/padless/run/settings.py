@@ -70,7 +70,8 @@ def settle(
     validate(cfg)
     # A variable may hold a secret, and any other interpolation may lead to that variable.
     stored = _unresolved(asdict(cfg), written) if "oc.env" in str(written) else asdict(cfg)
-    return cfg, replace(launch, config=stored, origin=origin)
+    is_unset = is_default(written["train"]["batch_size"]) and not origin.state
+    return cfg, replace(launch, config=stored, origin=origin, batch_size_is_default=is_unset)
 
 
 def _on_top_of(inherited: list[str], own: list[str]) -> list[str]:
