@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from huggingface_hub import constants, hf_hub_download, metadata_load, repo_exists
 
-from padless.checkpoints.store import Checkpoints, read_state
+from padless.checkpoints.store import Checkpoints, read_state, saved_steps
 from padless.config import CheckpointConfig, DistillLossConfig
 from padless.config.data import BUILT_IN_TASKS
 from padless.config.defaults import at, leaves
@@ -64,6 +64,11 @@ class Provenance:
             return cls(facts)
         if not (metric := at(facts, ("config", "checkpoint", "best"))):
             return cls(facts, logged[-1]["step"], logged[-1])
+        if "best" in facts:  # which earlier releases did not record
+            if not facts["best"]:
+                return cls(facts, logged[-1]["step"], logged[-1])
+            best = saved_steps(run / "checkpoints").get(facts["best"]["step"])
+            return cls.of_checkpoint(best) if best else cls(facts)
         checkpoints = Checkpoints(run / "checkpoints", CheckpointConfig(best=metric), Ranks())
         best = checkpoints.best()
         # A better step in the log may have been the one, and its checkpoint removed since.

@@ -1,5 +1,6 @@
 """Sharded, atomic checkpoints: `checkpoints/step_N/{state.json, tensors/, model_files/}`."""
 
+import math
 import os
 import shlex
 import shutil
@@ -30,6 +31,7 @@ class Checkpoints:
     folder: Path
     cfg: CheckpointConfig
     ranks: Ranks
+    evaluation: str = ""  # the run's `evaluation_digest`. A figure that was measured otherwise is not ranked
     _whole: set[Path] = field(default_factory=set)  # written or checked by this process
     _damaged: set[Path] = field(default_factory=set)  # of those that might have been the best
 
@@ -45,8 +47,39 @@ class Checkpoints:
     def is_best(self, metrics: dict[str, float]) -> bool:
         if not (self.cfg.best and self.cfg.best in metrics):
             return False
-        best = self._best()
-        return self.ranks.gather(best is None or self._merit(metrics) > best[0])[0]
+        best, merit = self._best(), self._merit(metrics)
+        return self.ranks.gather(merit > best[0] if best else not math.isnan(merit))[0]
+
+    def best_figures(self) -> dict[str, float] | None:
+        """The best one's step and held-out figures."""
+        if not (best := self._best()):
+            return None
+        state: dict[str, Any] = self.ranks.gather(read_state(best[1]) if self.ranks.is_main else {})[0]
+        held_out = {key: x for key, x in state["progress"]["metrics"].items() if key.startswith("eval/")}
+        return {"step": _step_of(best[1])} | held_out
+
+    def evaluated_otherwise(self) -> dict[int, Path]:
+        """By step, the whole ones whose held-out figures do not compare with the run's."""
+        found = [
+            path
+            for path, progress in (self._progress().items() if self.ranks.is_main else ())
+            if progress.get("evaluation", "") != self.evaluation
+            and any(key.startswith("eval/") for key in progress["metrics"])
+        ]
+        return {_step_of(path): path for path in self.ranks.gather(found)[0] if self._is_whole(path)}
+
+    def replace_figures(self, path: Path, figures: dict[str, float]) -> dict[str, float]:
+        """With those of the run's evaluation. Returns all of the step's metrics."""
+        if self.ranks.is_main:
+            with _explained(f"Cannot write {path}"):
+                state, files = stored_state(path)
+                progress = state["progress"]
+                figures = {
+                    k: x for k, x in progress["metrics"].items() if not k.startswith("eval/")
+                } | figures
+                progress |= {"metrics": figures, "evaluation": self.evaluation}
+                write_atomically(path / STATE, state_text(state, files))
+        return self.ranks.gather(figures)[0]
 
     def load(self, path: Path, tensors: dict[str, Tensor]) -> None:
         """Into the tensors, however they are sharded now. A damaged checkpoint leaves them as they are."""
@@ -112,24 +145,35 @@ class Checkpoints:
         if not self.cfg.best:
             return None
         for merit, path in self.ranks.gather(self._ranking() if self.ranks.is_main else [])[0]:
-            if path in self._whole or not (reason := damage(path, self.ranks)):
-                self._whole.add(path)
+            if self._is_whole(path):
                 return merit, path
-            self._pass_over(path, reason)
         return None
+
+    def _is_whole(self, path: Path) -> bool:
+        if path not in self._whole and (reason := damage(path, self.ranks)):
+            self._pass_over(path, reason)
+            return False
+        self._whole.add(path)
+        return True
 
     def _ranking(self) -> list[tuple[float, Path]]:
         """The best first, and of equals the earliest."""
-        merits = []
+        merits = [
+            (self._merit(progress["metrics"]), path)
+            for path, progress in self._progress().items()
+            if self.cfg.best in progress["metrics"] and progress.get("evaluation", "") == self.evaluation
+        ]
+        return sorted((pair for pair in merits if not math.isnan(pair[0])), key=lambda pair: -pair[0])
+
+    def _progress(self) -> dict[Path, dict[str, Any]]:
+        """Of each checkpoint whose `state.json` is intact, the earliest first."""
+        found = {}
         for path in sorted(set(_saved(self.folder)) - self._damaged, key=_step_of):
             try:
-                metrics = stored_state(path)[0]["progress"]["metrics"]
+                found[path] = stored_state(path)[0]["progress"]
             except (Damaged, UserError) as reason:
                 self._pass_over(path, str(reason))
-                continue
-            if self.cfg.best in metrics:
-                merits.append((self._merit(metrics), path))
-        return sorted(merits, key=lambda pair: -pair[0])
+        return found
 
     def _pass_over(self, path: Path, reason: str) -> None:
         if self.ranks.is_main:

@@ -42,7 +42,7 @@ def is_null(value: Any) -> bool:
 
 def as_flag(value: Any) -> bool | None:
     """A word, or 1, 0 or -1 in any spelling."""
-    text = str(value).strip().lower()
+    text = str(value).strip().lower().replace("\N{MINUS SIGN}", "-").removesuffix(",0")
     with suppress(ValueError):
         return _FLAGS[text] if text in _FLAGS else _FLAGS.get(float(text))
     return None

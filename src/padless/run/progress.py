@@ -16,6 +16,7 @@ class Progress:
     batches_drawn: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     evaluation_due: bool = True
+    evaluation: str = ""  # the `evaluation_digest` of the held-out figures in `metrics`
     remembered: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     had_signal: bool = False  # in RL: some step has had something to teach the policy
     extra_steps: int = 0  # beyond the epochs' batches, because a branch changed the data or the batch size

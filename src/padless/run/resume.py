@@ -105,6 +105,8 @@ def check_resume(
     # It ends episodes, which no fingerprint shows.
     if any(part.env.active for part in parts) and "data.max_length" in changes:
         problems.append(changes["data.max_length"])
+    if "data.compat_version" in changes:  # it decides a mix's draws, which no fingerprint shows
+        problems.append(changes["data.compat_version"])
     if problems:
         keys.add(
             f"checkpoint.branch={launch.origin.checkpoint or '<checkpoint>'} in place of checkpoint.resume "

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from accelerate.utils import set_seed
@@ -19,6 +20,7 @@ from padless.logging.memory import memory_figures
 from padless.report.picture import picture
 from padless.rollout.missing_scores import nothing_scored
 from padless.run.ahead import require_playing, why_off_policy
+from padless.run.comparable import evaluation_digest, held_out_rows
 from padless.run.launch import Launch
 from padless.run.no_signal import has_signal, stop_without_signal, warning_without_signal
 from padless.run.start import Start
@@ -37,7 +39,10 @@ class Training:
         self.models, self.ranks, self._rollouts = models, models.ranks, rollouts
         self._start, self.progress = start, start.progress
         self.last_step = self.progress.last_step(job)
-        self.checkpoints = Checkpoints(launch.folder / "checkpoints", self.cfg.checkpoint, self.ranks)
+        self._evaluation = self.ranks.gather(evaluation_digest(job, start.identity["sources"]))[0]
+        self.checkpoints = Checkpoints(
+            launch.folder / "checkpoints", self.cfg.checkpoint, self.ranks, self._evaluation
+        )
         self._saver = Saver(job, models.trained, start.model)
         self._wandb_id = start.wandb_id
         self._in_progress: tuple[Step, float] | None = None  # and when it started
@@ -51,6 +56,9 @@ class Training:
         else:
             self._begin()
         self._measure = own or Measures(default_measure(self.job, self.models.policy))
+        if self.cfg.checkpoint.best:
+            self._evaluate_checkpoints_again()
+            self._note_best()
         if self.progress.evaluation_due:
             self._evaluate_and_log()
             self.save()  # so that `checkpoint.best` knows of a resumed step's metrics
@@ -87,6 +95,8 @@ class Training:
             (checkpoints or self.checkpoints).save(
                 self.progress.step, state, self.models.tensors(), self._saver.write_model_files
             )
+            if self.cfg.checkpoint.best and not checkpoints:
+                self._note_best()
 
     def finish(self) -> None:
         logger, console = self.logger, self.logger.console
@@ -98,6 +108,8 @@ class Training:
             console.say(
                 f"No checkpoint has a figure for {metric}, so the last step is the one that is saved."
             )
+        if metric:
+            self._note_best()
         saved = self._saver.export(self.launch.folder)
         if "model" not in saved:
             console.say("The policy is still the starting model, so it is not saved.")
@@ -123,13 +135,44 @@ class Training:
         if logger.folder:
             last_steps = {METRICS: logged - line_was_lost, EVAL_SAMPLES: logged, SAMPLES: progress.step}
             logger.folder.rewind(last_steps)
-        self._wandb_id = logger.open(self._wandb_id, **choices(models), **self._start.identity)
+        facts = choices(models) | self._start.identity | self._evaluation_facts(logged)
+        self._wandb_id = logger.open(self._wandb_id, **facts)
         logger.introduce(summarise(self.job, models, self._rollouts, self.last_step) | self._start.notes)
         self.has_begun = True
         if line_was_lost:
             self._log()
         if not progress.step and (shown := preview(self.job, models.policy.weights)):
-            logger.describe(showcase=shown[1:])  # without the prompt, which may quote the environment
+            logger.describe(showcase=logger.redacted(shown[1:]))
+
+    def _evaluation_facts(self, last_logged: int) -> dict[str, Any]:
+        """For `run.json`, so that a report knows which logged figures it may compare."""
+        facts = {"evaluation": self._evaluation, "held_out_rows": held_out_rows(self.job)}
+        is_same = self.logger.facts.get("evaluation") == self._evaluation
+        first = self.logger.facts.get("comparable_from", 0) if is_same else last_logged + 1
+        return facts | {"comparable_from": min(first, last_logged + 1)}
+
+    def _evaluate_checkpoints_again(self) -> None:
+        """Those whose figures are from before a resume changed the evaluation, so that all can be ranked."""
+        if not (earlier := self.checkpoints.evaluated_otherwise()):
+            return
+        progress, origin = self.progress, self.launch.origin.checkpoint
+        assert origin
+        self.logger.console.say(
+            "checkpoint.best needs figures from one evaluation, so these steps are evaluated again: "
+            + ", ".join(map(str, earlier))
+        )
+        self.has_begun = False
+        for step, path in earlier.items():
+            self._load(path)
+            metrics = self.checkpoints.replace_figures(path, self._held_out_figures(step)[0])
+            if step == progress.step:
+                progress.metrics, progress.evaluation = metrics, self._evaluation
+        if progress.step not in earlier:
+            self._load(origin)
+        self.has_begun = True
+
+    def _note_best(self) -> None:
+        self.logger.describe(best=self.checkpoints.best_figures())
 
     def _new_step(self, number: int) -> Step:
         # For rewards and recipes that draw random numbers: a resume then has no state to restore.
@@ -206,13 +249,19 @@ class Training:
 
     def _evaluate(self) -> None:
         progress = self.progress
-        drawn = generated(self._rollouts, progress.step) if self.job.needs.rollouts else Generated()
+        metrics, samples = self._held_out_figures(progress.step)
+        self.logger.write_samples(EVAL_SAMPLES, samples)
+        progress.metrics, progress.evaluation_due = progress.metrics | metrics, False
+        progress.evaluation = self._evaluation
+
+    def _held_out_figures(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """Of the loaded weights, and the samples that gave them."""
+        drawn = generated(self._rollouts, step) if self.job.needs.rollouts else Generated()
         metrics = self._measure(self.job, drawn.rollouts) | drawn.metrics
-        self.logger.write_samples(EVAL_SAMPLES, drawn.samples)
         best = self.cfg.checkpoint.best
         if best and best not in metrics and not nothing_scored(metrics, best.rpartition("/")[0]):
             raise UserError(f"checkpoint.best must be one of {', '.join(metrics)}, not {best!r}.")
-        progress.metrics, progress.evaluation_due = progress.metrics | metrics, False
+        return metrics, drawn.samples
 
     def _log(self) -> None:
         if self.progress.metrics:
@@ -228,7 +277,9 @@ class Training:
         self._load(best)
         then = read_state(best)["progress"]
         first = next(iter(self.logger.folder.history()), {}) if self.logger.folder else {}
-        measured_first = first.get("step") == 0 and metric in first
+        measured_first = (
+            first.get("step") == 0 and metric in first and not self.logger.facts["comparable_from"]
+        )
         start = f" The starting model's was {first[metric]:.3f}." if measured_first else ""
         self.logger.console.say(
             f"Step {then['step']} has the best {metric} of the trained steps, "

@@ -1,0 +1,95 @@
+"""The saved model is the best by one measure, and its own figure is the one that is reported."""
+
+import json
+
+import pytest
+import yaml
+
+from padless.api.result import Result
+from padless.report.runs import find_runs
+from tests.recipes.forked import Forked
+from tests.recipes.lab import ROWS, finish, lines, saved, write_rows
+
+# Training on one reply makes the first held-out row likelier at every step, and the others less likely.
+LIKE, UNLIKE = {"prompt": "Say", "completion": "aaaa"}, {"prompt": "Say", "completion": "XYZW" * 9}
+
+
+@pytest.fixture
+def settings(tmp_path):
+    train = write_rows(tmp_path / "train.jsonl", [LIKE] * 3)
+    held_out = write_rows(tmp_path / "held_out.jsonl", [LIKE, UNLIKE, UNLIKE])
+    schedule = ["optimizer.lr=0.03", "scheduler=constant", "eval.every=1", "checkpoint.keep=3"]
+    return [f"data.path={train}", f"data.eval_path={held_out}", *schedule]
+
+
+@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_resume_that_changes_the_evaluation_measures_the_kept_checkpoints_again(
+    lab, settings, tmp_path, ranks
+):
+    run, settings = tmp_path / "run", [*settings, "checkpoint.best=eval/loss"]
+    lab.run("sft", whole := tmp_path / "whole", *settings, "train.max_steps=5")
+    on_all = [line["eval/loss"] for line in lines(whole)]
+    lab.run("sft", run, *settings, "eval.max_examples=1", ranks=ranks)
+    assert len(saved(run)) == 3 and lines(run)[3]["eval/loss"] < min(on_all)
+
+    shown = lab.run(
+        "sft", run, *settings, "train.max_steps=5", f"checkpoint.resume={run}", ranks=ranks
+    ).stdout
+    assert [line["eval/loss"] for line in lines(run)[4:]] == pytest.approx(on_all[4:], rel=1e-3)
+    best = on_all.index(min(on_all[1:]))
+    assert best < 3
+    assert Result.of(run).figure == pytest.approx(on_all[best], rel=1e-3)
+    assert f"Step {best} has the best" in shown and "starting model's was" not in shown
+
+
+def test_best_that_is_added_on_a_resume_reports_the_figure_of_the_saved_model(lab, settings, tmp_path):
+    lab.run("sft", run := tmp_path / "run", *settings)
+    lab.run(
+        "sft", run, *settings, "train.max_steps=4", "checkpoint.best=eval/loss", f"checkpoint.resume={run}"
+    )
+    losses = [line["eval/loss"] for line in lines(run)]
+    assert min(losses[1:3]) < min(losses[3:])  # of steps that have no checkpoint
+    assert Result.of(run).figure == find_runs([run])[0].headline.value == min(losses[3:])
+
+
+def test_an_episode_is_logged_without_a_variables_value(lab, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2")
+    settings = [
+        "env=drawers",
+        "env.max_turns=1",
+        "data.system_prompt='Key: ${oc.env:TOKEN}'",
+        "train.max_steps=1",
+    ]
+    built_in = ["data=drawers", "data.path=null", "data.eval_path=null", "eval.max_examples=1"]
+    lab.run("grpo", run := tmp_path / "run", *settings, *built_in)
+    assert not [path for path in run.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    for name in ("samples.jsonl", "eval_samples.jsonl"):
+        assert lines(run, name)[0]["messages"][0]["content"] == "Key: ${oc.env:TOKEN}"
+
+
+def test_the_default_batch_is_smaller_on_little_data_and_a_resume_keeps_it(lab, tmp_path):
+    def plan(name, rows, *overrides):
+        path = write_rows(tmp_path / "rows.jsonl", [ROWS[0] | {"prompt": str(n)} for n in range(rows)])
+        command = [*lab.command("sft", tmp_path)[:2], f"model.name_or_path={lab.model}", "data=file"]
+        finish(Forked([*command, f"data.path={path}", f"hydra.run.dir={name}", *overrides], tmp_path))
+        return yaml.safe_load((tmp_path / name / "config.yaml").read_text())["train"]["batch_size"]
+
+    assert plan("little", 330, "dry_run=true") == 16 and len(lines(tmp_path / "little")) == 21
+    assert plan("chosen", 330, "dry_run=true", "train.batch_size=128") == 128
+    assert plan("run", 9) == plan("run", 9, "checkpoint.resume=run", "train.max_steps=3") == 8
+
+
+def test_eval_only_takes_a_runs_starting_model_as_its_reference(lab, tmp_path):
+    lab.run("dpo", run := tmp_path / "run")
+    lab.run(
+        "dpo",
+        scored := tmp_path / "scored",
+        f"model.name_or_path={run / 'model'}",
+        "eval_only=true",
+        "reward=none",
+    )
+    assert lines(scored)[0]["eval/margin"] == pytest.approx(lines(run)[-1]["eval/margin"], rel=1e-2)
+    assert (
+        json.loads((scored / "run.json").read_text())["held_out_rows"]
+        == json.loads((run / "run.json").read_text())["held_out_rows"]
+    )
