@@ -112,3 +112,39 @@ def test_too_many_overlong_tasks_stop_the_run_before_it_trains(lab, tmp_path):
     result = lab.run("grpo", run := tmp_path / "run", *tasks(tmp_path, False, True, False, False), fails=True)
     assert "Dropped 1 of the 4 tasks" in result.stderr and "data.max_dropped=0.25." in result.stderr
     assert not (run / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("env", ["tools", pytest.param("text", marks=pytest.mark.slow)])
+def test_an_episode_that_get_reward_does_not_grade_has_no_score(env, lab, tmp_path):
+    settings = *tasks(tmp_path, False, True), f"env={env}", "eval_only=true"
+    step = "    def step(self, reply):\n        return '', 0, True\n" * (env == "text")
+    (tmp_path / "game.py").write_text(
+        "class Environment:\n    def reset(self, overlong):\n        self.marked = overlong\n"
+        f"    def get_reward(self):\n        return None if self.marked else -2\n{step}"
+    )
+    lab.run("grpo", tmp_path / "run", *settings)
+    [figures] = lines(tmp_path / "run")
+    assert (figures["eval/reward"], figures["eval/unscored"]) == (-2, 0.5)
+
+
+@pytest.mark.slow
+def test_distillation_leaves_out_dropped_tasks_and_only_logs_its_reward(lab, tmp_path):
+    common = "loss.reduction=sequence_mean", "data.max_dropped=0.5"
+    lab.run("distill", tmp_path / "full", *tasks(tmp_path, False, False, True), *common)
+    lab.run("distill", tmp_path / "cut", *tasks(tmp_path, False, False), *common)
+    full, cut = (lines(tmp_path / name)[-1] for name in ("full", "cut"))
+    assert full["train/loss"] == pytest.approx(cut["train/loss"], rel=1e-3) and full["rollout/dropped"] > 0
+    rows = *judged(tmp_path, True, True), "reward=file"
+    lab.run("distill", tmp_path / "ungraded", *rows)
+    last = lines(tmp_path / "ungraded")[-1]
+    assert last["rollout/unscored"] == 1 and last["train/grad_norm"] > 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("forfeit", [True, False])
+def test_a_model_learns_to_be_cut_off_only_where_that_is_free(forfeit, lab, tmp_path):
+    learning = "train.max_steps=15", "optimizer.lr=2e-2", "loss.beta=0", "rollout.group_size=8"
+    settings = *tasks(tmp_path, *[False] * 4), *learning, "data.max_length=400", "eval.samples=8"
+    lab.run("grpo", tmp_path / "run", *settings, f"rollout.forfeit={forfeit}")
+    first, *_, last = lines(tmp_path / "run")
+    assert (last["eval/cut_off"] > first["eval/cut_off"]) != forfeit
