@@ -115,6 +115,10 @@ def test_a_fault_names_its_episode_and_the_next_rollout_is_sound(play):
     ) as caught:
         play("endless", "fails")
     assert 'raise KeyError("no")' in "".join(traceback.format_exception(caught.value)), "for HYDRA_FULL_ERROR"
+    with pytest.raises(
+        EnvironmentFailed, match=r"KeyError.*\n.*ended early.*'\.\.\.'.*rollout.forfeit=false"
+    ):
+        play("fails", max_new_tokens=1, temperature=1e-3)
     with pytest.raises(EnvironmentFailed, match="reset returned no text"):  # so a resume takes a mended file
         play(" ")
     assert play("three turns").episodes[0].end == "done"

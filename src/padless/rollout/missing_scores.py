@@ -9,11 +9,13 @@ ended early  a reply was cut off, or the context filled up, with turns left. Lea
 """
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Generator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from padless.batch import Episode, Reply
-from padless.envs import EnvironmentFailed
+from padless.envs import EnvironmentFailed, Environments, Outcome
 
 # No move in any game. It is not empty, since `reply in answer` would then hold, and `reply[0]` would raise.
 FORFEITED_REPLY = Reply("...")
@@ -28,6 +30,23 @@ def graded(totals: list[float]) -> list[float]:
 def nothing_scored(metrics: dict[str, float], section: str) -> bool:
     """Whether no episode had a score, by the figures under `section`: `rollout`, `eval` or `eval/<set>`."""
     return 1 in (metrics.get(f"{section}/unscored"), metrics.get(f"{section}/dropped"))
+
+
+def forfeit(
+    environments: Environments, handle: int, turns: int
+) -> Generator[Future[Outcome], Outcome, list[Outcome]]:
+    """Plays the turns that are left without the model, so that the environment charges for them."""
+    outcomes: list[Outcome] = []
+    while len(outcomes) < turns and not (outcomes and outcomes[-1].done):
+        try:
+            outcome = yield environments.step(handle, FORFEITED_REPLY)
+        except EnvironmentFailed as error:
+            raise EnvironmentFailed(
+                f"{error}\nThe episode had ended early, so this turn's reply was {FORFEITED_REPLY.text!r}. "
+                "Let step take a reply that is no move, or set rollout.forfeit=false."
+            ) from error
+        outcomes.append(replace(outcome, messages=[]))
+    return outcomes
 
 
 def with_forfeits(totals: list[float], episodes: list[Episode]) -> list[float]:

@@ -12,7 +12,7 @@ from padless.config import RolloutConfig
 from padless.data import Transcripts
 from padless.envs import Environments, Outcome
 from padless.rollout.engine import UNTRUNCATED, Request, Truncation, Vocabulary, key_of
-from padless.rollout.missing_scores import EARLY_ENDS, FORFEITED_REPLY
+from padless.rollout.missing_scores import EARLY_ENDS, forfeit
 
 # Yields what it waits for. It is sent the finished request, or the future's result.
 Play = Generator[Request | Future[Any], Any, Episode]
@@ -78,10 +78,8 @@ class Player:
                 end = "done"
                 break
         if end in EARLY_ENDS and self.cfg.forfeit:
-            # The first outcome is the reset's, and each other one is a turn's.
-            while len(outcomes) <= agent.max_turns and not outcomes[-1].done:
-                forfeited = yield agent.environments.step(handle, FORFEITED_REPLY)
-                outcomes.append(replace(forfeited, messages=[]))
+            turns_left = agent.max_turns - len(outcomes[1:])  # the first outcome is the reset's
+            outcomes += yield from forfeit(agent.environments, handle, turns_left)
         if fits:
             outcomes.append((yield agent.environments.finish(handle)))
 

@@ -69,6 +69,8 @@ async def play_remotely(plays: dict[str, Play], groups: list[int], sample: Sampl
 def _advance(name: str, play: Play, result: Any) -> Any:
     """What the play waits for next, or its episode."""
     try:
+        if isinstance(result, Future) and (failure := result.exception()):
+            return play.throw(failure)
         return play.send(result.result() if isinstance(result, Future) else result)
     except StopIteration as end:
         return end.value
