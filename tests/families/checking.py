@@ -84,7 +84,9 @@ class Source:
 
     def open(self, path):
         model, found = self.auto.from_pretrained(path, attn_implementation="eager", output_loading_info=True)
-        assert not found["missing_keys"], f"{path.name}/ lacks {min(found['missing_keys'])}"
+        assert not found["missing_keys"], (
+            f"transformers finds no {min(found['missing_keys'])} in {path.name}/"
+        )
         return model.requires_grad_(True)
 
     def check_full_training(self):
@@ -102,7 +104,9 @@ class Source:
         return json.loads((run / "run.json").read_text())["layout"]
 
     def check_lora(self):
-        run = self.train("lora", "lora=default", "lora.rank=2", "lora.alpha=4", f"data.eval_path={self.rows}")
+        run = self.train(
+            "lora", "lora=default", "lora.rank=2", f"lora.alpha={self.alpha()}", f"data.eval_path={self.rows}"
+        )
         last, merged = lines(run)[-1], self.exported(run)
         _require_equal(last["train/loss"], self.loss.item(), "the loss and the oracle's")
         trained = merged.state_dict()
@@ -115,6 +119,11 @@ class Source:
             (self.logprobs(peft.PeftModel.from_pretrained(self.stock, run / "adapter")) - after).abs().max()
         )
         assert error < TOLERANCE / 10, f"adapter/ under peft gives log-probs {error:.2g} off those of model/"
+
+    def alpha(self):
+        """The step grows with its square. Families that scale their logits down have small gradients."""
+        norm = torch.nn.utils.get_total_norm([weight.grad for _, weight in self.matrices()])
+        return round(4 / float(norm.clamp(0.001, 1)), 1)
 
     @torch.no_grad()
     def logprobs(self, model):
@@ -133,7 +142,7 @@ class Source:
                 is_matrix
                 and not re.fullmatch(NO_PROJECTION, name)
                 and weight.grad is not None
-                and weight.grad.abs().max() > 1e-5
+                and weight.grad.abs().max() > 1e-6
             ):
                 yield name, weight
 

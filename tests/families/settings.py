@@ -10,6 +10,7 @@ def mrope(*sections, **others):
     return {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": list(sections), **others}
 
 
+WIDE_TOWER = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 HALVES = ["sliding_attention", "full_attention"]
 SHARED_KEYS = {"num_hidden_layers": 4, "layer_types": HALVES * 2, "num_kv_shared_layers": 2}
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
@@ -31,8 +32,6 @@ WITH_MROPE = [
 ]
 
 SETTINGS = {name: {"rope_parameters": mrope(2, 3, 3)} for name in WITH_MROPE} | {
-    "apertus1p5": {"image_token_offset": 300, "audio_token_offset": 332},
-    "apertus1p5_text": {"vocab_size": 364},
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 299}},
     "cohere_compass_text": {
@@ -55,7 +54,11 @@ SETTINGS = {name: {"rope_parameters": mrope(2, 3, 3)} for name in WITH_MROPE} | 
     "gemma4_text": SHARED_KEYS | GEMMA_EXPERTS | {"global_head_dim": 32},
     "gemma4_unified_text": {"global_head_dim": 32},
     "glm4v_moe_text": {"rope_parameters": mrope(2, 1, 1, partial_rotary_factor=0.5)},
-    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
+    "granite4_vision": {
+        "deepstack_layer_map": [[-1, 0]],
+        "downsample_rate": "1/2",
+        "vision_config": WIDE_TOWER,
+    },
     "flint": {"mlp_only_layers": [0]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "hy_v4_vl_text": {"rope_parameters": mrope(2, 1, 1)},

@@ -41,7 +41,8 @@ LIMITS = {
     "mamba_d_ssm|attention_hidden_size": 2 * WIDTH,
     ".*(intermediate|ffn|mlp|feed_forward|expert).*(size|dim).*|d_?ff|d_inner|dim_ff|.*_size_mlp": 48,
     ".*(hidden|embed|embd|emb_|input|output|proj|width|channel).*(size|dim|dimension).*": WIDTH,
-    "codebook_dim|adapter_in_dim|n_embd|d_model|lru_width|.*_channels?|num_filters|block_multiple_of": WIDTH,
+    "codebook_dim|adapter_(in|out)_dim": WIDTH,
+    "n_embd|d_model|lru_width|.*_channels?|num_filters|block_multiple_of": WIDTH,
 }
 LEFT_ALONE = "max_window_layers|.*every_n_layers|num_kv_shared_layers|num_nextn_predict_layers"
 # For what some default configs leave empty, though the model needs it.
