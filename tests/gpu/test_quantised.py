@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from padless.config import LoraConfig, ModelConfig
+from padless.machine import import_bitsandbytes
 from padless.model.choice import Checks, choose_unpacking
 from padless.model.footprint import GIB
-from padless.model.nf4 import import_bitsandbytes, quantised_layers
+from padless.model.nf4 import quantised_layers
 from padless.model.quantising import quantise
 from padless.rollout.local.choice import GRAPHS
 from tests.building import engine_and_checks, ranks

@@ -35,7 +35,7 @@ from tests.model.test_adapters import logits, lora, same, shaken, theirs
 from tests.tiny import save_tiny, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on transposed layers
-nf4.import_bitsandbytes()
+machine.import_bitsandbytes()
 functional = pytest.importorskip("bitsandbytes.functional")
 
 

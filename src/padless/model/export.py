@@ -104,6 +104,7 @@ class Export:
                 model, changes, getattr(load_config(source), "tie_word_embeddings", False)
             )
         adapter.add_rows(model, changes.rows)
+        adapter.name_as_peft_reads(model)
         if part:
             adapter.fit_whole_model(part)
 

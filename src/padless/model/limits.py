@@ -9,6 +9,7 @@ STATEFUL = {"conv", "linear_attention", "hybrid"}
 KNOWN_RECURRENCES = ("conv_L_cache", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
 # Families that would pass the self-check, and then fail or give another result than transformers.
 UNTRAINABLE = {
+    "diffusion_gemma_text": "it is a diffusion model, which does not predict the next token",
     "prophetnet": "a token's logits depend on the length of its row, so padding would change them",
     "reformer": "it has a backward pass only in training mode, which would turn dropout on",
 }

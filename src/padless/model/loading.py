@@ -10,7 +10,7 @@ import transformers
 
 from padless.config import ModelConfig
 from padless.errors import UserError
-from padless.model.classifier import is_classifier
+from padless.model.classifier import is_classifier, name_as_classifier
 from padless.model.merging import Changes, ends, merge_adapter
 from padless.model.quantising import (
     experts_in_4_bits,
@@ -33,6 +33,7 @@ def load_config(source: ModelConfig) -> Any:
     if nf4 := stored_nf4(config):
         config.stored_nf4 = nf4
     vars(config).pop("quantization_config", None)
+    name_as_classifier(config, source)
     return config
 
 
@@ -151,6 +152,8 @@ def _auto_class(config: Any) -> Any:
 
 
 def _for_text(model: Any, config: Any) -> Any:
+    if model.base_model is model and hasattr(model, "model"):  # Llama 4 misnames its backbone
+        model.base_model_prefix = "model"
     return drop_towers(model) if _is_only_multimodal(config) else model
 
 

@@ -10,8 +10,9 @@ from torch import nn
 
 from padless.config import LoraConfig
 from padless.errors import UserError
+from padless.machine import import_bitsandbytes
 from padless.model.lora_targets import peft_targets
-from padless.model.nf4 import import_bitsandbytes, quantised_layers, shapes_only
+from padless.model.nf4 import quantised_layers, shapes_only
 from padless.model.unwrapping import stock_tensors
 
 

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from padless.machine import import_bitsandbytes as import_bitsandbytes
 from padless.model import products
 from padless.model.opaque import call_eagerly, shape_only
 

@@ -43,7 +43,7 @@ class Probe:
         self.logits = _stock_logits(policy.model, self.ids)  # [3, 12, vocabulary]
         if not self.agrees(self.logits[0, :6], self.logits[1, :6]):
             raise UserError(
-                f"This {text.model_type} model is not a causal language model: its logits at a token depend "
+                f"{type(policy.model).__name__} is not a causal language model: its logits at a token depend "
                 "on the tokens after it."
             )
         self.batch = Batch.of([Sequence(row[:length], 2)] for row, length in zip(tokens, (12, 9, 5)))

@@ -46,7 +46,10 @@ def _has_tied_ends(model: Any) -> bool:
 def _why_no_reload(model: Any, base: ModelConfig, config: Any) -> str | None:
     name = base.name_or_path
     if (read_json(base, "config.json") or {}).get("quantization_config"):
-        return f"{name} is quantised, and the trained weights are not. Train and serve a bf16 copy of it."
+        return (
+            f"{name} is quantised, and the trained weights are not. Train and serve a bf16 copy of it, or "
+            "train an adapter that vLLM can take: lora=default lora.experts=false."
+        )
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     embedding, head = (next(stock_tensors(end)).parts for end in ends)
     are_equal = list(map(id, embedding)) == list(map(id, head))

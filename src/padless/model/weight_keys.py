@@ -28,6 +28,7 @@ class WeightKeys:
         from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
         self._model, self.entries = model, entries
+        self._prefix = type(model).base_model_prefix  # as it was in loading: we correct Llama 4's afterwards
         rules, names = get_model_conversion_mapping(model), model.state_dict()
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._renamings = [rule for rule in rules if rule not in converters]
@@ -37,9 +38,7 @@ class WeightKeys:
         self.unloaded: list[str] = []  # the keys that the model has no place for
         self._conversions: dict[str, _Conversion] = {}
         for key in sorted(entries, key=dot_natural_key):
-            name, pattern = rename_source_key(
-                key, self._renamings, converters, model.base_model_prefix, names
-            )
+            name, pattern = rename_source_key(key, self._renamings, converters, self._prefix, names)
             if name not in names and key in names:
                 name, pattern = key, None
             if name not in names:
@@ -109,4 +108,4 @@ class WeightKeys:
 
     def _unprefixed(self, name: str) -> str:
         """transformers adds or drops the backbone's prefix as the model needs it."""
-        return name.removeprefix(f"{self._model.base_model_prefix}.")
+        return name.removeprefix(f"{self._prefix}.")
