@@ -42,6 +42,9 @@ def test_the_exports_loss_is_the_last_that_the_run_measured(lab, thinking, tmp_p
     assert last < first
     torch.testing.assert_close(weights(export_checkpoint(run, None)), weights(run / "model"), atol=0, rtol=0)
 
+    again = lab.run("sft", tmp_path / "again", *QLORA, f"model.name_or_path={run / 'model'}", fails=True)
+    assert f"model.name_or_path={run / 'adapter'}" in again.stderr and "Traceback" not in again.stderr
+
 
 def test_ppo_on_two_ranks_is_one_process_in_padded_rows(lab, thinking, tmp_path):
     settings = *QLORA, *thinking, "train.max_steps=2", "loss.beta=0.1"

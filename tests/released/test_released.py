@@ -6,9 +6,11 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
+from padless.checkpoints.exporting import export_checkpoint
 from tests.recipes.forked import Forked
-from tests.recipes.lab import ROOT, figures, finish, lines
+from tests.recipes.lab import ROOT, figures, finish, lines, weights
 from tests.released.make import RUNS
 
 
@@ -62,3 +64,12 @@ def test_a_new_default_that_is_asked_for_and_other_tokens_are_named(released):
     )
     run(released / "sft", "checkpoint.resume=sft", "checkpoint.accept_new_data=true")
     assert lines(released / "sft")[-1]["step"] == 4
+
+
+@pytest.mark.parametrize("name", ["sft", "sft_lora"])
+def test_a_checkpoint_exports_the_model_that_the_run_goes_on_from(name, released, monkeypatch):
+    monkeypatch.chdir(released)
+    exported = weights(export_checkpoint(released / name, released / "exported"))
+    run(released / name, f"checkpoint.resume={name}", "train.max_steps=2")
+    torch.testing.assert_close(exported, weights(released / name / "model"), atol=0, rtol=0)
+    assert exported.keys() == weights(released / "model").keys()

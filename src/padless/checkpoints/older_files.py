@@ -9,7 +9,7 @@ import torch
 from padless.config import ModelConfig
 from padless.data.vocabulary import load_tokenizer
 from padless.model.classifier import empty_classifier, is_classifier
-from padless.model.file_edits import CONFIG, GENERATION_CONFIG
+from padless.model.file_edits import CONFIG, GENERATION_CONFIG, editing
 from padless.model.loading import empty_model, load_config
 from padless.model.model_files import ModelFiles, read_folder
 from padless.model.stored_weights import Entry
@@ -21,6 +21,8 @@ def older_model_files(folder: Path, source: ModelConfig | None, trust_remote_cod
     model = empty_model(saved, config := load_config(saved))
     computed_in = getattr(torch, json.loads(files[CONFIG]).get("dtype") or "float32")
     if not source:
+        with editing(files, CONFIG) as stored:  # a multimodal model's text part has none
+            stored["architectures"] = stored.get("architectures") or [type(model).__name__]
         return ModelFiles(files, _default_entries(model), {}, computed_in)
     if is_classifier(config):
         model = empty_classifier(config, trust_remote_code)

@@ -13,6 +13,7 @@ from padless.evaluation import held_out
 from padless.job import Job
 from padless.logging.files import METRICS
 from padless.logging.logger import Logger
+from padless.model.requantising import refuse_requantising
 from padless.needs import Needs
 from padless.parallel.mesh import with_shard_size
 from padless.parallel.ranks import Ranks, Stopped
@@ -41,6 +42,9 @@ def execute(
     if cfg.checkpoint.resume not in (None, "auto"):
         _check_resume_folder(Path(cfg.checkpoint.resume), launch)
     check_rewards_and_environments(cfg, needs)
+    if not launch.origin.state:  # a run that has begun may go on
+        for section, source in ({"model": cfg.model} | cfg.teachers).items():
+            refuse_requantising(source, section)
     if cfg.engine.transfer == "nccl" and not cfg.dry_run:
         prepare_nccl(ranks.device, cfg.engine.urls)
     forget_earlier_jobs(ranks.device)
