@@ -158,7 +158,7 @@ def test_a_logged_episode_teaches_the_replies_that_were_sampled(load, chat):
     assert [targets(chat, each.sequences[0]) for each in data.train] == [
         [f"{text}<|end|>" for text in texts] for texts in (["single"], ["left", "right"], ["up"], ["down"])
     ]
-    assert "dropped 1 of 5 rows whose only reply was cut off" in data.notes[-1]
+    assert "dropped 1 of 5 rows of episodes with no whole reply" in data.notes[-1]
     (labelled,) = load([rows[1] | {"label": True}], "labelled").train
     assert "Wall." in prompt_text(chat, labelled.sequences[0])
     with pytest.raises(UserError, match=r"Remove data\.columns\.prompt"):

@@ -9,6 +9,7 @@ from padless.api.result import Result
 from padless.report.runs import find_runs
 from tests.recipes.forked import Forked
 from tests.recipes.lab import ROWS, finish, lines, saved, write_rows
+from tests.recipes.test_docs import chatml_copy
 
 # Training on one reply makes the first held-out row likelier at every step, and the others less likely.
 LIKE, UNLIKE = {"prompt": "Say", "completion": "aaaa"}, {"prompt": "Say", "completion": "XYZW" * 9}
@@ -67,6 +68,21 @@ def test_an_episode_is_logged_without_a_variables_value(lab, tmp_path, monkeypat
         assert lines(run, name)[0]["messages"][0]["content"] == "Key: ${oc.env:TOKEN}"
 
 
+@pytest.mark.slow
+def test_a_tool_episodes_log_has_the_schemas_that_the_model_saw(lab, tmp_path):
+    settings = [
+        "env=calculator",
+        "data=calculator",
+        "data.path=null",
+        "data.eval_path=null",
+        "data.chat_template=chatml_tools",
+        f"model.name_or_path={chatml_copy(lab.model, tmp_path / 'chatml')}",
+    ]
+    lab.run("grpo", run := tmp_path / "run", *settings, "eval_only=true", "eval.max_examples=1")
+    (tool,) = lines(run, "samples.jsonl")[0]["tools"]
+    assert tool["function"]["parameters"]["required"]
+
+
 def test_the_default_batch_is_smaller_on_little_data_and_a_resume_keeps_it(lab, tmp_path):
     def plan(name, rows, *overrides):
         path = write_rows(tmp_path / "rows.jsonl", [ROWS[0] | {"prompt": str(n)} for n in range(rows)])
@@ -79,6 +95,7 @@ def test_the_default_batch_is_smaller_on_little_data_and_a_resume_keeps_it(lab, 
     assert plan("run", 9) == plan("run", 9, "checkpoint.resume=run", "train.max_steps=3") == 8
 
 
+@pytest.mark.slow
 def test_eval_only_takes_a_runs_starting_model_as_its_reference(lab, tmp_path):
     lab.run("dpo", run := tmp_path / "run")
     lab.run(

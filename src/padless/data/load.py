@@ -14,7 +14,7 @@ from padless.data.columns import LABELLED_FALSE
 from padless.data.empty_rows import HELD_OUT_ROWS, empty_rows
 from padless.data.files import file_source
 from padless.data.held_out import Unsplit, hold_out, overlap, require_training_rows
-from padless.data.logged_episodes import CUT_OFF
+from padless.data.logged_episodes import NO_WHOLE_REPLY
 from padless.data.paths import has_splits
 from padless.data.rows import Source
 from padless.data.store import Examples
@@ -118,7 +118,9 @@ def _dropped(source: Source, examples: Examples) -> list[str]:
 
 
 def _check_dropped(source: Source, examples: Examples, allowed: float) -> None:
-    lost = sum(count for why, count, _ in examples.facts["dropped"] if why not in (LABELLED_FALSE, CUT_OFF))
+    lost = sum(
+        count for why, count, _ in examples.facts["dropped"] if why not in (LABELLED_FALSE, NO_WHOLE_REPLY)
+    )
     share = lost / (lost + len(examples))
     if share <= allowed:
         return

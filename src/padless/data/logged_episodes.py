@@ -9,7 +9,7 @@ from padless.data.messages import as_messages
 from padless.data.rows import Row, Unusable
 from padless.errors import UserError
 
-CUT_OFF = "whose only reply was cut off"
+NO_WHOLE_REPLY = "of episodes with no whole reply"
 _OF_A_SAMPLE = frozenset({"step", "index", "truncated", "reward"})
 _OF_AN_EPISODE = frozenset({"messages", "turns", "end", "tool_calls", "tool_errors"})
 
@@ -48,6 +48,6 @@ def keep_sampled_replies(row: Row, asked: dict[str, str]) -> None:
     if row["end"] == "cut_off" or (row["end"] == "out_of_room" and sampled[-1:] == [len(turns) - 1]):
         sampled = sampled[:-1]
     if not sampled:
-        raise Unusable(CUT_OFF)
+        raise Unusable(NO_WHOLE_REPLY)
     row["messages"] = turns[: sampled[-1] + 1]
     row.pop("prompt", None)

@@ -141,7 +141,7 @@ def check_resume(
             keys.add("checkpoint.accept_new_code=true")
     if problems:
         raise UserError(
-            f"Cannot resume, because this would be another run: {'; '.join(problems)}.\n"
+            f"Cannot resume, because this would be another run: {'; '.join(dict.fromkeys(problems))}.\n"
             f"If you mean that, pass {' and '.join(sorted(keys))}."
         )
 

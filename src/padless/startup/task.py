@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cached_property
 from math import ceil
 from typing import Any
@@ -80,7 +80,10 @@ class Task:
         with naming(self.part):
             if active:
                 (self._dropped_in_evaluation if held_out else self._dropped_in_training).count(rollout.groups)
-            return ScoredRollout.of(rollout, self.rewards, self._ranks, steps_done, active, forfeit)
+            scored = ScoredRollout.of(rollout, self.rewards, self._ranks, steps_done, active, forfeit)
+        if tools := self._environments and self._environments.tools:  # so that the log can be SFT data
+            return replace(scored, samples=[sample | {"tools": tools} for sample in scored.samples])
+        return scored
 
     def check_tools(self, is_whole_run: bool) -> None:
         """Collective, after each step. Raises once every tool call has failed for too long."""
