@@ -65,6 +65,23 @@ def test_random_tries_equal_the_oracle(name, case):
         assert update.padding.repeated > 0 or budget > 20
 
 
+def trunk_case(model, _):
+    """Rows that each extend the one before, and two that turn off. One pass ends only wholly held rows."""
+    text = list(range(10, 60))
+    rows = [text[:length] for length in (5, 8, 11, 12, 17, 24, 33, 41, 50)]
+    rows += [text[:9] + list(range(100, 112)), [*text[:30], 99, 99]]
+    batch = Batch.of([sequence(row[:3], row[3:])] for row in rows)
+    return batch, sft_loss, {"weights": token_weights(batch.loss_mask)}, oracle.sft(model, batch.sequences)
+
+
+@pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in HYBRIDS)])
+def test_a_trunk_that_is_held_in_full_passes_equals_the_oracle(name):
+    batch, loss, columns, expected = trunk_case(model := tiny_model(name), 0)
+    update, gradients = gradients_of(learner(model, plan=8), batch, loss, **columns)
+    assert_matches(update, gradients, expected, dict(model.named_parameters()))
+    assert any(each.microbatch.ends and not each.microbatch.parts for each in update.plan.passes[0])
+
+
 def test_what_was_kept_for_one_sequence_is_freed_before_the_next(monkeypatch):
     policy, storages, alive = learner(tiny_model(), plan=8), [], []
 
@@ -122,7 +139,8 @@ def check_on_this_rank(name, seed):
     optimizer = Optimizer(weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
     trained = {path: parameter for path, parameter in model.named_parameters() if parameter.requires_grad}
 
-    batch, loss, columns, expected = (pair_case, row_case)[(seed + size) % 2](model, seed)
+    case = trunk_case if name == "lfm2" else (pair_case, row_case)[(seed + size) % 2]
+    batch, loss, columns, expected = case(model, seed)
     sharded = Learner(
         weights, Planner("shared_prefix", 6 + 2 * seed, ranks=size), Layout("packed"), optimizer
     )

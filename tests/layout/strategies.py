@@ -20,6 +20,15 @@ def batches(draw):
 
 
 @st.composite
+def trunks(draw):
+    """Rows that leave one text at any place, or end on it."""
+    text = st.lists(st.integers(0, 1), max_size=4)
+    rows = draw(st.lists(st.tuples(st.integers(2, 40), text), min_size=2, max_size=16))
+    sequences = [sequence([2], [*range(3, length + 2), *own]) for length, own in rows[len(rows) % 2 :]]
+    return Batch.of([sequences[i : i + 2] for i in range(0, len(sequences), 2)], draw(st.booleans()))
+
+
+@st.composite
 def episodes(draw):
     """A turn sees any start of the dialogue so far, and an observation."""
     text = st.lists(st.integers(0, 1), min_size=1, max_size=6)

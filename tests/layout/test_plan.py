@@ -7,9 +7,10 @@ from padless.batch import Batch
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.padding import Padding
 from padless.layout.plan import Planner
+from padless.layout.prefixes import Prefixes
 from padless.layout.rows import Layout
 from tests.building import episode, sequence
-from tests.layout.strategies import batches, episodes
+from tests.layout.strategies import batches, episodes, trunks
 
 planners = st.builds(
     lambda layout, limit, sort, ranks, gpu, cuts: Planner(
@@ -70,7 +71,7 @@ def walk_through(passes, batch):
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
-@given(st.one_of(batches(), episodes()), planners, st.randoms(use_true_random=True))
+@given(st.one_of(batches(), episodes(), trunks()), planners, st.randoms(use_true_random=True))
 def test_a_plan_predicts_each_token_once_from_its_own_context_and_within_the_limits(batch, planner, random):
     unit = 2 if batch.paired else 1
     kept = [row + i for row in range(0, len(batch), unit) if random.random() < 0.8 for i in range(unit)]
@@ -221,6 +222,33 @@ def test_only_the_part_of_a_document_that_does_not_fit_beside_its_replies_runs_t
     padding = Padding.of(Planner("shared_prefix", 4096).plan(documents(4000, 300)))
     assert (padding.computed, padding.repeated) == (4 * 6400, 4 * (6400 - 4096))
     assert padding.distance == pytest.approx(1.12)
+
+
+def extending(rows, step, reply):
+    """Each prompt extends the one before. Without a `reply` of their own, whole rows do."""
+    rng = np.random.default_rng(0)
+    text = draw(rng, (rows + 1) * step)
+    return Batch.of(
+        [sequence(text[:end], draw(rng, reply) or text[end : end + step])]
+        for end in (step * (1 + rng.permutation(rows))).tolist()
+    )
+
+
+@pytest.mark.parametrize("budget", [64, 512, 1900])
+@pytest.mark.parametrize("reply", [0, 4, 100])
+def test_rows_that_extend_each_other_keep_to_the_worst_case_in_full_passes(reply, budget):
+    plan = Planner("shared_prefix", budget).plan(extending(500, 4, reply))
+    padding = Padding.of(plan)
+    assert padding.distance <= 4 / 3 and padding.computed <= 1.02 * padding.distinct
+    assert len(plan.scoring[0]) <= 2 + 1.3 * padding.distinct / budget
+
+
+@pytest.mark.parametrize("limits", [{}, {"across_passes": False}, {"ranks": 2}], ids=str)
+def test_planning_visits_each_of_those_rows_only_a_few_times(limits, monkeypatch):
+    visits, walk = [], Prefixes.walk
+    monkeypatch.setattr(Prefixes, "walk", lambda self, numbers: visits.extend(numbers) or walk(self, numbers))
+    Planner("shared_prefix", 64, **limits).plan(extending(500, 4, 4))
+    assert 500 <= len(visits) < 50 * 500
 
 
 @pytest.mark.parametrize(("header", "repeated"), [(6, 0), (100, 100)])

@@ -1,7 +1,7 @@
 """Fills one rank's microbatches. A unit, which is a pair or a row, takes its loss in one of them."""
 
 from collections.abc import Iterator
-from itertools import chain, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise, repeat
 from typing import NamedTuple
 
 from padless.batch import Batch
@@ -93,24 +93,24 @@ class Filling:
         return sorted(units, key=lambda unit: place[unit[-1]])
 
     def _sized(self, units: list[Numbers]) -> list[Unit]:
-        """They are in trie order, and all read the same held prefix, if any."""
+        """They are in trie order, and all read the same held microbatches, if any."""
 
         def size(spans: list[tuple[int, int]]) -> Size:
             return Size(sum(stop - start for start, stop in spans), round(self.limits.cost(spans)))
 
-        prefixes, parts = Prefixes.of(self.batch), self.holding.rest(list(chain.from_iterable(units)))
-        shares = self._shares and not self._is_better_apart(parts)
+        prefixes, numbers = Prefixes.of(self.batch), list(chain.from_iterable(units))
+        shares = self._shares and not self._is_better_apart(numbers, self.holding.rest(numbers))
         sized: list[Unit] = []
         for unit in units:
-            start = parts[0].start
+            start = self.holding.held_tokens(unit[-1])
             own = self.holding.rest(unit) if shares else whole_parts(self.batch, unit, "packed")
             common = prefixes.common(sized[-1].numbers[-1], unit[-1]) if sized and shares else 0
             spans = [(part.own, part.stop) for part in own]
             sized.append(Unit(unit, size(spans), size([(start, max(start, common))])))
         return sized
 
-    def _is_better_apart(self, parts: list[Part]) -> bool:
-        return self.limits.gain(parts) < 0 and not any(part.earlier for part in parts)
+    def _is_better_apart(self, numbers: Numbers, parts: list[Part]) -> bool:
+        return self.limits.gain(parts) < 0 and not any(map(self.holding.earlier, numbers))
 
     def _overflows(self, unit: Numbers) -> bool:
         if not self.limits.cuts_sequences and (self.batch.paired or len(unit) == 1):
@@ -121,7 +121,7 @@ class Filling:
         if self.limits.size:
             return len(numbers) <= self.limits.size
         row = Microbatch(self.batch, self.limits.layout, self.holding.rest(numbers))
-        return row.positions <= (self.limits.max_tokens or 0)
+        return not row.parts or row.positions <= (self.limits.max_tokens or 0)
 
     def _in_pieces(self, unit: Numbers) -> Microbatch:
         """A loss takes whole units, so all but the last piece is held."""
@@ -139,7 +139,7 @@ class Filling:
 
     def _microbatch(self, numbers: Numbers) -> Microbatch:
         parts, budget = self.holding.rest(numbers), self.limits.max_tokens
-        if self._shares and self._is_better_apart(parts):
+        if self._shares and self._is_better_apart(numbers, parts):
             apart = whole_parts(self.batch, numbers, "packed")
             if not budget or own_tokens(apart) <= budget:
                 return Microbatch(self.batch, "packed", apart)
@@ -150,17 +150,28 @@ class Filling:
         if not self._shares or self.limits.size:
             yield from units
             return
-        prefixes, subtrees = Prefixes.of(self.batch), [(units, 0)]
+        prefixes = Prefixes.of(self.batch)
+        overlaps = [prefixes.common(a[-1], b[-1]) for a, b in pairwise(units)]
+        # In the trie's order each unit adds at least so many tokens, which rules most subtrees out at once.
+        added = (
+            len(self.batch.sequences[unit[-1]].tokens) - max(overlap, self.holding.held_tokens(unit[-1]))
+            for unit, overlap in zip(units[1:], overlaps)
+        )
+        least = list(accumulate(added, initial=0)) if self.limits.sort else [0] * len(units)
+        subtrees = [(range(len(units)), 0)]
         while subtrees:
-            units, outside = subtrees.pop()
-            overlaps = [prefixes.common(a[-1], b[-1]) for a, b in pairwise(units)]
-            together = list(chain.from_iterable(units))
-            if not overlaps or (
-                max(overlaps) - outside > self.limits.cost_of_holding // 2 and self._fits(together)
-            ):
-                yield together
-            else:
-                subtrees += [(each, min(overlaps)) for each in reversed(split_at_weakest(units, overlaps))]
+            subtree, outside = subtrees.pop()
+            first, last = subtree[0], subtree[-1]
+            if least[last] - least[first] <= (self.limits.max_tokens or 0):
+                together = list(chain.from_iterable(units[first : last + 1]))
+                if first == last or (
+                    max(overlaps[first:last]) - outside > self.limits.cost_of_holding // 2
+                    and self._fits(together)
+                ):
+                    yield together
+                    continue
+            within = overlaps[first:last]
+            subtrees += zip(reversed(split_at_weakest(subtree, within)), repeat(min(within)))
 
     def _fill(self, clusters: list[Numbers]) -> list[Numbers]:
         filled, last, load = list[Numbers](), Numbers(), _Load()

@@ -57,7 +57,8 @@ def _whole_sequences(
 ) -> Tensor:
     if not any(microbatch.ends.values()):
         return outputs
-    own, pieces = _by_sequence(microbatch, outputs), []
+    # If all its sequences are wholly held, the pass is a dummy, which must still run backward with its peers.
+    own, pieces = _by_sequence(microbatch, outputs) if microbatch.parts else {}, [outputs[:0]]
     for number, earlier in microbatch.ends.items():
         pieces += [held[each][number].tensor for each in earlier if number in held[each]]
         pieces += [own[number]] if number in own else []
