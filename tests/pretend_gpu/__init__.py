@@ -95,6 +95,8 @@ def _runtime(card):
         "max_memory_allocated": lambda *_: card.peak,
         "reset_peak_memory_stats": lambda *_: setattr(card, "peak", card.used),
         "empty_cache": nothing,
+        "get_rng_state": nothing,  # its random numbers are the CPU's
+        "set_rng_state": nothing,
         "synchronize": lambda *_: card.sync("synchronize"),
         "set_sync_debug_mode": lambda mode: setattr(card, "syncs_forbidden", mode == "error"),
         "Stream": Stream,
