@@ -142,6 +142,8 @@ class Instances:
         elif running.role in ("reset", "close") and self._definition.factory is None:
             self._run_plain(running)  # a list of tools has nothing to make or close
         else:  # a constructor is plain, even if `reset` is async
+            if not (self._main or self._definition.needs_thread):
+                self._begin(running)  # here, or threads would pile up while the pipe to the trainer is full
             self.put(running.instance, partial(self._run_plain, running))
 
     def _run_plain(self, running: _Running) -> None:
@@ -167,8 +169,7 @@ class Instances:
 
     async def _run_async(self, running: _Running, begun: Awaitable[Any] | None = None) -> None:
         """`begun` is what a plain call has returned."""
-        if not begun:
-            self._begin(running)
+        self._begin(running)
         EPISODE.set(running.instance)  # for this task alone
         try:
             with running.stopper.async_code():
@@ -182,8 +183,9 @@ class Instances:
             self._end(running, result)
 
     def _begin(self, running: _Running) -> None:
-        self._reports.send("started", running.number)
-        running.started = time.monotonic()
+        if not running.started:
+            self._reports.send("started", running.number)
+            running.started = time.monotonic()
 
     def _construct(self, running: _Running) -> None:
         try:
