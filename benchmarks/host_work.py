@@ -188,7 +188,7 @@ def learner(ranks: Any) -> Learner:
 
 
 class EnvironmentsReward:
-    sees_groups = False
+    sees_groups, weights = False, {"env": 1.0}
 
     def __call__(self, completions: list[Any], *_: object) -> list[Score]:
         return [Score(each.reward, {"env": each.reward}) for each in completions]
@@ -214,10 +214,11 @@ def measure(recipe: str, episodes: int, tokens: int, model: str, folder: Path) -
         totals.append(sum(len(sequence.tokens) for sequence in played.batch.sequences))
         return scored.rewards
 
+    generator = Generator(world, ranks, job.chat, rollout, agent)
     run = SimpleNamespace(
         policy=learner(ranks),
         models=SimpleNamespace(reference=lambda: learner(ranks), critic=lambda _: learner(ranks)),
-        generator=Generator(world, ranks, job.chat, rollout, agent),
+        rollout=lambda step: generator.generate(step.examples, step.key),
         reward=reward,
         steps=lambda: [Step(job, 1, 0)],
         last_step=1,

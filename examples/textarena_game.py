@@ -2,26 +2,22 @@
 
     python recipes/grpo.py env=text env.path=examples/textarena_game.py
 
-Another game for one player needs only its name and settings here, if it draws all its random numbers in
-`reset`. A game pays only when it ends, so give it no more turns than `env.max_turns`.
+Another game for one player needs only its name and settings here. A game pays only when it ends, so give it
+no more turns than `env.max_turns`.
 """
 
-import threading
 from typing import Any
 
 import textarena
 
 GAME = "GuessTheNumber-v0-raw"  # raw: each message once, since the dialogue holds the history
 SETTINGS = {"max_turns": 10}  # the default of env.max_turns
-# TextArena seeds and draws from the global `random`, and episodes run on concurrent threads.
-SEEDING = threading.Lock()
 
 
 class Environment:
     def reset(self, seed: int, **row: Any) -> str:
-        with SEEDING:
-            self.game = textarena.make(GAME, **SETTINGS)
-            self.game.reset(num_players=1, seed=seed)
+        self.game = textarena.make(GAME, **SETTINGS)
+        self.game.reset(num_players=1, seed=seed)
         return self._observation()
 
     def step(self, reply: str) -> tuple[str, float, bool]:

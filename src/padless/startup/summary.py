@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.nn.attention import current_flash_attention_impl
 
+from padless.config.parts import Part
 from padless.job import Job
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.model.choice import CHUNKED_HEAD, NEWER_FLASH
@@ -99,6 +100,7 @@ def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> d
         facts["environment"] = "\n".join(
             f"{part.name}: " * bool(part.name)
             + f"{part.env.path} ({part.env.name}), up to {part.env.max_turns} turns in {job.room:,} tokens"
+            + _whole_groups(rollouts, part)
             for part in played
         )
     if cfg.eval_only:
@@ -117,3 +119,11 @@ def _kernels(models: Models) -> list[str]:
         return kernels
     kernels.append(CHUNKED_HEAD if policy.head else "full logits")
     return [*kernels, decoder.name, *decoder.kernels] if decoder else kernels
+
+
+def _whole_groups(rollouts: Rollouts, part: Part) -> str:
+    cfg, task = rollouts.cfg, rollouts.tasks[part.name]
+    samples = cfg.eval.samples if cfg.eval_only or part.is_set else cfg.rollout.group_size
+    if samples <= part.env.concurrency or not (task.is_loaded and task.rewards.reads_groups_of_instances):
+        return ""
+    return f"; {samples} instances at once, since a reward takes a whole group's as `environments`"
