@@ -221,3 +221,9 @@ def test_an_index_must_cover_each_tensor(checkpoints):
     path = save_as_released(checkpoints, 1)
     edit_index(path, lambda index: index.state_dict_metadata["weight"].chunks.clear())
     assert "lacks a part of weight" in refusal(checkpoints, path)
+
+
+def test_a_figure_that_is_not_a_number_is_never_the_best(tmp_path):
+    checkpoints = opened(tmp_path, keep=None, best="eval/loss")
+    _, best = (save(checkpoints, step, loss) for step, loss in ((1, float("nan")), (2, 0.5)))
+    assert checkpoints.best() == best
