@@ -184,7 +184,12 @@ def learner(ranks: Any) -> Learner:
         ranks=ranks, module=model, loss_scale=1, release=lambda: None, before_backward=lambda is_last: None
     )
     optimizer: Any = mock.Mock(lr=0.0, **{"gradient_norm.return_value": 1.0})
-    return Learner(weights, Noting("shared_prefix", 16384, ranks=RANKS), Layout("shared_prefix"), optimizer)
+
+    class Unchecked(Learner):
+        def _check_loss(self, *_: Any) -> bool:
+            return True  # it reads the other ranks' outputs, which are not computed here
+
+    return Unchecked(weights, Noting("shared_prefix", 16384, ranks=RANKS), Layout("shared_prefix"), optimizer)
 
 
 class EnvironmentsReward:
