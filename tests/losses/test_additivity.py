@@ -112,8 +112,11 @@ def test_a_first_update_without_advantages_does_not_hide_a_mean():
 
 
 def test_a_loss_that_needs_other_rows_is_refused():
-    with pytest.raises(UserError, match="fails on a single row"):
+    with pytest.raises(UserError, match="fails when it is given 1 of the rows"):
         update(policy(), lambda p, w, a, mask, ref: (p.sum(-1).view(-1, 4).softmax(-1) * a.view(-1, 4)).sum())
+    twice, own = awkward_batch().select([*range(12)] * 2), ADVANTAGES.repeat(2)  # which is not a column
+    with pytest.raises(UserError, match="fails when it is given 16 of the rows"):
+        policy().update(twice, lambda logprobs: Loss(logprobs.sum(-1) @ own))
     batch = awkward_batch(paired=False)
     columns = {"weights": pair_weights(12), "mask": batch.loss_mask, "reference": torch.zeros(12)}
     with pytest.raises(UserError, match=r"`dpo_loss` .* not a sum"):

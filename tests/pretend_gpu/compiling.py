@@ -59,6 +59,7 @@ def backward(outputs, gradients):
 def grad(output, inputs, grad_outputs=None, *, materialize_grads=False, real=torch.autograd.grad, **options):
     if not materialize_grads:  # an oracle's
         return real(output, inputs, grad_outputs, **options)
+    grad_outputs = torch.ones_like(output) if grad_outputs is None else grad_outputs
     results = torch.autograd.graph._engine_run_backward(
         (output,), (grad_outputs,), False, False, tuple(inputs), allow_unreachable=True, accumulate_grad=False
     )

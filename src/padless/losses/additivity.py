@@ -20,6 +20,12 @@ GRADIENT_TOLERANCE = 1e-3
 VALUE_TOLERANCE = 2e-2  # a loss may add its terms up in bf16
 ROUNDING = 1e-6  # the relative error of a long sum in fp32
 JITTER = 0.25  # the standard deviation of what is added to the model's outputs
+_REMEDY = (
+    "so training would depend on how the batch is cut into microbatches. The update was not applied.\n"
+    "Return a weighted sum, such as Loss((weights * losses).sum()), with the denominators in a column: "
+    "weights=token_weights(mask). Compute whatever compares rows (a mean, a maximum, whitening) in the "
+    "recipe, and pass all that differs from row to row to `update` as a column."
+)
 
 
 @dataclass(frozen=True)
@@ -62,16 +68,20 @@ def check_additive(loss: Callable[..., Loss], rows: Rows, paired: bool) -> bool:
     Returns False if it has no gradient on these rows, so that they show nothing.
     """
     device, unit = rows.outputs.device, 2 if paired else 1
+    varied = rows
     if len(rows.outputs) == unit:  # a second one is made up, to have something to compare
-        rows = rows.map(lambda each: torch.cat([each, each / 2 if each.is_floating_point() else each]))
+        varied = rows.map(lambda each: torch.cat([each, each / 2 if each.is_floating_point() else each]))
+        rows = rows.map(lambda each: torch.cat([each, each]))
     # A resumed run checks again, and must still draw the random numbers of the unbroken one.
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        for candidate in (_jittered(rows), rows):
-            whole = _evaluate_if_possible(loss, candidate)
-            if whole and whole.gradient.any():
-                _compare(loss, candidate, whole, unit)
-                return True
-    return False
+        whole = _evaluate_if_possible(loss, jittered := _jittered(varied))
+        if whole and whole.gradient.any():
+            rows = jittered
+        else:
+            whole = _evaluate_or_refuse(loss, rows)
+        if conclusive := bool(whole.gradient.any() and whole.gradient.isfinite().all()):
+            _compare(loss, rows, whole, unit)
+    return conclusive
 
 
 @dataclass(frozen=True)
@@ -85,7 +95,7 @@ def _evaluate(loss: Callable[..., Loss], rows: Rows) -> _Result:
     copies = replace(rows, outputs=outputs).map(torch.clone)  # a loss may write to its arguments
     total, gradient = loss(copies.outputs, **copies.columns).total, torch.zeros_like(outputs)
     if total.requires_grad:
-        (gradient,) = torch.autograd.grad(total, outputs, materialize_grads=True)
+        (gradient,) = torch.autograd.grad(total, [outputs], materialize_grads=True)
     return _Result(float(total.detach()), gradient.where(rows.response_mask, 0))
 
 
@@ -98,24 +108,24 @@ def _evaluate_if_possible(loss: Callable[..., Loss], rows: Rows) -> _Result | No
     return result if result.gradient.isfinite().all() else None
 
 
+def _evaluate_or_refuse(loss: Callable[..., Loss], rows: Rows) -> _Result:
+    try:
+        return _evaluate(loss, rows)
+    except Exception as error:
+        raise UserError(
+            f"The loss {_name_of(loss)} fails when it is given {len(rows.outputs)} of the rows "
+            f"({type(error).__name__}: {first_line(error)}), {_REMEDY}"
+        ) from error
+
+
 def _compare(loss: Callable[..., Loss], rows: Rows, whole: _Result, unit: int) -> None:
     count, width = rows.outputs.shape
     name, each = _name_of(loss), "pair" if unit == 2 else "row"
-    remedy = (
-        "so training would depend on how the batch is cut into microbatches. The update was not applied.\n"
-        "Return a weighted sum, such as Loss((weights * losses).sum()), with the denominators in a column: "
-        "weights=token_weights(mask). Compute whatever compares rows (a mean, a maximum, whitening) in the "
-        "recipe, before `update`."
-    )
-    try:
-        parts = [_evaluate(loss, rows[start : start + unit]) for start in range(0, count, unit)]
-    except Exception as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise UserError(f"The loss {name} fails on a single {each} ({cause}), {remedy}") from error
+    parts = [_evaluate_or_refuse(loss, rows[start : start + unit]) for start in range(0, count, unit)]
 
     # How far the gradient moves by rounding alone, or by the loss's own random draws.
     rounded = replace(rows, outputs=rows.outputs * (1 + ROUNDING * _normal(rows.outputs[:, :1])))
-    noise = 4 * (_evaluate(loss, rounded).gradient - whole.gradient).norm()
+    noise = 4 * ((_evaluate_if_possible(loss, rounded) or whole).gradient - whole.gradient).norm()
     tolerance = GRADIENT_TOLERANCE * whole.gradient.norm()
 
     def differs(gradient: Tensor) -> bool:
@@ -129,7 +139,7 @@ def _compare(loss: Callable[..., Loss], rows: Rows, whole: _Result, unit: int) -
         found = f"{together} have another gradient together than one at a time"
         if f"{whole.value:.3g}" != f"{value:.3g}":
             found = f"{together} give {whole.value:.3g} together and {value:.3g} one at a time"
-        raise UserError(f"The loss {name} is not a sum over its {each}s: in a trial, {found}, {remedy}")
+        raise UserError(f"The loss {name} is not a sum over its {each}s: in a trial, {found}, {_REMEDY}")
 
     # A reward model's outputs are always one column wide.
     widened = _evaluate_if_possible(loss, _widened(rows)) if width > 1 else None

@@ -1,0 +1,32 @@
+"""Updates on the pretend GPU: the check of a loss, and a trunk that is read in many stretches."""
+
+import pytest
+
+from padless.errors import UserError
+from padless.losses import Loss, sft_loss, token_weights
+from tests.building import awkward_batch, learner
+from tests.gpu.test_attention import BF16, assert_near_the_oracle
+from tests.pretend_gpu import off_the_card
+from tests.test_passes import trunk_case
+from tests.tiny import tiny_model
+
+
+def test_only_the_first_update_with_a_loss_waits_for_its_check(gpu):
+    policy, batch, waits = learner(tiny_model(), dtype=BF16), awkward_batch(), []
+    for _ in range(3):
+        gpu.syncs.clear()
+        policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+        waits.append(gpu.syncs.total())
+    assert waits[0] > waits[1] == waits[2] and waits[2] < 5
+    with pytest.raises(UserError, match="not a sum"):
+        policy.update(batch, lambda logprobs: Loss(-logprobs.mean()))
+    with pytest.raises(UserError, match="padding"):
+        policy.update(batch, lambda logprobs: Loss(-logprobs.mean(-1).sum()))
+
+
+@pytest.mark.parametrize("name", ["qwen3", pytest.param("windowed", marks=pytest.mark.slow)])
+def test_a_held_trunk_gives_the_oracles_gradient(name, gpu):
+    model = tiny_model(name)
+    with off_the_card():
+        batch, *_ = trunk_case(model, 0)
+    assert_near_the_oracle(learner(model, plan=8, dtype=BF16), model, batch)
