@@ -43,6 +43,24 @@ def test_a_second_loop_goes_on_where_the_first_was_left(lab, two_steps, tmp_path
     assert_identical(tmp_path / "run", two_steps)
 
 
+MORE_ROLLOUTS = """\
+        rollouts = [run.generator.generate(step.examples, step.key) for _ in range(2)] + [rollout]
+        replies = [tuple(each.completion.ids) for own in rollouts for each in own.episodes]
+        step.log({"train/distinct": len(set(replies)) / len(replies), "train/ids": sum(map(sum, replies))})
+"""
+
+
+def test_each_call_of_generate_draws_new_samples_and_a_resume_the_same(lab, tmp_path):
+    anchor = "        batch, mask = "
+    script = edited("grpo", anchor, MORE_ROLLOUTS + anchor, tmp_path)
+    settings = ["scheduler=constant", "eval.max_examples=0", "checkpoint.every=1"]
+    for run, steps in (("whole", 2), ("resumed", 1), ("resumed", 2)):
+        how = [f"train.max_steps={steps}", "checkpoint.resume=auto"]
+        lab.run("grpo", tmp_path / run, *settings, *how, script=script)
+    assert [line["train/distinct"] for line in lines(tmp_path / "whole")] == [1, 1]
+    assert_identical(tmp_path / "resumed", tmp_path / "whole")
+
+
 def test_a_mean_stops_all_ranks_though_each_has_one_row_or_none(lab, tmp_path):
     mean = "lambda logprobs, weights: sft_loss(logprobs / len(logprobs), weights), skip"
     script = edited("sft", "sft_loss, skip", mean, tmp_path)

@@ -31,6 +31,8 @@ class Generator:
     splits_groups: bool = True  # over ranks that would otherwise be idle
     agents: dict[str, Agent | None] = field(default_factory=dict)  # by source, in place of `agent`
     truncation: Truncation = UNTRUNCATED  # in evaluation only: training scores the whole distribution
+    # Samples drawn so far, by key and example. Given this, a further call goes on counting, so draws anew.
+    drawn: Counter[tuple[int | str, ...]] | None = None
     _groups_started: int = field(default=0, init=False)  # so that servers take turns, however few a step has
 
     def generate(
@@ -56,7 +58,7 @@ class Generator:
         owners = owners_of(len(examples), samples, ranks.size, self.splits_groups)
 
         own_groups: list[tuple[Agent | None, dict[str, Play]]] = []
-        seen: Counter[tuple[int | str, ...]] = Counter()
+        drawn = Counter[tuple[int | str, ...]]() if self.drawn is None else self.drawn
         for group, example in enumerate(examples):
             if agent := self._agent_of(example):
                 agent.check(example)
@@ -64,8 +66,8 @@ class Generator:
             which = (example.source, example.index) if example.source else (example.index,)
             where = f" in {example.source}" * bool(example.source)
             # An example that is given twice goes on counting its samples, or both would draw the same.
-            first, seed = seen[which], key_of(*key, *which) % 2**31
-            seen[which] += samples
+            first, seed = drawn[*key, *which], key_of(*key, *which) % 2**31
+            drawn[*key, *which] += samples
             own_groups.append((agent, {}))
             for owner, sample in zip(owners[group * samples :][:samples], range(first, first + samples)):
                 if owner == ranks.rank:

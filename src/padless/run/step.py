@@ -35,9 +35,11 @@ class Step:
         return self.examples == self._own_examples
 
     @property
-    def key(self) -> tuple[int, int, int]:
+    def key(self) -> tuple[int, ...]:
         """What makes the latest draw's completions its own: the seed, the step and the draw."""
-        return self._job.cfg.seed, self.number, self.batches_drawn - self._first_batch
+        key = self._job.cfg.seed, self.number, self.batches_drawn - self._first_batch
+        # A rollout that runs ahead has used that key already, in an earlier step.
+        return (*key, 0) if self._job.cfg.engine.max_staleness else key
 
     def draw(self) -> list[Example]:
         """The sampler's next batch. `examples` is the step's first."""

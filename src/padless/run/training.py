@@ -181,6 +181,7 @@ class Training:
             assert learner.optimizer
             learner.optimizer.lr = learner.optimizer.cfg.lr * self.progress.share_of_lr(self.job, number)
             learner.updates = 0
+        self._rollouts.drawn.clear()
         return Step(self.job, number, self.progress.batches_drawn)
 
     def _end_step(self, step: Step, started: float, is_last: bool) -> None:
@@ -249,6 +250,7 @@ class Training:
 
     def _evaluate(self) -> None:
         progress = self.progress
+        self._rollouts.drawn.clear()  # a recipe's own evaluation must draw the same after a resume
         metrics, samples = self._held_out_figures(progress.step)
         self.logger.write_samples(EVAL_SAMPLES, samples)
         progress.metrics, progress.evaluation_due = progress.metrics | metrics, False

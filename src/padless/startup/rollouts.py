@@ -1,5 +1,6 @@
 """All that a run needs to play episodes and score them."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -26,6 +27,7 @@ class Rollouts:
         steps_done: Callable[[], int] = lambda: 0,
     ) -> None:
         self.job, self.cfg, self.ranks, self._engine = job, job.cfg, ranks, engine
+        self.drawn: Counter[tuple[int | str, ...]] = Counter()  # the generator's samples in this step
         loaded: dict[Any, Any] = {}
         self.tasks = {name: Task(job, part, ranks, loaded, steps_done) for name, part in job.parts.items()}
 
@@ -37,9 +39,8 @@ class Rollouts:
             for task in self.tasks.values()
         )
         agents = self._agents(self.job.room)
-        return Generator(
-            self._engine(), self.ranks, self.job.chat, self.cfg.rollout, agents.get(""), not whole, agents
-        )
+        parts = self._engine(), self.ranks, self.job.chat, self.cfg.rollout
+        return Generator(*parts, agents.get(""), not whole, agents, drawn=self.drawn)
 
     @cached_property
     def evaluator(self) -> Generator:
@@ -50,6 +51,7 @@ class Rollouts:
             cfg=replace(self.cfg.rollout, max_new_tokens=job.eval_new_tokens),
             agents=self._agents(job.max_length),
             truncation=Truncation(cfg.top_k or 0, cfg.top_p or 1.0),
+            drawn=None,
         )
 
     @property
