@@ -20,6 +20,8 @@ QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_head
 QWEN_VISION |= {"num_position_embeddings": 16, "patch_size": 2}
 PIXTRAL = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 PIXTRAL |= {"num_attention_heads": 2, "head_dim": 8, "image_size": 4, "patch_size": 2}
+LLAMA4_VISION = {key: PIXTRAL[key] for key in PIXTRAL.keys() - {"model_type", "head_dim"}}
+LLAMA4_VISION |= dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16)
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 DEEPSTACK = QWEN_VISION | {"deepstack_visual_indexes": [0]}
 
@@ -30,6 +32,7 @@ def save_multimodal(folder, family):
         "qwen3_vl": (TEXT | QWEN_ROPE, DEEPSTACK),
         "qwen3_vl_moe": (TEXT | QWEN_ROPE | EXPERTS, DEEPSTACK),
         "qwen3_5": (TEXT | QWEN_ROPE | {"head_dim": 32, "layer_types": ["full_attention"] * 2}, QWEN_VISION),
+        "llama4": (TEXT | {"intermediate_size_mlp": 32, "num_local_experts": 2}, LLAMA4_VISION),
     }[family]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, text_config=dict(text), vision_config=dict(vision))

@@ -6,6 +6,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from padless.config import DataConfig, ModelConfig
@@ -13,14 +14,16 @@ from padless.data.chat import load_chat
 from padless.errors import UserError
 from padless.model.loading import load_model
 from padless.model.requantising import refuse_requantising
+from padless.model.streaming import stream_weights
 from tests.model.exported import exported
 from tests.model.sources import edit, export_doubled, read, restore, save_multimodal, stored
-from tests.model.test_adapters import logits, same
+from tests.model.test_adapters import logits, lora, same, theirs
+from tests.model.test_streaming import live
 from tests.tiny import CHAT_TEMPLATE, VOCABULARY, publish, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on the keys that it does not use
 identical = partial(torch.testing.assert_close, atol=0, rtol=0)
-TOWERS = "visual.", "vision_tower.", "multi_modal_projector."
+TOWERS = "visual.", "vision_tower.", "vision_model.", "multi_modal_projector."
 MODELING = """
 from transformers import LlamaForCausalLM
 from .settings import OwnConfig
@@ -55,7 +58,7 @@ def other_files(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-@pytest.mark.parametrize("family", ["mistral3", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", ["mistral3", "qwen3_vl", "qwen3_5", "llama4"])
 def test_a_multimodal_model_trains_without_its_towers_and_gets_them_back(family, tmp_path):
     base = save_multimodal(tmp_path / "base", family)
     model = load_model(ModelConfig(str(base)))
@@ -82,6 +85,28 @@ def test_two_stages_of_lora_keep_a_multimodal_model_whole(family, quantize, tmp_
             vars(layer)["support_avx512bf16_for_cpu"] = False  # or bitsandbytes would compute in bf16
         same(logits(adapted), trained)
         assert not [name for name in adapted.base_model.targeted_module_names if "vision_tower" in name]
+
+
+@pytest.mark.parametrize("family", ["mistral3", "qwen3_5"])
+def test_what_an_adapter_did_to_the_towers_stays_through_later_stages(family, tmp_path):
+    base, whole = save_multimodal(tmp_path / "base", family), AutoModelForImageTextToText
+    theirs(base, start := tmp_path / "theirs", lora(target_modules="all-linear"), model_class=whole)
+    merged = peft.PeftModel.from_pretrained(whole.from_pretrained(base), start).merge_and_unload()
+    merged.save_pretrained(tmp_path / "merged")
+    expected = towers(tmp_path / "merged")
+    assert any(not tensor.equal(expected[key]) for key, tensor in towers(base).items())
+    same(towers(export(start)), expected)
+    if family == "mistral3":  # the next stage starts from the keys that transformers 4 gave it
+        tensors = load_file(file := start / "adapter_model.safetensors")
+        renamed = {key.replace(".model.model.", ".model."): tensor for key, tensor in tensors.items()}
+        renamed = {key.replace("language_model.", "language_model.model."): t for key, t in renamed.items()}
+        save_file(renamed, file)
+        same(logits(load_model(ModelConfig(str(start)))), logits(merged))
+    for stage in ("first", "second"):
+        exported(start, folder := tmp_path / stage)
+        same(towers(folder / "model"), expected)
+        adapted = peft.PeftModel.from_pretrained(whole.from_pretrained(base), start := folder / "adapter")
+        same(adapted.merge_and_unload().state_dict(), whole.from_pretrained(folder / "model").state_dict())
 
 
 def test_towers_that_come_in_4_bits_are_dequantised_with_the_rest(tmp_path):
@@ -217,6 +242,15 @@ def test_a_new_end_of_turn_reaches_the_tokenizer_the_template_and_both_configs(f
     assert AutoConfig.from_pretrained(folder).get_text_config().eos_token_id == [0, new[1]]
 
 
+def test_a_stop_id_that_an_adapter_brings_reaches_its_bases_config(base, tmp_path):
+    exported(base, tmp_path / "first")
+    edit(tmp_path / "first/adapter/generation_config.json", eos_token_id=[0, 2])
+    folder = export(tmp_path / "first/adapter")
+    assert [read(folder / name)["eos_token_id"] for name in ("config.json", "generation_config.json")] == [
+        [0, 2]
+    ] * 2
+
+
 def test_a_template_that_only_the_processor_has_is_used_and_left_there(base):
     (base / "chat_template.jinja").unlink()
     (base / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
@@ -242,3 +276,10 @@ def test_a_qlora_runs_model_is_not_quantised_again_wherever_it_lies(base, tmp_pa
     exported(moved, tmp_path / "plain")
     for folder in (base, tmp_path / "adapter", tmp_path / "plain/model"):
         refuse_requantising(ModelConfig(str(folder), quantize="nf4"), "model")
+
+
+@pytest.mark.parametrize("family", ["mistral3", "qwen3_vl_moe", "llama4"])
+def test_a_server_on_the_source_is_sent_the_sources_text_keys(family, tmp_path):
+    source = ModelConfig(str(base := save_multimodal(tmp_path, family)))
+    sent = dict(stream_weights(live(source, moved=0), source))
+    identical(sent, {key: tensor for key, tensor in stored(base).items() if key not in towers(base)})

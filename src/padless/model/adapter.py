@@ -93,6 +93,12 @@ class Adapter:
             if names := getattr(self.config, key):
                 setattr(self.config, key, sorted({*names, *map(part.in_whole, names)}))
 
+    def hold_whole(self, tensors: dict[str, Tensor]) -> None:
+        """Adds the modules that own these tensors to `modules_to_save`."""
+        self.tensors |= tensors
+        names = {*(self.config.modules_to_save or ()), *(key.rpartition(".")[0] for key in tensors)}
+        self.config.modules_to_save = sorted(names) or None
+
     def save(self, folder: Path, base: ModelConfig) -> None:
         config = self.config
         config.base_model_name_or_path, config.revision = base.name_or_path, base.revision

@@ -39,6 +39,7 @@ from padless.model.source import NF4_BASE, stack
 from padless.model.stored_weights import Tensors
 from padless.model.text_part import TextPart
 from padless.model.token_rows import add_token_rows, merge_token_rows
+from padless.model.tower_adapters import adapted_towers
 from padless.model.weight_keys import WeightKeys
 from padless.model.weight_writing import write_weights
 
@@ -107,11 +108,10 @@ class Export:
         adapter.name_as_peft_reads(model)
         if part:
             adapter.fit_whole_model(part)
+            adapter.hold_whole(adapted_towers(source)[1])
 
-        base, files = (
-            pinned(source, base_of(self.record or identify(source))),
-            self._merged_files(model, source),
-        )
+        base = pinned(source, base_of(self.record or identify(source)))
+        files = self._merged_files(model, source)
         with _replacing(to, adapter_folder(to)) as (draft, adapter_draft):
             # With a config beside it, transformers would not look for the adapter's base.
             write_files({k: v for k, v in files.files.items() if k != file_edits.CONFIG}, adapter_draft)

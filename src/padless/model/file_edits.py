@@ -8,11 +8,13 @@ import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
 
+from padless.errors import UserError
 from padless.model.source_files import Files
 
 Json = dict[str, Any]
@@ -67,19 +69,23 @@ def set_embeddings(files: Files, before: Any, after: Any) -> None:
                 section["tie_word_embeddings"] = False
 
 
-def add_stop_ids(files: Files, stop_ids: set[int], model: Any) -> None:
-    """Those at which `generate` would not stop go into both configs, since servers read either."""
-    generation = json.loads(files.get(GENERATION_CONFIG) or model.generation_config.to_json_string())
-    if not (new := sorted(stop_ids - set(_eos_ids(generation)))):
+def add_stop_ids(files: Files, stop_ids: set[int], base_generation: Json, model_config: Any) -> None:
+    """Ids at which the base model would not stop go into both configs, since servers read either.
+
+    `files` may hold an adapter's generation config, to which an earlier run added them.
+    """
+    new = sorted(stop_ids - set(_eos_ids(base_generation)))
+    if not new:
         return
-    files.setdefault(GENERATION_CONFIG, json.dumps(generation).encode())
+    files.setdefault(GENERATION_CONFIG, json.dumps(base_generation).encode())
     with editing(files, GENERATION_CONFIG) as generation:
-        generation["eos_token_id"] = [*_eos_ids(generation), *new]
+        if missing := [each for each in new if each not in _eos_ids(generation)]:
+            generation["eos_token_id"] = [*_eos_ids(generation), *missing]
     with editing(files, CONFIG) as config:
         for section in [each for each in _sections(config) if _eos_ids(each)] or _sections(config)[-1:]:
             if missing := [each for each in new if each not in _eos_ids(section)]:
                 ids = [*_eos_ids(section), *missing]
-                section["eos_token_id"] = ids if ids[1:] and _takes_eos_list(model.config) else ids[-1]
+                section["eos_token_id"] = ids if ids[1:] and _takes_eos_list(model_config) else ids[-1]
 
 
 def set_reward_head(files: Files, class_name: str, pad_id: int) -> None:
@@ -138,6 +144,8 @@ def _set_chat_template(files: Files, template: str | dict[str, str]) -> None:
     for name in [name for name in files if name.startswith(_NAMED_TEMPLATES)]:
         del files[name]
     for name, text in named.items():
+        if Path(name).name != name:
+            raise UserError(f"The model's chat template {name!r} cannot be saved: its name is a path.")
         files[_TEMPLATE if name == "default" else f"{_NAMED_TEMPLATES}{name}.jinja"] = text.encode()
     for name in files.keys() & {TOKENIZER_CONFIG, "chat_template.json", "processor_config.json"}:
         with editing(files, name) as config:

@@ -13,6 +13,7 @@ from padless.errors import UserError
 from padless.model.classifier import is_classifier, name_as_classifier
 from padless.model.merging import Changes, ends, merge_adapter
 from padless.model.quantising import (
+    dequantise,
     experts_in_4_bits,
     name_skipped_as_loaded,
     quantise,
@@ -80,6 +81,18 @@ def load_base(source: ModelConfig) -> Any:
     elif base.quantize:
         quantise(model, base.name_or_path)
     return model
+
+
+def load_with_towers(base: ModelConfig) -> Any:
+    """All of a multimodal checkpoint, in fp32."""
+    config = _stored_config(base)
+    with explained(base):
+        model = transformers.AutoModelForMultimodalLM.from_pretrained(
+            base.name_or_path, config=config, dtype="auto", device_map={"": "cpu"}, **_hub_arguments(base)
+        )
+    if stored_nf4(config):
+        take_over(model, base.name_or_path)
+    return dequantise(model)
 
 
 def built_on(model: Any, source: ModelConfig, changes: Changes) -> Any:

@@ -37,8 +37,8 @@ class Changes:
         return self.stages > 1 or not self.rows.keys().isdisjoint({*self.factors, *self.whole})
 
 
-def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, changes: Changes) -> Any:
-    """Every tensor of the adapter must find its place, and every place its tensor."""
+def read_adapter(model: Any, source: ModelConfig) -> tuple[Any, dict[str, Tensor]]:
+    """peft's config, and the tensors."""
     import_bitsandbytes()  # or peft would
     import peft  # slow to import
 
@@ -49,7 +49,14 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
         stored = peft.load_peft_weights(name, "cpu", key_mapping=renamed, **where)
     if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "layer_replication", None):
         raise UserError(f"The adapter {name} adds prompts or layers, so it cannot be merged into its base.")
-    tensors = {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
+    return config, {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
+
+
+def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, changes: Changes) -> Any:
+    """Every tensor of the adapter must find its place, and every place its tensor."""
+    name, (config, tensors) = source.name_or_path, read_adapter(model, source)
+    import peft
+
     if config.task_type == "SEQ_CLS":  # only its backbone goes here: `stored_score` reads its head
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("score.")}
         config.task_type = "CAUSAL_LM"
@@ -157,7 +164,7 @@ def _require_a_match(name: str, found: Any) -> None:
 
 
 def _for_text(part: TextPart, config: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """An adapter of the whole model, for its text part. What it does to the other parts is left with them."""
+    """An adapter of the whole model, for its text part. `tower_adapters.py` merges the rest."""
     from peft.tuners.tuners_utils import check_target_module_exists
 
     tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(part.others)}

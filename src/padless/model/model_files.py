@@ -13,9 +13,10 @@ from padless.data.vocabulary import load_tokenizer
 from padless.model import file_edits
 from padless.model.classifier import empty_classifier
 from padless.model.loading import empty_model, load_config
-from padless.model.source import stack, tokenizer_source
+from padless.model.source import find, read_json, stack, tokenizer_source
 from padless.model.source_files import Files, source_files
 from padless.model.stored_weights import Entry, Tensors, read_entries, read_tensors
+from padless.model.tower_adapters import adapted_towers
 from padless.model.weight_keys import WeightKeys
 
 # In a checkpoint only.
@@ -38,11 +39,22 @@ class ModelFiles:
         with file_edits.editing(files, file_edits.CONFIG) as config:
             config.pop("transformers_weights", None)  # our weights' files have the usual names
         found = cls(files, read_entries(stack(source)[0]), {})
+        found._keys(source).require_backbone(source.name_or_path)
         return found.with_tensors(source) if with_tensors else found
 
     def with_tensors(self, source: ModelConfig) -> "ModelFiles":
-        keys = WeightKeys(empty_model(source, load_config(source)), self.entries)
-        return replace(self, unloaded=read_tensors(stack(source)[0], keys.unloaded))
+        unloaded = read_tensors(stack(source)[0], self._keys(source).unloaded)
+        whole, adapted = adapted_towers(source)
+        if adapted:
+            # All of the model goes in, since one key may hold the tensors of several modules.
+            stored = WeightKeys(whole, self.entries).as_stored(whole.state_dict())
+            unloaded |= {
+                k: stored[k] for k, t in unloaded.items() if k in stored and not stored[k].equal(t.float())
+            }
+        return replace(self, unloaded=unloaded)
+
+    def _keys(self, source: ModelConfig) -> WeightKeys:
+        return WeightKeys(empty_model(source, load_config(source)), self.entries)
 
     def edited(
         self, source: ModelConfig, model: Any, tokenizer: Any, stop_ids: set[int], dtype: torch.dtype
@@ -50,10 +62,18 @@ class ModelFiles:
         """For a run's `model`, which is a language model or a reward model, computing in `dtype`."""
         files, config = dict(self.files), load_config(source)
         file_edits.set_embeddings(files, empty_model(source, config).config, model.config)
-        untouched = load_tokenizer(replace(tokenizer_source(source), add_tokens=[]))
+        origin = replace(tokenizer_source(source), add_tokens=[])
+        untouched = load_tokenizer(origin)
+        for name in (
+            set(untouched.vocab_files_names.values()) - files.keys()
+        ):  # a tokenizer class may name its own
+            if file := find(origin, name):
+                files[name] = file.read_bytes()
         file_edits.set_tokenizer(files, untouched, tokenizer)
         if model.can_generate():
-            file_edits.add_stop_ids(files, stop_ids, model)
+            generation = read_json(stack(source)[0], file_edits.GENERATION_CONFIG)
+            generation = generation or json.loads(model.generation_config.to_json_string())
+            file_edits.add_stop_ids(files, stop_ids, generation, model.config)
         else:
             classifier = empty_classifier(config, source.trust_remote_code)
             file_edits.set_reward_head(files, type(classifier).__name__, tokenizer.pad_token_id)

@@ -62,6 +62,7 @@ class TextPart:
     def of(cls, model: Any, stored_config: Any) -> "TextPart | None":
         """None if `model` is the whole checkpoint."""
         if towers := [each.name for each in model.modules() if isinstance(each, DroppedTower)]:
+            towers += [name.removeprefix("model.") for name in towers]  # as transformers 4 named them
             return cls({}, [name for name, _ in model.named_modules()], tuple(f"{name}." for name in towers))
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if type(stored_config) is type(model.config) or type(stored_config) not in classes:

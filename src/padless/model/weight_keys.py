@@ -4,10 +4,12 @@ As it loads, transformers adds or drops prefixes, renames keys, and converts ten
 fuses or splits projections. We pass the checkpoint's keys through the same rules to see where each went.
 """
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from padless.errors import UserError
 from padless.model.stored_weights import Entry, Tensors
 
 
@@ -50,6 +52,18 @@ class WeightKeys:
                 conversion.keys[self._unprefixed(rename_source_key(key, self._renamings, [])[0])] = key
                 for each in conversion.names:
                     self._keys[each].append(key)
+
+    def require_backbone(self, source_name: str) -> None:
+        """If a weight's key were not found, an export would hold its untrained value under that key."""
+        found = {
+            id(each) for name, each in self._model.state_dict(keep_vars=True).items() if name in self._keys
+        }
+        optional = self._model._keys_to_ignore_on_load_missing or ()
+        for name, each in self._model.base_model.named_parameters(self._model.base_model_prefix):
+            if id(each) not in found and not any(re.search(pattern, name) for pattern in optional):
+                raise UserError(
+                    f"Cannot tell which key of {source_name} holds {name}, so it could not be exported."
+                )
 
     def as_stored(self, tensors: Tensors) -> Tensors:
         """Tensors that were split from one key, such as q, k and v from a fused `qkv`, must come together."""
