@@ -1,4 +1,4 @@
-"""Trains a tiny checkpoint of one family with `sft.py`, in full and under LoRA, and judges what comes out."""
+"""Trains a tiny checkpoint of one family with the real recipes, and judges what comes out."""
 
 import json
 import multiprocessing
@@ -29,6 +29,8 @@ STEP = ["train.batch_size=3", "train.max_steps=1", "train.precision=fp32", "micr
 # Adam's first step is then `-gradient / (|gradient| + 1)`, so the export shows each weight's gradient.
 ADAM = ["optimizer.lr=1", "optimizer.eps=1", "optimizer.weight_decay=0", "train.max_grad_norm=null"]
 QUICK = ["scheduler=constant", "scheduler.warmup_ratio=0"]
+GENERATING = ["reward=f1", "rollout.max_new_tokens=4", "rollout.group_size=2", "loss.beta=0.1"]
+STAGES = ("in full", "under LoRA", "generating in bf16")  # the second needs the first
 TOLERANCE = 1e-3
 # Tensors of several dimensions that are no linear map, or that peft cannot adapt. docs/models.md lists them.
 NO_PROJECTION = "|".join(
@@ -51,24 +53,24 @@ class Refused(Exception):
     pass
 
 
-def check_family(family, folder):
+def check_family(family, folder, stages=STAGES):
     try:
         source = Source(family, folder)
     except Exception as error:
         return Outcome(family, NOT_BUILT, _in_a_line(error))
-    try:
-        layout = source.check_full_training()
-    except Refused as refusal:
-        return Outcome(family, REFUSED, str(refusal))
-    except Exception as error:
-        return Outcome(family, FAILED, f"in full: {_in_a_line(error)}")
-    try:
-        source.check_lora()
-    except Refused as refusal:
-        return Outcome(family, REFUSED, f"only under LoRA: {refusal}")
-    except Exception as error:
-        return Outcome(family, FAILED, f"under LoRA: {_in_a_line(error)}")
-    return Outcome(family, PASSED, layout)
+    checks = {
+        "in full": source.check_full_training,
+        "under LoRA": source.check_lora,
+        "generating in bf16": source.check_generation_in_bf16,
+    }
+    for stage in stages:
+        try:
+            checks[stage]()
+        except Refused as refusal:
+            return Outcome(family, REFUSED, f"{stage}: {refusal}")
+        except Exception as error:
+            return Outcome(family, FAILED, f"{stage}: {_in_a_line(error)}")
+    return Outcome(family, PASSED, source.layout)
 
 
 class Source:
@@ -101,7 +103,6 @@ class Source:
             step = steps.get(name, torch.zeros(()))
             error = (trained[name] - before - step).norm() / (step.norm() + floor)
             assert error < TOLERANCE, f"the gradient of {name} is {error:.2g} off the oracle's"
-        return json.loads((run / "run.json").read_text())["layout"]
 
     def check_lora(self):
         run = self.train(
@@ -119,6 +120,11 @@ class Source:
             (self.logprobs(peft.PeftModel.from_pretrained(self.stock, run / "adapter")) - after).abs().max()
         )
         assert error < TOLERANCE / 10, f"adapter/ under peft gives log-probs {error:.2g} off those of model/"
+
+    def check_generation_in_bf16(self):
+        """A GPU's default precision. It only has to run, as the start-up checks judge the decoder."""
+        run = self.train("grpo", *GENERATING, "train.precision=bf16", recipe="grpo")
+        assert np.isfinite(lines(run)[-1]["train/grad_norm"]), "the gradient is not finite"
 
     def alpha(self):
         """The step grows with its square. Families that scale their logits down have small gradients."""
@@ -157,17 +163,25 @@ class Source:
         )
         return self.open(run / "model")
 
-    def train(self, name, *overrides):
+    def train(self, name, *overrides, recipe="sft"):
         """In a fork of this process, which has imported the family's code already."""
         run, output = self.folder / name, self.folder / f"{name}.txt"
         output.touch()
-        given = [f"model.name_or_path={self.path}", "data=file", f"data.path={self.rows}", *overrides]
-        command = [str(ROOT / "recipes/sft.py"), *given, *STEP, *ADAM, *QUICK, f"hydra.run.dir={run}"]
+        given = [
+            f"model.name_or_path={self.path}",
+            "data=file",
+            f"data.path={self.rows}",
+            *STEP,
+            *ADAM,
+            *QUICK,
+        ]
+        command = [str(ROOT / f"recipes/{recipe}.py"), *given, *overrides, f"hydra.run.dir={run}"]
         arguments = command, self.folder, dict(os.environ), [os.devnull, output]
         process = multiprocessing.get_context("fork").Process(target=forked.main, args=arguments)
         process.start()
         process.join()
         if not process.exitcode:
+            self.layout = json.loads((run / "run.json").read_text())["layout"]
             return run
         text = output.read_text().replace(str(self.path), "<the model>")
         reason = text.strip().splitlines()[-1].removeprefix("Error: ")

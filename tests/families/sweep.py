@@ -17,23 +17,23 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THRE
 
 import transformers
 
-from tests.families.checking import FAILED, NOT_BUILT, PASSED, REFUSED, check_family
+from tests.families.checking import FAILED, NOT_BUILT, PASSED, REFUSED, STAGES, check_family
 from tests.families.shrinking import FAMILIES
 from tests.recipes.forked import context
 
 
-def outcomes(families, folder, jobs=1):
+def outcomes(families, folder, jobs=1, stages=STAGES):
     """Each family is checked in a process of its own, under `folder`."""
     with ProcessPoolExecutor(jobs, context, max_tasks_per_child=1) as pool:
-        yield from pool.map(partial(_check_quietly, folder), families)
+        yield from pool.map(partial(_check_quietly, folder, stages), families)
 
 
-def _check_quietly(folder, family):
+def _check_quietly(folder, stages, family):
     os.environ["PADLESS_CACHE"] = str(folder / "cache")
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return check_family(family, folder / family)
+    return check_family(family, folder / family, stages)
 
 
 def main():

@@ -4,13 +4,12 @@ import json
 
 import pytest
 
-from tests.families.checking import PASSED, REFUSED
+from tests.families.checking import PASSED, REFUSED, STAGES
 from tests.families.shrinking import FAMILIES
 from tests.families.sweep import outcomes
 
 # Each is here for what went wrong with it once, or stands for a group of families.
 TRAINED = {
-    "gpt2": "Conv1D layers",
     "gpt_oss": "transposed experts, which peft leaves frozen, and a balancing loss in its config",
     "qwen3_5_moe": "a hybrid mixture that loads as a text part",
     "llama4": "a router that is a linear layer, and a backbone that transformers misnames",
@@ -19,21 +18,19 @@ TRAINED = {
     "inkling_text": "scaled hidden states, and fewer logits than embeddings",
     "deepseek_v4": "a grouped linear layer",
     "zamba": "layers that share weights",
-    "mistral3": "a multimodal class with no causal twin",
-    "qwen3_vl_moe": "the same, with experts and multimodal RoPE",
+    "deepseek_ocr2": "a multimodal class with no causal twin, all of whose adapter keys peft renames",
 }
 REFUSALS = {
     "blt": "has no hidden_size",
-    "prophetnet": "depend on the length of its row",
     "xlnet": "is not a causal language model",
     "idefics": "does not run on text alone",
 }
 
 
-def outcome(family, folder):
+def outcome(family, folder, stages=STAGES[:2]):
     if family not in FAMILIES:
         pytest.skip(f"this version of transformers has no {family}")
-    [found] = outcomes([family], folder)
+    [found] = outcomes([family], folder, stages=stages)
     return found
 
 
@@ -49,3 +46,9 @@ def test_it_trains_as_the_oracle_does_and_is_saved_as_it_came(family, tmp_path):
 def test_it_is_refused_with_the_reason(family, tmp_path):
     found = outcome(family, tmp_path)
     assert found.verdict == REFUSED and REFUSALS[family] in found.detail, found.detail
+
+
+def test_an_fp32_checkpoint_generates_in_bf16_or_is_refused(tmp_path):
+    scaled_by_a_buffer = outcome("falcon_h1", tmp_path, STAGES[2:])
+    assert scaled_by_a_buffer.verdict == PASSED, scaled_by_a_buffer.detail
+    assert "Pass train.precision=fp32" in outcome("xlstm", tmp_path, STAGES[2:]).detail

@@ -1,5 +1,6 @@
 """`adapter/`: one peft adapter from the base to the trained model, however many stages led there."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,11 +69,14 @@ class Adapter:
     def name_as_peft_reads(self, merged: Any) -> None:
         """Call it once all tensors are there. A layer whose factors peft could not find is held whole."""
         keys = keys_for_peft(merged, self.config, self.tensors)
-        lost = {key.partition(".lora_")[0] for key in self.tensors.keys() - keys.keys()}
-        self.tensors = {keys[key]: tensor for key, tensor in self.tensors.items() if key in keys}
+        lost = {re.split(r"\.(?:base_layer|lora_)", key)[0] for key in self.tensors.keys() - keys.keys()}
+        inside = tuple(f"{name}." for name in lost)
+        self.tensors = {keys[key]: each for key, each in self.tensors.items() if not key.startswith(inside)}
         for name in lost:
             self.tensors |= merged.get_submodule(name).state_dict(prefix=f"{name}.")
         if lost:
+            parameters = [name for name in self.config.target_parameters or () if not name.startswith(inside)]
+            self.config.target_parameters = parameters or None
             self.config.target_modules = self.layers = sorted(set(self.layers) - lost)
             self.config.modules_to_save = sorted({*lost, *(self.config.modules_to_save or ())})
 

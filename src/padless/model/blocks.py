@@ -46,6 +46,18 @@ def place_buffers(module: nn.Module, device: torch.device, dtype: torch.dtype) -
             setattr(part, name, buffer.to(device, wide))
 
 
+def cast_multiplied_buffers(model: Any, dtype: torch.dtype) -> None:
+    """Some families multiply activations by a buffer, which transformers builds in the model's precision.
+
+    One that came in fp32, from an fp32 checkpoint, would widen the activations of a run in bf16.
+    """
+    if model.config.model_type in ("falcon_h1", "minimax", "openai-gpt", "xglm"):
+        for part in model.modules():
+            for name, buffer in list(part.named_buffers(recurse=False)):
+                if buffer.is_floating_point() and not name.endswith("inv_freq"):
+                    setattr(part, name, buffer.to(dtype))
+
+
 def place_quantised(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     for layer in quantised_layers(module).values():
         layer.nf4 = layer.nf4.to(device, dtype)

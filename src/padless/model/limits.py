@@ -13,6 +13,16 @@ UNTRAINABLE = {
     "prophetnet": "a token's logits depend on the length of its row, so padding would change them",
     "reformer": "it has a backward pass only in training mode, which would turn dropout on",
 }
+_MIXED = "it needs some weights in fp32, and padless holds all of a model's weights in one precision"
+FP32_ONLY = {
+    "inkling2_loop_text": _MIXED,
+    "inkling2_text": _MIXED,
+    "xlstm": "its forward pass in transformers mixes fp32 states with bf16 inputs",
+}
+
+
+def why_not_in_bf16(config: Any) -> str | None:
+    return FP32_ONLY.get(config.get_text_config().model_type)
 
 
 def why_not_trainable(config: Any) -> str | None:

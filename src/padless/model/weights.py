@@ -26,7 +26,13 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from padless.model.blocks import blocks, place_buffers, place_quantised, replace_parameters
+from padless.model.blocks import (
+    blocks,
+    cast_multiplied_buffers,
+    place_buffers,
+    place_quantised,
+    replace_parameters,
+)
 from padless.model.cpu_layers import use_cpu_layers
 from padless.model.scorers import WITH_WEIGHTS, Policy, Scorer
 from padless.parallel.ranks import Ranks
@@ -97,8 +103,9 @@ class Replicated(Generic[S]):
                 tensor.grad = None
 
 
-def _place_all_but_parameters(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def _place_all_but_parameters(module: Scorer, device: torch.device, dtype: torch.dtype) -> None:
     place_buffers(module, device, dtype)
+    cast_multiplied_buffers(module.model, dtype)
     place_quantised(module, device, dtype)
     if device.type == "cpu":
         use_cpu_layers(module)

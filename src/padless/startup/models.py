@@ -30,6 +30,7 @@ from padless.model.choice import (
     use_built_in_flash,
 )
 from padless.model.classifier import as_classifier, first_score, is_classifier, stored_score
+from padless.model.limits import why_not_in_bf16
 from padless.model.loading import load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.nf4 import quantised_layers
@@ -283,7 +284,11 @@ class Models:
         return self._learners[-1]
 
     def _place(self, module: S, is_teacher: bool = False) -> Weights[S]:
-        distributed = self.cfg.distributed
+        distributed, config = self.cfg.distributed, module.model.config
+        if self.dtype != torch.float32 and (reason := why_not_in_bf16(config)):
+            raise UserError(
+                f"This {config.model_type} model cannot run in bf16: {reason}. Pass train.precision=fp32."
+            )
         self.compiling.prepare(module)
         with self._loading():
             if not distributed.shards(self.ranks.size):
