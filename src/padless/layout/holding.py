@@ -145,5 +145,5 @@ def _pieces(row: list[Part], ends: range) -> Iterator[dict[int, range]]:
 def split_at_weakest(members: Members, overlaps: list[int]) -> list[Members]:
     """`overlaps` are those of neighbours. Gives the subtrees below the first place where any two differ."""
     weakest = min(overlaps)
-    cuts = [index + 1 for index, overlap in enumerate(overlaps) if overlap == weakest]
+    cuts: list[int] = [index + 1 for index, overlap in enumerate(overlaps) if overlap == weakest]
     return [members[start:stop] for start, stop in pairwise([0, *cuts, len(members)])]

@@ -39,7 +39,7 @@ def trunk_of(parts: list[Part], units: list[int], start: int, tokens: int, budge
         sizes = np.diff(added[cuts]) + overlaps[cuts[:-1]] - depth  # of each branch, from the fork on
         branches, main = [range(*ends) for ends in pairwise(cuts.tolist())], int(sizes.argmax())
         first, last = branches[main].start, branches[main].stop
-        next_readers = np.count_nonzero(np.bincount(unit_of[first:last]))
+        next_readers = int(np.count_nonzero(np.bincount(unit_of[first:last])))
         next_tokens = int(sizes[main]) + depth - start
         goes_on = next_readers > 1 and next_tokens > budget and sizes[main] > MAIN_BRANCH * sizes.sum()
         if goes_on:

@@ -47,7 +47,7 @@ class Rows:
 def loss_identity(loss: Callable[..., Loss]) -> Hashable:
     """The same for every `partial` or closure of one function, since recipes make these anew in each step."""
     function = _function_of(loss)
-    return getattr(function, "__code__", type(function))
+    return getattr(function, "__code__", None) or id(type(function))
 
 
 def rows_to_check(batch: Batch, skip: Tensor | None) -> list[int]:
@@ -176,7 +176,8 @@ def _widened(rows: Rows) -> Rows:
         if tensor.ndim == 1:
             return tensor
         # With no padding to copy, a mask that is nowhere true is taken to mark padding.
-        pad = tensor[padded_rows[0], 0] if padded_rows else tensor.dtype == torch.bool and not tensor.any()
+        marks_padding = tensor.dtype == torch.bool and not tensor.any()
+        pad = tensor[padded_rows[0], 0].item() if padded_rows else marks_padding
         return torch.cat([torch.full_like(tensor, pad), tensor], dim=1)
 
     return rows.map(widen)
