@@ -1,4 +1,4 @@
-"""A run that cannot write its logs names the file, is marked as failed, and says how to resume."""
+"""A run says how to resume when its disk is full, and a killed one leaves nothing behind for long."""
 
 import json
 
@@ -8,8 +8,11 @@ from tests.recipes.lab import assert_identical
 from tests.recipes.test_stopping import edited, follow
 
 SETTINGS = ["train.max_steps=4", "checkpoint.every=2", "eval.every=0"]
-# No file may grow past the log's present size, which run.json and a checkpoint need to.
-NO_ROOM = "resource.setrlimit(resource.RLIMIT_FSIZE, (log.stat().st_size + 9,) * 2)"
+# No file may pass the log's present size, as run.json and a checkpoint do. stderr is a file here too.
+NO_ROOM = (
+    "log.write_text(log.read_text().replace('{', '{' + ' ' * 2000, 1)); "
+    "resource.setrlimit(resource.RLIMIT_FSIZE, (log.stat().st_size + 9,) * 2)"
+)
 ONLY_THE_LOG = "log.rename(log.with_name('kept')); log.symlink_to('/dev/full')"
 
 
@@ -32,4 +35,23 @@ def test_a_full_disk_is_named_and_the_printed_command_resumes(fault, lab, unbrok
     if fault == ONLY_THE_LOG:
         (run / "kept").replace(run / "metrics.jsonl")
     assert "Warning" not in follow(errors, tmp_path).stderr
+    assert_identical(run, unbroken)
+
+
+KILLED_IN_EXPORT = """\
+    import os, pathlib, tempfile
+    tempfile.tempdir, rename = "tmp", pathlib.Path.rename
+    if not cfg.checkpoint.resume:
+        pathlib.Path.rename = lambda old, new: os._exit(9) if new.name == "model" else rename(old, new)
+"""
+
+
+def test_a_kill_during_the_export_leaves_only_a_draft_that_the_resume_removes(lab, unbroken, tmp_path):
+    loop, run = "    for step in run.steps():", tmp_path / "run"
+    script = edited("sft", loop, KILLED_IN_EXPORT + loop, tmp_path)
+    (tmp_path / "tmp").mkdir()
+    lab.run("sft", run, *SETTINGS, script=script, fails=True)
+    assert (run / ".model.partial").exists() and not any((tmp_path / "tmp").iterdir())
+    lab.run("sft", run, *SETTINGS, f"checkpoint.resume={run}", script=script)
+    assert not list(run.glob(".*"))
     assert_identical(run, unbroken)

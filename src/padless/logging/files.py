@@ -18,7 +18,6 @@ from padless.terminal import warn
 
 FORMAT = 1
 LOCK = ".lock"
-SPARE_BYTES = 4096  # blanks at the end of a running run.json, for what `describe_end` adds
 METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
 
 
@@ -41,23 +40,22 @@ class RunFolder:
 
     def describe(self, **facts: Any) -> None:
         self.facts |= {"format": FORMAT, **facts}
-        spare = SPARE_BYTES if self.facts.get("status") == "running" else 0
+        text = json.dumps(dict(sorted(self.facts.items(), key=lambda fact: fact[0] != "status")))
         with logging_to(file := self.path / "run.json"):
-            write_atomically(file, json.dumps(self.facts) + " " * spare)
+            write_atomically(file, text.replace(_opening("running").rstrip(), _opening("running"), 1))
         if "config" in facts:
             with logging_to(file := self.path / "config.yaml"):
                 write_atomically(file, yaml.safe_dump(facts["config"], sort_keys=False))
 
-    def describe_end(self, **facts: Any) -> None:
-        """Records how the run ended. Even on a full disk, a file's own bytes can be overwritten."""
+    def describe_end(self, status: str, **facts: Any) -> None:
+        """Records how the run ended. On a full disk only the status is, by overwriting its few bytes."""
         try:
-            self.describe(**facts)
+            self.describe(status=status, **facts)
         except CannotLog:
             with logging_to(path := self.path / "run.json"), path.open("r+b") as file:
-                stored = file.read()
-                if len(text := json.dumps(json.loads(stored) | facts).encode()) <= len(stored):
+                if file.read().startswith(_opening("running").encode()):
                     file.seek(0)
-                    file.write(text.ljust(len(stored)))
+                    file.write(_opening(status).encode())
 
     def append(self, name: str, rows: list[dict[str, Any]]) -> None:
         if rows:
@@ -90,6 +88,11 @@ class RunFolder:
             kept = Path(shutil.copy(file, self.path / "run.json.damaged"))
             warn(f"{file} is damaged ({error}). It is kept as {kept.name}, and the checkpoint replaces it.")
             return {}
+
+
+def _opening(status: str) -> str:
+    """How a `run.json` starts, at one length for every status."""
+    return f'{{"status": {json.dumps(status):10}'
 
 
 @contextmanager
