@@ -1,10 +1,13 @@
 """A launch on one machine cannot be reached from another."""
 
 import json
+import sys
 
 import psutil
+import pytest
 
-from tests.recipes.forked import forked_launch
+from padless.parallel.launcher import interface_named_by
+from tests.recipes.forked import Forked, forked_launch
 from tests.recipes.lab import finish, wait_for
 
 # Joins as a recipe does, with a second group as at a run's end, and stays until it is told to go.
@@ -49,3 +52,20 @@ def test_launches_share_a_machine_and_listen_on_loopback_only(tmp_path):
     for launch in launches.values():
         result = finish(launch, fails=True)
         assert (result.returncode, result.stderr) == (7, "")
+
+
+def test_a_launch_leaves_nothing_in_the_temporary_folder(tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    (rank := tmp_path / "rank.py").write_text("print('ran')")
+    (script := tmp_path / "launching.py").write_text(
+        "import tempfile\nfrom padless.cli import main\ntempfile.tempdir = 'tmp'\nmain()"
+    )
+    assert finish(Forked([sys.executable, str(script), "launch", "--nproc=2", str(rank)], tmp_path)).stdout
+    assert not any(temporary.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("names", "interface"), [("ib9,l", "lo"), ("=lo", "lo"), ("=l", None), ("^docker", None), ("", None)]
+)
+def test_gloo_follows_the_interface_that_nccl_is_given(names, interface):
+    assert interface_named_by(names) == interface

@@ -6,11 +6,12 @@ import selectors
 import signal
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
+from padless.api.kept import keep
 from padless.errors import UserError
 from padless.parallel.caller import CALLER, told
 
@@ -23,17 +24,17 @@ class RunFailed(RuntimeError):
 
 
 def run_child(command: list[str]) -> Path:
-    """Returns the run's folder."""
-    with tempfile.TemporaryDirectory() as notes:
-        child = _Child(command, notes)
-        try:
-            child.relay()
-        except BaseException as error:
-            child.stop()
-            if folder := _folder(told(Path(notes))):
-                error.add_note(f'To resume, add "checkpoint.resume": {folder!r} to the overrides.')
-            raise
-        facts, status = told(Path(notes)), child.process.returncode
+    """Returns the run's folder. Call it within `removing_afterwards`."""
+    notes = keep("notes", lambda _: uuid4().hex)  # removed even if this process is killed
+    child = _Child(command, str(notes))
+    try:
+        child.relay()
+    except BaseException as error:
+        child.stop()
+        if folder := _folder(told(notes)):
+            error.add_note(f'To resume, add "checkpoint.resume": {folder!r} to the overrides.')
+        raise
+    facts, status = told(notes), child.process.returncode
     if not status and "folder" in facts:
         return Path(facts["folder"])
     failure = _failure(facts, status, child.errors.strip())

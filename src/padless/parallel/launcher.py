@@ -69,7 +69,8 @@ def launch(arguments: argparse.Namespace, gpus: int | None = None) -> None:
     logging.disable(logging.ERROR)  # the rank that failed has said why
     try:
         with _one_machine() if arguments.nnodes == 1 else nullcontext(_several_machines(arguments)) as flags:
-            run.main([f"--nproc-per-node={nproc}", *flags, str(script), *arguments.overrides])
+            no_logs = f"--log-dir={os.devnull}"  # or torchrun makes a folder in TMPDIR, and leaves it
+            run.main([f"--nproc-per-node={nproc}", no_logs, *flags, str(script), *arguments.overrides])
     except ChildFailedError as error:
         _, failure = error.get_first_failure()
         if failure.exitcode < 0:
@@ -91,6 +92,25 @@ def loopback_variables() -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
 
 
+def interface_named_by(nccl_names: str) -> str | None:
+    """The first interface with an address that NCCL's list names: by prefixes, or in full after `=`."""
+    import psutil
+
+    names = list(filter(None, nccl_names.lstrip("^=").split(",")))
+    if not names or nccl_names.startswith("^"):  # which only says where not to go
+        return None
+    is_exact = nccl_names.startswith("=")
+    usable = [
+        interface
+        for interface, addresses in psutil.net_if_addrs().items()
+        if any(address.family == socket.AF_INET for address in addresses)
+    ]
+    matches = (
+        each for name in names for each in usable if (each == name if is_exact else each.startswith(name))
+    )
+    return next(matches, None)
+
+
 @contextmanager
 def _one_machine() -> Iterator[list[str]]:
     """torchrun's flags for ranks that listen on loopback only. None of their sockets asks who is calling."""
@@ -110,6 +130,9 @@ def _several_machines(arguments: argparse.Namespace) -> list[str]:
     address = arguments.master_addr or _first_slurm_node()
     if not address or arguments.node_rank not in range(arguments.nnodes):
         raise UserError("Several machines need --master-addr, and a --node-rank from 0 to --nnodes - 1.")
+    # Stop signals and rollouts travel over gloo, which has to find the network that NCCL is told of.
+    if interface := interface_named_by(os.environ.get("NCCL_SOCKET_IFNAME", "")):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return [
         f"--nnodes={arguments.nnodes}",
         f"--node-rank={arguments.node_rank}",
