@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from padless.errors import UserError
+from padless.logging.output import surviving_closed_pipes
 from padless.parallel.launcher import add_launch_arguments, launch
 from padless.paths import bundled, recipe_file
 from padless.terminal import printable
@@ -44,7 +45,8 @@ def main() -> None:
             words, vllm_flags = sys.argv[1:] or ["--help"], list[str]()
             if "--" in words and (words[0] == "serve" or any(word.startswith("--vllm") for word in words)):
                 words, vllm_flags = words[: words.index("--")], words[words.index("--") + 1 :]
-            _run(_parser(recipes).parse_args(words), vllm_flags)
+            with surviving_closed_pipes():
+                _run(_parser(recipes).parse_args(words), vllm_flags)
     except UserError as error:
         sys.exit(f"Error: {printable(str(error))}")
 

@@ -1,18 +1,16 @@
 """What the user sees of a run."""
 
-import errno
-import os
 import re
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TextIO, cast
+from typing import TextIO, cast
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from padless.errors import CannotLog
+from padless.logging.output import Output
 from padless.terminal import console, printable
 
 SECONDS_BETWEEN_LINES = 10  # where there is no terminal for a bar
@@ -22,31 +20,12 @@ LEFT_OUT = {"unscored": "rollout/unscored", "dropped": "rollout/dropped"}  # sho
 COUNTS = {"turns": "rollout/turns"}
 
 
-class _Output:
-    """A pipe that closes or a terminal that hangs up must not raise in the middle of a step."""
-
-    def __init__(self, file: TextIO, on_closed: Callable[[], None]) -> None:
-        self._file, self._on_closed = file, on_closed
-
-    def write(self, text: str) -> None:
-        try:
-            self._file.write(text)
-            self._file.flush()
-        except OSError as error:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._file.fileno())
-            if error.errno not in (errno.EPIPE, errno.EIO):
-                raise CannotLog(f"Cannot write the standard output: {error.strerror}.") from error
-            if error.errno == errno.EPIPE:  # a terminal sends its own signal, which nohup ignores
-                self._on_closed()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
-
-
 class RunConsole:
     def __init__(self, shown: bool, on_closed: Callable[[], None]) -> None:
         self._console = console()
-        self._console.file = cast(TextIO, _Output(sys.stdout, on_closed))
+        output = sys.stdout if isinstance(sys.stdout, Output) else Output(sys.stdout)
+        output.when_closed(on_closed)
+        self._console.file = cast(TextIO, output)
         self._console.quiet = not shown
         columns = (
             BarColumn(20),

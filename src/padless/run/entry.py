@@ -24,6 +24,7 @@ from padless.batch import Kind
 from padless.config import RunConfig
 from padless.config.defaults import register_defaults
 from padless.logging.outcome import held_out_figure
+from padless.logging.output import surviving_closed_pipes
 from padless.needs import Declared, Trained
 from padless.parallel.caller import tell_caller
 from padless.parallel.ranks import Ranks
@@ -62,7 +63,8 @@ def recipe(
         def command() -> None:
             if instead := INSTEAD_OF_RUNNING.get(None):
                 instead(schema, config, declared)
-            _command(_Recipe(train, schema, declared, Path(inspect.getfile(train)).resolve()), config)
+            with surviving_closed_pipes():
+                _command(_Recipe(train, schema, declared, Path(inspect.getfile(train)).resolve()), config)
 
         return command
 
