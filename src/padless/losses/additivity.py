@@ -4,7 +4,7 @@ import inspect
 import random
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ SAMPLE_SIZE = 16  # rows, or pairs
 GRADIENT_TOLERANCE = 1e-3
 VALUE_TOLERANCE = 2e-2  # a loss may add its terms up in bf16
 ROUNDING = 1e-6  # the relative error of a long sum in fp32
+NOISE_TRIALS = 16
 JITTER = 0.25  # the standard deviation of what is added to the model's outputs
 _REMEDY = (
     "so training would depend on how the batch is cut into microbatches. The update was not applied.\n"
@@ -122,18 +123,16 @@ def _compare(loss: Callable[..., Loss], rows: Rows, whole: _Result, unit: int) -
     count, width = rows.outputs.shape
     name, each = _name_of(loss), "pair" if unit == 2 else "row"
     parts = [_evaluate_or_refuse(loss, rows[start : start + unit]) for start in range(0, count, unit)]
-
-    # How far the gradient moves by rounding alone, or by the loss's own random draws.
-    rounded = replace(rows, outputs=rows.outputs * (1 + ROUNDING * _normal(rows.outputs[:, :1])))
-    noise = 4 * ((_evaluate_if_possible(loss, rounded) or whole).gradient - whole.gradient).norm()
-    tolerance = GRADIENT_TOLERANCE * whole.gradient.norm()
+    tolerance = float(GRADIENT_TOLERANCE * whole.gradient.norm())
+    noise = cache(partial(_noise, loss, rows, whole))  # measured only if there is a difference to explain
 
     def differs(gradient: Tensor) -> bool:
-        return not (gradient - whole.gradient).norm() <= tolerance + noise  # NaN differs too
+        distance = float((gradient - whole.gradient).norm())
+        return not (distance <= tolerance or distance <= tolerance + noise())  # NaN differs too
 
     value = sum(part.value for part in parts)
     scale = sum(abs(part.value) for part in parts) + float((whole.gradient * rows.outputs).abs().sum())
-    value_differs = noise <= tolerance and abs(value - whole.value) > VALUE_TOLERANCE * scale
+    value_differs = abs(value - whole.value) > VALUE_TOLERANCE * scale and noise() <= tolerance
     if value_differs or differs(torch.cat([part.gradient for part in parts])):
         together = f"{count // unit} {each}s"
         found = f"{together} have another gradient together than one at a time"
@@ -150,6 +149,15 @@ def _compare(loss: Callable[..., Loss], rows: Rows, whole: _Result, unit: int) -
             "Reduce over a row's own tokens: in place of x.mean(-1) or a division by x.shape[1], pass "
             'weights=token_weights(mask, "sequence_mean") and return Loss((weights * x).sum()).'
         )
+
+
+def _noise(loss: Callable[..., Loss], rows: Rows, whole: _Result) -> float:
+    """A generous bound on how far the gradient moves by rounding alone, or by the loss's own random draws."""
+    distances = []
+    for seed in range(NOISE_TRIALS):
+        rounded = replace(rows, outputs=rows.outputs * (1 + ROUNDING * _normal(rows.outputs[:, :1], seed)))
+        distances.append(((_evaluate_if_possible(loss, rounded) or whole).gradient - whole.gradient).norm())
+    return 3 * float(max(distances))
 
 
 def _jittered(rows: Rows) -> Rows:
