@@ -9,6 +9,7 @@ from padless.config import SamplerConfig
 from padless.data import make_sampler
 from padless.rollout.vllm.label import Label
 from tests.recipes.lab import ROOT, ROWS, lines, logged_steps, saved
+from tests.recipes.test_stopping import edited
 from tests.vllm.plain_client import PlainClient
 
 GAME = """
@@ -116,3 +117,16 @@ def test_a_recipe_that_cannot_run_ahead_is_told_so(lab, stand_in, tmp_path, line
     script.write_text((ROOT / "recipes/grpo.py").read_text().replace("rollout = run.rollout(step)", line))
     result = lab.run("grpo", tmp_path / "run", *on(stand_in.url, 1), script=script, fails=True)
     assert message in result.stderr
+
+
+def test_a_recipe_that_runs_ahead_may_generate_more_and_leave_its_loop(lab, stand_in, tmp_path):
+    more = """\
+        own = run.generator.generate(step.examples, step.key)
+        replies = [tuple(each.completion.ids) for each in (*own.episodes, *rollout.episodes)]
+        step.log({"train/distinct": len(set(replies)) / len(replies)})
+        if step.number == 2:
+            break
+"""
+    script = edited("grpo", "\n\nif __name__", f"{more}\n\nif __name__", tmp_path)
+    lab.run("grpo", run := tmp_path / "run", *on(stand_in.url, 1), "optimizer.lr=1e-9", script=script)
+    assert [line["train/distinct"] for line in lines(run)[1:]] == [1, 1] and "eval/reward" in lines(run)[-1]
