@@ -1,4 +1,4 @@
-"""The cases of `gpu_cost.py`: models' shapes, batches, and what each case runs."""
+"""The cases of `gpu_cost.py` and `gpu_time.py`: models' shapes, batches, and what each case runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -12,14 +12,13 @@ it, random tokens with about those data sets' lengths stand in.
 """
 
 import argparse
-import json
 from dataclasses import asdict, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import transformers
 from gpu_cases import CASES, Case
-from harness import print_table
+from gpu_command import case_parser, run_cases
 
 from padless.batch import Batch
 from padless.selftest.cost import H100, Cost, Counter, CountingBackend, meta_ranks, slowest_rank_seconds
@@ -91,28 +90,12 @@ def figures_of(case: Case, arguments: argparse.Namespace, backend: CountingBacke
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--json", type=Path, help="where to write the results")
-    parser.add_argument("--data", type=Path, help="the folder with the two data files")
-    parser.add_argument("--case", choices=CASES, nargs="+", default=list(CASES), help="count only these")
+    parser = case_parser(__doc__, list(CASES))
     parser.add_argument("--eager", action="store_true", help="also count train.compile=false")
-    parser.add_argument("--profile", action="store_true", help="print each case's slowest kernels")
-    arguments, backend, results = parser.parse_args(), CountingBackend(), {}
-    for file in ("gsm8k_train.jsonl", "hh_harmless_test.jsonl.gz") if arguments.data else ():
-        if not (arguments.data / file).is_file():
-            parser.error(f"{arguments.data} has no {file}.")
+    arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     print(f"Times are modelled, from {asdict(H100)}")
-
-    def row(name: str) -> list[str]:
-        results[name] = figures = figures_of(CASES[name], arguments, backend)
-        if arguments.json:  # after each case, so that a failure loses none before it
-            arguments.json.write_text(json.dumps(results, indent=2) + "\n")
-        peer = figures.get("peer_milliseconds")
-        cells = [f"{figures[key]:,.0f}" if key in figures else "" for key in COLUMNS.values()]
-        return [name, *cells, f"{peer / figures['milliseconds']:.2f}x" if peer else ""]
-
-    print_table(["Case", *COLUMNS, "Against the peer"], map(row, arguments.case))
+    run_cases(arguments, partial(figures_of, arguments=arguments, backend=CountingBackend()), COLUMNS)
 
 
 if __name__ == "__main__":

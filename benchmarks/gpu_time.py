@@ -9,17 +9,17 @@ FOLDER is as in `gpu_cost.py`.
 """
 
 import argparse
-import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
 from gpu_cases import CASES, Case
-from harness import describe_hardware, print_table
+from gpu_command import case_parser, run_cases
+from harness import describe_hardware
 
 from padless.layout.rows import Layout
 from padless.learner import Learner
@@ -94,6 +94,7 @@ def figures_of(case: Case, ranks: Ranks, arguments: argparse.Namespace) -> dict[
         "rounds": times,
         "tokens": sum(len(sequence.tokens) for sequence in batch.sequences),
         "max_tokens": run.planner.max_tokens,
+        "hardware": describe_hardware(),
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
     }
     if case.has_peer:
@@ -102,28 +103,14 @@ def figures_of(case: Case, ranks: Ranks, arguments: argparse.Namespace) -> dict[
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--json", type=Path, help="where to write the results")
-    parser.add_argument("--data", type=Path, help="the folder with the two data files")
-    parser.add_argument("--case", choices=ON_ONE_GPU, nargs="+", default=ON_ONE_GPU, help="time only these")
+    parser = case_parser(__doc__, ON_ONE_GPU)
     parser.add_argument("--rounds", type=int, default=3, help="timed updates of each variant")
     parser.add_argument("--eager", action="store_true", help="time train.compile=false instead")
-    parser.add_argument("--profile", action="store_true", help="print each case's slowest kernels")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("This needs a GPU. gpu_cost.py counts the same work without one.")
     prepare_process()
-    ranks, results = Ranks(), {"hardware": describe_hardware()}
-
-    def row(name: str) -> list[str]:
-        results[name] = figures = figures_of(CASES[name], ranks, arguments)
-        if arguments.json:  # after each case, so that a failure loses none before it
-            arguments.json.write_text(json.dumps(results, indent=2) + "\n")
-        peer = figures.get("peer_milliseconds")
-        cells = [f"{figures[key]:,.0f}" if key in figures else "" for key in COLUMNS.values()]
-        return [name, *cells, f"{peer / figures['milliseconds']:.2f}x" if peer else ""]
-
-    print_table(["Case", *COLUMNS, "Against the peer"], map(row, arguments.case))
+    run_cases(arguments, partial(figures_of, ranks=Ranks(), arguments=arguments), COLUMNS)
 
 
 if __name__ == "__main__":

@@ -192,7 +192,7 @@ CASES = {
         hh_pairs,
         8 * BATCH_SCALE,
         trl_on_cpu=[microbatch(1), microbatch(2), microbatch(4)],
-        trl_on_gpu=[microbatch(32), microbatch(16), microbatch(8)],
+        trl_on_gpu=[microbatch(16), microbatch(8)],
         goal=2,
         steps=5,
     ),

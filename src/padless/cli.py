@@ -97,7 +97,9 @@ def _parser(recipes: list[str]) -> argparse.ArgumentParser:
     selftest = commands.add_parser("selftest", help="hold this machine's device to the oracle, and time it")
     selftest.add_argument("--out", type=Path, help="the report; default: selftest_<time>.json")
     selftest.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
-    selftest.add_argument("--only", nargs="+", help="some of: kernels layouts recipes speed sharding")
+    selftest.add_argument(
+        "--only", nargs="+", help="some of: kernels layouts compiled recipes speed sharding"
+    )
 
     dashboard = commands.add_parser("dashboard", help="create the W&B workspace")
     dashboard.add_argument("--entity")
