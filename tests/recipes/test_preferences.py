@@ -61,8 +61,15 @@ def test_grpo_takes_it_as_it_is_but_not_as_its_policy(trained, lab, tmp_path):
     sweep = f"model.name_or_path={lab.model},{model}"
     assert "is a classifier" in lab.run("grpo", tmp_path / "sweep", "-m", sweep, *reward, fails=True).stderr
     samples = lines(tmp_path / "sweep" / "0", "samples.jsonl")
-    wanted = scores(model, [sample | {"rejected": ""} for sample in samples])[:, 0]
-    assert [sample["reward"] for sample in samples] == pytest.approx(wanted.tolist(), abs=1e-4)
+    # A random policy may spell a control token, which stays text, as it did in the reward model's training.
+    tokenizer = AutoTokenizer.from_pretrained(model, split_special_tokens=True)
+    classifier = AutoModelForSequenceClassification.from_pretrained(model)
+    start, end = tokenizer.convert_tokens_to_ids(["<|start|>", "<|end|>"])
+    for sample in samples:
+        texts = [f"user\n{sample['prompt']}", f"assistant\n{sample['completion']}", "\n"]
+        user, reply, newline = tokenizer(texts).input_ids
+        ids = torch.tensor([[start, *user, end, *newline, start, *reply, end, *newline]])
+        assert sample["reward"] == pytest.approx(classifier(ids).logits.item(), abs=1e-4)
 
 
 def test_it_can_be_evaluated_again(trained, lab, tmp_path):
