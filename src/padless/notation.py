@@ -35,25 +35,30 @@ _SCALE = re.compile(rf"(?:(?<![\d.])(?P<number>{_DECIMAL}|\.\d+)|(?<=\}})){_SPAC
 
 def plain_amounts(text: str) -> str:
     """Without currency and degree signs, and with each minus sign next to its number."""
-    text = _MINUS_DOLLAR.sub("$-", _MINUS.sub("-", _CURRENCY.sub("", text)))
+    text = _MINUS_DOLLAR.sub("$-", _MINUS.sub("-", _CURRENCY.sub("", text))).replace("\uff05", "%")
     return _NUMBER_IN_TEXT.sub(r"\1\\text{\2}", _THIN_SPACE.sub("", text))
 
 
-def without_scales(text: str) -> str:
-    """`50%` as 50 and `5 million` as 5, for a question that names the unit."""
-    return _SCALE.sub(lambda match: match["number"] or "", text)
+def possible_units(answer: str) -> set[int]:
+    """As powers of ten, what the question may have asked for the answer in. `5 million` is in no other."""
+    return set(map(_power_of, _SCALE.finditer(answer))) or set(_POWERS_OF_TEN.values())
 
 
-def multiplied_out(text: str) -> str:
-    """`50%` as 0.5 and `5 million` as 5000000."""
+def without_scales(text: str, units: set[int]) -> str:
+    """`50%` as 0.5 and `5 million` as 5000000, or as 50 and 5 if their powers of ten are among `units`."""
 
-    def product(match: re.Match[str]) -> str:
-        power = next(power for word, power in _POWERS_OF_TEN.items() if word in match["scale"])
+    def value(match: re.Match[str]) -> str:
+        if (power := _power_of(match)) in units:
+            return match["number"] or ""
         if not match["number"]:  # a fraction
             return rf" \cdot 10^{{{power}}}"
         return format(Decimal(f"{match['number'].replace(',', '')}e{power}"), "f")
 
-    return _SCALE.sub(product, text)
+    return _SCALE.sub(value, text)
+
+
+def _power_of(scaled: re.Match[str]) -> int:
+    return next(power for word, power in _POWERS_OF_TEN.items() if word in scaled["scale"])
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,8 @@ class Notation:
 
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MONTH, _DAY = rf"(?:{'|'.join(_MONTHS)})[a-z]{{,6}}\.?", r"\d{1,2}(?:st|nd|rd|th)?"
+_MONTH_ENDINGS = "uary|ruary|ch|il|e|y|ust|t|tember|ober|ember"  # so that `5 marbles` is no date
+_MONTH, _DAY = rf"(?:{'|'.join(_MONTHS)})(?:{_MONTH_ENDINGS})?\b\.?", r"\d{1,2}(?:st|nd|rd|th)?"
 _HALF_OF_DAY = r" ?[ap]\.?m\b\.?"
 _CLOCK = r"\d{1,3}(?::[0-5]\d){1,2}(?:\.\d+)?"
 
@@ -82,7 +88,7 @@ def _same_date(first: str, second: str) -> bool:
     def fields(text: str) -> list[Fraction | int]:
         numbers = _numbers(text, r"\d+")
         months = [number for number, name in enumerate(_MONTHS, 1) if name in text]
-        return [numbers[1], months[0], numbers[0]] if months else list(numbers)
+        return [*numbers[1:], months[0], numbers[0]] if months else list(numbers)
 
     return fields(first) == fields(second)
 
@@ -113,7 +119,7 @@ def _same_range(first: str, second: str) -> bool:
 # Also a version or a telephone number.
 DATE = Notation(
     rf"\d++(?P<mark>[-/.])\d++(?:(?P=mark)\d++)+(?:[ t]{_CLOCK})?"
-    rf"|(?:{_MONTH} {_DAY}|{_DAY} (?:of )?{_MONTH}),? \d{{4}}",
+    rf"|(?:{_MONTH} {_DAY}|{_DAY} (?:of )?{_MONTH})(?:,? \d{{4}})?",
     _same_date,
 )
 TIME = Notation(rf"{_CLOCK}(?:{_HALF_OF_DAY})?|\d{{1,2}}{_HALF_OF_DAY}", _same_time)

@@ -39,7 +39,10 @@ def math_match(reply: str, answer: str) -> float:
     answer = answer.rpartition("####")[2].strip()
     texts = [_PLUS.sub(r"\1", notation.plain_amounts(text)) for text in (reply, answer)]
     # `50%` answers both 50 and 0.5. The LaTeX parser that installs beside Hydra fails on a percent sign.
-    readings = (tuple(map(read, texts)) for read in (notation.without_scales, notation.multiplied_out))
+    readings = (
+        tuple(notation.without_scales(text, units) for text in texts)
+        for units in (notation.possible_units(texts[1]), set())
+    )
     return float(any(_matches(*reading) for reading in dict.fromkeys(readings)))
 
 
