@@ -6,7 +6,7 @@ import pytest
 
 from padless.envs import EnvironmentFailed
 from padless.envs.seeds import seed_of
-from padless.envs.tool_errors import FailingSteps, Tally
+from padless.envs.tool_errors import FailingTools, Tally
 from padless.rewards import Context
 from tests.envs.helpers import results, started
 from tests.envs.scripted import MAX_LENGTH, play
@@ -109,20 +109,41 @@ def test_a_tools_errors_are_shown_once_and_the_models_mistakes_are_not_counted(l
     shell = load(SHELL, "tools")
     mistakes = [("run", {"cod": "1"}), ("walk", {}), ("run", {}, "Not JSON.")]
     results(shell, started(shell), *[("run", {"code": "fail('no session')"})] * 3, *mistakes)
-    assert shell.tool_errors.take_tally()[:2] == (0, 3)
+    [(tool, tally)] = shell.tool_errors.take_tallies().items()
+    assert (tool, tally.worked, tally.failed, tally.last_error_type) == ("run", 0, 3, "ValueError")
     [line] = capsys.readouterr().err.splitlines()
     assert "run() in" in line and "ValueError: no session" in line
 
 
 def test_a_run_stops_only_after_steps_in_which_no_call_worked():
     def stops(*steps, limit=3):
-        failing = FailingSteps()
-        return [bool(failing.problem([Tally(), Tally(*step, "Error")], limit)) for step in steps]
+        failing = FailingTools()
+        return [bool(failing.problem([{}, {"run": Tally(*step, "Error")}], limit)) for step in steps]
 
     assert stops((0, 9), (0, 0), (0, 9), (0, 9)) == [False, False, False, True]
     assert not any(stops((0, 9), (0, 9), (1, 99), (0, 9), (0, 9)))
     assert stops(*[(0, 2)] * 5) == [False] * 4 + [True]
     assert not any(stops(*[(0, 99)] * 5, limit=None))
+
+
+@pytest.mark.parametrize(
+    ("first_step", "error_type", "is_broken"),
+    [
+        ((30, 2), "RuntimeError", True),
+        ((0, 0), "ConnectionRefusedError", True),
+        ((0, 0), "NeedsMainThread", True),
+        ((0, 9), "ValueError", False),
+        ((10, 90), "ValueError", False),
+    ],
+)
+def test_a_broken_tool_stops_a_run_though_another_works(first_step, error_type, is_broken):
+    failing = FailingTools()
+    *earlier, last = (
+        failing.problem([{"note": Tally(9)}, {"search": Tally(*step, "No.", error_type)}], 3)
+        for step in (first_step, (0, 4), (0, 4), (0, 4))
+    )
+    assert not any(earlier)
+    assert last.startswith("All 12 search() calls of the last 3 steps failed") if is_broken else not last
 
 
 @pytest.mark.parametrize(

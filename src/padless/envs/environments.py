@@ -213,7 +213,7 @@ class Environments:
             if isinstance(failed, Overdue):
                 error = f"Tool {call.name} timed out after {self.cfg.timeout:g} seconds."
             return None, error, failed.failure.seconds
-        self.tool_errors.worked()
+        self.tool_errors.worked(call.name)
         return text, None, seconds
 
     def _call(self, handle: int, role: Role, call: Call, read: Callable[[Any], Any], tool: str = "") -> Steps:

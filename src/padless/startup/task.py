@@ -15,7 +15,7 @@ from padless.data import Examples, Transcripts
 from padless.data.paths import has_tables
 from padless.data.rows import plain_name
 from padless.envs import EnvironmentFailed, Environments
-from padless.envs.tool_errors import FailingSteps
+from padless.envs.tool_errors import FailingTools
 from padless.errors import UserError
 from padless.job import Job
 from padless.parallel.ranks import Ranks
@@ -34,7 +34,7 @@ class Task:
         self, job: Job, part: Part, ranks: Ranks, loaded: dict[Any, Any], steps_done: Callable[[], int]
     ) -> None:
         self.job, self.part, self._ranks, self._loaded = job, part, ranks, loaded
-        self._steps_done, self._failing_steps = steps_done, FailingSteps()
+        self._steps_done, self._failing_tools = steps_done, FailingTools()
         self._scorer = ThreadPoolExecutor(1)  # other episodes decode while it waits for the rewards
         splits = job.data.sources.get(part.name), job.data.sets.get(part.name)
         self._splits: list[Examples] = list(filter(None, splits))
@@ -86,12 +86,12 @@ class Task:
         return scored
 
     def check_tools(self, is_whole_run: bool) -> None:
-        """Collective, after each step. Raises once every tool call has failed for too long."""
+        """Collective, after each step. Raises once a tool has been broken for too long."""
         if self.part.env.name != "tools" or not self._environments:
             return
-        tallies = self._ranks.gather(self._environments.tool_errors.take_tally())
+        tallies = self._ranks.gather(self._environments.tool_errors.take_tallies())
         limit = self.part.env.max_failing_steps
-        if problem := self._failing_steps.problem(tallies, limit and (1 if is_whole_run else limit)):
+        if problem := self._failing_tools.problem(tallies, limit and (1 if is_whole_run else limit)):
             with naming(self.part):
                 raise EnvironmentFailed(problem)
 
