@@ -223,6 +223,18 @@ def test_an_index_must_cover_each_tensor(checkpoints):
     assert "lacks a part of weight" in refusal(checkpoints, path)
 
 
+@pytest.mark.parametrize("figure", ["eval/reward", "eval/gsm8k/pass@4"])
+def test_a_step_is_not_the_best_because_its_worst_episodes_had_no_score(figure, tmp_path):
+    checkpoints, unscored = opened(tmp_path, keep=1, best=figure), f"{figure.rpartition('/')[0]}/unscored"
+    steps = [(0.3, 0.5), (0.4, 0.0), (0.5, 0.05), (0.6, 0.1), (1.0, 0.9)]
+    for step, (reward, share) in enumerate(steps, 1):
+        metrics = {figure: reward, unscored: share}
+        assert checkpoints.is_best(metrics) == (step <= 3)
+        checkpoints.save(step, state(0) | {"progress": {"metrics": metrics}}, tensors(step), write_files)
+    assert checkpoints.best_figures() == {"step": 3, figure: 0.5, unscored: 0.05}
+    assert not checkpoints.is_best({figure: 1.0, unscored.replace("unscored", "cut_off"): 1.0})
+
+
 def test_a_figure_that_is_not_a_number_is_never_the_best(tmp_path):
     checkpoints = opened(tmp_path, keep=None, best="eval/loss")
     _, best = (save(checkpoints, step, loss) for step, loss in ((1, float("nan")), (2, 0.5)))

@@ -48,7 +48,7 @@ class Checkpoints:
         if not (self.cfg.best and self.cfg.best in metrics):
             return False
         best, merit = self._best(), self._merit(metrics)
-        return self.ranks.gather(merit > best[0] if best else not math.isnan(merit))[0]
+        return self.ranks.gather(merit is not None and (not best or merit > best[0]))[0]
 
     def best_figures(self) -> dict[str, float] | None:
         """The best one's step and held-out figures."""
@@ -137,11 +137,13 @@ class Checkpoints:
             if self.ranks.is_main:
                 shutil.rmtree(partial, ignore_errors=True)
 
-    def _merit(self, metrics: dict[str, float]) -> float:
+    def _merit(self, metrics: dict[str, float]) -> headline.Merit | None:
+        """None for a step that has no figure to be ranked by."""
         assert self.cfg.best
-        return headline.merit(self.cfg.best, metrics[self.cfg.best])
+        is_missing = math.isnan(metrics.get(self.cfg.best, math.nan))
+        return None if is_missing else headline.merit(self.cfg.best, metrics)
 
-    def _best(self) -> tuple[float, Path] | None:
+    def _best(self) -> tuple[headline.Merit, Path] | None:
         if not self.cfg.best:
             return None
         for merit, path in self.ranks.gather(self._ranking() if self.ranks.is_main else [])[0]:
@@ -156,14 +158,15 @@ class Checkpoints:
         self._whole.add(path)
         return True
 
-    def _ranking(self) -> list[tuple[float, Path]]:
+    def _ranking(self) -> list[tuple[headline.Merit, Path]]:
         """The best first, and of equals the earliest."""
         merits = [
-            (self._merit(progress["metrics"]), path)
+            (merit, path)
             for path, progress in self._progress().items()
-            if self.cfg.best in progress["metrics"] and progress.get("evaluation", "") == self.evaluation
+            if progress.get("evaluation", "") == self.evaluation
+            and (merit := self._merit(progress["metrics"]))
         ]
-        return sorted((pair for pair in merits if not math.isnan(pair[0])), key=lambda pair: -pair[0])
+        return sorted(merits, key=lambda pair: pair[0], reverse=True)
 
     def _progress(self) -> dict[Path, dict[str, Any]]:
         """Of each checkpoint whose `state.json` is intact, the earliest first."""

@@ -8,6 +8,7 @@ HELD_OUT = ("eval/accuracy", "eval/loss")
 TRAINING = ("reward/mean", "train/loss")  # a policy-gradient loss says nothing about how well a run did
 
 History = Sequence[Mapping[str, float]]  # the lines of a metrics.jsonl
+Merit = tuple[int, float]
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,21 @@ def lower_is_better(key: str) -> bool:
     return "loss" in key.rpartition("/")[2]
 
 
-def merit(key: str, value: float) -> float:
-    """More is always better."""
-    return -value if lower_is_better(key) else value
+def merit(key: str, figures: Mapping[str, float]) -> Merit:
+    """Ranks a step by `figures[key]`. More is always better."""
+    return -tenths_missing(key, figures), -figures[key] if lower_is_better(key) else figures[key]
+
+
+def tenths_missing(key: str, figures: Mapping[str, float]) -> int:
+    """How many of the episodes a reward says nothing about. Only steps that are alike in this compare.
+
+    The unscored ones may be the worst. And if all were cut off, none has shown what playing would cost.
+    """
+    section, _, name = key.rpartition("/")
+    if not name.startswith(("reward", "pass@")):
+        return 0
+    share = 1 if figures.get(f"{section}/cut_off") == 1 else figures.get(f"{section}/unscored", 0)
+    return int(10 * share + 1e-6)
 
 
 def held_out_headline(history: History, best: str | None = None, by_reward: bool = True) -> Headline | None:
@@ -31,8 +44,8 @@ def held_out_headline(history: History, best: str | None = None, by_reward: bool
 
     A run that only logs its reward is not judged `by_reward`.
     """
-    if best and (values := [line[best] for line in history if best in line and line["step"]]):
-        return Headline(best, max(values, key=lambda value: merit(best, value)))
+    if best and (lines := [line for line in history if best in line and line["step"]]):
+        return Headline(best, max(lines, key=lambda line: merit(best, line))[best])
     # An earlier figure is another model's. The last evaluation has no reward if nothing in it was graded.
     last = next((line for line in reversed(history) if any(key.startswith("eval/") for key in line)), {})
     for key in filter(None, (best, "eval/reward" if by_reward else None, *HELD_OUT)):
