@@ -43,7 +43,10 @@ def _why(metrics: dict[str, float], cfg: RunConfig) -> str:
             "or the row has no answer. See samples.jsonl."
         )
     turns = "their source's env.max_turns" if cfg.data.sources else f"env.max_turns={cfg.env.max_turns}"
-    for end, limit in (("turns", turns), ("room", f"data.max_length={cfg.data.max_length}")):
+    room = f"data.max_length={cfg.data.max_length}"
+    if cfg.rollout.forfeit:
+        room += ". All of those get the same, lowest reward: raise the limit, or set rollout.forfeit=false"
+    for end, limit in (("turns", turns), ("room", room)):
         if (share := metrics.get(f"rollout/out_of_{end}", 0)) > 0.5:
             return f"In the last step, {share:.0%} of the episodes ran out of {end}, at {limit}."
     if (cut_off := metrics.get("rollout/cut_off", metrics.get("rollout/truncated", 0))) > 0.5:
