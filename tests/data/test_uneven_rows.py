@@ -44,13 +44,19 @@ def test_no_column_is_passed_over_because_the_first_row_lacks_it(load):
     with pytest.raises(UserError, match=r"line 2: This row has completion, .*ignore_columns=\[completion\]"):
         load(rows)
     assert len(load(rows, ignore_columns=["completion"]).train) == 2
+    empty = rows[1] | {"completion": None}
+    assert len(load([rows[0], empty]).train) == 2
+    with pytest.raises(UserError, match="line 3: This row has completion"):
+        load([rows[0], empty, rows[1]])
 
 
 @pytest.mark.parametrize(
     ("row", "message"),
     [
         ({"prompt": "<image>Who is this?"}, "placeholder <image>"),
-        ({"prompt": "What is in <image>?"}, "placeholder <image>"),
+        ({"prompt": "Who is this?\n<image>"}, "placeholder <image>"),
+        ({"prompt": "Who is this? <image_1>"}, "placeholder <image_1>"),
+        ({"prompt": "Describe the photo.", "path": "1.png"}, "column path"),
         ({"prompt": "Is <image> a cat or a dog?", "file": "pets/1.JPG"}, "column file holds images"),
         ({"image_path": "pets/1.png"}, "column image_path"),
         ({"pictures": "['https://example.org/1.webp?s=2']"}, "column pictures"),
@@ -78,6 +84,27 @@ def test_plain_text_about_an_image_stops_too_and_talk_of_tags_and_files_does_not
         {"prompt": "Convert cat.png to JPEG.", "file": "cat.png"},
     ]
     assert len(load([row | {"answer": "cat.jpg"} for row in rows]).train) == 3
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Explain:\ndocker run <image>"},
+        {"prompt": "Write a function that returns List<Image>"},
+        {"prompt": "<video> does not autoplay. Why?"},
+        {"prompt": "Go on:\n```xml\n<channel>\n<image>\n```"},
+        {"avatar_url": "https://example.org/a.png", "source": "episode_1.mp3"},
+        {"prompt": "Which file is the largest?", "expected": "cat.png"},
+        {"prompt": "How do I convert an image?", "rejected": "mv a.png a.jpg"},
+    ],
+    ids=str,
+)
+def test_code_markup_and_metadata_are_not_taken_for_pictures(load, row):
+    assert len(load([{"prompt": "Sum this up.", "answer": "a"} | row]).train) == 1
+
+
+def test_running_text_needs_no_picture_beside_it(load):
+    assert len(load([{"text": "A photo won.", "image_url": "a.jpg", "images": [None]}]).train) == 1
 
 
 def reply(*parts):
@@ -158,8 +185,17 @@ def test_a_logged_episode_teaches_the_replies_that_were_sampled(load, chat):
     assert [targets(chat, each.sequences[0]) for each in data.train] == [
         [f"{text}<|end|>" for text in texts] for texts in (["single"], ["left", "right"], ["up"], ["down"])
     ]
-    assert "dropped 1 of 5 rows of episodes with no whole reply" in data.notes[-1]
+    assert "dropped 1 of 5 rows of samples with no whole reply" in data.notes[-1]
     (labelled,) = load([rows[1] | {"label": True}], "labelled").train
     assert "Wall." in prompt_text(chat, labelled.sequences[0])
     with pytest.raises(UserError, match=r"Remove data\.columns\.prompt"):
         load(rows[1:], columns={"prompt": "messages"})
+
+
+def test_a_single_reply_that_was_cut_off_is_not_learnt(load, chat):
+    rows = [logged(completion="whole"), logged(end="cut_off", completion="and th")]
+    assert [targets(chat, each.sequences[0]) for each in load(rows).train] == [["whole<|end|>"]]
+    for settings in ({"columns": {"completion": "answer"}}, {"kind": "prompts"}, {"compat_version": 1}):
+        assert len(load(rows, **settings).train) == 2
+    with pytest.raises(UserError, match="no whole reply"):
+        load(rows[1:])

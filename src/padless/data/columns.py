@@ -7,7 +7,7 @@ from typing import Any
 
 from padless.batch import Kind
 from padless.config import DataConfig
-from padless.data.literals import from_json, parsed
+from padless.data.literals import from_json, is_null, parsed
 from padless.data.logged_episodes import is_logged_sample
 from padless.data.messages import as_messages
 from padless.data.rows import MAX_COLUMNS, Row, ignoring, listing, plain_name
@@ -111,7 +111,8 @@ class Columns:
         self.required: dict[str, str] = {}  # part -> plain name
         self.taken: dict[str, str] = {}  # part -> name, over all rows
         self.seen: dict[str, None] = {}  # every column's name, in order
-        self._by_keys: dict[tuple[str, ...], dict[str, str]] = {}
+        # For each set of keys: the key of each part, and the keys that only the first row's shape rules out.
+        self._by_keys: dict[tuple[str, ...], tuple[dict[str, str], list[str]]] = {}
 
     def lift(self, row: Row) -> None:
         """Make columns of the nested fields that play a part."""
@@ -143,10 +144,13 @@ class Columns:
             self.seen.update(dict.fromkeys(keys))
             if len(self.seen) > MAX_COLUMNS:
                 raise UserError(f"The data is over the limit of {MAX_COLUMNS:,} columns.")
-            self._by_keys[keys] = self._match(row)
-            self.taken = self._by_keys[keys] | self.taken
-            self.used.update(map(plain_name, self._by_keys[keys].values()))
-        return self._by_keys[keys]
+            parts, _ = self._by_keys[keys] = self._match(row)
+            self.taken = parts | self.taken
+            self.used.update(map(plain_name, parts.values()))
+        parts, passed_over = self._by_keys[keys]
+        if passed_over and self.strict:
+            self._check_empty(row, passed_over)
+        return parts
 
     def check_all_found(self) -> None:
         """Optional columns may be absent from any row, but not from all."""
@@ -157,7 +161,7 @@ class Columns:
     def _absent(self, part: str, keys: Iterable[str]) -> UserError:
         return UserError(f"data.columns.{part} is {self.asked[part]}, but the columns are: {listing(keys)}.")
 
-    def _match(self, row: Row) -> dict[str, str]:
+    def _match(self, row: Row) -> tuple[dict[str, str], list[str]]:
         keys = tuple(row)
         names = {plain_name(key): key for key in keys if plain_name(key) not in self.ignored}
         found = {part: name for part, name in self.asked.items() if name in names}
@@ -185,8 +189,6 @@ class Columns:
         optional += ["input"] * self._takes_input(required, found, names) + ["margin"]
         optional += ["label"] * ("label" in self.asked)
         parts = required | {part: found[part] for part in optional if part in found}
-        if self.strict:
-            self._check_nothing_is_passed_over(parts, found)
         for name in parts.values():
             if len(alike := [key for key in keys if plain_name(key) == name]) > 1:
                 raise UserError(f"The columns {listing(map(repr, alike))} differ only in case or spacing.")
@@ -196,7 +198,9 @@ class Columns:
                 raise UserError(
                     f"data.prompt_template would give away {name}. For the word, write {{{{{name}}}}}."
                 )
-        return {part: names[name] for part, name in parts.items()}
+        own_shape = self._best_shape(found) or ()
+        passed_over = [names[found[part]] for part in own_shape if part in found and part not in parts]
+        return {part: names[name] for part, name in parts.items()}, passed_over
 
     def _required_of_row(self, found: dict[str, str], names: dict[str, str]) -> dict[str, str]:
         """The first row's parts, but for those that only some rows need to have."""
@@ -210,10 +214,10 @@ class Columns:
             return required | next(({p: found[p]} for p in ("completion", "chosen") if p in found), {})
         return required
 
-    def _check_nothing_is_passed_over(self, parts: dict[str, str], found: dict[str, str]) -> None:
-        """A row would be read otherwise if it came first."""
-        shape = self._best_shape(found) or ()
-        if extra := [found[part] for part in shape if part in found and part not in parts]:
+    def _check_empty(self, row: Row, passed_over: list[str]) -> None:
+        """The row would be read from these columns if it came first."""
+        extra = [key for key in passed_over if not is_null(row[key]) and row[key] not in ("", [])]
+        if extra == passed_over:
             raise UserError(
                 f"This row has {extra[0]}, which the first row lacks, so it would be read from "
                 f"{listing(self.required.values())} alone. Give all rows the same columns, load each kind as "

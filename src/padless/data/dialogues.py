@@ -9,7 +9,7 @@ from padless.config.data import SET_BY_PADLESS
 from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, Columns
 from padless.data.inputs import Inputs
 from padless.data.literals import from_json, is_null, label_of, plain_numbers, strict_turns
-from padless.data.logged_episodes import is_logged_episode, keep_sampled_replies
+from padless.data.logged_episodes import drop_if_cut_off, is_logged_episode, keep_sampled_replies
 from padless.data.messages import (
     MASKS,
     as_history,
@@ -72,6 +72,8 @@ class Dialogues:
             keep_sampled_replies(row, self.columns.asked)
         self.columns.lift(row)
         parts = self.columns.of(row)
+        if self._takes_answer and self.data.compat_version > 1:
+            drop_if_cut_off(row, parts)
         is_labelled = self.kind == "labelled" and "chosen" not in parts
         if "label" in parts and not (label_of(row, parts["label"]) or is_labelled):
             raise Unusable(LABELLED_FALSE)

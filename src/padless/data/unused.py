@@ -5,7 +5,7 @@ from typing import Any
 from padless.batch import Messages
 from padless.data.columns import LABELS, USUAL_NAMES, Columns
 from padless.data.literals import as_flag, is_null
-from padless.data.media import MEDIA, is_media, placeholder_in
+from padless.data.media import MEDIA, is_media, is_needed, placeholder_in
 from padless.data.rows import MAX_COLUMNS, Row, ignoring, plain_name
 from padless.errors import UserError
 
@@ -62,7 +62,7 @@ class Unused:
                 continue
             if name in columns.ignored:
                 is_waived |= is_media(value)
-            elif (name in MEDIA and value != "[]") or (is_media(value) and not _names(dialogue, value)):
+            elif is_needed(name, value, dialogue, is_plain_text="text" in parts):
                 raise UserError(
                     f"The column {key} holds images or other media, and padless trains on text alone. "
                     f"To go on without showing it to the model, set {ignoring(columns.ignored, key)}."
@@ -95,11 +95,6 @@ class Unused:
         if name.rpartition("_")[2] in MATERIAL or (guessed and name in USUAL_NAMES["prompt"]):
             return "material"
         return None
-
-
-def _names(dialogue: list[Messages], path: Any) -> bool:
-    """Whether the task is about the file's name, as in "Convert cat.png to JPEG"."""
-    return isinstance(path, str) and _is_shown(path, dialogue) and not any(map(placeholder_in, dialogue))
 
 
 def _is_shown(value: Any, dialogue: list[Messages]) -> bool:
