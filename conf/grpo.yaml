@@ -12,6 +12,7 @@ defaults:
 
 train:
   batch_size: ${default:32,{cities:4,drawers:4,calculator:4}}  # prompts
+  count_resampled: ${default:true,{cities:false,drawers:false,calculator:false}}
 rollout:
   group_size: 8
 optimizer:

@@ -1,14 +1,10 @@
 """The saved model is the best by one measure, and its own figure is the one that is reported."""
 
-import json
-
 import pytest
-import yaml
 
 from padless.api.result import Result
 from padless.report.runs import find_runs
-from tests.recipes.forked import Forked
-from tests.recipes.lab import ROWS, finish, lines, saved, write_rows
+from tests.recipes.lab import lines, saved, write_rows
 from tests.recipes.test_docs import chatml_copy
 
 # Training on one reply makes the first held-out row likelier at every step, and the others less likely.
@@ -81,32 +77,3 @@ def test_a_tool_episodes_log_has_the_schemas_that_the_model_saw(lab, tmp_path):
     lab.run("grpo", run := tmp_path / "run", *settings, "eval_only=true", "eval.max_examples=1")
     (tool,) = lines(run, "samples.jsonl")[0]["tools"]
     assert tool["function"]["parameters"]["required"]
-
-
-def test_the_default_batch_is_smaller_on_little_data_and_a_resume_keeps_it(lab, tmp_path):
-    def plan(name, rows, *overrides):
-        path = write_rows(tmp_path / "rows.jsonl", [ROWS[0] | {"prompt": str(n)} for n in range(rows)])
-        command = [*lab.command("sft", tmp_path)[:2], f"model.name_or_path={lab.model}", "data=file"]
-        finish(Forked([*command, f"data.path={path}", f"hydra.run.dir={name}", *overrides], tmp_path))
-        return yaml.safe_load((tmp_path / name / "config.yaml").read_text())["train"]["batch_size"]
-
-    assert plan("little", 330, "dry_run=true") == 16 and len(lines(tmp_path / "little")) == 21
-    assert plan("chosen", 330, "dry_run=true", "train.batch_size=128") == 128
-    assert plan("run", 9) == plan("run", 9, "checkpoint.resume=run", "train.max_steps=3") == 8
-
-
-@pytest.mark.slow
-def test_eval_only_takes_a_runs_starting_model_as_its_reference(lab, tmp_path):
-    lab.run("dpo", run := tmp_path / "run")
-    lab.run(
-        "dpo",
-        scored := tmp_path / "scored",
-        f"model.name_or_path={run / 'model'}",
-        "eval_only=true",
-        "reward=none",
-    )
-    assert lines(scored)[0]["eval/margin"] == pytest.approx(lines(run)[-1]["eval/margin"], rel=1e-2)
-    assert (
-        json.loads((scored / "run.json").read_text())["held_out_rows"]
-        == json.loads((run / "run.json").read_text())["held_out_rows"]
-    )

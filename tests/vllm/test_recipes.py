@@ -130,3 +130,13 @@ def test_a_recipe_that_runs_ahead_may_generate_more_and_leave_its_loop(lab, stan
     script = edited("grpo", "\n\nif __name__", f"{more}\n\nif __name__", tmp_path)
     lab.run("grpo", run := tmp_path / "run", *on(stand_in.url, 1), "optimizer.lr=1e-9", script=script)
     assert [line["train/distinct"] for line in lines(run)[1:]] == [1, 1] and "eval/reward" in lines(run)[-1]
+
+
+def test_the_default_importance_cap_follows_the_engine_on_a_resume(lab, server_url, served_model, tmp_path):
+    run = tmp_path / "run"
+    settings = f"model.name_or_path={served_model}", "checkpoint.resume=auto", "eval.max_examples=0"
+    lab.run("grpo", run, *settings, "train.max_steps=1")
+    chosen = lab.run("grpo", run, *settings, *on(server_url), "loss.importance_cap=3", fails=True)
+    assert "loss.importance_cap was None, is 3" in chosen.stderr
+    lab.run("grpo", run, *settings, *on(server_url), "train.max_steps=2")
+    assert json.loads((run / "run.json").read_text())["config"]["loss"]["importance_cap"] == 2

@@ -52,8 +52,8 @@ class DataConfig:
     prompt_template: str | None = None
     size: int = number(120, at_least=1)  # training examples of a built-in task
     sources: dict[str, Any] = field(default_factory=dict)  # of a mix, by name: see `parts.py`
-    # 1 in a run that began before sources were split together, and before a weight of 0 left the other
-    # sources' ratio alone. Such a run must go on with the held-out rows and the draws that it began with.
+    # 1 in a run that began before sources were split together, a weight of 0 left the other sources' ratio
+    # alone, and cut-off samples were left out. Such a run must go on with the rows and draws it began with.
     compat_version: int = number(2, at_least=1, below=3)
 
     def check(self) -> None:

@@ -17,6 +17,7 @@ Key = tuple[str, ...]
 Tree = dict[str, Any]
 
 LORA_RATE = 10  # times that of full training
+REMOTE_IMPORTANCE_CAP = 2.0  # the default of loss.importance_cap with vLLM
 # Keys that are newer than some checkpoints, with the value under which such a run goes on as it was.
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.compat_version": 1,
@@ -33,6 +34,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "reward.functions": [],
     "rollout.forfeit": False,
     "scheduler.warmup_ratio": 0.0,
+    "train.count_resampled": False,
     "train.max_steps_without_signal": None,
     "loss.surrogate": "clipped",
     "loss.missing_eos_penalty": 0.0,
@@ -60,7 +62,7 @@ def register_defaults(schema: type) -> None:
     # A server has other kernels, and maybe older weights. Set here, this holds under users' own YAML too.
     node = OmegaConf.structured(schema)
     if OmegaConf.select(node, "loss.importance_cap", default="absent") is None:
-        node.loss.importance_cap = "${by_engine:null,2.0}"
+        node.loss.importance_cap = f"${{by_engine:null,{REMOTE_IMPORTANCE_CAP}}}"
     ConfigStore.instance().store("schema", node)
 
 

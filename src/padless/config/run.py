@@ -39,6 +39,7 @@ class TrainConfig:
     batch_size: int = number(16, at_least=1)
     max_steps: int | None = number(None, at_least=0)
     epochs: int = number(1, at_least=1)
+    count_resampled: bool = False  # whether a step's further batches, as DAPO draws them, use up the epochs
     minibatches: int = number(1, at_least=1)
     update_epochs: int = number(1, at_least=1)
     precision: str = choice("auto", "fp32", "bf16")

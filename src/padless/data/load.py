@@ -97,6 +97,7 @@ def _examples(
         Tokenising(data, chat, kind, max_length, scored).run(source, folder)
 
     reading: list[object] = [asdict(data.columns), data.ignore_columns, data.strict_columns]
+    reading += [data.compat_version]
     reading += [data.encoding, data.quoting, data.system_prompt, data.prompt_template]
     scoring = [scored, chat.pad_id]
     return Examples(cached([source.digest, chat.digest, reading, kind, max_length, scoring], build))

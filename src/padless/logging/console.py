@@ -55,6 +55,11 @@ class RunConsole:
             self._bar.add_task("", total=steps, completed=done)
             self._bar.start()
 
+    def set_length(self, steps: int) -> None:
+        self._steps = steps
+        for task in self._bar.task_ids:
+            self._bar.update(task, total=steps)
+
     def step(self, metrics: dict[str, float]) -> None:
         step = int(metrics["step"])
         if "time/step" in metrics:

@@ -17,6 +17,8 @@ from padless.needs import Declared, Needs
 from padless.parallel.ranks import Ranks
 from padless.run.comparable import held_out_rows
 from padless.run.faults import failed_on_all_ranks, noting_signals
+from padless.run.fitted_defaults import balance_kto_weights
+from padless.run.launch import Launch
 from padless.run.origin import facts_of
 from padless.run.progress import Progress
 from padless.run.run import Run
@@ -36,14 +38,16 @@ class _Evaluated(BaseException):
 
 
 def evaluate_only(
-    cfg: RunConfig, needs: Needs, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
+    cfg: RunConfig, needs: Needs, launch: Launch, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
 ) -> None:
     own, prompts = _jobs(cfg, needs, logger)
-    if own and (start := _trained_from(cfg, needs, logger.info.recipe)):
-        own = replace(own, cfg=replace(cfg, eval=replace(cfg.eval, reference=start)))
+    if own:
+        balance_kto_weights(own, launch)
+        own = _with_default_reference(own, launch.recipe, logger, is_needed=not prompts)
     job = own or prompts
     assert job
-    with closing(Rollouts(prompts or job, ranks, lambda: models.engine)) as rollouts, ExitStack() as stack:
+    rollouts = Rollouts(prompts or job, ranks, lambda: models.engine, unset_keys=launch.unset_keys)
+    with closing(rollouts), ExitStack() as stack:
         generates = prompts is not None and _can_reward(rollouts, own, logger)
         if not held_out(job):
             raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
@@ -68,22 +72,28 @@ def evaluate_only(
             logger.console.say(f"The completions are in {logger.info.folder / SAMPLES}")
 
 
-def _trained_from(cfg: RunConfig, needs: Needs, recipe: str) -> str | None:
-    """The default `eval.reference` for a `model/` of this recipe: the model that its run began with."""
+def _with_default_reference(job: Job, recipe: str, logger: Logger, is_needed: bool) -> Job | None:
+    """For what a run of this recipe saved, `eval.reference` is the model that the run began with.
+
+    None if that is gone, since a trained model's figures against itself would read as no progress.
+    """
+    cfg, needs = job.cfg, job.needs
     folder = Path(cfg.model.name_or_path).expanduser().resolve()
-    if (
-        cfg.eval.reference
-        or folder.name != "model"
-        or not (needs.can_generate and needs.kind in _WITH_REFERENCE)
-    ):
-        return None
-    facts = facts_of(folder.parent)
+    facts = facts_of(folder.parent) if folder.name in ("model", "adapter") else {}
     record = at(facts, ("sources", "model"))
-    if facts.get("recipe") != recipe or not record or at(facts, ("config", "model", "add_tokens")):
-        return None
-    with suppress(UserError):  # it may have moved, or been replaced
-        if not difference(record, identify(ModelConfig(record["name_or_path"]))):
-            return str(record["name_or_path"])
+    has_reference = needs.can_generate and needs.kind in _WITH_REFERENCE
+    if cfg.eval.reference or not (has_reference and record and facts.get("recipe") == recipe):
+        return job
+    start = str(record["name_or_path"])
+    with suppress(UserError):
+        if not difference(record, identify(ModelConfig(start))):
+            tokens = [*(at(facts, ("config", "model", "add_tokens")) or ()), *cfg.model.add_tokens]
+            model = replace(cfg.model, add_tokens=list(dict.fromkeys(tokens)))  # the reference needs them too
+            return replace(job, cfg=replace(cfg, model=model, eval=replace(cfg.eval, reference=start)))
+    why = f"This model was trained from {start}, which has moved or changed. Name it with eval.reference."
+    if is_needed:
+        raise UserError(why)
+    logger.console.say(f"{LEFT_OUT} {why}")
     return None
 
 

@@ -18,7 +18,8 @@ class Launch(RunInfo):
     script: Path
     ranks: int
     origin: Origin = field(default_factory=Origin)
-    batch_size_is_default: bool = False  # neither the user nor a checkpoint has set it
+    # Keys with a general default, which neither the user, a checkpoint nor a built-in task has set.
+    unset_keys: frozenset[str] = frozenset()
 
     def resume_command(self, *changes: str) -> str:
         return self._command(self.overrides, [*changes, f"checkpoint.resume={as_override(self.folder)}"])

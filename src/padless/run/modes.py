@@ -19,10 +19,10 @@ from padless.parallel.mesh import with_shard_size
 from padless.parallel.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
 from padless.rollout.vllm.nccl import prepare_nccl
-from padless.run.batch_size import with_fitting_batch_size
 from padless.run.checks import check_rewards_and_environments
 from padless.run.eval_only import evaluate_only
 from padless.run.faults import noting_signals
+from padless.run.fitted_defaults import with_fitted_defaults
 from padless.run.launch import Launch
 from padless.run.process import forget_earlier_jobs
 from padless.run.resume import changed_settings, identity, with_checked_model, with_first_model
@@ -52,9 +52,9 @@ def execute(
         try:
             if cfg.dry_run:
                 job = Job.prepare(with_shard_size(cfg, ranks), needs)
-                _plan(with_fitting_batch_size(job, launch), logger, ranks)
+                _plan(with_fitted_defaults(job, launch), logger, ranks)
             elif cfg.eval_only:
-                evaluate_only(with_shard_size(cfg, ranks), needs, logger, ranks, recipe)
+                evaluate_only(with_shard_size(cfg, ranks), needs, launch, logger, ranks, recipe)
             else:
                 _train(cfg, needs, launch, logger, ranks, recipe)
             logger.finished = True
@@ -79,8 +79,9 @@ def _train(
 ) -> None:
     changes = changed_settings(cfg, launch)
     job = Job.prepare(with_shard_size(with_first_model(cfg, launch, changes), ranks), needs)
-    job = with_fitting_batch_size(job, launch)
-    with closing(Rollouts(job, ranks, lambda: models.engine, lambda: start.progress.step)) as rollouts:
+    job = with_fitted_defaults(job, launch)
+    rollouts = Rollouts(job, ranks, lambda: models.engine, lambda: start.progress.step, launch.unset_keys)
+    with closing(rollouts):
         if job.needs.rollouts:
             rollouts.load()
             rollouts.check_data()

@@ -19,10 +19,19 @@ class Progress:
     evaluation: str = ""  # the `evaluation_digest` of the held-out figures in `metrics`
     remembered: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     had_signal: bool = False  # in RL: some step has had something to teach the policy
-    extra_steps: int = 0  # beyond the epochs' batches, because a branch changed the data or the batch size
+    # Steps beyond the epochs' batches. A branch to other data adds some, and resampling takes some away.
+    extra_steps: int = 0
 
     def last_step(self, job: Job) -> int:
-        return job.steps + (self.extra_steps if job.cfg.train.max_steps is None else 0)
+        if job.cfg.train.max_steps is not None:
+            return job.steps
+        last = job.steps + self.extra_steps
+        return max(last, self.step) if self.extra_steps < 0 else last  # resampling may overshoot the epochs
+
+    def count_step(self, job: Job, batches_drawn: int) -> None:
+        if job.cfg.train.count_resampled:
+            self.extra_steps -= batches_drawn - self.batches_drawn - 1
+        self.step, self.batches_drawn = self.step + 1, batches_drawn
 
     def share_of_lr(self, job: Job, step: int) -> float:
         return schedule(job.cfg.scheduler.in_steps(self.last_step(job)), step, self.last_step(job))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from padless.config import ModelConfig, RunConfig
-from padless.config.defaults import BEFORE_THEY_EXISTED, Key, at, leaves
+from padless.config.defaults import BEFORE_THEY_EXISTED, REMOTE_IMPORTANCE_CAP, Key, at, leaves
 from padless.config.parts import SETS, SOURCES, Part
 from padless.errors import UserError
 from padless.job import Job
@@ -100,6 +100,8 @@ def check_resume(
     sources = facts.get("sources") or before.get("sources")
     free: tuple[str, ...] = (*FREE, *LOCATION_KEYS, "reward.path", "env.path") if sources else FREE
     free += tuple(key.replace("model", name, 1) for name in cfg.teachers for key in LOCATION_KEYS)
+    if all(map(_has_default_cap, (before["config"], launch.config))):  # it corrects for the engine
+        free += ("loss.importance_cap",)
     problems = [change for key, change in changes.items() if not _as_the_runs(key).startswith(free)]
     parts, keys = _trained_on(cfg), set()
     # It ends episodes, which no fingerprint shows.
@@ -182,6 +184,11 @@ def changed_settings(cfg: RunConfig, launch: Launch) -> Changes:
                 value == shown
             )
     return changes
+
+
+def _has_default_cap(config: dict[str, Any]) -> bool:
+    is_local = at(config, ("engine", "name")) in (None, "local")
+    return bool(at(config, ("loss", "importance_cap")) == (None if is_local else REMOTE_IMPORTANCE_CAP))
 
 
 def _trained_on(cfg: RunConfig) -> list[Part]:

@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from padless.config import RunConfig, validate
+from padless.config.data import BUILT_IN_TASKS
 from padless.config.defaults import is_by_engine, is_default, leaves, settle_defaults
 from padless.config.env import BUILT_IN
 from padless.config.parts import SETS, SOURCES
@@ -70,8 +71,9 @@ def settle(
     validate(cfg)
     # A variable may hold a secret, and any other interpolation may lead to that variable.
     stored = _unresolved(asdict(cfg), written) if "oc.env" in str(written) else asdict(cfg)
-    is_unset = is_default(written["train"]["batch_size"]) and not origin.state
-    return cfg, replace(launch, config=stored, origin=origin, batch_size_is_default=is_unset)
+    is_settled = origin.state or cfg.data.source in BUILT_IN_TASKS
+    unset = frozenset(".".join(key) for key, value in leaves(written) if is_default(value) and not is_settled)
+    return cfg, replace(launch, config=stored, origin=origin, unset_keys=unset)
 
 
 def _on_top_of(inherited: list[str], own: list[str]) -> list[str]:

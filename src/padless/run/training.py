@@ -38,7 +38,6 @@ class Training:
         self.job, self.cfg, self.launch, self.logger = job, job.cfg, launch, logger
         self.models, self.ranks, self._rollouts = models, models.ranks, rollouts
         self._start, self.progress = start, start.progress
-        self.last_step = self.progress.last_step(job)
         self._evaluation = self.ranks.gather(evaluation_digest(job, start.identity["sources"]))[0]
         self.checkpoints = Checkpoints(
             launch.folder / "checkpoints", self.cfg.checkpoint, self.ranks, self._evaluation
@@ -50,9 +49,13 @@ class Training:
         self._clock: dict[str, float] = {}  # the engine's, at that time
         self.has_begun = False  # the weights are those of `progress`
 
+    @property
+    def last_step(self) -> int:
+        return self.progress.last_step(self.job)
+
     def steps(self, own: Measures) -> Iterator[Step]:
         if self.has_begun:  # the recipe has left one loop over the steps, and begins another
-            self._end_abandoned_step(is_last=False)
+            self._end_abandoned_step(ends_early=False)
         else:
             self._begin()
         self._measure = own or Measures(default_measure(self.job, self.models.policy))
@@ -63,7 +66,7 @@ class Training:
             self._evaluate_and_log()
             self.save()  # so that `checkpoint.best` knows of a resumed step's metrics
         self.logger.console.start(self.progress.step, self.last_step)
-        for number in range(self.progress.step + 1, self.last_step + 1):
+        while (number := self.progress.step + 1) <= self.last_step:
             self.ranks.stop_if_asked()
             started = time.perf_counter()
             step, self._clock = self._new_step(number), self._read_clock()
@@ -71,7 +74,7 @@ class Training:
             if servers := self.models.servers:
                 self.models.policy.veto = partial(why_off_policy, step, self.cfg.engine, servers.max_gap)
             yield step
-            self._end_step(step, started, is_last=number == self.last_step)
+            self._end_step(step, started)
             self._rollouts.check_tools()
             stop_without_signal(self.progress, self.cfg, self.last_step)
             require_playing(step, self.cfg.engine)
@@ -85,7 +88,7 @@ class Training:
         if self.mid_step() and self._in_progress:
             step, started = self._in_progress
             if {learner.updates for learner in self.models.trained.values()} == {step.updates_planned}:
-                self._count(step, started, is_last=step.number == self.last_step)
+                self._count(step, started)
                 self._log()
         return not self.mid_step()
 
@@ -100,7 +103,7 @@ class Training:
 
     def finish(self) -> None:
         logger, console = self.logger, self.logger.console
-        self._end_abandoned_step(is_last=True)
+        self._end_abandoned_step(ends_early=True)
         console.stop()
         if (metric := self.cfg.checkpoint.best) and (best := self.checkpoints.best()):
             self._go_back_to(best, metric)
@@ -184,34 +187,34 @@ class Training:
         self._rollouts.drawn.clear()
         return Step(self.job, number, self.progress.batches_drawn)
 
-    def _end_step(self, step: Step, started: float, is_last: bool) -> None:
-        self._count(step, started, is_last)
+    def _end_step(self, step: Step, started: float, ends_early: bool = False) -> None:
+        self._count(step, started, ends_early)
         if step.batch and "picture" not in self.logger.facts and self.ranks.is_main:
             self.logger.describe(picture=picture(step.batch, self.models.planner))
-        save_is_due = self._save_is_due(step.number, is_last)
+        save_is_due = self._save_is_due(step.number, ends_early)
         self._evaluate_and_log(save_first=save_is_due)
         if save_is_due or self.checkpoints.is_best(self.progress.metrics):
             self.save()
 
-    def _end_abandoned_step(self, is_last: bool) -> None:
+    def _end_abandoned_step(self, ends_early: bool) -> None:
         """After a `break` or `return` in the recipe's loop, which never comes back to `steps`."""
         if not self._in_progress:
             return
         (step, started), progress = self._in_progress, self.progress
         if self.mid_step() or step.has_logged:
-            self._end_step(step, started, is_last)
+            self._end_step(step, started, ends_early)
             return
         self._in_progress = None
-        if is_last and progress.step:  # the loop was left before this step did anything
+        if ends_early and progress.step:  # the loop was left before this step did anything
             if not any(name.startswith("eval/") for name in progress.metrics):
                 progress.evaluation_due = True
                 if self.logger.folder:
                     self.logger.folder.rewind({METRICS: progress.step - 1})
                 self._evaluate_and_log()
-            if self._save_is_due(progress.step, is_last) or self.checkpoints.is_best(progress.metrics):
+            if self._save_is_due(progress.step, ends_early) or self.checkpoints.is_best(progress.metrics):
                 self.save()
 
-    def _count(self, step: Step, started: float, is_last: bool) -> None:
+    def _count(self, step: Step, started: float, ends_early: bool = False) -> None:
         self._in_progress = None
         memory = self.ranks.gather(memory_figures(self.ranks.device))
         seconds, number, progress = time.perf_counter() - started, step.number, self.progress
@@ -221,9 +224,12 @@ class Training:
             **{key: max(own.get(key, 0) for own in memory) for figures in memory for key in figures},
         }
         speed |= {f"time/{name}": now - self._clock[name] for name, now in self._read_clock().items()}
-        progress.step, progress.batches_drawn = number, step.batches_drawn
+        progress.count_step(self.job, step.batches_drawn)
+        self.logger.console.set_length(self.last_step)
         progress.metrics = step.metrics() | speed
-        progress.evaluation_due = is_last or _is_due(number, self.cfg.eval.every)
+        progress.evaluation_due = (
+            ends_early or number == self.last_step or _is_due(number, self.cfg.eval.every)
+        )
         progress.had_signal |= not self.job.needs.from_rewards or has_signal(progress.metrics, step.rewards)
         for learner in self.models.trained.values():
             learner.moved_in_step = False
@@ -232,9 +238,10 @@ class Training:
     def _read_clock(self) -> dict[str, float]:
         return self.models.servers.clock() if self.models.servers else {}
 
-    def _save_is_due(self, number: int, is_last: bool) -> bool:
+    def _save_is_due(self, number: int, ends_early: bool) -> bool:
         every = self.cfg.checkpoint.every
         # An earlier checkpoint must never be a finished run's latest: a resume would go back to it.
+        is_last = ends_early or number == self.last_step
         final = is_last and (every or self.ranks.gather(self.checkpoints.latest())[0])
         return bool(final or _is_due(number, every))
 

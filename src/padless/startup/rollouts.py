@@ -13,6 +13,7 @@ from padless.parallel.ranks import Ranks
 from padless.rollout import Agent, Generator, Rollout
 from padless.rollout.engine import Engine, RemoteEngine, Truncation
 from padless.rollout.mixed import MixedRollout
+from padless.startup.reasoning_limit import require_room_to_reason
 from padless.startup.task import Task
 
 
@@ -25,7 +26,9 @@ class Rollouts:
         ranks: Ranks,
         engine: Callable[[], Engine | RemoteEngine],
         steps_done: Callable[[], int] = lambda: 0,
+        unset_keys: frozenset[str] = frozenset(),
     ) -> None:
+        self._has_default_limit = "rollout.max_new_tokens" in unset_keys
         self.job, self.cfg, self.ranks, self._engine = job, job.cfg, ranks, engine
         self.drawn: Counter[tuple[int | str, ...]] = Counter()  # the generator's samples in this step
         loaded: dict[Any, Any] = {}
@@ -66,6 +69,9 @@ class Rollouts:
                 "The recipe has made an example with no source, so no reward of the mix is its own. "
                 "Make it with dataclasses.replace, or give it `source`."
             )
+        has_default_limit = self._has_default_limit and not (held_out and self.cfg.eval.max_new_tokens)
+        if has_default_limit and not steps_done and self.job.needs.from_rewards:
+            require_room_to_reason(rollout, self.job.chat, self.cfg.rollout.max_new_tokens, self.ranks)
         scored = {name: self.tasks[name].score(own, steps_done, held_out) for name, own in by_source.items()}
         return MixedRollout(rollout, scored)
 
