@@ -224,6 +224,15 @@ def test_only_the_part_of_a_document_that_does_not_fit_beside_its_replies_runs_t
     assert padding.distance == pytest.approx(1.12)
 
 
+def test_ranks_hold_their_common_start_in_one_pass_whatever_follows_it():
+    rng = np.random.default_rng(0)
+    system, document, other = draw(rng, 1500), draw(rng, 1100), draw(rng, 200)
+    prompts = [system + document] * 21 + [system + other] * 3
+    batch = Batch.of([sequence(prompt + draw(rng, 20), draw(rng, 60))] for prompt in prompts)
+    passes = Planner("shared_prefix", 2048, ranks=2).plan(batch).passes
+    assert [own[0].microbatch.positions for own in passes] == [1500, 1500]
+
+
 def extending(rows, step, reply):
     """Each prompt extends the one before. Without a `reply` of their own, whole rows do."""
     rng = np.random.default_rng(0)

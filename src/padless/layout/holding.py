@@ -63,7 +63,12 @@ class Holding:
                 continue
             start, earlier = self._held.get(numbers[0], (0, ()))
             whole = whole_parts(self.batch, numbers, self.limits.layout)
-            forks = trunk_of(whole, [unit_of[number] for number in numbers], start, own_tokens(parts), budget)
+            # Ranks run in step, and only a start of all their sequences is held by each at the same time.
+            # So that start is kept apart from what follows it, if it is worth a pass of its own.
+            in_step = self.limits.ranks == 1 or len(numbers) == len(unit_of)
+            long_stem = self.limits.cost_of_holding if in_step and self.limits.ranks > 1 else math.inf
+            owners = [unit_of[number] for number in numbers]
+            forks = trunk_of(whole, owners, start, own_tokens(parts), budget, long_stem)
             common = forks[-1].depth
             # The trunk's end stays with its readers, from where it fits beside them.
             stop = max(min(fork.depth, start + fork.tokens - budget) for fork in forks)
@@ -72,8 +77,6 @@ class Holding:
             saved = sum(
                 (self._passes(fork, start) - 1) * (fork.depth - top) for fork, top in zip(forks, above)
             )
-            # Ranks run in step, and only a start of all their sequences is held by each at the same time.
-            in_step = self.limits.ranks == 1 or len(numbers) == len(unit_of)
             cost = FORWARD * (stop - start) + (self.limits.cost_of_holding if in_step else budget // 2)
             branches = [(branch, fork.depth) for fork in forks for branch in fork.branches]
             branches.sort(key=lambda each: each[0].start)

@@ -23,11 +23,14 @@ class Fork(NamedTuple):
     branches: list[range]  # the sequences that leave the trunk here, by their place in the trie's order
 
 
-def trunk_of(parts: list[Part], units: list[int], start: int, tokens: int, budget: int) -> list[Fork]:
+def trunk_of(
+    parts: list[Part], units: list[int], start: int, tokens: int, budget: int, long_stem: float
+) -> list[Fork]:
     """Its forks from the root down, for as long as the sequences that reach them are over the budget.
 
     `parts` are at least two whole sequences in the trie's order, and `units` has the row, pair or episode of
     each. Their first `start` tokens are held already, and `tokens` are left to compute for these units.
+    The trunk ends at its first fork if more than `long_stem` tokens lead to that.
     """
     overlaps = np.array([part.own for part in parts])  # with the sequence before
     added = np.cumsum([0, *(part.stop - part.own for part in parts)])
@@ -42,6 +45,7 @@ def trunk_of(parts: list[Part], units: list[int], start: int, tokens: int, budge
         next_readers = int(np.count_nonzero(np.bincount(unit_of[first:last])))
         next_tokens = int(sizes[main]) + depth - start
         goes_on = next_readers > 1 and next_tokens > budget and sizes[main] > MAIN_BRANCH * sizes.sum()
+        goes_on &= bool(forks) or depth - start <= long_stem
         if goes_on:
             del branches[main]
         forks.append(Fork(depth, tokens, readers, branches))
