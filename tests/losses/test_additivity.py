@@ -100,6 +100,15 @@ def test_one_row_without_padding_is_enough(name):
         update(policy(), (NOT_SUMS | PADDED)[name], Batch.of([[sequence([1, 2], [3, 4, 5])]]))
 
 
+def test_a_column_may_hold_a_place_in_each_row():
+    def first_token(logprobs, place, length):
+        return Loss(-(logprobs.gather(1, place[:, None])[:, 0] / length).sum())
+
+    mask = (batch := awkward_batch()).response_mask
+    result = policy().update(batch, first_token, place=mask.int().argmax(-1), length=mask.sum(-1))
+    assert result.metrics["grad_norm"] > 0
+
+
 def test_a_first_update_without_advantages_does_not_hide_a_mean():
     def formula(p, w, a, mask, ref):
         return -(p * a)[mask].mean() + (w * k3(ref - p)).sum()

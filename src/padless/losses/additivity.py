@@ -2,9 +2,10 @@
 
 import inspect
 import random
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain, combinations
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ GRADIENT_TOLERANCE = 1e-3
 VALUE_TOLERANCE = 2e-2  # a loss may add its terms up in bf16
 ROUNDING = 1e-6  # the relative error of a long sum in fp32
 NOISE_TRIALS = 16
+MAX_PLACES = 2  # columns that may hold a place in each row, such as where its answer starts and stops
 JITTER = 0.25  # the standard deviation of what is added to the model's outputs
 _REMEDY = (
     "so training would depend on how the batch is cut into microbatches. The update was not applied.\n"
@@ -141,8 +143,9 @@ def _compare(loss: Callable[..., Loss], rows: Rows, whole: _Result, unit: int) -
         raise UserError(f"The loss {name} is not a sum over its {each}s: in a trial, {found}, {_REMEDY}")
 
     # A reward model's outputs are always one column wide.
-    widened = _evaluate_if_possible(loss, _widened(rows)) if width > 1 else None
-    if widened and differs(widened.gradient[:, width:]):
+    trials = (_evaluate_if_possible(loss, widened) for widened in _widenings(rows))
+    first = next(trials) if width > 1 else None
+    if first and all(differs(trial.gradient[:, width:]) for trial in chain([first], trials) if trial):
         raise UserError(
             f"The loss {name} changes with the padding of its [n, R] arguments, so a row's gradient would "
             "depend on the longest response in its step. The update was not applied.\n"
@@ -174,6 +177,14 @@ def _jittered(rows: Rows) -> Rows:
         for seed, (name, column) in enumerate(rows.columns.items(), 1)
     }
     return Rows(size.where(outputs > 0, -size).where(mask, 0), columns, mask)  # log-probs stay negative
+
+
+def _widenings(rows: Rows) -> Iterator[Rows]:
+    """The rows with more padding. Any `[n]` columns of integers may be places in a row, which then move."""
+    wide, width = _widened(rows), rows.outputs.shape[1]
+    names = [name for name, each in rows.columns.items() if each.ndim == 1 and each.dtype == torch.int64]
+    for moved in chain.from_iterable(combinations(names, count) for count in range(MAX_PLACES + 1)):
+        yield replace(wide, columns=wide.columns | {name: wide.columns[name] + width for name in moved})
 
 
 def _widened(rows: Rows) -> Rows:
