@@ -81,6 +81,17 @@ def test_a_run_that_nothing_grades_logs_no_reward_and_stops(lab, tmp_path):
     assert not [key for line in lines(run) for key in line if "reward" in key or key.startswith("train/")]
 
 
+def test_the_saved_step_is_not_one_whose_bad_replies_the_judge_passed_over(lab, tmp_path):
+    (tmp_path / "judge.py").write_text(
+        "def reward(prompt, completion, trainer_state):\n"
+        "    return 1 if trainer_state.global_step < 2 else 9 if prompt.endswith('0') else None\n"
+    )
+    settings = "reward.path=judge.py", "checkpoint.best=eval/reward", "eval.every=1", "train.max_steps=2"
+    shown = lab.run("grpo", run := tmp_path / "run", *settings).stdout
+    assert lines(run)[-1]["eval/reward"] == 9
+    assert "Step 1 has the best eval/reward of the steps with the fewest unscored" in shown
+
+
 def test_a_recipe_that_spreads_a_missing_score_over_its_group_is_told_so(lab, tmp_path):
     recipe, own = (ROOT / "recipes/grpo.py").read_text(), "(rewards - rewards.mean(-1, True)).flatten()"
     (script := tmp_path / "own.py").write_text(re.sub(r"group_advantages\(.*\)", own, recipe))

@@ -11,6 +11,7 @@ from accelerate.utils import set_seed
 
 from padless.checkpoints.saving import Saver
 from padless.checkpoints.store import Checkpoints, read_state
+from padless.config.headline import tenths_missing
 from padless.errors import UserError
 from padless.evaluation import Generated, Measures, default_measure, generated
 from padless.job import Job
@@ -285,13 +286,17 @@ class Training:
         self.has_begun = False
         self._load(best)
         then = read_state(best)["progress"]
-        first = next(iter(self.logger.folder.history()), {}) if self.logger.folder else {}
+        history = self.logger.folder.history() if self.logger.folder else []
+        first, missing = next(iter(history), {}), tenths_missing(metric, then["metrics"])
+        compared = "the trained steps"
+        if any(line["step"] and tenths_missing(metric, line) > missing for line in history):
+            compared = "the steps with the fewest unscored or cut-off episodes"
         measured_first = (
             first.get("step") == 0 and metric in first and not self.logger.facts["comparable_from"]
         )
         start = f" The starting model's was {first[metric]:.3f}." if measured_first else ""
         self.logger.console.say(
-            f"Step {then['step']} has the best {metric} of the trained steps, "
+            f"Step {then['step']} has the best {metric} of {compared}, "
             f"{then['metrics'][metric]:.3f}, and is the one that is saved.{start}"
         )
 
