@@ -224,13 +224,13 @@ def test_only_the_part_of_a_document_that_does_not_fit_beside_its_replies_runs_t
     assert padding.distance == pytest.approx(1.12)
 
 
-def test_ranks_hold_their_common_start_in_one_pass_whatever_follows_it():
+def test_on_several_ranks_a_common_start_is_held_apart_from_what_follows_it():
     rng = np.random.default_rng(0)
-    system, document, other = draw(rng, 1500), draw(rng, 1100), draw(rng, 200)
-    prompts = [system + document] * 21 + [system + other] * 3
+    system, document = draw(rng, 1500), draw(rng, 3000)
+    prompts = [[*system, 1, *document]] * 20 + [[*system, 0], [*system, 2]] * 2
     batch = Batch.of([sequence(prompt + draw(rng, 20), draw(rng, 60))] for prompt in prompts)
     passes = Planner("shared_prefix", 2048, ranks=2).plan(batch).passes
-    assert [own[0].microbatch.positions for own in passes] == [1500, 1500]
+    assert passes[1][0].microbatch.positions == len(system) and len(passes[1]) == 6
 
 
 def extending(rows, step, reply):
