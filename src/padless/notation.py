@@ -25,6 +25,7 @@ _CURRENCY = re.compile(
 )
 _MINUS = re.compile(r"[\u2212\uff0d]|(?<!\w)\u2013(?=\$?\d)")
 _MINUS_DOLLAR = re.compile(r"(?<![\w$)}])(?<!\d )-\$(?=\.?\d)")
+_CENTS = re.compile(r"(?:(?<=\$)|(?<=\$-))(?=\.\d)")  # math-verify needs the 0 of `$0.50`
 _THIN_SPACE = re.compile(r"(?<=\d)(?:,?\\[,!]|[\u2009\u202f])(?=\d{3}(?!\d))")
 _NUMBER_IN_TEXT = re.compile(rf"\\text(?:bf|rm)?\{{\s*(-?{_DECIMAL})( [a-z ]+)\}}")
 
@@ -36,7 +37,7 @@ _SCALE = re.compile(rf"(?:(?<![\d.])(?P<number>{_DECIMAL}|\.\d+)|(?<=\}})){_SPAC
 def plain_amounts(text: str) -> str:
     """Without currency and degree signs, and with each minus sign next to its number."""
     text = _MINUS_DOLLAR.sub("$-", _MINUS.sub("-", _CURRENCY.sub("", text))).replace("\uff05", "%")
-    return _NUMBER_IN_TEXT.sub(r"\1\\text{\2}", _THIN_SPACE.sub("", text))
+    return _NUMBER_IN_TEXT.sub(r"\1\\text{\2}", _THIN_SPACE.sub("", _CENTS.sub("0", text)))
 
 
 def possible_units(answer: str) -> set[int]:
@@ -130,7 +131,7 @@ _SPACING = re.compile(r"(?:\s|\\[,;! ]|~)+")
 _MARKUP = re.compile(r"\\(?:text|math|boxed|fbox)[a-z]*|\\[][()]|[{}$*]")
 _DASH = re.compile(r"--|[\u2013\u2014]")
 _BETWEEN = re.compile(rf"between (-?{_DECIMAL}) and")
-_UNITS = r"(?: [a-z]{2,})*\.?"
+_UNITS = r"(?: (?![abcxyz]+\b)[a-z]{2,})*\.?"  # in `1 - 2 ab` the letters are variables
 _ON_THE_HOUR = re.compile(rf"(?<![\d:])(\d{{1,2}}):00(?![\d:])(?i:{_SPACE}{_in_text(_HALF_OF_DAY)})?")
 
 
@@ -160,3 +161,14 @@ def is_no_arithmetic(text: str) -> bool:
 def whole_hours(text: str) -> str:
     """`2:00 pm` as 2."""
     return _ON_THE_HOUR.sub(r"\1", text)
+
+
+def hour_of(time: str) -> str | None:
+    """The 2 of `2 pm` or `2:00`, and None for `2:30`."""
+    match = re.fullmatch(rf"(\d+)(?::00)?(?:{_HALF_OF_DAY})?", time)
+    return match and match[1]
+
+
+def without_times(prose: str) -> str:
+    """math-verify would read `2:30` there as 2."""
+    return re.sub(rf"(?<![\d.:]){_CLOCK}(?![\d:])", "a time", prose)

@@ -53,6 +53,8 @@ def _matches(reply: str, answer: str) -> bool:
     kind, value = found
     final = _final_text(reply, kind)
     if not (said := kind.find_all(final)):
+        if kind is notation.TIME and (hour := notation.hour_of(value)):
+            return _equal_maths(reply, hour)
         return (
             kind is notation.RATIO and value.count(":") == 1 and _equal_maths(reply, value.replace(":", "/"))
         )
@@ -77,12 +79,15 @@ def _equal_maths(reply: str, answer: str) -> bool:
     value = expected[0] if expected else None
     if getattr(value, "is_Number", False):  # otherwise `2e-1` may be about Euler's number
         reply = notation.whole_hours(_SCIENTIFIC.sub(_as_decimal, reply))
+    if getattr(value, "is_Integer", False) and not _BOX.search(reply):
+        reply = notation.without_times(reply)
     if getattr(value, "is_number", False):
         # math-verify would pick one number out of a list of guesses.
         reply = _GUESSES.sub("several numbers", reply)
     said = _parse_final(reply, value)
     if said and notation.is_no_arithmetic(str(said[-1])):
-        return False
+        # Unless both are spelt alike: math-verify takes the `ab` of `1-2ab` for a unit, and leaves `1-2`.
+        return bool(expected) and said[-1] == str(expected[-1]).replace(" ", "")
     if (word := _word(expected)) and not (said and _TIMES.search(str(said[-1]))):
         if word == _word(said):
             return True
