@@ -77,6 +77,7 @@ SETTINGS = {name: {"rope_parameters": mrope(2, 3, 3)} for name in WITH_MROPE} | 
         "index_layers": [1],
         "mlp_only_layers": [0],
         "index_topk": 2048,
+        "index_num_heads": 2,
     },
     "lfm2": {"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},

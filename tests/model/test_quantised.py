@@ -30,9 +30,10 @@ from padless.model.scorers import Policy
 from padless.model.unwrapping import stock_tensors
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, checked, gradients_of, learner_of, ranks
+from tests.families.shrinking import FAMILIES, tiny_config, tiny_family
 from tests.model.exported import exported, with_peft
 from tests.model.test_adapters import logits, lora, same, shaken, theirs
-from tests.tiny import save_tiny, tiny_model
+from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on transposed layers
 machine.import_bitsandbytes()
@@ -219,3 +220,19 @@ def test_a_server_is_sent_the_dequantised_weights_with_the_adapters(name):
     model, served = case(name)[0], tiny_model(name)
     served.load_state_dict({each.name: each.merged(lambda part: part) for each in stock_tensors(model)})
     same(logits(served), logits(model))
+
+
+@pytest.mark.parametrize("family", ["qwen4_text", "hy_v4"])
+def test_small_layers_that_transformers_misreads_in_4_bits_stay_as_they_are(family, tmp_path):
+    if family not in FAMILIES:
+        pytest.skip(f"this version of transformers has no {family}")
+    tiny_family(family).save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    trained = exported(tmp_path / "base", tmp_path, source={"quantize": "nf4"})
+    same(logits(with_peft(tmp_path / "adapter")), trained)
+
+
+def test_a_family_whose_adapter_would_not_open_is_refused_before_training():
+    cfg = RunConfig(model=ModelConfig("scout", quantize="nf4"), lora=LoraConfig(rank=2))
+    with pytest.raises(UserError, match="experts as separate layers"):
+        check_model_changes(cfg, tiny_config("llama4"))

@@ -19,6 +19,17 @@ FP32_ONLY = {
     "inkling2_text": _MIXED,
     "xlstm": "its forward pass in transformers mixes fp32 states with bf16 inputs",
 }
+NOT_IN_4_BITS = {
+    "ergo": "its layers cast activations to their weights' type, which is then bytes",
+    "llama4_text": "transformers then expects its experts as separate layers",
+    "rwkv": "transformers fails to rescale its quantised weights",
+    "zamba": "its layers share weights",
+    "zamba2": "its layers share weights",
+}
+
+
+def why_not_in_4_bits(config: Any) -> str | None:
+    return NOT_IN_4_BITS.get(config.get_text_config().model_type)
 
 
 def why_not_in_bf16(config: Any) -> str | None:

@@ -14,7 +14,8 @@ from padless.model.nf4 import Nf4, QuantisedLinear, quantised_layers
 from padless.model.text_part import TextPart
 
 # All are tiny. A router's small error picks another expert, and bitsandbytes cannot run Mamba's `dt_proj`.
-KEPT = {"gate", "router", "shared_expert_gate", "dt_proj"}
+# In 4 bits, transformers misreads a sparse attention's `weights_proj` and Qwen4's `block_inject_weight`.
+KEPT = {"gate", "router", "shared_expert_gate", "dt_proj", "weights_proj", "block_inject_weight"}
 
 
 def stored_nf4(config: Any) -> dict[str, Any] | None:

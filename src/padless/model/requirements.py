@@ -5,7 +5,7 @@ from typing import Any
 from padless.config import RunConfig
 from padless.data.vocabulary import new_tokens
 from padless.errors import UserError
-from padless.model.limits import why_not_trainable
+from padless.model.limits import why_not_in_4_bits, why_not_trainable
 from padless.model.quantising import stored_nf4
 from padless.model.source import tokenizer_source
 
@@ -19,6 +19,12 @@ def check_model_changes(cfg: RunConfig, model_config: Any) -> None:
         raise UserError(
             f"{cause} weights in 4 bits, where they cannot be trained. Add lora=default, which trains "
             "adapters on top of them."
+        )
+    # A run from before `lora.experts` existed has it as null, and must still resume.
+    makes_nf4_base = cfg.model.quantize and not cfg.eval_only and cfg.lora.experts is not None
+    if makes_nf4_base and (reason := why_not_in_4_bits(model_config)):
+        raise UserError(
+            f"peft could not open an adapter on {name} in 4 bits, since {reason}. Leave model.quantize out."
         )
     if not cfg.engine.is_remote:
         return
