@@ -65,6 +65,14 @@ def test_the_estimate_takes_layers_of_two_widths_and_counts_shared_keys_once():
     assert run.token_budget(H100) == MOST_TOKENS
 
 
+def test_adapters_on_experts_take_two_copies_of_one_blocks_experts():
+    def activations(experts):
+        cfg = RunConfig(lora=LoraConfig(rank=2, target_modules=["q_proj", *experts]))
+        return Footprint.of(cfg, tiny_model("mixtral").config, torch.bfloat16, 1, False).activations(1)
+
+    assert activations(["experts"]) - activations([]) == 2 * (8 * 3 * 32 * 48) * 2
+
+
 def test_full_logits_lower_the_budget():
     scoring = footprint("Qwen3-0.6B", eval_only=True)
     assert (

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padless.model.expert_adapters import leave_recomputing_to
 from padless.model.nf4 import quantised_layers
 
 TOWERS = r"(.*\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\..*"
@@ -67,6 +68,7 @@ def checkpoint_blocks(module: nn.Module) -> None:
     """Gradient checkpointing. Transformers' own works only in training mode, which turns dropout on."""
     for block in blocks(module):
         vars(block)["padless_checkpointed"] = True
+        leave_recomputing_to(block)
 
 
 @contextmanager

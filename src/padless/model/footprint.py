@@ -9,6 +9,7 @@ from torch import nn
 from padless.config import ModelConfig, RunConfig
 from padless.model.block_memory import attention_width, block_bytes
 from padless.model.blocks import blocks
+from padless.model.expert_adapters import adapted_parameters
 from padless.model.head import BLOCK_LOGITS, CHUNK_LOGITS
 from padless.model.limits import attention_windows
 from padless.model.loading import empty_model, load_config
@@ -70,6 +71,7 @@ class Footprint:
     generates: bool
     teachers: tuple[Teacher, ...] = ()
     quantised: bool = False
+    adapted_experts: int = 0  # the weights of one block's experts, if they have adapters
     chunked_head: bool = True  # until the self-check says otherwise
     compiled: bool = False  # likewise
     stays_gathered: bool = False  # under FSDP, through all of an update's passes
@@ -86,7 +88,8 @@ class Footprint:
             add_lora(model, cfg.lora, cfg.seed)
         teachers = tuple(map(Teacher.of, cfg.teachers.values()))
         text, counts = model_config.get_text_config(), _counts(model, linear)
-        return cls(cfg, text, *counts, dtype, ranks, generates, teachers, quantised)
+        experts = max((sum(map(torch.numel, adapted_parameters(each))) for each in blocks(model)), default=0)
+        return cls(cfg, text, *counts, dtype, ranks, generates, teachers, quantised, experts)
 
     @property
     def state(self) -> int:
@@ -120,7 +123,8 @@ class Footprint:
         block = block_bytes(text, size, self.compiled)
         kept = text.hidden_size * size if self.cfg.train.gradient_checkpointing else block
         layers = 0 if self.cfg.eval_only else text.num_hidden_layers
-        return tokens * (layers * kept + 2 * block) + self._for_the_head(tokens) + self._unpacked
+        experts = 2 * self.adapted_experts * size  # with their adapters added, and the gradient of that sum
+        return tokens * (layers * kept + 2 * block) + self._for_the_head(tokens) + self._unpacked + experts
 
     def _for_the_head(self, tokens: int) -> int:
         text, size = self.text_config, self.dtype.itemsize

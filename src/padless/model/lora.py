@@ -11,6 +11,7 @@ from torch import nn
 from padless.config import LoraConfig
 from padless.errors import UserError
 from padless.machine import import_bitsandbytes
+from padless.model.expert_adapters import take_over_parameter_adapters
 from padless.model.lora_targets import peft_targets
 from padless.model.nf4 import quantised_layers, shapes_only
 from padless.model.unwrapping import stock_tensors
@@ -37,9 +38,11 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
     torch.manual_seed(seed)  # all ranks must draw the same adapters
     try:
         with shapes_only(model):
-            return peft.get_peft_model(model, config).eval()
+            adapted = peft.get_peft_model(model, config).eval()
     except ValueError as error:
         raise UserError(f"lora.target_modules: {error}") from error
+    take_over_parameter_adapters(model)
+    return adapted
 
 
 def adapted_share(model: nn.Module) -> float:

@@ -1,0 +1,66 @@
+"""Adapters on a mixture's experts. The oracle runs peft's own forward."""
+
+import copy
+
+import pytest
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from padless.config import LoraConfig
+from padless.layout.rows import Layout
+from padless.model.blocks import checkpoint_blocks
+from padless.model.expert_adapters import adapted_parameters
+from padless.model.head import Head
+from padless.model.lora import add_lora, without_adapters
+from padless.model.scorers import Policy
+from tests.building import awkward_batch, learner_of
+from tests.model.test_adapters import shaken
+from tests.model.test_compiled import assert_exact, compiled, logprobs, no_graphs_left_over  # noqa: F401
+from tests.tiny import tiny_model
+
+# GPT-OSS holds an expert as [in, out], and Mixtral as [out, in].
+FAMILIES = ["sinks", "mixtral"]
+
+
+def adapted(name):
+    """Under our forward, and under peft's."""
+    add_lora(ours := tiny_model(name), LoraConfig(rank=2), seed=0)
+    shaken(ours)
+    theirs = copy.deepcopy(ours)
+    for part in theirs.modules():
+        vars(part).pop("forward", None)
+    return ours, theirs
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_gradient_is_pefts_and_the_adapters_switch_off(name, compiles):
+    ours, theirs = adapted(name)
+    policy, batch = learner_of(Policy(ours, Head()), Layout("shared_prefix"), 20), awkward_batch()
+    if compiles:
+        compiled(policy)
+    assert_exact(policy, theirs, batch)
+    with without_adapters(policy.weights.module):
+        torch.testing.assert_close(policy.score(batch), logprobs(tiny_model(name), batch), atol=2e-4, rtol=0)
+    checkpoint_blocks(policy.weights.module)
+    assert_exact(policy, theirs, batch)
+
+
+def test_the_compiler_can_trace_them():
+    ours, theirs = (each.model.layers[0].mlp for each in adapted("mixtral"))
+    ours.experts.get_base_layer().config._experts_implementation = "batched_mm"  # which also traces in fp32
+    hidden = torch.randn(1, 3, 32)
+    actual = torch.compile(ours, backend="eager", fullgraph=True)(hidden)
+    torch.testing.assert_close(actual, theirs(hidden), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_no_copy_of_the_experts_waits_for_the_backward_pass(name):
+    def copies(model):
+        own, saved = {each.untyped_storage() for each in model.parameters()}, set()
+        with saved_tensors_hooks(lambda tensor: saved.add(tensor.untyped_storage()), lambda _: None):
+            model(torch.arange(3)[None])
+        sizes = {each.nbytes for each in adapted_parameters(model) if each.ndim == 3}
+        return sum(storage.nbytes() in sizes for storage in saved - own)
+
+    assert list(map(copies, adapted(name))) == [0, 4]
