@@ -168,7 +168,7 @@ def test_the_dtype_changes_under_the_sources_key_and_its_fp32_tensors_stay_so(ba
         assert tensor.dtype == (torch.float32 if "norm" in key else torch.bfloat16)
 
 
-def test_files_of_transformers_4_keep_their_bytes_and_nothing_else_is_copied(base):
+def test_files_of_transformers_4_and_side_files_keep_their_bytes_and_the_rest_stays_behind(base):
     edit(
         base / "config.json", without=["rope_parameters"], rope_theta=500000.0, transformers_version="4.45.0"
     )
@@ -178,7 +178,16 @@ def test_files_of_transformers_4_keep_their_bytes_and_nothing_else_is_copied(bas
     )  # which transformers will not save
     for name in ("LICENSE", "tokenizer.model", "video_preprocessor_config.json", "chat_template.json"):
         (base / name).write_text("{}")
+    for name in (
+        "license.txt",
+        "Acceptable_Use.md",
+        "tools_config.json",
+        "toolcall_parser_v2.py",
+        "rag.jinja",
+    ):
+        (base / name).write_text("[]")
     wanted = other_files(base)
+    (base / "conversations.json").write_text(json.dumps(["a user's data"] * 100_000))
     stale = "pytorch_model.bin", "consolidated.safetensors", "params.json", "model.gguf", "onnx/config.json"
     private = (
         "optimizer.pt",
@@ -186,7 +195,12 @@ def test_files_of_transformers_4_keep_their_bytes_and_nothing_else_is_copied(bas
         "args.json",
         ".env",
         "secrets.json",
+        "hf_token.txt",
+        ".netrc.txt",
         "train.py",
+        "train.json",
+        "manifest.json",
+        "pytorch_model.bin.index.json",
         "README.md",
     )
     for name in (*stale, *private, "original/tokenizer.model", "checkpoint-5/config.json"):

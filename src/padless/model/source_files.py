@@ -1,11 +1,12 @@
 """Which of a source's files, other than its weights, belong to the model.
 
-They are listed by name, because a model's folder may also hold weights in other formats, which training makes
-stale, a trainer's state, or secrets. An export is often published.
+A model's folder may also hold weights in other formats, which training makes stale, a trainer's state, data,
+scripts and credentials. An export is often published, so those stay behind.
 """
 
 import json
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from padless.config import ModelConfig
@@ -18,29 +19,33 @@ _TOKENIZER_SETTINGS = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
-_OTHER_FILES = (
-    *(
-        "generation_config.json",
-        "*processor_config.json",
-        "audio_tokenizer_config.json",
-        "chat_template.json",
-    ),
-    *("*.model", "*.model.v*", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt", "normalizer.json"),
+_KNOWN_FILES = (
+    *("generation_config.json", "*processor_config.json", "chat_template.json"),
+    *("*.model", "*.model.v*", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt"),
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
-    *("*_parser.py", "*SYSTEM_PROMPT.txt"),  # vLLM's plugins, and Mistral's default prompts
-    *("LICEN[CS]E*", "*_LICEN[CS]E*", "NOTICE*", "Notice*", "USE_POLICY*", "USAGE_POLICY*"),
+    *("*parser*.py", "encoding/*.py"),  # vLLM's plugins, and what DeepSeek has in place of a chat template
+    *("*LICEN[CS]E*", "[Ll]icen[cs]e", "COPYING*", "*NOTICE*", "Notice*", "*_POLICY*"),
+)
+# Publishers name their other files as they like, so small documents of any name come along, but for these.
+_DOCUMENTS = ("*.json", "*.yaml", "*.yml", "*.txt", "*.md", "*.pdf", "*.jinja")
+_LARGEST_DOCUMENT = 2**20  # bytes
+_LEFT_BEHIND = (
+    *("readme*", "config.json", ADAPTER_CONFIG, *_TOKENIZER_SETTINGS),  # an export's own are written apart
+    *("*.index*.json", "params.json", "*quant*config.json", "manifest.json"),  # about the weights' files
+    *("train*", "*args.json", "*results*", "run.json", "config.yaml"),  # a trainer's
+    *(".*", "*secret*", "*credential*", "*password*", "token.*", "*[-_]token.*", "*key.*", "*keys.*"),
 )
 
 
 def source_files(source: ModelConfig) -> Files:
-    """The config, tokenizer, processors, code and licence. An adapter's own take the place of its base's."""
+    """An adapter's own files take the place of its base's."""
     files, with_tokenizer = Files(), tokenizer_source(source)
     for number, layer in enumerate(stack(source)):
-        patterns = [*_OTHER_FILES, *(_TOKENIZER_SETTINGS if layer == with_tokenizer else ())]
+        patterns = [*_KNOWN_FILES, *(_TOKENIZER_SETTINGS if layer == with_tokenizer else ())]
         folder = _folder(layer, ADAPTER_CONFIG if number else "config.json", patterns)
         with explained(layer):
             found = _read(folder, patterns if number else ["config.json", *patterns])
-            files |= found | _remote_code(folder, found)
+            files |= _documents(folder) | found | _remote_code(folder, found)
     return files
 
 
@@ -52,9 +57,25 @@ def _folder(source: ModelConfig, config_name: str, patterns: list[str]) -> Path:
     assert config
     if not Path(source.name_or_path).is_dir():
         with suppress(OSError):  # offline, the cache is all there is
-            commit = config.parent.name
-            snapshot_download(source.name_or_path, revision=commit, allow_patterns=[*patterns, "*.py"])
+            snapshot_download(
+                source.name_or_path,
+                revision=config.parent.name,
+                allow_patterns=[*patterns, *_DOCUMENTS, "*.py"],
+                ignore_patterns=[
+                    f"*/{each}" for each in _DOCUMENTS if each != "*.jinja"
+                ],  # `*` spans folders
+            )
     return config.parent
+
+
+def _documents(folder: Path) -> Files:
+    found = (file for pattern in _DOCUMENTS for file in folder.glob(pattern) if file.is_file())
+    return {
+        file.name: file.read_bytes()
+        for file in found
+        if file.stat().st_size <= _LARGEST_DOCUMENT
+        and not any(fnmatch(file.name.lower(), pattern) for pattern in _LEFT_BEHIND)
+    }
 
 
 def _read(folder: Path, patterns: list[str]) -> Files:
