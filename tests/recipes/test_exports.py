@@ -16,8 +16,10 @@ from padless.checkpoints.store import read_state, read_tensors
 from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.identity import identify
-from tests.recipes.lab import ROOT, assert_same_run, lines, weights, write_rows
-from tests.tiny import save_tiny, tiny_model, tiny_tokenizer, without_an_end
+from tests.model.exported import exported
+from tests.model.sources import restore
+from tests.recipes.lab import ROOT, assert_same_run, finish, lines, start, weights, write_rows
+from tests.tiny import publish, save_tiny, tiny_model, tiny_tokenizer, without_an_end
 
 # Inserted into a copy of sft.py, after its loop: files can no longer grow to a model's size.
 FULL_DISK = """
@@ -94,6 +96,27 @@ def test_the_model_has_the_runs_precision_and_side_files_and_outlives_a_failed_w
     assert "File too large" in said and "from before is still there" in said and "padless export" in said
     assert "Traceback" not in said and not list(run.glob(".model*"))
     torch.testing.assert_close(weights(run / "model"), good, atol=0, rtol=0)
+
+
+def test_a_router_that_a_bf16_source_holds_in_fp32_is_not_rounded(lab, tmp_path):
+    base, run = save_tiny(tmp_path / "base", "mixtral"), tmp_path / "run"
+    restore(base, lambda stored: {key: t if ".gate." in key else t.bfloat16() for key, t in stored.items()})
+    lab.run("sft", run, f"model.name_or_path={base}", "model.save_precision=bf16", "train.max_steps=1")
+    saved = weights(run / "model")
+    torch.testing.assert_close(saved, weights(export_checkpoint(run, None)), atol=0, rtol=0)
+    router = saved["model.layers.0.block_sparse_moe.gate.weight"]
+    assert not router.equal(router.bfloat16().float())
+
+
+@pytest.mark.slow
+def test_a_qlora_runs_model_is_not_quantised_again_from_the_hub(lab, tmp_path):
+    exported(lab.model, tmp_path, source={"quantize": "nf4"})
+    snapshot = publish(tiny_model(), tmp_path / "hub", "org/tuned", "a" * 40)
+    shutil.copytree(tmp_path / "model", snapshot, dirs_exist_ok=True)
+    settings = "model.name_or_path=org/tuned", "model.quantize=nf4", "lora=default"
+    offline = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    process = start(lab.command("sft", tmp_path / "run", *settings), tmp_path, env=offline)
+    assert "org/tuned was trained with QLoRA" in finish(process, fails=True).stderr
 
 
 def test_an_export_finds_its_base_from_anywhere_and_refuses_another(lab, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """What a checkpoint holds of the models in training, and their folders at the end of a run."""
 
+import math
 import shlex
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from padless.model.export import Export, WriteFailed, saved_dtype
 from padless.model.identity import Record
 from padless.model.model_files import ModelFiles
 from padless.model.stored_weights import Tensors
+from padless.model.weight_writing import kept_in_fp32
 from padless.model.weights import whole_tensor
 
 
@@ -55,12 +57,16 @@ class Saver:
         cfg = self.job.cfg
         dtype = saved_dtype(cfg.model, cfg.lora, self._weights.dtype)
         has_adapter = cfg.lora.rank and self.job.needs.can_generate
+        ranks = self._weights.ranks
+        # Known by size, since only the export maps the model's names to the source's keys.
+        entries = kept_in_fp32(self._files.entries) if ranks.is_main else []
+        fp32_sizes = ranks.gather({math.prod(entry.shape) for entry in entries})[0]
         written: dict[str, Path] = {}
         for name in worth_saving(rates) if self.job.steps else ["policy"]:
             made = [name] if name != "policy" else ["model", "adapter"] if has_adapter else ["model"]
-            tensors = _gathered(self.trained[name], torch.float32 if cfg.lora.rank else dtype)
+            tensors = _gathered(self.trained[name], torch.float32 if cfg.lora.rank else dtype, fp32_sizes)
             try:
-                if self._weights.ranks.is_main:
+                if ranks.is_main:
                     export = Export(self._files, cfg.model, self._base, cfg.lora, dtype)
                     (export.policy if name == "policy" else export.critic)(tensors, folder / made[0])
             except WriteFailed as error:
@@ -76,15 +82,15 @@ class Saver:
         return files.edited(source, model, tokenizer, set(chat.stop_ids), self._weights.dtype)
 
 
-def _gathered(learner: Learner, dtype: torch.dtype) -> Tensors:
-    """Collective. Only the main rank keeps the weights."""
+def _gathered(learner: Learner, dtype: torch.dtype, fp32_sizes: set[int]) -> Tensors:
+    """Collective. Only the main rank keeps the weights. Vectors and matrices of `fp32_sizes` stay fp32."""
     ranks = learner.weights.ranks
     if learner.weights.sharded:
         ranks.barrier()  # the main rank may still be writing, for longer than a shard group would wait
     tensors = {key: buffer.cpu() for key, buffer in _stored_buffers(learner).items()}
     for key, master in learner.weights.masters.items():
-        # An export keeps in fp32 what the source does, which is mostly vectors.
-        tensor = whole_tensor(master, ranks.device, dtype if master.ndim > 1 else torch.float32)
+        is_wide = master.ndim < 2 or master.numel() in fp32_sizes
+        tensor = whole_tensor(master, ranks.device, torch.float32 if is_wide else dtype)
         if ranks.is_main:
             tensors[key] = tensor.cpu()
     return tensors

@@ -16,12 +16,13 @@ from padless.model.source import ADAPTER_CONFIG, NF4_BASE, explained, stack, wei
 from padless.paths import as_override
 
 
-def refuse_requantising(source: ModelConfig, section: str) -> None:
+def refuse_requantising(source: ModelConfig, section: str, may_download: bool = True) -> None:
     """`section` holds the source's settings: `model`, or a teacher's."""
-    if not source.quantize or not Path((base := stack(source)[0]).name_or_path).is_dir():
+    if not source.quantize:
         return
-    adapter = _adapter_beside(Path(base.name_or_path).resolve())
-    if not (adapter or _is_marked(base)):
+    folder = Path((base := stack(source)[0]).name_or_path)
+    adapter = _adapter_beside(folder.resolve()) if folder.is_dir() else None
+    if not (adapter or ((folder.is_dir() or may_download) and _is_marked(base))):
         return
     remedy = f"Leave out {section}.quantize, or go on from that run's adapter/ if it has one."
     if adapter and base == source:
@@ -50,7 +51,7 @@ def _has_nf4_base(adapter: Path) -> bool:
 
 
 def _is_marked(base: ModelConfig) -> bool:
-    """The mark stays with a model that has been moved away from its adapter."""
+    """The mark stays with a model that has been pushed, or moved away from its adapter."""
     if (file := weight_files(base)[0]).suffix != ".safetensors":
         return False
     with explained(base), safe_open(file, "pt") as weights:

@@ -33,11 +33,11 @@ def write_weights(
         kept[_shard(keys.entries.get(key) or keys.entries.get(weight))][key] = tensor
 
     shards, weight_map, size = sorted({*names, *kept}), dict[str, str](), 0
-    is_half_precision = _main_dtype(keys.entries) != "float32"
+    in_fp32 = kept_in_fp32(keys.entries)
 
     def cast(name: str, tensor: Tensor) -> Tensor:
-        """Buffers keep their precision, and so does what a bf16 source holds in fp32, such as `A_log`."""
-        stays_fp32 = is_half_precision and (entry := keys.entry_of(name)) and entry.dtype == "float32"
+        """Buffers keep their precision."""
+        stays_fp32 = keys.entry_of(name) in in_fp32
         is_buffer = not isinstance(tensor, nn.Parameter)
         return tensor.detach().to(torch.float32 if stays_fp32 else tensor.dtype if is_buffer else dtype)
 
@@ -51,6 +51,12 @@ def write_weights(
     if shards[1:]:
         index = {"metadata": {"total_size": size}, "weight_map": dict(sorted(weight_map.items()))}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def kept_in_fp32(entries: dict[str, Entry]) -> list[Entry]:
+    """What a source in half precision holds in fp32, such as `A_log` or a router, stays so in an export."""
+    is_half_precision = _main_dtype(entries) != "float32"
+    return [entry for entry in entries.values() if is_half_precision and entry.dtype == "float32"]
 
 
 def _to_store(tensors: Tensors, keys: WeightKeys) -> list[str]:

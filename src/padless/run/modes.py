@@ -42,9 +42,7 @@ def execute(
     if cfg.checkpoint.resume not in (None, "auto"):
         _check_resume_folder(Path(cfg.checkpoint.resume), launch)
     check_rewards_and_environments(cfg, needs)
-    if not launch.origin.state:  # a run that has begun may go on
-        for section, source in ({"model": cfg.model} | cfg.teachers).items():
-            refuse_requantising(source, section)
+    _refuse_requantising(cfg, launch, may_download=cfg.eval_only and not cfg.dry_run)
     if cfg.engine.transfer == "nccl" and not cfg.dry_run:
         prepare_nccl(ranks.device, cfg.engine.urls)
     forget_earlier_jobs(ranks.device)
@@ -62,6 +60,12 @@ def execute(
                 ranks.stop_if_asked()
         except Stopped:
             sys.exit(128 + (ranks.signal or signal.SIGTERM))
+
+
+def _refuse_requantising(cfg: RunConfig, launch: Launch, may_download: bool) -> None:
+    if not launch.origin.state:  # a run that has begun may go on
+        for section, source in ({"model": cfg.model} | cfg.teachers).items():
+            refuse_requantising(source, section, may_download)
 
 
 def _check_resume_folder(folder: Path, launch: Launch) -> None:
@@ -93,6 +97,7 @@ def _train(
         gpu = Gpu.of(job, ranks, dtype)
         # Only now, since this may download the weights, and a mistake above should not wait for that.
         job, model = with_checked_model(job, launch)
+        _refuse_requantising(cfg, launch, may_download=True)
         start = Start.of(job, launch, changes, model, identity(cfg, job, launch, model), logger.facts)
         models = Models(job, ranks, dtype, gpu, job.needs.rollouts, logger.console.say)
         with noting_signals(ranks), connected(job, models, logger, lambda: start.progress.step):
