@@ -11,6 +11,7 @@ def mrope(*sections, **others):
 
 
 WIDE_TOWER = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+DBRX_EXPERTS = {"hidden_size": 32, "ffn_hidden_size": 48, "moe_num_experts": 4, "moe_top_k": 2}
 HALVES = ["sliding_attention", "full_attention"]
 SHARED_KEYS = {"num_hidden_layers": 4, "layer_types": HALVES * 2, "num_kv_shared_layers": 2}
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
@@ -38,7 +39,10 @@ SETTINGS = {name: {"rope_parameters": mrope(2, 3, 3)} for name in WITH_MROPE} | 
         "layer_types": HALVES,
         "rope_parameters": {"sliding_attention": mrope(3, 3, 2), "full_attention": None},
     },
-    "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 1, "rope_theta": 10000.0, "clip_qkv": 8.0},
+        "ffn_config": DBRX_EXPERTS,
+    },
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"], "n_group": 1, "topk_group": 1},
     "diffusion_gemma_text": GEMMA_EXPERTS | {"global_head_dim": 16},
     "dory": {

@@ -102,3 +102,7 @@ def test_gpt2_gives_the_same_under_seven_left_pads():
         policy.score(Batch.of([rows]))[0] for rows in ([short], [short, sequence([5] * 9, [6, 7])])
     )
     torch.testing.assert_close(alone, padded)
+
+
+def test_a_bf16_embedding_that_counts_as_a_block_is_in_fp32_for_its_tied_head_too():
+    assert checked(tiny_model("bert", is_decoder=True).bfloat16()).probe.logits.dtype == torch.float32

@@ -99,8 +99,11 @@ def streamed(module: nn.Module, device: torch.device) -> Iterator[None]:
         needed = 4 * sum(parameter.numel() for parameter in stored) + sum(n.nbytes for n in packed.values())
         fits = device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0] / 2
         outside = {*stored, *packed}
+        in_blocks = {part for block in blocks(module) for part in block.modules()}
+        # BERT's embedding is a block, and its head reads the same weight.
+        shared = {p for part in module.modules() if part not in in_blocks for p in part.parameters(False)}
         for block in () if fits else blocks(module):
-            inside = [*block.parameters(), *quantised_layers(block).values()]
+            inside = [*(set(block.parameters()) - shared), *quantised_layers(block).values()]
             outside -= set(inside)
             undo.enter_context(block.register_forward_pre_hook(partial(bring, inside)))
             undo.enter_context(block.register_forward_hook(partial(put_back, inside)))
