@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 import yaml
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from padless.selftest import oracle
 from tests.building import sequence
-from tests.recipes.lab import ROWS, lines, weights, write_rows
+from tests.recipes.lab import ROWS, lines, write_rows
 from tests.tiny import save_tiny, tiny_model
 
 START = """
@@ -110,4 +110,5 @@ def test_a_pair_recipe_with_no_evaluation_compares_the_two_log_probs(lab, tmp_pa
 
 def test_sft_checks_a_decoder_only_if_it_generates_and_saves_all_that_it_trains(lab, tmp_path):
     lab.run("sft", run := tmp_path / "run", script=script(tmp_path, LATE_DECODER))
-    assert not weights(run / "critic")["norm.weight"].equal(weights(run / "critic_2")["norm.weight"])
+    first, second = (AutoModel.from_pretrained(run / name).norm.weight for name in ("critic", "critic_2"))
+    assert not first.equal(second)
