@@ -11,6 +11,10 @@ class Diverged(UserError):
     """The loss, its gradient or the logits are no longer finite."""
 
 
+class UnfitDefault(UserError):
+    """A default does not suit the model. A resume would keep it, so the run must start again."""
+
+
 class NoSignal(UserError):
     """Step after step has had nothing to teach the policy."""
 

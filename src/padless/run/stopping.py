@@ -8,7 +8,7 @@ import torch
 
 from padless.checkpoints.store import saved_steps
 from padless.envs import EnvironmentFailed
-from padless.errors import CannotLog, Diverged, NoSignal, UserError
+from padless.errors import CannotLog, Diverged, NoSignal, UnfitDefault, UserError
 from padless.parallel.ranks import Stopped
 from padless.rollout.scoring import RewardFailed
 from padless.run.faults import failed_on_all_ranks, noting_signals
@@ -42,7 +42,7 @@ def train(training: Training, recipe: Callable[[], None]) -> None:
                 error.args = (f"{error}\nTo continue anyway:\n{command}",)
             elif cannot_write and isinstance(error, UserError):
                 error.args = (f"{error}\n{_how_to_resume_with_space(training)}",)
-            elif whole:
+            elif whole and not isinstance(error, UnfitDefault):
                 _say_how_to_resume(training)
             raise
 
