@@ -38,6 +38,13 @@ def test_names_mean_the_same_in_every_mixture(family):
     assert adapted(family, target_modules=r".*\.mlp\..*_proj").keys() == EXPERTS | SHARED
 
 
+def test_a_router_or_experts_that_train_in_full_get_no_adapter():
+    default = adapted("gpt_oss").keys()
+    assert adapted("gpt_oss", modules_to_save=["router"]).keys() == default - {"mlp.router"}
+    assert adapted("gpt_oss", modules_to_save=["mlp"]).keys() == default - {"mlp.router"} - EXPERTS
+    assert adapted("qwen3_moe", modules_to_save=["experts"]).keys() == adapted("qwen3_moe").keys() - EXPERTS
+
+
 @pytest.mark.parametrize(
     ("family", "targets", "why"),
     [

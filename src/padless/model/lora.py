@@ -39,7 +39,7 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
     try:
         with shapes_only(model):
             adapted = peft.get_peft_model(model, config).eval()
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise UserError(f"lora.target_modules: {error}") from error
     take_over_parameter_adapters(model)
     return adapted

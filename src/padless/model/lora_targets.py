@@ -46,6 +46,7 @@ def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
         _require_adaptable(model, text, modules)
     if not tensors:  # short names keep `adapter_config.json` readable
         return _left_to_peft(model, lora) if wanted != ALL_LINEAR else {"target_modules": modules}
+    modules, parameters = (_not_trained_in_full(names, lora) for names in (modules, parameters))
     # As in peft, two projections in one tensor get the rank of two.
     fused = {re.escape(".".join(name.split(".")[-2:])) for name in parameters if name.endswith(FUSED)}
     return {
@@ -113,6 +114,11 @@ def _selects(wanted: list[str] | str, tensor: str, by_alias: bool) -> bool:
         return False
     halves = key == FUSED and all(_is_named(f"{owner}.{half}", wanted) for half in FUSED_FROM)
     return halves or _is_named(tensor, wanted)
+
+
+def _not_trained_in_full(names: list[str], lora: LoraConfig) -> list[str]:
+    """peft would adapt a parameter inside `modules_to_save`, and then refuse to train its module."""
+    return [name for name in names if not any(f".{each}." in f".{name}." for each in lora.modules_to_save)]
 
 
 def _require_known_names(model: Any, lora: LoraConfig, tensors: dict[str, bool]) -> None:
