@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from padless.config import DataConfig, ModelConfig
 from padless.data.chat import load_chat
@@ -254,6 +255,20 @@ def test_a_new_end_of_turn_reaches_the_tokenizer_the_template_and_both_configs(f
         "eos_token_id": [0, new[1]]
     }
     assert AutoConfig.from_pretrained(folder).get_text_config().eos_token_id == [0, new[1]]
+
+
+def test_mistrals_own_tokenizer_is_not_used_and_goes_once_it_is_stale(tmp_path, monkeypatch):
+    def as_if_installed(*_, mistral_format, **__):
+        assert mistral_format is False, "mistral-common's tokenizer would be chosen"
+
+    auto = "transformers.models.auto.tokenization_auto"
+    monkeypatch.setattr(f"{auto}._use_mistral_format", as_if_installed)
+    monkeypatch.setitem(TOKENIZER_MAPPING_NAMES, "mistral3", "MistralCommonBackend")
+    base = save_multimodal(tmp_path / "base", "mistral3")
+    (base / "tekken.json").write_text("{}")
+    assert not (export(base, chat_template="none") / "tekken.json").exists()
+    assert not (export(base, {"add_tokens": ["<new>"]}) / "tekken.json").exists()
+    assert (export(base) / "tekken.json").exists()
 
 
 def test_a_stop_id_that_an_adapter_brings_reaches_its_bases_config(base, tmp_path):

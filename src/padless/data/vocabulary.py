@@ -17,8 +17,9 @@ def load_tokenizer(model: ModelConfig) -> Any:
     if name.startswith(("/", "./", "../")) and not Path(name).is_dir():
         raise UserError(f"The model folder {name} does not exist.")
     try:
+        # mistral-common's tokenizer, which comes with vLLM, would be chosen, and has no chat template.
         tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=model.revision, trust_remote_code=model.trust_remote_code
+            name, revision=model.revision, trust_remote_code=model.trust_remote_code, mistral_format=False
         )
     except Exception as error:  # the Hub client, the file system and the parsers each have their own
         if "trust_remote_code" in str(error):

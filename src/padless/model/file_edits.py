@@ -102,11 +102,13 @@ def set_reward_head(files: Files, class_name: str, pad_id: int) -> None:
 
 def set_tokenizer(files: Files, before: Any, after: Any) -> None:
     """`before` is the tokenizer that the files hold, and `after` the run's."""
-    if after.get_added_vocab() != before.get_added_vocab():
+    if has_new_tokens := after.get_added_vocab() != before.get_added_vocab():
         _add_tokens(files, after)
     of_processor = json.loads(files.get("chat_template.json", b"{}")).get("chat_template")
-    if after.chat_template != (before.chat_template or of_processor):
+    if has_new_template := after.chat_template != (before.chat_template or of_processor):
         _set_chat_template(files, after.chat_template)
+    if (has_new_tokens or has_new_template) and "tokenizer.json" in files:
+        files.pop("tekken.json", None)  # with mistral-common, transformers would read it and ignore the edits
     with editing(files, TOKENIZER_CONFIG) as config:
         if (template := getattr(after, "response_template", None)) != getattr(
             before, "response_template", None

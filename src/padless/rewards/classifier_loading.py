@@ -57,7 +57,7 @@ def load_classifier_tokenizer(source: ModelConfig, **options: Any) -> Any:
 
         source = _base_of(source, peft.PeftConfig.from_pretrained(name))
     return transformers.AutoTokenizer.from_pretrained(
-        source.name_or_path, revision=source.revision, **options
+        source.name_or_path, revision=source.revision, mistral_format=False, **options
     )
 
 
