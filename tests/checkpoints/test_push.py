@@ -14,6 +14,7 @@ from padless.cli import main
 from padless.errors import UserError
 from tests.checkpoints.hub_stand_in import TOKEN, Hub, Repo
 from tests.recipes.lab import lines, weights
+from tests.tiny import save_tiny
 
 
 @pytest.fixture(autouse=True)
@@ -82,6 +83,22 @@ def test_a_checkpoint_arrives_private_and_opens(run, hub, export, tmp_path, tmp_
         "| `optimizer.lr` | 0.5 |",
     ):
         assert fact in card.text
+
+
+def test_notes_in_a_local_source_are_exported_but_not_uploaded(lab, hub, export, tmp_path, capsys):
+    source = tmp_path / "source"
+    save_tiny(source)
+    (source / "notes.md").write_text("Confidential")
+    (source / "license.txt").write_text("Terms")
+    lab.run("sft", tmp_path / "run", f"model.name_or_path={source}", "train.max_steps=1")
+    export(tmp_path / "run", tmp_path / "out")
+    for folder in (tmp_path / "run/model", tmp_path / "out"):
+        (folder / "results.md").write_text("Added for the Hub")
+        export(folder, "--push", folder.name)
+        assert (folder / "notes.md").read_text() == "Confidential"
+        pushed = hub.repos[f"ada/{folder.name}"].files.keys()
+        assert pushed & {"notes.md", "license.txt", "results.md"} == {"license.txt", "results.md"}
+        assert "lists them: notes.md" in capsys.readouterr().out
 
 
 def test_the_card_of_a_runs_model_is_of_its_best_step(run, hub, export):

@@ -207,7 +207,8 @@ def test_files_of_transformers_4_and_side_files_keep_their_bytes_and_the_rest_st
     for name in (*stale, *private, "original/tokenizer.model", "checkpoint-5/config.json"):
         (base / name).parent.mkdir(exist_ok=True)
         (base / name).write_text("{}")
-    assert other_files(folder := export(base)) == wanted
+    unknown = {".pushignore": b"Acceptable_Use.md\nrag.jinja\ntools_config.json\n"}
+    assert other_files(folder := export(base)) == wanted | unknown
     assert [file.name for file in folder.glob("*.safetensors")] == ["model.safetensors"]
 
 

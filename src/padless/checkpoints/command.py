@@ -7,12 +7,13 @@ from pathlib import Path
 
 from padless.checkpoints.card import CARD, Provenance, write_card
 from padless.checkpoints.exporting import export_checkpoint
-from padless.checkpoints.hub import Repository, files_to_push
+from padless.checkpoints.hub import Repository, files_to_push, ignored_files
 from padless.checkpoints.store import latest_in
 from padless.config.defaults import at
 from padless.errors import UserError
 from padless.model.export import adapter_folder, writing
 from padless.model.source import ADAPTER_CONFIG
+from padless.model.source_files import PUSH_IGNORE
 from padless.terminal import printable, warn
 
 
@@ -84,3 +85,5 @@ def _push(folder: Path, repository: Repository, arguments: Namespace) -> None:
     for what, names in (("Overwritten", overwritten), ("Removed", removed)):
         if names:
             print(printable(f"{what}, and still in its history: {', '.join(names)}"))
+    if ignored := ignored_files(folder):
+        print(printable(f"Not uploaded, since {folder / PUSH_IGNORE} lists them: {', '.join(ignored)}"))

@@ -1,5 +1,6 @@
 """Sends a model's folder to a repository on the Hugging Face Hub, as one commit."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from padless.errors import UserError, first_line
+from padless.model.source_files import PUSH_IGNORE
 
 # What `from_pretrained` would read in place of the new model's files, or together with them.
 SHADOWING = (
@@ -83,12 +85,18 @@ class Repository:
 
 
 def files_to_push(folder: Path) -> dict[str, Path]:
-    """By their names in the repository. Hidden ones stay behind."""
+    """By their names in the repository. Hidden ones, and those in `.pushignore`, stay behind."""
+    ignored = ignored_files(folder)
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*"))}
-    paths = {name: path for name, path in paths.items() if "/." not in f"/{name}"}
+    paths = {name: path for name, path in paths.items() if "/." not in f"/{name}" and name not in ignored}
     if link := next((path for path in paths.values() if path.is_symlink()), None):
         raise UserError(f"{link} is a link, and would publish its target. `cp -rL` copies without links.")
     return {name: path for name, path in paths.items() if path.is_file()}
+
+
+def ignored_files(folder: Path) -> list[str]:
+    listing = folder / PUSH_IGNORE
+    return os.fsdecode(listing.read_bytes()).splitlines() if listing.exists() else []
 
 
 def _shadows(name: str) -> bool:

@@ -14,7 +14,7 @@ from padless.model import file_edits
 from padless.model.classifier import empty_classifier
 from padless.model.loading import empty_model, load_config
 from padless.model.source import find, read_json, stack, tokenizer_source
-from padless.model.source_files import Files, source_files
+from padless.model.source_files import Files, allow_pushing, source_files
 from padless.model.stored_weights import Entry, Tensors, read_entries, read_tensors
 from padless.model.tower_adapters import adapted_towers
 from padless.model.weight_keys import WeightKeys
@@ -64,11 +64,10 @@ class ModelFiles:
         file_edits.set_embeddings(files, empty_model(source, config).config, model.config)
         origin = replace(tokenizer_source(source), add_tokens=[])
         untouched = load_tokenizer(origin)
-        for name in (
-            set(untouched.vocab_files_names.values()) - files.keys()
-        ):  # a tokenizer class may name its own
-            if file := find(origin, name):
+        for name in untouched.vocab_files_names.values():  # a tokenizer class may name its own
+            if name not in files and (file := find(origin, name)):
                 files[name] = file.read_bytes()
+            allow_pushing(files, name)
         file_edits.set_tokenizer(files, untouched, tokenizer)
         if model.can_generate():
             generation = read_json(stack(source)[0], file_edits.GENERATION_CONFIG)

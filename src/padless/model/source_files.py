@@ -5,6 +5,7 @@ scripts and credentials. An export is often published, so those stay behind.
 """
 
 import json
+import os
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -13,6 +14,7 @@ from padless.config import ModelConfig
 from padless.model.source import ADAPTER_CONFIG, explained, find, stack, tokenizer_source
 
 Files = dict[str, bytes]  # by their paths inside a model's folder
+PUSH_IGNORE = ".pushignore"  # names the files of an export that `--push` does not upload, one on each line
 
 # These override each other when a tokenizer loads, so all of them must come from one folder.
 _TOKENIZER_SETTINGS = (
@@ -24,7 +26,7 @@ _KNOWN_FILES = (
     *("*.model", "*.model.v*", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt"),
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
     *("*parser*.py", "encoding/*.py"),  # vLLM's plugins, and what DeepSeek has in place of a chat template
-    *("*LICEN[CS]E*", "[Ll]icen[cs]e", "COPYING*", "*NOTICE*", "Notice*", "*_POLICY*"),
+    *("*LICEN[CS]E*", "[Ll]icen[cs]e*", "COPYING*", "*NOTICE*", "Notice*", "*_POLICY*"),
 )
 # Publishers name their other files as they like, so small documents of any name come along, but for these.
 _DOCUMENTS = ("*.json", "*.yaml", "*.yml", "*.txt", "*.md", "*.pdf", "*.jinja")
@@ -38,15 +40,29 @@ _LEFT_BEHIND = (
 
 
 def source_files(source: ModelConfig) -> Files:
-    """An adapter's own files take the place of its base's."""
-    files, with_tokenizer = Files(), tokenizer_source(source)
+    """An adapter's own files take the place of its base's.
+
+    A local folder's documents of unknown name may be private notes, so they are listed in `.pushignore`.
+    """
+    files, private, with_tokenizer = Files(), set[str](), tokenizer_source(source)
     for number, layer in enumerate(stack(source)):
         patterns = [*_KNOWN_FILES, *(_TOKENIZER_SETTINGS if layer == with_tokenizer else ())]
         folder = _folder(layer, ADAPTER_CONFIG if number else "config.json", patterns)
         with explained(layer):
             found = _read(folder, patterns if number else ["config.json", *patterns])
-            files |= _documents(folder) | found | _remote_code(folder, found)
+            documents = _documents(folder)
+            files |= documents | found | _remote_code(folder, found)
+        if Path(layer.name_or_path).is_dir():
+            private |= documents.keys() - found.keys()
+    if private:
+        files[PUSH_IGNORE] = os.fsencode("".join(f"{name}\n" for name in sorted(private)))
     return files
+
+
+def allow_pushing(files: Files, name: str) -> None:
+    """Takes a file that the model turns out to need off the list in `.pushignore`."""
+    if others := [line for line in files.pop(PUSH_IGNORE, b"").splitlines() if line != os.fsencode(name)]:
+        files[PUSH_IGNORE] = b"\n".join(others) + b"\n"
 
 
 def _folder(source: ModelConfig, config_name: str, patterns: list[str]) -> Path:
