@@ -30,9 +30,10 @@ DYNAMO = {
     "skip_nnmodule_hook_guards": False,  # or a policy could run its critic's graph, with no balancing loss
     "recompile_limit": 256,  # every kind of block, of every model and job of a sweep, counts against it
 }
-# What fusing saves an H100 in one block, for each value of its hidden states, by benchmarks/gpu_cost.py. In
-# a small update it saves the host's time for about 130 launches instead. The time to compile is an estimate.
-SECONDS_SAVED_A_VALUE, SECONDS_SAVED_ON_THE_HOST, SECONDS_TO_COMPILE = 0.3e-9, 1e-3, 60
+# What fusing saves an H100 in one block, for each value of its hidden states, by benchmarks/gpu_time.py. In
+# a small update it saves the host's time for about 130 launches instead. Compiling there with an empty cache
+# fitted into processes that took 33 to 42 s in all.
+SECONDS_SAVED_A_VALUE, SECONDS_SAVED_ON_THE_HOST, SECONDS_TO_COMPILE = 0.45e-9, 1e-3, 30
 PROBE_ROWS = 1024  # Inductor tunes a kernel for the size that it sees first
 
 

@@ -27,7 +27,7 @@ class Compiling:
         module = learner.weights.module
         if not module.is_compiled:
             return
-        self._say(f"Compiling the {role}. The first time takes a minute or more; later runs use the cache.")
+        self._say(f"Compiling the {role}. The first time can take a minute; later runs use the cache.")
         path = COMPILED if role == "policy" else f"{COMPILED} in the {role}"
         arguments = learner.weights, learner.layout, learner.planner.max_tokens, self._job.max_length
         with learner.scoring():
