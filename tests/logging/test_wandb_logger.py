@@ -4,7 +4,7 @@ import pytest
 import wandb
 
 from padless.config import LoggerConfig
-from padless.logging.wandb_logger import SAMPLES_A_STEP, WandbLogger
+from padless.logging.wandb_logger import SAMPLES_A_STEP, WandbLogger, whole_run_figures
 from tests.report.test_episodes import episode
 from tests.report.wandb_file import offline_runs
 
@@ -153,3 +153,8 @@ def test_failures_while_logging_are_said_once(tmp_path, monkeypatch, capsys):
     logger.finish()
     assert capsys.readouterr().err.count("disk full") == 1
     assert [row["step"] for row in offline_runs(tmp_path)[0].history] == [3]
+
+
+def test_the_best_reward_is_not_that_of_a_mostly_unscored_evaluation():
+    history = [{"eval/reward": 1}, {"eval/reward": 2}, {"eval/reward": 9, "eval/unscored": 0.7}]
+    assert whole_run_figures(history) == {"run/best_eval_reward": 2}

@@ -81,6 +81,17 @@ def test_a_run_that_nothing_grades_logs_no_reward_and_stops(lab, tmp_path):
     assert not [key for line in lines(run) for key in line if "reward" in key or key.startswith("train/")]
 
 
+def test_a_run_whose_judge_stops_grading_saves_and_stops(lab, tmp_path):
+    (tmp_path / "judge.py").write_text(
+        "def reward(prompt, completion, completion_ids, trainer_state):\n"
+        "    return sum(completion_ids) % 7 if trainer_state.global_step in (0, 2) else None\n"
+    )
+    settings = "reward.path=judge.py", "train.max_steps=9", "train.max_steps_without_signal=2"
+    result = lab.run("grpo", run := tmp_path / "run", *settings, fails=True)
+    assert "No sample has had a score for 2 steps" in result.stderr
+    assert lines(run)[-1]["step"] == 5 and (run / "checkpoints/step_000005").is_dir()
+
+
 def test_the_saved_step_is_not_one_whose_bad_replies_the_judge_passed_over(lab, tmp_path):
     (tmp_path / "judge.py").write_text(
         "def reward(prompt, completion, trainer_state):\n"

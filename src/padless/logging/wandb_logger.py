@@ -5,10 +5,12 @@ import statistics
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from padless.config import LoggerConfig
+from padless.config.headline import merit
 from padless.errors import first_line
 from padless.logging.dialogue import dialogue_text
 from padless.terminal import console, printable
@@ -142,11 +144,12 @@ def whole_run_figures(history: list[dict[str, float]]) -> dict[str, float]:
             ("run/pad_tokens", "padding/pad_tokens", sum),
             ("run/seconds_per_step", "time/step", statistics.median),
             ("run/tokens_per_s", "perf/tokens_per_s", statistics.median),
-            ("run/best_eval_loss", "eval/loss", min),
-            ("run/best_eval_reward", "eval/reward", max),
         )
         if values(key)
     }
+    for name, key in (("run/best_eval_loss", "eval/loss"), ("run/best_eval_reward", "eval/reward")):
+        if evaluated := [metrics for metrics in history if metrics.get(key) is not None]:
+            figures[name] = max(evaluated, key=partial(merit, key))[key]
     if figures.get("run/computed_tokens"):
         figures["run/padding_ratio"] = figures.get("run/pad_tokens", 0) / figures["run/computed_tokens"]
     return figures

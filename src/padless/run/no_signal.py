@@ -1,7 +1,7 @@
 """Whether a step of RL had anything to teach the policy."""
 
 from padless.config import RunConfig
-from padless.errors import NoSignal
+from padless.errors import NoSignal, UserError
 from padless.rollout.missing_scores import nothing_scored
 from padless.run.progress import Progress
 
@@ -19,6 +19,15 @@ def stop_without_signal(progress: Progress, cfg: RunConfig, last_step: int) -> N
     ):
         raise NoSignal(
             f"{progress.step} steps have given the policy no learning signal. {_why(progress.metrics, cfg)}"
+        )
+
+
+def stop_without_scores(unscored_steps: int, progress: Progress, cfg: RunConfig, last_step: int) -> None:
+    """For a reward that worked and then stops grading, as a judge does whose server has gone."""
+    if unscored_steps == cfg.train.max_steps_without_signal and progress.step < last_step:
+        raise UserError(
+            f"No sample has had a score for {unscored_steps} steps, which train.max_steps_without_signal "
+            f"limits. {_why(progress.metrics, cfg)}"
         )
 
 

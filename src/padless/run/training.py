@@ -23,7 +23,7 @@ from padless.rollout.missing_scores import nothing_scored
 from padless.run.ahead import require_playing, why_off_policy
 from padless.run.comparable import evaluation_digest, held_out_rows
 from padless.run.launch import Launch
-from padless.run.no_signal import has_signal, stop_without_signal, warning_without_signal
+from padless.run.no_signal import has_signal, stop_without_scores, stop_without_signal, warning_without_signal
 from padless.run.start import Start
 from padless.run.step import Step
 from padless.startup.models import Models
@@ -48,6 +48,7 @@ class Training:
         self._in_progress: tuple[Step, float] | None = None  # and when it started
         self._measure = Measures()
         self._clock: dict[str, float] = {}  # the engine's, at that time
+        self._unscored_steps = 0  # in a row. A resume starts at 0, since the reward may have been mended
         self.has_begun = False  # the weights are those of `progress`
 
     @property
@@ -78,6 +79,7 @@ class Training:
             self._end_step(step, started)
             self._rollouts.check_tools()
             stop_without_signal(self.progress, self.cfg, self.last_step)
+            stop_without_scores(self._unscored_steps, self.progress, self.cfg, self.last_step)
             require_playing(step, self.cfg.engine)
 
     def mid_step(self) -> bool:
@@ -232,6 +234,8 @@ class Training:
             ends_early or number == self.last_step or _is_due(number, self.cfg.eval.every)
         )
         progress.had_signal |= not self.job.needs.from_rewards or has_signal(progress.metrics, step.rewards)
+        is_unscored = self.job.needs.from_rewards and nothing_scored(progress.metrics, "rollout")
+        self._unscored_steps = self._unscored_steps + 1 if is_unscored else 0
         for learner in self.models.trained.values():
             learner.moved_in_step = False
         self.logger.write_samples(SAMPLES, step.samples)
