@@ -1,9 +1,10 @@
 import json
+from functools import partial
 
 import pytest
 
-from padless.config import ColumnsConfig, DataConfig, ModelConfig
-from padless.data import load_chat, load_data
+from padless.config import ColumnsConfig, DataConfig, ModelConfig, RunConfig
+from padless.data import load_chat, load_data, load_mix
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +24,7 @@ def load(chat, tmp_path):
             path = tmp_path / name
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         config = DataConfig(source="file", path=str(path), columns=ColumnsConfig(**columns or {}), **keys)
-        return load_data(config, chat, kind, 0, max_length)
+        read = partial(load_data, chat=chat, kind=kind, seed=0, max_length=max_length)
+        return load_mix(RunConfig(data=config).parts, read) if config.eval_fraction else read(config)
 
     return load

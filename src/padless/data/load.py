@@ -13,7 +13,7 @@ from padless.data.chat import Chat
 from padless.data.columns import LABELLED_FALSE
 from padless.data.empty_rows import HELD_OUT_ROWS, empty_rows
 from padless.data.files import file_source
-from padless.data.held_out import Unsplit, hold_out, overlap, require_training_rows
+from padless.data.held_out import overlap
 from padless.data.logged_episodes import NO_WHOLE_REPLY
 from padless.data.paths import has_splits
 from padless.data.rows import Source
@@ -37,7 +37,7 @@ def load_data(
     """Rows with a sequence of more than `max_length` tokens are dropped and counted, never cut.
 
     For a model that gives a dialogue one score, a sequence is `scored`: the whole dialogue is its prompt, and
-    its response is one pad.
+    its response is one pad. `data.eval_fraction` is left to `load_mix`, which splits all sources together.
     """
     validate(data, "data.")
     if data.source == "env":
@@ -61,12 +61,7 @@ def load_data(
     )
     train = load(train_source) if train_source else Examples()
     held_out = load(eval_source) if eval_source else None
-    if data.eval_fraction:
-        rows = Unsplit(train, data.eval_fraction)
-        require_training_rows(rows, split := hold_out({"": rows})[""])
-        train, held_out = split.train, split.held_out
-        notes += split.notes
-    elif held_out and len(train) and not is_task and (both := overlap([train], held_out)):
+    if held_out and len(train) and not is_task and (both := overlap([train], held_out)):
         notes.append(f"{both:,} of {len(held_out):,} held-out rows are also in the training data")
     if chat.is_plain:
         notes.append("no chat template: turns are joined as plain text, and a reply ends with the EOS")
