@@ -265,13 +265,17 @@ def _processor_template(model: ModelConfig) -> str | None:
 
 
 def _declared_eos(model: ModelConfig, tokenizer: Any) -> set[int]:
-    declared = [tokenizer.eos_token_id]
-    for name in ("config.json", "generation_config.json"):
-        config = _optional_json(model, name)
-        for section in (config, config.get("text_config") or {}):
-            eos = section.get("eos_token_id")
-            declared += eos if isinstance(eos, list) else [eos]
-    return {token for token in declared if token is not None and 0 <= token < len(tokenizer)}
+    configs = [_optional_json(model, name) for name in ("config.json", "generation_config.json")]
+    sections = [section for config in configs for section in (config, config.get("text_config") or {})]
+    return eos_ids_of(tokenizer, *(section.get("eos_token_id") for section in sections))
+
+
+def eos_ids_of(tokenizer: Any, *declared: int | list[int] | None) -> set[int]:
+    """The tokenizer's own EOS, and those of the configs' `eos_token_id` values that it has a token for."""
+    ids = [tokenizer.eos_token_id]
+    for eos in declared:
+        ids += eos if isinstance(eos, list) else [eos]
+    return {token for token in ids if token is not None and 0 <= token < len(tokenizer)}
 
 
 def _optional_json(model: ModelConfig, name: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from padless.batch import Completion, Example
 from padless.config import ModelConfig, RewardConfig
-from padless.data import Chat
+from padless.data.chat import Chat, eos_ids_of
 from padless.data.markers import Markers
 from padless.errors import UserError, first_line
 from padless.rewards.base import Abandoned, Stop, describe
@@ -150,9 +150,7 @@ class ClassifierReward:
 def _turn_markers(tokenizer: Any, eos: int | list[int] | None) -> Markers:
     """The tokens that training keeps as text. All special ones, if the template is not one to train with."""
     if tokenizer.chat_template:
-        declared = {tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
-        eos_ids = {token for token in declared if token is not None and 0 <= token < len(tokenizer)}
         with suppress(UserError):
-            return Chat(tokenizer, tokenizer.chat_template, {}, eos_ids).markers
+            return Chat(tokenizer, tokenizer.chat_template, {}, eos_ids_of(tokenizer, eos)).markers
     special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
     return Markers(special, getattr(tokenizer, "backend_tokenizer", None))
