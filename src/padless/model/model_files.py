@@ -39,11 +39,12 @@ class ModelFiles:
         with file_edits.editing(files, file_edits.CONFIG) as config:
             config.pop("transformers_weights", None)  # our weights' files have the usual names
         found = cls(files, read_entries(stack(source)[0]), {})
-        found._keys(source).require_backbone(source.name_or_path)
-        return found.with_tensors(source) if with_tensors else found
+        (keys := found._keys(source)).require_backbone(source.name_or_path)
+        return found.with_tensors(source, keys) if with_tensors else found
 
-    def with_tensors(self, source: ModelConfig) -> "ModelFiles":
-        unloaded = read_tensors(stack(source)[0], self._keys(source).unloaded)
+    def with_tensors(self, source: ModelConfig, keys: WeightKeys | None = None) -> "ModelFiles":
+        """`keys` are the source's, if they are at hand: mapping them builds a model and renames every key."""
+        unloaded = read_tensors(stack(source)[0], (keys or self._keys(source)).unloaded)
         whole, adapted = adapted_towers(source)
         if adapted:
             # All of the model goes in, since one key may hold the tensors of several modules.
