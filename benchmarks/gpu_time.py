@@ -21,10 +21,11 @@ from gpu_cases import CASES, Case
 from gpu_command import case_parser, run_cases
 from harness import describe_hardware
 
+from padless.launch.process import prepare_process
 from padless.layout.rows import Layout
 from padless.learner import Learner
 from padless.parallel.ranks import Ranks
-from padless.run.process import forget_earlier_jobs, prepare_process
+from padless.run.memory import forget_earlier_jobs
 from padless.selftest.cost.learners import H100Run
 
 ON_ONE_GPU = [name for name, case in CASES.items() if case.ranks == 1]

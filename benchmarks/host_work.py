@@ -31,7 +31,7 @@ from padless.batch import Episode, Example, Sequence
 from padless.config import DataConfig, ModelConfig, RolloutConfig
 from padless.data import Transcripts
 from padless.envs import Outcome
-from padless.job import Job
+from padless.launch.process import prepare_process
 from padless.layout.inputs import Inputs
 from padless.layout.plan import Plan, Planner
 from padless.layout.rows import Layout
@@ -39,7 +39,6 @@ from padless.learner import Learner
 from padless.logging.files import SAMPLES, RunFolder
 from padless.logging.memory import peak_memory_gib
 from padless.model.carry import Store
-from padless.needs import Declared
 from padless.paths import recipe_file
 from padless.rewards import Score
 from padless.rollout import Generator, Rollout
@@ -48,7 +47,8 @@ from padless.rollout.exchange import pack
 from padless.rollout.play import Agent
 from padless.rollout.scoring import ScoredRollout
 from padless.run import Step
-from padless.run.process import prepare_process
+from padless.run.job import Job
+from padless.run.spec import Declared
 
 RANKS, GROUP, TURNS = 64, 8, 8
 # Shares of an episode's tokens. Replies vary by a half either way, so the plan has to balance them.

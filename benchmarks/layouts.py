@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from padless.batch import Batch, Sequence
+from padless.launch.process import prepare_process
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
-from padless.run.process import prepare_process
 
 EXAMPLES = {"sft": 8, "dpo": 4, "grpo": 2, "ppo": 2}  # a step
 LONG = 8192

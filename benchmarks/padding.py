@@ -17,11 +17,11 @@ from torch._dynamo.utils import counters
 from padless.batch import Batch
 from padless.config import SamplerConfig
 from padless.data import Examples, make_sampler
+from padless.launch.process import prepare_process
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.padding import Padding
 from padless.layout.plan import Planner
 from padless.model.compile import Compiler
-from padless.run.process import prepare_process
 
 SEQUENCES = 16  # a step
 MAX_TOKENS = 1024

@@ -16,8 +16,8 @@ from alternate import end_turn
 from fixed_lengths import fix_in_padless
 from switches import SWITCHES
 
-from padless.cached_scores import CachedScores
 from padless.run import Run, Step
+from padless.run.cached_scores import CachedScores
 
 
 def take_turns(script: Script | None) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from padless.batch import Batch, Sequence
 from padless.config import LoraConfig, ModelConfig, OptimizerConfig
+from padless.launch.process import prepare_process
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.losses import sft_loss, token_weights
@@ -25,7 +26,6 @@ from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
 from padless.model.weights import Replicated
 from padless.parallel.ranks import Ranks
-from padless.run.process import prepare_process
 
 ROWS, LENGTH = 4, 128  # one microbatch of the CPU's default budget
 

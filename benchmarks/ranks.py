@@ -15,9 +15,9 @@ import numpy as np
 from harness import data_parser, load_examples, print_table, read_jsonl, write_jsonl
 
 from padless.batch import Batch, Sequence
+from padless.launch.process import prepare_process
 from padless.layout.padding import Padding
 from padless.layout.plan import Planner
-from padless.run.process import prepare_process
 
 SEQUENCES_A_RANK = 16
 STEPS = 20

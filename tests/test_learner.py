@@ -16,8 +16,8 @@ from padless.model.blocks import checkpoint_blocks
 from padless.model.head import Head
 from padless.model.scorers import Critic, Policy
 from padless.model.segment_attention import CPU_FLASH
+from padless.run.autotune import fullest_microbatches
 from padless.selftest import oracle
-from padless.startup.trial import fullest_microbatches
 from tests.building import (
     CUTS,
     assert_matches,

@@ -13,7 +13,7 @@ MAIN = "from padless.cli import main\nmain()\n"
 SMALLER = """
 from padless.model.kernel_checks import LONGEST
 from padless.selftest import recipes, speed
-from padless.startup import preview
+from padless.run import preview
 speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64
 speed.ROUNDS, speed.GROUP = 1, 2
 LONGEST["cuda"] = LONGEST["cpu"]

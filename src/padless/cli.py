@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from padless.errors import UserError
+from padless.launch.torchrun import add_launch_arguments, launch
 from padless.logging.output import surviving_closed_pipes
-from padless.parallel.launcher import add_launch_arguments, launch
 from padless.paths import bundled, recipe_file
 from padless.terminal import printable
 
@@ -123,20 +123,20 @@ def _run(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
                 raise UserError("Options and flags for vLLM need --vllm-gpus.")
             launch(arguments)
         case "launch":
-            from padless.run.process import prepare_process
+            from padless.launch.process import prepare_process
             from padless.serving.launch import launch_with_server
 
             prepare_process()
             launch_with_server(arguments, vllm_flags)
         case "serve":
-            from padless.run.process import prepare_process
+            from padless.launch.process import prepare_process
             from padless.serving.serve import serve
 
             prepare_process()
             serve(arguments, vllm_flags)
         case "export":
             from padless.checkpoints.command import export
-            from padless.run.process import prepare_process
+            from padless.launch.process import prepare_process
 
             prepare_process()
             export(arguments)

@@ -17,10 +17,10 @@ from padless.api.training import command_line
 from padless.config import DataConfig, RunConfig
 from padless.config.defaults import register_defaults
 from padless.data.files import file_source
+from padless.launch.config import resolve_config
+from padless.launch.reading import _Alone
 from padless.paths import bundled
-from padless.run.launch import Launch
-from padless.run.reading import _Alone
-from padless.run.settings import settle
+from padless.run.invocation import Invocation
 
 TEXTS = [
     *("a, b", 'it\'s "so"', "${oc.env:HOME}", r"\${x} \\${y", "a\nb\t", "end\\", "[1]", "{a:b}", "né 😀"),
@@ -52,7 +52,7 @@ def settled(arguments):
     register_defaults(RunConfig)
     with hydra.initialize_config_dir(str(bundled("conf")), version_base="1.3"):
         raw = hydra.compose("sft", arguments)
-    return settle(RunConfig, raw, Launch("sft", arguments, Path(), None, Path(), 1), _Alone())[0]
+    return resolve_config(RunConfig, raw, Invocation("sft", arguments, Path(), None, Path(), 1), _Alone())[0]
 
 
 def value_of(key, arguments):

@@ -84,7 +84,7 @@ def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monk
 )
 def test_each_ending_is_an_exception(ending, kind, message, tmp_path):
     (script := tmp_path / "mine.py").write_text(
-        f"import os, sys\nfrom padless.parallel.caller import tell_caller\n{ending}"
+        f"import os, sys\nfrom padless.launch.caller import tell_caller\n{ending}"
     )
     with pytest.raises(kind, match=message):
         padless.train(script)

@@ -43,7 +43,7 @@ def export(monkeypatch):
         monkeypatch.setattr(sys, "argv", ["padless", "export", *map(str, words)])
         main()
 
-    monkeypatch.setattr("padless.run.process.prepare_process", lambda: None)
+    monkeypatch.setattr("padless.launch.process.prepare_process", lambda: None)
     return command
 
 

@@ -8,7 +8,7 @@ import pytest
 from padless.config import SamplerConfig
 from padless.data import load_data, load_mix
 from padless.errors import UserError
-from padless.job import sampler_of
+from padless.run.job import sampler_of
 from tests.data.test_mix import config
 from tests.recipes.lab import write_rows
 

@@ -11,12 +11,12 @@ from padless.config.env import BUILT_IN_SETTINGS
 from padless.config.typed import typed
 from padless.data import MixSampler
 from padless.errors import UserError
-from padless.job import Job
-from padless.needs import Declared
+from padless.launch.config import _on_top_of
 from padless.parallel.ranks import Ranks
 from padless.run.checks import check_rewards_and_environments
-from padless.run.settings import _on_top_of
-from padless.startup.rollouts import Rollouts
+from padless.run.job import Job
+from padless.run.rollouts import RolloutManager
+from padless.run.spec import Declared
 from tests.recipes.lab import ROOT, write_rows
 from tests.rewards.test_classifier import save_classifier
 
@@ -184,7 +184,7 @@ def test_sources_load_apart_and_share_a_reward_file_and_model(model_folder, tmp_
     assert [(each.source, each.index) for each in examples] == [("a", 3), ("b", 0)]
     assert ["Do: Task" in job.chat.decode(each.sequences[0].tokens) for each in examples] == [False, True]
     assert "seen: 4 of 4 held-out rows are also in the training data" in job.data.notes
-    rollouts = Rollouts(job, Ranks(), engine=None)
+    rollouts = RolloutManager(job, Ranks(), engine=None)
     rollouts.load()
     rollouts.close()
     assert (tmp_path / "loads").read_text() == "x"

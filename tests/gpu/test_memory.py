@@ -14,7 +14,7 @@ from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.model.footprint import GIB, MOST_TOKENS, Footprint
 from padless.model.segment_attention import MOST_COPIES
-from padless.startup.trial import fullest_microbatches
+from padless.run.autotune import fullest_microbatches
 from tests.recipes.lab import assert_same_run, card_counts, figures, lines, write_rows
 from tests.recipes.test_stopping import edited
 from tests.tiny import save_tiny, tiny_model

@@ -17,7 +17,7 @@ from padless.batch import Batch
 from padless.config import RunConfig
 from padless.losses import Loss, Mean, sft_loss, token_weights
 from padless.run import recipe
-from padless.startup import models
+from padless.run import models
 
 loads, load = [], models.load_model
 models.load_model = lambda source: loads.append(source) or load(source)

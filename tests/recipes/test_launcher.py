@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from padless.parallel.launcher import interface_named_by
+from padless.launch.torchrun import interface_named_by
 from tests.recipes.forked import Forked, forked_launch
 from tests.recipes.lab import finish, wait_for
 

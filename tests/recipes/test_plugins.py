@@ -13,9 +13,9 @@ import pytest
 from omegaconf import OmegaConf
 
 from padless.errors import UserError
-from padless.run import dispatched, plugins
-from padless.run.launch import Launch
-from padless.run.ledger import Ledger
+from padless.launch import dispatched, plugins
+from padless.launch.ledger import Ledger
+from padless.run.invocation import Invocation
 from tests.recipes.forked import Forked
 from tests.recipes.lab import ROOT, assert_identical, finish, lines
 
@@ -67,7 +67,7 @@ def job(tmp_path, monkeypatch):
     monkeypatch.setattr(dispatched, "prepare_process", lambda: None)
     monkeypatch.setattr(sys, "argv", sys.argv)
     dispatch = plugins.Dispatch(Ledger(tmp_path / "ledger"), sys.argv, is_local=False)
-    launch = Launch("sft", ["seed=1"], tmp_path / "0", tmp_path, Path("sft.py"), 1)
+    launch = Invocation("sft", ["seed=1"], tmp_path / "0", tmp_path, Path("sft.py"), 1)
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
     before = {number: signal.getsignal(number) for number in numbers}
 

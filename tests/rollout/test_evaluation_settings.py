@@ -10,11 +10,11 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from padless.config import DataConfig, ModelConfig, RolloutConfig, RunConfig, validate
 from padless.config.evaluation import EvalConfig
 from padless.errors import UserError
-from padless.job import Job
-from padless.needs import Declared
 from padless.rollout.engine import Truncation, key_of
 from padless.rollout.local.choice import PLAIN_DECODERS
 from padless.rollout.local.sampling import draw
+from padless.run.job import Job
+from padless.run.spec import Declared
 from padless.selftest.sampling import complete, requests_for
 from tests.building import engine
 from tests.tiny import tiny_model

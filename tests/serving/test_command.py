@@ -14,10 +14,10 @@ from transformers import AutoConfig
 from padless.cli import main
 from padless.config import LoraConfig
 from padless.errors import UserError
+from padless.launch.config import _on_top_of
+from padless.launch.entry import register_folders
+from padless.launch.reading import _Alone, read_for_vllm
 from padless.paths import recipe_file
-from padless.run.entry import register_folders
-from padless.run.reading import _Alone, read_for_vllm
-from padless.run.settings import _on_top_of
 from padless.serving.command import server_command
 from padless.serving.flags import UserFlags
 from padless.serving.gpus import Parallelism, one_share_a_server, visible_gpus
@@ -51,7 +51,7 @@ def with_config(model_folder, folder, **changes):
 @pytest.fixture
 def padless(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("padless.run.process.prepare_process", lambda: None)
+    monkeypatch.setattr("padless.launch.process.prepare_process", lambda: None)
 
     def run(line):
         monkeypatch.setattr(sys, "argv", ["padless", *shlex.split(line)])

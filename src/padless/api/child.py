@@ -13,7 +13,7 @@ from uuid import uuid4
 
 from padless.api.kept import keep
 from padless.errors import UserError
-from padless.parallel.caller import CALLER, told
+from padless.launch.caller import CALLER, told
 
 KEPT_CHARACTERS = 20_000  # of the end of stderr
 POLL_SECONDS = 0.2

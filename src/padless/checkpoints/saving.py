@@ -8,7 +8,6 @@ import torch
 
 from padless.checkpoints.store import latest_in
 from padless.errors import UserError
-from padless.job import Job
 from padless.learner import Learner
 from padless.model.export import Export, WriteFailed, saved_dtype
 from padless.model.identity import Record
@@ -16,6 +15,7 @@ from padless.model.model_files import ModelFiles
 from padless.model.stored_weights import Tensors
 from padless.model.weight_writing import kept_in_fp32
 from padless.model.weights import whole_tensor
+from padless.run.job import Job
 
 
 def checkpoint_tensors(trained: dict[str, Learner]) -> Tensors:

@@ -13,7 +13,6 @@ from padless.batch import Batch, Example, Sequence
 from padless.config import SamplerConfig
 from padless.data import Sampler
 from padless.errors import UserError
-from padless.job import Job, sampler_of
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.padding import Padding
 from padless.model.footprint import GIB
@@ -21,6 +20,7 @@ from padless.model.limits import why_not_packable
 from padless.model.loading import PRECISIONS, compute_dtype
 from padless.report.picture import picture
 from padless.report.runs import Picture
+from padless.run.job import Job, sampler_of
 from padless.terminal import console, printable
 
 SAMPLERS = ("sequential", "shuffled", "bucketed")

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from padless.config import EngineConfig
 from padless.errors import UserError
-from padless.job import Job
 from padless.rollout import Generator, Rollout
+from padless.run.job import Job
 from padless.run.step import Step
 
 
-class Ahead:
+class RolloutPrefetcher:
     """A step takes at least one batch, so one that starts n batches early is at most n steps stale.
 
     Only `Step` counts batches. What was started and never trained on is no part of a checkpoint.

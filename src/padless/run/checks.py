@@ -2,10 +2,10 @@
 
 from padless.config import RunConfig
 from padless.errors import UserError
-from padless.needs import Needs
+from padless.run.spec import RecipeSpec
 
 
-def check_rewards_and_environments(cfg: RunConfig, needs: Needs) -> None:
+def check_rewards_and_environments(cfg: RunConfig, needs: RecipeSpec) -> None:
     parts = cfg.parts.values()
     for part in parts if needs.from_rewards and not cfg.dry_run else ():
         if part.reward.weights or part.env.active:
@@ -28,7 +28,7 @@ def check_rewards_and_environments(cfg: RunConfig, needs: Needs) -> None:
         raise UserError(f"{what} needs a recipe that generates, such as grpo.py or ppo.py.")
 
 
-def _refuse_what_needs_completions(cfg: RunConfig, needs: Needs) -> None:
+def _refuse_what_needs_completions(cfg: RunConfig, needs: RecipeSpec) -> None:
     given = [f"eval.{key}" for key in ("top_k", "top_p", "max_new_tokens") if getattr(cfg.eval, key)]
     # A data set may name a built-in reward, and a mix may serve several recipes. Earlier runs go on.
     if (cfg.reward.path or cfg.reward.name_or_path) and not (cfg.checkpoint.resume or cfg.checkpoint.branch):

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import asdict
 from typing import Any
 
-from padless.job import Job
+from padless.run.job import Job
 from padless.worker.source import source_digest
 
 

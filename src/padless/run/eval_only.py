@@ -8,26 +8,27 @@ from pathlib import Path
 from padless.config import ModelConfig, RunConfig
 from padless.config.defaults import at
 from padless.errors import UserError, first_line
-from padless.evaluation import Generated, Measures, default_measure, generated, held_out
-from padless.job import Job
+from padless.launch.faults import noting_signals
 from padless.logging.files import SAMPLES
 from padless.logging.logger import Logger
 from padless.model.identity import difference, identify
-from padless.needs import Declared, Needs
+from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Ranks
 from padless.run.comparable import held_out_rows
-from padless.run.faults import failed_on_all_ranks, noting_signals
+from padless.run.evaluation import Generated, Measures, default_measure, generated, held_out
 from padless.run.fitted_defaults import balance_kto_weights
-from padless.run.launch import Launch
+from padless.run.gpu import Gpu, common_dtype
+from padless.run.invocation import Invocation
+from padless.run.job import Job
+from padless.run.models import Models
 from padless.run.origin import facts_of
 from padless.run.progress import Progress
+from padless.run.rollouts import RolloutManager
 from padless.run.run import Run
+from padless.run.servers import connected
+from padless.run.spec import Declared, RecipeSpec
 from padless.run.step import Step
-from padless.startup.gpu import Gpu, common_dtype
-from padless.startup.models import Models
-from padless.startup.rollouts import Rollouts
-from padless.startup.servers import connected
-from padless.startup.summary import choices, summarise
+from padless.run.summary import choices, summarise
 
 LEFT_OUT = "The recipe's own metrics are left out."
 _WITH_REFERENCE = ("pairs", "labelled")  # shapes of data whose losses compare with a reference model
@@ -38,7 +39,12 @@ class _Evaluated(BaseException):
 
 
 def evaluate_only(
-    cfg: RunConfig, needs: Needs, launch: Launch, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
+    cfg: RunConfig,
+    needs: RecipeSpec,
+    launch: Invocation,
+    logger: Logger,
+    ranks: Ranks,
+    recipe: Callable[[Run], None],
 ) -> None:
     own, prompts = _jobs(cfg, needs, logger)
     if own:
@@ -46,7 +52,7 @@ def evaluate_only(
         own = _with_default_reference(own, launch.recipe, logger, is_needed=not prompts)
     job = own or prompts
     assert job
-    rollouts = Rollouts(prompts or job, ranks, lambda: models.engine, unset_keys=launch.unset_keys)
+    rollouts = RolloutManager(prompts or job, ranks, lambda: models.engine, unset_keys=launch.unset_keys)
     with closing(rollouts), ExitStack() as stack:
         generates = prompts is not None and _can_reward(rollouts, own, logger)
         if not held_out(job):
@@ -97,7 +103,7 @@ def _with_default_reference(job: Job, recipe: str, logger: Logger, is_needed: bo
     return None
 
 
-def _jobs(cfg: RunConfig, needs: Needs, logger: Logger) -> tuple[Job | None, Job | None]:
+def _jobs(cfg: RunConfig, needs: RecipeSpec, logger: Logger) -> tuple[Job | None, Job | None]:
     """The data as the recipe reads it, and as prompts to complete. At least one of the two is there."""
     if needs.rollouts:
         return (job := Job.prepare(cfg, needs)), job
@@ -120,7 +126,7 @@ def _jobs(cfg: RunConfig, needs: Needs, logger: Logger) -> tuple[Job | None, Job
         return own, None
 
 
-def _can_reward(rollouts: Rollouts, own: Job | None, logger: Logger) -> bool:
+def _can_reward(rollouts: RolloutManager, own: Job | None, logger: Logger) -> bool:
     rollouts.load()
     try:
         rollouts.check_data()
@@ -137,7 +143,7 @@ def _own_metrics(
     job: Job,
     logger: Logger,
     models: Models,
-    rollouts: Rollouts,
+    rollouts: RolloutManager,
     recipe: Callable[[Run], None],
     drawn: Generated,
 ) -> dict[str, float]:

@@ -11,8 +11,8 @@ import numpy as np
 
 from padless.config import KTOLossConfig
 from padless.data import MixSampler
-from padless.job import Job, sampler_of
-from padless.run.launch import Launch
+from padless.run.invocation import Invocation
+from padless.run.job import Job, sampler_of
 
 FEWEST_STEPS = 20  # that an epoch should have, if smaller batches can give them
 SMALLEST_BATCH = 8
@@ -20,12 +20,12 @@ MAX_IMBALANCE = 2  # KTO's weights stay equal until one label is more than this 
 ROWS_TO_COUNT = 10_000  # of each source
 
 
-def with_fitted_defaults(job: Job, launch: Launch) -> Job:
+def with_fitted_defaults(job: Job, launch: Invocation) -> Job:
     balance_kto_weights(job, launch)
     return _with_fitting_batch_size(job, launch)
 
 
-def balance_kto_weights(job: Job, launch: Launch) -> None:
+def balance_kto_weights(job: Job, launch: Invocation) -> None:
     """Raises the rarer label's weight until weight x count is equal, as the paper advises."""
     loss = getattr(job.cfg, "loss", None)
     are_unset = {"loss.desirable_weight", "loss.undesirable_weight"} <= launch.unset_keys
@@ -50,7 +50,7 @@ def _label_frequencies(job: Job) -> tuple[float, float]:
     return good, bad
 
 
-def _with_fitting_batch_size(job: Job, launch: Launch) -> Job:
+def _with_fitting_batch_size(job: Job, launch: Invocation) -> Job:
     """Halves it where an epoch would be over in a few steps. More epochs must give more steps, not larger."""
     train = job.cfg.train
     if "train.batch_size" not in launch.unset_keys or train.max_steps is not None:

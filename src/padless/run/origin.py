@@ -11,13 +11,13 @@ from padless.logging.files import read_facts
 
 
 @dataclass(frozen=True)
-class Origin:
+class ResumePoint:
     checkpoint: Path | None = None
     state: dict[str, Any] = field(default_factory=dict)  # the checkpoint's, or else the run's `run.json`
     is_branch: bool = False  # the checkpoint is another run's
 
     @classmethod
-    def of(cls, folder: Path, resume: str | None, branch: str | None) -> "Origin":
+    def of(cls, folder: Path, resume: str | None, branch: str | None) -> "ResumePoint":
         if resume not in (None, "auto") and not Path(str(resume)).is_dir():
             raise UserError(f"checkpoint.resume: there is no folder {resume}.")
         if resume and (latest := latest_in(folder / "checkpoints")):

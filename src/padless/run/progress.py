@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from padless.job import Job
 from padless.model.optimizer import schedule
+from padless.run.job import Job
 
 
 @dataclass

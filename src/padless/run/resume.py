@@ -12,10 +12,10 @@ from padless.config import ModelConfig, RunConfig
 from padless.config.defaults import BEFORE_THEY_EXISTED, REMOTE_IMPORTANCE_CAP, Key, at, leaves
 from padless.config.parts import SETS, SOURCES, Part
 from padless.errors import UserError
-from padless.job import Job
 from padless.model.identity import LOCATION_KEYS, contents, difference, identify, pinned
 from padless.paths import bundled
-from padless.run.launch import Launch
+from padless.run.invocation import Invocation
+from padless.run.job import Job
 from padless.worker.source import source_digest
 
 # These change how, where or how long a run goes, never what it optimises. The data's keys and users' own
@@ -36,7 +36,7 @@ BY_NAME = ("reward.weights.", SOURCES, SETS)  # one that is added shows as a new
 Changes = dict[str, str]  # by a setting's key, how it differs from the checkpoint's
 
 
-def with_first_model(cfg: RunConfig, launch: Launch, changes: Changes) -> RunConfig:
+def with_first_model(cfg: RunConfig, launch: Invocation, changes: Changes) -> RunConfig:
     """The config with the model that the run began with, wherever the Hub's `main` has moved to."""
     before = launch.origin.state.get("sources", {}).get("model")
     if not before or changes.keys() & set(LOCATION_KEYS):
@@ -49,7 +49,7 @@ def with_first_model(cfg: RunConfig, launch: Launch, changes: Changes) -> RunCon
     return replace(cfg, model=source)
 
 
-def with_checked_model(job: Job, launch: Launch) -> tuple[Job, dict[str, Any]]:
+def with_checked_model(job: Job, launch: Invocation) -> tuple[Job, dict[str, Any]]:
     """The job, pinned to the weights that its model's name points to now, and their record."""
     record, before = identify(job.cfg.model), launch.origin.state.get("sources", {}).get("model")
     if before and (problem := difference(before, record)):
@@ -57,7 +57,7 @@ def with_checked_model(job: Job, launch: Launch) -> tuple[Job, dict[str, Any]]:
     return replace(job, cfg=replace(job.cfg, model=pinned(job.cfg.model, record))), record
 
 
-def identity(cfg: RunConfig, job: Job, launch: Launch, model: dict[str, Any]) -> dict[str, Any]:
+def identity(cfg: RunConfig, job: Job, launch: Invocation, model: dict[str, Any]) -> dict[str, Any]:
     """`cfg` is the user's, and `model` the record of the job's pinned one."""
     if "${" in (name := launch.config["model"]["name_or_path"]):
         model = model | {"name_or_path": name}
@@ -91,7 +91,7 @@ def identity(cfg: RunConfig, job: Job, launch: Launch, model: dict[str, Any]) ->
 
 
 def check_resume(
-    cfg: RunConfig, launch: Launch, changes: Changes, now: dict[str, Any], facts: dict[str, Any]
+    cfg: RunConfig, launch: Invocation, changes: Changes, now: dict[str, Any], facts: dict[str, Any]
 ) -> None:
     """`now` is the run's `identity`. `facts` is its `run.json`, which may be later than its checkpoint."""
     before = launch.origin.state
@@ -148,7 +148,7 @@ def check_resume(
         )
 
 
-def check_branch(launch: Launch, changes: Changes, now: dict[str, Any]) -> list[str]:
+def check_branch(launch: Invocation, changes: Changes, now: dict[str, Any]) -> list[str]:
     """Returns what the branch changes."""
     before = launch.origin.state
     movable = (*FREE, *PART_OF_THE_LOSS, *(LOCATION_KEYS if "sources" in before else ()))
@@ -163,7 +163,7 @@ def check_branch(launch: Launch, changes: Changes, now: dict[str, Any]) -> list[
     return shown
 
 
-def changed_settings(cfg: RunConfig, launch: Launch) -> Changes:
+def changed_settings(cfg: RunConfig, launch: Invocation) -> Changes:
     """Each setting that differs from the origin's, in words that give away no variable of the environment."""
     state, new = launch.origin.state, asdict(cfg)
     if not state:

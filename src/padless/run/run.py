@@ -7,20 +7,20 @@ from math import isnan
 
 from torch import Tensor
 
-from padless.cached_scores import CachedScores
 from padless.config import RunConfig
-from padless.evaluation import BatchMeasure, Measure, Measures
-from padless.job import Job
 from padless.learner import Learner
 from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks
 from padless.rollout import Generator, Rollout
 from padless.rollout.missing_scores import graded
-from padless.run.ahead import Ahead
+from padless.run.ahead import RolloutPrefetcher
+from padless.run.cached_scores import CachedScores
+from padless.run.evaluation import BatchMeasure, Measure, Measures
+from padless.run.job import Job
+from padless.run.models import Models
 from padless.run.progress import Progress
+from padless.run.rollouts import RolloutManager
 from padless.run.step import Step
-from padless.startup.models import Models
-from padless.startup.rollouts import Rollouts
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Run:
     ranks: Ranks
     logger: Logger
     models: Models
-    rollouts: Rollouts
+    rollouts: RolloutManager
     progress: Progress
     loop: Callable[[Measures], Iterator[Step]]
 
@@ -88,5 +88,5 @@ class Run:
         return self.loop(Measures(evaluate, evaluate_batch))
 
     @cached_property
-    def _ahead(self) -> Ahead:
-        return Ahead(self.job)
+    def _ahead(self) -> RolloutPrefetcher:
+        return RolloutPrefetcher(self.job)

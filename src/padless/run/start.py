@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from padless.errors import UserError
-from padless.job import Job
 from padless.model.identity import Record
-from padless.run.launch import Launch
+from padless.run.invocation import Invocation
+from padless.run.job import Job
 from padless.run.progress import Progress
 from padless.run.resume import Changes, check_branch, check_resume
 
@@ -23,7 +23,7 @@ class Start:
     def of(
         cls,
         job: Job,
-        launch: Launch,
+        launch: Invocation,
         changes: Changes,
         model: Record,
         identity: dict[str, Any],

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from padless.batch import Batch, Example
-from padless.job import Job
 from padless.layout.padding import Padding
 from padless.learner import Update
 from padless.losses.sums import Mean, add_up
+from padless.run.job import Job
 
 
 class Step:

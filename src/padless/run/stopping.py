@@ -9,9 +9,10 @@ import torch
 from padless.checkpoints.store import saved_steps
 from padless.envs import EnvironmentFailed
 from padless.errors import CannotLog, Diverged, NoSignal, UnfitDefault, UserError
+from padless.launch.faults import noting_signals
+from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Stopped
 from padless.rollout.scoring import RewardFailed
-from padless.run.faults import failed_on_all_ranks, noting_signals
 from padless.run.training import Training
 
 

@@ -13,8 +13,6 @@ from padless.checkpoints.saving import Saver
 from padless.checkpoints.store import Checkpoints, read_state
 from padless.config.headline import tenths_missing
 from padless.errors import UserError
-from padless.evaluation import Generated, Measures, default_measure, generated
-from padless.job import Job
 from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.logging.logger import Logger
 from padless.logging.memory import memory_figures
@@ -22,19 +20,27 @@ from padless.report.picture import picture
 from padless.rollout.missing_scores import nothing_scored
 from padless.run.ahead import require_playing, why_off_policy
 from padless.run.comparable import evaluation_digest, held_out_rows
-from padless.run.launch import Launch
+from padless.run.evaluation import Generated, Measures, default_measure, generated
+from padless.run.invocation import Invocation
+from padless.run.job import Job
+from padless.run.models import Models
 from padless.run.no_signal import has_signal, stop_without_scores, stop_without_signal, warning_without_signal
+from padless.run.preview import preview
+from padless.run.rollouts import RolloutManager
 from padless.run.start import Start
 from padless.run.step import Step
-from padless.startup.models import Models
-from padless.startup.preview import preview
-from padless.startup.rollouts import Rollouts
-from padless.startup.summary import choices, summarise
+from padless.run.summary import choices, summarise
 
 
 class Training:
     def __init__(
-        self, job: Job, launch: Launch, start: Start, logger: Logger, models: Models, rollouts: Rollouts
+        self,
+        job: Job,
+        launch: Invocation,
+        start: Start,
+        logger: Logger,
+        models: Models,
+        rollouts: RolloutManager,
     ) -> None:
         self.job, self.cfg, self.launch, self.logger = job, job.cfg, launch, logger
         self.models, self.ranks, self._rollouts = models, models.ranks, rollouts

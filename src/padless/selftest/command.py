@@ -12,12 +12,13 @@ from pathlib import Path
 import torch
 
 from padless.errors import UserError, first_line
+from padless.launch.process import prepare_process
 from padless.model.attention import Unsupported
 from padless.model.footprint import GIB
 from padless.model.loading import PRECISIONS, compute_dtype
 from padless.parallel.ranks import Ranks
 from padless.paths import write_atomically
-from padless.run.process import forget_earlier_jobs, prepare_process
+from padless.run.memory import forget_earlier_jobs
 from padless.selftest.exactness import compiled, kernels, layouts
 from padless.selftest.judging import Failed, Figures, Skipped
 from padless.selftest.recipes import recipes, sharding

@@ -23,10 +23,10 @@ from padless.model.footprint import GIB, Footprint
 from padless.parallel.ranks import Ranks
 from padless.rollout.local.choice import FLASH, GRAPHS, PLAIN_DECODERS
 from padless.rollout.local.engine import LocalEngine
+from padless.run.autotune import fullest_microbatches
 from padless.selftest.judging import Figures, Section
 from padless.selftest.models import Started, random_model, random_tokens
 from padless.selftest.sampling import complete, requests_for
-from padless.startup.trial import fullest_microbatches
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")

@@ -12,13 +12,13 @@ import torch
 
 from padless.config import RunConfig
 from padless.errors import UserError
-from padless.job import max_length
+from padless.launch.reading import Reading
+from padless.launch.torchrun import LOOPBACK, is_loopback, loopback_variables
 from padless.model.loading import compute_dtype, load_config
 from padless.model.requirements import check_model_changes
 from padless.model.source import stack, tokenizer_source
-from padless.parallel.launcher import LOOPBACK, is_loopback, loopback_variables
 from padless.rollout.vllm.checks import STOP_STRINGS
-from padless.run.reading import Reading
+from padless.run.job import max_length
 from padless.serving.flags import UserFlags
 from padless.serving.gpus import Parallelism, spans_machines
 from padless.serving.lora import max_lora_rank, why_no_adapter

@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from padless.errors import UserError
+from padless.launch.reading import ONLY_PRINTING, Reading, read_for_vllm
+from padless.launch.torchrun import LOOPBACK, SERVER_OPTIONS, SERVER_URLS, is_loopback, launch
 from padless.model.loading import load_config
-from padless.parallel.launcher import LOOPBACK, SERVER_OPTIONS, SERVER_URLS, is_loopback, launch
 from padless.paths import recipe_file
-from padless.run.launch import key_of
-from padless.run.reading import ONLY_PRINTING, Reading, read_for_vllm
+from padless.run.invocation import key_of
 from padless.serving.command import Command, addresses, find_vllm, server_command
 from padless.serving.flags import UserFlags
 from padless.serving.gpus import one_share_a_server, visible_gpus

@@ -4,9 +4,9 @@ import argparse
 import os
 
 from padless.errors import UserError
-from padless.parallel.launcher import LOOPBACK, is_loopback
+from padless.launch.reading import ONLY_PRINTING, read_for_vllm
+from padless.launch.torchrun import LOOPBACK, is_loopback
 from padless.paths import recipe_file
-from padless.run.reading import ONLY_PRINTING, read_for_vllm
 from padless.serving.command import Command, addresses, find_vllm, server_command
 from padless.serving.flags import UserFlags
 from padless.serving.gpus import visible_gpus

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from accelerate.utils import patch_environment
 
 from padless.errors import UserError
-from padless.parallel.launcher import is_loopback, loopback_variables
+from padless.launch.torchrun import is_loopback, loopback_variables
 
 ID_KEY = "0"  # where rank 0 of a ProcessGroupNCCL stores the id of its first communicator
 INTERFACE = "NCCL_SOCKET_IFNAME"

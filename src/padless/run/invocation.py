@@ -6,18 +6,18 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from padless.launch.caller import CALLER
+from padless.launch.torchrun import SERVER_OPTIONS
 from padless.logging.logger import RunInfo
-from padless.parallel.caller import CALLER
-from padless.parallel.launcher import SERVER_OPTIONS
 from padless.paths import as_override
-from padless.run.origin import Origin
+from padless.run.origin import ResumePoint
 
 
 @dataclass(frozen=True)
-class Launch(RunInfo):
+class Invocation(RunInfo):
     script: Path
     ranks: int
-    origin: Origin = field(default_factory=Origin)
+    origin: ResumePoint = field(default_factory=ResumePoint)
     # Keys with a general default, which neither the user, a checkpoint nor a built-in task has set.
     unset_keys: frozenset[str] = frozenset()
 

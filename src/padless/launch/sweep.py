@@ -7,18 +7,19 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from padless.errors import UserError
+from padless.launch.faults import show_error
+from padless.launch.plugins import Dispatch
 from padless.logging.files import RunFolder
+from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Ranks
-from padless.run.faults import failed_on_all_ranks, show_error
-from padless.run.launch import Launch, key_of
+from padless.run.invocation import Invocation, key_of
 from padless.run.origin import facts_of
-from padless.run.plugins import Dispatch
 from padless.terminal import printable
 
 
 class Sweep:
     def __init__(self) -> None:
-        self.jobs = list[Launch]()
+        self.jobs = list[Invocation]()
         self.failed = self.stopped = 0
         self.dispatch: Dispatch | None = None
         self._hydra: Any = None
@@ -27,7 +28,7 @@ class Sweep:
         self._hydra, self.dispatch = hydra, Dispatch.of(hydra)
 
     @contextmanager
-    def job(self, launch: Launch, ranks: Ranks) -> Iterator[None]:
+    def job(self, launch: Invocation, ranks: Ranks) -> Iterator[None]:
         """One that runs in this process."""
         if not launch.sweep:
             yield
@@ -90,7 +91,7 @@ class Sweep:
                 print(printable(text))
 
 
-def has_finished(launch: Launch, ranks: Ranks) -> bool:
+def has_finished(launch: Invocation, ranks: Ranks) -> bool:
     """In an earlier go at this sweep, with the same overrides. A branch has stored its origin's too."""
     facts, resumed = facts_of(launch.folder), "checkpoint.resume=auto" in launch.overrides
     before, own = (
@@ -101,7 +102,7 @@ def has_finished(launch: Launch, ranks: Ranks) -> bool:
     return ranks.gather(bool(launch.sweep) and resumed and same and facts.get("status") == "finished")[0]
 
 
-def mark_failed(launch: Launch, error: Exception) -> None:
+def mark_failed(launch: Invocation, error: Exception) -> None:
     """For a job that failed before it had a `run.json`, so that the report has it too."""
     with suppress(UserError, OSError):
         if "config" not in facts_of(launch.folder):

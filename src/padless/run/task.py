@@ -17,12 +17,12 @@ from padless.data.rows import plain_name
 from padless.envs import EnvironmentFailed, Environments
 from padless.envs.tool_errors import FailingTools
 from padless.errors import UserError
-from padless.job import Job
 from padless.parallel.ranks import Ranks
 from padless.rewards import Context, Rewards, load_rewards
 from padless.rollout import Agent, Rollout
 from padless.rollout.missing_scores import DroppedTasks
 from padless.rollout.scoring import RewardFailed, ScoredRollout
+from padless.run.job import Job
 
 ROWS_FOR_COLUMNS = 1000  # of each split, evenly spaced
 

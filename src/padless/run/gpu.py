@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from padless.errors import UserError
-from padless.job import Job
 from padless.machine import free_gpu_memory
 from padless.model.footprint import GIB, Footprint
 from padless.model.loading import compute_dtype
 from padless.parallel.ranks import Ranks
+from padless.run.job import Job
 
 
 def common_dtype(job: Job, ranks: Ranks) -> torch.dtype:

@@ -8,16 +8,16 @@ from typing import Any
 
 from padless.config.parts import naming
 from padless.errors import UserError
-from padless.job import Job
 from padless.parallel.ranks import Ranks
 from padless.rollout import Agent, Generator, Rollout
 from padless.rollout.engine import Engine, RemoteEngine, Truncation
 from padless.rollout.mixed import MixedRollout
-from padless.startup.reasoning_limit import require_room_to_reason
-from padless.startup.task import Task
+from padless.run.job import Job
+from padless.run.reasoning_limit import require_room_to_reason
+from padless.run.task import Task
 
 
-class Rollouts:
+class RolloutManager:
     """Each part is built when it is first needed. `engine` is called only once the models are there."""
 
     def __init__(

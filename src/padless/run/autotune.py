@@ -11,7 +11,6 @@ import torch
 
 from padless.batch import Batch, Sequence
 from padless.errors import UserError
-from padless.job import Job
 from padless.layout.microbatch import DENSE_LAYOUTS, Microbatch
 from padless.layout.passes import Pass
 from padless.layout.plan import Planner
@@ -19,7 +18,8 @@ from padless.learner import Learner
 from padless.model.footprint import TOKEN_STEP
 from padless.model.forwards import forwards
 from padless.model.segment_attention import MOST_COPIES
-from padless.startup.gpu import Gpu
+from padless.run.gpu import Gpu
+from padless.run.job import Job
 
 HEADROOM = 0.04  # of the GPU's memory, left free by a default budget: real microbatches leave gaps
 SHRINK = 0.75

@@ -6,7 +6,6 @@ import torch
 
 from padless.config import ModelConfig
 from padless.errors import UserError
-from padless.job import Job
 from padless.layout.rows import Layout
 from padless.model.blocks import streamed
 from padless.model.choice import Checks, can_cut, choose_kernels, choose_layout, choose_unpacking
@@ -15,6 +14,7 @@ from padless.model.loading import is_quantised, load_model
 from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
 from padless.model.vocabulary import resize_vocabulary
+from padless.run.job import Job
 
 
 @dataclass(frozen=True)

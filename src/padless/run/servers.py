@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from padless.batch import Batch, Sequence
-from padless.job import Job
 from padless.learner import Learner
 from padless.logging.logger import Logger
 from padless.model.identity import base_of, identify
-from padless.startup.models import Models
+from padless.run.job import Job
+from padless.run.models import Models
 
 
 @contextmanager

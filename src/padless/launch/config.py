@@ -17,10 +17,10 @@ from padless.config.env import BUILT_IN
 from padless.config.parts import SETS, SOURCES
 from padless.config.typed import naming_the_key, resolved, typed
 from padless.errors import UserError, first_line
-from padless.parallel.launcher import SERVER_URLS
+from padless.launch.torchrun import SERVER_URLS
 from padless.parallel.ranks import Ranks
-from padless.run.launch import Launch, key_of
-from padless.run.origin import Origin
+from padless.run.invocation import Invocation, key_of
+from padless.run.origin import ResumePoint
 
 C = TypeVar("C", bound=RunConfig)
 
@@ -42,12 +42,12 @@ NOT_INHERITED = (
 )
 
 
-def settle(
-    schema: type[C], raw: DictConfig, launch: Launch, ranks: Ranks, from_rewards: bool = True
-) -> tuple[C, Launch]:
+def resolve_config(
+    schema: type[C], raw: DictConfig, launch: Invocation, ranks: Ranks, from_rewards: bool = True
+) -> tuple[C, Invocation]:
     with naming_the_key():
         resume, branch = raw.checkpoint.resume, raw.checkpoint.branch
-        origin = ranks.gather(Origin.of(launch.folder, resume, branch))[0]
+        origin = ranks.gather(ResumePoint.of(launch.folder, resume, branch))[0]
         if origin.is_branch and (maker := origin.state["recipe"]) != launch.recipe:
             raise UserError(
                 f"A branch must use its checkpoint's recipe, {maker}. "

@@ -5,11 +5,6 @@ import ctypes
 import gc
 import os
 import platform
-import sys
-from contextlib import suppress
-from pathlib import Path
-
-import torch
 
 from padless.machine import require_unix
 
@@ -37,20 +32,3 @@ def prepare_process() -> None:
         # docs/benchmarks.md has the gain.
         for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 2**31 - 1)
-
-
-def release_freed_pages() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def forget_earlier_jobs(device: torch.device) -> None:
-    """The jobs of a sweep share a process. Each starts with its memory free and its own peak."""
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    elif sys.platform == "linux":
-        release_freed_pages()
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")

@@ -13,19 +13,19 @@ from typing import Any, TextIO, cast
 import torch
 from omegaconf import DictConfig
 
+from padless.launch.faults import noting_signals, show_error
+from padless.launch.ledger import Ledger, State
+from padless.launch.plugins import Dispatch
+from padless.launch.process import prepare_process
+from padless.launch.sweep import mark_failed
 from padless.parallel.ranks import Ranks
-from padless.run.faults import noting_signals, show_error
-from padless.run.launch import Launch, key_of
-from padless.run.ledger import Ledger, State
-from padless.run.plugins import Dispatch
-from padless.run.process import prepare_process
-from padless.run.sweep import mark_failed
+from padless.run.invocation import Invocation, key_of
 
-Work = Callable[[DictConfig, Launch, Ranks], float | None]
+Work = Callable[[DictConfig, Invocation, Ranks], float | None]
 
 
 def run_dispatched(
-    dispatch: Dispatch, number: int, raw: DictConfig, launch: Launch, work: Work
+    dispatch: Dispatch, number: int, raw: DictConfig, launch: Invocation, work: Work
 ) -> float | None:
     """Raises only to be requeued: a plugin gives up on all its jobs at the first that raises."""
     ledger, figure, sys.argv = dispatch.ledger, None, dispatch.argv

@@ -1,7 +1,6 @@
 """How a run ends when it does not finish: errors, and signals."""
 
 import errno
-import itertools
 import os
 import signal
 import sys
@@ -12,19 +11,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 
-from padless.config import RunConfig
 from padless.errors import ON_ALL_RANKS, UserError
-from padless.parallel.caller import tell_caller
+from padless.launch.caller import tell_caller
+from padless.parallel.failures import _ATTEMPT
 from padless.parallel.ranks import Ranks
 from padless.terminal import printable
 
-_ATTEMPT = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the launcher's store outlives a restart
 _CLAIMED, _SHOWN = f"padless/{_ATTEMPT}/error claimed", f"padless/{_ATTEMPT}/error shown"
-_FAILURES = itertools.count()
-SECONDS_TO_MEET = 5
 SECONDS_TO_TIDY = 120
 
 
@@ -52,23 +47,6 @@ def ending_all_ranks(ranks: Ranks | None) -> Iterator[None]:
         _exit_now(status)
 
 
-def failed_on_all_ranks(ranks: Ranks, error: Exception) -> bool:
-    """If so, they are in step again and can use collectives. The answer for an error never changes."""
-    if ranks.size > 1 and ON_ALL_RANKS not in vars(error):
-        store, key = (
-            dist.distributed_c10d._get_default_store(),
-            f"padless/{_ATTEMPT}/failure {next(_FAILURES)}",
-        )
-        deadline, failed = time.monotonic() + SECONDS_TO_MEET, 0
-        with suppress(dist.DistError):
-            failed = store.add(key, 1)
-            while failed < ranks.size and time.monotonic() < deadline:
-                time.sleep(0.02)
-                failed = store.add(key, 0)
-        vars(error)[ON_ALL_RANKS] = failed == ranks.size
-    return vars(error).get(ON_ALL_RANKS, True)
-
-
 def watch_peers(ranks: Ranks) -> None:
     """A rank that waits in a collective cannot see that a peer has failed, so a thread looks for it."""
 
@@ -81,22 +59,6 @@ def watch_peers(ranks: Ranks) -> None:
 
     if ranks.size > 1:
         threading.Thread(target=watch, args=[dist.distributed_c10d._get_default_store()], daemon=True).start()
-
-
-@contextmanager
-def explaining_memory(cfg: RunConfig) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        if any(frame.name == "generate" for frame in frames):
-            advice = "while generating. Lower rollout.cache_gib or rollout.max_new_tokens"
-        else:
-            key = "microbatch.size" if cfg.microbatch.size else "microbatch.max_tokens"
-            advice = f"in training. Lower {key} or data.max_length, or set train.gradient_checkpointing=true"
-        explained = UserError(f"Out of memory {advice}.")
-        vars(explained).update(vars(error))  # what `failed_on_all_ranks` found
-        raise explained from error
 
 
 @contextmanager

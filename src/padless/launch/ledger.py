@@ -12,7 +12,7 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from padless.paths import write_atomically
-from padless.run.launch import Launch
+from padless.run.invocation import Invocation
 
 State = Literal["started", "finished", "failed", "stopped"]
 
@@ -23,7 +23,7 @@ class Ledger:
 
     folder: Path
 
-    def note(self, number: int, launch: Launch, state: State) -> None:
+    def note(self, number: int, launch: Invocation, state: State) -> None:
         paths = [str(path) for path in (launch.folder, launch.sweep, launch.script)]
         self.folder.mkdir(parents=True, exist_ok=True)
         write_atomically(
@@ -33,11 +33,11 @@ class Ledger:
     def has_started(self, number: int) -> bool:
         return (self.folder / f"{number}.json").exists()
 
-    def jobs(self) -> Iterator[tuple[Launch, State]]:
+    def jobs(self) -> Iterator[tuple[Invocation, State]]:
         for file in sorted(self.folder.glob("[0-9]*.json"), key=lambda file: int(file.stem)):
             state, recipe, overrides, paths = json.loads(file.read_bytes())
             folder, sweep, script = map(Path, paths)
-            yield Launch(recipe, overrides, folder, sweep, script, 1), state
+            yield Invocation(recipe, overrides, folder, sweep, script, 1), state
 
     def ask_to_stop(self) -> None:
         with suppress(OSError):

@@ -7,11 +7,11 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from padless.batch import Batch, Example
-from padless.job import Job
 from padless.learner import Learner
 from padless.losses.sums import Mean, add_up
 from padless.rollout import Rollout
-from padless.startup.rollouts import Rollouts
+from padless.run.job import Job
+from padless.run.rollouts import RolloutManager
 
 CHUNK = 256  # examples scored at a time, which bounds the [N, R] columns
 
@@ -104,7 +104,7 @@ def reply_loss(policy: Learner, examples: list[Example]) -> dict[str, Mean]:
     return {"loss": Mean.of(-policy.score(batch), batch.loss_mask)}
 
 
-def generated(rollouts: Rollouts, step: int) -> Generated:
+def generated(rollouts: RolloutManager, step: int) -> Generated:
     """The draws are the same at every step, so that a change is the model's."""
     job, cfg = rollouts.job, rollouts.cfg
     if not (examples := [example for own in held_out(job).values() for example in own]):

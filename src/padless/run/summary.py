@@ -6,16 +6,16 @@ import torch
 from torch.nn.attention import current_flash_attention_impl
 
 from padless.config.parts import Part
-from padless.job import Job
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.model.choice import CHUNKED_HEAD, NEWER_FLASH
 from padless.model.lora import adapted_share
 from padless.model.routers import has_experts
 from padless.model.segment_attention import VARLEN
 from padless.model.weights import Sharded
-from padless.startup.compiling import COMPILED
-from padless.startup.models import Models
-from padless.startup.rollouts import Rollouts
+from padless.run.compiling import COMPILED
+from padless.run.job import Job
+from padless.run.models import Models
+from padless.run.rollouts import RolloutManager
 
 
 def choices(models: Models) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def choices(models: Models) -> dict[str, Any]:
     }
 
 
-def summarise(job: Job, models: Models, rollouts: Rollouts, steps: int = 0) -> dict[str, str]:
+def summarise(job: Job, models: Models, rollouts: RolloutManager, steps: int = 0) -> dict[str, str]:
     cfg, ranks, weights = job.cfg, models.ranks, models.policy.weights
     layout = models.layout.name
     if cfg.padding.name == "auto":
@@ -121,7 +121,7 @@ def _kernels(models: Models) -> list[str]:
     return [*kernels, decoder.name, *decoder.kernels] if decoder else kernels
 
 
-def _whole_groups(rollouts: Rollouts, part: Part) -> str:
+def _whole_groups(rollouts: RolloutManager, part: Part) -> str:
     cfg, task = rollouts.cfg, rollouts.tasks[part.name]
     samples = cfg.eval.samples if cfg.eval_only or part.is_set else cfg.rollout.group_size
     if samples <= part.env.concurrency or not (task.is_loaded and task.rewards.reads_groups_of_instances):

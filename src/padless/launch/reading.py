@@ -22,13 +22,13 @@ from padless.config import RunConfig
 from padless.config.defaults import register_defaults
 from padless.config.typed import naming_the_key
 from padless.errors import UserError
-from padless.needs import Declared
+from padless.launch.config import resolve_config
+from padless.launch.entry import INSTEAD_OF_RUNNING, register_folders
 from padless.parallel.ranks import Ranks
 from padless.paths import bundled
-from padless.run.entry import INSTEAD_OF_RUNNING, register_folders
-from padless.run.launch import Launch, key_of
+from padless.run.invocation import Invocation, key_of
 from padless.run.resume import changed_settings, with_first_model
-from padless.run.settings import settle
+from padless.run.spec import Declared
 
 ONLY_PRINTING = {"--help", "-h", "--cfg", "-c", "--info", "-i", "--hydra-help"}  # Hydra's flags
 
@@ -104,9 +104,9 @@ def _jobs(script: Path, schema: type[RunConfig], config: str) -> Iterator[RunCon
         state.runtime.output_dir = str(folder)
         HydraConfig.instance().set_config(job)
         typed: Any = OmegaConf.to_container(state.overrides.task)
-        launch = Launch(state.job.name, typed, folder, sweep, script.resolve(), 1)
+        launch = Invocation(state.job.name, typed, folder, sweep, script.resolve(), 1)
         raw = OmegaConf.masked_copy(job, [str(key) for key in job if key != "hydra"])
-        cfg, launch = settle(schema, raw, launch, alone)
+        cfg, launch = resolve_config(schema, raw, launch, alone)
         yield with_first_model(cfg, launch, changed_settings(cfg, launch))
 
 

@@ -11,7 +11,7 @@ Trained = Literal["policy", "reward_model"]
 
 
 @dataclass(frozen=True)
-class Needs:
+class RecipeSpec:
     kind: Kind
     trains: Trained = "policy"
     from_rewards: bool = False  # it learns from a reward, so it must have one
@@ -45,13 +45,13 @@ class Declared:
     trains: Trained = "policy"
     from_rewards: bool = True
 
-    def needs(self, cfg: RunConfig) -> Needs:
+    def needs(self, cfg: RunConfig) -> RecipeSpec:
         kind = self.reads(cfg) if callable(self.reads) else self.reads
         if kind != "prompts":
-            return Needs(kind, self.trains)
+            return RecipeSpec(kind, self.trains)
         if self.trains != "policy":
             raise ValueError('A recipe with reads="prompts" generates, so it must train a policy.')
         rollout = cfg.rollout
-        return Needs(
+        return RecipeSpec(
             kind, "policy", self.from_rewards, rollout.group_size, rollout.max_new_tokens, rollout.temperature
         )

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from padless.checkpoints.saving import checkpoint_tensors
 from padless.config import ModelConfig, TeacherConfig
 from padless.errors import UserError
-from padless.job import Job
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.model.attention import use_attention
@@ -44,10 +43,11 @@ from padless.model.weights import Replicated, S, Sharded, Weights
 from padless.parallel.ranks import Ranks
 from padless.rollout.local.choice import DecoderChoice, choose_decoder, choose_graphs
 from padless.rollout.local.engine import LocalEngine
-from padless.startup.compiling import Compiling
-from padless.startup.gpu import Gpu
-from padless.startup.teacher import load_teacher
-from padless.startup.trial import fitting_planner
+from padless.run.autotune import fitting_planner
+from padless.run.compiling import Compiling
+from padless.run.gpu import Gpu
+from padless.run.job import Job
+from padless.run.teacher import load_teacher
 
 if TYPE_CHECKING:
     from padless.rollout.vllm.engine import VllmEngine

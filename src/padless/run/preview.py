@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import torch
 
-from padless.job import Job
 from padless.model.attention import use_attention
 from padless.model.scorers import Policy
 from padless.model.weights import Weights
 from padless.rollout.play import text_of
+from padless.run.job import Job
 
 SHOWN_TOKENS = 24
 

@@ -36,7 +36,7 @@ from padless.model.loading import empty_model, load_config
 from padless.model.requirements import check_model_changes
 from padless.model.routers import Routers
 from padless.model.source import tokenizer_source
-from padless.needs import Needs
+from padless.run.spec import RecipeSpec
 
 CPU_TOKENS = 512  # enough to reach the matrix units' rate; more costs memory and wins little
 CPU_ROOM_TO_SHARE = 2048  # bounds the memory that the default budget adds to one sequence's
@@ -47,7 +47,7 @@ CPU_EPISODE_TOKENS = 1024  # an episode's length is unknown, and what it shares 
 @dataclass(frozen=True)
 class Job:
     cfg: RunConfig
-    needs: Needs
+    needs: RecipeSpec
     model_config: Any
     chat: Chat
     parts: dict[str, Part]
@@ -56,7 +56,7 @@ class Job:
     routers: Routers | None  # None without a balancing loss
 
     @classmethod
-    def prepare(cls, cfg: RunConfig, needs: Needs) -> "Job":
+    def prepare(cls, cfg: RunConfig, needs: RecipeSpec) -> "Job":
         model_config, chat = load_config(cfg.model), load_chat(tokenizer_source(cfg.model), cfg.data)
         check_model_changes(cfg, model_config)
         room, new_tokens = _room(cfg, model_config), needs.new_tokens

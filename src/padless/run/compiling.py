@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from padless.job import Job
 from padless.learner import Learner
 from padless.model.choice import Checks
 from padless.model.compile import Compiler
 from padless.model.compile_check import check_compiled
 from padless.model.scorers import Scorer
+from padless.run.job import Job
 
 COMPILED = "compiled blocks"
 

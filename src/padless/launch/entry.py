@@ -23,21 +23,22 @@ from omegaconf import DictConfig, OmegaConf
 from padless.batch import Kind
 from padless.config import RunConfig
 from padless.config.defaults import register_defaults
+from padless.launch.caller import tell_caller
+from padless.launch.config import resolve_config
+from padless.launch.dispatched import run_dispatched
+from padless.launch.faults import ending_all_ranks, watch_peers
+from padless.launch.plugins import ON_SWEEP, Dispatch
+from padless.launch.process import prepare_process
+from padless.launch.sweep import Sweep, has_finished
 from padless.logging.outcome import held_out_figure
 from padless.logging.output import surviving_closed_pipes
-from padless.needs import Declared, Trained
-from padless.parallel.caller import tell_caller
 from padless.parallel.ranks import Ranks
 from padless.paths import bundled
-from padless.run.dispatched import run_dispatched
-from padless.run.faults import ending_all_ranks, explaining_memory, watch_peers
-from padless.run.launch import Launch
-from padless.run.modes import execute
-from padless.run.plugins import ON_SWEEP, Dispatch
-from padless.run.process import prepare_process
+from padless.run.build import run_recipe
+from padless.run.invocation import Invocation
+from padless.run.memory import explaining_memory
 from padless.run.run import Run
-from padless.run.settings import settle
-from padless.run.sweep import Sweep, has_finished
+from padless.run.spec import Declared, Trained
 
 C = TypeVar("C", bound=RunConfig)
 
@@ -78,23 +79,25 @@ class _Recipe:
     declared: Declared
     script: Path
 
-    def run(self, raw: DictConfig, launch: Launch, ranks: Ranks) -> float | None:
+    def run(self, raw: DictConfig, launch: Invocation, ranks: Ranks) -> float | None:
         """Returns the held-out figure, for a sweeper to optimise."""
         with _tidying(launch.folder):
             if not has_finished(launch, ranks):
-                cfg, launch = settle(self.schema, raw, launch, ranks, self.declared.from_rewards)
+                cfg, launch = resolve_config(self.schema, raw, launch, ranks, self.declared.from_rewards)
                 with explaining_memory(cfg):
-                    execute(cfg, self.declared.needs(cfg), launch, ranks, functools.partial(self.train, cfg))
+                    run_recipe(
+                        cfg, self.declared.needs(cfg), launch, ranks, functools.partial(self.train, cfg)
+                    )
         # Each rank has a sweeper of its own, and they must all choose the same next job.
         figure = held_out_figure(launch.folder) if launch.sweep and ranks.is_main else None
         return ranks.gather(figure.value if figure else None)[0] if launch.sweep else None
 
-    def launch(self, gather: Callable[[Path], list[Path]], ranks: int) -> Launch:
+    def launch(self, gather: Callable[[Path], list[Path]], ranks: int) -> Invocation:
         state: Any = HydraConfig.get()
         sweep = Path(state.sweep.dir).resolve() if state.mode == RunMode.MULTIRUN else None
         folder = gather(Path(state.runtime.output_dir))[0]
         overrides: Any = OmegaConf.to_container(state.overrides.task)  # as typed, with nothing resolved
-        return Launch(state.job.name, overrides, folder, sweep, self.script, ranks)
+        return Invocation(state.job.name, overrides, folder, sweep, self.script, ranks)
 
     def run_dispatched(self, dispatch: Dispatch, raw: DictConfig) -> float | None:
         launch = self.launch(lambda folder: [folder], 1)

@@ -9,35 +9,35 @@ from pathlib import Path
 
 from padless.config import RunConfig
 from padless.errors import UserError
-from padless.evaluation import held_out
-from padless.job import Job
+from padless.launch.faults import noting_signals
 from padless.logging.files import METRICS
 from padless.logging.logger import Logger
 from padless.model.requantising import refuse_requantising
-from padless.needs import Needs
 from padless.parallel.mesh import with_shard_size
 from padless.parallel.ranks import Ranks, Stopped
 from padless.report.dry_run import DryRun
 from padless.rollout.vllm.nccl import prepare_nccl
 from padless.run.checks import check_rewards_and_environments
 from padless.run.eval_only import evaluate_only
-from padless.run.faults import noting_signals
+from padless.run.evaluation import held_out
 from padless.run.fitted_defaults import with_fitted_defaults
-from padless.run.launch import Launch
-from padless.run.process import forget_earlier_jobs
+from padless.run.gpu import Gpu, common_dtype
+from padless.run.invocation import Invocation
+from padless.run.job import Job
+from padless.run.memory import forget_earlier_jobs
+from padless.run.models import Models
 from padless.run.resume import changed_settings, identity, with_checked_model, with_first_model
+from padless.run.rollouts import RolloutManager
 from padless.run.run import Run
+from padless.run.servers import connected
+from padless.run.spec import RecipeSpec
 from padless.run.start import Start
 from padless.run.stopping import train
 from padless.run.training import Training
-from padless.startup.gpu import Gpu, common_dtype
-from padless.startup.models import Models
-from padless.startup.rollouts import Rollouts
-from padless.startup.servers import connected
 
 
-def execute(
-    cfg: RunConfig, needs: Needs, launch: Launch, ranks: Ranks, recipe: Callable[[Run], None]
+def run_recipe(
+    cfg: RunConfig, needs: RecipeSpec, launch: Invocation, ranks: Ranks, recipe: Callable[[Run], None]
 ) -> None:
     if cfg.checkpoint.resume not in (None, "auto"):
         _check_resume_folder(Path(cfg.checkpoint.resume), launch)
@@ -62,13 +62,13 @@ def execute(
             sys.exit(128 + (ranks.signal or signal.SIGTERM))
 
 
-def _refuse_requantising(cfg: RunConfig, launch: Launch, may_download: bool) -> None:
+def _refuse_requantising(cfg: RunConfig, launch: Invocation, may_download: bool) -> None:
     if not launch.origin.state:  # a run that has begun may go on
         for section, source in ({"model": cfg.model} | cfg.teachers).items():
             refuse_requantising(source, section, may_download)
 
 
-def _check_resume_folder(folder: Path, launch: Launch) -> None:
+def _check_resume_folder(folder: Path, launch: Invocation) -> None:
     if folder.resolve() != launch.folder.resolve():
         raise UserError(f"A resumed run writes to {folder}; it cannot go with -m or another hydra.run.dir.")
     # An empty folder is a run that was killed before it wrote anything.
@@ -79,12 +79,19 @@ def _check_resume_folder(folder: Path, launch: Launch) -> None:
 
 
 def _train(
-    cfg: RunConfig, needs: Needs, launch: Launch, logger: Logger, ranks: Ranks, recipe: Callable[[Run], None]
+    cfg: RunConfig,
+    needs: RecipeSpec,
+    launch: Invocation,
+    logger: Logger,
+    ranks: Ranks,
+    recipe: Callable[[Run], None],
 ) -> None:
     changes = changed_settings(cfg, launch)
     job = Job.prepare(with_shard_size(with_first_model(cfg, launch, changes), ranks), needs)
     job = with_fitted_defaults(job, launch)
-    rollouts = Rollouts(job, ranks, lambda: models.engine, lambda: start.progress.step, launch.unset_keys)
+    rollouts = RolloutManager(
+        job, ranks, lambda: models.engine, lambda: start.progress.step, launch.unset_keys
+    )
     with closing(rollouts):
         if job.needs.rollouts:
             rollouts.load()

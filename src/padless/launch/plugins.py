@@ -17,8 +17,8 @@ from hydra.core.config_store import ConfigStore
 from hydra.experimental.callback import Callback
 
 from padless.errors import UserError
+from padless.launch.ledger import Ledger
 from padless.machine import wants_gpu
-from padless.run.ledger import Ledger
 
 # Called with the `hydra` section of a sweep's config, before its first job.
 ON_SWEEP: ContextVar[Callable[[Any], None]] = ContextVar("on_sweep")
