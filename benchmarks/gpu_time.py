@@ -25,7 +25,7 @@ from padless.launch.process import prepare_process
 from padless.layout.rows import Layout
 from padless.learner import Learner
 from padless.parallel.ranks import Ranks
-from padless.run.memory import forget_earlier_jobs
+from padless.run.memory import reset_memory
 from padless.selftest.cost.learners import H100Run
 
 ON_ONE_GPU = [name for name, case in CASES.items() if case.ranks == 1]
@@ -76,7 +76,7 @@ def milliseconds_of(work: Callable[[], object]) -> float:
 
 
 def figures_of(case: Case, ranks: Ranks, arguments: argparse.Namespace) -> dict[str, Any]:
-    forget_earlier_jobs(ranks.device)
+    reset_memory(ranks.device)
     batch = case.batch(arguments.data)
     run = TimedRun(case.cfg, case.model, ranks, backend=None if arguments.eager else "inductor")
     work = case.work(run, run.policy(), batch)

@@ -8,7 +8,7 @@ import pytest
 from padless.config import SamplerConfig
 from padless.data import load_data, load_mix
 from padless.errors import UserError
-from padless.run.job import sampler_of
+from padless.run.job import build_sampler
 from tests.data.test_mix import config
 from tests.recipes.lab import write_rows
 
@@ -98,7 +98,7 @@ def test_a_row_with_many_copies_does_not_swell_the_held_out_part(load):
 def test_a_weight_of_0_leaves_the_other_sources_ratio(mix):
     sources = {"a": {"path": sums(range(90))}, "b": {"path": sums(range(100, 110))}}
     parts, data = mix(sources | {"c": {"path": sums(range(200, 220)), "weight": 0}})
-    sampler = sampler_of(SamplerConfig(), parts, data, 100)
+    sampler = build_sampler(SamplerConfig(), parts, data, 100)
     assert Counter(data.train[row].source for row in sampler.batch(0)) == {"a": 90, "b": 10}
 
 
@@ -107,7 +107,7 @@ def test_an_older_run_keeps_its_split_and_its_draws(mix):
     parts, data = mix(
         sources | {"c": {"path": sums(range(50)), "weight": 0}}, eval_fraction=0.2, compat_version=1
     )
-    assert sampler_of(SamplerConfig(), parts, data, 8).shares == {"a": 0.5, "b": 0.5, "c": 0}
+    assert build_sampler(SamplerConfig(), parts, data, 8).shares == {"a": 0.5, "b": 0.5, "c": 0}
     taken = np.random.default_rng(0).permutation(10)[:2]
     assert prompts(data.sets["b"]) == {f"{9 - n} + 1?" for n in taken}
     assert [len(each) for each in data.sources.values()] == [72, 16, 40]

@@ -13,10 +13,9 @@ from padless.data import MixSampler
 from padless.errors import UserError
 from padless.launch.config import _on_top_of
 from padless.parallel.ranks import Ranks
-from padless.run.checks import check_rewards_and_environments
 from padless.run.job import Job
 from padless.run.rollouts import RolloutManager
-from padless.run.spec import Declared
+from padless.run.spec import Declared, check_rewards_and_environments
 from tests.recipes.lab import ROOT, write_rows
 from tests.rewards.test_classifier import save_classifier
 

@@ -17,7 +17,7 @@ from padless.model.scorers import Policy
 from padless.rollout import Generator
 from padless.rollout.vllm.checks import Expectations
 from padless.rollout.vllm.engine import VllmEngine
-from padless.run.servers import probe_logprobs
+from padless.run.rollouts import probe_logprobs
 from padless.selftest import oracle
 from tests.building import examples_of, learner_of, ranks
 

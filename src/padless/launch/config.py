@@ -20,7 +20,7 @@ from padless.errors import UserError, first_line
 from padless.launch.torchrun import SERVER_URLS
 from padless.parallel.ranks import Ranks
 from padless.run.invocation import Invocation, key_of
-from padless.run.origin import ResumePoint
+from padless.run.resume_point import ResumePoint
 
 C = TypeVar("C", bound=RunConfig)
 

@@ -36,7 +36,7 @@ from padless.parallel.ranks import Ranks
 from padless.paths import bundled
 from padless.run.build import run_recipe
 from padless.run.invocation import Invocation
-from padless.run.memory import explaining_memory
+from padless.run.memory import explain_out_of_memory
 from padless.run.run import Run
 from padless.run.spec import Declared, Trained
 
@@ -84,7 +84,7 @@ class _Recipe:
         with _tidying(launch.folder):
             if not has_finished(launch, ranks):
                 cfg, launch = resolve_config(self.schema, raw, launch, ranks, self.declared.from_rewards)
-                with explaining_memory(cfg):
+                with explain_out_of_memory(cfg):
                     run_recipe(
                         cfg, self.declared.needs(cfg), launch, ranks, functools.partial(self.train, cfg)
                     )

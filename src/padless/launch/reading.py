@@ -27,7 +27,7 @@ from padless.launch.entry import INSTEAD_OF_RUNNING, register_folders
 from padless.parallel.ranks import Ranks
 from padless.paths import bundled
 from padless.run.invocation import Invocation, key_of
-from padless.run.resume import changed_settings, with_first_model
+from padless.run.resume import changed_settings, pin_original_model
 from padless.run.spec import Declared
 
 ONLY_PRINTING = {"--help", "-h", "--cfg", "-c", "--info", "-i", "--hydra-help"}  # Hydra's flags
@@ -107,7 +107,7 @@ def _jobs(script: Path, schema: type[RunConfig], config: str) -> Iterator[RunCon
         launch = Invocation(state.job.name, typed, folder, sweep, script.resolve(), 1)
         raw = OmegaConf.masked_copy(job, [str(key) for key in job if key != "hydra"])
         cfg, launch = resolve_config(schema, raw, launch, alone)
-        yield with_first_model(cfg, launch, changed_settings(cfg, launch))
+        yield pin_original_model(cfg, launch, changed_settings(cfg, launch))
 
 
 def _search_path(flags: Any) -> Any:

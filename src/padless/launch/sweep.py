@@ -13,7 +13,7 @@ from padless.logging.files import RunFolder
 from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Ranks
 from padless.run.invocation import Invocation, key_of
-from padless.run.origin import facts_of
+from padless.run.resume_point import facts_of
 from padless.terminal import printable
 
 

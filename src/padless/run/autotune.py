@@ -18,14 +18,14 @@ from padless.learner import Learner
 from padless.model.footprint import TOKEN_STEP
 from padless.model.forwards import forwards
 from padless.model.segment_attention import MOST_COPIES
-from padless.run.gpu import Gpu
 from padless.run.job import Job
+from padless.run.memory import GpuMemory
 
 HEADROOM = 0.04  # of the GPU's memory, left free by a default budget: real microbatches leave gaps
 SHRINK = 0.75
 
 
-def fitting_planner(job: Job, trained: list[Learner], gpu: Gpu) -> Planner:
+def autotune_microbatches(job: Job, trained: list[Learner], gpu: GpuMemory) -> Planner:
     """Shrinks the default token budget, on all ranks together, until it fits. A user's own is kept."""
     microbatch, ranks, wanted = job.cfg.microbatch, trained[0].weights.ranks, trained[0].planner
     given = "size" if microbatch.size else "max_tokens" if microbatch.max_tokens else None
@@ -49,7 +49,7 @@ def fitting_planner(job: Job, trained: list[Learner], gpu: Gpu) -> Planner:
 
 
 def _largest_fitting(
-    job: Job, trained: list[Learner], gpu: Gpu, headroom: int, planner: Planner
+    job: Job, trained: list[Learner], gpu: GpuMemory, headroom: int, planner: Planner
 ) -> Planner | None:
     cfg, ranks = job.cfg, trained[0].weights.ranks
     longest, unit = job.longest, 2 if job.needs.paired else 1
@@ -115,7 +115,7 @@ def _smaller(planner: Planner, full: Batch, least: int) -> Planner | None:
     return replace(planner, max_tokens=max(least, int(SHRINK * positions) // 64 * 64))
 
 
-def _fits(learner: Learner, passes: list[Pass], gpu: Gpu, ballast: int) -> bool:
+def _fits(learner: Learner, passes: list[Pass], gpu: GpuMemory, ballast: int) -> bool:
     """No collective runs in here, so a rank that runs out of memory leaves no other waiting."""
     weights, device = learner.weights, learner.weights.ranks.device
     ballast += gpu.footprint.in_an_update if weights.sharded else gpu.footprint.for_teaching
@@ -134,7 +134,7 @@ def _fits(learner: Learner, passes: list[Pass], gpu: Gpu, ballast: int) -> bool:
     return False
 
 
-def _too_long(job: Job, gpu: Gpu, planner: Planner) -> str:
+def _too_long(job: Job, gpu: GpuMemory, planner: Planner) -> str:
     footprint, what = gpu.footprint, f"{'pair' if job.needs.paired else 'sequence'} of {job.longest:,} tokens"
     start = (
         "Lower" if job.cfg.train.gradient_checkpointing else "Set train.gradient_checkpointing=true, or lower"

@@ -15,25 +15,22 @@ from padless.logging.logger import Logger
 from padless.model.requantising import refuse_requantising
 from padless.parallel.mesh import with_shard_size
 from padless.parallel.ranks import Ranks, Stopped
-from padless.report.dry_run import DryRun
 from padless.rollout.vllm.nccl import prepare_nccl
-from padless.run.checks import check_rewards_and_environments
+from padless.run.dry_run import DryRun
 from padless.run.eval_only import evaluate_only
-from padless.run.evaluation import held_out
+from padless.run.evaluation import held_out_examples
 from padless.run.fitted_defaults import with_fitted_defaults
-from padless.run.gpu import Gpu, common_dtype
 from padless.run.invocation import Invocation
 from padless.run.job import Job
-from padless.run.memory import forget_earlier_jobs
+from padless.run.loop import TrainingLoop
+from padless.run.memory import GpuMemory, common_dtype, reset_memory
 from padless.run.models import Models
-from padless.run.resume import changed_settings, identity, with_checked_model, with_first_model
-from padless.run.rollouts import RolloutManager
+from padless.run.recovery import train
+from padless.run.resume import changed_settings, identity, pin_original_model, with_checked_model
+from padless.run.rollouts import RolloutManager, connect_to_vllm
 from padless.run.run import Run
-from padless.run.servers import connected
-from padless.run.spec import RecipeSpec
+from padless.run.spec import RecipeSpec, check_rewards_and_environments
 from padless.run.start import Start
-from padless.run.stopping import train
-from padless.run.training import Training
 
 
 def run_recipe(
@@ -45,7 +42,7 @@ def run_recipe(
     _refuse_requantising(cfg, launch, may_download=cfg.eval_only and not cfg.dry_run)
     if cfg.engine.transfer == "nccl" and not cfg.dry_run:
         prepare_nccl(ranks.device, cfg.engine.urls)
-    forget_earlier_jobs(ranks.device)
+    reset_memory(ranks.device)
     with Logger(cfg, launch, ranks) as logger:
         try:
             if cfg.dry_run:
@@ -87,7 +84,7 @@ def _train(
     recipe: Callable[[Run], None],
 ) -> None:
     changes = changed_settings(cfg, launch)
-    job = Job.prepare(with_shard_size(with_first_model(cfg, launch, changes), ranks), needs)
+    job = Job.prepare(with_shard_size(pin_original_model(cfg, launch, changes), ranks), needs)
     job = with_fitted_defaults(job, launch)
     rollouts = RolloutManager(
         job, ranks, lambda: models.engine, lambda: start.progress.step, launch.unset_keys
@@ -96,19 +93,19 @@ def _train(
         if job.needs.rollouts:
             rollouts.load()
             rollouts.check_data()
-        if cfg.checkpoint.best and not held_out(job):
+        if cfg.checkpoint.best and not held_out_examples(job):
             raise UserError(
                 "checkpoint.best needs held-out data: data.eval_path, data.eval_fraction or eval.sets."
             )
         dtype = common_dtype(job, ranks)
-        gpu = Gpu.of(job, ranks, dtype)
+        gpu = GpuMemory.of(job, ranks, dtype)
         # Only now, since this may download the weights, and a mistake above should not wait for that.
         job, model = with_checked_model(job, launch)
         _refuse_requantising(cfg, launch, may_download=True)
         start = Start.of(job, launch, changes, model, identity(cfg, job, launch, model), logger.facts)
         models = Models(job, ranks, dtype, gpu, job.needs.rollouts, logger.console.say)
-        with noting_signals(ranks), connected(job, models, logger, lambda: start.progress.step):
-            training = Training(job, launch, start, logger, models, rollouts)
+        with noting_signals(ranks), connect_to_vllm(job, models, logger, lambda: start.progress.step):
+            training = TrainingLoop(job, launch, start, logger, models, rollouts)
             run = Run(job, ranks, logger, models, rollouts, start.progress, training.steps)
             train(training, partial(recipe, run))
 

@@ -14,19 +14,24 @@ from padless.logging.logger import Logger
 from padless.model.identity import difference, identify
 from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Ranks
-from padless.run.comparable import held_out_rows
-from padless.run.evaluation import Generated, Measures, default_measure, generated, held_out
+from padless.run.evaluation import (
+    HeldOutRollouts,
+    RecipeMetrics,
+    default_metric_fn,
+    generate_held_out,
+    held_out_digests,
+    held_out_examples,
+)
 from padless.run.fitted_defaults import balance_kto_weights
-from padless.run.gpu import Gpu, common_dtype
 from padless.run.invocation import Invocation
 from padless.run.job import Job
+from padless.run.memory import GpuMemory, common_dtype
 from padless.run.models import Models
-from padless.run.origin import facts_of
-from padless.run.progress import Progress
-from padless.run.rollouts import RolloutManager
+from padless.run.resume_point import facts_of
+from padless.run.rollouts import RolloutManager, connect_to_vllm
 from padless.run.run import Run
-from padless.run.servers import connected
 from padless.run.spec import Declared, RecipeSpec
+from padless.run.state import TrainState
 from padless.run.step import Step
 from padless.run.summary import choices, summarise
 
@@ -55,20 +60,20 @@ def evaluate_only(
     rollouts = RolloutManager(prompts or job, ranks, lambda: models.engine, unset_keys=launch.unset_keys)
     with closing(rollouts), ExitStack() as stack:
         generates = prompts is not None and _can_reward(rollouts, own, logger)
-        if not held_out(job):
+        if not held_out_examples(job):
             raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
         if cfg.engine.is_remote and not generates:
             raise UserError("engine=vllm has nothing to generate: this evaluation has no reward.")
         dtype = common_dtype(job, ranks)
-        models = Models(job, ranks, dtype, Gpu.of(job, ranks, dtype), generates, logger.console.say)
+        models = Models(job, ranks, dtype, GpuMemory.of(job, ranks, dtype), generates, logger.console.say)
         if cfg.engine.is_remote:
             stack.enter_context(noting_signals(ranks))  # so that the copies of the weights are removed
-            stack.enter_context(connected(rollouts.job, models, logger, lambda: 0))
-        facts = choices(models) | {"held_out_rows": held_out_rows(rollouts.job if generates else job)}
+            stack.enter_context(connect_to_vllm(rollouts.job, models, logger, lambda: 0))
+        facts = choices(models) | {"held_out_rows": held_out_digests(rollouts.job if generates else job)}
         logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **facts)
         logger.introduce(summarise(rollouts.job if generates else job, models, rollouts))
 
-        drawn = generated(rollouts, step=0) if generates else Generated()
+        drawn = generate_held_out(rollouts, step=0) if generates else HeldOutRollouts()
         logger.write_samples(SAMPLES, drawn.samples)
         if generates:
             rollouts.check_tools(is_whole_run=True)
@@ -145,17 +150,17 @@ def _own_metrics(
     models: Models,
     rollouts: RolloutManager,
     recipe: Callable[[Run], None],
-    drawn: Generated,
+    drawn: HeldOutRollouts,
 ) -> dict[str, float]:
     """`cfg` is the user's, and the job's may have a default `eval.reference`."""
     metrics, reference = dict[str, float](), cfg.eval.reference
 
-    def loop(measures: Measures) -> Iterator[Step]:
+    def loop(measures: RecipeMetrics) -> Iterator[Step]:
         metrics.update(measures(job, drawn.rollouts))
         raise _Evaluated
 
     try:
-        recipe(Run(job, models.ranks, logger, models, rollouts, Progress(), loop))
+        recipe(Run(job, models.ranks, logger, models, rollouts, TrainState(), loop))
     except _Evaluated:
         pass
     except Exception as error:  # a recipe may count on an optimizer, or on having steps
@@ -175,6 +180,6 @@ def _own_metrics(
             "set eval.reference=<that model>."
         )
     # Replies always have their loss. A pair's default has the names of DPO's metrics, so it only stands in.
-    if (default := default_measure(job, models.policy)) and not (metrics and job.needs.paired):
-        return Measures(default)(job, {}) | metrics
+    if (default := default_metric_fn(job, models.policy)) and not (metrics and job.needs.paired):
+        return RecipeMetrics(default)(job, {}) | metrics
     return metrics

@@ -12,7 +12,7 @@ import numpy as np
 from padless.config import KTOLossConfig
 from padless.data import MixSampler
 from padless.run.invocation import Invocation
-from padless.run.job import Job, sampler_of
+from padless.run.job import Job, build_sampler
 
 FEWEST_STEPS = 20  # that an epoch should have, if smaller batches can give them
 SMALLEST_BATCH = 8
@@ -62,4 +62,4 @@ def _with_fitting_batch_size(job: Job, launch: Invocation) -> Job:
         return job
     job.data.notes.append(f"the default train.batch_size is {size} on so few rows, not {train.batch_size}")
     train.batch_size = launch.config["train"]["batch_size"] = size
-    return replace(job, sampler=sampler_of(job.cfg.sampler, job.parts, job.data, size))
+    return replace(job, sampler=build_sampler(job.cfg.sampler, job.parts, job.data, size))

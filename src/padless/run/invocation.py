@@ -10,7 +10,7 @@ from padless.launch.caller import CALLER
 from padless.launch.torchrun import SERVER_OPTIONS
 from padless.logging.logger import RunInfo
 from padless.paths import as_override
-from padless.run.origin import ResumePoint
+from padless.run.resume_point import ResumePoint
 
 
 @dataclass(frozen=True)

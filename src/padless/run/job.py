@@ -82,7 +82,7 @@ class Job:
         data = load_mix(parts := cfg.parts, load)
         if not (len(data.train) or cfg.eval_only):
             raise UserError("There is nothing to train on. Give data.path, or pass eval_only=true.")
-        sampler = sampler_of(cfg.sampler, parts, data, cfg.train.batch_size)
+        sampler = build_sampler(cfg.sampler, parts, data, cfg.train.batch_size)
         job = cls(cfg, needs, model_config, chat, parts, data, sampler, None if cfg.eval_only else routers)
         job.check_evaluation_fits()
         for section, teacher in cfg.teachers.items():
@@ -263,7 +263,7 @@ def _in_the_keys_of(section: str) -> Iterator[None]:
         raise UserError(re.sub(keys, f"{section}.", str(error))) from error
 
 
-def sampler_of(cfg: SamplerConfig, parts: dict[str, Part], data: Mix, batch_size: int) -> Sampler:
+def build_sampler(cfg: SamplerConfig, parts: dict[str, Part], data: Mix, batch_size: int) -> Sampler:
     if "" in parts or not data.sources:
         return make_sampler(cfg, data.train.lengths, batch_size)
     lengths = {name: examples.lengths for name, examples in data.sources.items()}

@@ -43,10 +43,10 @@ from padless.model.weights import Replicated, S, Sharded, Weights
 from padless.parallel.ranks import Ranks
 from padless.rollout.local.choice import DecoderChoice, choose_decoder, choose_graphs
 from padless.rollout.local.engine import LocalEngine
-from padless.run.autotune import fitting_planner
+from padless.run.autotune import autotune_microbatches
 from padless.run.compiling import Compiling
-from padless.run.gpu import Gpu
 from padless.run.job import Job
+from padless.run.memory import GpuMemory
 from padless.run.teacher import load_teacher
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Models:
         job: Job,
         ranks: Ranks,
         dtype: torch.dtype,
-        gpu: Gpu | None,
+        gpu: GpuMemory | None,
         generates: bool,
         say: Callable[[str], None],
     ) -> None:
@@ -164,16 +164,16 @@ class Models:
         self.trained[name] = self._critic(lr)
         return self.trained[name]
 
-    def fit_microbatches(self, gpu: Gpu) -> None:
+    def fit_microbatches(self, gpu: GpuMemory) -> None:
         """Call it once every model is built."""
         with self._loading():
             self.tensors()  # which allocates the optimizers' moments
         try:
-            fitting = fitting_planner(self.job, list(self.trained.values()), gpu)
+            fitting = autotune_microbatches(self.job, list(self.trained.values()), gpu)
         except UserError:
             if not self._trade_speed_for_memory(gpu):
                 raise
-            fitting = fitting_planner(self.job, list(self.trained.values()), self.gpu or gpu)
+            fitting = autotune_microbatches(self.job, list(self.trained.values()), self.gpu or gpu)
         if fitting.across_passes != self.planner.across_passes:
             self.checks.refused[CUT] = "the keys and values that it keeps do not fit in the GPU's memory"
         self.planner = fitting
@@ -185,7 +185,7 @@ class Models:
     def tensors(self) -> dict[str, Tensor]:
         return checkpoint_tensors(self.trained)
 
-    def _trade_speed_for_memory(self, gpu: Gpu) -> bool:
+    def _trade_speed_for_memory(self, gpu: GpuMemory) -> bool:
         """The head keeps one chunk, and FSDP gathers in every pass. False if that was so already."""
         policy = self.policy.weights.module
         keeps_logits = isinstance(policy, Policy) and policy.head and policy.head.keeps_all_chunks

@@ -36,7 +36,7 @@ BY_NAME = ("reward.weights.", SOURCES, SETS)  # one that is added shows as a new
 Changes = dict[str, str]  # by a setting's key, how it differs from the checkpoint's
 
 
-def with_first_model(cfg: RunConfig, launch: Invocation, changes: Changes) -> RunConfig:
+def pin_original_model(cfg: RunConfig, launch: Invocation, changes: Changes) -> RunConfig:
     """The config with the model that the run began with, wherever the Hub's `main` has moved to."""
     before = launch.origin.state.get("sources", {}).get("model")
     if not before or changes.keys() & set(LOCATION_KEYS):

@@ -1,20 +1,31 @@
 """All that a run needs to play episodes and score them."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from padless.batch import Batch, Sequence
 from padless.config.parts import naming
 from padless.errors import UserError
+from padless.learner import Learner
+from padless.logging.logger import Logger
+from padless.model.identity import base_of, identify
 from padless.parallel.ranks import Ranks
 from padless.rollout import Agent, Generator, Rollout
 from padless.rollout.engine import Engine, RemoteEngine, Truncation
 from padless.rollout.mixed import MixedRollout
+from padless.run.guards import require_room_to_reason
 from padless.run.job import Job
-from padless.run.reasoning_limit import require_room_to_reason
-from padless.run.task import Task
+from padless.run.models import Models
+from padless.run.step import Step
+from padless.run.task import SourceTask
 
 
 class RolloutManager:
@@ -32,7 +43,9 @@ class RolloutManager:
         self.job, self.cfg, self.ranks, self._engine = job, job.cfg, ranks, engine
         self.drawn: Counter[tuple[int | str, ...]] = Counter()  # the generator's samples in this step
         loaded: dict[Any, Any] = {}
-        self.tasks = {name: Task(job, part, ranks, loaded, steps_done) for name, part in job.parts.items()}
+        self.tasks = {
+            name: SourceTask(job, part, ranks, loaded, steps_done) for name, part in job.parts.items()
+        }
 
     @cached_property
     def generator(self) -> Generator:
@@ -101,3 +114,77 @@ class RolloutManager:
             name: task.agent and replace(task.agent, max_length=max_length)
             for name, task in self.tasks.items()
         }
+
+
+# MERGED: Starts the rollouts of later steps while this one trains.
+
+
+class RolloutPrefetcher:
+    """A step takes at least one batch, so one that starts n batches early is at most n steps stale.
+
+    Only `Step` counts batches. What was started and never trained on is no part of a checkpoint.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._started: dict[int, Callable[[], Rollout]] = {}  # by the sampler's number of the batch
+
+    def rollout(self, generator: Generator, step: Step, last_step: int) -> Rollout:
+        job, staleness = self._job, self._job.cfg.engine.max_staleness
+        number, examples = step.next_to_play()
+        if not staleness:
+            return generator.generate(examples, step.key)
+        if not step.has_own_examples:
+            raise UserError(
+                "With engine.max_staleness, a step's episodes begin before the recipe sees it, "
+                "so the recipe cannot change step.examples."
+            )
+        # Without any that the recipe drew for itself.
+        self._started = {each: collect for each, collect in self._started.items() if each >= number}
+        for each in range(number, number + min(staleness, last_step - step.number) + 1):
+            if each not in self._started:
+                # The key of a step that draws no other batch.
+                self._started[each] = generator.start(job.examples(each), (job.cfg.seed, each + 1, 1))
+        return self._started.pop(number)()
+
+
+# MERGED: Connects a run to its vLLM servers, if it has any.
+
+
+@contextmanager
+def connect_to_vllm(
+    job: Job, models: Models, logger: Logger, steps_done: Callable[[], int]
+) -> Iterator[None]:
+    """Collective. The policy must still be the starting model, which is what a new server holds."""
+    if not job.cfg.engine.is_remote:
+        yield
+        return
+    # They import aiohttp, which no other run needs.
+    from padless.rollout.vllm.checks import Expectations
+    from padless.rollout.vllm.engine import VllmEngine
+
+    cfg, policy, record = job.cfg, models.policy, identify(job.cfg.model)
+    base = base_of(record)
+    vocabulary = len(policy.weights.module.model.get_input_embeddings().weight)
+    expected = Expectations.of(base, job.longest_generated, job.chat, cfg.rollout.stop, vocabulary)
+    score = partial(probe_logprobs, policy, expected.probe)
+    # Named after the run, so that a resume removes what a killed run left, and no other run's.
+    run = logger.info.folder.resolve()
+    name = f"weights_for_vllm_{hashlib.sha256(bytes(run)).hexdigest()[:8]}"
+    folder = Path(cfg.engine.folder or run).expanduser().resolve() / name
+    with closing(VllmEngine(cfg, policy.weights, expected, score, steps_done, folder)) as engine:
+        engine.connect(can_hold_start=base is record and not cfg.model.quantize, say=logger.console.say)
+        if engine.why_no_adapter:
+            models.checks.refused["sending an adapter"] = engine.why_no_adapter
+        models.servers = engine
+        yield
+
+
+def probe_logprobs(policy: Learner, ids: list[int]) -> list[float]:
+    """At temperature 1, as vLLM scores a prompt."""
+    module = policy.weights.module
+    temperature, module.temperature = module.temperature, 1.0
+    try:
+        return policy.score(Batch.of([[Sequence(np.array(ids, np.int32), 1)]]))[0].tolist()
+    finally:
+        module.temperature = temperature

@@ -13,13 +13,12 @@ from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks
 from padless.rollout import Generator, Rollout
 from padless.rollout.missing_scores import graded
-from padless.run.ahead import RolloutPrefetcher
 from padless.run.cached_scores import CachedScores
-from padless.run.evaluation import BatchMeasure, Measure, Measures
+from padless.run.evaluation import BatchMetricFn, ExamplesMetricFn, RecipeMetrics
 from padless.run.job import Job
 from padless.run.models import Models
-from padless.run.progress import Progress
-from padless.run.rollouts import RolloutManager
+from padless.run.rollouts import RolloutManager, RolloutPrefetcher
+from padless.run.state import TrainState
 from padless.run.step import Step
 
 
@@ -30,8 +29,8 @@ class Run:
     logger: Logger
     models: Models
     rollouts: RolloutManager
-    progress: Progress
-    loop: Callable[[Measures], Iterator[Step]]
+    progress: TrainState
+    loop: Callable[[RecipeMetrics], Iterator[Step]]
 
     @property
     def cfg(self) -> RunConfig:
@@ -77,7 +76,7 @@ class Run:
         return CachedScores(frozen, self.progress.remembered.setdefault(name, {}))
 
     def steps(
-        self, evaluate: Measure | None = None, evaluate_batch: BatchMeasure | None = None
+        self, evaluate: ExamplesMetricFn | None = None, evaluate_batch: BatchMetricFn | None = None
     ) -> Iterator[Step]:
         """Yields the steps that are left. Evaluates, logs and saves between them.
 
@@ -85,7 +84,7 @@ class Run:
         which side is likelier. Prompts are always scored by reward. `evaluate_batch` measures the held-out
         replies as a batch, or in a recipe that generates, the completions that evaluation has drawn.
         """
-        return self.loop(Measures(evaluate, evaluate_batch))
+        return self.loop(RecipeMetrics(evaluate, evaluate_batch))
 
     @cached_property
     def _ahead(self) -> RolloutPrefetcher:

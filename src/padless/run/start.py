@@ -7,15 +7,15 @@ from padless.errors import UserError
 from padless.model.identity import Record
 from padless.run.invocation import Invocation
 from padless.run.job import Job
-from padless.run.progress import Progress
 from padless.run.resume import Changes, check_branch, check_resume
+from padless.run.state import TrainState
 
 
 @dataclass(frozen=True)
 class Start:
     model: Record  # which weights the model's name points to
     identity: dict[str, Any]
-    progress: Progress
+    progress: TrainState
     wandb_id: str | None
     notes: dict[str, str]  # for the summary
 
@@ -31,7 +31,7 @@ class Start:
     ) -> "Start":
         """Refuses a resume or a branch that changes too much. `facts` is the folder's `run.json`."""
         origin, before = launch.origin, launch.origin.state
-        progress, notes = Progress(**before.get("progress", {})), {}
+        progress, notes = TrainState(**before.get("progress", {})), {}
         if jump := progress.jump_in_lr(job):
             notes["learning rate"] = jump
         if origin.is_branch:

@@ -1,5 +1,7 @@
 """The resolved choices, as shown before the first step."""
 
+import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -7,11 +9,14 @@ from torch.nn.attention import current_flash_attention_impl
 
 from padless.config.parts import Part
 from padless.layout.microbatch import DENSE_LAYOUTS
+from padless.model.attention import use_attention
 from padless.model.choice import CHUNKED_HEAD, NEWER_FLASH
 from padless.model.lora import adapted_share
 from padless.model.routers import has_experts
+from padless.model.scorers import Policy
 from padless.model.segment_attention import VARLEN
-from padless.model.weights import Sharded
+from padless.model.weights import Sharded, Weights
+from padless.rollout.play import text_of
 from padless.run.compiling import COMPILED
 from padless.run.job import Job
 from padless.run.models import Models
@@ -127,3 +132,48 @@ def _whole_groups(rollouts: RolloutManager, part: Part) -> str:
     if samples <= part.env.concurrency or not (task.is_loaded and task.rewards.reads_groups_of_instances):
         return ""
     return f"; {samples} instances at once, since a reward takes a whole group's as `environments`"
+
+
+# MERGED: The reply that a run shows from before and after training.
+
+SHOWN_TOKENS = 24
+
+
+def preview(job: Job, weights: Weights[Policy]) -> tuple[str, str] | None:
+    """Collective. On the main rank, one prompt and the start of its greedy completion.
+
+    It uses transformers' `generate`, so it needs no decoder. A model that fails there shows nothing.
+    """
+    if not job.needs.can_generate:
+        return None
+    if weights.sharded and not job.generates:
+        return None  # a model that was sharded to fit may not fit whole
+    example = (job.data.eval or job.data.train)[0]
+    if job.parts[example.source].env.active:
+        return None  # the prompt alone is not what the model is shown
+    sequence = example.sequences[0]
+    prompt = sequence.tokens[: sequence.prompt_length].tolist()
+    with weights.whole() as policy:
+        if weights.ranks.is_main:
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                return job.chat.decode(prompt), _greedy(job, policy, prompt, weights.ranks.device)
+    return None
+
+
+def _greedy(job: Job, policy: Policy, prompt: list[int], device: torch.device) -> str:
+    chat, ids = job.chat, torch.tensor([prompt], device=device)
+    use_attention(policy.model, policy.stock_attention)
+    output = policy.model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=min(SHOWN_TOKENS, job.cfg.rollout.max_new_tokens, job.max_length - len(prompt)),
+        eos_token_id=sorted(chat.stop_ids),
+        pad_token_id=chat.pad_id,
+        # A model's own generation settings would hide what it has learnt, or compile it.
+        do_sample=False,
+        num_beams=1,
+        repetition_penalty=1.0,
+        use_cache=True,
+        disable_compile=True,
+    )
+    return text_of(output[0, len(prompt) :].tolist(), chat, job.cfg.rollout.stop)

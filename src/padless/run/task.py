@@ -27,7 +27,7 @@ from padless.run.job import Job
 ROWS_FOR_COLUMNS = 1000  # of each split, evenly spaced
 
 
-class Task:
+class SourceTask:
     """`loaded` is common to a run's tasks, so that a model or a file that several use is loaded once."""
 
     def __init__(

@@ -18,7 +18,7 @@ from padless.model.footprint import GIB
 from padless.model.loading import PRECISIONS, compute_dtype
 from padless.parallel.ranks import Ranks
 from padless.paths import write_atomically
-from padless.run.memory import forget_earlier_jobs
+from padless.run.memory import reset_memory
 from padless.selftest.exactness import compiled, kernels, layouts
 from padless.selftest.judging import Failed, Figures, Skipped
 from padless.selftest.recipes import recipes, sharding
@@ -54,7 +54,7 @@ def selftest(only: list[str] | None, precision: str, out: Path) -> bool:
 
     write(None)
     for section in (name for name in SECTIONS if not only or name in only):
-        forget_earlier_jobs(ranks.device)
+        reset_memory(ranks.device)
         for name, check in SECTIONS[section](ranks, dtype):
             results.append({"section": section, "name": name} | _result(check))
             print(_line(results[-1]), flush=True)

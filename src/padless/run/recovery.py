@@ -13,10 +13,10 @@ from padless.launch.faults import noting_signals
 from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Stopped
 from padless.rollout.scoring import RewardFailed
-from padless.run.training import Training
+from padless.run.loop import TrainingLoop
 
 
-def train(training: Training, recipe: Callable[[], None]) -> None:
+def train(training: TrainingLoop, recipe: Callable[[], None]) -> None:
     ranks, launch = training.ranks, training.launch
     with noting_signals(ranks), ranks.deferring_stops(training.mid_step):
         try:
@@ -66,7 +66,7 @@ def _failed_in(error: Exception) -> str | None:
     return None if isinstance(error, UserError) else "recipe"
 
 
-def _save_after_failure(training: Training) -> bool:
+def _save_after_failure(training: TrainingLoop) -> bool:
     """Whether the weights were those of a whole step. No earlier checkpoint is removed: these may be bad."""
     keeping_all = replace(training.checkpoints, cfg=replace(training.cfg.checkpoint, keep=None))
     if training.complete_step():
@@ -85,7 +85,7 @@ def _save_after_failure(training: Training) -> bool:
     return False
 
 
-def _say_how_to_resume(training: Training) -> None:
+def _say_how_to_resume(training: TrainingLoop) -> None:
     launch, console = training.launch, training.logger.console
     console.stop()
     command = "" if launch.sweep else f" To resume:\n{launch.resume_command()}"
@@ -93,14 +93,14 @@ def _say_how_to_resume(training: Training) -> None:
     training.ranks.barrier()
 
 
-def _how_to_resume_with_space(training: Training) -> str:
+def _how_to_resume_with_space(training: TrainingLoop) -> str:
     step = max(saved_steps(training.checkpoints.folder), default=None)
     start = f"resume after step {step}" if step else "start again, since no checkpoint was saved"
     command = "." if training.launch.sweep else f":\n{training.launch.resume_command()}"
     return f"Once there is room to write, {start}{command}"
 
 
-def _how_to_go_back(training: Training, whole: bool) -> str:
+def _how_to_go_back(training: TrainingLoop, whole: bool) -> str:
     """Weights that gave a NaN before any update would give it again, at whatever rate."""
     launch, step = training.launch, training.progress.step
     lower = f"optimizer.lr={training.cfg.optimizer.lr / 10:g}"

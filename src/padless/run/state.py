@@ -9,7 +9,7 @@ from padless.run.job import Job
 
 
 @dataclass
-class Progress:
+class TrainState:
     """The last whole step. With the run's identity and its tensors, this is a checkpoint."""
 
     step: int = 0

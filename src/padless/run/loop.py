@@ -18,21 +18,32 @@ from padless.logging.logger import Logger
 from padless.logging.memory import memory_figures
 from padless.report.picture import picture
 from padless.rollout.missing_scores import nothing_scored
-from padless.run.ahead import require_playing, why_off_policy
-from padless.run.comparable import evaluation_digest, held_out_rows
-from padless.run.evaluation import Generated, Measures, default_measure, generated
+from padless.run.evaluation import (
+    HeldOutRollouts,
+    RecipeMetrics,
+    default_metric_fn,
+    evaluation_digest,
+    generate_held_out,
+    held_out_digests,
+)
+from padless.run.guards import (
+    has_signal,
+    require_playing,
+    stop_without_scores,
+    stop_without_signal,
+    warning_without_signal,
+    why_off_policy,
+)
 from padless.run.invocation import Invocation
 from padless.run.job import Job
 from padless.run.models import Models
-from padless.run.no_signal import has_signal, stop_without_scores, stop_without_signal, warning_without_signal
-from padless.run.preview import preview
 from padless.run.rollouts import RolloutManager
 from padless.run.start import Start
 from padless.run.step import Step
-from padless.run.summary import choices, summarise
+from padless.run.summary import choices, preview, summarise
 
 
-class Training:
+class TrainingLoop:
     def __init__(
         self,
         job: Job,
@@ -52,7 +63,7 @@ class Training:
         self._saver = Saver(job, models.trained, start.model)
         self._wandb_id = start.wandb_id
         self._in_progress: tuple[Step, float] | None = None  # and when it started
-        self._measure = Measures()
+        self._measure = RecipeMetrics()
         self._clock: dict[str, float] = {}  # the engine's, at that time
         self._unscored_steps = 0  # in a row. A resume starts at 0, since the reward may have been mended
         self.has_begun = False  # the weights are those of `progress`
@@ -61,12 +72,12 @@ class Training:
     def last_step(self) -> int:
         return self.progress.last_step(self.job)
 
-    def steps(self, own: Measures) -> Iterator[Step]:
+    def steps(self, own: RecipeMetrics) -> Iterator[Step]:
         if self.has_begun:  # the recipe has left one loop over the steps, and begins another
             self._end_abandoned_step(ends_early=False)
         else:
             self._begin()
-        self._measure = own or Measures(default_measure(self.job, self.models.policy))
+        self._measure = own or RecipeMetrics(default_metric_fn(self.job, self.models.policy))
         if self.cfg.checkpoint.best:
             self._evaluate_checkpoints_again()
             self._note_best()
@@ -158,7 +169,7 @@ class Training:
 
     def _evaluation_facts(self, last_logged: int) -> dict[str, Any]:
         """For `run.json`, so that a report knows which logged figures it may compare."""
-        facts = {"evaluation": self._evaluation, "held_out_rows": held_out_rows(self.job)}
+        facts = {"evaluation": self._evaluation, "held_out_rows": held_out_digests(self.job)}
         is_same = self.logger.facts.get("evaluation") == self._evaluation
         first = self.logger.facts.get("comparable_from", 0) if is_same else last_logged + 1
         return facts | {"comparable_from": min(first, last_logged + 1)}
@@ -276,7 +287,7 @@ class Training:
 
     def _held_out_figures(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """Of the loaded weights, and the samples that gave them."""
-        drawn = generated(self._rollouts, step) if self.job.needs.rollouts else Generated()
+        drawn = generate_held_out(self._rollouts, step) if self.job.needs.rollouts else HeldOutRollouts()
         metrics = self._measure(self.job, drawn.rollouts) | drawn.metrics
         best = self.cfg.checkpoint.best
         if best and best not in metrics and not nothing_scored(metrics, best.rpartition("/")[0]):

@@ -20,7 +20,7 @@ from padless.model.limits import why_not_packable
 from padless.model.loading import PRECISIONS, compute_dtype
 from padless.report.picture import picture
 from padless.report.runs import Picture
-from padless.run.job import Job, sampler_of
+from padless.run.job import Job, build_sampler
 from padless.terminal import console, printable
 
 SAMPLERS = ("sequential", "shuffled", "bucketed")
@@ -122,7 +122,7 @@ class DryRun:
         for name in SAMPLERS:
             own = self.cfg.sampler
             settings = own if name == own.name else SamplerConfig(name, own.seed)
-            sampler = sampler_of(settings, self.job.parts, self.job.data, self.cfg.train.batch_size)
+            sampler = build_sampler(settings, self.job.parts, self.job.data, self.cfg.train.batch_size)
             for step in range(1, self.job.steps + 1):
                 batch = self._batch(sampler, step)
                 updates = [batch.select(rows) for rows in self.job.updates(batch, step)]
