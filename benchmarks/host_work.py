@@ -30,7 +30,7 @@ from harness import print_table
 from padless.batch import Episode, Example, Sequence
 from padless.config import DataConfig, ModelConfig, RolloutConfig
 from padless.data import Transcripts
-from padless.envs import Outcome
+from padless.envs import EnvResult
 from padless.launch.process import prepare_process
 from padless.layout.inputs import Inputs
 from padless.layout.plan import Plan, Planner
@@ -99,16 +99,16 @@ class World:
         finished, self.finished = self.finished, []
         return finished
 
-    def reset(self, _: Example, seed: int) -> tuple[int, Future[Outcome]]:
+    def reset(self, _: Example, seed: int) -> tuple[int, Future[EnvResult]]:
         return 0, answer(opening=self.system + self.tasks.setdefault(seed, self.text(TASK)))
 
-    def step(self, *_: object) -> Future[Outcome]:
+    def step(self, *_: object) -> Future[EnvResult]:
         return answer(messages=[{"role": "user", "content": self.text(OBSERVATIONS / TURNS)}])
 
-    def finish(self, _: int) -> Future[Outcome]:
+    def finish(self, _: int) -> Future[EnvResult]:
         return answer(reward=rng.random())
 
-    def reserve(self, *_: object) -> Future[Outcome]:
+    def reserve(self, *_: object) -> Future[EnvResult]:
         return answer()
 
     release = reserve  # it keeps no instances
@@ -126,9 +126,9 @@ class World:
             yield Episode((sequence,), np.full(sequence.response_length, -1, np.float32))
 
 
-def answer(**outcome: Any) -> Future[Outcome]:
-    future: Future[Outcome] = Future()
-    future.set_result(Outcome(**outcome))
+def answer(**outcome: Any) -> Future[EnvResult]:
+    future: Future[EnvResult] = Future()
+    future.set_result(EnvResult(**outcome))
     return future
 
 

@@ -141,10 +141,10 @@ def _run(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
             prepare_process()
             export(arguments)
         case "report":
-            from padless.report.sweep import report
+            from padless.report.page import write_report
 
             place = arguments.folders[0] if len(arguments.folders) == 1 else Path()
-            report(arguments.folders, arguments.out or place / "report.html")
+            write_report(arguments.folders, arguments.out or place / "report.html")
         case "selftest":
             os.environ["HF_HUB_OFFLINE"] = "1"
             from padless.selftest.command import selftest

@@ -2,7 +2,7 @@ import pytest
 
 from padless.config import EnvConfig
 from padless.envs import Environments
-from padless.rewards import Context
+from padless.rewards import RunContext
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def load(tmp_path):
     def load(source, name="text", context=None, **settings):
         (tmp_path / "mine.py").write_text("import asyncio, os, sys, threading, time" + source)
         config = EnvConfig(name, str(tmp_path / "mine.py"), **settings)
-        loaded.append(Environments(config, None, context or Context()))
+        loaded.append(Environments(config, None, context or RunContext()))
         return loaded[-1]
 
     yield load

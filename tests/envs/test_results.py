@@ -5,13 +5,13 @@ import json
 import pytest
 
 from padless.envs import EnvironmentFailed
-from padless.envs.seeds import seed_of
-from padless.envs.tool_errors import FailingTools, Tally
-from padless.rewards import Context
+from padless.envs.environments import resolve_seed
+from padless.envs.tools import BrokenToolDetector, ToolCallCounts
+from padless.rewards import RunContext
 from tests.envs.helpers import results, started
 from tests.envs.scripted import MAX_LENGTH, play
 
-LIMITED = Context(max_length=MAX_LENGTH)
+LIMITED = RunContext(max_length=MAX_LENGTH)
 GAME = """
 HUGE = " " * 10**7
 
@@ -117,8 +117,8 @@ def test_a_tools_errors_are_shown_once_and_the_models_mistakes_are_not_counted(l
 
 def test_a_run_stops_only_after_steps_in_which_no_call_worked():
     def stops(*steps, limit=3):
-        failing = FailingTools()
-        return [bool(failing.problem([{}, {"run": Tally(*step, "Error")}], limit)) for step in steps]
+        failing = BrokenToolDetector()
+        return [bool(failing.problem([{}, {"run": ToolCallCounts(*step, "Error")}], limit)) for step in steps]
 
     assert stops((0, 9), (0, 0), (0, 9), (0, 9)) == [False, False, False, True]
     assert not any(stops((0, 9), (0, 9), (1, 99), (0, 9), (0, 9)))
@@ -137,9 +137,11 @@ def test_a_run_stops_only_after_steps_in_which_no_call_worked():
     ],
 )
 def test_a_broken_tool_stops_a_run_though_another_works(first_step, error_type, is_broken):
-    failing = FailingTools()
+    failing = BrokenToolDetector()
     *earlier, last = (
-        failing.problem([{"note": Tally(9)}, {"search": Tally(*step, "No.", error_type)}], 3)
+        failing.problem(
+            [{"note": ToolCallCounts(9)}, {"search": ToolCallCounts(*step, "No.", error_type)}], 3
+        )
         for step in (first_step, (0, 4), (0, 4), (0, 4))
     )
     assert not any(earlier)
@@ -166,6 +168,6 @@ def test_a_broken_tool_stops_a_run_though_another_works(first_step, error_type, 
     ],
 )
 def test_a_seed_in_a_table_is_the_seed_in_json(cell, in_json, seed):
-    seeds = seed_of(cell, drawn=99, from_table=True), seed_of(in_json, drawn=99, from_table=False)
+    seeds = resolve_seed(cell, drawn=99, from_table=True), resolve_seed(in_json, drawn=99, from_table=False)
     assert list(map(repr, seeds)) == [repr(seed)] * 2
-    assert seed_of("007", 99, from_table=False) == "007"
+    assert resolve_seed("007", 99, from_table=False) == "007"

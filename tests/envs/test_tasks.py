@@ -16,7 +16,7 @@ from padless.envs import Environments
 from padless.envs.tasks.calculator import calculator
 from padless.envs.tasks.drawers import Environment
 from padless.errors import UserError
-from padless.rewards import Context
+from padless.rewards import RunContext
 
 GAMES = drawers_rows("prompts", 20, 0)[0]
 
@@ -74,7 +74,7 @@ def test_a_recipe_that_a_task_does_not_suit_is_refused(name, kind):
 
 
 def test_sft_sees_the_tool_as_rl_does():
-    with closing(Environments(EnvConfig("tools", "builtin:calculator"), None, Context())) as environments:
+    with closing(Environments(EnvConfig("tools", "builtin:calculator"), None, RunContext())) as environments:
         assert json.dumps(environments.tools) == json.dumps([TOOL])
 
 

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from padless.config import EnvConfig, validate
-from padless.envs import EnvironmentFailed, Outcome
+from padless.envs import EnvironmentFailed, EnvResult
 from padless.errors import UserError
-from padless.rewards import Context
+from padless.rewards import RunContext
 from tests.envs.helpers import PATIENCE, example, say, started
 
 ECHO = """
@@ -28,12 +28,12 @@ def test_an_instance_serves_one_episode(load):
     assert [turn.messages for turn in turns] == [[{"role": "user", "content": text}] for text in "121"]
     assert (turns[0].reward, turns[0].done, games.tools, games.gives_reward) == (1.0, False, None, True)
     assert turns[0].seconds > 0
-    assert games.finish(first).result(PATIENCE) == Outcome(done=True)
+    assert games.finish(first).result(PATIENCE) == EnvResult(done=True)
     assert say(games, first, "None, 'torch' in sys.modules, True").reward == 0
 
 
 def test_reset_gets_the_row_and_a_seed(load):
-    games = load(ECHO, context=Context(columns=("level", "rare"), prompt_columns=("question",)))
+    games = load(ECHO, context=RunContext(columns=("level", "rare"), prompt_columns=("question",)))
 
     def given(**row):
         return dict(eval(games.reset(example(**row), 5)[1].result(PATIENCE).opening))

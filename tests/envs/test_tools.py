@@ -6,7 +6,7 @@ import runpy
 import pytest
 from transformers.utils import get_json_schema
 
-from padless.envs import EnvironmentFailed, Outcome
+from padless.envs import EnvironmentFailed, EnvResult
 from padless.errors import UserError
 from tests.envs.helpers import PATIENCE, calling, results, started
 
@@ -73,7 +73,7 @@ def test_calls_run_in_order_and_a_reply_without_any_ends_the_episode(load):
         for number, (name, text) in enumerate([("add", "3"), ("show", "3"), ("add", "4")])
     ]
     assert (outcome.tool_calls, outcome.tool_errors, outcome.done, outcome.reward) == (3, 0, False, None)
-    assert counters.step(handle, calling()).result(PATIENCE) == Outcome(done=True)
+    assert counters.step(handle, calling()).result(PATIENCE) == EnvResult(done=True)
     assert counters.finish(handle).result(PATIENCE).reward == 0.25
 
     codes = ["{'a': None}", "[(1, 'a')]", "[]", "[{'type': 'text', 'text': 'a'}] * 2"]

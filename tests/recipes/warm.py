@@ -12,7 +12,7 @@ from pathlib import Path
 LIBRARIES = """
 torch.distributed.checkpoint torch.distributed.run torch.nn.attention.varlen peft rich.progress rich.table
 transformers.models.auto.modeling_auto transformers.models.llama.modeling_llama
-transformers.models.qwen3.modeling_qwen3 peft.tuners.lora.bnb padless.run padless.report.sweep
+transformers.models.qwen3.modeling_qwen3 peft.tuners.lora.bnb padless.run padless.report.page
 """
 OVERRIDES = "a.b=/c/d_0.jsonl e=1e-3 f=0.5,3 g=null h=true i=[j,k] +l='m' o=file"
 CONF = Path(__file__).parents[2] / "conf"

@@ -1,7 +1,7 @@
 import json
 
 from padless.logging.dialogue import dialogue_text
-from padless.report import samples
+from padless.report import runs
 from padless.report.runs import find_runs
 from tests.recipes.lab import write_rows
 from tests.report.test_page import Page
@@ -31,9 +31,9 @@ def test_the_first_and_last_evaluation_are_found_without_reading_the_rest(tmp_pa
     lines = [json.dumps(episode(step, n // 2)) for step in range(0, 500, 10) for n in range(40)]
     lines[-40] = lines[1] = lines[1000] = "damaged"
     (tmp_path / "eval_samples.jsonl").write_text("\n".join(lines) + '\n{"step": 500, "ind')
-    read, real = [], samples.logged_row
-    monkeypatch.setattr(samples, "logged_row", lambda line: read.append(line) or real(line))
-    assert samples.episodes_to_show(tmp_path) == {
+    read, real = [], runs.logged_row
+    monkeypatch.setattr(runs, "logged_row", lambda line: read.append(line) or real(line))
+    assert runs.read_episodes(tmp_path) == {
         f"Held out, step {step}": [episode(step, index) for index in range(3)] for step in (0, 490)
     }
     assert len(read) < 100
@@ -42,10 +42,10 @@ def test_the_first_and_last_evaluation_are_found_without_reading_the_rest(tmp_pa
 def test_without_evaluations_the_last_step_is_shown_however_long_its_lines(tmp_path):
     rows = [episode(step, index, "long" * 9000) for step in (1, 2) for index in (7, 5)]
     write_rows(tmp_path / "samples.jsonl", rows)
-    assert samples.episodes_to_show(tmp_path) == {"Step 2": rows[2:]}
-    assert samples.last_rows(tmp_path / "samples.jsonl", 9) == rows
+    assert runs.read_episodes(tmp_path) == {"Step 2": rows[2:]}
+    assert runs.read_last_rows(tmp_path / "samples.jsonl", 9) == rows
     write_rows(tmp_path / "samples.jsonl", [{"step": 1, "prompt": "a", "completion": "b"}])
-    assert samples.episodes_to_show(tmp_path) == {}
+    assert runs.read_episodes(tmp_path) == {}
 
 
 def test_the_page_shows_episodes_as_text_and_tool_curves_only_for_tools(tmp_path):

@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from padless.report.layout_picture import KIND_COLOURS, draw_layout_picture
 from padless.report.page import render_page
-from padless.report.plots import KIND_COLOURS, layout_picture
 from padless.report.runs import LoggedRun
 
 SHORT, LONG = [["prompt", 3], ["response", 1]], [["prompt", 3], ["response", 7]]
@@ -68,7 +68,7 @@ def test_users_text_stays_text():
 
 def test_a_position_has_one_area_in_every_layout():
     areas = {}
-    for name, panel in zip(PICTURE, ElementTree.fromstring(layout_picture(PICTURE)).findall("{*}g")):
+    for name, panel in zip(PICTURE, ElementTree.fromstring(draw_layout_picture(PICTURE)).findall("{*}g")):
         for kind, colour in KIND_COLOURS.items():
             for path in panel.findall(f"{{*}}path[@fill='{colour}']"):
                 sides = re.findall(r"h([\d.]+)v([\d.]+)", path.get("d"))
@@ -82,7 +82,7 @@ def test_a_position_has_one_area_in_every_layout():
 
 
 def test_a_step_with_nothing_computed_can_be_drawn():
-    assert layout_picture({name: [] for name in PICTURE}).count("0 positions") == 4
+    assert draw_layout_picture({name: [] for name in PICTURE}).count("0 positions") == 4
 
 
 def test_a_long_run_makes_a_small_plot():

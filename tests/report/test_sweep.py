@@ -4,8 +4,8 @@ import re
 import pytest
 
 from padless.errors import UserError
+from padless.report.page import write_report
 from padless.report.runs import find_runs
-from padless.report.sweep import report
 
 
 def write_run(folder, overrides=(), metrics=(), tail="", **facts):
@@ -20,7 +20,7 @@ def padding(step, computed, pad):
 
 
 def printed(folder, capsys):
-    report([folder], folder / "report.html")
+    write_report([folder], folder / "report.html")
     heading, _, *rows, last = capsys.readouterr().out.splitlines()
     assert last == f"Report: {folder / 'report.html'}"
     return [re.split(r"\s{2,}", line.strip()) for line in (heading, *rows)]
@@ -116,15 +116,15 @@ def test_jobs_that_did_not_finish_are_marked(tmp_path, capsys):
 def test_mistakes_get_short_errors(tmp_path):
     page = tmp_path / "report.html"
     with pytest.raises(UserError, match="No runs"):
-        report([tmp_path], page)
+        write_report([tmp_path], page)
     with pytest.raises(UserError, match="not a folder"):
-        report([tmp_path / "absent"], page)
+        write_report([tmp_path / "absent"], page)
     write_run(tmp_path / "0")
     with pytest.raises(UserError, match="Cannot write"):
-        report([tmp_path], tmp_path)
+        write_report([tmp_path], tmp_path)
     write_run(tmp_path / "1", format=2)
     with pytest.raises(UserError, match="format"):
-        report([tmp_path], page)
+        write_report([tmp_path], page)
 
 
 def test_the_distance_from_the_limit_leaves_out_steps_that_did_not_count_distinct_tokens(tmp_path, capsys):

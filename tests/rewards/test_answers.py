@@ -3,7 +3,7 @@ import pytest
 from padless.config import RewardConfig
 from padless.data.rows import Written
 from padless.errors import UserError
-from padless.rewards import Context, load_rewards
+from padless.rewards import RunContext, load_rewards
 from tests.rewards.helpers import completion
 
 
@@ -68,7 +68,7 @@ def test_exact(text, answer, expected):
     ],
 )
 def test_a_table_holds_a_list_of_answers_as_text(text, answer, expected):
-    rewards = load_rewards(RewardConfig({"exact": 1.0}), context=Context(lists_are_text=True))
+    rewards = load_rewards(RewardConfig({"exact": 1.0}), context=RunContext(lists_are_text=True))
     assert rewards([completion(text, answer=answer)])[0].total == expected
 
 
@@ -160,7 +160,7 @@ def test_math_gives_nothing_for_a_list_of_guesses(text):
 def test_math_gives_nothing_to_a_reply_that_it_cannot_finish_reading(monkeypatch):
     assert score("math", "18", "18") == 1
     with monkeypatch.context() as patch:
-        patch.setattr("padless.rewards.grader.LIMIT_SECONDS", 0.2)
+        patch.setattr("padless.rewards.answers.MATH_TIMEOUT_SECONDS", 0.2)
         assert score("math", r"\boxed{5^{5^{5^{5^5}}}}", "18") == 0
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from padless.errors import UserError
-from padless.rewards import Context
+from padless.rewards import RunContext
 from tests.rewards.helpers import completion
 
 
@@ -52,7 +52,7 @@ def test_the_function_sees_the_row_and_cannot_change_it(load):
     ],
 )
 def test_arguments_bind_by_name(load, source):
-    rewards = load(source, context=Context(prompt_columns=("question",)))
+    rewards = load(source, context=RunContext(prompt_columns=("question",)))
     assert rewards([completion("C", "P", answer="A")])[0].total == 1
 
 
@@ -106,7 +106,7 @@ def test_errors_name_the_function_and_the_example(load, prefix, body, message):
 )
 def test_mistakes_are_found_before_training(load, source, message):
     with pytest.raises(UserError, match=message):
-        load(source, context=Context(prompt_columns=("question",))).check(
+        load(source, context=RunContext(prompt_columns=("question",))).check(
             completion("", solution="4").example
         )
 

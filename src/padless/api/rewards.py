@@ -13,8 +13,7 @@ import cloudpickle
 
 from padless.api.kept import keep
 from padless.errors import UserError, first_line
-from padless.worker.imports import is_installed
-from padless.worker.source import source_digest
+from padless.worker.imports import is_installed, source_digest
 
 Reward = Callable[..., Any]
 Rewards = Reward | Sequence[Reward] | Mapping[str, Reward]

@@ -1,5 +1,5 @@
 """Users' environments: messages in, messages and rewards out."""
 
-from padless.envs.environments import EnvironmentFailed, Environments, Outcome
+from padless.envs.environments import EnvironmentFailed, Environments, EnvResult
 
-__all__ = ["EnvironmentFailed", "Environments", "Outcome"]
+__all__ = ["EnvResult", "EnvironmentFailed", "Environments"]

@@ -5,44 +5,44 @@ import math
 from typing import Any
 
 from padless.batch import Messages
-from padless.worker.context import excerpt
+from padless.envs.context import excerpt
 
 ROLES = ("user", "tool", "system")
 
 
-class BadResult(Exception):
+class InvalidResult(Exception):
     """The message follows the method's name."""
 
 
-def opening(result: Any) -> str | None:
+def parse_reset_result(result: Any) -> str | None:
     if result is not None and _text(result) is None:
         is_gym = isinstance(result, list) and len(result) == 2
         fix = " Of gym's (observation, info), return the first." * is_gym
-        raise BadResult(f"must return text or None, not {excerpt(result)}.{fix}")
+        raise InvalidResult(f"must return text or None, not {excerpt(result)}.{fix}")
     return _text(result)
 
 
-def transition(result: Any) -> tuple[Messages, float, bool]:
+def parse_step_result(result: Any) -> tuple[Messages, float, bool]:
     size = len(result) if isinstance(result, list) else 0
     if size != 3:
         fixes = {4: " Leave out gym's info.", 5: " Of gym's five, return `terminated or truncated` as done."}
         shown = excerpt(tuple(result) if size else result)
-        raise BadResult(f"must return (observation, reward, done), not {shown}.{fixes.get(size, '')}")
+        raise InvalidResult(f"must return (observation, reward, done), not {shown}.{fixes.get(size, '')}")
     observation, reward, done = result
     if done not in (True, False):
-        raise BadResult(f"must return True or False as done, not {excerpt(done)}.")
-    return _observation(observation, bool(done)), number(reward), bool(done)
+        raise InvalidResult(f"must return True or False as done, not {excerpt(done)}.")
+    return _observation(observation, bool(done)), parse_reward(reward), bool(done)
 
 
-def number(reward: Any) -> float:
+def parse_reward(reward: Any) -> float:
     if not (isinstance(reward, int | float) and abs(reward) < math.ldexp(1, 128)):  # within fp32
-        raise BadResult(f"must return a finite number as the reward, not {excerpt(reward)}.")
+        raise InvalidResult(f"must return a finite number as the reward, not {excerpt(reward)}.")
     return float(reward)
 
 
-def tool_text(result: Any) -> str:
+def parse_tool_result(result: Any) -> str:
     if (text := _text(result)) is None:
-        raise BadResult(f"returned {excerpt(result)}, but a model here reads text alone.")
+        raise InvalidResult(f"returned {excerpt(result)}, but a model here reads text alone.")
     return text
 
 
@@ -52,7 +52,7 @@ def _observation(observation: Any, done: bool) -> Messages:
     if isinstance(observation, str):
         return [{"role": "user", "content": observation}]
     if not (isinstance(observation, list) and observation):
-        raise BadResult(
+        raise InvalidResult(
             f"must return text or a list of messages as the observation, not {excerpt(observation)}. "
             "It may be None once the episode is done."
         )
@@ -61,9 +61,9 @@ def _observation(observation: Any, done: bool) -> Messages:
 
 def _message(message: Any) -> dict[str, Any]:
     if not isinstance(message, dict) or (content := _text(message.get("content"))) is None:
-        raise BadResult(f"must give each message a role and text as its content, not {excerpt(message)}.")
+        raise InvalidResult(f"must give each message a role and text as its content, not {excerpt(message)}.")
     if message.get("role") not in ROLES:
-        raise BadResult(
+        raise InvalidResult(
             f"returned a message with the role {excerpt(message.get('role'))}. An observation's roles are "
             f"{', '.join(ROLES)}: the assistant's turns are the model's."
         )

@@ -73,12 +73,12 @@ class Sweep:
             ledger.remove()
 
     def _report(self, complete: bool) -> None:
-        from padless.report.sweep import report  # matplotlib is slow to import
+        from padless.report.page import write_report
 
         last = self.jobs[-1]
         assert last.sweep
         try:
-            report([job.folder for job in self.jobs if job.folder.is_dir()], last.sweep / "report.html")
+            write_report([job.folder for job in self.jobs if job.folder.is_dir()], last.sweep / "report.html")
         except (UserError, OSError) as error:
             if complete:
                 sys.exit(f"Error: {printable(str(error))}")

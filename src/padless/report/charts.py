@@ -5,13 +5,10 @@ from dataclasses import dataclass, field
 
 from markupsafe import Markup
 
-from padless.report.curves import by_setting, curves, number_text
-from padless.report.metrics import COST_SECTIONS, by_section, is_share, title_of
-from padless.report.ranking import Ranking
+from padless.report.comparison import Ranking, VariedSetting, group_runs, headline_columns
+from padless.report.metrics import COST_SECTIONS, group_by_section, is_share, metric_title
 from padless.report.runs import LoggedRun
-from padless.report.styles import RunStyle
-from padless.report.table import headline_columns
-from padless.report.varied import Setting, families
+from padless.report.svg import RunStyle, draw_curves, draw_metric_by_setting, format_number
 
 LEADING_CURVES = 2
 COSTS = ("padding/ratio", "padding/computed_tokens", "perf/tokens_per_s")
@@ -30,7 +27,7 @@ class Chart:
     note: str = ""
 
 
-def arrange(
+def arrange_charts(
     runs: list[LoggedRun], styles: list[RunStyle], cost_first: bool
 ) -> tuple[list[Chart], dict[str, list[Chart]]]:
     """The curves that lead, and all others by section. Every metric is there once."""
@@ -50,13 +47,13 @@ def arrange(
         leading = leading[: max(LEADING_CURVES, len(headlines))]
 
     sections = {
-        name: [charts[key] for key in own] for name, own in by_section(keys - {*leading}).items() if own
+        name: [charts[key] for key in own] for name, own in group_by_section(keys - {*leading}).items() if own
     }
     order = sorted(sections, key=lambda name: (name in COST_SECTIONS) != cost_first)
     return [charts[key] for key in leading], {name: sections[name] for name in order}
 
 
-def comparisons(ranking: Ranking, settings: list[Setting], styles: list[RunStyle]) -> list[Chart]:
+def comparison_charts(ranking: Ranking, settings: list[VariedSetting], styles: list[RunStyle]) -> list[Chart]:
     """The figure that ranks the runs: against each numeric setting, or else as a bar for each run."""
     key, figures = ranking.column.key, ranking.figures
     if _is_constant(list(figures.values())):
@@ -66,8 +63,8 @@ def comparisons(ranking: Ranking, settings: list[Setting], styles: list[RunStyle
     for setting in settings:
         points = {run: (x, y) for run, y in figures.items() if (x := setting.numbers[run]) is not None}
         if setting.is_numeric and len(points) == len(figures) and len({x for x, _ in points.values()}) > 1:
-            svg = by_setting(
-                points, families(settings, setting), styles, percent=percent, may_log=_may_log(key)
+            svg = draw_metric_by_setting(
+                points, group_runs(settings, setting), styles, percent=percent, may_log=_may_log(key)
             )
             charts.append(Chart(f"{ranking.title} by {setting.key}", "", Markup(svg), along=setting.key))
     low, high = min(0, *figures.values()), max(0, *figures.values())
@@ -82,11 +79,11 @@ def _chart(key: str, runs: list[LoggedRun], styles: list[RunStyle]) -> Chart:
     broken = [run.label for run, points in zip(runs, series) if len(points) < len(run.logged.get(key, {}))]
     note = f"Not always finite in {', '.join(broken)}" if broken else ""
     if _is_constant(values):
-        constant = number_text(values[0], percent) if values else "not finite"
-        return Chart(title_of(key), key, constant=constant, note=note)
+        constant = format_number(values[0], percent) if values else "not finite"
+        return Chart(metric_title(key), key, constant=constant, note=note)
     from_zero = key.startswith(("padding/", "time/", "perf/", "mix/"))
-    svg = curves(series, styles, percent=percent, from_zero=from_zero, may_log=_may_log(key))
-    return Chart(title_of(key), key, Markup(svg), note=note)
+    svg = draw_curves(series, styles, percent=percent, from_zero=from_zero, may_log=_may_log(key))
+    return Chart(metric_title(key), key, Markup(svg), note=note)
 
 
 def _is_constant(values: list[float]) -> bool:

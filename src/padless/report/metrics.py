@@ -93,7 +93,7 @@ SHARES = {"accuracy", "share", "truncated", "cut_off", "out_of_turns", "out_of_r
 SHARES |= {"clip_fraction", "ratio", "global_ratio", "unscored", "dropped"}
 
 
-def by_section(keys: Iterable[str]) -> dict[str, list[str]]:
+def group_by_section(keys: Iterable[str]) -> dict[str, list[str]]:
     """One figure's evaluation sets, or its sources, stand side by side."""
     known = {key: place for place, key in enumerate(TITLES)}
 
@@ -107,7 +107,7 @@ def by_section(keys: Iterable[str]) -> dict[str, list[str]]:
     return sections
 
 
-def title_of(key: str) -> str:
+def metric_title(key: str) -> str:
     """The key itself, where there is no better name."""
     figure = key.rpartition("/")[2]
     if name := _set_of(key):

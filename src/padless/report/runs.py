@@ -1,19 +1,76 @@
-"""Finding runs' folders and reading them, finished or not."""
+"""A few rows of a run's samples, found by seeking: those files can hold gigabytes."""
 
 import math
 import os
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from padless.config.headline import Headline, History, held_out_headline, training_headline
 from padless.errors import UserError
-from padless.logging.files import SAMPLES, damaged_lines, logged_row, read_facts
+from padless.logging.files import EVAL_SAMPLES, SAMPLES, damaged_lines, logged_row, read_facts
 from padless.logging.outcome import exportable_steps
-from padless.report.samples import Sample, episodes_to_show, last_rows
+
+Sample = dict[str, Any]
+TASKS_SHOWN = 3
+
+
+def read_last_rows(path: Path, count: int) -> list[Sample]:
+    if not path.is_file():
+        return []
+    with path.open("rb") as file:
+        size, window = path.stat().st_size, 4096
+        while len(rows := list(_rows_from(file, max(size - window, 0)))) < count and window < size:
+            window *= 4
+    return rows[-count:]
+
+
+def read_episodes(folder: Path) -> dict[str, list[Sample]]:
+    """By heading: the same tasks in the first and the last evaluation, or else some of the last step's."""
+    held_out = read_last_rows(folder / EVAL_SAMPLES, 1)
+    last = held_out or read_last_rows(folder / SAMPLES, 1)
+    if not last or "messages" not in last[0]:
+        return {}
+    path = folder / (EVAL_SAMPLES if held_out else SAMPLES)
+    with path.open("rb") as file:
+        steps = {last[0]["step"], next(_rows_from(file, 0))["step"]} if held_out else {last[0]["step"]}
+        return {
+            f"{'Held out, step' if held_out else 'Step'} {step}": _first_tasks(
+                file, path.stat().st_size, step
+            )
+            for step in sorted(steps)
+        }
+
+
+def _first_tasks(file: IO[bytes], size: int, step: int) -> list[Sample]:
+    """One episode of each of the step's first tasks. Steps only rise within a file."""
+
+    def step_at(offset: int) -> int:
+        return next((row["step"] for row in _rows_from(file, offset)), step)
+
+    start = bisect_left(range(size), step, key=step_at)
+    tasks: dict[Any, Sample] = {}
+    for row in takewhile(lambda row: row["step"] == step, _rows_from(file, start)):
+        tasks.setdefault(row.get("index"), row)
+        if len(tasks) == TASKS_SHOWN:
+            break
+    return list(tasks.values())
+
+
+def _rows_from(file: IO[bytes], offset: int) -> Iterator[Sample]:
+    """The undamaged lines that start at or after `offset`."""
+    file.seek(max(offset - 1, 0))
+    if offset:
+        file.readline()
+    return filter(None, map(logged_row, file))
+
+
+# MERGED: Finding runs' folders and reading them, finished or not.
 
 SAMPLES_SHOWN = 4
 OUTPUTS = ("checkpoints", "model", "wandb")  # a run's own subfolders, which hold no other runs
@@ -22,7 +79,7 @@ NOT_SETTINGS = ("hydra.", "hydra/", "checkpoint.resume=")
 MARKS = {"failed": "failed", "stopped": "stopped", "running": "unfinished"}
 
 # Layout -> microbatches -> rows -> [kind, count] stretches.
-Picture = dict[str, list[list[list[Any]]]]
+LayoutPicture = dict[str, list[list[list[Any]]]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +88,7 @@ class LoggedRun:
     recipe: str
     overrides: list[str]
     layout: str
-    picture: Picture
+    picture: LayoutPicture
     metrics: list[dict[str, Any]]
     samples: list[Sample]  # the last few
     label: str = ""  # what sets it apart from the runs found with it
@@ -104,10 +161,10 @@ def _read_run(folder: Path) -> LoggedRun:
         layout=facts.get("layout") or "",
         picture=facts.get("picture") or {},
         metrics=history,
-        samples=last_rows(folder / SAMPLES, SAMPLES_SHOWN),
+        samples=read_last_rows(folder / SAMPLES, SAMPLES_SHOWN),
         status=MARKS.get(facts.get("status", ""), ""),
         notes=notes,
-        episodes=episodes_to_show(folder),
+        episodes=read_episodes(folder),
         config=facts.get("config") or {},
         by_reward=facts.get("judged_by_reward", True),
         exportable=exportable_steps(folder, facts, history),

@@ -7,12 +7,15 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from padless.batch import Completion, Example
+from padless.envs.context import excerpt, missing_column_error
 from padless.errors import UserError
-from padless.rewards.base import Abandoned, Stop
-from padless.rewards.wrapper import Wrapper
-from padless.worker.context import excerpt, missing_column
+from padless.rewards.base import ScoringAborted, ShouldStop, WorkerFunctions
+from padless.rewards.reply import ReplyExtractor
+from padless.worker.client import CallFailed
+from padless.worker.protocol import CallArguments
 
 # Kana and Han are written without spaces, so each character counts as a word.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
@@ -31,17 +34,19 @@ class AnswerReward:
     name: str
     compare: Callable[[str, str], float]  # (reply, answer)
     needs_ending: bool = False  # a completion that was cut off scores 0
-    wrapper: Wrapper = field(default_factory=Wrapper)
+    wrapper: ReplyExtractor = field(default_factory=ReplyExtractor)
     lists_are_text: bool = False
 
     def check(self, example: Example) -> None:
         self._answers(example)
 
-    def __call__(self, completions: list[Completion], stop: Stop, steps_done: int = 0) -> list[float | None]:
+    def __call__(
+        self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
+    ) -> list[float | None]:
         scores: list[float | None] = []
         for completion in completions:
             if stop():
-                raise Abandoned
+                raise ScoringAborted
             scores.append(self._score(completion))
         return scores
 
@@ -56,7 +61,7 @@ class AnswerReward:
 
     def _answers(self, example: Example) -> list[str]:
         if "answer" not in example.row:
-            raise missing_column(f"reward={self.name}", "answer", example)
+            raise missing_column_error(f"reward={self.name}", "answer", example)
         value = example.row["answer"]
         if self.lists_are_text and isinstance(value, str) and _TEXT_LIST.fullmatch(value):
             value = [value, *map(ast.literal_eval, _QUOTED.findall(value))]
@@ -107,3 +112,28 @@ def _words(text: str) -> list[str]:
         else:
             words += "".join(" " if unicodedata.category(char)[0] in "PS" else char for char in piece).split()
     return words
+
+
+# MERGED: `maths.py` in a process of its own: math-verify's alarm cannot stop arithmetic in compiled code.
+
+MATH_TIMEOUT_SECONDS = 15  # math-verify allows itself 5 for each of two parses and the comparison
+
+
+class MathGrader:
+    def __init__(self) -> None:
+        self._maths: WorkerFunctions | None = None
+
+    def match(self, reply: str, answer: str) -> float:
+        self._maths = self._maths or WorkerFunctions(Path(__file__).with_name("maths.py"))
+        call = CallArguments({"reply": reply, "answer": answer}, [])
+        try:
+            return self._maths.call("math_match", [call], MATH_TIMEOUT_SECONDS, lambda: False)[0]["result"]
+        except CallFailed:
+            return 0.0  # a reply such as 5^{5^{5^{5^5}}} is wrong, and no reason to end the run
+
+    def close(self) -> None:
+        if self._maths:
+            self._maths.close()
+
+
+MATH_GRADER = MathGrader()  # it keeps no state, so one serves every job

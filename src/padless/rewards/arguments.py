@@ -6,9 +6,9 @@ from inspect import Parameter
 from typing import Any
 
 from padless.batch import Completion, Example, Messages, sequences_of
+from padless.envs.context import RunContext, missing_column_error
 from padless.errors import UserError
-from padless.worker.context import Context, missing_column
-from padless.worker.protocol import Call, Handle, Parameters
+from padless.worker.protocol import CallArguments, InstanceHandle, Parameters
 
 LOGGERS = {"log_extra": None, "log_metric": None}  # the worker puts in the functions
 SHARED = ("trainer_state", *LOGGERS)  # one for a whole call
@@ -22,12 +22,12 @@ _COMPLETION = "completion|response|output|reply|replies|generation|generated|pre
 MISPLACED = {"prompt": f"{_COMPLETION}|{_ANSWER}", "completion": _ANSWER}
 
 
-class Arguments:
+class ArgumentBuilder:
     """Padless's own: the prompt as the data has it, the completion as text, and the row's columns."""
 
     UNASKED: tuple[str, ...] = ("messages", "environment")  # what `**row` gets of an episode
 
-    def __init__(self, label: str, parameters: Parameters, batched: bool, context: Context) -> None:
+    def __init__(self, label: str, parameters: Parameters, batched: bool, context: RunContext) -> None:
         self.label, self.batched, self.context = label, batched, context
         self.episode = [name for name in context.episode_arguments if batched or name != "environments"]
         self.prompt_columns = [name for name in context.prompt_columns if name not in OURS]
@@ -72,9 +72,9 @@ class Arguments:
         offered = self._offered(example) | set(self.episode)
         for name, required in self.required.items():
             if required and name not in offered:
-                raise missing_column(self.label, name, example, own=(*self._own_names(), *self.episode))
+                raise missing_column_error(self.label, name, example, own=(*self._own_names(), *self.episode))
 
-    def of(self, completions: list[Completion], steps_done: int) -> Call:
+    def of(self, completions: list[Completion], steps_done: int) -> CallArguments:
         # Copies, so that a function that edits one completion's arguments does not edit another's.
         rows = [pickle.loads(pickle.dumps(self._values(each) | self._episode(each))) for each in completions]
         names = dict.fromkeys(name for row in rows for name in row)
@@ -87,7 +87,7 @@ class Arguments:
         # One that asks for its instance may use what is bound to the instance's thread.
         asks = not self.batched and "environment" in self.episode and "environment" in self.required
         positional = [name for name in self.positional if name in arguments]
-        return Call(arguments, positional, completions[0].environment if asks else None)
+        return CallArguments(arguments, positional, completions[0].environment if asks else None)
 
     def _takes_of_episode(self, name: str) -> bool:
         by_default = self.takes_all and name in self.UNASKED
@@ -103,7 +103,9 @@ class Arguments:
             elif name == "turn_ids":
                 values[name] = [(prompt.tolist(), list(ids)) for prompt, ids in completion.turns]
             else:
-                values[name] = None if completion.environment is None else Handle(completion.environment)
+                values[name] = (
+                    None if completion.environment is None else InstanceHandle(completion.environment)
+                )
         return values
 
     def _read(self, kinds: dict[str, Any]) -> None:
@@ -163,7 +165,7 @@ class Arguments:
         return chat.tokenizer.decode(completion.ids, skip_special_tokens=True) if chat else completion.text
 
 
-class TrlArguments(Arguments):
+class TrlArgumentBuilder(ArgumentBuilder):
     """As in `GRPOTrainer._calculate_rewards`. A column that only some rows have is None in the others."""
 
     UNASKED = ("environments",)
@@ -214,7 +216,7 @@ class TrlArguments(Arguments):
         return {"role": "assistant", "content": self._bare_text(completion)}
 
 
-class VerlArguments(Arguments):
+class VerlArgumentBuilder(ArgumentBuilder):
     """verl's four, or their plurals in a batch. Other parameters keep their defaults, as they do there."""
 
     UNASKED = ()
@@ -234,7 +236,7 @@ class VerlArguments(Arguments):
     def check(self, example: Example) -> None:
         super().check(example)
         if self.names[2] in self.required and not _ground_truths(example.row):
-            raise missing_column(self.label, "answer", example)
+            raise missing_column_error(self.label, "answer", example)
 
     def _takes(self, name: str) -> bool:
         if name in self.names:
@@ -248,13 +250,15 @@ class VerlArguments(Arguments):
         return super()._values(completion) | dict(zip(self.names, four))
 
 
-def arguments_for(name: str, label: str, parameters: Parameters, listed: bool, context: Context) -> Arguments:
+def select_argument_builder(
+    name: str, label: str, parameters: Parameters, listed: bool, context: RunContext
+) -> ArgumentBuilder:
     """A function's name and its parameters' names say whose convention it follows."""
     names = {name for name, *_ in parameters}
     if names & {"solution_str", "solution_strs"} or (name == "compute_score" and not names & set(GENERATED)):
-        return VerlArguments(label, parameters, "solution_strs" in names, context)
+        return VerlArgumentBuilder(label, parameters, "solution_strs" in names, context)
     if name == "reward_batch":
-        return Arguments(label, parameters, True, context)
+        return ArgumentBuilder(label, parameters, True, context)
     instances = names & set(INSTANCES) & set(context.episode_arguments)
     is_single = (name == "reward" or "environment" in instances) and "prompts" not in names
     if (
@@ -262,13 +266,13 @@ def arguments_for(name: str, label: str, parameters: Parameters, listed: bool, c
         and "environments" not in instances
         and ("completion" in names or is_single)
     ):
-        return Arguments(label, parameters, False, context)
+        return ArgumentBuilder(label, parameters, False, context)
     if not listed:
         raise UserError(
             f"{label} scores one completion, but takes a batch's arguments. Name it reward_batch to get "
             f"lists of text, or set reward.functions=[{name}] to have it called as TRL would."
         )
-    return TrlArguments(label, parameters, True, context)
+    return TrlArgumentBuilder(label, parameters, True, context)
 
 
 def _ids_after_prompt(completion: Completion) -> list[int]:

@@ -13,16 +13,16 @@ from padless.config import ModelConfig, RewardConfig
 from padless.data.chat import Chat, eos_ids_of
 from padless.data.markers import Markers
 from padless.errors import UserError, first_line
-from padless.rewards.base import Abandoned, Stop, describe
+from padless.rewards.base import ScoringAborted, ShouldStop, describe_completion
 from padless.rewards.classifier_loading import load_classifier, load_classifier_tokenizer
-from padless.rewards.wrapper import Wrapper
+from padless.rewards.reply import ReplyExtractor
 from padless.terminal import printable
 
 Encoding = dict[str, list[int]]
 
 
 class ClassifierReward:
-    def __init__(self, config: RewardConfig, device: torch.device | str, wrapper: Wrapper) -> None:
+    def __init__(self, config: RewardConfig, device: torch.device | str, wrapper: ReplyExtractor) -> None:
         self.name, self.max_tokens, self.wrapper = config.name_or_path, config.max_tokens, wrapper
         dtype = torch.float32 if torch.device(device).type == "cpu" else "auto"
         try:
@@ -50,12 +50,14 @@ class ClassifierReward:
     def check(self, example: Example) -> None:
         """Any row will do."""
 
-    def __call__(self, completions: list[Completion], stop: Stop, steps_done: int = 0) -> list[float | None]:
+    def __call__(
+        self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
+    ) -> list[float | None]:
         encodings = [self._encode(completion) for completion in completions]
         scores = torch.zeros(len(completions))
         for rows in self._batches([len(encoding["input_ids"]) for encoding in encodings]):
             if stop():
-                raise Abandoned
+                raise ScoringAborted
             logits = self._logits([encodings[row] for row in rows])
             if self.label is None:
                 scores[rows] = logits[:, 0]
@@ -65,7 +67,9 @@ class ClassifierReward:
                 scores[rows] = logits.softmax(-1)[:, self.label]
         for completion, score in zip(completions, scores):
             if not score.isfinite():
-                raise UserError(f"The reward model {self.name} returned {score} on {describe(completion)}.")
+                raise UserError(
+                    f"The reward model {self.name} returned {score} on {describe_completion(completion)}."
+                )
         return scores.tolist()
 
     def _label_index(self, label: str | None) -> int | None:
@@ -98,7 +102,9 @@ class ClassifierReward:
             try:
                 texts = [self.tokenizer.apply_chat_template(dialogue, tokenize=False, **kwargs)]
             except TemplateError as error:
-                raise UserError(f"{self.name}'s template refuses {describe(completion)}: {error}") from error
+                raise UserError(
+                    f"{self.name}'s template refuses {describe_completion(completion)}: {error}"
+                ) from error
         else:
             context = "\n".join(str(message.get("content") or "") for message in messages)
             texts = {"pair": [context, reply], "joined": [context + reply], "completion": [reply]}[self.input]

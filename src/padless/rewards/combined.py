@@ -8,14 +8,13 @@ import torch
 from padless.batch import Completion, Example
 from padless.config import RewardConfig, validate
 from padless.envs import Environments
+from padless.envs.context import RunContext
 from padless.errors import UserError
-from padless.rewards.answers import AnswerReward, exact_match, word_f1
-from padless.rewards.arguments import INSTANCES, Arguments
-from padless.rewards.base import Abandoned, Annotated, Reward, Stop
-from padless.rewards.file import FileReward, file_rewards
-from padless.rewards.grader import GRADER
-from padless.rewards.wrapper import Wrapper
-from padless.worker.context import Context
+from padless.rewards.answers import MATH_GRADER, AnswerReward, exact_match, word_f1
+from padless.rewards.arguments import INSTANCES, ArgumentBuilder
+from padless.rewards.base import AnnotatedScore, Reward, ScoringAborted, ShouldStop
+from padless.rewards.file import FileReward, load_file_rewards
+from padless.rewards.reply import ReplyExtractor
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,9 @@ class EnvironmentReward:
     def check(self, example: Example) -> None:
         """Any row will do."""
 
-    def __call__(self, completions: list[Completion], stop: Stop, steps_done: int = 0) -> list[float | None]:
+    def __call__(
+        self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
+    ) -> list[float | None]:
         return [completion.reward for completion in completions]
 
 
@@ -58,7 +59,7 @@ class Rewards:
             reward.check(example)
 
     def __call__(
-        self, completions: list[Completion], stop: Stop = lambda: False, steps_done: int = 0
+        self, completions: list[Completion], stop: ShouldStop = lambda: False, steps_done: int = 0
     ) -> list[Score]:
         """Once `stop()` is true, return empty scores for the caller to discard."""
         if not (completions and self.rewards):
@@ -70,7 +71,7 @@ class Rewards:
                 else reward(completions, stop, steps_done)
                 for name, reward in self.rewards.items()
             ]
-        except Abandoned:
+        except ScoringAborted:
             columns = [[None] * len(completions) for _ in self.rewards]
         return [self._score(dict(zip(self.rewards, row))) for row in zip(*columns)]
 
@@ -86,22 +87,22 @@ class Rewards:
             if isinstance(reward, FileReward):
                 reward.file.close()
             elif name == "math":
-                GRADER.close()
+                MATH_GRADER.close()
 
     def _instance_readers(self) -> dict[str, FileReward]:
         files = {name: each for name, each in self.rewards.items() if isinstance(each, FileReward)}
         return {name: each for name, each in files.items() if each.arguments.takes_instances}
 
-    def _arguments(self) -> list[Arguments]:
+    def _arguments(self) -> list[ArgumentBuilder]:
         return [reward.arguments for reward in self.rewards.values() if isinstance(reward, FileReward)]
 
-    def _score(self, results: dict[str, float | Annotated | None]) -> Score:
+    def _score(self, results: dict[str, float | AnnotatedScore | None]) -> Score:
         parts: dict[str, float | None] = {}
         extra: dict[str, Any] = {}
         for name, result in results.items():
-            if isinstance(result, Annotated):
+            if isinstance(result, AnnotatedScore):
                 extra |= {f"{name}/{key}": value for key, value in result.extra.items()}
-            parts[name] = result.score if isinstance(result, Annotated) else result
+            parts[name] = result.score if isinstance(result, AnnotatedScore) else result
         # A part of weight 0 is only logged, so it cannot stand in for a missing score.
         counted = [name for name in parts if self.weights[name]] or parts
         weighted = [self.weights[name] * part for name in counted if (part := parts[name]) is not None]
@@ -111,7 +112,7 @@ class Rewards:
 def load_rewards(
     config: RewardConfig,
     device: torch.device | str = "cpu",
-    context: Context | None = None,
+    context: RunContext | None = None,
     environments: Environments | None = None,
     required: bool = True,
     loaded: dict[Any, Any] | None = None,
@@ -127,13 +128,13 @@ def load_rewards(
     elif required and not config.weights:
         other = f", or give {environments.cfg.path} a class with get_reward()" if environments else ""
         raise UserError(f"Choose a reward: reward=f1, exact, math, model or file{other}.")
-    weights, context = dict.fromkeys(own, 1.0) | config.part_weights(), context or Context()
+    weights, context = dict.fromkeys(own, 1.0) | config.part_weights(), context or RunContext()
     if environments:
         names = ("messages", "turn_ids", *INSTANCES * environments.has_instances)
         context = replace(context, episode_arguments=names)
     if config.path:
         host = environments.worker if environments else None
-        own.update(file_rewards(config, torch.device(device).index, context, host, loaded))
+        own.update(load_file_rewards(config, torch.device(device).index, context, host, loaded))
     if "model" in weights:
         if (key := (config.name_or_path, config.label, config.input, config.max_tokens)) not in loaded:
             loaded[key] = _classifier(config, device, context)
@@ -141,16 +142,16 @@ def load_rewards(
     return Rewards({name: own.get(name) or _against_answer(name, context) for name in weights}, weights)
 
 
-def _classifier(config: RewardConfig, device: torch.device | str, context: Context) -> Reward:
+def _classifier(config: RewardConfig, device: torch.device | str, context: RunContext) -> Reward:
     # transformers' models take seconds to import.
     from padless.rewards.classifier import ClassifierReward
 
-    return ClassifierReward(config, device, Wrapper(context.chat))
+    return ClassifierReward(config, device, ReplyExtractor(context.chat))
 
 
-def _against_answer(name: str, context: Context) -> Reward:
-    wrapper = Wrapper(context.chat)
-    compare = {"f1": word_f1, "exact": exact_match, "math": GRADER.match}[name]
+def _against_answer(name: str, context: RunContext) -> Reward:
+    wrapper = ReplyExtractor(context.chat)
+    compare = {"f1": word_f1, "exact": exact_match, "math": MATH_GRADER.match}[name]
     return AnswerReward(
         name, compare, needs_ending=name == "math", wrapper=wrapper, lists_are_text=context.lists_are_text
     )

@@ -9,12 +9,11 @@ from typing import Any
 
 from padless.batch import Completion, Example
 from padless.config import RewardConfig
+from padless.envs.context import RunContext, excerpt, thread_hint
 from padless.errors import UserError
-from padless.rewards.arguments import Arguments, TrlArguments, arguments_for
-from padless.rewards.base import Annotated, Stop, describe
-from padless.rewards.functions import Functions
-from padless.worker.client import CallFailed, Overdue, Worker
-from padless.worker.context import Context, excerpt, thread_hint
+from padless.rewards.arguments import ArgumentBuilder, TrlArgumentBuilder, select_argument_builder
+from padless.rewards.base import AnnotatedScore, ShouldStop, WorkerFunctions, describe_completion
+from padless.worker.client import CallFailed, CallTimedOut, Worker
 
 USUAL_NAMES = ("reward_batch", "reward", "compute_score")  # the first that the file defines is taken
 
@@ -22,8 +21,8 @@ USUAL_NAMES = ("reward_batch", "reward", "compute_score")  # the first that the 
 @dataclass(frozen=True)
 class FileReward:
     function: str
-    arguments: Arguments
-    file: Functions
+    arguments: ArgumentBuilder
+    file: WorkerFunctions
     config: RewardConfig
 
     @property
@@ -33,12 +32,14 @@ class FileReward:
     def check(self, example: Example) -> None:
         self.arguments.check(example)
 
-    def __call__(self, completions: list[Completion], stop: Stop, steps_done: int = 0) -> list[Annotated]:
+    def __call__(
+        self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
+    ) -> list[AnnotatedScore]:
         batches = [completions] if self.arguments.batched else [[completion] for completion in completions]
         calls, config = [self.arguments.of(batch, steps_done) for batch in batches], self.config
         try:
             outcomes = self.file.call(self.function, calls, config.timeout, stop, config.concurrency)
-        except Overdue as error:
+        except CallTimedOut as error:
             subject = _subject(batches[error.number])
             raise UserError(
                 f"{self.label} ran past reward.timeout={config.timeout:g} s on {subject}."
@@ -53,11 +54,11 @@ class FileReward:
             return "\nIt names no argument, so all come by keyword. A decorator needs functools.wraps."
         if "string indices" not in error.reason:
             return thread_hint(error.reason) if self.arguments.context.episode_arguments else ""
-        if isinstance(self.arguments, TrlArguments):
+        if isinstance(self.arguments, TrlArgumentBuilder):
             return "\nAs in TRL, a completion is a list of messages only if its prompt is one."
         return "\nIt is given text. A function that reads messages, as TRL's do, goes in reward.functions."
 
-    def _scores(self, outcome: dict[str, Any], batch: list[Completion]) -> list[Annotated]:
+    def _scores(self, outcome: dict[str, Any], batch: list[Completion]) -> list[AnnotatedScore]:
         results = outcome["result"]
         if not self.arguments.batched:
             results = [results]
@@ -86,27 +87,27 @@ class FileReward:
         columns |= {name: [fmean(values)] * len(batch) for name, values in metrics.items()}
         return [{name: values[row] for name, values in columns.items()} for row in range(len(batch))]
 
-    def _score(self, result: Any, logged: dict[str, Any], completion: Completion) -> Annotated:
+    def _score(self, result: Any, logged: dict[str, Any], completion: Completion) -> AnnotatedScore:
         extra = dict(result) if isinstance(result, dict) else {"score": result}
         score = extra.pop("score", math.nan)
         if score is not None and not (isinstance(score, int | float) and math.isfinite(score)):
             raise UserError(
-                f"{self.label} returned {excerpt(result)} on {describe(completion)}. Return a finite number, "
+                f"{self.label} returned {excerpt(result)} on {describe_completion(completion)}. Return a finite number, "
                 "a dict with one under `score`, or None where the reward does not apply."
             )
         extra = json.loads(json.dumps(logged | extra), parse_constant=lambda _: None)  # JSON has no NaN
-        return Annotated(None if score is None else float(score), extra)
+        return AnnotatedScore(None if score is None else float(score), extra)
 
 
-def file_rewards(
-    config: RewardConfig, gpu: int | None, context: Context, host: Worker | None, loaded: dict[Any, Any]
+def load_file_rewards(
+    config: RewardConfig, gpu: int | None, context: RunContext, host: Worker | None, loaded: dict[Any, Any]
 ) -> dict[str, FileReward]:
     """By the name of their curve. They share one process, and so the file's state."""
     path = Path(str(config.path)).expanduser().resolve()
     if not path.is_file() or path.suffix != ".py":
         raise UserError(f"reward.path must be a Python file, and there is none at {path}.")
     if (path, host) not in loaded:
-        loaded[path, host] = Functions(path, gpu, host)
+        loaded[path, host] = WorkerFunctions(path, gpu, host)
     file = loaded[path, host]
     defined = file.signatures
     found = ", ".join(name for name in defined if not name.startswith("_")) or "none"
@@ -124,7 +125,7 @@ def file_rewards(
                 )
             raise UserError(f"{config.path} {problem}. Its functions: {found}.")
         label = f"{name}() in {config.path}"
-        arguments = arguments_for(name, label, defined[name], bool(config.functions), context)
+        arguments = select_argument_builder(name, label, defined[name], bool(config.functions), context)
         rewards[part] = FileReward(name, arguments, file, config)
     return rewards
 
@@ -135,5 +136,5 @@ def _is_column(values: Any, batch: list[Completion]) -> bool:
 
 def _subject(batch: list[Completion]) -> str:
     if len(batch) == 1:
-        return describe(batch[0])
+        return describe_completion(batch[0])
     return f"the batch of examples {excerpt(sorted({completion.example.index for completion in batch}))}"

@@ -10,8 +10,8 @@ from typing import Any
 from math_verify import parse, verify
 from sympy import Float, Rational
 
-from padless import notation
-from padless.notation import Notation
+from padless.rewards import notation
+from padless.rewards.notation import Notation
 
 # Its warnings print whole completions to the terminal, unescaped.
 logging.getLogger("math_verify").setLevel(logging.CRITICAL)
@@ -37,10 +37,10 @@ _BETWEEN_GUESSES = re.compile(r"(?:[\s,;$(){}]|\\[][()]|\\q?quad|\\text|\bor\b|\
 
 def math_match(reply: str, answer: str) -> float:
     answer = answer.rpartition("####")[2].strip()
-    texts = [_PLUS.sub(r"\1", notation.plain_amounts(text)) for text in (reply, answer)]
+    texts = [_PLUS.sub(r"\1", notation.normalize_amounts(text)) for text in (reply, answer)]
     # `50%` answers both 50 and 0.5. The LaTeX parser that installs beside Hydra fails on a percent sign.
     readings = (
-        tuple(notation.without_scales(text, units) for text in texts)
+        tuple(notation.expand_scales(text, units) for text in texts)
         for units in (notation.possible_units(texts[1]), set())
     )
     return float(any(_matches(*reading) for reading in dict.fromkeys(readings)))
@@ -48,12 +48,12 @@ def math_match(reply: str, answer: str) -> float:
 
 def _matches(reply: str, answer: str) -> bool:
     start, end = _last_boxes(answer)
-    if not (found := notation.notation_of(answer[start : end or None])):
+    if not (found := notation.detect_notation(answer[start : end or None])):
         return _equal_maths(reply, answer)
     kind, value = found
     final = _final_text(reply, kind)
     if not (said := kind.find_all(final)):
-        if kind is notation.TIME and (hour := notation.hour_of(value)):
+        if kind is notation.TIME and (hour := notation.parse_whole_hour(value)):
             return _equal_maths(reply, hour)
         return (
             kind is notation.RATIO and value.count(":") == 1 and _equal_maths(reply, value.replace(":", "/"))
@@ -66,26 +66,26 @@ def _final_text(reply: str, kind: Notation) -> str:
     """Where a time, date, range or ratio is looked for: the last marked line or box, or else the prose."""
     start, end = _last_boxes(reply)
     for line in reversed(_MARK.findall(reply, end)):
-        if kind.find_all(text := notation.without_markup(line)) or _marked(line.rstrip(), False, False, True):
+        if kind.find_all(text := notation.strip_markup(line)) or _marked(line.rstrip(), False, False, True):
             return text
     if end:
-        return notation.without_markup(reply[start:end])
+        return notation.strip_markup(reply[start:end])
     announced = [match.end() for match in _ANNOUNCED.finditer(reply)]
-    return notation.without_markup(reply[max(announced, default=0) :])
+    return notation.strip_markup(reply[max(announced, default=0) :])
 
 
 def _equal_maths(reply: str, answer: str) -> bool:
     expected = _parse_answer(answer)
     value = expected[0] if expected else None
     if getattr(value, "is_Number", False):  # otherwise `2e-1` may be about Euler's number
-        reply = notation.whole_hours(_SCIENTIFIC.sub(_as_decimal, reply))
+        reply = notation.simplify_whole_hours(_SCIENTIFIC.sub(_as_decimal, reply))
     if getattr(value, "is_Integer", False) and not _BOX.search(reply):
-        reply = notation.without_times(reply)
+        reply = notation.mask_times(reply)
     if getattr(value, "is_number", False):
         # math-verify would pick one number out of a list of guesses.
         reply = _GUESSES.sub("several numbers", reply)
     said = _parse_final(reply, value)
-    if said and notation.is_no_arithmetic(str(said[-1])):
+    if said and notation.is_date_time_or_range(str(said[-1])):
         # Unless both are spelt alike: math-verify takes the `ab` of `1-2ab` for a unit, and leaves `1-2`.
         return bool(expected) and said[-1] == str(expected[-1]).replace(" ", "")
     if (word := _word(expected)) and not (said and _TIMES.search(str(said[-1]))):

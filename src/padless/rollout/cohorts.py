@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from padless.batch import Episode
-from padless.envs.slots import Ticket
+from padless.envs.semaphore import Permit
 from padless.rollout.play import Agent, Play
 
 Group = dict[str, Play]  # this rank's episodes of one example, by name
@@ -57,5 +57,5 @@ class _Cohort:
         return episode
 
     @cached_property
-    def _room(self) -> Ticket:
+    def _room(self) -> Permit:
         return self._agent.environments.reserve(self._size)

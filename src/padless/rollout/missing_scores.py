@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from padless.batch import Episode, Reply
-from padless.envs import EnvironmentFailed, Environments, Outcome
+from padless.envs import EnvironmentFailed, Environments, EnvResult
 
 # No move in any game. It is not empty, since `reply in answer` would then hold, and `reply[0]` would raise.
 FORFEITED_REPLY = Reply("...")
@@ -34,9 +34,9 @@ def nothing_scored(metrics: dict[str, float], section: str) -> bool:
 
 def forfeit(
     environments: Environments, handle: int, turns: int
-) -> Generator[Future[Outcome], Outcome, list[Outcome]]:
+) -> Generator[Future[EnvResult], EnvResult, list[EnvResult]]:
     """Plays the turns that are left without the model, so that the environment charges for them."""
-    outcomes: list[Outcome] = []
+    outcomes: list[EnvResult] = []
     while len(outcomes) < turns and not (outcomes and outcomes[-1].done):
         try:
             outcome = yield environments.step(handle, FORFEITED_REPLY)

@@ -10,7 +10,7 @@ import numpy as np
 from padless.batch import Completion, End, Episode, Example, Tokens, Turn, sequences_of
 from padless.config import RolloutConfig
 from padless.data import Transcripts
-from padless.envs import Environments, Outcome
+from padless.envs import Environments, EnvResult
 from padless.rollout.engine import UNTRUNCATED, Request, Truncation, Vocabulary, key_of
 from padless.rollout.missing_scores import EARLY_ENDS, forfeit
 
@@ -51,7 +51,7 @@ class Player:
             return self._episode(example, [request], "done" if request.ended else "cut_off")
 
         handle, reset = agent.environments.reset(example, seed)
-        outcomes: list[Outcome] = [(yield reset)]
+        outcomes: list[EnvResult] = [(yield reset)]
         transcript = agent.transcripts.start(example, outcomes[0].opening)
         example = replace(example, prompt=example.prompt or outcomes[0].opening or "")  # data=env has none
         requests: list[Request] = []
@@ -119,7 +119,7 @@ class Player:
         )
 
 
-def _reward(outcomes: list[Outcome], environments: Environments) -> float | None:
+def _reward(outcomes: list[EnvResult], environments: Environments) -> float | None:
     """The sum of the steps' rewards and of `get_reward`'s, which is in the last outcome."""
     rewards = [outcome.reward for outcome in outcomes if outcome.reward is not None]
     # `step` must return a number, so an environment that grades only at the end returns zeros until then.

@@ -18,8 +18,8 @@ from padless.layout.padding import Padding
 from padless.model.footprint import GIB
 from padless.model.limits import why_not_packable
 from padless.model.loading import PRECISIONS, compute_dtype
-from padless.report.picture import picture
-from padless.report.runs import Picture
+from padless.report.layout_picture import build_layout_picture
+from padless.report.runs import LayoutPicture
 from padless.run.job import Job, build_sampler
 from padless.terminal import console, printable
 
@@ -81,8 +81,8 @@ class DryRun:
         steps = self._paddings[self.cfg.sampler.name, self.planner.layout]
         return [{"step": number} | padding.metrics() for number, padding in enumerate(steps, 1)]
 
-    def picture(self) -> Picture:
-        return picture(self._batch(self.job.sampler, 1), self.planner)
+    def picture(self) -> LayoutPicture:
+        return build_layout_picture(self._batch(self.job.sampler, 1), self.planner)
 
     def show(self) -> None:
         terminal = console()

@@ -13,7 +13,7 @@ from padless.losses.sums import Mean, add_up
 from padless.rollout import Rollout
 from padless.run.job import Job
 from padless.run.rollouts import RolloutManager
-from padless.worker.source import source_digest
+from padless.worker.imports import source_digest
 
 CHUNK = 256  # examples scored at a time, which bounds the [N, R] columns
 

@@ -4,7 +4,7 @@ from padless.config import EngineConfig, RunConfig
 from padless.data import Chat
 from padless.errors import NoSignal, UnfitDefault, UserError
 from padless.parallel.ranks import Ranks
-from padless.rewards.wrapper import Wrapper
+from padless.rewards.reply import ReplyExtractor
 from padless.rollout import Rollout
 from padless.rollout.missing_scores import nothing_scored
 from padless.run.state import TrainState
@@ -79,7 +79,7 @@ def _why(metrics: dict[str, float], cfg: RunConfig) -> str:
 
 def require_room_to_reason(rollout: Rollout, chat: Chat, limit: int, ranks: Ranks) -> None:
     """Collective. A reply that is cut off in its reasoning has no answer, so rewards would measure length."""
-    wrapper, episodes = Wrapper(chat), rollout.episodes
+    wrapper, episodes = ReplyExtractor(chat), rollout.episodes
     cut_off = [each.completion for each in episodes if each.completion and each.end == "cut_off"]
     own = sum(bool(each.text.strip()) and not wrapper.reply(each).strip() for each in cut_off)
     if (share := sum(ranks.gather(own)) / len(episodes)) > 0.5:

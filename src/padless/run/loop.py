@@ -16,7 +16,7 @@ from padless.errors import UserError
 from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.logging.logger import Logger
 from padless.logging.memory import memory_figures
-from padless.report.picture import picture
+from padless.report.layout_picture import build_layout_picture
 from padless.rollout.missing_scores import nothing_scored
 from padless.run.evaluation import (
     HeldOutRollouts,
@@ -210,7 +210,7 @@ class TrainingLoop:
     def _end_step(self, step: Step, started: float, ends_early: bool = False) -> None:
         self._count(step, started, ends_early)
         if step.batch and "picture" not in self.logger.facts and self.ranks.is_main:
-            self.logger.describe(picture=picture(step.batch, self.models.planner))
+            self.logger.describe(picture=build_layout_picture(step.batch, self.models.planner))
         save_is_due = self._save_is_due(step.number, ends_early)
         self._evaluate_and_log(save_first=save_is_due)
         if save_is_due or self.checkpoints.is_best(self.progress.metrics):

@@ -16,7 +16,7 @@ from padless.model.identity import LOCATION_KEYS, contents, difference, identify
 from padless.paths import bundled
 from padless.run.invocation import Invocation
 from padless.run.job import Job
-from padless.worker.source import source_digest
+from padless.worker.imports import source_digest
 
 # These change how, where or how long a run goes, never what it optimises. The data's keys and users' own
 # files may change too, so that they can move: what they hold is compared instead.

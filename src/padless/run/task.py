@@ -15,10 +15,10 @@ from padless.data import Examples, Transcripts
 from padless.data.paths import has_tables
 from padless.data.rows import plain_name
 from padless.envs import EnvironmentFailed, Environments
-from padless.envs.tool_errors import FailingTools
+from padless.envs.tools import BrokenToolDetector
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
-from padless.rewards import Context, Rewards, load_rewards
+from padless.rewards import Rewards, RunContext, load_rewards
 from padless.rollout import Agent, Rollout
 from padless.rollout.missing_scores import DroppedTasks
 from padless.rollout.scoring import RewardFailed, ScoredRollout
@@ -34,7 +34,7 @@ class SourceTask:
         self, job: Job, part: Part, ranks: Ranks, loaded: dict[Any, Any], steps_done: Callable[[], int]
     ) -> None:
         self.job, self.part, self._ranks, self._loaded = job, part, ranks, loaded
-        self._steps_done, self._failing_tools = steps_done, FailingTools()
+        self._steps_done, self._failing_tools = steps_done, BrokenToolDetector()
         self._scorer = ThreadPoolExecutor(1)  # other episodes decode while it waits for the rewards
         splits = job.data.sources.get(part.name), job.data.sets.get(part.name)
         self._splits: list[Examples] = list(filter(None, splits))
@@ -138,12 +138,12 @@ class SourceTask:
             )
 
     @cached_property
-    def _context(self) -> Context:
+    def _context(self) -> RunContext:
         job, data = self.job, self.part.data
         columns = self._columns() if self.part.reward.functions or self.part.env.active else ()
         steps_an_epoch = len(job.sampler) if job.steps else 1
         is_table = any(map(has_tables, filter(None, (data.path, data.eval_path))))
-        return Context(
+        return RunContext(
             job.chat,
             columns,
             job.steps,

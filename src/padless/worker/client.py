@@ -13,8 +13,8 @@ from typing import Any
 
 from padless.errors import UserError
 from padless.terminal import printable
-from padless.worker.process import EXIT_SECONDS, Process
-from padless.worker.protocol import Failure
+from padless.worker.process import EXIT_SECONDS, WorkerProcess
+from padless.worker.protocol import ErrorInfo
 
 TICK_SECONDS = 0.05
 STUCK_SECONDS = 30  # of silence, when no call has time left and an answer is owed
@@ -25,7 +25,7 @@ class CallFailed(Exception):
 
     number = 0  # among its request's calls
 
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: ErrorInfo) -> None:
         super().__init__(failure.trace or failure.reason)
         self.failure, self.reason = failure, printable(failure.reason)
 
@@ -34,16 +34,16 @@ class CallFailed(Exception):
         return self
 
 
-class Overdue(CallFailed):
+class CallTimedOut(CallFailed):
     """The time is up."""
 
 
-class Ended(CallFailed):
+class WorkerEnded(CallFailed):
     """The process is gone, or stuck."""
 
 
 @dataclass
-class _Pending:
+class _PendingCall:
     name: str
     timeout: float
     interrupt: bool
@@ -61,9 +61,9 @@ class Worker:
     """One thread writes, one reads and one keeps time, so that no caller waits for the pipe."""
 
     def __init__(self, gpu: int | None = None) -> None:
-        self._process, self._lock = Process(), threading.Lock()
+        self._process, self._lock = WorkerProcess(), threading.Lock()
         self._outbox: SimpleQueue[Any] = SimpleQueue()
-        self._pending: dict[int, _Pending] = {}
+        self._pending: dict[int, _PendingCall] = {}
         self._deadlines: dict[int, float] = {}  # of the calls that are running and have time left
         self._numbers, self._clock, self._heard = 0, 0.0, 0.0
         self._end: str | None = None  # why it takes no more calls
@@ -94,7 +94,7 @@ class Worker:
         interrupt: bool = False,
     ) -> list[Future[Any]]:
         """With `interrupt`, an overdue call is stopped before its future fails, so that others can follow."""
-        pending = [_Pending(name, timeout or math.inf, interrupt) for _ in range(calls)]
+        pending = [_PendingCall(name, timeout or math.inf, interrupt) for _ in range(calls)]
         with self._lock:
             if (end := self._end) is None:
                 self._heard = self._heard if self._pending else self._clock
@@ -102,7 +102,7 @@ class Worker:
                 self._outbox.put((self._numbers, *request))
                 self._numbers += calls
         for each in pending if end else ():
-            each.settle(Ended(Failure(str(end))))
+            each.settle(WorkerEnded(ErrorInfo(str(end))))
         return [each.future for each in pending]
 
     def tell(self, *request: Any) -> None:
@@ -154,7 +154,7 @@ class Worker:
             del self._pending[number]
             self._deadlines.pop(number, None)
         if event == "stopped":
-            content = Overdue(Failure("out of time", seconds=call.timeout))
+            content = CallTimedOut(ErrorInfo("out of time", seconds=call.timeout))
         call.settle(CallFailed(content) if event == "failed" else content)
 
     def _keep_time(self) -> None:
@@ -184,7 +184,7 @@ class Worker:
         with self._lock:
             left, self._pending, self._deadlines = self._pending, {}, {}
         for call in left.values():
-            call.settle(Ended(Failure(reason)))
+            call.settle(WorkerEnded(ErrorInfo(reason)))
 
     def _why_ended(self, status: int | None) -> str | None:
         silence, calls = self._clock - self._heard, self._pending.values()

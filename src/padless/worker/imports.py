@@ -5,6 +5,7 @@ name if Python finds it by that name. If Python would find another, code in its 
 The standard library and installed packages come first, so a reward in `math.py` can still `import math`.
 """
 
+import ast
 import builtins
 import hashlib
 import importlib
@@ -13,6 +14,7 @@ import json
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -32,7 +34,7 @@ def import_file(path: Path) -> Any:
     return importlib.import_module(path.stem if has_its_name else _alias(path))
 
 
-def keep_folders_apart() -> None:
+def install_import_hooks() -> None:
     """Hooks both ways of importing. A finder would not do: it is not asked for a name that is loaded."""
     import_statement, import_module = builtins.__import__, importlib.import_module
 
@@ -112,3 +114,41 @@ def _alias(path: Path) -> str:
 
 def _folders() -> list[Path]:
     return [Path(folder) for folder in json.loads(os.environ.get(FOLDERS, "[]"))]
+
+
+# MERGED: Which code a user's file stands for, found without running it.
+
+
+def source_digest(name: str | None) -> str | None:
+    """Changes with the file and with the modules beside it that it imports, and not with their folder."""
+    if not name or not (path := Path(name).expanduser().resolve()).is_file():
+        return None
+    sources, waiting = {}, [path]
+    while waiting:
+        if (file := waiting.pop()) not in sources:
+            sources[file] = file.read_bytes()
+            waiting += _imported_files(file, sources[file], path.parent)
+    digests = (hashlib.sha256(sources[file]).digest() for file in (path, *sorted(sources.keys() - {path})))
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def _imported_files(file: Path, source: bytes, root: Path) -> Iterator[Path]:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return  # importing it will say so
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _files_along(root, alias.name)
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(file.parents):
+            start = file.parents[node.level - 1] if node.level else root
+            for alias in node.names:
+                yield from _files_along(start, f"{node.module or ''}.{alias.name}")
+
+
+def _files_along(folder: Path, dotted: str) -> Iterator[Path]:
+    """Importing `a.b` runs `a` too."""
+    for name in filter(None, dotted.split(".")):
+        yield from filter(Path.is_file, (folder / f"{name}.py", folder / name / "__init__.py"))
+        folder /= name

@@ -11,22 +11,23 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from padless.worker import returned
-from padless.worker.contract import Definition
-from padless.worker.protocol import Call, InstanceSettings, Role
-from padless.worker.reports import Reports
-from padless.worker.seeding import EPISODE
-from padless.worker.threads import Interruptible, Loop, Thread, refuse_alarms_on_threads
+from padless.worker import serialization
+from padless.worker.env_definition import EnvDefinition
+from padless.worker.protocol import CallArguments, CallKind, CallReporter, InstanceSettings
+from padless.worker.seeding import CURRENT_EPISODE
+from padless.worker.threads import CallInterrupter, EventLoop, SerialExecutor, refuse_alarms_on_threads
 
 UNWIND_SECONDS = 0.5  # for an interrupted call to end, before its instance goes on without it
-CLOSE = Call({}, [])
+CLOSE = CallArguments({}, [])
 
 
 @dataclass(eq=False)
-class Instance:
+class EnvInstance:
     value: Any = None
     constructed: Future[None] = field(default_factory=Future)  # done once that is over, even if it failed
-    thread: Thread | None = None  # the same for all its plain calls: a sqlite connection works on no other
+    thread: SerialExecutor | None = (
+        None  # the same for all its plain calls: a sqlite connection works on no other
+    )
     generator: random.Random | None = None  # once it has called `random.seed`
 
     def end_construction(self) -> None:
@@ -40,67 +41,67 @@ class Instance:
 
 
 @dataclass
-class _Running:
+class _RunningCall:
     """One call of a method or a tool."""
 
     number: int  # negative if the trainer has not asked for it
-    instance: Instance
+    instance: EnvInstance
     name: str
-    call: Call
-    role: Role
-    stopper: Interruptible = field(default_factory=Interruptible)
+    call: CallArguments
+    role: CallKind
+    stopper: CallInterrupter = field(default_factory=CallInterrupter)
     # Only the time limit stops a constructor, since half an instance cannot be closed.
-    constructor_stopper: Interruptible = field(default_factory=Interruptible)
+    constructor_stopper: CallInterrupter = field(default_factory=CallInterrupter)
     started: float = 0.0
     ended: threading.Event = field(default_factory=threading.Event)
 
 
-class Instances:
+class InstanceRunner:
     """Async methods run on the event loop, and plain ones on threads. `call` waits for neither."""
 
     def __init__(
         self,
-        definition: Definition,
+        definition: EnvDefinition,
         settings: InstanceSettings,
-        main: Thread,
-        loop: Loop,
-        reports: Reports,
+        main: SerialExecutor,
+        loop: EventLoop,
+        reports: CallReporter,
         prepare: Callable[[], None],
     ) -> None:
         self._definition, self._loop, self._reports, self._prepare = definition, loop, reports, prepare
         self._main, self._limit = main if settings.main_thread else None, settings.max_characters
         refuse_alarms_on_threads()
-        self._instances: dict[int, Instance] = {}  # whoever pops one closes it, so that happens once
-        self._calls: dict[int, _Running] = {}  # whoever pops one answers for it
+        self._instances: dict[int, EnvInstance] = {}  # whoever pops one closes it, so that happens once
+        self._calls: dict[int, _RunningCall] = {}  # whoever pops one answers for it
 
     @property
     def use_main_thread(self) -> bool:
         return self._main is not None
 
-    def __getitem__(self, handle: int) -> Instance:
+    def __getitem__(self, handle: int) -> EnvInstance:
         if handle not in self._instances:
             raise LookupError("the episode's environment has been released")
         return self._instances[handle]
 
-    def call(self, number: int, handle: int, name: str, call: Call, role: Role) -> None:
+    def call(self, number: int, handle: int, name: str, call: CallArguments, role: CallKind) -> None:
         if role == "reset":
-            self._instances[handle] = Instance()
+            self._instances[handle] = EnvInstance()
         if role == "close" and handle not in self._instances:  # it has been closed before
             self._reports.send("returned", number, (None, 0.0))
             return
         instance = self._instances.pop(handle) if role == "close" else self[handle]
-        self._calls[number] = running = _Running(number, instance, name, call, role)
+        self._calls[number] = running = _RunningCall(number, instance, name, call, role)
         if role == "close":
             instance.constructed.add_done_callback(lambda _: self._start(running))
         else:
             self._start(running)
 
-    def put(self, instance: Instance, work: Callable[[], object]) -> None:
+    def put(self, instance: EnvInstance, work: Callable[[], object]) -> None:
         """Runs plain code on the instance's thread. An async instance has one only while that takes."""
         if thread := self._main or instance.thread:
             thread.put(work)
         elif self._definition.needs_thread:
-            instance.thread = Thread().start()
+            instance.thread = SerialExecutor().start()
             instance.thread.put(work)
         else:
             threading.Thread(target=work, daemon=True).start()
@@ -136,7 +137,7 @@ class Instances:
         closing = [each.ended for each in list(self._calls.values()) if each.role == "close"]
         _wait(closing, seconds)
 
-    def _start(self, running: _Running) -> None:
+    def _start(self, running: _RunningCall) -> None:
         if running.role != "reset" and running.name in self._definition.async_names:
             self._loop.submit(self._run_async(running))
         elif running.role in ("reset", "close") and self._definition.factory is None:
@@ -146,9 +147,9 @@ class Instances:
                 self._begin(running)  # here, or threads would pile up while the pipe to the trainer is full
             self.put(running.instance, partial(self._run_plain, running))
 
-    def _run_plain(self, running: _Running) -> None:
+    def _run_plain(self, running: _RunningCall) -> None:
         self._begin(running)
-        token = EPISODE.set(running.instance)
+        token = CURRENT_EPISODE.set(running.instance)
         try:
             if running.role == "reset":
                 self._construct(running)
@@ -165,12 +166,12 @@ class Instances:
             else:
                 self._end(running, result)
         finally:
-            EPISODE.reset(token)
+            CURRENT_EPISODE.reset(token)
 
-    async def _run_async(self, running: _Running, begun: Awaitable[Any] | None = None) -> None:
+    async def _run_async(self, running: _RunningCall, begun: Awaitable[Any] | None = None) -> None:
         """`begun` is what a plain call has returned."""
         self._begin(running)
-        EPISODE.set(running.instance)  # for this task alone
+        CURRENT_EPISODE.set(running.instance)  # for this task alone
         try:
             with running.stopper.async_code():
                 result = begun or self._invoke(running)
@@ -182,12 +183,12 @@ class Instances:
         else:
             self._end(running, result)
 
-    def _begin(self, running: _Running) -> None:
+    def _begin(self, running: _RunningCall) -> None:
         if not running.started:
             self._reports.send("started", running.number)
             running.started = time.monotonic()
 
-    def _construct(self, running: _Running) -> None:
+    def _construct(self, running: _RunningCall) -> None:
         try:
             if self._definition.factory is not None and not running.stopper.interrupted:
                 with running.constructor_stopper.plain_code():
@@ -196,7 +197,7 @@ class Instances:
         finally:
             running.instance.end_construction()
 
-    def _invoke(self, running: _Running) -> Any:
+    def _invoke(self, running: _RunningCall) -> Any:
         definition, instance = self._definition, running.instance
         if running.role == "reset" and definition.factory is None:
             return None
@@ -205,15 +206,15 @@ class Instances:
         listed = definition.functions.get(running.name) if running.role == "tool" else None
         return running.call.on(listed or getattr(instance.value, running.name))
 
-    def _to_send(self, running: _Running, result: Any) -> Any:
-        return returned.for_trainer(result, running.role, self._limit)
+    def _to_send(self, running: _RunningCall, result: Any) -> Any:
+        return serialization.serialize_result(result, running.role, self._limit)
 
-    def _end(self, running: _Running, result: Any = None, error: BaseException | None = None) -> None:
+    def _end(self, running: _RunningCall, result: Any = None, error: BaseException | None = None) -> None:
         seconds, instance = time.monotonic() - running.started, running.instance
         answer: tuple[str, Any] = "returned", (result, seconds)
         if error:
             failure = self._reports.failure(error)
-            message = returned.within(self._limit, failure.message)
+            message = serialization.limit_length(self._limit, failure.message)
             answer = "failed", failure._replace(message=message, seconds=seconds)
 
         def finish() -> None:

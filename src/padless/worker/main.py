@@ -52,14 +52,14 @@ def main(channel: int, lifeline: int, grace: int) -> None:
     with suppress(EOFError, ConnectionError):
         connection = Connection(channel)
         sys.path[:], gpu = connection.recv()
-        from padless.worker.server import Server  # the trainer's path says which padless
+        from padless.worker.server import WorkerServer
 
-        Server(connection, gpu).serve()
+        WorkerServer(connection, gpu).serve()
 
 
 if __name__ == "__main__":
     main(*map(int, sys.argv[1:]))
 elif __name__ == "__mp_main__":  # in a process that users' code has spawned with `multiprocessing`
-    from padless.worker.imports import keep_folders_apart
+    from padless.worker.imports import install_import_hooks
 
-    keep_folders_apart()
+    install_import_hooks()

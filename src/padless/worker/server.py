@@ -1,4 +1,4 @@
-"""The worker's requests. Each public method of `Server` is one, and starts on the thread that reads them."""
+"""The worker's requests. Each public method of `WorkerServer` is one, and starts on the thread that reads them."""
 
 import inspect
 import os
@@ -13,58 +13,64 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from padless.worker.contract import Definition, Refused
-from padless.worker.files import plain, signatures
-from padless.worker.imports import import_file, keep_folders_apart
-from padless.worker.instances import Instances
-from padless.worker.libraries import Libraries
-from padless.worker.protocol import ORPHAN_SECONDS, Call, Handle, InstanceSettings, ListText
-from padless.worker.reports import Reported, Reports
-from padless.worker.seeding import give_episodes_generators
+from padless.worker.env_definition import EnvDefinition, InvalidEnvironment
+from padless.worker.imports import import_file, install_import_hooks
+from padless.worker.instances import InstanceRunner
+from padless.worker.protocol import (
+    ORPHAN_SECONDS,
+    CallArguments,
+    CallReporter,
+    FailureReported,
+    InstanceHandle,
+    InstanceSettings,
+    ListText,
+)
+from padless.worker.seeding import LibrarySetup, install_episode_generators
+from padless.worker.serialization import describe_functions, to_builtin
 from padless.worker.threads import (
+    CallInterrupter,
+    EventLoop,
     Interrupted,
-    Interruptible,
-    Loop,
-    Thread,
-    let_main_thread_wake,
-    result_of,
+    SerialExecutor,
+    install_wake_handler,
+    run_and_wait,
     survive_sigterm,
 )
 
 
-class Server:
+class WorkerServer:
     """Files are imported, and rewards run, on the main thread: only there can they use signals."""
 
-    _instances: Instances
+    _instances: InstanceRunner
 
     def __init__(self, channel: Connection, gpu: int | None) -> None:
-        self._channel, self._reports, self._libraries = channel, Reports(channel), Libraries(gpu)
-        self._main, self._loop = Thread(), Loop(self._libraries.use_gpu)
+        self._channel, self._reports, self._libraries = channel, CallReporter(channel), LibrarySetup(gpu)
+        self._main, self._loop = SerialExecutor(), EventLoop(self._libraries.use_gpu)
         self._modules: dict[Path, Any] = {}
-        self._reward = Interruptible()  # the latest call of one
+        self._reward = CallInterrupter()  # the latest call of one
 
     def serve(self) -> None:
-        keep_folders_apart()
+        install_import_hooks()
         sys.meta_path.insert(0, self._libraries)
         threading.Thread(target=self._read, daemon=True).start()
         self._main.run()
 
     def load_functions(self, number: int, path: Path) -> None:
-        self._answer(number, lambda: signatures(self._import(path)))
+        self._answer(number, lambda: describe_functions(self._import(path)))
 
     def load_environment(self, number: int, path: Path, with_tools: bool, settings: InstanceSettings) -> None:
         """Answers with the `Contract`, or with why the file breaks it."""
 
         def load() -> Any:
-            give_episodes_generators()
+            install_episode_generators()
             try:
-                definition = Definition(self._import(path), with_tools, self._loop.result)
-            except Refused as error:
+                definition = EnvDefinition(self._import(path), with_tools, self._loop.result)
+            except InvalidEnvironment as error:
                 return str(error)
-            let_main_thread_wake()
+            install_wake_handler()
             survive_sigterm()
             self._loop.start()
-            self._instances = Instances(
+            self._instances = InstanceRunner(
                 definition, settings, self._main, self._loop, self._reports, self._libraries.use_gpu
             )
             return definition.contract
@@ -72,14 +78,20 @@ class Server:
         self._answer(number, load)
 
     def call(
-        self, first: int, path: Path, name: str, calls: list[Call], concurrency: int, states: dict[str, Any]
+        self,
+        first: int,
+        path: Path,
+        name: str,
+        calls: list[CallArguments],
+        concurrency: int,
+        states: dict[str, Any],
     ) -> None:
         """A function of a file. The first call to fail ends the request."""
 
         def run() -> None:
             self._libraries.follow(states)
             function = getattr(self._modules[path], name)
-            with suppress(Reported, Interrupted):
+            with suppress(FailureReported, Interrupted):
                 if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
                     with self._interruptible():
                         self._loop.result(self._await_all(function, first, calls, concurrency))
@@ -90,7 +102,7 @@ class Server:
         self._main.put(run)
 
     def call_instance(self, number: int, *request: Any) -> None:
-        with suppress(Reported), self._reports.failures(number):
+        with suppress(FailureReported), self._reports.failures(number):
             self._instances.call(number, *request)
 
     def interrupt(self, _: None, numbers: list[int]) -> None:
@@ -128,13 +140,13 @@ class Server:
             os._exit(1)
 
     def _interruptible(self) -> AbstractContextManager[None]:
-        self._reward = Interruptible()
+        self._reward = CallInterrupter()
         return self._reward.plain_code()
 
     def _answer(self, number: int, work: Callable[[], Any]) -> None:
         def run() -> None:
             self._reports.send("started", number)
-            with suppress(Reported), self._reports.failures(number):
+            with suppress(FailureReported), self._reports.failures(number):
                 self._reports.send("returned", number, work())
 
         self._main.put(run)
@@ -145,20 +157,20 @@ class Server:
             self._modules[path] = import_file(path)
         return self._modules[path]
 
-    def _call_plain(self, function: Callable[..., Any], number: int, call: Call) -> None:
+    def _call_plain(self, function: Callable[..., Any], number: int, call: CallArguments) -> None:
         with self._calling(number, call) as (call, outcome), self._interruptible():
             work = partial(call.on, function)
             if call.beside is None or self._instances.use_main_thread:
                 outcome["result"] = work()
             else:
-                outcome["result"] = result_of(
+                outcome["result"] = run_and_wait(
                     work, partial(self._instances.put, self._instances[call.beside])
                 )
             if inspect.isawaitable(outcome["result"]):  # async behind a plain decorator
                 outcome["result"] = self._loop.result(outcome["result"])
 
     async def _await_all(
-        self, function: Callable[..., Any], first: int, calls: list[Call], concurrency: int
+        self, function: Callable[..., Any], first: int, calls: list[CallArguments], concurrency: int
     ) -> None:
         import asyncio
 
@@ -172,7 +184,7 @@ class Server:
         await asyncio.gather(*(take_calls() for _ in calls[:concurrency]))
 
     @contextmanager
-    def _calling(self, number: int, call: Call) -> Iterator[tuple[Call, dict[str, Any]]]:
+    def _calling(self, number: int, call: CallArguments) -> Iterator[tuple[CallArguments, dict[str, Any]]]:
         outcome: dict[str, Any] = {"log_extra": [], "log_metric": []}
         loggers = {
             "log_extra": lambda column, values: outcome["log_extra"].append((column, values)),
@@ -186,13 +198,13 @@ class Server:
             for completion in call.arguments.get("completions", ()):
                 _restore_lists(completion)
             yield call._replace(arguments=arguments), outcome
-            content = plain(outcome)
+            content = to_builtin(outcome)
         self._reports.send("returned", number, content)
 
     def _live(self, value: Any) -> Any:
         if isinstance(value, list):
             return [self._live(each) for each in value]
-        return self._instances[value.number].value if isinstance(value, Handle) else value
+        return self._instances[value.number].value if isinstance(value, InstanceHandle) else value
 
 
 def _restore_lists(completion: Any) -> None:

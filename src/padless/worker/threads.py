@@ -18,13 +18,13 @@ class Interrupted(BaseException):
     """Raised inside a call that is out of time."""
 
 
-class Thread:
+class SerialExecutor:
     """Runs what it is given, in order."""
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
 
-    def start(self) -> "Thread":
+    def start(self) -> "SerialExecutor":
         threading.Thread(target=self.run, daemon=True).start()
         return self
 
@@ -45,7 +45,7 @@ class Thread:
         self._queue.put(None)
 
 
-def result_of(work: Callable[[], Any], put: Callable[[Callable[[], None]], None]) -> Any:
+def run_and_wait(work: Callable[[], Any], put: Callable[[Callable[[], None]], None]) -> Any:
     """Waits for `work`, which `put` hands to another thread."""
     future: Future[Any] = Future()
 
@@ -59,7 +59,7 @@ def result_of(work: Callable[[], Any], put: Callable[[Callable[[], None]], None]
     return future.result()
 
 
-class Loop:
+class EventLoop:
     """One for the whole run: clients and locks stay bound to the loop that first used them."""
 
     def __init__(self, prepare: Callable[[], None]) -> None:
@@ -101,7 +101,7 @@ class Loop:
         self._loop.call_soon_threadsafe(self._loop.call_later, seconds, function)
 
 
-class Interruptible:
+class CallInterrupter:
     """One call, which another thread may stop."""
 
     def __init__(self) -> None:
@@ -155,7 +155,7 @@ class Interruptible:
             return bool(self._thread) and not is_main
 
 
-def let_main_thread_wake() -> None:
+def install_wake_handler() -> None:
     """A thread gets its exception when it next runs Python. A handler is Python, even during a sleep."""
     signal.signal(WAKE, lambda *_: None)
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from padless.report.ranking import rank, summary
+from padless.report.comparison import find_varied_settings, rank_runs, sort_runs, summarize_ranking
+from padless.report.page import write_report
 from padless.report.runs import LoggedRun
-from padless.report.styles import run_styles
-from padless.report.sweep import report
-from padless.report.varied import in_order, varied
+from padless.report.svg import run_styles
 from tests.report.test_page import Page
 from tests.report.test_sweep import write_run
 
@@ -37,8 +36,8 @@ def grpo(overrides, reward, padding=0.0):
 
 
 def said(*runs):
-    ranking = rank(list(runs), varied(list(runs)))
-    return ranking and " ".join([summary(ranking, list(runs)), *ranking.caveats])
+    ranking = rank_runs(list(runs), find_varied_settings(list(runs)))
+    return ranking and " ".join([summarize_ranking(ranking, list(runs)), *ranking.caveats])
 
 
 def test_a_sweep_over_rates_opens_on_the_held_out_figure_by_rate():
@@ -110,9 +109,9 @@ def test_distillation_leads_with_its_loss_even_where_training_has_a_reward():
 
 def test_numbers_sort_and_colour_in_order_and_a_second_setting_has_dashes():
     grid = [run(f"optimizer.lr={lr} loss={loss}", {}) for lr in (1e-3, 1e-5, 2e-4) for loss in ("b", "a")]
-    runs = in_order(grid)
+    runs = sort_runs(grid)
     assert [grid.index(each) for each in runs] == [2, 3, 4, 5, 0, 1]
-    styles = run_styles(6, varied(runs), [])
+    styles = run_styles(6, find_varied_settings(runs), [])
     reds = [int(style.colour[1:3], 16) for style in styles]
     assert reds[0::2] == reds[1::2] == sorted(set(reds))
     assert [style.dashes == "none" for style in styles] == [True, False] * 3
@@ -120,17 +119,17 @@ def test_numbers_sort_and_colour_in_order_and_a_second_setting_has_dashes():
 
 def test_a_run_that_left_a_key_alone_has_its_configs_value():
     runs = [run("lora.rank=64", {}), run("", {}, config={"lora": {"rank": 16}}), run("+lora.rank=4", {})]
-    assert varied(in_order(runs))[0].values == ["4", "16", "64"]
+    assert find_varied_settings(sort_runs(runs))[0].values == ["4", "16", "64"]
 
 
 def test_thirty_runs_of_a_random_search_can_be_told_apart():
     runs = [run(f"optimizer.lr={n + 1}e-5 loss.beta={n * 7 % 30}", {}) for n in range(30)]
-    assert len(set(run_styles(30, varied(runs), []))) == 30
+    assert len(set(run_styles(30, find_varied_settings(runs), []))) == 30
 
 
 def test_runs_of_several_recipes_have_a_colour_each():
     runs = [run(f"lora.rank={4 + n // 5}", {}, recipe) for n, recipe in enumerate(["sft"] * 5 + ["dpo"])]
-    assert len({style.colour for style in run_styles(6, varied(runs), [])}) == 6
+    assert len({style.colour for style in run_styles(6, find_varied_settings(runs), [])}) == 6
 
 
 def test_runs_that_diverged_or_did_not_finish_do_not_win():
@@ -176,7 +175,7 @@ def test_any_finite_values_are_drawn_within_the_chart(values):
 def test_the_terminal_has_the_same_order_and_winner(tmp_path, capsys):
     for job, (lr, loss) in enumerate({"0.001": 3, "1e-05": 2, "0.0001": 1}.items()):
         write_run(tmp_path / str(job), [f"optimizer.lr={lr}"], [{"step": 5, "eval/loss": loss}])
-    report([tmp_path], tmp_path / "report.html")
+    write_report([tmp_path], tmp_path / "report.html")
     _, _, *rows, best, _ = capsys.readouterr().out.splitlines()
     assert [row.split()[:2] for row in rows] == [
         ["optimizer.lr=1e-05", "2.0000"],

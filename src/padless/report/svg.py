@@ -1,12 +1,53 @@
-"""Line charts as SVG, with no user's text. Places are percentages, so text keeps its size at any width."""
+"""A run's colour shows one varied setting, and its dashes the others."""
 
 import math
 import statistics
+from collections import Counter
 from dataclasses import dataclass
 
+from matplotlib.colors import LinearSegmentedColormap, to_hex
 from matplotlib.ticker import MaxNLocator
 
-from padless.report.styles import RunStyle
+from padless.report.comparison import VariedSetting, compares_speed, group_runs
+
+COLOURS = ["#2a6fdb", "#e8710a", "#12a078", "#c43d8b", "#7a56d1", "#b08d00", "#22a3c4", "#d43a35", "#5b6675"]
+# For numbers: from cold to hot, with nothing too pale for a white page.
+RAMP = LinearSegmentedColormap.from_list("ramp", ["#35b3d9", "#2a55d0", "#8a2bb8", "#dc2f55", "#f29a0c"])
+DASHES = ["none", "7 4", "2 3", "10 3 2 3"]
+
+
+@dataclass(frozen=True)
+class RunStyle:
+    colour: str
+    dashes: str
+    bold: bool
+
+
+def run_styles(count: int, settings: list[VariedSetting], best: list[int]) -> list[RunStyle]:
+    coloured = VariedSetting("run", [f"run {number}" for number in range(count)])
+    if settings and settings[0].key != "recipe":  # different recipes' runs are no grid
+        coloured = max(settings, key=_claim_to_colour)
+    places, family = coloured.places, group_runs(settings, coloured)
+    if coloured.is_numeric:
+        colours = [to_hex(RAMP(place / max(places))) for place in places]
+    else:
+        colours = [COLOURS[place % len(COLOURS)] for place in places]
+
+    if len(set(zip(colours, family))) == count > len(set(colours)) and max(family) < len(DASHES):
+        dashes = family
+    elif compares_speed(settings):  # their learning curves are equal, and dashes let the lower ones show
+        dashes = list(range(count))
+    else:
+        dashes = [colours[:number].count(colour) for number, colour in enumerate(colours)]
+    return [RunStyle(colours[n], DASHES[dashes[n] % len(DASHES)], n in best) for n in range(count)]
+
+
+def _claim_to_colour(setting: VariedSetting) -> tuple[bool, bool, bool, int]:
+    dashes_suffice = max(Counter(setting.places).values()) <= len(DASHES)
+    return not setting.is_seed, dashes_suffice, setting.is_numeric, max(setting.places)
+
+
+# MERGED: Line charts as SVG, with no user's text. Places are percentages, so text keeps its size at any width.
 
 MOST_POINTS, MOST_DOTS, MOST_TICKS = 100, 15, 6
 WIDE_RANGE = 30  # on a linear axis, a run this much higher would flatten the others
@@ -27,7 +68,7 @@ class Axis:
         return max(100 * math.log(value / self.low, self.high / self.low), -5) if value > 0 else -5
 
 
-def number_text(value: float, percent: bool = False) -> str:
+def format_number(value: float, percent: bool = False) -> str:
     if percent:
         return f"{100 * value:.4g}%"
     if 1e4 <= abs(value) < 1e9:
@@ -38,7 +79,7 @@ def number_text(value: float, percent: bool = False) -> str:
     return f"{value + 0.0:.6g}"
 
 
-def curves(
+def draw_curves(
     series: list[dict[int, float]], styles: list[RunStyle], *, percent: bool, from_zero: bool, may_log: bool
 ) -> str:
     """One line a run, by step. Run `n` has the class `run-<n>`, for the page to highlight."""
@@ -61,7 +102,7 @@ def curves(
     return _chart(x, y, marks)
 
 
-def by_setting(
+def draw_metric_by_setting(
     points: dict[int, tuple[float, float]],
     families: list[int],
     styles: list[RunStyle],
@@ -106,7 +147,7 @@ def _linear_axis(values: list[float], percent: bool = False) -> Axis:
     low, high = low - margin, high + margin
     ticks = MaxNLocator(nbins=5, steps=[1, 2, 5, 10], min_n_ticks=3).tick_values(low, high)
     ticks = [tick if abs(tick) > 1e-6 * margin else 0 for tick in ticks if low <= tick <= high]
-    return Axis(low, high, {tick: number_text(tick, percent) for tick in ticks})
+    return Axis(low, high, {tick: format_number(tick, percent) for tick in ticks})
 
 
 def _log_axis(low: float, high: float) -> Axis:
@@ -117,13 +158,13 @@ def _log_axis(low: float, high: float) -> Axis:
     ticks = [10.0**power for power in powers[:: math.ceil(len(powers) / MOST_TICKS)]]
     if len(ticks) < 3:
         ticks += [tick for tick in (0.3 * ticks[0], *(3 * tick for tick in ticks)) if low <= tick <= high]
-    return Axis(low, high, {tick: number_text(tick) for tick in ticks}, log=True)
+    return Axis(low, high, {tick: format_number(tick) for tick in ticks}, log=True)
 
 
 def _step_axis(last: int) -> Axis:
     last = max(last, 1)
     ticks = MaxNLocator(nbins=MOST_TICKS, steps=[1, 2, 5, 10], integer=True).tick_values(0, last)
-    return Axis(-0.02 * last, 1.02 * last, {tick: number_text(tick) for tick in ticks if 0 <= tick <= last})
+    return Axis(-0.02 * last, 1.02 * last, {tick: format_number(tick) for tick in ticks if 0 <= tick <= last})
 
 
 def _setting_axis(values: list[float]) -> Axis:
@@ -136,7 +177,7 @@ def _setting_axis(values: list[float]) -> Axis:
     axis = Axis(low, high, {}, log)
     for value in values:
         if all(axis.place(value) - axis.place(tick) > 13 for tick in axis.ticks):
-            axis.ticks[value] = number_text(float(f"{value:.4g}"))
+            axis.ticks[value] = format_number(float(f"{value:.4g}"))
     return axis
 
 

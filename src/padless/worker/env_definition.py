@@ -11,17 +11,17 @@ from enum import Enum
 from types import ModuleType
 from typing import Any
 
-from padless.worker.files import parameters
-from padless.worker.protocol import Contract, Tool
+from padless.worker.protocol import EnvInterface, ToolSpec
+from padless.worker.serialization import describe_parameters
 
 NOT_TOOLS = ("reset", "get_reward")
 
 
-class Refused(Exception):
+class InvalidEnvironment(Exception):
     """The file does not keep the contract. The message follows its name."""
 
 
-class Definition:
+class EnvDefinition:
     """`wait` runs an awaitable to its end."""
 
     def __init__(self, module: ModuleType, with_tools: bool, wait: Callable[[Any], Any]) -> None:
@@ -32,18 +32,18 @@ class Definition:
         methods: dict[str, Any] = {}
         if self.factory is None:
             if not listed:
-                raise Refused(
+                raise InvalidEnvironment(
                     "must define a class with a `reset` method, or import one as `Environment`"
                     + ", or have a list `tools = [functions]`" * with_tools
                 )
-            self.contract, self.has_close = Contract(None, [], False, tools), False
+            self.contract, self.has_close = EnvInterface(None, [], False, tools), False
         else:
             kind = _class_of(self.factory, wait)
             self.contract, self.has_close = _contract(kind, tools, with_tools), _has_close(kind)
             methods = dict(inspect.getmembers(kind, callable))
         names = [tool.name for tool in self.contract.tools]
         if twice := [name for name in names if names.count(name) > 1]:
-            raise Refused(f"has two tools named `{twice[0]}`. Rename one")
+            raise InvalidEnvironment(f"has two tools named `{twice[0]}`. Rename one")
         functions = methods | self.functions
         self.async_names = {name for name, each in functions.items() if inspect.iscoroutinefunction(each)}
         # Only then can an instance use something that is bound to a thread, such as a sqlite connection.
@@ -58,7 +58,7 @@ def _listed_tools(module: ModuleType) -> list[Any]:
     if isinstance(tools, ModuleType):
         return []
     if not isinstance(tools, list | tuple) or not all(callable(t) and hasattr(t, "__name__") for t in tools):
-        raise Refused("must make `tools` a list of functions")
+        raise InvalidEnvironment("must make `tools` a list of functions")
     return list(tools)
 
 
@@ -72,13 +72,17 @@ def _factory(module: ModuleType) -> Any:
         named = None
     if named is None and len(own) > 1:
         names = ", ".join(each.__name__ for each in own)
-        raise Refused(f"has several classes with `reset`: {names}. Add the line `Environment = <the one>`")
+        raise InvalidEnvironment(
+            f"has several classes with `reset`: {names}. Add the line `Environment = <the one>`"
+        )
     return next(iter(own), None) if named is None else named
 
 
 def _class_of(factory: Any, wait: Callable[[Any], Any]) -> Any:
     if not callable(factory) or not _accepts(inspect.signature(factory), 0):
-        raise Refused("must let its environment be made without arguments. `reset` gets the row's columns")
+        raise InvalidEnvironment(
+            "must let its environment be made without arguments. `reset` gets the row's columns"
+        )
     if inspect.isclass(factory):
         return factory
     instance = factory()
@@ -93,24 +97,26 @@ def _has_close(kind: type) -> bool:
     return callable(getattr(kind, "close", None)) and _accepts(_bound(kind, "close"), 0)
 
 
-def _contract(kind: Any, tools: list[Tool], with_tools: bool) -> Contract:
+def _contract(kind: Any, tools: list[ToolSpec], with_tools: bool) -> EnvInterface:
     wanted = {"reset": "**row"} | ({} if with_tools else {"step": "reply"})
     for name, argument in wanted.items():
         if not callable(getattr(kind, name, None)):
             fix = ", or be run with env=tools" * (name == "step")
-            raise Refused(f"must give {kind.__name__} a method {name}(self, {argument}){fix}")
+            raise InvalidEnvironment(f"must give {kind.__name__} a method {name}(self, {argument}){fix}")
     if not with_tools and not _accepts(_bound(kind, "step"), 1):
-        raise Refused(f"must have {kind.__name__}.step take one argument, the reply")
+        raise InvalidEnvironment(f"must have {kind.__name__}.step take one argument, the reply")
     has_get_reward = callable(getattr(kind, "get_reward", None))
     if has_get_reward and not _accepts(_bound(kind, "get_reward"), 0):
-        raise Refused(f"must have {kind.__name__}.get_reward take no argument")
+        raise InvalidEnvironment(f"must have {kind.__name__}.get_reward take no argument")
     not_tools = (*NOT_TOOLS, *["close"] * _has_close(kind))
     methods = [
         _tool(name, function, _bound(kind, name))
         for name, function in inspect.getmembers(kind, inspect.isfunction)
         if with_tools and name not in not_tools and not name.startswith("_")
     ]
-    return Contract(kind.__name__, parameters(_bound(kind, "reset")), has_get_reward, tools + methods)
+    return EnvInterface(
+        kind.__name__, describe_parameters(_bound(kind, "reset")), has_get_reward, tools + methods
+    )
 
 
 def _bound(kind: type, name: str) -> inspect.Signature:
@@ -127,11 +133,11 @@ def _accepts(signature: inspect.Signature, count: int) -> bool:
     return True
 
 
-def _tool(name: str, function: Callable[..., Any], signature: inspect.Signature) -> Tool:
+def _tool(name: str, function: Callable[..., Any], signature: inspect.Signature) -> ToolSpec:
     hints = typing.get_type_hints(function)
     pickled = io.BytesIO()
     _HintPickler(pickled).dump({key: hints[key] for key in hints if key in (*signature.parameters, "return")})
-    return Tool(name, inspect.getdoc(function), parameters(signature), pickled.getvalue())
+    return ToolSpec(name, inspect.getdoc(function), describe_parameters(signature), pickled.getvalue())
 
 
 class _HintPickler(pickle.Pickler):

@@ -24,7 +24,7 @@ class Chat(Protocol):
 
 
 @dataclass(frozen=True)
-class Context:
+class RunContext:
     chat: Chat | None = None
     columns: tuple[str, ...] = ()  # the data's, of which a row may lack some
     steps: int = 0
@@ -51,7 +51,7 @@ def excerpt(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"
 
 
-def missing_column(label: str, column: str, example: Example, own: Sequence[str] = ()) -> UserError:
+def missing_column_error(label: str, column: str, example: Example, own: Sequence[str] = ()) -> UserError:
     found = printable(", ".join(map(str, example.row))) or "none"
     fix = " Name its column with data.columns.answer=<column>." if column == "answer" else ""
     if own and not fix:

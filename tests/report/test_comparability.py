@@ -1,9 +1,9 @@
 """A report compares runs only by figures that mean the same in each."""
 
 from padless.api.result import Result
+from padless.report.page import write_report
 from padless.report.runs import find_runs
-from padless.report.sweep import report
-from tests.report.test_leading import run, said
+from tests.report.test_ranking import run, said
 from tests.report.test_sweep import write_run
 
 
@@ -28,7 +28,7 @@ def test_runs_are_ranked_only_on_the_same_held_out_rows(tmp_path, capsys):
         metrics = [{"step": 1, "eval/loss": loss}]
         write_run(tmp_path / name, [f"data.path={name}"], metrics, held_out_rows={"": rows})
     assert said(*find_runs([tmp_path / "a", tmp_path / "b"])) == "Best: data.path=b. Held-out loss: 1.0000."
-    report([tmp_path], page := tmp_path / "report.html")
+    write_report([tmp_path], page := tmp_path / "report.html")
     for text in (capsys.readouterr().out, page.read_text()):
         assert "on different held-out rows" in text and "Best:" not in text
 

@@ -34,7 +34,7 @@ _SCALE_WORD = _in_text(r"\\?%(?! ?\d)|per ?cent\b|(?:thousand|[mb]illion|trillio
 _SCALE = re.compile(rf"(?:(?<![\d.])(?P<number>{_DECIMAL}|\.\d+)|(?<=\}})){_SPACE}(?P<scale>{_SCALE_WORD})")
 
 
-def plain_amounts(text: str) -> str:
+def normalize_amounts(text: str) -> str:
     """Without currency and degree signs, and with each minus sign next to its number."""
     text = _MINUS_DOLLAR.sub("$-", _MINUS.sub("-", _CURRENCY.sub("", text))).replace("\uff05", "%")
     return _NUMBER_IN_TEXT.sub(r"\1\\text{\2}", _THIN_SPACE.sub("", _CENTS.sub("0", text)))
@@ -42,14 +42,14 @@ def plain_amounts(text: str) -> str:
 
 def possible_units(answer: str) -> set[int]:
     """As powers of ten, what the question may have asked for the answer in. `5 million` is in no other."""
-    return set(map(_power_of, _SCALE.finditer(answer))) or set(_POWERS_OF_TEN.values())
+    return set(map(_power_of_ten, _SCALE.finditer(answer))) or set(_POWERS_OF_TEN.values())
 
 
-def without_scales(text: str, units: set[int]) -> str:
+def expand_scales(text: str, units: set[int]) -> str:
     """`50%` as 0.5 and `5 million` as 5000000, or as 50 and 5 if their powers of ten are among `units`."""
 
     def value(match: re.Match[str]) -> str:
-        if (power := _power_of(match)) in units:
+        if (power := _power_of_ten(match)) in units:
             return match["number"] or ""
         if not match["number"]:  # a fraction
             return rf" \cdot 10^{{{power}}}"
@@ -58,7 +58,7 @@ def without_scales(text: str, units: set[int]) -> str:
     return _SCALE.sub(value, text)
 
 
-def _power_of(scaled: re.Match[str]) -> int:
+def _power_of_ten(scaled: re.Match[str]) -> int:
     return next(power for word, power in _POWERS_OF_TEN.items() if word in scaled["scale"])
 
 
@@ -135,40 +135,40 @@ _UNITS = r"(?: (?![abcxyz]+\b)[a-z]{2,})*\.?"  # in `1 - 2 ab` the letters are v
 _ON_THE_HOUR = re.compile(rf"(?<![\d:])(\d{{1,2}}):00(?![\d:])(?i:{_SPACE}{_in_text(_HALF_OF_DAY)})?")
 
 
-def without_markup(text: str) -> str:
+def strip_markup(text: str) -> str:
     """In lower case, as the notations' patterns expect it."""
     text = _SPACING.sub(" ", _MARKUP.sub("", _DASH.sub("-", text.lower())))
     return _BETWEEN.sub(r"\1 to", text).strip()
 
 
-def notation_of(answer: str) -> tuple[Notation, str] | None:
+def detect_notation(answer: str) -> tuple[Notation, str] | None:
     """The notation that the whole answer is in, apart from a unit, and the value. `1:15` is a time."""
     for notation in (DATE, TIME, RANGE, RATIO):
-        if match := re.fullmatch(f"({notation.pattern}){_UNITS}", without_markup(answer)):
+        if match := re.fullmatch(f"({notation.pattern}){_UNITS}", strip_markup(answer)):
             return notation, match[1]
     return None
 
 
-def is_no_arithmetic(text: str) -> bool:
+def is_date_time_or_range(text: str) -> bool:
     """A date, a time such as `10:05` or a rising range such as `10-20`. `20-2` may be a difference."""
-    notation, value = notation_of(text) or (None, "")
+    notation, value = detect_notation(text) or (None, "")
     if notation is RANGE:
         low, high = _numbers(value)
         return low < high and " " not in value
     return (notation is TIME and ":0" in value) or (notation is DATE and bool(re.search(r"\d{4}", value)))
 
 
-def whole_hours(text: str) -> str:
+def simplify_whole_hours(text: str) -> str:
     """`2:00 pm` as 2."""
     return _ON_THE_HOUR.sub(r"\1", text)
 
 
-def hour_of(time: str) -> str | None:
+def parse_whole_hour(time: str) -> str | None:
     """The 2 of `2 pm` or `2:00`, and None for `2:30`."""
     match = re.fullmatch(rf"(\d+)(?::00)?(?:{_HALF_OF_DAY})?", time)
     return match and match[1]
 
 
-def without_times(prose: str) -> str:
+def mask_times(prose: str) -> str:
     """math-verify would read `2:30` there as 2."""
     return re.sub(rf"(?<![\d.:]){_CLOCK}(?![\d:])", "a time", prose)

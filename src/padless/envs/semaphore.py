@@ -5,27 +5,27 @@ from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
-Ticket = Future[None]
+Permit = Future[None]
 
 
-class Slots:
+class FutureSemaphore:
     """Given out in the order of asking. A request for more than `size` is met once all are free."""
 
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, threading.Lock()
-        self._waiting: deque[tuple[Ticket, int]] = deque()
-        self._held: dict[Ticket, int] = {}
+        self._waiting: deque[tuple[Permit, int]] = deque()
+        self._held: dict[Permit, int] = {}
         self._used, self._is_granting = 0, False
 
-    def take(self, count: int = 1) -> Ticket:
+    def take(self, count: int = 1) -> Permit:
         """The future is done once the slots are the caller's."""
-        ticket: Ticket = Future()
+        ticket: Permit = Future()
         with self._lock:
             self._waiting.append((ticket, count))
         self._grant()
         return ticket
 
-    def give_back(self, ticket: Ticket) -> None:
+    def give_back(self, ticket: Permit) -> None:
         with self._lock:
             self._used -= self._held.pop(ticket, 0)
         self._grant()
@@ -49,7 +49,7 @@ class Slots:
             if ticket.cancelled():
                 self.give_back(ticket)
 
-    def _next(self) -> Ticket | None:
+    def _next(self) -> Permit | None:
         with self._lock:
             if not self._waiting or (self._used and self._used + self._waiting[0][1] > self._size):
                 self._is_granting = False

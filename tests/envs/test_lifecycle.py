@@ -9,7 +9,7 @@ import pytest
 
 from padless.batch import Reply
 from padless.envs import EnvironmentFailed
-from padless.envs.slots import Slots
+from padless.envs.semaphore import FutureSemaphore
 from padless.worker.process import workers_peak_gib
 from tests.envs.helpers import PATIENCE, example, results, say, started
 from tests.envs.scripted import play
@@ -134,7 +134,7 @@ def test_async_instances_hold_no_thread(load):
 
 
 def test_slots_go_in_order_and_a_callback_may_give_them_back():
-    slots = Slots(3)
+    slots = FutureSemaphore(3)
     first, large, small = slots.take(2), slots.take(5), slots.take(1)
     assert [each.done() for each in (first, large, small)] == [True, False, False]
     slots.give_back(first)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from padless.batch import Completion
+from padless.envs.context import Chat
 from padless.errors import UserError
-from padless.worker.context import Chat
 
 # Models write these even where their template does not, as when it drops reasoning or the prompt is raw text.
 BEFORE_REASONING = ("<think>", "[THINK]", "<|START_THINKING|>", "<|channel>thought", "<|channel|>analysis")
@@ -20,7 +20,7 @@ _QUESTION = {"role": "user", "content": "Padless asks"}
 _REPLY, _REASONING = "Padless replies", "Padless reasons"
 
 
-class Wrapper:
+class ReplyExtractor:
     """A template's own marks are learnt by rendering a made-up reply, with and without reasoning."""
 
     def __init__(self, chat: Chat | None = None) -> None:

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from padless.batch import Completion, Example, Sequence, Turn
 from padless.config import RewardConfig
-from padless.rewards import Context, load_rewards
+from padless.rewards import RunContext, load_rewards
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 HARMONY = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>{}"
@@ -32,7 +32,7 @@ def score(model_folder):
         chat = Template(tokenizer, template)
         tokens = np.array(tokenizer.encode(chat.render([{"role": "user", "content": asked}], True) + begun))
         example = Example(0, (Sequence(tokens, len(tokens)),), "Where?", {"answer": answer})
-        rewards = load_rewards(RewardConfig({reward: 1.0}), context=Context(chat))
+        rewards = load_rewards(RewardConfig({reward: 1.0}), context=RunContext(chat))
         return rewards([Completion(example, text, [], False)])[0].total
 
     return score
@@ -96,7 +96,7 @@ def test_reasoning_that_never_ends_is_no_reply(score, template, text):
 
 def test_the_last_turn_is_read_against_its_own_prompt(model_folder):
     tokenizer = AutoTokenizer.from_pretrained(model_folder)
-    rewards = load_rewards(RewardConfig({"exact": 1.0}), context=Context(Template(tokenizer, "qwen3")))
+    rewards = load_rewards(RewardConfig({"exact": 1.0}), context=RunContext(Template(tokenizer, "qwen3")))
     closed, left_open = (Turn(np.array(tokenizer.encode(text)), []) for text in ("Where?", "Where? <think>"))
     example = Example(0, (Sequence(closed.prompt_ids, 1),), "Where?", {"answer": "Lima"})
     episodes = [(closed, left_open), (left_open, closed), ()]

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from padless.worker.source import source_digest
+from padless.worker.imports import source_digest
 
 FILES = {
     "mine.py": "import json, near\nraise SystemExit\ndef reward(p, c):\n    from checks.units import metres",

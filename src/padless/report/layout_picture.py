@@ -1,19 +1,50 @@
-"""One step in each layout, as SVG."""
+"""One step in each layout, as runs of prompt, response, shared and pad positions."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from html import escape
+from itertools import groupby
 from typing import Any
 
-from padless.report.runs import Picture
+import numpy as np
+
+from padless.batch import Batch
+from padless.layout.microbatch import LAYOUTS, Microbatch
+from padless.layout.plan import Planner
+from padless.layout.rows import Layout
+from padless.report.runs import LayoutPicture
+
+KINDS = ("pad", "prompt", "response", "shared")
+MOST_ROWS = 64  # more would be too small to see
+
+
+def build_layout_picture(batch: Batch, planner: Planner) -> LayoutPicture:
+    batch = batch.select(range(batch.row_of[MOST_ROWS] or 1)) if len(batch.sequences) > MOST_ROWS else batch
+    plans = {name: replace(planner, layout=name, ranks=1).plan(batch) for name in LAYOUTS}
+    return {name: [_microbatch(each.microbatch) for each in plan.scoring[0]] for name, plan in plans.items()}
+
+
+def _microbatch(microbatch: Microbatch) -> list[list[list[str | int]]]:
+    paths, shape = Layout(microbatch.layout).arrange(microbatch)
+    kinds = np.zeros(shape[0] * shape[1], dtype=int)
+    for part, path in zip(microbatch.parts, paths):
+        sequence = microbatch.batch.sequences[part.number]
+        own = np.full(len(sequence.tokens), KINDS.index("prompt"))
+        own[sequence.response_places] = KINDS.index("response")
+        kinds[path] = np.where(kinds[path], KINDS.index("shared"), own[part.start : part.stop])
+    return [[[KINDS[kind], len(list(run))] for kind, run in groupby(row)] for row in kinds.reshape(shape)]
+
+
+# MERGED: One step in each layout, as SVG.
 
 INK, MUTED, RULE = "#1c2430", "#66707f", "#e2e6ec"
 KIND_COLOURS = {"prompt": "#8db8f0", "response": "#1f55b5", "shared": "#27b388", "pad": "#f2a79b"}
 PANEL_WIDTH, PANEL_HEIGHT, GUTTER, MARGIN, HEADING, TALLEST_ROW = 230, 320, 26, 16, 62, 12
 
 
-def layout_picture(picture: Picture) -> str:
+def draw_layout_picture(picture: LayoutPicture) -> str:
     """One step in each layout, side by side. A position has the same area in every panel."""
     dense_rows = [
         row for name in ("global", "per_microbatch") for rows in picture.get(name, []) for row in rows
