@@ -19,7 +19,7 @@ import torch
 
 from padless.batch import Kind
 from padless.config import DataConfig, ModelConfig
-from padless.data import Examples, load_chat, load_data
+from padless.data import Examples, load_chat_tokenizer, load_data
 from padless.model.loading import compute_dtype
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -139,7 +139,7 @@ def data_parser(description: str | None) -> argparse.ArgumentParser:
 
 def load_examples(path: Path, kind: Kind, model: str) -> Examples:
     data = DataConfig("file", str(path))
-    return load_data(data, load_chat(ModelConfig(model), data), kind, 0, data.max_length).train
+    return load_data(data, load_chat_tokenizer(ModelConfig(model), data), kind, 0, data.max_length).train
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -29,7 +29,7 @@ from harness import print_table
 
 from padless.batch import Episode, Example, Sequence
 from padless.config import DataConfig, ModelConfig, RolloutConfig
-from padless.data import Transcripts
+from padless.data import TranscriptFactory
 from padless.envs import EnvResult
 from padless.launch.process import prepare_process
 from padless.layout.inputs import Inputs
@@ -209,7 +209,7 @@ def measure(recipe: str, episodes: int, tokens: int, model: str, folder: Path) -
     job = Job.prepare(cfg, Declared("prompts").needs(cfg))
     world: Any = World(job, tokens)
     ranks: Any = OneOfMany(world, groups)
-    agent = Agent(world, Transcripts(job.chat, data, None, None, []), TURNS, 2 * tokens)
+    agent = Agent(world, TranscriptFactory(job.chat, data, None, None, []), TURNS, 2 * tokens)
     files, totals, rewards = RunFolder(folder, resuming=False), [], EnvironmentsReward()
 
     def reward(step: Step, played: Rollout) -> torch.Tensor:

@@ -16,7 +16,7 @@ from padless import UserError
 from padless.api.training import command_line
 from padless.config import DataConfig, RunConfig
 from padless.config.defaults import register_defaults
-from padless.data.files import file_source
+from padless.data.files import open_files
 from padless.launch.config import resolve_config
 from padless.launch.reading import _Alone
 from padless.paths import bundled
@@ -60,7 +60,7 @@ def value_of(key, arguments):
 
 
 def rows_of(arguments, key="data.path"):
-    return [row for _, row in file_source(value_of(key, arguments), DataConfig(), "train").read()]
+    return [row for _, row in open_files(value_of(key, arguments), DataConfig(), "train").read()]
 
 
 def test_a_value_is_never_read_as_hydras_syntax():

@@ -4,12 +4,12 @@ from functools import partial
 import pytest
 
 from padless.config import ColumnsConfig, DataConfig, ModelConfig, RunConfig
-from padless.data import load_chat, load_data, load_mix
+from padless.data import load_chat_tokenizer, load_data, load_mix
 
 
 @pytest.fixture(scope="session")
 def chat(model_folder):
-    return load_chat(ModelConfig(str(model_folder)), DataConfig())
+    return load_chat_tokenizer(ModelConfig(str(model_folder)), DataConfig())
 
 
 @pytest.fixture

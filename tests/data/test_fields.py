@@ -8,13 +8,13 @@ import pandas as pd
 import pytest
 
 from padless.config import ColumnsConfig, DataConfig
-from padless.data.dialogues import Dialogues
+from padless.data.dialogues import DialogueReader
 from padless.errors import UserError
-from tests.data.helpers import prompt_text, targets, turns
+from tests.chat.helpers import prompt_text, targets, turns
 
 
 def dialogue(row, kind="replies", **keys):
-    return Dialogues(DataConfig(**keys), kind, has_template=True).read(copy.deepcopy(row))
+    return DialogueReader(DataConfig(**keys), kind, has_template=True).read(copy.deepcopy(row))
 
 
 def reply(content, **fields):
@@ -122,7 +122,7 @@ def test_an_input_goes_below_any_prompt_once():
 
 def test_a_source_settles_once_whether_its_prompts_have_their_input():
     def prompts(*pairs, **keys):
-        reader = Dialogues(DataConfig(**keys), "replies", has_template=True)
+        reader = DialogueReader(DataConfig(**keys), "replies", has_template=True)
         return [reader.read({"prompt": p, "input": i, "output": "a"}).prompt[0]["content"] for p, i in pairs]
 
     odd, shot = "Odd? Answer 0 or 1", "Like 'good morning to you' -> bonjour"

@@ -11,10 +11,10 @@ import pytest
 
 from padless.config import DataConfig
 from padless.data import load_data
-from padless.data.files import file_source
+from padless.data.files import open_files
 from padless.data.rows import MAX_ROW_CHARACTERS
 from padless.errors import UserError
-from tests.data.helpers import turns
+from tests.chat.helpers import turns
 
 ANSWERS = ["007", "NA", "1.50", "2024-01-02"]
 PROMPTS = ["Code, agent?", 'Say "café"', "Two\nlines; here", " When\t"]
@@ -141,7 +141,7 @@ def test_another_encoding_is_read_when_named(load):
 
 
 def read(path, **keys):
-    return [row for _, row in file_source(str(path), DataConfig(**keys), None).read()]
+    return [row for _, row in open_files(str(path), DataConfig(**keys), None).read()]
 
 
 @pytest.mark.parametrize(
@@ -184,13 +184,13 @@ def test_a_tsv_that_shows_how_it_was_written_is_read_so(tmp_path, name, cell, va
 
 
 def test_an_array_is_streamed(tmp_path, monkeypatch):
-    monkeypatch.setattr("padless.data.json_rows.MAX_ROW_CHARACTERS", 2000)
-    monkeypatch.setattr("padless.data.json_rows.BLOCK_CHARACTERS", 777)
+    monkeypatch.setattr("padless.data.json_files.MAX_ROW_CHARACTERS", 2000)
+    monkeypatch.setattr("padless.data.json_files.BLOCK_CHARACTERS", 777)
     rows = [{"text": "é" * (n % 1900)} for n in range(3000)]
     text = json.dumps(rows, indent=1, ensure_ascii=False)
     (tmp_path / "a.json").write_text(text)
     (tmp_path / "bomb.json.gz").write_bytes(gzip.compress(b'[{"text": "' + b"a" * 3_000_000))
-    sources = [file_source(str(tmp_path / name), DataConfig(), None) for name in ("a.json", "bomb.json.gz")]
+    sources = [open_files(str(tmp_path / name), DataConfig(), None) for name in ("a.json", "bomb.json.gz")]
     tracemalloc.start()
     try:
         assert sum(found == (2 + 3 * n, rows[n]) for n, found in enumerate(sources[0].read())) == 3000

@@ -5,7 +5,7 @@ import pytest
 from padless.config import ColumnsConfig, DataConfig
 from padless.data import load_data
 from padless.errors import UserError
-from tests.data.helpers import targets, turns
+from tests.chat.helpers import targets, turns
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from omegaconf import OmegaConf
 
 from padless.config import DataConfig, validate
 from padless.data import load_data
-from padless.data.tasks.cities import HELD_OUT_CITIES
-from padless.data.tokenise import Tokenising
+from padless.data.builtin_tasks import HELD_OUT_CITIES
+from padless.data.tokenise import ExampleBuilder
 from padless.errors import UserError
-from tests.data.helpers import chat_with, targets
+from tests.chat.helpers import chat_with, targets
 
 ROWS = [{"prompt": f"q{number}", "answer": str(number)} for number in range(20)]
 
@@ -22,14 +22,14 @@ ROWS = [{"prompt": f"q{number}", "answer": str(number)} for number in range(20)]
 def builds(monkeypatch, tmp_path):
     """An empty cache, and a list that grows whenever a source is tokenised."""
     monkeypatch.setenv("PADLESS_CACHE", str(tmp_path / "cache"))
-    names, run = [], Tokenising.run
+    names, run = [], ExampleBuilder.run
 
     def counted(self, source, folder):
         names.append(source.name)
         time.sleep(0.02)
         run(self, source, folder)
 
-    monkeypatch.setattr(Tokenising, "run", counted)
+    monkeypatch.setattr(ExampleBuilder, "run", counted)
     return names
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from padless.errors import UserError
-from tests.data.helpers import prompt_text, targets, turns
+from tests.chat.helpers import prompt_text, targets, turns
 
 HISTORY = "\n\nHuman: q1\n\nAssistant: a1\n\nHuman: q2\n\nAssistant:"
 

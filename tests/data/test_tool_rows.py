@@ -6,7 +6,7 @@ import pytest
 
 from padless.config import DataConfig
 from padless.data import load_data
-from tests.data.helpers import chat_with, turns
+from tests.chat.helpers import chat_with, turns
 
 # Prints calls and schemas whole, and each argument as Python would.
 TEMPLATE = (

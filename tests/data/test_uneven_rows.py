@@ -5,11 +5,11 @@ import math
 
 import pytest
 
+from padless.chat.messages import to_messages
 from padless.config import DataConfig
 from padless.data import load_data
-from padless.data.messages import as_messages
 from padless.errors import UserError
-from tests.data.helpers import prompt_text, targets, turns
+from tests.chat.helpers import prompt_text, targets, turns
 from tests.recipes.lab import write_rows
 
 WHOLE = {"chosen": turns("Hi", "good"), "rejected": turns("Hi", "bad")}
@@ -108,12 +108,12 @@ def test_running_text_needs_no_picture_beside_it(load):
 
 
 def reply(*parts):
-    return as_messages([{"role": "assistant", "content": list(parts)}], "user", "messages")[0]
+    return to_messages([{"role": "assistant", "content": list(parts)}], "user", "messages")[0]
 
 
 def test_typed_parts_are_read_as_the_fields_that_templates_take():
     call = {"name": "add", "arguments": {"a": 1}}
-    expected = as_messages(
+    expected = to_messages(
         {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": [call]}, "user", "x"
     )
     values = {"reasoning": "Hm.", "text": "So.", "tool_call": json.dumps(call)}
@@ -121,7 +121,7 @@ def test_typed_parts_are_read_as_the_fields_that_templates_take():
     use = {"type": "tool_use", "name": "add", "input": {"a": 1}}
     assert [reply({"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "So."}, use)] == expected
     result = {"type": "tool_result", "tool_use_id": "c1", "content": [{"type": "text", "text": "2"}]}
-    assert as_messages({"role": "user", "content": [result]}, "user", "x") == [
+    assert to_messages({"role": "user", "content": [result]}, "user", "x") == [
         {"role": "tool", "content": "2", "tool_call_id": "c1"}
     ]
 

@@ -5,12 +5,12 @@ from contextlib import nullcontext
 
 from padless.batch import Example
 from padless.config import DataConfig, RewardConfig, RolloutConfig
-from padless.data import Transcripts
+from padless.data import TranscriptFactory
 from padless.parallel.ranks import Ranks
 from padless.rewards import load_rewards
 from padless.rollout import Agent, Generator
 from tests.building import sequence
-from tests.data.episodes import chat_of
+from tests.chat.episodes import chat_of
 
 MAX_LENGTH = 2000
 
@@ -49,7 +49,7 @@ def play(environments, rows, replies=("Hi",), samples=1, functions=()):
     with ThreadPoolExecutor(1) as scorer:
         agent = Agent(
             environments,
-            Transcripts(chat, DataConfig(), environments.tools, None, []),
+            TranscriptFactory(chat, DataConfig(), environments.tools, None, []),
             max_turns=3,
             max_length=MAX_LENGTH,
             score_instances=rewards.reads_instances

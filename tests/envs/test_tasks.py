@@ -9,16 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from padless.config import EnvConfig
-from padless.data.tasks import task_sources
-from padless.data.tasks.calculator import TOOL, calculator_rows
-from padless.data.tasks.drawers import drawers_rows
+from padless.data.builtin_tasks import CALCULATOR_TOOL, generate_calculator, generate_drawers, open_task
 from padless.envs import Environments
 from padless.envs.tasks.calculator import calculator
 from padless.envs.tasks.drawers import Environment
 from padless.errors import UserError
 from padless.rewards import RunContext
 
-GAMES = drawers_rows("prompts", 20, 0)[0]
+GAMES = generate_drawers("prompts", 20, 0)[0]
 
 
 def play(row, first, second=""):
@@ -51,7 +49,7 @@ def test_hedging_pays_nothing_and_more_words_pay_less():
 
 
 @pytest.mark.parametrize(
-    ("rows", "task"), [(drawers_rows, r"The \w+ is in the \w+ drawer"), (calculator_rows, r"\d+")]
+    ("rows", "task"), [(generate_drawers, r"The \w+ is in the \w+ drawer"), (generate_calculator, r"\d+")]
 )
 def test_held_out_tasks_are_the_same_for_every_seed_and_never_trained_on(rows, task):
     (train, held_out), (other, same) = rows("prompts", 3000, 0), rows("prompts", 5, 1)
@@ -61,7 +59,7 @@ def test_held_out_tasks_are_the_same_for_every_seed_and_never_trained_on(rows, t
 
 
 def test_the_cities_are_those_that_checkpoints_know():
-    assert [source.digest[:12] for source in task_sources("cities", "pairs", 120, 0)] == [
+    assert [source.digest[:12] for source in open_task("cities", "pairs", 120, 0)] == [
         "be3c84461448",
         "7219a49c9f80",
     ]
@@ -70,16 +68,16 @@ def test_the_cities_are_those_that_checkpoints_know():
 @pytest.mark.parametrize(("name", "kind"), [("drawers", "replies"), ("calculator", "pairs")])
 def test_a_recipe_that_a_task_does_not_suit_is_refused(name, kind):
     with pytest.raises(UserError, match=f"env={name}"):
-        task_sources(name, kind, 4, 0)
+        open_task(name, kind, 4, 0)
 
 
 def test_sft_sees_the_tool_as_rl_does():
     with closing(Environments(EnvConfig("tools", "builtin:calculator"), None, RunContext())) as environments:
-        assert json.dumps(environments.tools) == json.dumps([TOOL])
+        assert json.dumps(environments.tools) == json.dumps([CALCULATOR_TOOL])
 
 
 def test_the_dialogues_show_what_the_tool_really_returns():
-    rows = calculator_rows("replies", 40, 0)[0]
+    rows = generate_calculator("replies", 40, 0)[0]
     assert sum("tools" in row for row in rows) == 30
     for question, *between, reply in (row["messages"] for row in rows):
         text = question["content"]

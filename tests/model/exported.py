@@ -3,8 +3,8 @@
 import peft
 import torch
 
+from padless.chat.tokenizer import load_tokenizer
 from padless.config import LoraConfig, ModelConfig
-from padless.data.vocabulary import load_tokenizer
 from padless.model.export import Export
 from padless.model.loading import load_model
 from padless.model.lora import add_lora

@@ -6,8 +6,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from padless.chat.tokenizer import load_chat_tokenizer
 from padless.config import DataConfig, LoraConfig
-from padless.data.chat import load_chat
 from padless.model.export import Export
 from padless.model.loading import load_model
 from padless.model.model_files import ModelFiles
@@ -67,7 +67,7 @@ def edit(file, without=(), **values):
 
 def export_doubled(source, to, dtype=torch.float32, **data):
     """As if full training had doubled every weight. The files go through a checkpoint's folder."""
-    model, chat = load_model(source), load_chat(tokenizer_source(source), DataConfig(**data))
+    model, chat = load_model(source), load_chat_tokenizer(tokenizer_source(source), DataConfig(**data))
     files = ModelFiles.of_source(source).edited(source, model, chat.tokenizer, set(chat.stop_ids), dtype)
     files.write(to.with_name("model_files"))
     trained = {f"model.{name}": 2 * tensor for name, tensor in model.state_dict().items()}

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from padless.chat.tokenizer import load_tokenizer
 from padless.config import DataConfig, EngineConfig, ModelConfig, RunConfig
-from padless.data import load_chat
-from padless.data.vocabulary import load_tokenizer
+from padless.data import load_chat_tokenizer
 from padless.errors import UserError
 from padless.model.loading import load_config, load_model
 from padless.model.requirements import check_model_changes
@@ -67,7 +67,7 @@ def test_a_template_may_end_its_turns_with_one_and_only_that_one_is_skipped_in_t
         tiny_tokenizer().chat_template.replace("<|end|>", "<|done|>")
     )
     source = ModelConfig(str(model_folder), add_tokens=["<think>", "<|done|>"])
-    chat = load_chat(source, DataConfig(chat_template=str(template)))
+    chat = load_chat_tokenizer(source, DataConfig(chat_template=str(template)))
     assert chat.end_of_turn == "<|done|>" and KNOWN + 1 in chat.stop_ids
     chat.tokenizer.save_pretrained(tmp_path)
     for tokenizer in (chat.tokenizer, load_tokenizer(ModelConfig(str(tmp_path)))):

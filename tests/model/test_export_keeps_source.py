@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
+from padless.chat.tokenizer import load_chat_tokenizer
 from padless.config import DataConfig, ModelConfig
-from padless.data.chat import load_chat
 from padless.errors import UserError
 from padless.model.loading import load_model
 from padless.model.requantising import refuse_requantising
@@ -284,7 +284,7 @@ def test_a_stop_id_that_an_adapter_brings_reaches_its_bases_config(base, tmp_pat
 def test_a_template_that_only_the_processor_has_is_used_and_left_there(base):
     (base / "chat_template.jinja").unlink()
     (base / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
-    assert load_chat(ModelConfig(str(base)), DataConfig()).tokenizer.chat_template == CHAT_TEMPLATE
+    assert load_chat_tokenizer(ModelConfig(str(base)), DataConfig()).tokenizer.chat_template == CHAT_TEMPLATE
     assert other_files(export(base)) == other_files(base)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from padless.config import DataConfig, LoraConfig, ModelConfig
-from padless.data import load_chat
+from padless.data import load_chat_tokenizer
 from padless.errors import UserError
 from padless.layout.microbatch import LAYOUTS
 from padless.losses import sft_loss, token_weights
@@ -22,7 +22,11 @@ def test_untrained_rows_are_twins_or_zero_or_the_mean():
 
 
 def test_rows_are_trained_only_if_the_end_of_turn_needs_it_or_they_are_named(model_folder):
-    chat, model, auto = load_chat(ModelConfig(str(model_folder)), DataConfig()), tiny_model(), LoraConfig(2)
+    chat, model, auto = (
+        load_chat_tokenizer(ModelConfig(str(model_folder)), DataConfig()),
+        tiny_model(),
+        LoraConfig(2),
+    )
     model.lm_head.weight.data[1:3] = 0  # <|start|>, which the template uses, and <answer>, which it does not
     assert tokens_to_train(auto, model, chat) == []
     assert tokens_to_train(auto, without_an_end(model), chat) == [0, 1]

@@ -94,7 +94,7 @@ tools = [search]
 # A random model makes no call, so each of its replies is read as one.
 CALLING = """
 from padless.batch import Reply, ToolCall
-from padless.data.transcript import Transcript
+from padless.chat.transcript import Transcript
 
 def add_reply(self, *arguments, add=Transcript.add_reply):
     return Reply(add(self, *arguments).text, (ToolCall("call00001", "search", {"query": "a"}),))

@@ -1,7 +1,7 @@
 import pytest
 
+from padless.chat.fields import VerbatimFloat
 from padless.config import RewardConfig
-from padless.data.rows import Written
 from padless.errors import UserError
 from padless.rewards import RunContext, load_rewards
 from tests.rewards.helpers import completion
@@ -46,8 +46,8 @@ def test_f1(text, answer, expected):
         ("0", 0, 1),
         ("18", 18.0, 1),
         ("18.0", 18.0, 1),
-        ("1.50", Written("1.50"), 1),
-        ("1.5", Written("1.50"), 0),
+        ("1.50", VerbatimFloat("1.50"), 1),
+        ("1.5", VerbatimFloat("1.50"), 0),
         ("nan", float("nan"), None),
         ("A", "['A', 'B']", 0),
         ("So: <answer>A", "A", 1),

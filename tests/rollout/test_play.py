@@ -8,14 +8,14 @@ import pytest
 
 from padless.batch import Example
 from padless.config import DataConfig, EnvConfig
-from padless.data import Transcripts
+from padless.data import TranscriptFactory
 from padless.envs import EnvironmentFailed, Environments
 from padless.envs.context import RunContext
 from padless.rollout import Agent
 from padless.rollout.exchange import pack, unpack
 from padless.rollout.generator import owners_of
 from tests.building import generator, sequence
-from tests.data.helpers import chat_with
+from tests.chat.helpers import chat_with
 from tests.tiny import CHAT_TEMPLATE, tiny_model
 
 GAME = """
@@ -47,7 +47,7 @@ def play(tmp_path_factory):
     chat, stop = chat_with(CHAT_TEMPLATE), list("abcdefghijklmnopqrstuvwxyz")
     environments = Environments(EnvConfig("text", str(path), timeout=20), None, RunContext(chat))
     source = generator(tiny_model(), chat, max_new_tokens=60, stop=stop)
-    agent = Agent(environments, Transcripts(chat, DataConfig(), None, None, stop), 4, 400)
+    agent = Agent(environments, TranscriptFactory(chat, DataConfig(), None, None, stop), 4, 400)
 
     def play(*rules, **settings):
         examples = [

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from padless.config import EngineConfig, LoraConfig, ModelConfig, RolloutConfig, RunConfig
-from padless.data import load_chat
+from padless.data import load_chat_tokenizer
 from padless.layout.rows import Layout
 from padless.learner import Learner
 from padless.model.identity import identify
@@ -67,7 +67,7 @@ def connected(url, folder, scratch, rank=0, stop=(), said=None, **settings):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if rank:
         add_lora(model, cfg.lora, seed=0)
-    chat = load_chat(cfg.model, cfg.data)
+    chat = load_chat_tokenizer(cfg.model, cfg.data)
     client = Client(learner_of(Policy(model, None, HEAT), Layout("per_microbatch", 0)))
     expected = Expectations.of(identify(cfg.model), 40, chat, cfg.rollout.stop, model.config.vocab_size)
     engine = VllmEngine(

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from padless.chat.tokenizer import load_tokenizer
 from padless.config import ModelConfig
-from padless.data.vocabulary import load_tokenizer
 from padless.model.classifier import empty_classifier, is_classifier
 from padless.model.file_edits import CONFIG, GENERATION_CONFIG, editing
 from padless.model.loading import empty_model, load_config

@@ -5,25 +5,23 @@ sources (files, tables, hub, tasks) -> columns -> dialogues -> pieces -> store -
 An episode's messages become ids in `transcripts`.
 """
 
-from padless.data.chat import Chat, load_chat
-from padless.data.load import Data, load_data
-from padless.data.mix import Mix, load_mix
-from padless.data.mix_sampler import MixSampler
-from padless.data.samplers import Sampler, make_sampler
-from padless.data.store import Examples
-from padless.data.transcript import Transcript
-from padless.data.transcripts import Transcripts
+from padless.chat.tokenizer import ChatTokenizer, load_chat_tokenizer
+from padless.chat.transcript import Transcript, TranscriptFactory
+from padless.data.examples import Examples
+from padless.data.load import LoadedData, load_data
+from padless.data.mix import DataMix, load_mix
+from padless.data.samplers import BatchSampler, MixSampler, make_sampler
 
 __all__ = [
-    "Chat",
-    "Data",
+    "BatchSampler",
+    "ChatTokenizer",
+    "DataMix",
     "Examples",
-    "Mix",
+    "LoadedData",
     "MixSampler",
-    "Sampler",
     "Transcript",
-    "Transcripts",
-    "load_chat",
+    "TranscriptFactory",
+    "load_chat_tokenizer",
     "load_data",
     "load_mix",
     "make_sampler",

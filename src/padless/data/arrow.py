@@ -5,47 +5,48 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from padless.chat.fields import format_names
 from padless.config import DataConfig
-from padless.data.rows import DECODER, Rows, Source, listing
+from padless.data.rows import JSON_DECODER, NumberedRows, RowSource
 from padless.errors import UserError, first_line
 from padless.paths import digest_files
 
 BATCH_ROWS = 1024
-TOOLS = ("tools", "functions", "arguments")  # fields that a template prints whole
+_TOOL_FIELDS = ("tools", "functions", "arguments")  # fields that a template prints whole
 
 
-def parquet_rows(file: IO[bytes], name: str) -> Rows:
+def read_parquet(file: IO[bytes], name: str) -> NumberedRows:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        yield from _rows(pq.ParquetFile(file).iter_batches(BATCH_ROWS))
+        yield from _iter_rows(pq.ParquetFile(file).iter_batches(BATCH_ROWS))
     except pa.ArrowException as error:
         raise UserError(f"Cannot read {name} as Parquet: {first_line(error)}") from error
 
 
-def is_saved(folder: Path) -> bool:
+def is_saved_dataset(folder: Path) -> bool:
     """Whether `save_to_disk` wrote it."""
     return any((folder / name).is_file() for name in ("state.json", "dataset_dict.json"))
 
 
-def saved_source(folder: Path, split: str | None) -> Source:
+def open_saved_dataset(folder: Path, split: str | None) -> RowSource:
     try:
-        dataset = _datasets().load_from_disk(str(folder), keep_in_memory=False)
+        dataset = _import_datasets().load_from_disk(str(folder), keep_in_memory=False)
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Cannot read {folder}: {first_line(error)}") from error
     if not isinstance(dataset, dict):
-        return _source(str(folder), dataset, "")
+        return _wrap_dataset(str(folder), dataset, "")
     if split not in dataset:
         raise UserError(
-            f"{folder} has the splits {listing(dataset)}. Set data.split or data.eval_split to one."
+            f"{folder} has the splits {format_names(dataset)}. Set data.split or data.eval_split to one."
         )
-    return _source(f"{folder} ({split})", dataset[split], "")
+    return _wrap_dataset(f"{folder} ({split})", dataset[split], "")
 
 
-def hub_source(data: DataConfig, split: str) -> Source:
+def open_hub_dataset(data: DataConfig, split: str) -> RowSource:
     try:
-        dataset = _datasets().load_dataset(
+        dataset = _import_datasets().load_dataset(
             data.name, data.subset, split=split, revision=data.revision, keep_in_memory=False
         )
     except Exception as error:  # the Hub client, the file system and the builders each have their own
@@ -53,56 +54,62 @@ def hub_source(data: DataConfig, split: str) -> Source:
             f"Cannot load the split {split} of {data.name}. Check data.name, data.subset, data.split and the "
             f"connection.\n{' '.join(str(error).split())[:400]}"
         ) from error
-    return _source(f"{data.name} ({split})", dataset, split)
+    return _wrap_dataset(f"{data.name} ({split})", dataset, split)
 
 
-def _datasets() -> Any:
+def _import_datasets() -> Any:
     import datasets  # takes a second or two
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     return datasets
 
 
-def _source(name: str, dataset: Any, split: str) -> Source:
+def _wrap_dataset(name: str, dataset: Any, split: str) -> RowSource:
     # A slice such as `train[:100]` lies in the files of its whole split.
     digest = digest_files(Path(file["filename"]) for file in dataset.cache_files) + split
-    return Source(name, digest, lambda: _rows(dataset.with_format("arrow").iter(BATCH_ROWS)), "row")
+    return RowSource(name, digest, lambda: _iter_rows(dataset.with_format("arrow").iter(BATCH_ROWS)), "row")
 
 
-def _rows(tables: Iterable[Any]) -> Rows:
-    rows = (row for table in tables for row in _table_rows(table))
+def _iter_rows(tables: Iterable[Any]) -> NumberedRows:
+    rows = (row for table in tables for row in _table_to_rows(table))
     return enumerate(rows, 1)
 
 
-def _table_rows(table: Any) -> list[dict[str, Any]]:
+def _table_to_rows(table: Any) -> list[dict[str, Any]]:
     columns = [
-        [value for chunk in getattr(column, "chunks", [column]) for value in _restored(chunk, name in TOOLS)]
+        [
+            value
+            for chunk in getattr(column, "chunks", [column])
+            for value in _restore_values(chunk, name in _TOOL_FIELDS)
+        ]
         for name, column in zip(table.column_names, table.columns)
     ]
     names = table.column_names
     return [dict(zip(names, values)) for values in zip(*columns)]
 
 
-def _restored(array: Any, in_tool: bool) -> list[Any]:
+def _restore_values(array: Any, in_tool: bool) -> list[Any]:
     """The values as they were before Arrow stored them, as far as that can be known."""
     import pyarrow as pa
 
     if isinstance(array.type, pa.JsonType):  # the `Json` feature of `datasets`
-        return [_decoded(text) for text in array.to_pylist()]
+        return [_decode_json(text) for text in array.to_pylist()]
     if pa.types.is_struct(array.type):
-        return _objects(array, in_tool)
+        return _restore_objects(array, in_tool)
     if pa.types.is_map(array.type) or not array.type.num_fields or not hasattr(array, "value_lengths"):
         return array.to_pylist(maps_as_pydicts="lossy" if array.type.num_fields else None)
-    items = iter(_restored(array.flatten(), in_tool))
+    items = iter(_restore_values(array.flatten(), in_tool))
     return [None if size is None else list(islice(items, size)) for size in array.value_lengths().to_pylist()]
 
 
-def _objects(array: Any, in_tool: bool) -> list[Any]:
+def _restore_objects(array: Any, in_tool: bool) -> list[Any]:
     """Arrow gives every object the keys of all its fellows, as nulls, which would show in a tool call."""
     fields = dict(zip(array.type.names, array.flatten()))
     # Where all objects have the same keys, none was added: a call's null argument is then its own.
     even = in_tool and all(f.null_count == array.null_count or f.type == "null" for f in fields.values())
-    columns = {name: _restored(field, in_tool or name in TOOLS) for name, field in fields.items()}
+    columns = {
+        name: _restore_values(field, in_tool or name in _TOOL_FIELDS) for name, field in fields.items()
+    }
     return [
         {name: column[n] for name, column in columns.items() if even or column[n] is not None}
         if valid
@@ -111,8 +118,8 @@ def _objects(array: Any, in_tool: bool) -> list[Any]:
     ]
 
 
-def _decoded(text: str | None) -> Any:
+def _decode_json(text: str | None) -> Any:
     try:
-        return text and DECODER.decode(text)
+        return text and JSON_DECODER.decode(text)
     except (ValueError, RecursionError):  # `datasets` leaves some plain text unencoded
         return text

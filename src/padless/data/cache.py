@@ -10,23 +10,23 @@ from typing import Any
 
 from filelock import FileLock
 
-from padless.data.store import is_whole
+from padless.data.examples import is_complete
 from padless.errors import UserError
 from padless.paths import cache_folder, digest_files
 
 
-def cached(settings: Any, build: Callable[[Path], None]) -> Path:
+def get_or_build(settings: Any, build: Callable[[Path], None]) -> Path:
     """The folder that `build` fills for these settings. It appears whole or not at all."""
     root = cache_folder("data")
-    key = json.dumps([settings, _code_digest()], sort_keys=True, default=str)
+    key = json.dumps([settings, _digest_code()], sort_keys=True, default=str)
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if is_whole(folder):
+    if is_complete(folder):
         return folder
     draft = folder.with_suffix(".draft")
     try:
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if not is_whole(folder):  # or whoever held the lock has built it
+            if not is_complete(folder):  # or whoever held the lock has built it
                 for leftover in (draft, folder):
                     shutil.rmtree(leftover, ignore_errors=True)
                 try:
@@ -43,6 +43,6 @@ def cached(settings: Any, build: Callable[[Path], None]) -> Path:
 
 
 @cache
-def _code_digest() -> str:
+def _digest_code() -> str:
     """Part of the key, so that an edit or an upgrade never meets stale tokens."""
     return digest_files(sorted(Path(__file__).parent.glob("*.py")))

@@ -4,47 +4,76 @@ import re
 from collections import Counter
 
 from padless.batch import Kind, Messages
+from padless.chat.dialogue import (
+    Dialogue,
+    UnusableRow,
+    build_dialogue,
+    is_blank,
+    one_turn,
+    split_conversation,
+)
+from padless.chat.fields import (
+    format_ignore_override,
+    format_names,
+    is_null,
+    normalise_name,
+    parse_messages_strict,
+    parse_structured,
+    to_plain_floats,
+)
+from padless.chat.messages import (
+    MASK_FIELDS,
+    functions_as_tools,
+    normalise_weight,
+    parse_list,
+    read_history,
+    to_messages,
+    to_text,
+)
 from padless.config import DataConfig
 from padless.config.data import SET_BY_PADLESS
-from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, Columns
-from padless.data.inputs import Inputs
-from padless.data.literals import from_json, is_null, label_of, plain_numbers, strict_turns
+from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, ColumnMapper, InputAppender, read_label
+from padless.data.examples import short_digest
 from padless.data.logged_episodes import drop_if_cut_off, is_logged_episode, keep_sampled_replies
-from padless.data.messages import (
-    MASKS,
-    as_history,
-    as_messages,
-    as_text,
-    functions_as_tools,
-    listed,
-    weighed,
+from padless.data.preference_pairs import (
+    includes_prompt,
+    prepend_missing_turns,
+    read_sides,
+    split_shared_text,
+    split_shared_turns,
 )
-from padless.data.pairs import complete, fork, fork_text, holds_its_prompt, sides_of
-from padless.data.rows import MAX_COLUMNS, Row, Unusable, ignoring, listing, plain_name
-from padless.data.store import short_digest
-from padless.data.turns import Dialogue, asked, conversation, is_blank, one_turn
-from padless.data.unused import Unused
+from padless.data.rows import MAX_COLUMNS, Row
+from padless.data.unused_columns import UnusedColumnChecker
 from padless.errors import UserError
 
 # Message fields that need no mention: read here, or checked when the reply is cut.
-READ_FIELDS = frozenset(
-    {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", "thinking", *MASKS}
+_KNOWN_MESSAGE_FIELDS = frozenset(
+    {
+        "role",
+        "content",
+        "tool_calls",
+        "tool_call_id",
+        "reasoning_content",
+        "reasoning",
+        "thinking",
+        *MASK_FIELDS,
+    }
 )
 
 
-def _column_turns(row: Row, parts: dict[str, str]) -> Messages:
+def _read_prompt_column(row: Row, parts: dict[str, str]) -> Messages:
     if key := parts.get("messages"):
-        return as_messages(from_json(row[key], key) or [], "user", key)
+        return to_messages(parse_structured(row[key], key) or [], "user", key)
     if key := parts.get("prompt"):
-        return as_messages(row[key], "user", key)
+        return to_messages(row[key], "user", key)
     return one_turn("user", "")  # for the prompt template to fill
 
 
-def _said(turns: Messages) -> list[tuple[str, str]]:
+def _get_roles_and_texts(turns: Messages) -> list[tuple[str, str]]:
     return [(turn["role"], turn["content"].strip()) for turn in turns if turn["role"] != "system"]
 
 
-def _as_written(prompt: Messages, row: Row, parts: dict[str, str]) -> str | Messages:
+def _get_original_prompt(prompt: Messages, row: Row, parts: dict[str, str]) -> str | Messages:
     """Text where the data gives the prompt as text, and otherwise its turns."""
     if "prompt" not in parts:
         return "" if is_blank(prompt) else prompt
@@ -54,15 +83,15 @@ def _as_written(prompt: Messages, row: Row, parts: dict[str, str]) -> str | Mess
     return prompt[0]["content"]
 
 
-class Dialogues:
+class DialogueReader:
     def __init__(self, data: DataConfig, kind: Kind, has_template: bool, scored: bool = False) -> None:
         self.data = data
         self.kind = kind
         self.has_template = has_template
-        self.columns = Columns(data, kind, scored)
+        self.columns = ColumnMapper(data, kind, scored)
         self.two_systems = self.two_prompts = 0
-        self.inputs = Inputs(self.columns, data.strict_columns)
-        self.unused = Unused(self.columns)
+        self.inputs = InputAppender(self.columns, data.strict_columns)
+        self.unused = UnusedColumnChecker(self.columns)
         self.turn_parts = {"prompt", "completion", "chosen", "rejected", *["answer"] * self._takes_answer}
         self.read_as_turns: Counter[str] = Counter()
         self.message_fields: set[str] = set()
@@ -75,20 +104,20 @@ class Dialogues:
         if self._takes_answer and self.data.compat_version > 1:
             drop_if_cut_off(row, parts)
         is_labelled = self.kind == "labelled" and "chosen" not in parts
-        if "label" in parts and not (label_of(row, parts["label"]) or is_labelled):
-            raise Unusable(LABELLED_FALSE)
+        if "label" in parts and not (read_label(row, parts["label"]) or is_labelled):
+            raise UnusableRow(LABELLED_FALSE)
         for part, key in parts.items():
-            if part not in ("system", "input") and is_null(row[key]):  # `as_text` reads those two
+            if part not in ("system", "input") and is_null(row[key]):  # `to_text` reads those two
                 row[key] = None
             elif (
                 isinstance(row[key], str)
                 and part in self.turn_parts
-                and (turns := strict_turns(row[key], key))
+                and (turns := parse_messages_strict(row[key], key))
             ):
                 row[key] = turns
                 self.read_as_turns[key] += 1
         dialogue = self._shaped(row, parts)
-        dialogue.written = dialogue.written or _as_written(dialogue.prompt, row, parts)
+        dialogue.written = dialogue.written or _get_original_prompt(dialogue.prompt, row, parts)
         dialogue.digest = self._digest(dialogue, row)
         if self.data.strict_columns:
             self.unused.check_media(row, parts, [dialogue.prompt, *dialogue.replies])
@@ -97,7 +126,7 @@ class Dialogues:
         if (self.kind == "replies" or is_labelled) and (
             not dialogue.replies or is_blank(dialogue.replies[0])
         ):
-            raise Unusable("with no reply")
+            raise UnusableRow("with no reply")
         if dialogue.raw or ("text" in parts and "input" in parts):
             if self.data.system_prompt or self.data.prompt_template or "input" in parts:
                 raise UserError(
@@ -106,7 +135,7 @@ class Dialogues:
                 )
             return dialogue
         if ("prompt" in parts or not self.columns.fields) and is_blank(dialogue.prompt):
-            raise Unusable("with no prompt")
+            raise UnusableRow("with no prompt")
         self._dress(dialogue, row, parts)
         self._read_fields(dialogue)
         if self.data.strict_columns:
@@ -128,11 +157,11 @@ class Dialogues:
             )
         if self.inputs.are_in_prompts:
             notes.append("input is in the prompts already, and is not added")
-        if fields := sorted(self.message_fields - READ_FIELDS):
-            notes.append(f"message fields not used, unless by the chat template: {listing(fields)}")
+        if fields := sorted(self.message_fields - _KNOWN_MESSAGE_FIELDS):
+            notes.append(f"message fields not used, unless by the chat template: {format_names(fields)}")
         if unused := self.columns.unused():
             unless = ", unless by the reward" * (self.kind == "prompts")
-            notes.append(f"columns not used{unless}: {listing(unused, 50)}")
+            notes.append(f"columns not used{unless}: {format_names(unused, 50)}")
         return notes
 
     @property
@@ -142,22 +171,28 @@ class Dialogues:
 
     def _digest(self, dialogue: Dialogue, row: Row) -> int:
         replies = dialogue.replies[: {"prompts": 0, "replies": 1}.get(self.kind)]
-        said: list[object] = [_said(turns) for turns in (dialogue.prompt, *replies)]
+        said: list[object] = [_get_roles_and_texts(turns) for turns in (dialogue.prompt, *replies)]
         if is_blank(dialogue.prompt):  # data.prompt_template makes it from other columns
-            said += sorted(str(value) for key, value in row.items() if plain_name(key) in self.columns.fields)
+            said += sorted(
+                str(value) for key, value in row.items() if normalise_name(key) in self.columns.fields
+            )
         return short_digest(repr(said))
 
     def _shaped(self, row: Row, parts: dict[str, str]) -> Dialogue:
         if "text" in parts:
-            return self._text(as_text(row[parts["text"]], parts["text"]))
+            return self._text(to_text(row[parts["text"]], parts["text"]))
         if "chosen" in parts:
             return self._preference(row, parts)
         prompt = self._prompt(row, parts)
         if "messages" in parts:
-            return conversation(prompt, self.kind)
+            return split_conversation(prompt, self.kind)
         if key := parts.get("completion") or (parts["answer"] if self._takes_answer else None):
-            return asked(prompt, [as_messages(row[key], "assistant", key)])
-        return conversation(prompt, self.kind) if prompt and "tool_calls" in prompt[-1] else asked(prompt, [])
+            return build_dialogue(prompt, [to_messages(row[key], "assistant", key)])
+        return (
+            split_conversation(prompt, self.kind)
+            if prompt and "tool_calls" in prompt[-1]
+            else build_dialogue(prompt, [])
+        )
 
     def _read_fields(self, dialogue: Dialogue) -> None:
         """What the messages have besides a role and content."""
@@ -167,10 +202,10 @@ class Dialogues:
                     if len(self.message_fields) < MAX_COLUMNS:
                         self.message_fields.update(map(str, turn))
                     if self.kind != "prompts" and turns is not dialogue.prompt:
-                        turns[number] = weighed(turn)
+                        turns[number] = normalise_weight(turn)
 
     def _prompt(self, row: Row, parts: dict[str, str]) -> Messages:
-        prompt = _column_turns(row, parts)
+        prompt = _read_prompt_column(row, parts)
         if key := parts.get("input"):
             self.inputs.add(prompt, row, key)
         return prompt
@@ -182,33 +217,35 @@ class Dialogues:
 
     def _preference(self, row: Row, parts: dict[str, str]) -> Dialogue:
         keys = [parts[part] for part in ("chosen", "rejected") if part in parts]
-        sides = sides_of(row, keys)
+        sides = read_sides(row, keys)
         if sides[0][0]["role"] != "assistant":  # whole dialogues
-            return self._completed(fork(sides), row, parts)
+            return self._completed(split_shared_turns(sides), row, parts)
         has_prompt = "prompt" in parts or "messages" in parts
-        if has_prompt and holds_its_prompt(row[keys[0]]):
-            has_prompt = not is_blank(_column_turns(row, parts))  # a table has a cell in every row
+        if has_prompt and includes_prompt(row[keys[0]]):
+            has_prompt = not is_blank(_read_prompt_column(row, parts))  # a table has a cell in every row
         if has_prompt or self.columns.fields - {"prompt"}:
             prompt = self._prompt(row, parts)
             # `messages` is often the whole of the chosen dialogue.
-            return asked(prompt[:-1] if "messages" in parts and prompt[-1:] == sides[0] else prompt, sides)
-        if (name := self.columns.prompt_of_pairs) and not holds_its_prompt(row[keys[0]]):
-            raise UserError(f"The row has no {name}. Its columns are: {listing(row)}.")
+            return build_dialogue(
+                prompt[:-1] if "messages" in parts and prompt[-1:] == sides[0] else prompt, sides
+            )
+        if (name := self.columns.prompt_of_pairs) and not includes_prompt(row[keys[0]]):
+            raise UserError(f"The row has no {name}. Its columns are: {format_names(row)}.")
         if not all(isinstance(row[key], str) for key in keys):
             raise UserError(
                 "chosen and rejected hold replies alone. Name the prompt with data.columns.prompt."
             )
-        return self._completed(fork_text([row[key] for key in keys], self.has_template), row, parts)
+        return self._completed(split_shared_text([row[key] for key in keys], self.has_template), row, parts)
 
     def _completed(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> Dialogue:
         """Sides that hold their own prompt gain what the other columns have and they lack."""
-        written = _column_turns(row, parts)
-        if not complete(dialogue, written):
+        written = _read_prompt_column(row, parts)
+        if not prepend_missing_turns(dialogue, written):
             if self.data.strict_columns:
                 name = parts.get("prompt") or parts["messages"]
                 raise UserError(
                     f"{parts['chosen']} is a whole conversation that lacks the text of {name}. Add that, or "
-                    f"leave {name} out with {ignoring(self.columns.ignored, name)}."
+                    f"leave {name} out with {format_ignore_override(self.columns.ignored, name)}."
                 )
             self.two_prompts += 1
         if key := parts.get("input"):
@@ -222,38 +259,38 @@ class Dialogues:
             prompt = dialogue.prompt = list(dialogue.prompt)
             first = next((n for n, turn in enumerate(prompt) if turn["role"] == "user"), None)
             if first is None:
-                raise Unusable("with no prompt")
+                raise UnusableRow("with no prompt")
             prompt[first] = prompt[first] | {"content": self._fill(prompt[first]["content"], row)}
             dialogue.written = dialogue.written or prompt[first]["content"]
         if history:
             self._add_history(dialogue, history)
-        system = as_text(row[parts["system"]], parts["system"]) if "system" in parts else ""
+        system = to_text(row[parts["system"]], parts["system"]) if "system" in parts else ""
         if system and dialogue.prompt[0]["role"] == "system":
             self.two_systems += system != dialogue.prompt[0]["content"]
         if (system := system or self.data.system_prompt or "") and dialogue.prompt[0]["role"] != "system":
             dialogue.prompt = one_turn("system", system) + dialogue.prompt
         if key := parts.get("tools"):
-            dialogue.tools = listed(row[key], key) or None
+            dialogue.tools = parse_list(row[key], key) or None
         if (key := parts.get("functions")) and not dialogue.tools:
             dialogue.tools = functions_as_tools(row[key], key) or None
-        if (key := parts.get("template_kwargs")) and (kwargs := from_json(row[key], key)):
+        if (key := parts.get("template_kwargs")) and (kwargs := parse_structured(row[key], key)):
             if not isinstance(kwargs, dict):
                 raise UserError(f'{key} must be an object, such as {{"enable_thinking": false}}.')
             if reserved := SET_BY_PADLESS & kwargs.keys():
                 raise UserError(f"{key} cannot set {min(reserved)}.")
-            dialogue.template_kwargs = plain_numbers(kwargs)
+            dialogue.template_kwargs = to_plain_floats(kwargs)
 
     def _history(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> Messages:
         """None of it, if the prompt's turns start with it already."""
-        if not (key := parts.get("history")) or not (history := as_history(row[key], key)):
+        if not (key := parts.get("history")) or not (history := read_history(row[key], key)):
             return []
-        earlier, own = _said(history), _said(dialogue.prompt)
+        earlier, own = _get_roles_and_texts(history), _get_roles_and_texts(dialogue.prompt)
         if earlier and own[: len(earlier)] == earlier:
             return []
         if len(own) > 2 and earlier[-2:] == own[-3:-1]:
             raise UserError(
                 f"The prompt's turns hold only the end of {key}. Make them agree, or leave it out with "
-                f"{ignoring(self.columns.ignored, key)}."
+                f"{format_ignore_override(self.columns.ignored, key)}."
             )
         return history
 
@@ -262,23 +299,23 @@ class Dialogues:
         start = dialogue.prompt[0]["role"] == "system"
         turns = dialogue.prompt[:start] + history + dialogue.prompt[start:]
         if self.kind == "replies" and len(dialogue.prompt[start:]) == 1:
-            whole = conversation(turns + dialogue.replies[0], self.kind)
+            whole = split_conversation(turns + dialogue.replies[0], self.kind)
             dialogue.prompt, dialogue.replies = whole.prompt, whole.replies
         else:
             dialogue.prompt = turns
 
     def _fill(self, prompt: str, row: Row) -> str:
-        values = {plain_name(key): value for key, value in row.items()} | {"prompt": prompt}
+        values = {normalise_name(key): value for key, value in row.items()} | {"prompt": prompt}
 
         def fill(match: re.Match[str]) -> str:
             if match[1] is None:
                 return match[0][0]
-            if plain_name(match[1]) not in values:
+            if normalise_name(match[1]) not in values:
                 raise UserError(
-                    f"data.prompt_template has {match[0]}, but the columns are: {listing(row)}. "
+                    f"data.prompt_template has {match[0]}, but the columns are: {format_names(row)}. "
                     "Double a brace that is meant as text."
                 )
-            value = values[plain_name(match[1])]
-            return str(value) if isinstance(value, list | dict) else as_text(value, match[1])
+            value = values[normalise_name(match[1])]
+            return str(value) if isinstance(value, list | dict) else to_text(value, match[1])
 
         return TEMPLATE_FIELD.sub(fill, self.data.prompt_template or "")

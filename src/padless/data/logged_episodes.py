@@ -5,29 +5,30 @@ question and the last reply, so they must not be read as a dialogue of their own
 left out, since it would be learnt with an end of turn that the model never wrote.
 """
 
-from padless.data.literals import as_flag, from_json
-from padless.data.messages import as_messages
-from padless.data.rows import Row, Unusable
+from padless.chat.dialogue import UnusableRow
+from padless.chat.fields import parse_flag, parse_structured
+from padless.chat.messages import to_messages
+from padless.data.rows import Row
 from padless.errors import UserError
 
-NO_WHOLE_REPLY = "of samples with no whole reply"
-_OF_A_SAMPLE = frozenset({"step", "index", "truncated", "reward"})
-_OF_AN_EPISODE = frozenset({"messages", "turns", "end", "tool_calls", "tool_errors"})
+NO_COMPLETE_REPLY = "of samples with no whole reply"
+_SAMPLE_KEYS = frozenset({"step", "index", "truncated", "reward"})
+_EPISODE_KEYS = frozenset({"messages", "turns", "end", "tool_calls", "tool_errors"})
 
 
 def is_logged_sample(row: Row) -> bool:
-    return row.keys() >= _OF_A_SAMPLE
+    return row.keys() >= _SAMPLE_KEYS
 
 
 def is_logged_episode(row: Row) -> bool:
-    return row.keys() >= _OF_AN_EPISODE and row["messages"] not in (None, "")
+    return row.keys() >= _EPISODE_KEYS and row["messages"] not in (None, "")
 
 
 def drop_if_cut_off(row: Row, parts: dict[str, str]) -> None:
     """Of a line whose `completion` is the reply to learn. `parts` has the column of each part."""
     is_learnt = parts.get("completion") == "completion" and is_logged_sample(row)
-    if is_learnt and as_flag(row["truncated"]) and row.get("end") != "out_of_turns":
-        raise Unusable(NO_WHOLE_REPLY)
+    if is_learnt and parse_flag(row["truncated"]) and row.get("end") != "out_of_turns":
+        raise UnusableRow(NO_COMPLETE_REPLY)
 
 
 def keep_sampled_replies(row: Row, asked: dict[str, str]) -> None:
@@ -42,7 +43,7 @@ def keep_sampled_replies(row: Row, asked: dict[str, str]) -> None:
         )
     if "prompt" in asked or "completion" in asked:
         return
-    turns = as_messages(from_json(row["messages"], "messages"), "user", "messages")
+    turns = to_messages(parse_structured(row["messages"], "messages"), "user", "messages")
     replies = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
     try:
         sampled = replies[max(len(replies) - int(float(row["turns"])), 0) :]
@@ -55,6 +56,6 @@ def keep_sampled_replies(row: Row, asked: dict[str, str]) -> None:
     if row["end"] == "cut_off" or (row["end"] == "out_of_room" and sampled[-1:] == [len(turns) - 1]):
         sampled = sampled[:-1]
     if not sampled:
-        raise Unusable(NO_WHOLE_REPLY)
+        raise UnusableRow(NO_COMPLETE_REPLY)
     row["messages"] = turns[: sampled[-1] + 1]
     row.pop("prompt", None)

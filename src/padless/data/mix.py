@@ -2,72 +2,54 @@
 
 import hashlib
 import json
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain
 
-import numpy as np
-from numpy.typing import NDArray
-
-from padless.batch import Example
+from padless.chat.fields import normalise_name
 from padless.config import DataConfig
 from padless.config.data import as_list, reads_key
 from padless.config.parts import Part, in_its_keys, naming
-from padless.data.held_out import Split, Unsplit, hold_out, hold_out_by_tokens, overlap, require_training_rows
-from padless.data.load import Data
-from padless.data.paths import has_splits
-from padless.data.set_columns import with_inherited_columns
-from padless.data.store import Examples
+from padless.data.columns import find_template_columns, get_configured_names, get_nested_field
+from padless.data.examples import ConcatExamples, Examples
+from padless.data.files import has_splits
+from padless.data.held_out import (
+    HeldOutSplit,
+    SplitRequest,
+    count_overlap,
+    hold_out,
+    hold_out_by_tokens,
+    require_training_rows,
+)
+from padless.data.load import LoadedData, open_sources
+from padless.data.rows import RowError
 from padless.errors import UserError
 
 
-class Joined:
-    """Splits end to end. Each example keeps its source, and its index there."""
-
-    def __init__(self, splits: list[Examples]) -> None:
-        self._splits, self._starts = splits, list(accumulate(map(len, splits), initial=0))
-        none = np.zeros(0, np.int64)
-        self.lengths: NDArray[np.int64] = np.concatenate([none, *(each.lengths for each in splits)])
-        self.dropped_lengths = np.concatenate([none, *(each.dropped_lengths for each in splits)])
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __iter__(self) -> Iterator[Example]:
-        return chain.from_iterable(self._splits)
-
-    def __getitem__(self, place: int) -> Example:
-        place = range(len(self))[place]
-        number = bisect_right(self._starts, place) - 1
-        return self._splits[number][place - self._starts[number]]
-
-
 @dataclass(frozen=True)
-class Mix:
+class DataMix:
     """Data that is no mix is one source, with an empty name."""
 
     sources: dict[str, Examples]  # to train on
     sets: dict[str, Examples]  # the sources' held-out rows, and then the evaluation sets
-    train: Examples | Joined
-    eval: Examples | Joined | None
+    train: Examples | ConcatExamples
+    eval: Examples | ConcatExamples | None
     notes: list[str]  # for the run's summary
     fingerprint: str  # of the training examples
 
 
-def load_mix(parts: dict[str, Part], load: Callable[[DataConfig], Data]) -> Mix:
+def load_mix(parts: dict[str, Part], load: Callable[[DataConfig], LoadedData]) -> DataMix:
     loaded = {}
     for name, part in parts.items():
         with naming(part):
             if part.is_set and part.data.eval_split and as_list(part.data.eval_path):
                 _require_splits(part.data)
-            loaded[name] = load(replace(with_inherited_columns(part), eval_fraction=0.0))
-    splits = _splits(parts, loaded)
+            loaded[name] = load(replace(_inherit_columns(part), eval_fraction=0.0))
+    splits = _split_sources(parts, loaded)
 
     sources, sets, notes = dict[str, Examples](), dict[str, Examples](), list[str]()
     for name, part in parts.items():
         data = loaded[name]
-        train, held_out, split_notes = splits.get(name) or Split(data.train, None, [])
+        train, held_out, split_notes = splits.get(name) or HeldOutSplit(data.train, None, [])
         notes += [f"{name}: {in_its_keys(part, note)}" if name else note for note in data.notes + split_notes]
         if not part.is_set and len(train):
             sources[name] = train.named(name)
@@ -75,24 +57,24 @@ def load_mix(parts: dict[str, Part], load: Callable[[DataConfig], Data]) -> Mix:
             raise UserError(f"{part.key} has no rows to train on. To evaluate only, put it under eval.sets.")
         if held_out := held_out or data.eval:
             sets[name] = held_out.named(name)
-    notes += _leaks(parts, sources, sets)
+    notes += _describe_leaks(parts, sources, sets)
 
     digests = {name: examples.fingerprint for name, examples in sources.items()}
     fingerprint = hashlib.sha256(json.dumps(digests).encode()).hexdigest()
-    return Mix(
+    return DataMix(
         sources,
         sets,
-        _joined(sources),
-        _joined(sets) or None,
+        _concatenate(sources),
+        _concatenate(sets) or None,
         notes,
         digests.get("", "") if "" in parts else fingerprint,
     )
 
 
-def _splits(parts: dict[str, Part], loaded: dict[str, Data]) -> dict[str, Split]:
+def _split_sources(parts: dict[str, Part], loaded: dict[str, LoadedData]) -> dict[str, HeldOutSplit]:
     """Of the files and Hub data sets that are trained on. They are split together, since they may overlap."""
     unsplit = {
-        name: Unsplit(loaded[name].train, part.data.eval_fraction, part.env.active)
+        name: SplitRequest(loaded[name].train, part.data.eval_fraction, part.env.active)
         for name, part in parts.items()
         if not part.is_set and reads_key(part.data.source, "split")
     }
@@ -106,8 +88,8 @@ def _splits(parts: dict[str, Part], loaded: dict[str, Data]) -> dict[str, Split]
     return splits
 
 
-def _joined(splits: dict[str, Examples]) -> Examples | Joined:
-    return next(iter(splits.values())) if len(splits) == 1 else Joined(list(splits.values()))
+def _concatenate(splits: dict[str, Examples]) -> Examples | ConcatExamples:
+    return next(iter(splits.values())) if len(splits) == 1 else ConcatExamples(list(splits.values()))
 
 
 def _require_splits(data: DataConfig) -> None:
@@ -115,11 +97,63 @@ def _require_splits(data: DataConfig) -> None:
         raise UserError(f"{data.eval_path} has no splits for data.split to choose from.")
 
 
-def _leaks(parts: dict[str, Part], sources: dict[str, Examples], sets: dict[str, Examples]) -> Iterator[str]:
+def _describe_leaks(
+    parts: dict[str, Part], sources: dict[str, Examples], sets: dict[str, Examples]
+) -> Iterator[str]:
     """Between parts. Each has looked at its own rows, and generated rows are the same by design or never."""
     for name, held_out in sets.items():
         if parts[name].data.eval_fraction and parts[name].data.compat_version > 1:
             continue  # `hold_out` has kept these apart
         others = [examples for source, examples in sources.items() if source != name]
-        if others and reads_key(parts[name].data.source, "split") and (both := overlap(others, held_out)):
+        if (
+            others
+            and reads_key(parts[name].data.source, "split")
+            and (both := count_overlap(others, held_out))
+        ):
             yield f"{name}: {both:,} of {len(held_out):,} held-out rows are also in the training data"
+
+
+# MERGED: The columns that an evaluation set takes over from the training data.
+
+
+def _inherit_columns(part: Part) -> DataConfig:
+    """The set's settings, with each inherited column that it has and puts to no other use."""
+    data = part.data
+    used = get_configured_names(data) | find_template_columns(data)
+    ignored = [
+        *data.ignore_columns,
+        *(name for name in part.inherited_ignored if normalise_name(name) not in used),
+    ]
+    taken = {
+        *map(normalise_name, ignored),
+        *(normalise_name(name) for name in vars(data.columns).values() if name),
+    }
+    offered = {
+        role: name for role, name in part.inherited_columns.items() if normalise_name(name) not in taken
+    }
+
+    def with_columns(columns: dict[str, str]) -> DataConfig:
+        return replace(data, columns=replace(data.columns, **columns), ignore_columns=ignored)
+
+    # A table's header is found by the names that are asked for.
+    absent = (
+        _find_absent_columns(with_columns(offered), set(map(normalise_name, offered.values())))
+        if offered
+        else set()
+    )
+    return with_columns({role: name for role, name in offered.items() if normalise_name(name) not in absent})
+
+
+def _find_absent_columns(data: DataConfig, names: set[str]) -> set[str]:
+    """Those of the columns that no held-out row has."""
+    if not (source := open_sources(data)[1]):
+        return names
+    try:
+        for _, row in source.read():
+            names = names - set(map(normalise_name, row))
+            names = {name for name in names if "." not in name or get_nested_field(row, name) is None}
+            if not names:
+                break
+    except RowError as error:
+        raise UserError(f"{source.name}, {source.unit} {error.number}: {error}") from error
+    return names

@@ -13,9 +13,9 @@ from inspect import Parameter
 from typing import Any
 
 from padless.batch import Example, Messages, Reply, ToolCall
+from padless.chat.fields import is_null
 from padless.config import EnvConfig, validate
-from padless.data.literals import is_null
-from padless.data.records import REWARD_ARGUMENTS
+from padless.data.tokenise import REWARD_ARGUMENTS
 from padless.envs import results
 from padless.envs.context import RunContext, missing_column_error, thread_hint
 from padless.envs.semaphore import FutureSemaphore, Permit

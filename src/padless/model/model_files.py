@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from padless.chat.tokenizer import load_tokenizer
 from padless.config import ModelConfig
-from padless.data.vocabulary import load_tokenizer
 from padless.model import file_edits
 from padless.model.classifier import empty_classifier
 from padless.model.loading import empty_model, load_config

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from padless.chat.tokenizer import find_new_tokens
 from padless.config import RunConfig
-from padless.data.vocabulary import new_tokens
 from padless.errors import UserError
 from padless.model.limits import why_not_in_4_bits, why_not_trainable
 from padless.model.quantising import stored_nf4
@@ -33,7 +33,7 @@ def check_model_changes(cfg: RunConfig, model_config: Any) -> None:
             f"{name} has its weights in 4 bits, and a vLLM server on them cannot take the run's. "
             "Use engine=local, or an unquantised model with model.quantize=nf4."
         )
-    if cfg.model.add_tokens and (new := new_tokens(tokenizer_source(cfg.model))):
+    if cfg.model.add_tokens and (new := find_new_tokens(tokenizer_source(cfg.model))):
         raise UserError(
             f"A vLLM server on {name} cannot learn the token {new[0]!r}. Use engine=local, or add the tokens "
             "with sft.py first and go on from its model/."

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.config import LoraConfig
-from padless.data import Chat
+from padless.data import ChatTokenizer
 from padless.errors import UserError
 
 # Of the median row's length. SmolLM2-135M's <|im_end|> is at 0.015 in the base, and 0.15 once tuned.
@@ -37,7 +37,7 @@ def active_rows(layer: nn.Module) -> TokenRows | None:
     return None if rows is None or rows._disable_adapters else rows
 
 
-def tokens_to_train(lora: LoraConfig, model: Any, chat: Chat) -> list[int]:
+def tokens_to_train(lora: LoraConfig, model: Any, chat: ChatTokenizer) -> list[int]:
     """Under `auto`, the template's untrained tokens, if one of them has to end a reply."""
     if lora.tokens != "auto":
         vocabulary, size = chat.tokenizer.get_vocab(), len(model.get_input_embeddings().weight)

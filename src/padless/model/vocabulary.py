@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from padless.chat.tokenizer import load_tokenizer
 from padless.config import ModelConfig
-from padless.data.vocabulary import load_tokenizer
 from padless.errors import UserError
 from padless.model.source import tokenizer_source
 

@@ -9,9 +9,9 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from padless.batch import Completion, Example
+from padless.chat.special_tokens import SpecialTokenEscaper
+from padless.chat.tokenizer import ChatTokenizer, collect_eos_ids
 from padless.config import ModelConfig, RewardConfig
-from padless.data.chat import Chat, eos_ids_of
-from padless.data.markers import Markers
 from padless.errors import UserError, first_line
 from padless.rewards.base import ScoringAborted, ShouldStop, describe_completion
 from padless.rewards.classifier_loading import load_classifier, load_classifier_tokenizer
@@ -116,7 +116,7 @@ class ClassifierReward:
             truncation=True,
             max_length=self.max_length,
         )
-        if Markers.has_stand_in(texts[0]):
+        if SpecialTokenEscaper.has_stand_in(texts[0]):
             ids = self.markers.encode(texts[0])[-self.max_length :]
             return {name: [int(name == "attention_mask")] * len(ids) for name in encoding} | {
                 "input_ids": ids
@@ -153,10 +153,12 @@ class ClassifierReward:
         return torch.allclose(alone, padded, rtol=tolerance, atol=tolerance)
 
 
-def _turn_markers(tokenizer: Any, eos: int | list[int] | None) -> Markers:
+def _turn_markers(tokenizer: Any, eos: int | list[int] | None) -> SpecialTokenEscaper:
     """The tokens that training keeps as text. All special ones, if the template is not one to train with."""
     if tokenizer.chat_template:
         with suppress(UserError):
-            return Chat(tokenizer, tokenizer.chat_template, {}, eos_ids_of(tokenizer, eos)).markers
+            return ChatTokenizer(
+                tokenizer, tokenizer.chat_template, {}, collect_eos_ids(tokenizer, eos)
+            ).markers
     special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-    return Markers(special, getattr(tokenizer, "backend_tokenizer", None))
+    return SpecialTokenEscaper(special, getattr(tokenizer, "backend_tokenizer", None))

@@ -9,7 +9,7 @@ import numpy as np
 
 from padless.batch import Completion, End, Episode, Example, Tokens, Turn, sequences_of
 from padless.config import RolloutConfig
-from padless.data import Transcripts
+from padless.data import TranscriptFactory
 from padless.envs import Environments, EnvResult
 from padless.rollout.engine import UNTRUNCATED, Request, Truncation, Vocabulary, key_of
 from padless.rollout.missing_scores import EARLY_ENDS, forfeit
@@ -23,7 +23,7 @@ class Agent:
     """What it takes to play more than one turn."""
 
     environments: Environments
-    transcripts: Transcripts
+    transcripts: TranscriptFactory
     max_turns: int
     max_length: int  # of a turn's prompt and reply
     # Starts the rewards that read instances, if there are any, and whether one of them takes whole groups.

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from padless.batch import Batch, Example, Sequence
 from padless.config import SamplerConfig
-from padless.data import Sampler
+from padless.data import BatchSampler
 from padless.errors import UserError
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.padding import Padding
@@ -133,7 +133,7 @@ class DryRun:
                     )
         return paddings
 
-    def _batch(self, sampler: Sampler, step: int) -> Batch:
+    def _batch(self, sampler: BatchSampler, step: int) -> Batch:
         examples = [self.job.data.train[index] for index in sampler.batch(step - 1)]
         if self.job.needs.rollouts:
             return Batch.of(map(self._imagined_group, examples))

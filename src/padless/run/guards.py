@@ -1,7 +1,7 @@
 """Whether a step of RL had anything to teach the policy."""
 
 from padless.config import EngineConfig, RunConfig
-from padless.data import Chat
+from padless.data import ChatTokenizer
 from padless.errors import NoSignal, UnfitDefault, UserError
 from padless.parallel.ranks import Ranks
 from padless.rewards.reply import ReplyExtractor
@@ -77,7 +77,7 @@ def _why(metrics: dict[str, float], cfg: RunConfig) -> str:
 # MERGED: Stops a run whose default limit on new tokens is too low for a reasoning model.
 
 
-def require_room_to_reason(rollout: Rollout, chat: Chat, limit: int, ranks: Ranks) -> None:
+def require_room_to_reason(rollout: Rollout, chat: ChatTokenizer, limit: int, ranks: Ranks) -> None:
     """Collective. A reply that is cut off in its reasoning has no answer, so rewards would measure length."""
     wrapper, episodes = ReplyExtractor(chat), rollout.episodes
     cut_off = [each.completion for each in episodes if each.completion and each.end == "cut_off"]

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 
 from padless.batch import Batch, Example
+from padless.chat.tokenizer import describe_vocab_mismatch, load_tokenizer
 from padless.config import DataConfig, ModelConfig, RunConfig, SamplerConfig
 from padless.config.parts import Part
 from padless.data import (
-    Chat,
-    Data,
+    BatchSampler,
+    ChatTokenizer,
+    DataMix,
     Examples,
-    Mix,
+    LoadedData,
     MixSampler,
-    Sampler,
-    load_chat,
+    load_chat_tokenizer,
     load_data,
     load_mix,
     make_sampler,
 )
-from padless.data.vocabulary import load_tokenizer, other_tokens
 from padless.errors import UserError
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.plan import Planner
@@ -49,15 +49,18 @@ class Job:
     cfg: RunConfig
     needs: RecipeSpec
     model_config: Any
-    chat: Chat
+    chat: ChatTokenizer
     parts: dict[str, Part]
-    data: Mix
-    sampler: Sampler
+    data: DataMix
+    sampler: BatchSampler
     routers: Routers | None  # None without a balancing loss
 
     @classmethod
     def prepare(cls, cfg: RunConfig, needs: RecipeSpec) -> "Job":
-        model_config, chat = load_config(cfg.model), load_chat(tokenizer_source(cfg.model), cfg.data)
+        model_config, chat = (
+            load_config(cfg.model),
+            load_chat_tokenizer(tokenizer_source(cfg.model), cfg.data),
+        )
         check_model_changes(cfg, model_config)
         room, new_tokens = _room(cfg, model_config), needs.new_tokens
         if not needs.can_generate:
@@ -76,7 +79,7 @@ class Job:
             )
         routers = Routers.to_balance(cfg.model, model_config, by_default=not needs.rollouts)
 
-        def load(data: DataConfig) -> Data:
+        def load(data: DataConfig) -> LoadedData:
             return load_data(data, chat, needs.kind, cfg.seed, room - new_tokens, not needs.can_generate)
 
         data = load_mix(parts := cfg.parts, load)
@@ -102,7 +105,7 @@ class Job:
         config, name = load_config(teacher), teacher.name_or_path
         if is_classifier(config):
             raise UserError(f"The teacher {name} is a classifier, not a language model.")
-        if unlike := other_tokens(self.chat.tokenizer, load_tokenizer(tokenizer_source(teacher))):
+        if unlike := describe_vocab_mismatch(self.chat.tokenizer, load_tokenizer(tokenizer_source(teacher))):
             raise UserError(
                 f"The teacher {name} has another tokenizer than {self.cfg.model.name_or_path}: {unlike}. "
                 "Take a teacher of the student's family, or train on its text with sft.py."
@@ -242,7 +245,7 @@ class Job:
         return int(np.clip(typical + min(2 * typical, CPU_ROOM_TO_SHARE), CPU_TOKENS, CPU_MOST_TOKENS))
 
 
-def _keep_its_pad(chat: Chat, name: str, pad_id: int | None) -> None:
+def _keep_its_pad(chat: ChatTokenizer, name: str, pad_id: int | None) -> None:
     """A classifier reads the last token that is not its own config's pad."""
     if pad_id is not None:
         chat.pad_id = pad_id
@@ -263,7 +266,7 @@ def _in_the_keys_of(section: str) -> Iterator[None]:
         raise UserError(re.sub(keys, f"{section}.", str(error))) from error
 
 
-def build_sampler(cfg: SamplerConfig, parts: dict[str, Part], data: Mix, batch_size: int) -> Sampler:
+def build_sampler(cfg: SamplerConfig, parts: dict[str, Part], data: DataMix, batch_size: int) -> BatchSampler:
     if "" in parts or not data.sources:
         return make_sampler(cfg, data.train.lengths, batch_size)
     lengths = {name: examples.lengths for name, examples in data.sources.items()}

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from padless.batch import Completion, Example
+from padless.chat.fields import normalise_name
 from padless.config.parts import Part, naming
-from padless.data import Examples, Transcripts
-from padless.data.paths import has_tables
-from padless.data.rows import plain_name
+from padless.data import Examples, TranscriptFactory
+from padless.data.files import has_csv_files
 from padless.envs import EnvironmentFailed, Environments
 from padless.envs.tools import BrokenToolDetector
 from padless.errors import UserError
@@ -58,7 +58,9 @@ class SourceTask:
         job, data, env = self.job, self.part.data, self.part.env
         return Agent(
             environments,
-            Transcripts(job.chat, data, environments.tools, env.response_template, job.cfg.rollout.stop),
+            TranscriptFactory(
+                job.chat, data, environments.tools, env.response_template, job.cfg.rollout.stop
+            ),
             env.max_turns,
             job.room,
             score_instances=self._score_instances if self.rewards.reads_instances else None,
@@ -142,7 +144,7 @@ class SourceTask:
         job, data = self.job, self.part.data
         columns = self._columns() if self.part.reward.functions or self.part.env.active else ()
         steps_an_epoch = len(job.sampler) if job.steps else 1
-        is_table = any(map(has_tables, filter(None, (data.path, data.eval_path))))
+        is_table = any(map(has_csv_files, filter(None, (data.path, data.eval_path))))
         return RunContext(
             job.chat,
             columns,
@@ -158,7 +160,7 @@ class SourceTask:
         for examples in self._splits:
             parts = examples.facts["columns"]
             if name := parts.get("prompt") or parts.get("messages") or parts.get("text"):
-                names += [name, plain_name(name)]
+                names += [name, normalise_name(name)]
         return tuple(dict.fromkeys(names))
 
     def _columns(self) -> tuple[str, ...]:

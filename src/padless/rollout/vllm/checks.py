@@ -7,7 +7,7 @@ from statistics import fmean, linear_regression
 
 import numpy as np
 
-from padless.data import Chat
+from padless.data import ChatTokenizer
 from padless.errors import UserError
 from padless.model.identity import Record
 from padless.rollout.vllm.server import Refused, Server
@@ -38,7 +38,9 @@ class Expectations:
     spread_text: str
 
     @classmethod
-    def of(cls, model: Record, context: int, chat: Chat, stop: list[str], vocabulary: int) -> "Expectations":
+    def of(
+        cls, model: Record, context: int, chat: ChatTokenizer, stop: list[str], vocabulary: int
+    ) -> "Expectations":
         """`vocabulary` is the number of the model's embeddings."""
         ids = [token for token in chat.encode([chat.bos + TEXT])[0] if token < vocabulary]
         evenly = np.linspace(0, min(vocabulary, len(chat.tokenizer)) - 1, SPREAD, dtype=int)

@@ -1,0 +1,225 @@
+"""`data=cities`: name the one city that a note mentions among sentences about other things."""
+
+import hashlib
+import json
+import operator
+import random
+
+from padless.batch import Kind
+from padless.data.rows import Row, RowSource
+from padless.errors import UserError
+
+HELD_OUT_NOTES = 32
+MAX_FILLERS = 12
+QUESTION = "Which city does this note mention? Answer with one word."
+CITIES = (
+    *("Paris", "London", "Berlin", "Madrid", "Rome", "Vienna", "Dublin", "Oslo", "Athens", "Cairo"),
+    *("Tokyo", "Seoul", "Sydney", "Toronto", "Boston", "Chicago", "Lima", "Delhi", "Moscow", "Prague"),
+)
+HELD_OUT_CITIES = ("Lisbon", "Warsaw", "Nairobi", "Denver", "Bangkok", "Helsinki", "Munich", "Seattle")
+PEOPLE = ("Anna", "Ben", "Carla", "David", "Emma", "Felix", "Grace", "Hugo", "Irene", "Jack", "Karen", "Leo")
+MENTIONS = (
+    "{person} lives in {city}.",
+    "{person} moved to {city} last year.",
+    "{person} is flying to {city} next week.",
+    "{person} sent a postcard from {city}.",
+)
+FILLERS = (
+    "The kettle needs a new lid.",
+    "It rained for most of the morning.",
+    "The meeting was moved to the afternoon.",
+    "Someone left a scarf on the chair.",
+    "The printer is out of paper again.",
+    "We should buy more apples.",
+    "The dog slept under the table.",
+    "Dinner will be a little late.",
+    "The blue folder is on the top shelf.",
+    "Nobody has watered the plants.",
+    "The bus was almost empty.",
+    "A parcel arrived just before noon.",
+    "The stairs were painted last month.",
+    "There is fresh bread in the kitchen.",
+    "The clock in the hall runs slow.",
+    "Please close the window at night.",
+)
+WORDY_REPLIES = (
+    "The note mentions {city}.",
+    "The city in this note is {city}.",
+    "It mentions the city of {city}.",
+)
+
+
+def generate_cities(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
+    """Each row has the columns of every kind."""
+    rng = random.Random("held out")
+    held_out = [
+        _make_note(rng, (CITIES, HELD_OUT_CITIES)[n % 2], wordy=n % 4 < 2) for n in range(HELD_OUT_NOTES)
+    ]
+    taken = {row["prompt"] for row in held_out}
+    rng = random.Random(seed)
+    train: list[Row] = []
+    while len(train) < size:
+        row = _make_note(rng, CITIES, wordy=len(train) % 2 == 0)
+        if row["prompt"] not in taken:
+            train.append(row)
+    return train, held_out
+
+
+def _make_note(rng: random.Random, cities: tuple[str, ...], wordy: bool) -> Row:
+    city, other = rng.sample(cities, 2)
+    sentences = rng.sample(FILLERS, rng.randint(0, MAX_FILLERS))
+    mention = rng.choice(MENTIONS).format(person=rng.choice(PEOPLE), city=city)
+    sentences.insert(rng.randint(0, len(sentences)), mention)
+    # An instruction-tuned model knows the city already, but would rather answer with a sentence.
+    sentence = rng.choice(WORDY_REPLIES).format(city=city)
+    prompt = f"{' '.join(sentences)}\n\n{QUESTION}"
+    return {"prompt": prompt, "answer": city, "chosen": city, "rejected": sentence if wordy else other}
+
+
+# MERGED: `data=drawers`: the games that `envs/tasks/drawers.py` plays.
+
+HELD_OUT_GAMES = 32
+DRAWERS = 3
+COLOURS = ("red", "blue", "green", "yellow", "black", "white")
+PAPERS = ("note", "letter", "ticket", "postcard", "diary", "receipt")
+
+
+def generate_drawers(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
+    if kind != "prompts":
+        raise UserError("data=drawers has no replies to learn from. Play it with grpo.py env=drawers.")
+    rng = random.Random("held out")
+    held_out = [_make_game(rng, (CITIES, HELD_OUT_CITIES)[n % 2]) for n in range(HELD_OUT_GAMES)]
+    taken = set(map(_get_placement, held_out))
+    rng = random.Random(seed)
+    train: list[Row] = []
+    while len(train) < size:
+        if _get_placement(row := _make_game(rng, CITIES)) not in taken:
+            train.append(row)
+    return train, held_out
+
+
+def _make_game(rng: random.Random, cities: tuple[str, ...]) -> Row:
+    drawers = {}
+    for colour, paper, city in zip(*(rng.sample(each, DRAWERS) for each in (COLOURS, PAPERS, cities))):
+        text = rng.choice(MENTIONS).format(person=rng.choice(PEOPLE), city=city)
+        drawers[colour] = {"paper": paper, "text": text, "city": city}
+    places = " ".join(f"The {held['paper']} is in the {colour} drawer." for colour, held in drawers.items())
+    wanted = rng.choice(list(drawers.values()))
+    prompt = f"{places}\n\nWhere is the {wanted['paper']}? Answer in one short sentence."
+    return {"prompt": prompt, "answer": wanted["city"], "drawers": drawers}
+
+
+def _get_placement(row: Row) -> frozenset[tuple[str, str]]:
+    """What is in which drawer. A game that says the same in another order is the same game."""
+    return frozenset((colour, held["paper"]) for colour, held in row["drawers"].items())
+
+
+# MERGED: `data=calculator`: arithmetic that a small model gets wrong unless it calls `envs/tasks/calculator.py`.
+# MERGED: SFT shows the call on each operation's first story alone, which leaves RL the others to learn.
+
+HELD_OUT_QUESTIONS = 48
+UNAIDED_EVERY = 4  # SFT rows with no tool, or the model could not answer at all without one
+# As an environment describes the function. A test holds them equal.
+CALCULATOR_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "calculator",
+        "description": "Does arithmetic.",
+        "parameters": {
+            "type": "object",
+            "properties": {"expression": {"type": "string", "description": "numbers and + - * /"}},
+            "required": ["expression"],
+        },
+        "return": {"type": "string"},
+    },
+}
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+STORIES = {
+    "+": (
+        "A shop has {a} {things} and buys {b} more. How many does it have now?",
+        "A shop sold {a} {things} in May and {b} in June. How many did it sell?",
+        "Anna lost {a} {things} and Ben lost {b}. How many did they lose in all?",
+    ),
+    "-": (
+        "A shop has {a} {things} and sells {b}. How many are left?",
+        "Anna has {a} {things} and Ben has {b}. How many more does Anna have?",
+        "Of {a} {things}, {b} are broken. How many are whole?",
+    ),
+    "*": (
+        "There are {a} boxes with {b} {things} in each. How many {things} is that?",
+        "A shop sells {a} {things} a day. How many does it sell in {b} days?",
+        "Anna sells {a} {things} for {b} cents each. How many cents does she get?",
+    ),
+    "/": (
+        "{a} {things} are divided among {b} people. How many does each get?",
+        "{a} {things} are split into {b} equal piles. How many are in one pile?",
+        "Ben puts {a} {things} into {b} equal rows. How long is a row?",
+    ),
+}
+THINGS = ("apples", "nails", "coins", "books", "stamps", "eggs")
+
+_Problem = tuple[int, str, int]
+
+
+def generate_calculator(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
+    if kind in ("pairs", "labelled"):
+        raise UserError("data=calculator has no pairs. Use it with sft.py, or with grpo.py env=calculator.")
+    rng = random.Random("held out")
+    held_out = [_draw_problem(rng, sign) for sign in [*OPERATIONS] * (HELD_OUT_QUESTIONS // len(OPERATIONS))]
+    taken = {frozenset(each) for each in held_out}  # in either order
+
+    def rows(sums: list[_Problem], rng: random.Random) -> list[Row]:
+        if kind == "prompts":
+            return [_make_word_problem(rng, *each) for each in sums]
+        return [
+            _make_worked_dialogue(rng, *each, aided=n % UNAIDED_EVERY > 0) for n, each in enumerate(sums, 1)
+        ]
+
+    own = random.Random(f"{kind} {seed}")
+    train: list[_Problem] = []
+    while len(train) < size:
+        if frozenset(each := _draw_problem(own, own.choice([*OPERATIONS]))) not in taken:
+            train.append(each)
+    return rows(train, own), rows(held_out, rng)
+
+
+def _draw_problem(rng: random.Random, sign: str) -> _Problem:
+    if sign in "+-":
+        smaller, larger = sorted(rng.sample(range(1000, 10_000), 2))
+        return larger, sign, smaller
+    a, b = rng.randrange(101, 1000), rng.randrange(12, 100)
+    return (a if sign == "*" else a * b), sign, b
+
+
+def _make_word_problem(rng: random.Random, a: int, sign: str, b: int) -> Row:
+    prompt = rng.choice(STORIES[sign]).format(a=a, b=b, things=rng.choice(THINGS))
+    return {"prompt": prompt, "answer": str(OPERATIONS[sign](a, b))}
+
+
+def _make_worked_dialogue(rng: random.Random, a: int, sign: str, b: int, aided: bool) -> Row:
+    expression, result = f"{a} {sign} {b}", str(OPERATIONS[sign](a, b))
+    question = {"role": "user", "content": STORIES[sign][0].format(a=a, b=b, things=rng.choice(THINGS))}
+    reply = {"role": "assistant", "content": f"It is {result}."}
+    if not aided:
+        return {"messages": [question, reply]}
+    call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": expression}}}
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    returned = {"role": "tool", "name": "calculator", "content": result}
+    return {"messages": [question, calling, returned, reply], "tools": [CALCULATOR_TOOL]}
+
+
+# MERGED: The built-in tasks' rows, generated from a seed.
+# MERGED: A task's held-out rows are the same for every seed, so that runs compare, and never occur in training.
+
+_TASKS = {"cities": generate_cities, "drawers": generate_drawers, "calculator": generate_calculator}
+
+
+def open_task(name: str, kind: Kind, size: int, seed: int) -> tuple[RowSource, RowSource]:
+    train, held_out = _TASKS[name](kind, size, seed)
+    return _wrap_rows(name, train), _wrap_rows(f"held-out {name}", held_out)
+
+
+def _wrap_rows(name: str, rows: list[Row]) -> RowSource:
+    return RowSource(
+        name, hashlib.sha256(json.dumps(rows).encode()).hexdigest(), lambda: enumerate(rows, 1), "row"
+    )

@@ -1,0 +1,199 @@
+"""Reading tool calls from whatever a model wrote."""
+
+import json
+import random
+import re
+
+import pytest
+
+from padless.chat.tool_calls import MALFORMED, NOT_JSON, ONE_CALL, UNCLOSED
+from padless.config import DataConfig
+from padless.data import TranscriptFactory
+from padless.errors import UserError
+from tests.chat.episodes import (
+    ARGUMENTS,
+    FAMILIES,
+    TOOLS,
+    WRITES,
+    Played,
+    answer_of,
+    call_of,
+    chat_of,
+    transcripts_of,
+)
+from tests.chat.helpers import chat_with
+
+
+def hermes(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def with_arguments(arguments):
+    return hermes(f'{{"name": "tide", "arguments": {arguments}}}')
+
+
+@pytest.mark.parametrize(
+    ("family", "written", "error"),
+    [
+        ("qwen2_5", hermes("[1]"), MALFORMED),
+        ("qwen2_5", hermes("{'name': 'tide'}"), NOT_JSON),
+        ("qwen2_5", hermes('{"name": 1, "arguments": {}}'), MALFORMED),
+        ("qwen2_5", hermes('{"name": "tide", "parameters": {"port": "Brest"}}'), MALFORMED),
+        ("qwen2_5", with_arguments("[1]"), MALFORMED),
+        ("qwen2_5", with_arguments('{"days": NaN}'), MALFORMED),
+        ("qwen2_5", with_arguments('{"port": "\\ud800"}'), MALFORMED),
+        ("qwen2_5", with_arguments('{"hours": ' + "[" * 400 + "]" * 400 + "}"), MALFORMED),
+        ("qwen2_5", with_arguments("{}").removesuffix("</tool_call>"), UNCLOSED),
+        ("qwen3_5_think", hermes("<function=tide>\n<parameter=port>\nBrest\n</function>"), MALFORMED),
+        ("qwen3_5_think", hermes("<parameter=port>\nBrest\n</parameter>\n</function>"), MALFORMED),
+        ("qwen3_5_think", hermes('{"name": "tide", "arguments": {}}'), UNCLOSED),
+        ("llama3_1", '{"name": "tide", "parameters": {"port"', NOT_JSON),
+        ("llama3_1", '{"name": "tide", "arguments": {}}', MALFORMED),
+        ("llama3_1", "; ".join([WRITES["llama3_1"][1]] * 2), ONE_CALL),
+        ("glm4moe", "<tool_call>tide\n<arg_key>port</arg_key>\n</tool_call>", MALFORMED),
+        ("glm4moe", "<tool_call></tool_call>", MALFORMED),
+        ("gptoss", " to=functions.tide<|channel|>commentary json<|message|>{", NOT_JSON),
+        ("chatml_tools", "<call>tide 1+2</call>", NOT_JSON),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_call_is_an_error_that_the_next_turn_sees(family, written, error):
+    played = Played(transcripts_of(family))
+    reply = played.reply(WRITES[family][0] + written + WRITES[family][2])
+    assert (reply.text, [call.error for call in reply.calls]) == ("", [error])
+    played.observe()
+    assert error in played.added()
+    assert json.dumps(written.strip())[1:-1] in json.dumps(played.transcript.messages[1])
+
+
+def test_a_bad_call_spoils_neither_the_others_nor_the_text():
+    played, good = Played(transcripts_of("qwen3")), WRITES["qwen3"][1]
+    calls = good + hermes("{") + hermes('{"name": "now"}')
+    reply = played.reply(f"<think>{good}</think>One {calls}two<|im_end|>")
+    assert reply.text == "One two"
+    assert [(call.arguments, call.error) for call in reply.calls] == [
+        (ARGUMENTS, None),
+        ({}, NOT_JSON),
+        ({}, None),
+    ]
+    assert len({call.id for call in reply.calls}) == 3
+
+
+@pytest.mark.parametrize(
+    ("family", "written", "text", "calls"),
+    [
+        ("llama3_1", '{"name": "Brest", "tide": 4}<|eot_id|>', '{"name": "Brest", "tide": 4}', 0),
+        ("qwen3_5_think", "Still thinking<|im_end|>", "", 0),
+        ("qwen2_5", "<think>Hmm</think> High.<|im_end|>", "<think>Hmm</think> High.", 0),
+        ("gptoss", "<|channel|>final<|message|>Sail to=Brest<|return|>", "Sail to=Brest", 0),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hmm<|end|><|start|>assistant<|channel|>commentary<|message|>Wait"
+            "<|end|><|start|>assistant<|channel|>commentary to=functions.tide <|constrain|>json"
+            "<|message|>{}<|call|>",
+            "Wait",
+            1,
+        ),
+    ],
+)
+def test_text_reasoning_and_calls_are_told_apart(family, written, text, calls):
+    played = Played(transcripts_of(family))
+    reply = played.reply(written)
+    assert (reply.text, [(call.name, call.error) for call in reply.calls]) == (text, [("tide", None)] * calls)
+    played.observe()
+    assert played.prompt()[-8:] == played.oracle()[-8:]
+
+
+def test_a_stop_string_may_close_a_call():
+    played = Played(transcripts_of("qwen2_5", stop=("</tool_call>",)))
+    assert played.reply(WRITES["qwen2_5"][1]).calls[0].arguments == ARGUMENTS
+    played.observe()
+    assert played.added() and played.prompt() == played.oracle()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_without_tools_a_call_is_text(family):
+    reply = Played(transcripts_of(family, False)).reply(call_of(family))
+    assert not reply.calls
+    assert reply.text.endswith(WRITES[family][1].strip())
+    assert "Hmm" not in reply.text
+
+
+def test_what_a_template_writes_around_an_answer_is_not_its_text():
+    played = Played(transcripts_of("cohere2", False))
+    assert played.reply("High.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>").text == "High."
+    played.observe()
+    assert played.added() and played.prompt() == played.oracle()
+
+
+@pytest.mark.parametrize("tools", [True, False])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_dialogue_goes_on_after_any_garbage(family, tools):
+    rng, transcripts = random.Random(0), transcripts_of(family, tools)
+    chat, good = transcripts.chat, [call_of(family), answer_of(family)]
+    parts = re.findall(r"<[^<>]*>|\w+|.", "".join(good), re.DOTALL) + list(chat.tokenizer.get_added_vocab())
+    for _ in range(8):
+        played = Played(transcripts)
+        for _ in range(4):
+            written = re.findall(
+                r"<[^<>]*>|\w+|.", "".join(rng.choices(good, k=rng.randint(0, 2))), re.DOTALL
+            )
+            for _ in range(rng.randint(0, 4)):
+                place = rng.randint(0, len(written))
+                written[place : place + rng.randint(0, 3)] = rng.choices(parts, k=rng.randint(0, 3))
+            ids = played.ids("".join(written)) + rng.choices(range(256), k=rng.randint(0, 1))
+            ids = [token for token in ids if token not in chat.stop_ids] + [rng.choice(sorted(chat.stop_ids))]
+            reply = played.reply(ids)
+            assert all(call.error or isinstance(call.arguments, dict) for call in reply.calls)
+            played.observe("Padless goes on")
+            said = played.transcript.messages[-1]["content"]
+            assert said in chat.decode(played.prompt())[-len(said) - 80 :]
+        json.dumps(played.transcript.messages, allow_nan=False, ensure_ascii=False).encode()
+
+
+# Calls in a form that no built-in response template reads, and at most one a turn.
+OTHER_FORM = (
+    "{{ tools | tojson }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in (m.tool_calls or [])[:1] %}[run {{ call.function | tojson }} run]{% endfor %}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+RUN = '[run {"name": "tide", "arguments": {}} run]'
+
+
+def response_template(opener):
+    calls = {"open": opener, "close": "run]", "content": "json", "repeats": True}
+    return {"start_anchor": "<|start|>assistant\n", "fields": {"content": {}, "tool_calls": calls}}
+
+
+def test_the_users_response_template_comes_before_the_tokenizers_and_that_before_a_built_in(tmp_path):
+    chat, path = chat_with(OTHER_FORM), tmp_path / "calls.json"
+
+    def errors(written, named=None):
+        played = Played(TranscriptFactory(chat, DataConfig(), TOOLS, named, []))
+        return [call.error for call in played.reply(written + "<|end|>").calls]
+
+    with pytest.raises(UserError, match=r"no built-in response template.*env.response_template"):
+        errors(RUN)
+    chat.tokenizer.response_template = response_template("[run")
+    assert errors(RUN) == [None]
+    assert errors(RUN * 2) == [ONE_CALL]
+    assert errors(RUN.replace("[run", "[do")) == []
+    path.write_text(json.dumps(response_template(["[run", "[do"])))
+    assert errors(RUN.replace("[run", "[do"), str(path)) == [None]
+
+
+@pytest.mark.parametrize(
+    ("named", "content", "message"),
+    [
+        ("glm", "", "cannot read a call as the chat template writes it"),
+        ("hermez", "", "must be one of hermes"),
+        (None, "{", "or a JSON file"),
+        (None, "null", "must hold a JSON object"),
+        (None, '{"fields": {}}', "is not valid"),
+        (None, '{"start_anchor": "a", "fields": {"content": {}}}', "cannot read a call"),
+    ],
+)
+def test_a_response_template_that_cannot_work_is_refused(tmp_path, named, content, message):
+    (tmp_path / "calls.json").write_text(content)
+    with pytest.raises(UserError, match=message):
+        TranscriptFactory(chat_of("qwen2_5"), DataConfig(), TOOLS, named or str(tmp_path / "calls.json"), [])
