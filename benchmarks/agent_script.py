@@ -55,8 +55,8 @@ class Script:
 
 
 def force_in_padless(script: Script) -> None:
-    from padless.rollout.engine import Request
-    from padless.rollout.local.engine import LocalEngine
+    from padless.engines.interface import Request
+    from padless.engines.local.engine import LocalEngine
 
     append, replies = LocalEngine._append, {}
 

@@ -18,7 +18,7 @@ from harness import data_parser, print_table
 from transformers import AutoTokenizer
 from versus_cases import gsm8k_solutions
 
-from padless.rollout.local import fast
+from padless.engines.local import fast_decoder
 from padless.selftest.sampling import complete, requests_for
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
@@ -35,7 +35,7 @@ def count(prompts: list[list[int]]) -> Iterator[list[object]]:
     model = tiny_model(num_hidden_layers=1, max_position_embeddings=2**15)
     for kernel, dtype in KERNELS.items():
         for limit, rows in ((512, 64), (16384, 64), (16384, 24)):
-            with pretend_gpu() as card, mock.patch.object(fast, "MOST_ROWS", rows):
+            with pretend_gpu() as card, mock.patch.object(fast_decoder, "MAX_ROWS", rows):
                 source, reads = engine(model, Letters(frozenset([0])), dtype, cache_gib=0.01), CacheReads()
                 card.calls.clear()
                 complete(reads.watching(source), requests_for(prompts, GROUP_SIZE, limit))

@@ -11,13 +11,13 @@ from torch import Tensor
 
 
 def fix_in_padless(lengths: list[int]) -> None:
-    from padless.rollout.engine import Load, Request
-    from padless.rollout.local.engine import LocalEngine
+    from padless.engines.interface import Request, Workload
+    from padless.engines.local.engine import LocalEngine
 
     serving, submit, append = LocalEngine.serving, LocalEngine.submit, LocalEngine._append
     length_of: dict[Request, int] = {}
 
-    def starting(engine: LocalEngine, load: Load) -> Any:
+    def starting(engine: LocalEngine, load: Workload) -> Any:
         length_of.clear()
         return serving(engine, load)
 

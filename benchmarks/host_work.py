@@ -30,6 +30,7 @@ from harness import print_table
 from padless.batch import Episode, Example, Sequence
 from padless.config import DataConfig, ModelConfig, RolloutConfig
 from padless.data import TranscriptFactory
+from padless.engines.interface import Request
 from padless.envs import EnvResult
 from padless.launch.process import prepare_process
 from padless.layout.inputs import Inputs
@@ -41,10 +42,9 @@ from padless.logging.memory import peak_memory_gib
 from padless.model.carry import Store
 from padless.paths import recipe_file
 from padless.rewards import Score
-from padless.rollout import Generator, Rollout
-from padless.rollout.engine import Request
-from padless.rollout.exchange import pack
-from padless.rollout.play import Agent
+from padless.rollout import Rollout, RolloutGenerator
+from padless.rollout.episode import EnvSpec
+from padless.rollout.exchange import pack_episodes
 from padless.rollout.scoring import ScoredRollout
 from padless.run import Step
 from padless.run.job import Job
@@ -142,7 +142,7 @@ class OneOfMany:
         shares = (
             [e for _ in range(groups // RANKS) for e in world.others_group(system)] for _ in range(RANKS - 1)
         )
-        self.episodes = list(zip(*map(pack, shares)))  # the four arrays, each from every other rank
+        self.episodes = list(zip(*map(pack_episodes, shares)))  # the four arrays, each from every other rank
         self.calls, self.plan = 0, None
 
     def gather(self, value: Any) -> list[Any]:
@@ -209,7 +209,7 @@ def measure(recipe: str, episodes: int, tokens: int, model: str, folder: Path) -
     job = Job.prepare(cfg, Declared("prompts").needs(cfg))
     world: Any = World(job, tokens)
     ranks: Any = OneOfMany(world, groups)
-    agent = Agent(world, TranscriptFactory(job.chat, data, None, None, []), TURNS, 2 * tokens)
+    agent = EnvSpec(world, TranscriptFactory(job.chat, data, None, None, []), TURNS, 2 * tokens)
     files, totals, rewards = RunFolder(folder, resuming=False), [], EnvironmentsReward()
 
     def reward(step: Step, played: Rollout) -> torch.Tensor:
@@ -219,7 +219,7 @@ def measure(recipe: str, episodes: int, tokens: int, model: str, folder: Path) -
         totals.append(sum(len(sequence.tokens) for sequence in played.batch.sequences))
         return scored.rewards
 
-    generator = Generator(world, ranks, job.chat, rollout, agent)
+    generator = RolloutGenerator(world, ranks, job.chat, rollout, agent)
     run = SimpleNamespace(
         policy=learner(ranks),
         models=SimpleNamespace(reference=lambda: learner(ranks), critic=lambda _: learner(ranks)),

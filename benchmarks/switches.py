@@ -4,8 +4,8 @@ import platform
 import sys
 from typing import Any
 
+from padless.engines.local import reordered_weights
 from padless.model import cpu_attention, cpu_layers, cpu_rectangles, products
-from padless.rollout.local import reordered
 
 
 def separate_linear_gradients() -> None:
@@ -35,7 +35,7 @@ def whole_triangles() -> None:
 
 
 def plain_weights() -> None:
-    reordered.STEPS_TO_REPAY = sys.maxsize
+    reordered_weights.STEPS_TO_REPAY = sys.maxsize
 
 
 def return_freed_pages() -> None:

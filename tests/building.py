@@ -10,6 +10,8 @@ import torch
 
 from padless.batch import Batch, Episode, Example, Sequence, Turn, sequences_of
 from padless.config import OptimizerConfig, RolloutConfig
+from padless.engines.local.engine import LocalEngine
+from padless.engines.local.select_decoder import enable_cuda_graphs, select_decoder
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.learner import Learner
@@ -20,9 +22,7 @@ from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
 from padless.model.weights import Replicated
 from padless.parallel.ranks import Ranks
-from padless.rollout import Generator
-from padless.rollout.local.choice import choose_decoder, choose_graphs
-from padless.rollout.local.engine import LocalEngine
+from padless.rollout import RolloutGenerator
 
 PLANS = {
     "one": {"max_tokens": 10_000},
@@ -115,9 +115,9 @@ class Letters:
 def engine_and_checks(model, vocabulary=None, dtype=torch.float32, **settings):
     policy, probe, checks, layout, _ = checked(model, dtype=dtype)
     with streamed(policy, ranks().device):
-        decoder = choose_decoder(probe, checks, layout, dtype)
+        decoder = select_decoder(probe, checks, layout, dtype)
     weights = Replicated(policy, ranks(), dtype)
-    decoder = choose_graphs(decoder, probe, checks, weights)
+    decoder = enable_cuda_graphs(decoder, probe, checks, weights)
     return LocalEngine(weights, decoder, vocabulary or Letters(), RolloutConfig(**settings)), checks
 
 
@@ -128,7 +128,7 @@ def engine(*arguments, **settings):
 def generator(model, vocabulary=None, dtype=torch.float32, **settings):
     settings = {"group_size": 4, "max_new_tokens": 20, "temperature": 0.8} | settings
     local = engine(model, vocabulary, dtype, **settings)
-    return Generator(local, ranks(), local.vocabulary, local.cfg)
+    return RolloutGenerator(local, ranks(), local.vocabulary, local.cfg)
 
 
 def examples_of(prompts):

@@ -55,7 +55,7 @@ def lab(tmp_path_factory, model_folder):
 
 @pytest.fixture
 def stand_in(model_folder):
-    from tests.vllm.stand_in import StandIn
+    from tests.engines.vllm.stand_in.server import StandIn
 
     with StandIn(model_folder) as server:
         yield server

@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from padless.rollout.engine import Load, Request, key_of
+from padless.engines.interface import Request, Workload, derive_seed
 
 SYSTEM = list(range(40, 51))
 
@@ -18,13 +18,13 @@ def play(engine, episodes=6, turns=3):
 
     def ask(episode, turn, prompt):
         limit, temperature = 4 + 3 * ((episode + turn) % 4), (1.0, 0.7, 0.0)[turn % 3]
-        request = Request(np.array(prompt, dtype=np.int32), key_of(episode, turn), limit, temperature)
+        request = Request(np.array(prompt, dtype=np.int32), derive_seed(episode, turn), limit, temperature)
         requests[request] = episode, turn
         arriving.append(request)
 
     for episode in range(episodes):
         ask(episode, 0, [*SYSTEM, *[60 + episode % 2] * 6])
-    with engine.serving(Load(episodes, len(SYSTEM) + 6 + turns * 18)):
+    with engine.serving(Workload(episodes, len(SYSTEM) + 6 + turns * 18)):
         while arriving or engine.busy:
             for _ in range(min(2, len(arriving))):
                 engine.submit(arriving.popleft())

@@ -124,13 +124,13 @@ def _run(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
             launch(arguments)
         case "launch":
             from padless.launch.process import prepare_process
-            from padless.serving.launch import launch_with_server
+            from padless.launch.vllm import launch_with_server
 
             prepare_process()
             launch_with_server(arguments, vllm_flags)
         case "serve":
             from padless.launch.process import prepare_process
-            from padless.serving.serve import serve
+            from padless.launch.vllm import serve
 
             prepare_process()
             serve(arguments, vllm_flags)

@@ -8,7 +8,7 @@ from padless.config import DataConfig, RewardConfig, RolloutConfig
 from padless.data import TranscriptFactory
 from padless.parallel.ranks import Ranks
 from padless.rewards import load_rewards
-from padless.rollout import Agent, Generator
+from padless.rollout import EnvSpec, RolloutGenerator
 from tests.building import sequence
 from tests.chat.episodes import chat_of
 
@@ -47,7 +47,7 @@ def play(environments, rows, replies=("Hi",), samples=1, functions=()):
     )
     rewards = load_rewards(config, environments=environments, required=False)
     with ThreadPoolExecutor(1) as scorer:
-        agent = Agent(
+        agent = EnvSpec(
             environments,
             TranscriptFactory(chat, DataConfig(), environments.tools, None, []),
             max_turns=3,
@@ -56,7 +56,9 @@ def play(environments, rows, replies=("Hi",), samples=1, functions=()):
             and (lambda completions: scorer.submit(rewards.score_instances, completions, 0)),
             scores_groups=rewards.reads_groups_of_instances,
         )
-        source = Generator(Script(chat, replies), Ranks(), chat, RolloutConfig(max_new_tokens=500), agent)
+        source = RolloutGenerator(
+            Script(chat, replies), Ranks(), chat, RolloutConfig(max_new_tokens=500), agent
+        )
         examples = [Example(n, (sequence([1], []),), "Play.", row) for n, row in enumerate(rows)]
         episodes = source.generate(examples, (0,), samples).episodes
     return episodes, rewards([each.completion for each in episodes if each.end != "dropped"])

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from padless.batch import Batch
+from padless.engines.interface import Workload
+from padless.engines.local import fast_decoder, paged_attention
+from padless.engines.local.checks import check_decode_attention
+from padless.engines.local.cuda_graphs import capture_graph
+from padless.engines.local.fast_decoder import GPU_BURST
+from padless.engines.local.prefill import split_into_passes
+from padless.engines.local.select_decoder import FAST, FLASH, GRAPHS
 from padless.model.attention import AttentionLayer, Options, Unsupported
-from padless.rollout.engine import Load
-from padless.rollout.local import attention, fast
-from padless.rollout.local.checks import check_decode_attention
-from padless.rollout.local.choice import FAST, FLASH, GRAPHS
-from padless.rollout.local.fast import GPU_BURST
-from padless.rollout.local.graphs import record
-from padless.rollout.local.prefill import in_passes
 from padless.selftest import oracle
 from padless.selftest.sampling import complete, requests_for, sequence_of
 from tests.building import Letters, engine, engine_and_checks, learner
@@ -152,7 +152,7 @@ def test_graphs_outlive_a_rollout_only_once_an_update_has_left_room_for_them(gpu
 
 def test_a_bug_in_the_fast_decoder_gives_the_plain_one_and_the_reason(gpu, monkeypatch):
     monkeypatch.setattr(
-        attention.PagedAttention, "arange", lambda _, count: torch.arange(count)
+        paged_attention.PagedAttention, "arange", lambda _, count: torch.arange(count)
     )  # on the wrong device
     source, checks = engine_and_checks(tiny_model(), dtype=BF16)
     assert source.decoder.name == "plain decoder"
@@ -181,7 +181,9 @@ def test_a_model_that_waits_for_the_host_decodes_without_graphs(gpu):
 
 
 def test_a_replay_that_misses_its_new_input_is_refused(gpu, monkeypatch):
-    monkeypatch.setattr("padless.rollout.local.checks.record", lambda step, state, _: lambda _: step(state))
+    monkeypatch.setattr(
+        "padless.engines.local.checks.capture_graph", lambda step, state, _: lambda _: step(state)
+    )
     _, checks = engine_and_checks(tiny_model(), dtype=BF16)
     assert checks.refused[GRAPHS] == "a replay differs from the step that it recorded"
 
@@ -210,10 +212,12 @@ def test_a_hybrids_turn_that_ends_in_a_burst_goes_on_from_its_state(name, dtype,
     source = engine(model, Letters(frozenset(range(60))), dtype)
     assert GRAPHS in source.decoder.kernels
     monkeypatch.setattr(
-        fast, "in_passes", lambda prefills, device: in_passes(prefilled.extend(prefills) or prefills, device)
+        fast_decoder,
+        "split_into_passes",
+        lambda prefills, device: split_into_passes(prefilled.extend(prefills) or prefills, device),
     )
     prompts = [list(range(100, 100 + length)) for length in (9, 12, 20)]
-    with source.serving(Load(3, 80)):
+    with source.serving(Workload(3, 80)):
         for _ in range(2):
             prefilled.clear()
             for request in (requests := requests_for(prompts, 1, GPU_BURST)):
@@ -229,9 +233,9 @@ def test_a_hybrids_turn_that_ends_in_a_burst_goes_on_from_its_state(name, dtype,
 
 def test_graphs_whose_recording_moves_the_states_on_are_refused(gpu, monkeypatch):
     def eager(step, state, pool):
-        return record(step, torch.cat([torch.ones_like(state[:1]), state[1:]]), pool)
+        return capture_graph(step, torch.cat([torch.ones_like(state[:1]), state[1:]]), pool)
 
-    monkeypatch.setattr("padless.rollout.local.checks.record", eager)
+    monkeypatch.setattr("padless.engines.local.checks.capture_graph", eager)
     source, checks = engine_and_checks(tiny_model("lfm2"))
     assert source.decoder.name == FAST and "a replay differs" in checks.refused[GRAPHS]
 
@@ -240,6 +244,6 @@ def test_graphs_whose_recording_moves_the_states_on_are_refused(gpu, monkeypatch
 def test_decoding_takes_sinks_and_is_refused_if_it_drops_them(with_flash, gpu, monkeypatch):
     arguments = with_flash, [AttentionLayer(4, 2, 8, 8, Options(1.0), has_sinks=True)], CUDA, BF16
     assert check_decode_attention(*arguments) < 0.01
-    monkeypatch.setattr(attention, "_softmax", lambda scores, _: scores.softmax(-1))
+    monkeypatch.setattr(paged_attention, "_softmax", lambda scores, _: scores.softmax(-1))
     with pytest.raises(Unsupported, match="off the formula's"):
         check_decode_attention(*arguments)

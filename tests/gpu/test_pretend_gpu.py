@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from padless.rollout.local.graphs import record
+from padless.engines.local.cuda_graphs import capture_graph
 
 
 def ones(*shape):
@@ -36,12 +36,12 @@ def test_a_sync_is_counted_and_breaks_a_capture(wait, gpu):
     wait(ones(3))
     assert gpu.syncs.total() == 1
     with pytest.raises(RuntimeError, match="synchronizing"):
-        record(wait, ones(3))
+        capture_graph(wait, ones(3))
 
 
 def test_a_replay_keeps_the_numbers_of_its_capture(gpu):
     factor = [2]
-    replay = record(lambda x: x * factor[0], ones(2))
+    replay = capture_graph(lambda x: x * factor[0], ones(2))
     factor[0] = 100
     assert replay(3 * ones(2)).tolist() == [6, 6]
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from padless.config import LoraConfig, ModelConfig
+from padless.engines.local.select_decoder import GRAPHS
 from padless.machine import import_bitsandbytes
 from padless.model.choice import Checks, choose_unpacking
 from padless.model.footprint import GIB
 from padless.model.nf4 import quantised_layers
 from padless.model.quantising import quantise
-from padless.rollout.local.choice import GRAPHS
 from tests.building import engine_and_checks, ranks
 from tests.gpu.test_memory import T4, footprint
 from tests.tiny import tiny_model

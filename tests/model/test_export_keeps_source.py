@@ -12,14 +12,14 @@ from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from padless.chat.tokenizer import load_chat_tokenizer
 from padless.config import DataConfig, ModelConfig
+from padless.engines.vllm.weight_export import stream_weights
 from padless.errors import UserError
 from padless.model.loading import load_model
 from padless.model.requantising import refuse_requantising
-from padless.model.streaming import stream_weights
+from tests.engines.vllm.test_weight_export import live
 from tests.model.exported import exported
 from tests.model.sources import edit, export_doubled, read, restore, save_multimodal, stored
 from tests.model.test_adapters import logits, lora, same, theirs
-from tests.model.test_streaming import live
 from tests.tiny import CHAT_TEMPLATE, VOCABULARY, publish, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on the keys that it does not use

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from padless.config import ModelConfig
+from padless.engines.interface import Workload
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
 from padless.model.blocks import checkpoint_blocks
 from padless.model.loading import load_model
-from padless.rollout.engine import Load
 from padless.selftest import oracle
 from tests.building import assert_matches, engine, gradients_of, learner, random_trie
 from tests.tiny import tiny_model
@@ -39,7 +39,7 @@ def test_the_stock_model_that_the_checks_trust_has_its_sinks(tmp_path):
 
 def test_the_decoder_caches_shared_keys_once():
     source = engine(tiny_model("shared_keys"))
-    cache = source.decoder.make(source.weights.module, Load(1, 10), 2**20).cache
+    cache = source.decoder.make(source.weights.module, Workload(1, 10), 2**20).cache
     pages, _, page_size, _ = cache.layers[0].keys.shape
     assert len(cache.layers) == 4
     assert (

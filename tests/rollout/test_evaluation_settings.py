@@ -9,18 +9,24 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from padless.config import DataConfig, ModelConfig, RolloutConfig, RunConfig, validate
 from padless.config.evaluation import EvalConfig
+from padless.engines.interface import SamplingFilter, derive_seed
+from padless.engines.local.sampling import sample_tokens
+from padless.engines.local.select_decoder import PLAIN_DECODERS
 from padless.errors import UserError
-from padless.rollout.engine import Truncation, key_of
-from padless.rollout.local.choice import PLAIN_DECODERS
-from padless.rollout.local.sampling import draw
 from padless.run.job import Job
 from padless.run.spec import Declared
 from padless.selftest.sampling import complete, requests_for
 from tests.building import engine
+from tests.engines.vllm.trainer import connected
 from tests.tiny import tiny_model
-from tests.vllm.client import connected
 
-CUTS = [Truncation(5), Truncation(0, 0.6), Truncation(20, 0.5), Truncation(0, 1e-9), Truncation(10**6)]
+CUTS = [
+    SamplingFilter(5),
+    SamplingFilter(0, 0.6),
+    SamplingFilter(20, 0.5),
+    SamplingFilter(0, 1e-9),
+    SamplingFilter(10**6),
+]
 
 
 def warped(logits, temperature, cut):
@@ -41,8 +47,10 @@ def assert_drawn_from_warped(model, prompt, ids, logprobs, temperature, cut):
 @pytest.mark.parametrize("cut", CUTS, ids=str)
 def test_draws_follow_transformers_warpers(cut):
     logits, count = 2 * torch.randn(1, 300, generator=torch.Generator().manual_seed(0)), 4000
-    keys, expected = torch.tensor([key_of(n) for n in range(count)]), warped(logits, 0.7, cut)[0]
-    tokens, logprobs, entropies = draw(logits.expand(count, -1), 0.7, keys, torch.zeros_like(keys), cut)
+    keys, expected = torch.tensor([derive_seed(n) for n in range(count)]), warped(logits, 0.7, cut)[0]
+    tokens, logprobs, entropies = sample_tokens(
+        logits.expand(count, -1), 0.7, keys, torch.zeros_like(keys), cut
+    )
     torch.testing.assert_close(logprobs, expected[tokens])
     torch.testing.assert_close(tokens.bincount(minlength=300) / count, expected.exp(), atol=0.025, rtol=0)
     torch.testing.assert_close(entropies[0], torch.distributions.Categorical(logits=expected).entropy())
@@ -52,7 +60,7 @@ def test_both_decoders_truncate_each_request_as_it_asks():
     fast = engine(model := tiny_model())
     for source in (fast, replace(fast, decoder=PLAIN_DECODERS[0])):
         requests = requests_for([[5, 6, 7], [9]], 2, 6, temperature=0.7)
-        for request, cut in zip(requests, [*CUTS[:3], Truncation()]):
+        for request, cut in zip(requests, [*CUTS[:3], SamplingFilter()]):
             request.truncation = cut
         for each in complete(source, requests):
             assert_drawn_from_warped(model, each.prompt, each.ids, each.logprobs, 0.7, each.truncation)

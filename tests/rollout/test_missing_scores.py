@@ -15,7 +15,7 @@ from padless.batch import Episode
 from padless.errors import UserError
 from padless.losses import equal_groups, group_advantages
 from padless.rollout import Rollout, resample
-from padless.rollout.missing_scores import DroppedTasks, with_forfeits
+from padless.rollout.missing_scores import DroppedTaskCounter, apply_forfeits
 
 
 def episode(end, index=0):
@@ -40,7 +40,7 @@ def test_dapo_refills_a_group_that_a_missing_score_alone_makes_unequal():
 @pytest.mark.parametrize("shift", [-10, 10])
 def test_an_early_end_gets_the_lowest_reward_whatever_its_sign(shift):
     ends = ["done", "out_of_turns", "cut_off", "out_of_room", "cut_off", "dropped"]
-    totals = with_forfeits(list(np.array([1, 2, 3, 4, nan, nan]) + shift), list(map(episode, ends)))
+    totals = apply_forfeits(list(np.array([1, 2, 3, 4, nan, nan]) + shift), list(map(episode, ends)))
     np.testing.assert_array_equal(totals, np.array([1, 2, 1, 1, nan, nan]) + shift)
 
 
@@ -50,7 +50,7 @@ def count(tasks, dropped, indices):
 
 
 def test_a_share_within_the_limit_never_stops_a_run_even_if_it_comes_first():
-    tasks = DroppedTasks(size=10, max_dropped=0.1, max_prompt_length=50)
+    tasks = DroppedTaskCounter(size=10, max_dropped=0.1, max_prompt_length=50)
     count(tasks, lambda index: index == 0, [*range(10)] * 3)
     with pytest.raises(UserError, match=r"2 of the 10 tasks .* over 50 tokens .*max_dropped=0\.2\.$"):
         count(tasks, lambda _: True, [5])
@@ -58,12 +58,12 @@ def test_a_share_within_the_limit_never_stops_a_run_even_if_it_comes_first():
 
 def test_a_large_split_stops_after_a_few_tasks_if_most_are_overlong():
     with pytest.raises(UserError, match="3 of the 4 tasks"):
-        count(DroppedTasks(100_000, 0.1, 50), lambda index: index % 4, range(8))
+        count(DroppedTaskCounter(100_000, 0.1, 50), lambda index: index % 4, range(8))
 
 
 def test_no_limit_allows_dropping_every_task():
     with pytest.raises(UserError, match=r"3 of the 3 tasks .* limit a prompt\)\.$"):
-        count(DroppedTasks(3, 1.0, 50), lambda _: True, range(3))
+        count(DroppedTaskCounter(3, 1.0, 50), lambda _: True, range(3))
 
 
 def test_in_the_textarena_example_a_forfeit_loses_to_any_game_that_is_played(monkeypatch):

@@ -1,7 +1,6 @@
 """`padless launch`: fills in torchrun's flags, and keeps its tracebacks out of a user's error."""
 
 import argparse
-import ipaddress
 import logging
 import os
 import shlex
@@ -13,10 +12,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from padless.errors import UserError
+from padless.parallel.loopback import LOOPBACK, loopback_variables
 from padless.paths import recipe_file
 
 SECONDS_TO_SAVE = 300  # between a signal and SIGKILL; torchrun's own 30 is short for a large checkpoint
-LOOPBACK = "127.0.0.1"
 # Variables that tell the ranks of the servers that their launcher started: the URLs, and the options.
 SERVER_URLS, SERVER_OPTIONS = "PADLESS_LAUNCHED_URLS", "PADLESS_LAUNCHED_WITH"
 
@@ -78,18 +77,6 @@ def launch(arguments: argparse.Namespace, gpus: int | None = None) -> None:
         sys.exit(failure.exitcode)
     except SignalException as error:
         sys.exit(128 + error.sigval)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def loopback_variables() -> dict[str, str]:
-    interface = "lo" if sys.platform == "linux" else "lo0"
-    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
 
 
 def interface_named_by(nccl_names: str) -> str | None:

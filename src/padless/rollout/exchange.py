@@ -15,16 +15,19 @@ ENDS = get_args(End)
 Arrays = tuple[NDArray[Any], ...]
 
 
-def exchange(own: list[Episode], owners: list[int], ranks: Ranks) -> list[Episode]:
+def all_gather_episodes(own: list[Episode], owners: list[int], ranks: Ranks) -> list[Episode]:
     """Collective. All ranks' episodes, in the order of `owners`, which has each one's rank."""
     if ranks.size == 1:
         return own
-    shares = [unpack(arrays, rank) for rank, arrays in enumerate(zip(*map(ranks.gather_arrays, pack(own))))]
+    shares = [
+        unpack_episodes(arrays, rank)
+        for rank, arrays in enumerate(zip(*map(ranks.gather_arrays, pack_episodes(own))))
+    ]
     shares[ranks.rank] = (replace(episode, rank=ranks.rank) for episode in own)
     return [next(shares[rank]) for rank in owners]
 
 
-def pack(episodes: list[Episode]) -> Arrays:
+def pack_episodes(episodes: list[Episode]) -> Arrays:
     sequences = [sequence for episode in episodes for sequence in episode.sequences]
     figures = [
         (
@@ -50,7 +53,7 @@ def pack(episodes: list[Episode]) -> Arrays:
     )
 
 
-def unpack(arrays: Arrays, rank: int) -> Iterator[Episode]:
+def unpack_episodes(arrays: Arrays, rank: int) -> Iterator[Episode]:
     """Tokens and log-probs are views of the arrays."""
     figures, bounds, tokens, logprobs, all_versions = arrays
     numbers, versions = iter(bounds.tolist()), iter(all_versions.tolist())

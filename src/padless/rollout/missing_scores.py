@@ -23,7 +23,7 @@ EARLY_ENDS = ("cut_off", "out_of_room")  # an episode that is out of turns has h
 STANDARD_ERRORS = 4  # by which the tasks seen so far must pass the limit to speak for the rest
 
 
-def graded(totals: list[float]) -> list[float]:
+def drop_missing(totals: list[float]) -> list[float]:
     return [total for total in totals if not math.isnan(total)]
 
 
@@ -49,12 +49,12 @@ def forfeit(
     return outcomes
 
 
-def with_forfeits(totals: list[float], episodes: list[Episode]) -> list[float]:
+def apply_forfeits(totals: list[float], episodes: list[Episode]) -> list[float]:
     """Gives each graded episode that ended early the lowest of the totals.
 
     That of the whole rollout and not of its group, which in PPO or an evaluation may be one episode.
     """
-    lowest = min(graded(totals), default=math.nan)
+    lowest = min(drop_missing(totals), default=math.nan)
     return [
         lowest if episode.end in EARLY_ENDS and not math.isnan(total) else total
         for total, episode in zip(totals, episodes, strict=True)
@@ -62,7 +62,7 @@ def with_forfeits(totals: list[float], episodes: list[Episode]) -> list[float]:
 
 
 @dataclass
-class DroppedTasks:
+class DroppedTaskCounter:
     """Applies `data.max_dropped` to one split. A task's length is known only once `reset` has run for it."""
 
     size: int

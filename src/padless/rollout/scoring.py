@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from math import comb, fsum, isnan, nan
 from typing import Any
@@ -16,7 +17,7 @@ from padless.losses.advantages import equal_groups
 from padless.losses.sums import Mean, add_up
 from padless.parallel.ranks import Ranks
 from padless.rewards import Rewards, Score
-from padless.rollout.missing_scores import graded, with_forfeits
+from padless.rollout.missing_scores import apply_forfeits, drop_missing
 from padless.rollout.rollout import Rollout
 
 
@@ -65,7 +66,7 @@ class ScoredRollout:
         of_ranks = [iter(each.tolist()) for each in ranks.gather_arrays(own_totals)]
         totals = [next(of_ranks[rank]) for rank in scorers]
         if has_environment and forfeit:
-            totals = with_forfeits(totals, episodes)
+            totals = apply_forfeits(totals, episodes)
         samples = [_sample(episodes[n], own[n], score, totals[n]) for n, score in by_number.items()]
         shares: list[Iterator[dict[str, Any]]] = list(map(iter, ranks.gather_on_main(samples)))
         return cls(
@@ -83,7 +84,7 @@ class ScoredRollout:
         return torch.tensor(self.totals).view(len(self.rollout.groups), -1)
 
     def training_figures(self) -> dict[str, Mean]:
-        figures = {"reward/mean": _mean(graded(self.totals))} if self.has_reward else {}
+        figures = {"reward/mean": _mean(drop_missing(self.totals))} if self.has_reward else {}
         if self.has_reward and len(self.rollout.groups[0]) > 1:
             figures["rollout/equal_groups"] = Mean.of(
                 equal_groups(self.rewards), ~self.rewards.isnan().all(-1)
@@ -95,7 +96,7 @@ class ScoredRollout:
         return _defined(figures | self._means("reward/", "rollout/", "env/"))
 
     def held_out_figures(self, full_marks: float) -> dict[str, float]:
-        figures = {"eval/reward": _mean(graded(self.totals))} if self.has_reward else {}
+        figures = {"eval/reward": _mean(drop_missing(self.totals))} if self.has_reward else {}
         samples = len(self.rollout.groups[0])
         if self.has_reward and samples > 1:
             scored = (~self.rewards.isnan()).sum(-1).tolist()
@@ -187,3 +188,48 @@ def _defined(figures: dict[str, Mean]) -> dict[str, Mean]:
 
 def _mean(values: list[Any]) -> Mean:
     return Mean(fsum(values), len(values))
+
+
+# MERGED: The rewards of a rollout whose examples come from several sources.
+
+# Also logged for each source, as `mix/<source>/<name>`.
+OF_EACH_SOURCE = {
+    "reward": "reward/mean",
+    "length": "rollout/length",
+    "truncated": "rollout/truncated",
+    "equal_groups": "rollout/equal_groups",
+    "unscored": "rollout/unscored",
+    "dropped": "rollout/dropped",
+}
+
+
+@dataclass(frozen=True)
+class MixedRollout:
+    rollout: Rollout
+    scored: dict[str, ScoredRollout]  # each source's groups. Data that is no mix has an empty name
+
+    @cached_property
+    def totals(self) -> list[float]:  # [N] NaN where an episode has no score
+        return self._in_order({name: each.totals for name, each in self.scored.items()})
+
+    @property
+    def rewards(self) -> Tensor:  # [groups, samples]
+        return torch.tensor(self.totals).view(len(self.rollout.groups), -1)
+
+    def training_figures(self) -> dict[str, Mean]:
+        """A figure is over the episodes that have it."""
+        figures = {name: each.training_figures() for name, each in self.scored.items()}
+        return add_up(figures.values()) | {
+            f"mix/{name}/{figure}": own[key]
+            for name, own in figures.items()
+            for figure, key in OF_EACH_SOURCE.items()
+            if name and key in own
+        }
+
+    def samples_at(self, step: int) -> list[dict[str, Any]]:
+        samples = {name: each.samples_at(step, source=name) for name, each in self.scored.items()}
+        return self._in_order(samples) if any(samples.values()) else []
+
+    def _in_order(self, by_source: dict[str, list[Any]]) -> list[Any]:
+        values = {name: iter(own) for name, own in by_source.items()}
+        return [next(values[episode.source]) for episode in self.rollout.episodes]

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from padless.config import RunConfig
+from padless.engines.vllm.nccl import prepare_nccl
 from padless.errors import UserError
 from padless.launch.faults import noting_signals
 from padless.logging.files import METRICS
@@ -15,7 +16,6 @@ from padless.logging.logger import Logger
 from padless.model.requantising import refuse_requantising
 from padless.parallel.mesh import with_shard_size
 from padless.parallel.ranks import Ranks, Stopped
-from padless.rollout.vllm.nccl import prepare_nccl
 from padless.run.dry_run import DryRun
 from padless.run.eval_only import evaluate_only
 from padless.run.evaluation import held_out_examples

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from padless.checkpoints.saving import checkpoint_tensors
 from padless.config import ModelConfig, TeacherConfig
+from padless.engines.local.engine import LocalEngine
+from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs, select_decoder
 from padless.errors import UserError
 from padless.layout.plan import Planner
 from padless.learner import Learner
@@ -41,8 +43,6 @@ from padless.model.selfcheck import Probe
 from padless.model.token_rows import add_token_rows, tokens_to_train
 from padless.model.weights import Replicated, S, Sharded, Weights
 from padless.parallel.ranks import Ranks
-from padless.rollout.local.choice import DecoderChoice, choose_decoder, choose_graphs
-from padless.rollout.local.engine import LocalEngine
 from padless.run.autotune import autotune_microbatches
 from padless.run.compiling import Compiling
 from padless.run.job import Job
@@ -50,7 +50,7 @@ from padless.run.memory import GpuMemory
 from padless.run.teacher import load_teacher
 
 if TYPE_CHECKING:
-    from padless.rollout.vllm.engine import VllmEngine
+    from padless.engines.vllm.engine import VllmEngine
 
 
 class Models:
@@ -88,7 +88,7 @@ class Models:
             )
             cuts = can_cut(probe, self.checks, self.layout)
             decodes = generates and not self.cfg.engine.is_remote
-            decoder = choose_decoder(probe, self.checks, self.layout, dtype) if decodes else None
+            decoder = select_decoder(probe, self.checks, self.layout, dtype) if decodes else None
         self._attention_layers, self._states = probe.layers, probe.states
 
         self._adapt(policy.model)
@@ -255,12 +255,12 @@ class Models:
         with self._loading(), streamed(policy, self.ranks.device):
             probe = Probe(policy, self.ranks.device, self.job.max_length)
             probe.layers, probe.states = self._attention_layers, self._states
-            decoder = choose_decoder(probe, self.checks, self.layout, self.dtype)
+            decoder = select_decoder(probe, self.checks, self.layout, self.dtype)
         return self._with_graphs(decoder, probe)
 
     def _with_graphs(self, decoder: DecoderChoice, probe: Probe) -> DecoderChoice:
         with self._loading():
-            return choose_graphs(decoder, probe, self.checks, self.policy.weights)
+            return enable_cuda_graphs(decoder, probe, self.checks, self.policy.weights)
 
     @property
     def _uses_lora(self) -> bool:

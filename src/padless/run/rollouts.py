@@ -13,14 +13,14 @@ import numpy as np
 
 from padless.batch import Batch, Sequence
 from padless.config.parts import naming
+from padless.engines.interface import Engine, RemoteEngine, SamplingFilter
 from padless.errors import UserError
 from padless.learner import Learner
 from padless.logging.logger import Logger
 from padless.model.identity import base_of, identify
 from padless.parallel.ranks import Ranks
-from padless.rollout import Agent, Generator, Rollout
-from padless.rollout.engine import Engine, RemoteEngine, Truncation
-from padless.rollout.mixed import MixedRollout
+from padless.rollout import EnvSpec, Rollout, RolloutGenerator
+from padless.rollout.scoring import MixedRollout
 from padless.run.guards import require_room_to_reason
 from padless.run.job import Job
 from padless.run.models import Models
@@ -48,7 +48,7 @@ class RolloutManager:
         }
 
     @cached_property
-    def generator(self) -> Generator:
+    def generator(self) -> RolloutGenerator:
         # A group's instances cannot leave their ranks for a reward that wants them together.
         whole = any(
             task.agent and task.rewards.sees_groups and task.rewards.reads_instances
@@ -56,17 +56,17 @@ class RolloutManager:
         )
         agents = self._agents(self.job.room)
         parts = self._engine(), self.ranks, self.job.chat, self.cfg.rollout
-        return Generator(*parts, agents.get(""), not whole, agents, drawn=self.drawn)
+        return RolloutGenerator(*parts, agents.get(""), not whole, agents, drawn=self.drawn)
 
     @cached_property
-    def evaluator(self) -> Generator:
+    def evaluator(self) -> RolloutGenerator:
         """The generator under the `eval` section's settings."""
         job, cfg = self.job, self.cfg.eval
         return replace(
             self.generator,
             cfg=replace(self.cfg.rollout, max_new_tokens=job.eval_new_tokens),
             agents=self._agents(job.max_length),
-            truncation=Truncation(cfg.top_k or 0, cfg.top_p or 1.0),
+            truncation=SamplingFilter(cfg.top_k or 0, cfg.top_p or 1.0),
             drawn=None,
         )
 
@@ -109,7 +109,7 @@ class RolloutManager:
         for task in reversed(self.tasks.values()):  # a later one may run in an earlier one's worker
             task.close()
 
-    def _agents(self, max_length: int) -> dict[str, Agent | None]:
+    def _agents(self, max_length: int) -> dict[str, EnvSpec | None]:
         return {
             name: task.agent and replace(task.agent, max_length=max_length)
             for name, task in self.tasks.items()
@@ -129,7 +129,7 @@ class RolloutPrefetcher:
         self._job = job
         self._started: dict[int, Callable[[], Rollout]] = {}  # by the sampler's number of the batch
 
-    def rollout(self, generator: Generator, step: Step, last_step: int) -> Rollout:
+    def rollout(self, generator: RolloutGenerator, step: Step, last_step: int) -> Rollout:
         job, staleness = self._job, self._job.cfg.engine.max_staleness
         number, examples = step.next_to_play()
         if not staleness:
@@ -160,13 +160,13 @@ def connect_to_vllm(
         yield
         return
     # They import aiohttp, which no other run needs.
-    from padless.rollout.vllm.checks import Expectations
-    from padless.rollout.vllm.engine import VllmEngine
+    from padless.engines.vllm.checks import ServerRequirements
+    from padless.engines.vllm.engine import VllmEngine
 
     cfg, policy, record = job.cfg, models.policy, identify(job.cfg.model)
     base = base_of(record)
     vocabulary = len(policy.weights.module.model.get_input_embeddings().weight)
-    expected = Expectations.of(base, job.longest_generated, job.chat, cfg.rollout.stop, vocabulary)
+    expected = ServerRequirements.of(base, job.longest_generated, job.chat, cfg.rollout.stop, vocabulary)
     score = partial(probe_logprobs, policy, expected.probe)
     # Named after the run, so that a resume removes what a killed run left, and no other run's.
     run = logger.info.folder.resolve()

@@ -11,8 +11,8 @@ from padless.config import RunConfig
 from padless.learner import Learner
 from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks
-from padless.rollout import Generator, Rollout
-from padless.rollout.missing_scores import graded
+from padless.rollout import Rollout, RolloutGenerator
+from padless.rollout.missing_scores import drop_missing
 from padless.run.cached_scores import CachedScores
 from padless.run.evaluation import BatchMetricFn, ExamplesMetricFn, RecipeMetrics
 from padless.run.job import Job
@@ -46,7 +46,7 @@ class Run:
         return self.models.policy
 
     @property
-    def generator(self) -> Generator:
+    def generator(self) -> RolloutGenerator:
         return self.rollouts.generator
 
     def rollout(self, step: Step) -> Rollout:
@@ -68,7 +68,7 @@ class Run:
                 episode.unscored = isnan(total)
         step.log(scored.training_figures())
         step.samples += scored.samples_at(step.number)
-        step.rewards += graded(scored.totals)
+        step.rewards += drop_missing(scored.totals)
         return scored.rewards
 
     def remembered(self, name: str, frozen: Learner) -> CachedScores:

@@ -16,7 +16,7 @@ from padless.model.routers import has_experts
 from padless.model.scorers import Policy
 from padless.model.segment_attention import VARLEN
 from padless.model.weights import Sharded, Weights
-from padless.rollout.play import text_of
+from padless.rollout.episode import decode_completion
 from padless.run.compiling import COMPILED
 from padless.run.job import Job
 from padless.run.models import Models
@@ -176,4 +176,4 @@ def _greedy(job: Job, policy: Policy, prompt: list[int], device: torch.device) -
         use_cache=True,
         disable_compile=True,
     )
-    return text_of(output[0, len(prompt) :].tolist(), chat, job.cfg.rollout.stop)
+    return decode_completion(output[0, len(prompt) :].tolist(), chat, job.cfg.rollout.stop)

@@ -19,8 +19,8 @@ from padless.envs.tools import BrokenToolDetector
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
 from padless.rewards import Rewards, RunContext, load_rewards
-from padless.rollout import Agent, Rollout
-from padless.rollout.missing_scores import DroppedTasks
+from padless.rollout import EnvSpec, Rollout
+from padless.rollout.missing_scores import DroppedTaskCounter
 from padless.rollout.scoring import RewardFailed, ScoredRollout
 from padless.run.job import Job
 
@@ -40,7 +40,7 @@ class SourceTask:
         self._splits: list[Examples] = list(filter(None, splits))
         self._max_prompt_length = job.room - job.needs.new_tokens  # as for a file's rows
         self._dropped_in_training, self._dropped_in_evaluation = (
-            DroppedTasks(len(examples or ()), part.data.max_dropped, self._max_prompt_length)
+            DroppedTaskCounter(len(examples or ()), part.data.max_dropped, self._max_prompt_length)
             for examples in (splits[0], job.evaluated.get(part.name))
         )
 
@@ -52,11 +52,11 @@ class SourceTask:
         )
 
     @cached_property
-    def agent(self) -> Agent | None:
+    def agent(self) -> EnvSpec | None:
         if not (environments := self._environments):
             return None
         job, data, env = self.job, self.part.data, self.part.env
-        return Agent(
+        return EnvSpec(
             environments,
             TranscriptFactory(
                 job.chat, data, environments.tools, env.response_template, job.cfg.rollout.stop

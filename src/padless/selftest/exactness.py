@@ -8,6 +8,9 @@ import numpy as np
 import torch
 
 from padless.batch import Batch, Sequence
+from padless.engines.interface import Request, Workload
+from padless.engines.local.checks import check_decode_attention
+from padless.engines.local.select_decoder import FLASH
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import Loss, Mean, sft_loss, token_weights
@@ -17,9 +20,6 @@ from padless.model.head import Head
 from padless.model.kernel_checks import TOLERANCE, check_attention, check_head
 from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.parallel.ranks import Ranks
-from padless.rollout.engine import Load, Request
-from padless.rollout.local.checks import check_decode_attention
-from padless.rollout.local.choice import FLASH
 from padless.selftest import oracle
 from padless.selftest.judging import (
     Failed,
@@ -183,7 +183,7 @@ def _generate(start: Callable[[], Started], model: Any) -> Figures:
     engine = started.engine(started.decoder, stop_ids=range(8), cache_gib=0.002)
     first_turns = requests_for(map(draw, (270, 1, 31)), samples=2, max_new_tokens=30)
     requests = list(first_turns)
-    with engine.serving(Load(len(requests), longest=340)):
+    with engine.serving(Workload(len(requests), longest=340)):
         for request in first_turns:
             engine.submit(request)
         while engine.busy:

@@ -10,6 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from padless.batch import Tokens
 from padless.config import OptimizerConfig, RolloutConfig
+from padless.engines.local.engine import LocalEngine
+from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs, select_decoder
 from padless.layout.plan import Planner
 from padless.layout.rows import Layout
 from padless.learner import Learner
@@ -23,8 +25,6 @@ from padless.model.scorers import Policy
 from padless.model.selfcheck import Probe
 from padless.model.weights import Replicated
 from padless.parallel.ranks import Ranks
-from padless.rollout.local.choice import DecoderChoice, choose_decoder, choose_graphs
-from padless.rollout.local.engine import LocalEngine
 
 LONGEST = 2048
 SMALL = {
@@ -70,11 +70,11 @@ class Started:
             choose_kernels(probe, self.checks, dtype)
             choose_flash(probe, self.checks, dtype)
             self.layout, _ = choose_layout(probe, self.checks, "auto", pad_id=0)
-            decoder = choose_decoder(probe, self.checks, self.layout, dtype)
+            decoder = select_decoder(probe, self.checks, self.layout, dtype)
         if policy.head and ranks.device.type == "cuda":
             policy.head = replace(policy.head, keeps_all_chunks=True)
         self.weights = Replicated(policy, ranks, dtype)
-        self.decoder = choose_graphs(decoder, probe, self.checks, self.weights)
+        self.decoder = enable_cuda_graphs(decoder, probe, self.checks, self.weights)
         self.optimizer = Optimizer(self.weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
 
     def compile(self) -> None:

@@ -5,21 +5,21 @@ from collections.abc import Iterable
 import numpy as np
 
 from padless.batch import Sequence, Tokens
-from padless.rollout.engine import Engine, Load, Request, key_of
+from padless.engines.interface import Engine, Request, Workload, derive_seed
 
 
 def requests_for(
     prompts: Iterable[Tokens | list[int]], samples: int, max_new_tokens: int, temperature: float = 1.0
 ) -> list[Request]:
     return [
-        Request(np.array(prompt, dtype=np.int32), key_of(0, index, sample), max_new_tokens, temperature)
+        Request(np.array(prompt, dtype=np.int32), derive_seed(0, index, sample), max_new_tokens, temperature)
         for index, prompt in enumerate(prompts)
         for sample in range(samples)
     ]
 
 
 def complete(engine: Engine, requests: list[Request]) -> list[Request]:
-    with engine.serving(Load(len(requests), max(len(r.prompt) + r.max_new_tokens for r in requests))):
+    with engine.serving(Workload(len(requests), max(len(r.prompt) + r.max_new_tokens for r in requests))):
         for request in requests:
             engine.submit(request)
         while engine.busy:

@@ -14,6 +14,8 @@ from torch.nn.attention import current_flash_attention_impl
 from padless.batch import Batch, Sequence
 from padless.config import RunConfig
 from padless.config.run import MicrobatchConfig
+from padless.engines.local.engine import LocalEngine
+from padless.engines.local.select_decoder import FLASH, GRAPHS, PLAIN_DECODERS
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
@@ -21,8 +23,6 @@ from padless.machine import free_gpu_memory
 from padless.model.compile import SECONDS_TO_COMPILE
 from padless.model.footprint import GIB, Footprint
 from padless.parallel.ranks import Ranks
-from padless.rollout.local.choice import FLASH, GRAPHS, PLAIN_DECODERS
-from padless.rollout.local.engine import LocalEngine
 from padless.run.autotune import fullest_microbatches
 from padless.selftest.judging import Figures, Section
 from padless.selftest.models import Started, random_model, random_tokens

@@ -1,0 +1,92 @@
+"""Picks the fastest decoder that follows the stock model."""
+
+import gc
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from padless.engines.local.checks import (
+    check_cuda_graphs,
+    check_decode_attention,
+    check_decode_recurrences,
+    check_decoder,
+)
+from padless.engines.local.cuda_graphs import capture_graph
+from padless.engines.local.decoder import Decoder, PlainDecoder
+from padless.engines.local.fast_decoder import FastDecoder
+from padless.errors import UserError
+from padless.layout.rows import Layout
+from padless.model.attention import Unsupported
+from padless.model.choice import PACKING, Checks
+from padless.model.limits import counts_row_places
+from padless.model.scorers import Policy
+from padless.model.selfcheck import Probe
+from padless.model.weights import Weights
+
+FAST, FLASH, GRAPHS = "fast decoder", "flash decoding", "CUDA graphs"
+PROBE_BLOCK_SIZE = 4  # so that the probe's short sequences span several pages
+
+
+class DecoderChoice(NamedTuple):
+    name: str
+    make: Callable[..., Decoder]  # of the policy, the load and the cache's bytes
+    kernels: tuple[str, ...] = ()
+
+    def using(self, kernel: str, **option: object) -> "DecoderChoice":
+        return DecoderChoice(self.name, partial(self.make, **option), (*self.kernels, kernel))
+
+
+def _plain(policy: Policy, *_: object, cached: bool, padded: bool) -> Decoder:
+    return PlainDecoder(policy, cached, padded)
+
+
+PLAIN_DECODERS = [
+    DecoderChoice("plain decoder", partial(_plain, cached=True, padded=True)),
+    DecoderChoice("plain decoder, a prompt at a time", partial(_plain, cached=True, padded=False)),
+    DecoderChoice("plain decoder, without a cache", partial(_plain, cached=False, padded=False)),
+]
+
+
+def select_decoder(probe: Probe, checks: Checks, layout: Layout, dtype: torch.dtype) -> DecoderChoice:
+    """Call `choose_kernels` first."""
+    fast = DecoderChoice(FAST, partial(FastDecoder, shapes=probe.layers, recurrent=probe.states))
+    if checks.passes(FAST, _check_fast, probe, checks, fast, dtype):
+        if probe.device.type == "cuda" and checks.passes(FLASH, _check_flash, probe, dtype):
+            return fast.using(FLASH, flash=True)
+        return fast
+
+    pads = layout.pad_left and not counts_row_places(probe.policy.model.config)
+    for candidate in PLAIN_DECODERS if pads else PLAIN_DECODERS[1:]:
+        if checks.passes(candidate.name, check_decoder, probe, candidate.make):
+            return candidate
+    raise UserError(f"Cannot generate with this model: {checks.refused[candidate.name]}.")
+
+
+def enable_cuda_graphs(
+    decoder: DecoderChoice, probe: Probe, checks: Checks, weights: Weights[Policy]
+) -> DecoderChoice:
+    """A graph holds addresses, so it is tried on the weights as they will run: placed, and with adapters."""
+    if decoder.name != FAST or probe.device.type != "cuda":
+        return decoder
+    with weights.whole() as policy, torch.inference_mode():
+        passed = checks.passes(
+            GRAPHS, check_cuda_graphs, probe, policy, partial(decoder.make, page_size=PROBE_BLOCK_SIZE)
+        )
+    gc.collect()  # the check's graph lies in a cycle, and freeing it during a later capture would break that
+    return decoder.using(GRAPHS, record=capture_graph) if passed else decoder
+
+
+def _check_fast(probe: Probe, checks: Checks, fast: DecoderChoice, dtype: torch.dtype) -> None:
+    if reason := checks.refused.get(PACKING):
+        raise Unsupported(reason)
+    check_decoder(probe, partial(fast.make, page_size=PROBE_BLOCK_SIZE))
+    check_decode_attention(False, probe.layers, probe.device, dtype)
+    check_decode_recurrences(probe.policy.recurrence, probe.states.values(), probe.device, dtype)
+
+
+def _check_flash(probe: Probe, dtype: torch.dtype) -> None:
+    if dtype != torch.bfloat16:
+        raise Unsupported("it needs bf16")
+    check_decode_attention(True, probe.layers, probe.device, dtype)

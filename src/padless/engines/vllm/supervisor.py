@@ -1,0 +1,81 @@
+"""Keeping a server up for as long as a run lasts, and no longer."""
+
+import http.client
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from padless.engines.vllm.server_command import ServerCommand
+from padless.terminal import warn
+
+RESTARTS = 3
+POLL_SECONDS = 0.1
+LINES_SHOWN = 30
+
+
+class ServerSupervisor:
+    def __init__(
+        self, command: ServerCommand, address: tuple[str, int], log: Path, stop_run: Callable[[], None]
+    ):
+        self._words, self._environment = command.words, os.environ | command.variables
+        self._address, self._log, self._stop_run = address, log, stop_run
+        self._was_healthy, self._closing = False, threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, daemon=True)
+        self.failure: str | None = None  # why `stop_run` was called
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        """Returns when the server and its children are gone."""
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _keep_up(self) -> None:
+        try:
+            for restarts in range(RESTARTS + 1):
+                if restarts:
+                    warn(
+                        f"vLLM has ended. Starting it again, {restarts} of {RESTARTS} times. See {self._log}"
+                    )
+                self._run_once()
+                if self._closing.is_set():
+                    return
+                if not self._was_healthy:
+                    break
+            what = f"ended {RESTARTS + 1} times" if self._was_healthy else "did not start"
+            with self._log.open(errors="replace") as lines:
+                self.failure = f"vLLM {what}. {self._log} ends with:\n{''.join(deque(lines, LINES_SHOWN))}"
+        except OSError as error:
+            self.failure = f"Cannot run vLLM: {error}"
+        self._stop_run()
+
+    def _run_once(self) -> None:
+        with self._log.open("ab") as log:
+            guard = subprocess.Popen(
+                [sys.executable, "-IS", Path(__file__).with_name("guard.py"), *self._words],
+                env=self._environment,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the run, which may need the server to finish its step
+            )
+        with guard:  # on the way out this closes its stdin, and waits
+            while guard.poll() is None and not self._closing.wait(POLL_SECONDS):
+                self._was_healthy = self._was_healthy or self._is_healthy()
+        with suppress(ProcessLookupError, PermissionError):  # in case the guard itself was killed
+            os.killpg(guard.pid, signal.SIGKILL)
+
+    def _is_healthy(self) -> bool:
+        connection = http.client.HTTPConnection(*self._address, timeout=1)  # which knows of no proxy
+        with closing(connection), suppress(OSError, http.client.HTTPException):
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        return False

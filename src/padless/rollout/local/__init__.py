@@ -1,1 +1,0 @@
-"""The engine that generates in the training process."""

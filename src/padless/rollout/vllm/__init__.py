@@ -1,1 +1,0 @@
-"""The engine that generates on vLLM servers. It speaks HTTP, and never imports vLLM."""

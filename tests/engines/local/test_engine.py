@@ -1,0 +1,220 @@
+import math
+import weakref
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import pytest
+import torch
+
+from padless.config import RolloutConfig
+from padless.engines.interface import Workload, derive_seed
+from padless.engines.local import fast_decoder, prefill, reordered_weights, scheduler
+from padless.engines.local.sampling import sample_tokens
+from padless.engines.local.select_decoder import FAST, PLAIN_DECODERS, DecoderChoice
+from padless.errors import Diverged
+from padless.model import products
+from padless.selftest import oracle
+from padless.selftest.sampling import complete, requests_for, sequence_of
+from tests.building import Letters, engine
+from tests.tiny import ARCHITECTURES, tiny_model
+from tests.turns import play
+
+START = list(range(30, 38))
+PROMPTS = [[*START, 5, 6, 7], [9], [*START, 8], [3, 4, 3, 4], [*START, 5, 6, 7]]
+ENDLESS = Letters(frozenset())
+ONE_TOKEN_A_STEP = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU decodes in padded bursts")
+
+
+def variants(source, budgets):
+    """The fast decoder on small pages, also with the padded shapes of a graph."""
+    for budget, record in product(budgets, (None, lambda step, *_: step)):
+        make = partial(source.decoder.make, budget=budget, record=record, page_size=4)
+        yield DecoderChoice("", lambda policy, load, _, make=make: make(policy, load))
+
+
+def positions_fed(source):
+    fed, embeddings = [], source.weights.module.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+    return fed
+
+
+def ids_of(requests):
+    return [request.ids for request in requests]
+
+
+def sampled(source, samples=4):
+    return complete(source, requests_for(PROMPTS, samples, 20, 0.8))
+
+
+def assert_as_the_oracle(model, requests):
+    for request in requests:
+        expected = oracle.logprobs(model, sequence_of(request), request.temperature or 1.0)
+        torch.testing.assert_close(torch.tensor(request.logprobs), expected.float(), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "mamba"])
+def test_tokens_are_drawn_from_the_distribution_that_the_stock_model_gives(name):
+    model = tiny_model(name)
+    source = engine(model, cache_gib=1e-4)
+    assert source.decoder.name.startswith("plain" if name in ("alibi", "mamba") else "fast")
+    assert_as_the_oracle(model, sampled(source))
+
+
+def test_tokens_depend_on_the_key_and_never_on_batching():
+    source = engine(tiny_model())
+    expected = ids_of(sampled(source))
+    assert len(set(map(len, expected))) > 5
+    assert ids_of(complete(source, requests_for(PROMPTS, 4, 20, 0.8)[::-1])) == expected[::-1]
+    for decoder in [*variants(source, budgets=(1, 40_000, 1e9)), *PLAIN_DECODERS]:
+        assert ids_of(sampled(replace(source, decoder=decoder))) == expected
+
+
+@pytest.mark.parametrize("name", ["llama", "capped", "alibi"])
+def test_late_requests_and_later_turns_draw_what_they_would_alone(name, monkeypatch):
+    monkeypatch.setattr(scheduler, "HEADROOM", 0)  # so that a small cache has to preempt
+    model = tiny_model(name)
+    source = engine(model)
+    requests = play(source)
+    assert_as_the_oracle(model, requests)
+    assert {request.ended for request in requests} == {False, True}
+    for request in requests[::4]:
+        (alone,) = complete(source, [replace(request, ids=[], logprobs=[], entropy=0.0, ended=False)])
+        assert alone.ids == request.ids and alone.entropy == pytest.approx(request.entropy, abs=1e-3)
+    for decoder in variants(source, budgets=(1, 30_000)) if source.decoder.name == FAST else ():
+        again = play(replace(source, decoder=decoder))
+        assert ids_of(again) == ids_of(requests)
+        assert_as_the_oracle(model, again[::3])
+
+
+@ONE_TOKEN_A_STEP
+def test_a_common_start_is_prefilled_once_and_finished_rows_stop_costing():
+    source = engine(tiny_model())
+    fed = positions_fed(source)
+    lengths = list(map(len, ids_of(sampled(source))))
+    assert sum(fed) == len(START) + 2 + 3 + sum(lengths)  # each prompt's last token is fed by its rows
+    assert len(fed) == max(lengths), "a short prefill takes no pass of its own"
+
+
+@ONE_TOKEN_A_STEP
+def test_a_later_turn_prefills_only_its_new_tokens():
+    source = engine(tiny_model(), ENDLESS)
+    fed, system = positions_fed(source), list(range(100, 170))
+
+    def cost(prompt):
+        (request,) = requests_for([prompt], 1, 10)
+        fed.clear()
+        source.submit(request)
+        while source.busy:
+            source.advance()
+        return prompt + request.ids, sum(fed) - 9  # all but the last of its own tokens are fed
+
+    with source.serving(Workload(2, 200)):
+        first, positions = cost([*system, 1, 2, 3])
+        assert positions == 73
+        assert cost([*system, 4, 5, 6])[1] == 3
+        second, positions = cost([*first, 7, 8, 9, 10])
+        assert positions == 1 + 4
+        assert cost([*second[:-6], 11, 12])[1] == 2, "the template rewrote the end of the history"
+    with source.serving(Workload(2, 200)):
+        assert cost([*system, 1, 2, 3])[1] == 73, "the weights may have changed"
+
+
+def test_long_prompts_are_prefilled_in_passes_that_build_on_each_other(monkeypatch):
+    monkeypatch.setattr(prefill, "PASS_TOKENS", 8)
+    monkeypatch.setattr(fast_decoder, "MERGED_TOKENS", 2)
+    model = tiny_model("windowed")
+    assert_as_the_oracle(model, play(engine(model)))
+
+
+def test_rows_in_flight_follow_real_lengths_and_a_small_load_takes_little():
+    source = engine(tiny_model(), cache_gib=2e-3)  # 8,388 tokens: twice the limit
+    with source.serving(Workload(20, 4096)):
+        for request in requests_for(PROMPTS, 4, 4000):
+            source.submit(request)
+        finished = source.advance()
+        decoder = source._serving.decoder
+        assert len(finished) + len(decoder.scheduler.running) == 20
+        assert len(decoder.scheduler.table.pages) == 20  # the others are untouched
+    with (source := replace(source, cfg=RolloutConfig())).serving(Workload(2, 30)):
+        source.submit(*requests_for(PROMPTS[:1], 1, 10))
+        source.advance()
+        assert source._serving.decoder.cache.nbytes < 2**19
+
+
+def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
+    source = engine(tiny_model(), ENDLESS)
+    with source.serving(Workload(1, 99)):
+        source.submit(*requests_for(PROMPTS[:1], 1, 50))
+        source.advance()
+        assert not torch.is_inference_mode_enabled()
+        cache = weakref.ref(source._serving.decoder.cache)
+        source.weights.module.model.model.norm.weight.data.fill_(torch.nan)
+        with pytest.raises(Diverged):
+            source.advance()
+    assert not source.busy and cache() is None
+
+
+@ONE_TOKEN_A_STEP
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_reordered_weights_are_of_this_rollout_and_fit_its_budget(monkeypatch):
+    monkeypatch.setattr(products, "onednn_is_chosen", lambda: True)
+    monkeypatch.setattr(products, "SMALLEST_WEIGHT", 1)
+    model = tiny_model("qwen2")
+    source = engine(model, ENDLESS)
+    assert reordered_weights.is_exact()
+    copied, copy = [], reordered_weights._reordered
+    monkeypatch.setattr(
+        reordered_weights, "_reordered", lambda *given: copied.append(given[0]) or copy(*given)
+    )
+
+    def copies(max_new_tokens=12):
+        copied.clear()
+        assert_as_the_oracle(model, complete(source, requests_for(PROMPTS[:2], 1, max_new_tokens)))
+        return len(copied)
+
+    assert copies() == 2 * 7 + 1
+    for each in (model, source.weights.module.model):
+        each.model.layers[0].self_attn.v_proj.weight.data.neg_()
+        each.model.layers[1].self_attn.v_proj.bias.data.add_(1)
+        each.lm_head.requires_grad_(False)
+    assert (copies(), copies(max_new_tokens=4)) == (2 * 7, 0)
+    source.cfg.cache_gib = 80 * 2**-20  # the pages take 64 KiB
+    assert copies() and sum(weight.nbytes for weight in copied) <= 2**14
+
+
+def test_a_request_that_exceeds_the_load_is_refused():
+    with (
+        (source := engine(tiny_model())).serving(Workload(1, 20)),
+        pytest.raises(ValueError, match="at most 20"),
+    ):
+        source.submit(*requests_for(PROMPTS[:1], 1, 10))
+
+
+def test_a_checkpoints_top_k_is_ignored():
+    model = tiny_model(vocab_size=200, initializer_range=1e-6)
+    model.generation_config.top_k = 1
+    requests = sampled(engine(model, Letters(frozenset())), samples=20)
+    assert len({token for request in requests for token in request.ids}) >= 198
+    assert requests[0].entropy / 20 == pytest.approx(math.log(200), abs=1e-3)
+
+
+def test_draws_follow_the_probabilities_across_blocks():
+    logits = torch.full((700,), -torch.inf)
+    tokens, chances = [0, 255, 256, 300, 699], torch.tensor([0.1, 0.2, 0.05, 0.4, 0.25])
+    logits[tokens] = 0.5 * chances.log()
+    count = 10_000
+    across_keys = torch.tensor([derive_seed(i) for i in range(count)]), torch.zeros(count, dtype=torch.long)
+    across_positions = torch.full((count,), derive_seed(0)), torch.arange(count)
+    for keys, positions in (across_keys, across_positions):
+        drawn, _, _ = sample_tokens(logits.expand(count, -1), 0.5, keys, positions)
+        torch.testing.assert_close(drawn.bincount(minlength=700)[tokens] / count, chances, atol=0.015, rtol=0)
+
+
+def test_greedy_decoding_equals_generate():
+    model = tiny_model()
+    requests = complete(
+        engine(model, Letters(frozenset([0]))), requests_for(PROMPTS[:1], 1, 20, temperature=0)
+    )
+    expected = model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=20, do_sample=False)
+    assert ids_of(requests) == [expected[0, len(PROMPTS[0]) :].tolist()]

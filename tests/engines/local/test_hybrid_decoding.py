@@ -1,0 +1,132 @@
+"""The fast decoder on models with convolutions and scans."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from padless.config import RolloutConfig
+from padless.engines.interface import Workload
+from padless.engines.local import fast_decoder, prefill, recurrence, scheduler, state_cache
+from padless.engines.local.select_decoder import FAST
+from padless.selftest.sampling import complete, requests_for
+from tests.building import engine, engine_and_checks
+from tests.engines.local.test_engine import (
+    ENDLESS,
+    ONE_TOKEN_A_STEP,
+    PROMPTS,
+    assert_as_the_oracle,
+    ids_of,
+    positions_fed,
+    sampled,
+    variants,
+)
+from tests.tiny import HYBRIDS, tiny_model
+from tests.turns import play
+
+
+@cache
+def started(name):
+    source = engine(model := tiny_model(name))
+    assert source.decoder.name == FAST
+    return model, source
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_every_turn_is_drawn_from_the_distribution_that_the_stock_model_gives(name):
+    model, source = started(name)
+    assert_as_the_oracle(model, play(source, episodes=4))
+
+
+def test_tokens_never_depend_on_batching_passes_or_the_budget(monkeypatch):
+    model, source = started("qwen3_5")
+    expected = sampled(source, samples=2)
+    assert_as_the_oracle(model, expected[::2])
+    monkeypatch.setattr(prefill, "PASS_TOKENS", 3)
+    monkeypatch.setattr(fast_decoder, "MERGED_TOKENS", 1)
+    for decoder in (next(variants(source, budgets=[1])), *variants(source, budgets=[1e9])):
+        assert ids_of(sampled(replace(source, decoder=decoder), samples=2)) == ids_of(expected)
+
+
+def test_a_request_that_had_to_pause_goes_on_where_it_was(monkeypatch):
+    monkeypatch.setattr(scheduler, "HEADROOM", 0)
+    model, source = started("qwen3_5")
+    paused, schedule = [], scheduler.Scheduler.schedule
+
+    def watched(self, waiting):
+        result = schedule(self, waiting)
+        paused.extend(request for request in waiting if request.ids)
+        return result
+
+    monkeypatch.setattr(scheduler.Scheduler, "schedule", watched)
+    *_, padded = variants(source, budgets=[40_000])
+    requests = complete(replace(source, decoder=padded, vocabulary=ENDLESS), requests_for(PROMPTS[:3], 2, 36))
+    assert paused
+    assert_as_the_oracle(model, requests)
+
+
+@ONE_TOKEN_A_STEP
+def test_a_shared_block_a_prompt_and_a_kept_history_are_each_prefilled_once():
+    source = engine(tiny_model("granite4"), ENDLESS)
+    fed, block = positions_fed(source), list(range(100, 170))
+
+    def cost(*prompts, samples=1):
+        fed.clear()
+        for request in (requests := requests_for(prompts, samples, 4)):
+            source.submit(request)
+        while source.busy:
+            source.advance()
+        return prompts[-1] + request.ids, sum(fed) - 4 * len(requests)
+
+    with source.serving(Workload(6, 200)):
+        first, prefilled = cost([*block, 1, 2, 3], [*block, 4, 5, 6], samples=3)
+        assert prefilled == 70 + 2 + 2  # each prompt's last token is fed by its rows
+        assert cost([*first, 7, 8, 9])[1] == 3
+        assert cost([*first[:-2], 11, 12])[1] == 4, "a rewritten reply: from the end of its prompt"
+        assert cost([*block, 13, 14])[1] == 1
+    with source.serving(Workload(6, 200)):
+        assert cost([*block, 13, 14])[1] == 71, "the weights may have changed"
+
+
+@pytest.mark.parametrize("later_turns", [False, True])
+def test_states_count_in_the_budget_and_bound_the_rows(later_turns):
+    source = replace(started("qwen3_5")[1], cfg=RolloutConfig(cache_gib=2**-12), vocabulary=ENDLESS)
+    with source.serving(Workload(200, 8, later_turns)):
+        for request in requests_for([[5, 6, 7]], 200, 4):
+            source.submit(request)
+        source.advance()
+        decoder = source._serving.decoder
+        assert 2**17 < decoder.cache.nbytes + decoder.states.nbytes <= 2**18 and decoder.states.nbytes > 2**16
+        assert 1 < len(decoder.scheduler.running) < 200
+
+
+@pytest.mark.parametrize("fault", ["never copied", "never advanced"])
+def test_a_wrong_state_gives_the_plain_decoder_and_the_reason(fault, monkeypatch):
+    if fault == "never copied":
+        monkeypatch.setattr(state_cache.StateCache, "copy", lambda *_: None)
+    else:
+        step = recurrence.StepRecurrence.__call__
+
+        def forgetful(self, slot, *given):
+            before = (layer := self.states.layers[slot]).clone()
+            output = step(self, slot, *given)
+            if layer.ndim == 4:  # a scan's alone
+                layer.copy_(before)
+            return output
+
+        monkeypatch.setattr(recurrence.StepRecurrence, "__call__", forgetful)
+    source, checks = engine_and_checks(tiny_model("qwen3_5"))
+    assert source.decoder.name.startswith("plain") and "logits differ" in checks.refused[FAST]
+
+
+def test_a_step_that_is_wrong_only_in_the_runs_precision_is_refused(monkeypatch):
+    step = recurrence.StepRecurrence.__call__
+
+    def wrong(self, slot, kind, inputs):
+        return step(self, slot, kind, inputs) * (1.5 if inputs[0].dtype == torch.bfloat16 else 1)
+
+    assert engine(tiny_model("nemotron_h"), dtype=torch.bfloat16).decoder.name == FAST
+    monkeypatch.setattr(recurrence.StepRecurrence, "__call__", wrong)
+    _, checks = engine_and_checks(tiny_model("lfm2"), dtype=torch.bfloat16)
+    assert "recurrent output" in checks.refused[FAST]

@@ -1,0 +1,107 @@
+"""Which recurrent states are kept, on slots that store all the tokens that a state has seen."""
+
+import random
+from collections import Counter, deque
+
+import numpy as np
+import pytest
+
+from padless.engines.interface import Request
+from padless.engines.local import scheduler
+from padless.engines.local.block_manager import BlockManager
+from padless.engines.local.state_cache import StateManager
+
+STOP, STOP_STRING = 2, 3
+BLOCK = list(range(100, 130))
+
+
+class Simulation:
+    def __init__(self, pages=400, rows=8, snapshots=16, burst=1, later_turns=True):
+        self.states, self.slots = StateManager(rows, snapshots, later_turns), [None] * (rows + snapshots)
+        self.planner = scheduler.Scheduler(BlockManager(pages, 8), rows, burst, self.states)
+        self.waiting, self.seen = deque(), Counter()
+
+    def submit(self, prompt, limit=5):
+        self.waiting.append(request := Request(np.array(prompt), 0, limit, 1.0))
+        return request
+
+    def advance(self, draw=lambda: 1):
+        before = set(self.planner.running)
+        prefills, steps = self.planner.schedule(self.waiting)
+        self.seen["preempted"] += len(before - set(self.planner.running))
+        for source, target in self.states.take_moves():
+            self.slots[target] = self.slots[source]
+        for _, start, tokens, source, targets in (piece for each in prefills for piece in each.pieces(7)):
+            state = [] if source is None else self.slots[source]
+            assert len(state) == start
+            self.seen.update(prefilled=len(tokens), resumed=source is not None and source >= 8)
+            for target in targets:
+                self.slots[target] = state + tokens
+
+        for slot, request in enumerate(self.planner.rows):
+            ids = request.prompt.tolist() + request.ids
+            assert self.slots[slot] == ids[:-1]
+            for _ in range(steps):
+                self.slots[slot] = ids
+                ids = [*ids, draw()]
+                if not request.ended:
+                    request.ids.append(ids[-1])
+                    request.ended = ids[-1] in (STOP, STOP_STRING)
+                if ids[-1] == STOP:
+                    break
+        finished = [r for r in self.planner.running if r.ended or len(r.ids) == r.max_new_tokens]
+        self.planner.record(finished, frozenset([STOP]))
+        return finished
+
+    def prefilled(self, *prompts, draw=lambda: 1):
+        self.seen.clear()
+        for prompt in prompts:
+            self.submit(prompt)
+        while self.waiting or self.planner.running:
+            self.advance(draw)
+        return self.seen["prefilled"]
+
+
+@pytest.mark.parametrize(
+    ("pages", "snapshots", "burst"), [(6, 1, 1), (8, 2, 5), (15, 3, 1), (15, 30, 5), (400, 4, 3)]
+)
+def test_every_row_has_the_state_of_its_own_tokens(pages, snapshots, burst, monkeypatch):
+    monkeypatch.setattr(scheduler, "HEADROOM", 0)
+    rng, run, histories = random.Random(0), Simulation(pages, 8, snapshots, burst), [[0]]
+    submitted = 0
+    while submitted < 300 or run.waiting or run.planner.running:
+        if submitted < 300 and len(run.waiting) < 4:
+            prompt = rng.choice(histories[-4:])[: rng.randint(1, 30)] + rng.choices(
+                range(2), k=rng.randint(0, 4)
+            )
+            for _ in range(rng.randint(1, 3)):
+                run.submit(prompt, rng.randint(1, 48 - len(prompt)))
+                submitted += 1
+        finished = run.advance(lambda: rng.choices(range(4), (20, 20, 1, 1))[0])
+        histories += [request.prompt.tolist() + request.ids for request in finished]
+    assert run.seen["resumed"] and bool(run.seen["preempted"]) == (pages < 400)
+
+
+@pytest.mark.parametrize("rows", [16, 3])  # all groups at once, and not even one
+def test_a_block_that_groups_share_and_each_prompt_are_prefilled_once(rows):
+    prompts = [[*BLOCK, *[10 + group] * 5] for group in range(4) for _ in range(4)]
+    assert Simulation(rows=rows, snapshots=2, later_turns=False).prefilled(*prompts) == len(BLOCK) + 4 * 4
+
+
+def test_a_start_that_turns_out_to_be_shared_is_prefilled_once_more():
+    run = Simulation()
+    assert [run.prefilled([*BLOCK, *[token] * 5]) for token in (10, 11, 12, 13)] == [34, 34, 4, 4]
+
+
+@pytest.mark.parametrize(("burst", "end", "again"), [(1, STOP_STRING, 0), (4, STOP, 0), (4, STOP_STRING, 2)])
+def test_a_turn_goes_on_from_the_last_unless_its_state_ran_past_the_end(burst, end, again):
+    run = Simulation(burst=burst)
+    run.prefilled(BLOCK, draw=iter([1, end, 1, 1]).__next__)
+    assert run.prefilled([*BLOCK, 1, end, 7, 8, 9]) == 3 + again
+
+
+def test_a_rewritten_history_goes_on_from_the_deepest_snapshot():
+    run = Simulation()
+    run.prefilled(BLOCK)
+    assert run.prefilled([*BLOCK, 1, 1, 7, 8, 9]) == 5, "from the end of the first prompt"
+    assert run.prefilled([*BLOCK, 1, 1, 6, 6]) == 1, "from where the second left the first"

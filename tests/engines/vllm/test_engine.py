@@ -1,0 +1,167 @@
+"""The engine against a server that works. Tests that take `server_url` run on a real one too."""
+
+import asyncio
+import threading
+from contextlib import nullcontext
+
+import pytest
+
+from padless.config import EngineConfig
+from padless.engines.vllm import weight_version
+from padless.errors import UserError
+from tests.engines.vllm.plain_client import PlainClient
+from tests.engines.vllm.stand_in.server import StandIn
+from tests.engines.vllm.stand_in.weights import Adapter
+from tests.engines.vllm.trainer import EXAMPLES, connected, replies
+
+
+@pytest.mark.parametrize(("rank", "transfer"), [(0, "auto"), (4, "auto"), (4, "folder")])
+def test_replies_come_from_the_weights_in_training(request, served_model, tmp_path, rank, transfer):
+    as_adapter = bool(rank) and transfer == "auto"
+    url = request.getfixturevalue("lora_server_url" if as_adapter else "server_url")
+    with connected(url, served_model, tmp_path, rank, transfer=transfer) as client:
+        assert client.engine.sends_adapter == as_adapter
+        for _ in range(3):  # the same prompts, so that a stale prefix cache would show
+            client.assert_on_policy(rollout := client.generate())
+            client.train()
+        assert len(list((tmp_path / "copies").iterdir())) == 2
+    assert len({tuple(ids) for ids in replies(rollout)}) > len(EXAMPLES)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_reply_ends_with_the_token_that_completes_a_stop_string(server_url, served_model, tmp_path):
+    with connected(server_url, served_model, tmp_path) as client:
+        whole, decode = replies(client.generate()), client.generator.vocabulary.decode
+    place, ids = next(
+        (n, ids) for n, ids in enumerate(whole) if len(ids) == 4 and decode(ids[:2]).strip().isascii()
+    )
+    with connected(server_url, served_model, tmp_path, stop=[decode(ids[:2])]) as client:
+        episode = client.generate().episodes[place]
+    assert (episode.completion.ids, episode.completion.text, episode.end) == (ids[:2], "", "done")
+
+
+def test_an_adapter_goes_onto_the_starting_model_after_a_run_that_changed_it(
+    lora_server_url, served_model, tmp_path
+):
+    with connected(lora_server_url, served_model, tmp_path) as client:
+        client.train()
+        client.generate()
+    with connected(lora_server_url, served_model, tmp_path, rank=4) as client:
+        client.train()
+        client.assert_on_policy(client.generate())
+        assert client.engine.sends_adapter
+
+
+def test_runs_of_adapters_leave_the_servers_own_weights_alone(stand_in, model_folder, tmp_path):
+    for _ in range(2):
+        with connected(stand_in.url, model_folder, tmp_path, rank=4) as client:
+            client.train()
+            client.assert_on_policy(client.generate())
+    assert not stand_in.sent_to("/collective_rpc")
+
+
+def test_a_server_is_taken_over_only_from_a_run_that_has_ended(
+    server_url, served_model, tmp_path, monkeypatch
+):
+    with connected(server_url, served_model, tmp_path / "first") as client:
+        label = PlainClient(server_url).get("/weight_info")["weight_version"]
+        with (
+            pytest.raises(UserError, match="Another run is using"),
+            connected(server_url, served_model, tmp_path),
+        ):
+            pass
+        client.assert_on_policy(client.generate())
+    # As a run leaves it that is killed during an update.
+    PlainClient(server_url).post("/update_weight_version", new_version=label)
+    PlainClient(server_url).post("/pause?mode=keep")
+    monkeypatch.setattr(weight_version, "SECONDS_TO_ANSWER", 0.01)
+    with connected(server_url, served_model, tmp_path) as client:
+        client.assert_on_policy(client.generate())
+
+
+@pytest.mark.parametrize(
+    ("server", "reason"),
+    [
+        ({"lora": False}, "--enable-lora"),
+        ({"max_lora_rank": 2}, "rank"),
+        ({"ignores_adapters": True}, "follow"),
+    ],
+)
+def test_an_adapter_that_the_server_cannot_take_is_merged(model_folder, tmp_path, server, reason):
+    with (
+        StandIn(model_folder, **server) as stand_in,
+        connected(stand_in.url, model_folder, tmp_path, 4) as client,
+    ):
+        client.train()
+        client.assert_on_policy(client.generate())
+        assert reason in client.engine.why_no_adapter
+
+
+def test_an_adapter_that_is_applied_in_part_is_merged_under_any_limit(
+    stand_in, model_folder, tmp_path, monkeypatch
+):
+    attach = Adapter.attach
+    monkeypatch.setattr(
+        Adapter,
+        "attach",
+        lambda self, model, name: nullcontext() if "k_proj" in name else attach(self, model, name),
+    )
+    with connected(stand_in.url, model_folder, tmp_path, 4, max_logprob_gap=9) as client:
+        assert not client.engine.sends_adapter and "k_proj" in client.engine.why_no_adapter
+
+
+def test_a_group_goes_to_one_server_and_the_servers_take_turns(stand_in, model_folder, tmp_path):
+    with (
+        StandIn(model_folder) as other,
+        connected([stand_in.url, other.url], model_folder, tmp_path) as client,
+    ):
+        client.train()
+        for _ in range(2):
+            client.assert_on_policy(client.generate())
+    first, second, third = (example.sequences[0].tokens.tolist() for example in EXAMPLES)
+    for server, groups in ((stand_in, [first, third, second]), (other, [second, first, third])):
+        prompts = [body["prompt"] for body in server.sent_to("/v1/completions") if body.get("stream")]
+        split = 4 if server is stand_in else 2
+        assert (sorted(prompts[:split]), sorted(prompts[split:])) == (
+            sorted(2 * groups[: split // 2]),
+            sorted(2 * groups[split // 2 :]),
+        )
+
+
+def test_a_reply_goes_on_under_new_weights_and_keeps_its_first_version(stand_in, model_folder, tmp_path):
+    begun, updated = threading.Event(), threading.Event()
+
+    async def hold(body, tokens):
+        while body.get("stream") and tokens == 2 and not updated.is_set():
+            begun.set()
+            await asyncio.sleep(0.005)
+
+    with connected(stand_in.url, model_folder, tmp_path) as client:
+        before = client.generator.generate(EXAMPLES[:1], (0,), samples=1).episodes[0]
+        stand_in.before_token = hold
+        collect = client.generator.start(EXAMPLES[:1], (0,), samples=1)
+        assert begun.wait(60)
+        client.train()
+        client.generator.generate([], (0,))  # which returns once the server has the new weights
+        updated.set()
+        [episode] = collect().episodes
+    assert episode.versions == (0,)
+    assert (episode.logprobs == before.logprobs).tolist() == [True, True, False, False]
+    assert not stand_in.stale_tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"name": "local", "max_staleness": 1}, "engine.max_staleness needs engine=vllm"),
+        ({"url": "localhost:8000"}, "must be like"),
+        ({"url": "http://127.0.0.1:port"}, "must be like"),
+        ({"url": []}, "must be like"),
+        ({"url": ["http://127.0.0.1:1", "http://127.0.0.1:1/v1/"]}, "twice"),
+        ({"url": "http://me:secret@127.0.0.1:1"}, "VLLM_API_KEY"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_refused(settings, message):
+    with pytest.raises(UserError, match=message) as error:
+        EngineConfig(**{"name": "vllm"} | settings).check()
+    assert "secret" not in str(error.value)

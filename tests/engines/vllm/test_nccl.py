@@ -1,0 +1,185 @@
+"""`engine.transfer=nccl`: the protocol, over gloo. NCCL itself needs GPUs."""
+
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from padless.config import EngineConfig
+from padless.engines import background
+from padless.engines.vllm import nccl, sampling, weight_sync
+from padless.engines.vllm import nccl as broadcast
+from padless.errors import UserError
+from tests.engines.vllm.plain_client import PlainClient
+from tests.engines.vllm.stand_in.server import StandIn
+from tests.engines.vllm.stand_in.transfer import NcclOverGloo
+from tests.engines.vllm.trainer import EXAMPLES, connected
+
+MIDWAY = "model.layers.1.self_attn.o_proj.weight"
+
+
+@pytest.fixture(autouse=True)
+def groups(monkeypatch):
+    """The trainer's, in the order in which they were made."""
+    made = []
+
+    class Recorded(NcclOverGloo):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            made.append(self)
+
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", Recorded, raising=False)
+    monkeypatch.setattr(broadcast, "BUCKET_BYTES", 40_000)
+    for module, name in (
+        (background, "POLL_SECONDS"),
+        (weight_sync, "POLL_SECONDS"),
+        (sampling, "RETRY_SECONDS"),
+    ):
+        monkeypatch.setattr(module, name, 0.01)
+    yield made
+    assert not any(group.timed_out for group in made), "a failed request should abort the group"
+
+
+@pytest.fixture
+def start_server(model_folder, groups):
+    servers = []
+
+    def start(**options):
+        servers.append(StandIn(model_folder, **{"weight_transfer": True} | options).__enter__())
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.engine.group = None  # which ends the broadcasts that gloo cannot abort
+        server.__exit__()
+
+
+@pytest.fixture
+def run_on(model_folder, tmp_path):
+    return lambda *servers, **settings: connected(
+        [server.url for server in servers], model_folder, tmp_path, transfer="nccl", **settings
+    )
+
+
+def once(moment, action):
+    def hook(now):
+        if now == moment and not hook.fired:
+            hook.fired = True
+            return action
+
+    hook.fired = False
+    return hook
+
+
+def test_one_gather_serves_two_servers_before_training_goes_on(start_server, run_on, groups, monkeypatch):
+    servers, gathers, stream = (
+        [start_server(), start_server(data_parallel_size=2)],
+        [],
+        broadcast.stream_weights,
+    )
+    monkeypatch.setattr(broadcast, "SECONDS_FOR_OTHERS", 60)
+    monkeypatch.setattr(broadcast, "stream_weights", lambda *args: gathers.append(1) or stream(*args))
+    with run_on(*servers) as client:
+        assert client.engine.transfer == "weights go over NCCL"
+        client.train()
+        collect = client.generator.start(EXAMPLES, (0,))
+        assert [len(server.sent_to("/finish_weight_update")) for server in servers] == [3, 3]
+        client.assert_on_policy(collect())
+    assert len(gathers) == 3  # perturbed, as they were, trained
+    assert sorted(group.size for group in groups) == [2, 3] and all(group.aborted for group in groups)
+    for server in servers:
+        assert len(server.sent_to("/update_weights")) > 3 and not server.sent_to("/collective_rpc")
+        assert any(body.get("stream") for body in server.sent_to("/v1/completions"))
+
+
+def test_lora_goes_merged_to_a_server_that_a_killed_run_left_in_an_update(start_server, run_on):
+    server = start_server()
+    PlainClient(server.url).post("/start_weight_update")
+    with run_on(server, rank=4) as client:
+        client.train()
+        client.assert_on_policy(client.generate())
+    assert not server.sent_to("/v1/load_lora_adapter")
+
+
+def test_a_server_that_restarts_may_wait_for_training_longer_than_the_timeout(
+    start_server, run_on, groups, monkeypatch
+):
+    server, monotonic = start_server(), time.monotonic
+
+    def restart_while_training():
+        restart = once(True, "restart")
+        server.before_completion = lambda body: restart(body.get("stream"))
+        collect = client.generator.start(EXAMPLES, (0,))
+        while server.engine.awake.is_set():  # until it is paused for the weights
+            time.sleep(0.01)
+        return collect
+
+    with run_on(server) as client:
+        client.assert_on_policy(restart_while_training()())
+        collect = restart_while_training()
+        monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 3600)
+        time.sleep(0.1)  # for all that watch the time to see it
+        client.train()
+        client.assert_on_policy(collect())
+    assert len(groups) == 3
+
+
+def test_a_death_in_a_transfer_is_tried_again_and_spares_the_other_server(start_server, run_on, groups):
+    dying, other = start_server(), start_server()
+    with run_on(dying, other) as client:
+        dying.before_transfer = once(MIDWAY, "restart")
+        client.train()
+        client.assert_on_policy(client.generate())
+        assert len(groups) == 3
+        dying.engine.group = None  # as after a restart that no request met
+        client.train()
+        client.assert_on_policy(client.generate())
+    assert len(groups) == 4 and len(other.sent_to("/start_weight_update")) == 4
+
+
+def test_a_server_that_dies_for_good_stops_the_run(start_server, run_on, monkeypatch):
+    server, left, stream = start_server(), [], broadcast.stream_weights
+    monkeypatch.setattr(broadcast, "stream_weights", lambda *args: left.append(stream(*args)) or left[-1])
+    with run_on(server) as client:
+        client.engine._updaters[0].server.timeout = 0.2
+        server.before_transfer = once(MIDWAY, "kill")
+        client.train()
+        with pytest.raises(UserError, match="has not served this run"):
+            client.generate()
+    assert not list(left[-1]), "the other ranks would be left in a gather"
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"weight_transfer": False}, "Weight transfer not configured"),
+        ({"before_transfer": lambda moment: 500 if moment == MIDWAY else None}, "asked for this error"),
+        ({"ignores_reloads": True}, "do not follow"),
+    ],
+)
+def test_a_refusal_names_the_flag(start_server, run_on, options, reason):
+    with (
+        pytest.raises(UserError, match=f"{reason}.*--weight-transfer-config"),
+        run_on(start_server(**options)),
+    ):
+        pass
+
+
+def test_it_is_refused_on_a_cpu_and_with_a_folder(lab, stand_in, tmp_path):
+    settings = "engine=vllm", f"engine.url={stand_in.url}", "engine.transfer=nccl"
+    assert "needs GPUs" in lab.run("grpo", tmp_path / "run", *settings, fails=True).stderr
+    with pytest.raises(UserError, match=r"takes no engine\.folder"):
+        EngineConfig("vllm", stand_in.url, transfer="nccl", folder="weights").check()
+
+
+def test_nccl_listens_where_the_servers_are(monkeypatch):
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    monkeypatch.setenv(nccl.INTERFACE, "eth0")
+    nccl.prepare_nccl(torch.device("cuda"), ["http://node1:8000"])
+    assert os.environ[nccl.INTERFACE] == "eth0"
+    nccl.prepare_nccl(torch.device("cuda"), ["http://localhost:8000"])
+    assert os.environ[nccl.INTERFACE].startswith("=lo")
+    with pytest.raises(UserError, match="cannot join"):
+        nccl.prepare_nccl(torch.device("cuda"), ["http://node1:8000"])

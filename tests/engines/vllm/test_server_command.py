@@ -1,0 +1,242 @@
+"""The command that `padless serve` makes of a run's settings."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from dataclasses import replace
+
+import pytest
+from omegaconf import OmegaConf
+from transformers import AutoConfig
+
+from padless.cli import main
+from padless.config import LoraConfig
+from padless.engines.vllm.server_command import (
+    Parallelism,
+    UserFlags,
+    build_server_command,
+    split_among_servers,
+    visible_gpus,
+)
+from padless.errors import UserError
+from padless.launch.config import _on_top_of
+from padless.launch.entry import register_folders
+from padless.launch.reading import _Alone, read_for_vllm
+from padless.launch.vllm import split_gpus
+from padless.paths import recipe_file
+from tests.recipes.lab import ROOT
+
+
+@pytest.fixture(scope="module")
+def reading(model_folder):
+    given = [f"model.name_or_path={model_folder}", "train.precision=bf16", "lora=default", "lora.rank=20"]
+    return read_for_vllm(recipe_file("grpo"), given)
+
+
+def changed(reading, **sections):
+    cfg = reading.jobs[0]
+    new = {name: replace(getattr(cfg, name), **values) for name, values in sections.items()}
+    return replace(reading, jobs=[replace(cfg, **new)])
+
+
+def made(reading, flags="", gpus=1, host="127.0.0.1"):
+    return str(build_server_command(reading, "vllm", host, 8000, gpus, UserFlags(flags.split())))
+
+
+def with_config(model_folder, folder, **changes):
+    folder.mkdir(exist_ok=True)
+    config = json.loads((model_folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return {"name_or_path": str(folder)}
+
+
+@pytest.fixture
+def padless(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("padless.launch.process.prepare_process", lambda: None)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["padless", *shlex.split(line)])
+        main()
+
+    return run
+
+
+def test_serve_becomes_vllm_for_a_copied_recipe(padless, model_folder, tmp_path, monkeypatch, capsys):
+    source = (ROOT / "recipes/grpo.py").read_text()
+    (tmp_path / "mine.py").write_text(source.replace("(RunConfig):\n", "(RunConfig):\n    extra: int = 0\n"))
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    (tmp_path / "conf/experiment/mine.yaml").write_text(
+        "# @package _global_\nextra: 300\ndata: {max_length: '${extra}'}\ntrain: {precision: fp32}"
+    )
+    calls = []
+    monkeypatch.setattr(os, "execve", lambda *call: calls.append(call))
+    monkeypatch.setenv("VLLM_API_KEY", "hush")
+    padless(
+        f"serve --vllm {sys.executable} mine.py --config-dir conf experiment=mine "
+        f"model.name_or_path={model_folder} engine.url=http://localhost:8131/v1 -- --seed 3"
+    )
+    ((program, words, environment),) = calls
+    assert shlex.join(words) == (
+        f"{program} serve {model_folder} --dtype float32 --host 127.0.0.1 --port 8131 "
+        "--logprobs-mode processed_logprobs --generation-config vllm --enable-prefix-caching "
+        "--disable-uvicorn-access-log --max-model-len 300 --seed 3"
+    )
+    wanted = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    assert (wanted | {"VLLM_API_KEY": "hush"}).items() <= environment.items()
+    printed = capsys.readouterr()
+    assert shlex.join(words) in printed.out and "hush" not in printed.out and not printed.err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["conf", "mine.py"]
+
+
+def test_a_sweep_has_the_most_that_its_jobs_need(padless, model_folder, capsys):
+    sweep = "lora=default lora.rank=4,20 data.max_length=9999"
+    padless(f"serve --print grpo -m model.name_or_path={model_folder} {sweep}")
+    assert "--max-model-len 4096 --enable-lora --max-lora-rank 32" in capsys.readouterr().out
+
+
+def test_a_sweep_that_needs_two_servers_is_refused(reading, model_folder, tmp_path):
+    others = {
+        "model": changed(reading, model=with_config(model_folder, tmp_path)),
+        "--dtype": changed(reading, train={"precision": "fp32"}),
+        "--enable-lora": changed(reading, lora=vars(LoraConfig())),
+    }
+    for what, other in others.items():
+        with pytest.raises(UserError, match=f"differ in its {what}"):
+            made(replace(reading, jobs=reading.jobs + other.jobs))
+
+
+def test_lora_is_on_only_where_vllm_can_take_the_adapter(reading, model_folder, tmp_path):
+    assert "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1" in made(reading)
+    experts = changed(reading, model=with_config(model_folder, tmp_path / "moe", num_experts_per_tok=2))
+    in_fp32 = changed(reading, train={"precision": "fp32"})
+    assert "--enable-lora" in made(experts, gpus=2) and "--enable-lora" in made(in_fp32, gpus=0)
+    gpt2 = with_config(model_folder, tmp_path / "gpt2", architectures=["GPT2LMHeadModel"])
+    untied = with_config(model_folder, tmp_path / "untied", tie_word_embeddings=False)
+    with pytest.raises(UserError, match="tied"):
+        made(changed(reading, lora={"modules_to_save": ["lm_head"]}))
+    for command in (
+        made(experts, "-dp 3", gpus=3),
+        made(in_fp32),
+        made(changed(reading, model=gpt2)),
+        made(changed(reading, lora={"rank": 513})),
+        made(changed(reading, lora={"modules_to_save": ["norm"]})),
+        made(changed(reading, lora={"tokens": ["<|end|>"]})),
+        made(changed(reading, model=untied, lora={"target_modules": ["q_proj", "lm_head"]})),
+        made(changed(reading, engine={"transfer": "folder"})),
+        made(reading, "-asc 2"),
+        made(reading, "--no-enable-lora"),
+    ):
+        assert " --enable-lora" not in command and "RUNTIME_LORA" not in command
+
+
+def test_an_adapter_is_served_as_its_base_with_its_own_tokenizer(reading, model_folder, tmp_path):
+    adapter = {"base_model_name_or_path": str(model_folder), "revision": "v2"}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
+    shutil.copy(model_folder / "tokenizer.json", tmp_path)
+    command = made(changed(reading, model={"name_or_path": str(tmp_path), "trust_remote_code": True}))
+    assert f"serve {model_folder} --revision v2 --trust-remote-code --dtype bfloat16" in command
+    assert f"--tokenizer {tmp_path} --tokenizer-revision main" in command and "--enable-lora" not in command
+
+
+def test_a_server_for_other_machines(reading, capsys):
+    nccl = changed(reading, engine={"transfer": "nccl"})
+    assert "NCCL_SOCKET_IFNAME" in made(nccl) and not capsys.readouterr().err
+    command = made(nccl, host="node1")
+    assert """--weight-transfer-config '{"backend": "nccl"}'""" in command
+    assert "NCCL_SOCKET_IFNAME" not in command and "VLLM_HOST_IP=127.0.0.1" in command
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "no authentication" in line
+    assert "VLLM_HOST_IP" not in made(reading, "--nnodes 2")
+
+
+def test_the_users_flags_win(reading, tmp_path):
+    (config := tmp_path / "vllm.yaml").write_text("max_lora_rank: 64")
+    flags = f"--max_model_len=77 --no-enable-prefix-caching --tensor-parallel 1 --config {config}"
+    ours, theirs, _ = made(reading, flags, gpus=2, host="node1").partition(flags)
+    assert theirs and "--data-parallel-size 2 --api-server-count 1" in ours
+    assert not any(flag in ours for flag in ("model-len", "prefix-caching", "tensor-par", "lora-rank"))
+    with pytest.raises(UserError, match="Set VLLM_API_KEY") as error:
+        UserFlags(["--api_key=hush"])
+    assert "hush" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("heads", "gpus", "flags", "sizes"),
+    [
+        ((32, 4), 8, "", (8, 1)),
+        ((28, 4), 8, "", (4, 2)),
+        ((32, 8), 6, "", (2, 3)),
+        ((9, 3), 2, "", (1, 2)),
+        ((32, 8), 8, "-dp 4", (2, 4)),
+        ((32, 8), 8, "-tp=2 -pp 2", (2, 2)),
+    ],
+)
+def test_a_server_uses_all_its_gpus(heads, gpus, flags, sizes):
+    shape = {"hidden_size": 8 * heads[0], "num_attention_heads": heads[0], "num_key_value_heads": heads[1]}
+    config = AutoConfig.for_model("llama", **shape)
+    assert Parallelism.of(gpus, config, UserFlags(flags.split())) == Parallelism(*sizes)
+
+
+def test_no_port_is_opened_to_other_machines_unasked(reading, model_folder):
+    config, gpus = AutoConfig.from_pretrained(model_folder), list("abcdef")
+    assert split_among_servers(gpus, config, UserFlags([])) == [["a", "b"], ["c", "d"], ["e", "f"]]
+    assert split_among_servers(gpus, config, UserFlags(["-dp", "3"])) == [gpus]
+    with pytest.raises(UserError, match="-dp 3"):
+        made(reading, gpus=6)
+
+
+def test_the_launcher_starts_a_server_for_each_copy(padless, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr("padless.launch.vllm.visible_gpus", lambda: list("0123"))
+    monkeypatch.setattr("padless.launch.vllm._supervised", lambda *_: None)
+    padless(f"launch --vllm-gpus 3 --vllm sh grpo model.name_or_path={model_folder} train.precision=bf16")
+    commands = [log.read_text() for log in sorted(tmp_path.rglob("*.log"))]
+    urls = os.environ["PADLESS_LAUNCHED_URLS"].split()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0" and len(set(urls)) == 3
+    for gpu, url, command in zip("123", urls, commands, strict=True):
+        assert (
+            command.startswith(f"CUDA_VISIBLE_DEVICES={gpu} ") and f"--port {url.split(':')[2]} " in command
+        )
+
+
+def test_the_server_has_the_last_of_the_visible_gpus(monkeypatch):
+    monkeypatch.setattr("padless.engines.vllm.server_command.wants_gpu", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2,7")
+    assert split_gpus(visible_gpus(), 2) == (["5"], ["2", "7"])
+    with pytest.raises(UserError, match="leaves none"):
+        split_gpus(visible_gpus(), 3)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("serve --vllm ./absent grpo", "no program ./absent"),
+        ("serve --print grpo train.nothing=1", "train.nothing"),
+        ("serve --vllm sh grpo --cfg job", "for the recipe itself"),
+        ("serve --print sft", "generates nothing"),
+        ("launch --vllm-flags=--a grpo", "need --vllm-gpus"),
+        ("launch --vllm-gpus 1 --nnodes 2 grpo", "one machine"),
+        (
+            "launch --vllm-gpus 1 --vllm sh grpo engine=vllm engine.url=http://node1:8131",
+            "not what engine.url",
+        ),
+    ],
+)
+def test_a_mistake_is_named(padless, line, message):
+    with pytest.raises(SystemExit, match=message):
+        padless(line)
+
+
+def test_a_servers_address_is_no_part_of_a_run(monkeypatch):
+    def folder(*overrides):
+        monkeypatch.setattr(sys, "argv", ["grpo.py", *overrides])
+        register_folders(_Alone())
+        return OmegaConf.create({"folder": "${run_folder:outputs,auto}"}).folder
+
+    assert folder("engine.url=http://a:1") == folder("engine.url=http://b:1") != folder("seed=1")
+    assert _on_top_of(["engine=vllm", "engine.url=http://a:1"], ["seed=1"]) == ["engine=vllm", "seed=1"]
+    assert _on_top_of(["engine=vllm", "engine.max_staleness=1"], ["engine=local"]) == ["engine=local"]

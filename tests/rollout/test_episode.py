@@ -1,0 +1,140 @@
+"""How episodes end, and that none waits for another's environment."""
+
+import traceback
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from padless.batch import Example
+from padless.config import DataConfig, EnvConfig
+from padless.data import TranscriptFactory
+from padless.envs import EnvironmentFailed, Environments
+from padless.envs.context import RunContext
+from padless.rollout import EnvSpec
+from padless.rollout.exchange import pack_episodes, unpack_episodes
+from padless.rollout.generator import assign_ranks
+from tests.building import generator, sequence
+from tests.chat.helpers import chat_with
+from tests.tiny import CHAT_TEMPLATE, tiny_model
+
+GAME = """
+import asyncio
+
+finished = asyncio.Event()
+
+class Environment:
+    def reset(self, prompt):
+        self.rule, self.turns = prompt, 0
+        return {"too long": "x" * 500, "": "The task."}.get(str(prompt))
+
+    async def step(self, reply):
+        self.turns += 1
+        if self.rule == "waits":
+            await finished.wait()
+        if self.rule == "three turns" and self.turns == 3:
+            finished.set()
+        if self.rule == "fails":
+            raise KeyError("no")
+        done = self.rule == "waits" or (self.rule == "three turns" and self.turns == 3)
+        return "y" * (500 if self.rule == "floods" else 1), 0.5, done
+"""
+
+
+@pytest.fixture(scope="module")
+def play(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("game") / "game.py").write_text(GAME)
+    chat, stop = chat_with(CHAT_TEMPLATE), list("abcdefghijklmnopqrstuvwxyz")
+    environments = Environments(EnvConfig("text", str(path), timeout=20), None, RunContext(chat))
+    source = generator(tiny_model(), chat, max_new_tokens=60, stop=stop)
+    agent = EnvSpec(environments, TranscriptFactory(chat, DataConfig(), None, None, stop), 4, 400)
+
+    def play(*rules, **settings):
+        examples = [
+            rule if isinstance(rule, Example) else Example(index, (sequence([1], []),), rule)
+            for index, rule in enumerate(rules)
+        ]
+        changed = replace(source, agent=agent, cfg=replace(source.cfg, **settings))
+        return changed.generate(examples, (0,), samples=1)
+
+    yield play
+    environments.close()
+
+
+def test_an_episode_goes_on_while_another_waits_for_its_environment(play):
+    """The first is answered only once the second has made its third turn."""
+    rollout = play("waits", "three turns")
+    assert [(len(each.turn_lengths), each.end) for each in rollout.episodes] == [(1, "done"), (3, "done")]
+    assert [each.completion.reward for each in rollout.episodes] == [0.5, 1.5]
+    assert not rollout.truncated.any()
+
+
+def test_an_episode_that_cannot_go_on_ends_there_and_is_marked(play):
+    rollout = play("endless", "floods", "too long", forfeit=False)
+    ends = [(len(each.turn_lengths), each.end, each.completion.reward) for each in rollout.episodes]
+    assert ends == [(4, "out_of_turns", 2), (1, "out_of_room", 0.5), (0, "dropped", None)]
+    assert rollout.truncated.all() and not rollout.loss_mask(True).any()
+    assert rollout.batch.loss_mask.sum(-1).tolist() == [sum(each.turn_lengths) for each in rollout.episodes]
+
+    for sent, received in zip(
+        rollout.episodes, unpack_episodes(pack_episodes(rollout.episodes), rank=0), strict=True
+    ):
+        assert (received.end, received.entropy, received.seconds) == (sent.end, sent.entropy, sent.seconds)
+        assert np.array_equal(received.logprobs, sent.logprobs)
+        assert [(s.tokens.tolist(), s.spans) for s in received.sequences] == [
+            (s.tokens.tolist(), s.spans) for s in sent.sequences
+        ]
+
+
+def test_a_reply_that_is_cut_off_never_reaches_the_environment(play):
+    episodes = play(*["endless"] * 6, max_new_tokens=1, forfeit=False).episodes
+    assert {episode.end for episode in episodes} == {"cut_off"}
+    assert [each.completion.reward for each in episodes] == [(len(e.turn_lengths) - 1) / 2 for e in episodes]
+
+
+@pytest.mark.parametrize(
+    ("rule", "limit", "end", "reward"),
+    [("endless", 1, "cut_off", 2), ("three turns", 1, "cut_off", 1.5), ("floods", 60, "out_of_room", 2)],
+)
+def test_an_episode_that_ends_early_forfeits_the_turns_that_the_game_has_left(play, rule, limit, end, reward):
+    [episode] = play(rule, max_new_tokens=limit).episodes
+    assert (episode.end, episode.completion.reward) == (end, reward)
+    roles = [message["role"] for message in episode.completion.messages]
+    assert roles.count("assistant") == len(episode.turn_lengths) < 3, "forfeited turns are not the model's"
+
+
+def test_a_reward_is_told_the_prompt_that_reset_gave_and_where_the_replies_start(play):
+    begun = [{"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "It is"}]
+    continued = Example(1, (sequence([1], []),), begun, dialogue={"prompt": begun, "continues": True})
+    first, second = (episode.completion for episode in play("", continued).episodes)
+    assert first.example.prompt == "The task."
+    assert second.messages[: second.prompt_messages] == begun[:1]
+
+
+def test_a_fault_names_its_episode_and_the_next_rollout_is_sound(play):
+    with pytest.raises(
+        EnvironmentFailed, match=r"In episode 0 of example 1: step\(\) in .* KeyError"
+    ) as caught:
+        play("endless", "fails")
+    assert 'raise KeyError("no")' in "".join(traceback.format_exception(caught.value)), "for HYDRA_FULL_ERROR"
+    with pytest.raises(
+        EnvironmentFailed, match=r"KeyError.*\n.*ended early.*'\.\.\.'.*rollout.forfeit=false"
+    ):
+        play("fails", max_new_tokens=1, temperature=1e-3)
+    with pytest.raises(EnvironmentFailed, match="reset returned no text"):  # so a resume takes a mended file
+        play(" ")
+    assert play("three turns").episodes[0].end == "done"
+
+
+@pytest.mark.parametrize(
+    ("groups", "ranks", "splits", "expected"),
+    [
+        (3, 2, True, "000011110000"),
+        (2, 4, True, "00112233"),
+        (2, 3, True, "00011122"),
+        (1, 6, True, "0123"),
+        (2, 4, False, "00001111"),
+    ],
+)
+def test_groups_are_split_only_for_ranks_that_would_idle(groups, ranks, splits, expected):
+    assert "".join(map(str, assign_ranks(groups, 4, ranks, splits))) == expected
