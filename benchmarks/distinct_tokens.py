@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 from harness import print_table
 
-from padless.batch import Batch, Episode, Sequence, Turn, sequences_of
-from padless.layout.padding import Padding
+from padless.batch import Batch, Episode, Sequence, Turn, merge_turns
+from padless.layout.padding_stats import PaddingStats
 from padless.layout.plan import Planner
 
 BUDGETS = 512, 4096, 16384
@@ -39,7 +39,7 @@ def episode(history: list[int]) -> Episode:
         call = draw(CALL)
         turns.append(Turn(np.array(history, np.int32), draw(REASONING) + call))
         history = history + call + draw(RESULT)
-    return Episode(sequences_of(turns), np.zeros(TURNS * (REASONING + CALL), np.float32))
+    return Episode(merge_turns(turns), np.zeros(TURNS * (REASONING + CALL), np.float32))
 
 
 def agents() -> Batch:
@@ -56,7 +56,7 @@ def counts(ranks: int) -> Iterator[list[str]]:
     }
     for name, batch in batches.items():
         for budget in BUDGETS:
-            padding = Padding.of(Planner("shared_prefix", budget, ranks=ranks).plan(batch))
+            padding = PaddingStats.of(Planner("shared_prefix", budget, ranks=ranks).plan(batch))
             tokens = budget, padding.real, padding.distinct, padding.computed, padding.repeated
             yield [name, *(f"{count:,}" for count in tokens), f"{padding.distance:.2f}"]
 

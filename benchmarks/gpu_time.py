@@ -22,7 +22,7 @@ from gpu_command import case_parser, run_cases
 from harness import describe_hardware
 
 from padless.launch.process import prepare_process
-from padless.layout.rows import Layout
+from padless.layout.inputs import Layout
 from padless.learner import Learner
 from padless.parallel.ranks import Ranks
 from padless.run.memory import reset_memory

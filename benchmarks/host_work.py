@@ -32,14 +32,13 @@ from padless.config import DataConfig, ModelConfig, RolloutConfig
 from padless.data import TranscriptFactory
 from padless.engines.interface import Request
 from padless.envs import EnvResult
+from padless.kernels.prefix_cache import PrefixStore
 from padless.launch.process import prepare_process
-from padless.layout.inputs import Inputs
+from padless.layout.inputs import Layout, ModelInputs
 from padless.layout.plan import Plan, Planner
-from padless.layout.rows import Layout
 from padless.learner import Learner
 from padless.logging.files import SAMPLES, RunFolder
 from padless.logging.memory import peak_memory_gib
-from padless.model.carry import Store
 from padless.paths import recipe_file
 from padless.rewards import Score
 from padless.rollout import Rollout, RolloutGenerator
@@ -171,7 +170,7 @@ class OneOfMany:
 def learner(ranks: Any) -> Learner:
     weight = torch.zeros((), requires_grad=True)
 
-    def model(inputs: Inputs, store: Store) -> torch.Tensor:
+    def model(inputs: ModelInputs, store: PrefixStore) -> torch.Tensor:
         store.update({stretch: {} for stretch in inputs.kept})
         return weight.expand(len(inputs.prediction_of)) - 1
 

@@ -9,16 +9,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from padless.batch import Batch
 from padless.config import OptimizerConfig
+from padless.kernels.fused_head import FusedHead
+from padless.kernels.segment_attention import CPU_FLASH, VARLEN
+from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
-from padless.layout.rows import Layout
 from padless.learner import Learner
 from padless.losses import sft_loss, token_weights
-from padless.model.head import Head
 from padless.model.loading import compute_dtype
-from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
-from padless.model.segment_attention import CPU_FLASH, VARLEN
-from padless.model.weights import Replicated
+from padless.optim import Optimizer
+from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
 
 ranks = cache(Ranks)
@@ -29,10 +29,10 @@ def sliced_learner(model: str, planner: Planner, whole_vocabulary: bool = False)
     config = AutoConfig.from_pretrained(model)
     config.vocab_size //= 1 if whole_vocabulary else config.num_hidden_layers
     config.num_hidden_layers = 1
-    policy = Policy(AutoModelForCausalLM.from_config(config).eval(), Head())
+    policy = Policy(AutoModelForCausalLM.from_config(config).eval(), FusedHead())
     dtype, on_gpu = compute_dtype("auto", ranks().device), ranks().device.type == "cuda"
     policy.attention = VARLEN if on_gpu else CPU_FLASH
-    weights = Replicated(policy, ranks(), dtype)
+    weights = ReplicatedModel(policy, ranks(), dtype)
     return Learner(weights, planner, Layout(planner.layout), Optimizer(weights, OptimizerConfig(), 1.0))
 
 

@@ -17,11 +17,11 @@ from torch._dynamo.utils import counters
 from padless.batch import Batch
 from padless.config import SamplerConfig
 from padless.data import Examples, make_sampler
+from padless.kernels.compile import Compiler
 from padless.launch.process import prepare_process
 from padless.layout.microbatch import LAYOUTS
-from padless.layout.padding import Padding
+from padless.layout.padding_stats import PaddingStats
 from padless.layout.plan import Planner
-from padless.model.compile import Compiler
 
 SEQUENCES = 16  # a step
 MAX_TOKENS = 1024
@@ -37,8 +37,8 @@ def savings(examples: Examples, paired: bool, model: str, timed_steps: int) -> I
         batches, cells = epoch(examples, sampler, paired), [sampler]
         for layout in LAYOUTS:
             planner = Planner(layout, MAX_TOKENS)
-            steps = [Padding.of(planner.plan(batch)) for batch in batches]
-            total, order = sum(steps, Padding()), np.argsort([step.computed for step in steps])
+            steps = [PaddingStats.of(planner.plan(batch)) for batch in batches]
+            total, order = sum(steps, PaddingStats()), np.argsort([step.computed for step in steps])
             timed = [batches[part[len(part) // 2]] for part in np.array_split(order, timed_steps)]
             learner = sliced_learner(model, planner)
             seconds_to_update(learner, timed[0])

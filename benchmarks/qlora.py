@@ -12,33 +12,33 @@ import torch
 
 from padless.batch import Batch, Sequence
 from padless.config import LoraConfig, ModelConfig, OptimizerConfig
+from padless.kernels.select_kernels import FastPathChecks, select_kernels, select_layout, select_nf4_kernel
+from padless.kernels.self_check import Probe
 from padless.launch.process import prepare_process
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.losses import sft_loss, token_weights
 from padless.model.blocks import streamed
-from padless.model.choice import Checks, choose_kernels, choose_layout, choose_unpacking
 from padless.model.loading import PRECISIONS, load_model
 from padless.model.lora import add_lora
 from padless.model.nf4 import quantised_layers
-from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
-from padless.model.selfcheck import Probe
-from padless.model.weights import Replicated
+from padless.optim import Optimizer
+from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
 
 ROWS, LENGTH = 4, 128  # one microbatch of the CPU's default budget
 
 
 def learner_of(source: ModelConfig, ranks: Ranks, dtype: torch.dtype) -> Learner:
-    policy, checks = Policy(load_model(source), None), Checks(ranks)
-    choose_unpacking(policy.model, checks, dtype)
+    policy, checks = Policy(load_model(source), None), FastPathChecks(ranks)
+    select_nf4_kernel(policy.model, checks, dtype)
     with streamed(policy, ranks.device):
         probe = Probe(policy, ranks.device, LENGTH)
-        choose_kernels(probe, checks, dtype)
-        layout, _ = choose_layout(probe, checks, "auto", pad_id=0)
+        select_kernels(probe, checks, dtype)
+        layout, _ = select_layout(probe, checks, "auto", pad_id=0)
     add_lora(policy.model, LoraConfig(rank=16), seed=0)
-    weights = Replicated(policy, ranks, dtype)
+    weights = ReplicatedModel(policy, ranks, dtype)
     planner = Planner(layout.name, max_tokens=ROWS * LENGTH)
     return Learner(weights, planner, layout, Optimizer(weights, OptimizerConfig(), max_grad_norm=1.0))
 

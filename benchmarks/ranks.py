@@ -16,7 +16,7 @@ from harness import data_parser, load_examples, print_table, read_jsonl, write_j
 
 from padless.batch import Batch, Sequence
 from padless.launch.process import prepare_process
-from padless.layout.padding import Padding
+from padless.layout.padding_stats import PaddingStats
 from padless.layout.plan import Planner
 
 SEQUENCES_A_RANK = 16
@@ -58,7 +58,7 @@ def balance(data: Path, model: str) -> Iterator[list[object]]:
                 plan = Planner("shared_prefix", 8192, ranks=ranks).plan(batch)
                 _ = plan.passes  # which are ordered on first use
                 seconds.append(time.perf_counter() - started)
-                imbalances.append(Padding.of(plan).metrics()["padding/imbalance"])
+                imbalances.append(PaddingStats.of(plan).metrics()["padding/imbalance"])
             yield [
                 name,
                 ranks,

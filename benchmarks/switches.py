@@ -5,25 +5,26 @@ import sys
 from typing import Any
 
 from padless.engines.local import reordered_weights
-from padless.model import cpu_attention, cpu_layers, cpu_rectangles, products
+from padless.kernels.cpu import flash_attention, linear, matmul
+from padless.kernels.cpu import flash_attention as cpu_rectangles
 
 
 def separate_linear_gradients() -> None:
-    backward = cpu_layers._Product.backward
+    backward = linear._Product.backward
 
     def with_no_sum_to_add_to(ctx: Any, gradient: Any) -> Any:
         ctx.weight = ctx.weight.detach()
         return backward(ctx, gradient)
 
-    cpu_layers._Product.backward = staticmethod(with_no_sum_to_add_to)
+    linear._Product.backward = staticmethod(with_no_sum_to_add_to)
 
 
 def plain_products() -> None:
-    cpu_layers.FEW_ROWS = 0
+    linear.FEW_ROWS = 0
 
 
 def blas_products() -> None:
-    products.onednn_is_chosen = lambda: False
+    matmul.onednn_is_chosen = lambda: False
 
 
 def flash_rectangles() -> None:
@@ -31,7 +32,7 @@ def flash_rectangles() -> None:
 
 
 def whole_triangles() -> None:
-    cpu_attention.LARGEST_TRIANGLE = sys.maxsize
+    flash_attention.LARGEST_TRIANGLE = sys.maxsize
 
 
 def plain_weights() -> None:

@@ -8,19 +8,19 @@ from functools import cache
 import numpy as np
 import torch
 
-from padless.batch import Batch, Episode, Example, Sequence, Turn, sequences_of
+from padless.batch import Batch, Episode, Example, Sequence, Turn, merge_turns
 from padless.config import OptimizerConfig, RolloutConfig
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import enable_cuda_graphs, select_decoder
+from padless.kernels.select_kernels import FastPathChecks, select_kernels, select_layout
+from padless.kernels.self_check import Probe
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.model.blocks import streamed
-from padless.model.choice import Checks, choose_kernels, choose_layout
-from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
-from padless.model.selfcheck import Probe
-from padless.model.weights import Replicated
+from padless.optim import Optimizer
+from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
 from padless.rollout import RolloutGenerator
 
@@ -45,7 +45,7 @@ def sequence(prompt, response, loss_mask=None):
 
 def episode(*turns):
     """Of (prompt, reply) pairs."""
-    sequences = sequences_of(Turn(np.array(prompt, dtype=np.int32), reply) for prompt, reply in turns)
+    sequences = merge_turns(Turn(np.array(prompt, dtype=np.int32), reply) for prompt, reply in turns)
     return Episode(sequences, np.zeros(sum(len(reply) for _, reply in turns), np.float32))
 
 
@@ -85,15 +85,15 @@ def random_trie(seed, paired=False):
 
 def checked(model, layout="auto", temperature=1.0, dtype=torch.float32):
     """A policy on a copy of the model, as the start-up checks leave it."""
-    policy, checks = Policy(copy.deepcopy(model), None, temperature), Checks(ranks())
+    policy, checks = Policy(copy.deepcopy(model), None, temperature), FastPathChecks(ranks())
     with streamed(policy, ranks().device):
         probe = Probe(policy, ranks().device, longest=2048)
-        choose_kernels(probe, checks, dtype)
-        return Checked(policy, probe, checks, *choose_layout(probe, checks, layout, pad_id=0))
+        select_kernels(probe, checks, dtype)
+        return Checked(policy, probe, checks, *select_layout(probe, checks, layout, pad_id=0))
 
 
 def learner_of(module, layout, plan="one", lr=0.0, dtype=torch.float32):
-    weights = Replicated(module, ranks(), dtype)
+    weights = ReplicatedModel(module, ranks(), dtype)
     optimizer = Optimizer(weights, OptimizerConfig(lr=lr), max_grad_norm=None)
     limits = {"max_tokens": plan} if isinstance(plan, int) else PLANS[plan]
     return Learner(weights, Planner(layout.name, **limits), layout, optimizer)
@@ -116,7 +116,7 @@ def engine_and_checks(model, vocabulary=None, dtype=torch.float32, **settings):
     policy, probe, checks, layout, _ = checked(model, dtype=dtype)
     with streamed(policy, ranks().device):
         decoder = select_decoder(probe, checks, layout, dtype)
-    weights = Replicated(policy, ranks(), dtype)
+    weights = ReplicatedModel(policy, ranks(), dtype)
     decoder = enable_cuda_graphs(decoder, probe, checks, weights)
     return LocalEngine(weights, decoder, vocabulary or Letters(), RolloutConfig(**settings)), checks
 

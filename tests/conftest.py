@@ -31,7 +31,7 @@ def private_cache(tmp_path_factory):
 def attention_is_checked_once(request):
     """A test that takes `monkeypatch` may have broken a kernel, so its start-up checks all run."""
     with ExitStack() as undo:
-        if "padless.model.choice" in sys.modules and "monkeypatch" not in request.fixturenames:
+        if "padless.kernels.select_kernels" in sys.modules and "monkeypatch" not in request.fixturenames:
             from tests.once import attention_checked_once
 
             for patch in attention_checked_once():

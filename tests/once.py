@@ -5,11 +5,11 @@ from unittest import mock
 import torch
 
 from padless.engines.local import select_decoder as decoder_choice
-from padless.model import choice
-from padless.model.kernel_checks import probe_layers
+from padless.kernels import select_kernels
+from padless.kernels.kernel_checks import probe_layers
 
 # Start-up checks that see only the shape of a model's attention, and take longer than a tiny step.
-ATTENTION_CHECKS = {choice: "check_attention", decoder_choice: "check_decode_attention"}
+ATTENTION_CHECKS = {select_kernels: "check_attention", decoder_choice: "check_decode_attention"}
 passed = set()
 
 

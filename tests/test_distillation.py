@@ -9,8 +9,8 @@ from padless.batch import Batch
 from padless.config import DistillLossConfig
 from padless.divergence import Divergence
 from padless.errors import UserError
+from padless.kernels import fused_head
 from padless.losses import divergence_loss, sampled_kl_loss, token_weights
-from padless.model import head
 from padless.model.vocabulary import resize_vocabulary
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, episode, gradients_of, learner, sequence
@@ -48,8 +48,8 @@ def update_of(student, teacher, name, batch=BATCH):
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 11 * VOCABULARY)
-    monkeypatch.setitem(head.BLOCK_LOGITS, "cpu", 4 * VOCABULARY)
+    monkeypatch.setitem(fused_head.CHUNK_LOGITS, "cpu", 11 * VOCABULARY)
+    monkeypatch.setitem(fused_head.BLOCK_LOGITS, "cpu", 4 * VOCABULARY)
 
 
 @pytest.mark.parametrize(("layout", "plan"), [cut for cut in CUTS if cut[1] in ("budget", "pieces")])
@@ -92,7 +92,7 @@ def test_an_episode_is_scored_at_its_sampled_tokens_alone():
 
 
 def test_no_tensor_has_all_tokens_logits(monkeypatch):
-    rows, linear = [], head.products.linear
+    rows, linear = [], fused_head.products.linear
 
     def counting(inputs, weight, bias=None):
         rows.extend([len(inputs)] * (len(weight) == VOCABULARY))
@@ -100,7 +100,7 @@ def test_no_tensor_has_all_tokens_logits(monkeypatch):
 
     student = learner(student_model("llama"), "auto", "one", TEMPERATURE)
     teacher = teacher_learner()
-    monkeypatch.setattr(head.products, "linear", counting)
+    monkeypatch.setattr(fused_head.products, "linear", counting)
     update_of(student, teacher, "jsd")
     assert max(rows) == 11 < sum(rows) / 4
 

@@ -9,8 +9,8 @@ import torch
 from padless.batch import Batch
 from padless.config import PolicyLossConfig
 from padless.errors import UserError
+from padless.layout.inputs import Layout
 from padless.layout.microbatch import LAYOUTS
-from padless.layout.rows import Layout
 from padless.losses import gae, overlong_penalty, policy_loss, token_rewards, token_weights, value_loss
 from padless.model.scorers import Critic
 from padless.selftest import oracle

@@ -9,13 +9,13 @@ import torch
 from padless.batch import Batch
 from padless.config import DPOLossConfig, PolicyLossConfig
 from padless.errors import UserError
+from padless.kernels.fused_head import FusedHead
+from padless.kernels.segment_attention import CPU_FLASH
+from padless.layout.inputs import Layout
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
-from padless.layout.rows import Layout
 from padless.losses import Loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights, value_loss
 from padless.model.blocks import checkpoint_blocks
-from padless.model.head import Head
 from padless.model.scorers import Critic, Policy
-from padless.model.segment_attention import CPU_FLASH
 from padless.run.autotune import fullest_microbatches
 from padless.selftest import oracle
 from tests.building import (
@@ -39,7 +39,7 @@ stock = cache(tiny_model)
 
 def llama(model, layout, plan, temperature=1.0):
     """Without the self-check, which would take most of these tests' time."""
-    policy = Policy(copy.deepcopy(model), Head(), temperature)
+    policy = Policy(copy.deepcopy(model), FusedHead(), temperature)
     policy.attention = CPU_FLASH
     return learner_of(policy, Layout(layout), plan)
 

@@ -14,19 +14,19 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from padless.batch import Batch
 from padless.config import DPOLossConfig, LoraConfig, OptimizerConfig
+from padless.kernels.fused_head import FusedHead
+from padless.kernels.prefix_cache import CachedTensor
+from padless.kernels.segment_attention import CPU_FLASH
+from padless.kernels.select_kernels import SEQUENCE_SPLITTING, can_split_sequences
+from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
-from padless.layout.rows import Layout
 from padless.learner import Learner
 from padless.losses import dpo_loss, pair_weights, sft_loss, token_weights
 from padless.model.blocks import checkpoint_blocks, streamed
-from padless.model.carry import Kept
-from padless.model.choice import CUT, can_cut
-from padless.model.head import Head
 from padless.model.lora import add_lora
-from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
-from padless.model.segment_attention import CPU_FLASH
-from padless.model.weights import Sharded, whole_tensor
+from padless.optim import Optimizer
+from padless.parallel.fsdp import ShardedModel, unshard_tensor
 from padless.selftest import oracle
 from tests.building import assert_matches, checked, gradients_of, learner, random_trie, ranks, sequence
 from tests.recipes.forked import ForkedRanks
@@ -85,14 +85,14 @@ def test_a_trunk_that_is_held_in_full_passes_equals_the_oracle(name):
 def test_what_was_kept_for_one_sequence_is_freed_before_the_next(monkeypatch):
     policy, storages, alive = learner(tiny_model(), plan=8), [], []
 
-    def keep(kept, tensor, real=Kept.__init__):
+    def keep(kept, tensor, real=CachedTensor.__init__):
         real(kept, tensor)
         storages.append(StorageWeakRef(kept.tensor.untyped_storage()))
 
     def count(*_):
         alive.append(sum(not storage.expired() for storage in storages))
 
-    monkeypatch.setattr(Kept, "__init__", keep)
+    monkeypatch.setattr(CachedTensor, "__init__", keep)
     policy.weights.module.register_forward_pre_hook(count)
     batch = Batch.of([sequence([row], [1] * 31)] for row in range(2))
     gc.disable()  # a GPU's memory cannot wait for the collector
@@ -108,12 +108,12 @@ def test_what_was_kept_for_one_sequence_is_freed_before_the_next(monkeypatch):
 
 def test_the_start_up_check_refuses_a_cut_where_a_layer_is_called_twice():
     model = tiny_model()
-    assert can_cut(*checked(model)[1:4])
+    assert can_split_sequences(*checked(model)[1:4])
     model.model.layers[1] = model.model.layers[0]
     policy, probe, checks, layout, _ = checked(model)
     with streamed(policy, ranks().device):
-        assert layout.name == "shared_prefix" and not can_cut(probe, checks, layout)
-    assert "differ" in checks.refused[CUT]
+        assert layout.name == "shared_prefix" and not can_split_sequences(probe, checks, layout)
+    assert "differ" in checks.refused[SEQUENCE_SPLITTING]
 
 
 @pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.slow), 3])
@@ -131,11 +131,11 @@ def check_on_this_rank(name, seed):
         for path, parameter in model.named_parameters():
             if "lora_B" in path:
                 parameter.data.normal_(std=0.1)
-    policy = Policy(copy.deepcopy(model), Head.of(model.config))
+    policy = Policy(copy.deepcopy(model), FusedHead.of(model.config))
     policy.attention = CPU_FLASH  # as the start-up checks choose, which every rank would repeat
     if size == 3:
         checkpoint_blocks(policy)
-    weights = Sharded(policy, ranks(), torch.float32, cpu_offload=False)
+    weights = ShardedModel(policy, ranks(), torch.float32, cpu_offload=False)
     optimizer = Optimizer(weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
     trained = {path: parameter for path, parameter in model.named_parameters() if parameter.requires_grad}
 
@@ -150,7 +150,7 @@ def check_on_this_rank(name, seed):
     update = sharded.update(batch, loss, **columns)
     moments = optimizer.state()  # without momentum, the first is the gradient
     gradients = {
-        path: whole_tensor(moments[f"exp_avg/model.{path}"], ranks().device, torch.float32)
+        path: unshard_tensor(moments[f"exp_avg/model.{path}"], ranks().device, torch.float32)
         for path in trained
     }
     assert_matches(update, gradients, expected, trained)

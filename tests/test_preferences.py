@@ -11,8 +11,8 @@ from transformers import AutoModelForSequenceClassification
 from padless.batch import Batch
 from padless.config import KTOLossConfig, RewardModelLossConfig
 from padless.errors import UserError
+from padless.kernels.attention import set_attn_implementation
 from padless.losses import bradley_terry_loss, kto_loss, mismatched, pair_weights
-from padless.model.attention import use_attention
 from padless.model.classifier import as_classifier, empty_classifier
 from padless.model.scorers import RewardModel
 from padless.selftest import oracle
@@ -113,7 +113,7 @@ def reward_case(name):
 def test_bradley_terry(name, layout, plan):
     model, stock, dialogues, margins, loss = reward_case(name)
     start = checked(model, layout)
-    use_attention(start.policy.model, start.policy.stock_attention)
+    set_attn_implementation(start.policy.model, start.policy.stock_attention)
     module = RewardModel(as_classifier(start.policy.model, stock.score.weight.detach().clone(), PAD, False))
     module.use_kernels_of(start.policy)
     rows = [sequence(ids, [PAD]) for ids in dialogues]

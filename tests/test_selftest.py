@@ -11,7 +11,7 @@ from tests.recipes.lab import PRETEND_GPU, ROOT, finish
 MAIN = "from padless.cli import main\nmain()\n"
 # The pretend kernels have no tiles, so a CPU's probe is long enough. tests/gpu runs the full length.
 SMALLER = """
-from padless.model.kernel_checks import LONGEST
+from padless.kernels.kernel_checks import LONGEST
 from padless.selftest import recipes, speed
 from padless.run import preview
 speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64

@@ -145,7 +145,7 @@ class Episode:
         return [len(span) for sequence in self.sequences for span in sequence.spans]
 
 
-def sequences_of(turns: Iterable[Turn]) -> tuple[Sequence, ...]:
+def merge_turns(turns: Iterable[Turn]) -> tuple[Sequence, ...]:
     """A turn lengthens the sequence before it if it saw exactly that, and starts a new one if not."""
     sequences: list[Sequence] = []
     for prompt, reply in turns:

@@ -9,21 +9,15 @@ from torch import Tensor
 
 from padless.config import DistillLossConfig
 from padless.errors import UserError
-from padless.layout.inputs import Inputs
+from padless.kernels.divergences import TeacherFormula, TeacherHead, forward_kl, jensen_shannon, reverse_kl
+from padless.kernels.fused_head import Formula
+from padless.kernels.pass_runner import OutputFnFactory
+from padless.layout.inputs import ModelInputs
 from padless.layout.microbatch import Microbatch
 from padless.layout.plan import Plan
 from padless.learner import Learner
-from padless.model.divergences import (
-    FromTeacherProducts,
-    TeacherHead,
-    forward_kl,
-    jensen_shannon,
-    reverse_kl,
-)
-from padless.model.forwards import Readouts
-from padless.model.head import Formula
 from padless.model.scorers import Policy, Readout
-from padless.model.weights import whole_tensor
+from padless.parallel.fsdp import unshard_tensor
 
 
 @dataclass(frozen=True)
@@ -51,11 +45,11 @@ class Divergence:
         }
         return cls(teacher, formulas[cfg.name])
 
-    def readouts(self, plan: Plan) -> Readouts:
+    def readouts(self, plan: Plan) -> OutputFnFactory:
         """Collective."""
         states, head = self._hidden_states(plan), self._head()
 
-        def readout(microbatch: Microbatch, inputs: Inputs) -> Readout:
+        def readout(microbatch: Microbatch, inputs: ModelInputs) -> Readout:
             hidden = _at_predictors(states, microbatch, inputs, head.weight)
             return partial(Policy.measured, measure=head.divergence(hidden))
 
@@ -74,13 +68,15 @@ class Divergence:
     def _head(self) -> TeacherHead:
         weights = self.teacher.weights
         linear = weights.module.model.get_output_embeddings()
-        whole = partial(whole_tensor, device=weights.ranks.device, dtype=weights.dtype)
+        whole = partial(unshard_tensor, device=weights.ranks.device, dtype=weights.dtype)
         bias = None if linear.bias is None else whole(linear.bias)
-        formula = FromTeacherProducts(self.formula, weights.module.head, weights.module.temperature)
+        formula = TeacherFormula(self.formula, weights.module.head, weights.module.temperature)
         return TeacherHead(whole(linear.weight), bias, formula)
 
 
-def _at_predictors(states: dict[int, Tensor], microbatch: Microbatch, inputs: Inputs, like: Tensor) -> Tensor:
+def _at_predictors(
+    states: dict[int, Tensor], microbatch: Microbatch, inputs: ModelInputs, like: Tensor
+) -> Tensor:
     """`[P, H]`, in the order of the student's `inputs.predictors`."""
     if not microbatch.parts:
         return like.new_zeros(len(inputs.predictors), like.shape[1])

@@ -13,18 +13,17 @@ from torch import Tensor
 
 from padless.batch import Batch
 from padless.errors import Diverged, UserError
-from padless.layout.inputs import check_column, restore
-from padless.layout.microbatch import Numbers
-from padless.layout.padding import Padding
+from padless.kernels.pass_runner import OutputFnFactory, run_passes
+from padless.layout.inputs import Layout, check_column, restore_rows
+from padless.layout.microbatch import SeqIds
+from padless.layout.padding_stats import PaddingStats
 from padless.layout.passes import Pass
 from padless.layout.plan import Plan, Planner
-from padless.layout.rows import Layout
-from padless.losses.additivity import Rows, check_additive, loss_identity, rows_to_check
-from padless.losses.sums import Loss, Mean, add_up
-from padless.model.forwards import Readouts, forwards
-from padless.model.optimizer import Optimizer
+from padless.losses.additivity import LossArguments, check_additive, loss_identity, rows_to_check
+from padless.losses.sums import Loss, Mean, sum_metrics
 from padless.model.router_loss import RouterLoss
-from padless.model.weights import Weights
+from padless.optim import Optimizer
+from padless.parallel.fsdp import ParallelModel
 
 
 @dataclass(frozen=True)
@@ -34,21 +33,21 @@ class Update:
     counts_routing: bool = False
 
     @property
-    def padding(self) -> Padding:
-        return Padding.of(self.plan, self.counts_routing)
+    def padding(self) -> PaddingStats:
+        return PaddingStats.of(self.plan, self.counts_routing)
 
 
 class Target(Protocol):
     """Changes what a policy's outputs are, as `Divergence` does."""
 
-    def readouts(self, plan: Plan) -> Readouts: ...
+    def readouts(self, plan: Plan) -> OutputFnFactory: ...
 
 
 @dataclass
 class Learner:
     """A policy, a frozen model, a critic or a reward model. Every rank passes it the same whole batch."""
 
-    weights: Weights[Any]
+    weights: ParallelModel[Any]
     planner: Planner
     layout: Layout
     optimizer: Optimizer | None = None
@@ -112,7 +111,7 @@ class Learner:
                 self.router_loss.settle()
         parts = []
         for numbers, outputs in self.forwards(plan.passes, readouts):
-            rows, outputs = restore(outputs, batch, numbers)
+            rows, outputs = restore_rows(outputs, batch, numbers)
             outputs_to_check |= {
                 row: outputs[index].detach().to("cpu", copy=True)
                 for index, row in enumerate(rows)
@@ -127,7 +126,7 @@ class Learner:
                 {"loss": Mean()} | loss_of([], torch.zeros(0, batch.width, device=ranks.device)).metrics
             )
 
-        sums = add_up(ranks.gather(add_up(parts)))
+        sums = sum_metrics(ranks.gather(sum_metrics(parts)))
         self.optimizer.reduce_gradients()
         total, norm = float(sums.pop("loss").total), self.optimizer.gradient_norm()
         means = {name: float(mean) for name, mean in sums.items()}
@@ -159,7 +158,7 @@ class Learner:
         ranks = self.weights.ranks
         outputs = {row: each for share in ranks.gather(own) for row, each in share.items()}
         rows = sorted(outputs)
-        sample = Rows(
+        sample = LossArguments(
             torch.stack([outputs[row] for row in rows]),
             {name: column[rows].detach() for name, column in columns.items()},
             batch.select(rows).response_mask,
@@ -190,7 +189,7 @@ class Learner:
         return self.planner.plan(batch, (~skip).nonzero()[:, 0].tolist())
 
     @torch.no_grad()
-    def _score(self, plan: Plan, readouts: Readouts | None) -> Tensor:
+    def _score(self, plan: Plan, readouts: OutputFnFactory | None) -> Tensor:
         batch, ranks = plan.batch, self.weights.ranks
         own = [outputs.float() for _, outputs in self.forwards(plan.scoring, readouts)]
         flat = torch.cat(own).cpu() if own else torch.zeros(0)
@@ -203,8 +202,8 @@ class Learner:
         return column
 
     def forwards(
-        self, shares: list[list[Pass]], readouts: Readouts | None = None
-    ) -> Iterator[tuple[Numbers, Tensor]]:
+        self, shares: list[list[Pass]], readouts: OutputFnFactory | None = None
+    ) -> Iterator[tuple[SeqIds, Tensor]]:
         """This rank's share of a plan's passes."""
         ranks = self.weights.ranks
 
@@ -216,7 +215,7 @@ class Learner:
                 yield each
 
         try:
-            yield from forwards(self.weights.module, self.layout, until_stopped(), ranks.device, readouts)
+            yield from run_passes(self.weights.module, self.layout, until_stopped(), ranks.device, readouts)
         finally:
             self.weights.release()
 

@@ -9,17 +9,17 @@ import torch
 from torch.nn.attention import _registry, current_flash_attention_impl
 
 from padless.batch import Batch
+from padless.kernels import fused_head, kernel_checks, select_kernels, varlen_attention
+from padless.kernels.attention import AttentionLayer, AttentionOptions, Unsupported
+from padless.kernels.kernel_checks import check_attention
+from padless.kernels.prefix_cache import PrefixCache
+from padless.kernels.segment_attention import PORTABLE, VARLEN
+from padless.kernels.select_kernels import CHUNKED_HEAD, NEWER_FLASH, FastPathChecks
+from padless.layout.inputs import Layout
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.plan import Planner
-from padless.layout.rows import Layout
 from padless.losses import sft_loss, token_weights
-from padless.model import choice, head, kernel_checks, varlen_attention
-from padless.model.attention import AttentionLayer, Options, Unsupported
 from padless.model.blocks import checkpoint_blocks
-from padless.model.carry import Carry
-from padless.model.choice import CHUNKED_HEAD, NEWER_FLASH, Checks
-from padless.model.kernel_checks import check_attention
-from padless.model.segment_attention import PORTABLE, VARLEN
 from padless.selftest import oracle
 from padless.selftest.judging import gradients, hold_to, truth_and_limit
 from tests.building import awkward_batch, checked, gradients_of, learner, learner_of, sequence
@@ -160,15 +160,17 @@ def test_a_newer_flash_attention_is_taken_where_it_is_installed_and_right(
 ):
     for key in NEWER_FLASH:
         monkeypatch.setitem(_registry._FLASH_ATTENTION_IMPLS, key, mock.Mock)
-    monkeypatch.setattr(choice, "_is_installed", {NEWER_FLASH[key].module for key in installed}.__contains__)
-    monkeypatch.setitem(kernel_checks.LONGEST, "cuda", kernel_checks.LONGEST["cpu"])
+    monkeypatch.setattr(
+        select_kernels, "_is_installed", {NEWER_FLASH[key].module for key in installed}.__contains__
+    )
+    monkeypatch.setitem(kernel_checks.PROBE_LENGTH, "cuda", kernel_checks.PROBE_LENGTH["cpu"])
     with_fault(ignores_scale, monkeypatch, when=lambda: current_flash_attention_impl() in wrong)
     start = checked(tiny_model(), dtype=BF16)
     try:
-        choice.choose_flash(start.probe, start.checks, BF16)
+        select_kernels.select_flash_version(start.probe, start.checks, BF16)
         assert current_flash_attention_impl() == chosen
     finally:
-        choice.use_built_in_flash()
+        select_kernels.use_built_in_flash()
     assert list(start.checks.refused) == [NEWER_FLASH[key].name for key in wrong]
 
 
@@ -176,18 +178,18 @@ def test_looking_for_a_newer_flash_attention_imports_no_broken_package(tmp_path,
     (package := tmp_path / "flash_attn").mkdir()
     (package / "__init__.py").write_text("raise ImportError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
-    assert not choice._is_installed("flash_attn.cute")
+    assert not select_kernels._is_installed("flash_attn.cute")
     (package / "cute.py").touch()
     importlib.invalidate_caches()
-    assert choice._is_installed("flash_attn.cute")
+    assert select_kernels._is_installed("flash_attn.cute")
 
 
 def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(gpu, monkeypatch):
-    def halving(ctx, gradient, backward=head._Chunked.backward):
+    def halving(ctx, gradient, backward=fused_head._Chunked.backward):
         _, of_hidden, *rest = backward(ctx, gradient)
         return None, of_hidden / 2 if of_hidden.dtype == BF16 else of_hidden, *rest
 
-    monkeypatch.setattr(head._Chunked, "backward", staticmethod(halving))
+    monkeypatch.setattr(fused_head._Chunked, "backward", staticmethod(halving))
     model = tiny_model()
     assert CHUNKED_HEAD not in checked(model).checks.refused
     assert "gradient" in checked(model, dtype=BF16).checks.refused[CHUNKED_HEAD]
@@ -199,7 +201,7 @@ def test_what_one_rank_refuses_all_refuse():
         def gather(self, own):
             return [own, "it is wrong on rank 1"]
 
-    checks = Checks(TwoRanks())
+    checks = FastPathChecks(TwoRanks())
     assert not checks.passes("a path", lambda: None)
     assert checks.refused == {"a path": "it is wrong on rank 1"}
 
@@ -215,16 +217,18 @@ def test_sinks_run_on_flash_and_only_heads_that_are_too_wide_do_not(name, change
     assert_near_the_oracle(policy, model, awkward_batch())
 
 
-SINKS = [AttentionLayer(2, 1, 8, 8, Options(1.0), has_sinks=True)]
+SINKS = [AttentionLayer(2, 1, 8, 8, AttentionOptions(1.0), has_sinks=True)]
 
 
 def test_a_kernel_that_gives_sinks_no_gradient_is_refused(gpu, monkeypatch):
-    monkeypatch.setattr(varlen_attention, "gradient_of_sinks", lambda *given: 0 * given[-1])
+    monkeypatch.setattr(varlen_attention, "sinks_backward", lambda *given: 0 * given[-1])
     with pytest.raises(Unsupported, match="gradient"):
         check_attention(VARLEN, SINKS, CUDA, BF16)
 
 
 def test_a_kernel_that_gives_the_past_no_gradient_is_refused(gpu, monkeypatch):
-    monkeypatch.setattr(Carry, "read", lambda self, slot, _, read=Carry.read: read(self, slot, False))
+    monkeypatch.setattr(
+        PrefixCache, "read", lambda self, slot, _, read=PrefixCache.read: read(self, slot, False)
+    )
     with pytest.raises(Unsupported, match="gradient"):
         check_attention(VARLEN, SINKS, CUDA, BF16)

@@ -14,7 +14,7 @@ from padless.engines.local.cuda_graphs import capture_graph
 from padless.engines.local.fast_decoder import GPU_BURST
 from padless.engines.local.prefill import split_into_passes
 from padless.engines.local.select_decoder import FAST, FLASH, GRAPHS
-from padless.model.attention import AttentionLayer, Options, Unsupported
+from padless.kernels.attention import AttentionLayer, AttentionOptions, Unsupported
 from padless.selftest import oracle
 from padless.selftest.sampling import complete, requests_for, sequence_of
 from tests.building import Letters, engine, engine_and_checks, learner
@@ -242,7 +242,7 @@ def test_graphs_whose_recording_moves_the_states_on_are_refused(gpu, monkeypatch
 
 @pytest.mark.parametrize("with_flash", [False, True])
 def test_decoding_takes_sinks_and_is_refused_if_it_drops_them(with_flash, gpu, monkeypatch):
-    arguments = with_flash, [AttentionLayer(4, 2, 8, 8, Options(1.0), has_sinks=True)], CUDA, BF16
+    arguments = with_flash, [AttentionLayer(4, 2, 8, 8, AttentionOptions(1.0), has_sinks=True)], CUDA, BF16
     assert check_decode_attention(*arguments) < 0.01
     monkeypatch.setattr(paged_attention, "_softmax", lambda scores, _: scores.softmax(-1))
     with pytest.raises(Unsupported, match="off the formula's"):

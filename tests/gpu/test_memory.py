@@ -10,10 +10,10 @@ from transformers import AutoConfig
 
 from padless.config import DPOLossConfig, LoraConfig, RunConfig
 from padless.config.run import DistributedConfig, MicrobatchConfig
+from padless.kernels.segment_attention import MAX_KEY_COPIES
+from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
-from padless.layout.rows import Layout
 from padless.model.footprint import GIB, MOST_TOKENS, Footprint
-from padless.model.segment_attention import MOST_COPIES
 from padless.run.autotune import fullest_microbatches
 from tests.recipes.lab import assert_same_run, card_counts, figures, lines, write_rows
 from tests.recipes.test_stopping import edited
@@ -104,7 +104,7 @@ def test_the_trial_also_has_a_mask_or_as_many_copies_as_the_plan_allows():
     _, padded = fullest_microbatches(Planner("global", 400), longest=100, most_rows=999, unit=1)
     assert Layout("global")(padded).attention_mask.sum() == 399
     _, shared = fullest_microbatches(Planner("shared_prefix", 400), longest=100, most_rows=999, unit=1)
-    assert sum(len(member.tokens) for member in shared.sequences) == MOST_COPIES * 400
+    assert sum(len(member.tokens) for member in shared.sequences) == MAX_KEY_COPIES * 400
     assert 300 < Layout("shared_prefix")(shared).input_ids.numel() <= 400
 
 

@@ -5,10 +5,10 @@ import torch
 
 from padless.config import LoraConfig, ModelConfig
 from padless.engines.local.select_decoder import GRAPHS
-from padless.machine import import_bitsandbytes
-from padless.model.choice import Checks, choose_unpacking
+from padless.kernels.select_kernels import FastPathChecks, select_nf4_kernel
 from padless.model.footprint import GIB
 from padless.model.nf4 import quantised_layers
+from padless.model.patches import import_bitsandbytes
 from padless.model.quantising import quantise
 from tests.building import engine_and_checks, ranks
 from tests.gpu.test_memory import T4, footprint
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(not import_bitsandbytes(), reason="needs bitsand
 def test_decoding_is_recorded_as_a_graph_with_either_way_of_unpacking(by_kernel, gpu):
     quantise(model := tiny_model(num_hidden_layers=1), "tiny")
     if by_kernel:
-        choose_unpacking(model, Checks(ranks()), torch.float32)
+        select_nf4_kernel(model, FastPathChecks(ranks()), torch.float32)
     engine, checks = engine_and_checks(model)
     assert GRAPHS not in checks.refused and "packing" not in checks.refused
     matrices = [layer.nf4 for layer in quantised_layers(engine.weights.module).values()]

@@ -8,11 +8,11 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from padless.batch import Batch
 from padless.engines.local.select_decoder import FAST
+from padless.kernels.recurrent import checks
+from padless.kernels.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
+from padless.kernels.recurrent.recurrences import plain_function
+from padless.kernels.select_kernels import KERNEL_PACKAGES
 from padless.model.blocks import checkpoint_blocks
-from padless.model.choice import KERNEL_PACKAGES
-from padless.model.recurrent import checks
-from padless.model.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
-from padless.model.recurrent.recurrences import plain_function
 from tests.building import checked, engine_and_checks, learner, learner_of, random_trie
 from tests.gpu.test_attention import assert_near_the_oracle
 from tests.tiny import HYBRIDS, tiny_model

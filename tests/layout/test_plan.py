@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from padless.batch import Batch
+from padless.layout.inputs import Layout
 from padless.layout.microbatch import LAYOUTS
-from padless.layout.padding import Padding
+from padless.layout.padding_stats import PaddingStats
 from padless.layout.plan import Planner
-from padless.layout.prefixes import Prefixes
-from padless.layout.rows import Layout
+from padless.layout.trie import PrefixTrie
 from tests.building import episode, sequence
 from tests.layout.strategies import batches, episodes, trunks
 
@@ -103,21 +103,23 @@ def test_a_plan_predicts_each_token_once_from_its_own_context_and_within_the_lim
             assert not microbatch.parts or inputs.input_ids.numel() <= planner.max_tokens
         assert planner.cuts_sequences or not inputs.past
 
-    figures = {name.removeprefix("padding/"): value for name, value in Padding.of(plan).metrics().items()}
+    figures = {
+        name.removeprefix("padding/"): value for name, value in PaddingStats.of(plan).metrics().items()
+    }
     assert [figures[f"{name}_tokens"] for name in ("computed", "repeated", "pad")] == [*fed.values(), pads]
     assert figures["real_tokens"] == sum(len(member.tokens) for member in batch.sequences)
     assert figures["distinct_tokens"] == trie_size(sequences.values()) <= figures["computed_tokens"]
     assert figures["shared_tokens"] == 0 or (
         planner.layout == "shared_prefix" and figures["shared_tokens"] > 0
     )
-    as_global = Padding.of(planner.with_layout("global").plan(batch, kept)).metrics()
+    as_global = PaddingStats.of(planner.with_layout("global").plan(batch, kept)).metrics()
     assert figures["global_ratio"] == as_global["padding/ratio"]
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(batches(), st.integers(1, 200))
 def test_each_layout_computes_no_more_than_the_one_before(batch, budget):
-    computed = [Padding.of(Planner(layout, budget).plan(batch)).computed for layout in LAYOUTS]
+    computed = [PaddingStats.of(Planner(layout, budget).plan(batch)).computed for layout in LAYOUTS]
     assert computed == sorted(computed, reverse=True)
 
 
@@ -147,7 +149,7 @@ def test_a_group_stays_together_if_it_fits_and_a_common_start_is_computed_once()
     batch = Batch.of(
         [sequence([*shots, *[group] * 10], [sample] * 5) for sample in range(4)] for group in range(3)
     )
-    assert Padding.of(Planner("shared_prefix", 1000).plan(batch)).computed == 50 + 3 * (10 + 4 * 5)
+    assert PaddingStats.of(Planner("shared_prefix", 1000).plan(batch)).computed == 50 + 3 * (10 + 4 * 5)
     tight = Planner("shared_prefix", 100, across_passes=False).plan(batch)
     assert [{batch.groups[row] for row in rows} for rows in members(tight)] == [{0}, {1}, {2}]
 
@@ -159,8 +161,8 @@ def test_a_group_stays_together_if_it_fits_and_a_common_start_is_computed_once()
 def test_on_a_gpu_a_start_is_shared_only_where_that_repays_the_copies(common, own, shares):
     batch = Batch.of([sequence([0] * common, [row + 1] * own)] for row in range(8))
     on_cpu, on_gpu = (Planner("shared_prefix", 10**6, sharing_costs=gpu).plan(batch) for gpu in (False, True))
-    assert Padding.of(on_cpu).computed == common + 8 * own
-    assert Padding.of(on_gpu).computed == (1 if shares else 8) * common + 8 * own
+    assert PaddingStats.of(on_cpu).computed == common + 8 * own
+    assert PaddingStats.of(on_gpu).computed == (1 if shares else 8) * common + 8 * own
 
 
 def test_on_a_gpu_each_microbatch_decides_for_itself():
@@ -178,7 +180,7 @@ def test_ranks_are_balanced(ranks, group_size):
     batch = Batch.of(
         [sequence(p, [i] * int(rng.lognormal(4.6, 0.4))) for i in range(group_size)] for p in prompts
     )
-    padding = Padding.of(Planner("shared_prefix", 4096, ranks=ranks).plan(batch))
+    padding = PaddingStats.of(Planner("shared_prefix", 4096, ranks=ranks).plan(batch))
     assert 1 <= padding.metrics()["padding/imbalance"] < 1.05
 
 
@@ -212,14 +214,14 @@ def agents():
 def test_long_prompts_are_computed_once_at_any_budget(work, on_gpu):
     batch = work()
     for budget in (512, 4096, 16384):
-        padding = Padding.of(Planner("shared_prefix", budget, sharing_costs=on_gpu).plan(batch))
+        padding = PaddingStats.of(Planner("shared_prefix", budget, sharing_costs=on_gpu).plan(batch))
         assert padding.distinct <= padding.computed <= 1.05 * padding.distinct
         assert padding.repeated <= padding.distinct
-    assert Padding.of(Planner("shared_prefix", padding.distinct + 100).plan(batch)).repeated == 0
+    assert PaddingStats.of(Planner("shared_prefix", padding.distinct + 100).plan(batch)).repeated == 0
 
 
 def test_only_the_part_of_a_document_that_does_not_fit_beside_its_replies_runs_twice():
-    padding = Padding.of(Planner("shared_prefix", 4096).plan(documents(4000, 300)))
+    padding = PaddingStats.of(Planner("shared_prefix", 4096).plan(documents(4000, 300)))
     assert (padding.computed, padding.repeated) == (4 * 6400, 4 * (6400 - 4096))
     assert padding.distance == pytest.approx(1.12)
 
@@ -247,15 +249,17 @@ def extending(rows, step, reply):
 @pytest.mark.parametrize("reply", [0, 4, 100])
 def test_rows_that_extend_each_other_keep_to_the_worst_case_in_full_passes(reply, budget):
     plan = Planner("shared_prefix", budget).plan(extending(500, 4, reply))
-    padding = Padding.of(plan)
+    padding = PaddingStats.of(plan)
     assert padding.distance <= 4 / 3 and padding.computed <= 1.02 * padding.distinct
     assert len(plan.scoring[0]) <= 2 + 1.3 * padding.distinct / budget
 
 
 @pytest.mark.parametrize("limits", [{}, {"across_passes": False}, {"ranks": 2}], ids=str)
 def test_planning_visits_each_of_those_rows_only_a_few_times(limits, monkeypatch):
-    visits, walk = [], Prefixes.walk
-    monkeypatch.setattr(Prefixes, "walk", lambda self, numbers: visits.extend(numbers) or walk(self, numbers))
+    visits, walk = [], PrefixTrie.walk
+    monkeypatch.setattr(
+        PrefixTrie, "walk", lambda self, numbers: visits.extend(numbers) or walk(self, numbers)
+    )
     Planner("shared_prefix", 64, **limits).plan(extending(500, 4, 4))
     assert 500 <= len(visits) < 50 * 500
 
@@ -263,7 +267,7 @@ def test_planning_visits_each_of_those_rows_only_a_few_times(limits, monkeypatch
 @pytest.mark.parametrize(("header", "repeated"), [(6, 0), (100, 100)])
 def test_a_start_is_held_only_where_that_pays(header, repeated):
     batch = Batch.of([sequence([0] * header, [row + 1] * 200)] for row in range(8))
-    assert Padding.of(Planner("shared_prefix", 512).plan(batch)).repeated == repeated
+    assert PaddingStats.of(Planner("shared_prefix", 512).plan(batch)).repeated == repeated
 
 
 @pytest.mark.parametrize(("ranks", "most"), [(1, 2), (3, 3)])
@@ -291,7 +295,7 @@ def questions(count):
 
 
 def test_questions_on_one_document_stay_on_one_rank():
-    padding = Padding.of(Planner("shared_prefix", 4096, ranks=8).plan(questions(8)))
+    padding = PaddingStats.of(Planner("shared_prefix", 4096, ranks=8).plan(questions(8)))
     assert padding.computed == padding.distinct
 
 

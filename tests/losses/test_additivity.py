@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from padless.batch import Batch
 from padless.config import DPOLossConfig, PolicyLossConfig
 from padless.errors import UserError
-from padless.layout.rows import Layout
+from padless.kernels.fused_head import FusedHead
+from padless.kernels.segment_attention import CPU_FLASH
+from padless.layout.inputs import Layout
 from padless.losses import Loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights
-from padless.losses.additivity import Rows, check_additive
-from padless.model.head import Head
+from padless.losses.additivity import LossArguments, check_additive
 from padless.model.scorers import Policy
-from padless.model.segment_attention import CPU_FLASH
 from tests.building import awkward_batch, examples_of, learner_of, sequence
 from tests.tiny import tiny_model
 
@@ -24,7 +24,7 @@ stock = cache(tiny_model)
 
 
 def policy(plan="one", dtype=torch.float32):
-    module = Policy(copy.deepcopy(stock()), Head(), 1.0)
+    module = Policy(copy.deepcopy(stock()), FusedHead(), 1.0)
     module.attention = CPU_FLASH
     return learner_of(module, Layout("packed"), plan, lr=0.1, dtype=dtype)
 
@@ -157,7 +157,7 @@ def test_rounding_in_long_rows_is_no_alarm(name):
     if name == "gspo":
         loss = partial(policy_loss, cfg=PolicyLossConfig(ratio="sequence", clip_low=3e-4, clip_high=4e-4))
         columns = {"weights": token_weights(mask), "advantages": torch.randn(8), "old": logprobs}
-    assert check_additive(loss, Rows(logprobs, columns, mask), paired=name != "gspo")
+    assert check_additive(loss, LossArguments(logprobs, columns, mask), paired=name != "gspo")
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,15 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from padless.config import LoraConfig
-from padless.layout.rows import Layout
+from padless.kernels.fused_head import FusedHead
+from padless.layout.inputs import Layout
 from padless.model.blocks import checkpoint_blocks
 from padless.model.expert_adapters import adapted_parameters
-from padless.model.head import Head
 from padless.model.lora import add_lora, without_adapters
 from padless.model.scorers import Policy
 from tests.building import awkward_batch, learner_of
+from tests.kernels.test_compile import assert_exact, compiled, logprobs, no_graphs_left_over  # noqa: F401
 from tests.model.test_adapters import shaken
-from tests.model.test_compiled import assert_exact, compiled, logprobs, no_graphs_left_over  # noqa: F401
 from tests.tiny import tiny_model
 
 # GPT-OSS holds an expert as [in, out], and Mixtral as [out, in].
@@ -36,7 +36,7 @@ def adapted(name):
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_gradient_is_pefts_and_the_adapters_switch_off(name, compiles):
     ours, theirs = adapted(name)
-    policy, batch = learner_of(Policy(ours, Head()), Layout("shared_prefix"), 20), awkward_batch()
+    policy, batch = learner_of(Policy(ours, FusedHead()), Layout("shared_prefix"), 20), awkward_batch()
     if compiles:
         compiled(policy)
     assert_exact(policy, theirs, batch)

@@ -13,14 +13,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from padless import machine
 from padless.config import EngineConfig, LoraConfig, ModelConfig, RunConfig
 from padless.errors import UserError
-from padless.layout.rows import Layout
+from padless.kernels.fused_head import FusedHead
+from padless.kernels.select_kernels import NF4_KERNEL, FastPathChecks, select_nf4_kernel
+from padless.layout.inputs import Layout
 from padless.losses import sft_loss, token_weights
 from padless.model import nf4
-from padless.model.choice import UNPACKING, Checks, choose_unpacking
-from padless.model.head import Head
 from padless.model.loading import load_config, load_model
 from padless.model.lora import add_lora
 from padless.model.nf4 import quantised_layers
@@ -28,6 +27,7 @@ from padless.model.quantising import quantise, what_is_quantised
 from padless.model.requirements import check_model_changes
 from padless.model.scorers import Policy
 from padless.model.unwrapping import stock_tensors
+from padless.parallel import device
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, checked, gradients_of, learner_of, ranks
 from tests.families.shrinking import FAMILIES, tiny_config, tiny_family
@@ -36,7 +36,7 @@ from tests.model.test_adapters import logits, lora, same, shaken, theirs
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on transposed layers
-machine.import_bitsandbytes()
+device.import_bitsandbytes()
 functional = pytest.importorskip("bitsandbytes.functional")
 
 
@@ -53,7 +53,7 @@ def rounded(model):
 
 def quantised(model):
     quantise(model := copy.deepcopy(model), "tiny")
-    choose_unpacking(model, Checks(ranks()), torch.float32)
+    select_nf4_kernel(model, FastPathChecks(ranks()), torch.float32)
     return model
 
 
@@ -82,7 +82,7 @@ def assert_is_the_oracles(learner, name):
 
 @pytest.mark.parametrize(("layout", "plan"), [cut for cut in CUTS if cut[1] in ("budget", "pieces")])
 def test_no_layout_changes_the_loss_or_the_gradient(layout, plan):
-    policy = Policy(copy.deepcopy(case("llama")[0]), Head())
+    policy = Policy(copy.deepcopy(case("llama")[0]), FusedHead())
     assert_is_the_oracles(learner_of(policy, Layout(layout), plan), "llama")
 
 
@@ -101,12 +101,12 @@ def test_the_backward_pass_keeps_no_unpacked_weight():
 
 def test_a_wrong_kernel_is_refused_and_plain_torch_gives_the_same_weights(monkeypatch):
     stock, right = tiny_model(hidden_size=24, intermediate_size=20), functional.dequantize_4bit
-    expected, checks = logits(rounded(stock)), Checks(ranks())
+    expected, checks = logits(rounded(stock)), FastPathChecks(ranks())
     same(logits(quantised(stock)), expected)  # whose last blocks are not full
     monkeypatch.setattr(functional, "dequantize_4bit", lambda *given: right(*given).bfloat16().float())
     quantise(stock, "tiny")
-    choose_unpacking(stock, checks, torch.float32)
-    assert "differ from the formula" in checks.refused[UNPACKING]
+    select_nf4_kernel(stock, checks, torch.float32)
+    assert "differ from the formula" in checks.refused[NF4_KERNEL]
     same(logits(stock), expected)
 
 
@@ -182,8 +182,8 @@ def test_a_checkpoint_with_experts_in_4_bits_is_refused(tmp_path):
 
 def test_a_missing_package_is_named_from_the_config_alone(tmp_path, monkeypatch):
     tiny_model().config.save_pretrained(tmp_path)
-    monkeypatch.delitem(machine.sys.modules, "bitsandbytes")
-    monkeypatch.setattr(machine, "find_spec", lambda _: None)
+    monkeypatch.delitem(device.sys.modules, "bitsandbytes")
+    monkeypatch.setattr(device, "find_spec", lambda _: None)
     load_config(ModelConfig(str(tmp_path)))
     with pytest.raises(UserError, match=r"padless\[qlora\]"):
         load_config(ModelConfig(str(tmp_path), quantize="nf4"))

@@ -6,9 +6,9 @@ import torch
 from padless.config import DataConfig, LoraConfig, ModelConfig
 from padless.data import load_chat_tokenizer
 from padless.errors import UserError
+from padless.kernels import fused_head
 from padless.layout.microbatch import LAYOUTS
 from padless.losses import sft_loss, token_weights
-from padless.model import head
 from padless.model.token_rows import add_token_rows, tokens_to_train, untrained
 from padless.selftest import oracle
 from tests.building import awkward_batch, checked, gradients_of, learner_of
@@ -41,7 +41,7 @@ def test_rows_are_trained_only_if_the_end_of_turn_needs_it_or_they_are_named(mod
     [*(("llama", layout, True) for layout in LAYOUTS), ("qwen3", "auto", False), ("capped", "auto", True)],
 )
 def test_their_gradient_is_that_of_the_stock_models_rows(name, layout, chunked, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * 300)
+    monkeypatch.setitem(fused_head.CHUNK_LOGITS, "cpu", 7 * 300)
     model, batch = tiny_model(name), awkward_batch()
     ids = [0, int(batch.sequences[0].tokens[0])]
     policy, _, _, layout, _ = checked(model, layout)

@@ -17,7 +17,7 @@ import transformers.modeling_utils  # noqa: F401
 from accelerate.state import AcceleratorState
 from torch.distributed.device_mesh import init_device_mesh
 
-from padless.model import weights
+from padless.parallel import fsdp
 from tests.pretend_gpu import compiling, flash
 from tests.pretend_gpu.card import CUDA, Card
 from tests.pretend_gpu.graphs import Graph, capture
@@ -47,9 +47,7 @@ def pretend_gpu(**settings):
             mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE=str(CUDA)),
             mock.patch.object(AcceleratorState, "_check_initialized"),  # it expects a CPU
             mock.patch.object(torch.Tensor, "backward", _backward),
-            mock.patch.object(
-                weights, "init_device_mesh", lambda _, *a, **k: init_device_mesh("cpu", *a, **k)
-            ),
+            mock.patch.object(fsdp, "init_device_mesh", lambda _, *a, **k: init_device_mesh("cpu", *a, **k)),
             # A checkpoint compares devices, of which it sees the real one in some passes.
             mock.patch.dict(
                 torch.utils.checkpoint._allowed_determinism_checks_to_fns,

@@ -8,7 +8,7 @@ import pytest
 from padless.config import RunConfig, validate
 from padless.config.run import DistributedConfig, DryRunConfig
 from padless.errors import UserError
-from padless.parallel.mesh import with_shard_size
+from padless.parallel.mesh import resolve_shard_size
 from tests.recipes.forked import ForkedRanks
 from tests.recipes.lab import ROOT, assert_same_run, finish
 
@@ -63,7 +63,7 @@ def shard_size(local_ranks, assumed=None, name="hsdp", **keys):
     )
     cfg = RunConfig(distributed=DistributedConfig(name, **keys), assume=DryRunConfig(assumed))
     validate(cfg.distributed, "distributed.")
-    return with_shard_size(cfg, ranks).distributed.shard_size
+    return resolve_shard_size(cfg, ranks).distributed.shard_size
 
 
 def test_a_group_is_a_machine_unless_its_size_is_given():

@@ -77,11 +77,11 @@ def check_attention_once():
     """And not at all for the tiny Llama on the CPU, which the tests that are not forked check."""
     import torch
 
-    from padless.model.attention import AttentionLayer, Options
-    from padless.model.segment_attention import CPU_FLASH
+    from padless.kernels.attention import AttentionLayer, AttentionOptions
+    from padless.kernels.segment_attention import CPU_FLASH
     from tests import once
 
-    llama = [AttentionLayer(4, 2, 8, 8, Options(1.0))], torch.device("cpu"), torch.float32
+    llama = [AttentionLayer(4, 2, 8, 8, AttentionOptions(1.0))], torch.device("cpu"), torch.float32
     once.passed.add(once.question("check_attention", CPU_FLASH, *llama))
     once.passed.add(once.question("check_decode_attention", False, *llama))
     for patch in once.attention_checked_once():

@@ -14,7 +14,7 @@ from padless.model.identity import Record
 from padless.model.model_files import ModelFiles
 from padless.model.stored_weights import Tensors
 from padless.model.weight_writing import kept_in_fp32
-from padless.model.weights import whole_tensor
+from padless.parallel.fsdp import unshard_tensor
 from padless.run.job import Job
 
 
@@ -90,7 +90,7 @@ def _gathered(learner: Learner, dtype: torch.dtype, fp32_sizes: set[int]) -> Ten
     tensors = {key: buffer.cpu() for key, buffer in _stored_buffers(learner).items()}
     for key, master in learner.weights.masters.items():
         is_wide = master.ndim < 2 or master.numel() in fp32_sizes
-        tensor = whole_tensor(master, ranks.device, torch.float32 if is_wide else dtype)
+        tensor = unshard_tensor(master, ranks.device, torch.float32 if is_wide else dtype)
         if ranks.is_main:
             tensors[key] = tensor.cpu()
     return tensors

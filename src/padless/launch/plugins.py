@@ -18,7 +18,7 @@ from hydra.experimental.callback import Callback
 
 from padless.errors import UserError
 from padless.launch.ledger import Ledger
-from padless.machine import wants_gpu
+from padless.parallel.device import wants_gpu
 
 # Called with the `hydra` section of a sweep's config, before its first job.
 ON_SWEEP: ContextVar[Callable[[Any], None]] = ContextVar("on_sweep")

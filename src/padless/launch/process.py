@@ -6,7 +6,7 @@ import gc
 import os
 import platform
 
-from padless.machine import require_unix
+from padless.parallel.device import require_unix
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 

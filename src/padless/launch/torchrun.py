@@ -52,7 +52,7 @@ def launch(arguments: argparse.Namespace, gpus: int | None = None) -> None:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from padless.machine import require_unix, wants_gpu
+    from padless.parallel.device import require_unix, wants_gpu
 
     require_unix()
     if gpus is None:

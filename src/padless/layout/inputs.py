@@ -2,35 +2,19 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from padless.batch import Batch
-
-Places = NDArray[np.int64]
-
-
-class Segment(NamedTuple):
-    """A stretch of a packed row. It attends to its ancestors, in order, and causally to itself.
-
-    An ancestor that an earlier pass computed has places past the row's end: see `Inputs.past`.
-    """
-
-    own: range
-    ancestors: tuple[range, ...]
-
-    @property
-    def path(self) -> Places:
-        """Where in the row each token of the whole sequence sits."""
-        return np.concatenate([np.arange(span.start, span.stop) for span in (*self.ancestors, self.own)])
+from padless.batch import Batch, Sequence
+from padless.layout.microbatch import DENSE_LAYOUTS, DUMMY_TOKENS, Microbatch, Positions, Segment
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ModelInputs:
     input_ids: Tensor  # [rows, width]
     position_ids: Tensor  # [rows, width]
     attention_mask: Tensor | None  # [rows, width], for dense rows
@@ -44,7 +28,7 @@ class Inputs:
     # Stretches of the row that later passes read. Each lies within one segment's `own`.
     kept: dict[Hashable, range] = field(default_factory=dict)
 
-    def to(self, device: torch.device) -> "Inputs":
+    def to(self, device: torch.device) -> "ModelInputs":
         """The host does not wait for the device, so it can lay out one pass while the last one runs."""
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         moved: dict[str, Any] = {name: value.to(device, non_blocking=True) for name, value in tensors.items()}
@@ -56,7 +40,7 @@ def upload(numbers: ArrayLike, device: torch.device, dtype: type[np.integer] = n
     return torch.from_numpy(np.asarray(numbers, dtype=dtype)).to(device, non_blocking=True)
 
 
-def restore(outputs: Tensor, batch: Batch, numbers: list[int]) -> tuple[list[int], Tensor]:
+def restore_rows(outputs: Tensor, batch: Batch, numbers: list[int]) -> tuple[list[int], Tensor]:
     """The `[response tokens]` of these sequences, to their rows and an `[n, R]` column. Differentiable."""
     if not numbers:
         raise ValueError("An empty microbatch cannot be restored.")
@@ -74,3 +58,82 @@ def check_column(name: str, column: Tensor, batch: Batch) -> None:
     if column.shape not in ((len(batch),), (len(batch), batch.width)):
         wanted = f"[N] or [N, R], here [{len(batch)}] or [{len(batch)}, {batch.width}]"
         raise ValueError(f"Column {name!r} must be {wanted}, not {list(column.shape)}.")
+
+
+# MERGED: The layouts: where each token of a microbatch sits, once its members are final.
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    pad_id: int = 0
+    pad_left: bool = True  # false for a model that does not honour its attention mask
+
+    def __call__(self, batch: Batch) -> ModelInputs:
+        """The whole batch as one microbatch."""
+        if not batch.sequences:
+            raise ValueError("An empty microbatch cannot be laid out.")
+        return self.inputs(Microbatch.of(batch, self.name))
+
+    def inputs(self, microbatch: Microbatch) -> ModelInputs:
+        """The outputs will be those of `microbatch.predicted`, in its order."""
+        if not microbatch.parts:
+            return self._dummy()
+        paths, shape = self.arrange(microbatch)
+        ids = np.full(shape[0] * shape[1], self.pad_id, dtype=np.int64)
+        positions, readers, wanted = np.zeros_like(ids), np.zeros_like(ids), {}
+        for part, path in zip(microbatch.parts, paths):
+            tokens, predicted = (
+                microbatch.batch.sequences[part.number].tokens,
+                microbatch.predicted[part.number],
+            )
+            ids[path], positions[path] = tokens[part.start : part.stop], np.arange(part.start, part.stop)
+            readers[path] += 1
+            wanted[part.number] = path[predicted - 1 - part.start] << 32 | tokens[predicted]
+        in_order = np.concatenate([wanted[number] for number in microbatch.predicted])
+        predictions, prediction_of = np.unique(in_order, return_inverse=True)
+        inputs = ModelInputs(
+            input_ids=torch.from_numpy(ids).view(shape),
+            position_ids=torch.from_numpy(positions).view(shape),
+            attention_mask=None,
+            segments=None,
+            readers=torch.from_numpy(readers).view(shape),
+            predictors=torch.from_numpy(predictions >> 32),
+            targets=torch.from_numpy(predictions & 0xFFFFFFFF),
+            prediction_of=torch.from_numpy(prediction_of),
+        )
+        if microbatch.layout in DENSE_LAYOUTS:
+            return replace(inputs, attention_mask=inputs.readers)
+        return _with_segments(inputs, microbatch)
+
+    def arrange(self, microbatch: Microbatch) -> tuple[list[Positions], tuple[int, int]]:
+        """Each part's flat positions, and the shape that they lie in."""
+        if microbatch.layout not in DENSE_LAYOUTS:
+            return [segment.path for segment in microbatch.segments.values()], (1, microbatch.positions)
+        width = microbatch.positions // len(microbatch.parts)
+        paths = [
+            row * width + (width - part.stop if self.pad_left else 0) + np.arange(part.stop)
+            for row, part in enumerate(microbatch.parts)
+        ]
+        return paths, (len(paths), width)
+
+    def _dummy(self) -> ModelInputs:
+        """Keeps a rank that has run out of work in step with its peers."""
+        tokens = np.full(DUMMY_TOKENS, self.pad_id, dtype=np.int32)
+        inputs = self(Batch.of([[Sequence(tokens, prompt_length=1)]]))
+        return replace(inputs, readers=torch.zeros_like(inputs.readers))
+
+
+def _with_segments(inputs: ModelInputs, microbatch: Microbatch) -> ModelInputs:
+    past: dict[Hashable, range] = {}
+    segments, end = {}, microbatch.positions
+    for part, (own, ancestors) in zip(microbatch.parts, microbatch.segments.values()):
+        stretches = [(held, span) for held in part.earlier for span in held.stretches[part.number]]
+        for stretch in stretches:
+            if stretch not in past:
+                past[stretch] = range(end, end := end + len(stretch[1]))
+        segments[part.number] = Segment(own, (*map(past.__getitem__, stretches), *ancestors))
+    kept: dict[Hashable, range] = {
+        (microbatch, span): span for spans in microbatch.stretches.values() for span in spans
+    }
+    return replace(inputs, segments=[segments[n] for n in sorted(segments)], past=past, kept=kept)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from padless.layout.microbatch import DENSE_LAYOUTS, Part
+from padless.layout.microbatch import DENSE_LAYOUTS, SequenceSlice
 
-FORWARD = 1 / 3  # of the work of forward and backward together
+FORWARD_COST = 1 / 3  # of the work of forward and backward together
 # A GPU's attention gathers the keys of a microbatch that shares anything. By the bytes that this moves, so
 # many keys cost as much as one token's work, or more in a model wider than Qwen3-0.6B.
 COPIES_PER_TOKEN = 30
@@ -16,7 +16,7 @@ CPU_PASSES, GPU_PASSES = 64, 1024
 
 
 @dataclass(frozen=True)
-class Limits:
+class PlanLimits:
     layout: str
     max_tokens: int | None = None  # computed positions a microbatch, or
     size: int | None = None  # sequences (or pairs) a microbatch
@@ -42,7 +42,7 @@ class Limits:
         # A token costs about 24 d^2 in a block's linear layers, and 4 d for each key that it reads.
         return sum((end - start) * (1 + (start + end) / (12 * self.hidden_size)) for start, end in spans)
 
-    def gain(self, parts: list[Part]) -> int:
+    def gain(self, parts: list[SequenceSlice]) -> int:
         """The work that sharing saves, less what it adds. Whole numbers, so that parts add up exactly."""
         if not self.sharing_costs:
             return 0

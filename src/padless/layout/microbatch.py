@@ -10,19 +10,19 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from padless.batch import Batch
-from padless.layout.inputs import Places, Segment
-from padless.layout.prefixes import Prefixes
+from padless.layout.trie import PrefixTrie
 
 LAYOUTS = ("global", "per_microbatch", "packed", "shared_prefix")
 DENSE_LAYOUTS = LAYOUTS[:2]
 DUMMY_TOKENS = 2
 
-Numbers = list[int]  # places in `Batch.sequences`
+SeqIds = list[int]  # places in `Batch.sequences`
 
 
-class Part(NamedTuple):
+class SequenceSlice(NamedTuple):
     """A sequence's tokens from `start` to `stop`. Up to `own` it shares them with the part before it."""
 
     number: int
@@ -38,7 +38,7 @@ class Microbatch:
 
     batch: Batch
     layout: str
-    parts: list[Part]  # in the row's order; a dummy has none
+    parts: list[SequenceSlice]  # in the row's order; a dummy has none
     # The sequences whose loss is taken here, in order, each with the held microbatches that have the rest.
     ends: dict[int, tuple[Microbatch, ...]] = field(default_factory=dict)
 
@@ -46,7 +46,7 @@ class Microbatch:
     def of(cls, batch: Batch, layout: str) -> Microbatch:
         """The whole batch in one pass."""
         numbers = range(len(batch.sequences))
-        return cls(batch, layout, whole_parts(batch, numbers, layout), dict.fromkeys(numbers, ()))
+        return cls(batch, layout, full_slices(batch, numbers, layout), dict.fromkeys(numbers, ()))
 
     @property
     def is_held(self) -> bool:
@@ -66,7 +66,7 @@ class Microbatch:
         return sum(stop - start for start, stop in self.spans) if self.parts else DUMMY_TOKENS
 
     @cached_property
-    def predicted(self) -> dict[int, Places]:
+    def predicted(self) -> dict[int, Positions]:
         """For each sequence, in order, the positions of the response tokens that its part predicts."""
         predicted = {}
         for part in sorted(self.parts, key=lambda part: part.number):
@@ -109,10 +109,28 @@ class Microbatch:
         }
 
 
-def whole_parts(batch: Batch, numbers: Iterable[int], layout: str) -> list[Part]:
-    walk = Prefixes.of(batch).walk(numbers) if layout == "shared_prefix" else ((n, 0) for n in numbers)
-    return [Part(number, 0, shared, len(batch.sequences[number].tokens)) for number, shared in walk]
+def full_slices(batch: Batch, numbers: Iterable[int], layout: str) -> list[SequenceSlice]:
+    walk = PrefixTrie.of(batch).walk(numbers) if layout == "shared_prefix" else ((n, 0) for n in numbers)
+    return [SequenceSlice(number, 0, shared, len(batch.sequences[number].tokens)) for number, shared in walk]
 
 
-def own_tokens(parts: list[Part]) -> int:
+def count_new_tokens(parts: list[SequenceSlice]) -> int:
     return sum(part.stop - part.own for part in parts)
+
+
+Positions = NDArray[np.int64]
+
+
+class Segment(NamedTuple):
+    """A stretch of a packed row. It attends to its ancestors, in order, and causally to itself.
+
+    An ancestor that an earlier pass computed has places past the row's end: see `Inputs.past`.
+    """
+
+    own: range
+    ancestors: tuple[range, ...]
+
+    @property
+    def path(self) -> Positions:
+        """Where in the row each token of the whole sequence sits."""
+        return np.concatenate([np.arange(span.start, span.stop) for span in (*self.ancestors, self.own)])

@@ -8,15 +8,15 @@ from functools import cached_property
 from itertools import repeat
 
 from padless.batch import Batch
-from padless.layout.filling import Filling
-from padless.layout.levelling import is_better, is_levelled, level
-from padless.layout.limits import Limits
-from padless.layout.microbatch import Microbatch, Numbers
+from padless.layout.limits import PlanLimits
+from padless.layout.load_balance import Units, spreads
+from padless.layout.microbatch import Microbatch, SeqIds
+from padless.layout.packing import Packer
+from padless.layout.pass_balance import is_better, is_levelled, level
 from padless.layout.passes import Pass, in_step, padded, training_passes
-from padless.layout.spreading import Units, spreads
 
 
-class Planner(Limits):
+class Planner(PlanLimits):
     def with_layout(self, layout: str) -> Planner:
         return replace(self, layout=layout)
 
@@ -34,7 +34,7 @@ class Plan:
         self._dummy = Microbatch(batch, planner.layout, [])
         choices = repeat(units) if units else spreads(planner, batch, self._units())
         self._by_rank = next(choices)
-        fillings = [Filling(planner, batch, own) for own in self._by_rank]
+        fillings = [Packer(planner, batch, own) for own in self._by_rank]
         self._shares = [filling.passes(filling.microbatches) for filling in fillings]
         if is_levelled(planner):
             self._level(next(choices), fillings)
@@ -58,10 +58,10 @@ class Plan:
         """Whether every token has run forward before any rank runs backward."""
         return all(len(share) <= 1 for share in self.passes)
 
-    def _level(self, by_rank: list[Units], fillings: list[Filling]) -> None:
+    def _level(self, by_rank: list[Units], fillings: list[Packer]) -> None:
         """Replaces the greedy plan with one of level passes, unless that is no faster or keeps more."""
         fillings = [
-            filling if own == before else Filling(self.planner, self.batch, own)
+            filling if own == before else Packer(self.planner, self.batch, own)
             for own, before, filling in zip(by_rank, self._by_rank, fillings)
         ]
         shares = level(self.planner, fillings)
@@ -71,9 +71,9 @@ class Plan:
     def _in_step(self, shares: list[list[Pass]]) -> list[list[Pass]]:
         return in_step([training_passes(share) for share in shares], self._dummy)
 
-    def _units(self) -> list[Numbers]:
+    def _units(self) -> list[SeqIds]:
         """The sequences of each row or pair, which a loss takes together."""
-        units: dict[int, Numbers] = {}
+        units: dict[int, SeqIds] = {}
         for row in self.rows:
             units.setdefault(row // 2 if self.batch.paired else row, []).extend(self.batch.numbers[row])
         return list(filter(None, units.values()))

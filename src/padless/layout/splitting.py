@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from padless.layout.microbatch import Numbers
+from padless.layout.microbatch import SeqIds
 
 # Every subset of this many units around a cut is tried. Fewer miss the sizes, and more are slow.
 WINDOW = 8
@@ -29,7 +29,7 @@ NOTHING = Size(0, 0)
 class Unit(NamedTuple):
     """Sequences that must be in one microbatch: a row, a pair or an episode."""
 
-    numbers: Numbers
+    numbers: SeqIds
     size: Size  # if it shares nothing
     shared: Size  # the prefix that it has in common with the unit before it
 
@@ -54,11 +54,11 @@ class Splitting:
         """The expected cost of this many microbatches together."""
         return self.size.cost + (count - 1) * self._repeated.cost
 
-    def split(self, shares: list[float]) -> list[tuple[int, Numbers]]:
+    def split(self, shares: list[float]) -> list[tuple[int, SeqIds]]:
         """Each microbatch's cost and sequences. Costs follow `shares`; more are added if the budget asks."""
         queue, left = list(self.units), self.size
         shares_left = list(accumulate(reversed(shares)))[::-1]
-        microbatches: list[tuple[int, Numbers]] = []
+        microbatches: list[tuple[int, SeqIds]] = []
         while queue:
             index = len(microbatches)
             later = max(0, len(shares) - index - 1)

@@ -32,18 +32,18 @@ _REMEDY = (
 
 
 @dataclass(frozen=True)
-class Rows:
+class LossArguments:
     """The arguments of one call of a loss."""
 
     outputs: Tensor  # [n, R]
     columns: dict[str, Tensor]  # each [n] or [n, R]
     response_mask: Tensor  # [n, R]
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+    def map(self, change: Callable[[Tensor], Tensor]) -> "LossArguments":
         columns = {name: change(column) for name, column in self.columns.items()}
-        return Rows(change(self.outputs), columns, change(self.response_mask))
+        return LossArguments(change(self.outputs), columns, change(self.response_mask))
 
-    def __getitem__(self, rows: slice) -> "Rows":
+    def __getitem__(self, rows: slice) -> "LossArguments":
         return self.map(lambda tensor: tensor[rows])
 
 
@@ -65,7 +65,7 @@ def rows_to_check(batch: Batch, skip: Tensor | None) -> list[int]:
     return [start + offset for start in chosen for offset in range(unit)]
 
 
-def check_additive(loss: Callable[..., Loss], rows: Rows, paired: bool) -> bool:
+def check_additive(loss: Callable[..., Loss], rows: LossArguments, paired: bool) -> bool:
     """Raises `UserError` if the loss changes with which rows it gets together, or with their padded width.
 
     Returns False if it has no gradient on these rows, so that they show nothing.
@@ -93,7 +93,7 @@ class _Result:
     gradient: Tensor  # [n, R] with respect to the outputs, and 0 at the padding
 
 
-def _evaluate(loss: Callable[..., Loss], rows: Rows) -> _Result:
+def _evaluate(loss: Callable[..., Loss], rows: LossArguments) -> _Result:
     outputs = rows.outputs.detach().requires_grad_()
     copies = replace(rows, outputs=outputs).map(torch.clone)  # a loss may write to its arguments
     total, gradient = loss(copies.outputs, **copies.columns).total, torch.zeros_like(outputs)
@@ -102,7 +102,7 @@ def _evaluate(loss: Callable[..., Loss], rows: Rows) -> _Result:
     return _Result(float(total.detach()), gradient.where(rows.response_mask, 0))
 
 
-def _evaluate_if_possible(loss: Callable[..., Loss], rows: Rows) -> _Result | None:
+def _evaluate_if_possible(loss: Callable[..., Loss], rows: LossArguments) -> _Result | None:
     """For made-up arguments, which a correct loss is free to refuse."""
     try:
         result = _evaluate(loss, rows)
@@ -111,7 +111,7 @@ def _evaluate_if_possible(loss: Callable[..., Loss], rows: Rows) -> _Result | No
     return result if result.gradient.isfinite().all() else None
 
 
-def _evaluate_or_refuse(loss: Callable[..., Loss], rows: Rows) -> _Result:
+def _evaluate_or_refuse(loss: Callable[..., Loss], rows: LossArguments) -> _Result:
     try:
         return _evaluate(loss, rows)
     except Exception as error:
@@ -121,7 +121,7 @@ def _evaluate_or_refuse(loss: Callable[..., Loss], rows: Rows) -> _Result:
         ) from error
 
 
-def _compare(loss: Callable[..., Loss], rows: Rows, whole: _Result, unit: int) -> None:
+def _compare(loss: Callable[..., Loss], rows: LossArguments, whole: _Result, unit: int) -> None:
     count, width = rows.outputs.shape
     name, each = _name_of(loss), "pair" if unit == 2 else "row"
     parts = [_evaluate_or_refuse(loss, rows[start : start + unit]) for start in range(0, count, unit)]
@@ -154,7 +154,7 @@ def _compare(loss: Callable[..., Loss], rows: Rows, whole: _Result, unit: int) -
         )
 
 
-def _noise(loss: Callable[..., Loss], rows: Rows, whole: _Result) -> float:
+def _noise(loss: Callable[..., Loss], rows: LossArguments, whole: _Result) -> float:
     """A generous bound on how far the gradient moves by rounding alone, or by the loss's own random draws."""
     distances = []
     for seed in range(NOISE_TRIALS):
@@ -163,7 +163,7 @@ def _noise(loss: Callable[..., Loss], rows: Rows, whole: _Result) -> float:
     return 3 * float(max(distances))
 
 
-def _jittered(rows: Rows) -> Rows:
+def _jittered(rows: LossArguments) -> LossArguments:
     """The same rows, with no term of the loss left at zero.
 
     A first update hides mistakes: the policy still equals its reference, and all advantages may be 0.
@@ -176,10 +176,12 @@ def _jittered(rows: Rows) -> Rows:
         else _normal(column, seed).sigmoid() * (mask if column.ndim == 2 else 1)
         for seed, (name, column) in enumerate(rows.columns.items(), 1)
     }
-    return Rows(size.where(outputs > 0, -size).where(mask, 0), columns, mask)  # log-probs stay negative
+    return LossArguments(
+        size.where(outputs > 0, -size).where(mask, 0), columns, mask
+    )  # log-probs stay negative
 
 
-def _widenings(rows: Rows) -> Iterator[Rows]:
+def _widenings(rows: LossArguments) -> Iterator[LossArguments]:
     """The rows with more padding. Any `[n]` columns of integers may be places in a row, which then move."""
     wide, width = _widened(rows), rows.outputs.shape[1]
     names = [name for name, each in rows.columns.items() if each.ndim == 1 and each.dtype == torch.int64]
@@ -187,7 +189,7 @@ def _widenings(rows: Rows) -> Iterator[Rows]:
         yield replace(wide, columns=wide.columns | {name: wide.columns[name] + width for name in moved})
 
 
-def _widened(rows: Rows) -> Rows:
+def _widened(rows: LossArguments) -> LossArguments:
     """Left-padded to twice the width, with what each column already holds at its padding."""
     padded_rows = (~rows.response_mask[:, 0]).nonzero()[:, 0].tolist()
 

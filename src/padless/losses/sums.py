@@ -22,7 +22,7 @@ class Mean:
         return float(self.total / self.count) if self.count else 0.0
 
 
-def add_up(parts: Iterable[dict[str, Mean]]) -> dict[str, Mean]:
+def sum_metrics(parts: Iterable[dict[str, Mean]]) -> dict[str, Mean]:
     sums: dict[str, Mean] = {}
     for part in parts:
         for name, mean in part.items():

@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 from typing import Any
 
-from padless.model.recurrent.checks import PACKAGES
-from padless.model.recurrent.recurrences import DeltaRule
+from padless.kernels.recurrent.checks import PACKAGES
+from padless.kernels.recurrent.recurrences import DeltaRule
 
 
 def block_bytes(text: Any, itemsize: int, compiled: bool) -> int:

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from padless.config import ModelConfig, RunConfig
+from padless.kernels.fused_head import BLOCK_LOGITS, CHUNK_LOGITS
 from padless.model.block_memory import attention_width, block_bytes
 from padless.model.blocks import blocks
 from padless.model.expert_adapters import adapted_parameters
-from padless.model.head import BLOCK_LOGITS, CHUNK_LOGITS
 from padless.model.limits import attention_windows
 from padless.model.loading import empty_model, load_config
 from padless.model.lora import add_lora

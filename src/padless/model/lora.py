@@ -10,10 +10,10 @@ from torch import nn
 
 from padless.config import LoraConfig
 from padless.errors import UserError
-from padless.machine import import_bitsandbytes
 from padless.model.expert_adapters import take_over_parameter_adapters
 from padless.model.lora_targets import peft_targets
 from padless.model.nf4 import quantised_layers, shapes_only
+from padless.model.patches import import_bitsandbytes
 from padless.model.unwrapping import stock_tensors
 
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from padless.config import ModelConfig
 from padless.errors import UserError
-from padless.machine import import_bitsandbytes
 from padless.model.adapter_keys import PREFIX as PREFIX
 from padless.model.adapter_keys import keys_for_peft
 from padless.model.nf4 import quantised_layers, shapes_only
+from padless.model.patches import import_bitsandbytes
 from padless.model.source import explained
 from padless.model.text_part import TextPart
 from padless.model.vocabulary import resize_vocabulary

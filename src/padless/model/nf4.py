@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from padless.model import products
-from padless.model.opaque import call_eagerly, shape_only
+from padless.kernels.cpu import matmul
+from padless.kernels.opaque_op import call_eagerly, shape_only
 
 BLOCK = 64  # weights that share a scale
 BYTES_A_WEIGHT = 1 / 2 + 4 / BLOCK
@@ -137,11 +137,11 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, nf4: Nf4) -> Tensor:
         ctx.nf4 = nf4
-        return products.linear(rows, nf4.dequantised(rows.dtype))
+        return matmul.linear(rows, nf4.dequantised(rows.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return products.linear(gradient, ctx.nf4.dequantised(gradient.dtype).T), None
+        return matmul.linear(gradient, ctx.nf4.dequantised(gradient.dtype).T), None
 
 
 def quantised_layers(module: nn.Module) -> dict[str, QuantisedLinear]:

@@ -8,9 +8,9 @@ import transformers
 from torch import Tensor, nn
 
 from padless.errors import UserError
-from padless.machine import import_bitsandbytes
 from padless.model.blocks import is_in_a_tower
 from padless.model.nf4 import Nf4, QuantisedLinear, quantised_layers
+from padless.model.patches import import_bitsandbytes
 from padless.model.text_part import TextPart
 
 # All are tiny. A router's small error picks another expert, and bitsandbytes cannot run Mamba's `dt_proj`.

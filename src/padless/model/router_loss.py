@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padless.layout.inputs import Inputs
-from padless.model.opaque import call_eagerly
+from padless.kernels.opaque_op import call_eagerly
+from padless.layout.inputs import ModelInputs
 from padless.model.routers import Routers
-from padless.model.weights import Weights
+from padless.parallel.fsdp import ParallelModel
 
 
 class RouterLoss:
     """Hooks on the model. They count its routing, and add the loss's gradient to every backward pass."""
 
-    def __init__(self, routers: Routers, weights: Weights[Any]) -> None:
+    def __init__(self, routers: Routers, weights: ParallelModel[Any]) -> None:
         self.routers, self.ranks, self.loss_scale = routers, weights.ranks, weights.loss_scale
         self.value = 0.0  # of the latest update, without the coefficient
         self._readers: Tensor | None = None  # [positions, 1] of the pass that runs forward now
@@ -54,7 +54,7 @@ class RouterLoss:
         mean_slope = (probabilities * self._slope).sum(-1, keepdim=True)
         return (readers * probabilities * (self._slope - mean_slope)).to(logits.dtype)
 
-    def _before_pass(self, _: Any, arguments: tuple[Inputs, ...]) -> None:
+    def _before_pass(self, _: Any, arguments: tuple[ModelInputs, ...]) -> None:
         self._readers = arguments[0].readers.reshape(-1, 1).float()
 
     def _after_pass(self, _: Any, __: Any, outputs: Tensor | None) -> None:

@@ -9,25 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from padless.layout.inputs import Inputs
-from padless.model.attention import Attender, register_attention, use_attention
-from padless.model.block_forward import (
-    ATTENTION,
-    RECURRENCE,
+from padless.kernels.attention import AttentionFn, register_attention, set_attn_implementation
+from padless.kernels.block_forward import (
+    ATTENTION_KEY,
+    RECURRENCE_KEY,
     CompiledPass,
     compiled_pass,
-    setting,
-    take_over_forward,
+    install_block_forward,
+    set_context_var,
 )
+from padless.kernels.compile import Compiler, grad_mode_without_saving
+from padless.kernels.fused_head import FusedHead, LogitsFn, UnfusedReduction, make_logprob_fn
+from padless.kernels.prefix_cache import PrefixCache, PrefixStore
+from padless.kernels.recurrent.interception import FAST_KERNELS, RecurrenceBackend, intercept_recurrences
+from padless.kernels.recurrent.recurrences import RecurrenceFn
+from padless.kernels.recurrent.segment_recurrence import SegmentRecurrence
+from padless.kernels.segment_attention import PORTABLE, SegmentAttention
+from padless.layout.inputs import ModelInputs
 from padless.model.blocks import blocks
-from padless.model.carry import Carry, Store
 from padless.model.classifier import first_score
-from padless.model.compile import Compiler, as_in_an_update
-from padless.model.head import Head, Measure, OfAllLogits, logprobs_of
-from padless.model.recurrent.interception import FAST_KERNELS, Recurring, intercept_recurrences
-from padless.model.recurrent.recurrences import Recurrer
-from padless.model.recurrent.segments import SegmentRecurrence
-from padless.model.segment_attention import PORTABLE, SegmentAttention
 
 # In place of log-probs, what a policy gives at the `[P]` places: `readout(policy, arguments, places)`.
 Readout = Callable[["Policy", dict[str, Any], Tensor], Tensor]
@@ -42,7 +42,7 @@ class Scorer(nn.Module):
         super().__init__()
         register_attention()
         for number, block in enumerate(blocks(model)):
-            take_over_forward(block, number)
+            install_block_forward(block, number)
         self.model, self.attention = model, PORTABLE
         self.recurrence = FAST_KERNELS if intercept_recurrences(model) else None
         self.stock_attention: str = model.config._attn_implementation
@@ -56,40 +56,44 @@ class Scorer(nn.Module):
         """For another copy of a model that has been through the self-check."""
         self.attention, self.recurrence = checked.attention, checked.recurrence
 
-    def forward(self, inputs: Inputs, store: Store | None = None, *readout: Readout) -> Tensor:
+    def forward(self, inputs: ModelInputs, store: PrefixStore | None = None, *readout: Readout) -> Tensor:
         compiled = None
         # A length of one would get a graph of its own, so such a pass runs eagerly.
         if self.compiler and self.is_compiled and inputs.input_ids.shape[1] > 1:
             compiled = CompiledPass(self.compiler.block_forward, torch.is_grad_enabled())
-        with setting(compiled_pass, compiled):
+        with set_context_var(compiled_pass, compiled):
             outputs = self.outputs(self.arguments_for(inputs, store), inputs, *readout)
         return outputs.index_select(0, inputs.prediction_of)
 
-    def outputs(self, arguments: dict[str, Any], inputs: Inputs) -> Tensor:  # [P], one for each predictor
+    def outputs(
+        self, arguments: dict[str, Any], inputs: ModelInputs
+    ) -> Tensor:  # [P], one for each predictor
         raise NotImplementedError
 
     def arguments(
-        self, input_ids: Tensor, position_ids: Tensor, attend: Attender, recur: Recurrer | None = None
+        self, input_ids: Tensor, position_ids: Tensor, attend: AttentionFn, recur: RecurrenceFn | None = None
     ) -> dict[str, Any]:
         """The model's arguments for a pass through padless's attention. A hybrid needs `recur` too."""
-        use_attention(self.model, ATTENTION)
+        set_attn_implementation(self.model, ATTENTION_KEY)
         arguments = {
             "input_ids": input_ids,
             "position_ids": position_ids,
             "use_cache": False,
-            ATTENTION: attend,
+            ATTENTION_KEY: attend,
         }
-        recurring = {RECURRENCE: Recurring(recur, self.recurrence)} if recur and self.recurrence else {}
+        recurring = (
+            {RECURRENCE_KEY: RecurrenceBackend(recur, self.recurrence)} if recur and self.recurrence else {}
+        )
         return arguments | recurring
 
-    def arguments_for(self, inputs: Inputs, store: Store | None = None) -> dict[str, Any]:
+    def arguments_for(self, inputs: ModelInputs, store: PrefixStore | None = None) -> dict[str, Any]:
         if inputs.segments:
-            device, store = inputs.input_ids.device, Store() if store is None else store
-            carry = Carry(inputs.past, inputs.kept, store)
+            device, store = inputs.input_ids.device, PrefixStore() if store is None else store
+            carry = PrefixCache(inputs.past, inputs.kept, store)
             attend = SegmentAttention(inputs.segments, device, self.attention, carry, not self.is_compiled)
             recur = SegmentRecurrence(inputs.segments, device, carry)
             return self.arguments(inputs.input_ids, inputs.position_ids, attend, recur)
-        use_attention(self.model, self.stock_attention)
+        set_attn_implementation(self.model, self.stock_attention)
         names = ("input_ids", "position_ids", "attention_mask")
         return {name: getattr(inputs, name) for name in names} | {"use_cache": False}
 
@@ -100,21 +104,23 @@ class Scorer(nn.Module):
     def _run(self, model: nn.Module, arguments: dict[str, Any]) -> Any:
         compiled = compiled_pass.get()
         scores = compiled and not compiled.needs_gradient and self.compiler and self.compiler.trains
-        with as_in_an_update() if scores else nullcontext():
+        with grad_mode_without_saving() if scores else nullcontext():
             return model(**arguments)
 
 
 class Policy(Scorer):
     """Log-probs. Without a `head` they come from the stock model's full logits."""
 
-    def __init__(self, model: Any, head: Head | None, temperature: float = 1.0) -> None:
+    def __init__(self, model: Any, head: FusedHead | None, temperature: float = 1.0) -> None:
         super().__init__(model)
         self.head, self.temperature = head, temperature
 
-    def outputs(self, arguments: dict[str, Any], inputs: Inputs, readout: Readout | None = None) -> Tensor:
+    def outputs(
+        self, arguments: dict[str, Any], inputs: ModelInputs, readout: Readout | None = None
+    ) -> Tensor:
         if readout:
             return readout(self, arguments, inputs.predictors)
-        return self.measured(arguments, inputs.predictors, logprobs_of(inputs.targets))
+        return self.measured(arguments, inputs.predictors, make_logprob_fn(inputs.targets))
 
     def logits(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # fp32 [P, vocabulary]
         if self.head:
@@ -123,9 +129,9 @@ class Policy(Scorer):
             return self.head.logits(linear(hidden))
         return self._run(self.model, arguments).logits.flatten(0, 1).index_select(0, places).float()
 
-    def measured(self, arguments: dict[str, Any], places: Tensor, measure: Measure) -> Tensor:  # fp32 [P]
+    def measured(self, arguments: dict[str, Any], places: Tensor, measure: LogitsFn) -> Tensor:  # fp32 [P]
         if not self.head:
-            return OfAllLogits.apply(self.logits(arguments, places) / self.temperature, measure)
+            return UnfusedReduction.apply(self.logits(arguments, places) / self.temperature, measure)
         linear, hidden = self.model.get_output_embeddings(), self.hidden(arguments, places)
         kernel = self.compiler.measure if self.compiler and self.is_compiled else None
         run = partial(
@@ -142,7 +148,7 @@ class Critic(Scorer):
         self.value_weight = nn.Parameter(first_score(model, seed))
         self.value_bias = nn.Parameter(torch.zeros(1))
 
-    def outputs(self, arguments: dict[str, Any], inputs: Inputs) -> Tensor:
+    def outputs(self, arguments: dict[str, Any], inputs: ModelInputs) -> Tensor:
         hidden = self.hidden(arguments, inputs.predictors).float()
         return F.linear(hidden, self.value_weight.float(), self.value_bias.float())[:, 0]
 
@@ -150,6 +156,6 @@ class Critic(Scorer):
 class RewardModel(Scorer):
     """A sequence classifier's score of what comes before each response token."""
 
-    def outputs(self, arguments: dict[str, Any], inputs: Inputs) -> Tensor:
+    def outputs(self, arguments: dict[str, Any], inputs: ModelInputs) -> Tensor:
         hidden = self.hidden(arguments, inputs.predictors).float()
         return F.linear(hidden, self.model.score.weight.float())[:, 0]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from padless.config import ModelConfig
-from padless.machine import import_bitsandbytes
 from padless.model.nf4 import Nf4
+from padless.model.patches import import_bitsandbytes
 from padless.model.source import explained, weight_files
 
 Tensors = dict[str, Tensor]

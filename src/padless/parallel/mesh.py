@@ -8,7 +8,7 @@ from padless.errors import UserError
 from padless.parallel.ranks import Ranks
 
 
-def with_shard_size(cfg: RunConfig, ranks: Ranks) -> RunConfig:
+def resolve_shard_size(cfg: RunConfig, ranks: Ranks) -> RunConfig:
     """Collective. Under `distributed=hsdp`, the config with the size that holds for this launch."""
     if cfg.distributed.name != "hsdp":
         return cfg

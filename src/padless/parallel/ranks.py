@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from padless.errors import UserError
-from padless.machine import prepare_gpu, wants_gpu
+from padless.parallel.device import prepare_gpu, wants_gpu
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from padless.config.defaults import at
 from padless.config.headline import TRAINING, lower_is_better
-from padless.layout.padding import work_per_distinct_token
+from padless.layout.padding_stats import work_per_distinct_token
 from padless.report.metrics import metric_title
 from padless.report.runs import LoggedRun
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from padless.batch import Batch
+from padless.layout.inputs import Layout
 from padless.layout.microbatch import LAYOUTS, Microbatch
 from padless.layout.plan import Planner
-from padless.layout.rows import Layout
 from padless.report.runs import LayoutPicture
 
 KINDS = ("pad", "prompt", "response", "shared")

@@ -5,7 +5,7 @@ import re
 from inspect import Parameter
 from typing import Any
 
-from padless.batch import Completion, Example, Messages, sequences_of
+from padless.batch import Completion, Example, Messages, merge_turns
 from padless.envs.context import RunContext, missing_column_error
 from padless.errors import UserError
 from padless.worker.protocol import CallArguments, InstanceHandle, Parameters
@@ -277,7 +277,7 @@ def select_argument_builder(
 
 def _ids_after_prompt(completion: Completion) -> list[int]:
     """The replies, and each observation but where the template rewrote the history before it."""
-    sequences = sequences_of(completion.turns)
+    sequences = merge_turns(completion.turns)
     return [token for each in sequences for token in each.tokens[each.prompt_length :].tolist()]
 
 

@@ -8,7 +8,7 @@ import transformers
 
 from padless.config import ModelConfig
 from padless.errors import UserError
-from padless.machine import import_bitsandbytes
+from padless.model.patches import import_bitsandbytes
 
 PREFIX = "base_model.model."  # of every key in an adapter's file
 HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")  # each is [labels, hidden]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from padless.batch import Completion, End, Episode, Example, Tokens, Turn, sequences_of
+from padless.batch import Completion, End, Episode, Example, Tokens, Turn, merge_turns
 from padless.config import RolloutConfig
 from padless.data import TranscriptFactory
 from padless.engines.interface import NO_FILTER, Detokenizer, Request, SamplingFilter, derive_seed
@@ -103,7 +103,7 @@ class Player:
         return Request(prompt, key, limit, self.temperature, self.truncation)
 
     def _episode(self, example: Example, requests: list[Request], end: End, **rest: Any) -> Episode:
-        sequences = sequences_of(Turn(request.prompt, request.ids) for request in requests)
+        sequences = merge_turns(Turn(request.prompt, request.ids) for request in requests)
         # As views, or an episode would hold its history once for each turn.
         prompts: list[Tokens] = [each.tokens[: span.start] for each in sequences for span in each.spans]
         turns = tuple(Turn(prompt, request.ids) for prompt, request in zip(prompts, requests))

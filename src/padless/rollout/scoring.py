@@ -14,7 +14,7 @@ from torch import Tensor
 from padless.batch import Completion, Episode
 from padless.errors import UserError
 from padless.losses.advantages import equal_groups
-from padless.losses.sums import Mean, add_up
+from padless.losses.sums import Mean, sum_metrics
 from padless.parallel.ranks import Ranks
 from padless.rewards import Rewards, Score
 from padless.rollout.missing_scores import apply_forfeits, drop_missing
@@ -57,7 +57,7 @@ class ScoredRollout:
         except UserError as error:
             scores, failure = [], error
         ranks.stop_if_asked()
-        reports = ranks.gather((failure and str(failure), add_up(map(_numbers_of, scores))))
+        reports = ranks.gather((failure and str(failure), sum_metrics(map(_numbers_of, scores))))
         if messages := [message for message, _ in reports if message]:
             raise RewardFailed(messages[0]) from failure
 
@@ -72,7 +72,7 @@ class ScoredRollout:
         return cls(
             rollout,
             totals,
-            add_up(parts for _, parts in reports),
+            sum_metrics(parts for _, parts in reports),
             [next(shares[rank]) for rank in scorers] if shares else [],
             bool(rewards.weights),
             has_environment,
@@ -219,7 +219,7 @@ class MixedRollout:
     def training_figures(self) -> dict[str, Mean]:
         """A figure is over the episodes that have it."""
         figures = {name: each.training_figures() for name, each in self.scored.items()}
-        return add_up(figures.values()) | {
+        return sum_metrics(figures.values()) | {
             f"mix/{name}/{figure}": own[key]
             for name, own in figures.items()
             for figure, key in OF_EACH_SOURCE.items()

@@ -11,13 +11,13 @@ import torch
 
 from padless.batch import Batch, Sequence
 from padless.errors import UserError
+from padless.kernels.pass_runner import run_passes
+from padless.kernels.segment_attention import MAX_KEY_COPIES
 from padless.layout.microbatch import DENSE_LAYOUTS, Microbatch
 from padless.layout.passes import Pass
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.model.footprint import TOKEN_STEP
-from padless.model.forwards import forwards
-from padless.model.segment_attention import MOST_COPIES
 from padless.run.job import Job
 from padless.run.memory import GpuMemory
 
@@ -86,7 +86,7 @@ def fullest_microbatches(planner: Planner, longest: int, most_rows: int, unit: i
         yield replace(full, sequences=(replace(first, tokens=first.tokens[:-1]), *others))
     if planner.layout == "shared_prefix" and planner.max_tokens and budget > longest:
         # Attention copies a shared start for each of its readers.
-        readers = min(most_rows, MOST_COPIES * budget // longest, budget - longest + 1)
+        readers = min(most_rows, MAX_KEY_COPIES * budget // longest, budget - longest + 1)
         if readers > rows:
             yield _batch(readers, longest, shared=longest - (budget - longest) // (readers - 1))
 
@@ -95,7 +95,7 @@ def _longest_cut(planner: Planner, budget: int, longest: int, most_rows: int) ->
     """The longest sequence in pieces, with a full microbatch of readers at its end."""
     if longest <= budget:
         return []
-    readers = min(most_rows, MOST_COPIES, budget) if planner.layout == "shared_prefix" else 1
+    readers = min(most_rows, MAX_KEY_COPIES, budget) if planner.layout == "shared_prefix" else 1
     return planner.plan(_batch(readers, longest, longest - budget // readers)).passes[0]
 
 
@@ -123,7 +123,7 @@ def _fits(learner: Learner, passes: list[Pass], gpu: GpuMemory, ballast: int) ->
         with weights.for_trial(ballast) as model:
             # The dummy goes first, so that the others run with the gradients in memory.
             dummy = Pass(replace(passes[0].microbatch, parts=[], ends={}), backward=True)
-            for _, outputs in forwards(model, learner.layout, [dummy, *passes], device):
+            for _, outputs in run_passes(model, learner.layout, [dummy, *passes], device):
                 outputs.sum().backward()
                 del outputs
         return True

@@ -14,7 +14,7 @@ from padless.launch.faults import noting_signals
 from padless.logging.files import METRICS
 from padless.logging.logger import Logger
 from padless.model.requantising import refuse_requantising
-from padless.parallel.mesh import with_shard_size
+from padless.parallel.mesh import resolve_shard_size
 from padless.parallel.ranks import Ranks, Stopped
 from padless.run.dry_run import DryRun
 from padless.run.eval_only import evaluate_only
@@ -46,10 +46,10 @@ def run_recipe(
     with Logger(cfg, launch, ranks) as logger:
         try:
             if cfg.dry_run:
-                job = Job.prepare(with_shard_size(cfg, ranks), needs)
+                job = Job.prepare(resolve_shard_size(cfg, ranks), needs)
                 _plan(with_fitted_defaults(job, launch), logger, ranks)
             elif cfg.eval_only:
-                evaluate_only(with_shard_size(cfg, ranks), needs, launch, logger, ranks, recipe)
+                evaluate_only(resolve_shard_size(cfg, ranks), needs, launch, logger, ranks, recipe)
             else:
                 _train(cfg, needs, launch, logger, ranks, recipe)
             logger.finished = True
@@ -84,7 +84,7 @@ def _train(
     recipe: Callable[[Run], None],
 ) -> None:
     changes = changed_settings(cfg, launch)
-    job = Job.prepare(with_shard_size(pin_original_model(cfg, launch, changes), ranks), needs)
+    job = Job.prepare(resolve_shard_size(pin_original_model(cfg, launch, changes), ranks), needs)
     job = with_fitted_defaults(job, launch)
     rollouts = RolloutManager(
         job, ranks, lambda: models.engine, lambda: start.progress.step, launch.unset_keys

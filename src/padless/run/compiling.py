@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from padless.kernels.compile import Compiler
+from padless.kernels.compile_check import check_compiled
+from padless.kernels.select_kernels import FastPathChecks
 from padless.learner import Learner
-from padless.model.choice import Checks
-from padless.model.compile import Compiler
-from padless.model.compile_check import check_compiled
 from padless.model.scorers import Scorer
 from padless.run.job import Job
 
@@ -13,7 +13,7 @@ COMPILED = "compiled blocks"
 
 
 class Compiling:
-    def __init__(self, job: Job, checks: Checks, on_gpu: bool, say: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, checks: FastPathChecks, on_gpu: bool, say: Callable[[str], None]) -> None:
         self._job, self._checks, self._say = job, checks, say
         self.is_on = job.compiles(on_gpu, checks.ranks.size)  # until the policy fails its check
         self.is_too_short = on_gpu and job.steps > 0 and job.cfg.train.compile == "auto" and not self.is_on

@@ -14,7 +14,7 @@ from padless.config import SamplerConfig
 from padless.data import BatchSampler
 from padless.errors import UserError
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
-from padless.layout.padding import Padding
+from padless.layout.padding_stats import PaddingStats
 from padless.model.footprint import GIB
 from padless.model.limits import why_not_packable
 from padless.model.loading import PRECISIONS, compute_dtype
@@ -89,7 +89,7 @@ class DryRun:
         terminal.print("", self._lengths(), "", sep="\n")
         for examples in self.job.data.sources.values():
             terminal.print(self._example(examples[0]), "", sep="\n")
-        totals = {choice: sum(steps, Padding()) for choice, steps in self._paddings.items()}
+        totals = {choice: sum(steps, PaddingStats()) for choice, steps in self._paddings.items()}
         table = Table("sampler", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
         table.title, table.title_justify = "Padding ratio, and positions computed", "left"
         for layout in self.layouts:
@@ -114,9 +114,9 @@ class DryRun:
         )
 
     @cached_property
-    def _paddings(self) -> dict[tuple[str, str], list[Padding]]:
+    def _paddings(self) -> dict[tuple[str, str], list[PaddingStats]]:
         """Each step's figures, for each sampler and layout."""
-        paddings: dict[tuple[str, str], list[Padding]] = {
+        paddings: dict[tuple[str, str], list[PaddingStats]] = {
             (s, layout): [] for s in SAMPLERS for layout in self.layouts
         }
         for name in SAMPLERS:
@@ -129,7 +129,10 @@ class DryRun:
                 for layout in self.layouts:
                     planner = self.planner.with_layout(layout)
                     paddings[name, layout].append(
-                        sum((Padding.of(planner.plan(u), bool(self.job.routers)) for u in updates), Padding())
+                        sum(
+                            (PaddingStats.of(planner.plan(u), bool(self.job.routers)) for u in updates),
+                            PaddingStats(),
+                        )
                     )
         return paddings
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from padless.batch import Batch, Example
 from padless.learner import Learner
-from padless.losses.sums import Mean, add_up
+from padless.losses.sums import Mean, sum_metrics
 from padless.rollout import Rollout
 from padless.run.job import Job
 from padless.run.rollouts import RolloutManager
@@ -86,7 +86,7 @@ def merge_set_metrics(job: Job, figures: dict[str, Figures]) -> Figures:
 
 
 def compute_in_chunks(examples: list[T], measure: Callable[[list[T]], dict[str, Mean]]) -> dict[str, float]:
-    sums = add_up(measure(examples[start : start + CHUNK]) for start in range(0, len(examples), CHUNK))
+    sums = sum_metrics(measure(examples[start : start + CHUNK]) for start in range(0, len(examples), CHUNK))
     return {f"eval/{name}": float(mean) for name, mean in sums.items()}
 
 

@@ -26,10 +26,10 @@ from padless.data import (
     make_sampler,
 )
 from padless.errors import UserError
+from padless.kernels.compile import is_worth_compiling
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.plan import Planner
 from padless.model.classifier import empty_classifier, is_classifier
-from padless.model.compile import repays_compiling
 from padless.model.footprint import Footprint
 from padless.model.limits import context_length, why_not_packable
 from padless.model.loading import empty_model, load_config
@@ -177,7 +177,7 @@ class Job:
         length = self.data.train.lengths.mean() + needs.new_tokens / 2
         sequences = train.batch_size * needs.group_size * (1 + needs.paired) / train.minibatches
         updates = self.steps * train.minibatches * train.update_epochs
-        return repays_compiling(self.model_config, updates, float(sequences * length / ranks))
+        return is_worth_compiling(self.model_config, updates, float(sequences * length / ranks))
 
     def footprint(self, dtype: torch.dtype, ranks: int) -> Footprint:
         footprint = Footprint.of(self.cfg, self.model_config, dtype, ranks, self.generates)

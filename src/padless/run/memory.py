@@ -15,9 +15,9 @@ import torch
 
 from padless.config import RunConfig
 from padless.errors import UserError
-from padless.machine import free_gpu_memory
 from padless.model.footprint import GIB, Footprint
 from padless.model.loading import compute_dtype
+from padless.parallel.device import free_gpu_memory
 from padless.parallel.ranks import Ranks
 from padless.run.job import Job
 

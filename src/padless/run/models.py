@@ -15,33 +15,33 @@ from padless.config import ModelConfig, TeacherConfig
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs, select_decoder
 from padless.errors import UserError
-from padless.layout.plan import Planner
-from padless.learner import Learner
-from padless.model.attention import use_attention
-from padless.model.blocks import checkpoint_blocks, streamed
-from padless.model.choice import (
+from padless.kernels.attention import set_attn_implementation
+from padless.kernels.select_kernels import (
     CHUNKED_HEAD,
-    CUT,
-    Checks,
-    can_cut,
-    choose_flash,
-    choose_kernels,
-    choose_layout,
-    choose_unpacking,
+    SEQUENCE_SPLITTING,
+    FastPathChecks,
+    can_split_sequences,
+    select_flash_version,
+    select_kernels,
+    select_layout,
+    select_nf4_kernel,
     use_built_in_flash,
 )
+from padless.kernels.self_check import Probe
+from padless.layout.plan import Planner
+from padless.learner import Learner
+from padless.model.blocks import checkpoint_blocks, streamed
 from padless.model.classifier import as_classifier, first_score, is_classifier, stored_score
 from padless.model.limits import why_not_in_bf16
 from padless.model.loading import load_model
 from padless.model.lora import add_lora, without_adapters
 from padless.model.nf4 import quantised_layers
-from padless.model.optimizer import Optimizer
 from padless.model.quantising import what_is_quantised
 from padless.model.router_loss import RouterLoss
 from padless.model.scorers import Critic, Policy, RewardModel
-from padless.model.selfcheck import Probe
 from padless.model.token_rows import add_token_rows, tokens_to_train
-from padless.model.weights import Replicated, S, Sharded, Weights
+from padless.optim import Optimizer
+from padless.parallel.fsdp import ParallelModel, ReplicatedModel, S, ShardedModel
 from padless.parallel.ranks import Ranks
 from padless.run.autotune import autotune_microbatches
 from padless.run.compiling import Compiling
@@ -66,7 +66,7 @@ class Models:
         """If it `generates`, the decoder is checked now, which saves loading the model again for that."""
         self.job, self.cfg, self.ranks, self.dtype, self.gpu = job, job.cfg, ranks, dtype, gpu
         self.servers: VllmEngine | None = None  # under engine=vllm, while they are connected
-        self.checks, self._learners = Checks(ranks), list[Learner]()
+        self.checks, self._learners = FastPathChecks(ranks), list[Learner]()
         self.teachers: list[tuple[str, Learner]] = []
         self.has_reference = self.complete = False
         self.compiling = Compiling(job, self.checks, bool(gpu), say)
@@ -81,12 +81,12 @@ class Models:
         with self._loading(), streamed(policy, ranks.device):
             probe = Probe(policy, ranks.device, job.max_length)
             use_built_in_flash()  # an earlier job of a sweep may have chosen another
-            choose_kernels(probe, self.checks, dtype)
-            choose_flash(probe, self.checks, dtype)
-            self.layout, self.why_not_faster = choose_layout(
+            select_kernels(probe, self.checks, dtype)
+            select_flash_version(probe, self.checks, dtype)
+            self.layout, self.why_not_faster = select_layout(
                 probe, self.checks, self.cfg.padding.name, job.chat.pad_id
             )
-            cuts = can_cut(probe, self.checks, self.layout)
+            cuts = can_split_sequences(probe, self.checks, self.layout)
             decodes = generates and not self.cfg.engine.is_remote
             decoder = select_decoder(probe, self.checks, self.layout, dtype) if decodes else None
         self._attention_layers, self._states = probe.layers, probe.states
@@ -144,7 +144,7 @@ class Models:
         """Another model, frozen, that scores the policy's tokens at the policy's temperature."""
         if cfg.source not in self.cfg.teachers.values():
             self.job.check_teacher(cfg.source)
-        checks, student = Checks(self.ranks), self.policy.weights.module.model
+        checks, student = FastPathChecks(self.ranks), self.policy.weights.module.model
         vocabulary = len(student.get_input_embeddings().weight)
         with self._loading():
             checked = load_teacher(self.job, cfg.source, vocabulary, checks, self.dtype)
@@ -175,7 +175,9 @@ class Models:
                 raise
             fitting = autotune_microbatches(self.job, list(self.trained.values()), self.gpu or gpu)
         if fitting.across_passes != self.planner.across_passes:
-            self.checks.refused[CUT] = "the keys and values that it keeps do not fit in the GPU's memory"
+            self.checks.refused[SEQUENCE_SPLITTING] = (
+                "the keys and values that it keeps do not fit in the GPU's memory"
+            )
         self.planner = fitting
         for learner in self._learners:
             learner.planner = self.planner
@@ -192,7 +194,7 @@ class Models:
         if keeps_logits:
             policy.head = replace(policy.head, keeps_all_chunks=False)
         for learner in self._learners:
-            if isinstance(learner.weights, Sharded):
+            if isinstance(learner.weights, ShardedModel):
                 learner.weights.keep_gathered(False)
         self.gpu = gpu.assuming(stays_gathered=False)
         return bool(keeps_logits or gpu.footprint.stays_gathered)
@@ -209,7 +211,7 @@ class Models:
     def _load(self, source: ModelConfig) -> Any:
         model = load_model(source)
         with self._loading():
-            choose_unpacking(model, self.checks, self.dtype)
+            select_nf4_kernel(model, self.checks, self.dtype)
         return model
 
     def _critic(self, lr: float) -> Learner:
@@ -231,7 +233,7 @@ class Models:
             raise UserError(f"{source.name_or_path} is not a reward model, so it has no scores to evaluate.")
         else:
             score = first_score(model, self.cfg.seed)
-        use_attention(model, checked.stock_attention)
+        set_attn_implementation(model, checked.stock_attention)
         reward_model = RewardModel(
             as_classifier(model, score, self.job.chat.pad_id, source.trust_remote_code)
         )
@@ -279,11 +281,11 @@ class Models:
         optimizer = Optimizer(weights, replace(self.cfg.optimizer, lr=lr), self.cfg.train.max_grad_norm)
         return self._add(weights, optimizer=optimizer)
 
-    def _add(self, weights: Weights[Any], **rest: Any) -> Learner:
+    def _add(self, weights: ParallelModel[Any], **rest: Any) -> Learner:
         self._learners.append(Learner(weights, self.planner, self.layout, **rest))
         return self._learners[-1]
 
-    def _place(self, module: S, is_teacher: bool = False) -> Weights[S]:
+    def _place(self, module: S, is_teacher: bool = False) -> ParallelModel[S]:
         distributed, config = self.cfg.distributed, module.model.config
         if self.dtype != torch.float32 and (reason := why_not_in_bf16(config)):
             raise UserError(
@@ -292,12 +294,14 @@ class Models:
         self.compiling.prepare(module)
         with self._loading():
             if not distributed.shards(self.ranks.size):
-                return Replicated(module, self.ranks, self.dtype)
+                return ReplicatedModel(module, self.ranks, self.dtype)
             if not torch.distributed.is_initialized():
                 raise UserError(
                     "distributed.cpu_offload needs a launcher, even for one process: ./launch.sh."
                 )
-            weights = Sharded(module, self.ranks, self.dtype, distributed.cpu_offload, distributed.shard_size)
+            weights = ShardedModel(
+                module, self.ranks, self.dtype, distributed.cpu_offload, distributed.shard_size
+            )
         # Models of the policy's size take turns in the room that is left for it. A teacher may be larger.
         weights.keep_gathered(bool(self.gpu and self.gpu.footprint.stays_gathered) and not is_teacher)
         return weights

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from padless.model.optimizer import schedule
+from padless.optim import lr_multiplier
 from padless.run.job import Job
 
 
@@ -34,7 +34,7 @@ class TrainState:
         self.step, self.batches_drawn = self.step + 1, batches_drawn
 
     def share_of_lr(self, job: Job, step: int) -> float:
-        return schedule(job.cfg.scheduler.in_steps(self.last_step(job)), step, self.last_step(job))
+        return lr_multiplier(job.cfg.scheduler.in_steps(self.last_step(job)), step, self.last_step(job))
 
     def jump_in_lr(self, job: Job) -> str | None:
         """A schedule spans the run, so a change of length moves the rate."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from padless.batch import Batch, Example
-from padless.layout.padding import Padding
+from padless.layout.padding_stats import PaddingStats
 from padless.learner import Update
-from padless.losses.sums import Mean, add_up
+from padless.losses.sums import Mean, sum_metrics
 from padless.run.job import Job
 
 
@@ -16,7 +16,7 @@ class Step:
         self._job, self.number = job, number
         self._first_batch = self.batches_drawn = batches_drawn
         self._figures: dict[str, Mean] = {}
-        self.padding = Padding()
+        self.padding = PaddingStats()
         self.samples: list[dict[str, Any]] = []  # on the main rank
         self.rewards: list[float] = []
         self.batch: Batch | None = None  # the last that was split into updates
@@ -66,7 +66,7 @@ class Step:
     def log(self, figures: Mapping[str, float | Mean]) -> None:
         """A figure that is logged several times in a step is averaged."""
         means = {name: each if isinstance(each, Mean) else Mean(each, 1) for name, each in figures.items()}
-        self._figures = add_up([self._figures, means])
+        self._figures = sum_metrics([self._figures, means])
 
     def log_update(self, update: Update, section: str = "train") -> None:
         """Only `train`, the policy's, counts towards `padding/*`."""

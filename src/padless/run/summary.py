@@ -8,14 +8,14 @@ import torch
 from torch.nn.attention import current_flash_attention_impl
 
 from padless.config.parts import Part
+from padless.kernels.attention import set_attn_implementation
+from padless.kernels.segment_attention import VARLEN
+from padless.kernels.select_kernels import CHUNKED_HEAD, NEWER_FLASH
 from padless.layout.microbatch import DENSE_LAYOUTS
-from padless.model.attention import use_attention
-from padless.model.choice import CHUNKED_HEAD, NEWER_FLASH
 from padless.model.lora import adapted_share
 from padless.model.routers import has_experts
 from padless.model.scorers import Policy
-from padless.model.segment_attention import VARLEN
-from padless.model.weights import Sharded, Weights
+from padless.parallel.fsdp import ParallelModel, ShardedModel
 from padless.rollout.episode import decode_completion
 from padless.run.compiling import COMPILED
 from padless.run.job import Job
@@ -45,7 +45,7 @@ def summarise(job: Job, models: Models, rollouts: RolloutManager, steps: int = 0
     device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
     if ranks.size > 1 or weights.sharded:
         device += f" x {ranks.size}, {'sharded by FSDP2' if weights.sharded else 'replicated'}"
-    if isinstance(weights, Sharded) and weights.replicas > 1:
+    if isinstance(weights, ShardedModel) and weights.replicas > 1:
         device += f" in {weights.replicas} groups of {weights.shard_size}"
 
     model = cfg.model.name_or_path
@@ -139,7 +139,7 @@ def _whole_groups(rollouts: RolloutManager, part: Part) -> str:
 SHOWN_TOKENS = 24
 
 
-def preview(job: Job, weights: Weights[Policy]) -> tuple[str, str] | None:
+def preview(job: Job, weights: ParallelModel[Policy]) -> tuple[str, str] | None:
     """Collective. On the main rank, one prompt and the start of its greedy completion.
 
     It uses transformers' `generate`, so it needs no decoder. A model that fails there shows nothing.
@@ -162,7 +162,7 @@ def preview(job: Job, weights: Weights[Policy]) -> tuple[str, str] | None:
 
 def _greedy(job: Job, policy: Policy, prompt: list[int], device: torch.device) -> str:
     chat, ids = job.chat, torch.tensor([prompt], device=device)
-    use_attention(policy.model, policy.stock_attention)
+    set_attn_implementation(policy.model, policy.stock_attention)
     output = policy.model.generate(
         ids,
         attention_mask=torch.ones_like(ids),

@@ -6,13 +6,19 @@ import torch
 
 from padless.config import ModelConfig
 from padless.errors import UserError
-from padless.layout.rows import Layout
+from padless.kernels.select_kernels import (
+    FastPathChecks,
+    can_split_sequences,
+    select_kernels,
+    select_layout,
+    select_nf4_kernel,
+)
+from padless.kernels.self_check import Probe
+from padless.layout.inputs import Layout
 from padless.model.blocks import streamed
-from padless.model.choice import Checks, can_cut, choose_kernels, choose_layout, choose_unpacking
 from padless.model.identity import difference, identify
 from padless.model.loading import is_quantised, load_model
 from padless.model.scorers import Policy
-from padless.model.selfcheck import Probe
 from padless.model.vocabulary import resize_vocabulary
 from padless.run.job import Job
 
@@ -25,7 +31,7 @@ class CheckedTeacher:
 
 
 def load_teacher(
-    job: Job, source: ModelConfig, vocabulary: int, checks: Checks, dtype: torch.dtype
+    job: Job, source: ModelConfig, vocabulary: int, checks: FastPathChecks, dtype: torch.dtype
 ) -> CheckedTeacher:
     """Always a model of its own. `vocabulary` is the number of the student's logits."""
     cfg, device = job.cfg, checks.ranks.device
@@ -35,14 +41,14 @@ def load_teacher(
             f"The teacher {source.name_or_path} has the student's own weights, so there is nothing to learn."
         )
     model = load_model(source)
-    choose_unpacking(model, checks, dtype)
+    select_nf4_kernel(model, checks, dtype)
     resize_vocabulary(model, vocabulary)  # the token maps are equal, so only padding comes or goes
     policy = Policy(model, None, job.needs.temperature).requires_grad_(False)
     with streamed(policy, device):
         probe = Probe(policy, device, job.max_length)
-        choose_kernels(probe, checks, dtype)
+        select_kernels(probe, checks, dtype)
         try:
-            layout, _ = choose_layout(probe, checks, cfg.padding.name, job.chat.pad_id)
+            layout, _ = select_layout(probe, checks, cfg.padding.name, job.chat.pad_id)
         except UserError as error:
             raise UserError(f"The teacher {source.name_or_path}: {error}") from error
-        return CheckedTeacher(policy, layout, can_cut(probe, checks, layout))
+        return CheckedTeacher(policy, layout, can_split_sequences(probe, checks, layout))

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from padless.errors import UserError, first_line
+from padless.kernels.attention import Unsupported
 from padless.launch.process import prepare_process
-from padless.model.attention import Unsupported
 from padless.model.footprint import GIB
 from padless.model.loading import PRECISIONS, compute_dtype
 from padless.parallel.ranks import Ranks

@@ -11,14 +11,14 @@ from padless.batch import Batch, Sequence
 from padless.engines.interface import Request, Workload
 from padless.engines.local.checks import check_decode_attention
 from padless.engines.local.select_decoder import FLASH
+from padless.kernels.attention import AttentionLayer, AttentionOptions, failure_reason
+from padless.kernels.fused_head import FusedHead
+from padless.kernels.kernel_checks import TOLERANCE, check_attention, check_head
+from padless.kernels.segment_attention import CPU_FLASH, PORTABLE, VARLEN
+from padless.kernels.select_kernels import KERNEL_PACKAGES
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import Loss, Mean, sft_loss, token_weights
-from padless.model.attention import AttentionLayer, Options, failure
-from padless.model.choice import KERNEL_PACKAGES
-from padless.model.head import Head
-from padless.model.kernel_checks import TOLERANCE, check_attention, check_head
-from padless.model.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.parallel.ranks import Ranks
 from padless.selftest import oracle
 from padless.selftest.judging import (
@@ -68,21 +68,24 @@ def kernels(ranks: Ranks, dtype: torch.dtype) -> Section:
         return {"error": check(*arguments, ranks.device, dtype), "limit": TOLERANCE[dtype]}
 
     plain = [
-        AttentionLayer(query_heads, heads, dim, dim, Options(1.0))
+        AttentionLayer(query_heads, heads, dim, dim, AttentionOptions(1.0))
         for query_heads, heads, dim in ((9, 3, 64), (4, 4, 96), (14, 2, 128), (2, 1, 256))
     ]
-    plain.append(AttentionLayer(4, 2, 64, 64, Options(1.0), has_sinks=True))
-    windowed = [*plain, *(layer._replace(options=Options(1.0, window=1)) for layer in (plain[0], plain[-1]))]
-    windowed.append(AttentionLayer(2, 1, 512, 512, Options(1.0)))  # too wide for FlashAttention
-    capped = [*windowed, plain[0]._replace(options=Options(1.0, window=1, softcap=5.0))]
+    plain.append(AttentionLayer(4, 2, 64, 64, AttentionOptions(1.0), has_sinks=True))
+    windowed = [
+        *plain,
+        *(layer._replace(options=AttentionOptions(1.0, window=1)) for layer in (plain[0], plain[-1])),
+    ]
+    windowed.append(AttentionLayer(2, 1, 512, 512, AttentionOptions(1.0)))  # too wide for FlashAttention
+    capped = [*windowed, plain[0]._replace(options=AttentionOptions(1.0, window=1, softcap=5.0))]
     yield VARLEN, partial(figures, check_attention, VARLEN, windowed, flash=True)
     if ranks.device.type == "cpu":
         yield CPU_FLASH, partial(figures, check_attention, CPU_FLASH, plain)
     yield PORTABLE, partial(figures, check_attention, PORTABLE, capped)
     yield FLASH, partial(figures, check_decode_attention, True, plain, flash=True)
     yield "decoding by products", partial(figures, check_decode_attention, False, capped)
-    yield "chunked head", partial(figures, check_head, Head())
-    yield "chunked head, capped", partial(figures, check_head, Head(scale=0.5, cap=3.0))
+    yield "chunked head", partial(figures, check_head, FusedHead())
+    yield "chunked head, capped", partial(figures, check_head, FusedHead(scale=0.5, cap=3.0))
 
 
 def layouts(ranks: Ranks, dtype: torch.dtype) -> Section:
@@ -110,7 +113,7 @@ def compiled(ranks: Ranks, dtype: torch.dtype) -> Section:
 def _compiled_start(model: Any, ranks: Ranks, dtype: torch.dtype) -> Started | str:
     """Or why it cannot be compiled, so that the cache spares a second try."""
     started = Started(model, ranks, dtype)
-    return failure(started.compile) or started
+    return failure_reason(started.compile) or started
 
 
 def _require_compiled(start: Callable[[], Started | str]) -> Started:

@@ -12,18 +12,24 @@ from padless.batch import Tokens
 from padless.config import OptimizerConfig, RolloutConfig
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs, select_decoder
+from padless.kernels.compile import Compiler
+from padless.kernels.compile_check import check_compiled
+from padless.kernels.select_kernels import (
+    FastPathChecks,
+    select_flash_version,
+    select_kernels,
+    select_layout,
+    use_built_in_flash,
+)
+from padless.kernels.self_check import Probe
+from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
-from padless.layout.rows import Layout
 from padless.learner import Learner
 from padless.model.blocks import streamed
-from padless.model.choice import Checks, choose_flash, choose_kernels, choose_layout, use_built_in_flash
-from padless.model.compile import Compiler
-from padless.model.compile_check import check_compiled
 from padless.model.footprint import MOST_TOKENS
-from padless.model.optimizer import Optimizer
 from padless.model.scorers import Policy
-from padless.model.selfcheck import Probe
-from padless.model.weights import Replicated
+from padless.optim import Optimizer
+from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
 
 LONGEST = 2048
@@ -63,17 +69,17 @@ class Started:
     """A copy of a model on the device, behind the kernels that the start-up checks chose."""
 
     def __init__(self, model: Any, ranks: Ranks, dtype: torch.dtype) -> None:
-        self.checks, policy = Checks(ranks), Policy(copy.deepcopy(model), None)
+        self.checks, policy = FastPathChecks(ranks), Policy(copy.deepcopy(model), None)
         with streamed(policy, ranks.device):
             probe = Probe(policy, ranks.device, LONGEST)
             use_built_in_flash()
-            choose_kernels(probe, self.checks, dtype)
-            choose_flash(probe, self.checks, dtype)
-            self.layout, _ = choose_layout(probe, self.checks, "auto", pad_id=0)
+            select_kernels(probe, self.checks, dtype)
+            select_flash_version(probe, self.checks, dtype)
+            self.layout, _ = select_layout(probe, self.checks, "auto", pad_id=0)
             decoder = select_decoder(probe, self.checks, self.layout, dtype)
         if policy.head and ranks.device.type == "cuda":
             policy.head = replace(policy.head, keeps_all_chunks=True)
-        self.weights = Replicated(policy, ranks, dtype)
+        self.weights = ReplicatedModel(policy, ranks, dtype)
         self.decoder = enable_cuda_graphs(decoder, probe, self.checks, self.weights)
         self.optimizer = Optimizer(self.weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
 

@@ -16,12 +16,12 @@ from padless.config import RunConfig
 from padless.config.run import MicrobatchConfig
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import FLASH, GRAPHS, PLAIN_DECODERS
+from padless.kernels.compile import SECONDS_TO_COMPILE
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
-from padless.machine import free_gpu_memory
-from padless.model.compile import SECONDS_TO_COMPILE
 from padless.model.footprint import GIB, Footprint
+from padless.parallel.device import free_gpu_memory
 from padless.parallel.ranks import Ranks
 from padless.run.autotune import fullest_microbatches
 from padless.selftest.judging import Figures, Section

@@ -13,7 +13,7 @@ from padless.engines.local import fast_decoder, prefill, reordered_weights, sche
 from padless.engines.local.sampling import sample_tokens
 from padless.engines.local.select_decoder import FAST, PLAIN_DECODERS, DecoderChoice
 from padless.errors import Diverged
-from padless.model import products
+from padless.kernels.cpu import matmul
 from padless.selftest import oracle
 from padless.selftest.sampling import complete, requests_for, sequence_of
 from tests.building import Letters, engine
@@ -158,8 +158,8 @@ def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
 @ONE_TOKEN_A_STEP
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 def test_reordered_weights_are_of_this_rollout_and_fit_its_budget(monkeypatch):
-    monkeypatch.setattr(products, "onednn_is_chosen", lambda: True)
-    monkeypatch.setattr(products, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(matmul, "onednn_is_chosen", lambda: True)
+    monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", 1)
     model = tiny_model("qwen2")
     source = engine(model, ENDLESS)
     assert reordered_weights.is_exact()

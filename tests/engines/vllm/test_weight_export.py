@@ -21,7 +21,7 @@ from padless.model.loading import load_model
 from padless.model.lora import add_lora
 from padless.model.scorers import Policy
 from padless.model.token_rows import add_token_rows
-from padless.model.weights import Replicated
+from padless.parallel.fsdp import ReplicatedModel
 from tests.building import ranks
 from tests.tiny import DELTA, SHAPE, VOCABULARY, tiny_model
 
@@ -73,7 +73,7 @@ def live(source, lora=FULL, rows=(), dtype=torch.float32, moved=0.05):
     if lora.rank:
         add_lora(model, lora, seed=0)
     add_token_rows(model, list(rows))
-    weights = Replicated(Policy(model, None), ranks(), dtype)
+    weights = ReplicatedModel(Policy(model, None), ranks(), dtype)
     for master in weights.masters.values():
         master.data += moved * torch.randn(master.shape)
     weights.refresh()

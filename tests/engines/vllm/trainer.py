@@ -11,7 +11,7 @@ from padless.config import EngineConfig, LoraConfig, ModelConfig, RolloutConfig,
 from padless.data import load_chat_tokenizer
 from padless.engines.vllm.checks import ServerRequirements
 from padless.engines.vllm.engine import VllmEngine
-from padless.layout.rows import Layout
+from padless.layout.inputs import Layout
 from padless.learner import Learner
 from padless.model.identity import identify
 from padless.model.lora import add_lora

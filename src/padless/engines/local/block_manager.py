@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from padless.layout.prefixes import MIN_SHARED
+from padless.layout.trie import MIN_SHARED
 
 
 @dataclass(eq=False, repr=False)

@@ -28,14 +28,20 @@ from padless.engines.local.kv_cache import KVCache
 from padless.engines.local.paged_attention import PagedAttention
 from padless.engines.local.recurrence import StepRecurrence
 from padless.engines.local.state_cache import StateCache
+from padless.kernels.attention import AttentionLayer, Unsupported
+from padless.kernels.kernel_checks import (
+    probe_layers,
+    probe_sinks,
+    random_tensors,
+    reference_attention,
+    require_close,
+)
+from padless.kernels.recurrent.checks import distinct_layers, probe_case
+from padless.kernels.recurrent.interception import PLAIN_TORCH
+from padless.kernels.recurrent.recurrences import RecurrentLayer, to_plain_torch
+from padless.kernels.self_check import Probe
 from padless.layout.inputs import upload
-from padless.model.attention import AttentionLayer, Unsupported
-from padless.model.kernel_checks import attention_formula, noise, probe_layers, probe_sinks, require_close
-from padless.model.recurrent.checks import one_of_each_kind, probe_case
-from padless.model.recurrent.interception import PLAIN_TORCH
-from padless.model.recurrent.recurrences import RecurrentLayer, in_plain_torch
 from padless.model.scorers import Policy
-from padless.model.selfcheck import Probe
 
 # How many tokens each row takes over from the first, and how many are its own.
 ROWS = [(0, 531), (531, 0), (300, 290), (0, 7), (5, 1060)]
@@ -71,7 +77,7 @@ def check_decode_attention(
             [layer], len(pages), page_size, torch.empty(0, device=device, dtype=dtype), flash
         ).layers
         # All of it is noise, so a read past what is filled shows.
-        query, keys, values = noise(
+        query, keys, values = random_tensors(
             (1, layer.query_heads, rows, layer.key_dim), *(x.shape for x in cache[:2])
         )
         sinks = probe_sinks(layer).to(dtype) if layer.has_sinks else None
@@ -84,7 +90,7 @@ def check_decode_attention(
         for row, path in enumerate(paths):
             spans = list(path.spans(path.length + 1))
             key, value = (torch.cat([x[p.index, :, :count] for p, count in spans], 1) for x in (keys, values))
-            expected.append(attention_formula(query[0, :, row, None], key, value, options))
+            expected.append(reference_attention(query[0, :, row, None], key, value, options))
             new.append((key[None, :, -1:], value[None, :, -1:]))
             last, count = spans[-1]
             keys[last.index, :, count - 1] = values[last.index, :, count - 1] = (
@@ -177,15 +183,15 @@ def check_decode_recurrences(
     kernels: str | None, layers: Iterable[RecurrentLayer], device: torch.device, dtype: torch.dtype
 ) -> None:
     """Of two rows, the first must follow the formula, and the second is told to keep its state."""
-    for layer in one_of_each_kind(layers):
+    for layer in distinct_layers(layers):
         inputs, weights, formula = probe_case(layer, 1, dtype)
         seen: Any = layer.recurrence
         recurrence = replace(seen, **{name: w.to(device) for name, w in weights.items()})
         if kernels == PLAIN_TORCH:
-            recurrence = in_plain_torch(recurrence)
+            recurrence = to_plain_torch(recurrence)
         shape, like = recurrence.state_shape(inputs), torch.empty(0, device=device, dtype=dtype)
         states = StateCache({0: layer._replace(state_shape=shape)}, 2, like)
-        before = noise((3, 2, *shape))[0][2].to(layer.state_dtype(dtype))
+        before = random_tensors((3, 2, *shape))[0][2].to(layer.state_dtype(dtype))
         states.layers[0].copy_(before)
 
         step = StepRecurrence(states, None, torch.tensor([True, False], device=device))

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from padless.batch import Batch, Sequence
 from padless.engines.interface import Request
-from padless.layout.rows import Layout
-from padless.model.attention import use_attention
+from padless.kernels.attention import set_attn_implementation
+from padless.layout.inputs import Layout
 from padless.model.scorers import Policy
 
 
@@ -84,7 +84,7 @@ class PlainDecoder:
         return logits[prompt_of]
 
     def _forward(self, new: int) -> Tensor:
-        use_attention(self.policy.model, self.policy.stock_attention)
+        set_attn_implementation(self.policy.model, self.policy.stock_attention)
         positions = (self._mask.cumsum(-1) - 1).clamp(min=0)
         output = self.policy.model(
             input_ids=self._ids[:, -new:],

@@ -14,9 +14,9 @@ from padless.engines.local.fast_decoder import FastDecoder
 from padless.engines.local.sampling import sample_tokens
 from padless.engines.local.select_decoder import DecoderChoice
 from padless.errors import Diverged
-from padless.machine import free_gpu_memory
 from padless.model.scorers import Policy
-from padless.model.weights import Weights
+from padless.parallel.device import free_gpu_memory
+from padless.parallel.fsdp import ParallelModel
 
 SAFE_SHARE = 0.8  # of the GPU's memory. Later updates may be larger than those so far, and leave gaps
 
@@ -84,7 +84,7 @@ class Serving:
 
 @dataclass
 class LocalEngine:
-    weights: Weights[Policy]
+    weights: ParallelModel[Policy]
     decoder: DecoderChoice
     vocabulary: Detokenizer
     cfg: RolloutConfig

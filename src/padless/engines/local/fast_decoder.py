@@ -27,10 +27,10 @@ from padless.engines.local.recurrence import StepRecurrence, prefill_recurrence
 from padless.engines.local.reordered_weights import ReorderedWeights
 from padless.engines.local.scheduler import Scheduler
 from padless.engines.local.state_cache import StateCache, StateManager, bytes_per_slot, split_state_slots
+from padless.kernels.attention import AttentionLayer, AttentionOptions
+from padless.kernels.prefix_cache import StateKey
+from padless.kernels.recurrent.recurrences import Recurrence, RecurrenceFn, RecurrenceInputs, RecurrentLayer
 from padless.layout.inputs import upload
-from padless.model.attention import AttentionLayer, Options
-from padless.model.carry import Slot
-from padless.model.recurrent.recurrences import Recurrence, RecurrentLayer, Recurrer, Tokens
 from padless.model.scorers import Policy
 
 MAX_ROWS = 1024  # bounds the [rows, vocabulary] logits
@@ -47,7 +47,7 @@ def default_block_size(device: torch.device, flash: bool) -> int:
 
 class PrefillPass(NamedTuple):
     attention: PrefillAttention
-    recur: Recurrer | None
+    recur: RecurrenceFn | None
 
 
 class FastDecoder:
@@ -59,7 +59,7 @@ class FastDecoder:
         load: Workload,
         budget: float,  # bytes
         shapes: list[AttentionLayer],
-        recurrent: Mapping[Slot, RecurrentLayer],
+        recurrent: Mapping[StateKey, RecurrentLayer],
         flash: bool = False,
         record: CaptureFn | None = None,
         page_size: int | None = None,
@@ -179,10 +179,10 @@ class FastDecoder:
             self._prefill_alone(attention, recur)
         return None
 
-    def _prefill_alone(self, prefill: PrefillAttention, recur: Recurrer | None) -> None:
+    def _prefill_alone(self, prefill: PrefillAttention, recur: RecurrenceFn | None) -> None:
         layers = iter(self.cache.layers)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             prefill.slots.write(layer := next(layers), key, value)
             return prefill(query, key, value, layer, options)
 
@@ -193,7 +193,7 @@ class FastDecoder:
         rows, layers = shape.rows, iter(self.cache.layers)
         moving, sources, tokens, positions = state[: 4 * rows].view(4, rows)
         paged, prefill = PagedAttention(shape, state[4 * rows :], positions), merged and merged.attention
-        recur: Recurrer | None = None
+        recur: RecurrenceFn | None = None
         if self.states:
             holds = self.graphs or (self._burst > 1 and self.load.later_turns)
             recur = StepRecurrence(
@@ -202,7 +202,7 @@ class FastDecoder:
             if merged and merged.recur:
                 recur = partial(_prefill_and_step, merged.recur, recur, rows)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             layer = next(layers)
             if not prefill:
                 paged.slots.write(layer, key, value)
@@ -221,7 +221,12 @@ class FastDecoder:
 
 
 def _prefill_and_step(
-    prefill: Recurrer, step: Recurrer, rows: int, slot: Slot, recurrence: Recurrence, inputs: Tokens
+    prefill: RecurrenceFn,
+    step: RecurrenceFn,
+    rows: int,
+    slot: StateKey,
+    recurrence: Recurrence,
+    inputs: RecurrenceInputs,
 ) -> Tensor:
     new = prefill(
         slot, recurrence, tuple(x[:, rows:] for x in inputs)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from padless.kernels.attention import AttentionLayer
 from padless.layout.inputs import upload
-from padless.model.attention import AttentionLayer
 
 SWAP_BYTES = 2**26  # moved at a time
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from padless.engines.local.attention_metadata import SEGMENT_ROWS, DecodeShape
 from padless.engines.local.kv_cache import LayerKVCache, SlotMapping
-from padless.model.attention import Options
+from padless.kernels.attention import AttentionOptions
 
 
 class PagedAttention:
@@ -26,7 +26,7 @@ class PagedAttention:
         self.slots = SlotMapping((self.first_slots + self.visible - 1).gather(1, last)[:, 0])
         self._kernels: dict[tuple[object, ...], MatmulBackend | FlashBackend] = {}  # by kind of layer
 
-    def __call__(self, query: Tensor, layer: LayerKVCache, options: Options) -> Tensor:
+    def __call__(self, query: Tensor, layer: LayerKVCache, options: AttentionOptions) -> Tensor:
         """`[1, query heads, rows, dim]` to `[1, rows, query heads, dim]`."""
         _, query_heads, rows, dim = query.shape
         if (kind := (query_heads, layer.keys.shape, layer.values.shape, options.kind)) not in self._kernels:
@@ -46,7 +46,9 @@ class MatmulBackend:
     All that layers have in common is made once, views too: on a CPU each call is a good part of the work.
     """
 
-    def __init__(self, step: PagedAttention, query_heads: int, layer: LayerKVCache, options: Options) -> None:
+    def __init__(
+        self, step: PagedAttention, query_heads: int, layer: LayerKVCache, options: AttentionOptions
+    ) -> None:
         (rows, width, tiers, _), (pages, heads, page_size, dim) = step.shape, layer.keys.shape
         self._options, queries, count = options, query_heads // heads, (step.shape.pairs + 1) * query_heads
 
@@ -101,7 +103,9 @@ class FlashBackend:
     `block_table` would read a shared page once for each row, and cannot skip the rest of a half-used one.
     """
 
-    def __init__(self, step: PagedAttention, query_heads: int, layer: LayerKVCache, options: Options) -> None:
+    def __init__(
+        self, step: PagedAttention, query_heads: int, layer: LayerKVCache, options: AttentionOptions
+    ) -> None:
         (rows, width, _, segments), heads = step.shape, layer.keys.shape[1]
         self._scale, self._queries = options.scale, query_heads // heads
         pairs, entries, firsts = step.kernel_tables.split([rows * width, step.shape.pairs, segments + 1])

@@ -10,9 +10,10 @@ from torch import Tensor
 from padless.engines.local.attention_metadata import IntArray
 from padless.engines.local.block_manager import BlockTable, KVCacheBlock
 from padless.engines.local.kv_cache import LayerKVCache, SlotMapping
-from padless.layout.inputs import Segment, upload
-from padless.model.attention import Options
-from padless.model.segment_attention import SegmentAttention
+from padless.kernels.attention import AttentionOptions
+from padless.kernels.segment_attention import SegmentAttention
+from padless.layout.inputs import upload
+from padless.layout.microbatch import Segment
 
 PASS_TOKENS = 8192
 CPU_PASS_TOKENS = 1024  # more would be no faster there, and take more memory
@@ -91,7 +92,7 @@ class PrefillAttention:
         self._attend = SegmentAttention(segments, device, kernel)
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: LayerKVCache, options: Options
+        self, query: Tensor, key: Tensor, value: Tensor, layer: LayerKVCache, options: AttentionOptions
     ) -> Tensor:
         if self._cached:
             key, value = (torch.cat(both, dim=2) for both in zip((key, value), self._cached.read(layer)))

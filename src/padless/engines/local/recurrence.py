@@ -11,10 +11,17 @@ from torch import Tensor
 
 from padless.engines.local.prefill import PrefillChunk
 from padless.engines.local.state_cache import StateCache
-from padless.layout.inputs import Segment, upload
-from padless.model.carry import Carry, Slot
-from padless.model.recurrent.recurrences import Convolution, DeltaRule, Mamba2Scan, Recurrence, Tokens
-from padless.model.recurrent.segments import SegmentRecurrence
+from padless.kernels.prefix_cache import PrefixCache, StateKey
+from padless.kernels.recurrent.recurrences import (
+    Convolution,
+    DeltaRule,
+    Mamba2Scan,
+    Recurrence,
+    RecurrenceInputs,
+)
+from padless.kernels.recurrent.segment_recurrence import SegmentRecurrence
+from padless.layout.inputs import upload
+from padless.layout.microbatch import Segment
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class StepRecurrence:
     sources: Tensor | None
     moving: Tensor | None  # [rows]: the others' states stay as they are, and their outputs are of no use
 
-    def __call__(self, slot: Slot, recurrence: Recurrence, inputs: Tokens) -> Tensor:
+    def __call__(self, slot: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs) -> Tensor:
         inputs = tuple(tensor.transpose(0, 1) for tensor in inputs)  # [rows, 1, ...]
         state, before = self.states.layers[slot][: len(inputs[0])], None
         if self.moving is not None:
@@ -76,16 +83,16 @@ def prefill_recurrence(
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Slots(Carry):
+class _Slots(PrefixCache):
     states: StateCache
     written: tuple[
         Tensor, Tensor
     ]  # the slots, and for each which of: zeros, those of `past`, those of `kept`
 
-    def read(self, slot: Slot, trained: bool) -> list[Tensor]:
+    def read(self, slot: StateKey, trained: bool) -> list[Tensor]:
         return [self.states.layers[slot][cast(int, source)] for source in self.past]
 
-    def keep(self, slot: Slot, tensors: Iterable[Tensor], output: Tensor) -> Tensor:
+    def keep(self, slot: StateKey, tensors: Iterable[Tensor], output: Tensor) -> Tensor:
         layer, (targets, numbers) = self.states.layers[slot], self.written
         states = torch.stack([torch.zeros_like(layer[0]), *self.read(slot, False), *tensors])
         layer.index_copy_(0, targets, states.index_select(0, numbers))
@@ -96,7 +103,7 @@ class _Slots(Carry):
 # MERGED: Transformers' own steps make several tensors of a state's size, and `conv1d` is slow on so few tokens.
 
 
-def cpu_step(recurrence: Recurrence, inputs: Tokens, state: Tensor) -> Tensor:
+def cpu_step(recurrence: Recurrence, inputs: RecurrenceInputs, state: Tensor) -> Tensor:
     """The inputs and the output are `[rows, 1, ...]`."""
     tokens = [tensor[:, 0].float() for tensor in inputs]
     if isinstance(recurrence, Convolution):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from padless.model import products
+from padless.kernels.cpu import matmul
 
 STEPS_TO_REPAY = 8  # the copies cost about what so many steps gain, so a shorter rollout makes none
 ROWS = 16  # that oneDNN chooses an order for. It serves other numbers too
@@ -42,7 +42,7 @@ class ReorderedWeights:
         for layer in self._model.modules():
             if type(layer) is not nn.Linear or not layer.weight.requires_grad:
                 continue
-            if layer.weight.nbytes <= self._budget and products.suits_onednn(layer.weight) and is_exact():
+            if layer.weight.nbytes <= self._budget and matmul.suits_onednn(layer.weight) and is_exact():
                 self._forwards[layer] = _reordered(layer.weight, layer.bias)
                 self._budget -= layer.weight.nbytes
 
@@ -66,4 +66,4 @@ def _reordered(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor
 def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     if not inputs.numel():  # an expert that no token chose
         return inputs.new_empty(*inputs.shape[:-1], len(weight))
-    return products.onednn_linear(inputs, weight, bias)
+    return matmul.onednn_linear(inputs, weight, bias)

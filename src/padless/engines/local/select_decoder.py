@@ -17,13 +17,13 @@ from padless.engines.local.cuda_graphs import capture_graph
 from padless.engines.local.decoder import Decoder, PlainDecoder
 from padless.engines.local.fast_decoder import FastDecoder
 from padless.errors import UserError
-from padless.layout.rows import Layout
-from padless.model.attention import Unsupported
-from padless.model.choice import PACKING, Checks
+from padless.kernels.attention import Unsupported
+from padless.kernels.select_kernels import PACKING, FastPathChecks
+from padless.kernels.self_check import Probe
+from padless.layout.inputs import Layout
 from padless.model.limits import counts_row_places
 from padless.model.scorers import Policy
-from padless.model.selfcheck import Probe
-from padless.model.weights import Weights
+from padless.parallel.fsdp import ParallelModel
 
 FAST, FLASH, GRAPHS = "fast decoder", "flash decoding", "CUDA graphs"
 PROBE_BLOCK_SIZE = 4  # so that the probe's short sequences span several pages
@@ -49,7 +49,7 @@ PLAIN_DECODERS = [
 ]
 
 
-def select_decoder(probe: Probe, checks: Checks, layout: Layout, dtype: torch.dtype) -> DecoderChoice:
+def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: torch.dtype) -> DecoderChoice:
     """Call `choose_kernels` first."""
     fast = DecoderChoice(FAST, partial(FastDecoder, shapes=probe.layers, recurrent=probe.states))
     if checks.passes(FAST, _check_fast, probe, checks, fast, dtype):
@@ -65,7 +65,7 @@ def select_decoder(probe: Probe, checks: Checks, layout: Layout, dtype: torch.dt
 
 
 def enable_cuda_graphs(
-    decoder: DecoderChoice, probe: Probe, checks: Checks, weights: Weights[Policy]
+    decoder: DecoderChoice, probe: Probe, checks: FastPathChecks, weights: ParallelModel[Policy]
 ) -> DecoderChoice:
     """A graph holds addresses, so it is tried on the weights as they will run: placed, and with adapters."""
     if decoder.name != FAST or probe.device.type != "cuda":
@@ -78,7 +78,7 @@ def enable_cuda_graphs(
     return decoder.using(GRAPHS, record=capture_graph) if passed else decoder
 
 
-def _check_fast(probe: Probe, checks: Checks, fast: DecoderChoice, dtype: torch.dtype) -> None:
+def _check_fast(probe: Probe, checks: FastPathChecks, fast: DecoderChoice, dtype: torch.dtype) -> None:
     if reason := checks.refused.get(PACKING):
         raise Unsupported(reason)
     check_decoder(probe, partial(fast.make, page_size=PROBE_BLOCK_SIZE))

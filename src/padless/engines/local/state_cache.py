@@ -10,8 +10,8 @@ from torch import Tensor
 from padless.engines.interface import Workload
 from padless.engines.local.block_manager import BlockTable, KVCacheBlock
 from padless.engines.local.prefill import PrefillChunk
-from padless.model.carry import Slot
-from padless.model.recurrent.recurrences import RecurrentLayer
+from padless.kernels.prefix_cache import StateKey
+from padless.kernels.recurrent.recurrences import RecurrentLayer
 
 LEAST_SNAPSHOTS = 2  # a start that groups share, and a group's prompt
 
@@ -31,7 +31,7 @@ def split_state_slots(slots: int, rows: int, load: Workload) -> tuple[int, int]:
 class StateCache:
     """A slot holds anything until it is written, and on a CPU costs nothing till then."""
 
-    def __init__(self, layers: Mapping[Slot, RecurrentLayer], slots: int, like: Tensor) -> None:
+    def __init__(self, layers: Mapping[StateKey, RecurrentLayer], slots: int, like: Tensor) -> None:
         kinds = {name: (layer.state_shape, layer.state_dtype(like.dtype)) for name, layer in layers.items()}
         # Layers of one shape are one tensor, [layers, slots, ...], so that a state moves in a few calls.
         stacks = {

@@ -16,7 +16,7 @@ from padless.errors import UserError
 from padless.model.identity import Record
 from padless.model.scorers import Policy
 from padless.model.unwrapping import factors, stock_tensors
-from padless.model.weights import Weights, local
+from padless.parallel.fsdp import ParallelModel, local_shard
 
 TEXT = (
     "The ferry leaves at seven, so the baker loads her crates while it is still dark. She counts forty "
@@ -159,7 +159,7 @@ FROM_ZERO = 0.02
 
 
 @contextmanager
-def perturb_weights(weights: Weights[Policy], kind: str | None = None) -> Iterator[None]:
+def perturb_weights(weights: ParallelModel[Policy], kind: str | None = None) -> Iterator[None]:
     """Collective. Afterwards the weights are bit for bit what they were. `kind` is one of `adapted_kinds`.
 
     A flipped bit is flipped back. The only copies are of tensors that start at zero, which need noise.
@@ -172,7 +172,7 @@ def perturb_weights(weights: Weights[Policy], kind: str | None = None) -> Iterat
         for number, (name, master) in enumerate(weights.masters.items()):
             if kind and _kind(name) != kind:
                 continue
-            values = local(master.detach())
+            values = local_shard(master.detach())
             if name in spreads or not values.any():
                 undo.callback(values.copy_, values.to("cpu", copy=True))
                 noise = torch.randn(values.shape, generator=generator.manual_seed(number))
@@ -184,7 +184,7 @@ def perturb_weights(weights: Weights[Policy], kind: str | None = None) -> Iterat
         yield
 
 
-def adapted_kinds(weights: Weights[Policy]) -> list[str]:
+def adapted_kinds(weights: ParallelModel[Policy]) -> list[str]:
     """The names of the layers that LoRA trains, such as q_proj."""
     return sorted(set(map(_kind, weights.masters)))
 
@@ -193,7 +193,7 @@ def _kind(name: str) -> str:
     return name.partition(".lora_")[0].rpartition(".")[2]
 
 
-def _spreads(weights: Weights[Policy], kind: str | None) -> dict[str, float]:
+def _spreads(weights: ParallelModel[Policy], kind: str | None) -> dict[str, float]:
     """The noise for token rows and for each adapter's zero factor, which are still small after a resume."""
     names = {id(parameter): name for name, parameter in weights.module.named_parameters()}
     spreads = {}
@@ -212,9 +212,9 @@ def _spreads(weights: Weights[Policy], kind: str | None) -> dict[str, float]:
     return spreads
 
 
-def _rms(weights: Weights[Policy], tensor: Tensor) -> float:
+def _rms(weights: ParallelModel[Policy], tensor: Tensor) -> float:
     """The root mean square. Replicas add to both sums alike, so the placement does not matter."""
-    values = local(tensor.detach())
+    values = local_shard(tensor.detach())
     norm = torch.linalg.vector_norm(values, dtype=torch.float32).item()
     squares, count = weights.ranks.sum(torch.tensor([norm**2, values.numel()], dtype=torch.float64)).tolist()
     return (squares / count) ** 0.5

@@ -24,7 +24,7 @@ from padless.engines.vllm.weight_sync import WeightFolders, WeightsNotLoaded, We
 from padless.engines.vllm.weight_version import WeightVersion
 from padless.errors import Diverged
 from padless.model.scorers import Policy
-from padless.model.weights import Weights
+from padless.parallel.fsdp import ParallelModel
 
 T = TypeVar("T")
 # In nats a token. A server with the right weights is within 1e-4 of the trainer in fp32.
@@ -37,7 +37,7 @@ class VllmEngine:
     def __init__(
         self,
         cfg: RunConfig,
-        weights: Weights[Policy],
+        weights: ParallelModel[Policy],
         expected: ServerRequirements,
         score_probe: Callable[[], list[float]],
         steps_done: Callable[[], int],

@@ -9,7 +9,7 @@ from padless.model.nf4 import quantised_layers
 from padless.model.scorers import Policy
 from padless.model.source import stack
 from padless.model.unwrapping import stock_tensors
-from padless.model.weights import Weights
+from padless.parallel.fsdp import ParallelModel
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
 # vLLM 0.36 runs these, and does not start with --enable-lora.
@@ -66,7 +66,7 @@ _ADAPTABLE = re.compile(
 )
 
 
-def why_no_adapter(weights: Weights[Policy]) -> str | None:
+def why_no_adapter(weights: ParallelModel[Policy]) -> str | None:
     """Of a LoRA run."""
     model = weights.module.model
     if getattr(model, "has_merged_adapter", False):

@@ -28,7 +28,7 @@ from padless.engines.vllm.weight_export import NamedTensors, stream_weights
 from padless.engines.vllm.weight_sync import WeightUpdate
 from padless.errors import UserError, first_line
 from padless.model.scorers import Policy
-from padless.model.weights import Weights
+from padless.parallel.fsdp import ParallelModel
 from padless.parallel.loopback import is_loopback, loopback_variables
 
 ID_KEY = "0"  # where rank 0 of a ProcessGroupNCCL stores the id of its first communicator
@@ -213,7 +213,9 @@ class _Order:
 
 
 class WeightBroadcaster:
-    def __init__(self, weights: Weights[Policy], source: ModelConfig, background: BackgroundLoop) -> None:
+    def __init__(
+        self, weights: ParallelModel[Policy], source: ModelConfig, background: BackgroundLoop
+    ) -> None:
         self._weights, self._source, self._background = weights, source, background
         self._links: dict[VllmClient, NcclConnection] = {}
         self._arriving: SimpleQueue[_Order] = SimpleQueue()  # from the background's thread

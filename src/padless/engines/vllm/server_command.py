@@ -17,10 +17,10 @@ from padless.engines.vllm.checks import STOP_STRINGS
 from padless.engines.vllm.lora import max_lora_rank, why_no_lora_server
 from padless.errors import UserError, first_line
 from padless.launch.reading import Reading
-from padless.machine import wants_gpu
 from padless.model.loading import compute_dtype, load_config
 from padless.model.requirements import check_model_changes
 from padless.model.source import stack, tokenizer_source
+from padless.parallel.device import wants_gpu
 from padless.parallel.loopback import LOOPBACK, is_loopback, loopback_variables
 from padless.run.job import max_length
 from padless.terminal import printable, warn

@@ -26,7 +26,7 @@ from padless.model.stored_weights import read_entries
 from padless.model.text_part import TextPart
 from padless.model.unwrapping import StockTensor, factors, stock_tensors
 from padless.model.weight_keys import WeightKeys
-from padless.model.weights import Weights, whole_tensor
+from padless.parallel.fsdp import ParallelModel, unshard_tensor
 
 _known: WeakKeyDictionary[Any, "ServedCheckpoint"] = WeakKeyDictionary()
 
@@ -91,7 +91,7 @@ NamedTensors = Iterator[tuple[str, Tensor]]
 SHARD_BYTES = 2**30  # what the main rank holds in host memory, unless one tensor is larger
 
 
-def stream_weights(weights: Weights[Policy], source: ModelConfig) -> NamedTensors:
+def stream_weights(weights: ParallelModel[Policy], source: ModelConfig) -> NamedTensors:
     """Collective: all ranks iterate to the end, and the main one gets the tensors. It must not change them.
 
     A multimodal checkpoint's towers are left out where padless did not load them. vLLM's reload keeps the
@@ -112,12 +112,14 @@ def stream_weights(weights: Weights[Policy], source: ModelConfig) -> NamedTensor
                 _whole(weights, part)
 
 
-def write_weights(weights: Weights[Policy], source: ModelConfig, folder: Path) -> None:
+def write_weights(weights: ParallelModel[Policy], source: ModelConfig, folder: Path) -> None:
     """Collective. A folder for vLLM's `reload_weights`, which reads no config."""
     _write_on_main(weights, stream_weights(weights, source), folder, _write_shards)
 
 
-def write_adapter(weights: Weights[Policy], source: ModelConfig, lora: LoraConfig, folder: Path) -> None:
+def write_adapter(
+    weights: ParallelModel[Policy], source: ModelConfig, lora: LoraConfig, folder: Path
+) -> None:
     """Collective. A folder for vLLM's `/v1/load_lora_adapter`, if `why_no_adapter` has nothing to say."""
     model = weights.module.model
     served = ServedCheckpoint.of(model, source)
@@ -157,19 +159,22 @@ def _by_block(model: nn.Module) -> Iterator[list[StockTensor]]:
     return (list(group) for _, group in groupby(distinct.values(), owner))
 
 
-def _merged(weights: Weights[Policy], stock: StockTensor) -> Tensor:
+def _merged(weights: ParallelModel[Policy], stock: StockTensor) -> Tensor:
     wholes = {id(part): _whole(weights, part) for part in stock.parts}  # in the other ranks' order
     return stock.merged(lambda part: wholes[id(part)])
 
 
-def _whole(weights: Weights[Policy], tensor: Tensor) -> Tensor:
+def _whole(weights: ParallelModel[Policy], tensor: Tensor) -> Tensor:
     """As the model computes with it. Buffers, such as a router's bias, keep their precision."""
     dtype = weights.dtype if isinstance(tensor, nn.Parameter) else tensor.dtype
-    return whole_tensor(tensor, weights.ranks.device, dtype)
+    return unshard_tensor(tensor, weights.ranks.device, dtype)
 
 
 def _write_on_main(
-    weights: Weights[Policy], stream: NamedTensors, folder: Path, write: Callable[[NamedTensors, Path], None]
+    weights: ParallelModel[Policy],
+    stream: NamedTensors,
+    folder: Path,
+    write: Callable[[NamedTensors, Path], None],
 ) -> None:
     failure = None
     if weights.ranks.is_main:

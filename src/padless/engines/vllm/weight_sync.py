@@ -15,7 +15,7 @@ from padless.engines.vllm.weight_export import write_adapter, write_weights
 from padless.engines.vllm.weight_version import LOADING, POLL_SECONDS, ServerLease, WeightVersion
 from padless.errors import UserError
 from padless.model.scorers import Policy
-from padless.model.weights import Weights
+from padless.parallel.fsdp import ParallelModel
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class WeightUpdate:
 class WeightFolders:
     """The folders that servers load. A restarted server is given the latest again, with no collective."""
 
-    def __init__(self, root: Path, run: str, weights: Weights[Policy], cfg: RunConfig) -> None:
+    def __init__(self, root: Path, run: str, weights: ParallelModel[Policy], cfg: RunConfig) -> None:
         self._root, self._run, self._weights, self._cfg = root, run, weights, cfg
         self._folders: dict[int, Path] = {}
         self.base: Path | None = None  # under the adapters

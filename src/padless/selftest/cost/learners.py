@@ -11,19 +11,19 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from padless.config import RunConfig
+from padless.kernels.compile import Compiler
+from padless.kernels.fused_head import FusedHead
+from padless.kernels.recurrent.interception import PLAIN_TORCH
+from padless.kernels.segment_attention import VARLEN
+from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
-from padless.layout.rows import Layout
 from padless.learner import Learner
 from padless.model.blocks import checkpoint_blocks
-from padless.model.compile import Compiler
 from padless.model.footprint import GIB, Footprint
-from padless.model.head import Head
 from padless.model.lora import add_lora
-from padless.model.optimizer import Optimizer
-from padless.model.recurrent.interception import PLAIN_TORCH
 from padless.model.scorers import Policy
-from padless.model.segment_attention import VARLEN
-from padless.model.weights import Replicated, Sharded, Weights
+from padless.optim import Optimizer
+from padless.parallel.fsdp import ParallelModel, ReplicatedModel, ShardedModel
 from padless.parallel.ranks import Ranks
 from padless.selftest.cost.backend import CountingBackend
 
@@ -68,15 +68,15 @@ class H100Run:
     def _policy(self, config: Any) -> Policy:
         with self.ranks.device:
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config)).eval()
-        head = Head.of(config.get_text_config())
+        head = FusedHead.of(config.get_text_config())
         policy = Policy(model, replace(head, keeps_all_chunks=not self.cfg.train.gradient_checkpointing))
         policy.attention, policy.recurrence = VARLEN, policy.recurrence and PLAIN_TORCH
         return policy
 
-    def _place(self, policy: Policy) -> Weights[Policy]:
+    def _place(self, policy: Policy) -> ParallelModel[Policy]:
         policy.compiler = Compiler(policy, self.backend, checks_head=False) if self.backend else None
         if self.ranks.size == 1:
-            return Replicated(policy, self.ranks, torch.bfloat16)
-        weights = Sharded(policy, self.ranks, torch.bfloat16, cpu_offload=False)
+            return ReplicatedModel(policy, self.ranks, torch.bfloat16)
+        weights = ShardedModel(policy, self.ranks, torch.bfloat16, cpu_offload=False)
         weights.keep_gathered(self.footprint.stays_gathered)
         return weights

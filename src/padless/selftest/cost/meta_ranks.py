@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import debug
 
-from padless.model import weights
+from padless.parallel import fsdp
 from padless.parallel.ranks import Ranks
 from padless.selftest.cost.streams import MetaDeviceModule
 
@@ -88,7 +88,7 @@ def _fake_process_group(rank: int, size: int) -> Iterator[None]:
     finally:
         dist.destroy_process_group()
         # Both hold meshes, which would bring this rank's number and groups to the next.
-        weights._mesh.cache_clear()
+        fsdp._mesh.cache_clear()
         debug._clear_sharding_prop_cache()
 
 

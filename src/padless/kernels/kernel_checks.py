@@ -1,0 +1,224 @@
+"""Each kernel against its formula, on the device and in the precision that will run, gradients included.
+
+The formulas run on the CPU in fp32. A check returns the error that it saw, or raises `Unsupported`.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from padless.kernels.attention import AttentionLayer, AttentionOptions, Unsupported
+from padless.kernels.fused_head import FusedHead
+from padless.kernels.prefix_cache import PrefixCache, PrefixStore
+from padless.kernels.segment_attention import PORTABLE, VARLEN, SegmentAttention
+from padless.kernels.varlen_attention import MAX_HEAD_DIM
+from padless.layout.microbatch import Segment
+from padless.model.nf4 import Nf4
+
+# bf16's is three times what rounding does to the worst token. fp32's leaves room for TF32.
+TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 8e-2}
+# Longer than any of the device's kernels' tiles, and a multiple of none.
+PROBE_LENGTH = {"cpu": 541, "cuda": 1061}
+WINDOW = 150
+CUT = 450  # within a window of where the probe's segments branch off
+
+
+def check_attention(
+    kernel: str, layers: Iterable[AttentionLayer], device: torch.device, dtype: torch.dtype
+) -> float:
+    """On a row by itself, and on one that is cut into two passes."""
+    errors, end, kinds = [], PROBE_LENGTH[device.type], probe_layers(layers)
+    segments = [  # the second and third branch off the first late, and the last after a short start
+        Segment(range(end), ()),
+        Segment(range(end, end + 139), (range(531),)),
+        Segment(range(end + 139, end + 140), (range(531), range(end, end + 39))),
+        Segment(range(end + 140, end + 143), ()),
+        Segment(range(end + 143, end + 150), (range(end + 140, end + 142),)),
+    ]
+    if kernel == VARLEN and all(layer.key_dim > MAX_HEAD_DIM for layer in kinds):
+        raise Unsupported(f"it takes no heads wider than {MAX_HEAD_DIM}")
+    for layer in kinds:
+        if kernel != PORTABLE and layer.options.softcap:
+            raise Unsupported("it cannot cap attention scores")
+        if kernel != PORTABLE and layer.key_dim != layer.value_dim:
+            raise Unsupported("it needs keys and values of one width")
+        sizes = (
+            (layer.query_heads, layer.key_dim),
+            (layer.heads, layer.key_dim),
+            (layer.heads, layer.value_dim),
+        )
+        # [1, heads, tokens, dim], with the strides that a model's projections give them
+        inputs = [
+            x.transpose(1, 2) for x in random_tensors(*((1, segments[-1].own.stop, *size) for size in sizes))
+        ]
+        inputs += [probe_sinks(layer)] if layer.has_sinks else []
+        kernels = [
+            partial(attend, kernel, segments, layer.options) for attend in (_in_one_pass, _in_two_passes)
+        ]
+        errors.append(
+            _compare(kernels, partial(_attend_by_formula, segments, layer.options), inputs, device, dtype)
+        )
+    return max(errors)
+
+
+def _in_one_pass(kernel: str, segments: list[Segment], options: AttentionOptions, *inputs: Tensor) -> Tensor:
+    query, key, value, options = _with_sinks(options, *inputs)
+    return SegmentAttention(segments, query.device, kernel)(query, key, value, options)
+
+
+def _in_two_passes(
+    kernel: str, segments: list[Segment], options: AttentionOptions, *inputs: Tensor
+) -> Tensor:
+    """The first pass computes the row's first `CUT` tokens, and keeps them as two stretches."""
+    query, key, value, options = _with_sinks(options, *inputs)
+    device, width, store = query.device, segments[-1].own.stop - CUT, PrefixStore()
+    kept: dict[Hashable, range] = {"first": range(CUT - 40), "second": range(CUT - 40, CUT)}
+    past = {name: range(width + span.start, width + span.stop) for name, span in kept.items()}
+
+    def in_second_pass(span: range) -> list[range]:
+        return [
+            *(past.values() if span.start < CUT else ()),
+            range(max(0, span.start - CUT), span.stop - CUT),
+        ]
+
+    paths = [[part for span in (*s.ancestors, s.own) for part in in_second_pass(span)] for s in segments]
+    later = [Segment(path[-1], tuple(path[:-1])) for path in paths]
+    first = SegmentAttention([Segment(range(CUT), ())], device, kernel, PrefixCache({}, kept, store))
+    second = SegmentAttention(later, device, kernel, PrefixCache(past, {}, store))
+
+    def attend(attention: SegmentAttention, tokens: slice) -> Tensor:
+        return attention(query[:, :, tokens], key[:, :, tokens], value[:, :, tokens], options)
+
+    with torch.no_grad():
+        attend(first, slice(CUT))
+    # Backward takes the last call first, so the readers' gradients are there when the first pass needs them.
+    return torch.cat([attend(first, slice(CUT)), attend(second, slice(CUT, None))], dim=1)
+
+
+def _with_sinks(
+    options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, AttentionOptions]:
+    return query, key, value, options._replace(sinks=sinks)
+
+
+def probe_sinks(layer: AttentionLayer) -> Tensor:
+    """As large as the log-sum-exp of a probe's scores, so that they take a good share."""
+    return torch.linspace(4, 8, layer.query_heads)
+
+
+def probe_layers(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
+    """One small layer for each kind, with a scale that no kernel would assume and a window that is felt."""
+    kinds = {}
+    for layer in layers:
+        heads = min(layer.heads, 2)
+        small = layer._replace(query_heads=layer.query_heads // layer.heads * heads, heads=heads)
+        for window in (None, layer.options.window and WINDOW):  # a window is dropped where it holds every key
+            options = AttentionOptions(2 * layer.key_dim**-0.5, window, layer.options.softcap)
+            kinds[small._replace(options=options, keys_from=None)] = True
+    return list(kinds)
+
+
+def reference_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    """`[heads, tokens, dim]` each. The queries are the last of the keys."""
+    visible = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(
+        own := key.shape[1] - query.shape[1]
+    )
+    if options.window:
+        visible = visible.triu(own - options.window + 1)
+    mask, outputs = torch.where(visible, 0, -torch.inf), []
+    for head, queries in enumerate(query):  # one at a time, which keeps the scores in the CPU's cache
+        key_head = head * len(key) // len(query)
+        scores = queries * options.scale @ key[key_head].T
+        if options.softcap:
+            scores = torch.tanh(scores / options.softcap) * options.softcap
+        scores = scores + mask
+        if options.sinks is not None:
+            scores = torch.cat([scores, options.sinks[head].expand(len(scores), 1)], dim=1)
+        outputs.append(scores.softmax(-1)[:, : key.shape[1]] @ value[key_head])
+    return torch.stack(outputs)
+
+
+def _attend_by_formula(segments: list[Segment], options: AttentionOptions, *inputs: Tensor) -> Tensor:
+    query, key, value, options = _with_sinks(options, *inputs)
+    parts = [
+        reference_attention(query[0][:, s.own], key[0][:, s.path], value[0][:, s.path], options)
+        for s in segments
+    ]
+    return torch.cat(parts, dim=1).transpose(0, 1)[None]
+
+
+def check_head(head: FusedHead, device: torch.device, dtype: torch.dtype) -> float:
+    """In several chunks, since their gradients add up through another kernel."""
+    targets, temperature = torch.arange(0, 200, 5), 0.7
+    head = replace(head, chunk_rows=16)
+
+    def chunked(hidden: Tensor, weight: Tensor) -> Tensor:
+        linear = nn.Linear(1, 1, bias=False)
+        linear.weight = weight
+        return head.logprobs(linear, hidden, targets.to(device), temperature)
+
+    def formula(hidden: Tensor, weight: Tensor) -> Tensor:
+        logits = hidden @ weight.T * head.scale
+        logits = torch.tanh(logits / head.cap) * head.cap if head.cap else logits
+        return -F.cross_entropy(logits / temperature, targets, reduction="none")
+
+    hidden, weight = random_tensors((len(targets), 64), (200, 64))
+    return _compare([chunked], formula, [hidden, weight / 8 / head.scale], device, dtype, passes=2)
+
+
+def check_nf4_kernel(matrices: Iterable[Nf4], device: torch.device, dtype: torch.dtype) -> None:
+    """bitsandbytes' kernel, on one matrix of each shape. The self-check needs it in fp32 too."""
+    for nf4 in {(each.shape, each.block): each for each in matrices}.values():
+        nf4 = replace(nf4, factors=(), by_kernel=False)
+        expected, kernel = nf4.dequantised(torch.float32), replace(nf4.to(device, dtype), by_kernel=True)
+        for each in {torch.float32, dtype}:
+            actual = kernel.dequantised(each).cpu().float()
+            if not torch.allclose(actual, expected, rtol=2 * torch.finfo(each).eps, atol=0):
+                raise Unsupported("its weights differ from the formula's")
+
+
+def random_tensors(*shapes: tuple[int, ...], seed: int = 0) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator) for shape in shapes]
+
+
+def require_close(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
+    """Vector by vector along the last dimension, so that a few wrong tokens are not lost among the rest."""
+    lengths = expected.norm(dim=-1)
+    error = float(((actual.cpu().float() - expected).norm(dim=-1) / (lengths + lengths.mean())).max())
+    if not error <= TOLERANCE[dtype]:
+        raise Unsupported(f"its {what} is {error:.1%} off the formula's")
+    return error
+
+
+@torch.enable_grad()
+def _compare(
+    kernels: Iterable[Callable[..., Tensor]],
+    formula: Callable[..., Tensor],
+    inputs: list[Tensor],
+    device: torch.device,
+    dtype: torch.dtype,
+    passes: int = 1,  # a second adds to a gradient that is there, as a second microbatch does
+) -> float:
+    theirs = [nn.Parameter(tensor.to(dtype).float()) for tensor in inputs]
+    expected = formula(*theirs)
+    (upstream,) = random_tensors(
+        expected.shape, seed=1
+    )  # the inputs' own seed would repeat some of their vectors
+    (passes * expected * upstream).sum().backward()
+    errors = []
+    for kernel in kernels:
+        ours = [nn.Parameter(tensor.to(device, dtype, copy=True)) for tensor in inputs]
+        for _ in range(passes):
+            actual = kernel(*ours)
+            (actual * upstream.to(device)).sum().backward()
+        errors.append(require_close("output", actual.detach(), expected.detach(), dtype))
+        for own, other in zip(ours, theirs):
+            assert other.grad is not None
+            gradient = torch.zeros_like(own) if own.grad is None else own.grad
+            errors.append(require_close("gradient", gradient, other.grad, dtype))
+    return max(errors)

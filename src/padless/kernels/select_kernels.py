@@ -1,0 +1,170 @@
+"""Picks a run's kernels and layout, once, at start-up. A fast path is taken only if it passes its checks."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import attention as torch_attention
+
+from padless.errors import UserError
+from padless.kernels.attention import Unsupported, failure_reason
+from padless.kernels.fused_head import FusedHead
+from padless.kernels.kernel_checks import check_attention, check_head, check_nf4_kernel
+from padless.kernels.recurrent.checks import check_recurrences, missing_package
+from padless.kernels.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
+from padless.kernels.segment_attention import CPU_FLASH, PORTABLE, VARLEN
+from padless.kernels.self_check import Probe
+from padless.layout.inputs import Layout
+from padless.layout.microbatch import DENSE_LAYOUTS
+from padless.model.limits import counts_row_places
+from padless.model.nf4 import quantised_layers
+from padless.parallel.ranks import Ranks
+
+PACKING, CHUNKED_HEAD, SEQUENCE_SPLITTING = "packing", "chunked head", "cutting a sequence across passes"
+KERNEL_PACKAGES = "a package of recurrent kernels"
+NF4_KERNEL = "bitsandbytes' NF4 kernel"
+
+
+class FlashVersion(NamedTuple):
+    """A FlashAttention that torch can put under its own operators, in place of the built-in version 2."""
+
+    name: str
+    module: str
+    capabilities: tuple[int, ...]  # the major ones that torch allows it on
+
+
+NEWER_FLASH = {  # by torch's name, the most mature first
+    "FA3": FlashVersion("FlashAttention 3", "flash_attn_interface", (9,)),
+    "FA4": FlashVersion("FlashAttention 4", "flash_attn.cute", (9, 10)),
+}
+
+
+class FastPathChecks:
+    """Runs the checks of fast paths. What one rank refuses all refuse, so they never choose apart."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.refused: dict[str, str] = {}  # each path, and why
+
+    def passes(self, path: str, check: Callable[..., object], *arguments: Any) -> bool:
+        if reasons := list(filter(None, self.ranks.gather(failure_reason(check, *arguments)))):
+            self.refused[path] = reasons[0]
+        return not reasons
+
+
+def select_nf4_kernel(model: Any, checks: FastPathChecks, dtype: torch.dtype) -> None:
+    """Call it on a model as it was loaded. Without the kernel, plain torch unpacks the same weights."""
+    layers = quantised_layers(model).values()
+    matrices = [layer.nf4 for layer in layers]
+    if layers and checks.passes(NF4_KERNEL, check_nf4_kernel, matrices, checks.ranks.device, dtype):
+        for layer in layers:
+            layer.nf4 = replace(layer.nf4, by_kernel=True)
+
+
+def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
+    """Leaves the probe's policy with the head, the attention and the recurrent kernels that pass."""
+    policy, device = probe.policy, probe.device
+    head = FusedHead.of(policy.model.config.get_text_config())
+    if checks.passes(CHUNKED_HEAD, probe.check_head, head) and checks.passes(
+        CHUNKED_HEAD, check_head, head, device, dtype
+    ):
+        policy.head = head
+
+    if checks.passes(PACKING, probe.check_packing):
+        fast = VARLEN if probe.device.type == "cuda" else CPU_FLASH
+        if checks.passes(fast, _check_fast_attention, fast, probe, dtype):
+            policy.attention = fast
+        else:
+            checks.passes(PACKING, check_attention, PORTABLE, probe.layers, device, dtype)
+        if probe.states:
+            _choose_recurrences(probe, checks, dtype)
+
+
+def select_flash_version(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
+    """For the whole process, so call it for the policy alone, after `select_kernels`."""
+
+    def check(key: str) -> None:
+        torch_attention.activate_flash_attention_impl(key)
+        check_attention(VARLEN, probe.layers, probe.device, dtype)
+
+    if probe.policy.attention != VARLEN:
+        return
+    major, _ = torch.cuda.get_device_capability(probe.device)
+    for key, flash in NEWER_FLASH.items():
+        is_offered = all(checks.ranks.gather(major in flash.capabilities and _is_installed(flash.module)))
+        if is_offered and checks.passes(flash.name, check, key):
+            return
+        use_built_in_flash()
+
+
+def use_built_in_flash() -> None:
+    if torch_attention.current_flash_attention_impl():
+        torch_attention.restore_flash_attention_impl()
+
+
+def _is_installed(module: str) -> bool:
+    """Without importing its package, which after an upgrade of torch may be broken."""
+    package, _, inner = module.partition(".")
+    spec = find_spec(package)
+    return bool(spec and (not inner or PathFinder.find_spec(inner, spec.submodule_search_locations or [])))
+
+
+def _choose_recurrences(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
+    check = partial(check_recurrences, layers=probe.states.values(), device=probe.device, dtype=dtype)
+    if not (
+        checks.passes(KERNEL_PACKAGES, _require_packages, probe, dtype)
+        and checks.passes(FAST_KERNELS, check, FAST_KERNELS)
+    ):
+        probe.policy.recurrence = PLAIN_TORCH
+        checks.passes(PACKING, check, PLAIN_TORCH)
+
+
+def _require_packages(probe: Probe, dtype: torch.dtype) -> None:
+    if probe.device.type != "cuda":
+        return
+    if dtype != torch.bfloat16:
+        raise Unsupported("it needs bf16")
+    if package := missing_package(probe.states.values()):
+        raise Unsupported(f"{package} is not installed, and plain torch is much slower")
+
+
+def _check_fast_attention(kernel: str, probe: Probe, dtype: torch.dtype) -> None:
+    if kernel == VARLEN and dtype != torch.bfloat16:
+        raise Unsupported("it needs bf16")
+    check_attention(kernel, probe.layers, probe.device, dtype)
+
+
+def select_layout(
+    probe: Probe, checks: FastPathChecks, wanted: str, pad_id: int
+) -> tuple[Layout, str | None]:
+    """The layout to use, and why `auto` passed over a faster one. Call `select_kernels` first."""
+    config, reason = probe.policy.model.config, None
+    if wanted not in DENSE_LAYOUTS:
+        reason = checks.refused.get(PACKING)
+        for name in () if reason else ("shared_prefix", "packed") if wanted == "auto" else (wanted,):
+            if checks.passes(name, probe.check_layout, Layout(name, pad_id)):
+                return Layout(name, pad_id), reason
+            reason = checks.refused[name]
+        if wanted != "auto":
+            raise UserError(f"padding={wanted} is wrong for this model: {reason}. Use padding=auto.")
+        wanted = "per_microbatch"
+
+    # Nothing attends to pads on the right, even in a model that ignores its mask.
+    for side in ("right",) if counts_row_places(config) else ("left", "right"):
+        if checks.passes(
+            path := f"{side} padding", probe.check_layout, Layout(wanted, pad_id, side == "left")
+        ):
+            return Layout(wanted, pad_id, side == "left"), reason
+    raise UserError(
+        f"padless cannot train this {config.model_type} model, which fails the self-check even in padded "
+        f"rows with an attention mask and position ids: {checks.refused[path]}."
+    )
+
+
+def can_split_sequences(probe: Probe, checks: FastPathChecks, layout: Layout) -> bool:
+    """Whether one pass can go on from what another kept. If not, a sequence is never cut."""
+    return layout.name not in DENSE_LAYOUTS and checks.passes(SEQUENCE_SPLITTING, probe.check_cut, layout)

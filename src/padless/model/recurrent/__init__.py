@@ -1,1 +1,0 @@
-"""Convolutions and recurrences, the stateful layers of hybrid models, over a trie."""

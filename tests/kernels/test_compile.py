@@ -1,0 +1,324 @@
+"""Compiled blocks against the oracle. They are traced, forward and backward, but no code is generated.
+
+Run as a script, it is one rank of a test under FSDP. PADLESS_TEST_BACKEND=inductor generates code too.
+"""
+
+import copy
+import os
+import sys
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.backends.debugging import aot_eager
+
+from padless.config import DistillLossConfig, LoraConfig, OptimizerConfig, PolicyLossConfig
+from padless.divergence import Divergence
+from padless.kernels import compile as compiling
+from padless.kernels import opaque_op
+from padless.kernels.attention import Unsupported
+from padless.kernels.compile import Compiler
+from padless.kernels.compile_check import check_compiled
+from padless.kernels.fused_head import FusedHead
+from padless.kernels.segment_attention import CPU_FLASH
+from padless.layout.inputs import Layout
+from padless.layout.plan import Planner
+from padless.learner import Learner
+from padless.losses import divergence_loss, policy_loss, sft_loss, token_weights, value_loss
+from padless.model.blocks import checkpoint_blocks
+from padless.model.lora import add_lora, without_adapters
+from padless.model.router_loss import RouterLoss
+from padless.model.scorers import Policy
+from padless.optim import Optimizer
+from padless.parallel.fsdp import ShardedModel, unshard_tensor
+from padless.selftest import oracle
+from tests.building import (
+    assert_matches,
+    awkward_batch,
+    checked,
+    gradients_of,
+    learner,
+    learner_of,
+    random_trie,
+    ranks,
+)
+from tests.model import test_router_loss as balancing
+from tests.model.test_adapters import shaken
+from tests.recipes.forked import ForkedRanks
+from tests.recipes.lab import ROOT, finish
+from tests.tiny import tiny_model
+
+GENERATES_CODE = os.environ.get("PADLESS_TEST_BACKEND") == "inductor"
+
+
+class Backend:
+    """Counts the graphs of blocks. `change` edits a graph before it is compiled."""
+
+    def __init__(self, change=lambda graph: None):
+        self.blocks, self.change = 0, change
+
+    def __call__(self, graph, inputs, options=None):
+        self.blocks += "log_softmax" not in graph.code
+        self.change(graph)
+        return torch._inductor.compile(graph, inputs, options) if GENERATES_CODE else aot_eager(graph, inputs)
+
+
+@pytest.fixture(autouse=True)
+def no_graphs_left_over():
+    yield
+    torch.compiler.reset()
+
+
+def compiled(policy, backend=None):
+    backend = backend or Backend()
+    policy.weights.module.compiler = Compiler(policy.weights.module, backend)
+    check_compiled(policy.weights, policy.layout, most_tokens=40, longest=2048)
+    return backend
+
+
+def assert_exact(policy, model, batch):
+    result = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    assert_matches(*result, oracle.sft(model, batch.sequences), trained)
+
+
+def logprobs(model, batch):
+    with torch.no_grad():
+        return batch.column(oracle.logprobs(model, member) for member in batch.sequences)
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"), [("qwen3", 1), ("qwen3_5", 2), ("granite4", 2), ("sinks", 2), ("shared_keys", 4)]
+)
+def test_one_graph_for_each_kind_of_block_gives_the_oracles_gradient_under_any_plan(name, kinds):
+    policy = learner(model := tiny_model(name))
+    backend = compiled(policy)
+    for seed, budget in enumerate((1000, 7)):  # the second cuts sequences, and has passes of one token
+        policy.planner, batch = Planner("shared_prefix", budget), random_trie(seed).select(range(6))
+        torch.testing.assert_close(policy.score(batch), logprobs(model, batch), atol=2e-4, rtol=0)
+        assert_exact(policy, model, batch)
+        checkpoint_blocks(policy.weights.module)
+    assert backend.blocks == kinds
+
+
+@pytest.mark.parametrize("name", ["alibi", pytest.param("lfm2", marks=pytest.mark.slow)])
+def test_padded_rows_compile_too(name):
+    policy = learner(model := tiny_model(name), "per_microbatch", "three")
+    backend = compiled(policy)
+    before = backend.blocks
+    assert_exact(policy, model, awkward_batch(masks=True).select(range(7)))  # the last pass has one row
+    assert backend.blocks == before > 0
+
+
+@pytest.mark.parametrize("plan", ["one", 12])
+def test_a_mixtures_balancing_loss_is_inside_the_graph(plan):
+    policy = balancing.balanced(model := balancing.stock(), plan=plan)
+    backend = compiled(policy)
+    compiled(learner(model), backend)  # such as a critic, which has no such loss, and gets its own graph
+    balancing.assert_exact(policy, model, awkward_batch())
+    assert backend.blocks == 2
+
+
+def test_adapters_on_4_bits_train_and_switch_off():
+    from tests.model.test_quantised import case, rounded
+
+    ours, loss, parameters = case("llama")
+    policy, batch = (
+        learner_of(Policy(copy.deepcopy(ours), FusedHead()), Layout("shared_prefix"), 20),
+        awkward_batch(),
+    )
+    backend = compiled(policy)
+    assert_matches(
+        *gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask)), loss, parameters
+    )
+    assert backend.blocks == 1
+    with without_adapters(policy.weights.module):
+        torch.testing.assert_close(
+            policy.score(batch), logprobs(rounded(tiny_model()), batch), atol=2e-4, rtol=0
+        )
+
+
+def test_a_critic_equals_the_oracle():
+    from tests.test_learner import value_oracle
+
+    critic, columns, expected, parameters = value_oracle()
+    compiled(critic := learner_of(copy.deepcopy(critic), Layout("shared_prefix"), "pieces"))
+    result = gradients_of(critic, awkward_batch(), partial(value_loss, clip=0.2), **columns)
+    assert_matches(*result, expected, parameters)
+
+
+def test_a_student_and_its_teacher_equal_the_oracle():
+    model, other, batch = tiny_model("capped"), tiny_model("qwen3", seed=1), awkward_batch()
+    student = learner(model, plan="budget")
+    teacher = learner(other, plan="pieces")
+    teacher.weights.module.requires_grad_(False)
+    for each in (student, teacher):
+        compiled(each)
+    for name in ("forward_kl", "reverse_kl", "jsd"):
+        against = Divergence.of(teacher, DistillLossConfig(name, 0.3))
+        weights = token_weights(batch.loss_mask)
+        result = gradients_of(student, batch, divergence_loss, against=against, weights=weights)
+        expected = torch.cat([oracle.divergences(model, other, s, name, 0.3) for s in batch.sequences]).mean()
+        assert_matches(*result, expected, dict(model.named_parameters()))
+    assert list(student.weights.module.compiler.head_failures.values()) == [None] * 3
+
+
+def rounding_otherwise_without_gradients(graph):
+    """As a compiler's inference graph may, by about a rounding error of bf16."""
+    if not torch.is_grad_enabled() and "log_softmax" not in graph.code:
+        scale_outputs(graph, 1.008)
+
+
+def scale_outputs(graph, factor):
+    (output,) = graph.graph.find_nodes(op="output")
+    with graph.graph.inserting_before(output):
+        first, *others = output.args[0]
+        output.args = ((graph.graph.call_function(torch.mul, (first, factor)), *others),)
+    graph.recompile()
+
+
+def test_with_unchanged_weights_in_bf16_gspo_clips_nothing():
+    policy, batch = learner(tiny_model("qwen3"), plan="budget", dtype=torch.bfloat16), awkward_batch()
+    compiled(policy, Backend(rounding_otherwise_without_gradients))
+    loss = partial(policy_loss, cfg=PolicyLossConfig(ratio="sequence", clip_low=3e-4, clip_high=4e-4))
+    for sign in (1, -1):  # a ratio is clipped only on its advantage's side
+        columns = {"weights": token_weights(batch.loss_mask), "advantages": torch.full((12,), sign)}
+        assert policy.update(batch, loss, old=policy.score(batch), **columns).metrics["clip_fraction"] == 0
+
+
+def test_scoring_and_checkpointing_keep_nothing_of_attention():
+    policy, batch, alive = learner(tiny_model()), awkward_batch(), []
+    compiled(policy)
+    policy.weights.module.register_forward_hook(lambda *_: alive.append(len(opaque_op._graphs)))
+    before = len(opaque_op._graphs)
+    policy.score(batch)
+    policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+    checkpoint_blocks(policy.weights.module)
+    policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+    assert [count - before for count in (*alive, len(opaque_op._graphs))] == [0, 2, 0, 0]
+
+
+def test_a_block_that_compiles_wrongly_is_refused():
+    with pytest.raises(Unsupported, match=r"its output is .* off eager mode's"):
+        compiled(learner(tiny_model()), Backend(partial(scale_outputs, factor=1.05)))
+
+
+def test_a_wrong_gradient_is_refused(monkeypatch):
+    def halving(results, arguments, fresh=opaque_op._fresh):
+        is_backward = torch._C._current_graph_task_id() != -1
+        return fresh([each / 2 if is_backward else each for each in results], arguments)
+
+    monkeypatch.setattr(opaque_op, "_fresh", halving)
+    with pytest.raises(Unsupported, match=r"its gradient is .* off eager mode's"):
+        compiled(learner(tiny_model()))
+
+
+def test_a_fault_behind_loras_zeros_is_refused_and_the_zeros_stay():
+    def detach_down_projections(graph):
+        for node in graph.graph.find_nodes(op="placeholder"):
+            if "lora_a" in node.name.lower():
+                with graph.graph.inserting_before(next(iter(node.users))):
+                    detached = graph.graph.call_method("detach", (node,))
+                node.replace_all_uses_with(detached, lambda user, detached=detached: user is not detached)
+        graph.recompile()
+
+    add_lora(model := tiny_model(), LoraConfig(rank=2), seed=0)
+    policy = learner_of(Policy(model, FusedHead()), Layout("packed"))
+    with pytest.raises(Unsupported, match="its gradient"):
+        compiled(policy, Backend(detach_down_projections))
+    assert not any(each.any() for name, each in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize(("rerouting", "is_refused"), [([0], False), ([0, 1, 2], True)])
+def test_a_mixture_is_refused_only_if_most_of_its_blocks_differ(rerouting, is_refused):
+    def other_experts_when_compiled(router, _, output):
+        return (*output[:2], (output[2] + router.shift) % 6) if torch.compiler.is_compiling() else output
+
+    policy = learner(tiny_model("mixtral", num_hidden_layers=3, **balancing.SIX))
+    for number, block in enumerate(policy.weights.module.model.model.layers):
+        block.mlp.gate.shift = torch.tensor(int(number in rerouting))
+        block.mlp.gate.register_forward_hook(other_experts_when_compiled)
+    with pytest.raises(Unsupported, match="off eager mode's") if is_refused else nullcontext():
+        compiled(policy)
+
+
+def test_a_block_that_compiles_for_each_length_is_refused():
+    policy = learner(tiny_model())
+    mlp = policy.weights.module.model.model.layers[0].mlp
+    mlp.register_forward_hook(lambda _, __, output: output + 0 * sum(range(output.shape[1])))
+    with pytest.raises(Unsupported, match="each new length"):
+        compiled(policy)
+
+
+def test_a_recurrence_that_padless_does_not_run_is_refused_before_any_tracing():
+    start = checked(tiny_model("mamba", state_size=4))
+    with pytest.raises(Unsupported, match="loop over tokens"):
+        compiled(learner_of(start.policy, start.layout), Backend(lambda _: 1 / 0))
+
+
+def test_a_head_that_compiles_wrongly_runs_eagerly_and_says_so(caplog):
+    def change(graph):
+        if "log_softmax" in graph.code:
+            scale_outputs(graph, 1.1)
+
+    compiled(policy := learner(model := tiny_model()), Backend(change))
+    assert_exact(policy, model, awkward_batch())
+    assert "The head runs eagerly" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("updates", "tokens", "repays"),
+    [(100, 16384, False), (1000, 16384, True), (1000, 100, False), (5000, 100, True)],
+)
+def test_compiling_repays_on_many_tokens_or_many_updates(updates, tokens, repays):
+    config = tiny_model("qwen3").config
+    config.hidden_size, config.num_hidden_layers = 1024, 28
+    assert compiling.is_worth_compiling(config, updates, tokens) == repays
+
+
+def test_two_ranks_equal_the_oracle_under_fsdp():
+    shown = finish(ForkedRanks([sys.executable, "-m", "tests.kernels.test_compile"], ROOT, 2)).stdout
+    assert shown.split() == ["dense", "hybrid", "mixture"] * 2
+
+
+def check_on_this_rank(kind):
+    """The dense model trains adapters, and the hybrid's weights stay gathered."""
+    model = (
+        balancing.stock() if kind == "mixture" else tiny_model({"dense": "qwen3", "hybrid": "qwen3_5"}[kind])
+    )
+    base = copy.deepcopy(model)
+    if kind == "dense":
+        add_lora(model, LoraConfig(rank=2), seed=0)
+        shaken(model)
+    module, backend, batch = Policy(copy.deepcopy(model), FusedHead()), Backend(), random_trie(1)
+    module.attention, module.compiler = CPU_FLASH, Compiler(module, backend)
+    weights = ShardedModel(module, ranks(), torch.float32, cpu_offload=False)
+    weights.keep_gathered(kind == "hybrid")
+    optimizer = Optimizer(weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
+    policy = Learner(weights, Planner("shared_prefix", 9, ranks=2), Layout("packed"), optimizer)
+    loss = oracle.sft(model, batch.sequences)
+    if kind == "mixture":
+        policy.router_loss = RouterLoss(balancing.routers(model.config), weights)
+        aux_loss = oracle.load_balancing(model, batch.sequences)
+        loss = loss + balancing.COEFFICIENT * (aux_loss - aux_loss.detach())
+    check_compiled(weights, policy.layout, most_tokens=40, longest=2048)
+    torch.testing.assert_close(policy.score(batch), logprobs(model, batch), atol=2e-4, rtol=0)
+    update = policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+    moments = optimizer.state()  # without momentum, the first is the gradient
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    gradients = {
+        n: unshard_tensor(moments[f"exp_avg/model.{n}"], ranks().device, torch.float32) for n in trained
+    }
+    assert_matches(update, gradients, loss, trained)
+    assert update.padding.repeated > 0 and backend.blocks == 1 + (kind == "hybrid")
+    if kind == "dense":
+        with without_adapters(module):
+            torch.testing.assert_close(policy.score(batch), logprobs(base, batch), atol=2e-4, rtol=0)
+
+
+if __name__ == "__main__":
+    for kind in ("dense", "hybrid", "mixture"):
+        check_on_this_rank(kind)
+        print(kind)
+    ranks().leave()

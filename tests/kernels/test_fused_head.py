@@ -1,0 +1,108 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from padless.batch import Batch
+from padless.kernels import fused_head
+from padless.kernels.attention import Unsupported, attention_forward
+from padless.kernels.fused_head import FusedHead
+from padless.losses import sft_loss, token_weights
+from tests.building import learner, ranks, sequence
+from tests.tiny import tiny_model
+
+
+@pytest.mark.parametrize(
+    "extra", [{"position_bias": torch.zeros(2)}, {"dropout": 0.1}, {"attention_mask": torch.zeros(1)}]
+)
+def test_attention_refuses_what_it_does_not_implement(extra):
+    states = torch.zeros(3, 1, 2, 1, 4)
+    with pytest.raises(Unsupported, match=next(iter(extra))):
+        attention_forward(nn.Module(), *states, padless=lambda *_: None, **extra)
+
+
+@pytest.mark.parametrize("settings", [FusedHead(), FusedHead(scale=0.5), FusedHead(scale=2.0, cap=1.5)])
+def test_the_head_in_several_chunks_equals_full_logits(settings, monkeypatch):
+    monkeypatch.setitem(fused_head.CHUNK_LOGITS, "cpu", 3 * 20)
+    torch.manual_seed(0)
+    linear, hidden, targets = (
+        nn.Linear(6, 20),
+        torch.randn(10, 6, requires_grad=True),
+        torch.randint(20, (10,)),
+    )
+    logits = linear(hidden) * settings.scale
+    logits = settings.cap * torch.tanh(logits / settings.cap) if settings.cap else logits
+    expected = (logits / 0.7).log_softmax(-1)[range(10), targets]
+    actual, inputs, pull = (
+        settings.logprobs(linear, hidden, targets, 0.7),
+        [hidden, *linear.parameters()],
+        torch.randn(10),
+    )
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(actual, inputs, pull), torch.autograd.grad(expected, inputs, pull)
+    )
+
+
+def test_temperature_divides_the_logits():
+    linear = nn.Linear(1, 2, bias=False)
+    linear.weight.data = torch.tensor([[0.0], [math.log(3)]])
+    assert FusedHead().logprobs(linear, torch.ones(1, 1), torch.tensor([1]), 0.5).item() == pytest.approx(
+        math.log(0.9)
+    )
+
+
+@pytest.mark.parametrize("name", ["llama", "windowed"])
+def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(name, monkeypatch):
+    monkeypatch.setitem(fused_head.CHUNK_LOGITS, ranks().device.type, 100 * 300)
+    sizes = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.extend(leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+            return result
+
+    policy, batch = learner(tiny_model(name)), Batch.of([[sequence([1] * 1000, [x] * 1000) for x in (2, 3)]])
+    with Watching():
+        policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
+    assert 3000 * 32 <= max(sizes) < 2000 * 300
+
+
+def head_products(settings, monkeypatch, trains=True):
+    """The rows of the products with the head's weight or into its gradient, over the 12 positions."""
+    rows = []
+    for name in ("linear", "weight_gradient"):
+        real = getattr(fused_head.products, name)
+        monkeypatch.setattr(
+            fused_head.products, name, lambda x, *rest, real=real: rows.append(len(x)) or real(x, *rest)
+        )
+    linear, hidden = nn.Linear(6, 20).requires_grad_(trains), torch.randn(12, 6, requires_grad=True)
+    settings.logprobs(linear, hidden, torch.arange(12), 1.0).sum().backward()
+    return sum(rows) / 12
+
+
+@pytest.mark.parametrize(
+    ("keeps", "trains", "products"), [(True, True, 3), (False, True, 3.75), (False, False, 2)]
+)
+def test_the_head_runs_no_product_that_it_does_not_need(keeps, trains, products, monkeypatch):
+    assert head_products(FusedHead(keeps_all_chunks=keeps, chunk_rows=3), monkeypatch, trains) == products
+
+
+def test_the_heads_gradient_adds_up_in_fp32():
+    """Past 256 equal parts, bf16 can add no more of them."""
+    torch.manual_seed(0)
+    linear, hidden = nn.Linear(6, 20).bfloat16(), torch.randn(1, 6).bfloat16()
+
+    def gradients(count):
+        logprobs = FusedHead(chunk_rows=1).logprobs(
+            linear, hidden.expand(count, -1), torch.full((count,), 3), 1.0
+        )
+        return [
+            each.float() / count for each in torch.autograd.grad(logprobs.sum(), list(linear.parameters()))
+        ]
+
+    torch.testing.assert_close(gradients(600), gradients(1), rtol=0.02, atol=0)

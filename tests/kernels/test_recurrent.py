@@ -1,0 +1,206 @@
+"""Convolutions and scans over a trie, within a pass and across passes."""
+
+import copy
+import sys
+from functools import cache, partial, wraps
+
+import numpy as np
+import pytest
+import torch
+
+from padless.batch import Batch
+from padless.config import LoraConfig
+from padless.errors import UserError
+from padless.kernels.fused_head import FusedHead
+from padless.kernels.recurrent import delta_rule
+from padless.kernels.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
+from padless.kernels.recurrent.segment_recurrence import batch_runs, split_into_runs
+from padless.kernels.segment_attention import CPU_FLASH
+from padless.kernels.select_kernels import PACKING
+from padless.layout.inputs import Layout
+from padless.losses import sft_loss, token_weights, value_loss
+from padless.model.blocks import checkpoint_blocks
+from padless.model.lora import add_lora
+from padless.model.scorers import Critic, Policy
+from padless.selftest import oracle
+from tests.building import assert_matches, checked, gradients_of, learner_of, random_trie, sequence
+from tests.test_passes import pair_case
+from tests.tiny import DELTA, HYBRIDS, tiny_model
+
+SHARED = Layout("shared_prefix")
+KINDS = ("lfm2", "qwen3_5", "granite4")  # a convolution alone, and each of the scans
+stock = cache(tiny_model)
+
+
+def unchecked(scorer, budget, checkpointed=False):
+    scorer.attention = CPU_FLASH
+    if checkpointed:
+        checkpoint_blocks(scorer)
+    return learner_of(scorer, SHARED, budget)
+
+
+def long_trie():
+    """Branches near each other and far apart, siblings of like and unlike lengths, and a scan in pieces."""
+    rng = np.random.default_rng(0)
+    trunk, other = (rng.integers(1, 300, count).tolist() for count in (330, 25))
+    starts = [trunk, trunk[:3], trunk[:270], trunk[:271], trunk[:275], trunk[:300], other, other[:20]]
+    rows = [start + rng.integers(1, 300, rng.integers(1, 40)).tolist() for start in starts]
+    return Batch.of([[sequence(row[:2], row[2:]) for row in rows]])
+
+
+def few_branches(seed):
+    return Batch.of([random_trie(seed).sequences[:5]])
+
+
+def assert_sft_matches(policy, model, batch, expected=None):
+    result = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    assert_matches(*result, oracle.sft(model, batch.sequences) if expected is None else expected, trained)
+    assert result[0].padding.repeated > 0 or policy.planner.max_tokens > 1000
+
+
+@pytest.mark.parametrize(("name", "budget"), list(zip(HYBRIDS, (2, 3, 12, 4, 9), strict=True)))
+def test_random_tries_equal_the_oracle(name, budget):
+    model = stock(name)
+    batch, loss, columns, expected = pair_case(model, seed=budget)
+    policy = unchecked(Policy(copy.deepcopy(model), FusedHead()), budget)
+    update, gradients = gradients_of(policy, batch, loss, **columns)
+    assert_matches(update, gradients, expected, dict(model.named_parameters()))
+    assert update.padding.repeated > 0
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+def test_long_branches_equal_the_oracle(name):
+    model, batch = stock(name), long_trie()
+    expected = oracle.sft(model, batch.sequences)
+    for budget in (150, 10_000):
+        assert_sft_matches(
+            unchecked(Policy(copy.deepcopy(model), FusedHead()), budget), model, batch, expected
+        )
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_every_adapter_trains_through_checkpointed_blocks(name):
+    model = tiny_model(name)
+    add_lora(model, LoraConfig(rank=2), seed=0)
+    for path, parameter in model.named_parameters():
+        if "lora_B" in path:
+            parameter.data.normal_(std=0.1)
+        if name in KINDS and ".layers.0." in path:  # its states then need no gradient
+            parameter.requires_grad_(False)
+    policy = unchecked(Policy(copy.deepcopy(model), FusedHead()), 9, checkpointed=True)
+    assert_sft_matches(policy, model, few_branches(1))
+
+
+@pytest.mark.filterwarnings("ignore:LoRA adapter added to ConvNd")
+def test_an_adapter_on_a_convolution_is_refused():
+    with pytest.raises(UserError, match=r"reads the weight of .*conv1d directly"):
+        add_lora(tiny_model("qwen3_5"), LoraConfig(rank=56, target_modules=["conv1d"]), seed=0)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_critic_equals_the_oracle(name):
+    model, batch, critic = stock(name), few_branches(2), Critic(tiny_model(name), seed=0)
+    head = {n: getattr(critic, n).detach().clone().requires_grad_() for n in ("value_weight", "value_bias")}
+    values = [oracle.values(model, *head.values(), member) for member in batch.sequences]
+    returns = [torch.linspace(-1, 1, len(row)) for row in values]
+    result = gradients_of(
+        unchecked(critic, 9, checkpointed=True),
+        batch,
+        partial(value_loss, clip=10.0),
+        weights=token_weights(batch.loss_mask),
+        old=batch.column(row.detach() for row in values),
+        returns=batch.column(returns),
+    )
+    expected = (torch.cat(values) - torch.cat(returns)).square().mean() / 2
+    assert_matches(*result, expected, dict(model.base_model.named_parameters()) | head)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("lfm2_moe", {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}),
+        ("qwen3_5_moe_text", DELTA | {"shared_expert_intermediate_size": 16}),
+        ("falcon_h1", {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_d_ssm": 64, "mamba_chunk_size": 16}),
+    ],
+)
+def test_relatives_pass_the_start_up_check(name, changes):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    model = tiny_model(name, **changes, **experts)
+    start = checked(model)
+    assert not start.checks.refused
+    assert_sft_matches(learner_of(start.policy, start.layout, 9), model, few_branches(3))
+
+
+def replace_function(monkeypatch, model, name, make):
+    """As if a kernel package had been installed: transformers keeps its plain function as `__wrapped__`."""
+    file = sys.modules[type(model).__module__]
+    monkeypatch.setattr(file, name, make(getattr(file, name)))
+
+
+def assert_falls_back(model, reason):
+    start = checked(model)
+    assert start.policy.recurrence == PLAIN_TORCH and reason in start.checks.refused[FAST_KERNELS]
+    assert_sft_matches(learner_of(start.policy, start.layout, 9), model, few_branches(4))
+
+
+@pytest.mark.parametrize("fault", ["first", "last"])
+def test_a_kernel_that_loses_a_states_gradient_gives_way(fault, monkeypatch):
+    def faulty(plain):
+        def kernel(*args, initial_states, **kwargs):
+            if fault == "first" and initial_states is not None:
+                initial_states = initial_states.detach()
+            result = plain(*args, initial_states=initial_states, **kwargs)
+            return (result[0], result[1].detach()) if fault == "last" and type(result) is tuple else result
+
+        return kernel
+
+    model = stock("granite4")
+    with monkeypatch.context() as patch:
+        replace_function(patch, model, "mamba2_chunk_scan", lambda plain: wraps(plain)(faulty(plain)))
+        assert_falls_back(model, "gradient")
+    replace_function(monkeypatch, model, "mamba2_chunk_scan", faulty)  # with nothing to fall back on
+    start = checked(model)
+    assert start.layout.name == "per_microbatch" and "gradient" in start.checks.refused[PACKING]
+
+
+def test_the_cpus_delta_rule_gives_way_too(monkeypatch):
+    monkeypatch.setattr(delta_rule._OverChunks, "backward", staticmethod(lambda *_: 1 / 0))
+    assert_falls_back(stock("qwen3_5"), "ZeroDivisionError")
+
+
+def test_only_a_packed_pass_is_intercepted(monkeypatch):
+    model, batch, fused = tiny_model("granite4").train(), random_trie(5), []
+    replace_function(
+        monkeypatch, model, "mamba2_split_conv1d_scan_combined", lambda _: lambda *a, **k: fused.append(1)
+    )
+    policy = copy.deepcopy(Policy(model, FusedHead()))
+    packed = policy(SHARED(batch))
+    assert not fused
+    torch.testing.assert_close(policy(Layout("per_microbatch")(batch)), packed, atol=2e-4, rtol=0)
+    assert len(fused) == 2
+
+
+def test_many_short_replies_keep_no_more_for_backward_than_one_long_one():
+    model = tiny_model("qwen3_5", linear_key_head_dim=64, linear_value_head_dim=64)
+
+    def kept_bytes(replies):
+        policy, storages = Policy(copy.deepcopy(model), FusedHead()), {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            policy(SHARED(Batch.of([[sequence([1] * 20, reply) for reply in replies]])))
+        return sum(storages.values())
+
+    assert kept_bytes([[token, 1] for token in range(2, 102)]) < kept_bytes([[2] * 200])
+
+
+def test_samples_that_start_alike_share_one_call_after_their_prompts():
+    prompt, rng = list(range(100)), np.random.default_rng(0)
+    replies = [[*rng.integers(2, size=4), *rng.integers(300, size=length)] for length in range(30, 46)]
+    segments = SHARED(Batch.of([[sequence(prompt, reply) for reply in replies]])).segments
+    runs = split_into_runs(sorted(segments, key=lambda segment: segment.own.start), ends=())
+    assert [len(call) for call in batch_runs(runs, call_cost=24)] == [1, 16]

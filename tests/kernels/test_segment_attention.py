@@ -1,0 +1,237 @@
+"""Each kernel against attention written out, on one row and across passes."""
+
+from contextlib import contextmanager, nullcontext
+from itertools import accumulate, pairwise
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from padless.kernels import sdpa_attention, segment_attention, varlen_plan
+from padless.kernels.attention import AttentionOptions
+from padless.kernels.prefix_cache import PrefixCache
+from padless.kernels.segment_attention import CPU_FLASH, MAX_KEY_COPIES, PORTABLE, VARLEN, SegmentAttention
+from padless.layout.inputs import Layout
+from padless.layout.microbatch import Segment
+from tests.building import awkward_batch, random_trie
+from tests.pretend_gpu import Card, flash
+
+CPU = torch.device("cpu")
+CASES = [
+    *((VARLEN, window, None, sinks) for window in (None, 4) for sinks in (False, True)),
+    *((CPU_FLASH, window, None, sinks) for window in (None, 4, 100) for sinks in (False, True)),
+    *((PORTABLE, window, cap, False) for window in (None, 1, 4) for cap in (None, 1.5)),
+    (PORTABLE, None, 1.5, True),
+]
+
+
+def written_out(query, key, value, options):
+    """`[heads, tokens, dim]`, with the queries at the end of the keys."""
+    key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
+    scores = query @ key.mT * options.scale
+    if options.softcap:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    places = torch.arange(key.shape[1])
+    behind = places[-query.shape[1] :, None] - places
+    weights = scores.exp() * ((behind >= 0) & (behind < (options.window or 10**9)))
+    sinks = 0 if options.sinks is None else options.sinks.exp()[:, None, None]
+    return weights / (weights.sum(-1, keepdim=True) + sinks) @ value
+
+
+@pytest.fixture
+def case(request, monkeypatch):
+    """A kernel and its options, with chunks and groups so small that a tiny row has several."""
+    kernel, window, cap, sinks = request.param
+    monkeypatch.setattr(sdpa_attention, "QUERY_CHUNK", 5)
+    monkeypatch.setattr(segment_attention, "MAX_KEY_COPIES", 1)
+    monkeypatch.setattr(varlen_plan, "COPIES_A_QUERY", 0.5)
+    monkeypatch.setattr(varlen_plan, "COPIES_A_CALL", 1)
+    torch.manual_seed(0)
+    with flash_in_fp32() if kernel == VARLEN else nullcontext():
+        yield (
+            kernel,
+            AttentionOptions(0.3, window, cap, torch.randn(4, requires_grad=True) if sinks else None),
+        )
+
+
+@contextmanager
+def flash_in_fp32():
+    """The pretend GPU's FlashAttention, in a precision that the real one lacks and that hides no fault."""
+    with (
+        flash.installed(Card()),
+        mock.patch.object(flash, "ITEM_SIZE", 4),
+        mock.patch.object(segment_attention, "FLASH_DTYPES", {torch.float32}),
+    ):
+        yield
+
+
+def states_of(width, dtype=torch.float32):
+    return [torch.randn(1, heads, width, 8).to(dtype).requires_grad_() for heads in (4, 2, 2)]
+
+
+def expected_of(segments, states, options):
+    query, key, value = (x[0] for x in states)
+    parts = [written_out(query[:, s.own], key[:, s.path], value[:, s.path], options) for s in segments]
+    return torch.cat(parts, dim=1).transpose(0, 1)[None]
+
+
+def trained(states, options):
+    return states if options.sinks is None else [*states, options.sinks]
+
+
+@pytest.mark.parametrize("share", [False, True])
+@pytest.mark.parametrize("case", CASES, indirect=True, ids=str)
+def test_each_kernel_equals_attention_over_each_whole_sequence(case, share):
+    kernel, options = case
+    segments = [
+        segment
+        for segment in Layout("shared_prefix" if share else "packed")(awkward_batch()).segments
+        if segment.own
+    ]
+    segments.sort(key=lambda segment: segment.own.start)
+    states = states_of(segments[-1].own.stop)
+    expected = expected_of(segments, states, options)
+
+    actual = SegmentAttention(segments, CPU, kernel)(*states, options)
+    upstream, inputs = torch.randn_like(expected), trained(states, options)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(actual, inputs, upstream), torch.autograd.grad(expected, inputs, upstream)
+    )
+
+
+@pytest.mark.parametrize("case", CASES, indirect=True, ids=str)
+def test_each_kernel_gives_the_same_in_three_passes(case):
+    kernel, options = case
+    a, b, c, d, e, f = (range(*ends) for ends in pairwise(accumulate([0, 7, 1, 2, 6, 1, 3])))
+    tree = {a: (), b: (a,), c: (a, b), d: (a, b, c), e: (a, b, c, d[:2]), f: (a,)}
+    states, store = states_of(f.stop), {}
+    expected = expected_of([Segment(*node) for node in tree.items()], states, options)
+    upstream = torch.randn_like(expected)
+
+    def run(nodes, past, kept):
+        row = slice(nodes[0].start, nodes[-1].stop)
+
+        def placed(span):
+            shift = row.stop - row.start if span in past else -row.start
+            return range(span.start + shift, span.stop + shift)
+
+        segments = [Segment(placed(node), tuple(map(placed, tree[node]))) for node in nodes]
+        carry = PrefixCache(*({span: placed(span) for span in spans} for spans in (past, kept)), store)
+        actual = SegmentAttention(segments, CPU, kernel, carry)(*(x[:, :, row] for x in states), options)
+        torch.testing.assert_close(actual, expected[:, row])
+        if torch.is_grad_enabled():
+            actual.backward(upstream[:, row])
+
+    passes = [([a, b], [], [a, b]), ([c], [a, b], [c]), ([d, e, f], [a, b, c], [])]
+    with torch.no_grad():
+        for each in passes[:2]:
+            run(*each)
+    for each in reversed(passes):
+        run(*each)
+    inputs = trained(states, options)
+    torch.testing.assert_close(
+        [x.grad for x in inputs], list(torch.autograd.grad(expected, inputs, upstream))
+    )
+
+
+def reading_a_past(kernel, options, readers, dtype=torch.float32):
+    """Keeps 1,000 tokens. Gives the attention of a pass whose two-token segments read them, and the store."""
+    store, past = {}, range(2 * readers, 2 * readers + 1000)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        first = SegmentAttention(
+            [Segment(range(1000), ())], CPU, kernel, PrefixCache({}, {0: range(1000)}, store)
+        )
+        first(*states_of(1000, dtype), options)
+    segments = [Segment(range(2 * n, 2 * n + 2), (past,)) for n in range(readers)]
+    return SegmentAttention(segments, CPU, kernel, PrefixCache({0: past}, {}, store)), store
+
+
+@pytest.mark.parametrize("kernel", [CPU_FLASH, PORTABLE])
+def test_no_copy_of_the_past_is_saved_for_backward(kernel):
+    (attend, store), saved = reading_a_past(kernel, AttentionOptions(0.3), readers=3), []
+    with saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        attend(*states_of(6), AttentionOptions(0.3))
+    large = {tensor.data_ptr() for tensor in saved if tensor.numel() >= 1000}
+    assert large == {kept.tensor.data_ptr() for kept in store[0].values()}
+
+
+@pytest.mark.parametrize(("window", "calls", "kept"), [(None, 34, 1000), (10, 1, 9)])
+def test_copies_are_bounded_and_a_window_keeps_and_copies_only_what_it_reaches(
+    window, calls, kept, monkeypatch
+):
+    (attend, store), copied = reading_a_past(PORTABLE, AttentionOptions(0.3, window), readers=100), []
+
+    def counting(group, query, key, *rest, portable=sdpa_attention.portable):
+        copied.append(key.shape[2])
+        return portable(group, query, key, *rest)
+
+    monkeypatch.setattr(sdpa_attention, "portable", counting)
+    attend(*states_of(200), AttentionOptions(0.3, window))
+    assert (len(copied), sum(copied)) == (calls, 100 * (kept + 2))
+    assert max(copied) <= MAX_KEY_COPIES * 200
+    assert [each.tensor.shape[2] for each in store[0].values()] == [kept, kept]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "window", "copies"),
+    [(PORTABLE, None, 0), (VARLEN, 500, 0), (VARLEN, 500, 1000), (VARLEN, None, 0)],
+)
+def test_the_gradients_of_many_readers_add_up_in_fp32(kernel, window, copies, monkeypatch):
+    monkeypatch.setattr(segment_attention, "MAX_KEY_COPIES", copies)
+    sums = []
+    for readers in (1, 300):  # past 256, bf16 can no longer add one more of the same
+        with flash.installed(Card()):
+            attend, store = reading_a_past(
+                kernel, options := AttentionOptions(0.3, window), readers, torch.bfloat16
+            )
+            attend(
+                *(x.repeat(1, 1, readers, 1) for x in states_of(2, torch.bfloat16)), options
+            ).sum().backward()
+        sums.append([kept.gradient.float() / readers for kept in store[0].values()])
+    for one, many in zip(*sums):
+        assert (one - many).norm() < 0.02 * one.norm()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_flash_equals_attention_over_each_whole_sequence_however_prefixes_are_divided(seed, monkeypatch):
+    monkeypatch.setattr(varlen_plan, "COPIES_A_QUERY", [0.01, 0.3, 1][seed % 3])
+    monkeypatch.setattr(varlen_plan, "COPIES_A_CALL", 1)
+    segments = [each for each in Layout("shared_prefix")(random_trie(seed)).segments if each.own]
+    segments.sort(key=lambda segment: segment.own.start)
+    torch.manual_seed(seed)
+    states, options = states_of(segments[-1].own.stop), AttentionOptions(0.3)
+    upstream = torch.randn_like(expected := expected_of(segments, states, options))
+    with flash_in_fp32():
+        actual = SegmentAttention(segments, CPU, VARLEN)(*states, options)
+        gradients = torch.autograd.grad(actual, states, upstream)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected, states, upstream))
+
+
+def test_flash_reads_a_long_prefix_in_place_once_for_all_its_readers(monkeypatch):
+    calls = []
+
+    def recording(card, query, key, *rest, forward=flash.forward, **options):
+        calls.append((len(query), len(key), key.data_ptr()))
+        return forward(card, query, key, *rest, **options)
+
+    monkeypatch.setattr(flash, "forward", recording)
+    with flash_in_fp32():
+        attend, store = reading_a_past(VARLEN, AttentionOptions(0.3), readers=100)
+        calls.clear()
+        attend(*(states := states_of(200)), AttentionOptions(0.3)).sum().backward()
+    assert calls == [(200, 200, states[1].data_ptr()), (200, 1000, store[0][None, "key"].tensor.data_ptr())]
+
+
+def test_layers_are_told_apart_by_their_modules_and_shared_keys_are_kept_once():
+    store, modules = {}, [nn.Module() for _ in range(3)]
+    attend = SegmentAttention([Segment(range(4), ())], CPU, CPU_FLASH, PrefixCache({}, {0: range(4)}, store))
+    shared = states_of(4)
+    with torch.no_grad():
+        for module, states in zip(modules, (shared, states_of(4), shared)):
+            attend(*states, AttentionOptions(0.3, module=module))
+    assert list(store[0]) == [(module, name) for module in modules[:2] for name in ("key", "value")]

@@ -1,0 +1,71 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from padless.batch import Batch
+from padless.layout.inputs import Layout, restore_rows
+from padless.layout.microbatch import LAYOUTS
+from tests.building import awkward_batch, sequence
+from tests.layout.strategies import batches
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(batches(), st.sampled_from(LAYOUTS), st.booleans(), st.data())
+def test_laying_out_and_restoring_returns_each_response(batch, name, pad_left, data):
+    rows = data.draw(st.lists(st.sampled_from(range(len(batch))), min_size=1, unique=True))
+    microbatch = batch.select(rows)
+    inputs = Layout(name, 0, pad_left)(microbatch)
+
+    def column(per_prediction):
+        return restore_rows(per_prediction[inputs.prediction_of] + 1, batch, rows)[1].tolist()
+
+    targets, positions = column(inputs.targets), column(inputs.position_ids.flatten()[inputs.predictors])
+    previous = column(inputs.input_ids.flatten()[inputs.predictors])
+    for row, member in enumerate(microbatch.sequences):
+        pads, start = [0] * (batch.width - len(member.response)), member.prompt_length
+        assert targets[row] == pads + (member.response + 1).tolist()
+        assert previous[row] == pads + (member.tokens[start - 1 : -1] + 1).tolist()
+        assert positions[row] == pads + list(range(start, len(member.tokens)))
+    if name == "per_microbatch":
+        assert inputs.input_ids.shape == (
+            len(rows),
+            max(len(member.tokens) for member in microbatch.sequences),
+        )
+    if name == "global":
+        assert inputs.input_ids.shape == (len(rows), max(len(member.tokens) for member in batch.sequences))
+    for segment, member in zip(inputs.segments or (), microbatch.sequences):
+        assert inputs.input_ids[0, segment.path].tolist() == member.tokens.tolist()
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_an_eos_that_is_also_the_pad_is_a_target(name):
+    inputs = Layout(name, pad_id=0)(Batch.of([[sequence([9], [5, 6, 0])], [sequence([8] * 6, [7])]]))
+    assert inputs.targets[inputs.prediction_of].tolist() == [5, 6, 0, 7]
+
+
+def test_a_loss_mask_changes_no_length():
+    masks = ([0, 0, 1], [1, 0, 1], [0, 0, 0])
+    batch = Batch.of([[sequence([1], [2, 3, 4], mask) for mask in masks], [sequence([1], [2] * 4)]])
+    assert batch.response_lengths.tolist() == [3, 3, 3, 4]
+    assert batch.loss_mask.int().tolist() == [*([0, *mask] for mask in masks), [1] * 4]
+
+
+def test_a_critic_that_returns_its_position():
+    batch = Batch.of([[sequence([7, 8, 9], [5, 6])]])
+    inputs = Layout("packed")(batch)
+    assert restore_rows(inputs.position_ids[0, inputs.predictors], batch, [0])[1].tolist() == [[2, 3]]
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_an_empty_microbatch_is_refused(name):
+    empty = awkward_batch().select([])
+    with pytest.raises(ValueError, match="empty microbatch"):
+        Layout(name)(empty)
+    with pytest.raises(ValueError, match="empty microbatch"):
+        restore_rows(torch.zeros(0), empty, [])
+
+
+def test_outputs_of_the_wrong_rank_are_refused():
+    with pytest.raises(ValueError, match=r"one output a response token, \(2,\), not \(1, 2\)"):
+        restore_rows(torch.zeros(1, 2), Batch.of([[sequence([1], [2, 3])]]), [0])

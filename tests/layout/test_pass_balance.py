@@ -1,0 +1,123 @@
+"""Under FSDP a pass lasts as long as its fullest rank, so ranks' passes should be level."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from padless.batch import Batch
+from padless.layout import plan as planning
+from padless.layout.limits import FORWARD_COST
+from padless.layout.padding_stats import PaddingStats
+from padless.layout.pass_balance import PASS_COST
+from padless.layout.plan import Planner
+from tests.building import sequence
+
+SHAPES = {
+    "sft": {"prompts": 128, "replies": 1, "prompt": 8, "cap": 4096},
+    "grpo": {"prompts": 64, "replies": 8, "prompt": 150},
+    "dpo": {"prompts": 128, "replies": 2, "prompt": 300, "reply": 400},
+    "few-shot": {"prompts": 32, "replies": 8, "prompt": 80, "reply": 300, "header": 2000},
+    "documents": {"prompts": 32, "replies": 4, "prompt": 6000, "reply": 400},
+    "long tail": {"prompts": 256, "replies": 1, "prompt": 8, "reply": 1500, "cap": 7000},
+}
+
+
+def batch_of(prompts, replies, prompt, reply=900, cap=2048, header=0, seed=0):
+    rng = np.random.default_rng(seed)
+
+    def draw(count):
+        return rng.integers(0, 150_000, int(count)).tolist()
+
+    common = draw(header)
+    starts = [common + draw(prompt) for _ in range(prompts)]
+    groups = [
+        [sequence(start, draw(np.clip(rng.lognormal(np.log(reply), 0.5), 16, cap))) for _ in range(replies)]
+        for start in starts
+    ]
+    return Batch.of(groups, paired=replies == 2)
+
+
+def planner(budget, ranks=8, layout="shared_prefix"):
+    return Planner(layout, budget, ranks=ranks, hidden_size=4096)
+
+
+def costs(plan):
+    """[rank, pass]"""
+    cost = plan.planner.cost
+    return np.array(
+        [
+            [cost(each.microbatch.spans) * (1 if each.backward else FORWARD_COST) for each in own]
+            for own in plan.passes
+        ]
+    )
+
+
+def duration(plan):
+    return (costs(plan).max(axis=0) + PASS_COST).sum()
+
+
+def most_held(plan):
+    changes = [
+        [each.microbatch.is_held * each.microbatch.positions * (1 - 2 * each.backward) for each in own]
+        for own in plan.passes
+    ]
+    return np.cumsum(changes, axis=1).max()
+
+
+def numbers_by_rank(plan):
+    return [sorted(number for each in own for number in each.microbatch.ends) for own in plan.passes]
+
+
+@pytest.fixture
+def greedy(monkeypatch):
+    def plan(planner, batch):
+        with monkeypatch.context() as patch:
+            patch.setattr(planning, "is_levelled", lambda _: False)
+            return planner.plan(batch)
+
+    return plan
+
+
+@pytest.mark.parametrize("budget", [4864, 7024, 8192])
+@pytest.mark.parametrize("shape", ["sft", "grpo", "dpo", "few-shot"])
+def test_ranks_hardly_wait_in_the_fewest_passes_and_prefixes_stay_shared(shape, budget, greedy):
+    batch = batch_of(**SHAPES[shape])
+    plan = planner(budget).plan(batch)
+    assert costs(plan).max(axis=0).sum() < 1.02 * costs(plan).sum(axis=1).mean()
+    assert PaddingStats.of(plan).computed < 1.02 * PaddingStats.of(greedy(planner(budget), batch)).computed
+    sizes = np.array(
+        [[each.microbatch.positions * bool(each.microbatch.ends) for each in own] for own in plan.passes]
+    )
+    assert sizes.max() <= budget
+    assert sizes.any(axis=0).sum() <= np.ceil(1.03 * sizes.sum(axis=1).mean() / budget)
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(2, "shared_prefix"), (8, "packed"), (64, "shared_prefix")])
+def test_passes_are_level_on_any_number_of_ranks(ranks, layout):
+    plan = planner(8192, ranks, layout).plan(batch_of(**SHAPES["sft"] | {"prompts": 20 * ranks}))
+    assert costs(plan).max(axis=0).sum() < 1.01 * costs(plan).sum(axis=1).mean()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("shape", "most"), [("documents", 1), ("long tail", 0.9)])
+def test_with_held_prefixes_it_is_no_slower_than_greedy_filling_and_keeps_no_more(shape, most, seed, greedy):
+    batch = batch_of(**SHAPES[shape], seed=seed)
+    plan, before = planner(4864).plan(batch), greedy(planner(4864), batch)
+    assert duration(plan) <= most * duration(before)
+    assert 0 < most_held(plan) <= most_held(before)
+
+
+def test_another_models_plan_is_level_with_each_sequence_on_the_same_rank():
+    plan = planner(4864).plan(batch_of(**SHAPES["grpo"]))
+    other = plan.under(planner(8192))
+    assert numbers_by_rank(other) == numbers_by_rank(plan)
+    assert costs(other).max(axis=0).sum() < 1.02 * costs(other).sum(axis=1).mean()
+
+
+@pytest.mark.parametrize(
+    "change", [{"ranks": 1}, {"layout": "per_microbatch"}, {"sort": False}, {"max_tokens": None, "size": 4}]
+)
+def test_one_rank_padded_rows_and_a_chosen_order_or_size_are_not_regrouped(change, greedy):
+    batch, chosen = batch_of(**SHAPES["sft"]), replace(planner(4864), **change)
+    assert np.array_equal(costs(chosen.plan(batch)), costs(greedy(chosen, batch)))
