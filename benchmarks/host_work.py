@@ -40,7 +40,7 @@ from padless.learner import Learner
 from padless.logging.files import SAMPLES, RunFolder
 from padless.logging.memory import peak_memory_gib
 from padless.paths import recipe_file
-from padless.rewards import Score
+from padless.rewards.combined import Score
 from padless.rollout import Rollout, RolloutGenerator
 from padless.rollout.episode import EnvSpec
 from padless.rollout.exchange import pack_episodes

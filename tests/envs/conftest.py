@@ -2,7 +2,7 @@ import pytest
 
 from padless.config import EnvConfig
 from padless.envs import Environments
-from padless.rewards import RunContext
+from padless.envs.context import RunContext
 
 
 @pytest.fixture

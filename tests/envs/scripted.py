@@ -7,7 +7,7 @@ from padless.batch import Example
 from padless.config import DataConfig, RewardConfig, RolloutConfig
 from padless.data import TranscriptFactory
 from padless.parallel.ranks import Ranks
-from padless.rewards import load_rewards
+from padless.rewards.combined import load_rewards
 from padless.rollout import EnvSpec, RolloutGenerator
 from tests.building import sequence
 from tests.chat.episodes import chat_of

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from padless.envs import EnvironmentFailed
+from padless.envs.context import RunContext
 from padless.envs.environments import resolve_seed
 from padless.envs.tools import BrokenToolDetector, ToolCallCounts
-from padless.rewards import RunContext
 from tests.envs.helpers import results, started
 from tests.envs.scripted import MAX_LENGTH, play
 

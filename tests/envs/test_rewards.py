@@ -9,7 +9,7 @@ from accelerate.utils import set_seed
 from padless.batch import Completion, Turn
 from padless.config import RewardConfig
 from padless.errors import UserError
-from padless.rewards import Score, load_rewards
+from padless.rewards.combined import Score, load_rewards
 from tests.envs.helpers import example, started
 
 FILE = """

@@ -6,8 +6,8 @@ import pytest
 
 from padless.config import EnvConfig, validate
 from padless.envs import EnvironmentFailed, EnvResult
+from padless.envs.context import RunContext
 from padless.errors import UserError
-from padless.rewards import RunContext
 from tests.envs.helpers import PATIENCE, example, say, started
 
 ECHO = """

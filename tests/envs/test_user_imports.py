@@ -6,7 +6,7 @@ import pytest
 
 from padless.batch import Completion
 from padless.config import RewardConfig
-from padless.rewards import load_rewards
+from padless.rewards.combined import load_rewards
 from tests.envs.helpers import example, say, started
 
 GAME = """

@@ -1,7 +1,7 @@
 import pytest
 
 from padless.config import RewardConfig
-from padless.rewards import load_rewards
+from padless.rewards.combined import load_rewards
 
 
 @pytest.fixture

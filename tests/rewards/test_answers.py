@@ -2,8 +2,9 @@ import pytest
 
 from padless.chat.fields import VerbatimFloat
 from padless.config import RewardConfig
+from padless.envs.context import RunContext
 from padless.errors import UserError
-from padless.rewards import RunContext, load_rewards
+from padless.rewards.combined import load_rewards
 from tests.rewards.helpers import completion
 
 

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from padless.config import RewardConfig
 from padless.errors import UserError
-from padless.rewards import load_rewards
+from padless.rewards.combined import load_rewards
 from tests.rewards.helpers import completion
 from tests.tiny import CHAT_TEMPLATE, SHAPE, VOCABULARY, tiny_tokenizer
 

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from padless.config import RewardConfig, RunConfig
 from padless.errors import UserError
-from padless.rewards import Score, load_rewards
+from padless.rewards.combined import Score, load_rewards
 from tests.rewards.helpers import completion
 
 

@@ -1,7 +1,7 @@
 import pytest
 
+from padless.envs.context import RunContext
 from padless.errors import UserError
-from padless.rewards import RunContext
 from tests.rewards.helpers import completion
 
 

@@ -7,7 +7,8 @@ from transformers import AutoTokenizer
 
 from padless.batch import Completion, Example, Sequence, Turn
 from padless.config import RewardConfig
-from padless.rewards import RunContext, load_rewards
+from padless.envs.context import RunContext
+from padless.rewards.combined import load_rewards
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 HARMONY = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>{}"

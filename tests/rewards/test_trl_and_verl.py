@@ -8,8 +8,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from padless.batch import Completion, Example, Sequence
+from padless.envs.context import RunContext
 from padless.errors import UserError
-from padless.rewards import RunContext
 from tests.recipes.lab import lines, write_rows
 from tests.rewards.helpers import completion
 

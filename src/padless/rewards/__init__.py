@@ -1,6 +1,5 @@
-"""Text in, score out."""
+"""Rewards: the built-in ones, reward models and users' functions. `combined.load_rewards` builds them.
 
-from padless.envs.context import RunContext
-from padless.rewards.combined import Rewards, Score, load_rewards
-
-__all__ = ["Rewards", "RunContext", "Score", "load_rewards"]
+This file imports nothing. The math reward's worker process imports the package, and torch would add seconds
+to its start.
+"""

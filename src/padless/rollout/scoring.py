@@ -16,7 +16,7 @@ from padless.errors import UserError
 from padless.losses.advantages import equal_groups
 from padless.losses.sums import Mean, sum_metrics
 from padless.parallel.ranks import Ranks
-from padless.rewards import Rewards, Score
+from padless.rewards.combined import Rewards, Score
 from padless.rollout.missing_scores import apply_forfeits, drop_missing
 from padless.rollout.rollout import Rollout
 

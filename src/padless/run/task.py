@@ -15,10 +15,11 @@ from padless.config.parts import Part, naming
 from padless.data import Examples, TranscriptFactory
 from padless.data.files import has_csv_files
 from padless.envs import EnvironmentFailed, Environments
+from padless.envs.context import RunContext
 from padless.envs.tools import BrokenToolDetector
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
-from padless.rewards import Rewards, RunContext, load_rewards
+from padless.rewards.combined import Rewards, load_rewards
 from padless.rollout import EnvSpec, Rollout
 from padless.rollout.missing_scores import DroppedTaskCounter
 from padless.rollout.scoring import RewardFailed, ScoredRollout
