@@ -11,9 +11,8 @@ from pathlib import Path
 
 from padless.errors import UserError
 from padless.launch.torchrun import add_launch_arguments, launch
-from padless.logging.output import surviving_closed_pipes
 from padless.paths import bundled, recipe_file
-from padless.terminal import printable
+from padless.terminal import guard_stdout, printable
 
 EXAMPLES = """\
 A recipe takes Hydra overrides, and -m to sweep.
@@ -45,7 +44,7 @@ def main() -> None:
             words, vllm_flags = sys.argv[1:] or ["--help"], list[str]()
             if "--" in words and (words[0] == "serve" or any(word.startswith("--vllm") for word in words)):
                 words, vllm_flags = words[: words.index("--")], words[words.index("--") + 1 :]
-            with surviving_closed_pipes():
+            with guard_stdout():
                 _run(_parser(recipes).parse_args(words), vllm_flags)
     except UserError as error:
         sys.exit(f"Error: {printable(str(error))}")

@@ -11,7 +11,7 @@ class Diverged(UserError):
     """The loss, its gradient or the logits are no longer finite."""
 
 
-class UnfitDefault(UserError):
+class UnsuitableDefault(UserError):
     """A default does not suit the model. A resume would keep it, so the run must start again."""
 
 
@@ -19,7 +19,7 @@ class NoSignal(UserError):
     """Step after step has had nothing to teach the policy."""
 
 
-class CannotLog(UserError):
+class LogWriteError(UserError):
     """One of a run's logs could not be written, as on a full disk."""
 
 

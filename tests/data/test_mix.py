@@ -7,8 +7,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from padless.config import RunConfig, SamplerConfig, validate
-from padless.config.env import BUILT_IN_SETTINGS
-from padless.config.typed import typed
+from padless.config.env import BUILT_IN_ENVS
+from padless.config.tree import to_dataclass
 from padless.data import MixSampler
 from padless.errors import UserError
 from padless.launch.config import _on_top_of
@@ -26,7 +26,7 @@ SAMPLERS = ("shuffled", "sequential", "bucketed")
 def config(sources=None, sets=None, data=None, **sections):
     data = ({"source": "mix", "sources": sources} if sources is not None else {}) | (data or {})
     values = {"model": {"name_or_path": "none"}, "data": data, "eval": {"sets": sets or {}}}
-    validate(cfg := typed(RunConfig, values | sections))
+    validate(cfg := to_dataclass(RunConfig, values | sections))
     return cfg
 
 
@@ -112,7 +112,7 @@ def test_what_a_source_takes_from_the_run():
         None,
         "test",
     )
-    for name, settings in BUILT_IN_SETTINGS.items():
+    for name, settings in BUILT_IN_ENVS.items():
         assert OmegaConf.load(ROOT / f"conf/env/{name}.yaml").env == settings | {"path": f"builtin:{name}"}
 
 

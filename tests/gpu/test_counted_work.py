@@ -6,7 +6,7 @@ import torch
 
 from padless.batch import Batch, Sequence
 from padless.config import RunConfig
-from padless.config.run import MicrobatchConfig
+from padless.config.train import MicrobatchConfig
 from padless.losses import sft_loss, token_weights
 from padless.selftest.cost import Counter, CountingBackend, meta_ranks
 from padless.selftest.cost.learners import H100Run

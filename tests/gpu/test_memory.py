@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig
 
 from padless.config import DPOLossConfig, LoraConfig, RunConfig
-from padless.config.run import DistributedConfig, MicrobatchConfig
+from padless.config.train import DistributedConfig, MicrobatchConfig
 from padless.kernels.segment_attention import MAX_KEY_COPIES
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner

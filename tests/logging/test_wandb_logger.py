@@ -4,7 +4,7 @@ import pytest
 import wandb
 
 from padless.config import LoggerConfig
-from padless.logging.wandb_logger import SAMPLES_A_STEP, WandbLogger, whole_run_figures
+from padless.logging.wandb_logger import SAMPLES_PER_STEP, WandbLogger, summary_metrics
 from tests.report.test_episodes import episode
 from tests.report.wandb_file import offline_runs
 
@@ -57,7 +57,7 @@ def test_a_run_holds_its_config_metrics_samples_and_summary(tmp_path):
     assert run.summary["run/padding_ratio"] == 0.25
     assert run.summary["run/best_eval_reward"] == 0.25
     *first, last = run.table("samples")
-    assert len(first) == SAMPLES_A_STEP
+    assert len(first) == SAMPLES_PER_STEP
     assert last == {"step": 2, "prompt": "user: <b>Hi</b>", "completion": "b", "reward": 0.5}
 
 
@@ -157,4 +157,4 @@ def test_failures_while_logging_are_said_once(tmp_path, monkeypatch, capsys):
 
 def test_the_best_reward_is_not_that_of_a_mostly_unscored_evaluation():
     history = [{"eval/reward": 1}, {"eval/reward": 2}, {"eval/reward": 9, "eval/unscored": 0.7}]
-    assert whole_run_figures(history) == {"run/best_eval_reward": 2}
+    assert summary_metrics(history) == {"run/best_eval_reward": 2}

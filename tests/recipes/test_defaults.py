@@ -7,7 +7,8 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
 from padless.config import PPOLossConfig, SchedulerConfig
-from padless.config.defaults import at, register_defaults, settle_defaults
+from padless.config.defaults import apply_defaults, register_defaults
+from padless.config.tree import get_nested
 from tests.recipes.lab import ROOT, lines
 
 OWN = {
@@ -63,7 +64,7 @@ CASES = [
 )
 def test_what_a_command_resolves_to(recipe, overrides, expected):
     config = resolved(recipe, overrides, stored={})
-    assert {key: at(config, tuple(key.split("."))) for key in expected} == expected
+    assert {key: get_nested(config, tuple(key.split("."))) for key in expected} == expected
 
 
 @pytest.mark.parametrize(("to", "limit"), [("env=drawers", 99), ("data=cities", 8), ("env=text", 1024)])
@@ -76,7 +77,7 @@ def resolved(recipe, overrides, stored):
     register_defaults(runpy.run_path(str(ROOT / "recipes" / f"{recipe}.py"))["Config"])
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         written = OmegaConf.to_container(compose(recipe, overrides.split()))
-    settle_defaults(written, stored, untouched={})
+    apply_defaults(written, stored, untouched={})
     return OmegaConf.to_container(OmegaConf.create(written), resolve=True)
 
 

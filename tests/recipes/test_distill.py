@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from padless.logging.outcome import held_out_figure
+from padless.logging.headline import read_headline
 from padless.selftest import oracle
 from tests.building import sequence
 from tests.recipes.lab import ROWS, assert_same_run, lines, write_rows
@@ -72,7 +72,7 @@ def test_in_an_environment_it_resumes_and_only_with_the_same_teacher(lab, tmp_pa
     ]
     lab.run("distill", whole := tmp_path / "whole", *settings, "eval.every=1")
     assert lines(whole)[-1]["rollout/turns"] > 1
-    assert "eval/reward" in lines(whole)[-1] and held_out_figure(whole).key == "eval/loss"
+    assert "eval/reward" in lines(whole)[-1] and read_headline(whole).key == "eval/loss"
 
     lab.run("distill", run := tmp_path / "run", *settings, "train.max_steps=1")
     resume = [*settings, f"checkpoint.resume={run}", f"teacher.name_or_path={teacher}"]

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from padless.config import RunConfig, validate
-from padless.config.run import DistributedConfig, DryRunConfig
+from padless.config.run import DryRunConfig
+from padless.config.train import DistributedConfig
 from padless.errors import UserError
 from padless.parallel.mesh import resolve_shard_size
 from tests.recipes.forked import ForkedRanks

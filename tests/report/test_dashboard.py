@@ -3,7 +3,7 @@ import wandb
 from wandb_workspaces.workspaces import Workspace
 
 from padless.errors import UserError
-from padless.logging.wandb_logger import whole_run_figures
+from padless.logging.wandb_logger import summary_metrics
 from padless.report.dashboard import build_workspace, create_dashboard, panel_metrics
 
 
@@ -21,7 +21,7 @@ def test_every_panel_is_listed_and_its_summaries_are_written():
     metrics = panel_metrics(workspace)
     assert len(metrics) == sum(len(section.panels) for section in workspace.sections)
     shown = {key for keys in metrics.values() for key in keys if key.startswith("run/")}
-    written = whole_run_figures(
+    written = summary_metrics(
         [{"padding/computed_tokens": 4, "padding/pad_tokens": 1, "perf/tokens_per_s": 9}]
     )
     assert shown and shown <= set(written)

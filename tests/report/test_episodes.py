@@ -31,8 +31,8 @@ def test_the_first_and_last_evaluation_are_found_without_reading_the_rest(tmp_pa
     lines = [json.dumps(episode(step, n // 2)) for step in range(0, 500, 10) for n in range(40)]
     lines[-40] = lines[1] = lines[1000] = "damaged"
     (tmp_path / "eval_samples.jsonl").write_text("\n".join(lines) + '\n{"step": 500, "ind')
-    read, real = [], runs.logged_row
-    monkeypatch.setattr(runs, "logged_row", lambda line: read.append(line) or real(line))
+    read, real = [], runs.parse_log_line
+    monkeypatch.setattr(runs, "parse_log_line", lambda line: read.append(line) or real(line))
     assert runs.read_episodes(tmp_path) == {
         f"Held out, step {step}": [episode(step, index) for index in range(3)] for step in (0, 490)
     }

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from padless.config.headline import Headline, held_out_headline, lower_is_better, training_headline
+from padless.logging.headline import Headline, held_out_headline, lower_is_better, training_headline
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from padless.config.typed import escaped
+from padless.config.tree import escape_interpolations
 from padless.errors import UserError
 
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -77,4 +77,4 @@ def _name(name: Any, key: str) -> str:
 def _text(text: str) -> str:
     if re.fullmatch(r"[A-Za-z_/][\w./-]*", text, re.ASCII) and text.lower() not in KEYWORDS:
         return text
-    return QuotedString(escaped(text), Quote.double).with_quotes()
+    return QuotedString(escape_interpolations(text), Quote.double).with_quotes()

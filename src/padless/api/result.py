@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from padless.logging.files import history_of
-from padless.logging.outcome import held_out_figure
+from padless.logging.files import read_history
+from padless.logging.headline import read_headline
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Result:
 
     @classmethod
     def of(cls, folder: Path) -> "Result":
-        history, figure = history_of(folder), held_out_figure(folder)
+        history, figure = read_history(folder), read_headline(folder)
         model, adapter = (path if (path := folder / name).is_dir() else None for name in ("model", "adapter"))
         return cls(
             folder,

@@ -14,7 +14,7 @@ from huggingface_hub import constants, hf_hub_download, metadata_load, repo_exis
 from padless.checkpoints.store import Checkpoints, read_state, saved_steps
 from padless.config import CheckpointConfig, DistillLossConfig
 from padless.config.data import BUILT_IN_TASKS
-from padless.config.defaults import at, leaves
+from padless.config.tree import get_nested, iter_leaves
 from padless.model.identity import Record, base_of
 from padless.model.source import ADAPTER_CONFIG
 from padless.parallel.ranks import Ranks
@@ -62,7 +62,7 @@ class Provenance:
             return cls(facts)
         if facts.get("status") != "finished" or not logged:  # the folder is from before a resume
             return cls(facts)
-        if not (metric := at(facts, ("config", "checkpoint", "best"))):
+        if not (metric := get_nested(facts, ("config", "checkpoint", "best"))):
             return cls(facts, logged[-1]["step"], logged[-1])
         if "best" in facts:  # which earlier releases did not record
             if not facts["best"]:
@@ -80,7 +80,7 @@ class Provenance:
 def write_card(folder: Path, provenance: Provenance, may_download: bool = False) -> None:
     """`may_download` lets it ask the Hub about the base's licence and the data sets."""
     run = provenance.run
-    config, record, recipe = run.get("config", {}), at(run, ("sources", "model")), run.get("recipe")
+    config, record, recipe = run.get("config", {}), get_nested(run, ("sources", "model")), run.get("recipe")
     base = next((each["name_or_path"] for each in _layers(record) if _is_on_hub(each)), None)
     datasets = [
         name for name in sorted(set(_data_names(config.get("data")))) if _is_dataset(name, may_download)
@@ -98,15 +98,15 @@ def write_card(folder: Path, provenance: Provenance, may_download: bool = False)
     summary += f"'s {_code(recipe)} recipe" if recipe else ""
     if datasets:
         summary += f", on {', '.join(map(_code, datasets))}"
-    elif (task := at(config, ("data", "source"))) in BUILT_IN_TASKS:
+    elif (task := get_nested(config, ("data", "source"))) in BUILT_IN_TASKS:
         summary += f", on the built-in task {_code(task)}"
-    teacher = str(at(config, ("teacher", "name_or_path")))
+    teacher = str(get_nested(config, ("teacher", "name_or_path")))
     if HUB_NAME.fullmatch(teacher) and _cached("models", teacher):
         summary += f", with {_code(teacher)} as its teacher"
     summary += "."
     if provenance.step is not None:
         summary += f" These are the weights of step {int(provenance.step)}."
-    if at(config, ("lora", "rank")) and not is_adapter:
+    if get_nested(config, ("lora", "rank")) and not is_adapter:
         summary += " The LoRA adapter is merged into them."
 
     held_out = {
@@ -130,9 +130,9 @@ def _is_on_hub(record: Record) -> bool:
 
 def _data_names(data: Any) -> Iterator[str]:
     """Only the Hub's data has a `name`, in a mix's source too."""
-    sources = at(data, ("sources",))
+    sources = get_nested(data, ("sources",))
     for each in (data, *(sources.values() if isinstance(sources, dict) else ())):
-        name = str(at(each, ("name",)) or "")
+        name = str(get_nested(each, ("name",)) or "")
         if HUB_NAME.fullmatch(name) and not Path(name).exists():
             yield name
 
@@ -172,11 +172,11 @@ def _licence(base: Record, may_download: bool) -> dict[str, str]:
 
 def _settings(config: dict[str, Any], recipe: str | None, metrics: dict[str, float]) -> dict[str, Any]:
     wanted: tuple[str, ...] = SETTINGS
-    wanted += LORA_SETTINGS if at(config, ("lora", "rank")) else ()
+    wanted += LORA_SETTINGS if get_nested(config, ("lora", "rank")) else ()
     wanted += ROLLOUT_SETTINGS if any(name.startswith("rollout/") for name in metrics) else ()
     # In our recipes, text under these keys is one of a few choices. In a user's it could be anything.
     ours = recipe in {file.stem for file in bundled("recipes").glob("*.py")}
-    loss = at(config, ("loss", "name"))
+    loss = get_nested(config, ("loss", "name"))
     unused = [
         f"loss.{key}"
         for key, owner in DistillLossConfig.OWNERS.items()
@@ -184,7 +184,7 @@ def _settings(config: dict[str, Any], recipe: str | None, metrics: dict[str, flo
     ]
     return {
         name: value
-        for key, value in leaves(config)
+        for key, value in iter_leaves(config)
         if (name := ".".join(key)).startswith(wanted)
         and name not in unused
         and (isinstance(value, int | float) or (ours and isinstance(value, str) and WORD.fullmatch(value)))

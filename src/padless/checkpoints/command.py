@@ -9,7 +9,7 @@ from padless.checkpoints.card import CARD, Provenance, write_card
 from padless.checkpoints.exporting import export_checkpoint
 from padless.checkpoints.hub import Repository, files_to_push, ignored_files
 from padless.checkpoints.store import latest_in
-from padless.config.defaults import at
+from padless.config.tree import get_nested
 from padless.errors import UserError
 from padless.model.export import adapter_folder, writing
 from padless.model.source import ADAPTER_CONFIG
@@ -27,7 +27,7 @@ def export(arguments: Namespace) -> None:
     else:
         checkpoint = _checkpoint(path)
         provenance = Provenance.of_checkpoint(checkpoint)
-        if checkpoint != path and at(provenance.run, ("config", "checkpoint", "best")):
+        if checkpoint != path and get_nested(provenance.run, ("config", "checkpoint", "best")):
             warn(f"This is the latest checkpoint. A finished run has its best in {path / 'model'}.")
     repository = Repository.open(arguments.push, arguments.public, arguments.replace) if pushing else None
 
@@ -36,7 +36,7 @@ def export(arguments: Namespace) -> None:
         to = export_checkpoint(checkpoint, arguments.to, arguments.trust_remote_code, arguments.base)
         is_critic = (to / "value_head.safetensors").exists()
         print(f"The {'critic' if is_critic else 'model'} is in {to}")
-        has_adapter = at(provenance.run, ("config", "lora", "rank")) and not is_critic
+        has_adapter = get_nested(provenance.run, ("config", "lora", "rank")) and not is_critic
         folders = [to, adapter_folder(to.resolve())] if has_adapter else [to]
     for folder in folders:
         if folder.is_dir() and not (folder / CARD).exists():  # one that is there may be the user's work

@@ -10,7 +10,7 @@ from padless.checkpoints.older_files import older_model_files
 from padless.checkpoints.saving import worth_saving
 from padless.checkpoints.store import latest_in, read_state, read_tensors, require_whole
 from padless.config import LoraConfig, ModelConfig
-from padless.config.typed import naming_the_key, resolved, typed
+from padless.config.tree import omegaconf_errors, resolve_interpolations, to_dataclass
 from padless.errors import UserError
 from padless.model.export import Export, adapter_folder, checked_source, saved_dtype
 from padless.model.identity import Record
@@ -34,8 +34,8 @@ def export_checkpoint(
             "holds or names. If you trust it, pass --trust-remote-code."
         )
     source = replace(source, trust_remote_code=trust_remote_code)  # with None, transformers would ask
-    with naming_the_key("lora."):  # its values may be stored as `${oc.env:...}`
-        lora = typed(LoraConfig, resolved({"experts": None} | state["config"]["lora"]))
+    with omegaconf_errors("lora."):  # its values may be stored as `${oc.env:...}`
+        lora = to_dataclass(LoraConfig, resolve_interpolations({"experts": None} | state["config"]["lora"]))
     record = state.get("sources", {}).get("model")
     if base and record and "base" in record and not Path(base, ADAPTER_CONFIG).exists():
         record["base"]["name_or_path"] = base  # the run began with an adapter, which is where it was

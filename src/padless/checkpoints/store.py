@@ -17,8 +17,9 @@ from torch import Tensor
 
 from padless.checkpoints.integrity import STATE, Damaged, checksums, damage, state_text, stored_state
 from padless.checkpoints.tensor_index import Reader, read_index
-from padless.config import CheckpointConfig, headline
+from padless.config import CheckpointConfig
 from padless.errors import UserError, first_line
+from padless.logging import headline
 from padless.parallel.ranks import Ranks
 from padless.paths import as_override, write_atomically
 from padless.terminal import warn
@@ -137,13 +138,13 @@ class Checkpoints:
             if self.ranks.is_main:
                 shutil.rmtree(partial, ignore_errors=True)
 
-    def _merit(self, metrics: dict[str, float]) -> headline.Merit | None:
+    def _merit(self, metrics: dict[str, float]) -> headline.RankingKey | None:
         """None for a step that has no figure to be ranked by."""
         assert self.cfg.best
         is_missing = math.isnan(metrics.get(self.cfg.best, math.nan))
-        return None if is_missing else headline.merit(self.cfg.best, metrics)
+        return None if is_missing else headline.ranking_key(self.cfg.best, metrics)
 
-    def _best(self) -> tuple[headline.Merit, Path] | None:
+    def _best(self) -> tuple[headline.RankingKey, Path] | None:
         if not self.cfg.best:
             return None
         for merit, path in self.ranks.gather(self._ranking() if self.ranks.is_main else [])[0]:
@@ -158,7 +159,7 @@ class Checkpoints:
         self._whole.add(path)
         return True
 
-    def _ranking(self) -> list[tuple[headline.Merit, Path]]:
+    def _ranking(self) -> list[tuple[headline.RankingKey, Path]]:
         """The best first, and of equals the earliest."""
         merits = [
             (merit, path)

@@ -1,7 +1,6 @@
 """Typed schemas of everything under `conf/`."""
 
 from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
-from padless.config.engine import EngineConfig
 from padless.config.env import EnvConfig
 from padless.config.fields import choice, number, validate
 from padless.config.logger import LoggerConfig
@@ -16,14 +15,9 @@ from padless.config.loss import (
 )
 from padless.config.model import LoraConfig, ModelConfig, TeacherConfig
 from padless.config.reward import RewardConfig
-from padless.config.run import (
-    CheckpointConfig,
-    MicrobatchConfig,
-    OptimizerConfig,
-    RolloutConfig,
-    RunConfig,
-    SchedulerConfig,
-)
+from padless.config.rollout import EngineConfig, RolloutConfig
+from padless.config.run import CheckpointConfig, RunConfig
+from padless.config.train import MicrobatchConfig, OptimizerConfig, SchedulerConfig
 
 __all__ = [
     "CheckpointConfig",

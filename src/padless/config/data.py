@@ -78,7 +78,7 @@ class DataConfig:
             raise UserError("data=hub needs data.name, such as data.name=openai/gsm8k.")
         if self.eval_fraction and (self.eval_path or self.eval_split):
             raise UserError("data.eval_fraction cannot go with data.eval_path or data.eval_split.")
-        if reserved := SET_BY_PADLESS & self.template_kwargs.keys():
+        if reserved := RESERVED_TEMPLATE_KWARGS & self.template_kwargs.keys():
             raise UserError(f"data.template_kwargs cannot set {min(reserved)}.")
         try:
             "".encode(self.encoding)
@@ -109,8 +109,14 @@ _KEY_SOURCES = {
     ),
 }
 # No source has its own.
-OF_THE_RUN = ("max_length", "chat_template", "template_kwargs", "sources", "compat_version")
-SET_BY_PADLESS = {"messages", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template"}
+RUN_WIDE_KEYS = ("max_length", "chat_template", "template_kwargs", "sources", "compat_version")
+RESERVED_TEMPLATE_KWARGS = {
+    "messages",
+    "tokenize",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template",
+}
 
 
 @dataclass

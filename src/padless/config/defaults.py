@@ -2,24 +2,22 @@
 
 In `conf/`, `${default:128,{cities:8}}` is 128, or 8 while `data.source` is that built-in task. Until it is
 resolved, it also shows that the user has set nothing there. So that older checkpoints go on as they
-were, a default that changes is written this way, and a new key is listed in `BEFORE_THEY_EXISTED`.
+were, a default that changes is written this way, and a new key is listed in `LEGACY_VALUES`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from padless.config.data import BUILT_IN_TASKS
-
-Key = tuple[str, ...]
-Tree = dict[str, Any]
+from padless.config.tree import Tree, get_nested, iter_leaves
 
 LORA_RATE = 10  # times that of full training
 REMOTE_IMPORTANCE_CAP = 2.0  # the default of loss.importance_cap with vLLM
 # Keys that are newer than some checkpoints, with the value under which such a run goes on as it was.
-BEFORE_THEY_EXISTED: dict[str, Any] = {
+LEGACY_VALUES: dict[str, Any] = {
     "data.compat_version": 1,
     "data.max_dropped": 1.0,
     "data.quoting": "csv",
@@ -75,21 +73,21 @@ def is_by_engine(value: Any) -> bool:
     return isinstance(value, str) and value.startswith("${by_engine:") and value.count("${") == 1
 
 
-def settle_defaults(config: Tree, stored: Tree, untouched: Tree, from_rewards: bool = True) -> None:
+def apply_defaults(config: Tree, stored: Tree, untouched: Tree, from_rewards: bool = True) -> None:
     """In place, on an unresolved config. What the user left to a default takes its value in `stored`.
 
     `untouched` has the schema's value of each key that no override names.
     """
-    before, warmups = dict(leaves(stored)), ("warmup_steps", "warmup_ratio")
+    before, warmups = dict(iter_leaves(stored)), ("warmup_steps", "warmup_ratio")
     unset = [name for name in warmups if is_default(config["scheduler"][name])]
     # A branch may leave or enter a built-in task, whose values stay with it.
     old, new = (each["data"]["source"] for each in (stored or config, config))
     crossed = ({old} ^ {new}) & set(BUILT_IN_TASKS)
-    for key, value in list(leaves(config)) if stored else ():
+    for key, value in list(iter_leaves(config)) if stored else ():
         name = ".".join(key)
-        is_new = name in BEFORE_THEY_EXISTED and name in untouched and value == untouched[name]
+        is_new = name in LEGACY_VALUES and name in untouched and value == untouched[name]
         if is_new or (is_default(value) and not any(task in value for task in crossed)):
-            at(config, key[:-1])[key[-1]] = before.get(key, BEFORE_THEY_EXISTED.get(name, value))
+            get_nested(config, key[:-1])[key[-1]] = before.get(key, LEGACY_VALUES.get(name, value))
     if len(unset) == 1:  # the one that the user chose replaces the other
         config["scheduler"][unset[0]] = 0
     _settle_auto_reward(config, from_rewards)
@@ -106,18 +104,3 @@ def _settle_auto_reward(config: Tree, from_rewards: bool) -> None:
         del weights["f1"]
         if resolving.eval_only and from_rewards and not weights:  # a score to look at
             weights["f1"] = 1.0
-
-
-def leaves(config: Tree, above: Key = ()) -> Iterator[tuple[Key, Any]]:
-    for name, value in config.items():
-        if isinstance(value, dict):
-            yield from leaves(value, (*above, str(name)))
-        else:
-            yield (*above, str(name)), value
-
-
-def at(config: Any, key: Key) -> Any:
-    """None if there is no such key."""
-    for name in key:
-        config = config.get(name) if isinstance(config, dict) else None
-    return config

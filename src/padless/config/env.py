@@ -7,10 +7,10 @@ from typing import Any
 from padless.config.fields import choice, number
 from padless.errors import UserError
 
-BUILT_IN = "builtin:"  # in place of a folder, so that a stored config holds no path of an installation
+BUILT_IN_PREFIX = "builtin:"  # in place of a folder, so that a stored config holds no path of an installation
 TASKS = Path(__file__).resolve().parents[1] / "envs" / "tasks"
 # As `conf/env/` has them, for a source or an evaluation set that names one.
-BUILT_IN_SETTINGS: dict[str, dict[str, Any]] = {
+BUILT_IN_ENVS: dict[str, dict[str, Any]] = {
     "drawers": {"name": "text", "max_turns": 2},
     "calculator": {"name": "tools", "max_turns": 3},
 }
@@ -33,11 +33,11 @@ class EnvConfig:
 
     @property
     def built_in(self) -> bool:
-        return str(self.path).startswith(BUILT_IN)
+        return str(self.path).startswith(BUILT_IN_PREFIX)
 
     def file(self) -> Path:
         if self.built_in:
-            tasks = {BUILT_IN + file.stem: file for file in sorted(TASKS.glob("[!_]*.py"))}
+            tasks = {BUILT_IN_PREFIX + file.stem: file for file in sorted(TASKS.glob("[!_]*.py"))}
             if self.path not in tasks:
                 raise UserError(f"There is no env.path={self.path}. Choose from {', '.join(tasks)}.")
             return tasks[self.path]

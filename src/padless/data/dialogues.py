@@ -31,7 +31,7 @@ from padless.chat.messages import (
     to_text,
 )
 from padless.config import DataConfig
-from padless.config.data import SET_BY_PADLESS
+from padless.config.data import RESERVED_TEMPLATE_KWARGS
 from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, ColumnMapper, InputAppender, read_label
 from padless.data.examples import short_digest
 from padless.data.logged_episodes import drop_if_cut_off, is_logged_episode, keep_sampled_replies
@@ -276,7 +276,7 @@ class DialogueReader:
         if (key := parts.get("template_kwargs")) and (kwargs := parse_structured(row[key], key)):
             if not isinstance(kwargs, dict):
                 raise UserError(f'{key} must be an object, such as {{"enable_thinking": false}}.')
-            if reserved := SET_BY_PADLESS & kwargs.keys():
+            if reserved := RESERVED_TEMPLATE_KWARGS & kwargs.keys():
                 raise UserError(f"{key} cannot set {min(reserved)}.")
             dialogue.template_kwargs = to_plain_floats(kwargs)
 

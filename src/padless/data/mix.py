@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from padless.chat.fields import normalise_name
 from padless.config import DataConfig
 from padless.config.data import as_list, reads_key
-from padless.config.parts import Part, in_its_keys, naming
+from padless.config.sources import DataSource, errors_in_source, in_its_keys
 from padless.data.columns import find_template_columns, get_configured_names, get_nested_field
 from padless.data.examples import ConcatExamples, Examples
 from padless.data.files import has_splits
@@ -37,10 +37,10 @@ class DataMix:
     fingerprint: str  # of the training examples
 
 
-def load_mix(parts: dict[str, Part], load: Callable[[DataConfig], LoadedData]) -> DataMix:
+def load_mix(parts: dict[str, DataSource], load: Callable[[DataConfig], LoadedData]) -> DataMix:
     loaded = {}
     for name, part in parts.items():
-        with naming(part):
+        with errors_in_source(part):
             if part.is_set and part.data.eval_split and as_list(part.data.eval_path):
                 _require_splits(part.data)
             loaded[name] = load(replace(_inherit_columns(part), eval_fraction=0.0))
@@ -71,7 +71,7 @@ def load_mix(parts: dict[str, Part], load: Callable[[DataConfig], LoadedData]) -
     )
 
 
-def _split_sources(parts: dict[str, Part], loaded: dict[str, LoadedData]) -> dict[str, HeldOutSplit]:
+def _split_sources(parts: dict[str, DataSource], loaded: dict[str, LoadedData]) -> dict[str, HeldOutSplit]:
     """Of the files and Hub data sets that are trained on. They are split together, since they may overlap."""
     unsplit = {
         name: SplitRequest(loaded[name].train, part.data.eval_fraction, part.env.active)
@@ -83,7 +83,7 @@ def _split_sources(parts: dict[str, Part], loaded: dict[str, LoadedData]) -> dic
     else:
         splits = hold_out(unsplit)
     for name, rows in unsplit.items():
-        with naming(parts[name]):
+        with errors_in_source(parts[name]):
             require_training_rows(rows, splits[name])
     return splits
 
@@ -98,7 +98,7 @@ def _require_splits(data: DataConfig) -> None:
 
 
 def _describe_leaks(
-    parts: dict[str, Part], sources: dict[str, Examples], sets: dict[str, Examples]
+    parts: dict[str, DataSource], sources: dict[str, Examples], sets: dict[str, Examples]
 ) -> Iterator[str]:
     """Between parts. Each has looked at its own rows, and generated rows are the same by design or never."""
     for name, held_out in sets.items():
@@ -116,7 +116,7 @@ def _describe_leaks(
 # MERGED: The columns that an evaluation set takes over from the training data.
 
 
-def _inherit_columns(part: Part) -> DataConfig:
+def _inherit_columns(part: DataSource) -> DataConfig:
     """The set's settings, with each inherited column that it has and puts to no other use."""
     data = part.data
     used = get_configured_names(data) | find_template_columns(data)

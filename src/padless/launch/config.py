@@ -12,10 +12,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from padless.config import RunConfig, validate
 from padless.config.data import BUILT_IN_TASKS
-from padless.config.defaults import is_by_engine, is_default, leaves, settle_defaults
-from padless.config.env import BUILT_IN
-from padless.config.parts import SETS, SOURCES
-from padless.config.typed import naming_the_key, resolved, typed
+from padless.config.defaults import apply_defaults, is_by_engine, is_default
+from padless.config.env import BUILT_IN_PREFIX
+from padless.config.sources import SETS, SOURCES
+from padless.config.tree import iter_leaves, omegaconf_errors, resolve_interpolations, to_dataclass
 from padless.errors import UserError, first_line
 from padless.launch.torchrun import SERVER_URLS
 from padless.parallel.ranks import Ranks
@@ -45,7 +45,7 @@ NOT_INHERITED = (
 def resolve_config(
     schema: type[C], raw: DictConfig, launch: Invocation, ranks: Ranks, from_rewards: bool = True
 ) -> tuple[C, Invocation]:
-    with naming_the_key():
+    with omegaconf_errors():
         resume, branch = raw.checkpoint.resume, raw.checkpoint.branch
         origin = ranks.gather(ResumePoint.of(launch.folder, resume, branch))[0]
         if origin.is_branch and (maker := origin.state["recipe"]) != launch.recipe:
@@ -58,21 +58,23 @@ def resolve_config(
             launch = replace(launch, overrides=_on_top_of(origin.overrides, launch.overrides))
             raw = _compose(launch.overrides)
         written: Any = OmegaConf.to_container(raw)
-        given, plain_schema = set(map(key_of, launch.overrides)), leaves(asdict(RunConfig()))
+        given, plain_schema = set(map(key_of, launch.overrides)), iter_leaves(asdict(RunConfig()))
         given |= {f"{group}.name" for group in given}  # `env=none` sets env.name
         untouched = {".".join(key): value for key, value in plain_schema if ".".join(key) not in given}
-        settle_defaults(written, origin.state.get("config", {}), untouched, from_rewards)
+        apply_defaults(written, origin.state.get("config", {}), untouched, from_rewards)
         if urls := os.environ.get(SERVER_URLS, "").split():
             written["engine"]["url"] = urls if len(urls) > 1 else urls[0]
         if launch.sweep and resume == "auto" and (raw.dry_run or raw.eval_only):
             written["checkpoint"]["resume"] = None  # such a job of a resumed sweep starts again
         # Merged again, because `+key=value` gets past the schema the first time.
-        cfg = typed(schema, resolved(written))
+        cfg = to_dataclass(schema, resolve_interpolations(written))
     validate(cfg)
     # A variable may hold a secret, and any other interpolation may lead to that variable.
     stored = _unresolved(asdict(cfg), written) if "oc.env" in str(written) else asdict(cfg)
     is_settled = origin.state or cfg.data.source in BUILT_IN_TASKS
-    unset = frozenset(".".join(key) for key, value in leaves(written) if is_default(value) and not is_settled)
+    unset = frozenset(
+        ".".join(key) for key, value in iter_leaves(written) if is_default(value) and not is_settled
+    )
     return cfg, replace(launch, config=stored, origin=origin, unset_keys=unset)
 
 
@@ -101,9 +103,9 @@ def _runs_code(override: str) -> bool:
             mapping = OverridesParser.create().parse_override(override).value()
         except HydraException:
             return True
-        settings = {".".join(name): str(each) for name, each in leaves({key: mapping})}
+        settings = {".".join(name): str(each) for name, each in iter_leaves({key: mapping})}
     return any(
-        name.endswith(RUNS_CODE) and not (name.endswith("env.path") and each.startswith(BUILT_IN))
+        name.endswith(RUNS_CODE) and not (name.endswith("env.path") and each.startswith(BUILT_IN_PREFIX))
         for name, each in settings.items()
     )
 

@@ -30,8 +30,7 @@ from padless.launch.faults import ending_all_ranks, watch_peers
 from padless.launch.plugins import ON_SWEEP, Dispatch
 from padless.launch.process import prepare_process
 from padless.launch.sweep import Sweep, has_finished
-from padless.logging.outcome import held_out_figure
-from padless.logging.output import surviving_closed_pipes
+from padless.logging.headline import read_headline
 from padless.parallel.ranks import Ranks
 from padless.paths import bundled
 from padless.run.build import run_recipe
@@ -39,6 +38,7 @@ from padless.run.invocation import Invocation
 from padless.run.memory import explain_out_of_memory
 from padless.run.run import Run
 from padless.run.spec import Declared, Trained
+from padless.terminal import guard_stdout
 
 C = TypeVar("C", bound=RunConfig)
 
@@ -64,7 +64,7 @@ def recipe(
         def command() -> None:
             if instead := INSTEAD_OF_RUNNING.get(None):
                 instead(schema, config, declared)
-            with surviving_closed_pipes():
+            with guard_stdout():
                 _command(_Recipe(train, schema, declared, Path(inspect.getfile(train)).resolve()), config)
 
         return command
@@ -89,7 +89,7 @@ class _Recipe:
                         cfg, self.declared.needs(cfg), launch, ranks, functools.partial(self.train, cfg)
                     )
         # Each rank has a sweeper of its own, and they must all choose the same next job.
-        figure = held_out_figure(launch.folder) if launch.sweep and ranks.is_main else None
+        figure = read_headline(launch.folder) if launch.sweep and ranks.is_main else None
         return ranks.gather(figure.value if figure else None)[0] if launch.sweep else None
 
     def launch(self, gather: Callable[[Path], list[Path]], ranks: int) -> Invocation:

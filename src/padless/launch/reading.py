@@ -20,7 +20,7 @@ from omegaconf import OmegaConf, open_dict
 
 from padless.config import RunConfig
 from padless.config.defaults import register_defaults
-from padless.config.typed import naming_the_key
+from padless.config.tree import omegaconf_errors
 from padless.errors import UserError
 from padless.launch.config import resolve_config
 from padless.launch.entry import INSTEAD_OF_RUNNING, register_folders
@@ -57,7 +57,7 @@ def read_for_vllm(script: Path, arguments: list[str]) -> Reading:
     def read(schema: type[RunConfig], config: str, declared: Declared) -> NoReturn:
         register_defaults(schema)
         try:
-            with naming_the_key():
+            with omegaconf_errors():
                 jobs = list(_jobs(script, schema, config))
         except HydraException as error:
             raise UserError(str(error).partition("Config search path:")[0].strip()) from error

@@ -10,8 +10,7 @@ from typing import TextIO, cast
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from padless.logging.output import Output
-from padless.terminal import console, printable
+from padless.terminal import GuardedStdout, console, printable
 
 SECONDS_BETWEEN_LINES = 10  # where there is no terminal for a bar
 SHARES = {"cut off": "rollout/truncated", "tied": "rollout/equal_groups"}
@@ -23,7 +22,7 @@ COUNTS = {"turns": "rollout/turns"}
 class RunConsole:
     def __init__(self, shown: bool, on_closed: Callable[[], None]) -> None:
         self._console = console()
-        output = sys.stdout if isinstance(sys.stdout, Output) else Output(sys.stdout)
+        output = sys.stdout if isinstance(sys.stdout, GuardedStdout) else GuardedStdout(sys.stdout)
         output.when_closed(on_closed)
         self._console.file = cast(TextIO, output)
         self._console.quiet = not shown

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from padless.errors import CannotLog, UserError
+from padless.errors import LogWriteError, UserError
 from padless.paths import write_atomically
 from padless.terminal import warn
 
@@ -41,25 +41,25 @@ class RunFolder:
     def describe(self, **facts: Any) -> None:
         self.facts |= {"format": FORMAT, **facts}
         text = json.dumps(dict(sorted(self.facts.items(), key=lambda fact: fact[0] != "status")))
-        with logging_to(file := self.path / "run.json"):
+        with log_write_errors(file := self.path / "run.json"):
             write_atomically(file, text.replace(_opening("running").rstrip(), _opening("running"), 1))
         if "config" in facts:
-            with logging_to(file := self.path / "config.yaml"):
+            with log_write_errors(file := self.path / "config.yaml"):
                 write_atomically(file, yaml.safe_dump(facts["config"], sort_keys=False))
 
     def describe_end(self, status: str, **facts: Any) -> None:
         """Records how the run ended. On a full disk only the status is, by overwriting its few bytes."""
         try:
             self.describe(status=status, **facts)
-        except CannotLog:
-            with logging_to(path := self.path / "run.json"), path.open("r+b") as file:
+        except LogWriteError:
+            with log_write_errors(path := self.path / "run.json"), path.open("r+b") as file:
                 if file.read().startswith(_opening("running").encode()):
                     file.seek(0)
                     file.write(_opening(status).encode())
 
     def append(self, name: str, rows: list[dict[str, Any]]) -> None:
         if rows:
-            with logging_to(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
+            with log_write_errors(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(row) + "\n" for row in rows)
                 file.flush()
                 os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
@@ -71,13 +71,13 @@ class RunFolder:
                 _rewind(self.path / name, last)
 
     def history(self) -> list[dict[str, float]]:
-        return history_of(self.path)
+        return read_history(self.path)
 
     def _earlier_facts(self) -> dict[str, Any]:
         """A checkpoint also says what the run is, so a run that has one can do without `run.json`."""
         file = self.path / "run.json"
         try:
-            return read_facts(file)
+            return read_run_metadata(file)
         except ValueError as error:
             if not any(self.path.glob("checkpoints/step_*")):
                 self.close()
@@ -96,12 +96,12 @@ def _opening(status: str) -> str:
 
 
 @contextmanager
-def logging_to(place: Path | str) -> Iterator[None]:
+def log_write_errors(place: Path | str) -> Iterator[None]:
     """The system's error for a failed write does not say which file it was."""
     try:
         yield
     except OSError as error:
-        raise CannotLog(f"Cannot write {place}: {error.strerror or error}.") from error
+        raise LogWriteError(f"Cannot write {place}: {error.strerror or error}.") from error
 
 
 def _rewind(log: Path, last: int) -> None:
@@ -112,7 +112,7 @@ def _rewind(log: Path, last: int) -> None:
             position += len(line)
             if not line.endswith(b"\n"):
                 break
-            if not (row := logged_row(line)):
+            if not (row := parse_log_line(line)):
                 if not beyond:
                     damaged.append(number)
             elif not (beyond := row["step"] > last):
@@ -121,7 +121,9 @@ def _rewind(log: Path, last: int) -> None:
                 end = position
         file.truncate(end)
     if damaged:
-        warn(f"{log}: {damaged_lines(damaged)}. The other lines are intact, and training needs none of them.")
+        warn(
+            f"{log}: {describe_damaged_lines(damaged)}. The other lines are intact, and training needs none of them."
+        )
     elif log.name == METRICS and reached < last and not beyond:
         warn(f"{log} is cut short: it ends at step {reached}. The run resumes from its later checkpoint.")
 
@@ -160,7 +162,7 @@ def _refuse_to_overwrite(path: Path, resuming: bool) -> None:
         raise UserError(f"The run in {path} has finished, and has no checkpoint to resume from.")
 
 
-def read_facts(file: Path) -> dict[str, Any]:
+def read_run_metadata(file: Path) -> dict[str, Any]:
     """Of a `run.json`, if it is written yet. Raises `ValueError` if it is damaged."""
     if not file.exists():
         return {}
@@ -172,13 +174,13 @@ def read_facts(file: Path) -> dict[str, Any]:
     return facts
 
 
-def history_of(folder: Path) -> list[dict[str, float]]:
+def read_history(folder: Path) -> list[dict[str, float]]:
     file = folder / METRICS
     lines = file.read_bytes().split(b"\n") if file.exists() else []
-    return [row for line in lines if (row := logged_row(line))]
+    return [row for line in lines if (row := parse_log_line(line))]
 
 
-def logged_row(line: bytes) -> dict[str, Any] | None:
+def parse_log_line(line: bytes) -> dict[str, Any] | None:
     """A line of one of a run's `.jsonl` files, unless it is damaged."""
     try:
         row = json.loads(line)
@@ -187,7 +189,7 @@ def logged_row(line: bytes) -> dict[str, Any] | None:
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
-def damaged_lines(numbers: list[int]) -> str:
+def describe_damaged_lines(numbers: list[int]) -> str:
     if len(numbers) == 1:
         return f"line {numbers[0]} is damaged, and is skipped"
     return f"{len(numbers)} lines from line {numbers[0]} on are damaged, and are skipped"

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from padless.config import RunConfig
-from padless.errors import CannotLog, UserError, first_line
+from padless.errors import LogWriteError, UserError, first_line
 from padless.logging.console import RunConsole
-from padless.logging.files import METRICS, RunFolder, history_of, is_in_use, logging_to
+from padless.logging.files import METRICS, RunFolder, is_in_use, log_write_errors, read_history
 from padless.logging.redaction import Redaction
 from padless.logging.tensorboard_logger import TensorBoardLogger
 from padless.logging.wandb_logger import WandbLogger
@@ -64,7 +64,7 @@ class Logger:
             self.wandb = self._start_wandb(run_id, self._comparable_history() if wandb_id else None)
         if self.folder and self._cfg.logger.name == "tensorboard":
             description = "\n".join([info.recipe, *info.overrides])
-            with logging_to(f"TensorBoard's events in {info.folder}"):
+            with log_write_errors(f"TensorBoard's events in {info.folder}"):
                 self.tensorboard = TensorBoardLogger(info.folder, description, self.folder.history())
         return run_id
 
@@ -73,7 +73,7 @@ class Logger:
         first = self.facts.get("comparable_from", 0)
         return [
             {key: x for key, x in line.items() if line["step"] >= first or not key.startswith("eval/")}
-            for line in history_of(self.info.folder)
+            for line in read_history(self.info.folder)
         ]
 
     def _start_wandb(self, run_id: str, earlier: list[dict[str, float]] | None) -> WandbLogger:
@@ -109,7 +109,7 @@ class Logger:
         if self.wandb:
             self.wandb.log(metrics, self._samples_to_show)
         if self.tensorboard:
-            with logging_to(f"TensorBoard's events in {self.info.folder}"):
+            with log_write_errors(f"TensorBoard's events in {self.info.folder}"):
                 self.tensorboard.log([metrics])
         self._samples_to_show = []
         self.console.step(metrics)
@@ -120,7 +120,7 @@ class Logger:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.console.stop()
         if self._opened and self.folder:
-            with suppress(CannotLog):  # which must not hide the error that ended the run
+            with suppress(LogWriteError):  # which must not hide the error that ended the run
                 if isinstance(error, Exception):
                     self.folder.describe_end(status="failed", error=self.info.storable(error))
                 else:

@@ -8,7 +8,7 @@ import torch
 from padless.worker.process import workers_peak_gib
 
 
-def memory_figures(device: torch.device) -> dict[str, float]:
+def memory_metrics(device: torch.device) -> dict[str, float]:
     """Workers run the environment and the reward functions. On a GPU they have only their own figure."""
     workers = workers_peak_gib()
     peak = peak_memory_gib(device) + (workers if device.type == "cpu" else 0)

@@ -6,7 +6,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from padless.config import RunConfig
-from padless.config.defaults import Key, at, leaves
+from padless.config.tree import KeyPath, get_nested, iter_leaves
 from padless.data.columns import TEMPLATE_FIELD
 
 # Settings that a model, an environment or a reward may quote. A recipe's own may be quoted too.
@@ -20,8 +20,8 @@ class Redaction:
     def __init__(self, cfg: RunConfig, stored: dict[str, Any]) -> None:
         """`stored` is the config with its interpolations unresolved."""
         resolved, self._as_stored = asdict(cfg), dict[str, str]()
-        for key, written in leaves(stored):
-            if (value := at(resolved, key)) == written or not _is_quotable(key):
+        for key, written in iter_leaves(stored):
+            if (value := get_nested(resolved, key)) == written or not _is_quotable(key):
                 continue
             for name in _VARIABLE.findall(str(written)):
                 self._add(os.environ.get(name, ""), f"${{oc.env:{name}}}")
@@ -48,5 +48,5 @@ class Redaction:
             self._as_stored[text] = as_stored
 
 
-def _is_quotable(key: Key) -> bool:
+def _is_quotable(key: KeyPath) -> bool:
     return not _QUOTABLE.isdisjoint(key) or key[0] not in {"loss", *(each.name for each in fields(RunConfig))}

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from padless.config import LoggerConfig
-from padless.config.headline import merit
 from padless.errors import first_line
 from padless.logging.dialogue import dialogue_text
+from padless.logging.headline import ranking_key
 from padless.terminal import console, printable
 
 SAMPLE_COLUMNS = ("step", "prompt", "completion", "reward")
 EPISODE_COLUMNS = ("step", "messages", "reward", "turns", "end", "tool_calls", "tool_errors")
-SAMPLES_A_STEP = 8
+SAMPLES_PER_STEP = 8
 SAMPLES_KEPT = 512
 STEPS_BETWEEN_TABLES = 20  # each table is uploaded whole, as an artifact
 WAIT_SECONDS = 20  # for a server that does not answer; less than a launcher waits after SIGTERM
@@ -53,7 +53,7 @@ class WandbLogger:
         with self._surviving():
             step = int(metrics["step"])
             self._history[step] = self._history.get(step, {}) | metrics
-            for sample in samples[:SAMPLES_A_STEP]:
+            for sample in samples[:SAMPLES_PER_STEP]:
                 self._samples.append(_table_row(sample))
                 self._samples_changed = True
             # `step` is a metric, not W&B's own counter, which would drop the steps that a resume repeats.
@@ -115,7 +115,7 @@ class WandbLogger:
     def _publish(self, step: int) -> None:
         import wandb
 
-        self._run.summary.update(whole_run_figures(list(self._history.values())))
+        self._run.summary.update(summary_metrics(list(self._history.values())))
         if self._samples_changed:
             self._samples_changed = False
             table = wandb.Table([*self._samples[0]], [list(row.values()) for row in self._samples])
@@ -131,7 +131,7 @@ class WandbLogger:
             self._warned = True
 
 
-def whole_run_figures(history: list[dict[str, float]]) -> dict[str, float]:
+def summary_metrics(history: list[dict[str, float]]) -> dict[str, float]:
     """Plain numbers to sort runs by. W&B's own summary is the last step, which says little of padding."""
 
     def values(key: str) -> list[float]:
@@ -149,7 +149,7 @@ def whole_run_figures(history: list[dict[str, float]]) -> dict[str, float]:
     }
     for name, key in (("run/best_eval_loss", "eval/loss"), ("run/best_eval_reward", "eval/reward")):
         if evaluated := [metrics for metrics in history if metrics.get(key) is not None]:
-            figures[name] = max(evaluated, key=partial(merit, key))[key]
+            figures[name] = max(evaluated, key=partial(ranking_key, key))[key]
     if figures.get("run/computed_tokens"):
         figures["run/padding_ratio"] = figures.get("run/pad_tokens", 0) / figures["run/computed_tokens"]
     return figures

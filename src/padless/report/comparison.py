@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from padless.config.defaults import at
-from padless.config.headline import TRAINING, lower_is_better
+from padless.config.tree import get_nested
 from padless.layout.padding_stats import work_per_distinct_token
+from padless.logging.headline import TRAINING_METRICS, lower_is_better
 from padless.report.metrics import metric_title
 from padless.report.runs import LoggedRun
 
@@ -83,7 +83,7 @@ def _key_and_value(override: str) -> tuple[str, str]:
 
 
 def _configured(config: Any, key: str) -> str:
-    found = at(config, tuple(key.split(".")))
+    found = get_nested(config, tuple(key.split(".")))
     value = found.get("name") if isinstance(found, dict) else found  # a group's option
     return "(not set)" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
@@ -136,7 +136,7 @@ def headline_columns(runs: list[LoggedRun]) -> list[TableColumn]:
             key,
             lower_is_better(key),
         )
-        for key in [key for key in keys if key not in TRAINING] or keys
+        for key in [key for key in keys if key not in TRAINING_METRICS] or keys
     ]
 
 
@@ -261,7 +261,7 @@ def why_not_ranked(runs: list[LoggedRun], settings: list[VariedSetting]) -> str 
 
 
 def _rows_behind_headline(run: LoggedRun) -> str | None:
-    if not run.headline or run.headline.key in TRAINING:
+    if not run.headline or run.headline.key in TRAINING_METRICS:
         return None
     name = run.headline.key.removeprefix("eval/").rpartition("/")[0]
     return run.held_out_rows.get(name) or run.held_out_rows.get("")
@@ -295,7 +295,7 @@ def _changes_the_set(key: str, same_rows: bool) -> bool:
 
 
 def _caveats(key: str, settings: list[VariedSetting], runs: list[LoggedRun]) -> list[str]:
-    caveats = ["No run has a held-out figure, so this is the end of training."] * (key in TRAINING)
+    caveats = ["No run has a held-out figure, so this is the end of training."] * (key in TRAINING_METRICS)
     names = [name for figure, names in REDEFINES.items() if figure in key for name in names]
     same_rows = all(map(_rows_behind_headline, runs))  # earlier releases did not record them
     if keys := [

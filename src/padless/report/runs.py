@@ -11,10 +11,15 @@ from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
 
-from padless.config.headline import Headline, History, held_out_headline, training_headline
 from padless.errors import UserError
-from padless.logging.files import EVAL_SAMPLES, SAMPLES, damaged_lines, logged_row, read_facts
-from padless.logging.outcome import exportable_steps
+from padless.logging.files import (
+    EVAL_SAMPLES,
+    SAMPLES,
+    describe_damaged_lines,
+    parse_log_line,
+    read_run_metadata,
+)
+from padless.logging.headline import Headline, History, exportable_steps, held_out_headline, training_headline
 
 Sample = dict[str, Any]
 TASKS_SHOWN = 3
@@ -67,7 +72,7 @@ def _rows_from(file: IO[bytes], offset: int) -> Iterator[Sample]:
     file.seek(max(offset - 1, 0))
     if offset:
         file.readline()
-    return filter(None, map(logged_row, file))
+    return filter(None, map(parse_log_line, file))
 
 
 # MERGED: Finding runs' folders and reading them, finished or not.
@@ -146,13 +151,13 @@ def _run_folders(root: Path) -> Iterator[Path]:
 
 def _read_run(folder: Path) -> LoggedRun:
     try:
-        facts = read_facts(folder / "run.json")
+        facts = read_run_metadata(folder / "run.json")
         notes = [str(facts["error"])] if facts.get("status") == "failed" and facts.get("error") else []
     except ValueError as error:
         facts, notes = {}, [f"run.json is damaged ({error}), so only the logs are shown"]
-    metrics = [logged_row(line) for line in _lines(folder / "metrics.jsonl")]
+    metrics = [parse_log_line(line) for line in _lines(folder / "metrics.jsonl")]
     if damaged := [number for number, row in enumerate(metrics, 1) if not row]:
-        notes.append(f"metrics.jsonl: {damaged_lines(damaged)}")
+        notes.append(f"metrics.jsonl: {describe_damaged_lines(damaged)}")
     history = [{key: x for key, x in row.items() if isinstance(x, int | float)} for row in metrics if row]
     return LoggedRun(
         folder=folder,
@@ -177,7 +182,7 @@ def _lines(path: Path) -> Iterator[bytes]:
     """A run that is alive, or was killed, may end in half a line."""
     if path.is_file():
         with path.open("rb") as file:
-            yield from (line for line in file if line.endswith(b"\n") or logged_row(line))
+            yield from (line for line in file if line.endswith(b"\n") or parse_log_line(line))
 
 
 def _labelled(runs: list[LoggedRun]) -> list[LoggedRun]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from padless.config import ModelConfig, RunConfig
-from padless.config.defaults import at
+from padless.config.tree import get_nested
 from padless.errors import UserError, first_line
 from padless.launch.faults import noting_signals
 from padless.logging.files import SAMPLES
@@ -91,14 +91,14 @@ def _with_default_reference(job: Job, recipe: str, logger: Logger, is_needed: bo
     cfg, needs = job.cfg, job.needs
     folder = Path(cfg.model.name_or_path).expanduser().resolve()
     facts = facts_of(folder.parent) if folder.name in ("model", "adapter") else {}
-    record = at(facts, ("sources", "model"))
+    record = get_nested(facts, ("sources", "model"))
     has_reference = needs.can_generate and needs.kind in _WITH_REFERENCE
     if cfg.eval.reference or not (has_reference and record and facts.get("recipe") == recipe):
         return job
     start = str(record["name_or_path"])
     with suppress(UserError):
         if not difference(record, identify(ModelConfig(start))):
-            tokens = [*(at(facts, ("config", "model", "add_tokens")) or ()), *cfg.model.add_tokens]
+            tokens = [*(get_nested(facts, ("config", "model", "add_tokens")) or ()), *cfg.model.add_tokens]
             model = replace(cfg.model, add_tokens=list(dict.fromkeys(tokens)))  # the reference needs them too
             return replace(job, cfg=replace(cfg, model=model, eval=replace(cfg.eval, reference=start)))
     why = f"This model was trained from {start}, which has moved or changed. Name it with eval.reference."

@@ -2,7 +2,7 @@
 
 from padless.config import EngineConfig, RunConfig
 from padless.data import ChatTokenizer
-from padless.errors import NoSignal, UnfitDefault, UserError
+from padless.errors import NoSignal, UnsuitableDefault, UserError
 from padless.parallel.ranks import Ranks
 from padless.rewards.reply import ReplyExtractor
 from padless.rollout import Rollout
@@ -83,7 +83,7 @@ def require_room_to_reason(rollout: Rollout, chat: ChatTokenizer, limit: int, ra
     cut_off = [each.completion for each in episodes if each.completion and each.end == "cut_off"]
     own = sum(bool(each.text.strip()) and not wrapper.reply(each).strip() for each in cut_off)
     if (share := sum(ranks.gather(own)) / len(episodes)) > 0.5:
-        raise UnfitDefault(
+        raise UnsuitableDefault(
             f"{share:.0%} of the replies were still reasoning when they reached the default limit of "
             f"{limit:,} tokens, so they have no answer to reward. Start again with a higher data.max_length "
             f"and rollout.max_new_tokens, or keep this limit with rollout.max_new_tokens={limit}."

@@ -12,7 +12,7 @@ import torch
 from padless.batch import Batch, Example
 from padless.chat.tokenizer import describe_vocab_mismatch, load_tokenizer
 from padless.config import DataConfig, ModelConfig, RunConfig, SamplerConfig
-from padless.config.parts import Part
+from padless.config.sources import DataSource
 from padless.data import (
     BatchSampler,
     ChatTokenizer,
@@ -50,7 +50,7 @@ class Job:
     needs: RecipeSpec
     model_config: Any
     chat: ChatTokenizer
-    parts: dict[str, Part]
+    parts: dict[str, DataSource]
     data: DataMix
     sampler: BatchSampler
     routers: Routers | None  # None without a balancing loss
@@ -266,7 +266,9 @@ def _in_the_keys_of(section: str) -> Iterator[None]:
         raise UserError(re.sub(keys, f"{section}.", str(error))) from error
 
 
-def build_sampler(cfg: SamplerConfig, parts: dict[str, Part], data: DataMix, batch_size: int) -> BatchSampler:
+def build_sampler(
+    cfg: SamplerConfig, parts: dict[str, DataSource], data: DataMix, batch_size: int
+) -> BatchSampler:
     if "" in parts or not data.sources:
         return make_sampler(cfg, data.train.lengths, batch_size)
     lengths = {name: examples.lengths for name, examples in data.sources.items()}

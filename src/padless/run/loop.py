@@ -11,11 +11,11 @@ from accelerate.utils import set_seed
 
 from padless.checkpoints.saving import Saver
 from padless.checkpoints.store import Checkpoints, read_state
-from padless.config.headline import tenths_missing
 from padless.errors import UserError
 from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
+from padless.logging.headline import unscored_tenths
 from padless.logging.logger import Logger
-from padless.logging.memory import memory_figures
+from padless.logging.memory import memory_metrics
 from padless.report.layout_picture import build_layout_picture
 from padless.rollout.missing_scores import nothing_scored
 from padless.run.evaluation import (
@@ -236,7 +236,7 @@ class TrainingLoop:
 
     def _count(self, step: Step, started: float, ends_early: bool = False) -> None:
         self._in_progress = None
-        memory = self.ranks.gather(memory_figures(self.ranks.device))
+        memory = self.ranks.gather(memory_metrics(self.ranks.device))
         seconds, number, progress = time.perf_counter() - started, step.number, self.progress
         speed = {
             "time/step": seconds,
@@ -308,9 +308,9 @@ class TrainingLoop:
         self._load(best)
         then = read_state(best)["progress"]
         history = self.logger.folder.history() if self.logger.folder else []
-        first, missing = next(iter(history), {}), tenths_missing(metric, then["metrics"])
+        first, missing = next(iter(history), {}), unscored_tenths(metric, then["metrics"])
         compared = "the trained steps"
-        if any(line["step"] and tenths_missing(metric, line) > missing for line in history):
+        if any(line["step"] and unscored_tenths(metric, line) > missing for line in history):
             compared = "the steps with the fewest unscored or cut-off episodes"
         measured_first = (
             first.get("step") == 0 and metric in first and not self.logger.facts["comparable_from"]

@@ -8,7 +8,7 @@ import torch
 
 from padless.checkpoints.store import saved_steps
 from padless.envs import EnvironmentFailed
-from padless.errors import CannotLog, Diverged, NoSignal, UnfitDefault, UserError
+from padless.errors import Diverged, LogWriteError, NoSignal, UnsuitableDefault, UserError
 from padless.launch.faults import noting_signals
 from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Stopped
@@ -29,7 +29,7 @@ def train(training: TrainingLoop, recipe: Callable[[], None]) -> None:
         except Exception as error:
             # A save is collective, and a rank that has not failed is waiting in another collective.
             can_save = training.has_begun and failed_on_all_ranks(ranks, error)
-            whole, cannot_write = False, isinstance(error, CannotLog)
+            whole, cannot_write = False, isinstance(error, LogWriteError)
             try:
                 if can_save:
                     training.logger.describe(failed_in=_failed_in(error))
@@ -43,7 +43,7 @@ def train(training: TrainingLoop, recipe: Callable[[], None]) -> None:
                 error.args = (f"{error}\nTo continue anyway:\n{command}",)
             elif cannot_write and isinstance(error, UserError):
                 error.args = (f"{error}\n{_how_to_resume_with_space(training)}",)
-            elif whole and not isinstance(error, UnfitDefault):
+            elif whole and not isinstance(error, UnsuitableDefault):
                 _say_how_to_resume(training)
             raise
 

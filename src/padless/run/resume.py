@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from padless.config import ModelConfig, RunConfig
-from padless.config.defaults import BEFORE_THEY_EXISTED, REMOTE_IMPORTANCE_CAP, Key, at, leaves
-from padless.config.parts import SETS, SOURCES, Part
+from padless.config.defaults import LEGACY_VALUES, REMOTE_IMPORTANCE_CAP
+from padless.config.sources import SETS, SOURCES, DataSource
+from padless.config.tree import KeyPath, get_nested, iter_leaves
 from padless.errors import UserError
 from padless.model.identity import LOCATION_KEYS, contents, difference, identify, pinned
 from padless.paths import bundled
@@ -76,9 +77,9 @@ def identity(cfg: RunConfig, job: Job, launch: Invocation, model: dict[str, Any]
     teachers = {name: contents(identify(source)) for name, source in cfg.teachers.items()}
     salt, resolved = secrets.token_hex(8), asdict(cfg)
     hidden = {
-        ".".join(key): _hash(at(resolved, key), salt)
-        for key, value in leaves(launch.config)
-        if value != at(resolved, key)
+        ".".join(key): _hash(get_nested(resolved, key), salt)
+        for key, value in iter_leaves(launch.config)
+        if value != get_nested(resolved, key)
     }
     return {
         "recipe": launch.recipe,
@@ -168,17 +169,17 @@ def changed_settings(cfg: RunConfig, launch: Invocation) -> Changes:
     state, new = launch.origin.state, asdict(cfg)
     if not state:
         return {}
-    old: dict[Key, Any] = dict(leaves(state["config"]))
-    for key, _ in leaves(new):
-        if (name := ".".join(key)) in BEFORE_THEY_EXISTED or name.startswith(BY_NAME):
-            old.setdefault(key, BEFORE_THEY_EXISTED.get(name))
+    old: dict[KeyPath, Any] = dict(iter_leaves(state["config"]))
+    for key, _ in iter_leaves(new):
+        if (name := ".".join(key)) in LEGACY_VALUES or name.startswith(BY_NAME):
+            old.setdefault(key, LEGACY_VALUES.get(name))
     unresolved, changes = state.get("unresolved", {"hashes": {}}), {}
     for key, value in old.items():
-        name, shown = ".".join(key), at(launch.config, key)
+        name, shown = ".".join(key), get_nested(launch.config, key)
         if name in unresolved["hashes"]:
-            same = unresolved["hashes"][name] == _hash(at(new, key), unresolved["salt"])
+            same = unresolved["hashes"][name] == _hash(get_nested(new, key), unresolved["salt"])
         else:
-            same = value == at(new, key)
+            same = value == get_nested(new, key)
         if not same:
             changes[name] = f"{name} was {value!r}, is {shown!r}" + " and has another value" * (
                 value == shown
@@ -187,15 +188,17 @@ def changed_settings(cfg: RunConfig, launch: Invocation) -> Changes:
 
 
 def _has_default_cap(config: dict[str, Any]) -> bool:
-    is_local = at(config, ("engine", "name")) in (None, "local")
-    return bool(at(config, ("loss", "importance_cap")) == (None if is_local else REMOTE_IMPORTANCE_CAP))
+    is_local = get_nested(config, ("engine", "name")) in (None, "local")
+    return bool(
+        get_nested(config, ("loss", "importance_cap")) == (None if is_local else REMOTE_IMPORTANCE_CAP)
+    )
 
 
-def _trained_on(cfg: RunConfig) -> list[Part]:
+def _trained_on(cfg: RunConfig) -> list[DataSource]:
     return [part for part in cfg.parts.values() if not part.is_set]
 
 
-def _of(part: Part, what: str) -> str:
+def _of(part: DataSource, what: str) -> str:
     return f"{what} of {part.name}" if part.name else what
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from padless.checkpoints.store import latest_in, read_state
 from padless.errors import UserError
-from padless.logging.files import read_facts
+from padless.logging.files import read_run_metadata
 
 
 @dataclass(frozen=True)
@@ -40,5 +40,5 @@ class ResumePoint:
 def facts_of(folder: Path) -> dict[str, Any]:
     """Nothing if `run.json` is missing or damaged. Opening the folder as a run says which."""
     with suppress(OSError, ValueError, UserError):
-        return read_facts(folder / "run.json")
+        return read_run_metadata(folder / "run.json")
     return {}

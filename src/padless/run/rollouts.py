@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from padless.batch import Batch, Sequence
-from padless.config.parts import naming
+from padless.config.sources import errors_in_source
 from padless.engines.interface import Engine, RemoteEngine, SamplingFilter
 from padless.errors import UserError
 from padless.learner import Learner
@@ -96,13 +96,13 @@ class RolloutManager:
     def load(self) -> None:
         """Builds all that needs no weights, so that a mistake in it shows before they download."""
         for task in self.tasks.values():
-            with naming(task.part):
+            with errors_in_source(task.part):
                 _ = task.rewards, task.agent
 
     def check_data(self) -> None:
         """Raises if the rows lack a column that is needed."""
         for task in self.tasks.values():
-            with naming(task.part):
+            with errors_in_source(task.part):
                 task.check_data()
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention import current_flash_attention_impl
 
-from padless.config.parts import Part
+from padless.config.sources import DataSource
 from padless.kernels.attention import set_attn_implementation
 from padless.kernels.segment_attention import VARLEN
 from padless.kernels.select_kernels import CHUNKED_HEAD, NEWER_FLASH
@@ -126,7 +126,7 @@ def _kernels(models: Models) -> list[str]:
     return [*kernels, decoder.name, *decoder.kernels] if decoder else kernels
 
 
-def _whole_groups(rollouts: RolloutManager, part: Part) -> str:
+def _whole_groups(rollouts: RolloutManager, part: DataSource) -> str:
     cfg, task = rollouts.cfg, rollouts.tasks[part.name]
     samples = cfg.eval.samples if cfg.eval_only or part.is_set else cfg.rollout.group_size
     if samples <= part.env.concurrency or not (task.is_loaded and task.rewards.reads_groups_of_instances):

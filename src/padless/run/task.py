@@ -11,7 +11,7 @@ import numpy as np
 
 from padless.batch import Completion, Example
 from padless.chat.fields import normalise_name
-from padless.config.parts import Part, naming
+from padless.config.sources import DataSource, errors_in_source
 from padless.data import Examples, TranscriptFactory
 from padless.data.files import has_csv_files
 from padless.envs import EnvironmentFailed, Environments
@@ -32,7 +32,7 @@ class SourceTask:
     """`loaded` is common to a run's tasks, so that a model or a file that several use is loaded once."""
 
     def __init__(
-        self, job: Job, part: Part, ranks: Ranks, loaded: dict[Any, Any], steps_done: Callable[[], int]
+        self, job: Job, part: DataSource, ranks: Ranks, loaded: dict[Any, Any], steps_done: Callable[[], int]
     ) -> None:
         self.job, self.part, self._ranks, self._loaded = job, part, ranks, loaded
         self._steps_done, self._failing_tools = steps_done, BrokenToolDetector()
@@ -80,7 +80,7 @@ class SourceTask:
 
     def score(self, rollout: Rollout, steps_done: int, held_out: bool) -> ScoredRollout:
         active, forfeit = self.part.env.active, self.job.cfg.rollout.forfeit
-        with naming(self.part):
+        with errors_in_source(self.part):
             if active:
                 (self._dropped_in_evaluation if held_out else self._dropped_in_training).count(rollout.groups)
             scored = ScoredRollout.of(rollout, self.rewards, self._ranks, steps_done, active, forfeit)
@@ -95,7 +95,7 @@ class SourceTask:
         tallies = self._ranks.gather(self._environments.tool_errors.take_tallies())
         limit = self.part.env.max_failing_steps
         if problem := self._failing_tools.problem(tallies, limit and (1 if is_whole_run else limit)):
-            with naming(self.part):
+            with errors_in_source(self.part):
                 raise EnvironmentFailed(problem)
 
     def check_data(self) -> None:
@@ -119,7 +119,7 @@ class SourceTask:
 
     def _score_instances(self, completions: list[Completion]) -> Future[None]:
         def score() -> None:
-            with naming(self.part):
+            with errors_in_source(self.part):
                 try:
                     self.rewards.score_instances(completions, self._steps_done())
                 except UserError as error:

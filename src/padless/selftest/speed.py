@@ -13,7 +13,7 @@ from torch.nn.attention import current_flash_attention_impl
 
 from padless.batch import Batch, Sequence
 from padless.config import RunConfig
-from padless.config.run import MicrobatchConfig
+from padless.config.train import MicrobatchConfig
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import FLASH, GRAPHS, PLAIN_DECODERS
 from padless.kernels.compile import SECONDS_TO_COMPILE

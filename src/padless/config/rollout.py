@@ -1,6 +1,6 @@
 """The `engine` group."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -52,3 +52,17 @@ def _is_address(url: str) -> bool:
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
+
+
+@dataclass
+class RolloutConfig:
+    group_size: int = number(1, at_least=1)
+    temperature: float = number(1.0, above=0)
+    max_new_tokens: int = number(256, at_least=1)
+    stop: list[str] = field(default_factory=list)
+    cache_gib: float | None = number(None, above=0)  # null: 2 on a CPU, half of what is free on a GPU
+    forfeit: bool = True  # an episode that ends early gives up its turns, and gets the lowest reward
+
+    def check(self) -> None:
+        if "" in self.stop:
+            raise UserError("rollout.stop cannot hold an empty string.")

@@ -12,18 +12,18 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from padless.config.data import BUILT_IN_TASKS, OF_THE_RUN, DataConfig, as_list, reads_key
-from padless.config.env import BUILT_IN, BUILT_IN_SETTINGS, EnvConfig
+from padless.config.data import BUILT_IN_TASKS, RUN_WIDE_KEYS, DataConfig, as_list, reads_key
+from padless.config.env import BUILT_IN_ENVS, BUILT_IN_PREFIX, EnvConfig
 from padless.config.evaluation import EvalConfig
 from padless.config.fields import validate
 from padless.config.reward import RewardConfig
-from padless.config.typed import naming_the_key, typed
+from padless.config.tree import omegaconf_errors, to_dataclass
 from padless.errors import UserError
 
 T = TypeVar("T")
 
 SOURCES, SETS = "data.sources", "eval.sets"
-_DATA_KEYS = [each.name for each in fields(DataConfig) if each.name not in OF_THE_RUN]
+_DATA_KEYS = [each.name for each in fields(DataConfig) if each.name not in RUN_WIDE_KEYS]
 _NOT_OF_A_SET = ("eval_path", "eval_split", "eval_fraction", "size")
 _KEYS = {
     SOURCES: [*_DATA_KEYS, "weight", "reward", "env"],
@@ -37,7 +37,7 @@ _REWARD_NAMES = ("f1", "exact", "math", "none")  # those that need no other key
 
 
 @dataclass(frozen=True)
-class Part:
+class DataSource:
     name: str  # empty for the run's own data, where that is no mix
     data: DataConfig
     reward: RewardConfig
@@ -65,9 +65,11 @@ class _Numbers:
     max_examples: int | None = None
 
 
-def parts_of(data: DataConfig, reward: RewardConfig, env: EnvConfig, sets: EvalConfig) -> dict[str, Part]:
+def build_sources(
+    data: DataConfig, reward: RewardConfig, env: EnvConfig, sets: EvalConfig
+) -> dict[str, DataSource]:
     """The sources and then the sets, each by name, so that the order of the settings changes nothing."""
-    run = Part("", data, reward, env, max_examples=sets.max_examples)
+    run = DataSource("", data, reward, env, max_examples=sets.max_examples)
     parts = {} if data.source == "mix" else {"": run}
     for section, entries in ((SOURCES, data.sources), (SETS, sets.sets)):
         for name, entry in sorted(entries.items()):
@@ -92,7 +94,7 @@ def parts_of(data: DataConfig, reward: RewardConfig, env: EnvConfig, sets: EvalC
 
 
 @contextmanager
-def naming(part: Part) -> Iterator[None]:
+def errors_in_source(part: DataSource) -> Iterator[None]:
     """An error from code that knows only the run's keys comes to name the part's."""
     try:
         yield
@@ -102,7 +104,7 @@ def naming(part: Part) -> Iterator[None]:
         raise
 
 
-def in_its_keys(part: Part, text: str) -> str:
+def in_its_keys(part: DataSource, text: str) -> str:
     as_written = {new: old for old, new in _AS_HELD_OUT.items() if part.is_set}
     text = re.sub(
         rf"(?<![\w./-])data\.({'|'.join(_DATA_KEYS)})\b",
@@ -115,12 +117,12 @@ def in_its_keys(part: Part, text: str) -> str:
     return re.sub(rf"\bdata=(?=({'|'.join(BUILT_IN_TASKS)}|file|hub|env)\b)", "source=", text)
 
 
-def _part(run: Part, entry: Any) -> Part:
+def _part(run: DataSource, entry: Any) -> DataSource:
     key, known = run.key, _KEYS[run.section]
     if not isinstance(entry, dict):
         raise UserError(f"{key} must be a mapping, such as {{path: rows.jsonl}}, not {entry!r}.")
     for name in entry:
-        if name in OF_THE_RUN:
+        if name in RUN_WIDE_KEYS:
             raise UserError(f"{key}.{name}: there is one data.{name} for the whole run.")
         if name not in known:
             raise UserError(f"{key} has no key `{name}`. Its keys: {', '.join(known)}.")
@@ -139,7 +141,7 @@ def _part(run: Part, entry: Any) -> Part:
         reward = _reward("none", run.reward, key)
     own = tuple(name for name, value in (("reward", reward), ("env", own_env)) if value)
     part = replace(run, data=data, reward=reward or run.reward, env=env, own=own, **vars(numbers))
-    with naming(part):
+    with errors_in_source(part):
         for section in ("data", *own):
             validate(getattr(part, section), f"{section}.")
     if data.source == "env" and not env.active:
@@ -147,7 +149,9 @@ def _part(run: Part, entry: Any) -> Part:
     return replace(part, data=_held_out(data)) if part.is_set else part
 
 
-def _read_like_training_data(part: Part, entry: dict[str, Any], parts: dict[str, Part]) -> Part:
+def _read_like_training_data(
+    part: DataSource, entry: dict[str, Any], parts: dict[str, DataSource]
+) -> DataSource:
     """So that one file gives the same figures as a set and as held-out data. The set's own keys come first.
 
     In a mix, it is read like the source that has the same file or data set, if there is one.
@@ -172,7 +176,7 @@ def _places(data: DataConfig) -> set[str]:
     return paths | ({data.name} if data.name else set())
 
 
-def _data(run: Part, entry: dict[str, Any], env: EnvConfig) -> DataConfig:
+def _data(run: DataSource, entry: dict[str, Any], env: EnvConfig) -> DataConfig:
     if not (source := entry.get("source") or _source_of(entry, env)) or source == "mix":
         raise UserError(
             f"{run.key} needs its rows: `path`, `name` on the Hub, `env`, or a built-in task as `source`."
@@ -182,7 +186,7 @@ def _data(run: Part, entry: dict[str, Any], env: EnvConfig) -> DataConfig:
         inherited = [name for name in inherited if name != "eval_fraction"]
     if source == "env":
         inherited.remove("prompt_template")
-    kept = {name: getattr(run.data, name) for name in (*inherited, *OF_THE_RUN) if name != "sources"}
+    kept = {name: getattr(run.data, name) for name in (*inherited, *RUN_WIDE_KEYS) if name != "sources"}
     start = DataConfig(source, **kept)
     if run.is_set and reads_key(source, "split"):
         start.split = "test" if source == "hub" else None
@@ -194,7 +198,7 @@ def _source_of(entry: dict[str, Any], env: EnvConfig) -> str | None:
         return "hub"
     if entry.get("path") or entry.get("eval_path"):
         return "file"
-    task = str(env.path).removeprefix(BUILT_IN)
+    task = str(env.path).removeprefix(BUILT_IN_PREFIX)
     return None if not env.active else task if env.built_in and task in BUILT_IN_TASKS else "env"
 
 
@@ -231,17 +235,17 @@ def _env(entry: Any, key: str) -> EnvConfig | None:
         return _with(EnvConfig(), entry, key, strict=True)
     if entry == "none":
         return EnvConfig()
-    if entry not in list(BUILT_IN_SETTINGS):
+    if entry not in list(BUILT_IN_ENVS):
         raise UserError(
-            f"{key} must be {', '.join(BUILT_IN_SETTINGS)}, none, or {{name: <text or tools>, path: "
+            f"{key} must be {', '.join(BUILT_IN_ENVS)}, none, or {{name: <text or tools>, path: "
             f"<a Python file>}}, not {entry!r}."
         )
-    return EnvConfig(path=BUILT_IN + entry, **BUILT_IN_SETTINGS[entry])
+    return EnvConfig(path=BUILT_IN_PREFIX + entry, **BUILT_IN_ENVS[entry])
 
 
 def _with(start: T, entry: dict[str, Any], key: str, strict: bool = False) -> T:
     """With the entry's values, typed. Unless `strict`, the keys that `start` lacks are another section's."""
     given = {name: value for name, value in entry.items() if strict or name in vars(start)}
-    with naming_the_key(f"{key}."):
-        values = typed(type(start), given)
+    with omegaconf_errors(f"{key}."):
+        values = to_dataclass(type(start), given)
     return replace(start, **{name: getattr(values, name) for name in given})  # type: ignore[type-var]
