@@ -17,8 +17,8 @@ from padless.api.training import command_line
 from padless.config import DataConfig, RunConfig
 from padless.config.defaults import register_defaults
 from padless.data.files import open_files
+from padless.launch.compose import _Alone
 from padless.launch.config import resolve_config
-from padless.launch.reading import _Alone
 from padless.paths import bundled
 from padless.run.invocation import Invocation
 

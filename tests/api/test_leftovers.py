@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import padless
-from padless.api.kept import removing_afterwards
+from padless.api.staging import removing_afterwards
 from padless.api.training import command_line
 
 KEY = "sk-not-a-real-key"

@@ -21,7 +21,7 @@ FAKE = Path(__file__).with_name("fake_vllm.py")
 # A recipe with the real settings and commands, that waits in place of training.
 RECIPE = """
 import json, os, pathlib, signal, sys, time
-import padless.launch.entry
+import padless.launch.command
 from padless.run import recipe
 from padless.config import GRPOLossConfig, RunConfig
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ def wait(cfg, kind, launch, *_):
     while not pathlib.Path("go").exists():
         time.sleep(0.01)
 
-padless.launch.entry.run_recipe = wait
+padless.launch.command.run_recipe = wait
 recipe(Config, config="grpo", reads="prompts")(lambda cfg, run: None)()
 """
 

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from padless.launch.torchrun import interface_named_by
+from padless.launch.torchrun import find_nccl_interface
 from tests.recipes.forked import Forked, forked_launch
 from tests.recipes.lab import finish, wait_for
 
@@ -68,4 +68,4 @@ def test_a_launch_leaves_nothing_in_the_temporary_folder(tmp_path):
     ("names", "interface"), [("ib9,l", "lo"), ("=lo", "lo"), ("=l", None), ("^docker", None), ("", None)]
 )
 def test_gloo_follows_the_interface_that_nccl_is_given(names, interface):
-    assert interface_named_by(names) == interface
+    assert find_nccl_interface(names) == interface

@@ -2,7 +2,7 @@
 
 import pytest
 
-from padless.api.result import Result
+from padless.api.training import Result
 from padless.report.runs import find_runs
 from tests.recipes.lab import lines, saved, write_rows
 from tests.recipes.test_docs import chatml_copy

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 
 from padless.errors import UserError
 from padless.launch import dispatched, plugins
-from padless.launch.ledger import Ledger
+from padless.launch.ledger import SweepState
 from padless.run.invocation import Invocation
 from tests.recipes.forked import Forked
 from tests.recipes.lab import ROOT, assert_identical, finish, lines
@@ -66,7 +66,7 @@ def job(tmp_path, monkeypatch):
     """Runs `work` as a plugin's process would, and returns the figure and the state that the sweep sees."""
     monkeypatch.setattr(dispatched, "prepare_process", lambda: None)
     monkeypatch.setattr(sys, "argv", sys.argv)
-    dispatch = plugins.Dispatch(Ledger(tmp_path / "ledger"), sys.argv, is_local=False)
+    dispatch = plugins.Dispatch(SweepState(tmp_path / "ledger"), sys.argv, is_local=False)
     launch = Invocation("sft", ["seed=1"], tmp_path / "0", tmp_path, Path("sft.py"), 1)
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
     before = {number: signal.getsignal(number) for number in numbers}

@@ -1,6 +1,6 @@
 """A report compares runs only by figures that mean the same in each."""
 
-from padless.api.result import Result
+from padless.api.training import Result
 from padless.report.page import write_report
 from padless.report.runs import find_runs
 from tests.report.test_ranking import run, said

@@ -1,8 +1,7 @@
 """`padless.train`: a recipe from Python. It runs in a child process, and nothing here imports torch."""
 
 from padless.api.child import RunFailed
-from padless.api.result import Result
-from padless.api.training import train
+from padless.api.training import Result, train
 from padless.errors import UserError
 
 __all__ = ["Result", "RunFailed", "UserError", "train"]

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from padless.api.kept import keep
+from padless.api.staging import keep
 from padless.errors import UserError
-from padless.launch.caller import CALLER, told
+from padless.launch.caller import CALLER_FOLDER, read_reports
 
 KEPT_CHARACTERS = 20_000  # of the end of stderr
 POLL_SECONDS = 0.2
@@ -31,10 +31,10 @@ def run_child(command: list[str]) -> Path:
         child.relay()
     except BaseException as error:
         child.stop()
-        if folder := _folder(told(notes)):
+        if folder := _folder(read_reports(notes)):
             error.add_note(f'To resume, add "checkpoint.resume": {folder!r} to the overrides.')
         raise
-    facts, status = told(notes), child.process.returncode
+    facts, status = read_reports(notes), child.process.returncode
     if not status and "folder" in facts:
         return Path(facts["folder"])
     failure = _failure(facts, status, child.errors.strip())
@@ -69,7 +69,7 @@ class _Child:
         # Jupyter sets FORCE_COLOR, which would have a terminal's progress bar drawn into a pipe.
         environment = {name: value for name, value in os.environ.items() if name != "FORCE_COLOR"}
         environment |= {
-            CALLER: notes,
+            CALLER_FOLDER: notes,
             "PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path),
             "PYTHONIOENCODING": "utf-8:backslashreplace",
             "PYTHONUNBUFFERED": "1",

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from padless.api.kept import keep
+from padless.api.staging import keep
 from padless.errors import UserError, first_line
 from padless.paths import digest_files
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from padless.api.kept import keep
+from padless.api.staging import keep
 from padless.errors import UserError, first_line
 from padless.worker.imports import is_installed, source_digest
 

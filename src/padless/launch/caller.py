@@ -4,19 +4,19 @@ import os
 from pathlib import Path
 from typing import Literal
 
-CALLER = "PADLESS_CALLER"
+CALLER_FOLDER = "PADLESS_CALLER"
 
 Fact = Literal["folder", "mistake", "traceback"]
 
 
-def tell_caller(fact: Fact, text: str) -> bool:
+def report_to_caller(fact: Fact, text: str) -> bool:
     """Whether there is one to tell."""
     try:
-        Path(os.environ[CALLER], fact).write_bytes(text.encode(errors="surrogateescape"))
+        Path(os.environ[CALLER_FOLDER], fact).write_bytes(text.encode(errors="surrogateescape"))
     except (KeyError, OSError):
         return False
     return True
 
 
-def told(folder: Path) -> dict[str, str]:
+def read_reports(folder: Path) -> dict[str, str]:
     return {file.name: file.read_bytes().decode(errors="surrogateescape") for file in folder.iterdir()}

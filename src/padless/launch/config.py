@@ -16,10 +16,11 @@ from padless.config.defaults import apply_defaults, is_by_engine, is_default
 from padless.config.env import BUILT_IN_PREFIX
 from padless.config.sources import SETS, SOURCES
 from padless.config.tree import iter_leaves, omegaconf_errors, resolve_interpolations, to_dataclass
+from padless.config.typed import override_key
 from padless.errors import UserError, first_line
 from padless.launch.torchrun import SERVER_URLS
 from padless.parallel.ranks import Ranks
-from padless.run.invocation import Invocation, key_of
+from padless.run.invocation import Invocation
 from padless.run.resume_point import ResumePoint
 
 C = TypeVar("C", bound=RunConfig)
@@ -58,7 +59,7 @@ def resolve_config(
             launch = replace(launch, overrides=_on_top_of(origin.overrides, launch.overrides))
             raw = _compose(launch.overrides)
         written: Any = OmegaConf.to_container(raw)
-        given, plain_schema = set(map(key_of, launch.overrides)), iter_leaves(asdict(RunConfig()))
+        given, plain_schema = set(map(override_key, launch.overrides)), iter_leaves(asdict(RunConfig()))
         given |= {f"{group}.name" for group in given}  # `env=none` sets env.name
         untouched = {".".join(key): value for key, value in plain_schema if ".".join(key) not in given}
         apply_defaults(written, origin.state.get("config", {}), untouched, from_rewards)
@@ -79,22 +80,30 @@ def resolve_config(
 
 
 def _on_top_of(inherited: list[str], own: list[str]) -> list[str]:
-    given = set(map(key_of, own))
+    given = set(map(override_key, own))
     dropped = (*NOT_INHERITED, *(keys for option, keys in WITHOUT_KEYS.items() if option in own))
-    kept = [each for each in inherited if key_of(each) not in given and not key_of(each).startswith(dropped)]
+    kept = [
+        each
+        for each in inherited
+        if override_key(each) not in given and not override_key(each).startswith(dropped)
+    ]
     if unsafe := [each for each in kept if "${" in each or _runs_code(each)]:
         raise UserError(
             "A branch does not inherit settings that run code or read environment variables. "
             f"If you trust the checkpoint, add {' '.join(unsafe)}"
         )
     # A source that is given again must be there before the inherited overrides that change its keys.
-    first = [each for each in own if any(key_of(other).startswith(f"{key_of(each)}.") for other in kept)]
-    first = [each for each in first if key_of(each).startswith((SOURCES, SETS))]
+    first = [
+        each
+        for each in own
+        if any(override_key(other).startswith(f"{override_key(each)}.") for other in kept)
+    ]
+    first = [each for each in first if override_key(each).startswith((SOURCES, SETS))]
     return [*first, *kept, *(each for each in own if each not in first)]
 
 
 def _runs_code(override: str) -> bool:
-    key, value = key_of(override), override.partition("=")[2].strip()
+    key, value = override_key(override), override.partition("=")[2].strip()
     settings = {key: value}
     if value.startswith("{"):
         if not key.startswith((SOURCES, SETS)):

@@ -13,13 +13,13 @@ from typing import Any, TextIO, cast
 import torch
 from omegaconf import DictConfig
 
-from padless.launch.faults import noting_signals, show_error
-from padless.launch.ledger import Ledger, State
+from padless.config.typed import override_key
+from padless.launch.ledger import State, SweepState
 from padless.launch.plugins import Dispatch
-from padless.launch.process import prepare_process
+from padless.launch.process import handle_stop_signals, prepare_process, show_error
 from padless.launch.sweep import mark_failed
 from padless.parallel.ranks import Ranks
-from padless.run.invocation import Invocation, key_of
+from padless.run.invocation import Invocation
 
 Work = Callable[[DictConfig, Invocation, Ranks], float | None]
 
@@ -31,7 +31,7 @@ def run_dispatched(
     ledger, figure, sys.argv = dispatch.ledger, None, dispatch.argv
     if ledger.has_started(number) and not raw.checkpoint.resume:  # it has been requeued
         raw.checkpoint.resume = "auto"
-        kept = [each for each in launch.overrides if key_of(each) != "checkpoint.resume"]
+        kept = [each for each in launch.overrides if override_key(each) != "checkpoint.resume"]
         launch = replace(launch, overrides=[*kept, "checkpoint.resume=auto"])
     ledger.note(number, launch, "started")
     if (
@@ -48,7 +48,11 @@ def run_dispatched(
             _settle_in(ledger, tuple(dispatch.gpus), dispatch.threads)
             if not ledger.is_asked_to_stop:
                 ranks = Ranks()
-                with _saving_before_requeue(ranks), noting_signals(ranks), _stopping_if_asked(ledger, ranks):
+                with (
+                    _saving_before_requeue(ranks),
+                    handle_stop_signals(ranks),
+                    _stopping_if_asked(ledger, ranks),
+                ):
                     figure, state = work(raw, launch, ranks), "finished"
         except _Preempted as preempted:
             ledger.note(number, launch, state)
@@ -64,7 +68,7 @@ def run_dispatched(
 
 
 @cache
-def _settle_in(ledger: Ledger, gpus: tuple[str, ...], threads: int) -> object:
+def _settle_in(ledger: SweepState, gpus: tuple[str, ...], threads: int) -> object:
     """Once a process, which cannot change its GPU. The cache keeps the lock on its share of the machine."""
     lock = None
     if gpus:
@@ -79,7 +83,7 @@ def _settle_in(ledger: Ledger, gpus: tuple[str, ...], threads: int) -> object:
 
 
 @contextmanager
-def _stopping_if_asked(ledger: Ledger, ranks: Ranks) -> Iterator[None]:
+def _stopping_if_asked(ledger: SweepState, ranks: Ranks) -> Iterator[None]:
     done = threading.Event()
 
     def watch() -> None:

@@ -18,7 +18,7 @@ State = Literal["started", "finished", "failed", "stopped"]
 
 
 @dataclass(frozen=True)
-class Ledger:
+class SweepState:
     """Of one go at a sweep. A job that is killed, or one that is requeued, returns nothing to go by."""
 
     folder: Path

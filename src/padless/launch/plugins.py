@@ -17,7 +17,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.experimental.callback import Callback
 
 from padless.errors import UserError
-from padless.launch.ledger import Ledger
+from padless.launch.ledger import SweepState
 from padless.parallel.device import wants_gpu
 
 # Called with the `hydra` section of a sweep's config, before its first job.
@@ -48,7 +48,7 @@ ConfigStore.instance().store(
 class Dispatch:
     """What a job needs to know in another process."""
 
-    ledger: Ledger
+    ledger: SweepState
     argv: list[str]
     is_local: bool  # the jobs share this machine
     gpus: list[str] = field(default_factory=list)  # as CUDA_VISIBLE_DEVICES names them; a job takes one
@@ -75,7 +75,7 @@ class Dispatch:
             )
         if kind == "JoblibLauncher" and _joblib_workers(launcher.n_jobs, len(gpus)) == 1:
             return None
-        ledger = Ledger(Path(hydra.sweep.dir).resolve() / f".jobs_{os.urandom(4).hex()}")
+        ledger = SweepState(Path(hydra.sweep.dir).resolve() / f".jobs_{os.urandom(4).hex()}")
         return cls(ledger, list(sys.argv), is_local, gpus, threads)
 
     def prepare(self, script: Path) -> None:

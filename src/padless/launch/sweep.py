@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from padless.config.typed import override_key
 from padless.errors import UserError
-from padless.launch.faults import show_error
 from padless.launch.plugins import Dispatch
+from padless.launch.process import show_error
 from padless.logging.files import RunFolder
 from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Ranks
-from padless.run.invocation import Invocation, key_of
+from padless.run.invocation import Invocation
 from padless.run.resume_point import facts_of
 from padless.terminal import printable
 
@@ -95,10 +96,10 @@ def has_finished(launch: Invocation, ranks: Ranks) -> bool:
     """In an earlier go at this sweep, with the same overrides. A branch has stored its origin's too."""
     facts, resumed = facts_of(launch.folder), "checkpoint.resume=auto" in launch.overrides
     before, own = (
-        {each for each in overrides if key_of(each) not in ("checkpoint.resume", "engine.url")}
+        {each for each in overrides if override_key(each) not in ("checkpoint.resume", "engine.url")}
         for overrides in (facts.get("overrides", ()), launch.overrides)
     )
-    same = own <= before if "checkpoint.branch" in map(key_of, own) else own == before
+    same = own <= before if "checkpoint.branch" in map(override_key, own) else own == before
     return ranks.gather(bool(launch.sweep) and resumed and same and facts.get("status") == "finished")[0]
 
 

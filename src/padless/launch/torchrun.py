@@ -79,7 +79,7 @@ def launch(arguments: argparse.Namespace, gpus: int | None = None) -> None:
         sys.exit(128 + error.sigval)
 
 
-def interface_named_by(nccl_names: str) -> str | None:
+def find_nccl_interface(nccl_names: str) -> str | None:
     """The first interface with an address that NCCL's list names: by prefixes, or in full after `=`."""
     import psutil
 
@@ -118,7 +118,7 @@ def _several_machines(arguments: argparse.Namespace) -> list[str]:
     if not address or arguments.node_rank not in range(arguments.nnodes):
         raise UserError("Several machines need --master-addr, and a --node-rank from 0 to --nnodes - 1.")
     # Stop signals and rollouts travel over gloo, which has to find the network that NCCL is told of.
-    if interface := interface_named_by(os.environ.get("NCCL_SOCKET_IFNAME", "")):
+    if interface := find_nccl_interface(os.environ.get("NCCL_SOCKET_IFNAME", "")):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return [
         f"--nnodes={arguments.nnodes}",

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from padless.config.typed import override_key
 from padless.engines.vllm.server_command import (
     ServerCommand,
     UserFlags,
@@ -22,17 +23,17 @@ from padless.engines.vllm.server_command import (
 )
 from padless.engines.vllm.supervisor import ServerSupervisor
 from padless.errors import UserError
-from padless.launch.reading import ONLY_PRINTING, Reading, read_for_vllm
+from padless.launch.arguments import PRINT_ONLY_FLAGS
+from padless.launch.compose import ComposedJobs, compose_for_vllm
 from padless.launch.torchrun import SERVER_OPTIONS, SERVER_URLS, launch
 from padless.model.loading import load_config
 from padless.parallel.loopback import LOOPBACK, is_loopback
 from padless.paths import recipe_file
-from padless.run.invocation import key_of
 from padless.terminal import printable, warn
 
 
 def serve(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
-    if asked := ONLY_PRINTING & {each.partition("=")[0] for each in arguments.overrides}:
+    if asked := PRINT_ONLY_FLAGS & {each.partition("=")[0] for each in arguments.overrides}:
         raise UserError(
             f"{min(asked)} is for the recipe itself. See `padless serve --help`, and its --print."
         )
@@ -47,7 +48,7 @@ def serve(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
 
 
 def _command(arguments: argparse.Namespace, program: str, user: UserFlags) -> ServerCommand:
-    reading = read_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
+    reading = compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
     hosts, ports = map(set, zip(*addresses(reading)))
     if not (port := user.number("--port") or (len(ports) == 1 and ports.pop())):
         raise UserError("engine.url does not give this server one port. Add -- --port <port>.")
@@ -68,7 +69,7 @@ DEFAULT_ADDRESS = (LOOPBACK, 8000)  # of engine=vllm
 
 
 def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> None:
-    if ONLY_PRINTING & {each.partition("=")[0] for each in arguments.overrides}:
+    if PRINT_ONLY_FLAGS & {each.partition("=")[0] for each in arguments.overrides}:
         return launch(arguments)
     if arguments.nnodes != 1:
         raise UserError("--vllm-gpus is for one machine. On several, start each server with `padless serve`.")
@@ -77,7 +78,7 @@ def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> 
     if taken := [flag for flag in ("--host", "--port", "--uds") if flag in user]:
         raise UserError(f"With --vllm-gpus the server takes no {taken[0]}. engine.url chooses its port.")
     program = find_vllm(arguments.vllm)
-    reading = read_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
+    reading = compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
     arguments.overrides = reading.arguments
     if training:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(training)
@@ -138,10 +139,10 @@ def _supervised(supervisors: list[ServerSupervisor], arguments: argparse.Namespa
             raise UserError(failures[0].rstrip()) from None
 
 
-def _wanted_addresses(reading: Reading, count: int) -> list[tuple[str, int]]:
+def _wanted_addresses(reading: ComposedJobs, count: int) -> list[tuple[str, int]]:
     """Port 0 is any free one."""
     named = addresses(reading)
-    if named == {DEFAULT_ADDRESS} and "engine.url" not in map(key_of, reading.arguments):
+    if named == {DEFAULT_ADDRESS} and "engine.url" not in map(override_key, reading.arguments):
         return [(LOOPBACK, 0)] * count
     local = [
         (LOOPBACK if host == "localhost" else host, port)
@@ -192,7 +193,7 @@ def _options(arguments: argparse.Namespace, user: UserFlags) -> list[str]:
     return [f"--vllm{name}={value}" for name, value in options.items() if value]
 
 
-def addresses(reading: Reading) -> set[tuple[str, int | None]]:
+def addresses(reading: ComposedJobs) -> set[tuple[str, int | None]]:
     """Each host and port in engine.url. An https one has a proxy before the server, whose port it hides."""
     if not all(cfg.engine.name == "vllm" for cfg in reading.jobs):
         raise UserError("A server is of use to engine=vllm only. Leave engine= out, or set that.")

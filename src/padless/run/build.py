@@ -10,7 +10,7 @@ from pathlib import Path
 from padless.config import RunConfig
 from padless.engines.vllm.nccl import prepare_nccl
 from padless.errors import UserError
-from padless.launch.faults import noting_signals
+from padless.launch.process import handle_stop_signals
 from padless.logging.files import METRICS
 from padless.logging.logger import Logger
 from padless.model.requantising import refuse_requantising
@@ -104,7 +104,7 @@ def _train(
         _refuse_requantising(cfg, launch, may_download=True)
         start = Start.of(job, launch, changes, model, identity(cfg, job, launch, model), logger.facts)
         models = Models(job, ranks, dtype, gpu, job.needs.rollouts, logger.console.say)
-        with noting_signals(ranks), connect_to_vllm(job, models, logger, lambda: start.progress.step):
+        with handle_stop_signals(ranks), connect_to_vllm(job, models, logger, lambda: start.progress.step):
             training = TrainingLoop(job, launch, start, logger, models, rollouts)
             run = Run(job, ranks, logger, models, rollouts, start.progress, training.steps)
             train(training, partial(recipe, run))

@@ -8,7 +8,7 @@ from pathlib import Path
 from padless.config import ModelConfig, RunConfig
 from padless.config.tree import get_nested
 from padless.errors import UserError, first_line
-from padless.launch.faults import noting_signals
+from padless.launch.process import handle_stop_signals
 from padless.logging.files import SAMPLES
 from padless.logging.logger import Logger
 from padless.model.identity import difference, identify
@@ -67,7 +67,7 @@ def evaluate_only(
         dtype = common_dtype(job, ranks)
         models = Models(job, ranks, dtype, GpuMemory.of(job, ranks, dtype), generates, logger.console.say)
         if cfg.engine.is_remote:
-            stack.enter_context(noting_signals(ranks))  # so that the copies of the weights are removed
+            stack.enter_context(handle_stop_signals(ranks))  # so that the copies of the weights are removed
             stack.enter_context(connect_to_vllm(rollouts.job, models, logger, lambda: 0))
         facts = choices(models) | {"held_out_rows": held_out_digests(rollouts.job if generates else job)}
         logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **facts)

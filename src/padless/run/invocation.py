@@ -6,7 +6,8 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from padless.launch.caller import CALLER
+from padless.config.typed import override_key
+from padless.launch.caller import CALLER_FOLDER
 from padless.launch.torchrun import SERVER_OPTIONS
 from padless.logging.logger import RunInfo
 from padless.paths import as_override
@@ -27,7 +28,9 @@ class Invocation(RunInfo):
     def branch_command(self, checkpoint: Path | None, *changes: str) -> str:
         """A new run from the checkpoint, or from the start."""
         overrides = [
-            each for each in self.overrides if key_of(each) not in ("checkpoint.resume", "checkpoint.branch")
+            each
+            for each in self.overrides
+            if override_key(each) not in ("checkpoint.resume", "checkpoint.branch")
         ]
         branch = [f"checkpoint.branch={as_override(checkpoint)}"] if checkpoint else []
         return self._command(overrides, [*changes, *branch])
@@ -43,7 +46,7 @@ class Invocation(RunInfo):
         return self._command(["-m", *_split_command_line()[1]], sweep)
 
     def _command(self, overrides: list[str], changes: list[str]) -> str:
-        if CALLER in os.environ:  # the data and rewards that it was given are gone once it returns
+        if CALLER_FOLDER in os.environ:  # the data and rewards that it was given are gone once it returns
             return f"Repeat the call of padless.train, with these overrides: {' '.join(changes)}"
         script = sys.argv[0]
         start = ["python", script] if script.endswith(".py") else script.split()
@@ -59,12 +62,8 @@ class Invocation(RunInfo):
                 *shlex.split(os.environ.get(SERVER_OPTIONS, "")),
                 script,
             ]
-        kept = [each for each in overrides if key_of(each) not in map(key_of, changes)]
+        kept = [each for each in overrides if override_key(each) not in map(override_key, changes)]
         return shlex.join([*start, *_split_command_line()[0], *kept, *changes])
-
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def _split_command_line() -> tuple[list[str], list[str]]:

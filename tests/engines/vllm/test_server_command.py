@@ -21,9 +21,9 @@ from padless.engines.vllm.server_command import (
     visible_gpus,
 )
 from padless.errors import UserError
+from padless.launch.command import register_folders
+from padless.launch.compose import _Alone, compose_for_vllm
 from padless.launch.config import _on_top_of
-from padless.launch.entry import register_folders
-from padless.launch.reading import _Alone, read_for_vllm
 from padless.launch.vllm import split_gpus
 from padless.paths import recipe_file
 from tests.recipes.lab import ROOT
@@ -32,7 +32,7 @@ from tests.recipes.lab import ROOT
 @pytest.fixture(scope="module")
 def reading(model_folder):
     given = [f"model.name_or_path={model_folder}", "train.precision=bf16", "lora=default", "lora.rank=20"]
-    return read_for_vllm(recipe_file("grpo"), given)
+    return compose_for_vllm(recipe_file("grpo"), given)
 
 
 def changed(reading, **sections):

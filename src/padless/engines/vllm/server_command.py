@@ -16,7 +16,7 @@ from padless.config import RunConfig
 from padless.engines.vllm.checks import STOP_STRINGS
 from padless.engines.vllm.lora import max_lora_rank, why_no_lora_server
 from padless.errors import UserError, first_line
-from padless.launch.reading import Reading
+from padless.launch.compose import ComposedJobs
 from padless.model.loading import compute_dtype, load_config
 from padless.model.requirements import check_model_changes
 from padless.model.source import stack, tokenizer_source
@@ -191,7 +191,7 @@ def find_vllm(given: str | None) -> str:
 
 
 def build_server_command(
-    reading: Reading, program: str, host: str, port: int, gpus: int, user: UserFlags
+    reading: ComposedJobs, program: str, host: str, port: int, gpus: int, user: UserFlags
 ) -> ServerCommand:
     """One server for all the jobs of a sweep. Says on stderr what the user should know of it."""
     if not reading.generates:

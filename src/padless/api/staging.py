@@ -24,7 +24,7 @@ IN_USE = ".in_use"  # the suffix of a folder's lock file
 JANITOR = """import sys
 sys.stdin.read()
 sys.path[:] = sys.argv[1:]
-from padless.api.kept import remove_unused
+from padless.api.staging import remove_unused
 remove_unused()"""
 
 _LOCKS: ContextVar[ExitStack] = ContextVar("locks")

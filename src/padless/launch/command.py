@@ -23,12 +23,11 @@ from omegaconf import DictConfig, OmegaConf
 from padless.batch import Kind
 from padless.config import RunConfig
 from padless.config.defaults import register_defaults
-from padless.launch.caller import tell_caller
+from padless.launch.caller import report_to_caller
 from padless.launch.config import resolve_config
 from padless.launch.dispatched import run_dispatched
-from padless.launch.faults import ending_all_ranks, watch_peers
 from padless.launch.plugins import ON_SWEEP, Dispatch
-from padless.launch.process import prepare_process
+from padless.launch.process import exit_on_error, prepare_process, watch_peers
 from padless.launch.sweep import Sweep, has_finished
 from padless.logging.headline import read_headline
 from padless.parallel.ranks import Ranks
@@ -112,7 +111,7 @@ class _Task:
         self.recipe, self.ranks, self.sweep, self._stderr = recipe, ranks, Sweep(), sys.stderr
 
     def begin_sweep(self, hydra: Any) -> None:
-        with redirect_stderr(self._stderr), ending_all_ranks(self.ranks):
+        with redirect_stderr(self._stderr), exit_on_error(self.ranks):
             self.sweep.begin(hydra)
             if self.sweep.dispatch:
                 self.sweep.dispatch.prepare(self.recipe.script)
@@ -122,9 +121,9 @@ class _Task:
     def __call__(self, raw: DictConfig) -> float | None:
         ranks = self.ranks or Ranks()
         launch, figure = self.recipe.launch(ranks.gather, ranks.size), None
-        with redirect_stderr(self._stderr), ending_all_ranks(ranks), self.sweep.job(launch, ranks):
+        with redirect_stderr(self._stderr), exit_on_error(ranks), self.sweep.job(launch, ranks):
             if ranks.is_main:
-                tell_caller("folder", str(launch.folder))
+                report_to_caller("folder", str(launch.folder))
             figure = self.recipe.run(raw, launch, ranks)
         return figure
 
@@ -135,7 +134,7 @@ class _Task:
 def _command(recipe: _Recipe, config: str) -> None:
     if {"--help", "-h", "--cfg", "-c"} & {argument.partition("=")[0] for argument in sys.argv}:
         os.environ["ACCELERATE_USE_CPU"] = "true"  # printing needs no GPU, let alone a working one
-    with ending_all_ranks(None):
+    with exit_on_error(None):
         prepare_process()
         # A sweep takes no device yet: a launcher plugin may run all its jobs elsewhere.
         may_dispatch = {"-m", "--multirun"} & set(sys.argv) and "WORLD_SIZE" not in os.environ

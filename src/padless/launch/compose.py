@@ -21,20 +21,19 @@ from omegaconf import OmegaConf, open_dict
 from padless.config import RunConfig
 from padless.config.defaults import register_defaults
 from padless.config.tree import omegaconf_errors
+from padless.config.typed import override_key
 from padless.errors import UserError
+from padless.launch.command import INSTEAD_OF_RUNNING, register_folders
 from padless.launch.config import resolve_config
-from padless.launch.entry import INSTEAD_OF_RUNNING, register_folders
 from padless.parallel.ranks import Ranks
 from padless.paths import bundled
-from padless.run.invocation import Invocation, key_of
+from padless.run.invocation import Invocation
 from padless.run.resume import changed_settings, pin_original_model
 from padless.run.spec import Declared
 
-ONLY_PRINTING = {"--help", "-h", "--cfg", "-c", "--info", "-i", "--hydra-help"}  # Hydra's flags
-
 
 @dataclass(frozen=True)
-class Reading:
+class ComposedJobs:
     jobs: list[RunConfig]  # several in a sweep
     arguments: list[str]  # the recipe's, with engine=vllm if nothing chose an engine
     generates: bool
@@ -51,7 +50,7 @@ class _Alone:
         return [value]
 
 
-def read_for_vllm(script: Path, arguments: list[str]) -> Reading:
+def compose_for_vllm(script: Path, arguments: list[str]) -> ComposedJobs:
     """The file runs as far as its call of the recipe, since only it knows its schema and its config."""
 
     def read(schema: type[RunConfig], config: str, declared: Declared) -> NoReturn:
@@ -64,14 +63,14 @@ def read_for_vllm(script: Path, arguments: list[str]) -> Reading:
         finally:
             GlobalHydra.instance().clear()
         generates = any(declared.needs(cfg).rollouts or cfg.eval_only for cfg in jobs)
-        raise _Done(Reading(jobs, sys.argv[1:], generates))
+        raise _Done(ComposedJobs(jobs, sys.argv[1:], generates))
 
     before, token = (sys.argv, sys.path), INSTEAD_OF_RUNNING.set(read)
     sys.argv, sys.path = [str(script), *arguments], [str(script.resolve().parent), *sys.path]
     try:
         runpy.run_path(str(script), run_name="__main__")
     except _Done as done:
-        return cast(Reading, done.args[0])
+        return cast(ComposedJobs, done.args[0])
     finally:
         sys.argv, sys.path = before
         INSTEAD_OF_RUNNING.reset(token)
@@ -85,7 +84,7 @@ def _jobs(script: Path, schema: type[RunConfig], config: str) -> Iterator[RunCon
     name, overrides = flags.config_name or config, flags.overrides
     first = hydra.compose_config(name, overrides, RunMode.MULTIRUN, validate_sweep_overrides=False)
     mode = RunMode.MULTIRUN if flags.multirun else first.hydra.mode or RunMode.RUN
-    if first.engine.name == "local" and not {"engine", "engine.name"} & set(map(key_of, overrides)):
+    if first.engine.name == "local" and not {"engine", "engine.name"} & set(map(override_key, overrides)):
         # Hydra takes its overrides side by side.
         sys.argv.insert(sys.argv.index(overrides[0], 1) if overrides else len(sys.argv), "engine=vllm")
         overrides = ["engine=vllm", *overrides]
