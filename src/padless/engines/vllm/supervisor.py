@@ -60,7 +60,7 @@ class ServerSupervisor:
     def _run_once(self) -> None:
         with self._log.open("ab") as log:
             guard = subprocess.Popen(
-                [sys.executable, "-IS", Path(__file__).with_name("guard.py"), *self._words],
+                [sys.executable, "-IS", Path(__file__).parents[2] / "worker/guard.py", *self._words],
                 env=self._environment,
                 stdin=subprocess.PIPE,
                 stdout=log,
