@@ -28,8 +28,8 @@ import torch
 from harness import print_table
 
 from padless.batch import Episode, Example, Sequence
+from padless.chat import TranscriptFactory
 from padless.config import DataConfig, ModelConfig, RolloutConfig
-from padless.data import TranscriptFactory
 from padless.engines.interface import Request
 from padless.envs import EnvResult
 from padless.kernels.prefix_cache import PrefixStore

@@ -3,9 +3,9 @@
 from functools import cache
 
 from padless.batch import Example
+from padless.chat import ChatTokenizer, TranscriptFactory
 from padless.chat.tokenizer import CHATML_TOOLS
 from padless.config import DataConfig
-from padless.data import ChatTokenizer, TranscriptFactory
 from tests.chat.bundled import bundled_tokenizer, declared
 
 _TYPES = {"port": "string", "days": "integer", "exact": "boolean", "hours": "array"}

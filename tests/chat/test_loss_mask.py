@@ -6,10 +6,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from padless.chat import ChatTokenizer
 from padless.chat.dialogue import Dialogue
 from padless.chat.loss_mask import LossMaskSplitter
 from padless.config import DataConfig
-from padless.data import ChatTokenizer
 from padless.errors import UserError
 from tests.chat.bundled import CALL, RESULT, TOOLS, assistant, bundled_chat, bundled_tokenizer, user
 from tests.chat.helpers import chat_with, prompt_text, targets

@@ -6,8 +6,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from padless.batch import Example
+from padless.chat import TranscriptFactory, load_chat_tokenizer
 from padless.config import DataConfig, ModelConfig
-from padless.data import TranscriptFactory, load_chat_tokenizer
 from padless.errors import UserError
 from tests.chat.episodes import Played
 from tests.chat.helpers import chat_with, prompt_text, targets, turns

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
+from padless.chat import TranscriptFactory
 from padless.chat.tool_calls import MALFORMED, NOT_JSON, ONE_CALL, UNCLOSED
 from padless.config import DataConfig
-from padless.data import TranscriptFactory
 from padless.errors import UserError
 from tests.chat.episodes import (
     ARGUMENTS,

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 from padless.batch import Example
+from padless.chat import TranscriptFactory
 from padless.config import DataConfig, RewardConfig, RolloutConfig
-from padless.data import TranscriptFactory
 from padless.parallel.ranks import Ranks
 from padless.rewards.combined import load_rewards
 from padless.rollout import EnvSpec, RolloutGenerator

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from padless.chat import load_chat_tokenizer
 from padless.config import DataConfig, LoraConfig, ModelConfig
-from padless.data import load_chat_tokenizer
 from padless.errors import UserError
 from padless.kernels import fused_head
 from padless.layout.microbatch import LAYOUTS

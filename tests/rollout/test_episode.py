@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from padless.batch import Example
+from padless.chat import TranscriptFactory
 from padless.config import DataConfig, EnvConfig
-from padless.data import TranscriptFactory
 from padless.envs import EnvironmentFailed, Environments
 from padless.envs.context import RunContext
 from padless.rollout import EnvSpec

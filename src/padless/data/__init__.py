@@ -1,12 +1,12 @@
-"""From files to batches of examples.
+"""Datasets: from files, the Hub and built-in tasks to batches of tokenised examples.
 
-sources (files, tables, hub, tasks) -> columns -> dialogues -> pieces -> store -> mix -> samplers
-
-An episode's messages become ids in `transcripts`.
+files, arrow, builtin_tasks     open a source, and yield its rows
+columns, dialogues              read a row of any layout as a dialogue
+tokenise, examples, cache       tokenise the dialogues once, and store them on disk
+load, held_out, mix             load each source, hold rows out, and combine the sources
+samplers                        choose each step's examples
 """
 
-from padless.chat.tokenizer import ChatTokenizer, load_chat_tokenizer
-from padless.chat.transcript import Transcript, TranscriptFactory
 from padless.data.examples import Examples
 from padless.data.load import LoadedData, load_data
 from padless.data.mix import DataMix, load_mix
@@ -14,14 +14,10 @@ from padless.data.samplers import BatchSampler, MixSampler, make_sampler
 
 __all__ = [
     "BatchSampler",
-    "ChatTokenizer",
     "DataMix",
     "Examples",
     "LoadedData",
     "MixSampler",
-    "Transcript",
-    "TranscriptFactory",
-    "load_chat_tokenizer",
     "load_data",
     "load_mix",
     "make_sampler",

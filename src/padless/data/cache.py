@@ -45,4 +45,5 @@ def get_or_build(settings: Any, build: Callable[[Path], None]) -> Path:
 @cache
 def _digest_code() -> str:
     """Part of the key, so that an edit or an upgrade never meets stale tokens."""
-    return digest_files(sorted(Path(__file__).parent.glob("*.py")))
+    package = Path(__file__).parents[1]
+    return digest_files(sorted([*package.glob("data/*.py"), *package.glob("chat/*.py")]))

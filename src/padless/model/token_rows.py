@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from padless.chat import ChatTokenizer
 from padless.config import LoraConfig
-from padless.data import ChatTokenizer
 from padless.errors import UserError
 
 # Of the median row's length. SmolLM2-135M's <|im_end|> is at 0.015 in the base, and 0.15 once tuned.

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from padless.batch import Completion, End, Episode, Example, Tokens, Turn, merge_turns
+from padless.chat import TranscriptFactory
 from padless.config import RolloutConfig
-from padless.data import TranscriptFactory
 from padless.engines.interface import NO_FILTER, Detokenizer, Request, SamplingFilter, derive_seed
 from padless.envs import Environments, EnvResult
 from padless.rollout.missing_scores import EARLY_ENDS, forfeit

@@ -1,7 +1,7 @@
 """Whether a step of RL had anything to teach the policy."""
 
+from padless.chat import ChatTokenizer
 from padless.config import EngineConfig, RunConfig
-from padless.data import ChatTokenizer
 from padless.errors import NoSignal, UnsuitableDefault, UserError
 from padless.parallel.ranks import Ranks
 from padless.rewards.reply import ReplyExtractor

@@ -10,17 +10,16 @@ import numpy as np
 import torch
 
 from padless.batch import Batch, Example
+from padless.chat import ChatTokenizer, load_chat_tokenizer
 from padless.chat.tokenizer import describe_vocab_mismatch, load_tokenizer
 from padless.config import DataConfig, ModelConfig, RunConfig, SamplerConfig
 from padless.config.sources import DataSource
 from padless.data import (
     BatchSampler,
-    ChatTokenizer,
     DataMix,
     Examples,
     LoadedData,
     MixSampler,
-    load_chat_tokenizer,
     load_data,
     load_mix,
     make_sampler,

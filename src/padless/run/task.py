@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from padless.batch import Completion, Example
+from padless.chat import TranscriptFactory
 from padless.chat.fields import normalise_name
 from padless.config.sources import DataSource, errors_in_source
-from padless.data import Examples, TranscriptFactory
+from padless.data import Examples
 from padless.data.files import has_csv_files
 from padless.envs import EnvironmentFailed, Environments
 from padless.envs.context import RunContext

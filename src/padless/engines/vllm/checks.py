@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.data import ChatTokenizer
+from padless.chat import ChatTokenizer
 from padless.engines.vllm.client import RequestRefused, VllmClient
 from padless.errors import UserError
 from padless.model.identity import Record

@@ -1,0 +1,3 @@
+from tests.data.fixtures import chat, load
+
+__all__ = ["chat", "load"]
