@@ -15,8 +15,8 @@ from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.losses import sft_loss, token_weights
+from padless.model.heads import Policy
 from padless.model.loading import compute_dtype
-from padless.model.scorers import Policy
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks

@@ -18,11 +18,11 @@ from padless.launch.process import prepare_process
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.losses import sft_loss, token_weights
-from padless.model.blocks import streamed
+from padless.model.blocks import run_in_fp32
+from padless.model.heads import Policy
 from padless.model.loading import PRECISIONS, load_model
-from padless.model.lora import add_lora
-from padless.model.nf4 import quantised_layers
-from padless.model.scorers import Policy
+from padless.model.lora.apply import add_lora
+from padless.model.lora.nf4 import nf4_layers
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
@@ -33,7 +33,7 @@ ROWS, LENGTH = 4, 128  # one microbatch of the CPU's default budget
 def learner_of(source: ModelConfig, ranks: Ranks, dtype: torch.dtype) -> Learner:
     policy, checks = Policy(load_model(source), None), FastPathChecks(ranks)
     select_nf4_kernel(policy.model, checks, dtype)
-    with streamed(policy, ranks.device):
+    with run_in_fp32(policy, ranks.device):
         probe = Probe(policy, ranks.device, LENGTH)
         select_kernels(probe, checks, dtype)
         layout, _ = select_layout(probe, checks, "auto", pad_id=0)
@@ -46,7 +46,7 @@ def learner_of(source: ModelConfig, ranks: Ranks, dtype: torch.dtype) -> Learner
 def frozen_bytes(learner: Learner) -> int:
     module = learner.weights.module
     plain = sum(each.nbytes for each in module.parameters() if not each.requires_grad)
-    return plain + sum(layer.nf4.nbytes for layer in quantised_layers(module).values())
+    return plain + sum(layer.nf4.nbytes for layer in nf4_layers(module).values())
 
 
 def cpu_seconds(learner: Learner, batch: Batch) -> float:

@@ -17,8 +17,8 @@ from padless.kernels.self_check import Probe
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.learner import Learner
-from padless.model.blocks import streamed
-from padless.model.scorers import Policy
+from padless.model.blocks import run_in_fp32
+from padless.model.heads import Policy
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
@@ -86,7 +86,7 @@ def random_trie(seed, paired=False):
 def checked(model, layout="auto", temperature=1.0, dtype=torch.float32):
     """A policy on a copy of the model, as the start-up checks leave it."""
     policy, checks = Policy(copy.deepcopy(model), None, temperature), FastPathChecks(ranks())
-    with streamed(policy, ranks().device):
+    with run_in_fp32(policy, ranks().device):
         probe = Probe(policy, ranks().device, longest=2048)
         select_kernels(probe, checks, dtype)
         return Checked(policy, probe, checks, *select_layout(probe, checks, layout, pad_id=0))
@@ -114,7 +114,7 @@ class Letters:
 
 def engine_and_checks(model, vocabulary=None, dtype=torch.float32, **settings):
     policy, probe, checks, layout, _ = checked(model, dtype=dtype)
-    with streamed(policy, ranks().device):
+    with run_in_fp32(policy, ranks().device):
         decoder = select_decoder(probe, checks, layout, dtype)
     weights = ReplicatedModel(policy, ranks(), dtype)
     decoder = enable_cuda_graphs(decoder, probe, checks, weights)

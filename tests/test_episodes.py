@@ -12,7 +12,7 @@ from padless.errors import UserError
 from padless.layout.inputs import Layout
 from padless.layout.microbatch import LAYOUTS
 from padless.losses import gae, overlong_penalty, policy_loss, token_rewards, token_weights, value_loss
-from padless.model.scorers import Critic
+from padless.model.heads import Critic
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, episode, gradients_of, learner_of, sequence
 from tests.once import differentiated

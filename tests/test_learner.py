@@ -14,8 +14,8 @@ from padless.kernels.segment_attention import CPU_FLASH
 from padless.layout.inputs import Layout
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.losses import Loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights, value_loss
-from padless.model.blocks import checkpoint_blocks
-from padless.model.scorers import Critic, Policy
+from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.heads import Critic, Policy
 from padless.run.autotune import fullest_microbatches
 from padless.selftest import oracle
 from tests.building import (
@@ -205,7 +205,7 @@ def test_value_loss_equals_the_oracle(layout, plan):
 def test_gradient_checkpointing_changes_nothing_and_recomputes(name, layout):
     model, batch = stock(name), awkward_batch()
     policy, calls = checked_once(name, layout, "one"), []
-    checkpoint_blocks(policy.weights.module)
+    apply_activation_checkpointing(policy.weights.module)
     mlp = next(part for path, part in policy.weights.module.named_modules() if path.endswith(".mlp"))
     mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     result = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))

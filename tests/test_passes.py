@@ -22,9 +22,10 @@ from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.losses import dpo_loss, pair_weights, sft_loss, token_weights
-from padless.model.blocks import checkpoint_blocks, streamed
-from padless.model.lora import add_lora
-from padless.model.scorers import Policy
+from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.blocks import run_in_fp32
+from padless.model.heads import Policy
+from padless.model.lora.apply import add_lora
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ShardedModel, unshard_tensor
 from padless.selftest import oracle
@@ -111,7 +112,7 @@ def test_the_start_up_check_refuses_a_cut_where_a_layer_is_called_twice():
     assert can_split_sequences(*checked(model)[1:4])
     model.model.layers[1] = model.model.layers[0]
     policy, probe, checks, layout, _ = checked(model)
-    with streamed(policy, ranks().device):
+    with run_in_fp32(policy, ranks().device):
         assert layout.name == "shared_prefix" and not can_split_sequences(probe, checks, layout)
     assert "differ" in checks.refused[SEQUENCE_SPLITTING]
 
@@ -134,7 +135,7 @@ def check_on_this_rank(name, seed):
     policy = Policy(copy.deepcopy(model), FusedHead.of(model.config))
     policy.attention = CPU_FLASH  # as the start-up checks choose, which every rank would repeat
     if size == 3:
-        checkpoint_blocks(policy)
+        apply_activation_checkpointing(policy)
     weights = ShardedModel(policy, ranks(), torch.float32, cpu_offload=False)
     optimizer = Optimizer(weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
     trained = {path: parameter for path, parameter in model.named_parameters() if parameter.requires_grad}

@@ -13,8 +13,8 @@ from padless.config import KTOLossConfig, RewardModelLossConfig
 from padless.errors import UserError
 from padless.kernels.attention import set_attn_implementation
 from padless.losses import bradley_terry_loss, kto_loss, mismatched, pair_weights
-from padless.model.classifier import as_classifier, empty_classifier
-from padless.model.scorers import RewardModel
+from padless.model.classifier import build_classifier, build_meta_classifier
+from padless.model.heads import RewardModel
 from padless.selftest import oracle
 from tests.building import (
     CUTS,
@@ -114,7 +114,9 @@ def test_bradley_terry(name, layout, plan):
     model, stock, dialogues, margins, loss = reward_case(name)
     start = checked(model, layout)
     set_attn_implementation(start.policy.model, start.policy.stock_attention)
-    module = RewardModel(as_classifier(start.policy.model, stock.score.weight.detach().clone(), PAD, False))
+    module = RewardModel(
+        build_classifier(start.policy.model, stock.score.weight.detach().clone(), PAD, False)
+    )
     module.use_kernels_of(start.policy)
     rows = [sequence(ids, [PAD]) for ids in dialogues]
     update, gradients = gradients_of(
@@ -131,4 +133,4 @@ def test_bradley_terry(name, layout, plan):
 
 def test_a_family_without_a_classifier_is_refused():
     with pytest.raises(UserError, match="no sequence classifier for lfm2"):
-        empty_classifier(tiny_model("lfm2").config, False)
+        build_meta_classifier(tiny_model("lfm2").config, False)

@@ -134,7 +134,7 @@ def _run(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
             prepare_process()
             serve(arguments, vllm_flags)
         case "export":
-            from padless.checkpoints.command import export
+            from padless.checkpoints.export_command import export
             from padless.launch.process import prepare_process
 
             prepare_process()

@@ -16,7 +16,7 @@ from padless.layout.inputs import ModelInputs
 from padless.layout.microbatch import Microbatch
 from padless.layout.plan import Plan
 from padless.learner import Learner
-from padless.model.scorers import Policy, Readout
+from padless.model.heads import OutputFn, Policy
 from padless.parallel.fsdp import unshard_tensor
 
 
@@ -49,7 +49,7 @@ class Divergence:
         """Collective."""
         states, head = self._hidden_states(plan), self._head()
 
-        def readout(microbatch: Microbatch, inputs: ModelInputs) -> Readout:
+        def readout(microbatch: Microbatch, inputs: ModelInputs) -> OutputFn:
             hidden = _at_predictors(states, microbatch, inputs, head.weight)
             return partial(Policy.measured, measure=head.divergence(hidden))
 

@@ -21,7 +21,7 @@ from padless.layout.passes import Pass
 from padless.layout.plan import Plan, Planner
 from padless.losses.additivity import LossArguments, check_additive, loss_identity, rows_to_check
 from padless.losses.sums import Loss, Mean, sum_metrics
-from padless.model.router_loss import RouterLoss
+from padless.model.routers import RouterLoss
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ParallelModel
 

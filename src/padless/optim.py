@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from padless.config import OptimizerConfig, SchedulerConfig
-from padless.model.blocks import is_in_a_tower
+from padless.model.multimodal import is_in_tower
 from padless.parallel.fsdp import ParallelModel, ShardedModel, local_shard
 
 
@@ -28,7 +28,7 @@ class Optimizer:
         self.lr = cfg.lr
         decayed, others = list[Tensor](), list[Tensor]()
         for name, master in weights.masters.items():
-            (decayed if master.ndim > 1 and not is_in_a_tower(name) else others).append(master)
+            (decayed if master.ndim > 1 and not is_in_tower(name) else others).append(master)
         groups = [
             {"params": decayed, "weight_decay": cfg.weight_decay},
             {"params": others, "weight_decay": 0.0},

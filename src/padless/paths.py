@@ -24,7 +24,7 @@ def recipe_file(recipe: str) -> Path:
     return path
 
 
-def as_override(path: Path) -> str:
+def quote_override(path: Path) -> str:
     """The value that Hydra reads back as this path."""
     from hydra.core.override_parser.types import Quote, QuotedString  # `padless --help` needs no Hydra
 

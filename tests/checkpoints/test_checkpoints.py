@@ -11,8 +11,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from padless.checkpoints.exporting import export_checkpoint
-from padless.checkpoints.store import Checkpoints, read_state, read_tensors
+from padless.checkpoints.export_command import export_checkpoint
+from padless.checkpoints.load import read_state, read_tensors
+from padless.checkpoints.save import CheckpointManager
 from padless.config import CheckpointConfig
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
@@ -50,7 +51,7 @@ def save_as_released(checkpoints, step, loss=1.0):
 
 
 def opened(folder, **settings):
-    return Checkpoints(folder, CheckpointConfig(**{"keep": None} | settings), Ranks())
+    return CheckpointManager(folder, CheckpointConfig(**{"keep": None} | settings), Ranks())
 
 
 def names(checkpoints):

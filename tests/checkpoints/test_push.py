@@ -8,8 +8,8 @@ import torch
 from huggingface_hub import ModelCard, constants, hf_api
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from padless.checkpoints.card import Provenance, write_card
-from padless.checkpoints.hub import Repository
+from padless.checkpoints.hub import HubRepository
+from padless.checkpoints.model_card import Provenance, write_card
 from padless.cli import main
 from padless.errors import UserError
 from tests.checkpoints.hub_stand_in import TOKEN, Hub, Repo
@@ -172,7 +172,7 @@ def test_replacing_removes_only_what_would_shadow_the_model(run, hub, export, ca
 
 
 def test_a_push_by_someone_else_meanwhile_is_not_overwritten(run, hub):
-    repository = Repository.open("tuned", public=False, replace=False)
+    repository = HubRepository.open("tuned", public=False, replace=False)
     hub.repos["ada/tuned"].files["config.json"] = b"theirs"
     with pytest.raises(UserError, match="A commit has happened since"):
         repository.push({"config.json": run / "model/config.json"})

@@ -19,7 +19,7 @@ from padless.layout.inputs import Layout
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
-from padless.model.blocks import checkpoint_blocks
+from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.selftest import oracle
 from padless.selftest.judging import gradients, hold_to, truth_and_limit
 from tests.building import awkward_batch, checked, gradients_of, learner, learner_of, sequence
@@ -45,7 +45,7 @@ def test_one_flash_call_a_layer_gives_the_oracles_gradient(name, gpu):
     policy, expected = learner(model, plan="three", dtype=BF16), oracles_gradient(model, batch, BF16)
     for checkpointed in (False, True):
         if checkpointed:
-            checkpoint_blocks(policy.weights.module)
+            apply_activation_checkpointing(policy.weights.module)
         for layout in LAYOUTS:
             policy.layout, policy.planner = Layout(layout), policy.planner.with_layout(layout)
             gpu.calls.clear()

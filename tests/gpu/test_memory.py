@@ -13,7 +13,7 @@ from padless.config.train import DistributedConfig, MicrobatchConfig
 from padless.kernels.segment_attention import MAX_KEY_COPIES
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
-from padless.model.footprint import GIB, MOST_TOKENS, Footprint
+from padless.model.memory_estimate import GIB, MAX_TOKEN_BUDGET, MemoryEstimate
 from padless.run.autotune import fullest_microbatches
 from tests.recipes.lab import assert_same_run, card_counts, figures, lines, write_rows
 from tests.recipes.test_stopping import edited
@@ -37,7 +37,7 @@ def footprint(name, dtype=torch.bfloat16, ranks=1, generates=False, loss=None, *
     )
     cfg = RunConfig(**settings)
     cfg.loss = loss
-    return Footprint.of(cfg, config, dtype, ranks, generates)
+    return MemoryEstimate.of(cfg, config, dtype, ranks, generates)
 
 
 @pytest.mark.parametrize(
@@ -57,18 +57,18 @@ def test_the_default_budget_fits_beside_the_state(name, settings, bytes_a_parame
 
 
 def test_the_estimate_takes_layers_of_two_widths_and_counts_shared_keys_once():
-    run = Footprint.of(RunConfig(), tiny_model("shared_keys").config, torch.bfloat16, 1, False)
+    run = MemoryEstimate.of(RunConfig(), tiny_model("shared_keys").config, torch.bfloat16, 1, False)
     one = replace(run, largest_example=2, kept_tokens=1)
     assert one.kept_bytes(budget=1) == 2 * 2 * (8 + 16) * (
         2 + 4
     )  # two heads' keys and values, and fp32 gradients
-    assert run.token_budget(H100) == MOST_TOKENS
+    assert run.token_budget(H100) == MAX_TOKEN_BUDGET
 
 
 def test_adapters_on_experts_take_two_copies_of_one_blocks_experts():
     def activations(experts):
         cfg = RunConfig(lora=LoraConfig(rank=2, target_modules=["q_proj", *experts]))
-        return Footprint.of(cfg, tiny_model("mixtral").config, torch.bfloat16, 1, False).activations(1)
+        return MemoryEstimate.of(cfg, tiny_model("mixtral").config, torch.bfloat16, 1, False).activations(1)
 
     assert activations(["experts"]) - activations([]) == 2 * (8 * 3 * 32 * 48) * 2
 

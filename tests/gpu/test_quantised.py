@@ -6,10 +6,10 @@ import torch
 from padless.config import LoraConfig, ModelConfig
 from padless.engines.local.select_decoder import GRAPHS
 from padless.kernels.select_kernels import FastPathChecks, select_nf4_kernel
-from padless.model.footprint import GIB
-from padless.model.nf4 import quantised_layers
+from padless.model.lora.nf4 import nf4_layers
+from padless.model.lora.quantize import quantize_model
+from padless.model.memory_estimate import GIB
 from padless.model.patches import import_bitsandbytes
-from padless.model.quantising import quantise
 from tests.building import engine_and_checks, ranks
 from tests.gpu.test_memory import T4, footprint
 from tests.tiny import tiny_model
@@ -19,12 +19,12 @@ pytestmark = pytest.mark.skipif(not import_bitsandbytes(), reason="needs bitsand
 
 @pytest.mark.parametrize("by_kernel", [True, False])
 def test_decoding_is_recorded_as_a_graph_with_either_way_of_unpacking(by_kernel, gpu):
-    quantise(model := tiny_model(num_hidden_layers=1), "tiny")
+    quantize_model(model := tiny_model(num_hidden_layers=1), "tiny")
     if by_kernel:
         select_nf4_kernel(model, FastPathChecks(ranks()), torch.float32)
     engine, checks = engine_and_checks(model)
     assert GRAPHS not in checks.refused and "packing" not in checks.refused
-    matrices = [layer.nf4 for layer in quantised_layers(engine.weights.module).values()]
+    matrices = [layer.nf4 for layer in nf4_layers(engine.weights.module).values()]
     assert {(each.packed.is_cuda, each.by_kernel) for each in matrices} == {(True, by_kernel)}
 
 

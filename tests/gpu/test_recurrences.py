@@ -12,7 +12,7 @@ from padless.kernels.recurrent import checks
 from padless.kernels.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
 from padless.kernels.recurrent.recurrences import plain_function
 from padless.kernels.select_kernels import KERNEL_PACKAGES
-from padless.model.blocks import checkpoint_blocks
+from padless.model.activation_checkpoint import apply_activation_checkpointing
 from tests.building import checked, engine_and_checks, learner, learner_of, random_trie
 from tests.gpu.test_attention import assert_near_the_oracle
 from tests.tiny import HYBRIDS, tiny_model
@@ -26,7 +26,7 @@ def test_passes_give_the_oracles_gradient(name, gpu, monkeypatch):
     policy = learner(model, plan=12, dtype=torch.bfloat16)
     assert (policy.layout.name, policy.weights.module.recurrence) == ("shared_prefix", FAST_KERNELS)
     if name == "qwen3_5":
-        checkpoint_blocks(policy.weights.module)
+        apply_activation_checkpointing(policy.weights.module)
     assert_near_the_oracle(policy, model, Batch.of([random_trie(0).sequences[:3]]))
 
 

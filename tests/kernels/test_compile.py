@@ -26,10 +26,10 @@ from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.losses import divergence_loss, policy_loss, sft_loss, token_weights, value_loss
-from padless.model.blocks import checkpoint_blocks
-from padless.model.lora import add_lora, without_adapters
-from padless.model.router_loss import RouterLoss
-from padless.model.scorers import Policy
+from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.heads import Policy
+from padless.model.lora.apply import add_lora, disable_adapters
+from padless.model.routers import RouterLoss
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ShardedModel, unshard_tensor
 from padless.selftest import oracle
@@ -98,7 +98,7 @@ def test_one_graph_for_each_kind_of_block_gives_the_oracles_gradient_under_any_p
         policy.planner, batch = Planner("shared_prefix", budget), random_trie(seed).select(range(6))
         torch.testing.assert_close(policy.score(batch), logprobs(model, batch), atol=2e-4, rtol=0)
         assert_exact(policy, model, batch)
-        checkpoint_blocks(policy.weights.module)
+        apply_activation_checkpointing(policy.weights.module)
     assert backend.blocks == kinds
 
 
@@ -133,7 +133,7 @@ def test_adapters_on_4_bits_train_and_switch_off():
         *gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask)), loss, parameters
     )
     assert backend.blocks == 1
-    with without_adapters(policy.weights.module):
+    with disable_adapters(policy.weights.module):
         torch.testing.assert_close(
             policy.score(batch), logprobs(rounded(tiny_model()), batch), atol=2e-4, rtol=0
         )
@@ -194,7 +194,7 @@ def test_scoring_and_checkpointing_keep_nothing_of_attention():
     before = len(opaque_op._graphs)
     policy.score(batch)
     policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
-    checkpoint_blocks(policy.weights.module)
+    apply_activation_checkpointing(policy.weights.module)
     policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
     assert [count - before for count in (*alive, len(opaque_op._graphs))] == [0, 2, 0, 0]
 
@@ -313,7 +313,7 @@ def check_on_this_rank(kind):
     assert_matches(update, gradients, loss, trained)
     assert update.padding.repeated > 0 and backend.blocks == 1 + (kind == "hybrid")
     if kind == "dense":
-        with without_adapters(module):
+        with disable_adapters(module):
             torch.testing.assert_close(policy.score(batch), logprobs(base, batch), atol=2e-4, rtol=0)
 
 

@@ -5,8 +5,8 @@ import torch
 
 from padless.config import LoraConfig
 from padless.losses import sft_loss, token_weights
-from padless.model.blocks import checkpoint_blocks
-from padless.model.lora import add_lora
+from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.lora.apply import add_lora
 from padless.selftest import oracle
 from tests.building import assert_matches, awkward_batch, checked, gradients_of, learner, learner_of
 from tests.tiny import tiny_model
@@ -38,7 +38,7 @@ def test_gradients_added_in_place_equal_the_oracle(variant, checkpointed):
     model, batch = trained_looking(name, **changes), awkward_batch(masks=True)
     policy = learner(model, plan="three")
     if checkpointed:
-        checkpoint_blocks(policy.weights.module)
+        apply_activation_checkpointing(policy.weights.module)
     for _ in range(2):  # nothing may be left over from the update before
         result = sft_gradients(policy, batch)
         assert_matches(*result, oracle.sft(model, batch.sequences), dict(model.named_parameters()))

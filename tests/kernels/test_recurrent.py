@@ -19,9 +19,9 @@ from padless.kernels.segment_attention import CPU_FLASH
 from padless.kernels.select_kernels import PACKING
 from padless.layout.inputs import Layout
 from padless.losses import sft_loss, token_weights, value_loss
-from padless.model.blocks import checkpoint_blocks
-from padless.model.lora import add_lora
-from padless.model.scorers import Critic, Policy
+from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.heads import Critic, Policy
+from padless.model.lora.apply import add_lora
 from padless.selftest import oracle
 from tests.building import assert_matches, checked, gradients_of, learner_of, random_trie, sequence
 from tests.test_passes import pair_case
@@ -35,7 +35,7 @@ stock = cache(tiny_model)
 def unchecked(scorer, budget, checkpointed=False):
     scorer.attention = CPU_FLASH
     if checkpointed:
-        checkpoint_blocks(scorer)
+        apply_activation_checkpointing(scorer)
     return learner_of(scorer, SHARED, budget)
 
 

@@ -3,7 +3,7 @@ import torch
 
 from padless.batch import Batch
 from padless.errors import UserError
-from padless.model import scorers
+from padless.model import heads
 from padless.model.limits import context_length
 from padless.selftest import oracle
 from tests.building import awkward_batch, checked, learner, sequence
@@ -51,7 +51,7 @@ def test_what_the_fp32_probe_allows_also_runs_in_bf16(name, changes):
 
 
 def test_a_faint_leak_is_found_without_the_configs_help(monkeypatch):
-    monkeypatch.setattr(scorers, "intercept_recurrences", lambda _: False)
+    monkeypatch.setattr(heads, "intercept_recurrences", lambda _: False)
     *_, layout, reason = checked(tiny_model("convolutional", initializer_range=1e-3))
     assert (layout.name, reason) == ("per_microbatch", "it carries state from one sequence into the next")
 

@@ -10,7 +10,7 @@ from padless.config import ModelConfig
 from padless.engines.interface import Workload
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
-from padless.model.blocks import checkpoint_blocks
+from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.model.loading import load_model
 from padless.selftest import oracle
 from tests.building import assert_matches, engine, gradients_of, learner, random_trie
@@ -24,7 +24,7 @@ def test_random_tries_equal_the_oracle_at_any_budget(name):
     assert policy.layout.name == "shared_prefix"
     for seed, budget in enumerate((3, 1000, 7, 30)):
         if seed == 2:
-            checkpoint_blocks(policy.weights.module)
+            apply_activation_checkpointing(policy.weights.module)
         batch, policy.planner = random_trie(seed), Planner("shared_prefix", budget)
         update, gradients = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
         assert_matches(update, gradients, oracle.sft(model, batch.sequences), dict(model.named_parameters()))
@@ -50,7 +50,7 @@ def test_the_decoder_caches_shared_keys_once():
 def test_shared_keys_do_not_outlive_a_checkpointed_update():
     """They lie in an argument of every block, so a graph that is left over would hold itself."""
     policy, batch, keys = learner(tiny_model("shared_keys"), plan=20), random_trie(0), []
-    checkpoint_blocks(policy.weights.module)
+    apply_activation_checkpointing(policy.weights.module)
 
     def watch(_, __, arguments, ___):
         keys.extend(weakref.ref(key) for key, _ in arguments["shared_kv_states"].values())

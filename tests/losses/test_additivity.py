@@ -15,7 +15,7 @@ from padless.kernels.segment_attention import CPU_FLASH
 from padless.layout.inputs import Layout
 from padless.losses import Loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights
 from padless.losses.additivity import LossArguments, check_additive
-from padless.model.scorers import Policy
+from padless.model.heads import Policy
 from tests.building import awkward_batch, examples_of, learner_of, sequence
 from tests.tiny import tiny_model
 

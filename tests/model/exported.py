@@ -4,12 +4,12 @@ import peft
 import torch
 
 from padless.chat.tokenizer import load_tokenizer
+from padless.checkpoints.export import Exporter
+from padless.checkpoints.model_files import ModelFiles
 from padless.config import LoraConfig, ModelConfig
-from padless.model.export import Export
 from padless.model.loading import load_model
-from padless.model.lora import add_lora
-from padless.model.model_files import ModelFiles
-from padless.model.token_rows import add_token_rows
+from padless.model.lora.apply import add_lora
+from padless.model.lora.token_rows import add_token_rows
 from tests.model.test_adapters import logits, shaken
 
 
@@ -23,7 +23,7 @@ def exported(start, folder, rows=(), source=None, **settings):
     files = ModelFiles.of_source(source)
     if source.add_tokens:
         files = files.edited(source, model, load_tokenizer(source), set(), torch.float32)
-    Export(files, source, None, config, torch.float32).policy(trained, folder / "model")
+    Exporter(files, source, None, config, torch.float32).policy(trained, folder / "model")
     return logits(model)
 
 

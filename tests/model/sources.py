@@ -7,10 +7,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from padless.chat.tokenizer import load_chat_tokenizer
+from padless.checkpoints.export import Exporter
+from padless.checkpoints.model_files import ModelFiles
 from padless.config import DataConfig, LoraConfig
-from padless.model.export import Export
 from padless.model.loading import load_model
-from padless.model.model_files import ModelFiles
 from padless.model.source import tokenizer_source
 from tests.tiny import SHAPE, VOCABULARY, tiny_tokenizer
 
@@ -71,7 +71,7 @@ def export_doubled(source, to, dtype=torch.float32, **data):
     files = ModelFiles.of_source(source).edited(source, model, chat.tokenizer, set(chat.stop_ids), dtype)
     files.write(to.with_name("model_files"))
     trained = {f"model.{name}": 2 * tensor for name, tensor in model.state_dict().items()}
-    Export(ModelFiles.read(to.with_name("model_files")), source, None, LoraConfig(0), dtype).policy(
+    Exporter(ModelFiles.read(to.with_name("model_files")), source, None, LoraConfig(0), dtype).policy(
         trained, to
     )
     return to

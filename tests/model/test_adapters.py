@@ -10,14 +10,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from padless.checkpoints.export import Exporter
+from padless.checkpoints.model_files import ModelFiles
 from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError
-from padless.model.export import Export
 from padless.model.loading import load_model
-from padless.model.lora import add_lora, without_adapters
-from padless.model.model_files import ModelFiles
+from padless.model.lora.apply import add_lora, disable_adapters
+from padless.model.lora.token_rows import add_token_rows
 from padless.model.source import tokenizer_source
-from padless.model.token_rows import add_token_rows
 from tests.tiny import SHAPE, VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied and transposed layers
@@ -58,12 +58,12 @@ def ours(start, folder, rows=(), **settings):
     add_lora(model, config, seed=1)
     add_token_rows(model, list(rows))
     after = logits(shaken(model))
-    with without_adapters(model):
+    with disable_adapters(model):
         same(logits(model), before)
     assert not torch.allclose(after, before, atol=0.01)
     trained = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
     files = ModelFiles.of_source(source)
-    Export(files, source, None, config, torch.float32).policy(trained, folder / "model")
+    Exporter(files, source, None, config, torch.float32).policy(trained, folder / "model")
     return after
 
 

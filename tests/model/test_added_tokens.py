@@ -9,7 +9,7 @@ from padless.chat.tokenizer import load_tokenizer
 from padless.config import DataConfig, EngineConfig, ModelConfig, RunConfig
 from padless.errors import UserError
 from padless.model.loading import load_config, load_model
-from padless.model.requirements import check_model_changes
+from padless.model.validation import validate_model_settings
 from tests.model import test_adapters
 from tests.model.exported import exported, with_peft
 from tests.model.test_adapters import logits, same
@@ -78,10 +78,10 @@ def test_a_server_cannot_learn_a_token_but_may_know_it(model_folder):
     cfg = RunConfig(
         model=ModelConfig(str(model_folder), add_tokens=["<answer>"]), engine=EngineConfig("vllm")
     )
-    check_model_changes(cfg, config := load_config(cfg.model))
+    validate_model_settings(cfg, config := load_config(cfg.model))
     cfg.model.add_tokens = TOKENS
     with pytest.raises(UserError, match="cannot learn the token '<think>'"):
-        check_model_changes(cfg, config)
+        validate_model_settings(cfg, config)
 
 
 def test_embeddings_in_every_layer_cannot_grow(tmp_path):

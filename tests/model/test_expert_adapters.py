@@ -9,10 +9,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from padless.config import LoraConfig
 from padless.kernels.fused_head import FusedHead
 from padless.layout.inputs import Layout
-from padless.model.blocks import checkpoint_blocks
-from padless.model.expert_adapters import adapted_parameters
-from padless.model.lora import add_lora, without_adapters
-from padless.model.scorers import Policy
+from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.heads import Policy
+from padless.model.lora.apply import add_lora, disable_adapters
+from padless.model.lora.experts import adapted_parameters
 from tests.building import awkward_batch, learner_of
 from tests.kernels.test_compile import assert_exact, compiled, logprobs, no_graphs_left_over  # noqa: F401
 from tests.model.test_adapters import shaken
@@ -40,9 +40,9 @@ def test_the_gradient_is_pefts_and_the_adapters_switch_off(name, compiles):
     if compiles:
         compiled(policy)
     assert_exact(policy, theirs, batch)
-    with without_adapters(policy.weights.module):
+    with disable_adapters(policy.weights.module):
         torch.testing.assert_close(policy.score(batch), logprobs(tiny_model(name), batch), atol=2e-4, rtol=0)
-    checkpoint_blocks(policy.weights.module)
+    apply_activation_checkpointing(policy.weights.module)
     assert_exact(policy, theirs, batch)
 
 

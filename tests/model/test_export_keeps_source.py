@@ -15,7 +15,7 @@ from padless.config import DataConfig, ModelConfig
 from padless.engines.vllm.weight_export import stream_weights
 from padless.errors import UserError
 from padless.model.loading import load_model
-from padless.model.requantising import refuse_requantising
+from padless.model.validation import refuse_requantization
 from tests.engines.vllm.test_weight_export import live
 from tests.model.exported import exported
 from tests.model.sources import edit, export_doubled, read, restore, save_multimodal, stored
@@ -299,13 +299,13 @@ def test_a_head_that_lora_unties_gets_a_key_in_the_sources_style(tmp_path):
 def test_a_qlora_runs_model_is_not_quantised_again_wherever_it_lies(base, tmp_path):
     exported(base, tmp_path, source={"quantize": "nf4"})
     with pytest.raises(UserError, match=f"trained with QLoRA.*model.name_or_path={tmp_path / 'adapter'}"):
-        refuse_requantising(ModelConfig(str(tmp_path / "model"), quantize="nf4"), "model")
+        refuse_requantization(ModelConfig(str(tmp_path / "model"), quantize="nf4"), "model")
     with pytest.raises(UserError, match=r"Leave out teacher\.quantize"):
         moved = (tmp_path / "model").rename(tmp_path / "moved")
-        refuse_requantising(ModelConfig(str(moved), quantize="nf4"), "teacher")
+        refuse_requantization(ModelConfig(str(moved), quantize="nf4"), "teacher")
     exported(moved, tmp_path / "plain")
     for folder in (base, tmp_path / "adapter", tmp_path / "plain/model"):
-        refuse_requantising(ModelConfig(str(folder), quantize="nf4"), "model")
+        refuse_requantization(ModelConfig(str(folder), quantize="nf4"), "model")
 
 
 @pytest.mark.parametrize("family", ["mistral3", "qwen3_vl_moe", "llama4"])

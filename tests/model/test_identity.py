@@ -11,14 +11,14 @@ from huggingface_hub import constants
 from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError
 from padless.model import identity
-from padless.model.identity import difference, identify, pinned
+from padless.model.identity import describe_difference, identify_model, pin_source
 from padless.model.loading import load_model
-from padless.model.lora import add_lora
+from padless.model.lora.apply import add_lora
 from tests.tiny import publish, tiny_model
 
 
 def of(folder):
-    return identify(ModelConfig(str(folder)))
+    return identify_model(ModelConfig(str(folder)))
 
 
 @pytest.fixture
@@ -33,14 +33,14 @@ def test_a_moved_folder_is_the_same_model_and_one_changed_byte_is_not(shard, tmp
     monkeypatch.chdir(tmp_path)
     tiny_model().save_pretrained("here", max_shard_size=shard)
     before = json.loads(json.dumps(of("here")))
-    assert pinned(ModelConfig("here"), before) == ModelConfig(str(tmp_path / "here"))
-    assert difference(before, of(shutil.copytree("here", "there"))) is None
+    assert pin_source(ModelConfig("here"), before) == ModelConfig(str(tmp_path / "here"))
+    assert describe_difference(before, of(shutil.copytree("here", "there"))) is None
 
     file = max((tmp_path / "here").glob("*.safetensors"))
     file.write_bytes(file.read_bytes()[:-1] + b"\x01")
-    assert difference(before, of("here")) == f"the weights in {tmp_path / 'here'} have changed"
+    assert describe_difference(before, of("here")) == f"the weights in {tmp_path / 'here'} have changed"
     tiny_model(rms_norm_eps=0.1).config.save_pretrained("there")
-    assert "has other settings" in difference(before, of("there"))
+    assert "has other settings" in describe_difference(before, of("there"))
 
 
 def test_a_large_file_is_read_once_until_it_is_written_to(tmp_path, monkeypatch):
@@ -52,7 +52,7 @@ def test_a_large_file_is_read_once_until_it_is_written_to(tmp_path, monkeypatch)
     assert of(tmp_path) == before and len(reads) == 1
     tiny_model(seed=1).save_pretrained(tmp_path)
     os.utime(reads[0], ns=(stat.st_atime_ns, stat.st_mtime_ns))  # as `cp -p` would
-    assert difference(before, of(tmp_path))
+    assert describe_difference(before, of(tmp_path))
 
 
 def test_the_hubs_commit_is_pinned_under_an_adapter_too(hub, tmp_path):
@@ -61,15 +61,17 @@ def test_the_hubs_commit_is_pinned_under_an_adapter_too(hub, tmp_path):
     adapted.peft_config["default"].base_model_name_or_path = "lab/tiny"
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     sources = [ModelConfig("lab/tiny"), ModelConfig(str(tmp_path / "adapter"))]
-    records = [identify(source) for source in sources]
-    assert difference(records[0], of(first)) is None
+    records = [identify_model(source) for source in sources]
+    assert describe_difference(records[0], of(first)) is None
 
     publish(tiny_model(seed=1), hub, "lab/tiny", "b" * 40)
     for source, before in zip(sources, records):
-        changed = difference(before, identify(source))
+        changed = describe_difference(before, identify_model(source))
         assert changed == "lab/tiny@bbbbbbbb has other weights than lab/tiny@aaaaaaaa had"
-        assert identify(pinned(source, before)) == before
-        torch.testing.assert_close(load_model(pinned(source, before)).state_dict(), tiny_model().state_dict())
+        assert identify_model(pin_source(source, before)) == before
+        torch.testing.assert_close(
+            load_model(pin_source(source, before)).state_dict(), tiny_model().state_dict()
+        )
 
 
 def test_what_is_not_a_model_is_named(hub, tmp_path):

@@ -4,8 +4,8 @@ import pytest
 
 from padless.config import LoraConfig
 from padless.errors import UserError
-from padless.model.lora import adapted_share, add_lora
-from padless.model.unwrapping import stock_tensors
+from padless.model.lora.adapted_tensors import named_adapted_tensors
+from padless.model.lora.apply import adapted_fraction, add_lora
 from tests.families.shrinking import tiny_family
 from tests.tiny import tiny_model
 
@@ -19,7 +19,7 @@ def adapted(family, **settings):
     add_lora(model := tiny_family(family), LoraConfig(rank=2, **settings), seed=0)
     return {
         ".".join(each.name.removesuffix(".weight").split(".")[-2:]): adapter.r["default"]
-        for each in stock_tensors(model)
+        for each in named_adapted_tensors(model)
         for adapter in each.adapters
     }
 
@@ -63,4 +63,4 @@ def test_a_weight_that_cannot_have_an_adapter_is_an_error(family, targets, why):
 def test_the_share_counts_the_models_own_weights_and_a_tied_one_once():
     total = (model := tiny_model("llama")).num_parameters()
     add_lora(model, LoraConfig(rank=2, target_modules=["q_proj"]), seed=0)
-    assert adapted_share(model) == 2 * 32 * 32 / total
+    assert adapted_fraction(model) == 2 * 32 * 32 / total

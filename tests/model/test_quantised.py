@@ -19,14 +19,14 @@ from padless.kernels.fused_head import FusedHead
 from padless.kernels.select_kernels import NF4_KERNEL, FastPathChecks, select_nf4_kernel
 from padless.layout.inputs import Layout
 from padless.losses import sft_loss, token_weights
-from padless.model import nf4
+from padless.model.heads import Policy
 from padless.model.loading import load_config, load_model
-from padless.model.lora import add_lora
-from padless.model.nf4 import quantised_layers
-from padless.model.quantising import quantise, what_is_quantised
-from padless.model.requirements import check_model_changes
-from padless.model.scorers import Policy
-from padless.model.unwrapping import stock_tensors
+from padless.model.lora import nf4
+from padless.model.lora.adapted_tensors import named_adapted_tensors
+from padless.model.lora.apply import add_lora
+from padless.model.lora.nf4 import nf4_layers
+from padless.model.lora.quantize import describe_quantization, quantize_model
+from padless.model.validation import validate_model_settings
 from padless.parallel import device
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, checked, gradients_of, learner_of, ranks
@@ -52,7 +52,7 @@ def rounded(model):
 
 
 def quantised(model):
-    quantise(model := copy.deepcopy(model), "tiny")
+    quantize_model(model := copy.deepcopy(model), "tiny")
     select_nf4_kernel(model, FastPathChecks(ranks()), torch.float32)
     return model
 
@@ -104,7 +104,7 @@ def test_a_wrong_kernel_is_refused_and_plain_torch_gives_the_same_weights(monkey
     expected, checks = logits(rounded(stock)), FastPathChecks(ranks())
     same(logits(quantised(stock)), expected)  # whose last blocks are not full
     monkeypatch.setattr(functional, "dequantize_4bit", lambda *given: right(*given).bfloat16().float())
-    quantise(stock, "tiny")
+    quantize_model(stock, "tiny")
     select_nf4_kernel(stock, checks, torch.float32)
     assert "differ from the formula" in checks.refused[NF4_KERNEL]
     same(logits(stock), expected)
@@ -112,8 +112,8 @@ def test_a_wrong_kernel_is_refused_and_plain_torch_gives_the_same_weights(monkey
 
 def test_routers_and_fused_experts_stay_as_they_are_and_the_summary_says_so():
     model = quantised(tiny_model("qwen3_next"))
-    assert not [name for name in quantised_layers(model) if name.endswith("gate") or ".experts" in name]
-    assert "the experts are not linear layers" in what_is_quantised(model)
+    assert not [name for name in nf4_layers(model) if name.endswith("gate") or ".experts" in name]
+    assert "the experts are not linear layers" in describe_quantization(model)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_checkpoint_in_nf4_loads_as_it_is(settings, tmp_path):
     stock.save_pretrained(save_tiny(folder := tmp_path / "nf4", "qwen3"))
     expected = logits(stock.dequantize(torch.float32))
     model = load_model(ModelConfig(str(folder), quantize="nf4" if settings else None))
-    assert len(quantised_layers(model)) == (11 if settings else 14)
+    assert len(nf4_layers(model)) == (11 if settings else 14)
     same(logits(model), expected)
 
     trained = exported(folder, tmp_path / "run")
@@ -136,10 +136,10 @@ def test_a_checkpoint_in_nf4_loads_as_it_is(settings, tmp_path):
 
     cfg = RunConfig(model=ModelConfig(str(folder)))
     with pytest.raises(UserError, match="Add lora=default"):
-        check_model_changes(cfg, load_config(cfg.model))
+        validate_model_settings(cfg, load_config(cfg.model))
     cfg.lora, cfg.engine = LoraConfig(rank=2), EngineConfig("vllm")
     with pytest.raises(UserError, match="a vLLM server on them cannot"):
-        check_model_changes(cfg, load_config(cfg.model))
+        validate_model_settings(cfg, load_config(cfg.model))
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_a_multimodal_checkpoint_names_its_skipped_layers_as_the_whole_model_doe
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped)
     (stock := whole.from_pretrained(tmp_path, quantization_config=config)).save_pretrained(tmp_path / "nf4")
     model = load_model(ModelConfig(str(tmp_path / "nf4")))
-    assert len(quantised_layers(model)) == 20
+    assert len(nf4_layers(model)) == 20
     same(logits(model), logits(stock.dequantize(torch.float32)))
 
 
@@ -196,7 +196,7 @@ def test_the_adapter_names_the_base_in_4_bits_for_peft_and_for_the_next_stage(na
         same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / stage / "model")), trained)
         same(logits(with_peft(tmp_path / stage / "adapter")), trained)
     model = load_model(ModelConfig(str(shutil.move(tmp_path / "one/adapter", tmp_path / "moved"))))
-    assert quantised_layers(model)
+    assert nf4_layers(model)
     same(logits(model), first)
 
 
@@ -218,7 +218,9 @@ def test_a_layer_in_4_bits_cannot_be_trained_in_full():
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_server_is_sent_the_dequantised_weights_with_the_adapters(name):
     model, served = case(name)[0], tiny_model(name)
-    served.load_state_dict({each.name: each.merged(lambda part: part) for each in stock_tensors(model)})
+    served.load_state_dict(
+        {each.name: each.merged(lambda part: part) for each in named_adapted_tensors(model)}
+    )
     same(logits(served), logits(model))
 
 
@@ -235,4 +237,4 @@ def test_small_layers_that_transformers_misreads_in_4_bits_stay_as_they_are(fami
 def test_a_family_whose_adapter_would_not_open_is_refused_before_training():
     cfg = RunConfig(model=ModelConfig("scout", quantize="nf4"), lora=LoraConfig(rank=2))
     with pytest.raises(UserError, match="experts as separate layers"):
-        check_model_changes(cfg, tiny_config("llama4"))
+        validate_model_settings(cfg, tiny_config("llama4"))

@@ -11,10 +11,9 @@ from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError
 from padless.layout.plan import Planner
 from padless.losses import Loss, sft_loss, token_weights
-from padless.model.blocks import checkpoint_blocks
-from padless.model.lora import add_lora
-from padless.model.router_loss import RouterLoss
-from padless.model.routers import Routers
+from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.lora.apply import add_lora
+from padless.model.routers import RouterLoss, RouterSpec
 from padless.selftest import oracle
 from tests.building import assert_matches, awkward_batch, checked, gradients_of, learner_of, random_trie
 from tests.tiny import tiny_model
@@ -36,7 +35,7 @@ def stock(name="mixtral"):
 
 
 def routers(config, coefficient=COEFFICIENT, by_default=True):
-    return Routers.to_balance(ModelConfig("tiny", router_aux_loss_coef=coefficient), config, by_default)
+    return RouterSpec.to_balance(ModelConfig("tiny", router_aux_loss_coef=coefficient), config, by_default)
 
 
 def balanced(model, layout="auto", plan="one", prepare=None):
@@ -82,7 +81,7 @@ def test_every_layout_and_budget_gives_the_oracles_gradient(layout, plan):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_with_gradient_checkpointing(name):
-    learner = balanced(stock(name), plan=12, prepare=checkpoint_blocks)
+    learner = balanced(stock(name), plan=12, prepare=apply_activation_checkpointing)
     assert_exact(learner, stock(name), awkward_batch().select([0, 3, 4]))
 
 
@@ -95,7 +94,9 @@ def test_lora(targets):
                 parameter.data.normal_(std=0.02)
         return model
 
-    learner = balanced(stock(), plan=16, prepare=lambda policy: checkpoint_blocks(adapt(policy.model)))
+    learner = balanced(
+        stock(), plan=16, prepare=lambda policy: apply_activation_checkpointing(adapt(policy.model))
+    )
     assert_exact(learner, adapt(copy.deepcopy(stock())), random_trie(1))
 
 
@@ -141,7 +142,7 @@ def test_the_counting_pass_runs_only_where_needed_and_is_logged(budget, counting
 
 def test_it_is_off_by_default_and_null_takes_the_configs_but_not_in_rl():
     config = tiny_model("mixtral", router_aux_loss_coef=0.02, **SIX).config
-    assert Routers.to_balance(ModelConfig("tiny"), config, by_default=True) is None
+    assert RouterSpec.to_balance(ModelConfig("tiny"), config, by_default=True) is None
     assert routers(config, None).coefficient == 0.02
     assert routers(config, 0.5, by_default=False).coefficient == 0.5
     assert routers(config, None, by_default=False) is routers(config, 0.0) is None

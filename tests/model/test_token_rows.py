@@ -9,7 +9,7 @@ from padless.errors import UserError
 from padless.kernels import fused_head
 from padless.layout.microbatch import LAYOUTS
 from padless.losses import sft_loss, token_weights
-from padless.model.token_rows import add_token_rows, tokens_to_train, untrained
+from padless.model.lora.token_rows import add_token_rows, find_untrained_tokens, tokens_to_train
 from padless.selftest import oracle
 from tests.building import awkward_batch, checked, gradients_of, learner_of
 from tests.tiny import tiny_model, without_an_end
@@ -18,7 +18,7 @@ from tests.tiny import tiny_model, without_an_end
 def test_untrained_rows_are_twins_or_zero_or_the_mean():
     table = without_an_end(tiny_model()).lm_head.weight.data
     table[1], table[2] = 0, table[3:].mean(0)
-    assert untrained(table, range(10)) == [0, 1, 2]
+    assert find_untrained_tokens(table, range(10)) == [0, 1, 2]
 
 
 def test_rows_are_trained_only_if_the_end_of_turn_needs_it_or_they_are_named(model_folder):

@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 import pytest
 import torch
 
-from padless.checkpoints.store import read_tensors
+from padless.checkpoints.load import read_tensors
 from padless.selftest import oracle
 from tests.building import sequence
 from tests.recipes.lab import assert_same_run, finish, lines, logged_steps, saved, wait_for, weights

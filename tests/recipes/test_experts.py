@@ -6,8 +6,8 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from padless.checkpoints.exporting import export_checkpoint
-from padless.checkpoints.integrity import state_text, stored_state
+from padless.checkpoints.export_command import export_checkpoint
+from padless.checkpoints.integrity import parse_state, serialize_state
 from tests.recipes.lab import assert_same_run, figures, lines, weights
 from tests.tiny import save_tiny
 
@@ -39,10 +39,10 @@ def test_a_run_from_before_the_key_resumes_without_the_loss_and_a_branch_may_add
     short = [model, "train.max_steps=2", "eval.max_examples=0"]
     lab.run("sft", old, *short, f"{KEY}=0", "train.max_steps=1")
     checkpoint = old / "checkpoints" / "step_000001"
-    state, files = stored_state(checkpoint)
+    state, files = parse_state(checkpoint)
     del state["config"]["model"]["router_aux_loss_coef"]
     state["overrides"].remove(f"{KEY}=0")
-    (checkpoint / "state.json").write_text(state_text(state, files))
+    (checkpoint / "state.json").write_text(serialize_state(state, files))
 
     lab.run("sft", tmp_path / "new", *short, f"checkpoint.branch={checkpoint}", f"{KEY}=0.1")
     assert "train/aux_loss" in lines(tmp_path / "new")[-1]
@@ -56,10 +56,10 @@ def test_a_run_from_before_the_defaults_changed_keeps_its_loss_and_its_adapters(
     short, old = [source, "lora=default", "eval.max_examples=0"], tmp_path / "old"
     as_before = [f"{KEY}=null", "lora.experts=null"]
     lab.run("sft", old, *short, *as_before, "train.max_steps=1")
-    state, files = stored_state(checkpoint := old / "checkpoints" / "step_000001")
+    state, files = parse_state(checkpoint := old / "checkpoints" / "step_000001")
     del state["config"]["lora"]["experts"]
     state["overrides"] = [each for each in state["overrides"] if each not in as_before]
-    (checkpoint / "state.json").write_text(state_text(state, files))
+    (checkpoint / "state.json").write_text(serialize_state(state, files))
 
     export_checkpoint(checkpoint, tmp_path / "exported")
     assert_close(weights(tmp_path / "exported"), weights(old / "model"), rtol=0, atol=0)

@@ -10,12 +10,12 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from padless.checkpoints import exporting
-from padless.checkpoints.exporting import export_checkpoint
-from padless.checkpoints.store import read_state, read_tensors
+from padless.checkpoints import export_command
+from padless.checkpoints.export_command import export_checkpoint
+from padless.checkpoints.load import read_state, read_tensors
 from padless.config import ModelConfig
 from padless.errors import UserError
-from padless.model.identity import identify
+from padless.model.identity import identify_model
 from tests.model.exported import exported
 from tests.model.sources import restore
 from tests.recipes.lab import ROOT, assert_same_run, finish, lines, start, weights, write_rows
@@ -127,10 +127,10 @@ def test_an_export_finds_its_base_from_anywhere_and_refuses_another(lab, tmp_pat
     # As the released version wrote it: the path as it was given, and no record of the weights.
     state = read_state(run / "checkpoints" / "step_000003")
     state["config"]["model"], state["sources"] = {"name_or_path": "base"}, {}
-    monkeypatch.setattr(exporting, "read_state", lambda _: state)
+    monkeypatch.setattr(export_command, "read_state", lambda _: state)
     torch.testing.assert_close(weights(export_checkpoint(run, tmp_path / "a")), weights(run / "model"))
     shutil.rmtree(run / "adapter")
-    state["sources"]["model"] = identify(ModelConfig(str(base)))
+    state["sources"]["model"] = identify_model(ModelConfig(str(base)))
     torch.testing.assert_close(weights(export_checkpoint(run, tmp_path / "b")), weights(run / "model"))
     assert json.loads((tmp_path / "b-adapter/adapter_config.json").read_text())[
         "base_model_name_or_path"

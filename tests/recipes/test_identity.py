@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from padless.checkpoints.exporting import export_checkpoint
+from padless.checkpoints.export_command import export_checkpoint
 from padless.errors import UserError
 from tests.recipes.forked import Forked
 from tests.recipes.lab import ROOT, figures, finish, lines, weights

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModel, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 from padless.batch import Sequence
-from padless.checkpoints.exporting import export_checkpoint
-from padless.checkpoints.store import read_tensors
+from padless.checkpoints.export_command import export_checkpoint
+from padless.checkpoints.load import read_tensors
 from padless.selftest import oracle
 from tests.model.sources import read, save_multimodal, stored
 from tests.model.test_export_keeps_source import identical, other_files, towers

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from padless.checkpoints.exporting import export_checkpoint
+from padless.checkpoints.export_command import export_checkpoint
 from padless.selftest import oracle
 from tests.building import sequence
 from tests.recipes.lab import ROWS, assert_same_run, lines, weights, write_rows

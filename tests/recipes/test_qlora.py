@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from padless.batch import Sequence
-from padless.checkpoints.exporting import export_checkpoint
+from padless.checkpoints.export_command import export_checkpoint
 from padless.selftest import oracle
 from tests.model.exported import with_peft
 from tests.recipes.lab import ROWS, assert_same_run, lines, weights, write_rows

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from padless.checkpoints.exporting import export_checkpoint
+from padless.checkpoints.export_command import export_checkpoint
 from tests.recipes.forked import Forked
 from tests.recipes.lab import ROOT, figures, finish, lines, weights
 from tests.released.make import RUNS

@@ -11,8 +11,8 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from padless.checkpoints.source_files import PUSH_IGNORE
 from padless.errors import UserError, first_line
-from padless.model.source_files import PUSH_IGNORE
 
 # What `from_pretrained` would read in place of the new model's files, or together with them.
 SHADOWING = (
@@ -33,13 +33,13 @@ CHAT_TEMPLATES = "additional_chat_templates/"
 
 
 @dataclass(frozen=True)
-class Repository:
+class HubRepository:
     name: str
     files: list[str]
     commit: str | None  # the one that has those files
 
     @classmethod
-    def open(cls, name: str, public: bool, replace: bool) -> "Repository":
+    def open(cls, name: str, public: bool, replace: bool) -> "HubRepository":
         """Creates it if need be, which is the one sure test that the user may."""
         with _explained(f"Cannot push to {name}"):
             validate_repo_id(name)

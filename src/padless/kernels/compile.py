@@ -16,7 +16,7 @@ from padless.kernels.block_forward import original_forward
 from padless.kernels.fused_head import CHUNK_LOGITS, reduce_logits, reduce_logits_in_blocks, rows_per_chunk
 from padless.kernels.kernel_checks import TOLERANCE, random_tensors
 from padless.kernels.opaque_op import INDUCTOR_OPTIONS, name_submodules
-from padless.model.blocks import blocks
+from padless.model.blocks import transformer_blocks
 
 OPTIONS = INDUCTOR_OPTIONS | {
     # Round wherever eager mode does, so that a reference and the decoder stay near the policy.
@@ -48,7 +48,7 @@ class Compiler:
     """The compiled functions of one model. Copies of the model share them."""
 
     def __init__(self, model: nn.Module, backend: Any = "inductor", checks_head: bool = True) -> None:
-        for block in blocks(model):
+        for block in transformer_blocks(model):
             name_submodules(block)
         self.enabled, self.trains = True, any(parameter.requires_grad for parameter in model.parameters())
         self._block, self._measure_rows = (

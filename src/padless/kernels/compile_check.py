@@ -17,9 +17,8 @@ from padless.kernels.block_forward import copy_mappings, original_forward
 from padless.kernels.compile import Compiler, Difference, fp32_norm, grad_mode_without_saving
 from padless.layout.inputs import Layout
 from padless.layout.microbatch import DENSE_LAYOUTS
-from padless.model.blocks import blocks
+from padless.model.blocks import has_experts, transformer_blocks
 from padless.model.limits import has_unknown_recurrence
-from padless.model.routers import has_experts
 from padless.parallel.fsdp import ParallelModel
 
 # Inductor tunes a kernel for the size that it sees first, so the first pass is of a real size.
@@ -34,7 +33,7 @@ def check_compiled(
 ) -> None:
     """Compiles the blocks. Collective, so a block's failure is raised only once all passes have ended."""
     module, device = weights.module, weights.ranks.device
-    if not blocks(module):
+    if not transformer_blocks(module):
         raise Unsupported("transformers names no blocks in this model")
     if has_unknown_recurrence(module.model.config):
         raise Unsupported("its recurrent layers loop over tokens, so each new length would compile it again")

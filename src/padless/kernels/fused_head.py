@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.kernels.cpu import matmul
-from padless.model.token_rows import active_rows
+from padless.model.lora.token_rows import active_rows
 
 # Logits in one matrix product, and in one block of eager fp32 work, which on a CPU stays in its cache.
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}

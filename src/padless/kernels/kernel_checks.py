@@ -17,7 +17,7 @@ from padless.kernels.prefix_cache import PrefixCache, PrefixStore
 from padless.kernels.segment_attention import PORTABLE, VARLEN, SegmentAttention
 from padless.kernels.varlen_attention import MAX_HEAD_DIM
 from padless.layout.microbatch import Segment
-from padless.model.nf4 import Nf4
+from padless.model.lora.nf4 import Nf4Weight
 
 # bf16's is three times what rounding does to the worst token. fp32's leaves room for TF32.
 TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 8e-2}
@@ -170,7 +170,7 @@ def check_head(head: FusedHead, device: torch.device, dtype: torch.dtype) -> flo
     return _compare([chunked], formula, [hidden, weight / 8 / head.scale], device, dtype, passes=2)
 
 
-def check_nf4_kernel(matrices: Iterable[Nf4], device: torch.device, dtype: torch.dtype) -> None:
+def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype: torch.dtype) -> None:
     """bitsandbytes' kernel, on one matrix of each shape. The self-check needs it in fp32 too."""
     for nf4 in {(each.shape, each.block): each for each in matrices}.values():
         nf4 = replace(nf4, factors=(), by_kernel=False)

@@ -9,9 +9,9 @@ from padless.kernels.prefix_cache import CachedTensor, PrefixStore
 from padless.layout.inputs import Layout, ModelInputs
 from padless.layout.microbatch import Microbatch, SeqIds
 from padless.layout.passes import Pass
-from padless.model.scorers import Readout
+from padless.model.heads import OutputFn
 
-OutputFnFactory = Callable[[Microbatch, ModelInputs], Readout]  # for each pass, given its inputs on the host
+OutputFnFactory = Callable[[Microbatch, ModelInputs], OutputFn]  # for each pass, given its inputs on the host
 
 
 def run_passes(

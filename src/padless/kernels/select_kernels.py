@@ -20,8 +20,8 @@ from padless.kernels.segment_attention import CPU_FLASH, PORTABLE, VARLEN
 from padless.kernels.self_check import Probe
 from padless.layout.inputs import Layout
 from padless.layout.microbatch import DENSE_LAYOUTS
-from padless.model.limits import counts_row_places
-from padless.model.nf4 import quantised_layers
+from padless.model.limits import depends_on_row_position
+from padless.model.lora.nf4 import nf4_layers
 from padless.parallel.ranks import Ranks
 
 PACKING, CHUNKED_HEAD, SEQUENCE_SPLITTING = "packing", "chunked head", "cutting a sequence across passes"
@@ -58,7 +58,7 @@ class FastPathChecks:
 
 def select_nf4_kernel(model: Any, checks: FastPathChecks, dtype: torch.dtype) -> None:
     """Call it on a model as it was loaded. Without the kernel, plain torch unpacks the same weights."""
-    layers = quantised_layers(model).values()
+    layers = nf4_layers(model).values()
     matrices = [layer.nf4 for layer in layers]
     if layers and checks.passes(NF4_KERNEL, check_nf4_kernel, matrices, checks.ranks.device, dtype):
         for layer in layers:
@@ -154,7 +154,7 @@ def select_layout(
         wanted = "per_microbatch"
 
     # Nothing attends to pads on the right, even in a model that ignores its mask.
-    for side in ("right",) if counts_row_places(config) else ("left", "right"):
+    for side in ("right",) if depends_on_row_position(config) else ("left", "right"):
         if checks.passes(
             path := f"{side} padding", probe.check_layout, Layout(wanted, pad_id, side == "left")
         ):

@@ -16,8 +16,8 @@ from padless.kernels.prefix_cache import StateKey
 from padless.kernels.recurrent.recurrences import Recurrence, RecurrenceInputs, RecurrentLayer
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
+from padless.model.heads import Policy
 from padless.model.limits import attention_windows, why_not_packable
-from padless.model.scorers import Policy
 
 # Of the spread of the logits. Rounding stays a hundred times below it, and a leak far above.
 TOLERANCE = 1e-3

@@ -16,40 +16,51 @@ from filelock import FileLock
 
 from padless.config import ModelConfig
 from padless.errors import UserError
-from padless.model.source import ADAPTER_CONFIG, explained, find, read_json, stack, weight_files
+from padless.model.source import (
+    ADAPTER_CONFIG,
+    adapter_stack,
+    explain_load_errors,
+    find_file,
+    read_json,
+    weight_files,
+)
 from padless.paths import cache_folder
 
-Record = dict[str, Any]
+ModelIdentity = dict[str, Any]
 
-# The keys that only say where the weights are. `pinned` sets them, and `difference` is their judge.
+# The keys that only say where the weights are. `pin_source` sets them, and `describe_difference` is their judge.
 LOCATION_KEYS = ("model.name_or_path", "model.revision", "model.base", "model.base_revision")
 
 _PROVENANCE = {"transformers_version", "peft_version", "_name_or_path", "base_model_name_or_path", "revision"}
 _REMEMBERED_FROM = 2**26  # bytes. Smaller files are read each time
 
 
-def identify(source: ModelConfig) -> Record:
+def identify_model(source: ModelConfig) -> ModelIdentity:
     """Downloads the weights, if they are on the Hub and not in its cache."""
-    model, *adapters = stack(source)
+    model, *adapters = adapter_stack(source)
     record = _describe(model, "config.json")
     for adapter in adapters:
         record = _describe(adapter, ADAPTER_CONFIG) | {"base": record}
     return record
 
 
-def base_of(record: Record) -> Record:
+def base_identity(record: ModelIdentity) -> ModelIdentity:
     """The whole model under any adapters."""
     while "base" in record:
         record = record["base"]
     return record
 
 
-def contents(record: Record) -> list[str]:
+def content_digests(record: ModelIdentity) -> list[str]:
     """Its digests, and nothing of where the weights are."""
-    return [record["weights"], record["config"], *(contents(record["base"]) if "base" in record else ())]
+    return [
+        record["weights"],
+        record["config"],
+        *(content_digests(record["base"]) if "base" in record else ()),
+    ]
 
 
-def pinned(source: ModelConfig, record: Record) -> ModelConfig:
+def pin_source(source: ModelConfig, record: ModelIdentity) -> ModelConfig:
     """`source`, pointing to where the record's weights were: an absolute path, or a commit on the Hub."""
     base = record.get("base", {})
     return replace(
@@ -61,7 +72,7 @@ def pinned(source: ModelConfig, record: Record) -> ModelConfig:
     )
 
 
-def difference(before: Record, now: Record) -> str | None:
+def describe_difference(before: ModelIdentity, now: ModelIdentity) -> str | None:
     """None if they are the same model, wherever it lies."""
     old, new = _place(before), _place(now)
     for part, differs in (("weights", "weights"), ("config", "settings")):
@@ -70,16 +81,16 @@ def difference(before: Record, now: Record) -> str | None:
                 return f"the {differs} in {new} have changed"
             return f"{new} has other {differs} than {old} had"
     if "base" in before and "base" in now:
-        return difference(before["base"], now["base"])
+        return describe_difference(before["base"], now["base"])
     return None
 
 
-def _place(record: Record) -> str:
+def _place(record: ModelIdentity) -> str:
     return record["name_or_path"] + (f"@{record['revision'][:8]}" if record["revision"] else "")
 
 
-def _describe(source: ModelConfig, config_name: str) -> Record:
-    config = find(source, config_name)
+def _describe(source: ModelConfig, config_name: str) -> ModelIdentity:
+    config = find_file(source, config_name)
     if config is None:
         raise UserError(f"Cannot load the model {source.name_or_path}: found no {config_name} there.")
     if Path(source.name_or_path).is_dir():
@@ -87,7 +98,7 @@ def _describe(source: ModelConfig, config_name: str) -> Record:
     else:
         source = replace(source, revision=config.parent.name)  # the cache names a snapshot by its commit
     settings = read_json(source, config_name) or {}
-    with explained(source), ThreadPoolExecutor(8) as pool:
+    with explain_load_errors(source), ThreadPoolExecutor(8) as pool:
         digests = list(pool.map(_file_digest, weight_files(source)))
     return {
         "name_or_path": source.name_or_path,

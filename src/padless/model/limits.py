@@ -58,14 +58,14 @@ def context_length(config: Any) -> int | None:
     return min((limit for limit in limits if limit and limit > 0), default=None)
 
 
-def counts_row_places(config: Any) -> bool:
+def depends_on_row_position(config: Any) -> bool:
     """Whether a token's result depends on its place in the row, whatever its position id says."""
     config = config.get_text_config()
     return any(getattr(config, name, None) for name in ("attention_chunk_size", "attn_temperature_tuning"))
 
 
 def why_not_packable(config: Any) -> str | None:
-    if counts_row_places(config):
+    if depends_on_row_position(config):
         return "its attention works in chunks of the row"
     config = config.get_text_config()
     if other := unknown_layer_types(config):

@@ -11,27 +11,27 @@ import transformers
 from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.classifier import is_classifier, name_as_classifier
-from padless.model.merging import Changes, ends, merge_adapter
-from padless.model.quantising import (
-    dequantise,
+from padless.model.lora.merge import AdapterChanges, merge_adapter
+from padless.model.lora.quantize import (
+    convert_bitsandbytes_layers,
+    dequantize_model,
     experts_in_4_bits,
     name_skipped_as_loaded,
-    quantise,
+    quantize_model,
     require_bitsandbytes,
-    stored_nf4,
-    take_over,
+    stored_nf4_config,
 )
-from padless.model.source import explained, stack
-from padless.model.text_part import TextPart, drop_towers
-from padless.model.vocabulary import add_tokens
+from padless.model.multimodal import TextPart, drop_towers
+from padless.model.source import adapter_stack, explain_load_errors
+from padless.model.vocabulary import add_tokens, embedding_and_head
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
 
 def load_config(source: ModelConfig) -> Any:
     """Of the model as it is loaded."""
-    config = _stored_config(stack(source)[0])
-    if nf4 := stored_nf4(config):
+    config = _stored_config(adapter_stack(source)[0])
+    if nf4 := stored_nf4_config(config):
         config.stored_nf4 = nf4
     vars(config).pop("quantization_config", None)
     name_as_classifier(config, source)
@@ -39,15 +39,15 @@ def load_config(source: ModelConfig) -> Any:
 
 
 def _stored_config(source: ModelConfig) -> Any:
-    with explained(source):
+    with explain_load_errors(source):
         config = transformers.AutoConfig.from_pretrained(source.name_or_path, **_hub_arguments(source))
     quantised = getattr(config, "quantization_config", None)
-    if quantised and quantised.get("quant_method") != "mxfp4" and not stored_nf4(config):
+    if quantised and quantised.get("quant_method") != "mxfp4" and not stored_nf4_config(config):
         raise UserError(
             f"{source.name_or_path} has quantised weights, which padless cannot train unless they are "
             "bitsandbytes' NF4. Take the original model, with model.quantize=nf4 if it must be small."
         )
-    if nf4 := stored_nf4(config):
+    if nf4 := stored_nf4_config(config):
         name_skipped_as_loaded(nf4, is_classifier(config))
     if source.quantize or nf4:
         require_bitsandbytes(source.name_or_path)
@@ -58,51 +58,51 @@ def _stored_config(source: ModelConfig) -> Any:
     return config
 
 
-def comes_quantised(source: ModelConfig) -> bool:
-    return bool(stored_nf4(_stored_config(stack(source)[0])))
+def is_stored_quantized(source: ModelConfig) -> bool:
+    return bool(stored_nf4_config(_stored_config(adapter_stack(source)[0])))
 
 
-def is_quantised(source: ModelConfig) -> bool:
-    return bool(source.quantize) or comes_quantised(source)
+def is_quantized(source: ModelConfig) -> bool:
+    return bool(source.quantize) or is_stored_quantized(source)
 
 
-def load_model(source: ModelConfig, changes: Changes | None = None) -> Any:
+def load_model(source: ModelConfig, changes: AdapterChanges | None = None) -> Any:
     """On the CPU. An adapter is merged into its base in fp32, and `changes` is told what that changed."""
-    return built_on(load_base(source), source, changes or Changes())
+    return apply_adapters_and_tokens(load_base(source), source, changes or AdapterChanges())
 
 
 def load_base(source: ModelConfig) -> Any:
     """The whole model under any adapters."""
-    base = stack(source)[0]
+    base = adapter_stack(source)[0]
     config = _stored_config(base)
-    is_nf4, model = bool(stored_nf4(config)), _load_whole(base, config)
+    is_nf4, model = bool(stored_nf4_config(config)), _load_whole(base, config)
     if is_nf4:
-        take_over(model, base.name_or_path)
+        convert_bitsandbytes_layers(model, base.name_or_path)
     elif base.quantize:
-        quantise(model, base.name_or_path)
+        quantize_model(model, base.name_or_path)
     return model
 
 
 def load_with_towers(base: ModelConfig) -> Any:
     """All of a multimodal checkpoint, in fp32."""
     config = _stored_config(base)
-    with explained(base):
+    with explain_load_errors(base):
         model = transformers.AutoModelForMultimodalLM.from_pretrained(
             base.name_or_path, config=config, dtype="auto", device_map={"": "cpu"}, **_hub_arguments(base)
         )
-    if stored_nf4(config):
-        take_over(model, base.name_or_path)
-    return dequantise(model)
+    if stored_nf4_config(config):
+        convert_bitsandbytes_layers(model, base.name_or_path)
+    return dequantize_model(model)
 
 
-def built_on(model: Any, source: ModelConfig, changes: Changes) -> Any:
+def apply_adapters_and_tokens(model: Any, source: ModelConfig, changes: AdapterChanges) -> Any:
     """Makes the source's base into the source."""
-    base, *adapters = stack(source)
+    base, *adapters = adapter_stack(source)
     for adapter in adapters:
         part = TextPart.of(model, load_config(base))
         model = merge_adapter(model.float(), adapter, part, changes)
     if rows := add_tokens(model, source):
-        for name in ends(model):
+        for name in embedding_and_head(model):
             changes.rows[name] |= rows
     return model.requires_grad_(True).eval()  # for good: dropout is always off
 
@@ -113,11 +113,11 @@ def _load_whole(source: ModelConfig, config: Any) -> Any:
     # SDPA cannot cap attention scores, and some versions of transformers drop the cap without a word.
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         stock["attn_implementation"] = "eager"
-    if stored_nf4(config):
+    if stored_nf4_config(config):
         stock |= {"config": config, "device_map": {"": "cpu"}}  # it would choose a GPU
     elif getattr(config, "quantization_config", None):  # GPT-OSS's MXFP4, which bf16 holds exactly
         stock["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
-    with explained(source), _explaining_experts(source, config):
+    with explain_load_errors(source), _explaining_experts(source, config):
         model, found = _auto_class(config).from_pretrained(
             source.name_or_path, dtype="auto", output_loading_info=True, **stock, **_hub_arguments(source)
         )
@@ -142,14 +142,14 @@ def _explaining_experts(source: ModelConfig, config: Any) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not (stored_nf4(config) and "ignore_mismatched_sizes" in str(error)):
+        if not (stored_nf4_config(config) and "ignore_mismatched_sizes" in str(error)):
             raise
         raise experts_in_4_bits(source.name_or_path) from error
 
 
-def empty_model(source: ModelConfig, config: Any) -> Any:
+def build_meta_model(source: ModelConfig, config: Any) -> Any:
     """The model's shapes, on the meta device."""
-    with explained(source), torch.device("meta"):
+    with explain_load_errors(source), torch.device("meta"):
         model = _auto_class(config).from_config(
             copy.deepcopy(config), trust_remote_code=source.trust_remote_code
         )

@@ -21,27 +21,27 @@ _MODEL_FILES = (
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-def find(source: ModelConfig, name: str) -> Path | None:
+def find_file(source: ModelConfig, name: str) -> Path | None:
     """One of the source's files, downloaded if need be. Offline, only the cache is asked."""
     from transformers.utils import cached_file
 
     place = source.name_or_path
     if _is_lost(place):
         raise UserError(f"The model folder {Path(place).absolute()} does not exist.")
-    with explained(source):
+    with explain_load_errors(source):
         path = cached_file(place, name, revision=source.revision, _raise_exceptions_for_missing_entries=False)
     return Path(path) if path else None
 
 
 def read_json(source: ModelConfig, name: str) -> dict[str, Any] | None:
-    file = find(source, name)
+    file = find_file(source, name)
     try:
         return json.loads(file.read_bytes()) if file else None
     except ValueError as error:
         raise UserError(f"{file} is not valid JSON: {error}") from error
 
 
-def stack(source: ModelConfig) -> list[ModelConfig]:
+def adapter_stack(source: ModelConfig) -> list[ModelConfig]:
     """The whole model, then each adapter on top of it. The last is `source`."""
     layers = [source]
     while (adapter := read_json(top := layers[0], ADAPTER_CONFIG)) is not None:
@@ -63,8 +63,10 @@ def stack(source: ModelConfig) -> list[ModelConfig]:
 
 def tokenizer_source(source: ModelConfig) -> ModelConfig:
     """An adapter with no tokenizer beside it has its base's."""
-    base, *adapters = stack(source)
-    with_one = (each for each in reversed(adapters) if any(find(each, name) for name in _TOKENIZER_FILES))
+    base, *adapters = adapter_stack(source)
+    with_one = (
+        each for each in reversed(adapters) if any(find_file(each, name) for name in _TOKENIZER_FILES)
+    )
     return next(with_one, base)
 
 
@@ -72,13 +74,13 @@ def weight_files(source: ModelConfig) -> list[Path]:
     """Of a whole model, or of an adapter alone. They are downloaded if need be."""
     from transformers.utils.hub import get_checkpoint_shard_files
 
-    names: tuple[str, ...] = _ADAPTER_FILES if find(source, ADAPTER_CONFIG) else _MODEL_FILES
+    names: tuple[str, ...] = _ADAPTER_FILES if find_file(source, ADAPTER_CONFIG) else _MODEL_FILES
     if names == _MODEL_FILES and (
         own := (read_json(source, "config.json") or {}).get("transformers_weights")
     ):
         names = (own,)
     for name in names:
-        if file := find(source, name):
+        if file := find_file(source, name):
             if not name.endswith(".index.json"):
                 return [file]
             shards, _ = get_checkpoint_shard_files(source.name_or_path, str(file), revision=source.revision)
@@ -92,7 +94,7 @@ def _is_lost(name: str) -> bool:
 
 
 @contextmanager
-def explained(source: ModelConfig) -> Iterator[None]:
+def explain_load_errors(source: ModelConfig) -> Iterator[None]:
     from safetensors import SafetensorError
 
     try:
@@ -102,3 +104,10 @@ def explained(source: ModelConfig) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             reason = "it needs its own code. If you trust that code, pass model.trust_remote_code=true."
         raise UserError(f"Cannot load the model {source.name_or_path}: {reason}") from error
+
+
+MERGED_ONTO_NF4 = {"merged_onto": "nf4"}  # in the safetensors metadata of a QLoRA run's model
+
+
+def adapter_folder_for(model: Path) -> Path:
+    return model.with_name("adapter" if model.name == "model" else f"{model.name}-adapter")

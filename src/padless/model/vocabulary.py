@@ -61,3 +61,8 @@ def _mean(rows: Tensor) -> Tensor:
     """In fp64, so that it rounds alike on any number of threads."""
     sums = [chunk.sum(0, dtype=torch.float64) for chunk in rows.split(CHUNK)]
     return torch.stack(sums).sum(0) / len(rows)
+
+
+def embedding_and_head(model: Any) -> dict[str, Any]:
+    names = {module: name for name, module in model.named_modules()}
+    return {names[end]: end for end in (model.get_input_embeddings(), model.get_output_embeddings())}

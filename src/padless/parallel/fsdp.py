@@ -28,13 +28,13 @@ from torch.distributed.tensor import DTensor
 
 from padless.kernels.cpu.linear import install_cpu_linear
 from padless.model.blocks import (
-    blocks,
     cast_multiplied_buffers,
-    place_buffers,
-    place_quantised,
+    move_buffers,
+    move_quantized_layers,
     replace_parameters,
+    transformer_blocks,
 )
-from padless.model.scorers import WITH_WEIGHTS, Policy, Scorer
+from padless.model.heads import WITH_WEIGHTS, Policy, Scorer
 from padless.parallel.ranks import Ranks
 
 S = TypeVar("S", bound=Scorer)
@@ -104,9 +104,9 @@ class ReplicatedModel(Generic[S]):
 
 
 def _place_all_but_parameters(module: Scorer, device: torch.device, dtype: torch.dtype) -> None:
-    place_buffers(module, device, dtype)
+    move_buffers(module, device, dtype)
     cast_multiplied_buffers(module.model, dtype)
-    place_quantised(module, device, dtype)
+    move_quantized_layers(module, device, dtype)
     if device.type == "cpu":
         install_cpu_linear(module)
 
@@ -161,7 +161,7 @@ class ShardedModel(Generic[S]):
     def keep_gathered(self, stays_gathered: bool) -> None:
         """Whether weights are gathered once for all the passes of an update or a scoring, or in each pass."""
         cast(FSDPModule, self.module).set_reshard_after_backward(not stays_gathered)
-        for block in blocks(self.module):
+        for block in transformer_blocks(self.module):
             cast(FSDPModule, block).set_reshard_after_forward(not stays_gathered, recurse=False)
 
     def before_backward(self, is_last: bool) -> None:
@@ -237,7 +237,7 @@ def _shard(
     state.fsdp_plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2,
         auto_wrap_policy="transformer_based_wrap",
-        transformer_cls_names_to_wrap=sorted({type(block).__name__ for block in blocks(module)}),
+        transformer_cls_names_to_wrap=sorted({type(block).__name__ for block in transformer_blocks(module)}),
         reshard_after_forward=True,
         mixed_precision_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
         cpu_offload=CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if cpu_offload else False,

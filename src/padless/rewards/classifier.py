@@ -13,8 +13,8 @@ from padless.chat.special_tokens import SpecialTokenEscaper
 from padless.chat.tokenizer import ChatTokenizer, collect_eos_ids
 from padless.config import ModelConfig, RewardConfig
 from padless.errors import UserError, first_line
+from padless.model.classifier import load_classifier, load_classifier_tokenizer
 from padless.rewards.base import ScoringAborted, ShouldStop, describe_completion
-from padless.rewards.classifier_loading import load_classifier, load_classifier_tokenizer
 from padless.rewards.reply import ReplyExtractor
 from padless.terminal import printable
 

@@ -17,7 +17,7 @@ from padless.layout.microbatch import DENSE_LAYOUTS, Microbatch
 from padless.layout.passes import Pass
 from padless.layout.plan import Planner
 from padless.learner import Learner
-from padless.model.footprint import TOKEN_STEP
+from padless.model.memory_estimate import TOKEN_BUDGET_STEP
 from padless.run.job import Job
 from padless.run.memory import GpuMemory
 
@@ -107,7 +107,7 @@ def _batch(rows: int, length: int, shared: int) -> Batch:
 
 def _smaller(planner: Planner, full: Batch, least: int) -> Planner | None:
     """None if the microbatch is as small as it can be. `least` is the longest sequence or pair."""
-    least = min(least, TOKEN_STEP) if planner.cuts_sequences else least
+    least = min(least, TOKEN_BUDGET_STEP) if planner.cuts_sequences else least
     if (positions := len(full) * full.longest) <= least:
         return None
     if planner.size:

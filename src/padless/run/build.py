@@ -13,7 +13,7 @@ from padless.errors import UserError
 from padless.launch.process import handle_stop_signals
 from padless.logging.files import METRICS
 from padless.logging.logger import Logger
-from padless.model.requantising import refuse_requantising
+from padless.model.validation import refuse_requantization
 from padless.parallel.mesh import resolve_shard_size
 from padless.parallel.ranks import Ranks, Stopped
 from padless.run.dry_run import DryRun
@@ -62,7 +62,7 @@ def run_recipe(
 def _refuse_requantising(cfg: RunConfig, launch: Invocation, may_download: bool) -> None:
     if not launch.origin.state:  # a run that has begun may go on
         for section, source in ({"model": cfg.model} | cfg.teachers).items():
-            refuse_requantising(source, section, may_download)
+            refuse_requantization(source, section, may_download)
 
 
 def _check_resume_folder(folder: Path, launch: Invocation) -> None:

@@ -6,7 +6,7 @@ from padless.kernels.compile import Compiler
 from padless.kernels.compile_check import check_compiled
 from padless.kernels.select_kernels import FastPathChecks
 from padless.learner import Learner
-from padless.model.scorers import Scorer
+from padless.model.heads import Scorer
 from padless.run.job import Job
 
 COMPILED = "compiled blocks"

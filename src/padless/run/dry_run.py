@@ -15,9 +15,9 @@ from padless.data import BatchSampler
 from padless.errors import UserError
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.padding_stats import PaddingStats
-from padless.model.footprint import GIB
 from padless.model.limits import why_not_packable
 from padless.model.loading import PRECISIONS, compute_dtype
+from padless.model.memory_estimate import GIB
 from padless.report.layout_picture import build_layout_picture
 from padless.report.runs import LayoutPicture
 from padless.run.job import Job, build_sampler

@@ -11,7 +11,7 @@ from padless.errors import UserError, first_line
 from padless.launch.process import handle_stop_signals
 from padless.logging.files import SAMPLES
 from padless.logging.logger import Logger
-from padless.model.identity import difference, identify
+from padless.model.identity import describe_difference, identify_model
 from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Ranks
 from padless.run.evaluation import (
@@ -97,7 +97,7 @@ def _with_default_reference(job: Job, recipe: str, logger: Logger, is_needed: bo
         return job
     start = str(record["name_or_path"])
     with suppress(UserError):
-        if not difference(record, identify(ModelConfig(start))):
+        if not describe_difference(record, identify_model(ModelConfig(start))):
             tokens = [*(get_nested(facts, ("config", "model", "add_tokens")) or ()), *cfg.model.add_tokens]
             model = replace(cfg.model, add_tokens=list(dict.fromkeys(tokens)))  # the reference needs them too
             return replace(job, cfg=replace(cfg, model=model, eval=replace(cfg.eval, reference=start)))

@@ -10,7 +10,7 @@ from padless.config.typed import override_key
 from padless.launch.caller import CALLER_FOLDER
 from padless.launch.torchrun import SERVER_OPTIONS
 from padless.logging.logger import RunInfo
-from padless.paths import as_override
+from padless.paths import quote_override
 from padless.run.resume_point import ResumePoint
 
 
@@ -23,7 +23,7 @@ class Invocation(RunInfo):
     unset_keys: frozenset[str] = frozenset()
 
     def resume_command(self, *changes: str) -> str:
-        return self._command(self.overrides, [*changes, f"checkpoint.resume={as_override(self.folder)}"])
+        return self._command(self.overrides, [*changes, f"checkpoint.resume={quote_override(self.folder)}"])
 
     def branch_command(self, checkpoint: Path | None, *changes: str) -> str:
         """A new run from the checkpoint, or from the start."""
@@ -32,13 +32,13 @@ class Invocation(RunInfo):
             for each in self.overrides
             if override_key(each) not in ("checkpoint.resume", "checkpoint.branch")
         ]
-        branch = [f"checkpoint.branch={as_override(checkpoint)}"] if checkpoint else []
+        branch = [f"checkpoint.branch={quote_override(checkpoint)}"] if checkpoint else []
         return self._command(overrides, [*changes, *branch])
 
     def sweep_command(self, unnamed: list[str]) -> str:
         """Skips the jobs that have finished, and resumes the others. `unnamed` keys name no folder."""
         assert self.sweep
-        sweep = [f"hydra.sweep.dir={as_override(self.sweep)}", "checkpoint.resume=auto"]
+        sweep = [f"hydra.sweep.dir={quote_override(self.sweep)}", "checkpoint.resume=auto"]
         if not self.folder.name.isdecimal() and "checkpoint.resume=auto" not in self.overrides:
             # The jobs' folders may be named after their overrides, which the new one must not change.
             excluded = [*unnamed, "checkpoint.resume"]

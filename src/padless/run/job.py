@@ -28,13 +28,13 @@ from padless.errors import UserError
 from padless.kernels.compile import is_worth_compiling
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.plan import Planner
-from padless.model.classifier import empty_classifier, is_classifier
-from padless.model.footprint import Footprint
+from padless.model.classifier import build_meta_classifier, is_classifier
 from padless.model.limits import context_length, why_not_packable
-from padless.model.loading import empty_model, load_config
-from padless.model.requirements import check_model_changes
-from padless.model.routers import Routers
+from padless.model.loading import build_meta_model, load_config
+from padless.model.memory_estimate import MemoryEstimate
+from padless.model.routers import RouterSpec
 from padless.model.source import tokenizer_source
+from padless.model.validation import validate_model_settings
 from padless.run.spec import RecipeSpec
 
 CPU_TOKENS = 512  # enough to reach the matrix units' rate; more costs memory and wins little
@@ -52,7 +52,7 @@ class Job:
     parts: dict[str, DataSource]
     data: DataMix
     sampler: BatchSampler
-    routers: Routers | None  # None without a balancing loss
+    routers: RouterSpec | None  # None without a balancing loss
 
     @classmethod
     def prepare(cls, cfg: RunConfig, needs: RecipeSpec) -> "Job":
@@ -60,10 +60,12 @@ class Job:
             load_config(cfg.model),
             load_chat_tokenizer(tokenizer_source(cfg.model), cfg.data),
         )
-        check_model_changes(cfg, model_config)
+        validate_model_settings(cfg, model_config)
         room, new_tokens = _room(cfg, model_config), needs.new_tokens
         if not needs.can_generate:
-            empty_classifier(empty_model(cfg.model, model_config).config, cfg.model.trust_remote_code)
+            build_meta_classifier(
+                build_meta_model(cfg.model, model_config).config, cfg.model.trust_remote_code
+            )
             if is_classifier(model_config):
                 _keep_its_pad(chat, cfg.model.name_or_path, model_config.get_text_config().pad_token_id)
         elif is_classifier(model_config):
@@ -76,7 +78,7 @@ class Job:
                 f"rollout.max_new_tokens={new_tokens} leaves no room for a prompt in "
                 f"{room} tokens, the lesser of data.max_length and the model's context."
             )
-        routers = Routers.to_balance(cfg.model, model_config, by_default=not needs.rollouts)
+        routers = RouterSpec.to_balance(cfg.model, model_config, by_default=not needs.rollouts)
 
         def load(data: DataConfig) -> LoadedData:
             return load_data(data, chat, needs.kind, cfg.seed, room - new_tokens, not needs.can_generate)
@@ -178,8 +180,8 @@ class Job:
         updates = self.steps * train.minibatches * train.update_epochs
         return is_worth_compiling(self.model_config, updates, float(sequences * length / ranks))
 
-    def footprint(self, dtype: torch.dtype, ranks: int) -> Footprint:
-        footprint = Footprint.of(self.cfg, self.model_config, dtype, ranks, self.generates)
+    def footprint(self, dtype: torch.dtype, ranks: int) -> MemoryEstimate:
+        footprint = MemoryEstimate.of(self.cfg, self.model_config, dtype, ranks, self.generates)
         footprint = replace(footprint, compiled=self.compiles(True, ranks))
         if self.cfg.padding.name in DENSE_LAYOUTS or why_not_packable(self.model_config):
             return footprint

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from accelerate.utils import set_seed
 
-from padless.checkpoints.saving import Saver
-from padless.checkpoints.store import Checkpoints, read_state
+from padless.checkpoints.load import read_state
+from padless.checkpoints.run_export import RunExporter
+from padless.checkpoints.save import CheckpointManager
 from padless.errors import UserError
 from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.logging.headline import unscored_tenths
@@ -57,10 +58,10 @@ class TrainingLoop:
         self.models, self.ranks, self._rollouts = models, models.ranks, rollouts
         self._start, self.progress = start, start.progress
         self._evaluation = self.ranks.gather(evaluation_digest(job, start.identity["sources"]))[0]
-        self.checkpoints = Checkpoints(
+        self.checkpoints = CheckpointManager(
             launch.folder / "checkpoints", self.cfg.checkpoint, self.ranks, self._evaluation
         )
-        self._saver = Saver(job, models.trained, start.model)
+        self._saver = RunExporter(job, models.trained, start.model)
         self._wandb_id = start.wandb_id
         self._in_progress: tuple[Step, float] | None = None  # and when it started
         self._measure = RecipeMetrics()
@@ -112,7 +113,7 @@ class TrainingLoop:
                 self._log()
         return not self.mid_step()
 
-    def save(self, checkpoints: Checkpoints | None = None) -> None:
+    def save(self, checkpoints: CheckpointManager | None = None) -> None:
         if self.progress.step:
             state = self._start.identity | {"wandb_id": self._wandb_id, "progress": vars(self.progress)}
             (checkpoints or self.checkpoints).save(

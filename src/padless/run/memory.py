@@ -15,8 +15,8 @@ import torch
 
 from padless.config import RunConfig
 from padless.errors import UserError
-from padless.model.footprint import GIB, Footprint
 from padless.model.loading import compute_dtype
+from padless.model.memory_estimate import GIB, MemoryEstimate
 from padless.parallel.device import free_gpu_memory
 from padless.parallel.ranks import Ranks
 from padless.run.job import Job
@@ -68,7 +68,7 @@ def common_dtype(job: Job, ranks: Ranks) -> torch.dtype:
 class GpuMemory:
     """Sizes are bytes, and the least of any rank, because all ranks must make one plan."""
 
-    footprint: Footprint
+    footprint: MemoryEstimate
     total: int
     free: int  # before the policy loads
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor, nn
 
-from padless.checkpoints.saving import checkpoint_tensors
+from padless.checkpoints.save import checkpoint_tensors
 from padless.config import ModelConfig, TeacherConfig
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs, select_decoder
@@ -30,16 +30,17 @@ from padless.kernels.select_kernels import (
 from padless.kernels.self_check import Probe
 from padless.layout.plan import Planner
 from padless.learner import Learner
-from padless.model.blocks import checkpoint_blocks, streamed
-from padless.model.classifier import as_classifier, first_score, is_classifier, stored_score
+from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.blocks import run_in_fp32
+from padless.model.classifier import build_classifier, init_score_weight, is_classifier, load_score_weight
+from padless.model.heads import Critic, Policy, RewardModel
 from padless.model.limits import why_not_in_bf16
 from padless.model.loading import load_model
-from padless.model.lora import add_lora, without_adapters
-from padless.model.nf4 import quantised_layers
-from padless.model.quantising import what_is_quantised
-from padless.model.router_loss import RouterLoss
-from padless.model.scorers import Critic, Policy, RewardModel
-from padless.model.token_rows import add_token_rows, tokens_to_train
+from padless.model.lora.apply import add_lora, disable_adapters
+from padless.model.lora.nf4 import nf4_layers
+from padless.model.lora.quantize import describe_quantization
+from padless.model.lora.token_rows import add_token_rows, tokens_to_train
+from padless.model.routers import RouterLoss
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ParallelModel, ReplicatedModel, S, ShardedModel
 from padless.parallel.ranks import Ranks
@@ -73,12 +74,12 @@ class Models:
 
         policy = Policy(self._load(self.cfg.model), None, job.needs.temperature)
         _require_embeddings(job, len(policy.model.get_input_embeddings().weight))
-        self._quantised = what_is_quantised(policy.model)
+        self._quantised = describe_quantization(policy.model)
         ids = set(job.chat.tokenizer.convert_tokens_to_ids(self.cfg.model.add_tokens))
         if self._uses_lora and job.needs.can_generate:
             ids |= set(tokens_to_train(self.cfg.lora, policy.model, job.chat))
         self._rows = sorted(ids) if self._uses_lora else []
-        with self._loading(), streamed(policy, ranks.device):
+        with self._loading(), run_in_fp32(policy, ranks.device):
             probe = Probe(policy, ranks.device, job.max_length)
             use_built_in_flash()  # an earlier job of a sweep may have chosen another
             select_kernels(probe, self.checks, dtype)
@@ -136,7 +137,7 @@ class Models:
         if self.cfg.eval_only:  # nothing moves the policy
             return self.policy
         if self._uses_lora:
-            scoring = partial(without_adapters, self.policy.weights.module)
+            scoring = partial(disable_adapters, self.policy.weights.module)
             return self._compiled(self._add(self.policy.weights, scoring=scoring), "reference")
         return self._compiled(self._add(self._place(self._frozen_policy(self.cfg.model))), "reference")
 
@@ -228,14 +229,14 @@ class Models:
         if self.cfg.lora.tokens not in ("auto", []):
             raise UserError("lora.tokens is for a language model. Use lora.modules_to_save=[embed_tokens].")
         if is_classifier(self.job.model_config):
-            score = stored_score(source)
+            score = load_score_weight(source)
         elif self.cfg.eval_only:
             raise UserError(f"{source.name_or_path} is not a reward model, so it has no scores to evaluate.")
         else:
-            score = first_score(model, self.cfg.seed)
+            score = init_score_weight(model, self.cfg.seed)
         set_attn_implementation(model, checked.stock_attention)
         reward_model = RewardModel(
-            as_classifier(model, score, self.job.chat.pad_id, source.trust_remote_code)
+            build_classifier(model, score, self.job.chat.pad_id, source.trust_remote_code)
         )
         reward_model.use_kernels_of(checked)
         return reward_model
@@ -254,7 +255,7 @@ class Models:
     def _late_decoder(self) -> DecoderChoice:
         """The check needs the model as it is stored, and the policy has been cast and perhaps sharded."""
         policy = self._frozen_policy(self.cfg.model)
-        with self._loading(), streamed(policy, self.ranks.device):
+        with self._loading(), run_in_fp32(policy, self.ranks.device):
             probe = Probe(policy, self.ranks.device, self.job.max_length)
             probe.layers, probe.states = self._attention_layers, self._states
             decoder = select_decoder(probe, self.checks, self.layout, self.dtype)
@@ -276,7 +277,9 @@ class Models:
         if self.cfg.eval_only:
             return self._add(self._place(module.requires_grad_(False)))
         if self.cfg.train.gradient_checkpointing:
-            checkpoint_blocks(module)  # before sharding copies the module, so that the trial has it too
+            apply_activation_checkpointing(
+                module
+            )  # before sharding copies the module, so that the trial has it too
         weights = self._place(module)
         optimizer = Optimizer(weights, replace(self.cfg.optimizer, lr=lr), self.cfg.train.max_grad_norm)
         return self._add(weights, optimizer=optimizer)
@@ -322,7 +325,7 @@ class _BuiltOnUse:
 
 def _shapes(model: Any) -> tuple[str, dict[str, tuple[int, ...]]]:
     shapes = {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
-    for name, layer in quantised_layers(model).items():
+    for name, layer in nf4_layers(model).items():
         shapes[f"{name}.weight"] = layer.nf4.shape[:: -1 if layer.was_conv1d else 1]
     return model.config.model_type, shapes
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from padless.checkpoints.store import saved_steps
+from padless.checkpoints.load import checkpoints_by_step
 from padless.envs import EnvironmentFailed
 from padless.errors import Diverged, LogWriteError, NoSignal, UnsuitableDefault, UserError
 from padless.launch.process import handle_stop_signals
@@ -94,7 +94,7 @@ def _say_how_to_resume(training: TrainingLoop) -> None:
 
 
 def _how_to_resume_with_space(training: TrainingLoop) -> str:
-    step = max(saved_steps(training.checkpoints.folder), default=None)
+    step = max(checkpoints_by_step(training.checkpoints.folder), default=None)
     start = f"resume after step {step}" if step else "start again, since no checkpoint was saved"
     command = "." if training.launch.sweep else f":\n{training.launch.resume_command()}"
     return f"Once there is room to write, {start}{command}"
@@ -104,7 +104,7 @@ def _how_to_go_back(training: TrainingLoop, whole: bool) -> str:
     """Weights that gave a NaN before any update would give it again, at whatever rate."""
     launch, step = training.launch, training.progress.step
     lower = f"optimizer.lr={training.cfg.optimizer.lr / 10:g}"
-    saved = saved_steps(training.checkpoints.folder)
+    saved = checkpoints_by_step(training.checkpoints.folder)
     earlier: Path | None = saved.get(max((n for n in saved if n < step + (not whole)), default=-1))
     earlier = earlier or (launch.origin.checkpoint if launch.origin.is_branch else None)
     lines = []

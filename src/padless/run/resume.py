@@ -13,7 +13,13 @@ from padless.config.defaults import LEGACY_VALUES, REMOTE_IMPORTANCE_CAP
 from padless.config.sources import SETS, SOURCES, DataSource
 from padless.config.tree import KeyPath, get_nested, iter_leaves
 from padless.errors import UserError
-from padless.model.identity import LOCATION_KEYS, contents, difference, identify, pinned
+from padless.model.identity import (
+    LOCATION_KEYS,
+    content_digests,
+    describe_difference,
+    identify_model,
+    pin_source,
+)
 from padless.paths import bundled
 from padless.run.invocation import Invocation
 from padless.run.job import Job
@@ -42,7 +48,7 @@ def pin_original_model(cfg: RunConfig, launch: Invocation, changes: Changes) -> 
     before = launch.origin.state.get("sources", {}).get("model")
     if not before or changes.keys() & set(LOCATION_KEYS):
         return cfg
-    source = pinned(cfg.model, before)
+    source = pin_source(cfg.model, before)
     # The name itself is the user's, unless it is a relative path that leads nowhere from here.
     name, on_hub = cfg.model.name_or_path, before["revision"]
     if on_hub or Path(name).is_dir() or "${" in source.name_or_path or cfg.model.trust_remote_code:
@@ -52,17 +58,17 @@ def pin_original_model(cfg: RunConfig, launch: Invocation, changes: Changes) -> 
 
 def with_checked_model(job: Job, launch: Invocation) -> tuple[Job, dict[str, Any]]:
     """The job, pinned to the weights that its model's name points to now, and their record."""
-    record, before = identify(job.cfg.model), launch.origin.state.get("sources", {}).get("model")
-    if before and (problem := difference(before, record)):
+    record, before = identify_model(job.cfg.model), launch.origin.state.get("sources", {}).get("model")
+    if before and (problem := describe_difference(before, record)):
         raise UserError(f"Cannot resume or branch a run that began with another model: {problem}.")
-    return replace(job, cfg=replace(job.cfg, model=pinned(job.cfg.model, record))), record
+    return replace(job, cfg=replace(job.cfg, model=pin_source(job.cfg.model, record))), record
 
 
 def identity(cfg: RunConfig, job: Job, launch: Invocation, model: dict[str, Any]) -> dict[str, Any]:
     """`cfg` is the user's, and `model` the record of the job's pinned one."""
     if "${" in (name := launch.config["model"]["name_or_path"]):
         model = model | {"name_or_path": name}
-    weights_of = cache(lambda name: identify(ModelConfig(name))["weights"])
+    weights_of = cache(lambda name: identify_model(ModelConfig(name))["weights"])
     code: dict[str, Any] = {}
     for part in _trained_on(cfg):
         reward, env = part.reward, part.env
@@ -74,7 +80,7 @@ def identity(cfg: RunConfig, job: Job, launch: Invocation, model: dict[str, Any]
     # Ours change with each release, which keeps them true to the runs of earlier ones.
     ours = launch.script.parent == bundled("recipes")
     recipe = None if ours else hashlib.sha256(launch.script.read_bytes()).hexdigest()
-    teachers = {name: contents(identify(source)) for name, source in cfg.teachers.items()}
+    teachers = {name: content_digests(identify_model(source)) for name, source in cfg.teachers.items()}
     salt, resolved = secrets.token_hex(8), asdict(cfg)
     hidden = {
         ".".join(key): _hash(get_nested(resolved, key), salt)

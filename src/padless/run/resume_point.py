@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from padless.checkpoints.store import latest_in, read_state
+from padless.checkpoints.load import latest_checkpoint, read_state
 from padless.errors import UserError
 from padless.logging.files import read_run_metadata
 
@@ -20,12 +20,12 @@ class ResumePoint:
     def of(cls, folder: Path, resume: str | None, branch: str | None) -> "ResumePoint":
         if resume not in (None, "auto") and not Path(str(resume)).is_dir():
             raise UserError(f"checkpoint.resume: there is no folder {resume}.")
-        if resume and (latest := latest_in(folder / "checkpoints")):
+        if resume and (latest := latest_checkpoint(folder / "checkpoints")):
             return cls(latest, read_state(latest))
         if branch:
             if not (path := Path(branch).expanduser().resolve()).is_dir():
                 raise UserError(f"checkpoint.branch: there is no folder {branch}.")
-            path = latest_in(path / "checkpoints") or path
+            path = latest_checkpoint(path / "checkpoints") or path
             return cls(path, read_state(path), is_branch=True)
         facts = facts_of(folder) if resume else {}
         return cls(None, facts if "config" in facts else {})

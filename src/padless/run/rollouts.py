@@ -17,7 +17,7 @@ from padless.engines.interface import Engine, RemoteEngine, SamplingFilter
 from padless.errors import UserError
 from padless.learner import Learner
 from padless.logging.logger import Logger
-from padless.model.identity import base_of, identify
+from padless.model.identity import base_identity, identify_model
 from padless.parallel.ranks import Ranks
 from padless.rollout import EnvSpec, Rollout, RolloutGenerator
 from padless.rollout.scoring import MixedRollout
@@ -163,8 +163,8 @@ def connect_to_vllm(
     from padless.engines.vllm.checks import ServerRequirements
     from padless.engines.vllm.engine import VllmEngine
 
-    cfg, policy, record = job.cfg, models.policy, identify(job.cfg.model)
-    base = base_of(record)
+    cfg, policy, record = job.cfg, models.policy, identify_model(job.cfg.model)
+    base = base_identity(record)
     vocabulary = len(policy.weights.module.model.get_input_embeddings().weight)
     expected = ServerRequirements.of(base, job.longest_generated, job.chat, cfg.rollout.stop, vocabulary)
     score = partial(probe_logprobs, policy, expected.probe)

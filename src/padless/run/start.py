@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from padless.errors import UserError
-from padless.model.identity import Record
+from padless.model.identity import ModelIdentity
 from padless.run.invocation import Invocation
 from padless.run.job import Job
 from padless.run.resume import Changes, check_branch, check_resume
@@ -13,7 +13,7 @@ from padless.run.state import TrainState
 
 @dataclass(frozen=True)
 class Start:
-    model: Record  # which weights the model's name points to
+    model: ModelIdentity  # which weights the model's name points to
     identity: dict[str, Any]
     progress: TrainState
     wandb_id: str | None
@@ -25,7 +25,7 @@ class Start:
         job: Job,
         launch: Invocation,
         changes: Changes,
-        model: Record,
+        model: ModelIdentity,
         identity: dict[str, Any],
         facts: dict[str, Any],
     ) -> "Start":

@@ -12,9 +12,9 @@ from padless.kernels.attention import set_attn_implementation
 from padless.kernels.segment_attention import VARLEN
 from padless.kernels.select_kernels import CHUNKED_HEAD, NEWER_FLASH
 from padless.layout.microbatch import DENSE_LAYOUTS
-from padless.model.lora import adapted_share
-from padless.model.routers import has_experts
-from padless.model.scorers import Policy
+from padless.model.blocks import has_experts
+from padless.model.heads import Policy
+from padless.model.lora.apply import adapted_fraction
 from padless.parallel.fsdp import ParallelModel, ShardedModel
 from padless.rollout.episode import decode_completion
 from padless.run.compiling import COMPILED
@@ -52,7 +52,7 @@ def summarise(job: Job, models: Models, rollouts: RolloutManager, steps: int = 0
     if cfg.lora.rank and weights.masters:
         trained = sum(master.numel() for master in weights.masters.values())
         model += f", LoRA of rank {cfg.lora.rank} ({trained:,} trained)"
-        model += f" on {adapted_share(weights.module.model):.1%} of the weights"
+        model += f" on {adapted_fraction(weights.module.model):.1%} of the weights"
     if models.trained_tokens:
         model += f", and the rows of {' '.join(models.trained_tokens)}"
     if job.routers:

@@ -15,10 +15,10 @@ from padless.kernels.select_kernels import (
 )
 from padless.kernels.self_check import Probe
 from padless.layout.inputs import Layout
-from padless.model.blocks import streamed
-from padless.model.identity import difference, identify
-from padless.model.loading import is_quantised, load_model
-from padless.model.scorers import Policy
+from padless.model.blocks import run_in_fp32
+from padless.model.heads import Policy
+from padless.model.identity import describe_difference, identify_model
+from padless.model.loading import is_quantized, load_model
 from padless.model.vocabulary import resize_vocabulary
 from padless.run.job import Job
 
@@ -35,8 +35,12 @@ def load_teacher(
 ) -> CheckedTeacher:
     """Always a model of its own. `vocabulary` is the number of the student's logits."""
     cfg, device = job.cfg, checks.ranks.device
-    one_is_quantised = is_quantised(cfg.model) != is_quantised(source)
-    if not (cfg.eval_only or one_is_quantised or difference(identify(cfg.model), identify(source))):
+    one_is_quantised = is_quantized(cfg.model) != is_quantized(source)
+    if not (
+        cfg.eval_only
+        or one_is_quantised
+        or describe_difference(identify_model(cfg.model), identify_model(source))
+    ):
         raise UserError(
             f"The teacher {source.name_or_path} has the student's own weights, so there is nothing to learn."
         )
@@ -44,7 +48,7 @@ def load_teacher(
     select_nf4_kernel(model, checks, dtype)
     resize_vocabulary(model, vocabulary)  # the token maps are equal, so only padding comes or goes
     policy = Policy(model, None, job.needs.temperature).requires_grad_(False)
-    with streamed(policy, device):
+    with run_in_fp32(policy, device):
         probe = Probe(policy, device, job.max_length)
         select_kernels(probe, checks, dtype)
         try:

@@ -14,8 +14,8 @@ import torch
 from padless.errors import UserError, first_line
 from padless.kernels.attention import Unsupported
 from padless.launch.process import prepare_process
-from padless.model.footprint import GIB
 from padless.model.loading import PRECISIONS, compute_dtype
+from padless.model.memory_estimate import GIB
 from padless.parallel.ranks import Ranks
 from padless.paths import write_atomically
 from padless.run.memory import reset_memory

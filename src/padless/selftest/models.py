@@ -25,9 +25,9 @@ from padless.kernels.self_check import Probe
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
-from padless.model.blocks import streamed
-from padless.model.footprint import MOST_TOKENS
-from padless.model.scorers import Policy
+from padless.model.blocks import run_in_fp32
+from padless.model.heads import Policy
+from padless.model.memory_estimate import MAX_TOKEN_BUDGET
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
@@ -70,7 +70,7 @@ class Started:
 
     def __init__(self, model: Any, ranks: Ranks, dtype: torch.dtype) -> None:
         self.checks, policy = FastPathChecks(ranks), Policy(copy.deepcopy(model), None)
-        with streamed(policy, ranks.device):
+        with run_in_fp32(policy, ranks.device):
             probe = Probe(policy, ranks.device, LONGEST)
             use_built_in_flash()
             select_kernels(probe, self.checks, dtype)
@@ -88,7 +88,7 @@ class Started:
         module = self.weights.module
         module.compiler = Compiler(module)
         try:
-            check_compiled(self.weights, self.layout, MOST_TOKENS, LONGEST)
+            check_compiled(self.weights, self.layout, MAX_TOKEN_BUDGET, LONGEST)
         except BaseException:
             module.compiler = None
             raise

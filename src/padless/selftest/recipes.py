@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from padless.batch import Sequence
-from padless.checkpoints.store import read_tensors
+from padless.checkpoints.load import read_tensors
 from padless.model.loading import PRECISIONS
 from padless.parallel.ranks import Ranks
 from padless.paths import recipe_file

@@ -20,7 +20,7 @@ from padless.kernels.compile import SECONDS_TO_COMPILE
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
-from padless.model.footprint import GIB, Footprint
+from padless.model.memory_estimate import GIB, MemoryEstimate
 from padless.parallel.device import free_gpu_memory
 from padless.parallel.ranks import Ranks
 from padless.run.autotune import fullest_microbatches
@@ -62,7 +62,7 @@ class Bench:
         # About a second's work at a third of that rate, where a group has some 3,000 positions.
         self.groups = int(np.clip(flops / 3 / (6 * model.num_parameters() * 3000), 1, 16 if large else 2))
         self.new_tokens = 128 if large else 32
-        self.footprint = Footprint.of(RunConfig(), model.config, dtype, ranks=1, generates=True)
+        self.footprint = MemoryEstimate.of(RunConfig(), model.config, dtype, ranks=1, generates=True)
         budget = self.footprint.token_budget(free_gpu_memory(self.device)) if self.on_gpu else 1024
         self.planner = Planner(
             "packed", budget, hidden_size=model.config.hidden_size, sharing_costs=self.on_gpu

@@ -13,9 +13,9 @@ from padless.engines.vllm.checks import ServerRequirements
 from padless.engines.vllm.engine import VllmEngine
 from padless.layout.inputs import Layout
 from padless.learner import Learner
-from padless.model.identity import identify
-from padless.model.lora import add_lora
-from padless.model.scorers import Policy
+from padless.model.heads import Policy
+from padless.model.identity import identify_model
+from padless.model.lora.apply import add_lora
 from padless.rollout import RolloutGenerator
 from padless.run.rollouts import probe_logprobs
 from padless.selftest import oracle
@@ -69,7 +69,9 @@ def connected(url, folder, scratch, rank=0, stop=(), said=None, **settings):
         add_lora(model, cfg.lora, seed=0)
     chat = load_chat_tokenizer(cfg.model, cfg.data)
     client = Client(learner_of(Policy(model, None, HEAT), Layout("per_microbatch", 0)))
-    expected = ServerRequirements.of(identify(cfg.model), 40, chat, cfg.rollout.stop, model.config.vocab_size)
+    expected = ServerRequirements.of(
+        identify_model(cfg.model), 40, chat, cfg.rollout.stop, model.config.vocab_size
+    )
     engine = VllmEngine(
         cfg,
         client.policy.weights,

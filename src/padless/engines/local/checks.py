@@ -41,7 +41,7 @@ from padless.kernels.recurrent.interception import PLAIN_TORCH
 from padless.kernels.recurrent.recurrences import RecurrentLayer, to_plain_torch
 from padless.kernels.self_check import Probe
 from padless.layout.inputs import upload
-from padless.model.scorers import Policy
+from padless.model.heads import Policy
 
 # How many tokens each row takes over from the first, and how many are its own.
 ROWS = [(0, 531), (531, 0), (300, 290), (0, 7), (5, 1060)]

@@ -14,7 +14,7 @@ from padless.batch import Batch, Sequence
 from padless.engines.interface import Request
 from padless.kernels.attention import set_attn_implementation
 from padless.layout.inputs import Layout
-from padless.model.scorers import Policy
+from padless.model.heads import Policy
 
 
 class Decoder(Protocol):

@@ -14,7 +14,7 @@ from padless.engines.local.fast_decoder import FastDecoder
 from padless.engines.local.sampling import sample_tokens
 from padless.engines.local.select_decoder import DecoderChoice
 from padless.errors import Diverged
-from padless.model.scorers import Policy
+from padless.model.heads import Policy
 from padless.parallel.device import free_gpu_memory
 from padless.parallel.fsdp import ParallelModel
 

@@ -31,7 +31,7 @@ from padless.kernels.attention import AttentionLayer, AttentionOptions
 from padless.kernels.prefix_cache import StateKey
 from padless.kernels.recurrent.recurrences import Recurrence, RecurrenceFn, RecurrenceInputs, RecurrentLayer
 from padless.layout.inputs import upload
-from padless.model.scorers import Policy
+from padless.model.heads import Policy
 
 MAX_ROWS = 1024  # bounds the [rows, vocabulary] logits
 MAX_FLASH_BLOCKS = 2**15  # FlashAttention's launch grid holds 65,535 segments

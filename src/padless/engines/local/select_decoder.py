@@ -21,8 +21,8 @@ from padless.kernels.attention import Unsupported
 from padless.kernels.select_kernels import PACKING, FastPathChecks
 from padless.kernels.self_check import Probe
 from padless.layout.inputs import Layout
-from padless.model.limits import counts_row_places
-from padless.model.scorers import Policy
+from padless.model.heads import Policy
+from padless.model.limits import depends_on_row_position
 from padless.parallel.fsdp import ParallelModel
 
 FAST, FLASH, GRAPHS = "fast decoder", "flash decoding", "CUDA graphs"
@@ -57,7 +57,7 @@ def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: 
             return fast.using(FLASH, flash=True)
         return fast
 
-    pads = layout.pad_left and not counts_row_places(probe.policy.model.config)
+    pads = layout.pad_left and not depends_on_row_position(probe.policy.model.config)
     for candidate in PLAIN_DECODERS if pads else PLAIN_DECODERS[1:]:
         if checks.passes(candidate.name, check_decoder, probe, candidate.make):
             return candidate

@@ -13,9 +13,9 @@ from torch import Tensor
 from padless.chat import ChatTokenizer
 from padless.engines.vllm.client import RequestRefused, VllmClient
 from padless.errors import UserError
-from padless.model.identity import Record
-from padless.model.scorers import Policy
-from padless.model.unwrapping import factors, stock_tensors
+from padless.model.heads import Policy
+from padless.model.identity import ModelIdentity
+from padless.model.lora.adapted_tensors import lora_factors, named_adapted_tensors
 from padless.parallel.fsdp import ParallelModel, local_shard
 
 TEXT = (
@@ -45,7 +45,7 @@ class ServerRequirements:
 
     @classmethod
     def of(
-        cls, model: Record, context: int, chat: ChatTokenizer, stop: list[str], vocabulary: int
+        cls, model: ModelIdentity, context: int, chat: ChatTokenizer, stop: list[str], vocabulary: int
     ) -> "ServerRequirements":
         """`vocabulary` is the number of the model's embeddings."""
         ids = [token for token in chat.encode([chat.bos + TEXT])[0] if token < vocabulary]
@@ -197,11 +197,11 @@ def _spreads(weights: ParallelModel[Policy], kind: str | None) -> dict[str, floa
     """The noise for token rows and for each adapter's zero factor, which are still small after a resume."""
     names = {id(parameter): name for name, parameter in weights.module.named_parameters()}
     spreads = {}
-    for each in stock_tensors(weights.module.model):
+    for each in named_adapted_tensors(weights.module.model):
         if each.rows:
             spreads[names[id(each.rows.delta)]] = ADDED * _rms(weights, each.tensor)
         for adapter in each.adapters:
-            drawn, zero = factors(adapter).values()
+            drawn, zero = lora_factors(adapter).values()
             if adapter.lora_embedding_A:
                 drawn, zero = zero, drawn
             if kind and _kind(names[id(zero)]) != kind:

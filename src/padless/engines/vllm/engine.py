@@ -23,7 +23,7 @@ from padless.engines.vllm.sampling import VllmSampler
 from padless.engines.vllm.weight_sync import WeightFolders, WeightsNotLoaded, WeightSyncer, WeightUpdate
 from padless.engines.vllm.weight_version import WeightVersion
 from padless.errors import Diverged
-from padless.model.scorers import Policy
+from padless.model.heads import Policy
 from padless.parallel.fsdp import ParallelModel
 
 T = TypeVar("T")

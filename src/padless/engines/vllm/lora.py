@@ -5,10 +5,10 @@ from typing import Any
 
 from padless.config import RunConfig
 from padless.errors import UserError
-from padless.model.nf4 import quantised_layers
-from padless.model.scorers import Policy
-from padless.model.source import stack
-from padless.model.unwrapping import stock_tensors
+from padless.model.heads import Policy
+from padless.model.lora.adapted_tensors import named_adapted_tensors
+from padless.model.lora.nf4 import nf4_layers
+from padless.model.source import adapter_stack
 from padless.parallel.fsdp import ParallelModel
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
@@ -36,7 +36,7 @@ def why_no_lora_server(
             f"LoRA trains {ends[0]} apart from the tensor that it is tied to, which vLLM cannot take. "
             "Leave it out. lora.tokens trains single tokens' rows."
         )
-    if len(stack(cfg.model)) > 1:
+    if len(adapter_stack(cfg.model)) > 1:
         return "the run starts from an adapter"
     if cfg.model.quantize:
         return "its base is not quantised as the run's is"
@@ -71,12 +71,12 @@ def why_no_adapter(weights: ParallelModel[Policy]) -> str | None:
     model = weights.module.model
     if getattr(model, "has_merged_adapter", False):
         return "the run starts from another adapter"
-    if quantised_layers(model):
+    if nf4_layers(model):
         return "the server's base is not quantised as the run's is"
     if model.config.model_type == "llama4_text":
         return "vLLM reorders Llama 4's attention weights, but not an adapter's"
     weights.release()
-    for each in stock_tensors(model):
+    for each in named_adapted_tensors(model):
         if each.rows:
             return "vLLM's adapters hold no token rows"
         if each.tensor.requires_grad:

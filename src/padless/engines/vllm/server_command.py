@@ -18,8 +18,8 @@ from padless.engines.vllm.lora import max_lora_rank, why_no_lora_server
 from padless.errors import UserError, first_line
 from padless.launch.compose import ComposedJobs
 from padless.model.loading import compute_dtype, load_config
-from padless.model.requirements import check_model_changes
-from padless.model.source import stack, tokenizer_source
+from padless.model.source import adapter_stack, tokenizer_source
+from padless.model.validation import validate_model_settings
 from padless.parallel.device import wants_gpu
 from padless.parallel.loopback import LOOPBACK, is_loopback, loopback_variables
 from padless.run.job import max_length
@@ -198,7 +198,7 @@ def build_server_command(
         raise UserError("This recipe generates nothing, so it needs no server. With eval_only=true it does.")
     cfg, jobs = reading.jobs[0], reading.jobs
     for each in jobs:
-        check_model_changes(each, load_config(each.model))
+        validate_model_settings(each, load_config(each.model))
     _require_one([_model_flags(each, gpus) for each in jobs])
     flags, model_config = _model_flags(cfg, gpus), load_config(cfg.model)
     parallelism = Parallelism.of(gpus, model_config, user)
@@ -254,7 +254,7 @@ def build_server_command(
 
 
 def _model_flags(cfg: RunConfig, gpus: int) -> Flags:
-    base, tokenizer = stack(cfg.model)[0], tokenizer_source(cfg.model)
+    base, tokenizer = adapter_stack(cfg.model)[0], tokenizer_source(cfg.model)
     dtype = compute_dtype(cfg.train.precision, torch.device("cuda" if gpus else "cpu"))
     flags: Flags = {
         "model": base.name_or_path,

@@ -17,15 +17,14 @@ from torch import Tensor, nn
 
 from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError, first_line
-from padless.model.blocks import blocks
-from padless.model.loading import empty_model, load_config
-from padless.model.merging import PREFIX
-from padless.model.scorers import Policy
-from padless.model.source import ADAPTER_CONFIG, read_json, stack
-from padless.model.stored_weights import read_entries
-from padless.model.text_part import TextPart
-from padless.model.unwrapping import StockTensor, factors, stock_tensors
-from padless.model.weight_keys import WeightKeys
+from padless.model.blocks import transformer_blocks
+from padless.model.heads import Policy
+from padless.model.loading import build_meta_model, load_config
+from padless.model.lora.adapted_tensors import AdaptedTensor, lora_factors, named_adapted_tensors
+from padless.model.lora.merge import PREFIX
+from padless.model.multimodal import TextPart
+from padless.model.source import ADAPTER_CONFIG, adapter_stack, read_json
+from padless.model.stored_weights import WeightKeys, read_tensor_infos
 from padless.parallel.fsdp import ParallelModel, unshard_tensor
 
 _known: WeakKeyDictionary[Any, "ServedCheckpoint"] = WeakKeyDictionary()
@@ -42,8 +41,8 @@ class ServedCheckpoint:
     def of(cls, model: Any, source: ModelConfig) -> "ServedCheckpoint":
         """Read once for a model: the source may change or go while the run lasts."""
         if model not in _known:
-            base, config = stack(source)[0], load_config(source)
-            keys = WeightKeys(empty_model(source, config), read_entries(base))
+            base, config = adapter_stack(source)[0], load_config(source)
+            keys = WeightKeys(build_meta_model(source, config), read_tensor_infos(base))
             _known[model] = cls(base, TextPart.of(model, config), keys, _why_no_reload(model, base, config))
         return _known[model]
 
@@ -67,7 +66,7 @@ def _why_no_reload(model: Any, base: ModelConfig, config: Any) -> str | None:
             "train an adapter that vLLM can take: lora=default lora.experts=false."
         )
     ends = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding, head = (next(stock_tensors(end)).parts for end in ends)
+    embedding, head = (next(named_adapted_tensors(end)).parts for end in ends)
     are_equal = list(map(id, embedding)) == list(map(id, head))
     if _has_tied_ends(model) and not are_equal:
         return (
@@ -126,13 +125,13 @@ def write_adapter(
     weights.release()
     adapted = {
         served.in_whole(each.name.removesuffix(".weight")): adapter
-        for each in stock_tensors(model)
+        for each in named_adapted_tensors(model)
         for adapter in each.adapters
     }
     stream = (
         (f"{PREFIX}{name}.{key}", _whole(weights, factor))
         for name, adapter in adapted.items()
-        for key, factor in factors(adapter).items()
+        for key, factor in lora_factors(adapter).items()
     )
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": lora.rank, "lora_alpha": lora.alpha}
     config |= {"target_modules": list(adapted), "base_model_name_or_path": served.base.name_or_path}
@@ -144,22 +143,22 @@ def write_adapter(
     _write_on_main(weights, stream, folder, write)
 
 
-def _by_block(model: nn.Module) -> Iterator[list[StockTensor]]:
+def _by_block(model: nn.Module) -> Iterator[list[AdaptedTensor]]:
     """What lies outside the blocks comes module by module. A tied tensor comes once, as it is stored."""
-    found = set(blocks(model))
+    found = set(transformer_blocks(model))
     inside = {name for name, module in model.named_modules() if module in found}
-    distinct: dict[tuple[int, ...], StockTensor] = {}
-    for each in stock_tensors(model):
+    distinct: dict[tuple[int, ...], AdaptedTensor] = {}
+    for each in named_adapted_tensors(model):
         distinct.setdefault(tuple(map(id, each.parts)), each)
 
-    def owner(each: StockTensor) -> str:
+    def owner(each: AdaptedTensor) -> str:
         above = [each.name[: dot.start()] for dot in re.finditer(r"\.", each.name)]
         return next((name for name in above if name in inside), each.name.rpartition(".")[0])
 
     return (list(group) for _, group in groupby(distinct.values(), owner))
 
 
-def _merged(weights: ParallelModel[Policy], stock: StockTensor) -> Tensor:
+def _merged(weights: ParallelModel[Policy], stock: AdaptedTensor) -> Tensor:
     wholes = {id(part): _whole(weights, part) for part in stock.parts}  # in the other ranks' order
     return stock.merged(lambda part: wholes[id(part)])
 

@@ -14,7 +14,7 @@ from padless.engines.vllm.client import RequestRefused, ServerUnavailable, Stall
 from padless.engines.vllm.weight_export import write_adapter, write_weights
 from padless.engines.vllm.weight_version import LOADING, POLL_SECONDS, ServerLease, WeightVersion
 from padless.errors import UserError
-from padless.model.scorers import Policy
+from padless.model.heads import Policy
 from padless.parallel.fsdp import ParallelModel
 
 

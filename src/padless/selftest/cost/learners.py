@@ -18,10 +18,10 @@ from padless.kernels.segment_attention import VARLEN
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
-from padless.model.blocks import checkpoint_blocks
-from padless.model.footprint import GIB, Footprint
-from padless.model.lora import add_lora
-from padless.model.scorers import Policy
+from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.heads import Policy
+from padless.model.lora.apply import add_lora
+from padless.model.memory_estimate import GIB, MemoryEstimate
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ParallelModel, ReplicatedModel, ShardedModel
 from padless.parallel.ranks import Ranks
@@ -41,7 +41,7 @@ class H100Run:
     backend: CountingBackend | str | None = field(default_factory=CountingBackend)  # None runs eagerly
 
     def __post_init__(self) -> None:
-        footprint = Footprint.of(self.cfg, self.model_config, torch.bfloat16, self.ranks.size, False)
+        footprint = MemoryEstimate.of(self.cfg, self.model_config, torch.bfloat16, self.ranks.size, False)
         self.footprint = replace(footprint, compiled=bool(self.backend)).gathering_once(H100_MEMORY)
         budget = self.cfg.microbatch.max_tokens or self.footprint.token_budget(H100_MEMORY)
         width = self.model_config.get_text_config().hidden_size
@@ -54,7 +54,7 @@ class H100Run:
         if self.cfg.lora.rank:
             add_lora(policy.model, self.cfg.lora, self.cfg.seed)
         if train.gradient_checkpointing:
-            checkpoint_blocks(policy)
+            apply_activation_checkpointing(policy)
         weights = self._place(policy)
         optimizer = Optimizer(weights, self.cfg.optimizer, train.max_grad_norm)
         optimizer.state()  # so that creating Adam's moments is no part of an update

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 
-def take_over_parameter_adapters(model: nn.Module) -> None:
+def replace_parameter_adapter_forward(model: nn.Module) -> None:
     for wrapper in _wrappers(model):
         # A deep copy binds a method anew.
         vars(wrapper).update(forward=MethodType(_forward, wrapper), recomputes=wrapper.num_experts > 1)
 
 
-def leave_recomputing_to(block: nn.Module) -> None:
+def disable_expert_recomputation(block: nn.Module) -> None:
     """For a block under gradient checkpointing, which keeps nothing anyway."""
     for wrapper in _wrappers(block):
         wrapper.recomputes = False

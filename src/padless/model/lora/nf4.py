@@ -21,7 +21,7 @@ BYTES_A_WEIGHT = 1 / 2 + 4 / BLOCK
 
 
 @dataclass(frozen=True, eq=False)
-class Nf4:
+class Nf4Weight:
     """A matrix. It is no parameter or buffer, so nothing casts, shards, copies or saves it."""
 
     packed: Tensor  # uint8 [weights / 2], the first of each two in the high bits
@@ -34,7 +34,7 @@ class Nf4:
     by_kernel: bool = False  # bitsandbytes' has passed its check
 
     @classmethod
-    def of(cls, packed: Tensor, state: Any) -> "Nf4":
+    def of(cls, packed: Tensor, state: Any) -> "Nf4Weight":
         """From bitsandbytes' `QuantState`. Scales that are quantised themselves are expanded, once."""
         from bitsandbytes.functional import dequantize_blockwise
 
@@ -47,25 +47,25 @@ class Nf4:
         )
 
     @classmethod
-    def quantised(cls, weight: Tensor) -> "Nf4":
+    def quantised(cls, weight: Tensor) -> "Nf4Weight":
         from bitsandbytes.functional import quantize_4bit
 
         return cls.of(*quantize_4bit(weight.detach().contiguous(), blocksize=BLOCK, quant_type="nf4"))
 
-    def __deepcopy__(self, _: object) -> "Nf4":
+    def __deepcopy__(self, _: object) -> "Nf4Weight":
         return self
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (self.packed, self.scales, self.levels, *self.factors))
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Nf4":
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Nf4Weight":
         packed, scales, levels, *factors = (
             tensor.to(device) for tensor in (self.packed, self.scales, self.levels, *self.factors)
         )
         return replace(self, packed=packed, scales=scales, levels=levels, factors=tuple(factors), dtype=dtype)
 
-    def plus(self, down: Tensor, up: Tensor) -> "Nf4":
+    def plus(self, down: Tensor, up: Tensor) -> "Nf4Weight":
         """With `up @ down` added. Quantising the sum would round most of an adapter away."""
         if self.factors:
             down, up = torch.cat([self.factors[0], down]), torch.cat([self.factors[1], up], 1)
@@ -99,10 +99,10 @@ class Nf4:
         return F.pad(self.packed, (0, len(self.scales) * self.block // 2 - len(self.packed)))
 
 
-class QuantisedLinear(nn.Linear):
+class Nf4Linear(nn.Linear):
     """It is a `nn.Linear` so that peft adapts it as one."""
 
-    def __init__(self, nf4: Nf4, bias: nn.Parameter | None, was_conv1d: bool) -> None:
+    def __init__(self, nf4: Nf4Weight, bias: nn.Parameter | None, was_conv1d: bool) -> None:
         nn.Module.__init__(self)
         self.nf4, self.was_conv1d, self.shape_only = nf4, was_conv1d, False
         self.out_features, self.in_features = nf4.shape
@@ -127,7 +127,7 @@ class QuantisedLinear(nn.Linear):
         return outputs.view(*inputs.shape[:-1], self.out_features)
 
 
-def _multiply(layer: QuantisedLinear, inputs: list[Tensor]) -> list[Tensor]:
+def _multiply(layer: Nf4Linear, inputs: list[Tensor]) -> list[Tensor]:
     return [_Product.apply(inputs[0], layer.nf4)]
 
 
@@ -135,7 +135,7 @@ class _Product(torch.autograd.Function):
     """Unpacks the weight again for the backward pass, so that only one layer is ever held unpacked."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, nf4: Nf4) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, nf4: Nf4Weight) -> Tensor:
         ctx.nf4 = nf4
         return matmul.linear(rows, nf4.dequantised(rows.dtype))
 
@@ -144,14 +144,14 @@ class _Product(torch.autograd.Function):
         return matmul.linear(gradient, ctx.nf4.dequantised(gradient.dtype).T), None
 
 
-def quantised_layers(module: nn.Module) -> dict[str, QuantisedLinear]:
-    return {name: part for name, part in module.named_modules() if isinstance(part, QuantisedLinear)}
+def nf4_layers(module: nn.Module) -> dict[str, Nf4Linear]:
+    return {name: part for name, part in module.named_modules() if isinstance(part, Nf4Linear)}
 
 
 @contextmanager
 def shapes_only(module: nn.Module) -> Iterator[None]:
     """Peft asks each layer's weight for its device and its dtype, several times."""
-    layers = quantised_layers(module).values()
+    layers = nf4_layers(module).values()
     for layer in layers:
         layer.shape_only = True
     try:

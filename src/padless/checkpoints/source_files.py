@@ -11,7 +11,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from padless.config import ModelConfig
-from padless.model.source import ADAPTER_CONFIG, explained, find, stack, tokenizer_source
+from padless.model.source import (
+    ADAPTER_CONFIG,
+    adapter_stack,
+    explain_load_errors,
+    find_file,
+    tokenizer_source,
+)
 
 Files = dict[str, bytes]  # by their paths inside a model's folder
 PUSH_IGNORE = ".pushignore"  # names the files of an export that `--push` does not upload, one on each line
@@ -39,16 +45,16 @@ _LEFT_BEHIND = (
 )
 
 
-def source_files(source: ModelConfig) -> Files:
+def read_source_files(source: ModelConfig) -> Files:
     """An adapter's own files take the place of its base's.
 
     A local folder's documents of unknown name may be private notes, so they are listed in `.pushignore`.
     """
     files, private, with_tokenizer = Files(), set[str](), tokenizer_source(source)
-    for number, layer in enumerate(stack(source)):
+    for number, layer in enumerate(adapter_stack(source)):
         patterns = [*_KNOWN_FILES, *(_TOKENIZER_SETTINGS if layer == with_tokenizer else ())]
         folder = _folder(layer, ADAPTER_CONFIG if number else "config.json", patterns)
-        with explained(layer):
+        with explain_load_errors(layer):
             found = _read(folder, patterns if number else ["config.json", *patterns])
             documents = _documents(folder)
             files |= documents | found | _remote_code(folder, found)
@@ -69,7 +75,7 @@ def _folder(source: ModelConfig, config_name: str, patterns: list[str]) -> Path:
     """For a Hub repository, its snapshot in the cache."""
     from huggingface_hub import snapshot_download
 
-    config = find(source, config_name)
+    config = find_file(source, config_name)
     assert config
     if not Path(source.name_or_path).is_dir():
         with suppress(OSError):  # offline, the cache is all there is

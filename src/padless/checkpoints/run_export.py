@@ -6,38 +6,27 @@ from pathlib import Path
 
 import torch
 
-from padless.checkpoints.store import latest_in
+from padless.checkpoints.export import Exporter, WriteFailed, export_dtype, fp32_tensor_infos
+from padless.checkpoints.load import latest_checkpoint
+from padless.checkpoints.model_files import ModelFiles
+from padless.checkpoints.save import persistent_buffers
 from padless.errors import UserError
 from padless.learner import Learner
-from padless.model.export import Export, WriteFailed, saved_dtype
-from padless.model.identity import Record
-from padless.model.model_files import ModelFiles
-from padless.model.stored_weights import Tensors
-from padless.model.weight_writing import kept_in_fp32
+from padless.model.identity import ModelIdentity
+from padless.model.stored_weights import StateDict
 from padless.parallel.fsdp import unshard_tensor
 from padless.run.job import Job
 
 
-def checkpoint_tensors(trained: dict[str, Learner]) -> Tensors:
-    """The live tensors, so that loading into them restores the models and their optimizers."""
-    state = {
-        f"{name}/{key}": tensor
-        for name, learner in trained.items()
-        if learner.optimizer
-        for key, tensor in learner.optimizer.state().items()
-    }
-    return state | {f"policy/weight/{key}": each for key, each in _stored_buffers(trained["policy"]).items()}
-
-
-def worth_saving(rates: dict[str, float]) -> list[str]:
+def models_to_export(rates: dict[str, float]) -> list[str]:
     """Of the models that were updated, given with their learning rates. A rate of 0 leaves one as it was."""
     return [name for name, lr in rates.items() if lr] or list(rates)
 
 
-class Saver:
+class RunExporter:
     """`base` says which weights the run began with. `trained` may still grow."""
 
-    def __init__(self, job: Job, trained: dict[str, Learner], base: Record) -> None:
+    def __init__(self, job: Job, trained: dict[str, Learner], base: ModelIdentity) -> None:
         self.job, self.trained, self._base = job, trained, base
         self._weights = trained["policy"].weights
         if self._weights.ranks.is_main:
@@ -55,19 +44,19 @@ class Saver:
             if learner.optimizer and learner.has_moved
         }
         cfg = self.job.cfg
-        dtype = saved_dtype(cfg.model, cfg.lora, self._weights.dtype)
+        dtype = export_dtype(cfg.model, cfg.lora, self._weights.dtype)
         has_adapter = cfg.lora.rank and self.job.needs.can_generate
         ranks = self._weights.ranks
         # Known by size, since only the export maps the model's names to the source's keys.
-        entries = kept_in_fp32(self._files.entries) if ranks.is_main else []
+        entries = fp32_tensor_infos(self._files.entries) if ranks.is_main else []
         fp32_sizes = ranks.gather({math.prod(entry.shape) for entry in entries})[0]
         written: dict[str, Path] = {}
-        for name in worth_saving(rates) if self.job.steps else ["policy"]:
+        for name in models_to_export(rates) if self.job.steps else ["policy"]:
             made = [name] if name != "policy" else ["model", "adapter"] if has_adapter else ["model"]
             tensors = _gathered(self.trained[name], torch.float32 if cfg.lora.rank else dtype, fp32_sizes)
             try:
                 if ranks.is_main:
-                    export = Export(self._files, cfg.model, self._base, cfg.lora, dtype)
+                    export = Exporter(self._files, cfg.model, self._base, cfg.lora, dtype)
                     (export.policy if name == "policy" else export.critic)(tensors, folder / made[0])
             except WriteFailed as error:
                 raise UserError(f"{error}{_what_is_intact(folder, written)}") from error
@@ -82,12 +71,12 @@ class Saver:
         return files.edited(source, model, tokenizer, set(chat.stop_ids), self._weights.dtype)
 
 
-def _gathered(learner: Learner, dtype: torch.dtype, fp32_sizes: set[int]) -> Tensors:
+def _gathered(learner: Learner, dtype: torch.dtype, fp32_sizes: set[int]) -> StateDict:
     """Collective. Only the main rank keeps the weights. Vectors and matrices of `fp32_sizes` stay fp32."""
     ranks = learner.weights.ranks
     if learner.weights.sharded:
         ranks.barrier()  # the main rank may still be writing, for longer than a shard group would wait
-    tensors = {key: buffer.cpu() for key, buffer in _stored_buffers(learner).items()}
+    tensors = {key: buffer.cpu() for key, buffer in persistent_buffers(learner).items()}
     for key, master in learner.weights.masters.items():
         is_wide = master.ndim < 2 or master.numel() in fp32_sizes
         tensor = unshard_tensor(master, ranks.device, torch.float32 if is_wide else dtype)
@@ -96,16 +85,10 @@ def _gathered(learner: Learner, dtype: torch.dtype, fp32_sizes: set[int]) -> Ten
     return tensors
 
 
-def _stored_buffers(learner: Learner) -> Tensors:
-    module = learner.weights.module
-    stored = module.state_dict().keys()
-    return {name: buffer for name, buffer in module.named_buffers() if name in stored}
-
-
 def _what_is_intact(folder: Path, written: dict[str, Path]) -> str:
     if written:
         return "".join(f" The {name} is in {path}." for name, path in written.items())
-    if latest := latest_in(folder / "checkpoints"):
+    if latest := latest_checkpoint(folder / "checkpoints"):
         command = f"padless export {shlex.quote(str(latest))} FOLDER"
         return f" The checkpoints are intact. To try elsewhere: {command}"
     return ""

@@ -4,6 +4,7 @@ For some families (Qwen3.5, Llama 4) transformers has a class that loads the tex
 have other names than in the whole model. Others (Mistral 3, Qwen3-VL) load whole, and we drop their towers.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,3 +93,11 @@ def _renamed(name: str, prefixes: dict[str, str]) -> str:
         if f"{name}.".startswith(f"{old}."):
             return new + name.removeprefix(old)
     return name
+
+
+TOWERS = r"(.*\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\..*"
+
+
+def is_in_tower(name: str) -> bool:
+    """Of a multimodal model that loads whole, as Gemma's do. Text never reaches it."""
+    return bool(re.fullmatch(TOWERS, name))

@@ -26,11 +26,11 @@ from padless.kernels.recurrent.recurrences import RecurrenceFn
 from padless.kernels.recurrent.segment_recurrence import SegmentRecurrence
 from padless.kernels.segment_attention import PORTABLE, SegmentAttention
 from padless.layout.inputs import ModelInputs
-from padless.model.blocks import blocks
-from padless.model.classifier import first_score
+from padless.model.blocks import transformer_blocks
+from padless.model.classifier import init_score_weight
 
 # In place of log-probs, what a policy gives at the `[P]` places: `readout(policy, arguments, places)`.
-Readout = Callable[["Policy", dict[str, Any], Tensor], Tensor]
+OutputFn = Callable[["Policy", dict[str, Any], Tensor], Tensor]
 # A method of the head's layer, where that is an FSDP unit: it calls a function with the weights gathered.
 WITH_WEIGHTS = "padless_with_weights"
 
@@ -41,7 +41,7 @@ class Scorer(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         register_attention()
-        for number, block in enumerate(blocks(model)):
+        for number, block in enumerate(transformer_blocks(model)):
             install_block_forward(block, number)
         self.model, self.attention = model, PORTABLE
         self.recurrence = FAST_KERNELS if intercept_recurrences(model) else None
@@ -56,7 +56,7 @@ class Scorer(nn.Module):
         """For another copy of a model that has been through the self-check."""
         self.attention, self.recurrence = checked.attention, checked.recurrence
 
-    def forward(self, inputs: ModelInputs, store: PrefixStore | None = None, *readout: Readout) -> Tensor:
+    def forward(self, inputs: ModelInputs, store: PrefixStore | None = None, *readout: OutputFn) -> Tensor:
         compiled = None
         # A length of one would get a graph of its own, so such a pass runs eagerly.
         if self.compiler and self.is_compiled and inputs.input_ids.shape[1] > 1:
@@ -116,7 +116,7 @@ class Policy(Scorer):
         self.head, self.temperature = head, temperature
 
     def outputs(
-        self, arguments: dict[str, Any], inputs: ModelInputs, readout: Readout | None = None
+        self, arguments: dict[str, Any], inputs: ModelInputs, readout: OutputFn | None = None
     ) -> Tensor:
         if readout:
             return readout(self, arguments, inputs.predictors)
@@ -145,7 +145,7 @@ class Critic(Scorer):
 
     def __init__(self, model: Any, seed: int) -> None:
         super().__init__(model.base_model)
-        self.value_weight = nn.Parameter(first_score(model, seed))
+        self.value_weight = nn.Parameter(init_score_weight(model, seed))
         self.value_bias = nn.Parameter(torch.zeros(1))
 
     def outputs(self, arguments: dict[str, Any], inputs: ModelInputs) -> Tensor:

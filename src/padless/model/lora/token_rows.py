@@ -48,12 +48,12 @@ def tokens_to_train(lora: LoraConfig, model: Any, chat: ChatTokenizer) -> list[i
     template = str(chat.tokenizer.chat_template)  # some models have several
     used = {n for n, token in added.items() if token.content in template and n < len(head)}
     used.add(end := chat.tokenizer.convert_tokens_to_ids(chat.end_of_turn))
-    found = untrained(head, used)
+    found = find_untrained_tokens(head, used)
     return found if (chat.stop_ids | {end}) & set(found) else []
 
 
 @torch.no_grad()
-def untrained(table: Tensor, ids: Iterable[int]) -> list[int]:
+def find_untrained_tokens(table: Tensor, ids: Iterable[int]) -> list[int]:
     """Those whose row is close to another token's, to zero, or to the mean, where new tokens start."""
     index = torch.tensor(sorted(ids))
     rows, total, lengths, distances = table[index].float(), torch.zeros(table.shape[1]), [], []

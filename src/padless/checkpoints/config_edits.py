@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 
+from padless.checkpoints.source_files import Files
 from padless.errors import UserError
-from padless.model.source_files import Files
 
 Json = dict[str, Any]
 
@@ -25,7 +25,7 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, and 4's
 
 
 @contextmanager
-def editing(files: Files, name: str) -> Iterator[Json]:
+def edit_json(files: Files, name: str) -> Iterator[Json]:
     before = json.loads(files.get(name, b"{}"))
     yield (after := copy.deepcopy(before))
     if after != before:
@@ -42,14 +42,14 @@ def set_dtype(files: Files, dtype: torch.dtype) -> None:
                 set_in(value)
 
     name = str(dtype).removeprefix("torch.")
-    with editing(files, CONFIG) as config:
+    with edit_json(files, CONFIG) as config:
         set_in(config)
         if dtype != torch.float32 and not any(map(config.get, _DTYPE_KEYS)):
             config["dtype"] = name
 
 
-def set_quantisation(files: Files, settings: Json | None) -> None:
-    with editing(files, CONFIG) as config:
+def set_quantization(files: Files, settings: Json | None) -> None:
+    with edit_json(files, CONFIG) as config:
         for section in _sections(config):
             if section.get("quantization_config"):
                 del section["quantization_config"]
@@ -59,7 +59,7 @@ def set_quantisation(files: Files, settings: Json | None) -> None:
 
 def set_embeddings(files: Files, before: Any, after: Any) -> None:
     """The vocabulary may have been resized, and the head untied. Both arguments are transformers' configs."""
-    with editing(files, CONFIG) as config:
+    with edit_json(files, CONFIG) as config:
         if (size := after.get_text_config().vocab_size) != before.get_text_config().vocab_size:
             for section in _sections(config):
                 if "vocab_size" in section or section is _sections(config)[-1]:
@@ -78,10 +78,10 @@ def add_stop_ids(files: Files, stop_ids: set[int], base_generation: Json, model_
     if not new:
         return
     files.setdefault(GENERATION_CONFIG, json.dumps(base_generation).encode())
-    with editing(files, GENERATION_CONFIG) as generation:
+    with edit_json(files, GENERATION_CONFIG) as generation:
         if missing := [each for each in new if each not in _eos_ids(generation)]:
             generation["eos_token_id"] = [*_eos_ids(generation), *missing]
-    with editing(files, CONFIG) as config:
+    with edit_json(files, CONFIG) as config:
         for section in [each for each in _sections(config) if _eos_ids(each)] or _sections(config)[-1:]:
             if missing := [each for each in new if each not in _eos_ids(section)]:
                 ids = [*_eos_ids(section), *missing]
@@ -91,7 +91,7 @@ def add_stop_ids(files: Files, stop_ids: set[int], base_generation: Json, model_
 def set_reward_head(files: Files, class_name: str, pad_id: int) -> None:
     """The classifier has one label, and scores the last token that is not `pad_id`."""
     files.pop(GENERATION_CONFIG, None)
-    with editing(files, CONFIG) as config:
+    with edit_json(files, CONFIG) as config:
         config["architectures"] = [class_name]
         if len(config.get("id2label") or ()) != 1 and config.get("num_labels") != 1:
             config.pop("num_labels", None)
@@ -109,7 +109,7 @@ def set_tokenizer(files: Files, before: Any, after: Any) -> None:
         _set_chat_template(files, after.chat_template)
     if (has_new_tokens or has_new_template) and "tokenizer.json" in files:
         files.pop("tekken.json", None)  # with mistral-common, transformers would read it and ignore the edits
-    with editing(files, TOKENIZER_CONFIG) as config:
+    with edit_json(files, TOKENIZER_CONFIG) as config:
         if (template := getattr(after, "response_template", None)) != getattr(
             before, "response_template", None
         ):
@@ -117,7 +117,7 @@ def set_tokenizer(files: Files, before: Any, after: Any) -> None:
         if after.pad_token != before.pad_token:
             config["pad_token"] = after.pad_token
     if after.pad_token != before.pad_token and "special_tokens_map.json" in files:
-        with editing(files, "special_tokens_map.json") as special:
+        with edit_json(files, "special_tokens_map.json") as special:
             special["pad_token"] = after.pad_token
 
 
@@ -127,14 +127,14 @@ def _add_tokens(files: Files, tokenizer: Any) -> None:
         number: token.__getstate__() for number, token in sorted(tokenizer.added_tokens_decoder.items())
     }
     if "tokenizer.json" in files:
-        with editing(files, "tokenizer.json") as backend:
+        with edit_json(files, "tokenizer.json") as backend:
             listed = {token["id"]: token for token in backend["added_tokens"]}
             listed = {number: {"id": number} | token for number, token in tokens.items()} | listed
             backend["added_tokens"] = [listed[number] for number in sorted(listed)]
     if "added_tokens.json" in files:
-        with editing(files, "added_tokens.json") as ids:
+        with edit_json(files, "added_tokens.json") as ids:
             ids |= {token["content"]: number for number, token in tokens.items()}
-    with editing(files, TOKENIZER_CONFIG) as config:
+    with edit_json(files, TOKENIZER_CONFIG) as config:
         if "added_tokens_decoder" in config or "tokenizer.json" not in files:
             listed = config.get("added_tokens_decoder", {})
             config["added_tokens_decoder"] = {str(number): token for number, token in tokens.items()} | listed
@@ -150,7 +150,7 @@ def _set_chat_template(files: Files, template: str | dict[str, str]) -> None:
             raise UserError(f"The model's chat template {name!r} cannot be saved: its name is a path.")
         files[_TEMPLATE if name == "default" else f"{_NAMED_TEMPLATES}{name}.jinja"] = text.encode()
     for name in files.keys() & {TOKENIZER_CONFIG, "chat_template.json", "processor_config.json"}:
-        with editing(files, name) as config:
+        with edit_json(files, name) as config:
             if "chat_template" in config and name == TOKENIZER_CONFIG and len(named) > 1:
                 config["chat_template"] = [{"name": key, "template": text} for key, text in named.items()]
             elif "chat_template" in config:

@@ -1,5 +1,6 @@
 """`adapter/`: one peft adapter from the base to the trained model, however many stages led there."""
 
+import copy
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,20 +12,24 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from padless.config import ModelConfig
-from padless.model.adapter_keys import keys_for_peft
-from padless.model.merging import PREFIX, Changes
-from padless.model.routers import has_experts
-from padless.model.text_part import TextPart
+from padless.errors import UserError
+from padless.model.blocks import has_experts
+from padless.model.loading import build_meta_model, load_config, load_with_towers
+from padless.model.lora.merge import PREFIX, AdapterChanges, read_adapter
+from padless.model.lora.peft_files import keys_for_peft
+from padless.model.multimodal import TextPart
+from padless.model.source import adapter_stack
+from padless.model.stored_weights import StateDict
 
 
 @dataclass
-class Adapter:
+class ExportedAdapter:
     config: Any
     tensors: dict[str, Tensor]
     layers: list[str]  # the full names of the modules that it wraps, which `config` may abbreviate
 
     @classmethod
-    def of(cls, adapted: Any) -> "Adapter":
+    def of(cls, adapted: Any) -> "ExportedAdapter":
         """The adapter in peft's wrapper, as peft would save it."""
         import peft
 
@@ -35,7 +40,7 @@ class Adapter:
         return cls(config, {key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()}, layers)
 
     @classmethod
-    def stacked(cls, merged: Any, changes: Changes, tied: bool) -> "Adapter":
+    def stacked(cls, merged: Any, changes: AdapterChanges, tied: bool) -> "ExportedAdapter":
         """The stages' factors side by side, so their ranks add up. What is not of low rank is held whole."""
         import peft
 
@@ -112,7 +117,7 @@ class Adapter:
         save_file(copies, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
-def _held_whole(merged: Any, changes: Changes, tied: bool) -> set[str]:
+def _held_whole(merged: Any, changes: AdapterChanges, tied: bool) -> set[str]:
     """`tied` is about the base."""
     whole = changes.whole | (changes.rows.keys() & changes.factors.keys())
     layers = merged.get_input_embeddings(), merged.get_output_embeddings()
@@ -131,3 +136,57 @@ def _sides(model: Any, name: str) -> tuple[int, int] | None:
     if isinstance(layer, Conv1D):
         return layer.nx, layer.nf
     return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else None
+
+
+# MERGED: What another trainer's adapter did to the vision or audio towers, which a run on text does not load.
+
+
+def adapted_towers(source: ModelConfig) -> tuple[Any, StateDict]:
+    """The whole model, and the fp32 tensors of each tower module that the source's adapters change.
+
+    The model is None, and is not loaded, if they change none.
+    """
+    base, *adapters = adapter_stack(source)
+    if not adapters:
+        return None, {}
+    text = build_meta_model(base, config := load_config(base))
+    if not (part := TextPart.of(text, config)):
+        return None, {}
+    in_towers = []
+    for adapter in adapters:
+        settings, tensors = read_adapter(text, adapter)
+        if found := {key: tensor for key, tensor in tensors.items() if key.startswith(part.others)}:
+            in_towers.append((adapter.name_or_path, settings, found))
+    if not in_towers:
+        return None, {}
+
+    whole = load_with_towers(base)
+    before = copy.deepcopy(_of_towers(whole, part))
+    for name, settings, tensors in in_towers:
+        whole = _merged(whole, name, settings, tensors)
+    after = _of_towers(whole, part)
+    changed = {name.rpartition(".")[0] for name, tensor in after.items() if not tensor.equal(before[name])}
+    return whole, {name: tensor for name, tensor in after.items() if name.rpartition(".")[0] in changed}
+
+
+def _merged(whole: Any, adapter_name: str, settings: Any, tensors: StateDict) -> Any:
+    """The text part's adapters are left as they start, where they change nothing."""
+    import peft
+
+    # transformers 4 had the towers at the top of the model, and peft does not rename them.
+    tensors = {
+        key if hasattr(whole, key.partition(".")[0]) else f"model.{key}": t for key, t in tensors.items()
+    }
+    saved = (name for name in settings.modules_to_save or () if any(f"{name}." in key for key in tensors))
+    settings.modules_to_save, settings.trainable_token_indices = list(saved) or None, None
+    settings.task_type = None
+    adapted = peft.PeftModel(whole, settings)
+    found = peft.set_peft_model_state_dict(adapted, {PREFIX + key: tensor for key, tensor in tensors.items()})
+    if found.unexpected_keys:
+        key = found.unexpected_keys[0].removeprefix(PREFIX)
+        raise UserError(f"The key {key} of the adapter {adapter_name} matches nothing in its base.")
+    return adapted.merge_and_unload()
+
+
+def _of_towers(whole: Any, part: TextPart) -> StateDict:
+    return {name: tensor for name, tensor in whole.state_dict().items() if name.startswith(part.others)}

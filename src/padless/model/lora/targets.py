@@ -13,7 +13,7 @@ from torch import nn
 
 from padless.config import LoraConfig
 from padless.errors import UserError
-from padless.model.blocks import TOWERS, is_in_a_tower
+from padless.model.multimodal import TOWERS, is_in_tower
 
 ALL_LINEAR = "all-linear"
 # peft will neither add nor load an adapter on these models' `out_proj`, which a fused kernel may pass by.
@@ -29,7 +29,7 @@ FUSED_FROM = ("gate_proj", "up_proj")
 
 def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     """The arguments of `peft.LoraConfig` that say where adapters go."""
-    text = {name: part for name, part in model.named_modules() if not is_in_a_tower(name)}
+    text = {name: part for name, part in model.named_modules() if not is_in_tower(name)}
     tensors = _adapted_as_parameters(text)
     _require_known_names(model, lora, tensors)
     if lora.experts is None:
@@ -60,7 +60,7 @@ def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
 def _left_to_peft(model: Any, lora: LoraConfig) -> dict[str, Any]:
     not_adapted = dict.fromkeys(MAMBA_TYPES, "out_proj") | {"llama4_text": "router"}
     skipped = lora.target_modules == ALL_LINEAR and not_adapted.get(model.config.model_type)
-    has_towers = any(is_in_a_tower(name) for name, _ in model.named_modules())
+    has_towers = any(is_in_tower(name) for name, _ in model.named_modules())
     excluded = [skipped] if skipped else TOWERS if has_towers else None
     return {"target_modules": lora.target_modules, "exclude_modules": excluded}
 

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from padless.model.nf4 import QuantisedLinear
+from padless.model.lora.nf4 import Nf4Linear
 
 
 @dataclass(frozen=True)
-class StockTensor:
+class AdaptedTensor:
     name: str
     tensor: Tensor
     adapters: tuple[Any, ...] = ()  # peft's layers
     rows: Any = None  # `TokenRows`
-    quantised: QuantisedLinear | None = None  # then `tensor` is its packed bits
+    quantised: Nf4Linear | None = None  # then `tensor` is its packed bits
 
     @property
     def parts(self) -> list[Tensor]:
-        added = [factor for adapter in self.adapters for factor in factors(adapter).values()]
+        added = [factor for adapter in self.adapters for factor in lora_factors(adapter).values()]
         return [self.tensor, *added, *([self.rows.delta] if self.rows else [])]
 
     @torch.no_grad()
@@ -36,7 +36,7 @@ class StockTensor:
         for adapter in self.adapters:
             delta, wide = (
                 _Delta(adapter),
-                {id(each): whole(each).float() for each in factors(adapter).values()},
+                {id(each): whole(each).float() for each in lora_factors(adapter).values()},
             )
             wide[id(self.tensor)] = total  # peft takes the dtype and the device from it
             given = {name: wide[id(each)] for name, each in delta.named_parameters() if id(each) in wide}
@@ -57,13 +57,13 @@ class _Delta(nn.Module):
         return self.adapter.get_delta_weight("default")
 
 
-def factors(adapter: nn.Module) -> dict[str, Tensor]:
+def lora_factors(adapter: nn.Module) -> dict[str, Tensor]:
     """A and B, under their names in an adapter's file."""
     own = ((name, each) for name, each in adapter.named_parameters() if name.startswith("lora_"))
     return {name.replace(".default", ""): each for name, each in own}
 
 
-def stock_tensors(module: Any, prefix: str = "") -> Iterator[StockTensor]:
+def named_adapted_tensors(module: Any, prefix: str = "") -> Iterator[AdaptedTensor]:
     """Parameters and stored buffers, in the model's order. A tied one comes under each of its names."""
     adapters = []
     while hasattr(module, "lora_A") or "modules_to_save" in module._modules:
@@ -72,8 +72,8 @@ def stock_tensors(module: Any, prefix: str = "") -> Iterator[StockTensor]:
         else:  # fused experts have one wrapper for each tensor
             adapters.append(module)
             module = module.base_layer
-    if isinstance(module, QuantisedLinear):
-        yield StockTensor(f"{prefix}weight", module.nf4.packed, tuple(adapters), quantised=module)
+    if isinstance(module, Nf4Linear):
+        yield AdaptedTensor(f"{prefix}weight", module.nf4.packed, tuple(adapters), quantised=module)
     stored = {
         key: each for key, each in module._buffers.items() if key not in module._non_persistent_buffers_set
     }
@@ -81,7 +81,7 @@ def stock_tensors(module: Any, prefix: str = "") -> Iterator[StockTensor]:
         if tensor is not None:
             own = tuple(each for each in adapters if getattr(each, "parameter_name", "weight") == key)
             rows = module._modules.get("token_rows") if key == "weight" else None
-            yield StockTensor(prefix + key, tensor, own, rows)
+            yield AdaptedTensor(prefix + key, tensor, own, rows)
     for key, child in module._modules.items():
         if child is not None and key != "token_rows":
-            yield from stock_tensors(child, f"{prefix}{key}.")
+            yield from named_adapted_tensors(child, f"{prefix}{key}.")

@@ -1,32 +1,45 @@
-"""Sharded, atomic checkpoints: `checkpoints/step_N/{state.json, tensors/, model_files/}`."""
+"""MERGED: write this module's docstring."""
 
 import math
 import os
-import shlex
 import shutil
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from padless.checkpoints.integrity import STATE, Damaged, checksums, damage, state_text, stored_state
-from padless.checkpoints.tensor_index import Reader, read_index
+from padless.checkpoints.integrity import (
+    STATE,
+    DamagedCheckpoint,
+    SafeReader,
+    checksums,
+    find_damage,
+    parse_state,
+    serialize_state,
+)
+from padless.checkpoints.load import (
+    checkpoint_step,
+    explain_checkpoint_errors,
+    latest_checkpoint,
+    list_checkpoints,
+    read_state,
+    require_intact,
+)
 from padless.config import CheckpointConfig
-from padless.errors import UserError, first_line
+from padless.errors import UserError
+from padless.learner import Learner
 from padless.logging import headline
+from padless.model.stored_weights import StateDict
 from padless.parallel.ranks import Ranks
-from padless.paths import as_override, write_atomically
+from padless.paths import write_atomically
 from padless.terminal import warn
 
 
 @dataclass
-class Checkpoints:
+class CheckpointManager:
     """All but `latest` are collective."""
 
     folder: Path
@@ -37,7 +50,7 @@ class Checkpoints:
     _damaged: set[Path] = field(default_factory=set)  # of those that might have been the best
 
     def latest(self) -> Path | None:
-        return latest_in(self.folder)
+        return latest_checkpoint(self.folder)
 
     def best(self) -> Path | None:
         """The best whole one by `checkpoint.best`."""
@@ -57,7 +70,7 @@ class Checkpoints:
             return None
         state: dict[str, Any] = self.ranks.gather(read_state(best[1]) if self.ranks.is_main else {})[0]
         held_out = {key: x for key, x in state["progress"]["metrics"].items() if key.startswith("eval/")}
-        return {"step": _step_of(best[1])} | held_out
+        return {"step": checkpoint_step(best[1])} | held_out
 
     def evaluated_otherwise(self) -> dict[int, Path]:
         """By step, the whole ones whose held-out figures do not compare with the run's."""
@@ -67,27 +80,27 @@ class Checkpoints:
             if progress.get("evaluation", "") != self.evaluation
             and any(key.startswith("eval/") for key in progress["metrics"])
         ]
-        return {_step_of(path): path for path in self.ranks.gather(found)[0] if self._is_whole(path)}
+        return {checkpoint_step(path): path for path in self.ranks.gather(found)[0] if self._is_whole(path)}
 
     def replace_figures(self, path: Path, figures: dict[str, float]) -> dict[str, float]:
         """With those of the run's evaluation. Returns all of the step's metrics."""
         if self.ranks.is_main:
-            with _explained(f"Cannot write {path}"):
-                state, files = stored_state(path)
+            with explain_checkpoint_errors(f"Cannot write {path}"):
+                state, files = parse_state(path)
                 progress = state["progress"]
                 figures = {
                     k: x for k, x in progress["metrics"].items() if not k.startswith("eval/")
                 } | figures
                 progress |= {"metrics": figures, "evaluation": self.evaluation}
-                write_atomically(path / STATE, state_text(state, files))
+                write_atomically(path / STATE, serialize_state(state, files))
         return self.ranks.gather(figures)[0]
 
     def load(self, path: Path, tensors: dict[str, Tensor]) -> None:
         """Into the tensors, however they are sharded now. A damaged checkpoint leaves them as they are."""
-        require_whole(path, self.ranks)
+        require_intact(path, self.ranks)
         self._whole.add(path)
-        with _explained(f"Cannot read {path}"):
-            dcp.load(tensors, storage_reader=Reader(path / "tensors"), no_dist=self.ranks.size == 1)
+        with explain_checkpoint_errors(f"Cannot read {path}"):
+            dcp.load(tensors, storage_reader=SafeReader(path / "tensors"), no_dist=self.ranks.size == 1)
 
     def save(
         self,
@@ -100,12 +113,12 @@ class Checkpoints:
         final, partial = self.folder / f"step_{step:06d}", self.folder / ".partial"
         if self.ranks.is_main:
             shutil.rmtree(partial, ignore_errors=True)
-        with _explained(f"Cannot write {final}; earlier checkpoints are intact"):
+        with explain_checkpoint_errors(f"Cannot write {final}; earlier checkpoints are intact"):
             if not self.ranks.gather(final.exists())[0]:
                 self._write(partial, final, state, tensors, write_files)
                 self._whole.add(final)
             elif self.ranks.is_main:  # the tensors are the same, but the step may have been evaluated since
-                write_atomically(final / STATE, state_text(state, stored_state(final)[1]))
+                write_atomically(final / STATE, serialize_state(state, parse_state(final)[1]))
         self._prune()
         self.ranks.barrier()
 
@@ -130,7 +143,7 @@ class Checkpoints:
                 files = {
                     name: each for part in (*shards, checksums(partial, rest)) for name, each in part.items()
                 }
-                (partial / STATE).write_text(state_text(state, files), encoding="utf-8")
+                (partial / STATE).write_text(serialize_state(state, files), encoding="utf-8")
                 _flush(partial, *partial.rglob("*"))
                 partial.rename(final)
                 _flush(self.folder)
@@ -153,7 +166,7 @@ class Checkpoints:
         return None
 
     def _is_whole(self, path: Path) -> bool:
-        if path not in self._whole and (reason := damage(path, self.ranks)):
+        if path not in self._whole and (reason := find_damage(path, self.ranks)):
             self._pass_over(path, reason)
             return False
         self._whole.add(path)
@@ -172,10 +185,10 @@ class Checkpoints:
     def _progress(self) -> dict[Path, dict[str, Any]]:
         """Of each checkpoint whose `state.json` is intact, the earliest first."""
         found = {}
-        for path in sorted(set(_saved(self.folder)) - self._damaged, key=_step_of):
+        for path in sorted(set(list_checkpoints(self.folder)) - self._damaged, key=checkpoint_step):
             try:
-                found[path] = stored_state(path)[0]["progress"]
-            except (Damaged, UserError) as reason:
+                found[path] = parse_state(path)[0]["progress"]
+            except (DamagedCheckpoint, UserError) as reason:
                 self._pass_over(path, str(reason))
         return found
 
@@ -191,73 +204,11 @@ class Checkpoints:
             return
         best = self._best()
         if self.ranks.is_main:
-            for path in sorted(set(_saved(self.folder)) - self._damaged, key=_step_of)[: -self.cfg.keep]:
+            for path in sorted(set(list_checkpoints(self.folder)) - self._damaged, key=checkpoint_step)[
+                : -self.cfg.keep
+            ]:
                 if not best or path != best[1]:
                     shutil.rmtree(path.rename(self.folder / ".partial"))  # never half of one under its name
-
-
-def latest_in(folder: Path) -> Path | None:
-    return max(_saved(folder), key=_step_of, default=None)
-
-
-def saved_steps(folder: Path) -> dict[int, Path]:
-    return {_step_of(path): path for path in _saved(folder)}
-
-
-def require_whole(path: Path, ranks: Ranks | None = None) -> None:
-    """Reads every file once. Collective, if given the ranks."""
-    if reason := damage(path, ranks):
-        raise _refusal(path, reason, ranks)
-
-
-def read_state(path: Path) -> dict[str, Any]:
-    """Checks `state.json` alone."""
-    try:
-        return stored_state(path)[0]
-    except Damaged as reason:
-        raise _refusal(path, str(reason), None) from None
-
-
-def read_tensors(path: Path, prefix: str = "", checked: bool = False) -> dict[str, Tensor]:
-    """Those whose names start with `prefix`, unsharded and on the CPU. Checks all of the checkpoint first."""
-    if not checked:
-        require_whole(path)
-    with _explained(f"Cannot read {path}"):
-        stored: dict[str, Any] = read_index(path / "tensors").state_dict_metadata
-        tensors = {
-            name: torch.empty(entry.size, dtype=entry.properties.dtype)
-            for name, entry in stored.items()
-            if name.startswith(prefix)
-        }
-        dcp.load(tensors, storage_reader=Reader(path / "tensors"), no_dist=True)
-    return tensors
-
-
-def _refusal(path: Path, reason: str, ranks: Ranks | None) -> UserError:
-    """Offers the latest whole checkpoint before this one, or else the first after it."""
-    saved = sorted(_saved(path.parent), key=_step_of)
-    if path not in saved and not any((path / part).exists() for part in (STATE, "tensors")):
-        return UserError(f"{path} is not a checkpoint: it has no {STATE}.")
-    place = saved.index(path) if path in saved else len(saved)
-    others = [*reversed(saved[:place]), *saved[place + 1 :]]
-    if ranks:
-        others = ranks.gather(others)[0]
-    whole = next((other for other in others if not damage(other, ranks)), None)
-    if not whole:
-        return UserError(f"{path} is damaged: {reason}. There is no intact checkpoint beside it.")
-    return UserError(
-        f"{path} is damaged: {reason}.\n{whole.name} is intact. Export that one, or start a new run from it, "
-        "with this in place of checkpoint.resume and any hydra.run.dir:\n"
-        f"{shlex.quote(f'checkpoint.branch={as_override(whole)}')}"
-    )
-
-
-def _saved(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
-
-
-def _step_of(path: Path) -> int:
-    return int(path.name.removeprefix("step_"))
 
 
 def _flush(*paths: Path) -> None:
@@ -267,14 +218,20 @@ def _flush(*paths: Path) -> None:
         os.close(descriptor)
 
 
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        try:
-            yield
-        except dcp.CheckpointException as error:
-            cause: BaseException = next(iter(error.failures.values()))[0]
-            raise UserError(f"{what}: {first_line(cause.__context__ or cause)}") from None
-        except (OSError, Damaged) as error:
-            raise UserError(f"{what}: {error}") from error
+def checkpoint_tensors(trained: dict[str, Learner]) -> StateDict:
+    """The live tensors, so that loading into them restores the models and their optimizers."""
+    state = {
+        f"{name}/{key}": tensor
+        for name, learner in trained.items()
+        if learner.optimizer
+        for key, tensor in learner.optimizer.state().items()
+    }
+    return state | {
+        f"policy/weight/{key}": each for key, each in persistent_buffers(trained["policy"]).items()
+    }
+
+
+def persistent_buffers(learner: Learner) -> StateDict:
+    module = learner.weights.module
+    stored = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in stored}

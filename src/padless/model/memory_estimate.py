@@ -1,6 +1,7 @@
 """What a run keeps on each GPU, worked out from the model's config before any weights load."""
 
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -8,23 +9,24 @@ from torch import nn
 
 from padless.config import ModelConfig, RunConfig
 from padless.kernels.fused_head import BLOCK_LOGITS, CHUNK_LOGITS
-from padless.model.block_memory import attention_width, block_bytes
-from padless.model.blocks import blocks
-from padless.model.expert_adapters import adapted_parameters
+from padless.kernels.recurrent.checks import PACKAGES
+from padless.kernels.recurrent.recurrences import DeltaRule
+from padless.model.blocks import transformer_blocks
 from padless.model.limits import attention_windows
-from padless.model.loading import empty_model, load_config
-from padless.model.lora import add_lora
-from padless.model.nf4 import BYTES_A_WEIGHT
-from padless.model.quantising import stored_nf4, to_quantise
+from padless.model.loading import build_meta_model, load_config
+from padless.model.lora.apply import add_lora
+from padless.model.lora.experts import adapted_parameters
+from padless.model.lora.nf4 import BYTES_A_WEIGHT
+from padless.model.lora.quantize import layers_to_quantize, stored_nf4_config
 
-MOST_TOKENS = 32768  # a pass's fixed work, such as adding up its gradients, is then about 2% of it
-TOKEN_STEP = 256
+MAX_TOKEN_BUDGET = 32768  # a pass's fixed work, such as adding up its gradients, is then about 2% of it
+TOKEN_BUDGET_STEP = 256
 USABLE = 0.93  # of a GPU's memory. The rest goes to CUDA itself, to NCCL and to the gaps between tensors
 GIB = 2**30
 IN_4_BITS = "hold the frozen weights in 4 bits"
 
 
-class Count(NamedTuple):
+class ParameterCount(NamedTuple):
     """Of parameters."""
 
     all: int
@@ -32,7 +34,7 @@ class Count(NamedTuple):
     linear: int = 0  # that NF4 holds, or would hold
 
     @classmethod
-    def of(cls, parameters: set[nn.Parameter], linear: set[nn.Parameter]) -> "Count":
+    def of(cls, parameters: set[nn.Parameter], linear: set[nn.Parameter]) -> "ParameterCount":
         kinds = parameters, {p for p in parameters if p.requires_grad}, parameters & linear
         return cls(*(sum(p.numel() for p in kind) for kind in kinds))
 
@@ -41,7 +43,7 @@ class Count(NamedTuple):
         return self.all - self.linear * quantised
 
 
-class Teacher(NamedTuple):
+class TeacherSize(NamedTuple):
     """Its parameters: those in 4 bits, and the others."""
 
     packed: int
@@ -50,26 +52,26 @@ class Teacher(NamedTuple):
     block: int
 
     @classmethod
-    def of(cls, source: ModelConfig) -> "Teacher":
-        model = empty_model(source, config := load_config(source))
+    def of(cls, source: ModelConfig) -> "TeacherSize":
+        model = build_meta_model(source, config := load_config(source))
         counts = _counts(model, _linear(model, config))
-        quantised = bool(source.quantize or stored_nf4(config))
+        quantised = bool(source.quantize or stored_nf4_config(config))
         return cls(counts[0].linear * quantised, *(count.plain(quantised) for count in counts))
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     """Figures are bytes on one GPU. The trial microbatch has the last word on those of activations."""
 
     cfg: RunConfig
     text_config: Any
-    model: Count
-    root: Count  # what lies outside the blocks: the embeddings and the head
-    block: Count  # the largest
+    model: ParameterCount
+    root: ParameterCount  # what lies outside the blocks: the embeddings and the head
+    block: ParameterCount  # the largest
     dtype: torch.dtype
     ranks: int
     generates: bool
-    teachers: tuple[Teacher, ...] = ()
+    teachers: tuple[TeacherSize, ...] = ()
     quantised: bool = False
     adapted_experts: int = 0  # the weights of one block's experts, if they have adapters
     chunked_head: bool = True  # until the self-check says otherwise
@@ -81,14 +83,19 @@ class Footprint:
     @classmethod
     def of(
         cls, cfg: RunConfig, model_config: Any, dtype: torch.dtype, ranks: int, generates: bool
-    ) -> "Footprint":
-        model = empty_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
-        linear, quantised = _linear(model, model_config), bool(cfg.model.quantize or stored_nf4(model_config))
+    ) -> "MemoryEstimate":
+        model = build_meta_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
+        linear, quantised = (
+            _linear(model, model_config),
+            bool(cfg.model.quantize or stored_nf4_config(model_config)),
+        )
         if cfg.lora.rank and not cfg.eval_only:
             add_lora(model, cfg.lora, cfg.seed)
-        teachers = tuple(map(Teacher.of, cfg.teachers.values()))
+        teachers = tuple(map(TeacherSize.of, cfg.teachers.values()))
         text, counts = model_config.get_text_config(), _counts(model, linear)
-        experts = max((sum(map(torch.numel, adapted_parameters(each))) for each in blocks(model)), default=0)
+        experts = max(
+            (sum(map(torch.numel, adapted_parameters(each))) for each in transformer_blocks(model)), default=0
+        )
         return cls(cfg, text, *counts, dtype, ranks, generates, teachers, quantised, experts)
 
     @property
@@ -161,16 +168,20 @@ class Footprint:
             # What is kept is a worst case, which must not starve the budget before the trial has had its say.
             return self.activations(tokens) + min(self.kept_bytes(tokens), room / 2) <= room
 
-        return next(filter(fits, range(MOST_TOKENS, 0, -TOKEN_STEP)), TOKEN_STEP)
+        return next(filter(fits, range(MAX_TOKEN_BUDGET, 0, -TOKEN_BUDGET_STEP)), TOKEN_BUDGET_STEP)
 
-    def gathering_once(self, memory: int) -> "Footprint":
+    def gathering_once(self, memory: int) -> "MemoryEstimate":
         """With weights that stay gathered, if the microbatches that are left are large enough.
 
         A pass then moves half the bytes between ranks, which makes up for a budget of half the size.
         """
         microbatch, staying = self.cfg.microbatch, replace(self, stays_gathered=True)
-        needed = microbatch.max_tokens or max(self.token_budget(memory) // 2, 2 * TOKEN_STEP)
-        return staying if self._sharded and staying.token_budget(memory) >= min(needed, MOST_TOKENS) else self
+        needed = microbatch.max_tokens or max(self.token_budget(memory) // 2, 2 * TOKEN_BUDGET_STEP)
+        return (
+            staying
+            if self._sharded and staying.token_budget(memory) >= min(needed, MAX_TOKEN_BUDGET)
+            else self
+        )
 
     def __str__(self) -> str:
         what = "weights" if self.cfg.eval_only else "weights, gradients and optimizer state"
@@ -215,7 +226,7 @@ class Footprint:
             ways.append("offload to the host's memory (distributed.cpu_offload=true, with ./launch.sh)")
         return ways
 
-    def _with(self, **distributed: Any) -> "Footprint":
+    def _with(self, **distributed: Any) -> "MemoryEstimate":
         return replace(self, cfg=replace(self.cfg, distributed=replace(self.cfg.distributed, **distributed)))
 
     @property
@@ -251,11 +262,61 @@ class Footprint:
 
 
 def _linear(model: nn.Module, config: Any) -> set[nn.Parameter]:
-    return {layer.weight for layer in to_quantise(model, stored_nf4(config)).values()}
+    return {layer.weight for layer in layers_to_quantize(model, stored_nf4_config(config)).values()}
 
 
-def _counts(model: nn.Module, linear: set[nn.Parameter]) -> tuple[Count, Count, Count]:
+def _counts(
+    model: nn.Module, linear: set[nn.Parameter]
+) -> tuple[ParameterCount, ParameterCount, ParameterCount]:
     """Of the whole model, of its root, and of its largest block."""
-    whole, by_block = set(model.parameters()), [set(block.parameters()) for block in blocks(model)]
-    block = max((Count.of(each, linear) for each in by_block), default=Count(0, 0))
-    return Count.of(whole, linear), Count.of(whole.difference(*by_block), linear), block
+    whole, by_block = (
+        set(model.parameters()),
+        [set(block.parameters()) for block in transformer_blocks(model)],
+    )
+    block = max((ParameterCount.of(each, linear) for each in by_block), default=ParameterCount(0, 0))
+    return ParameterCount.of(whole, linear), ParameterCount.of(whole.difference(*by_block), linear), block
+
+
+# MERGED: What one block keeps of a token for its backward pass, estimated from the model's config.
+
+
+def block_bytes(text: Any, itemsize: int, compiled: bool) -> int:
+    """`text` is the text config. The factors follow what traces on the meta device saved.
+
+    A compiled block keeps little more than what its matrix products read and write. In eager mode its norms,
+    of queries and keys too, keep fp32 copies beside that.
+    """
+    hidden, inner = text.hidden_size, _mlp_width(text)
+    queries = attention_width(text, "num_attention_heads") or hidden
+    if compiled:
+        values = 4 * hidden + 3 * (queries + attention_width(text, "num_key_value_heads") + inner)
+    else:
+        values = 12 * hidden + 6 * queries + 4 * inner
+    return itemsize * values + _plain_delta_rule_bytes(text)
+
+
+def _mlp_width(text: Any) -> int:
+    """Each expert that a token goes to also keeps a copy of the token, and its own output."""
+    sizes = (getattr(text, name, None) for name in ("moe_intermediate_size", "intermediate_size"))
+    inner = next((size for size in sizes if isinstance(size, int)), 4 * text.hidden_size)
+    experts = getattr(text, "num_experts", None) or getattr(text, "num_local_experts", None)
+    top_k = getattr(text, "num_experts_per_tok", None) if experts else None
+    return top_k * (inner + 2 * text.hidden_size // 3) if isinstance(top_k, int) else inner
+
+
+def _plain_delta_rule_bytes(text: Any) -> int:
+    """What gated DeltaNet keeps of a token in fp32 without its kernel package, averaged over the layers."""
+    if not hasattr(text, "linear_num_value_heads") or find_spec(PACKAGES[DeltaRule][0]):
+        return 0
+    width = text.linear_num_value_heads * text.linear_value_head_dim
+    return 80 * width * text.layer_types.count("linear_attention") // len(text.layer_types)
+
+
+def attention_width(text: Any, counted_by: str) -> int:
+    """Of a token's queries or keys, averaged over the layers, since Gemma 4's differ."""
+    widths = []
+    for layer in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]:
+        heads = getattr(layer, "num_attention_heads", 0)
+        dim = getattr(layer, "head_dim", None) or text.hidden_size // max(heads, 1)
+        widths.append((getattr(layer, counted_by, None) or heads) * dim)
+    return sum(widths) // len(widths)

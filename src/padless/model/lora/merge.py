@@ -10,20 +10,20 @@ from torch import Tensor, nn
 
 from padless.config import ModelConfig
 from padless.errors import UserError
-from padless.model.adapter_keys import PREFIX as PREFIX
-from padless.model.adapter_keys import keys_for_peft
-from padless.model.nf4 import quantised_layers, shapes_only
+from padless.model.lora.nf4 import nf4_layers, shapes_only
+from padless.model.lora.peft_files import PREFIX as PREFIX
+from padless.model.lora.peft_files import keys_for_peft
+from padless.model.multimodal import TextPart
 from padless.model.patches import import_bitsandbytes
-from padless.model.source import explained
-from padless.model.text_part import TextPart
-from padless.model.vocabulary import resize_vocabulary
+from padless.model.source import explain_load_errors
+from padless.model.vocabulary import embedding_and_head, resize_vocabulary
 
 # Other initialisations, such as PiSSA's, also change the base's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass
-class Changes:
+class AdapterChanges:
     """How a merged model differs from the base, by module."""
 
     factors: dict[str, list[tuple[Tensor, Tensor]]] = field(default_factory=lambda: defaultdict(list))  # A, B
@@ -43,7 +43,7 @@ def read_adapter(model: Any, source: ModelConfig) -> tuple[Any, dict[str, Tensor
     import peft  # slow to import
 
     name, where = source.name_or_path, {"revision": source.revision}
-    with explained(source):
+    with explain_load_errors(source):
         config = peft.PeftConfig.from_pretrained(name, **where)
         renamed = getattr(model, "_checkpoint_conversion_mapping", None)
         stored = peft.load_peft_weights(name, "cpu", key_mapping=renamed, **where)
@@ -52,7 +52,7 @@ def read_adapter(model: Any, source: ModelConfig) -> tuple[Any, dict[str, Tensor
     return config, {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
 
 
-def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, changes: Changes) -> Any:
+def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, changes: AdapterChanges) -> Any:
     """Every tensor of the adapter must find its place, and every place its tensor."""
     name, (config, tensors) = source.name_or_path, read_adapter(model, source)
     import peft
@@ -67,7 +67,7 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
     tensors = {keys.get(key, key): tensor for key, tensor in tensors.items()}
     grown = _fit_vocabulary(model, config, tensors)
     try:
-        quantised = quantised_layers(model)
+        quantised = nf4_layers(model)
         if quantised:
             _require_plain(name, config, tensors.keys() & {f"{path}.weight" for path in quantised})
         with shapes_only(model):
@@ -75,21 +75,21 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
         found = peft.set_peft_model_state_dict(adapted, {PREFIX + key: t for key, t in tensors.items()})
         _require_a_match(name, found)
         changes.whole |= _overwritten(model, tensors)
-        model = merge(adapted, changes)
+        model = merge_peft_model(adapted, changes)
     except (KeyError, ValueError, RuntimeError, NotImplementedError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
         raise UserError(f"The adapter {name} does not fit its base: {reason}") from error
-    if grown and any(end.weight[-grown:].isnan().any() for end in ends(model).values()):
+    if grown and any(end.weight[-grown:].isnan().any() for end in embedding_and_head(model).values()):
         raise UserError(f"The adapter {name} adds {grown} tokens, but lacks their embeddings or head rows.")
     model.has_merged_adapter = True  # so a server that loaded the base has other weights
     return model
 
 
-def merge(adapted: Any, changes: Changes) -> Any:
+def merge_peft_model(adapted: Any, changes: AdapterChanges) -> Any:
     model = adapted.get_base_model()
     _note(model, adapted.peft_config["default"], changes)
     _merge_quantised(model, changes)
-    embedding, head = ends(model).values()
+    embedding, head = embedding_and_head(model).values()
     rows_are_tied = getattr(getattr(head, "token_adapter", None), "tied_adapter", None)
     if (_plain(embedding) is not embedding or _plain(head) is not head) and not rows_are_tied:
         _untie(model)  # the adapter moves each without the other
@@ -112,9 +112,9 @@ def _not_plain(what: str) -> UserError:
     )
 
 
-def _merge_quantised(model: Any, changes: Changes) -> None:
+def _merge_quantised(model: Any, changes: AdapterChanges) -> None:
     """Their adapters stay factors, beside the 4 bits."""
-    for path, layer in quantised_layers(model).items():
+    for path, layer in nf4_layers(model).items():
         if (name := path.removesuffix(".base_layer")) != path:
             if name in changes.whole:
                 raise _not_plain(f"the adapter on {name}")
@@ -122,7 +122,7 @@ def _merge_quantised(model: Any, changes: Changes) -> None:
             model.set_submodule(name, layer)
 
 
-def _note(model: Any, config: Any, changes: Changes) -> None:
+def _note(model: Any, config: Any, changes: AdapterChanges) -> None:
     from peft.tuners import lora
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
@@ -185,7 +185,10 @@ def _fit_vocabulary(model: Any, config: Any, tensors: dict[str, Tensor]) -> int:
     """Resizes the model as the adapter's was. Returns the number of new rows, which are NaN until loaded."""
     inside = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
     sizes = [
-        len(tensors[key]) for end in ends(model) for each in inside if (key := f"{end}.{each}") in tensors
+        len(tensors[key])
+        for end in embedding_and_head(model)
+        for each in inside
+        if (key := f"{end}.{each}") in tensors
     ]
     before = len(model.get_input_embeddings().weight)
     rows = getattr(config, "trainable_token_indices", None) or []
@@ -194,14 +197,9 @@ def _fit_vocabulary(model: Any, config: Any, tensors: dict[str, Tensor]) -> int:
     if sizes[0] == before:
         return 0
     resize_vocabulary(model, sizes[0])
-    for end in ends(model).values():
+    for end in embedding_and_head(model).values():
         end.weight[before:] = torch.nan
     return max(0, sizes[0] - before)
-
-
-def ends(model: Any) -> dict[str, Any]:
-    names = {module: name for name, module in model.named_modules()}
-    return {names[end]: end for end in (model.get_input_embeddings(), model.get_output_embeddings())}
 
 
 def _plain(layer: Any) -> Any:
@@ -211,7 +209,7 @@ def _plain(layer: Any) -> Any:
 
 
 def _untie(model: Any) -> None:
-    embedding, head = map(_plain, ends(model).values())
+    embedding, head = map(_plain, embedding_and_head(model).values())
     if head.weight is embedding.weight:
         head.weight = nn.Parameter(head.weight.detach().clone())
     model.config.tie_word_embeddings = False

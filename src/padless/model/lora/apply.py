@@ -10,11 +10,11 @@ from torch import nn
 
 from padless.config import LoraConfig
 from padless.errors import UserError
-from padless.model.expert_adapters import take_over_parameter_adapters
-from padless.model.lora_targets import peft_targets
-from padless.model.nf4 import quantised_layers, shapes_only
+from padless.model.lora.adapted_tensors import named_adapted_tensors
+from padless.model.lora.experts import replace_parameter_adapter_forward
+from padless.model.lora.nf4 import nf4_layers, shapes_only
+from padless.model.lora.targets import peft_targets
 from padless.model.patches import import_bitsandbytes
-from padless.model.unwrapping import stock_tensors
 
 
 def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
@@ -30,7 +30,7 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
         **peft_targets(model, lora),
     )
     for name, part in model.named_modules():
-        if name.endswith(tuple(lora.modules_to_save)) and quantised_layers(part):
+        if name.endswith(tuple(lora.modules_to_save)) and nf4_layers(part):
             raise UserError(
                 f"lora.modules_to_save: {name} is held in 4 bits, so it cannot be trained in full. "
                 "Leave it to lora.target_modules."
@@ -41,14 +41,14 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
             adapted = peft.get_peft_model(model, config).eval()
     except (ValueError, TypeError) as error:
         raise UserError(f"lora.target_modules: {error}") from error
-    take_over_parameter_adapters(model)
+    replace_parameter_adapter_forward(model)
     return adapted
 
 
-def adapted_share(model: nn.Module) -> float:
+def adapted_fraction(model: nn.Module) -> float:
     """The share of the model's own weights that have an adapter."""
     sizes, adapted = dict[int, int](), set[int]()  # by id, so that a tied tensor counts once
-    for each in stock_tensors(model):
+    for each in named_adapted_tensors(model):
         key = id(each.tensor)
         sizes[key] = math.prod(each.quantised.nf4.shape if each.quantised else each.tensor.shape)
         if each.adapters:
@@ -57,7 +57,7 @@ def adapted_share(model: nn.Module) -> float:
 
 
 @contextmanager
-def without_adapters(module: nn.Module) -> Iterator[None]:
+def disable_adapters(module: nn.Module) -> Iterator[None]:
     """The starting model. Peft's own switch also flips `requires_grad`, on tensors that FSDP swaps out."""
     layers: list[Any] = [part for part in module.modules() if hasattr(part, "_disable_adapters")]
     for layer in layers:

@@ -8,17 +8,16 @@ import transformers
 from torch import Tensor, nn
 
 from padless.errors import UserError
-from padless.model.blocks import is_in_a_tower
-from padless.model.nf4 import Nf4, QuantisedLinear, quantised_layers
+from padless.model.lora.nf4 import Nf4Linear, Nf4Weight, nf4_layers
+from padless.model.multimodal import TextPart, is_in_tower
 from padless.model.patches import import_bitsandbytes
-from padless.model.text_part import TextPart
 
 # All are tiny. A router's small error picks another expert, and bitsandbytes cannot run Mamba's `dt_proj`.
 # In 4 bits, transformers misreads a sparse attention's `weights_proj` and Qwen4's `block_inject_weight`.
 KEPT = {"gate", "router", "shared_expert_gate", "dt_proj", "weights_proj", "block_inject_weight"}
 
 
-def stored_nf4(config: Any) -> dict[str, Any] | None:
+def stored_nf4_config(config: Any) -> dict[str, Any] | None:
     """A checkpoint's `quantization_config`, if that is NF4. `load_config` keeps it under another name."""
     stored = getattr(config, "quantization_config", None) or getattr(config, "stored_nf4", None) or {}
     return stored if stored.get("load_in_4bit") and stored.get("bnb_4bit_quant_type") == "nf4" else None
@@ -36,7 +35,7 @@ def require_bitsandbytes(name: str) -> None:
         raise UserError(f"Holding {name} in 4 bits needs bitsandbytes: pip install 'padless[qlora]'.")
 
 
-def to_quantise(model: Any, stored: dict[str, Any] | None = None) -> dict[str, Any]:
+def layers_to_quantize(model: Any, stored: dict[str, Any] | None = None) -> dict[str, Any]:
     """The plain linear layers of the text backbone, or those that a checkpoint has `stored` in NF4."""
     from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -46,23 +45,23 @@ def to_quantise(model: Any, stored: dict[str, Any] | None = None) -> dict[str, A
         for name, layer in _linear_layers(model).items()
         if layer is not model.get_output_embeddings()
         and should_convert_module(name, skipped)
-        and (stored or (not is_in_a_tower(name) and KEPT.isdisjoint(name.split("."))))
+        and (stored or (not is_in_tower(name) and KEPT.isdisjoint(name.split("."))))
     }
 
 
-def quantise(model: Any, name: str) -> None:
+def quantize_model(model: Any, name: str) -> None:
     """A layer at a time, and on the CPU, so that every rank and a later export get the same bits."""
-    paths = list(to_quantise(model))
+    paths = list(layers_to_quantize(model))
     if not paths:
         raise UserError(f"{name} has no plain linear layers to quantise. Leave quantize out.")
     for path in paths:
         layer = model.get_submodule(path)
         was_conv1d = not isinstance(layer, nn.Linear)
-        nf4 = Nf4.quantised(layer.weight.T if was_conv1d else layer.weight)
-        model.set_submodule(path, QuantisedLinear(nf4, layer.bias, was_conv1d))
+        nf4 = Nf4Weight.quantised(layer.weight.T if was_conv1d else layer.weight)
+        model.set_submodule(path, Nf4Linear(nf4, layer.bias, was_conv1d))
 
 
-def take_over(model: Any, name: str) -> None:
+def convert_bitsandbytes_layers(model: Any, name: str) -> None:
     """Moves the bits of bitsandbytes' layers into ours, as they are."""
     from bitsandbytes.nn import Linear4bit
 
@@ -70,8 +69,8 @@ def take_over(model: Any, name: str) -> None:
         if isinstance(layer, Linear4bit):
             if (state := getattr(layer.weight, "quant_state", None)) is None:
                 raise UserError(f"The config of {name} says that {path} is in 4 bits, and its weight is not.")
-            nf4 = Nf4.of(layer.weight.data, state)
-            ours = QuantisedLinear(nf4, layer.bias, was_conv1d=layer.source_cls is not nn.Linear)
+            nf4 = Nf4Weight.of(layer.weight.data, state)
+            ours = Nf4Linear(nf4, layer.bias, was_conv1d=layer.source_cls is not nn.Linear)
             # The chunked head reads its weight over and over.
             model.set_submodule(path, _plain(ours) if layer is model.get_output_embeddings() else ours)
     model.hf_quantizer.remove_quantization_config(model)
@@ -89,20 +88,20 @@ def experts_in_4_bits(name: str) -> UserError:
     )
 
 
-def dequantise(model: Any) -> Any:
+def dequantize_model(model: Any) -> Any:
     """The stock model in fp32, with the weights that the quantised one computes with."""
-    for path, layer in quantised_layers(model).items():
+    for path, layer in nf4_layers(model).items():
         model.set_submodule(path, _plain(layer))
     return model.float()
 
 
-def packed_tensors(layer: QuantisedLinear, key: str, dtype: torch.dtype) -> dict[str, Tensor]:
+def packed_tensors(layer: Nf4Linear, key: str, dtype: torch.dtype) -> dict[str, Tensor]:
     """A layer's weight as transformers stores it under `key`, so that it and peft load the very same bits."""
     state = layer.nf4.state(layer.nf4.shape, dtype).as_dict(packed=True)
     return {key: layer.nf4.packed[:, None]} | {f"{key}.{part}": t.clone() for part, t in state.items()}
 
 
-def quantisation_config(model: Any, part: TextPart | None) -> dict[str, Any]:
+def build_quantization_config(model: Any, part: TextPart | None) -> dict[str, Any]:
     """For `config.json`. It lists the unquantised layers under each name that they may load as."""
     skipped = {*_linear_layers(model), "score"}  # a reward model's head too
     if part:
@@ -115,9 +114,9 @@ def quantisation_config(model: Any, part: TextPart | None) -> dict[str, Any]:
     ).to_dict()
 
 
-def what_is_quantised(model: Any) -> str:
+def describe_quantization(model: Any) -> str:
     """In words, of a model as it was loaded. Empty if nothing is."""
-    matrices = [layer.nf4 for layer in quantised_layers(model).values()]
+    matrices = [layer.nf4 for layer in nf4_layers(model).values()]
     if not matrices:
         return ""
     inside, outside = sum(math.prod(each.shape) for each in matrices), model.num_parameters()
@@ -134,7 +133,7 @@ def _linear_layers(model: nn.Module) -> dict[str, Any]:
     return {name: part for name, part in model.named_modules() if type(part) in (nn.Linear, Conv1D)}
 
 
-def _plain(layer: QuantisedLinear) -> nn.Module:
+def _plain(layer: Nf4Linear) -> nn.Module:
     from transformers.pytorch_utils import Conv1D
 
     weight, (outputs, inputs) = layer.nf4.dequantised(torch.float32), layer.nf4.shape

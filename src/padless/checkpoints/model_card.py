@@ -11,11 +11,12 @@ from typing import Any
 import yaml
 from huggingface_hub import constants, hf_hub_download, metadata_load, repo_exists
 
-from padless.checkpoints.store import Checkpoints, read_state, saved_steps
+from padless.checkpoints.load import checkpoints_by_step, read_state
+from padless.checkpoints.save import CheckpointManager
 from padless.config import CheckpointConfig, DistillLossConfig
 from padless.config.data import BUILT_IN_TASKS
 from padless.config.tree import get_nested, iter_leaves
-from padless.model.identity import Record, base_of
+from padless.model.identity import ModelIdentity, base_identity
 from padless.model.source import ADAPTER_CONFIG
 from padless.parallel.ranks import Ranks
 from padless.paths import bundled, write_atomically
@@ -67,9 +68,9 @@ class Provenance:
         if "best" in facts:  # which earlier releases did not record
             if not facts["best"]:
                 return cls(facts, logged[-1]["step"], logged[-1])
-            best = saved_steps(run / "checkpoints").get(facts["best"]["step"])
+            best = checkpoints_by_step(run / "checkpoints").get(facts["best"]["step"])
             return cls.of_checkpoint(best) if best else cls(facts)
-        checkpoints = Checkpoints(run / "checkpoints", CheckpointConfig(best=metric), Ranks())
+        checkpoints = CheckpointManager(run / "checkpoints", CheckpointConfig(best=metric), Ranks())
         best = checkpoints.best()
         # A better step in the log may have been the one, and its checkpoint removed since.
         if not best or any(checkpoints.is_best(metrics) for metrics in logged if metrics["step"]):
@@ -92,7 +93,7 @@ def write_card(folder: Path, provenance: Provenance, may_download: bool = False)
         "pipeline_tag": None if is_adapter else _task(folder),
         "tags": ["padless", *([recipe] if recipe and WORD.fullmatch(recipe) else [])],
         "datasets": datasets,
-        **(_licence(base_of(record), may_download) if record else {}),
+        **(_licence(base_identity(record), may_download) if record else {}),
     }
     summary = "Trained" + (f" from {_code(base)}" if base else "") + " with padless"
     summary += f"'s {_code(recipe)} recipe" if recipe else ""
@@ -119,11 +120,11 @@ def write_card(folder: Path, provenance: Provenance, may_download: bool = False)
     write_atomically(folder / CARD, "\n\n".join(parts) + "\n")
 
 
-def _layers(record: Record | None) -> list[Record]:
-    return [record, base_of(record)] if record else []
+def _layers(record: ModelIdentity | None) -> list[ModelIdentity]:
+    return [record, base_identity(record)] if record else []
 
 
-def _is_on_hub(record: Record) -> bool:
+def _is_on_hub(record: ModelIdentity) -> bool:
     """A folder's record has no revision."""
     return bool(record["revision"] and HUB_NAME.fullmatch(record["name_or_path"]))
 
@@ -156,7 +157,7 @@ def _task(folder: Path) -> str | None:
     return next((task for ending, task in TASKS.items() if name.endswith(ending)), None)
 
 
-def _licence(base: Record, may_download: bool) -> dict[str, str]:
+def _licence(base: ModelIdentity, may_download: bool) -> dict[str, str]:
     """As the base's own card states it."""
     stated: dict[str, Any] = {}
     with suppress(Exception):  # whatever the reason, the licence is then not known

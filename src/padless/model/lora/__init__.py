@@ -1,0 +1,1 @@
+# MERGED: write this package's docstring

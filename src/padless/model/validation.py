@@ -1,0 +1,101 @@
+"""What the model's family, `model.quantize` and `model.add_tokens` rule out, before any weights load."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from padless.chat.tokenizer import find_new_tokens
+from padless.config import ModelConfig, RunConfig
+from padless.errors import UserError
+from padless.model.limits import why_not_in_4_bits, why_not_trainable
+from padless.model.loading import is_stored_quantized
+from padless.model.lora.quantize import stored_nf4_config
+from padless.model.source import (
+    ADAPTER_CONFIG,
+    MERGED_ONTO_NF4,
+    NF4_BASE,
+    adapter_folder_for,
+    adapter_stack,
+    explain_load_errors,
+    tokenizer_source,
+    weight_files,
+)
+from padless.paths import quote_override
+
+
+def validate_model_settings(cfg: RunConfig, model_config: Any) -> None:
+    name, comes_quantised = cfg.model.name_or_path, stored_nf4_config(model_config)
+    if reason := why_not_trainable(model_config):
+        raise UserError(f"padless cannot train {name}, a {model_config.model_type} model: {reason}.")
+    if (comes_quantised or cfg.model.quantize) and not (cfg.lora.rank or cfg.eval_only):
+        cause = f"{name} has its" if comes_quantised else "model.quantize=nf4 holds the"
+        raise UserError(
+            f"{cause} weights in 4 bits, where they cannot be trained. Add lora=default, which trains "
+            "adapters on top of them."
+        )
+    # A run from before `lora.experts` existed has it as null, and must still resume.
+    makes_nf4_base = cfg.model.quantize and not cfg.eval_only and cfg.lora.experts is not None
+    if makes_nf4_base and (reason := why_not_in_4_bits(model_config)):
+        raise UserError(
+            f"peft could not open an adapter on {name} in 4 bits, since {reason}. Leave model.quantize out."
+        )
+    if not cfg.engine.is_remote:
+        return
+    if comes_quantised:
+        raise UserError(
+            f"{name} has its weights in 4 bits, and a vLLM server on them cannot take the run's. "
+            "Use engine=local, or an unquantised model with model.quantize=nf4."
+        )
+    if cfg.model.add_tokens and (new := find_new_tokens(tokenizer_source(cfg.model))):
+        raise UserError(
+            f"A vLLM server on {name} cannot learn the token {new[0]!r}. Use engine=local, or add the tokens "
+            "with sft.py first and go on from its model/."
+        )
+
+
+# MERGED: Stops a run from quantising the merged model of a QLoRA run.
+# MERGED: Its weights are NF4's levels plus the adapter's small changes, so NF4 would round most of them back.
+
+
+def refuse_requantization(source: ModelConfig, section: str, may_download: bool = True) -> None:
+    """`section` holds the source's settings: `model`, or a teacher's."""
+    if not source.quantize:
+        return
+    folder = Path((base := adapter_stack(source)[0]).name_or_path)
+    adapter = _adapter_beside(folder.resolve()) if folder.is_dir() else None
+    if not (adapter or ((folder.is_dir() or may_download) and _is_marked(base))):
+        return
+    remedy = f"Leave out {section}.quantize, or go on from that run's adapter/ if it has one."
+    if adapter and base == source:
+        override = shlex.quote(f"{section}.name_or_path={quote_override(adapter)}")
+        remedy = f"Go on from its adapter, which stays on top of the 4 bits: {override}"
+    raise UserError(
+        f"{base.name_or_path} was trained with QLoRA, and quantising it again would round off most of what "
+        f"it learnt. {remedy}"
+    )
+
+
+def _adapter_beside(model: Path) -> Path | None:
+    """The one that was exported with `model`, if its base is in 4 bits."""
+    adapter = adapter_folder_for(model)
+    is_of_a_run = (adapter / ADAPTER_CONFIG).exists() and (model.parent / "run.json").exists()
+    if (adapter / NF4_BASE).is_dir() or (is_of_a_run and _has_nf4_base(adapter)):
+        return adapter
+    return None
+
+
+def _has_nf4_base(adapter: Path) -> bool:
+    try:
+        return is_stored_quantized(ModelConfig(str(adapter)))
+    except UserError:  # its base has gone, which is no fault of the merged model
+        return False
+
+
+def _is_marked(base: ModelConfig) -> bool:
+    """The mark stays with a model that has been pushed, or moved away from its adapter."""
+    if (file := weight_files(base)[0]).suffix != ".safetensors":
+        return False
+    with explain_load_errors(base), safe_open(file, "pt") as weights:
+        return MERGED_ONTO_NF4.items() <= (weights.metadata() or {}).items()
