@@ -4,8 +4,10 @@ import errno
 import os
 import re
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
 from rich.console import Console
@@ -73,3 +75,65 @@ def guard_stdout() -> AbstractContextManager[Any]:
         if isinstance(sys.stdout, GuardedStdout)
         else redirect_stdout(cast(TextIO, GuardedStdout(sys.stdout)))
     )
+
+
+PROGRESS_DELAY_SECONDS = 1.5  # work that ends sooner shows nothing
+PROGRESS_LINE_SECONDS = 10.0  # between plain lines, where there is no terminal for a bar
+ProgressStatus = Callable[[], tuple[float | None, str]]
+
+
+@contextmanager
+def show_progress(description: str, status: ProgressStatus = lambda: (None, "")) -> Iterator[None]:
+    """Show on the main rank's stderr that the block is running: as a bar on a terminal, else as plain lines.
+
+    A background thread draws, so the block may be one long call. The thread polls `status` for the fraction
+    that is done (None if unknown) and a detail such as "1,200 rows".
+    """
+    if os.environ.get("RANK", "0") != "0":
+        yield
+        return
+    done = threading.Event()
+    thread = threading.Thread(target=_draw_progress, args=(printable(description), status, done), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _draw_progress(description: str, status: ProgressStatus, done: threading.Event) -> None:
+    started = time.monotonic()
+    if done.wait(PROGRESS_DELAY_SECONDS):
+        return
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+
+    def poll() -> tuple[float | None, str]:
+        fraction, detail = status()
+        percent = "" if fraction is None else f"{fraction:.0%}"
+        return fraction, ", ".join(filter(None, (percent, detail, f"{time.monotonic() - started:.0f} s")))
+
+    def render_bar() -> Table:
+        fraction, text = poll()
+        row = Table.grid(padding=(0, 1))
+        row.add_row(description, ProgressBar(None if fraction is None else 1, fraction or 0, width=20), text)
+        return row
+
+    output = console(stderr=True)
+    with suppress(OSError):  # a closed stderr must not disturb the work
+        if output.is_terminal and not output.is_dumb_terminal:
+            # No redirection: swapping sys.stdout from this thread would race with the block's own swaps.
+            with Live(
+                console=output,
+                get_renderable=render_bar,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            ):
+                done.wait()
+            return
+        while not done.is_set():
+            print(f"{description}: {poll()[1]}", file=sys.stderr, flush=True)
+            done.wait(PROGRESS_LINE_SECONDS)
