@@ -56,9 +56,9 @@ def counts(ranks: int) -> Iterator[list[str]]:
     }
     for name, batch in batches.items():
         for budget in BUDGETS:
-            padding = PaddingStats.of(Planner("shared_prefix", budget, ranks=ranks).plan(batch))
+            padding = PaddingStats.from_plan(Planner("shared_prefix", budget, ranks=ranks).plan(batch))
             tokens = budget, padding.real, padding.distinct, padding.computed, padding.repeated
-            yield [name, *(f"{count:,}" for count in tokens), f"{padding.distance:.2f}"]
+            yield [name, *(f"{count:,}" for count in tokens), f"{padding.work_per_token:.2f}"]
 
 
 def main() -> None:

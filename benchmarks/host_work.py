@@ -158,7 +158,7 @@ class OneOfMany:
             return [array, *rng.random((RANKS - 1, len(array)))]
         sequences = self.plan.batch.sequences
         sizes = [
-            sum(sequences[n].response_length for each in share for n in each.microbatch.ends)
+            sum(sequences[n].response_length for each in share for n in each.microbatch.loss_seqs)
             for share in self.plan.scoring
         ]
         return [array, *(np.full(size, -1, np.float32) for size in sizes[1:])]
@@ -171,8 +171,8 @@ def learner(ranks: Any) -> Learner:
     weight = torch.zeros((), requires_grad=True)
 
     def model(inputs: ModelInputs, store: PrefixStore) -> torch.Tensor:
-        store.update({stretch: {} for stretch in inputs.kept})
-        return weight.expand(len(inputs.prediction_of)) - 1
+        store.update({stretch: {} for stretch in inputs.write_spans})
+        return weight.expand(len(inputs.output_index)) - 1
 
     class Noting(Planner):
         def plan(self, *arguments: Any) -> Plan:

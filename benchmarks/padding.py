@@ -37,7 +37,7 @@ def savings(examples: Examples, paired: bool, model: str, timed_steps: int) -> I
         batches, cells = epoch(examples, sampler, paired), [sampler]
         for layout in LAYOUTS:
             planner = Planner(layout, MAX_TOKENS)
-            steps = [PaddingStats.of(planner.plan(batch)) for batch in batches]
+            steps = [PaddingStats.from_plan(planner.plan(batch)) for batch in batches]
             total, order = sum(steps, PaddingStats()), np.argsort([step.computed for step in steps])
             timed = [batches[part[len(part) // 2]] for part in np.array_split(order, timed_steps)]
             learner = sliced_learner(model, planner)

@@ -58,7 +58,7 @@ def balance(data: Path, model: str) -> Iterator[list[object]]:
                 plan = Planner("shared_prefix", 8192, ranks=ranks).plan(batch)
                 _ = plan.passes  # which are ordered on first use
                 seconds.append(time.perf_counter() - started)
-                imbalances.append(PaddingStats.of(plan).metrics()["padding/imbalance"])
+                imbalances.append(PaddingStats.from_plan(plan).metrics()["padding/imbalance"])
             yield [
                 name,
                 ranks,

@@ -80,7 +80,7 @@ def test_a_trunk_that_is_held_in_full_passes_equals_the_oracle(name):
     batch, loss, columns, expected = trunk_case(model := tiny_model(name), 0)
     update, gradients = gradients_of(learner(model, plan=8), batch, loss, **columns)
     assert_matches(update, gradients, expected, dict(model.named_parameters()))
-    assert any(each.microbatch.ends and not each.microbatch.parts for each in update.plan.passes[0])
+    assert any(each.microbatch.loss_seqs and not each.microbatch.slices for each in update.plan.passes[0])
 
 
 def test_what_was_kept_for_one_sequence_is_freed_before_the_next(monkeypatch):
@@ -132,7 +132,7 @@ def check_on_this_rank(name, seed):
         for path, parameter in model.named_parameters():
             if "lora_B" in path:
                 parameter.data.normal_(std=0.1)
-    policy = Policy(copy.deepcopy(model), FusedHead.of(model.config))
+    policy = Policy(copy.deepcopy(model), FusedHead.from_config(model.config))
     policy.attention = CPU_FLASH  # as the start-up checks choose, which every rank would repeat
     if size == 3:
         apply_activation_checkpointing(policy)

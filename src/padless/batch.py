@@ -36,12 +36,12 @@ class Sequence:
         return self.replies or (range(self.prompt_length, len(self.tokens)),)
 
     @property
-    def response_places(self) -> NDArray[np.int64]:
+    def response_positions(self) -> NDArray[np.int64]:
         return np.concatenate([np.arange(span.start, span.stop) for span in self.spans])
 
     @property
     def response(self) -> Tokens:
-        return self.tokens[self.response_places]
+        return self.tokens[self.response_positions]
 
     @cached_property
     def response_length(self) -> int:
@@ -201,7 +201,7 @@ class Batch:
         rows = list(rows)
         return replace(
             self,
-            sequences=tuple(self.sequences[number] for row in rows for number in self.numbers[row]),
+            sequences=tuple(self.sequences[number] for row in rows for number in self.seq_ids[row]),
             sizes=tuple(self.sizes[row] for row in rows),
             groups=tuple(self.groups[row] for row in rows),
             episodes=self.episodes and tuple(self.episodes[row] for row in rows),
@@ -213,17 +213,17 @@ class Batch:
         return torch.tensor(marks or [False] * len(self), dtype=torch.bool)
 
     @cached_property
-    def numbers(self) -> list[range]:  # [N] each row's places in `sequences`
+    def seq_ids(self) -> list[range]:  # [N] each row's places in `sequences`
         return [range(*ends) for ends in pairwise(accumulate(self.sizes, initial=0))]
 
     @cached_property
-    def row_of(self) -> list[int]:  # [sequences]
+    def seq_rows(self) -> list[int]:  # [sequences]
         return [row for row, size in enumerate(self.sizes) for _ in range(size)]
 
     @cached_property
-    def places(self) -> list[slice]:  # [sequences] where each response lies in its row of a column
+    def response_slices(self) -> list[slice]:  # [sequences] where each response lies in its row of a column
         places = []
-        for numbers in self.numbers:
+        for numbers in self.seq_ids:
             lengths = [self.sequences[number].response_length for number in numbers]
             places += [
                 slice(*ends) for ends in pairwise(accumulate(lengths, initial=self.width - sum(lengths)))
@@ -232,7 +232,7 @@ class Batch:
 
     @cached_property
     def response_lengths(self) -> Tensor:  # [N]
-        totals = [sum(self.sequences[number].response_length for number in row) for row in self.numbers]
+        totals = [sum(self.sequences[number].response_length for number in row) for row in self.seq_ids]
         lengths = torch.tensor(totals, dtype=torch.long)
         turns = sum(len(sequence.spans) for sequence in self.sequences)
         vars(lengths)[OF_SEVERAL_TURNS] = turns > sum(map(bool, self.sizes))
@@ -245,7 +245,7 @@ class Batch:
     @cached_property
     def loss_mask(self) -> Tensor:  # [N, R]
         mask = self.response_mask.clone()
-        for sequence, row, place in zip(self.sequences, self.row_of, self.places):
+        for sequence, row, place in zip(self.sequences, self.seq_rows, self.response_slices):
             if sequence.loss_mask is not None:
                 mask[row, place] = torch.tensor(sequence.loss_mask)
         return mask

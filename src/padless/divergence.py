@@ -45,7 +45,7 @@ class Divergence:
         }
         return cls(teacher, formulas[cfg.name])
 
-    def readouts(self, plan: Plan) -> OutputFnFactory:
+    def output_fns(self, plan: Plan) -> OutputFnFactory:
         """Collective."""
         states, head = self._hidden_states(plan), self._head()
 
@@ -59,8 +59,8 @@ class Divergence:
     def _hidden_states(self, plan: Plan) -> dict[int, Tensor]:
         """`[response, H]` for each of this rank's sequences. The teacher has its own layout and passes."""
         states: dict[int, Tensor] = {}
-        passes = plan.under(self.teacher.planner).scoring
-        for numbers, hidden in self.teacher.forwards(passes, lambda *_: Policy.hidden):
+        passes = plan.for_planner(self.teacher.planner).scoring
+        for numbers, hidden in self.teacher.run_passes(passes, lambda *_: Policy.hidden):
             lengths = [plan.batch.sequences[number].response_length for number in numbers]
             states |= zip(numbers, hidden.cpu().split(lengths))
         return states
@@ -77,13 +77,13 @@ class Divergence:
 def _at_predictors(
     states: dict[int, Tensor], microbatch: Microbatch, inputs: ModelInputs, like: Tensor
 ) -> Tensor:
-    """`[P, H]`, in the order of the student's `inputs.predictors`."""
-    if not microbatch.parts:
-        return like.new_zeros(len(inputs.predictors), like.shape[1])
+    """`[P, H]`, in the order of the student's `inputs.logit_positions`."""
+    if not microbatch.slices:
+        return like.new_zeros(len(inputs.logit_positions), like.shape[1])
     sequences = microbatch.batch.sequences
     pieces = [
-        states[number][np.searchsorted(sequences[number].response_places, places)]
-        for number, places in microbatch.predicted.items()
+        states[number][np.searchsorted(sequences[number].response_positions, places)]
+        for number, places in microbatch.target_positions.items()
     ]
-    _, firsts = np.unique(inputs.prediction_of.numpy(), return_index=True)
+    _, firsts = np.unique(inputs.output_index.numpy(), return_index=True)
     return torch.cat(pieces)[firsts].to(like, non_blocking=True)

@@ -34,13 +34,13 @@ class Update:
 
     @property
     def padding(self) -> PaddingStats:
-        return PaddingStats.of(self.plan, self.counts_routing)
+        return PaddingStats.from_plan(self.plan, self.counts_routing)
 
 
 class Target(Protocol):
     """Changes what a policy's outputs are, as `Divergence` does."""
 
-    def readouts(self, plan: Plan) -> OutputFnFactory: ...
+    def output_fns(self, plan: Plan) -> OutputFnFactory: ...
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Learner:
     def score(self, batch: Batch, skip: Tensor | None = None, against: Target | None = None) -> Tensor:
         """The model's `[N, R]` outputs, on the CPU. Rows marked in `skip` come back as zeros."""
         plan = self._plan(batch, skip)
-        readouts = against.readouts(plan) if against else None
+        readouts = against.output_fns(plan) if against else None
         with self.scoring():
             column = self._score(plan, readouts)
         return column if skip is None else column.masked_fill_(skip[:, None], 0)
@@ -103,14 +103,14 @@ class Learner:
         to_check = [] if is_checked else rows_to_check(batch, skip)
         outputs_to_check: dict[int, Tensor] = {}  # by row
 
-        readouts = against.readouts(plan) if against else None
+        readouts = against.output_fns(plan) if against else None
         if self.router_loss:
             self.router_loss.start_counting()
             if not plan.is_one_pass:
-                deque(self.forwards(plan.scoring), maxlen=0)  # its hooks count; no output is wanted
+                deque(self.run_passes(plan.scoring), maxlen=0)  # its hooks count; no output is wanted
                 self.router_loss.settle()
         parts = []
-        for numbers, outputs in self.forwards(plan.passes, readouts):
+        for numbers, outputs in self.run_passes(plan.passes, readouts):
             rows, outputs = restore_rows(outputs, batch, numbers)
             outputs_to_check |= {
                 row: outputs[index].detach().to("cpu", copy=True)
@@ -121,7 +121,7 @@ class Learner:
             (result.total * self.weights.loss_scale).backward()
             parts.append({"loss": Mean(result.total.detach())} | result.metrics)
             del outputs, result  # their graph holds on to all that they read of earlier passes
-        if not plan.numbers:  # so that every step logs the same keys
+        if not plan.seq_ids:  # so that every step logs the same keys
             parts.append(
                 {"loss": Mean()} | loss_of([], torch.zeros(0, batch.width, device=ranks.device)).metrics
             )
@@ -191,17 +191,17 @@ class Learner:
     @torch.no_grad()
     def _score(self, plan: Plan, readouts: OutputFnFactory | None) -> Tensor:
         batch, ranks = plan.batch, self.weights.ranks
-        own = [outputs.float() for _, outputs in self.forwards(plan.scoring, readouts)]
+        own = [outputs.float() for _, outputs in self.run_passes(plan.scoring, readouts)]
         flat = torch.cat(own).cpu() if own else torch.zeros(0)
         column = torch.zeros(len(batch), batch.width)
         for share, values in zip(plan.scoring, ranks.gather_arrays(flat.numpy())):
-            numbers = [number for each in share for number in each.microbatch.ends]
+            numbers = [number for each in share for number in each.microbatch.loss_seqs]
             lengths = [batch.sequences[number].response_length for number in numbers]
             for number, outputs in zip(numbers, torch.from_numpy(values).split(lengths)):
-                column[batch.row_of[number], batch.places[number]] = outputs
+                column[batch.seq_rows[number], batch.response_slices[number]] = outputs
         return column
 
-    def forwards(
+    def run_passes(
         self, shares: list[list[Pass]], readouts: OutputFnFactory | None = None
     ) -> Iterator[tuple[SeqIds, Tensor]]:
         """This rank's share of a plan's passes."""

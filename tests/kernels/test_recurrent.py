@@ -202,5 +202,5 @@ def test_samples_that_start_alike_share_one_call_after_their_prompts():
     prompt, rng = list(range(100)), np.random.default_rng(0)
     replies = [[*rng.integers(2, size=4), *rng.integers(300, size=length)] for length in range(30, 46)]
     segments = SHARED(Batch.of([[sequence(prompt, reply) for reply in replies]])).segments
-    runs = split_into_runs(sorted(segments, key=lambda segment: segment.own.start), ends=())
+    runs = split_into_runs(sorted(segments, key=lambda segment: segment.span.start), ends=())
     assert [len(call) for call in batch_runs(runs, call_cost=24)] == [1, 16]

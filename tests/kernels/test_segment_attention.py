@@ -73,7 +73,9 @@ def states_of(width, dtype=torch.float32):
 
 def expected_of(segments, states, options):
     query, key, value = (x[0] for x in states)
-    parts = [written_out(query[:, s.own], key[:, s.path], value[:, s.path], options) for s in segments]
+    parts = [
+        written_out(query[:, s.span], key[:, s.positions], value[:, s.positions], options) for s in segments
+    ]
     return torch.cat(parts, dim=1).transpose(0, 1)[None]
 
 
@@ -88,10 +90,10 @@ def test_each_kernel_equals_attention_over_each_whole_sequence(case, share):
     segments = [
         segment
         for segment in Layout("shared_prefix" if share else "packed")(awkward_batch()).segments
-        if segment.own
+        if segment.span
     ]
-    segments.sort(key=lambda segment: segment.own.start)
-    states = states_of(segments[-1].own.stop)
+    segments.sort(key=lambda segment: segment.span.start)
+    states = states_of(segments[-1].span.stop)
     expected = expected_of(segments, states, options)
 
     actual = SegmentAttention(segments, CPU, kernel)(*states, options)
@@ -200,10 +202,10 @@ def test_the_gradients_of_many_readers_add_up_in_fp32(kernel, window, copies, mo
 def test_flash_equals_attention_over_each_whole_sequence_however_prefixes_are_divided(seed, monkeypatch):
     monkeypatch.setattr(varlen_plan, "COPIES_A_QUERY", [0.01, 0.3, 1][seed % 3])
     monkeypatch.setattr(varlen_plan, "COPIES_A_CALL", 1)
-    segments = [each for each in Layout("shared_prefix")(random_trie(seed)).segments if each.own]
-    segments.sort(key=lambda segment: segment.own.start)
+    segments = [each for each in Layout("shared_prefix")(random_trie(seed)).segments if each.span]
+    segments.sort(key=lambda segment: segment.span.start)
     torch.manual_seed(seed)
-    states, options = states_of(segments[-1].own.stop), AttentionOptions(0.3)
+    states, options = states_of(segments[-1].span.stop), AttentionOptions(0.3)
     upstream = torch.randn_like(expected := expected_of(segments, states, options))
     with flash_in_fp32():
         actual = SegmentAttention(segments, CPU, VARLEN)(*states, options)

@@ -18,10 +18,10 @@ def test_laying_out_and_restoring_returns_each_response(batch, name, pad_left, d
     inputs = Layout(name, 0, pad_left)(microbatch)
 
     def column(per_prediction):
-        return restore_rows(per_prediction[inputs.prediction_of] + 1, batch, rows)[1].tolist()
+        return restore_rows(per_prediction[inputs.output_index] + 1, batch, rows)[1].tolist()
 
-    targets, positions = column(inputs.targets), column(inputs.position_ids.flatten()[inputs.predictors])
-    previous = column(inputs.input_ids.flatten()[inputs.predictors])
+    targets, positions = column(inputs.targets), column(inputs.position_ids.flatten()[inputs.logit_positions])
+    previous = column(inputs.input_ids.flatten()[inputs.logit_positions])
     for row, member in enumerate(microbatch.sequences):
         pads, start = [0] * (batch.width - len(member.response)), member.prompt_length
         assert targets[row] == pads + (member.response + 1).tolist()
@@ -35,13 +35,13 @@ def test_laying_out_and_restoring_returns_each_response(batch, name, pad_left, d
     if name == "global":
         assert inputs.input_ids.shape == (len(rows), max(len(member.tokens) for member in batch.sequences))
     for segment, member in zip(inputs.segments or (), microbatch.sequences):
-        assert inputs.input_ids[0, segment.path].tolist() == member.tokens.tolist()
+        assert inputs.input_ids[0, segment.positions].tolist() == member.tokens.tolist()
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_an_eos_that_is_also_the_pad_is_a_target(name):
     inputs = Layout(name, pad_id=0)(Batch.of([[sequence([9], [5, 6, 0])], [sequence([8] * 6, [7])]]))
-    assert inputs.targets[inputs.prediction_of].tolist() == [5, 6, 0, 7]
+    assert inputs.targets[inputs.output_index].tolist() == [5, 6, 0, 7]
 
 
 def test_a_loss_mask_changes_no_length():
@@ -54,7 +54,7 @@ def test_a_loss_mask_changes_no_length():
 def test_a_critic_that_returns_its_position():
     batch = Batch.of([[sequence([7, 8, 9], [5, 6])]])
     inputs = Layout("packed")(batch)
-    assert restore_rows(inputs.position_ids[0, inputs.predictors], batch, [0])[1].tolist() == [[2, 3]]
+    assert restore_rows(inputs.position_ids[0, inputs.logit_positions], batch, [0])[1].tolist() == [[2, 3]]
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

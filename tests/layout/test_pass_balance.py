@@ -59,14 +59,14 @@ def duration(plan):
 
 def most_held(plan):
     changes = [
-        [each.microbatch.is_held * each.microbatch.positions * (1 - 2 * each.backward) for each in own]
+        [each.microbatch.is_prefix * each.microbatch.num_tokens * (1 - 2 * each.backward) for each in own]
         for own in plan.passes
     ]
     return np.cumsum(changes, axis=1).max()
 
 
 def numbers_by_rank(plan):
-    return [sorted(number for each in own for number in each.microbatch.ends) for own in plan.passes]
+    return [sorted(number for each in own for number in each.microbatch.loss_seqs) for own in plan.passes]
 
 
 @pytest.fixture
@@ -85,9 +85,15 @@ def test_ranks_hardly_wait_in_the_fewest_passes_and_prefixes_stay_shared(shape, 
     batch = batch_of(**SHAPES[shape])
     plan = planner(budget).plan(batch)
     assert costs(plan).max(axis=0).sum() < 1.02 * costs(plan).sum(axis=1).mean()
-    assert PaddingStats.of(plan).computed < 1.02 * PaddingStats.of(greedy(planner(budget), batch)).computed
+    assert (
+        PaddingStats.from_plan(plan).computed
+        < 1.02 * PaddingStats.from_plan(greedy(planner(budget), batch)).computed
+    )
     sizes = np.array(
-        [[each.microbatch.positions * bool(each.microbatch.ends) for each in own] for own in plan.passes]
+        [
+            [each.microbatch.num_tokens * bool(each.microbatch.loss_seqs) for each in own]
+            for own in plan.passes
+        ]
     )
     assert sizes.max() <= budget
     assert sizes.any(axis=0).sum() <= np.ceil(1.03 * sizes.sum(axis=1).mean() / budget)
@@ -110,7 +116,7 @@ def test_with_held_prefixes_it_is_no_slower_than_greedy_filling_and_keeps_no_mor
 
 def test_another_models_plan_is_level_with_each_sequence_on_the_same_rank():
     plan = planner(4864).plan(batch_of(**SHAPES["grpo"]))
-    other = plan.under(planner(8192))
+    other = plan.for_planner(planner(8192))
     assert numbers_by_rank(other) == numbers_by_rank(plan)
     assert costs(other).max(axis=0).sum() < 1.02 * costs(other).sum(axis=1).mean()
 

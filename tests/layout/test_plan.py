@@ -29,7 +29,7 @@ planners = st.builds(
 
 
 def members(plan):
-    return [[part.number for part in each.microbatch.parts] for each in plan.scoring[0]]
+    return [[part.seq_id for part in each.microbatch.slices] for each in plan.scoring[0]]
 
 
 def trie_size(sequences):
@@ -39,28 +39,30 @@ def trie_size(sequences):
 def walk_through(passes, batch):
     """Plays a rank's passes on the ids alone. Gives each response token's context, as the model had it."""
     store, waiting, contexts = {}, set(), {}
-    for microbatch, backward, _ in (each for each in passes if each.microbatch.parts):
+    for microbatch, backward, _ in (each for each in passes if each.microbatch.slices):
         inputs = Layout(microbatch.layout).inputs(microbatch)
         ids = inputs.input_ids.flatten().tolist()
-        assert len(ids) == microbatch.positions
-        ids += [token for stretch in inputs.past for token in store[stretch]]
+        assert len(ids) == microbatch.num_tokens
+        ids += [token for stretch in inputs.read_spans for token in store[stretch]]
         if not backward:
-            store |= {stretch: ids[span.start : span.stop] for stretch, span in inputs.kept.items()}
+            store |= {stretch: ids[span.start : span.stop] for stretch, span in inputs.write_spans.items()}
             waiting.add(microbatch)
             continue
-        assert {held for earlier in microbatch.ends.values() for held in earlier} <= waiting
-        if microbatch.is_held:
+        assert {held for earlier in microbatch.loss_seqs.values() for held in earlier} <= waiting
+        if microbatch.is_prefix:
             waiting.remove(microbatch)
-            store = {stretch: tokens for stretch, tokens in store.items() if stretch not in inputs.kept}
+            store = {
+                stretch: tokens for stretch, tokens in store.items() if stretch not in inputs.write_spans
+            }
         if inputs.segments:
-            paths = [segment.path.tolist() for segment in inputs.segments]
+            paths = [segment.positions.tolist() for segment in inputs.segments]
         else:
             rows = Layout(microbatch.layout).arrange(microbatch)[0]
-            paths = [row.tolist() for _, row in sorted(zip((p.number for p in microbatch.parts), rows))]
-        predictions = iter(inputs.prediction_of.tolist())
-        for (number, predicted), path in zip(microbatch.predicted.items(), paths, strict=True):
+            paths = [row.tolist() for _, row in sorted(zip((p.seq_id for p in microbatch.slices), rows))]
+        predictions = iter(inputs.output_index.tolist())
+        for (number, predicted), path in zip(microbatch.target_positions.items(), paths, strict=True):
             for position, prediction in zip(predicted.tolist(), predictions):
-                seen = path[: path.index(inputs.predictors[prediction]) + 1]
+                seen = path[: path.index(inputs.logit_positions[prediction]) + 1]
                 assert (number, position) not in contexts
                 contexts[number, position] = [
                     *(ids[place] for place in seen),
@@ -76,7 +78,7 @@ def test_a_plan_predicts_each_token_once_from_its_own_context_and_within_the_lim
     unit = 2 if batch.paired else 1
     kept = [row + i for row in range(0, len(batch), unit) if random.random() < 0.8 for i in range(unit)]
     plan = planner.plan(batch, kept)
-    sequences = {number: batch.sequences[number] for row in kept for number in batch.numbers[row]}
+    sequences = {number: batch.sequences[number] for row in kept for number in batch.seq_ids[row]}
 
     assert len(plan.passes) == planner.ranks
     assert len({tuple(each.backward for each in share) for share in plan.passes}) == 1
@@ -84,27 +86,27 @@ def test_a_plan_predicts_each_token_once_from_its_own_context_and_within_the_lim
     assert sorted(item for own in contexts for item in own.items()) == [
         ((number, place), member.tokens[: place + 1].tolist())
         for number, member in sequences.items()
-        for place in member.response_places.tolist()
+        for place in member.response_positions.tolist()
     ]
 
     passes = [each for share in plan.passes for each in share]
-    ends = [list(each.microbatch.ends) for each in passes]
+    ends = [list(each.microbatch.loss_seqs) for each in passes]
     assert sorted(number for numbers in ends for number in numbers) == list(sequences)
-    units = [{batch.row_of[number] // unit for number in numbers} for numbers in ends]
+    units = [{batch.seq_rows[number] // unit for number in numbers} for numbers in ends]
     assert sum(map(len, units)) == len(kept) // unit
     fed, pads = {True: 0, False: 0}, 0
-    for microbatch, backward, _ in (each for each in passes if each.backward or each.microbatch.parts):
+    for microbatch, backward, _ in (each for each in passes if each.backward or each.microbatch.slices):
         inputs = Layout(planner.layout).inputs(microbatch)
         fed[backward] += inputs.input_ids.numel()
-        pads += backward * int((inputs.readers == 0).sum())
+        pads += backward * int((inputs.seq_counts == 0).sum())
         if planner.size:
-            assert len(microbatch.parts) <= planner.size * unit
-        elif planner.cuts_sequences or len(microbatch.parts) > unit:
-            assert not microbatch.parts or inputs.input_ids.numel() <= planner.max_tokens
-        assert planner.cuts_sequences or not inputs.past
+            assert len(microbatch.slices) <= planner.size * unit
+        elif planner.splits_sequences or len(microbatch.slices) > unit:
+            assert not microbatch.slices or inputs.input_ids.numel() <= planner.max_tokens
+        assert planner.splits_sequences or not inputs.read_spans
 
     figures = {
-        name.removeprefix("padding/"): value for name, value in PaddingStats.of(plan).metrics().items()
+        name.removeprefix("padding/"): value for name, value in PaddingStats.from_plan(plan).metrics().items()
     }
     assert [figures[f"{name}_tokens"] for name in ("computed", "repeated", "pad")] == [*fed.values(), pads]
     assert figures["real_tokens"] == sum(len(member.tokens) for member in batch.sequences)
@@ -112,14 +114,14 @@ def test_a_plan_predicts_each_token_once_from_its_own_context_and_within_the_lim
     assert figures["shared_tokens"] == 0 or (
         planner.layout == "shared_prefix" and figures["shared_tokens"] > 0
     )
-    as_global = PaddingStats.of(planner.with_layout("global").plan(batch, kept)).metrics()
+    as_global = PaddingStats.from_plan(planner.with_layout("global").plan(batch, kept)).metrics()
     assert figures["global_ratio"] == as_global["padding/ratio"]
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(batches(), st.integers(1, 200))
 def test_each_layout_computes_no_more_than_the_one_before(batch, budget):
-    computed = [PaddingStats.of(Planner(layout, budget).plan(batch)).computed for layout in LAYOUTS]
+    computed = [PaddingStats.from_plan(Planner(layout, budget).plan(batch)).computed for layout in LAYOUTS]
     assert computed == sorted(computed, reverse=True)
 
 
@@ -149,7 +151,9 @@ def test_a_group_stays_together_if_it_fits_and_a_common_start_is_computed_once()
     batch = Batch.of(
         [sequence([*shots, *[group] * 10], [sample] * 5) for sample in range(4)] for group in range(3)
     )
-    assert PaddingStats.of(Planner("shared_prefix", 1000).plan(batch)).computed == 50 + 3 * (10 + 4 * 5)
+    assert PaddingStats.from_plan(Planner("shared_prefix", 1000).plan(batch)).computed == 50 + 3 * (
+        10 + 4 * 5
+    )
     tight = Planner("shared_prefix", 100, across_passes=False).plan(batch)
     assert [{batch.groups[row] for row in rows} for rows in members(tight)] == [{0}, {1}, {2}]
 
@@ -161,8 +165,8 @@ def test_a_group_stays_together_if_it_fits_and_a_common_start_is_computed_once()
 def test_on_a_gpu_a_start_is_shared_only_where_that_repays_the_copies(common, own, shares):
     batch = Batch.of([sequence([0] * common, [row + 1] * own)] for row in range(8))
     on_cpu, on_gpu = (Planner("shared_prefix", 10**6, sharing_costs=gpu).plan(batch) for gpu in (False, True))
-    assert PaddingStats.of(on_cpu).computed == common + 8 * own
-    assert PaddingStats.of(on_gpu).computed == (1 if shares else 8) * common + 8 * own
+    assert PaddingStats.from_plan(on_cpu).computed == common + 8 * own
+    assert PaddingStats.from_plan(on_gpu).computed == (1 if shares else 8) * common + 8 * own
 
 
 def test_on_a_gpu_each_microbatch_decides_for_itself():
@@ -180,7 +184,7 @@ def test_ranks_are_balanced(ranks, group_size):
     batch = Batch.of(
         [sequence(p, [i] * int(rng.lognormal(4.6, 0.4))) for i in range(group_size)] for p in prompts
     )
-    padding = PaddingStats.of(Planner("shared_prefix", 4096, ranks=ranks).plan(batch))
+    padding = PaddingStats.from_plan(Planner("shared_prefix", 4096, ranks=ranks).plan(batch))
     assert 1 <= padding.metrics()["padding/imbalance"] < 1.05
 
 
@@ -214,16 +218,16 @@ def agents():
 def test_long_prompts_are_computed_once_at_any_budget(work, on_gpu):
     batch = work()
     for budget in (512, 4096, 16384):
-        padding = PaddingStats.of(Planner("shared_prefix", budget, sharing_costs=on_gpu).plan(batch))
+        padding = PaddingStats.from_plan(Planner("shared_prefix", budget, sharing_costs=on_gpu).plan(batch))
         assert padding.distinct <= padding.computed <= 1.05 * padding.distinct
         assert padding.repeated <= padding.distinct
-    assert PaddingStats.of(Planner("shared_prefix", padding.distinct + 100).plan(batch)).repeated == 0
+    assert PaddingStats.from_plan(Planner("shared_prefix", padding.distinct + 100).plan(batch)).repeated == 0
 
 
 def test_only_the_part_of_a_document_that_does_not_fit_beside_its_replies_runs_twice():
-    padding = PaddingStats.of(Planner("shared_prefix", 4096).plan(documents(4000, 300)))
+    padding = PaddingStats.from_plan(Planner("shared_prefix", 4096).plan(documents(4000, 300)))
     assert (padding.computed, padding.repeated) == (4 * 6400, 4 * (6400 - 4096))
-    assert padding.distance == pytest.approx(1.12)
+    assert padding.work_per_token == pytest.approx(1.12)
 
 
 def test_on_several_ranks_a_common_start_is_held_apart_from_what_follows_it():
@@ -232,7 +236,7 @@ def test_on_several_ranks_a_common_start_is_held_apart_from_what_follows_it():
     prompts = [[*system, 1, *document]] * 20 + [[*system, 0], [*system, 2]] * 2
     batch = Batch.of([sequence(prompt + draw(rng, 20), draw(rng, 60))] for prompt in prompts)
     passes = Planner("shared_prefix", 2048, ranks=2).plan(batch).passes
-    assert passes[1][0].microbatch.positions == len(system) and len(passes[1]) == 6
+    assert passes[1][0].microbatch.num_tokens == len(system) and len(passes[1]) == 6
 
 
 def extending(rows, step, reply):
@@ -249,8 +253,8 @@ def extending(rows, step, reply):
 @pytest.mark.parametrize("reply", [0, 4, 100])
 def test_rows_that_extend_each_other_keep_to_the_worst_case_in_full_passes(reply, budget):
     plan = Planner("shared_prefix", budget).plan(extending(500, 4, reply))
-    padding = PaddingStats.of(plan)
-    assert padding.distance <= 4 / 3 and padding.computed <= 1.02 * padding.distinct
+    padding = PaddingStats.from_plan(plan)
+    assert padding.work_per_token <= 4 / 3 and padding.computed <= 1.02 * padding.distinct
     assert len(plan.scoring[0]) <= 2 + 1.3 * padding.distinct / budget
 
 
@@ -267,14 +271,16 @@ def test_planning_visits_each_of_those_rows_only_a_few_times(limits, monkeypatch
 @pytest.mark.parametrize(("header", "repeated"), [(6, 0), (100, 100)])
 def test_a_start_is_held_only_where_that_pays(header, repeated):
     batch = Batch.of([sequence([0] * header, [row + 1] * 200)] for row in range(8))
-    assert PaddingStats.of(Planner("shared_prefix", 512).plan(batch)).repeated == repeated
+    assert PaddingStats.from_plan(Planner("shared_prefix", 512).plan(batch)).repeated == repeated
 
 
 @pytest.mark.parametrize(("ranks", "most"), [(1, 2), (3, 3)])
 def test_what_is_kept_grows_with_the_length_and_not_with_the_step(ranks, most):
     for share in Planner("shared_prefix", 512, ranks=ranks).plan(documents(2000, 70, groups=30)).passes:
         changes = [
-            each.microbatch.positions * (1 - 2 * each.backward) for each in share if each.microbatch.is_held
+            each.microbatch.num_tokens * (1 - 2 * each.backward)
+            for each in share
+            if each.microbatch.is_prefix
         ]
         assert 2000 <= np.cumsum(changes).max() <= most * 2000
 
@@ -283,7 +289,7 @@ def test_ranks_run_their_held_microbatches_together():
     rng = np.random.default_rng(0)
     batch = Batch.of([sequence([0], draw(rng, rng.integers(500, 4000)))] for _ in range(64))
     passes = Planner("shared_prefix", 512, ranks=8).plan(batch).passes
-    busiest = max(sum(not each.backward and each.microbatch.is_held for each in share) for share in passes)
+    busiest = max(sum(not each.backward and each.microbatch.is_prefix for each in share) for share in passes)
     assert sum(not each.backward for each in passes[0]) < 1.5 * busiest
 
 
@@ -295,7 +301,7 @@ def questions(count):
 
 
 def test_questions_on_one_document_stay_on_one_rank():
-    padding = PaddingStats.of(Planner("shared_prefix", 4096, ranks=8).plan(questions(8)))
+    padding = PaddingStats.from_plan(Planner("shared_prefix", 4096, ranks=8).plan(questions(8)))
     assert padding.computed == padding.distinct
 
 

@@ -127,7 +127,7 @@ def test_the_counting_pass_runs_only_where_needed_and_is_logged(budget, counting
     batch, learner, positions = awkward_batch(), balanced(stock()), []
     learner.planner = Planner("shared_prefix", max_tokens=budget)
     learner.weights.module.register_forward_pre_hook(
-        lambda _, args: positions.append(args[0].readers.numel())
+        lambda _, args: positions.append(args[0].seq_counts.numel())
     )
 
     def padding():

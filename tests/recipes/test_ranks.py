@@ -22,7 +22,7 @@ INSPECTION = """
     assert all(isinstance(t, DTensor) for name, t in run.models.tensors().items() if "exp_avg" in name)
     model, stock = policy.weights.module.model, AutoModelForCausalLM.from_pretrained(cfg.model.name_or_path)
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    with policy.weights.whole() as plain:
+    with policy.weights.unsharded() as plain:
         assert plain.model.dtype == run.models.dtype
         for each in (model, plain.model):
             assert each.model.rotary_emb.inv_freq.cpu().equal(stock.model.rotary_emb.inv_freq)

@@ -60,12 +60,12 @@ class AttentionLayer(NamedTuple):
     """What one layer asks of attention."""
 
     query_heads: int
-    heads: int  # of keys and values
+    kv_heads: int  # of keys and values
     key_dim: int
     value_dim: int
     options: AttentionOptions  # only their `kind`
     has_sinks: bool = False
-    keys_from: int | None = None  # the earlier attention layer whose keys and values it reads
+    kv_source: int | None = None  # the earlier attention layer whose keys and values it reads
 
 
 class SharedKVTracker:
@@ -98,8 +98,8 @@ class RecordingAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         owner, self._numbers[options.module] = self._owners.of(key, options), len(self._layers)
         shape = query.shape[1], key.shape[1], key.shape[-1], value.shape[-1]
-        keys_from = None if owner is options.module else self._numbers[owner]
-        self._layers.append(AttentionLayer(*shape, options.kind, options.sinks is not None, keys_from))
+        kv_source = None if owner is options.module else self._numbers[owner]
+        self._layers.append(AttentionLayer(*shape, options.kind, options.sinks is not None, kv_source))
         return self._attend(query, key, value, options)
 
 

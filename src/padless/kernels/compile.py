@@ -67,7 +67,7 @@ class Compiler:
             args = args[0].detach().requires_grad_(), *args[1:]
         return self._block(block, *args, **kwargs)
 
-    def measure(self, product: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor | None]:
+    def reduce_logits(self, product: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor | None]:
         """The head's `reduce_logits`. Each formula is checked when a recipe first uses it."""
         if self._checks_head and settings not in self.head_failures:
             self.head_failures[settings] = reason = failure_reason(

@@ -67,7 +67,7 @@ def _random_batch(length: int) -> Batch:
 class _Comparing:
     """Stands in for a model's `Compiler`, and runs each block both ways."""
 
-    enabled, measure = True, None  # the head is checked on its own first use
+    enabled, reduce_logits = True, None  # the head is checked on its own first use
 
     def __init__(self, compiler: Compiler) -> None:
         self.compiler, self.trains = compiler, compiler.trains

@@ -57,7 +57,7 @@ class FusedHead:
     chunk_rows: int | None = None  # by default what suits the device
 
     @classmethod
-    def of(cls, config: Any) -> "FusedHead":
+    def from_config(cls, config: Any) -> "FusedHead":
         """A guess from the config, which the self-check then tests."""
         scale = getattr(config, "logit_scale", None) or 1.0
         for divisor in ("logits_scaling", "logits_mup_width_multiplier"):
@@ -71,16 +71,16 @@ class FusedHead:
 
     def logprobs(self, linear: nn.Linear, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """`[P, hidden]` and `[P]` to fp32 `[P]`."""
-        return self.measured(linear, hidden, make_logprob_fn(targets), temperature)
+        return self.reduce(linear, hidden, make_logprob_fn(targets), temperature)
 
-    def measured(
-        self, linear: nn.Linear, hidden: Tensor, measure: LogitsFn, temperature: float, kernel: Any = None
+    def reduce(
+        self, linear: nn.Linear, hidden: Tensor, logits_fn: LogitsFn, temperature: float, kernel: Any = None
     ) -> Tensor:
         """`kernel` takes the place of `reduce_logits_in_blocks`."""
         hidden, rows = hidden.to(linear.weight.dtype), active_rows(linear)  # Mamba's states stay in fp32
         ids, extra = (rows.ids, F.linear(hidden, rows.delta)) if rows else (None, None)
         chunks = _Chunks(
-            self, measure, temperature, kernel or reduce_logits_in_blocks, ids, torch.is_grad_enabled()
+            self, logits_fn, temperature, kernel or reduce_logits_in_blocks, ids, torch.is_grad_enabled()
         )
         return _Chunked.apply(chunks, hidden, linear.weight, linear.bias, extra)
 
@@ -131,7 +131,7 @@ class _Chunks(NamedTuple):
     ids: Tensor | None  # [K] the tokens whose rows LoRA trains
     with_gradient: bool
 
-    def measured(
+    def reduce(
         self, chunk: slice, hidden: Tensor, weight: Tensor, bias: Tensor | None, extra: Tensor | None
     ) -> tuple[Tensor, Any]:
         product = matmul.linear(hidden[chunk], weight, bias)
@@ -154,7 +154,7 @@ class _Chunked(torch.autograd.Function):
         # Each value's gradient by its own row of these.
         by_hidden, by_extra = torch.empty_like(hidden), None if extra is None else torch.empty_like(extra)
         for chunk in reversed(ctx.slices):  # so that a chunk that is kept alone is a full one
-            values[chunk], by_logits = chunks.measured(chunk, *inputs)
+            values[chunk], by_logits = chunks.reduce(chunk, *inputs)
             if chunks.with_gradient:
                 by_hidden[chunk] = matmul.linear(by_logits, weight.T)
                 if by_extra is not None:
@@ -179,7 +179,7 @@ class _Chunked(torch.autograd.Function):
         for chunk in ctx.slices if trains_weight or trains_bias else ():
             by_logits = ctx.kept.pop(chunk.start, None)
             if by_logits is None:
-                _, by_logits = ctx.chunks.measured(chunk, *inputs)
+                _, by_logits = ctx.chunks.reduce(chunk, *inputs)
             if trains_weight:
                 of_weight = matmul.weight_gradient(by_logits, scaled(hidden, chunk), of_weight, precision)
             if trains_bias:

@@ -48,12 +48,12 @@ def check_attention(
             raise Unsupported("it needs keys and values of one width")
         sizes = (
             (layer.query_heads, layer.key_dim),
-            (layer.heads, layer.key_dim),
-            (layer.heads, layer.value_dim),
+            (layer.kv_heads, layer.key_dim),
+            (layer.kv_heads, layer.value_dim),
         )
         # [1, heads, tokens, dim], with the strides that a model's projections give them
         inputs = [
-            x.transpose(1, 2) for x in random_tensors(*((1, segments[-1].own.stop, *size) for size in sizes))
+            x.transpose(1, 2) for x in random_tensors(*((1, segments[-1].span.stop, *size) for size in sizes))
         ]
         inputs += [probe_sinks(layer)] if layer.has_sinks else []
         kernels = [
@@ -75,7 +75,7 @@ def _in_two_passes(
 ) -> Tensor:
     """The first pass computes the row's first `CUT` tokens, and keeps them as two stretches."""
     query, key, value, options = _with_sinks(options, *inputs)
-    device, width, store = query.device, segments[-1].own.stop - CUT, PrefixStore()
+    device, width, store = query.device, segments[-1].span.stop - CUT, PrefixStore()
     kept: dict[Hashable, range] = {"first": range(CUT - 40), "second": range(CUT - 40, CUT)}
     past = {name: range(width + span.start, width + span.stop) for name, span in kept.items()}
 
@@ -85,7 +85,7 @@ def _in_two_passes(
             range(max(0, span.start - CUT), span.stop - CUT),
         ]
 
-    paths = [[part for span in (*s.ancestors, s.own) for part in in_second_pass(span)] for s in segments]
+    paths = [[part for span in (*s.ancestors, s.span) for part in in_second_pass(span)] for s in segments]
     later = [Segment(path[-1], tuple(path[:-1])) for path in paths]
     first = SegmentAttention([Segment(range(CUT), ())], device, kernel, PrefixCache({}, kept, store))
     second = SegmentAttention(later, device, kernel, PrefixCache(past, {}, store))
@@ -114,11 +114,11 @@ def probe_layers(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
     """One small layer for each kind, with a scale that no kernel would assume and a window that is felt."""
     kinds = {}
     for layer in layers:
-        heads = min(layer.heads, 2)
-        small = layer._replace(query_heads=layer.query_heads // layer.heads * heads, heads=heads)
+        heads = min(layer.kv_heads, 2)
+        small = layer._replace(query_heads=layer.query_heads // layer.kv_heads * heads, kv_heads=heads)
         for window in (None, layer.options.window and WINDOW):  # a window is dropped where it holds every key
             options = AttentionOptions(2 * layer.key_dim**-0.5, window, layer.options.softcap)
-            kinds[small._replace(options=options, keys_from=None)] = True
+            kinds[small._replace(options=options, kv_source=None)] = True
     return list(kinds)
 
 
@@ -145,7 +145,7 @@ def reference_attention(query: Tensor, key: Tensor, value: Tensor, options: Atte
 def _attend_by_formula(segments: list[Segment], options: AttentionOptions, *inputs: Tensor) -> Tensor:
     query, key, value, options = _with_sinks(options, *inputs)
     parts = [
-        reference_attention(query[0][:, s.own], key[0][:, s.path], value[0][:, s.path], options)
+        reference_attention(query[0][:, s.span], key[0][:, s.positions], value[0][:, s.positions], options)
         for s in segments
     ]
     return torch.cat(parts, dim=1).transpose(0, 1)[None]

@@ -31,34 +31,36 @@ def run_passes(
         inputs = layout.inputs(microbatch)
         with torch.set_grad_enabled(backward):
             outputs = model(inputs.to(device), store, *[readouts(microbatch, inputs)] if readouts else [])
-        if microbatch.ends:
-            yield list(microbatch.ends), _whole_sequences(microbatch, outputs, held)
+        if microbatch.loss_seqs:
+            yield list(microbatch.loss_seqs), _whole_sequences(microbatch, outputs, held)
         elif backward:
             gradients = [kept.gradient for kept in held.get(microbatch, {}).values()]
             outputs.backward(torch.cat(gradients) if gradients else torch.zeros_like(outputs))
-        elif microbatch.parts:
+        elif microbatch.slices:
             held[microbatch] = {
                 n: CachedTensor(own) for n, own in _by_sequence(microbatch, outputs).items() if len(own)
             }
         del outputs  # its graph holds on to all that it read
         for done in frees:
             del held[done]
-            for span in {span for spans in done.stretches.values() for span in spans}:
+            for span in {span for spans in done.cached_spans.values() for span in spans}:
                 del store[done, span]
 
 
 def _by_sequence(microbatch: Microbatch, outputs: Tensor) -> dict[int, Tensor]:
-    return dict(zip(microbatch.predicted, outputs.split(list(map(len, microbatch.predicted.values())))))
+    return dict(
+        zip(microbatch.target_positions, outputs.split(list(map(len, microbatch.target_positions.values()))))
+    )
 
 
 def _whole_sequences(
     microbatch: Microbatch, outputs: Tensor, held: dict[Microbatch, dict[int, CachedTensor]]
 ) -> Tensor:
-    if not any(microbatch.ends.values()):
+    if not any(microbatch.loss_seqs.values()):
         return outputs
     # If all its sequences are wholly held, the pass is a dummy, which must still run backward with its peers.
-    own, pieces = _by_sequence(microbatch, outputs) if microbatch.parts else {}, [outputs[:0]]
-    for number, earlier in microbatch.ends.items():
+    own, pieces = _by_sequence(microbatch, outputs) if microbatch.slices else {}, [outputs[:0]]
+    for number, earlier in microbatch.loss_seqs.items():
         pieces += [held[each][number].tensor for each in earlier if number in held[each]]
         pieces += [own[number]] if number in own else []
     return torch.cat(pieces)

@@ -44,8 +44,8 @@ PrefixStore = UserDict[Hashable, dict[StateKey, CachedTensor]]
 class PrefixCache:
     """One pass's view of the store. Gradient checkpointing may repeat any call."""
 
-    past: dict[Hashable, range] = field(default_factory=dict)  # as in `Inputs`
-    kept: dict[Hashable, range] = field(default_factory=dict)
+    read_spans: dict[Hashable, range] = field(default_factory=dict)  # as in `Inputs`
+    write_spans: dict[Hashable, range] = field(default_factory=dict)
     store: PrefixStore = field(default_factory=PrefixStore)
 
     def read(self, slot: StateKey, trained: bool) -> list[Tensor]:
@@ -53,15 +53,15 @@ class PrefixCache:
 
         Without that, a frozen block would run backward only on the ranks that read, and FSDP would hang.
         """
-        tensors = [self.store[stretch][slot].tensor for stretch in self.past]
+        tensors = [self.store[stretch][slot].tensor for stretch in self.read_spans]
         return tensors if trained else [tensor.detach() for tensor in tensors]
 
-    def keep(self, slot: StateKey, tensors: Iterable[Tensor], output: Tensor) -> Tensor:
+    def write(self, slot: StateKey, tensors: Iterable[Tensor], output: Tensor) -> Tensor:
         """Takes a tensor for each of `kept`. The layer must go on with the `output` that comes back.
 
         That ties their gradients to the layer's own backward pass, when FSDP has its weights at hand.
         """
-        pairs = list(zip(self.kept, tensors, strict=True))
+        pairs = list(zip(self.write_spans, tensors, strict=True))
         if not torch.is_grad_enabled():
             for stretch, tensor in pairs:
                 self.store.setdefault(stretch, {})[slot] = CachedTensor(tensor)

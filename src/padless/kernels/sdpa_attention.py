@@ -22,13 +22,13 @@ class SegmentGroup:
 
     def __init__(self, segments: list[Segment], device: torch.device) -> None:
         self.segments, self._device = segments, device
-        self.queries = slice(segments[0].own.start, segments[-1].own.stop)
-        self.query_lengths = [len(segment.own) for segment in segments]
+        self.queries = slice(segments[0].span.start, segments[-1].span.stop)
+        self.query_lengths = [len(segment.span) for segment in segments]
         self.key_lengths = [_key_length(segment) for segment in segments]
 
     @cached_property
     def places(self) -> Tensor:
-        return torch.from_numpy(np.concatenate([s.path for s in self.segments])).to(self._device)
+        return torch.from_numpy(np.concatenate([s.positions for s in self.segments])).to(self._device)
 
 
 def group_segments(segments: list[Segment], most_keys: int, device: torch.device) -> list[SegmentGroup]:
@@ -43,7 +43,7 @@ def group_segments(segments: list[Segment], most_keys: int, device: torch.device
 
 
 def _key_length(segment: Segment) -> int:
-    return len(segment.own) + sum(map(len, segment.ancestors))
+    return len(segment.span) + sum(map(len, segment.ancestors))
 
 
 def attend_in_groups(

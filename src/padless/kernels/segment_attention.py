@@ -32,14 +32,14 @@ class SegmentAttention:
     ) -> None:
         """Layers that share keys keep them once, but a compiled block hides that two tensors are one."""
         self.carry = carry or PrefixCache()
-        self.segments = sorted((s for s in segments if s.own), key=lambda segment: segment.own.start)
+        self.segments = sorted((s for s in segments if s.span), key=lambda segment: segment.span.start)
         self.device, self.kernel = device, kernel
         self._owners = SharedKVTracker() if tracks_shared_keys else None
         self._reaches: dict[int | None, VisibleKeys] = {}  # by window
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if (window := options.window) not in self._reaches:
-            past = list(self.carry.past.values())
+            past = list(self.carry.read_spans.values())
             self._reaches[window] = VisibleKeys(self.segments, key.shape[2], past, window, self.device)
         reach = self._reaches[window]
         owner = self._owners.of(key, options) if self._owners else options.module
@@ -51,9 +51,9 @@ class SegmentAttention:
         output = self._attend(reach, query, with_past("key", key), with_past("value", value), options)
         if owner is options.module:
             # A stretch is read whole, so a window never reaches more than its end.
-            spans = [_last(span, _most_ancestors(window)) for span in self.carry.kept.values()]
+            spans = [_last(span, _most_ancestors(window)) for span in self.carry.write_spans.values()]
             for name, states in (("key", key), ("value", value)):
-                output = self.carry.keep(
+                output = self.carry.write(
                     (owner, name), [states[:, :, s.start : s.stop] for s in spans], output
                 )
         return output
@@ -97,10 +97,10 @@ class VisibleKeys:
             return range(end - count, end)
 
         self.segments = [
-            Segment(segment.own, tuple(placed(*ancestor) for ancestor in ancestors))
+            Segment(segment.span, tuple(placed(*ancestor) for ancestor in ancestors))
             for segment, ancestors in zip(segments, seen)
         ]
-        longest = max(len(s.own) + sum(map(len, s.ancestors)) for s in self.segments)
+        longest = max(len(s.span) + sum(map(len, s.ancestors)) for s in self.segments)
         self.window = window if window and window < longest else None  # one that holds every key is none
 
     @cached_property

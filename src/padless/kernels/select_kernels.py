@@ -68,7 +68,7 @@ def select_nf4_kernel(model: Any, checks: FastPathChecks, dtype: torch.dtype) ->
 def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
     """Leaves the probe's policy with the head, the attention and the recurrent kernels that pass."""
     policy, device = probe.policy, probe.device
-    head = FusedHead.of(policy.model.config.get_text_config())
+    head = FusedHead.from_config(policy.model.config.get_text_config())
     if checks.passes(CHUNKED_HEAD, probe.check_head, head) and checks.passes(
         CHUNKED_HEAD, check_head, head, device, dtype
     ):
@@ -80,7 +80,7 @@ def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> 
             policy.attention = fast
         else:
             checks.passes(PACKING, check_attention, PORTABLE, probe.layers, device, dtype)
-        if probe.states:
+        if probe.recurrent_layers:
             _choose_recurrences(probe, checks, dtype)
 
 
@@ -114,7 +114,9 @@ def _is_installed(module: str) -> bool:
 
 
 def _choose_recurrences(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
-    check = partial(check_recurrences, layers=probe.states.values(), device=probe.device, dtype=dtype)
+    check = partial(
+        check_recurrences, layers=probe.recurrent_layers.values(), device=probe.device, dtype=dtype
+    )
     if not (
         checks.passes(KERNEL_PACKAGES, _require_packages, probe, dtype)
         and checks.passes(FAST_KERNELS, check, FAST_KERNELS)
@@ -128,7 +130,7 @@ def _require_packages(probe: Probe, dtype: torch.dtype) -> None:
         return
     if dtype != torch.bfloat16:
         raise Unsupported("it needs bf16")
-    if package := missing_package(probe.states.values()):
+    if package := missing_package(probe.recurrent_layers.values()):
         raise Unsupported(f"{package} is not installed, and plain torch is much slower")
 
 

@@ -48,7 +48,7 @@ class Probe:
             )
         self.batch = Batch.of([Sequence(row[:length], 2)] for row, length in zip(tokens, (12, 9, 5)))
         self.layers: list[AttentionLayer] = []  # as `check_packing` sees them
-        self.states: dict[StateKey, RecurrentLayer] = {}  # likewise, in the order of their calls
+        self.recurrent_layers: dict[StateKey, RecurrentLayer] = {}  # likewise, in the order of their calls
 
     def agrees(self, actual: Tensor, expected: Tensor) -> bool:
         return bool((actual - expected).abs().max() <= TOLERANCE * self.logits.std(-1).mean())
@@ -97,7 +97,7 @@ class Probe:
         recording = RecordingAttention(arguments[ATTENTION_KEY], self.layers)
 
         def recording_states(slot: StateKey, recurrence: Recurrence, tokens: RecurrenceInputs) -> Tensor:
-            self.states[slot] = RecurrentLayer.of(recurrence, tokens)
+            self.recurrent_layers[slot] = RecurrentLayer.from_call(recurrence, tokens)
             return arguments[RECURRENCE_KEY].recur(slot, recurrence, tokens)
 
         recorders: dict[str, object] = {ATTENTION_KEY: recording}

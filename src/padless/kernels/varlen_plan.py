@@ -127,7 +127,7 @@ class _Prefix(NamedTuple):
 
     def queries_and_keys(self, segments: list[Segment]) -> tuple[range, Spans]:
         first, last = segments[self.readers[0]], segments[self.readers[-1]]
-        return range(first.own.start, last.own.stop), _part(first.ancestors, self.positions)
+        return range(first.span.start, last.span.stop), _part(first.ancestors, self.positions)
 
 
 def plan_varlen_calls(
@@ -140,11 +140,11 @@ def plan_varlen_calls(
     levels = [] if windowed else _long_prefixes(segments)
     read = {reader: prefix.positions.stop for prefix in chain(*levels) for reader in prefix.readers}
     rest = [
-        Segment(segment.own, _part(segment.ancestors, range(read.get(number, 0), 2**62)))
+        Segment(segment.span, _part(segment.ancestors, range(read.get(number, 0), 2**62)))
         for number, segment in enumerate(segments)
     ]
     causal = [
-        [(each.own, (*each.ancestors, each.own)) for each in group.segments]
+        [(each.span, (*each.ancestors, each.span)) for each in group.segments]
         for group in group_segments(rest, most_keys, device)
     ]
     others = [[prefix.queries_and_keys(segments) for prefix in level] for level in levels]
@@ -178,7 +178,7 @@ def _long_prefixes(segments: list[Segment]) -> list[list[_Prefix]]:
         readers, start, level = subtrees.pop()
         between = overlaps[readers[0] : readers[-1]]
         stop = min(between, default=sum(map(len, segments[readers[0]].ancestors)))
-        queries = segments[readers[-1]].own.stop - segments[readers[0]].own.start
+        queries = segments[readers[-1]].span.stop - segments[readers[0]].span.start
         if (prefix := _Prefix(readers, range(start, stop))).copies_saved >= COPIES_A_QUERY * queries:
             if level == len(levels):
                 levels.append([])

@@ -19,14 +19,14 @@ class ModelInputs:
     position_ids: Tensor  # [rows, width]
     attention_mask: Tensor | None  # [rows, width], for dense rows
     segments: list[Segment] | None  # one a sequence, for a packed row
-    readers: Tensor  # [rows, width] how many sequences have each token; 0 for pads and in a dummy
-    predictors: Tensor  # [P] flat positions whose output is needed
+    seq_counts: Tensor  # [rows, width] how many sequences have each token; 0 for pads and in a dummy
+    logit_positions: Tensor  # [P] flat positions whose output is needed
     targets: Tensor  # [P] the token that each predicts
-    prediction_of: Tensor  # [response tokens] index into P; equal responses share predictions
+    output_index: Tensor  # [response tokens] index into P; equal responses share predictions
     # Stretches that earlier passes kept, end to end after the row's own places. Each is read whole.
-    past: dict[Hashable, range] = field(default_factory=dict)
+    read_spans: dict[Hashable, range] = field(default_factory=dict)
     # Stretches of the row that later passes read. Each lies within one segment's `own`.
-    kept: dict[Hashable, range] = field(default_factory=dict)
+    write_spans: dict[Hashable, range] = field(default_factory=dict)
 
     def to(self, device: torch.device) -> "ModelInputs":
         """The host does not wait for the device, so it can lay out one pass while the last one runs."""
@@ -44,8 +44,12 @@ def restore_rows(outputs: Tensor, batch: Batch, numbers: list[int]) -> tuple[lis
     """The `[response tokens]` of these sequences, to their rows and an `[n, R]` column. Differentiable."""
     if not numbers:
         raise ValueError("An empty microbatch cannot be restored.")
-    rows = {row: index for index, row in enumerate(dict.fromkeys(batch.row_of[number] for number in numbers))}
-    spans = [(rows[batch.row_of[number]] * batch.width, batch.places[number]) for number in numbers]
+    rows = {
+        row: index for index, row in enumerate(dict.fromkeys(batch.seq_rows[number] for number in numbers))
+    }
+    spans = [
+        (rows[batch.seq_rows[number]] * batch.width, batch.response_slices[number]) for number in numbers
+    ]
     places = np.concatenate([np.arange(place.start, place.stop) + start for start, place in spans])
     if outputs.shape != places.shape:
         raise ValueError(f"Expected one output a response token, {places.shape}, not {tuple(outputs.shape)}.")
@@ -73,47 +77,47 @@ class Layout:
         """The whole batch as one microbatch."""
         if not batch.sequences:
             raise ValueError("An empty microbatch cannot be laid out.")
-        return self.inputs(Microbatch.of(batch, self.name))
+        return self.inputs(Microbatch.from_batch(batch, self.name))
 
     def inputs(self, microbatch: Microbatch) -> ModelInputs:
-        """The outputs will be those of `microbatch.predicted`, in its order."""
-        if not microbatch.parts:
+        """The outputs will be those of `microbatch.target_positions`, in its order."""
+        if not microbatch.slices:
             return self._dummy()
         paths, shape = self.arrange(microbatch)
         ids = np.full(shape[0] * shape[1], self.pad_id, dtype=np.int64)
         positions, readers, wanted = np.zeros_like(ids), np.zeros_like(ids), {}
-        for part, path in zip(microbatch.parts, paths):
+        for part, path in zip(microbatch.slices, paths):
             tokens, predicted = (
-                microbatch.batch.sequences[part.number].tokens,
-                microbatch.predicted[part.number],
+                microbatch.batch.sequences[part.seq_id].tokens,
+                microbatch.target_positions[part.seq_id],
             )
             ids[path], positions[path] = tokens[part.start : part.stop], np.arange(part.start, part.stop)
             readers[path] += 1
-            wanted[part.number] = path[predicted - 1 - part.start] << 32 | tokens[predicted]
-        in_order = np.concatenate([wanted[number] for number in microbatch.predicted])
-        predictions, prediction_of = np.unique(in_order, return_inverse=True)
+            wanted[part.seq_id] = path[predicted - 1 - part.start] << 32 | tokens[predicted]
+        in_order = np.concatenate([wanted[number] for number in microbatch.target_positions])
+        predictions, output_index = np.unique(in_order, return_inverse=True)
         inputs = ModelInputs(
             input_ids=torch.from_numpy(ids).view(shape),
             position_ids=torch.from_numpy(positions).view(shape),
             attention_mask=None,
             segments=None,
-            readers=torch.from_numpy(readers).view(shape),
-            predictors=torch.from_numpy(predictions >> 32),
+            seq_counts=torch.from_numpy(readers).view(shape),
+            logit_positions=torch.from_numpy(predictions >> 32),
             targets=torch.from_numpy(predictions & 0xFFFFFFFF),
-            prediction_of=torch.from_numpy(prediction_of),
+            output_index=torch.from_numpy(output_index),
         )
         if microbatch.layout in DENSE_LAYOUTS:
-            return replace(inputs, attention_mask=inputs.readers)
+            return replace(inputs, attention_mask=inputs.seq_counts)
         return _with_segments(inputs, microbatch)
 
     def arrange(self, microbatch: Microbatch) -> tuple[list[Positions], tuple[int, int]]:
         """Each part's flat positions, and the shape that they lie in."""
         if microbatch.layout not in DENSE_LAYOUTS:
-            return [segment.path for segment in microbatch.segments.values()], (1, microbatch.positions)
-        width = microbatch.positions // len(microbatch.parts)
+            return [segment.positions for segment in microbatch.segments.values()], (1, microbatch.num_tokens)
+        width = microbatch.num_tokens // len(microbatch.slices)
         paths = [
             row * width + (width - part.stop if self.pad_left else 0) + np.arange(part.stop)
-            for row, part in enumerate(microbatch.parts)
+            for row, part in enumerate(microbatch.slices)
         ]
         return paths, (len(paths), width)
 
@@ -121,19 +125,21 @@ class Layout:
         """Keeps a rank that has run out of work in step with its peers."""
         tokens = np.full(DUMMY_TOKENS, self.pad_id, dtype=np.int32)
         inputs = self(Batch.of([[Sequence(tokens, prompt_length=1)]]))
-        return replace(inputs, readers=torch.zeros_like(inputs.readers))
+        return replace(inputs, seq_counts=torch.zeros_like(inputs.seq_counts))
 
 
 def _with_segments(inputs: ModelInputs, microbatch: Microbatch) -> ModelInputs:
     past: dict[Hashable, range] = {}
-    segments, end = {}, microbatch.positions
-    for part, (own, ancestors) in zip(microbatch.parts, microbatch.segments.values()):
-        stretches = [(held, span) for held in part.earlier for span in held.stretches[part.number]]
+    segments, end = {}, microbatch.num_tokens
+    for part, (own, ancestors) in zip(microbatch.slices, microbatch.segments.values()):
+        stretches = [(held, span) for held in part.prefixes for span in held.cached_spans[part.seq_id]]
         for stretch in stretches:
             if stretch not in past:
                 past[stretch] = range(end, end := end + len(stretch[1]))
-        segments[part.number] = Segment(own, (*map(past.__getitem__, stretches), *ancestors))
+        segments[part.seq_id] = Segment(own, (*map(past.__getitem__, stretches), *ancestors))
     kept: dict[Hashable, range] = {
-        (microbatch, span): span for spans in microbatch.stretches.values() for span in spans
+        (microbatch, span): span for spans in microbatch.cached_spans.values() for span in spans
     }
-    return replace(inputs, segments=[segments[n] for n in sorted(segments)], past=past, kept=kept)
+    return replace(
+        inputs, segments=[segments[n] for n in sorted(segments)], read_spans=past, write_spans=kept
+    )

@@ -30,7 +30,7 @@ class PlanLimits:
         return str(self.size) if self.size else f"up to {self.max_tokens:,} positions"
 
     @property
-    def cuts_sequences(self) -> bool:
+    def splits_sequences(self) -> bool:
         return self.across_passes and not self.size and self.layout not in DENSE_LAYOUTS
 
     @property

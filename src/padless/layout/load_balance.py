@@ -110,7 +110,7 @@ def spreads(limits: PlanLimits, batch: Batch, units: Units) -> Iterator[list[Uni
     if limits.layout == "shared_prefix":
         examples: dict[int, Units] = {}
         for unit in units:
-            examples.setdefault(batch.groups[batch.row_of[unit[0]]], []).append(unit)
+            examples.setdefault(batch.groups[batch.seq_rows[unit[0]]], []).append(unit)
         share = prices.of(_numbers(units)) / limits.ranks
         groups = [
             related if len(related) > 1 else [[unit] for unit in related[0]]
@@ -140,12 +140,12 @@ class _Prices:
     def stem(self, numbers: SeqIds) -> float:
         """Of the start that they all share."""
         parts = full_slices(self.batch, numbers, self.limits.layout)
-        return self.limits.cost([(0, min((part.own for part in parts[1:]), default=0))])
+        return self.limits.cost([(0, min((part.new_start for part in parts[1:]), default=0))])
 
 
 def _related(prices: _Prices, examples: list[Units], everywhere: float, share: float) -> list[list[Units]]:
     """Runs of examples with a long common start, such as questions on one document, up to a rank's share."""
-    place = PrefixTrie.of(prices.batch).place
+    place = PrefixTrie.for_batch(prices.batch).place
     runs: list[list[Units]] = []
     total = 0.0
     for example in sorted(examples, key=lambda units: place[units[0][0]]):

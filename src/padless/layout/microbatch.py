@@ -25,11 +25,11 @@ SeqIds = list[int]  # places in `Batch.sequences`
 class SequenceSlice(NamedTuple):
     """A sequence's tokens from `start` to `stop`. Up to `own` it shares them with the part before it."""
 
-    number: int
+    seq_id: int
     start: int
-    own: int
+    new_start: int
     stop: int
-    earlier: tuple[Microbatch, ...] = ()  # that hold its tokens before `start`
+    prefixes: tuple[Microbatch, ...] = ()  # that hold its tokens before `start`
 
 
 @dataclass(eq=False, repr=False)
@@ -38,40 +38,40 @@ class Microbatch:
 
     batch: Batch
     layout: str
-    parts: list[SequenceSlice]  # in the row's order; a dummy has none
+    slices: list[SequenceSlice]  # in the row's order; a dummy has none
     # The sequences whose loss is taken here, in order, each with the held microbatches that have the rest.
-    ends: dict[int, tuple[Microbatch, ...]] = field(default_factory=dict)
+    loss_seqs: dict[int, tuple[Microbatch, ...]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, batch: Batch, layout: str) -> Microbatch:
+    def from_batch(cls, batch: Batch, layout: str) -> Microbatch:
         """The whole batch in one pass."""
         numbers = range(len(batch.sequences))
         return cls(batch, layout, full_slices(batch, numbers, layout), dict.fromkeys(numbers, ()))
 
     @property
-    def is_held(self) -> bool:
-        return bool(self.parts) and not self.ends
+    def is_prefix(self) -> bool:
+        return bool(self.slices) and not self.loss_seqs
 
     @property
     def spans(self) -> list[tuple[int, int]]:
         """The positions that are computed for each part, padding included."""
-        if self.layout not in DENSE_LAYOUTS or not self.parts:
-            return [(part.own, part.stop) for part in self.parts]
-        width = self.batch.longest if self.layout == "global" else max(part.stop for part in self.parts)
-        return [(0, width)] * len(self.parts)
+        if self.layout not in DENSE_LAYOUTS or not self.slices:
+            return [(part.new_start, part.stop) for part in self.slices]
+        width = self.batch.longest if self.layout == "global" else max(part.stop for part in self.slices)
+        return [(0, width)] * len(self.slices)
 
     @property
-    def positions(self) -> int:
+    def num_tokens(self) -> int:
         """How many the model is fed."""
-        return sum(stop - start for start, stop in self.spans) if self.parts else DUMMY_TOKENS
+        return sum(stop - start for start, stop in self.spans) if self.slices else DUMMY_TOKENS
 
     @cached_property
-    def predicted(self) -> dict[int, Positions]:
+    def target_positions(self) -> dict[int, Positions]:
         """For each sequence, in order, the positions of the response tokens that its part predicts."""
         predicted = {}
-        for part in sorted(self.parts, key=lambda part: part.number):
-            spans = self.batch.sequences[part.number].spans
-            predicted[part.number] = np.concatenate(
+        for part in sorted(self.slices, key=lambda part: part.seq_id):
+            spans = self.batch.sequences[part.seq_id].spans
+            predicted[part.seq_id] = np.concatenate(
                 [np.arange(max(span.start, part.start + 1), min(span.stop, part.stop + 1)) for span in spans]
             )
         return predicted
@@ -80,23 +80,23 @@ class Microbatch:
     def segments(self) -> dict[int, Segment]:
         """Where each part lies in a packed row. Its ancestors in earlier passes are left out."""
         segments, before = {}, Segment(range(0), ())
-        for part in self.parts:
-            ancestors, missing = [], part.own - part.start
-            for span in (*before.ancestors, before.own):
+        for part in self.slices:
+            ancestors, missing = [], part.new_start - part.start
+            for span in (*before.ancestors, before.span):
                 if taken := span[:missing]:
                     ancestors.append(taken)
                     missing -= len(taken)
-            own = range(before.own.stop, before.own.stop + part.stop - part.own)
-            segments[part.number] = before = Segment(own, tuple(ancestors))
+            own = range(before.span.stop, before.span.stop + part.stop - part.new_start)
+            segments[part.seq_id] = before = Segment(own, tuple(ancestors))
         return segments
 
     @cached_property
-    def stretches(self) -> dict[int, list[range]]:
+    def cached_spans(self) -> dict[int, list[range]]:
         """The places of each sequence that goes on in a later pass, cut wherever one of them turns off."""
         paths = {
-            part.number: [span for span in (*segment.ancestors, segment.own) if span]
-            for part, segment in zip(self.parts, self.segments.values())
-            if part.stop < len(self.batch.sequences[part.number].tokens)
+            part.seq_id: [span for span in (*segment.ancestors, segment.span) if span]
+            for part, segment in zip(self.slices, self.segments.values())
+            if part.stop < len(self.batch.sequences[part.seq_id].tokens)
         }
         cuts = sorted({end for path in paths.values() for span in path for end in (span.start, span.stop)})
         return {
@@ -110,12 +110,14 @@ class Microbatch:
 
 
 def full_slices(batch: Batch, numbers: Iterable[int], layout: str) -> list[SequenceSlice]:
-    walk = PrefixTrie.of(batch).walk(numbers) if layout == "shared_prefix" else ((n, 0) for n in numbers)
+    walk = (
+        PrefixTrie.for_batch(batch).walk(numbers) if layout == "shared_prefix" else ((n, 0) for n in numbers)
+    )
     return [SequenceSlice(number, 0, shared, len(batch.sequences[number].tokens)) for number, shared in walk]
 
 
 def count_new_tokens(parts: list[SequenceSlice]) -> int:
-    return sum(part.stop - part.own for part in parts)
+    return sum(part.stop - part.new_start for part in parts)
 
 
 Positions = NDArray[np.int64]
@@ -127,10 +129,10 @@ class Segment(NamedTuple):
     An ancestor that an earlier pass computed has places past the row's end: see `Inputs.past`.
     """
 
-    own: range
+    span: range
     ancestors: tuple[range, ...]
 
     @property
-    def path(self) -> Positions:
+    def positions(self) -> Positions:
         """Where in the row each token of the whole sequence sits."""
-        return np.concatenate([np.arange(span.start, span.stop) for span in (*self.ancestors, self.own)])
+        return np.concatenate([np.arange(span.start, span.stop) for span in (*self.ancestors, self.span)])

@@ -50,7 +50,7 @@ class Packer:
         if self.limits.sort and self._shares:
             # Here neighbours should share a start; like lengths would save nothing.
             units = self._in_trie_order(units)
-            if self.limits.cuts_sequences:  # in any other order, all that is held might be kept at once
+            if self.limits.splits_sequences:  # in any other order, all that is held might be kept at once
                 self.holding.hold_common_starts(units)
         elif self.limits.sort:
             units = sorted(units, key=lambda unit: -max(len(self.batch.sequences[n].tokens) for n in unit))
@@ -80,23 +80,23 @@ class Packer:
         rank read: regrouping those would keep several such prefixes in memory at once.
         """
         budget, whole = self.limits.max_tokens or 0, set(chain.from_iterable(self._whole))
-        reads = {held for each in self.microbatches for held in each.ends.values()}
+        reads = {held for each in self.microbatches for held in each.loss_seqs.values()}
         common = min(reads, key=len, default=())
         if any(held[: len(common)] != common for held in reads):
             common = ()
         pinned, loose = [], set[int]()
         for each in self.microbatches:
-            if each.positions <= budget and all(
-                n in whole and held == common for n, held in each.ends.items()
+            if each.num_tokens <= budget and all(
+                n in whole and held == common for n, held in each.loss_seqs.items()
             ):
-                loose.update(each.ends)
+                loose.update(each.loss_seqs)
             else:
                 pinned.append(each)
         return pinned, self._sized(self._in_trie_order([unit for unit in self._whole if unit[0] in loose]))
 
     def _in_trie_order(self, units: list[SeqIds]) -> list[SeqIds]:
         # An episode's last sequence has the history that its others start with.
-        place = PrefixTrie.of(self.batch).place
+        place = PrefixTrie.for_batch(self.batch).place
         return sorted(units, key=lambda unit: place[unit[-1]])
 
     def _sized(self, units: list[SeqIds]) -> list[Unit]:
@@ -105,14 +105,14 @@ class Packer:
         def size(spans: list[tuple[int, int]]) -> Size:
             return Size(sum(stop - start for start, stop in spans), round(self.limits.cost(spans)))
 
-        prefixes, numbers = PrefixTrie.of(self.batch), list(chain.from_iterable(units))
+        prefixes, numbers = PrefixTrie.for_batch(self.batch), list(chain.from_iterable(units))
         shares = self._shares and not self._is_better_apart(numbers, self.holding.rest(numbers))
         sized: list[Unit] = []
         for unit in units:
             start = self.holding.held_tokens(unit[-1])
             own = self.holding.rest(unit) if shares else full_slices(self.batch, unit, "packed")
             common = prefixes.common(sized[-1].numbers[-1], unit[-1]) if sized and shares else 0
-            spans = [(part.own, part.stop) for part in own]
+            spans = [(part.new_start, part.stop) for part in own]
             sized.append(Unit(unit, size(spans), size([(start, max(start, common))])))
         return sized
 
@@ -120,7 +120,7 @@ class Packer:
         return self.limits.gain(parts) < 0 and not any(map(self.holding.earlier, numbers))
 
     def _overflows(self, unit: SeqIds) -> bool:
-        if not self.limits.cuts_sequences and (self.batch.paired or len(unit) == 1):
+        if not self.limits.splits_sequences and (self.batch.paired or len(unit) == 1):
             return False  # it runs alone
         return not self._fits(unit)
 
@@ -128,11 +128,11 @@ class Packer:
         if self.limits.size:
             return len(numbers) <= self.limits.size
         row = Microbatch(self.batch, self.limits.layout, self.holding.rest(numbers))
-        return not row.parts or row.positions <= (self.limits.max_tokens or 0)
+        return not row.slices or row.num_tokens <= (self.limits.max_tokens or 0)
 
     def _in_pieces(self, unit: SeqIds) -> Microbatch:
         """A loss takes whole units, so all but the last piece is held."""
-        if self.limits.cuts_sequences:
+        if self.limits.splits_sequences:
             last = self.holding.cut(self.holding.rest(unit), hold_last=False)
         else:
             *others, last = map(self._microbatch, self._fill([[number] for number in unit]))
@@ -141,7 +141,7 @@ class Packer:
         return self._ending(last, unit)
 
     def _ending(self, microbatch: Microbatch, numbers: SeqIds) -> Microbatch:
-        microbatch.ends = {number: self.holding.earlier(number) for number in sorted(numbers)}
+        microbatch.loss_seqs = {number: self.holding.earlier(number) for number in sorted(numbers)}
         return microbatch
 
     def _microbatch(self, numbers: SeqIds) -> Microbatch:
@@ -157,7 +157,7 @@ class Packer:
         if not self._shares or self.limits.size:
             yield from units
             return
-        prefixes = PrefixTrie.of(self.batch)
+        prefixes = PrefixTrie.for_batch(self.batch)
         overlaps = [prefixes.common(a[-1], b[-1]) for a, b in pairwise(units)]
         # In the trie's order each unit adds at least so many tokens, which rules most subtrees out at once.
         added = (

@@ -23,13 +23,13 @@ class PaddingStats:
     mean_rank: float = 0.0
 
     @classmethod
-    def of(cls, plan: Plan, counts_routing: bool = False) -> "PaddingStats":
+    def from_plan(cls, plan: Plan, counts_routing: bool = False) -> "PaddingStats":
         """With `counts_routing`, an update of several passes starts with a forward pass over everything."""
         planner, lengths = plan.planner, [len(sequence.tokens) for sequence in plan.batch.sequences]
-        planned, computed = sum(lengths[number] for number in plan.numbers), _computed(plan)
-        passes = [each for share in plan.passes for each in share if each.microbatch.parts]
+        planned, computed = sum(lengths[number] for number in plan.seq_ids), _computed(plan)
+        passes = [each for share in plan.passes for each in share if each.microbatch.slices]
         if counts_routing and not plan.is_one_pass:
-            passes += [each for share in plan.scoring for each in share if each.microbatch.parts]
+            passes += [each for share in plan.scoring for each in share if each.microbatch.slices]
         loads = [
             sum(
                 planner.cost(each.microbatch.spans) * (1 if each.backward else FORWARD_COST) for each in share
@@ -39,10 +39,10 @@ class PaddingStats:
         return cls(
             real=sum(lengths),
             distinct=planned
-            - sum(common for _, common in PrefixTrie.of(plan.batch).walk(plan.numbers, least=0)),
+            - sum(common for _, common in PrefixTrie.for_batch(plan.batch).walk(plan.seq_ids, least=0)),
             computed=computed,
-            repeated=sum(each.microbatch.positions for each in passes if not each.backward),
-            pad=computed - sum(count_new_tokens(each.microbatch.parts) for each in passes if each.backward),
+            repeated=sum(each.microbatch.num_tokens for each in passes if not each.backward),
+            pad=computed - sum(count_new_tokens(each.microbatch.slices) for each in passes if each.backward),
             skipped=sum(lengths) - planned,
             computed_by_global=_computed_by_global(plan),
             busiest_rank=max(loads),
@@ -53,7 +53,7 @@ class PaddingStats:
         return PaddingStats(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
 
     @property
-    def distance(self) -> float:
+    def work_per_token(self) -> float:
         return work_per_distinct_token(self.computed, self.repeated, self.distinct)
 
     def metrics(self) -> dict[str, float]:
@@ -79,10 +79,10 @@ def work_per_distinct_token(computed: float, repeated: float, distinct: float) -
 
 
 def _computed(plan: Plan) -> int:
-    return sum(each.microbatch.positions for share in plan.passes for each in share if each.backward)
+    return sum(each.microbatch.num_tokens for share in plan.passes for each in share if each.backward)
 
 
 def _computed_by_global(plan: Plan) -> int:
     if plan.planner.ranks == 1:  # no dummies, so the cut does not matter
-        return len(plan.numbers) * plan.batch.longest
+        return len(plan.seq_ids) * plan.batch.longest
     return _computed(plan.planner.with_layout("global").plan(plan.batch, plan.rows))

@@ -60,8 +60,8 @@ def _most_held(passes: list[list[Pass]]) -> int:
     for own in passes:
         held = 0
         for microbatch, backward, _ in own:
-            if microbatch.is_held:
-                held += -microbatch.positions if backward else microbatch.positions
+            if microbatch.is_prefix:
+                held += -microbatch.num_tokens if backward else microbatch.num_tokens
                 most = max(most, held)
     return most
 

@@ -17,7 +17,7 @@ def scoring_passes(microbatches: list[Microbatch], all_held: list[Microbatch]) -
     """Each held microbatch runs before its first reader. In `all_held` it follows those that it reads."""
     order = {held: index for index, held in enumerate(all_held)}
     needs = [
-        sorted(set(chain.from_iterable(microbatch.ends.values())), key=order.__getitem__)
+        sorted(set(chain.from_iterable(microbatch.loss_seqs.values())), key=order.__getitem__)
         for microbatch in microbatches
     ]
     last_reader = {held: index for index, needed in enumerate(needs) for held in needed}
@@ -33,7 +33,7 @@ def training_passes(scoring: list[Pass]) -> list[Pass]:
     """And again after its last, when all its gradients are in."""
     passes = []
     for microbatch, _, frees in scoring:
-        passes.append(Pass(microbatch, backward=not microbatch.is_held))
+        passes.append(Pass(microbatch, backward=not microbatch.is_prefix))
         passes += [Pass(held, backward=True, frees=(held,)) for held in reversed(frees)]
     return passes
 

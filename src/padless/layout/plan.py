@@ -30,7 +30,7 @@ class Plan:
     ) -> None:
         """`units` are each rank's, if that is settled already."""
         self.planner, self.batch, self.rows = planner, batch, rows
-        self.numbers = [number for row in rows for number in batch.numbers[row]]
+        self.seq_ids = [number for row in rows for number in batch.seq_ids[row]]
         self._dummy = Microbatch(batch, planner.layout, [])
         choices = repeat(units) if units else spreads(planner, batch, self._units())
         self._by_rank = next(choices)
@@ -39,7 +39,7 @@ class Plan:
         if is_levelled(planner):
             self._level(next(choices), fillings)
 
-    def under(self, planner: Planner) -> Plan:
+    def for_planner(self, planner: Planner) -> Plan:
         """For another model, with every sequence on the same rank."""
         return self if planner == self.planner else Plan(planner, self.batch, self.rows, self._by_rank)
 
@@ -75,5 +75,5 @@ class Plan:
         """The sequences of each row or pair, which a loss takes together."""
         units: dict[int, SeqIds] = {}
         for row in self.rows:
-            units.setdefault(row // 2 if self.batch.paired else row, []).extend(self.batch.numbers[row])
+            units.setdefault(row // 2 if self.batch.paired else row, []).extend(self.batch.seq_ids[row])
         return list(filter(None, units.values()))

@@ -38,8 +38,8 @@ def trunk_of(
     each. Their first `start` tokens are held already, and `tokens` are left to compute for these units.
     The trunk ends at its first fork if more than `long_stem` tokens lead to that.
     """
-    overlaps = np.array([part.own for part in parts])  # with the sequence before
-    added = np.cumsum([0, *(part.stop - part.own for part in parts)])
+    overlaps = np.array([part.new_start for part in parts])  # with the sequence before
+    added = np.cumsum([0, *(part.stop - part.new_start for part in parts)])
     unit_of = np.array(units)
     forks, first, last, readers = list[Fork](), 0, len(parts), len(set(units))
     while True:
@@ -87,7 +87,9 @@ class PrefixPlanner:
             if start < len(self.batch.sequences[number].tokens):
                 by_source.setdefault((start, earlier[-1:]), []).append(number)
         return [
-            SequenceSlice(part.number, start, max(start, part.own), part.stop, self.earlier(part.number))
+            SequenceSlice(
+                part.seq_id, start, max(start, part.new_start), part.stop, self.earlier(part.seq_id)
+            )
             for (start, _), readers in by_source.items()
             for part in full_slices(self.batch, readers, self.limits.layout)
         ]
@@ -97,7 +99,7 @@ class PrefixPlanner:
 
         A whole trunk is held at once, in full passes, and each sequence reads it up to its own branch.
         """
-        prefixes, budget = PrefixTrie.of(self.batch), self.limits.max_tokens
+        prefixes, budget = PrefixTrie.for_batch(self.batch), self.limits.max_tokens
         assert budget
         unit_of = {number: index for index, unit in enumerate(units) for number in unit}
         subtrees = [(sorted(unit_of, key=prefixes.place.__getitem__), 0)]
@@ -132,7 +134,7 @@ class PrefixPlanner:
                 stops = [max(start, min(depth, stop)) for branch, depth in branches for _ in branch]
                 self.cut(
                     [
-                        SequenceSlice(part.number, start, min(max(start, part.own), end), end, earlier)
+                        SequenceSlice(part.seq_id, start, min(max(start, part.new_start), end), end, earlier)
                         for part, end in zip(whole, stops, strict=True)
                     ]
                 )
@@ -146,7 +148,7 @@ class PrefixPlanner:
 
     def _may_copy(self, parts: list[SequenceSlice]) -> bool:
         """On a GPU, reading anything that is held brings the copies of sharing with it."""
-        return bool(parts[0].earlier) or self.limits.gain(parts) >= 0
+        return bool(parts[0].prefixes) or self.limits.gain(parts) >= 0
 
     def cut(self, row: list[SequenceSlice], hold_last: bool = True) -> Microbatch:
         """Holds a row in microbatches within the budget, and gives the last, which is the full one."""
@@ -156,25 +158,25 @@ class PrefixPlanner:
         # Parts that read the same microbatches share one tuple of them, since a trunk can have thousands.
         extended: dict[tuple[int, int], tuple[Microbatch, ...]] = {}
         for part, pieces in zip(row, _pieces(row, ends)):
-            earlier = part.earlier
+            earlier = part.prefixes
             for index, span in pieces.items():
-                own = min(max(part.own, span.start), span.stop)
-                microbatches[index].parts.append(
-                    SequenceSlice(part.number, span.start, own, span.stop, earlier)
+                own = min(max(part.new_start, span.start), span.stop)
+                microbatches[index].slices.append(
+                    SequenceSlice(part.seq_id, span.start, own, span.stop, earlier)
                 )
                 if hold_last or index < len(ends) - 1:
                     if (key := (id(earlier), index)) not in extended:
                         extended[key] = (*earlier, microbatches[index])
                     earlier = extended[key]
-                    self._held[part.number] = span.stop, earlier
+                    self._held[part.seq_id] = span.stop, earlier
         self.microbatches += microbatches if hold_last else microbatches[:-1]
         return microbatches[-1]
 
     def hold_whole(self, microbatch: Microbatch) -> None:
         """For its outputs alone, which a later microbatch's loss needs."""
         self.microbatches.append(microbatch)
-        for part in microbatch.parts:
-            self._held[part.number] = part.stop, (microbatch,)
+        for part in microbatch.slices:
+            self._held[part.seq_id] = part.stop, (microbatch,)
 
 
 def _pieces(row: list[SequenceSlice], ends: range) -> Iterator[dict[int, range]]:
@@ -182,11 +184,11 @@ def _pieces(row: list[SequenceSlice], ends: range) -> Iterator[dict[int, range]]
     place, pieces = 0, dict[int, range]()
     for part in row:
         pieces = {  # those that it shares with the part before
-            index: range(span.start, min(span.stop, part.own))
+            index: range(span.start, min(span.stop, part.new_start))
             for index, span in pieces.items()
-            if part.start <= span.start < part.own
+            if part.start <= span.start < part.new_start
         }
-        position = part.own
+        position = part.new_start
         while position < part.stop:
             index = bisect_right(ends, place)
             count = min(ends[index] - place, part.stop - position)

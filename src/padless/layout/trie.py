@@ -25,7 +25,7 @@ class PrefixTrie:
         self._overlaps = [_overlap(sequences[a], sequences[b]) for a, b in pairwise(order)]
 
     @classmethod
-    def of(cls, batch: Batch) -> "PrefixTrie":
+    def for_batch(cls, batch: Batch) -> "PrefixTrie":
         if batch not in _KNOWN:
             _KNOWN[batch] = cls([sequence.tokens for sequence in batch.sequences])
         return _KNOWN[batch]

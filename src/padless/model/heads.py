@@ -63,7 +63,7 @@ class Scorer(nn.Module):
             compiled = CompiledPass(self.compiler.block_forward, torch.is_grad_enabled())
         with set_context_var(compiled_pass, compiled):
             outputs = self.outputs(self.arguments_for(inputs, store), inputs, *readout)
-        return outputs.index_select(0, inputs.prediction_of)
+        return outputs.index_select(0, inputs.output_index)
 
     def outputs(
         self, arguments: dict[str, Any], inputs: ModelInputs
@@ -89,7 +89,7 @@ class Scorer(nn.Module):
     def arguments_for(self, inputs: ModelInputs, store: PrefixStore | None = None) -> dict[str, Any]:
         if inputs.segments:
             device, store = inputs.input_ids.device, PrefixStore() if store is None else store
-            carry = PrefixCache(inputs.past, inputs.kept, store)
+            carry = PrefixCache(inputs.read_spans, inputs.write_spans, store)
             attend = SegmentAttention(inputs.segments, device, self.attention, carry, not self.is_compiled)
             recur = SegmentRecurrence(inputs.segments, device, carry)
             return self.arguments(inputs.input_ids, inputs.position_ids, attend, recur)
@@ -119,8 +119,8 @@ class Policy(Scorer):
         self, arguments: dict[str, Any], inputs: ModelInputs, readout: OutputFn | None = None
     ) -> Tensor:
         if readout:
-            return readout(self, arguments, inputs.predictors)
-        return self.measured(arguments, inputs.predictors, make_logprob_fn(inputs.targets))
+            return readout(self, arguments, inputs.logit_positions)
+        return self.measured(arguments, inputs.logit_positions, make_logprob_fn(inputs.targets))
 
     def logits(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # fp32 [P, vocabulary]
         if self.head:
@@ -133,9 +133,9 @@ class Policy(Scorer):
         if not self.head:
             return UnfusedReduction.apply(self.logits(arguments, places) / self.temperature, measure)
         linear, hidden = self.model.get_output_embeddings(), self.hidden(arguments, places)
-        kernel = self.compiler.measure if self.compiler and self.is_compiled else None
+        kernel = self.compiler.reduce_logits if self.compiler and self.is_compiled else None
         run = partial(
-            self.head.measured, linear, measure=measure, temperature=self.temperature, kernel=kernel
+            self.head.reduce, linear, logits_fn=measure, temperature=self.temperature, kernel=kernel
         )
         return getattr(linear, WITH_WEIGHTS)(run, hidden) if hasattr(linear, WITH_WEIGHTS) else run(hidden)
 
@@ -149,7 +149,7 @@ class Critic(Scorer):
         self.value_bias = nn.Parameter(torch.zeros(1))
 
     def outputs(self, arguments: dict[str, Any], inputs: ModelInputs) -> Tensor:
-        hidden = self.hidden(arguments, inputs.predictors).float()
+        hidden = self.hidden(arguments, inputs.logit_positions).float()
         return F.linear(hidden, self.value_weight.float(), self.value_bias.float())[:, 0]
 
 
@@ -157,5 +157,5 @@ class RewardModel(Scorer):
     """A sequence classifier's score of what comes before each response token."""
 
     def outputs(self, arguments: dict[str, Any], inputs: ModelInputs) -> Tensor:
-        hidden = self.hidden(arguments, inputs.predictors).float()
+        hidden = self.hidden(arguments, inputs.logit_positions).float()
         return F.linear(hidden, self.model.score.weight.float())[:, 0]

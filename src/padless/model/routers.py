@@ -112,7 +112,7 @@ class RouterLoss:
         return (readers * probabilities * (self._slope - mean_slope)).to(logits.dtype)
 
     def _before_pass(self, _: Any, arguments: tuple[ModelInputs, ...]) -> None:
-        self._readers = arguments[0].readers.reshape(-1, 1).float()
+        self._readers = arguments[0].seq_counts.reshape(-1, 1).float()
 
     def _after_pass(self, _: Any, __: Any, outputs: Tensor | None) -> None:
         self._readers = None

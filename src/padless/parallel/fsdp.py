@@ -49,7 +49,7 @@ class ReplicatedModel(Generic[S]):
 
     sharded = False
     loss_scale = 1
-    changes = 0  # calls of `refresh`, by which an engine knows that its copy is old
+    refresh_count = 0  # calls of `refresh`, by which an engine knows that its copy is old
 
     def __init__(self, module: S, ranks: Ranks, dtype: torch.dtype) -> None:
         self.module, self.ranks, self.dtype = module, ranks, dtype
@@ -78,7 +78,7 @@ class ReplicatedModel(Generic[S]):
     @torch.no_grad()
     def refresh(self) -> None:
         """Call when the masters have changed: the one cast of an update."""
-        self.changes += 1
+        self.refresh_count += 1
         if self.dtype != torch.float32:
             parameters = dict(self.module.named_parameters())
             if self.masters:
@@ -88,11 +88,11 @@ class ReplicatedModel(Generic[S]):
         """Nothing is gathered."""
 
     @contextmanager
-    def whole(self) -> Iterator[S]:
+    def unsharded(self) -> Iterator[S]:
         yield self.module
 
     @contextmanager
-    def for_trial(self, ballast: int) -> Iterator[S]:
+    def for_memory_trial(self, ballast: int) -> Iterator[S]:
         """The model, with `ballast` bytes held beside it. Its gradients are dropped afterwards."""
         try:
             held = torch.empty(ballast, dtype=torch.uint8, device=self.ranks.device)
@@ -125,7 +125,7 @@ class ShardedModel(Generic[S]):
     """
 
     sharded = True
-    changes = 0
+    refresh_count = 0
 
     def __init__(
         self, module: S, ranks: Ranks, dtype: torch.dtype, cpu_offload: bool, shard_size: int | None = None
@@ -180,7 +180,7 @@ class ShardedModel(Generic[S]):
 
     def refresh(self) -> None:
         """The next forward pass gathers and casts the masters anew."""
-        self.changes += 1
+        self.refresh_count += 1
 
     def release(self) -> None:
         """Drop the weights that are still gathered, which the optimizer's step would leave stale."""
@@ -189,7 +189,7 @@ class ShardedModel(Generic[S]):
                 part.reshard()
 
     @contextmanager
-    def whole(self) -> Iterator[S]:
+    def unsharded(self) -> Iterator[S]:
         """A plain copy in the compute precision, so that ranks can generate without waiting on each other."""
         self.ranks.barrier()  # a shard group would not wait as long for a late rank
         shards = dict(self.module.named_parameters())
@@ -199,7 +199,7 @@ class ShardedModel(Generic[S]):
             yield model
 
     @contextmanager
-    def for_trial(self, ballast: int) -> Iterator[S]:
+    def for_memory_trial(self, ballast: int) -> Iterator[S]:
         """A stand-in with the same activations and no collectives. All its weights overlap in the ballast."""
         size = max(ballast // self.dtype.itemsize, *(p.numel() for p in self._skeleton.parameters()))
         zeros = torch.zeros(size, dtype=self.dtype, device=self.ranks.device)

@@ -21,7 +21,7 @@ MOST_ROWS = 64  # more would be too small to see
 
 
 def build_layout_picture(batch: Batch, planner: Planner) -> LayoutPicture:
-    batch = batch.select(range(batch.row_of[MOST_ROWS] or 1)) if len(batch.sequences) > MOST_ROWS else batch
+    batch = batch.select(range(batch.seq_rows[MOST_ROWS] or 1)) if len(batch.sequences) > MOST_ROWS else batch
     plans = {name: replace(planner, layout=name, ranks=1).plan(batch) for name in LAYOUTS}
     return {name: [_microbatch(each.microbatch) for each in plan.scoring[0]] for name, plan in plans.items()}
 
@@ -29,10 +29,10 @@ def build_layout_picture(batch: Batch, planner: Planner) -> LayoutPicture:
 def _microbatch(microbatch: Microbatch) -> list[list[list[str | int]]]:
     paths, shape = Layout(microbatch.layout).arrange(microbatch)
     kinds = np.zeros(shape[0] * shape[1], dtype=int)
-    for part, path in zip(microbatch.parts, paths):
-        sequence = microbatch.batch.sequences[part.number]
+    for part, path in zip(microbatch.slices, paths):
+        sequence = microbatch.batch.sequences[part.seq_id]
         own = np.full(len(sequence.tokens), KINDS.index("prompt"))
-        own[sequence.response_places] = KINDS.index("response")
+        own[sequence.response_positions] = KINDS.index("response")
         kinds[path] = np.where(kinds[path], KINDS.index("shared"), own[part.start : part.stop])
     return [[[KINDS[kind], len(list(run))] for kind, run in groupby(row)] for row in kinds.reshape(shape)]
 

@@ -33,7 +33,7 @@ def autotune_microbatches(job: Job, trained: list[Learner], gpu: GpuMemory) -> P
     largest_fitting = partial(_largest_fitting, job, trained, gpu, 0 if given else int(HEADROOM * gpu.total))
 
     planner = largest_fitting(wanted)
-    if wanted.cuts_sequences and (not planner or (given and planner != wanted)):
+    if wanted.splits_sequences and (not planner or (given and planner != wanted)):
         # Under gradient checkpointing, kept keys and their gradients can outweigh the activations saved.
         uncut = replace(wanted, across_passes=False)
         if (other := largest_fitting(uncut)) == uncut or not planner:
@@ -58,10 +58,10 @@ def _largest_fitting(
     rows *= job.max_turns or 1  # an episode may have a sequence for each turn
     while True:
         batches = list(fullest_microbatches(planner, longest, rows, unit))
-        passes = [Pass(Microbatch.of(batch, planner.layout), backward=True) for batch in batches]
+        passes = [Pass(Microbatch.from_batch(batch, planner.layout), backward=True) for batch in batches]
         smaller = _smaller(planner, batches[0], unit * longest)
         ballast = headroom if smaller else 0
-        if planner.cuts_sequences and (budget := planner.max_tokens):
+        if planner.splits_sequences and (budget := planner.max_tokens):
             # The trial cuts one sequence, and ballast stands in for all else that may be kept beside it.
             passes += _longest_cut(replace(planner, ranks=1), budget, longest, rows)
             ballast += gpu.footprint.kept_bytes(budget, but_for=longest)
@@ -75,7 +75,7 @@ def _largest_fitting(
 def fullest_microbatches(planner: Planner, longest: int, most_rows: int, unit: int) -> Iterator[Batch]:
     """The one with most positions, and then the one that asks most of the layout's attention."""
     budget = planner.max_tokens or (planner.size or 1) * unit * longest
-    if planner.cuts_sequences:
+    if planner.splits_sequences:
         most_rows, longest, unit = most_rows * math.ceil(longest / budget), min(longest, budget), 1
     positions = min(max(budget, unit * longest), most_rows * longest)
     rows = math.ceil(positions / longest)
@@ -107,7 +107,7 @@ def _batch(rows: int, length: int, shared: int) -> Batch:
 
 def _smaller(planner: Planner, full: Batch, least: int) -> Planner | None:
     """None if the microbatch is as small as it can be. `least` is the longest sequence or pair."""
-    least = min(least, TOKEN_BUDGET_STEP) if planner.cuts_sequences else least
+    least = min(least, TOKEN_BUDGET_STEP) if planner.splits_sequences else least
     if (positions := len(full) * full.longest) <= least:
         return None
     if planner.size:
@@ -120,9 +120,9 @@ def _fits(learner: Learner, passes: list[Pass], gpu: GpuMemory, ballast: int) ->
     weights, device = learner.weights, learner.weights.ranks.device
     ballast += gpu.footprint.in_an_update if weights.sharded else gpu.footprint.for_teaching
     try:
-        with weights.for_trial(ballast) as model:
+        with weights.for_memory_trial(ballast) as model:
             # The dummy goes first, so that the others run with the gradients in memory.
-            dummy = Pass(replace(passes[0].microbatch, parts=[], ends={}), backward=True)
+            dummy = Pass(replace(passes[0].microbatch, slices=[], loss_seqs={}), backward=True)
             for _, outputs in run_passes(model, learner.layout, [dummy, *passes], device):
                 outputs.sum().backward()
                 del outputs

@@ -110,7 +110,7 @@ class DryRun:
         chosen = totals[own, self.planner.layout]
         terminal.print(
             f"This run: {chosen.computed:,} positions computed and {chosen.repeated:,} run forward twice, "
-            f"for {chosen.distinct:,} distinct tokens. That is {chosen.distance:.2f}x the least work."
+            f"for {chosen.distinct:,} distinct tokens. That is {chosen.work_per_token:.2f}x the least work."
         )
 
     @cached_property
@@ -130,7 +130,10 @@ class DryRun:
                     planner = self.planner.with_layout(layout)
                     paddings[name, layout].append(
                         sum(
-                            (PaddingStats.of(planner.plan(u), bool(self.job.routers)) for u in updates),
+                            (
+                                PaddingStats.from_plan(planner.plan(u), bool(self.job.routers))
+                                for u in updates
+                            ),
                             PaddingStats(),
                         )
                     )

@@ -90,7 +90,7 @@ class Models:
             cuts = can_split_sequences(probe, self.checks, self.layout)
             decodes = generates and not self.cfg.engine.is_remote
             decoder = select_decoder(probe, self.checks, self.layout, dtype) if decodes else None
-        self._attention_layers, self._states = probe.layers, probe.states
+        self._attention_layers, self._states = probe.layers, probe.recurrent_layers
 
         self._adapt(policy.model)
         rows = self._rows if add_token_rows(policy.model, self._rows) else []
@@ -257,7 +257,7 @@ class Models:
         policy = self._frozen_policy(self.cfg.model)
         with self._loading(), run_in_fp32(policy, self.ranks.device):
             probe = Probe(policy, self.ranks.device, self.job.max_length)
-            probe.layers, probe.states = self._attention_layers, self._states
+            probe.layers, probe.recurrent_layers = self._attention_layers, self._states
             decoder = select_decoder(probe, self.checks, self.layout, self.dtype)
         return self._with_graphs(decoder, probe)
 

@@ -153,7 +153,7 @@ def preview(job: Job, weights: ParallelModel[Policy]) -> tuple[str, str] | None:
         return None  # the prompt alone is not what the model is shown
     sequence = example.sequences[0]
     prompt = sequence.tokens[: sequence.prompt_length].tolist()
-    with weights.whole() as policy:
+    with weights.unsharded() as policy:
         if weights.ranks.is_main:
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 return job.chat.decode(prompt), _greedy(job, policy, prompt, weights.ranks.device)

@@ -93,7 +93,7 @@ class LocalEngine:
 
     @contextmanager
     def serving(self, load: Workload) -> Iterator[None]:
-        with self.weights.whole() as policy:
+        with self.weights.unsharded() as policy:
             self._serving = serving = Serving(policy, load)
             try:
                 yield

@@ -75,11 +75,11 @@ class KVCache:
 
         self.layers: list[LayerKVCache] = []
         for shape in shapes:
-            if shape.keys_from is None:
+            if shape.kv_source is None:
                 keys, values = (next(unused[kind]) for kind in _kinds([shape]))
                 layer = LayerKVCache(by_head(keys), by_head(values), keys.flatten(0, 1), values.flatten(0, 1))
             else:
-                layer = self.layers[shape.keys_from]._replace(borrowed=True)
+                layer = self.layers[shape.kv_source]._replace(borrowed=True)
             self.layers.append(layer)
         self._stacks = list(stacks.values())
         self.nbytes = sum(stack.nbytes for stack in self._stacks)
@@ -102,5 +102,5 @@ def kv_elements_per_token(shapes: list[AttentionLayer]) -> int:
 
 def _kinds(shapes: list[AttentionLayer]) -> list[tuple[int, int]]:
     """The heads and the width of each layer's own keys, and of its values."""
-    owners = [shape for shape in shapes if shape.keys_from is None]
-    return [(shape.heads, dim) for shape in owners for dim in (shape.key_dim, shape.value_dim)]
+    owners = [shape for shape in shapes if shape.kv_source is None]
+    return [(shape.kv_heads, dim) for shape in owners for dim in (shape.key_dim, shape.value_dim)]

@@ -73,7 +73,7 @@ def prefill_recurrence(
             state = past.setdefault(source, range(place, place + 1))
         if tokens:
             segments.append(Segment(range(stop - len(tokens), stop), (state,) if state else ()))
-            state = segments[-1].own
+            state = segments[-1].span
         written |= dict.fromkeys(targets, state)
 
     kept: dict[Hashable, range] = {state: state for state in written.values() if 0 < state.stop <= width}
@@ -90,9 +90,9 @@ class _Slots(PrefixCache):
     ]  # the slots, and for each which of: zeros, those of `past`, those of `kept`
 
     def read(self, slot: StateKey, trained: bool) -> list[Tensor]:
-        return [self.states.layers[slot][cast(int, source)] for source in self.past]
+        return [self.states.layers[slot][cast(int, source)] for source in self.read_spans]
 
-    def keep(self, slot: StateKey, tensors: Iterable[Tensor], output: Tensor) -> Tensor:
+    def write(self, slot: StateKey, tensors: Iterable[Tensor], output: Tensor) -> Tensor:
         layer, (targets, numbers) = self.states.layers[slot], self.written
         states = torch.stack([torch.zeros_like(layer[0]), *self.read(slot, False), *tensors])
         layer.index_copy_(0, targets, states.index_select(0, numbers))

@@ -51,7 +51,7 @@ PLAIN_DECODERS = [
 
 def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: torch.dtype) -> DecoderChoice:
     """Call `choose_kernels` first."""
-    fast = DecoderChoice(FAST, partial(FastDecoder, shapes=probe.layers, recurrent=probe.states))
+    fast = DecoderChoice(FAST, partial(FastDecoder, shapes=probe.layers, recurrent=probe.recurrent_layers))
     if checks.passes(FAST, _check_fast, probe, checks, fast, dtype):
         if probe.device.type == "cuda" and checks.passes(FLASH, _check_flash, probe, dtype):
             return fast.using(FLASH, flash=True)
@@ -70,7 +70,7 @@ def enable_cuda_graphs(
     """A graph holds addresses, so it is tried on the weights as they will run: placed, and with adapters."""
     if decoder.name != FAST or probe.device.type != "cuda":
         return decoder
-    with weights.whole() as policy, torch.inference_mode():
+    with weights.unsharded() as policy, torch.inference_mode():
         passed = checks.passes(
             GRAPHS, check_cuda_graphs, probe, policy, partial(decoder.make, page_size=PROBE_BLOCK_SIZE)
         )
@@ -83,7 +83,7 @@ def _check_fast(probe: Probe, checks: FastPathChecks, fast: DecoderChoice, dtype
         raise Unsupported(reason)
     check_decoder(probe, partial(fast.make, page_size=PROBE_BLOCK_SIZE))
     check_decode_attention(False, probe.layers, probe.device, dtype)
-    check_decode_recurrences(probe.policy.recurrence, probe.states.values(), probe.device, dtype)
+    check_decode_recurrences(probe.policy.recurrence, probe.recurrent_layers.values(), probe.device, dtype)
 
 
 def _check_flash(probe: Probe, dtype: torch.dtype) -> None:

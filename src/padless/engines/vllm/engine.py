@@ -179,7 +179,7 @@ class VllmEngine:
         )
 
     def _publish_if_changed(self) -> None:
-        if self._sent != self.weights.changes:
+        if self._sent != self.weights.refresh_count:
             with self._timing("sending_weights"):
                 self._publish()
                 if self._broadcaster:  # now, as training is about to change the weights
@@ -201,7 +201,7 @@ class VllmEngine:
             self._latest = self._broadcaster.version(number, logprobs)
         else:
             self._latest = self._copies.write(number, logprobs, self.sends_adapter)
-        self._sent = self.weights.changes
+        self._sent = self.weights.refresh_count
         for updater in self._updaters:
             self._background.call(updater.wake)
 

@@ -32,7 +32,7 @@ def plan_tiles(segments: list[Segment], ends: list[int]) -> list[AttentionTile]:
     """
     blocks, readers = [], dict[range, list[slice]]()
     for segment in segments:
-        own = slice(segment.own.start, segment.own.stop)
+        own = slice(segment.span.start, segment.span.stop)
         blocks += _triangle(own)
         for ancestor in segment.ancestors:
             runs = readers.setdefault(ancestor, [])

@@ -183,7 +183,7 @@ class RecurrentLayer(NamedTuple):
     state_shape: tuple[int, ...]  # of one sequence
 
     @classmethod
-    def of(cls, recurrence: Recurrence, inputs: RecurrenceInputs) -> "RecurrentLayer":
+    def from_call(cls, recurrence: Recurrence, inputs: RecurrenceInputs) -> "RecurrentLayer":
         shapes = tuple(tuple(x.shape[2:]) for x in inputs)
         return cls(replace(recurrence, plain=False), shapes, recurrence.state_shape(inputs))
 

@@ -26,11 +26,11 @@ class ScanRun(NamedTuple):
 
     origin: int
     again: list[int]  # places whose outputs another run gives
-    own: range
+    span: range
 
     @property
     def length(self) -> int:
-        return len(self.again) + len(self.own)
+        return len(self.again) + len(self.span)
 
 
 def parent(segment: Segment) -> int:
@@ -45,14 +45,14 @@ def split_into_runs(segments: list[Segment], ends: Iterable[int]) -> list[ScanRu
     runs = []
     for segment in segments:
         origin, again = nearest.get(parent(segment), (parent(segment), []))
-        start, stop = segment.own.start, segment.own.stop
+        start, stop = segment.span.start, segment.span.stop
         for mark in marks[bisect_left(marks, start) : bisect_left(marks, stop)]:
             run = ScanRun(origin, again, range(start, mark + 1))
             if mark in ends or run.length > RESCANNED:
                 runs.append(run)
                 origin, again, start = mark, [], mark + 1
             else:
-                nearest[mark] = origin, [*again, *run.own]
+                nearest[mark] = origin, [*again, *run.span]
         if start < stop:
             runs.append(ScanRun(origin, again, range(start, stop)))
     return runs
@@ -64,9 +64,9 @@ def batch_runs(runs: list[ScanRun], call_cost: int) -> Iterator[list[ScanRun]]:
     depths: dict[int, int] = {}
     levels: dict[int, list[ScanRun]] = {}
     for run in runs:
-        depths[run.own[-1]] = depth = depths.get(run.origin, 0) + 1
+        depths[run.span[-1]] = depth = depths.get(run.origin, 0) + 1
         # Those that none waits for all go last, where they have the most company.
-        levels.setdefault(depth if run.own[-1] in origins else len(runs) + 1, []).append(run)
+        levels.setdefault(depth if run.span[-1] in origins else len(runs) + 1, []).append(run)
     for _, level in sorted(levels.items()):
         call: list[ScanRun] = []
         for run in sorted(level, key=lambda run: -run.length):
@@ -87,10 +87,10 @@ def padded(calls: list[list[ScanRun]], width: int) -> tuple[Positions, Positions
     for call in calls:
         for run in call:
             first, stop = start + len(run.again), start + run.length
-            sources[start:first], sources[first:stop] = run.again, np.arange(run.own.start, run.own.stop)
-            real[start:stop], outputs[run.own.start : run.own.stop] = True, np.arange(first, stop)
+            sources[start:first], sources[first:stop] = run.again, np.arange(run.span.start, run.span.stop)
+            real[start:stop], outputs[run.span.start : run.span.stop] = True, np.arange(first, stop)
             start += call[0].length
-            sources[stop:start] = run.own[-1]
+            sources[stop:start] = run.span[-1]
     return sources, np.flatnonzero(~real), outputs
 
 
@@ -105,7 +105,7 @@ def with_histories(
     outside = {end: width + number * reach + np.arange(reach) for number, end in enumerate(ends)}
     sources, outputs = np.empty(width + len(segments) * reach, np.int64), np.empty(width, np.int64)
     for number, segment in enumerate(segments):
-        own, before = np.arange(segment.own.start, segment.own.stop), parent(segment)
+        own, before = np.arange(segment.span.start, segment.span.stop), parent(segment)
         outputs[own] = own + (number + 1) * reach
         sources[outputs[own]] = own
         sources[outputs[own[0]] - reach : outputs[own[0]]] = (
@@ -134,9 +134,9 @@ class SegmentRecurrence:
         self, segments: list[Segment], device: torch.device, carry: PrefixCache | None = None
     ) -> None:
         self.carry, self.device = carry or PrefixCache(), device
-        self.segments = sorted((s for s in segments if s.own), key=lambda segment: segment.own.start)
-        self.width = self.segments[-1].own.stop
-        self.ends = [stretch[-1] for stretch in self.carry.kept.values()]
+        self.segments = sorted((s for s in segments if s.span), key=lambda segment: segment.span.start)
+        self.width = self.segments[-1].span.stop
+        self.ends = [stretch[-1] for stretch in self.carry.write_spans.values()]
         self._histories: dict[int, list[Tensor]] = {}  # by reach
 
     def __call__(self, slot: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs) -> Tensor:
@@ -145,7 +145,7 @@ class SegmentRecurrence:
             output, kept = self._convolve(recurrence, inputs[0].squeeze(0), past)
         else:
             output, kept = self._scan(recurrence, inputs, past)
-        return self.carry.keep(slot, kept, output[None])
+        return self.carry.write(slot, kept, output[None])
 
     def _convolve(
         self, convolution: Convolution, row: Tensor, past: list[Tensor]
@@ -153,7 +153,9 @@ class SegmentRecurrence:
         """One call. What it makes of the predecessors that stand before each segment is dropped."""
         reach = convolution.reach
         if reach not in self._histories:
-            sources, outputs = with_histories(self.segments, self.carry.past.values(), self.width, reach)
+            sources, outputs = with_histories(
+                self.segments, self.carry.read_spans.values(), self.width, reach
+            )
             last = outputs[self.ends, None] + range(1 - reach, 1)
             self._histories[reach] = [
                 upload(each, self.device) for each in (sources, outputs, last.flatten())
@@ -174,17 +176,17 @@ class SegmentRecurrence:
         for gate in scan.gates:
             gathered[gate] = gathered[gate].index_fill(0, padding, 0)
         sizes = [len(call) * call[0].length for call in self._calls]
-        states = {stretch[-1]: state for stretch, state in zip(self.carry.past.values(), past)}
+        states = {stretch[-1]: state for stretch, state in zip(self.carry.read_spans.values(), past)}
         states[START] = torch.zeros((), device=self.device).expand(scan.state_shape(inputs))
         outputs = []
         for call, *tokens in zip(self._calls, *(tensor.split(sizes) for tensor in gathered)):
             scanning = partial(_scan_call, scan, call, [states[run.origin] for run in call])
             # Backward would keep several states a run, which for short runs outweigh their tokens.
-            if torch.is_grad_enabled() and sum(len(run.own) for run in call) < SHORT_RUN * (len(call) - 1):
+            if torch.is_grad_enabled() and sum(len(run.span) for run in call) < SHORT_RUN * (len(call) - 1):
                 scanning = partial(checkpoint, scanning, use_reentrant=False, preserve_rng_state=False)
             output, after = scanning(*tokens)
             outputs.append(output)
-            states |= {run.own[-1]: state for run, state in zip(call, after) if run.own[-1] in self._read}
+            states |= {run.span[-1]: state for run, state in zip(call, after) if run.span[-1] in self._read}
         return torch.cat(outputs).index_select(0, own), tuple(states[end] for end in self.ends)
 
     @cached_property

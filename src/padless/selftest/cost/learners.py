@@ -68,7 +68,7 @@ class H100Run:
     def _policy(self, config: Any) -> Policy:
         with self.ranks.device:
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config)).eval()
-        head = FusedHead.of(config.get_text_config())
+        head = FusedHead.from_config(config.get_text_config())
         policy = Policy(model, replace(head, keeps_all_chunks=not self.cfg.train.gradient_checkpointing))
         policy.attention, policy.recurrence = VARLEN, policy.recurrence and PLAIN_TORCH
         return policy
