@@ -16,7 +16,7 @@ from padless.layout.microbatch import (
 )
 from padless.layout.passes import Pass, scoring_passes
 from padless.layout.prefix_passes import PrefixPlanner
-from padless.layout.splitting import Size, Unit
+from padless.layout.splitting import Size, SizedUnit
 from padless.layout.trie import PrefixTrie, split_into_subtrees
 
 
@@ -73,7 +73,7 @@ class Packer:
         """A microbatch that computes what is not held of these sequences, and takes their loss."""
         return self._ending(self._microbatch(numbers), numbers)
 
-    def pinned_and_loose(self) -> tuple[list[Microbatch], list[Unit]]:
+    def pinned_and_loose(self) -> tuple[list[Microbatch], list[SizedUnit]]:
         """The microbatches that must stay as they are, and the units of the others, which may be regrouped.
 
         One is pinned if it ends a unit that is over the budget, or reads a held prefix that not all on the
@@ -99,7 +99,7 @@ class Packer:
         place = PrefixTrie.for_batch(self.batch).place
         return sorted(units, key=lambda unit: place[unit[-1]])
 
-    def _sized(self, units: list[SeqIds]) -> list[Unit]:
+    def _sized(self, units: list[SeqIds]) -> list[SizedUnit]:
         """They are in trie order, and all read the same held microbatches, if any."""
 
         def size(spans: list[tuple[int, int]]) -> Size:
@@ -107,13 +107,13 @@ class Packer:
 
         prefixes, numbers = PrefixTrie.for_batch(self.batch), list(chain.from_iterable(units))
         shares = self._shares and not self._is_better_apart(numbers, self.holding.rest(numbers))
-        sized: list[Unit] = []
+        sized: list[SizedUnit] = []
         for unit in units:
             start = self.holding.held_tokens(unit[-1])
             own = self.holding.rest(unit) if shares else full_slices(self.batch, unit, "packed")
             common = prefixes.common(sized[-1].numbers[-1], unit[-1]) if sized and shares else 0
             spans = [(part.new_start, part.stop) for part in own]
-            sized.append(Unit(unit, size(spans), size([(start, max(start, common))])))
+            sized.append(SizedUnit(unit, size(spans), size([(start, max(start, common))])))
         return sized
 
     def _is_better_apart(self, numbers: SeqIds, parts: list[SequenceSlice]) -> bool:

@@ -7,7 +7,7 @@ from padless.layout.limits import FORWARD_COST, PlanLimits
 from padless.layout.microbatch import DENSE_LAYOUTS, SeqIds
 from padless.layout.packing import Packer
 from padless.layout.passes import Pass, training_passes
-from padless.layout.splitting import Splitting
+from padless.layout.splitting import UnitSplitter
 
 PASS_COST = 400  # in tokens: the gathers and reductions of a pass under FSDP that no compute hides
 
@@ -73,7 +73,7 @@ class _Rank:
         assert limits.max_tokens
         self.filling = filling
         self.pinned, units = filling.pinned_and_loose()
-        self.splitting = Splitting(units, limits.max_tokens)
+        self.splitting = UnitSplitter(units, limits.max_tokens)
         # A prefix that the loose sequences read runs backward after them all.
         last = filling.holding.earlier(units[0].numbers[0]) if units else ()
         self.pinned_costs = [

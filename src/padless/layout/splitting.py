@@ -26,7 +26,7 @@ class Size(NamedTuple):
 NOTHING = Size(0, 0)
 
 
-class Unit(NamedTuple):
+class SizedUnit(NamedTuple):
     """Sequences that must be in one microbatch: a row, a pair or an episode."""
 
     numbers: SeqIds
@@ -34,10 +34,10 @@ class Unit(NamedTuple):
     shared: Size  # the prefix that it has in common with the unit before it
 
 
-class Splitting:
+class UnitSplitter:
     """`units` are sorted by their tokens, so that those with a common prefix are neighbours."""
 
-    def __init__(self, units: list[Unit], budget: int) -> None:
+    def __init__(self, units: list[SizedUnit], budget: int) -> None:
         self.units, self.budget = units, budget
         self.size = _together(units)
         # A cut falls between any two units, and the prefix that they share is then computed twice.
@@ -75,7 +75,9 @@ class Splitting:
             microbatches.append((_together(taken).cost, [n for unit in taken for n in unit.numbers]))
         return microbatches
 
-    def _choose(self, queue: list[Unit], target: float, least: int) -> tuple[list[Unit], list[Unit], int]:
+    def _choose(
+        self, queue: list[SizedUnit], target: float, least: int
+    ) -> tuple[list[SizedUnit], list[SizedUnit], int]:
         """Divides `queue[:stop]` into the next microbatch and the rest. Returns those two, and `stop`.
 
         The microbatch should cost `target`, and have `least` tokens so that later ones have room.
@@ -90,8 +92,8 @@ class Splitting:
         start = max(1, min(cut - WINDOW // 2, len(queue) - WINDOW))
         stop = min(start + WINDOW, len(queue))
         # The units on both sides of the window go in and stay out, and each may share with those in it.
-        following = queue[stop] if stop < len(queue) else Unit([], NOTHING, NOTHING)
-        window = [Unit([], _together(queue[:start]), NOTHING), *queue[start:stop], following]
+        following = queue[stop] if stop < len(queue) else SizedUnit([], NOTHING, NOTHING)
+        window = [SizedUnit([], _together(queue[:start]), NOTHING), *queue[start:stop], following]
         chosen, ((tokens_in, cost_in), (_, cost_out)) = _all_divisions(window)
 
         miss = abs(cost_in - target) + SHORTFALL * np.maximum(least - tokens_in, 0)
@@ -102,7 +104,7 @@ class Splitting:
         return (taken, rest, stop + 1) if following.numbers else (taken, rest[:-1], stop)
 
 
-def _together(units: list[Unit]) -> Size:
+def _together(units: list[SizedUnit]) -> Size:
     """Of one microbatch with all these units."""
     tokens, cost = units[0].shared if units else NOTHING
     for _, size, shared in units:
@@ -111,15 +113,16 @@ def _together(units: list[Unit]) -> Size:
     return Size(tokens, cost)
 
 
-def _subset(units: list[Unit], chosen: list[bool]) -> list[Unit]:
+def _subset(units: list[SizedUnit], chosen: list[bool]) -> list[SizedUnit]:
     """Two units share the shortest of the prefixes that the neighbours between them share."""
     places = [place for place, is_chosen in enumerate(chosen) if is_chosen]
     return [units[places[0]]] + [
-        Unit(*units[b][:2], min(unit.shared for unit in units[a + 1 : b + 1])) for a, b in pairwise(places)
+        SizedUnit(*units[b][:2], min(unit.shared for unit in units[a + 1 : b + 1]))
+        for a, b in pairwise(places)
     ]
 
 
-def _all_divisions(units: list[Unit]) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+def _all_divisions(units: list[SizedUnit]) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
     """Every subset with the first unit and without the last, and its sizes: `[in or out, Size, subset]`."""
     chosen, pairs, is_later = _subsets(len(units))
     values = np.array([unit.size + unit.shared for unit in units]).T[:, None]

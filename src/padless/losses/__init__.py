@@ -8,12 +8,12 @@ from padless.losses.advantages import (
     token_rewards,
     whiten,
 )
-from padless.losses.mismatched import mismatched
 from padless.losses.objectives import (
     bradley_terry_loss,
     divergence_loss,
     dpo_loss,
     kto_loss,
+    mismatched,
     policy_loss,
     sampled_kl_loss,
     sft_loss,
