@@ -14,7 +14,7 @@ def fix_in_padless(lengths: list[int]) -> None:
     from padless.engines.interface import Request, Workload
     from padless.engines.local.engine import LocalEngine
 
-    serving, submit, append = LocalEngine.serving, LocalEngine.submit, LocalEngine._append
+    serving, submit, append = LocalEngine.session, LocalEngine.add_request, LocalEngine._append
     length_of: dict[Request, int] = {}
 
     def starting(engine: LocalEngine, load: Workload) -> Any:
@@ -26,14 +26,14 @@ def fix_in_padless(lengths: list[int]) -> None:
         submit(engine, request)
 
     def ending(engine: LocalEngine, request: Request, token: int, logprob: float, entropy: float) -> None:
-        ends = engine.vocabulary.stop_ids
+        ends = engine.detokenizer.stop_ids
         if len(request.ids) + 1 == length_of[request]:
             token = min(ends)
         elif token in ends:
             token = max(ends) + 1
         append(engine, request, token, logprob, entropy)
 
-    LocalEngine.serving, LocalEngine.submit, LocalEngine._append = starting, counting, ending
+    LocalEngine.session, LocalEngine.add_request, LocalEngine._append = starting, counting, ending
 
 
 def fix_in_transformers(model: Any, lengths: list[int], end_id: int) -> None:

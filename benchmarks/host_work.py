@@ -41,10 +41,11 @@ from padless.logging.files import SAMPLES, RunFolder
 from padless.logging.memory import peak_memory_gib
 from padless.paths import recipe_file
 from padless.rewards.combined import Score
-from padless.rollout import Rollout, RolloutGenerator
+from padless.rollout import Rollout
 from padless.rollout.episode import EnvSpec
 from padless.rollout.exchange import pack_episodes
-from padless.rollout.scoring import ScoredRollout
+from padless.rollout.generator import RolloutGenerator
+from padless.rollout.scoring import score_rollout
 from padless.run import Step
 from padless.run.job import Job
 from padless.run.spec import Declared
@@ -63,12 +64,12 @@ rng = np.random.default_rng(0)
 
 
 class World:
-    """The engine and the environment."""
+    """The environment, and the source of random text."""
 
     gives_reward, has_get_reward = True, False
 
     def __init__(self, job: Job, tokens: int) -> None:
-        self.chat, self.tokens, self.finished = job.chat, tokens, list[Request]()
+        self.chat, self.tokens = job.chat, tokens
         vocabulary = job.chat.tokenizer.get_vocab()
         self.words = np.array([n for text, n in vocabulary.items() if text[0] == "Ġ" and text[1:].isalpha()])
         self.system, self.tasks = self.text(SYSTEM), dict[int, str]()
@@ -81,22 +82,6 @@ class World:
 
     def reply(self) -> list[int]:
         return [*self.ids(REPLIES / TURNS * rng.uniform(0.5, 1.5)), min(self.chat.stop_ids)]
-
-    def serving(self, _: object) -> Any:
-        return nullcontext()
-
-    def submit(self, request: Request) -> None:
-        request.ids, request.ended = self.reply(), True
-        request.logprobs = [-1.0] * len(request.ids)
-        self.finished.append(request)
-
-    @property
-    def busy(self) -> bool:
-        return bool(self.finished)
-
-    def advance(self) -> list[Request]:
-        finished, self.finished = self.finished, []
-        return finished
 
     def reset(self, _: Example, seed: int) -> tuple[int, Future[EnvResult]]:
         return 0, answer(opening=self.system + self.tasks.setdefault(seed, self.text(TASK)))
@@ -123,6 +108,29 @@ class World:
                 tokens += reply
             sequence = Sequence(np.array(tokens, np.int32), replies[0].start, replies=tuple(replies))
             yield Episode((sequence,), np.full(sequence.response_length, -1, np.float32))
+
+
+class InstantEngine:
+    """Answers each request at once with random words."""
+
+    def __init__(self, world: World) -> None:
+        self.world, self.finished = world, list[Request]()
+
+    def session(self, _: object) -> Any:
+        return nullcontext()
+
+    def add_request(self, request: Request) -> None:
+        request.ids, request.ended = self.world.reply(), True
+        request.logprobs = [-1.0] * len(request.ids)
+        self.finished.append(request)
+
+    @property
+    def has_unfinished_requests(self) -> bool:
+        return bool(self.finished)
+
+    def step(self) -> list[Request]:
+        finished, self.finished = self.finished, []
+        return finished
 
 
 def answer(**outcome: Any) -> Future[EnvResult]:
@@ -212,13 +220,13 @@ def measure(recipe: str, episodes: int, tokens: int, model: str, folder: Path) -
     files, totals, rewards = RunFolder(folder, resuming=False), [], EnvironmentsReward()
 
     def reward(step: Step, played: Rollout) -> torch.Tensor:
-        scored = ScoredRollout.of(played, rewards, ranks, 0, has_environment=True)
-        step.log(scored.training_figures())
+        scored = score_rollout(played, rewards, ranks, 0, has_environment=True)
+        step.log(scored.metrics)
         files.append(SAMPLES, scored.samples_at(step.number))
         totals.append(sum(len(sequence.tokens) for sequence in played.batch.sequences))
         return scored.rewards
 
-    generator = RolloutGenerator(world, ranks, job.chat, rollout, agent)
+    generator = RolloutGenerator(InstantEngine(world), ranks, job.chat, rollout, {"": agent})
     run = SimpleNamespace(
         policy=learner(ranks),
         models=SimpleNamespace(reference=lambda: learner(ranks), critic=lambda _: learner(ranks)),

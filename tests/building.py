@@ -22,7 +22,7 @@ from padless.model.heads import Policy
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
-from padless.rollout import RolloutGenerator
+from padless.rollout.generator import RolloutGenerator
 
 PLANS = {
     "one": {"max_tokens": 10_000},
@@ -128,7 +128,7 @@ def engine(*arguments, **settings):
 def generator(model, vocabulary=None, dtype=torch.float32, **settings):
     settings = {"group_size": 4, "max_new_tokens": 20, "temperature": 0.8} | settings
     local = engine(model, vocabulary, dtype, **settings)
-    return RolloutGenerator(local, ranks(), local.vocabulary, local.cfg)
+    return RolloutGenerator(local, ranks(), local.detokenizer, local.cfg)
 
 
 def examples_of(prompts):

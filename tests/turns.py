@@ -24,11 +24,11 @@ def play(engine, episodes=6, turns=3):
 
     for episode in range(episodes):
         ask(episode, 0, [*SYSTEM, *[60 + episode % 2] * 6])
-    with engine.serving(Workload(episodes, len(SYSTEM) + 6 + turns * 18)):
-        while arriving or engine.busy:
+    with engine.session(Workload(episodes, len(SYSTEM) + 6 + turns * 18)):
+        while arriving or engine.has_unfinished_requests:
             for _ in range(min(2, len(arriving))):
-                engine.submit(arriving.popleft())
-            for request in engine.advance():
+                engine.add_request(arriving.popleft())
+            for request in engine.step():
                 episode, turn = requests[request]
                 history = [*request.prompt, *request.ids]
                 if turn + 1 < turns:

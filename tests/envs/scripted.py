@@ -8,7 +8,8 @@ from padless.chat import TranscriptFactory
 from padless.config import DataConfig, RewardConfig, RolloutConfig
 from padless.parallel.ranks import Ranks
 from padless.rewards.combined import load_rewards
-from padless.rollout import EnvSpec, RolloutGenerator
+from padless.rollout.episode import EnvSpec
+from padless.rollout.generator import RolloutGenerator
 from tests.building import sequence
 from tests.chat.episodes import chat_of
 
@@ -21,20 +22,20 @@ class Script:
     def __init__(self, chat, replies):
         self.chat, self.replies, self.finished = chat, replies, []
 
-    def serving(self, load):
+    def session(self, load):
         return nullcontext()
 
-    def submit(self, request):
+    def add_request(self, request):
         turn = self.chat.decode(request.prompt.tolist()).count("<|im_start|>assistant") - 1
         request.ids = self.chat.encode([self.replies[min(turn, len(self.replies) - 1)] + "<|im_end|>"])[0]
         request.logprobs, request.ended = [0.0] * len(request.ids), True
         self.finished.append(request)
 
     @property
-    def busy(self):
+    def has_unfinished_requests(self):
         return bool(self.finished)
 
-    def advance(self):
+    def step(self):
         finished, self.finished = self.finished, []
         return finished
 
@@ -57,7 +58,7 @@ def play(environments, rows, replies=("Hi",), samples=1, functions=()):
             scores_groups=rewards.reads_groups_of_instances,
         )
         source = RolloutGenerator(
-            Script(chat, replies), Ranks(), chat, RolloutConfig(max_new_tokens=500), agent
+            Script(chat, replies), Ranks(), chat, RolloutConfig(max_new_tokens=500), {"": agent}
         )
         examples = [Example(n, (sequence([1], []),), "Play.", row) for n, row in enumerate(rows)]
         episodes = source.generate(examples, (0,), samples).episodes

@@ -100,7 +100,7 @@ def test_the_host_waits_a_few_times_a_burst_and_never_inside_one(dtype, gpu):
         syncs.append(gpu.syncs.total())
     assert syncs[1] - syncs[0] == 2 * 2  # the rows' state goes in, and their tokens come out
 
-    source.vocabulary = Letters(frozenset(range(4)))  # rows now end, and pages move
+    source.detokenizer = Letters(frozenset(range(4)))  # rows now end, and pages move
     gpu.syncs.clear()
     sampled(source, 3 * GPU_BURST)
     assert gpu.syncs.total() <= syncs[1]
@@ -217,12 +217,12 @@ def test_a_hybrids_turn_that_ends_in_a_burst_goes_on_from_its_state(name, dtype,
         lambda prefills, device: split_into_passes(prefilled.extend(prefills) or prefills, device),
     )
     prompts = [list(range(100, 100 + length)) for length in (9, 12, 20)]
-    with source.serving(Workload(3, 80)):
+    with source.session(Workload(3, 80)):
         for _ in range(2):
             prefilled.clear()
             for request in (requests := requests_for(prompts, 1, GPU_BURST)):
-                source.submit(request)
-            source.advance()
+                source.add_request(request)
+            source.step()
             assert min(len(request.ids) for request in requests) < GPU_BURST and gpu.calls["replay"]
             for request in requests:
                 expected = oracle.logprobs(model, sequence_of(request), request.temperature)

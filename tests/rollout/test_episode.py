@@ -11,7 +11,7 @@ from padless.chat import TranscriptFactory
 from padless.config import DataConfig, EnvConfig
 from padless.envs import EnvironmentFailed, Environments
 from padless.envs.context import RunContext
-from padless.rollout import EnvSpec
+from padless.rollout.episode import EnvSpec
 from padless.rollout.exchange import pack_episodes, unpack_episodes
 from padless.rollout.generator import assign_ranks
 from tests.building import generator, sequence
@@ -54,7 +54,7 @@ def play(tmp_path_factory):
             rule if isinstance(rule, Example) else Example(index, (sequence([1], []),), rule)
             for index, rule in enumerate(rules)
         ]
-        changed = replace(source, agent=agent, cfg=replace(source.cfg, **settings))
+        changed = replace(source, env_specs={"": agent}, cfg=replace(source.cfg, **settings))
         return changed.generate(examples, (0,), samples=1)
 
     yield play

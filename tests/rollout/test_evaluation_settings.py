@@ -61,14 +61,14 @@ def test_both_decoders_truncate_each_request_as_it_asks():
     for source in (fast, replace(fast, decoder=PLAIN_DECODERS[0])):
         requests = requests_for([[5, 6, 7], [9]], 2, 6, temperature=0.7)
         for request, cut in zip(requests, [*CUTS[:3], SamplingFilter()]):
-            request.truncation = cut
+            request.sampling_filter = cut
         for each in complete(source, requests):
-            assert_drawn_from_warped(model, each.prompt, each.ids, each.logprobs, 0.7, each.truncation)
+            assert_drawn_from_warped(model, each.prompt, each.ids, each.logprobs, 0.7, each.sampling_filter)
 
 
 def test_a_server_truncates_too(stand_in, model_folder, tmp_path):
     with connected(stand_in.url, model_folder, tmp_path) as client:
-        client.generator.truncation = CUTS[2]
+        client.generator.sampling_filter = CUTS[2]
         model = client.policy.weights.module.model
         episodes = client.generate(temperature=0.7).episodes
     model.set_attn_implementation("eager")

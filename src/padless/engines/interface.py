@@ -1,4 +1,8 @@
-"""What an engine is: ids in, ids and log-probs out. It knows nothing of rewards or environments."""
+"""The interface of an inference engine: token ids go in, token ids and log-probs come out.
+
+An engine knows nothing of rewards or environments. A method that is marked "Collective" must be called on
+every rank.
+"""
 
 import hashlib
 from collections.abc import Awaitable, Callable, Coroutine
@@ -13,11 +17,12 @@ T = TypeVar("T")
 
 
 def derive_seed(*parts: int | str) -> int:
+    """Hash `parts` into a signed 64-bit seed that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
 class SamplingFilter(NamedTuple):
-    """Which tokens may be drawn: the `top_k` likeliest, and of those the fewest that hold `top_p`."""
+    """Top-k and top-p filtering: keep the `top_k` likeliest tokens, then the fewest that reach `top_p`."""
 
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
@@ -28,21 +33,23 @@ NO_FILTER = SamplingFilter()
 
 @dataclass(eq=False)
 class Request:
-    """One reply to sample. The engine fills in `ids` and the fields after it."""
+    """One completion to sample. The engine fills in `ids` and the fields after it."""
 
     prompt: Tokens
-    key: int  # a token's draw depends on this, its place in the reply and its logits, and on nothing else
+    seed: int  # a sampled token depends only on this, its position in the completion and its logits
     max_new_tokens: int
     temperature: float  # 0 is greedy
-    truncation: SamplingFilter = NO_FILTER  # the log-probs and the entropy are those of what it leaves
+    sampling_filter: SamplingFilter = NO_FILTER  # `logprobs` and `entropy` are of the filtered distribution
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropy: float = 0.0  # summed over `ids`
-    ended: bool = False  # by a terminator or a stop string, not by `max_new_tokens`
-    version: int | None = None  # of the oldest weights that sampled a token, if they can change meanwhile
+    ended: bool = False  # by a stop token or a stop string, not by `max_new_tokens`
+    weight_version: int | None = None  # from a remote engine: the oldest that sampled any of `ids`
 
 
 class Detokenizer(Protocol):
+    """The part of a tokenizer that an engine needs to find stop tokens and stop strings."""
+
     @property
     def stop_ids(self) -> frozenset[int]: ...
 
@@ -50,43 +57,43 @@ class Detokenizer(Protocol):
 
 
 class Workload(NamedTuple):
-    """Upper bounds on a rollout, so that a small one takes little memory."""
+    """Upper bounds on a rollout's requests. They size the KV cache, so that none of it is wasted."""
 
-    requests: int  # unfinished at one time
-    longest: int  # tokens of a prompt and its reply
-    later_turns: bool = True  # whether a request may go on from one that has finished
+    max_requests: int  # unfinished at one time
+    max_length: int  # tokens of a prompt and its completion
+    multi_turn: bool = True  # whether a prompt may continue the text of a finished request
 
 
 class Engine(Protocol):
-    """It decodes on the caller's thread, from the weights in training."""
+    """An engine that decodes on the caller's thread, with the weights that are being trained."""
 
-    def serving(self, load: Workload) -> AbstractContextManager[None]:
-        """Collective. The weights stay as they are inside, and may change between two of these."""
+    def session(self, workload: Workload) -> AbstractContextManager[None]:
+        """Collective. Open the engine for one rollout. The weights may change only between sessions."""
 
-    def submit(self, request: Request) -> None:
-        """At any time while serving, in the middle of other replies too."""
+    def add_request(self, request: Request) -> None:
+        """Queue a request. This may be called at any time in a session, even while others are decoding."""
 
     @property
-    def busy(self) -> bool:
-        """Whether a submitted request has not been returned yet."""
+    def has_unfinished_requests(self) -> bool:
+        """Whether any request was added that `step` has not returned yet."""
 
-    def advance(self) -> list[Request]:
-        """Decodes a few tokens, and returns the requests that have finished."""
+    def step(self) -> list[Request]:
+        """Decode a few tokens for the running requests, and return those that have finished."""
 
 
-# Fills in a request. Those with one group number have a prompt in common.
+# Fills in a request. The integer identifies the request's group, whose members share a prompt.
 SampleFn = Callable[[Request, int], Awaitable[None]]
 
 
 @runtime_checkable
 class RemoteEngine(Protocol):
-    """It has weights of its own, so it can go on while training runs."""
+    """An engine with its own copy of the weights, which can therefore generate while training runs."""
 
-    def start(self, play: Callable[[SampleFn], Coroutine[Any, Any, T]]) -> Future[T]:
-        """Collective. Runs `play` on another thread, sampling from the present weights or later ones."""
+    def start(self, run_episodes: Callable[[SampleFn], Coroutine[Any, Any, T]]) -> Future[T]:
+        """Collective. Start `run_episodes` on another thread, sampling from the current or later weights."""
 
     def wait(self, future: Future[T]) -> T:
-        """Collective."""
+        """Collective. Return the result of a future from `start`, once every rank's is done."""
 
-    def step_of(self, version: int) -> int:
-        """After how many steps a request's version was last the policy."""
+    def version_to_step(self, weight_version: int) -> int:
+        """Return the last count of finished training steps at which this weight version was the policy."""

@@ -1,7 +1,6 @@
-"""Collecting episodes, from the distribution that training scores."""
+"""Running episodes on an inference engine, gathering them from all ranks, and scoring them."""
 
-from padless.rollout.episode import EnvSpec
-from padless.rollout.generator import RolloutGenerator
+# Recipes import this package before a run prints its first line, so it must not import transformers.
 from padless.rollout.rollout import Rollout, resample
 
-__all__ = ["EnvSpec", "Rollout", "RolloutGenerator", "resample"]
+__all__ = ["Rollout", "resample"]

@@ -1,4 +1,9 @@
-"""Plays a rank's episodes together: while some wait for their environment, the others decode."""
+"""Runs a rank's episodes concurrently: while some wait for their environment, the others decode.
+
+It also limits the live environment instances to `env.concurrency`. Episodes reserve, score and close their
+instances in cohorts. If no reward reads instances, each episode is its own cohort, so the next one starts as
+soon as it ends. Otherwise a cohort is as many episodes as fit, and the rewards see their instances together.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -17,99 +22,104 @@ from padless.errors import UserError
 from padless.rollout.episode import EnvSpec, EpisodeCoroutine
 from padless.rollout.scoring import RewardFailed
 
-POLL_SECONDS = 0.1  # between two looks for a signal, while all episodes wait
+POLL_SECONDS = 0.1  # between checks for a stop signal while all episodes wait for their environments
+
+NamedEpisodes = dict[str, EpisodeCoroutine]  # by the name that error messages give an episode
 
 
-def run_episodes(
-    plays: dict[str, EpisodeCoroutine], engine: Engine, stop: Callable[[], bool]
-) -> list[Episode]:
-    """`plays` by the names that errors give them. Once `stop()` is true, it returns no episodes."""
+def run_episodes(coroutines: NamedEpisodes, engine: Engine, should_stop: Callable[[], bool]) -> list[Episode]:
+    """Run all episodes to their end on a local engine. Return none of them once `should_stop()` is true."""
     episodes: dict[str, Episode] = {}
     decoding: dict[Request, str] = {}
     answered: SimpleQueue[tuple[str, Future[Any]]] = SimpleQueue()
 
     def resume(name: str, result: Any) -> None:
-        awaited = _advance(name, plays[name], result)
+        awaited = _resume(name, coroutines[name], result)
         if isinstance(awaited, Episode):
             episodes[name] = awaited
         elif isinstance(awaited, Request):
             decoding[awaited] = name
-            engine.submit(awaited)
+            engine.add_request(awaited)
         else:
             awaited.add_done_callback(lambda future: answered.put((name, future)))
 
-    for name in plays:
+    for name in coroutines:
         resume(name, None)
-    while len(episodes) < len(plays):
-        if stop():
+    while len(episodes) < len(coroutines):
+        if should_stop():
             return []
-        if engine.busy:
-            for request in engine.advance():
+        if engine.has_unfinished_requests:
+            for request in engine.step():
                 resume(decoding.pop(request), request)
         else:
             with suppress(Empty):
                 resume(*answered.get(timeout=POLL_SECONDS))
         while not answered.empty():
             resume(*answered.get())
-    return [episodes[name] for name in plays]
+    return [episodes[name] for name in coroutines]
 
 
 async def run_episodes_async(
-    plays: dict[str, EpisodeCoroutine], groups: list[int], sample: SampleFn
+    coroutines: NamedEpisodes, group_ids: list[int], sample: SampleFn
 ) -> list[Episode]:
-    """`groups` has each play's."""
+    """Run all episodes to their end on a remote engine. `group_ids` has the group of each episode."""
 
-    async def play(name: str, group: int) -> Episode:
-        awaited = None
-        while not isinstance(awaited := _advance(name, plays[name], awaited), Episode):
+    async def run(name: str, group_id: int) -> Episode:
+        awaited = _resume(name, coroutines[name], None)
+        while not isinstance(awaited, Episode):
             if isinstance(awaited, Request):
-                await sample(awaited, group)
+                await sample(awaited, group_id)
             else:
-                with suppress(UserError):  # which `_advance` raises, with the episode's name
+                with suppress(UserError):  # `_resume` raises it, with the episode's name
                     await asyncio.wrap_future(awaited)
+            awaited = _resume(name, coroutines[name], awaited)
         return awaited
 
-    return await gather_or_cancel(*map(play, plays, groups))
+    return await gather_or_cancel(*map(run, coroutines, group_ids))
 
 
-def _advance(name: str, play: EpisodeCoroutine, result: Any) -> Any:
-    """What the play waits for next, or its episode."""
+def _resume(name: str, coroutine: EpisodeCoroutine, finished: Any) -> Any:
+    """Hand a coroutine its finished request or future. Return what it waits for next, or its `Episode`."""
     try:
-        if isinstance(result, Future) and (failure := result.exception()):
-            return play.throw(failure)
-        return play.send(result.result() if isinstance(result, Future) else result)
+        if not isinstance(finished, Future):
+            return coroutine.send(finished)
+        if failure := finished.exception():
+            return coroutine.throw(failure)
+        return coroutine.send(finished.result())
     except StopIteration as end:
         return end.value
     except RewardFailed:
         raise
-    except UserError as error:  # from the environment, or about a text that it gave
+    except UserError as error:  # from the environment, or about a text that the environment returned
         raise EnvironmentFailed(f"In {name}: {error}") from error
 
 
-# MERGED: The life of an environment's instances: made when there is room, read by the rewards, and then closed.
-# MERGED: At most `env.concurrency` are alive. An episode whose instance no reward reads is a cohort of its own, so the
-# MERGED: next starts as soon as it ends. Otherwise a cohort is as many episodes as fit, and they are scored together.
+def manage_instances(groups: list[tuple[EnvSpec | None, NamedEpisodes]]) -> NamedEpisodes:
+    """Wrap each episode so that it first waits for room for its environment instance, and closes it after.
 
-Group = dict[str, EpisodeCoroutine]  # this rank's episodes of one example, by name
-
-
-def manage_instances(groups: list[tuple[EnvSpec | None, Group]]) -> dict[str, EpisodeCoroutine]:
-    """The same plays in the same order, each within the life of its instance."""
-    plays = {name: play for _, group in groups for name, play in group.items()}
-    agents = {id(agent): agent for agent, _ in groups if agent}
-    for agent in agents.values():
-        for names in _cohorts(agent, [list(group) for owner, group in groups if owner is agent]):
-            cohort = _Cohort(agent, len(names))
-            plays |= {name: cohort.play(place, plays[name]) for place, name in enumerate(names)}
-    return plays
+    `groups` has this rank's episodes for each example. They are returned in the same order.
+    """
+    coroutines = {name: coroutine for _, group in groups for name, coroutine in group.items()}
+    envs = {id(env): env for env, _ in groups if env}
+    for env in envs.values():
+        names_by_group = [list(group) for group_env, group in groups if group_env is env]
+        for names in _split_into_cohorts(env, names_by_group):
+            cohort = _Cohort(env, len(names))
+            for index, name in enumerate(names):
+                coroutines[name] = cohort.run(index, coroutines[name])
+    return coroutines
 
 
-def _cohorts(agent: EnvSpec, groups: list[list[str]]) -> Iterator[list[str]]:
-    """A group stays whole for a reward that takes its instances together, even if it is over the limit."""
-    size = agent.environments.cfg.concurrency if agent.score_instances else 1
+def _split_into_cohorts(env: EnvSpec, groups: list[list[str]]) -> Iterator[list[str]]:
+    """Yield the episode names of each cohort.
+
+    If a reward takes a group's instances together, no group is split, even if it exceeds `env.concurrency`.
+    """
+    max_size = env.environments.cfg.concurrency if env.score_instances else 1
+    units = groups if env.scores_groups else [[name] for group in groups for name in group]
     cohort: list[str] = []
-    for unit in groups if agent.scores_groups else [[name] for group in groups for name in group]:
-        if cohort and len(cohort) + len(unit) > size:
+    for unit in units:
+        if cohort and len(cohort) + len(unit) > max_size:
             yield cohort
             cohort = []
         cohort += unit
@@ -117,24 +127,30 @@ def _cohorts(agent: EnvSpec, groups: list[list[str]]) -> Iterator[list[str]]:
 
 
 class _Cohort:
-    """Its room is reserved at once: two cohorts that each had a part of theirs would wait for ever."""
+    """Episodes whose environment instances are reserved, scored and closed together.
 
-    def __init__(self, agent: EnvSpec, size: int) -> None:
-        self._agent, self._size = agent, size
+    Room for all of them is reserved in one call, because two cohorts with part of theirs would deadlock.
+    """
+
+    def __init__(self, env: EnvSpec, size: int) -> None:
+        self._env, self._size = env, size
         self._episodes: dict[int, Episode] = {}
 
-    def play(self, place: int, play: EpisodeCoroutine) -> EpisodeCoroutine:
-        yield self._room
-        self._episodes[place] = episode = yield from play
-        if len(self._episodes) == self._size:  # the last to end scores and closes them all
-            episodes = [self._episodes[number] for number in range(self._size)]
-            played = [each.completion for each in episodes if each.completion and each.end != "dropped"]
-            if self._agent.score_instances and played:
-                yield self._agent.score_instances(played)
-            handles = [each.completion.environment for each in episodes if each.completion]
-            yield self._agent.environments.release([each for each in handles if each is not None], self._room)
+    def run(self, index: int, coroutine: EpisodeCoroutine) -> EpisodeCoroutine:
+        """Run one episode of the cohort. The last episode to end scores and closes all the instances."""
+        yield self._permit
+        self._episodes[index] = episode = yield from coroutine
+        if len(self._episodes) == self._size:
+            members = [self._episodes[number] for number in range(self._size)]
+            to_score = [
+                member.completion for member in members if member.completion and member.end != "dropped"
+            ]
+            if self._env.score_instances and to_score:
+                yield self._env.score_instances(to_score)
+            handles = [member.completion.environment for member in members if member.completion]
+            yield self._env.environments.release([h for h in handles if h is not None], self._permit)
         return episode
 
     @cached_property
-    def _room(self) -> Permit:
-        return self._agent.environments.reserve(self._size)
+    def _permit(self) -> Permit:
+        return self._env.environments.reserve(self._size)

@@ -1,4 +1,4 @@
-"""One episode, from its first prompt to its end."""
+"""Runs one episode, from its first prompt to its last turn, as a coroutine."""
 
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
@@ -10,124 +10,139 @@ import numpy as np
 from padless.batch import Completion, End, Episode, Example, Tokens, Turn, merge_turns
 from padless.chat import TranscriptFactory
 from padless.config import RolloutConfig
-from padless.engines.interface import NO_FILTER, Detokenizer, Request, SamplingFilter, derive_seed
+from padless.engines.interface import Detokenizer, Request, SamplingFilter, derive_seed
 from padless.envs import Environments, EnvResult
 from padless.rollout.missing_scores import EARLY_ENDS, forfeit
 
-# Yields what it waits for. It is sent the finished request, or the future's result.
+# Yields what it waits for, a request or an environment's future, and is sent the finished request or the
+# future's result. `concurrency.py` drives it.
 EpisodeCoroutine = Generator[Request | Future[Any], Any, Episode]
 
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """What it takes to play more than one turn."""
+    """A data source's environment, with the limits and callbacks that its episodes need."""
 
     environments: Environments
     transcripts: TranscriptFactory
     max_turns: int
-    max_length: int  # of a turn's prompt and reply
-    # Starts the rewards that read instances, if there are any, and whether one of them takes whole groups.
+    max_length: int  # tokens of a turn's prompt and reply
+    # Starts the rewards that read environment instances. None if no reward does.
     score_instances: Callable[[list[Completion]], Future[None]] | None = None
-    scores_groups: bool = False
-    check: Callable[[Example], None] = lambda _: None
-    max_prompt_length: int | None = None  # a task with a longer first prompt is dropped; None: if it is full
+    scores_groups: bool = False  # whether one of those rewards takes a group's instances together
+    check_example: Callable[[Example], None] = lambda _: None  # raises if no episode can start from it
+    max_prompt_length: int | None = None  # a longer first prompt drops the task; None means `max_length - 1`
 
 
 @dataclass(frozen=True)
-class Player:
-    vocabulary: Detokenizer
+class SamplingSettings:
+    """The sampling settings that all episodes of one rollout share."""
+
+    detokenizer: Detokenizer
     cfg: RolloutConfig
     temperature: float
-    agent: EnvSpec | None
-    truncation: SamplingFilter = NO_FILTER
+    sampling_filter: SamplingFilter
 
-    def play(self, example: Example, key: int, seed: int) -> EpisodeCoroutine:
-        """`key` decides the episode's draws. `seed` is its group's, for the environment.
+    def build_request(self, prompt: Tokens, seed: int, max_new_tokens: int) -> Request:
+        return Request(prompt, seed, max_new_tokens, self.temperature, self.sampling_filter)
 
-        `cohorts.py` makes room for its instance beforehand, and closes that afterwards.
-        """
-        if not (agent := self.agent):
-            request = yield self._request(example.sequences[0].tokens, key, self.cfg.max_new_tokens)
-            return self._episode(example, [request], "done" if request.ended else "cut_off")
 
-        handle, reset = agent.environments.reset(example, seed)
-        outcomes: list[EnvResult] = [(yield reset)]
-        transcript = agent.transcripts.start(example, outcomes[0].opening)
-        example = replace(example, prompt=example.prompt or outcomes[0].opening or "")  # data=env has none
-        requests: list[Request] = []
-        longest = agent.max_prompt_length or agent.max_length - 1
-        fits = not outcomes[0].is_too_long and len(transcript.prompt()) <= longest
-        end: End = "out_of_turns" if fits else "dropped"
-        for turn in range(agent.max_turns if fits else 0):
+def run_episode(
+    example: Example, env: EnvSpec | None, settings: SamplingSettings, seed: int, env_seed: int
+) -> EpisodeCoroutine:
+    """Run one episode: a single completion without an environment, and otherwise turns until it ends.
+
+    `seed` decides the sampled tokens. `env_seed`, which a group shares, goes to the environment's `reset`.
+    The caller reserves room for the environment instance and closes it, with `manage_instances`.
+    """
+    cfg = settings.cfg
+    if not env:
+        request = yield settings.build_request(example.sequences[0].tokens, seed, cfg.max_new_tokens)
+        return _build_episode(example, [request], "done" if request.ended else "cut_off", settings)
+
+    handle, reset = env.environments.reset(example, env_seed)
+    results: list[EnvResult] = [(yield reset)]
+    transcript = env.transcripts.start(example, results[0].opening)
+    example = replace(example, prompt=example.prompt or results[0].opening or "")  # data=env has no prompt
+    max_prompt_length = env.max_prompt_length or env.max_length - 1
+    fits = not results[0].is_too_long and len(transcript.prompt()) <= max_prompt_length
+
+    requests: list[Request] = []
+    end: End = "dropped"
+    if fits:
+        end = "out_of_turns"
+        for turn in range(env.max_turns):
             prompt = transcript.prompt()
-            limit = min(self.cfg.max_new_tokens, agent.max_length - len(prompt))
-            if limit < 1 or outcomes[-1].is_too_long:
+            limit = min(cfg.max_new_tokens, env.max_length - len(prompt))
+            if limit < 1 or results[-1].is_too_long:
                 end = "out_of_room"
                 break
-            request = yield self._request(prompt, derive_seed(key, turn) if turn else key, limit)
+            request = yield settings.build_request(prompt, derive_seed(seed, turn) if turn else seed, limit)
             requests.append(request)
             reply = transcript.add_reply(request.ids, request.ended)
             if not request.ended:
-                end = "cut_off" if limit == self.cfg.max_new_tokens else "out_of_room"
+                end = "cut_off" if limit == cfg.max_new_tokens else "out_of_room"
                 break
-            outcome = yield agent.environments.step(handle, reply)
-            outcomes.append(outcome)
-            if outcome.messages:
-                transcript.add_observation(outcome.messages)
-            if outcome.done:
+            result = yield env.environments.step(handle, reply)
+            results.append(result)
+            if result.messages:
+                transcript.add_observation(result.messages)
+            if result.done:
                 end = "done"
                 break
-        if end in EARLY_ENDS and self.cfg.forfeit:
-            turns_left = agent.max_turns - len(outcomes[1:])  # the first outcome is the reset's
-            outcomes += yield from forfeit(agent.environments, handle, turns_left)
-        if fits:
-            outcomes.append((yield agent.environments.finish(handle)))
+        if end in EARLY_ENDS and cfg.forfeit:
+            turns_left = env.max_turns - len(results[1:])  # the first result is that of `reset`
+            results += yield from forfeit(env.environments, handle, turns_left)
+        results.append((yield env.environments.finish(handle)))
 
-        episode = self._episode(
-            example,
-            requests,
-            end,
-            messages=transcript.messages,
-            prompt_messages=transcript.prompt_messages,
-            environment=handle,
-            reward=_reward(outcomes, agent.environments) if fits else None,
-        )
-        return replace(
-            episode,
-            tool_calls=sum(outcome.tool_calls for outcome in outcomes),
-            tool_errors=sum(outcome.tool_errors for outcome in outcomes),
-            seconds=sum(outcome.seconds for outcome in outcomes),
-        )
-
-    def _request(self, prompt: Tokens, key: int, limit: int) -> Request:
-        return Request(prompt, key, limit, self.temperature, self.truncation)
-
-    def _episode(self, example: Example, requests: list[Request], end: End, **rest: Any) -> Episode:
-        sequences = merge_turns(Turn(request.prompt, request.ids) for request in requests)
-        # As views, or an episode would hold its history once for each turn.
-        prompts: list[Tokens] = [each.tokens[: span.start] for each in sequences for span in each.spans]
-        turns = tuple(Turn(prompt, request.ids) for prompt, request in zip(prompts, requests))
-        ids = requests[-1].ids if requests else []
-        text = decode_completion(ids, self.vocabulary, self.cfg.stop)
-        return Episode(
-            sequences,
-            np.concatenate([[], *(request.logprobs for request in requests)], dtype=np.float32),
-            end,
-            entropy=sum(request.entropy for request in requests),
-            versions=tuple(request.version for request in requests if request.version is not None),
-            completion=Completion(example, text, ids, end != "done", turns, **rest),
-        )
+    episode = _build_episode(
+        example,
+        requests,
+        end,
+        settings,
+        messages=transcript.messages,
+        prompt_messages=transcript.prompt_messages,
+        environment=handle,
+        reward=_environment_reward(results, env.environments) if fits else None,
+    )
+    return replace(
+        episode,
+        tool_calls=sum(result.tool_calls for result in results),
+        tool_errors=sum(result.tool_errors for result in results),
+        seconds=sum(result.seconds for result in results),
+    )
 
 
-def _reward(outcomes: list[EnvResult], environments: Environments) -> float | None:
-    """The sum of the steps' rewards and of `get_reward`'s, which is in the last outcome."""
-    rewards = [outcome.reward for outcome in outcomes if outcome.reward is not None]
-    # `step` must return a number, so an environment that grades only at the end returns zeros until then.
-    ungraded = environments.has_get_reward and outcomes[-1].reward is None and not any(rewards)
-    return sum(rewards, 0.0) if environments.gives_reward and not ungraded else None
+def decode_completion(ids: list[int], detokenizer: Detokenizer, stop_strings: list[str]) -> str:
+    """Return a completion's text, without its stop token and cut before its first stop string."""
+    if ids and ids[-1] in detokenizer.stop_ids:
+        ids = ids[:-1]
+    text = detokenizer.decode(ids)
+    return text[: min((text.index(stop) for stop in stop_strings if stop in text), default=len(text))]
 
 
-def decode_completion(ids: list[int], vocabulary: Detokenizer, stops: list[str]) -> str:
-    """A reply without its terminator, and up to its first stop string."""
-    text = vocabulary.decode(ids[:-1] if ids and ids[-1] in vocabulary.stop_ids else ids)
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+def _build_episode(
+    example: Example, requests: list[Request], end: End, settings: SamplingSettings, **completion_fields: Any
+) -> Episode:
+    sequences = merge_turns(Turn(request.prompt, request.ids) for request in requests)
+    # Views of the sequences, or an episode would store its history once for each turn.
+    prompts = [sequence.tokens[: span.start] for sequence in sequences for span in sequence.spans]
+    turns = tuple(Turn(prompt, request.ids) for prompt, request in zip(prompts, requests))
+    ids = requests[-1].ids if requests else []
+    text = decode_completion(ids, settings.detokenizer, settings.cfg.stop)
+    return Episode(
+        sequences,
+        np.concatenate([[], *(request.logprobs for request in requests)], dtype=np.float32),
+        end,
+        entropy=sum(request.entropy for request in requests),
+        versions=tuple(request.weight_version for request in requests if request.weight_version is not None),
+        completion=Completion(example, text, ids, end != "done", turns, **completion_fields),
+    )
+
+
+def _environment_reward(results: list[EnvResult], environments: Environments) -> float | None:
+    """Return the sum of the rewards from `step` and `get_reward`, or None if the episode was not scored."""
+    rewards = [result.reward for result in results if result.reward is not None]
+    # The last result has `get_reward`'s value. `step` must return a number, so its zeros are not a score.
+    unscored = environments.has_get_reward and results[-1].reward is None and not any(rewards)
+    return sum(rewards, 0.0) if environments.gives_reward and not unscored else None

@@ -1,4 +1,4 @@
-"""Episodes between ranks, as five flat arrays."""
+"""Exchanges episodes between ranks as five flat arrays, which is faster than pickling them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,37 +15,37 @@ ENDS = get_args(End)
 Arrays = tuple[NDArray[Any], ...]
 
 
-def all_gather_episodes(own: list[Episode], owners: list[int], ranks: Ranks) -> list[Episode]:
-    """Collective. All ranks' episodes, in the order of `owners`, which has each one's rank."""
+def all_gather_episodes(local: list[Episode], episode_ranks: list[int], ranks: Ranks) -> list[Episode]:
+    """Collective. Return all ranks' episodes in the order of `episode_ranks`, which has each one's rank."""
     if ranks.size == 1:
-        return own
-    shares = [
-        unpack_episodes(arrays, rank)
-        for rank, arrays in enumerate(zip(*map(ranks.gather_arrays, pack_episodes(own))))
-    ]
-    shares[ranks.rank] = (replace(episode, rank=ranks.rank) for episode in own)
-    return [next(shares[rank]) for rank in owners]
+        return local
+    gathered = zip(*map(ranks.gather_arrays, pack_episodes(local)))
+    by_rank = [unpack_episodes(arrays, rank) for rank, arrays in enumerate(gathered)]
+    # This rank keeps its own objects, since `completion` is not sent.
+    by_rank[ranks.rank] = (replace(episode, rank=ranks.rank) for episode in local)
+    return [next(by_rank[rank]) for rank in episode_ranks]
 
 
 def pack_episodes(episodes: list[Episode]) -> Arrays:
+    """Flatten episodes into arrays of their scalar fields, reply bounds, tokens, log-probs and versions."""
     sequences = [sequence for episode in episodes for sequence in episode.sequences]
-    figures = [
+    scalars = [
         (
-            len(each.sequences),
-            ENDS.index(each.end),
-            each.tool_calls,
-            each.tool_errors,
-            each.entropy,
-            each.seconds,
-            len(each.versions),
+            len(episode.sequences),
+            ENDS.index(episode.end),
+            episode.tool_calls,
+            episode.tool_errors,
+            episode.entropy,
+            episode.seconds,
+            len(episode.versions),
         )
-        for each in episodes
+        for episode in episodes
     ]
-    bounds = []  # of each sequence: its number of replies, then where each starts and stops
+    bounds = []  # for each sequence: its number of replies, then where each reply starts and stops
     for sequence in sequences:
         bounds += [len(sequence.spans), *(end for span in sequence.spans for end in (span.start, span.stop))]
     return (
-        np.array(figures, np.float64).flatten(),
+        np.array(scalars, np.float64).flatten(),
         np.array(bounds, np.int64),
         np.concatenate([np.zeros(0, np.int32), *(sequence.tokens for sequence in sequences)]),
         np.concatenate([np.zeros(0, np.float32), *(episode.logprobs for episode in episodes)]),
@@ -54,16 +54,25 @@ def pack_episodes(episodes: list[Episode]) -> Arrays:
 
 
 def unpack_episodes(arrays: Arrays, rank: int) -> Iterator[Episode]:
-    """Tokens and log-probs are views of the arrays."""
-    figures, bounds, tokens, logprobs, all_versions = arrays
-    numbers, versions = iter(bounds.tolist()), iter(all_versions.tolist())
-    for count, end, calls, errors, entropy, seconds, versioned in figures.reshape(-1, 7).tolist():
+    """Yield the episodes that `pack_episodes` flattened. Their tokens and log-probs are views of `arrays`."""
+    scalars, all_bounds, tokens, logprobs, all_versions = arrays
+    bounds, versions = iter(all_bounds.tolist()), iter(all_versions.tolist())
+    for num_sequences, end, calls, errors, entropy, seconds, num_versions in scalars.reshape(-1, 7).tolist():
         sequences = []
-        for turns in islice(numbers, int(count)):
-            replies = tuple(range(next(numbers), next(numbers)) for _ in range(turns))
+        for num_replies in islice(bounds, int(num_sequences)):
+            replies = tuple(range(next(bounds), next(bounds)) for _ in range(num_replies))
             sequences.append(Sequence(tokens[: replies[-1].stop], replies[0].start, replies=replies))
             tokens = tokens[replies[-1].stop :]
-        sampled = sum(sequence.response_length for sequence in sequences)
-        own, logprobs = logprobs[:sampled], logprobs[sampled:]
-        fields = tuple(sequences), own, ENDS[int(end)], entropy, int(calls), int(errors), seconds, rank
-        yield Episode(*fields, versions=tuple(islice(versions, int(versioned))))
+        num_sampled = sum(sequence.response_length for sequence in sequences)
+        yield Episode(
+            sequences=tuple(sequences),
+            logprobs=logprobs[:num_sampled],
+            end=ENDS[int(end)],
+            entropy=entropy,
+            tool_calls=int(calls),
+            tool_errors=int(errors),
+            seconds=seconds,
+            rank=rank,
+            versions=tuple(islice(versions, int(num_versions))),
+        )
+        logprobs = logprobs[num_sampled:]

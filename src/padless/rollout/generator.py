@@ -1,8 +1,8 @@
-"""Collects a rollout: each rank plays its own episodes, and all get the whole."""
+"""Generates a rollout: each rank runs its share of the episodes, and all ranks receive all of them."""
 
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,24 +23,27 @@ from padless.engines.interface import (
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
 from padless.rollout.concurrency import manage_instances, run_episodes, run_episodes_async
-from padless.rollout.episode import EnvSpec, EpisodeCoroutine, Player
+from padless.rollout.episode import EnvSpec, EpisodeCoroutine, SamplingSettings, run_episode
 from padless.rollout.exchange import all_gather_episodes
 from padless.rollout.rollout import Rollout
 
 
 @dataclass
 class RolloutGenerator:
+    """Samples groups of episodes for examples. A recipe reaches it as `run.generator`."""
+
     engine: Engine | RemoteEngine
     ranks: Ranks
-    vocabulary: Detokenizer
+    detokenizer: Detokenizer
     cfg: RolloutConfig
-    agent: EnvSpec | None = None
-    splits_groups: bool = True  # over ranks that would otherwise be idle
-    agents: dict[str, EnvSpec | None] = field(default_factory=dict)  # by source, in place of `agent`
-    truncation: SamplingFilter = NO_FILTER  # in evaluation only: training scores the whole distribution
-    # Samples drawn so far, by key and example. Given this, a further call goes on counting, so draws anew.
-    drawn: Counter[tuple[int | str, ...]] | None = None
-    _groups_started: int = field(default=0, init=False)  # so that servers take turns, however few a step has
+    # By data source, with None for one that has no environment. An unlisted source gets the entry for "".
+    env_specs: Mapping[str, EnvSpec | None] = field(default_factory=dict)
+    splits_groups: bool = True  # whether a group may be spread over ranks that would otherwise be idle
+    sampling_filter: SamplingFilter = NO_FILTER  # for evaluation only: training scores the full distribution
+    # Samples drawn so far, by key and example. With this counter, a repeated call draws new samples.
+    sample_counts: Counter[tuple[int | str, ...]] | None = None
+    # Groups are numbered across calls, so that servers take turns even if a step has few groups.
+    _groups_started: int = field(default=0, init=False)
 
     def generate(
         self,
@@ -49,7 +52,12 @@ class RolloutGenerator:
         samples: int | None = None,
         temperature: float | None = None,
     ) -> Rollout:
-        """An episode depends on `key`, its example's source and index and its sample number alone."""
+        """Collective. Sample a group of episodes for each example.
+
+        `samples` defaults to `rollout.group_size`, and `temperature` to `rollout.temperature`. An episode's
+        random draws depend only on `key` (usually `step.key`), its example's source and index, and its sample
+        number. They do not depend on batching or on the number of ranks.
+        """
         return self.start(examples, key, samples, temperature)()
 
     def start(
@@ -59,90 +67,125 @@ class RolloutGenerator:
         samples: int | None = None,
         temperature: float | None = None,
     ) -> Callable[[], Rollout]:
-        """Returns what waits for the rollout. Only a remote engine plays before that is called."""
-        ranks, samples = self.ranks, samples or self.cfg.group_size
-        temperature = self.cfg.temperature if temperature is None else temperature
-        owners = assign_ranks(len(examples), samples, ranks.size, self.splits_groups)
+        """Collective. Start a rollout as `generate` does, and return a function that waits for it.
 
-        own_groups: list[tuple[EnvSpec | None, dict[str, EpisodeCoroutine]]] = []
-        drawn = Counter[tuple[int | str, ...]]() if self.drawn is None else self.drawn
-        for group, example in enumerate(examples):
-            if agent := self._agent_of(example):
-                agent.check(example)
-            player = Player(self.vocabulary, self.cfg, temperature, agent, self.truncation)
-            which = (example.source, example.index) if example.source else (example.index,)
-            where = f" in {example.source}" * bool(example.source)
-            # An example that is given twice goes on counting its samples, or both would draw the same.
-            first, seed = drawn[*key, *which], derive_seed(*key, *which) % 2**31
-            drawn[*key, *which] += samples
-            own_groups.append((agent, {}))
-            for owner, sample in zip(owners[group * samples :][:samples], range(first, first + samples)):
-                if owner == ranks.rank:
-                    play = player.play(example, derive_seed(*key, *which, sample), seed)
-                    own_groups[-1][1][f"episode {sample} of example {example.index}{where}"] = play
-        plays = manage_instances(own_groups)
+        A remote engine begins to sample at once. The local engine samples only when the function is called.
+        """
+        group_size = samples or self.cfg.group_size
+        if temperature is None:
+            temperature = self.cfg.temperature
+        settings = SamplingSettings(self.detokenizer, self.cfg, temperature, self.sampling_filter)
+        episode_ranks = assign_ranks(len(examples), group_size, self.ranks.size, self.splits_groups)
+        coroutines = self._build_coroutines(examples, key, group_size, episode_ranks, settings)
 
-        if isinstance(engine := self.engine, RemoteEngine):
-            first, self._groups_started = self._groups_started, self._groups_started + len(examples)
-            groups = [first + number // samples for number, owner in enumerate(owners) if owner == ranks.rank]
-            own = partial(_wait, engine, engine.start(partial(run_episodes_async, plays, groups)))
+        if isinstance(self.engine, RemoteEngine):
+            group_ids = [
+                self._groups_started + number // group_size
+                for number, rank in enumerate(episode_ranks)
+                if rank == self.ranks.rank
+            ]
+            self._groups_started += len(examples)
+            future = self.engine.start(partial(run_episodes_async, coroutines, group_ids))
+            local_episodes = partial(_wait_for_episodes, self.engine, future)
         else:
-            own = partial(self._play, engine, plays, self._load(examples, len(plays)))
+            workload = self._workload(examples, len(coroutines))
+            local_episodes = partial(self._run_locally, self.engine, coroutines, workload)
 
         def collect() -> Rollout:
-            episodes = all_gather_episodes(own(), owners, ranks)
-            return Rollout(
+            episodes = iter(all_gather_episodes(local_episodes(), episode_ranks, self.ranks))
+            groups = [
                 [
-                    [
-                        replace(each, source=example.source, index=example.index)
-                        for each in episodes[start : start + samples]
-                    ]
-                    for example, start in zip(examples, range(0, len(episodes), samples))
+                    replace(next(episodes), source=example.source, index=example.index)
+                    for _ in range(group_size)
                 ]
-            )
+                for example in examples
+            ]
+            return Rollout(groups)
 
         return collect
 
-    def _agent_of(self, example: Example) -> EnvSpec | None:
-        return self.agents.get(example.source, self.agent)
+    def _build_coroutines(
+        self,
+        examples: list[Example],
+        key: tuple[int, ...],
+        group_size: int,
+        episode_ranks: list[int],
+        settings: SamplingSettings,
+    ) -> dict[str, EpisodeCoroutine]:
+        """Return a coroutine for each of this rank's episodes, by the name that error messages give it."""
+        counts = Counter[tuple[int | str, ...]]() if self.sample_counts is None else self.sample_counts
+        groups = []
+        for number, example in enumerate(examples):
+            env = self._env_spec(example)
+            if env:
+                env.check_example(example)
+            if example.source:
+                group_key = (*key, example.source, example.index)
+                name = f"example {example.index} in {example.source}"
+            else:
+                group_key, name = (*key, example.index), f"example {example.index}"
+            # An example that is given twice continues its sample numbers, or both groups would be equal.
+            first_sample = counts[group_key]
+            counts[group_key] += group_size
+            env_seed = derive_seed(*group_key) % 2**31
+            group_ranks = episode_ranks[number * group_size : (number + 1) * group_size]
+            group = {
+                f"episode {sample} of {name}": run_episode(
+                    example, env, settings, derive_seed(*group_key, sample), env_seed
+                )
+                for sample, rank in enumerate(group_ranks, first_sample)
+                if rank == self.ranks.rank
+            }
+            groups.append((env, group))
+        return manage_instances(groups)
 
-    def _load(self, examples: list[Example], episodes: int) -> Workload:
-        agents = list(map(self._agent_of, examples))
-        lengths = (
-            agent.max_length if agent else len(example.sequences[0].tokens) + self.cfg.max_new_tokens
-            for example, agent in zip(examples, agents)
-        )
-        return Workload(
-            episodes, max(lengths, default=0), any(agent and agent.max_turns > 1 for agent in agents)
-        )
+    def _env_spec(self, example: Example) -> EnvSpec | None:
+        return self.env_specs.get(example.source, self.env_specs.get(""))
 
-    def _play(self, engine: Engine, plays: dict[str, EpisodeCoroutine], load: Workload) -> list[Episode]:
+    def _workload(self, examples: list[Example], num_episodes: int) -> Workload:
+        envs = list(map(self._env_spec, examples))
+        lengths = [
+            env.max_length if env else len(example.sequences[0].tokens) + self.cfg.max_new_tokens
+            for example, env in zip(examples, envs)
+        ]
+        multi_turn = any(env and env.max_turns > 1 for env in envs)
+        return Workload(num_episodes, max(lengths, default=0), multi_turn)
+
+    def _run_locally(
+        self, engine: Engine, coroutines: dict[str, EpisodeCoroutine], workload: Workload
+    ) -> list[Episode]:
+        """Collective. Run this rank's episodes. One rank's error is raised on all, so that they can save."""
         ranks, episodes, failure = self.ranks, list[Episode](), None
         ranks.stop_if_asked()
         try:
-            with engine.serving(load):
-                episodes = run_episodes(plays, engine, ranks.wants_to_stop)
+            with engine.session(workload):
+                episodes = run_episodes(coroutines, engine, ranks.wants_to_stop)
         except (UserError, torch.OutOfMemoryError) as error:
-            failure = type(error)(str(error))  # without the traceback, which holds the cache
+            failure = type(error)(str(error))  # without the traceback, whose frames hold the KV cache
             failure.add_note("".join(traceback.format_exception(error)))  # for HYDRA_FULL_ERROR=1
-        if len(episodes) < len(plays):
-            for agent in filter(None, (self.agent, *self.agents.values())):
-                agent.environments.abandon()
+        if len(episodes) < len(coroutines):
+            for env in filter(None, self.env_specs.values()):
+                env.environments.abandon()
         ranks.stop_if_asked()
         if failures := list(filter(None, ranks.gather(failure))):
-            raise failures[0]  # on all ranks, so that they can save the steps before it
+            raise failures[0]
         return episodes
 
 
-def _wait(engine: RemoteEngine, playing: Future[list[Episode]]) -> list[Episode]:
+def _wait_for_episodes(engine: RemoteEngine, future: Future[list[Episode]]) -> list[Episode]:
+    """Wait for a remote engine's episodes, and convert their weight versions to training steps."""
     return [
-        replace(each, versions=tuple(map(engine.step_of, each.versions))) for each in engine.wait(playing)
+        replace(episode, versions=tuple(map(engine.version_to_step, episode.versions)))
+        for episode in engine.wait(future)
     ]
 
 
-def assign_ranks(groups: int, samples: int, ranks: int, splits_groups: bool) -> list[int]:
-    """Each episode's rank. A group shares its prompt's keys and values, so it stays whole where it can."""
-    count = groups * samples
-    if splits_groups and groups < ranks:
-        return [number * min(ranks, count) // count for number in range(count)]
-    return [number // samples % ranks for number in range(count)]
+def assign_ranks(num_groups: int, group_size: int, world_size: int, splits_groups: bool) -> list[int]:
+    """Return the rank that runs each episode.
+
+    A group shares its prompt's KV cache, so it stays on one rank unless that would leave other ranks idle.
+    """
+    num_episodes = num_groups * group_size
+    if splits_groups and num_groups < world_size:
+        return [number * min(world_size, num_episodes) // num_episodes for number in range(num_episodes)]
+    return [number // group_size % world_size for number in range(num_episodes)]

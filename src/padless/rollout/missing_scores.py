@@ -1,11 +1,11 @@
-"""What becomes of an episode that has no real score. A missing score is NaN, never 0.
+"""The rules for episodes without a real score. A missing score is NaN, never 0.
 
-unscored     no reward graded it. It is in no mean, baseline or loss, nor in the loss's denominator.
-dropped      its task leaves no room for a reply. It is never played, and so is unscored too.
+unscored     No reward scored the episode. It counts in no mean, baseline or loss, nor in a denominator.
+dropped      The task's prompt leaves no room for a reply. The episode is never run, so it is unscored too.
              `data.max_dropped` limits the share of such tasks, as it limits a file's overlong rows.
-ended early  a reply was cut off, or the context filled up, with turns left. Leaving it out would hide
-             a way to escape from costs, so it forfeits: the environment plays the remaining turns
-             against `FORFEITED_REPLY`, and the episode gets the lowest reward of its rollout.
+ended early  A reply was cut off, or the context filled up, with turns left. Leaving the episode out would
+             let the model escape penalties, so it forfeits: the environment gets `FORFEITED_REPLY` for each
+             remaining turn, and the episode gets the lowest reward of its rollout.
 """
 
 import math
@@ -17,42 +17,46 @@ from statistics import fmean
 from padless.batch import Episode, Reply
 from padless.envs import EnvironmentFailed, Environments, EnvResult
 
-# No move in any game. It is not empty, since `reply in answer` would then hold, and `reply[0]` would raise.
+# Not a valid move in any game. An empty reply would satisfy `reply in answer`, and make `reply[0]` raise.
 FORFEITED_REPLY = Reply("...")
-EARLY_ENDS = ("cut_off", "out_of_room")  # an episode that is out of turns has had all its chances
-STANDARD_ERRORS = 4  # by which the tasks seen so far must pass the limit to speak for the rest
+EARLY_ENDS = ("cut_off", "out_of_room")  # not "out_of_turns": such an episode has had all its turns
+# Before all tasks are seen, the dropped share must exceed its limit by this many standard errors.
+STANDARD_ERRORS = 4
 
 
 def drop_missing(totals: list[float]) -> list[float]:
+    """Return the scores that are not NaN."""
     return [total for total in totals if not math.isnan(total)]
 
 
 def nothing_scored(metrics: dict[str, float], section: str) -> bool:
-    """Whether no episode had a score, by the figures under `section`: `rollout`, `eval` or `eval/<set>`."""
+    """Return whether no episode had a score, by the metrics under `rollout`, `eval` or `eval/<set>`."""
     return 1 in (metrics.get(f"{section}/unscored"), metrics.get(f"{section}/dropped"))
 
 
 def forfeit(
     environments: Environments, handle: int, turns: int
 ) -> Generator[Future[EnvResult], EnvResult, list[EnvResult]]:
-    """Plays the turns that are left without the model, so that the environment charges for them."""
-    outcomes: list[EnvResult] = []
-    while len(outcomes) < turns and not (outcomes and outcomes[-1].done):
+    """Send `FORFEITED_REPLY` for an episode's remaining turns, so that the environment can penalise them."""
+    results: list[EnvResult] = []
+    for _ in range(turns):
         try:
-            outcome = yield environments.step(handle, FORFEITED_REPLY)
+            result = yield environments.step(handle, FORFEITED_REPLY)
         except EnvironmentFailed as error:
             raise EnvironmentFailed(
                 f"{error}\nThe episode had ended early, so this turn's reply was {FORFEITED_REPLY.text!r}. "
-                "Let step take a reply that is no move, or set rollout.forfeit=false."
+                "Make step accept a reply that is not a valid move, or set rollout.forfeit=false."
             ) from error
-        outcomes.append(replace(outcome, messages=[]))
-    return outcomes
+        results.append(replace(result, messages=[]))
+        if result.done:
+            break
+    return results
 
 
 def apply_forfeits(totals: list[float], episodes: list[Episode]) -> list[float]:
-    """Gives each graded episode that ended early the lowest of the totals.
+    """Return `totals` with the lowest of them in place of the score of each episode that ended early.
 
-    That of the whole rollout and not of its group, which in PPO or an evaluation may be one episode.
+    The lowest is taken over the rollout, since in PPO or an evaluation a group may be a single episode.
     """
     lowest = min(drop_missing(totals), default=math.nan)
     return [
@@ -63,16 +67,19 @@ def apply_forfeits(totals: list[float], episodes: list[Episode]) -> list[float]:
 
 @dataclass
 class DroppedTaskCounter:
-    """Applies `data.max_dropped` to one split. A task's length is known only once `reset` has run for it."""
+    """Enforces `data.max_dropped` on the environment tasks of one data split.
 
-    size: int
+    A task's length is known only after the environment's `reset`, so tasks are counted as they are run.
+    """
+
+    size: int  # tasks in the split
     max_dropped: float
     max_prompt_length: int
-    _shares: dict[int, float] = field(default_factory=dict)  # by example: of its latest group's episodes
+    _shares: dict[int, float] = field(default_factory=dict)  # by example: its latest group's dropped share
     _dropped: float = 0.0
 
     def count(self, groups: list[list[Episode]]) -> None:
-        """Raises as soon as it is clear that too many of the split's tasks are dropped."""
+        """Count a rollout's dropped tasks, and raise as soon as it is clear that the split has too many."""
         for group in groups:
             index, share = group[0].index, fmean(episode.end == "dropped" for episode in group)
             self._dropped += share - self._shares.get(index, 0)
@@ -83,7 +90,7 @@ class DroppedTaskCounter:
         if not none_left and self._dropped <= min(limit * self.size, limit * seen + by_chance) + 1e-6:
             return
         share = self._dropped / seen
-        # With room for the tasks still to come, so that the run does not stop again.
+        # The suggested limit has a margin for unseen tasks, so that the run does not stop again.
         enough = share if seen >= self.size else min(share + STANDARD_ERRORS * math.sqrt(0.25 / seen), 1)
         allow = f", or allow it with data.max_dropped={math.ceil(enough * 100) / 100:g}"
         raise EnvironmentFailed(

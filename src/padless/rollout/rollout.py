@@ -1,4 +1,4 @@
-"""Groups of episodes, and their view as a batch with columns."""
+"""`Rollout`, which presents sampled episodes as tensors, and DAPO's dynamic sampling."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,36 +13,53 @@ from padless.losses import equal_groups
 
 @dataclass(frozen=True)
 class Rollout:
+    """The episodes that were sampled for some examples. Every rank holds all of them.
+
+    `groups` has a list of episodes for each example, and all the lists have the same length. In the shapes
+    below, N is the number of episodes, group after group. R is the most tokens that any episode sampled, over
+    all of its turns. Tensors are on the CPU, and those of shape `[N, R]` are padded on the left.
+    """
+
     groups: list[list[Episode]]
 
     @cached_property
-    def episodes(self) -> list[Episode]:  # [N]
+    def episodes(self) -> list[Episode]:
+        """All N episodes, group after group."""
         return [episode for group in self.groups for episode in group]
 
     @cached_property
     def batch(self) -> Batch:
+        """The episodes as a training batch of N rows, one for each episode."""
         return Batch.of(self.groups)
 
     @cached_property
-    def logprobs(self) -> Tensor:  # [N, R]
+    def logprobs(self) -> Tensor:
+        """`[N, R]`: each sampled token's log-prob as the engine reported it, and 0 in the padding."""
         return self.batch.column(episode.logprobs for episode in self.episodes)
 
     @cached_property
-    def truncated(self) -> Tensor:  # [N]
+    def truncated(self) -> Tensor:
+        """`[N]`, bool: whether each episode hit a token or turn limit, or was dropped as too long."""
         return torch.tensor([episode.truncated for episode in self.episodes])
 
     @cached_property
-    def longest_turns(self) -> Tensor:  # [N] in tokens
+    def longest_turns(self) -> Tensor:
+        """`[N]`: the tokens in each episode's longest turn, which `rollout.max_new_tokens` limits."""
         return torch.tensor([max(episode.turn_lengths, default=0) for episode in self.episodes])
 
     def by_source(self) -> dict[str, "Rollout"]:
+        """Split the rollout by data source. Data that is not a mix has one source, whose name is empty."""
         groups: dict[str, list[list[Episode]]] = {}
         for group in self.groups:
             groups.setdefault(group[0].source, []).append(group)
-        return {source: Rollout(own) for source, own in groups.items()}
+        return {source: Rollout(source_groups) for source, source_groups in groups.items()}
 
-    def loss_mask(self, mask_truncated: bool) -> Tensor:  # [N, R]
-        """Call it after `run.reward`: it leaves out the episodes that have no score."""
+    def loss_mask(self, mask_truncated: bool) -> Tensor:
+        """Return `[N, R]`, bool: the sampled tokens to train on.
+
+        Episodes without a score are masked out, so call this after `run.reward`. With `mask_truncated`,
+        truncated episodes are masked out too.
+        """
         left_out = self.batch.left_out | (self.truncated & mask_truncated)
         return self.batch.loss_mask & ~left_out[:, None]
 
@@ -50,12 +67,19 @@ class Rollout:
 def resample(
     rollout: Rollout, rewards: Tensor, draw: Callable[[], tuple[Rollout, Tensor]], rounds: int
 ) -> tuple[Rollout, Tensor]:
-    """DAPO's dynamic sampling. A group with equal rewards, or none, stays only if no draw can replace it."""
+    """Replace the groups whose rewards are all equal or missing, as in DAPO's dynamic sampling.
+
+    `rewards` is `[groups, samples]`. `draw()` returns a new rollout and its rewards, and is called at most
+    `rounds` times. A group stays if no draw has a replacement for it. Returns a rollout and rewards of the
+    original shape.
+    """
     groups, rewards = list(rollout.groups), rewards.clone()
     for _ in range(rounds):
-        if not (places := equal_groups(rewards).nonzero()[:, 0].tolist()):
+        to_replace = equal_groups(rewards).nonzero()[:, 0].tolist()
+        if not to_replace:
             break
         fresh, fresh_rewards = draw()
-        for place, useful in zip(places, (~equal_groups(fresh_rewards)).nonzero()[:, 0].tolist()):
-            groups[place], rewards[place] = fresh.groups[useful], fresh_rewards[useful]
+        replacements = (~equal_groups(fresh_rewards)).nonzero()[:, 0].tolist()
+        for old, new in zip(to_replace, replacements):
+            groups[old], rewards[old] = fresh.groups[new], fresh_rewards[new]
     return Rollout(groups), rewards

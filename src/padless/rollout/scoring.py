@@ -1,8 +1,7 @@
-"""A rollout's rewards, computed where each episode was played, and the figures and samples for the log."""
+"""Scores a rollout on the ranks that ran its episodes, and computes its metrics and logged samples."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain
 from math import comb, fsum, isnan, nan
 from typing import Any
@@ -20,137 +19,147 @@ from padless.rewards.combined import Rewards, Score
 from padless.rollout.missing_scores import apply_forfeits, drop_missing
 from padless.rollout.rollout import Rollout
 
+# The metrics that a mix also logs for each source, as `mix/<source>/<name>`.
+PER_SOURCE_METRICS = {
+    "reward": "reward/mean",
+    "length": "rollout/length",
+    "truncated": "rollout/truncated",
+    "equal_groups": "rollout/equal_groups",
+    "unscored": "rollout/unscored",
+    "dropped": "rollout/dropped",
+}
+
 
 class RewardFailed(UserError):
-    """Raised on all ranks together, so that they can save the steps before it."""
+    """A reward function failed. All ranks raise this together, so that they can save a checkpoint."""
 
 
 @dataclass(frozen=True)
 class ScoredRollout:
+    """A rollout with its rewards, and the metrics and samples to log for it."""
+
     rollout: Rollout
-    totals: list[float]  # [N] NaN where an episode has no score
-    parts: dict[str, Mean]  # each reward's, and each other number that a function reported
+    totals: list[float]  # [N] each episode's reward: NaN if it has no score, and 0 if no reward is configured
+    metrics: dict[str, Mean]
     samples: list[dict[str, Any]]  # [N] on the main rank, and empty on the others
-    has_reward: bool  # without one, the totals are zeros and are not reported
-    has_environment: bool
-    steps_done: int
-
-    @classmethod
-    def of(
-        cls,
-        rollout: Rollout,
-        rewards: Rewards,
-        ranks: Ranks,
-        steps_done: int,
-        has_environment: bool,
-        forfeit: bool = True,
-    ) -> "ScoredRollout":
-        """Collective. `steps_done` have made the weights that played. `forfeit` is `rollout.forfeit`."""
-        scorers = [
-            (group[0] if rewards.sees_groups else each).rank for group in rollout.groups for each in group
-        ]
-        episodes = rollout.episodes
-        own = _completions_to_score(episodes, scorers, ranks)
-        played = {number: each for number, each in own.items() if episodes[number].end != "dropped"}
-        try:
-            scores, failure = rewards(list(played.values()), ranks.wants_to_stop, steps_done), None
-        except UserError as error:
-            scores, failure = [], error
-        ranks.stop_if_asked()
-        reports = ranks.gather((failure and str(failure), sum_metrics(map(_numbers_of, scores))))
-        if messages := [message for message, _ in reports if message]:
-            raise RewardFailed(messages[0]) from failure
-
-        by_number = dict.fromkeys(own, Score(None, {})) | dict(zip(played, scores))
-        own_totals = np.array([nan if each.total is None else each.total for each in by_number.values()])
-        of_ranks = [iter(each.tolist()) for each in ranks.gather_arrays(own_totals)]
-        totals = [next(of_ranks[rank]) for rank in scorers]
-        if has_environment and forfeit:
-            totals = apply_forfeits(totals, episodes)
-        samples = [_sample(episodes[n], own[n], score, totals[n]) for n, score in by_number.items()]
-        shares: list[Iterator[dict[str, Any]]] = list(map(iter, ranks.gather_on_main(samples)))
-        return cls(
-            rollout,
-            totals,
-            sum_metrics(parts for _, parts in reports),
-            [next(shares[rank]) for rank in scorers] if shares else [],
-            bool(rewards.weights),
-            has_environment,
-            steps_done,
-        )
 
     @property
-    def rewards(self) -> Tensor:  # [groups, samples]
-        return torch.tensor(self.totals).view(len(self.rollout.groups), -1)
-
-    def training_figures(self) -> dict[str, Mean]:
-        figures = {"reward/mean": _mean(drop_missing(self.totals))} if self.has_reward else {}
-        if self.has_reward and len(self.rollout.groups[0]) > 1:
-            figures["rollout/equal_groups"] = Mean.of(
-                equal_groups(self.rewards), ~self.rewards.isnan().all(-1)
-            )
-        if self.has_environment:
-            figures["time/environment"] = _mean([episode.seconds for episode in self.rollout.episodes])
-        if versions := [version for episode in self.rollout.episodes for version in episode.versions]:
-            figures["rollout/staleness"] = _mean([self.steps_done - version for version in versions])
-        return _defined(figures | self._means("reward/", "rollout/", "env/"))
-
-    def held_out_figures(self, full_marks: float) -> dict[str, float]:
-        figures = {"eval/reward": _mean(drop_missing(self.totals))} if self.has_reward else {}
-        samples = len(self.rollout.groups[0])
-        if self.has_reward and samples > 1:
-            scored = (~self.rewards.isnan()).sum(-1).tolist()
-            passes = (self.rewards >= full_marks - 1e-6).sum(-1).tolist()
-            for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-                figures[f"eval/pass@{k}"] = _mean([_pass_at(k, n, c) for n, c in zip(scored, passes) if n])
-        figures |= self._means("eval/reward_", "eval/", "eval/")
-        return {name: float(mean) for name, mean in _defined(figures).items()}
+    def rewards(self) -> Tensor:
+        """`totals` as `[groups, samples]`."""
+        return _by_group(self.totals, self.rollout)
 
     def samples_at(self, step: int, **origin: str) -> list[dict[str, Any]]:
-        """`origin` is their source or their set, if that has a name."""
-        start = {"step": step} | {key: name for key, name in origin.items() if name}
-        unrewarded = {} if self.has_reward else {"reward": None}
-        return [start | sample | unrewarded for sample in self.samples]
-
-    def _means(self, of_rewards: str, of_episodes: str, of_tools: str) -> dict[str, Mean]:
-        totals = {e: total for e, total in zip(self.rollout.episodes, self.totals) if e.end != "dropped"}
-        episodes = list(totals)
-        length = _mean([len(episode.logprobs) for episode in episodes])
-        means = {of_rewards + name: mean for name, mean in self.parts.items()} | {
-            f"{of_episodes}length": length,
-            f"{of_episodes}truncated": _mean([episode.truncated for episode in episodes]),
-        }
-        if self.has_reward:
-            means[f"{of_episodes}unscored"] = _mean(list(map(isnan, totals.values())))
-        if not isnan(entropy := sum(episode.entropy for episode in episodes)):
-            means[f"{of_episodes}entropy"] = Mean(entropy, length.total)
-        if self.has_environment:
-            means[f"{of_episodes}dropped"] = _mean([each.end == "dropped" for each in self.rollout.episodes])
-            means[f"{of_episodes}turns"] = _mean([len(episode.turn_lengths) for episode in episodes])
-            for end in ("cut_off", "out_of_turns", "out_of_room"):
-                means[of_episodes + end] = _mean([episode.end == end for episode in episodes])
-            for name in ("tool_calls", "tool_errors"):
-                means[of_tools + name] = _mean([getattr(episode, name) for episode in episodes])
-        return means
+        """Return the samples as log records, each starting with `step` and the non-empty `origin` fields."""
+        header = {"step": step} | {key: name for key, name in origin.items() if name}
+        return [header | sample for sample in self.samples]
 
 
-def _completions_to_score(episodes: list[Episode], scorers: list[int], ranks: Ranks) -> dict[int, Completion]:
-    """By their place in the rollout. A split group comes together for a reward that takes batches."""
-    own = {number: episode.completion for number, episode in enumerate(episodes) if episode.completion}
-    if any(episode.rank != scorer for episode, scorer in zip(episodes, scorers)):
-        leaving = [
-            (n, replace(each, environment=None)) for n, each in own.items() if scorers[n] != ranks.rank
+def score_rollout(
+    rollout: Rollout,
+    rewards: Rewards,
+    ranks: Ranks,
+    steps_done: int,
+    has_environment: bool,
+    forfeit: bool = True,
+    held_out: bool = False,
+) -> ScoredRollout:
+    """Collective. Score the episodes of one data source, and give every rank all the rewards.
+
+    `steps_done` counts the training steps so far, and `forfeit` is `rollout.forfeit`. With `held_out`, the
+    metrics are an evaluation's (`eval/...`) and not a training step's.
+    """
+    episodes = rollout.episodes
+    scoring_ranks = [
+        group[0].rank if rewards.sees_groups else episode.rank
+        for group in rollout.groups
+        for episode in group
+    ]
+    completions = _local_completions(episodes, scoring_ranks, ranks)
+    to_score = {n: completion for n, completion in completions.items() if episodes[n].end != "dropped"}
+    try:
+        scores, failure = rewards(list(to_score.values()), ranks.wants_to_stop, steps_done), None
+    except UserError as error:
+        scores, failure = [], error
+    ranks.stop_if_asked()
+    reports = ranks.gather((failure and str(failure), sum_metrics(map(_numeric_parts, scores))))
+    if messages := [message for message, _ in reports if message]:
+        raise RewardFailed(messages[0]) from failure
+
+    local_scores = dict.fromkeys(completions, Score(None, {})) | dict(zip(to_score, scores))
+    local_totals = np.array([nan if score.total is None else score.total for score in local_scores.values()])
+    totals_by_rank = [iter(array.tolist()) for array in ranks.gather_arrays(local_totals)]
+    totals = [next(totals_by_rank[rank]) for rank in scoring_ranks]
+    if has_environment and forfeit:
+        totals = apply_forfeits(totals, episodes)
+
+    has_reward = bool(rewards.weights)
+    local_samples = [
+        _build_sample(episodes[n], completions[n], score, totals[n] if has_reward else nan)
+        for n, score in local_scores.items()
+    ]
+    samples_by_rank: list[Iterator[dict[str, Any]]] = list(map(iter, ranks.gather_on_main(local_samples)))
+    samples = [next(samples_by_rank[rank]) for rank in scoring_ranks] if samples_by_rank else []
+
+    parts = sum_metrics(rank_parts for _, rank_parts in reports)
+    if held_out:
+        metrics = _held_out_metrics(rollout, totals, parts, rewards, has_environment)
+    else:
+        metrics = _training_metrics(rollout, totals, parts, has_reward, has_environment, steps_done)
+    # A mean over nothing is not logged, since it would read as 0.
+    return ScoredRollout(
+        rollout, totals, {name: mean for name, mean in metrics.items() if mean.count}, samples
+    )
+
+
+def merge_sources(rollout: Rollout, by_source: dict[str, ScoredRollout]) -> ScoredRollout:
+    """Combine the training scores of a rollout's data sources, in the order of the rollout's episodes.
+
+    Each metric is a mean over the episodes that have it. Data that is not a mix is one source with no name.
+    """
+    metrics = sum_metrics(scored.metrics for scored in by_source.values())
+    totals, samples = {}, {}
+    for source, scored in by_source.items():
+        totals[source], samples[source] = iter(scored.totals), iter(scored.samples)
+        if source:
+            samples[source] = iter([{"source": source} | sample for sample in scored.samples])
+            for name, key in PER_SOURCE_METRICS.items():
+                if key in scored.metrics:
+                    metrics[f"mix/{source}/{name}"] = scored.metrics[key]
+    sources = [episode.source for episode in rollout.episodes]
+    has_samples = any(scored.samples for scored in by_source.values())
+    return ScoredRollout(
+        rollout,
+        [next(totals[source]) for source in sources],
+        metrics,
+        [next(samples[source]) for source in sources] if has_samples else [],
+    )
+
+
+def _local_completions(
+    episodes: list[Episode], scoring_ranks: list[int], ranks: Ranks
+) -> dict[int, Completion]:
+    """Collective. Return the completions that this rank scores, by their index in the rollout.
+
+    A group that was split over ranks comes together on one of them if a reward takes entire groups.
+    """
+    completions = {n: episode.completion for n, episode in enumerate(episodes) if episode.completion}
+    if any(episode.rank != rank for episode, rank in zip(episodes, scoring_ranks)):
+        outgoing = [
+            (n, replace(completion, environment=None))
+            for n, completion in completions.items()
+            if scoring_ranks[n] != ranks.rank
         ]
-        own |= dict(chain.from_iterable(ranks.gather(leaving)))
-    return {number: own[number] for number, scorer in enumerate(scorers) if scorer == ranks.rank}
+        completions |= dict(chain.from_iterable(ranks.gather(outgoing)))
+    return {n: completions[n] for n, rank in enumerate(scoring_ranks) if rank == ranks.rank}
 
 
-def _numbers_of(score: Score) -> dict[str, Mean]:
+def _numeric_parts(score: Score) -> dict[str, Mean]:
+    """Return each reward's value, and each other number that a reward function reported."""
     values = score.parts | score.extra
     return {name: Mean(value, 1) for name, value in values.items() if isinstance(value, int | float)}
 
 
-def _sample(episode: Episode, completion: Completion, score: Score, total: float) -> dict[str, Any]:
+def _build_sample(episode: Episode, completion: Completion, score: Score, total: float) -> dict[str, Any]:
     sample = {
         "index": completion.example.index,
         "prompt": completion.example.prompt,
@@ -175,61 +184,80 @@ def _sample(episode: Episode, completion: Completion, score: Score, total: float
     return sample
 
 
-def _pass_at(k: int, samples: int, passes: int) -> float:
-    """The chance that k of the samples, drawn without replacement, include a pass. Fewer are all drawn."""
-    k = min(k, samples)
-    return 1 - comb(samples - passes, k) / comb(samples, k)
+def _training_metrics(
+    rollout: Rollout,
+    totals: list[float],
+    parts: dict[str, Mean],
+    has_reward: bool,
+    has_environment: bool,
+    steps_done: int,
+) -> dict[str, Mean]:
+    metrics = {}
+    if has_reward:
+        metrics["reward/mean"] = _mean(drop_missing(totals))
+        if len(rollout.groups[0]) > 1:
+            by_group = _by_group(totals, rollout)
+            metrics["rollout/equal_groups"] = Mean.of(equal_groups(by_group), ~by_group.isnan().all(-1))
+    if has_environment:
+        metrics["time/environment"] = _mean([episode.seconds for episode in rollout.episodes])
+    if versions := [version for episode in rollout.episodes for version in episode.versions]:
+        metrics["rollout/staleness"] = _mean([steps_done - version for version in versions])
+    metrics |= {f"reward/{name}": mean for name, mean in parts.items()}
+    for name, mean in _episode_metrics(rollout, totals, has_reward, has_environment).items():
+        metrics[f"env/{name}" if name.startswith("tool_") else f"rollout/{name}"] = mean
+    return metrics
 
 
-def _defined(figures: dict[str, Mean]) -> dict[str, Mean]:
-    """A mean of nothing is not logged, since it would read as 0."""
-    return {name: mean for name, mean in figures.items() if mean.count}
+def _held_out_metrics(
+    rollout: Rollout, totals: list[float], parts: dict[str, Mean], rewards: Rewards, has_environment: bool
+) -> dict[str, Mean]:
+    metrics, has_reward, group_size = {}, bool(rewards.weights), len(rollout.groups[0])
+    if has_reward:
+        metrics["reward"] = _mean(drop_missing(totals))
+    if has_reward and group_size > 1:
+        by_group = _by_group(totals, rollout)
+        full_marks = sum(max(weight, 0) for weight in rewards.weights.values())
+        num_scored = (~by_group.isnan()).sum(-1).tolist()
+        num_passed = (by_group >= full_marks - 1e-6).sum(-1).tolist()
+        for k in sorted({group_size, *(2**power for power in range(group_size.bit_length()))}):
+            metrics[f"pass@{k}"] = _mean([_pass_at_k(k, n, c) for n, c in zip(num_scored, num_passed) if n])
+    metrics |= {f"reward_{name}": mean for name, mean in parts.items()}
+    metrics |= _episode_metrics(rollout, totals, has_reward, has_environment)
+    return {f"eval/{name}": mean for name, mean in metrics.items()}
+
+
+def _episode_metrics(
+    rollout: Rollout, totals: list[float], has_reward: bool, has_environment: bool
+) -> dict[str, Mean]:
+    """Return the metrics that training and evaluation share. Dropped episodes count only in `dropped`."""
+    total_by_episode = {e: total for e, total in zip(rollout.episodes, totals) if e.end != "dropped"}
+    episodes = list(total_by_episode)
+    length = _mean([len(episode.logprobs) for episode in episodes])
+    metrics = {"length": length, "truncated": _mean([episode.truncated for episode in episodes])}
+    if has_reward:
+        metrics["unscored"] = _mean(list(map(isnan, total_by_episode.values())))
+    entropy = sum(episode.entropy for episode in episodes)
+    if not isnan(entropy):
+        metrics["entropy"] = Mean(entropy, length.total)
+    if has_environment:
+        metrics["dropped"] = _mean([episode.end == "dropped" for episode in rollout.episodes])
+        metrics["turns"] = _mean([len(episode.turn_lengths) for episode in episodes])
+        for end in ("cut_off", "out_of_turns", "out_of_room"):
+            metrics[end] = _mean([episode.end == end for episode in episodes])
+        metrics["tool_calls"] = _mean([episode.tool_calls for episode in episodes])
+        metrics["tool_errors"] = _mean([episode.tool_errors for episode in episodes])
+    return metrics
+
+
+def _pass_at_k(k: int, num_samples: int, num_passed: int) -> float:
+    """Return the chance that k samples, drawn without replacement, include a pass. k is capped at all."""
+    k = min(k, num_samples)
+    return 1 - comb(num_samples - num_passed, k) / comb(num_samples, k)
+
+
+def _by_group(totals: list[float], rollout: Rollout) -> Tensor:  # [groups, samples]
+    return torch.tensor(totals).view(len(rollout.groups), -1)
 
 
 def _mean(values: list[Any]) -> Mean:
     return Mean(fsum(values), len(values))
-
-
-# MERGED: The rewards of a rollout whose examples come from several sources.
-
-# Also logged for each source, as `mix/<source>/<name>`.
-OF_EACH_SOURCE = {
-    "reward": "reward/mean",
-    "length": "rollout/length",
-    "truncated": "rollout/truncated",
-    "equal_groups": "rollout/equal_groups",
-    "unscored": "rollout/unscored",
-    "dropped": "rollout/dropped",
-}
-
-
-@dataclass(frozen=True)
-class MixedRollout:
-    rollout: Rollout
-    scored: dict[str, ScoredRollout]  # each source's groups. Data that is no mix has an empty name
-
-    @cached_property
-    def totals(self) -> list[float]:  # [N] NaN where an episode has no score
-        return self._in_order({name: each.totals for name, each in self.scored.items()})
-
-    @property
-    def rewards(self) -> Tensor:  # [groups, samples]
-        return torch.tensor(self.totals).view(len(self.rollout.groups), -1)
-
-    def training_figures(self) -> dict[str, Mean]:
-        """A figure is over the episodes that have it."""
-        figures = {name: each.training_figures() for name, each in self.scored.items()}
-        return sum_metrics(figures.values()) | {
-            f"mix/{name}/{figure}": own[key]
-            for name, own in figures.items()
-            for figure, key in OF_EACH_SOURCE.items()
-            if name and key in own
-        }
-
-    def samples_at(self, step: int) -> list[dict[str, Any]]:
-        samples = {name: each.samples_at(step, source=name) for name, each in self.scored.items()}
-        return self._in_order(samples) if any(samples.values()) else []
-
-    def _in_order(self, by_source: dict[str, list[Any]]) -> list[Any]:
-        values = {name: iter(own) for name, own in by_source.items()}
-        return [next(values[episode.source]) for episode in self.rollout.episodes]

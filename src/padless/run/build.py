@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from padless.config import RunConfig
-from padless.engines.vllm.nccl import prepare_nccl
 from padless.errors import UserError
 from padless.launch.process import handle_stop_signals
 from padless.logging.files import METRICS
@@ -41,6 +40,8 @@ def run_recipe(
     check_rewards_and_environments(cfg, needs)
     _refuse_requantising(cfg, launch, may_download=cfg.eval_only and not cfg.dry_run)
     if cfg.engine.transfer == "nccl" and not cfg.dry_run:
+        from padless.engines.vllm.nccl import prepare_nccl  # imports aiohttp, which is slow
+
         prepare_nccl(ranks.device, cfg.engine.urls)
     reset_memory(ranks.device)
     with Logger(cfg, launch, ranks) as logger:

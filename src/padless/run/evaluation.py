@@ -116,8 +116,8 @@ def generate_held_out(rollouts: RolloutManager, step: int) -> HeldOutRollouts:
     if not (examples := [example for own in held_out_examples(job).values() for example in own]):
         return HeldOutRollouts()
     rollout = rollouts.evaluator.generate(examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature)
-    scored = rollouts.score(rollout, steps_done=step, held_out=True).scored
-    figures = {name: own.held_out_figures(rollouts.tasks[name].full_marks) for name, own in scored.items()}
+    scored = rollouts.score(rollout, steps_done=step, held_out=True)
+    figures = {name: {key: float(mean) for key, mean in own.metrics.items()} for name, own in scored.items()}
     samples = [sample for name, own in scored.items() for sample in own.samples_at(step, set=name)]
     return HeldOutRollouts(merge_set_metrics(job, figures), samples, rollout.by_source())
 

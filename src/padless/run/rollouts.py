@@ -19,8 +19,10 @@ from padless.learner import Learner
 from padless.logging.logger import Logger
 from padless.model.identity import base_identity, identify_model
 from padless.parallel.ranks import Ranks
-from padless.rollout import EnvSpec, Rollout, RolloutGenerator
-from padless.rollout.scoring import MixedRollout
+from padless.rollout import Rollout
+from padless.rollout.episode import EnvSpec
+from padless.rollout.generator import RolloutGenerator
+from padless.rollout.scoring import ScoredRollout
 from padless.run.guards import require_room_to_reason
 from padless.run.job import Job
 from padless.run.models import Models
@@ -56,7 +58,7 @@ class RolloutManager:
         )
         agents = self._agents(self.job.room)
         parts = self._engine(), self.ranks, self.job.chat, self.cfg.rollout
-        return RolloutGenerator(*parts, agents.get(""), not whole, agents, drawn=self.drawn)
+        return RolloutGenerator(*parts, agents, not whole, sample_counts=self.drawn)
 
     @cached_property
     def evaluator(self) -> RolloutGenerator:
@@ -65,16 +67,16 @@ class RolloutManager:
         return replace(
             self.generator,
             cfg=replace(self.cfg.rollout, max_new_tokens=job.eval_new_tokens),
-            agents=self._agents(job.max_length),
-            truncation=SamplingFilter(cfg.top_k or 0, cfg.top_p or 1.0),
-            drawn=None,
+            env_specs=self._agents(job.max_length),
+            sampling_filter=SamplingFilter(cfg.top_k or 0, cfg.top_p or 1.0),
+            sample_counts=None,
         )
 
     @property
     def is_loaded(self) -> bool:
         return all(task.is_loaded for task in self.tasks.values())
 
-    def score(self, rollout: Rollout, steps_done: int, held_out: bool = False) -> MixedRollout:
+    def score(self, rollout: Rollout, steps_done: int, held_out: bool = False) -> dict[str, ScoredRollout]:
         """Collective. Each source's episodes go to its own rewards."""
         by_source = rollout.by_source()
         if not by_source.keys() <= self.tasks.keys():
@@ -85,8 +87,7 @@ class RolloutManager:
         has_default_limit = self._has_default_limit and not (held_out and self.cfg.eval.max_new_tokens)
         if has_default_limit and not steps_done and self.job.needs.from_rewards:
             require_room_to_reason(rollout, self.job.chat, self.cfg.rollout.max_new_tokens, self.ranks)
-        scored = {name: self.tasks[name].score(own, steps_done, held_out) for name, own in by_source.items()}
-        return MixedRollout(rollout, scored)
+        return {name: self.tasks[name].score(own, steps_done, held_out) for name, own in by_source.items()}
 
     def check_tools(self, is_whole_run: bool = False) -> None:
         """Collective, after each step. A run that has no more steps to wait for `is_whole_run`."""

@@ -11,8 +11,10 @@ from padless.config import RunConfig
 from padless.learner import Learner
 from padless.logging.logger import Logger
 from padless.parallel.ranks import Ranks
-from padless.rollout import Rollout, RolloutGenerator
+from padless.rollout import Rollout
+from padless.rollout.generator import RolloutGenerator
 from padless.rollout.missing_scores import drop_missing
+from padless.rollout.scoring import merge_sources
 from padless.run.cached_scores import CachedScores
 from padless.run.evaluation import BatchMetricFn, ExamplesMetricFn, RecipeMetrics
 from padless.run.job import Job
@@ -62,11 +64,11 @@ class Run:
         An episode without a score has NaN. `rollout.loss_mask` and `step.updates` then leave it out, unless
         the recipe only logs its rewards.
         """
-        scored = self.rollouts.score(rollout, steps_done=step.number - 1)
+        scored = merge_sources(rollout, self.rollouts.score(rollout, steps_done=step.number - 1))
         if self.job.needs.from_rewards:
             for episode, total in zip(rollout.episodes, scored.totals):
                 episode.unscored = isnan(total)
-        step.log(scored.training_figures())
+        step.log(scored.metrics)
         step.samples += scored.samples_at(step.number)
         step.rewards += drop_missing(scored.totals)
         return scored.rewards

@@ -21,9 +21,10 @@ from padless.envs.tools import BrokenToolDetector
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
 from padless.rewards.combined import Rewards, load_rewards
-from padless.rollout import EnvSpec, Rollout
+from padless.rollout import Rollout
+from padless.rollout.episode import EnvSpec
 from padless.rollout.missing_scores import DroppedTaskCounter
-from padless.rollout.scoring import RewardFailed, ScoredRollout
+from padless.rollout.scoring import RewardFailed, ScoredRollout, score_rollout
 from padless.run.job import Job
 
 ROWS_FOR_COLUMNS = 1000  # of each split, evenly spaced
@@ -67,7 +68,7 @@ class SourceTask:
             job.room,
             score_instances=self._score_instances if self.rewards.reads_instances else None,
             scores_groups=self.rewards.reads_groups_of_instances,
-            check=self._require_stored,
+            check_example=self._require_stored,
             max_prompt_length=self._max_prompt_length,
         )
 
@@ -75,16 +76,12 @@ class SourceTask:
     def is_loaded(self) -> bool:
         return "rewards" in vars(self)
 
-    @property
-    def full_marks(self) -> float:
-        return sum(max(weight, 0) for weight in self.rewards.weights.values())
-
     def score(self, rollout: Rollout, steps_done: int, held_out: bool) -> ScoredRollout:
         active, forfeit = self.part.env.active, self.job.cfg.rollout.forfeit
         with errors_in_source(self.part):
             if active:
                 (self._dropped_in_evaluation if held_out else self._dropped_in_training).count(rollout.groups)
-            scored = ScoredRollout.of(rollout, self.rewards, self._ranks, steps_done, active, forfeit)
+            scored = score_rollout(rollout, self.rewards, self._ranks, steps_done, active, forfeit, held_out)
         if tools := self._environments and self._environments.tools:  # so that the log can be SFT data
             return replace(scored, samples=[sample | {"tools": tools} for sample in scored.samples])
         return scored

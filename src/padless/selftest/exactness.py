@@ -186,14 +186,14 @@ def _generate(start: Callable[[], Started], model: Any) -> Figures:
     engine = started.engine(started.decoder, stop_ids=range(8), cache_gib=0.002)
     first_turns = requests_for(map(draw, (270, 1, 31)), samples=2, max_new_tokens=30)
     requests = list(first_turns)
-    with engine.serving(Workload(len(requests), longest=340)):
+    with engine.session(Workload(len(requests), max_length=340)):
         for request in first_turns:
-            engine.submit(request)
-        while engine.busy:
-            for request in filter(first_turns.__contains__, engine.advance()):
+            engine.add_request(request)
+        while engine.has_unfinished_requests:
+            for request in filter(first_turns.__contains__, engine.step()):
                 prompt = np.append(sequence_of(request).tokens, draw(10))
-                requests.append(Request(prompt, ~request.key, request.max_new_tokens, request.temperature))
-                engine.submit(requests[-1])
+                requests.append(Request(prompt, ~request.seed, request.max_new_tokens, request.temperature))
+                engine.add_request(requests[-1])
 
     @torch.no_grad()
     def logprobs(model: Any) -> dict[str, torch.Tensor]:

@@ -19,11 +19,11 @@ def requests_for(
 
 
 def complete(engine: Engine, requests: list[Request]) -> list[Request]:
-    with engine.serving(Workload(len(requests), max(len(r.prompt) + r.max_new_tokens for r in requests))):
+    with engine.session(Workload(len(requests), max(len(r.prompt) + r.max_new_tokens for r in requests))):
         for request in requests:
-            engine.submit(request)
-        while engine.busy:
-            engine.advance()
+            engine.add_request(request)
+        while engine.has_unfinished_requests:
+            engine.step()
     return requests
 
 

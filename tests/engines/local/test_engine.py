@@ -104,19 +104,19 @@ def test_a_later_turn_prefills_only_its_new_tokens():
     def cost(prompt):
         (request,) = requests_for([prompt], 1, 10)
         fed.clear()
-        source.submit(request)
-        while source.busy:
-            source.advance()
+        source.add_request(request)
+        while source.has_unfinished_requests:
+            source.step()
         return prompt + request.ids, sum(fed) - 9  # all but the last of its own tokens are fed
 
-    with source.serving(Workload(2, 200)):
+    with source.session(Workload(2, 200)):
         first, positions = cost([*system, 1, 2, 3])
         assert positions == 73
         assert cost([*system, 4, 5, 6])[1] == 3
         second, positions = cost([*first, 7, 8, 9, 10])
         assert positions == 1 + 4
         assert cost([*second[:-6], 11, 12])[1] == 2, "the template rewrote the end of the history"
-    with source.serving(Workload(2, 200)):
+    with source.session(Workload(2, 200)):
         assert cost([*system, 1, 2, 3])[1] == 73, "the weights may have changed"
 
 
@@ -129,30 +129,30 @@ def test_long_prompts_are_prefilled_in_passes_that_build_on_each_other(monkeypat
 
 def test_rows_in_flight_follow_real_lengths_and_a_small_load_takes_little():
     source = engine(tiny_model(), cache_gib=2e-3)  # 8,388 tokens: twice the limit
-    with source.serving(Workload(20, 4096)):
+    with source.session(Workload(20, 4096)):
         for request in requests_for(PROMPTS, 4, 4000):
-            source.submit(request)
-        finished = source.advance()
+            source.add_request(request)
+        finished = source.step()
         decoder = source._serving.decoder
         assert len(finished) + len(decoder.scheduler.running) == 20
         assert len(decoder.scheduler.table.pages) == 20  # the others are untouched
-    with (source := replace(source, cfg=RolloutConfig())).serving(Workload(2, 30)):
-        source.submit(*requests_for(PROMPTS[:1], 1, 10))
-        source.advance()
+    with (source := replace(source, cfg=RolloutConfig())).session(Workload(2, 30)):
+        source.add_request(*requests_for(PROMPTS[:1], 1, 10))
+        source.step()
         assert source._serving.decoder.cache.nbytes < 2**19
 
 
 def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
     source = engine(tiny_model(), ENDLESS)
-    with source.serving(Workload(1, 99)):
-        source.submit(*requests_for(PROMPTS[:1], 1, 50))
-        source.advance()
+    with source.session(Workload(1, 99)):
+        source.add_request(*requests_for(PROMPTS[:1], 1, 50))
+        source.step()
         assert not torch.is_inference_mode_enabled()
         cache = weakref.ref(source._serving.decoder.cache)
         source.weights.module.model.model.norm.weight.data.fill_(torch.nan)
         with pytest.raises(Diverged):
-            source.advance()
-    assert not source.busy and cache() is None
+            source.step()
+    assert not source.has_unfinished_requests and cache() is None
 
 
 @ONE_TOKEN_A_STEP
@@ -185,10 +185,10 @@ def test_reordered_weights_are_of_this_rollout_and_fit_its_budget(monkeypatch):
 
 def test_a_request_that_exceeds_the_load_is_refused():
     with (
-        (source := engine(tiny_model())).serving(Workload(1, 20)),
+        (source := engine(tiny_model())).session(Workload(1, 20)),
         pytest.raises(ValueError, match="at most 20"),
     ):
-        source.submit(*requests_for(PROMPTS[:1], 1, 10))
+        source.add_request(*requests_for(PROMPTS[:1], 1, 10))
 
 
 def test_a_checkpoints_top_k_is_ignored():

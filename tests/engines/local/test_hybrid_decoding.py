@@ -61,7 +61,9 @@ def test_a_request_that_had_to_pause_goes_on_where_it_was(monkeypatch):
 
     monkeypatch.setattr(scheduler.Scheduler, "schedule", watched)
     *_, padded = variants(source, budgets=[40_000])
-    requests = complete(replace(source, decoder=padded, vocabulary=ENDLESS), requests_for(PROMPTS[:3], 2, 36))
+    requests = complete(
+        replace(source, decoder=padded, detokenizer=ENDLESS), requests_for(PROMPTS[:3], 2, 36)
+    )
     assert paused
     assert_as_the_oracle(model, requests)
 
@@ -74,28 +76,28 @@ def test_a_shared_block_a_prompt_and_a_kept_history_are_each_prefilled_once():
     def cost(*prompts, samples=1):
         fed.clear()
         for request in (requests := requests_for(prompts, samples, 4)):
-            source.submit(request)
-        while source.busy:
-            source.advance()
+            source.add_request(request)
+        while source.has_unfinished_requests:
+            source.step()
         return prompts[-1] + request.ids, sum(fed) - 4 * len(requests)
 
-    with source.serving(Workload(6, 200)):
+    with source.session(Workload(6, 200)):
         first, prefilled = cost([*block, 1, 2, 3], [*block, 4, 5, 6], samples=3)
         assert prefilled == 70 + 2 + 2  # each prompt's last token is fed by its rows
         assert cost([*first, 7, 8, 9])[1] == 3
         assert cost([*first[:-2], 11, 12])[1] == 4, "a rewritten reply: from the end of its prompt"
         assert cost([*block, 13, 14])[1] == 1
-    with source.serving(Workload(6, 200)):
+    with source.session(Workload(6, 200)):
         assert cost([*block, 13, 14])[1] == 71, "the weights may have changed"
 
 
 @pytest.mark.parametrize("later_turns", [False, True])
 def test_states_count_in_the_budget_and_bound_the_rows(later_turns):
-    source = replace(started("qwen3_5")[1], cfg=RolloutConfig(cache_gib=2**-12), vocabulary=ENDLESS)
-    with source.serving(Workload(200, 8, later_turns)):
+    source = replace(started("qwen3_5")[1], cfg=RolloutConfig(cache_gib=2**-12), detokenizer=ENDLESS)
+    with source.session(Workload(200, 8, later_turns)):
         for request in requests_for([[5, 6, 7]], 200, 4):
-            source.submit(request)
-        source.advance()
+            source.add_request(request)
+        source.step()
         decoder = source._serving.decoder
         assert 2**17 < decoder.cache.nbytes + decoder.states.nbytes <= 2**18 and decoder.states.nbytes > 2**16
         assert 1 < len(decoder.scheduler.running) < 200

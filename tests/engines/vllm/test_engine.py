@@ -31,7 +31,7 @@ def test_replies_come_from_the_weights_in_training(request, served_model, tmp_pa
 
 def test_a_reply_ends_with_the_token_that_completes_a_stop_string(server_url, served_model, tmp_path):
     with connected(server_url, served_model, tmp_path) as client:
-        whole, decode = replies(client.generate()), client.generator.vocabulary.decode
+        whole, decode = replies(client.generate()), client.generator.detokenizer.decode
     place, ids = next(
         (n, ids) for n, ids in enumerate(whole) if len(ids) == 4 and decode(ids[:2]).strip().isascii()
     )

@@ -16,7 +16,7 @@ from padless.learner import Learner
 from padless.model.heads import Policy
 from padless.model.identity import identify_model
 from padless.model.lora.apply import add_lora
-from padless.rollout import RolloutGenerator
+from padless.rollout.generator import RolloutGenerator
 from padless.run.rollouts import probe_logprobs
 from padless.selftest import oracle
 from tests.building import examples_of, learner_of, ranks

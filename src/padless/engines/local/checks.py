@@ -151,7 +151,7 @@ def _decode(
     ids = probe.ids.cpu().numpy().astype(np.int32)
 
     def request(sequence: int, prompt: int, new: int) -> Request:
-        return Request(ids[sequence, :prompt], key=sequence, max_new_tokens=new, temperature=1.0)
+        return Request(ids[sequence, :prompt], seed=sequence, max_new_tokens=new, temperature=1.0)
 
     # Sequences 0 and 1 have their first six tokens in common: here a group, and two prompts that part there.
     waiting = deque(request(*each) for each in [(2, 3, 6), (0, 6, 5), (1, 6, 3), (0, 9, 3), (1, 9, 3)])
@@ -160,7 +160,7 @@ def _decode(
     decoder, unfinished = make(policy, Workload(5, 12), 2**40), 6
     while unfinished:
         rows, steps = decoder.schedule(waiting, stop_ids)
-        sequences, starts = [row.key for row in rows], [len(row.prompt) + len(row.ids) - 1 for row in rows]
+        sequences, starts = [row.seed for row in rows], [len(row.prompt) + len(row.ids) - 1 for row in rows]
         for step in range(steps):
             places = [start + step for start in starts]
             logits = decoder.logits(probe.ids[sequences, places], step)

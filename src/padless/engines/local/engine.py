@@ -86,13 +86,13 @@ class Serving:
 class LocalEngine:
     weights: ParallelModel[Policy]
     decoder: DecoderChoice
-    vocabulary: Detokenizer
+    detokenizer: Detokenizer
     cfg: RolloutConfig
     _serving: Serving | None = field(default=None, init=False)
     _keeper: DecoderCache = field(default_factory=DecoderCache, init=False)
 
     @contextmanager
-    def serving(self, load: Workload) -> Iterator[None]:
+    def session(self, load: Workload) -> Iterator[None]:
         with self.weights.unsharded() as policy:
             self._serving = serving = Serving(policy, load)
             try:
@@ -102,10 +102,10 @@ class LocalEngine:
             finally:
                 self._serving = serving.decoder = None
 
-    def submit(self, request: Request) -> None:
+    def add_request(self, request: Request) -> None:
         if not self._serving:
-            raise RuntimeError("Submit requests inside `with engine.serving(load)`.")
-        prompt, limit, longest = len(request.prompt), request.max_new_tokens, self._serving.load.longest
+            raise RuntimeError("Submit requests inside `with engine.session(load)`.")
+        prompt, limit, longest = len(request.prompt), request.max_new_tokens, self._serving.load.max_length
         if not (prompt > 0 and 0 < limit <= longest - prompt):
             raise ValueError(
                 f"Cannot add up to {limit} tokens to {prompt} under a load of at most {longest}."
@@ -114,17 +114,17 @@ class LocalEngine:
         self._serving.unfinished += 1
 
     @property
-    def busy(self) -> bool:
+    def has_unfinished_requests(self) -> bool:
         return bool(self._serving and self._serving.unfinished)
 
     @torch.inference_mode()
-    def advance(self) -> list[Request]:
+    def step(self) -> list[Request]:
         if not (serving := self._serving) or not serving.unfinished:
             return []
         if not serving.decoder:  # made here, where the caller expects to run out of memory
             kept = self._keeper.take(serving.policy, serving.load, (self.decoder, self.cfg.cache_gib))
             serving.decoder = kept or self.decoder.make(serving.policy, serving.load, self._budget())
-        requests, steps = serving.decoder.schedule(serving.waiting, self.vocabulary.stop_ids)
+        requests, steps = serving.decoder.schedule(serving.waiting, self.detokenizer.stop_ids)
         for request, drawn in zip(requests, self._burst(serving.decoder, requests, steps)):
             for token, logprob, entropy in drawn:
                 if not request.ended:
@@ -136,10 +136,10 @@ class LocalEngine:
 
     def _burst(self, decoder: Decoder, requests: list[Request], steps: int) -> list[list[list[float]]]:
         """`[rows, steps, 3]`: tokens, log-probs and entropies. They stay on the device till the end."""
-        own = [(request.temperature, request.truncation) for request in requests]
+        own = [(request.temperature, request.sampling_filter) for request in requests]
         settings = list(set(own))
         state = [
-            (r.ids[-1] if r.ids else int(r.prompt[-1]), len(r.ids), r.key, settings.index(setting))
+            (r.ids[-1] if r.ids else int(r.prompt[-1]), len(r.ids), r.seed, settings.index(setting))
             for r, setting in zip(requests, own)
         ]
         tokens, generated, keys, which = torch.tensor(state, device=self.weights.ranks.device).T
@@ -160,11 +160,11 @@ class LocalEngine:
         request.ids.append(token)
         request.logprobs.append(logprob)
         request.entropy += entropy
-        request.ended = token in self.vocabulary.stop_ids
+        request.ended = token in self.detokenizer.stop_ids
         if self.cfg.stop and not request.ended:
             # A token is at least a byte, so a stop string lies within this many of the last tokens.
             reach = 1 + max(len(stop.encode()) for stop in self.cfg.stop)
-            tail = self.vocabulary.decode(request.ids[-reach:])
+            tail = self.detokenizer.decode(request.ids[-reach:])
             request.ended = any(stop in tail for stop in self.cfg.stop)
 
     def _budget(self) -> float:

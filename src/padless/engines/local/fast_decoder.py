@@ -66,13 +66,13 @@ class FastDecoder:
     ) -> None:
         like = policy.model.get_input_embeddings().weight
         self.policy, self.load, self._device, self._flash = policy, load, like.device, flash
-        self._rows, self._burst = min(load.requests, MAX_ROWS), GPU_BURST if like.is_cuda else 1
+        self._rows, self._burst = min(load.max_requests, MAX_ROWS), GPU_BURST if like.is_cuda else 1
         self._page_size = page_size or default_block_size(like.device, flash)
 
         per_token = kv_elements_per_token(shapes) * like.itemsize
-        longest = -(-load.longest // self._page_size)
+        longest = -(-load.max_length // self._page_size)
         # One more for each request, whose own tokens start a page where it parts from the others.
-        useful, per_page = load.requests * (longest + 1), per_token * self._page_size
+        useful, per_page = load.max_requests * (longest + 1), per_token * self._page_size
         self.states, self._snapshots = None, 0
         if per_slot := bytes_per_slot(recurrent.values(), like.dtype):
             slots = int(max(budget / 2, budget - useful * per_page) / per_slot)
@@ -98,7 +98,7 @@ class FastDecoder:
 
     def forget(self) -> None:
         """Empties the cache, and keeps its memory and the graphs that read it."""
-        states = StateManager(self._rows, self._snapshots, self.load.later_turns) if self.states else None
+        states = StateManager(self._rows, self._snapshots, self.load.multi_turn) if self.states else None
         self.scheduler = Scheduler(
             BlockManager(self._pages, self._page_size), self._rows, self._burst, states
         )
@@ -195,7 +195,7 @@ class FastDecoder:
         paged, prefill = PagedAttention(shape, state[4 * rows :], positions), merged and merged.attention
         recur: RecurrenceFn | None = None
         if self.states:
-            holds = self.graphs or (self._burst > 1 and self.load.later_turns)
+            holds = self.graphs or (self._burst > 1 and self.load.multi_turn)
             recur = StepRecurrence(
                 self.states, sources if self.graphs else None, moving > 0 if holds else None
             )

@@ -23,7 +23,7 @@ def bytes_per_slot(layers: Iterable[RecurrentLayer], dtype: torch.dtype) -> int:
 def split_state_slots(slots: int, rows: int, load: Workload) -> tuple[int, int]:
     """Divides so many slots. It leaves those that the load has no use for, and always gives the least."""
     # An episode may go on from its last reply or its last prompt. Single turns keep only what is shared.
-    useful, share = (2 * load.requests, 1 / 2) if load.later_turns else (load.requests // 4, 4 / 5)
+    useful, share = (2 * load.max_requests, 1 / 2) if load.multi_turn else (load.max_requests // 4, 4 / 5)
     rows = max(1, min(rows, int(share * slots), slots - LEAST_SNAPSHOTS))
     return rows, max(LEAST_SNAPSHOTS, min(LEAST_SNAPSHOTS + useful, slots - rows))
 

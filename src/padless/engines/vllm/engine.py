@@ -99,7 +99,7 @@ class VllmEngine:
         with self._timing("waiting_for_generation"):
             return self._background.wait(future, self._broadcast)
 
-    def step_of(self, version: int) -> int:
+    def version_to_step(self, version: int) -> int:
         return self._steps[version]
 
     def clock(self) -> dict[str, float]:

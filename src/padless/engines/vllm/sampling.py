@@ -59,8 +59,8 @@ class VllmSampler:
             began.set()
             self._silence.end()
 
-        own = {"max_tokens": request.max_new_tokens, "temperature": request.temperature, "seed": request.key}
-        own |= request.truncation._asdict()
+        own = {"max_tokens": request.max_new_tokens, "temperature": request.temperature, "seed": request.seed}
+        own |= request.sampling_filter._asdict()
         return await self._server.stream(request.prompt.tolist(), adapter, on_tokens, **own, **self._options)
 
     async def _wait_for(self, version: int) -> None:
@@ -97,6 +97,11 @@ class VllmSampler:
             )
         if not all(logprob is not None and logprob > -9999 for logprob in logprobs):  # vLLM's floor
             raise Diverged("The model's logits are not finite.")
-        request.ids, request.logprobs, request.ended, request.version = ids, logprobs, end == "stop", oldest
+        request.ids, request.logprobs, request.ended, request.weight_version = (
+            ids,
+            logprobs,
+            end == "stop",
+            oldest,
+        )
         # The server gives no distribution. This estimates its entropy without bias, from a true draw only.
         request.entropy = -sum(logprobs) if request.temperature else math.nan
