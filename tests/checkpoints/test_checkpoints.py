@@ -13,6 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from padless.checkpoints.export_command import export_checkpoint
 from padless.checkpoints.load import read_state, read_tensors
+from padless.checkpoints.migrate import upgrade_state
 from padless.checkpoints.save import CheckpointManager
 from padless.config import CheckpointConfig
 from padless.errors import UserError
@@ -93,9 +94,9 @@ def write(request):
 
 def test_a_whole_checkpoint_opens_and_takes_later_figures(checkpoints, write):
     path, live = write(checkpoints, 1), tensors(9)
-    assert read_state(path) == {"format": 1} | state(1.0)
+    assert read_state(path) == upgrade_state({"format": 1} | state(1.0), path)
     save(checkpoints, 1, loss=2.0)
-    assert read_state(path) == {"format": 1} | state(2.0)
+    assert read_state(path) == upgrade_state({"format": 1} | state(2.0), path)
     checkpoints.load(path, live)
     torch.testing.assert_close([live, read_tensors(path)], [tensors(1)] * 2)
     zero(path / SHARD)
@@ -232,7 +233,7 @@ def test_a_step_is_not_the_best_because_its_worst_episodes_had_no_score(figure, 
         metrics = {figure: reward, unscored: share}
         assert checkpoints.is_best(metrics) == (step <= 3)
         checkpoints.save(step, state(0) | {"progress": {"metrics": metrics}}, tensors(step), write_files)
-    assert checkpoints.best_figures() == {"step": 3, figure: 0.5, unscored: 0.05}
+    assert checkpoints.best_metrics() == {"step": 3, figure: 0.5, unscored: 0.05}
     assert not checkpoints.is_best({figure: 1.0, unscored.replace("unscored", "cut_off"): 1.0})
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from padless.errors import UserError
-from padless.paths import cache_folder
+from padless.paths import cache_folder, draft_folder
 
 IN_USE = ".in_use"  # the suffix of a folder's lock file
 # Its input ends when the caller does, even by a kill, as when a notebook's kernel is restarted.
@@ -51,8 +51,7 @@ def keep(kind: str, write: Callable[[Path], str]) -> Path:
     try:
         root.mkdir(parents=True, exist_ok=True)
         _hold(draft := root / f".draft_{uuid.uuid4().hex}")
-        draft.mkdir(mode=0o700)
-        try:
+        with draft_folder(draft, mode=0o700):
             _hold(folder := root / f"{kind}_{write(draft)[:16]}")
             # If another call made it, replacing its files one by one mends it and spares its readers.
             try:
@@ -60,8 +59,6 @@ def keep(kind: str, write: Callable[[Path], str]) -> Path:
             except OSError:
                 for file in draft.iterdir():
                     file.replace(folder / file.name)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         if not error.filename or not Path(error.filename).is_relative_to(root.parent):
             raise

@@ -3,18 +3,15 @@
 import copy
 import json
 import math
-import os
-import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from padless.checkpoints import config_edits
@@ -47,7 +44,8 @@ from padless.model.lora.quantize import build_quantization_config, dequantize_mo
 from padless.model.lora.token_rows import add_token_rows, merge_token_rows
 from padless.model.multimodal import TextPart
 from padless.model.source import MERGED_ONTO_NF4, NF4_BASE, adapter_folder_for, adapter_stack
-from padless.model.stored_weights import StateDict, TensorInfo, WeightKeys
+from padless.model.stored_weights import StateDict, TensorInfo, WeightKeys, save_safetensors
+from padless.paths import write_folders_atomically
 
 
 class WriteFailed(UserError):
@@ -87,7 +85,7 @@ class Exporter:
                 config["architectures"] = [known or type(model.base_model).__name__]
             self._save(model, _backbone_tensors(model), files, draft)
             head = {part: trained[f"value_{part}"].float() for part in ("weight", "bias")}
-            save_file(head, draft / "value_head.safetensors")
+            save_safetensors(head, draft / "value_head.safetensors")
 
     def _reward_model(self, trained: StateDict, to: Path) -> None:
         """No adapter is saved: peft would open it on a classifier with another head, pad or module names."""
@@ -252,34 +250,8 @@ def explain_write_errors(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _replacing(*folders: Path) -> Iterator[list[Path]]:
-    """Yields a draft of each. They take the folders' places only once all of them are whole on the disk."""
-    drafts = [folder.with_name(f".{folder.name}.partial") for folder in folders]
-    with explain_write_errors(folders[0]), ExitStack() as undo:
-        for draft in drafts:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
-            undo.callback(shutil.rmtree, draft, ignore_errors=True)
+    with explain_write_errors(folders[0]), write_folders_atomically(*folders) as drafts:
         yield drafts
-        for draft in drafts:
-            for file in filter(Path.is_file, draft.rglob("*")):
-                file.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask
-                with file.open("rb") as opened:
-                    os.fsync(opened.fileno())
-        for draft, folder in reversed(list(zip(drafts, folders))):
-            _swap(draft, folder)
-
-
-def _swap(draft: Path, folder: Path) -> None:
-    earlier = folder.with_name(f".{folder.name}.earlier")
-    if folder.is_dir() and not folder.is_symlink():
-        shutil.rmtree(earlier, ignore_errors=True)
-        folder.rename(earlier)
-    try:
-        draft.rename(folder)
-    finally:
-        if earlier.exists() and not folder.exists():
-            earlier.rename(folder)
-    shutil.rmtree(earlier, ignore_errors=True)
 
 
 # MERGED: Writes a model's tensors as safetensors, under the keys and in the shards of its source.
@@ -316,7 +288,7 @@ def write_weights(
     for number, shard in enumerate(shards, 1):
         stored = kept[shard] | keys.as_stored({name: cast(name, tensors[name]) for name in names[shard]})
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
-        save_file(stored, folder / file, {"format": "pt"} | metadata)
+        save_safetensors(stored, folder / file, metadata)
         weight_map |= dict.fromkeys(stored, file)
         size += sum(tensor.nbytes for tensor in stored.values())
         del stored

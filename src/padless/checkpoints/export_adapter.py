@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from padless.config import ModelConfig
@@ -19,7 +18,7 @@ from padless.model.lora.merge import PREFIX, AdapterChanges, read_adapter
 from padless.model.lora.peft_files import keys_for_peft
 from padless.model.multimodal import TextPart
 from padless.model.source import adapter_stack
-from padless.model.stored_weights import StateDict
+from padless.model.stored_weights import StateDict, save_safetensors
 
 
 @dataclass
@@ -114,7 +113,7 @@ class ExportedAdapter:
         config.inference_mode = True
         config.save_pretrained(folder)
         copies = {PREFIX + key: tensor.contiguous().clone() for key, tensor in self.tensors.items()}
-        save_file(copies, folder / "adapter_model.safetensors", {"format": "pt"})
+        save_safetensors(copies, folder / "adapter_model.safetensors")
 
 
 def _held_whole(merged: Any, changes: AdapterChanges, tied: bool) -> set[str]:

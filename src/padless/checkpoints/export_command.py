@@ -6,12 +6,11 @@ from argparse import Namespace
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from padless.checkpoints.export import Exporter, explain_write_errors, export_dtype, verify_source
 from padless.checkpoints.hub import HubRepository, files_to_push, ignored_files
 from padless.checkpoints.load import latest_checkpoint, read_state, read_tensors, require_intact
-from padless.checkpoints.migrate import older_model_files
+from padless.checkpoints.migrate import find_unrecorded_base, upgrade_export_config, upgrade_model_files
 from padless.checkpoints.model_card import CARD, Provenance, write_card
 from padless.checkpoints.model_files import MANIFEST, ModelFiles
 from padless.checkpoints.run_export import models_to_export
@@ -31,8 +30,8 @@ def export_checkpoint(
     """`path` is a checkpoint, or a run's folder for its latest. Gives the critic if only that was trained."""
     path = (latest_checkpoint(path / "checkpoints") or path).resolve()
     state = read_state(path)
-    # Checkpoints without the key were always exported in fp32.
-    source = ModelConfig(**{"save_precision": "fp32"} | state["config"]["model"])
+    model_settings, lora_settings = upgrade_export_config(state["config"])
+    source = ModelConfig(**model_settings)
     if source.trust_remote_code and not trust_remote_code:  # a checkpoint cannot vouch for itself
         raise UserError(
             f"{path} was trained with model.trust_remote_code=true, so exporting it may run code that it "
@@ -40,8 +39,8 @@ def export_checkpoint(
         )
     source = replace(source, trust_remote_code=trust_remote_code)  # with None, transformers would ask
     with omegaconf_errors("lora."):  # its values may be stored as `${oc.env:...}`
-        lora = to_dataclass(LoraConfig, resolve_interpolations({"experts": None} | state["config"]["lora"]))
-    record = state.get("sources", {}).get("model")
+        lora = to_dataclass(LoraConfig, resolve_interpolations(lora_settings))
+    record = state["sources"].get("model")
     if base and record and "base" in record and not Path(base, ADAPTER_CONFIG).exists():
         record["base"]["name_or_path"] = base  # the run began with an adapter, which is where it was
     elif base:
@@ -50,7 +49,7 @@ def export_checkpoint(
     elif lora.rank and "${" in source.name_or_path:  # resolving it could send any variable to the Hub
         raise UserError(f"The run named its base model as {source.name_or_path}. Name it with --base.")
     elif lora.rank and not record:
-        source = _located(source, path.parents[1])
+        source = replace(source, name_or_path=find_unrecorded_base(source.name_or_path, path.parents[1]))
 
     trained, tensors = _trained(path, state["config"]["optimizer"]["lr"])
     to = to or path.parents[1] / f"{'model' if trained == 'policy' else trained}_{path.name}"
@@ -71,16 +70,16 @@ def _model_files(
     if (folder / MANIFEST).exists():
         return ModelFiles.read(folder)
     if uses_lora:
-        return older_model_files(folder, verify_source(source, record), source.trust_remote_code)
+        return upgrade_model_files(folder, verify_source(source, record), source.trust_remote_code)
     if record and "${" not in record["name_or_path"]:  # resolving it could send any variable to the Hub
         with suppress(UserError):
-            return older_model_files(folder, verify_source(source, record), source.trust_remote_code)
+            return upgrade_model_files(folder, verify_source(source, record), source.trust_remote_code)
     warn(
         f"The model that the run started from, {source.name_or_path}, has gone or changed. So the export "
         "has transformers 5's config and tokenizer files, and only the tensors that were loaded. To keep "
         "that model's own, name it with --base."
     )
-    return older_model_files(folder, None, source.trust_remote_code)
+    return upgrade_model_files(folder, None, source.trust_remote_code)
 
 
 def _trained(checkpoint: Path, policy_lr: float) -> tuple[str, StateDict]:
@@ -88,7 +87,7 @@ def _trained(checkpoint: Path, policy_lr: float) -> tuple[str, StateDict]:
     require_intact(checkpoint)
 
     def read(prefix: str) -> StateDict:
-        tensors = read_tensors(checkpoint, prefix, checked=True)
+        tensors = read_tensors(checkpoint, prefix, verify=False)
         return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
 
     rates = {"policy": policy_lr, "critic": 1.0}  # only the recipe knows a critic's
@@ -102,19 +101,6 @@ def _trained(checkpoint: Path, policy_lr: float) -> tuple[str, StateDict]:
     return "critic", {f"model.{key.split('.', 2)[-1]}": t for key, t in policy.items()} | read(
         "critic/weight/"
     )
-
-
-def _located(source: ModelConfig, run: Path) -> ModelConfig:
-    """With no record, the base's path may be relative to who knows where. The run's adapter has it whole."""
-    if (file := run / "adapter" / ADAPTER_CONFIG).exists():
-        base = Path(_read(file)["base_model_name_or_path"])
-        if base.is_absolute() and base.name == Path(source.name_or_path).name:
-            return replace(source, name_or_path=str(base))
-    return source
-
-
-def _read(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes())
 
 
 # MERGED: `padless export`: a checkpoint to a folder with a model card, and a folder to the Hub.

@@ -1,4 +1,4 @@
-"""Sharded, atomic checkpoints: `checkpoints/step_N/{state.json, tensors/, model_files/}`."""
+"""Finds a run's checkpoints, and reads their state and tensors."""
 
 import shlex
 import warnings
@@ -19,36 +19,45 @@ from padless.checkpoints.integrity import (
     parse_state,
     read_index,
 )
+from padless.checkpoints.migrate import upgrade_state
 from padless.errors import UserError, first_line
 from padless.parallel.ranks import Ranks
 from padless.paths import quote_override
 
 
-def latest_checkpoint(folder: Path) -> Path | None:
-    return max(list_checkpoints(folder), key=checkpoint_step, default=None)
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Return the `step_N` folders inside a run's `checkpoints/` folder, in step order."""
+    paths = [path for path in folder.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
+    return sorted(paths, key=checkpoint_step)
+
+
+def checkpoint_step(path: Path) -> int:
+    return int(path.name.removeprefix("step_"))
 
 
 def checkpoints_by_step(folder: Path) -> dict[int, Path]:
     return {checkpoint_step(path): path for path in list_checkpoints(folder)}
 
 
-def require_intact(path: Path, ranks: Ranks | None = None) -> None:
-    """Reads every file once. Collective, if given the ranks."""
-    if reason := find_damage(path, ranks):
-        raise _refusal(path, reason, ranks)
+def latest_checkpoint(folder: Path) -> Path | None:
+    return max(list_checkpoints(folder), key=checkpoint_step, default=None)
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    """Checks `state.json` alone."""
+    """Return a checkpoint's `state.json`, upgraded to the current format. No other file is verified."""
     try:
-        return parse_state(path)[0]
+        state, _ = parse_state(path)
     except DamagedCheckpoint as reason:
-        raise _refusal(path, str(reason), None) from None
+        raise _damage_error(path, str(reason), None) from None
+    return upgrade_state(state, path)
 
 
-def read_tensors(path: Path, prefix: str = "", checked: bool = False) -> dict[str, Tensor]:
-    """Those whose names start with `prefix`, unsharded and on the CPU. Checks all of the checkpoint first."""
-    if not checked:
+def read_tensors(path: Path, prefix: str = "", verify: bool = True) -> dict[str, Tensor]:
+    """Return the checkpoint's tensors whose names start with `prefix`, unsharded and on the CPU.
+
+    With `verify`, the checksums of all the checkpoint's files are compared first.
+    """
+    if verify:
         require_intact(path)
     with explain_checkpoint_errors(f"Cannot read {path}"):
         stored: dict[str, Any] = read_index(path / "tensors").state_dict_metadata
@@ -61,41 +70,40 @@ def read_tensors(path: Path, prefix: str = "", checked: bool = False) -> dict[st
     return tensors
 
 
-def _refusal(path: Path, reason: str, ranks: Ranks | None) -> UserError:
-    """Offers the latest whole checkpoint before this one, or else the first after it."""
-    saved = sorted(list_checkpoints(path.parent), key=checkpoint_step)
-    if path not in saved and not any((path / part).exists() for part in (STATE, "tensors")):
+def require_intact(path: Path, ranks: Ranks | None = None) -> None:
+    """Verify every file of a checkpoint, or raise a `UserError`. Collective if `ranks` is given."""
+    if reason := find_damage(path, ranks):
+        raise _damage_error(path, reason, ranks)
+
+
+def _damage_error(path: Path, reason: str, ranks: Ranks | None) -> UserError:
+    """Build the error for a damaged checkpoint. It suggests an intact one, preferring the nearest earlier."""
+    saved = list_checkpoints(path.parent)
+    if path not in saved and not any((path / name).exists() for name in (STATE, "tensors")):
         return UserError(f"{path} is not a checkpoint: it has no {STATE}.")
-    place = saved.index(path) if path in saved else len(saved)
-    others = [*reversed(saved[:place]), *saved[place + 1 :]]
+    index = saved.index(path) if path in saved else len(saved)
+    candidates = [*reversed(saved[:index]), *saved[index + 1 :]]
     if ranks:
-        others = ranks.gather(others)[0]
-    whole = next((other for other in others if not find_damage(other, ranks)), None)
-    if not whole:
+        candidates = ranks.gather(candidates)[0]
+    intact = next((other for other in candidates if not find_damage(other, ranks)), None)
+    if not intact:
         return UserError(f"{path} is damaged: {reason}. There is no intact checkpoint beside it.")
     return UserError(
-        f"{path} is damaged: {reason}.\n{whole.name} is intact. Export that one, or start a new run from it, "
-        "with this in place of checkpoint.resume and any hydra.run.dir:\n"
-        f"{shlex.quote(f'checkpoint.branch={quote_override(whole)}')}"
+        f"{path} is damaged: {reason}.\n{intact.name} is intact. Export that one, or start a new run from "
+        "it, with this in place of checkpoint.resume and any hydra.run.dir:\n"
+        f"{shlex.quote(f'checkpoint.branch={quote_override(intact)}')}"
     )
 
 
-def list_checkpoints(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
-
-
-def checkpoint_step(path: Path) -> int:
-    return int(path.name.removeprefix("step_"))
-
-
 @contextmanager
-def explain_checkpoint_errors(what: str) -> Iterator[None]:
+def explain_checkpoint_errors(context: str) -> Iterator[None]:
+    """Turn I/O and torch.distributed.checkpoint errors into a `UserError` that opens with `context`."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:
             yield
         except dcp.CheckpointException as error:
             cause: BaseException = next(iter(error.failures.values()))[0]
-            raise UserError(f"{what}: {first_line(cause.__context__ or cause)}") from None
+            raise UserError(f"{context}: {first_line(cause.__context__ or cause)}") from None
         except (OSError, DamagedCheckpoint) as error:
-            raise UserError(f"{what}: {error}") from error
+            raise UserError(f"{context}: {error}") from error

@@ -1,38 +1,119 @@
-"""Reads an older checkpoint's `model_files/`: the config and the tokenizer as transformers 5 saves them."""
+"""Upgrades what earlier releases stored, as it is read, so that other code sees only the current format.
+
+Nothing is rewritten on the disk. Two related things live elsewhere: `config/defaults.py` has the defaults
+that an old run keeps, and `integrity.py` verifies checkpoints that were saved without checksums.
+
+`padless report` imports this module, so torch and transformers are imported only where they are used.
+"""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+if TYPE_CHECKING:
+    from padless.checkpoints.model_files import ModelFiles
+    from padless.config import ModelConfig
+    from padless.model.stored_weights import TensorInfo
 
-from padless.chat.tokenizer import load_tokenizer
-from padless.checkpoints.config_edits import CONFIG, GENERATION_CONFIG, edit_json
-from padless.checkpoints.model_files import ModelFiles, read_folder
-from padless.config import ModelConfig
-from padless.model.classifier import build_meta_classifier, is_classifier
-from padless.model.loading import build_meta_model, load_config
-from padless.model.stored_weights import TensorInfo
+Json = dict[str, Any]
 
 
-def older_model_files(folder: Path, source: ModelConfig | None, trust_remote_code: bool) -> ModelFiles:
-    """The source's files with the run's changes, or without a `source`, the folder's own."""
+def upgrade_run_metadata(metadata: Json) -> Json:
+    """Return a `run.json` with a default for each entry that earlier releases did not write."""
+    defaults: Json = {
+        "overrides": [],
+        "judged_by_reward": True,
+        "held_out_rows": {},
+        "comparable_from": 0,
+    }
+    return _identity_defaults() | defaults | metadata
+
+
+def upgrade_state(state: Json, checkpoint: Path) -> Json:
+    """Return a checkpoint's `state.json` with defaults for the entries that earlier releases lack."""
+    state = _identity_defaults() | state | {"progress": upgrade_progress(state["progress"])}
+    if "overrides" not in state:
+        state["overrides"] = _read_run_overrides(checkpoint.absolute().parent.parent)
+    return state
+
+
+def upgrade_progress(progress: Json) -> Json:
+    """Upgrade the `progress` entry of a `state.json`. Early releases stored no digest of the evaluation."""
+    return {"evaluation": ""} | progress
+
+
+def upgrade_export_config(config: Json) -> tuple[Json, Json]:
+    """Return the `model` and `lora` sections of a stored config, as an export must read them.
+
+    Releases without `model.save_precision` always exported in fp32. Those without `lora.experts` left the
+    choice of layers to peft, which `None` stands for.
+    """
+    return {"save_precision": "fp32"} | config["model"], {"experts": None} | config["lora"]
+
+
+def find_unrecorded_base(name_or_path: str, run_folder: Path) -> str:
+    """Return the base model of a LoRA checkpoint that does not record which weights it was trained on.
+
+    Its `model.name_or_path` may be relative to an unknown folder. The run's `adapter/`, if there is one, has
+    the absolute path.
+    """
+    if (file := run_folder / "adapter" / "adapter_config.json").exists():
+        base = Path(json.loads(file.read_bytes())["base_model_name_or_path"])
+        if base.is_absolute() and base.name == Path(name_or_path).name:
+            return str(base)
+    return name_or_path
+
+
+def upgrade_model_files(folder: Path, source: "ModelConfig | None", trust_remote_code: bool) -> "ModelFiles":
+    """Read a `model_files/` folder that has no manifest, only what transformers 5's `save_pretrained` wrote.
+
+    If the model that the run started from is still available as `source`, the result is that model's files
+    with the run's changes applied. Otherwise it is the folder's own files.
+    """
+    import torch
+
+    from padless.chat.tokenizer import load_tokenizer
+    from padless.checkpoints.config_edits import CONFIG, GENERATION_CONFIG, edit_json
+    from padless.checkpoints.model_files import ModelFiles, read_folder
+    from padless.config import ModelConfig
+    from padless.model.classifier import build_meta_classifier, is_classifier
+    from padless.model.loading import build_meta_model, load_config
+
     saved, files = ModelConfig(str(folder), trust_remote_code=trust_remote_code), read_folder(folder)
-    model = build_meta_model(saved, config := load_config(saved))
-    computed_in = getattr(torch, json.loads(files[CONFIG]).get("dtype") or "float32")
+    config = load_config(saved)
+    model = build_meta_model(saved, config)
+    compute_dtype = getattr(torch, json.loads(files[CONFIG]).get("dtype") or "float32")
     if not source:
-        with edit_json(files, CONFIG) as stored:  # a multimodal model's text part has none
+        with edit_json(files, CONFIG) as stored:  # a multimodal model's text part names no architecture
             stored["architectures"] = stored.get("architectures") or [type(model).__name__]
-        return ModelFiles(files, _default_entries(model), {}, computed_in)
+        return ModelFiles(files, _default_tensor_infos(model), {}, compute_dtype)
     if is_classifier(config):
         model = build_meta_classifier(config, trust_remote_code)
     stop_ids = set(json.loads(files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id", ()))
-    return ModelFiles.of_source(source).edited(source, model, load_tokenizer(saved), stop_ids, computed_in)
+    return ModelFiles.of_source(source).edited(source, model, load_tokenizer(saved), stop_ids, compute_dtype)
 
 
-def _default_entries(model: Any) -> dict[str, TensorInfo]:
-    """Those that `save_pretrained` would write."""
+def _identity_defaults() -> Json:
+    """Return defaults for the entries that identify a run, which `run.json` and `state.json` both have.
+
+    An empty `sources` means that the run did not record its model, reward or environment.
+    """
+    return {"sources": {}, "unresolved": {"salt": "", "hashes": {}}, "wandb_id": None}
+
+
+def _read_run_overrides(run_folder: Path) -> list[str]:
+    """Read a run's overrides from its `run.json`, the only place where early releases stored them."""
+    try:
+        return list(json.loads((run_folder / "run.json").read_bytes())["overrides"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+
+
+def _default_tensor_infos(model: Any) -> dict[str, "TensorInfo"]:
+    """Return the keys, with shapes and dtypes, that `save_pretrained` would write for `model` in fp32."""
     from transformers.core_model_loading import revert_weight_conversion
+
+    from padless.model.stored_weights import TensorInfo
 
     distinct = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     tensors = {name: tensor.float() for name, tensor in model.state_dict().items() if name in distinct}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from padless.chat.tokenizer import load_tokenizer
 from padless.checkpoints import config_edits
@@ -22,6 +22,7 @@ from padless.model.stored_weights import (
     WeightKeys,
     read_source_tensors,
     read_tensor_infos,
+    save_safetensors,
 )
 
 # In a checkpoint only.
@@ -97,7 +98,7 @@ class ModelFiles:
         manifest = {"computed_in": str(self.computed_in).removeprefix("torch."), "keys": keys}
         write_files(self.files | {MANIFEST: json.dumps(manifest).encode()}, folder)
         if self.unloaded:
-            save_file(self.unloaded, folder / UNLOADED)
+            save_safetensors(self.unloaded, folder / UNLOADED)
 
 
 def read_folder(folder: Path) -> Files:

@@ -1,4 +1,4 @@
-"""What a checkpoint holds of the models in training, and their folders at the end of a run."""
+"""Exports a live run's trained models into its folder, as `model/`, `adapter/` and `critic/`."""
 
 import math
 import shlex
@@ -6,89 +6,106 @@ from pathlib import Path
 
 import torch
 
+from padless.chat.tokenizer import ChatTokenizer
 from padless.checkpoints.export import Exporter, WriteFailed, export_dtype, fp32_tensor_infos
 from padless.checkpoints.load import latest_checkpoint
 from padless.checkpoints.model_files import ModelFiles
 from padless.checkpoints.save import persistent_buffers
+from padless.config import RunConfig
 from padless.errors import UserError
 from padless.learner import Learner
 from padless.model.identity import ModelIdentity
 from padless.model.stored_weights import StateDict
 from padless.parallel.fsdp import unshard_tensor
-from padless.run.job import Job
 
 
-def models_to_export(rates: dict[str, float]) -> list[str]:
-    """Of the models that were updated, given with their learning rates. A rate of 0 leaves one as it was."""
-    return [name for name, lr in rates.items() if lr] or list(rates)
+def models_to_export(learning_rates: dict[str, float]) -> list[str]:
+    """Return which of the updated models to export: those with a non-zero learning rate, or else all."""
+    return [name for name, lr in learning_rates.items() if lr] or list(learning_rates)
 
 
 class RunExporter:
-    """`base` says which weights the run began with. `trained` may still grow."""
+    """Gathers a run's trained weights from all ranks, and exports them on the main rank.
 
-    def __init__(self, job: Job, trained: dict[str, Learner], base: ModelIdentity) -> None:
-        self.job, self.trained, self._base = job, trained, base
-        self._weights = trained["policy"].weights
-        if self._weights.ranks.is_main:
-            self._files = self._model_files()  # now, since the source may change or go while the run lasts
+    `base` identifies the weights that the run started from. `learners` is read at export time, so a recipe
+    may still add a critic to it.
+    """
+
+    def __init__(
+        self, cfg: RunConfig, chat: ChatTokenizer, learners: dict[str, Learner], base: ModelIdentity
+    ) -> None:
+        self._cfg, self._learners, self._base = cfg, learners, base
+        self._policy = learners["policy"].weights
+        if self._policy.ranks.is_main:
+            self._files = self._read_model_files(chat)  # the source may change or vanish during the run
 
     def write_model_files(self, folder: Path) -> None:
-        """What an export needs beside the trained weights."""
+        """Write a checkpoint's `model_files/`: what an export needs beside the trained weights."""
         self._files.write(folder)
 
-    def export(self, folder: Path) -> dict[str, Path]:
-        """What was trained, into the run's folder. Returns each new folder, by its name."""
-        rates = {
+    def export(self, run_folder: Path, has_steps: bool) -> dict[str, Path]:
+        """Export the models that training changed, and return the new folders by name. Collective.
+
+        A run of zero steps (`has_steps` is false) exports its policy as loaded.
+        """
+        cfg, ranks = self._cfg, self._policy.ranks
+        learning_rates = {
             name: learner.optimizer.cfg.lr
-            for name, learner in self.trained.items()
+            for name, learner in self._learners.items()
             if learner.optimizer and learner.has_moved
         }
-        cfg = self.job.cfg
-        dtype = export_dtype(cfg.model, cfg.lora, self._weights.dtype)
-        has_adapter = cfg.lora.rank and self.job.needs.can_generate
-        ranks = self._weights.ranks
-        # Known by size, since only the export maps the model's names to the source's keys.
-        entries = fp32_tensor_infos(self._files.entries) if ranks.is_main else []
-        fp32_sizes = ranks.gather({math.prod(entry.shape) for entry in entries})[0]
+        dtype = export_dtype(cfg.model, cfg.lora, self._policy.dtype)
+        gather_dtype = torch.float32 if cfg.lora.rank else dtype
+        # Tensors that stay in fp32 are matched by size, as only the exporter maps names to the source's keys.
+        fp32_infos = fp32_tensor_infos(self._files.entries) if ranks.is_main else []
+        fp32_sizes = ranks.gather({math.prod(info.shape) for info in fp32_infos})[0]
+
+        names = models_to_export(learning_rates) if has_steps else ["policy"]
         written: dict[str, Path] = {}
-        for name in models_to_export(rates) if self.job.steps else ["policy"]:
-            made = [name] if name != "policy" else ["model", "adapter"] if has_adapter else ["model"]
-            tensors = _gathered(self.trained[name], torch.float32 if cfg.lora.rank else dtype, fp32_sizes)
-            try:
-                if ranks.is_main:
-                    export = Exporter(self._files, cfg.model, self._base, cfg.lora, dtype)
-                    (export.policy if name == "policy" else export.critic)(tensors, folder / made[0])
-            except WriteFailed as error:
-                raise UserError(f"{error}{_what_is_intact(folder, written)}") from error
-            written |= {each: folder / each for each in made}
+        for name in names:
+            folder = run_folder / ("model" if name == "policy" else name)
+            tensors = _gather_state_dict(self._learners[name], gather_dtype, fp32_sizes)
+            if ranks.is_main:
+                exporter = Exporter(self._files, cfg.model, self._base, cfg.lora, dtype)
+                try:
+                    (exporter.policy if name == "policy" else exporter.critic)(tensors, folder)
+                except WriteFailed as error:
+                    raise UserError(f"{error}{_describe_intact(run_folder, written)}") from error
+            written[folder.name] = folder
+            if name == "policy" and cfg.lora.rank and self._policy.module.model.can_generate():
+                written["adapter"] = run_folder / "adapter"
         return written
 
-    def _model_files(self) -> ModelFiles:
-        """Under LoRA an export needs the source anyway, so its unloaded tensors are not held."""
-        source, model, chat = self.job.cfg.model, self._weights.module.model, self.job.chat
+    def _read_model_files(self, chat: ChatTokenizer) -> ModelFiles:
+        source, model = self._cfg.model, self._policy.module.model
         tokenizer = chat.tokenizer if model.can_generate() else chat.scoring_tokenizer()
-        files = ModelFiles.of_source(source, with_tensors=not self.job.cfg.lora.rank)
-        return files.edited(source, model, tokenizer, set(chat.stop_ids), self._weights.dtype)
+        # A LoRA export reads the source again anyway, so the tensors that were not loaded can wait.
+        files = ModelFiles.of_source(source, with_tensors=not self._cfg.lora.rank)
+        return files.edited(source, model, tokenizer, set(chat.stop_ids), self._policy.dtype)
 
 
-def _gathered(learner: Learner, dtype: torch.dtype, fp32_sizes: set[int]) -> StateDict:
-    """Collective. Only the main rank keeps the weights. Vectors and matrices of `fp32_sizes` stay fp32."""
+def _gather_state_dict(learner: Learner, dtype: torch.dtype, fp32_sizes: set[int]) -> StateDict:
+    """Unshard a learner's trained weights onto the main rank's CPU. Collective.
+
+    Vectors, and matrices whose number of elements is in `fp32_sizes`, stay in fp32.
+    """
     ranks = learner.weights.ranks
     if learner.weights.sharded:
         ranks.barrier()  # the main rank may still be writing, for longer than a shard group would wait
     tensors = {key: buffer.cpu() for key, buffer in persistent_buffers(learner).items()}
     for key, master in learner.weights.masters.items():
-        is_wide = master.ndim < 2 or master.numel() in fp32_sizes
-        tensor = unshard_tensor(master, ranks.device, torch.float32 if is_wide else dtype)
+        keep_fp32 = master.ndim < 2 or master.numel() in fp32_sizes
+        tensor = unshard_tensor(master, ranks.device, torch.float32 if keep_fp32 else dtype)
         if ranks.is_main:
             tensors[key] = tensor.cpu()
     return tensors
 
 
-def _what_is_intact(folder: Path, written: dict[str, Path]) -> str:
+def _describe_intact(run_folder: Path, written: dict[str, Path]) -> str:
+    """Return the sentences that tell the user what survived a failed export."""
     if written:
         return "".join(f" The {name} is in {path}." for name, path in written.items())
-    if latest := latest_checkpoint(folder / "checkpoints"):
+    if latest := latest_checkpoint(run_folder / "checkpoints"):
         command = f"padless export {shlex.quote(str(latest))} FOLDER"
         return f" The checkpoints are intact. To try elsewhere: {command}"
     return ""

@@ -1,15 +1,21 @@
-"""MERGED: write this module's docstring."""
+"""Saves sharded checkpoints atomically, prunes old ones, and tracks the best one.
+
+A checkpoint is the folder `checkpoints/step_N/`, which holds:
+
+    state.json     the run's config and progress, and the checksums of the other files
+    tensors/       trained weights and optimizer state, in torch.distributed.checkpoint's format
+    model_files/   configs and tokenizer files, which an export needs beside the trained weights
+"""
 
 import math
-import os
 import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
 
 from padless.checkpoints.integrity import (
     STATE,
@@ -25,213 +31,208 @@ from padless.checkpoints.load import (
     explain_checkpoint_errors,
     latest_checkpoint,
     list_checkpoints,
-    read_state,
     require_intact,
 )
+from padless.checkpoints.migrate import upgrade_progress
 from padless.config import CheckpointConfig
 from padless.errors import UserError
 from padless.learner import Learner
-from padless.logging import headline
+from padless.logging.headline import RankingKey, ranking_key
 from padless.model.stored_weights import StateDict
 from padless.parallel.ranks import Ranks
-from padless.paths import write_atomically
+from padless.paths import draft_folder, publish_drafts, write_atomically
 from padless.terminal import warn
+
+_DRAFT = ".partial"  # the name of a checkpoint while it is being written or deleted
 
 
 @dataclass
 class CheckpointManager:
-    """All but `latest` are collective."""
+    """Manages one run's `checkpoints/` folder. Every method but `latest` must be called on all ranks."""
 
     folder: Path
     cfg: CheckpointConfig
     ranks: Ranks
-    evaluation: str = ""  # the run's `evaluation_digest`. A figure that was measured otherwise is not ranked
-    _whole: set[Path] = field(default_factory=set)  # written or checked by this process
-    _damaged: set[Path] = field(default_factory=set)  # of those that might have been the best
+    evaluation: str = ""  # a digest of the evaluation settings; only checkpoints that share it are ranked
+    _intact: set[Path] = field(default_factory=set)  # written or verified by this process
+    _damaged: set[Path] = field(default_factory=set)  # never ranked or pruned. Main rank only
+    _progress_cache: dict[Path, dict[str, Any]] = field(default_factory=dict)  # main rank only
+
+    def save(
+        self, step: int, state: dict[str, Any], tensors: StateDict, write_files: Callable[[Path], None]
+    ) -> None:
+        """Write the step's checkpoint, and prune older ones once it is complete.
+
+        `write_files` is called on the main rank to fill `model_files/`.
+        """
+        path = self.folder / f"step_{step:06d}"
+        if self.ranks.is_main:
+            shutil.rmtree(self.folder / _DRAFT, ignore_errors=True)  # a killed run may have left one
+        with explain_checkpoint_errors(f"Cannot write {path}; earlier checkpoints are intact"):
+            if not self.ranks.gather(path.exists())[0]:
+                self._write(path, state, tensors, write_files)
+                self._intact.add(path)
+            elif self.ranks.is_main:  # the tensors are the same, but the step may have been evaluated since
+                write_atomically(path / STATE, serialize_state(state, parse_state(path)[1]))
+        self._progress_cache.pop(path, None)
+        self._prune()
+        self.ranks.barrier()
+
+    def load(self, path: Path, tensors: StateDict) -> None:
+        """Load a checkpoint into `tensors` in place, whatever sharding it was saved with.
+
+        The checksums are verified first, so a damaged checkpoint leaves the tensors unchanged.
+        """
+        require_intact(path, self.ranks)
+        self._intact.add(path)
+        with explain_checkpoint_errors(f"Cannot read {path}"):
+            dcp.load(tensors, storage_reader=SafeReader(path / "tensors"), no_dist=self.ranks.size == 1)
 
     def latest(self) -> Path | None:
         return latest_checkpoint(self.folder)
 
     def best(self) -> Path | None:
-        """The best whole one by `checkpoint.best`."""
-        self._whole.clear()  # it may have been written days ago
-        best = self._best()
+        """Return the best intact checkpoint by the metric `checkpoint.best`, verified again on the disk."""
+        self._intact.clear()  # it may have been written days ago
+        self._progress_cache.clear()
+        best = self._find_best()
         return best[1] if best else None
 
     def is_best(self, metrics: dict[str, float]) -> bool:
+        """Return whether a step with these metrics beats every saved checkpoint."""
         if not (self.cfg.best and self.cfg.best in metrics):
             return False
-        best, merit = self._best(), self._merit(metrics)
-        return self.ranks.gather(merit is not None and (not best or merit > best[0]))[0]
+        best, key = self._find_best(), self._ranking_key(metrics)
+        return self.ranks.gather(key is not None and (not best or key > best[0]))[0]
 
-    def best_figures(self) -> dict[str, float] | None:
-        """The best one's step and held-out figures."""
-        if not (best := self._best()):
+    def best_metrics(self) -> dict[str, float] | None:
+        """Return the best checkpoint's step and `eval/` metrics, or None if no checkpoint is ranked."""
+        if not (best := self._find_best()):
             return None
-        state: dict[str, Any] = self.ranks.gather(read_state(best[1]) if self.ranks.is_main else {})[0]
-        held_out = {key: x for key, x in state["progress"]["metrics"].items() if key.startswith("eval/")}
-        return {"step": checkpoint_step(best[1])} | held_out
+        path = best[1]
+        metrics = self.ranks.gather(self._progress_cache[path]["metrics"] if self.ranks.is_main else {})[0]
+        held_out = {name: value for name, value in metrics.items() if name.startswith("eval/")}
+        return {"step": checkpoint_step(path)} | held_out
 
-    def evaluated_otherwise(self) -> dict[int, Path]:
-        """By step, the whole ones whose held-out figures do not compare with the run's."""
-        found = [
-            path
-            for path, progress in (self._progress().items() if self.ranks.is_main else ())
-            if progress.get("evaluation", "") != self.evaluation
-            and any(key.startswith("eval/") for key in progress["metrics"])
-        ]
-        return {checkpoint_step(path): path for path in self.ranks.gather(found)[0] if self._is_whole(path)}
+    def find_stale_evaluations(self) -> dict[int, Path]:
+        """Return, by step, the intact checkpoints whose `eval/` metrics come from other settings."""
+        stale = []
+        if self.ranks.is_main:
+            for path, progress in self._read_progress().items():
+                was_evaluated = any(name.startswith("eval/") for name in progress["metrics"])
+                if was_evaluated and progress["evaluation"] != self.evaluation:
+                    stale.append(path)
+        return {checkpoint_step(path): path for path in self.ranks.gather(stale)[0] if self._is_intact(path)}
 
-    def replace_figures(self, path: Path, figures: dict[str, float]) -> dict[str, float]:
-        """With those of the run's evaluation. Returns all of the step's metrics."""
+    def replace_eval_metrics(self, path: Path, eval_metrics: dict[str, float]) -> dict[str, float]:
+        """Replace the `eval/` metrics in a checkpoint's `state.json`, and return all its metrics."""
+        metrics = {}
         if self.ranks.is_main:
             with explain_checkpoint_errors(f"Cannot write {path}"):
                 state, files = parse_state(path)
                 progress = state["progress"]
-                figures = {
-                    k: x for k, x in progress["metrics"].items() if not k.startswith("eval/")
-                } | figures
-                progress |= {"metrics": figures, "evaluation": self.evaluation}
+                metrics = {name: x for name, x in progress["metrics"].items() if not name.startswith("eval/")}
+                metrics |= eval_metrics
+                progress |= {"metrics": metrics, "evaluation": self.evaluation}
                 write_atomically(path / STATE, serialize_state(state, files))
-        return self.ranks.gather(figures)[0]
-
-    def load(self, path: Path, tensors: dict[str, Tensor]) -> None:
-        """Into the tensors, however they are sharded now. A damaged checkpoint leaves them as they are."""
-        require_intact(path, self.ranks)
-        self._whole.add(path)
-        with explain_checkpoint_errors(f"Cannot read {path}"):
-            dcp.load(tensors, storage_reader=SafeReader(path / "tensors"), no_dist=self.ranks.size == 1)
-
-    def save(
-        self,
-        step: int,
-        state: dict[str, Any],
-        tensors: dict[str, Tensor],
-        write_files: Callable[[Path], None],
-    ) -> None:
-        """The checkpoint appears by one rename, and only then are older ones removed."""
-        final, partial = self.folder / f"step_{step:06d}", self.folder / ".partial"
-        if self.ranks.is_main:
-            shutil.rmtree(partial, ignore_errors=True)
-        with explain_checkpoint_errors(f"Cannot write {final}; earlier checkpoints are intact"):
-            if not self.ranks.gather(final.exists())[0]:
-                self._write(partial, final, state, tensors, write_files)
-                self._whole.add(final)
-            elif self.ranks.is_main:  # the tensors are the same, but the step may have been evaluated since
-                write_atomically(final / STATE, serialize_state(state, parse_state(final)[1]))
-        self._prune()
-        self.ranks.barrier()
+            self._progress_cache.pop(path, None)
+        return self.ranks.gather(metrics)[0]
 
     def _write(
-        self,
-        partial: Path,
-        final: Path,
-        state: dict[str, Any],
-        tensors: dict[str, Tensor],
-        write_files: Callable[[Path], None],
+        self, path: Path, state: dict[str, Any], tensors: StateDict, write_files: Callable[[Path], None]
     ) -> None:
+        draft = self.folder / _DRAFT
+        with draft_folder(draft) if self.ranks.is_main else nullcontext():
+            self.ranks.barrier()
+            dcp.save(tensors, checkpoint_id=draft / "tensors", no_dist=self.ranks.size == 1)
+            # Each rank checksums the shard that it wrote, which is still in its machine's page cache.
+            shards = self.ranks.gather(checksums(draft, draft.glob(f"tensors/__{self.ranks.rank}_*")))
+            if self.ranks.is_main:
+                write_files(draft / "model_files")
+                others = [file for file in draft.rglob("*") if file.is_file() and file.suffix != ".distcp"]
+                files = {name: checksum for shard in shards for name, checksum in shard.items()}
+                files |= checksums(draft, others)
+                (draft / STATE).write_text(serialize_state(state, files), encoding="utf-8")
+                publish_drafts({draft: path})
+
+    def _prune(self) -> None:
+        """Delete all but the latest `checkpoint.keep` checkpoints and the best one."""
+        if self.cfg.keep is None:
+            return
+        best = self._find_best()
         if self.ranks.is_main:
-            partial.mkdir(parents=True)
-        self.ranks.barrier()
-        try:
-            dcp.save(tensors, checkpoint_id=partial / "tensors", no_dist=self.ranks.size == 1)
-            # Each rank reads back the shard that it wrote, which its machine still has in memory.
-            shards = self.ranks.gather(checksums(partial, partial.glob(f"tensors/__{self.ranks.rank}_*")))
-            if self.ranks.is_main:
-                write_files(partial / "model_files")
-                rest = [path for path in partial.rglob("*") if path.is_file() and path.suffix != ".distcp"]
-                files = {
-                    name: each for part in (*shards, checksums(partial, rest)) for name, each in part.items()
-                }
-                (partial / STATE).write_text(serialize_state(state, files), encoding="utf-8")
-                _flush(partial, *partial.rglob("*"))
-                partial.rename(final)
-                _flush(self.folder)
-        finally:
-            if self.ranks.is_main:
-                shutil.rmtree(partial, ignore_errors=True)
+            for path in self._list_undamaged()[: -self.cfg.keep]:
+                if not best or path != best[1]:
+                    # Renamed first, so that a kill never leaves half a checkpoint under a step's name.
+                    shutil.rmtree(path.rename(self.folder / _DRAFT))
 
-    def _merit(self, metrics: dict[str, float]) -> headline.RankingKey | None:
-        """None for a step that has no figure to be ranked by."""
-        assert self.cfg.best
-        is_missing = math.isnan(metrics.get(self.cfg.best, math.nan))
-        return None if is_missing else headline.ranking_key(self.cfg.best, metrics)
-
-    def _best(self) -> tuple[headline.RankingKey, Path] | None:
+    def _find_best(self) -> tuple[RankingKey, Path] | None:
         if not self.cfg.best:
             return None
-        for merit, path in self.ranks.gather(self._ranking() if self.ranks.is_main else [])[0]:
-            if self._is_whole(path):
-                return merit, path
+        for key, path in self.ranks.gather(self._rank_checkpoints() if self.ranks.is_main else [])[0]:
+            if self._is_intact(path):
+                return key, path
         return None
 
-    def _is_whole(self, path: Path) -> bool:
-        if path not in self._whole and (reason := find_damage(path, self.ranks)):
-            self._pass_over(path, reason)
+    def _rank_checkpoints(self) -> list[tuple[RankingKey, Path]]:
+        """Sort the comparable checkpoints from best to worst. A tie goes to the earlier step."""
+        ranked = []
+        for path, progress in self._read_progress().items():
+            if progress["evaluation"] == self.evaluation and (key := self._ranking_key(progress["metrics"])):
+                ranked.append((key, path))
+        return sorted(ranked, key=lambda pair: pair[0], reverse=True)
+
+    def _ranking_key(self, metrics: dict[str, float]) -> RankingKey | None:
+        """Return a step's sort key, or None if its `checkpoint.best` metric is missing or NaN."""
+        assert self.cfg.best
+        is_missing = math.isnan(metrics.get(self.cfg.best, math.nan))
+        return None if is_missing else ranking_key(self.cfg.best, metrics)
+
+    def _read_progress(self) -> dict[Path, dict[str, Any]]:
+        """Return the `progress` entry of each undamaged `state.json`, in step order."""
+        progress = {}
+        for path in self._list_undamaged():
+            try:
+                if path not in self._progress_cache:
+                    self._progress_cache[path] = upgrade_progress(parse_state(path)[0]["progress"])
+                progress[path] = self._progress_cache[path]
+            except (DamagedCheckpoint, UserError) as reason:
+                self._mark_damaged(path, str(reason))
+        return progress
+
+    def _list_undamaged(self) -> list[Path]:
+        return [path for path in list_checkpoints(self.folder) if path not in self._damaged]
+
+    def _is_intact(self, path: Path) -> bool:
+        if path not in self._intact and (reason := find_damage(path, self.ranks)):
+            self._mark_damaged(path, reason)
             return False
-        self._whole.add(path)
+        self._intact.add(path)
         return True
 
-    def _ranking(self) -> list[tuple[headline.RankingKey, Path]]:
-        """The best first, and of equals the earliest."""
-        merits = [
-            (merit, path)
-            for path, progress in self._progress().items()
-            if progress.get("evaluation", "") == self.evaluation
-            and (merit := self._merit(progress["metrics"]))
-        ]
-        return sorted(merits, key=lambda pair: pair[0], reverse=True)
-
-    def _progress(self) -> dict[Path, dict[str, Any]]:
-        """Of each checkpoint whose `state.json` is intact, the earliest first."""
-        found = {}
-        for path in sorted(set(list_checkpoints(self.folder)) - self._damaged, key=checkpoint_step):
-            try:
-                found[path] = parse_state(path)[0]["progress"]
-            except (DamagedCheckpoint, UserError) as reason:
-                self._pass_over(path, str(reason))
-        return found
-
-    def _pass_over(self, path: Path, reason: str) -> None:
+    def _mark_damaged(self, path: Path, reason: str) -> None:
         if self.ranks.is_main:
             self._damaged.add(path)
             warn(
                 f"{path} is damaged: {reason}. It is left in place, and the best is chosen among the others."
             )
 
-    def _prune(self) -> None:
-        if self.cfg.keep is None:
-            return
-        best = self._best()
-        if self.ranks.is_main:
-            for path in sorted(set(list_checkpoints(self.folder)) - self._damaged, key=checkpoint_step)[
-                : -self.cfg.keep
-            ]:
-                if not best or path != best[1]:
-                    shutil.rmtree(path.rename(self.folder / ".partial"))  # never half of one under its name
 
+def checkpoint_tensors(learners: dict[str, Learner]) -> StateDict:
+    """Return the tensors that a checkpoint stores: trained weights, optimizer state and the policy's buffers.
 
-def _flush(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
-
-
-def checkpoint_tensors(trained: dict[str, Learner]) -> StateDict:
-    """The live tensors, so that loading into them restores the models and their optimizers."""
-    state = {
-        f"{name}/{key}": tensor
-        for name, learner in trained.items()
-        if learner.optimizer
-        for key, tensor in learner.optimizer.state().items()
-    }
-    return state | {
-        f"policy/weight/{key}": each for key, each in persistent_buffers(trained["policy"]).items()
-    }
+    They are the live tensors, not copies, so loading into them restores the models and their optimizers.
+    """
+    tensors = {}
+    for name, learner in learners.items():
+        if learner.optimizer:
+            tensors |= {f"{name}/{key}": tensor for key, tensor in learner.optimizer.state().items()}
+    buffers = persistent_buffers(learners["policy"])
+    return tensors | {f"policy/weight/{key}": buffer for key, buffer in buffers.items()}
 
 
 def persistent_buffers(learner: Learner) -> StateDict:
+    """Return the model's buffers that are part of its `state_dict`, such as a router's bias."""
     module = learner.weights.module
-    stored = module.state_dict().keys()
-    return {name: buffer for name, buffer in module.named_buffers() if name in stored}
+    persistent = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in persistent}

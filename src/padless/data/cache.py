@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ from filelock import FileLock
 
 from padless.data.examples import is_complete
 from padless.errors import UserError
-from padless.paths import cache_folder, digest_files
+from padless.paths import cache_folder, digest_files, write_folders_atomically
 
 
 def get_or_build(settings: Any, build: Callable[[Path], None]) -> Path:
@@ -22,19 +21,12 @@ def get_or_build(settings: Any, build: Callable[[Path], None]) -> Path:
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
     if is_complete(folder):
         return folder
-    draft = folder.with_suffix(".draft")
     try:
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not is_complete(folder):  # or whoever held the lock has built it
-                for leftover in (draft, folder):
-                    shutil.rmtree(leftover, ignore_errors=True)
-                try:
-                    draft.mkdir()
+                with write_folders_atomically(folder) as (draft,):
                     build(draft)
-                    draft.rename(folder)
-                finally:
-                    shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise UserError(
             f"Cannot write the data cache in {root}: {error.strerror}. Set PADLESS_CACHE."

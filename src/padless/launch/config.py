@@ -56,7 +56,7 @@ def resolve_config(
                 "give model.name_or_path the folder that `padless export` makes."
             )
         if branch:
-            launch = replace(launch, overrides=_on_top_of(origin.overrides, launch.overrides))
+            launch = replace(launch, overrides=_on_top_of(origin.state["overrides"], launch.overrides))
             raw = _compose(launch.overrides)
         written: Any = OmegaConf.to_container(raw)
         given, plain_schema = set(map(override_key, launch.overrides)), iter_leaves(asdict(RunConfig()))

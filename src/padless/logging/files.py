@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from padless.checkpoints.migrate import upgrade_run_metadata
 from padless.errors import LogWriteError, UserError
 from padless.paths import write_atomically
 from padless.terminal import warn
@@ -32,7 +33,7 @@ class RunFolder:
             self._lock.acquire(timeout=5)  # the ranks of a killed launcher take a moment to go
         except Timeout:
             raise UserError(f"Another process is running in {path}.") from None
-        self.facts: dict[str, Any] = self._earlier_facts() if resuming else {}
+        self.facts: dict[str, Any] = self._earlier_facts() if resuming else upgrade_run_metadata({})
 
     def close(self) -> None:
         Path(self._lock.lock_file).unlink(missing_ok=True)
@@ -87,7 +88,7 @@ class RunFolder:
                 ) from error
             kept = Path(shutil.copy(file, self.path / "run.json.damaged"))
             warn(f"{file} is damaged ({error}). It is kept as {kept.name}, and the checkpoint replaces it.")
-            return {}
+            return upgrade_run_metadata({})
 
 
 def _opening(status: str) -> str:
@@ -165,13 +166,13 @@ def _refuse_to_overwrite(path: Path, resuming: bool) -> None:
 def read_run_metadata(file: Path) -> dict[str, Any]:
     """Of a `run.json`, if it is written yet. Raises `ValueError` if it is damaged."""
     if not file.exists():
-        return {}
+        return upgrade_run_metadata({})
     facts = json.loads(file.read_bytes())
     if not isinstance(facts, dict) or "format" not in facts:
         raise ValueError("it states no format")
     if facts["format"] != FORMAT:
         raise UserError(f"{file} is not in the format of this version of padless.")
-    return facts
+    return upgrade_run_metadata(facts)
 
 
 def read_history(folder: Path) -> list[dict[str, float]]:

@@ -79,7 +79,7 @@ def read_headline(folder: Path) -> Headline | None:
     facts = read_run_metadata(folder / "run.json")
     best = facts.get("config", {}).get("checkpoint", {}).get("best")
     lines = exportable_steps(folder, facts, read_history(folder))
-    headline = held_out_headline(lines, best, facts.get("judged_by_reward", True))
+    headline = held_out_headline(lines, best, facts["judged_by_reward"])
     return headline if headline and math.isfinite(headline.value) else None
 
 

@@ -70,7 +70,7 @@ class Logger:
 
     def _comparable_history(self) -> list[dict[str, float]]:
         """Without the held-out figures from before a resume changed the evaluation."""
-        first = self.facts.get("comparable_from", 0)
+        first = self.facts["comparable_from"]
         return [
             {key: x for key, x in line.items() if line["step"] >= first or not key.startswith("eval/")}
             for line in read_history(self.info.folder)

@@ -4,9 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from padless.config import ModelConfig
@@ -59,6 +61,14 @@ def read_source_tensors(base: ModelConfig, keys: list[str]) -> StateDict:
             key: shard[key].clone(memory_format=torch.contiguous_format) for key in wanted & shard.keys()
         }
     return {key: _from_nf4(stored, key) if key + _NF4_STATE in stored else stored[key] for key in keys}
+
+
+def save_safetensors(tensors: StateDict, file: Path, metadata: dict[str, str] | None = None) -> None:
+    """Write a safetensors file with the umask's permissions. safetensors would make it owner-only."""
+    file.touch()
+    mode = file.stat().st_mode
+    save_file(tensors, file, {"format": "pt"} | (metadata or {}))
+    file.chmod(mode)
 
 
 def _shards(base: ModelConfig, device: str) -> Iterator[StateDict]:

@@ -11,6 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
 
+from padless.checkpoints.migrate import upgrade_run_metadata
 from padless.errors import UserError
 from padless.logging.files import (
     EVAL_SAMPLES,
@@ -154,7 +155,10 @@ def _read_run(folder: Path) -> LoggedRun:
         facts = read_run_metadata(folder / "run.json")
         notes = [str(facts["error"])] if facts.get("status") == "failed" and facts.get("error") else []
     except ValueError as error:
-        facts, notes = {}, [f"run.json is damaged ({error}), so only the logs are shown"]
+        facts, notes = (
+            upgrade_run_metadata({}),
+            [f"run.json is damaged ({error}), so only the logs are shown"],
+        )
     metrics = [parse_log_line(line) for line in _lines(folder / "metrics.jsonl")]
     if damaged := [number for number, row in enumerate(metrics, 1) if not row]:
         notes.append(f"metrics.jsonl: {describe_damaged_lines(damaged)}")
@@ -162,7 +166,7 @@ def _read_run(folder: Path) -> LoggedRun:
     return LoggedRun(
         folder=folder,
         recipe=facts.get("recipe") or "",
-        overrides=[each for each in facts.get("overrides") or [] if not each.startswith(NOT_SETTINGS)],
+        overrides=[each for each in facts["overrides"] if not each.startswith(NOT_SETTINGS)],
         layout=facts.get("layout") or "",
         picture=facts.get("picture") or {},
         metrics=history,
@@ -171,10 +175,10 @@ def _read_run(folder: Path) -> LoggedRun:
         notes=notes,
         episodes=read_episodes(folder),
         config=facts.get("config") or {},
-        by_reward=facts.get("judged_by_reward", True),
+        by_reward=facts["judged_by_reward"],
         exportable=exportable_steps(folder, facts, history),
-        held_out_rows=facts.get("held_out_rows") or {},
-        comparable_from=facts.get("comparable_from", 0),
+        held_out_rows=facts["held_out_rows"] or {},
+        comparable_from=facts["comparable_from"],
     )
 
 

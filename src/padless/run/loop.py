@@ -61,7 +61,7 @@ class TrainingLoop:
         self.checkpoints = CheckpointManager(
             launch.folder / "checkpoints", self.cfg.checkpoint, self.ranks, self._evaluation
         )
-        self._saver = RunExporter(job, models.trained, start.model)
+        self._saver = RunExporter(job.cfg, job.chat, models.trained, start.model)
         self._wandb_id = start.wandb_id
         self._in_progress: tuple[Step, float] | None = None  # and when it started
         self._measure = RecipeMetrics()
@@ -134,7 +134,7 @@ class TrainingLoop:
             )
         if metric:
             self._note_best()
-        saved = self._saver.export(self.launch.folder)
+        saved = self._saver.export(self.launch.folder, has_steps=self.job.steps > 0)
         if "model" not in saved:
             console.say("The policy is still the starting model, so it is not saved.")
         after = preview(self.job, self.models.policy.weights)
@@ -172,12 +172,12 @@ class TrainingLoop:
         """For `run.json`, so that a report knows which logged figures it may compare."""
         facts = {"evaluation": self._evaluation, "held_out_rows": held_out_digests(self.job)}
         is_same = self.logger.facts.get("evaluation") == self._evaluation
-        first = self.logger.facts.get("comparable_from", 0) if is_same else last_logged + 1
+        first = self.logger.facts["comparable_from"] if is_same else last_logged + 1
         return facts | {"comparable_from": min(first, last_logged + 1)}
 
     def _evaluate_checkpoints_again(self) -> None:
         """Those whose figures are from before a resume changed the evaluation, so that all can be ranked."""
-        if not (earlier := self.checkpoints.evaluated_otherwise()):
+        if not (earlier := self.checkpoints.find_stale_evaluations()):
             return
         progress, origin = self.progress, self.launch.origin.checkpoint
         assert origin
@@ -188,7 +188,7 @@ class TrainingLoop:
         self.has_begun = False
         for step, path in earlier.items():
             self._load(path)
-            metrics = self.checkpoints.replace_figures(path, self._held_out_figures(step)[0])
+            metrics = self.checkpoints.replace_eval_metrics(path, self._held_out_figures(step)[0])
             if step == progress.step:
                 progress.metrics, progress.evaluation = metrics, self._evaluation
         if progress.step not in earlier:
@@ -196,7 +196,7 @@ class TrainingLoop:
         self.has_begun = True
 
     def _note_best(self) -> None:
-        self.logger.describe(best=self.checkpoints.best_figures())
+        self.logger.describe(best=self.checkpoints.best_metrics())
 
     def _new_step(self, number: int) -> Step:
         # For rewards and recipes that draw random numbers: a resume then has no state to restore.

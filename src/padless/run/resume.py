@@ -45,7 +45,7 @@ Changes = dict[str, str]  # by a setting's key, how it differs from the checkpoi
 
 def pin_original_model(cfg: RunConfig, launch: Invocation, changes: Changes) -> RunConfig:
     """The config with the model that the run began with, wherever the Hub's `main` has moved to."""
-    before = launch.origin.state.get("sources", {}).get("model")
+    before = launch.origin.model
     if not before or changes.keys() & set(LOCATION_KEYS):
         return cfg
     source = pin_source(cfg.model, before)
@@ -58,7 +58,7 @@ def pin_original_model(cfg: RunConfig, launch: Invocation, changes: Changes) -> 
 
 def with_checked_model(job: Job, launch: Invocation) -> tuple[Job, dict[str, Any]]:
     """The job, pinned to the weights that its model's name points to now, and their record."""
-    record, before = identify_model(job.cfg.model), launch.origin.state.get("sources", {}).get("model")
+    record, before = identify_model(job.cfg.model), launch.origin.model
     if before and (problem := describe_difference(before, record)):
         raise UserError(f"Cannot resume or branch a run that began with another model: {problem}.")
     return replace(job, cfg=replace(job.cfg, model=pin_source(job.cfg.model, record))), record
@@ -104,7 +104,7 @@ def check_resume(
     before = launch.origin.state
     if before["recipe"] != now["recipe"]:
         raise UserError(f"Cannot resume: the run was made by {before['recipe']}, not {now['recipe']}.")
-    sources = facts.get("sources") or before.get("sources")
+    sources = facts["sources"] or before["sources"]
     free: tuple[str, ...] = (*FREE, *LOCATION_KEYS, "reward.path", "env.path") if sources else FREE
     free += tuple(key.replace("model", name, 1) for name in cfg.teachers for key in LOCATION_KEYS)
     if all(map(_has_default_cap, (before["config"], launch.config))):  # it corrects for the engine
@@ -158,14 +158,14 @@ def check_resume(
 def check_branch(launch: Invocation, changes: Changes, now: dict[str, Any]) -> list[str]:
     """Returns what the branch changes."""
     before = launch.origin.state
-    movable = (*FREE, *PART_OF_THE_LOSS, *(LOCATION_KEYS if "sources" in before else ()))
+    movable = (*FREE, *PART_OF_THE_LOSS, *(LOCATION_KEYS if before["sources"] else ()))
     if fixed := [
         text for key, text in changes.items() if key.startswith(FIXED) and not key.startswith(movable)
     ]:
         raise UserError(f"A branch keeps its checkpoint's model and adapters: {'; '.join(fixed)}.")
     shown = [text for key, text in changes.items() if not key.startswith("checkpoint.")]
     shown += ["the training data differs"] * (before["fingerprint"] != now["fingerprint"])
-    for part in sorted(now["sources"].keys() - {"model"}) if "sources" in before else ():
+    for part in sorted(now["sources"].keys() - {"model"}) if before["sources"] else ():
         shown += [f"the {part} differs"] * (before["sources"].get(part) != now["sources"][part])
     return shown
 
@@ -179,7 +179,7 @@ def changed_settings(cfg: RunConfig, launch: Invocation) -> Changes:
     for key, _ in iter_leaves(new):
         if (name := ".".join(key)) in LEGACY_VALUES or name.startswith(BY_NAME):
             old.setdefault(key, LEGACY_VALUES.get(name))
-    unresolved, changes = state.get("unresolved", {"hashes": {}}), {}
+    unresolved, changes = state["unresolved"], {}
     for key, value in old.items():
         name, shown = ".".join(key), get_nested(launch.config, key)
         if name in unresolved["hashes"]:

@@ -31,10 +31,9 @@ class ResumePoint:
         return cls(None, facts if "config" in facts else {})
 
     @property
-    def overrides(self) -> list[str]:
-        """Of the run that wrote the checkpoint. Format 1 has them in the run's folder alone."""
-        assert self.checkpoint
-        return self.state.get("overrides", facts_of(self.checkpoint.parents[1]).get("overrides", []))
+    def model(self) -> dict[str, Any] | None:
+        """The identity of the model that the run started from, or None if it is new or did not record one."""
+        return self.state["sources"].get("model") if self.state else None
 
 
 def facts_of(folder: Path) -> dict[str, Any]:

@@ -146,7 +146,7 @@ def test_a_full_disk_is_a_short_error_and_leaves_no_shard(stored, tmp_path, monk
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(weight_export, "save_file", full)
+    monkeypatch.setattr("padless.model.stored_weights.save_file", full)
     weights = live(source := stored("llama"), LORA)
     with pytest.raises(UserError, match=r"No space left on device.*engine\.folder"):
         write_weights(weights, source, tmp_path)

@@ -12,7 +12,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from padless.config import LoraConfig, ModelConfig
@@ -24,7 +23,7 @@ from padless.model.lora.adapted_tensors import AdaptedTensor, lora_factors, name
 from padless.model.lora.merge import PREFIX
 from padless.model.multimodal import TextPart
 from padless.model.source import ADAPTER_CONFIG, adapter_stack, read_json
-from padless.model.stored_weights import WeightKeys, read_tensor_infos
+from padless.model.stored_weights import WeightKeys, read_tensor_infos, save_safetensors
 from padless.parallel.fsdp import ParallelModel, unshard_tensor
 
 _known: WeakKeyDictionary[Any, "ServedCheckpoint"] = WeakKeyDictionary()
@@ -137,7 +136,9 @@ def write_adapter(
     config |= {"target_modules": list(adapted), "base_model_name_or_path": served.base.name_or_path}
 
     def write(stream: NamedTensors, folder: Path) -> None:
-        _save({name: tensor.cpu() for name, tensor in stream}, folder / "adapter_model.safetensors")
+        save_safetensors(
+            {name: tensor.cpu() for name, tensor in stream}, folder / "adapter_model.safetensors"
+        )
         (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
 
     _write_on_main(weights, stream, folder, write)
@@ -199,7 +200,7 @@ def _write_shards(stream: NamedTensors, folder: Path) -> None:
     size = number = 0
 
     def flush() -> None:
-        _save(shard, file := folder / f"model-{number:05}.safetensors")
+        save_safetensors(shard, file := folder / f"model-{number:05}.safetensors")
         files.update(dict.fromkeys(shard, file.name))
         shard.clear()
 
@@ -211,10 +212,3 @@ def _write_shards(stream: NamedTensors, folder: Path) -> None:
         size += tensor.nbytes
     flush()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-
-
-def _save(tensors: dict[str, Tensor], file: Path) -> None:
-    file.touch()
-    mode = file.stat().st_mode
-    save_file(tensors, file, {"format": "pt"})
-    file.chmod(mode)  # safetensors ignores the umask, and the server may be another user
