@@ -113,11 +113,11 @@ def reward_case(name):
 def test_bradley_terry(name, layout, plan):
     model, stock, dialogues, margins, loss = reward_case(name)
     start = checked(model, layout)
-    set_attn_implementation(start.policy.model, start.policy.stock_attention)
+    set_attn_implementation(start.policy.model, start.policy.default_attention)
     module = RewardModel(
         build_classifier(start.policy.model, stock.score.weight.detach().clone(), PAD, False)
     )
-    module.use_kernels_of(start.policy)
+    module.copy_kernels_from(start.policy)
     rows = [sequence(ids, [PAD]) for ids in dialogues]
     update, gradients = gradients_of(
         learner_of(module, start.layout, plan),

@@ -51,7 +51,7 @@ class Divergence:
 
         def readout(microbatch: Microbatch, inputs: ModelInputs) -> OutputFn:
             hidden = _at_predictors(states, microbatch, inputs, head.weight)
-            return partial(Policy.measured, measure=head.divergence(hidden))
+            return partial(Policy.reduce_logits, logits_fn=head.divergence(hidden))
 
         return readout
 
@@ -60,7 +60,7 @@ class Divergence:
         """`[response, H]` for each of this rank's sequences. The teacher has its own layout and passes."""
         states: dict[int, Tensor] = {}
         passes = plan.for_planner(self.teacher.planner).scoring
-        for numbers, hidden in self.teacher.run_passes(passes, lambda *_: Policy.hidden):
+        for numbers, hidden in self.teacher.run_passes(passes, lambda *_: Policy.hidden_states):
             lengths = [plan.batch.sequences[number].response_length for number in numbers]
             states |= zip(numbers, hidden.cpu().split(lengths))
         return states

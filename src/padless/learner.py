@@ -108,7 +108,7 @@ class Learner:
             self.router_loss.start_counting()
             if not plan.is_one_pass:
                 deque(self.run_passes(plan.scoring), maxlen=0)  # its hooks count; no output is wanted
-                self.router_loss.settle()
+                self.router_loss.finish_counting()
         parts = []
         for numbers, outputs in self.run_passes(plan.passes, readouts):
             rows, outputs = restore_rows(outputs, batch, numbers)

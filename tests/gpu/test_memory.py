@@ -37,7 +37,7 @@ def footprint(name, dtype=torch.bfloat16, ranks=1, generates=False, loss=None, *
     )
     cfg = RunConfig(**settings)
     cfg.loss = loss
-    return MemoryEstimate.of(cfg, config, dtype, ranks, generates)
+    return MemoryEstimate.from_config(cfg, config, dtype, ranks, generates)
 
 
 @pytest.mark.parametrize(
@@ -50,16 +50,16 @@ def footprint(name, dtype=torch.bfloat16, ranks=1, generates=False, loss=None, *
 )
 def test_the_default_budget_fits_beside_the_state(name, settings, bytes_a_parameter, memory):
     run = footprint(name, **settings)
-    assert run.state == pytest.approx(bytes_a_parameter * MODELS[name][2], rel=0.005)
+    assert run.state_bytes == pytest.approx(bytes_a_parameter * MODELS[name][2], rel=0.005)
     budget = run.token_budget(memory)
     assert budget >= 512
-    assert 0.85 * memory < run.state + run.activations(budget) < memory
+    assert 0.85 * memory < run.state_bytes + run.activation_bytes(budget) < memory
 
 
 def test_the_estimate_takes_layers_of_two_widths_and_counts_shared_keys_once():
-    run = MemoryEstimate.of(RunConfig(), tiny_model("shared_keys").config, torch.bfloat16, 1, False)
-    one = replace(run, largest_example=2, kept_tokens=1)
-    assert one.kept_bytes(budget=1) == 2 * 2 * (8 + 16) * (
+    run = MemoryEstimate.from_config(RunConfig(), tiny_model("shared_keys").config, torch.bfloat16, 1, False)
+    one = replace(run, largest_example=2, prefix_tokens=1)
+    assert one.prefix_cache_bytes(budget=1) == 2 * 2 * (8 + 16) * (
         2 + 4
     )  # two heads' keys and values, and fp32 gradients
     assert run.token_budget(H100) == MAX_TOKEN_BUDGET
@@ -68,7 +68,9 @@ def test_the_estimate_takes_layers_of_two_widths_and_counts_shared_keys_once():
 def test_adapters_on_experts_take_two_copies_of_one_blocks_experts():
     def activations(experts):
         cfg = RunConfig(lora=LoraConfig(rank=2, target_modules=["q_proj", *experts]))
-        return MemoryEstimate.of(cfg, tiny_model("mixtral").config, torch.bfloat16, 1, False).activations(1)
+        return MemoryEstimate.from_config(
+            cfg, tiny_model("mixtral").config, torch.bfloat16, 1, False
+        ).activation_bytes(1)
 
     assert activations(["experts"]) - activations([]) == 2 * (8 * 3 * 32 * 48) * 2
 
@@ -84,10 +86,10 @@ def test_full_logits_lower_the_budget():
 
 def test_a_state_that_cannot_fit_is_told_what_would():
     full = footprint("Qwen2.5-7B")
-    assert full.state > H100
+    assert full.state_bytes > H100
     assert re.search(r"LoRA.* 14\.2 GiB.*more GPUs \(2,.*cpu_offload", full.advice(H100))
-    assert footprint("Qwen2.5-7B", lora=LoraConfig(rank=16)).state < 15 * GIB
-    assert footprint("Qwen2.5-7B", ranks=2).state < H100
+    assert footprint("Qwen2.5-7B", lora=LoraConfig(rank=16)).state_bytes < 15 * GIB
+    assert footprint("Qwen2.5-7B", ranks=2).state_bytes < H100
     assert "generation needs the whole model" in footprint("Qwen2.5-7B", generates=True).advice(12 * GIB)
 
 
@@ -96,7 +98,7 @@ def test_hybrid_sharding_holds_what_one_group_would_and_is_told_of_larger_groups
         return footprint("Qwen2.5-7B", ranks=8, distributed=DistributedConfig("hsdp", size))
 
     for size in (1, 2, 8):
-        assert hybrid(size).state == footprint("Qwen2.5-7B", ranks=size).state
+        assert hybrid(size).state_bytes == footprint("Qwen2.5-7B", ranks=size).state_bytes
     assert re.search(r"shard_size=4\).*the GPUs \(8, with distributed=fsdp", hybrid(2).advice(48 * GIB))
 
 
@@ -197,9 +199,9 @@ def test_a_state_that_cannot_fit_is_refused_before_any_weights_load(lab, tmp_pat
 def test_room_is_left_for_kept_keys_only_where_an_example_is_over_the_budget():
     plain = footprint("Qwen2.5-7B", lora=LoraConfig(rank=16))
     short, long, endless = (
-        replace(plain, largest_example=n, kept_tokens=2 * n) for n in (2000, 50_000, 10**7)
+        replace(plain, largest_example=n, prefix_tokens=2 * n) for n in (2000, 50_000, 10**7)
     )
-    assert long.kept_bytes(4096) == 100_000 * 28 * 2 * 4 * 128 * (2 + 4)
+    assert long.prefix_cache_bytes(4096) == 100_000 * 28 * 2 * 4 * 128 * (2 + 4)
     budgets = [each.token_budget(H100) for each in (plain, short, long, endless)]
     assert budgets[0] == budgets[1] > budgets[2] > budgets[3] > 0.4 * budgets[0]
 
@@ -208,12 +210,14 @@ def test_compiling_grows_the_budget_and_weights_stay_gathered_where_that_leaves_
     eager = footprint("Qwen2.5-7B", ranks=8)
     compiled = replace(eager, compiled=True)
     assert compiled.token_budget(H100) > 1.5 * eager.token_budget(H100)
-    staying = compiled.gathering_once(H100)
-    assert staying.state - compiled.state == pytest.approx(2 * 6.3e9, rel=0.02)  # all blocks but one, in bf16
+    staying = compiled.keep_gathered_if_possible(H100)
+    assert staying.state_bytes - compiled.state_bytes == pytest.approx(
+        2 * 6.3e9, rel=0.02
+    )  # all blocks but one, in bf16
     assert compiled.token_budget(H100) / 2 <= staying.token_budget(H100) < compiled.token_budget(H100)
-    assert not compiled.gathering_once(48 * GIB).stays_gathered
+    assert not compiled.keep_gathered_if_possible(48 * GIB).stays_gathered
     own = replace(compiled.cfg, microbatch=MicrobatchConfig(max_tokens=compiled.token_budget(H100)))
-    assert not replace(compiled, cfg=own).gathering_once(H100).stays_gathered
+    assert not replace(compiled, cfg=own).keep_gathered_if_possible(H100).stays_gathered
 
 
 def test_a_users_own_budget_is_met_by_computing_logits_again_if_they_do_not_fit(large, lab, tmp_path):

@@ -17,22 +17,22 @@ from tests.tiny import tiny_model
 pytestmark = pytest.mark.skipif(not import_bitsandbytes(), reason="needs bitsandbytes")
 
 
-@pytest.mark.parametrize("by_kernel", [True, False])
-def test_decoding_is_recorded_as_a_graph_with_either_way_of_unpacking(by_kernel, gpu):
+@pytest.mark.parametrize("use_kernel", [True, False])
+def test_decoding_is_recorded_as_a_graph_with_either_way_of_unpacking(use_kernel, gpu):
     quantize_model(model := tiny_model(num_hidden_layers=1), "tiny")
-    if by_kernel:
+    if use_kernel:
         select_nf4_kernel(model, FastPathChecks(ranks()), torch.float32)
     engine, checks = engine_and_checks(model)
     assert GRAPHS not in checks.refused and "packing" not in checks.refused
     matrices = [layer.nf4 for layer in nf4_layers(engine.weights.module).values()]
-    assert {(each.packed.is_cuda, each.by_kernel) for each in matrices} == {(True, by_kernel)}
+    assert {(each.packed.is_cuda, each.use_kernel) for each in matrices} == {(True, use_kernel)}
 
 
 def test_the_estimate_counts_4_bit_weights_whole_on_every_rank():
     linear, ends = 6.525e9, 2 * 152064 * 3584
     settings = {"lora": LoraConfig(rank=1), "model": ModelConfig(quantize="nf4")}
     one = footprint("Qwen2.5-7B", **settings)
-    assert one.state == pytest.approx(linear * 4.5 / 8 + 2 * ends, rel=0.01)
-    assert footprint("Qwen2.5-7B", ranks=64, **settings).state > linear * 4.5 / 8
+    assert one.state_bytes == pytest.approx(linear * 4.5 / 8 + 2 * ends, rel=0.01)
+    assert footprint("Qwen2.5-7B", ranks=64, **settings).state_bytes > linear * 4.5 / 8
     assert "model.quantize=nf4 lora=default needs about 5.4 GiB" in footprint("Qwen2.5-7B").advice(T4)
     assert "4 bits stay whole" in one.advice(2 * GIB)

@@ -20,9 +20,9 @@ def exported(start, folder, rows=(), source=None, **settings):
     add_token_rows(model, list(rows))
     shaken(model)
     trained = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-    files = ModelFiles.of_source(source)
+    files = ModelFiles.from_source(source)
     if source.add_tokens:
-        files = files.edited(source, model, load_tokenizer(source), set(), torch.float32)
+        files = files.apply_run_changes(source, model, load_tokenizer(source), set(), torch.float32)
     Exporter(files, source, None, config, torch.float32).policy(trained, folder / "model")
     return logits(model)
 

@@ -68,7 +68,9 @@ def edit(file, without=(), **values):
 def export_doubled(source, to, dtype=torch.float32, **data):
     """As if full training had doubled every weight. The files go through a checkpoint's folder."""
     model, chat = load_model(source), load_chat_tokenizer(tokenizer_source(source), DataConfig(**data))
-    files = ModelFiles.of_source(source).edited(source, model, chat.tokenizer, set(chat.stop_ids), dtype)
+    files = ModelFiles.from_source(source).apply_run_changes(
+        source, model, chat.tokenizer, set(chat.stop_ids), dtype
+    )
     files.write(to.with_name("model_files"))
     trained = {f"model.{name}": 2 * tensor for name, tensor in model.state_dict().items()}
     Exporter(ModelFiles.read(to.with_name("model_files")), source, None, LoraConfig(0), dtype).policy(

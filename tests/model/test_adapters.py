@@ -62,7 +62,7 @@ def ours(start, folder, rows=(), **settings):
         same(logits(model), before)
     assert not torch.allclose(after, before, atol=0.01)
     trained = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-    files = ModelFiles.of_source(source)
+    files = ModelFiles.from_source(source)
     Exporter(files, source, None, config, torch.float32).policy(trained, folder / "model")
     return after
 

@@ -34,8 +34,10 @@ def stock(name="mixtral"):
     return tiny_model(name, **FAMILIES.get(name, SIX))
 
 
-def routers(config, coefficient=COEFFICIENT, by_default=True):
-    return RouterSpec.to_balance(ModelConfig("tiny", router_aux_loss_coef=coefficient), config, by_default)
+def routers(config, coefficient=COEFFICIENT, use_config_default=True):
+    return RouterSpec.from_config(
+        ModelConfig("tiny", router_aux_loss_coef=coefficient), config, use_config_default
+    )
 
 
 def balanced(model, layout="auto", plan="one", prepare=None):
@@ -140,12 +142,12 @@ def test_the_counting_pass_runs_only_where_needed_and_is_logged(budget, counting
     assert with_it.repeated == padding().repeated + counting_passes * with_it.computed
 
 
-def test_it_is_off_by_default_and_null_takes_the_configs_but_not_in_rl():
+def test_it_is_off_use_config_default_and_null_takes_the_configs_but_not_in_rl():
     config = tiny_model("mixtral", router_aux_loss_coef=0.02, **SIX).config
-    assert RouterSpec.to_balance(ModelConfig("tiny"), config, by_default=True) is None
+    assert RouterSpec.from_config(ModelConfig("tiny"), config, use_config_default=True) is None
     assert routers(config, None).coefficient == 0.02
-    assert routers(config, 0.5, by_default=False).coefficient == 0.5
-    assert routers(config, None, by_default=False) is routers(config, 0.0) is None
+    assert routers(config, 0.5, use_config_default=False).coefficient == 0.5
+    assert routers(config, None, use_config_default=False) is routers(config, 0.0) is None
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ class Exporter:
     def _adapted_policy(self, trained: StateDict, to: Path) -> None:
         source, changes = self._base, AdapterChanges()
         model, nf4_base = _starting_model(source, changes)
-        part, adapted = TextPart.of(model, load_config(source)), add_lora(model, self.lora, seed=0)
+        part, adapted = TextPart.find(model, load_config(source)), add_lora(model, self.lora, seed=0)
         add_token_rows(model, _trained_rows(trained))
         _fill(model, trained)
         adapter = ExportedAdapter.of(adapted)
@@ -193,7 +193,7 @@ def _starting_model(source: ModelConfig, changes: AdapterChanges) -> tuple[Any, 
 
 def _save_quantised(model: Any, base: ModelConfig, part: TextPart | None, folder: Path) -> None:
     """The base's folder, with the layers that the run quantised replaced."""
-    files = ModelFiles.of_source(base)
+    files = ModelFiles.from_source(base)
     keys, packed = WeightKeys(build_meta_model(base, load_config(base)), files.entries), StateDict()
     for path, layer in nf4_layers(model).items():
         packed |= packed_tensors(layer, keys.key_of(f"{path}.weight"), model.dtype)
@@ -286,7 +286,7 @@ def write_weights(
         return tensor.detach().to(torch.float32 if stays_fp32 else tensor.dtype if is_buffer else dtype)
 
     for number, shard in enumerate(shards, 1):
-        stored = kept[shard] | keys.as_stored({name: cast(name, tensors[name]) for name in names[shard]})
+        stored = kept[shard] | keys.to_stored_keys({name: cast(name, tensors[name]) for name in names[shard]})
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
         save_safetensors(stored, folder / file, metadata)
         weight_map |= dict.fromkeys(stored, file)

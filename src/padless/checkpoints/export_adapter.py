@@ -96,10 +96,10 @@ class ExportedAdapter:
     def fit_whole_model(self, part: TextPart) -> None:
         """Every tensor under both its names: users load such a checkpoint whole, or as a causal model."""
         self.config.target_modules = self.layers  # a short name or a pattern might match in a tower
-        self.tensors |= {part.in_whole(key): tensor for key, tensor in self.tensors.items()}
+        self.tensors |= {part.to_full_name(key): tensor for key, tensor in self.tensors.items()}
         for key in ("target_modules", "modules_to_save", "target_parameters"):
             if names := getattr(self.config, key):
-                setattr(self.config, key, sorted({*names, *map(part.in_whole, names)}))
+                setattr(self.config, key, sorted({*names, *map(part.to_full_name, names)}))
 
     def hold_whole(self, tensors: dict[str, Tensor]) -> None:
         """Adds the modules that own these tensors to `modules_to_save`."""
@@ -149,7 +149,7 @@ def adapted_towers(source: ModelConfig) -> tuple[Any, StateDict]:
     if not adapters:
         return None, {}
     text = build_meta_model(base, config := load_config(base))
-    if not (part := TextPart.of(text, config)):
+    if not (part := TextPart.find(text, config)):
         return None, {}
     in_towers = []
     for adapter in adapters:

@@ -90,7 +90,9 @@ def upgrade_model_files(folder: Path, source: "ModelConfig | None", trust_remote
     if is_classifier(config):
         model = build_meta_classifier(config, trust_remote_code)
     stop_ids = set(json.loads(files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id", ()))
-    return ModelFiles.of_source(source).edited(source, model, load_tokenizer(saved), stop_ids, compute_dtype)
+    return ModelFiles.from_source(source).apply_run_changes(
+        source, model, load_tokenizer(saved), stop_ids, compute_dtype
+    )
 
 
 def _identity_defaults() -> Json:
@@ -117,4 +119,7 @@ def _default_tensor_infos(model: Any) -> dict[str, "TensorInfo"]:
 
     distinct = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     tensors = {name: tensor.float() for name, tensor in model.state_dict().items() if name in distinct}
-    return {key: TensorInfo.of(tensor) for key, tensor in revert_weight_conversion(model, tensors).items()}
+    return {
+        key: TensorInfo.from_tensor(tensor)
+        for key, tensor in revert_weight_conversion(model, tensors).items()
+    }

@@ -39,7 +39,7 @@ class ModelFiles:
     computed_in: torch.dtype = torch.float32  # the run's precision
 
     @classmethod
-    def of_source(cls, source: ModelConfig, with_tensors: bool = True) -> "ModelFiles":
+    def from_source(cls, source: ModelConfig, with_tensors: bool = True) -> "ModelFiles":
         """Quantised weights count as dequantised."""
         config_edits.set_quantization(files := read_source_files(source), None)
         with config_edits.edit_json(files, config_edits.CONFIG) as config:
@@ -54,7 +54,7 @@ class ModelFiles:
         whole, adapted = adapted_towers(source)
         if adapted:
             # All of the model goes in, since one key may hold the tensors of several modules.
-            stored = WeightKeys(whole, self.entries).as_stored(whole.state_dict())
+            stored = WeightKeys(whole, self.entries).to_stored_keys(whole.state_dict())
             unloaded |= {
                 k: stored[k] for k, t in unloaded.items() if k in stored and not stored[k].equal(t.float())
             }
@@ -63,7 +63,7 @@ class ModelFiles:
     def _keys(self, source: ModelConfig) -> WeightKeys:
         return WeightKeys(build_meta_model(source, load_config(source)), self.entries)
 
-    def edited(
+    def apply_run_changes(
         self, source: ModelConfig, model: Any, tokenizer: Any, stop_ids: set[int], dtype: torch.dtype
     ) -> "ModelFiles":
         """For a run's `model`, which is a language model or a reward model, computing in `dtype`."""

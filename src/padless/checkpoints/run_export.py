@@ -80,8 +80,8 @@ class RunExporter:
         source, model = self._cfg.model, self._policy.module.model
         tokenizer = chat.tokenizer if model.can_generate() else chat.scoring_tokenizer()
         # A LoRA export reads the source again anyway, so the tensors that were not loaded can wait.
-        files = ModelFiles.of_source(source, with_tensors=not self._cfg.lora.rank)
-        return files.edited(source, model, tokenizer, set(chat.stop_ids), self._policy.dtype)
+        files = ModelFiles.from_source(source, with_tensors=not self._cfg.lora.rank)
+        return files.apply_run_changes(source, model, tokenizer, set(chat.stop_ids), self._policy.dtype)
 
 
 def _gather_state_dict(learner: Learner, dtype: torch.dtype, fp32_sizes: set[int]) -> StateDict:

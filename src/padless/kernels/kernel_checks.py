@@ -173,10 +173,10 @@ def check_head(head: FusedHead, device: torch.device, dtype: torch.dtype) -> flo
 def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype: torch.dtype) -> None:
     """bitsandbytes' kernel, on one matrix of each shape. The self-check needs it in fp32 too."""
     for nf4 in {(each.shape, each.block): each for each in matrices}.values():
-        nf4 = replace(nf4, factors=(), by_kernel=False)
-        expected, kernel = nf4.dequantised(torch.float32), replace(nf4.to(device, dtype), by_kernel=True)
+        nf4 = replace(nf4, factors=(), use_kernel=False)
+        expected, kernel = nf4.dequantize(torch.float32), replace(nf4.to(device, dtype), use_kernel=True)
         for each in {torch.float32, dtype}:
-            actual = kernel.dequantised(each).cpu().float()
+            actual = kernel.dequantize(each).cpu().float()
             if not torch.allclose(actual, expected, rtol=2 * torch.finfo(each).eps, atol=0):
                 raise Unsupported("its weights differ from the formula's")
 

@@ -62,7 +62,7 @@ def select_nf4_kernel(model: Any, checks: FastPathChecks, dtype: torch.dtype) ->
     matrices = [layer.nf4 for layer in layers]
     if layers and checks.passes(NF4_KERNEL, check_nf4_kernel, matrices, checks.ranks.device, dtype):
         for layer in layers:
-            layer.nf4 = replace(layer.nf4, by_kernel=True)
+            layer.nf4 = replace(layer.nf4, use_kernel=True)
 
 
 def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:

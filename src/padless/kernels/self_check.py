@@ -39,7 +39,7 @@ class Probe:
         tokens = np.random.default_rng(0).integers(0, vocabulary, (3, 12), dtype=np.int32)
         tokens[1, :6] = tokens[0, :6]
         self.ids = torch.from_numpy(tokens).long().to(device)  # equal lengths, so nothing is padded
-        set_attn_implementation(policy.model, policy.stock_attention)
+        set_attn_implementation(policy.model, policy.default_attention)
         self.logits = _stock_logits(policy.model, self.ids)  # [3, 12, vocabulary]
         if not self.agrees(self.logits[0, :6], self.logits[1, :6]):
             raise UserError(
@@ -92,7 +92,7 @@ class Probe:
         if reason := why_not_packable(self.policy.model.config):
             raise Unsupported(reason)
         inputs = Layout("packed")(self.batch).to(self.device)
-        arguments = self.policy.arguments_for(inputs)
+        arguments = self.policy.model_kwargs(inputs)
         self.layers = []
         recording = RecordingAttention(arguments[ATTENTION_KEY], self.layers)
 

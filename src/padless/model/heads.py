@@ -45,14 +45,14 @@ class Scorer(nn.Module):
             install_block_forward(block, number)
         self.model, self.attention = model, PORTABLE
         self.recurrence = FAST_KERNELS if intercept_recurrences(model) else None
-        self.stock_attention: str = model.config._attn_implementation
+        self.default_attention: str = model.config._attn_implementation
         self.compiler: Compiler | None = None  # it serves `forward`, and never a decoder
 
     @property
     def is_compiled(self) -> bool:
         return bool(self.compiler and self.compiler.enabled)
 
-    def use_kernels_of(self, checked: "Scorer") -> None:
+    def copy_kernels_from(self, checked: "Scorer") -> None:
         """For another copy of a model that has been through the self-check."""
         self.attention, self.recurrence = checked.attention, checked.recurrence
 
@@ -62,7 +62,7 @@ class Scorer(nn.Module):
         if self.compiler and self.is_compiled and inputs.input_ids.shape[1] > 1:
             compiled = CompiledPass(self.compiler.block_forward, torch.is_grad_enabled())
         with set_context_var(compiled_pass, compiled):
-            outputs = self.outputs(self.arguments_for(inputs, store), inputs, *readout)
+            outputs = self.outputs(self.model_kwargs(inputs, store), inputs, *readout)
         return outputs.index_select(0, inputs.output_index)
 
     def outputs(
@@ -70,7 +70,7 @@ class Scorer(nn.Module):
     ) -> Tensor:  # [P], one for each predictor
         raise NotImplementedError
 
-    def arguments(
+    def custom_attention_kwargs(
         self, input_ids: Tensor, position_ids: Tensor, attend: AttentionFn, recur: RecurrenceFn | None = None
     ) -> dict[str, Any]:
         """The model's arguments for a pass through padless's attention. A hybrid needs `recur` too."""
@@ -86,18 +86,18 @@ class Scorer(nn.Module):
         )
         return arguments | recurring
 
-    def arguments_for(self, inputs: ModelInputs, store: PrefixStore | None = None) -> dict[str, Any]:
+    def model_kwargs(self, inputs: ModelInputs, store: PrefixStore | None = None) -> dict[str, Any]:
         if inputs.segments:
             device, store = inputs.input_ids.device, PrefixStore() if store is None else store
             carry = PrefixCache(inputs.read_spans, inputs.write_spans, store)
             attend = SegmentAttention(inputs.segments, device, self.attention, carry, not self.is_compiled)
             recur = SegmentRecurrence(inputs.segments, device, carry)
-            return self.arguments(inputs.input_ids, inputs.position_ids, attend, recur)
-        set_attn_implementation(self.model, self.stock_attention)
+            return self.custom_attention_kwargs(inputs.input_ids, inputs.position_ids, attend, recur)
+        set_attn_implementation(self.model, self.default_attention)
         names = ("input_ids", "position_ids", "attention_mask")
         return {name: getattr(inputs, name) for name in names} | {"use_cache": False}
 
-    def hidden(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # [P, hidden]
+    def hidden_states(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # [P, hidden]
         hidden = self._run(self.model.base_model, arguments).last_hidden_state
         return hidden.flatten(0, 1).index_select(0, places)
 
@@ -120,22 +120,24 @@ class Policy(Scorer):
     ) -> Tensor:
         if readout:
             return readout(self, arguments, inputs.logit_positions)
-        return self.measured(arguments, inputs.logit_positions, make_logprob_fn(inputs.targets))
+        return self.reduce_logits(arguments, inputs.logit_positions, make_logprob_fn(inputs.targets))
 
     def logits(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # fp32 [P, vocabulary]
         if self.head:
             linear = self.model.get_output_embeddings()
-            hidden = self.hidden(arguments, places).to(linear.weight.dtype)  # Mamba's stay in fp32
+            hidden = self.hidden_states(arguments, places).to(linear.weight.dtype)  # Mamba's stay in fp32
             return self.head.logits(linear(hidden))
         return self._run(self.model, arguments).logits.flatten(0, 1).index_select(0, places).float()
 
-    def measured(self, arguments: dict[str, Any], places: Tensor, measure: LogitsFn) -> Tensor:  # fp32 [P]
+    def reduce_logits(
+        self, arguments: dict[str, Any], places: Tensor, logits_fn: LogitsFn
+    ) -> Tensor:  # fp32 [P]
         if not self.head:
-            return UnfusedReduction.apply(self.logits(arguments, places) / self.temperature, measure)
-        linear, hidden = self.model.get_output_embeddings(), self.hidden(arguments, places)
+            return UnfusedReduction.apply(self.logits(arguments, places) / self.temperature, logits_fn)
+        linear, hidden = self.model.get_output_embeddings(), self.hidden_states(arguments, places)
         kernel = self.compiler.reduce_logits if self.compiler and self.is_compiled else None
         run = partial(
-            self.head.reduce, linear, logits_fn=measure, temperature=self.temperature, kernel=kernel
+            self.head.reduce, linear, logits_fn=logits_fn, temperature=self.temperature, kernel=kernel
         )
         return getattr(linear, WITH_WEIGHTS)(run, hidden) if hasattr(linear, WITH_WEIGHTS) else run(hidden)
 
@@ -149,7 +151,7 @@ class Critic(Scorer):
         self.value_bias = nn.Parameter(torch.zeros(1))
 
     def outputs(self, arguments: dict[str, Any], inputs: ModelInputs) -> Tensor:
-        hidden = self.hidden(arguments, inputs.logit_positions).float()
+        hidden = self.hidden_states(arguments, inputs.logit_positions).float()
         return F.linear(hidden, self.value_weight.float(), self.value_bias.float())[:, 0]
 
 
@@ -157,5 +159,5 @@ class RewardModel(Scorer):
     """A sequence classifier's score of what comes before each response token."""
 
     def outputs(self, arguments: dict[str, Any], inputs: ModelInputs) -> Tensor:
-        hidden = self.hidden(arguments, inputs.logit_positions).float()
+        hidden = self.hidden_states(arguments, inputs.logit_positions).float()
         return F.linear(hidden, self.model.score.weight.float())[:, 0]

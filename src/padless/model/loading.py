@@ -99,7 +99,7 @@ def apply_adapters_and_tokens(model: Any, source: ModelConfig, changes: AdapterC
     """Makes the source's base into the source."""
     base, *adapters = adapter_stack(source)
     for adapter in adapters:
-        part = TextPart.of(model, load_config(base))
+        part = TextPart.find(model, load_config(base))
         model = merge_adapter(model.float(), adapter, part, changes)
     if rows := add_tokens(model, source):
         for name in embedding_and_head(model):

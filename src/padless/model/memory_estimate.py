@@ -78,10 +78,10 @@ class MemoryEstimate:
     compiled: bool = False  # likewise
     stays_gathered: bool = False  # under FSDP, through all of an update's passes
     largest_example: int = 0  # its distinct tokens. A budget that holds it leaves little to keep
-    kept_tokens: int = 0  # at most, under a smaller budget
+    prefix_tokens: int = 0  # at most, under a smaller budget
 
     @classmethod
-    def of(
+    def from_config(
         cls, cfg: RunConfig, model_config: Any, dtype: torch.dtype, ranks: int, generates: bool
     ) -> "MemoryEstimate":
         model = build_meta_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
@@ -99,33 +99,33 @@ class MemoryEstimate:
         return cls(cfg, text, *counts, dtype, ranks, generates, teachers, quantised, experts)
 
     @property
-    def state(self) -> int:
+    def state_bytes(self) -> int:
         """Weights, gradients and optimizer state at their peak, whatever the microbatch."""
         copied = self.model.plain(self.quantised) if self.generates and self._sharded else 0
         whole_copy = copied * self.dtype.itemsize
-        return self._at_rest + max(self.in_an_update, whole_copy)
+        return self._at_rest + max(self.update_bytes, whole_copy)
 
     @property
-    def in_an_update(self) -> int:
+    def update_bytes(self) -> int:
         """The gradients, and what FSDP has gathered. Policy and critic take turns."""
         gradients = self._share(4 * self.model.trained)
         if not self._sharded:
-            return gradients + self.for_teaching
+            return gradients + self.teacher_bytes
         # The root and a block, each with the buffer that it came in, and their gradients in fp32.
         plain = self.root.plain(self.quantised) + self.block.plain(self.quantised)
         others = self.model.plain(self.quantised) - plain if self.stays_gathered else 0
         gathered = (2 * plain + others) * self.dtype.itemsize
-        return gradients + gathered + 4 * (self.root.trained + 2 * self.block.trained) + self.for_teaching
+        return gradients + gathered + 4 * (self.root.trained + 2 * self.block.trained) + self.teacher_bytes
 
     @property
-    def for_teaching(self) -> int:
+    def teacher_bytes(self) -> int:
         """A teacher's chunk of logits, and what FSDP has gathered of it, its head among that."""
         if not self.teachers:
             return 0
         gathered = 2 * max(each.root + each.block for each in self.teachers) if self._sharded else 0
         return (gathered + CHUNK_LOGITS["cuda"]) * self.dtype.itemsize + 16 * BLOCK_LOGITS["cuda"]
 
-    def activations(self, tokens: int) -> int:
+    def activation_bytes(self, tokens: int) -> int:
         text, size = self.text_config, self.dtype.itemsize
         block = block_bytes(text, size, self.compiled)
         kept = text.hidden_size * size if self.cfg.train.gradient_checkpointing else block
@@ -147,7 +147,7 @@ class MemoryEstimate:
         working = chunk * size if self.compiled else (8 + size) * min(logits, BLOCK_LOGITS["cuda"])
         return max(kept, chunk) * size + working + gradient
 
-    def kept_bytes(self, budget: int, but_for: int = 0) -> int:
+    def prefix_cache_bytes(self, budget: int, exclude_tokens: int = 0) -> int:
         """Keys and values that wait for later passes, and their gradients in fp32."""
         if self.largest_example <= budget:
             return 0
@@ -159,18 +159,18 @@ class MemoryEstimate:
             min(1, (window or budget) / budget) for window in windows
         )  # a window keeps a piece's end
         per_layer = 2 * attention_width(text, "num_key_value_heads") * (self.dtype.itemsize + 4)
-        return int((self.kept_tokens - but_for) * layers * per_layer)
+        return int((self.prefix_tokens - exclude_tokens) * layers * per_layer)
 
     def token_budget(self, memory: int) -> int:
-        room = USABLE * memory - self._at_rest - self.in_an_update
+        room = USABLE * memory - self._at_rest - self.update_bytes
 
         def fits(tokens: int) -> bool:
             # What is kept is a worst case, which must not starve the budget before the trial has had its say.
-            return self.activations(tokens) + min(self.kept_bytes(tokens), room / 2) <= room
+            return self.activation_bytes(tokens) + min(self.prefix_cache_bytes(tokens), room / 2) <= room
 
         return next(filter(fits, range(MAX_TOKEN_BUDGET, 0, -TOKEN_BUDGET_STEP)), TOKEN_BUDGET_STEP)
 
-    def gathering_once(self, memory: int) -> "MemoryEstimate":
+    def keep_gathered_if_possible(self, memory: int) -> "MemoryEstimate":
         """With weights that stay gathered, if the microbatches that are left are large enough.
 
         A pass then moves half the bytes between ranks, which makes up for a budget of half the size.
@@ -185,7 +185,7 @@ class MemoryEstimate:
 
     def __str__(self) -> str:
         what = "weights" if self.cfg.eval_only else "weights, gradients and optimizer state"
-        return f"{self.state / GIB:,.1f} GiB of {what}{' on each GPU' if self.ranks > 1 else ''}"
+        return f"{self.state_bytes / GIB:,.1f} GiB of {what}{' on each GPU' if self.ranks > 1 else ''}"
 
     def advice(self, memory: int) -> str:
         ways = self.ways_to_fit(memory)
@@ -204,25 +204,27 @@ class MemoryEstimate:
         if needs_lora:
             frozen = {name: getattr(self, name)._replace(trained=0) for name in ("model", "root", "block")}
             adapted = replace(self, cfg=replace(cfg, lora=replace(cfg.lora, rank=1)), **frozen)
-            if adapted.state <= room:
-                ways.append(f"train LoRA adapters (lora=default needs about {adapted.state / GIB:,.1f} GiB)")
-        if not (ways or self.quantised) and (size := replace(adapted, quantised=True).state) <= room:
+            if adapted.state_bytes <= room:
+                ways.append(
+                    f"train LoRA adapters (lora=default needs about {adapted.state_bytes / GIB:,.1f} GiB)"
+                )
+        if not (ways or self.quantised) and (size := replace(adapted, quantised=True).state_bytes) <= room:
             how = "model.quantize=nf4" + " lora=default" * needs_lora
             ways.append(f"{IN_4_BITS} ({how} needs about {size / GIB:,.1f} GiB)")
         if cfg.distributed.name == "hsdp":
             for size in range(self._shard_size + 1, self.ranks):
-                if self.ranks % size == 0 and self._with(shard_size=size).state <= room:
+                if self.ranks % size == 0 and self._with(shard_size=size).state_bytes <= room:
                     ways.append(f"shard over larger groups (distributed.shard_size={size})")
                     break
         fsdp = self._with(name="fsdp", shard_size=None)
         counts = sorted({self.ranks, *(2**power for power in range(11) if 2**power > self.ranks)})
-        ranks = next((count for count in counts if replace(fsdp, ranks=count).state <= room), None)
+        ranks = next((count for count in counts if replace(fsdp, ranks=count).state_bytes <= room), None)
         if ranks and (ranks > self.ranks or cfg.distributed.name != "fsdp"):
             how = "./launch.sh" if cfg.distributed.name == "fsdp" else "distributed=fsdp"
             ways.append(
                 f"shard over {'more GPUs' if ranks > self.ranks else 'the GPUs'} ({ranks}, with {how})"
             )
-        if not cfg.distributed.cpu_offload and fsdp._with(cpu_offload=True).state <= room:
+        if not cfg.distributed.cpu_offload and fsdp._with(cpu_offload=True).state_bytes <= room:
             ways.append("offload to the host's memory (distributed.cpu_offload=true, with ./launch.sh)")
         return ways
 

@@ -60,7 +60,7 @@ class TextPart:
     others: tuple[str, ...]  # the prefixes of its weights that we do not load
 
     @classmethod
-    def of(cls, model: Any, stored_config: Any) -> "TextPart | None":
+    def find(cls, model: Any, stored_config: Any) -> "TextPart | None":
         """None if `model` is the whole checkpoint."""
         if towers := [each.name for each in model.modules() if isinstance(each, DroppedTower)]:
             towers += [name.removeprefix("model.") for name in towers]  # as transformers 4 named them
@@ -76,10 +76,10 @@ class TextPart:
         others = tuple(owner for owner in owners if not owner.startswith(loaded))
         return cls(prefixes, [name for name, _ in whole.named_modules()], others)
 
-    def in_whole(self, name: str) -> str:
+    def to_full_name(self, name: str) -> str:
         return _renamed(name, self.prefixes)
 
-    def in_text(self, name: str) -> str:
+    def to_text_name(self, name: str) -> str:
         return _renamed(name, {whole: text for text, whole in self.prefixes.items()})
 
 

@@ -27,10 +27,10 @@ class RouterSpec:
         return f"load-balancing loss at model.{KEY}={self.coefficient:g}"
 
     @classmethod
-    def to_balance(cls, source: ModelConfig, config: Any, by_default: bool) -> "RouterSpec | None":
-        """A coefficient of null stands for the config's if `by_default`, and else for none."""
+    def from_config(cls, source: ModelConfig, config: Any, use_config_default: bool) -> "RouterSpec | None":
+        """A coefficient of null stands for the config's if `use_config_default`, and else for none."""
         text, given = config.get_text_config(), source.router_aux_loss_coef
-        coefficient = getattr(text, KEY, None) if given is None and by_default else given
+        coefficient = getattr(text, KEY, None) if given is None and use_config_default else given
         if not coefficient:
             return None
         model = build_meta_model(source, config)
@@ -93,10 +93,10 @@ class RouterLoss:
             router.register_forward_hook(_after_router)
 
     def start_counting(self) -> None:
-        """Then run each token forward once and call `settle`. A pass with gradients calls it at its end."""
+        """Then run each token forward once and call `finish_counting`. A pass with gradients calls it at its end."""
         self.value, self._counting, self._sums = 0.0, True, torch.zeros(0)
 
-    def settle(self) -> None:
+    def finish_counting(self) -> None:
         """Collective."""
         self._counting = False
         parts = [each for each in self.ranks.gather(self._sums.cpu()) if len(each)]
@@ -117,7 +117,7 @@ class RouterLoss:
     def _after_pass(self, _: Any, __: Any, outputs: Tensor | None) -> None:
         self._readers = None
         if self._counting and outputs is not None and outputs.requires_grad:
-            self.settle()
+            self.finish_counting()
 
     def balance(self, logits: Tensor, outputs: list[Tensor]) -> list[Tensor]:
         """Gradient checkpointing calls this again outside a pass, and must see the same tensors saved."""

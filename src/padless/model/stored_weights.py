@@ -33,7 +33,7 @@ class TensorInfo:
     dtype: str
 
     @classmethod
-    def of(cls, tensor: Tensor, shard: int = 0) -> "TensorInfo":
+    def from_tensor(cls, tensor: Tensor, shard: int = 0) -> "TensorInfo":
         return cls(shard, list(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
 
@@ -41,7 +41,9 @@ def read_tensor_infos(base: ModelConfig) -> dict[str, TensorInfo]:
     """A quantised weight has one entry, under the key that it has once dequantised."""
     shards = _shards(base, "meta")
     entries = {
-        key: TensorInfo.of(t, number) for number, shard in enumerate(shards) for key, t in shard.items()
+        key: TensorInfo.from_tensor(t, number)
+        for number, shard in enumerate(shards)
+        for key, t in shard.items()
     }
     for key in list(entries):
         if key + _NF4_STATE in entries:
@@ -85,7 +87,7 @@ def _from_nf4(stored: StateDict, key: str) -> Tensor:
 
     parts = {key + part: stored[key + part] for part in _NF4_PARTS if key + part in stored}
     state = QuantState.from_dict(parts, torch.device("cpu"))
-    return Nf4Weight.of(stored[key], state).dequantised(state.dtype)
+    return Nf4Weight.from_quant_state(stored[key], state).dequantize(state.dtype)
 
 
 # MERGED: From the names of a loaded model's tensors back to the keys of the checkpoint that it came from.
@@ -145,7 +147,7 @@ class WeightKeys:
                     f"Cannot tell which key of {source_name} holds {name}, so it could not be exported."
                 )
 
-    def as_stored(self, tensors: StateDict) -> StateDict:
+    def to_stored_keys(self, tensors: StateDict) -> StateDict:
         """Tensors that were split from one key, such as q, k and v from a fused `qkv`, must come together."""
         stored: StateDict = {}
         for name, tensor in tensors.items():

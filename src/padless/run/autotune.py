@@ -64,7 +64,7 @@ def _largest_fitting(
         if planner.splits_sequences and (budget := planner.max_tokens):
             # The trial cuts one sequence, and ballast stands in for all else that may be kept beside it.
             passes += _longest_cut(replace(planner, ranks=1), budget, longest, rows)
-            ballast += gpu.footprint.kept_bytes(budget, but_for=longest)
+            ballast += gpu.footprint.prefix_cache_bytes(budget, exclude_tokens=longest)
         if all(ranks.gather(all(_fits(learner, passes, gpu, ballast) for learner in trained))):
             return planner
         if not smaller:
@@ -118,7 +118,7 @@ def _smaller(planner: Planner, full: Batch, least: int) -> Planner | None:
 def _fits(learner: Learner, passes: list[Pass], gpu: GpuMemory, ballast: int) -> bool:
     """No collective runs in here, so a rank that runs out of memory leaves no other waiting."""
     weights, device = learner.weights, learner.weights.ranks.device
-    ballast += gpu.footprint.in_an_update if weights.sharded else gpu.footprint.for_teaching
+    ballast += gpu.footprint.update_bytes if weights.sharded else gpu.footprint.teacher_bytes
     try:
         with weights.for_memory_trial(ballast) as model:
             # The dummy goes first, so that the others run with the gradients in memory.
@@ -143,5 +143,5 @@ def _too_long(job: Job, gpu: GpuMemory, planner: Planner) -> str:
     message = f"One {what} does not fit in the GPU's memory beside {footprint}. {start} {lengths}."
     if planner.size and planner.across_passes:
         message += " Under microbatch=tokens it would run in pieces."
-    ways = footprint.ways_to_fit(footprint.state) if footprint.state > gpu.free / 2 else []
+    ways = footprint.ways_to_fit(footprint.state_bytes) if footprint.state_bytes > gpu.free / 2 else []
     return f"{message} To make room, you can {', or '.join(ways)}." if ways else message

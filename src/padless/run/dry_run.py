@@ -42,10 +42,12 @@ class DryRun:
                 memory, precision = int(self.cfg.assume.gpu_gib * GIB), precision.replace("auto", "bf16")
             else:
                 memory = torch.cuda.get_device_properties(device).total_memory
-            footprint = job.footprint(dtype := compute_dtype(precision, device), ranks).gathering_once(memory)
+            footprint = job.footprint(
+                dtype := compute_dtype(precision, device), ranks
+            ).keep_gathered_if_possible(memory)
             gpu_budget = footprint.token_budget(memory)
             self.memory = f"{footprint}, of {memory / GIB:,.1f} GiB; computing in {PRECISIONS[dtype]}"
-            if footprint.state > memory:
+            if footprint.state_bytes > memory:
                 self.memory += f"\nThat does not fit. {footprint.advice(memory)}"
         self.planner = job.planner(layout, ranks, gpu_budget)
 

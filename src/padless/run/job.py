@@ -78,7 +78,7 @@ class Job:
                 f"rollout.max_new_tokens={new_tokens} leaves no room for a prompt in "
                 f"{room} tokens, the lesser of data.max_length and the model's context."
             )
-        routers = RouterSpec.to_balance(cfg.model, model_config, by_default=not needs.rollouts)
+        routers = RouterSpec.from_config(cfg.model, model_config, use_config_default=not needs.rollouts)
 
         def load(data: DataConfig) -> LoadedData:
             return load_data(data, chat, needs.kind, cfg.seed, room - new_tokens, not needs.can_generate)
@@ -181,7 +181,7 @@ class Job:
         return is_worth_compiling(self.model_config, updates, float(sequences * length / ranks))
 
     def footprint(self, dtype: torch.dtype, ranks: int) -> MemoryEstimate:
-        footprint = MemoryEstimate.of(self.cfg, self.model_config, dtype, ranks, self.generates)
+        footprint = MemoryEstimate.from_config(self.cfg, self.model_config, dtype, ranks, self.generates)
         footprint = replace(footprint, compiled=self.compiles(True, ranks))
         if self.cfg.padding.name in DENSE_LAYOUTS or why_not_packable(self.model_config):
             return footprint
@@ -193,7 +193,7 @@ class Job:
             example = row * (1 + needs.paired) + (needs.group_size - 1) * needs.new_tokens
         # A pair has two sides, a pass may end one group and start the next, and a rank may run one ahead.
         kept = row * (1 + (ranks > 1)) + self.longest * (needs.paired or needs.rollouts)
-        return replace(footprint, largest_example=example, kept_tokens=kept)
+        return replace(footprint, largest_example=example, prefix_tokens=kept)
 
     def planner(self, layout: str, ranks: int, gpu_budget: int | None) -> Planner:
         """`gpu_budget` is the default token budget of the run's GPUs, if it has any."""

@@ -80,9 +80,9 @@ class GpuMemory:
         footprint = job.footprint(dtype, ranks.size)
         own = torch.cuda.get_device_properties(ranks.device).total_memory, free_gpu_memory(ranks.device)
         gpu = cls(footprint, *map(min, zip(*ranks.gather(own))))
-        if footprint.state > gpu.free:
+        if footprint.state_bytes > gpu.free:
             raise UserError(f"This run needs {gpu}. {footprint.advice(gpu.free)}")
-        return replace(gpu, footprint=footprint.gathering_once(gpu.total))
+        return replace(gpu, footprint=footprint.keep_gathered_if_possible(gpu.total))
 
     def assuming(self, **changes: Any) -> "GpuMemory":
         """With those fields of the footprint changed."""
@@ -104,7 +104,7 @@ class GpuMemory:
         try:
             yield
         except torch.OutOfMemoryError as error:
-            advice = self.footprint.advice(min(self.free, self.footprint.state))
+            advice = self.footprint.advice(min(self.free, self.footprint.state_bytes))
             raise UserError(
                 f"Out of memory while loading the models. This run needs {self}. {advice}"
             ) from error

@@ -218,7 +218,7 @@ class Models:
     def _critic(self, lr: float) -> Learner:
         model = self._load(self.cfg.model)
         critic = Critic(model, self.cfg.seed)
-        critic.use_kernels_of(self.policy.weights.module)
+        critic.copy_kernels_from(self.policy.weights.module)
         self._adapt(model)
         add_token_rows(model, self._rows if self.cfg.model.add_tokens else [])
         return self._compiled(self._learner(critic, lr), "critic")
@@ -234,11 +234,11 @@ class Models:
             raise UserError(f"{source.name_or_path} is not a reward model, so it has no scores to evaluate.")
         else:
             score = init_score_weight(model, self.cfg.seed)
-        set_attn_implementation(model, checked.stock_attention)
+        set_attn_implementation(model, checked.default_attention)
         reward_model = RewardModel(
             build_classifier(model, score, self.job.chat.pad_id, source.trust_remote_code)
         )
-        reward_model.use_kernels_of(checked)
+        reward_model.copy_kernels_from(checked)
         return reward_model
 
     def _frozen_policy(self, source: ModelConfig) -> Policy:
@@ -249,7 +249,7 @@ class Models:
                 "another architecture or size."
             )
         frozen = Policy(model, checked.head, checked.temperature).requires_grad_(False)
-        frozen.use_kernels_of(checked)
+        frozen.copy_kernels_from(checked)
         return frozen
 
     def _late_decoder(self) -> DecoderChoice:

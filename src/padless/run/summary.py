@@ -116,7 +116,7 @@ def summarise(job: Job, models: Models, rollouts: RolloutManager, steps: int = 0
 def _kernels(models: Models) -> list[str]:
     policy, decoder = models.policy.weights.module, models.decoder
     dense = models.layout.name in DENSE_LAYOUTS
-    attention = f"transformers' {policy.stock_attention} attention" if dense else policy.attention
+    attention = f"transformers' {policy.default_attention} attention" if dense else policy.attention
     kernels = [COMPILED] if policy.is_compiled else []
     newer = NEWER_FLASH.get(current_flash_attention_impl() or "") if attention == VARLEN else None
     kernels.append(f"{attention} on {newer.name}" if newer else attention)
@@ -162,7 +162,7 @@ def preview(job: Job, weights: ParallelModel[Policy]) -> tuple[str, str] | None:
 
 def _greedy(job: Job, policy: Policy, prompt: list[int], device: torch.device) -> str:
     chat, ids = job.chat, torch.tensor([prompt], device=device)
-    set_attn_implementation(policy.model, policy.stock_attention)
+    set_attn_implementation(policy.model, policy.default_attention)
     output = policy.model.generate(
         ids,
         attention_mask=torch.ones_like(ids),

@@ -62,7 +62,7 @@ class Bench:
         # About a second's work at a third of that rate, where a group has some 3,000 positions.
         self.groups = int(np.clip(flops / 3 / (6 * model.num_parameters() * 3000), 1, 16 if large else 2))
         self.new_tokens = 128 if large else 32
-        self.footprint = MemoryEstimate.of(RunConfig(), model.config, dtype, ranks=1, generates=True)
+        self.footprint = MemoryEstimate.from_config(RunConfig(), model.config, dtype, ranks=1, generates=True)
         budget = self.footprint.token_budget(free_gpu_memory(self.device)) if self.on_gpu else 1024
         self.planner = Planner(
             "packed", budget, hidden_size=model.config.hidden_size, sharing_costs=self.on_gpu
@@ -130,7 +130,7 @@ class Bench:
         planner = replace(self.planner, max_tokens=len(full) * full.longest)
         torch.cuda.reset_peak_memory_stats()
         self._update(full.select([*range(len(full))] * 2), planner)
-        estimate = self.footprint.state + self.footprint.activations(len(full) * full.longest)
+        estimate = self.footprint.state_bytes + self.footprint.activation_bytes(len(full) * full.longest)
         return {"estimate_gib": estimate / GIB, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
 
     def compile(self) -> Figures:

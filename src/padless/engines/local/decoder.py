@@ -84,7 +84,7 @@ class PlainDecoder:
         return logits[prompt_of]
 
     def _forward(self, new: int) -> Tensor:
-        set_attn_implementation(self.policy.model, self.policy.stock_attention)
+        set_attn_implementation(self.policy.model, self.policy.default_attention)
         positions = (self._mask.cumsum(-1) - 1).clamp(min=0)
         output = self.policy.model(
             input_ids=self._ids[:, -new:],

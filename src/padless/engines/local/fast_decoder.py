@@ -186,8 +186,10 @@ class FastDecoder:
             prefill.slots.write(layer := next(layers), key, value)
             return prefill(query, key, value, layer, options)
 
-        arguments = self.policy.arguments(prefill.tokens[None], prefill.positions[None], attend, recur)
-        self.policy.hidden(arguments, prefill.tokens[:0])  # no output is wanted
+        arguments = self.policy.custom_attention_kwargs(
+            prefill.tokens[None], prefill.positions[None], attend, recur
+        )
+        self.policy.hidden_states(arguments, prefill.tokens[:0])  # no output is wanted
 
     def _step(self, shape: DecodeShape, state: Tensor, merged: PrefillPass | None = None) -> Tensor:
         rows, layers = shape.rows, iter(self.cache.layers)
@@ -216,7 +218,7 @@ class FastDecoder:
 
         if prefill:
             tokens, positions = torch.cat([tokens, prefill.tokens]), torch.cat([positions, prefill.positions])
-        arguments = self.policy.arguments(tokens[None], positions[None], attend, recur)
+        arguments = self.policy.custom_attention_kwargs(tokens[None], positions[None], attend, recur)
         return self.policy.logits(arguments, torch.arange(rows, device=self._device))
 
 

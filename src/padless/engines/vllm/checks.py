@@ -207,7 +207,7 @@ def _spreads(weights: ParallelModel[Policy], kind: str | None) -> dict[str, floa
             if kind and _kind(names[id(zero)]) != kind:
                 continue
             gain = adapter.scaling["default"] * adapter.r["default"] ** 0.5 * _rms(weights, drawn)
-            base = each.quantised.weight if each.quantised else each.tensor
+            base = each.nf4_layer.weight if each.nf4_layer else each.tensor
             spreads[names[id(zero)]] = ADDED * _rms(weights, base) / gain
     return spreads
 

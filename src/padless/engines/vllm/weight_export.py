@@ -42,12 +42,12 @@ class ServedCheckpoint:
         if model not in _known:
             base, config = adapter_stack(source)[0], load_config(source)
             keys = WeightKeys(build_meta_model(source, config), read_tensor_infos(base))
-            _known[model] = cls(base, TextPart.of(model, config), keys, _why_no_reload(model, base, config))
+            _known[model] = cls(base, TextPart.find(model, config), keys, _why_no_reload(model, base, config))
         return _known[model]
 
     def in_whole(self, name: str) -> str:
         """A module's name in the whole multimodal model, which is what the server loaded."""
-        return self.part.in_whole(name) if self.part else name
+        return self.part.to_full_name(name) if self.part else name
 
 
 def _has_tied_ends(model: Any) -> bool:
@@ -104,7 +104,9 @@ def stream_weights(weights: ParallelModel[Policy], source: ModelConfig) -> Named
     weights.release()
     for group in _by_block(model):
         if weights.ranks.is_main:
-            yield from served.keys.as_stored({each.name: _merged(weights, each) for each in group}).items()
+            yield from served.keys.to_stored_keys(
+                {each.name: _merged(weights, each) for each in group}
+            ).items()
         else:
             for part in (part for each in group for part in each.parts):
                 _whole(weights, part)

@@ -16,7 +16,7 @@ class AdaptedTensor:
     tensor: Tensor
     adapters: tuple[Any, ...] = ()  # peft's layers
     rows: Any = None  # `TokenRows`
-    quantised: Nf4Linear | None = None  # then `tensor` is its packed bits
+    nf4_layer: Nf4Linear | None = None  # then `tensor` is its packed bits
 
     @property
     def parts(self) -> list[Tensor]:
@@ -26,8 +26,8 @@ class AdaptedTensor:
     @torch.no_grad()
     def merged(self, whole: Callable[[Tensor], Tensor]) -> Tensor:
         """`whole` gives each of the parts unsharded. They are added in fp32, and rounded once."""
-        if layer := self.quantised:
-            total, dtype = layer.nf4.dequantised(torch.float32), layer.nf4.dtype
+        if layer := self.nf4_layer:
+            total, dtype = layer.nf4.dequantize(torch.float32), layer.nf4.dtype
         else:
             base = whole(self.tensor)
             if not self.adapters and not self.rows:
@@ -73,7 +73,7 @@ def named_adapted_tensors(module: Any, prefix: str = "") -> Iterator[AdaptedTens
             adapters.append(module)
             module = module.base_layer
     if isinstance(module, Nf4Linear):
-        yield AdaptedTensor(f"{prefix}weight", module.nf4.packed, tuple(adapters), quantised=module)
+        yield AdaptedTensor(f"{prefix}weight", module.nf4.packed, tuple(adapters), nf4_layer=module)
     stored = {
         key: each for key, each in module._buffers.items() if key not in module._non_persistent_buffers_set
     }

@@ -50,7 +50,7 @@ def adapted_fraction(model: nn.Module) -> float:
     sizes, adapted = dict[int, int](), set[int]()  # by id, so that a tied tensor counts once
     for each in named_adapted_tensors(model):
         key = id(each.tensor)
-        sizes[key] = math.prod(each.quantised.nf4.shape if each.quantised else each.tensor.shape)
+        sizes[key] = math.prod(each.nf4_layer.nf4.shape if each.nf4_layer else each.tensor.shape)
         if each.adapters:
             adapted.add(key)
     return sum(sizes[key] for key in adapted) / sum(sizes.values())

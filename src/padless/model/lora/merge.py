@@ -168,16 +168,18 @@ def _for_text(part: TextPart, config: Any, tensors: dict[str, Tensor]) -> dict[s
     from peft.tuners.tuners_utils import check_target_module_exists
 
     tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(part.others)}
-    is_whole = any(part.in_text(key) not in tensors for key in tensors)
+    is_whole = any(part.to_text_name(key) not in tensors for key in tensors)
     if is_whole and (targets := getattr(config, "target_modules", None)) and targets != "all-linear":
-        matched = {part.in_text(name) for name in part.modules if check_target_module_exists(config, name)}
+        matched = {
+            part.to_text_name(name) for name in part.modules if check_target_module_exists(config, name)
+        }
         config.target_modules = matched | (set() if isinstance(targets, str) else set(targets))
     for key in ("modules_to_save", "target_parameters", "rank_pattern", "alpha_pattern") if is_whole else ():
         if isinstance(names := getattr(config, key, None), dict):
-            setattr(config, key, {part.in_text(name): value for name, value in names.items()})
+            setattr(config, key, {part.to_text_name(name): value for name, value in names.items()})
         elif names:
-            setattr(config, key, [part.in_text(name) for name in names])
-    return {part.in_text(key): tensor for key, tensor in tensors.items()}
+            setattr(config, key, [part.to_text_name(name) for name in names])
+    return {part.to_text_name(key): tensor for key, tensor in tensors.items()}
 
 
 @torch.no_grad()

@@ -31,10 +31,10 @@ class Nf4Weight:
     block: int
     dtype: torch.dtype  # that the model computes in
     factors: tuple[Tensor, ...] = ()  # A and B of the adapters that the run starts from, in fp32
-    by_kernel: bool = False  # bitsandbytes' has passed its check
+    use_kernel: bool = False  # bitsandbytes' has passed its check
 
     @classmethod
-    def of(cls, packed: Tensor, state: Any) -> "Nf4Weight":
+    def from_quant_state(cls, packed: Tensor, state: Any) -> "Nf4Weight":
         """From bitsandbytes' `QuantState`. Scales that are quantised themselves are expanded, once."""
         from bitsandbytes.functional import dequantize_blockwise
 
@@ -47,10 +47,12 @@ class Nf4Weight:
         )
 
     @classmethod
-    def quantised(cls, weight: Tensor) -> "Nf4Weight":
+    def quantize(cls, weight: Tensor) -> "Nf4Weight":
         from bitsandbytes.functional import quantize_4bit
 
-        return cls.of(*quantize_4bit(weight.detach().contiguous(), blocksize=BLOCK, quant_type="nf4"))
+        return cls.from_quant_state(
+            *quantize_4bit(weight.detach().contiguous(), blocksize=BLOCK, quant_type="nf4")
+        )
 
     def __deepcopy__(self, _: object) -> "Nf4Weight":
         return self
@@ -76,9 +78,9 @@ class Nf4Weight:
 
         return QuantState(self.scales, torch.Size(shape), self.levels, self.block, "nf4", dtype)
 
-    def dequantised(self, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
         """Each level times its block's scale in fp32, rounded once."""
-        unpack = self._by_kernel if self.by_kernel else self._by_formula
+        unpack = self._by_kernel if self.use_kernel else self._by_formula
         flat = unpack(torch.float32 if self.factors else dtype)
         weight = flat[: self.shape[0] * self.shape[1]].view(self.shape)
         return (weight.addmm_(self.factors[1], self.factors[0]) if self.factors else weight).to(dtype)
@@ -114,7 +116,7 @@ class Nf4Linear(nn.Linear):
         nf4 = self.nf4
         if self.shape_only:
             return nf4.scales.new_full((), torch.nan, dtype=nf4.dtype).expand(nf4.shape)
-        return nf4.dequantised(nf4.dtype)
+        return nf4.dequantize(nf4.dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, self.in_features)
@@ -137,11 +139,11 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, nf4: Nf4Weight) -> Tensor:
         ctx.nf4 = nf4
-        return matmul.linear(rows, nf4.dequantised(rows.dtype))
+        return matmul.linear(rows, nf4.dequantize(rows.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return matmul.linear(gradient, ctx.nf4.dequantised(gradient.dtype).T), None
+        return matmul.linear(gradient, ctx.nf4.dequantize(gradient.dtype).T), None
 
 
 def nf4_layers(module: nn.Module) -> dict[str, Nf4Linear]:

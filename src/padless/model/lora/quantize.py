@@ -57,7 +57,7 @@ def quantize_model(model: Any, name: str) -> None:
     for path in paths:
         layer = model.get_submodule(path)
         was_conv1d = not isinstance(layer, nn.Linear)
-        nf4 = Nf4Weight.quantised(layer.weight.T if was_conv1d else layer.weight)
+        nf4 = Nf4Weight.quantize(layer.weight.T if was_conv1d else layer.weight)
         model.set_submodule(path, Nf4Linear(nf4, layer.bias, was_conv1d))
 
 
@@ -69,7 +69,7 @@ def convert_bitsandbytes_layers(model: Any, name: str) -> None:
         if isinstance(layer, Linear4bit):
             if (state := getattr(layer.weight, "quant_state", None)) is None:
                 raise UserError(f"The config of {name} says that {path} is in 4 bits, and its weight is not.")
-            nf4 = Nf4Weight.of(layer.weight.data, state)
+            nf4 = Nf4Weight.from_quant_state(layer.weight.data, state)
             ours = Nf4Linear(nf4, layer.bias, was_conv1d=layer.source_cls is not nn.Linear)
             # The chunked head reads its weight over and over.
             model.set_submodule(path, _plain(ours) if layer is model.get_output_embeddings() else ours)
@@ -105,7 +105,7 @@ def build_quantization_config(model: Any, part: TextPart | None) -> dict[str, An
     """For `config.json`. It lists the unquantised layers under each name that they may load as."""
     skipped = {*_linear_layers(model), "score"}  # a reward model's head too
     if part:
-        skipped |= {*map(part.in_whole, skipped), *(prefix.removesuffix(".") for prefix in part.others)}
+        skipped |= {*map(part.to_full_name, skipped), *(prefix.removesuffix(".") for prefix in part.others)}
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -136,7 +136,7 @@ def _linear_layers(model: nn.Module) -> dict[str, Any]:
 def _plain(layer: Nf4Linear) -> nn.Module:
     from transformers.pytorch_utils import Conv1D
 
-    weight, (outputs, inputs) = layer.nf4.dequantised(torch.float32), layer.nf4.shape
+    weight, (outputs, inputs) = layer.nf4.dequantize(torch.float32), layer.nf4.shape
     with torch.device("meta"):
         plain: Any = Conv1D(outputs, inputs) if layer.was_conv1d else nn.Linear(inputs, outputs)
     plain.weight, plain.bias = nn.Parameter(weight.T.contiguous() if layer.was_conv1d else weight), layer.bias

@@ -41,8 +41,12 @@ class H100Run:
     backend: CountingBackend | str | None = field(default_factory=CountingBackend)  # None runs eagerly
 
     def __post_init__(self) -> None:
-        footprint = MemoryEstimate.of(self.cfg, self.model_config, torch.bfloat16, self.ranks.size, False)
-        self.footprint = replace(footprint, compiled=bool(self.backend)).gathering_once(H100_MEMORY)
+        footprint = MemoryEstimate.from_config(
+            self.cfg, self.model_config, torch.bfloat16, self.ranks.size, False
+        )
+        self.footprint = replace(footprint, compiled=bool(self.backend)).keep_gathered_if_possible(
+            H100_MEMORY
+        )
         budget = self.cfg.microbatch.max_tokens or self.footprint.token_budget(H100_MEMORY)
         width = self.model_config.get_text_config().hidden_size
         self.planner = Planner(
