@@ -236,7 +236,7 @@ class LossMaskSplitter:
         self.kwargs_given.update(kwargs)
         if self._spells_marker(sides, tools, kwargs):
             self.rows_with_markers += 1
-            sides, tools, kwargs = self.chat.markers.swap([sides, tools, kwargs])
+            sides, tools, kwargs = self.chat.escaper.swap([sides, tools, kwargs])
 
         def render(turns: Messages, generate: bool) -> str:
             return self.chat.render(turns, tools, generate, kwargs)
@@ -305,7 +305,7 @@ class LossMaskSplitter:
         ]
 
     def _spells_marker(self, sides: list[Messages], tools: Any, kwargs: dict[str, Any]) -> bool:
-        are_in = self.chat.markers.are_in
+        are_in = self.chat.escaper.are_in
         for turns in sides:
             for turn in turns:
                 if are_in(turn["content"] if len(turn) == 2 and "content" in turn else turn):

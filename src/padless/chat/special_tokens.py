@@ -43,12 +43,14 @@ class SpecialTokenEscaper:
     def swap(self, value: Any) -> Any:
         return self._replace(value, self._either)
 
-    def hide(self, value: Any, only: re.Pattern[str] | None = None) -> Any:
+    def escape(self, value: Any, only: re.Pattern[str] | None = None) -> Any:
         """Markers become stand-ins, and stand-ins stay."""
         return self._replace(value, only or self._marker)
 
     def reveal(self, text: str) -> str:
-        return self._replace(text, compile_any(self.stand_ins.values())) if self.has_stand_in(text) else text
+        return (
+            self._replace(text, compile_any(self.stand_ins.values())) if self.has_placeholder(text) else text
+        )
 
     def _replace(self, value: Any, pattern: re.Pattern[str]) -> Any:
         if isinstance(value, str):
@@ -58,7 +60,7 @@ class SpecialTokenEscaper:
         return [self._replace(item, pattern) for item in value] if isinstance(value, list | tuple) else value
 
     @staticmethod
-    def has_stand_in(text: str) -> bool:
+    def has_placeholder(text: str) -> bool:
         return _PLACEHOLDER_PREFIX in text
 
     def encode(self, text: str) -> list[int]:

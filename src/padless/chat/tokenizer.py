@@ -187,7 +187,7 @@ class ChatTokenizer:
         return "", ""
 
     @cached_property
-    def markers(self) -> SpecialTokenEscaper:
+    def escaper(self) -> SpecialTokenEscaper:
         """The tokens that mark turns. Others, such as `<think>` or `<tool_call>`, are a reply's to use."""
         if self.is_plain:
             return SpecialTokenEscaper((), self._backend)
@@ -210,7 +210,7 @@ class ChatTokenizer:
         distinct = list(dict.fromkeys(chain.from_iterable(turns)))
         ids = dict(zip(distinct, self._encode(distinct)))
         ids |= {
-            turn: self.markers.encode(turn) for turn in filter(SpecialTokenEscaper.has_stand_in, distinct)
+            turn: self.escaper.encode(turn) for turn in filter(SpecialTokenEscaper.has_placeholder, distinct)
         }
         return [list(chain.from_iterable(map(ids.__getitem__, parts))) for parts in turns]
 
@@ -301,7 +301,7 @@ def load_chat_tokenizer(model: ModelConfig, data: DataConfig) -> ChatTokenizer:
     chat = ChatTokenizer(tokenizer, *settings)
     # A new token that opens or ends a turn is no part of a reply's text.
     if marking := [
-        token for token in find_new_tokens(model) if token in chat.terminators | chat.markers.stand_ins.keys()
+        token for token in find_new_tokens(model) if token in chat.terminators | chat.escaper.stand_ins.keys()
     ]:
         _add_tokens(tokenizer, marking, special=True)
         chat = ChatTokenizer(tokenizer, *settings)

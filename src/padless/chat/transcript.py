@@ -44,16 +44,16 @@ class PromptEncoder:
         }
         # A task may well ask for reasoning between the model's own tags.
         tags -= set((find_reasoning_tags(source) or ())[:2])
-        self.markers = SpecialTokenEscaper(tags | chat.markers.stand_ins.keys(), chat.markers.backend)
-        self._turn_marker = compile_any(chat.markers.stand_ins)
+        self.escaper = SpecialTokenEscaper(tags | chat.escaper.stand_ins.keys(), chat.escaper.backend)
+        self._turn_marker = compile_any(chat.escaper.stand_ins)
 
     def hide_turns(self, value: Any) -> Any:
         """For the data's text and the model's, which may use tokens such as `<tool_call>`."""
-        return self.markers.hide(value, self._turn_marker)
+        return self.escaper.escape(value, self._turn_marker)
 
     def hide_all(self, value: Any) -> Any:
         """For an environment's text, which may not even close its own `<tool_response>`."""
-        return self.markers.hide(value)
+        return self.escaper.escape(value)
 
     def rendered(self, before: EncodedPrompt, text: str) -> EncodedPrompt:
         """`text`, with the ids of `before` for as long as the two agree."""
@@ -83,8 +83,8 @@ class PromptEncoder:
     def _encode_one(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # a tool's output may hold half of a character
         return (
-            self.markers.encode(text)
-            if SpecialTokenEscaper.has_stand_in(text)
+            self.escaper.encode(text)
+            if SpecialTokenEscaper.has_placeholder(text)
             else self.chat.encode([text])[0]
         )
 
@@ -306,7 +306,7 @@ class TranscriptFactory:
         asked = render(history, True)
         text = self._cutter.begun(shown, render) if dialogue.continues else asked
         prompt = encoder.rendered(EncodedPrompt(), text)
-        begun = encoder.markers.reveal(text[len(asked) :])
+        begun = encoder.escaper.reveal(text[len(asked) :])
         return EpisodeStart(
             _add_opening(turns, opening, dialogue.continues), history, tools, kwargs, prompt, asked, begun
         )

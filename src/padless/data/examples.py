@@ -114,16 +114,16 @@ class Examples:
     """One split. Without a folder it is empty."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self.facts: dict[str, Any] = json.loads((folder / "facts.json").read_text()) if folder else {}
+        self.metadata: dict[str, Any] = json.loads((folder / "facts.json").read_text()) if folder else {}
         self._arrays: dict[str, NDArray[Any]] = {
             name: np.asarray(np.memmap(folder / name, code, "r"))
-            if folder and self.facts["sizes"][name]  # an empty file cannot be mapped
+            if folder and self.metadata["sizes"][name]  # an empty file cannot be mapped
             else np.zeros(0, code)
             for name, code in ARRAYS.items()
         }
         self.lengths: NDArray[np.int64] = np.array(self._arrays["lengths"])  # the sampler's key
         self.dropped_lengths: NDArray[np.int64] = np.array(self._arrays["dropped_lengths"])
-        self.fingerprint: str = self.facts.get("digest", "")
+        self.fingerprint: str = self.metadata.get("digest", "")
         self._stored, self._source = np.arange(len(self.lengths)), ""
 
     def __len__(self) -> int:
@@ -140,7 +140,7 @@ class Examples:
         details = self._json("details", "detail_offsets", stored)
         prompt, values, spellings = record or details
         values |= {key: VerbatimFloat(text) for key, text in spellings.items()}
-        row = dict.fromkeys(self.facts["row_columns"]) | values
+        row = dict.fromkeys(self.metadata["row_columns"]) | values
         row = {normalise_name(key): value for key, value in row.items()} | row
         return Example(index, sequences, prompt, row, details if record else None, self._source)
 

@@ -100,7 +100,7 @@ def _load_examples(
 
 
 def _describe_source(source: RowSource, examples: Examples) -> list[str]:
-    facts = examples.facts
+    facts = examples.metadata
     taken = ", ".join(name if part == name else f"{part}={name}" for part, name in facts["columns"].items())
     lines = [f"{facts['rows']:,} rows; columns {taken}"]
     return [f"{source.name}: {line}" for line in (*lines, *facts["notes"])]
@@ -108,15 +108,17 @@ def _describe_source(source: RowSource, examples: Examples) -> list[str]:
 
 def _describe_dropped(source: RowSource, examples: Examples) -> list[str]:
     return [
-        f"{source.name}: dropped {count:,} of {examples.facts['rows']:,} rows {why} "
+        f"{source.name}: dropped {count:,} of {examples.metadata['rows']:,} rows {why} "
         f"(first at {source.unit} {first})"
-        for why, count, first in examples.facts["dropped"]
+        for why, count, first in examples.metadata["dropped"]
     ]
 
 
 def _check_dropped(source: RowSource, examples: Examples, allowed: float) -> None:
     lost = sum(
-        count for why, count, _ in examples.facts["dropped"] if why not in (LABELLED_FALSE, NO_COMPLETE_REPLY)
+        count
+        for why, count, _ in examples.metadata["dropped"]
+        if why not in (LABELLED_FALSE, NO_COMPLETE_REPLY)
     )
     share = lost / (lost + len(examples))
     if share <= allowed:
@@ -158,7 +160,7 @@ def _build_empty_examples(count: int, data: DataConfig, chat: ChatTokenizer, kin
 
     def build(folder: Path) -> None:
         # A sequence needs a token, and with no chat template there may be none.
-        ids = chat.encode([chat.render(chat.markers.swap(prompt), None, True)])[0] or [chat.pad_id]
+        ids = chat.encode([chat.render(chat.escaper.swap(prompt), None, True)])[0] or [chat.pad_id]
         writer = ExampleWriter(folder)
         for _ in range(count):
             writer.add([[ids]], len(ids), ("", {}), {"prompt": prompt})

@@ -99,7 +99,7 @@ class ExampleBuilder:
     def _is_formatted(self, dialogue: Dialogue) -> bool:
         """A `text` prompt that marks its own turns takes no template."""
         is_text = "text" in self.dialogues.columns.taken and len(dialogue.prompt) == 1
-        return is_text and self.chat.markers.are_in(dialogue.written)
+        return is_text and self.chat.escaper.are_in(dialogue.written)
 
     def _write(self, chunk: list[_RenderedRow], writer: ExampleWriter) -> None:
         # A later piece is tokenised after a lead that is then removed, or it would count as a text's start.

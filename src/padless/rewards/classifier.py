@@ -41,7 +41,7 @@ class ClassifierReward:
         if self.input == "chat" and not self.tokenizer.chat_template:
             raise UserError(f"reward.input=chat needs a chat template, and {self.name} has none.")
         text_config = model.config.get_text_config()
-        self.markers = _turn_markers(self.tokenizer, getattr(text_config, "eos_token_id", None))
+        self.escaper = _turn_markers(self.tokenizer, getattr(text_config, "eos_token_id", None))
         positions = getattr(text_config, "max_position_embeddings", None) or 0
         self.max_length = min(self.tokenizer.model_max_length, positions if positions > 0 else 2**20)
         self.pad_id = getattr(text_config, "pad_token_id", None)
@@ -96,7 +96,7 @@ class ClassifierReward:
                     messages, reply = messages[:-1], messages[-1]["content"] + reply
             kwargs = asked.get("template_kwargs", {}) | {"tools": asked.get("tools")}
             # Where a message spells a token that marks a turn, that stays text, as in `reward_model.py`.
-            dialogue, kwargs = self.markers.hide(
+            dialogue, kwargs = self.escaper.escape(
                 [[*messages, {"role": "assistant", "content": reply}], kwargs]
             )
             try:
@@ -116,8 +116,8 @@ class ClassifierReward:
             truncation=True,
             max_length=self.max_length,
         )
-        if SpecialTokenEscaper.has_stand_in(texts[0]):
-            ids = self.markers.encode(texts[0])[-self.max_length :]
+        if SpecialTokenEscaper.has_placeholder(texts[0]):
+            ids = self.escaper.encode(texts[0])[-self.max_length :]
             return {name: [int(name == "attention_mask")] * len(ids) for name in encoding} | {
                 "input_ids": ids
             }
@@ -159,6 +159,6 @@ def _turn_markers(tokenizer: Any, eos: int | list[int] | None) -> SpecialTokenEs
         with suppress(UserError):
             return ChatTokenizer(
                 tokenizer, tokenizer.chat_template, {}, collect_eos_ids(tokenizer, eos)
-            ).markers
+            ).escaper
     special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
     return SpecialTokenEscaper(special, getattr(tokenizer, "backend_tokenizer", None))

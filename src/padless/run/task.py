@@ -157,7 +157,7 @@ class SourceTask:
     def _prompt_columns(self) -> tuple[str, ...]:
         names = []
         for examples in self._splits:
-            parts = examples.facts["columns"]
+            parts = examples.metadata["columns"]
             if name := parts.get("prompt") or parts.get("messages") or parts.get("text"):
                 names += [name, normalise_name(name)]
         return tuple(dict.fromkeys(names))
