@@ -100,7 +100,7 @@ def test_the_host_waits_a_few_times_a_burst_and_never_inside_one(dtype, gpu):
         syncs.append(gpu.syncs.total())
     assert syncs[1] - syncs[0] == 2 * 2  # the rows' state goes in, and their tokens come out
 
-    source.detokenizer = Letters(frozenset(range(4)))  # rows now end, and pages move
+    source.detokenizer = Letters(frozenset(range(4)))  # rows now end, and blocks move
     gpu.syncs.clear()
     sampled(source, 3 * GPU_BURST)
     assert gpu.syncs.total() <= syncs[1]
@@ -118,10 +118,10 @@ def test_a_rollout_reads_at_most_twice_what_is_filled(cache_gib, dtype, most, gp
 
 
 @pytest.mark.parametrize(("dtype", "most"), [(BF16, 0.05), (FP32, 1e-5)])
-def test_later_turns_join_a_burst_on_pages_that_they_share(dtype, most, gpu):
+def test_later_turns_join_a_burst_on_blocks_that_they_share(dtype, most, gpu):
     model = tiny_model()
     source = engine(model, ENDLESS, dtype)
-    source.decoder = source.decoder.using("", page_size=8)
+    source.decoder = source.decoder.using("", block_size=8)
     for request in play(source, episodes=3, turns=2):
         expected = oracle.logprobs(model, sequence_of(request), request.temperature)
         assert (torch.tensor(request.logprobs) - expected).abs().mean() < most
@@ -139,7 +139,8 @@ def test_graphs_outlive_a_rollout_only_once_an_update_has_left_room_for_them(gpu
 
     assert captures() == 1 and captures() == 1, "no update has shown what it needs"
     model.model.layers[0].self_attn.v_proj.weight.data.neg_()
-    source.weights.module.model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    source.weights.masters["model.model.layers.0.self_attn.v_proj.weight"].data.neg_()
+    source.weights.refresh()
     assert [captures(), captures(), captures(3)] == [1, 0, 0]
     assert [captures(5), captures(5)] == [1, 0], "a larger load needs a larger cache"
 

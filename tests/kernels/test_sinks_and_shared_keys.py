@@ -39,7 +39,7 @@ def test_the_stock_model_that_the_checks_trust_has_its_sinks(tmp_path):
 
 def test_the_decoder_caches_shared_keys_once():
     source = engine(tiny_model("shared_keys"))
-    cache = source.decoder.make(source.weights.module, Workload(1, 10), 2**20).cache
+    cache = source.decoder.make(source.weights.module, Workload(1, 10), 2**20).kv_cache
     pages, _, page_size, _ = cache.layers[0].keys.shape
     assert len(cache.layers) == 4
     assert (

@@ -9,7 +9,7 @@ from tests.pretend_gpu.card import storage_of, tensors_in
 
 
 class CacheReads(TorchDispatchMode):
-    """`steps` has the bytes read and the bytes filled. A page is filled once, however many rows read it."""
+    """`steps` has the bytes read and the bytes filled. A block is filled once, however many rows read it."""
 
     def __init__(self):
         super().__init__()
@@ -20,16 +20,16 @@ class CacheReads(TorchDispatchMode):
 
         def make(*arguments, **options):
             decoder = engine.decoder.make(*arguments, **options)
-            cache = [states for layer in decoder.cache.layers for states in (layer.keys, layer.values)]
+            cache = [states for layer in decoder.kv_cache.layers for states in (layer.keys, layer.values)]
             self._cache = {storage_of(states).data_ptr() for states in cache}
             per_token = sum(states[0, :, 0].nbytes for states in cache)
-            replay, record = decoder.graphs.replay, decoder.graphs._record
+            replay, record = decoder.graphs.replay, decoder.graphs._capture
 
             def counted(shape, step, state):
                 paths, counts = decoder.scheduler.running.values(), {}
                 for path, position in zip(paths, state[3 * shape.rows :].tolist()):
-                    for page, count in path.spans(position + 1):
-                        counts[page] = max(count, counts.get(page, 0))
+                    for block, count in path.spans(position + 1):
+                        counts[block] = max(count, counts.get(block, 0))
                 self._read = 0
                 with self:
                     result = replay(shape, step, state)
@@ -40,7 +40,7 @@ class CacheReads(TorchDispatchMode):
                 recorded, self._read = record(*arguments), 0  # a capture is counted apart, by the card
                 return recorded
 
-            decoder.graphs.replay, decoder.graphs._record = counted, recording
+            decoder.graphs.replay, decoder.graphs._capture = counted, recording
             return decoder
 
         return replace(engine, decoder=engine.decoder._replace(make=make))

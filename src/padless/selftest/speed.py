@@ -109,7 +109,7 @@ class Bench:
         """The chosen one, the same without each of its kernels, and the plain one. Graphs' captures count."""
         rng, chosen = np.random.default_rng(0), self.started.decoder
         prompts = [random_tokens(rng, length) for length in rng.integers(50, 250, self.groups)]
-        off: dict[str, dict[str, Any]] = {FLASH: {"flash": False}, GRAPHS: {"record": None}}
+        off: dict[str, dict[str, Any]] = {FLASH: {"flash": False}, GRAPHS: {"capture": None}}
         decoders = {"chosen": chosen, "plain": PLAIN_DECODERS[0]} | {
             f"without {kernel}": chosen.using("", **off[kernel]) for kernel in chosen.kernels
         }

@@ -27,9 +27,9 @@ ONE_TOKEN_A_STEP = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU d
 
 
 def variants(source, budgets):
-    """The fast decoder on small pages, also with the padded shapes of a graph."""
-    for budget, record in product(budgets, (None, lambda step, *_: step)):
-        make = partial(source.decoder.make, budget=budget, record=record, page_size=4)
+    """The fast decoder on small blocks, also with the padded shapes of a graph."""
+    for budget, capture in product(budgets, (None, lambda step, *_: step)):
+        make = partial(source.decoder.make, budget=budget, capture=capture, block_size=4)
         yield DecoderChoice("", lambda policy, load, _, make=make: make(policy, load))
 
 
@@ -133,13 +133,13 @@ def test_rows_in_flight_follow_real_lengths_and_a_small_load_takes_little():
         for request in requests_for(PROMPTS, 4, 4000):
             source.add_request(request)
         finished = source.step()
-        decoder = source._serving.decoder
+        decoder = source._session.decoder
         assert len(finished) + len(decoder.scheduler.running) == 20
-        assert len(decoder.scheduler.table.pages) == 20  # the others are untouched
+        assert len(decoder.scheduler.block_manager.blocks) == 20  # the others are untouched
     with (source := replace(source, cfg=RolloutConfig())).session(Workload(2, 30)):
         source.add_request(*requests_for(PROMPTS[:1], 1, 10))
         source.step()
-        assert source._serving.decoder.cache.nbytes < 2**19
+        assert source._session.decoder.kv_cache.nbytes < 2**19
 
 
 def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
@@ -148,7 +148,7 @@ def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
         source.add_request(*requests_for(PROMPTS[:1], 1, 50))
         source.step()
         assert not torch.is_inference_mode_enabled()
-        cache = weakref.ref(source._serving.decoder.cache)
+        cache = weakref.ref(source._session.decoder.kv_cache)
         source.weights.module.model.model.norm.weight.data.fill_(torch.nan)
         with pytest.raises(Diverged):
             source.step()
@@ -179,7 +179,7 @@ def test_reordered_weights_are_of_this_rollout_and_fit_its_budget(monkeypatch):
         each.model.layers[1].self_attn.v_proj.bias.data.add_(1)
         each.lm_head.requires_grad_(False)
     assert (copies(), copies(max_new_tokens=4)) == (2 * 7, 0)
-    source.cfg.cache_gib = 80 * 2**-20  # the pages take 64 KiB
+    source.cfg.cache_gib = 80 * 2**-20  # the blocks take 64 KiB
     assert copies() and sum(weight.nbytes for weight in copied) <= 2**14
 
 

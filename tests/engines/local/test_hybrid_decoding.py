@@ -91,15 +91,18 @@ def test_a_shared_block_a_prompt_and_a_kept_history_are_each_prefilled_once():
         assert cost([*block, 13, 14])[1] == 71, "the weights may have changed"
 
 
-@pytest.mark.parametrize("later_turns", [False, True])
-def test_states_count_in_the_budget_and_bound_the_rows(later_turns):
+@pytest.mark.parametrize("multi_turn", [False, True])
+def test_states_count_in_the_budget_and_bound_the_rows(multi_turn):
     source = replace(started("qwen3_5")[1], cfg=RolloutConfig(cache_gib=2**-12), detokenizer=ENDLESS)
-    with source.session(Workload(200, 8, later_turns)):
+    with source.session(Workload(200, 8, multi_turn)):
         for request in requests_for([[5, 6, 7]], 200, 4):
             source.add_request(request)
         source.step()
-        decoder = source._serving.decoder
-        assert 2**17 < decoder.cache.nbytes + decoder.states.nbytes <= 2**18 and decoder.states.nbytes > 2**16
+        decoder = source._session.decoder
+        assert (
+            2**17 < decoder.kv_cache.nbytes + decoder.state_cache.nbytes <= 2**18
+            and decoder.state_cache.nbytes > 2**16
+        )
         assert 1 < len(decoder.scheduler.running) < 200
 
 

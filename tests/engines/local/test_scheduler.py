@@ -1,4 +1,4 @@
-"""The page table and the scheduler, on a cache that stores each token's whole start in place of its keys."""
+"""The block table and the scheduler, on a cache that stores each token's whole start in place of its keys."""
 
 import random
 from collections import Counter, deque
@@ -10,17 +10,17 @@ from padless.engines.interface import Request
 from padless.engines.local import scheduler
 from padless.engines.local.block_manager import BlockManager
 
-PAGE, LONGEST = 4, 48
+BLOCK_SIZE, LONGEST = 4, 48
 
 
 def slots_of(path, length):
-    return [(page.index, offset) for page, count in path.spans(length) for offset in range(count)]
+    return [(block.index, offset) for block, count in path.spans(length) for offset in range(count)]
 
 
-@pytest.mark.parametrize(("pages", "burst"), [(12, 1), (12, 5), (30, 1), (30, 5), (400, 3)])
-def test_every_request_ends_and_reads_its_own_start(pages, burst, monkeypatch):
+@pytest.mark.parametrize(("blocks", "burst"), [(12, 1), (12, 5), (30, 1), (30, 5), (400, 3)])
+def test_every_request_ends_and_reads_its_own_start(blocks, burst, monkeypatch):
     monkeypatch.setattr(scheduler, "HEADROOM", 0)
-    rng, table, stored, seen = random.Random(0), BlockManager(pages, PAGE), {}, Counter()
+    rng, table, stored, seen = random.Random(0), BlockManager(blocks, BLOCK_SIZE), {}, Counter()
     planner, waiting, histories = scheduler.Scheduler(table, 8, burst), deque(), [[0]]
 
     def write(path, ids, first):
@@ -36,7 +36,7 @@ def test_every_request_ends_and_reads_its_own_start(pages, burst, monkeypatch):
         prefills, steps = planner.schedule(waiting)
         seen["preempted"] += len(before - set(planner.running))
         seen["reused"] += sum(prefill.start for prefill in prefills)
-        starts = {prefill.path: prefill.start for prefill in prefills}
+        starts = {prefill.block_table: prefill.start for prefill in prefills}
         for request, path in planner.running.items():
             write(path, (request.prompt.tolist() + request.ids)[:-1], starts.get(path, path.length))
 
@@ -50,22 +50,22 @@ def test_every_request_ends_and_reads_its_own_start(pages, burst, monkeypatch):
             request.ended = rng.random() < 0.05
             request.ids += drawn[: rng.randint(1, steps) if request.ended else steps]
         finished = [r for r in planner.running if r.ended or len(r.ids) == r.max_new_tokens]
-        planner.record(finished)
+        planner.update(finished)
         histories += [request.prompt.tolist() + request.ids for request in finished]
 
-    assert len(histories) == 151 and table.available == pages >= len(table.pages)
-    assert seen["reused"] > 100 and bool(seen["preempted"]) == (pages < 400)
+    assert len(histories) == 151 and table.num_available == blocks >= len(table.blocks)
+    assert seen["reused"] > 100 and bool(seen["preempted"]) == (blocks < 400)
 
 
 def test_the_history_that_was_used_longest_ago_is_evicted_first_and_from_its_end():
-    table = BlockManager(4, PAGE)
+    table = BlockManager(4, BLOCK_SIZE)
 
     def run(ids):
-        table.hold(path := table.longest_start(ids))
-        table.reserve(path, len(ids))
+        table.acquire(path := table.match_prefix(ids))
+        table.allocate(path, len(ids))
         table.append(path, ids[path.length :])
-        table.release(path)
+        table.free(path)
 
     for ids in ([1] * 8, [2] * 8, [1] * 8, [3] * 4):
         run(ids)
-    assert [table.longest_start([token] * 8).length for token in (1, 2, 3)] == [8, 4, 4]
+    assert [table.match_prefix([token] * 8).length for token in (1, 2, 3)] == [8, 4, 4]

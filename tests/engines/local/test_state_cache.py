@@ -16,9 +16,9 @@ BLOCK = list(range(100, 130))
 
 
 class Simulation:
-    def __init__(self, pages=400, rows=8, snapshots=16, burst=1, later_turns=True):
-        self.states, self.slots = StateManager(rows, snapshots, later_turns), [None] * (rows + snapshots)
-        self.planner = scheduler.Scheduler(BlockManager(pages, 8), rows, burst, self.states)
+    def __init__(self, blocks=400, rows=8, snapshots=16, burst=1, multi_turn=True):
+        self.states, self.slots = StateManager(rows, snapshots, multi_turn), [None] * (rows + snapshots)
+        self.planner = scheduler.Scheduler(BlockManager(blocks, 8), rows, burst, self.states)
         self.waiting, self.seen = deque(), Counter()
 
     def submit(self, prompt, limit=5):
@@ -29,9 +29,9 @@ class Simulation:
         before = set(self.planner.running)
         prefills, steps = self.planner.schedule(self.waiting)
         self.seen["preempted"] += len(before - set(self.planner.running))
-        for source, target in self.states.take_moves():
+        for source, target in self.states.take_copies():
             self.slots[target] = self.slots[source]
-        for _, start, tokens, source, targets in (piece for each in prefills for piece in each.pieces(7)):
+        for _, start, tokens, source, targets in (piece for each in prefills for piece in each.split(7)):
             state = [] if source is None else self.slots[source]
             assert len(state) == start
             self.seen.update(prefilled=len(tokens), resumed=source is not None and source >= 8)
@@ -50,7 +50,7 @@ class Simulation:
                 if ids[-1] == STOP:
                     break
         finished = [r for r in self.planner.running if r.ended or len(r.ids) == r.max_new_tokens]
-        self.planner.record(finished, frozenset([STOP]))
+        self.planner.update(finished, frozenset([STOP]))
         return finished
 
     def prefilled(self, *prompts, draw=lambda: 1):
@@ -63,11 +63,11 @@ class Simulation:
 
 
 @pytest.mark.parametrize(
-    ("pages", "snapshots", "burst"), [(6, 1, 1), (8, 2, 5), (15, 3, 1), (15, 30, 5), (400, 4, 3)]
+    ("blocks", "snapshots", "burst"), [(6, 1, 1), (8, 2, 5), (15, 3, 1), (15, 30, 5), (400, 4, 3)]
 )
-def test_every_row_has_the_state_of_its_own_tokens(pages, snapshots, burst, monkeypatch):
+def test_every_row_has_the_state_of_its_own_tokens(blocks, snapshots, burst, monkeypatch):
     monkeypatch.setattr(scheduler, "HEADROOM", 0)
-    rng, run, histories = random.Random(0), Simulation(pages, 8, snapshots, burst), [[0]]
+    rng, run, histories = random.Random(0), Simulation(blocks, 8, snapshots, burst), [[0]]
     submitted = 0
     while submitted < 300 or run.waiting or run.planner.running:
         if submitted < 300 and len(run.waiting) < 4:
@@ -79,13 +79,13 @@ def test_every_row_has_the_state_of_its_own_tokens(pages, snapshots, burst, monk
                 submitted += 1
         finished = run.advance(lambda: rng.choices(range(4), (20, 20, 1, 1))[0])
         histories += [request.prompt.tolist() + request.ids for request in finished]
-    assert run.seen["resumed"] and bool(run.seen["preempted"]) == (pages < 400)
+    assert run.seen["resumed"] and bool(run.seen["preempted"]) == (blocks < 400)
 
 
 @pytest.mark.parametrize("rows", [16, 3])  # all groups at once, and not even one
 def test_a_block_that_groups_share_and_each_prompt_are_prefilled_once(rows):
     prompts = [[*BLOCK, *[10 + group] * 5] for group in range(4) for _ in range(4)]
-    assert Simulation(rows=rows, snapshots=2, later_turns=False).prefilled(*prompts) == len(BLOCK) + 4 * 4
+    assert Simulation(rows=rows, snapshots=2, multi_turn=False).prefilled(*prompts) == len(BLOCK) + 4 * 4
 
 
 def test_a_start_that_turns_out_to_be_shared_is_prefilled_once_more():

@@ -1,7 +1,7 @@
-"""Which tokens each page of the cache holds. Plain Python: the keys and values are in `cache.py`.
+"""Tracks which tokens each KV-cache block holds, and finds cached prefixes. `kv_cache.py` has the tensors.
 
-Pages form a tree. A child may start at any token of its parent, so sequences that part ways in the middle
-of a page share it, and nothing is ever copied to be shared.
+Blocks form a tree. Unlike in vLLM, a child may start at any token of its parent. So sequences that diverge in
+the middle of a block still share it, and sharing never copies anything.
 """
 
 from collections import OrderedDict
@@ -13,16 +13,17 @@ from padless.layout.trie import MIN_SHARED
 
 @dataclass(eq=False, repr=False)
 class KVCacheBlock:
-    index: int  # where it lies in the cache
+    """The bookkeeping for one block of the KV cache, which holds up to `block_size` consecutive tokens."""
+
+    index: int  # in the KV cache
     start: int = 0  # the position of its first token
     parent: "KVCacheBlock | None" = None
     tokens: list[int] = field(default_factory=list)
-    children: dict[int, dict[int, list["KVCacheBlock"]]] = field(
-        default_factory=dict
-    )  # by start and first token
-    readers: int = 0  # running requests
-    writer: "BlockTable | None" = None  # the one that may add tokens
-    snapshots: set[int] = field(default_factory=set)  # the lengths at which a recurrent state is kept
+    # By their start, and then by their first token.
+    children: dict[int, dict[int, list["KVCacheBlock"]]] = field(default_factory=dict)
+    ref_count: int = 0  # running requests that read it
+    writer: "BlockTable | None" = None  # the only table that may add tokens
+    snapshots: set[int] = field(default_factory=set)  # sequence lengths with a cached recurrent state
 
     @property
     def end(self) -> int:
@@ -31,126 +32,137 @@ class KVCacheBlock:
 
 @dataclass(eq=False)
 class BlockTable:
-    """The pages of one sequence. It reads each up to the start of the next."""
+    """The KV-cache blocks of one sequence, which reads each block up to where the next one starts."""
 
-    pages: list[KVCacheBlock]
-    length: int  # of what is cached
-    room: int  # the length that it can reach without another page
+    blocks: list[KVCacheBlock]
+    length: int  # tokens that are cached
+    capacity: int  # the length that it can reach without another block
 
     def spans(self, length: int) -> Iterator[tuple[KVCacheBlock, int]]:
-        """The pages of the first `length` tokens, and how many of those each holds."""
-        ends = [*(page.start for page in self.pages[1:]), length]
-        for page, end in zip(self.pages, ends):
-            if page.start < length:
-                yield page, min(end, length) - page.start
+        """Yield the blocks of the first `length` tokens, each with how many of those tokens it holds."""
+        ends = [*(block.start for block in self.blocks[1:]), length]
+        for block, end in zip(self.blocks, ends):
+            if block.start < length:
+                yield block, min(end, length) - block.start
 
 
 class BlockManager:
-    def __init__(self, count: int, page_size: int) -> None:
-        self.count, self.page_size = count, page_size
-        self.pages: list[KVCacheBlock] = []  # by index: those that have been used so far
+    """Allocates KV-cache blocks, and keeps unused ones as a prefix cache until their memory is needed."""
+
+    def __init__(self, num_blocks: int, block_size: int) -> None:
+        self.num_blocks, self.block_size = num_blocks, block_size
+        self.blocks: list[KVCacheBlock] = []  # by index: those that have been used so far
         self._root = KVCacheBlock(-1)
-        self._free: list[KVCacheBlock] = []
-        self._history = OrderedDict[
-            KVCacheBlock, None
-        ]()  # read by no request; the least recently used comes first
+        self._empty: list[KVCacheBlock] = []
+        self._evictable = OrderedDict[KVCacheBlock, None]()  # read by no request, least recently used first
 
     @property
-    def available(self) -> int:
-        return self.count - len(self.pages) + len(self._free) + len(self._history)
+    def num_available(self) -> int:
+        """The number of blocks that are empty or can be evicted."""
+        return self.num_blocks - len(self.blocks) + len(self._empty) + len(self._evictable)
 
-    def longest_start(self, ids: list[int]) -> BlockTable:
-        """As much of the start of `ids` as is cached. `hold` it before any page is taken."""
+    def match_prefix(self, ids: list[int]) -> BlockTable:
+        """Return a block table for the longest cached prefix of `ids`.
+
+        Call `acquire` on it before allocating any block, or its blocks may be evicted.
+        """
         best, length, extensible = self._root, 0, False
-        matches = [(self._root, 0)]  # a page, and the position up to which it agrees with `ids`
+        matches = [(self._root, 0)]  # a block, and the position up to which it matches `ids`
         while matches:
-            page, end = matches.pop()
-            open_ended = end == page.end and not page.writer
-            worth_a_read = end - page.start >= min(MIN_SHARED, len(page.tokens)) or page.snapshots
-            if worth_a_read and (end, open_ended) > (length, extensible):
-                best, length, extensible = page, end, open_ended
-            for start, by_token in page.children.items():
+            block, end = matches.pop()
+            open_ended = end == block.end and not block.writer
+            worth_reading = end - block.start >= min(MIN_SHARED, len(block.tokens)) or block.snapshots
+            if worth_reading and (end, open_ended) > (length, extensible):
+                best, length, extensible = block, end, open_ended
+            for start, by_token in block.children.items():
                 if start <= min(end, len(ids) - 1):
                     for child in by_token.get(ids[start], ()):
-                        matches.append((child, start + _in_common(child.tokens, ids[start : child.end])))
-        pages = []
+                        matches.append(
+                            (child, start + _common_prefix_length(child.tokens, ids[start : child.end]))
+                        )
+        blocks = []
         while best.parent:
-            pages.append(best)
+            blocks.append(best)
             best = best.parent
-        return BlockTable(
-            pages[::-1], length, pages[0].start + self.page_size if pages and extensible else length
-        )
+        capacity = blocks[0].start + self.block_size if blocks and extensible else length
+        return BlockTable(blocks[::-1], length, capacity)
 
-    def cost(self, path: BlockTable, length: int) -> int:
-        """How many of the available pages it takes to hold the path, and to make room for `length` tokens."""
-        return sum(not page.readers for page in path.pages) + self.missing(path, length)
+    def blocks_to_admit(self, table: BlockTable, length: int) -> int:
+        """Return how many available blocks it takes to acquire a table and grow it to `length` tokens."""
+        return sum(not block.ref_count for block in table.blocks) + self.blocks_needed(table, length)
 
-    def missing(self, path: BlockTable, length: int) -> int:
-        return max(0, -(-(length - path.room) // self.page_size))
+    def blocks_needed(self, table: BlockTable, length: int) -> int:
+        """Return how many more blocks a table needs to hold `length` tokens."""
+        return max(0, -(-(length - table.capacity) // self.block_size))
 
-    def hold(self, path: BlockTable) -> None:
-        for page in path.pages:
-            page.readers += 1
-            self._history.pop(page, None)
-        if path.room > path.length:
-            path.pages[-1].writer = path
+    def acquire(self, table: BlockTable) -> None:
+        """Protect a table's blocks from eviction, and claim the unfilled end of its last block."""
+        for block in table.blocks:
+            block.ref_count += 1
+            self._evictable.pop(block, None)
+        if table.capacity > table.length:
+            table.blocks[-1].writer = table
 
-    def reserve(self, path: BlockTable, length: int) -> None:
-        while path.room < length:
-            parent, index = path.pages[-1] if path.pages else self._root, self._take()
-            self.pages[index] = KVCacheBlock(index, path.room, parent, readers=1, writer=path)
-            path.pages.append(self.pages[index])
-            path.room += self.page_size
+    def allocate(self, table: BlockTable, length: int) -> None:
+        """Add blocks to a table until it can hold `length` tokens."""
+        while table.capacity < length:
+            parent, index = table.blocks[-1] if table.blocks else self._root, self._take_index()
+            self.blocks[index] = KVCacheBlock(index, table.capacity, parent, ref_count=1, writer=table)
+            table.blocks.append(self.blocks[index])
+            table.capacity += self.block_size
 
-    def append(self, path: BlockTable, tokens: list[int]) -> None:
-        """Into room that was reserved. Later requests can start with these from now on."""
-        first, path.length = path.length, path.length + len(tokens)
-        for page in reversed(path.pages):
-            if page.writer is not path or page.start + self.page_size <= first:
+    def append(self, table: BlockTable, tokens: list[int]) -> None:
+        """Record tokens in a table's allocated blocks, where later requests can match them as a prefix."""
+        first, table.length = table.length, table.length + len(tokens)
+        for block in reversed(table.blocks):
+            if block.writer is not table or block.start + self.block_size <= first:
                 break
-            if new := tokens[page.end - first : page.start + self.page_size - first]:
-                if not page.tokens:
-                    _siblings(page, new[0]).append(page)
-                page.tokens += new
+            if new := tokens[block.end - first : block.start + self.block_size - first]:
+                if not block.tokens:
+                    _siblings(block, new[0]).append(block)
+                block.tokens += new
 
-    def release(self, path: BlockTable) -> None:
-        for page in reversed(path.pages):  # so that a page is never evicted before its children
-            page.readers -= 1
-            if page.writer is path:
-                page.writer = None
-            if not page.tokens:
-                self._free.append(page)
-            elif not page.readers:
-                self._history[page] = None
+    def free(self, table: BlockTable) -> None:
+        """Give up a table's blocks. Those with tokens stay cached until they are evicted."""
+        for block in reversed(table.blocks):  # so that a block is never evicted before its children
+            block.ref_count -= 1
+            if block.writer is table:
+                block.writer = None
+            if not block.tokens:
+                self._empty.append(block)
+            elif not block.ref_count:
+                self._evictable[block] = None
 
-    def move_into(self, pages: list[KVCacheBlock], indices: range) -> list[tuple[int, int]]:
-        """Swaps these pages with others, until all lie there. Returns the swaps for the cache to make."""
-        members, swaps = set(pages), []
-        others = (page for page in self.pages[indices.start : indices.stop] if page not in members)
-        for page, other in zip([page for page in pages if page.index not in indices], others):
-            page.index, other.index = other.index, page.index
-            self.pages[page.index], self.pages[other.index] = page, other
-            if page.tokens or other.tokens:
-                swaps.append((page.index, other.index))
+    def move_blocks(self, blocks: list[KVCacheBlock], indices: range) -> list[tuple[int, int]]:
+        """Swap `blocks` with others until they lie at `indices`, and return the swaps for `KVCache.swap`."""
+        members, swaps = set(blocks), []
+        others = (block for block in self.blocks[indices.start : indices.stop] if block not in members)
+        for block, other in zip([block for block in blocks if block.index not in indices], others):
+            block.index, other.index = other.index, block.index
+            self.blocks[block.index], self.blocks[other.index] = block, other
+            if block.tokens or other.tokens:
+                swaps.append((block.index, other.index))
         return swaps
 
-    def _take(self) -> int:
-        if self._free:
-            return self._free.pop().index
-        if len(self.pages) < self.count:
-            self.pages.append(KVCacheBlock(len(self.pages)))
-            return self.pages[-1].index
-        page, _ = self._history.popitem(last=False)
-        _siblings(page, page.tokens[0]).remove(page)
-        return page.index
+    def _take_index(self) -> int:
+        """Return the index of an empty block, evicting the least recently used one if there is none."""
+        if self._empty:
+            return self._empty.pop().index
+        if len(self.blocks) < self.num_blocks:
+            self.blocks.append(KVCacheBlock(len(self.blocks)))
+            return self.blocks[-1].index
+        block, _ = self._evictable.popitem(last=False)
+        _siblings(block, block.tokens[0]).remove(block)
+        return block.index
 
 
-def _siblings(page: KVCacheBlock, first_token: int) -> list[KVCacheBlock]:
-    assert page.parent
-    return page.parent.children.setdefault(page.start, {}).setdefault(first_token, [])
+def _siblings(block: KVCacheBlock, first_token: int) -> list[KVCacheBlock]:
+    """Return the list in the block's parent of the children with this start and first token."""
+    assert block.parent
+    return block.parent.children.setdefault(block.start, {}).setdefault(first_token, [])
 
 
-def _in_common(cached: list[int], ids: list[int]) -> int:
+def _common_prefix_length(cached: list[int], ids: list[int]) -> int:
     if cached == ids:
         return len(ids)
-    return next((place for place, (a, b) in enumerate(zip(cached, ids)) if a != b), len(ids))
+    return next((index for index, (a, b) in enumerate(zip(cached, ids)) if a != b), len(ids))

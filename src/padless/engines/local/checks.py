@@ -1,4 +1,7 @@
-"""The start-up checks of a decoder, its attention and its graphs."""
+"""Start-up checks that compare a decoder, its kernels and its CUDA graphs with reference computations.
+
+Each check raises `Unsupported` with the reason, and the run then falls back to a slower path.
+"""
 
 import random
 import warnings
@@ -43,150 +46,159 @@ from padless.kernels.self_check import Probe
 from padless.layout.inputs import upload
 from padless.model.heads import Policy
 
-# How many tokens each row takes over from the first, and how many are its own.
-ROWS = [(0, 531), (531, 0), (300, 290), (0, 7), (5, 1060)]
-LARGE = 64.0  # one feature of every query and key, as Qwen2's biases give them: raw scores in the thousands
+# For each row: the length of the prefix that it shares with the first row, and its number of other tokens.
+PROBE_ROWS = [(0, 531), (531, 0), (300, 290), (0, 7), (5, 1060)]
+# One feature of every query and key. It gives raw scores in the thousands, as Qwen2's biases do.
+LARGE_FEATURE = 64.0
 
 
 def check_decoder(probe: Probe, make: Callable[..., Decoder]) -> None:
-    for logits, sequences, places in _decode(probe, probe.policy, make):
-        if not probe.agrees(logits, probe.logits[sequences, places]):
-            raise Unsupported("its decoded logits differ from those of a whole pass")
+    """Check that token-by-token decoding gives the logits of a full forward pass."""
+    for logits, sequences, positions in _decode_probe(probe, probe.policy, make):
+        if not probe.agrees(logits, probe.logits[sequences, positions]):
+            raise Unsupported("its decoded logits differ from those of a full forward pass")
 
 
 def check_decode_attention(
     flash: bool, layers: Iterable[AttentionLayer], device: torch.device, dtype: torch.dtype
 ) -> float:
-    page_size, errors = default_block_size(device, flash), []
-    table, paths = _scattered_paths(page_size)
-    rows, pages = len(paths), sort_blocks_by_ref_count(paths)
-    shape = DecodeShape(rows, 0, () if flash else build_tiers(np.array([page.readers for page in pages])))
-    for indices in shape.ranges:
-        table.move_into(pages[indices.start : indices.stop], indices)
-    reads = list_block_reads(paths, page_size, in_pieces=flash)
-    shape = shape._replace(width=reads.least.width, segments=len(reads.rows) * flash)
-    tables = upload(build_attention_metadata(reads, shape, page_size), device)
-    positions = upload([path.length for path in paths], device)
+    """Check paged attention against the reference for each kind of layer. Return the largest error."""
+    block_size, errors = default_block_size(device, flash), []
+    block_manager, block_tables = _scattered_block_tables(block_size)
+    rows, blocks = len(block_tables), sort_blocks_by_ref_count(block_tables)
+    shape = DecodeShape(
+        rows, 0, () if flash else build_tiers(np.array([block.ref_count for block in blocks]))
+    )
+    for indices in shape.tier_ranges:
+        block_manager.move_blocks(blocks[indices.start : indices.stop], indices)
+    reads = list_block_reads(block_tables, block_size, split_blocks=flash)
+    shape = shape._replace(width=reads.min_shape.width, segments=len(reads.rows) if flash else 0)
+    metadata = upload(build_attention_metadata(reads, shape, block_size), device)
+    positions = upload([block_table.length for block_table in block_tables], device)
 
     for layer in probe_layers(layers):
         if flash and (layer.options.window or layer.options.softcap):
-            raise Unsupported("it knows no sliding window and no cap on scores")
+            raise Unsupported("it supports neither a sliding window nor soft-capped scores")
         if flash and layer.key_dim != layer.value_dim:
-            raise Unsupported("it needs keys and values of one width")
+            raise Unsupported("it needs keys and values of the same head size")
         (cache,) = KVCache(
-            [layer], len(pages), page_size, torch.empty(0, device=device, dtype=dtype), flash
+            [layer], len(blocks), block_size, torch.empty(0, device=device, dtype=dtype), flash
         ).layers
-        # All of it is noise, so a read past what is filled shows.
+        # The entire cache is random, so a read of an unfilled slot shows.
         query, keys, values = random_tensors(
             (1, layer.query_heads, rows, layer.key_dim), *(x.shape for x in cache[:2])
         )
         sinks = probe_sinks(layer).to(dtype) if layer.has_sinks else None
         options = layer.options._replace(sinks=None if sinks is None else sinks.float())
         if not (options.softcap or layer.has_sinks):
-            query[..., 0] = keys[..., 0] = LARGE
+            query[..., 0] = keys[..., 0] = LARGE_FEATURE
         query, keys, values = (states.to(dtype).float() for states in (query, keys, values))
 
         expected, new = [], []
-        for row, path in enumerate(paths):
-            spans = list(path.spans(path.length + 1))
+        for row, block_table in enumerate(block_tables):
+            spans = list(block_table.spans(block_table.length + 1))
             key, value = (torch.cat([x[p.index, :, :count] for p, count in spans], 1) for x in (keys, values))
             expected.append(reference_attention(query[0, :, row, None], key, value, options))
             new.append((key[None, :, -1:], value[None, :, -1:]))
             last, count = spans[-1]
-            keys[last.index, :, count - 1] = values[last.index, :, count - 1] = (
-                0  # the step has to write these
-            )
+            # The step has to write these itself.
+            keys[last.index, :, count - 1] = values[last.index, :, count - 1] = 0
         cache.keys.copy_(keys)
         cache.values.copy_(values)
-        attend = PagedAttention(shape, tables, positions)
-        attend.slots.write(cache, *(torch.cat(states, dim=2).to(device, dtype) for states in zip(*new)))
+        attend = PagedAttention(shape, metadata, positions)
+        attend.slot_mapping.write(
+            cache, *(torch.cat(states, dim=2).to(device, dtype) for states in zip(*new))
+        )
         options = options._replace(sinks=None if sinks is None else sinks.to(device))
         actual = attend(query.to(device, dtype), cache, options)[0]
         errors.append(require_close("output", actual, torch.stack(expected)[:, :, 0], dtype))
     return max(errors)
 
 
-def _scattered_paths(page_size: int) -> tuple[BlockManager, list[BlockTable]]:
-    """A path for each of `ROWS`, on pages in no order, with room that is not filled yet."""
-    table, paths = BlockManager(2**20, page_size), []
-    for row, (shared, own) in enumerate(ROWS):
-        ids = [0] * shared + [row] * own
-        paths.append(path := table.longest_start(ids))
-        table.hold(path)
-        table.reserve(path, len(ids) + page_size + 1)
-        table.append(path, ids[path.length :])
-    random.Random(0).shuffle(table.pages)
-    for index, page in enumerate(table.pages):
-        page.index = index
-    return table, paths
+def _scattered_block_tables(block_size: int) -> tuple[BlockManager, list[BlockTable]]:
+    """Return a block table for each of `PROBE_ROWS`, on shuffled blocks and with unfilled slots."""
+    block_manager, block_tables = BlockManager(2**20, block_size), []
+    for row, (shared, unshared) in enumerate(PROBE_ROWS):
+        ids = [0] * shared + [row] * unshared
+        block_table = block_manager.match_prefix(ids)
+        block_tables.append(block_table)
+        block_manager.acquire(block_table)
+        block_manager.allocate(block_table, len(ids) + block_size + 1)
+        block_manager.append(block_table, ids[block_table.length :])
+    random.Random(0).shuffle(block_manager.blocks)
+    for index, block in enumerate(block_manager.blocks):
+        block.index = index
+    return block_manager, block_tables
 
 
 def check_cuda_graphs(probe: Probe, policy: Policy, make: Callable[..., Decoder]) -> None:
-    """Each replay, with its new tokens, must equal the step that it stands for, and leave the same states."""
+    """Check that decoding under CUDA graphs gives the same logits as running the same steps eagerly."""
     if any(type(part).__name__.endswith("Experts") for part in policy.modules()):
-        # Right on a probe's three rows, and gigabytes a layer on a rollout's.
+        # That would pass on the probe's few rows, but take gigabytes a layer in a rollout.
         raise Unsupported("under a capture, transformers may copy an expert's weights for each token")
 
-    def record_with_care(step: StepFn, state: Tensor, pool: Any) -> StepFn:
-        step(state)  # a first call may wait for what it sets up
+    def capture_checked(step: StepFn, inputs: Tensor, pool: Any) -> StepFn:
+        step(inputs)  # a first call may sync while it sets things up
         with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
-            torch.cuda.set_sync_debug_mode("error")  # finds what would break a capture, and breaks nothing
+            torch.cuda.set_sync_debug_mode("error")  # safely finds syncs that would break a capture
         try:
-            step(state)
+            step(inputs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        return capture_graph(step, state, pool)
+        return capture_graph(step, inputs, pool)
 
-    replayed = _decode(probe, policy, partial(make, record=record_with_care))
-    stepped = _decode(probe, policy, partial(make, record=lambda step, *_: step))
+    replayed = _decode_probe(probe, policy, partial(make, capture=capture_checked))
+    stepped = _decode_probe(probe, policy, partial(make, capture=lambda step, *_: step))
     for (actual, *_), (expected, *_) in zip(replayed, stepped, strict=True):
         if not (actual - expected).norm() <= 0.01 * expected.norm():
             raise Unsupported("a replay differs from the step that it recorded")
 
 
-def _decode(
+def _decode_probe(
     probe: Probe, policy: Policy, make: Callable[..., Decoder]
 ) -> Iterator[tuple[Tensor, list[int], list[int]]]:
-    """Decodes the probe's own tokens. Yields logits, and the sequences and places that they are of."""
+    """Decode the probe's own tokens. Yield each step's logits, with their sequences and positions."""
     ids = probe.ids.cpu().numpy().astype(np.int32)
 
     def request(sequence: int, prompt: int, new: int) -> Request:
         return Request(ids[sequence, :prompt], seed=sequence, max_new_tokens=new, temperature=1.0)
 
-    # Sequences 0 and 1 have their first six tokens in common: here a group, and two prompts that part there.
-    waiting = deque(request(*each) for each in [(2, 3, 6), (0, 6, 5), (1, 6, 3), (0, 9, 3), (1, 9, 3)])
-    # The first ends early, on a GPU in the middle of a burst, and gets a second turn.
+    # Sequences 0 and 1 share six tokens. That gives a group of two, and two prompts that diverge there.
+    waiting = deque(request(*lengths) for lengths in [(2, 3, 6), (0, 6, 5), (1, 6, 3), (0, 9, 3), (1, 9, 3)])
+    # The first request ends early, on a GPU in the middle of a burst, and gets a second turn.
     first, stop_ids = waiting[0], frozenset([int(ids[2, 4])])
     decoder, unfinished = make(policy, Workload(5, 12), 2**40), 6
     while unfinished:
         rows, steps = decoder.schedule(waiting, stop_ids)
         sequences, starts = [row.seed for row in rows], [len(row.prompt) + len(row.ids) - 1 for row in rows]
         for step in range(steps):
-            places = [start + step for start in starts]
-            logits = decoder.logits(probe.ids[sequences, places], step)
+            positions = [start + step for start in starts]
+            logits = decoder.logits(probe.ids[sequences, positions], step)
             live = [number for number, row in enumerate(rows) if not row.ended]
             if live:
-                yield logits[live], [sequences[n] for n in live], [places[n] for n in live]
+                yield logits[live], [sequences[n] for n in live], [positions[n] for n in live]
             for number in live:
-                rows[number].ids.append(token := int(ids[sequences[number], places[number] + 1]))
+                token = int(ids[sequences[number], positions[number] + 1])
+                rows[number].ids.append(token)
                 rows[number].ended = token in stop_ids
-        decoder.record(finished := [row for row in rows if row.ended or len(row.ids) == row.max_new_tokens])
+        finished = [row for row in rows if row.ended or len(row.ids) == row.max_new_tokens]
+        decoder.update(finished)
         unfinished -= len(finished)
         if first in finished:
             waiting.append(request(2, 8, 2))
 
 
-# MERGED: The start-up check of a decode step's convolutions and scans, in the precision that will run.
-
-
 def check_decode_recurrences(
     kernels: str | None, layers: Iterable[RecurrentLayer], device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Of two rows, the first must follow the formula, and the second is told to keep its state."""
+    """Check one decode step of each kind of convolution and scan, in the run's precision.
+
+    The first of two rows must match the reference. The second is inactive, so its state must not change.
+    """
     for layer in distinct_layers(layers):
-        inputs, weights, formula = probe_case(layer, 1, dtype)
-        seen: Any = layer.recurrence
-        recurrence = replace(seen, **{name: w.to(device) for name, w in weights.items()})
+        inputs, weights, reference = probe_case(layer, 1, dtype)
+        original: Any = layer.recurrence
+        recurrence = replace(original, **{name: w.to(device) for name, w in weights.items()})
         if kernels == PLAIN_TORCH:
             recurrence = to_plain_torch(recurrence)
         shape, like = recurrence.state_shape(inputs), torch.empty(0, device=device, dtype=dtype)
@@ -196,8 +208,8 @@ def check_decode_recurrences(
 
         step = StepRecurrence(states, None, torch.tensor([True, False], device=device))
         output = step(0, recurrence, tuple(x.transpose(0, 1).to(device) for x in inputs))
-        in_fp32 = replace(seen, **{name: w.float() for name, w in weights.items()})
-        expected = formula(in_fp32, before[:1].float(), *(x[:1, 0].float() for x in inputs))
+        in_fp32 = replace(original, **{name: w.float() for name, w in weights.items()})
+        expected = reference(in_fp32, before[:1].float(), *(x[:1, 0].float() for x in inputs))
         require_close("recurrent output", output[0, :1], expected[0], dtype)
         require_close("recurrent state", states.layers[0][:1], expected[1], dtype)
         if not torch.equal(states.layers[0][1].cpu(), before[1]):

@@ -1,4 +1,4 @@
-"""Replaying the decode step as a CUDA graph, and padding its shapes so that few recordings serve."""
+"""Replays the decode step as a CUDA graph, and pads its shapes so that few graphs are needed."""
 
 from collections.abc import Callable
 from functools import cache
@@ -13,25 +13,28 @@ from padless.engines.local.attention_metadata import BlockTier, DecodeShape, Int
 StepFn = Callable[[Tensor], Tensor]
 CaptureFn = Callable[[StepFn, Tensor, Any], StepFn]
 
-FEW_ROWS = 64  # a step of so many is bound by reading the weights, so fewer would not repay a recording
-FEW_HYBRID_ROWS = 8  # each row reads and writes its own recurrent state, one that only pads too
-FEW_PAGES = 8  # of a row
-MOST_GRAPHS = 32
+MIN_ROWS = 64  # a step this small is bound by reading the weights, so fewer would not repay a capture
+MIN_HYBRID_ROWS = 8  # in a hybrid model even a padding row reads and writes a recurrent state
+MIN_WIDTH = 8  # blocks in a row
+MAX_GRAPHS = 32
 
 
-def capture_graph(step: StepFn, state: Tensor, pool: Any = None) -> StepFn:
-    """The step must give the same result when it is run twice. Each replay overwrites the one before."""
-    given, graph, stream = state.clone(), torch.cuda.CUDAGraph(), _side_stream()
+def capture_graph(step: StepFn, inputs: Tensor, pool: Any = None) -> StepFn:
+    """Capture `step(inputs)` as a CUDA graph, and return a function that replays it on new inputs.
+
+    `step` must give the same result when it runs twice. Each replay overwrites the previous replay's output.
+    """
+    static_inputs, graph, stream = inputs.clone(), torch.cuda.CUDAGraph(), _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # around the capture too, which stays on its stream if it fails
-        step(given)  # cuBLAS sets itself up on first use, which cannot be captured
+        step(static_inputs)  # cuBLAS sets itself up on first use, which cannot be captured
         # Thread-local, or NCCL's watchdog thread would invalidate the capture.
         with torch.cuda.graph(graph, pool, stream=stream, capture_error_mode="thread_local"):
-            output = step(given)
+            output = step(static_inputs)
     torch.cuda.current_stream().wait_stream(stream)
 
-    def replay(state: Tensor) -> Tensor:
-        given.copy_(state)
+    def replay(inputs: Tensor) -> Tensor:
+        static_inputs.copy_(inputs)
         graph.replay()
         return output
 
@@ -44,73 +47,83 @@ def _side_stream() -> torch.cuda.Stream:
 
 
 class CudaGraphRunner:
-    """A decoder's graphs, by shape. One runs at a time, so they share their memory and their output."""
+    """A decoder's CUDA graphs, by shape.
 
-    def __init__(self, record: CaptureFn, most_rows: int, pages: int, page_size: int, hybrid: bool) -> None:
-        self._few_rows = FEW_HYBRID_ROWS if hybrid else FEW_ROWS
-        self._record, self._most_rows, self._pages, self._page_size = record, most_rows, pages, page_size
-        self._replays: dict[DecodeShape, StepFn] = {}  # the last was used last
+    Only one runs at a time, so they share a memory pool and an output.
+    """
+
+    def __init__(
+        self, capture: CaptureFn, max_rows: int, num_blocks: int, block_size: int, hybrid: bool
+    ) -> None:
+        self._min_rows = MIN_HYBRID_ROWS if hybrid else MIN_ROWS
+        self._capture, self._max_rows = capture, max_rows
+        self._num_blocks, self._block_size = num_blocks, block_size
+        self._replays: dict[DecodeShape, StepFn] = {}  # least recently used first
         self._pool: Any = None
-        self._logits: Tensor | None = None  # [most rows, vocabulary]
-        self._filled = 0  # in the burst before
+        self._logits: Tensor | None = None  # [max rows, vocabulary]
+        self._filled = 0  # tokens that the previous burst read
 
     @property
     def nbytes(self) -> int:
-        """An estimate: the output, and twice that for a step's own tensors, of which it is the largest."""
+        """An estimate of the graphs' memory: the logits, and twice as much for a step's smaller tensors."""
         return 0 if self._logits is None else 3 * self._logits.nbytes
 
-    def replay(self, shape: DecodeShape, step: StepFn, state: Tensor) -> Tensor:
-        """`state` starts with a flag for each row, without which its recurrent state stays as it is."""
+    def replay(self, shape: DecodeShape, step: StepFn, inputs: Tensor) -> Tensor:
+        """Run `step` from the graph for `shape`, capturing it on first use. Return `[rows, vocabulary]`.
 
-        def into_output(state: Tensor) -> Tensor:
-            logits = step(state)
+        `inputs` starts with a flag for each row. Where that is 0, the row's recurrent state does not change.
+        """
+
+        def into_output(inputs: Tensor) -> Tensor:
+            logits = step(inputs)
             if self._logits is None:  # in the first call, which is not captured
-                self._logits = logits.new_empty(self._most_rows, logits.shape[1])
+                self._logits = logits.new_empty(self._max_rows, logits.shape[1])
             return self._logits[: shape.rows].copy_(logits)
 
-        if not self._replays and state.is_cuda:
+        if not self._replays and inputs.is_cuda:
             self._pool = torch.cuda.graph_pool_handle()
         if shape in self._replays:
             self._replays[shape] = self._replays.pop(shape)
-        else:  # recording runs the step, which must not move the states on
-            idle = F.pad(state[shape.rows :], (shape.rows, 0))
-            self._replays[shape] = self._record(into_output, idle, self._pool)
-        if len(self._replays) > MOST_GRAPHS:
+        else:  # capturing runs the step, which must not advance the recurrent states
+            inactive = F.pad(inputs[shape.rows :], (shape.rows, 0))
+            self._replays[shape] = self._capture(into_output, inactive, self._pool)
+        if len(self._replays) > MAX_GRAPHS:
             del self._replays[next(iter(self._replays))]
-        return self._replays[shape](state)
+        return self._replays[shape](inputs)
 
-    def for_flash(self, least: DecodeShape) -> DecodeShape:
-        """FlashAttention reads only what is filled, whatever the shape."""
-        return DecodeShape(self._padded_rows(least.rows), max(FEW_PAGES, _power_of_two(least.width)))
+    def pad_for_flash(self, min_shape: DecodeShape) -> DecodeShape:
+        """Pad a shape to powers of two, which is free since FlashAttention reads only filled slots."""
+        return DecodeShape(self._padded_rows(min_shape.rows), max(MIN_WIDTH, _power_of_two(min_shape.width)))
 
-    def for_products(self, least: DecodeShape, readers: IntArray, filled: int) -> DecodeShape:
-        """A recorded shape that serves, or one with room for the pages to change. `readers` is falling.
+    def pad_for_matmul(self, min_shape: DecodeShape, readers: IntArray, filled: int) -> DecodeShape:
+        """Return a captured shape that holds `min_shape`, or a new one with room to grow.
 
-        Products read all of a shape's pages. These are held to twice the `filled` tokens or, while pages are
-        too empty for that, to a quarter more than the least.
+        `readers` has each block's reader count, in descending order. The matmul backend reads every block of
+        its shape, so padding is limited to twice the `filled` tokens. While blocks are too empty for that, it
+        is a quarter more blocks than `min_shape` has.
         """
-        rows = self._padded_rows(least.rows)
-        most = min(self._pages, max(2 * filled // self._page_size, least.pages * 5 // 4))
+        rows = self._padded_rows(min_shape.rows)
+        max_blocks = min(self._num_blocks, max(2 * filled // self._block_size, min_shape.blocks * 5 // 4))
         growing, self._filled = filled > self._filled, filled
         for shape in reversed(self._replays):
             if (
                 shape.rows == rows
-                and least.width <= shape.width
-                and least.pages <= shape.pages <= most
-                and (readers <= shape.capacities[: least.pages]).all()
-                and shape.pairs <= 8 * least.pairs
+                and min_shape.width <= shape.width
+                and min_shape.blocks <= shape.blocks <= max_blocks
+                and (readers <= shape.max_readers[: min_shape.blocks]).all()
+                and shape.pairs <= 8 * min_shape.pairs
             ):
                 return shape
-        left = most if growing else least.pages + (most - least.pages) // 4
+        left = max_blocks if growing else min_shape.blocks + (max_blocks - min_shape.blocks) // 4
         tiers = []
-        for pages, most_readers in least.tiers:
-            if most_readers > 1 and left:
-                tiers.append(BlockTier(min(left, pages + pages // 2 + 1), _power_of_two(most_readers)))
-                left -= tiers[-1].pages
-        return DecodeShape(rows, 2 * least.width, (*tiers, BlockTier(left, 1)) if left else tuple(tiers))
+        for blocks, max_readers in min_shape.tiers:
+            if max_readers > 1 and left:
+                tiers.append(BlockTier(min(left, blocks + blocks // 2 + 1), _power_of_two(max_readers)))
+                left -= tiers[-1].blocks
+        return DecodeShape(rows, 2 * min_shape.width, (*tiers, BlockTier(left, 1)) if left else tuple(tiers))
 
     def _padded_rows(self, rows: int) -> int:
-        return min(self._most_rows, max(self._few_rows, _power_of_two(rows)))
+        return min(self._max_rows, max(self._min_rows, _power_of_two(rows)))
 
 
 def _power_of_two(at_least: int) -> int:

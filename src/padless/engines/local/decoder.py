@@ -1,4 +1,4 @@
-"""What the engine asks of a decoder."""
+"""The interface between the local engine and a decoder, and the plain decoder, which any model can use."""
 
 import inspect
 from collections import deque
@@ -18,39 +18,46 @@ from padless.model.heads import Policy
 
 
 class Decoder(Protocol):
-    """It decodes in bursts: `schedule`, then `logits` for each step, then `record`."""
+    """Computes next-token logits for a changing batch of requests.
+
+    It works in bursts of decode steps between which the host may sync: `schedule`, then `logits` for each
+    step, then `update`.
+    """
 
     def schedule(self, waiting: deque[Request], stop_ids: frozenset[int]) -> tuple[list[Request], int]:
-        """Takes requests from `waiting`, and may put some back. Returns the rows, and the number of steps.
+        """Return the requests of the next burst, one for each row, and the burst's number of steps.
 
-        Once a row has drawn one of `stop_ids`, its logits need only be finite.
+        Requests are taken from `waiting`, and preempted ones are put back. Once a row has sampled one of
+        `stop_ids`, its logits need only be finite.
         """
         ...
 
     def logits(self, tokens: Tensor, step: int) -> Tensor:
-        """Each row's latest token, `[rows]`, to fp32 `[rows, vocabulary]`."""
+        """Return fp32 `[rows, vocabulary]` logits, given each row's latest token in `[rows]`."""
         ...
 
-    def record(self, finished: list[Request]) -> None:
-        """Every row's request has its new tokens now."""
+    def update(self, finished: list[Request]) -> None:
+        """End a burst, after its tokens were added to the requests, and drop the `finished` ones."""
 
-
-# MERGED: The decoder for models that the fast one cannot serve: stock attention and the model's own cache.
 
 MAX_ROWS = 64
 
 
 class PlainDecoder:
-    """Decodes a wave of requests to its end while others wait. Without `padded`, a wave has one prompt."""
+    """Decodes with transformers' own attention and cache, for models that `FastDecoder` cannot run.
+
+    A batch is decoded to its end while other requests wait. Without `padded`, a batch has only one distinct
+    prompt. Without `cached`, every step recomputes the sequences from their start.
+    """
 
     def __init__(self, policy: Policy, cached: bool, padded: bool) -> None:
         self.policy, self._rows = policy, list[Request]()
         self._cached, self._padded = cached, padded
         self._device = policy.model.get_input_embeddings().weight.device
-        slices = "logits_to_keep" in inspect.signature(policy.model.forward).parameters
-        self._last_only = {"logits_to_keep": 1} if slices else {}
+        can_slice = "logits_to_keep" in inspect.signature(policy.model.forward).parameters
+        self._last_only = {"logits_to_keep": 1} if can_slice else {}
         self._cache: dict[str, Any] = {}
-        self._ids = self._mask = torch.empty(0)  # [n, width]
+        self._ids = self._mask = torch.empty(0)  # [rows, width]
 
     def schedule(self, waiting: deque[Request], stop_ids: frozenset[int]) -> tuple[list[Request], int]:
         if not self._rows:
@@ -61,11 +68,11 @@ class PlainDecoder:
                 self._rows.append(waiting.popleft())
         return self._rows, 1
 
-    def record(self, finished: list[Request]) -> None:
-        places = [place for place, request in enumerate(self._rows) if request not in finished]
-        self._rows = [self._rows[place] for place in places]
-        if places and finished:
-            self._select(torch.tensor(places, device=self._device))
+    def update(self, finished: list[Request]) -> None:
+        remaining = [index for index, request in enumerate(self._rows) if request not in finished]
+        self._rows = [self._rows[index] for index in remaining]
+        if remaining and finished:
+            self._select(torch.tensor(remaining, device=self._device))
 
     def logits(self, tokens: Tensor, step: int) -> Tensor:
         if self._rows[0].ids:
@@ -79,16 +86,17 @@ class PlainDecoder:
         assert inputs.attention_mask is not None
         self._ids, self._mask, self._cache = inputs.input_ids, inputs.attention_mask, {}
         logits = self._forward(self._ids.shape[1])
-        prompt_of = torch.tensor([list(prompts).index(key) for key in keys], device=self._device)
-        self._select(prompt_of)
-        return logits[prompt_of]
+        prompt_indices = torch.tensor([list(prompts).index(key) for key in keys], device=self._device)
+        self._select(prompt_indices)
+        return logits[prompt_indices]
 
-    def _forward(self, new: int) -> Tensor:
+    def _forward(self, num_new: int) -> Tensor:
+        """Feed the last `num_new` tokens, and return the fp32 `[rows, vocabulary]` logits after them."""
         set_attn_implementation(self.policy.model, self.policy.default_attention)
         positions = (self._mask.cumsum(-1) - 1).clamp(min=0)
         output = self.policy.model(
-            input_ids=self._ids[:, -new:],
-            position_ids=positions[:, -new:],
+            input_ids=self._ids[:, -num_new:],
+            position_ids=positions[:, -num_new:],
             attention_mask=self._mask if self._padded else None,
             use_cache=self._cached,
             **self._cache,
@@ -98,7 +106,8 @@ class PlainDecoder:
         self._cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
         return output.logits[:, -1].float()
 
-    def _select(self, places: Tensor) -> None:
-        self._ids, self._mask = self._ids[places], self._mask[places]
+    def _select(self, rows: Tensor) -> None:
+        """Keep, reorder or repeat rows of the inputs and the cache."""
+        self._ids, self._mask = self._ids[rows], self._mask[rows]
         for cache in self._cache.values():
-            cache.reorder_cache(places)
+            cache.reorder_cache(rows)

@@ -1,4 +1,4 @@
-"""Keeps a decoder's CUDA graphs, and the cache that they read, from one rollout to the next."""
+"""The local engine, which samples tokens from a decoder's logits and applies the stop conditions."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -18,145 +18,151 @@ from padless.model.heads import Policy
 from padless.parallel.device import free_gpu_memory
 from padless.parallel.fsdp import ParallelModel
 
-SAFE_SHARE = 0.8  # of the GPU's memory. Later updates may be larger than those so far, and leave gaps
+CPU_CACHE_GIB = 2  # without `rollout.cache_gib`. On a GPU the cache gets half of the free memory
+SAFE_SHARE = 0.8  # of the GPU's memory: later updates may be larger than those so far, and fragment it
 
 
 class DecoderCache:
-    """Holds a decoder only where it fits on top of the most memory that the run had used before it.
+    """Keeps a decoder's CUDA graphs, and the KV cache that they read, from one rollout to the next.
 
-    That peak says nothing until an update has run, so nothing is held until the weights have changed.
+    A decoder is kept only if it fits on top of the run's peak memory from before it was built. That peak
+    means little until an update has run, so nothing is kept until the weights have changed.
     """
 
     def __init__(self) -> None:
         self._decoder: FastDecoder | None = None
-        self._made_for: object = None
-        self._peak = 0
-        self._first_weights: float | None = None
-        self._updated = False
+        self._built_for: object = None
+        self._peak_bytes = 0
+        self._first_refresh_count: int | None = None
 
-    def take(self, policy: Policy, load: Workload, settings: object) -> FastDecoder | None:
-        """The decoder that was kept, if it serves. Otherwise its memory is free on return."""
+    def take(self, policy: Policy, workload: Workload, settings: object) -> FastDecoder | None:
+        """Return the cached decoder if it suits this workload and these settings. Otherwise free it."""
         decoder, self._decoder = self._decoder, None
         weight = policy.model.get_input_embeddings().weight
         if not weight.is_cuda:
             return None
-        made_for = settings, [tensor.data_ptr() for tensor in (*policy.parameters(), *policy.buffers())]
-        fits = decoder and all(needed <= given for needed, given in zip(load, decoder.load))
-        if fits and made_for == self._made_for:
+        # A CUDA graph holds the weights' addresses.
+        built_for = settings, [tensor.data_ptr() for tensor in (*policy.parameters(), *policy.buffers())]
+        fits = decoder and all(needed <= given for needed, given in zip(workload, decoder.workload))
+        if fits and built_for == self._built_for:
             return decoder
-        self._made_for, self._peak = made_for, torch.cuda.max_memory_allocated(weight.device)
+        self._built_for, self._peak_bytes = built_for, torch.cuda.max_memory_allocated(weight.device)
         return None
 
-    def offer(self, decoder: Decoder | None) -> None:
+    def offer(self, decoder: Decoder | None, refresh_count: int) -> None:
+        """Keep a decoder whose rollout has ended, if there is room. `refresh_count` counts weight changes."""
         if not (isinstance(decoder, FastDecoder) and decoder.graphs):
             return
-        if (device := decoder.cache.device).type != "cuda" or not self._was_updated(decoder.policy):
+        if self._first_refresh_count is None:
+            self._first_refresh_count = refresh_count
+        device = decoder.kv_cache.device
+        if device.type != "cuda" or refresh_count == self._first_refresh_count:
             return
-        ours = free_gpu_memory(device) + torch.cuda.memory_allocated(device)  # not other processes'
-        expected = self._peak + decoder.nbytes + decoder.graphs.nbytes
-        if max(expected, torch.cuda.max_memory_allocated(device)) <= SAFE_SHARE * ours:
-            decoder.forget()
+        usable = free_gpu_memory(device) + torch.cuda.memory_allocated(device)  # without other processes'
+        expected = self._peak_bytes + decoder.nbytes + decoder.graphs.nbytes
+        if max(expected, torch.cuda.max_memory_allocated(device)) <= SAFE_SHARE * usable:
+            decoder.reset()
             self._decoder = decoder
-
-    def _was_updated(self, policy: Policy) -> bool:
-        if not self._updated and (trained := [p.detach() for p in policy.parameters() if p.requires_grad]):
-            weights = float(
-                torch.stack([weight.sum(dtype=torch.float32) for weight in trained]).double().sum()
-            )
-            self._updated = self._first_weights not in (None, weights)
-            self._first_weights = weights
-        return self._updated
-
-
-# MERGED: The engine that samples from the weights being trained, in the same process.
 
 
 @dataclass
-class Serving:
-    """What lasts for one rollout."""
+class _Session:
+    """The engine's state during one rollout."""
 
     policy: Policy
-    load: Workload
+    workload: Workload
     decoder: Decoder | None = None
     waiting: deque[Request] = field(default_factory=deque)
-    unfinished: int = 0
+    num_unfinished: int = 0
 
 
 @dataclass
 class LocalEngine:
+    """The `Engine` that samples in the training process, directly from the weights that are being trained."""
+
     weights: ParallelModel[Policy]
     decoder: DecoderChoice
     detokenizer: Detokenizer
     cfg: RolloutConfig
-    _serving: Serving | None = field(default=None, init=False)
-    _keeper: DecoderCache = field(default_factory=DecoderCache, init=False)
+    _session: _Session | None = field(default=None, init=False)
+    _decoder_cache: DecoderCache = field(default_factory=DecoderCache, init=False)
 
     @contextmanager
-    def session(self, load: Workload) -> Iterator[None]:
+    def session(self, workload: Workload) -> Iterator[None]:
         with self.weights.unsharded() as policy:
-            self._serving = serving = Serving(policy, load)
+            self._session = session = _Session(policy, workload)
             try:
                 yield
-                if not serving.unfinished and not self.weights.sharded:  # whose whole copy is about to go
-                    self._keeper.offer(serving.decoder)
+                # A sharded model's gathered copy is about to be freed, so graphs on it cannot be kept.
+                if not session.num_unfinished and not self.weights.sharded:
+                    self._decoder_cache.offer(session.decoder, self.weights.refresh_count)
             finally:
-                self._serving = serving.decoder = None
+                self._session = session.decoder = None
 
     def add_request(self, request: Request) -> None:
-        if not self._serving:
-            raise RuntimeError("Submit requests inside `with engine.session(load)`.")
-        prompt, limit, longest = len(request.prompt), request.max_new_tokens, self._serving.load.max_length
-        if not (prompt > 0 and 0 < limit <= longest - prompt):
+        if not self._session:
+            raise RuntimeError("Add requests inside `with engine.session(workload)`.")
+        prompt_length, max_length = len(request.prompt), self._session.workload.max_length
+        if not (prompt_length > 0 and 0 < request.max_new_tokens <= max_length - prompt_length):
             raise ValueError(
-                f"Cannot add up to {limit} tokens to {prompt} under a load of at most {longest}."
+                f"Cannot add {request.max_new_tokens} tokens to a prompt of {prompt_length}. Both must be "
+                f"positive, and the session's workload allows at most {max_length} in all."
             )
-        self._serving.waiting.append(request)
-        self._serving.unfinished += 1
+        self._session.waiting.append(request)
+        self._session.num_unfinished += 1
 
     @property
     def has_unfinished_requests(self) -> bool:
-        return bool(self._serving and self._serving.unfinished)
+        return bool(self._session and self._session.num_unfinished)
 
     @torch.inference_mode()
     def step(self) -> list[Request]:
-        if not (serving := self._serving) or not serving.unfinished:
+        session = self._session
+        if not session or not session.num_unfinished:
             return []
-        if not serving.decoder:  # made here, where the caller expects to run out of memory
-            kept = self._keeper.take(serving.policy, serving.load, (self.decoder, self.cfg.cache_gib))
-            serving.decoder = kept or self.decoder.make(serving.policy, serving.load, self._budget())
-        requests, steps = serving.decoder.schedule(serving.waiting, self.detokenizer.stop_ids)
-        for request, drawn in zip(requests, self._burst(serving.decoder, requests, steps)):
-            for token, logprob, entropy in drawn:
+        if not session.decoder:  # built here, where the caller handles running out of memory
+            policy, workload = session.policy, session.workload
+            cached = self._decoder_cache.take(policy, workload, (self.decoder, self.cfg.cache_gib))
+            session.decoder = cached or self.decoder.make(policy, workload, self._cache_bytes())
+        requests, steps = session.decoder.schedule(session.waiting, self.detokenizer.stop_ids)
+        for request, sampled in zip(requests, self._decode_burst(session.decoder, requests, steps)):
+            for token, logprob, entropy in sampled:
                 if not request.ended:
                     self._append(request, int(token), logprob, entropy)
         finished = [r for r in requests if r.ended or len(r.ids) == r.max_new_tokens]
-        serving.decoder.record(finished)
-        serving.unfinished -= len(finished)
+        session.decoder.update(finished)
+        session.num_unfinished -= len(finished)
         return finished
 
-    def _burst(self, decoder: Decoder, requests: list[Request], steps: int) -> list[list[list[float]]]:
-        """`[rows, steps, 3]`: tokens, log-probs and entropies. They stay on the device till the end."""
-        own = [(request.temperature, request.sampling_filter) for request in requests]
-        settings = list(set(own))
-        state = [
+    def _decode_burst(self, decoder: Decoder, requests: list[Request], steps: int) -> list[list[list[float]]]:
+        """Decode `steps` tokens with no host sync between them.
+
+        Returns `[rows, steps, 3]`: each token, its log-prob and the entropy of its distribution.
+        """
+        row_settings = [(request.temperature, request.sampling_filter) for request in requests]
+        settings = list(set(row_settings))  # nearly always one
+        rows = [
             (r.ids[-1] if r.ids else int(r.prompt[-1]), len(r.ids), r.seed, settings.index(setting))
-            for r, setting in zip(requests, own)
+            for r, setting in zip(requests, row_settings)
         ]
-        tokens, generated, keys, which = torch.tensor(state, device=self.weights.ranks.device).T
-        drawn: list[torch.Tensor] = []
+        tokens, num_generated, seeds, setting_ids = torch.tensor(rows, device=self.weights.ranks.device).T
+        sampled: list[torch.Tensor] = []
         for step in range(steps):
             logits = decoder.logits(tokens, step)
-            for number, (temperature, truncation) in enumerate(settings):  # nearly always one
-                parts = sample_tokens(logits, temperature, keys, generated + step, truncation)
+            for number, (temperature, sampling_filter) in enumerate(settings):
+                parts = sample_tokens(logits, temperature, seeds, num_generated + step, sampling_filter)
                 result = torch.stack([part.double() for part in parts], dim=1)
-                drawn.append(result.where(which[:, None] == number, drawn.pop()) if number else result)
-            tokens = drawn[-1][:, 0].long()
-        results = torch.stack(drawn, dim=1).cpu()
+                if number > 0:
+                    result = result.where(setting_ids[:, None] == number, sampled.pop())
+                sampled.append(result)
+            tokens = sampled[-1][:, 0].long()
+        results = torch.stack(sampled, dim=1).cpu()
         if results.isnan().any():
             raise Diverged("The model's logits are not finite.")
         return results.tolist()
 
     def _append(self, request: Request, token: int, logprob: float, entropy: float) -> None:
+        """Add a sampled token to a request, and end the request at a stop token or a stop string."""
         request.ids.append(token)
         request.logprobs.append(logprob)
         request.entropy += entropy
@@ -167,8 +173,8 @@ class LocalEngine:
             tail = self.detokenizer.decode(request.ids[-reach:])
             request.ended = any(stop in tail for stop in self.cfg.stop)
 
-    def _budget(self) -> float:
+    def _cache_bytes(self) -> float:
         device = self.weights.ranks.device
         if self.cfg.cache_gib or device.type == "cpu":
-            return (self.cfg.cache_gib or 2) * 2**30
+            return (self.cfg.cache_gib or CPU_CACHE_GIB) * 2**30
         return free_gpu_memory(device) / 2

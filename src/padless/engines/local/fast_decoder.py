@@ -1,4 +1,4 @@
-"""The fast decoder: a paged cache, in which requests come and go and share what they start with."""
+"""The fast decoder, in which requests join and leave a running batch and share their cached prefixes."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -36,8 +36,8 @@ from padless.model.heads import Policy
 MAX_ROWS = 1024  # bounds the [rows, vocabulary] logits
 MAX_FLASH_BLOCKS = 2**15  # FlashAttention's launch grid holds 65,535 segments
 MERGED_TOKENS = 512  # a prefill this short costs little more than a read of the weights, so it joins a step
-GPU_BURST = 16
-BLOCK_SIZES = {"cpu": 64, "cuda": 16}  # for matrix products, which read whole pages
+GPU_BURST = 16  # decode steps between two syncs with the host
+BLOCK_SIZES = {"cpu": 64, "cuda": 16}  # for the matmul backend, which reads unfilled slots too
 FLASH_BLOCK_SIZE = 256  # FlashAttention reads only what is filled, and is faster on long segments
 
 
@@ -46,191 +46,202 @@ def default_block_size(device: torch.device, flash: bool) -> int:
 
 
 class PrefillPass(NamedTuple):
+    """The attention and, for a hybrid model, the recurrence of one prefill forward pass."""
+
     attention: PrefillAttention
-    recur: RecurrenceFn | None
+    recurrence: RecurrenceFn | None
 
 
 class FastDecoder:
-    """With `record`, a step's shapes are padded so that they change seldom, and each is a CUDA graph."""
+    """A decoder with continuous batching, a paged KV cache and prefix caching.
+
+    `budget` is the bytes for the KV cache and the recurrent states. With `flash`, attention runs on
+    FlashAttention. With `capture`, decode steps run as CUDA graphs, on padded shapes that seldom change.
+    """
 
     def __init__(
         self,
         policy: Policy,
-        load: Workload,
-        budget: float,  # bytes
-        shapes: list[AttentionLayer],
-        recurrent: Mapping[StateKey, RecurrentLayer],
+        workload: Workload,
+        budget: float,
+        attention_layers: list[AttentionLayer],
+        recurrent_layers: Mapping[StateKey, RecurrentLayer],
         flash: bool = False,
-        record: CaptureFn | None = None,
-        page_size: int | None = None,
+        capture: CaptureFn | None = None,
+        block_size: int | None = None,
     ) -> None:
         like = policy.model.get_input_embeddings().weight
-        self.policy, self.load, self._device, self._flash = policy, load, like.device, flash
-        self._rows, self._burst = min(load.max_requests, MAX_ROWS), GPU_BURST if like.is_cuda else 1
-        self._page_size = page_size or default_block_size(like.device, flash)
+        self.policy, self.workload, self._device, self._flash = policy, workload, like.device, flash
+        self._max_rows = min(workload.max_requests, MAX_ROWS)
+        self._burst = GPU_BURST if like.is_cuda else 1
+        self._block_size = block_size or default_block_size(like.device, flash)
 
-        per_token = kv_elements_per_token(shapes) * like.itemsize
-        longest = -(-load.max_length // self._page_size)
-        # One more for each request, whose own tokens start a page where it parts from the others.
-        useful, per_page = load.max_requests * (longest + 1), per_token * self._page_size
-        self.states, self._snapshots = None, 0
-        if per_slot := bytes_per_slot(recurrent.values(), like.dtype):
-            slots = int(max(budget / 2, budget - useful * per_page) / per_slot)
-            self._rows, self._snapshots = split_state_slots(slots, self._rows, load)
-            self.states = StateCache(recurrent, self._rows + self._snapshots, like)
-            budget -= self.states.nbytes
-        pages = min(int(budget / per_page), useful)
-        self._pages = max(longest, min(pages, MAX_FLASH_BLOCKS) if flash else pages)
-        self.cache = KVCache(shapes, self._pages, self._page_size, like, heads_last=flash)
-        self.graphs = (
-            CudaGraphRunner(record, self._rows, self._pages, self._page_size, bool(recurrent))
-            if record
-            else None
-        )
-        self.nbytes = self.cache.nbytes + (self.states.nbytes if self.states else 0)
+        block_bytes = kv_elements_per_token(attention_layers) * like.itemsize * self._block_size
+        blocks_per_request = -(-workload.max_length // self._block_size)
+        # One more for each request, which starts a new block where it diverges from the others.
+        useful_blocks = workload.max_requests * (blocks_per_request + 1)
+        self.state_cache, self._num_snapshots = None, 0
+        if slot_bytes := bytes_per_slot(recurrent_layers.values(), like.dtype):
+            slots = int(max(budget / 2, budget - useful_blocks * block_bytes) / slot_bytes)
+            self._max_rows, self._num_snapshots = split_state_slots(slots, self._max_rows, workload)
+            self.state_cache = StateCache(recurrent_layers, self._max_rows + self._num_snapshots, like)
+            budget -= self.state_cache.nbytes
+        num_blocks = min(int(budget / block_bytes), useful_blocks)
+        if flash:
+            num_blocks = min(num_blocks, MAX_FLASH_BLOCKS)
+        self._num_blocks = max(blocks_per_request, num_blocks)
+        self.kv_cache = KVCache(attention_layers, self._num_blocks, self._block_size, like, heads_last=flash)
+        self.nbytes = self.kv_cache.nbytes + (self.state_cache.nbytes if self.state_cache else 0)
+        self._spare_bytes = budget - self.kv_cache.nbytes
+        self.graphs = None
+        if capture:
+            hybrid = bool(recurrent_layers)
+            self.graphs = CudaGraphRunner(capture, self._max_rows, self._num_blocks, self._block_size, hybrid)
 
-        self._spare = budget - self.cache.nbytes
-
-        self._shape, self._prefills = DecodeShape(0, 0), list[PrefillChunk]()
-        self._tables = self._positions = self._moving = self._stops = torch.empty(0)
+        # `schedule` sets these for each burst.
+        self._shape, self._chunks = DecodeShape(0, 0), list[PrefillChunk]()
+        self._metadata = self._positions = self._active = self._stop_tokens = torch.empty(0)
         self._stop_ids = frozenset[int]()
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
-        """Empties the cache, and keeps its memory and the graphs that read it."""
-        states = StateManager(self._rows, self._snapshots, self.load.multi_turn) if self.states else None
-        self.scheduler = Scheduler(
-            BlockManager(self._pages, self._page_size), self._rows, self._burst, states
-        )
-        self._reordered = ReorderedWeights(self.policy, self._spare)
+    def reset(self) -> None:
+        """Forget all cached prefixes, but keep the caches' memory and the CUDA graphs that read it."""
+        state_manager = None
+        if self.state_cache:
+            state_manager = StateManager(self._max_rows, self._num_snapshots, self.workload.multi_turn)
+        block_manager = BlockManager(self._num_blocks, self._block_size)
+        self.scheduler = Scheduler(block_manager, self._max_rows, self._burst, state_manager)
+        self._reordered_weights = ReorderedWeights(self.policy, self._spare_bytes)
 
     def schedule(self, waiting: deque[Request], stop_ids: frozenset[int]) -> tuple[list[Request], int]:
-        table = self.scheduler.table
-        used = len(table.pages)
-        self._prefills, steps = self.scheduler.schedule(waiting)
-        self.cache.clear(used, len(table.pages))
-        if self.states and self.scheduler.states:
-            for move in self.scheduler.states.take_moves():
-                self.states.copy(*move)
-            self._stop_ids, self._stops = stop_ids, upload(list(stop_ids), self._device)
+        block_manager, state_manager = self.scheduler.block_manager, self.scheduler.state_manager
+        num_used = len(block_manager.blocks)
+        self._chunks, steps = self.scheduler.schedule(waiting)
+        self.kv_cache.clear(num_used, len(block_manager.blocks))
+        if self.state_cache and state_manager:
+            for source, target in state_manager.take_copies():
+                self.state_cache.copy(source, target)
+            self._stop_ids, self._stop_tokens = stop_ids, upload(list(stop_ids), self._device)
         rows = self.scheduler.rows
-        paths = list(rows.values())
+        block_tables = list(rows.values())
         if self._flash:
-            reads = list_block_reads(paths, self._page_size, in_pieces=True)
-            self._shape = self._for_flash(reads.least)
+            reads = list_block_reads(block_tables, self._block_size, split_blocks=True)
+            self._shape = self._flash_shape(reads.min_shape)
         else:
-            self._shape = self._for_products(paths)
-            reads = list_block_reads(paths, self._page_size, in_pieces=False)
-        self._tables = upload(build_attention_metadata(reads, self._shape, self._page_size), self._device)
-        self._positions = upload([path.length for path in paths], self._device)
+            self._shape = self._arrange_tiers(block_tables)
+            reads = list_block_reads(block_tables, self._block_size, split_blocks=False)
+        self._metadata = upload(build_attention_metadata(reads, self._shape, self._block_size), self._device)
+        self._positions = upload([table.length for table in block_tables], self._device)
         return list(rows), steps
 
     def logits(self, tokens: Tensor, step: int) -> Tensor:
-        if not step:
-            self._moving = torch.ones_like(tokens)
-        elif self.states:  # a row that ends in the middle of a burst keeps the state for its next turn
-            self._moving = self._moving * (tokens[:, None] != self._stops).all(1)
+        if step == 0:
+            self._active = torch.ones_like(tokens)
+        elif self.state_cache:  # a row that ends in the middle of a burst keeps its state for the next turn
+            self._active = self._active * (tokens[:, None] != self._stop_tokens).all(1)
         sources = torch.arange(len(tokens), device=self._device)
-        inputs = torch.stack([self._moving, sources, tokens, self._positions + step])
+        row_inputs = torch.stack([self._active, sources, tokens, self._positions + step])  # [4, rows]
         if padding := self._shape.rows - len(tokens):
-            inputs = torch.cat([inputs, inputs[:, :1].expand(-1, padding)], dim=1)
-        state = torch.cat([inputs.flatten(), self._tables])
+            row_inputs = torch.cat([row_inputs, row_inputs[:, :1].expand(-1, padding)], dim=1)
+        inputs = torch.cat([row_inputs.flatten(), self._metadata])  # one tensor, so a replay needs one copy
         if merged := self._prefill():
-            return self._step(self._shape, state, merged)[: len(tokens)]
+            return self._decode(self._shape, inputs, merged)[: len(tokens)]
         if self.graphs:
-            return self.graphs.replay(self._shape, partial(self._step, self._shape), state)[: len(tokens)]
-        with self._reordered.for_a_step():
-            return self._step(self._shape, state)
+            return self.graphs.replay(self._shape, partial(self._decode, self._shape), inputs)[: len(tokens)]
+        with self._reordered_weights.applied():
+            return self._decode(self._shape, inputs)
 
-    def record(self, finished: list[Request]) -> None:
-        self.scheduler.record(finished, self._stop_ids)
+    def update(self, finished: list[Request]) -> None:
+        self.scheduler.update(finished, self._stop_ids)
 
-    def _for_flash(self, least: DecodeShape) -> DecodeShape:
-        shape = self.graphs.for_flash(least) if self.graphs else least
-        # Each row cuts at most one more piece, and only a piece with many readers takes several segments.
-        return shape._replace(
-            segments=min(shape.pairs, self._pages + shape.rows + shape.pairs // SEGMENT_ROWS)
-        )
+    def _flash_shape(self, min_shape: DecodeShape) -> DecodeShape:
+        shape = self.graphs.pad_for_flash(min_shape) if self.graphs else min_shape
+        # Each row splits off at most one more piece, and a piece takes a segment per SEGMENT_ROWS readers.
+        max_segments = self._num_blocks + shape.rows + shape.pairs // SEGMENT_ROWS
+        return shape._replace(segments=min(shape.pairs, max_segments))
 
-    def _for_products(self, paths: list[BlockTable]) -> DecodeShape:
-        """Also moves the pages that are read into the shape's tiers. Most are there already."""
-        pages = sort_blocks_by_ref_count(paths)
-        readers = np.array([page.readers for page in pages])
-        shape = DecodeShape(len(paths), max(len(path.pages) for path in paths), build_tiers(readers))
+    def _arrange_tiers(self, block_tables: list[BlockTable]) -> DecodeShape:
+        """Return the matmul backend's shape, and move the blocks into its tiers. Most are there already."""
+        blocks = sort_blocks_by_ref_count(block_tables)
+        readers = np.array([block.ref_count for block in blocks])
+        width = max(len(table.blocks) for table in block_tables)
+        shape = DecodeShape(len(block_tables), width, build_tiers(readers))
         if self.graphs:
-            shape = self.graphs.for_products(shape, readers, sum(len(page.tokens) for page in pages))
-        for indices in shape.ranges:
-            self.cache.swap(self.scheduler.table.move_into(pages[indices.start : indices.stop], indices))
+            shape = self.graphs.pad_for_matmul(shape, readers, sum(len(block.tokens) for block in blocks))
+        for indices in shape.tier_ranges:
+            swaps = self.scheduler.block_manager.move_blocks(blocks[indices.start : indices.stop], indices)
+            self.kv_cache.swap(swaps)
         return shape
 
     def _prefill(self) -> PrefillPass | None:
-        """Runs what is to be prefilled, but for a short last pass, which it returns."""
-        passes, self._prefills = list(split_into_passes(self._prefills, self._device)), []
-        for prefills in passes:
-            if self.states and not any(prefill.tokens for prefill in prefills):
-                for *_, source, targets in prefills:
-                    for target in targets:
-                        self.states.copy(source, target)
+        """Run the pending prefill passes. A short last pass is returned instead, to join the decode step."""
+        passes, self._chunks = list(split_into_passes(self._chunks, self._device)), []
+        for chunks in passes:
+            if self.state_cache and not any(chunk.tokens for chunk in chunks):
+                for chunk in chunks:
+                    for target in chunk.targets:
+                        self.state_cache.copy(chunk.source, target)
                 continue
-            attention = PrefillAttention(prefills, self._page_size, self._device, self.policy.attention)
-            recur = prefill_recurrence(prefills, self.states, self._device) if self.states else None
-            if prefills is passes[-1] and len(attention.tokens) <= MERGED_TOKENS:
+            attention = PrefillAttention(chunks, self._block_size, self._device, self.policy.attention)
+            recur = prefill_recurrence(chunks, self.state_cache, self._device) if self.state_cache else None
+            if chunks is passes[-1] and len(attention.tokens) <= MERGED_TOKENS:
                 return PrefillPass(attention, recur)
-            self._prefill_alone(attention, recur)
+            self._run_prefill_pass(attention, recur)
         return None
 
-    def _prefill_alone(self, prefill: PrefillAttention, recur: RecurrenceFn | None) -> None:
-        layers = iter(self.cache.layers)
+    def _run_prefill_pass(self, prefill: PrefillAttention, recur: RecurrenceFn | None) -> None:
+        layers = iter(self.kv_cache.layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            prefill.slots.write(layer := next(layers), key, value)
+            layer = next(layers)
+            prefill.slot_mapping.write(layer, key, value)
             return prefill(query, key, value, layer, options)
 
-        arguments = self.policy.custom_attention_kwargs(
-            prefill.tokens[None], prefill.positions[None], attend, recur
-        )
-        self.policy.hidden_states(arguments, prefill.tokens[:0])  # no output is wanted
+        tokens, positions = prefill.tokens[None], prefill.positions[None]
+        kwargs = self.policy.custom_attention_kwargs(tokens, positions, attend, recur)
+        self.policy.hidden_states(kwargs, prefill.tokens[:0])  # no output is wanted
 
-    def _step(self, shape: DecodeShape, state: Tensor, merged: PrefillPass | None = None) -> Tensor:
-        rows, layers = shape.rows, iter(self.cache.layers)
-        moving, sources, tokens, positions = state[: 4 * rows].view(4, rows)
-        paged, prefill = PagedAttention(shape, state[4 * rows :], positions), merged and merged.attention
+    def _decode(self, shape: DecodeShape, inputs: Tensor, merged: PrefillPass | None = None) -> Tensor:
+        """Run one decode step and return `[rows, vocabulary]`. The tokens of `merged` follow the rows'."""
+        rows, layers = shape.rows, iter(self.kv_cache.layers)
+        active, sources, tokens, positions = inputs[: 4 * rows].view(4, rows)
+        paged = PagedAttention(shape, inputs[4 * rows :], positions)
+        prefill = merged.attention if merged else None
         recur: RecurrenceFn | None = None
-        if self.states:
-            holds = self.graphs or (self._burst > 1 and self.load.multi_turn)
+        if self.state_cache:
+            freezes_rows = self.graphs or (self._burst > 1 and self.workload.multi_turn)
             recur = StepRecurrence(
-                self.states, sources if self.graphs else None, moving > 0 if holds else None
+                self.state_cache, sources if self.graphs else None, active > 0 if freezes_rows else None
             )
-            if merged and merged.recur:
-                recur = partial(_prefill_and_step, merged.recur, recur, rows)
+            if merged and merged.recurrence:
+                recur = partial(_prefill_and_step, merged.recurrence, recur, rows)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             layer = next(layers)
             if not prefill:
-                paged.slots.write(layer, key, value)
+                paged.slot_mapping.write(layer, key, value)
                 return paged(query, layer, options)
             new = query[:, :, rows:], key[:, :, rows:], value[:, :, rows:]
-            prefill.slots.write(layer, *new[1:])
-            paged.slots.write(layer, key[:, :, :rows], value[:, :, :rows])
-            return torch.cat(
-                [paged(query[:, :, :rows], layer, options), prefill(*new, layer, options)], dim=1
-            )
+            prefill.slot_mapping.write(layer, *new[1:])
+            paged.slot_mapping.write(layer, key[:, :, :rows], value[:, :, :rows])
+            decoded = paged(query[:, :, :rows], layer, options)
+            return torch.cat([decoded, prefill(*new, layer, options)], dim=1)
 
         if prefill:
             tokens, positions = torch.cat([tokens, prefill.tokens]), torch.cat([positions, prefill.positions])
-        arguments = self.policy.custom_attention_kwargs(tokens[None], positions[None], attend, recur)
-        return self.policy.logits(arguments, torch.arange(rows, device=self._device))
+        kwargs = self.policy.custom_attention_kwargs(tokens[None], positions[None], attend, recur)
+        return self.policy.logits(kwargs, torch.arange(rows, device=self._device))
 
 
 def _prefill_and_step(
     prefill: RecurrenceFn,
     step: RecurrenceFn,
     rows: int,
-    slot: StateKey,
+    state_key: StateKey,
     recurrence: Recurrence,
     inputs: RecurrenceInputs,
 ) -> Tensor:
-    new = prefill(
-        slot, recurrence, tuple(x[:, rows:] for x in inputs)
-    )  # first: it gives new rows their states
-    return torch.cat([step(slot, recurrence, tuple(x[:, :rows] for x in inputs)), new], dim=1)
+    """Run a recurrence over the decode rows and the prefill tokens that follow them in one packed row."""
+    # The prefill runs first, since it gives the new rows their states.
+    prefilled = prefill(state_key, recurrence, tuple(x[:, rows:] for x in inputs))
+    return torch.cat([step(state_key, recurrence, tuple(x[:, :rows] for x in inputs)), prefilled], dim=1)

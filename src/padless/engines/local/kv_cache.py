@@ -1,4 +1,4 @@
-"""The keys and values, in pages. `pages.py` knows whose they are."""
+"""The paged KV cache of the local engine. `block_manager.py` tracks which tokens each block holds."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -9,98 +9,114 @@ from torch import Tensor
 from padless.kernels.attention import AttentionLayer
 from padless.layout.inputs import upload
 
-SWAP_BYTES = 2**26  # moved at a time
+SWAP_BYTES = 2**26  # the most that `swap` moves at a time
 
 
 class LayerKVCache(NamedTuple):
-    keys: Tensor  # [pages, heads, page size, dim]
+    """One attention layer's part of the KV cache."""
+
+    keys: Tensor  # [blocks, kv heads, block size, dim]
     values: Tensor
-    key_vectors: Tensor  # [all, dim]: the same memory, in its own order
+    key_vectors: Tensor  # [slots * kv heads, dim]: a view of `keys`, in memory order
     value_vectors: Tensor
-    borrowed: bool = False  # an earlier layer's, which has written them
+    is_shared: bool = False  # whether an earlier layer owns and writes these keys and values
 
 
 class SlotMapping:
-    """Where some tokens lie. A token's slot is its page's index times the page size, plus its offset."""
+    """The KV-cache slots of some tokens. A slot is `block index * block size + offset in the block`."""
 
     def __init__(self, slots: Tensor) -> None:  # [tokens]
         self._slots = slots
         self._vectors: dict[int, Tensor] = {}  # by the number of heads
 
-    def write(self, layer: LayerKVCache, key: Tensor, value: Tensor) -> None:  # [1, heads, tokens, dim] each
-        if layer.borrowed:
+    def write(self, layer: LayerKVCache, key: Tensor, value: Tensor) -> None:
+        """Store the tokens' keys and values, `[1, kv heads, tokens, dim]` each, in a layer's cache."""
+        if layer.is_shared:
             return
-        vectors = self._vectors_in(layer.keys)
+        vectors = self._vector_indices(layer.keys)
         layer.key_vectors.index_copy_(0, vectors, key.transpose(1, 2).flatten(0, 2))
         layer.value_vectors.index_copy_(0, vectors, value.transpose(1, 2).flatten(0, 2))
 
-    def read(self, layer: LayerKVCache) -> list[Tensor]:  # [1, heads, tokens, dim] each
-        vectors, heads = self._vectors_in(layer.keys), layer.keys.shape[1]
+    def read(self, layer: LayerKVCache) -> list[Tensor]:
+        """Return the tokens' keys and values, `[1, kv heads, tokens, dim]` each, from a layer's cache."""
+        vectors, heads = self._vector_indices(layer.keys), layer.keys.shape[1]
         return [
             flat.index_select(0, vectors).view(1, -1, heads, flat.shape[1]).transpose(1, 2)
             for flat in (layer.key_vectors, layer.value_vectors)
         ]
 
-    def _vectors_in(self, states: Tensor) -> Tensor:  # [tokens * heads]
-        _, heads, page_size, dim = states.shape
+    def _vector_indices(self, states: Tensor) -> Tensor:
+        """Return `[tokens * kv heads]`: the tokens' rows in `key_vectors` and `value_vectors`."""
+        _, heads, block_size, dim = states.shape
         if heads not in self._vectors:
-            by_page, by_head, by_offset, _ = (stride // dim for stride in states.stride())
-            firsts = self._slots // page_size * by_page + self._slots % page_size * by_offset
+            block_stride, head_stride, offset_stride, _ = (stride // dim for stride in states.stride())
+            firsts = self._slots // block_size * block_stride + self._slots % block_size * offset_stride
             self._vectors[heads] = (
-                firsts[:, None] + torch.arange(heads, device=firsts.device) * by_head
+                firsts[:, None] + torch.arange(heads, device=firsts.device) * head_stride
             ).flatten()
         return self._vectors[heads]
 
 
 class KVCache:
-    """Its memory is not touched until a page is cleared, so on a CPU an unused page costs nothing."""
+    """The keys and values of all attention layers, in blocks of `block_size` tokens.
+
+    Memory is not touched until a block is cleared, so on a CPU an unused block costs nothing.
+    """
 
     def __init__(
-        self, shapes: list[AttentionLayer], pages: int, page_size: int, like: Tensor, heads_last: bool
+        self, specs: list[AttentionLayer], num_blocks: int, block_size: int, like: Tensor, heads_last: bool
     ) -> None:
-        """With `heads_last` a token's heads are adjacent in memory, as FlashAttention reads them."""
+        """Allocate the cache with the device and dtype of `like`.
+
+        With `heads_last`, a token's heads are adjacent in memory, which is how FlashAttention reads them.
+        """
         self.device = like.device
-        kinds = _kinds(shapes)
-        # Layers of one shape are one tensor, [layers, pages, ...], so that a page moves in a few calls.
+        kv_shapes = _kv_shapes(specs)
+        # Layers of one shape are one tensor, [layers, blocks, ...], so that a block moves in a few calls.
         stacks = {
-            (heads, dim): like.new_empty(count, pages, heads * page_size, dim)
-            for (heads, dim), count in Counter(kinds).items()
+            (heads, dim): like.new_empty(count, num_blocks, heads * block_size, dim)
+            for (heads, dim), count in Counter(kv_shapes).items()
         }
-        unused = {kind: iter(stack.unbind()) for kind, stack in stacks.items()}
+        unused = {kv_shape: iter(stack.unbind()) for kv_shape, stack in stacks.items()}
 
         def by_head(states: Tensor) -> Tensor:
             if heads_last:
-                return states.unflatten(1, (page_size, -1)).transpose(1, 2)
-            return states.unflatten(1, (-1, page_size))
+                return states.unflatten(1, (block_size, -1)).transpose(1, 2)
+            return states.unflatten(1, (-1, block_size))
 
         self.layers: list[LayerKVCache] = []
-        for shape in shapes:
-            if shape.kv_source is None:
-                keys, values = (next(unused[kind]) for kind in _kinds([shape]))
+        for spec in specs:
+            if spec.kv_source is None:
+                keys, values = (next(unused[kv_shape]) for kv_shape in _kv_shapes([spec]))
                 layer = LayerKVCache(by_head(keys), by_head(values), keys.flatten(0, 1), values.flatten(0, 1))
             else:
-                layer = self.layers[shape.kv_source]._replace(borrowed=True)
+                layer = self.layers[spec.kv_source]._replace(is_shared=True)
             self.layers.append(layer)
         self._stacks = list(stacks.values())
         self.nbytes = sum(stack.nbytes for stack in self._stacks)
 
     def clear(self, start: int, stop: int) -> None:
-        """Before a page's first use. What lies past its tokens is multiplied by zero, so must be finite."""
-        for stack in self._stacks if stop > start else ():
+        """Zero blocks before their first use. Unfilled slots are multiplied by zero, so must be finite."""
+        if stop <= start:
+            return
+        for stack in self._stacks:
             stack[:, start:stop] = 0
 
     def swap(self, pairs: list[tuple[int, int]]) -> None:
-        """No page may be in two pairs."""
-        for stack in self._stacks if pairs else ():
-            for some in upload(pairs, self.device).split(max(1, SWAP_BYTES // (2 * stack[:, 0].nbytes))):
-                stack.index_copy_(1, some.flip(1).flatten(), stack.index_select(1, some.flatten()))
+        """Swap the contents of each pair of blocks. No block may be in two pairs."""
+        if not pairs:
+            return
+        for stack in self._stacks:
+            for chunk in upload(pairs, self.device).split(max(1, SWAP_BYTES // (2 * stack[:, 0].nbytes))):
+                stack.index_copy_(1, chunk.flip(1).flatten(), stack.index_select(1, chunk.flatten()))
 
 
-def kv_elements_per_token(shapes: list[AttentionLayer]) -> int:
-    return sum(heads * dim for heads, dim in _kinds(shapes))
+def kv_elements_per_token(specs: list[AttentionLayer]) -> int:
+    """Return the number of KV-cache elements that one token needs, over all layers."""
+    return sum(heads * dim for heads, dim in _kv_shapes(specs))
 
 
-def _kinds(shapes: list[AttentionLayer]) -> list[tuple[int, int]]:
-    """The heads and the width of each layer's own keys, and of its values."""
-    owners = [shape for shape in shapes if shape.kv_source is None]
-    return [(shape.kv_heads, dim) for shape in owners for dim in (shape.key_dim, shape.value_dim)]
+def _kv_shapes(specs: list[AttentionLayer]) -> list[tuple[int, int]]:
+    """Return the head count and head size of the keys, and of the values, of each layer that stores any."""
+    owners = [spec for spec in specs if spec.kv_source is None]
+    return [(spec.kv_heads, dim) for spec in owners for dim in (spec.key_dim, spec.value_dim)]

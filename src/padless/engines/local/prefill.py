@@ -1,4 +1,4 @@
-"""Attention of prompts' new tokens, over themselves and over what is cached of their starts."""
+"""Prefill: computes the new tokens of prompts, which attend to themselves and to their cached prefixes."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,80 +15,87 @@ from padless.kernels.segment_attention import SegmentAttention
 from padless.layout.inputs import upload
 from padless.layout.microbatch import Segment
 
-PASS_TOKENS = 8192
+PASS_TOKENS = 8192  # new tokens in one forward pass
 CPU_PASS_TOKENS = 1024  # more would be no faster there, and take more memory
-PASS_KEYS = 16 * PASS_TOKENS  # some kernels copy a cached start for each prompt that has it
+PASS_KEYS = 16 * PASS_TOKENS  # some kernels copy a cached prefix for each prompt that has it
 
 
 class PrefillChunk(NamedTuple):
-    """Tokens of a path that are to be computed. With none, it only copies a recurrent state."""
+    """Consecutive tokens of one sequence to prefill. A chunk with no tokens only copies a recurrent state."""
 
-    path: BlockTable
-    start: int
+    block_table: BlockTable
+    start: int  # the position of the first token
     tokens: list[int]
-    source: int | None = None  # the slot of the state before them. None at a sequence's start
-    targets: tuple[int, ...] = ()  # the slots for the state after them. The first is the row's own
+    source: int | None = None  # the slot of the recurrent state before the tokens; None at position 0
+    targets: tuple[int, ...] = ()  # the slots for the state after the tokens; the first is the row's
 
-    def pieces(self, most: int) -> Iterator["PrefillChunk"]:
-        """The state waits in the row's slot between them."""
-        path, start, tokens, source, targets = self
-        for first in range(0, max(1, len(tokens)), most):
-            last = first + most >= len(tokens)
+    def split(self, max_tokens: int) -> Iterator["PrefillChunk"]:
+        """Yield chunks of at most `max_tokens`, which pass the recurrent state on through the row's slot."""
+        block_table, start, tokens, source, targets = self
+        for first in range(0, max(1, len(tokens)), max_tokens):
+            last = first + max_tokens >= len(tokens)
             yield PrefillChunk(
-                path, start + first, tokens[first : first + most], source, targets if last else targets[:1]
+                block_table,
+                start + first,
+                tokens[first : first + max_tokens],
+                source,
+                targets if last else targets[:1],
             )
             source = targets[0] if targets else None
 
 
-def split_into_passes(prefills: list[PrefillChunk], device: torch.device) -> Iterator[list[PrefillChunk]]:
-    """In their order, because one may start with tokens of an earlier one."""
-    together: list[PrefillChunk] = []
+def split_into_passes(chunks: list[PrefillChunk], device: torch.device) -> Iterator[list[PrefillChunk]]:
+    """Group chunks into forward passes, in order, since a chunk may build on an earlier one."""
+    current: list[PrefillChunk] = []
     tokens = keys = 0
-    most = min(PASS_TOKENS, CPU_PASS_TOKENS) if device.type == "cpu" else PASS_TOKENS
-    for prefill in (piece for whole in prefills for piece in whole.pieces(most)):
-        new = len(prefill.tokens)
-        if tokens and new and (tokens + new > most or keys + prefill.start + new > PASS_KEYS):
-            yield together
-            together, tokens, keys = [], 0, 0
-        together.append(prefill)
-        tokens, keys = tokens + new, keys + (new and prefill.start + new)
-    if together:
-        yield together
+    max_tokens = min(PASS_TOKENS, CPU_PASS_TOKENS) if device.type == "cpu" else PASS_TOKENS
+    for chunk in (piece for unsplit in chunks for piece in unsplit.split(max_tokens)):
+        new = len(chunk.tokens)
+        if tokens and new and (tokens + new > max_tokens or keys + chunk.start + new > PASS_KEYS):
+            yield current
+            current, tokens, keys = [], 0, 0
+        current.append(chunk)
+        if new:
+            tokens, keys = tokens + new, keys + chunk.start + new
+    if current:
+        yield current
 
 
 class PrefillAttention:
-    """The trainer's attention, on a packed row of the new tokens with one copy of the cached ones after it.
+    """The attention of one prefill pass, to be called for each layer in turn.
 
-    Write the new keys and values to `slots` first.
+    It runs the training kernel on a packed row of the new tokens, followed by one copy of each cached prefix.
+    Write a layer's new keys and values through `slot_mapping` before the call.
     """
 
     def __init__(
-        self, prefills: list[PrefillChunk], page_size: int, device: torch.device, kernel: str
+        self, chunks: list[PrefillChunk], block_size: int, device: torch.device, kernel: str
     ) -> None:
-        prefills = [prefill for prefill in prefills if prefill.tokens]
-        new = np.concatenate([_new_tokens(prefill, page_size) for prefill in prefills], axis=1)
+        chunks = [chunk for chunk in chunks if chunk.tokens]
+        new = np.concatenate([_new_tokens(chunk, block_size) for chunk in chunks], axis=1)
         self.tokens, self.positions, slots = upload(new, device)
-        self.slots = SlotMapping(slots)
+        self.slot_mapping = SlotMapping(slots)
 
-        cached: dict[KVCacheBlock, int] = {}  # how many tokens of each
-        for path, start, *_ in prefills:
-            for page, count in path.spans(start):
-                cached[page] = max(count, cached.get(page, 0))
+        cached: dict[KVCacheBlock, int] = {}  # tokens that are read from each block
+        for block_table, start, *_ in chunks:
+            for block, count in block_table.spans(start):
+                cached[block] = max(count, cached.get(block, 0))
         self._cached = (
-            SlotMapping(upload(_slots(list(cached.items()), page_size), device)) if cached else None
+            SlotMapping(upload(_slots(list(cached.items()), block_size), device)) if cached else None
         )
 
-        place_of = dict(zip(cached, np.cumsum([new.shape[1], *cached.values()]).tolist()))
-        segments, own = [], range(0)
-        for path, start, tokens, *_ in prefills:
+        offsets = dict(zip(cached, np.cumsum([new.shape[1], *cached.values()]).tolist()))
+        segments, span = [], range(0)
+        for block_table, start, tokens, *_ in chunks:
             ancestors: list[range] = []
-            for page, count in path.spans(start):
-                adjoins = ancestors and ancestors[-1].stop == place_of[page]
-                ancestors.append(
-                    range(ancestors.pop().start if adjoins else place_of[page], place_of[page] + count)
-                )
-            own = range(own.stop, own.stop + len(tokens))
-            segments.append(Segment(own, tuple(ancestors)))
+            for block, count in block_table.spans(start):
+                first = offsets[block]
+                if ancestors and ancestors[-1].stop == first:
+                    ancestors[-1] = range(ancestors[-1].start, first + count)
+                else:
+                    ancestors.append(range(first, first + count))
+            span = range(span.stop, span.stop + len(tokens))
+            segments.append(Segment(span, tuple(ancestors)))
         self._attend = SegmentAttention(segments, device, kernel)
 
     def __call__(
@@ -99,13 +106,14 @@ class PrefillAttention:
         return self._attend(query, key, value, options)
 
 
-def _new_tokens(prefill: PrefillChunk, page_size: int) -> IntArray:  # [3, tokens]: ids, positions and slots
-    path, start, tokens, *_ = prefill
+def _new_tokens(chunk: PrefillChunk, block_size: int) -> IntArray:  # [3, tokens]: ids, positions and slots
+    block_table, start, tokens, *_ = chunk
     end = start + len(tokens)
     return np.stack(
-        [np.array(tokens), np.arange(start, end), _slots(list(path.spans(end)), page_size)[start:]]
+        [np.array(tokens), np.arange(start, end), _slots(list(block_table.spans(end)), block_size)[start:]]
     )
 
 
-def _slots(spans: list[tuple[KVCacheBlock, int]], page_size: int) -> IntArray:
-    return np.concatenate([page.index * page_size + np.arange(count) for page, count in spans])
+def _slots(spans: list[tuple[KVCacheBlock, int]], block_size: int) -> IntArray:
+    """Return the KV-cache slots of the first `count` tokens of each block."""
+    return np.concatenate([block.index * block_size + np.arange(count) for block, count in spans])

@@ -1,6 +1,6 @@
-"""Copies of the weights in oneDNN's own order, for one rollout on a CPU. docs/benchmarks.md has the gain.
+"""Speeds up CPU decoding with copies of the linear weights in oneDNN's blocked memory layout.
 
-Given a plain weight, oneDNN reorders it for each product, which in a decode step is a third of the work.
+Given a plain weight, oneDNN reorders it for every matmul, which is a third of a decode step's work.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,32 +13,37 @@ from torch import Tensor, nn
 
 from padless.kernels.cpu import matmul
 
-STEPS_TO_REPAY = 8  # the copies cost about what so many steps gain, so a shorter rollout makes none
-ROWS = 16  # that oneDNN chooses an order for. It serves other numbers too
+STEPS_TO_REPAY = 8  # the copies cost about what this many steps gain, so a shorter rollout makes none
+ROWS = 16  # the batch size that oneDNN chooses a layout for, which works for other sizes too
 
 
 class ReorderedWeights:
-    """Only of trained weights: in the update their gradients take as much memory as the copies do now."""
+    """Reordered copies of a model's linear weights, valid for one rollout and at most `budget` bytes.
 
-    def __init__(self, model: nn.Module, budget: float) -> None:  # bytes
+    Only trainable weights are copied: their gradients take as much memory in the update, so the peak stays
+    the same.
+    """
+
+    def __init__(self, model: nn.Module, budget: float) -> None:
         self._model, self._budget, self._steps = model, budget, 0
         self._forwards: dict[nn.Linear, Callable[[Tensor], Tensor]] = {}
 
     @contextmanager
-    def for_a_step(self) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
+        """Make the linear layers use the copies for one decode step."""
         if self._steps == STEPS_TO_REPAY:
-            self._copy()
+            self._reorder_weights()
         self._steps += 1
-        before = {layer: layer.forward for layer in self._forwards}
+        originals = {layer: layer.forward for layer in self._forwards}
         try:
             for layer, forward in self._forwards.items():
                 vars(layer)["forward"] = forward
             yield
         finally:
-            for layer, forward in before.items():
+            for layer, forward in originals.items():
                 vars(layer)["forward"] = forward
 
-    def _copy(self) -> None:
+    def _reorder_weights(self) -> None:
         for layer in self._model.modules():
             if type(layer) is not nn.Linear or not layer.weight.requires_grad:
                 continue
@@ -49,7 +54,7 @@ class ReorderedWeights:
 
 @cache
 def is_exact() -> bool:
-    """The operators are private to torch."""
+    """Return whether torch's private oneDNN operators exist and agree with `F.linear`."""
     generator = torch.Generator().manual_seed(0)
     rows, weight, bias = torch.randn(3, 96, 96, generator=generator, dtype=torch.float32, device="cpu")
     try:

@@ -1,4 +1,4 @@
-"""Decides which requests run, and gives them pages as they grow."""
+"""Continuous batching: decides which requests run, and allocates KV-cache blocks as they grow."""
 
 from collections import deque
 from itertools import islice
@@ -8,107 +8,124 @@ from padless.engines.local.block_manager import BlockManager, BlockTable
 from padless.engines.local.prefill import PrefillChunk
 from padless.engines.local.state_cache import SnapshotKey, StateManager, snapshot_key
 
-HEADROOM = 128  # a request starts only if all that run can still grow by so many tokens
-LOOKAHEAD = 64  # waiting requests for which a prefill leaves snapshots
+HEADROOM = 128  # a request starts only if every running request can still grow by this many tokens
+LOOKAHEAD = 64  # waiting requests for which a prefill leaves recurrent-state snapshots
 
 
 class Scheduler:
-    """A request's path holds all of its tokens but the last, which is the input of its next step."""
+    """Admits waiting requests into the running batch, and preempts the newest when KV-cache blocks run out.
+
+    A request's block table holds all of its tokens but the last, which is the input of its next step.
+    """
 
     def __init__(
-        self, table: BlockManager, most_rows: int, burst: int, states: StateManager | None = None
+        self,
+        block_manager: BlockManager,
+        max_rows: int,
+        burst: int,
+        state_manager: StateManager | None = None,
     ) -> None:
-        self.table, self.states, self._most_rows, self._burst = table, states, most_rows, burst
-        self.running: dict[Request, BlockTable] = {}  # the oldest comes first
-        self._steps = 0
+        self.block_manager, self.state_manager = block_manager, state_manager
+        self._max_rows, self._burst = max_rows, burst
+        self.running: dict[Request, BlockTable] = {}  # oldest first
+        self._steps = 0  # in the current burst
 
     @property
     def rows(self) -> dict[Request, BlockTable]:
-        """The running requests, in the order of a step's rows."""
-        if not self.states:
+        """The running requests, in the order of a decode step's rows."""
+        if not self.state_manager:
             return self.running
-        request_of = {path: request for request, path in self.running.items()}
-        return {request_of[path]: path for path in self.states.rows}
+        requests = {table: request for request, table in self.running.items()}
+        return {requests[table]: table for table in self.state_manager.rows}
 
     def schedule(self, waiting: deque[Request]) -> tuple[list[PrefillChunk], int]:
-        """What to prefill, in order, and for how many steps every running request then has room."""
-        self._grow(waiting)
+        """Plan the next burst. Return the chunks to prefill, in order, and the number of decode steps."""
+        self._allocate_or_preempt(waiting)
         admitted = self._admit(waiting)
-        self._steps = min(self._burst, *map(_left, self.running))
-        if not self.states:
-            return [
-                PrefillChunk(path, start, ids[start:]) for path, start, ids in admitted if ids[start:]
-            ], self._steps
-        self.states.seat(list(self.running.values()))
-        forks = [snapshot_key(path, start) for path, start, _ in admitted if start]
-        forks += self._forks_of(waiting) if admitted else []
-        return self.states.plan({path: ids for path, _, ids in admitted}, forks), self._steps
+        self._steps = min(self._burst, *map(_tokens_left, self.running))
+        if not self.state_manager:
+            chunks = [
+                PrefillChunk(table, start, ids[start:]) for table, start, ids in admitted if ids[start:]
+            ]
+            return chunks, self._steps
+        self.state_manager.assign_rows(list(self.running.values()))
+        forks = [snapshot_key(table, start) for table, start, _ in admitted if start]
+        if admitted:
+            forks += self._upcoming_forks(waiting)
+        return self.state_manager.plan_prefill({table: ids for table, _, ids in admitted}, forks), self._steps
 
-    def record(self, finished: list[Request], stop_ids: frozenset[int] = frozenset()) -> None:
-        """Call it after each burst. A finished request's pages stay, until they are needed for another.
+    def update(self, finished: list[Request], stop_ids: frozenset[int] = frozenset()) -> None:
+        """Record the tokens of a burst, and free the finished requests' blocks, which stay cached.
 
-        A row's state stands still once it has drawn one of `stop_ids`. After a stop string it has run on.
+        A row's recurrent state stops changing at one of `stop_ids`, so a later turn can continue from it.
+        After a stop string the state has run past the end, unless the burst ended there too.
         """
-        reached = {request: self.running[request].length + self._steps for request in finished}
-        for request, path in self.running.items():
-            fed = path.length - len(request.prompt)  # of its reply. The prompt's last token is number -1
-            first = [int(request.prompt[-1])] if fed < 0 else []
-            self.table.append(path, first + request.ids[max(fed, 0) : -1])
+        burst_end = {request: self.running[request].length + self._steps for request in finished}
+        for request, table in self.running.items():
+            num_cached = table.length - len(request.prompt)  # of the completion; -1 before the first step
+            first = [int(request.prompt[-1])] if num_cached < 0 else []
+            self.block_manager.append(table, first + request.ids[max(num_cached, 0) : -1])
         for request in finished:
-            path = self.running.pop(request)
-            if self.states and (path.length == reached[request] or request.ids[-1] in stop_ids):
-                self.states.finish(path)
-            self.table.release(path)
+            table = self.running.pop(request)
+            if self.state_manager and (table.length == burst_end[request] or request.ids[-1] in stop_ids):
+                self.state_manager.finish(table)
+            self.block_manager.free(table)
 
-    def _grow(self, waiting: deque[Request]) -> None:
-        """Where pages run out, the youngest request goes back to wait. It keeps the tokens that it drew."""
-        for request, path in list(self.running.items()):
-            length = _after(request, self._burst)
-            while request in self.running and self.table.missing(path, length) > self.table.available:
-                youngest, its_path = self.running.popitem()
-                self.table.release(its_path)
-                waiting.appendleft(youngest)
+    def _allocate_or_preempt(self, waiting: deque[Request]) -> None:
+        """Give each running request blocks for one burst. A preempted request keeps its sampled tokens."""
+        manager = self.block_manager
+        for request, table in list(self.running.items()):
+            length = _length_after(request, self._burst)
+            while request in self.running and manager.blocks_needed(table, length) > manager.num_available:
+                newest, newest_table = self.running.popitem()
+                manager.free(newest_table)
+                waiting.appendleft(newest)
             if request in self.running:
-                self.table.reserve(path, length)
+                manager.allocate(table, length)
 
     def _admit(self, waiting: deque[Request]) -> list[tuple[BlockTable, int, list[int]]]:
-        """Each new row's path, how much of it was cached, and all of its tokens."""
-        table, admitted, ahead = self.table, [], max(HEADROOM, self._burst)
-        promised = sum(table.missing(path, _after(request, ahead)) for request, path in self.running.items())
-        while waiting and len(self.running) < self._most_rows:
+        """Start the requests that fit. Return each one's block table, cached prefix length and tokens."""
+        manager, admitted, headroom = self.block_manager, [], max(HEADROOM, self._burst)
+        promised = sum(
+            manager.blocks_needed(table, _length_after(request, headroom))
+            for request, table in self.running.items()
+        )
+        while waiting and len(self.running) < self._max_rows:
             request = waiting[0]
-            ids = _fed(request)
-            path = table.longest_start(ids)
+            ids = _prefill_ids(request)
+            table = manager.match_prefix(ids)
             if self.running:
-                if promised + table.cost(path, _after(request, ahead)) > table.available:
+                needed = manager.blocks_to_admit(table, _length_after(request, headroom))
+                if promised + needed > manager.num_available:
                     break
-            elif table.cost(path, _after(request, request.max_new_tokens)) > table.available:
-                path = BlockTable(
-                    [], 0, 0
-                )  # its cached start lies in half-used pages. In full ones it always fits
-            self.running[waiting.popleft()] = path
-            table.hold(path)
-            table.reserve(path, _after(request, self._burst))
-            promised += table.missing(path, _after(request, ahead))
-            admitted.append((path, path.length, ids))
-            table.append(path, ids[path.length :])
+            else:
+                needed = manager.blocks_to_admit(table, _length_after(request, request.max_new_tokens))
+                if needed > manager.num_available:
+                    # Its cached prefix lies in partly used blocks. In full blocks one request always fits.
+                    table = BlockTable([], 0, 0)
+            self.running[waiting.popleft()] = table
+            manager.acquire(table)
+            manager.allocate(table, _length_after(request, self._burst))
+            promised += manager.blocks_needed(table, _length_after(request, headroom))
+            admitted.append((table, table.length, ids))
+            manager.append(table, ids[table.length :])
         return admitted
 
-    def _forks_of(self, waiting: deque[Request]) -> list[SnapshotKey]:
-        """Where the next requests will leave what is cached."""
+    def _upcoming_forks(self, waiting: deque[Request]) -> list[SnapshotKey]:
+        """Return the positions at which the next waiting requests diverge from the cached sequences."""
         distinct = {request.prompt.tobytes(): request for request in islice(waiting, LOOKAHEAD)}
-        paths = [self.table.longest_start(_fed(request)) for request in distinct.values()]
-        return [snapshot_key(path, path.length) for path in paths if path.length]
+        tables = [self.block_manager.match_prefix(_prefill_ids(request)) for request in distinct.values()]
+        return [snapshot_key(table, table.length) for table in tables if table.length]
 
 
-def _fed(request: Request) -> list[int]:
+def _prefill_ids(request: Request) -> list[int]:
     return (request.prompt.tolist() + request.ids)[:-1]
 
 
-def _left(request: Request) -> int:
+def _tokens_left(request: Request) -> int:
     return request.max_new_tokens - len(request.ids)
 
 
-def _after(request: Request, steps: int) -> int:
-    """The length of its path after so many more steps."""
-    return len(request.prompt) + len(request.ids) - 1 + min(steps, _left(request))
+def _length_after(request: Request, steps: int) -> int:
+    """Return the length of a request's block table after `steps` more decode steps."""
+    return len(request.prompt) + len(request.ids) - 1 + min(steps, _tokens_left(request))

@@ -1,4 +1,4 @@
-"""Picks the fastest decoder that follows the stock model."""
+"""Picks the fastest decoder whose logits match those of the unmodified transformers model."""
 
 import gc
 from collections.abc import Callable
@@ -26,39 +26,51 @@ from padless.model.limits import depends_on_row_position
 from padless.parallel.fsdp import ParallelModel
 
 FAST, FLASH, GRAPHS = "fast decoder", "flash decoding", "CUDA graphs"
-PROBE_BLOCK_SIZE = 4  # so that the probe's short sequences span several pages
+PROBE_BLOCK_SIZE = 4  # so that the probe's short sequences span several blocks
 
 
 class DecoderChoice(NamedTuple):
+    """How to build the selected decoder, with its name and its fast paths for the run's summary."""
+
     name: str
-    make: Callable[..., Decoder]  # of the policy, the load and the cache's bytes
+    make: Callable[..., Decoder]  # takes the policy, the workload and the cache's budget in bytes
     kernels: tuple[str, ...] = ()
 
     def using(self, kernel: str, **option: object) -> "DecoderChoice":
+        """Return this choice with one more fast path, which the keyword arguments for `make` turn on."""
         return DecoderChoice(self.name, partial(self.make, **option), (*self.kernels, kernel))
 
 
-def _plain(policy: Policy, *_: object, cached: bool, padded: bool) -> Decoder:
+def _build_plain_decoder(policy: Policy, *_: object, cached: bool, padded: bool) -> Decoder:
     return PlainDecoder(policy, cached, padded)
 
 
 PLAIN_DECODERS = [
-    DecoderChoice("plain decoder", partial(_plain, cached=True, padded=True)),
-    DecoderChoice("plain decoder, a prompt at a time", partial(_plain, cached=True, padded=False)),
-    DecoderChoice("plain decoder, without a cache", partial(_plain, cached=False, padded=False)),
+    DecoderChoice("plain decoder", partial(_build_plain_decoder, cached=True, padded=True)),
+    DecoderChoice(
+        "plain decoder, a prompt at a time", partial(_build_plain_decoder, cached=True, padded=False)
+    ),
+    DecoderChoice(
+        "plain decoder, without a cache", partial(_build_plain_decoder, cached=False, padded=False)
+    ),
 ]
 
 
 def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: torch.dtype) -> DecoderChoice:
-    """Call `choose_kernels` first."""
-    fast = DecoderChoice(FAST, partial(FastDecoder, shapes=probe.layers, recurrent=probe.recurrent_layers))
+    """Return the first decoder that passes its checks, and note in `checks` why others were refused.
+
+    Call `select_kernels` first, because the fast decoder prefills with the attention kernel for packed rows.
+    """
+    fast = DecoderChoice(
+        FAST, partial(FastDecoder, attention_layers=probe.layers, recurrent_layers=probe.recurrent_layers)
+    )
     if checks.passes(FAST, _check_fast, probe, checks, fast, dtype):
         if probe.device.type == "cuda" and checks.passes(FLASH, _check_flash, probe, dtype):
             return fast.using(FLASH, flash=True)
         return fast
 
-    pads = layout.pad_left and not depends_on_row_position(probe.policy.model.config)
-    for candidate in PLAIN_DECODERS if pads else PLAIN_DECODERS[1:]:
+    can_pad = layout.pad_left and not depends_on_row_position(probe.policy.model.config)
+    for candidate in PLAIN_DECODERS if can_pad else PLAIN_DECODERS[1:]:
         if checks.passes(candidate.name, check_decoder, probe, candidate.make):
             return candidate
     raise UserError(f"Cannot generate with this model: {checks.refused[candidate.name]}.")
@@ -67,21 +79,26 @@ def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: 
 def enable_cuda_graphs(
     decoder: DecoderChoice, probe: Probe, checks: FastPathChecks, weights: ParallelModel[Policy]
 ) -> DecoderChoice:
-    """A graph holds addresses, so it is tried on the weights as they will run: placed, and with adapters."""
+    """Return `decoder` with CUDA graphs, if they pass their check, and otherwise unchanged.
+
+    A graph holds tensor addresses, so the check needs the weights as they will run: on the GPU, and with any
+    adapters.
+    """
     if decoder.name != FAST or probe.device.type != "cuda":
         return decoder
     with weights.unsharded() as policy, torch.inference_mode():
         passed = checks.passes(
-            GRAPHS, check_cuda_graphs, probe, policy, partial(decoder.make, page_size=PROBE_BLOCK_SIZE)
+            GRAPHS, check_cuda_graphs, probe, policy, partial(decoder.make, block_size=PROBE_BLOCK_SIZE)
         )
-    gc.collect()  # the check's graph lies in a cycle, and freeing it during a later capture would break that
-    return decoder.using(GRAPHS, record=capture_graph) if passed else decoder
+    # The check's graph is in a reference cycle, and freeing it during a later capture would break that.
+    gc.collect()
+    return decoder.using(GRAPHS, capture=capture_graph) if passed else decoder
 
 
 def _check_fast(probe: Probe, checks: FastPathChecks, fast: DecoderChoice, dtype: torch.dtype) -> None:
     if reason := checks.refused.get(PACKING):
         raise Unsupported(reason)
-    check_decoder(probe, partial(fast.make, page_size=PROBE_BLOCK_SIZE))
+    check_decoder(probe, partial(fast.make, block_size=PROBE_BLOCK_SIZE))
     check_decode_attention(False, probe.layers, probe.device, dtype)
     check_decode_recurrences(probe.policy.recurrence, probe.recurrent_layers.values(), probe.device, dtype)
 

@@ -1,4 +1,9 @@
-"""The states of a hybrid model's convolutions and scans, in slots. `snapshots.py` knows whose they are."""
+"""Caches the states of a hybrid model's convolutions and scans, as the KV cache does for its attention.
+
+Unlike keys and values, a recurrent state cannot be rewound to an earlier token. So a request continues from
+the last snapshot along its prefix, and recomputes the tokens after that into the blocks that they already
+have.
+"""
 
 import math
 from collections import Counter, OrderedDict, defaultdict
@@ -13,23 +18,34 @@ from padless.engines.local.prefill import PrefillChunk
 from padless.kernels.prefix_cache import StateKey
 from padless.kernels.recurrent.recurrences import RecurrentLayer
 
-LEAST_SNAPSHOTS = 2  # a start that groups share, and a group's prompt
+MIN_SNAPSHOTS = 2  # for a prefix that groups share, and for one group's prompt
 
 
 def bytes_per_slot(layers: Iterable[RecurrentLayer], dtype: torch.dtype) -> int:
+    """Return the bytes that one sequence's recurrent state needs, over all layers."""
     return sum(math.prod(layer.state_shape) * layer.state_dtype(dtype).itemsize for layer in layers)
 
 
-def split_state_slots(slots: int, rows: int, load: Workload) -> tuple[int, int]:
-    """Divides so many slots. It leaves those that the load has no use for, and always gives the least."""
-    # An episode may go on from its last reply or its last prompt. Single turns keep only what is shared.
-    useful, share = (2 * load.max_requests, 1 / 2) if load.multi_turn else (load.max_requests // 4, 4 / 5)
-    rows = max(1, min(rows, int(share * slots), slots - LEAST_SNAPSHOTS))
-    return rows, max(LEAST_SNAPSHOTS, min(LEAST_SNAPSHOTS + useful, slots - rows))
+def split_state_slots(slots: int, rows: int, workload: Workload) -> tuple[int, int]:
+    """Divide `slots` state slots between running rows and snapshots, and return the two counts.
+
+    Slots that the workload cannot use are left out. There is always at least one row and `MIN_SNAPSHOTS`
+    snapshots.
+    """
+    # A later turn may continue from the last reply or the last prompt. Single turns reuse only prefixes.
+    if workload.multi_turn:
+        useful, share = 2 * workload.max_requests, 1 / 2
+    else:
+        useful, share = workload.max_requests // 4, 4 / 5
+    rows = max(1, min(rows, int(share * slots), slots - MIN_SNAPSHOTS))
+    return rows, max(MIN_SNAPSHOTS, min(MIN_SNAPSHOTS + useful, slots - rows))
 
 
 class StateCache:
-    """A slot holds anything until it is written, and on a CPU costs nothing till then."""
+    """The recurrent states of all layers. Each slot holds the state of one sequence.
+
+    Slots start uninitialised, so on a CPU an unused one costs nothing.
+    """
 
     def __init__(self, layers: Mapping[StateKey, RecurrentLayer], slots: int, like: Tensor) -> None:
         kinds = {name: (layer.state_shape, layer.state_dtype(like.dtype)) for name, layer in layers.items()}
@@ -44,101 +60,110 @@ class StateCache:
         self.nbytes = sum(stack.nbytes for stack in self._stacks)
 
     def copy(self, source: int | None, target: int) -> None:
-        """None is the state at a sequence's start."""
+        """Copy one slot's state to another. A `source` of None is the zero state of a sequence's start."""
         for stack in self._stacks:
             stack[:, target] = 0 if source is None else stack[:, source]
 
 
-# MERGED: Whose recurrent state each slot holds. Plain Python: the tensors are in `states.py`.
-# MERGED: A state cannot be cut back to an earlier token, as keys can. So a request goes on from the deepest snapshot on
-# MERGED: its path, and computes the tokens after that again, into the pages that they already have.
-
-SnapshotKey = tuple[KVCacheBlock, int]  # after so many tokens, of which the page holds the last
+SnapshotKey = tuple[KVCacheBlock, int]  # the block of the last token, and the sequence length
 
 
 class StateManager:
-    """Row `n` of a step has slot `n`, so that a step works on its states where they lie.
+    """Tracks whose recurrent state each slot of a `StateCache` holds.
 
-    The snapshots come after the rows. What is planned here must be carried out in its order: first the moves,
-    then the prefills. So a snapshot that was planned can be read, or replaced, at once.
+    Row `n` of a decode step has slot `n`, so the step updates its states in place. The snapshots' slots
+    follow the rows'. The caller must carry out the plan in order, first `take_copies` and then the prefill
+    chunks, since a planned snapshot may be read or replaced by what is planned next.
     """
 
-    def __init__(self, rows: int, snapshots: int, later_turns: bool) -> None:
+    def __init__(self, rows: int, snapshots: int, multi_turn: bool) -> None:
         self.rows: list[BlockTable] = []
-        self._moves: list[tuple[int, int]] = []
-        self._slots, self._later_turns = range(rows, rows + snapshots), later_turns
+        self._copies: list[tuple[int, int]] = []
+        self._slots, self._multi_turn = range(rows, rows + snapshots), multi_turn
         self._snapshots = OrderedDict[SnapshotKey, int]()  # the least recently used comes first
 
-    def seat(self, running: list[BlockTable]) -> None:
-        """New rows take the slots of those that have left. If gaps remain, the last rows move into them."""
-        staying, before = set(running), {path: slot for slot, path in enumerate(self.rows)}
-        homeless = [path for path in running if before.get(path, len(running)) >= len(running)]
+    def assign_rows(self, running: list[BlockTable]) -> None:
+        """Give new rows the slots of those that have left, and move the last rows into any gaps."""
+        staying, old_slots = set(running), {table: slot for slot, table in enumerate(self.rows)}
+        unassigned = [table for table in running if old_slots.get(table, len(running)) >= len(running)]
         self.rows = [
-            self.rows[slot] if slot < len(self.rows) and self.rows[slot] in staying else homeless.pop()
+            self.rows[slot] if slot < len(self.rows) and self.rows[slot] in staying else unassigned.pop()
             for slot in range(len(running))
         ]
-        self._moves += [
-            (before[path], slot) for slot, path in enumerate(self.rows) if before.get(path, slot) != slot
+        self._copies += [
+            (old_slots[table], slot)
+            for slot, table in enumerate(self.rows)
+            if old_slots.get(table, slot) != slot
         ]
 
-    def finish(self, path: BlockTable) -> None:
-        """For a row whose state is that of its path's end, where the episode's next turn may go on."""
-        if self._later_turns:
-            self._moves.append((self.rows.index(path), self._keep(snapshot_key(path, path.length))))
+    def finish(self, table: BlockTable) -> None:
+        """Snapshot a finished row's state, from which its episode's next turn may continue."""
+        if self._multi_turn:
+            self._copies.append(
+                (self.rows.index(table), self._snapshot_slot(snapshot_key(table, table.length)))
+            )
 
-    def take_moves(self) -> list[tuple[int, int]]:
-        """States to copy from one slot to another."""
-        moves, self._moves = self._moves, []
-        return moves
+    def take_copies(self) -> list[tuple[int, int]]:
+        """Return the pending (source slot, target slot) copies, and forget them."""
+        copies, self._copies = self._copies, []
+        return copies
 
-    def plan(self, admitted: Mapping[BlockTable, list[int]], forks: list[SnapshotKey]) -> list[PrefillChunk]:
-        """Takes each new row's tokens, and the places where requests part, at which it leaves snapshots."""
-        slot_of = {path: slot for slot, path in enumerate(self.rows)}
+    def plan_prefill(
+        self, admitted: Mapping[BlockTable, list[int]], forks: list[SnapshotKey]
+    ) -> list[PrefillChunk]:
+        """Return the chunks that prefill each new row's tokens, starting from its last usable snapshot.
+
+        `forks` are the positions at which requests diverge. The chunks leave a snapshot at each.
+        """
+        row_slots = {table: slot for slot, table in enumerate(self.rows)}
         wanted = defaultdict[KVCacheBlock, set[int]](set)
-        for page, length in forks:
-            wanted[page].add(length)
-        prefills: list[PrefillChunk] = []
-        for path, ids in admitted.items():
+        for block, length in forks:
+            wanted[block].add(length)
+        chunks: list[PrefillChunk] = []
+        for table, ids in admitted.items():
             start, source = 0, None
-            if kept := list(_on(path, {page: page.snapshots for page in path.pages})):
-                start, source = kept[-1][1], self._snapshots[kept[-1]]
-            for page, length in kept:
-                if length == start or length in wanted[page]:
-                    self._snapshots.move_to_end((page, length))
+            if cached := list(_keys_along(table, {block: block.snapshots for block in table.blocks})):
+                start, source = cached[-1][1], self._snapshots[cached[-1]]
+            for block, length in cached:
+                if length == start or length in wanted[block]:
+                    self._snapshots.move_to_end((block, length))
             if start < len(ids):
-                stops = [place for place in _on(path, wanted) if start < place[1] < len(ids)]
-                for page, stop in (*stops, snapshot_key(path, len(ids))):
-                    snapshot = [self._keep((page, stop))] if self._later_turns or stop in wanted[page] else []
-                    prefills.append(
-                        PrefillChunk(path, start, ids[start:stop], source, (slot_of[path], *snapshot))
-                    )
-                    start, source = stop, slot_of[path]
-            elif prefills and source in (last := prefills[-1]).targets:  # the rest of a group
-                prefills[-1] = last._replace(targets=(*last.targets, slot_of[path]))
+                stops = [key for key in _keys_along(table, wanted) if start < key[1] < len(ids)]
+                for block, stop in (*stops, snapshot_key(table, len(ids))):
+                    targets = [row_slots[table]]
+                    if self._multi_turn or stop in wanted[block]:
+                        targets.append(self._snapshot_slot((block, stop)))
+                    chunks.append(PrefillChunk(table, start, ids[start:stop], source, tuple(targets)))
+                    start, source = stop, row_slots[table]
+            elif chunks and source in chunks[-1].targets:  # another member of the previous chunk's group
+                last = chunks[-1]
+                chunks[-1] = last._replace(targets=(*last.targets, row_slots[table]))
             else:
-                prefills.append(PrefillChunk(path, start, [], source, (slot_of[path],)))
-        return prefills
+                chunks.append(PrefillChunk(table, start, [], source, (row_slots[table],)))
+        return chunks
 
-    def _keep(self, place: SnapshotKey) -> int:
-        if place in self._snapshots:
-            slot = self._snapshots.pop(place)
+    def _snapshot_slot(self, key: SnapshotKey) -> int:
+        """Return the slot for a snapshot, evicting the least recently used one if none is free."""
+        if key in self._snapshots:
+            slot = self._snapshots.pop(key)
         elif len(self._snapshots) < len(self._slots):
             slot = self._slots[len(self._snapshots)]
-        else:  # those whose page was evicted can no longer be found, and so grow old
-            (page, length), slot = self._snapshots.popitem(last=False)
-            page.snapshots.remove(length)
-        self._snapshots[place] = slot
-        place[0].snapshots.add(place[1])
+        else:  # snapshots of evicted blocks are never looked up, so they leave first
+            (block, length), slot = self._snapshots.popitem(last=False)
+            block.snapshots.remove(length)
+        self._snapshots[key] = slot
+        key[0].snapshots.add(key[1])
         return slot
 
 
-def snapshot_key(path: BlockTable, length: int) -> SnapshotKey:
-    return next(page for page in reversed(path.pages) if page.start < length), length
+def snapshot_key(table: BlockTable, length: int) -> SnapshotKey:
+    """Return the key of the recurrent state after the first `length` tokens of a sequence."""
+    return next(block for block in reversed(table.blocks) if block.start < length), length
 
 
-def _on(path: BlockTable, lengths: Mapping[KVCacheBlock, set[int]]) -> Iterator[SnapshotKey]:
-    """Those that the path passes, from its start on."""
-    for page, count in path.spans(path.length):
+def _keys_along(table: BlockTable, lengths: Mapping[KVCacheBlock, set[int]]) -> Iterator[SnapshotKey]:
+    """Yield, in order, the snapshot keys in `lengths` that lie on this sequence."""
+    for block, count in table.spans(table.length):
         yield from (
-            (page, length) for length in sorted(lengths.get(page, ())) if length <= page.start + count
+            (block, length) for length in sorted(lengths.get(block, ())) if length <= block.start + count
         )
