@@ -17,7 +17,7 @@ defaults:
 
 data:
   # A server's context must hold this much, and the built-in environments' episodes are short.
-  max_length: ${default:4096,{cities:2048,drawers:${by_engine:4096,1024},calculator:${by_engine:4096,1024}}}
+  max_length: ${default:4096,{cities:2048,drawers+vllm:1024,calculator+vllm:1024}}
 rollout:
   max_new_tokens: ${default:1024,{cities:8,drawers:14,calculator:32}}
 scheduler:

@@ -12,4 +12,4 @@ defaults:
 train:
   batch_size: ${default:128,{cities:8}}  # pairs
 optimizer:
-  lr: ${default_lr:1e-6,{cities:2e-6}}
+  lr: ${default:1e-6,{cities:2e-6,lora:x10}}

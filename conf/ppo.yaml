@@ -16,4 +16,4 @@ train:
 rollout:
   group_size: 8
 optimizer:
-  lr: ${default_lr:3e-6,{cities:5e-6,drawers:5e-6,calculator:5e-6}}
+  lr: ${default:3e-6,{cities:5e-6,drawers:5e-6,calculator:5e-6,lora:x10}}

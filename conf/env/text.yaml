@@ -6,4 +6,4 @@ defaults:
 
 env:
   name: text
-  concurrency: ${by_engine:256,1024}  # with vLLM, several steps' episodes may be in play
+  concurrency: ${default:256,{vllm:1024}}  # with vLLM, several steps' episodes may be in play

@@ -1,22 +1,27 @@
-"""Errors as users see them: short, and without a traceback."""
+"""Errors that are shown to the user as a short message, without a traceback."""
 
 ON_ALL_RANKS = "on_all_ranks"  # an attribute of an error, once it is known whether every rank has raised it
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message names the cause and, where there is one, the fix."""
+    """A problem that the user can fix. The message names the cause and, where there is one, the remedy."""
+
+    section = ""  # the config key of the data source or evaluation set that the error concerns, if any
+
+    def __str__(self) -> str:
+        return f"In {self.section}: {super().__str__()}" if self.section else super().__str__()
 
 
 class Diverged(UserError):
-    """The loss, its gradient or the logits are no longer finite."""
+    """The loss, its gradient or the logits are not finite."""
 
 
 class UnsuitableDefault(UserError):
-    """A default does not suit the model. A resume would keep it, so the run must start again."""
+    """A default setting does not suit the model. A resume would keep that value, so the run must restart."""
 
 
 class NoSignal(UserError):
-    """Step after step has had nothing to teach the policy."""
+    """Many RL steps in a row gave the policy no gradient, for example because all rewards were equal."""
 
 
 class LogWriteError(UserError):
@@ -24,5 +29,5 @@ class LogWriteError(UserError):
 
 
 def first_line(error: BaseException) -> str:
-    """Libraries put the cause first, and then pages of advice."""
+    """Return the first line of an error's message, where libraries put the cause, cut to 300 characters."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

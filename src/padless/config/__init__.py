@@ -1,9 +1,9 @@
-"""Typed schemas of everything under `conf/`."""
+"""The typed schemas of the config. Each key has its help text, allowed values and resume policy."""
 
 from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
 from padless.config.env import EnvConfig
-from padless.config.fields import choice, number, validate
-from padless.config.logger import LoggerConfig
+from padless.config.fields import Resume, choice, number, setting, validate
+from padless.config.run import LoggerConfig
 from padless.config.loss import (
     DistillLossConfig,
     DPOLossConfig,
@@ -36,6 +36,7 @@ __all__ = [
     "OptimizerConfig",
     "PPOLossConfig",
     "PolicyLossConfig",
+    "Resume",
     "RewardConfig",
     "RewardModelLossConfig",
     "RolloutConfig",
@@ -45,5 +46,6 @@ __all__ = [
     "TeacherConfig",
     "choice",
     "number",
+    "setting",
     "validate",
 ]

@@ -1,103 +1,25 @@
-"""The `data` and `sampler` groups."""
+"""Schemas of the `data` and `sampler` sections."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from padless.config.fields import choice, number
+from padless.config.fields import LocatedSection, Resume, choice, number, section, setting
 from padless.errors import UserError
 
 BUILT_IN_TASKS = ("cities", "drawers", "calculator")
-
-
-@dataclass
-class ColumnsConfig:
-    prompt: str | None = None
-    completion: str | None = None
-    answer: str | None = None
-    chosen: str | None = None
-    rejected: str | None = None
-    messages: str | None = None
-    text: str | None = None
-    system: str | None = None
-    tools: str | None = None
-    input: str | None = None  # goes below the prompt
-    history: str | None = None  # earlier turns
-    label: str | None = None  # KTO learns from it; elsewhere, rows where it is false are left out
-    margin: str | None = None  # by how much a reward model should prefer the chosen side
-
-
-@dataclass
-class DataConfig:
-    source: str = choice(*BUILT_IN_TASKS, "file", "hub", "env", "mix")
-    path: Any = None  # a file, a folder or a glob, or a list of them
-    eval_path: Any = None
-    encoding: str = "utf-8"  # of text files; UTF-16 and UTF-32 need not be named
-    quoting: str = choice("auto", "csv", "none")  # whether a table's double quotes enclose cells or are text
-    name: str | None = None  # on the Hub
-    subset: str | None = None
-    revision: str | None = None
-    split: str | None = "train"  # of a Hub data set, or of a folder that holds several
-    eval_split: str | None = None
-    eval_fraction: float = number(0.0, at_least=0, below=1)  # of the training rows, held out
-    columns: ColumnsConfig = field(default_factory=ColumnsConfig)
-    ignore_columns: list[str] = field(default_factory=list)  # never shown to the model
-    strict_columns: bool = True  # stop at an unused column that seems to matter, such as `context`
-    max_length: int = number(2048, at_least=2)
-    max_dropped: float = number(0.1, at_least=0)  # the share of rows that may be dropped
-    chat_template: str = "auto"
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
-    system_prompt: str | None = None
-    prompt_template: str | None = None
-    size: int = number(120, at_least=1)  # training examples of a built-in task
-    sources: dict[str, Any] = field(default_factory=dict)  # of a mix, by name: see `parts.py`
-    # 1 in a run that began before sources were split together, a weight of 0 left the other sources' ratio
-    # alone, and cut-off samples were left out. Such a run must go on with the rows and draws it began with.
-    compat_version: int = number(2, at_least=1, below=3)
-
-    def check(self) -> None:
-        defaults = DataConfig()
-        for key, sources in _KEY_SOURCES.items():
-            if self.source not in sources and getattr(self, key) != getattr(defaults, key):
-                if self.source == "mix":
-                    raise UserError(f"In a mix, each source has its own {key}: data.sources.<name>.{key}.")
-                raise UserError(f"data.{key} needs {' or '.join(f'data={source}' for source in sources)}.")
-        for key in ("path", "eval_path"):
-            if not all(
-                isinstance(name, str | int | PathLike) and name != "" for name in as_list(getattr(self, key))
-            ):
-                raise UserError(f"data.{key} must be a file, a folder or a glob, or a list of them.")
-        if self.source == "env" and self.prompt_template is not None:
-            raise UserError("data=env has no columns for data.prompt_template. Write the prompt in reset.")
-        if self.max_dropped > 1:
-            raise UserError(f"data.max_dropped is a share from 0 to 1, not {self.max_dropped:g}.")
-        if self.source == "file" and not (self.path or self.eval_path):
-            raise UserError("data=file needs data.path, or data.eval_path to evaluate only.")
-        if self.source == "hub" and not self.name:
-            raise UserError("data=hub needs data.name, such as data.name=openai/gsm8k.")
-        if self.eval_fraction and (self.eval_path or self.eval_split):
-            raise UserError("data.eval_fraction cannot go with data.eval_path or data.eval_split.")
-        if reserved := RESERVED_TEMPLATE_KWARGS & self.template_kwargs.keys():
-            raise UserError(f"data.template_kwargs cannot set {min(reserved)}.")
-        try:
-            "".encode(self.encoding)
-        except LookupError:
-            raise UserError(f"data.encoding must be a text encoding, not {self.encoding!r}.") from None
-
-
-def reads_key(source: str, key: str) -> bool:
-    return source in _KEY_SOURCES.get(key, (source,))
-
-
-def as_list(paths: Any) -> list[Any]:
-    if not paths:
-        return []
-    return list(paths) if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
-
-
-# The sources that read each key. With another source it would be ignored, so it is refused.
-_KEY_SOURCES = {
+# Keys of `data` that a mix's sources and the evaluation sets cannot set for themselves.
+RUN_WIDE_KEYS = ("max_length", "chat_template", "template_kwargs", "sources", "compat_version")
+RESERVED_TEMPLATE_KWARGS = {
+    "messages",
+    "tokenize",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template",
+}
+# The values of `data.source` that read each key. Any other source would ignore the key, and so refuses it.
+_SOURCES_OF_KEY = {
     "size": (*BUILT_IN_TASKS, "env"),
     "path": ("file",),
     "sources": ("mix",),
@@ -108,23 +30,183 @@ _KEY_SOURCES = {
         ("file", "hub"),
     ),
 }
-# No source has its own.
-RUN_WIDE_KEYS = ("max_length", "chat_template", "template_kwargs", "sources", "compat_version")
-RESERVED_TEMPLATE_KWARGS = {
-    "messages",
-    "tokenize",
-    "add_generation_prompt",
-    "continue_final_message",
-    "chat_template",
-}
+
+
+@dataclass
+class ColumnsConfig:
+    """The dataset column that plays each role. A role that is null is looked for under its usual names."""
+
+    prompt: str | None = setting(None, help="The column that holds the prompt, as text or as messages.")
+    completion: str | None = setting(None, help="The column that holds the reply to train on.")
+    answer: str | None = setting(None, help="The column that holds the reference answer for rewards.")
+    chosen: str | None = setting(None, help="The column that holds a pair's preferred reply.")
+    rejected: str | None = setting(None, help="The column that holds a pair's rejected reply.")
+    messages: str | None = setting(None, help="The column that holds a whole conversation.")
+    text: str | None = setting(None, help="The column that holds plain text, used without a chat template.")
+    system: str | None = setting(None, help="The column that holds the system prompt.")
+    tools: str | None = setting(None, help="The column that holds the JSON schemas of the row's tools.")
+    input: str | None = setting(None, help="A column whose text is put below the prompt, as in Alpaca.")
+    history: str | None = setting(None, help="The column that holds the turns before the prompt.")
+    label: str | None = setting(
+        None,
+        help="The column that says whether the reply is good. KTO learns from it; other recipes leave out "
+        "the rows where it is false.",
+    )
+    margin: str | None = setting(
+        None, help="The column that says by how much a reward model should prefer the chosen reply."
+    )
+
+
+@dataclass
+class DataConfig(LocatedSection):
+    """Where the rows come from, and how they are turned into tokens."""
+
+    source: str = choice(
+        *BUILT_IN_TASKS, "file", "hub", "env", "mix", help="Where the rows come from. Set it with `data=`."
+    )
+    path: Any = setting(None, help="The training data: a file, a folder or a glob, or a list of them.")
+    eval_path: Any = setting(None, help="The held-out data, in the same forms as `data.path`.")
+    encoding: str = setting(
+        "utf-8", help="The encoding of text files. UTF-16 and UTF-32 are detected without it."
+    )
+    quoting: str = choice(
+        "auto",
+        "csv",
+        "none",
+        help="Whether double quotes in a CSV or TSV file enclose cells (`csv`) or are plain text (`none`).",
+    )
+    name: str | None = setting(None, help="The dataset's name on the Hugging Face Hub.")
+    subset: str | None = setting(None, help="The Hub dataset's configuration, such as `main` for GSM8K.")
+    revision: str | None = setting(None, help="The Hub dataset's branch, tag or commit.")
+    split: str | None = setting(
+        "train", help="The split to train on, of a Hub dataset or of a folder that holds several."
+    )
+    eval_split: str | None = setting(None, help="The split to evaluate on.")
+    eval_fraction: float = number(
+        0.0, at_least=0, below=1, help="The share of the training rows to hold out for evaluation."
+    )
+    columns: ColumnsConfig = section(ColumnsConfig)
+    ignore_columns: list[str] = setting([], help="Columns that are never shown to the model.")
+    strict_columns: bool = setting(
+        True, help="Stop with an error if a column that seems to matter, such as `context`, would go unused."
+    )
+    max_length: int = number(
+        2048,
+        at_least=2,
+        help="The most tokens in a sequence, prompt and reply together. Longer rows are dropped, never "
+        "truncated. In RL a prompt must leave room for `rollout.max_new_tokens`, so the defaults allow it "
+        "3,072 tokens. With an environment, a resume may not change it.",
+    )
+    max_dropped: float = number(
+        0.1,
+        at_least=0,
+        help="The share of rows, from 0 to 1, that may be dropped as too long or unusable before the run "
+        "stops with an error.",
+    )
+    chat_template: str = setting(
+        "auto",
+        help="`auto` is the model's chat template, `none` joins the turns as plain text, and `chatml_tools` "
+        "is ChatML with tool calls. Any other value is the path of a Jinja file.",
+    )
+    template_kwargs: dict[str, Any] = setting(
+        {}, help="Variables for the chat template, as in `+data.template_kwargs.enable_thinking=false`."
+    )
+    system_prompt: str | None = setting(None, help="The system message for rows that have none.")
+    prompt_template: str | None = setting(
+        None,
+        help="A template that rewrites the first user turn. `{prompt}` stands for that turn's text, and "
+        "`{topic}` for the column `topic`.",
+    )
+    size: int = number(120, at_least=1, help="The number of training rows of a built-in task or `data=env`.")
+    sources: dict[str, Any] = setting(
+        {},
+        help="The datasets of `data=mix` by name, as in `+data.sources.math={path:math.csv,weight:2}`. Each "
+        "takes the keys of `data`, and `weight`, `reward` and `env`. Only a branch may change a weight, and "
+        "`reward` and `env` follow the rules of the run's own.",
+    )
+    compat_version: int = number(
+        2,
+        at_least=1,
+        below=3,
+        resume=Resume.BRANCH,
+        help="Leave this alone. It is 1 in runs begun by early releases, so that they resume with the same "
+        "rows: a mix is split source by source, a weight of 0 gives each unweighted source an equal share, "
+        "and a `samples.jsonl` keeps its truncated replies.",
+    )
+
+    def key(self, name: str) -> str:
+        """Return a key's full name for messages: `data.path`, or `data.sources.math.path` in a mix."""
+        key = self._key("data", name)
+        if key.startswith("eval.") and name in ("eval_path", "eval_split"):  # a set has only held-out rows
+            return self.key(name.removeprefix("eval_"))
+        return key
+
+    def option(self, source: str) -> str:
+        """Return how the user selects `source` here: `data=hub`, or `source=hub` in a mix."""
+        return f"data={source}" if self.key("source") == "data.source" else f"source={source}"
+
+    def check(self) -> None:
+        key, defaults = self.key, DataConfig()
+        for name, sources in _SOURCES_OF_KEY.items():
+            if self.source not in sources and getattr(self, name) != getattr(defaults, name):
+                if self.source == "mix":
+                    raise UserError(f"In a mix, each source has its own {name}: data.sources.<name>.{name}.")
+                raise UserError(f"{key(name)} needs {' or '.join(map(self.option, sources))}.")
+        for name in ("path", "eval_path"):
+            paths = as_list(getattr(self, name))
+            if not all(isinstance(path, str | int | PathLike) and path != "" for path in paths):
+                raise UserError(f"{key(name)} must be a file, a folder or a glob, or a list of them.")
+        if self.source == "env" and self.prompt_template is not None:
+            raise UserError(
+                f"{self.option('env')} has no columns for {key('prompt_template')}. "
+                "Write the prompt in reset."
+            )
+        if self.max_dropped > 1:
+            raise UserError(f"{key('max_dropped')} is a share from 0 to 1, not {self.max_dropped:g}.")
+        if self.source == "file" and not (self.path or self.eval_path):
+            raise UserError(
+                f"{self.option('file')} needs {key('path')}, or {key('eval_path')} to evaluate only."
+            )
+        if self.source == "hub" and not self.name:
+            raise UserError(f"{self.option('hub')} needs {key('name')}, such as {key('name')}=openai/gsm8k.")
+        if self.eval_fraction and (self.eval_path or self.eval_split):
+            raise UserError(
+                f"{key('eval_fraction')} cannot go with {key('eval_path')} or {key('eval_split')}."
+            )
+        if reserved := RESERVED_TEMPLATE_KWARGS & self.template_kwargs.keys():
+            raise UserError(f"data.template_kwargs cannot set {min(reserved)}.")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise UserError(f"{key('encoding')} must be a text encoding, not {self.encoding!r}.") from None
 
 
 @dataclass
 class SamplerConfig:
-    name: str = choice("shuffled", "sequential", "bucketed")
-    seed: int = number(0, at_least=0)
-    num_buckets: int | None = number(None, at_least=1)
+    """Which examples share a step."""
+
+    name: str = choice(
+        "shuffled", "sequential", "bucketed", help="The order of the examples. Set it with `sampler=`."
+    )
+    seed: int = number(0, at_least=0, help="The seed of the shuffle. By default it is `seed`.")
+    num_buckets: int | None = number(
+        None,
+        at_least=1,
+        help="The number of length buckets of `sampler=bucketed`. null is one for each batch, up to 128.",
+    )
 
     def check(self) -> None:
         if self.num_buckets is not None and self.name != "bucketed":
             raise UserError("sampler.num_buckets needs sampler=bucketed.")
+
+
+def reads_key(source: str, key: str) -> bool:
+    """Return whether `data.<key>` has any effect when `data.source` is `source`."""
+    return key not in _SOURCES_OF_KEY or source in _SOURCES_OF_KEY[key]
+
+
+def as_list(paths: Any) -> list[Any]:
+    """Return the value of a key such as `data.path`, which may be null, one path or several, as a list."""
+    if not paths:
+        return []
+    return list(paths) if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]

@@ -1,22 +1,38 @@
-"""Defaults that depend on the data, and what a run that was started under other defaults keeps.
+"""Defaults that depend on other settings, on the data, or on the checkpoint that a run resumes from.
 
-In `conf/`, `${default:128,{cities:8}}` is 128, or 8 while `data.source` is that built-in task. Until it is
-resolved, it also shows that the user has set nothing there. So that older checkpoints go on as they
-were, a default that changes is written this way, and a new key is listed in `LEGACY_VALUES`.
+Every such default is written in `conf/` as `${default:VALUE,{CASE:VALUE,...}}`. A case is a built-in task's
+name, `vllm` or `lora`, or several of them joined by `+`. Each case that applies replaces the value so far, or
+multiplies it if it is written like `x10`. So `${default:1e-6,{cities:1e-5,lora:x10}}` is 1e-6, or 1e-5 on
+`data=cities`, and ten times that under LoRA.
+
+An unresolved `${default:...}` also marks a key that the user has not set. Such a key takes the first of:
+
+1. its value in the checkpoint that the run resumes or branches from (`apply_defaults`);
+2. a value fitted to the user's rows, once they have loaded (`fit_defaults`);
+3. the value that the cases give.
+
+A default that changes in a later release must be written in this form, and a new key must be listed in
+`LEGACY_VALUES`. Older checkpoints then resume as they would have.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from padless.config.data import BUILT_IN_TASKS
+from padless.config.loss import KTOLossConfig
+from padless.config.run import RunConfig
 from padless.config.tree import Tree, get_nested, iter_leaves
 
-LORA_RATE = 10  # times that of full training
 REMOTE_IMPORTANCE_CAP = 2.0  # the default of loss.importance_cap with vLLM
-# Keys that are newer than some checkpoints, with the value under which such a run goes on as it was.
+MIN_STEPS_PER_EPOCH = 20  # the default batch size is halved until an epoch has this many steps
+MIN_BATCH_SIZE = 8
+MAX_LABEL_IMBALANCE = 2  # KTO's weights stay equal until one label is more than this many times as frequent
+# Keys that some checkpoints predate, each with the value under which such a run behaves as it did.
 LEGACY_VALUES: dict[str, Any] = {
     "data.compat_version": 1,
     "data.max_dropped": 1.0,
@@ -41,66 +57,126 @@ LEGACY_VALUES: dict[str, Any] = {
 
 
 def register_defaults(schema: type) -> None:
-    """Stores the recipe's schema, and the resolvers that `conf/` uses."""
-
-    def default(value: Any, by_source: Mapping[str, Any] | None = None, *, _root_: Any) -> Any:
-        return (by_source or {}).get(_root_.data.source, value)
-
-    def default_lr(value: float, by_source: Mapping[str, float], *, _root_: Any) -> float:
-        rate = default(value, by_source, _root_=_root_)
-        return float(f"{rate * LORA_RATE:g}") if _root_.lora.rank else rate
-
-    def by_engine(local: Any, remote: Any, *, _root_: Any) -> Any:
-        return local if _root_.engine.name == "local" else remote
-
-    OmegaConf.register_new_resolver("default", default, replace=True)
-    OmegaConf.register_new_resolver("default_lr", default_lr, replace=True)
-    OmegaConf.register_new_resolver("by_engine", by_engine, replace=True)
-
-    # A server has other kernels, and maybe older weights. Set here, this holds under users' own YAML too.
+    """Register the `${default:...}` resolver, and store a recipe's schema in Hydra as the config `schema`."""
+    OmegaConf.register_new_resolver("default", _resolve_default, replace=True)
     node = OmegaConf.structured(schema)
+    # vLLM has other kernels, and maybe older weights. Set in the schema, this holds for users' own YAML too.
     if OmegaConf.select(node, "loss.importance_cap", default="absent") is None:
-        node.loss.importance_cap = f"${{by_engine:null,{REMOTE_IMPORTANCE_CAP}}}"
+        node.loss.importance_cap = f"${{default:null,{{vllm:{REMOTE_IMPORTANCE_CAP}}}}}"
     ConfigStore.instance().store("schema", node)
 
 
+def _resolve_default(value: Any, cases: Mapping[str, Any] | None = None, *, _root_: Any) -> Any:
+    def applies(condition: str) -> bool:
+        if condition == "lora":
+            return bool(_root_.lora.rank)
+        if condition == "vllm":
+            return bool(_root_.engine.name != "local")
+        return bool(_root_.data.source == condition)
+
+    for case, case_value in (cases or {}).items():
+        if not all(map(applies, case.split("+"))):
+            continue
+        if re.fullmatch(r"x\d+", str(case_value)):
+            value = float(f"{value * int(case_value[1:]):g}")  # `g` drops the product's rounding error
+        else:
+            value = case_value
+    return value
+
+
 def is_default(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith("${default")
+    """Return whether an unresolved config value is a `${default:...}`, so that the user has not set it."""
+    return isinstance(value, str) and value.startswith("${default:")
 
 
-def is_by_engine(value: Any) -> bool:
-    """Unlike a default, it is settled again on a resume."""
-    return isinstance(value, str) and value.startswith("${by_engine:") and value.count("${") == 1
+def apply_defaults(
+    config: Tree, stored: Tree, overridden: Collection[str] = (), from_rewards: bool = True
+) -> frozenset[str]:
+    """Settle the defaults of an unresolved `config` in place, and return the keys that are still unset.
 
-
-def apply_defaults(config: Tree, stored: Tree, untouched: Tree, from_rewards: bool = True) -> None:
-    """In place, on an unresolved config. What the user left to a default takes its value in `stored`.
-
-    `untouched` has the schema's value of each key that no override names.
+    `stored` is the config of the checkpoint that the run starts from, or empty. `overridden` lists the keys
+    and groups that the command line names. `from_rewards` is the recipe's argument of that name. A key is
+    still unset if neither the user, a checkpoint nor a built-in task has chosen its value.
     """
-    before, warmups = dict(iter_leaves(stored)), ("warmup_steps", "warmup_ratio")
-    unset = [name for name in warmups if is_default(config["scheduler"][name])]
-    # A branch may leave or enter a built-in task, whose values stay with it.
-    old, new = (each["data"]["source"] for each in (stored or config, config))
-    crossed = ({old} ^ {new}) & set(BUILT_IN_TASKS)
-    for key, value in list(iter_leaves(config)) if stored else ():
+    unset_warmups = [key for key in ("warmup_steps", "warmup_ratio") if is_default(config["scheduler"][key])]
+    if stored:
+        _keep_stored_values(config, stored, overridden)
+    if len(unset_warmups) == 1:  # the user chose the other way to give the warm-up
+        config["scheduler"][unset_warmups[0]] = 0
+    _choose_auto_reward(config, from_rewards)
+    if stored or OmegaConf.create(config).data.source in BUILT_IN_TASKS:
+        return frozenset()
+    return frozenset(".".join(key) for key, value in iter_leaves(config) if is_default(value))
+
+
+def _keep_stored_values(config: Tree, stored: Tree, overridden: Collection[str]) -> None:
+    """Give each key that the user has left alone the value that it has in the checkpoint's config."""
+    stored_values, schema_values = dict(iter_leaves(stored)), dict(iter_leaves(asdict(RunConfig())))
+    overridden = {*overridden, *(f"{group}.name" for group in overridden)}  # `env=none` sets env.name
+    # A branch may leave or enter a built-in task. That task's defaults apply to no other data.
+    crossed_tasks = ({stored["data"]["source"]} ^ {config["data"]["source"]}) & set(BUILT_IN_TASKS)
+    for key, value in list(iter_leaves(config)):
         name = ".".join(key)
-        is_new = name in LEGACY_VALUES and name in untouched and value == untouched[name]
-        if is_new or (is_default(value) and not any(task in value for task in crossed)):
-            get_nested(config, key[:-1])[key[-1]] = before.get(key, LEGACY_VALUES.get(name, value))
-    if len(unset) == 1:  # the one that the user chose replaces the other
-        config["scheduler"][unset[0]] = 0
-    _settle_auto_reward(config, from_rewards)
+        if is_default(value):
+            keep = not _depends_only_on_engine(value) and not any(task in value for task in crossed_tasks)
+        else:
+            is_untouched = name not in overridden and key in schema_values and value == schema_values[key]
+            keep = name in LEGACY_VALUES and is_untouched
+        if keep:
+            get_nested(config, key[:-1])[key[-1]] = stored_values.get(key, LEGACY_VALUES.get(name, value))
 
 
-def _settle_auto_reward(config: Tree, from_rewards: bool) -> None:
-    """`reward=auto` is a built-in task's own. On other data it is f1 under `eval_only`, and else nothing."""
-    weights, resolving = config["reward"]["weights"], OmegaConf.create(config)
+def _depends_only_on_engine(default: str) -> bool:
+    """Return whether `vllm` is a default's only case. A resume may change the engine, so these follow it."""
+    return bool(re.fullmatch(r"\$\{default:[^{}]*\{vllm:[^{},]*\}\}", default))
+
+
+def _choose_auto_reward(config: Tree, from_rewards: bool) -> None:
+    """Settle `reward=auto`: f1 on `data=cities` and under `eval_only`, and otherwise no reward."""
+    weights, resolved = config["reward"]["weights"], OmegaConf.create(config)
     if not is_default(weights.get("f1")):
         return
-    if resolving.env.name != "none":  # the environment gives the reward
+    if resolved.env.name != "none":  # the environment gives the reward
         del weights["f1"]
-    elif resolving.reward.weights.f1 is None:
+    elif resolved.reward.weights.f1 is None:
         del weights["f1"]
-        if resolving.eval_only and from_rewards and not weights:  # a score to look at
+        if resolved.eval_only and from_rewards and not weights:  # so that there is a score to look at
             weights["f1"] = 1.0
+
+
+def fit_defaults(
+    cfg: RunConfig,
+    stored: Tree,
+    unset_keys: Collection[str],
+    num_rows: int | None,
+    count_labels: Callable[[], tuple[float, float]] | None,
+) -> list[str]:
+    """Fit `train.batch_size` and KTO's weights to the data if they are unset, and return a note for each.
+
+    `cfg` is changed in place, since the recipe holds the same sections, and so is `stored`, the copy that
+    checkpoints keep. `num_rows` is the length of an epoch, or None if nothing is trained. For labelled data,
+    `count_labels` returns how many true and how many false labels a drawn row has on average.
+    """
+    notes = []
+    loss = getattr(cfg, "loss", None)
+    weights_are_unset = "loss.desirable_weight" in unset_keys and "loss.undesirable_weight" in unset_keys
+    if weights_are_unset and count_labels and isinstance(loss, KTOLossConfig):
+        # Raise the rarer label's weight until weight x count is equal, as the KTO paper advises.
+        good, bad = count_labels()
+        ratio = round(max(good, bad) / min(good, bad), 1) if good and bad else 1
+        if ratio > MAX_LABEL_IMBALANCE:
+            key = "desirable_weight" if good < bad else "undesirable_weight"
+            setattr(loss, key, ratio)
+            stored["loss"][key] = ratio
+            notes.append(f"{good / (good + bad):.0%} of the labels are true, so loss.{key} is {ratio:g}")
+
+    train = cfg.train
+    if "train.batch_size" in unset_keys and num_rows is not None and train.max_steps is None:
+        # The number of epochs plays no part, so that more epochs give more steps and not larger ones.
+        size = train.batch_size
+        while size // 2 >= max(MIN_BATCH_SIZE, train.minibatches) and num_rows < MIN_STEPS_PER_EPOCH * size:
+            size //= 2
+        if size != train.batch_size:
+            notes.append(f"the default train.batch_size is {size} on so few rows, not {train.batch_size}")
+            train.batch_size = stored["train"]["batch_size"] = size
+    return notes

@@ -1,15 +1,16 @@
-"""The `env` group."""
+"""Schema of the `env` section."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from padless.config.fields import choice, number
+from padless.config.fields import LocatedSection, Resume, choice, number, setting
 from padless.errors import UserError
 
-BUILT_IN_PREFIX = "builtin:"  # in place of a folder, so that a stored config holds no path of an installation
+# Built-in environments are named, not given by path, so that a stored config works in any installation.
+BUILT_IN_PREFIX = "builtin:"
 TASKS = Path(__file__).resolve().parents[1] / "envs" / "tasks"
-# As `conf/env/` has them, for a source or an evaluation set that names one.
+# The settings of `conf/env/<name>.yaml`, for a data source or an evaluation set that says `env: <name>`.
 BUILT_IN_ENVS: dict[str, dict[str, Any]] = {
     "drawers": {"name": "text", "max_turns": 2},
     "calculator": {"name": "tools", "max_turns": 3},
@@ -17,15 +18,53 @@ BUILT_IN_ENVS: dict[str, dict[str, Any]] = {
 
 
 @dataclass
-class EnvConfig:
-    name: str = choice("none", "text", "tools")
-    path: str | None = None  # a Python file, or builtin:<task>
-    max_turns: int = number(10, at_least=1)  # replies of the model's in an episode
-    timeout: float | None = number(60.0, above=0)  # seconds a call; null waits for ever
-    concurrency: int = number(256, at_least=1)  # instances alive, and calls in flight, on each rank
-    response_template: str | None = None  # how to find tool calls: a built-in one's name, or a JSON file
-    main_thread: bool = False  # run plain methods on the main thread, one at a time, as TRL does
-    max_failing_steps: int | None = number(3, at_least=1)  # in a row, in which every tool call fails
+class EnvConfig(LocatedSection):
+    """The environment that answers the model's replies in multi-turn RL.
+
+    Checkpoints store a digest of this class's `repr`, so its name and the order of its fields must stay.
+    """
+
+    name: str = choice("none", "text", "tools", help="The kind of environment. Set it with `env=`.")
+    path: str | None = setting(
+        None,
+        resume=Resume.SAME_FILES,
+        help="The Python file that defines the environment, or `builtin:<task>`.",
+    )
+    max_turns: int = number(
+        10,
+        at_least=1,
+        help="The most replies that the model gives in an episode. The last still reaches the environment.",
+    )
+    timeout: float | None = number(
+        60.0,
+        above=0,
+        resume=Resume.FREE,
+        help="The seconds that one call of the environment may take. null sets no limit.",
+    )
+    concurrency: int = number(
+        256,
+        at_least=1,
+        resume=Resume.FREE,
+        help="The most environment instances alive, and calls in flight, on each rank.",
+    )
+    response_template: str | None = setting(
+        None,
+        help="How to find tool calls in a reply: a built-in template's name, or a JSON file. null uses the "
+        "tokenizer's template, or the built-in one that fits.",
+    )
+    main_thread: bool = setting(
+        False,
+        resume=Resume.FREE,
+        help="Run the environment's non-async methods on the main thread, one at a time, as TRL does. "
+        "`env.concurrency=1` implies it.",
+    )
+    max_failing_steps: int | None = number(
+        3,
+        at_least=1,
+        resume=Resume.FREE,
+        help="Stop the run after this many steps in a row in which every tool call fails, or every call of "
+        "one broken tool. null never stops.",
+    )
 
     @property
     def active(self) -> bool:
@@ -35,23 +74,30 @@ class EnvConfig:
     def built_in(self) -> bool:
         return str(self.path).startswith(BUILT_IN_PREFIX)
 
+    def key(self, name: str) -> str:
+        """Return a key's full name for messages: `env.path`, or `data.sources.game.env.path` in a mix."""
+        return self._key("env", name)
+
     def file(self) -> Path:
+        """Return the Python file that `path` stands for."""
         if self.built_in:
             tasks = {BUILT_IN_PREFIX + file.stem: file for file in sorted(TASKS.glob("[!_]*.py"))}
             if self.path not in tasks:
-                raise UserError(f"There is no env.path={self.path}. Choose from {', '.join(tasks)}.")
+                raise UserError(
+                    f"There is no {self.key('path')}={self.path}. Choose from {', '.join(tasks)}."
+                )
             return tasks[self.path]
         path = Path(str(self.path)).expanduser().resolve()
         if not path.is_file() or path.suffix != ".py":
-            raise UserError(f"env.path must be a Python file, and there is none at {path}.")
+            raise UserError(f"{self.key('path')} must be a Python file, and there is none at {path}.")
         return path
 
     def check(self) -> None:
         if self.active and not self.path:
-            raise UserError(f"env={self.name} needs env.path=my_environment.py.")
+            raise UserError(f"env={self.name} needs {self.key('path')}=my_environment.py.")
         if self.response_template is not None and self.name != "tools":
-            raise UserError("env.response_template needs env=tools.")
-        keys = ("path", "max_turns", "timeout", "concurrency", "main_thread", "max_failing_steps")
-        for key in () if self.active else keys:
-            if getattr(self, key) != getattr(EnvConfig, key):
-                raise UserError(f"env.{key} needs env=text or env=tools.")
+            raise UserError(f"{self.key('response_template')} needs env=tools.")
+        if not self.active:
+            for name in ("path", "max_turns", "timeout", "concurrency", "main_thread", "max_failing_steps"):
+                if getattr(self, name) != getattr(EnvConfig, name):
+                    raise UserError(f"{self.key(name)} needs env=text or env=tools.")

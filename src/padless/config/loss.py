@@ -1,17 +1,28 @@
-"""The `loss` group: one schema for each family of objectives."""
+"""Schemas of the `loss` section, one for each family of objectives.
 
+A schema's `models` property names the models that the loss needs beside the policy, so that their memory is
+known before any of them loads.
+"""
+
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from padless.config.fields import choice, number
+from padless.config.fields import choice, number, setting
 from padless.errors import UserError
 
 
 @dataclass
 class DPOLossConfig:
-    name: str = choice("sigmoid", "ipo")
-    beta: float = number(0.1, above=0)
-    label_smoothing: float = number(0.0, at_least=0, below=0.5)
+    """Direct preference optimisation and its variants."""
+
+    name: str = choice("sigmoid", "ipo", help="The preference loss. Set it with `loss=`.")
+    beta: float = number(
+        0.1, above=0, help="How closely the policy is held to the reference model. Higher is closer."
+    )
+    label_smoothing: float = number(
+        0.0, at_least=0, below=0.5, help="The share of preferences that `loss=sigmoid` assumes to be flipped."
+    )
 
     def check(self) -> None:
         if self.name == "ipo" and self.label_smoothing:
@@ -19,20 +30,52 @@ class DPOLossConfig:
 
     @property
     def models(self) -> tuple[str, ...]:
-        """Those that the loss needs beside the policy, so that their memory is known before any loads."""
         return ("reference",)
 
 
 @dataclass
 class PolicyLossConfig:
-    surrogate: str = choice("clipped", "cispo")
-    ratio: str = choice("token", "sequence")
-    clip_low: float = number(0.2, at_least=0, below=1)
-    clip_high: float = number(0.2, at_least=0)
-    reduction: str = choice("sequence_mean", "token_mean", "constant_length")
-    beta: float = number(0.0, at_least=0)  # weight of the KL term to the starting model
-    mask_truncated: bool = False  # completions that were cut off carry no weight
-    importance_cap: float | None = number(None, above=0)  # weigh by min(trainer / sampler, cap)
+    """The policy-gradient objective that GRPO and PPO share."""
+
+    surrogate: str = choice(
+        "clipped",
+        "cispo",
+        help="`clipped` is PPO's clipped objective. `cispo` weighs each log-prob by a truncated importance "
+        "ratio instead.",
+    )
+    ratio: str = choice(
+        "token",
+        "sequence",
+        help="Whether each token has its own probability ratio, or a sequence has the geometric mean of its "
+        "tokens' ratios, as in GSPO.",
+    )
+    clip_low: float = number(
+        0.2, at_least=0, below=1, help="The probability ratio is clipped from below at 1 - clip_low."
+    )
+    clip_high: float = number(0.2, at_least=0, help="The probability ratio is clipped at 1 + clip_high.")
+    reduction: str = choice(
+        "sequence_mean",
+        "token_mean",
+        "constant_length",
+        help="How token losses are averaged: within each sequence and then over sequences, over all tokens, "
+        "or as their sum divided by sequences x `rollout.max_new_tokens` (Dr. GRPO).",
+    )
+    beta: float = number(
+        0.0,
+        at_least=0,
+        help="The weight of the KL penalty to the starting model. GRPO adds the penalty to the loss, and PPO "
+        "takes it off each token's reward. With 0, no reference model is needed.",
+    )
+    mask_truncated: bool = setting(
+        False, help="Give no weight to completions that were cut off by a length limit."
+    )
+    importance_cap: float | None = number(
+        None,
+        above=0,
+        help="Weigh each token by min(trainer's probability / sampler's probability, cap), to correct for "
+        "bf16 rounding and stale samples. null turns this off. If left at its default, it follows `engine` "
+        "on a resume.",
+    )
 
     def check(self) -> None:
         if self.surrogate != "cispo":
@@ -52,19 +95,44 @@ class PolicyLossConfig:
 
 @dataclass
 class GRPOLossConfig(PolicyLossConfig):
-    scale_by_std: bool = True
-    resample_rounds: int = number(0, at_least=0)  # extra draws that replace groups with equal rewards
-    overlong_fraction: float = number(0.0, at_least=0, below=1)  # the penalised end of max_new_tokens
+    """Group relative policy optimisation and its variants: GSPO, Dr. GRPO, DAPO and CISPO."""
+
+    scale_by_std: bool = setting(True, help="Divide advantages by the standard deviation of their group.")
+    resample_rounds: int = number(
+        0,
+        at_least=0,
+        help="The most extra batches that a step draws to replace groups whose rewards are all equal (DAPO).",
+    )
+    overlong_fraction: float = number(
+        0.0,
+        at_least=0,
+        below=1,
+        help="A completion that reaches into this last share of `rollout.max_new_tokens` gets a penalty that "
+        "grows linearly to 1 (DAPO).",
+    )
 
 
 @dataclass
 class PPOLossConfig(PolicyLossConfig):
-    gamma: float = number(1.0, at_least=0)
-    gae_lambda: float = number(0.95, at_least=0)
-    value_clip: float = number(0.2, above=0)
-    critic_lr: float = number(1e-5, at_least=0)
-    missing_eos_penalty: float = number(0.0, at_least=0)  # off the score of a completion that was cut off
-    critic_warmup_steps: int | None = number(0, at_least=0)  # only the critic learns; null suits the run
+    """Proximal policy optimisation, with a critic."""
+
+    gamma: float = number(1.0, at_least=0, help="The discount factor for each token, at most 1.")
+    gae_lambda: float = number(0.95, at_least=0, help="Lambda in generalised advantage estimation, at most 1.")
+    value_clip: float = number(
+        0.2, above=0, help="The value loss clips each value to within this distance of its old value."
+    )
+    critic_lr: float = number(
+        1e-5, at_least=0, help="The critic's peak learning rate. By default it is `optimizer.lr`."
+    )
+    missing_eos_penalty: float = number(
+        0.0, at_least=0, help="The amount taken off the score of a completion that was cut off."
+    )
+    critic_warmup_steps: int | None = number(
+        0,
+        at_least=0,
+        help="The number of initial steps in which only the critic learns. null is a tenth of the run, at "
+        "most 20.",
+    )
 
     def check(self) -> None:
         super().check()
@@ -74,9 +142,13 @@ class PPOLossConfig(PolicyLossConfig):
             raise UserError("PPO's advantages are per token, so loss.ratio must be token.")
 
     def critic_warmup(self, steps: int, policy_has_moved: bool) -> int:
-        """By default a tenth of the run, at most 20 steps, and never all. Extending a run adds none."""
+        """Return the number of initial steps in which only the critic learns, in a run of `steps` steps.
+
+        The default leaves the policy at least one step. It is 0 once the policy has been updated, so that
+        extending a run does not pause the policy again.
+        """
         if self.critic_warmup_steps is None:
-            return 0 if policy_has_moved else min(-(-steps // 10), 20, steps - 1)
+            return 0 if policy_has_moved else min(math.ceil(steps / 10), 20, steps - 1)
         return self.critic_warmup_steps
 
     @property
@@ -86,10 +158,19 @@ class PPOLossConfig(PolicyLossConfig):
 
 @dataclass
 class KTOLossConfig:
-    name: str = choice("kto")
-    beta: float = number(0.1, above=0)
-    desirable_weight: float = number(1.0, at_least=0)
-    undesirable_weight: float = number(1.0, at_least=0)
+    """Kahneman-Tversky optimisation, on replies that are labelled good or bad."""
+
+    name: str = choice("kto", help="The loss. Set it with `loss=`.")
+    beta: float = number(
+        0.1, above=0, help="How closely the policy is held to the reference model. Higher is closer."
+    )
+    desirable_weight: float = number(
+        1.0,
+        at_least=0,
+        help="The weight of replies labelled good. If you set neither weight and one label is over twice as "
+        "frequent, the rarer label's weight becomes that ratio.",
+    )
+    undesirable_weight: float = number(1.0, at_least=0, help="The weight of replies labelled bad.")
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -98,18 +179,40 @@ class KTOLossConfig:
 
 @dataclass
 class RewardModelLossConfig:
-    name: str = choice("bradley_terry")
-    center: float = number(0.0, at_least=0)  # weight of the term that keeps a pair's scores around 0
+    """The Bradley-Terry loss of a reward model."""
+
+    name: str = choice("bradley_terry", help="The loss. Set it with `loss=`.")
+    center: float = number(
+        0.0,
+        at_least=0,
+        help="The weight of the term (chosen score + rejected score)^2, which keeps scores around 0. TRL "
+        "suggests 0.01.",
+    )
 
 
 @dataclass
 class DistillLossConfig:
-    name: str = choice("reverse_kl", "forward_kl", "jsd", "sampled_kl")
-    beta: float = number(0.5, above=0, below=1)  # the teacher's share of the mixture in `jsd`
-    reduction: str = choice("token_mean", "sequence_mean")
-    importance_cap: float = number(2.0, above=0)  # `sampled_kl` weighs by min(student / sampler, cap)
+    """The divergence between a student's and a teacher's next-token distributions."""
 
-    OWNERS: ClassVar = {"beta": "jsd", "importance_cap": "sampled_kl"}  # the one loss that reads each key
+    name: str = choice(
+        "reverse_kl", "forward_kl", "jsd", "sampled_kl", help="The divergence. Set it with `loss=`."
+    )
+    beta: float = number(
+        0.5, above=0, below=1, help="For `loss=jsd`, the teacher's share of the mixed distribution."
+    )
+    reduction: str = choice(
+        "token_mean",
+        "sequence_mean",
+        help="How token losses are averaged: over all tokens, or within each sequence and then over them.",
+    )
+    importance_cap: float = number(
+        2.0,
+        above=0,
+        help="`loss=sampled_kl` weighs each token by min(student's probability / sampler's probability, "
+        "cap), to correct for later minibatches and stale samples.",
+    )
+
+    OWNERS: ClassVar = {"beta": "jsd", "importance_cap": "sampled_kl"}  # the only loss that reads each key
 
     def check(self) -> None:
         for key, owner in self.OWNERS.items():

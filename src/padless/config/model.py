@@ -1,27 +1,56 @@
-"""The `model` and `lora` groups, and a teacher's section."""
+"""Schemas of the `model` and `lora` sections, and of a teacher's section."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from padless.config.fields import choice, number
+from padless.config.fields import LocatedSection, Resume, choice, number, setting
 from padless.errors import UserError
 
 
-def _quantisation() -> Any:
-    return field(default=None, metadata={"test": "nf4".__eq__, "wanted": "nf4 or null"})
-
-
 @dataclass
-class ModelConfig:
-    name_or_path: str = "???"
-    revision: str | None = None
-    trust_remote_code: bool = False
-    base: str | None = None  # for an adapter, in place of the base that it names
-    base_revision: str | None = None
-    quantize: str | None = _quantisation()
-    add_tokens: list[str] = field(default_factory=list)
-    save_precision: str = choice("auto", "fp32", "bf16")  # auto: the run's, but fp32 for a merged LoRA
-    router_aux_loss_coef: float | None = number(0.0, at_least=0)  # null: the model's config's, but 0 in RL
+class ModelConfig(LocatedSection):
+    """The model to train, and how to load and save it."""
+
+    name_or_path: str = setting(
+        "???",
+        resume=Resume.SAME_FILES,
+        help="The model to start from: a Hub name, or a folder with a model or a peft adapter.",
+    )
+    revision: str | None = setting(
+        None, resume=Resume.SAME_FILES, help="The model's branch, tag or commit on the Hub."
+    )
+    trust_remote_code: bool = setting(False, help="Allow the model's repository to run its own code.")
+    base: str | None = setting(
+        None,
+        resume=Resume.SAME_FILES,
+        help="If `model.name_or_path` is an adapter, the base model to use instead of the one that it names.",
+    )
+    base_revision: str | None = setting(
+        None, resume=Resume.SAME_FILES, help="The branch, tag or commit of an adapter's base model."
+    )
+    quantize: str | None = choice(
+        None, "nf4", help="`nf4` holds the frozen weights in 4 bits (QLoRA). Training then needs LoRA."
+    )
+    add_tokens: list[str] = setting([], help="Tokens to add to the tokenizer and the embeddings.")
+    save_precision: str = choice(
+        "auto",
+        "fp32",
+        "bf16",
+        resume=Resume.FREE,
+        help="The dtype of the exported model. `auto` is the precision that the run computed in, but fp32 "
+        "for a merged LoRA adapter.",
+    )
+    router_aux_loss_coef: float | None = number(
+        0.0,
+        at_least=0,
+        resume=Resume.BRANCH,
+        help="The weight of a mixture of experts' load-balancing loss. null takes the value in the model's "
+        "config, but 0 in RL.",
+    )
+
+    def key(self, name: str) -> str:
+        """Return a key's full name for messages: `model.base`, or `teacher.base` for a teacher."""
+        return self._key("model", name)
 
     def check(self) -> None:
         for token in self.add_tokens:
@@ -31,14 +60,27 @@ class ModelConfig:
 
 @dataclass
 class TeacherConfig:
-    """A frozen model with the policy's tokenizer. A recipe's schema may have several."""
+    """A frozen model with the policy's tokenizer. A recipe's schema may have several such sections."""
 
-    name_or_path: str | None = None
-    revision: str | None = None
-    trust_remote_code: bool = False
-    base: str | None = None
-    base_revision: str | None = None
-    quantize: str | None = _quantisation()
+    name_or_path: str | None = setting(
+        None,
+        resume=Resume.SAME_FILES,
+        help="The teacher: a Hub name, or a folder with a model or an adapter. It must have the student's "
+        "tokenizer.",
+    )
+    revision: str | None = setting(
+        None, resume=Resume.SAME_FILES, help="The teacher's branch, tag or commit on the Hub."
+    )
+    trust_remote_code: bool = setting(False, help="Allow the teacher's repository to run its own code.")
+    base: str | None = setting(
+        None,
+        resume=Resume.SAME_FILES,
+        help="If the teacher is an adapter, the base model to use instead of the one that it names.",
+    )
+    base_revision: str | None = setting(
+        None, resume=Resume.SAME_FILES, help="The branch, tag or commit of that adapter's base model."
+    )
+    quantize: str | None = choice(None, "nf4", help="`nf4` holds the teacher's weights in 4 bits.")
 
     def check(self) -> None:
         if not self.name_or_path:
@@ -46,24 +88,36 @@ class TeacherConfig:
 
     @property
     def source(self) -> ModelConfig:
+        """The teacher's settings in the form that the model loaders take."""
         return ModelConfig(**asdict(self))
 
 
 @dataclass
 class LoraConfig:
-    rank: int = number(0, at_least=0)  # 0 trains all weights
-    alpha: float = number(32.0, above=0)
-    target_modules: Any = "all-linear"  # or a list of module names
-    # Whether target_modules reaches a mixture's routed experts and routers. null: where peft does by itself
-    experts: bool | None = True
-    modules_to_save: list[str] = field(default_factory=list)
-    tokens: Any = "auto"  # or a list of the tokens whose embedding and head rows are trained too
+    """The LoRA adapters that are trained instead of the model's weights."""
+
+    rank: int = number(0, at_least=0, help="The adapters' rank. 0 trains all weights, without LoRA.")
+    alpha: float = number(32.0, above=0, help="The adapters' output is scaled by alpha / rank.")
+    target_modules: Any = setting(
+        "all-linear", help="The modules that get adapters: `all-linear`, or a list such as `[q_proj,v_proj]`."
+    )
+    experts: bool | None = setting(
+        True,
+        help="Whether a mixture's routed experts and routers get adapters. null leaves that to peft, which "
+        "adapts them in some model families.",
+    )
+    modules_to_save: list[str] = setting([], help="Modules that are trained in full beside the adapters.")
+    tokens: Any = setting(
+        "auto",
+        help="A list of tokens whose rows of the embedding and the LM head are trained too. `auto` finds the "
+        "tokens in use whose rows look untrained, and `[]` trains none.",
+    )
 
     def check(self) -> None:
         is_list = isinstance(self.tokens, list) and all(isinstance(token, str) for token in self.tokens)
         if self.tokens != "auto" and not is_list:
             raise UserError(f"lora.tokens must be auto or a list of quoted tokens, not {self.tokens!r}.")
-        # A run that began before these keys existed has the second value of each.
+        # None and [] are the values that a run keeps if it began before these two keys existed.
         are_unset = self.experts in (True, None) and self.tokens in ("auto", [])
         if not self.rank and not (are_unset and replace(self, experts=True, tokens="auto") == LoraConfig()):
             raise UserError(

@@ -1,23 +1,48 @@
-"""The `engine` group."""
+"""Schemas of the `rollout` and `engine` sections: how completions are sampled, and where."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
 
-from padless.config.fields import choice, number
+from padless.config.fields import Resume, choice, number, setting
 from padless.errors import UserError
 
 
 @dataclass
 class EngineConfig:
-    name: str = choice("local", "vllm")
-    url: Any = None  # a server's, or a list of several
-    max_staleness: int = number(0, at_least=0)  # steps by which generation may run ahead of training
-    transfer: str = choice("auto", "folder", "nccl")  # auto: an adapter where vLLM can take it, else a folder
-    folder: str | None = None  # where the servers read the weights; null: the run's folder
-    timeout: float = number(600.0, above=0)  # seconds for which a server may be away or silent
-    concurrency: int = number(512, at_least=1)  # requests in flight, on each rank
-    max_logprob_gap: float | None = number(None, above=0)  # null suits train.precision
+    """The inference engine that generates completions."""
+
+    name: str = choice("local", "vllm", help="Where completions are generated. Set it with `engine=`.")
+    url: Any = setting(
+        None, help="The vLLM server's URL, or a list of several. Name each server, not a load balancer."
+    )
+    max_staleness: int = number(
+        0, at_least=0, help="The number of steps by which generation on vLLM may run ahead of training."
+    )
+    transfer: str = choice(
+        "auto",
+        "folder",
+        "nccl",
+        help="How new weights reach vLLM: through a shared `folder`, or over `nccl`. `auto` sends only the "
+        "LoRA adapter if vLLM can take it, and uses a folder otherwise.",
+    )
+    folder: str | None = setting(
+        None,
+        help="The folder where weights are written for vLLM, which must see it under the same path. null is "
+        "the run's folder.",
+    )
+    timeout: float = number(
+        600.0, above=0, help="The seconds for which a vLLM server may be unreachable or silent."
+    )
+    concurrency: int = number(
+        512, at_least=1, help="The most requests in flight on each rank, divided among the vLLM servers."
+    )
+    max_logprob_gap: float | None = number(
+        None,
+        above=0,
+        help="Stop if vLLM's and the trainer's log-probs differ by more than this on average per token. null "
+        "is 0.01 in fp32 and 0.25 in bf16.",
+    )
 
     @property
     def is_remote(self) -> bool:
@@ -25,16 +50,17 @@ class EngineConfig:
 
     @property
     def urls(self) -> list[str]:
-        """Without the `/v1` that OpenAI's clients want."""
+        """The servers' base URLs, without a trailing slash or the `/v1` that OpenAI clients need."""
         given = self.url if isinstance(self.url, list) else [self.url]
         return [str(url).rstrip("/").removesuffix("/v1") for url in given]
 
     def check(self) -> None:
         if not self.is_remote:
-            if given := [each.name for each in fields(self) if getattr(self, each.name) != each.default]:
-                raise UserError(f"engine.{given[0]} needs engine=vllm.")
+            for spec in fields(self):
+                if getattr(self, spec.name) != spec.default:
+                    raise UserError(f"engine.{spec.name} needs engine=vllm.")
             return
-        if any("@" in url or "?" in url for url in self.urls):  # which is not shown, as it may hold a secret
+        if any("@" in url or "?" in url for url in self.urls):  # such a URL may hold a secret: never show it
             raise UserError("engine.url is stored with the run, so it takes no key. Set VLLM_API_KEY.")
         if not self.urls or not all(map(_is_address, self.urls)):
             raise UserError(
@@ -56,12 +82,36 @@ def _is_address(url: str) -> bool:
 
 @dataclass
 class RolloutConfig:
-    group_size: int = number(1, at_least=1)
-    temperature: float = number(1.0, above=0)
-    max_new_tokens: int = number(256, at_least=1)
-    stop: list[str] = field(default_factory=list)
-    cache_gib: float | None = number(None, above=0)  # null: 2 on a CPU, half of what is free on a GPU
-    forfeit: bool = True  # an episode that ends early gives up its turns, and gets the lowest reward
+    """How completions are sampled in training."""
+
+    group_size: int = number(1, at_least=1, help="The number of completions sampled for each prompt.")
+    temperature: float = number(
+        1.0, above=0, help="The temperature for sampling, and for the log-probs that are trained."
+    )
+    max_new_tokens: int = number(
+        256,
+        at_least=1,
+        help="The most tokens in one reply. A completion that is cut off scores badly, so if you leave the "
+        "default and most of the first replies are cut off while still reasoning, the run stops before any "
+        "update.",
+    )
+    stop: list[str] = setting(
+        [],
+        help="Strings that end a completion. Like an EOS token, they are trained on and left out of the text "
+        "that rewards see.",
+    )
+    cache_gib: float | None = number(
+        None,
+        above=0,
+        resume=Resume.FREE,
+        help="The GiB that the local engine may use for its KV cache, recurrent states and, on a CPU, "
+        "reordered weights. null is 2 on a CPU, and half of the free memory on a GPU.",
+    )
+    forfeit: bool = setting(
+        True,
+        help="With an environment, an episode that is cut off or fills its context gives up its remaining "
+        "turns and gets the rollout's lowest reward. With false it keeps the reward that it had earned.",
+    )
 
     def check(self) -> None:
         if "" in self.stop:

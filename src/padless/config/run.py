@@ -1,12 +1,13 @@
-"""The sections that every recipe has."""
+"""`RunConfig`, the schema that every recipe extends, with its evaluation, checkpoint and logger sections."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
 
 from padless.config.data import DataConfig, SamplerConfig
 from padless.config.env import EnvConfig
-from padless.config.evaluation import EvalConfig
-from padless.config.fields import number
-from padless.config.logger import LoggerConfig
+from padless.config.fields import Resume, choice, number, section, setting
 from padless.config.model import LoraConfig, ModelConfig, TeacherConfig
 from padless.config.reward import RewardConfig
 from padless.config.rollout import EngineConfig, RolloutConfig
@@ -23,48 +24,193 @@ from padless.errors import UserError
 
 
 @dataclass
+class EvalConfig:
+    """When and how held-out data is scored. Checkpoints store a digest of these fields, in this order."""
+
+    every: int | None = number(
+        50,
+        at_least=0,
+        help="Evaluate every this many steps, as well as before the first step and after the last. 0 or null "
+        "evaluates only at those two.",
+    )
+    temperature: float = number(0.0, at_least=0, help="The sampling temperature in evaluation. 0 is greedy.")
+    top_k: int | None = number(
+        None,
+        at_least=1,
+        help="In evaluation, sample only from this many likeliest tokens, as transformers does. It needs a "
+        "temperature above 0. Training always samples from the whole distribution.",
+    )
+    top_p: float | None = number(
+        None,
+        above=0,
+        help="In evaluation, sample only from the likeliest tokens that make up this probability, at most 1. "
+        "It needs a temperature above 0.",
+    )
+    max_new_tokens: int | None = number(
+        None,
+        at_least=1,
+        help="The most tokens in one reply in evaluation. null is `rollout.max_new_tokens`. If it is higher, "
+        "evaluation may exceed `data.max_length` by the difference, so that the same rows are kept. It must "
+        "fit the model's context.",
+    )
+    samples: int = number(
+        1,
+        at_least=1,
+        help="The number of completions for each held-out prompt. With several, `eval/pass@k` is logged.",
+    )
+    max_examples: int | None = number(
+        None, at_least=0, help="Evaluate only the first this many examples. null evaluates all."
+    )
+    reference: str | None = setting(
+        None,
+        help="With `eval_only=true`, the reference model for DPO's and KTO's metrics. null is the model that "
+        "the evaluated one was trained from, if padless trained it, and otherwise the model itself.",
+    )
+    sets: dict[str, Any] = setting(
+        {},
+        help="Further held-out datasets by name, each with its own metrics, as in "
+        "`+eval.sets.hard={path:hard.jsonl}`. Each takes the keys of `data`, and `max_examples`, `reward` "
+        "and `env`.",
+    )
+
+    def check(self) -> None:
+        if self.samples > 1 and self.temperature == 0:
+            raise UserError("eval.samples above 1 needs eval.temperature above 0: greedy samples are equal.")
+        if self.top_p is not None and self.top_p > 1:
+            raise UserError(f"eval.top_p is a probability, at most 1, not {self.top_p:g}.")
+        for key in ("top_k", "top_p"):
+            if getattr(self, key) is not None and self.temperature == 0:
+                raise UserError(f"eval.{key} needs eval.temperature above 0: greedy decoding ignores it.")
+
+
+@dataclass
 class CheckpointConfig:
-    every: int | None = number(100, at_least=0)  # also at the end; 0 or null: only when interrupted
-    keep: int | None = number(2, at_least=1)  # null keeps all
-    best: str | None = None  # keep and export the best checkpoint by this eval/* metric
-    resume: str | None = None
-    branch: str | None = None  # another run's checkpoint to start from
-    accept_new_data: bool = False  # resume although the training data's tokens differ
-    accept_new_code: bool = False  # resume although the reward or the recipe was edited
+    """When checkpoints are saved, which are kept, and which one the run starts from."""
+
+    every: int | None = number(
+        100,
+        at_least=0,
+        help="Save a checkpoint every this many steps, and at the end. 0 or null saves only when the run is "
+        "interrupted.",
+    )
+    keep: int | None = number(2, at_least=1, help="How many of the latest checkpoints to keep. null keeps all.")
+    best: str | None = setting(
+        None,
+        help="A metric such as `eval/reward`. The checkpoint that is best by it is kept too, and is exported "
+        "as `model/`. A loss is best when lowest, and the starting model is not a candidate.",
+    )
+    resume: str | None = setting(
+        None,
+        help="A run's folder to resume from its latest checkpoint. `auto` starts or resumes in "
+        "`hydra.run.dir`, or else in a folder named after the command line.",
+    )
+    branch: str | None = setting(
+        None, help="Another run's checkpoint from which to start a new run, whose settings may differ."
+    )
+    accept_new_data: bool = setting(False, help="Resume although the tokenised training data has changed.")
+    accept_new_code: bool = setting(
+        False, help="Resume although the reward, the environment, a teacher or your own recipe has changed."
+    )
+
+
+@dataclass
+class LoggerConfig:
+    """Where metrics go besides the run's `metrics.jsonl`."""
+
+    name: str = choice(
+        "local",
+        "wandb",
+        "tensorboard",
+        help="Where metrics go besides `metrics.jsonl`. Set it with `logger=`.",
+    )
+    mode: str = choice(
+        "auto",
+        "online",
+        "offline",
+        "disabled",
+        help="The W&B mode. `auto` and `online` follow `WANDB_MODE` if it is set, and otherwise go online if "
+        "there is an API key.",
+    )
+    project: str = setting("padless", help="The W&B project.")
+    entity: str | None = setting(None, help="The W&B user or team. null is your default one.")
+    run_name: str | None = setting(
+        None,
+        help="The run's name in W&B. null is the recipe and the overrides. In a sweep, each job's overrides "
+        "are added to the name.",
+    )
+    group: str | None = setting(None, help="The run's group in W&B. null gives each sweep a group.")
+    tags: list[str] = setting([], help="The run's tags in W&B, as in `logger.tags=[baseline,lora]`.")
+
+    def check(self) -> None:
+        if self.name != "wandb" and (self.entity or self.project != LoggerConfig.project):
+            raise UserError("logger.project and logger.entity need logger=wandb.")
+        if self.name != "wandb" and (self.run_name or self.group or self.tags):
+            raise UserError(
+                "logger.run_name, logger.group and logger.tags need logger=wandb. "
+                "With other loggers a run is named by its folder, hydra.run.dir."
+            )
+        if self.name == "tensorboard" and self.mode != "auto":
+            raise UserError("logger.mode needs logger=wandb.")
+        if self.name == "tensorboard" and not find_spec("tensorboard"):
+            raise UserError("logger=tensorboard needs TensorBoard: pip install 'padless[tensorboard]'")
 
 
 @dataclass
 class DryRunConfig:
-    ranks: int | None = number(None, at_least=1)  # null: as launched
-    gpu_gib: float | None = number(None, above=0)  # plan for GPUs with so much memory; null: this device
-    completion_length: int | None = number(None, at_least=1)  # null: uniform up to rollout.max_new_tokens
+    """What a dry run assumes about the hardware and the completions."""
+
+    ranks: int | None = number(
+        None, at_least=1, help="The number of ranks that a dry run plans for. null is the number launched."
+    )
+    gpu_gib: float | None = number(
+        None,
+        above=0,
+        help="A dry run plans for GPUs with this much memory, in bf16 unless `train.precision` says "
+        "otherwise. null plans for this machine's device.",
+    )
+    completion_length: int | None = number(
+        None,
+        at_least=1,
+        help="The tokens that a dry run assumes in each sampled completion. null spreads the lengths evenly "
+        "up to `rollout.max_new_tokens`.",
+    )
 
 
 @dataclass
 class RunConfig:
-    """A recipe's schema adds its `loss`, and any keys of its own, to these."""
+    """The keys that every recipe has. A recipe's schema adds its `loss`, and any keys of its own."""
 
-    seed: int = number(0, at_least=0, below=2**32)
-    dry_run: bool = False
-    eval_only: bool = False
-    model: ModelConfig = field(default_factory=ModelConfig)
-    lora: LoraConfig = field(default_factory=LoraConfig)
-    data: DataConfig = field(default_factory=DataConfig)
-    sampler: SamplerConfig = field(default_factory=SamplerConfig)
-    padding: PaddingConfig = field(default_factory=PaddingConfig)
-    microbatch: MicrobatchConfig = field(default_factory=MicrobatchConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
-    rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    engine: EngineConfig = field(default_factory=EngineConfig)
-    env: EnvConfig = field(default_factory=EnvConfig)
-    reward: RewardConfig = field(default_factory=RewardConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    distributed: DistributedConfig = field(default_factory=DistributedConfig)
-    logger: LoggerConfig = field(default_factory=LoggerConfig)
-    assume: DryRunConfig = field(default_factory=DryRunConfig)
+    seed: int = number(
+        0,
+        at_least=0,
+        below=2**32,
+        help="Seeds the sampler, rollouts, minibatches, adapters, the value head and the built-in tasks.",
+    )
+    dry_run: bool = setting(
+        False, help="Plan every step and report its padding and memory, without loading weights or training."
+    )
+    eval_only: bool = setting(
+        False,
+        help="Evaluate the model without training it. If no data is held out, the training data is scored.",
+    )
+    model: ModelConfig = section(ModelConfig, resume=Resume.NEVER)
+    lora: LoraConfig = section(LoraConfig, resume=Resume.NEVER)
+    data: DataConfig = section(DataConfig, resume=Resume.SAME_DATA)
+    sampler: SamplerConfig = section(SamplerConfig)
+    padding: PaddingConfig = section(PaddingConfig, resume=Resume.FREE)
+    microbatch: MicrobatchConfig = section(MicrobatchConfig, resume=Resume.FREE)
+    train: TrainConfig = section(TrainConfig)
+    optimizer: OptimizerConfig = section(OptimizerConfig)
+    scheduler: SchedulerConfig = section(SchedulerConfig)
+    rollout: RolloutConfig = section(RolloutConfig)
+    engine: EngineConfig = section(EngineConfig, resume=Resume.FREE)
+    env: EnvConfig = section(EnvConfig)
+    reward: RewardConfig = section(RewardConfig)
+    eval: EvalConfig = section(EvalConfig, resume=Resume.FREE)
+    checkpoint: CheckpointConfig = section(CheckpointConfig, resume=Resume.FREE)
+    distributed: DistributedConfig = section(DistributedConfig, resume=Resume.FREE)
+    logger: LoggerConfig = section(LoggerConfig, resume=Resume.FREE)
+    assume: DryRunConfig = section(DryRunConfig)
 
     def check(self) -> None:
         if self.dry_run and self.eval_only:
@@ -78,36 +224,41 @@ class RunConfig:
                 )
         if self.data.source == "env" and not self.env.active:
             raise UserError("data=env takes its prompts from an environment. Choose one with env=.")
-        self._check_parts()
+        self._check_data_sources()
         if self.engine.is_remote:
-            self._check_sampling_on_servers()
+            self._check_vllm_sampling()
         if self.assume != DryRunConfig() and not self.dry_run:
             raise UserError("assume.* needs dry_run=true.")
 
     @property
     def teachers(self) -> dict[str, ModelConfig]:
-        """By their sections' names. They are checked and counted before any weights load."""
-        return {name: each.source for name, each in vars(self).items() if isinstance(each, TeacherConfig)}
+        """The model settings of each `TeacherConfig` section in the schema, by the section's name."""
+        return {
+            name: replace(value.source, location=name)
+            for name, value in vars(self).items()
+            if isinstance(value, TeacherConfig)
+        }
 
-    @property
-    def parts(self) -> dict[str, DataSource]:
-        """The run's data, or each source of its mix, and then its evaluation sets."""
-        return build_sources(self.data, self.reward, self.env, self.eval)
+    @cached_property
+    def data_sources(self) -> dict[str, DataSource]:
+        """The run's training data (or each source of its mix) and then its evaluation sets, by name."""
+        run = DataSource("", self.data, self.reward, self.env, max_examples=self.eval.max_examples)
+        return build_sources(run, self.eval.sets)
 
-    def _check_parts(self) -> None:
-        parts = self.parts.values()
-        if all(part.is_set for part in parts) and not (parts and self.eval_only):
+    def _check_data_sources(self) -> None:
+        sources = self.data_sources.values()
+        if all(source.is_eval_set for source in sources) and not (sources and self.eval_only):
             raise UserError("data=mix needs sources, such as '+data.sources.math={path:math.csv,weight:2}'.")
-        # `eval_only` falls back on f1 by itself.
+        # Under `eval_only`, f1 may be the default rather than the user's choice.
         has_reward = bool(self.reward.weights) and not (self.eval_only and self.reward.weights == {"f1": 1})
-        for section, is_chosen in (("reward", has_reward), ("env", self.env.active)):
-            if is_chosen and all(section in part.own for part in parts):
+        for name, is_chosen in (("reward", has_reward), ("env", self.env.active)):
+            if is_chosen and all(name in source.own_sections for source in sources):
                 raise UserError(
-                    f"No source would use the run's {section}: each has its own, or its built-in task's. "
-                    f"Pass {section}=none, or set data.sources.<name>.{section}."
+                    f"No source would use the run's {name}: each has its own, or its built-in task's. "
+                    f"Pass {name}=none, or set data.sources.<name>.{name}."
                 )
 
-    def _check_sampling_on_servers(self) -> None:
+    def _check_vllm_sampling(self) -> None:
         if self.rollout.cache_gib:
             raise UserError("rollout.cache_gib needs engine=local. A server sizes its own cache.")
         for key, value in (("rollout", self.rollout.temperature), ("eval", self.eval.temperature)):

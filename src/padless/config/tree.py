@@ -1,4 +1,4 @@
-"""From plain values to a section's dataclass."""
+"""Helpers for a config in the form of nested dicts, and its conversion to a typed dataclass."""
 
 import re
 from collections.abc import Iterator
@@ -11,50 +11,53 @@ from omegaconf.errors import OmegaConfBaseException
 from padless.errors import UserError, first_line
 
 T = TypeVar("T")
+KeyPath = tuple[str, ...]  # ("optimizer", "lr")
+Tree = dict[str, Any]
+
+
+def iter_leaves(config: Tree, parent: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the path and the value of everything in `config` that is not itself a dict."""
+    for name, value in config.items():
+        if isinstance(value, dict):
+            yield from iter_leaves(value, (*parent, str(name)))
+        else:
+            yield (*parent, str(name)), value
+
+
+def get_nested(config: Any, key: KeyPath) -> Any:
+    """Return the value at the path `key`, or None if there is none."""
+    for name in key:
+        config = config.get(name) if isinstance(config, dict) else None
+    return config
 
 
 def to_dataclass(schema: type[T], values: Any) -> T:
-    """Refuses a key or a type that the schema does not have. Text stays text, even with `${` in it."""
-    return cast(
-        T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), escape_interpolations(values)))
-    )
+    """Build a `schema` instance from resolved values, refusing keys and types that the schema lacks.
+
+    Strings are taken literally, even if they contain `${`.
+    """
+    merged = OmegaConf.merge(OmegaConf.structured(schema), escape_interpolations(values))
+    return cast(T, OmegaConf.to_object(merged))
 
 
 def resolve_interpolations(values: Any) -> Any:
+    """Return a copy of `values` in which every `${...}` is replaced by its value."""
     return OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
 
 
 def escape_interpolations(value: Any) -> Any:
-    """What OmegaConf resolves to `value`."""
+    """Escape each `${` in the strings of `value`, so that OmegaConf reads them literally."""
     if isinstance(value, dict):
-        return {key: escape_interpolations(each) for key, each in value.items()}
+        return {key: escape_interpolations(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [escape_interpolations(each) for each in value]
+        return [escape_interpolations(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 @contextmanager
-def omegaconf_errors(section: str = "") -> Iterator[None]:
+def omegaconf_errors(prefix: str = "") -> Iterator[None]:
+    """Turn an OmegaConf error into a one-line `UserError` that starts with `prefix` and the faulty key."""
     try:
         yield
     except OmegaConfBaseException as error:
-        raise UserError(f"{section}{error.full_key}: {first_line(error)}") from error
-
-
-KeyPath = tuple[str, ...]
-Tree = dict[str, Any]
-
-
-def iter_leaves(config: Tree, above: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    for name, value in config.items():
-        if isinstance(value, dict):
-            yield from iter_leaves(value, (*above, str(name)))
-        else:
-            yield (*above, str(name)), value
-
-
-def get_nested(config: Any, key: KeyPath) -> Any:
-    """None if there is no such key."""
-    for name in key:
-        config = config.get(name) if isinstance(config, dict) else None
-    return config
+        raise UserError(f"{prefix}{error.full_key}: {first_line(error)}") from error

@@ -1,0 +1,73 @@
+"""What a schema says about its keys: their help text, allowed values and resume policy."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, get_type_hints
+
+from padless.config.fields import Resume
+from padless.config.model import TeacherConfig
+from padless.config.run import RunConfig
+from padless.config.sources import SOURCES
+
+
+@dataclass(frozen=True)
+class ConfigKey:
+    """One settable key of a schema. `help` and `allowed` are empty if its field does not state them."""
+
+    name: str  # dotted, as in `optimizer.lr`
+    type: Any
+    help: str
+    allowed: str
+
+
+def iter_keys(schema: type, prefix: str = "") -> Iterator[ConfigKey]:
+    """Yield every key of `schema` and of its nested sections, in the order of their fields."""
+    for name, field_type in _field_types(schema).items():
+        if _is_section(field_type):
+            yield from iter_keys(field_type, f"{prefix}{name}.")
+        else:
+            metadata = _metadata(schema, name)
+            yield ConfigKey(prefix + name, field_type, metadata.get("help", ""), metadata.get("allowed", ""))
+
+
+def resume_policy(schema: type, key: str) -> Resume:
+    """Return whether a resume may change `key`, by the innermost field on its path that states a policy."""
+    if key.startswith(f"{SOURCES}."):
+        # A source's reward and environment follow the rules of the run's own.
+        inside_source = key.split(".")[3:]
+        if inside_source[:1] in (["weight"], ["reward"], ["env"]):
+            return resume_policy(RunConfig, ".".join(inside_source))
+
+    path = key.split(".")
+    top_level = _field_types(schema).get(path[0])
+    is_teacher = _is_section(top_level) and issubclass(top_level, TeacherConfig)  # type: ignore[arg-type]
+    if path[0] not in _field_types(RunConfig) and not is_teacher:
+        # A recipe's own section may reuse a class such as ModelConfig, but nothing compares its files.
+        path = path[:1]
+
+    policy = Resume.BRANCH
+    for name in path:
+        if not _is_section(schema) or name not in _field_types(schema):
+            break
+        policy = _metadata(schema, name).get("resume") or policy
+        schema = _field_types(schema)[name]
+    return policy
+
+
+def _is_section(field_type: Any) -> bool:
+    return isinstance(field_type, type) and is_dataclass(field_type)
+
+
+def _field_types(schema: type) -> dict[str, Any]:
+    hints = get_type_hints(schema)
+    return {spec.name: hints[spec.name] for spec in fields(schema)}
+
+
+def _metadata(schema: type, name: str) -> Mapping[str, Any]:
+    """Return a field's metadata. A subclass that only changes a default keeps its base's help and policy."""
+    inherited: dict[str, Any] = {}
+    for base in reversed(schema.__mro__):
+        if spec := getattr(base, "__dataclass_fields__", {}).get(name):
+            inherited = {key: inherited[key] for key in ("help", "resume") if key in inherited}
+            inherited |= {key: value for key, value in spec.metadata.items() if value}
+    return inherited
