@@ -6,11 +6,6 @@ ON_ALL_RANKS = "on_all_ranks"  # an attribute of an error, once it is known whet
 class UserError(Exception):
     """A problem that the user can fix. The message names the cause and, where there is one, the remedy."""
 
-    section = ""  # the config key of the data source or evaluation set that the error concerns, if any
-
-    def __str__(self) -> str:
-        return f"In {self.section}: {super().__str__()}" if self.section else super().__str__()
-
 
 class Diverged(UserError):
     """The loss, its gradient or the logits are not finite."""

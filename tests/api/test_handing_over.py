@@ -79,7 +79,7 @@ def test_a_value_is_never_read_as_hydras_syntax():
 def test_nor_is_a_sources():
     source = {"path": "a.jsonl", "system_prompt": " ".join(TEXTS)}
     cfg = settled(command_line({"data": "mix", "data.sources": {"a": source}, "eval.sets": {"b": source}}))
-    assert {part.data.system_prompt for part in cfg.parts.values()} == {" ".join(TEXTS)}
+    assert {part.data.system_prompt for part in cfg.data_sources.values()} == {" ".join(TEXTS)}
 
 
 def test_a_data_set_arrives_as_its_owner_sees_it():

@@ -28,6 +28,6 @@ def load(chat, tmp_path):
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         config = DataConfig(source="file", path=str(path), columns=ColumnsConfig(**columns or {}), **keys)
         read = partial(load_data, chat=chat, kind=kind, seed=0, max_length=max_length)
-        return load_mix(RunConfig(data=config).parts, read) if config.eval_fraction else read(config)
+        return load_mix(RunConfig(data=config).data_sources, read) if config.eval_fraction else read(config)
 
     return load

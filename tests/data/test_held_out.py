@@ -32,7 +32,7 @@ def mix(chat, tmp_path):
         }
 
     def mix(sources=None, sets=None, kind="prompts", **data):
-        parts = config(saved(sources), saved(sets), data).parts
+        parts = config(saved(sources), saved(sets), data).data_sources
         return parts, load_mix(parts, lambda each: load_data(each, chat, kind, 0, 512))
 
     return mix

@@ -96,7 +96,7 @@ def test_what_a_source_takes_from_the_run():
         "gone": None,
     }
     data = {"system_prompt": "Be brief.", "eval_fraction": 0.1, "prompt_template": "Q: {prompt}"}
-    parts = config(sources, {"test": {"name": "x/z"}}, data, reward={"weights": {"exact": 2}}).parts
+    parts = config(sources, {"test": {"name": "x/z"}}, data, reward={"weights": {"exact": 2}}).data_sources
     assert {
         name: (p.data.source, p.data.system_prompt, p.data.eval_fraction, p.reward.weights, p.env.name)
         for name, p in parts.items()

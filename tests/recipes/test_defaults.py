@@ -77,7 +77,7 @@ def resolved(recipe, overrides, stored):
     register_defaults(runpy.run_path(str(ROOT / "recipes" / f"{recipe}.py"))["Config"])
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         written = OmegaConf.to_container(compose(recipe, overrides.split()))
-    apply_defaults(written, stored, untouched={})
+    apply_defaults(written, stored)
     return OmegaConf.to_container(OmegaConf.create(written), resolve=True)
 
 

@@ -7,8 +7,7 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from padless.config import DataConfig, ModelConfig, RolloutConfig, RunConfig, validate
-from padless.config.evaluation import EvalConfig
+from padless.config import DataConfig, EvalConfig, ModelConfig, RolloutConfig, RunConfig, validate
 from padless.engines.interface import SamplingFilter, derive_seed
 from padless.engines.local.sampling import sample_tokens
 from padless.engines.local.select_decoder import PLAIN_DECODERS

@@ -3,7 +3,6 @@
 from padless.config.data import ColumnsConfig, DataConfig, SamplerConfig
 from padless.config.env import EnvConfig
 from padless.config.fields import Resume, choice, number, setting, validate
-from padless.config.run import LoggerConfig
 from padless.config.loss import (
     DistillLossConfig,
     DPOLossConfig,
@@ -16,7 +15,7 @@ from padless.config.loss import (
 from padless.config.model import LoraConfig, ModelConfig, TeacherConfig
 from padless.config.reward import RewardConfig
 from padless.config.rollout import EngineConfig, RolloutConfig
-from padless.config.run import CheckpointConfig, RunConfig
+from padless.config.run import CheckpointConfig, EvalConfig, LoggerConfig, RunConfig
 from padless.config.train import MicrobatchConfig, OptimizerConfig, SchedulerConfig
 
 __all__ = [
@@ -27,6 +26,7 @@ __all__ = [
     "DistillLossConfig",
     "EngineConfig",
     "EnvConfig",
+    "EvalConfig",
     "GRPOLossConfig",
     "KTOLossConfig",
     "LoggerConfig",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
 from typing import Any, get_type_hints
 
 from padless.config.fields import Resume
@@ -58,6 +59,7 @@ def _is_section(field_type: Any) -> bool:
     return isinstance(field_type, type) and is_dataclass(field_type)
 
 
+@cache
 def _field_types(schema: type) -> dict[str, Any]:
     hints = get_type_hints(schema)
     return {spec.name: hints[spec.name] for spec in fields(schema)}

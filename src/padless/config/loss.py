@@ -117,7 +117,9 @@ class PPOLossConfig(PolicyLossConfig):
     """Proximal policy optimisation, with a critic."""
 
     gamma: float = number(1.0, at_least=0, help="The discount factor for each token, at most 1.")
-    gae_lambda: float = number(0.95, at_least=0, help="Lambda in generalised advantage estimation, at most 1.")
+    gae_lambda: float = number(
+        0.95, at_least=0, help="Lambda in generalised advantage estimation, at most 1."
+    )
     value_clip: float = number(
         0.2, above=0, help="The value loss clips each value to within this distance of its old value."
     )

@@ -1,6 +1,6 @@
 """Schemas of the `rollout` and `engine` sections: how completions are sampled, and where."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 from urllib.parse import urlsplit
 

@@ -93,7 +93,9 @@ class CheckpointConfig:
         help="Save a checkpoint every this many steps, and at the end. 0 or null saves only when the run is "
         "interrupted.",
     )
-    keep: int | None = number(2, at_least=1, help="How many of the latest checkpoints to keep. null keeps all.")
+    keep: int | None = number(
+        2, at_least=1, help="How many of the latest checkpoints to keep. null keeps all."
+    )
     best: str | None = setting(
         None,
         help="A metric such as `eval/reward`. The checkpoint that is best by it is kept too, and is exported "

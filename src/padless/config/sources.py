@@ -107,13 +107,12 @@ def build_sources(run: DataSource, eval_sets: dict[str, Any]) -> dict[str, DataS
 
 @contextmanager
 def errors_in_source(source: DataSource) -> Iterator[None]:
-    """Record on a `UserError` which named source it concerns, so that its message starts with that key."""
+    """Start the message of a `UserError` with the key of the source that it concerns, if that has a name."""
     try:
         yield
     except UserError as error:
         if source.name:
-            error.args = (in_its_keys(source, error.args[0]),)
-            error.section = source.key
+            error.args = (f"In {source.key}: {in_its_keys(source, str(error))}",)
         raise
 
 
@@ -178,7 +177,9 @@ def _inherit_columns(
     that has the same file or dataset, if there is one.
     """
     locations = _locations(eval_set.data)
-    same_file = [item for item in sources.values() if not item.is_eval_set and _locations(item.data) & locations]
+    same_file = [
+        item for item in sources.values() if not item.is_eval_set and _locations(item.data) & locations
+    ]
     training = same_file[0] if same_file else sources.get("")
     if not training or not reads_key(eval_set.data.source, "columns"):
         return eval_set
@@ -188,7 +189,9 @@ def _inherit_columns(
         eval_set,
         data=replace(eval_set.data, **file_format) if same_file else eval_set.data,
         inherited_columns={
-            role: name for role, name in vars(training.data.columns).items() if name and role not in own_columns
+            role: name
+            for role, name in vars(training.data.columns).items()
+            if name and role not in own_columns
         },
         inherited_ignored=() if "ignore_columns" in entry else tuple(training.data.ignore_columns),
     )

@@ -41,7 +41,7 @@ def load_mix(parts: dict[str, DataSource], load: Callable[[DataConfig], LoadedDa
     loaded = {}
     for name, part in parts.items():
         with errors_in_source(part):
-            if part.is_set and part.data.eval_split and as_list(part.data.eval_path):
+            if part.is_eval_set and part.data.eval_split and as_list(part.data.eval_path):
                 _require_splits(part.data)
             loaded[name] = load(replace(_inherit_columns(part), eval_fraction=0.0))
     splits = _split_sources(parts, loaded)
@@ -51,9 +51,9 @@ def load_mix(parts: dict[str, DataSource], load: Callable[[DataConfig], LoadedDa
         data = loaded[name]
         train, held_out, split_notes = splits.get(name) or HeldOutSplit(data.train, None, [])
         notes += [f"{name}: {in_its_keys(part, note)}" if name else note for note in data.notes + split_notes]
-        if not part.is_set and len(train):
+        if not part.is_eval_set and len(train):
             sources[name] = train.named(name)
-        elif not part.is_set and name:
+        elif not part.is_eval_set and name:
             raise UserError(f"{part.key} has no rows to train on. To evaluate only, put it under eval.sets.")
         if held_out := held_out or data.eval:
             sets[name] = held_out.named(name)
@@ -76,7 +76,7 @@ def _split_sources(parts: dict[str, DataSource], loaded: dict[str, LoadedData]) 
     unsplit = {
         name: SplitRequest(loaded[name].train, part.data.eval_fraction, part.env.active)
         for name, part in parts.items()
-        if not part.is_set and reads_key(part.data.source, "split")
+        if not part.is_eval_set and reads_key(part.data.source, "split")
     }
     if any(part.data.compat_version == 1 for part in parts.values()):
         splits = {name: hold_out_by_tokens(rows) for name, rows in unsplit.items()}

@@ -11,8 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from padless.config import RunConfig, validate
-from padless.config.data import BUILT_IN_TASKS
-from padless.config.defaults import apply_defaults, is_by_engine, is_default
+from padless.config.defaults import apply_defaults, is_default
 from padless.config.env import BUILT_IN_PREFIX
 from padless.config.sources import SETS, SOURCES
 from padless.config.tree import iter_leaves, omegaconf_errors, resolve_interpolations, to_dataclass
@@ -59,10 +58,8 @@ def resolve_config(
             launch = replace(launch, overrides=_on_top_of(origin.state["overrides"], launch.overrides))
             raw = _compose(launch.overrides)
         written: Any = OmegaConf.to_container(raw)
-        given, plain_schema = set(map(override_key, launch.overrides)), iter_leaves(asdict(RunConfig()))
-        given |= {f"{group}.name" for group in given}  # `env=none` sets env.name
-        untouched = {".".join(key): value for key, value in plain_schema if ".".join(key) not in given}
-        apply_defaults(written, origin.state.get("config", {}), untouched, from_rewards)
+        overridden = set(map(override_key, launch.overrides))
+        unset = apply_defaults(written, origin.state.get("config", {}), overridden, from_rewards)
         if urls := os.environ.get(SERVER_URLS, "").split():
             written["engine"]["url"] = urls if len(urls) > 1 else urls[0]
         if launch.sweep and resume == "auto" and (raw.dry_run or raw.eval_only):
@@ -72,10 +69,6 @@ def resolve_config(
     validate(cfg)
     # A variable may hold a secret, and any other interpolation may lead to that variable.
     stored = _unresolved(asdict(cfg), written) if "oc.env" in str(written) else asdict(cfg)
-    is_settled = origin.state or cfg.data.source in BUILT_IN_TASKS
-    unset = frozenset(
-        ".".join(key) for key, value in iter_leaves(written) if is_default(value) and not is_settled
-    )
     return cfg, replace(launch, config=stored, origin=origin, unset_keys=unset)
 
 
@@ -129,5 +122,4 @@ def _compose(overrides: list[str]) -> DictConfig:
 def _unresolved(final: Any, written: Any) -> Any:
     if isinstance(final, dict) and isinstance(written, dict):
         return {name: _unresolved(value, written.get(name)) for name, value in final.items()}
-    is_ours = is_default(written) or is_by_engine(written)
-    return written if "${" in str(written) and not is_ours else final
+    return written if "${" in str(written) and not is_default(written) else final

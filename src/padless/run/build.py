@@ -18,7 +18,7 @@ from padless.parallel.ranks import Ranks, Stopped
 from padless.run.dry_run import DryRun
 from padless.run.eval_only import evaluate_only
 from padless.run.evaluation import held_out_examples
-from padless.run.fitted_defaults import with_fitted_defaults
+from padless.run.fitted_defaults import fit_defaults_to_data
 from padless.run.invocation import Invocation
 from padless.run.job import Job
 from padless.run.loop import TrainingLoop
@@ -48,7 +48,7 @@ def run_recipe(
         try:
             if cfg.dry_run:
                 job = Job.prepare(resolve_shard_size(cfg, ranks), needs)
-                _plan(with_fitted_defaults(job, launch), logger, ranks)
+                _plan(fit_defaults_to_data(job, launch), logger, ranks)
             elif cfg.eval_only:
                 evaluate_only(resolve_shard_size(cfg, ranks), needs, launch, logger, ranks, recipe)
             else:
@@ -86,7 +86,7 @@ def _train(
 ) -> None:
     changes = changed_settings(cfg, launch)
     job = Job.prepare(resolve_shard_size(pin_original_model(cfg, launch, changes), ranks), needs)
-    job = with_fitted_defaults(job, launch)
+    job = fit_defaults_to_data(job, launch)
     rollouts = RolloutManager(
         job, ranks, lambda: models.engine, lambda: start.progress.step, launch.unset_keys
     )

@@ -22,7 +22,7 @@ from padless.run.evaluation import (
     held_out_digests,
     held_out_examples,
 )
-from padless.run.fitted_defaults import balance_kto_weights
+from padless.run.fitted_defaults import fit_defaults_to_data
 from padless.run.invocation import Invocation
 from padless.run.job import Job
 from padless.run.memory import GpuMemory, common_dtype
@@ -53,7 +53,7 @@ def evaluate_only(
 ) -> None:
     own, prompts = _jobs(cfg, needs, logger)
     if own:
-        balance_kto_weights(own, launch)
+        fit_defaults_to_data(own, launch)
         own = _with_default_reference(own, launch.recipe, logger, is_needed=not prompts)
     job = own or prompts
     assert job
@@ -113,7 +113,7 @@ def _jobs(cfg: RunConfig, needs: RecipeSpec, logger: Logger) -> tuple[Job | None
     if needs.rollouts:
         return (job := Job.prepare(cfg, needs)), job
     rewarded = needs.can_generate and any(
-        part.reward.weights or part.env.active for part in cfg.parts.values()
+        part.reward.weights or part.env.active for part in cfg.data_sources.values()
     )
     as_prompts = Declared("prompts").needs(cfg)
     try:

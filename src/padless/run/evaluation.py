@@ -75,7 +75,9 @@ def merge_set_metrics(job: Job, figures: dict[str, Figures]) -> Figures:
     The run's is a mean over the training data's held-out parts, or over the named sets if there are none.
     Each counts the same, so that runs with other weights compare.
     """
-    pooled = [own for name, own in figures.items() if not job.parts[name].is_set] or list(figures.values())
+    pooled = [own for name, own in figures.items() if not job.parts[name].is_eval_set] or list(
+        figures.values()
+    )
     keys = dict.fromkeys(key for own in pooled for key in own)
     return {key: fmean(own[key] for own in pooled if key in own) for key in keys} | {
         key.replace("/", f"/{name}/", 1): value
@@ -146,7 +148,9 @@ def held_out_digests(job: Job) -> dict[str, str]:
         name: _digest(sorted(examples.message_digests[: job.parts[name].max_examples].tolist()))
         for name, examples in job.evaluated.items()
     }
-    pooled = [digest for name, digest in digests.items() if not job.parts[name].is_set] or digests.values()
+    pooled = [
+        digest for name, digest in digests.items() if not job.parts[name].is_eval_set
+    ] or digests.values()
     return digests | {"": _digest(sorted(pooled))}
 
 

@@ -83,7 +83,7 @@ class Job:
         def load(data: DataConfig) -> LoadedData:
             return load_data(data, chat, needs.kind, cfg.seed, room - new_tokens, not needs.can_generate)
 
-        data = load_mix(parts := cfg.parts, load)
+        data = load_mix(parts := cfg.data_sources, load)
         if not (len(data.train) or cfg.eval_only):
             raise UserError("There is nothing to train on. Give data.path, or pass eval_only=true.")
         sampler = build_sampler(cfg.sampler, parts, data, cfg.train.batch_size)
@@ -146,7 +146,7 @@ class Job:
     @property
     def max_turns(self) -> int | None:
         """Of an episode in training. None if no source has an environment."""
-        environments = [part.env for part in self.parts.values() if not part.is_set]
+        environments = [part.env for part in self.parts.values() if not part.is_eval_set]
         return max((env.max_turns for env in environments if env.active), default=None)
 
     @property

@@ -1,15 +1,15 @@
 """What identifies a run, and what a resume or a branch may change of that."""
 
 import hashlib
-import re
 import secrets
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from padless.config import ModelConfig, RunConfig
+from padless.config import ModelConfig, Resume, RunConfig
 from padless.config.defaults import LEGACY_VALUES, REMOTE_IMPORTANCE_CAP
+from padless.config.keys import resume_policy
 from padless.config.sources import SETS, SOURCES, DataSource
 from padless.config.tree import KeyPath, get_nested, iter_leaves
 from padless.errors import UserError
@@ -25,19 +25,6 @@ from padless.run.invocation import Invocation
 from padless.run.job import Job
 from padless.worker.imports import source_digest
 
-# These change how, where or how long a run goes, never what it optimises. The data's keys and users' own
-# files may change too, so that they can move: what they hold is compared instead.
-FREE = (
-    *("padding.", "microbatch.", "distributed.", "eval.", "checkpoint.", "logger.", "data."),
-    "engine.",
-    *("train.max_steps", "train.epochs", "train.precision", "train.gradient_checkpointing", "train.compile"),
-    "model.save_precision",
-    *("rollout.cache_gib", "reward.timeout", "reward.concurrency", "reward.max_tokens"),
-    *("env.timeout", "env.concurrency", "env.main_thread", "env.max_failing_steps"),
-)
-# Not even a branch may change what the checkpoint's tensors mean.
-FIXED = ("model.", "lora.")
-PART_OF_THE_LOSS = ("model.router_aux_loss_coef",)  # which a branch may change
 BY_NAME = ("reward.weights.", SOURCES, SETS)  # one that is added shows as a new key
 
 Changes = dict[str, str]  # by a setting's key, how it differs from the checkpoint's
@@ -105,17 +92,17 @@ def check_resume(
     if before["recipe"] != now["recipe"]:
         raise UserError(f"Cannot resume: the run was made by {before['recipe']}, not {now['recipe']}.")
     sources = facts["sources"] or before["sources"]
-    free: tuple[str, ...] = (*FREE, *LOCATION_KEYS, "reward.path", "env.path") if sources else FREE
-    free += tuple(key.replace("model", name, 1) for name in cfg.teachers for key in LOCATION_KEYS)
+    policies = {key: resume_policy(type(cfg), key) for key in changes}
+    allowed = {Resume.FREE, Resume.SAME_DATA}
+    if sources:  # the earliest checkpoints have no record of their files to compare
+        allowed.add(Resume.SAME_FILES)
     if all(map(_has_default_cap, (before["config"], launch.config))):  # it corrects for the engine
-        free += ("loss.importance_cap",)
-    problems = [change for key, change in changes.items() if not _as_the_runs(key).startswith(free)]
+        policies["loss.importance_cap"] = Resume.FREE
+    problems = [change for key, change in changes.items() if policies[key] not in allowed]
     parts, keys = _trained_on(cfg), set()
     # It ends episodes, which no fingerprint shows.
     if any(part.env.active for part in parts) and "data.max_length" in changes:
         problems.append(changes["data.max_length"])
-    if "data.compat_version" in changes:  # it decides a mix's draws, which no fingerprint shows
-        problems.append(changes["data.compat_version"])
     if problems:
         keys.add(
             f"checkpoint.branch={launch.origin.checkpoint or '<checkpoint>'} in place of checkpoint.resume "
@@ -124,12 +111,12 @@ def check_resume(
 
     accepted = {before.get("fingerprint"), facts.get("fingerprint")}
     if now["fingerprint"] not in accepted and not cfg.checkpoint.accept_new_data:
-        of_data = [change for key, change in changes.items() if _as_the_runs(key).startswith("data.")]
+        of_data = [change for key, change in changes.items() if policies[key] is Resume.SAME_DATA]
         cause = "" if of_data else " (its file has changed, or this release tokenises it otherwise)"
         problems += [f"the training data differs{cause}", *of_data]
         keys.add("checkpoint.accept_new_data=true")
     code: dict[str, Any] = {}
-    for part in cfg.parts.values():
+    for part in cfg.data_sources.values():
         code[_of(part, "reward")] = part.reward.path or part.reward.name_or_path
         code[_of(part, "env")] = part.env.path
     code |= {"recipe": launch.script} | {name: source.name_or_path for name, source in cfg.teachers.items()}
@@ -158,10 +145,12 @@ def check_resume(
 def check_branch(launch: Invocation, changes: Changes, now: dict[str, Any]) -> list[str]:
     """Returns what the branch changes."""
     before = launch.origin.state
-    movable = (*FREE, *PART_OF_THE_LOSS, *(LOCATION_KEYS if before["sources"] else ()))
-    if fixed := [
-        text for key, text in changes.items() if key.startswith(FIXED) and not key.startswith(movable)
-    ]:
+    fixed = [
+        text
+        for key, text in changes.items()
+        if resume_policy(RunConfig, key) is Resume.NEVER or (key in LOCATION_KEYS and "sources" not in before)
+    ]
+    if fixed:
         raise UserError(f"A branch keeps its checkpoint's model and adapters: {'; '.join(fixed)}.")
     shown = [text for key, text in changes.items() if not key.startswith("checkpoint.")]
     shown += ["the training data differs"] * (before["fingerprint"] != now["fingerprint"])
@@ -201,16 +190,11 @@ def _has_default_cap(config: dict[str, Any]) -> bool:
 
 
 def _trained_on(cfg: RunConfig) -> list[DataSource]:
-    return [part for part in cfg.parts.values() if not part.is_set]
+    return [part for part in cfg.data_sources.values() if not part.is_eval_set]
 
 
 def _of(part: DataSource, what: str) -> str:
     return f"{what} of {part.name}" if part.name else what
-
-
-def _as_the_runs(key: str) -> str:
-    """A source's reward and environment may change as far as the run's may, and its weight not at all."""
-    return re.sub(rf"^{re.escape(SOURCES)}\.[^.]+\.(?=(weight|reward|env)\b)", "", key)
 
 
 def _hash(value: Any, salt: str) -> str:

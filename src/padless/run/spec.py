@@ -62,7 +62,7 @@ class Declared:
 
 
 def check_rewards_and_environments(cfg: RunConfig, needs: RecipeSpec) -> None:
-    parts = cfg.parts.values()
+    parts = cfg.data_sources.values()
     for part in parts if needs.from_rewards and not cfg.dry_run else ():
         if part.reward.weights or part.env.active:
             continue

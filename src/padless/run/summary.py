@@ -128,7 +128,7 @@ def _kernels(models: Models) -> list[str]:
 
 def _whole_groups(rollouts: RolloutManager, part: DataSource) -> str:
     cfg, task = rollouts.cfg, rollouts.tasks[part.name]
-    samples = cfg.eval.samples if cfg.eval_only or part.is_set else cfg.rollout.group_size
+    samples = cfg.eval.samples if cfg.eval_only or part.is_eval_set else cfg.rollout.group_size
     if samples <= part.env.concurrency or not (task.is_loaded and task.rewards.reads_groups_of_instances):
         return ""
     return f"; {samples} instances at once, since a reward takes a whole group's as `environments`"
