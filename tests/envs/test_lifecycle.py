@@ -135,15 +135,15 @@ def test_async_instances_hold_no_thread(load):
 
 def test_slots_go_in_order_and_a_callback_may_give_them_back():
     slots = FutureSemaphore(3)
-    first, large, small = slots.take(2), slots.take(5), slots.take(1)
+    first, large, small = slots.acquire(2), slots.acquire(5), slots.acquire(1)
     assert [each.done() for each in (first, large, small)] == [True, False, False]
-    slots.give_back(first)
+    slots.release(first)
     assert (large.done(), small.done()) == (True, False)
-    waiting = [slots.take(2) for _ in range(5000)]
-    for ticket in waiting:
-        ticket.add_done_callback(slots.give_back)
-    slots.give_back(large)
-    assert all(ticket.done() for ticket in waiting)
+    waiting = [slots.acquire(2) for _ in range(5000)]
+    for permit in waiting:
+        permit.add_done_callback(slots.release)
+    slots.release(large)
+    assert all(permit.done() for permit in waiting)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it is read from /proc")

@@ -109,16 +109,18 @@ def test_a_tools_errors_are_shown_once_and_the_models_mistakes_are_not_counted(l
     shell = load(SHELL, "tools")
     mistakes = [("run", {"cod": "1"}), ("walk", {}), ("run", {}, "Not JSON.")]
     results(shell, started(shell), *[("run", {"code": "fail('no session')"})] * 3, *mistakes)
-    [(tool, tally)] = shell.tool_errors.take_tallies().items()
-    assert (tool, tally.worked, tally.failed, tally.last_error_type) == ("run", 0, 3, "ValueError")
+    [(tool, counts)] = shell.tool_call_counter.pop_counts().items()
+    assert (tool, counts.succeeded, counts.failed, counts.last_error_type) == ("run", 0, 3, "ValueError")
     [line] = capsys.readouterr().err.splitlines()
     assert "run() in" in line and "ValueError: no session" in line
 
 
 def test_a_run_stops_only_after_steps_in_which_no_call_worked():
     def stops(*steps, limit=3):
-        failing = BrokenToolDetector()
-        return [bool(failing.problem([{}, {"run": ToolCallCounts(*step, "Error")}], limit)) for step in steps]
+        detector = BrokenToolDetector()
+        return [
+            bool(detector.record_step([{}, {"run": ToolCallCounts(*step, "Error")}], limit)) for step in steps
+        ]
 
     assert stops((0, 9), (0, 0), (0, 9), (0, 9)) == [False, False, False, True]
     assert not any(stops((0, 9), (0, 9), (1, 99), (0, 9), (0, 9)))
@@ -137,9 +139,9 @@ def test_a_run_stops_only_after_steps_in_which_no_call_worked():
     ],
 )
 def test_a_broken_tool_stops_a_run_though_another_works(first_step, error_type, is_broken):
-    failing = BrokenToolDetector()
+    detector = BrokenToolDetector()
     *earlier, last = (
-        failing.problem(
+        detector.record_step(
             [{"note": ToolCallCounts(9)}, {"search": ToolCallCounts(*step, "No.", error_type)}], 3
         )
         for step in (first_step, (0, 4), (0, 4), (0, 4))
@@ -168,6 +170,9 @@ def test_a_broken_tool_stops_a_run_though_another_works(first_step, error_type, 
     ],
 )
 def test_a_seed_in_a_table_is_the_seed_in_json(cell, in_json, seed):
-    seeds = resolve_seed(cell, drawn=99, from_table=True), resolve_seed(in_json, drawn=99, from_table=False)
+    seeds = (
+        resolve_seed(cell, default=99, from_table=True),
+        resolve_seed(in_json, default=99, from_table=False),
+    )
     assert list(map(repr, seeds)) == [repr(seed)] * 2
     assert resolve_seed("007", 99, from_table=False) == "007"

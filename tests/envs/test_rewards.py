@@ -76,7 +76,9 @@ def test_a_function_gets_the_episode_and_the_live_instance(load, tmp_path):
         "reward/rest": ["completion", "completion_ids", "environment", "level", "prompt", "truncated"],
     }
     assert (rewards.sees_groups, rewards.reads_instances) == (False, True)
-    with pytest.raises(UserError, match="`environment` could be the episode's, or the column"):
+    with pytest.raises(
+        UserError, match="`environment` could be the episode's environment, or the dataset's column"
+    ):
         rewards.check(example(environment="maze"))
 
     (tmp_path / "other").mkdir()

@@ -77,7 +77,7 @@ def test_what_step_may_return(load):
         "None, 0, False": "text or a list of messages",
         "self, 0, False": "text or a list of messages as the observation, not <mine.Game",
         "['a'], 0, False": "a role and text",
-        "[{'role': 'assistant', 'content': 'a'}], 0, False": "the assistant's turns are the model's",
+        "[{'role': 'assistant', 'content': 'a'}], 0, False": "only the model writes assistant turns",
         "1 / 0": r"failed: ZeroDivisionError: division by zero \(line 8\)",
         "sys.exit('bye')": "failed: SystemExit: bye",
     }.items():
@@ -110,9 +110,9 @@ def test_the_class_is_found(load, source):
     ("source", "message"),
     [
         ("", "must define a class with a `reset` method"),
-        (f"\nclass A:{GAME}\nclass B(A): ...", "A, B. Add the line `Environment = <the one>`"),
+        (f"\nclass A:{GAME}\nclass B(A): ...", "A, B. Add the line `Environment = <class>`"),
         ("\nclass A:\n    def reset(self): ...", "a method step(self, reply), or be run with env=tools"),
-        (f"\nclass A:{GAME}\n    def __init__(self, size): ...", "made without arguments"),
+        (f"\nclass A:{GAME}\n    def __init__(self, size): ...", "constructed without arguments"),
         ("\nimport absent", "No module named 'absent' (line 2)"),
     ],
 )

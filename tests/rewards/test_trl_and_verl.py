@@ -34,7 +34,7 @@ def test_trls_own_rewards_run_unchanged(load):
 def test_a_listed_function_gets_what_trl_gives(load, model_folder):
     tokenizer = AutoTokenizer.from_pretrained(model_folder)
     ids = tokenizer.encode("<think>a</think>b" + tokenizer.eos_token, add_special_tokens=False)
-    context = RunContext(SimpleNamespace(tokenizer=tokenizer), ("level", "other"), steps=8, steps_an_epoch=4)
+    context = RunContext(SimpleNamespace(tokenizer=tokenizer), ("level", "other"), steps=8, steps_per_epoch=4)
     rewards = load(ECHO, functions=["echo"], context=context)
     example = Example(0, (Sequence(np.array([5]), 1),), "Sum?", {"level": 3})
 

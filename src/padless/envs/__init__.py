@@ -1,4 +1,4 @@
-"""Users' environments: messages in, messages and rewards out."""
+"""Multi-turn environments and tools: the trainer's interface to users' code, and the built-in tasks."""
 
 from padless.envs.environments import EnvironmentFailed, Environments, EnvResult
 

@@ -1,4 +1,4 @@
-"""What rewards and environments know of the job, and how their errors point at the data."""
+"""The facts about a run that rewards and environments need, and the error messages that they share."""
 
 import os
 import re
@@ -6,66 +6,71 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from types import SimpleNamespace
-from typing import Any, Protocol
 
-from padless.batch import Example, Messages
+from padless.batch import Example
+from padless.chat.tokenizer import ChatTokenizer
 from padless.errors import UserError
 from padless.terminal import printable
 
-
-class Chat(Protocol):
-    """The policy's tokenizer and chat template."""
-
-    tokenizer: Any
-
-    def render(self, messages: Messages, *, generate: bool = False) -> str: ...
-
-    def decode(self, ids: Any) -> str: ...
+# sqlite, `signal` and asyncio word their errors like this when they are used on the wrong thread.
+_THREAD_ERROR = re.compile(r"(same|main|different|loop in) thread|threaded")
 
 
 @dataclass(frozen=True)
 class RunContext:
-    chat: Chat | None = None
-    columns: tuple[str, ...] = ()  # the data's, of which a row may lack some
+    """What rewards and environments are told about the run and its dataset."""
+
+    chat: ChatTokenizer | None = None  # the policy's tokenizer and chat template
+    columns: tuple[str, ...] = ()  # all columns of the dataset; a row may lack some of them
     steps: int = 0
-    steps_an_epoch: int = 1
-    prompt_columns: tuple[str, ...] = ()  # the prompt's names in the data, which rows are stored without
-    lists_are_text: bool = False  # and so are numbers, as in a CSV file
-    episode_arguments: tuple[str, ...] = ()  # what else a reward can take, under an environment
+    steps_per_epoch: int = 1
+    prompt_columns: tuple[str, ...] = ()  # the columns that held the prompt, which stored rows leave out
+    lists_are_text: bool = False  # lists and numbers arrive as strings, as from a CSV file
+    episode_arguments: tuple[str, ...] = ()  # further arguments that a reward can take with an environment
     max_length: int | None = None  # the most tokens that an episode may have
 
     def trainer_state(self, steps_done: int) -> SimpleNamespace:
-        """Under `TrainerState`'s names. That class would have the reward's process import torch."""
+        """Return the `trainer_state` argument for a reward function, with `TrainerState`'s attribute names.
+
+        Unpickling a real `transformers.TrainerState` would make the worker import torch.
+        """
         return SimpleNamespace(
             global_step=steps_done,
             max_steps=self.steps,
-            epoch=steps_done / self.steps_an_epoch,
-            num_train_epochs=ceil(self.steps / self.steps_an_epoch),
+            epoch=steps_done / self.steps_per_epoch,
+            num_train_epochs=ceil(self.steps / self.steps_per_epoch),
             is_world_process_zero=os.environ.get("RANK", "0") == "0",
             is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
         )
 
 
 def excerpt(value: object, limit: int = 80) -> str:
+    """Return the value's `repr` for an error message, made safe to print and with a long middle cut out."""
     text = printable(repr(value))
     return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"
 
 
-def missing_column_error(label: str, column: str, example: Example, own: Sequence[str] = ()) -> UserError:
-    found = printable(", ".join(map(str, example.row))) or "none"
-    fix = " Name its column with data.columns.answer=<column>." if column == "answer" else ""
-    if own and not fix:
-        fix = f" Other arguments that it can take: {', '.join(own)}."
-    return UserError(
+def missing_column_error(
+    label: str, column: str, example: Example, other_arguments: Sequence[str] = ()
+) -> UserError:
+    """Return the error for a function, named by `label`, that requires a column which the example lacks."""
+    columns = printable(", ".join(map(str, example.row))) or "none"
+    message = (
         f"{label} needs `{column}`, which example {example.index} lacks. "
-        f"Columns besides the prompt: {found}.{fix}"
+        f"Columns besides the prompt: {columns}."
     )
+    if column == "answer":
+        message += " Name the column that holds the answer with data.columns.answer=<column>."
+    elif other_arguments:
+        message += f" Other arguments that the function can take: {', '.join(other_arguments)}."
+    return UserError(message)
 
 
 def thread_hint(reason: str) -> str:
-    """For errors such as sqlite's, `signal`'s and asyncio's, under an environment."""
-    hint = (
-        "\nEach episode has a thread. Set env.main_thread=true to run all plain functions on the main one, "
-        "or env.concurrency=1 to also play one episode at a time."
+    """Return advice to append to an error if user code ran on the wrong thread, and otherwise nothing."""
+    if not _THREAD_ERROR.search(reason):
+        return ""
+    return (
+        "\nEach episode runs on its own thread. Set env.main_thread=true to run all synchronous functions on "
+        "the main thread, or env.concurrency=1 to do that and also run one episode at a time."
     )
-    return hint * bool(re.search(r"(same|main|different|loop in) thread|threaded", reason))

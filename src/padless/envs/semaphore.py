@@ -1,60 +1,70 @@
-"""A limit on how many instances are alive, or calls in flight, that no caller has to block for."""
+"""A counting semaphore that hands out futures, so that no caller blocks while it waits."""
 
 import threading
 from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
-Permit = Future[None]
+Permit = Future[None]  # done once the requested slots belong to the caller
 
 
 class FutureSemaphore:
-    """Given out in the order of asking. A request for more than `size` is met once all are free."""
+    """Grants up to `size` slots, first come first served.
+
+    A request for more than `size` slots is granted once all slots are free.
+    """
 
     def __init__(self, size: int) -> None:
-        self._size, self._lock = size, threading.Lock()
+        self._size = size
+        self._lock = threading.Lock()
         self._waiting: deque[tuple[Permit, int]] = deque()
-        self._held: dict[Permit, int] = {}
-        self._used, self._is_granting = 0, False
+        self._granted: dict[Permit, int] = {}
+        self._used = 0
+        self._is_granting = False
 
-    def take(self, count: int = 1) -> Permit:
-        """The future is done once the slots are the caller's."""
-        ticket: Permit = Future()
+    def acquire(self, count: int = 1) -> Permit:
+        """Request `count` slots. Pass the permit to `release` to free them."""
+        permit: Permit = Future()
         with self._lock:
-            self._waiting.append((ticket, count))
+            self._waiting.append((permit, count))
         self._grant()
-        return ticket
+        return permit
 
-    def give_back(self, ticket: Permit) -> None:
+    def release(self, permit: Permit) -> None:
         with self._lock:
-            self._used -= self._held.pop(ticket, 0)
+            self._used -= self._granted.pop(permit, 0)
         self._grant()
 
     def clear(self) -> None:
-        """Frees all slots, and cancels the requests that wait."""
+        """Free all slots, and cancel the requests that are waiting."""
         with self._lock:
-            waiting, self._waiting, self._held, self._used = self._waiting, deque(), {}, 0
-        for ticket, _ in waiting:
-            ticket.cancel()
+            waiting, self._waiting = self._waiting, deque()
+            self._granted, self._used = {}, 0
+        for permit, _ in waiting:
+            permit.cancel()
 
     def _grant(self) -> None:
-        """One loop at a time, since a ticket's callback may give its slots back at once."""
+        """Grant the waiting requests that fit.
+
+        A permit's callback may release it at once, which calls this again. Only the outermost call loops, or
+        a long queue would overflow the stack.
+        """
         with self._lock:
             if self._is_granting:
                 return
             self._is_granting = True
-        while ticket := self._next():
+        while permit := self._pop_grantable():
             with suppress(InvalidStateError):
-                ticket.set_result(None)
-            if ticket.cancelled():
-                self.give_back(ticket)
+                permit.set_result(None)
+            if permit.cancelled():
+                self.release(permit)
 
-    def _next(self) -> Permit | None:
+    def _pop_grantable(self) -> Permit | None:
         with self._lock:
             if not self._waiting or (self._used and self._used + self._waiting[0][1] > self._size):
                 self._is_granting = False
                 return None
-            ticket, count = self._waiting.popleft()
-            self._held[ticket] = count
+            permit, count = self._waiting.popleft()
+            self._granted[permit] = count
             self._used += count
-            return ticket
+            return permit

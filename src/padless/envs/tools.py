@@ -1,4 +1,4 @@
-"""A tool's JSON schema, as transformers makes it from its type hints and docstring."""
+"""Tools as the trainer sees them: their JSON schemas, their error counts, and detecting a broken tool."""
 
 import pickle
 import re
@@ -14,53 +14,52 @@ from padless.errors import UserError, first_line
 from padless.terminal import console, printable
 from padless.worker.protocol import ToolSpec
 
+MIN_FAILED_CALLS = 10  # fewer consecutive failures than this may just be the model's bad arguments
+_INFRASTRUCTURE_ERROR = re.compile("Connect|NeedsMainThread")  # exception types that no bad argument causes
+
 
 def build_tool_schema(tool: ToolSpec, path: str) -> dict[str, Any]:
+    """Return the JSON schema that transformers derives from the tool's type hints and docstring."""
     hints = pickle.loads(tool.hints)
-    double: Any = lambda: None  # noqa: E731
-    double.__name__, double.__doc__, double.__annotations__ = tool.name, tool.doc, hints
-    double.__signature__ = _signature(tool, hints)
+    # The tool itself lives in the worker, so transformers gets a stub with the same signature.
+    stub: Any = lambda: None  # noqa: E731
+    stub.__name__, stub.__doc__, stub.__annotations__ = tool.name, tool.doc, hints
+    stub.__signature__ = _build_signature(tool, hints)
     try:
-        return get_json_schema(double)
+        return get_json_schema(stub)
     except (DocstringParsingException, TypeHintParsingException, ValueError) as error:
         raise UserError(
             f"{tool.name}() in {path} cannot be a tool. {printable(first_line(error))}\n"
-            "A tool needs type hints, and a docstring that lists its arguments under `Args:`. Each public "
-            "method but reset, get_reward and close is a tool: begin a helper's name with an underscore."
+            "A tool needs type hints, and a docstring that lists its arguments under `Args:`. Every public "
+            "method except reset, get_reward and close is a tool: start a helper's name with an underscore."
         ) from error
 
 
 def accepts_arguments(tool: ToolSpec, arguments: dict[str, Any]) -> bool:
+    """Return whether the keyword arguments match the tool's parameters. Their types are not checked."""
     try:
-        _signature(tool, {}).bind(**arguments)
+        _build_signature(tool, {}).bind(**arguments)
     except TypeError:
         return False
     return True
 
 
-def _signature(tool: ToolSpec, hints: dict[str, Any]) -> Signature:
-    return Signature(
-        [
-            Parameter(name, kind, annotation=hints.get(name, Parameter.empty)).replace(
-                default=Parameter.empty if required else None
-            )
-            for name, kind, required in tool.parameters
-        ]
-    )
-
-
-# MERGED: Tools that raise: showing their errors, and stopping a run whose tools are broken.
-
-MIN_CALLS = 10  # that have all failed, before that is blamed on the tools and not on the model's arguments
-# Types of error with which no tool refuses an argument.
-_FAULT_OF_THE_TOOL = re.compile("Connect|NeedsMainThread")
+def _build_signature(tool: ToolSpec, hints: dict[str, Any]) -> Signature:
+    parameters = []
+    for name, kind, required in tool.parameters:
+        parameter = Parameter(name, kind, annotation=hints.get(name, Parameter.empty))
+        parameters.append(parameter if required else parameter.replace(default=None))
+    return Signature(parameters)
 
 
 @dataclass(frozen=True)
 class ToolCallCounts:
-    """Of the calls that reached a tool. One that is malformed or names a wrong argument does not."""
+    """How many calls of a tool succeeded and failed.
 
-    worked: int = 0
+    A malformed call, or one with a wrong argument name, never reaches the tool and is not counted.
+    """
+
+    succeeded: int = 0
     failed: int = 0
     last_error: str = ""
     last_error_type: str = ""
@@ -68,82 +67,100 @@ class ToolCallCounts:
     def __add__(self, later: "ToolCallCounts") -> "ToolCallCounts":
         last = later if later.failed else self
         return ToolCallCounts(
-            self.worked + later.worked, self.failed + later.failed, last.last_error, last.last_error_type
+            self.succeeded + later.succeeded,
+            self.failed + later.failed,
+            last.last_error,
+            last.last_error_type,
         )
 
 
 class ToolCallCounter:
-    """Counts one rank's calls, on any thread. Shows the first error of each tool and type."""
+    """Counts one rank's tool calls, and prints each tool's first error of each type. It is thread-safe."""
 
     def __init__(self) -> None:
-        self._lock, self._tallies = threading.Lock(), defaultdict[str, ToolCallCounts](ToolCallCounts)
-        self._shown: set[tuple[str, str]] = set()
+        self._lock = threading.Lock()
+        self._counts: defaultdict[str, ToolCallCounts] = defaultdict(ToolCallCounts)
+        self._printed: set[tuple[str, str]] = set()
 
-    def worked(self, tool: str) -> None:
+    def record_success(self, tool: str) -> None:
         with self._lock:
-            self._tallies[tool] += ToolCallCounts(worked=1)
+            self._counts[tool] += ToolCallCounts(succeeded=1)
 
-    def failed(self, tool: str, error_type: str, error: str) -> None:
+    def record_failure(self, tool: str, error_type: str, error: str) -> None:
         with self._lock:
-            self._tallies[tool] += ToolCallCounts(0, 1, error, error_type)
-            is_new = (tool, error_type) not in self._shown
-            self._shown.add((tool, error_type))
+            self._counts[tool] += ToolCallCounts(failed=1, last_error=error, last_error_type=error_type)
+            is_new = (tool, error_type) not in self._printed
+            self._printed.add((tool, error_type))
         if is_new:
             console(stderr=True).print(
                 f"The model got this error as a tool's result: {error}", soft_wrap=True
             )
 
-    def take_tallies(self) -> dict[str, ToolCallCounts]:
-        """By tool, of the calls since this was last called."""
+    def pop_counts(self) -> dict[str, ToolCallCounts]:
+        """Return the counts by tool name, and start again from zero."""
         with self._lock:
-            tallies, self._tallies = self._tallies, defaultdict(ToolCallCounts)
-        return tallies
+            counts, self._counts = self._counts, defaultdict(ToolCallCounts)
+        return counts
 
 
 @dataclass
 class _FailureStreak:
-    """The latest steps in a row in which every call failed. A step without calls is not counted."""
+    """The latest consecutive training steps in which every call failed. Steps without calls are skipped."""
 
     steps: int = 0
-    calls: ToolCallCounts = ToolCallCounts()  # of those steps
-    earlier: ToolCallCounts = ToolCallCounts()
+    calls: ToolCallCounts = ToolCallCounts()  # during the streak
+    earlier: ToolCallCounts = ToolCallCounts()  # before the streak
 
-    def count(self, step: ToolCallCounts) -> None:
-        if step.worked:
-            self.steps, self.calls, self.earlier = 0, ToolCallCounts(), self.earlier + self.calls + step
+    def record(self, step: ToolCallCounts) -> None:
+        if step.succeeded:
+            self.earlier += self.calls + step
+            self.steps, self.calls = 0, ToolCallCounts()
         elif step.failed:
-            self.steps, self.calls = self.steps + 1, self.calls + step
+            self.steps += 1
+            self.calls += step
 
     @property
-    def points_to_a_fault(self) -> bool:
-        """A tool may raise by design, until the model has learnt to use it or to leave it alone."""
-        used_to_work = self.earlier.worked >= max(MIN_CALLS, self.earlier.failed)
-        return used_to_work or bool(_FAULT_OF_THE_TOOL.search(self.calls.last_error_type))
+    def suggests_broken_tool(self) -> bool:
+        """Whether the tool used to work, or fails with an error that no argument could cause.
+
+        Otherwise the tool may be raising by design, until the model learns to use it or to leave it alone.
+        """
+        used_to_work = self.earlier.succeeded >= max(MIN_FAILED_CALLS, self.earlier.failed)
+        return used_to_work or bool(_INFRASTRUCTURE_ERROR.search(self.calls.last_error_type))
 
 
 class BrokenToolDetector:
-    """Finds that all tools fail on every call, or that one is broken while others work."""
+    """Detects that every tool call fails step after step, or that one tool is broken while others work."""
 
     def __init__(self) -> None:
-        self._of_all, self._by_tool = _FailureStreak(), defaultdict[str, _FailureStreak](_FailureStreak)
+        self._all_tools = _FailureStreak()
+        self._by_tool: defaultdict[str, _FailureStreak] = defaultdict(_FailureStreak)
 
-    def problem(self, of_ranks: list[dict[str, ToolCallCounts]], max_steps: int | None) -> str | None:
-        """Counts a step, from each rank's tallies. Returns why the run must stop, if it must."""
-        tools = sorted({tool for own in of_ranks for tool in own})
-        step = {tool: sum((own[tool] for own in of_ranks if tool in own), ToolCallCounts()) for tool in tools}
-        self._of_all.count(sum(step.values(), ToolCallCounts()))
-        suspects = {"tool calls": self._of_all}
-        for tool, tally in step.items():
-            (failing := self._by_tool[tool]).count(tally)
-            if failing.points_to_a_fault:
-                suspects[f"{tool}() calls"] = failing
-        for subject, failing in suspects.items():
-            if max_steps and failing.steps >= max_steps and failing.calls.failed >= MIN_CALLS:
-                when = f" of the last {failing.steps} steps" * (failing.steps > 1)
+    def record_step(
+        self, counts_by_rank: list[dict[str, ToolCallCounts]], max_steps: int | None
+    ) -> str | None:
+        """Record one step's calls. Return an error message if calls have failed for `max_steps` steps."""
+        step: defaultdict[str, ToolCallCounts] = defaultdict(ToolCallCounts)
+        for rank_counts in counts_by_rank:
+            for tool, counts in rank_counts.items():
+                step[tool] += counts
+        tools = sorted(step)
+
+        self._all_tools.record(sum((step[tool] for tool in tools), ToolCallCounts()))
+        suspects = {"tool calls": self._all_tools}
+        for tool in tools:
+            streak = self._by_tool[tool]
+            streak.record(step[tool])
+            if streak.suggests_broken_tool:
+                suspects[f"{tool}() calls"] = streak
+
+        for subject, streak in suspects.items():
+            if max_steps and streak.steps >= max_steps and streak.calls.failed >= MIN_FAILED_CALLS:
+                when = f" of the last {streak.steps} steps" if streak.steps > 1 else ""
                 return (
-                    f"All {failing.calls.failed:,} {subject}{when} failed. "
-                    f"The last error: {failing.calls.last_error}\n"
-                    "Mend the tool, or what it connects to. If the model's arguments are to blame, set "
-                    "env.max_failing_steps=null to go on."
+                    f"All {streak.calls.failed:,} {subject}{when} failed. "
+                    f"The last error: {streak.calls.last_error}\n"
+                    "Fix the tool, or the service that it connects to. If the model's arguments are the "
+                    "cause, set env.max_failing_steps=null to keep training."
                 )
         return None

@@ -1,4 +1,4 @@
-"""Rewards that compare a completion with the row's `answer`."""
+"""The built-in rewards that compare a reply with the row's `answer` column: `f1`, `exact` and `math`."""
 
 import ast
 import math
@@ -17,28 +17,31 @@ from padless.rewards.reply import ReplyExtractor
 from padless.worker.client import CallFailed
 from padless.worker.protocol import CallArguments
 
+MATH_TIMEOUT_SECONDS = 15  # math-verify allows itself 5 for each of two parses and for the comparison
+
 # Kana and Han are written without spaces, so each character counts as a word.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 _NUMBER = re.compile(r"((?<!\w)-?\d+(?:[.,]\d+)*(?!\w))")
 _ESCAPE = r"""\\(?:[\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4})"""
 _QUOTED = re.compile("|".join(rf"{quote}(?:[^{quote}\\\n\r\0]|{_ESCAPE})*+{quote}" for quote in "'\""))
-_TEXT_LIST = re.compile(rf"\[(?:(?:{_QUOTED.pattern}),?\s*)++\]")  # NumPy prints no commas
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S)
-_LEFT_OPEN = re.compile(r"^ *<answer>|<answer>(?=[-\w\\$(\n])", re.M)  # and not just spoken of
+_TEXT_LIST = re.compile(rf"\[(?:(?:{_QUOTED.pattern}),?\s*)++\]")  # ['a', 'b'], or NumPy's ['a' 'b']
+_ANSWER_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S)
+# An opening tag that starts an answer, unlike the one in "put it in <answer> tags".
+_UNCLOSED_ANSWER_TAG = re.compile(r"^ *<answer>|<answer>(?=[-\w\\$(\n])", re.M)
 
 
 @dataclass(frozen=True)
 class AnswerReward:
-    """The best match with the answer, or with any of a list of answers."""
+    """Scores a reply against the row's answer. If that is a list of answers, the best match counts."""
 
     name: str
-    compare: Callable[[str, str], float]  # (reply, answer)
-    needs_ending: bool = False  # a completion that was cut off scores 0
-    wrapper: ReplyExtractor = field(default_factory=ReplyExtractor)
-    lists_are_text: bool = False
+    compare: Callable[[str, str], float]  # (reply, answer) -> score
+    zero_if_truncated: bool = False
+    extractor: ReplyExtractor = field(default_factory=ReplyExtractor)
+    lists_are_text: bool = False  # a list of answers arrives as a string, as from a CSV file
 
     def check(self, example: Example) -> None:
-        self._answers(example)
+        self._read_answers(example)
 
     def __call__(
         self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
@@ -51,15 +54,16 @@ class AnswerReward:
         return scores
 
     def _score(self, completion: Completion) -> float | None:
-        answers = self._answers(completion.example)
+        answers = self._read_answers(completion.example)
         if not answers:
             return None
-        if self.needs_ending and completion.truncated:
+        if self.zero_if_truncated and completion.truncated:
             return 0.0
-        reply = _inside_tag(self.wrapper.reply(completion))
+        reply = _extract_answer_tag(self.extractor.reply(completion))
         return max(self.compare(reply, answer) for answer in answers)
 
-    def _answers(self, example: Example) -> list[str]:
+    def _read_answers(self, example: Example) -> list[str]:
+        """Return the example's acceptable answers as text. A null or empty answer gives an empty list."""
         if "answer" not in example.row:
             raise missing_column_error(f"reward={self.name}", "answer", example)
         value = example.row["answer"]
@@ -75,38 +79,42 @@ class AnswerReward:
 
 
 def _spellings(answer: str | float) -> list[str]:
-    if type(answer) is not float:  # a number read from JSON prints as it was written
+    """Return the texts that stand for an answer: both "18.0" and "18" for the float 18.0."""
+    if type(answer) is not float:  # a number from a JSON file is a subclass that prints as it was written
         return [str(answer)]
     if math.isnan(answer):  # pandas' null
         return []
     return [str(answer), str(int(answer))] if answer.is_integer() else [str(answer)]
 
 
-def _inside_tag(reply: str) -> str:
-    tagged = [text for text in _TAGGED.findall(reply) if text.strip()]
-    return tagged[-1] if tagged else _LEFT_OPEN.split(reply)[-1].partition("</answer>")[0]
+def _extract_answer_tag(reply: str) -> str:
+    """Return the text in the last `<answer>` tag, closed or not, or the whole reply if it has none."""
+    tagged = [text for text in _ANSWER_TAG.findall(reply) if text.strip()]
+    return tagged[-1] if tagged else _UNCLOSED_ANSWER_TAG.split(reply)[-1].partition("</answer>")[0]
 
 
 def word_f1(reply: str, answer: str) -> float:
-    said, wanted = Counter(_words(reply)), Counter(_words(answer))
-    if not wanted:
-        return exact_match(reply, answer)  # an answer of symbols alone
-    return 2 * (said & wanted).total() / (said.total() + wanted.total())
+    """Return the F1 score of the reply's words against the answer's, ignoring case and punctuation."""
+    reply_words, answer_words = Counter(_split_words(reply)), Counter(_split_words(answer))
+    if not answer_words:
+        return exact_match(reply, answer)  # the answer has only symbols, such as "+"
+    return 2 * (reply_words & answer_words).total() / (reply_words.total() + answer_words.total())
 
 
 def exact_match(reply: str, answer: str) -> float:
-    said, wanted = (" ".join(_fold(text).split()).removesuffix(".") for text in (reply, answer))
-    return float(said == wanted)
+    """Return 1 if the texts are equal apart from case, spacing and a final full stop, and otherwise 0."""
+    reply, answer = (" ".join(_fold_case(text).split()).removesuffix(".") for text in (reply, answer))
+    return float(reply == answer)
 
 
-def _fold(text: str) -> str:
+def _fold_case(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def _words(text: str) -> list[str]:
-    """Punctuation separates words, except that a number keeps its sign and its decimals."""
+def _split_words(text: str) -> list[str]:
+    """Split text at spaces, punctuation and symbols. A number keeps its sign and its decimals."""
     words = []
-    for piece in _NUMBER.split(_UNSPACED.sub(r" \g<0> ", _fold(text))):
+    for piece in _NUMBER.split(_UNSPACED.sub(r" \g<0> ", _fold_case(text))):
         if _NUMBER.fullmatch(piece):
             words.append(piece)
         else:
@@ -114,26 +122,28 @@ def _words(text: str) -> list[str]:
     return words
 
 
-# MERGED: `maths.py` in a process of its own: math-verify's alarm cannot stop arithmetic in compiled code.
-
-MATH_TIMEOUT_SECONDS = 15  # math-verify allows itself 5 for each of two parses and the comparison
-
-
 class MathGrader:
+    """Runs `maths.math_match` in a worker process, which is started on first use.
+
+    math-verify's own alarm cannot stop arithmetic in compiled code, whereas a process can be killed.
+    """
+
     def __init__(self) -> None:
-        self._maths: WorkerFunctions | None = None
+        self._functions: WorkerFunctions | None = None
 
     def match(self, reply: str, answer: str) -> float:
-        self._maths = self._maths or WorkerFunctions(Path(__file__).with_name("maths.py"))
+        if self._functions is None:
+            self._functions = WorkerFunctions(Path(__file__).with_name("maths.py"))
         call = CallArguments({"reply": reply, "answer": answer}, [])
         try:
-            return self._maths.call("math_match", [call], MATH_TIMEOUT_SECONDS, lambda: False)[0]["result"]
+            [output] = self._functions.call("math_match", [call], MATH_TIMEOUT_SECONDS, lambda: False)
         except CallFailed:
-            return 0.0  # a reply such as 5^{5^{5^{5^5}}} is wrong, and no reason to end the run
+            return 0.0  # a reply such as 5^{5^{5^{5^5}}} is a wrong answer, not a reason to end the run
+        return output["result"]
 
     def close(self) -> None:
-        if self._maths:
-            self._maths.close()
+        if self._functions:
+            self._functions.close()
 
 
-MATH_GRADER = MathGrader()  # it keeps no state, so one serves every job
+MATH_GRADER = MathGrader()  # grading is stateless, so all of a process's rewards share one worker

@@ -1,4 +1,4 @@
-"""What a user's function is called with: padless's arguments, TRL's or verl's."""
+"""Builds the arguments for a user's reward function, in padless's, TRL's or verl's calling convention."""
 
 import pickle
 import re
@@ -10,199 +10,261 @@ from padless.envs.context import RunContext, missing_column_error
 from padless.errors import UserError
 from padless.worker.protocol import CallArguments, InstanceHandle, Parameters
 
-LOGGERS = {"log_extra": None, "log_metric": None}  # the worker puts in the functions
-SHARED = ("trainer_state", *LOGGERS)  # one for a whole call
-GENERATED = ("completion", "completions", "completion_ids", "truncated")
-OURS = ("prompt", "prompts", *GENERATED, *SHARED)
-INSTANCES = ("environment", "environments")
-VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-# Words in a parameter's name that say it expects something else than its position gives.
-_ANSWER = "answer|truth|gt|gold|label|target|ref|reference|expected"
-_COMPLETION = "completion|response|output|reply|replies|generation|generated|pred|predict|prediction|solution"
-MISPLACED = {"prompt": f"{_COMPLETION}|{_ANSWER}", "completion": _ANSWER}
+LOGGER_ARGUMENTS = ("log_extra", "log_metric")  # sent as None; the worker fills in the functions
+PER_CALL_ARGUMENTS = ("trainer_state", *LOGGER_ARGUMENTS)  # never a list, even for a batch
+COMPLETION_ARGUMENTS = ("completion", "completions", "completion_ids", "truncated")
+BUILT_IN_ARGUMENTS = ("prompt", "prompts", *COMPLETION_ARGUMENTS, *PER_CALL_ARGUMENTS)
+INSTANCE_ARGUMENTS = ("environment", "environments")
+VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+_ANSWER_WORDS = "answer|truth|gt|gold|label|target|ref|reference|expected"
+_COMPLETION_WORDS = (
+    "completion|response|output|reply|replies|generation|generated|pred|predict|prediction|solution"
+)
+# Binding the prompt or the completion by position is a mistake if the parameter's name has such a word.
+_CONTRADICTING_WORDS = {"prompt": f"{_COMPLETION_WORDS}|{_ANSWER_WORDS}", "completion": _ANSWER_WORDS}
 
 
 class ArgumentBuilder:
-    """Padless's own: the prompt as the data has it, the completion as text, and the row's columns."""
+    """Builds arguments in padless's convention: the prompt, the completion as text, and the row's columns.
 
-    UNASKED: tuple[str, ...] = ("messages", "environment")  # what `**row` gets of an episode
+    Arguments are bound by name. A `batched` function gets a list for each. `label` names the function in
+    error messages. The subclasses implement the other conventions.
+    """
+
+    # The episode's arguments that `**kwargs` receives. A function gets the others only by naming them.
+    IMPLICIT_EPISODE_ARGUMENTS: tuple[str, ...] = ("messages", "environment")
 
     def __init__(self, label: str, parameters: Parameters, batched: bool, context: RunContext) -> None:
-        self.label, self.batched, self.context = label, batched, context
-        self.episode = [name for name in context.episode_arguments if batched or name != "environments"]
-        self.prompt_columns = [name for name in context.prompt_columns if name not in OURS]
-        kinds = {name: kind for name, kind, _ in parameters}
-        self.takes_all = Parameter.VAR_KEYWORD in kinds.values()
-        self.required = {
+        self.label = label
+        self.batched = batched
+        self.context = context
+        # The function's named parameters, and whether each is required.
+        self.parameters = {
             name: required
             for name, kind, required in parameters
             if kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
         }
-        self.positional = [name for name, kind in kinds.items() if kind == Parameter.POSITIONAL_ONLY]
-        self.renamed: dict[str, str] = {}  # parameter -> what it gets for its position
-        self._read(kinds)
-        if not self.takes_all and not self._sees_completion():
-            raise UserError(f"{label} has nothing to score: call an argument `{self._own_names()[1]}`.")
+        kinds = {name: kind for name, kind, _ in parameters}
+        self._has_kwargs = Parameter.VAR_KEYWORD in kinds.values()
+        self._positional = [name for name, kind in kinds.items() if kind == Parameter.POSITIONAL_ONLY]
+        self._aliases: dict[
+            str, str
+        ] = {}  # such as {"p": "prompt"}, for parameters that are bound by position
+        self._episode_names = [
+            name for name in context.episode_arguments if batched or name != "environments"
+        ]
+        self._prompt_columns = [name for name in context.prompt_columns if name not in BUILT_IN_ARGUMENTS]
+
+        self._bind_by_position(kinds)
+        if not self._has_kwargs and not self._takes_completion():
+            raise UserError(
+                f"{label} has nothing to score, because none of its parameters gets the completion. "
+                f"Name one of them `{self._standard_names()[1]}`."
+            )
 
     @property
     def takes_instances(self) -> bool:
-        return any(self._takes_of_episode(name) for name in self.episode if name in INSTANCES)
+        """Whether the function receives live environment instances."""
+        return any(map(self._takes_episode_argument, INSTANCE_ARGUMENTS))
 
     def check(self, example: Example) -> None:
-        for name in self.episode:
-            if name in self.required and name in example.row:
+        """Raise a `UserError` if a parameter is ambiguous, or requires a column that the example lacks."""
+        for name in self._episode_names:
+            if name in self.parameters and name in example.row:
                 raise UserError(
-                    f"In {self.label}, `{name}` could be the episode's, or the column of that name. "
-                    "Rename the column."
+                    f"In {self.label}, `{name}` could be the episode's {name}, or the dataset's column of "
+                    "that name. Rename the column."
                 )
-        remedy = f"Name the arguments: {', '.join(self._own_names())}, then any columns."
-        for name, plural in self.renamed.items():
-            meaning = plural.removesuffix("s")
-            if name in example.row or (name in self.prompt_columns and meaning != "prompt"):
-                raise UserError(
-                    f"In {self.label}, `{name}` could be the {meaning}, by its position, "
-                    f"or the column of that name. {remedy}"
-                )
-        for name, plural in self.renamed.items():
-            meaning = plural.removesuffix("s")
-            if re.search(rf"(?:^|_)(?:{MISPLACED[meaning]})s?(?:_|$)", name.lower()):
-                raise UserError(
-                    f"In {self.label}, `{name}` would get the {meaning}, by its position. {remedy}"
-                )
-        offered = self._offered(example) | set(self.episode)
-        for name, required in self.required.items():
-            if required and name not in offered:
-                raise missing_column_error(self.label, name, example, own=(*self._own_names(), *self.episode))
+        self._check_aliases(example)
+        available = self._available_names(example) | set(self._episode_names)
+        for name, required in self.parameters.items():
+            if required and name not in available:
+                others = (*self._standard_names(), *self._episode_names)
+                raise missing_column_error(self.label, name, example, others)
 
-    def of(self, completions: list[Completion], steps_done: int) -> CallArguments:
-        # Copies, so that a function that edits one completion's arguments does not edit another's.
-        rows = [pickle.loads(pickle.dumps(self._values(each) | self._episode(each))) for each in completions]
-        names = dict.fromkeys(name for row in rows for name in row)
-        given = {name: [row.get(name) for row in rows] for name in names} if self.batched else rows[0]
-        given |= {"trainer_state": self.context.trainer_state(steps_done), **LOGGERS}
+    def build(self, completions: list[Completion], steps_done: int) -> CallArguments:
+        """Return the arguments for one call. Unless the function is batched, pass exactly one completion."""
+        # Deep copies, so that a function which edits one completion's arguments does not change another's.
+        rows = [
+            pickle.loads(pickle.dumps(self._values(completion) | self._episode_values(completion)))
+            for completion in completions
+        ]
+        if self.batched:
+            names = dict.fromkeys(name for row in rows for name in row)
+            values = {name: [row.get(name) for row in rows] for name in names}
+        else:
+            values = rows[0]
+        values |= {"trainer_state": self.context.trainer_state(steps_done), **dict.fromkeys(LOGGER_ARGUMENTS)}
+
         arguments = {
-            name: value for name, value in given.items() if self._takes(name) or self._takes_of_episode(name)
+            name: value
+            for name, value in values.items()
+            if self._takes(name) or self._takes_episode_argument(name)
         }
-        arguments |= {name: given[meaning] for name, meaning in self.renamed.items()}
-        # One that asks for its instance may use what is bound to the instance's thread.
-        asks = not self.batched and "environment" in self.episode and "environment" in self.required
-        positional = [name for name in self.positional if name in arguments]
-        return CallArguments(arguments, positional, completions[0].environment if asks else None)
+        arguments |= {alias: values[name] for alias, name in self._aliases.items()}
+        positional = [name for name in self._positional if name in arguments]
+        # A function that names its instance may use objects that are bound to the instance's thread.
+        names_instance = "environment" in self._episode_names and "environment" in self.parameters
+        instance_thread = completions[0].environment if names_instance and not self.batched else None
+        return CallArguments(arguments, positional, instance_thread)
 
-    def _takes_of_episode(self, name: str) -> bool:
-        by_default = self.takes_all and name in self.UNASKED
-        return name in self.episode and (name in self.required or by_default)
+    def _check_aliases(self, example: Example) -> None:
+        """Reject a parameter that is bound by position if its name suggests that it wants something else."""
+        remedy = f"Name the parameters {', '.join(self._standard_names())}, and then any columns."
+        meanings = {alias: name.removesuffix("s") for alias, name in self._aliases.items()}
+        for alias, meaning in meanings.items():
+            if alias in example.row or (alias in self._prompt_columns and meaning != "prompt"):
+                raise UserError(
+                    f"In {self.label}, `{alias}` could be the {meaning}, because of its position, "
+                    f"or the dataset's column of that name. {remedy}"
+                )
+        for alias, meaning in meanings.items():
+            if re.search(rf"(?:^|_)(?:{_CONTRADICTING_WORDS[meaning]})s?(?:_|$)", alias.lower()):
+                raise UserError(
+                    f"In {self.label}, `{alias}` would get the {meaning} because of its position, "
+                    f"but its name suggests something else. {remedy}"
+                )
 
-    def _episode(self, completion: Completion) -> dict[str, Any]:
+    def _takes_episode_argument(self, name: str) -> bool:
+        is_implicit = self._has_kwargs and name in self.IMPLICIT_EPISODE_ARGUMENTS
+        return name in self._episode_names and (name in self.parameters or is_implicit)
+
+    def _episode_values(self, completion: Completion) -> dict[str, Any]:
+        """Return the episode's arguments that the function takes, such as `messages` and `environment`."""
         values: dict[str, Any] = {}
-        for name in filter(self._takes_of_episode, self.episode):
+        for name in filter(self._takes_episode_argument, self._episode_names):
             if name in completion.example.row:
-                continue  # `**row` keeps a column of that name
+                continue  # `**row` gets the column of that name instead
             if name == "messages":
                 values[name] = completion.messages
             elif name == "turn_ids":
                 values[name] = [(prompt.tolist(), list(ids)) for prompt, ids in completion.turns]
             else:
-                values[name] = (
-                    None if completion.environment is None else InstanceHandle(completion.environment)
-                )
+                handle = completion.environment
+                values[name] = None if handle is None else InstanceHandle(handle)
         return values
 
-    def _read(self, kinds: dict[str, Any]) -> None:
-        """The first two go by position where nothing says otherwise: `(p, c)`, `(prompt, text)`."""
-        usual = list(self._own_names())
-        first = [name for name, kind in kinds.items() if kind <= Parameter.POSITIONAL_OR_KEYWORD][:2]
-        # A bare `*args` gets nothing: it may be a decorator's, which hides the order of the names behind it.
-        if Parameter.VAR_POSITIONAL in kinds.values() and first == usual[:1]:
-            first = usual
-            self.required |= dict.fromkeys(usual, True)
-        if len(first) < 2:
+    def _decode_without_special_tokens(self, completion: Completion) -> str:
+        """Return the completion's text as TRL and verl decode it."""
+        chat = self.context.chat
+        return chat.tokenizer.decode(completion.ids, skip_special_tokens=True) if chat else completion.text
+
+    # The methods below define the calling convention, and subclasses override them.
+
+    def _bind_by_position(self, kinds: dict[str, Any]) -> None:
+        """Give the prompt and the completion to the first two parameters, if their names mean nothing else.
+
+        This supports signatures such as `(p, c)` and `(prompt, text)`.
+        """
+        standard = list(self._standard_names())
+        first_two = [name for name, kind in kinds.items() if kind <= Parameter.POSITIONAL_OR_KEYWORD][:2]
+        # `(prompt, *args)` gets the completion in `args`. A bare `*args` gets nothing by position: it may be
+        # a decorator's, which hides the order of the real parameters.
+        if Parameter.VAR_POSITIONAL in kinds.values() and first_two == standard[:1]:
+            first_two = standard
+            self.parameters |= dict.fromkeys(standard, True)
+        if len(first_two) < 2:
             return
         unknown = {
             name: meaning
-            for name, meaning in zip(first, usual)
-            if name not in (*OURS, *self.episode)
-            and not {meaning, meaning.removesuffix("s")} & self.required.keys()
+            for name, meaning in zip(first_two, standard)
+            if name not in (*BUILT_IN_ARGUMENTS, *self._episode_names)
+            and not {meaning, meaning.removesuffix("s")} & self.parameters.keys()
         }
-        if len(unknown) == 2 or first[0] == usual[0] or first[0].startswith("_"):
-            self.renamed = unknown
-        if [self.renamed.get(name, name) for name in first] == usual:
-            self.positional = list(dict.fromkeys(first + self.positional))
+        if len(unknown) == 2 or first_two[0] == standard[0] or first_two[0].startswith("_"):
+            self._aliases = unknown
+        if [self._aliases.get(name, name) for name in first_two] == standard:
+            self._positional = list(dict.fromkeys(first_two + self._positional))
 
-    def _sees_completion(self) -> bool:
-        return any(name in (*GENERATED, *self.episode) for name in (*self.required, *self.renamed.values()))
-
-    def _own_names(self) -> tuple[str, ...]:
+    def _standard_names(self) -> tuple[str, ...]:
+        """Return the convention's main arguments. The second one is the completion."""
         return ("prompts", "completions") if self.batched else ("prompt", "completion")
 
-    def _offered(self, example: Example) -> set[str]:
-        offered = {*example.row, *self.prompt_columns, *OURS, *self.renamed}
-        return offered - (set() if self.batched else {"prompts", "completions"})
+    def _takes_completion(self) -> bool:
+        """Return whether some named parameter depends on what the model generated."""
+        names = (*self.parameters, *self._aliases.values())
+        return any(name in (*COMPLETION_ARGUMENTS, *self._episode_names) for name in names)
+
+    def _available_names(self, example: Example) -> set[str]:
+        """Return the arguments that can be supplied for this example, apart from the episode's."""
+        names = {*example.row, *self._prompt_columns, *BUILT_IN_ARGUMENTS, *self._aliases}
+        return names if self.batched else names - {"prompts", "completions"}
 
     def _takes(self, name: str) -> bool:
-        if name in self.required:
+        """Return whether the function is passed the argument `name`, as a parameter or through `**kwargs`."""
+        if name in self.parameters:
             return True
-        # `**row` gets the prompt and the completion once, under their usual names, and nothing of TRL's.
+        if not self._has_kwargs:
+            return False
+        # `**row` gets the prompt and the completion only if no parameter does, and none of TRL's extras.
         if name in ("prompt", "prompts", "completion", "completions"):
-            taken = name in self.renamed.values() or name.removesuffix("s") in self.required
-            return self.takes_all and name in self._own_names() and not taken
-        return self.takes_all and name not in SHARED
+            is_bound = name in self._aliases.values() or name.removesuffix("s") in self.parameters
+            return name in self._standard_names() and not is_bound
+        return name not in PER_CALL_ARGUMENTS
 
     def _values(self, completion: Completion) -> dict[str, Any]:
-        self.check(completion.example)
+        """Return the value of every available argument for one completion."""
+        example = completion.example
+        self.check(example)
         return {
-            **dict.fromkeys(self.prompt_columns, completion.example.prompt),
-            **completion.example.row,
-            **dict.fromkeys(("prompt", "prompts"), completion.example.prompt),
+            **dict.fromkeys(self._prompt_columns, example.prompt),
+            **example.row,
+            **dict.fromkeys(("prompt", "prompts"), example.prompt),
             **dict.fromkeys(("completion", "completions"), completion.text),
             "completion_ids": completion.ids,
             "truncated": completion.truncated,
         }
 
-    def _bare_text(self, completion: Completion) -> str:
-        """TRL and verl leave out special tokens."""
-        chat = self.context.chat
-        return chat.tokenizer.decode(completion.ids, skip_special_tokens=True) if chat else completion.text
-
 
 class TrlArgumentBuilder(ArgumentBuilder):
-    """As in `GRPOTrainer._calculate_rewards`. A column that only some rows have is None in the others."""
+    """Builds arguments as TRL's `GRPOTrainer._calculate_rewards` does: a list for each, all by keyword.
 
-    UNASKED = ("environments",)
+    A column that only some rows have is None in the others.
+    """
 
-    def _read(self, kinds: dict[str, Any]) -> None:
-        """All go by name."""
+    IMPLICIT_EPISODE_ARGUMENTS = ("environments",)
 
-    def _offered(self, example: Example) -> set[str]:
-        offered = super()._offered(example) | set(self.context.columns)
-        return offered if "data_completion" in offered else offered - {"completion"}
+    def _bind_by_position(self, kinds: dict[str, Any]) -> None:
+        """Bind nothing, since TRL passes every argument by keyword."""
+
+    def _available_names(self, example: Example) -> set[str]:
+        names = super()._available_names(example) | set(self.context.columns)
+        return names if "data_completion" in names else names - {"completion"}
 
     def _takes(self, name: str) -> bool:
-        return name in self.required or (self.takes_all and name not in ("prompt", "completion", "truncated"))
+        if name in self.parameters:
+            return True
+        return self._has_kwargs and name not in ("prompt", "completion", "truncated")
 
     def _values(self, completion: Completion) -> dict[str, Any]:
         example = completion.example
         self.check(example)
         prompt, ids = example.prompt, completion.ids
-        replies: str | Messages
-        if self.episode and (messages := completion.messages) is not None:
-            prompt, replies = messages[: completion.prompt_messages], completion.after_prompt
+        generated: str | Messages
+        if self._episode_names and completion.messages is not None:
+            prompt, generated = completion.messages[: completion.prompt_messages], completion.after_prompt
             ids = _ids_after_prompt(completion)
+        elif isinstance(prompt, str):
+            generated = self._decode_without_special_tokens(completion)
         else:
-            replies = self._bare_text(completion) if isinstance(prompt, str) else [self._message(completion)]
+            generated = [self._parse_message(completion)]
         return {
             **dict.fromkeys(self.context.columns),
-            **dict.fromkeys(self.prompt_columns, example.prompt),
+            **dict.fromkeys(self._prompt_columns, example.prompt),
             **example.row,
-            "completion": example.row.get("data_completion"),  # beside `completions`, it is the column
+            "completion": example.row.get("data_completion"),  # in TRL, the singular is a dataset column
             **dict.fromkeys(("prompt", "prompts"), prompt),
-            "completions": replies,
+            "completions": generated,
             "completion_ids": ids,
             "truncated": completion.truncated,
         }
 
-    def _message(self, completion: Completion) -> dict[str, Any]:
-        """With `reasoning_content` and `tool_calls` apart, where the tokenizer knows how to find them."""
+    def _parse_message(self, completion: Completion) -> dict[str, Any]:
+        """Return the completion as an assistant message.
+
+        A tokenizer with a `response_template` splits `reasoning_content` and `tool_calls` off the content.
+        """
         tokenizer: Any = self.context.chat and self.context.chat.tokenizer
         if getattr(tokenizer, "response_template", None) is not None:
             prefix = completion.example.sequences[0].tokens.tolist()
@@ -212,77 +274,97 @@ class TrlArgumentBuilder(ArgumentBuilder):
                     content = message.get("content") or ""
                     return message | {"content": content.removesuffix(tokenizer.eos_token or "")}
             except (ValueError, TypeError):
-                pass  # a call that is malformed or cut off stays text
-        return {"role": "assistant", "content": self._bare_text(completion)}
+                pass  # a malformed or truncated tool call stays text
+        return {"role": "assistant", "content": self._decode_without_special_tokens(completion)}
 
 
 class VerlArgumentBuilder(ArgumentBuilder):
-    """verl's four, or their plurals in a batch. Other parameters keep their defaults, as they do there."""
+    """Builds the four arguments of verl's `compute_score`, or their plurals for a batch.
 
-    UNASKED = ()
+    Other parameters keep their defaults, as they do in verl.
+    """
 
-    def _read(self, kinds: dict[str, Any]) -> None:
-        self.names = tuple(name + "s" * self.batched for name in VERL)
-
-    def _sees_completion(self) -> bool:
-        return self.names[1] in self.required
-
-    def _own_names(self) -> tuple[str, ...]:
-        return self.names
-
-    def _offered(self, example: Example) -> set[str]:
-        return {*example.row, *self.prompt_columns, *self.names, *SHARED, "completion_ids", "truncated"}
+    IMPLICIT_EPISODE_ARGUMENTS = ()
 
     def check(self, example: Example) -> None:
         super().check(example)
-        if self.names[2] in self.required and not _ground_truths(example.row):
+        _, _, ground_truth, _ = self._standard_names()
+        if ground_truth in self.parameters and not _find_ground_truths(example.row):
             raise missing_column_error(self.label, "answer", example)
 
+    def _bind_by_position(self, kinds: dict[str, Any]) -> None:
+        """Bind nothing, since verl passes every argument by keyword."""
+
+    def _standard_names(self) -> tuple[str, ...]:
+        return tuple(f"{name}s" for name in VERL_ARGUMENTS) if self.batched else VERL_ARGUMENTS
+
+    def _takes_completion(self) -> bool:
+        return self._standard_names()[1] in self.parameters
+
+    def _available_names(self, example: Example) -> set[str]:
+        built_in = (*self._standard_names(), *PER_CALL_ARGUMENTS, "completion_ids", "truncated")
+        return {*example.row, *self._prompt_columns, *built_in}
+
     def _takes(self, name: str) -> bool:
-        if name in self.names:
-            return self.takes_all or name in self.required
-        return self.required.get(name, False)
+        if name in self._standard_names():
+            return self._has_kwargs or name in self.parameters
+        return self.parameters.get(name, False)  # only if it is required
 
     def _values(self, completion: Completion) -> dict[str, Any]:
         row = completion.example.row
-        truth = next(iter(_ground_truths(row)), None)
-        four = (row.get("data_source"), self._bare_text(completion), truth, row.get("extra_info") or {})
-        return super()._values(completion) | dict(zip(self.names, four))
+        values = (
+            row.get("data_source"),
+            self._decode_without_special_tokens(completion),
+            next(iter(_find_ground_truths(row)), None),
+            row.get("extra_info") or {},
+        )
+        return super()._values(completion) | dict(zip(self._standard_names(), values))
 
 
 def select_argument_builder(
-    name: str, label: str, parameters: Parameters, listed: bool, context: RunContext
+    function: str, label: str, parameters: Parameters, is_listed: bool, context: RunContext
 ) -> ArgumentBuilder:
-    """A function's name and its parameters' names say whose convention it follows."""
+    """Infer a reward function's calling convention from its name and its parameters' names.
+
+    TRL's convention needs `is_listed`, which means that `reward.functions` names the function.
+    """
     names = {name for name, *_ in parameters}
-    if names & {"solution_str", "solution_strs"} or (name == "compute_score" and not names & set(GENERATED)):
+    is_named_as_in_verl = function == "compute_score" and not names & set(COMPLETION_ARGUMENTS)
+    if is_named_as_in_verl or names & {"solution_str", "solution_strs"}:
         return VerlArgumentBuilder(label, parameters, "solution_strs" in names, context)
-    if name == "reward_batch":
+    if function == "reward_batch":
         return ArgumentBuilder(label, parameters, True, context)
-    instances = names & set(INSTANCES) & set(context.episode_arguments)
-    is_single = (name == "reward" or "environment" in instances) and "prompts" not in names
-    if (
-        "completions" not in names
-        and "environments" not in instances
-        and ("completion" in names or is_single)
-    ):
+
+    instances = names & set(INSTANCE_ARGUMENTS) & set(context.episode_arguments)
+    takes_batch = "completions" in names or "environments" in instances
+    takes_one = "completion" in names or (
+        (function == "reward" or "environment" in instances) and "prompts" not in names
+    )
+    if takes_one and not takes_batch:
         return ArgumentBuilder(label, parameters, False, context)
-    if not listed:
+    if not is_listed:
         raise UserError(
-            f"{label} scores one completion, but takes a batch's arguments. Name it reward_batch to get "
-            f"lists of text, or set reward.functions=[{name}] to have it called as TRL would."
+            f"{label} would be called on one completion at a time, but its parameters are those of a batch. "
+            f"Rename it reward_batch to get lists of text, or set reward.functions=[{function}] to have it "
+            "called as TRL would."
         )
     return TrlArgumentBuilder(label, parameters, True, context)
 
 
 def _ids_after_prompt(completion: Completion) -> list[int]:
-    """The replies, and each observation but where the template rewrote the history before it."""
+    """Return an episode's token ids after its first prompt: the replies and the observations between them.
+
+    An observation is left out where the chat template rewrote the history before it.
+    """
     sequences = merge_turns(completion.turns)
-    return [token for each in sequences for token in each.tokens[each.prompt_length :].tolist()]
+    return [token for sequence in sequences for token in sequence.tokens[sequence.prompt_length :].tolist()]
 
 
-def _ground_truths(row: dict[str, Any]) -> list[Any]:
-    """verl's own place for it comes first."""
-    places = ((row.get("reward_model"), "ground_truth"), (row, "ground_truth"), (row, "answer"))
-    found = [holder[key] for holder, key in places if isinstance(holder, dict) and key in holder]
-    return found or [None] * isinstance(row.get("reward_model"), dict)  # Parquet's null fields are left out
+def _find_ground_truths(row: dict[str, Any]) -> list[Any]:
+    """Return those of `reward_model.ground_truth`, `ground_truth` and `answer` that the row has, in order."""
+    reward_model = row.get("reward_model")
+    candidates = ((reward_model, "ground_truth"), (row, "ground_truth"), (row, "answer"))
+    found = [holder[key] for holder, key in candidates if isinstance(holder, dict) and key in holder]
+    if not found and isinstance(reward_model, dict):
+        return [None]  # a null `ground_truth` is dropped when a Parquet file is read
+    return found

@@ -1,4 +1,4 @@
-"""What every reward offers."""
+"""The interface that every reward implements, and a helper that calls a file's functions in the worker."""
 
 import os
 import random
@@ -17,48 +17,57 @@ from padless.envs.context import excerpt
 from padless.worker.client import CallFailed, Worker
 from padless.worker.protocol import CallArguments, Parameters
 
-ShouldStop = Callable[[], bool]
+POLL_SECONDS = 0.1  # how often to check, while a function runs, whether the run is stopping
+
+ShouldStop = Callable[[], bool]  # returns True once the run has been asked to stop
 
 
 class ScoringAborted(BaseException):
-    """The run is ending."""
+    """Raised by a reward that gives up scoring because the run is stopping."""
 
 
 @dataclass(frozen=True)
 class AnnotatedScore:
-    """A score, with whatever else its function wants logged."""
+    """A score, with the other values that its reward function wants logged."""
 
     score: float | None
     extra: dict[str, Any]
 
 
 class Reward(Protocol):
+    """One reward: a built-in one, a reward model, the environment's, or a user's function."""
+
     def check(self, example: Example) -> None:
-        """Raise a `UserError` if this row cannot be scored."""
+        """Raise a `UserError` if completions of this example cannot be scored."""
 
     def __call__(
         self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
     ) -> Sequence[float | AnnotatedScore | None]:
-        """A score for each completion, or None where the reward does not apply. May raise `ScoringAborted`."""
+        """Return a score for each completion, or None where the reward does not apply.
+
+        May raise `ScoringAborted` once `stop()` is true.
+        """
 
 
 def describe_completion(completion: Completion) -> str:
+    """Identify a completion in an error message, by its example and excerpts of its text."""
     example = completion.example
     return (
         f"example {example.index} (prompt {excerpt(example.prompt)}, completion {excerpt(completion.text)})"
     )
 
 
-# MERGED: Calling a file's functions in the worker, and waiting for them.
-
-POLL_SECONDS = 0.1
-
-
 class WorkerFunctions:
-    """They run in `host`, the environment's worker, or in one of their own that starts again if it ends."""
+    """The functions of one Python file, which is imported and called in a worker process.
 
-    def __init__(self, path: Path, gpu: int | None = None, host: Worker | None = None) -> None:
-        self.path, self._gpu, self._host = path, gpu, host
+    With an environment they share its worker, `env_worker`, so that they can read live instances. Otherwise
+    they have a worker of their own, which is restarted if it has ended.
+    """
+
+    def __init__(self, path: Path, gpu: int | None = None, env_worker: Worker | None = None) -> None:
+        self.path = path
+        self._gpu = gpu
+        self._env_worker = env_worker
         self.signatures = self._load()
 
     def call(
@@ -69,53 +78,59 @@ class WorkerFunctions:
         stop: ShouldStop,
         concurrency: int = 1,
     ) -> list[dict[str, Any]]:
-        """Each call's `result`, and what it gave to `log_extra` and `log_metric`."""
+        """Call the function `name` once for each of `calls`, and wait. The first failure raises `CallFailed`.
+
+        Returns a dict for each call, with its `result` and what it passed to `log_extra` and `log_metric`.
+        """
         if stop():
             raise ScoringAborted
-        if self._worker.has_ended and not self._host:
+        if self._worker.has_ended and not self._env_worker:
             self._load()
-        request = ("call", self.path, name, calls, concurrency, _random_states(of_rank=bool(self._host)))
+        rng_states = _export_rng_states(per_rank=bool(self._env_worker))
+        request = ("call_function", self.path, name, calls, concurrency, rng_states)
         futures = self._worker.submit(request, name, timeout, len(calls))
         try:
             while True:
                 done, waiting = wait(futures, POLL_SECONDS, FIRST_EXCEPTION)
-                for number, future in enumerate(futures):
+                for index, future in enumerate(futures):
                     if future in done and isinstance(error := future.exception(), CallFailed):
-                        raise error.of_call(number)
+                        error.index = index
+                        raise error
                 if not waiting:
                     return [future.result() for future in futures]
                 if stop():
                     raise ScoringAborted
         except BaseException as error:
-            # Unless the function raised, it is still busy, and would not leave by itself.
-            if not self._host:  # which has instances to close first
+            if not self._env_worker:  # an environment's worker must close its instances first
+                # Unless the function raised, it is still running, and the worker would not exit by itself.
                 self._worker.close(kill=type(error) is not CallFailed)
             raise
 
     def close(self) -> None:
-        if not self._host:
+        if not self._env_worker:
             self._worker.close()
 
     def _load(self) -> dict[str, Parameters]:
-        self._worker = self._host or Worker(self._gpu)
-        if not self._host:
+        self._worker = self._env_worker or Worker(self._gpu)
+        if not self._env_worker:
             weakref.finalize(self, self._worker.close)
         return self._worker.load("load_functions", self.path)
 
 
-def _random_states(of_rank: bool) -> dict[str, Any]:
-    """In built-in types, since the worker may have imported neither library.
+def _export_rng_states(per_rank: bool) -> dict[str, Any]:
+    """Return the RNG states for the worker, by module name, in types that need neither NumPy nor torch.
 
-    Environments go on drawing from these. With the trainer's own, every rank would play the same tasks.
+    These are the trainer's states, which are equal on all ranks. An environment in the same worker would then
+    draw the same tasks on every rank, so `per_rank` gives fresh states seeded with the rank instead.
     """
     generators: tuple[Any, ...] = random, np.random, torch.default_generator
-    if of_rank:
+    if per_rank:
         seed = (torch.initial_seed() + int(os.environ.get("RANK", 0))) % 2**32
         generators = random.Random(seed), np.random.RandomState(seed), torch.Generator().manual_seed(seed)
-    of_python, of_numpy, of_torch = generators
-    kind, key, *rest = of_numpy.get_state()
+    python_rng, numpy_rng, torch_rng = generators
+    algorithm, key, *rest = numpy_rng.get_state()
     return {
-        "random": of_python.getstate(),
-        "numpy.random": (kind, np.asarray(key).tolist(), *rest),
-        "torch": (of_torch.initial_seed(), of_torch.get_state().numpy().tobytes()),
+        "random": python_rng.getstate(),
+        "numpy.random": (algorithm, np.asarray(key).tolist(), *rest),
+        "torch": (torch_rng.initial_seed(), torch_rng.get_state().numpy().tobytes()),
     }

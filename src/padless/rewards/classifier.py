@@ -1,4 +1,4 @@
-"""A sequence classifier as a reward. It reads text through its own tokenizer, never the policy's ids."""
+"""`reward=model`: scores completions with a sequence classifier."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +8,7 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
-from padless.batch import Completion, Example
+from padless.batch import Completion, Example, Messages
 from padless.chat.special_tokens import SpecialTokenEscaper
 from padless.chat.tokenizer import ChatTokenizer, collect_eos_ids
 from padless.config import ModelConfig, RewardConfig
@@ -22,12 +22,20 @@ Encoding = dict[str, list[int]]
 
 
 class ClassifierReward:
-    def __init__(self, config: RewardConfig, device: torch.device | str, wrapper: ReplyExtractor) -> None:
-        self.name, self.max_tokens, self.wrapper = config.name_or_path, config.max_tokens, wrapper
+    """A reward model. It tokenizes text itself, so its vocabulary may differ from the policy's.
+
+    A model with one output scores by that logit, and a model with several by the probability of one class.
+    """
+
+    def __init__(self, config: RewardConfig, device: torch.device | str, extractor: ReplyExtractor) -> None:
+        self.name = config.name_or_path
+        self.max_tokens = config.max_tokens
+        self.extractor = extractor
+        source = ModelConfig(str(self.name))
         dtype = torch.float32 if torch.device(device).type == "cpu" else "auto"
         try:
-            model = load_classifier(source := ModelConfig(str(self.name)), dtype)
-            # The end of an overlong text is the part that the policy wrote.
+            model = load_classifier(source, dtype)
+            # Truncate on the left, because the end of the text is what the policy wrote.
             self.tokenizer = load_classifier_tokenizer(source, truncation_side="left")
         except (OSError, ValueError, RuntimeError) as error:
             reason = first_line(error)
@@ -39,16 +47,19 @@ class ClassifierReward:
         if self.input == "auto":
             self.input = "chat" if self.tokenizer.chat_template else "pair"
         if self.input == "chat" and not self.tokenizer.chat_template:
-            raise UserError(f"reward.input=chat needs a chat template, and {self.name} has none.")
+            raise UserError(
+                f"reward.input=chat needs a chat template, and {self.name} has none. "
+                "Set reward.input to pair, joined or completion."
+            )
         text_config = model.config.get_text_config()
-        self.escaper = _turn_markers(self.tokenizer, getattr(text_config, "eos_token_id", None))
+        self.escaper = _build_escaper(self.tokenizer, getattr(text_config, "eos_token_id", None))
         positions = getattr(text_config, "max_position_embeddings", None) or 0
         self.max_length = min(self.tokenizer.model_max_length, positions if positions > 0 else 2**20)
         self.pad_id = getattr(text_config, "pad_token_id", None)
         self.can_pad = self.pad_id is not None and self._ignores_padding()
 
     def check(self, example: Example) -> None:
-        """Any row will do."""
+        """Accept every example, since this reward reads no column."""
 
     def __call__(
         self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
@@ -73,58 +84,70 @@ class ClassifierReward:
         return scores.tolist()
 
     def _label_index(self, label: str | None) -> int | None:
+        """Return the index of the class to reward, or None if the model has a single output."""
         indices = {name: index for index, name in self.model.config.id2label.items()}
         if len(indices) == 1 and label in (None, *indices):
-            return None  # a reward model's one logit is its score
+            return None
         if len(indices) == 2 and label is None:
             return 1
         if label not in indices:
-            raise UserError(f"Set reward.label to a class of {self.name}: {printable(', '.join(indices))}.")
+            raise UserError(
+                f"Set reward.label to the class of {self.name} that should be rewarded. "
+                f"Its classes: {printable(', '.join(indices))}."
+            )
         return indices[label]
 
     def _encode(self, completion: Completion) -> Encoding:
-        prompt, reply = completion.example.prompt, self.wrapper.reply(completion)
+        """Tokenize the prompt and the reply in the form that `reward.input` selects."""
+        prompt, reply = completion.example.prompt, self.extractor.reply(completion)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if completion.messages is not None:
+        if completion.messages is not None:  # an episode, up to its last reply
             messages = completion.messages[: completion.prompt_messages] + completion.after_prompt[:-1]
-        asked = completion.example.dialogue or {}
-        if self.input == "chat":
-            # As the policy was asked: with the row's system message, history, tools and template kwargs.
-            if completion.messages is None and asked:
-                messages = asked["prompt"]
-                if asked.get("continues"):
-                    messages, reply = messages[:-1], messages[-1]["content"] + reply
-            kwargs = asked.get("template_kwargs", {}) | {"tools": asked.get("tools")}
-            # Where a message spells a token that marks a turn, that stays text, as in `reward_model.py`.
-            dialogue, kwargs = self.escaper.escape(
-                [[*messages, {"role": "assistant", "content": reply}], kwargs]
-            )
-            try:
-                texts = [self.tokenizer.apply_chat_template(dialogue, tokenize=False, **kwargs)]
-            except TemplateError as error:
-                raise UserError(
-                    f"{self.name}'s template refuses {describe_completion(completion)}: {error}"
-                ) from error
+
+        is_chat = self.input == "chat"
+        if is_chat:
+            texts = [self._render_chat(completion, messages, reply)]
         else:
             context = "\n".join(str(message.get("content") or "") for message in messages)
             texts = {"pair": [context, reply], "joined": [context + reply], "completion": [reply]}[self.input]
+        is_raw = (completion.example.dialogue or {}).get("raw")  # its special tokens are meant as such
         encoding = self.tokenizer(
             *texts,
-            add_special_tokens=self.input != "chat",
-            split_special_tokens=self.input != "chat"
-            and not asked.get("raw"),  # a raw prompt marks its turns
+            add_special_tokens=not is_chat,
+            split_special_tokens=not is_chat and not is_raw,
             truncation=True,
             max_length=self.max_length,
         )
         if SpecialTokenEscaper.has_placeholder(texts[0]):
             ids = self.escaper.encode(texts[0])[-self.max_length :]
-            return {name: [int(name == "attention_mask")] * len(ids) for name in encoding} | {
-                "input_ids": ids
-            }
-        # An empty completion can come to no tokens, which no model takes.
+            masks = {name: [1 if name == "attention_mask" else 0] * len(ids) for name in encoding}
+            return masks | {"input_ids": ids}
+        # An empty completion can come to no tokens, which no model accepts.
         return dict(encoding if encoding["input_ids"] else self.tokenizer(" "))
 
+    def _render_chat(self, completion: Completion, messages: Messages, reply: str) -> str:
+        """Apply the reward model's chat template to the dialogue as the policy saw it.
+
+        That includes the row's system message, history, tools and template kwargs.
+        """
+        dialogue = completion.example.dialogue or {}
+        if completion.messages is None and dialogue:
+            messages = dialogue["prompt"]
+            if dialogue.get("continues"):  # the prompt ends with the start of the reply
+                messages, reply = messages[:-1], messages[-1]["content"] + reply
+        kwargs = dialogue.get("template_kwargs", {}) | {"tools": dialogue.get("tools")}
+        # A special token in a message's text stays text, as it does when `reward_model.py` trains.
+        messages, kwargs = self.escaper.escape([[*messages, {"role": "assistant", "content": reply}], kwargs])
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **kwargs)
+        except TemplateError as error:
+            raise UserError(
+                f"The chat template of the reward model {self.name} rejects "
+                f"{describe_completion(completion)}: {error}"
+            ) from error
+
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
+        """Yield the indices of texts of similar length, as many as fit `reward.max_tokens` with padding."""
         rows = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
         while rows:
             size = max(1, self.max_tokens // lengths[rows[0]]) if self.can_pad else 1
@@ -133,7 +156,7 @@ class ClassifierReward:
 
     @torch.no_grad()
     def _logits(self, encodings: list[Encoding]) -> Tensor:  # [texts, labels]
-        # The model finds a text's end by its own pad id, which the tokenizer's may differ from.
+        # Pad with the model's pad id and not the tokenizer's, since the model uses it to find a text's end.
         width = max(len(encoding["input_ids"]) for encoding in encodings)
         inputs = {}
         for key in encodings[0]:
@@ -143,7 +166,10 @@ class ClassifierReward:
         return self.model(**inputs).logits.float().cpu()
 
     def _ignores_padding(self) -> bool:
-        """Some classifiers pool over pads or read the last position. Those score one text at a time."""
+        """Return whether padding leaves the logits unchanged. If not, texts are scored one at a time.
+
+        Some classifiers pool over pad tokens, or read the last position whatever it holds.
+        """
         short, long = (
             dict(self.tokenizer("A short text. " * repeats, truncation=True, max_length=self.max_length))
             for repeats in (1, 8)
@@ -153,8 +179,11 @@ class ClassifierReward:
         return torch.allclose(alone, padded, rtol=tolerance, atol=tolerance)
 
 
-def _turn_markers(tokenizer: Any, eos: int | list[int] | None) -> SpecialTokenEscaper:
-    """The tokens that training keeps as text. All special ones, if the template is not one to train with."""
+def _build_escaper(tokenizer: Any, eos: int | list[int] | None) -> SpecialTokenEscaper:
+    """Return the escaper for special tokens that occur in a message's text, so that they cannot fake a turn.
+
+    It covers the tokens that training escapes, or all special tokens if the template is unfit to train on.
+    """
     if tokenizer.chat_template:
         with suppress(UserError):
             return ChatTokenizer(

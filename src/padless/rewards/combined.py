@@ -1,5 +1,6 @@
-"""The weighted sum of the configured rewards."""
+"""Loads the configured rewards, and combines their scores into a weighted sum."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from padless.envs import Environments
 from padless.envs.context import RunContext
 from padless.errors import UserError
 from padless.rewards.answers import MATH_GRADER, AnswerReward, exact_match, word_f1
-from padless.rewards.arguments import INSTANCES, ArgumentBuilder
+from padless.rewards.arguments import INSTANCE_ARGUMENTS
 from padless.rewards.base import AnnotatedScore, Reward, ScoringAborted, ShouldStop
 from padless.rewards.file import FileReward, load_file_rewards
 from padless.rewards.reply import ReplyExtractor
@@ -19,14 +20,18 @@ from padless.rewards.reply import ReplyExtractor
 
 @dataclass(frozen=True)
 class Score:
-    total: float | None  # the weighted sum of the parts that apply; None if there is none
-    parts: dict[str, float | None]  # unweighted; None where a reward does not apply
-    extra: dict[str, Any] = field(default_factory=dict)  # `part/key`: what else a function reported
+    """One completion's total reward, and what each of the configured rewards gave it."""
+
+    total: float | None  # the weighted sum of the rewards that apply, or None if none does
+    parts: dict[str, float | None]  # each reward's unweighted score, or None where it does not apply
+    extra: dict[str, Any] = field(default_factory=dict)  # other values to log, as `<reward>/<key>`
 
 
 class EnvironmentReward:
+    """The reward that the environment gave while the episode ran."""
+
     def check(self, example: Example) -> None:
-        """Any row will do."""
+        """Accept every example, since this reward reads no column."""
 
     def __call__(
         self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
@@ -36,74 +41,83 @@ class EnvironmentReward:
 
 @dataclass(frozen=True)
 class Rewards:
+    """A weighted set of rewards. Call it on a list of completions to get their scores."""
+
     rewards: dict[str, Reward]
     weights: dict[str, float]
 
     @property
     def sees_groups(self) -> bool:
-        """Whether some function is called with a batch, which must hold whole groups."""
-        return any(arguments.batched for arguments in self._arguments())
+        """Whether some function scores a batch. All completions of a prompt must then be in the same call."""
+        return any(reward.arguments.batched for reward in self._file_rewards().values())
 
     @property
     def reads_instances(self) -> bool:
-        """Whether some function gets the environment's live instances."""
+        """Whether some function takes the live environment instances as an argument."""
         return bool(self._instance_readers())
 
     @property
     def reads_groups_of_instances(self) -> bool:
+        """Whether some function takes a batch of instances. A group's must then all be alive at once."""
         return any(reward.arguments.batched for reward in self._instance_readers().values())
 
     def check(self, example: Example) -> None:
-        """Raise a `UserError` if the row lacks a column that a reward needs."""
+        """Raise a `UserError` if the example lacks a column that a reward needs."""
         for reward in self.rewards.values():
             reward.check(example)
 
     def __call__(
         self, completions: list[Completion], stop: ShouldStop = lambda: False, steps_done: int = 0
     ) -> list[Score]:
-        """Once `stop()` is true, return empty scores for the caller to discard."""
+        """Score the completions. If `stop()` turns true, return empty scores for the caller to discard."""
         if not (completions and self.rewards):
             return [Score(0.0, {}) for _ in completions]
+        columns: list[Sequence[float | AnnotatedScore | None]] = []
         try:
-            columns = [
-                [each.early_scores[name] for each in completions]
-                if all(name in each.early_scores for each in completions)
-                else reward(completions, stop, steps_done)
-                for name, reward in self.rewards.items()
-            ]
+            for name, reward in self.rewards.items():
+                if all(name in completion.early_scores for completion in completions):
+                    columns.append([completion.early_scores[name] for completion in completions])
+                else:
+                    columns.append(reward(completions, stop, steps_done))
         except ScoringAborted:
             columns = [[None] * len(completions) for _ in self.rewards]
-        return [self._score(dict(zip(self.rewards, row))) for row in zip(*columns)]
+        return [self._combine(dict(zip(self.rewards, row))) for row in zip(*columns)]
 
     def score_instances(self, completions: list[Completion], steps_done: int) -> None:
-        """Runs the functions that read instances while those are alive, and keeps the scores for later."""
+        """Run the functions that read environment instances, before those instances are closed.
+
+        The scores are stored in each completion's `early_scores`, where `__call__` later finds them.
+        """
         for name, reward in self._instance_readers().items():
             for completion, score in zip(completions, reward(completions, lambda: False, steps_done)):
                 completion.early_scores[name] = score
 
     def close(self) -> None:
-        """End the rewards' processes, and any that those started."""
+        """End the rewards' worker processes, and any processes that those started."""
         for name, reward in self.rewards.items():
             if isinstance(reward, FileReward):
                 reward.file.close()
             elif name == "math":
                 MATH_GRADER.close()
 
+    def _file_rewards(self) -> dict[str, FileReward]:
+        return {name: reward for name, reward in self.rewards.items() if isinstance(reward, FileReward)}
+
     def _instance_readers(self) -> dict[str, FileReward]:
-        files = {name: each for name, each in self.rewards.items() if isinstance(each, FileReward)}
-        return {name: each for name, each in files.items() if each.arguments.takes_instances}
+        return {
+            name: reward for name, reward in self._file_rewards().items() if reward.arguments.takes_instances
+        }
 
-    def _arguments(self) -> list[ArgumentBuilder]:
-        return [reward.arguments for reward in self.rewards.values() if isinstance(reward, FileReward)]
-
-    def _score(self, results: dict[str, float | AnnotatedScore | None]) -> Score:
+    def _combine(self, results: dict[str, float | AnnotatedScore | None]) -> Score:
         parts: dict[str, float | None] = {}
         extra: dict[str, Any] = {}
         for name, result in results.items():
             if isinstance(result, AnnotatedScore):
+                parts[name] = result.score
                 extra |= {f"{name}/{key}": value for key, value in result.extra.items()}
-            parts[name] = result.score if isinstance(result, AnnotatedScore) else result
-        # A part of weight 0 is only logged, so it cannot stand in for a missing score.
+            else:
+                parts[name] = result
+        # A reward of weight 0 is only logged. It must not give a total of 0 where the others do not apply.
         counted = [name for name in parts if self.weights[name]] or parts
         weighted = [self.weights[name] * part for name in counted if (part := parts[name]) is not None]
         return Score(sum(weighted, 0.0) if weighted else None, parts, extra)
@@ -117,41 +131,55 @@ def load_rewards(
     required: bool = True,
     loaded: dict[Any, Any] | None = None,
 ) -> Rewards:
-    """Calls that share `loaded` share their models and files."""
+    """Build the rewards that the config names, plus the environment's own if it gives one.
+
+    With `required`, having no reward at all is an error. `loaded` is a cache: pass the same dict to several
+    calls, and they share their reward models and imported files.
+    """
     validate(config, "reward.")
     loaded = {} if loaded is None else loaded
-    own: dict[str, Reward] = {}
+    context = context or RunContext()
+    rewards: dict[str, Reward] = {}
+
     if environments and environments.gives_reward:
         if "env" in config.functions:
-            raise UserError("reward.functions: `env` is the environment's curve. Rename the function.")
-        own["env"] = EnvironmentReward()
+            raise UserError(
+                "reward.functions lists `env`, which is the name under which the environment's reward is "
+                "logged. Rename the function."
+            )
+        rewards["env"] = EnvironmentReward()
     elif required and not config.weights:
-        other = f", or give {environments.cfg.path} a class with get_reward()" if environments else ""
-        raise UserError(f"Choose a reward: reward=f1, exact, math, model or file{other}.")
-    weights, context = dict.fromkeys(own, 1.0) | config.part_weights(), context or RunContext()
+        alternative = f", or give {environments.cfg.path} a class with get_reward()" if environments else ""
+        raise UserError(f"Choose a reward: reward=f1, exact, math, model or file{alternative}.")
+    weights = dict.fromkeys(rewards, 1.0) | config.part_weights()
+
     if environments:
-        names = ("messages", "turn_ids", *INSTANCES * environments.has_instances)
-        context = replace(context, episode_arguments=names)
+        instance_arguments = INSTANCE_ARGUMENTS if environments.has_instances else ()
+        context = replace(context, episode_arguments=("messages", "turn_ids", *instance_arguments))
     if config.path:
-        host = environments.worker if environments else None
-        own.update(load_file_rewards(config, torch.device(device).index, context, host, loaded))
+        env_worker = environments.worker if environments else None
+        rewards.update(load_file_rewards(config, torch.device(device).index, context, env_worker, loaded))
     if "model" in weights:
-        if (key := (config.name_or_path, config.label, config.input, config.max_tokens)) not in loaded:
-            loaded[key] = _classifier(config, device, context)
-        own["model"] = loaded[key]
-    return Rewards({name: own.get(name) or _against_answer(name, context) for name in weights}, weights)
+        key = (config.name_or_path, config.label, config.input, config.max_tokens)
+        if key not in loaded:
+            loaded[key] = _load_classifier_reward(config, device, context)
+        rewards["model"] = loaded[key]
+    return Rewards(
+        {name: rewards.get(name) or _build_answer_reward(name, context) for name in weights}, weights
+    )
 
 
-def _classifier(config: RewardConfig, device: torch.device | str, context: RunContext) -> Reward:
-    # transformers' models take seconds to import.
-    from padless.rewards.classifier import ClassifierReward
+def _load_classifier_reward(config: RewardConfig, device: torch.device | str, context: RunContext) -> Reward:
+    from padless.rewards.classifier import ClassifierReward  # transformers' models take seconds to import
 
     return ClassifierReward(config, device, ReplyExtractor(context.chat))
 
 
-def _against_answer(name: str, context: RunContext) -> Reward:
-    wrapper = ReplyExtractor(context.chat)
-    compare = {"f1": word_f1, "exact": exact_match, "math": MATH_GRADER.match}[name]
+def _build_answer_reward(name: str, context: RunContext) -> Reward:
     return AnswerReward(
-        name, compare, needs_ending=name == "math", wrapper=wrapper, lists_are_text=context.lists_are_text
+        name,
+        compare={"f1": word_f1, "exact": exact_match, "math": MATH_GRADER.match}[name],
+        zero_if_truncated=name == "math",
+        extractor=ReplyExtractor(context.chat),
+        lists_are_text=context.lists_are_text,
     )

@@ -1,4 +1,4 @@
-"""Rewards that the user wrote: one completion or a batch a call, plain or async."""
+"""`reward=file`: loads a user's reward functions, calls them in the worker, and validates their scores."""
 
 import json
 import math
@@ -15,11 +15,14 @@ from padless.rewards.arguments import ArgumentBuilder, TrlArgumentBuilder, selec
 from padless.rewards.base import AnnotatedScore, ShouldStop, WorkerFunctions, describe_completion
 from padless.worker.client import CallFailed, CallTimedOut, Worker
 
-USUAL_NAMES = ("reward_batch", "reward", "compute_score")  # the first that the file defines is taken
+# Without `reward.functions`, the first of these that the file defines is the reward.
+DEFAULT_FUNCTIONS = ("reward_batch", "reward", "compute_score")
 
 
 @dataclass(frozen=True)
 class FileReward:
+    """One reward function in a user's file. It may score one completion or a batch, and may be async."""
+
     function: str
     arguments: ArgumentBuilder
     file: WorkerFunctions
@@ -35,106 +38,141 @@ class FileReward:
     def __call__(
         self, completions: list[Completion], stop: ShouldStop, steps_done: int = 0
     ) -> list[AnnotatedScore]:
+        config = self.config
         batches = [completions] if self.arguments.batched else [[completion] for completion in completions]
-        calls, config = [self.arguments.of(batch, steps_done) for batch in batches], self.config
+        calls = [self.arguments.build(batch, steps_done) for batch in batches]
         try:
-            outcomes = self.file.call(self.function, calls, config.timeout, stop, config.concurrency)
+            outputs = self.file.call(self.function, calls, config.timeout, stop, config.concurrency)
         except CallTimedOut as error:
-            subject = _subject(batches[error.number])
             raise UserError(
-                f"{self.label} ran past reward.timeout={config.timeout:g} s on {subject}."
+                f"{self.label} ran past reward.timeout={config.timeout:g} s on "
+                f"{_describe_batch(batches[error.index])}. "
+                "Raise reward.timeout, or set it to null for no limit."
             ) from None
         except CallFailed as error:
-            subject = _subject(batches[error.number])
+            subject = _describe_batch(batches[error.index])
             raise UserError(f"{self.label} failed on {subject}: {error.reason}{self._hint(error)}") from error
-        return [score for outcome, batch in zip(outcomes, batches) for score in self._scores(outcome, batch)]
+        return [
+            score for output, batch in zip(outputs, batches) for score in self._parse_output(output, batch)
+        ]
 
     def _hint(self, error: CallFailed) -> str:
-        if not self.arguments.required and error.reason.startswith(("TypeError", "IndexError")):
-            return "\nIt names no argument, so all come by keyword. A decorator needs functools.wraps."
-        if "string indices" not in error.reason:
-            return thread_hint(error.reason) if self.arguments.context.episode_arguments else ""
-        if isinstance(self.arguments, TrlArgumentBuilder):
-            return "\nAs in TRL, a completion is a list of messages only if its prompt is one."
-        return "\nIt is given text. A function that reads messages, as TRL's do, goes in reward.functions."
+        """Return advice to append to the error, if its text points to a common mistake."""
+        if not self.arguments.parameters and error.reason.startswith(("TypeError", "IndexError")):
+            return (
+                "\nThe function's signature names no parameters, so all arguments are passed by keyword. "
+                "If it is decorated, use functools.wraps in the decorator."
+            )
+        if "string indices" in error.reason:  # as from `completion[0]["content"]`
+            if isinstance(self.arguments, TrlArgumentBuilder):
+                return "\nAs in TRL, a completion is a list of messages only if its prompt is one."
+            return (
+                "\nThe function is given each completion as text. To get lists of messages, as in TRL, "
+                "take `completions` and list the function in reward.functions."
+            )
+        return thread_hint(error.reason) if self.arguments.context.episode_arguments else ""
 
-    def _scores(self, outcome: dict[str, Any], batch: list[Completion]) -> list[AnnotatedScore]:
-        results = outcome["result"]
+    def _parse_output(self, output: dict[str, Any], batch: list[Completion]) -> list[AnnotatedScore]:
+        """Turn the output of one call into a score for each completion of its batch."""
+        results = output["result"]
         if not self.arguments.batched:
             results = [results]
-        elif isinstance(results, dict) and all(_is_column(values, batch) for values in results.values()):
-            results = [dict(zip(results, row)) for row in zip(*results.values())]
-        if not _is_column(results, batch):
+        elif isinstance(results, dict) and all(_fits_batch(values, batch) for values in results.values()):
+            results = [dict(zip(results, row)) for row in zip(*results.values())]  # from a dict of lists
+        if not _fits_batch(results, batch):
             raise UserError(
-                f"{self.label} must return a list of {len(batch)} scores, not {excerpt(results)}."
+                f"{self.label} must return a list of {len(batch)} scores, one for each completion, "
+                f"not {excerpt(results)}."
             )
-        logged = self._logged(outcome, batch)
-        return [self._score(*each) for each in zip(results, logged, batch)]
+        logged = self._parse_logged(output, batch)
+        return [self._parse_score(*row) for row in zip(results, logged, batch)]
 
-    def _logged(self, outcome: dict[str, Any], batch: list[Completion]) -> list[dict[str, Any]]:
-        """What went to TRL's two loggers, for each completion. A metric holds for all of its call's."""
+    def _parse_logged(self, output: dict[str, Any], batch: list[Completion]) -> list[dict[str, Any]]:
+        """Return, for each completion, the values that the function passed to `log_extra` and `log_metric`.
+
+        A metric belongs to the whole call, so every completion of the batch gets its mean.
+        """
         columns: dict[str, list[Any]] = {}
         metrics: dict[str, list[float]] = {}
-        for name, values in outcome["log_extra"]:
+        for name, values in output["log_extra"]:
             columns.setdefault(name, []).extend(values if isinstance(values, list) else [values])
-        for name, value in outcome["log_metric"]:
+        for name, value in output["log_metric"]:
             if not isinstance(value, int | float):
                 raise UserError(f"{self.label} must give log_metric a number, not {excerpt(value)}.")
             metrics.setdefault(name, []).append(value)
         for name, values in columns.items():
-            if not _is_column(values, batch):
-                raise UserError(f"{self.label} must give log_extra {len(batch)} values of {excerpt(name)}.")
+            if not _fits_batch(values, batch):
+                raise UserError(
+                    f"{self.label} must give log_extra {len(batch)} values of {excerpt(name)}, "
+                    f"one for each completion, not {len(values)}."
+                )
         columns |= {name: [fmean(values)] * len(batch) for name, values in metrics.items()}
         return [{name: values[row] for name, values in columns.items()} for row in range(len(batch))]
 
-    def _score(self, result: Any, logged: dict[str, Any], completion: Completion) -> AnnotatedScore:
+    def _parse_score(self, result: Any, logged: dict[str, Any], completion: Completion) -> AnnotatedScore:
         extra = dict(result) if isinstance(result, dict) else {"score": result}
         score = extra.pop("score", math.nan)
         if score is not None and not (isinstance(score, int | float) and math.isfinite(score)):
             raise UserError(
-                f"{self.label} returned {excerpt(result)} on {describe_completion(completion)}. Return a finite number, "
-                "a dict with one under `score`, or None where the reward does not apply."
+                f"{self.label} returned {excerpt(result)} on {describe_completion(completion)}. "
+                "Return a finite number, a dict with such a number under `score`, or None where the reward "
+                "does not apply."
             )
         extra = json.loads(json.dumps(logged | extra), parse_constant=lambda _: None)  # JSON has no NaN
         return AnnotatedScore(None if score is None else float(score), extra)
 
 
 def load_file_rewards(
-    config: RewardConfig, gpu: int | None, context: RunContext, host: Worker | None, loaded: dict[Any, Any]
+    config: RewardConfig,
+    gpu: int | None,
+    context: RunContext,
+    env_worker: Worker | None,
+    cache: dict[Any, Any],
 ) -> dict[str, FileReward]:
-    """By the name of their curve. They share one process, and so the file's state."""
+    """Load the reward functions of `reward.path`, keyed by the name under which each is logged.
+
+    The file is imported once for each `cache`, so its functions share its module-level state.
+    """
     path = Path(str(config.path)).expanduser().resolve()
     if not path.is_file() or path.suffix != ".py":
         raise UserError(f"reward.path must be a Python file, and there is none at {path}.")
-    if (path, host) not in loaded:
-        loaded[path, host] = WorkerFunctions(path, gpu, host)
-    file = loaded[path, host]
-    defined = file.signatures
-    found = ", ".join(name for name in defined if not name.startswith("_")) or "none"
-    functions = {name: name for name in config.functions} or {
-        "file": next((name for name in USUAL_NAMES if name in defined), "")
-    }
+    if (path, env_worker) not in cache:
+        cache[path, env_worker] = WorkerFunctions(path, gpu, env_worker)
+    file = cache[path, env_worker]
+
+    def load(function: str) -> FileReward:
+        label = f"{function}() in {config.path}"
+        is_listed = bool(config.functions)
+        arguments = select_argument_builder(function, label, file.signatures[function], is_listed, context)
+        return FileReward(function, arguments, file, config)
+
+    available = ", ".join(name for name in file.signatures if not name.startswith("_")) or "none"
+    if not config.functions:
+        for function in DEFAULT_FUNCTIONS:
+            if function in file.signatures:
+                return {"file": load(function)}
+        raise UserError(
+            f"{config.path} must define reward(prompt, completion, **row) or "
+            "reward_batch(prompts, completions, **columns), unless reward.functions=[...] names other "
+            f"functions. Its functions: {available}."
+        )
     rewards = {}
-    for part, name in functions.items():
-        if name not in defined:
-            problem = f"has no function {excerpt(name)}"
-            if not config.functions:
-                problem = (
-                    "must define reward(prompt, completion, **row) or reward_batch(prompts, completions, "
-                    "**columns), unless reward.functions=[...] names others"
-                )
-            raise UserError(f"{config.path} {problem}. Its functions: {found}.")
-        label = f"{name}() in {config.path}"
-        arguments = select_argument_builder(name, label, defined[name], bool(config.functions), context)
-        rewards[part] = FileReward(name, arguments, file, config)
+    for function in config.functions:
+        if function not in file.signatures:
+            raise UserError(
+                f"reward.functions: {config.path} has no function {excerpt(function)}. "
+                f"Its functions: {available}."
+            )
+        rewards[function] = load(function)
     return rewards
 
 
-def _is_column(values: Any, batch: list[Completion]) -> bool:
+def _fits_batch(values: Any, batch: list[Completion]) -> bool:
+    """Return whether `values` is a list with one item for each completion."""
     return isinstance(values, list) and len(values) == len(batch)
 
 
-def _subject(batch: list[Completion]) -> str:
+def _describe_batch(batch: list[Completion]) -> str:
     if len(batch) == 1:
         return describe_completion(batch[0])
     return f"the batch of examples {excerpt(sorted({completion.example.index for completion in batch}))}"

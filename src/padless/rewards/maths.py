@@ -1,4 +1,8 @@
-"""Whether a reply's final answer equals the expected one, by math-verify."""
+"""Decides whether a reply's final answer equals the expected answer, with math-verify.
+
+Most of this file finds the final answer in a reply, and covers cases that math-verify alone gets wrong.
+`answers.MathGrader` imports it by path in a worker process, so it must not import torch.
+"""
 
 import logging
 import math
@@ -13,32 +17,36 @@ from sympy import Float, Rational
 from padless.rewards import notation
 from padless.rewards.notation import Notation
 
-# Its warnings print whole completions to the terminal, unescaped.
+# math-verify's warnings print whole completions to the terminal, unescaped.
 logging.getLogger("math_verify").setLevel(logging.CRITICAL)
 
-# Atomic, so that "1,000,000" is never read again as three numbers.
+# An atomic group, so that backtracking cannot read "1,000,000" as three numbers.
 _NUMBER = r"(?>(?:\$-|-?\$?)(?:\d{1,3}(?:[, ]\d{3})+(?!\d)|\d+)(?:\.\d+)?)"
 _SEPARATOR = r"(?>[\s,;]+(?:(?:or|and)\s+)?)"
+# A list of guesses: three or more numbers, or two joined by "or".
 _GUESSES = re.compile(rf"(?<![\d.]){_NUMBER}(?:(?:{_SEPARATOR}{_NUMBER}){{2,}}|,?\s+or\s+{_NUMBER})")
 _SCIENTIFIC = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?!\w|\.\d)")
 _PLUS = re.compile(r"((?:[:=*]|(?<![\w\\])(?:is|of|equals) )[ $]*)\+(?=\d)")  # a sign, not a sum
 
-# GSM8K's mark, which is also Markdown's for a heading.
+# GSM8K puts #### before the final answer, but in Markdown that starts a heading.
 _MARK = re.compile(r"(?<!#)####(?!#)[\s*]*+(?i:(?:the )?(?:final )?answer(?: is|:)[: *]*+)?(.+)")
+# Where the value on such a line ends, and words or punctuation begin.
 _AFTER_VALUE = re.compile(
     r"(?:[.:]|[,;:!]?(?<![{\s])\s++\(?(?!(?:and|or) [-$\d\\]))[^\W\d]{2}|\.\s|[.,;:!]?$"
 )
 _UNIT = re.compile(r"(?:(?<![).:]) \(?(?:[a-z][\w/^]*|[A-Z]{3})){,3}\W*")
-_TIMES = re.compile(r"\\cdot|\\times|\w ?\* ?\w|^[a-z](?: [a-z])+$")
+_PRODUCT = re.compile(r"\\cdot|\\times|\w ?\* ?\w|^[a-z](?: [a-z])+$")
 _ANNOUNCED = re.compile(r"(?i)answer(?=\D{,30}\d)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BETWEEN_GUESSES = re.compile(r"(?:[\s,;$(){}]|\\[][()]|\\q?quad|\\text|\bor\b|\band\b|\b\w *=)*+")
 
 
 def math_match(reply: str, answer: str) -> float:
+    """Return 1 if the reply's final answer is mathematically equal to `answer`, and otherwise 0."""
     answer = answer.rpartition("####")[2].strip()
     texts = [_PLUS.sub(r"\1", notation.normalize_amounts(text)) for text in (reply, answer)]
-    # `50%` answers both 50 and 0.5. The LaTeX parser that installs beside Hydra fails on a percent sign.
+    # `50%` matches both 50 and 0.5, so try both readings. Neither keeps the percent sign, on which the
+    # LaTeX parser fails in the version that can be installed together with Hydra.
     readings = (
         tuple(notation.expand_scales(text, units) for text in texts)
         for units in (notation.possible_units(texts[1]), set())
@@ -47,26 +55,35 @@ def math_match(reply: str, answer: str) -> float:
 
 
 def _matches(reply: str, answer: str) -> bool:
-    start, end = _last_boxes(answer)
-    if not (found := notation.detect_notation(answer[start : end or None])):
-        return _equal_maths(reply, answer)
-    kind, value = found
-    final = _final_text(reply, kind)
-    if not (said := kind.find_all(final)):
+    """Compare field by field if the answer is a time, date, range or ratio, and otherwise as mathematics."""
+    start, end = _find_last_boxes(answer)
+    detected = notation.detect_notation(answer[start : end or None])
+    if not detected:
+        return _equal_as_math(reply, answer)
+    kind, value = detected
+    final = _find_final_text(reply, kind)
+    found = kind.find_all(final)
+    if not found:  # `3` may still answer `3 pm`, and `3/4` may answer `3:4`
         if kind is notation.TIME and (hour := notation.parse_whole_hour(value)):
-            return _equal_maths(reply, hour)
-        return (
-            kind is notation.RATIO and value.count(":") == 1 and _equal_maths(reply, value.replace(":", "/"))
-        )
-    is_a_guess = len(said) > 1 and re.fullmatch(_SEPARATOR, final[said[-2].end() : said[-1].start()])
-    return not is_a_guess and kind.equal(said[-1][0], value)
+            return _equal_as_math(reply, hour)
+        if kind is notation.RATIO and value.count(":") == 1:
+            return _equal_as_math(reply, value.replace(":", "/"))
+        return False
+    lists_guesses = len(found) > 1 and re.fullmatch(_SEPARATOR, final[found[-2].end() : found[-1].start()])
+    return not lists_guesses and kind.equal(found[-1][0], value)
 
 
-def _final_text(reply: str, kind: Notation) -> str:
-    """Where a time, date, range or ratio is looked for: the last marked line or box, or else the prose."""
-    start, end = _last_boxes(reply)
+def _find_final_text(reply: str, kind: Notation) -> str:
+    """Return the part of the reply in which to look for a time, date, range or ratio.
+
+    That is the last `####` line, or else the last box, or else the text after the last word "answer".
+    """
+    start, end = _find_last_boxes(reply)
     for line in reversed(_MARK.findall(reply, end)):
-        if kind.find_all(text := notation.strip_markup(line)) or _marked(line.rstrip(), False, False, True):
+        text = notation.strip_markup(line)
+        if kind.find_all(text) or _read_marked_line(
+            line.rstrip(), is_last=False, is_only=False, wants_number=True
+        ):
             return text
     if end:
         return notation.strip_markup(reply[start:end])
@@ -74,46 +91,56 @@ def _final_text(reply: str, kind: Notation) -> str:
     return notation.strip_markup(reply[max(announced, default=0) :])
 
 
-def _equal_maths(reply: str, answer: str) -> bool:
+def _equal_as_math(reply: str, answer: str) -> bool:
+    """Compare the reply's final answer with `answer` as mathematical expressions, or as words."""
     expected = _parse_answer(answer)
     value = expected[0] if expected else None
     if getattr(value, "is_Number", False):  # otherwise `2e-1` may be about Euler's number
-        reply = notation.simplify_whole_hours(_SCIENTIFIC.sub(_as_decimal, reply))
+        reply = notation.simplify_whole_hours(_SCIENTIFIC.sub(_to_decimal, reply))
     if getattr(value, "is_Integer", False) and not _BOX.search(reply):
         reply = notation.mask_times(reply)
     if getattr(value, "is_number", False):
         # math-verify would pick one number out of a list of guesses.
         reply = _GUESSES.sub("several numbers", reply)
-    said = _parse_final(reply, value)
-    if said and notation.is_date_time_or_range(str(said[-1])):
-        # Unless both are spelt alike: math-verify takes the `ab` of `1-2ab` for a unit, and leaves `1-2`.
-        return bool(expected) and said[-1] == str(expected[-1]).replace(" ", "")
-    if (word := _word(expected)) and not (said and _TIMES.search(str(said[-1]))):
-        if word == _word(said):
+    predicted = _parse_reply(reply, value)
+    if predicted and notation.is_date_time_or_range(str(predicted[-1])):
+        # A date or a range is not the number that it evaluates to. Still accept identical text, because
+        # math-verify drops the `ab` of `1-2ab` as a unit, which leaves the range `1-2`.
+        return bool(expected) and predicted[-1] == str(expected[-1]).replace(" ", "")
+    if (word := _extract_word(expected)) and not (predicted and _PRODUCT.search(str(predicted[-1]))):
+        if word == _extract_word(predicted):
             return True
-        if not re.fullmatch("(?!NO|YES)[A-Z]{2,3}", str(expected[-1])):  # such as IR
+        if not re.fullmatch("(?!NO|YES)[A-Z]{2,3}", str(expected[-1])):  # a product of variables, like IR
             return False  # as a product of letters, "on" would equal "no"
-    return verify(expected, said, float_rounding=_places(expected + said)) and not _apart(expected, said)
+    return verify(
+        expected, predicted, float_rounding=_decimal_places(expected + predicted)
+    ) and not _tiny_numbers_differ(expected, predicted)
 
 
 @lru_cache(maxsize=4096)
 def _parse_answer(answer: str) -> list[Any]:
-    """An answer is a number, bare or delimited LaTeX, or a solution that ends in a box."""
+    """Parse the expected answer: a number, bare or delimited LaTeX, or a solution that ends in a box."""
     if re.fullmatch(rf"[-+$]*{_SCIENTIFIC.pattern}\$?", answer):
-        answer = _SCIENTIFIC.sub(_as_decimal, answer)
+        answer = _SCIENTIFIC.sub(_to_decimal, answer)
     if re.fullmatch(_NUMBER, answer) or re.search(r"\\boxed|\$.+\$|\\\(", answer):
         return parse(answer)
     return _parse_bare(answer)
 
 
-def _parse_final(reply: str, expected: Any) -> list[Any]:
-    """The last marked or boxed answer overrules earlier ones, unless it is one part of several."""
-    start, end = _last_boxes(reply)
+def _parse_reply(reply: str, expected: Any) -> list[Any]:
+    """Parse the reply's final answer.
+
+    The last `####` line or box overrules earlier ones. If the expected answer has several parts and the last
+    box has only one, all boxes are read together.
+    """
+    start, end = _find_last_boxes(reply)
     reply = reply.rstrip()
     for mark in reversed(list(_MARK.finditer(reply, end))):
         is_last = mark.end() == len(reply)
-        is_alone = is_last and not end and reply.count("####") == 1
-        if marked := _marked(mark[1].rstrip(), is_last, is_alone, getattr(expected, "is_number", False)):
+        is_only = is_last and not end and reply.count("####") == 1
+        if marked := _read_marked_line(
+            mark[1].rstrip(), is_last, is_only, getattr(expected, "is_number", False)
+        ):
             return parse(marked) if re.fullmatch(rf"{_NUMBER}\W*", marked) else _parse_bare(marked)
     if _BOX.search(reply, 0, start):
         last = parse(reply[start:]) or _parse_bare(reply[start:])
@@ -122,21 +149,28 @@ def _parse_final(reply: str, expected: Any) -> list[Any]:
     return parse(reply) or _parse_bare(reply)
 
 
-def _marked(line: str, is_last: bool, is_alone: bool, wants_number: bool) -> str | None:
-    """The line's value, if it has no more than a unit besides. A reply's only answer may go on in words."""
+def _read_marked_line(line: str, is_last: bool, is_only: bool, wants_number: bool) -> str | None:
+    """Return the answer on a `####` line, or None if the line is a Markdown heading.
+
+    An answer is a value with at most a unit after it. `is_last` means that the line ends the reply. If it is
+    also the reply's only marked or boxed answer (`is_only`), more words may follow the value.
+    """
     cut = next(_AFTER_VALUE.finditer(line)).start()
     value, rest = line[:cut], line[cut:]
-    if re.match(r"[^\W\d]{2}", line):  # a word may be a title
+    if re.match(r"[^\W\d]{2}", line):  # a word may be a heading
         return value if not wants_number and " " not in line and (is_last or line.islower()) else None
     if line[:1].isalpha():
         return None if rest.strip(".,;:!") else value
     if not re.match(r"[-+$\\(\[{.\d]", line):
         return None
-    return value if _UNIT.fullmatch(line, cut) or (is_alone and "=" not in rest) else None
+    return value if _UNIT.fullmatch(line, cut) or (is_only and "=" not in rest) else None
 
 
-def _last_boxes(reply: str) -> tuple[int, int]:
-    """Where the last box lies, with any that it is listed with."""
+def _find_last_boxes(reply: str) -> tuple[int, int]:
+    """Return the span of the last `\\boxed{}`, or (0, 0) if there is none.
+
+    Boxes joined to it, as in `\\boxed{1} or \\boxed{2}`, are part of the span.
+    """
     start = end = 0
     while box := _BOX.search(reply, end):
         between = reply[end : box.start()]
@@ -151,37 +185,36 @@ def _last_boxes(reply: str) -> tuple[int, int]:
 
 
 def _parse_bare(text: str) -> list[Any]:
+    """Parse LaTeX that has no delimiters around it."""
     return parse(rf"\boxed{{{text.strip()}}}")
 
 
-def _as_decimal(number: re.Match[str]) -> str:
+def _to_decimal(number: re.Match[str]) -> str:
     return format(Decimal(number[0]), "f")
 
 
-def _word(parsed: list[Any]) -> str | None:
-    """The answer, if it is letters alone, and no product such as `ab` or `xy`."""
+def _extract_word(parsed: list[Any]) -> str | None:
+    """Return the parsed answer as a lower-case word, or None if it is no word or a product such as `xy`."""
     text = re.sub(r"\\(?:text|math)\w*|[{}$*.\s]", "", str(parsed[-1])) if parsed else ""
-    return (
-        text.casefold()
-        if text.isalpha() and not re.fullmatch("a?b?c?x?y?z?|[^aeiouA-Z]{,3}|.|pi", text)
-        else None
-    )
+    if not text.isalpha() or re.fullmatch("a?b?c?x?y?z?|[^aeiouA-Z]{,3}|.|pi", text):
+        return None
+    return text.casefold()
 
 
-def _places(parsed: list[Any]) -> int:
-    """Decimals to compare. With math-verify's six, all small numbers would be equal."""
-    numbers = [n for each in parsed if hasattr(each, "atoms") for n in each.atoms(Float, Rational)]
+def _decimal_places(parsed: list[Any]) -> int:
+    """Return how many decimal places to compare. With math-verify's six, all small numbers would be equal."""
+    numbers = [n for item in parsed if hasattr(item, "atoms") for n in item.atoms(Float, Rational)]
     sizes = [Decimal(repr(float(number))) for number in numbers if 0 < abs(number) < 1e15]
-    places = [6, *(3 - size.adjusted() for size in sizes)]  # four digits that count
+    places = [6, *(3 - size.adjusted() for size in sizes)]  # four significant digits
     if len(sizes) == 2 and all(isinstance(number, Float) for number in numbers):
         places.append(min(12, *(-int(size.as_tuple().exponent) for size in sizes)))  # as many as both give
     return max(places)
 
 
-def _apart(expected: list[Any], said: list[Any]) -> bool:
-    """math-verify takes any tiny difference for zero, as between 10^{-20} and twice that."""
+def _tiny_numbers_differ(expected: list[Any], predicted: list[Any]) -> bool:
+    """Return whether two tiny numbers differ. math-verify takes 10^{-20} and twice that to be equal."""
     try:
-        wanted, given = float(expected[0]), float(said[0])
+        expected_value, predicted_value = float(expected[0]), float(predicted[0])
     except (TypeError, ValueError):
         return False
-    return abs(wanted) < 1e-6 and not math.isclose(wanted, given, rel_tol=1e-3)
+    return abs(expected_value) < 1e-6 and not math.isclose(expected_value, predicted_value, rel_tol=1e-3)

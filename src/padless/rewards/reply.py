@@ -1,14 +1,15 @@
-"""The reply within a completion: without the reasoning, or the marks that a template puts round it."""
+"""Extracts the final reply from a completion, without its reasoning or the chat template's markers."""
 
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from padless.batch import Completion
-from padless.envs.context import Chat
+from padless.chat.tokenizer import ChatTokenizer
 from padless.errors import UserError
 
-# Models write these even where their template does not, as when it drops reasoning or the prompt is raw text.
+# Models write these even where the template does not: it may drop reasoning, or the prompt may be raw text.
 BEFORE_REASONING = ("<think>", "[THINK]", "<|START_THINKING|>", "<|channel>thought", "<|channel|>analysis")
 BEFORE_REPLY = (
     *("</think>", "[/THINK]", "<|END_THINKING|>", "<channel|>"),
@@ -16,65 +17,87 @@ BEFORE_REPLY = (
 )
 AFTER_REPLY = ("<|END_RESPONSE|>",)
 
-_QUESTION = {"role": "user", "content": "Padless asks"}
-_REPLY, _REASONING = "Padless replies", "Padless reasons"
+_QUESTION, _REPLY, _REASONING = "Padless asks", "Padless replies", "Padless reasons"
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # as different templates name it
+
+
+@dataclass
+class _Markers:
+    """The strings that delimit the reasoning and the reply in an assistant turn."""
+
+    before_reasoning: list[str] = field(default_factory=lambda: list(BEFORE_REASONING))
+    before_reply: list[str] = field(default_factory=lambda: list(BEFORE_REPLY))
+    after_reply: list[str] = field(default_factory=lambda: list(AFTER_REPLY))
+    generation_prompt: str = ""  # what the template writes between the user's text and the assistant's
+
+    def add_from_template(self, chat: ChatTokenizer, with_reasoning: bool) -> None:
+        """Find the template's markers by rendering a dummy reply and looking at the text around it."""
+        question = {"role": "user", "content": _QUESTION}
+        reply = {"role": "assistant", "content": _REPLY}
+        if with_reasoning:
+            reply |= dict.fromkeys(_REASONING_FIELDS, _REASONING)
+
+        prompt = chat.render([question], generate=True)
+        self.generation_prompt = prompt.rpartition(_QUESTION)[2]
+        head, _, tail = chat.render([question, reply]).rpartition(_REPLY)
+        before_reasoning, reasoning, after_reasoning = head.rpartition(_REASONING)
+        if reasoning:
+            self.before_reply.append(after_reasoning)
+            if before_reasoning.startswith(prompt):
+                self.before_reasoning.append(before_reasoning[len(prompt) :])
+        elif head.startswith(prompt):
+            self.before_reply.append(head[len(prompt) :])
+        self.after_reply += re.findall(r"<[^<>]+>", tail)[:1]
 
 
 class ReplyExtractor:
-    """A template's own marks are learnt by rendering a made-up reply, with and without reasoning."""
+    """Extracts the reply from completions, by well-known markers and by those of the policy's template."""
 
-    def __init__(self, chat: Chat | None = None) -> None:
-        self.chat = chat
-        reasoning, before, after = list(BEFORE_REASONING), list(BEFORE_REPLY), list(AFTER_REPLY)
-        header = ""
-        for fields in ((), ("reasoning_content", "reasoning", "thinking")):
-            if chat is None:
-                break
-            with suppress(UserError):  # a template may refuse reasoning
-                prompt = chat.render([_QUESTION], generate=True)
-                header = prompt.rpartition(_QUESTION["content"])[2]
-                reply = {"role": "assistant", "content": _REPLY} | dict.fromkeys(fields, _REASONING)
-                head, _, tail = chat.render([_QUESTION, reply]).rpartition(_REPLY)
-                opening, reasoned, between = head.rpartition(_REASONING)
-                if reasoned:
-                    before.append(between)
-                    reasoning += [opening[len(prompt) :]] * opening.startswith(prompt)
-                elif head.startswith(prompt):
-                    before.append(head[len(prompt) :])
-                after += re.findall(r"<[^<>]+>", tail)[:1]
-        self._before, self._end = _any_of(before), _any_of(reasoning + after)
-        self._opener = _any_of(reasoning)
-        self._header = _any_of(reasoning + before).split(header)[0].strip()  # of the assistant's turn
+    def __init__(self, chat: ChatTokenizer | None = None) -> None:
+        self._chat = chat
+        markers = _Markers()
+        if chat is not None:
+            for with_reasoning in (False, True):
+                with suppress(UserError):  # a template may reject a message with reasoning
+                    markers.add_from_template(chat, with_reasoning)
+        self._reasoning_start = _compile_markers(markers.before_reasoning)
+        self._reply_start = _compile_markers(markers.before_reply)
+        self._reply_end = _compile_markers(markers.before_reasoning + markers.after_reply)
+        any_start = _compile_markers(markers.before_reasoning + markers.before_reply)
+        self._assistant_header = any_start.split(markers.generation_prompt)[0].strip()
 
     def reply(self, completion: Completion) -> str:
-        """Empty if the reasoning never ends."""
-        *earlier, reply = self._before.split(completion.text)
+        """Return the completion's final reply, which is empty if its reasoning never ends."""
+        *earlier, reply = self._reply_start.split(completion.text)
         if not earlier and self._starts_in_reasoning(completion):
             return ""
-        reply = self._end.split(reply, maxsplit=1)[0]
+        reply = self._reply_end.split(reply, maxsplit=1)[0]
         return reply.lstrip() if earlier else reply
 
     def _starts_in_reasoning(self, completion: Completion) -> bool:
-        if not self.chat:
+        """Return whether the prompt left a reasoning block open, as one that ends in `<think>` does."""
+        if not self._chat:
             return False
         example, turns = completion.example, completion.turns
-        prompt = self.chat.decode(turns[-1].prompt_ids if turns else example.sequences[0].tokens)
-        if not self._opener.split(prompt)[-1].strip():
+        prompt = self._chat.decode(turns[-1].prompt_ids if turns else example.sequences[0].tokens)
+        if not self._reasoning_start.split(prompt)[-1].strip():
             return bool(prompt.strip())
-        # Further back, only the turn that the completion continues counts: others may speak of a mark.
-        begun = ""
-        if self._header and self._header in prompt:
-            begun = prompt.rpartition(self._header)[2]
+        # Further back, look only at a prefilled assistant turn. Other turns may merely mention a marker.
+        prefill = ""
+        if self._assistant_header and self._assistant_header in prompt:
+            prefill = prompt.rpartition(self._assistant_header)[2]
         elif (
             len(turns) < 2 and isinstance(example.prompt, list) and example.prompt[-1]["role"] == "assistant"
         ):
-            begun = str(example.prompt[-1]["content"])
-        return bool(self._opener.search(self._before.split(begun)[-1]))
+            prefill = str(example.prompt[-1]["content"])
+        return bool(self._reasoning_start.search(self._reply_start.split(prefill)[-1]))
 
 
-def _any_of(marks: Iterable[str]) -> re.Pattern[str]:
-    """However a mark is spaced. One of plain words is left out, since a reply could hold it."""
-    tagged = sorted(
-        {mark for mark in marks if re.search(r"[^\w\s:]", mark)}, key=lambda mark: (-len(mark), mark)
-    )
-    return re.compile("|".join(r"\s*".join(map(re.escape, mark.split())) for mark in tagged))
+def _compile_markers(markers: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches any of the markers, the longest first, however they are spaced.
+
+    A marker of plain words, such as "Assistant:", is left out, because a reply could contain it.
+    """
+    distinctive = {marker for marker in markers if re.search(r"[^\w\s:]", marker)}
+    ordered = sorted(distinctive, key=lambda marker: (-len(marker), marker))
+    return re.compile("|".join(r"\s*".join(map(re.escape, marker.split())) for marker in ordered))

@@ -90,9 +90,9 @@ class SourceTask:
         """Collective, after each step. Raises once a tool has been broken for too long."""
         if self.part.env.name != "tools" or not self._environments:
             return
-        tallies = self._ranks.gather(self._environments.tool_errors.take_tallies())
+        tallies = self._ranks.gather(self._environments.tool_call_counter.pop_counts())
         limit = self.part.env.max_failing_steps
-        if problem := self._failing_tools.problem(tallies, limit and (1 if is_whole_run else limit)):
+        if problem := self._failing_tools.record_step(tallies, limit and (1 if is_whole_run else limit)):
             with errors_in_source(self.part):
                 raise EnvironmentFailed(problem)
 

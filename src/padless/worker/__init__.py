@@ -1,5 +1,6 @@
-"""The process in which users' rewards and environments run.
+"""The worker: a subprocess in which users' reward functions and environments run.
 
-`client`, `process`, `memory`, `context` and `source` are the trainer's. The rest runs in the worker, and
-imports the standard library alone: torch would take seconds.
+A separate process lets the trainer enforce timeouts, survive a crash in user code, and go on generating while
+that code runs. `client` and `process` are the trainer's side. The other modules run in the worker and import
+only the standard library, because importing torch would add seconds to its start.
 """

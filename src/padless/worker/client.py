@@ -1,4 +1,4 @@
-"""The trainer's end of the worker: calls as futures, each under a time limit."""
+"""The trainer's side of the worker: it sends calls, returns futures, and enforces timeouts."""
 
 import math
 import sys
@@ -16,73 +16,79 @@ from padless.terminal import printable
 from padless.worker.process import EXIT_SECONDS, WorkerProcess
 from padless.worker.protocol import ErrorInfo
 
-TICK_SECONDS = 0.05
-STUCK_SECONDS = 30  # of silence, when no call has time left and an answer is owed
+TICK_SECONDS = 0.05  # how often timeouts are checked
+# The worker is stuck if it is silent for this long while it owes an answer and no call has time left.
+STUCK_SECONDS = 30
 
 
 class CallFailed(Exception):
-    """The function raised, unless a subclass says otherwise."""
+    """A call in the worker gave no result. This class means that the function raised; see the subclasses."""
 
-    number = 0  # among its request's calls
-
-    def __init__(self, failure: ErrorInfo) -> None:
-        super().__init__(failure.trace or failure.reason)
-        self.failure, self.reason = failure, printable(failure.reason)
-
-    def of_call(self, number: int) -> "CallFailed":
-        self.number = number
-        return self
+    def __init__(self, info: ErrorInfo) -> None:
+        super().__init__(info.trace or info.reason)
+        self.info = info
+        self.reason = printable(info.reason)
+        self.index = 0  # which of its request's calls failed
 
 
 class CallTimedOut(CallFailed):
-    """The time is up."""
+    """The call ran for longer than its timeout."""
 
 
 class WorkerEnded(CallFailed):
-    """The process is gone, or stuck."""
+    """The worker has exited, is stuck, or was told to abandon its calls."""
 
 
 @dataclass
 class _PendingCall:
     name: str
     timeout: float
-    interrupt: bool
+    wait_for_interrupt: bool
     started: bool = False
     future: Future[Any] = field(default_factory=Future)
 
-    def settle(self, outcome: Any) -> None:
-        with suppress(InvalidStateError):  # cancelled
-            (self.future.set_exception if isinstance(outcome, CallFailed) else self.future.set_result)(
-                outcome
-            )
+    def resolve(self, result: Any) -> None:
+        with suppress(InvalidStateError):  # the future was cancelled
+            if isinstance(result, CallFailed):
+                self.future.set_exception(result)
+            else:
+                self.future.set_result(result)
 
 
 class Worker:
-    """One thread writes, one reads and one keeps time, so that no caller waits for the pipe."""
+    """A worker process and the client that talks to it.
+
+    Three background threads write requests, read events and check timeouts, so no caller blocks on the pipe.
+    """
 
     def __init__(self, gpu: int | None = None) -> None:
-        self._process, self._lock = WorkerProcess(), threading.Lock()
+        self._process = WorkerProcess()
+        self._lock = threading.Lock()
         self._outbox: SimpleQueue[Any] = SimpleQueue()
-        self._pending: dict[int, _PendingCall] = {}
-        self._deadlines: dict[int, float] = {}  # of the calls that are running and have time left
-        self._numbers, self._clock, self._heard = 0, 0.0, 0.0
-        self._end: str | None = None  # why it takes no more calls
-        self._closing = threading.Lock()  # whoever takes it closes the process, and keeps it
+        self._pending: dict[int, _PendingCall] = {}  # by call id
+        self._deadlines: dict[int, float] = {}  # of the calls that have started and not yet timed out
+        self._next_id = 0
+        self._clock = 0.0  # seconds, without those in which this process was stalled
+        self._last_activity = 0.0  # on `_clock`
+        self._end_reason: str | None = None  # set once the worker takes no more calls
+        self._closing = threading.Lock()  # acquired by the first `close`, and never released
         self._outbox.put((sys.path, gpu))
-        for target in (self._write, self._read, self._keep_time):
+        for target in (self._write_requests, self._read_events, self._watch):
             threading.Thread(target=target, daemon=True).start()
 
     @property
     def has_ended(self) -> bool:
-        return self._end is not None
+        return self._end_reason is not None
 
     def load(self, method: str, path: Path, *arguments: Any) -> Any:
+        """Import a user's file through a `load_*` request, and wait. A failure closes the worker."""
         try:
             return self.submit((method, path, *arguments), path.name, None)[0].result()
-        except BaseException as error:
-            self.close(kill=not isinstance(error, CallFailed))
-            if isinstance(error, CallFailed):
-                raise UserError(f"Cannot import {path}: {error.reason}") from error
+        except CallFailed as error:
+            self.close()
+            raise UserError(f"Cannot import {path}: {error.reason}") from error
+        except BaseException:
+            self.close(kill=True)
             raise
 
     def submit(
@@ -90,112 +96,136 @@ class Worker:
         request: tuple[Any, ...],
         name: str,
         timeout: float | None,
-        calls: int = 1,
-        interrupt: bool = False,
+        num_calls: int = 1,
+        wait_for_interrupt: bool = False,
     ) -> list[Future[Any]]:
-        """With `interrupt`, an overdue call is stopped before its future fails, so that others can follow."""
-        pending = [_PendingCall(name, timeout or math.inf, interrupt) for _ in range(calls)]
-        with self._lock:
-            if (end := self._end) is None:
-                self._heard = self._heard if self._pending else self._clock
-                self._pending.update(enumerate(pending, self._numbers))
-                self._outbox.put((self._numbers, *request))
-                self._numbers += calls
-        for each in pending if end else ():
-            each.settle(WorkerEnded(ErrorInfo(str(end))))
-        return [each.future for each in pending]
+        """Send a request, and return a future for each of its calls. `name` is used in error messages.
 
-    def tell(self, *request: Any) -> None:
-        """A request that has no answer. It takes no lock, since a finalizer may close the worker."""
-        if not self.has_ended:
-            self._outbox.put((None, *request))
+        A call's timeout runs from when the worker starts it. With `wait_for_interrupt`, a call that times out
+        fails only once the worker has stopped it, so that the same instance can take another call.
+        """
+        calls = [_PendingCall(name, timeout or math.inf, wait_for_interrupt) for _ in range(num_calls)]
+        with self._lock:
+            end_reason = self._end_reason
+            if end_reason is None:
+                if not self._pending:
+                    self._last_activity = self._clock
+                self._pending.update(enumerate(calls, self._next_id))
+                self._outbox.put((self._next_id, *request))
+                self._next_id += num_calls
+        if end_reason is not None:
+            for call in calls:
+                call.resolve(WorkerEnded(ErrorInfo(end_reason)))
+        return [call.future for call in calls]
 
     def abandon(self) -> None:
-        """Fails and interrupts all calls. The worker then closes all of the environment's instances."""
+        """Fail all pending futures, and have the worker interrupt its calls and close all instances."""
         self._fail_all("the run is stopping")
-        self.tell("abandon")
+        self._notify("abandon")
 
     def wait_until_closed(self, seconds: float | None) -> None:
-        """After `abandon`. A process that is stuck, and so answers nothing, is not waited for."""
+        """After `abandon`, wait up to `seconds` for the environment instances to close."""
         with suppress(TimeoutError, CallFailed):
+            # The first request returns at once unless the worker is stuck, and then there is no use waiting.
             self.submit(("wait_until_closed", 0), "close", None)[0].result(EXIT_SECONDS)
             self.submit(("wait_until_closed", seconds or math.inf), "close", None)[0].result(seconds)
 
     def close(self, kill: bool = False) -> None:
-        """End the process, and any that it started. `kill` leaves the files no time to clean up."""
+        """End the worker and all processes that it started. `kill` gives user code no time to clean up."""
         if self._closing.acquire(blocking=False):
-            self.tell("leave")
-            self._end = self._end or "its process has been closed"
+            self._notify("shutdown")
+            self._end_reason = self._end_reason or "the worker process has been closed"
             self._outbox.put(None)
             self._process.end(kill)
 
-    def _write(self) -> None:
+    def _notify(self, *request: Any) -> None:
+        """Send a request that has no answer. This takes no lock, because a finalizer may call `close`."""
+        if not self.has_ended:
+            self._outbox.put((None, *request))
+
+    def _write_requests(self) -> None:
         try:
             for request in iter(self._outbox.get, None):
                 self._process.channel.send(request)
         except ConnectionError:
-            pass  # `_keep_time` will say how it died
+            pass  # `_watch` reports how the worker died
         except Exception as error:
-            self._end = f"its arguments cannot be sent to its process: {error}"
+            self._end_reason = f"the arguments cannot be sent to the worker process: {error}"
 
-    def _read(self) -> None:
+    def _read_events(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._receive(*self._process.channel.recv())
+                self._handle_event(*self._process.channel.recv())
 
-    def _receive(self, event: str, number: int, content: Any) -> None:
+    def _handle_event(self, event: str, call_id: int, content: Any) -> None:
         with self._lock:
-            self._heard = self._clock
-            if (call := self._pending.get(number)) is None:
+            self._last_activity = self._clock
+            call = self._pending.get(call_id)
+            if call is None:
                 return
             if event == "started":
-                call.started, self._deadlines[number] = True, self._clock + call.timeout + TICK_SECONDS
+                call.started = True
+                self._deadlines[call_id] = self._clock + call.timeout + TICK_SECONDS
                 return
-            del self._pending[number]
-            self._deadlines.pop(number, None)
+            del self._pending[call_id]
+            self._deadlines.pop(call_id, None)
         if event == "stopped":
-            content = CallTimedOut(ErrorInfo("out of time", seconds=call.timeout))
-        call.settle(CallFailed(content) if event == "failed" else content)
+            call.resolve(CallTimedOut(ErrorInfo("timed out", seconds=call.timeout)))
+        elif event == "failed":
+            call.resolve(CallFailed(content))
+        else:
+            call.resolve(content)
 
-    def _keep_time(self) -> None:
-        while self._end is None:
-            status, before = self._process.status(), time.monotonic()
-            time.sleep(TICK_SECONDS)  # in which its last words are read
-            # While this process is held up, answers lie unread. That time is not the calls'.
-            self._tick(min(time.monotonic() - before, 2 * TICK_SECONDS), status)
+    def _watch(self) -> None:
+        """Check timeouts until the worker ends, and then fail the calls that are still pending."""
+        while self._end_reason is None:
+            exit_status, before = self._process.status(), time.monotonic()
+            time.sleep(TICK_SECONDS)  # if the worker has exited, its last events are read meanwhile
+            # While this process is stalled, answers wait unread. That time must not count against the calls.
+            self._tick(min(time.monotonic() - before, 2 * TICK_SECONDS), exit_status)
         self.close(kill=True)
-        self._fail_all(self._end)
+        self._fail_all(self._end_reason)
 
-    def _tick(self, seconds: float, status: int | None) -> None:
+    def _tick(self, seconds: float, exit_status: int | None) -> None:
         with self._lock:
             self._clock += seconds
-            late = {n: self._pending[n] for n, deadline in self._deadlines.items() if deadline <= self._clock}
-            for number in late:
-                del self._deadlines[number]
-                self._heard = self._clock
-            if why := self._why_ended(status):
-                self._end = self._end or why
-        for number, call in late.items():
-            self.tell("interrupt", [number])
-            if not call.interrupt:
-                self._receive("stopped", number, None)
+            timed_out = {
+                call_id: self._pending[call_id]
+                for call_id, deadline in self._deadlines.items()
+                if deadline <= self._clock
+            }
+            for call_id in timed_out:
+                del self._deadlines[call_id]
+                self._last_activity = self._clock
+            if reason := self._diagnose(exit_status):
+                self._end_reason = self._end_reason or reason
+        for call_id, call in timed_out.items():
+            self._notify("interrupt", call_id)
+            if not call.wait_for_interrupt:
+                self._handle_event("stopped", call_id, None)
 
     def _fail_all(self, reason: str) -> None:
         with self._lock:
-            left, self._pending, self._deadlines = self._pending, {}, {}
-        for call in left.values():
-            call.settle(WorkerEnded(ErrorInfo(reason)))
+            pending, self._pending, self._deadlines = self._pending, {}, {}
+        for call in pending.values():
+            call.resolve(WorkerEnded(ErrorInfo(reason)))
 
-    def _why_ended(self, status: int | None) -> str | None:
-        silence, calls = self._clock - self._heard, self._pending.values()
-        if status is None and (self._deadlines or not calls or silence < STUCK_SECONDS):
+    def _diagnose(self, exit_status: int | None) -> str | None:
+        """Return an explanation if the worker has exited or is stuck, and None if it is healthy."""
+        if exit_status is None and not self._is_stuck():
             return None
-        running = ", ".join(sorted({f"{call.name}()" for call in calls if call.started}))
-        if status is not None:
-            return f"its process ended with status {status}" + f", in {running}" * bool(running)
-        if silence < max(call.timeout for call in calls):
-            return None
+        running = ", ".join(sorted({f"{call.name}()" for call in self._pending.values() if call.started}))
+        if exit_status is not None:
+            where = f", in {running}" if running else ""
+            return f"the worker process ended with status {exit_status}{where}"
+        where = f" in {running}" if running else ""
         return (
-            "its process is stuck" + f" in {running}" * bool(running) + ". Compiled code that holds the GIL "
-            "cannot be interrupted, nor can an async function that blocks: run such work in a subprocess."
+            f"the worker process is stuck{where}. Compiled code that holds the GIL cannot be interrupted, "
+            "nor can an async function that blocks: run such work in a subprocess."
         )
+
+    def _is_stuck(self) -> bool:
+        silence = self._clock - self._last_activity
+        if self._deadlines or not self._pending or silence < STUCK_SECONDS:
+            return False
+        return silence >= max(call.timeout for call in self._pending.values())

@@ -1,4 +1,4 @@
-"""Finding the environment's class and its tools in a user's file."""
+"""Finds the environment class and the tools in a user's file, and validates their signatures."""
 
 import inspect
 import io
@@ -14,126 +14,143 @@ from typing import Any
 from padless.worker.protocol import EnvInterface, ToolSpec
 from padless.worker.serialization import describe_parameters
 
-NOT_TOOLS = ("reset", "get_reward")
-
 
 class InvalidEnvironment(Exception):
-    """The file does not keep the contract. The message follows its name."""
+    """The file does not define a usable environment. The message is printed after the file's name."""
 
 
 class EnvDefinition:
-    """`wait` runs an awaitable to its end."""
+    """The environment that a user's module defines: a class or factory, a list of tools, or both.
 
-    def __init__(self, module: ModuleType, with_tools: bool, wait: Callable[[Any], Any]) -> None:
-        listed = _listed_tools(module) if with_tools else []
-        self.functions = {function.__name__: function for function in listed}
-        self.factory = _factory(module)
-        tools = [_tool(function.__name__, function, inspect.signature(function)) for function in listed]
+    `with_tools` is true for `env=tools` and false for `env=text`. `run_async` runs an awaitable to its end.
+    """
+
+    def __init__(self, module: ModuleType, with_tools: bool, run_async: Callable[[Any], Any]) -> None:
+        tool_list = _find_tool_list(module) if with_tools else []
+        self.tool_functions = {function.__name__: function for function in tool_list}
+        self.factory = _find_factory(module)
+        tools = [_describe_tool(tool.__name__, tool, inspect.signature(tool)) for tool in tool_list]
+
         methods: dict[str, Any] = {}
-        if self.factory is None:
-            if not listed:
-                raise InvalidEnvironment(
-                    "must define a class with a `reset` method, or import one as `Environment`"
-                    + ", or have a list `tools = [functions]`" * with_tools
-                )
-            self.contract, self.has_close = EnvInterface(None, [], False, tools), False
+        if self.factory is not None:
+            cls = _find_class(self.factory, run_async)
+            self.interface = _describe_class(cls, tools, with_tools)
+            self.has_close = _has_close(cls)
+            methods = dict(inspect.getmembers(cls, callable))
+        elif tool_list:
+            self.interface = EnvInterface(None, [], False, tools)
+            self.has_close = False
         else:
-            kind = _class_of(self.factory, wait)
-            self.contract, self.has_close = _contract(kind, tools, with_tools), _has_close(kind)
-            methods = dict(inspect.getmembers(kind, callable))
-        names = [tool.name for tool in self.contract.tools]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise InvalidEnvironment(f"has two tools named `{twice[0]}`. Rename one")
-        functions = methods | self.functions
-        self.async_names = {name for name, each in functions.items() if inspect.iscoroutinefunction(each)}
-        # Only then can an instance use something that is bound to a thread, such as a sqlite connection.
+            problem = "must define a class with a `reset` method, or import one as `Environment`"
+            if with_tools:
+                problem += ", or have a list `tools = [functions]`"
+            raise InvalidEnvironment(problem)
+
+        tool_names = [tool.name for tool in self.interface.tools]
+        if duplicates := [name for name in tool_names if tool_names.count(name) > 1]:
+            raise InvalidEnvironment(f"has two tools named `{duplicates[0]}`. Rename one")
+
+        functions = methods | self.tool_functions
+        self.async_names = {name for name in functions if inspect.iscoroutinefunction(functions[name])}
+        # Synchronous methods may share an object that is bound to its thread, such as a sqlite connection.
         self.needs_thread = self.factory is not None and not all(
             name in self.async_names or inspect.iscoroutinefunction(inspect.unwrap(functions[name]))
-            for name in ("reset", *(names if with_tools else ["step"]))
+            for name in ("reset", *(tool_names if with_tools else ["step"]))
         )
 
 
-def _listed_tools(module: ModuleType) -> list[Any]:
+def _find_tool_list(module: ModuleType) -> list[Any]:
+    """Return the functions in the module's `tools` list, if it has one."""
     tools = vars(module).get("tools", [])
-    if isinstance(tools, ModuleType):
+    if isinstance(tools, ModuleType):  # from `import tools`
         return []
     if not isinstance(tools, list | tuple) or not all(callable(t) and hasattr(t, "__name__") for t in tools):
-        raise InvalidEnvironment("must make `tools` a list of functions")
+        raise InvalidEnvironment("must make `tools` a list of functions, as in `tools = [search, add]`")
     return list(tools)
 
 
-def _factory(module: ModuleType) -> Any:
-    classes = dict.fromkeys(each for each in list(vars(module).values()) if inspect.isclass(each))
-    own = [each for each in classes if each.__module__ == module.__name__ and hasattr(each, "reset")]
+def _find_factory(module: ModuleType) -> Any:
+    """Return the module's `Environment`, or else its only class with a `reset` method, or else None."""
+    classes = dict.fromkeys(value for value in list(vars(module).values()) if inspect.isclass(value))
+    candidates = [cls for cls in classes if cls.__module__ == module.__name__ and hasattr(cls, "reset")]
     named = vars(module).get("Environment")
-    # A library's class of that name may be there to be subclassed, or be another thing altogether.
+    # An imported `Environment` may be only a base class, or something unrelated such as Jinja's.
     is_imported = inspect.isclass(named) and named.__module__ != module.__name__
-    if is_imported and (not hasattr(named, "reset") or any(named in each.__mro__ for each in own)):
+    if is_imported and (not hasattr(named, "reset") or any(named in cls.__mro__ for cls in candidates)):
         named = None
-    if named is None and len(own) > 1:
-        names = ", ".join(each.__name__ for each in own)
+    if named is not None:
+        return named
+    if len(candidates) > 1:
+        names = ", ".join(cls.__name__ for cls in candidates)
         raise InvalidEnvironment(
-            f"has several classes with `reset`: {names}. Add the line `Environment = <the one>`"
+            f"has several classes with `reset`: {names}. Add the line `Environment = <class>` to choose one"
         )
-    return next(iter(own), None) if named is None else named
+    return candidates[0] if candidates else None
 
 
-def _class_of(factory: Any, wait: Callable[[Any], Any]) -> Any:
+def _find_class(factory: Any, run_async: Callable[[Any], Any]) -> Any:
+    """Return the class of the factory's instances. A factory function is called once to find out."""
     if not callable(factory) or not _accepts(inspect.signature(factory), 0):
         raise InvalidEnvironment(
-            "must let its environment be made without arguments. `reset` gets the row's columns"
+            "must define an environment that can be constructed without arguments. "
+            "Take the row's columns in `reset` instead"
         )
     if inspect.isclass(factory):
         return factory
     instance = factory()
-    with suppress(AttributeError):  # of something that only `reset` makes
-        if _has_close(type(instance)) and inspect.isawaitable(closing := instance.close()):
-            wait(closing)
+    if _has_close(type(instance)):
+        with suppress(AttributeError):  # `close` may use an attribute that only `reset` sets
+            closing = instance.close()
+            if inspect.isawaitable(closing):
+                run_async(closing)
     return type(instance)
 
 
-def _has_close(kind: type) -> bool:
-    """A `close` that needs an argument, as in `close(self, door)`, is a tool."""
-    return callable(getattr(kind, "close", None)) and _accepts(_bound(kind, "close"), 0)
+def _has_close(cls: type) -> bool:
+    """Return whether the class has `close(self)`. One with an argument, as `close(self, door)`, is a tool."""
+    return callable(getattr(cls, "close", None)) and _accepts(_bound_signature(cls, "close"), 0)
 
 
-def _contract(kind: Any, tools: list[ToolSpec], with_tools: bool) -> EnvInterface:
-    wanted = {"reset": "**row"} | ({} if with_tools else {"step": "reply"})
-    for name, argument in wanted.items():
-        if not callable(getattr(kind, name, None)):
-            fix = ", or be run with env=tools" * (name == "step")
-            raise InvalidEnvironment(f"must give {kind.__name__} a method {name}(self, {argument}){fix}")
-    if not with_tools and not _accepts(_bound(kind, "step"), 1):
-        raise InvalidEnvironment(f"must have {kind.__name__}.step take one argument, the reply")
-    has_get_reward = callable(getattr(kind, "get_reward", None))
-    if has_get_reward and not _accepts(_bound(kind, "get_reward"), 0):
-        raise InvalidEnvironment(f"must have {kind.__name__}.get_reward take no argument")
-    not_tools = (*NOT_TOOLS, *["close"] * _has_close(kind))
-    methods = [
-        _tool(name, function, _bound(kind, name))
-        for name, function in inspect.getmembers(kind, inspect.isfunction)
-        if with_tools and name not in not_tools and not name.startswith("_")
-    ]
-    return EnvInterface(
-        kind.__name__, describe_parameters(_bound(kind, "reset")), has_get_reward, tools + methods
-    )
+def _describe_class(cls: Any, listed_tools: list[ToolSpec], with_tools: bool) -> EnvInterface:
+    """Validate the class's methods. Under `env=tools`, its other public methods become tools."""
+    if not callable(getattr(cls, "reset", None)):
+        raise InvalidEnvironment(f"must give {cls.__name__} a method reset(self, **row)")
+    if not with_tools:
+        if not callable(getattr(cls, "step", None)):
+            raise InvalidEnvironment(
+                f"must give {cls.__name__} a method step(self, reply), or be run with env=tools"
+            )
+        if not _accepts(_bound_signature(cls, "step"), 1):
+            raise InvalidEnvironment(f"must have {cls.__name__}.step take one argument, the model's reply")
+    has_get_reward = callable(getattr(cls, "get_reward", None))
+    if has_get_reward and not _accepts(_bound_signature(cls, "get_reward"), 0):
+        raise InvalidEnvironment(f"must have {cls.__name__}.get_reward take no argument besides self")
+
+    tools = list(listed_tools)
+    if with_tools:
+        reserved = ("reset", "get_reward", "close") if _has_close(cls) else ("reset", "get_reward")
+        for name, function in inspect.getmembers(cls, inspect.isfunction):
+            if name not in reserved and not name.startswith("_"):
+                tools.append(_describe_tool(name, function, _bound_signature(cls, name)))
+    reset_parameters = describe_parameters(_bound_signature(cls, "reset"))
+    return EnvInterface(cls.__name__, reset_parameters, has_get_reward, tools)
 
 
-def _bound(kind: type, name: str) -> inspect.Signature:
-    """A method's signature on an instance, without making one."""
-    method = inspect.getattr_static(kind, name)
-    return inspect.signature(method.__get__(object(), kind) if hasattr(method, "__get__") else method)
+def _bound_signature(cls: type, name: str) -> inspect.Signature:
+    """Return the signature that a method has on an instance, without constructing one."""
+    method = inspect.getattr_static(cls, name)
+    return inspect.signature(method.__get__(object(), cls) if hasattr(method, "__get__") else method)
 
 
-def _accepts(signature: inspect.Signature, count: int) -> bool:
+def _accepts(signature: inspect.Signature, num_arguments: int) -> bool:
     try:
-        signature.bind(*[None] * count)
+        signature.bind(*[None] * num_arguments)
     except TypeError:
         return False
     return True
 
 
-def _tool(name: str, function: Callable[..., Any], signature: inspect.Signature) -> ToolSpec:
+def _describe_tool(name: str, function: Callable[..., Any], signature: inspect.Signature) -> ToolSpec:
     hints = typing.get_type_hints(function)
     pickled = io.BytesIO()
     _HintPickler(pickled).dump({key: hints[key] for key in hints if key in (*signature.parameters, "return")})
@@ -141,7 +158,11 @@ def _tool(name: str, function: Callable[..., Any], signature: inspect.Signature)
 
 
 class _HintPickler(pickle.Pickler):
-    """For the trainer, which lacks the file's types. Making schemas here would import torch."""
+    """Pickles type hints, and replaces each type from outside the standard library with a stand-in.
+
+    The trainer builds the tools' JSON schemas, because transformers would import torch here. It cannot import
+    the user's types, so an enum is rebuilt from its members and any other type from its name.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         package = str(getattr(value, "__module__", "builtins")).partition(".")[0]

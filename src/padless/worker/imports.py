@@ -1,8 +1,9 @@
-"""Importing users' files, so that each gets the modules in its own folder.
+"""Imports users' files so that each sees the modules in its own folder, and hashes the code they import.
 
-An environment and its rewards share a process, and both may have a `utils.py` beside them. A module keeps its
-name if Python finds it by that name. If Python would find another, code in its folder gets it under an alias.
-The standard library and installed packages come first, so a reward in `math.py` can still `import math`.
+An environment and its rewards share a process, and each may have a `utils.py` beside it. A module keeps its
+name if Python would find it under that name. If Python would find another module, code in that folder gets
+its own under an alias. The standard library and installed packages come first, so a reward in `math.py` can
+still `import math`.
 """
 
 import ast
@@ -20,45 +21,54 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-# These are environment variables, so that processes which `multiprocessing` spawns import the same modules.
-FOLDERS = "PADLESS_USER_FOLDERS"
-ALIAS = "padless_file_"  # an alias starts with this, and is the variable that holds the module's path
+# The state is in environment variables, so that processes spawned by `multiprocessing` inherit it.
+FOLDERS_VARIABLE = "PADLESS_USER_FOLDERS"
+ALIAS_PREFIX = "padless_file_"  # an alias is also the name of the variable that holds its module's path
 
 
 def import_file(path: Path) -> Any:
-    if path.parent not in _folders():
-        os.environ[FOLDERS] = json.dumps([*map(str, _folders()), str(path.parent)])
+    """Import a user's file, under its own name if that is free and under an alias otherwise."""
+    if path.parent not in _user_folders():
+        os.environ[FOLDERS_VARIABLE] = json.dumps([*map(str, _user_folders()), str(path.parent)])
         sys.path.append(str(path.parent))
-        _folder_of.cache_clear()
-    has_its_name = path.stem.isidentifier() and _location(importlib.util.find_spec(path.stem)) == path
-    return importlib.import_module(path.stem if has_its_name else _alias(path))
+        _find_user_folder.cache_clear()
+    name_is_free = path.stem.isidentifier() and _location(importlib.util.find_spec(path.stem)) == path
+    return importlib.import_module(path.stem if name_is_free else _register_alias(path))
 
 
 def install_import_hooks() -> None:
-    """Hooks both ways of importing. A finder would not do: it is not asked for a name that is loaded."""
+    """Patch the `import` statement and `importlib.import_module` to resolve names by the importer's folder.
+
+    A finder on `sys.meta_path` would not be enough: Python does not ask it for a name that is already loaded.
+    """
     import_statement, import_module = builtins.__import__, importlib.import_module
 
-    def by_statement(
+    def patched_statement(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
-        name = name if level else _name_for(globals or sys._getframe(1).f_globals, name)
+        if not level:  # a relative import is never ambiguous
+            name = _resolve_import(globals or sys._getframe(1).f_globals, name)
         return import_statement(name, globals, locals, fromlist, level)
 
-    def by_function(name: str, package: str | None = None) -> Any:
-        return import_module(_name_for(sys._getframe(1).f_globals, name), package)
+    def patched_function(name: str, package: str | None = None) -> Any:
+        return import_module(_resolve_import(sys._getframe(1).f_globals, name), package)
 
-    builtins.__import__, importlib.import_module = by_statement, by_function
+    builtins.__import__, importlib.import_module = patched_statement, patched_function
     sys.meta_path.append(_AliasFinder())
 
 
 def is_installed(file: Path) -> bool:
-    in_library = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
-    return in_library or file.is_relative_to(sysconfig.get_path("stdlib"))
+    """Return whether the file belongs to an installed package or to the standard library."""
+    in_site_packages = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    return in_site_packages or file.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 class _AliasFinder:
+    """Finds the modules that `_register_alias` has named."""
+
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if not (path := name.startswith(ALIAS) and os.environ.get(name)):
+        path = os.environ.get(name) if name.startswith(ALIAS_PREFIX) else None
+        if not path:
             return None
         if not Path(path).is_dir():
             return importlib.util.spec_from_file_location(name, path)
@@ -67,88 +77,102 @@ class _AliasFinder:
         return spec
 
 
-def _name_for(importer: dict[str, Any], name: str) -> str:
-    """The name under which to import `name`, for the module with the globals `importer`."""
+def _resolve_import(importer_globals: dict[str, Any], name: str) -> str:
+    """Return the dotted name to load when the module with these globals imports `name`."""
     top, dot, rest = name.partition(".")
     if top in ("", "__main__") or top in sys.stdlib_module_names:
         return name
-    if not (folder := _folder_of(importer.get("__file__"))):
-        return name
-    return _name_in(folder, top) + dot + rest
+    folder = _find_user_folder(importer_globals.get("__file__"))
+    return _resolve_in_folder(folder, top) + dot + rest if folder else name
 
 
 @cache
-def _folder_of(file: str | None) -> Path | None:
-    """The innermost folder of a user's file that holds `file`."""
-    holders = [folder for folder in _folders() if file and Path(file).is_relative_to(folder)]
-    if not holders:
+def _find_user_folder(file: str | None) -> Path | None:
+    """Return the innermost user folder that contains `file`, or None if the file is not user code."""
+    folders = [folder for folder in _user_folders() if file and Path(file).is_relative_to(folder)]
+    if not folders:
         return None
-    folder = max(holders, key=lambda each: len(each.parts))
-    return None if is_installed(Path(str(file)).relative_to(folder)) else folder  # as in its .venv
+    innermost = max(folders, key=lambda folder: len(folder.parts))
+    # A user's folder may hold a virtual environment.
+    return None if is_installed(Path(str(file)).relative_to(innermost)) else innermost
 
 
 @cache
-def _name_in(folder: Path, name: str) -> str:
-    if not (own := _location(PathFinder.find_spec(name, [str(folder)]))):
+def _resolve_in_folder(folder: Path, name: str) -> str:
+    """Return an alias for the folder's module `name` if another user module shadows it, and else `name`."""
+    local = _location(PathFinder.find_spec(name, [str(folder)]))
+    if not local:
         return name
-    found = _location(importlib.util.find_spec(name))
-    if not found or found == own or is_installed(found):
+    default = _location(importlib.util.find_spec(name))
+    if not default or default == local or is_installed(default):
         return name
-    # A plain directory may hold data, or be a clone of a library. It outranks only another file's neighbour.
-    is_neighbour = (found.parent if found.name == "__init__.py" else found).parent in _folders()
-    return _alias(own) if own.is_file() or is_neighbour else name
+    # A directory without `__init__.py` may hold data, or be a clone of a library. So it takes precedence only
+    # over a module in another user folder.
+    module_path = default.parent if default.name == "__init__.py" else default
+    if local.is_file() or module_path.parent in _user_folders():
+        return _register_alias(local)
+    return name
 
 
 def _location(spec: ModuleSpec | None) -> Path | None:
-    """A module's file, or the directory of a package that has none."""
-    places = spec and ([spec.origin] if spec.has_location else spec.submodule_search_locations)
-    return Path(str(next(iter(places)))).resolve() if places else None
+    """Return a module's file, or the directory of a package that has no `__init__.py`."""
+    if spec is None:
+        return None
+    paths = [spec.origin] if spec.has_location else spec.submodule_search_locations
+    return Path(str(next(iter(paths)))).resolve() if paths else None
 
 
-def _alias(path: Path) -> str:
-    """The same on every rank, so that an object of the module's can be pickled."""
-    name = ALIAS + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+def _register_alias(path: Path) -> str:
+    """Give the module at `path` a unique name. It is the same in every process, so that pickling works."""
+    name = ALIAS_PREFIX + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
     os.environ[name] = str(path)
     return name
 
 
-def _folders() -> list[Path]:
-    return [Path(folder) for folder in json.loads(os.environ.get(FOLDERS, "[]"))]
-
-
-# MERGED: Which code a user's file stands for, found without running it.
+def _user_folders() -> list[Path]:
+    """Return the folders of the users' files that have been imported."""
+    return [Path(folder) for folder in json.loads(os.environ.get(FOLDERS_VARIABLE, "[]"))]
 
 
 def source_digest(name: str | None) -> str | None:
-    """Changes with the file and with the modules beside it that it imports, and not with their folder."""
-    if not name or not (path := Path(name).expanduser().resolve()).is_file():
+    """Hash a user's file and the local modules that it imports, or return None if there is no such file.
+
+    The trainer uses this to notice changed code on a resume. Nothing is executed, and moving the folder does
+    not change the hash.
+    """
+    if not name:
         return None
-    sources, waiting = {}, [path]
-    while waiting:
-        if (file := waiting.pop()) not in sources:
+    path = Path(name).expanduser().resolve()
+    if not path.is_file():
+        return None
+    sources, to_visit = {}, [path]
+    while to_visit:
+        file = to_visit.pop()
+        if file not in sources:
             sources[file] = file.read_bytes()
-            waiting += _imported_files(file, sources[file], path.parent)
+            to_visit += _imported_files(file, sources[file], path.parent)
     digests = (hashlib.sha256(sources[file]).digest() for file in (path, *sorted(sources.keys() - {path})))
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def _imported_files(file: Path, source: bytes, root: Path) -> Iterator[Path]:
+    """Yield the local files that the import statements in `source` would load."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
-        return  # importing it will say so
+        return  # importing the file will report the error
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
-                yield from _files_along(root, alias.name)
+                yield from _module_files(root, alias.name)
         elif isinstance(node, ast.ImportFrom) and node.level <= len(file.parents):
             start = file.parents[node.level - 1] if node.level else root
             for alias in node.names:
-                yield from _files_along(start, f"{node.module or ''}.{alias.name}")
+                yield from _module_files(start, f"{node.module or ''}.{alias.name}")
 
 
-def _files_along(folder: Path, dotted: str) -> Iterator[Path]:
-    """Importing `a.b` runs `a` too."""
-    for name in filter(None, dotted.split(".")):
+def _module_files(folder: Path, dotted_name: str) -> Iterator[Path]:
+    """Yield the files of a module and of its parent packages, since importing `a.b` runs `a` too."""
+    for name in filter(None, dotted_name.split(".")):
         yield from filter(Path.is_file, (folder / f"{name}.py", folder / name / "__init__.py"))
         folder /= name

@@ -1,4 +1,4 @@
-"""The environment's instances, one an episode, and the calls of their methods."""
+"""Runs environment instances in the worker, one for each episode, and closes each exactly once."""
 
 import inspect
 import random
@@ -11,237 +11,256 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from padless.worker import serialization
 from padless.worker.env_definition import EnvDefinition
 from padless.worker.protocol import CallArguments, CallKind, CallReporter, InstanceSettings
 from padless.worker.seeding import CURRENT_EPISODE
+from padless.worker.serialization import limit_length, serialize_result
 from padless.worker.threads import CallInterrupter, EventLoop, SerialExecutor, refuse_alarms_on_threads
 
-UNWIND_SECONDS = 0.5  # for an interrupted call to end, before its instance goes on without it
-CLOSE = CallArguments({}, [])
+UNWIND_SECONDS = 0.5  # how long an interrupted call may take to stop before it is abandoned
 
 
 @dataclass(eq=False)
 class EnvInstance:
-    value: Any = None
-    constructed: Future[None] = field(default_factory=Future)  # done once that is over, even if it failed
-    thread: SerialExecutor | None = (
-        None  # the same for all its plain calls: a sqlite connection works on no other
-    )
-    generator: random.Random | None = None  # once it has called `random.seed`
+    """One episode's environment object, with the thread and the random generator that belong to it."""
 
-    def end_construction(self) -> None:
+    env: Any = None  # the user's object, between construction and closing
+    constructed: Future[None] = field(default_factory=Future)  # done once the constructor returned or raised
+    # All synchronous calls use one thread, because a sqlite connection, say, works on no other.
+    executor: SerialExecutor | None = None
+    generator: random.Random | None = None  # set when the episode calls `random.seed`
+
+    def mark_constructed(self) -> None:
         with suppress(InvalidStateError):
             self.constructed.set_result(None)
 
-    def end_thread(self) -> None:
-        thread, self.thread = self.thread, None
-        if thread:
-            thread.end()
+    def release_thread(self) -> None:
+        executor, self.executor = self.executor, None
+        if executor:
+            executor.shutdown()
 
 
 @dataclass
 class _RunningCall:
-    """One call of a method or a tool."""
+    """One call of an environment's method or tool."""
 
-    number: int  # negative if the trainer has not asked for it
+    call_id: int  # negative for a `close` that the worker started by itself
     instance: EnvInstance
     name: str
-    call: CallArguments
-    role: CallKind
-    stopper: CallInterrupter = field(default_factory=CallInterrupter)
-    # Only the time limit stops a constructor, since half an instance cannot be closed.
-    constructor_stopper: CallInterrupter = field(default_factory=CallInterrupter)
-    started: float = 0.0
+    arguments: CallArguments
+    kind: CallKind
+    interrupter: CallInterrupter = field(default_factory=CallInterrupter)
+    # Only a timeout interrupts a constructor, because a half-built instance cannot be closed.
+    constructor_interrupter: CallInterrupter = field(default_factory=CallInterrupter)
+    start_time: float = 0.0
     ended: threading.Event = field(default_factory=threading.Event)
 
 
 class InstanceRunner:
-    """Async methods run on the event loop, and plain ones on threads. `call` waits for neither."""
+    """Holds the live instances and runs their methods: async ones on the event loop, the rest on threads."""
 
     def __init__(
         self,
         definition: EnvDefinition,
         settings: InstanceSettings,
-        main: SerialExecutor,
+        main_executor: SerialExecutor,
         loop: EventLoop,
-        reports: CallReporter,
-        prepare: Callable[[], None],
+        reporter: CallReporter,
+        select_gpu: Callable[[], None],
     ) -> None:
-        self._definition, self._loop, self._reports, self._prepare = definition, loop, reports, prepare
-        self._main, self._limit = main if settings.main_thread else None, settings.max_characters
+        self._definition = definition
+        self._main_executor = main_executor if settings.main_thread else None
+        self._max_characters = settings.max_characters
+        self._loop = loop
+        self._reporter = reporter
+        self._select_gpu = select_gpu
+        # Popping from a dict is atomic. The thread that pops an instance closes it, and the thread that pops
+        # a call reports its end, so each happens once.
+        self._instances: dict[int, EnvInstance] = {}  # by handle
+        self._calls: dict[int, _RunningCall] = {}  # by call id
         refuse_alarms_on_threads()
-        self._instances: dict[int, EnvInstance] = {}  # whoever pops one closes it, so that happens once
-        self._calls: dict[int, _RunningCall] = {}  # whoever pops one answers for it
 
     @property
-    def use_main_thread(self) -> bool:
-        return self._main is not None
+    def uses_main_thread(self) -> bool:
+        return self._main_executor is not None
 
     def __getitem__(self, handle: int) -> EnvInstance:
         if handle not in self._instances:
             raise LookupError("the episode's environment has been released")
         return self._instances[handle]
 
-    def call(self, number: int, handle: int, name: str, call: CallArguments, role: CallKind) -> None:
-        if role == "reset":
+    def call(self, call_id: int, handle: int, name: str, arguments: CallArguments, kind: CallKind) -> None:
+        """Start a method or tool of the instance `handle`, and return without waiting for it."""
+        if kind == "reset":
             self._instances[handle] = EnvInstance()
-        if role == "close" and handle not in self._instances:  # it has been closed before
-            self._reports.send("returned", number, (None, 0.0))
+        if kind == "close" and handle not in self._instances:  # already closed
+            self._reporter.send("returned", call_id, (None, 0.0))
             return
-        instance = self._instances.pop(handle) if role == "close" else self[handle]
-        self._calls[number] = running = _RunningCall(number, instance, name, call, role)
-        if role == "close":
-            instance.constructed.add_done_callback(lambda _: self._start(running))
+        instance = self._instances.pop(handle) if kind == "close" else self[handle]
+        self._calls[call_id] = call = _RunningCall(call_id, instance, name, arguments, kind)
+        if kind == "close":
+            instance.constructed.add_done_callback(lambda _: self._start(call))
         else:
-            self._start(running)
+            self._start(call)
 
-    def put(self, instance: EnvInstance, work: Callable[[], object]) -> None:
-        """Runs plain code on the instance's thread. An async instance has one only while that takes."""
-        if thread := self._main or instance.thread:
-            thread.put(work)
+    def submit(self, instance: EnvInstance, work: Callable[[], object]) -> None:
+        """Run synchronous work on the instance's thread. A fully async instance gets a temporary thread."""
+        if executor := self._main_executor or instance.executor:
+            executor.submit(work)
         elif self._definition.needs_thread:
-            instance.thread = SerialExecutor().start()
-            instance.thread.put(work)
+            instance.executor = SerialExecutor().start()
+            instance.executor.submit(work)
         else:
             threading.Thread(target=work, daemon=True).start()
 
-    def interrupt(self, number: int) -> None:
-        if not (running := self._calls.get(number)):
+    def interrupt(self, call_id: int) -> None:
+        """Interrupt a call that has timed out, and abandon it if it does not stop in `UNWIND_SECONDS`."""
+        call = self._calls.get(call_id)
+        if not call:
             return
-        leave_behind = partial(self._leave_behind, number)
-        if running.stopper.interrupt() | running.constructor_stopper.interrupt():
-            timer = threading.Timer(UNWIND_SECONDS, leave_behind)
+        abandon = partial(self._abandon, call_id)
+        method_is_on_thread = call.interrupter.interrupt()
+        constructor_is_on_thread = call.constructor_interrupter.interrupt()
+        if method_is_on_thread or constructor_is_on_thread:
+            timer = threading.Timer(UNWIND_SECONDS, abandon)
             timer.daemon = True
             timer.start()
-        elif running.stopper.is_awaiting:
-            self._loop.call_later(UNWIND_SECONDS, leave_behind)
+        elif call.interrupter.is_awaiting:
+            self._loop.call_later(UNWIND_SECONDS, abandon)
 
     def close_all(self) -> None:
-        """Interrupts the episodes' calls, and then starts to close their instances."""
-        calls = [each for each in list(self._calls.values()) if each.role != "close"]
-        # A `reset` may have opened a session that it is about to store, for `close` to find.
-        _wait([each.ended for each in calls if each.role == "reset"], UNWIND_SECONDS)
-        for running in calls:
-            running.stopper.interrupt()
-        _wait([each.ended for each in calls], UNWIND_SECONDS)
-        constructed = [each for each in self._instances.values() if each.constructed.done()]
-        idle = {each: thread.when_idle() for each in constructed if (thread := each.thread)}
-        _wait(list(idle.values()), UNWIND_SECONDS)
+        """Interrupt the running calls, and then start to close every instance."""
+        calls = [call for call in list(self._calls.values()) if call.kind != "close"]
+        # A `reset` may have opened a session that it has yet to store where `close` will find it.
+        _wait_for_all([call.ended for call in calls if call.kind == "reset"], UNWIND_SECONDS)
+        for call in calls:
+            call.interrupter.interrupt()
+        _wait_for_all([call.ended for call in calls], UNWIND_SECONDS)
+        constructed = [instance for instance in self._instances.values() if instance.constructed.done()]
+        idle = {instance: executor.when_idle() for instance in constructed if (executor := instance.executor)}
+        _wait_for_all(list(idle.values()), UNWIND_SECONDS)
         for handle, instance in list(self._instances.items()):
             if instance in idle and not idle[instance].is_set():
-                instance.end_thread()  # a call or a reward is stuck on it
-            self.call(-1 - handle, handle, "close", CLOSE, "close")
+                instance.release_thread()  # a call or a reward function is stuck on it
+            self.call(-1 - handle, handle, "close", CallArguments({}, []), "close")
 
     def wait_until_closed(self, seconds: float) -> None:
-        closing = [each.ended for each in list(self._calls.values()) if each.role == "close"]
-        _wait(closing, seconds)
+        _wait_for_all([call.ended for call in list(self._calls.values()) if call.kind == "close"], seconds)
 
-    def _start(self, running: _RunningCall) -> None:
-        if running.role != "reset" and running.name in self._definition.async_names:
-            self._loop.submit(self._run_async(running))
-        elif running.role in ("reset", "close") and self._definition.factory is None:
-            self._run_plain(running)  # a list of tools has nothing to make or close
-        else:  # a constructor is plain, even if `reset` is async
-            if not (self._main or self._definition.needs_thread):
-                self._begin(running)  # here, or threads would pile up while the pipe to the trainer is full
-            self.put(running.instance, partial(self._run_plain, running))
+    def _start(self, call: _RunningCall) -> None:
+        if call.kind != "reset" and call.name in self._definition.async_names:
+            self._loop.submit(self._run_async(call))
+        elif call.kind in ("reset", "close") and self._definition.factory is None:
+            self._run_sync(call)  # a list of tools has nothing to construct or close
+        else:  # an async `reset` comes here too, because its constructor is synchronous
+            if not (self._main_executor or self._definition.needs_thread):
+                # Report from this thread, or temporary threads would pile up while the pipe is full.
+                self._report_start(call)
+            self.submit(call.instance, partial(self._run_sync, call))
 
-    def _run_plain(self, running: _RunningCall) -> None:
-        self._begin(running)
-        token = CURRENT_EPISODE.set(running.instance)
+    def _run_sync(self, call: _RunningCall) -> None:
+        self._report_start(call)
+        token = CURRENT_EPISODE.set(call.instance)
         try:
-            if running.role == "reset":
-                self._construct(running)
-            with running.stopper.plain_code():
-                self._prepare()
-                result = self._invoke(running)
+            if call.kind == "reset":
+                self._construct(call)
+            with call.interrupter.sync_scope():
+                self._select_gpu()
+                result = self._invoke(call)
                 if not inspect.isawaitable(result):
-                    result = self._to_send(running, result)
+                    result = serialize_result(result, call.kind, self._max_characters)
         except BaseException as error:
-            self._end(running, error=error)
+            self._report_end(call, error=error)
         else:
             if inspect.isawaitable(result):
-                self._loop.submit(self._run_async(running, result))
+                self._loop.submit(self._run_async(call, result))
             else:
-                self._end(running, result)
+                self._report_end(call, result)
         finally:
             CURRENT_EPISODE.reset(token)
 
-    async def _run_async(self, running: _RunningCall, begun: Awaitable[Any] | None = None) -> None:
-        """`begun` is what a plain call has returned."""
-        self._begin(running)
-        CURRENT_EPISODE.set(running.instance)  # for this task alone
+    async def _run_async(self, call: _RunningCall, awaitable: Awaitable[Any] | None = None) -> None:
+        """Run an async method, or finish the `awaitable` that a call on a thread has returned."""
+        self._report_start(call)
+        CURRENT_EPISODE.set(call.instance)  # each task has its own copy of the variable
         try:
-            with running.stopper.async_code():
-                result = begun or self._invoke(running)
-                result = self._to_send(running, await result if inspect.isawaitable(result) else result)
+            with call.interrupter.async_scope():
+                result = awaitable or self._invoke(call)
+                if inspect.isawaitable(result):
+                    result = await result
+                result = serialize_result(result, call.kind, self._max_characters)
         except GeneratorExit:
-            raise  # the process is ending
+            raise  # the process is exiting
         except BaseException as error:
-            self._end(running, error=error)
+            self._report_end(call, error=error)
         else:
-            self._end(running, result)
+            self._report_end(call, result)
 
-    def _begin(self, running: _RunningCall) -> None:
-        if not running.started:
-            self._reports.send("started", running.number)
-            running.started = time.monotonic()
-
-    def _construct(self, running: _RunningCall) -> None:
+    def _construct(self, call: _RunningCall) -> None:
         try:
-            if self._definition.factory is not None and not running.stopper.interrupted:
-                with running.constructor_stopper.plain_code():
-                    self._prepare()
-                    running.instance.value = self._definition.factory()
+            if self._definition.factory is not None and not call.interrupter.interrupted:
+                with call.constructor_interrupter.sync_scope():
+                    self._select_gpu()
+                    call.instance.env = self._definition.factory()
         finally:
-            running.instance.end_construction()
+            call.instance.mark_constructed()
 
-    def _invoke(self, running: _RunningCall) -> Any:
-        definition, instance = self._definition, running.instance
-        if running.role == "reset" and definition.factory is None:
+    def _invoke(self, call: _RunningCall) -> Any:
+        definition, env = self._definition, call.instance.env
+        if call.kind == "reset" and definition.factory is None:
             return None
-        if running.role == "close" and (instance.value is None or not definition.has_close):
+        if call.kind == "close" and (env is None or not definition.has_close):
             return None
-        listed = definition.functions.get(running.name) if running.role == "tool" else None
-        return running.call.on(listed or getattr(instance.value, running.name))
+        tool_function = definition.tool_functions.get(call.name) if call.kind == "tool" else None
+        return call.arguments.apply(tool_function or getattr(env, call.name))
 
-    def _to_send(self, running: _RunningCall, result: Any) -> Any:
-        return serialization.serialize_result(result, running.role, self._limit)
+    def _report_start(self, call: _RunningCall) -> None:
+        if not call.start_time:
+            self._reporter.send("started", call.call_id)
+            call.start_time = time.monotonic()
 
-    def _end(self, running: _RunningCall, result: Any = None, error: BaseException | None = None) -> None:
-        seconds, instance = time.monotonic() - running.started, running.instance
-        answer: tuple[str, Any] = "returned", (result, seconds)
+    def _report_end(self, call: _RunningCall, result: Any = None, error: BaseException | None = None) -> None:
+        """Send the call's result or error to the trainer. After a `close`, first free the instance."""
+        seconds, instance = time.monotonic() - call.start_time, call.instance
+        content: Any
         if error:
-            failure = self._reports.failure(error)
-            message = serialization.limit_length(self._limit, failure.message)
-            answer = "failed", failure._replace(message=message, seconds=seconds)
+            info = self._reporter.describe_error(error)
+            message = limit_length(info.message, self._max_characters)
+            event, content = "failed", info._replace(message=message, seconds=seconds)
+        else:
+            event, content = "returned", (result, seconds)
 
         def finish() -> None:
-            if running.role == "close":
-                instance.value = None
-                instance.end_thread()
-            if self._calls.pop(running.number, None):
-                event = "stopped" if running.stopper.interrupted else answer[0]
-                self._reports.send(event, running.number, answer[1])
-            running.ended.set()
+            if call.kind == "close":
+                instance.env = None
+                instance.release_thread()
+            if self._calls.pop(call.call_id, None):
+                self._reporter.send(
+                    "stopped" if call.interrupter.interrupted else event, call.call_id, content
+                )
+            call.ended.set()
 
-        if running.role == "close" and (thread := self._main or instance.thread):
-            thread.put(finish)  # so that it is freed where it was made
+        executor = self._main_executor or instance.executor
+        if call.kind == "close" and executor:
+            executor.submit(finish)  # so that the instance is freed on the thread that constructed it
         else:
             finish()
 
-    def _leave_behind(self, number: int) -> None:
-        """The call is waiting in compiled code, or has caught the interruption."""
-        if running := self._calls.pop(number, None):
-            if not running.stopper.is_awaiting:
-                running.instance.end_thread()
-            running.instance.end_construction()
-            self._reports.send("stopped", number)
-            running.ended.set()
+    def _abandon(self, call_id: int) -> None:
+        """Give up on a call that ignored its interruption: it is in compiled code, or caught the exception.
+
+        The call keeps its thread, and the instance's next call gets a new one.
+        """
+        if call := self._calls.pop(call_id, None):
+            if not call.interrupter.is_awaiting:
+                call.instance.release_thread()
+            call.instance.mark_constructed()
+            self._reporter.send("stopped", call_id)
+            call.ended.set()
 
 
-def _wait(events: list[threading.Event], seconds: float) -> None:
+def _wait_for_all(events: list[threading.Event], seconds: float) -> None:
+    """Wait until all events are set, but for no more than `seconds` in total."""
     deadline = time.monotonic() + seconds
     for event in events:
         event.wait(min(max(0, deadline - time.monotonic()), threading.TIMEOUT_MAX))

@@ -1,7 +1,8 @@
-"""What passes between the trainer and the worker.
+"""The messages that the trainer and the worker exchange.
 
-A request is `(number, method of Server, *arguments)`. Its calls are numbered from `number` on. The worker
-sends `(event, call's number, content)` as each has `started`, and then `returned`, `failed` or `stopped`.
+A request is `(call_id, name of a WorkerServer method, *arguments)`. A request that makes several calls gives
+them consecutive ids from `call_id` on. For each call the worker sends `(event, call_id, content)`: first the
+event `started`, and then one of `returned`, `failed` and `stopped`.
 """
 
 import os
@@ -14,34 +15,35 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-ORPHAN_SECONDS = 5  # that the worker has to close the environment's instances, if the trainer is killed
+ORPHAN_SECONDS = 5  # how long the worker may take to close environment instances after the trainer is killed
+MAX_ERROR_CHARACTERS = 2000
 
-Parameters = list[tuple[str, Any, bool]]  # name, kind, required
-CallKind = Literal[
-    "reset", "step", "tool", "get_reward", "close"
-]  # of a call; `reset` makes the instance first
+Parameters = list[tuple[str, Any, bool]]  # a function's parameters as (name, inspect kind, is required)
+CallKind = Literal["reset", "step", "tool", "get_reward", "close"]  # "reset" first constructs the instance
 
 
 class CallArguments(NamedTuple):
-    arguments: dict[str, Any]
-    positional: list[str]  # the names of those that go by position
-    beside: int | None = None  # the instance on whose thread a plain function is to run
+    """The arguments for one call of a user's function."""
 
-    def on(self, function: Any) -> Any:
-        named = {name: value for name, value in self.arguments.items() if name not in self.positional}
-        return function(*[self.arguments[name] for name in self.positional], **named)
+    arguments: dict[str, Any]
+    positional: list[str]  # names of the arguments to pass by position, in order
+    instance_thread: int | None = None  # run a synchronous function on the thread of this instance handle
+
+    def apply(self, function: Any) -> Any:
+        keywords = {name: value for name, value in self.arguments.items() if name not in self.positional}
+        return function(*[self.arguments[name] for name in self.positional], **keywords)
 
 
 @dataclass(frozen=True)
 class InstanceHandle:
-    """An argument in whose place the worker puts that instance of the environment."""
+    """A placeholder argument, which the worker replaces with the live environment instance."""
 
-    number: int
+    handle: int
 
 
 @dataclass(frozen=True)
 class ForeignObject:
-    """Stands for an object of a type that the trainer may not have."""
+    """The `repr` of a returned object whose class the trainer may be unable to import."""
 
     text: str
 
@@ -50,90 +52,108 @@ class ForeignObject:
 
 
 class OverlongText(str):
-    """The start of a text that is over the limit, for the log. The model is not shown it."""
+    """The beginning of a text that exceeded the length limit. It is logged, but never shown to the model."""
 
 
 class ListText(str):
-    """A list that a tool returned, as the model reads it. A reward in TRL's form gets the list itself."""
+    """The text of a list that a tool returned, with the list attached.
+
+    The model reads the text. A TRL-style reward function gets the list, as it would in TRL.
+    """
 
     pickled: bytes
 
 
 class InstanceSettings(NamedTuple):
-    main_thread: bool  # runs all plain methods
-    max_characters: float  # of a text for the model
+    """How the worker runs environment instances."""
+
+    main_thread: bool  # run all synchronous methods on the main thread
+    max_characters: float  # the longest text that may be shown to the model
 
 
 class ErrorInfo(NamedTuple):
-    reason: str  # the exception's type and message, and the line of the user's file
+    """A picklable description of why a call failed."""
+
+    reason: str  # the exception's type and message, and the line in the user's file
     trace: str = ""
-    message: str = ""  # the exception's alone
-    seconds: float = 0.0
+    message: str = ""  # the exception's message alone, which the model sees when a tool fails
+    seconds: float = 0.0  # how long the call ran
 
 
 class ToolSpec(NamedTuple):
+    """The signature and docstring of a tool, from which the trainer builds its JSON schema."""
+
     name: str
     doc: str | None
     parameters: Parameters
-    hints: bytes  # pickled, with stand-ins for the file's own types
+    hints: bytes  # pickled type hints, with stand-ins for types that the user's file defines
 
 
 class EnvInterface(NamedTuple):
-    """What an environment's file offers."""
+    """The class and the tools that an environment file defines."""
 
-    class_name: str | None
-    reset: Parameters
+    class_name: str | None  # None if the file has only a list of tools
+    reset_parameters: Parameters
     has_get_reward: bool
     tools: list[ToolSpec]
 
 
-# MERGED: Telling the trainer how calls go, from any thread.
-
-MAX_ERROR_CHARACTERS = 2000
-
-
 class FailureReported(Exception):
-    """The trainer has been told why."""
+    """Unwinds a call whose exception has already been sent to the trainer."""
 
 
 class CallReporter:
+    """Sends the events of calls to the trainer. Any thread of the worker may use it."""
+
     def __init__(self, channel: Connection) -> None:
-        self._channel, self._lock, self._pid = channel, threading.Lock(), os.getpid()
-        self.files: list[str] = []  # the user's, whose lines are named
+        self._channel = channel
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self.user_files: list[str] = []  # error messages cite line numbers in these files only
 
-    def send(self, event: str, number: int, content: Any = None) -> None:
+    def send(self, event: str, call_id: int, content: Any = None) -> None:
         with self._lock, suppress(ConnectionError):
-            self._channel.send((event, number, content))
+            self._channel.send((event, call_id, content))
 
-    def failure(self, error: BaseException) -> ErrorInfo:
+    def describe_error(self, error: BaseException) -> ErrorInfo:
         if os.getpid() != self._pid:
-            raise error  # a child that users' code forked is on its way out
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in self.files
-        ]
-        place = ""
-        if frames:
-            last = frames[-1]
-            other = f" of {Path(last.filename).name}" * (last.filename != frames[0].filename)
-            place = f" (line {last.lineno}{other}{', in __init__' * (frames[0].name == '__init__')})"
-        kind, message = type(error).__name__, ""
-        with suppress(Exception):  # its `__str__` is users' code too
+            raise error  # this is a child process that user code forked, and it is exiting
+        error_type, message = type(error).__name__, ""
+        with suppress(Exception):  # the exception's `__str__` is user code too
             message = str(error)
         trace = "".join(map(_shorten, traceback.format_exception(error)))
-        return ErrorInfo(f"{kind}: {_shorten(message)}{place}", trace, message or kind)
+        reason = f"{error_type}: {_shorten(message)}{self._locate(error)}"
+        return ErrorInfo(reason, trace, message or error_type)
 
     @contextmanager
-    def failures(self, number: int) -> Iterator[None]:
+    def report_failure(self, call_id: int) -> Iterator[None]:
+        """Send any exception in the block to the trainer, and raise `FailureReported` in its place."""
         try:
             yield
         except GeneratorExit:
-            raise  # the process is ending, with this coroutine unfinished
+            raise  # the process is exiting while this coroutine is unfinished
         except BaseException as error:
-            self.send("failed", number, self.failure(error)._replace(message=""))  # only a tool's is read
+            # `message` can be huge, and the trainer reads it only for tools, which do not come through here.
+            self.send("failed", call_id, self.describe_error(error)._replace(message=""))
             raise FailureReported from None
+
+    def _locate(self, error: BaseException) -> str:
+        """Return a suffix such as ` (line 12)`, for the innermost frame that is in a user's file."""
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in self.user_files
+        ]
+        if not frames:
+            return ""
+        outermost, innermost = frames[0], frames[-1]
+        location = f"line {innermost.lineno}"
+        if innermost.filename != outermost.filename:
+            location += f" of {Path(innermost.filename).name}"
+        if outermost.name == "__init__":
+            location += ", in __init__"
+        return f" ({location})"
 
 
 def _shorten(text: str) -> str:
-    """An exception may quote a whole page or file."""
+    """Cut the middle out of a long text. An exception may quote a whole web page or file."""
     half = MAX_ERROR_CHARACTERS // 2
     return text if len(text) <= MAX_ERROR_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

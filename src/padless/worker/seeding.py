@@ -1,4 +1,4 @@
-"""Makes `random.seed(seed)` in an episode hold for that episode, whatever others draw meanwhile."""
+"""Random number generators in the worker: one for each episode, and the trainer's state for the rest."""
 
 import importlib.machinery
 import random
@@ -9,54 +9,62 @@ from typing import Any, Protocol
 
 
 class HasGenerator(Protocol):
+    """An environment instance, which has a generator of its own once it has called `random.seed`."""
+
     generator: random.Random | None
 
 
-CURRENT_EPISODE: ContextVar[HasGenerator | None] = ContextVar(
-    "episode", default=None
-)  # whose code is running
+CURRENT_EPISODE: ContextVar[HasGenerator | None] = ContextVar("episode", default=None)
 
 
 def install_episode_generators() -> None:
-    """Call it before users' files are imported. An episode that never seeds uses the shared generator."""
+    """Patch the `random` module so that an episode which calls `random.seed` gets a private generator.
+
+    Episodes run concurrently, so with one shared generator their draws would depend on timing. An episode
+    that never seeds uses the shared generator. Call this before importing a user's file.
+    """
     for name in random.__all__:
-        if isinstance(getattr(shared := getattr(random, name), "__self__", None), random.Random):
-            setattr(random, name, _of_the_episode(name, shared))
+        function = getattr(random, name)
+        if isinstance(getattr(function, "__self__", None), random.Random):
+            setattr(random, name, _dispatch_by_episode(name, function))
 
 
-def _of_the_episode(name: str, shared: Callable[..., Any]) -> Callable[..., Any]:
+def _dispatch_by_episode(name: str, shared: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a replacement for `random.<name>` that prefers the current episode's generator."""
+
     def function(*args: Any, **kwargs: Any) -> Any:
         episode = CURRENT_EPISODE.get()
         if episode and name == "seed":
             episode.generator = random.Random()
-        return (getattr(episode.generator, name) if episode and episode.generator else shared)(
-            *args, **kwargs
-        )
+        if episode and episode.generator:
+            return getattr(episode.generator, name)(*args, **kwargs)
+        return shared(*args, **kwargs)
 
     function.__module__, function.__name__, function.__qualname__ = "random", name, name  # for pickle
     return function
 
 
-# MERGED: The trainer's random state and GPU, for whichever libraries users' code imports.
-
-
 class LibrarySetup:
-    """Gives random, NumPy and torch the trainer's random state, and torch its GPU, once they are imported."""
+    """Gives `random`, NumPy and torch the trainer's RNG state, and selects the trainer's GPU in torch.
+
+    The worker does not import NumPy or torch itself. This object sits on `sys.meta_path`, and sets up each
+    library when user code imports it.
+    """
 
     def __init__(self, gpu: int | None) -> None:
-        self.gpu = gpu
-        self.states: dict[str, Any] = {}
+        self._gpu = gpu
+        self._rng_states: dict[str, Any] = {}  # by module name
         self._cuda: Any = None
 
-    def use_gpu(self) -> None:
-        """Each thread has a current GPU of its own."""
+    def select_gpu(self) -> None:
+        """Make the trainer's GPU the current device of the calling thread. CUDA keeps one for each thread."""
         if self._cuda:
-            self._cuda.set_device(self.gpu)
+            self._cuda.set_device(self._gpu)
 
-    def follow(self, states: dict[str, Any]) -> None:
-        # Until the trainer is seeded again, the draws here go on from where they are.
-        changed = [name for name in states if states[name] != self.states.get(name)]
-        self.states = states
+    def update_rng_states(self, rng_states: dict[str, Any]) -> None:
+        """Restore each state that changed since the last call. The other generators go on where they are."""
+        changed = [name for name in rng_states if rng_states[name] != self._rng_states.get(name)]
+        self._rng_states = rng_states
         for name in changed:
             if name in sys.modules:
                 self._restore(name)
@@ -68,21 +76,24 @@ class LibrarySetup:
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_restore(module: Any) -> None:
+            def execute_and_set_up(module: Any) -> None:
                 execute(module)
-                if name == "torch" and self.gpu and self.gpu < module.cuda.device_count():
+                if name == "torch" and self._gpu and self._gpu < module.cuda.device_count():
                     self._cuda = module.cuda
-                    self.use_gpu()
-                if name in self.states:
+                    self.select_gpu()
+                if name in self._rng_states:
                     self._restore(name)
 
-            spec.loader.exec_module = execute_and_restore
+            spec.loader.exec_module = execute_and_set_up
         return spec
 
     def _restore(self, name: str) -> None:
-        module, state = sys.modules[name], self.states[name]
+        module, state = sys.modules[name], self._rng_states[name]
         if name == "torch":
-            module.manual_seed(state[0])  # for the GPUs' generators
-            module.set_rng_state(module.frombuffer(bytearray(state[1]), dtype=module.uint8))
+            seed, cpu_state = state
+            module.manual_seed(seed)  # this seeds the GPUs' generators too
+            module.set_rng_state(module.frombuffer(bytearray(cpu_state), dtype=module.uint8))
+        elif name == "random":
+            module.setstate(state)
         else:
-            (module.setstate if name == "random" else module.set_state)(state)
+            module.set_state(state)

@@ -1,4 +1,7 @@
-"""Putting what users' files hold and return into built-in types."""
+"""Converts what user code defines and returns to built-in types of bounded size.
+
+The trainer never imports users' files, so it could not unpickle an instance of one of their classes.
+"""
 
 import inspect
 import pickle
@@ -8,105 +11,115 @@ from typing import Any
 
 from padless.worker.protocol import CallKind, ForeignObject, ListText, OverlongText, Parameters
 
+EXCERPT_CHARACTERS = 1000  # how much of an overlong text is kept for the log
+
 
 def describe_parameters(signature: inspect.Signature) -> Parameters:
-    return [(each.name, each.kind, each.default is each.empty) for each in signature.parameters.values()]
+    return [(p.name, p.kind, p.default is p.empty) for p in signature.parameters.values()]
 
 
 def describe_functions(module: Any) -> dict[str, Parameters]:
-    found = {}
+    """Return the parameters of every callable in the module, by name."""
+    functions = {}
     for name, value in list(vars(module).items()):
-        with suppress(Exception):  # most are not the reward, and a lazy proxy may raise anything
-            found[name] = describe_parameters(inspect.signature(value))
-    return found
+        with suppress(Exception):  # most values are not callable, and a lazy proxy may raise anything
+            functions[name] = describe_parameters(inspect.signature(value))
+    return functions
 
 
-def to_builtin(value: Any, other: Callable[[Any], Any] = str) -> Any:
-    """So that the trainer needs none of the file's classes to read it."""
-    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's
+def to_builtin(value: Any, fallback: Callable[[Any], Any] = str) -> Any:
+    """Convert a value to dicts, lists, numbers and strings. `fallback` converts any other object."""
+    if hasattr(value, "tolist"):  # a NumPy array or a tensor
+        value = value.tolist()
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Mapping):
-        return {str(key): to_builtin(each, other) for key, each in value.items()}
+        return {str(key): to_builtin(item, fallback) for key, item in value.items()}
     if isinstance(value, list | tuple | Iterator):
-        return [to_builtin(each, other) for each in value]
+        return [to_builtin(item, fallback) for item in value]
     if hasattr(value, "__float__"):
-        with suppress(TypeError):  # SymPy's symbols have the method too
+        with suppress(TypeError):  # a SymPy symbol has the method but no value
             return float(value)
-    return other(value)
+    return fallback(value)
 
 
-# MERGED: What an environment's methods return, in types that the trainer has and at a size that it can take.
-
-EXCERPT_CHARACTERS = 1000  # of a text that is over the limit
-
-
-def serialize_result(result: Any, role: CallKind, limit: float) -> Any:
-    """`limit` is the most characters that may be shown to the model."""
-    if role == "close":
+def serialize_result(result: Any, kind: CallKind, max_characters: float) -> Any:
+    """Convert the return value of an environment's method or tool for sending to the trainer."""
+    if kind == "close":
         return None
-    if role == "tool":
-        return _serialize_tool_result(result, limit)
+    if kind == "tool":
+        return _serialize_tool_result(result, max_characters)
     result = to_builtin(result, _wrap_foreign)
-    if role == "step" and isinstance(result, list) and result:
-        return [_limit_observation(result[0], limit), *(limit_length(limit, each) for each in result[1:])]
-    return limit_length(limit, result)
+    if kind == "step" and isinstance(result, list) and result:
+        observation, *rest = result
+        return [
+            _limit_observation(observation, max_characters),
+            *(limit_length(value, max_characters) for value in rest),
+        ]
+    return limit_length(result, max_characters)
 
 
-def limit_length(limit: float, value: Any) -> Any:
-    """The value, or if it has over `limit` characters, its start as `OverlongText`."""
-    if (size := _count_characters(value)) <= limit or isinstance(value, OverlongText):
+def limit_length(value: Any, max_characters: float) -> Any:
+    """Return the value unchanged, or its beginning as `OverlongText` if it exceeds `max_characters`."""
+    size = _count_characters(value)
+    if size <= max_characters or isinstance(value, OverlongText):
         return value
     return OverlongText(f"{str(value)[:EXCERPT_CHARACTERS]}... [too long for the model: {size:,} characters]")
 
 
-def _limit_observation(observation: Any, limit: float) -> Any:
-    if not (isinstance(observation, list) and all(isinstance(each, dict) for each in observation)):
-        return limit_length(limit, observation)
-    if isinstance(
-        contents := limit_length(limit, [each.get("content") for each in observation]), OverlongText
-    ):
+def _limit_observation(observation: Any, max_characters: float) -> Any:
+    """Apply the length limit to an observation. In a list of messages, it covers all contents together."""
+    if not (isinstance(observation, list) and all(isinstance(message, dict) for message in observation)):
+        return limit_length(observation, max_characters)
+    contents = limit_length([message.get("content") for message in observation], max_characters)
+    if isinstance(contents, OverlongText):
         return contents
-    # Other fields only go to the log, so a long one is shortened and does not end the episode.
+    # A message's other fields are only logged, so a long one is shortened and does not end the episode.
     return [
         {
-            key: each if key == "content" else limit_length(limit / len(observation), each)
-            for key, each in m.items()
+            key: value if key == "content" else limit_length(value, max_characters / len(observation))
+            for key, value in message.items()
         }
-        for m in observation
+        for message in observation
     ]
 
 
-def _serialize_tool_result(result: Any, limit: float) -> Any:
-    """`str(result)`, or the text of a list of content blocks."""
+def _serialize_tool_result(result: Any, max_characters: float) -> Any:
+    """Return the text that the model reads: `str(result)`, or the joined text of a list of content blocks."""
     if not isinstance(result, list):
-        return limit_length(limit, to_builtin(str(result), _wrap_foreign))
-    kinds = [each.get("type") if isinstance(each, dict) else None for each in result]
-    if result and all(kind in ("text", "image") and kind in each for kind, each in zip(kinds, result)):
-        if not all(kind == "text" and isinstance(each[kind], str) for kind, each in zip(kinds, result)):
-            return limit_length(limit, to_builtin(result, _wrap_foreign))  # for the trainer to refuse
-        text = "".join(each["text"] for each in result)
+        return limit_length(to_builtin(str(result), _wrap_foreign), max_characters)
+    if result and all(map(_is_content_block, result)):
+        if not all(block["type"] == "text" and isinstance(block["text"], str) for block in result):
+            return limit_length(to_builtin(result, _wrap_foreign), max_characters)  # the trainer rejects it
+        text = "".join(block["text"] for block in result)
     else:
         text = str(result)
-    if len(text) > limit:
-        return limit_length(limit, text)
-    listed = ListText(text)
+    if len(text) > max_characters:
+        return limit_length(text, max_characters)
+    list_text = ListText(text)
     try:
-        listed.pickled = pickle.dumps(result)
-    except Exception:  # an item such as a `sqlite3.Row`
-        listed.pickled = pickle.dumps(to_builtin(result))
-    return listed
+        list_text.pickled = pickle.dumps(result)
+    except Exception:  # an item that cannot be pickled, such as a `sqlite3.Row`
+        list_text.pickled = pickle.dumps(to_builtin(result))
+    return list_text
+
+
+def _is_content_block(item: Any) -> bool:
+    """Return whether the item looks like `{"type": "text", "text": ...}` or its equivalent for an image."""
+    return isinstance(item, dict) and item.get("type") in ("text", "image") and item["type"] in item
 
 
 def _count_characters(value: Any) -> int:
+    """Count the characters of all strings in a nested value, plus one for each item of a container."""
     if isinstance(value, dict):
         return _count_characters([*value, *value.values()])
     if isinstance(value, list):
         return len(value) + sum(map(_count_characters, value))
-    return (
-        len(value) if isinstance(value, str) else len(value.text) if isinstance(value, ForeignObject) else 0
-    )
+    if isinstance(value, ForeignObject):
+        return len(value.text)
+    return len(value) if isinstance(value, str) else 0
 
 
 def _wrap_foreign(value: Any) -> Any:
+    """Return a plain `str` for a subclass of it, and a `ForeignObject` for anything else."""
     return "".join(value) if isinstance(value, str) else ForeignObject(repr(value))

@@ -1,4 +1,4 @@
-"""The worker's requests. Each public method of `WorkerServer` is one, and starts on the thread that reads them."""
+"""The worker's side of the connection: it reads the trainer's requests and runs them."""
 
 import inspect
 import os
@@ -39,176 +39,215 @@ from padless.worker.threads import (
 
 
 class WorkerServer:
-    """Files are imported, and rewards run, on the main thread: only there can they use signals."""
+    """Serves the trainer's requests. A request names a public method, which starts on the reader thread.
 
-    _instances: InstanceRunner
+    Imports and reward functions are passed on to the main thread, the only one that may install signal
+    handlers. A method's first argument is the request's call id, or None if the trainer expects no answer.
+    """
 
     def __init__(self, channel: Connection, gpu: int | None) -> None:
-        self._channel, self._reports, self._libraries = channel, CallReporter(channel), LibrarySetup(gpu)
-        self._main, self._loop = SerialExecutor(), EventLoop(self._libraries.use_gpu)
+        self._channel = channel
+        self._reporter = CallReporter(channel)
+        self._libraries = LibrarySetup(gpu)
+        self._main_executor = SerialExecutor()
+        self._loop = EventLoop(self._libraries.select_gpu)
         self._modules: dict[Path, Any] = {}
-        self._reward = CallInterrupter()  # the latest call of one
+        self._reward_interrupter = CallInterrupter()  # for the latest call of a reward function
+        self._runner: InstanceRunner | None = None  # None until an environment is loaded
+
+    @property
+    def _instances(self) -> InstanceRunner:
+        assert self._runner is not None, "no environment is loaded"
+        return self._runner
 
     def serve(self) -> None:
         install_import_hooks()
         sys.meta_path.insert(0, self._libraries)
-        threading.Thread(target=self._read, daemon=True).start()
-        self._main.run()
+        threading.Thread(target=self._read_requests, daemon=True).start()
+        self._main_executor.run()
 
-    def load_functions(self, number: int, path: Path) -> None:
-        self._answer(number, lambda: describe_functions(self._import(path)))
+    def load_functions(self, call_id: int, path: Path) -> None:
+        """Import a file, and answer with the parameters of each function in it."""
+        self._answer(call_id, lambda: describe_functions(self._import(path)))
 
-    def load_environment(self, number: int, path: Path, with_tools: bool, settings: InstanceSettings) -> None:
-        """Answers with the `Contract`, or with why the file breaks it."""
+    def load_environment(
+        self, call_id: int, path: Path, with_tools: bool, settings: InstanceSettings
+    ) -> None:
+        """Import an environment file. Answer with its `EnvInterface`, or a string that says what is wrong."""
 
         def load() -> Any:
             install_episode_generators()
             try:
-                definition = EnvDefinition(self._import(path), with_tools, self._loop.result)
+                definition = EnvDefinition(self._import(path), with_tools, self._loop.run_until_complete)
             except InvalidEnvironment as error:
                 return str(error)
             install_wake_handler()
             survive_sigterm()
             self._loop.start()
-            self._instances = InstanceRunner(
-                definition, settings, self._main, self._loop, self._reports, self._libraries.use_gpu
+            self._runner = InstanceRunner(
+                definition,
+                settings,
+                self._main_executor,
+                self._loop,
+                self._reporter,
+                self._libraries.select_gpu,
             )
-            return definition.contract
+            return definition.interface
 
-        self._answer(number, load)
+        self._answer(call_id, load)
 
-    def call(
+    def call_function(
         self,
-        first: int,
+        first_id: int,
         path: Path,
         name: str,
         calls: list[CallArguments],
         concurrency: int,
-        states: dict[str, Any],
+        rng_states: dict[str, Any],
     ) -> None:
-        """A function of a file. The first call to fail ends the request."""
+        """Call a function of a loaded file once for each of `calls`, and stop at the first that fails.
+
+        An async function runs up to `concurrency` calls at a time.
+        """
 
         def run() -> None:
-            self._libraries.follow(states)
+            self._libraries.update_rng_states(rng_states)
             function = getattr(self._modules[path], name)
             with suppress(FailureReported, Interrupted):
                 if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
                     with self._interruptible():
-                        self._loop.result(self._await_all(function, first, calls, concurrency))
+                        self._loop.run_until_complete(
+                            self._call_async(function, first_id, calls, concurrency)
+                        )
                 else:
-                    for number, call in enumerate(calls, first):
-                        self._call_plain(function, number, call)
+                    for call_id, call in enumerate(calls, first_id):
+                        self._call_sync(function, call_id, call)
 
-        self._main.put(run)
+        self._main_executor.submit(run)
 
-    def call_instance(self, number: int, *request: Any) -> None:
-        with suppress(FailureReported), self._reports.failures(number):
-            self._instances.call(number, *request)
+    def call_instance(self, call_id: int, *request: Any) -> None:
+        """Start a method or tool of an environment instance. See `InstanceRunner.call` for the arguments."""
+        with suppress(FailureReported), self._reporter.report_failure(call_id):
+            self._instances.call(call_id, *request)
 
-    def interrupt(self, _: None, numbers: list[int]) -> None:
-        for number in numbers if hasattr(self, "_instances") else ():
-            self._instances.interrupt(number)
+    def interrupt(self, _: None, call_id: int) -> None:
+        """Interrupt an environment's call that has timed out."""
+        if self._runner is not None:
+            self._runner.interrupt(call_id)
 
     def abandon(self, _: None = None) -> None:
-        """Interrupts all calls, and starts to close all instances."""
-        if hasattr(self, "_instances"):
-            self._reward.interrupt()  # which may be on the thread that an instance needs
-            self._instances.close_all()
+        """Interrupt all calls, and start to close all environment instances."""
+        if self._runner is not None:
+            self._reward_interrupter.interrupt()  # the reward may occupy a thread that `close` needs
+            self._runner.close_all()
 
-    def wait_until_closed(self, number: int | None, seconds: float) -> None:
-        if hasattr(self, "_instances"):
-            self._instances.wait_until_closed(seconds)
-        if number is not None:
-            self._reports.send("returned", number)
+    def wait_until_closed(self, call_id: int | None, seconds: float) -> None:
+        """Answer once the instances that are closing have closed, or after `seconds`."""
+        if self._runner is not None:
+            self._runner.wait_until_closed(seconds)
+        if call_id is not None:
+            self._reporter.send("returned", call_id)
 
-    def leave(self, _: None = None) -> None:
+    def shutdown(self, _: None = None) -> None:
+        """Close all environment instances, and let the process exit."""
         self.abandon()
         self.wait_until_closed(None, ORPHAN_SECONDS)
-        self._main.end()
+        self._main_executor.shutdown()
 
-    def _read(self) -> None:
+    def _read_requests(self) -> None:
         try:
             while True:
-                number, method, *arguments = self._channel.recv()
-                getattr(self, method)(number, *arguments)
-        except (EOFError, OSError):  # the trainer has died, and a `close` that prints must not fail for that
+                call_id, method, *arguments = self._channel.recv()
+                getattr(self, method)(call_id, *arguments)
+        except (EOFError, OSError):
+            # The trainer has died. Discard all output, or a `close` that prints would hit a broken pipe.
             for stream in (1, 2):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-            self.leave()
-        except BaseException:  # with nobody reading, the trainer would wait in vain
+            self.shutdown()
+        except BaseException:  # without this thread, the trainer would wait for ever
             traceback.print_exc()
             os._exit(1)
 
     def _interruptible(self) -> AbstractContextManager[None]:
-        self._reward = CallInterrupter()
-        return self._reward.plain_code()
+        """Return the scope for a call of a reward function, within which `abandon` can interrupt it."""
+        self._reward_interrupter = CallInterrupter()
+        return self._reward_interrupter.sync_scope()
 
-    def _answer(self, number: int, work: Callable[[], Any]) -> None:
+    def _answer(self, call_id: int, work: Callable[[], Any]) -> None:
+        """Run `work` on the main thread, and send its result or its exception to the trainer."""
+
         def run() -> None:
-            self._reports.send("started", number)
-            with suppress(FailureReported), self._reports.failures(number):
-                self._reports.send("returned", number, work())
+            self._reporter.send("started", call_id)
+            with suppress(FailureReported), self._reporter.report_failure(call_id):
+                self._reporter.send("returned", call_id, work())
 
-        self._main.put(run)
+        self._main_executor.submit(run)
 
     def _import(self, path: Path) -> Any:
         if path not in self._modules:
-            self._reports.files.append(str(path))
+            self._reporter.user_files.append(str(path))
             self._modules[path] = import_file(path)
         return self._modules[path]
 
-    def _call_plain(self, function: Callable[..., Any], number: int, call: CallArguments) -> None:
-        with self._calling(number, call) as (call, outcome), self._interruptible():
-            work = partial(call.on, function)
-            if call.beside is None or self._instances.use_main_thread:
-                outcome["result"] = work()
+    def _call_sync(self, function: Callable[..., Any], call_id: int, call: CallArguments) -> None:
+        with self._reward_call(call_id, call) as (call, output), self._interruptible():
+            if call.instance_thread is None or self._instances.uses_main_thread:
+                result = call.apply(function)
             else:
-                outcome["result"] = run_and_wait(
-                    work, partial(self._instances.put, self._instances[call.beside])
-                )
-            if inspect.isawaitable(outcome["result"]):  # async behind a plain decorator
-                outcome["result"] = self._loop.result(outcome["result"])
+                submit = partial(self._instances.submit, self._instances[call.instance_thread])
+                result = run_and_wait(partial(call.apply, function), submit)
+            if inspect.isawaitable(result):  # an async function behind a synchronous decorator
+                result = self._loop.run_until_complete(result)
+            output["result"] = result
 
-    async def _await_all(
-        self, function: Callable[..., Any], first: int, calls: list[CallArguments], concurrency: int
+    async def _call_async(
+        self, function: Callable[..., Any], first_id: int, calls: list[CallArguments], concurrency: int
     ) -> None:
         import asyncio
 
-        waiting = enumerate(calls, first)
+        queue = enumerate(calls, first_id)
 
-        async def take_calls() -> None:
-            for number, sent in waiting:
-                with self._calling(number, sent) as (call, outcome):
-                    outcome["result"] = await call.on(function)
+        async def consume() -> None:
+            for call_id, queued in queue:
+                with self._reward_call(call_id, queued) as (call, output):
+                    output["result"] = await call.apply(function)
 
-        await asyncio.gather(*(take_calls() for _ in calls[:concurrency]))
+        await asyncio.gather(*(consume() for _ in calls[:concurrency]))
 
     @contextmanager
-    def _calling(self, number: int, call: CallArguments) -> Iterator[tuple[CallArguments, dict[str, Any]]]:
-        outcome: dict[str, Any] = {"log_extra": [], "log_metric": []}
+    def _reward_call(
+        self, call_id: int, call: CallArguments
+    ) -> Iterator[tuple[CallArguments, dict[str, Any]]]:
+        """Prepare one call of a reward function, and report its start and its end.
+
+        Yields the arguments, with TRL's loggers and the live environment instances filled in, and a dict
+        in which the block stores `result`. That dict also collects what is logged, and goes to the trainer.
+        """
+        output: dict[str, Any] = {"log_extra": [], "log_metric": []}
         loggers = {
-            "log_extra": lambda column, values: outcome["log_extra"].append((column, values)),
-            "log_metric": lambda name, value: outcome["log_metric"].append((name, value)),
+            "log_extra": lambda column, values: output["log_extra"].append((column, values)),
+            "log_metric": lambda name, value: output["log_metric"].append((name, value)),
         }
-        self._reports.send("started", number)
-        with self._reports.failures(number):
+        self._reporter.send("started", call_id)
+        with self._reporter.report_failure(call_id):
             arguments = {name: loggers.get(name, value) for name, value in call.arguments.items()}
             for name in arguments.keys() & {"environment", "environments"}:
-                arguments[name] = self._live(arguments[name])
+                arguments[name] = self._resolve_handles(arguments[name])
             for completion in call.arguments.get("completions", ()):
-                _restore_lists(completion)
-            yield call._replace(arguments=arguments), outcome
-            content = to_builtin(outcome)
-        self._reports.send("returned", number, content)
+                if isinstance(completion, list):
+                    _restore_tool_lists(completion)
+            yield call._replace(arguments=arguments), output
+            content = to_builtin(output)
+        self._reporter.send("returned", call_id, content)
 
-    def _live(self, value: Any) -> Any:
+    def _resolve_handles(self, value: Any) -> Any:
         if isinstance(value, list):
-            return [self._live(each) for each in value]
-        return self._instances[value.number].value if isinstance(value, InstanceHandle) else value
+            return [self._resolve_handles(item) for item in value]
+        return self._instances[value.handle].env if isinstance(value, InstanceHandle) else value
 
 
-def _restore_lists(completion: Any) -> None:
-    """As in TRL, the content of a tool's message is the list that the tool returned, if it returned one."""
-    for message in completion if isinstance(completion, list) else ():
+def _restore_tool_lists(messages: list[dict[str, Any]]) -> None:
+    """Where a tool returned a list, put that list back as its message's content, as TRL does."""
+    for message in messages:
         if isinstance(message.get("content"), ListText):
             message["content"] = pickle.loads(message["content"].pickled)

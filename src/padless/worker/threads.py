@@ -1,4 +1,7 @@
-"""Where users' code runs: on the event loop, or on a thread from which an overdue call can be thrown out."""
+"""The threads and the event loop on which user code runs, and how to interrupt a call that has timed out.
+
+asyncio is imported inside functions, so that a worker with only synchronous functions starts faster.
+"""
 
 import ctypes
 import os
@@ -11,15 +14,22 @@ from functools import cached_property
 from queue import SimpleQueue
 from typing import Any
 
-WAKE = signal.SIGURG  # which a process ignores by default, so users' child processes do too
+WAKE_SIGNAL = signal.SIGURG  # ignored by default, so it cannot harm a child process of user code
 
 
 class Interrupted(BaseException):
-    """Raised inside a call that is out of time."""
+    """Raised inside a call to stop it, when it has timed out or the run is ending."""
+
+
+class NeedsMainThread(BaseException):
+    """Raised when user code installs an alarm handler outside the main thread.
+
+    It is not an `Exception`, because a grader that turns every error into a reward of 0 would hide it.
+    """
 
 
 class SerialExecutor:
-    """Runs what it is given, in order."""
+    """Runs submitted functions in order on one thread: a new one (`start`) or the calling one (`run`)."""
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -31,39 +41,46 @@ class SerialExecutor:
     def run(self) -> None:
         for work in iter(self._queue.get, None):
             work()
-            del work  # it may hold an instance that is to be freed
+            del work  # it may hold the last reference to an environment instance
 
-    def put(self, work: Callable[[], object]) -> None:
+    def submit(self, work: Callable[[], object]) -> None:
         self._queue.put(work)
 
     def when_idle(self) -> threading.Event:
+        """Return an event that is set once all work submitted so far has run."""
         idle = threading.Event()
-        self.put(idle.set)
+        self.submit(idle.set)
         return idle
 
-    def end(self) -> None:
+    def shutdown(self) -> None:
+        """Let the thread exit after the work submitted so far. Does not wait for it."""
         self._queue.put(None)
 
 
-def run_and_wait(work: Callable[[], Any], put: Callable[[Callable[[], None]], None]) -> Any:
-    """Waits for `work`, which `put` hands to another thread."""
+def run_and_wait(work: Callable[[], Any], submit: Callable[[Callable[[], None]], None]) -> Any:
+    """Hand `work` to another thread through `submit`, and return its result or raise its exception."""
     future: Future[Any] = Future()
 
-    def settle() -> None:
+    def run() -> None:
         try:
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
 
-    put(settle)
+    submit(run)
     return future.result()
 
 
 class EventLoop:
-    """One for the whole run: clients and locks stay bound to the loop that first used them."""
+    """The worker's one asyncio event loop.
 
-    def __init__(self, prepare: Callable[[], None]) -> None:
-        self._prepare, self._has_thread = prepare, False
+    It lasts for the whole run, because async clients and locks stay bound to the loop that first used them.
+    `select_gpu` is called before each submitted awaitable.
+    """
+
+    def __init__(self, select_gpu: Callable[[], None]) -> None:
+        self._select_gpu = select_gpu
+        self._has_thread = False
 
     @cached_property
     def _loop(self) -> Any:
@@ -72,58 +89,61 @@ class EventLoop:
         return asyncio.new_event_loop()
 
     def start(self) -> None:
-        """From now on it has a thread, so that it goes on while a plain function runs."""
+        """Run the loop on a thread of its own, so that it keeps going while synchronous functions run."""
 
         def run(loop: Any) -> None:
             while True:
-                with suppress(SystemExit, KeyboardInterrupt):  # a task's, which its waiter gets too
+                # A task that raises one of these stops the loop. The task's waiter gets the exception anyway.
+                with suppress(SystemExit, KeyboardInterrupt):
                     loop.run_forever()
 
         threading.Thread(target=run, args=[self._loop], daemon=True).start()
         self._has_thread = True
 
-    def result(self, awaitable: Awaitable[Any]) -> Any:
-        return (
-            self.submit(awaitable).result() if self._has_thread else self._loop.run_until_complete(awaitable)
-        )
+    def run_until_complete(self, awaitable: Awaitable[Any]) -> Any:
+        if self._has_thread:
+            return self.submit(awaitable).result()
+        return self._loop.run_until_complete(awaitable)
 
     def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
         import asyncio
 
         async def run() -> Any:
-            self._prepare()
+            self._select_gpu()
             return await awaitable
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
 
     def call_later(self, seconds: float, function: Callable[[], None]) -> None:
-        """Never happens if something blocks the loop for good."""
+        """Schedule a function on the loop. It never runs if user code blocks the loop for good."""
         self._loop.call_soon_threadsafe(self._loop.call_later, seconds, function)
 
 
 class CallInterrupter:
-    """One call, which another thread may stop."""
+    """Lets another thread stop one call. Wrap the call in `sync_scope` or `async_scope`."""
 
     def __init__(self) -> None:
         self.interrupted = False
         self._lock = threading.Lock()
-        self._thread: int | None = None  # while it is in users' plain code
-        self._task: Any = None  # while it is in users' async code
+        self._thread_id: int | None = None  # set while the call is in `sync_scope`
+        self._task: Any = None  # set while the call is in `async_scope`
 
     @contextmanager
-    def plain_code(self) -> Iterator[None]:
+    def sync_scope(self) -> Iterator[None]:
+        """Within this block, `interrupt` raises `Interrupted` in the current thread."""
         with self._lock:
             if self.interrupted:
                 raise Interrupted
-            self._thread = threading.get_ident()
+            self._thread_id = threading.get_ident()
         try:
             yield
         finally:
             with self._lock:
-                self._thread = None
+                self._thread_id = None
 
     @contextmanager
-    def async_code(self) -> Iterator[None]:
+    def async_scope(self) -> Iterator[None]:
+        """Within this block, `interrupt` cancels the current asyncio task."""
         import asyncio
 
         with self._lock:
@@ -141,27 +161,42 @@ class CallInterrupter:
         return self._task is not None
 
     def interrupt(self) -> bool:
-        """Whether it is in plain code on a thread that can be left behind."""
+        """Stop the call. Return True if it runs on a thread that can be abandoned should it not stop.
+
+        That is any thread but the main one. Only the first `interrupt` has an effect.
+        """
         with self._lock:
             if self.interrupted:
                 return False
-            self.interrupted, is_main = True, self._thread == threading.main_thread().ident
+            self.interrupted = True
             if self._task:
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
-            if self._thread:
-                _interrupt(self._thread)
-                if is_main:
-                    signal.pthread_kill(self._thread, WAKE)
-            return bool(self._thread) and not is_main
+            if not self._thread_id:
+                return False
+            _raise_in_thread(self._thread_id, Interrupted)
+            if self._thread_id == threading.main_thread().ident:
+                signal.pthread_kill(self._thread_id, WAKE_SIGNAL)
+                return False
+            return True
+
+
+def _raise_in_thread(thread_id: int, exception: type[BaseException]) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), ctypes.py_object(exception))
 
 
 def install_wake_handler() -> None:
-    """A thread gets its exception when it next runs Python. A handler is Python, even during a sleep."""
-    signal.signal(WAKE, lambda *_: None)
+    """Make it possible to interrupt the main thread while it sleeps or waits.
+
+    A thread receives `Interrupted` only when it next runs Python code, and a signal handler is such code.
+    """
+    signal.signal(WAKE_SIGNAL, lambda *_: None)
 
 
 def survive_sigterm() -> None:
-    """Slurm sends it to every process of a job. This one has instances to close before it ends."""
+    """Ignore SIGTERM in this process, but not in its children.
+
+    Slurm sends SIGTERM to every process of a job, and the worker must first close its environment instances.
+    """
 
     def mask(how: int) -> None:
         signal.pthread_sigmask(how, [signal.SIGTERM])
@@ -170,8 +205,8 @@ def survive_sigterm() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         mask(signal.SIG_UNBLOCK)
 
-    signal.signal(signal.SIGTERM, lambda *_: None)  # unlike SIG_IGN, this does not pass to other programs
-    # A forked child must still end on it, even if it comes before the handler has been removed.
+    signal.signal(signal.SIGTERM, lambda *_: None)  # unlike SIG_IGN, a handler is not inherited through exec
+    # Blocking the signal around a fork keeps the child from losing one that arrives before `restore`.
     os.register_at_fork(
         before=lambda: mask(signal.SIG_BLOCK),
         after_in_parent=lambda: mask(signal.SIG_UNBLOCK),
@@ -179,16 +214,11 @@ def survive_sigterm() -> None:
     )
 
 
-def _interrupt(thread: int) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interrupted))
-
-
-class NeedsMainThread(BaseException):
-    """Not an Exception: a grader that turns every error into a reward of 0 would hide it."""
-
-
 def refuse_alarms_on_threads() -> None:
-    """Python refuses them too, but with a ValueError."""
+    """Patch `signal.signal` to raise `NeedsMainThread` for SIGALRM outside the main thread.
+
+    Python raises a `ValueError` there, which a grader's `except Exception` would swallow.
+    """
     install = signal.signal
 
     def guarded(signalnum: Any, handler: Any) -> Any:

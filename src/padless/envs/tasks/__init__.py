@@ -1,1 +1,1 @@
-"""The built-in environments. Each is a file as a user would write it, on the standard library alone."""
+"""The built-in environments. Each is written like a user's file, and imports only the standard library."""

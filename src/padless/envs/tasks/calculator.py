@@ -1,4 +1,7 @@
-"""`env=calculator`: one tool, which is safe on any text. `reward=math` judges the last reply."""
+"""`env=calculator`: a calculator tool that is safe to call on any text. `reward=math` scores the last reply.
+
+The tool's docstring and error messages are part of the model's prompt, so editing them changes training.
+"""
 
 import ast
 import operator
@@ -6,7 +9,7 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 
-# With no powers and no exponents, a result has about as many digits as its expression.
+# Powers and exponents are not allowed, so a result has about as many digits as its expression.
 ARITHMETIC = re.compile(r"[0-9.+\-*/() ]{1,200}")
 OPERATIONS: dict[type, Callable[..., Fraction]] = {
     ast.Add: operator.add,
@@ -29,7 +32,7 @@ def calculator(expression: str) -> str:
     if not ARITHMETIC.fullmatch(text):
         raise ValueError(RULE)
     try:
-        value = _value(ast.parse(text, mode="eval").body)
+        value = _evaluate(ast.parse(text, mode="eval").body)
     except SyntaxError:
         raise ValueError(RULE) from None
     except ZeroDivisionError:
@@ -37,14 +40,14 @@ def calculator(expression: str) -> str:
     return str(value) if value.denominator == 1 else f"{float(value):.15g}"
 
 
-def _value(node: ast.expr) -> Fraction:
+def _evaluate(node: ast.expr) -> Fraction:
     match node:
         case ast.Constant(int() | float() as number):
-            return Fraction(str(number))  # 0.1 as written, not as a float holds it
+            return Fraction(str(number))  # exactly 0.1, not the nearest float
         case ast.UnaryOp(sign, operand) if type(sign) in OPERATIONS:
-            return OPERATIONS[type(sign)](_value(operand))
+            return OPERATIONS[type(sign)](_evaluate(operand))
         case ast.BinOp(left, sign, right) if type(sign) in OPERATIONS:
-            return OPERATIONS[type(sign)](_value(left), _value(right))
+            return OPERATIONS[type(sign)](_evaluate(left), _evaluate(right))
     raise ValueError(RULE)
 
 
