@@ -14,6 +14,7 @@ import pytest
 
 from padless.engines.vllm import supervisor
 from padless.engines.vllm.server_command import ServerCommand
+from padless.launch.vllm import _reserve
 from tests.recipes.forked import forked_launch
 from tests.recipes.lab import finish, wait_for
 
@@ -136,8 +137,6 @@ def test_a_server_that_cannot_start_stops_the_run(start, tmp_path):
 
 
 def test_a_server_that_dies_is_started_again_a_few_times(tmp_path, monkeypatch):
-    from padless.launch.vllm import _reserve
-
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(supervisor, "POLL_SECONDS", 0.005)
     monkeypatch.setattr(supervisor, "RESTARTS", 1)
@@ -145,8 +144,8 @@ def test_a_server_that_dies_is_started_again_a_few_times(tmp_path, monkeypatch):
         host, port = reserved.getsockname()
     command = ServerCommand([sys.executable, "-IS", str(FAKE), "--host", host, "--port", str(port)], {})
     stops = []
-    keeper = supervisor.ServerSupervisor(command, (host, port), tmp_path / "log", lambda: stops.append(True))
-    keeper.start()
+    server = supervisor.ServerSupervisor(command, (host, port), tmp_path / "log", lambda: stops.append(True))
+    server.start()
     try:
         for starts in (1, 2):
             until(lambda n=starts: events(tmp_path, "healthy") and len(events(tmp_path, "started")) == n)
@@ -154,6 +153,22 @@ def test_a_server_that_dies_is_started_again_a_few_times(tmp_path, monkeypatch):
             os.kill(server_pids(tmp_path)[-2], signal.SIGKILL)
         until(lambda: stops)
     finally:
-        keeper.close()
-    assert keeper.failure.startswith("vLLM ended 2 times")
+        server.close()
+    assert server.failure.startswith("vLLM ended 2 times")
     assert_all_gone(tmp_path)
+
+
+def test_a_server_whose_guard_is_killed_does_not_survive(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(supervisor, "RESTARTS", 0)
+    with _reserve("127.0.0.1", 0) as reserved:
+        host, port = reserved.getsockname()
+    command = ServerCommand([sys.executable, "-IS", str(FAKE), "--host", host, "--port", str(port)], {})
+    server = supervisor.ServerSupervisor(command, (host, port), tmp_path / "log", lambda: None)
+    server.start()
+    try:
+        until(lambda: events(tmp_path, "healthy"))
+        psutil.Process(server_pids(tmp_path)[0]).parent().kill()
+        assert_all_gone(tmp_path)
+    finally:
+        server.close()

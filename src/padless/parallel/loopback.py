@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""Helpers for keeping a run's sockets on the loopback interface, where other machines cannot reach them."""
 
 import ipaddress
 import sys
@@ -14,5 +14,6 @@ def is_loopback(host: str) -> bool:
 
 
 def loopback_variables() -> dict[str, str]:
+    """Return the environment variables that confine gloo and NCCL to the loopback interface."""
     interface = "lo" if sys.platform == "linux" else "lo0"
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}

@@ -1,54 +1,115 @@
-"""Runs a command, and ends it with all its children when stdin closes or the command ends.
+"""Runs a command so that neither it nor its descendants outlive the process that started it.
 
-This is a script, started as the leader of a process group. The system closes stdin however the launcher ends.
+The reward worker and the vLLM server both run under this script. Their owner holds the write end of a pipe,
+the lifeline, which the system closes however the owner ends. A write to the lifeline kills the command at
+once. When the lifeline closes, the command has a grace period to exit. The script imports only a few standard
+modules, so that it starts quickly.
 """
 
+import ctypes
 import os
 import signal
-import subprocess
 import sys
 import threading
+import time
+from collections.abc import Sequence
 from contextlib import suppress
-from io import BufferedReader
 
-SECONDS_TO_EXIT = 15  # between SIGTERM and SIGKILL
+PR_SET_CHILD_SUBREAPER = 36
 
 
-def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: None)  # a handler, since the command would inherit SIG_IGN
-    try:
-        server = subprocess.Popen(
-            sys.argv[1:], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
-        relay = threading.Thread(target=_relay, args=[server.stdout], daemon=True)
+def guarded_command(
+    command: Sequence[str], lifeline: int, grace: float, pass_fds: Sequence[int] = (), is_server: bool = False
+) -> list[str]:
+    """Return the command line that runs `command` under the guard, with `grace` seconds to exit.
+
+    Start it in a new session, with the descriptors `lifeline` and `pass_fds` open. The command inherits
+    `pass_fds`, and its exit status becomes the guard's. With `is_server`, the command's process group gets
+    SIGTERM when the grace period starts, and its stdout and stderr both go to the guard's stdout.
+    """
+    options = [str(lifeline), str(grace), ",".join(map(str, pass_fds)), "server" if is_server else "worker"]
+    return [sys.executable, "-IS", __file__, *options, *command]
+
+
+def guard(command: list[str], lifeline: int, grace: float, pass_fds: list[int], is_server: bool) -> int:
+    """Run `command` until it exits or the lifeline ends it, kill its descendants, and return its status."""
+    if sys.platform == "linux":  # orphaned descendants become children of this process
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # The command gets no copy of the lifeline. If that is its stdin, it reads /dev/null instead.
+    os.set_inheritable(lifeline, False)
+    redirects: list[tuple[int | str, ...]] = []
+    if lifeline == 0:
+        redirects.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
+    if is_server:
+        output, write_end = os.pipe()
+        redirects += [(os.POSIX_SPAWN_DUP2, write_end, stream) for stream in (1, 2)]
+        pass_fds = [*pass_fds, write_end]
+        relay = threading.Thread(target=_relay, args=[output], daemon=True)
         relay.start()
-        threading.Thread(target=_stop_with_the_launcher, daemon=True).start()
-        status = server.wait()
-        # Its children get time to free their shared memory. The output ends with the last of them.
-        os.killpg(os.getpid(), signal.SIGTERM)
-        relay.join(SECONDS_TO_EXIT)
-        print(f"The server ended with status {status}.", flush=True)
-    except OSError as error:
-        print(error, flush=True)
-    finally:
-        _kill_group()
+    ignored_by_python = signal.SIGPIPE, signal.SIGXFSZ
+    child = os.posix_spawnp(
+        command[0], command, os.environ, file_actions=redirects, setpgroup=0, setsigdef=ignored_by_python
+    )
+    for descriptor in pass_fds:
+        os.close(descriptor)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # only now, or the command would inherit it
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_watch_lifeline, args=[lifeline, child, grace, is_server], daemon=True).start()
+
+    pid, wait_status = os.wait()
+    while pid != child:
+        pid, wait_status = os.wait()
+    status = os.waitstatus_to_exitcode(wait_status)
+    if is_server:
+        # The server's children get time to free their shared memory. The output ends with the last of them.
+        _signal_group(child, signal.SIGTERM)
+        relay.join(grace)
+        with suppress(OSError):
+            os.write(1, f"The server ended with status {status}.\n".encode())
+    _signal_group(child, signal.SIGKILL)
+    _kill_orphans()
+    return status if status >= 0 else 128 - status
 
 
-def _relay(output: BufferedReader) -> None:
-    for text in iter(output.read1, b""):
-        with suppress(OSError):  # a full disk must not block the server
+def _watch_lifeline(lifeline: int, child: int, grace: float, is_server: bool) -> None:
+    if not os.read(lifeline, 1):  # closed without a write
+        if is_server:
+            _signal_group(child, signal.SIGTERM)
+        time.sleep(grace)
+    with suppress(ProcessLookupError):
+        os.kill(child, signal.SIGKILL)
+    _signal_group(child, signal.SIGKILL)
+
+
+def _relay(output: int) -> None:
+    """Copy the server's output to stdout, so that a failed write, as on a full disk, cannot affect it."""
+    while text := os.read(output, 2**16):
+        with suppress(OSError):
             os.write(1, text)
 
 
-def _stop_with_the_launcher() -> None:
-    os.read(0, 1)
-    os.killpg(os.getpid(), signal.SIGTERM)
-    threading.Timer(SECONDS_TO_EXIT, _kill_group).start()
+def _signal_group(leader: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
 
 
-def _kill_group() -> None:
-    os.killpg(os.getpid(), signal.SIGKILL)
+def _kill_orphans() -> None:
+    """Kill the descendants that left the command's process group. Only Linux lists them."""
+    with suppress(OSError):
+        while True:
+            with open(f"/proc/self/task/{os.getpid()}/children") as file:  # noqa: PTH123 (pathlib is slow)
+                orphans = list(map(int, file.read().split()))
+            if not orphans:
+                return
+            for orphan in orphans:
+                os.kill(orphan, signal.SIGKILL)
+                os.waitpid(orphan, 0)
 
 
 if __name__ == "__main__":
-    main()
+    _, lifeline, grace, pass_fds, kind, *command = sys.argv
+    descriptors = [int(descriptor) for descriptor in pass_fds.split(",") if descriptor]
+    try:
+        sys.exit(guard(command, int(lifeline), float(grace), descriptors, is_server=kind == "server"))
+    except OSError as error:
+        sys.exit(str(error))

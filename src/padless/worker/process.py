@@ -12,6 +12,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from padless.worker.guard import guarded_command
 from padless.worker.protocol import ORPHAN_SECONDS
 
 EXIT_SECONDS = 3  # for the files' own clean-up
@@ -29,9 +30,9 @@ class WorkerProcess:
         lifeline, self._lifeline = Pipe(duplex=False)  # the system closes it however this process ends
         with theirs, lifeline:
             ends = [theirs.fileno(), lifeline.fileno()]
-            arguments = [*ends, ORPHAN_SECONDS]
+            command = [sys.executable, "-uP", str(Path(__file__).with_name("main.py")), str(theirs.fileno())]
             self._process = subprocess.Popen(
-                [sys.executable, "-uP", Path(__file__).with_name("main.py"), *map(str, arguments)],
+                guarded_command(command, lifeline.fileno(), ORPHAN_SECONDS, pass_fds=[theirs.fileno()]),
                 pass_fds=ends,
                 start_new_session=True,  # Ctrl-C is the trainer's to act on
                 stdout=subprocess.PIPE,
