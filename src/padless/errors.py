@@ -1,7 +1,5 @@
 """Errors that are shown to the user as a short message, without a traceback."""
 
-ON_ALL_RANKS = "on_all_ranks"  # an attribute of an error, once it is known whether every rank has raised it
-
 
 class UserError(Exception):
     """A problem that the user can fix. The message names the cause and, where there is one, the remedy."""

@@ -17,7 +17,7 @@ from padless.api.training import command_line
 from padless.config import DataConfig, RunConfig
 from padless.config.defaults import register_defaults
 from padless.data.files import open_files
-from padless.launch.compose import _Alone
+from padless.launch.compose import _NoDevice
 from padless.launch.config import resolve_config
 from padless.paths import bundled
 from padless.run.invocation import Invocation
@@ -52,7 +52,7 @@ def settled(arguments):
     register_defaults(RunConfig)
     with hydra.initialize_config_dir(str(bundled("conf")), version_base="1.3"):
         raw = hydra.compose("sft", arguments)
-    return resolve_config(RunConfig, raw, Invocation("sft", arguments, Path(), None, Path(), 1), _Alone())[0]
+    return resolve_config(RunConfig, raw, Invocation("sft", arguments, Path(), None, Path(), 1), _NoDevice())[0]
 
 
 def value_of(key, arguments):

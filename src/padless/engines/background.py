@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from padless.errors import ON_ALL_RANKS, UserError
+from padless.errors import UserError
 from padless.parallel.ranks import Ranks
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class BackgroundLoop:
             if failed:
                 errors = ranks.gather(error)
                 error = error if error and not any(errors[: ranks.rank]) else next(filter(None, errors))
-                vars(error)[ON_ALL_RANKS] = True
+                ranks.failures.append((error, True))
                 raise error
             if not unfinished:
                 return future.result()

@@ -1,1 +1,4 @@
-# MERGED: write this package's docstring
+"""Starting a recipe: its command line, Hydra, sweeps and torchrun.
+
+Only this package and `cli.py` read `sys.argv`, handle a run's signals, or choose its exit status.
+"""

@@ -1,126 +1,265 @@
-"""The settings that a recipe's command line stands for, read without running it or making its folder."""
+"""From a recipe's arguments to the typed config of each job, through Hydra's compose API.
 
-import runpy
-import sys
+`hydra.main` does the same for the command, but it reads `sys.argv`, creates folders and exits on an error.
+"""
+
+import hashlib
+import itertools
+import os
+import shlex
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path, get_args_parser
-from hydra.core.config_search_path import SearchPathQuery
+import hydra
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
-from omegaconf import OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from padless.config import RunConfig
 from padless.config.defaults import register_defaults
 from padless.config.tree import omegaconf_errors
 from padless.config.typed import override_key
 from padless.errors import UserError
-from padless.launch.command import INSTEAD_OF_RUNNING, register_folders
+from padless.launch.arguments import CONFIG_FLAGS, SWEEP_FLAGS, CommandLine
+from padless.launch.caller import CALLER_FOLDER
 from padless.launch.config import resolve_config
+from padless.launch.process import configure_hugging_face
+from padless.launch.recipe import Recipe, load_recipe
+from padless.launch.torchrun import SERVER_OPTIONS
 from padless.parallel.ranks import Ranks
 from padless.paths import bundled
+from padless.run.build import run_recipe
 from padless.run.invocation import Invocation
+from padless.run.memory import explain_out_of_memory
 from padless.run.resume import changed_settings, pin_original_model
-from padless.run.spec import Declared
+from padless.run.spec import RecipeSpec
+
+C = TypeVar("C", bound=RunConfig)
+
+
+class RunSetup(NamedTuple, Generic[C]):
+    """The arguments of `build_run`, in its order."""
+
+    cfg: C
+    spec: RecipeSpec
+    invocation: Invocation
+    ranks: Ranks
 
 
 @dataclass(frozen=True)
 class ComposedJobs:
+    """The configs of all the jobs that a command line would run, for choosing a vLLM server's flags."""
+
     jobs: list[RunConfig]  # several in a sweep
-    arguments: list[str]  # the recipe's, with engine=vllm if nothing chose an engine
-    generates: bool
+    arguments: list[str]  # the recipe's, with engine=vllm added if nothing chose an engine
+    generates: bool  # whether any job samples completions
 
 
-class _Done(BaseException):
-    """Leaves the recipe's file, whatever comes after its call."""
+def compose_run(recipe: Recipe[C], command_line: CommandLine) -> RunSetup[C]:
+    """Compose and validate the config of a single run in this process."""
+    if command_line.other_flags:
+        raise UserError(
+            f"A run inside a Python process takes no {min(command_line.other_flags)}. Its flags are "
+            f"{', '.join(CONFIG_FLAGS)}. For a sweep, start each run in a loop."
+        )
+    configure_hugging_face()
+    ranks = Ranks()
+    register_run_folder(command_line, ranks)
+    with _initialize_hydra(recipe, command_line) as config_name:
+        raw = _compose_job(config_name, command_line.overrides)
+        return resolve_job(recipe, raw, read_invocation(recipe, command_line, ranks), ranks)
 
 
-class _Alone:
-    """In place of `Ranks`, which would take a device."""
+def resolve_job(recipe: Recipe[C], raw: DictConfig, invocation: Invocation, ranks: Ranks) -> RunSetup[C]:
+    """Turn the config that Hydra composed into a typed, validated one."""
+    cfg, invocation = resolve_config(recipe.schema, raw, invocation, ranks, recipe.declared.from_rewards)
+    return RunSetup(cfg, recipe.declared.needs(cfg), invocation, ranks)
+
+
+def run_job(recipe: Recipe[C], setup: RunSetup[C]) -> None:
+    """Build the run and call the recipe's function with it."""
+    with remove_if_empty(setup.invocation.folder), explain_out_of_memory(setup.cfg):
+        run_recipe(*setup, partial(recipe.train, setup.cfg))
+
+
+@contextmanager
+def remove_if_empty(folder: Path) -> Iterator[None]:
+    """Remove a run's folder afterwards if nothing was written there, so that a typo leaves no folder."""
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def read_invocation(recipe: Recipe[Any], command_line: CommandLine, ranks: Ranks | None) -> Invocation:
+    """Describe Hydra's current job. `ranks` is None for a single process that has not taken a device."""
+    hydra_cfg: Any = HydraConfig.get()
+    sweep = Path(hydra_cfg.sweep.dir).resolve() if hydra_cfg.mode == RunMode.MULTIRUN else None
+    folder, world_size = Path(hydra_cfg.runtime.output_dir), 1
+    if ranks:
+        folder, world_size = ranks.gather(folder)[0], ranks.size
+    overrides: Any = OmegaConf.to_container(hydra_cfg.overrides.task)  # as typed, with nothing resolved
+    command = None if CALLER_FOLDER in os.environ else _restart_command(command_line, world_size)
+    return Invocation(hydra_cfg.job.name, overrides, folder, sweep, recipe.script, world_size, command)
+
+
+def _restart_command(command_line: CommandLine, world_size: int) -> tuple[str, ...]:
+    """Return the shell words that start this recipe again on as many processes, up to its overrides."""
+    program = command_line.program
+    words = ["python", program] if program.endswith(".py") else program.split()
+    if "LOCAL_RANK" in os.environ:
+        nproc = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        words = ["padless", "launch", f"--nproc={nproc}"]
+        if world_size > nproc:  # each machine adds its own --node-rank, unless Slurm supplies it
+            words += [f"--nnodes={world_size // nproc}", f"--master-addr={os.environ.get('MASTER_ADDR')}"]
+        words += [*shlex.split(os.environ.get(SERVER_OPTIONS, "")), program]
+    return (*words, *itertools.chain(*command_line.config_flags.items()))
+
+
+def register_run_folder(command_line: CommandLine, ranks: Ranks | None = None) -> None:
+    """Register the resolver `${run_folder:<parent>,<checkpoint.resume>}`, which names a run's folder.
+
+    All ranks use the main rank's timestamp. Under `checkpoint.resume=auto` the name is a digest of the
+    arguments, so a requeued job, which repeats its command, finds its folder again.
+    """
+    timestamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}"
+    if ranks:
+        timestamp = ranks.gather(timestamp)[0]
+    ignored = ("checkpoint.accept_", "engine.url=")  # a requeued job's servers may be on other machines
+    arguments = sorted(argument for argument in command_line.arguments if not argument.startswith(ignored))
+    digest = hashlib.sha256(repr(arguments).encode()).hexdigest()[:10]
+
+    def run_folder(parent: str, resume: str | None) -> str:
+        if resume == "auto":
+            return f"{parent}/auto_{digest}"
+        return resume if resume and Path(resume).is_dir() else f"{parent}/{timestamp}"
+
+    OmegaConf.register_new_resolver("run_folder", run_folder, replace=True)
+
+
+def compose_for_vllm(script: Path, arguments: list[str]) -> ComposedJobs:
+    """Compose every job of a recipe's command line with `engine=vllm`, without a device or a folder."""
+    recipe, command_line = load_recipe(script), CommandLine.parse(str(script), arguments)
+    if unknown := command_line.other_flags - {*SWEEP_FLAGS, "--run", "-r"}:
+        raise UserError(f"A recipe has no flag {min(unknown)}. Put vLLM's own flags after `--`.")
+
+    with _initialize_hydra(recipe, command_line) as config_name:
+        not_swept = [o.input_line or "" for o in _parse(command_line.overrides) if not o.is_sweep_override()]
+        shared = hydra.compose(config_name, not_swept, return_hydra_config=True)
+        given_keys = set(map(override_key, command_line.overrides))
+        if shared.engine.name == "local" and not {"engine", "engine.name"} & given_keys:
+            # Hydra accepts no flag between two overrides.
+            first = arguments.index(command_line.overrides[0]) if command_line.overrides else len(arguments)
+            arguments = [*arguments[:first], "engine=vllm", *arguments[first:]]
+            command_line = CommandLine.parse(str(script), arguments)
+        register_run_folder(command_line)
+
+        overrides_by_job: dict[int | None, list[str]] = {None: command_line.overrides}
+        if command_line.is_sweep or shared.hydra.mode == RunMode.MULTIRUN:
+            in_yaml = [
+                f"{key}={values}" for key, values in (shared.hydra.sweeper.get("params") or {}).items()
+            ]
+            overrides_by_job = dict(enumerate(_expand_sweep(in_yaml + command_line.overrides)))
+
+        jobs, generates = [], False
+        for job_number, overrides in overrides_by_job.items():
+            raw = _compose_job(config_name, overrides, job_number)
+            invocation = read_invocation(recipe, command_line, None)
+            cfg, spec, invocation, _ = resolve_job(recipe, raw, invocation, cast(Ranks, _NoDevice()))
+            jobs.append(pin_original_model(cfg, invocation, changed_settings(cfg, invocation)))
+            generates = generates or spec.generates(cfg.eval_only)
+    return ComposedJobs(jobs, arguments, generates)
+
+
+class _NoDevice:
+    """Stands in for `Ranks` while a config is resolved, because creating `Ranks` would occupy a GPU."""
 
     def gather(self, value: Any) -> list[Any]:
         return [value]
 
 
-def compose_for_vllm(script: Path, arguments: list[str]) -> ComposedJobs:
-    """The file runs as far as its call of the recipe, since only it knows its schema and its config."""
+class _ConfigDirPlugin(SearchPathPlugin):
+    """Adds `--config-dir` to Hydra's search path. The compose API has no argument for a second folder."""
 
-    def read(schema: type[RunConfig], config: str, declared: Declared) -> NoReturn:
-        register_defaults(schema)
-        try:
-            with omegaconf_errors():
-                jobs = list(_jobs(script, schema, config))
-        except HydraException as error:
-            raise UserError(str(error).partition("Config search path:")[0].strip()) from error
-        finally:
-            GlobalHydra.instance().clear()
-        generates = any(declared.needs(cfg).rollouts or cfg.eval_only for cfg in jobs)
-        raise _Done(ComposedJobs(jobs, sys.argv[1:], generates))
+    folder: ClassVar[Path | None] = None
 
-    before, token = (sys.argv, sys.path), INSTEAD_OF_RUNNING.set(read)
-    sys.argv, sys.path = [str(script), *arguments], [str(script.resolve().parent), *sys.path]
-    try:
-        runpy.run_path(str(script), run_name="__main__")
-    except _Done as done:
-        return cast(ComposedJobs, done.args[0])
-    finally:
-        sys.argv, sys.path = before
-        INSTEAD_OF_RUNNING.reset(token)
-    raise UserError(f"{script} calls no function that is marked with @recipe.")
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.folder:
+            search_path.append("command-line", f"file://{self.folder}")
 
 
-def _jobs(script: Path, schema: type[RunConfig], config: str) -> Iterator[RunConfig]:
-    """As `hydra.main` composes them. It would also make folders, where a run may be starting."""
-    flags, alone = get_args_parser().parse_args(), cast(Ranks, _Alone())
-    hydra = Hydra.create_main_hydra2(script.stem, _search_path(flags))
-    name, overrides = flags.config_name or config, flags.overrides
-    first = hydra.compose_config(name, overrides, RunMode.MULTIRUN, validate_sweep_overrides=False)
-    mode = RunMode.MULTIRUN if flags.multirun else first.hydra.mode or RunMode.RUN
-    if first.engine.name == "local" and not {"engine", "engine.name"} & set(map(override_key, overrides)):
-        # Hydra takes its overrides side by side.
-        sys.argv.insert(sys.argv.index(overrides[0], 1) if overrides else len(sys.argv), "engine=vllm")
-        overrides = ["engine=vllm", *overrides]
-    whole = hydra.compose_config(name, overrides, mode)
-    register_folders(alone)
+@contextmanager
+def _initialize_hydra(recipe: Recipe[Any], command_line: CommandLine) -> Iterator[str]:
+    """Make `hydra.compose` find the recipe's configs, and yield the name of the primary one.
 
-    is_sweep = mode == RunMode.MULTIRUN
-    for number, job in enumerate(_swept(hydra, whole) if is_sweep else [whole]):
-        state = job.hydra
-        with open_dict(state):
-            state.job.id = state.job.num = number
-        HydraConfig.instance().set_config(job)
-        sweep = Path(state.sweep.dir).resolve() if is_sweep else None
-        folder = sweep / str(state.sweep.subdir) if sweep else Path(state.run.dir).resolve()
-        OmegaConf.set_readonly(state, False)
-        state.runtime.output_dir = str(folder)
-        HydraConfig.instance().set_config(job)
-        typed: Any = OmegaConf.to_container(state.overrides.task)
-        launch = Invocation(state.job.name, typed, folder, sweep, script.resolve(), 1)
-        raw = OmegaConf.masked_copy(job, [str(key) for key in job if key != "hydra"])
-        cfg, launch = resolve_config(schema, raw, launch, alone)
-        yield pin_original_model(cfg, launch, changed_settings(cfg, launch))
-
-
-def _search_path(flags: Any) -> Any:
-    search_path = create_config_search_path(flags.config_path or str(bundled("conf")))
-    if flags.config_dir:
-        if not (folder := Path(flags.config_dir).absolute()).is_dir():
+    Hydra's errors become `UserError`. Its global state is restored afterwards, for a caller that uses Hydra.
+    """
+    flags = command_line.config_flags
+    config_path = recipe.script.parent / flags.get("--config-path", bundled("conf"))
+    if "--config-dir" in flags:
+        folder = Path(flags["--config-dir"]).absolute()
+        if not folder.is_dir():
             raise UserError(f"--config-dir: there is no folder {folder}.")
-        search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
-    return search_path
+        Plugins.instance().register(_ConfigDirPlugin)
+        _ConfigDirPlugin.folder = folder
+    register_defaults(recipe.schema)
+
+    global_hydra, current_job = GlobalHydra.instance(), HydraConfig.instance()
+    before = global_hydra.hydra, current_job.cfg
+    global_hydra.clear()
+    try:
+        with omegaconf_errors(), hydra.initialize_config_dir(str(config_path), recipe.script.stem, "1.3"):
+            yield flags.get("--config-name", recipe.config_name)
+    except HydraException as error:
+        messages = [str(error).partition("Config search path:")[0].strip(), str(error.__cause__ or "")]
+        raise UserError("\n".join(filter(None, messages))) from error
+    finally:
+        _ConfigDirPlugin.folder = None
+        GlobalHydra.instance().hydra, current_job.cfg = before
 
 
-def _swept(hydra: Hydra, whole: Any) -> list[Any]:
-    in_config = [f"{key}={values}" for key, values in (whole.hydra.sweeper.get("params") or {}).items()]
-    typed: Any = OmegaConf.to_container(whole.hydra.overrides.task)
-    parsed = OverridesParser.create(hydra.config_loader).parse_overrides(in_config + typed)
-    (jobs,) = BasicSweeper.split_arguments(parsed, None)
-    return [hydra.config_loader.load_sweep_config(whole, overrides) for overrides in jobs]
+def _compose_job(config_name: str, overrides: list[str], job_number: int | None = None) -> DictConfig:
+    """Compose one job's config and make it Hydra's current job. Only a sweep's jobs have a number."""
+    job = hydra.compose(config_name, overrides, return_hydra_config=True)
+    hydra_cfg = job.hydra
+    hydra_cfg.mode = RunMode.RUN
+    if job_number is not None:
+        hydra_cfg.mode = RunMode.MULTIRUN
+        hydra_cfg.job.id = hydra_cfg.job.num = job_number
+    HydraConfig.instance().set_config(job)  # a folder's name may refer to ${hydra:...}
+    folder = hydra_cfg.run.dir if job_number is None else f"{hydra_cfg.sweep.dir}/{hydra_cfg.sweep.subdir}"
+    with read_write(hydra_cfg), open_dict(hydra_cfg):
+        hydra_cfg.runtime.output_dir = os.path.abspath(folder)  # noqa: PTH100
+    HydraConfig.instance().set_config(job)
+    return OmegaConf.masked_copy(job, [str(key) for key in job if key != "hydra"])
+
+
+def _parse(overrides: list[str]) -> list[Override]:
+    return OverridesParser.create(GlobalHydra.instance().config_loader()).parse_overrides(overrides)
+
+
+def _expand_sweep(overrides: list[str]) -> list[list[str]]:
+    """Return each job's overrides, in the order in which Hydra's basic sweeper runs the jobs."""
+    values_by_key = {}
+    for override in _parse(overrides):
+        key = override.get_key_element()
+        if not override.is_sweep_override():
+            values_by_key[key] = [f"{key}={override.get_value_element_as_str()}"]
+        elif override.is_discrete_sweep():
+            values_by_key[key] = [f"{key}={value}" for value in override.sweep_string_iterator()]
+        else:
+            raise UserError(f"The jobs of {override.input_line} are not known in advance. List the values.")
+    return [list(job) for job in itertools.product(*values_by_key.values())]

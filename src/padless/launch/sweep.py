@@ -1,118 +1,199 @@
-"""The jobs of a sweep: one that fails does not stop the others, and one command resumes them all."""
+"""The jobs of a sweep: a failed job does not stop the others, and one command resumes them all."""
 
+import json
 import shlex
+import shutil
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
 
 from padless.config.typed import override_key
 from padless.errors import UserError
-from padless.launch.plugins import Dispatch
 from padless.launch.process import show_error
 from padless.logging.files import RunFolder
 from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Ranks
+from padless.paths import quote_override, write_atomically
 from padless.run.invocation import Invocation
 from padless.run.resume_point import facts_of
 from padless.terminal import printable
 
+JobStatus = Literal["started", "finished", "failed", "stopped"]
+
+
+@dataclass(frozen=True)
+class SweepState:
+    """The status of the jobs that a launcher plugin runs in other processes, as files in a shared folder.
+
+    Return values would not do: a job that is killed or requeued returns nothing. Each attempt at a sweep
+    has its own folder.
+    """
+
+    folder: Path
+    is_local: bool  # the jobs run on the machine that started the sweep
+
+    def record(self, job_number: int, invocation: Invocation, status: JobStatus) -> None:
+        paths = [str(path) for path in (invocation.folder, invocation.sweep, invocation.script)]
+        fields = [status, invocation.recipe, invocation.overrides, paths, invocation.command]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.folder / f"{job_number}.json", json.dumps(fields))
+
+    def has_started(self, job_number: int) -> bool:
+        return (self.folder / f"{job_number}.json").exists()
+
+    def read_jobs(self) -> Iterator[tuple[Invocation, JobStatus]]:
+        for file in sorted(self.folder.glob("[0-9]*.json"), key=lambda file: int(file.stem)):
+            status, recipe, overrides, paths, command = json.loads(file.read_bytes())
+            folder, sweep, script = map(Path, paths)
+            yield Invocation(recipe, overrides, folder, sweep, script, 1, command), status
+
+    def request_stop(self) -> None:
+        with suppress(OSError):
+            (self.folder / "stop").touch()
+
+    @property
+    def stop_requested(self) -> bool:
+        return (self.folder / "stop").exists()
+
+    def job_lock(self, job_number: int) -> FileLock:
+        """Return the lock that a local job holds while it runs. `wait_for_jobs` waits on it."""
+        return FileLock(self.folder / f"job_{job_number}.lock")
+
+    def wait_for_jobs(self) -> None:
+        for file in list(self.folder.glob("job_*.lock")):
+            with FileLock(file):
+                pass
+
+    def acquire_slot(self, num_slots: int) -> tuple[int, FileLock]:
+        """Wait for a free slot, such as a GPU, and return its index with the lock that reserves it."""
+        while True:
+            for slot in range(num_slots):
+                lock = FileLock(self.folder / f"slot_{slot}.lock")
+                with suppress(Timeout):
+                    lock.acquire(blocking=False)
+                    return slot, lock
+            time.sleep(0.5)
+
 
 class Sweep:
-    def __init__(self) -> None:
-        self.jobs = list[Invocation]()
-        self.failed = self.stopped = 0
-        self.dispatch: Dispatch | None = None
-        self._hydra: Any = None
+    """Tracks how a sweep's jobs end, then writes the report and prints how to resume the unfinished ones."""
 
-    def begin(self, hydra: Any) -> None:
-        self._hydra, self.dispatch = hydra, Dispatch.of(hydra)
+    def __init__(self, overrides: list[str]) -> None:
+        self.num_failed, self.was_stopped = 0, False
+        self._overrides = overrides  # as typed, with all the swept values
+        self._jobs = list[Invocation]()
+        self._state: SweepState | None = None
+        self._hydra_cfg: Any = None
+
+    def start(self, hydra_cfg: Any, state: SweepState | None) -> None:
+        """Begin the sweep. `state` is None if its jobs run in this process."""
+        self._hydra_cfg, self._state = hydra_cfg, state
 
     @contextmanager
-    def job(self, launch: Invocation, ranks: Ranks) -> Iterator[None]:
-        """One that runs in this process."""
-        if not launch.sweep:
+    def job(self, invocation: Invocation, ranks: Ranks) -> Iterator[None]:
+        """Wrap a job that runs in this process. In a sweep, show its error and go on to the next job."""
+        if not invocation.sweep:
             yield
             return
-        self.jobs.append(launch)
+        self._jobs.append(invocation)
         try:
             yield
         except Exception as error:
-            self.failed += 1
-            if not failed_on_all_ranks(ranks, error):  # the others cannot be brought to the next job
-                mark_failed(launch, error)
+            self.num_failed += 1
+            if not failed_on_all_ranks(ranks, error):  # the other ranks are stuck in a collective
+                record_failure(invocation, error)
                 self._report(complete=False)
                 raise
             if ranks.is_main:
                 show_error(error)
-                mark_failed(launch, error)
+                record_failure(invocation, error)
+        ranks.failures.clear()  # their tracebacks would keep this job's models in memory
 
-    def end(self, interrupted: bool) -> None:
-        """On the main rank."""
-        if self.dispatch:
-            self._collect(self.dispatch, interrupted)
-        if self.jobs:
-            self._report(complete=not (interrupted or self.failed or self.stopped))
+    def finish(self, interrupted: bool) -> None:
+        """Write the report, if any job of a sweep has run. Call it on the main rank only."""
+        if self._state:
+            self._collect_jobs(self._state, interrupted)
+        if self._jobs:
+            self._report(complete=not (interrupted or self.num_failed or self.was_stopped))
 
-    def _collect(self, dispatch: Dispatch, interrupted: bool) -> None:
-        ledger, may_go_on = dispatch.ledger, interrupted and not dispatch.is_local
+    def _collect_jobs(self, state: SweepState, interrupted: bool) -> None:
         with suppress(KeyboardInterrupt):
-            ledger.wait_for_jobs()  # submitit stops waiting for them at the first that is killed
-        for launch, state in ledger.jobs():
-            self.jobs.append(launch)
-            self.failed += state == "failed"
-            self.stopped += state in ("started", "stopped")
-        self.stopped = self.stopped or ledger.is_asked_to_stop
-        if may_go_on:
-            command = shlex.join(["padless", "report", str(ledger.folder.parent)])
-            print(
-                printable(
-                    f"Jobs that were submitted go on. For their report, once they have ended:\n{command}"
-                )
-            )
+            state.wait_for_jobs()  # submitit stops waiting as soon as one job is killed
+        self.was_stopped = state.stop_requested
+        for invocation, status in state.read_jobs():
+            self._jobs.append(invocation)
+            if status == "failed":
+                self.num_failed += 1
+            elif status != "finished":
+                self.was_stopped = True
+        if interrupted and not state.is_local:
+            command = shlex.join(["padless", "report", str(state.folder.parent)])
+            text = f"The submitted jobs keep running. For their report, once they have ended:\n{command}"
+            print(printable(text))
         else:
-            ledger.remove()
+            shutil.rmtree(state.folder, ignore_errors=True)
 
     def _report(self, complete: bool) -> None:
-        from padless.report.page import write_report
+        from padless.report.sweep import report  # matplotlib is slow to import
 
-        last = self.jobs[-1]
-        assert last.sweep
+        sweep_folder = self._jobs[-1].sweep
+        assert sweep_folder
         try:
-            write_report([job.folder for job in self.jobs if job.folder.is_dir()], last.sweep / "report.html")
+            report([job.folder for job in self._jobs if job.folder.is_dir()], sweep_folder / "report.html")
         except (UserError, OSError) as error:
             if complete:
                 sys.exit(f"Error: {printable(str(error))}")
-        if not complete:
-            text = f"{self.failed} of the sweep's jobs failed." if self.failed else "The sweep was stopped."
-            if self._hydra.sweeper._target_.endswith(".BasicSweeper"):  # others would choose other jobs
-                unnamed = list(self._hydra.job.config.override_dirname.exclude_keys)
-                text += f" To resume the unfinished jobs:\n{last.sweep_command(unnamed)}"
-            with suppress(OSError):
-                print(printable(text))
+        if complete:
+            return
+        text = (
+            f"{self.num_failed} of the sweep's jobs failed." if self.num_failed else "The sweep was stopped."
+        )
+        if self._hydra_cfg.sweeper._target_.endswith(".BasicSweeper"):  # others would choose different jobs
+            text += f" To resume the unfinished jobs:\n{self._resume_command(sweep_folder)}"
+        with suppress(OSError):
+            print(printable(text))
+
+    def _resume_command(self, sweep_folder: Path) -> str:
+        """Return the command that skips the finished jobs and resumes the others."""
+        job = self._jobs[-1]
+        changes = [f"hydra.sweep.dir={quote_override(sweep_folder)}", "checkpoint.resume=auto"]
+        if not job.folder.name.isdecimal() and "checkpoint.resume=auto" not in job.overrides:
+            # The jobs' folders may be named after their overrides. The added one must not rename them.
+            excluded = [*self._hydra_cfg.job.config.override_dirname.exclude_keys, "checkpoint.resume"]
+            changes.append(f"hydra.job.config.override_dirname.exclude_keys=[{','.join(excluded)}]")
+        return job.format_command(["-m", *self._overrides], changes)
 
 
-def has_finished(launch: Invocation, ranks: Ranks) -> bool:
-    """In an earlier go at this sweep, with the same overrides. A branch has stored its origin's too."""
-    facts, resumed = facts_of(launch.folder), "checkpoint.resume=auto" in launch.overrides
-    before, own = (
-        {each for each in overrides if override_key(each) not in ("checkpoint.resume", "engine.url")}
-        for overrides in (facts.get("overrides", ()), launch.overrides)
-    )
-    same = own <= before if "checkpoint.branch" in map(override_key, own) else own == before
-    return ranks.gather(bool(launch.sweep) and resumed and same and facts.get("status") == "finished")[0]
+def has_finished(invocation: Invocation, ranks: Ranks) -> bool:
+    """Return whether this job of a resumed sweep already finished, with the same overrides. Collective."""
+
+    def identifying(overrides: Iterable[str]) -> set[str]:
+        return {text for text in overrides if override_key(text) not in ("checkpoint.resume", "engine.url")}
+
+    metadata = facts_of(invocation.folder)
+    stored, given = identifying(metadata.get("overrides", ())), identifying(invocation.overrides)
+    # A branch also stores the overrides that it inherited from its checkpoint.
+    is_same_job = given <= stored if "checkpoint.branch" in map(override_key, given) else given == stored
+    is_resumed_sweep = bool(invocation.sweep) and "checkpoint.resume=auto" in invocation.overrides
+    return ranks.gather(is_resumed_sweep and is_same_job and metadata.get("status") == "finished")[0]
 
 
-def mark_failed(launch: Invocation, error: Exception) -> None:
-    """For a job that failed before it had a `run.json`, so that the report has it too."""
+def record_failure(invocation: Invocation, error: Exception) -> None:
+    """Write a `run.json` for a job that failed before it had one, so that the sweep's report lists it."""
     with suppress(UserError, OSError):
-        if "config" not in facts_of(launch.folder):
-            launch.folder.mkdir(exist_ok=True)
-            folder = RunFolder(launch.folder, resuming=False)
+        if "config" not in facts_of(invocation.folder):
+            invocation.folder.mkdir(exist_ok=True)
+            folder = RunFolder(invocation.folder, resuming=False)
             folder.describe(
-                recipe=launch.recipe,
-                overrides=launch.overrides,
+                recipe=invocation.recipe,
+                overrides=invocation.overrides,
                 status="failed",
-                error=launch.storable(error),
+                error=invocation.storable(error),
             )
             folder.close()

@@ -50,6 +50,7 @@ class Ranks:
         self.signal = 0  # the signal that asked this process to stop
         self._must_go_on: Callable[[], bool] = lambda: False
         self.left = False
+        self.failures: list[tuple[BaseException, bool]] = []  # each error, and whether all ranks raised it
 
     @property
     def is_main(self) -> bool:

@@ -1,7 +1,5 @@
 """The three things that a job can be: training, an evaluation or a dry run."""
 
-import signal
-import sys
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -9,12 +7,11 @@ from pathlib import Path
 
 from padless.config import RunConfig
 from padless.errors import UserError
-from padless.launch.process import handle_stop_signals
 from padless.logging.files import METRICS
 from padless.logging.logger import Logger
 from padless.model.validation import refuse_requantization
 from padless.parallel.mesh import resolve_shard_size
-from padless.parallel.ranks import Ranks, Stopped
+from padless.parallel.ranks import Ranks
 from padless.run.dry_run import DryRun
 from padless.run.eval_only import evaluate_only
 from padless.run.evaluation import held_out_examples
@@ -45,19 +42,16 @@ def run_recipe(
         prepare_nccl(ranks.device, cfg.engine.urls)
     reset_memory(ranks.device)
     with Logger(cfg, launch, ranks) as logger:
-        try:
-            if cfg.dry_run:
-                job = Job.prepare(resolve_shard_size(cfg, ranks), needs)
-                _plan(fit_defaults_to_data(job, launch), logger, ranks)
-            elif cfg.eval_only:
-                evaluate_only(resolve_shard_size(cfg, ranks), needs, launch, logger, ranks, recipe)
-            else:
-                _train(cfg, needs, launch, logger, ranks, recipe)
-            logger.finished = True
-            if launch.sweep:
-                ranks.stop_if_asked()
-        except Stopped:
-            sys.exit(128 + (ranks.signal or signal.SIGTERM))
+        if cfg.dry_run:
+            job = Job.prepare(resolve_shard_size(cfg, ranks), needs)
+            _plan(fit_defaults_to_data(job, launch), logger, ranks)
+        elif cfg.eval_only:
+            evaluate_only(resolve_shard_size(cfg, ranks), needs, launch, logger, ranks, recipe)
+        else:
+            _train(cfg, needs, launch, logger, ranks, recipe)
+        logger.finished = True
+        if launch.sweep:
+            ranks.stop_if_asked()
 
 
 def _refuse_requantising(cfg: RunConfig, launch: Invocation, may_download: bool) -> None:
@@ -105,7 +99,7 @@ def _train(
         _refuse_requantising(cfg, launch, may_download=True)
         start = Start.of(job, launch, changes, model, identity(cfg, job, launch, model), logger.facts)
         models = Models(job, ranks, dtype, gpu, job.needs.rollouts, logger.console.say)
-        with handle_stop_signals(ranks), connect_to_vllm(job, models, logger, lambda: start.progress.step):
+        with launch.stop_on_signals(ranks), connect_to_vllm(job, models, logger, lambda: start.progress.step):
             training = TrainingLoop(job, launch, start, logger, models, rollouts)
             run = Run(job, ranks, logger, models, rollouts, start.progress, training.steps)
             train(training, partial(recipe, run))

@@ -8,7 +8,6 @@ from pathlib import Path
 from padless.config import ModelConfig, RunConfig
 from padless.config.tree import get_nested
 from padless.errors import UserError, first_line
-from padless.launch.process import handle_stop_signals
 from padless.logging.files import SAMPLES
 from padless.logging.logger import Logger
 from padless.model.identity import describe_difference, identify_model
@@ -67,7 +66,9 @@ def evaluate_only(
         dtype = common_dtype(job, ranks)
         models = Models(job, ranks, dtype, GpuMemory.of(job, ranks, dtype), generates, logger.console.say)
         if cfg.engine.is_remote:
-            stack.enter_context(handle_stop_signals(ranks))  # so that the copies of the weights are removed
+            stack.enter_context(
+                launch.stop_on_signals(ranks)
+            )  # so that the weights' copies are removed
             stack.enter_context(connect_to_vllm(rollouts.job, models, logger, lambda: 0))
         facts = choices(models) | {"held_out_rows": held_out_digests(rollouts.job if generates else job)}
         logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **facts)

@@ -50,9 +50,7 @@ def explain_out_of_memory(cfg: RunConfig) -> Iterator[None]:
         else:
             key = "microbatch.size" if cfg.microbatch.size else "microbatch.max_tokens"
             advice = f"in training. Lower {key} or data.max_length, or set train.gradient_checkpointing=true"
-        explained = UserError(f"Out of memory {advice}.")
-        vars(explained).update(vars(error))  # what `failed_on_all_ranks` found
-        raise explained from error
+        raise UserError(f"Out of memory {advice}.") from error
 
 
 # MERGED: A run's GPUs: whether they can hold its state, and the token budget that is left.

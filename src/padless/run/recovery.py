@@ -9,7 +9,6 @@ import torch
 from padless.checkpoints.load import checkpoints_by_step
 from padless.envs import EnvironmentFailed
 from padless.errors import Diverged, LogWriteError, NoSignal, UnsuitableDefault, UserError
-from padless.launch.process import handle_stop_signals
 from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Stopped
 from padless.rollout.scoring import RewardFailed
@@ -18,7 +17,7 @@ from padless.run.loop import TrainingLoop
 
 def train(training: TrainingLoop, recipe: Callable[[], None]) -> None:
     ranks, launch = training.ranks, training.launch
-    with handle_stop_signals(ranks), ranks.deferring_stops(training.mid_step):
+    with launch.stop_on_signals(ranks), ranks.deferring_stops(training.mid_step):
         try:
             _run_to_its_end(recipe)
             training.finish()

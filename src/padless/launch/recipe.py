@@ -1,0 +1,124 @@
+"""The `@recipe` decorator, and the ways to start a recipe: as a command, or inside the calling process.
+
+This module imports the training code only when a recipe starts, so that the command prints its first line
+before transformers and Accelerate have loaded.
+"""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from padless.config import RunConfig
+from padless.errors import UserError
+from padless.launch.arguments import CommandLine
+from padless.paths import recipe_file
+from padless.run.spec import Declared, Trained
+from padless.terminal import guard_stdout
+
+if TYPE_CHECKING:
+    from padless.batch import Kind
+    from padless.launch.compose import RunSetup
+    from padless.run.run import Run
+
+C = TypeVar("C", bound=RunConfig)
+
+LOADED_MODULE_PREFIX = "padless_recipe_"  # starts the name of each module that `load_recipe` creates
+
+
+@dataclass(frozen=True)
+class Recipe(Generic[C]):
+    """A training function with its config schema and its declarations. `@recipe` returns one."""
+
+    train: Callable[[C, "Run"], None]
+    schema: type[C]
+    config_name: str
+    declared: Declared
+    script: Path  # the file that defines `train`
+
+    def __call__(self) -> None:
+        """Run the recipe as a command: read `sys.argv`, handle signals, and exit if the run fails."""
+        if sys._getframe(1).f_globals.get("__name__", "").startswith(LOADED_MODULE_PREFIX):
+            raise UserError(
+                f"{self.script} starts its recipe as soon as it is imported. "
+                'Put that call under `if __name__ == "__main__":`.'
+            )
+        command_line = CommandLine.parse(sys.argv[0], sys.argv[1:])
+        with guard_stdout():
+            if not command_line.only_prints and os.environ.get("RANK", "0") == "0":
+                print(f"Starting {self.script.stem}: importing libraries...", flush=True)
+
+            from padless.launch.command import run_command
+
+            run_command(self, command_line)
+
+    def run(self, arguments: Sequence[str] = ()) -> Path:
+        """Run the recipe in this process, and return the run's folder.
+
+        `arguments` are the overrides and `--config-*` flags that the command takes, for one run. This reads
+        no `sys.argv`, installs no signal handler and never exits: a user's mistake raises `UserError`.
+        """
+        from padless.launch.compose import run_job
+
+        setup = self.configure(arguments)
+        run_job(self, setup)
+        return setup.invocation.folder
+
+    def configure(self, arguments: Sequence[str] = ()) -> "RunSetup[C]":
+        """Compose and validate the config, and return it with the other arguments of `build_run`.
+
+        It takes the same `arguments` as `run`, and writes nothing:
+
+            with build_run(*main.configure(["seed=1"])) as run: ...
+        """
+        from padless.launch.compose import compose_run
+
+        return compose_run(self, CommandLine.parse(str(self.script), arguments))
+
+
+def recipe(
+    schema: type[C],
+    config: str,
+    reads: "Kind | Callable[[C], Kind]",
+    trains: Trained = "policy",
+    from_rewards: bool = True,
+) -> Callable[[Callable[[C, "Run"], None]], Recipe[C]]:
+    """Turn the function `train(cfg, run)` into a `Recipe`, which runs as a command when it is called.
+
+    schema: the dataclass that `cfg` is an instance of.
+    config: the name of the recipe's YAML file, in `conf/` or in `--config-dir`.
+    reads: the kind of examples that the recipe trains on, or a function that chooses it from `cfg`.
+    trains: whether the trained model is a policy or a reward model.
+    from_rewards: False for a recipe that generates but needs no reward, such as on-policy distillation.
+    """
+
+    def decorate(train: Callable[[C, "Run"], None]) -> Recipe[C]:
+        script = Path(inspect.getfile(train)).resolve()
+        return Recipe(train, schema, config, Declared(reads, trains, from_rewards), script)
+
+    return decorate
+
+
+def load_recipe(name_or_path: str | os.PathLike[str]) -> Recipe[Any]:
+    """Import a recipe's file and return its `Recipe`. Give a bundled recipe's name, or a `.py` file."""
+    script = recipe_file(os.fspath(name_or_path)).resolve()
+    module = ModuleType(LOADED_MODULE_PREFIX + script.stem)
+    module.__file__ = str(script)
+    sys.modules[module.__name__] = module  # dataclasses look up their annotations' names there
+    sys.path.insert(0, str(script.parent))  # as `python script.py` does, for the modules beside it
+    try:
+        # Not importlib, which would write a __pycache__ folder beside the user's file.
+        exec(compile(script.read_bytes(), script, "exec"), vars(module))
+    finally:
+        sys.path.remove(str(script.parent))
+
+    recipes = {name: value for name, value in vars(module).items() if isinstance(value, Recipe)}
+    if not recipes:
+        raise UserError(f"{script} has no function that is marked with @recipe.")
+    if len(recipes) > 1 and "main" not in recipes:
+        raise UserError(f"{script} has several recipes: {', '.join(recipes)}. Name the one to use `main`.")
+    return recipes.get("main") or recipes.popitem()[1]
