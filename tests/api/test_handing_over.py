@@ -52,7 +52,9 @@ def settled(arguments):
     register_defaults(RunConfig)
     with hydra.initialize_config_dir(str(bundled("conf")), version_base="1.3"):
         raw = hydra.compose("sft", arguments)
-    return resolve_config(RunConfig, raw, Invocation("sft", arguments, Path(), None, Path(), 1), _NoDevice())[0]
+    return resolve_config(RunConfig, raw, Invocation("sft", arguments, Path(), None, Path(), 1), _NoDevice())[
+        0
+    ]
 
 
 def value_of(key, arguments):

@@ -22,7 +22,7 @@ FAKE = Path(__file__).with_name("fake_vllm.py")
 # A recipe with the real settings and commands, that waits in place of training.
 RECIPE = """
 import json, os, pathlib, signal, sys, time
-import padless.launch.command
+import padless.launch.compose
 from padless.run import recipe
 from padless.config import GRPOLossConfig, RunConfig
 from dataclasses import dataclass, field
@@ -44,8 +44,10 @@ def wait(cfg, kind, launch, *_):
     while not pathlib.Path("go").exists():
         time.sleep(0.01)
 
-padless.launch.command.run_recipe = wait
-recipe(Config, config="grpo", reads="prompts")(lambda cfg, run: None)()
+padless.launch.compose.run_recipe = wait
+main = recipe(Config, config="grpo", reads="prompts")(lambda cfg, run: None)
+if __name__ == "__main__":
+    main()
 """
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import signal
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,8 +12,9 @@ import pytest
 from omegaconf import OmegaConf
 
 from padless.errors import UserError
-from padless.launch import dispatched, plugins
-from padless.launch.ledger import SweepState
+from padless.launch import plugins
+from padless.launch.sweep import SweepState
+from padless.parallel.ranks import Stopped
 from padless.run.invocation import Invocation
 from tests.recipes.forked import Forked
 from tests.recipes.lab import ROOT, assert_identical, finish, lines
@@ -64,17 +64,16 @@ def test_joblib_runs_the_same_jobs_outlives_a_failure_and_resumes(lab, tmp_path)
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     """Runs `work` as a plugin's process would, and returns the figure and the state that the sweep sees."""
-    monkeypatch.setattr(dispatched, "prepare_process", lambda: None)
-    monkeypatch.setattr(sys, "argv", sys.argv)
-    dispatch = plugins.Dispatch(SweepState(tmp_path / "ledger"), sys.argv, is_local=False)
+    monkeypatch.setattr(plugins, "prepare_process", lambda: None)
+    dispatch = plugins.Dispatch(SweepState(tmp_path / "jobs", is_local=False))
     launch = Invocation("sft", ["seed=1"], tmp_path / "0", tmp_path, Path("sft.py"), 1)
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
     before = {number: signal.getsignal(number) for number in numbers}
 
     def run(work):
         raw = OmegaConf.create({"checkpoint": {"resume": None}})
-        figure = dispatched.run_dispatched(dispatch, 0, raw, launch, work)
-        return figure, *(state for _, state in dispatch.ledger.jobs())
+        figure = plugins.run_dispatched(dispatch, 0, raw, launch, work)
+        return figure, *(state for _, state in dispatch.state.read_jobs())
 
     yield run
     for number, handler in before.items():
@@ -92,7 +91,7 @@ def test_a_preempted_job_saves_before_it_is_requeued_and_then_resumes(job, has_t
     def preempted(raw, launch, ranks):
         os.kill(os.getpid(), signal.SIGUSR2)
         events.append("saved" if ranks.wants_to_stop() else "not told")
-        sys.exit(1)
+        raise Stopped
 
     def resumed(raw, launch, ranks):
         assert raw.checkpoint.resume == "auto" and launch.overrides == ["seed=1", "checkpoint.resume=auto"]
@@ -107,19 +106,21 @@ def test_a_preempted_job_saves_before_it_is_requeued_and_then_resumes(job, has_t
 
 def dispatch_of(kind, tmp_path, **launcher):
     launcher = OmegaConf.create({"_target_": f"plugin.{kind}", **launcher})
-    return plugins.Dispatch.of(SimpleNamespace(launcher=launcher, sweep=SimpleNamespace(dir=tmp_path)))
+    return plugins.Dispatch.from_config(
+        SimpleNamespace(launcher=launcher, sweep=SimpleNamespace(dir=tmp_path))
+    )
 
 
 def test_no_two_jobs_take_one_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(plugins, "wants_gpu", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    monkeypatch.setattr(dispatched, "prepare_process", lambda: None)
+    monkeypatch.setattr(plugins, "prepare_process", lambda: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
     with pytest.raises(UserError, match="n_jobs=2"):
         dispatch_of("JoblibLauncher", tmp_path, n_jobs=3)
     dispatch, locks, taken = dispatch_of("LocalLauncher", tmp_path), [], []
     for _ in range(2):
-        locks.append(dispatched._settle_in.__wrapped__(dispatch.ledger, dispatch.gpus, 0))
+        locks.append(plugins._claim_hardware.__wrapped__(dispatch))
         taken.append(os.environ["CUDA_VISIBLE_DEVICES"])
     assert taken == ["5", "3"]
 

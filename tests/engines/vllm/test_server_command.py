@@ -21,8 +21,8 @@ from padless.engines.vllm.server_command import (
     visible_gpus,
 )
 from padless.errors import UserError
-from padless.launch.command import register_folders
-from padless.launch.compose import _Alone, compose_for_vllm
+from padless.launch.arguments import CommandLine
+from padless.launch.compose import compose_for_vllm, register_run_folder
 from padless.launch.config import _on_top_of
 from padless.launch.vllm import split_gpus
 from padless.paths import recipe_file
@@ -231,10 +231,9 @@ def test_a_mistake_is_named(padless, line, message):
         padless(line)
 
 
-def test_a_servers_address_is_no_part_of_a_run(monkeypatch):
+def test_a_servers_address_is_no_part_of_a_run():
     def folder(*overrides):
-        monkeypatch.setattr(sys, "argv", ["grpo.py", *overrides])
-        register_folders(_Alone())
+        register_run_folder(CommandLine.parse("grpo.py", overrides))
         return OmegaConf.create({"folder": "${run_folder:outputs,auto}"}).folder
 
     assert folder("engine.url=http://a:1") == folder("engine.url=http://b:1") != folder("seed=1")
