@@ -140,12 +140,13 @@ class Sweep:
             shutil.rmtree(state.folder, ignore_errors=True)
 
     def _report(self, complete: bool) -> None:
-        from padless.report.sweep import report  # matplotlib is slow to import
+        from padless.report.page import write_report  # matplotlib is slow to import
 
         sweep_folder = self._jobs[-1].sweep
         assert sweep_folder
         try:
-            report([job.folder for job in self._jobs if job.folder.is_dir()], sweep_folder / "report.html")
+            folders = [job.folder for job in self._jobs if job.folder.is_dir()]
+            write_report(folders, sweep_folder / "report.html")
         except (UserError, OSError) as error:
             if complete:
                 sys.exit(f"Error: {printable(str(error))}")
