@@ -12,7 +12,7 @@ def test_a_sampler_that_drew_shorter_rows_is_not_the_fastest_for_that():
         return run(f"sampler={name}", {"padding/real_tokens": tokens, "time/step": seconds})
 
     short, long = timed("bucketed", [9, 100, 100], [9, 1, 1]), timed("shuffled", [9, 900, 300], [99, 3, 1])
-    assert said(short, long) == "Fastest: sampler=shuffled. Real tokens a second: 300."
+    assert said(short, long) == "Fastest: sampler=shuffled. Real tokens per second: 300."
 
 
 def test_nor_has_it_the_least_work_in_a_dry_run():
@@ -20,7 +20,7 @@ def test_nor_has_it_the_least_work_in_a_dry_run():
         return run(f"sampler={name}", {"padding/real_tokens": [real], "padding/computed_tokens": [computed]})
 
     verdict = said(planned("bucketed", 100, 150), planned("shuffled", 1000, 1100))
-    assert verdict == "Least work: sampler=shuffled. Positions for each real token: 1.100."
+    assert verdict == "Least work: sampler=shuffled. Positions computed per real token: 1.100."
 
 
 def test_runs_are_ranked_only_on_the_same_held_out_rows(tmp_path, capsys):

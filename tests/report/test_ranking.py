@@ -60,14 +60,14 @@ def test_a_sweep_over_rates_opens_on_the_held_out_figure_by_rate():
 @pytest.mark.parametrize(
     ("first", "second", "lead"),
     [
-        ("padding=global", "padding=packed", "Real tokens a second, by run"),
-        ("sampler=shuffled seed=1", "sampler=bucketed seed=2", "Real tokens a second, by run"),
+        ("padding=global", "padding=packed", "Real tokens per second, by run"),
+        ("sampler=shuffled seed=1", "sampler=bucketed seed=2", "Real tokens per second, by run"),
         (
             "microbatch.max_tokens=64",
             "microbatch.max_tokens=512",
-            "Real tokens a second by microbatch.max_tokens",
+            "Real tokens per second by microbatch.max_tokens",
         ),
-        ("padding=global logger.name=a", "padding=packed logger.name=b", "Real tokens a second, by run"),
+        ("padding=global logger.name=a", "padding=packed logger.name=b", "Real tokens per second, by run"),
         ("padding=global loss=gspo", "padding=packed loss=dapo", "Held-out reward, by run"),
         ("seed=1", "seed=2", "Held-out reward, by run"),
     ],
@@ -141,22 +141,24 @@ def test_runs_that_diverged_or_did_not_finish_do_not_win():
         "Runs that did not finish are not ranked."
     )
     assert said(diverged, stopped).endswith("None of the ranked runs has finished.")
-    assert "Not always finite in lr=3" in Page(diverged, stopped).text
+    assert "NaN or infinite in lr=3" in Page(diverged, stopped).text
 
 
 def test_the_loss_decides_between_equal_accuracies_if_it_is_the_same_loss():
     def runs(key):
         return [run(f"{key}={n}", {"eval/accuracy": [1], "eval/loss": [1 / n]}, "dpo") for n in (1, 2)]
 
-    assert said(*runs("optimizer.lr")).startswith("Best: optimizer.lr=2. Held-out accuracy: 1.0000. Of equal")
+    assert said(*runs("optimizer.lr")).startswith(
+        "Best: optimizer.lr=2. Held-out accuracy: 1.0000. Among runs"
+    )
     assert said(*runs("loss.beta")).startswith("No difference.")
 
 
 def test_figures_that_cannot_be_compared_say_so():
     betas = [run(f"loss.beta={n}", {"eval/loss": [1, 1 / n]}, "kto") for n in (2, 3)]
-    assert "differ in loss.beta, which can change what this figure measures" in said(*betas)
+    assert "differ in loss.beta, which can change what this metric measures" in said(*betas)
     assert "differ" not in said(grpo("loss.beta=1", 0.2), grpo("loss.beta=2", 0.3))
-    assert "No run has a held-out figure" in said(*(run(f"lr={n}", {"train/loss": [n]}) for n in (1, 2)))
+    assert "No run has a held-out metric" in said(*(run(f"lr={n}", {"train/loss": [n]}) for n in (1, 2)))
     assert said(betas[0], grpo("", 0.5)) is None
     assert Page(betas[0], grpo("", 0.5)).charts[:2] == ["eval/loss", "eval/reward"]
 

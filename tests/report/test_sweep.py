@@ -41,7 +41,7 @@ def test_the_table_holds_what_differs_and_whole_run_figures(tmp_path, capsys):
         ["run", "steps", "padding", "positions", "s/step", "tokens/s", "peak GiB", "eval loss"],
         ["padding=auto (packed)", "3", "25.0%", "4,000", "2.000", "967", "2.50", "1.5000"],
         ["padding=global", *"-------"],
-        ["Fastest: padding=auto. Real tokens a second: 967."],
+        ["Fastest: padding=auto. Real tokens per second: 967."],
     ]
 
 
@@ -130,4 +130,4 @@ def test_mistakes_get_short_errors(tmp_path):
 def test_the_distance_from_the_limit_leaves_out_steps_that_did_not_count_distinct_tokens(tmp_path, capsys):
     counted = {"padding/distinct_tokens": 1000, "padding/repeated_tokens": 600}
     write_run(tmp_path / "resumed", metrics=[padding(1, 5000, 0), padding(2, 1100, 0) | counted])
-    assert dict(zip(*printed(tmp_path, capsys)))["x limit"] == "1.30"
+    assert dict(zip(*printed(tmp_path, capsys)))["work vs min"] == "1.30"

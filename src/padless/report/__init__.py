@@ -1,1 +1,1 @@
-"""What users see of their padding: dry runs, sweep reports and the W&B workspace."""
+"""Reports on runs: the table and HTML page of `padless report` and of a sweep, and the W&B workspace."""

@@ -1,4 +1,4 @@
-"""The settings in which runs differ: what kind they are, and the order that they put the runs in."""
+"""Compares runs: the settings in which they differ, the table of their results, and which run did best."""
 
 import math
 import statistics
@@ -12,18 +12,29 @@ from padless.logging.headline import TRAINING_METRICS, lower_is_better
 from padless.report.metrics import metric_title
 from padless.report.runs import LoggedRun
 
-# A name stands for itself and for every key under it.
-SPEED = (
+# In these lists, a config key also stands for every key under it.
+SPEED_KEYS = (
     *("padding", "sampler", "microbatch", "distributed", "engine", "assume", "rollout.cache_gib"),
     *("train.precision", "train.compile", "train.gradient_checkpointing"),
 )
-BOOKKEEPING = ("logger", "checkpoint.every", "checkpoint.keep", "eval.every", "engine.url")
+IGNORED_KEYS = ("logger", "checkpoint.every", "checkpoint.keep", "eval.every", "engine.url")
+# The keys that change what a metric measures, by a word in the metric's name.
+REDEFINING_KEYS = {
+    "loss": ("recipe", "loss", "teacher", "on_policy", "rollout.temperature"),
+    "reward": ("reward", "env", "data.columns.answer", "eval.temperature", "eval.max_new_tokens"),
+    "accuracy": ("recipe",),
+}
+
+# The keys that may change which rows are held out.
+EVAL_DATA_KEYS = ("data", "data.path", "data.eval_path", "data.eval_fraction", "eval.max_examples")
 
 
 @dataclass(frozen=True)
 class VariedSetting:
+    """A config key in which the runs differ, with each run's value."""
+
     key: str
-    values: list[str]  # one a run
+    values: list[str]
 
     @property
     def is_seed(self) -> bool:
@@ -31,103 +42,116 @@ class VariedSetting:
 
     @property
     def numbers(self) -> list[float | None]:
-        return list(map(_number, self.values))
+        """Each run's value as a finite number, or None if it is not one."""
+        return list(map(_parse_number, self.values))
 
     @property
     def is_numeric(self) -> bool:
-        """Whether its values have an order that means something. One of them may be null."""
+        """Whether the values can be plotted on an axis. Some may be null, and seeds do not count."""
         return not self.is_seed and len(set(self.numbers) - {None}) > 1
 
     @property
-    def places(self) -> list[int]:
-        """Of each run's value among the different ones: numbers rising, then words as they came."""
+    def indices(self) -> list[int]:
+        """Each run's index among the distinct values: first numbers in rising order, and then other text."""
         values = [text if number is None else number for text, number in zip(self.values, self.numbers)]
         order = sorted(dict.fromkeys(values), key=lambda value: math.inf if isinstance(value, str) else value)
         return list(map(order.index, values))
 
-    def is_under(self, *names: str) -> bool:
-        return any(f"{self.key}.".startswith(f"{name}.") for name in names)
+    def is_under(self, *keys: str) -> bool:
+        """Return whether this setting is one of the keys, or is nested in one."""
+        return any(f"{self.key}.".startswith(f"{key}.") for key in keys)
 
 
 def find_varied_settings(runs: list[LoggedRun]) -> list[VariedSetting]:
-    """In the order of the command line. A run that did not override a key has its config's value."""
-    given = [dict(map(_key_and_value, run.overrides)) for run in runs]
-    settings = [VariedSetting("recipe", [run.recipe for run in runs])] + [
-        VariedSetting(key, [own.get(key, _configured(run.config, key)) for run, own in zip(runs, given)])
-        for key in dict.fromkeys(key for own in given for key in own)
-    ]
-    return [each for each in settings if any(each.places) and not each.is_under(*BOOKKEEPING)]
+    """Return the recipe and the overridden keys in which the runs differ, in the order of the command line.
+
+    A run that did not override a key has the value in its config.
+    """
+    overrides = [dict(map(_parse_override, run.overrides)) for run in runs]
+    settings = [VariedSetting("recipe", [run.recipe for run in runs])]
+    for key in dict.fromkeys(key for run_overrides in overrides for key in run_overrides):
+        values = [given.get(key, _config_value(run.config, key)) for run, given in zip(runs, overrides)]
+        settings.append(VariedSetting(key, values))
+    return [setting for setting in settings if any(setting.indices) and not setting.is_under(*IGNORED_KEYS)]
 
 
 def sort_runs(runs: list[LoggedRun]) -> list[LoggedRun]:
-    places = [setting.places for setting in find_varied_settings(runs)]
-    return [runs[n] for n in sorted(range(len(runs)), key=lambda n: [each[n] for each in places])]
+    """Sort runs by the settings in which they differ."""
+    columns = [setting.indices for setting in find_varied_settings(runs)]
+    order = sorted(range(len(runs)), key=lambda run: [indices[run] for indices in columns])
+    return [runs[run] for run in order]
 
 
 def compares_speed(settings: list[VariedSetting]) -> bool:
-    """Seeds only repeat a comparison."""
+    """Return whether the runs differ in settings that affect speed, and otherwise at most in their seeds."""
     compared = [setting for setting in settings if not setting.is_seed]
-    return bool(compared) and all(setting.is_under(*SPEED) for setting in compared)
+    return bool(compared) and all(setting.is_under(*SPEED_KEYS) for setting in compared)
 
 
 def group_runs(settings: list[VariedSetting], apart_from: VariedSetting) -> list[int]:
-    """A number for each run, equal for the runs that differ in that one setting alone."""
-    others = [setting.places for setting in settings if setting is not apart_from]
-    rest = [tuple(places[run] for places in others) for run in range(len(apart_from.values))]
-    return list(map(sorted(set(rest)).index, rest))
+    """Return a group id for each run. Runs share one if they differ in no setting but `apart_from`."""
+    columns = [setting.indices for setting in settings if setting is not apart_from]
+    keys = [tuple(indices[run] for indices in columns) for run in range(len(apart_from.values))]
+    return list(map(sorted(set(keys)).index, keys))
 
 
-def _key_and_value(override: str) -> tuple[str, str]:
+def _parse_override(override: str) -> tuple[str, str]:
     key, _, value = override.partition("=")
     return key.lstrip("+~"), value
 
 
-def _configured(config: Any, key: str) -> str:
-    found = get_nested(config, tuple(key.split(".")))
-    value = found.get("name") if isinstance(found, dict) else found  # a group's option
-    return "(not set)" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+def _config_value(config: Any, key: str) -> str:
+    """Return a key's value in a stored config, written as it would be in an override."""
+    value = get_nested(config, tuple(key.split(".")))
+    if isinstance(value, dict):  # a config group, whose `name` is the chosen option
+        value = value.get("name")
+    if value is None:
+        return "(not set)"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _number(text: str) -> float | None:
+def _parse_number(text: str) -> float | None:
     try:
-        return number if math.isfinite(number := float(text)) else None
+        number = float(text)
     except ValueError:
         return None
-
-
-# MERGED: The figures that compare runs, the same in the terminal and on the page.
-
-Reduce = Callable[[list[float]], float]
+    return number if math.isfinite(number) else None
 
 
 @dataclass(frozen=True)
 class TableColumn:
+    """One column of the results table, which is the same in the terminal and on the page."""
+
     heading: str
-    values: list[float | None]  # one a run
-    style: str
-    key: str = ""  # the metric that it sums up
+    values: list[float | None]  # one for each run
+    format_spec: str
+    key: str = ""  # the metric that the column summarizes
     lower_is_better: bool = True
 
     @property
     def cells(self) -> list[str]:
-        return ["-" if value is None else format(value, self.style) for value in self.values]
+        return ["-" if value is None else format(value, self.format_spec) for value in self.values]
 
 
 def table_columns(runs: list[LoggedRun]) -> list[TableColumn]:
-    """Those that at least one of the runs has a figure for, starting with what the runs compare."""
+    """Return the table's non-empty columns. Cost comes first if the runs compare speed, and else learning."""
     learning = headline_columns(runs)
     if [column.key for column in learning] != ["eval/loss"]:
         learning = [column for column in learning if column.key != "eval/loss"]
-        learning += _filled(_column(runs, "eval loss", "eval/loss", lambda values: values[-1], ".4f"))
-    steps = _filled(_column(runs, "steps", "step", max, ",.0f"))
+        learning += _drop_empty(_column(runs, "eval loss", "eval/loss", lambda values: values[-1], ".4f"))
+    steps = _drop_empty(_column(runs, "steps", "step", max, ",.0f"))
     if compares_speed(find_varied_settings(runs)):
         return steps + cost_columns(runs) + learning
     return learning + steps + cost_columns(runs)
 
 
 def headline_columns(runs: list[LoggedRun]) -> list[TableColumn]:
-    """One, unless the runs are judged by different figures. Training's count only if nothing was held out."""
+    """Return a column for each metric by which some run is judged. Usually there is just one.
+
+    Training metrics are left out, unless no run has a held-out metric.
+    """
     keys = list(dict.fromkeys(run.headline.key for run in runs if run.headline))
+    held_out_keys = [key for key in keys if key not in TRAINING_METRICS]
     return [
         TableColumn(
             "train reward" if key == "reward/mean" else key.replace("/", " "),
@@ -136,170 +160,192 @@ def headline_columns(runs: list[LoggedRun]) -> list[TableColumn]:
             key,
             lower_is_better(key),
         )
-        for key in [key for key in keys if key not in TRAINING_METRICS] or keys
+        for key in held_out_keys or keys
     ]
 
 
 def cost_columns(runs: list[LoggedRun]) -> list[TableColumn]:
+    """Return the non-empty columns for padding, compute, speed and memory."""
     positions = _column(runs, "positions", "padding/computed_tokens", sum, ",.0f")
-    pads = _column(runs, "pads", "padding/pad_tokens", sum, ",.0f")
-    ratios = [
-        pad / total if total and pad is not None else None
-        for pad, total in zip(pads.values, positions.values)
+    pads = _totals(runs, "padding/pad_tokens")
+    pad_ratios = [
+        pad / total if total and pad is not None else None for pad, total in zip(pads, positions.values)
     ]
-    return _filled(
-        TableColumn("padding", ratios, ".1%"),
+    return _drop_empty(
+        TableColumn("padding", pad_ratios, ".1%"),
         positions,
-        TableColumn("x limit", list(map(_work_per_distinct_token, runs)), ".2f"),
-        _column(runs, "s/step", "time/step", statistics.median, ".3f"),  # the first step pays for warming up
+        TableColumn("work vs min", list(map(_work_per_distinct_token, runs)), ".2f"),
+        _column(runs, "s/step", "time/step", statistics.median, ".3f"),  # a mean would include the warm-up
         TableColumn("tokens/s", list(map(_tokens_per_second, runs)), ",.0f", "perf/tokens_per_s", False),
         _column(runs, "peak GiB", "perf/peak_memory_gib", max, ".2f"),
     )
 
 
 def positions_per_token(runs: list[LoggedRun]) -> TableColumn:
-    """Runs whose samplers drew other rows have other totals, so work is compared for each real token."""
-    computed, real = (_column(runs, "", f"padding/{name}_tokens", sum, "") for name in ("computed", "real"))
-    ratios = [done / given if done and given else None for done, given in zip(computed.values, real.values)]
-    return TableColumn("positions a token", ratios, ".3f", computed.key)
+    """Return the positions computed per real token. Totals would not compare, as samplers draw other rows."""
+    totals = zip(_totals(runs, "padding/computed_tokens"), _totals(runs, "padding/real_tokens"))
+    ratios = [computed / real if computed and real else None for computed, real in totals]
+    return TableColumn("positions per token", ratios, ".3f", "padding/computed_tokens")
 
 
 def _tokens_per_second(run: LoggedRun) -> float | None:
-    """Real tokens over seconds, without the first step unless it is the only one."""
+    """Return the run's real tokens per second, without the first step unless that is the only one."""
     seconds, rates = run.series("time/step"), run.series("perf/tokens_per_s")
     tokens = {step: rates[step] * seconds[step] for step in rates.keys() & seconds.keys()}
     tokens |= run.series("padding/real_tokens")
     steps = [step for step in seconds if step in tokens]
     steps = steps[1:] or steps
-    total = sum(seconds[step] for step in steps)
-    return sum(tokens[step] for step in steps) / total if total else None
-
-
-def _column(runs: list[LoggedRun], heading: str, key: str, reduce: Reduce, style: str) -> TableColumn:
-    series = [list(run.logged.get(key, {}).values()) for run in runs]
-    return TableColumn(heading, [reduce(values) if values else None for values in series], style, key)
-
-
-def _filled(*table: TableColumn) -> list[TableColumn]:
-    return [column for column in table if any(value is not None for value in column.values)]
+    total_seconds = sum(seconds[step] for step in steps)
+    return sum(tokens[step] for step in steps) / total_seconds if total_seconds else None
 
 
 def _work_per_distinct_token(run: LoggedRun) -> float | None:
-    """Over the steps that count distinct tokens, which those of an earlier release do not."""
-    series = [run.series(f"padding/{name}_tokens") for name in ("computed", "repeated", "distinct")]
-    if not (steps := series[-1]):
+    """Return the run's compute relative to the minimum, over the steps that logged their distinct tokens.
+
+    A run resumed from an earlier release has steps that did not.
+    """
+    computed, repeated, distinct = (
+        run.series(f"padding/{name}_tokens") for name in ("computed", "repeated", "distinct")
+    )
+    if not distinct:
         return None
-    return work_per_distinct_token(*(sum(each.get(step, 0) for step in steps) for each in series))
+    totals = (sum(series.get(step, 0) for step in distinct) for series in (computed, repeated, distinct))
+    return work_per_distinct_token(*totals)
 
 
-# MERGED: Which run did best, by the figure that suits what the runs differ in.
+def _column(
+    runs: list[LoggedRun], heading: str, key: str, reduce: Callable[[list[float]], float], format_spec: str
+) -> TableColumn:
+    series = [list(run.logged.get(key, {}).values()) for run in runs]
+    return TableColumn(heading, [reduce(values) if values else None for values in series], format_spec, key)
 
-# Settings that can change what a figure measures, and so what a higher or lower one means.
-HELD_OUT_ROWS = ("data", "data.path", "data.eval_path", "data.eval_fraction", "eval.max_examples")
-OTHER_ROWS = (
-    "The runs were evaluated on different held-out rows, so they are not ranked. Give them the same "
-    "data.eval_path, eval.max_examples and data.max_length."
-)
-REDEFINES = {
-    "loss": ("recipe", "loss", "teacher", "on_policy", "rollout.temperature"),
-    "reward": ("reward", "env", "data.columns.answer", "eval.temperature", "eval.max_new_tokens"),
-    "accuracy": ("recipe",),
-}
+
+def _totals(runs: list[LoggedRun], key: str) -> list[float | None]:
+    return [sum(run.logged[key].values()) if key in run.logged else None for run in runs]
+
+
+def _drop_empty(*columns: TableColumn) -> list[TableColumn]:
+    return [column for column in columns if any(value is not None for value in column.values)]
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """Which runs did best, and by which metric. Runs are given by their index."""
+
     column: TableColumn
-    title: str  # of the figure
-    word: str  # for a run that wins
-    figures: dict[int, float]  # of the runs that are ranked
-    best: list[int]  # several if they tie, and none if all do
+    title: str  # of the metric
+    badge: str  # what a winning run is called, such as "fastest"
+    values: dict[int, float]  # the metric of each run that is ranked
+    best: list[int]  # several if they tie, and none if all runs tie
     caveats: list[str]
 
 
 def rank_runs(runs: list[LoggedRun], settings: list[VariedSetting]) -> Ranking | None:
-    """None for one run, and for runs that are judged by different figures or on different rows."""
+    """Rank runs by speed if only speed settings differ, and otherwise by their headline metric.
+
+    Returns None for a single run, and for runs that are judged by different metrics or on different rows.
+    """
     costs = {column.key: column for column in cost_columns(runs)}
     headlines = headline_columns(runs)
+    caveats: list[str] = []
     if headlines and not compares_speed(settings):
         if len(headlines) > 1 or why_not_ranked(runs, settings):
             return None
-        column, word = headlines[0], "best"
-        title, caveats = metric_title(column.key), _caveats(column.key, settings, runs)
-    elif "perf/tokens_per_s" in costs:  # not by seconds a step: another sampler draws other rows
-        column, title, word, caveats = costs["perf/tokens_per_s"], "Real tokens a second", "fastest", []
+        column = headlines[0]
+        title, badge = metric_title(column.key), "best"
+        caveats += _comparability_caveats(column.key, settings, runs)
+    elif "perf/tokens_per_s" in costs:  # seconds per step would favour a sampler that draws shorter rows
+        column = costs["perf/tokens_per_s"]
+        title, badge = metric_title(column.key), "fastest"
     elif "padding/computed_tokens" in costs:  # dry runs
-        column, title, word, caveats = (
-            positions_per_token(runs),
-            "Positions for each real token",
-            "least work",
-            [],
-        )
+        column = positions_per_token(runs)
+        title, badge = "Positions computed per real token", "least work"
     else:
         return None
 
-    figures = {n: x for n, x in enumerate(column.values) if x is not None and math.isfinite(x)}
-    if len(runs) == 1 or not figures:
+    finite = {
+        run: value for run, value in enumerate(column.values) if value is not None and math.isfinite(value)
+    }
+    if len(runs) == 1 or not finite:
         return None
-    if not (ranked := {n: x for n, x in figures.items() if not runs[n].status}):
-        ranked = figures
+    ranked = {run: value for run, value in finite.items() if not runs[run].status}
+    if not ranked:
+        ranked = finite
         caveats.append("None of the ranked runs has finished.")
-    winner = (min if column.lower_is_better else max)(ranked.values())
-    best = [n for n, x in ranked.items() if math.isclose(x, winner, rel_tol=1e-6)]
-    if column.key == "eval/accuracy" and len(fewer := _lowest_loss(runs, best, settings)) < len(best):
-        best = fewer
-        caveats.append("Of equal accuracies, the lowest held-out loss wins.")
-    if len(ranked) < len(figures):
+    best_value = min(ranked.values()) if column.lower_is_better else max(ranked.values())
+    best = [run for run, value in ranked.items() if math.isclose(value, best_value, rel_tol=1e-6)]
+    if column.key == "eval/accuracy":
+        winners = _break_tie_by_loss(runs, best, settings)
+        if len(winners) < len(best):
+            best = winners
+            caveats.append("Among runs of equal accuracy, the lowest held-out loss wins.")
+    if len(ranked) < len(finite):
         caveats.append("Runs that did not finish are not ranked.")
-    return Ranking(column, title, word, ranked, [] if len(best) == len(runs) else best, caveats)
+    return Ranking(column, title, badge, ranked, [] if len(best) == len(runs) else best, caveats)
 
 
 def why_not_ranked(runs: list[LoggedRun], settings: list[VariedSetting]) -> str | None:
-    """Of runs that would be ranked by one held-out figure."""
-    digests = set(map(_rows_behind_headline, runs)) - {None}
-    return OTHER_ROWS if len(digests) > 1 and not compares_speed(settings) else None
-
-
-def _rows_behind_headline(run: LoggedRun) -> str | None:
-    if not run.headline or run.headline.key in TRAINING_METRICS:
+    """Return an explanation if the runs cannot be ranked because their held-out rows differ."""
+    digests = set(map(_eval_rows_digest, runs)) - {None}
+    if len(digests) <= 1 or compares_speed(settings):
         return None
-    name = run.headline.key.removeprefix("eval/").rpartition("/")[0]
-    return run.held_out_rows.get(name) or run.held_out_rows.get("")
+    return (
+        "The runs were evaluated on different held-out rows, so they are not ranked. Give them the same "
+        "data.eval_path, eval.max_examples and data.max_length."
+    )
 
 
 def summarize_ranking(ranking: Ranking, runs: list[LoggedRun]) -> str:
+    """Return the report's opening sentences, which name the winning run and its result."""
     column = ranking.column
     if not ranking.best:
         return f"No difference. {ranking.title}: {column.cells[0]} in every run."
     first, *tied = ranking.best
     ties = f", tied with {len(tied)} more" if tied else ""
     series = runs[first].series(column.key)
-    has_start = 0 in series and len(series) > 1 and not runs[first].comparable_from
-    change = f", from {series[0]:{column.style}} before training" if has_start else ""
-    winner = f"{ranking.word.capitalize()}: {runs[first].label}{ties}."
-    return f"{winner} {ranking.title}: {column.cells[first]}{change}."
+    has_baseline = 0 in series and len(series) > 1 and not runs[first].comparable_from
+    baseline = f", from {series[0]:{column.format_spec}} before training" if has_baseline else ""
+    winner = f"{ranking.badge.capitalize()}: {runs[first].label}{ties}."
+    return f"{winner} {ranking.title}: {column.cells[first]}{baseline}."
 
 
-def _lowest_loss(runs: list[LoggedRun], tied: list[int], settings: list[VariedSetting]) -> list[int]:
-    """Accuracies often tie, on few pairs or at 100%."""
-    losses = {n: [math.inf, *runs[n].series("eval/loss").values()][-1] for n in tied}
-    if any(setting.is_under(*REDEFINES["loss"]) for setting in settings):
+def _eval_rows_digest(run: LoggedRun) -> str | None:
+    """Return the digest of the held-out rows behind the run's headline metric, if the run recorded one."""
+    if not run.headline or run.headline.key in TRAINING_METRICS:
+        return None
+    eval_set = run.headline.key.removeprefix("eval/").rpartition("/")[0]
+    return run.held_out_rows.get(eval_set) or run.held_out_rows.get("")
+
+
+def _break_tie_by_loss(runs: list[LoggedRun], tied: list[int], settings: list[VariedSetting]) -> list[int]:
+    """Return the tied runs with the lowest final held-out loss, or all if their losses are not comparable.
+
+    Accuracies often tie, on a small evaluation set or at 100%.
+    """
+    if any(setting.is_under(*REDEFINING_KEYS["loss"]) for setting in settings):
         return tied
-    return [n for n in tied if math.isclose(losses[n], min(losses.values()), rel_tol=1e-4)]
+    losses = {run: next(reversed(runs[run].series("eval/loss").values()), math.inf) for run in tied}
+    return [run for run in tied if math.isclose(losses[run], min(losses.values()), rel_tol=1e-4)]
 
 
-def _changes_the_set(key: str, same_rows: bool) -> bool:
-    """A source's weight changes only what is trained on."""
-    of_a_part = key.startswith(("data.sources.", "eval.sets.")) and not key.endswith(".weight")
-    return of_a_part or (key in HELD_OUT_ROWS and not same_rows)
-
-
-def _caveats(key: str, settings: list[VariedSetting], runs: list[LoggedRun]) -> list[str]:
-    caveats = ["No run has a held-out figure, so this is the end of training."] * (key in TRAINING_METRICS)
-    names = [name for figure, names in REDEFINES.items() if figure in key for name in names]
-    same_rows = all(map(_rows_behind_headline, runs))  # earlier releases did not record them
-    if keys := [
-        each.key for each in settings if each.is_under(*names) or _changes_the_set(each.key, same_rows)
-    ]:
-        caveats.append(f"The runs differ in {', '.join(keys)}, which can change what this figure measures.")
+def _comparability_caveats(metric: str, settings: list[VariedSetting], runs: list[LoggedRun]) -> list[str]:
+    """Return warnings about reasons why the metric may not mean the same in every run."""
+    caveats = []
+    if metric in TRAINING_METRICS:
+        caveats.append("No run has a held-out metric, so this is the mean over the last tenth of training.")
+    redefining = [key for word, keys in REDEFINING_KEYS.items() if word in metric for key in keys]
+    same_rows = all(map(_eval_rows_digest, runs))  # unknown for runs of releases that recorded no digest
+    keys = [
+        setting.key
+        for setting in settings
+        if setting.is_under(*redefining) or _may_change_eval_data(setting.key, same_rows)
+    ]
+    if keys:
+        caveats.append(f"The runs differ in {', '.join(keys)}, which can change what this metric measures.")
     return caveats
+
+
+def _may_change_eval_data(key: str, same_rows: bool) -> bool:
+    if key.startswith(("data.sources.", "eval.sets.")):
+        return not key.endswith(".weight")  # a data source's weight changes only what is trained on
+    return key in EVAL_DATA_KEYS and not same_rows

@@ -1,4 +1,4 @@
-"""A W&B workspace that shows padding first, then throughput, then learning."""
+"""`padless dashboard`: a W&B workspace that shows padding first, then throughput, then learning."""
 
 import os
 from typing import Any
@@ -8,6 +8,7 @@ import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
 from padless.errors import UserError
+from padless.report.metrics import metric_title
 
 
 def create_dashboard(entity: str | None, project: str) -> str:
@@ -18,7 +19,7 @@ def create_dashboard(entity: str | None, project: str) -> str:
             raise UserError("A dashboard needs W&B online: run `wandb login`, and unset WANDB_MODE.")
         entity = entity or wandb.Api().default_entity
         if not entity:
-            raise UserError("Your W&B account has no default entity. Name one.")
+            raise UserError("Your W&B account has no default entity. Name one with --entity.")
         return build_workspace(entity, project).save().url
     except UserError:
         raise
@@ -27,67 +28,86 @@ def create_dashboard(entity: str | None, project: str) -> str:
 
 
 def build_workspace(entity: str, project: str) -> workspaces.Workspace:
+    """Return the workspace's definition, without contacting W&B."""
     sections: dict[str, list[Any]] = {
         "Padding": [
-            _line("Padding ratio", "padding/ratio", range_y=(0, 1)),
+            _line("padding/ratio", range_y=(0, 1)),
             _bars("Padding ratio by layout", "run/padding_ratio", by="padding.name"),
             _bars("Padding ratio by sampler", "run/padding_ratio", by="sampler.name"),
-            _line("Padding ratio under padding=global", "padding/global_ratio", range_y=(0, 1)),
-            _line("Positions computed, and real tokens", "padding/computed_tokens", "padding/real_tokens"),
+            _line("padding/global_ratio", range_y=(0, 1)),
             _line(
-                "Distinct tokens, positions computed, and those that ran forward twice",
-                *(f"padding/{name}_tokens" for name in ("distinct", "computed", "repeated")),
+                "padding/computed_tokens", "padding/real_tokens", title="Positions computed, and real tokens"
             ),
-            _line("Real tokens not computed", "padding/shared_tokens", "padding/skipped_tokens"),
+            _line(
+                *(f"padding/{name}_tokens" for name in ("distinct", "computed", "repeated")),
+                title="Distinct tokens, positions computed, and positions with a second forward pass",
+            ),
+            _line(
+                "padding/shared_tokens",
+                "padding/skipped_tokens",
+                title="Tokens saved by prefix sharing, or skipped for having no loss weight",
+            ),
         ],
         "Throughput": [
-            _line("Real tokens a second", "perf/tokens_per_s"),
-            _bars("Real tokens a second by layout", "run/tokens_per_s", by="padding.name"),
-            _line("Seconds a step", "time/step"),
-            _line("Seconds waiting, with vLLM", "time/waiting_for_generation", "time/waiting_for_training"),
-            _line("Peak memory (GiB)", "perf/peak_memory_gib"),
-            _line("Busiest rank over the mean", "padding/imbalance"),
+            _line("perf/tokens_per_s"),
+            _bars("Real tokens per second by layout", "run/tokens_per_s", by="padding.name"),
+            _line("time/step"),
+            _line(
+                "time/waiting_for_generation",
+                "time/waiting_for_training",
+                title="Seconds that training and vLLM waited for each other",
+            ),
+            _line("perf/peak_memory_gib"),
+            _line("padding/imbalance"),
         ],
         "Learning": [
-            _line("Loss", "train/loss"),
-            _line("Held-out loss", "eval/loss"),
-            _line("Reward", "reward/mean"),
-            _line("Held-out reward", "eval/reward"),
-            _line("Gradient norm", "train/grad_norm", log_y=True),
-            _line("Learning rate", "train/lr"),
-            _line("KL to the starting model", "train/kl"),
+            _line("train/loss"),
+            _line("eval/loss"),
+            _line("reward/mean"),
+            _line("eval/reward"),
+            _line("train/grad_norm", log_y=True),
+            _line("train/lr"),
+            _line("train/kl"),
         ],
         "Rollouts": [
-            _line("Completion length", "rollout/length"),
-            _line("Staleness, in steps", "rollout/staleness"),
-            _line("Entropy", "rollout/entropy"),
-            _line("Cut off, and groups with equal rewards", "rollout/truncated", "rollout/equal_groups"),
-            _line("Clip fraction", "train/clip_fraction"),
-            _line("Log-prob gap between sampler and trainer", "rollout/logprob_gap"),
+            _line("rollout/length"),
+            _line("rollout/staleness"),
+            _line("rollout/entropy"),
+            _line(
+                "rollout/truncated",
+                "rollout/equal_groups",
+                title="Share of completions truncated, and of groups with equal rewards",
+            ),
+            _line("train/clip_fraction"),
+            _line("rollout/logprob_gap"),
             panels.WeavePanelSummaryTable(table_name="samples"),
         ],
         "Episodes": [
-            _line("Turns", "rollout/turns", "eval/turns"),
-            _line("Reward from the environment", "reward/env"),
-            _line("Tool calls", "env/tool_calls", "eval/tool_calls"),
-            _line("Tool errors", "env/tool_errors", "eval/tool_errors"),
-            _line("Cut off", "rollout/cut_off", "eval/cut_off", range_y=(0, 1)),
-            _line("Out of turns", "rollout/out_of_turns", "eval/out_of_turns", range_y=(0, 1)),
-            _line("Out of room", "rollout/out_of_room", "eval/out_of_room", range_y=(0, 1)),
-            _line("Seconds in the environment", "time/environment"),
+            _line("rollout/turns", "eval/turns"),
+            _line("reward/env"),
+            _line("env/tool_calls", "eval/tool_calls"),
+            _line("env/tool_errors", "eval/tool_errors"),
+            _line("rollout/cut_off", "eval/cut_off", range_y=(0, 1)),
+            _line("rollout/out_of_turns", "eval/out_of_turns", range_y=(0, 1)),
+            _line("rollout/out_of_room", "eval/out_of_room", range_y=(0, 1)),
+            _line("time/environment"),
         ],
-        "Pairs": [
-            _line("Margin", "train/margin", "eval/margin"),
-            _line("Accuracy", "train/accuracy", "eval/accuracy"),
+        "Preference pairs": [
+            _line("train/margin", "eval/margin", title="Reward margin of chosen over rejected"),
+            _line("train/accuracy", "eval/accuracy", title="Accuracy"),
         ],
-        "PPO critic": [_line("Loss", "critic/loss"), _line("Gradient norm", "critic/grad_norm", log_y=True)],
+        "PPO critic": [
+            _line("critic/loss", title="Value loss"),
+            _line("critic/grad_norm", title="Gradient norm", log_y=True),
+        ],
     }
+    collapsed = ("Preference pairs", "PPO critic")
     return workspaces.Workspace(
         entity=entity,
         project=project,
         name="padless",
         sections=[
-            workspaces.Section(name=name, panels=members, is_open=name not in ("Pairs", "PPO critic"))
+            workspaces.Section(name=name, panels=members, is_open=name not in collapsed)
             for name, members in sections.items()
         ],
         settings=workspaces.WorkspaceSettings(x_axis="step"),
@@ -95,7 +115,10 @@ def build_workspace(entity: str, project: str) -> workspaces.Workspace:
 
 
 def panel_metrics(workspace: workspaces.Workspace) -> dict[str, list[str]]:
-    """The history or summary keys that each panel reads, by "section/title". W&B checks none of them."""
+    """Return the metrics that each panel reads, by "section/title".
+
+    W&B does not validate these names, so the tests check them against what a run logs.
+    """
     metrics = {}
     for section in workspace.sections:
         for panel in section.panels:
@@ -107,8 +130,9 @@ def panel_metrics(workspace: workspaces.Workspace) -> dict[str, list[str]]:
     return metrics
 
 
-def _line(title: str, *metrics: str, **options: Any) -> panels.LinePlot:
-    return panels.LinePlot(title=title, x="step", y=list(metrics), **options)
+def _line(*metrics: str, title: str = "", **options: Any) -> panels.LinePlot:
+    """Return a line plot of the metrics. By default it has the first metric's title from the report."""
+    return panels.LinePlot(title=title or metric_title(metrics[0]), x="step", y=list(metrics), **options)
 
 
 def _bars(title: str, summary: str, by: str) -> panels.BarPlot:

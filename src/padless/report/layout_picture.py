@@ -1,4 +1,7 @@
-"""One step in each layout, as runs of prompt, response, shared and pad positions."""
+"""The layout picture: one training step in each layout, with a colour for each kind of token position.
+
+A run builds the picture from its first step and stores it in `run.json`. The report draws it as SVG.
+"""
 
 import math
 from collections import Counter
@@ -14,92 +17,102 @@ from padless.batch import Batch
 from padless.layout.inputs import Layout
 from padless.layout.microbatch import LAYOUTS, Microbatch
 from padless.layout.plan import Planner
-from padless.report.runs import LayoutPicture
+
+# By layout name: microbatches, each a list of rows, each a list of [kind, length] spans.
+LayoutPicture = dict[str, list[list[list[Any]]]]
 
 KINDS = ("pad", "prompt", "response", "shared")
-MOST_ROWS = 64  # more would be too small to see
-
-
-def build_layout_picture(batch: Batch, planner: Planner) -> LayoutPicture:
-    batch = batch.select(range(batch.seq_rows[MOST_ROWS] or 1)) if len(batch.sequences) > MOST_ROWS else batch
-    plans = {name: replace(planner, layout=name, ranks=1).plan(batch) for name in LAYOUTS}
-    return {name: [_microbatch(each.microbatch) for each in plan.scoring[0]] for name, plan in plans.items()}
-
-
-def _microbatch(microbatch: Microbatch) -> list[list[list[str | int]]]:
-    paths, shape = Layout(microbatch.layout).arrange(microbatch)
-    kinds = np.zeros(shape[0] * shape[1], dtype=int)
-    for part, path in zip(microbatch.slices, paths):
-        sequence = microbatch.batch.sequences[part.seq_id]
-        own = np.full(len(sequence.tokens), KINDS.index("prompt"))
-        own[sequence.response_positions] = KINDS.index("response")
-        kinds[path] = np.where(kinds[path], KINDS.index("shared"), own[part.start : part.stop])
-    return [[[KINDS[kind], len(list(run))] for kind, run in groupby(row)] for row in kinds.reshape(shape)]
-
-
-# MERGED: One step in each layout, as SVG.
+MAX_SEQUENCES = 64  # more would be too small to see
 
 INK, MUTED, RULE = "#1c2430", "#66707f", "#e2e6ec"
 KIND_COLOURS = {"prompt": "#8db8f0", "response": "#1f55b5", "shared": "#27b388", "pad": "#f2a79b"}
-PANEL_WIDTH, PANEL_HEIGHT, GUTTER, MARGIN, HEADING, TALLEST_ROW = 230, 320, 26, 16, 62, 12
+PANEL_WIDTH, PANEL_HEIGHT = 230, 320
+GUTTER, MARGIN, HEADING_HEIGHT, MAX_LINE_HEIGHT = 26, 16, 62, 12
+
+
+def build_layout_picture(batch: Batch, planner: Planner) -> LayoutPicture:
+    """Plan the batch's first sequences on one rank in every layout, and record what each position holds."""
+    if len(batch.sequences) > MAX_SEQUENCES:
+        batch = batch.select(range(batch.seq_rows[MAX_SEQUENCES] or 1))
+    plans = {name: replace(planner, layout=name, ranks=1).plan(batch) for name in LAYOUTS}
+    return {name: [_describe_rows(p.microbatch) for p in plan.scoring[0]] for name, plan in plans.items()}
+
+
+def _describe_rows(microbatch: Microbatch) -> list[list[list[str | int]]]:
+    """Return each row of the microbatch's input as [kind, length] spans."""
+    positions_by_slice, shape = Layout(microbatch.layout).arrange(microbatch)
+    kinds = np.full(shape[0] * shape[1], KINDS.index("pad"))
+    for seq_slice, positions in zip(microbatch.slices, positions_by_slice):
+        sequence = microbatch.batch.sequences[seq_slice.seq_id]
+        token_kinds = np.full(len(sequence.tokens), KINDS.index("prompt"))
+        token_kinds[sequence.response_positions] = KINDS.index("response")
+        is_taken = kinds[positions] != KINDS.index("pad")
+        kinds[positions] = np.where(
+            is_taken, KINDS.index("shared"), token_kinds[seq_slice.start : seq_slice.stop]
+        )
+    return [[[KINDS[kind], len(list(span))] for kind, span in groupby(row)] for row in kinds.reshape(shape)]
 
 
 def draw_layout_picture(picture: LayoutPicture) -> str:
-    """One step in each layout, side by side. A position has the same area in every panel."""
-    dense_rows = [
+    """Return an SVG with a panel for each layout. A token position has the same area in every panel."""
+    # Rows are wrapped at the length of the longest padded row, since a packed row is far longer.
+    padded_rows = [
         row for name in ("global", "per_microbatch") for rows in picture.get(name, []) for row in rows
     ]
     counts = {name: _count_kinds(microbatches) for name, microbatches in picture.items()}
     largest = max((kinds.total() for kinds in counts.values()), default=0)
-    wrap = max((sum(count for _, count in row) for row in dense_rows), default=math.isqrt(largest)) or 1
+    line_length = (
+        max((sum(count for _, count in row) for row in padded_rows), default=math.isqrt(largest)) or 1
+    )
     wrapped = {
-        name: [[line for row in rows for line in _wrap(row, wrap)] for rows in microbatches]
+        name: [[line for row in rows for line in _wrap_row(row, line_length)] for rows in microbatches]
         for name, microbatches in picture.items()
     }
-    # Half a line parts two microbatches.
+    # A gap of half a line separates two microbatches.
     lines = max(
-        (sum(len(each) + 0.5 for each in microbatches) for microbatches in wrapped.values()), default=0
+        (sum(len(rows) + 0.5 for rows in microbatches) for microbatches in wrapped.values()), default=0
     )
-    line_height = min(TALLEST_ROW, PANEL_HEIGHT / (lines or 1))
+    line_height = min(MAX_LINE_HEIGHT, PANEL_HEIGHT / (lines or 1))
 
-    parts = []
-    for number, (name, microbatches) in enumerate(wrapped.items()):
+    elements = []
+    for index, (name, microbatches) in enumerate(wrapped.items()):
         positions, pads = counts[name].total(), counts[name]["pad"]
-        parts += [
-            f'<g transform="translate({MARGIN + number * (PANEL_WIDTH + GUTTER)} {MARGIN})">',
+        elements += [
+            f'<g transform="translate({MARGIN + index * (PANEL_WIDTH + GUTTER)} {MARGIN})">',
             f'<text y="13" font-size="15" font-weight="600" fill="{INK}">{escape(name)}</text>',
             f'<text y="32">{positions:,} positions, {pads / (positions or 1):.0%} padding</text>',
             f'<rect y="40" width="{PANEL_WIDTH}" height="4" fill="{RULE}"/>',
             f'<rect y="40" width="{PANEL_WIDTH * positions / (largest or 1):.1f}" height="4" fill="{INK}"/>',
-            *_paths(microbatches, PANEL_WIDTH / wrap, line_height),
+            *_draw_paths(microbatches, PANEL_WIDTH / line_length, line_height),
             "</g>",
         ]
-    key_top = round(MARGIN + HEADING + lines * line_height + 10)
-    for number, (kind, colour) in enumerate(KIND_COLOURS.items()):
-        left = MARGIN + number * 96
-        parts += [
-            f'<rect x="{left}" y="{key_top}" width="12" height="12" rx="2" fill="{colour}"/>',
-            f'<text x="{left + 18}" y="{key_top + 11}">{kind}</text>',
+    legend_top = round(MARGIN + HEADING_HEIGHT + lines * line_height + 10)
+    for index, (kind, colour) in enumerate(KIND_COLOURS.items()):
+        left = MARGIN + index * 96
+        elements += [
+            f'<rect x="{left}" y="{legend_top}" width="12" height="12" rx="2" fill="{colour}"/>',
+            f'<text x="{left + 18}" y="{legend_top + 11}">{kind}</text>',
         ]
     width = 2 * MARGIN + max(len(picture), 2) * (PANEL_WIDTH + GUTTER) - GUTTER
-    height = key_top + 12 + MARGIN
+    height = legend_top + 12 + MARGIN
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
         f'width="{width}" height="{height}" '
         f'role="img" aria-label="The positions of one training step in each layout" '
         f'font-family="system-ui, sans-serif" font-size="13" fill="{MUTED}">\n'
-        f'<rect width="{width}" height="{height}" rx="8" fill="#fff"/>\n' + "\n".join(parts) + "\n</svg>\n"
+        f'<rect width="{width}" height="{height}" rx="8" fill="#fff"/>\n' + "\n".join(elements) + "\n</svg>\n"
     )
 
 
 def _count_kinds(microbatches: list[list[list[Any]]]) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for kind, count in (stretch for rows in microbatches for row in rows for stretch in row):
+    for kind, count in (span for rows in microbatches for row in rows for span in row):
         counts[kind] += count
     return counts
 
 
-def _wrap(row: list[Any], width: int) -> Iterator[list[Any]]:
+def _wrap_row(row: list[Any], width: int) -> Iterator[list[Any]]:
+    """Split a row of spans into lines of at most `width` positions."""
     line: list[Any] = []
     room = width
     for kind, count in row:
@@ -114,11 +127,11 @@ def _wrap(row: list[Any], width: int) -> Iterator[list[Any]]:
         yield line
 
 
-def _paths(microbatches: list[list[list[Any]]], position_width: float, line_height: float) -> list[str]:
-    """One path a kind, which keeps a step of thousands of sequences small."""
+def _draw_paths(microbatches: list[list[list[Any]]], position_width: float, line_height: float) -> list[str]:
+    """Return one SVG path for each kind of position, which is far smaller than a rectangle for each span."""
     outlines: dict[str, list[str]] = {kind: [] for kind in KIND_COLOURS}
     height = line_height * (0.88 if line_height >= 4 else 1)
-    top = float(HEADING)
+    top = float(HEADING_HEIGHT)
     for lines in microbatches:
         for line in lines:
             left = 0.0

@@ -1,4 +1,4 @@
-"""What each metric is called on the page, and the section that it is in. Unknown ones have a place too."""
+"""The title of each metric in the report and in the W&B workspace, and its section of the report's page."""
 
 from collections.abc import Iterable
 
@@ -19,67 +19,68 @@ SECTIONS = {
         "train/kl": "KL to the starting model",
         "rollout/entropy": "Entropy",
         "rollout/length": "Completion length",
-        "rollout/truncated": "Share cut off",
+        "rollout/truncated": "Share of completions truncated",
         "train/grad_norm": "Gradient norm",
         "train/clip_fraction": "Clip fraction",
         "train/lr": "Learning rate",
-        "rollout/equal_groups": "Groups with equal rewards",
-        "rollout/unscored": "Share that no reward graded",
-        "rollout/staleness": "Staleness, in steps",
-        "rollout/logprob_gap": "Sampler's log-prob gap",
-        "train/aux_loss": "Load-balancing loss",
+        "rollout/equal_groups": "Share of groups with equal rewards",
+        "rollout/unscored": "Share of completions without a reward",
+        "rollout/staleness": "Staleness of samples, in steps",
+        "rollout/logprob_gap": "Log-prob gap between generation and training",
+        "train/aux_loss": "Router load-balancing loss",
     },
     "Evaluation sets": {},
     "Data mix": {},
     "Parts of the reward": {"reward/env": "Reward from the environment"},
     "Episodes": {
-        "rollout/turns": "Turns",
-        "eval/turns": "Held-out turns",
-        "env/tool_calls": "Tool calls",
-        "eval/tool_calls": "Held-out tool calls",
-        "env/tool_errors": "Tool errors",
-        "eval/tool_errors": "Held-out tool errors",
-        "rollout/cut_off": "Ended by a cut-off turn",
-        "eval/cut_off": "Held out, ended by a cut-off turn",
-        "rollout/out_of_turns": "Out of turns",
-        "eval/out_of_turns": "Held out, out of turns",
-        "rollout/out_of_room": "Out of room",
-        "eval/out_of_room": "Held out, out of room",
-        "rollout/dropped": "Dropped as too long",
-        "eval/dropped": "Held out, dropped as too long",
+        "rollout/turns": "Turns per episode",
+        "eval/turns": "Held-out turns per episode",
+        "env/tool_calls": "Tool calls per episode",
+        "eval/tool_calls": "Held-out tool calls per episode",
+        "env/tool_errors": "Tool errors per episode",
+        "eval/tool_errors": "Held-out tool errors per episode",
+        "rollout/cut_off": "Share ended by a truncated reply",
+        "eval/cut_off": "Held-out share ended by a truncated reply",
+        "rollout/out_of_turns": "Share that ran out of turns",
+        "eval/out_of_turns": "Held-out share that ran out of turns",
+        "rollout/out_of_room": "Share that ran out of context",
+        "eval/out_of_room": "Held-out share that ran out of context",
+        "rollout/dropped": "Share dropped for too long a prompt",
+        "eval/dropped": "Held-out share dropped for too long a prompt",
     },
     "Held-out completions": {
         "eval/entropy": "Held-out entropy",
         "eval/length": "Held-out completion length",
-        "eval/truncated": "Held-out share cut off",
-        "eval/unscored": "Held-out share that no reward graded",
+        "eval/truncated": "Held-out share of completions truncated",
+        "eval/unscored": "Held-out share of completions without a reward",
     },
     "Critic": {},
     "Other metrics": {},
     "Padding": {
         "padding/ratio": "Padding ratio",
-        "padding/computed_tokens": "Positions computed",
-        "padding/real_tokens": "Real tokens",
-        "padding/distinct_tokens": "Distinct tokens",
-        "padding/pad_tokens": "Pad positions",
-        "padding/shared_tokens": "Tokens shared",
-        "padding/skipped_tokens": "Tokens skipped",
-        "padding/repeated_tokens": "Positions run forward twice",
-        "padding/global_ratio": "Padding ratio under padding=global",
-        "padding/global_tokens": "Positions under padding=global",
-        "padding/imbalance": "Busiest rank over the mean",
+        "padding/computed_tokens": "Token positions computed",
+        "padding/real_tokens": "Real tokens, without padding",
+        "padding/distinct_tokens": "Tokens with shared prefixes counted once",
+        "padding/pad_tokens": "Pad tokens",
+        "padding/shared_tokens": "Tokens saved by prefix sharing",
+        "padding/skipped_tokens": "Tokens skipped for having no loss weight",
+        "padding/repeated_tokens": "Positions that needed a second forward pass",
+        "padding/global_ratio": "Padding ratio that padding=global would have",
+        "padding/global_tokens": "Positions that padding=global would compute",
+        "padding/imbalance": "Compute of the busiest rank, relative to the mean",
     },
     "Speed": {
-        "perf/tokens_per_s": "Real tokens a second",
-        "time/step": "Seconds a step",
+        "perf/tokens_per_s": "Real tokens per second",
+        "time/step": "Seconds per step",
         "perf/peak_memory_gib": "Peak memory, GiB",
         "perf/worker_memory_gib": "Peak memory of environments and rewards, GiB",
-        "time/environment": "Seconds in the environment",
+        "time/environment": "Seconds in the environment per episode",
     },
 }
 COST_SECTIONS = ("Padding", "Speed")
 TITLES = {key: title for titles in SECTIONS.values() for key, title in titles.items()}
-PREFIXES = {
+# The sections of the metrics that `SECTIONS` does not list.
+SECTION_BY_PREFIX = {
     "eval/pass@": "Learning",
     "eval/reward_": "Parts of the reward",
     "reward/": "Parts of the reward",
@@ -89,47 +90,55 @@ PREFIXES = {
     "time/": "Speed",
     "perf/": "Speed",
 }
+# The last part of the name of each metric that is a fraction, and is shown as a percentage.
 SHARES = {"accuracy", "share", "truncated", "cut_off", "out_of_turns", "out_of_room", "equal_groups"}
 SHARES |= {"clip_fraction", "ratio", "global_ratio", "unscored", "dropped"}
 
 
 def group_by_section(keys: Iterable[str]) -> dict[str, list[str]]:
-    """One figure's evaluation sets, or its sources, stand side by side."""
-    known = {key: place for place, key in enumerate(TITLES)}
+    """Sort metrics into sections. One metric's charts for several evaluation sets or sources are adjacent."""
+    known_order = {key: index for index, key in enumerate(TITLES)}
 
-    def order(key: str) -> tuple[int, str, str]:
-        figure = f"eval/{key.rpartition('/')[2]}" if _set_of(key) else key
-        return known.get(figure, len(known)), key.rpartition("/")[2], key
+    def sort_key(key: str) -> tuple[int, str, str]:
+        name = key.rpartition("/")[2]
+        general_key = f"eval/{name}" if _eval_set_name(key) else key
+        return known_order.get(general_key, len(known_order)), name, key
 
-    sections: dict[str, list[str]] = {name: [] for name in SECTIONS}
-    for key in sorted(keys, key=order):
-        sections[_section_of(key)].append(key)
+    sections: dict[str, list[str]] = {section: [] for section in SECTIONS}
+    for key in sorted(keys, key=sort_key):
+        sections[_find_section(key)].append(key)
     return sections
 
 
 def metric_title(key: str) -> str:
-    """The key itself, where there is no better name."""
-    figure = key.rpartition("/")[2]
-    if name := _set_of(key):
-        return f"{TITLES.get(f'eval/{figure}', f'Held-out {figure}')} on {name}"
+    """Return a readable title for a metric, or the key itself for one that padless does not know."""
+    name = key.rpartition("/")[2]
+    if eval_set := _eval_set_name(key):
+        return f"{TITLES.get(f'eval/{name}', f'Held-out {name}')} on {eval_set}"
     if key.startswith("mix/") and key.count("/") > 1:
-        return f"{figure.capitalize()} of {key.removeprefix('mix/').rpartition('/')[0]}"
+        return f"{name.capitalize()} of {key.removeprefix('mix/').rpartition('/')[0]}"
     return TITLES.get(key, key)
 
 
 def is_share(key: str) -> bool:
-    figure = key.rpartition("/")[2]
-    return figure in SHARES or figure.startswith("pass@")
+    """Return whether the metric's name marks it as a fraction between 0 and 1."""
+    name = key.rpartition("/")[2]
+    return name in SHARES or name.startswith("pass@")
 
 
-def _set_of(key: str) -> str:
-    """`eval/reward_<function>/<key>` is a part of the reward, not a set."""
+def _eval_set_name(key: str) -> str:
+    """Return the set in `eval/<set>/<metric>`, or "". `eval/reward_<function>/<key>` names no set."""
     first, *rest = key.split("/")
     return rest[0] if first == "eval" and len(rest) > 1 and not rest[0].startswith("reward_") else ""
 
 
-def _section_of(key: str) -> str:
-    if _set_of(key):
+def _find_section(key: str) -> str:
+    if _eval_set_name(key):
         return "Evaluation sets"
-    listed = [name for name, titles in SECTIONS.items() if key in titles]
-    return [*listed, *(name for start, name in PREFIXES.items() if key.startswith(start)), "Other metrics"][0]
+    for section, titles in SECTIONS.items():
+        if key in titles:
+            return section
+    for prefix, section in SECTION_BY_PREFIX.items():
+        if key.startswith(prefix):
+            return section
+    return "Other metrics"

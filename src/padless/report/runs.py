@@ -1,4 +1,4 @@
-"""A few rows of a run's samples, found by seeking: those files can hold gigabytes."""
+"""Finds run folders and reads their metrics and samples, whether the runs have finished or not."""
 
 import math
 import os
@@ -21,95 +21,42 @@ from padless.logging.files import (
     read_run_metadata,
 )
 from padless.logging.headline import Headline, History, exportable_steps, held_out_headline, training_headline
+from padless.report.layout_picture import LayoutPicture
 
-Sample = dict[str, Any]
-TASKS_SHOWN = 3
+NUM_SAMPLES_SHOWN = 4
+NUM_EPISODES_SHOWN = 3
+OUTPUT_FOLDERS = ("checkpoints", "model", "wandb")  # a run's own subfolders, which hold no other runs
+IGNORED_OVERRIDES = ("hydra.", "hydra/", "checkpoint.resume=")  # these say nothing about what was trained
+# By the status in `run.json`. A run that was killed outright still says "running".
+STATUS_LABELS = {"failed": "failed", "stopped": "stopped", "running": "unfinished"}
 
-
-def read_last_rows(path: Path, count: int) -> list[Sample]:
-    if not path.is_file():
-        return []
-    with path.open("rb") as file:
-        size, window = path.stat().st_size, 4096
-        while len(rows := list(_rows_from(file, max(size - window, 0)))) < count and window < size:
-            window *= 4
-    return rows[-count:]
-
-
-def read_episodes(folder: Path) -> dict[str, list[Sample]]:
-    """By heading: the same tasks in the first and the last evaluation, or else some of the last step's."""
-    held_out = read_last_rows(folder / EVAL_SAMPLES, 1)
-    last = held_out or read_last_rows(folder / SAMPLES, 1)
-    if not last or "messages" not in last[0]:
-        return {}
-    path = folder / (EVAL_SAMPLES if held_out else SAMPLES)
-    with path.open("rb") as file:
-        steps = {last[0]["step"], next(_rows_from(file, 0))["step"]} if held_out else {last[0]["step"]}
-        return {
-            f"{'Held out, step' if held_out else 'Step'} {step}": _first_tasks(
-                file, path.stat().st_size, step
-            )
-            for step in sorted(steps)
-        }
-
-
-def _first_tasks(file: IO[bytes], size: int, step: int) -> list[Sample]:
-    """One episode of each of the step's first tasks. Steps only rise within a file."""
-
-    def step_at(offset: int) -> int:
-        return next((row["step"] for row in _rows_from(file, offset)), step)
-
-    start = bisect_left(range(size), step, key=step_at)
-    tasks: dict[Any, Sample] = {}
-    for row in takewhile(lambda row: row["step"] == step, _rows_from(file, start)):
-        tasks.setdefault(row.get("index"), row)
-        if len(tasks) == TASKS_SHOWN:
-            break
-    return list(tasks.values())
-
-
-def _rows_from(file: IO[bytes], offset: int) -> Iterator[Sample]:
-    """The undamaged lines that start at or after `offset`."""
-    file.seek(max(offset - 1, 0))
-    if offset:
-        file.readline()
-    return filter(None, map(parse_log_line, file))
-
-
-# MERGED: Finding runs' folders and reading them, finished or not.
-
-SAMPLES_SHOWN = 4
-OUTPUTS = ("checkpoints", "model", "wandb")  # a run's own subfolders, which hold no other runs
-NOT_SETTINGS = ("hydra.", "hydra/", "checkpoint.resume=")
-# A run that was killed outright still says that it is running.
-MARKS = {"failed": "failed", "stopped": "stopped", "running": "unfinished"}
-
-# Layout -> microbatches -> rows -> [kind, count] stretches.
-LayoutPicture = dict[str, list[list[list[Any]]]]
+Sample = dict[str, Any]  # a line of samples.jsonl or eval_samples.jsonl
 
 
 @dataclass(frozen=True)
 class LoggedRun:
+    """What a report knows about one run, read from the run's folder."""
+
     folder: Path
     recipe: str
     overrides: list[str]
     layout: str
     picture: LayoutPicture
-    metrics: list[dict[str, Any]]
+    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
     samples: list[Sample]  # the last few
-    label: str = ""  # what sets it apart from the runs found with it
-    status: str = ""  # one of `MARKS`, unless it finished or does not say
-    notes: list[str] = field(default_factory=list)  # why it failed, and which of its files are damaged
-    episodes: dict[str, list[Sample]] = field(default_factory=dict)  # by heading, under an environment
+    label: str = ""  # what sets this run apart from the others in the report
+    status: str = ""  # one of `STATUS_LABELS`, or empty if the run finished or recorded no status
+    notes: list[str] = field(default_factory=list)  # why the run failed, and which of its files are damaged
+    episodes: dict[str, list[Sample]] = field(default_factory=dict)  # by heading; only with an environment
     config: dict[str, Any] = field(default_factory=dict)
-    by_reward: bool = True
-    exportable: History | None = None  # the figures of the steps that may be `model/`, if not all may
-    held_out_rows: dict[str, str] = field(default_factory=dict)  # a digest for each set, if it is recorded
-    comparable_from: int = 0  # the first step since a resume last changed the evaluation
+    by_reward: bool = True  # false if the run only logs its reward, as distillation does
+    exportable: History | None = None  # the metrics of the steps that may have been exported as `model/`
+    held_out_rows: dict[str, str] = field(default_factory=dict)  # a digest of each evaluation set's rows
+    comparable_from: int = 0  # the first step after a resume last changed how the run is evaluated
 
     @cached_property
     def logged(self) -> dict[str, dict[int, float]]:
-        """Every metric's values by step, finite or not."""
+        """Every metric's values by step, including NaN and infinity."""
         logged: dict[str, dict[int, float]] = {}
         for line in self.metrics:
             for key, value in line.items():
@@ -118,90 +65,150 @@ class LoggedRun:
 
     @cached_property
     def headline(self) -> Headline | None:
+        """The one metric by which the run is judged: a held-out one if possible, or else a training one."""
         best = self.config.get("checkpoint", {}).get("best")
         lines = self.exportable or self.metrics
         return held_out_headline(lines, best, self.by_reward) or training_headline(self.metrics)
 
     def series(self, key: str) -> dict[int, float]:
-        """A metric's finite values by step."""
+        """Return a metric's finite values by step."""
         return {step: value for step, value in self.logged.get(key, {}).items() if math.isfinite(value)}
 
 
 def find_runs(folders: list[Path]) -> list[LoggedRun]:
+    """Read every run in or under the folders, and give each a distinct label."""
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder.")
-    found = dict.fromkeys(run for folder in folders for run in _run_folders(folder.resolve()))
+    found = dict.fromkeys(run for folder in folders for run in _find_run_folders(folder.resolve()))
     if not found:
-        places = ", ".join(map(str, folders))
-        raise UserError(f"No runs in or under {places}. A run's folder holds metrics.jsonl.")
-    return _labelled([_read_run(folder) for folder in found])
+        searched = ", ".join(map(str, folders))
+        raise UserError(f"No runs in or under {searched}. A run's folder is one that holds metrics.jsonl.")
+    return _add_labels([_read_run(folder) for folder in found])
 
 
 def shared_overrides(runs: list[LoggedRun]) -> list[str]:
+    """Return the overrides that all runs have in common."""
     return [override for override in runs[0].overrides if all(override in run.overrides for run in runs)]
 
 
-def _run_folders(root: Path) -> Iterator[Path]:
+def _find_run_folders(root: Path) -> Iterator[Path]:
     for folder, subfolders, files in os.walk(root):
         if "metrics.jsonl" in files or "run.json" in files:
             yield Path(folder)
-            subfolders[:] = [name for name in subfolders if name not in OUTPUTS]
-        subfolders.sort(key=lambda name: (int(name) if name.isdecimal() else math.inf, name))  # job 2, job 10
+            subfolders[:] = [name for name in subfolders if name not in OUTPUT_FOLDERS]
+        # A sweep numbers its jobs, and job 2 comes before job 10.
+        subfolders.sort(key=lambda name: (int(name) if name.isdecimal() else math.inf, name))
 
 
 def _read_run(folder: Path) -> LoggedRun:
+    notes = []
     try:
-        facts = read_run_metadata(folder / "run.json")
-        notes = [str(facts["error"])] if facts.get("status") == "failed" and facts.get("error") else []
+        metadata = read_run_metadata(folder / "run.json")
     except ValueError as error:
-        facts, notes = (
-            upgrade_run_metadata({}),
-            [f"run.json is damaged ({error}), so only the logs are shown"],
-        )
-    metrics = [parse_log_line(line) for line in _lines(folder / "metrics.jsonl")]
-    if damaged := [number for number, row in enumerate(metrics, 1) if not row]:
+        metadata = upgrade_run_metadata({})
+        notes.append(f"run.json is damaged ({error}), so only the logs are shown")
+    if metadata.get("status") == "failed" and metadata.get("error"):
+        notes.append(str(metadata["error"]))
+
+    rows = [parse_log_line(line) for line in _read_complete_lines(folder / "metrics.jsonl")]
+    if damaged := [number for number, row in enumerate(rows, 1) if not row]:
         notes.append(f"metrics.jsonl: {describe_damaged_lines(damaged)}")
-    history = [{key: x for key, x in row.items() if isinstance(x, int | float)} for row in metrics if row]
+    history = [{key: x for key, x in row.items() if isinstance(x, int | float)} for row in rows if row]
     return LoggedRun(
         folder=folder,
-        recipe=facts.get("recipe") or "",
-        overrides=[each for each in facts["overrides"] if not each.startswith(NOT_SETTINGS)],
-        layout=facts.get("layout") or "",
-        picture=facts.get("picture") or {},
+        recipe=metadata.get("recipe") or "",
+        overrides=[text for text in metadata["overrides"] if not text.startswith(IGNORED_OVERRIDES)],
+        layout=metadata.get("layout") or "",
+        picture=metadata.get("picture") or {},
         metrics=history,
-        samples=read_last_rows(folder / SAMPLES, SAMPLES_SHOWN),
-        status=MARKS.get(facts.get("status", ""), ""),
+        samples=read_last_rows(folder / SAMPLES, NUM_SAMPLES_SHOWN),
+        status=STATUS_LABELS.get(metadata.get("status", ""), ""),
         notes=notes,
         episodes=read_episodes(folder),
-        config=facts.get("config") or {},
-        by_reward=facts["judged_by_reward"],
-        exportable=exportable_steps(folder, facts, history),
-        held_out_rows=facts["held_out_rows"] or {},
-        comparable_from=facts["comparable_from"],
+        config=metadata.get("config") or {},
+        by_reward=metadata["judged_by_reward"],
+        exportable=exportable_steps(folder, metadata, history),
+        held_out_rows=metadata["held_out_rows"] or {},
+        comparable_from=metadata["comparable_from"],
     )
 
 
-def _lines(path: Path) -> Iterator[bytes]:
-    """A run that is alive, or was killed, may end in half a line."""
+def _read_complete_lines(path: Path) -> Iterator[bytes]:
+    """Yield a log's lines, without the half-written last one that a running or killed run may leave."""
     if path.is_file():
         with path.open("rb") as file:
             yield from (line for line in file if line.endswith(b"\n") or parse_log_line(line))
 
 
-def _labelled(runs: list[LoggedRun]) -> list[LoggedRun]:
+def _add_labels(runs: list[LoggedRun]) -> list[LoggedRun]:
+    """Label each run with its recipe and overrides where they differ, and with its folder if need be."""
     shared = shared_overrides(runs)
-    one_recipe = len({run.recipe for run in runs}) == 1
+    same_recipe = len({run.recipe for run in runs}) == 1
     labels = []
     for run in runs:
-        own = [override for override in run.overrides if override not in shared]
-        labels.append(" ".join(own if one_recipe else [run.recipe, *own]).strip())
-    uses = Counter(labels)
+        words = [override for override in run.overrides if override not in shared]
+        labels.append(" ".join(words if same_recipe else [run.recipe, *words]).strip())
+
+    counts = Counter(labels)
     root = Path(os.path.commonpath([run.folder.parent for run in runs]))
-    return [
-        replace(
-            run,
-            label=label if label and uses[label] == 1 else f"{label} {run.folder.relative_to(root)}/".strip(),
-        )
-        for run, label in zip(runs, labels)
-    ]
+    labelled = []
+    for run, label in zip(runs, labels):
+        if not label or counts[label] > 1:
+            label = f"{label} {run.folder.relative_to(root)}/".strip()
+        labelled.append(replace(run, label=label))
+    return labelled
+
+
+def read_last_rows(path: Path, count: int) -> list[Sample]:
+    """Return the last `count` rows of a JSONL file. Only the end is read, since it can be gigabytes."""
+    if not path.is_file():
+        return []
+    size, window = path.stat().st_size, 4096
+    with path.open("rb") as file:
+        while True:
+            rows = list(_read_rows_from(file, max(size - window, 0)))
+            if len(rows) >= count or window >= size:
+                return rows[-count:]
+            window *= 4
+
+
+def read_episodes(folder: Path) -> dict[str, list[Sample]]:
+    """Return the episodes to show for a run, by heading. A run without an environment has none.
+
+    They are the same few tasks in the first and the last evaluation, or else a few from the last step.
+    """
+    last_eval = read_last_rows(folder / EVAL_SAMPLES, 1)
+    last = last_eval or read_last_rows(folder / SAMPLES, 1)
+    if not last or "messages" not in last[0]:
+        return {}
+    path, heading = (folder / EVAL_SAMPLES, "Held out, step") if last_eval else (folder / SAMPLES, "Step")
+    with path.open("rb") as file:
+        steps = {last[0]["step"]}
+        if last_eval:
+            steps.add(next(_read_rows_from(file, 0))["step"])
+        size = path.stat().st_size
+        return {f"{heading} {step}": _read_first_tasks(file, size, step) for step in sorted(steps)}
+
+
+def _read_first_tasks(file: IO[bytes], size: int, step: int) -> list[Sample]:
+    """Return one episode of each of a step's first tasks. The file is sorted by step, so this bisects it."""
+
+    def step_at(offset: int) -> int:
+        return next((row["step"] for row in _read_rows_from(file, offset)), step)
+
+    start = bisect_left(range(size), step, key=step_at)
+    tasks: dict[Any, Sample] = {}
+    for row in takewhile(lambda row: row["step"] == step, _read_rows_from(file, start)):
+        tasks.setdefault(row.get("index"), row)
+        if len(tasks) == NUM_EPISODES_SHOWN:
+            break
+    return list(tasks.values())
+
+
+def _read_rows_from(file: IO[bytes], offset: int) -> Iterator[Sample]:
+    """Yield the undamaged rows that start at or after the byte `offset`."""
+    file.seek(max(offset - 1, 0))
+    if offset:
+        file.readline()
+    return filter(None, map(parse_log_line, file))

@@ -18,8 +18,7 @@ from padless.layout.padding_stats import PaddingStats
 from padless.model.limits import why_not_packable
 from padless.model.loading import PRECISIONS, compute_dtype
 from padless.model.memory_estimate import GIB
-from padless.report.layout_picture import build_layout_picture
-from padless.report.runs import LayoutPicture
+from padless.report.layout_picture import LayoutPicture, build_layout_picture
 from padless.run.job import Job, build_sampler
 from padless.terminal import console, printable
 
