@@ -1,4 +1,4 @@
-"""An event loop on a thread of its own, which plays episodes and talks to servers while training runs."""
+"""An asyncio event loop on its own thread, which runs episodes and talks to servers during training."""
 
 import asyncio
 import concurrent.futures
@@ -14,57 +14,66 @@ from padless.errors import UserError
 from padless.parallel.ranks import Ranks
 
 T = TypeVar("T")
-POLL_SECONDS = 0.1  # between two looks at the other ranks
+POLL_SECONDS = 0.1  # between checks on the other ranks
 
 
 class BackgroundLoop:
-    """No collective runs on its thread: ranks must make those in one order."""
+    """Runs coroutines on a background thread, and lets all ranks wait for them together.
+
+    No collective may run on that thread, because ranks must issue their collectives in the same order.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self._loop = ranks, asyncio.new_event_loop()
-        self._failure: Future[Any] = Future()  # of work that nobody waits for
-        self._waited: tuple[float, float | None] = 0.0, None  # in earlier waits, and when this one began
+        self._failure: Future[Any] = Future()  # the first error of a `start_service` coroutine
+        self._waited: tuple[float, float | None] = 0.0, None  # earlier waits' seconds; this one's start
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
-    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    def call(self, function: Callable[[], Any]) -> None:
+    def call_soon(self, function: Callable[[], Any]) -> None:
         self._loop.call_soon_threadsafe(function)
 
-    def keep_running(self, work: Coroutine[Any, Any, Any]) -> None:
-        """If it fails, the next `wait` raises its error."""
+    def start_service(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        """Start a coroutine that nothing waits for. If it fails, the next `wait` raises its error."""
 
         async def watched() -> None:
             try:
-                await work
+                await coroutine
             except Exception as error:
                 if not self._failure.done():
                     self._failure.set_exception(error)
 
         self.start(watched())
 
-    def wait(self, future: Future[T], meanwhile: Callable[[], None]) -> T:
-        """Collective: for every rank's future. An error on one is raised on all, so that they can save."""
+    def wait(self, future: Future[T], on_poll: Callable[[], None]) -> T:
+        """Collective. Wait until every rank's future is done, and return this rank's result.
+
+        `on_poll` runs on all ranks between checks. A `UserError` on one rank is raised on all, so that they
+        can save a checkpoint.
+        """
         self._waited = self.seconds_waited(), time.monotonic()
         try:
-            return self._wait(future, meanwhile)
+            return self._wait(future, on_poll)
         finally:
             self._waited = self.seconds_waited(), None
 
     def seconds_waited(self) -> float:
-        """A clock that runs only while the main thread is in `wait`."""
+        """Return the total time that the main thread has spent in `wait`, including the current call."""
         earlier, since = self._waited
         return earlier if since is None else earlier + time.monotonic() - since
 
-    def _wait(self, future: Future[T], meanwhile: Callable[[], None]) -> T:
+    def _wait(self, future: Future[T], on_poll: Callable[[], None]) -> T:
         ranks, watched = self._ranks, (self._failure, future)
         while True:
             concurrent.futures.wait(watched, POLL_SECONDS, FIRST_COMPLETED)
             ranks.stop_if_asked()
             done = future.done()
-            error = next(filter(None, (each.exception() for each in watched if each.done())), None)
+            error = next(
+                filter(None, (candidate.exception() for candidate in watched if candidate.done())), None
+            )
             if error and not isinstance(error, UserError):
                 raise error
             failed, unfinished = ranks.sum(torch.tensor([int(bool(error)), int(not done)])).tolist()
@@ -75,31 +84,31 @@ class BackgroundLoop:
                 raise error
             if not unfinished:
                 return future.result()
-            meanwhile()
+            on_poll()
 
-    def close(self, last: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Cancels all that runs, and then does `last`."""
+    def close(self, cleanup: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Cancel all running coroutines, run `cleanup`, and stop the thread."""
 
-        async def end() -> None:
+        async def shut_down() -> None:
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
-            await last()
+            await cleanup()
 
         try:
-            self.start(end()).result()
+            self.start(shut_down()).result()
         finally:
-            self.call(self._loop.stop)
+            self.call_soon(self._loop.stop)
             self._thread.join()
             self._loop.close()
 
 
-async def gather_or_cancel(*works: Coroutine[Any, Any, T]) -> list[T]:
-    """The first error cancels the rest, and is raised as it is."""
+async def gather_or_cancel(*coroutines: Coroutine[Any, Any, T]) -> list[T]:
+    """Run coroutines concurrently. The first error cancels the rest, and is raised unwrapped."""
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(work) for work in works]
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
     return [task.result() for task in tasks]

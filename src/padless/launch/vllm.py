@@ -1,4 +1,4 @@
-"""`padless serve`: this process becomes the server."""
+"""The commands that start vLLM for a recipe: `padless serve` and `padless launch --vllm-gpus N`."""
 
 import argparse
 import os
@@ -29,30 +29,38 @@ from padless.launch.torchrun import SERVER_OPTIONS, SERVER_URLS, launch
 from padless.model.loading import load_config
 from padless.parallel.loopback import LOOPBACK, is_loopback
 from padless.paths import recipe_file
+from padless.run.job import max_length
 from padless.terminal import printable, warn
+
+DEFAULT_ADDRESS = (LOOPBACK, 8000)  # the default of engine.url
 
 
 def serve(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
-    if asked := PRINT_ONLY_FLAGS & {each.partition("=")[0] for each in arguments.overrides}:
+    """Run `padless serve`: print the `vllm serve` command for a recipe, and replace this process with it."""
+    if asked := PRINT_ONLY_FLAGS & {item.partition("=")[0] for item in arguments.overrides}:
         raise UserError(
             f"{min(asked)} is for the recipe itself. See `padless serve --help`, and its --print."
         )
     program = (arguments.vllm or "vllm") if arguments.print else find_vllm(arguments.vllm)
-    command = _command(arguments, program, UserFlags(vllm_flags))
+    command = _serve_command(arguments, program, UserFlags(vllm_flags))
     print(command, flush=True)
     if not arguments.print:
         try:
-            os.execve(program, command.words, os.environ | command.variables)
+            os.execve(program, command.args, os.environ | command.env)
         except OSError as error:
             raise UserError(f"Cannot start {program}: {error.strerror}.") from error
 
 
-def _command(arguments: argparse.Namespace, program: str, user: UserFlags) -> ServerCommand:
-    reading = compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
-    hosts, ports = map(set, zip(*addresses(reading)))
-    if not (port := user.number("--port") or (len(ports) == 1 and ports.pop())):
+def _serve_command(arguments: argparse.Namespace, program: str, user_flags: UserFlags) -> ServerCommand:
+    """Return the command for a server at the address in engine.url, or at --host and --port."""
+    composed = compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
+    hosts, ports = map(set, zip(*_configured_addresses(composed)))
+    port = user_flags.number("--port")
+    if not port and len(ports) == 1:
+        port = ports.pop()
+    if not port:
         raise UserError("engine.url does not give this server one port. Add -- --port <port>.")
-    host = user.get("--host") if "--host" in user else arguments.host
+    host = user_flags.get("--host") if "--host" in user_flags else arguments.host
     if host is None:
         local = sorted(filter(is_loopback, hosts))
         host = local[0] if local and local[0] != "localhost" else LOOPBACK
@@ -60,44 +68,40 @@ def _command(arguments: argparse.Namespace, program: str, user: UserFlags) -> Se
             warn(f"engine.url names {min(hosts)}, but the server listens on loopback until --host is given.")
     if not host:  # which vLLM takes for every interface
         raise UserError("--host is empty. Give this machine's address.")
-    return build_server_command(reading, program, host, port, len(visible_gpus()), user)
-
-
-# MERGED: `padless launch --vllm-gpus N`: a run, and servers beside it on some of the machine's GPUs.
-
-DEFAULT_ADDRESS = (LOOPBACK, 8000)  # of engine=vllm
+    return _server_command(composed, program, host, port, len(visible_gpus()), user_flags)
 
 
 def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> None:
-    if PRINT_ONLY_FLAGS & {each.partition("=")[0] for each in arguments.overrides}:
+    """Run `padless launch --vllm-gpus N`: start servers on the last N GPUs, and train on the rest."""
+    if PRINT_ONLY_FLAGS & {item.partition("=")[0] for item in arguments.overrides}:
         return launch(arguments)
     if arguments.nnodes != 1:
         raise UserError("--vllm-gpus is for one machine. On several, start each server with `padless serve`.")
     training, serving = split_gpus(visible_gpus(), arguments.vllm_gpus)
-    user = UserFlags([*arguments.vllm_flags, *more_flags])
-    if taken := [flag for flag in ("--host", "--port", "--uds") if flag in user]:
+    user_flags = UserFlags([*arguments.vllm_flags, *more_flags])
+    if taken := [flag for flag in ("--host", "--port", "--uds") if flag in user_flags]:
         raise UserError(f"With --vllm-gpus the server takes no {taken[0]}. engine.url chooses its port.")
     program = find_vllm(arguments.vllm)
-    reading = compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
-    arguments.overrides = reading.arguments
+    composed = compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
+    arguments.overrides = composed.arguments
     if training:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(training)
-    if all(cfg.dry_run for cfg in reading.jobs):
+    if all(cfg.dry_run for cfg in composed.jobs):
         return launch(arguments, len(training))
 
-    shares = split_among_servers(serving, load_config(reading.jobs[0].model), user)
+    gpus_by_server = split_among_servers(serving, load_config(composed.jobs[0].model), user_flags)
     with ExitStack() as ports:
         supervisors, urls = [], []
-        for number, (gpus, address) in enumerate(zip(shares, _wanted_addresses(reading, len(shares)))):
+        for number, (gpus, address) in enumerate(
+            zip(gpus_by_server, _wanted_addresses(composed, len(gpus_by_server)))
+        ):
             reserved = ports.enter_context(_reserve(*address))
             host, port = reserved.getsockname()[:2]
             if sys.platform != "linux":  # only there can the server bind a port that is held for it
                 reserved.close()
-            command = build_server_command(reading, program, host, port, len(gpus), user)
+            command = _server_command(composed, program, host, port, len(gpus), user_flags)
             if gpus:
-                command = replace(
-                    command, variables={"CUDA_VISIBLE_DEVICES": ",".join(gpus)} | command.variables
-                )
+                command = replace(command, env={"CUDA_VISIBLE_DEVICES": ",".join(gpus)} | command.env)
             log = _new_log(arguments.vllm_log, number, command)
             print(f"{command}\nvLLM's log is {printable(str(log))}", flush=True)
             supervisors.append(
@@ -107,12 +111,22 @@ def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> 
 
         # Not on the command line, which names the folder of checkpoint.resume=auto and is stored.
         os.environ[SERVER_URLS] = " ".join(urls)
-        os.environ[SERVER_OPTIONS] = shlex.join(_options(arguments, user))
-        _supervised(supervisors, arguments, len(training))
+        os.environ[SERVER_OPTIONS] = shlex.join(_resume_options(arguments, user_flags))
+        _launch_supervised(supervisors, arguments, len(training))
+
+
+def _server_command(
+    composed: ComposedJobs, program: str, host: str, port: int, gpus: int, user_flags: UserFlags
+) -> ServerCommand:
+    if not composed.generates:
+        raise UserError("This recipe generates nothing, so it needs no server. With eval_only=true it does.")
+    model_config = load_config(composed.jobs[0].model)
+    max_model_len = max(max_length(cfg, model_config) for cfg in composed.jobs)
+    return build_server_command(composed.jobs, max_model_len, program, host, port, gpus, user_flags)
 
 
 def split_gpus(visible: list[str], count: int) -> tuple[list[str], list[str]]:
-    """For training, and for the server."""
+    """Return the GPUs for training, and the last `count` GPUs for the servers."""
     if count < 1:
         raise UserError("--vllm-gpus must be at least 1.")
     if not visible and count > 1:
@@ -122,7 +136,8 @@ def split_gpus(visible: list[str], count: int) -> tuple[list[str], list[str]]:
     return visible[:-count], visible[-count:]
 
 
-def _supervised(supervisors: list[ServerSupervisor], arguments: argparse.Namespace, gpus: int) -> None:
+def _launch_supervised(supervisors: list[ServerSupervisor], arguments: argparse.Namespace, gpus: int) -> None:
+    """Start the servers, launch the run, and stop the servers however the run ends."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until torchrun sets its own
     try:
         for supervisor in supervisors:
@@ -135,14 +150,14 @@ def _supervised(supervisors: list[ServerSupervisor], arguments: argparse.Namespa
             signal.signal(number, lambda *_: None)
         for supervisor in supervisors:
             supervisor.close()
-        if (failures := [each.failure for each in supervisors if each.failure]) and sys.exception():
+        if (failures := [item.failure for item in supervisors if item.failure]) and sys.exception():
             raise UserError(failures[0].rstrip()) from None
 
 
-def _wanted_addresses(reading: ComposedJobs, count: int) -> list[tuple[str, int]]:
-    """Port 0 is any free one."""
-    named = addresses(reading)
-    if named == {DEFAULT_ADDRESS} and "engine.url" not in map(override_key, reading.arguments):
+def _wanted_addresses(composed: ComposedJobs, count: int) -> list[tuple[str, int]]:
+    """Return a host and port for each of `count` servers. Port 0 stands for any free port."""
+    named = _configured_addresses(composed)
+    if named == {DEFAULT_ADDRESS} and "engine.url" not in map(override_key, composed.arguments):
         return [(LOOPBACK, 0)] * count
     local = [
         (LOOPBACK if host == "localhost" else host, port)
@@ -159,7 +174,7 @@ def _wanted_addresses(reading: ComposedJobs, count: int) -> list[tuple[str, int]
 
 
 def _reserve(host: str, port: int) -> socket.socket:
-    """Bound but not listening, so that the system gives the port to no one else while vLLM starts."""
+    """Bind a port without listening, so that the system gives it to no one else while vLLM starts."""
     reserved = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))  # an earlier run's may linger
     try:
@@ -175,6 +190,7 @@ def _reserve(host: str, port: int) -> socket.socket:
 
 
 def _new_log(given: Path | None, number: int, command: ServerCommand) -> Path:
+    """Start the log file of server `number` with its command, and return the file's path."""
     log = given or Path("outputs", "vllm", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.getpid()}.log")
     log = log.with_stem(f"{log.stem}_{number}") if number else log
     try:
@@ -186,16 +202,23 @@ def _new_log(given: Path | None, number: int, command: ServerCommand) -> Path:
     return log
 
 
-def _options(arguments: argparse.Namespace, user: UserFlags) -> list[str]:
-    """For a command that carries on from this run. Nothing comes last in it, so overrides can be added."""
-    options = {"-gpus": arguments.vllm_gpus, "": arguments.vllm, "-log": arguments.vllm_log}
-    options["-flags"] = shlex.join(user.words)
-    return [f"--vllm{name}={value}" for name, value in options.items() if value]
+def _resume_options(arguments: argparse.Namespace, user_flags: UserFlags) -> list[str]:
+    """Return the launcher's vLLM options for the command that resumes this run.
+
+    vLLM's flags go in --vllm-flags and not after `--`, so that overrides can be appended to that command.
+    """
+    options = {
+        "--vllm-gpus": arguments.vllm_gpus,
+        "--vllm": arguments.vllm,
+        "--vllm-log": arguments.vllm_log,
+        "--vllm-flags": shlex.join(user_flags.args),
+    }
+    return [f"{name}={value}" for name, value in options.items() if value]
 
 
-def addresses(reading: ComposedJobs) -> set[tuple[str, int | None]]:
-    """Each host and port in engine.url. An https one has a proxy before the server, whose port it hides."""
-    if not all(cfg.engine.name == "vllm" for cfg in reading.jobs):
-        raise UserError("A server is of use to engine=vllm only. Leave engine= out, or set that.")
-    urls = (urlsplit(url) for cfg in reading.jobs for url in cfg.engine.urls)
+def _configured_addresses(composed: ComposedJobs) -> set[tuple[str, int | None]]:
+    """Return each host and port in engine.url. An https URL is a proxy's, so its port is None."""
+    if not all(cfg.engine.name == "vllm" for cfg in composed.jobs):
+        raise UserError("Only engine=vllm uses a server. Set engine=vllm, or leave engine= out.")
+    urls = (urlsplit(url) for cfg in composed.jobs for url in cfg.engine.urls)
     return {(str(url.hostname), url.port if url.scheme == "http" else None) for url in urls}

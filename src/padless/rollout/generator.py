@@ -119,6 +119,7 @@ class RolloutGenerator:
             env = self._env_spec(example)
             if env:
                 env.check_example(example)
+            group_key: tuple[int | str, ...]
             if example.source:
                 group_key = (*key, example.source, example.index)
                 name = f"example {example.index} in {example.source}"

@@ -75,6 +75,7 @@ class DroppedTaskCounter:
     size: int  # tasks in the split
     max_dropped: float
     max_prompt_length: int
+    config_key: str = "data.max_dropped"  # as this data source's config spells it
     _shares: dict[int, float] = field(default_factory=dict)  # by example: its latest group's dropped share
     _dropped: float = 0.0
 
@@ -92,7 +93,7 @@ class DroppedTaskCounter:
         share = self._dropped / seen
         # The suggested limit has a margin for unseen tasks, so that the run does not stop again.
         enough = share if seen >= self.size else min(share + STANDARD_ERRORS * math.sqrt(0.25 / seen), 1)
-        allow = f", or allow it with data.max_dropped={math.ceil(enough * 100) / 100:g}"
+        allow = f", or allow it with {self.config_key}={math.ceil(enough * 100) / 100:g}"
         raise EnvironmentFailed(
             f"Dropped {self._dropped:,.0f} of the {seen:,} tasks seen so far ({share:.0%}): their prompts "
             f"have over {self.max_prompt_length:,} tokens with the text of the environment's reset and any "

@@ -167,7 +167,9 @@ def connect_to_vllm(
     cfg, policy, record = job.cfg, models.policy, identify_model(job.cfg.model)
     base = base_identity(record)
     vocabulary = len(policy.weights.module.model.get_input_embeddings().weight)
-    expected = ServerRequirements.of(base, job.longest_generated, job.chat, cfg.rollout.stop, vocabulary)
+    expected = ServerRequirements.from_model(
+        base, job.longest_generated, job.chat, cfg.rollout.stop, vocabulary
+    )
     score = partial(probe_logprobs, policy, expected.probe)
     # Named after the run, so that a resume removes what a killed run left, and no other run's.
     run = logger.info.folder.resolve()

@@ -43,7 +43,12 @@ class SourceTask:
         self._splits: list[Examples] = list(filter(None, splits))
         self._max_prompt_length = job.room - job.needs.new_tokens  # as for a file's rows
         self._dropped_in_training, self._dropped_in_evaluation = (
-            DroppedTaskCounter(len(examples or ()), part.data.max_dropped, self._max_prompt_length)
+            DroppedTaskCounter(
+                len(examples or ()),
+                part.data.max_dropped,
+                self._max_prompt_length,
+                part.data.key("max_dropped"),
+            )
             for examples in (splits[0], job.evaluated.get(part.name))
         )
 

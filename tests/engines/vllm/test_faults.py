@@ -129,7 +129,7 @@ def test_a_spoilt_reply_is_sampled_again_from_the_right_weights(stand_in, model_
 
 def test_a_reply_that_hangs_is_asked_for_again(stand_in, model_folder, tmp_path):
     with connected(stand_in.url, model_folder, tmp_path) as client:
-        client.engine._samplers[0]._server.patience, stand_in.before_completion = 0.5, once("hang")
+        client.engine._samplers[0]._server.attempt_timeout, stand_in.before_completion = 0.5, once("hang")
         client.assert_on_policy(client.generate())
         assert stand_in.before_completion.fired
 
@@ -141,7 +141,7 @@ def test_a_request_waits_in_the_queue_of_a_server_that_is_busy(stand_in, model_f
             await asyncio.sleep(0.005)
 
     with connected(stand_in.url, model_folder, tmp_path) as client:
-        client.engine._samplers[0]._server.patience, stand_in.before_completion = 1, serve_others
+        client.engine._samplers[0]._server.attempt_timeout, stand_in.before_completion = 1, serve_others
         episodes = client.generate().episodes
     assert sum(bool(body.get("stream")) for body in stand_in.sent_to("/v1/completions")) == len(episodes)
 
@@ -157,7 +157,7 @@ def test_the_check_of_an_update_waits_in_the_queue_too(stand_in, model_folder, t
             await asyncio.sleep(0.005)
 
     with connected(stand_in.url, model_folder, tmp_path) as client:
-        client.engine._samplers[0]._server.patience, stand_in.before_completion = 1, serve_others
+        client.engine._samplers[0]._server.attempt_timeout, stand_in.before_completion = 1, serve_others
         reloads = len(stand_in.sent_to("/collective_rpc"))
         client.train()
         collect = client.generator.start(EXAMPLES, (0,))

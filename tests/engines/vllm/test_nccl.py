@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from padless.config import EngineConfig
 from padless.engines import background
-from padless.engines.vllm import nccl, sampling, weight_sync
-from padless.engines.vllm import nccl as broadcast
+from padless.engines.vllm import nccl, sampling, weight_sync, weight_version
 from padless.errors import UserError
 from tests.engines.vllm.plain_client import PlainClient
 from tests.engines.vllm.stand_in.server import StandIn
@@ -31,10 +30,11 @@ def groups(monkeypatch):
             made.append(self)
 
     monkeypatch.setattr(dist, "ProcessGroupNCCL", Recorded, raising=False)
-    monkeypatch.setattr(broadcast, "BUCKET_BYTES", 40_000)
+    monkeypatch.setattr(nccl, "BUCKET_BYTES", 40_000)
     for module, name in (
         (background, "POLL_SECONDS"),
         (weight_sync, "POLL_SECONDS"),
+        (weight_version, "POLL_SECONDS"),
         (sampling, "RETRY_SECONDS"),
     ):
         monkeypatch.setattr(module, name, 0.01)
@@ -77,10 +77,10 @@ def test_one_gather_serves_two_servers_before_training_goes_on(start_server, run
     servers, gathers, stream = (
         [start_server(), start_server(data_parallel_size=2)],
         [],
-        broadcast.stream_weights,
+        nccl.stream_weights,
     )
-    monkeypatch.setattr(broadcast, "SECONDS_FOR_OTHERS", 60)
-    monkeypatch.setattr(broadcast, "stream_weights", lambda *args: gathers.append(1) or stream(*args))
+    monkeypatch.setattr(nccl, "SECONDS_FOR_OTHERS", 60)
+    monkeypatch.setattr(nccl, "stream_weights", lambda *args: gathers.append(1) or stream(*args))
     with run_on(*servers) as client:
         assert client.engine.transfer == "weights go over NCCL"
         client.train()
@@ -140,10 +140,10 @@ def test_a_death_in_a_transfer_is_tried_again_and_spares_the_other_server(start_
 
 
 def test_a_server_that_dies_for_good_stops_the_run(start_server, run_on, monkeypatch):
-    server, left, stream = start_server(), [], broadcast.stream_weights
-    monkeypatch.setattr(broadcast, "stream_weights", lambda *args: left.append(stream(*args)) or left[-1])
+    server, left, stream = start_server(), [], nccl.stream_weights
+    monkeypatch.setattr(nccl, "stream_weights", lambda *args: left.append(stream(*args)) or left[-1])
     with run_on(server) as client:
-        client.engine._updaters[0].server.timeout = 0.2
+        client.engine._syncers[0].server.timeout = 0.2
         server.before_transfer = once(MIDWAY, "kill")
         client.train()
         with pytest.raises(UserError, match="has not served this run"):

@@ -93,7 +93,7 @@ def test_an_evaluation_scores_the_replies_of_the_local_engine(lab, server_url, s
     lab.run("sft", tmp_path / "local", *settings)
     remote, local = (lines(tmp_path / name, "samples.jsonl") for name in ("remote", "local"))
     assert [each["completion"] for each in remote] == [each["completion"] for each in local] != []
-    assert not WeightVersion.read(PlainClient(server_url).get("/weight_info")["weight_version"]).changed
+    assert not WeightVersion.parse(PlainClient(server_url).get("/weight_info")["weight_version"]).changed
 
 
 def test_a_gap_that_opens_during_the_run_stops_it(lab, stand_in, tmp_path):

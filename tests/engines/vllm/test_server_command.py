@@ -16,7 +16,6 @@ from padless.config import LoraConfig
 from padless.engines.vllm.server_command import (
     Parallelism,
     UserFlags,
-    build_server_command,
     split_among_servers,
     visible_gpus,
 )
@@ -24,7 +23,7 @@ from padless.errors import UserError
 from padless.launch.arguments import CommandLine
 from padless.launch.compose import compose_for_vllm, register_run_folder
 from padless.launch.config import _on_top_of
-from padless.launch.vllm import split_gpus
+from padless.launch.vllm import _server_command, split_gpus
 from padless.paths import recipe_file
 from tests.recipes.lab import ROOT
 
@@ -42,7 +41,7 @@ def changed(reading, **sections):
 
 
 def made(reading, flags="", gpus=1, host="127.0.0.1"):
-    return str(build_server_command(reading, "vllm", host, 8000, gpus, UserFlags(flags.split())))
+    return str(_server_command(reading, "vllm", host, 8000, gpus, UserFlags(flags.split())))
 
 
 def with_config(model_folder, folder, **changes):
@@ -111,6 +110,7 @@ def test_a_sweep_that_needs_two_servers_is_refused(reading, model_folder, tmp_pa
 def test_lora_is_on_only_where_vllm_can_take_the_adapter(reading, model_folder, tmp_path):
     assert "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1" in made(reading)
     experts = changed(reading, model=with_config(model_folder, tmp_path / "moe", num_experts_per_tok=2))
+    adapted_experts, experts = experts, changed(experts, lora={"experts": False})
     in_fp32 = changed(reading, train={"precision": "fp32"})
     assert "--enable-lora" in made(experts, gpus=2) and "--enable-lora" in made(in_fp32, gpus=0)
     gpt2 = with_config(model_folder, tmp_path / "gpt2", architectures=["GPT2LMHeadModel"])
@@ -119,6 +119,7 @@ def test_lora_is_on_only_where_vllm_can_take_the_adapter(reading, model_folder, 
         made(changed(reading, lora={"modules_to_save": ["lm_head"]}))
     for command in (
         made(experts, "-dp 3", gpus=3),
+        made(adapted_experts, gpus=2),
         made(in_fp32),
         made(changed(reading, model=gpt2)),
         made(changed(reading, lora={"rank": 513})),
@@ -177,7 +178,7 @@ def test_the_users_flags_win(reading, tmp_path):
 def test_a_server_uses_all_its_gpus(heads, gpus, flags, sizes):
     shape = {"hidden_size": 8 * heads[0], "num_attention_heads": heads[0], "num_key_value_heads": heads[1]}
     config = AutoConfig.for_model("llama", **shape)
-    assert Parallelism.of(gpus, config, UserFlags(flags.split())) == Parallelism(*sizes)
+    assert Parallelism.choose(gpus, config, UserFlags(flags.split())) == Parallelism(*sizes)
 
 
 def test_no_port_is_opened_to_other_machines_unasked(reading, model_folder):
@@ -191,7 +192,7 @@ def test_no_port_is_opened_to_other_machines_unasked(reading, model_folder):
 def test_the_launcher_starts_a_server_for_each_copy(padless, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr("padless.launch.vllm.visible_gpus", lambda: list("0123"))
-    monkeypatch.setattr("padless.launch.vllm._supervised", lambda *_: None)
+    monkeypatch.setattr("padless.launch.vllm._launch_supervised", lambda *_: None)
     padless(f"launch --vllm-gpus 3 --vllm sh grpo model.name_or_path={model_folder} train.precision=bf16")
     commands = [log.read_text() for log in sorted(tmp_path.rglob("*.log"))]
     urls = os.environ["PADLESS_LAUNCHED_URLS"].split()

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from padless.config import LoraConfig, ModelConfig
 from padless.engines.vllm import weight_export
 from padless.engines.vllm.checks import perturb_weights
-from padless.engines.vllm.lora import why_no_adapter
+from padless.engines.vllm.lora import find_unservable_tensor, why_no_adapter
 from padless.engines.vllm.weight_export import stream_weights, write_adapter, write_weights
 from padless.errors import UserError
 from padless.model.heads import Policy
@@ -176,7 +176,8 @@ def test_a_quantised_server_takes_no_whole_weights(stored, tmp_path):
 )
 def test_peft_loads_the_adapter_onto_the_served_model(name, lora, stored, tmp_path):
     weights = live(source := stored(name), lora)
-    assert why_no_adapter(weights) is None
+    assert why_no_adapter(source, lora, weights.module.model.config) is None
+    assert find_unservable_tensor(weights) is None
     write_adapter(weights, source, lora, tmp_path)
     served = transformers.AutoModelForImageTextToText if name == "text_part" else Causal
     found = logprobs(peft.PeftModel.from_pretrained(served.from_pretrained(source.name_or_path), tmp_path))
@@ -193,13 +194,15 @@ def test_peft_loads_the_adapter_onto_the_served_model(name, lora, stored, tmp_pa
     ],
 )
 def test_what_an_adapter_cannot_hold(name, lora, rows, reason, stored):
-    assert reason in why_no_adapter(live(stored(name), lora, rows))
+    assert reason in find_unservable_tensor(weights := live(stored(name), lora, rows))
+    if not rows:  # which these settings do not show
+        assert why_no_adapter(stored(name), lora, weights.module.model.config)
 
 
 def test_a_run_that_starts_from_an_adapter_sends_the_whole_model(stored, tmp_path):
     write_adapter(live(base := stored("llama"), LORA), base, LORA, tmp_path / "first")
     weights = live(source := ModelConfig(str(tmp_path / "first")), LORA)
-    assert "another adapter" in why_no_adapter(weights)
+    assert "another adapter" in why_no_adapter(source, LORA, weights.module.model.config)
     write_weights(weights, source, folder := tmp_path / "sent")
     shutil.copy(f"{base.name_or_path}/config.json", folder)
     found = logprobs(Causal.from_pretrained(folder))

@@ -69,7 +69,7 @@ def connected(url, folder, scratch, rank=0, stop=(), said=None, **settings):
         add_lora(model, cfg.lora, seed=0)
     chat = load_chat_tokenizer(cfg.model, cfg.data)
     client = Client(learner_of(Policy(model, None, HEAT), Layout("per_microbatch", 0)))
-    expected = ServerRequirements.of(
+    expected = ServerRequirements.from_model(
         identify_model(cfg.model), 40, chat, cfg.rollout.stop, model.config.vocab_size
     )
     engine = VllmEngine(

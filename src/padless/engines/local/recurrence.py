@@ -34,10 +34,10 @@ class StepRecurrence:
     sources: Tensor | None
     active: Tensor | None  # [rows], bool: an inactive row's state is unchanged, and its output is junk
 
-    def __call__(self, key: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs) -> Tensor:
+    def __call__(self, slot: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs) -> Tensor:
         """Run one layer's recurrence. The inputs and the output are `[1, rows, ...]`."""
         inputs = tuple(tensor.transpose(0, 1) for tensor in inputs)  # [rows, 1, ...]
-        state, before = self.states.layers[key][: len(inputs[0])], None
+        state, before = self.states.layers[slot][: len(inputs[0])], None
         if self.active is not None:
             active = self.active[:, None, None]
             if isinstance(recurrence, Convolution):

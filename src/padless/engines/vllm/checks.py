@@ -1,4 +1,7 @@
-"""Whether a server samples from the distribution that training scores. Errors name the flag to change."""
+"""Checks that a vLLM server samples from the distribution that training scores, and follows weight updates.
+
+Each error names the server flag to change.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,165 +21,190 @@ from padless.model.identity import ModelIdentity
 from padless.model.lora.adapted_tensors import lora_factors, named_adapted_tensors
 from padless.parallel.fsdp import ParallelModel, local_shard
 
-TEXT = (
+PROBE_TEXT = (
     "The ferry leaves at seven, so the baker loads her crates while it is still dark. She counts forty "
     "loaves, writes the number on her wrist, and asks the captain whether the fog will lift before noon. "
     "He says that it always does, which both of them know to be untrue."
 )
 PROBE_TOKENS = 64
-VISIBLE = 0.02  # a change in the mean log-prob that no rounding of the weights swallows whole
-STOP_STRINGS = 4  # that vLLM takes by default
-SPREAD = 128  # ids from all over the vocabulary
+VISIBLE_CHANGE = 0.02  # a change in the mean log-prob that rounding the weights cannot hide entirely
+DEFAULT_MAX_STOP_STRINGS = 4  # vLLM's limit
+NUM_SAMPLE_IDS = 128
 
 
 @dataclass(frozen=True)
 class ServerRequirements:
-    """What a run needs of a server, whatever weights it holds."""
+    """What a run needs from a server, whatever weights the server holds."""
 
     model: str
-    commit: str | None  # on the Hub
+    commit: str | None  # of a model from the Hub
     digest: str  # of its weights
-    context: int
+    max_length: int
     stop_ids: list[int]
-    stop: list[str]
-    probe: list[int]  # a text that both sides score
-    spread: list[int]
-    spread_text: str
+    stop_strings: list[str]
+    probe: list[int]  # token ids that both the trainer and the server score
+    sample_ids: list[int]  # evenly spaced over the vocabulary
+    sample_text: str  # `sample_ids`, decoded
 
     @classmethod
-    def of(
-        cls, model: ModelIdentity, context: int, chat: ChatTokenizer, stop: list[str], vocabulary: int
+    def from_model(
+        cls,
+        model: ModelIdentity,
+        max_length: int,
+        chat: ChatTokenizer,
+        stop_strings: list[str],
+        vocab_size: int,
     ) -> "ServerRequirements":
-        """`vocabulary` is the number of the model's embeddings."""
-        ids = [token for token in chat.encode([chat.bos + TEXT])[0] if token < vocabulary]
-        evenly = np.linspace(0, min(vocabulary, len(chat.tokenizer)) - 1, SPREAD, dtype=int)
-        spread = sorted(set(evenly.tolist()))
-        probe = ids[: max(2, min(PROBE_TOKENS, context - 1))]
+        """Build the requirements for a base model whose embedding has `vocab_size` rows."""
+        ids = [token for token in chat.encode([chat.bos + PROBE_TEXT])[0] if token < vocab_size]
+        evenly = np.linspace(0, min(vocab_size, len(chat.tokenizer)) - 1, NUM_SAMPLE_IDS, dtype=int)
+        sample_ids = sorted(set(evenly.tolist()))
+        probe = ids[: max(2, min(PROBE_TOKENS, max_length - 1))]
         name, digest = model["name_or_path"], model["weights"][:12]
         return cls(
             name,
             model["revision"],
             digest,
-            context,
+            max_length,
             sorted(chat.stop_ids),
-            stop,
+            stop_strings,
             probe,
-            spread,
-            chat.decode(spread),
+            sample_ids,
+            chat.decode(sample_ids),
         )
 
     def is_named_by(self, root: str) -> bool:
-        """A server names a model as it was given, or by its snapshot in the Hub's cache."""
+        """Return whether a server's `root` is this model: its name, its path or its Hub snapshot."""
         return self.model in (root, str(Path(root).resolve())) or Path(root).name == self.commit
 
 
 @dataclass(frozen=True)
 class ProbeLogprobs:
-    """The probe's log-probs on both sides."""
+    """The log-probs of the probe text, as the trainer and the server computed them."""
 
     trainer: list[float]
     server: list[float]
 
     @property
     def gap(self) -> float:
+        """The mean absolute difference between the two sides, in nats per token."""
         return _mean_gap(self.trainer, self.server)
 
-    def stood_still_since(self, before: "ProbeLogprobs", is_trial: bool) -> bool:
-        """Each side is compared with itself, which shows what the rounding between the two would hide."""
-        ours, theirs = _mean_gap(self.trainer, before.trainer), _mean_gap(self.server, before.server)
-        if is_trial:
-            return theirs < ours / 4
-        return theirs == 0 and ours > max(VISIBLE, 2 * before.gap)
+    def server_unchanged_since(self, before: "ProbeLogprobs", is_trial: bool) -> bool:
+        """Return whether the trainer's log-probs have moved since `before`, but not the server's.
 
-
-async def check_server(server: VllmClient, expected: ServerRequirements) -> None:
-    """The server must not be paused."""
-    start = f"The vLLM server at {server.url}"
-    if (context := (await server.model())["max_model_len"]) < expected.context:
-        raise UserError(
-            f"{start} takes {context:,} tokens, and this run's sequences can reach {expected.context:,}. "
-            f"Start it with --max-model-len {expected.context}, or lower data.max_length."
+        Comparing each side with itself shows changes that rounding between the two sides would hide.
+        """
+        trainer_change, server_change = (
+            _mean_gap(self.trainer, before.trainer),
+            _mean_gap(self.server, before.server),
         )
-    await _check_tokenizer(server, expected)
-    if (count := len(expected.stop)) > STOP_STRINGS:
+        if is_trial:
+            return server_change < trainer_change / 4
+        return server_change == 0 and trainer_change > max(VISIBLE_CHANGE, 2 * before.gap)
+
+
+async def check_server(server: VllmClient, requirements: ServerRequirements) -> None:
+    """Check an unpaused server's context length, tokenizer, stop-string limit and sampling settings."""
+    subject = f"The vLLM server at {server.url}"
+    allowed, needed = (await server.model_card())["max_model_len"], requirements.max_length
+    if allowed < needed:
+        raise UserError(
+            f"{subject} takes {allowed:,} tokens, and this run's sequences can reach {needed:,}. "
+            f"Start it with --max-model-len {needed}, or lower data.max_length."
+        )
+    await _check_tokenizer(server, requirements)
+    if (count := len(requirements.stop_strings)) > DEFAULT_MAX_STOP_STRINGS:
         try:
-            await server.next_token(expected.probe, stop=expected.stop)
+            await server.next_token(requirements.probe, stop=requirements.stop_strings)
         except RequestRefused:
             raise UserError(
-                f"{start} refuses {count} stop strings. Give it VLLM_MAX_STOP_STRINGS={count}."
+                f"{subject} refuses {count} stop strings. Give it VLLM_MAX_STOP_STRINGS={count}."
             ) from None
-    warm, hot = [await _next_logprobs(server, expected, temperature) for temperature in (1.0, 2.0)]
-    if min(*warm, *hot) <= -9999:
+    at_one, at_two = [await _next_logprobs(server, requirements, temperature) for temperature in (1.0, 2.0)]
+    if min(*at_one, *at_two) <= -9999:
         raise UserError(
-            f"{start} never samples some tokens, as under top-k or top-p, whatever a request says. Start "
+            f"{subject} never samples some tokens, as under top-k or top-p, whatever a request says. Start "
             "it with --generation-config vllm and no --logits-processors, and with no proxy that adds those."
         )
     # Twice the temperature halves the differences between log-probs. Raw ones stay as they were.
-    is_raw = max(warm) > min(warm) and linear_regression(warm, hot).slope > 0.75
-    if is_raw or np.exp(hot).sum() > 1.01:  # the second is what logits would give
+    is_raw = max(at_one) > min(at_one) and linear_regression(at_one, at_two).slope > 0.75
+    if is_raw or np.exp(at_two).sum() > 1.01:  # logits would sum to more than 1
         raise UserError(
-            f"{start} does not report the log-probs that it samples with at a temperature. "
+            f"{subject} does not report the log-probs that it samples with at a temperature. "
             "Start it with --logprobs-mode processed_logprobs."
         )
 
 
 async def score_probe(server: VllmClient, probe: list[int], adapter: bool) -> list[float]:
-    """The log-prob of each token but the first, at temperature 1. It may queue, so it has no time limit."""
+    """Return the server's log-prob of each probe token but the first, at temperature 1.
+
+    The request may wait in the server's queue, so it has no time limit.
+    """
     scored = (await server.next_token(probe, adapter, limited=False, prompt_logprobs=0))["prompt_logprobs"]
-    return [place[str(token)]["logprob"] for token, place in zip(probe[1:], scored[1:], strict=True)]
+    return [entry[str(token)]["logprob"] for token, entry in zip(probe[1:], scored[1:], strict=True)]
 
 
 def _mean_gap(first: list[float], second: list[float]) -> float:
     return fmean(abs(one - other) for one, other in zip(first, second, strict=True))
 
 
-async def _check_tokenizer(server: VllmClient, expected: ServerRequirements) -> None:
-    """Only ids travel, but it is the server that looks for stop strings."""
+async def _check_tokenizer(server: VllmClient, requirements: ServerRequirements) -> None:
+    """Check that the server decodes ids as the run does, since the server finds the stop strings."""
     text = ""
     with suppress(RequestRefused):
-        text = await server.decode(expected.spread)
-    if "".join(text.split()) != "".join(expected.spread_text.split()):  # tokenizers tidy spaces differently
+        text = await server.detokenize(requirements.sample_ids)
+    if "".join(text.split()) != "".join(
+        requirements.sample_text.split()
+    ):  # tokenizers tidy spaces differently
         raise UserError(
-            f"The vLLM server at {server.url} has another tokenizer than {expected.model}. "
+            f"The vLLM server at {server.url} has another tokenizer than {requirements.model}. "
             "Give it the --tokenizer of the run's model, and no --skip-tokenizer-init."
         )
 
 
-async def _next_logprobs(server: VllmClient, expected: ServerRequirements, temperature: float) -> list[float]:
-    options = {"logprobs": 0, "logprob_token_ids": expected.spread, "return_tokens_as_token_ids": True}
+async def _next_logprobs(
+    server: VllmClient, requirements: ServerRequirements, temperature: float
+) -> list[float]:
+    """Return the server's log-probs for `sample_ids` as the token after the probe."""
+    options = {
+        "logprobs": 0,
+        "logprob_token_ids": requirements.sample_ids,
+        "return_tokens_as_token_ids": True,
+    }
     choice = await server.next_token(
-        expected.probe, adapter=False, limited=True, temperature=temperature, **options
+        requirements.probe, adapter=False, limited=True, temperature=temperature, **options
     )
-    return [choice["logprobs"]["top_logprobs"][0][f"token_id:{token}"] for token in expected.spread]
+    return [choice["logprobs"]["top_logprobs"][0][f"token_id:{token}"] for token in requirements.sample_ids]
 
 
-# MERGED: A brief change to every trained tensor, to see that a server follows the weights that it is sent.
-
-# Either change moves SmolLM2-135M's log-probs by about 1 nat.
+# Either perturbation moves SmolLM2-135M's log-probs by about 1 nat.
 FLIPPED_BIT = 1 << 20  # of an fp32 mantissa: 6 to 12% of the value, up or down, which bf16 keeps
-ADDED = 0.1  # by an adapter or by token rows, as a share of the size of the weights that they are added to
-FROM_ZERO = 0.02
+RELATIVE_NOISE = 0.1  # added by an adapter or by token rows, relative to the RMS of the base weights
+ZERO_INIT_NOISE = 0.02  # for any other tensor of zeros
 
 
 @contextmanager
 def perturb_weights(weights: ParallelModel[Policy], kind: str | None = None) -> Iterator[None]:
-    """Collective. Afterwards the weights are bit for bit what they were. `kind` is one of `adapted_kinds`.
+    """Collective. Change every trained tensor temporarily, to test that a server follows weight updates.
 
-    A flipped bit is flipped back. The only copies are of tensors that start at zero, which need noise.
+    With `kind`, one of `adapted_layer_kinds`, only those layers change. Afterwards the weights are restored
+    bit for bit. Most have one bit flipped and flipped back, which needs no copy. Tensors that start at zero
+    need noise, and are copied.
     """
     weights.release()
-    spreads, generator = _spreads(weights, kind), torch.Generator().manual_seed(0)
+    noise_stds, generator = _noise_stds(weights, kind), torch.Generator().manual_seed(0)
     with ExitStack() as undo:
         undo.callback(weights.refresh)
         undo.callback(weights.release)
         for number, (name, master) in enumerate(weights.masters.items()):
-            if kind and _kind(name) != kind:
+            if kind and _layer_kind(name) != kind:
                 continue
             values = local_shard(master.detach())
-            if name in spreads or not values.any():
+            if name in noise_stds or not values.any():
                 undo.callback(values.copy_, values.to("cpu", copy=True))
                 noise = torch.randn(values.shape, generator=generator.manual_seed(number))
-                values.add_(noise.to(values.device), alpha=spreads.get(name, FROM_ZERO))
+                values.add_(noise.to(values.device), alpha=noise_stds.get(name, ZERO_INIT_NOISE))
             else:
                 bits = values.view(torch.int32).bitwise_xor_(FLIPPED_BIT)
                 undo.callback(bits.bitwise_xor_, FLIPPED_BIT)
@@ -184,36 +212,39 @@ def perturb_weights(weights: ParallelModel[Policy], kind: str | None = None) -> 
         yield
 
 
-def adapted_kinds(weights: ParallelModel[Policy]) -> list[str]:
-    """The names of the layers that LoRA trains, such as q_proj."""
-    return sorted(set(map(_kind, weights.masters)))
+def adapted_layer_kinds(weights: ParallelModel[Policy]) -> list[str]:
+    """Return the kinds of layer that LoRA trains, such as `q_proj`."""
+    return sorted(set(map(_layer_kind, weights.masters)))
 
 
-def _kind(name: str) -> str:
+def _layer_kind(name: str) -> str:
     return name.partition(".lora_")[0].rpartition(".")[2]
 
 
-def _spreads(weights: ParallelModel[Policy], kind: str | None) -> dict[str, float]:
-    """The noise for token rows and for each adapter's zero factor, which are still small after a resume."""
+def _noise_stds(weights: ParallelModel[Policy], kind: str | None) -> dict[str, float]:
+    """Return the noise scale for trained token rows and each adapter's zero-initialised factor, by name.
+
+    These are still small after a resume, so flipping a bit would not show.
+    """
     names = {id(parameter): name for name, parameter in weights.module.named_parameters()}
-    spreads = {}
-    for each in named_adapted_tensors(weights.module.model):
-        if each.rows:
-            spreads[names[id(each.rows.delta)]] = ADDED * _rms(weights, each.tensor)
-        for adapter in each.adapters:
-            drawn, zero = lora_factors(adapter).values()
+    noise_stds = {}
+    for adapted in named_adapted_tensors(weights.module.model):
+        if adapted.rows:
+            noise_stds[names[id(adapted.rows.delta)]] = RELATIVE_NOISE * _rms(weights, adapted.tensor)
+        for adapter in adapted.adapters:
+            random_factor, zero_factor = lora_factors(adapter).values()
             if adapter.lora_embedding_A:
-                drawn, zero = zero, drawn
-            if kind and _kind(names[id(zero)]) != kind:
+                random_factor, zero_factor = zero_factor, random_factor
+            if kind and _layer_kind(names[id(zero_factor)]) != kind:
                 continue
-            gain = adapter.scaling["default"] * adapter.r["default"] ** 0.5 * _rms(weights, drawn)
-            base = each.nf4_layer.weight if each.nf4_layer else each.tensor
-            spreads[names[id(zero)]] = ADDED * _rms(weights, base) / gain
-    return spreads
+            gain = adapter.scaling["default"] * adapter.r["default"] ** 0.5 * _rms(weights, random_factor)
+            base = adapted.nf4_layer.weight if adapted.nf4_layer else adapted.tensor
+            noise_stds[names[id(zero_factor)]] = RELATIVE_NOISE * _rms(weights, base) / gain
+    return noise_stds
 
 
 def _rms(weights: ParallelModel[Policy], tensor: Tensor) -> float:
-    """The root mean square. Replicas add to both sums alike, so the placement does not matter."""
+    """Collective. Return a tensor's root mean square, whether it is sharded or replicated."""
     values = local_shard(tensor.detach())
     norm = torch.linalg.vector_norm(values, dtype=torch.float32).item()
     squares, count = weights.ranks.sum(torch.tensor([norm**2, values.numel()], dtype=torch.float64)).tolist()

@@ -1,4 +1,4 @@
-"""One vLLM server's routes."""
+"""An asyncio HTTP client for one vLLM server, and the detection of a server that has stalled."""
 
 import asyncio
 import json
@@ -14,9 +14,9 @@ import aiohttp
 
 from padless.errors import UserError, first_line
 
-ADAPTER = "padless"
+ADAPTER_NAME = "padless"
 # Each is sent, so that no default of the server's or of the checkpoint's shapes the distribution.
-UNSHAPED = {
+NEUTRAL_SAMPLING = {
     "top_k": 0,
     "top_p": 1.0,
     "min_p": 0.0,
@@ -25,16 +25,16 @@ UNSHAPED = {
     "frequency_penalty": 0.0,
     "watermarking": False,
 }
-TOKENS_A_CHUNK = 32
-_TRY_AGAIN = (408, 429, 502, 503, 504)
+TOKENS_PER_CHUNK = 32
+_RETRY_STATUSES = (408, 429, 502, 503, 504)
 
 
 class ServerUnavailable(Exception):
-    """The server is down, paused, slow or restarting. The message says how that showed."""
+    """The server is down, paused, slow or restarting, so the request may be retried."""
 
 
 class RequestRefused(UserError):
-    """The server understood, and said no."""
+    """The server answered with an error that a retry would not fix, with its HTTP status and reason."""
 
     def __init__(self, message: str, status: int = 0, reason: str = "") -> None:
         super().__init__(message)
@@ -42,7 +42,7 @@ class RequestRefused(UserError):
 
 
 def new_session() -> aiohttp.ClientSession:
-    """Call it on the event loop. Like every aiohttp session, it ignores proxy variables."""
+    """Open an HTTP session that sends VLLM_API_KEY and ignores proxies. Call this on the event loop."""
     key = _api_key()
     return aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {key}"} if key else None,
@@ -52,6 +52,8 @@ def new_session() -> aiohttp.ClientSession:
 
 
 class VllmClient:
+    """The routes of one vLLM server. Failures are raised as `ServerUnavailable` or a `UserError`."""
+
     def __init__(
         self,
         url: str,
@@ -60,39 +62,40 @@ class VllmClient:
         now: Callable[[], float] = time.monotonic,
     ) -> None:
         self.url, self._session, self.timeout = url, session, timeout
-        self.patience = timeout / 2  # for one attempt, so that there is time for a second
+        self.attempt_timeout = timeout / 2  # half, so that there is time for a second attempt
         self.now = now  # the clock by which `timeout` runs out
-        self.restarts = 0  # that the run has noticed
+        self.restarts = 0  # how many the run has noticed
 
-    def away(self, problem: object) -> UserError:
+    def timeout_error(self, problem: object) -> UserError:
+        """Return the error for a server that has made no progress for `engine.timeout` seconds."""
         return UserError(
             f"The vLLM server at {self.url} has not served this run for engine.timeout={self.timeout:g} s: "
-            f"{problem}. `padless serve` starts one."
+            f"{problem}. Check that it is running, or start one with `padless serve`."
         )
 
-    async def model(self) -> dict[str, Any]:
-        """The base model's card."""
+    async def model_card(self) -> dict[str, Any]:
+        """Return the base model's entry in `/v1/models`."""
         return next(card for card in (await self.call("GET", "/v1/models"))["data"] if not card.get("parent"))
 
-    async def decode(self, ids: list[int]) -> str:
+    async def detokenize(self, ids: list[int]) -> str:
         return (await self.call("POST", "/detokenize", {"tokens": ids}))["prompt"]
 
     async def tokens_generated(self) -> float:
-        """For all clients. 0 under --disable-log-stats."""
+        """Return the tokens that the server has generated for all clients; 0 with --disable-log-stats."""
         lines = (await self.call("GET", "/metrics", read=aiohttp.ClientResponse.text)).splitlines()
         return sum(
             float(line.split()[-1]) for line in lines if line.startswith("vllm:generation_tokens_total")
         )
 
-    async def label(self) -> str:
-        """vLLM's `weight_version`, which a restart loses."""
+    async def weight_version(self) -> str:
+        """Return the server's `weight_version` string, which is lost when the server restarts."""
         return (await self.call("GET", "/weight_info"))["weight_version"]
 
-    async def set_label(self, label: object) -> None:
-        await self.call("POST", "/update_weight_version", {"new_version": str(label)})
+    async def set_weight_version(self, version: object) -> None:
+        await self.call("POST", "/update_weight_version", {"new_version": str(version)})
 
     async def pause(self) -> None:
-        """Replies that have begun go on after `resume`."""
+        """Pause generation. Running completions are kept, and continue after `resume`."""
         await self.call("POST", "/pause?mode=keep")
 
     async def resume(self) -> None:
@@ -107,25 +110,29 @@ class VllmClient:
         await self.call("POST", "/collective_rpc", body)
 
     async def load_adapter(self, folder: Path) -> None:
-        body = {"lora_name": ADAPTER, "lora_path": str(folder), "load_inplace": True}
+        body = {"lora_name": ADAPTER_NAME, "lora_path": str(folder), "load_inplace": True}
         await self.call("POST", "/v1/load_lora_adapter", body, read=aiohttp.ClientResponse.read)
 
     async def unload_adapter(self) -> None:
         await self.call(
-            "POST", "/v1/unload_lora_adapter", {"lora_name": ADAPTER}, aiohttp.ClientResponse.read
+            "POST", "/v1/unload_lora_adapter", {"lora_name": ADAPTER_NAME}, aiohttp.ClientResponse.read
         )
 
     async def next_token(
         self, prompt: list[int], adapter: bool = False, limited: bool = True, **options: Any
     ) -> dict[str, Any]:
-        """The choice of a completion of one token."""
-        body = _completion(prompt, adapter) | {"max_tokens": 1, "seed": 0} | options
+        """Request a completion of one token, and return its entry in `choices`."""
+        body = _completion_body(prompt, adapter) | {"max_tokens": 1, "seed": 0} | options
         return (await self.call("POST", "/v1/completions", body, limited=limited))["choices"][0]
 
     async def stream(
         self, prompt: list[int], adapter: bool, on_tokens: Callable[[], None], **options: Any
     ) -> list[dict[str, Any]]:
-        """Each chunk's choice. It has no time limit: `on_tokens` tells a long reply from a stuck one."""
+        """Stream a completion, and return the `choices` entry of each chunk.
+
+        There is no time limit. `on_tokens` is called as tokens arrive, so that the caller can tell a long
+        completion from a stalled one.
+        """
 
         async def read(response: aiohttp.ClientResponse) -> list[dict[str, Any]]:
             received = bytearray()
@@ -135,16 +142,20 @@ class VllmClient:
                     on_tokens()
             lines = [line.removeprefix(b"data: ") for line in received.splitlines()]
             if b"[DONE]" not in lines:
-                raise ServerUnavailable("a reply broke off")
+                raise ServerUnavailable("a completion broke off")
             chunks = [json.loads(line) for line in lines if line.startswith(b"{")]
             if errors := [chunk for chunk in chunks if "error" in chunk]:
-                reason = _reason(json.dumps(errors[0]))
+                reason = _error_reason(json.dumps(errors[0]))
                 if errors[0]["error"].get("code") == 400:
                     raise RequestRefused(f"The server at {self.url} refused a request: {reason}", 400, reason)
-                raise ServerUnavailable(f"a reply failed: {reason}")
+                raise ServerUnavailable(f"a completion failed: {reason}")
             return [choice for chunk in chunks for choice in chunk["choices"]]
 
-        body = _completion(prompt, adapter) | {"stream": True, "stream_interval": TOKENS_A_CHUNK} | options
+        body = (
+            _completion_body(prompt, adapter)
+            | {"stream": True, "stream_interval": TOKENS_PER_CHUNK}
+            | options
+        )
         return await self.call("POST", "/v1/completions", body, read, limited=False)
 
     async def call(
@@ -155,7 +166,8 @@ class VllmClient:
         read: Callable[[aiohttp.ClientResponse], Awaitable[Any]] = aiohttp.ClientResponse.json,
         limited: bool = True,
     ) -> Any:
-        timeout = aiohttp.ClientTimeout(total=self.patience if limited else None)
+        """Send a request, and return `read(response)`. If `limited`, give up after `attempt_timeout`."""
+        timeout = aiohttp.ClientTimeout(total=self.attempt_timeout if limited else None)
         try:
             # A redirect would take prompts to a host that the user never named.
             async with self._session.request(
@@ -163,14 +175,14 @@ class VllmClient:
             ) as response:
                 if response.status == 200:
                     return await read(response)
-                status, reason = response.status, _reason(await response.text(errors="replace"))
+                status, reason = response.status, _error_reason(await response.text(errors="replace"))
         except aiohttp.ContentTypeError:
-            raise UserError(f"What answers at {self.url} is not a vLLM server. Check engine.url.") from None
+            raise UserError(f"The server at {self.url} is not a vLLM server. Check engine.url.") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ServerUnavailable(str(error) or f"it did not answer {route}") from None
         if status == 500 and route != "/health":
             await self.call("GET", "/health", read=aiohttp.ClientResponse.read)  # it may be dying
-        if status in _TRY_AGAIN or route == "/health":
+        if status in _RETRY_STATUSES or route == "/health":
             raise ServerUnavailable(f"it answered {route} with {status} ({reason})")
         if status in (401, 403):
             raise UserError(f"The vLLM server at {self.url} needs its API key in VLLM_API_KEY.")
@@ -183,68 +195,75 @@ def _api_key() -> str:
     return os.environ.get("VLLM_API_KEY", "").strip()
 
 
-def _completion(prompt: list[int], adapter: bool) -> dict[str, Any]:
-    return {"prompt": prompt, **UNSHAPED, **({"model": ADAPTER} if adapter else {})}
+def _completion_body(prompt: list[int], adapter: bool) -> dict[str, Any]:
+    return {"prompt": prompt, **NEUTRAL_SAMPLING, **({"model": ADAPTER_NAME} if adapter else {})}
 
 
-def _reason(text: str) -> str:
+def _error_reason(text: str) -> str:
+    """Return the first line of the error message in a response body, with the API key hidden."""
     with suppress(ValueError, KeyError, TypeError):  # a proxy's page, or a route with errors of its own
         text = json.loads(text)["error"]["message"]
     key = _api_key()
     return first_line(Exception((text.replace(key, "<key>") if key else text) or "no reason")).rstrip(".")
 
 
-# MERGED: Tells a server that is stuck from one that is busy, however long its replies or its queue.
-
 T = TypeVar("T")
 
 
 class StallDetector:
-    """The time for which requests have been open, and the server has made no token."""
+    """Tells a stalled server from a busy one, however long its completions or its queue.
+
+    It measures for how long requests have been open while the server has generated no token.
+    """
 
     def __init__(self, server: VllmClient) -> None:
         self._server = server
-        self._open, self._heard = 0, 0.0
-        self._looked, self._tokens = 0.0, 0.0  # at the server's own count, and what that was
+        self._open_requests, self._last_progress = 0, 0.0
+        self._last_metrics_check, self._last_token_count = 0.0, 0.0  # from the server's /metrics
 
     @property
-    def is_too_long(self) -> bool:
-        return self._server.now() - self._heard > self._server.timeout
+    def has_timed_out(self) -> bool:
+        return self._server.now() - self._last_progress > self._server.timeout
 
-    def end(self) -> None:
-        self._heard = self._server.now()
+    def note_progress(self) -> None:
+        self._last_progress = self._server.now()
 
     @contextmanager
-    def request(self) -> Iterator[None]:
-        if not self._open:
-            self.end()
-        self._open += 1
+    def track_request(self) -> Iterator[None]:
+        """Count a request as open. Time with no open request is not a stall."""
+        if not self._open_requests:
+            self.note_progress()
+        self._open_requests += 1
         try:
             yield
         finally:
-            self._open -= 1
+            self._open_requests -= 1
 
-    async def bound(self, attempt: Coroutine[Any, Any, T]) -> T:
-        """Gives the attempt up after the server's `patience` of silence."""
-        task, sent, patience = asyncio.ensure_future(attempt), self._server.now(), self._server.patience
+    async def watch(self, attempt: Coroutine[Any, Any, T]) -> T:
+        """Await `attempt`, but cancel it if the server generates nothing for `attempt_timeout`."""
+        task, sent = asyncio.ensure_future(attempt), self._server.now()
+        attempt_timeout = self._server.attempt_timeout
         try:
-            while not (await asyncio.wait([task], timeout=patience / 4))[0]:
-                await self._look_at_count(patience / 4)
+            while not (await asyncio.wait([task], timeout=attempt_timeout / 4))[0]:
+                await self._check_metrics(attempt_timeout / 4)
                 if not task.done() and (
-                    self.is_too_long or self._server.now() - max(sent, self._heard) > patience
+                    self.has_timed_out
+                    or self._server.now() - max(sent, self._last_progress) > attempt_timeout
                 ):
-                    raise ServerUnavailable("it has made no tokens")
+                    raise ServerUnavailable("it has generated no tokens")
             return task.result()
         finally:
-            task.cancel()  # which closes the connection, and so ends the reply
+            task.cancel()  # this closes the connection, which aborts the completion
 
-    async def _look_at_count(self, every: float) -> None:
-        """All of this rank's requests may be queued behind other ranks'."""
-        if self._server.now() - max(self._heard, self._looked) < every:
+    async def _check_metrics(self, interval: float) -> None:
+        """Count tokens for other clients as progress, since this rank's requests may be queued."""
+        if self._server.now() - max(self._last_progress, self._last_metrics_check) < interval:
             return
-        before, self._looked = self._tokens if self._looked > self._heard else math.inf, self._server.now()
+        # A count from before the last progress would show tokens that were already noted.
+        before = self._last_token_count if self._last_metrics_check > self._last_progress else math.inf
+        self._last_metrics_check = self._server.now()
         with suppress(ServerUnavailable, RequestRefused, TimeoutError):
-            async with asyncio.timeout(every):
-                self._tokens = await self._server.tokens_generated()
-            if self._tokens > before:
-                self.end()
+            async with asyncio.timeout(interval):
+                self._last_token_count = await self._server.tokens_generated()
+            if self._last_token_count > before:
+                self.note_progress()

@@ -1,86 +1,97 @@
-"""Whether to start a server with LoRA. Without it, a run sends merged weights."""
+"""Decides whether a LoRA run can send vLLM its adapter. If it cannot, it sends merged weights."""
 
 import re
 from typing import Any
 
-from padless.config import RunConfig
+from padless.config import LoraConfig, ModelConfig, RunConfig
 from padless.errors import UserError
 from padless.model.heads import Policy
 from padless.model.lora.adapted_tensors import named_adapted_tensors
-from padless.model.lora.nf4 import nf4_layers
 from padless.model.source import adapter_stack
 from padless.parallel.fsdp import ParallelModel
 
-RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
-# vLLM 0.36 runs these, and does not start with --enable-lora.
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
+# vLLM 0.36 runs these architectures, but fails to start them with --enable-lora.
 WITHOUT_LORA = (
     *("Bloom", "Cohere2Moe", "DeepseekV32", "DeepseekV4", "Dory", "Dots3Note", "Ergo", "Falcon", "Flint"),
     *("Gemma3n", "GlmMoeDsa", "GPT2", "HrmText", "KimiLinear", "Mamba2", "MiMoV2Flash", "Zamba2", "Zaya"),
 )
-ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+ARCHITECTURE_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 EMBEDDINGS = ("embed_tokens", "lm_head")
-
-
-def max_lora_rank(rank: int) -> int:
-    return next(allowed for allowed in RANKS if allowed >= rank)
-
-
-def why_no_lora_server(
-    cfg: RunConfig, model_config: Any, fp32_on_gpu: bool, data_parallel: bool
-) -> str | None:
-    lora = cfg.lora
-    targets = lora.target_modules if isinstance(lora.target_modules, list) else []
-    ends = [name for name in (*targets, *lora.modules_to_save) if name.endswith(EMBEDDINGS)]
-    if len(ends) == 1 and getattr(model_config, "tie_word_embeddings", False):
-        raise UserError(
-            f"LoRA trains {ends[0]} apart from the tensor that it is tied to, which vLLM cannot take. "
-            "Leave it out. lora.tokens trains single tokens' rows."
-        )
-    if len(adapter_stack(cfg.model)) > 1:
-        return "the run starts from an adapter"
-    if cfg.model.quantize:
-        return "its base is not quantised as the run's is"
-    if lora.modules_to_save or cfg.model.add_tokens or lora.tokens not in ("auto", []):
-        return "vLLM's adapters hold no lora.modules_to_save or lora.tokens"
-    if any(name.endswith(EMBEDDINGS) for name in targets):
-        return "the embedding or the head is adapted"
-    if lora.rank > RANKS[-1]:
-        return f"vLLM's largest rank is {RANKS[-1]}"
-    if fp32_on_gpu:
-        return "vLLM's LoRA kernels take no fp32 on a GPU"
-    if model_config.get_text_config().model_type == "llama4_text":
-        return "vLLM reorders Llama 4's attention weights, but not an adapter's"
-    refused = {name + ending for name in WITHOUT_LORA for ending in ENDINGS}
-    if names := refused & set(model_config.architectures or ()):
-        return f"vLLM has no LoRA for {min(names)}"
-    if data_parallel and getattr(model_config.get_text_config(), "num_experts_per_tok", None):
-        return "a data-parallel mixture of experts loads no adapter while it runs"
-    return None
-
-
-# Layers that keep their names in vLLM's models. Elsewhere it may refuse an adapter, or pass over it without
-# a word, as it does on a tied embedding and head.
+# Layers that have the same names in vLLM's models. On others vLLM may refuse an adapter, or silently ignore
+# it, as it does on a tied embedding and head.
 _ADAPTABLE = re.compile(
     r".*\.(self_attn\.(q|k|v|o|qkv)_proj|mlp\.(gate|up|down|gate_up)_proj"
     r"|linear_attn\.(in_proj_(qkv|z|b|a|qkvz|ba)|out_proj))\.weight"
 )
 
 
-def why_no_adapter(weights: ParallelModel[Policy]) -> str | None:
-    """Of a LoRA run."""
-    model = weights.module.model
-    if getattr(model, "has_merged_adapter", False):
+def max_lora_rank(rank: int) -> int:
+    """Return the smallest --max-lora-rank that allows an adapter of this rank."""
+    return next(allowed for allowed in LORA_RANKS if allowed >= rank)
+
+
+def why_no_adapter(source: ModelConfig, lora: LoraConfig, model_config: Any) -> str | None:
+    """Return why a LoRA run's settings rule out sending an adapter to any server, or None if they do not."""
+    if len(adapter_stack(source)) > 1:
         return "the run starts from another adapter"
-    if nf4_layers(model):
-        return "the server's base is not quantised as the run's is"
-    if model.config.model_type == "llama4_text":
+    if source.quantize:
+        return "the server's base model is not quantised as the run's is"
+    if lora.modules_to_save or source.add_tokens or lora.tokens not in ("auto", []):
+        return "vLLM's adapters hold no lora.modules_to_save or lora.tokens"
+    if any(name.endswith(EMBEDDINGS) for name in _listed_targets(lora)):
+        return "the embedding or the head is adapted"
+    if model_config.get_text_config().model_type == "llama4_text":
         return "vLLM reorders Llama 4's attention weights, but not an adapter's"
-    weights.release()
-    for each in named_adapted_tensors(model):
-        if each.rows:
-            return "vLLM's adapters hold no token rows"
-        if each.tensor.requires_grad:
-            return "vLLM's adapters hold no lora.modules_to_save"
-        if each.adapters and not _ADAPTABLE.fullmatch(each.name):
-            return f"vLLM might ignore an adapter on {each.name.removesuffix('.weight')}"
+    if _has_experts(model_config) and lora.experts and lora.target_modules == "all-linear":
+        return "vLLM might ignore an adapter on the experts, which lora.experts=false leaves out"
     return None
+
+
+def why_no_lora_server(
+    cfg: RunConfig, model_config: Any, fp32_on_gpu: bool, data_parallel: bool
+) -> str | None:
+    """Return why a LoRA run's server should start without --enable-lora, or None if it should have it."""
+    lora = cfg.lora
+    trained = [name for name in (*_listed_targets(lora), *lora.modules_to_save) if name.endswith(EMBEDDINGS)]
+    if len(trained) == 1 and getattr(model_config, "tie_word_embeddings", False):
+        raise UserError(
+            f"LoRA trains {trained[0]} apart from the tensor that it is tied to, which vLLM cannot load. "
+            "Leave it out, and use lora.tokens to train the rows of single tokens."
+        )
+    if reason := why_no_adapter(cfg.model, lora, model_config):
+        return reason
+    if lora.rank > LORA_RANKS[-1]:
+        return f"vLLM's largest rank is {LORA_RANKS[-1]}"
+    if fp32_on_gpu:
+        return "vLLM's LoRA kernels do not support fp32 on a GPU"
+    unsupported = {name + suffix for name in WITHOUT_LORA for suffix in ARCHITECTURE_SUFFIXES}
+    if names := unsupported & set(model_config.architectures or ()):
+        return f"vLLM has no LoRA for {min(names)}"
+    if data_parallel and _has_experts(model_config):
+        return "a data-parallel mixture of experts cannot load an adapter while it runs"
+    return None
+
+
+def find_unservable_tensor(weights: ParallelModel[Policy]) -> str | None:
+    """Describe the first trained tensor that a vLLM adapter cannot hold, or return None if there is none.
+
+    This catches what the settings do not show, such as the layers that `all-linear` has matched.
+    """
+    weights.release()
+    for adapted in named_adapted_tensors(weights.module.model):
+        if adapted.rows:
+            return "vLLM's adapters hold no token rows"
+        if adapted.tensor.requires_grad:
+            return "vLLM's adapters hold no lora.modules_to_save"
+        if adapted.adapters and not _ADAPTABLE.fullmatch(adapted.name):
+            return f"vLLM might ignore an adapter on {adapted.name.removesuffix('.weight')}"
+    return None
+
+
+def _listed_targets(lora: LoraConfig) -> list[str]:
+    return lora.target_modules if isinstance(lora.target_modules, list) else []
+
+
+def _has_experts(model_config: Any) -> bool:
+    return bool(getattr(model_config.get_text_config(), "num_experts_per_tok", None))

@@ -1,4 +1,7 @@
-"""A NCCL group of this process and a server's workers, which join it by its id and share no store with it."""
+"""Sends the live weights to vLLM servers over NCCL (`engine.transfer=nccl`).
+
+No copy of the weights is kept, so a server can receive them only while training waits.
+"""
 
 import asyncio
 import base64
@@ -34,15 +37,24 @@ from padless.parallel.loopback import is_loopback, loopback_variables
 ID_KEY = "0"  # where rank 0 of a ProcessGroupNCCL stores the id of its first communicator
 INTERFACE = "NCCL_SOCKET_IFNAME"
 POLL_SECONDS = 0.001
+BUCKET_BYTES = 2**28  # of gathered tensors in one request, unless one tensor is larger
+SECONDS_FOR_OTHERS = 2  # how long a paused server waits for the others, so that one gather serves all
+# The time limit of one request. The other ranks may be waiting in a gather, which torch gives ten minutes.
+MAX_SECONDS = 180
+# Errors from a server that has restarted since the group was formed, or since the update began.
+_RESTART_ERRORS = ("transfer not initialized", "must be called before", "without a matching")
 
 
 def prepare_nccl(device: torch.device, urls: list[str]) -> None:
-    """Call it before NCCL's first use, when it chooses its interface for the whole process."""
+    """Make NCCL use an interface on which the servers can reach this process, or raise if it cannot.
+
+    Call this before NCCL's first use, at which it picks one interface for the entire process.
+    """
     if device.type != "cuda":
         raise UserError("engine.transfer=nccl needs GPUs, and this run is on a CPU. Leave it out.")
     loopback = loopback_variables()[INTERFACE]
     if all(is_loopback(str(urlsplit(url).hostname)) for url in urls):
-        if not dist.is_initialized():  # under a launcher, that has chosen
+        if not dist.is_initialized():  # otherwise the launcher has already chosen
             os.environ[INTERFACE] = loopback
     elif os.environ.get(INTERFACE) == loopback:
         raise UserError(
@@ -51,13 +63,17 @@ def prepare_nccl(device: torch.device, urls: list[str]) -> None:
         )
 
 
-def open_group(size: int, device: torch.device, seconds: float) -> tuple[bytes, Future[Any]]:
-    """Its id, and the group once all have joined. This process is rank 0. A collective may take `seconds`."""
+def open_group(world_size: int, device: torch.device, seconds: float) -> tuple[bytes, Future[Any]]:
+    """Open a NCCL group with this process as rank 0. Return its id, and a future of the group.
+
+    A server's workers join by that id, since they share no store with this process. The future is done once
+    all have joined. Each collective times out after `seconds`.
+    """
     store, options = dist.HashStore(), dist.ProcessGroupNCCL.Options()
     options._timeout = timedelta(seconds=seconds)
-    # Read once, here. Without it a watchdog answers a server's death by ending this process.
+    # torch reads this only here. Without it, NCCL's watchdog ends this process when a server dies.
     with patch_environment(TORCH_NCCL_BLOCKING_WAIT="1"):
-        group = dist.ProcessGroupNCCL(store, 0, size, options)
+        group = dist.ProcessGroupNCCL(store, 0, world_size, options)
     joined: Future[Any] = Future()
 
     def connect() -> None:
@@ -79,59 +95,53 @@ def open_group(size: int, device: torch.device, seconds: float) -> tuple[bytes, 
     return store.get(ID_KEY), joined
 
 
-# MERGED: vLLM's protocol for weights over NCCL, with one server. The main thread of the main rank speaks it.
-
-# For one request. The other ranks may be waiting in a gather, which torch gives ten minutes.
-MAX_SECONDS = 180
-# What a server says that has restarted since the group was made, or since the update began.
-_FORGOTTEN = ("transfer not initialized", "must be called before", "without a matching")
-
-
 class NcclConnection:
-    """Each server has a group of its own, so that one's death leaves no other waiting in a broadcast."""
+    """Speaks vLLM's weight-transfer protocol with one server, from the main thread of the main rank.
+
+    Each server has its own group, so that one server's death leaves no other waiting in a broadcast.
+    """
 
     def __init__(self, server: VllmClient, background: BackgroundLoop, device: torch.device) -> None:
         self._server, self._background, self._device = server, background, device
-        self._seconds = min(server.patience, MAX_SECONDS)
+        self._seconds = min(server.attempt_timeout, MAX_SECONDS)
         self._group: Any = None
         self._restarts = server.restarts  # when the group was made
 
     def join(self) -> None:
-        """Unless the server is in the group already."""
+        """Form a group with the server's workers, unless one exists from since the server's last restart."""
         if self._group is not None and self._restarts == self._server.restarts:
             return
         self.close()
         self._restarts = self._server.restarts
-        size = 1 + self._ask("/get_world_size", method="GET").result()["world_size"]
+        world_size = 1 + self._request("/get_world_size", method="GET").result()["world_size"]
         try:
-            unique_id, joined = open_group(size, self._device, self._seconds)
+            unique_id, joined = open_group(world_size, self._device, self._seconds)
         except RuntimeError as error:
             raise ServerUnavailable(f"NCCL failed: {first_line(error)}") from None
         info = {"nccl_unique_id_b64": base64.b64encode(unique_id).decode(), "packed": False}
-        info |= {"rank_offset": 1, "world_size": size}
-        answer = self._ask("/init_weight_transfer_engine", {"init_info": info})
+        info |= {"rank_offset": 1, "world_size": world_size}
+        response = self._request("/init_weight_transfer_engine", {"init_info": info})
 
         def warm_up() -> None:
-            concurrent.futures.wait([joined, answer], return_when=FIRST_COMPLETED)
+            concurrent.futures.wait([joined, response], return_when=FIRST_COMPLETED)
             if not joined.done():
                 raise RuntimeError("the server did not join the group")
             self._group = joined.result()
-            if not answer.done():
+            if not response.done():
                 self._group.allreduce([torch.zeros(1, device=self._device)]).wait()  # as the workers do
 
-        self._beside(answer, warm_up)
+        self._run_with_request(response, warm_up)
 
     def start(self) -> None:
+        """Begin a weight update, first ending any that was interrupted."""
         try:
-            self._ask("/start_weight_update").result()
+            self._request("/start_weight_update").result()
         except RequestRefused as error:
             if "already active" not in error.reason:
                 raise
-            with suppress(
-                RequestRefused
-            ):  # it ends an update that broke off, even where it refuses the weights
+            with suppress(RequestRefused):  # the server ends the update even if it refuses its weights
                 self.finish()
-            self._ask("/start_weight_update").result()
+            self._request("/start_weight_update").result()
 
     def send(self, tensors: dict[str, Tensor]) -> None:
         info = {
@@ -146,34 +156,36 @@ class NcclConnection:
             for work in [self._group.broadcast([tensor], options) for tensor in tensors.values()]:
                 work.wait()
 
-        self._beside(self._ask("/update_weights", {"update_info": info}), broadcast)
+        self._run_with_request(self._request("/update_weights", {"update_info": info}), broadcast)
 
     def finish(self) -> None:
-        self._ask("/finish_weight_update").result()
+        self._request("/finish_weight_update").result()
 
     def close(self) -> None:
-        """The server leaves the group when it joins another."""
+        """Drop this side of the group. The server leaves it only when it joins another."""
         self._abort()
         self._group = None
 
     def _abort(self) -> None:
-        """From any thread. It ends the collectives that wait for the server."""
+        """Abort the collectives that are waiting for the server. Any thread may call this."""
         if (group := self._group) is not None:
             with suppress(RuntimeError):
                 group.abort()
 
-    def _beside(self, answer: Future[Any], collectives: Callable[[], None]) -> None:
-        """The server answers once it has made the same collectives."""
+    def _run_with_request(self, response: Future[Any], collectives: Callable[[], None]) -> None:
+        """Run this side of `collectives`, then wait for the request that runs the server's side."""
         try:
             collectives()
         except RuntimeError as error:
             self._abort()
-            if isinstance(problem := answer.exception(), ServerUnavailable | None):
+            if isinstance(problem := response.exception(), ServerUnavailable | None):
                 cause = f"{problem}; " if problem else ""
                 raise ServerUnavailable(f"{cause}NCCL failed: {first_line(error)}") from None
-        answer.result()
+        response.result()
 
-    def _ask(self, route: str, body: Any = None, method: str = "POST") -> Future[Any]:
+    def _request(self, route: str, body: Any = None, method: str = "POST") -> Future[Any]:
+        """Start an HTTP request on the background loop, and abort the group if it fails."""
+
         async def call() -> Any:
             try:
                 async with asyncio.timeout(self._seconds):
@@ -181,7 +193,7 @@ class NcclConnection:
             except TimeoutError:
                 raise ServerUnavailable(f"it did not answer {route}") from None
             except RequestRefused as error:
-                if any(words in error.reason for words in _FORGOTTEN):
+                if any(words in error.reason for words in _RESTART_ERRORS):
                     raise ServerUnavailable("it restarted while it was sent the weights") from None
                 raise
 
@@ -189,106 +201,107 @@ class NcclConnection:
             try:
                 return await call()
             except Exception:
-                if body:  # so it has collectives, in which NCCL may never notice that the server is gone
+                if body:  # it involves collectives, in which NCCL may never notice a dead server
                     await asyncio.to_thread(self._abort)
                 raise
 
         return self._background.start(call_or_abort())
 
 
-# MERGED: Sends the live weights over NCCL. There is no copy, so a server gets them only while training waits.
-
-BUCKET_BYTES = 2**28  # of gathered tensors in one request, unless one tensor is larger
-SECONDS_FOR_OTHERS = 2  # that a paused server waits, so that one gather serves all
-
-
 @dataclass
-class _Order:
-    """A paused server's, for one version."""
+class _Transfer:
+    """A paused server's request for one version of the weights."""
 
-    link: NcclConnection
+    connection: NcclConnection
     version: int
     since: float = field(default_factory=time.monotonic)
     sent: Future[None] = field(default_factory=Future)
 
 
 class WeightBroadcaster:
+    """Gathers the weights once, and broadcasts them to all the servers that are waiting for them.
+
+    The background loop queues the requests, but the main thread sends, because gathering is a collective.
+    """
+
     def __init__(
         self, weights: ParallelModel[Policy], source: ModelConfig, background: BackgroundLoop
     ) -> None:
         self._weights, self._source, self._background = weights, source, background
-        self._links: dict[VllmClient, NcclConnection] = {}
-        self._arriving: SimpleQueue[_Order] = SimpleQueue()  # from the background's thread
-        self._orders: list[_Order] = []
+        self._connections: dict[VllmClient, NcclConnection] = {}
+        self._incoming: SimpleQueue[_Transfer] = SimpleQueue()  # from the background's thread
+        self._waiting: list[_Transfer] = []
 
-    def version(self, number: int, logprobs: list[float]) -> WeightUpdate:
-        return WeightUpdate(number, logprobs, send=partial(self._order, number))
+    def prepare_update(self, number: int, logprobs: list[float]) -> WeightUpdate:
+        """Return an update whose `send` waits until `send_pending` has broadcast the weights."""
+        return WeightUpdate(number, logprobs, send=partial(self._request_transfer, number))
 
-    def serve(self, version: int, servers_behind: int) -> None:
-        """Collective. Fills the orders that have come. The live weights must be those of `version`."""
-        orders = _each(self._due(version, servers_behind), NcclConnection.join)
-        if not self._weights.ranks.sum(torch.tensor([len(orders)])).item():
+    def send_pending(self, version: int, servers_behind: int) -> None:
+        """Collective. Send the live weights, which must be of `version`, to the waiting servers."""
+        transfers = _apply(self._take_ready(version, servers_behind), NcclConnection.join)
+        if not self._weights.ranks.sum(torch.tensor([len(transfers)])).item():
             return
-        # To the end, even with no server left: every gather needs every rank.
+        # Iterate to the end even if no server is left, because every gather needs every rank.
         for number, bucket in enumerate(_buckets(stream_weights(self._weights, self._source))):
             if not number:
-                orders = _each(orders, NcclConnection.start)
-            orders = _each(orders, partial(NcclConnection.send, tensors=bucket))
-        for order in _each(orders, NcclConnection.finish):
-            order.sent.set_result(None)
+                transfers = _apply(transfers, NcclConnection.start)
+            transfers = _apply(transfers, partial(NcclConnection.send, tensors=bucket))
+        for transfer in _apply(transfers, NcclConnection.finish):
+            transfer.sent.set_result(None)
 
     def close(self) -> None:
-        for link in self._links.values():
-            link.close()
+        for connection in self._connections.values():
+            connection.close()
 
-    async def _order(self, version: int, server: VllmClient) -> None:
-        if server not in self._links:
-            self._links[server] = NcclConnection(server, self._background, self._weights.ranks.device)
-        order = _Order(self._links[server], version)
-        order.sent.set_running_or_notify_cancel()  # so that only the main thread ends it
-        self._arriving.put(order)
-        await asyncio.wrap_future(order.sent)
+    async def _request_transfer(self, version: int, server: VllmClient) -> None:
+        if server not in self._connections:
+            self._connections[server] = NcclConnection(server, self._background, self._weights.ranks.device)
+        transfer = _Transfer(self._connections[server], version)
+        transfer.sent.set_running_or_notify_cancel()  # so that only the main thread ends it
+        self._incoming.put(transfer)
+        await asyncio.wrap_future(transfer.sent)
 
-    def _due(self, version: int, servers_behind: int) -> list[_Order]:
-        while not self._arriving.empty():
-            self._orders.append(self._arriving.get())
-        for order in self._orders:
-            if order.version != version:
-                order.sent.set_exception(
+    def _take_ready(self, version: int, servers_behind: int) -> list[_Transfer]:
+        """Return the transfers to make now: none while it is worth waiting for more servers."""
+        while not self._incoming.empty():
+            self._waiting.append(self._incoming.get())
+        for transfer in self._waiting:
+            if transfer.version != version:
+                transfer.sent.set_exception(
                     ServerUnavailable("training has moved on from the weights that it lost")
                 )
-        self._orders = orders = [order for order in self._orders if order.version == version]
+        self._waiting = transfers = [transfer for transfer in self._waiting if transfer.version == version]
         if (
-            orders
-            and len(orders) < servers_behind
-            and time.monotonic() < orders[0].since + SECONDS_FOR_OTHERS
+            transfers
+            and len(transfers) < servers_behind
+            and time.monotonic() < transfers[0].since + SECONDS_FOR_OTHERS
         ):
             return []
-        self._orders = []
-        return orders
+        self._waiting = []
+        return transfers
 
 
-def _each(orders: list[_Order], step: Callable[[NcclConnection], None]) -> list[_Order]:
-    """Those that go on. For the others, their updaters try again or stop the run."""
-    for order in orders:
+def _apply(transfers: list[_Transfer], step: Callable[[NcclConnection], None]) -> list[_Transfer]:
+    """Run `step` for each transfer, and return those that succeeded. The others get their error."""
+    for transfer in transfers:
         try:
-            step(order.link)
+            step(transfer.connection)
         except (ServerUnavailable, UserError) as error:
-            order.link.close()
-            order.sent.set_exception(error)
-    return [order for order in orders if not order.sent.done()]
+            transfer.connection.close()
+            transfer.sent.set_exception(error)
+    return [transfer for transfer in transfers if not transfer.sent.done()]
 
 
-def _buckets(stream: NamedTensors) -> Iterator[dict[str, Tensor]]:
-    """Each is emptied when the next is asked for."""
+def _buckets(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
+    """Group tensors into buckets of about `BUCKET_BYTES`. Each is emptied when the next is requested."""
     bucket: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in stream:
-        if bucket and size + tensor.nbytes > BUCKET_BYTES:
+    num_bytes = 0
+    for name, tensor in tensors:
+        if bucket and num_bytes + tensor.nbytes > BUCKET_BYTES:
             yield bucket
             bucket.clear()
-            size = 0
+            num_bytes = 0
         bucket[name] = tensor
-        size += tensor.nbytes
+        num_bytes += tensor.nbytes
     if bucket:
         yield bucket

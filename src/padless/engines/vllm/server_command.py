@@ -1,4 +1,4 @@
-"""The flags that a user passes on to vLLM. They take the place of ours."""
+"""Builds the `vllm serve` command for a run's settings. Its flags are those of vLLM 0.36."""
 
 import math
 import os
@@ -13,19 +13,17 @@ import torch
 import yaml
 
 from padless.config import RunConfig
-from padless.engines.vllm.checks import STOP_STRINGS
+from padless.engines.vllm.checks import DEFAULT_MAX_STOP_STRINGS
 from padless.engines.vllm.lora import max_lora_rank, why_no_lora_server
 from padless.errors import UserError, first_line
-from padless.launch.compose import ComposedJobs
 from padless.model.loading import compute_dtype, load_config
 from padless.model.source import adapter_stack, tokenizer_source
 from padless.model.validation import validate_model_settings
 from padless.parallel.device import wants_gpu
 from padless.parallel.loopback import LOOPBACK, is_loopback, loopback_variables
-from padless.run.job import max_length
 from padless.terminal import printable, warn
 
-SHORT = {
+SHORT_FLAGS = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
@@ -35,24 +33,28 @@ SHORT = {
     "-asc": "--api-server-count",
     "-n": "--nnodes",
 }
-SECRETS = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
+SECRET_FLAGS = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
 
 
 class UserFlags:
-    """Read as vLLM reads them: `_` for `-`, the start of a name for all of it, and `--config` for a file."""
+    """The flags that the user passes through to vLLM, which override those that padless would set.
 
-    def __init__(self, words: list[str]) -> None:
-        self.words, self._values = words, dict[str, str]()
-        for word, following in zip(words, [*words[1:], ""]):
-            if word.startswith("-"):
-                name, equals, value = word.partition("=")
+    They are parsed as vLLM parses them: `_` may stand for `-`, a name may be abbreviated, and `--config`
+    names a YAML file of more flags.
+    """
+
+    def __init__(self, args: list[str]) -> None:
+        self.args, self._values = args, dict[str, str]()
+        for arg, following in zip(args, [*args[1:], ""]):
+            if arg.startswith("-"):
+                name, equals, value = arg.partition("=")
                 name = name.partition(".")[0].replace("_", "-")
-                self._values[SHORT.get(name, name)] = value if equals else following
-        for flag, variable in SECRETS.items():
+                self._values[SHORT_FLAGS.get(name, name)] = value if equals else following
+        for flag, variable in SECRET_FLAGS.items():
             if flag in self:
                 raise UserError(f"{flag} would show in the list of processes. Set {variable}.")
-        if "--config" in words:
-            self._values = _in_file(Path(self._values["--config"])) | self._values
+        if "--config" in args:
+            self._values = _read_config_flags(Path(self._values["--config"])) | self._values
 
     def __contains__(self, flag: str) -> bool:
         return self.get(flag) is not None or self.turns_off(flag)
@@ -65,6 +67,7 @@ class UserFlags:
         return f"--no-{flag[2:]}" in self._values
 
     def number(self, flag: str) -> int | None:
+        """Return a flag's value as a positive integer, or None if the flag is absent."""
         if (value := self.get(flag)) is None:
             return None
         if not value.isdecimal() or not int(value):
@@ -73,32 +76,32 @@ class UserFlags:
 
 
 def _abbreviates(name: str, flag: str) -> bool:
+    """Return whether `name` is short for `flag`. `--model` and `--tokenizer` are flags of their own."""
     return len(name) > 2 and flag.startswith(name) and name not in ("--model", "--tokenizer")
 
 
-def _in_file(path: Path) -> dict[str, str]:
+def _read_config_flags(path: Path) -> dict[str, str]:
     try:
         settings = dict(yaml.safe_load(path.read_bytes()) or {})
     except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read vLLM's --config {path}: {first_line(error)}") from error
-    return {
-        f"--{'no-' * (value is False)}{str(key).replace('_', '-')}": str(value)
-        for key, value in settings.items()
-    }
+    flags = {}
+    for key, value in settings.items():
+        prefix = "--no-" if value is False else "--"
+        flags[prefix + str(key).replace("_", "-")] = str(value)
+    return flags
 
 
-# MERGED: Which GPUs a server has, and how it spreads over them.
-
-# What tensor parallelism cuts into equal parts, by its name in a model's config.
-CUT = (
+# The attributes of a model's config that tensor parallelism must divide evenly.
+SHARDED_SIZES = (
     *("num_attention_heads", "intermediate_size", "moe_intermediate_size"),
     *("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"),
 )
-OTHER_SIZES = ("--pipeline-parallel-size", "--prefill-context-parallel-size")
+OTHER_PARALLEL_FLAGS = ("--pipeline-parallel-size", "--prefill-context-parallel-size")
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
+    """Return the visible GPUs, by the names that CUDA_VISIBLE_DEVICES uses."""
     count = torch.cuda.device_count() if wants_gpu() else 0
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
@@ -106,15 +109,25 @@ def visible_gpus() -> list[str]:
 
 @dataclass(frozen=True)
 class Parallelism:
+    """A server's tensor-parallel and data-parallel sizes."""
+
     tensor: int
     data: int
 
     @classmethod
-    def of(cls, gpus: int, model_config: Any, user: UserFlags) -> "Parallelism":
-        """Tensor parallelism first. It has one prefix cache, fits the largest model and opens no port."""
-        tensor, data = user.number("--tensor-parallel-size"), user.number("--data-parallel-size")
-        taken = (tensor or 1) * (data or 1) * math.prod(user.number(flag) or 1 for flag in OTHER_SIZES)
-        if not gpus or spans_machines(user):
+    def choose(cls, gpus: int, model_config: Any, user_flags: UserFlags) -> "Parallelism":
+        """Choose the sizes that the user has left open, so that the server uses all of its GPUs.
+
+        Tensor parallelism is preferred: it has a single prefix cache, fits the largest models and opens no
+        port.
+        """
+        tensor, data = user_flags.number("--tensor-parallel-size"), user_flags.number("--data-parallel-size")
+        taken = (
+            (tensor or 1)
+            * (data or 1)
+            * math.prod(user_flags.number(flag) or 1 for flag in OTHER_PARALLEL_FLAGS)
+        )
+        if not gpus or spans_machines(user_flags):
             return cls(tensor or 1, data or 1)
         if gpus % taken and not (tensor and data and taken < gpus):
             raise UserError(
@@ -122,47 +135,55 @@ class Parallelism:
             )
         left = gpus // taken
         if not tensor:
-            sizes = (2**power for power in range(left.bit_length()))  # vLLM pads the vocabulary to 64s
-            tensor = max(size for size in sizes if left % size == 0 and _can_cut(model_config, size))
+            sizes = (2**power for power in range(left.bit_length()))  # vLLM pads vocabularies to 64s
+            tensor = max(size for size in sizes if left % size == 0 and _can_shard(model_config, size))
             left //= tensor
         if data and left > 1:
             warn(f"With these parallel sizes, vLLM uses only {gpus // left} of its {gpus} GPUs.")
         return cls(tensor, data or left)
 
 
-def split_among_servers(gpus: list[str], model_config: Any, user: UserFlags) -> list[list[str]]:
-    """Replicas are servers of their own: vLLM's would scatter a group over caches, and open a port to all."""
-    if "--data-parallel-size" in user:
+def split_among_servers(gpus: list[str], model_config: Any, user_flags: UserFlags) -> list[list[str]]:
+    """Divide the GPUs into one list for each data-parallel replica, which becomes its own server.
+
+    vLLM's own data parallelism would scatter a group over prefix caches, and opens a port on every interface.
+    It is used only if the user asks for it.
+    """
+    if "--data-parallel-size" in user_flags:
         return [gpus]
-    count = Parallelism.of(len(gpus), model_config, user).data
+    count = Parallelism.choose(len(gpus), model_config, user_flags).data
     size = len(gpus) // count
     return [gpus[number * size :][:size] for number in range(count)]
 
 
-def spans_machines(user: UserFlags) -> bool:
-    backends = user.get("--distributed-executor-backend"), user.get("--data-parallel-backend")
-    return (user.number("--nnodes") or 1) > 1 or "--data-parallel-address" in user or "ray" in backends
+def spans_machines(user_flags: UserFlags) -> bool:
+    """Return whether the user's flags spread the server over several machines."""
+    backends = user_flags.get("--distributed-executor-backend"), user_flags.get("--data-parallel-backend")
+    return (
+        (user_flags.number("--nnodes") or 1) > 1
+        or "--data-parallel-address" in user_flags
+        or "ray" in backends
+    )
 
 
-def _can_cut(model_config: Any, parts: int) -> bool:
+def _can_shard(model_config: Any, parts: int) -> bool:
+    """Return whether tensor parallelism can split the model into `parts` equal shards."""
     text = model_config.get_text_config()
-    sizes = (getattr(text, name, None) for name in CUT)
-    kv_heads = getattr(text, "num_key_value_heads", None) or parts  # too few are repeated
+    sizes = (getattr(text, name, None) for name in SHARDED_SIZES)
+    kv_heads = getattr(text, "num_key_value_heads", None) or parts  # vLLM replicates them if too few
     divide = all(size % parts == 0 for size in sizes if isinstance(size, int))
     return divide and (kv_heads % parts == 0 or parts % kv_heads == 0)
 
 
-# MERGED: The `vllm serve` command for a run's settings, checked against the source of vLLM 0.36.
+Flags = dict[str, Any]  # True is a flag without a value, and a false value omits the flag
 
-Flags = dict[str, Any]  # True is a flag with no value, and what is false is left out
-
-FOR_EVERY_RUN: Flags = {
+FIXED_FLAGS: Flags = {
     "--logprobs-mode": "processed_logprobs",  # after the temperature
     "--generation-config": "vllm",  # without the checkpoint's top-k and top-p
     "--enable-prefix-caching": True,
-    "--disable-uvicorn-access-log": True,  # a line for each reply
+    "--disable-uvicorn-access-log": True,  # it would log every completion
 }
-VARIABLES = {
+FIXED_ENV = {
     "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause and take weights
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -171,15 +192,18 @@ VARIABLES = {
 
 @dataclass(frozen=True)
 class ServerCommand:
-    words: list[str]
-    variables: dict[str, str]  # on top of those that it inherits, which are never shown
+    """The arguments and the environment variables with which to start a vLLM server."""
+
+    args: list[str]
+    env: dict[str, str]  # added to the inherited variables, which are never printed
 
     def __str__(self) -> str:
-        settings = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
-        return printable(" ".join([*settings, shlex.join(self.words)]))
+        settings = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
+        return printable(" ".join([*settings, shlex.join(self.args)]))
 
 
 def find_vllm(given: str | None) -> str:
+    """Return the path of the `vllm` program: the one given with --vllm, or else the one on PATH."""
     if found := shutil.which(os.path.expanduser(given or "vllm")):  # noqa: PTH111 (Path would drop a ./)
         return found
     if given:
@@ -191,22 +215,29 @@ def find_vllm(given: str | None) -> str:
 
 
 def build_server_command(
-    reading: ComposedJobs, program: str, host: str, port: int, gpus: int, user: UserFlags
+    jobs: list[RunConfig],
+    max_model_len: int,
+    program: str,
+    host: str,
+    port: int,
+    gpus: int,
+    user_flags: UserFlags,
 ) -> ServerCommand:
-    """One server for all the jobs of a sweep. Says on stderr what the user should know of it."""
-    if not reading.generates:
-        raise UserError("This recipe generates nothing, so it needs no server. With eval_only=true it does.")
-    cfg, jobs = reading.jobs[0], reading.jobs
-    for each in jobs:
-        validate_model_settings(each, load_config(each.model))
-    _require_one([_model_flags(each, gpus) for each in jobs])
+    """Return the command for one server on `gpus` GPUs that suits all the jobs of a sweep.
+
+    Warnings about it, such as ports without authentication, go to stderr.
+    """
+    cfg = jobs[0]
+    for job in jobs:
+        validate_model_settings(job, load_config(job.model))
+    _require_same([_model_flags(job, gpus) for job in jobs])
     flags, model_config = _model_flags(cfg, gpus), load_config(cfg.model)
-    parallelism = Parallelism.of(gpus, model_config, user)
-    flags |= {"--host": host, "--port": port, **FOR_EVERY_RUN}
-    flags["--max-model-len"] = max(max_length(each, model_config) for each in jobs)
+    parallelism = Parallelism.choose(gpus, model_config, user_flags)
+    flags |= {"--host": host, "--port": port, **FIXED_FLAGS}
+    flags["--max-model-len"] = max_model_len
     flags["--tensor-parallel-size"] = parallelism.tensor > 1 and parallelism.tensor
     if parallelism.data > 1:
-        if is_loopback(host) and "--data-parallel-size" not in user:
+        if is_loopback(host) and "--data-parallel-size" not in user_flags:
             raise UserError(
                 f"The {gpus} visible GPUs make {parallelism.data} copies of this model, and with several, "
                 "vLLM opens a port on every interface. Start a server for each copy, with its own "
@@ -216,44 +247,34 @@ def build_server_command(
         flags |= {"--data-parallel-size": parallelism.data, "--api-server-count": 1}
         warn("With data parallelism, vLLM opens a port on every interface, which has no authentication.")
 
-    variables = dict(VARIABLES)
-    if (stops := max(len(each.rollout.stop) for each in jobs)) > STOP_STRINGS:
-        variables["VLLM_MAX_STOP_STRINGS"] = str(stops)
-    fp32_on_gpu = bool(gpus) and (user.get("--dtype") or flags["--dtype"]) in ("float32", "float")
-    reasons = [
-        _why_user_has_no_lora(user)
-        or why_no_lora_server(each, model_config, fp32_on_gpu, parallelism.data > 1)
-        if each.lora.rank and each.engine.transfer == "auto"
-        else ""
-        for each in jobs
-    ]
-    # Whole weights replace the base that an adapter needs.
-    _require_one([{"--enable-lora": reason is None} for reason in reasons])
-    if reasons[0] is None:
-        flags |= {"--enable-lora": True, "--max-lora-rank": max_lora_rank(max(j.lora.rank for j in jobs))}
-        variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-    elif reasons[0]:
-        print(f"The server gets merged weights and no adapter: {reasons[0]}.", file=sys.stderr)
+    env = dict(FIXED_ENV)
+    if (stops := max(len(job.rollout.stop) for job in jobs)) > DEFAULT_MAX_STOP_STRINGS:
+        env["VLLM_MAX_STOP_STRINGS"] = str(stops)
+    fp32_on_gpu = bool(gpus) and (user_flags.get("--dtype") or flags["--dtype"]) in ("float32", "float")
+    if _should_enable_lora(jobs, model_config, user_flags, fp32_on_gpu, parallelism.data > 1):
+        flags |= {"--enable-lora": True, "--max-lora-rank": max_lora_rank(max(job.lora.rank for job in jobs))}
+        env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
 
-    nccl = any(each.engine.transfer == "nccl" for each in jobs)
+    nccl = any(job.engine.transfer == "nccl" for job in jobs)
     flags["--weight-transfer-config"] = nccl and '{"backend": "nccl"}'
-    # With that, vLLM wants every weight in each update, and a run sends no towers.
+    # Over NCCL, vLLM expects every weight in each update, but a run sends no vision or audio tower.
     flags["--language-model-only"] = nccl and model_config.get_text_config() is not model_config
     if not is_loopback(host):
         warn(f"vLLM's weight routes have no authentication: anyone who reaches {host}:{port} can use them.")
-    if not spans_machines(user):
-        variables |= {"VLLM_HOST_IP": LOOPBACK, **loopback_variables()}
+    if not spans_machines(user_flags):
+        env |= {"VLLM_HOST_IP": LOOPBACK, **loopback_variables()}
         if nccl and not is_loopback(host):  # the trainer joins the server's NCCL from another machine
-            del variables["NCCL_SOCKET_IFNAME"]
+            del env["NCCL_SOCKET_IFNAME"]
 
-    words = [program, "serve", flags.pop("model")]
+    args = [program, "serve", flags.pop("model")]
     for flag, value in flags.items():
-        if value and flag not in user:
-            words += [flag] if value is True else [flag, str(value)]
-    return ServerCommand([*words, *user.words], variables)
+        if value and flag not in user_flags:
+            args += [flag] if value is True else [flag, str(value)]
+    return ServerCommand([*args, *user_flags.args], env)
 
 
 def _model_flags(cfg: RunConfig, gpus: int) -> Flags:
+    """Return the flags that select a job's base model, tokenizer and dtype."""
     base, tokenizer = adapter_stack(cfg.model)[0], tokenizer_source(cfg.model)
     dtype = compute_dtype(cfg.train.precision, torch.device("cuda" if gpus else "cpu"))
     flags: Flags = {
@@ -268,19 +289,42 @@ def _model_flags(cfg: RunConfig, gpus: int) -> Flags:
     return flags
 
 
-def _why_user_has_no_lora(user: UserFlags) -> str | None:
-    if user.turns_off("--enable-lora"):
+def _should_enable_lora(
+    jobs: list[RunConfig], model_config: Any, user_flags: UserFlags, fp32_on_gpu: bool, data_parallel: bool
+) -> bool:
+    """Return whether the server gets --enable-lora. If a LoRA run cannot have it, say why on stderr."""
+    enabled, reasons = [], []
+    for job in jobs:
+        wants_adapter, reason = bool(job.lora.rank) and job.engine.transfer == "auto", None
+        if wants_adapter:
+            reason = _why_flags_forbid_lora(user_flags)
+            reason = reason or why_no_lora_server(job, model_config, fp32_on_gpu, data_parallel)
+        enabled.append(wants_adapter and not reason)
+        reasons.append(reason)
+    # One job's full weights would replace the base model that another job's adapter needs.
+    _require_same([{"--enable-lora": value} for value in enabled])
+    if reasons[0]:
+        print(f"The server gets merged weights and no adapter: {reasons[0]}.", file=sys.stderr)
+    return enabled[0]
+
+
+def _why_flags_forbid_lora(user_flags: UserFlags) -> str | None:
+    if user_flags.turns_off("--enable-lora"):
         return "--no-enable-lora was given"
-    if (user.number("--api-server-count") or 1) > 1:
-        return "several API servers load no adapter while they run"
-    return "vLLM has no LoRA with --enable-eplb" if user.get("--enable-eplb") is not None else None
+    if (user_flags.number("--api-server-count") or 1) > 1:
+        return "several API servers cannot load an adapter while they run"
+    if user_flags.get("--enable-eplb") is not None:
+        return "vLLM has no LoRA with --enable-eplb"
+    return None
 
 
-def _require_one(needs: list[Flags]) -> None:
-    for other in needs[1:]:
-        if differing := [key for key in needs[0] | other if needs[0].get(key) != other.get(key)]:
-            fix = ", or set engine.transfer=folder" * (differing[0] == "--enable-lora")
+def _require_same(flags_by_job: list[Flags]) -> None:
+    """Raise if the jobs of a sweep need different flags, since they share one server."""
+    first = flags_by_job[0]
+    for other in flags_by_job[1:]:
+        if differing := [key for key in first | other if first.get(key) != other.get(key)]:
+            alternative = ", or set engine.transfer=folder" if differing[0] == "--enable-lora" else ""
             raise UserError(
                 f"The jobs of a sweep share one server, and these differ in its {differing[0]}. "
-                f"Start a sweep for each{fix}."
+                f"Start a separate sweep for each value{alternative}."
             )

@@ -31,7 +31,7 @@ class ServerSupervisor:
     def __init__(
         self, command: ServerCommand, address: tuple[str, int], log: Path, stop_run: Callable[[], None]
     ):
-        self._argv, self._environment = command.words, os.environ | command.variables
+        self._argv, self._environment = command.args, os.environ | command.env
         self._address, self._log, self._stop_run = address, log, stop_run
         self._was_healthy, self._closing = False, threading.Event()
         self._thread = threading.Thread(target=self._supervise, daemon=True)

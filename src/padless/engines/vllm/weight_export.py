@@ -1,4 +1,4 @@
-"""How a live model relates to the checkpoint that a server loaded."""
+"""Exports the policy's live weights in the forms that vLLM loads: full weights, or a LoRA adapter."""
 
 import json
 import re
@@ -26,53 +26,59 @@ from padless.model.source import ADAPTER_CONFIG, adapter_stack, read_json
 from padless.model.stored_weights import WeightKeys, read_tensor_infos, save_safetensors
 from padless.parallel.fsdp import ParallelModel, unshard_tensor
 
-_known: WeakKeyDictionary[Any, "ServedCheckpoint"] = WeakKeyDictionary()
+_served_checkpoints: WeakKeyDictionary[Any, "ServedCheckpoint"] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class ServedCheckpoint:
+    """The base checkpoint that a server has loaded, and how the live model's tensor names map onto it."""
+
     base: ModelConfig
-    part: TextPart | None
+    text_part: TextPart | None
     keys: WeightKeys
     why_no_reload: str | None
 
     @classmethod
-    def of(cls, model: Any, source: ModelConfig) -> "ServedCheckpoint":
-        """Read once for a model: the source may change or go while the run lasts."""
-        if model not in _known:
+    def for_model(cls, model: Any, source: ModelConfig) -> "ServedCheckpoint":
+        """Return a model's served checkpoint. It is read only once, as its files may change in a run."""
+        if model not in _served_checkpoints:
             base, config = adapter_stack(source)[0], load_config(source)
             keys = WeightKeys(build_meta_model(source, config), read_tensor_infos(base))
-            _known[model] = cls(base, TextPart.find(model, config), keys, _why_no_reload(model, base, config))
-        return _known[model]
+            _served_checkpoints[model] = cls(
+                base, TextPart.find(model, config), keys, _why_no_reload(model, source, config)
+            )
+        return _served_checkpoints[model]
 
-    def in_whole(self, name: str) -> str:
-        """A module's name in the whole multimodal model, which is what the server loaded."""
-        return self.part.to_full_name(name) if self.part else name
+    def full_name(self, name: str) -> str:
+        """Return a module's name in the full multimodal model, which is what the server loaded."""
+        return self.text_part.to_full_name(name) if self.text_part else name
 
 
-def _has_tied_ends(model: Any) -> bool:
-    """Inside peft's wrappers, which may move one without the other."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding, head = (getattr(end, "original_module", end) for end in ends)
+def _has_tied_embeddings(model: Any) -> bool:
+    """Return whether the embedding and the head share a weight, looking inside peft's wrappers."""
+    modules = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = (getattr(module, "original_module", module) for module in modules)
     return embedding.weight is head.weight
 
 
-def _why_no_reload(model: Any, base: ModelConfig, config: Any) -> str | None:
+def _why_no_reload(model: Any, source: ModelConfig, config: Any) -> str | None:
+    """Return why the model's full weights cannot replace the base checkpoint's, or None if they can."""
+    base, *adapters = adapter_stack(source)
     name = base.name_or_path
     if (read_json(base, "config.json") or {}).get("quantization_config"):
         return (
             f"{name} is quantised, and the trained weights are not. Train and serve a bf16 copy of it, or "
             "train an adapter that vLLM can take: lora=default lora.experts=false."
         )
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding, head = (next(named_adapted_tensors(end)).parts for end in ends)
+    modules = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = (next(named_adapted_tensors(module)).parts for module in modules)
     are_equal = list(map(id, embedding)) == list(map(id, head))
-    if _has_tied_ends(model) and not are_equal:
+    if _has_tied_embeddings(model) and not are_equal:
         return (
             f"{name} has one tensor for its embedding and its head, and LoRA trains them apart. Leave both "
             "out of lora.target_modules and lora.modules_to_save. lora.tokens trains single tokens' rows."
         )
-    if getattr(model, "has_merged_adapter", False):
+    if adapters:
         untied = getattr(config, "tie_word_embeddings", False) and not are_equal
         if untied or len(embedding[0]) != config.get_text_config().vocab_size:
             return (
@@ -82,55 +88,55 @@ def _why_no_reload(model: Any, base: ModelConfig, config: Any) -> str | None:
     return None
 
 
-# MERGED: The policy's live weights, in the forms that a vLLM server loads: the whole model, or an adapter.
-
 NamedTensors = Iterator[tuple[str, Tensor]]
 
 SHARD_BYTES = 2**30  # what the main rank holds in host memory, unless one tensor is larger
 
 
 def stream_weights(weights: ParallelModel[Policy], source: ModelConfig) -> NamedTensors:
-    """Collective: all ranks iterate to the end, and the main one gets the tensors. It must not change them.
+    """Collective. Yield the weights with any adapters merged, under the checkpoint's tensor names.
 
-    A multimodal checkpoint's towers are left out where padless did not load them. vLLM's reload keeps the
-    layers that it is not sent, but with `--weight-transfer-config` it also needs `--language-model-only`.
+    All ranks must iterate to the end. Only the main rank receives tensors, and it must not modify them.
+
+    A multimodal checkpoint's towers are left out if padless did not load them. vLLM's reload keeps the layers
+    that it is not sent, but with `--weight-transfer-config` it also needs `--language-model-only`.
     """
     model = weights.module.model
-    served = ServedCheckpoint.of(model, source)
+    served = ServedCheckpoint.for_model(model, source)
     if served.why_no_reload:
         raise UserError(f"vLLM cannot take the run's weights: {served.why_no_reload}")
     if not (weights.ranks.is_main or weights.sharded):
         return
     weights.release()
-    for group in _by_block(model):
+    for group in _group_by_block(model):
         if weights.ranks.is_main:
             yield from served.keys.to_stored_keys(
-                {each.name: _merged(weights, each) for each in group}
+                {tensor.name: _merged(weights, tensor) for tensor in group}
             ).items()
         else:
-            for part in (part for each in group for part in each.parts):
-                _whole(weights, part)
+            for part in (part for tensor in group for part in tensor.parts):
+                _unshard(weights, part)
 
 
 def write_weights(weights: ParallelModel[Policy], source: ModelConfig, folder: Path) -> None:
-    """Collective. A folder for vLLM's `reload_weights`, which reads no config."""
+    """Collective. Write the full weights for vLLM's `reload_weights`, which needs no config file."""
     _write_on_main(weights, stream_weights(weights, source), folder, _write_shards)
 
 
 def write_adapter(
     weights: ParallelModel[Policy], source: ModelConfig, lora: LoraConfig, folder: Path
 ) -> None:
-    """Collective. A folder for vLLM's `/v1/load_lora_adapter`, if `why_no_adapter` has nothing to say."""
+    """Collective. Write the adapter for vLLM's `/v1/load_lora_adapter`. `lora.py` says when that works."""
     model = weights.module.model
-    served = ServedCheckpoint.of(model, source)
+    served = ServedCheckpoint.for_model(model, source)
     weights.release()
     adapted = {
-        served.in_whole(each.name.removesuffix(".weight")): adapter
-        for each in named_adapted_tensors(model)
-        for adapter in each.adapters
+        served.full_name(tensor.name.removesuffix(".weight")): adapter
+        for tensor in named_adapted_tensors(model)
+        for adapter in tensor.adapters
     }
     stream = (
-        (f"{PREFIX}{name}.{key}", _whole(weights, factor))
+        (f"{PREFIX}{name}.{key}", _unshard(weights, factor))
         for name, adapter in adapted.items()
         for key, factor in lora_factors(adapter).items()
     )
@@ -146,28 +152,28 @@ def write_adapter(
     _write_on_main(weights, stream, folder, write)
 
 
-def _by_block(model: nn.Module) -> Iterator[list[AdaptedTensor]]:
-    """What lies outside the blocks comes module by module. A tied tensor comes once, as it is stored."""
-    found = set(transformer_blocks(model))
-    inside = {name for name, module in model.named_modules() if module in found}
+def _group_by_block(model: nn.Module) -> Iterator[list[AdaptedTensor]]:
+    """Group the tensors by transformer block, or by module outside the blocks. A tied tensor comes once."""
+    blocks = set(transformer_blocks(model))
+    block_names = {name for name, module in model.named_modules() if module in blocks}
     distinct: dict[tuple[int, ...], AdaptedTensor] = {}
-    for each in named_adapted_tensors(model):
-        distinct.setdefault(tuple(map(id, each.parts)), each)
+    for tensor in named_adapted_tensors(model):
+        distinct.setdefault(tuple(map(id, tensor.parts)), tensor)
 
-    def owner(each: AdaptedTensor) -> str:
-        above = [each.name[: dot.start()] for dot in re.finditer(r"\.", each.name)]
-        return next((name for name in above if name in inside), each.name.rpartition(".")[0])
+    def owner(tensor: AdaptedTensor) -> str:
+        ancestors = [tensor.name[: dot.start()] for dot in re.finditer(r"\.", tensor.name)]
+        return next((name for name in ancestors if name in block_names), tensor.name.rpartition(".")[0])
 
     return (list(group) for _, group in groupby(distinct.values(), owner))
 
 
-def _merged(weights: ParallelModel[Policy], stock: AdaptedTensor) -> Tensor:
-    wholes = {id(part): _whole(weights, part) for part in stock.parts}  # in the other ranks' order
-    return stock.merged(lambda part: wholes[id(part)])
+def _merged(weights: ParallelModel[Policy], tensor: AdaptedTensor) -> Tensor:
+    unsharded = {id(part): _unshard(weights, part) for part in tensor.parts}  # in the same order on all ranks
+    return tensor.merged(lambda part: unsharded[id(part)])
 
 
-def _whole(weights: ParallelModel[Policy], tensor: Tensor) -> Tensor:
-    """As the model computes with it. Buffers, such as a router's bias, keep their precision."""
+def _unshard(weights: ParallelModel[Policy], tensor: Tensor) -> Tensor:
+    """Gather a tensor in the compute dtype. Buffers, such as a router's bias, keep their own dtype."""
     dtype = weights.dtype if isinstance(tensor, nn.Parameter) else tensor.dtype
     return unshard_tensor(tensor, weights.ranks.device, dtype)
 
@@ -178,6 +184,7 @@ def _write_on_main(
     folder: Path,
     write: Callable[[NamedTensors, Path], None],
 ) -> None:
+    """Collective. Run `write` on the main rank, and raise on all ranks if it fails."""
     failure = None
     if weights.ranks.is_main:
         try:
@@ -188,7 +195,7 @@ def _write_on_main(
             with suppress(OSError):  # a full disk needs the room for a checkpoint
                 for file in folder.glob("*.safetensors"):
                     file.unlink()
-    deque(stream, maxlen=0)  # every gather needs every rank
+    deque(stream, maxlen=0)  # finish iterating, because every gather needs every rank
     if failure := weights.ranks.gather(failure)[0]:
         raise UserError(
             f"Cannot write the weights for vLLM to {folder}: {failure.rstrip('.')}. "
@@ -202,7 +209,8 @@ def _write_shards(stream: NamedTensors, folder: Path) -> None:
     size = number = 0
 
     def flush() -> None:
-        save_safetensors(shard, file := folder / f"model-{number:05}.safetensors")
+        file = folder / f"model-{number:05}.safetensors"
+        save_safetensors(shard, file)
         files.update(dict.fromkeys(shard, file.name))
         shard.clear()
 

@@ -1,4 +1,4 @@
-"""The policy's weights at one moment, in a form that a server can load."""
+"""Keeps each vLLM server on the run's latest weights, and verifies every update by its log-probs."""
 
 import asyncio
 import shutil
@@ -17,28 +17,40 @@ from padless.errors import UserError
 from padless.model.heads import Policy
 from padless.parallel.fsdp import ParallelModel
 
+T = TypeVar("T")
+SECONDS_TO_RELEASE = 5
+EXACT_GAP = 1e-4  # a gap that only the same weights give, in fp32
+
 
 @dataclass(frozen=True)
 class WeightUpdate:
+    """One version of the policy's weights, in a form that a server can load."""
+
     number: int
-    logprobs: list[float]  # the trainer's, of the probe
-    folder: Path | None = None  # of the whole model. Under an adapter, None if the server's own will do
+    logprobs: list[float]  # the trainer's log-probs of the probe, which the server must reproduce
+    folder: Path | None = None  # the full weights; with an adapter, None if the server's base is right
     adapter: Path | None = None
-    send: Callable[[VllmClient], Awaitable[None]] | None = None  # in place of a folder
-    is_trial: bool = False  # perturbed, to see that the server follows
+    send: Callable[[VllmClient], Awaitable[None]] | None = None  # transfers the weights, in place of a folder
+    is_trial: bool = False  # whether the weights are perturbed, to test that the server follows
 
 
 class WeightFolders:
-    """The folders that servers load. A restarted server is given the latest again, with no collective."""
+    """Writes and removes the folders from which servers load weights or adapters.
+
+    The latest stays on disk, so that a restarted server can load it again without a collective.
+    """
 
     def __init__(self, root: Path, run: str, weights: ParallelModel[Policy], cfg: RunConfig) -> None:
         self._root, self._run, self._weights, self._cfg = root, run, weights, cfg
         self._folders: dict[int, Path] = {}
-        self.base: Path | None = None  # under the adapters
-        self.remove_all()  # which a run that was killed has left
+        self.base: Path | None = None  # the full weights that the adapters apply to, if they were written
+        self.remove_all()  # a killed run may have left some
 
     def write(self, number: int, logprobs: list[float], as_adapter: bool) -> WeightUpdate:
-        """Collective. No path is used twice, as vLLM's prefix cache knows an adapter by its path."""
+        """Collective. Write the current weights, or only the adapter, as version `number`.
+
+        No path is used twice, because vLLM's prefix cache identifies an adapter by its path.
+        """
         folder = self._folders[number] = self._root / f"{self._run}_{number}"
         if as_adapter:
             write_adapter(self._weights, self._cfg.model, self._cfg.lora, folder)
@@ -47,8 +59,9 @@ class WeightFolders:
         return WeightUpdate(number, logprobs, folder)
 
     def remove_before(self, number: int) -> None:
-        for old in [each for each, folder in self._folders.items() if each < number and folder != self.base]:
-            self._remove(self._folders.pop(old))
+        for old, folder in list(self._folders.items()):
+            if old < number and folder != self.base:
+                self._remove(self._folders.pop(old))
 
     def remove_all(self) -> None:
         self._remove(self._root)
@@ -58,15 +71,8 @@ class WeightFolders:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-# MERGED: Keeps one server on the run's latest weights. Only the main rank has these.
-
-T = TypeVar("T")
-SECONDS_TO_RELEASE = 5
-EXACT = 1e-4  # a gap that only the same weights give, in fp32
-
-
 class WeightsNotLoaded(UserError):
-    """The server refused the weights, or took them and does not follow them."""
+    """The server refused the weights, or accepted them but does not compute with them."""
 
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
@@ -74,179 +80,197 @@ class WeightsNotLoaded(UserError):
 
 
 class WeightSyncer:
+    """Sends weight updates to one server, and again after a restart. It runs only on the main rank."""
+
     def __init__(
-        self, server: VllmClient, label: WeightVersion, expected: ServerRequirements, max_gap: float
+        self,
+        server: VllmClient,
+        weight_version: WeightVersion,
+        requirements: ServerRequirements,
+        max_gap: float,
     ) -> None:
-        self.server, self._expected, self._max_gap = server, expected, max_gap
-        self.lease, self._silence = ServerLease(server, label), StallDetector(server)
+        self.server, self._requirements, self._max_gap = server, requirements, max_gap
+        self.lease, self._stall_detector = ServerLease(server, weight_version), StallDetector(server)
         self.oldest_needed = LOADING  # no earlier version's folder will be read again
-        self._verified = LOADING
-        self._is_whole = False  # the last update went through to its check
-        self._folder: Path | None = None  # that the server holds
-        self._changed = self._is_checked = self._has_adapter = False
-        self._before: ProbeLogprobs | None = None  # when the server's last moved
+        self._verified_number = LOADING
+        self._update_completed = False  # whether the last update got as far as passing its check
+        self._folder: Path | None = None  # the one that the server has loaded
+        self._changed = False  # whether the server's base weights have been replaced
+        self._server_checked = self._has_adapter = False
+        self._last_probe: ProbeLogprobs | None = None  # from when the server's log-probs last changed
         self._woken, self._progress = asyncio.Event(), asyncio.Condition()
 
     async def claim(self, logprobs: list[float] | None, on_wait: Callable[[str], None]) -> bool:
-        """Whether the server holds the starting model, whose `logprobs` are None if no server could."""
-        start, name = f"The vLLM server at {self.server.url}", self._expected.model
+        """Check that the server is free and suitable. Return whether it holds the run's starting model.
+
+        `logprobs` are that model's for the probe, or None if no server could hold it. `on_wait` gets a
+        message if the server is not up yet.
+        """
+        subject, name = f"The vLLM server at {self.server.url}", self._requirements.model
         earlier = await self._retrying(self.lease.read, on_wait)
-        if earlier and earlier.model != self.lease.label.model:
-            raise UserError(f"{start} has served another model's run. Start it again on {name}.")
+        if earlier and earlier.model != self.lease.version.model:
+            raise UserError(f"{subject} has served another model's run. Start it again on {name}.")
         if earlier and not earlier.free:
             await self._retrying(lambda: self.lease.require_ended(earlier))
         self._changed = bool(earlier and earlier.changed)
-        # After a load that failed, a request may crash the server. It stays paused until the next.
-        if not (earlier and earlier.changed and earlier.version == LOADING):
+        # After a load that failed, a request may crash the server. It stays paused until the next load.
+        if not (earlier and earlier.changed and earlier.number == LOADING):
             await self._retrying(self._check)
         if self._changed or logprobs is None:
             return False
-        self._before = scores = ProbeLogprobs(
-            logprobs, await self._retrying(lambda: self._score(adapter=False))
-        )
-        if not scores.gap <= self._max_gap:
+        server_logprobs = await self._retrying(lambda: self._score(adapter=False))
+        self._last_probe = probe = ProbeLogprobs(logprobs, server_logprobs)
+        if not probe.gap <= self._max_gap:
             raise UserError(
-                f"{start} holds another model than {name}: their log-probs differ by {scores.gap:.2g} a "
+                f"{subject} holds another model than {name}: their log-probs differ by {probe.gap:.2g} per "
                 "token. Start it on that model and --revision, with no --quantization and the --dtype of "
                 f"train.precision, or raise engine.max_logprob_gap from {self._max_gap:g}."
             )
+        if probe.gap < EXACT_GAP:
+            return True
         # In bf16 a model and its fine-tune may differ by less than rounding, so there the name decides.
-        return scores.gap < EXACT or self._expected.is_named_by(
-            (await self._retrying(self.server.model))["root"]
-        )
+        card = await self._retrying(self.server.model_card)
+        return self._requirements.is_named_by(card["root"])
 
-    async def update(self, version: WeightUpdate) -> None:
-        """Loads `version`, unless the server holds it."""
-        await self._retrying(lambda: self._update(version))
+    async def sync(self, update: WeightUpdate) -> None:
+        """Make the server load `update` unless it already has, retrying while it is unavailable."""
+        await self._retrying(lambda: self._sync_once(update))
 
     async def follow(self, latest: Callable[[], WeightUpdate]) -> NoReturn:
+        """Sync the server to `latest()` after every `wake`."""
         while True:
             self._woken.clear()
-            await self._retrying(lambda: self._update(latest()))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS):
-                    await self._woken.wait()
+            await self._retrying(lambda: self._sync_once(latest()))
+            await self._woken.wait()
 
     def wake(self) -> None:
         self._woken.set()
 
-    def is_behind(self, version: int) -> bool:
-        return self._verified < version
+    def is_behind(self, number: int) -> bool:
+        return self._verified_number < number
 
-    async def has_verified(self, version: int) -> None:
+    async def wait_until_verified(self, number: int) -> None:
         async with self._progress:
-            await self._progress.wait_for(lambda: self._verified >= version)
+            await self._progress.wait_for(lambda: self._verified_number >= number)
 
     async def release(self) -> None:
+        """Leave the server ready for another run, if it answers in time."""
         with suppress(ServerUnavailable, UserError, TimeoutError):
             async with asyncio.timeout(SECONDS_TO_RELEASE):
-                if label := await self.lease.end():
-                    if label.version != LOADING:
+                if weight_version := await self.lease.release():
+                    if weight_version.number != LOADING:
                         await self.server.resume()
-                    if self._has_adapter:  # whose folder is about to go
+                    if self._has_adapter:  # its folder is about to be removed
                         await self.server.unload_adapter()
 
-    async def _update(self, version: WeightUpdate) -> None:
-        server, lease, label = self.server, self.lease, await self.lease.read()
-        if self._is_whole and self._verified == version.number and label:
+    async def _sync_once(self, update: WeightUpdate) -> None:
+        """Pause the server, load the weights, clear its prefix cache, resume it and verify the result."""
+        server, lease, weight_version = self.server, self.lease, await self.lease.read()
+        if self._update_completed and self._verified_number == update.number and weight_version:
             return
-        if lease.has_begun and not label:  # it has restarted, and perhaps with other flags
-            self._folder, self._changed, self._before = None, False, None
+        if lease.has_begun and not weight_version:  # it has restarted, and perhaps with other flags
+            self._folder, self._changed, self._last_probe = None, False, None
             server.restarts += 1
             await self._check()
-        self.oldest_needed, self._is_whole = version.number, False
-        self._changed |= bool(version.folder or version.send)
+        self.oldest_needed, self._update_completed = update.number, False
+        self._changed |= bool(update.folder or update.send)
         await server.pause()
         await lease.write(LOADING, self._changed)
-        await self._load(version)
+        await self._load(update)
         await server.clear_prefix_cache()
-        # Asked for before the label lets a rollout's requests in, as the server takes them in order.
-        scoring = asyncio.ensure_future(self._score(bool(version.adapter)))
+        # Sent before the new weight version lets a rollout's requests in, so as not to queue behind them.
+        scoring = asyncio.ensure_future(self._score(bool(update.adapter)))
         try:
-            await lease.write(version.number, self._changed)
+            await lease.write(update.number, self._changed)
             await server.resume()
-            if not self._is_checked:
+            if not self._server_checked:
                 await self._check()
-            await self._verify(version, scoring)
+            await self._verify(update, scoring)
         finally:
             scoring.cancel()
             await asyncio.gather(scoring, return_exceptions=True)
         async with self._progress:
-            self._verified, self._is_whole = version.number, True
+            self._verified_number, self._update_completed = update.number, True
             self._progress.notify_all()
 
-    async def _load(self, version: WeightUpdate) -> None:
+    async def _load(self, update: WeightUpdate) -> None:
         try:
-            if version.send:
-                await version.send(self.server)
-            if version.folder and version.folder != self._folder:
+            if update.send:
+                await update.send(self.server)
+            if update.folder and update.folder != self._folder:
                 self._folder = None
-                await self.server.load_weights(version.folder)
-                self._folder = version.folder
-            if version.adapter:
-                await self.server.load_adapter(version.adapter)
+                await self.server.load_weights(update.folder)
+                self._folder = update.folder
+            if update.adapter:
+                await self.server.load_adapter(update.adapter)
                 self._has_adapter = True
         except RequestRefused as error:
             no_route = error.status == 404 and "Not Found" in error.reason
-            is_off = version.adapter and (no_route or "--enable-lora" in error.reason)
+            is_off = update.adapter and (no_route or "--enable-lora" in error.reason)
             reason = "the server has no --enable-lora with runtime updates" if is_off else error.reason
-            raise self._not_loaded(version, reason) from None
+            raise self._not_loaded_error(update, reason) from None
 
     async def _score(self, adapter: bool) -> list[float]:
-        return await self._silence.bound(score_probe(self.server, self._expected.probe, adapter))
+        return await self._stall_detector.watch(score_probe(self.server, self._requirements.probe, adapter))
 
-    async def _verify(self, version: WeightUpdate, scoring: Awaitable[list[float]]) -> None:
+    async def _verify(self, update: WeightUpdate, scoring: Awaitable[list[float]]) -> None:
+        """Raise unless the server's log-probs of the probe match the trainer's."""
         try:
-            scores = ProbeLogprobs(version.logprobs, await scoring)
+            probe = ProbeLogprobs(update.logprobs, await scoring)
         except RequestRefused:
-            await self._require_held()
+            await self._require_weights()
             raise
-        if self._before and scores.stood_still_since(self._before, version.is_trial):
-            await self._require_held()
-            raise self._not_loaded(version, "its log-probs do not follow the weights")
-        if not scores.gap <= self._max_gap:
-            await self._require_held()
-            raise self._not_loaded(
-                version,
-                f"its log-probs differ from the trainer's by {scores.gap:.2g} a token",
+        if self._last_probe and probe.server_unchanged_since(self._last_probe, update.is_trial):
+            await self._require_weights()
+            raise self._not_loaded_error(update, "its log-probs do not follow the weights")
+        if not probe.gap <= self._max_gap:
+            await self._require_weights()
+            raise self._not_loaded_error(
+                update,
+                f"its log-probs differ from the trainer's by {probe.gap:.2g} per token",
                 f" Its --dtype must be that of train.precision. engine.max_logprob_gap is {self._max_gap:g}.",
             )
-        if not version.is_trial and not (self._before and self._before.server == scores.server):
-            self._before = scores
+        if not update.is_trial and not (self._last_probe and self._last_probe.server == probe.server):
+            self._last_probe = probe
 
-    def _not_loaded(self, version: WeightUpdate, reason: str, more: str = "") -> WeightsNotLoaded:
-        start = f"The weights did not arrive at the vLLM server at {self.server.url}"
-        return WeightsNotLoaded(f"{start}: {reason}. {_advice(version)}{more}", reason)
+    def _not_loaded_error(self, update: WeightUpdate, reason: str, more: str = "") -> WeightsNotLoaded:
+        subject = f"The weights did not arrive at the vLLM server at {self.server.url}"
+        return WeightsNotLoaded(f"{subject}: {reason}. {_advice(update)}{more}", reason)
 
-    async def _require_held(self) -> None:
+    async def _require_weights(self) -> None:
+        """Raise `ServerUnavailable` if the server has restarted, so that the update is retried."""
         if not await self.lease.read():
             raise ServerUnavailable("it lost the weights")
 
     async def _check(self) -> None:
         await self.server.resume()  # a run may have been killed in the middle of an update
-        await check_server(self.server, self._expected)
-        self._is_checked = True
+        await check_server(self.server, self._requirements)
+        self._server_checked = True
 
     async def _retrying(
         self, attempt: Callable[[], Awaitable[T]], on_wait: Callable[[str], None] | None = None
     ) -> T:
+        """Repeat `attempt` while the server is unavailable, until it has stalled for `engine.timeout`."""
         server = self.server
-        with self._silence.request():
+        with self._stall_detector.track_request():
             while True:
                 try:
                     return await attempt()
                 except ServerUnavailable as problem:
-                    if self._silence.is_too_long:
-                        raise server.away(problem) from None
+                    if self._stall_detector.has_timed_out:
+                        raise server.timeout_error(problem) from None
                 if on_wait:
                     on_wait(f"Waiting up to {server.timeout:g} s for the vLLM server at {server.url}.")
                     on_wait = None
                 await asyncio.sleep(POLL_SECONDS)
 
 
-def _advice(version: WeightUpdate) -> str:
-    if version.send:
+def _advice(update: WeightUpdate) -> str:
+    """Return what the user can do about an update that did not arrive."""
+    if update.send:
         return "It needs the --weight-transfer-config of `padless serve`. Or set engine.transfer=folder."
-    place = (version.adapter or version.folder or Path()).parent
-    flags = " Start it with `padless serve`, or set engine.transfer=folder." * bool(version.adapter)
-    return f"It must be able to read {place}: engine.folder moves that.{flags}"
+    folder = (update.adapter or update.folder or Path()).parent
+    advice = f"It must be able to read {folder}, which engine.folder can change."
+    if update.adapter:
+        advice += " Start it with `padless serve`, or set engine.transfer=folder."
+    return advice
