@@ -167,7 +167,7 @@ class OneOfMany:
         sequences = self.plan.batch.sequences
         sizes = [
             sum(sequences[n].response_length for each in share for n in each.microbatch.loss_seqs)
-            for share in self.plan.scoring
+            for share in self.plan.scoring_passes
         ]
         return [array, *(np.full(size, -1, np.float32) for size in sizes[1:])]
 

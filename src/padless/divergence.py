@@ -59,7 +59,7 @@ class Divergence:
     def _hidden_states(self, plan: Plan) -> dict[int, Tensor]:
         """`[response, H]` for each of this rank's sequences. The teacher has its own layout and passes."""
         states: dict[int, Tensor] = {}
-        passes = plan.for_planner(self.teacher.planner).scoring
+        passes = plan.for_planner(self.teacher.planner).scoring_passes
         for numbers, hidden in self.teacher.run_passes(passes, lambda *_: Policy.hidden_states):
             lengths = [plan.batch.sequences[number].response_length for number in numbers]
             states |= zip(numbers, hidden.cpu().split(lengths))

@@ -107,7 +107,7 @@ class Learner:
         if self.router_loss:
             self.router_loss.start_counting()
             if not plan.is_one_pass:
-                deque(self.run_passes(plan.scoring), maxlen=0)  # its hooks count; no output is wanted
+                deque(self.run_passes(plan.scoring_passes), maxlen=0)  # its hooks count; no output is wanted
                 self.router_loss.finish_counting()
         parts = []
         for numbers, outputs in self.run_passes(plan.passes, readouts):
@@ -191,10 +191,10 @@ class Learner:
     @torch.no_grad()
     def _score(self, plan: Plan, readouts: OutputFnFactory | None) -> Tensor:
         batch, ranks = plan.batch, self.weights.ranks
-        own = [outputs.float() for _, outputs in self.run_passes(plan.scoring, readouts)]
+        own = [outputs.float() for _, outputs in self.run_passes(plan.scoring_passes, readouts)]
         flat = torch.cat(own).cpu() if own else torch.zeros(0)
         column = torch.zeros(len(batch), batch.width)
-        for share, values in zip(plan.scoring, ranks.gather_arrays(flat.numpy())):
+        for share, values in zip(plan.scoring_passes, ranks.gather_arrays(flat.numpy())):
             numbers = [number for each in share for number in each.microbatch.loss_seqs]
             lengths = [batch.sequences[number].response_length for number in numbers]
             for number, outputs in zip(numbers, torch.from_numpy(values).split(lengths)):

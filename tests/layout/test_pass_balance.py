@@ -73,7 +73,7 @@ def numbers_by_rank(plan):
 def greedy(monkeypatch):
     def plan(planner, batch):
         with monkeypatch.context() as patch:
-            patch.setattr(planning, "is_levelled", lambda _: False)
+            patch.setattr(planning, "can_balance_passes", lambda _: False)
             return planner.plan(batch)
 
     return plan

@@ -29,7 +29,7 @@ planners = st.builds(
 
 
 def members(plan):
-    return [[part.seq_id for part in each.microbatch.slices] for each in plan.scoring[0]]
+    return [[part.seq_id for part in each.microbatch.slices] for each in plan.scoring_passes[0]]
 
 
 def trie_size(sequences):
@@ -255,7 +255,7 @@ def test_rows_that_extend_each_other_keep_to_the_worst_case_in_full_passes(reply
     plan = Planner("shared_prefix", budget).plan(extending(500, 4, reply))
     padding = PaddingStats.from_plan(plan)
     assert padding.work_per_token <= 4 / 3 and padding.computed <= 1.02 * padding.distinct
-    assert len(plan.scoring[0]) <= 2 + 1.3 * padding.distinct / budget
+    assert len(plan.scoring_passes[0]) <= 2 + 1.3 * padding.distinct / budget
 
 
 @pytest.mark.parametrize("limits", [{}, {"across_passes": False}, {"ranks": 2}], ids=str)

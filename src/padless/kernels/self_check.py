@@ -74,7 +74,7 @@ class Probe:
 
     def check_cut(self, layout: Layout) -> None:
         """Passes that go on from a common start, and from within a reply."""
-        passes = Planner(layout.name, max_tokens=CUT_TOKENS).plan(self.batch).scoring[0]
+        passes = Planner(layout.name, max_tokens=CUT_TOKENS).plan(self.batch).scoring_passes[0]
         outputs: dict[int, Tensor] = {}
         for numbers, together in run_passes(self.policy, layout, passes, self.device):
             outputs |= dict(zip(numbers, together.split(self.batch.response_lengths[numbers].tolist())))

@@ -1,4 +1,4 @@
-"""Spreading work over ranks."""
+"""Assigns sequences to ranks, so that loads are equal and sequences with a common prefix stay together."""
 
 import heapq
 from bisect import bisect_left, insort
@@ -12,153 +12,160 @@ from padless.layout.limits import PlanLimits
 from padless.layout.microbatch import Microbatch, SeqIds, full_slices
 from padless.layout.trie import PrefixTrie
 
-# Past this, splitting more groups costs more in repeated prompts than it wins.
-GOOD_ENOUGH = 1.03
-# Swapping whole groups repeats nothing, so it goes on until only planning time is left to win.
-LEVEL = 1.001
+Units = list[SeqIds]  # each unit is the sequences of one row or pair, which must stay on one rank
+
+# Groups are split only while the busiest rank's load is above this multiple of the mean. Below it, splitting
+# costs more in repeated prompts than it gains.
+SPLIT_ABOVE = 1.03
+# Swapping entire groups repeats nothing, so it goes on until there is less to gain than planning takes.
+SWAP_ABOVE = 1.001
+# Examples stay on one rank if their common prefix costs this fraction of the rest of an example.
+MIN_PREFIX_FRACTION = 0.5
 
 
-class Group(NamedTuple):
-    """Units that share a stem. A rank pays for the stem once if it holds any of them."""
+class _GroupCost(NamedTuple):
+    """The cost of a group whose members share a prefix. A rank with any member pays for the prefix once."""
 
-    stem: float
-    units: list[float]
-
-
-def balance(groups: list[Group], ranks: int, finely: bool) -> list[list[tuple[int, int]]]:
-    """For each rank, its (group, unit) pairs. Groups stay whole unless splitting one helps.
-
-    With `finely`, ranks also swap groups to even out their loads.
-    """
-    totals = [group.stem + sum(group.units) for group in groups]
-    whole: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [0.0] * ranks
-
-    lightest = [(0.0, rank) for rank in range(ranks)]
-    for number in sorted(range(len(groups)), key=totals.__getitem__, reverse=True):
-        rank = lightest[0][1]
-        whole[rank].append(number)
-        loads[rank] += totals[number]
-        heapq.heapreplace(lightest, (loads[rank], rank))
-    if finely:
-        _swap_groups(whole, loads, totals)
-
-    held = [[(number, unit) for number in own for unit in range(len(groups[number].units))] for own in whole]
-    while max(loads) * ranks > GOOD_ENOUGH * sum(loads):
-        heavy, light = loads.index(max(loads)), loads.index(min(loads))
-        on_heavy = Counter(number for number, _ in held[heavy])
-        on_light = {number for number, _ in held[light]}
-        moves = []
-        for number, unit in held[heavy]:
-            stem, cost = groups[number].stem, groups[number].units[unit]
-            left = loads[heavy] - cost - (stem if on_heavy[number] == 1 else 0)
-            taken = loads[light] + cost + (0 if number in on_light else stem)
-            moves.append((max(left, taken), left, taken, (number, unit)))
-        peak, left, taken, moved = min(moves)
-        if peak >= loads[heavy]:
-            break
-        held[heavy].remove(moved)
-        held[light].append(moved)
-        loads[heavy], loads[light] = left, taken
-    return [sorted(units) for units in held]
+    prefix: float
+    members: list[float]  # without the prefix
 
 
-def _swap_groups(held: list[list[int]], loads: list[float], totals: list[float]) -> None:
-    """In place: the heaviest rank swaps a group for a smaller one, with the lightest rank that has one."""
-    price, enough = totals.__getitem__, LEVEL * sum(loads) / len(loads)
-    for own in held:
-        own.sort(key=price)
-    for _ in range(4 * len(loads)):  # later swaps win next to nothing
-        *others, heavy = sorted(range(len(loads)), key=loads.__getitem__)
-        if loads[heavy] <= enough:
-            return
-        for light in others:
-            half = (loads[heavy] - loads[light]) / 2  # the difference that would make the two equal
-            swaps = [
-                (abs(totals[given] - totals[taken] - half), given, taken)
-                for given in held[heavy]
-                for place in [bisect_left(held[light], totals[given] - half, key=price)]
-                for taken in held[light][max(0, place - 1) : place + 1]
-            ]
-            if swaps and min(swaps)[0] < 0.9 * half:
-                break
-        else:
-            return
-        _, given, taken = min(swaps)
-        for rank, out, into in ((heavy, given, taken), (light, taken, given)):
-            held[rank].remove(out)
-            insort(held[rank], into, key=price)
-            loads[rank] += totals[into] - totals[out]
-
-
-# MERGED: Which rank takes each unit: what would rather stay together, and what it costs.
-
-Units = list[SeqIds]
-RELATED = 0.5  # a common start of this share of an example's other work is worth keeping on one rank
-
-
-def spreads(limits: PlanLimits, batch: Batch, units: Units) -> Iterator[list[Units]]:
-    """Each rank's units: first roughly balanced, and then, if asked again, finely."""
+def assign_to_ranks(limits: PlanLimits, batch: Batch, units: Units) -> Iterator[list[Units]]:
+    """Yield each rank's units twice: roughly balanced, and then, at a further cost, finely balanced."""
     if limits.ranks == 1:
         yield [units]
         return
-    prices = _Prices(limits, batch)
-    # Every rank computes a start that all sequences share, so it is no reason to prefer one.
-    everywhere = prices.stem(_numbers(units))
-    # Groups prefer to stay together. Their members, each of one or more units, must.
+    costs = _CostModel(limits, batch)
+    # Every rank computes a prefix that all sequences share, so that prefix is no reason to prefer a rank.
+    global_prefix = costs.common_prefix(_flatten(units))
+    # A group should stay on one rank. Each of its members, which is one or more units, must.
     groups = [[[unit]] for unit in units]
     if limits.layout == "shared_prefix":
         examples: dict[int, Units] = {}
         for unit in units:
             examples.setdefault(batch.groups[batch.seq_rows[unit[0]]], []).append(unit)
-        share = prices.of(_numbers(units)) / limits.ranks
+        mean_load = costs.total(_flatten(units)) / limits.ranks
         groups = [
             related if len(related) > 1 else [[unit] for unit in related[0]]
-            for related in _related(prices, list(examples.values()), everywhere, share)
+            for related in _group_related_examples(costs, list(examples.values()), global_prefix, mean_load)
         ]
-    priced = []
+    group_costs = []
     for members in groups:
-        stem = prices.stem(_numbers(list(chain(*members)))) if len(members) > 1 else everywhere
-        priced.append(Group(stem - everywhere, [prices.of(_numbers(member)) - stem for member in members]))
-    for finely in (False, True):
+        prefix = costs.common_prefix(_flatten(list(chain(*members)))) if len(members) > 1 else global_prefix
+        member_costs = [costs.total(_flatten(member)) - prefix for member in members]
+        group_costs.append(_GroupCost(prefix - global_prefix, member_costs))
+    for swap_groups in (False, True):
         yield [
-            [unit for group, member in held for unit in groups[group][member]]
-            for held in balance(priced, limits.ranks, finely)
+            [unit for group, member in assigned for unit in groups[group][member]]
+            for assigned in _balance(group_costs, limits.ranks, swap_groups)
         ]
 
 
-class _Prices:
+class _CostModel:
+    """Estimates the work of sets of sequences of one batch, in tokens."""
+
     def __init__(self, limits: PlanLimits, batch: Batch) -> None:
         self.limits, self.batch = limits, batch
 
-    def of(self, numbers: SeqIds) -> float:
-        layout = self.limits.layout
-        return self.limits.cost(
-            Microbatch(self.batch, layout, full_slices(self.batch, numbers, layout)).spans
-        )
+    def total(self, seq_ids: SeqIds) -> float:
+        """Return the cost of computing these sequences in one microbatch."""
+        slices = full_slices(self.batch, seq_ids, self.limits.layout)
+        return self.limits.cost(Microbatch(self.batch, self.limits.layout, slices).spans)
 
-    def stem(self, numbers: SeqIds) -> float:
-        """Of the start that they all share."""
-        parts = full_slices(self.batch, numbers, self.limits.layout)
-        return self.limits.cost([(0, min((part.new_start for part in parts[1:]), default=0))])
+    def common_prefix(self, seq_ids: SeqIds) -> float:
+        """Return the cost of the prefix that all these sequences share."""
+        slices = full_slices(self.batch, seq_ids, self.limits.layout)
+        return self.limits.cost([(0, min((part.new_start for part in slices[1:]), default=0))])
 
 
-def _related(prices: _Prices, examples: list[Units], everywhere: float, share: float) -> list[list[Units]]:
-    """Runs of examples with a long common start, such as questions on one document, up to a rank's share."""
-    place = PrefixTrie.for_batch(prices.batch).place
-    runs: list[list[Units]] = []
-    total = 0.0
-    for example in sorted(examples, key=lambda units: place[units[0][0]]):
-        stem = prices.stem([runs[-1][0][0][0], example[0][0]]) if runs else everywhere
-        own = prices.of(_numbers(example)) - stem
-        if stem - everywhere > RELATED * own and total + own <= share:
-            runs[-1].append(example)
-            total += own
+def _group_related_examples(
+    costs: _CostModel, examples: list[Units], global_prefix: float, max_cost: float
+) -> list[list[Units]]:
+    """Group examples with a long common prefix, such as questions on one document, up to `max_cost` each."""
+    order = PrefixTrie.for_batch(costs.batch).order
+    groups: list[list[Units]] = []
+    first_seq_id, group_cost = 0, 0.0  # of the last group
+    for example in sorted(examples, key=lambda units: order[units[0][0]]):
+        seq_id = example[0][0]
+        prefix = costs.common_prefix([first_seq_id, seq_id]) if groups else global_prefix
+        rest = costs.total(_flatten(example)) - prefix
+        if prefix - global_prefix > MIN_PREFIX_FRACTION * rest and group_cost + rest <= max_cost:
+            groups[-1].append(example)
+            group_cost += rest
         else:
-            runs.append([example])
-            total = 0.0
-    return runs
+            groups.append([example])
+            first_seq_id, group_cost = seq_id, 0.0
+    return groups
 
 
-def _numbers(units: Units) -> SeqIds:
+def _flatten(units: Units) -> SeqIds:
     return list(chain.from_iterable(units))
+
+
+def _balance(groups: list[_GroupCost], world_size: int, swap_groups: bool) -> list[list[tuple[int, int]]]:
+    """Return the `(group, member)` indices that each rank takes.
+
+    Groups go to the lightest rank, the largest first. With `swap_groups`, ranks then exchange groups. Last,
+    single members move from the heaviest rank to the lightest for as long as that helps.
+    """
+    totals = [group.prefix + sum(group.members) for group in groups]
+    groups_by_rank: list[list[int]] = [[] for _ in range(world_size)]
+    loads = [0.0] * world_size
+
+    lightest = [(0.0, rank) for rank in range(world_size)]
+    for group in sorted(range(len(groups)), key=totals.__getitem__, reverse=True):
+        rank = lightest[0][1]
+        groups_by_rank[rank].append(group)
+        loads[rank] += totals[group]
+        heapq.heapreplace(lightest, (loads[rank], rank))
+    if swap_groups:
+        _swap_groups(groups_by_rank, loads, totals)
+
+    assigned = [
+        [(group, member) for group in rank_groups for member in range(len(groups[group].members))]
+        for rank_groups in groups_by_rank
+    ]
+    while max(loads) * world_size > SPLIT_ABOVE * sum(loads):
+        heavy, light = loads.index(max(loads)), loads.index(min(loads))
+        on_heavy = Counter(group for group, _ in assigned[heavy])
+        on_light = {group for group, _ in assigned[light]}
+        moves = []
+        for group, member in assigned[heavy]:
+            prefix, cost = groups[group].prefix, groups[group].members[member]
+            heavy_load = loads[heavy] - cost - (prefix if on_heavy[group] == 1 else 0)
+            light_load = loads[light] + cost + (0 if group in on_light else prefix)
+            moves.append((max(heavy_load, light_load), heavy_load, light_load, (group, member)))
+        peak, heavy_load, light_load, moved = min(moves)
+        if peak >= loads[heavy]:
+            break
+        assigned[heavy].remove(moved)
+        assigned[light].append(moved)
+        loads[heavy], loads[light] = heavy_load, light_load
+    return [sorted(members) for members in assigned]
+
+
+def _swap_groups(groups_by_rank: list[list[int]], loads: list[float], totals: list[float]) -> None:
+    """Repeatedly swap one of the heaviest rank's groups for a smaller group of a lighter rank, in place."""
+    group_cost, target = totals.__getitem__, SWAP_ABOVE * sum(loads) / len(loads)
+    for groups in groups_by_rank:
+        groups.sort(key=group_cost)
+    for _ in range(4 * len(loads)):  # further swaps gain next to nothing
+        *others, heavy = sorted(range(len(loads)), key=loads.__getitem__)
+        if loads[heavy] <= target:
+            return
+        for light in others:
+            half = (loads[heavy] - loads[light]) / 2  # a swap that moves this much makes the two equal
+            swaps = []
+            for given in groups_by_rank[heavy]:
+                index = bisect_left(groups_by_rank[light], totals[given] - half, key=group_cost)
+                for taken in groups_by_rank[light][max(0, index - 1) : index + 1]:
+                    swaps.append((abs(totals[given] - totals[taken] - half), given, taken))
+            if swaps and min(swaps)[0] < 0.9 * half:
+                break
+        else:
+            return
+        _, given, taken = min(swaps)
+        for rank, removed, added in ((heavy, given, taken), (light, taken, given)):
+            groups_by_rank[rank].remove(removed)
+            insort(groups_by_rank[rank], added, key=group_cost)
+            loads[rank] += totals[added] - totals[removed]

@@ -1,4 +1,4 @@
-"""What one pass of the model computes: parts of sequences, and what they read of earlier passes."""
+"""The microbatch: which slices of which sequences one pass of the model computes."""
 
 from __future__ import annotations
 
@@ -16,45 +16,72 @@ from padless.batch import Batch
 from padless.layout.trie import PrefixTrie
 
 LAYOUTS = ("global", "per_microbatch", "packed", "shared_prefix")
-DENSE_LAYOUTS = LAYOUTS[:2]
-DUMMY_TOKENS = 2
+DENSE_LAYOUTS = LAYOUTS[:2]  # one padded row for each sequence. The other layouts have a single packed row
+DUMMY_TOKENS = 2  # the length of a dummy microbatch
 
-SeqIds = list[int]  # places in `Batch.sequences`
+SeqIds = list[int]  # indices into `Batch.sequences`
+Positions = NDArray[np.int64]
+
+
+class Segment(NamedTuple):
+    """A span of a packed row that attends to its ancestor spans, in order, and causally to itself.
+
+    The ancestors hold the sequence's earlier tokens. An ancestor that an earlier pass computed has positions
+    past the end of the row, as `ModelInputs.read_spans` lists them.
+    """
+
+    span: range
+    ancestors: tuple[range, ...]
+
+    @property
+    def num_keys(self) -> int:
+        """The number of tokens in the segment and its ancestors together."""
+        return len(self.span) + sum(map(len, self.ancestors))
+
+    @property
+    def positions(self) -> Positions:
+        """The position in the packed row of each of the sequence's tokens, ancestors first."""
+        return np.concatenate([np.arange(span.start, span.stop) for span in (*self.ancestors, self.span)])
 
 
 class SequenceSlice(NamedTuple):
-    """A sequence's tokens from `start` to `stop`. Up to `own` it shares them with the part before it."""
+    """The tokens of one sequence, from `start` to `stop`, that a microbatch computes.
+
+    The tokens before `new_start` are shared with the previous slice in the row, and so take no room.
+    """
 
     seq_id: int
     start: int
     new_start: int
     stop: int
-    prefixes: tuple[Microbatch, ...] = ()  # that hold its tokens before `start`
+    prefixes: tuple[Microbatch, ...] = ()  # the prefix microbatches that compute the tokens before `start`
 
 
 @dataclass(eq=False, repr=False)
 class Microbatch:
-    """One that `ends` no sequence is held: it runs forward for its readers, and backward after them."""
+    """The slices of sequences that one pass of the model computes, and the losses that follow that pass."""
 
     batch: Batch
     layout: str
-    slices: list[SequenceSlice]  # in the row's order; a dummy has none
-    # The sequences whose loss is taken here, in order, each with the held microbatches that have the rest.
+    slices: list[SequenceSlice]  # in the order of the row. A dummy microbatch has none
+    # The sequences whose loss is computed after this pass, by ascending id. Each maps to the prefix
+    # microbatches that compute its earlier tokens.
     loss_seqs: dict[int, tuple[Microbatch, ...]] = field(default_factory=dict)
 
     @classmethod
     def from_batch(cls, batch: Batch, layout: str) -> Microbatch:
-        """The whole batch in one pass."""
-        numbers = range(len(batch.sequences))
-        return cls(batch, layout, full_slices(batch, numbers, layout), dict.fromkeys(numbers, ()))
+        """Return one microbatch that holds the entire batch."""
+        seq_ids = range(len(batch.sequences))
+        return cls(batch, layout, full_slices(batch, seq_ids, layout), dict.fromkeys(seq_ids, ()))
 
     @property
     def is_prefix(self) -> bool:
+        """Whether this microbatch only computes tokens for later microbatches, and has no loss of its own."""
         return bool(self.slices) and not self.loss_seqs
 
     @property
     def spans(self) -> list[tuple[int, int]]:
-        """The positions that are computed for each part, padding included."""
+        """The start and stop of the token positions that are computed for each slice, padding included."""
         if self.layout not in DENSE_LAYOUTS or not self.slices:
             return [(part.new_start, part.stop) for part in self.slices]
         width = self.batch.longest if self.layout == "global" else max(part.stop for part in self.slices)
@@ -62,37 +89,42 @@ class Microbatch:
 
     @property
     def num_tokens(self) -> int:
-        """How many the model is fed."""
+        """The number of tokens that the model is fed, padding included."""
         return sum(stop - start for start, stop in self.spans) if self.slices else DUMMY_TOKENS
 
     @cached_property
     def target_positions(self) -> dict[int, Positions]:
-        """For each sequence, in order, the positions of the response tokens that its part predicts."""
-        predicted = {}
+        """By ascending sequence id, the positions of the response tokens that this microbatch predicts."""
+        positions = {}
         for part in sorted(self.slices, key=lambda part: part.seq_id):
             spans = self.batch.sequences[part.seq_id].spans
-            predicted[part.seq_id] = np.concatenate(
+            # Each token predicts the next, so the targets lie one position after the slice's tokens.
+            positions[part.seq_id] = np.concatenate(
                 [np.arange(max(span.start, part.start + 1), min(span.stop, part.stop + 1)) for span in spans]
             )
-        return predicted
+        return positions
 
     @cached_property
     def segments(self) -> dict[int, Segment]:
-        """Where each part lies in a packed row. Its ancestors in earlier passes are left out."""
-        segments, before = {}, Segment(range(0), ())
+        """By sequence id, where each slice lies in the packed row. Cached ancestors are left out."""
+        segments, previous = {}, Segment(range(0), ())
         for part in self.slices:
             ancestors, missing = [], part.new_start - part.start
-            for span in (*before.ancestors, before.span):
-                if taken := span[:missing]:
-                    ancestors.append(taken)
-                    missing -= len(taken)
-            own = range(before.span.stop, before.span.stop + part.stop - part.new_start)
-            segments[part.seq_id] = before = Segment(own, tuple(ancestors))
+            for span in (*previous.ancestors, previous.span):
+                if shared := span[:missing]:
+                    ancestors.append(shared)
+                    missing -= len(shared)
+            start = previous.span.stop
+            previous = Segment(range(start, start + part.stop - part.new_start), tuple(ancestors))
+            segments[part.seq_id] = previous
         return segments
 
     @cached_property
     def cached_spans(self) -> dict[int, list[range]]:
-        """The places of each sequence that goes on in a later pass, cut wherever one of them turns off."""
+        """By id, the spans of the packed row that each sequence that continues in a later pass needs there.
+
+        Spans are cut wherever one of these sequences branches off, so two spans are equal or disjoint.
+        """
         paths = {
             part.seq_id: [span for span in (*segment.ancestors, segment.span) if span]
             for part, segment in zip(self.slices, self.segments.values())
@@ -100,39 +132,26 @@ class Microbatch:
         }
         cuts = sorted({end for path in paths.values() for span in path for end in (span.start, span.stop)})
         return {
-            number: [
+            seq_id: [
                 range(*ends)
                 for span in path
                 for ends in pairwise(cuts[bisect_left(cuts, span.start) : bisect_left(cuts, span.stop) + 1])
             ]
-            for number, path in paths.items()
+            for seq_id, path in paths.items()
         }
 
 
-def full_slices(batch: Batch, numbers: Iterable[int], layout: str) -> list[SequenceSlice]:
-    walk = (
-        PrefixTrie.for_batch(batch).walk(numbers) if layout == "shared_prefix" else ((n, 0) for n in numbers)
-    )
-    return [SequenceSlice(number, 0, shared, len(batch.sequences[number].tokens)) for number, shared in walk]
+def full_slices(batch: Batch, seq_ids: Iterable[int], layout: str) -> list[SequenceSlice]:
+    """Return a slice over all tokens of each sequence. Under `shared_prefix` they come in trie order."""
+    if layout == "shared_prefix":
+        members = PrefixTrie.for_batch(batch).walk(seq_ids)
+    else:
+        members = ((seq_id, 0) for seq_id in seq_ids)
+    return [
+        SequenceSlice(seq_id, 0, shared, len(batch.sequences[seq_id].tokens)) for seq_id, shared in members
+    ]
 
 
-def count_new_tokens(parts: list[SequenceSlice]) -> int:
-    return sum(part.stop - part.new_start for part in parts)
-
-
-Positions = NDArray[np.int64]
-
-
-class Segment(NamedTuple):
-    """A stretch of a packed row. It attends to its ancestors, in order, and causally to itself.
-
-    An ancestor that an earlier pass computed has places past the row's end: see `Inputs.past`.
-    """
-
-    span: range
-    ancestors: tuple[range, ...]
-
-    @property
-    def positions(self) -> Positions:
-        """Where in the row each token of the whole sequence sits."""
-        return np.concatenate([np.arange(span.start, span.stop) for span in (*self.ancestors, self.span)])
+def count_new_tokens(slices: list[SequenceSlice]) -> int:
+    """Return the length of the packed row that holds these slices, in which a shared token appears once."""
+    return sum(part.stop - part.new_start for part in slices)

@@ -1,7 +1,7 @@
-"""Fills one rank's microbatches. A unit, which is a pair or a row, takes its loss in one of them."""
+"""Packs one rank's sequences into microbatches, greedily, within the token budget or a fixed size."""
 
 from collections.abc import Iterator
-from itertools import accumulate, chain, groupby, pairwise, repeat
+from itertools import accumulate, chain, groupby, pairwise
 from typing import NamedTuple
 
 from padless.batch import Batch
@@ -14,201 +14,226 @@ from padless.layout.microbatch import (
     count_new_tokens,
     full_slices,
 )
-from padless.layout.passes import Pass, scoring_passes
+from padless.layout.passes import Pass, schedule_scoring
 from padless.layout.prefix_passes import PrefixPlanner
 from padless.layout.splitting import Size, SizedUnit
 from padless.layout.trie import PrefixTrie, split_into_subtrees
 
 
 class _Load(NamedTuple):
-    """Of a microbatch that is being filled."""
+    """The running totals of a microbatch that is being filled."""
 
-    sequences: int = 0
-    width: int = 0  # of padded rows
-    real: int = 0  # tokens, if none are shared
-    distinct: int = 0  # and if all are that can be
-    gain: int = 0  # of that sharing
-    reads: bool = False  # anything held, and so pays for the copies of sharing anyway
+    num_sequences: int = 0
+    width: int = 0  # of a padded row
+    unshared_tokens: int = 0  # the length of the packed row if no prefix is shared
+    distinct_tokens: int = 0  # its length if all prefixes are shared
+    sharing_gain: int = 0
+    reads_cache: bool = False  # if so, it pays for gathering keys whether or not it shares
 
-    def joined(self, other: "_Load") -> "_Load":
+    def plus(self, other: "_Load") -> "_Load":
         return _Load(
-            self.sequences + other.sequences,
+            self.num_sequences + other.num_sequences,
             max(self.width, other.width),
-            self.real + other.real,
-            self.distinct + other.distinct,
-            self.gain + other.gain,
-            self.reads or other.reads,
+            self.unshared_tokens + other.unshared_tokens,
+            self.distinct_tokens + other.distinct_tokens,
+            self.sharing_gain + other.sharing_gain,
+            self.reads_cache or other.reads_cache,
         )
 
 
 class Packer:
+    """Packs one rank's units into microbatches. Each microbatch takes units until the next does not fit.
+
+    A unit is the sequences of one row or pair, whose loss is computed after a single microbatch. A unit that
+    is too large is split, and all its pieces but the last become prefix microbatches.
+    """
+
     def __init__(self, limits: PlanLimits, batch: Batch, units: list[SeqIds]) -> None:
-        """Fills greedily: each microbatch takes units until the next does not fit."""
         assert limits.max_tokens or limits.size, "a plan needs a size or a token budget"
-        self.limits, self.batch, self.holding = limits, batch, PrefixPlanner(limits, batch)
-        self._shares = limits.layout == "shared_prefix"
-        if self.limits.sort and self._shares:
-            # Here neighbours should share a start; like lengths would save nothing.
-            units = self._in_trie_order(units)
-            if self.limits.splits_sequences:  # in any other order, all that is held might be kept at once
-                self.holding.hold_common_starts(units)
-        elif self.limits.sort:
-            units = sorted(units, key=lambda unit: -max(len(self.batch.sequences[n].tokens) for n in unit))
+        self.limits, self.batch = limits, batch
+        self.prefix_planner = PrefixPlanner(limits, batch)
+        self._shares_prefixes = limits.layout == "shared_prefix"
+        if limits.sort and self._shares_prefixes:
+            # Neighbours should share a prefix. Similar lengths would save nothing, as nothing is padded.
+            units = self._sort_in_trie_order(units)
+            if limits.splits_sequences:  # in any other order, all prefixes might be in the cache at once
+                self.prefix_planner.cache_shared_prefixes(units)
+        elif limits.sort:
+            units = sorted(units, key=lambda unit: -max(len(batch.sequences[n].tokens) for n in unit))
 
-        self.microbatches: list[Microbatch] = []  # that take a loss; `holding` has the others
-        self._whole: list[SeqIds] = []  # the units that are not cut into pieces
-        for overflows, run in groupby(units, key=self._overflows):
-            if overflows:
-                self.microbatches += map(self._in_pieces, run)
+        self.microbatches: list[Microbatch] = []  # those with a loss. `prefix_planner` has the others
+        self._unsplit_units: list[SeqIds] = []
+        for needs_splitting, run in groupby(units, key=self._needs_splitting):
+            if needs_splitting:
+                self.microbatches += map(self._split_unit, run)
             else:
-                whole = list(run)
-                self._whole += whole
-                self.microbatches += map(self.finished, self._fill(list(self._clusters(whole))))
+                unsplit = list(run)
+                self._unsplit_units += unsplit
+                self.microbatches += map(self.build_microbatch, self._fill(list(self._cluster(unsplit))))
 
-    def passes(self, microbatches: list[Microbatch]) -> list[Pass]:
-        """These microbatches and the held ones that they read: each once, forward only."""
-        return scoring_passes(microbatches, self.holding.microbatches)
+    def schedule(self, microbatches: list[Microbatch]) -> list[Pass]:
+        """Return one forward pass for each of these microbatches, and for each prefix that they read."""
+        return schedule_scoring(microbatches, self.prefix_planner.microbatches)
 
-    def finished(self, numbers: SeqIds) -> Microbatch:
-        """A microbatch that computes what is not held of these sequences, and takes their loss."""
-        return self._ending(self._microbatch(numbers), numbers)
+    def build_microbatch(self, seq_ids: SeqIds) -> Microbatch:
+        """Return a microbatch that computes the uncached tokens of these sequences, and then their loss."""
+        return self._assign_losses(self._lay_out(seq_ids), seq_ids)
 
-    def pinned_and_loose(self) -> tuple[list[Microbatch], list[SizedUnit]]:
-        """The microbatches that must stay as they are, and the units of the others, which may be regrouped.
+    def partition_movable(self) -> tuple[list[Microbatch], list[SizedUnit]]:
+        """Return the microbatches that must stay as they are, and the units that may be regrouped.
 
-        One is pinned if it ends a unit that is over the budget, or reads a held prefix that not all on the
-        rank read: regrouping those would keep several such prefixes in memory at once.
+        A microbatch is pinned if it ends a unit that is over the budget, or if it reads a cached prefix that
+        not all on this rank read. Regrouping those would keep several prefixes in the cache at once.
         """
-        budget, whole = self.limits.max_tokens or 0, set(chain.from_iterable(self._whole))
-        reads = {held for each in self.microbatches for held in each.loss_seqs.values()}
+        budget, unsplit = self.limits.max_tokens or 0, set(chain.from_iterable(self._unsplit_units))
+        reads = {prefixes for microbatch in self.microbatches for prefixes in microbatch.loss_seqs.values()}
         common = min(reads, key=len, default=())
-        if any(held[: len(common)] != common for held in reads):
+        if any(prefixes[: len(common)] != common for prefixes in reads):
             common = ()
-        pinned, loose = [], set[int]()
-        for each in self.microbatches:
-            if each.num_tokens <= budget and all(
-                n in whole and held == common for n, held in each.loss_seqs.items()
+        pinned, movable = [], set[int]()
+        for microbatch in self.microbatches:
+            if microbatch.num_tokens <= budget and all(
+                seq_id in unsplit and prefixes == common for seq_id, prefixes in microbatch.loss_seqs.items()
             ):
-                loose.update(each.loss_seqs)
+                movable.update(microbatch.loss_seqs)
             else:
-                pinned.append(each)
-        return pinned, self._sized(self._in_trie_order([unit for unit in self._whole if unit[0] in loose]))
+                pinned.append(microbatch)
+        units = self._sort_in_trie_order([unit for unit in self._unsplit_units if unit[0] in movable])
+        return pinned, self._measure_units(units)
 
-    def _in_trie_order(self, units: list[SeqIds]) -> list[SeqIds]:
-        # An episode's last sequence has the history that its others start with.
-        place = PrefixTrie.for_batch(self.batch).place
-        return sorted(units, key=lambda unit: place[unit[-1]])
+    def _sort_in_trie_order(self, units: list[SeqIds]) -> list[SeqIds]:
+        # An episode's last sequence has the history that its other sequences start with.
+        order = PrefixTrie.for_batch(self.batch).order
+        return sorted(units, key=lambda unit: order[unit[-1]])
 
-    def _sized(self, units: list[SeqIds]) -> list[SizedUnit]:
-        """They are in trie order, and all read the same held microbatches, if any."""
+    def _measure_units(self, units: list[SeqIds]) -> list[SizedUnit]:
+        """Return each unit with its size. The units must be in trie order and read the same prefixes."""
 
         def size(spans: list[tuple[int, int]]) -> Size:
             return Size(sum(stop - start for start, stop in spans), round(self.limits.cost(spans)))
 
-        prefixes, numbers = PrefixTrie.for_batch(self.batch), list(chain.from_iterable(units))
-        shares = self._shares and not self._is_better_apart(numbers, self.holding.rest(numbers))
+        trie, seq_ids = PrefixTrie.for_batch(self.batch), list(chain.from_iterable(units))
+        remaining_slices = self.prefix_planner.remaining_slices
+        shares = self._shares_prefixes and not self._is_cheaper_unshared(seq_ids, remaining_slices(seq_ids))
         sized: list[SizedUnit] = []
         for unit in units:
-            start = self.holding.held_tokens(unit[-1])
-            own = self.holding.rest(unit) if shares else full_slices(self.batch, unit, "packed")
-            common = prefixes.common(sized[-1].numbers[-1], unit[-1]) if sized and shares else 0
-            spans = [(part.new_start, part.stop) for part in own]
-            sized.append(SizedUnit(unit, size(spans), size([(start, max(start, common))])))
+            start = self.prefix_planner.cached_length(unit[-1])
+            slices = remaining_slices(unit) if shares else full_slices(self.batch, unit, "packed")
+            shared = trie.shared_length(sized[-1].seq_ids[-1], unit[-1]) if sized and shares else 0
+            spans = [(part.new_start, part.stop) for part in slices]
+            sized.append(SizedUnit(unit, size(spans), size([(start, max(start, shared))])))
         return sized
 
-    def _is_better_apart(self, numbers: SeqIds, parts: list[SequenceSlice]) -> bool:
-        return self.limits.gain(parts) < 0 and not any(map(self.holding.earlier, numbers))
+    def _is_cheaper_unshared(self, seq_ids: SeqIds, slices: list[SequenceSlice]) -> bool:
+        return self.limits.sharing_gain(slices) < 0 and not self._reads_cache(seq_ids)
 
-    def _overflows(self, unit: SeqIds) -> bool:
+    def _reads_cache(self, seq_ids: SeqIds) -> bool:
+        return any(map(self.prefix_planner.prefixes, seq_ids))
+
+    def _needs_splitting(self, unit: SeqIds) -> bool:
         if not self.limits.splits_sequences and (self.batch.paired or len(unit) == 1):
-            return False  # it runs alone
+            return False  # it cannot be split, so if it is too large it runs alone
         return not self._fits(unit)
 
-    def _fits(self, numbers: SeqIds) -> bool:
+    def _fits(self, seq_ids: SeqIds) -> bool:
         if self.limits.size:
-            return len(numbers) <= self.limits.size
-        row = Microbatch(self.batch, self.limits.layout, self.holding.rest(numbers))
+            return len(seq_ids) <= self.limits.size
+        row = Microbatch(self.batch, self.limits.layout, self.prefix_planner.remaining_slices(seq_ids))
         return not row.slices or row.num_tokens <= (self.limits.max_tokens or 0)
 
-    def _in_pieces(self, unit: SeqIds) -> Microbatch:
-        """A loss takes whole units, so all but the last piece is held."""
+    def _split_unit(self, unit: SeqIds) -> Microbatch:
+        """Split a unit that is too large into prefix microbatches and a last one, which is returned."""
         if self.limits.splits_sequences:
-            last = self.holding.cut(self.holding.rest(unit), hold_last=False)
+            last = self.prefix_planner.split_row(self.prefix_planner.remaining_slices(unit), cache_last=False)
         else:
-            *others, last = map(self._microbatch, self._fill([[number] for number in unit]))
+            *others, last = map(self._lay_out, self._fill([[seq_id] for seq_id in unit]))
             for microbatch in others:
-                self.holding.hold_whole(microbatch)
-        return self._ending(last, unit)
+                self.prefix_planner.cache_outputs(microbatch)
+        return self._assign_losses(last, unit)
 
-    def _ending(self, microbatch: Microbatch, numbers: SeqIds) -> Microbatch:
-        microbatch.loss_seqs = {number: self.holding.earlier(number) for number in sorted(numbers)}
+    def _assign_losses(self, microbatch: Microbatch, seq_ids: SeqIds) -> Microbatch:
+        microbatch.loss_seqs = {seq_id: self.prefix_planner.prefixes(seq_id) for seq_id in sorted(seq_ids)}
         return microbatch
 
-    def _microbatch(self, numbers: SeqIds) -> Microbatch:
-        parts, budget = self.holding.rest(numbers), self.limits.max_tokens
-        if self._shares and self._is_better_apart(numbers, parts):
-            apart = full_slices(self.batch, numbers, "packed")
-            if not budget or count_new_tokens(apart) <= budget:
-                return Microbatch(self.batch, "packed", apart)
-        return Microbatch(self.batch, self.limits.layout, parts)
+    def _lay_out(self, seq_ids: SeqIds) -> Microbatch:
+        """Return a microbatch of these sequences' uncached tokens, sharing prefixes only if that pays."""
+        slices, budget = self.prefix_planner.remaining_slices(seq_ids), self.limits.max_tokens
+        if self._shares_prefixes and self._is_cheaper_unshared(seq_ids, slices):
+            unshared = full_slices(self.batch, seq_ids, "packed")
+            if not budget or count_new_tokens(unshared) <= budget:
+                return Microbatch(self.batch, "packed", unshared)
+        return Microbatch(self.batch, self.limits.layout, slices)
 
-    def _clusters(self, units: list[SeqIds]) -> Iterator[SeqIds]:
-        """Units stay together if they fit, and share enough more than their neighbours do."""
-        if not self._shares or self.limits.size:
+    def _cluster(self, units: list[SeqIds]) -> Iterator[SeqIds]:
+        """Yield the groups of sequences that packing must not separate.
+
+        A subtree of the trie is one group if it fits into a microbatch, and if its units share clearly more
+        with each other than with their neighbours.
+        """
+        if not self._shares_prefixes or self.limits.size:
             yield from units
             return
-        prefixes = PrefixTrie.for_batch(self.batch)
-        overlaps = [prefixes.common(a[-1], b[-1]) for a, b in pairwise(units)]
-        # In the trie's order each unit adds at least so many tokens, which rules most subtrees out at once.
+        trie, cached_length = PrefixTrie.for_batch(self.batch), self.prefix_planner.cached_length
+        overlaps = [trie.shared_length(a[-1], b[-1]) for a, b in pairwise(units)]
+        # In trie order each unit adds at least this many tokens, which rules out most subtrees cheaply.
         added = (
-            len(self.batch.sequences[unit[-1]].tokens) - max(overlap, self.holding.held_tokens(unit[-1]))
+            len(self.batch.sequences[unit[-1]].tokens) - max(overlap, cached_length(unit[-1]))
             for unit, overlap in zip(units[1:], overlaps)
         )
-        least = list(accumulate(added, initial=0)) if self.limits.sort else [0] * len(units)
+        cu_added = list(accumulate(added, initial=0)) if self.limits.sort else [0] * len(units)
         subtrees = [(range(len(units)), 0)]
         while subtrees:
-            subtree, outside = subtrees.pop()
+            subtree, parent_depth = subtrees.pop()
             first, last = subtree[0], subtree[-1]
-            if least[last] - least[first] <= (self.limits.max_tokens or 0):
-                together = list(chain.from_iterable(units[first : last + 1]))
-                if first == last or (
-                    max(overlaps[first:last]) - outside > self.limits.cost_of_holding // 2
-                    and self._fits(together)
-                ):
-                    yield together
-                    continue
             within = overlaps[first:last]
-            subtrees += zip(reversed(split_into_subtrees(subtree, within)), repeat(min(within)))
+            if cu_added[last] - cu_added[first] <= (self.limits.max_tokens or 0):
+                seq_ids = list(chain.from_iterable(units[first : last + 1]))
+                if first == last or (
+                    max(within) - parent_depth > self.limits.prefix_overhead // 2 and self._fits(seq_ids)
+                ):
+                    yield seq_ids
+                    continue
+            depth = min(within)
+            subtrees += [(child, depth) for child in reversed(split_into_subtrees(subtree, within))]
 
     def _fill(self, clusters: list[SeqIds]) -> list[SeqIds]:
-        filled, last, load = list[SeqIds](), SeqIds(), _Load()
+        """Return the sequence ids of each microbatch, adding clusters in order until one does not fit."""
+        microbatches: list[SeqIds] = []
+        previous: SeqIds = []
+        load = _Load()
         for cluster in clusters:
-            load = load.joined(self._load(cluster, after=last))
-            if not last or not self._has_room(load):
-                filled.append([])
-                load = self._load(cluster, after=[])
-            filled[-1] += cluster
-            last = cluster
-        return filled
+            load = load.plus(self._added_load(cluster, after=previous))
+            if not previous or not self._is_within_limits(load):
+                microbatches.append([])
+                load = self._added_load(cluster, after=[])
+            microbatches[-1] += cluster
+            previous = cluster
+        return microbatches
 
-    def _load(self, cluster: SeqIds, after: SeqIds) -> _Load:
-        """What it adds. Exact in trie order; in any other it misses some sharing, so the budget holds."""
-        joined, before = self.holding.rest(after + cluster), self.holding.rest(after)
-        lengths = [len(self.batch.sequences[number].tokens) for number in cluster]
+    def _added_load(self, cluster: SeqIds, after: SeqIds) -> _Load:
+        """Return what `cluster` adds to a microbatch whose last cluster is `after`.
+
+        That is exact in trie order. In any other order it misses some sharing, so the budget still holds.
+        """
+        together = self.prefix_planner.remaining_slices(after + cluster)
+        before = self.prefix_planner.remaining_slices(after)
+        lengths = [len(self.batch.sequences[seq_id].tokens) for seq_id in cluster]
         return _Load(
-            sequences=len(cluster),
+            num_sequences=len(cluster),
             width=self.batch.longest if self.limits.layout == "global" else max(lengths),
-            real=sum(lengths),
-            distinct=count_new_tokens(joined) - count_new_tokens(before),
-            gain=self.limits.gain(joined) - self.limits.gain(before),
-            reads=any(map(self.holding.earlier, cluster)),
+            unshared_tokens=sum(lengths),
+            distinct_tokens=count_new_tokens(together) - count_new_tokens(before),
+            sharing_gain=self.limits.sharing_gain(together) - self.limits.sharing_gain(before),
+            reads_cache=self._reads_cache(cluster),
         )
 
-    def _has_room(self, load: _Load) -> bool:
+    def _is_within_limits(self, load: _Load) -> bool:
         if self.limits.size:
-            return load.sequences <= self.limits.size * (1 + self.batch.paired)
+            return load.num_sequences <= (2 * self.limits.size if self.batch.paired else self.limits.size)
         if self.limits.layout in DENSE_LAYOUTS:
-            positions = load.sequences * load.width
+            num_tokens = load.num_sequences * load.width
+        elif load.reads_cache or load.sharing_gain >= 0:
+            num_tokens = load.distinct_tokens
         else:
-            positions = load.distinct if load.reads or load.gain >= 0 else load.real
-        return positions <= (self.limits.max_tokens or 0)
+            num_tokens = load.unshared_tokens
+        return num_tokens <= (self.limits.max_tokens or 0)

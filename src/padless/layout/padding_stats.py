@@ -1,4 +1,4 @@
-"""The `padding/*` figures, of real and dry runs alike."""
+"""The `padding/*` metrics: how many tokens a plan computes, pads, shares and skips."""
 
 from dataclasses import dataclass
 
@@ -10,41 +10,51 @@ from padless.layout.trie import PrefixTrie
 
 @dataclass(frozen=True)
 class PaddingStats:
-    """Counts that add up over updates: computed - pad + shared + skipped = real."""
+    """The token counts of one or more updates, summed over all ranks. Add two with `+`.
 
-    real: int = 0
-    distinct: int = 0  # the size of the trie, which is the least that `computed` can be
-    computed: int = 0  # positions that ran backward
-    repeated: int = 0  # and their other forward passes
+    They satisfy `real = computed - pad + shared + skipped`, where `shared` is what prefix sharing saved.
+    """
+
+    real: int = 0  # the sum of the sequences' lengths
+    distinct: int = 0  # the size of the prefix trie, which is a lower bound on `computed`
+    computed: int = 0  # tokens that ran forward and backward, padding included
+    repeated: int = 0  # tokens of further, forward-only passes
     pad: int = 0
-    skipped: int = 0
-    computed_by_global: int = 0
-    busiest_rank: float = 0.0
+    skipped: int = 0  # tokens of the rows that the update skipped
+    computed_by_global: int = 0  # what `computed` would be under `padding=global`
+    busiest_rank: float = 0.0  # its estimated work, in tokens
     mean_rank: float = 0.0
 
     @classmethod
     def from_plan(cls, plan: Plan, counts_routing: bool = False) -> "PaddingStats":
-        """With `counts_routing`, an update of several passes starts with a forward pass over everything."""
+        """Count the tokens of an update that follows `plan`.
+
+        `counts_routing` says that the model has a router loss. An update of several passes then starts with
+        an extra forward pass over all tokens, to count how many go to each expert.
+        """
         planner, lengths = plan.planner, [len(sequence.tokens) for sequence in plan.batch.sequences]
-        planned, computed = sum(lengths[number] for number in plan.seq_ids), _computed(plan)
-        passes = [each for share in plan.passes for each in share if each.microbatch.slices]
+        planned, computed = sum(lengths[seq_id] for seq_id in plan.seq_ids), _count_computed(plan)
+        by_rank = plan.passes
         if counts_routing and not plan.is_one_pass:
-            passes += [each for share in plan.scoring for each in share if each.microbatch.slices]
+            by_rank = by_rank + plan.scoring_passes
+        passes = [pass_ for rank_passes in by_rank for pass_ in rank_passes if pass_.microbatch.slices]
         loads = [
             sum(
-                planner.cost(each.microbatch.spans) * (1 if each.backward else FORWARD_COST) for each in share
+                planner.cost(microbatch.spans) * (1 if backward else FORWARD_COST)
+                for microbatch, backward, _ in rank_passes
             )
-            for share in plan.passes
+            for rank_passes in plan.passes
         ]
+        shareable = sum(shared for _, shared in PrefixTrie.for_batch(plan.batch).walk(plan.seq_ids, 0))
+        unpadded = sum(count_new_tokens(pass_.microbatch.slices) for pass_ in passes if pass_.backward)
         return cls(
             real=sum(lengths),
-            distinct=planned
-            - sum(common for _, common in PrefixTrie.for_batch(plan.batch).walk(plan.seq_ids, least=0)),
+            distinct=planned - shareable,
             computed=computed,
-            repeated=sum(each.microbatch.num_tokens for each in passes if not each.backward),
-            pad=computed - sum(count_new_tokens(each.microbatch.slices) for each in passes if each.backward),
+            repeated=sum(pass_.microbatch.num_tokens for pass_ in passes if not pass_.backward),
+            pad=computed - unpadded,
             skipped=sum(lengths) - planned,
-            computed_by_global=_computed_by_global(plan),
+            computed_by_global=_count_computed_by_global(plan),
             busiest_rank=max(loads),
             mean_rank=sum(loads) / len(loads),
         )
@@ -74,15 +84,15 @@ class PaddingStats:
 
 
 def work_per_distinct_token(computed: float, repeated: float, distinct: float) -> float:
-    """The distance from the limit, which is 1."""
+    """Return an update's work relative to computing each distinct token once. The best possible is 1."""
     return (computed + FORWARD_COST * repeated) / distinct if distinct else 1.0
 
 
-def _computed(plan: Plan) -> int:
-    return sum(each.microbatch.num_tokens for share in plan.passes for each in share if each.backward)
+def _count_computed(plan: Plan) -> int:
+    return sum(pass_.microbatch.num_tokens for passes in plan.passes for pass_ in passes if pass_.backward)
 
 
-def _computed_by_global(plan: Plan) -> int:
-    if plan.planner.ranks == 1:  # no dummies, so the cut does not matter
+def _count_computed_by_global(plan: Plan) -> int:
+    if plan.planner.ranks == 1:  # there are no dummy microbatches, so the count needs no plan
         return len(plan.seq_ids) * plan.batch.longest
-    return _computed(plan.planner.with_layout("global").plan(plan.batch, plan.rows))
+    return _count_computed(plan.planner.with_layout("global").plan(plan.batch, plan.rows))

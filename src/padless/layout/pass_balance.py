@@ -1,4 +1,8 @@
-"""Gives all ranks equal work in each pass. Under FSDP a pass lasts as long as its fullest rank."""
+"""Regroups each rank's microbatches so that all ranks have equal work in every pass.
+
+Under FSDP a pass lasts as long as its slowest rank, so equal totals are not enough. A *turn* is one backward
+pass of all ranks together, and its *height* is the cost of its slowest rank.
+"""
 
 from collections.abc import Iterable
 from itertools import zip_longest
@@ -6,107 +10,114 @@ from itertools import zip_longest
 from padless.layout.limits import FORWARD_COST, PlanLimits
 from padless.layout.microbatch import DENSE_LAYOUTS, SeqIds
 from padless.layout.packing import Packer
-from padless.layout.passes import Pass, training_passes
+from padless.layout.passes import Pass, schedule_training
 from padless.layout.splitting import UnitSplitter
 
-PASS_COST = 400  # in tokens: the gathers and reductions of a pass under FSDP that no compute hides
+PASS_COST = 400  # in tokens: the all-gathers and reductions of a pass under FSDP that no compute hides
 
 
-def is_levelled(limits: PlanLimits) -> bool:
-    """A fixed size or order is the user's choice, and padded rows are grouped by length instead."""
+def can_balance_passes(limits: PlanLimits) -> bool:
+    """Return whether microbatches may be regrouped to even out the passes of several ranks.
+
+    A fixed size or order is the user's choice, and padded rows are grouped by length instead.
+    """
     return limits.ranks > 1 and limits.sort and not limits.size and limits.layout not in DENSE_LAYOUTS
 
 
-def level(limits: PlanLimits, fillings: list[Packer]) -> list[list[Pass]]:
-    """Each rank's microbatches, regrouped into the fewest level passes that fit the budget."""
-    greedy = [filling.passes(filling.microbatches) for filling in fillings]
-    if all(len(filling.microbatches) < 2 for filling in fillings):
+def balance_passes(limits: PlanLimits, packers: list[Packer]) -> list[list[Pass]]:
+    """Return each rank's forward passes, regrouped into the fewest balanced turns that fit the budget."""
+    greedy = [packer.schedule(packer.microbatches) for packer in packers]
+    if all(len(packer.microbatches) < 2 for packer in packers):
         return greedy
-    ranks = [_Rank(limits, filling) for filling in fillings]
-    # A turn is one backward pass of all ranks together.
-    turns = max(len(rank.pinned_costs) + rank.splitting.fewest for rank in ranks)
-    while turns <= max(map(len, greedy)) + 1:  # more passes would cost more than levelling saves
-        # The cost of each turn's fullest rank so far. Up to that, the other ranks' work takes no time.
-        heights = _highest([[0.0] * turns, *(rank.pinned_costs for rank in ranks)])
+    ranks = [_RankWork(limits, packer) for packer in packers]
+    turns = max(len(rank.pinned_costs) + rank.splitter.min_microbatches for rank in ranks)
+    while turns <= max(map(len, greedy)) + 1:  # more passes would cost more than balancing saves
+        # Work that stays below a turn's height so far adds no time.
+        heights = _elementwise_max([[0.0] * turns, *(rank.pinned_costs for rank in ranks)])
         splits = {}
-        for rank in sorted(ranks, key=lambda rank: -rank.peak(turns)):  # the least free choose first
+        for rank in sorted(ranks, key=lambda rank: -rank.min_peak(turns)):  # the most constrained go first
             splits[rank] = rank.split(heights)
-            heights = _highest([heights, rank.pinned_costs + [cost for cost, _ in splits[rank]]])
-            if len(heights) > turns:  # this rank needs more, so all start again with that many
+            heights = _elementwise_max([heights, rank.pinned_costs + [cost for cost, _ in splits[rank]]])
+            if len(heights) > turns:  # this rank needs more turns, so all ranks start again with that many
                 turns = len(heights)
                 break
         else:
-            return [rank.passes([numbers for _, numbers in splits[rank]]) for rank in ranks]
+            return [rank.schedule([seq_ids for _, seq_ids in splits[rank]]) for rank in ranks]
     return greedy
 
 
-def is_better(limits: PlanLimits, passes: list[list[Pass]], than: list[list[Pass]]) -> bool:
-    """Whether an update with these passes for each rank is faster, and keeps no more in memory."""
-    return _duration(limits, passes) < _duration(limits, than) and _most_held(passes) <= _most_held(than)
+def is_better(limits: PlanLimits, by_rank: list[list[Pass]], than: list[list[Pass]]) -> bool:
+    """Return whether an update with these passes is faster than with the others, and caches no more."""
+    is_faster = _estimate_duration(limits, by_rank) < _estimate_duration(limits, than)
+    return is_faster and _peak_cached_tokens(by_rank) <= _peak_cached_tokens(than)
 
 
-def _duration(limits: PlanLimits, passes: list[list[Pass]]) -> float:
-    """In tokens, with every rank waiting for the slowest in each pass."""
+def _estimate_duration(limits: PlanLimits, by_rank: list[list[Pass]]) -> float:
+    """Estimate an update's duration in tokens, with every rank waiting for the slowest in each pass."""
     duration = 0.0
-    for together in zip(*passes):
-        slowest = max(limits.cost(each.microbatch.spans) for each in together)
-        duration += PASS_COST + slowest * (1 if together[0].backward else FORWARD_COST)
+    for concurrent in zip(*by_rank):
+        slowest = max(limits.cost(pass_.microbatch.spans) for pass_ in concurrent)
+        duration += PASS_COST + slowest * (1 if concurrent[0].backward else FORWARD_COST)
     return duration
 
 
-def _most_held(passes: list[list[Pass]]) -> int:
-    """The most tokens whose keys and values any rank keeps from one pass for a later one."""
-    most = 0
-    for own in passes:
-        held = 0
-        for microbatch, backward, _ in own:
+def _peak_cached_tokens(by_rank: list[list[Pass]]) -> int:
+    """Return the most tokens that any rank has in its prefix cache at one time."""
+    peak = 0
+    for passes in by_rank:
+        cached = 0
+        for microbatch, backward, _ in passes:
             if microbatch.is_prefix:
-                held += -microbatch.num_tokens if backward else microbatch.num_tokens
-                most = max(most, held)
-    return most
+                cached += -microbatch.num_tokens if backward else microbatch.num_tokens
+                peak = max(peak, cached)
+    return peak
 
 
-class _Rank:
-    """One rank's work. The microbatches that cannot be regrouped run first, and the rest is split anew."""
+class _RankWork:
+    """One rank's work: pinned microbatches, which run first and unchanged, and units to be regrouped."""
 
-    def __init__(self, limits: PlanLimits, filling: Packer) -> None:
+    def __init__(self, limits: PlanLimits, packer: Packer) -> None:
         assert limits.max_tokens
-        self.filling = filling
-        self.pinned, units = filling.pinned_and_loose()
-        self.splitting = UnitSplitter(units, limits.max_tokens)
-        # A prefix that the loose sequences read runs backward after them all.
-        last = filling.holding.earlier(units[0].numbers[0]) if units else ()
+        self.packer = packer
+        self.pinned, units = packer.partition_movable()
+        self.splitter = UnitSplitter(units, limits.max_tokens)
+        # A prefix that the movable units read runs backward after all of them, not among the pinned passes.
+        trailing = packer.prefix_planner.prefixes(units[0].seq_ids[0]) if units else ()
         self.pinned_costs = [
-            limits.cost(each.microbatch.spans)
-            for each in training_passes(filling.passes(self.pinned))
-            if each.backward and each.microbatch not in last
+            limits.cost(pass_.microbatch.spans)
+            for pass_ in schedule_training(packer.schedule(self.pinned))
+            if pass_.backward and pass_.microbatch not in trailing
         ]
 
-    def peak(self, turns: int) -> float:
-        """The least that its fullest regrouped microbatch can cost, with this many backward passes."""
+    def min_peak(self, turns: int) -> float:
+        """Return a lower bound on the cost of the rank's largest regrouped microbatch, given the turns."""
         count = max(1, turns - len(self.pinned_costs))
         return max(
-            [self.splitting.cost_in(count) / count, *(unit.size.cost for unit in self.splitting.units)]
+            [self.splitter.total_cost(count) / count, *(unit.size.cost for unit in self.splitter.units)]
         )
 
     def split(self, heights: list[float]) -> list[tuple[int, SeqIds]]:
-        """A microbatch for each turn after the pinned ones, raising the lowest turns first if it must."""
+        """Return the cost and the sequence ids of a microbatch for each turn after the pinned ones.
+
+        If the work does not fit under `heights`, the lowest turns are raised to a common floor.
+        """
         heights = heights[len(self.pinned_costs) :]
-        left, count = float(self.splitting.cost_in(len(heights))), len(heights)
+        remaining, count = float(self.splitter.total_cost(len(heights))), len(heights)
         for height in sorted(heights, reverse=True)[:-1]:
-            if height * count > left:
-                left, count = left - height, count - 1
-        floor = max(1.0, left / max(1, count))
-        microbatches = self.splitting.split([max(height, floor) for height in heights])
-        # Sizes are met only roughly, so the largest goes to the longest turn, and so on.
+            if height * count > remaining:
+                remaining, count = remaining - height, count - 1
+        floor = max(1.0, remaining / max(1, count))
+        microbatches = self.splitter.split([max(height, floor) for height in heights])
+        # Sizes are met only roughly, so the largest microbatch goes to the highest turn, and so on.
         turns = sorted(
             range(len(microbatches)), key=lambda turn: -heights[turn] if turn < len(heights) else 0
         )
-        return [each for _, each in sorted(zip(turns, sorted(microbatches, reverse=True)))]
+        return [microbatch for _, microbatch in sorted(zip(turns, sorted(microbatches, reverse=True)))]
 
-    def passes(self, split: list[SeqIds]) -> list[Pass]:
-        return self.filling.passes(self.pinned + [self.filling.finished(numbers) for numbers in split])
+    def schedule(self, regrouped: list[SeqIds]) -> list[Pass]:
+        microbatches = [self.packer.build_microbatch(seq_ids) for seq_ids in regrouped]
+        return self.packer.schedule(self.pinned + microbatches)
 
 
-def _highest(costs: Iterable[list[float]]) -> list[float]:
+def _elementwise_max(costs: Iterable[list[float]]) -> list[float]:
     return list(map(max, zip_longest(*costs, fillvalue=0.0)))

@@ -1,4 +1,4 @@
-"""The order in which microbatches run."""
+"""The order in which a rank runs its microbatches, forward and backward."""
 
 from collections import deque
 from itertools import chain
@@ -8,66 +8,75 @@ from padless.layout.microbatch import Microbatch
 
 
 class Pass(NamedTuple):
+    """One run of the model on a microbatch: forward, and then backward too if `backward` is set."""
+
     microbatch: Microbatch
     backward: bool
-    frees: tuple[Microbatch, ...] = ()  # the held microbatches that nothing after it reads
+    frees: tuple[Microbatch, ...] = ()  # the prefix microbatches whose cache can be dropped afterwards
 
 
-def scoring_passes(microbatches: list[Microbatch], all_held: list[Microbatch]) -> list[Pass]:
-    """Each held microbatch runs before its first reader. In `all_held` it follows those that it reads."""
-    order = {held: index for index, held in enumerate(all_held)}
+def schedule_scoring(microbatches: list[Microbatch], prefixes: list[Microbatch]) -> list[Pass]:
+    """Return forward-only passes, with each prefix microbatch scheduled just before its first consumer.
+
+    In `prefixes`, each prefix microbatch must come after those that it reads.
+    """
+    order = {prefix: index for index, prefix in enumerate(prefixes)}
     needs = [
         sorted(set(chain.from_iterable(microbatch.loss_seqs.values())), key=order.__getitem__)
         for microbatch in microbatches
     ]
-    last_reader = {held: index for index, needed in enumerate(needs) for held in needed}
-    passes, kept = [], set[Microbatch]()
+    last_consumer = {prefix: index for index, needed in enumerate(needs) for prefix in needed}
+    passes, cached = [], set[Microbatch]()
     for index, (microbatch, needed) in enumerate(zip(microbatches, needs)):
-        passes += [Pass(held, backward=False) for held in needed if held not in kept]
-        kept.update(needed)
-        passes.append(Pass(microbatch, False, tuple(held for held in needed if last_reader[held] == index)))
+        passes += [Pass(prefix, backward=False) for prefix in needed if prefix not in cached]
+        cached.update(needed)
+        frees = tuple(prefix for prefix in needed if last_consumer[prefix] == index)
+        passes.append(Pass(microbatch, backward=False, frees=frees))
     return passes
 
 
-def training_passes(scoring: list[Pass]) -> list[Pass]:
-    """And again after its last, when all its gradients are in."""
+def schedule_training(scoring_passes: list[Pass]) -> list[Pass]:
+    """Turn forward-only passes into an update's. A cached prefix runs backward after its last consumer."""
     passes = []
-    for microbatch, _, frees in scoring:
+    for microbatch, _, frees in scoring_passes:
         passes.append(Pass(microbatch, backward=not microbatch.is_prefix))
-        passes += [Pass(held, backward=True, frees=(held,)) for held in reversed(frees)]
+        passes += [Pass(prefix, backward=True, frees=(prefix,)) for prefix in reversed(frees)]
     return passes
 
 
-def padded(shares: list[list[Pass]], dummy: Pass) -> list[list[Pass]]:
-    most = max(map(len, shares))
-    return [share + [dummy] * (most - len(share)) for share in shares]
+def pad_with_dummies(by_rank: list[list[Pass]], dummy: Pass) -> list[list[Pass]]:
+    """Append dummy passes until every rank has the same number of passes."""
+    count = max(map(len, by_rank))
+    return [passes + [dummy] * (count - len(passes)) for passes in by_rank]
 
 
-def in_step(shares: list[list[Pass]], dummy: Microbatch) -> list[list[Pass]]:
-    """Under FSDP all ranks run backward together, or none does.
+def align_ranks(by_rank: list[list[Pass]], dummy: Microbatch) -> list[list[Pass]]:
+    """Line up the ranks' passes so that in each one all ranks run backward or none does, as FSDP requires.
 
-    Rather than wait while another rank runs forward, a rank runs its own next held microbatches early.
+    While another rank runs a forward-only pass, a rank runs its own next prefix microbatch early, or else a
+    dummy.
     """
-    backwards = padded([[each for each in share if each.backward] for share in shares], Pass(dummy, True))
-    forwards = [_runs_of_forwards(share) for share in shares]
-    passes: list[list[Pass]] = [[] for _ in shares]
-    for turn, together in enumerate(zip(*backwards)):
-        due = [runs.popleft()[1] if runs and runs[0][0] == turn else deque() for runs in forwards]
+    backwards = [[pass_ for pass_ in passes if pass_.backward] for passes in by_rank]
+    forward_runs = [_group_forward_passes(passes) for passes in by_rank]
+    aligned: list[list[Pass]] = [[] for _ in by_rank]
+    for turn, backward_passes in enumerate(zip(*pad_with_dummies(backwards, Pass(dummy, backward=True)))):
+        due = [runs.popleft()[1] if runs and runs[0][0] == turn else deque() for runs in forward_runs]
         while any(due):
-            for own, now, later in zip(passes, due, forwards):
-                run = now or (later[0][1] if later else None)  # one run ahead at most, to bound the memory
-                own.append(run.popleft() if run else Pass(dummy, False))
-        for own, each in zip(passes, together):
-            own.append(each)
-    return passes
+            for passes, run, later_runs in zip(aligned, due, forward_runs):
+                if not run and later_runs:
+                    run = later_runs[0][1]  # at most one run early, to bound the prefix cache
+                passes.append(run.popleft() if run else Pass(dummy, backward=False))
+        for passes, pass_ in zip(aligned, backward_passes):
+            passes.append(pass_)
+    return aligned
 
 
-def _runs_of_forwards(passes: list[Pass]) -> deque[tuple[int, deque[Pass]]]:
-    """Each with the number of backward passes before it."""
+def _group_forward_passes(passes: list[Pass]) -> deque[tuple[int, deque[Pass]]]:
+    """Return each run of consecutive forward-only passes, with the number of backward passes before it."""
     runs, turn = dict[int, deque[Pass]](), 0
-    for each in passes:
-        if each.backward:
+    for pass_ in passes:
+        if pass_.backward:
             turn += 1
         else:
-            runs.setdefault(turn, deque()).append(each)
+            runs.setdefault(turn, deque()).append(pass_)
     return deque(runs.items())

@@ -1,4 +1,9 @@
-"""Which rank and pass runs each token. Every rank derives the same plan from the token ids alone."""
+"""The plan of a batch: which rank and which pass compute each token.
+
+Every rank derives the same plan from the token ids alone, so planning needs no communication. The stages are
+`load_balance.py` (sequences to ranks), `prefix_passes.py` (which prefixes are cached), `packing.py` (the rest
+into microbatches), `pass_balance.py` (equal work in each pass) and `passes.py` (their order).
+"""
 
 from __future__ import annotations
 
@@ -9,71 +14,81 @@ from itertools import repeat
 
 from padless.batch import Batch
 from padless.layout.limits import PlanLimits
-from padless.layout.load_balance import Units, spreads
+from padless.layout.load_balance import Units, assign_to_ranks
 from padless.layout.microbatch import Microbatch, SeqIds
 from padless.layout.packing import Packer
-from padless.layout.pass_balance import is_better, is_levelled, level
-from padless.layout.passes import Pass, in_step, padded, training_passes
+from padless.layout.pass_balance import balance_passes, can_balance_passes, is_better
+from padless.layout.passes import Pass, align_ranks, pad_with_dummies, schedule_training
 
 
 class Planner(PlanLimits):
+    """Makes a `Plan` for any batch, under one set of limits."""
+
     def with_layout(self, layout: str) -> Planner:
         return replace(self, layout=layout)
 
     def plan(self, batch: Batch, rows: Iterable[int] | None = None) -> Plan:
+        """Plan the given rows of the batch, or all of them."""
         return Plan(self, batch, list(range(len(batch)) if rows is None else rows))
 
 
 class Plan:
+    """Every rank's passes over some rows of a batch.
+
+    `units_by_rank` fixes which rank takes which sequences. By default the load is balanced anew.
+    """
+
     def __init__(
-        self, planner: Planner, batch: Batch, rows: list[int], units: list[Units] | None = None
+        self, planner: Planner, batch: Batch, rows: list[int], units_by_rank: list[Units] | None = None
     ) -> None:
-        """`units` are each rank's, if that is settled already."""
         self.planner, self.batch, self.rows = planner, batch, rows
-        self.seq_ids = [number for row in rows for number in batch.seq_ids[row]]
+        self.seq_ids = [seq_id for row in rows for seq_id in batch.seq_ids[row]]
         self._dummy = Microbatch(batch, planner.layout, [])
-        choices = repeat(units) if units else spreads(planner, batch, self._units())
-        self._by_rank = next(choices)
-        fillings = [Packer(planner, batch, own) for own in self._by_rank]
-        self._shares = [filling.passes(filling.microbatches) for filling in fillings]
-        if is_levelled(planner):
-            self._level(next(choices), fillings)
+        assignments = (
+            repeat(units_by_rank) if units_by_rank else assign_to_ranks(planner, batch, self._group_units())
+        )
+        self._units_by_rank = next(assignments)
+        packers = [Packer(planner, batch, units) for units in self._units_by_rank]
+        self._forward_passes = [packer.schedule(packer.microbatches) for packer in packers]
+        if can_balance_passes(planner):
+            self._balance_passes(next(assignments), packers)
 
     def for_planner(self, planner: Planner) -> Plan:
-        """For another model, with every sequence on the same rank."""
-        return self if planner == self.planner else Plan(planner, self.batch, self.rows, self._by_rank)
+        """Return a plan under another model's planner that keeps every sequence on the same rank."""
+        return self if planner == self.planner else Plan(planner, self.batch, self.rows, self._units_by_rank)
 
     @cached_property
-    def scoring(self) -> list[list[Pass]]:
-        """Each rank's passes, all forward only: one for each microbatch."""
-        return padded(self._shares, Pass(self._dummy, backward=False))
+    def scoring_passes(self) -> list[list[Pass]]:
+        """Each rank's passes when no gradient is needed: one forward pass for each microbatch."""
+        return pad_with_dummies(self._forward_passes, Pass(self._dummy, backward=False))
 
     @cached_property
     def passes(self) -> list[list[Pass]]:
-        """Each rank's passes in an update. Each microbatch runs backward once."""
-        return self._in_step(self._shares)
+        """Each rank's passes in an update, in which every microbatch runs backward once."""
+        return self._schedule_update(self._forward_passes)
 
     @property
     def is_one_pass(self) -> bool:
-        """Whether every token has run forward before any rank runs backward."""
-        return all(len(share) <= 1 for share in self.passes)
+        """Whether an update has a single pass, so that all tokens run forward before any runs backward."""
+        return all(len(passes) <= 1 for passes in self.passes)
 
-    def _level(self, by_rank: list[Units], fillings: list[Packer]) -> None:
-        """Replaces the greedy plan with one of level passes, unless that is no faster or keeps more."""
-        fillings = [
-            filling if own == before else Packer(self.planner, self.batch, own)
-            for own, before, filling in zip(by_rank, self._by_rank, fillings)
+    def _balance_passes(self, units_by_rank: list[Units], packers: list[Packer]) -> None:
+        """Replace the greedily packed passes with balanced ones, if those are faster and cache no more."""
+        packers = [
+            packer if units == old_units else Packer(self.planner, self.batch, units)
+            for units, old_units, packer in zip(units_by_rank, self._units_by_rank, packers)
         ]
-        shares = level(self.planner, fillings)
-        if is_better(self.planner, self._in_step(shares), than=self._in_step(self._shares)):
-            self._by_rank, self._shares = by_rank, shares
+        balanced = balance_passes(self.planner, packers)
+        update = self._schedule_update(balanced)
+        if is_better(self.planner, update, than=self._schedule_update(self._forward_passes)):
+            self._units_by_rank, self._forward_passes = units_by_rank, balanced
 
-    def _in_step(self, shares: list[list[Pass]]) -> list[list[Pass]]:
-        return in_step([training_passes(share) for share in shares], self._dummy)
+    def _schedule_update(self, forward_passes: list[list[Pass]]) -> list[list[Pass]]:
+        return align_ranks([schedule_training(passes) for passes in forward_passes], self._dummy)
 
-    def _units(self) -> list[SeqIds]:
-        """The sequences of each row or pair, which a loss takes together."""
+    def _group_units(self) -> list[SeqIds]:
+        """Return the sequence ids of each row, or of each pair of rows, since a loss needs those together."""
         units: dict[int, SeqIds] = {}
         for row in self.rows:
             units.setdefault(row // 2 if self.batch.paired else row, []).extend(self.batch.seq_ids[row])
-        return list(filter(None, units.values()))
+        return [unit for unit in units.values() if unit]

@@ -1,4 +1,8 @@
-"""Splits a rank's sequences into microbatches of chosen sizes, and keeps shared prefixes together."""
+"""Splits one rank's sequences into microbatches of given costs, while keeping shared prefixes together.
+
+Units are taken in trie order. A plain cut would miss the wanted cost by up to one unit, so every way of
+dividing the few units around the cut between this microbatch and the later ones is scored, and the best wins.
+"""
 
 import math
 from functools import cache
@@ -10,140 +14,190 @@ from numpy.typing import NDArray
 
 from padless.layout.microbatch import SeqIds
 
-# Every subset of this many units around a cut is tried. Fewer miss the sizes, and more are slow.
+# The number of units around a cut whose subsets are all tried. Fewer miss the costs, and more are slow.
 WINDOW = 8
-# Leaving later microbatches more tokens than they can hold adds a pass, so it weighs more than a missed size.
-SHORTFALL = 4
+# Leaving later microbatches more tokens than they can hold adds a pass, so each such token weighs this much.
+SHORTFALL_WEIGHT = 4
 
 
 class Size(NamedTuple):
-    """The budget limits tokens, but time follows cost, which counts attention too."""
+    """An amount of work. The budget limits `tokens`, but time follows `cost`, which counts attention too."""
 
     tokens: int
     cost: int
 
 
-NOTHING = Size(0, 0)
+ZERO = Size(0, 0)
 
 
 class SizedUnit(NamedTuple):
-    """Sequences that must be in one microbatch: a row, a pair or an episode."""
+    """Sequences that must stay in one microbatch (a row or a pair), with their size."""
 
-    numbers: SeqIds
-    size: Size  # if it shares nothing
-    shared: Size  # the prefix that it has in common with the unit before it
+    seq_ids: SeqIds
+    size: Size  # if the unit shares nothing with other units
+    shared: Size  # of the prefix that it has in common with the previous unit
 
 
 class UnitSplitter:
-    """`units` are sorted by their tokens, so that those with a common prefix are neighbours."""
+    """Splits units, which must be in trie order, into microbatches of at most `budget` tokens."""
 
     def __init__(self, units: list[SizedUnit], budget: int) -> None:
         self.units, self.budget = units, budget
-        self.size = _together(units)
-        # A cut falls between any two units, and the prefix that they share is then computed twice.
-        cuts = max(1, len(units) - 1)
-        self._repeated = Size(*(sum(unit.shared[i] for unit in units[1:]) // cuts for i in range(2)))
+        self.size = _packed_size(units)
+        # A cut repeats the prefix that the units on both sides share. This is the mean over all cuts.
+        num_cuts = max(1, len(units) - 1)
+        self._repeated = Size(
+            tokens=sum(unit.shared.tokens for unit in units[1:]) // num_cuts,
+            cost=sum(unit.shared.cost for unit in units[1:]) // num_cuts,
+        )
 
     @property
-    def fewest(self) -> int:
-        """How many microbatches it takes, if all are full."""
-        again = self._repeated.tokens
-        return math.ceil((self.size.tokens - again) / max(1, self.budget - again)) if self.units else 0
+    def min_microbatches(self) -> int:
+        """The number of microbatches that the units need if every one is full."""
+        if not self.units:
+            return 0
+        repeated = self._repeated.tokens
+        return math.ceil((self.size.tokens - repeated) / max(1, self.budget - repeated))
 
-    def cost_in(self, count: int) -> int:
-        """The expected cost of this many microbatches together."""
-        return self.size.cost + (count - 1) * self._repeated.cost
+    def total_cost(self, num_microbatches: int) -> int:
+        """Estimate the cost of all units in this many microbatches, with the prefixes that cuts repeat."""
+        return self.size.cost + (num_microbatches - 1) * self._repeated.cost
 
-    def split(self, shares: list[float]) -> list[tuple[int, SeqIds]]:
-        """Each microbatch's cost and sequences. Costs follow `shares`; more are added if the budget asks."""
-        queue, left = list(self.units), self.size
-        shares_left = list(accumulate(reversed(shares)))[::-1]
+    def split(self, weights: list[float]) -> list[tuple[int, SeqIds]]:
+        """Return the cost and the sequence ids of each microbatch, with costs proportional to `weights`.
+
+        There are more microbatches than weights if the token budget requires it.
+        """
+        queue, remaining = list(self.units), self.size
+        remaining_weights = list(accumulate(reversed(weights)))[::-1]
         microbatches: list[tuple[int, SeqIds]] = []
         while queue:
             index = len(microbatches)
-            later = max(0, len(shares) - index - 1)
-            share = shares[index] / shares_left[index] if later else 1
-            target = share * (left.cost + later * self._repeated.cost)
-            if not later and left.tokens <= self.budget:
+            num_later = max(0, len(weights) - index - 1)
+            if not num_later and remaining.tokens <= self.budget:
                 taken, queue = queue, []
             else:
-                least = left.tokens - later * (self.budget - self._repeated.tokens)
-                taken, rest, stop = self._choose(queue, target, least)
-                before, after = _together(queue[:stop]), _together(rest)
-                left = Size(left.tokens - before.tokens + after.tokens, left.cost - before.cost + after.cost)
+                fraction = weights[index] / remaining_weights[index] if num_later else 1
+                target_cost = fraction * (remaining.cost + num_later * self._repeated.cost)
+                min_tokens = remaining.tokens - num_later * (self.budget - self._repeated.tokens)
+                taken, rest, stop = self._take_microbatch(queue, target_cost, min_tokens)
+                before, after = _packed_size(queue[:stop]), _packed_size(rest)
+                remaining = Size(
+                    tokens=remaining.tokens - before.tokens + after.tokens,
+                    cost=remaining.cost - before.cost + after.cost,
+                )
                 queue[:stop] = rest
-            microbatches.append((_together(taken).cost, [n for unit in taken for n in unit.numbers]))
+            seq_ids = [seq_id for unit in taken for seq_id in unit.seq_ids]
+            microbatches.append((_packed_size(taken).cost, seq_ids))
         return microbatches
 
-    def _choose(
-        self, queue: list[SizedUnit], target: float, least: int
+    def _take_microbatch(
+        self, queue: list[SizedUnit], target_cost: float, min_tokens: int
     ) -> tuple[list[SizedUnit], list[SizedUnit], int]:
-        """Divides `queue[:stop]` into the next microbatch and the rest. Returns those two, and `stop`.
+        """Choose the next microbatch from the front of the queue, and return `(taken, rest, stop)`.
 
-        The microbatch should cost `target`, and have `least` tokens so that later ones have room.
+        `taken` and `rest` together are `queue[:stop]`. The microbatch should cost `target_cost`, and have at
+        least `min_tokens` so that the later microbatches can hold what remains.
         """
+        cut = self._find_plain_cut(queue, target_cost)
+        # The first unit is always taken, or a unit that is hard to place would be put off to the end.
+        start = max(1, min(cut - WINDOW // 2, len(queue) - WINDOW))
+        stop = min(start + WINDOW, len(queue))
+        # The units before the window are taken and the one after it is not. They stand at the window's ends,
+        # because the units inside may share a prefix with them.
+        preceding = SizedUnit([], _packed_size(queue[:start]), ZERO)
+        following = queue[stop] if stop < len(queue) else SizedUnit([], ZERO, ZERO)
+        window = [preceding, *queue[start:stop], following]
+
+        tables = _build_division_tables(len(window))
+        added = _added_sizes(window, tables.is_later)
+        taken_tokens, taken_cost = added.take(tables.taken_pairs, axis=1).sum(axis=1)
+        rest_cost = added[1].take(tables.rest_pairs).sum(axis=0)
+        miss = abs(taken_cost - target_cost) + SHORTFALL_WEIGHT * np.maximum(min_tokens - taken_tokens, 0)
+        work = taken_cost + rest_cost  # rises with each prefix that the division repeats
+        is_taken = tables.is_taken[np.where(taken_tokens <= self.budget, miss + work, np.inf).argmin()]
+
+        taken = queue[:start] + _select_units(window, is_taken)[1:]
+        rest = _select_units(window, ~is_taken)
+        if following.seq_ids:
+            return taken, rest, stop + 1
+        return taken, rest[:-1], stop
+
+    def _find_plain_cut(self, queue: list[SizedUnit], target_cost: float) -> int:
+        """Return how many units from the front of the queue first exceed the target cost or the budget."""
         cut = tokens = cost = 0
-        while cut < len(queue) and cost <= target and tokens <= self.budget:
-            shared = queue[cut].shared if cut else NOTHING
+        while cut < len(queue) and cost <= target_cost and tokens <= self.budget:
+            shared = queue[cut].shared if cut else ZERO
             tokens += queue[cut].size.tokens - shared.tokens
             cost += queue[cut].size.cost - shared.cost
             cut += 1
-        # The first unit is always taken, or one that is hard to place would be put off to the end.
-        start = max(1, min(cut - WINDOW // 2, len(queue) - WINDOW))
-        stop = min(start + WINDOW, len(queue))
-        # The units on both sides of the window go in and stay out, and each may share with those in it.
-        following = queue[stop] if stop < len(queue) else SizedUnit([], NOTHING, NOTHING)
-        window = [SizedUnit([], _together(queue[:start]), NOTHING), *queue[start:stop], following]
-        chosen, ((tokens_in, cost_in), (_, cost_out)) = _all_divisions(window)
-
-        miss = abs(cost_in - target) + SHORTFALL * np.maximum(least - tokens_in, 0)
-        work = cost_in + cost_out  # rises with each prefix that the division repeats
-        best = chosen[np.where(tokens_in <= self.budget, miss + work, np.inf).argmin()].tolist()
-        taken = queue[:start] + _subset(window, best)[1:]
-        rest = _subset(window, [not each for each in best])
-        return (taken, rest, stop + 1) if following.numbers else (taken, rest[:-1], stop)
+        return cut
 
 
-def _together(units: list[SizedUnit]) -> Size:
-    """Of one microbatch with all these units."""
-    tokens, cost = units[0].shared if units else NOTHING
+def _packed_size(units: list[SizedUnit]) -> Size:
+    """Return the size of one microbatch that holds all these units."""
+    tokens, cost = units[0].shared if units else ZERO  # the first unit has no predecessor to share with
     for _, size, shared in units:
         tokens += size.tokens - shared.tokens
         cost += size.cost - shared.cost
     return Size(tokens, cost)
 
 
-def _subset(units: list[SizedUnit], chosen: list[bool]) -> list[SizedUnit]:
-    """Two units share the shortest of the prefixes that the neighbours between them share."""
-    places = [place for place, is_chosen in enumerate(chosen) if is_chosen]
-    return [units[places[0]]] + [
-        SizedUnit(*units[b][:2], min(unit.shared for unit in units[a + 1 : b + 1]))
-        for a, b in pairwise(places)
-    ]
+def _select_units(units: list[SizedUnit], mask: NDArray[np.bool_]) -> list[SizedUnit]:
+    """Return the units that `mask` selects, each with the prefix that it shares with its new predecessor."""
+    indices = mask.nonzero()[0].tolist()
+    selected = [units[indices[0]]]
+    for previous, index in pairwise(indices):
+        # Two units share the shortest of the prefixes that the neighbours between them share.
+        shared = min(unit.shared for unit in units[previous + 1 : index + 1])
+        selected.append(SizedUnit(units[index].seq_ids, units[index].size, shared))
+    return selected
 
 
-def _all_divisions(units: list[SizedUnit]) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
-    """Every subset with the first unit and without the last, and its sizes: `[in or out, Size, subset]`."""
-    chosen, pairs, is_later = _subsets(len(units))
-    values = np.array([unit.size + unit.shared for unit in units]).T[:, None]
-    # What unit b adds after unit a is at [a, b]. The diagonal has what it adds as a microbatch's first.
-    shared = np.minimum.accumulate(np.where(is_later, values[2:], np.iinfo(np.int64).max), axis=2)
+def _added_sizes(units: list[SizedUnit], is_later: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """Return the tokens and the cost that each unit adds after each other unit, as `[2, n * n + 1]`.
+
+    Column `a * n + b` is what unit b adds to a microbatch whose last unit is a. For `a == b` it is what unit
+    b adds as the first of a microbatch. The last column is zero.
+    """
+    values = np.array([(*unit.size, *unit.shared) for unit in units]).T[:, None]  # [4, 1, n]
+    sizes, shared_with_previous = values[:2], values[2:]
+    shared = np.minimum.accumulate(np.where(is_later, shared_with_previous, np.iinfo(np.int64).max), axis=2)
     added = np.zeros((2, is_later.size + 1), np.int64)
-    added[:, :-1] = (values[:2] - shared * is_later).reshape(2, -1)
-    return chosen, added.take(pairs, axis=1).sum(axis=2).swapaxes(0, 1)
+    added[:, :-1] = np.where(is_later, sizes - shared, sizes).reshape(2, -1)
+    return added
+
+
+class _DivisionTables(NamedTuple):
+    """Every way to divide n units between a microbatch and the rest, taking the first unit but not the last.
+
+    The `pairs` are columns of `_added_sizes`, so a gather and a sum give the sizes of all divisions at once.
+    """
+
+    is_taken: NDArray[np.bool_]  # [divisions, n]
+    taken_pairs: NDArray[np.int64]  # [n, divisions]
+    rest_pairs: NDArray[np.int64]  # [n, divisions]
+    is_later: NDArray[np.bool_]  # [n, n]: at [a, b], whether unit b comes after unit a
 
 
 @cache
-def _subsets(count: int) -> tuple[NDArray[np.bool_], NDArray[np.int64], NDArray[np.bool_]]:
-    """The tables that `_all_divisions` needs for this many units.
+def _build_division_tables(num_units: int) -> _DivisionTables:
+    def pair_columns(mask: list[bool]) -> list[int]:
+        columns, previous = [-1] * num_units, None  # a unit that is no member gets the column of zeros
+        for index, is_member in enumerate(mask):
+            if is_member:
+                columns[index] = (index if previous is None else previous) * num_units + index
+                previous = index
+        return columns
 
-    They are the subsets; for each unit in a subset or its complement, the flat index of [the member before
-    it, itself], or -1 if it is no member; and whether b comes after a.
-    """
-    places = np.arange(count)
-    chosen = (2 * np.arange(2 ** (count - 2))[:, None] + 1 >> places & 1).astype(bool)
-    members = np.stack([chosen.T, ~chosen.T])
-    latest = np.maximum.accumulate(np.where(members, places[:, None], -1), axis=1)
-    before = np.concatenate([np.full_like(latest[:, :1], -1), latest[:, :-1]], axis=1)
-    before = np.where(before < 0, places[:, None], before)
-    return chosen, np.where(members, before * count + places[:, None], -1), places > places[:, None]
+    num_free = num_units - 2
+    masks = [
+        [True, *(bool(bits >> index & 1) for index in range(num_free)), False] for bits in range(2**num_free)
+    ]
+    indices = np.arange(num_units)
+    return _DivisionTables(
+        is_taken=np.array(masks),
+        taken_pairs=np.array([pair_columns(mask) for mask in masks]).T.copy(),
+        rest_pairs=np.array([pair_columns([not is_taken for is_taken in mask]) for mask in masks]).T.copy(),
+        is_later=indices > indices[:, None],
+    )
