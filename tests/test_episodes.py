@@ -8,10 +8,9 @@ import torch
 
 from padless.batch import Batch
 from padless.config import PolicyLossConfig
-from padless.errors import UserError
 from padless.layout.inputs import Layout
 from padless.layout.microbatch import LAYOUTS
-from padless.losses import gae, overlong_penalty, policy_loss, token_rewards, token_weights, value_loss
+from padless.losses import gae, policy_loss, token_rewards, token_weights, value_loss
 from padless.model.heads import Critic
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, episode, gradients_of, learner_of, sequence
@@ -154,10 +153,3 @@ def test_an_episode_that_had_no_room_for_a_turn_counts_and_is_not_computed():
     new = logprobs(stock(), "kept")[:1]
     expected = oracle.gspo(new, [new[0].detach()], [1.0], 1, 1) / 2
     assert_matches(*result, expected, dict(stock().named_parameters()))
-
-
-def test_the_overlong_penalty_refuses_whole_episodes_lengths():
-    with pytest.raises(UserError, match=r"rollout\.longest_turns"):
-        overlong_penalty(batch_of("kept").response_lengths, 5, 0.2)
-    single = Batch.of([[episode(([1], [2] * 5)), episode()]])
-    assert overlong_penalty(single.response_lengths, 5, 0.2).tolist() == [-1, 0]

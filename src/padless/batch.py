@@ -1,46 +1,64 @@
-"""The forms that data takes between the files and the loss."""
+"""The forms that data takes between the files and the loss: `Example`, `Episode` and `Batch`.
+
+Shapes use N for the number of rows in a batch, and R for the width of its left-padded columns.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
+
+# torch takes seconds to import, and reading data and planning need none of it. So the few methods that
+# return tensors import it themselves.
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Tokens = NDArray[np.int32]
 Messages = list[dict[str, Any]]
-# What a recipe needs of a row: replies to imitate, a chosen and a rejected reply, a reply that is labelled
-# good or bad, or a prompt alone.
+# What a recipe reads from each row of the data: replies to imitate, a chosen and a rejected reply, replies
+# that are labelled good or bad, or a prompt alone.
 Kind = Literal["replies", "pairs", "labelled", "prompts"]
-# Why an episode has no more turns. One that is dropped has had none: its task left no room for a reply.
+# Why an episode ended: it finished, a turn reached the limit on new tokens, it reached the limit on turns, or
+# it filled the context. A "dropped" episode has no turn, because its prompt left no room for one.
 End = Literal["done", "cut_off", "out_of_turns", "out_of_room", "dropped"]
-OF_SEVERAL_TURNS = "of_several_turns"  # marks lengths that a turn's limit does not apply to
 
 
 @dataclass(frozen=True, eq=False)
 class Sequence:
-    """A prompt of at least one token, then a response."""
+    """The token ids of a prompt, which has at least one token, followed by those of a response.
 
-    tokens: Tokens  # [prompt + response]
+    Attributes:
+        tokens: `[prompt + response]` token ids.
+        prompt_length: The position of the first response token.
+        loss_mask: `[response]`, true for the tokens to train on. None means all of them.
+        replies: In an episode, the spans of `tokens` that the model sampled, which together are the response.
+            The tokens between them, such as tool results, are attended to but never scored.
+    """
+
+    tokens: Tokens
     prompt_length: int
-    loss_mask: NDArray[np.bool_] | None = None  # [response]; None supervises all of it
-    # In an episode, the response is these parts of `tokens`. What lies between them is read, never scored.
+    loss_mask: NDArray[np.bool_] | None = None
     replies: tuple[range, ...] = ()
 
     @property
     def spans(self) -> tuple[range, ...]:
+        """The spans of `tokens` that make up the response."""
         return self.replies or (range(self.prompt_length, len(self.tokens)),)
 
     @property
     def response_positions(self) -> NDArray[np.int64]:
+        """`[response]`: the position in `tokens` of each response token."""
         return np.concatenate([np.arange(span.start, span.stop) for span in self.spans])
 
     @property
     def response(self) -> Tokens:
+        """`[response]`: the token ids of the response."""
         return self.tokens[self.response_positions]
 
     @cached_property
@@ -50,38 +68,47 @@ class Sequence:
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """One row of the data, and one draw of the sampler.
+    """One tokenised row of a dataset. The sampler draws `train.batch_size` of these for each step.
 
-    It holds one sequence or several for `replies`, the chosen and then the rejected one for `pairs`, one
-    for each of `row["labels"]` for `labelled`, and one with an empty response for `prompts`.
+    Attributes:
+        index: The example's index within its split of its data source.
+        sequences: The row's tokens, which depend on what the recipe reads. For `replies` there are one or
+            more sequences, for `pairs` the chosen and then the rejected one, for `labelled` one for each of
+            `row["labels"]`, and for `prompts` one with an empty response.
+        prompt: The prompt as the data has it: a string or a list of chat messages.
+        row: The row's other columns, by name.
+        dialogue: The conversation that an episode starts from, if `prompt` does not hold all of it.
+        source: The name of the example's data source in a mix, or of its evaluation set. Otherwise empty.
     """
 
-    index: int  # in its split
+    index: int
     sequences: tuple[Sequence, ...]
-    prompt: str | Messages = ""  # as the data has it
-    row: dict[str, Any] = field(default_factory=dict)  # the other columns
-    dialogue: dict[str, Any] | None = None  # what an episode starts from, where `prompt` is not all of it
-    source: str = ""  # its name in a mix, or its evaluation set's. Each counts its own examples
+    prompt: str | Messages = ""
+    row: dict[str, Any] = field(default_factory=dict)
+    dialogue: dict[str, Any] | None = None
+    source: str = ""
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of a tool, parsed from the model's reply."""
+
     id: str
     name: str
     arguments: dict[str, Any]
-    error: str | None = None  # why the call could not be read, in words for the model
+    error: str | None = None  # if the call could not be parsed, the explanation that the model is shown
 
 
 @dataclass(frozen=True)
 class Reply:
-    """One turn of the model's, as an environment sees it."""
+    """One turn of the model, parsed into the text and the tool calls that an environment receives."""
 
-    text: str  # without the reasoning, the calls and the terminator
+    text: str  # without the reasoning, the tool calls and the end-of-turn token
     calls: tuple[ToolCall, ...] = ()
 
 
 class Turn(NamedTuple):
-    """Exactly what the model saw, and what it sampled."""
+    """The exact token ids that the model saw in one turn of an episode, and those that it sampled."""
 
     prompt_ids: Tokens
     completion_ids: list[int]
@@ -89,24 +116,35 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class Completion:
-    """An episode as a reward sees it. Only the rank that played it has one."""
+    """A finished episode in the form that rewards read. Only the rank that ran the episode has one.
+
+    Attributes:
+        example: The example that the episode started from.
+        text: The text of the last turn, without the end-of-turn token.
+        ids: The token ids of the last turn, with the end-of-turn token.
+        truncated: Whether the episode hit a limit on tokens, turns or context before it finished.
+        turns: The token ids of every turn.
+        messages: With an environment, the entire conversation.
+        prompt_messages: How many of `messages` the first turn saw.
+        environment: The handle of the episode's environment instance in the worker process.
+        reward: The reward that the environment itself gave, if any.
+        early_scores: By reward name, the scores that were computed while that instance was still open.
+    """
 
     example: Example
-    text: str  # of the last turn, without the terminator
-    ids: list[int]  # of the last turn, with the terminator
-    truncated: bool  # cut off, or out of turns or of room
+    text: str
+    ids: list[int]
+    truncated: bool
     turns: tuple[Turn, ...] = ()
-    # With an environment:
-    messages: Messages | None = None  # the whole dialogue
-    prompt_messages: int = 0  # how many of them the first turn saw
-    environment: int | None = None  # the handle of its instance
-    reward: float | None = None  # the environment's own
-    # By name, what the rewards that read its instance gave, before that was closed.
+    messages: Messages | None = None
+    prompt_messages: int = 0
+    environment: int | None = None
+    reward: float | None = None
     early_scores: dict[str, Any] = field(default_factory=dict)
 
     @property
     def after_prompt(self) -> Messages:
-        """An episode's replies, and the observations between them. One without a turn has an empty reply."""
+        """The messages from the model's first reply to its last, or one empty reply if there was none."""
         later = (self.messages or [])[self.prompt_messages :]
         while later and later[-1]["role"] != "assistant":
             later.pop()
@@ -115,38 +153,62 @@ class Completion:
 
 @dataclass(eq=False)
 class Episode:
-    """RL's unit: one or more turns and one reward. Every rank has all but its `completion`."""
+    """One sampled attempt at a prompt: one or more turns that get one reward, and one row of a `Batch`.
 
-    sequences: tuple[Sequence, ...]  # more than one where the template rewrote the history
-    logprobs: NDArray[np.float32]  # of each sampled token, as the engine saw it
+    Every rank has every episode, but only the rank that ran it has its `completion`.
+
+    Attributes:
+        sequences: The episode's tokens. There is more than one sequence if the chat template rewrote the
+            history between turns, for example by dropping earlier reasoning.
+        logprobs: `[sampled tokens]`, the log-prob with which the engine sampled each token.
+        end: Why the episode ended: "done", "cut_off", "out_of_turns", "out_of_room" or "dropped".
+        entropy: The entropy of the sampling distribution, summed over the sampled tokens.
+        tool_calls: The number of tool calls that the model made.
+        tool_errors: The number of those calls that failed.
+        seconds: The time spent in the environment.
+        rank: The rank that ran the episode.
+        completion: The episode's text and messages, for rewards. None on other ranks.
+        versions: With a vLLM server, for each turn, how many steps had trained the oldest weights it used.
+        source: The `source` of the episode's example.
+        index: The `index` of the episode's example.
+        unscored: Set by `run.reward` if no reward gave the episode a score.
+    """
+
+    sequences: tuple[Sequence, ...]
+    logprobs: NDArray[np.float32]
     end: End = "done"
-    entropy: float = 0.0  # summed over the sampled tokens
+    entropy: float = 0.0
     tool_calls: int = 0
     tool_errors: int = 0
-    seconds: float = 0.0  # in the environment
-    rank: int = 0  # that played it
+    seconds: float = 0.0
+    rank: int = 0
     completion: Completion | None = None
-    versions: tuple[int, ...] = ()  # from a server, for each turn: the steps that had made its oldest weights
-    source: str = ""  # its example's
-    index: int = 0  # its example's, in its split
-    unscored: bool = False  # set by `run.reward` if no reward graded it
+    versions: tuple[int, ...] = ()
+    source: str = ""
+    index: int = 0
+    unscored: bool = False
 
     @property
     def is_left_out(self) -> bool:
-        """Of every loss and its denominator."""
+        """Whether the episode is excluded from every loss and its denominator: it has no score or no turn."""
         return self.unscored or self.end == "dropped"
 
     @property
     def truncated(self) -> bool:
+        """Whether the episode hit a limit on tokens, turns or context before it finished."""
         return self.end != "done"
 
     @property
     def turn_lengths(self) -> list[int]:
+        """The number of tokens that the model sampled in each turn."""
         return [len(span) for sequence in self.sequences for span in sequence.spans]
 
 
 def merge_turns(turns: Iterable[Turn]) -> tuple[Sequence, ...]:
-    """A turn lengthens the sequence before it if it saw exactly that, and starts a new one if not."""
+    """Join an episode's turns into as few sequences as possible.
+
+    A turn extends the previous sequence if its prompt starts with exactly that sequence's tokens.
+    """
     sequences: list[Sequence] = []
     for prompt, reply in turns:
         tokens = np.concatenate([prompt, np.asarray(reply, dtype=np.int32)])
@@ -159,100 +221,132 @@ def merge_turns(turns: Iterable[Turn]) -> tuple[Sequence, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """N rows, each a sequence or an episode. What is per response token is a left-padded `[N, R]` column.
+    """N rows of unpadded tokens, each a sequence or an episode. Every rank holds the entire batch.
 
-    An episode's responses stand end to end in its row, so no loss can tell how many sequences it became.
+    Values that belong to response tokens, such as log-probs, masks and weights, are `[N, R]` tensors on the
+    CPU, called columns. A column is left-padded, so `column[:, -1]` is each row's last response token. An
+    episode's sampled tokens stand end to end in its row, however many turns and sequences it has.
+
+    Attributes:
+        sequences: The sequences of all rows, in order. An index into this tuple is a sequence id.
+        sizes: `[N]`, the number of sequences in each row. It is 1 unless the row is an episode.
+        groups: `[N]`, the index of the example that each row came from, among the batch's examples.
+        width: R, which is at least the length of the longest response. A loss must not depend on it.
+        longest: The length of the step's longest sequence, which `padding=global` pads to.
+        paired: Whether rows 2i and 2i + 1 form a pair, which a loss always receives together.
+        episodes: `[N]`, each row's `Episode`, or None for a row that is a plain sequence.
     """
 
-    sequences: tuple[Sequence, ...]  # row after row
-    sizes: tuple[int, ...]  # [N] how many of them each row has
-    groups: tuple[int, ...]  # [N] which of the step's examples each row came from
-    width: int  # R: at least the longest response; nothing may be derived from it
-    longest: int  # the step's longest sequence, which `padding=global` pads to
-    paired: bool = False  # rows 2i and 2i + 1 are one pair, whose loss is taken together
-    episodes: tuple[Episode | None, ...] = ()  # [N] the episode of each row that is one
+    sequences: tuple[Sequence, ...]
+    sizes: tuple[int, ...]
+    groups: tuple[int, ...]
+    width: int
+    longest: int
+    paired: bool = False
+    episodes: tuple[Episode | None, ...] = ()
 
     @classmethod
-    def of(cls, groups: Iterable[Iterable[Sequence | Episode]], paired: bool = False) -> "Batch":
-        members = [(number, member) for number, group in enumerate(groups) for member in group]
-        rows = [(n, member.sequences if isinstance(member, Episode) else (member,)) for n, member in members]
-        sequences = tuple(sequence for _, row in rows for sequence in row)
+    def of(cls, groups: Iterable[Iterable[Sequence | Episode]], paired: bool = False) -> Batch:
+        """Build a batch with one row for each sequence or episode. Each group is the rows of one example."""
+        members = [(index, member) for index, group in enumerate(groups) for member in group]
+        rows = [member.sequences if isinstance(member, Episode) else (member,) for _, member in members]
+        sequences = tuple(sequence for row in rows for sequence in row)
         if any(sequence.prompt_length < 1 for sequence in sequences):
             raise ValueError("A sequence needs a prompt token to predict its first response token from.")
         return cls(
             sequences=sequences,
-            sizes=tuple(len(row) for _, row in rows),
-            groups=tuple(number for number, _ in rows),
-            width=max((sum(sequence.response_length for sequence in row) for _, row in rows), default=0),
+            sizes=tuple(map(len, rows)),
+            groups=tuple(index for index, _ in members),
+            width=max(map(_count_response_tokens, rows), default=0),
             longest=max((len(sequence.tokens) for sequence in sequences), default=0),
             paired=paired,
             episodes=tuple(member if isinstance(member, Episode) else None for _, member in members),
         )
 
     @classmethod
-    def of_examples(cls, examples: Iterable[Example], paired: bool = False) -> "Batch":
+    def of_examples(cls, examples: Iterable[Example], paired: bool = False) -> Batch:
+        """Build a batch with one row for each sequence of each example. Pass `paired=True` for pairs."""
         return cls.of((example.sequences for example in examples), paired)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def select(self, rows: Iterable[int]) -> "Batch":
-        """These rows at the same width, so that `column[rows]` still lines up."""
+    def select(self, rows: Iterable[int]) -> Batch:
+        """Return a batch of these rows. It keeps the width R, so `column[rows]` is a column of the result."""
         rows = list(rows)
         return replace(
             self,
-            sequences=tuple(self.sequences[number] for row in rows for number in self.seq_ids[row]),
+            sequences=tuple(self.sequences[seq_id] for row in rows for seq_id in self.seq_ids[row]),
             sizes=tuple(self.sizes[row] for row in rows),
             groups=tuple(self.groups[row] for row in rows),
             episodes=self.episodes and tuple(self.episodes[row] for row in rows),
         )
 
     @property
-    def left_out(self) -> Tensor:  # [N] episodes that have no score
-        marks = [bool(episode and episode.is_left_out) for episode in self.episodes]
-        return torch.tensor(marks or [False] * len(self), dtype=torch.bool)
+    def left_out(self) -> Tensor:
+        """`[N]` bool: true for the episodes that no loss should count, as they have no score or no turn."""
+        import torch
+
+        is_left_out = [bool(episode and episode.is_left_out) for episode in self.episodes]
+        return torch.tensor(is_left_out or [False] * len(self), dtype=torch.bool)
 
     @cached_property
-    def seq_ids(self) -> list[range]:  # [N] each row's places in `sequences`
-        return [range(*ends) for ends in pairwise(accumulate(self.sizes, initial=0))]
+    def response_lengths(self) -> Tensor:
+        """`[N]` int64: the number of response tokens in each row, over all turns of an episode."""
+        import torch
+
+        return torch.tensor(self._row_lengths, dtype=torch.long)
 
     @cached_property
-    def seq_rows(self) -> list[int]:  # [sequences]
-        return [row for row, size in enumerate(self.sizes) for _ in range(size)]
+    def response_mask(self) -> Tensor:
+        """`[N, R]` bool: true at response tokens, and false at the padding on their left."""
+        import torch
 
-    @cached_property
-    def response_slices(self) -> list[slice]:  # [sequences] where each response lies in its row of a column
-        places = []
-        for numbers in self.seq_ids:
-            lengths = [self.sequences[number].response_length for number in numbers]
-            places += [
-                slice(*ends) for ends in pairwise(accumulate(lengths, initial=self.width - sum(lengths)))
-            ]
-        return places
-
-    @cached_property
-    def response_lengths(self) -> Tensor:  # [N]
-        totals = [sum(self.sequences[number].response_length for number in row) for row in self.seq_ids]
-        lengths = torch.tensor(totals, dtype=torch.long)
-        turns = sum(len(sequence.spans) for sequence in self.sequences)
-        vars(lengths)[OF_SEVERAL_TURNS] = turns > sum(map(bool, self.sizes))
-        return lengths
-
-    @cached_property
-    def response_mask(self) -> Tensor:  # [N, R]
         return torch.arange(self.width) >= self.width - self.response_lengths[:, None]
 
     @cached_property
-    def loss_mask(self) -> Tensor:  # [N, R]
+    def loss_mask(self) -> Tensor:
+        """`[N, R]` bool: true at the response tokens to train on, which excludes a chat's user turns."""
         mask = self.response_mask.clone()
-        for sequence, row, place in zip(self.sequences, self.seq_rows, self.response_slices):
+        for sequence, row, span in zip(self.sequences, self.seq_rows, self.response_slices):
             if sequence.loss_mask is not None:
-                mask[row, place] = torch.tensor(sequence.loss_mask)
+                mask[row, span] = mask.new_tensor(sequence.loss_mask)
         return mask
 
-    def column(self, values: Iterable[Any]) -> Tensor:  # [N, R]
-        """One value per response token, row by row, as a column."""
+    def column(self, values: Iterable[Any]) -> Tensor:
+        """Build a zero-padded `[N, R]` float column from N arrays, each with a value per response token."""
+        import torch
+
         column = torch.zeros(len(self), self.width)
-        for row, own, length in zip(column, values, self.response_lengths.tolist(), strict=True):
-            row[self.width - length :] = torch.as_tensor(own).detach()
+        for row, row_values, length in zip(column, values, self._row_lengths, strict=True):
+            row[self.width - length :] = torch.as_tensor(row_values).detach()
         return column
+
+    @cached_property
+    def seq_ids(self) -> list[range]:
+        """For each row, the indices of its sequences in `sequences`."""
+        return [range(*ends) for ends in pairwise(accumulate(self.sizes, initial=0))]
+
+    @cached_property
+    def seq_rows(self) -> list[int]:
+        """For each sequence, the index of its row."""
+        return [row for row, size in enumerate(self.sizes) for _ in range(size)]
+
+    @cached_property
+    def response_slices(self) -> list[slice]:
+        """For each sequence, the part of its row in an `[N, R]` column that its response takes."""
+        slices = []
+        for seq_ids, row_length in zip(self.seq_ids, self._row_lengths):
+            lengths = (self.sequences[seq_id].response_length for seq_id in seq_ids)
+            slices += [
+                slice(*ends) for ends in pairwise(accumulate(lengths, initial=self.width - row_length))
+            ]
+        return slices
+
+    @cached_property
+    def _row_lengths(self) -> list[int]:
+        return [_count_response_tokens(self.sequences[ids.start : ids.stop]) for ids in self.seq_ids]
+
+
+def _count_response_tokens(sequences: Iterable[Sequence]) -> int:
+    return sum(sequence.response_length for sequence in sequences)

@@ -1,7 +1,10 @@
-"""What a student is scored against: a teacher's whole distribution at each response token."""
+"""Scores a student against a teacher's full next-token distribution, for distillation."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,23 +19,27 @@ from padless.layout.inputs import ModelInputs
 from padless.layout.microbatch import Microbatch
 from padless.layout.plan import Plan
 from padless.learner import Learner
-from padless.model.heads import OutputFn, Policy
-from padless.parallel.fsdp import unshard_tensor
+
+if TYPE_CHECKING:  # recipes import this module before their first output, and this one is slow to import
+    from padless.model.heads import OutputFn, Policy
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """For `score(batch, against=...)` and `update`, whose outputs are then each token's divergence.
+    """A divergence from a teacher over the entire vocabulary, for `against=` in `score` and `update`.
 
-    The teacher runs first, and leaves its last hidden states on the host. Both models' logits are made from
-    hidden states a chunk at a time.
+    The student's `[N, R]` outputs are then each response token's divergence, in place of its log-prob.
+
+    The teacher runs first, and its last hidden states wait on the CPU. Both models' logits are computed from
+    hidden states a chunk at a time, so neither is ever held in full.
     """
 
     teacher: Learner
     formula: Formula
 
     @classmethod
-    def of(cls, teacher: Learner, cfg: DistillLossConfig) -> "Divergence":
+    def of(cls, teacher: Learner, cfg: DistillLossConfig) -> Divergence:
+        """Return the divergence from `teacher` that `cfg.name` selects: forward_kl, reverse_kl or jsd."""
         if not teacher.weights.module.head:
             raise UserError(
                 f"loss={cfg.name} needs the teacher's logits to follow from its last hidden states, and this "
@@ -46,44 +53,50 @@ class Divergence:
         return cls(teacher, formulas[cfg.name])
 
     def output_fns(self, plan: Plan) -> OutputFnFactory:
-        """Collective."""
-        states, head = self._hidden_states(plan), self._head()
+        """Run the teacher, and return what computes the divergences in each student pass. Collective."""
+        states, head = self._compute_teacher_states(plan), self._gather_teacher_head()
 
-        def readout(microbatch: Microbatch, inputs: ModelInputs) -> OutputFn:
-            hidden = _at_predictors(states, microbatch, inputs, head.weight)
-            return partial(Policy.reduce_logits, logits_fn=head.divergence(hidden))
+        def make_output_fn(microbatch: Microbatch, inputs: ModelInputs) -> OutputFn:
+            logits_fn = head.make_logits_fn(_select_states(states, microbatch, inputs, head.weight))
+            return lambda policy, kwargs, positions: policy.reduce_logits(kwargs, positions, logits_fn)
 
-        return readout
+        return make_output_fn
 
     @torch.no_grad()
-    def _hidden_states(self, plan: Plan) -> dict[int, Tensor]:
-        """`[response, H]` for each of this rank's sequences. The teacher has its own layout and passes."""
+    def _compute_teacher_states(self, plan: Plan) -> dict[int, Tensor]:
+        """Return the teacher's `[response, hidden]` states for each of this rank's sequences, by id.
+
+        The teacher runs its own passes, in its own layout.
+        """
+
+        def hidden_states(policy: Policy, kwargs: dict[str, Any], positions: Tensor) -> Tensor:
+            return policy.hidden_states(kwargs, positions)
+
         states: dict[int, Tensor] = {}
         passes = plan.for_planner(self.teacher.planner).scoring_passes
-        for numbers, hidden in self.teacher.run_passes(passes, lambda *_: Policy.hidden_states):
-            lengths = [plan.batch.sequences[number].response_length for number in numbers]
-            states |= zip(numbers, hidden.cpu().split(lengths))
+        for seq_ids, hidden in self.teacher.run_passes(passes, lambda *_: hidden_states):
+            lengths = [plan.batch.sequences[seq_id].response_length for seq_id in seq_ids]
+            states |= zip(seq_ids, hidden.cpu().split(lengths))
         return states
 
-    def _head(self) -> TeacherHead:
+    def _gather_teacher_head(self) -> TeacherHead:
         weights = self.teacher.weights
         linear = weights.module.model.get_output_embeddings()
-        whole = partial(unshard_tensor, device=weights.ranks.device, dtype=weights.dtype)
-        bias = None if linear.bias is None else whole(linear.bias)
+        bias = None if linear.bias is None else weights.unshard(linear.bias)
         formula = TeacherFormula(self.formula, weights.module.head, weights.module.temperature)
-        return TeacherHead(whole(linear.weight), bias, formula)
+        return TeacherHead(weights.unshard(linear.weight), bias, formula)
 
 
-def _at_predictors(
+def _select_states(
     states: dict[int, Tensor], microbatch: Microbatch, inputs: ModelInputs, like: Tensor
 ) -> Tensor:
-    """`[P, H]`, in the order of the student's `inputs.logit_positions`."""
+    """Return the teacher's `[P, hidden]` states at the student's logit positions, on `like`'s device."""
     if not microbatch.slices:
         return like.new_zeros(len(inputs.logit_positions), like.shape[1])
     sequences = microbatch.batch.sequences
-    pieces = [
-        states[number][np.searchsorted(sequences[number].response_positions, places)]
-        for number, places in microbatch.target_positions.items()
+    by_sequence = [
+        states[seq_id][np.searchsorted(sequences[seq_id].response_positions, positions)]
+        for seq_id, positions in microbatch.target_positions.items()
     ]
-    _, firsts = np.unique(inputs.output_index.numpy(), return_index=True)
-    return torch.cat(pieces)[firsts].to(like, non_blocking=True)
+    _, first_occurrences = np.unique(inputs.output_index.numpy(), return_index=True)
+    return torch.cat(by_sequence)[first_occurrences].to(like, non_blocking=True)

@@ -1,4 +1,6 @@
-"""`score` and `update`: the one microbatch loop."""
+"""The `Learner`, whose `score` and `update` run a model over a batch, one microbatch at a time."""
+
+from __future__ import annotations
 
 import math
 from collections import deque
@@ -6,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -21,55 +23,93 @@ from padless.layout.passes import Pass
 from padless.layout.plan import Plan, Planner
 from padless.losses.additivity import LossArguments, check_additive, loss_identity, rows_to_check
 from padless.losses.sums import Loss, Mean, sum_metrics
-from padless.model.routers import RouterLoss
-from padless.optim import Optimizer
-from padless.parallel.fsdp import ParallelModel
+
+if TYPE_CHECKING:  # recipes import this module before their first output, and these are slow to import
+    from padless.model.routers import RouterLoss
+    from padless.optim import Optimizer
+    from padless.parallel.fsdp import ParallelModel
 
 
 @dataclass(frozen=True)
 class Update:
-    metrics: dict[str, float]  # loss, grad_norm, lr, any aux_loss, and the loss's own
+    """The result of `Learner.update`. Pass it to `step.log_update`.
+
+    Attributes:
+        metrics: `loss`, `grad_norm`, `lr`, `aux_loss` if there is a router loss, and the loss's own metrics.
+        plan: How the batch was divided among ranks and microbatches.
+        counts_routing: Whether the update counted the tokens of each expert, for a router loss.
+    """
+
+    metrics: dict[str, float]
     plan: Plan
     counts_routing: bool = False
 
     @property
     def padding(self) -> PaddingStats:
+        """The numbers of tokens that the update computed, padded, shared and skipped."""
         return PaddingStats.from_plan(self.plan, self.counts_routing)
 
 
-class Target(Protocol):
-    """Changes what a policy's outputs are, as `Divergence` does."""
+class ScoringTarget(Protocol):
+    """The type of `against=`, which replaces a policy's log-probs with another value for each token.
+
+    `Divergence` is the one that padless provides.
+    """
 
     def output_fns(self, plan: Plan) -> OutputFnFactory: ...
 
 
 @dataclass
 class Learner:
-    """A policy, a frozen model, a critic or a reward model. Every rank passes it the same whole batch."""
+    """A model that a recipe scores or trains: a policy, a reference, a teacher, a critic or a reward model.
+
+    `score` and `update` are collective: every rank must call them, with the same entire batch. They divide
+    the batch among ranks and microbatches themselves, and their results do not depend on that division.
+
+    Attributes:
+        weights: The model, replicated or sharded over the ranks.
+        planner: Cuts a batch into microbatches.
+        layout: Turns a microbatch into padded rows or a packed row.
+        optimizer: None for a frozen model.
+        scoring: The context in which `score` runs. Under LoRA, the reference's switches the adapters off.
+        router_loss: The load-balancing loss of a mixture of experts, if it is in use.
+        veto: Given the loss's metrics in a step's first update, returns a reason to stop the run, or None.
+        updates: The number of updates so far in the current step.
+        moved_in_step: Whether the weights may have changed in this step, even by an update that then failed.
+    """
 
     weights: ParallelModel[Any]
     planner: Planner
     layout: Layout
     optimizer: Optimizer | None = None
-    scoring: Callable[[], AbstractContextManager[Any]] = nullcontext  # LoRA's reference switches adapters off
+    scoring: Callable[[], AbstractContextManager[Any]] = nullcontext
     router_loss: RouterLoss | None = None
-    # Given the metrics of a step's first update, why it must not be applied.
     veto: Callable[[dict[str, float]], str | None] = lambda _: None
-    updates: int = 0  # in this step
-    moved_in_step: bool = False  # also by an update that failed half-way
+    updates: int = 0
+    moved_in_step: bool = False
     _checked_losses: set[Hashable] = field(default_factory=set, init=False)
 
     @property
     def has_moved(self) -> bool:
-        """Whether it has been updated, in this run or before a resume."""
+        """Whether the model has been updated at least once, in this process or before a resume."""
         return bool(self.optimizer and self.optimizer.has_stepped)
 
-    def score(self, batch: Batch, skip: Tensor | None = None, against: Target | None = None) -> Tensor:
-        """The model's `[N, R]` outputs, on the CPU. Rows marked in `skip` come back as zeros."""
+    def score(self, batch: Batch, skip: Tensor | None = None, against: ScoringTarget | None = None) -> Tensor:
+        """Run the model without gradients, and return its output for each response token.
+
+        Args:
+            batch: The N rows to score.
+            skip: `[N]` bool, true for rows that need not be computed. They come back as zeros.
+            against: A `Divergence`, to get each token's divergence from a teacher in place of its log-prob.
+
+        Returns:
+            A left-padded `[N, R]` fp32 column on the CPU, the same on every rank. It holds a policy's
+            log-probs, a critic's values or a reward model's scores.
+        """
         plan = self._plan(batch, skip)
-        readouts = against.output_fns(plan) if against else None
+        output_fns = against.output_fns(plan) if against else None
         with self.scoring():
-            column = self._score(plan, readouts)
+            column = self._score(plan, output_fns)
         return column if skip is None else column.masked_fill_(skip[:, None], 0)
 
     def update(
@@ -77,68 +117,79 @@ class Learner:
         batch: Batch,
         loss: Callable[..., Loss],
         skip: Tensor | None = None,
-        against: Target | None = None,
+        against: ScoringTarget | None = None,
         **columns: Tensor | None,
     ) -> Update:
-        """One optimizer step on the sum of `loss(outputs, **columns)` over the batch's rows.
+        """Take one optimizer step on the sum of `loss(outputs, **columns)` over the batch's rows.
 
-        Columns are `[N]` or `[N, R]`. `skip` `[N]` marks rows whose loss and gradient are known to be zero.
-        The first update with a loss calls it a few more times, to check that it is a sum over its rows.
+        Args:
+            batch: The N rows to train on.
+            loss: Is called for each microbatch, with the model's `[n, R]` outputs for its n rows and the same
+                rows of each column. It must return a sum over those rows. The first update with a new loss
+                calls it a few more times, to check that.
+            skip: `[N]` bool, true for rows whose loss and gradient are known to be zero. They are left out.
+            against: A `Divergence`, to give the loss each token's divergence in place of its log-prob.
+            **columns: `[N]` or `[N, R]` tensors, such as weights and advantages. None is passed on as it is.
+
+        Raises:
+            UserError: If the loss is not a sum over rows, or if the loss or its gradient is not finite. The
+                weights are then unchanged.
         """
         assert self.optimizer, "this model is frozen"
         ranks, plan = self.weights.ranks, self._plan(batch, skip)
-        given = {name: column for name, column in columns.items() if column is not None}
-        for name, column in given.items():
+        tensors = {name: column for name, column in columns.items() if column is not None}
+        for name, column in tensors.items():
             check_column(name, column, batch)
 
-        def loss_of(rows: list[int], outputs: Tensor) -> Loss:
+        def compute_loss(rows: list[int], outputs: Tensor) -> Loss:
             index = torch.tensor(rows, dtype=torch.long)
-            if self.router_loss and skip is not None:
+            if self.router_loss and skip is not None:  # the skipped rows ran, but only for the router loss
                 index, outputs = index[~skip[index]], outputs[~skip[index].to(ranks.device)]
-            own = {name: column[index].to(ranks.device, non_blocking=True) for name, column in given.items()}
-            return _as_loss(loss(outputs, **columns | own))
+            selected = {
+                name: column[index].to(ranks.device, non_blocking=True) for name, column in tensors.items()
+            }
+            return _validate_loss(loss(outputs, **columns | selected))
 
-        identity = loss_identity(loss), frozenset(given)  # a further column may switch a further term on
+        identity = loss_identity(loss), frozenset(tensors)  # a further column may switch a further term on
         is_checked = identity in self._checked_losses or ranks.device.type == "meta"  # which has no values
         to_check = [] if is_checked else rows_to_check(batch, skip)
         outputs_to_check: dict[int, Tensor] = {}  # by row
 
-        readouts = against.output_fns(plan) if against else None
+        output_fns = against.output_fns(plan) if against else None
         if self.router_loss:
             self.router_loss.start_counting()
-            if not plan.is_one_pass:
-                deque(self.run_passes(plan.scoring_passes), maxlen=0)  # its hooks count; no output is wanted
+            if not plan.is_one_pass:  # its gradient needs the expert counts of the entire update first
+                deque(self.run_passes(plan.scoring_passes), maxlen=0)
                 self.router_loss.finish_counting()
-        parts = []
-        for numbers, outputs in self.run_passes(plan.passes, readouts):
-            rows, outputs = restore_rows(outputs, batch, numbers)
+        microbatch_metrics = []
+        for seq_ids, outputs in self.run_passes(plan.passes, output_fns):
+            rows, outputs = restore_rows(outputs, batch, seq_ids)
             outputs_to_check |= {
                 row: outputs[index].detach().to("cpu", copy=True)
                 for index, row in enumerate(rows)
                 if row in to_check
             }
-            result = loss_of(rows, outputs)
+            result = compute_loss(rows, outputs)
             (result.total * self.weights.loss_scale).backward()
-            parts.append({"loss": Mean(result.total.detach())} | result.metrics)
-            del outputs, result  # their graph holds on to all that they read of earlier passes
-        if not plan.seq_ids:  # so that every step logs the same keys
-            parts.append(
-                {"loss": Mean()} | loss_of([], torch.zeros(0, batch.width, device=ranks.device)).metrics
-            )
+            microbatch_metrics.append({"loss": Mean(result.total.detach())} | result.metrics)
+            del outputs, result  # their graph would keep the cached prefixes that they read alive
+        if not plan.seq_ids:  # every row was skipped, but every step should log the same keys
+            no_outputs = torch.zeros(0, batch.width, device=ranks.device)
+            microbatch_metrics.append({"loss": Mean()} | compute_loss([], no_outputs).metrics)
 
-        sums = sum_metrics(ranks.gather(sum_metrics(parts)))
+        sums = sum_metrics(ranks.gather(sum_metrics(microbatch_metrics)))
         self.optimizer.reduce_gradients()
         total, norm = float(sums.pop("loss").total), self.optimizer.gradient_norm()
         means = {name: float(mean) for name, mean in sums.items()}
         try:
-            if to_check and self._check_loss(partial(loss, **columns), batch, outputs_to_check, given):
+            if to_check and self._check_loss(partial(loss, **columns), batch, outputs_to_check, tensors):
                 self._checked_losses.add(identity)
             if not (math.isfinite(total) and math.isfinite(norm)):
-                _refuse_missing_scores(batch, given)
+                _refuse_missing_scores(batch, tensors)
                 raise Diverged(
                     f"The loss is {total} and the gradient's norm {norm}, so the update was not applied."
                 )
-            if reason := not self.updates and self.veto(means):
+            if not self.updates and (reason := self.veto(means)):
                 raise UserError(reason)
         except UserError:
             self.optimizer.zero_grad()
@@ -151,12 +202,43 @@ class Learner:
             metrics["aux_loss"] = self.router_loss.value
         return Update(metrics | means, plan, counts_routing=bool(self.router_loss))
 
-    def _check_loss(
-        self, loss: Callable[..., Loss], batch: Batch, own: dict[int, Tensor], columns: dict[str, Tensor]
-    ) -> bool:
-        """Collective. `own` has this rank's outputs by row. Returns whether the check was conclusive."""
+    def run_passes(
+        self, by_rank: list[list[Pass]], output_fns: OutputFnFactory | None = None
+    ) -> Iterator[tuple[SeqIds, Tensor]]:
+        """Run this rank's passes of a plan, and yield the ids and flat outputs of the sequences that finish.
+
+        A stop signal is honoured between passes.
+        """
         ranks = self.weights.ranks
-        outputs = {row: each for share in ranks.gather(own) for row, each in share.items()}
+        passes = by_rank[ranks.rank]
+
+        def until_stopped() -> Iterator[Pass]:
+            for number, pass_ in enumerate(passes, 1):
+                ranks.stop_if_asked()
+                if pass_.backward:  # which an update's last pass always is
+                    self.weights.before_backward(is_last=number == len(passes))
+                yield pass_
+
+        try:
+            yield from run_passes(self.weights.module, self.layout, until_stopped(), ranks.device, output_fns)
+        finally:
+            self.weights.release()
+
+    def _check_loss(
+        self,
+        loss: Callable[..., Loss],
+        batch: Batch,
+        local_outputs: dict[int, Tensor],
+        columns: dict[str, Tensor],
+    ) -> bool:
+        """Check that the loss is a sum over rows, and return whether the check was conclusive. Collective.
+
+        `local_outputs` has the model's outputs, by row, for the sampled rows that this rank computed.
+        """
+        ranks = self.weights.ranks
+        outputs = {
+            row: output for gathered in ranks.gather(local_outputs) for row, output in gathered.items()
+        }
         rows = sorted(outputs)
         sample = LossArguments(
             torch.stack([outputs[row] for row in rows]),
@@ -165,7 +247,7 @@ class Learner:
         )
         verdict: bool | UserError
         try:
-            verdict = check_additive(loss, sample.map(lambda each: each.to(ranks.device)), batch.paired)
+            verdict = check_additive(loss, sample.map(lambda tensor: tensor.to(ranks.device)), batch.paired)
         except UserError as error:
             verdict = error
         verdict = ranks.gather(verdict)[0]  # ranks that disagreed would wait for each other for ever
@@ -174,7 +256,7 @@ class Learner:
         return verdict
 
     def _plan(self, batch: Batch, skip: Tensor | None) -> Plan:
-        if batch.sequences and not any(each.replies or each.response_length for each in batch.sequences):
+        if batch.sequences and not any(seq.replies or seq.response_length for seq in batch.sequences):
             raise UserError(
                 "This batch holds only prompts, so it has no token to score or to train on. Under "
                 'reads="prompts", examples carry no reply. Use the batch of `run.rollout(step)`, or declare '
@@ -184,44 +266,27 @@ class Learner:
             return self.planner.plan(batch)
         if skip.shape != (len(batch),) or (batch.paired and (skip[0::2] != skip[1::2]).any()):
             raise ValueError(f"skip must be [{len(batch)}], and skip both rows of a pair or neither.")
-        if self.router_loss:  # such rows still route. `score` runs them too, to round as `update` does
+        # Skipped rows still count in a router loss. `score` runs them too, to round as `update` does.
+        if self.router_loss:
             return self.planner.plan(batch)
         return self.planner.plan(batch, (~skip).nonzero()[:, 0].tolist())
 
     @torch.no_grad()
-    def _score(self, plan: Plan, readouts: OutputFnFactory | None) -> Tensor:
+    def _score(self, plan: Plan, output_fns: OutputFnFactory | None) -> Tensor:
         batch, ranks = plan.batch, self.weights.ranks
-        own = [outputs.float() for _, outputs in self.run_passes(plan.scoring_passes, readouts)]
-        flat = torch.cat(own).cpu() if own else torch.zeros(0)
+        local = [outputs.float() for _, outputs in self.run_passes(plan.scoring_passes, output_fns)]
+        flat = torch.cat(local).cpu() if local else torch.zeros(0)
         column = torch.zeros(len(batch), batch.width)
-        for share, values in zip(plan.scoring_passes, ranks.gather_arrays(flat.numpy())):
-            numbers = [number for each in share for number in each.microbatch.loss_seqs]
-            lengths = [batch.sequences[number].response_length for number in numbers]
-            for number, outputs in zip(numbers, torch.from_numpy(values).split(lengths)):
-                column[batch.seq_rows[number], batch.response_slices[number]] = outputs
+        for passes, values in zip(plan.scoring_passes, ranks.gather_arrays(flat.numpy())):
+            seq_ids = [seq_id for pass_ in passes for seq_id in pass_.microbatch.loss_seqs]
+            lengths = [batch.sequences[seq_id].response_length for seq_id in seq_ids]
+            for seq_id, outputs in zip(seq_ids, torch.from_numpy(values).split(lengths)):
+                column[batch.seq_rows[seq_id], batch.response_slices[seq_id]] = outputs
         return column
-
-    def run_passes(
-        self, shares: list[list[Pass]], readouts: OutputFnFactory | None = None
-    ) -> Iterator[tuple[SeqIds, Tensor]]:
-        """This rank's share of a plan's passes."""
-        ranks = self.weights.ranks
-
-        def until_stopped() -> Iterator[Pass]:
-            for number, each in enumerate(shares[ranks.rank], 1):
-                ranks.stop_if_asked()
-                if each.backward:  # as an update's last pass always is
-                    self.weights.before_backward(is_last=number == len(shares[ranks.rank]))
-                yield each
-
-        try:
-            yield from run_passes(self.weights.module, self.layout, until_stopped(), ranks.device, readouts)
-        finally:
-            self.weights.release()
 
 
 def _refuse_missing_scores(batch: Batch, columns: dict[str, Tensor]) -> None:
-    """A NaN in a column with one value for each episode comes from the rewards, not from the model."""
+    """Raise if an `[N]` column of episodes holds NaN, which points to the rewards and not to the model."""
     for name, column in columns.items():
         if any(batch.episodes) and column.ndim == 1 and column.isnan().any():
             raise UserError(
@@ -230,7 +295,8 @@ def _refuse_missing_scores(batch: Batch, columns: dict[str, Tensor]) -> None:
             )
 
 
-def _as_loss(result: object) -> Loss:
+def _validate_loss(result: object) -> Loss:
+    """Return what a loss function returned, or raise unless that is a `Loss` with a scalar tensor."""
     if isinstance(result, Loss) and isinstance(result.total, Tensor) and result.total.numel() == 1:
         return result
     total = result.total if isinstance(result, Loss) else result

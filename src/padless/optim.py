@@ -1,4 +1,4 @@
-"""AdamW on a model's fp32 masters, with clipping, and the learning-rate schedules."""
+"""The optimizer (AdamW on fp32 master weights, with gradient clipping) and the learning-rate schedules."""
 
 import math
 from typing import Any
@@ -12,36 +12,45 @@ from padless.parallel.fsdp import ParallelModel, ShardedModel, local_shard
 
 
 def lr_multiplier(cfg: SchedulerConfig, step: int, steps: int) -> float:
-    """The share of the peak learning rate at `step`, which counts from 1."""
+    """Return the fraction of the peak learning rate at `step` of `steps`, counting from 1."""
     if step <= cfg.warmup_steps:
         return step / cfg.warmup_steps
     progress = (step - 1 - cfg.warmup_steps) / (steps - cfg.warmup_steps)
-    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return cfg.final_fraction + (1 - cfg.final_fraction) * left[cfg.name]
+    decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return cfg.final_fraction + (1 - cfg.final_fraction) * decay[cfg.name]
 
 
 class Optimizer:
+    """Fused AdamW on a model's master weights. An update calls `reduce_gradients`, `gradient_norm`, `step`.
+
+    Weight decay applies to matrices only, and not to those of a vision or audio tower. The training loop sets
+    `lr` for each step.
+    """
+
     def __init__(
         self, weights: ParallelModel[Any], cfg: OptimizerConfig, max_grad_norm: float | None
     ) -> None:
         self.weights, self.cfg, self.max_grad_norm = weights, cfg, max_grad_norm
         self.lr = cfg.lr
-        decayed, others = list[Tensor](), list[Tensor]()
+        decayed, undecayed = list[Tensor](), list[Tensor]()
         for name, master in weights.masters.items():
-            (decayed if master.ndim > 1 and not is_in_tower(name) else others).append(master)
+            (decayed if master.ndim > 1 and not is_in_tower(name) else undecayed).append(master)
         groups = [
             {"params": decayed, "weight_decay": cfg.weight_decay},
-            {"params": others, "weight_decay": 0.0},
+            {"params": undecayed, "weight_decay": 0.0},
         ]
         self._adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=cfg.eps, fused=True)
 
     @property
     def has_stepped(self) -> bool:
-        """In this process or before a resume."""
+        """Whether the optimizer has taken a step, in this process or before a resume."""
         return any(moments["step"] for moments in self._adamw.state.values() if moments)
 
     def state(self) -> dict[str, Tensor]:
-        """Weights and moments by name, as the live tensors: loading into them restores the optimizer."""
+        """Return the master weights and Adam's state by name, creating that state if there is none yet.
+
+        These are the live tensors, so copying a checkpoint into them restores the optimizer.
+        """
         tensors = {}
         for name, master in self.weights.masters.items():
             moments = self._adamw.state[master]
@@ -54,27 +63,28 @@ class Optimizer:
 
     @torch.no_grad()
     def reduce_gradients(self) -> None:
-        """Sums the update's gradient over all ranks."""
+        """Sum the gradients over all ranks. Collective."""
         for master in self.weights.masters.values():
-            if master.grad is None:  # no row reached it; its moments must still decay
+            if master.grad is None:  # no token reached this weight, but its moments must still decay
                 master.grad = torch.zeros_like(master)
         self.weights.sum_gradients(self._gradients())
 
     @torch.no_grad()
     def gradient_norm(self) -> float:
-        """Collective. Call `reduce_gradients` first."""
+        """Return the L2 norm of the entire gradient. Collective. Call `reduce_gradients` first."""
         gradients = self._gradients()
-        if gradients[0].is_cpu:  # row by row, since there one fp32 sum over a large tensor drifts
-            norms = torch.cat([torch.linalg.vector_norm(each, dim=-1).flatten() for each in gradients])
-        else:  # a GPU sums as a tree, and this takes a tenth of the launches
+        if gradients[0].is_cpu:  # row by row, since on a CPU one fp32 sum over a large tensor is inexact
+            norms = torch.cat([torch.linalg.vector_norm(grad, dim=-1).flatten() for grad in gradients])
+        else:  # a GPU sums as a tree, and the foreach kernel takes a tenth of the launches
             norms = torch.stack(torch._foreach_norm(gradients))
         squares = norms.double().square().sum().cpu()
-        if isinstance(self.weights, ShardedModel):  # each replica holds the whole gradient
+        if isinstance(self.weights, ShardedModel):  # the shards of each replica add up to the entire gradient
             squares = self.weights.ranks.sum(squares) / self.weights.replicas
         return math.sqrt(squares)
 
     @torch.no_grad()
     def step(self, gradient_norm: float) -> None:
+        """Clip the gradients to `max_grad_norm`, update the weights, and clear the gradients."""
         if self.max_grad_norm and gradient_norm > self.max_grad_norm:
             torch._foreach_mul_(self._gradients(), self.max_grad_norm / gradient_norm)
         for group in self._adamw.param_groups:

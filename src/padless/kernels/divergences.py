@@ -52,6 +52,6 @@ class TeacherHead:
     bias: Tensor | None
     formula: TeacherFormula
 
-    def divergence(self, hidden: Tensor) -> LogitsFn:
+    def make_logits_fn(self, hidden: Tensor) -> LogitsFn:
         """`hidden` `[P, H]` is the teacher's."""
         return LogitsFn(self.formula, lambda chunk: matmul.linear(hidden[chunk], self.weight, self.bias))

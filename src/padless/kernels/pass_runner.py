@@ -1,6 +1,7 @@
 """Runs one rank's passes, and keeps what later ones read of the held ones."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +10,13 @@ from padless.kernels.prefix_cache import CachedTensor, PrefixStore
 from padless.layout.inputs import Layout, ModelInputs
 from padless.layout.microbatch import Microbatch, SeqIds
 from padless.layout.passes import Pass
-from padless.model.heads import OutputFn
 
-OutputFnFactory = Callable[[Microbatch, ModelInputs], OutputFn]  # for each pass, given its inputs on the host
+if TYPE_CHECKING:
+    from padless.model.heads import OutputFn
+
+OutputFnFactory = Callable[
+    [Microbatch, ModelInputs], "OutputFn"
+]  # for each pass, given its inputs on the host
 
 
 def run_passes(

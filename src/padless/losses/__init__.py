@@ -1,4 +1,8 @@
-"""Objectives, token weights and advantages. Nothing here knows of ranks, microbatches or layouts."""
+"""The losses, token weights and advantages that recipes are written with.
+
+Nothing here depends on ranks, microbatches or layouts. In shapes, N is the number of rows in a batch, n the
+number of rows in one call of a loss, and R the width of a left-padded column.
+"""
 
 from padless.losses.advantages import (
     equal_groups,

@@ -1,4 +1,8 @@
-"""Checks that a loss is a sum over its rows, which is what keeps it independent of the microbatches."""
+"""Checks that a loss is a sum over its rows, so that it does not depend on the microbatches.
+
+The loss is called on a sample of rows together, one row at a time, and with more padding. Its value and its
+gradient with respect to the model's outputs must be the same each way. The model is not run again.
+"""
 
 import inspect
 import random
@@ -16,13 +20,13 @@ from padless.errors import UserError, first_line
 from padless.losses.sums import Loss
 
 SAMPLE_SIZE = 16  # rows, or pairs
-# Gradients may differ by this share of their norm, beyond what rounding explains.
+# Gradients may differ by this fraction of their norm, beyond what rounding explains.
 GRADIENT_TOLERANCE = 1e-3
 VALUE_TOLERANCE = 2e-2  # a loss may add its terms up in bf16
 ROUNDING = 1e-6  # the relative error of a long sum in fp32
 NOISE_TRIALS = 16
-MAX_PLACES = 2  # columns that may hold a place in each row, such as where its answer starts and stops
-JITTER = 0.25  # the standard deviation of what is added to the model's outputs
+MAX_POSITION_COLUMNS = 2  # that may hold an index into each row, such as where its answer starts and stops
+JITTER = 0.25  # the standard deviation of the noise that is added to the model's outputs
 _REMEDY = (
     "so training would depend on how the batch is cut into microbatches. The update was not applied.\n"
     "Return a weighted sum, such as Loss((weights * losses).sum()), with the denominators in a column: "
@@ -33,7 +37,7 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class LossArguments:
-    """The arguments of one call of a loss."""
+    """The tensors of one call of a loss, with the mask that tells response tokens from padding."""
 
     outputs: Tensor  # [n, R]
     columns: dict[str, Tensor]  # each [n] or [n, R]
@@ -48,62 +52,66 @@ class LossArguments:
 
 
 def loss_identity(loss: Callable[..., Loss]) -> Hashable:
-    """The same for every `partial` or closure of one function, since recipes make these anew in each step."""
-    function = _function_of(loss)
+    """Return a key that is equal for all partials and closures of one function, which recipes make anew."""
+    function = _unwrap(loss)
     return getattr(function, "__code__", None) or id(type(function))
 
 
 def rows_to_check(batch: Batch, skip: Tensor | None) -> list[int]:
-    """A sample of the rows that the loss will be given, in whole pairs. It is the same on every rank."""
-    unit = 2 if batch.paired else 1
+    """Return a sample of the rows that the loss will receive, in complete pairs. All ranks get the same."""
+    unit_size = 2 if batch.paired else 1
     starts = [
         start
-        for start in range(0, len(batch), unit)
-        if all(batch.sizes[start : start + unit]) and (skip is None or not skip[start])
+        for start in range(0, len(batch), unit_size)
+        if all(batch.sizes[start : start + unit_size]) and (skip is None or not skip[start])
     ]
     chosen = random.Random(0).sample(starts, min(SAMPLE_SIZE, len(starts)))
-    return [start + offset for start in chosen for offset in range(unit)]
+    return [start + offset for start in chosen for offset in range(unit_size)]
 
 
 def check_additive(loss: Callable[..., Loss], rows: LossArguments, paired: bool) -> bool:
-    """Raises `UserError` if the loss changes with which rows it gets together, or with their padded width.
+    """Raise `UserError` if the loss depends on which rows it receives together, or on their padded width.
 
-    Returns False if it has no gradient on these rows, so that they show nothing.
+    Returns whether the check was conclusive, which it is not if the loss has no gradient on these rows.
     """
-    device, unit = rows.outputs.device, 2 if paired else 1
+    device, unit_size = rows.outputs.device, 2 if paired else 1
     varied = rows
-    if len(rows.outputs) == unit:  # a second one is made up, to have something to compare
-        varied = rows.map(lambda each: torch.cat([each, each / 2 if each.is_floating_point() else each]))
-        rows = rows.map(lambda each: torch.cat([each, each]))
-    # A resumed run checks again, and must still draw the random numbers of the unbroken one.
+    if len(rows.outputs) == unit_size:  # make up a second row or pair, to have something to compare
+        varied = rows.map(lambda x: torch.cat([x, x / 2 if x.is_floating_point() else x]))
+        rows = rows.map(lambda x: torch.cat([x, x]))
+    # A resumed run checks again, and must still draw the same random numbers as an uninterrupted one.
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        whole = _evaluate_if_possible(loss, jittered := _jittered(varied))
-        if whole and whole.gradient.any():
+        jittered = _jitter(varied)
+        together = _evaluate_if_possible(loss, jittered)
+        if together and together.gradient.any():
             rows = jittered
         else:
-            whole = _evaluate_or_refuse(loss, rows)
-        if conclusive := bool(whole.gradient.any() and whole.gradient.isfinite().all()):
-            _compare(loss, rows, whole, unit)
+            together = _evaluate_or_refuse(loss, rows)
+        conclusive = bool(together.gradient.any() and together.gradient.isfinite().all())
+        if conclusive:
+            _compare(loss, rows, together, unit_size)
     return conclusive
 
 
 @dataclass(frozen=True)
-class _Result:
+class _Evaluation:
+    """The value and the gradient of one call of a loss."""
+
     value: float
     gradient: Tensor  # [n, R] with respect to the outputs, and 0 at the padding
 
 
-def _evaluate(loss: Callable[..., Loss], rows: LossArguments) -> _Result:
+def _evaluate(loss: Callable[..., Loss], rows: LossArguments) -> _Evaluation:
     outputs = rows.outputs.detach().requires_grad_()
     copies = replace(rows, outputs=outputs).map(torch.clone)  # a loss may write to its arguments
     total, gradient = loss(copies.outputs, **copies.columns).total, torch.zeros_like(outputs)
     if total.requires_grad:
         (gradient,) = torch.autograd.grad(total, [outputs], materialize_grads=True)
-    return _Result(float(total.detach()), gradient.where(rows.response_mask, 0))
+    return _Evaluation(float(total.detach()), gradient.where(rows.response_mask, 0))
 
 
-def _evaluate_if_possible(loss: Callable[..., Loss], rows: LossArguments) -> _Result | None:
-    """For made-up arguments, which a correct loss is free to refuse."""
+def _evaluate_if_possible(loss: Callable[..., Loss], rows: LossArguments) -> _Evaluation | None:
+    """Evaluate the loss on made-up arguments. Return None if it fails on them, as a correct loss may."""
     try:
         result = _evaluate(loss, rows)
     except Exception:
@@ -111,39 +119,44 @@ def _evaluate_if_possible(loss: Callable[..., Loss], rows: LossArguments) -> _Re
     return result if result.gradient.isfinite().all() else None
 
 
-def _evaluate_or_refuse(loss: Callable[..., Loss], rows: LossArguments) -> _Result:
+def _evaluate_or_refuse(loss: Callable[..., Loss], rows: LossArguments) -> _Evaluation:
     try:
         return _evaluate(loss, rows)
     except Exception as error:
         raise UserError(
-            f"The loss {_name_of(loss)} fails when it is given {len(rows.outputs)} of the rows "
+            f"The loss {_describe(loss)} fails when it is given {len(rows.outputs)} of the rows "
             f"({type(error).__name__}: {first_line(error)}), {_REMEDY}"
         ) from error
 
 
-def _compare(loss: Callable[..., Loss], rows: LossArguments, whole: _Result, unit: int) -> None:
+def _compare(loss: Callable[..., Loss], rows: LossArguments, together: _Evaluation, unit_size: int) -> None:
+    """Raise unless the loss gives `together` again on one row or pair at a time, and with more padding."""
     count, width = rows.outputs.shape
-    name, each = _name_of(loss), "pair" if unit == 2 else "row"
-    parts = [_evaluate_or_refuse(loss, rows[start : start + unit]) for start in range(0, count, unit)]
-    tolerance = float(GRADIENT_TOLERANCE * whole.gradient.norm())
-    noise = cache(partial(_noise, loss, rows, whole))  # measured only if there is a difference to explain
+    name, noun = _describe(loss), "pair" if unit_size == 2 else "row"
+    parts = [
+        _evaluate_or_refuse(loss, rows[start : start + unit_size]) for start in range(0, count, unit_size)
+    ]
+    tolerance = float(GRADIENT_TOLERANCE * together.gradient.norm())
+    noise = cache(
+        partial(_measure_noise, loss, rows, together)
+    )  # measured only if there is a difference to explain
 
     def differs(gradient: Tensor) -> bool:
-        distance = float((gradient - whole.gradient).norm())
+        distance = float((gradient - together.gradient).norm())
         return not (distance <= tolerance or distance <= tolerance + noise())  # NaN differs too
 
     value = sum(part.value for part in parts)
-    scale = sum(abs(part.value) for part in parts) + float((whole.gradient * rows.outputs).abs().sum())
-    value_differs = abs(value - whole.value) > VALUE_TOLERANCE * scale and noise() <= tolerance
+    scale = sum(abs(part.value) for part in parts) + float((together.gradient * rows.outputs).abs().sum())
+    value_differs = abs(value - together.value) > VALUE_TOLERANCE * scale and noise() <= tolerance
     if value_differs or differs(torch.cat([part.gradient for part in parts])):
-        together = f"{count // unit} {each}s"
-        found = f"{together} have another gradient together than one at a time"
-        if f"{whole.value:.3g}" != f"{value:.3g}":
-            found = f"{together} give {whole.value:.3g} together and {value:.3g} one at a time"
-        raise UserError(f"The loss {name} is not a sum over its {each}s: in a trial, {found}, {_REMEDY}")
+        sample = f"{count // unit_size} {noun}s"
+        found = f"{sample} have another gradient together than one at a time"
+        if f"{together.value:.3g}" != f"{value:.3g}":
+            found = f"{sample} give {together.value:.3g} together and {value:.3g} one at a time"
+        raise UserError(f"The loss {name} is not a sum over its {noun}s: in a trial, {found}, {_REMEDY}")
 
     # A reward model's outputs are always one column wide.
-    trials = (_evaluate_if_possible(loss, widened) for widened in _widenings(rows))
+    trials = (_evaluate_if_possible(loss, widened) for widened in _widened_variants(rows))
     first = next(trials) if width > 1 else None
     if first and all(differs(trial.gradient[:, width:]) for trial in chain([first], trials) if trial):
         raise UserError(
@@ -154,43 +167,51 @@ def _compare(loss: Callable[..., Loss], rows: LossArguments, whole: _Result, uni
         )
 
 
-def _noise(loss: Callable[..., Loss], rows: LossArguments, whole: _Result) -> float:
-    """A generous bound on how far the gradient moves by rounding alone, or by the loss's own random draws."""
+def _measure_noise(loss: Callable[..., Loss], rows: LossArguments, together: _Evaluation) -> float:
+    """Return a generous bound on how far rounding, or the loss's own randomness, moves its gradient."""
     distances = []
     for seed in range(NOISE_TRIALS):
-        rounded = replace(rows, outputs=rows.outputs * (1 + ROUNDING * _normal(rows.outputs[:, :1], seed)))
-        distances.append(((_evaluate_if_possible(loss, rounded) or whole).gradient - whole.gradient).norm())
+        rounded = replace(
+            rows, outputs=rows.outputs * (1 + ROUNDING * _seeded_randn_like(rows.outputs[:, :1], seed))
+        )
+        distances.append(
+            ((_evaluate_if_possible(loss, rounded) or together).gradient - together.gradient).norm()
+        )
     return 3 * float(max(distances))
 
 
-def _jittered(rows: LossArguments) -> LossArguments:
-    """The same rows, with no term of the loss left at zero.
+def _jitter(rows: LossArguments) -> LossArguments:
+    """Return the rows with noise in the outputs and in all-zero columns, so that no loss term is 0.
 
-    A first update hides mistakes: the policy still equals its reference, and all advantages may be 0.
+    A first update would otherwise hide mistakes: the policy still equals its reference, and all advantages may be 0.
     """
     outputs, mask = rows.outputs, rows.response_mask
-    size = (outputs.abs() + JITTER * _normal(outputs)).abs()
-    columns = {
-        name: column
-        if column.any() or not column.is_floating_point()
-        else _normal(column, seed).sigmoid() * (mask if column.ndim == 2 else 1)
-        for seed, (name, column) in enumerate(rows.columns.items(), 1)
-    }
+    size = (outputs.abs() + JITTER * _seeded_randn_like(outputs)).abs()
+    columns = dict(rows.columns)
+    for seed, (name, column) in enumerate(rows.columns.items(), 1):
+        if not column.any() and column.is_floating_point():
+            noise = _seeded_randn_like(column, seed).sigmoid()
+            columns[name] = noise * mask if column.ndim == 2 else noise
     return LossArguments(
         size.where(outputs > 0, -size).where(mask, 0), columns, mask
     )  # log-probs stay negative
 
 
-def _widenings(rows: LossArguments) -> Iterator[LossArguments]:
-    """The rows with more padding. Any `[n]` columns of integers may be places in a row, which then move."""
-    wide, width = _widened(rows), rows.outputs.shape[1]
-    names = [name for name, each in rows.columns.items() if each.ndim == 1 and each.dtype == torch.int64]
-    for moved in chain.from_iterable(combinations(names, count) for count in range(MAX_PLACES + 1)):
+def _widened_variants(rows: LossArguments) -> Iterator[LossArguments]:
+    """Yield the rows with more padding, for each guess at which `[n]` integer columns index into a row.
+
+    Such indices must move with the left padding.
+    """
+    wide, width = _widen(rows), rows.outputs.shape[1]
+    names = [
+        name for name, column in rows.columns.items() if column.ndim == 1 and column.dtype == torch.int64
+    ]
+    for moved in chain.from_iterable(combinations(names, count) for count in range(MAX_POSITION_COLUMNS + 1)):
         yield replace(wide, columns=wide.columns | {name: wide.columns[name] + width for name in moved})
 
 
-def _widened(rows: LossArguments) -> LossArguments:
-    """Left-padded to twice the width, with what each column already holds at its padding."""
+def _widen(rows: LossArguments) -> LossArguments:
+    """Left-pad the rows to twice the width, with the value that each column already has at its padding."""
     padded_rows = (~rows.response_mask[:, 0]).nonzero()[:, 0].tolist()
 
     def widen(tensor: Tensor) -> Tensor:
@@ -204,18 +225,20 @@ def _widened(rows: LossArguments) -> LossArguments:
     return rows.map(widen)
 
 
-def _normal(like: Tensor, seed: int = 0) -> Tensor:
+def _seeded_randn_like(like: Tensor, seed: int = 0) -> Tensor:
     return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed)).to(like)
 
 
-def _function_of(loss: Callable[..., Loss]) -> Any:
+def _unwrap(loss: Callable[..., Loss]) -> Any:
+    """Return the function inside any partials and decorators."""
     while isinstance(loss := inspect.unwrap(loss), partial):
         loss = loss.func
     return loss
 
 
-def _name_of(loss: Callable[..., Loss]) -> str:
-    function = _function_of(loss)
+def _describe(loss: Callable[..., Loss]) -> str:
+    """Return the loss's name and source location, for an error message."""
+    function = _unwrap(loss)
     if code := getattr(function, "__code__", None):
         return f"`{code.co_name}` ({code.co_filename}, line {code.co_firstlineno})"
     return f"`{type(function).__name__}`"

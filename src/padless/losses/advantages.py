@@ -1,19 +1,20 @@
-"""From rewards to advantages, over the whole batch. A reward of NaN marks a sample that has no score."""
+"""Turns rewards into advantages, over an entire batch. A reward of NaN marks a sample without a score."""
 
 import torch
 from torch import Tensor
 
-from padless.batch import OF_SEVERAL_TURNS
-from padless.errors import UserError
-
 
 def equal_groups(rewards: Tensor) -> Tensor:
-    """`[groups, samples]` to `[groups]`: those in which no sample did better than another."""
+    """Return a `[groups]` mask of the groups in `[groups, samples]` rewards whose scores are all equal."""
     return rewards.nan_to_num(-torch.inf).amax(-1) <= rewards.nan_to_num(torch.inf).amin(-1)
 
 
 def group_advantages(rewards: Tensor, scale_by_std: bool = True) -> Tensor:
-    """`[groups, samples]` to `[N]`. A sample without a score gets 0, and is in no mean or deviation."""
+    """Return GRPO's `[N]` advantages from `[groups, samples]` rewards: each reward minus its group's mean.
+
+    `scale_by_std` divides them by the group's standard deviation. A sample without a score gets 0, and counts
+    in neither statistic.
+    """
     rewards, scored = rewards.double(), ~rewards.isnan()
     advantages = (rewards - rewards.nanmean(-1, keepdim=True)).where(scored, 0)
     if scale_by_std:
@@ -24,26 +25,31 @@ def group_advantages(rewards: Tensor, scale_by_std: bool = True) -> Tensor:
 
 
 def overlong_penalty(lengths: Tensor, limit: int, fraction: float) -> Tensor:
-    """DAPO's: 0 until the last `fraction` of the limit begins, then falling evenly to -1 at the limit."""
+    """Return DAPO's soft length penalty for each of `lengths`, to be added to the rewards.
+
+    It is 0 until the last `fraction` of `limit` begins, and then falls linearly to -1 at `limit`. The limit
+    applies to one turn, so pass `rollout.longest_turns` as the lengths.
+    """
     if not fraction:
         return torch.zeros(lengths.shape)
-    if getattr(lengths, OF_SEVERAL_TURNS, False):
-        raise UserError(
-            "The overlong penalty is about one turn's limit, and these are whole episodes' lengths. "
-            "In your recipe, give it rollout.longest_turns in place of batch.response_lengths."
-        )
     return ((limit - lengths) / (fraction * limit) - 1).clamp(max=0)
 
 
 def token_rewards(scores: Tensor, kl: Tensor, beta: float) -> Tensor:
-    """`[N]` and `[N, R]` to `[N, R]`: a KL penalty on every token, and the score on the last."""
+    """Return PPO's `[N, R]` rewards: `-beta * kl` at every token, plus each row's score at its last token.
+
+    `scores` is `[N]` and `kl` is `[N, R]`.
+    """
     rewards = -beta * kl
     rewards[:, -1:] += scores[:, None]  # columns are left-padded, and empty if every episode was dropped
     return rewards
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
-    """`[N, R]` each. Whatever lies outside the mask is stepped over."""
+    """Return generalised advantage estimates with discount `gamma` and decay `lam`. All tensors are `[N, R]`.
+
+    Positions outside `mask` get 0, and the recursion skips them.
+    """
     advantages = torch.zeros_like(rewards)
     next_value = running = torch.zeros(len(rewards))
     for t in reversed(range(rewards.shape[1])):
@@ -55,10 +61,10 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
 
 
 def whiten(column: Tensor, mask: Tensor) -> Tensor:
-    """Mean 0 and variance 1 over the masked entries."""
+    """Return an `[N, R]` column normalised to mean 0 and variance 1 where `mask` is true, and 0 elsewhere."""
     if (count := int(mask.count_nonzero())) < 2:
         return torch.zeros_like(column)
-    centred = column.where(mask, 0)  # and then in place: a column can be hundreds of megabytes
+    centred = column.where(mask, 0)  # the rest is in place, since a column can be hundreds of megabytes
     centred.sub_(centred.sum(-1).double().sum() / count).mul_(mask)
     variance = torch.linalg.vector_norm(centred, dim=-1).double().square().sum() / (count - 1)
     return centred.mul_(torch.rsqrt(variance + 1e-8))

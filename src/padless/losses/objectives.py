@@ -1,4 +1,8 @@
-"""The objectives. Each takes the model's `[n, R]` outputs for some rows, then those rows of its columns."""
+"""The built-in losses, for `Learner.update`.
+
+Each takes the model's `[n, R]` outputs for some rows of the batch, and the same rows of the columns that the
+recipe passed. Bind any other argument, such as `cfg`, with `functools.partial`.
+"""
 
 from itertools import groupby
 
@@ -11,8 +15,13 @@ from padless.batch import Batch, Sequence
 from padless.config import DPOLossConfig, KTOLossConfig, PolicyLossConfig, RewardModelLossConfig
 from padless.losses.sums import Loss, Mean
 
+# In accuracies, a chosen reply wins only by a larger gap in log-prob than this. So a tie stays a tie,
+# whichever way a layout rounds it.
+TIE_MARGIN = 1e-3
+
 
 def sft_loss(logprobs: Tensor, weights: Tensor) -> Loss:
+    """Return the weighted negative log-likelihood. `weights` is `[n, R]`, from `token_weights`."""
     return Loss(-(weights * logprobs).sum())
 
 
@@ -21,21 +30,23 @@ def dpo_loss(
     cfg: DPOLossConfig,
     weights: Tensor,  # [n]
     mask: Tensor,  # [n, R]
-    reference: Tensor,  # [n] the reference's log-prob of each whole reply
+    reference: Tensor,  # [n] the reference's log-prob of each entire reply
 ) -> Loss:
-    """Rows alternate: chosen, rejected."""
+    """Return DPO's loss with label smoothing, or IPO's. Rows alternate between chosen and rejected replies.
+
+    `weights` comes from `pair_weights`, and `mask` marks the tokens that count in a reply's log-prob.
+    """
     log_ratios = logprobs.where(mask, 0).sum(-1) - reference
     gap = log_ratios[0::2] - log_ratios[1::2]
     margin = cfg.beta * gap
     if cfg.name == "ipo":
         losses = (gap - 1 / (2 * cfg.beta)) ** 2
     else:
-        losses = -(1 - cfg.label_smoothing) * F.logsigmoid(margin) - cfg.label_smoothing * F.logsigmoid(
-            -margin
-        )
+        smoothing = cfg.label_smoothing
+        losses = -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
     metrics = {
         "margin": Mean.of(margin),
-        "accuracy": Mean.of(gap > 1e-3),  # a tie stays a tie, whichever way a layout rounds it
+        "accuracy": Mean.of(gap > TIE_MARGIN),
         "chosen_reward": Mean.of(cfg.beta * log_ratios[0::2]),
         "rejected_reward": Mean.of(cfg.beta * log_ratios[1::2]),
     }
@@ -45,12 +56,13 @@ def dpo_loss(
 def kto_loss(
     logprobs: Tensor,
     cfg: KTOLossConfig,
-    baseline: float,  # the KL term, of the whole update
+    baseline: float,  # the estimate of the policy's KL from the reference, over the entire update
     weights: Tensor,  # [n]
     mask: Tensor,  # [n, R]
     desirable: Tensor,  # [n]
-    reference: Tensor,  # [n] the reference's log-prob of each whole reply
+    reference: Tensor,  # [n] the reference's log-prob of each entire reply
 ) -> Loss:
+    """Return KTO's loss for replies that are each labelled desirable or undesirable."""
     log_ratios = logprobs.where(mask, 0).sum(-1) - reference
     gains = cfg.beta * torch.where(desirable, log_ratios - baseline, baseline - log_ratios)
     losses = torch.where(desirable, cfg.desirable_weight, cfg.undesirable_weight) * torch.sigmoid(-gains)
@@ -63,9 +75,12 @@ def bradley_terry_loss(
     scores: Tensor,  # [n, 1]
     cfg: RewardModelLossConfig,
     weights: Tensor,  # [n]
-    margins: Tensor,  # [n]
+    margins: Tensor,  # [n] by how much each chosen reply should win
 ) -> Loss:
-    """Rows alternate: chosen, rejected."""
+    """Return a reward model's Bradley-Terry loss. Rows alternate between chosen and rejected replies.
+
+    `cfg.center` weighs a penalty that keeps the scores centred on zero.
+    """
     chosen, rejected = scores[0::2, -1], scores[1::2, -1]
     losses = -F.logsigmoid(chosen - rejected - margins[0::2]) + cfg.center * (chosen + rejected) ** 2
     metrics = {
@@ -77,19 +92,21 @@ def bradley_terry_loss(
 
 
 def divergence_loss(divergences: Tensor, weights: Tensor) -> Loss:
+    """Return the weighted sum of the `[n, R]` divergences that `against=Divergence.of(...)` gives."""
     return Loss((weights * divergences).sum())
 
 
 def sampled_kl_loss(logprobs: Tensor, cap: float, weights: Tensor, teacher: Tensor, sampled: Tensor) -> Loss:
-    """An estimate of each position's reverse KL, and of its gradient, from the one token that was drawn.
+    """Return an estimate of the reverse KL from a teacher that needs only the sampled tokens' log-probs.
 
-    All are `[n, R]`. `sampled` holds the log-probs that the tokens were drawn with.
+    All tensors are `[n, R]`. `teacher` has the teacher's log-probs, and `sampled` those with which the engine
+    drew the tokens. The importance weight between the policy and the engine is capped at `cap`.
     """
-    mask, fixed = weights > 0, logprobs.detach()
-    gap = (fixed - sampled).where(mask, 0)
-    estimates = gap.exp().clamp(max=cap) * (fixed - teacher).where(mask, 0)
+    mask, detached = weights > 0, logprobs.detach()
+    gap = (detached - sampled).where(mask, 0)
+    estimates = gap.exp().clamp(max=cap) * (detached - teacher).where(mask, 0)
     # The last factor is 1, and brings in the log-prob's gradient.
-    total = (weights * estimates * (logprobs - fixed).exp()).sum()
+    total = (weights * estimates * (logprobs - detached).exp()).sum()
     return Loss(total, {"logprob_gap": Mean.of(gap.abs(), mask)})
 
 
@@ -99,10 +116,15 @@ def policy_loss(
     weights: Tensor,  # [n, R]
     advantages: Tensor,  # [n] or [n, R]
     old: Tensor | None = None,  # [n, R] log-probs before the step's first update; None in that update
-    reference: Tensor | None = None,  # [n, R] adds the KL term
-    sampled: Tensor | None = None,  # [n, R] log-probs that the decoder drew the tokens with
+    reference: Tensor | None = None,  # [n, R] the reference's log-probs, which add a KL penalty
+    sampled: Tensor | None = None,  # [n, R] log-probs with which the engine drew the tokens
 ) -> Loss:
-    """The clipped surrogate of PPO, GRPO, GSPO, Dr. GRPO and DAPO, or CISPO's."""
+    """Return the clipped policy-gradient loss of PPO, GRPO, GSPO, Dr. GRPO or DAPO, or CISPO's loss.
+
+    `cfg` selects the ratio, the clip range and the surrogate, and `weights` holds the reduction. With
+    `sampled` and `cfg.importance_cap`, a truncated importance weight corrects for the difference between the
+    engine's log-probs and the trainer's.
+    """
     mask = weights > 0
     old = logprobs.detach() if old is None else old
     advantages = advantages[:, None] if advantages.ndim == 1 else advantages
@@ -118,13 +140,16 @@ def policy_loss(
         if cfg.ratio == "sequence":
             # GSPO-token: every token has the sequence's ratio, but passes on only its own gradient, so it
             # keeps its own advantage. With one advantage a sequence, this is GSPO's gradient exactly.
-            fixed = log_ratio.detach()
+            detached = log_ratio.detach()
             log_ratio = (
-                log_ratio - fixed + fixed.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
+                log_ratio
+                - detached
+                + detached.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
             )
         ratio = log_ratio.exp()
-        free, clipped = ratio * advantages, ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * advantages
-        losses, is_clipped = -torch.minimum(free, clipped), clipped < free
+        unclipped = ratio * advantages
+        clipped = ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * advantages
+        losses, is_clipped = -torch.minimum(unclipped, clipped), clipped < unclipped
         if gap is not None and cfg.importance_cap:
             losses = losses * gap.exp().clamp(max=cfg.importance_cap)
 
@@ -140,30 +165,34 @@ def policy_loss(
 
 
 def value_loss(values: Tensor, clip: float, weights: Tensor, returns: Tensor, old: Tensor) -> Loss:
-    """PPO's clipped squared error. All are `[n, R]`."""
+    """Return PPO's clipped value loss: half the squared error between `values` and `returns`.
+
+    All tensors are `[n, R]`. `old` has the values from before the step, and `clip` is the range around those.
+    """
     mask = weights > 0
-    free = (values - returns).where(mask, 0) ** 2
+    unclipped = (values - returns).where(mask, 0) ** 2
     clipped = (values.clamp(old - clip, old + clip) - returns).where(mask, 0) ** 2
-    metrics = {"clip_fraction": Mean.of(clipped > free, mask), "value": Mean.of(values, mask)}
-    return Loss((weights * torch.maximum(free, clipped)).sum() / 2, metrics)
-
-
-# MERGED: KTO's estimate of the KL term: each prompt, with a completion that was written for another.
+    metrics = {"clip_fraction": Mean.of(clipped > unclipped, mask), "value": Mean.of(values, mask)}
+    return Loss((weights * torch.maximum(unclipped, clipped)).sum() / 2, metrics)
 
 
 def mismatched(batch: Batch, max_length: int) -> list[Sequence]:
-    """Completions move down the batch until they have left their own prompt. One that is too long is cut."""
+    """Return each prompt joined to a completion of another prompt, from which KTO estimates its KL term.
+
+    Completions are rotated along the batch until they have left their own prompt. A prompt that still meets
+    one of its own is left out, and a sequence that exceeds `max_length` is truncated.
+    """
     sequences = batch.sequences
-    prompts = [each.tokens[: each.prompt_length].tobytes() for each in sequences]
+    prompts = [sequence.tokens[: sequence.prompt_length].tobytes() for sequence in sequences]
     shift = max(len(list(run)) for _, run in groupby(prompts))
     return [
-        _joined(sequence, sequences[number - shift], max_length)
-        for number, sequence in enumerate(sequences)
-        if prompts[number] != prompts[number - shift]
+        _replace_response(sequence, sequences[index - shift], max_length)
+        for index, sequence in enumerate(sequences)
+        if prompts[index] != prompts[index - shift]
     ]
 
 
-def _joined(asking: Sequence, replying: Sequence, max_length: int) -> Sequence:
-    start, room = asking.prompt_length, max_length - asking.prompt_length
-    mask = None if replying.loss_mask is None else replying.loss_mask[:room]
-    return Sequence(np.concatenate([asking.tokens[:start], replying.response[:room]]), start, mask)
+def _replace_response(sequence: Sequence, donor: Sequence, max_length: int) -> Sequence:
+    start, room = sequence.prompt_length, max_length - sequence.prompt_length
+    mask = None if donor.loss_mask is None else donor.loss_mask[:room]
+    return Sequence(np.concatenate([sequence.tokens[:start], donor.response[:room]]), start, mask)

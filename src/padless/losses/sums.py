@@ -1,4 +1,4 @@
-"""What a loss returns: sums, which add up over microbatches and ranks where means would not."""
+"""What a loss returns. Losses and metrics are kept as sums, which add up over microbatches and ranks."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,11 +8,14 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Mean:
+    """A metric's mean, kept as a total and a count. `float(mean)` is their ratio, or 0 with no count."""
+
     total: Tensor | float = 0.0
     count: Tensor | float = 0.0
 
     @classmethod
     def of(cls, values: Tensor, mask: Tensor | None = None) -> "Mean":
+        """Return the mean of `values` where `mask` is true, or of all of them. It has no gradient."""
         values = values.detach().float()
         if mask is None:
             return cls(values.sum(), values.numel())
@@ -23,6 +26,7 @@ class Mean:
 
 
 def sum_metrics(parts: Iterable[dict[str, Mean]]) -> dict[str, Mean]:
+    """Combine the metrics of several microbatches or ranks by name, into means that hold plain floats."""
     sums: dict[str, Mean] = {}
     for part in parts:
         for name, mean in part.items():
@@ -33,5 +37,13 @@ def sum_metrics(parts: Iterable[dict[str, Mean]]) -> dict[str, Mean]:
 
 @dataclass(frozen=True)
 class Loss:
-    total: Tensor  # these rows' weighted sum; the weights already hold every denominator
+    """The return value of a loss function, for the rows that it was called with.
+
+    Attributes:
+        total: A scalar, the weighted sum of those rows' losses. The weights must already hold every
+            denominator, as `token_weights` gives them, since the totals of all microbatches are added up.
+        metrics: Means to log, by name. Each is combined over all microbatches and ranks.
+    """
+
+    total: Tensor
     metrics: dict[str, Mean] = field(default_factory=dict)

@@ -1,11 +1,18 @@
-"""A reduction, turned into weights over the whole update before anything is cut up."""
+"""Loss weights, which express a reduction over an entire update, so that a loss is only a weighted sum."""
 
 import torch
 from torch import Tensor
 
 
 def token_weights(mask: Tensor, reduction: str = "token_mean", length: int | None = None) -> Tensor:
-    """`[N, R]` to `[N, R]`. `length` is the constant that `constant_length` divides by."""
+    """Return `[N, R]` weights such that `(weights * losses).sum()` averages the losses where `mask` is true.
+
+    `reduction` is one of:
+
+    - "token_mean": the mean over all tokens of the batch.
+    - "sequence_mean": the mean over each row's tokens, and then over the rows.
+    - "constant_length": each row's sum divided by `length`, and then the mean over the rows, as in Dr. GRPO.
+    """
     match reduction:
         case "token_mean":
             return mask / mask.sum().clamp(min=1)
@@ -17,5 +24,5 @@ def token_weights(mask: Tensor, reduction: str = "token_mean", length: int | Non
 
 
 def pair_weights(rows: int) -> Tensor:
-    """`[N]`: a mean over pairs. Both rows of a pair carry its weight."""
+    """Return `[N]` weights for a mean over the pairs in `rows` rows. Both rows of a pair have its weight."""
     return torch.full((rows,), 2 / rows)

@@ -1,1 +1,1 @@
-"""Several processes: starting them, and what they tell each other."""
+"""Training on several processes: their devices, their collectives, and replicating or sharding a model."""

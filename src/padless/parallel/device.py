@@ -1,4 +1,4 @@
-"""What padless needs of the machine, checked before anything else."""
+"""Checks that this machine and its GPU can be used, and prepares the GPU."""
 
 import os
 import sys
@@ -17,7 +17,11 @@ def require_unix() -> None:
 
 
 def wants_gpu() -> bool:
-    """A GPU that is there but out of torch's reach is an error: on the CPU the run would seem to hang."""
+    """Return whether the run should use a GPU.
+
+    A GPU that is present but that torch cannot use raises `UserError`, since a run that fell back to the CPU
+    would seem to hang.
+    """
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
         return False
     if torch.cuda.is_available():
@@ -27,30 +31,31 @@ def wants_gpu() -> bool:
     if not hidden and (torch.cuda.device_count() or any(DEVICE_FILES.glob("nvidia[0-9]*"))):
         try:
             torch.cuda.init()
-        except (AssertionError, RuntimeError) as error:  # the first is that of a build without CUDA
-            raise _unusable(error) from error
+        except (AssertionError, RuntimeError) as error:  # a build without CUDA raises the former
+            raise _unusable_gpu_error(error) from error
         return True
     return False
 
 
 def prepare_gpu(device: torch.device) -> None:
+    """Check that the GPU can run a kernel, and turn off cuDNN's attention backend."""
     try:
         (torch.ones(1, device=device) + 1).item()  # fails on a card that this build has no kernels for
     except RuntimeError as error:
         if "out of memory" in str(error) or "busy" in str(error):
-            raise UserError(f"Another process has {device}: {first_line(error)}") from error
-        raise _unusable(error) from error
+            raise UserError(f"Another process is using {device}: {first_line(error)}") from error
+        raise _unusable_gpu_error(error) from error
     # On an H100 SDPA prefers cuDNN, which plans for each new shape, and nearly every microbatch has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def free_gpu_memory(device: torch.device) -> int:
-    """In bytes, with what torch holds and does not use."""
+    """Return the GPU's free memory in bytes, including what torch has reserved but not allocated."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
 
 
-def _unusable(error: Exception) -> UserError:
+def _unusable_gpu_error(error: Exception) -> UserError:
     return UserError(
         f"This machine has a GPU, but torch {torch.__version__} cannot use it: {first_line(error)}\n"
         "Install a build of torch that suits the card and its driver, or update the driver. "

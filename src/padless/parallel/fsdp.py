@@ -1,13 +1,16 @@
-"""Where a model's weights live: whole on every rank, or sharded by FSDP2.
+"""Places a model on the ranks of a run: replicated on each, or sharded by FSDP2.
 
-Either way the optimizer holds fp32 masters, the model computes in `dtype`, and gradients add up in fp32.
+Either way the optimizer updates fp32 master weights, the model computes in `dtype`, and gradients accumulate
+in fp32.
 """
 
 import copy
+import math
 import operator
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Generic, TypeVar, cast
 
@@ -40,36 +43,68 @@ from padless.parallel.ranks import Ranks
 S = TypeVar("S", bound=Scorer)
 
 
-def local_shard(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+class ParallelModel(ABC, Generic[S]):
+    """A model on the ranks of a run, with its master weights: a `ReplicatedModel` or a `ShardedModel`."""
 
-
-class ReplicatedModel(Generic[S]):
-    """One process, or data parallelism with one all-reduce an update."""
-
-    sharded = False
-    loss_scale = 1
-    refresh_count = 0  # calls of `refresh`, by which an engine knows that its copy is old
+    sharded: bool
 
     def __init__(self, module: S, ranks: Ranks, dtype: torch.dtype) -> None:
         self.module, self.ranks, self.dtype = module, ranks, dtype
-        self.masters: dict[str, Tensor] = {}
-
-        def place(name: str, stored: nn.Parameter) -> Tensor:
-            if stored.requires_grad and dtype != torch.float32:
-                self.masters[name] = stored.detach().to(ranks.device, torch.float32, copy=True)
-            return stored.detach().to(ranks.device, dtype, copy=True)
-
-        replace_parameters(module, place)
-        _place_all_but_parameters(module, ranks.device, dtype)
-        for name, parameter in module.named_parameters():
-            if name in self.masters:
-                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
-            elif parameter.requires_grad:
-                self.masters[name] = parameter
+        self.masters: dict[str, Tensor] = {}  # the trained parameters in fp32, by name
+        self.loss_scale = 1  # a loss is multiplied by this, so that its gradient is summed over ranks
+        self.refresh_count = 0  # an engine compares this to tell whether its copy of the weights is stale
 
     def before_backward(self, is_last: bool) -> None:
-        """No backward pass talks to other ranks."""
+        """Prepare for a pass that runs backward. `is_last` says whether it is the update's last."""
+
+    def sum_gradients(self, gradients: list[Tensor]) -> None:
+        """Sum the master weights' gradients over all ranks in place, unless the backward passes did."""
+
+    def refresh(self) -> None:
+        """Make the model compute with the current master weights. Call this whenever they have changed."""
+        self.refresh_count += 1
+
+    def release(self) -> None:
+        """Free any weights that FSDP still has gathered, which an optimizer step would leave stale."""
+
+    def unshard(self, tensor: Tensor) -> Tensor:
+        """Return one of the model's tensors in full, in the compute dtype. Collective if it is sharded."""
+        return unshard_tensor(tensor, self.ranks.device, self.dtype)
+
+    @abstractmethod
+    def unsharded(self) -> AbstractContextManager[S]:
+        """Provide the model with all its weights on this rank, so that it can run without collectives."""
+
+    @abstractmethod
+    def for_memory_trial(self, ballast: int) -> AbstractContextManager[S]:
+        """Provide a model on which to measure peak memory, with `ballast` more bytes allocated.
+
+        It runs without collectives, and its gradients are discarded.
+        """
+
+
+class ReplicatedModel(ParallelModel[S]):
+    """A full copy of the model on every rank. Gradients are all-reduced once in each update."""
+
+    sharded = False
+
+    def __init__(self, module: S, ranks: Ranks, dtype: torch.dtype) -> None:
+        super().__init__(module, ranks, dtype)
+
+        def move_to_device(name: str, loaded: nn.Parameter) -> Tensor:
+            if loaded.requires_grad and dtype != torch.float32:
+                self.masters[name] = loaded.detach().to(ranks.device, torch.float32, copy=True)
+            return loaded.detach().to(ranks.device, dtype, copy=True)
+
+        replace_parameters(module, move_to_device)
+        _prepare_for_device(module, ranks.device, dtype)
+        for name, parameter in module.named_parameters():
+            if name in self.masters:
+                parameter.register_post_accumulate_grad_hook(
+                    partial(_move_grad_to_master, self.masters[name])
+                )
+            elif parameter.requires_grad:
+                self.masters[name] = parameter
 
     def sum_gradients(self, gradients: list[Tensor]) -> None:
         for gradient in gradients:
@@ -77,15 +112,10 @@ class ReplicatedModel(Generic[S]):
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Call when the masters have changed: the one cast of an update."""
-        self.refresh_count += 1
-        if self.dtype != torch.float32:
+        super().refresh()
+        if self.dtype != torch.float32 and self.masters:
             parameters = dict(self.module.named_parameters())
-            if self.masters:
-                torch._foreach_copy_([parameters[name] for name in self.masters], [*self.masters.values()])
-
-    def release(self) -> None:
-        """Nothing is gathered."""
+            torch._foreach_copy_([parameters[name] for name in self.masters], [*self.masters.values()])
 
     @contextmanager
     def unsharded(self) -> Iterator[S]:
@@ -93,55 +123,39 @@ class ReplicatedModel(Generic[S]):
 
     @contextmanager
     def for_memory_trial(self, ballast: int) -> Iterator[S]:
-        """The model, with `ballast` bytes held beside it. Its gradients are dropped afterwards."""
         try:
-            held = torch.empty(ballast, dtype=torch.uint8, device=self.ranks.device)
+            allocation = torch.empty(ballast, dtype=torch.uint8, device=self.ranks.device)
             yield self.module
-            del held
+            del allocation
         finally:
             for tensor in (*self.module.parameters(), *self.masters.values()):
                 tensor.grad = None
 
 
-def _place_all_but_parameters(module: Scorer, device: torch.device, dtype: torch.dtype) -> None:
-    move_buffers(module, device, dtype)
-    cast_multiplied_buffers(module.model, dtype)
-    move_quantized_layers(module, device, dtype)
-    if device.type == "cpu":
-        install_cpu_linear(module)
+class ShardedModel(ParallelModel[S]):
+    """A model sharded by FSDP2, block by block. A rank reads only its own rows of each loaded tensor.
 
-
-def _move_gradient(master: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
-    parameter.grad = None
-
-
-class ShardedModel(Generic[S]):
-    """FSDP2, block by block. A rank reads only its own rows of each stored tensor.
-
-    Each run of `shard_size` ranks holds one replica. By default all ranks share one. Weights in 4 bits stay
-    whole on every rank.
+    Each group of `shard_size` consecutive ranks holds one replica, and by default all ranks form one group.
+    NF4 weights are not sharded.
     """
 
     sharded = True
-    refresh_count = 0
 
     def __init__(
         self, module: S, ranks: Ranks, dtype: torch.dtype, cpu_offload: bool, shard_size: int | None = None
     ) -> None:
-        self.module, self.ranks, self.dtype = module, ranks, dtype
+        super().__init__(module, ranks, dtype)
         self.shard_size = shard_size or ranks.size
         self.replicas = ranks.size // self.shard_size
         self.loss_scale = ranks.size  # FSDP averages gradients over all ranks, and a loss is a sum
-        # FSDP keeps a sum that waits for other replicas on the device, which offload has to leave free.
-        self._reduces_once = self.replicas > 1 and not cpu_offload
-        stored = dict(module.named_parameters())
-        _place_all_but_parameters(module, ranks.device, dtype)
+        # A deferred all-reduce keeps the partial sums on the device, which CPU offload has to leave free.
+        self._defers_all_reduce = self.replicas > 1 and not cpu_offload
+        loaded = dict(module.named_parameters())
+        _prepare_for_device(module, ranks.device, dtype)
         replace_parameters(
             module, lambda _, p: p.detach().to("meta", torch.float32 if p.requires_grad else dtype)
         )
-        self._skeleton = copy.deepcopy(module)
+        self._skeleton = copy.deepcopy(module)  # without FSDP, and with its parameters on the meta device
 
         parallelism = ParallelismConfig(dp_replicate_size=self.replicas, dp_shard_size=self.shard_size)
         _shard(module, ranks, dtype, cpu_offload, parallelism)
@@ -153,66 +167,58 @@ class ShardedModel(Generic[S]):
         with torch.no_grad():
             for name, parameter in module.named_parameters():
                 assert isinstance(parameter, DTensor), f"{name} was not sharded"
-                rows = -(-len(parameter) // self.shard_size)
+                rows = math.ceil(len(parameter) / self.shard_size)
                 first = ranks.rank % self.shard_size * rows
-                parameter.to_local().copy_(stored.pop(name)[first : first + rows])
-        self.masters: dict[str, Tensor] = {n: p for n, p in module.named_parameters() if p.requires_grad}
+                parameter.to_local().copy_(loaded.pop(name)[first : first + rows])
+        self.masters = {name: p for name, p in module.named_parameters() if p.requires_grad}
 
     def keep_gathered(self, stays_gathered: bool) -> None:
-        """Whether weights are gathered once for all the passes of an update or a scoring, or in each pass."""
+        """Set whether weights are gathered once for all passes of an update or a scoring, or in each pass."""
         cast(FSDPModule, self.module).set_reshard_after_backward(not stays_gathered)
         for block in transformer_blocks(self.module):
             cast(FSDPModule, block).set_reshard_after_forward(not stays_gathered, recurse=False)
 
     def before_backward(self, is_last: bool) -> None:
-        """Only an update's last pass waits for its reductions, so the others' overlap with the next pass.
+        """Tell FSDP whether this is the update's last backward pass, the only one to wait for reductions.
 
-        Only that one sums over replicas, too, and with that hands the masters their gradients. It must reach
-        the same parameters as the earlier ones, as FSDP already asks of every rank's passes.
+        The other passes' reductions overlap with the next pass. Under HSDP only the last pass all-reduces
+        over replicas, which is when the master weights get their gradients. So it must reach the same
+        parameters as the earlier passes, as FSDP already requires of all ranks' passes.
         """
         root = cast(FSDPModule, self.module)
         root.set_is_last_backward(is_last)
-        if self._reduces_once:
+        if self._defers_all_reduce:
             root.set_requires_all_reduce(is_last)
 
-    def sum_gradients(self, gradients: list[Tensor]) -> None:
-        """The backward passes have reduced them already, which keeps them sharded while they add up."""
-
-    def refresh(self) -> None:
-        """The next forward pass gathers and casts the masters anew."""
-        self.refresh_count += 1
-
     def release(self) -> None:
-        """Drop the weights that are still gathered, which the optimizer's step would leave stale."""
-        for part in self.module.modules():
-            if isinstance(part, FSDPModule):
-                part.reshard()
+        for submodule in self.module.modules():
+            if isinstance(submodule, FSDPModule):
+                submodule.reshard()
 
     @contextmanager
     def unsharded(self) -> Iterator[S]:
-        """A plain copy in the compute precision, so that ranks can generate without waiting on each other."""
-        self.ranks.barrier()  # a shard group would not wait as long for a late rank
+        """Gather a plain copy in the compute dtype, so that ranks can generate independently. Collective."""
+        self.ranks.barrier()  # a shard group's own timeout is too short for a late rank
         shards = dict(self.module.named_parameters())
-        with self._filled(
-            lambda name, _: unshard_tensor(shards[name], self.ranks.device, self.dtype)
-        ) as model:
+        with self._fill_skeleton(lambda name, _: self.unshard(shards[name])) as model:
             yield model
 
     @contextmanager
     def for_memory_trial(self, ballast: int) -> Iterator[S]:
-        """A stand-in with the same activations and no collectives. All its weights overlap in the ballast."""
+        """Provide an unsharded stand-in with the same activations. Its weights are views of the ballast."""
         size = max(ballast // self.dtype.itemsize, *(p.numel() for p in self._skeleton.parameters()))
         zeros = torch.zeros(size, dtype=self.dtype, device=self.ranks.device)
-        with self._filled(lambda _, parameter: zeros[: parameter.numel()].view(parameter.shape)) as model:
+        with self._fill_skeleton(lambda _, p: zeros[: p.numel()].view(p.shape)) as model:
             for parameter in model.parameters():
                 if parameter.requires_grad:
-                    parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
+                    parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
             yield model
 
     @contextmanager
-    def _filled(self, weight: Callable[[str, nn.Parameter], Tensor]) -> Iterator[S]:
-        replace_parameters(self._skeleton, weight)
-        if isinstance(self.module, Policy):  # whose settings may have changed since the copy was made
+    def _fill_skeleton(self, make_weight: Callable[[str, nn.Parameter], Tensor]) -> Iterator[S]:
+        """Provide the copy without FSDP, with `make_weight(name, parameter)` in place of each parameter."""
+        replace_parameters(self._skeleton, make_weight)
+        if isinstance(self.module, Policy):  # its head's settings may have changed since the copy was made
             cast(Policy, self._skeleton).head = self.module.head
         try:
             yield self._skeleton
@@ -220,18 +226,36 @@ class ShardedModel(Generic[S]):
             replace_parameters(self._skeleton, lambda _, parameter: parameter.detach().to("meta"))
 
 
-ParallelModel = ReplicatedModel[S] | ShardedModel[S]
+def local_shard(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a `DTensor`, or a plain tensor as it is."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def unshard_tensor(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Collective, if the tensor is sharded."""
+    """Return the full tensor, detached, with this device and dtype. Collective if it is a `DTensor`."""
     tensor = tensor.detach().to(device, dtype)
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _prepare_for_device(module: Scorer, device: torch.device, dtype: torch.dtype) -> None:
+    """Move the model's buffers and NF4 weights to the device. On a CPU, install the faster linear layers."""
+    move_buffers(module, device, dtype)
+    cast_multiplied_buffers(module.model, dtype)
+    move_quantized_layers(module, device, dtype)
+    if device.type == "cpu":
+        install_cpu_linear(module)
+
+
+def _move_grad_to_master(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None
 
 
 def _shard(
     module: nn.Module, ranks: Ranks, dtype: torch.dtype, cpu_offload: bool, parallelism: ParallelismConfig
 ) -> None:
+    """Apply FSDP2 to each transformer block, to an untied fused head, and to the root, in place."""
     # Accelerate would not shard on a CPU. Handed the plugin and a mesh, its FSDP2 path runs on any device.
     state = ranks.accelerator.state
     state.fsdp_plugin = FullyShardedDataParallelPlugin(
@@ -243,12 +267,12 @@ def _shard(
         cpu_offload=CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if cpu_offload else False,
         cpu_ram_efficient_loading=False,
     )
-    names = tuple(parallelism.fsdp_dim_names)  # without the replicas' if there is one
+    names = tuple(parallelism.fsdp_dim_names)  # has no replica dimension if there is only one replica
     shape = (parallelism.dp_replicate_size, parallelism.dp_shard_size)[-len(names) :]
     state.parallelism_config, state.device_mesh = parallelism, _mesh(ranks.device.type, shape, names)
-    if head := _separate_head(module):
-        # In FSDP's root it would be gathered before the first block and reduced after it, with nothing to
-        # overlap. It stays gathered, since its backward pass follows at once.
+    if head := _find_untied_head(module):
+        # In FSDP's root the head would be gathered before the first block and reduced after it, with nothing
+        # to overlap. It stays gathered, since its backward pass follows at once.
         offload = state.fsdp_plugin.cpu_offload or OffloadPolicy()
         policies = {"mp_policy": state.fsdp_plugin.mixed_precision_policy, "offload_policy": offload}
         fully_shard(head, mesh=state.device_mesh, reshard_after_forward=False, **policies)
@@ -257,8 +281,8 @@ def _shard(
     fsdp2_prepare_model(ranks.accelerator, module)
 
 
-def _separate_head(module: nn.Module) -> nn.Module | None:
-    """The layer of the chunked head, unless it shares a weight with the embedding."""
+def _find_untied_head(module: nn.Module) -> nn.Module | None:
+    """Return the linear layer of a policy's fused head, unless its weight is tied to the embedding."""
     if not (isinstance(module, Policy) and module.head):
         return None
     head = module.model.get_output_embeddings()
@@ -268,5 +292,5 @@ def _separate_head(module: nn.Module) -> nn.Module | None:
 
 @cache  # each mesh opens process groups of its own, and NCCL's take GPU memory
 def _mesh(device_type: str, shape: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
-    """`ParallelismConfig.build_device_mesh` leaves out a dimension of one rank, which offload needs."""
+    """Build the device mesh. Accelerate's builder drops a dimension of size 1, which CPU offload needs."""
     return init_device_mesh(device_type, shape, mesh_dim_names=names)

@@ -1,4 +1,4 @@
-"""Hybrid sharding's groups: neighbouring ranks share one copy of a model, and the groups are its replicas."""
+"""The device mesh of hybrid sharding (HSDP): each group of neighbouring ranks shards one model replica."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -9,7 +9,10 @@ from padless.parallel.ranks import Ranks
 
 
 def resolve_shard_size(cfg: RunConfig, ranks: Ranks) -> RunConfig:
-    """Collective. Under `distributed=hsdp`, the config with the size that holds for this launch."""
+    """Return the config with `distributed.shard_size` filled in and validated, under HSDP. Collective.
+
+    The default is the number of ranks on one machine.
+    """
     if cfg.distributed.name != "hsdp":
         return cfg
     count, size = cfg.assume.ranks or ranks.size, cfg.distributed.shard_size
@@ -17,13 +20,13 @@ def resolve_shard_size(cfg: RunConfig, ranks: Ranks) -> RunConfig:
         raise UserError(
             f"assume.ranks={count} does not say how many ranks a machine has. Set distributed.shard_size."
         )
-    size = size or _ranks_a_machine(ranks.gather(ranks.accelerator.local_process_index))
+    size = size or _count_ranks_per_machine(ranks.gather(ranks.accelerator.local_process_index))
     if count % size:
         raise UserError(f"distributed.shard_size={size} must divide the number of ranks, which is {count}.")
     return replace(cfg, distributed=replace(cfg.distributed, shard_size=size))
 
 
-def _ranks_a_machine(local_ranks: list[int]) -> int:
+def _count_ranks_per_machine(local_ranks: list[int]) -> int:
     starts = [rank for rank, local in enumerate(local_ranks) if local == 0 or rank == 0]
     sizes = [end - start for start, end in pairwise([*starts, len(local_ranks)])]
     if min(sizes) != max(sizes):

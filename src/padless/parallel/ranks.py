@@ -1,4 +1,4 @@
-"""The processes of a run, and the few things that they tell each other."""
+"""The processes of a run, and the collectives through which they communicate."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -20,10 +20,16 @@ T = TypeVar("T")
 
 
 class Stopped(BaseException):
-    """Raised on all ranks together after a signal, while the weights are those of a whole step."""
+    """Raised on all ranks together after a stop signal, at a point where no step is partly applied."""
 
 
 class Ranks:
+    """This process's rank, the world size and its device, with the collectives that padless uses.
+
+    Creating it joins the process group, if the process was started by torchrun. Every rank must call a
+    collective at the same point. In a single process, collectives do nothing.
+    """
+
     def __init__(self) -> None:
         # `distributed=` decides how to shard. Left set, these make transformers skip loading on most ranks.
         for name in list(os.environ):
@@ -42,14 +48,14 @@ class Ranks:
         )
         self.device: torch.device = self.accelerator.device
         self.rank: int = self.accelerator.process_index
-        self.size: int = self.accelerator.num_processes
+        self.size: int = self.accelerator.num_processes  # the world size
         if self.size != launched:
             raise UserError(f"{launched} processes were launched, but {self.size} joined. Use ./launch.sh.")
         if self.device.type == "cuda":
             prepare_gpu(self.device)
         self.signal = 0  # the signal that asked this process to stop
         self._must_go_on: Callable[[], bool] = lambda: False
-        self.left = False
+        self.left = False  # whether `leave` has closed the process group
         self.failures: list[tuple[BaseException, bool]] = []  # each error, and whether all ranks raised it
 
     @property
@@ -57,45 +63,46 @@ class Ranks:
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum a tensor over all ranks in place (an all-reduce), and return it."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank. Values are pickled."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def gather_on_main(self, value: T) -> list[T]:
-        """Every rank's value on the main rank, and nothing on the others."""
+        """Return every rank's value on the main rank, and an empty list on the others."""
         values: list[Any] = [value] * self.size if self.is_main else []
         if self.size > 1:
             dist.gather_object(value, values or None)
         return values
 
     def gather_arrays(self, array: NDArray[Any]) -> list[NDArray[Any]]:
-        """Every rank's flat array, on every rank, without pickling. Their lengths may differ."""
+        """Return every rank's 1-D array, on every rank, without pickling. Their lengths may differ."""
         if self.size == 1:
             return [array]
         lengths = torch.zeros(self.size, dtype=torch.long)
         lengths[self.rank] = len(array)
         width = max(1, int(self.sum(lengths).max()))
-        own = torch.from_numpy(np.pad(array, (0, width - len(array))))
-        rows = list(own.new_empty(self.size, width))
-        dist.all_gather(rows, own)
+        padded = torch.from_numpy(np.pad(array, (0, width - len(array))))
+        rows = list(padded.new_empty(self.size, width))
+        dist.all_gather(rows, padded)
         return [row[:length].numpy() for row, length in zip(rows, lengths.tolist())]
 
     def share(self, items: list[T]) -> list[T]:
+        """Return this rank's part of a list that all ranks have: every `size`-th item."""
         return items[self.rank :: self.size]
 
     def barrier(self) -> None:
         self.sum(torch.zeros(1))
 
     def leave(self) -> None:
-        """Together, or the launcher would end the ranks that are still printing."""
+        """Close the process group once all ranks are done, or torchrun would end those still printing."""
         if dist.is_initialized():
             # Not `self.barrier`: a gloo thread that frees a tensor while Python exits aborts the process.
             dist.barrier(dist.new_group(backend="gloo"))
@@ -104,7 +111,7 @@ class Ranks:
 
     @contextmanager
     def deferring_stops(self, must_go_on: Callable[[], bool]) -> Iterator[None]:
-        """A signal waits while `must_go_on()`, which has to be the same on all ranks."""
+        """Put off stop signals for as long as `must_go_on()` is true. It must agree on all ranks."""
         before, self._must_go_on = self._must_go_on, must_go_on
         try:
             yield
@@ -112,10 +119,10 @@ class Ranks:
             self._must_go_on = before
 
     def wants_to_stop(self) -> bool:
-        """This rank's own view. Work that gives up on it must call `stop_if_asked` next."""
+        """Return whether this rank has a pending stop signal. If so, call `stop_if_asked` next."""
         return bool(self.signal) and not self._must_go_on()
 
     def stop_if_asked(self) -> None:
-        """Collective."""
+        """Raise `Stopped` on all ranks if any rank has received a stop signal. Collective."""
         if not self._must_go_on() and self.sum(torch.tensor([self.signal])).item():
             raise Stopped

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from padless.batch import Batch, Example
 from padless.learner import Learner
+from padless.losses.objectives import TIE_MARGIN
 from padless.losses.sums import Mean, sum_metrics
 from padless.rollout import Rollout
 from padless.run.job import Job
@@ -104,7 +105,7 @@ def pair_preference(policy: Learner, examples: list[Example]) -> dict[str, Mean]
     batch = Batch.of_examples(examples, paired=True)
     totals = policy.score(batch).where(batch.loss_mask, 0).sum(-1)  # [N]: chosen, rejected, ...
     margins = totals[0::2] - totals[1::2]
-    return {"accuracy": Mean.of(margins > 1e-3), "margin": Mean.of(margins)}  # rounding breaks no tie
+    return {"accuracy": Mean.of(margins > TIE_MARGIN), "margin": Mean.of(margins)}
 
 
 def reply_loss(policy: Learner, examples: list[Example]) -> dict[str, Mean]:
