@@ -110,7 +110,7 @@ def test_the_card_of_a_runs_model_is_of_its_best_step(run, hub, export):
     assert f"step {best['step']}." in card and f"| `eval/loss` | {best['eval/loss']:.4g} |" in card
 
     shutil.rmtree(run / f"checkpoints/step_{best['step']:06d}")
-    assert Provenance.of_folder(run / "model").step is None
+    assert Provenance.from_model_folder(run / "model").step is None
 
 
 def test_nothing_is_sent_without_the_flag(run, hub, export):

@@ -23,7 +23,7 @@ def exported(start, folder, rows=(), source=None, **settings):
     files = ModelFiles.from_source(source)
     if source.add_tokens:
         files = files.apply_run_changes(source, model, load_tokenizer(source), set(), torch.float32)
-    Exporter(files, source, None, config, torch.float32).policy(trained, folder / "model")
+    Exporter(files, source, None, config, torch.float32).export_policy(trained, folder / "model")
     return logits(model)
 
 

@@ -73,7 +73,7 @@ def export_doubled(source, to, dtype=torch.float32, **data):
     )
     files.write(to.with_name("model_files"))
     trained = {f"model.{name}": 2 * tensor for name, tensor in model.state_dict().items()}
-    Exporter(ModelFiles.read(to.with_name("model_files")), source, None, LoraConfig(0), dtype).policy(
+    Exporter(ModelFiles.read(to.with_name("model_files")), source, None, LoraConfig(0), dtype).export_policy(
         trained, to
     )
     return to

@@ -63,7 +63,7 @@ def ours(start, folder, rows=(), **settings):
     assert not torch.allclose(after, before, atol=0.01)
     trained = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
     files = ModelFiles.from_source(source)
-    Exporter(files, source, None, config, torch.float32).policy(trained, folder / "model")
+    Exporter(files, source, None, config, torch.float32).export_policy(trained, folder / "model")
     return after
 
 

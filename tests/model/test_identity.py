@@ -45,7 +45,7 @@ def test_a_moved_folder_is_the_same_model_and_one_changed_byte_is_not(shard, tmp
 
 def test_a_large_file_is_read_once_until_it_is_written_to(tmp_path, monkeypatch):
     reads, read = [], identity._sha256
-    monkeypatch.setattr(identity, "_REMEMBERED_FROM", 0)
+    monkeypatch.setattr(identity, "_MIN_CACHED_BYTES", 0)
     monkeypatch.setattr(identity, "_sha256", lambda path: reads.append(path) or read(path))
     tiny_model().save_pretrained(tmp_path)
     before, stat = of(tmp_path), reads[0].stat()

@@ -19,6 +19,7 @@ from padless.kernels.fused_head import FusedHead
 from padless.kernels.select_kernels import NF4_KERNEL, FastPathChecks, select_nf4_kernel
 from padless.layout.inputs import Layout
 from padless.losses import sft_loss, token_weights
+from padless.model import patches
 from padless.model.heads import Policy
 from padless.model.loading import load_config, load_model
 from padless.model.lora import nf4
@@ -27,7 +28,6 @@ from padless.model.lora.apply import add_lora
 from padless.model.lora.nf4 import nf4_layers
 from padless.model.lora.quantize import describe_quantization, quantize_model
 from padless.model.validation import validate_model_settings
-from padless.parallel import device
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, checked, gradients_of, learner_of, ranks
 from tests.families.shrinking import FAMILIES, tiny_config, tiny_family
@@ -36,7 +36,7 @@ from tests.model.test_adapters import logits, lora, same, shaken, theirs
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on transposed layers
-device.import_bitsandbytes()
+patches.import_bitsandbytes()
 functional = pytest.importorskip("bitsandbytes.functional")
 
 
@@ -96,7 +96,9 @@ def test_the_backward_pass_keeps_no_unpacked_weight():
     layer, kept = quantised(tiny_model()).model.layers[0].mlp.up_proj, []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda x: x):
         assert layer(torch.ones(3, 32, requires_grad=True)).requires_grad
-    assert not kept and not list(layer.parameters()) and layer.nf4.nbytes == 48 * 32 * nf4.BYTES_A_WEIGHT + 64
+    assert (
+        not kept and not list(layer.parameters()) and layer.nf4.nbytes == 48 * 32 * nf4.BYTES_PER_WEIGHT + 64
+    )
 
 
 def test_a_wrong_kernel_is_refused_and_plain_torch_gives_the_same_weights(monkeypatch):
@@ -182,8 +184,8 @@ def test_a_checkpoint_with_experts_in_4_bits_is_refused(tmp_path):
 
 def test_a_missing_package_is_named_from_the_config_alone(tmp_path, monkeypatch):
     tiny_model().config.save_pretrained(tmp_path)
-    monkeypatch.delitem(device.sys.modules, "bitsandbytes")
-    monkeypatch.setattr(device, "find_spec", lambda _: None)
+    monkeypatch.delitem(patches.sys.modules, "bitsandbytes")
+    monkeypatch.setattr(patches, "find_spec", lambda _: None)
     load_config(ModelConfig(str(tmp_path)))
     with pytest.raises(UserError, match=r"padless\[qlora\]"):
         load_config(ModelConfig(str(tmp_path), quantize="nf4"))

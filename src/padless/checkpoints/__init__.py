@@ -1,1 +1,1 @@
-"""Writing, checking, reading and exporting checkpoints."""
+"""Saves, verifies, loads and migrates checkpoints, and exports them as Hugging Face models."""

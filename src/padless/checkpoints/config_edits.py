@@ -1,7 +1,7 @@
-"""Writes what a run changed into the source's configs and tokenizer files.
+"""Edits a source model's config and tokenizer files to reflect what a run changed.
 
-transformers would save them anew in its own version's form, which older versions and other tools misread. So
-they are edited as plain JSON, and a file with nothing to change keeps its bytes.
+transformers would save them in its own version's format, which older versions and other tools misread. So
+they are edited as plain JSON, and a file with nothing to change keeps its exact bytes.
 """
 
 import copy
@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 
-from padless.checkpoints.source_files import Files
 from padless.errors import UserError
 
+Files = dict[str, bytes]  # file contents, by their paths inside a model's folder
 Json = dict[str, Any]
 
 CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
@@ -26,14 +26,16 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, and 4's
 
 @contextmanager
 def edit_json(files: Files, name: str) -> Iterator[Json]:
+    """Yield one of the files as a dict, and write it back only if the caller changed it."""
     before = json.loads(files.get(name, b"{}"))
-    yield (after := copy.deepcopy(before))
+    after = copy.deepcopy(before)
+    yield after
     if after != before:
         files[name] = (json.dumps(after, indent=2, ensure_ascii=False) + "\n").encode()
 
 
 def set_dtype(files: Files, dtype: torch.dtype) -> None:
-    """Sub-configs too, since transformers loads each part of a multimodal model in its own dtype."""
+    """Set the dtype in `config.json` and its sub-configs, as each part of a multimodal model has its own."""
 
     def set_in(section: Json) -> None:
         section.update({key: name for key in _DTYPE_KEYS if section.get(key)})
@@ -49,6 +51,7 @@ def set_dtype(files: Files, dtype: torch.dtype) -> None:
 
 
 def set_quantization(files: Files, settings: Json | None) -> None:
+    """Replace the `quantization_config` in `config.json`, or remove it if `settings` is None."""
     with edit_json(files, CONFIG) as config:
         for section in _sections(config):
             if section.get("quantization_config"):
@@ -58,7 +61,7 @@ def set_quantization(files: Files, settings: Json | None) -> None:
 
 
 def set_embeddings(files: Files, before: Any, after: Any) -> None:
-    """The vocabulary may have been resized, and the head untied. Both arguments are transformers' configs."""
+    """Record a resized vocabulary or an untied head. `before` and `after` are transformers configs."""
     with edit_json(files, CONFIG) as config:
         if (size := after.get_text_config().vocab_size) != before.get_text_config().vocab_size:
             for section in _sections(config):
@@ -70,26 +73,27 @@ def set_embeddings(files: Files, before: Any, after: Any) -> None:
 
 
 def add_stop_ids(files: Files, stop_ids: set[int], base_generation: Json, model_config: Any) -> None:
-    """Ids at which the base model would not stop go into both configs, since servers read either.
+    """Add the stop ids that the base model lacks to `config.json` and `generation_config.json`.
 
-    `files` may hold an adapter's generation config, to which an earlier run added them.
+    Servers read either file. `files` may hold an adapter's generation config that has the ids already.
     """
     new = sorted(stop_ids - set(_eos_ids(base_generation)))
     if not new:
         return
     files.setdefault(GENERATION_CONFIG, json.dumps(base_generation).encode())
     with edit_json(files, GENERATION_CONFIG) as generation:
-        if missing := [each for each in new if each not in _eos_ids(generation)]:
+        if missing := [token_id for token_id in new if token_id not in _eos_ids(generation)]:
             generation["eos_token_id"] = [*_eos_ids(generation), *missing]
     with edit_json(files, CONFIG) as config:
-        for section in [each for each in _sections(config) if _eos_ids(each)] or _sections(config)[-1:]:
-            if missing := [each for each in new if each not in _eos_ids(section)]:
+        with_eos = [section for section in _sections(config) if _eos_ids(section)]
+        for section in with_eos or _sections(config)[-1:]:
+            if missing := [token_id for token_id in new if token_id not in _eos_ids(section)]:
                 ids = [*_eos_ids(section), *missing]
-                section["eos_token_id"] = ids if ids[1:] and _takes_eos_list(model_config) else ids[-1]
+                section["eos_token_id"] = ids if len(ids) > 1 and _takes_eos_list(model_config) else ids[-1]
 
 
 def set_reward_head(files: Files, class_name: str, pad_id: int) -> None:
-    """The classifier has one label, and scores the last token that is not `pad_id`."""
+    """Describe a classifier with one label, which scores the last token that is not `pad_id`."""
     files.pop(GENERATION_CONFIG, None)
     with edit_json(files, CONFIG) as config:
         config["architectures"] = [class_name]
@@ -101,18 +105,19 @@ def set_reward_head(files: Files, class_name: str, pad_id: int) -> None:
 
 
 def set_tokenizer(files: Files, before: Any, after: Any) -> None:
-    """`before` is the tokenizer that the files hold, and `after` the run's."""
-    if has_new_tokens := after.get_added_vocab() != before.get_added_vocab():
+    """Record new tokens, templates and pad token. `before` is the files' tokenizer, and `after` the run's."""
+    has_new_tokens = after.get_added_vocab() != before.get_added_vocab()
+    if has_new_tokens:
         _add_tokens(files, after)
-    of_processor = json.loads(files.get("chat_template.json", b"{}")).get("chat_template")
-    if has_new_template := after.chat_template != (before.chat_template or of_processor):
+    processor_template = json.loads(files.get("chat_template.json", b"{}")).get("chat_template")
+    has_new_template = after.chat_template != (before.chat_template or processor_template)
+    if has_new_template:
         _set_chat_template(files, after.chat_template)
     if (has_new_tokens or has_new_template) and "tokenizer.json" in files:
         files.pop("tekken.json", None)  # with mistral-common, transformers would read it and ignore the edits
     with edit_json(files, TOKENIZER_CONFIG) as config:
-        if (template := getattr(after, "response_template", None)) != getattr(
-            before, "response_template", None
-        ):
+        template = getattr(after, "response_template", None)
+        if template != getattr(before, "response_template", None):
             config["response_template"] = template
         if after.pad_token != before.pad_token:
             config["pad_token"] = after.pad_token
@@ -122,26 +127,28 @@ def set_tokenizer(files: Files, before: Any, after: Any) -> None:
 
 
 def _add_tokens(files: Files, tokenizer: Any) -> None:
-    """To each file that lists added tokens."""
+    """Add the tokenizer's added tokens to each file that lists such tokens."""
     tokens = {
-        number: token.__getstate__() for number, token in sorted(tokenizer.added_tokens_decoder.items())
+        token_id: token.__getstate__() for token_id, token in sorted(tokenizer.added_tokens_decoder.items())
     }
     if "tokenizer.json" in files:
         with edit_json(files, "tokenizer.json") as backend:
             listed = {token["id"]: token for token in backend["added_tokens"]}
-            listed = {number: {"id": number} | token for number, token in tokens.items()} | listed
-            backend["added_tokens"] = [listed[number] for number in sorted(listed)]
+            listed = {token_id: {"id": token_id} | token for token_id, token in tokens.items()} | listed
+            backend["added_tokens"] = [listed[token_id] for token_id in sorted(listed)]
     if "added_tokens.json" in files:
         with edit_json(files, "added_tokens.json") as ids:
-            ids |= {token["content"]: number for number, token in tokens.items()}
+            ids |= {token["content"]: token_id for token_id, token in tokens.items()}
     with edit_json(files, TOKENIZER_CONFIG) as config:
         if "added_tokens_decoder" in config or "tokenizer.json" not in files:
             listed = config.get("added_tokens_decoder", {})
-            config["added_tokens_decoder"] = {str(number): token for number, token in tokens.items()} | listed
+            config["added_tokens_decoder"] = {
+                str(token_id): token for token_id, token in tokens.items()
+            } | listed
 
 
 def _set_chat_template(files: Files, template: str | dict[str, str]) -> None:
-    """In every place that holds a template, so that no reader finds the old one."""
+    """Write the chat template to every file that holds one, so that no reader finds the old one."""
     named = template if isinstance(template, dict) else {"default": template}
     for name in [name for name in files if name.startswith(_NAMED_TEMPLATES)]:
         del files[name]
@@ -158,17 +165,19 @@ def _set_chat_template(files: Files, template: str | dict[str, str]) -> None:
 
 
 def _sections(config: Json) -> list[Json]:
-    """The whole config and then, if the model is multimodal, that of its language model."""
+    """Return the config itself and then, for a multimodal model, its `text_config`."""
     return [config, *filter(None, [config.get("text_config")])]
 
 
 def _eos_ids(config: Json) -> list[int]:
     ids = config.get("eos_token_id")
-    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
 
 
 def _takes_eos_list(config: Any) -> bool:
-    """A few families, such as Inkling, would refuse to load a config with several."""
+    """Return whether the config accepts a list of EOS ids. A few families, such as Inkling, take only one."""
     try:
         copy.deepcopy(config.get_text_config()).eos_token_id = [0, 1]
     except StrictDataclassError:

@@ -1,4 +1,7 @@
-"""An export is the source's folder with the trained tensors replaced, so it opens wherever the source did."""
+"""Exports a trained policy, reward model or critic as a Hugging Face model folder.
+
+An export is the source model's folder with the trained tensors replaced, so it opens wherever the source did.
+"""
 
 import copy
 import json
@@ -15,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from padless.checkpoints import config_edits
-from padless.checkpoints.export_adapter import ExportedAdapter, adapted_towers
+from padless.checkpoints.export_adapter import AdaptedTowers, ExportedAdapter, merge_tower_adapters
 from padless.checkpoints.model_files import ModelFiles, write_files
 from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError, first_line
@@ -47,130 +50,154 @@ from padless.model.source import MERGED_ONTO_NF4, NF4_BASE, adapter_folder_for, 
 from padless.model.stored_weights import StateDict, TensorInfo, WeightKeys, save_safetensors
 from padless.paths import write_folders_atomically
 
+VALUE_HEAD = "value_head.safetensors"
+
 
 class WriteFailed(UserError):
-    """The folders that were there before are as they were."""
+    """An export could not be written. Any folders that were there before are unchanged."""
 
 
 @dataclass(frozen=True)
 class Exporter:
-    """Its methods take the tensors of a `Policy`, `RewardModel` or `Critic`, under their names there."""
+    """Writes trained tensors into a folder that `from_pretrained` opens.
+
+    The tensors must have the names that they have in a `Policy`, `RewardModel` or `Critic`.
+    """
 
     files: ModelFiles
-    source: ModelConfig
-    record: ModelIdentity | None  # of the weights that LoRA was trained on
+    source: ModelConfig  # the model that the run started from
+    identity: ModelIdentity | None  # of that model. None for a checkpoint that did not record it
     lora: LoraConfig
     dtype: torch.dtype
 
-    def policy(self, trained: StateDict, to: Path) -> None:
-        """Or a reward model. Under LoRA, a policy's adapter goes beside `to`."""
+    def export_policy(self, trained: StateDict, folder: Path) -> None:
+        """Export a policy or a reward model. Under LoRA, a policy's adapter is written beside `folder`."""
+        has_score = is_reward_model(trained)
         trained = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
-        if "score.weight" in trained:
-            self._reward_model(trained, to)
+        if has_score:
+            self._export_reward_model(trained, folder)
         elif self.lora.rank:
-            self._adapted_policy(trained, to)
+            self._export_lora_policy(trained, folder)
         else:
-            with _replacing(to) as (draft,):
-                _fill(model := self._empty(draft), trained)
+            with _write_drafts(folder) as (draft,):
+                model = self._build_meta_model(draft)
+                _assign_trained(model, trained)
                 self._save(model, model.state_dict(keep_vars=True), self.files, draft)
 
-    def critic(self, trained: StateDict, to: Path) -> None:
-        """The backbone, for `AutoModel`, and beside it the value head, for `nn.Linear`."""
+    def export_critic(self, trained: StateDict, folder: Path) -> None:
+        """Export a critic as a backbone for `AutoModel`, with `value_head.safetensors` for an `nn.Linear`."""
         from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
         backbone = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
-        with self._with_backbone(backbone, to) as (model, files, draft):
+        with self._backbone_draft(backbone, folder) as (model, files, draft):
             with config_edits.edit_json(files.files, config_edits.CONFIG) as config:
                 known = MODEL_MAPPING_NAMES.get(config.get("model_type", ""))
                 config["architectures"] = [known or type(model.base_model).__name__]
             self._save(model, _backbone_tensors(model), files, draft)
-            head = {part: trained[f"value_{part}"].float() for part in ("weight", "bias")}
-            save_safetensors(head, draft / "value_head.safetensors")
+            head = {name: trained[f"value_{name}"].float() for name in ("weight", "bias")}
+            save_safetensors(head, draft / VALUE_HEAD)
 
-    def _reward_model(self, trained: StateDict, to: Path) -> None:
-        """No adapter is saved: peft would open it on a classifier with another head, pad or module names."""
+    def _export_reward_model(self, trained: StateDict, folder: Path) -> None:
+        """Export a sequence classifier, always merged.
+
+        peft would open an adapter on a classifier with another head, pad token or module names.
+        """
         backbone = {name.partition(".")[2]: tensor for name, tensor in trained.items()}
         head = {"score.weight": trained["score.weight"].to(self.dtype)}
-        with self._with_backbone(backbone, to) as (model, files, draft):
+        with self._backbone_draft(backbone, folder) as (model, files, draft):
             self._save(model, _backbone_tensors(model), replace(files, unloaded=files.unloaded | head), draft)
 
-    def _adapted_policy(self, trained: StateDict, to: Path) -> None:
-        source, changes = self._base, AdapterChanges()
-        model, nf4_base = _starting_model(source, changes)
-        part, adapted = TextPart.find(model, load_config(source)), add_lora(model, self.lora, seed=0)
-        add_token_rows(model, _trained_rows(trained))
-        _fill(model, trained)
-        adapter = ExportedAdapter.of(adapted)
-        model = _merged(adapted, changes)
-        if changes.are_stacked:
-            adapter = ExportedAdapter.stacked(
-                model, changes, getattr(load_config(source), "tie_word_embeddings", False)
-            )
-        adapter.add_rows(model, changes.rows)
-        adapter.name_as_peft_reads(model)
-        if part:
-            adapter.fit_whole_model(part)
-            adapter.hold_whole(adapted_towers(source)[1])
+    def _export_lora_policy(self, trained: StateDict, folder: Path) -> None:
+        """Export the merged model to `folder`, and its adapter to the folder beside it."""
+        source, changes = self._verified_source, AdapterChanges()
+        config = load_config(source)
+        model, nf4_base = _load_starting_model(source, changes)
+        text_part = TextPart.find(model, config)
+        peft_model = add_lora(model, self.lora, seed=0)
+        add_token_rows(model, _trained_token_ids(trained))
+        _assign_trained(model, trained)
 
-        base = pin_source(source, base_identity(self.record or identify_model(source)))
-        files = self._merged_files(model, source)
-        with _replacing(to, adapter_folder_for(to)) as (draft, adapter_draft):
-            # With a config beside it, transformers would not look for the adapter's base.
+        adapter = ExportedAdapter.from_peft_model(peft_model)
+        model = _merge_trained(peft_model, changes)
+        if changes.are_stacked:
+            tied = getattr(config, "tie_word_embeddings", False)
+            adapter = ExportedAdapter.from_changes(model, changes, tied)
+        adapter.add_rows(model, changes.rows)
+        adapter.rename_for_peft(model)
+        towers = merge_tower_adapters(source)
+        if text_part:
+            adapter.add_multimodal_names(text_part)
+            adapter.add_full_modules(towers.tensors)
+        files = self._files_for_merged(model, towers)
+        del towers  # it may hold a second copy of the whole model
+
+        base = pin_source(source, base_identity(self.identity or identify_model(source)))
+        adapter_folder = adapter_folder_for(folder)
+        with _write_drafts(folder, adapter_folder) as (draft, adapter_draft):
+            # With a `config.json` beside the adapter, transformers would not look for the adapter's base.
             write_files({k: v for k, v in files.files.items() if k != config_edits.CONFIG}, adapter_draft)
             if nf4_base:  # on the unquantised weights, the adapter would give another model
-                _save_quantised(nf4_base, adapter_stack(source)[0], part, adapter_draft / NF4_BASE)
-                base = ModelConfig(str(adapter_folder_for(to).resolve() / NF4_BASE))
+                _save_nf4_base(nf4_base, adapter_stack(source)[0], text_part, adapter_draft / NF4_BASE)
+                base = ModelConfig(str(adapter_folder.resolve() / NF4_BASE))
             adapter.save(adapter_draft, base)
             self._save(model, model.state_dict(keep_vars=True), files, draft)
 
     @contextmanager
-    def _with_backbone(self, backbone: StateDict, to: Path) -> Iterator[tuple[Any, ModelFiles, Path]]:
-        """Yields the language model around the trained backbone, its files, and the draft of `to`."""
+    def _backbone_draft(self, backbone: StateDict, folder: Path) -> Iterator[tuple[Any, ModelFiles, Path]]:
+        """Yield a language model that holds the trained backbone, its files, and the draft of `folder`."""
         files = replace(self.files, files=dict(self.files.files))
         if self.lora.rank:
-            source = self._base
-            adapted = add_lora(model := dequantize_model(load_model(source)), self.lora, seed=0)
-            add_token_rows(model, _trained_rows(backbone) if source.add_tokens else [])
-            _fill(model.base_model, backbone)
-            files = self._merged_files(model := _merged(adapted, AdapterChanges()), source)
-        with _replacing(to) as (draft,):
+            source = self._verified_source
+            model = dequantize_model(load_model(source))
+            peft_model = add_lora(model, self.lora, seed=0)
+            add_token_rows(model, _trained_token_ids(backbone) if source.add_tokens else [])
+            _assign_trained(model.base_model, backbone)
+            model = _merge_trained(peft_model, AdapterChanges())
+            files = self._files_for_merged(model, merge_tower_adapters(source))
+        with _write_drafts(folder) as (draft,):
             if not self.lora.rank:
-                _fill((model := self._empty(draft)).base_model, backbone)
+                model = self._build_meta_model(draft)
+                _assign_trained(model.base_model, backbone)
             yield model, files, draft
 
-    def _merged_files(self, merged: Any, source: ModelConfig) -> ModelFiles:
-        """Merging may have untied the head. The unloaded tensors, which a LoRA run lacks, are read now."""
-        files = dict(self.files.files)
-        config_edits.set_embeddings(
-            files, build_meta_model(source, load_config(source)).config, merged.config
-        )
-        return replace(self.files, files=files).with_tensors(source)
+    def _files_for_merged(self, merged: Any, towers: AdaptedTowers) -> ModelFiles:
+        """Complete a LoRA run's files: note a head that merging untied, and read the unloaded tensors."""
+        source, files = self._verified_source, dict(self.files.files)
+        original = build_meta_model(source, load_config(source))
+        config_edits.set_embeddings(files, original.config, merged.config)
+        return replace(self.files, files=files).read_unloaded(source, towers)
 
     @cached_property
-    def _base(self) -> ModelConfig:
-        """What LoRA was trained on."""
-        return verify_source(self.source, self.record)
+    def _verified_source(self) -> ModelConfig:
+        return verify_source(self.source, self.identity)
 
-    def _empty(self, draft: Path) -> Any:
-        """Built from the export's own files, which include any remote code: the source may be gone."""
+    def _build_meta_model(self, draft: Path) -> Any:
+        """Build the model from the export's own files, remote code included, since the source may be gone."""
         write_files(self.files.files, draft)
-        folder = ModelConfig(str(draft), trust_remote_code=self.source.trust_remote_code)
-        return build_meta_model(folder, load_config(folder)).requires_grad_(True)
+        source = ModelConfig(str(draft), trust_remote_code=self.source.trust_remote_code)
+        return build_meta_model(source, load_config(source)).requires_grad_(True)
 
     def _save(self, model: Any, tensors: StateDict, files: ModelFiles, folder: Path) -> None:
-        config_edits.set_dtype(edited := dict(files.files), self.dtype)
+        edited = dict(files.files)
+        config_edits.set_dtype(edited, self.dtype)
         write_files(edited, folder)
-        keys = WeightKeys(model, files.entries)
-        mark = MERGED_ONTO_NF4 if self.lora.rank and is_quantized(self._base) else {}
-        write_weights(folder, tensors, keys, self.dtype, _with_new_tokens(files.unloaded, model, keys), mark)
+        keys = WeightKeys(model, files.tensor_infos)
+        metadata = MERGED_ONTO_NF4 if self.lora.rank and is_quantized(self._verified_source) else {}
+        unloaded = _resize_unloaded_embeddings(files.unloaded, model, keys)
+        _write_weights(folder, tensors, keys, self.dtype, unloaded, metadata)
 
 
-def verify_source(source: ModelConfig, record: ModelIdentity | None) -> ModelConfig:
-    """Where the run's starting model is, if it still has the weights and the config of `record`."""
-    if not record:
+def is_reward_model(trained: StateDict) -> bool:
+    """Return whether a run's trained tensors are those of a `RewardModel`, and not of a `Policy`."""
+    return "model.score.weight" in trained
+
+
+def verify_source(source: ModelConfig, identity: ModelIdentity | None) -> ModelConfig:
+    """Return the source pinned to `identity`, or raise a `UserError` if its content has changed."""
+    if not identity:
         return source
-    source = pin_source(source, record)
-    if changed := describe_difference(record, identify_model(source)):
+    source = pin_source(source, identity)
+    if changed := describe_difference(identity, identify_model(source)):
         raise UserError(
             f"Cannot merge the adapter into another base than it was trained on: {changed}. "
             "Run `padless export --base` with the original."
@@ -178,35 +205,38 @@ def verify_source(source: ModelConfig, record: ModelIdentity | None) -> ModelCon
     return source
 
 
-def export_dtype(source: ModelConfig, lora: LoraConfig, computed_in: torch.dtype) -> torch.dtype:
+def export_dtype(source: ModelConfig, lora: LoraConfig, compute_dtype: torch.dtype) -> torch.dtype:
+    """Resolve `model.save_precision`. `auto` is fp32 under LoRA, and else the run's compute dtype."""
     if source.save_precision == "auto":
-        return torch.float32 if lora.rank else computed_in  # bf16 would round an adapter's small changes away
+        return (
+            torch.float32 if lora.rank else compute_dtype
+        )  # bf16 would round an adapter's small changes away
     return next(dtype for dtype, name in PRECISIONS.items() if name == source.save_precision)
 
 
-def _starting_model(source: ModelConfig, changes: AdapterChanges) -> tuple[Any, Any]:
-    """In fp32. And its base in 4 bits, if the run made that."""
+def _load_starting_model(source: ModelConfig, changes: AdapterChanges) -> tuple[Any, Any]:
+    """Return the run's starting model in fp32, and its NF4 base if the run quantised that itself."""
     base = load_base(source)
     nf4_base = copy.deepcopy(base) if source.quantize and not is_stored_quantized(source) else None
     return dequantize_model(apply_adapters_and_tokens(base, source, changes)), nf4_base
 
 
-def _save_quantised(model: Any, base: ModelConfig, part: TextPart | None, folder: Path) -> None:
-    """The base's folder, with the layers that the run quantised replaced."""
+def _save_nf4_base(model: Any, base: ModelConfig, part: TextPart | None, folder: Path) -> None:
+    """Write the base model's folder, with the layers that the run quantised stored in NF4."""
     files = ModelFiles.from_source(base)
-    keys, packed = WeightKeys(build_meta_model(base, load_config(base)), files.entries), StateDict()
+    keys, packed = WeightKeys(build_meta_model(base, load_config(base)), files.tensor_infos), StateDict()
     for path, layer in nf4_layers(model).items():
-        packed |= packed_tensors(layer, keys.key_of(f"{path}.weight"), model.dtype)
+        packed |= packed_tensors(layer, keys.packed_key(f"{path}.weight"), model.dtype)
     config_edits.set_quantization(files.files, build_quantization_config(model, part))
     write_files(files.files, folder)
-    write_weights(folder, model.state_dict(keep_vars=True), keys, model.dtype, files.unloaded | packed, {})
+    _write_weights(folder, model.state_dict(keep_vars=True), keys, model.dtype, files.unloaded | packed, {})
 
 
-def _with_new_tokens(unloaded: StateDict, model: Any, keys: WeightKeys) -> StateDict:
-    """A multi-token prediction layer may have its own embedding and head, which must fit the vocabulary."""
+def _resize_unloaded_embeddings(unloaded: StateDict, model: Any, keys: WeightKeys) -> StateDict:
+    """Resize the embedding and head of a multi-token prediction layer to the model's new vocabulary."""
     table = model.get_input_embeddings().weight
-    names = (name for name, each in model.named_parameters(remove_duplicate=False) if each is table)
-    shape = next((entry.shape for entry in map(keys.entry_of, names) if entry), None)
+    names = (name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter is table)
+    shape = next((info.shape for info in map(keys.stored_info, names) if info), None)
     if not shape or shape[0] == len(table) or shape[1:] != [table.shape[1]]:
         return unloaded
 
@@ -221,18 +251,21 @@ def _backbone_tensors(model: Any) -> StateDict:
     return model.base_model.state_dict(prefix=f"{model.base_model_prefix}.", keep_vars=True)
 
 
-def _trained_rows(trained: StateDict) -> list[int]:
+def _trained_token_ids(trained: StateDict) -> list[int]:
+    """Return the ids of the token rows that were trained beside LoRA."""
     return next((ids.tolist() for name, ids in trained.items() if name.endswith(".token_rows.ids")), [])
 
 
-def _merged(adapted: Any, changes: AdapterChanges) -> Any:
-    model = merge_peft_model(adapted, changes)
+def _merge_trained(peft_model: Any, changes: AdapterChanges) -> Any:
+    """Merge the run's own adapter and token rows into the model, and record them in `changes`."""
+    model = merge_peft_model(peft_model, changes)
     for name, rows in merge_token_rows(model).items():
         changes.rows[name] |= rows
     return model
 
 
-def _fill(model: nn.Module, trained: StateDict) -> None:
+def _assign_trained(model: nn.Module, trained: StateDict) -> None:
+    """Put the trained tensors in place of the model's trainable parameters and its buffers."""
     replace_parameters(model, lambda name, old: trained[name] if old.requires_grad else old)
     buffers = {name: trained[name] for name, _ in model.named_buffers() if name in trained}
     model.load_state_dict(buffers, strict=False, assign=True)
@@ -240,72 +273,76 @@ def _fill(model: nn.Module, trained: StateDict) -> None:
 
 @contextmanager
 def explain_write_errors(folder: Path) -> Iterator[None]:
+    """Turn any error from writing `folder` into a `WriteFailed`."""
     try:
         yield
-    except Exception as error:  # safetensors and tokenizers each have their own for a full disk
+    except Exception as error:  # safetensors and tokenizers each have their own class for a full disk
         reason = (error.strerror if isinstance(error, OSError) else None) or first_line(error)
-        kept = " The one from before is still there." if (folder / "config.json").exists() else ""
-        raise WriteFailed(f"Cannot write {folder}: {reason.rstrip('.')}.{kept}") from error
+        note = " The one from before is still there." if (folder / "config.json").exists() else ""
+        raise WriteFailed(f"Cannot write {folder}: {reason.rstrip('.')}.{note}") from error
 
 
 @contextmanager
-def _replacing(*folders: Path) -> Iterator[list[Path]]:
+def _write_drafts(*folders: Path) -> Iterator[list[Path]]:
     with explain_write_errors(folders[0]), write_folders_atomically(*folders) as drafts:
         yield drafts
 
 
-# MERGED: Writes a model's tensors as safetensors, under the keys and in the shards of its source.
-
-
-def write_weights(
+def _write_weights(
     folder: Path,
     tensors: StateDict,
     keys: WeightKeys,
     dtype: torch.dtype,
-    as_they_are: StateDict,
+    verbatim: StateDict,
     metadata: dict[str, str],
 ) -> None:
-    """`tensors` have the model's names, and `as_they_are` the checkpoint's keys.
+    """Write safetensors files with the same keys and shards as the source's.
 
-    One shard at a time is cast and converted, so that the weights are never in memory twice.
+    `tensors` have the model's names, and are cast and converted. `verbatim` tensors have the files' keys, and
+    are written unchanged. One shard is converted at a time, so that the weights are never in memory twice.
     """
-    names, kept = defaultdict[int, list[str]](list), defaultdict[int, StateDict](dict)
-    for name in _to_store(tensors, keys):
-        names[_shard(keys.entry_of(name))].append(name)
-    for key, tensor in as_they_are.items():
-        weight = "".join(key.partition(".weight")[:2])  # a 4-bit weight's scales go into its shard
-        kept[_shard(keys.entries.get(key) or keys.entries.get(weight))][key] = tensor
+    names_by_shard, verbatim_by_shard = defaultdict[int, list[str]](list), defaultdict[int, StateDict](dict)
+    for name in _names_to_store(tensors, keys):
+        names_by_shard[_shard_index(keys.stored_info(name))].append(name)
+    for key, tensor in verbatim.items():
+        weight_key = "".join(key.partition(".weight")[:2])  # an NF4 weight's scales go into its shard
+        info = keys.tensor_infos.get(key) or keys.tensor_infos.get(weight_key)
+        verbatim_by_shard[_shard_index(info)][key] = tensor
+    fp32_infos = fp32_tensor_infos(keys.tensor_infos)
 
-    shards, weight_map, size = sorted({*names, *kept}), dict[str, str](), 0
-    in_fp32 = fp32_tensor_infos(keys.entries)
+    def cast(name: str) -> Tensor:
+        tensor = tensors[name]
+        if keys.stored_info(name) in fp32_infos:
+            return tensor.detach().float()
+        return tensor.detach().to(dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
 
-    def cast(name: str, tensor: Tensor) -> Tensor:
-        """Buffers keep their precision."""
-        stays_fp32 = keys.entry_of(name) in in_fp32
-        is_buffer = not isinstance(tensor, nn.Parameter)
-        return tensor.detach().to(torch.float32 if stays_fp32 else tensor.dtype if is_buffer else dtype)
-
+    shards = sorted({*names_by_shard, *verbatim_by_shard})
+    is_sharded = len(shards) > 1
+    weight_map, total_size = dict[str, str](), 0
     for number, shard in enumerate(shards, 1):
-        stored = kept[shard] | keys.to_stored_keys({name: cast(name, tensors[name]) for name in names[shard]})
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+        stored = verbatim_by_shard[shard] | keys.to_stored_keys({n: cast(n) for n in names_by_shard[shard]})
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if is_sharded else "model.safetensors"
         save_safetensors(stored, folder / file, metadata)
         weight_map |= dict.fromkeys(stored, file)
-        size += sum(tensor.nbytes for tensor in stored.values())
+        total_size += sum(tensor.nbytes for tensor in stored.values())
         del stored
-    if shards[1:]:
-        index = {"metadata": {"total_size": size}, "weight_map": dict(sorted(weight_map.items()))}
+    if is_sharded:
+        index = {"metadata": {"total_size": total_size}, "weight_map": dict(sorted(weight_map.items()))}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
-def fp32_tensor_infos(entries: dict[str, TensorInfo]) -> list[TensorInfo]:
-    """What a source in half precision holds in fp32, such as `A_log` or a router, stays so in an export."""
-    is_half_precision = _main_dtype(entries) != "float32"
-    return [entry for entry in entries.values() if is_half_precision and entry.dtype == "float32"]
+def fp32_tensor_infos(infos: dict[str, TensorInfo]) -> list[TensorInfo]:
+    """Return the tensors that a half-precision source stores in fp32, such as `A_log`. Exports do so too."""
+    is_half_precision = _main_dtype(infos) != "float32"
+    return [info for info in infos.values() if is_half_precision and info.dtype == "float32"]
 
 
-def _to_store(tensors: StateDict, keys: WeightKeys) -> list[str]:
-    """A tied tensor goes under each key that the source has for it, and under no other."""
-    names = [name for name in tensors if keys.entry_of(name)]
+def _names_to_store(tensors: StateDict, keys: WeightKeys) -> list[str]:
+    """Return the tensor names to write.
+
+    A tied tensor goes under each key that the source has for it, or once.
+    """
+    names = [name for name in tensors if keys.stored_info(name)]
     seen = {id(tensors[name]) for name in names}
     for name, tensor in tensors.items():
         if id(tensor) not in seen:
@@ -314,12 +351,13 @@ def _to_store(tensors: StateDict, keys: WeightKeys) -> list[str]:
     return names
 
 
-def _shard(entry: TensorInfo | None) -> int:
-    return entry.shard if entry else 0
+def _shard_index(info: TensorInfo | None) -> int:
+    return info.shard if info else 0
 
 
-def _main_dtype(entries: dict[str, TensorInfo]) -> str:
+def _main_dtype(infos: dict[str, TensorInfo]) -> str:
+    """Return the floating-point dtype that most of the source's weights have."""
     sizes = Counter[str]()
-    for entry in entries.values():
-        sizes[entry.dtype] += math.prod(entry.shape) * ("float" in entry.dtype)
+    for info in infos.values():
+        sizes[info.dtype] += math.prod(info.shape) if "float" in info.dtype else 0
     return sizes.most_common(1)[0][0]

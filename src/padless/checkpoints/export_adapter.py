@@ -1,10 +1,13 @@
-"""`adapter/`: one peft adapter from the base to the trained model, however many stages led there."""
+"""Builds a LoRA run's `adapter/`: one peft adapter from the base model to the trained model.
+
+If the run started from other adapters, or added tokens, their changes go into the same adapter.
+"""
 
 import copy
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +17,8 @@ from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.blocks import has_experts
 from padless.model.loading import build_meta_model, load_config, load_with_towers
-from padless.model.lora.merge import PREFIX, AdapterChanges, read_adapter
-from padless.model.lora.peft_files import keys_for_peft
+from padless.model.lora.merge import AdapterChanges, read_mergeable_adapter
+from padless.model.lora.peft_files import PREFIX, keys_for_peft, load_adapter_tensors
 from padless.model.multimodal import TextPart
 from padless.model.source import adapter_stack
 from padless.model.stored_weights import StateDict, save_safetensors
@@ -23,13 +26,15 @@ from padless.model.stored_weights import StateDict, save_safetensors
 
 @dataclass
 class ExportedAdapter:
+    """A peft adapter that is being assembled for saving: its config and its tensors."""
+
     config: Any
     tensors: dict[str, Tensor]
     layers: list[str]  # the full names of the modules that it wraps, which `config` may abbreviate
 
     @classmethod
-    def of(cls, adapted: Any) -> "ExportedAdapter":
-        """The adapter in peft's wrapper, as peft would save it."""
+    def from_peft_model(cls, adapted: Any) -> "ExportedAdapter":
+        """Take the adapter of a peft model, as peft would save it."""
         import peft
 
         config, layers = adapted.peft_config["default"], adapted.base_model.targeted_module_names
@@ -39,17 +44,25 @@ class ExportedAdapter:
         return cls(config, {key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()}, layers)
 
     @classmethod
-    def stacked(cls, merged: Any, changes: AdapterChanges, tied: bool) -> "ExportedAdapter":
-        """The stages' factors side by side, so their ranks add up. What is not of low rank is held whole."""
+    def from_changes(cls, merged: Any, changes: AdapterChanges, tied: bool) -> "ExportedAdapter":
+        """Combine several merged adapters into one by concatenating their factors, so their ranks add up.
+
+        A change that is not of low rank goes into `modules_to_save`. `tied` says whether the base model ties
+        its embedding and head.
+        """
         import peft
 
-        whole = _held_whole(merged, changes, tied)
-        inside = tuple(f"{name}." for name in whole)
-        factors = {name: each for name, each in changes.factors.items() if not f"{name}.".startswith(inside)}
+        full_modules = _modules_to_save(merged, changes, tied)
+        prefixes = tuple(f"{name}." for name in full_modules)
+        factors = {
+            name: pairs for name, pairs in changes.factors.items() if not f"{name}.".startswith(prefixes)
+        }
         tensors: dict[str, Tensor] = {}
-        if not factors:  # peft needs a layer to adapt, so one is held whole under an adapter of zeros
-            name, (inputs, outputs) = next((n, sides) for n in sorted(whole) if (sides := _sides(merged, n)))
-            whole.remove(name)
+        if not factors:  # peft needs a layer to adapt, so one is saved in full under an adapter of zeros
+            name, (inputs, outputs) = next(
+                (n, shape) for n in sorted(full_modules) if (shape := _linear_shape(merged, n))
+            )
+            full_modules.remove(name)
             factors[name] = [(torch.zeros(1, inputs), torch.zeros(outputs, 1))]
             tensors |= merged.get_submodule(name).state_dict(prefix=f"{name}.base_layer.")
         rank = max(sum(len(down) for down, _ in pairs) for pairs in factors.values())
@@ -59,32 +72,42 @@ class ExportedAdapter:
             key = f"{name}.lora_embedding_{{}}" if is_embedding else f"{name}.lora_{{}}.weight"
             tensors[key.format("A")] = F.pad(down, (0, 0, 0, rank - len(down)))
             tensors[key.format("B")] = F.pad(up, (0, rank - len(down)))
-        for name in whole:
+        for name in full_modules:
             tensors |= merged.get_submodule(name).state_dict(prefix=f"{name}.")
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=rank,
             lora_alpha=rank,
             target_modules=sorted(factors),
-            modules_to_save=sorted(whole) or None,
+            modules_to_save=sorted(full_modules) or None,
         )
         return cls(config, tensors, sorted(factors))
 
-    def name_as_peft_reads(self, merged: Any) -> None:
-        """Call it once all tensors are there. A layer whose factors peft could not find is held whole."""
+    def rename_for_peft(self, merged: Any) -> None:
+        """Give each tensor a key that peft can load. Call it after all tensors have been added.
+
+        A layer whose factors have no such key is saved in full instead.
+        """
         keys = keys_for_peft(merged, self.config, self.tensors)
-        lost = {re.split(r"\.(?:base_layer|lora_)", key)[0] for key in self.tensors.keys() - keys.keys()}
-        inside = tuple(f"{name}." for name in lost)
-        self.tensors = {keys[key]: each for key, each in self.tensors.items() if not key.startswith(inside)}
-        for name in lost:
+        unloadable = {
+            re.split(r"\.(?:base_layer|lora_)", key)[0] for key in self.tensors.keys() - keys.keys()
+        }
+        prefixes = tuple(f"{name}." for name in unloadable)
+        self.tensors = {
+            keys[key]: tensor for key, tensor in self.tensors.items() if not key.startswith(prefixes)
+        }
+        for name in unloadable:
             self.tensors |= merged.get_submodule(name).state_dict(prefix=f"{name}.")
-        if lost:
-            parameters = [name for name in self.config.target_parameters or () if not name.startswith(inside)]
+        if unloadable:
+            parameters = [
+                name for name in self.config.target_parameters or () if not name.startswith(prefixes)
+            ]
             self.config.target_parameters = parameters or None
-            self.config.target_modules = self.layers = sorted(set(self.layers) - lost)
-            self.config.modules_to_save = sorted({*lost, *(self.config.modules_to_save or ())})
+            self.config.target_modules = self.layers = sorted(set(self.layers) - unloadable)
+            self.config.modules_to_save = sorted({*unloadable, *(self.config.modules_to_save or ())})
 
     def add_rows(self, merged: Any, rows: dict[str, set[int]]) -> None:
+        """Add the merged model's changed token rows, as peft's `trainable_token_indices`."""
         indices, seen = {}, set()
         for name, layer in merged.named_modules():
             if name in rows and f"{name}.weight" not in self.tensors and layer.weight not in seen:
@@ -93,21 +116,22 @@ class ExportedAdapter:
                 self.tensors[f"{name}.token_adapter.trainable_tokens_delta"] = layer.weight.detach()[ids]
         self.config.trainable_token_indices = indices or None
 
-    def fit_whole_model(self, part: TextPart) -> None:
-        """Every tensor under both its names: users load such a checkpoint whole, or as a causal model."""
+    def add_multimodal_names(self, part: TextPart) -> None:
+        """Store each tensor under its name in the full multimodal model too, as users may load either."""
         self.config.target_modules = self.layers  # a short name or a pattern might match in a tower
         self.tensors |= {part.to_full_name(key): tensor for key, tensor in self.tensors.items()}
         for key in ("target_modules", "modules_to_save", "target_parameters"):
             if names := getattr(self.config, key):
                 setattr(self.config, key, sorted({*names, *map(part.to_full_name, names)}))
 
-    def hold_whole(self, tensors: dict[str, Tensor]) -> None:
-        """Adds the modules that own these tensors to `modules_to_save`."""
+    def add_full_modules(self, tensors: dict[str, Tensor]) -> None:
+        """Add these tensors, and put the modules that own them in `modules_to_save`."""
         self.tensors |= tensors
         names = {*(self.config.modules_to_save or ()), *(key.rpartition(".")[0] for key in tensors)}
         self.config.modules_to_save = sorted(names) or None
 
     def save(self, folder: Path, base: ModelConfig) -> None:
+        """Write the adapter's config and weights into `folder`, naming `base` as its base model."""
         config = self.config
         config.base_model_name_or_path, config.revision = base.name_or_path, base.revision
         config.inference_mode = True
@@ -116,19 +140,21 @@ class ExportedAdapter:
         save_safetensors(copies, folder / "adapter_model.safetensors")
 
 
-def _held_whole(merged: Any, changes: AdapterChanges, tied: bool) -> set[str]:
-    """`tied` is about the base."""
-    whole = changes.whole | (changes.rows.keys() & changes.factors.keys())
+def _modules_to_save(merged: Any, changes: AdapterChanges, tied: bool) -> set[str]:
+    """Return the outermost modules whose changes cannot be expressed as LoRA factors or token rows."""
+    full_modules = changes.full_modules | (changes.rows.keys() & changes.factors.keys())
     layers = merged.get_input_embeddings(), merged.get_output_embeddings()
-    ends = {name for name, layer in merged.named_modules() if layer in layers}
-    # Peft would tie single rows again, and would take one end's file for the other's too.
-    if tied and (ends & whole or (changes.rows and layers[0].weight is not layers[1].weight)):
-        whole |= ends
-    return {name for name in whole if not name.startswith(tuple(f"{other}." for other in whole))}
+    end_names = {name for name, layer in merged.named_modules() if layer in layers}
+    # In a tied model, peft would tie token rows again, and would load the embedding as the head too.
+    if tied and (end_names & full_modules or (changes.rows and layers[0].weight is not layers[1].weight)):
+        full_modules |= end_names
+    return {
+        name for name in full_modules if not name.startswith(tuple(f"{other}." for other in full_modules))
+    }
 
 
-def _sides(model: Any, name: str) -> tuple[int, int] | None:
-    """A linear layer's inputs and outputs."""
+def _linear_shape(model: Any, name: str) -> tuple[int, int] | None:
+    """Return a linear layer's numbers of inputs and outputs, or None for any other module."""
     from transformers.pytorch_utils import Conv1D
 
     layer = model.get_submodule(name)
@@ -137,55 +163,64 @@ def _sides(model: Any, name: str) -> tuple[int, int] | None:
     return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else None
 
 
-# MERGED: What another trainer's adapter did to the vision or audio towers, which a run on text does not load.
+class AdaptedTowers(NamedTuple):
+    """What the adapters that a run starts from change in a multimodal model's towers."""
+
+    model: Any  # the full model with those changes merged. None if the adapters touch no tower
+    tensors: StateDict  # in fp32, all tensors of each tower module that changed
 
 
-def adapted_towers(source: ModelConfig) -> tuple[Any, StateDict]:
-    """The whole model, and the fp32 tensors of each tower module that the source's adapters change.
+def merge_tower_adapters(source: ModelConfig) -> AdaptedTowers:
+    """Merge the parts of the source's adapters that lie in vision or audio towers.
 
-    The model is None, and is not loaded, if they change none.
+    A run on text loads no towers, so only its export needs this. The full model is loaded only if an adapter
+    has such a part.
     """
+    unchanged = AdaptedTowers(None, {})
     base, *adapters = adapter_stack(source)
     if not adapters:
-        return None, {}
-    text = build_meta_model(base, config := load_config(base))
-    if not (part := TextPart.find(text, config)):
-        return None, {}
-    in_towers = []
+        return unchanged
+    base_config = load_config(base)
+    text_model = build_meta_model(base, base_config)
+    if not (part := TextPart.find(text_model, base_config)):
+        return unchanged
+    tower_adapters = []
     for adapter in adapters:
-        settings, tensors = read_adapter(text, adapter)
-        if found := {key: tensor for key, tensor in tensors.items() if key.startswith(part.others)}:
-            in_towers.append((adapter.name_or_path, settings, found))
-    if not in_towers:
-        return None, {}
+        config, tensors = read_mergeable_adapter(text_model, adapter)
+        if in_towers := _select_towers(tensors, part):
+            tower_adapters.append((adapter.name_or_path, config, in_towers))
+    if not tower_adapters:
+        return unchanged
 
-    whole = load_with_towers(base)
-    before = copy.deepcopy(_of_towers(whole, part))
-    for name, settings, tensors in in_towers:
-        whole = _merged(whole, name, settings, tensors)
-    after = _of_towers(whole, part)
+    model = load_with_towers(base)
+    before = copy.deepcopy(_select_towers(model.state_dict(), part))
+    for name, config, tensors in tower_adapters:
+        model = _merge_into_towers(model, name, config, tensors)
+    after = _select_towers(model.state_dict(), part)
     changed = {name.rpartition(".")[0] for name, tensor in after.items() if not tensor.equal(before[name])}
-    return whole, {name: tensor for name, tensor in after.items() if name.rpartition(".")[0] in changed}
+    return AdaptedTowers(model, {name: t for name, t in after.items() if name.rpartition(".")[0] in changed})
 
 
-def _merged(whole: Any, adapter_name: str, settings: Any, tensors: StateDict) -> Any:
-    """The text part's adapters are left as they start, where they change nothing."""
+def _merge_into_towers(model: Any, adapter_name: str, config: Any, tensors: StateDict) -> Any:
+    """Merge an adapter's tower tensors into the full model.
+
+    Its text layers stay at zero and change nothing.
+    """
     import peft
 
     # transformers 4 had the towers at the top of the model, and peft does not rename them.
     tensors = {
-        key if hasattr(whole, key.partition(".")[0]) else f"model.{key}": t for key, t in tensors.items()
+        key if hasattr(model, key.partition(".")[0]) else f"model.{key}": t for key, t in tensors.items()
     }
-    saved = (name for name in settings.modules_to_save or () if any(f"{name}." in key for key in tensors))
-    settings.modules_to_save, settings.trainable_token_indices = list(saved) or None, None
-    settings.task_type = None
-    adapted = peft.PeftModel(whole, settings)
-    found = peft.set_peft_model_state_dict(adapted, {PREFIX + key: tensor for key, tensor in tensors.items()})
-    if found.unexpected_keys:
-        key = found.unexpected_keys[0].removeprefix(PREFIX)
-        raise UserError(f"The key {key} of the adapter {adapter_name} matches nothing in its base.")
+    saved = (name for name in config.modules_to_save or () if any(f"{name}." in key for key in tensors))
+    config.modules_to_save, config.trainable_token_indices = list(saved) or None, None
+    config.task_type = None
+    adapted = peft.PeftModel(model, config)
+    unexpected, _ = load_adapter_tensors(adapted, tensors)
+    if unexpected:
+        raise UserError(f"The key {unexpected[0]} of the adapter {adapter_name} matches nothing in its base.")
     return adapted.merge_and_unload()
 
 
-def _of_towers(whole: Any, part: TextPart) -> StateDict:
-    return {name: tensor for name, tensor in whole.state_dict().items() if name.startswith(part.others)}
+def _select_towers(tensors: StateDict, part: TextPart) -> StateDict:
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(part.tower_prefixes)}

@@ -1,4 +1,4 @@
-"""`padless export`: a checkpoint to a folder that `from_pretrained` opens."""
+"""The `padless export` command: exports a checkpoint with a model card, and pushes a model to the Hub."""
 
 import json
 import shlex
@@ -6,8 +6,16 @@ from argparse import Namespace
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from padless.checkpoints.export import Exporter, explain_write_errors, export_dtype, verify_source
+from padless.checkpoints.export import (
+    VALUE_HEAD,
+    Exporter,
+    explain_write_errors,
+    export_dtype,
+    is_reward_model,
+    verify_source,
+)
 from padless.checkpoints.hub import HubRepository, files_to_push, ignored_files
 from padless.checkpoints.load import latest_checkpoint, read_state, read_tensors, require_intact
 from padless.checkpoints.migrate import find_unrecorded_base, upgrade_export_config, upgrade_model_files
@@ -24,56 +32,134 @@ from padless.model.stored_weights import StateDict
 from padless.terminal import printable, warn
 
 
+def export(arguments: Namespace) -> None:
+    """Run `padless export` with its parsed command line."""
+    path, is_pushing = arguments.checkpoint, arguments.push is not None
+    if not is_pushing and (arguments.public or arguments.replace):
+        raise UserError("--public and --replace need --push.")
+    is_model = _is_model_folder(path)
+    if is_model:
+        _validate_model_folder(path, arguments)
+        provenance = Provenance() if (path / CARD).exists() else Provenance.from_model_folder(path)
+    else:
+        checkpoint = _find_checkpoint(path)
+        provenance = Provenance.from_checkpoint(checkpoint)
+        if checkpoint != path and get_nested(provenance.run, ("config", "checkpoint", "best")):
+            warn(f"This is the latest checkpoint. A finished run has its best in {path / 'model'}.")
+    # The repository is checked first, so that a bad login does not cost a whole export.
+    repository = (
+        HubRepository.open(arguments.push, arguments.public, arguments.replace) if is_pushing else None
+    )
+
+    if is_model:
+        folders = [path]
+    else:
+        folders = _export_folders(checkpoint, arguments.to, arguments.trust_remote_code, arguments.base)
+        print(f"The {'critic' if (folders[0] / VALUE_HEAD).exists() else 'model'} is in {folders[0]}")
+    for folder in folders:
+        if not (folder / CARD).exists():  # an existing card may be the user's own work
+            with explain_write_errors(folder / CARD):
+                write_card(folder, provenance, may_download=is_pushing)
+    if repository:
+        _push(folders[0], repository, arguments)
+
+
 def export_checkpoint(
     path: Path, to: Path | None, trust_remote_code: bool = False, base: str | None = None
 ) -> Path:
-    """`path` is a checkpoint, or a run's folder for its latest. Gives the critic if only that was trained."""
-    path = (latest_checkpoint(path / "checkpoints") or path).resolve()
-    state = read_state(path)
+    """Export a checkpoint, or the latest one in a run's folder, and return the model's folder.
+
+    The critic is exported only if the policy was not trained. `base` is where the run's starting model is, if
+    that has moved.
+    """
+    return _export_folders(path, to, trust_remote_code, base)[0]
+
+
+def _export_folders(path: Path, to: Path | None, trust_remote_code: bool, base: str | None) -> list[Path]:
+    """Export as `export_checkpoint` does, and return the model's folder followed by any adapter's."""
+    checkpoint = (latest_checkpoint(path / "checkpoints") or path).resolve()
+    state = read_state(checkpoint)
+    source, identity, lora = _read_model_settings(checkpoint, state, trust_remote_code, base)
+    role, tensors = _read_trained_model(checkpoint, state["config"]["optimizer"]["lr"])
+
+    to = to or checkpoint.parents[1] / f"{'model' if role == 'policy' else role}_{checkpoint.name}"
+    folders = [to]
+    if lora.rank and role == "policy" and not is_reward_model(tensors):
+        folders.append(adapter_folder_for(to.resolve()))
+    for folder in folders:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} is not empty. Name another folder to export to.")
+
+    files = _read_model_files(checkpoint / "model_files", source, identity, bool(lora.rank))
+    exporter = Exporter(files, source, identity, lora, export_dtype(source, lora, files.compute_dtype))
+    if role == "policy":
+        exporter.export_policy(tensors, to.resolve())
+    else:
+        exporter.export_critic(tensors, to.resolve())
+    return folders
+
+
+def _read_model_settings(
+    checkpoint: Path, state: dict[str, Any], trust_remote_code: bool, base: str | None
+) -> tuple[ModelConfig, ModelIdentity | None, LoraConfig]:
+    """Return the starting model's source and identity, moved to any `base`, and the LoRA config."""
     model_settings, lora_settings = upgrade_export_config(state["config"])
     source = ModelConfig(**model_settings)
     if source.trust_remote_code and not trust_remote_code:  # a checkpoint cannot vouch for itself
         raise UserError(
-            f"{path} was trained with model.trust_remote_code=true, so exporting it may run code that it "
-            "holds or names. If you trust it, pass --trust-remote-code."
+            f"{checkpoint} was trained with model.trust_remote_code=true, so exporting it may run code that "
+            "it holds or names. If you trust it, pass --trust-remote-code."
         )
-    source = replace(source, trust_remote_code=trust_remote_code)  # with None, transformers would ask
+    source = replace(source, trust_remote_code=trust_remote_code)  # with None, transformers would prompt
     with omegaconf_errors("lora."):  # its values may be stored as `${oc.env:...}`
         lora = to_dataclass(LoraConfig, resolve_interpolations(lora_settings))
-    record = state["sources"].get("model")
-    if base and record and "base" in record and not Path(base, ADAPTER_CONFIG).exists():
-        record["base"]["name_or_path"] = base  # the run began with an adapter, which is where it was
+
+    identity = state["sources"].get("model")
+    if base and identity and "base" in identity and not Path(base, ADAPTER_CONFIG).exists():
+        identity["base"]["name_or_path"] = base  # the run began with an adapter, and only its base has moved
     elif base:
         source = replace(source, name_or_path=base)
-        record = record and record | {"name_or_path": base}
+        identity = identity and identity | {"name_or_path": base}
     elif lora.rank and "${" in source.name_or_path:  # resolving it could send any variable to the Hub
         raise UserError(f"The run named its base model as {source.name_or_path}. Name it with --base.")
-    elif lora.rank and not record:
-        source = replace(source, name_or_path=find_unrecorded_base(source.name_or_path, path.parents[1]))
-
-    trained, tensors = _trained(path, state["config"]["optimizer"]["lr"])
-    to = to or path.parents[1] / f"{'model' if trained == 'policy' else trained}_{path.name}"
-    for folder in (to, adapter_folder_for(to.resolve())) if lora.rank and trained == "policy" else (to,):
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"{folder} is not empty. Name another folder to export to.")
-
-    files = _model_files(path / "model_files", source, record, bool(lora.rank))
-    export = Exporter(files, source, record, lora, export_dtype(source, lora, files.computed_in))
-    (export.policy if trained == "policy" else export.critic)(tensors, to.resolve())
-    return to
+    elif lora.rank and not identity:
+        source = replace(
+            source, name_or_path=find_unrecorded_base(source.name_or_path, checkpoint.parents[1])
+        )
+    return source, identity, lora
 
 
-def _model_files(
-    folder: Path, source: ModelConfig, record: ModelIdentity | None, uses_lora: bool
+def _read_trained_model(checkpoint: Path, policy_lr: float) -> tuple[str, StateDict]:
+    """Return which model to export, "policy" or "critic", and its trained tensors."""
+    require_intact(checkpoint)
+
+    def read(prefix: str) -> StateDict:
+        tensors = read_tensors(checkpoint, prefix, verify=False)
+        return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+
+    learning_rates = {"policy": policy_lr, "critic": 1.0}  # only the recipe knows the critic's
+    updated = {role: lr for role, lr in learning_rates.items() if any(read(f"{role}/step/").values())}
+    if not updated:
+        raise UserError(f"No model had been updated by {checkpoint}, so there is nothing to export.")
+    policy = read("policy/weight/")
+    if models_to_export(updated)[0] == "policy":
+        return "policy", policy
+    # Only the policy's buffers are stored. The critic has the same ones, one level higher in its names.
+    from_policy = {f"model.{key.split('.', 2)[-1]}": tensor for key, tensor in policy.items()}
+    return "critic", from_policy | read("critic/weight/")
+
+
+def _read_model_files(
+    folder: Path, source: ModelConfig, identity: ModelIdentity | None, uses_lora: bool
 ) -> ModelFiles:
-    """An older checkpoint lacks the source's own files, so they come from the source if it is still there."""
+    """Read a checkpoint's `model_files/`. An older one is completed from the source, if that is unchanged."""
     if (folder / MANIFEST).exists():
         return ModelFiles.read(folder)
     if uses_lora:
-        return upgrade_model_files(folder, verify_source(source, record), source.trust_remote_code)
-    if record and "${" not in record["name_or_path"]:  # resolving it could send any variable to the Hub
+        return upgrade_model_files(folder, verify_source(source, identity), source.trust_remote_code)
+    if identity and "${" not in identity["name_or_path"]:  # resolving it could send any variable to the Hub
         with suppress(UserError):
-            return upgrade_model_files(folder, verify_source(source, record), source.trust_remote_code)
+            return upgrade_model_files(folder, verify_source(source, identity), source.trust_remote_code)
     warn(
         f"The model that the run started from, {source.name_or_path}, has gone or changed. So the export "
         "has transformers 5's config and tokenizer files, and only the tensors that were loaded. To keep "
@@ -82,74 +168,24 @@ def _model_files(
     return upgrade_model_files(folder, None, source.trust_remote_code)
 
 
-def _trained(checkpoint: Path, policy_lr: float) -> tuple[str, StateDict]:
-    """The policy, or else the critic, with its weights."""
-    require_intact(checkpoint)
-
-    def read(prefix: str) -> StateDict:
-        tensors = read_tensors(checkpoint, prefix, verify=False)
-        return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
-
-    rates = {"policy": policy_lr, "critic": 1.0}  # only the recipe knows a critic's
-    names = models_to_export({name: lr for name, lr in rates.items() if any(read(f"{name}/step/").values())})
-    if not names:
-        raise UserError(f"No model had been updated by {checkpoint}, so there is nothing to export.")
-    policy = read("policy/weight/")
-    if names[0] == "policy":
-        return "policy", policy
-    # A critic's buffers are the policy's, whose backbone lies one level deeper.
-    return "critic", {f"model.{key.split('.', 2)[-1]}": t for key, t in policy.items()} | read(
-        "critic/weight/"
-    )
-
-
-# MERGED: `padless export`: a checkpoint to a folder with a model card, and a folder to the Hub.
-
-
-def export(arguments: Namespace) -> None:
-    path, pushing = arguments.checkpoint, arguments.push is not None
-    if not pushing and (arguments.public or arguments.replace):
-        raise UserError("--public and --replace need --push.")
-    if is_exported := _is_exported(path):
-        _check_folder(path, arguments)
-        provenance = Provenance() if (path / CARD).exists() else Provenance.of_folder(path)
-    else:
-        checkpoint = _checkpoint(path)
-        provenance = Provenance.of_checkpoint(checkpoint)
-        if checkpoint != path and get_nested(provenance.run, ("config", "checkpoint", "best")):
-            warn(f"This is the latest checkpoint. A finished run has its best in {path / 'model'}.")
-    repository = HubRepository.open(arguments.push, arguments.public, arguments.replace) if pushing else None
-
-    folders = [path]
-    if not is_exported:
-        to = export_checkpoint(checkpoint, arguments.to, arguments.trust_remote_code, arguments.base)
-        is_critic = (to / "value_head.safetensors").exists()
-        print(f"The {'critic' if is_critic else 'model'} is in {to}")
-        has_adapter = get_nested(provenance.run, ("config", "lora", "rank")) and not is_critic
-        folders = [to, adapter_folder_for(to.resolve())] if has_adapter else [to]
-    for folder in folders:
-        if folder.is_dir() and not (folder / CARD).exists():  # one that is there may be the user's work
-            with explain_write_errors(folder / CARD):
-                write_card(folder, provenance, may_download=pushing)
-    if repository:
-        _push(folders[0], repository, arguments)
-
-
-def _is_exported(path: Path) -> bool:
+def _is_model_folder(path: Path) -> bool:
+    """Return whether `path` holds a model or an adapter, and is not a run's folder or a checkpoint."""
     has_config = any((path / name).exists() for name in ("config.json", ADAPTER_CONFIG))
     return has_config and any(path.glob("*.safetensors")) and not (path / "run.json").exists()
 
 
-def _checkpoint(path: Path) -> Path:
+def _find_checkpoint(path: Path) -> Path:
+    """Return the latest checkpoint if `path` is a run's folder, and else `path` itself."""
     latest = latest_checkpoint(path / "checkpoints")
-    if not latest and _is_exported(path / "model"):
+    if not latest and _is_model_folder(path / "model"):
         raise UserError(
             f"{path} has no checkpoint. Its model is in {path / 'model'}, which --push takes too."
         )
     return latest or path
 
 
-def _check_folder(folder: Path, arguments: Namespace) -> None:
+def _validate_model_folder(folder: Path, arguments: Namespace) -> None:
+    """Raise a `UserError` unless the arguments ask to push an existing model that others could load."""
     if arguments.push is None:
         raise UserError(f"{folder} is a model already. Add --push to send it to the Hub.")
     if arguments.to or arguments.base:
@@ -168,11 +204,11 @@ def _push(folder: Path, repository: HubRepository, arguments: Namespace) -> None
         overwritten, removed = repository.push(files_to_push(folder))
     except UserError as error:
         flags = [f"--{flag}" for flag in ("public", "replace") if getattr(arguments, flag)]
-        again = shlex.join(["padless", "export", str(folder), "--push", repository.name, *flags])
-        raise UserError(f"{error}\n{folder} is whole. To try again: {again}") from error
+        retry = shlex.join(["padless", "export", str(folder), "--push", repository.name, *flags])
+        raise UserError(f"{error}\n{folder} is whole. To try again: {retry}") from error
     print(f"Pushed to {repository.name}, which is {'public' if arguments.public else 'private'}.")
-    for what, names in (("Overwritten", overwritten), ("Removed", removed)):
+    for label, names in (("Overwritten", overwritten), ("Removed", removed)):
         if names:
-            print(printable(f"{what}, and still in its history: {', '.join(names)}"))
+            print(printable(f"{label}, and still in its history: {', '.join(names)}"))
     if ignored := ignored_files(folder):
         print(printable(f"Not uploaded, since {folder / PUSH_IGNORE} lists them: {', '.join(ignored)}"))

@@ -43,12 +43,12 @@ class Provenance:
     metrics: dict[str, float] = field(default_factory=dict)  # of that step
 
     @classmethod
-    def of_checkpoint(cls, checkpoint: Path) -> "Provenance":
+    def from_checkpoint(cls, checkpoint: Path) -> "Provenance":
         state = read_state(checkpoint)
         return cls(state, state["progress"]["step"], state["progress"]["metrics"])
 
     @classmethod
-    def of_folder(cls, folder: Path) -> "Provenance":
+    def from_model_folder(cls, folder: Path) -> "Provenance":
         """Only a run's own folders can be traced."""
         run = folder.resolve().parent
         if folder.resolve().name not in ("model", "adapter", "critic"):
@@ -69,13 +69,13 @@ class Provenance:
             if not facts["best"]:
                 return cls(facts, logged[-1]["step"], logged[-1])
             best = checkpoints_by_step(run / "checkpoints").get(facts["best"]["step"])
-            return cls.of_checkpoint(best) if best else cls(facts)
+            return cls.from_checkpoint(best) if best else cls(facts)
         checkpoints = CheckpointManager(run / "checkpoints", CheckpointConfig(best=metric), Ranks())
         best = checkpoints.best()
         # A better step in the log may have been the one, and its checkpoint removed since.
         if not best or any(checkpoints.is_best(metrics) for metrics in logged if metrics["step"]):
             return cls(facts)
-        return cls.of_checkpoint(best)
+        return cls.from_checkpoint(best)
 
 
 def write_card(folder: Path, provenance: Provenance, may_download: bool = False) -> None:

@@ -1,4 +1,7 @@
-"""An exported model's folder, but for the trained tensors. Each checkpoint holds it as `model_files/`."""
+"""Everything in an exported model's folder except the trained tensors.
+
+Checkpoints keep it as `model_files/`.
+"""
 
 import json
 from dataclasses import asdict, dataclass, replace
@@ -10,7 +13,7 @@ from safetensors.torch import load_file
 
 from padless.chat.tokenizer import load_tokenizer
 from padless.checkpoints import config_edits
-from padless.checkpoints.export_adapter import adapted_towers
+from padless.checkpoints.export_adapter import AdaptedTowers, merge_tower_adapters
 from padless.checkpoints.source_files import Files, allow_pushing, read_source_files
 from padless.config import ModelConfig
 from padless.model.classifier import build_meta_classifier
@@ -25,57 +28,68 @@ from padless.model.stored_weights import (
     save_safetensors,
 )
 
-# In a checkpoint only.
+# These two files exist in a checkpoint, and not in an export.
 MANIFEST, UNLOADED = "manifest.json", "unloaded.safetensors"
 
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """The files and untrained tensors that an export takes from the model that the run started from."""
+
     files: Files  # the source's configs, tokenizer and side files, edited where the run changed them
-    entries: dict[str, TensorInfo]  # the source's keys
-    unloaded: (
-        StateDict  # its tensors that the run did not load: a vision tower, or multi-token prediction layers
-    )
-    computed_in: torch.dtype = torch.float32  # the run's precision
+    tensor_infos: dict[str, TensorInfo]  # by key, how the source stores each tensor
+    unloaded: StateDict  # the tensors that the run did not load: towers, or multi-token prediction layers
+    compute_dtype: torch.dtype = torch.float32
 
     @classmethod
     def from_source(cls, source: ModelConfig, with_tensors: bool = True) -> "ModelFiles":
-        """Quantised weights count as dequantised."""
-        config_edits.set_quantization(files := read_source_files(source), None)
+        """Read a source's files, and with `with_tensors` its unloaded tensors. Quantisation is dropped."""
+        files = read_source_files(source)
+        config_edits.set_quantization(files, None)
         with config_edits.edit_json(files, config_edits.CONFIG) as config:
-            config.pop("transformers_weights", None)  # our weights' files have the usual names
-        found = cls(files, read_tensor_infos(adapter_stack(source)[0]), {})
-        (keys := found._keys(source)).require_backbone(source.name_or_path)
-        return found.with_tensors(source, keys) if with_tensors else found
+            config.pop("transformers_weights", None)  # an export's weight files have the usual names
+        model_files = cls(files, read_tensor_infos(adapter_stack(source)[0]), {})
+        keys = model_files._keys(source)
+        keys.require_backbone(source.name_or_path)
+        if not with_tensors:
+            return model_files
+        return model_files.read_unloaded(source, merge_tower_adapters(source), keys)
 
-    def with_tensors(self, source: ModelConfig, keys: WeightKeys | None = None) -> "ModelFiles":
-        """`keys` are the source's, if they are at hand: mapping them builds a model and renames every key."""
+    def read_unloaded(
+        self, source: ModelConfig, towers: AdaptedTowers, keys: WeightKeys | None = None
+    ) -> "ModelFiles":
+        """Return a copy with `unloaded` read from the source, and the changes in `towers` applied.
+
+        Pass the source's `keys` if they are at hand, since computing them builds a model.
+        """
         unloaded = read_source_tensors(adapter_stack(source)[0], (keys or self._keys(source)).unloaded)
-        whole, adapted = adapted_towers(source)
-        if adapted:
-            # All of the model goes in, since one key may hold the tensors of several modules.
-            stored = WeightKeys(whole, self.entries).to_stored_keys(whole.state_dict())
-            unloaded |= {
-                k: stored[k] for k, t in unloaded.items() if k in stored and not stored[k].equal(t.float())
-            }
+        if towers.tensors:
+            # The whole model is converted, since one key may hold the tensors of several modules.
+            merged = WeightKeys(towers.model, self.tensor_infos).to_stored_keys(towers.model.state_dict())
+            for key in unloaded.keys() & merged.keys():
+                if not merged[key].equal(unloaded[key].float()):
+                    unloaded[key] = merged[key]
         return replace(self, unloaded=unloaded)
 
     def _keys(self, source: ModelConfig) -> WeightKeys:
-        return WeightKeys(build_meta_model(source, load_config(source)), self.entries)
+        return WeightKeys(build_meta_model(source, load_config(source)), self.tensor_infos)
 
     def apply_run_changes(
         self, source: ModelConfig, model: Any, tokenizer: Any, stop_ids: set[int], dtype: torch.dtype
     ) -> "ModelFiles":
-        """For a run's `model`, which is a language model or a reward model, computing in `dtype`."""
+        """Return a copy edited to match a run's vocabulary, tokenizer, stop tokens and head.
+
+        `model` is the run's language model or reward model, and `dtype` is its compute dtype.
+        """
         files, config = dict(self.files), load_config(source)
         config_edits.set_embeddings(files, build_meta_model(source, config).config, model.config)
         origin = replace(tokenizer_source(source), add_tokens=[])
-        untouched = load_tokenizer(origin)
-        for name in untouched.vocab_files_names.values():  # a tokenizer class may name its own
+        original = load_tokenizer(origin)
+        for name in original.vocab_files_names.values():  # a tokenizer class may name its own
             if name not in files and (file := find_file(origin, name)):
                 files[name] = file.read_bytes()
             allow_pushing(files, name)
-        config_edits.set_tokenizer(files, untouched, tokenizer)
+        config_edits.set_tokenizer(files, original, tokenizer)
         if model.can_generate():
             generation = read_json(adapter_stack(source)[0], config_edits.GENERATION_CONFIG)
             generation = generation or json.loads(model.generation_config.to_json_string())
@@ -83,25 +97,28 @@ class ModelFiles:
         else:
             classifier = build_meta_classifier(config, source.trust_remote_code)
             config_edits.set_reward_head(files, type(classifier).__name__, tokenizer.pad_token_id)
-        return replace(self, files=files, computed_in=dtype)
+        return replace(self, files=files, compute_dtype=dtype)
 
     @classmethod
     def read(cls, folder: Path) -> "ModelFiles":
+        """Read a checkpoint's `model_files/` folder."""
         files = read_folder(folder)
         manifest = json.loads(files.pop(MANIFEST))
-        entries = {key: TensorInfo(**entry) for key, entry in manifest["keys"].items()}
+        infos = {key: TensorInfo(**info) for key, info in manifest["keys"].items()}
         unloaded = load_file(folder / UNLOADED) if (folder / UNLOADED).exists() else {}
-        return cls(files, entries, unloaded, getattr(torch, manifest["computed_in"]))
+        return cls(files, infos, unloaded, getattr(torch, manifest["computed_in"]))
 
     def write(self, folder: Path) -> None:
-        keys = {key: asdict(entry) for key, entry in self.entries.items()}
-        manifest = {"computed_in": str(self.computed_in).removeprefix("torch."), "keys": keys}
+        """Write a checkpoint's `model_files/` folder."""
+        keys = {key: asdict(info) for key, info in self.tensor_infos.items()}
+        manifest = {"computed_in": str(self.compute_dtype).removeprefix("torch."), "keys": keys}
         write_files(self.files | {MANIFEST: json.dumps(manifest).encode()}, folder)
         if self.unloaded:
             save_safetensors(self.unloaded, folder / UNLOADED)
 
 
 def read_folder(folder: Path) -> Files:
+    """Read all files under a folder into memory, except the unloaded tensors."""
     found = (file for file in folder.rglob("*") if file.is_file() and file.name != UNLOADED)
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
 

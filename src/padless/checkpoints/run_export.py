@@ -57,7 +57,7 @@ class RunExporter:
         dtype = export_dtype(cfg.model, cfg.lora, self._policy.dtype)
         gather_dtype = torch.float32 if cfg.lora.rank else dtype
         # Tensors that stay in fp32 are matched by size, as only the exporter maps names to the source's keys.
-        fp32_infos = fp32_tensor_infos(self._files.entries) if ranks.is_main else []
+        fp32_infos = fp32_tensor_infos(self._files.tensor_infos) if ranks.is_main else []
         fp32_sizes = ranks.gather({math.prod(info.shape) for info in fp32_infos})[0]
 
         names = models_to_export(learning_rates) if has_steps else ["policy"]
@@ -67,8 +67,9 @@ class RunExporter:
             tensors = _gather_state_dict(self._learners[name], gather_dtype, fp32_sizes)
             if ranks.is_main:
                 exporter = Exporter(self._files, cfg.model, self._base, cfg.lora, dtype)
+                export = exporter.export_policy if name == "policy" else exporter.export_critic
                 try:
-                    (exporter.policy if name == "policy" else exporter.critic)(tensors, folder)
+                    export(tensors, folder)
                 except WriteFailed as error:
                     raise UserError(f"{error}{_describe_intact(run_folder, written)}") from error
             written[folder.name] = folder

@@ -110,8 +110,9 @@ class CheckpointManager:
         if not (best := self._find_best()):
             return None
         path = best[1]
-        metrics = self.ranks.gather(self._progress_cache[path]["metrics"] if self.ranks.is_main else {})[0]
-        held_out = {name: value for name, value in metrics.items() if name.startswith("eval/")}
+        progress = self.ranks.gather(self._progress_cache.get(path))[0]
+        assert progress
+        held_out = {name: value for name, value in progress["metrics"].items() if name.startswith("eval/")}
         return {"step": checkpoint_step(path)} | held_out
 
     def find_stale_evaluations(self) -> dict[int, Path]:
@@ -223,7 +224,7 @@ def checkpoint_tensors(learners: dict[str, Learner]) -> StateDict:
 
     They are the live tensors, not copies, so loading into them restores the models and their optimizers.
     """
-    tensors = {}
+    tensors = StateDict()
     for name, learner in learners.items():
         if learner.optimizer:
             tensors |= {f"{name}/{key}": tensor for key, tensor in learner.optimizer.state().items()}

@@ -1,7 +1,7 @@
-"""Which of a source's files, other than its weights, belong to the model.
+"""Selects the files of a source model, other than its weights, that an export carries over.
 
-A model's folder may also hold weights in other formats, which training makes stale, a trainer's state, data,
-scripts and credentials. An export is often published, so those stay behind.
+A model's folder may also hold weights in other formats, which training makes stale, as well as a trainer's
+state, data, scripts and credentials. An export is often published, so those are left behind.
 """
 
 import json
@@ -10,6 +10,7 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
+from padless.checkpoints.config_edits import Files
 from padless.config import ModelConfig
 from padless.model.source import (
     ADAPTER_CONFIG,
@@ -19,7 +20,6 @@ from padless.model.source import (
     tokenizer_source,
 )
 
-Files = dict[str, bytes]  # by their paths inside a model's folder
 PUSH_IGNORE = ".pushignore"  # names the files of an export that `--push` does not upload, one on each line
 
 # These override each other when a tokenizer loads, so all of them must come from one folder.
@@ -34,11 +34,11 @@ _KNOWN_FILES = (
     *("*parser*.py", "encoding/*.py"),  # vLLM's plugins, and what DeepSeek has in place of a chat template
     *("*LICEN[CS]E*", "[Ll]icen[cs]e*", "COPYING*", "*NOTICE*", "Notice*", "*_POLICY*"),
 )
-# Publishers name their other files as they like, so small documents of any name come along, but for these.
+# Publishers name their other files as they like, so any small document is kept, unless `_LEFT_BEHIND`.
 _DOCUMENTS = ("*.json", "*.yaml", "*.yml", "*.txt", "*.md", "*.pdf", "*.jinja")
 _LARGEST_DOCUMENT = 2**20  # bytes
 _LEFT_BEHIND = (
-    *("readme*", "config.json", ADAPTER_CONFIG, *_TOKENIZER_SETTINGS),  # an export's own are written apart
+    *("readme*", "config.json", ADAPTER_CONFIG, *_TOKENIZER_SETTINGS),  # an export writes its own
     *("*.index*.json", "params.json", "*quant*config.json", "manifest.json"),  # about the weights' files
     *("train*", "*args.json", "*results*", "run.json", "config.yaml"),  # a trainer's
     *(".*", "*secret*", "*credential*", "*password*", "token.*", "*[-_]token.*", "*key.*", "*keys.*"),
@@ -46,33 +46,42 @@ _LEFT_BEHIND = (
 
 
 def read_source_files(source: ModelConfig) -> Files:
-    """An adapter's own files take the place of its base's.
+    """Read the source's configs, tokenizer files, licences, remote code and small documents.
 
-    A local folder's documents of unknown name may be private notes, so they are listed in `.pushignore`.
+    An adapter's files replace those of its base. Documents of unknown name from a local folder may be private
+    notes, so they are listed in `.pushignore`.
     """
     files, private, with_tokenizer = Files(), set[str](), tokenizer_source(source)
-    for number, layer in enumerate(adapter_stack(source)):
+    for depth, layer in enumerate(adapter_stack(source)):
         patterns = [*_KNOWN_FILES, *(_TOKENIZER_SETTINGS if layer == with_tokenizer else ())]
-        folder = _folder(layer, ADAPTER_CONFIG if number else "config.json", patterns)
+        folder = _local_folder(layer, ADAPTER_CONFIG if depth else "config.json", patterns)
         with explain_load_errors(layer):
-            found = _read(folder, patterns if number else ["config.json", *patterns])
-            documents = _documents(folder)
-            files |= documents | found | _remote_code(folder, found)
+            found = _read_matching(folder, patterns if depth else ["config.json", *patterns])
+            documents = _read_documents(folder)
+            files |= documents | found | _read_remote_code(folder, found)
         if Path(layer.name_or_path).is_dir():
             private |= documents.keys() - found.keys()
     if private:
-        files[PUSH_IGNORE] = os.fsencode("".join(f"{name}\n" for name in sorted(private)))
+        files[PUSH_IGNORE] = _format_push_ignore(sorted(private))
     return files
 
 
 def allow_pushing(files: Files, name: str) -> None:
-    """Takes a file that the model turns out to need off the list in `.pushignore`."""
-    if others := [line for line in files.pop(PUSH_IGNORE, b"").splitlines() if line != os.fsencode(name)]:
-        files[PUSH_IGNORE] = b"\n".join(others) + b"\n"
+    """Remove a file from `.pushignore`, because the model needs it."""
+    if others := [other for other in parse_push_ignore(files.pop(PUSH_IGNORE, b"")) if other != name]:
+        files[PUSH_IGNORE] = _format_push_ignore(others)
 
 
-def _folder(source: ModelConfig, config_name: str, patterns: list[str]) -> Path:
-    """For a Hub repository, its snapshot in the cache."""
+def parse_push_ignore(content: bytes) -> list[str]:
+    return [os.fsdecode(line) for line in content.splitlines()]
+
+
+def _format_push_ignore(names: list[str]) -> bytes:
+    return os.fsencode("".join(f"{name}\n" for name in names))
+
+
+def _local_folder(source: ModelConfig, config_name: str, patterns: list[str]) -> Path:
+    """Return the source's folder. For a Hub repository, download the wanted files and return its snapshot."""
     from huggingface_hub import snapshot_download
 
     config = find_file(source, config_name)
@@ -83,14 +92,14 @@ def _folder(source: ModelConfig, config_name: str, patterns: list[str]) -> Path:
                 source.name_or_path,
                 revision=config.parent.name,
                 allow_patterns=[*patterns, *_DOCUMENTS, "*.py"],
-                ignore_patterns=[
-                    f"*/{each}" for each in _DOCUMENTS if each != "*.jinja"
-                ],  # `*` spans folders
+                # `*` also matches `/`, so documents in subfolders must be excluded.
+                ignore_patterns=[f"*/{pattern}" for pattern in _DOCUMENTS if pattern != "*.jinja"],
             )
     return config.parent
 
 
-def _documents(folder: Path) -> Files:
+def _read_documents(folder: Path) -> Files:
+    """Read the folder's small documents, except those whose names suggest a trainer's state or a secret."""
     found = (file for pattern in _DOCUMENTS for file in folder.glob(pattern) if file.is_file())
     return {
         file.name: file.read_bytes()
@@ -100,13 +109,13 @@ def _documents(folder: Path) -> Files:
     }
 
 
-def _read(folder: Path, patterns: list[str]) -> Files:
+def _read_matching(folder: Path, patterns: list[str]) -> Files:
     found = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
 
 
-def _remote_code(folder: Path, files: Files) -> Files:
-    """The modules that the configs name in `auto_map`, and those that they import. None of it is run."""
+def _read_remote_code(folder: Path, files: Files) -> Files:
+    """Read the modules that the configs name in `auto_map`, and those that they import. None is run."""
     from transformers.dynamic_module_utils import get_relative_imports
 
     wanted = [
@@ -121,12 +130,15 @@ def _remote_code(folder: Path, files: Files) -> Files:
         if name not in code and not name.startswith("/") and (folder / name).is_file():
             code[name] = (folder / name).read_bytes()
             package = name.rpartition("/")[0]
-            wanted += [f"{package}/{each}".lstrip("/") for each in get_relative_imports(folder / name)]
+            wanted += [f"{package}/{module}".lstrip("/") for module in get_relative_imports(folder / name)]
     return code
 
 
 def _auto_classes(config: bytes) -> list[str]:
-    """A tokenizer's entry is a pair of its slow and its fast class, and once stood alone as the whole map."""
+    """Return the class paths in a config's `auto_map`.
+
+    A tokenizer's entry is a pair of its slow and fast classes. In old configs that pair is the whole map.
+    """
     try:
         auto_map = json.loads(config).get("auto_map") or {}
     except ValueError:  # in a file that the run never opens

@@ -9,6 +9,7 @@ from padless.chat.fields import format_names
 from padless.config import DataConfig
 from padless.data.rows import JSON_DECODER, NumberedRows, RowSource
 from padless.errors import UserError, first_line
+from padless.model.patches import disable_dataset_download_counts
 from padless.paths import digest_files
 
 BATCH_ROWS = 1024
@@ -60,7 +61,7 @@ def open_hub_dataset(data: DataConfig, split: str) -> RowSource:
 def _import_datasets() -> Any:
     import datasets  # takes a second or two
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    disable_dataset_download_counts()
     return datasets
 
 

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from padless.errors import UserError
 from padless.launch.caller import report_to_caller
+from padless.model.patches import disable_hub_telemetry
 from padless.parallel.device import require_unix
 from padless.parallel.failures import default_store, find_failure, store_key
 from padless.parallel.ranks import Ranks, Stopped
@@ -48,10 +49,8 @@ def prepare_process() -> None:
 def configure_hugging_face() -> None:
     """Silence transformers, and turn off every request to the Hub except the downloads that a run needs."""
     import transformers
-    from huggingface_hub import constants
 
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    constants.HF_HUB_DISABLE_TELEMETRY = os.environ["HF_HUB_DISABLE_TELEMETRY"] != "0"
+    disable_hub_telemetry()
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or transformers asks the Hub to convert
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

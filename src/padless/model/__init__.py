@@ -1,1 +1,1 @@
-"""Loading, checking, sharding and saving models."""
+"""Loads Hugging Face models and prepares them for training: heads, LoRA, routers and memory estimates."""

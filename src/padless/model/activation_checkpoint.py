@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""Activation checkpointing, which `train.gradient_checkpointing` turns on."""
 
 from torch import nn
 
@@ -7,7 +7,11 @@ from padless.model.lora.experts import disable_expert_recomputation
 
 
 def apply_activation_checkpointing(module: nn.Module) -> None:
-    """Gradient checkpointing. Transformers' own works only in training mode, which turns dropout on."""
+    """Make each transformer block recompute its activations in the backward pass.
+
+    transformers' own implementation works only in training mode, which would turn dropout on. The
+    recomputation itself is in `kernels/block_forward.py`, so `module` must already be wrapped in a `Scorer`.
+    """
     for block in transformer_blocks(module):
         vars(block)["padless_checkpointed"] = True
         disable_expert_recomputation(block)

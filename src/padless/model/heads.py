@@ -1,4 +1,8 @@
-"""A transformers model and a head as one module, so that FSDP wraps both in one root."""
+"""The modules that a run trains or scores with: `Policy`, `Critic` and `RewardModel`.
+
+Each wraps a transformers model and a head in one module, so that FSDP shards both under one root. In the
+shapes below, P is the number of token positions at which the head is evaluated.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -29,112 +33,128 @@ from padless.layout.inputs import ModelInputs
 from padless.model.blocks import transformer_blocks
 from padless.model.classifier import init_score_weight
 
-# In place of log-probs, what a policy gives at the `[P]` places: `readout(policy, arguments, places)`.
+# Computes a policy's output in place of log-probs. It is called as `fn(policy, model_kwargs, positions)`.
 OutputFn = Callable[["Policy", dict[str, Any], Tensor], Tensor]
-# A method of the head's layer, where that is an FSDP unit: it calls a function with the weights gathered.
+# If the LM head is its own FSDP unit, it has a method of this name, which calls a function while unsharded.
 WITH_WEIGHTS = "padless_with_weights"
 
 
 class Scorer(nn.Module):
-    """Maps a microbatch to one fp32 number a response token."""
+    """The base class of modules that map a microbatch to one fp32 value for each response token."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         register_attention()
-        for number, block in enumerate(transformer_blocks(model)):
-            install_block_forward(block, number)
+        for index, block in enumerate(transformer_blocks(model)):
+            install_block_forward(block, index)
         self.model, self.attention = model, PORTABLE
         self.recurrence = FAST_KERNELS if intercept_recurrences(model) else None
         self.default_attention: str = model.config._attn_implementation
-        self.compiler: Compiler | None = None  # it serves `forward`, and never a decoder
+        self.compiler: Compiler | None = None  # used by `forward`, and never for decoding
 
     @property
     def is_compiled(self) -> bool:
         return bool(self.compiler and self.compiler.enabled)
 
     def copy_kernels_from(self, checked: "Scorer") -> None:
-        """For another copy of a model that has been through the self-check."""
+        """Use the kernels that the self-check selected for another copy of the same model."""
         self.attention, self.recurrence = checked.attention, checked.recurrence
 
-    def forward(self, inputs: ModelInputs, store: PrefixStore | None = None, *readout: OutputFn) -> Tensor:
+    def forward(self, inputs: ModelInputs, store: PrefixStore | None = None, *output_fn: OutputFn) -> Tensor:
         compiled = None
         # A length of one would get a graph of its own, so such a pass runs eagerly.
         if self.compiler and self.is_compiled and inputs.input_ids.shape[1] > 1:
             compiled = CompiledPass(self.compiler.block_forward, torch.is_grad_enabled())
         with set_context_var(compiled_pass, compiled):
-            outputs = self.outputs(self.model_kwargs(inputs, store), inputs, *readout)
+            outputs = self.outputs(self.model_kwargs(inputs, store), inputs, *output_fn)
         return outputs.index_select(0, inputs.output_index)
 
-    def outputs(
-        self, arguments: dict[str, Any], inputs: ModelInputs
-    ) -> Tensor:  # [P], one for each predictor
+    def outputs(self, kwargs: dict[str, Any], inputs: ModelInputs) -> Tensor:
+        """Run the model and return fp32 `[P]`: one value for each of `inputs.logit_positions`."""
         raise NotImplementedError
 
     def custom_attention_kwargs(
         self, input_ids: Tensor, position_ids: Tensor, attend: AttentionFn, recur: RecurrenceFn | None = None
     ) -> dict[str, Any]:
-        """The model's arguments for a pass through padless's attention. A hybrid needs `recur` too."""
+        """Switch the model to padless's attention, and return the keyword arguments for one forward pass.
+
+        A hybrid model also needs `recur`, which computes its recurrent layers.
+        """
         set_attn_implementation(self.model, ATTENTION_KEY)
-        arguments = {
+        kwargs: dict[str, Any] = {
             "input_ids": input_ids,
             "position_ids": position_ids,
             "use_cache": False,
             ATTENTION_KEY: attend,
         }
-        recurring = (
-            {RECURRENCE_KEY: RecurrenceBackend(recur, self.recurrence)} if recur and self.recurrence else {}
-        )
-        return arguments | recurring
+        if recur and self.recurrence:
+            kwargs[RECURRENCE_KEY] = RecurrenceBackend(recur, self.recurrence)
+        return kwargs
 
     def model_kwargs(self, inputs: ModelInputs, store: PrefixStore | None = None) -> dict[str, Any]:
+        """Return the model's keyword arguments for a microbatch, and select the attention for its layout.
+
+        `store` holds the keys and values of cached prefixes between passes.
+        """
         if inputs.segments:
             device, store = inputs.input_ids.device, PrefixStore() if store is None else store
-            carry = PrefixCache(inputs.read_spans, inputs.write_spans, store)
-            attend = SegmentAttention(inputs.segments, device, self.attention, carry, not self.is_compiled)
-            recur = SegmentRecurrence(inputs.segments, device, carry)
+            cache = PrefixCache(inputs.read_spans, inputs.write_spans, store)
+            attend = SegmentAttention(inputs.segments, device, self.attention, cache, not self.is_compiled)
+            recur = SegmentRecurrence(inputs.segments, device, cache)
             return self.custom_attention_kwargs(inputs.input_ids, inputs.position_ids, attend, recur)
         set_attn_implementation(self.model, self.default_attention)
         names = ("input_ids", "position_ids", "attention_mask")
         return {name: getattr(inputs, name) for name in names} | {"use_cache": False}
 
-    def hidden_states(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # [P, hidden]
-        hidden = self._run(self.model.base_model, arguments).last_hidden_state
-        return hidden.flatten(0, 1).index_select(0, places)
+    def hidden_states(self, kwargs: dict[str, Any], positions: Tensor) -> Tensor:
+        """Run the backbone and return its last hidden states at the flat token `positions`: `[P, hidden]`."""
+        hidden = self._run(self.model.base_model, kwargs).last_hidden_state
+        return hidden.flatten(0, 1).index_select(0, positions)
 
-    def _run(self, model: nn.Module, arguments: dict[str, Any]) -> Any:
+    def _run(self, model: nn.Module, kwargs: dict[str, Any]) -> Any:
+        """Call the model.
+
+        A compiled model that also trains is scored in grad mode, so that it reuses its training graphs.
+        """
         compiled = compiled_pass.get()
-        scores = compiled and not compiled.needs_gradient and self.compiler and self.compiler.trains
-        with grad_mode_without_saving() if scores else nullcontext():
-            return model(**arguments)
+        reuses_training_graphs = (
+            compiled and not compiled.needs_gradient and self.compiler and self.compiler.trains
+        )
+        with grad_mode_without_saving() if reuses_training_graphs else nullcontext():
+            return model(**kwargs)
 
 
 class Policy(Scorer):
-    """Log-probs. Without a `head` they come from the stock model's full logits."""
+    """A language model that returns the log-prob of each response token.
+
+    With a fused `head`, logits are computed in chunks. Without one, the model's own forward computes them
+    all.
+    """
 
     def __init__(self, model: Any, head: FusedHead | None, temperature: float = 1.0) -> None:
         super().__init__(model)
         self.head, self.temperature = head, temperature
 
     def outputs(
-        self, arguments: dict[str, Any], inputs: ModelInputs, readout: OutputFn | None = None
+        self, kwargs: dict[str, Any], inputs: ModelInputs, output_fn: OutputFn | None = None
     ) -> Tensor:
-        if readout:
-            return readout(self, arguments, inputs.logit_positions)
-        return self.reduce_logits(arguments, inputs.logit_positions, make_logprob_fn(inputs.targets))
+        if output_fn:
+            return output_fn(self, kwargs, inputs.logit_positions)
+        return self.reduce_logits(kwargs, inputs.logit_positions, make_logprob_fn(inputs.targets))
 
-    def logits(self, arguments: dict[str, Any], places: Tensor) -> Tensor:  # fp32 [P, vocabulary]
+    def logits(self, kwargs: dict[str, Any], positions: Tensor) -> Tensor:
+        """Return the fp32 `[P, vocab]` logits at `positions`, before the temperature is applied."""
         if self.head:
             linear = self.model.get_output_embeddings()
-            hidden = self.hidden_states(arguments, places).to(linear.weight.dtype)  # Mamba's stay in fp32
+            hidden = self.hidden_states(kwargs, positions).to(linear.weight.dtype)  # Mamba's are fp32
             return self.head.logits(linear(hidden))
-        return self._run(self.model, arguments).logits.flatten(0, 1).index_select(0, places).float()
+        return self._run(self.model, kwargs).logits.flatten(0, 1).index_select(0, positions).float()
 
-    def reduce_logits(
-        self, arguments: dict[str, Any], places: Tensor, logits_fn: LogitsFn
-    ) -> Tensor:  # fp32 [P]
+    def reduce_logits(self, kwargs: dict[str, Any], positions: Tensor, logits_fn: LogitsFn) -> Tensor:
+        """Return fp32 `[P]`: `logits_fn` applied to the temperature-scaled logits at each of `positions`."""
         if not self.head:
-            return UnfusedReduction.apply(self.logits(arguments, places) / self.temperature, logits_fn)
-        linear, hidden = self.model.get_output_embeddings(), self.hidden_states(arguments, places)
+            return UnfusedReduction.apply(self.logits(kwargs, positions) / self.temperature, logits_fn)
+        linear, hidden = self.model.get_output_embeddings(), self.hidden_states(kwargs, positions)
         kernel = self.compiler.reduce_logits if self.compiler and self.is_compiled else None
         run = partial(
             self.head.reduce, linear, logits_fn=logits_fn, temperature=self.temperature, kernel=kernel
@@ -143,21 +163,21 @@ class Policy(Scorer):
 
 
 class Critic(Scorer):
-    """The value of the state before each response token."""
+    """A backbone with a value head, which returns the value of the state before each response token."""
 
     def __init__(self, model: Any, seed: int) -> None:
         super().__init__(model.base_model)
         self.value_weight = nn.Parameter(init_score_weight(model, seed))
         self.value_bias = nn.Parameter(torch.zeros(1))
 
-    def outputs(self, arguments: dict[str, Any], inputs: ModelInputs) -> Tensor:
-        hidden = self.hidden_states(arguments, inputs.logit_positions).float()
+    def outputs(self, kwargs: dict[str, Any], inputs: ModelInputs) -> Tensor:
+        hidden = self.hidden_states(kwargs, inputs.logit_positions).float()
         return F.linear(hidden, self.value_weight.float(), self.value_bias.float())[:, 0]
 
 
 class RewardModel(Scorer):
-    """A sequence classifier's score of what comes before each response token."""
+    """A sequence classifier that returns its score of the text before each response token."""
 
-    def outputs(self, arguments: dict[str, Any], inputs: ModelInputs) -> Tensor:
-        hidden = self.hidden_states(arguments, inputs.logit_positions).float()
+    def outputs(self, kwargs: dict[str, Any], inputs: ModelInputs) -> Tensor:
+        hidden = self.hidden_states(kwargs, inputs.logit_positions).float()
         return F.linear(hidden, self.model.score.weight.float())[:, 0]

@@ -1,7 +1,8 @@
-"""Which weights a name points to, so that a resume or an export never meets others unawares.
+"""Identifies a model by its content, so that a resume or an export never uses other weights unnoticed.
 
-A record says where they are (`name_or_path`, `revision`) and what they are (digests of the `weights` and the
-`config`). An adapter's has its `base`'s too.
+A `ModelIdentity` is a JSON dict, stored in `run.json` and in checkpoints. It says where the model is
+(`name_or_path`, `revision`) and what it holds (digests of its `weights` and `config`). An adapter's identity
+also has that of its `base`.
 """
 
 import hashlib
@@ -28,68 +29,75 @@ from padless.paths import cache_folder
 
 ModelIdentity = dict[str, Any]
 
-# The keys that only say where the weights are. `pin_source` sets them, and `describe_difference` is their judge.
+# Config keys that only locate the weights. A resume may change them if the model's identity stays the same.
 LOCATION_KEYS = ("model.name_or_path", "model.revision", "model.base", "model.base_revision")
 
-_PROVENANCE = {"transformers_version", "peft_version", "_name_or_path", "base_model_name_or_path", "revision"}
-_REMEMBERED_FROM = 2**26  # bytes. Smaller files are read each time
+_IGNORED_CONFIG_KEYS = {
+    "transformers_version",
+    "peft_version",
+    "_name_or_path",
+    "base_model_name_or_path",
+    "revision",
+}
+_MIN_CACHED_BYTES = 2**26  # smaller files are hashed each time
 
 
 def identify_model(source: ModelConfig) -> ModelIdentity:
-    """Downloads the weights, if they are on the Hub and not in its cache."""
+    """Hash a model's weights and config, downloading them if they are on the Hub and not cached."""
     model, *adapters = adapter_stack(source)
-    record = _describe(model, "config.json")
+    identity = _identify_one(model, "config.json")
     for adapter in adapters:
-        record = _describe(adapter, ADAPTER_CONFIG) | {"base": record}
-    return record
+        identity = _identify_one(adapter, ADAPTER_CONFIG) | {"base": identity}
+    return identity
 
 
-def base_identity(record: ModelIdentity) -> ModelIdentity:
-    """The whole model under any adapters."""
-    while "base" in record:
-        record = record["base"]
-    return record
+def base_identity(identity: ModelIdentity) -> ModelIdentity:
+    """Return the identity of the full model underneath any adapters."""
+    while "base" in identity:
+        identity = identity["base"]
+    return identity
 
 
-def content_digests(record: ModelIdentity) -> list[str]:
-    """Its digests, and nothing of where the weights are."""
+def content_digests(identity: ModelIdentity) -> list[str]:
+    """Return the digests of a model and its bases, which do not depend on where they are stored."""
     return [
-        record["weights"],
-        record["config"],
-        *(content_digests(record["base"]) if "base" in record else ()),
+        identity["weights"],
+        identity["config"],
+        *(content_digests(identity["base"]) if "base" in identity else ()),
     ]
 
 
-def pin_source(source: ModelConfig, record: ModelIdentity) -> ModelConfig:
-    """`source`, pointing to where the record's weights were: an absolute path, or a commit on the Hub."""
-    base = record.get("base", {})
+def pin_source(source: ModelConfig, identity: ModelIdentity) -> ModelConfig:
+    """Return `source` pointed at the identity's exact location: an absolute path, or a Hub commit."""
+    base = identity.get("base", {})
     return replace(
         source,
-        name_or_path=record["name_or_path"],
-        revision=record["revision"],
+        name_or_path=identity["name_or_path"],
+        revision=identity["revision"],
         base=base.get("name_or_path"),
         base_revision=base.get("revision"),
     )
 
 
 def describe_difference(before: ModelIdentity, now: ModelIdentity) -> str | None:
-    """None if they are the same model, wherever it lies."""
-    old, new = _place(before), _place(now)
-    for part, differs in (("weights", "weights"), ("config", "settings")):
-        if before[part] != now[part]:
+    """Say in words how two models differ, or return None if they differ at most in location."""
+    old, new = _format_location(before), _format_location(now)
+    for key, label in (("weights", "weights"), ("config", "settings")):
+        if before[key] != now[key]:
             if old == new:
-                return f"the {differs} in {new} have changed"
-            return f"{new} has other {differs} than {old} had"
+                return f"the {label} in {new} have changed"
+            return f"{new} has other {label} than {old} had"
     if "base" in before and "base" in now:
         return describe_difference(before["base"], now["base"])
     return None
 
 
-def _place(record: ModelIdentity) -> str:
-    return record["name_or_path"] + (f"@{record['revision'][:8]}" if record["revision"] else "")
+def _format_location(identity: ModelIdentity) -> str:
+    return identity["name_or_path"] + (f"@{identity['revision'][:8]}" if identity["revision"] else "")
 
 
-def _describe(source: ModelConfig, config_name: str) -> ModelIdentity:
+def _identify_one(source: ModelConfig, config_name: str) -> ModelIdentity:
+    """Return the identity of one model or adapter, without that of its base."""
     config = find_file(source, config_name)
     if config is None:
         raise UserError(f"Cannot load the model {source.name_or_path}: found no {config_name} there.")
@@ -104,22 +112,26 @@ def _describe(source: ModelConfig, config_name: str) -> ModelIdentity:
         "name_or_path": source.name_or_path,
         "revision": source.revision,
         "weights": _digest(digests),
-        "config": _digest({key: value for key, value in settings.items() if key not in _PROVENANCE}),
+        "config": _digest({key: value for key, value in settings.items() if key not in _IGNORED_CONFIG_KEYS}),
     }
 
 
 def _file_digest(path: Path) -> str:
-    """A large file is read once, by one rank, until it is written to or replaced."""
+    """Return a file's SHA-256 digest.
+
+    A large file's digest is cached on the disk until the file changes, and a lock lets only one rank compute
+    it.
+    """
     stat = path.stat()
-    if stat.st_size >= _REMEMBERED_FROM:
+    if stat.st_size >= _MIN_CACHED_BYTES:
         folder = cache_folder("digests")
-        note = folder / _digest([str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+        cached = folder / _digest([str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
         with suppress(OSError):  # a cache that cannot be written only costs time
             folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(note.with_suffix(".lock")):
-                if not (note.exists() and note.stat().st_size):
-                    note.write_text(_sha256(path), encoding="ascii")
-                return note.read_text(encoding="ascii")
+            with FileLock(cached.with_suffix(".lock")):
+                if not (cached.exists() and cached.stat().st_size):
+                    cached.write_text(_sha256(path), encoding="ascii")
+                return cached.read_text(encoding="ascii")
     return _sha256(path)
 
 

@@ -1,11 +1,15 @@
-"""What a model's config rules out, where a short numerical probe would not reach."""
+"""Limits that follow from a model's config, and that the short numerical self-check would miss.
+
+Each `why_not_*` function returns the reason for a limit, as a clause for an error message, or None.
+"""
 
 from typing import Any
 
-ATTENDING = {"full_attention", "sliding_attention", "hybrid"}  # the last has a scan beside its attention
+# Values of a config's `layer_types`. A "hybrid" layer has both attention and a recurrence.
+ATTENDING = {"full_attention", "sliding_attention", "hybrid"}
 STATELESS = {"mlp", "moe"}
 STATEFUL = {"conv", "linear_attention", "hybrid"}
-# Transformers has one name for many recurrences. These settings mark short convolutions, DeltaNet and Mamba2.
+# "linear_attention" names many recurrences. These config keys mark short convolutions, DeltaNet and Mamba2.
 KNOWN_RECURRENCES = ("conv_L_cache", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
 # Families that would pass the self-check, and then fail or give another result than transformers.
 UNTRAINABLE = {
@@ -13,10 +17,12 @@ UNTRAINABLE = {
     "prophetnet": "a token's logits depend on the length of its row, so padding would change them",
     "reformer": "it has a backward pass only in training mode, which would turn dropout on",
 }
-_MIXED = "it needs some weights in fp32, and padless holds all of a model's weights in one precision"
+_NEEDS_MIXED_PRECISION = (
+    "it needs some weights in fp32, and padless holds all of a model's weights in one precision"
+)
 FP32_ONLY = {
-    "inkling2_loop_text": _MIXED,
-    "inkling2_text": _MIXED,
+    "inkling2_loop_text": _NEEDS_MIXED_PRECISION,
+    "inkling2_text": _NEEDS_MIXED_PRECISION,
     "xlstm": "its forward pass in transformers mixes fp32 states with bf16 inputs",
 }
 NOT_IN_4_BITS = {
@@ -44,9 +50,9 @@ def why_not_trainable(config: Any) -> str | None:
 
 
 def context_length(config: Any) -> int | None:
-    """The longest sequence whose result is defined, and does not depend on its neighbours."""
+    """Return the longest sequence that the model handles the same way in any batch, or None if unlimited."""
     config = config.get_text_config()
-    # Past `keep_window_size`, Doge drops keys by a score whose ties padding would break otherwise.
+    # Past `keep_window_size`, Doge drops keys by a score, and padding would change how its ties are broken.
     names = ("max_position_embeddings", "max_seq_len", "keep_window_size")
     limits = [getattr(config, name, None) for name in names]
     rope = getattr(config, "rope_parameters", None) or {}
@@ -59,12 +65,13 @@ def context_length(config: Any) -> int | None:
 
 
 def depends_on_row_position(config: Any) -> bool:
-    """Whether a token's result depends on its place in the row, whatever its position id says."""
+    """Return whether a token's output depends on its index in the row, not only on its position id."""
     config = config.get_text_config()
     return any(getattr(config, name, None) for name in ("attention_chunk_size", "attn_temperature_tuning"))
 
 
 def why_not_packable(config: Any) -> str | None:
+    """Return why several sequences cannot share a row in this model, or None if they can."""
     if depends_on_row_position(config):
         return "its attention works in chunks of the row"
     config = config.get_text_config()
@@ -78,20 +85,21 @@ def why_not_packable(config: Any) -> str | None:
 
 
 def unknown_layer_types(config: Any) -> set[str]:
-    """Those that are neither attention nor a recurrence that padless runs itself."""
-    kinds = set(getattr(config, "layer_types", None) or ())
-    other = kinds - (ATTENDING - STATEFUL) - STATELESS
-    is_known_hybrid = any(hasattr(config, name) for name in KNOWN_RECURRENCES) and kinds & ATTENDING
+    """Return the config's layer types that are not attention, an MLP or a recurrence that padless runs."""
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    other = layer_types - (ATTENDING - STATEFUL) - STATELESS
+    is_known_hybrid = any(hasattr(config, name) for name in KNOWN_RECURRENCES) and layer_types & ATTENDING
     return other - STATEFUL if is_known_hybrid else other
 
 
 def has_unknown_recurrence(config: Any) -> bool:
+    """Return whether the model carries a recurrent state that padless does not compute itself."""
     config = config.get_text_config()
     return bool(unknown_layer_types(config) & STATEFUL) or not hasattr(config, "num_attention_heads")
 
 
 def attention_windows(config: Any) -> list[int | None]:
-    """Each attention layer's sliding window, according to the config."""
+    """Return each attention layer's sliding window in tokens, with None for full attention."""
     config = config.get_text_config()
     window = getattr(config, "sliding_window", None) or None
     if kinds := getattr(config, "layer_types", None):

@@ -1,4 +1,7 @@
-"""What a run keeps on each GPU, worked out from the model's config before any weights load."""
+"""Estimates a run's GPU memory from the model's config, before any weights are loaded.
+
+The estimate sets the default token budget, and suggests what to change when a run does not fit.
+"""
 
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -16,7 +19,7 @@ from padless.model.limits import attention_windows
 from padless.model.loading import build_meta_model, load_config
 from padless.model.lora.apply import add_lora
 from padless.model.lora.experts import adapted_parameters
-from padless.model.lora.nf4 import BYTES_A_WEIGHT
+from padless.model.lora.nf4 import BYTES_PER_WEIGHT
 from padless.model.lora.quantize import layers_to_quantize, stored_nf4_config
 
 MAX_TOKEN_BUDGET = 32768  # a pass's fixed work, such as adding up its gradients, is then about 2% of it
@@ -27,24 +30,24 @@ IN_4_BITS = "hold the frozen weights in 4 bits"
 
 
 class ParameterCount(NamedTuple):
-    """Of parameters."""
+    """The number of parameters in a model or in a part of it."""
 
     all: int
     trained: int
-    linear: int = 0  # that NF4 holds, or would hold
+    linear: int = 0  # the weights that NF4 holds, or would hold
 
     @classmethod
-    def of(cls, parameters: set[nn.Parameter], linear: set[nn.Parameter]) -> "ParameterCount":
-        kinds = parameters, {p for p in parameters if p.requires_grad}, parameters & linear
-        return cls(*(sum(p.numel() for p in kind) for kind in kinds))
+    def from_parameters(cls, parameters: set[nn.Parameter], linear: set[nn.Parameter]) -> "ParameterCount":
+        groups = parameters, {p for p in parameters if p.requires_grad}, parameters & linear
+        return cls(*(sum(p.numel() for p in group) for group in groups))
 
-    def plain(self, quantised: bool) -> int:
-        """Those that are held in the compute precision, and that FSDP shards."""
-        return self.all - self.linear * quantised
+    def unquantized(self, quantized: bool) -> int:
+        """Return the number of parameters that are held in the compute dtype, which FSDP shards."""
+        return self.all - self.linear if quantized else self.all
 
 
 class TeacherSize(NamedTuple):
-    """Its parameters: those in 4 bits, and the others."""
+    """A teacher's parameter counts: those in NF4, and the others in total, in its root and in a block."""
 
     packed: int
     all: int
@@ -52,134 +55,156 @@ class TeacherSize(NamedTuple):
     block: int
 
     @classmethod
-    def of(cls, source: ModelConfig) -> "TeacherSize":
-        model = build_meta_model(source, config := load_config(source))
-        counts = _counts(model, _linear(model, config))
-        quantised = bool(source.quantize or stored_nf4_config(config))
-        return cls(counts[0].linear * quantised, *(count.plain(quantised) for count in counts))
+    def from_source(cls, source: ModelConfig) -> "TeacherSize":
+        config = load_config(source)
+        model = build_meta_model(source, config)
+        counts = _count_parameters(model, _quantizable_weights(model, config))
+        quantized = bool(source.quantize or stored_nf4_config(config))
+        return cls(counts[0].linear if quantized else 0, *(count.unquantized(quantized) for count in counts))
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Figures are bytes on one GPU. The trial microbatch has the last word on those of activations."""
+    """The bytes that a run needs on one GPU.
+
+    Activation memory is approximate. A trial microbatch measures it before training starts.
+    """
 
     cfg: RunConfig
     text_config: Any
     model: ParameterCount
     root: ParameterCount  # what lies outside the blocks: the embeddings and the head
-    block: ParameterCount  # the largest
+    block: ParameterCount  # the largest block
     dtype: torch.dtype
     ranks: int
     generates: bool
     teachers: tuple[TeacherSize, ...] = ()
-    quantised: bool = False
+    quantized: bool = False
     adapted_experts: int = 0  # the weights of one block's experts, if they have adapters
     chunked_head: bool = True  # until the self-check says otherwise
-    compiled: bool = False  # likewise
-    stays_gathered: bool = False  # under FSDP, through all of an update's passes
-    largest_example: int = 0  # its distinct tokens. A budget that holds it leaves little to keep
-    prefix_tokens: int = 0  # at most, under a smaller budget
+    compiled: bool = False  # until the compile check says otherwise
+    stays_gathered: bool = False  # FSDP keeps the weights unsharded through all of an update's passes
+    largest_example: int = 0  # in distinct tokens. A budget that holds it needs no prefix cache
+    prefix_tokens: int = 0  # the most tokens in the prefix cache, under a smaller budget
 
     @classmethod
     def from_config(
         cls, cfg: RunConfig, model_config: Any, dtype: torch.dtype, ranks: int, generates: bool
     ) -> "MemoryEstimate":
+        """Build the estimate by counting the parameters of a model on the meta device.
+
+        `ranks` is the world size.
+        """
         model = build_meta_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
-        linear, quantised = (
-            _linear(model, model_config),
+        linear, quantized = (
+            _quantizable_weights(model, model_config),
             bool(cfg.model.quantize or stored_nf4_config(model_config)),
         )
         if cfg.lora.rank and not cfg.eval_only:
             add_lora(model, cfg.lora, cfg.seed)
-        teachers = tuple(map(TeacherSize.of, cfg.teachers.values()))
-        text, counts = model_config.get_text_config(), _counts(model, linear)
+        teachers = tuple(map(TeacherSize.from_source, cfg.teachers.values()))
+        text, counts = model_config.get_text_config(), _count_parameters(model, linear)
         experts = max(
-            (sum(map(torch.numel, adapted_parameters(each))) for each in transformer_blocks(model)), default=0
+            (sum(map(torch.numel, adapted_parameters(block))) for block in transformer_blocks(model)),
+            default=0,
         )
-        return cls(cfg, text, *counts, dtype, ranks, generates, teachers, quantised, experts)
+        return cls(cfg, text, *counts, dtype, ranks, generates, teachers, quantized, experts)
 
     @property
     def state_bytes(self) -> int:
-        """Weights, gradients and optimizer state at their peak, whatever the microbatch."""
-        copied = self.model.plain(self.quantised) if self.generates and self._sharded else 0
-        whole_copy = copied * self.dtype.itemsize
-        return self._at_rest + max(self.update_bytes, whole_copy)
+        """The peak bytes of weights, gradients and optimizer state, which do not depend on the microbatch."""
+        copied = self.model.unquantized(self.quantized) if self.generates and self._sharded else 0
+        generation_copy = copied * self.dtype.itemsize
+        return self._resident_bytes + max(self.update_bytes, generation_copy)
 
     @property
     def update_bytes(self) -> int:
-        """The gradients, and what FSDP has gathered. Policy and critic take turns."""
-        gradients = self._share(4 * self.model.trained)
+        """The extra bytes during an update: gradients, and the weights that FSDP has gathered.
+
+        They count once, because the policy and the critic are updated in turn.
+        """
+        gradients = self._per_rank(4 * self.model.trained)
         if not self._sharded:
             return gradients + self.teacher_bytes
         # The root and a block, each with the buffer that it came in, and their gradients in fp32.
-        plain = self.root.plain(self.quantised) + self.block.plain(self.quantised)
-        others = self.model.plain(self.quantised) - plain if self.stays_gathered else 0
+        plain = self.root.unquantized(self.quantized) + self.block.unquantized(self.quantized)
+        others = self.model.unquantized(self.quantized) - plain if self.stays_gathered else 0
         gathered = (2 * plain + others) * self.dtype.itemsize
         return gradients + gathered + 4 * (self.root.trained + 2 * self.block.trained) + self.teacher_bytes
 
     @property
     def teacher_bytes(self) -> int:
-        """A teacher's chunk of logits, and what FSDP has gathered of it, its head among that."""
+        """The extra bytes while a teacher scores: a chunk of its logits, and its gathered weights."""
         if not self.teachers:
             return 0
-        gathered = 2 * max(each.root + each.block for each in self.teachers) if self._sharded else 0
+        gathered = 2 * max(teacher.root + teacher.block for teacher in self.teachers) if self._sharded else 0
         return (gathered + CHUNK_LOGITS["cuda"]) * self.dtype.itemsize + 16 * BLOCK_LOGITS["cuda"]
 
     def activation_bytes(self, tokens: int) -> int:
+        """Return the peak activation memory of a forward and backward pass over `tokens` tokens."""
         text, size = self.text_config, self.dtype.itemsize
         block = block_bytes(text, size, self.compiled)
-        kept = text.hidden_size * size if self.cfg.train.gradient_checkpointing else block
+        saved_per_layer = text.hidden_size * size if self.cfg.train.gradient_checkpointing else block
         layers = 0 if self.cfg.eval_only else text.num_hidden_layers
-        experts = 2 * self.adapted_experts * size  # with their adapters added, and the gradient of that sum
-        return tokens * (layers * kept + 2 * block) + self._for_the_head(tokens) + self._unpacked + experts
+        experts = 2 * self.adapted_experts * size  # the experts plus their adapters, and that sum's gradient
+        return (
+            tokens * (layers * saved_per_layer + 2 * block)
+            + self._head_bytes(tokens)
+            + self._dequantized_bytes
+            + experts
+        )
 
-    def _for_the_head(self, tokens: int) -> int:
+    def _head_bytes(self, tokens: int) -> int:
+        """Return the peak bytes of the LM head's logits and gradient in a pass over `tokens` tokens."""
         text, size = self.text_config, self.dtype.itemsize
         logits, weights = tokens * text.vocab_size, text.vocab_size * text.hidden_size
         is_trained = self.root.trained >= weights
-        gradient = size * weights if is_trained else 0  # a microbatch's is whole before it joins the update's
+        gradient = size * weights if is_trained else 0  # unsharded, until it is accumulated
         if not self.chunked_head:
             return 16 * logits + gradient
         chunk = min(logits, CHUNK_LOGITS["cuda"])
         if is_trained and size < 4 and logits > chunk:  # the chunks' gradients add up in fp32 first
             gradient += 4 * weights
-        kept = logits if is_trained and not self.cfg.train.gradient_checkpointing else 0
+        saved = logits if is_trained and not self.cfg.train.gradient_checkpointing else 0
         working = chunk * size if self.compiled else (8 + size) * min(logits, BLOCK_LOGITS["cuda"])
-        return max(kept, chunk) * size + working + gradient
+        return max(saved, chunk) * size + working + gradient
 
     def prefix_cache_bytes(self, budget: int, exclude_tokens: int = 0) -> int:
-        """Keys and values that wait for later passes, and their gradients in fp32."""
+        """Return the bytes of cached prefixes' keys and values, and their fp32 gradients, at a token budget.
+
+        `exclude_tokens` is a number of cached tokens that the caller has already accounted for.
+        """
         if self.largest_example <= budget:
             return 0
         text = self.text_config
         windows = attention_windows(text)
-        if not self.compiled:  # which hides that some layers read another's keys
+        if not self.compiled:  # in eager mode, layers that share keys cache them once
             windows = windows[: len(windows) - (getattr(text, "num_kv_shared_layers", None) or 0)]
-        layers = sum(
-            min(1, (window or budget) / budget) for window in windows
-        )  # a window keeps a piece's end
+        # A sliding-window layer caches only the last `window` tokens of each pass.
+        layers = sum(min(1, (window or budget) / budget) for window in windows)
         per_layer = 2 * attention_width(text, "num_key_value_heads") * (self.dtype.itemsize + 4)
         return int((self.prefix_tokens - exclude_tokens) * layers * per_layer)
 
     def token_budget(self, memory: int) -> int:
-        room = USABLE * memory - self._at_rest - self.update_bytes
+        """Return the largest `microbatch.max_tokens` that is estimated to fit in `memory` bytes."""
+        room = USABLE * memory - self._resident_bytes - self.update_bytes
 
         def fits(tokens: int) -> bool:
-            # What is kept is a worst case, which must not starve the budget before the trial has had its say.
+            # The prefix cache's size is a worst case, so it may claim at most half of the room here.
             return self.activation_bytes(tokens) + min(self.prefix_cache_bytes(tokens), room / 2) <= room
 
         return next(filter(fits, range(MAX_TOKEN_BUDGET, 0, -TOKEN_BUDGET_STEP)), TOKEN_BUDGET_STEP)
 
     def keep_gathered_if_possible(self, memory: int) -> "MemoryEstimate":
-        """With weights that stay gathered, if the microbatches that are left are large enough.
+        """Return the estimate with FSDP gathering once per update, if that leaves enough token budget.
 
         A pass then moves half the bytes between ranks, which makes up for a budget of half the size.
         """
-        microbatch, staying = self.cfg.microbatch, replace(self, stays_gathered=True)
+        microbatch, gathered = self.cfg.microbatch, replace(self, stays_gathered=True)
         needed = microbatch.max_tokens or max(self.token_budget(memory) // 2, 2 * TOKEN_BUDGET_STEP)
         return (
-            staying
-            if self._sharded and staying.token_budget(memory) >= min(needed, MAX_TOKEN_BUDGET)
+            gathered
+            if self._sharded and gathered.token_budget(memory) >= min(needed, MAX_TOKEN_BUDGET)
             else self
         )
 
@@ -188,17 +213,18 @@ class MemoryEstimate:
         return f"{self.state_bytes / GIB:,.1f} GiB of {what}{' on each GPU' if self.ranks > 1 else ''}"
 
     def advice(self, memory: int) -> str:
+        """Return the sentences that tell the user how to make the run fit in `memory` bytes."""
         ways = self.ways_to_fit(memory)
         fix = f"You can {', or '.join(ways)}." if ways else "Use a smaller model or a larger GPU."
         if not all(way.startswith(IN_4_BITS) for way in ways):
             return fix
-        whole = ", since generation needs the whole model on each" if self.generates else ""
-        if self.quantised:
-            whole = ", since weights in 4 bits stay whole on each GPU"
-        return f"LoRA, more GPUs and offload are not enough{whole}. {fix}"
+        reason = ", since generation needs the whole model on each" if self.generates else ""
+        if self.quantized:
+            reason = ", since weights in 4 bits stay whole on each GPU"
+        return f"LoRA, more GPUs and offload are not enough{reason}. {fix}"
 
     def ways_to_fit(self, memory: int) -> list[str]:
-        """How else the run could hold its state in so much memory."""
+        """List the config changes that would fit the weights and optimizer state in `memory` bytes."""
         cfg, room, ways = self.cfg, USABLE * memory, []
         adapted, needs_lora = self, not (cfg.lora.rank or cfg.eval_only)
         if needs_lora:
@@ -208,15 +234,15 @@ class MemoryEstimate:
                 ways.append(
                     f"train LoRA adapters (lora=default needs about {adapted.state_bytes / GIB:,.1f} GiB)"
                 )
-        if not (ways or self.quantised) and (size := replace(adapted, quantised=True).state_bytes) <= room:
-            how = "model.quantize=nf4" + " lora=default" * needs_lora
+        if not (ways or self.quantized) and (size := replace(adapted, quantized=True).state_bytes) <= room:
+            how = "model.quantize=nf4 lora=default" if needs_lora else "model.quantize=nf4"
             ways.append(f"{IN_4_BITS} ({how} needs about {size / GIB:,.1f} GiB)")
         if cfg.distributed.name == "hsdp":
             for size in range(self._shard_size + 1, self.ranks):
-                if self.ranks % size == 0 and self._with(shard_size=size).state_bytes <= room:
+                if self.ranks % size == 0 and self._with_distributed(shard_size=size).state_bytes <= room:
                     ways.append(f"shard over larger groups (distributed.shard_size={size})")
                     break
-        fsdp = self._with(name="fsdp", shard_size=None)
+        fsdp = self._with_distributed(name="fsdp", shard_size=None)
         counts = sorted({self.ranks, *(2**power for power in range(11) if 2**power > self.ranks)})
         ranks = next((count for count in counts if replace(fsdp, ranks=count).state_bytes <= room), None)
         if ranks and (ranks > self.ranks or cfg.distributed.name != "fsdp"):
@@ -224,11 +250,11 @@ class MemoryEstimate:
             ways.append(
                 f"shard over {'more GPUs' if ranks > self.ranks else 'the GPUs'} ({ranks}, with {how})"
             )
-        if not cfg.distributed.cpu_offload and fsdp._with(cpu_offload=True).state_bytes <= room:
+        if not cfg.distributed.cpu_offload and fsdp._with_distributed(cpu_offload=True).state_bytes <= room:
             ways.append("offload to the host's memory (distributed.cpu_offload=true, with ./launch.sh)")
         return ways
 
-    def _with(self, **distributed: Any) -> "MemoryEstimate":
+    def _with_distributed(self, **distributed: Any) -> "MemoryEstimate":
         return replace(self, cfg=replace(self.cfg, distributed=replace(self.cfg.distributed, **distributed)))
 
     @property
@@ -240,53 +266,63 @@ class MemoryEstimate:
         return self.cfg.distributed.shards(self.ranks)
 
     @property
-    def _unpacked(self) -> int:
-        """One layer is unpacked at a time, and a block's are a bound on that."""
-        return self.block.linear * self.quantised * self.dtype.itemsize
+    def _dequantized_bytes(self) -> int:
+        """A bound on the NF4 weights that are dequantised at once: one layer, so at most a block."""
+        return self.block.linear * self.dtype.itemsize if self.quantized else 0
 
     @property
-    def _at_rest(self) -> int:
-        size, frozen = self.dtype.itemsize, self.model.plain(self.quantised) - self.model.trained
+    def _resident_bytes(self) -> int:
+        """The bytes held between updates: every model's weights, and the optimizer state."""
+        size, frozen = self.dtype.itemsize, self.model.unquantized(self.quantized) - self.model.trained
         # An fp32 master and Adam's two moments. FSDP casts as it gathers; otherwise the cast is kept.
         per_trained = 12 + (size if size < 4 and not self._sharded else 0)
-        others = () if self.cfg.eval_only else getattr(getattr(self.cfg, "loss", None), "models", ())
-        copies = 1 + ("critic" in others)
+        other_models = () if self.cfg.eval_only else getattr(getattr(self.cfg, "loss", None), "models", ())
+        copies = 2 if "critic" in other_models else 1
         learners = copies * (per_trained * self.model.trained + size * frozen)
-        reference = size * self.model.all if "reference" in others and not self.cfg.lora.rank else 0
-        shared = self._share(learners + reference + size * sum(each.all for each in self.teachers))
-        packed = copies * self.model.linear * self.quantised + sum(each.packed for each in self.teachers)
-        return shared + int(BYTES_A_WEIGHT * packed)  # which is neither sharded nor offloaded
+        reference = size * self.model.all if "reference" in other_models and not self.cfg.lora.rank else 0
+        sharded = self._per_rank(learners + reference + size * sum(teacher.all for teacher in self.teachers))
+        packed = sum(teacher.packed for teacher in self.teachers)
+        if self.quantized:
+            packed += copies * self.model.linear
+        return sharded + int(BYTES_PER_WEIGHT * packed)  # NF4 is neither sharded nor offloaded
 
-    def _share(self, size: int) -> int:
+    def _per_rank(self, size: int) -> int:
+        """Return one GPU's share of `size` bytes that FSDP may shard or offload."""
         if not self._sharded:
             return size
         return 0 if self.cfg.distributed.cpu_offload else size // self._shard_size
 
 
-def _linear(model: nn.Module, config: Any) -> set[nn.Parameter]:
+def _quantizable_weights(model: nn.Module, config: Any) -> set[nn.Parameter]:
+    """Return the weights that NF4 holds, or would hold under `model.quantize=nf4`."""
     return {layer.weight for layer in layers_to_quantize(model, stored_nf4_config(config)).values()}
 
 
-def _counts(
+def _count_parameters(
     model: nn.Module, linear: set[nn.Parameter]
 ) -> tuple[ParameterCount, ParameterCount, ParameterCount]:
-    """Of the whole model, of its root, and of its largest block."""
-    whole, by_block = (
+    """Count the parameters of the whole model, of its root (outside the blocks), and of its largest block."""
+    parameters, by_block = (
         set(model.parameters()),
         [set(block.parameters()) for block in transformer_blocks(model)],
     )
-    block = max((ParameterCount.of(each, linear) for each in by_block), default=ParameterCount(0, 0))
-    return ParameterCount.of(whole, linear), ParameterCount.of(whole.difference(*by_block), linear), block
-
-
-# MERGED: What one block keeps of a token for its backward pass, estimated from the model's config.
+    block = max(
+        (ParameterCount.from_parameters(in_block, linear) for in_block in by_block),
+        default=ParameterCount(0, 0),
+    )
+    return (
+        ParameterCount.from_parameters(parameters, linear),
+        ParameterCount.from_parameters(parameters.difference(*by_block), linear),
+        block,
+    )
 
 
 def block_bytes(text: Any, itemsize: int, compiled: bool) -> int:
-    """`text` is the text config. The factors follow what traces on the meta device saved.
+    """Estimate the bytes per token that one block saves for its backward pass.
 
-    A compiled block keeps little more than what its matrix products read and write. In eager mode its norms,
-    of queries and keys too, keep fp32 copies beside that.
+    `text` is the text config. The factors come from tracing blocks on the meta device. A compiled block saves
+    little more than the inputs and outputs of its matmuls. In eager mode its norms, including those of
+    queries and keys, also save fp32 copies.
     """
     hidden, inner = text.hidden_size, _mlp_width(text)
     queries = attention_width(text, "num_attention_heads") or hidden
@@ -298,7 +334,7 @@ def block_bytes(text: Any, itemsize: int, compiled: bool) -> int:
 
 
 def _mlp_width(text: Any) -> int:
-    """Each expert that a token goes to also keeps a copy of the token, and its own output."""
+    """Return the MLP's effective width per token. Each active expert also saves its own input and output."""
     sizes = (getattr(text, name, None) for name in ("moe_intermediate_size", "intermediate_size"))
     inner = next((size for size in sizes if isinstance(size, int)), 4 * text.hidden_size)
     experts = getattr(text, "num_experts", None) or getattr(text, "num_local_experts", None)
@@ -307,18 +343,21 @@ def _mlp_width(text: Any) -> int:
 
 
 def _plain_delta_rule_bytes(text: Any) -> int:
-    """What gated DeltaNet keeps of a token in fp32 without its kernel package, averaged over the layers."""
+    """Return the fp32 bytes per token and layer that gated DeltaNet saves without its kernel package."""
     if not hasattr(text, "linear_num_value_heads") or find_spec(PACKAGES[DeltaRule][0]):
         return 0
     width = text.linear_num_value_heads * text.linear_value_head_dim
     return 80 * width * text.layer_types.count("linear_attention") // len(text.layer_types)
 
 
-def attention_width(text: Any, counted_by: str) -> int:
-    """Of a token's queries or keys, averaged over the layers, since Gemma 4's differ."""
+def attention_width(text: Any, heads_key: str) -> int:
+    """Return heads x head_dim, averaged over the layers, since Gemma 4's layers differ.
+
+    `heads_key` is the config key that counts the heads: that of the queries, or that of the keys.
+    """
     widths = []
     for layer in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]:
         heads = getattr(layer, "num_attention_heads", 0)
         dim = getattr(layer, "head_dim", None) or text.hidden_size // max(heads, 1)
-        widths.append((getattr(layer, counted_by, None) or heads) * dim)
+        widths.append((getattr(layer, heads_key, None) or heads) * dim)
     return sum(widths) // len(widths)

@@ -1,7 +1,8 @@
-"""Training a multimodal checkpoint on text, without holding its vision and audio towers.
+"""Trains a multimodal checkpoint on text, without keeping its vision and audio towers in memory.
 
-For some families (Qwen3.5, Llama 4) transformers has a class that loads the text part alone, and its modules
-have other names than in the whole model. Others (Mistral 3, Qwen3-VL) load whole, and we drop their towers.
+For some families (Qwen3.5, Llama 4) transformers has a class that loads the text part alone, whose module
+names differ from the full model's. Others (Mistral 3, Qwen3-VL) load in full, and padless drops their towers.
+Gemma's load in full and keep their towers, which text never reaches.
 """
 
 import re
@@ -14,9 +15,11 @@ from torch import nn
 
 from padless.errors import UserError
 
+TOWERS = r"(.*\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\..*"
+
 
 class DroppedTower(nn.Module):
-    """Stands where a tower, or its projector, was."""
+    """A placeholder for a dropped tower or projector, which raises an error if the model calls it."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -29,7 +32,7 @@ class DroppedTower(nn.Module):
 
 
 def drop_towers(model: Any) -> Any:
-    """Drops every weight outside the language model's backbone and its head."""
+    """Remove, in place, every weight outside the language model's backbone and LM head."""
     if model.get_output_embeddings() is None:
         raise UserError(f"{type(model).__name__} exposes no language-model head, so padless cannot train it.")
     modules = dict(model.named_modules())
@@ -55,49 +58,51 @@ def drop_towers(model: Any) -> Any:
 
 @dataclass(frozen=True)
 class TextPart:
-    prefixes: dict[str, str]  # the backbone and the head: our name, and the whole model's
-    modules: list[str]  # of the whole model
-    others: tuple[str, ...]  # the prefixes of its weights that we do not load
+    """How the loaded text-only model relates to the full multimodal model in the checkpoint."""
+
+    prefixes: dict[str, str]  # the backbone's and the head's names in the text model -> in the full model
+    full_modules: list[str]  # the names of all modules of the full model
+    tower_prefixes: tuple[str, ...]  # the name prefixes of the full model's weights that are not loaded
 
     @classmethod
     def find(cls, model: Any, stored_config: Any) -> "TextPart | None":
-        """None if `model` is the whole checkpoint."""
-        if towers := [each.name for each in model.modules() if isinstance(each, DroppedTower)]:
+        """Return how `model` relates to its checkpoint, or None if it holds all of the checkpoint."""
+        if towers := [module.name for module in model.modules() if isinstance(module, DroppedTower)]:
             towers += [name.removeprefix("model.") for name in towers]  # as transformers 4 named them
             return cls({}, [name for name, _ in model.named_modules()], tuple(f"{name}." for name in towers))
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if type(stored_config) is type(model.config) or type(stored_config) not in classes:
             return None
         with torch.device("meta"):
-            whole = classes[type(stored_config)](stored_config)
-        prefixes = dict(zip(_backbone_and_head(model), _backbone_and_head(whole)))
-        owners = {f"{name.rpartition('.')[0]}." for name, _ in whole.named_parameters()}
+            full = classes[type(stored_config)](stored_config)
+        prefixes = dict(zip(_backbone_and_head(model), _backbone_and_head(full)))
+        owners = {f"{name.rpartition('.')[0]}." for name, _ in full.named_parameters()}
         loaded = tuple(f"{prefix}." for prefix in prefixes.values())
-        others = tuple(owner for owner in owners if not owner.startswith(loaded))
-        return cls(prefixes, [name for name, _ in whole.named_modules()], others)
+        tower_prefixes = tuple(owner for owner in owners if not owner.startswith(loaded))
+        return cls(prefixes, [name for name, _ in full.named_modules()], tower_prefixes)
 
     def to_full_name(self, name: str) -> str:
-        return _renamed(name, self.prefixes)
+        """Translate a module or tensor name from the text-only model to the full model."""
+        return _replace_prefix(name, self.prefixes)
 
     def to_text_name(self, name: str) -> str:
-        return _renamed(name, {whole: text for text, whole in self.prefixes.items()})
+        """Translate a module or tensor name from the full model to the text-only model."""
+        return _replace_prefix(name, {full: text for text, full in self.prefixes.items()})
 
 
 def _backbone_and_head(model: Any) -> tuple[str, str]:
+    """Return the module names of the language model's backbone and LM head."""
     names = {module: name for name, module in model.named_modules()}
     return names[model.get_input_embeddings()].rpartition(".")[0], names[model.get_output_embeddings()]
 
 
-def _renamed(name: str, prefixes: dict[str, str]) -> str:
+def _replace_prefix(name: str, prefixes: dict[str, str]) -> str:
     for old, new in prefixes.items():
         if f"{name}.".startswith(f"{old}."):
             return new + name.removeprefix(old)
     return name
 
 
-TOWERS = r"(.*\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\..*"
-
-
 def is_in_tower(name: str) -> bool:
-    """Of a multimodal model that loads whole, as Gemma's do. Text never reaches it."""
+    """Return whether a module or tensor name lies in a tower of a model that keeps them, as Gemma does."""
     return bool(re.fullmatch(TOWERS, name))

@@ -1,4 +1,11 @@
-"""Whether a run has a balancing loss, and where its model's routers are. The config alone says both."""
+"""The load-balancing loss of a mixture of experts (Fedus et al. 2021, arXiv 2101.03961), over a whole update.
+
+    loss = num_experts * sum over experts of f * P
+
+f is how often an expert is among a token's top k, and P is its router probability. As in transformers, both
+are means over tokens and layers together. Only P has a gradient. So f is counted first, over all microbatches
+and ranks, and then each backward pass adds its own tokens' share of the gradient.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +26,9 @@ KEY = "router_aux_loss_coef"
 
 @dataclass(frozen=True)
 class RouterSpec:
-    logits_at: dict[str, int]  # each router's name, and where its output has the logits
+    """The routers of a mixture of experts, and the weight of their load-balancing loss."""
+
+    logits_at: dict[str, int]  # each router's module name -> the index of the logits in its output
     top_k: int
     coefficient: float
 
@@ -28,15 +37,20 @@ class RouterSpec:
 
     @classmethod
     def from_config(cls, source: ModelConfig, config: Any, use_config_default: bool) -> "RouterSpec | None":
-        """A coefficient of null stands for the config's if `use_config_default`, and else for none."""
-        text, given = config.get_text_config(), source.router_aux_loss_coef
-        coefficient = getattr(text, KEY, None) if given is None and use_config_default else given
+        """Return the spec for a run that has a load-balancing loss, or else None. No weights are loaded.
+
+        If `model.router_aux_loss_coef` is null, the model config's own coefficient applies only with
+        `use_config_default`.
+        """
+        text, requested = config.get_text_config(), source.router_aux_loss_coef
+        coefficient = getattr(text, KEY, None) if requested is None and use_config_default else requested
         if not coefficient:
             return None
         model = build_meta_model(source, config)
-        if logits_at := _find_routers(model) if _defines_balancing(text) else {}:
+        logits_at = _find_routers(model) if _defines_balancing(text) else {}
+        if logits_at:
             return cls(logits_at, text.num_experts_per_tok, coefficient)
-        if given:
+        if requested:
             why = "has no such loss in transformers" if has_experts(model) else "is not a mixture of experts"
             raise UserError(
                 f"model.{KEY} weighs a load-balancing loss, but {source.name_or_path} {why}. Leave it out."
@@ -45,102 +59,120 @@ class RouterSpec:
 
 
 def _defines_balancing(text_config: Any) -> bool:
-    """Others mostly balance by a bias, so their logits do not say who is picked. Nor do Doge's."""
+    """Return whether transformers has a load-balancing loss for this family that its router logits determine.
+
+    Other families mostly balance with a bias, so their logits alone do not say which experts are picked.
+    Doge's do not either.
+    """
     return hasattr(type(text_config), KEY) and text_config.model_type != "doge"
 
 
 def _find_routers(model: Any) -> dict[str, int]:
-    """The modules that transformers itself records under `output_router_logits`."""
+    """Find the modules that transformers records under `output_router_logits`, and their logits' index."""
     from transformers.utils.output_capturing import OutputRecorder
 
-    declared = (getattr(part, "can_record_outputs", {}).get("router_logits") for part in model.modules())
+    declared = (getattr(module, "can_record_outputs", {}).get("router_logits") for module in model.modules())
     recorder = next(filter(None, declared), None)
-    if recorder is None and model.config.model_type.startswith("granitemoe"):  # 5.17 records nothing there
-        return {name: 2 for name, part in model.named_modules() if type(part).__name__.endswith("TopKRouter")}
+    if recorder is None and model.config.model_type.startswith(
+        "granitemoe"
+    ):  # transformers 5.17 has no recorder
+        return {
+            name: 2 for name, module in model.named_modules() if type(module).__name__.endswith("TopKRouter")
+        }
     if isinstance(recorder, type):
         recorder = OutputRecorder(recorder, index=1)
     if not isinstance(recorder, OutputRecorder):
         return {}
     return {
         name: recorder.index
-        for name, part in model.named_modules()
-        if isinstance(part, recorder.target_class) and name.endswith(recorder.layer_name or "")
+        for name, module in model.named_modules()
+        if isinstance(module, recorder.target_class) and name.endswith(recorder.layer_name or "")
     }
 
 
-# MERGED: The load-balancing loss of a mixture of experts (Fedus et al. 2021, arXiv 2101.03961), over a whole update.
-# MERGED:     loss = experts * sum over experts of f * P
-# MERGED: f is how often an expert is among a token's top k, and P its probability. As in transformers, both are means
-# MERGED: over tokens and layers together. Only P has a gradient, so once f is counted, each pass takes its own part.
-
-
 class RouterLoss:
-    """Hooks on the model. They count its routing, and add the loss's gradient to every backward pass."""
+    """Hooks a model's routers, to count their choices and add the loss's gradient to each backward pass."""
 
     def __init__(self, routers: RouterSpec, weights: ParallelModel[Any]) -> None:
         self.routers, self.ranks, self.loss_scale = routers, weights.ranks, weights.loss_scale
-        self.value = 0.0  # of the latest update, without the coefficient
-        self._readers: Tensor | None = None  # [positions, 1] of the pass that runs forward now
+        self.value = 0.0  # the latest update's loss, without the coefficient
+        # [tokens, 1]: how many sequences share each token of the current forward pass. Padding has 0.
+        self._seq_counts: Tensor | None = None
         self._counting = False
         self._sums = torch.zeros(0)  # [2, experts]: choices and probabilities, over tokens and layers
-        self._slope = torch.zeros(())  # [experts]: the gradient at one token's probabilities
+        self._grad_probs = torch.zeros(())  # [experts]: the gradient at one token's probabilities
 
         weights.module.register_forward_pre_hook(self._before_pass)
         weights.module.register_forward_hook(self._after_pass, always_call=True)
         for name, index in routers.logits_at.items():
             router = weights.module.model.get_submodule(name)
+            # A compiled block reaches eager code only through the module, so the hook's state lives on it.
             vars(router).update(padless_loss=self, padless_logits_at=index)
             router.register_forward_hook(_after_router)
 
     def start_counting(self) -> None:
-        """Then run each token forward once and call `finish_counting`. A pass with gradients calls it at its end."""
+        """Begin counting expert choices for a new update.
+
+        Run each token forward once, and then call `finish_counting`. A forward pass with gradients calls that
+        itself when it ends.
+        """
         self.value, self._counting, self._sums = 0.0, True, torch.zeros(0)
 
     def finish_counting(self) -> None:
-        """Collective."""
-        self._counting = False
-        parts = [each for each in self.ranks.gather(self._sums.cpu()) if len(each)]
-        choices, probabilities = torch.stack(parts).sum(0)
-        routed = choices.sum() / self.routers.top_k  # tokens x layers
-        slope = len(choices) * choices / routed**2
-        self.value = float(slope @ probabilities)
-        self._slope = (slope * self.routers.coefficient * self.loss_scale).float().to(self.ranks.device)
+        """Sum the counts over all ranks, and compute the loss and its gradient at the probabilities.
 
-    def gradient(self, logits: Tensor, readers: Tensor) -> Tensor:  # [positions, experts]
+        Collective.
+        """
+        self._counting = False
+        rank_sums = [sums for sums in self.ranks.gather(self._sums.cpu()) if len(sums)]
+        choices, probabilities = torch.stack(rank_sums).sum(0)
+        routed = choices.sum() / self.routers.top_k  # tokens x layers
+        grad_probs = len(choices) * choices / routed**2
+        self.value = float(grad_probs @ probabilities)
+        self._grad_probs = (
+            (grad_probs * self.routers.coefficient * self.loss_scale).float().to(self.ranks.device)
+        )
+
+    def gradient(self, logits: Tensor, seq_counts: Tensor) -> Tensor:
+        """Return the loss's gradient at one router's `[tokens, experts]` logits."""
         probabilities = logits.float().softmax(-1)
-        mean_slope = (probabilities * self._slope).sum(-1, keepdim=True)
-        return (readers * probabilities * (self._slope - mean_slope)).to(logits.dtype)
+        mean_grad = (probabilities * self._grad_probs).sum(-1, keepdim=True)
+        return (seq_counts * probabilities * (self._grad_probs - mean_grad)).to(logits.dtype)
 
     def _before_pass(self, _: Any, arguments: tuple[ModelInputs, ...]) -> None:
-        self._readers = arguments[0].seq_counts.reshape(-1, 1).float()
+        self._seq_counts = arguments[0].seq_counts.reshape(-1, 1).float()
 
     def _after_pass(self, _: Any, __: Any, outputs: Tensor | None) -> None:
-        self._readers = None
+        self._seq_counts = None
         if self._counting and outputs is not None and outputs.requires_grad:
             self.finish_counting()
 
     def balance(self, logits: Tensor, outputs: list[Tensor]) -> list[Tensor]:
-        """Gradient checkpointing calls this again outside a pass, and must see the same tensors saved."""
+        """Count one router's choices, and return its outputs with the loss attached to their backward pass.
+
+        Activation checkpointing calls this again outside a forward pass, and must see the same tensors saved.
+        """
         logits = logits.flatten(0, -2)
-        if self._counting and self._readers is not None:
-            self._count(logits.detach().float(), self._readers)
+        if self._counting and self._seq_counts is not None:
+            self._count(logits.detach().float(), self._seq_counts)
         if not logits.requires_grad:
             return outputs
-        return list(_Balanced.apply(self, self._readers, logits, *outputs))
+        return list(_AddRouterGradient.apply(self, self._seq_counts, logits, *outputs))
 
-    def _count(self, logits: Tensor, readers: Tensor) -> None:
+    def _count(self, logits: Tensor, seq_counts: Tensor) -> None:
         chosen = torch.zeros_like(logits).scatter_(1, logits.topk(self.routers.top_k).indices, 1)
-        sums = torch.stack([(readers * each).sum(0) for each in (chosen, logits.softmax(-1))]).double()
+        sums = torch.stack([(seq_counts * values).sum(0) for values in (chosen, logits.softmax(-1))]).double()
         self._sums = self._sums + sums if len(self._sums) else sums
 
 
 def _after_router(router: Any, _: Any, output: Tensor | tuple[Tensor, ...]) -> Any:
+    """The forward hook of a router: pass its floating-point outputs through `RouterLoss.balance`."""
     outputs = output if isinstance(output, tuple) else (output,)
-    scores = [each for each in outputs if each.is_floating_point()]  # and not the experts' numbers
+    scores = [tensor for tensor in outputs if tensor.is_floating_point()]  # not the expert indices
     inputs = [outputs[router.padless_logits_at], *scores]
     compiling = torch.compiler.is_compiling()
     balanced = iter(call_eagerly(_balance, router, inputs, scores) if compiling else _balance(router, inputs))
-    outputs = tuple(next(balanced) if each.is_floating_point() else each for each in outputs)
+    outputs = tuple(next(balanced) if tensor.is_floating_point() else tensor for tensor in outputs)
     return outputs if isinstance(output, tuple) else outputs[0]
 
 
@@ -148,17 +180,24 @@ def _balance(router: Any, inputs: list[Tensor]) -> list[Tensor]:
     return router.padless_loss.balance(inputs[0], inputs[1:])
 
 
-class _Balanced(torch.autograd.Function):
-    """Adds the loss's gradient in the router's own backward pass, when FSDP has its weights at hand."""
+class _AddRouterGradient(torch.autograd.Function):
+    """An identity on a router's outputs, whose backward pass adds the loss's gradient to the router's logits.
+
+    The gradient is added there because FSDP has the router's weights unsharded only at that time.
+    """
 
     @staticmethod
-    def forward(ctx: Any, loss: RouterLoss, readers: Tensor | None, logits: Tensor, *outputs: Tensor) -> Any:
-        ctx.loss, ctx.readers = loss, readers
+    def forward(
+        ctx: Any, loss: RouterLoss, seq_counts: Tensor | None, logits: Tensor, *outputs: Tensor
+    ) -> Any:
+        ctx.loss, ctx.seq_counts = loss, seq_counts
         ctx.save_for_backward(logits)
         ctx.set_materialize_grads(False)
-        return tuple(each.clone() for each in outputs)  # a model may change them in place
+        return tuple(output.clone() for output in outputs)  # a model may change them in place
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        of_logits = None if ctx.readers is None else ctx.loss.gradient(*ctx.saved_tensors, ctx.readers)
-        return None, None, of_logits, *gradients
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad_logits = (
+            None if ctx.seq_counts is None else ctx.loss.gradient(*ctx.saved_tensors, ctx.seq_counts)
+        )
+        return None, None, grad_logits, *grad_outputs

@@ -1,5 +1,6 @@
-"""What a model's name points to: a folder or a Hub repository, holding a model or an adapter."""
+"""Resolves a model's source: a local folder or a Hub repository that holds a full model or a peft adapter."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,8 @@ from padless.config import ModelConfig
 from padless.errors import UserError, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
-NF4_BASE = "nf4_base"  # the folder, inside an adapter's, of the base as its run quantised it
+NF4_BASE = "nf4_base"  # a subfolder of a QLoRA adapter, with the base model as the run quantised it
+MERGED_ONTO_NF4 = {"merged_onto": "nf4"}  # safetensors metadata that marks a QLoRA run's merged model
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 # In the order that transformers and peft try them.
 _MODEL_FILES = (
@@ -22,18 +24,24 @@ _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def find_file(source: ModelConfig, name: str) -> Path | None:
-    """One of the source's files, downloaded if need be. Offline, only the cache is asked."""
+    """Return the local path of one of the source's files, or None if it has no such file.
+
+    A Hub file is downloaded if needed. Offline, only the cache is searched.
+    """
     from transformers.utils import cached_file
 
-    place = source.name_or_path
-    if _is_lost(place):
-        raise UserError(f"The model folder {Path(place).absolute()} does not exist.")
+    location = source.name_or_path
+    if _is_missing_folder(location):
+        raise UserError(f"The model folder {Path(location).absolute()} does not exist.")
     with explain_load_errors(source):
-        path = cached_file(place, name, revision=source.revision, _raise_exceptions_for_missing_entries=False)
+        path = cached_file(
+            location, name, revision=source.revision, _raise_exceptions_for_missing_entries=False
+        )
     return Path(path) if path else None
 
 
 def read_json(source: ModelConfig, name: str) -> dict[str, Any] | None:
+    """Return one of the source's JSON files, parsed, or None if it has no such file."""
     file = find_file(source, name)
     try:
         return json.loads(file.read_bytes()) if file else None
@@ -42,43 +50,48 @@ def read_json(source: ModelConfig, name: str) -> dict[str, Any] | None:
 
 
 def adapter_stack(source: ModelConfig) -> list[ModelConfig]:
-    """The whole model, then each adapter on top of it. The last is `source`."""
-    layers = [source]
-    while (adapter := read_json(top := layers[0], ADAPTER_CONFIG)) is not None:
+    """Return the base model's source, followed by that of each adapter on top of it.
+
+    The last entry is `source` itself, and the only one if `source` is not an adapter.
+    """
+    stack = [source]
+    while (adapter := read_json(top := stack[0], ADAPTER_CONFIG)) is not None:
         name = top.base or adapter.get("base_model_name_or_path")
-        if not top.base and (inside := Path(top.name_or_path, NF4_BASE)).is_dir():
-            name = str(inside.resolve())  # wherever the folder has gone since
-        if not name or name in (layer.name_or_path for layer in layers):
+        if not top.base and (nf4_base := Path(top.name_or_path, NF4_BASE)).is_dir():
+            name = str(nf4_base.resolve())  # the stored path is stale if the adapter has moved
+        if not name or name in (entry.name_or_path for entry in stack):
             raise UserError(f"The adapter {top.name_or_path} does not name its base. Give model.base.")
-        if _is_lost(name):
+        if _is_missing_folder(name):
             raise UserError(
                 f"The base of the adapter {top.name_or_path}, {name}, does not exist. Give model.base."
             )
         revision = top.base_revision or (None if top.base else adapter.get("revision"))
-        layers.insert(0, replace(top, name_or_path=name, revision=revision, base=None, base_revision=None))
-    if len(layers) == 1 and (source.base or source.base_revision):
+        stack.insert(0, replace(top, name_or_path=name, revision=revision, base=None, base_revision=None))
+    if len(stack) == 1 and (source.base or source.base_revision):
         raise UserError(f"model.base is for an adapter, and {source.name_or_path} is not one.")
-    return layers
+    return stack
 
 
 def tokenizer_source(source: ModelConfig) -> ModelConfig:
-    """An adapter with no tokenizer beside it has its base's."""
+    """Return the source of the tokenizer: the topmost adapter that has one, or else the base model."""
     base, *adapters = adapter_stack(source)
-    with_one = (
-        each for each in reversed(adapters) if any(find_file(each, name) for name in _TOKENIZER_FILES)
+    with_tokenizer = (
+        adapter
+        for adapter in reversed(adapters)
+        if any(find_file(adapter, name) for name in _TOKENIZER_FILES)
     )
-    return next(with_one, base)
+    return next(with_tokenizer, base)
 
 
 def weight_files(source: ModelConfig) -> list[Path]:
-    """Of a whole model, or of an adapter alone. They are downloaded if need be."""
+    """Return the weight files of a model, or of an adapter without its base, downloading them if needed."""
     from transformers.utils.hub import get_checkpoint_shard_files
 
-    names: tuple[str, ...] = _ADAPTER_FILES if find_file(source, ADAPTER_CONFIG) else _MODEL_FILES
-    if names == _MODEL_FILES and (
-        own := (read_json(source, "config.json") or {}).get("transformers_weights")
-    ):
-        names = (own,)
+    names: tuple[str, ...] = _MODEL_FILES
+    if find_file(source, ADAPTER_CONFIG):
+        names = _ADAPTER_FILES
+    elif custom_name := (read_json(source, "config.json") or {}).get("transformers_weights"):
+        names = (custom_name,)
     for name in names:
         if file := find_file(source, name):
             if not name.endswith(".index.json"):
@@ -88,13 +101,21 @@ def weight_files(source: ModelConfig) -> list[Path]:
     raise UserError(f"Cannot load the model {source.name_or_path}: found no {names[0]} there.")
 
 
-def _is_lost(name: str) -> bool:
-    """Neither a folder nor, by its form, a name on the Hub."""
+def copy_without_quantization(config: Any) -> Any:
+    """Return a copy of a transformers config without its `quantization_config`."""
+    config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    return config
+
+
+def _is_missing_folder(name: str) -> bool:
+    """Return whether `name` can only be a local path, not a Hub id, and that folder does not exist."""
     return (name.startswith(("/", ".", "~")) or name.count("/") > 1) and not Path(name).is_dir()
 
 
 @contextmanager
 def explain_load_errors(source: ModelConfig) -> Iterator[None]:
+    """Turn errors from reading the source's files into a `UserError` that names the model."""
     from safetensors import SafetensorError
 
     try:
@@ -106,8 +127,6 @@ def explain_load_errors(source: ModelConfig) -> Iterator[None]:
         raise UserError(f"Cannot load the model {source.name_or_path}: {reason}") from error
 
 
-MERGED_ONTO_NF4 = {"merged_onto": "nf4"}  # in the safetensors metadata of a QLoRA run's model
-
-
 def adapter_folder_for(model: Path) -> Path:
+    """Return the folder in which an export puts the LoRA adapter, given that of the merged model."""
     return model.with_name("adapter" if model.name == "model" else f"{model.name}-adapter")

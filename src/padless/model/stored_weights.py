@@ -1,4 +1,9 @@
-"""A source's tensors as its files hold them, read without building a model."""
+"""Reads and writes a model's weight files, and maps a loaded model's tensor names back to their keys.
+
+Here a "key" is a tensor's name in the weight files, and a "name" is its name in the loaded model. They can
+differ, because transformers adds or drops prefixes, renames keys, stacks experts, and fuses or splits
+projections as it loads.
+"""
 
 import re
 from collections import defaultdict
@@ -19,14 +24,14 @@ from padless.model.source import explain_load_errors, weight_files
 
 StateDict = dict[str, Tensor]
 
-# Beside each weight that bitsandbytes packed.
+# The suffixes of the keys that bitsandbytes stores beside each NF4 weight.
 _NF4_STATE = ".quant_state.bitsandbytes__nf4"
 _NF4_PARTS = (_NF4_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """What a checkpoint says of one of its keys."""
+    """The shard number, shape and dtype of one tensor in a model's weight files."""
 
     shard: int
     shape: list[int]
@@ -38,31 +43,37 @@ class TensorInfo:
 
 
 def read_tensor_infos(base: ModelConfig) -> dict[str, TensorInfo]:
-    """A quantised weight has one entry, under the key that it has once dequantised."""
-    shards = _shards(base, "meta")
-    entries = {
-        key: TensorInfo.from_tensor(t, number)
-        for number, shard in enumerate(shards)
+    """Return a `TensorInfo` for each key in the model's weight files, without reading the tensors.
+
+    A quantised weight, which is stored as several tensors, gets one entry under its unquantised key.
+    """
+    shards = _iter_shards(base, "meta")
+    infos = {
+        key: TensorInfo.from_tensor(t, index)
+        for index, shard in enumerate(shards)
         for key, t in shard.items()
     }
-    for key in list(entries):
-        if key + _NF4_STATE in entries:
-            for part in _NF4_PARTS:
-                entries.pop(key + part, None)
-        elif (name := key.removesuffix("_blocks")) != key and f"{name}_scales" in entries:  # MXFP4
-            entries[name] = entries.pop(key)
-            del entries[f"{name}_scales"]
-    return entries
+    for key in list(infos):
+        if key + _NF4_STATE in infos:
+            for suffix in _NF4_PARTS:
+                infos.pop(key + suffix, None)
+        elif (name := key.removesuffix("_blocks")) != key and f"{name}_scales" in infos:  # MXFP4
+            infos[name] = infos.pop(key)
+            del infos[f"{name}_scales"]
+    return infos
 
 
 def read_source_tensors(base: ModelConfig, keys: list[str]) -> StateDict:
-    """Dequantised, and copied into memory, so that they outlive the files."""
-    wanted, stored = {key + part for key in keys for part in ("", *_NF4_PARTS)}, StateDict()
-    for shard in _shards(base, "cpu") if keys else ():
-        stored |= {
-            key: shard[key].clone(memory_format=torch.contiguous_format) for key in wanted & shard.keys()
-        }
-    return {key: _from_nf4(stored, key) if key + _NF4_STATE in stored else stored[key] for key in keys}
+    """Read tensors from a model's weight files, dequantised and copied so that they outlive the files."""
+    if not keys:
+        return {}
+    wanted, stored = {key + suffix for key in keys for suffix in ("", *_NF4_PARTS)}, StateDict()
+    for shard in _iter_shards(base, "cpu"):
+        for key in wanted & shard.keys():
+            stored[key] = shard[key].clone(memory_format=torch.contiguous_format)
+    return {
+        key: _dequantize_stored(stored, key) if key + _NF4_STATE in stored else stored[key] for key in keys
+    }
 
 
 def save_safetensors(tensors: StateDict, file: Path, metadata: dict[str, str] | None = None) -> None:
@@ -73,15 +84,19 @@ def save_safetensors(tensors: StateDict, file: Path, metadata: dict[str, str] | 
     file.chmod(mode)
 
 
-def _shards(base: ModelConfig, device: str) -> Iterator[StateDict]:
-    """The files are memory-mapped, so only the tensors that are used get read."""
+def _iter_shards(base: ModelConfig, device: str) -> Iterator[StateDict]:
+    """Yield each weight file's tensors.
+
+    The files are memory-mapped, so only tensors that are used get read.
+    """
     from transformers.modeling_utils import load_state_dict
 
     with explain_load_errors(base):
         yield from (load_state_dict(str(file), device) for file in weight_files(base))
 
 
-def _from_nf4(stored: StateDict, key: str) -> Tensor:
+def _dequantize_stored(stored: StateDict, key: str) -> Tensor:
+    """Dequantise the NF4 weight under `key`, using the state that bitsandbytes stored beside it."""
     import_bitsandbytes()
     from bitsandbytes.functional import QuantState
 
@@ -90,38 +105,36 @@ def _from_nf4(stored: StateDict, key: str) -> Tensor:
     return Nf4Weight.from_quant_state(stored[key], state).dequantize(state.dtype)
 
 
-# MERGED: From the names of a loaded model's tensors back to the keys of the checkpoint that it came from.
-# MERGED: As it loads, transformers adds or drops prefixes, renames keys, and converts tensors: it stacks experts, and
-# MERGED: fuses or splits projections. We pass the checkpoint's keys through the same rules to see where each went.
-
-
 @dataclass
 class _Conversion:
-    """One use of a transformers `WeightConverter`, such as on one layer's experts."""
+    """One application of a transformers `WeightConverter`, such as stacking one layer's experts."""
 
     converter: Any
-    names: list[str]  # of the tensors that it made
-    keys: dict[str, str] = field(default_factory=dict)  # that it read, by their names as it was given them
+    names: list[str]  # the tensors that it produced
+    keys: dict[str, str] = field(default_factory=dict)  # its inputs: renamed key -> stored key
 
 
 class WeightKeys:
-    """`model` has no adapters or 4-bit layers, and may be on the meta device."""
+    """Maps a model's tensor names to the keys of its weight files, by replaying transformers' loading rules.
 
-    def __init__(self, model: Any, entries: dict[str, TensorInfo]) -> None:
+    `model` must have no adapters or NF4 layers, and may be on the meta device.
+    """
+
+    def __init__(self, model: Any, tensor_infos: dict[str, TensorInfo]) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-        self._model, self.entries = model, entries
-        self._prefix = type(model).base_model_prefix  # as it was in loading: we correct Llama 4's afterwards
+        self._model, self.tensor_infos = model, tensor_infos
+        self._prefix = type(model).base_model_prefix  # the class's, as padless overrides Llama 4's
         rules, names = get_model_conversion_mapping(model), model.state_dict()
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._renamings = [rule for rule in rules if rule not in converters]
-        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        converter_by_pattern = {pattern: item for item in converters for pattern in item.source_patterns}
 
-        self._keys: dict[str, list[str]] = defaultdict(list)  # that each of the model's tensors was read from
-        self.unloaded: list[str] = []  # the keys that the model has no place for
+        self._keys: dict[str, list[str]] = defaultdict(list)  # tensor name -> the keys it was read from
+        self.unloaded: list[str] = []  # the keys that match no tensor of the model
         self._conversions: dict[str, _Conversion] = {}
-        for key in sorted(entries, key=dot_natural_key):
+        for key in sorted(tensor_infos, key=dot_natural_key):
             name, pattern = rename_source_key(key, self._renamings, converters, self._prefix, names)
             if name not in names and key in names:
                 name, pattern = key, None
@@ -130,25 +143,33 @@ class WeightKeys:
             elif pattern is None:
                 self._keys[name].append(key)
             else:
-                conversion = self._conversion(name, by_pattern[pattern])
+                conversion = self._conversion(name, converter_by_pattern[pattern])
                 conversion.keys[self._unprefixed(rename_source_key(key, self._renamings, [])[0])] = key
-                for each in conversion.names:
-                    self._keys[each].append(key)
+                for item in conversion.names:
+                    self._keys[item].append(key)
 
     def require_backbone(self, source_name: str) -> None:
-        """If a weight's key were not found, an export would hold its untrained value under that key."""
+        """Raise a `UserError` unless every backbone weight has a known key.
+
+        Otherwise an export would silently copy the weight's untrained value from the source.
+        """
         found = {
-            id(each) for name, each in self._model.state_dict(keep_vars=True).items() if name in self._keys
+            id(tensor)
+            for name, tensor in self._model.state_dict(keep_vars=True).items()
+            if name in self._keys
         }
         optional = self._model._keys_to_ignore_on_load_missing or ()
-        for name, each in self._model.base_model.named_parameters(self._model.base_model_prefix):
-            if id(each) not in found and not any(re.search(pattern, name) for pattern in optional):
+        for name, tensor in self._model.base_model.named_parameters(self._model.base_model_prefix):
+            if id(tensor) not in found and not any(re.search(pattern, name) for pattern in optional):
                 raise UserError(
                     f"Cannot tell which key of {source_name} holds {name}, so it could not be exported."
                 )
 
     def to_stored_keys(self, tensors: StateDict) -> StateDict:
-        """Tensors that were split from one key, such as q, k and v from a fused `qkv`, must come together."""
+        """Convert named tensors to the keys and layout of the weight files.
+
+        Tensors that were split from one key, such as q, k and v from a fused `qkv`, must be passed together.
+        """
         stored: StateDict = {}
         for name, tensor in tensors.items():
             if conversion := self._conversions.get(name):
@@ -161,22 +182,24 @@ class WeightKeys:
         owners = {tensor.data_ptr(): key for key, tensor in stored.items()}
         return {key: t if owners[t.data_ptr()] == key else t.clone() for key, t in stored.items()}
 
-    def key_of(self, name: str) -> str:
-        """For a tensor that cannot be converted back, since it is packed into 4 bits."""
+    def packed_key(self, name: str) -> str:
+        """Return the key for an NF4 weight, which keeps its name if it would need converting back."""
         return name if name in self._conversions else self._keys[name][0]
 
-    def entry_of(self, name: str) -> TensorInfo | None:
-        return self.entries[self._keys[name][0]] if name in self._keys else None
+    def stored_info(self, name: str) -> TensorInfo | None:
+        """Return how a tensor is stored in the source, or None if the source lacks it."""
+        return self.tensor_infos[self._keys[name][0]] if name in self._keys else None
 
     def _conversion(self, name: str, converter: Any) -> _Conversion:
-        """transformers names a conversion after the first tensor that it makes."""
+        """Return the conversion whose first output tensor is `name`, as transformers identifies it."""
         if name not in self._conversions:
-            made = converter.target_patterns
-            conversion = _Conversion(converter, [name.replace(made[0], each) for each in made])
+            targets = converter.target_patterns
+            conversion = _Conversion(converter, [name.replace(targets[0], target) for target in targets])
             self._conversions |= dict.fromkeys(conversion.names, conversion)
         return self._conversions[name]
 
     def _converted_back(self, conversion: _Conversion, tensors: StateDict) -> StateDict:
+        """Reverse one conversion, and return the resulting tensors under their keys."""
         reverse = conversion.converter.reverse_transform()
         for name in conversion.names:
             first, pattern = reverse.rename_source_key(name)
@@ -185,13 +208,13 @@ class WeightKeys:
         for name, made in reverse.convert(first, model=self._model, config=self._model.config).items():
             key, tensor = conversion.keys[self._unprefixed(name)], made[0] if isinstance(made, list) else made
             # transformers transposes Qwen3-VL's experts only if their shape calls for it, and never back.
-            shape = tuple(self.entries[key].shape)
+            shape = tuple(self.tensor_infos[key].shape)
             is_transposed = tensor.ndim == 3 and tensor.shape != shape and tensor.mT.shape == shape
             stored[key] = tensor.mT if is_transposed else tensor
         return stored
 
     def _new_key(self, name: str) -> str:
-        """For a tensor that the checkpoint lacks, such as a head that was tied: in the style of its keys."""
+        """Choose a key, in the source's style, for a tensor that the source lacks, such as an untied head."""
         from transformers.core_model_loading import rename_source_key
 
         if not any(rule.was_used() for rule in self._renamings):
@@ -203,5 +226,5 @@ class WeightKeys:
         return name
 
     def _unprefixed(self, name: str) -> str:
-        """transformers adds or drops the backbone's prefix as the model needs it."""
+        """Strip the backbone's prefix, which transformers adds or drops as the model class needs it."""
         return name.removeprefix(f"{self._prefix}.")

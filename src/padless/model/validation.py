@@ -1,4 +1,4 @@
-"""What the model's family, `model.quantize` and `model.add_tokens` rule out, before any weights load."""
+"""Refuses model settings that cannot work, before any weights are loaded."""
 
 import shlex
 from pathlib import Path
@@ -26,11 +26,12 @@ from padless.paths import quote_override
 
 
 def validate_model_settings(cfg: RunConfig, model_config: Any) -> None:
-    name, comes_quantised = cfg.model.name_or_path, stored_nf4_config(model_config)
+    """Raise a `UserError` if the model's family, `model.quantize` or `model.add_tokens` rules the run out."""
+    name, stored_in_nf4 = cfg.model.name_or_path, stored_nf4_config(model_config)
     if reason := why_not_trainable(model_config):
         raise UserError(f"padless cannot train {name}, a {model_config.model_type} model: {reason}.")
-    if (comes_quantised or cfg.model.quantize) and not (cfg.lora.rank or cfg.eval_only):
-        cause = f"{name} has its" if comes_quantised else "model.quantize=nf4 holds the"
+    if (stored_in_nf4 or cfg.model.quantize) and not (cfg.lora.rank or cfg.eval_only):
+        cause = f"{name} has its" if stored_in_nf4 else "model.quantize=nf4 holds the"
         raise UserError(
             f"{cause} weights in 4 bits, where they cannot be trained. Add lora=default, which trains "
             "adapters on top of them."
@@ -43,7 +44,7 @@ def validate_model_settings(cfg: RunConfig, model_config: Any) -> None:
         )
     if not cfg.engine.is_remote:
         return
-    if comes_quantised:
+    if stored_in_nf4:
         raise UserError(
             f"{name} has its weights in 4 bits, and a vLLM server on them cannot take the run's. "
             "Use engine=local, or an unquantised model with model.quantize=nf4."
@@ -55,17 +56,17 @@ def validate_model_settings(cfg: RunConfig, model_config: Any) -> None:
         )
 
 
-# MERGED: Stops a run from quantising the merged model of a QLoRA run.
-# MERGED: Its weights are NF4's levels plus the adapter's small changes, so NF4 would round most of them back.
-
-
 def refuse_requantization(source: ModelConfig, section: str, may_download: bool = True) -> None:
-    """`section` holds the source's settings: `model`, or a teacher's."""
+    """Raise a `UserError` if `source` would quantise the merged model of an earlier QLoRA run.
+
+    That model's weights are NF4 levels plus the adapter's small changes, so quantising would round most of
+    the changes away. `section` is the config section of the source, `model` or a teacher's, for the message.
+    """
     if not source.quantize:
         return
     folder = Path((base := adapter_stack(source)[0]).name_or_path)
-    adapter = _adapter_beside(folder.resolve()) if folder.is_dir() else None
-    if not (adapter or ((folder.is_dir() or may_download) and _is_marked(base))):
+    adapter = _find_qlora_adapter(folder.resolve()) if folder.is_dir() else None
+    if not (adapter or ((folder.is_dir() or may_download) and _has_qlora_mark(base))):
         return
     remedy = f"Leave out {section}.quantize, or go on from that run's adapter/ if it has one."
     if adapter and base == source:
@@ -77,11 +78,11 @@ def refuse_requantization(source: ModelConfig, section: str, may_download: bool 
     )
 
 
-def _adapter_beside(model: Path) -> Path | None:
-    """The one that was exported with `model`, if its base is in 4 bits."""
+def _find_qlora_adapter(model: Path) -> Path | None:
+    """Return the adapter that was exported together with the folder `model`, if it is a QLoRA adapter."""
     adapter = adapter_folder_for(model)
-    is_of_a_run = (adapter / ADAPTER_CONFIG).exists() and (model.parent / "run.json").exists()
-    if (adapter / NF4_BASE).is_dir() or (is_of_a_run and _has_nf4_base(adapter)):
+    is_run_output = (adapter / ADAPTER_CONFIG).exists() and (model.parent / "run.json").exists()
+    if (adapter / NF4_BASE).is_dir() or (is_run_output and _has_nf4_base(adapter)):
         return adapter
     return None
 
@@ -89,12 +90,15 @@ def _adapter_beside(model: Path) -> Path | None:
 def _has_nf4_base(adapter: Path) -> bool:
     try:
         return is_stored_quantized(ModelConfig(str(adapter)))
-    except UserError:  # its base has gone, which is no fault of the merged model
+    except UserError:  # the adapter's base is gone, which must not stop a run on the merged model
         return False
 
 
-def _is_marked(base: ModelConfig) -> bool:
-    """The mark stays with a model that has been pushed, or moved away from its adapter."""
+def _has_qlora_mark(base: ModelConfig) -> bool:
+    """Return whether the model's safetensors metadata marks it as a QLoRA run's merged model.
+
+    The mark survives when the model is pushed to the Hub or moved away from its adapter.
+    """
     if (file := weight_files(base)[0]).suffix != ".safetensors":
         return False
     with explain_load_errors(base), safe_open(file, "pt") as weights:

@@ -1,4 +1,4 @@
-"""New tokens, and the number of rows in a model's embedding and head."""
+"""Adds new tokens to a model, and resizes its embedding and LM head."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,12 +11,15 @@ from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.source import tokenizer_source
 
-CHUNK = 8192
+CHUNK = 8192  # rows converted to fp64 at a time
 
 
 @torch.no_grad()
 def resize_vocabulary(model: Any, rows: int) -> None:
-    """New rows are the mean of the others. Their tokens are then unlikely, and the same on every rank."""
+    """Resize the embedding and the LM head to `rows` tokens, filling new rows with the mean of the old.
+
+    That makes the new tokens unlikely, and their rows the same on every rank.
+    """
     before = len(model.get_input_embeddings().weight)
     if rows == before:
         return
@@ -29,40 +32,43 @@ def resize_vocabulary(model: Any, rows: int) -> None:
 
 @torch.no_grad()
 def add_tokens(model: Any, source: ModelConfig) -> set[int]:
-    """Gives the source's `add_tokens` their rows. Returns the ids of all rows that it made or changed.
+    """Initialise the rows of `model.add_tokens`, and return the ids of all rows that were added or changed.
 
-    A new token starts halfway between the mean token and the pieces that spelt it so far: related to them,
-    less likely than they are, and whatever a spare row held.
+    A new token starts halfway between the mean of all rows and the mean of the tokens that spelt it before.
+    So it is related to those tokens but less likely. Whatever a spare row held is overwritten.
     """
     if not source.add_tokens:
         return set()
     files = tokenizer_source(source)
-    earlier, tokenizer = load_tokenizer(replace(files, add_tokens=[])), load_tokenizer(files)
+    old_tokenizer, tokenizer = load_tokenizer(replace(files, add_tokens=[])), load_tokenizer(files)
     ids = dict(zip(source.add_tokens, tokenizer.convert_tokens_to_ids(source.add_tokens)))
-    before = len(model.get_input_embeddings().weight)
-    known, rows = min(before, len(earlier)), max(before, max(ids.values()) + 1)
-    if rows > before and getattr(model.config.get_text_config(), "hidden_size_per_layer_input", None):
+    old_rows = len(model.get_input_embeddings().weight)
+    num_known, rows = min(old_rows, len(old_tokenizer)), max(old_rows, max(ids.values()) + 1)
+    if rows > old_rows and getattr(model.config.get_text_config(), "hidden_size_per_layer_input", None):
         raise UserError(
             f"model.add_tokens: {source.name_or_path} has embeddings in every layer, which cannot grow. "
             "Use one of its unused tokens."
         )
     resize_vocabulary(model, rows)
 
-    new = {token: number for token, number in ids.items() if number >= known}
+    new = {token: token_id for token, token_id in ids.items() if token_id >= num_known}
     for table in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
-        mean = _mean(table[:known])
-        for token, number in new.items():
-            pieces = [each for each in earlier.encode(token, add_special_tokens=False) if each < known]
-            table[number] = (mean + _mean(table[pieces])) / 2 if pieces else mean
-    return {*new.values(), *range(before, rows)}
+        mean = _mean(table[:num_known])
+        for token, token_id in new.items():
+            pieces = [
+                piece for piece in old_tokenizer.encode(token, add_special_tokens=False) if piece < num_known
+            ]
+            table[token_id] = (mean + _mean(table[pieces])) / 2 if pieces else mean
+    return {*new.values(), *range(old_rows, rows)}
 
 
 def _mean(rows: Tensor) -> Tensor:
-    """In fp64, so that it rounds alike on any number of threads."""
+    """Return the mean row, summed in fp64 so that it rounds the same on any number of threads."""
     sums = [chunk.sum(0, dtype=torch.float64) for chunk in rows.split(CHUNK)]
     return torch.stack(sums).sum(0) / len(rows)
 
 
 def embedding_and_head(model: Any) -> dict[str, Any]:
+    """Return the model's input embedding and LM head, in that order, by module name."""
     names = {module: name for name, module in model.named_modules()}
-    return {names[end]: end for end in (model.get_input_embeddings(), model.get_output_embeddings())}
+    return {names[layer]: layer for layer in (model.get_input_embeddings(), model.get_output_embeddings())}

@@ -1,1 +1,1 @@
-# MERGED: write this package's docstring
+"""LoRA and QLoRA: choosing layers, adding and merging adapters, and frozen weights in NF4."""

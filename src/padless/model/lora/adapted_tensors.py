@@ -1,4 +1,8 @@
-"""A live model's tensors under their stock names, each with what LoRA and token rows add to it."""
+"""Lists a live model's tensors under their original names, each with its LoRA adapters and token rows.
+
+A weight sync uses this to read merged weights while training goes on. `merge.py` cannot serve there, since it
+needs an unsharded model and changes it in place.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +16,8 @@ from padless.model.lora.nf4 import Nf4Linear
 
 @dataclass(frozen=True)
 class AdaptedTensor:
+    """One tensor of the base model, with everything that training adds to it."""
+
     name: str
     tensor: Tensor
     adapters: tuple[Any, ...] = ()  # peft's layers
@@ -20,34 +26,36 @@ class AdaptedTensor:
 
     @property
     def parts(self) -> list[Tensor]:
+        """The tensors that `merged` reads: the base tensor, the LoRA factors and the token rows."""
         added = [factor for adapter in self.adapters for factor in lora_factors(adapter).values()]
         return [self.tensor, *added, *([self.rows.delta] if self.rows else [])]
 
     @torch.no_grad()
-    def merged(self, whole: Callable[[Tensor], Tensor]) -> Tensor:
-        """`whole` gives each of the parts unsharded. They are added in fp32, and rounded once."""
+    def merged(self, unshard: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return the tensor with its adapters added in fp32 and rounded once. The model is not changed.
+
+        `unshard` must return the full value of each of `parts`.
+        """
         if layer := self.nf4_layer:
             total, dtype = layer.nf4.dequantize(torch.float32), layer.nf4.dtype
         else:
-            base = whole(self.tensor)
+            base = unshard(self.tensor)
             if not self.adapters and not self.rows:
                 return base
             total, dtype = base.to(torch.float32, copy=True), base.dtype
         for adapter in self.adapters:
-            delta, wide = (
-                _Delta(adapter),
-                {id(each): whole(each).float() for each in lora_factors(adapter).values()},
-            )
-            wide[id(self.tensor)] = total  # peft takes the dtype and the device from it
-            given = {name: wide[id(each)] for name, each in delta.named_parameters() if id(each) in wide}
-            total += torch.func.functional_call(delta, given, tie_weights=False)
+            delta = _Delta(adapter)
+            fp32 = {id(factor): unshard(factor).float() for factor in lora_factors(adapter).values()}
+            fp32[id(self.tensor)] = total  # peft takes the dtype and the device from it
+            parameters = {name: fp32[id(p)] for name, p in delta.named_parameters() if id(p) in fp32}
+            total += torch.func.functional_call(delta, parameters, tie_weights=False)
         if self.rows:
-            total[self.rows.ids] += whole(self.rows.delta)
+            total[self.rows.ids] += unshard(self.rows.delta)
         return (total.T if layer and layer.was_conv1d else total).to(dtype)
 
 
 class _Delta(nn.Module):
-    """Peft's own product of the factors, as a `forward`, which can be called on other tensors."""
+    """Wraps peft's `get_delta_weight` as a `forward`, so that `functional_call` can swap in other tensors."""
 
     def __init__(self, adapter: Any) -> None:
         super().__init__()
@@ -58,13 +66,13 @@ class _Delta(nn.Module):
 
 
 def lora_factors(adapter: nn.Module) -> dict[str, Tensor]:
-    """A and B, under their names in an adapter's file."""
-    own = ((name, each) for name, each in adapter.named_parameters() if name.startswith("lora_"))
-    return {name.replace(".default", ""): each for name, each in own}
+    """Return a peft layer's A and B matrices, under their names in an adapter's file."""
+    factors = ((name, factor) for name, factor in adapter.named_parameters() if name.startswith("lora_"))
+    return {name.replace(".default", ""): factor for name, factor in factors}
 
 
 def named_adapted_tensors(module: Any, prefix: str = "") -> Iterator[AdaptedTensor]:
-    """Parameters and stored buffers, in the model's order. A tied one comes under each of its names."""
+    """Yield the parameters and persistent buffers in module order. A tied tensor comes once for each name."""
     adapters = []
     while hasattr(module, "lora_A") or "modules_to_save" in module._modules:
         if "modules_to_save" in module._modules:
@@ -74,14 +82,14 @@ def named_adapted_tensors(module: Any, prefix: str = "") -> Iterator[AdaptedTens
             module = module.base_layer
     if isinstance(module, Nf4Linear):
         yield AdaptedTensor(f"{prefix}weight", module.nf4.packed, tuple(adapters), nf4_layer=module)
-    stored = {
-        key: each for key, each in module._buffers.items() if key not in module._non_persistent_buffers_set
+    buffers = {
+        key: item for key, item in module._buffers.items() if key not in module._non_persistent_buffers_set
     }
-    for key, tensor in (module._parameters | stored).items():
+    for key, tensor in (module._parameters | buffers).items():
         if tensor is not None:
-            own = tuple(each for each in adapters if getattr(each, "parameter_name", "weight") == key)
+            wrappers = tuple(item for item in adapters if getattr(item, "parameter_name", "weight") == key)
             rows = module._modules.get("token_rows") if key == "weight" else None
-            yield AdaptedTensor(prefix + key, tensor, own, rows)
+            yield AdaptedTensor(prefix + key, tensor, wrappers, rows)
     for key, child in module._modules.items():
         if child is not None and key != "token_rows":
             yield from named_adapted_tensors(child, f"{prefix}{key}.")

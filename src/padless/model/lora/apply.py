@@ -1,4 +1,4 @@
-"""LoRA through peft."""
+"""Adds LoRA adapters to a model through peft, and switches them off for the reference model."""
 
 import math
 from collections.abc import Iterator
@@ -18,8 +18,8 @@ from padless.model.patches import import_bitsandbytes
 
 
 def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
-    """Adds the adapters to `model` in place, and returns peft's wrapper around it."""
-    import_bitsandbytes()  # or peft would
+    """Add the adapters to `model` in place, and return peft's wrapper around it."""
+    import_bitsandbytes()
     import peft  # slow to import
 
     config = peft.LoraConfig(
@@ -29,8 +29,8 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
         modules_to_save=lora.modules_to_save or None,
         **peft_targets(model, lora),
     )
-    for name, part in model.named_modules():
-        if name.endswith(tuple(lora.modules_to_save)) and nf4_layers(part):
+    for name, module in model.named_modules():
+        if name.endswith(tuple(lora.modules_to_save)) and nf4_layers(module):
             raise UserError(
                 f"lora.modules_to_save: {name} is held in 4 bits, so it cannot be trained in full. "
                 "Leave it to lora.target_modules."
@@ -46,20 +46,23 @@ def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
 
 
 def adapted_fraction(model: nn.Module) -> float:
-    """The share of the model's own weights that have an adapter."""
+    """Return the fraction of the base model's weights that have an adapter."""
     sizes, adapted = dict[int, int](), set[int]()  # by id, so that a tied tensor counts once
-    for each in named_adapted_tensors(model):
-        key = id(each.tensor)
-        sizes[key] = math.prod(each.nf4_layer.nf4.shape if each.nf4_layer else each.tensor.shape)
-        if each.adapters:
+    for entry in named_adapted_tensors(model):
+        key = id(entry.tensor)
+        sizes[key] = math.prod(entry.nf4_layer.nf4.shape if entry.nf4_layer else entry.tensor.shape)
+        if entry.adapters:
             adapted.add(key)
     return sum(sizes[key] for key in adapted) / sum(sizes.values())
 
 
 @contextmanager
 def disable_adapters(module: nn.Module) -> Iterator[None]:
-    """The starting model. Peft's own switch also flips `requires_grad`, on tensors that FSDP swaps out."""
-    layers: list[Any] = [part for part in module.modules() if hasattr(part, "_disable_adapters")]
+    """Run the module without its adapters and token rows, which makes it the reference model.
+
+    peft's own switch would also flip `requires_grad`, on tensors that FSDP swaps out.
+    """
+    layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "_disable_adapters")]
     for layer in layers:
         layer._disable_adapters = True
     try:

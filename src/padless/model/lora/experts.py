@@ -1,8 +1,8 @@
-"""The forward pass of a layer whose parameters have adapters: a mixture's stacked experts, or its router.
+"""The forward pass of LoRA on bare parameters: the stacked experts of a mixture, or its router.
 
-The layer runs on `weight + B @ A`, as under peft. peft's own forward registers that sum as a parametrization
-on each call, which the compiler cannot trace. It also keeps the sum for the backward pass: a second copy of
-every expert in the model, which FSDP does not shard.
+The layer runs on `weight + B @ A`, as it does under peft. But peft's forward registers that sum as a
+parametrization on each call, which the compiler cannot trace. It also saves the sum for the backward pass,
+which is a second copy of every expert that FSDP does not shard. Here the sum is recomputed instead.
 """
 
 from collections.abc import Iterator
@@ -16,18 +16,20 @@ from torch.utils.checkpoint import checkpoint
 
 
 def replace_parameter_adapter_forward(model: nn.Module) -> None:
+    """Give each of peft's parameter wrappers in the model the forward pass of this module."""
     for wrapper in _wrappers(model):
-        # A deep copy binds a method anew.
-        vars(wrapper).update(forward=MethodType(_forward, wrapper), recomputes=wrapper.num_experts > 1)
+        forward = _checkpointed_forward if wrapper.num_experts > 1 else _forward
+        wrapper.forward = MethodType(forward, wrapper)  # unlike a closure, it is rebound by a deep copy
 
 
 def disable_expert_recomputation(block: nn.Module) -> None:
-    """For a block under gradient checkpointing, which keeps nothing anyway."""
+    """Stop recomputing the experts' adapted weights, in a block that is recomputed as a whole anyway."""
     for wrapper in _wrappers(block):
-        wrapper.recomputes = False
+        wrapper.forward = MethodType(_forward, wrapper)
 
 
 def adapted_parameters(module: nn.Module) -> list[Tensor]:
+    """Return the bare parameters in `module` that have an adapter."""
     return [wrapper.get_param() for wrapper in _wrappers(module)]
 
 
@@ -36,17 +38,21 @@ def _wrappers(module: nn.Module) -> Iterator[Any]:
 
 
 def _is_wrapper(module: nn.Module) -> bool:
-    """peft's `ParamWrapper`, known without importing peft, which is slow."""
+    """Recognise peft's `ParamWrapper` without importing peft, which is slow."""
     return hasattr(module, "parameter_name")
 
 
 def _forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     if wrapper.disable_adapters:
         return wrapper.base_layer(*args, **kwargs)
+    return _run_adapted(wrapper, *args, **kwargs)
+
+
+def _checkpointed_forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.disable_adapters or not torch.is_grad_enabled():
+        return _forward(wrapper, *args, **kwargs)
     run = partial(_run_adapted, wrapper, **kwargs)
-    if wrapper.recomputes and torch.is_grad_enabled():
-        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
-    return run(*args)
+    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 def _run_adapted(layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +64,10 @@ def _run_adapted(layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _adapted_weight(wrapper: Any) -> Tensor:
-    """In one product, since `get_delta_weight` would make another tensor of the experts' size."""
+    """Return `weight + B @ A` in one batched matmul.
+
+    `get_delta_weight` would allocate a second such tensor.
+    """
     weight, experts = wrapper.get_param(), wrapper.num_experts
     if experts == 1:
         return weight + wrapper.get_delta_weight("default")

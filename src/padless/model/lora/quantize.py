@@ -1,4 +1,4 @@
-"""Whole models into NF4 and out of it, and the form that transformers stores them in."""
+"""Converts whole models to and from NF4, and to the format in which transformers stores NF4 weights."""
 
 import math
 from typing import Any
@@ -12,22 +12,26 @@ from padless.model.lora.nf4 import Nf4Linear, Nf4Weight, nf4_layers
 from padless.model.multimodal import TextPart, is_in_tower
 from padless.model.patches import import_bitsandbytes
 
-# All are tiny. A router's small error picks another expert, and bitsandbytes cannot run Mamba's `dt_proj`.
-# In 4 bits, transformers misreads a sparse attention's `weights_proj` and Qwen4's `block_inject_weight`.
-KEPT = {"gate", "router", "shared_expert_gate", "dt_proj", "weights_proj", "block_inject_weight"}
+# These layers are tiny. A small error in a router picks another expert, bitsandbytes cannot run Mamba's
+# `dt_proj`, and transformers misreads a 4-bit `weights_proj` (sparse attention) or `block_inject_weight`.
+NEVER_QUANTIZED = {"gate", "router", "shared_expert_gate", "dt_proj", "weights_proj", "block_inject_weight"}
 
 
 def stored_nf4_config(config: Any) -> dict[str, Any] | None:
-    """A checkpoint's `quantization_config`, if that is NF4. `load_config` keeps it under another name."""
-    stored = getattr(config, "quantization_config", None) or getattr(config, "stored_nf4", None) or {}
+    """Return a transformers config's `quantization_config` if it describes NF4 weights, or else None."""
+    stored = getattr(config, "quantization_config", None) or {}
     return stored if stored.get("load_in_4bit") and stored.get("bnb_4bit_quant_type") == "nf4" else None
 
 
-def name_skipped_as_loaded(stored: dict[str, Any], is_classifier: bool) -> None:
-    """We may load only a checkpoint's text part, and we put a language model's head on a classifier."""
+def add_skipped_module_aliases(stored: dict[str, Any], is_classifier: bool) -> None:
+    """Extend an NF4 checkpoint's list of unquantised modules with the names that padless loads them under.
+
+    padless may load only the text part of a multimodal model, and gives a classifier an LM head.
+    """
     if skipped := stored.get("llm_int8_skip_modules"):
         in_text = [name.removeprefix("language_model.").replace(".language_model.", ".") for name in skipped]
-        stored["llm_int8_skip_modules"] = sorted({*skipped, *in_text, *["lm_head"] * is_classifier})
+        head = ["lm_head"] if is_classifier else []
+        stored["llm_int8_skip_modules"] = sorted({*skipped, *in_text, *head})
 
 
 def require_bitsandbytes(name: str) -> None:
@@ -36,7 +40,10 @@ def require_bitsandbytes(name: str) -> None:
 
 
 def layers_to_quantize(model: Any, stored: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The plain linear layers of the text backbone, or those that a checkpoint has `stored` in NF4."""
+    """Return, by name, the linear layers that `model.quantize=nf4` converts.
+
+    Given a checkpoint's `stored` quantization config, return those that the checkpoint holds in NF4 instead.
+    """
     from transformers.quantizers.quantizers_utils import should_convert_module
 
     skipped = [*(model._keep_in_fp32_modules or ()), *((stored or {}).get("llm_int8_skip_modules") or ())]
@@ -45,12 +52,15 @@ def layers_to_quantize(model: Any, stored: dict[str, Any] | None = None) -> dict
         for name, layer in _linear_layers(model).items()
         if layer is not model.get_output_embeddings()
         and should_convert_module(name, skipped)
-        and (stored or (not is_in_tower(name) and KEPT.isdisjoint(name.split("."))))
+        and (stored or (not is_in_tower(name) and NEVER_QUANTIZED.isdisjoint(name.split("."))))
     }
 
 
 def quantize_model(model: Any, name: str) -> None:
-    """A layer at a time, and on the CPU, so that every rank and a later export get the same bits."""
+    """Convert the model's linear layers to NF4 in place. `name` is the model's, for error messages.
+
+    It works on the CPU, so that every rank and a later export get the same bits.
+    """
     paths = list(layers_to_quantize(model))
     if not paths:
         raise UserError(f"{name} has no plain linear layers to quantise. Leave quantize out.")
@@ -62,7 +72,7 @@ def quantize_model(model: Any, name: str) -> None:
 
 
 def convert_bitsandbytes_layers(model: Any, name: str) -> None:
-    """Moves the bits of bitsandbytes' layers into ours, as they are."""
+    """Replace bitsandbytes' `Linear4bit` layers with `Nf4Linear` layers that hold the same bits."""
     from bitsandbytes.nn import Linear4bit
 
     for path, layer in list(model.named_modules()):
@@ -70,18 +80,20 @@ def convert_bitsandbytes_layers(model: Any, name: str) -> None:
             if (state := getattr(layer.weight, "quant_state", None)) is None:
                 raise UserError(f"The config of {name} says that {path} is in 4 bits, and its weight is not.")
             nf4 = Nf4Weight.from_quant_state(layer.weight.data, state)
-            ours = Nf4Linear(nf4, layer.bias, was_conv1d=layer.source_cls is not nn.Linear)
-            # The chunked head reads its weight over and over.
-            model.set_submodule(path, _plain(ours) if layer is model.get_output_embeddings() else ours)
+            converted = Nf4Linear(nf4, layer.bias, was_conv1d=layer.source_cls is not nn.Linear)
+            # The LM head is dequantised, since the fused head reads its weight once for each chunk.
+            model.set_submodule(
+                path, _dequantize_layer(converted) if layer is model.get_output_embeddings() else converted
+            )
     model.hf_quantizer.remove_quantization_config(model)
-    # By these, peft would look for bitsandbytes' layers, and transformers 5.17 would fail to save the model.
+    # With these, peft would expect bitsandbytes' layers, and transformers 5.17 would fail to save the model.
     for mark in ("is_loaded_in_4bit", "hf_device_map", "_weight_conversions"):
         vars(model).pop(mark, None)
     if not all(parameter.is_floating_point() for parameter in model.parameters()):
-        raise experts_in_4_bits(name)
+        raise experts_in_4_bits_error(name)
 
 
-def experts_in_4_bits(name: str) -> UserError:
+def experts_in_4_bits_error(name: str) -> UserError:
     return UserError(
         f"{name} holds more than linear layers in 4 bits, such as experts, which transformers cannot load. "
         "Take the original model, with model.quantize=nf4."
@@ -89,23 +101,26 @@ def experts_in_4_bits(name: str) -> UserError:
 
 
 def dequantize_model(model: Any) -> Any:
-    """The stock model in fp32, with the weights that the quantised one computes with."""
+    """Replace the NF4 layers with plain ones that hold their dequantised weights, and cast to fp32."""
     for path, layer in nf4_layers(model).items():
-        model.set_submodule(path, _plain(layer))
+        model.set_submodule(path, _dequantize_layer(layer))
     return model.float()
 
 
 def packed_tensors(layer: Nf4Linear, key: str, dtype: torch.dtype) -> dict[str, Tensor]:
-    """A layer's weight as transformers stores it under `key`, so that it and peft load the very same bits."""
-    state = layer.nf4.state(layer.nf4.shape, dtype).as_dict(packed=True)
+    """Return an NF4 layer's weight and state as transformers stores them under `key`."""
+    state = layer.nf4.quant_state(layer.nf4.shape, dtype).as_dict(packed=True)
     return {key: layer.nf4.packed[:, None]} | {f"{key}.{part}": t.clone() for part, t in state.items()}
 
 
 def build_quantization_config(model: Any, part: TextPart | None) -> dict[str, Any]:
-    """For `config.json`. It lists the unquantised layers under each name that they may load as."""
-    skipped = {*_linear_layers(model), "score"}  # a reward model's head too
+    """Return the `quantization_config` for `config.json`, with unquantised layers under all their names."""
+    skipped = set(_linear_layers(model))
     if part:
-        skipped |= {*map(part.to_full_name, skipped), *(prefix.removesuffix(".") for prefix in part.others)}
+        skipped |= {
+            *map(part.to_full_name, skipped),
+            *(prefix.removesuffix(".") for prefix in part.tower_prefixes),
+        }
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -115,14 +130,14 @@ def build_quantization_config(model: Any, part: TextPart | None) -> dict[str, An
 
 
 def describe_quantization(model: Any) -> str:
-    """In words, of a model as it was loaded. Empty if nothing is."""
+    """Return a sentence on how much of the model is in NF4, or an empty string if none of it is."""
     matrices = [layer.nf4 for layer in nf4_layers(model).values()]
     if not matrices:
         return ""
-    inside, outside = sum(math.prod(each.shape) for each in matrices), model.num_parameters()
-    size = sum(each.nbytes for each in matrices) / 2**20
-    text = f"{inside / (inside + outside):.0%} of the weights are NF4, in {size:,.0f} MiB on each rank"
-    if any(".experts." in name and each.ndim == 3 for name, each in model.named_parameters()):
+    quantized, others = sum(math.prod(weight.shape) for weight in matrices), model.num_parameters()
+    size = sum(weight.nbytes for weight in matrices) / 2**20
+    text = f"{quantized / (quantized + others):.0%} of the weights are NF4, in {size:,.0f} MiB on each rank"
+    if any(".experts." in name and weight.ndim == 3 for name, weight in model.named_parameters()):
         text += "; the experts are not linear layers, and stay unquantised"
     return text
 
@@ -133,7 +148,8 @@ def _linear_layers(model: nn.Module) -> dict[str, Any]:
     return {name: part for name, part in model.named_modules() if type(part) in (nn.Linear, Conv1D)}
 
 
-def _plain(layer: Nf4Linear) -> nn.Module:
+def _dequantize_layer(layer: Nf4Linear) -> nn.Module:
+    """Return a plain fp32 layer with the NF4 layer's dequantised weight."""
     from transformers.pytorch_utils import Conv1D
 
     weight, (outputs, inputs) = layer.nf4.dequantize(torch.float32), layer.nf4.shape

@@ -1,8 +1,8 @@
-"""Which of a model's weights `lora.target_modules` stands for.
+"""Resolves `lora.target_modules` to the layers and parameters that peft should adapt.
 
-peft adapts a linear layer by wrapping it. A mixture's experts are stacked in 3D parameters, and its router is
-rarely a linear layer, so those go in peft's `target_parameters`. Left to itself, peft does that in only
-some families.
+peft adapts a linear layer by wrapping it. But the experts of a mixture are stacked in 3D parameters, and its
+router is rarely a linear layer, so those must go in peft's `target_parameters`. peft does that by itself for
+only some model families.
 """
 
 import re
@@ -16,11 +16,11 @@ from padless.errors import UserError
 from padless.model.multimodal import TOWERS, is_in_tower
 
 ALL_LINEAR = "all-linear"
-# peft will neither add nor load an adapter on these models' `out_proj`, which a fused kernel may pass by.
+# peft will neither add nor load an adapter on these models' `out_proj`, which a fused kernel may bypass.
 MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 # Linear layers whose weight the model reads without calling them, so that a wrapper would never run.
 NEVER_CALLED = r".*\.(dt_proj|router\.classifier|\w+_adapter_list\.\d+\.[01])"
-# Subclasses of `nn.Linear` whose output peft's wrapper cannot add to: a tuple, or one product for each group.
+# Subclasses of `nn.Linear` whose output peft's wrapper cannot add to: a tuple, or one matmul for each group.
 NOT_PLAIN = ("Router", "GroupedLinear")
 # The experts' gate and up projections are one tensor. Either set of names, or its own, selects it.
 FUSED = "gate_up_proj"
@@ -28,24 +28,26 @@ FUSED_FROM = ("gate_proj", "up_proj")
 
 
 def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
-    """The arguments of `peft.LoraConfig` that say where adapters go."""
-    text = {name: part for name, part in model.named_modules() if not is_in_tower(name)}
-    tensors = _adapted_as_parameters(text)
+    """Return the arguments of `peft.LoraConfig` that say where the adapters go."""
+    text_modules = {name: module for name, module in model.named_modules() if not is_in_tower(name)}
+    tensors = _adapted_as_parameters(text_modules)
     _require_known_names(model, lora, tensors)
     if lora.experts is None:
-        return _left_to_peft(model, lora)
+        return _peft_default_targets(model, lora)
     wanted = lora.target_modules
     if wanted == ALL_LINEAR:
         if lora.experts and model.config.model_type == "dbrx":  # it reads them from outside their module
             raise UserError("peft cannot adapt DBRX's experts. Pass lora.experts=false, or train in full.")
-        modules = _linear_layers(model, text)
-        parameters = [name for name, is_of_mixture in tensors.items() if lora.experts or not is_of_mixture]
+        modules = _linear_layers(model, text_modules)
+        parameters = [name for name, is_moe in tensors.items() if lora.experts or not is_moe]
     else:
-        modules = [name for name, part in text.items() if _is_named(name, wanted) and _is_layer(part)]
+        modules = [
+            name for name, module in text_modules.items() if _is_named(name, wanted) and _is_layer(module)
+        ]
         parameters = [name for name in tensors if _selects(wanted, name, by_alias=lora.experts)]
-        _require_adaptable(model, text, modules)
+        _require_adaptable(model, text_modules, modules)
     if not tensors:  # short names keep `adapter_config.json` readable
-        return _left_to_peft(model, lora) if wanted != ALL_LINEAR else {"target_modules": modules}
+        return _peft_default_targets(model, lora) if wanted != ALL_LINEAR else {"target_modules": modules}
     modules, parameters = (_not_trained_in_full(names, lora) for names in (modules, parameters))
     # As in peft, two projections in one tensor get the rank of two.
     fused = {re.escape(".".join(name.split(".")[-2:])) for name in parameters if name.endswith(FUSED)}
@@ -57,37 +59,46 @@ def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     }
 
 
-def _left_to_peft(model: Any, lora: LoraConfig) -> dict[str, Any]:
+def _peft_default_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
+    """Pass `target_modules` to peft unresolved, excluding only the towers and layers that it cannot adapt."""
     not_adapted = dict.fromkeys(MAMBA_TYPES, "out_proj") | {"llama4_text": "router"}
     skipped = lora.target_modules == ALL_LINEAR and not_adapted.get(model.config.model_type)
     has_towers = any(is_in_tower(name) for name, _ in model.named_modules())
-    excluded = [skipped] if skipped else TOWERS if has_towers else None
+    excluded: list[str] | str | None = None
+    if skipped:
+        excluded = [skipped]
+    elif has_towers:
+        excluded = TOWERS
     return {"target_modules": lora.target_modules, "exclude_modules": excluded}
 
 
 def _adapted_as_parameters(modules: dict[str, nn.Module]) -> dict[str, bool]:
-    """Each matrix that is in no plain linear layer, and whether it belongs to a mixture of experts."""
+    """Find the matrices that peft cannot adapt by wrapping a layer.
+
+    The result maps each one's name to whether it belongs to a mixture of experts, as a router or as experts.
+    """
     found = {}
-    for name, part in modules.items():
-        kind = type(part).__name__
-        for key, tensor in part.named_parameters(name, recurse=False):
-            is_router = kind.endswith("Router") and tensor.ndim == 2
-            if is_router or (kind.endswith("Experts") and tensor.ndim == 3):
+    for name, module in modules.items():
+        class_name = type(module).__name__
+        for key, tensor in module.named_parameters(name, recurse=False):
+            is_router = class_name.endswith("Router") and tensor.ndim == 2
+            if is_router or (class_name.endswith("Experts") and tensor.ndim == 3):
                 found[key] = True
-            elif kind.endswith(NOT_PLAIN) and tensor.ndim == 2:
+            elif class_name.endswith(NOT_PLAIN) and tensor.ndim == 2:
                 found[key] = False
     return found
 
 
 def _linear_layers(model: Any, modules: dict[str, nn.Module]) -> list[str]:
+    """Return the names of the layers that `all-linear` stands for."""
     from transformers.pytorch_utils import Conv1D
 
     shared = _shared_layers(model, modules)
     return [
         name
-        for name, part in modules.items()
-        if isinstance(part, nn.Linear | Conv1D)
-        and part is not model.get_output_embeddings()
+        for name, module in modules.items()
+        if isinstance(module, nn.Linear | Conv1D)
+        and module is not model.get_output_embeddings()
         and name not in shared
         and not re.fullmatch(NEVER_CALLED, name)
         and not (name.endswith(".out_proj") and model.config.model_type in MAMBA_TYPES)
@@ -95,18 +106,23 @@ def _linear_layers(model: Any, modules: dict[str, nn.Module]) -> list[str]:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    """Experts are named through their tensors. peft refuses any other module that it cannot wrap."""
+    """Return false for stacked experts, which are adapted as parameters and not wrapped."""
     return not type(module).__name__.endswith("Experts")
 
 
 def _is_named(name: str, wanted: list[str] | str) -> bool:
-    """As peft reads `target_modules`: a list of the ends of names, or a regular expression."""
+    """Match a module's name as peft matches `target_modules`: by a list of suffixes, or by a regex."""
     if isinstance(wanted, str):
         return bool(re.fullmatch(wanted, name))
-    return any(f".{name}".endswith(f".{each}") for each in wanted)
+    return any(f".{name}".endswith(f".{suffix}") for suffix in wanted)
 
 
 def _selects(wanted: list[str] | str, tensor: str, by_alias: bool) -> bool:
+    """Return whether `target_modules` selects a parameter, through the name of the module that owns it.
+
+    With `by_alias`, the parameter's own name also selects it, as do `gate_proj` and `up_proj` together for a
+    fused one.
+    """
     owner, _, key = tensor.rpartition(".")
     if _is_named(owner, wanted):
         return True
@@ -117,11 +133,15 @@ def _selects(wanted: list[str] | str, tensor: str, by_alias: bool) -> bool:
 
 
 def _not_trained_in_full(names: list[str], lora: LoraConfig) -> list[str]:
-    """peft would adapt a parameter inside `modules_to_save`, and then refuse to train its module."""
-    return [name for name in names if not any(f".{each}." in f".{name}." for each in lora.modules_to_save)]
+    """Drop the names inside `modules_to_save`.
+
+    peft would adapt them, and then refuse to train their module.
+    """
+    return [name for name in names if not any(f".{saved}." in f".{name}." for saved in lora.modules_to_save)]
 
 
 def _require_known_names(model: Any, lora: LoraConfig, tensors: dict[str, bool]) -> None:
+    """Raise a `UserError` for a name in `target_modules` or `modules_to_save` that the model lacks."""
     modules = {name.rpartition(".")[2] for name, _ in model.named_modules()}
     stacked = {name.rpartition(".")[2] for name in tensors} - {"weight"} if lora.experts else set()
     targets = modules | stacked | set(FUSED_FROM if FUSED in stacked else ())
@@ -138,9 +158,11 @@ def _require_known_names(model: Any, lora: LoraConfig, tensors: dict[str, bool])
 
 
 def _shared_layers(model: Any, modules: dict[str, nn.Module]) -> set[str]:
-    """Those with one weight between them, as in Zamba. No merged model could hold an adapter for each."""
+    """Return the linear layers that share a weight, as in Zamba. Their adapters could not be merged."""
     head = model.get_output_embeddings()
-    layers = {name: part for name, part in modules.items() if type(part) is nn.Linear and part is not head}
+    layers = {
+        name: module for name, module in modules.items() if type(module) is nn.Linear and module is not head
+    }
     uses = Counter(layer.weight for layer in layers.values())
     return {name for name, layer in layers.items() if uses[layer.weight] > 1}
 

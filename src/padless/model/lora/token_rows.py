@@ -1,7 +1,8 @@
-"""Single tokens' rows of the embedding and the head, trained beside LoRA.
+"""Trains single tokens' rows of the embedding and the LM head beside LoRA (`lora.tokens`).
 
-Pretraining leaves the tokens that it never saw with near-equal rows, which no change to the blocks can tell
-apart. Peft's `trainable_token_indices` would copy the whole table in every pass; we only export in that form.
+Tokens that pretraining never saw, such as a chat template's, have nearly equal rows, which no change to the
+blocks can tell apart. peft's `trainable_token_indices` would copy the whole table in every pass, so padless
+uses that format only for exports.
 """
 
 from collections.abc import Iterable
@@ -15,13 +16,14 @@ from padless.chat import ChatTokenizer
 from padless.config import LoraConfig
 from padless.errors import UserError
 
-# Of the median row's length. SmolLM2-135M's <|im_end|> is at 0.015 in the base, and 0.15 once tuned.
-ALIKE = 0.1
-CHUNK = 8192
+# A row this close to another counts as untrained, as a fraction of the median row's norm.
+# SmolLM2-135M's <|im_end|> is at 0.015 in the base model, and at 0.15 once tuned.
+UNTRAINED_DISTANCE = 0.1
+CHUNK = 8192  # rows converted to fp32 at a time
 
 
 class TokenRows(nn.Module):
-    """What is added to the rows `ids`. It hangs on its layer as `token_rows`."""
+    """A trainable `[len(ids), width]` offset to the rows `ids`. Its layer holds it as `token_rows`."""
 
     ids: Tensor
 
@@ -29,16 +31,20 @@ class TokenRows(nn.Module):
         super().__init__()
         self.delta = nn.Parameter(torch.zeros(len(ids), width))
         self.register_buffer("ids", torch.tensor(ids))
-        self._disable_adapters = False  # as peft's layers have it
+        self._disable_adapters = False  # peft's name, so that one switch serves both
 
 
 def active_rows(layer: nn.Module) -> TokenRows | None:
+    """Return a layer's `TokenRows`, or None if it has none or adapters are disabled."""
     rows = getattr(layer, "token_rows", None)
     return None if rows is None or rows._disable_adapters else rows
 
 
 def tokens_to_train(lora: LoraConfig, model: Any, chat: ChatTokenizer) -> list[int]:
-    """Under `auto`, the template's untrained tokens, if one of them has to end a reply."""
+    """Resolve `lora.tokens` to token ids.
+
+    `auto` gives the chat template's untrained tokens, but only if the model needs one of them to end a reply.
+    """
     if lora.tokens != "auto":
         vocabulary, size = chat.tokenizer.get_vocab(), len(model.get_input_embeddings().weight)
         if unknown := [token for token in lora.tokens if vocabulary.get(token, size) >= size]:
@@ -47,14 +53,15 @@ def tokens_to_train(lora: LoraConfig, model: Any, chat: ChatTokenizer) -> list[i
     head, added = model.get_output_embeddings().weight, chat.tokenizer.added_tokens_decoder
     template = str(chat.tokenizer.chat_template)  # some models have several
     used = {n for n, token in added.items() if token.content in template and n < len(head)}
-    used.add(end := chat.tokenizer.convert_tokens_to_ids(chat.end_of_turn))
+    end = chat.tokenizer.convert_tokens_to_ids(chat.end_of_turn)
+    used.add(end)
     found = find_untrained_tokens(head, used)
     return found if (chat.stop_ids | {end}) & set(found) else []
 
 
 @torch.no_grad()
 def find_untrained_tokens(table: Tensor, ids: Iterable[int]) -> list[int]:
-    """Those whose row is close to another token's, to zero, or to the mean, where new tokens start."""
+    """Return those of `ids` whose row is close to another token's, to zero, or to the mean row."""
     index = torch.tensor(sorted(ids))
     rows, total, lengths, distances = table[index].float(), torch.zeros(table.shape[1]), [], []
     for chunk in table.split(CHUNK):
@@ -64,18 +71,25 @@ def find_untrained_tokens(table: Tensor, ids: Iterable[int]) -> list[int]:
         distances.append(torch.cdist(rows, chunk))
     to_others = torch.cat(distances, 1).scatter_(1, index[:, None], torch.inf).amin(1)
     nearest = torch.stack([to_others, rows.norm(dim=1), (rows - total / len(table)).norm(dim=1)]).amin(0)
-    return index[nearest < ALIKE * torch.cat(lengths).median()].tolist()
+    return index[nearest < UNTRAINED_DISTANCE * torch.cat(lengths).median()].tolist()
 
 
 def add_token_rows(model: Any, ids: list[int]) -> bool:
-    """Call it after `add_lora`. False if no rows were added: a layer that LoRA wraps learns its own."""
+    """Make the rows `ids` trainable, and return whether any layer got them. Call it after `add_lora`.
+
+    A layer that LoRA wraps gets none, since its adapter learns those rows.
+    """
+    if not ids:
+        return False
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = getattr(model.config, "tie_word_embeddings", False)
-    if in_head := bool(ids) and isinstance(head, nn.Linear):
+    in_head = isinstance(head, nn.Linear)
+    if in_head:
         head.token_rows = TokenRows(ids, head.in_features)
         head.register_forward_hook(_add_logits)
-    # Peft cannot load rows for a tied embedding whose head it wraps.
-    if in_embedding := bool(ids) and isinstance(embedding, nn.Embedding) and (in_head or not tied):
+    # peft cannot load rows for a tied embedding whose head it wraps.
+    in_embedding = isinstance(embedding, nn.Embedding) and (in_head or not tied)
+    if in_embedding:
         embedding.token_rows = head.token_rows if tied else TokenRows(ids, embedding.embedding_dim)
         embedding.register_forward_hook(_add_embeddings)
     return in_head or in_embedding
@@ -83,7 +97,7 @@ def add_token_rows(model: Any, ids: list[int]) -> bool:
 
 @torch.no_grad()
 def merge_token_rows(model: Any) -> dict[str, set[int]]:
-    """Into the weights. Returns the ids by layer."""
+    """Add the trained rows into the weights and remove them. Return the token ids by layer name."""
     layers = {name: layer for name, layer in model.named_modules() if active_rows(layer)}
     for layer in {layer.weight.data_ptr(): layer for layer in layers.values()}.values():  # a tied table once
         layer.weight[layer.token_rows.ids] += layer.token_rows.delta
