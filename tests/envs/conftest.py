@@ -7,7 +7,7 @@ from padless.envs.context import RunContext
 
 @pytest.fixture
 def load(tmp_path):
-    """Environments from a file with this source, whose lines keep their numbers."""
+    """Return a function that writes `source` to a file, with its line numbers intact, and loads it."""
     loaded = []
 
     def load(source, name="text", context=None, **settings):

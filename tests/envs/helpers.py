@@ -1,6 +1,6 @@
 from padless.batch import Example, Reply, ToolCall
 
-PATIENCE = 60  # so that a hang is a failure
+PATIENCE = 60  # seconds to wait for a future, so that a hang fails the test
 
 
 def example(prompt="Play.", **row):
@@ -8,6 +8,7 @@ def example(prompt="Play.", **row):
 
 
 def started(environments, **row):
+    """Start an episode, and return its handle."""
     handle, opening = environments.reset(example(**row), 0)
     opening.result(PATIENCE)
     return handle
@@ -18,10 +19,11 @@ def say(environments, handle, text):
 
 
 def calling(*calls):
-    """Each is a name and its arguments, and perhaps an error."""
+    """Return a reply with these tool calls. Each is (name, arguments) or (name, arguments, parse error)."""
     return Reply("", tuple(ToolCall(f"call{number}", *call) for number, call in enumerate(calls)))
 
 
 def results(environments, handle, *calls):
+    """Run the tool calls as one reply, and return the text of each result."""
     outcome = environments.step(handle, calling(*calls)).result(PATIENCE)
     return [message["content"] for message in outcome.messages]

@@ -16,8 +16,8 @@ from tests.chat.episodes import chat_of
 MAX_LENGTH = 2000
 
 
-class Script:
-    """An engine. Each turn's reply is the next of `replies`, and the last is repeated."""
+class ScriptedEngine:
+    """A generation engine that gives `replies` turn by turn, and then repeats the last one."""
 
     def __init__(self, chat, replies):
         self.chat, self.replies, self.finished = chat, replies, []
@@ -40,8 +40,8 @@ class Script:
         return finished
 
 
-def play(environments, rows, replies=("Hi",), samples=1, functions=()):
-    """The episodes, and their scores under the functions of the environment's own file."""
+def run_episodes(environments, rows, replies=("Hi",), samples=1, functions=()):
+    """Return the episodes, and their scores from the named reward functions in the environment's file."""
     chat = chat_of("chatml_tools")
     config = (
         RewardConfig({"file": 1.0}, environments.cfg.path, list(functions)) if functions else RewardConfig()
@@ -58,7 +58,7 @@ def play(environments, rows, replies=("Hi",), samples=1, functions=()):
             scores_groups=rewards.reads_groups_of_instances,
         )
         source = RolloutGenerator(
-            Script(chat, replies), Ranks(), chat, RolloutConfig(max_new_tokens=500), {"": agent}
+            ScriptedEngine(chat, replies), Ranks(), chat, RolloutConfig(max_new_tokens=500), {"": agent}
         )
         examples = [Example(n, (sequence([1], []),), "Play.", row) for n, row in enumerate(rows)]
         episodes = source.generate(examples, (0,), samples).episodes

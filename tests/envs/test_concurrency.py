@@ -56,7 +56,7 @@ def test_episodes_run_at_once_and_each_keeps_its_thread(load, meet):
     assert sorted(texts) == [[str(number), "(1,)"] for number in range(8)]
 
 
-def test_concurrency_is_a_limit_and_time_in_the_queue_is_free(load):
+def test_concurrency_limits_calls_and_queueing_does_not_count_towards_the_timeout(load):
     shells = load(SHELL, "tools", concurrency=2, timeout=0.3)
     handles = [started(shells) for _ in range(40)]
     call = run("(seen.append(1), time.sleep(0.025), len(seen), seen.pop())[2]")
@@ -64,7 +64,7 @@ def test_concurrency_is_a_limit_and_time_in_the_queue_is_free(load):
     assert {future.result(PATIENCE).messages[0]["content"] for future in futures} <= {"1", "2"}
 
 
-def test_no_call_waits_for_a_full_pipe(load):
+def test_submitting_calls_does_not_block_when_the_pipe_is_full(load):
     games = load(
         "\nclass Game:\n    def reset(self, text): return text\n    def step(self, reply): sum(range(10**12))"
     )
@@ -79,7 +79,7 @@ def test_no_call_waits_for_a_full_pipe(load):
 
 
 @pytest.mark.parametrize("concurrency", [1, 2])
-def test_a_tool_out_of_time_is_an_error_and_the_episode_goes_on(load, concurrency):
+def test_a_tool_timeout_is_returned_to_the_model_and_the_episode_goes_on(load, concurrency):
     shells = load(SHELL, "tools", timeout=0.1, concurrency=concurrency)
     handle, slow = started(shells), [run("spin()"), run("asyncio.sleep(60)", "wait")]
     *errors, after = results(shells, handle, *slow, run(QUERY))
@@ -130,7 +130,7 @@ def test_release_frees_an_instance_on_its_thread(load):
     shells.release([second])
 
 
-def test_after_abandon_others_can_play_and_the_file_cleans_up(load, capsys):
+def test_new_episodes_run_after_abandon_and_atexit_handlers_run_on_close(load, capsys):
     games = load(
         "\nimport atexit; atexit.register(print, 'bye')"
         "\nclass Game:\n    def reset(self): ...\n    def step(self, reply): return eval(reply)",
@@ -159,7 +159,7 @@ class Environment:
 """
 
 
-def test_a_grader_cannot_turn_its_need_of_the_main_thread_into_a_reward_of_zero(load):
+def test_a_grader_that_catches_every_exception_cannot_hide_the_main_thread_error(load):
     threaded, on_main = load(GRADER), load(GRADER, concurrency=1)
     with pytest.raises(EnvironmentFailed, match=r"(?s)main thread.*env\.concurrency=1"):
         say(threaded, started(threaded), "4")

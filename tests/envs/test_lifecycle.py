@@ -1,4 +1,4 @@
-"""An instance is made when there is room for it, and closed once, however its episode ends."""
+"""An environment instance waits for a free slot, and is closed exactly once however its episode ends."""
 
 import random
 import sys
@@ -12,7 +12,7 @@ from padless.envs import EnvironmentFailed
 from padless.envs.semaphore import FutureSemaphore
 from padless.worker.process import workers_peak_gib
 from tests.envs.helpers import PATIENCE, example, results, say, started
-from tests.envs.scripted import play
+from tests.envs.scripted import run_episodes
 
 # `log` gets a + for each instance that is made, and a - for each that is closed.
 SESSION = """
@@ -57,11 +57,11 @@ def most_alive(log):
     ids=["plain", "async", "main thread"],
 )
 @pytest.mark.parametrize("functions", [[], ["one"]])
-def test_the_limit_bounds_live_instances_and_each_is_closed_after_its_reward(
+def test_concurrency_bounds_live_instances_and_each_is_closed_after_scoring(
     source, settings, functions, load
 ):
     sessions = load(source, concurrency=4, **settings)
-    _, scores = play(sessions, [{"number": n} for n in range(7)], samples=6, functions=functions)
+    _, scores = run_episodes(sessions, [{"number": n} for n in range(7)], samples=6, functions=functions)
     assert [score.total for score in scores] == [1 + n * len(functions) for n in range(7) for _ in range(6)]
     log = log_of(sessions)
     assert (log.count("+"), log.count("-")) == (42, 42) and 1 < most_alive(log) <= 4
@@ -70,20 +70,20 @@ def test_the_limit_bounds_live_instances_and_each_is_closed_after_its_reward(
 
 
 @pytest.mark.parametrize(("concurrency", "together"), [(256, 12), (7, 6), (1, 3)])
-def test_a_reward_of_a_batch_gets_as_many_whole_groups_as_fit(concurrency, together, load):
+def test_a_batched_reward_gets_as_many_whole_groups_as_concurrency_allows(concurrency, together, load):
     sessions = load(PLAIN, concurrency=concurrency)
-    _, scores = play(sessions, [{"number": n} for n in range(4)], samples=3, functions=["batch"])
+    _, scores = run_episodes(sessions, [{"number": n} for n in range(4)], samples=3, functions=["batch"])
     assert [score.parts["batch"] for score in scores] == [together * 100 + n // 3 for n in range(12)]
     assert most_alive(log_of(sessions)) == together
 
 
 @pytest.mark.parametrize("source", [PLAIN, ASYNC], ids=["plain", "async"])
 @pytest.mark.parametrize("method", ["reset", "step", "close"])
-def test_after_a_fault_all_are_closed_and_the_next_rollout_has_their_room(source, method, load):
+def test_after_an_error_all_instances_are_closed_and_their_slots_are_freed(source, method, load):
     sessions = load(source.replace("self.db.close()", ""), concurrency=3)  # `reset` may not have run
     with pytest.raises(EnvironmentFailed, match=rf"example 1: {method}\(\) .* ZeroDivisionError"):
-        play(sessions, [{}, {f"in_{method}": "1 / 0"}, *[{}] * 6])
-    assert len(play(sessions, [{}] * 4)[0]) == 4
+        run_episodes(sessions, [{}, {f"in_{method}": "1 / 0"}, *[{}] * 6])
+    assert len(run_episodes(sessions, [{}] * 4)[0]) == 4
     sessions.close()
     assert log_of(sessions).count("+") == log_of(sessions).count("-")
 
@@ -98,25 +98,25 @@ def test_instances_that_are_idle_or_busy_are_closed_at_the_end(load):
 
 
 @pytest.mark.parametrize("source", [PLAIN, ASYNC], ids=["plain", "async"])
-def test_an_instance_that_is_being_made_is_closed_once_it_is(source, load, tmp_path):
+def test_an_instance_under_construction_is_closed_when_its_constructor_returns(source, load, tmp_path):
     wait = "while not os.path.exists(__file__ + '.go'): time.sleep(0.01)"
     sessions = load(source.replace("self.is_open = True", wait).replace("self.db.close()", ""))
     sessions.reset(example(), 0)
     while not log_of(sessions):
         time.sleep(0.01)
     sessions.abandon()
-    sessions.release([99]).result(PATIENCE)  # which is answered after that
+    sessions.release([99]).result(PATIENCE)  # a round trip, so the worker has handled `abandon`
     (tmp_path / "mine.py.go").touch()
     sessions.close()
     assert log_of(sessions) == "+-"
 
 
-def test_the_instance_that_shows_a_factorys_class_is_closed(load):
+def test_the_instance_made_to_inspect_a_factory_is_closed(load):
     source = ASYNC.replace("self.db.close()", "self.in_close = '0'") + "Environment = lambda: Session()"
     assert log_of(load(source)) == "+-"
 
 
-def test_close_is_no_tool_unless_it_needs_an_argument(load):
+def test_close_is_a_tool_only_if_it_takes_an_argument(load):
     door = '\nclass A:\n    def reset(self): ...\n    def close(self{}):\n        """Shut.\n\n'
     door += '        Args:\n            door: Which.\n        """\n        return "shut"'
     session = load(door.format(""), "tools")
@@ -133,7 +133,7 @@ def test_async_instances_hold_no_thread(load):
     assert say(games, handles[0], "").reward < 10
 
 
-def test_slots_go_in_order_and_a_callback_may_give_them_back():
+def test_the_semaphore_grants_in_order_and_a_callback_may_release():
     slots = FutureSemaphore(3)
     first, large, small = slots.acquire(2), slots.acquire(5), slots.acquire(1)
     assert [each.done() for each in (first, large, small)] == [True, False, False]

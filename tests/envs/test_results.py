@@ -1,4 +1,4 @@
-"""What an environment is given, and the limit on what it returns."""
+"""The length limit on an environment's output, the handling of tool errors, and the seed column."""
 
 import json
 
@@ -9,7 +9,7 @@ from padless.envs.context import RunContext
 from padless.envs.environments import resolve_seed
 from padless.envs.tools import BrokenToolDetector, ToolCallCounts
 from tests.envs.helpers import results, started
-from tests.envs.scripted import MAX_LENGTH, play
+from tests.envs.scripted import MAX_LENGTH, run_episodes
 
 LIMITED = RunContext(max_length=MAX_LENGTH)
 GAME = """
@@ -51,7 +51,7 @@ def logged_size(episode):
     return len(json.dumps([episode.completion.messages, episode.completion.example.prompt]))
 
 
-def test_a_huge_text_from_a_game_ends_its_episode_and_is_not_logged_whole(load):
+def test_an_overlong_observation_ends_its_episode_and_is_truncated_in_the_log(load):
     games = load(GAME, context=LIMITED)
     ends = {
         "HUGE, 1, False": "out_of_room",
@@ -61,13 +61,13 @@ def test_a_huge_text_from_a_game_ends_its_episode_and_is_not_logged_whole(load):
         "HUGE, 1, True": "done",
         "[dict(role='user', content='a', page=HUGE)], 1, False": "out_of_turns",
     }
-    episodes, _ = play(games, [*({"returns": each} for each in ends), {"opening": "'a' + HUGE"}])
+    episodes, _ = run_episodes(games, [*({"returns": each} for each in ends), {"opening": "'a' + HUGE"}])
     assert [episode.end for episode in episodes] == [*ends.values(), "dropped"]
     assert [len(episode.turn_lengths) for episode in episodes] == [1, 1, 1, 1, 1, 3, 0]
     assert episodes[4].completion.reward == 1 and max(map(logged_size, episodes)) < 5000
     assert "10,000,000 characters" in episodes[0].completion.messages[-1]["content"]
     with pytest.raises(EnvironmentFailed, match="KeyError") as caught:
-        play(games, [{"returns": "{}[HUGE]"}])
+        run_episodes(games, [{"returns": "{}[HUGE]"}])
     assert len(str(caught.value)) < 3000
 
 
@@ -82,14 +82,14 @@ def test_a_huge_text_from_a_game_ends_its_episode_and_is_not_logged_whole(load):
         ["HUGE[:30000]"] * 5,
     ],
 )
-def test_so_does_one_from_a_tool(codes, load, capsys):
-    [episode], _ = play(load(SHELL, "tools", LIMITED), [{}], [calls(*codes), "Done."])
+def test_an_overlong_tool_result_ends_its_episode_and_is_truncated_in_the_log(codes, load, capsys):
+    [episode], _ = run_episodes(load(SHELL, "tools", LIMITED), [{}], [calls(*codes), "Done."])
     assert (episode.end, episode.tool_calls) == ("out_of_room", len(codes))
     assert logged_size(episode) < (3000 if len(codes) == 1 else 40_000)
     assert len(capsys.readouterr().err) < 3000
 
 
-def test_a_reward_in_trls_form_gets_the_list_that_a_tool_returned(load):
+def test_a_trl_style_reward_gets_the_list_that_a_tool_returned(load):
     """TRL's rule is `result if isinstance(result, list) else str(result)`."""
     codes = [
         "[(1, 'a')]",
@@ -98,7 +98,9 @@ def test_a_reward_in_trls_form_gets_the_list_that_a_tool_returned(load):
         "[dict(type='text', text='a')]",
         "(1,)",
     ]
-    _, [score] = play(load(SHELL, "tools"), [{}], [calls(*codes), "Done."], functions=["contents", "texts"])
+    _, [score] = run_episodes(
+        load(SHELL, "tools"), [{}], [calls(*codes), "Done."], functions=["contents", "texts"]
+    )
     assert score.extra["contents/seen"] == (
         "[[(1, 'a')], [], [datetime.date(2020, 1, 2), {1: b''}], [{'type': 'text', 'text': 'a'}], '(1,)']"
     )
@@ -169,7 +171,7 @@ def test_a_broken_tool_stops_a_run_though_another_works(first_step, error_type, 
         ],
     ],
 )
-def test_a_seed_in_a_table_is_the_seed_in_json(cell, in_json, seed):
+def test_a_seed_column_gives_the_same_seed_in_csv_and_in_json(cell, in_json, seed):
     seeds = (
         resolve_seed(cell, default=99, from_table=True),
         resolve_seed(in_json, default=99, from_table=False),

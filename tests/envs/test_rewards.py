@@ -1,4 +1,4 @@
-"""What rewards get from an episode."""
+"""The arguments that reward functions get from an episode with an environment."""
 
 from dataclasses import replace
 
@@ -50,7 +50,7 @@ def rewards_of(games, *functions, path=None):
     return load_rewards(config, environments=games)
 
 
-def test_the_environments_reward_is_a_part_that_others_add_to(load):
+def test_other_rewards_add_to_the_environments_reward(load):
     games = load(FILE)
     played = episode(games, 1, answer="d")
     assert load_rewards(RewardConfig(), environments=games)([played]) == [Score(0.25, {"env": 0.25})]
@@ -59,7 +59,7 @@ def test_the_environments_reward_is_a_part_that_others_add_to(load):
     assert not both.sees_groups
 
 
-def test_no_reward_from_anywhere_is_refused(load):
+def test_tools_without_any_reward_are_refused(load):
     tools = load("\nclass Quiet:\n    def reset(self): ...", "tools")
     with pytest.raises(UserError, match=r"Choose a reward.*get_reward\(\)"):
         load_rewards(RewardConfig(), environments=tools)
@@ -101,7 +101,7 @@ def test_trls_functions_get_what_trl_gives_under_tools(load):
 
 
 def test_trls_completion_ends_with_a_reply_however_the_episode_ended(load):
-    """Or `completion[-1]` would be a tool's result, and pass for the model's answer."""
+    """Otherwise `completion[-1]` could be a tool's result, which would pass for the model's answer."""
     games = load(FILE)
     unanswered = replace(episode(games, 2), messages=[*MESSAGES, {"role": "tool", "content": "42"}])
     unplayed = replace(episode(games, 2, turns=()), messages=MESSAGES[:1])
@@ -126,7 +126,7 @@ def test_ranks_draw_different_tasks_from_the_global_generators_after_a_reward(lo
     assert tasks[3] == tasks[0]
 
 
-def test_a_batch_can_use_thread_bound_objects_at_a_concurrency_of_one(load):
+def test_a_batched_reward_can_use_thread_bound_objects_at_a_concurrency_of_one(load):
     games = load(FILE)
     with pytest.raises(UserError, match=r"(?s)same thread.*env.concurrency=1"):
         rewards_of(games, "queries")([episode(games, 2)])
@@ -134,7 +134,7 @@ def test_a_batch_can_use_thread_bound_objects_at_a_concurrency_of_one(load):
     assert rewards_of(games, "queries", "query")([episode(games, 2)])[0].total == 4.25
 
 
-def test_without_an_environment_those_names_are_columns(tmp_path):
+def test_without_an_environment_messages_and_environment_are_ordinary_columns(tmp_path):
     (tmp_path / "r.py").write_text(
         "def reward(completion, messages, environment): return messages + environment"
     )

@@ -1,4 +1,4 @@
-"""The built-in games and tools, played by hand on their own rows."""
+"""The built-in environments and their datasets, with scripted replies."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def right_drawer(row):
     return re.search(rf"The {paper} is in the (\w+) drawer", row["prompt"])[1]
 
 
-def test_only_the_right_drawer_shows_the_city_and_only_the_end_pays():
+def test_only_the_right_drawer_shows_the_city_and_only_the_last_turn_is_rewarded():
     for row in GAMES:
         assert row["answer"] not in row["prompt"]
         for colour, held in row["drawers"].items():
@@ -40,7 +40,7 @@ def test_only_the_right_drawer_shows_the_city_and_only_the_end_pays():
             assert reward == (row["answer"] in shown) == (colour == right_drawer(row))
 
 
-def test_hedging_pays_nothing_and_more_words_pay_less():
+def test_naming_two_cities_scores_zero_and_extra_words_score_less():
     row = GAMES[0]
     colour, cities = right_drawer(row), [held["city"] for held in row["drawers"].values()]
     assert play(row, " or ".join(row["drawers"])) == play(row, "") == [("", 0, True)]
@@ -58,7 +58,7 @@ def test_held_out_tasks_are_the_same_for_every_seed_and_never_trained_on(rows, t
     assert not trained & tested
 
 
-def test_the_cities_are_those_that_checkpoints_know():
+def test_the_cities_dataset_is_unchanged_so_that_checkpoints_resume():
     assert [source.digest[:12] for source in open_task("cities", "pairs", 120, 0)] == [
         "be3c84461448",
         "7219a49c9f80",

@@ -1,4 +1,4 @@
-"""`env=text`, and what every environment shares: the class, `reset` and faults."""
+"""`env=text`, and what all environments share: finding the class, calling `reset`, and reporting errors."""
 
 import re
 
@@ -56,7 +56,7 @@ def test_reset_gets_only_what_it_names(load):
         started(games, other=1)
 
 
-def test_what_step_may_return(load):
+def test_step_results_are_converted_or_rejected_with_a_reason(load):
     games = load(ECHO + "import numpy as np")
     handle, listed = started(games), [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
     assert say(games, handle, f"{listed}, 0, 0").messages == listed
@@ -87,7 +87,7 @@ def test_what_step_may_return(load):
         started(games, opening="'a', {}")
 
 
-def test_a_fault_in_the_constructor_is_named(load):
+def test_an_error_in_the_constructor_names_its_line(load):
     with pytest.raises(EnvironmentFailed, match=r"KeyError: 'key' \(line 9, in __init__\)"):
         started(load(ECHO + "    def __init__(self): {}['key']"))
 
@@ -102,7 +102,7 @@ GAME = "\n    def reset(self): return type(self).__name__\n    def step(self, re
         f"\nclass Other:{GAME}\nclass Chosen(Other): ...\nEnvironment = lambda: Chosen()",
     ],
 )
-def test_the_class_is_found(load, source):
+def test_the_environment_class_is_found(load, source):
     assert load(source).reset(example(), 0)[1].result(PATIENCE).opening == "Chosen"
 
 
@@ -116,7 +116,7 @@ def test_the_class_is_found(load, source):
         ("\nimport absent", "No module named 'absent' (line 2)"),
     ],
 )
-def test_a_broken_contract_is_refused_at_once(load, source, message):
+def test_an_invalid_environment_file_is_refused_on_loading(load, source, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load(source)
 
@@ -132,7 +132,7 @@ def test_a_broken_contract_is_refused_at_once(load, source, message):
         (EnvConfig("text", "builtin:../environments"), "There is no env.path"),
     ],
 )
-def test_bad_configs(config, message):
+def test_invalid_configs_are_refused(config, message):
     with pytest.raises(UserError, match=message):
         validate(config, "env.")
         config.file()

@@ -1,4 +1,4 @@
-"""`env=tools`: TRL's contract."""
+"""`env=tools`: environments written for TRL, and lists of tools."""
 
 import re
 import runpy
@@ -84,7 +84,7 @@ def test_calls_run_in_order_and_a_reply_without_any_ends_the_episode(load):
         counters.finish(started(counters)).result(PATIENCE)
 
 
-def test_the_models_mistakes_go_back_to_it(load):
+def test_a_bad_tool_call_returns_its_error_to_the_model(load):
     counters = load(COUNTER, "tools")
     mistakes = [
         (("add", {}, "Not JSON."), "Not JSON."),
@@ -120,6 +120,6 @@ def test_a_list_of_tools_needs_no_class(load):
     ],
     ids=range(4),
 )
-def test_what_cannot_be_a_tool_is_refused_at_once(load, source, message):
+def test_an_invalid_tool_is_refused_on_loading(load, source, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load(source, "tools")

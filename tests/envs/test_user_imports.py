@@ -15,7 +15,7 @@ class Game:
     def step(self, reply): return "", value(), True
 """
 REWARD = "\ndef reward(completion, **row): return value()"
-# Each has the files beside the user's, with VALUE to be filled in, and how `value()` gets at it.
+# Ways to import a local module: the files beside the user's file, and a `value()` that reads VALUE from them.
 WAYS = {
     "at the top": ({"utils.py": "X = VALUE"}, "import utils\ndef value(): return utils.X"),
     "in a function": ({"utils.py": "X = VALUE"}, "def value():\n    from utils import X\n    return X"),
@@ -62,7 +62,7 @@ def score(rewards):
 
 
 @pytest.mark.parametrize(("files", "source"), WAYS.values(), ids=WAYS)
-def test_an_environment_and_the_rewards_of_two_sources(files, source, load, tmp_path):
+def test_an_environment_and_two_reward_files_each_import_their_own_modules(files, source, load, tmp_path):
     write(tmp_path, files, 1)
     games, rewards = load(f"\n{source}{GAME}"), []
     for value in (100, 200):
@@ -73,7 +73,7 @@ def test_an_environment_and_the_rewards_of_two_sources(files, source, load, tmp_
 
 
 def test_files_in_one_folder_share_their_modules(load, tmp_path, monkeypatch):
-    """Even if the recipe's or the notebook's folder has one of that name."""
+    """They share it even if a module of the same name comes earlier on `sys.path`."""
     write(tmp_path / "notebook", {"utils.py": "seen = [0]"}, 0)
     monkeypatch.setattr(sys, "path", [str(tmp_path / "notebook"), *sys.path])
     write(tmp_path, {"utils.py": "seen = []", "r.py": "from utils import seen\nvalue = seen.pop" + REWARD}, 0)
@@ -81,7 +81,7 @@ def test_files_in_one_folder_share_their_modules(load, tmp_path, monkeypatch):
     assert score(rewards_in(tmp_path / "r.py", games)) == 7
 
 
-def test_a_library_comes_before_a_neighbour_of_its_name(tmp_path):
+def test_an_installed_library_wins_over_a_local_module_of_the_same_name(tmp_path):
     source = "import json, yaml\ndef value(): return json.loads('1') + yaml.safe_load('2')"
     write(tmp_path, {"json.py": "", "yaml.py": source + REWARD}, 0)
     rewards = rewards_in(tmp_path / "yaml.py")

@@ -1,25 +1,25 @@
-"""A report compares runs only by figures that mean the same in each."""
+"""A report compares runs only by metrics that mean the same in each."""
 
 from padless.api.training import Result
 from padless.report.page import write_report
 from padless.report.runs import find_runs
-from tests.report.test_ranking import run, said
+from tests.report.test_ranking import run, summary_text
 from tests.report.test_sweep import write_run
 
 
-def test_a_sampler_that_drew_shorter_rows_is_not_the_fastest_for_that():
+def test_speed_is_ranked_by_tokens_per_second_and_not_by_step_time():
     def timed(name, tokens, seconds):
         return run(f"sampler={name}", {"padding/real_tokens": tokens, "time/step": seconds})
 
     short, long = timed("bucketed", [9, 100, 100], [9, 1, 1]), timed("shuffled", [9, 900, 300], [99, 3, 1])
-    assert said(short, long) == "Fastest: sampler=shuffled. Real tokens per second: 300."
+    assert summary_text(short, long) == "Fastest: sampler=shuffled. Real tokens per second: 300."
 
 
-def test_nor_has_it_the_least_work_in_a_dry_run():
+def test_dry_runs_are_ranked_by_positions_per_token_and_not_by_total_positions():
     def planned(name, real, computed):
         return run(f"sampler={name}", {"padding/real_tokens": [real], "padding/computed_tokens": [computed]})
 
-    verdict = said(planned("bucketed", 100, 150), planned("shuffled", 1000, 1100))
+    verdict = summary_text(planned("bucketed", 100, 150), planned("shuffled", 1000, 1100))
     assert verdict == "Least work: sampler=shuffled. Positions computed per real token: 1.100."
 
 
@@ -27,7 +27,10 @@ def test_runs_are_ranked_only_on_the_same_held_out_rows(tmp_path, capsys):
     for name, loss, rows in (("a", 2, "x"), ("b", 1, "x"), ("c", 0.5, "y")):
         metrics = [{"step": 1, "eval/loss": loss}]
         write_run(tmp_path / name, [f"data.path={name}"], metrics, held_out_rows={"": rows})
-    assert said(*find_runs([tmp_path / "a", tmp_path / "b"])) == "Best: data.path=b. Held-out loss: 1.0000."
+    assert (
+        summary_text(*find_runs([tmp_path / "a", tmp_path / "b"]))
+        == "Best: data.path=b. Held-out loss: 1.0000."
+    )
     write_report([tmp_path], page := tmp_path / "report.html")
     for text in (capsys.readouterr().out, page.read_text()):
         assert "on different held-out rows" in text and "Best:" not in text

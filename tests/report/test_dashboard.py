@@ -1,3 +1,5 @@
+"""The W&B workspace."""
+
 import pytest
 import wandb
 from wandb_workspaces.workspaces import Workspace
@@ -27,7 +29,7 @@ def test_every_panel_is_listed_and_its_summaries_are_written():
     assert shown and shown <= set(written)
 
 
-def test_no_key_is_a_short_error(monkeypatch):
+def test_a_missing_api_key_gives_a_short_error(monkeypatch):
     monkeypatch.setattr(wandb, "login", lambda prompt: False)
     with pytest.raises(UserError, match="wandb login"):
         create_dashboard(None, "padless")

@@ -1,3 +1,5 @@
+"""The example episodes on the page."""
+
 import json
 
 from padless.logging.dialogue import dialogue_text

@@ -1,3 +1,5 @@
+"""The HTML page and its layout picture."""
+
 import re
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -54,7 +56,7 @@ def test_the_page_plots_each_run_and_fetches_nothing():
     assert not {"script", "link", "img"} & set(page.tags)
 
 
-def test_users_text_stays_text():
+def test_user_text_is_escaped():
     text = '"></code><script>alert(1)</script> $x^$ {{ 1 }} &amp; \x1b[2J \ud800'
     samples = [
         {"step": 1, "prompt": prompt, "completion": text, "reward": 0.5}
@@ -66,7 +68,7 @@ def test_users_text_stays_text():
     assert page.text.count(shown) == page.text.count("alert") >= 9
 
 
-def test_a_position_has_one_area_in_every_layout():
+def test_a_position_has_the_same_area_in_every_layout():
     areas = {}
     for name, panel in zip(PICTURE, ElementTree.fromstring(draw_layout_picture(PICTURE)).findall("{*}g")):
         for kind, colour in KIND_COLOURS.items():
@@ -90,7 +92,7 @@ def test_a_long_run_makes_a_small_plot():
     assert len(ElementTree.tostring(Page(replace(RUN, metrics=metrics)).chart("train/loss"))) < 5000
 
 
-def test_names_of_metrics_and_settings_stay_text():
+def test_names_of_metrics_and_settings_are_escaped():
     text = '"><script>alert(1)<\\script>'
     keys = [text, f"eval/{text}/loss", f"mix/{text}/share", f"eval/{text}"]
     runs = [

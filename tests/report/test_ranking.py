@@ -1,4 +1,4 @@
-"""The page opens on what the runs differ in."""
+"""How a report ranks runs, and which charts it shows first."""
 
 import math
 import re
@@ -35,12 +35,12 @@ def grpo(overrides, reward, padding=0.0):
     return run(overrides, curves)
 
 
-def said(*runs):
+def summary_text(*runs):
     ranking = rank_runs(list(runs), find_varied_settings(list(runs)))
     return ranking and " ".join([summarize_ranking(ranking, list(runs)), *ranking.caveats])
 
 
-def test_a_sweep_over_rates_opens_on_the_held_out_figure_by_rate():
+def test_a_learning_rate_sweep_opens_on_the_held_out_metric_by_learning_rate():
     rewards = {1e-5: 0.2, 1e-4: 0.8, 1e-3: 0.5}
     page = Page(*(grpo(f"optimizer.lr={lr}", reward) for lr, reward in rewards.items()))
     lead = ["Held-out reward by optimizer.lr", "eval/reward", "reward/mean"]
@@ -117,7 +117,7 @@ def test_numbers_sort_and_colour_in_order_and_a_second_setting_has_dashes():
     assert [style.dashes == "none" for style in styles] == [True, False] * 3
 
 
-def test_a_run_that_left_a_key_alone_has_its_configs_value():
+def test_a_run_that_did_not_override_a_key_has_its_configs_value():
     runs = [run("lora.rank=64", {}), run("", {}, config={"lora": {"rank": 16}}), run("+lora.rank=4", {})]
     assert find_varied_settings(sort_runs(runs))[0].values == ["4", "16", "64"]
 
@@ -136,11 +136,11 @@ def test_runs_that_diverged_or_did_not_finish_do_not_win():
     diverged = run("lr=3", {"eval/loss": [3, 0.1, math.nan]})
     stopped = run("lr=2", {"eval/loss": [3, 0.5]}, status="stopped")
     finished = [run(f"lr={n}", {"eval/loss": [3, 2, 2 - n]}) for n in (0, 1)]
-    assert said(diverged, stopped, *finished, run("lr=4", {}, status="failed")) == (
+    assert summary_text(diverged, stopped, *finished, run("lr=4", {}, status="failed")) == (
         "Best: lr=1. Held-out loss: 1.0000, from 3.0000 before training. "
         "Runs that did not finish are not ranked."
     )
-    assert said(diverged, stopped).endswith("None of the ranked runs has finished.")
+    assert summary_text(diverged, stopped).endswith("None of the ranked runs has finished.")
     assert "NaN or infinite in lr=3" in Page(diverged, stopped).text
 
 
@@ -148,18 +148,20 @@ def test_the_loss_decides_between_equal_accuracies_if_it_is_the_same_loss():
     def runs(key):
         return [run(f"{key}={n}", {"eval/accuracy": [1], "eval/loss": [1 / n]}, "dpo") for n in (1, 2)]
 
-    assert said(*runs("optimizer.lr")).startswith(
+    assert summary_text(*runs("optimizer.lr")).startswith(
         "Best: optimizer.lr=2. Held-out accuracy: 1.0000. Among runs"
     )
-    assert said(*runs("loss.beta")).startswith("No difference.")
+    assert summary_text(*runs("loss.beta")).startswith("No difference.")
 
 
-def test_figures_that_cannot_be_compared_say_so():
+def test_metrics_that_are_not_comparable_get_a_caveat():
     betas = [run(f"loss.beta={n}", {"eval/loss": [1, 1 / n]}, "kto") for n in (2, 3)]
-    assert "differ in loss.beta, which can change what this metric measures" in said(*betas)
-    assert "differ" not in said(grpo("loss.beta=1", 0.2), grpo("loss.beta=2", 0.3))
-    assert "No run has a held-out metric" in said(*(run(f"lr={n}", {"train/loss": [n]}) for n in (1, 2)))
-    assert said(betas[0], grpo("", 0.5)) is None
+    assert "differ in loss.beta, which can change what this metric measures" in summary_text(*betas)
+    assert "differ" not in summary_text(grpo("loss.beta=1", 0.2), grpo("loss.beta=2", 0.3))
+    assert "No run has a held-out metric" in summary_text(
+        *(run(f"lr={n}", {"train/loss": [n]}) for n in (1, 2))
+    )
+    assert summary_text(betas[0], grpo("", 0.5)) is None
     assert Page(betas[0], grpo("", 0.5)).charts[:2] == ["eval/loss", "eval/reward"]
 
 

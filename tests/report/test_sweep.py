@@ -1,3 +1,5 @@
+"""Finding runs, and the table that `padless report` prints."""
+
 import json
 import re
 
@@ -8,10 +10,16 @@ from padless.report.page import write_report
 from padless.report.runs import find_runs
 
 
-def write_run(folder, overrides=(), metrics=(), tail="", **facts):
+def write_run(folder, overrides=(), metrics=(), tail="", **metadata):
     folder.mkdir(parents=True)
-    facts = {"format": 1, "recipe": "sft", "overrides": overrides, "config": {}, "layout": "packed"} | facts
-    (folder / "run.json").write_text(json.dumps(facts))
+    metadata = {
+        "format": 1,
+        "recipe": "sft",
+        "overrides": overrides,
+        "config": {},
+        "layout": "packed",
+    } | metadata
+    (folder / "run.json").write_text(json.dumps(metadata))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in metrics) + tail)
 
 
@@ -26,7 +34,7 @@ def printed(folder, capsys):
     return [re.split(r"\s{2,}", line.strip()) for line in (heading, *rows)]
 
 
-def test_the_table_holds_what_differs_and_whole_run_figures(tmp_path, capsys):
+def test_the_table_shows_the_varied_overrides_and_whole_run_metrics(tmp_path, capsys):
     metrics = [
         {"step": 0, "eval/loss": 3.0},
         padding(1, 1000, 900) | {"time/step": 9.0, "perf/peak_memory_gib": 2.5},
@@ -46,7 +54,7 @@ def test_the_table_holds_what_differs_and_whole_run_figures(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("figures", "headings"),
+    ("metrics", "headings"),
     [
         ({}, []),
         ({"train/loss": 1.0}, ["train loss"]),
@@ -57,8 +65,8 @@ def test_the_table_holds_what_differs_and_whole_run_figures(tmp_path, capsys):
         ({"train/loss": 0.0, "reward/mean": 0.5, "eval/reward": 0.6}, ["eval reward"]),
     ],
 )
-def test_the_first_column_suits_the_runs(tmp_path, capsys, figures, headings):
-    write_run(tmp_path / "run", metrics=[padding(1, 10, 0) | figures])
+def test_the_first_column_is_the_headline_metric(tmp_path, capsys, metrics, headings):
+    write_run(tmp_path / "run", metrics=[padding(1, 10, 0) | metrics])
     assert printed(tmp_path, capsys)[0] == ["run", *headings, "steps", "padding", "positions"]
 
 
@@ -97,8 +105,8 @@ def test_jobs_that_did_not_finish_are_marked(tmp_path, capsys):
         write_run(tmp_path / str(job), [f"seed={job}"], [{"step": 2}], status=status, error="an earlier one")
     (tmp_path / "3").mkdir()
     error = "No <script>[/red]\x1b[2J\n  row" + "s" * 999
-    facts = {"format": 1, "recipe": "sft", "overrides": ["seed=3"], "status": "failed", "error": error}
-    (tmp_path / "3/run.json").write_text(json.dumps(facts))
+    metadata = {"format": 1, "recipe": "sft", "overrides": ["seed=3"], "status": "failed", "error": error}
+    (tmp_path / "3/run.json").write_text(json.dumps(metadata))
     *table, (note,) = printed(tmp_path, capsys)
     assert table == [
         ["run", "status", "steps"],
@@ -127,7 +135,7 @@ def test_mistakes_get_short_errors(tmp_path):
         write_report([tmp_path], page)
 
 
-def test_the_distance_from_the_limit_leaves_out_steps_that_did_not_count_distinct_tokens(tmp_path, capsys):
+def test_work_vs_min_leaves_out_steps_that_did_not_log_distinct_tokens(tmp_path, capsys):
     counted = {"padding/distinct_tokens": 1000, "padding/repeated_tokens": 600}
     write_run(tmp_path / "resumed", metrics=[padding(1, 5000, 0), padding(2, 1100, 0) | counted])
     assert dict(zip(*printed(tmp_path, capsys)))["work vs min"] == "1.30"

@@ -6,7 +6,7 @@ from padless.rewards.combined import load_rewards
 
 @pytest.fixture
 def load(tmp_path):
-    """Rewards from a file with this source."""
+    """Return a function that writes `source` to a file and loads its rewards."""
     loaded = []
 
     def load(source, file="mine.py", context=None, weights=None, **settings):

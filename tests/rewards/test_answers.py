@@ -1,3 +1,5 @@
+"""The built-in rewards `f1`, `exact` and `math`."""
+
 import pytest
 
 from padless.chat.fields import VerbatimFloat
@@ -68,7 +70,7 @@ def test_exact(text, answer, expected):
         ("0", "[0, 1]", 0),
     ],
 )
-def test_a_table_holds_a_list_of_answers_as_text(text, answer, expected):
+def test_a_list_of_answers_in_a_csv_cell_is_parsed(text, answer, expected):
     rewards = load_rewards(RewardConfig({"exact": 1.0}), context=RunContext(lists_are_text=True))
     assert rewards([completion(text, answer=answer)])[0].total == expected
 
@@ -154,18 +156,18 @@ def test_math(text, answer, expected):
         r"\boxed{16}, \boxed{17}, \boxed{18}",
     ],
 )
-def test_math_gives_nothing_for_a_list_of_guesses(text):
+def test_math_scores_zero_for_a_list_of_guesses(text):
     assert score("math", text, "18") == 0
 
 
-def test_math_gives_nothing_to_a_reply_that_it_cannot_finish_reading(monkeypatch):
+def test_math_scores_zero_when_grading_times_out(monkeypatch):
     assert score("math", "18", "18") == 1
     with monkeypatch.context() as patch:
         patch.setattr("padless.rewards.answers.MATH_TIMEOUT_SECONDS", 0.2)
         assert score("math", r"\boxed{5^{5^{5^{5^5}}}}", "18") == 0
 
 
-def test_math_gives_nothing_to_a_completion_that_was_cut_off():
+def test_math_scores_zero_for_a_truncated_completion():
     assert score("math", "So far we have 18", "18", truncated=True) == 0
 
 

@@ -1,4 +1,4 @@
-"""A reward model that is a peft adapter, as TRL's RewardTrainer saves one. Plain peft is the judge."""
+"""A reward model that is a peft adapter, as TRL's RewardTrainer saves one. peft itself is the reference."""
 
 import peft
 import pytest
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on a r
 
 
 def save_adapter(base, folder, labels=1, vocabulary=None):
-    """Returns peft's logits for a text."""
+    """Save a random adapter, and return a function that gives peft's logits for a text."""
     torch.manual_seed(0)
     model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=labels)
     model.resize_token_embeddings(vocabulary)
@@ -36,7 +36,7 @@ def save_adapter(base, folder, labels=1, vocabulary=None):
         ("bert", 1, None),
     ],
 )
-def test_as_a_reward_it_gives_pefts_scores(tmp_path, base, labels, vocabulary):
+def test_an_adapter_reward_model_gives_pefts_scores(tmp_path, base, labels, vocabulary):
     if base == "language model":
         save_tiny(tmp_path / "base")
     else:
@@ -49,7 +49,7 @@ def test_as_a_reward_it_gives_pefts_scores(tmp_path, base, labels, vocabulary):
 @pytest.mark.parametrize(
     ("lacking", "why"), [("score", "it has no score.weight"), ("q_proj", "does not fit")]
 )
-def test_one_that_lacks_a_tensor_is_refused(tmp_path, lacking, why):
+def test_an_adapter_that_lacks_a_tensor_is_refused(tmp_path, lacking, why):
     save_adapter(save_tiny(tmp_path / "base"), tmp_path / "adapter")
     file = tmp_path / "adapter/adapter_model.safetensors"
     save_file({key: tensor for key, tensor in load_file(file).items() if lacking not in key}, file)
@@ -57,7 +57,7 @@ def test_one_that_lacks_a_tensor_is_refused(tmp_path, lacking, why):
         scores(tmp_path / "adapter")
 
 
-def test_training_goes_on_from_its_scores_and_saves_a_whole_reward_model(lab, tmp_path):
+def test_training_continues_from_an_adapter_and_saves_a_merged_reward_model(lab, tmp_path):
     logits = save_adapter(save_tiny(tmp_path / "base"), tmp_path / "adapter")
     settings = [f"model.name_or_path={tmp_path / 'adapter'}", "train.batch_size=7", "train.max_steps=1"]
     lab.run("reward_model", tmp_path / "run", *settings, "optimizer.lr=1e-9", "lora=default")

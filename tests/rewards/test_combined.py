@@ -1,3 +1,5 @@
+"""The weighted sum of several rewards."""
+
 import pickle
 import shutil
 from pathlib import Path
@@ -60,6 +62,6 @@ def test_stopping_still_gives_a_score_for_each_completion():
         (RewardConfig({"file": 1.0}, path="absent.py"), "there is none"),
     ],
 )
-def test_bad_configs(config, message):
+def test_invalid_configs_are_refused(config, message):
     with pytest.raises(UserError, match=message):
         load_rewards(config)

@@ -1,3 +1,5 @@
+"""`reward=file`: calling a user's reward function, and explaining mistakes in it."""
+
 import pytest
 
 from padless.envs.context import RunContext
@@ -14,7 +16,7 @@ from tests.rewards.helpers import completion
         "def reward_batch(prompts, texts, bonus): return [b and len(t) + b for t, b in zip(texts, bonus)]",
     ],
 )
-def test_every_form_gives_the_same_scores(load, prefix, source):
+def test_single_batched_and_async_functions_give_the_same_scores(load, prefix, source):
     rewards = load(prefix + source)
     rows = [("ab", 0.5), ("abc", None), ("", 1)]
     completions = [completion(text, bonus=bonus, other="x") for text, bonus in rows]
@@ -111,7 +113,7 @@ def test_mistakes_are_found_before_training(load, source, message):
         )
 
 
-def test_a_batch_needs_one_score_a_completion(load):
+def test_a_batched_function_must_return_one_score_per_completion(load):
     with pytest.raises(UserError, match=r"reward_batch\(\).*list of 2 scores"):
         load("def reward_batch(prompts, completions): return [1]")([completion("")] * 2)
 
@@ -130,6 +132,6 @@ def test_async_calls_overlap_up_to_the_limit(load):
     assert max(score.total for score in rewards([completion(str(n)) for n in range(9)])) == 3
 
 
-def test_a_file_may_import_its_neighbour_and_set_an_alarm(load, tmp_path):
+def test_a_file_may_import_a_local_module_and_set_an_alarm(load, tmp_path):
     (tmp_path / "near.py").write_text("from signal import *\nsignal(SIGALRM, print)\nHALF = 0.5")
     assert load("import near\ndef reward(p, c): return near.HALF")([completion("")])[0].total == 0.5

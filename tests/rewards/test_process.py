@@ -1,4 +1,4 @@
-"""The process that a reward file runs in."""
+"""The worker process in which a reward file runs."""
 
 import os
 import random
@@ -31,7 +31,7 @@ def is_running(pid):
 
 
 @pytest.mark.parametrize("source", SLOW)
-def test_time_limit(load, source):
+def test_a_slow_function_times_out(load, source):
     rewards, start = load(source, timeout=0.05), time.monotonic()
     with pytest.raises(UserError, match=r"reward\.timeout=0\.05 s on example 7"):
         rewards([completion("")] * 2)
@@ -87,7 +87,7 @@ def test_a_reward_may_use_processes(load, method, file):
     assert [score.total for score in rewards([completion("a"), completion("abc")])] == [1, 3]
 
 
-def test_no_child_outlives_the_rewards(load):
+def test_closing_the_rewards_ends_their_child_processes(load):
     rewards = load(
         "import subprocess\n"
         "def reward(completion):\n"

@@ -1,3 +1,5 @@
+"""Extracting the final reply from a completion under real chat templates."""
+
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -58,7 +60,7 @@ def score(model_folder):
         ("qwen2_5", "<think>{}</think>{}"),
     ],
 )
-def test_rewards_read_the_reply_inside_a_wrapper(score, template, form):
+def test_rewards_read_the_reply_without_reasoning_or_template_markers(score, template, form):
     assert score("exact", template, form.format("Rome?", "Lima"), "Lima") == 1
     assert score("f1", template, form.format("Lima", "Rome"), "Lima") == 0
 
@@ -74,7 +76,7 @@ def test_rewards_read_the_reply_inside_a_wrapper(score, template, form):
         ("gptoss", "<|channel|>analysis<|message|>Let me see.", " Lima", 0),
     ],
 )
-def test_a_begun_turn_may_leave_reasoning_open(score, template, begun, text, expected):
+def test_a_prefilled_turn_may_leave_the_reasoning_open(score, template, begun, text, expected):
     assert score("exact", template, text, "Lima", "Where? Use <think> if need be.", begun) == expected
 
 
@@ -91,7 +93,7 @@ def test_math_does_not_credit_the_reasoning(score):
         ("qwen3_5_think", "Lima"),
     ],
 )
-def test_reasoning_that_never_ends_is_no_reply(score, template, text):
+def test_unfinished_reasoning_gives_an_empty_reply(score, template, text):
     assert score("f1", template, text, "Lima") == 0
 
 

@@ -1,3 +1,5 @@
+"""The hash by which a resume notices that a user's code has changed."""
+
 import shutil
 
 import pytest
@@ -29,6 +31,6 @@ def test_the_digest_follows_the_code_that_the_file_imports(tmp_path, edited):
     assert (digest(copy) == digest(tmp_path / "a")) == (edited == "unused.py")
 
 
-def test_no_file_has_no_digest(tmp_path):
+def test_a_missing_file_has_no_digest(tmp_path):
     assert source_digest(None) is None
     assert digest(tmp_path) is None

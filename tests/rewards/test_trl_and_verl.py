@@ -82,7 +82,7 @@ def test_verls_compute_score_runs_unchanged(load, functions):
         rewards.check(completion("4").example)
 
 
-def test_completion_beside_completions_is_the_column(load):
+def test_in_a_trl_style_function_completion_is_the_dataset_column(load):
     rewards = load(
         "def f(completions, completion): return [completions + completion == ['a', 'b']]", functions=["f"]
     )
@@ -91,7 +91,7 @@ def test_completion_beside_completions_is_the_column(load):
         rewards.check(completion("a").example)
 
 
-def test_reward_and_reward_batch_still_get_text(load):
+def test_listed_reward_and_reward_batch_functions_get_text(load):
     rewards = load(
         "def reward(prompt, completion): return completion == 'a'\n"
         "def reward_batch(prompts, completions): return [completions == ['a']]",
@@ -110,7 +110,7 @@ def test_reward_and_reward_batch_still_get_text(load):
         (["exact"], {}, "Rename"),
     ],
 )
-def test_mistakes_are_named(load, functions, weights, message):
+def test_mistakes_in_reward_functions_are_explained(load, functions, weights, message):
     source = "def graded(completions, solution, **kwargs): ..."
     with pytest.raises(UserError, match=message):
         load(source, functions=functions, weights=weights).check(completion("").example)

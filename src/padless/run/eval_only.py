@@ -66,9 +66,7 @@ def evaluate_only(
         dtype = common_dtype(job, ranks)
         models = Models(job, ranks, dtype, GpuMemory.of(job, ranks, dtype), generates, logger.console.say)
         if cfg.engine.is_remote:
-            stack.enter_context(
-                launch.stop_on_signals(ranks)
-            )  # so that the weights' copies are removed
+            stack.enter_context(launch.stop_on_signals(ranks))  # so that the weights' copies are removed
             stack.enter_context(connect_to_vllm(rollouts.job, models, logger, lambda: 0))
         facts = choices(models) | {"held_out_rows": held_out_digests(rollouts.job if generates else job)}
         logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **facts)

@@ -13,19 +13,19 @@ from padless.logging.headline import Headline, held_out_headline, lower_is_bette
         (["eval/loss", "eval/reward"], "eval/reward"),
     ],
 )
-def test_the_headline_is_the_last_held_out_figure(figures, key):
+def test_the_headline_is_the_last_held_out_value(figures, key):
     history = [{"step": step} | dict.fromkeys(figures, value) for step, value in enumerate([1, 3, 2])]
     assert held_out_headline([*history, {"step": 3, "train/loss": 9}]) == Headline(key, 2)
 
 
-def test_under_checkpoint_best_it_is_the_exported_models():
+def test_under_checkpoint_best_the_headline_is_that_of_the_exported_model():
     history = [{"step": step, "eval/loss": x, "eval/f1": -x} for step, x in enumerate([1, 3, 2, 4])]
     assert held_out_headline(history, "eval/loss") == Headline("eval/loss", 2)
     assert held_out_headline(history, "eval/f1") == Headline("eval/f1", -2)
     assert held_out_headline(history[:1], "eval/f1") == Headline("eval/f1", -1)
 
 
-def test_a_run_that_diverged_does_not_keep_an_earlier_figure():
+def test_a_run_that_diverged_does_not_keep_an_earlier_headline():
     history = [{"step": 1, "eval/loss": 0.1}, {"step": 2, "eval/loss": math.nan}]
     assert math.isnan(held_out_headline(history).value)
 
@@ -41,6 +41,6 @@ def test_only_a_loss_is_best_when_lowest():
     assert list(map(lower_is_better, keys)) == [True, True, False, False]
 
 
-def test_a_last_evaluation_that_graded_nothing_does_not_borrow_an_earlier_figure():
+def test_a_last_evaluation_without_scores_gives_no_headline():
     history = [{"step": 0, "eval/reward": 3.0}, {"step": 2, "eval/unscored": 1.0}]
     assert held_out_headline(history) is None is held_out_headline(history, "eval/reward")
