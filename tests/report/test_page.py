@@ -105,5 +105,5 @@ def test_names_of_metrics_and_settings_are_escaped():
         for n in (1, 2)
     ]
     page = Page(*runs)
-    assert "script" not in page.tags and f"Held-out loss on {text}" in page.text
+    assert "script" not in page.tags and f"Share of {text}" in page.text
     assert set(page.charts) == {*keys, f"eval/{text} by {text}"} and page.constants == [f"train/{text}"]

@@ -1,14 +1,15 @@
-"""The facts about a run that rewards and environments need, and the error messages that they share."""
+"""What rewards and environments are told about a run, and the error messages that they share."""
 
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 from types import SimpleNamespace
 
 from padless.batch import Example
 from padless.chat.tokenizer import ChatTokenizer
+from padless.config import DataConfig, EnvConfig
 from padless.errors import UserError
 from padless.terminal import printable
 
@@ -18,7 +19,7 @@ _THREAD_ERROR = re.compile(r"(same|main|different|loop in) thread|threaded")
 
 @dataclass(frozen=True)
 class RunContext:
-    """What rewards and environments are told about the run and its dataset."""
+    """The tokenizer, the schedule and the dataset's columns, as rewards and environments need them."""
 
     chat: ChatTokenizer | None = None  # the policy's tokenizer and chat template
     columns: tuple[str, ...] = ()  # all columns of the dataset; a row may lack some of them
@@ -28,6 +29,9 @@ class RunContext:
     lists_are_text: bool = False  # lists and numbers arrive as strings, as from a CSV file
     episode_arguments: tuple[str, ...] = ()  # further arguments that a reward can take with an environment
     max_length: int | None = None  # the most tokens that an episode may have
+    # Error messages take key names from these, which in a mix are like `data.sources.<name>.env.timeout`.
+    data: DataConfig = field(default_factory=DataConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
 
     def trainer_state(self, steps_done: int) -> SimpleNamespace:
         """Return the `trainer_state` argument for a reward function, with `TrainerState`'s attribute names.
@@ -43,34 +47,35 @@ class RunContext:
             is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
         )
 
+    def missing_column_error(
+        self, label: str, column: str, example: Example, other_arguments: Sequence[str] = ()
+    ) -> UserError:
+        """Return the error for a function, named by `label`, that needs a column which the example lacks."""
+        columns = printable(", ".join(map(str, example.row))) or "none"
+        message = (
+            f"{label} needs `{column}`, which example {example.index} lacks. "
+            f"Columns besides the prompt: {columns}."
+        )
+        if column == "answer":
+            message += (
+                f" Name the column that holds the answer with {self.data.key('columns.answer')}=<column>."
+            )
+        elif other_arguments:
+            message += f" Other arguments that the function can take: {', '.join(other_arguments)}."
+        return UserError(message)
+
+    def thread_hint(self, reason: str) -> str:
+        """Return advice to append to an error if user code ran on the wrong thread, and otherwise nothing."""
+        if not _THREAD_ERROR.search(reason):
+            return ""
+        return (
+            f"\nEach episode runs on its own thread. Set {self.env.key('main_thread')}=true to run all "
+            f"synchronous functions on the main thread, or {self.env.key('concurrency')}=1 to do that and "
+            "also run one episode at a time."
+        )
+
 
 def excerpt(value: object, limit: int = 80) -> str:
     """Return the value's `repr` for an error message, made safe to print and with a long middle cut out."""
     text = printable(repr(value))
     return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"
-
-
-def missing_column_error(
-    label: str, column: str, example: Example, other_arguments: Sequence[str] = ()
-) -> UserError:
-    """Return the error for a function, named by `label`, that requires a column which the example lacks."""
-    columns = printable(", ".join(map(str, example.row))) or "none"
-    message = (
-        f"{label} needs `{column}`, which example {example.index} lacks. "
-        f"Columns besides the prompt: {columns}."
-    )
-    if column == "answer":
-        message += " Name the column that holds the answer with data.columns.answer=<column>."
-    elif other_arguments:
-        message += f" Other arguments that the function can take: {', '.join(other_arguments)}."
-    return UserError(message)
-
-
-def thread_hint(reason: str) -> str:
-    """Return advice to append to an error if user code ran on the wrong thread, and otherwise nothing."""
-    if not _THREAD_ERROR.search(reason):
-        return ""
-    return (
-        "\nEach episode runs on its own thread. Set env.main_thread=true to run all synchronous functions on "
-        "the main thread, or env.concurrency=1 to do that and also run one episode at a time."
-    )

@@ -17,7 +17,7 @@ from padless.chat.fields import is_null
 from padless.config import EnvConfig, validate
 from padless.data.tokenise import REWARD_ARGUMENTS
 from padless.envs import results
-from padless.envs.context import RunContext, missing_column_error, thread_hint
+from padless.envs.context import RunContext
 from padless.envs.semaphore import FutureSemaphore, Permit
 from padless.envs.tools import ToolCallCounter, accepts_arguments, build_tool_schema
 from padless.errors import UserError
@@ -180,7 +180,7 @@ class Environments:
         named = [(name, kind, required) for name, kind, required in parameters if kind not in _VARIADIC]
         for name, _, required in named:
             if required and name not in row:
-                raise missing_column_error(self._label("reset"), name, example, ("prompt", "seed"))
+                raise context.missing_column_error(self._label("reset"), name, example, ("prompt", "seed"))
         if not any(kind == Parameter.VAR_KEYWORD for _, kind, _ in parameters):
             row = {name: row[name] for name, *_ in named if name in row}
         positional = [name for name, kind, _ in named if kind == Parameter.POSITIONAL_ONLY and name in row]
@@ -289,11 +289,12 @@ class Environments:
 
     def _explain(self, name: str, error: CallFailed) -> str:
         if isinstance(error, CallTimedOut):
+            key = self._context.env.key("timeout")
             return (
-                f"{self._label(name)} ran past env.timeout={self.cfg.timeout:g} s. "
-                "Raise env.timeout, or set it to null for no limit."
+                f"{self._label(name)} ran past {key}={self.cfg.timeout:g} s. "
+                "Raise that limit, or set it to null."
             )
-        return f"{self._label(name)} failed: {error.reason}{thread_hint(error.reason)}"
+        return f"{self._label(name)} failed: {error.reason}{self._context.thread_hint(error.reason)}"
 
     def _label(self, name: str) -> str:
         return f"{name}() in {self.cfg.path}"

@@ -132,7 +132,8 @@ class _FailureStreak:
 class BrokenToolDetector:
     """Detects that every tool call fails step after step, or that one tool is broken while others work."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit_key: str = "env.max_failing_steps") -> None:
+        self._limit_key = limit_key  # for the error message
         self._all_tools = _FailureStreak()
         self._by_tool: defaultdict[str, _FailureStreak] = defaultdict(_FailureStreak)
 
@@ -161,6 +162,6 @@ class BrokenToolDetector:
                     f"All {streak.calls.failed:,} {subject}{when} failed. "
                     f"The last error: {streak.calls.last_error}\n"
                     "Fix the tool, or the service that it connects to. If the model's arguments are the "
-                    "cause, set env.max_failing_steps=null to keep training."
+                    f"cause, set {self._limit_key}=null to keep training."
                 )
         return None

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from padless.config.sources import is_source_name
+
 SECTIONS = {
     "Learning": {
         "eval/reward": "Held-out reward",
@@ -127,9 +129,9 @@ def is_share(key: str) -> bool:
 
 
 def _eval_set_name(key: str) -> str:
-    """Return the set in `eval/<set>/<metric>`, or "". `eval/reward_<function>/<key>` names no set."""
+    """Return the evaluation set that a key `eval/<set>/<metric>` names, or "" for any other key."""
     first, *rest = key.split("/")
-    return rest[0] if first == "eval" and len(rest) > 1 and not rest[0].startswith("reward_") else ""
+    return rest[0] if first == "eval" and len(rest) > 1 and is_source_name(rest[0]) else ""
 
 
 def _find_section(key: str) -> str:

@@ -6,11 +6,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from padless.batch import Completion, Example
-from padless.envs.context import excerpt, missing_column_error
+from padless.envs.context import RunContext, excerpt
 from padless.errors import UserError
 from padless.rewards.base import ScoringAborted, ShouldStop, WorkerFunctions
 from padless.rewards.reply import ReplyExtractor
@@ -36,9 +36,9 @@ class AnswerReward:
 
     name: str
     compare: Callable[[str, str], float]  # (reply, answer) -> score
-    zero_if_truncated: bool = False
-    extractor: ReplyExtractor = field(default_factory=ReplyExtractor)
-    lists_are_text: bool = False  # a list of answers arrives as a string, as from a CSV file
+    zero_if_truncated: bool
+    extractor: ReplyExtractor
+    context: RunContext
 
     def check(self, example: Example) -> None:
         self._read_answers(example)
@@ -65,9 +65,9 @@ class AnswerReward:
     def _read_answers(self, example: Example) -> list[str]:
         """Return the example's acceptable answers as text. A null or empty answer gives an empty list."""
         if "answer" not in example.row:
-            raise missing_column_error(f"reward={self.name}", "answer", example)
+            raise self.context.missing_column_error(f"reward={self.name}", "answer", example)
         value = example.row["answer"]
-        if self.lists_are_text and isinstance(value, str) and _TEXT_LIST.fullmatch(value):
+        if self.context.lists_are_text and isinstance(value, str) and _TEXT_LIST.fullmatch(value):
             value = [value, *map(ast.literal_eval, _QUOTED.findall(value))]
         answers = [answer for answer in (value if isinstance(value, list) else [value]) if answer is not None]
         if not all(isinstance(answer, str | int | float) for answer in answers):

@@ -6,7 +6,8 @@ from inspect import Parameter
 from typing import Any
 
 from padless.batch import Completion, Example, Messages, merge_turns
-from padless.envs.context import RunContext, missing_column_error
+from padless.config import RewardConfig
+from padless.envs.context import RunContext
 from padless.errors import UserError
 from padless.worker.protocol import CallArguments, InstanceHandle, Parameters
 
@@ -81,7 +82,7 @@ class ArgumentBuilder:
         for name, required in self.parameters.items():
             if required and name not in available:
                 others = (*self._standard_names(), *self._episode_names)
-                raise missing_column_error(self.label, name, example, others)
+                raise self.context.missing_column_error(self.label, name, example, others)
 
     def build(self, completions: list[Completion], steps_done: int) -> CallArguments:
         """Return the arguments for one call. Unless the function is batched, pass exactly one completion."""
@@ -290,7 +291,7 @@ class VerlArgumentBuilder(ArgumentBuilder):
         super().check(example)
         _, _, ground_truth, _ = self._standard_names()
         if ground_truth in self.parameters and not _find_ground_truths(example.row):
-            raise missing_column_error(self.label, "answer", example)
+            raise self.context.missing_column_error(self.label, "answer", example)
 
     def _bind_by_position(self, kinds: dict[str, Any]) -> None:
         """Bind nothing, since verl passes every argument by keyword."""
@@ -322,12 +323,13 @@ class VerlArgumentBuilder(ArgumentBuilder):
 
 
 def select_argument_builder(
-    function: str, label: str, parameters: Parameters, is_listed: bool, context: RunContext
+    function: str, parameters: Parameters, config: RewardConfig, context: RunContext
 ) -> ArgumentBuilder:
     """Infer a reward function's calling convention from its name and its parameters' names.
 
-    TRL's convention needs `is_listed`, which means that `reward.functions` names the function.
+    TRL's convention applies only to a function that is listed in `reward.functions`.
     """
+    label = f"{function}() in {config.path}"
     names = {name for name, *_ in parameters}
     is_named_as_in_verl = function == "compute_score" and not names & set(COMPLETION_ARGUMENTS)
     if is_named_as_in_verl or names & {"solution_str", "solution_strs"}:
@@ -342,11 +344,11 @@ def select_argument_builder(
     )
     if takes_one and not takes_batch:
         return ArgumentBuilder(label, parameters, False, context)
-    if not is_listed:
+    if not config.functions:
         raise UserError(
             f"{label} would be called on one completion at a time, but its parameters are those of a batch. "
-            f"Rename it reward_batch to get lists of text, or set reward.functions=[{function}] to have it "
-            "called as TRL would."
+            f"Rename it reward_batch to get lists of text, or set {config.key('functions')}=[{function}] "
+            "to have it called as TRL would."
         )
     return TrlArgumentBuilder(label, parameters, True, context)
 

@@ -39,17 +39,17 @@ class ClassifierReward:
             self.tokenizer = load_classifier_tokenizer(source, truncation_side="left")
         except (OSError, ValueError, RuntimeError) as error:
             reason = first_line(error)
-            raise UserError(f"Cannot load reward.name_or_path={self.name}: {reason}") from error
+            raise UserError(f"Cannot load {config.key('name_or_path')}={self.name}: {reason}") from error
         self.model = model.to(device).eval()
-        self.label = self._label_index(config.label)
+        self.label = self._label_index(config)
 
         self.input = config.input
         if self.input == "auto":
             self.input = "chat" if self.tokenizer.chat_template else "pair"
         if self.input == "chat" and not self.tokenizer.chat_template:
             raise UserError(
-                f"reward.input=chat needs a chat template, and {self.name} has none. "
-                "Set reward.input to pair, joined or completion."
+                f"{config.key('input')}=chat needs a chat template, and {self.name} has none. "
+                "Set it to pair, joined or completion."
             )
         text_config = model.config.get_text_config()
         self.escaper = _build_escaper(self.tokenizer, getattr(text_config, "eos_token_id", None))
@@ -83,8 +83,9 @@ class ClassifierReward:
                 )
         return scores.tolist()
 
-    def _label_index(self, label: str | None) -> int | None:
+    def _label_index(self, config: RewardConfig) -> int | None:
         """Return the index of the class to reward, or None if the model has a single output."""
+        label = config.label
         indices = {name: index for index, name in self.model.config.id2label.items()}
         if len(indices) == 1 and label in (None, *indices):
             return None
@@ -92,7 +93,7 @@ class ClassifierReward:
             return 1
         if label not in indices:
             raise UserError(
-                f"Set reward.label to the class of {self.name} that should be rewarded. "
+                f"Set {config.key('label')} to the class of {self.name} that should be rewarded. "
                 f"Its classes: {printable(', '.join(indices))}."
             )
         return indices[label]

@@ -144,8 +144,8 @@ def load_rewards(
     if environments and environments.gives_reward:
         if "env" in config.functions:
             raise UserError(
-                "reward.functions lists `env`, which is the name under which the environment's reward is "
-                "logged. Rename the function."
+                f"{config.key('functions')} lists `env`, which is the name under which the environment's "
+                "reward is logged. Rename the function."
             )
         rewards["env"] = EnvironmentReward()
     elif required and not config.weights:
@@ -181,5 +181,5 @@ def _build_answer_reward(name: str, context: RunContext) -> Reward:
         compare={"f1": word_f1, "exact": exact_match, "math": MATH_GRADER.match}[name],
         zero_if_truncated=name == "math",
         extractor=ReplyExtractor(context.chat),
-        lists_are_text=context.lists_are_text,
+        context=context,
     )

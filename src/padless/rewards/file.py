@@ -9,7 +9,7 @@ from typing import Any
 
 from padless.batch import Completion, Example
 from padless.config import RewardConfig
-from padless.envs.context import RunContext, excerpt, thread_hint
+from padless.envs.context import RunContext, excerpt
 from padless.errors import UserError
 from padless.rewards.arguments import ArgumentBuilder, TrlArgumentBuilder, select_argument_builder
 from padless.rewards.base import AnnotatedScore, ShouldStop, WorkerFunctions, describe_completion
@@ -45,9 +45,9 @@ class FileReward:
             outputs = self.file.call(self.function, calls, config.timeout, stop, config.concurrency)
         except CallTimedOut as error:
             raise UserError(
-                f"{self.label} ran past reward.timeout={config.timeout:g} s on "
+                f"{self.label} ran past {config.key('timeout')}={config.timeout:g} s on "
                 f"{_describe_batch(batches[error.index])}. "
-                "Raise reward.timeout, or set it to null for no limit."
+                "Raise that limit, or set it to null."
             ) from None
         except CallFailed as error:
             subject = _describe_batch(batches[error.index])
@@ -68,9 +68,10 @@ class FileReward:
                 return "\nAs in TRL, a completion is a list of messages only if its prompt is one."
             return (
                 "\nThe function is given each completion as text. To get lists of messages, as in TRL, "
-                "take `completions` and list the function in reward.functions."
+                f"take `completions` and list the function in {self.config.key('functions')}."
             )
-        return thread_hint(error.reason) if self.arguments.context.episode_arguments else ""
+        context = self.arguments.context
+        return context.thread_hint(error.reason) if context.episode_arguments else ""
 
     def _parse_output(self, output: dict[str, Any], batch: list[Completion]) -> list[AnnotatedScore]:
         """Turn the output of one call into a score for each completion of its batch."""
@@ -135,15 +136,13 @@ def load_file_rewards(
     """
     path = Path(str(config.path)).expanduser().resolve()
     if not path.is_file() or path.suffix != ".py":
-        raise UserError(f"reward.path must be a Python file, and there is none at {path}.")
+        raise UserError(f"{config.key('path')} must be a Python file, and there is none at {path}.")
     if (path, env_worker) not in cache:
         cache[path, env_worker] = WorkerFunctions(path, gpu, env_worker)
     file = cache[path, env_worker]
 
     def load(function: str) -> FileReward:
-        label = f"{function}() in {config.path}"
-        is_listed = bool(config.functions)
-        arguments = select_argument_builder(function, label, file.signatures[function], is_listed, context)
+        arguments = select_argument_builder(function, file.signatures[function], config, context)
         return FileReward(function, arguments, file, config)
 
     available = ", ".join(name for name in file.signatures if not name.startswith("_")) or "none"
@@ -153,14 +152,14 @@ def load_file_rewards(
                 return {"file": load(function)}
         raise UserError(
             f"{config.path} must define reward(prompt, completion, **row) or "
-            "reward_batch(prompts, completions, **columns), unless reward.functions=[...] names other "
-            f"functions. Its functions: {available}."
+            f"reward_batch(prompts, completions, **columns), unless {config.key('functions')}=[...] names "
+            f"other functions. Its functions: {available}."
         )
     rewards = {}
     for function in config.functions:
         if function not in file.signatures:
             raise UserError(
-                f"reward.functions: {config.path} has no function {excerpt(function)}. "
+                f"{config.key('functions')}: {config.path} has no function {excerpt(function)}. "
                 f"Its functions: {available}."
             )
         rewards[function] = load(function)

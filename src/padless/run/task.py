@@ -37,7 +37,10 @@ class SourceTask:
         self, job: Job, part: DataSource, ranks: Ranks, loaded: dict[Any, Any], steps_done: Callable[[], int]
     ) -> None:
         self.job, self.part, self._ranks, self._loaded = job, part, ranks, loaded
-        self._steps_done, self._failing_tools = steps_done, BrokenToolDetector()
+        self._steps_done, self._failing_tools = (
+            steps_done,
+            BrokenToolDetector(part.env.key("max_failing_steps")),
+        )
         self._scorer = ThreadPoolExecutor(1)  # other episodes decode while it waits for the rewards
         splits = job.data.sources.get(part.name), job.data.sets.get(part.name)
         self._splits: list[Examples] = list(filter(None, splits))
@@ -157,6 +160,8 @@ class SourceTask:
             self._prompt_columns(),
             is_table,
             max_length=job.max_length,
+            data=data,
+            env=self.part.env,
         )
 
     def _prompt_columns(self) -> tuple[str, ...]:

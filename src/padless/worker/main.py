@@ -7,10 +7,12 @@ from multiprocessing.connection import Connection
 
 
 def main(channel: int) -> None:
+    """Serve the trainer's requests, which arrive on the file descriptor `channel`."""
     os.set_inheritable(channel, False)
     with suppress(EOFError, ConnectionError):
         connection = Connection(channel)
         sys.path[:], gpu = connection.recv()
+        # Imported only now, so that it comes from the same installation of padless as the trainer.
         from padless.worker.server import WorkerServer
 
         WorkerServer(connection, gpu).serve()
@@ -18,7 +20,7 @@ def main(channel: int) -> None:
 
 if __name__ == "__main__":
     main(int(sys.argv[1]))
-elif __name__ == "__mp_main__":  # in a process that users' code has spawned with `multiprocessing`
+elif __name__ == "__mp_main__":  # in a process that user code has spawned with `multiprocessing`
     from padless.worker.imports import install_import_hooks
 
     install_import_hooks()

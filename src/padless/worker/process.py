@@ -1,4 +1,4 @@
-"""Starting the worker, showing what it prints, and ending it."""
+"""Starts and descriptors the worker process, relays what it prints, and measures its memory."""
 
 import codecs
 import os
@@ -15,26 +15,33 @@ from typing import Any
 from padless.worker.guard import guarded_command
 from padless.worker.protocol import ORPHAN_SECONDS
 
-EXIT_SECONDS = 3  # for the files' own clean-up
+EXIT_SECONDS = 3  # how long user code may take to clean up when the worker is closed
 _RUNNING: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
 
 
 def workers_peak_gib() -> float:
-    """Of all the workers that this process has running."""
+    """Return the summed peak memory of this process's running workers. Outside Linux it is 0."""
     return sum(process.peak_bytes() for process in list(_RUNNING)) / 2**30
 
 
 class WorkerProcess:
+    """The worker's operating-system process, under a guard that kills it if the trainer dies."""
+
     def __init__(self) -> None:
-        self.channel, theirs = Pipe()
-        lifeline, self._lifeline = Pipe(duplex=False)  # the system closes it however this process ends
-        with theirs, lifeline:
-            ends = [theirs.fileno(), lifeline.fileno()]
-            command = [sys.executable, "-uP", str(Path(__file__).with_name("main.py")), str(theirs.fileno())]
+        self.channel, worker_end = Pipe()
+        lifeline, self._lifeline = Pipe(duplex=False)  # the guard watches this; see `guard.py`
+        with worker_end, lifeline:
+            descriptors = [worker_end.fileno(), lifeline.fileno()]
+            command = [
+                sys.executable,
+                "-uP",
+                str(Path(__file__).with_name("main.py")),
+                str(worker_end.fileno()),
+            ]
             self._process = subprocess.Popen(
-                guarded_command(command, lifeline.fileno(), ORPHAN_SECONDS, pass_fds=[theirs.fileno()]),
-                pass_fds=ends,
-                start_new_session=True,  # Ctrl-C is the trainer's to act on
+                guarded_command(command, lifeline.fileno(), ORPHAN_SECONDS, pass_fds=[worker_end.fileno()]),
+                pass_fds=descriptors,
+                start_new_session=True,  # so that only the trainer receives Ctrl-C
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 env=os.environ | {"PYTHONIOENCODING": "utf-8:backslashreplace"},
@@ -53,39 +60,37 @@ class WorkerProcess:
         return self._peak_bytes
 
     def status(self) -> int | None:
-        """None while it runs."""
+        """Return the exit status, or None while the worker runs."""
         return self._process.poll()
 
     def end(self, kill: bool) -> None:
-        """Wait for it to leave by itself, unless `kill`, and then kill all that is left of it."""
+        """Kill the worker and its descendants. Unless `kill`, first give it time to exit by itself."""
         _RUNNING.discard(self)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0 if kill else EXIT_SECONDS)
         with self._lifeline, suppress(BrokenPipeError):
             self._lifeline.send_bytes(b"")
         self._process.wait()
-        for relay in set(self._relays) - {threading.current_thread()}:  # the collector runs on any thread
+        # A finalizer may call this on any thread, including a relay, which cannot join itself.
+        for relay in set(self._relays) - {threading.current_thread()}:
             relay.join(EXIT_SECONDS)
 
 
 def _relay(pipe: Any, stream: str) -> None:
-    """Through this process's own streams, so that prints land above the progress bar."""
+    """Copy the worker's output to `sys.stdout` or `sys.stderr`, so that it appears above the progress bar."""
     with pipe:
         for text in codecs.iterdecode(iter(pipe.read1, b""), "utf-8", "replace"):
             with suppress(OSError, ValueError):  # the pipe must be drained even if nobody is reading
                 getattr(sys, stream).write(text)
 
 
-# MERGED: The memory of the processes that run users' code, as Linux reports it. Elsewhere it reads as 0.
-
-
-def _tree_bytes(keeper: int) -> int:
-    """The peak of the keeper's server, and what the processes that it has started hold now."""
-    servers = _children(keeper)
-    started = [pid for server in servers for pid in _descendants(server)]
-    # Pss divides a page among the processes that share it, as forked ones do.
-    shares = sum(_bytes(pid, "smaps_rollup", "\nPss:") for pid in started)
-    return shares + sum(_bytes(server, "status", "VmHWM:") for server in servers)
+def _tree_bytes(guard_pid: int) -> int:
+    """Return the worker's peak memory plus the current memory of the processes that user code started."""
+    workers = _children(guard_pid)
+    descendants = [pid for worker in workers for pid in _descendants(worker)]
+    # Pss divides a page among the processes that share it, so forked processes are not counted twice.
+    descendant_bytes = sum(_read_proc_bytes(pid, "smaps_rollup", "\nPss:") for pid in descendants)
+    return descendant_bytes + sum(map(peak_resident_bytes, workers))
 
 
 def _descendants(pid: int) -> Iterator[int]:
@@ -96,14 +101,19 @@ def _descendants(pid: int) -> Iterator[int]:
 
 def _children(pid: int) -> list[int]:
     children: list[int] = []
-    with suppress(OSError):  # it may end at any moment
+    with suppress(OSError):  # the process may end at any moment
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(OSError):
                 children += map(int, (thread / "children").read_text().split())
     return children
 
 
-def _bytes(pid: int, file: str, field: str) -> int:
+def peak_resident_bytes(pid: int) -> int:
+    """Return the most resident memory that a process has had, or 0 where there is no `/proc`."""
+    return _read_proc_bytes(pid, "status", "VmHWM:")
+
+
+def _read_proc_bytes(pid: int, file: str, field: str) -> int:
     with suppress(OSError, IndexError):
         return int(Path(f"/proc/{pid}/{file}").read_text().partition(field)[2].split()[0]) * 1024
     return 0
