@@ -1,11 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-MARKS := not slow
 
 # Container images often set it, and then every process would compile the libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all lint pytest setup offline
+.PHONY: run test lint pytest setup offline
 
 run: setup
 	$(BIN)/python recipes/grpo.py sampler=bucketed sampler.seed=42
@@ -14,16 +13,13 @@ run: setup
 test: setup
 	$(MAKE) --jobs 2 lint pytest
 
-test-all:
-	$(MAKE) test MARKS=
-
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 pytest: .venv/compiled
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "$(MARKS)"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 setup: .venv/installed
 
@@ -40,5 +36,5 @@ offline: setup
 
 # Or both of pytest's workers would compile the same files at the same time.
 .venv/compiled: .venv/installed
-	HF_HUB_OFFLINE=1 $(BIN)/python -c 'import tests.recipes.warm'
+	HF_HUB_OFFLINE=1 $(BIN)/python -c 'import tests.recipes.preload'
 	touch $@

@@ -13,7 +13,7 @@ ATTENTION_CHECKS = {select_kernels: "check_attention", decoder_choice: "check_de
 passed = set()
 
 
-def question(check, kernel, layers, device, dtype):
+def check_key(check, kernel, layers, device, dtype):
     card = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     return check, kernel, tuple(probe_layers(layers)), card, dtype
 
@@ -23,7 +23,7 @@ def attention_checked_once():
 
     def once(name, check):
         def checking(*arguments):
-            if (key := question(name, *arguments)) not in passed:
+            if (key := check_key(name, *arguments)) not in passed:
                 check(*arguments)
                 passed.add(key)
 

@@ -75,7 +75,7 @@ def trunk_case(model, _):
     return batch, sft_loss, {"weights": token_weights(batch.loss_mask)}, oracle.sft(model, batch.sequences)
 
 
-@pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in HYBRIDS)])
+@pytest.mark.parametrize("name", ["llama", *HYBRIDS])
 def test_a_trunk_that_is_held_in_full_passes_equals_the_oracle(name):
     batch, loss, columns, expected = trunk_case(model := tiny_model(name), 0)
     update, gradients = gradients_of(learner(model, plan=8), batch, loss, **columns)
@@ -117,7 +117,7 @@ def test_the_start_up_check_refuses_a_cut_where_a_layer_is_called_twice():
     assert "differ" in checks.refused[SEQUENCE_SPLITTING]
 
 
-@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("count", [2, 3])
 def test_each_family_equals_the_oracle_under_fsdp(count):
     shown = finish(ForkedRanks([sys.executable, "-m", "tests.test_passes"], ROOT, count)).stdout
     assert shown.split() == count * list(FAMILIES)

@@ -76,9 +76,7 @@ def named(report, status):
     return [check["name"] for check in report["checks"] if check["status"] == status]
 
 
-@pytest.mark.parametrize(
-    "sections", [pytest.param("kernels layouts compiled", marks=pytest.mark.slow), "recipes speed sharding"]
-)
+@pytest.mark.parametrize("sections", ["kernels layouts compiled", "recipes speed sharding"])
 def test_it_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
     before = SMALLER + FORKED_LAUNCHER * ("sharding" in sections)
     result, (report,) = selftest(tmp_path, "--only", *sections.split(), before=before, gpu="")
@@ -96,7 +94,7 @@ def test_it_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
     ("section", "failed"),
     [
         ("kernels", ["chunked head", "chunked head, capped"]),
-        pytest.param("recipes", ["dpo", "ppo"], marks=pytest.mark.slow),
+        ("recipes", ["dpo", "ppo"]),
         ("layouts", None),
     ],
 )

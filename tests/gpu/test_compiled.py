@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from tests.recipes.lab import assert_same_run, card_counts, finish, lines, start
-from tests.recipes.test_stopping import edited
+from tests.recipes.lab import assert_same_run, card_counts, edited, finish, lines, start
 
 COMPILED = "compiled blocks"
 

@@ -15,8 +15,7 @@ from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.model.memory_estimate import GIB, MAX_TOKEN_BUDGET, MemoryEstimate
 from padless.run.autotune import fullest_microbatches
-from tests.recipes.lab import assert_same_run, card_counts, figures, lines, write_rows
-from tests.recipes.test_stopping import edited
+from tests.recipes.lab import assert_same_run, card_counts, edited, figures, lines, write_rows
 from tests.tiny import save_tiny, tiny_model
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -139,7 +138,6 @@ def test_the_estimate_holds_and_a_dry_run_foresees_it(large, lab, tmp_path):
     assert lines(tmp_path / "dry") == figures(tmp_path / "real", "train/")
 
 
-@pytest.mark.slow
 def test_one_crowded_rank_shrinks_the_budget_of_all(large, lab, tmp_path):
     lab.run("sft", tmp_path / "cpu", *large)
     sweep, crowded = ["-m", "distributed=fsdp,ddp"], "--gib 0.25 --taken-gib 0,0.19"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
-from tests.recipes.lab import MAIN_RECIPES, assert_same_run, card_counts, lines
+from tests.recipes.lab import RECIPES, assert_same_run, card_counts, lines
 
 EVERY_LAYOUT = ["-m", f"padding={','.join(LAYOUTS)}", "train.max_steps=1"]
 DEFAULTS = ["train.precision=auto", "microbatch.max_tokens=null"]
@@ -16,7 +16,7 @@ def facts(run):
     return json.loads((run / "run.json").read_text())
 
 
-@pytest.mark.parametrize("recipe", MAIN_RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_every_layout_takes_the_fast_paths_in_bf16(recipe, lab, tmp_path):
     result = lab.run(recipe, tmp_path / "sweep", *EVERY_LAYOUT, *DEFAULTS, gpu="")
     generates = recipe in ("grpo", "ppo")
@@ -36,7 +36,7 @@ def test_every_layout_takes_the_fast_paths_in_bf16(recipe, lab, tmp_path):
     assert result.stdout.count("bf16, with fp32 master weights") == 4 and result.stderr == ""
 
 
-@pytest.mark.parametrize("recipe", MAIN_RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_a_card_without_bf16_makes_the_cpus_run_under_every_layout(recipe, lab, tmp_path):
     # Each layout has a recipe that generates and one that does not, each recipe a padded and a packed one.
     layouts = LAYOUTS[1::2] if recipe in ("dpo", "ppo") else LAYOUTS[::2]
@@ -51,7 +51,7 @@ def test_a_card_without_bf16_makes_the_cpus_run_under_every_layout(recipe, lab, 
     assert f"varlen_attn{', flash decoding' * (recipe in ('grpo', 'ppo'))}: it needs bf16" in result.stdout
 
 
-@pytest.mark.parametrize("recipe", MAIN_RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_lora_and_eval_only_take_the_fast_paths(recipe, lab, tmp_path):
     sweep = [
         "-m",

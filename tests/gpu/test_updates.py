@@ -24,7 +24,7 @@ def test_only_the_first_update_with_a_loss_waits_for_its_check(gpu):
         policy.update(batch, lambda logprobs: Loss(-logprobs.mean(-1).sum()))
 
 
-@pytest.mark.parametrize("name", ["qwen3", pytest.param("windowed", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["qwen3", "windowed"])
 def test_a_held_trunk_gives_the_oracles_gradient(name, gpu):
     model = tiny_model(name)
     with off_the_card():

@@ -102,7 +102,7 @@ def test_one_graph_for_each_kind_of_block_gives_the_oracles_gradient_under_any_p
     assert backend.blocks == kinds
 
 
-@pytest.mark.parametrize("name", ["alibi", pytest.param("lfm2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["alibi", "lfm2"])
 def test_padded_rows_compile_too(name):
     policy = learner(model := tiny_model(name), "per_microbatch", "three")
     backend = compiled(policy)

@@ -33,7 +33,7 @@ def adapted(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiles", [False, True])
 def test_the_gradient_is_pefts_and_the_adapters_switch_off(name, compiles):
     ours, theirs = adapted(name)
     policy, batch = learner_of(Policy(ours, FusedHead()), Layout("shared_prefix"), 20), awkward_batch()

@@ -1,6 +1,6 @@
 """A recipe in a process of its own, forked from a server that has imported the libraries already.
 
-Importing them takes several times as long as a tiny run. `warm.py` is what the server does.
+Importing them takes several times as long as a tiny run. `preload.py` is what the server does.
 """
 
 import multiprocessing
@@ -18,11 +18,11 @@ from torch.distributed import TCPStore
 # torchrun's flags, as variables. Ranks that are forked too skip Python's own start and exit.
 FORK_RANKS = {"PET_RUN_PATH": "1", "PET_START_METHOD": "fork"}
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["tests.recipes.warm", __name__])
+context.set_forkserver_preload(["tests.recipes.preload", __name__])
 
 
 def main(arguments, cwd, environment, outputs):
-    assert "tests.recipes.warm" in sys.modules, "the server hides an ImportError: import it by hand to see"
+    assert "tests.recipes.preload" in sys.modules, "the server hides an ImportError: import it by hand to see"
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as from a terminal, even if the tests run under nohup
     os.chdir(cwd)
     os.environ.clear()
@@ -34,6 +34,7 @@ def main(arguments, cwd, environment, outputs):
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv = arguments
+        sys.path.insert(0, str(Path(arguments[0]).resolve().parent))  # as `python <script>` does
         runpy.run_path(arguments[0], run_name="__main__")
 
 

@@ -1,8 +1,12 @@
-"""Runs recipes as a user does, on a tiny model and seven rows."""
+"""Runs recipes on a tiny model and seven rows, and reads what they wrote.
+
+A run on one rank takes place in the test's own process. Only a run that needs a process gets one.
+"""
 
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -14,13 +18,12 @@ import torch
 from safetensors.torch import load_file
 
 from tests.recipes.forked import Forked, ForkedRanks
+from tests.recipes.in_process import run_in_process
 from tests.tiny import VOCABULARY, save_tiny
 
 ROOT = Path(__file__).parents[2]
 PRETEND_GPU = ROOT / "tests/pretend_gpu/__main__.py"
 RECIPES = ("sft", "dpo", "grpo", "ppo")
-# SFT is the simplest, and PPO has all that the other two have but pairs.
-MAIN_RECIPES = ["sft", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dpo", "grpo")), "ppo"]
 WORDS = "Which city does this note mention? Answer with one word."
 ROWS = [
     {"prompt": f"{WORDS * (1 + n % 3)} {n}", "completion": WORDS[n : 4 * n + 3], "rejected": "no" * (n + 1)}
@@ -100,8 +103,14 @@ class Lab:
             return ForkedRanks(command, folder.parent, ranks)
         return start(command, folder.parent) if how.get("launch") else Forked(command, folder.parent)
 
-    def run(self, recipe, folder, *overrides, fails=False, **how):
-        return finish(self.start(recipe, folder, *overrides, **how), fails)
+    def run(self, recipe, folder, *overrides, fails=False, script=None, process=False, **how):
+        """Run a recipe to its end, and return its output as a `CompletedProcess`.
+
+        It gets processes of its own if it has `ranks`, `launch` or `gpu`, is a sweep, or `process` is true.
+        """
+        if process or "-m" in overrides or any(value is not None for value in how.values()):
+            return finish(self.start(recipe, folder, *overrides, script=script, **how), fails)
+        return run_in_process(self.command(recipe, folder, *overrides, script=script), folder.parent, fails)
 
 
 def start(command, cwd, **options):
@@ -117,6 +126,22 @@ def finish(process, fails=False):
         process.kill()
     assert bool(process.returncode) == fails, f"status {process.returncode}\n{stdout}\n{stderr}"
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def follow(output, cwd, fails=False):
+    """Run the command on the last line of a run's output."""
+    _, *arguments = shlex.split(output.strip().splitlines()[-1])
+    if "-m" in arguments:
+        return finish(Forked([sys.executable, *arguments], cwd), fails)
+    return run_in_process([sys.executable, *arguments], cwd, fails)
+
+
+def edited(recipe, old, new, folder):
+    """Copy a bundled recipe into `folder` with one replacement, and return the copy's path."""
+    text = (ROOT / "recipes" / f"{recipe}.py").read_text()
+    assert text.count(old) == 1
+    (script := folder / f"{recipe}.py").write_text(text.replace(old, new))
+    return script
 
 
 def wait_for(condition, process):

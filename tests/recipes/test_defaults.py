@@ -97,11 +97,13 @@ def test_rl_on_other_data_asks_for_a_reward(recipe, lab, tmp_path):
 def test_ppo_warms_its_critic_up_and_penalises_a_reply_that_was_cut_off(lab, tmp_path):
     settings = [
         "loss.critic_warmup_steps=null",
-        "loss.missing_eos_penalty=0,50",
         "scheduler.warmup_ratio=0.5",
+        "train.minibatches=1",
+        "loss.gae_lambda=1",
     ]
-    lab.run("ppo", tmp_path / "sweep", "-m", *settings, "train.minibatches=1", "loss.gae_lambda=1")
-    plain, penalised = (lines(tmp_path / "sweep" / job)[1:] for job in "01")
+    for name, penalty in (("plain", 0), ("penalised", 50)):
+        lab.run("ppo", tmp_path / name, *settings, f"loss.missing_eos_penalty={penalty}")
+    plain, penalised = (lines(tmp_path / name)[1:] for name in ("plain", "penalised"))
     assert [line.get("train/lr") for line in plain] == [None, 1e-3, 1e-3] and plain[0]["critic/lr"] == 5e-4
     assert plain[1]["train/kl"] == 0 != plain[2]["train/kl"]
     assert plain[0]["rollout/truncated"] == 1 and plain[0]["reward/mean"] == penalised[0]["reward/mean"]

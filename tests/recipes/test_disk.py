@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from tests.recipes.lab import assert_identical
-from tests.recipes.test_stopping import edited, follow
+from tests.recipes.lab import assert_identical, edited, follow
 
 SETTINGS = ["train.max_steps=4", "checkpoint.every=2", "eval.every=0"]
 # No file may pass the log's present size, as run.json and a checkpoint do. stderr is a file here too.
@@ -29,7 +28,7 @@ def test_a_full_disk_is_named_and_the_printed_command_resumes(fault, lab, unbrok
         f"            import resource; log = run.logger.info.folder / 'metrics.jsonl'; {fault}\n"
     )
     script, run = edited("sft", "\n\nif __name__", f"{filling}\n\nif __name__", tmp_path), tmp_path / "run"
-    errors = lab.run("sft", run, *SETTINGS, script=script, fails=True).stderr
+    errors = lab.run("sft", run, *SETTINGS, script=script, process=True, fails=True).stderr
     assert f"Error: Cannot write {run / 'metrics.jsonl'}: " in errors
     assert json.loads((run / "run.json").read_text())["status"] == "failed"
     if fault == ONLY_THE_LOG:
@@ -50,8 +49,8 @@ def test_a_kill_during_the_export_leaves_only_a_draft_that_the_resume_removes(la
     loop, run = "    for step in run.steps():", tmp_path / "run"
     script = edited("sft", loop, KILLED_IN_EXPORT + loop, tmp_path)
     (tmp_path / "tmp").mkdir()
-    lab.run("sft", run, *SETTINGS, script=script, fails=True)
+    lab.run("sft", run, *SETTINGS, script=script, process=True, fails=True)
     assert (run / ".model.partial").exists() and not any((tmp_path / "tmp").iterdir())
-    lab.run("sft", run, *SETTINGS, f"checkpoint.resume={run}", script=script)
+    lab.run("sft", run, *SETTINGS, f"checkpoint.resume={run}", script=script, process=True)
     assert not list(run.glob(".*"))
     assert_identical(run, unbroken)

@@ -101,6 +101,6 @@ def test_a_teacher_that_cannot_teach_is_refused(lab, tmp_path):
         short: "Set data.max_length=20",
         lab.model: "has the student's own weights",
     }
-    sweep = f"teacher.name_or_path={','.join(map(str, teachers))}"
-    said = lab.run("distill", tmp_path / "sweep", "-m", sweep, "lora=default", fails=True).stderr
-    assert [words for words in teachers.values() if words not in said] == []
+    for teacher, message in teachers.items():
+        settings = f"teacher.name_or_path={teacher}", "lora=default"
+        assert message in lab.run("distill", tmp_path / "run", *settings, fails=True).stderr

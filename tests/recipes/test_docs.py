@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from tests.recipes.forked import Forked, forked_launch
+from tests.recipes.in_process import run_in_process
 from tests.recipes.lab import RECIPES, ROOT, finish, lines, write_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -70,7 +71,12 @@ def test_a_documented_command_runs(command, model_folder, tmp_path):
         assert "max_steps: 2" in finish(Forked([*words, "--cfg=job"], tmp_path)).stdout
         return
     launched = words[0] == "./launch.sh"
-    finish(forked_launch(words, tmp_path, fork_ranks=True) if launched else Forked(words, tmp_path))
+    if launched:
+        finish(forked_launch(words, tmp_path, fork_ranks=True))
+    elif {"-m", "logger=wandb"} & set(words):
+        finish(Forked(words, tmp_path))
+    else:
+        run_in_process(words, tmp_path)
     logs = list(tmp_path.rglob("metrics.jsonl"))
     assert logs
     assert {lines(log.parent)[-1]["step"] for log in logs} == {0 if "eval_only=true" in words else 2}
@@ -81,8 +87,8 @@ def test_each_stage_of_the_pipeline_takes_the_folders_of_those_before(model_fold
     for line in script.replace("\\\n", " ").splitlines():
         _, name, *settings = shlex.split(line)
         start = [f"model.name_or_path={model_folder}"] * ("model.name_or_path=" not in line)
-        finish(
-            Forked(["python", str(ROOT / f"recipes/{name}.py"), *settings, *start, "debug=smoke"], tmp_path)
+        run_in_process(
+            ["python", str(ROOT / f"recipes/{name}.py"), *settings, *start, "debug=smoke"], tmp_path
         )
     assert lines(tmp_path / "runs/distill")[0]["eval/loss"] > 0
     assert {"eval/reward_model", "eval/reward_f1"} <= lines(tmp_path / "runs/grpo")[-1].keys()

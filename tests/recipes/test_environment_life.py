@@ -103,7 +103,7 @@ Transcript.add_reply = add_reply
 """
 
 
-@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [None, 2])
 def test_a_run_whose_tools_always_raise_shows_the_error_and_stops(ranks, lab, run, tmp_path):
     (tmp_path / "tools.py").write_text(TOOLS)
     (script := tmp_path / "calling.py").write_text(CALLING + (ROOT / "recipes/grpo.py").read_text())
@@ -112,7 +112,7 @@ def test_a_run_whose_tools_always_raise_shows_the_error_and_stops(ranks, lab, ru
         f"model.name_or_path={chatml_copy(lab.model, tmp_path / 'chatml')}",
         "data.chat_template=chatml_tools",
     ]
-    result = lab.run("grpo", run, *settings, script=script, ranks=ranks, fails=True)
+    result = lab.run("grpo", run, *settings, script=script, ranks=ranks, process=True, fails=True)
     assert "tool errors 100%" in result.stdout and saved(run) == ["step_000003"]
     assert "tool calls of the last 3 steps failed" in result.stderr
     assert "search() in tools.py failed: ConnectionError: no session is free" in result.stderr

@@ -1,12 +1,14 @@
 """`eval_only` runs the recipe's own evaluation, and a recipe builds only what it uses."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 import yaml
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
+from padless.run import models
 from padless.selftest import oracle
 from tests.building import sequence
 from tests.recipes.lab import ROWS, lines, write_rows
@@ -57,8 +59,14 @@ def main(cfg, run):
 """
 
 
+@pytest.fixture(autouse=True)
+def restore_what_the_recipes_patch():
+    with mock.patch.dict(vars(models)):
+        yield
+
+
 def script(folder, body):
-    (path := folder / "own.py").write_text(f"{START}{body}\nmain()\n")
+    (path := folder / "own.py").write_text(f"{START}{body}")
     return path
 
 
@@ -77,24 +85,31 @@ def held_out_pairs(model):
 def test_dpo_adds_its_own_metrics_to_the_reward_if_the_data_has_pairs(lab, tmp_path):
     tiny_model(seed=1).save_pretrained(base := save_tiny(tmp_path / "base"))
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "say", "answer": "word"}])
-    sweep = ["-m", "eval_only=true", f"eval.reference=null,{base}", f"data.eval_path={lab.rows},{prompts}"]
-    result = lab.run("dpo", tmp_path / "runs", *sweep, "data.path=null", fails=True)
-    alone, compared, unpaired = (lines(tmp_path / "runs" / job)[0] for job in "012")
 
-    assert alone["eval/loss"] == pytest.approx(math.log(2)) and "its own reference" in result.stdout
-    assert "eval/loss" not in unpaired and "left out. They need pairs" in result.stdout
+    def evaluate(name, rows, *overrides, fails=False):
+        settings = "eval_only=true", "data.path=null", f"data.eval_path={rows}"
+        return lab.run("dpo", tmp_path / name, *settings, *overrides, fails=fails).stdout
+
+    assert "its own reference" in evaluate("alone", lab.rows)
+    assert "left out. They need pairs" in evaluate("unpaired", prompts)
+    evaluate("compared", lab.rows, f"eval.reference={base}")
+    evaluate("no_pairs_to_compare", prompts, f"eval.reference={base}", fails=True)
+    alone, compared, unpaired = (lines(tmp_path / name)[0] for name in ("alone", "compared", "unpaired"))
+
+    assert alone["eval/loss"] == pytest.approx(math.log(2))
+    assert "eval/loss" not in unpaired
     assert alone["eval/reward"] == compared["eval/reward"] and "eval/reward" in unpaired
     policy, reference = map(AutoModelForCausalLM.from_pretrained, (lab.model, base))
     expected = oracle.dpo(policy, reference, held_out_pairs(lab.model), 0.1).item()
     assert compared["eval/loss"] == pytest.approx(expected, rel=1e-4) != alone["eval/loss"]
-    assert "1 of the sweep's jobs failed" in result.stdout  # a reference, and no pairs to use it on
-    assert yaml.safe_load((tmp_path / "runs/0/config.yaml").read_text())["reward"]["weights"] == {"f1": 1}
+    assert yaml.safe_load((tmp_path / "alone/config.yaml").read_text())["reward"]["weights"] == {"f1": 1}
 
 
 def test_a_recipes_own_metric_loads_no_idle_model_and_its_failure_loses_no_other(lab, tmp_path):
     own = script(tmp_path, OWN_METRIC)
-    shown = lab.run("sft", tmp_path / "runs", "-m", "eval_only=true", "seed=1,0", script=own).stdout
-    whole, failed = (lines(tmp_path / "runs" / job)[0] for job in "01")
+    lab.run("sft", tmp_path / "whole", "eval_only=true", "seed=1", script=own)
+    shown = lab.run("sft", tmp_path / "failed", "eval_only=true", "seed=0", script=own).stdout
+    whole, failed = (lines(tmp_path / name)[0] for name in ("whole", "failed"))
     assert whole.pop("eval/loads") == 1 and whole == failed and {"eval/loss", "eval/reward"} < whole.keys()
     assert "left out. It raised ZeroDivisionError" in shown
 

@@ -28,10 +28,11 @@ def test_two_ranks_follow_one_and_the_dry_run_counts_their_passes(lab, model, tm
 
     sweep = [*short, "-m", "microbatch.max_tokens=40,4096"]
     lab.run("sft", tmp_path / "2", *sweep, "train.gradient_checkpointing=true", ranks=2)
-    lab.run("sft", tmp_path / "dry", *sweep, "dry_run=true", "assume.ranks=2")
-    for job in "01":
+    for job, budget in (("0", 40), ("1", 4096)):
+        dry_run = f"microbatch.max_tokens={budget}", "dry_run=true", "assume.ranks=2"
+        lab.run("sft", tmp_path / f"dry_{job}", *short, *dry_run)
         assert_same_run(tmp_path / "2" / job, tmp_path / "1")
-        assert lines(tmp_path / "dry" / job) == figures(tmp_path / "2" / job, "train/")
+        assert lines(tmp_path / f"dry_{job}") == figures(tmp_path / "2" / job, "train/")
 
 
 def test_a_run_from_before_the_key_resumes_without_the_loss_and_a_branch_may_add_it(lab, model, tmp_path):

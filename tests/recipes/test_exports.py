@@ -41,7 +41,6 @@ def main(cfg, run):
         batch = Batch.of_examples(step.examples)
         critic.update(batch, lambda values: Loss((values - 1).square().sum()))
 
-main()
 """
 
 
@@ -92,7 +91,7 @@ def test_the_model_has_the_runs_precision_and_side_files_and_outlives_a_failed_w
 
     script.write_text((ROOT / "recipes" / "sft.py").read_text().replace("\n\nif __name__", FULL_DISK))
     settings += [f"checkpoint.resume={run}", "checkpoint.accept_new_code=true"]
-    said = lab.run("sft", run, *settings, script=script, fails=True).stderr
+    said = lab.run("sft", run, *settings, script=script, process=True, fails=True).stderr
     assert "File too large" in said and "from before is still there" in said and "padless export" in said
     assert "Traceback" not in said and not list(run.glob(".model*"))
     torch.testing.assert_close(weights(run / "model"), good, atol=0, rtol=0)
@@ -108,7 +107,6 @@ def test_a_router_that_a_bf16_source_holds_in_fp32_is_not_rounded(lab, tmp_path)
     assert not router.equal(router.bfloat16().float())
 
 
-@pytest.mark.slow
 def test_a_qlora_runs_model_is_not_quantised_again_from_the_hub(lab, tmp_path):
     exported(lab.model, tmp_path, source={"quantize": "nf4"})
     snapshot = publish(tiny_model(), tmp_path / "hub", "org/tuned", "a" * 40)

@@ -6,8 +6,8 @@ import shutil
 import pytest
 import yaml
 
-from tests.recipes.forked import Forked
-from tests.recipes.lab import ROWS, finish, lines, write_rows
+from tests.recipes.in_process import run_in_process
+from tests.recipes.lab import ROWS, lines, write_rows
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def run(lab, tmp_path):
         path = write_rows(tmp_path / "rows.jsonl", rows)
         command = [*lab.command(recipe, tmp_path)[:2], f"model.name_or_path={lab.model}", "data=file"]
         command += [f"data.path={path}", f"hydra.run.dir={name}", *overrides]
-        result = finish(Forked(command, tmp_path), fails)
+        result = run_in_process(command, tmp_path, fails)
         return result.stderr if fails else yaml.safe_load((tmp_path / name / "config.yaml").read_text())
 
     return run
@@ -57,7 +57,7 @@ def test_a_run_stops_if_the_default_limit_cuts_the_reasoning_off(lab, run, tmp_p
     assert lines(tmp_path / "given")[0]["eval/truncated"] == 1
 
 
-@pytest.mark.parametrize("resumes", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("resumes", [False, True])
 def test_resampled_batches_count_towards_the_epochs(lab, tmp_path, resumes):
     (tied := tmp_path / "tied.py").write_text("def reward(completion):\n    return 1.0\n")
     settings = ["loss=dapo", "loss.resample_rounds=1", f"reward.path={tied}", "train.max_steps=null"]
@@ -70,7 +70,6 @@ def test_resampled_batches_count_towards_the_epochs(lab, tmp_path, resumes):
         assert lines(tmp_path / "cut", "samples.jsonl") == lines(whole, "samples.jsonl")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saved", "settings"),
     [("model", []), ("adapter", ["lora=default"]), ("model", ["model.add_tokens=[city]"])],

@@ -9,8 +9,8 @@ import torch
 
 from padless.checkpoints.export_command import export_checkpoint
 from padless.errors import UserError
-from tests.recipes.forked import Forked
-from tests.recipes.lab import ROOT, figures, finish, lines, weights
+from tests.recipes.in_process import run_in_process
+from tests.recipes.lab import ROOT, figures, lines, weights
 from tests.tiny import tiny_model
 
 
@@ -63,8 +63,8 @@ def test_a_branch_with_nothing_changed_repeats_the_later_steps(lab, tmp_path):
     lab.run("ppo", tmp_path / "run", *settings)
     before, start = figures(tmp_path / "run"), f"checkpoint.branch={tmp_path}/run/checkpoints/step_000002"
     alone = [sys.executable, str(ROOT / "recipes/ppo.py"), start, "hydra.run.dir=branch"]
-    assert f"add reward.path={lab.reward}" in finish(Forked(alone, tmp_path), fails=True).stderr
-    finish(Forked([*alone, f"reward.path={lab.reward}"], tmp_path))
+    assert f"add reward.path={lab.reward}" in run_in_process(alone, tmp_path, fails=True).stderr
+    run_in_process([*alone, f"reward.path={lab.reward}"], tmp_path)
     assert figures(tmp_path / "branch") == before[3:] and figures(tmp_path / "run") == before
     assert before[-1]["train/kl"] != 0, "the reference is still the starting model"
     torch.testing.assert_close(
@@ -89,7 +89,7 @@ def test_a_variable_of_the_environment_is_never_stored_and_still_compared(lab, t
     run, settings = tmp_path / "run", ["data.system_prompt=${oc.env:TOKEN}", "optimizer.lr=${oc.env:RATE}"]
     monkeypatch.setenv("TOKEN", "hunter2")
     monkeypatch.setenv("RATE", "0.00123")
-    lab.run("sft", run, *settings, "logger=wandb")
+    lab.run("sft", run, *settings, "logger=wandb", process=True)
     assert not [path for path in run.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
     assert json.loads((run / "run.json").read_text())["config"]["data"]["system_prompt"] == "${oc.env:TOKEN}"
     assert lines(run)[1]["train/lr"] == 0.00123
@@ -101,8 +101,8 @@ def test_a_variable_of_the_environment_is_never_stored_and_still_compared(lab, t
 
 def test_a_branch_off_the_built_in_task_leaves_the_tasks_values_behind(lab, tmp_path):
     def run(recipe, *overrides, fails=False):
-        return finish(
-            Forked([sys.executable, str(ROOT / f"recipes/{recipe}.py"), *overrides], tmp_path), fails
+        return run_in_process(
+            [sys.executable, str(ROOT / f"recipes/{recipe}.py"), *overrides], tmp_path, fails
         )
 
     run(
@@ -128,5 +128,5 @@ def test_a_branch_off_the_built_in_task_leaves_the_tasks_values_behind(lab, tmp_
 
 def test_accepting_a_change_finds_the_folder_of_an_automatic_resume(lab, tmp_path):
     command = lab.command("sft", tmp_path, "checkpoint.resume=auto")[:-1]
-    finish(Forked(command, tmp_path))
-    assert "after step 3" in finish(Forked([*command, "checkpoint.accept_new_data=true"], tmp_path)).stdout
+    run_in_process(command, tmp_path)
+    assert "after step 3" in run_in_process([*command, "checkpoint.accept_new_data=true"], tmp_path).stdout

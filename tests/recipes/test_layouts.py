@@ -1,6 +1,7 @@
 """Whole runs agree under every layout and plan, and a dry run foresees their padding."""
 
 import math
+from itertools import product
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -20,18 +21,17 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_sweep_over_layouts_is_one_run_four_times(case, lab, tmp_path):
+def test_all_four_layouts_give_the_same_run(case, lab, tmp_path):
     recipe, setting = CASES[case]
-    overrides = ["-m", f"padding={','.join(LAYOUTS)}", setting, "microbatch.max_tokens=200"]
-    result = lab.run(recipe, tmp_path / "real", *overrides)
-    runs = [tmp_path / "real" / str(job) for job in range(4)]
+    settings = setting, "microbatch.max_tokens=200"
+    runs = [tmp_path / layout for layout in LAYOUTS]
+    for run in runs:
+        lab.run(recipe, run, *settings, f"padding={run.name}")
     for run in runs[1:]:
         assert_same_run(run, runs[0])
     computed = [[line["padding/computed_tokens"] for line in lines(run)[1:]] for run in runs]
     assert all(list(step) == sorted(step, reverse=True) for step in zip(*computed))
     assert sum(computed[3]) < sum(computed[2]) <= sum(computed[0])
-    assert "padding=shared_prefix" in result.stdout
-    assert "<svg" in (tmp_path / "real" / "report.html").read_text()
 
     if case == "dpo":
         assert lines(runs[0])[1]["train/loss"] == pytest.approx(math.log(2))
@@ -39,9 +39,11 @@ def test_a_sweep_over_layouts_is_one_run_four_times(case, lab, tmp_path):
         assert max(line["train/clip_fraction"] for line in lines(runs[0])[1:]) > 0
     if case in ("sft", "dpo"):
         assert lines(runs[0])[-1]["eval/loss"] < lines(runs[0])[0]["eval/loss"]
-        lab.run(recipe, tmp_path / "dry", *overrides, "dry_run=true")
-        for job, run in enumerate(runs):
-            assert lines(tmp_path / "dry" / str(job)) == figures(run, "train/", "eval/")[1:]
+        for run in runs:
+            lab.run(
+                recipe, dry := tmp_path / f"dry_{run.name}", *settings, f"padding={run.name}", "dry_run=true"
+            )
+            assert lines(dry) == figures(run, "train/", "eval/")[1:]
 
 
 def test_sft_reports_the_oracles_loss_and_exports_the_model_that_it_evaluated(lab, tmp_path):
@@ -76,9 +78,12 @@ def test_the_grpo_variants(lab, tmp_path):
     sparse.write_text(
         "def reward(prompt, completion, completion_ids):\n    return float(completion_ids[0] % 4 == 0)\n"
     )
-    settings = [f"reward.path={sparse}", "loss.mask_truncated=false,true", "sampler=bucketed"]
-    lab.run("grpo", tmp_path / "sweep", "-m", "loss=dr_grpo,dapo", *settings)
-    dr_grpo, masked, dapo, _ = (lines(tmp_path / "sweep" / str(job))[1:] for job in range(4))
+    settings = [f"reward.path={sparse}", "sampler=bucketed"]
+    for loss, mask in product(("dr_grpo", "dapo"), ("false", "true")):
+        lab.run("grpo", tmp_path / f"{loss}_{mask}", f"loss={loss}", f"loss.mask_truncated={mask}", *settings)
+    dr_grpo, masked, dapo = (
+        lines(tmp_path / name)[1:] for name in ("dr_grpo_false", "dr_grpo_true", "dapo_false")
+    )
 
     assert "train/kl" not in dr_grpo[0]
     assert all((line["padding/skipped_tokens"] > 0) == (line["rollout/equal_groups"] > 0) for line in dr_grpo)
@@ -88,8 +93,8 @@ def test_the_grpo_variants(lab, tmp_path):
     )
     skipped = [sum(line["padding/skipped_tokens"] for line in run) for run in (dapo, dr_grpo)]
     assert skipped[0] < skipped[1]
-    assert len(lines(tmp_path / "sweep" / "2", "samples.jsonl")) > len(
-        lines(tmp_path / "sweep" / "0", "samples.jsonl")
+    assert len(lines(tmp_path / "dapo_false", "samples.jsonl")) > len(
+        lines(tmp_path / "dr_grpo_false", "samples.jsonl")
     )
 
 

@@ -19,7 +19,7 @@ def settings(tmp_path):
     return [f"data.path={train}", f"data.eval_path={held_out}", *schedule]
 
 
-@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [None, 2])
 def test_a_resume_that_changes_the_evaluation_measures_the_kept_checkpoints_again(
     lab, settings, tmp_path, ranks
 ):
@@ -64,7 +64,6 @@ def test_an_episode_is_logged_without_a_variables_value(lab, tmp_path, monkeypat
         assert lines(run, name)[0]["messages"][0]["content"] == "Key: ${oc.env:TOKEN}"
 
 
-@pytest.mark.slow
 def test_a_tool_episodes_log_has_the_schemas_that_the_model_saw(lab, tmp_path):
     settings = [
         "env=calculator",

@@ -54,8 +54,8 @@ def tasks(folder, *overlong):
     [
         ("grpo", "grpo", None),
         ("ppo", "ppo", None),
-        *(pytest.param("grpo", loss, 2, marks=pytest.mark.slow) for loss in ("gspo", "dr_grpo", "cispo")),
-        pytest.param("ppo", "ppo", 2, marks=pytest.mark.slow),
+        *(("grpo", loss, 2) for loss in ("gspo", "dr_grpo", "cispo")),
+        ("ppo", "ppo", 2),
     ],
 )
 def test_training_is_as_if_the_ungraded_samples_had_not_been_drawn(recipe, loss, ranks, lab, tmp_path):
@@ -136,7 +136,7 @@ def test_too_many_overlong_tasks_stop_the_run_before_it_trains(lab, tmp_path):
     assert not (run / "checkpoints").exists()
 
 
-@pytest.mark.parametrize("env", ["tools", pytest.param("text", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("env", ["tools", "text"])
 def test_an_episode_that_get_reward_does_not_grade_has_no_score(env, lab, tmp_path):
     settings = *tasks(tmp_path, False, True), f"env={env}", "eval_only=true"
     step = "    def step(self, reply):\n        return '', 0, True\n" * (env == "text")
@@ -149,7 +149,6 @@ def test_an_episode_that_get_reward_does_not_grade_has_no_score(env, lab, tmp_pa
     assert (figures["eval/reward"], figures["eval/unscored"]) == (-2, 0.5)
 
 
-@pytest.mark.slow
 def test_distillation_leaves_out_dropped_tasks_and_only_logs_its_reward(lab, tmp_path):
     common = "loss.reduction=sequence_mean", "data.max_dropped=0.5"
     lab.run("distill", tmp_path / "full", *tasks(tmp_path, False, False, True), *common)
@@ -162,7 +161,6 @@ def test_distillation_leaves_out_dropped_tasks_and_only_logs_its_reward(lab, tmp
     assert last["rollout/unscored"] == 1 and last["train/grad_norm"] > 0.01
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("forfeit", [True, False])
 def test_a_model_learns_to_be_cut_off_only_where_that_is_free(forfeit, lab, tmp_path):
     learning = "train.max_steps=15", "optimizer.lr=2e-2", "loss.beta=0", "rollout.group_size=8"

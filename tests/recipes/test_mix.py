@@ -110,7 +110,9 @@ def test_a_weight_can_be_swept(lab, tmp_path):
     write_sources(tmp_path)
     sources = "+data.sources.sums={path:sums.csv,columns:{prompt:task}}", "+data.sources.chat.path=chat.jsonl"
     sweep = "-m", "+data.sources.sums.weight=0,3", "train.batch_size=4", "train.max_steps=1"
-    lab.run("sft", tmp_path / "sweep", *MIX, *sources, "data.eval_fraction=0.2", *sweep)
+    shown = lab.run("sft", tmp_path / "sweep", *MIX, *sources, "data.eval_fraction=0.2", *sweep).stdout
+    assert "data.sources.sums.weight=3" in shown
+    assert "<svg" in (tmp_path / "sweep/report.html").read_text()
     runs = [lines(tmp_path / "sweep" / job) for job in "01"]
     assert [run[1]["mix/sums/share"] for run in runs] == [0, 0.75]
     start = runs[0][0]

@@ -91,15 +91,21 @@ def test_a_base_model_taught_a_template_stops_under_generate_and_can_be_scored(l
     )
     assert tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0]) == "say 1<|start|>word<|start|>"
 
-    scoring = ["-m", f"model.name_or_path={run / 'model'},{base}", *data, "eval_only=true", "reward=exact"]
-    lab.run(
-        "grpo", tmp_path / "scores", *scoring, "reward.path=null", "eval.samples=4", "eval.temperature=0.1"
-    )
-    taught, untaught = (lines(tmp_path / "scores" / job)[0] for job in "01")
+    scoring = [
+        *data,
+        "eval_only=true",
+        "reward=exact",
+        "reward.path=null",
+        "eval.samples=4",
+        "eval.temperature=0.1",
+    ]
+    for name, folder in (("taught", run / "model"), ("untaught", base)):
+        lab.run("grpo", tmp_path / name, f"model.name_or_path={folder}", *scoring)
+    taught, untaught = (lines(tmp_path / name)[0] for name in ("taught", "untaught"))
     assert [taught[f"eval/{name}"] for name in ("reward", "pass@1", "pass@2", "pass@4")] == [1, 1, 1, 1]
     assert untaught["eval/pass@4"] == 0
-    assert [row["completion"] for row in lines(tmp_path / "scores" / "0", "samples.jsonl")] == ["word"] * 12
-    assert not (tmp_path / "scores" / "0" / "model").exists()
+    assert [row["completion"] for row in lines(tmp_path / "taught", "samples.jsonl")] == ["word"] * 12
+    assert not (tmp_path / "taught" / "model").exists()
 
 
 def test_a_model_that_cannot_be_packed_trains_and_says_why(lab, tmp_path):

@@ -15,8 +15,6 @@ from tests.model.test_export_keeps_source import identical, other_files, towers
 from tests.recipes.lab import ROWS, lines, write_rows
 from tests.tiny import tiny_tokenizer
 
-slow = pytest.mark.slow
-
 
 def loss_of(folder):
     tokenizer, sequences = tiny_tokenizer(), []
@@ -31,9 +29,9 @@ def loss_of(folder):
     ("family", "lora", "ranks"),
     [
         ("qwen3_vl", "none", None),
-        pytest.param("mistral3", "none", 2, marks=slow),
-        pytest.param("qwen3_5", "none", 2, marks=slow),
-        pytest.param("qwen3_vl_moe", "default", 2, marks=slow),
+        ("mistral3", "none", 2),
+        ("qwen3_5", "none", 2),
+        ("qwen3_vl_moe", "default", 2),
     ],
 )
 def test_the_export_is_the_source_with_the_last_loss_that_the_run_measured(
@@ -64,8 +62,8 @@ def test_the_export_is_the_source_with_the_last_loss_that_the_run_measured(
     ("family", "lora"),
     [
         ("mistral3", "default"),
-        pytest.param("qwen3_vl", "none", marks=slow),
-        pytest.param("qwen3_5", "none", marks=slow),
+        ("qwen3_vl", "none"),
+        ("qwen3_5", "none"),
     ],
 )
 def test_ppo_samples_as_it_scores_and_its_critic_keeps_the_towers(family, lora, lab, tmp_path):

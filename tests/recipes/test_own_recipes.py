@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from tests.recipes.lab import assert_identical, lines, saved
-from tests.recipes.test_stopping import edited
+from tests.recipes.lab import assert_identical, edited, lines, saved
 
 SETTINGS = ["scheduler=constant", "checkpoint.every=100", "eval.every=0"]
 TOP, END = "        batch = Batch", "\n\nif __name__"
@@ -22,7 +21,7 @@ def two_steps(lab, tmp_path_factory):
     [
         (END, "if step.number == 2: break"),
         (TOP, "if step.number == 3: break"),
-        pytest.param(END, "if step.number == 2: raise SystemExit", marks=pytest.mark.slow),
+        (END, "if step.number == 2: raise SystemExit"),
     ],
 )
 def test_leaving_the_loop_ends_the_run_as_its_last_step_would(anchor, leaving, lab, two_steps, tmp_path):

@@ -1,8 +1,9 @@
 """Sweeps whose jobs a launcher plugin runs in other processes, and what each job returns."""
 
-import json
+import ast
 import os
 import shlex
+import shutil
 import signal
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,46 +18,42 @@ from padless.launch.sweep import SweepState
 from padless.parallel.ranks import Stopped
 from padless.run.invocation import Invocation
 from tests.recipes.forked import Forked
-from tests.recipes.lab import ROOT, assert_identical, finish, lines
+from tests.recipes.lab import ROOT, assert_identical, finish, lines, start
 
-# Workers that are forked get their jobs as pickles all the same, and need not import torch again.
-PROLOGUE = """
-import multiprocessing
-from joblib.externals.loky.backend import context
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+# A Hydra callback that prints what each job returns, which is what a sweeper would optimise.
+CALLBACK = """
+from hydra.experimental.callback import Callback
 
-def sweep(self, arguments, real=BasicSweeper.sweep):
-    print("returned", [job.return_value for job in real(self, arguments)[0]])
-    for worker in multiprocessing.active_children():  # a forked process would wait for them to time out
-        worker.kill()
-
-context.set_start_method("fork")
-BasicSweeper.sweep = sweep
+class PrintResult(Callback):
+    def on_job_end(self, config, job_return, **_):
+        with open("returned", "a") as file:
+            print(config.hydra.job.num, job_return.return_value, file=file)
 """
 JOBLIB = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
 
 
-def returned(result):
-    return json.loads(result.stdout.partition("returned ")[2].splitlines()[0].replace("None", "null"))
+def pop_returned(folder):
+    lines = sorted((folder / "returned").read_text().splitlines())
+    (folder / "returned").unlink()
+    return [ast.literal_eval(line.split()[1]) for line in lines]
 
 
 def test_joblib_runs_the_same_jobs_outlives_a_failure_and_resumes(lab, tmp_path):
-    (script := tmp_path / "dpo.py").write_text(PROLOGUE + (ROOT / "recipes/dpo.py").read_text())
-    sweep, late, best = (
-        tmp_path / "sweep",
-        tmp_path / "late.jsonl",
-        ("checkpoint.best=eval/loss", "eval.every=1"),
-    )
-    paths = f"data.path={late},{lab.rows}"
-    result = lab.run("dpo", sweep, "-m", *JOBLIB, paths, *best, script=script, fails=True)
+    (tmp_path / "callbacks.py").write_text(CALLBACK)
+    script = shutil.copy(ROOT / "recipes/dpo.py", tmp_path)
+    sweep, late = tmp_path / "sweep", tmp_path / "late.jsonl"
+    settings = [f"data.path={late},{lab.rows}", "checkpoint.best=eval/loss", "eval.every=1"]
+    settings.append("+hydra.callbacks.print._target_=callbacks.PrintResult")
+    result = finish(start(lab.command("dpo", sweep, "-m", *JOBLIB, *settings, script=script), tmp_path), True)
     lowest = min(line["eval/loss"] for line in lines(sweep / "1")[1:])
-    assert returned(result) == [None, lowest] and "#0 Error: There is no file" in result.stderr
+    assert pop_returned(tmp_path) == [None, lowest] and "#0 Error: There is no file" in result.stderr
     assert "failed" in (sweep / "report.html").read_text() and not list(sweep.glob(".jobs*"))
 
     late.write_text(lab.rows.read_text())
     before = (sweep / "1/metrics.jsonl").read_text()
     command = [word for word in shlex.split(result.stdout.splitlines()[-1]) if word not in JOBLIB]
-    assert returned(finish(Forked(command, tmp_path))) == [lowest, lowest]
+    finish(Forked(command, tmp_path))
+    assert pop_returned(tmp_path) == [lowest, lowest]
     assert (sweep / "1/metrics.jsonl").read_text() == before
     assert_identical(sweep / "1", sweep / "0")  # the latter by the basic launcher
 

@@ -58,9 +58,10 @@ def test_the_export_gives_the_scores_that_training_saw_and_two_ranks_train_the_s
 def test_grpo_takes_it_as_it_is_but_not_as_its_policy(trained, lab, tmp_path):
     model = trained[0] / "model"
     reward = ["reward=model", "reward.path=null", f"reward.name_or_path={model}", "train.max_steps=1"]
-    sweep = f"model.name_or_path={lab.model},{model}"
-    assert "is a classifier" in lab.run("grpo", tmp_path / "sweep", "-m", sweep, *reward, fails=True).stderr
-    samples = lines(tmp_path / "sweep" / "0", "samples.jsonl")
+    refused = lab.run("grpo", tmp_path / "refused", f"model.name_or_path={model}", *reward, fails=True)
+    assert "is a classifier" in refused.stderr
+    lab.run("grpo", tmp_path / "run", *reward)
+    samples = lines(tmp_path / "run", "samples.jsonl")
     # A random policy may spell a control token, which stays text, as it did in the reward model's training.
     tokenizer = AutoTokenizer.from_pretrained(model, split_special_tokens=True)
     classifier = AutoModelForSequenceClassification.from_pretrained(model)

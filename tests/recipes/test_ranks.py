@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.recipes.forked import FORK_RANKS, Forked, ForkedRanks, forked_launch
-from tests.recipes.lab import MAIN_RECIPES, ROOT, assert_same_run, figures, finish, lines
+from tests.recipes.lab import RECIPES, ROOT, assert_same_run, figures, finish, lines
 from tests.report.wandb_file import offline_runs
 
 # Inserted into a copy of ppo.py, after its loop.
@@ -46,10 +46,11 @@ ranks.leave()
 ALSO_ON_TWO = {"sft": [("none", "fsdp"), ("none", "ddp"), ("default", "ddp")], "ppo": [("none", "ddp")]}
 
 
-@pytest.mark.parametrize("recipe", MAIN_RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_two_and_three_ranks_follow_one(recipe, lab, tmp_path):
-    lab.run(recipe, tmp_path / "1", "-m", "lora=none,default")
-    alone = {"none": tmp_path / "1" / "0", "default": tmp_path / "1" / "1"}
+    alone = {"none": tmp_path / "full", "default": tmp_path / "lora"}
+    for lora, folder in alone.items():
+        lab.run(recipe, folder, f"lora={lora}")
     for lora, way in [("default", "fsdp"), *ALSO_ON_TWO.get(recipe, [])]:
         two = lab.run(
             recipe, run := tmp_path / f"{lora}_{way}", f"lora={lora}", f"distributed={way}", ranks=2
@@ -67,7 +68,6 @@ def test_two_and_three_ranks_follow_one(recipe, lab, tmp_path):
         assert lines(tmp_path / "dry") == figures(tmp_path / "3", "train/", "eval/")[1:]
 
 
-@pytest.mark.slow
 def test_accelerates_fsdp2_shards_all_three_models_in_each_precision_and_with_offload(lab, tmp_path):
     script = tmp_path / "inspected.py"
     script.write_text((ROOT / "recipes" / "ppo.py").read_text().replace("\n\nif __name__", INSPECTION))
@@ -126,7 +126,7 @@ def test_a_sweep_on_two_ranks_makes_one_folder_and_one_wandb_run_a_job(lab, tmp_
 def test_one_ranks_error_ends_all_and_is_shown_once(lab, tmp_path):
     script, anchor = tmp_path / "faulty.py", "        batch = Batch"
     fault = "        if run.ranks.rank == 1:\n            raise KeyError(6 * 'x')\n"
-    impatient = "from padless.run import faults\nfaults.SECONDS_TO_MEET = 0.5\n"
+    impatient = "from padless.parallel import failures\nfailures.SECONDS_TO_MEET = 0.5\n"
     # A forked rank inherits torchrun's handler of SIGTERM, which raises. One that is started anew has none.
     impatient += "import signal\nsignal.signal(signal.SIGTERM, signal.SIG_DFL)\n"
     script.write_text(impatient + (ROOT / "recipes" / "sft.py").read_text().replace(anchor, fault + anchor))

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from tests.recipes.forked import FORK_RANKS, Forked
+from tests.recipes.in_process import run_in_process
 from tests.recipes.lab import (
     ROOT,
     assert_identical,
@@ -48,7 +49,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 LONG = ["train.max_steps=14", "checkpoint.every=2", "eval.every=3", "scheduler=cosine"]
 
 
-@pytest.mark.parametrize("recipe", ["sft", pytest.param("ppo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("recipe", ["sft", "ppo"])
 def test_sigkill_at_random_moments_and_during_a_save(recipe, lab, tmp_path):
     lab.run(recipe, tmp_path / "unbroken", *LONG)
     run, rng = tmp_path / "killed", random.Random(0)
@@ -73,7 +74,7 @@ def test_sigkill_at_random_moments_and_during_a_save(recipe, lab, tmp_path):
 
 @pytest.mark.parametrize(
     ("number", "launch"),
-    [(signal.SIGINT, None), pytest.param(signal.SIGTERM, "--nproc 2", marks=pytest.mark.slow)],
+    [(signal.SIGINT, None), (signal.SIGTERM, "--nproc 2")],
 )
 def test_a_signal_in_a_long_step_saves_the_last_whole_one(number, launch, lab, tmp_path):
     settings, run = ["train.max_steps=6", "checkpoint.every=null", "eval.every=4"], tmp_path / "stopped"
@@ -107,9 +108,8 @@ def test_a_resume_may_change_the_ranks_layout_and_length_but_not_the_meaning(lab
     assert "the training data differs; data.system_prompt was None" in refusal
     assert (run / "metrics.jsonl").read_text() == before
 
-    finish(
-        Forked(lab.command("dpo", run, *resume, "padding=global", "microbatch.max_tokens=500")[:-1], tmp_path)
-    )
+    command = lab.command("dpo", run, *resume, "padding=global", "microbatch.max_tokens=500")
+    run_in_process(command[:-1], tmp_path)  # without hydra.run.dir
     assert_same_run(run, tmp_path / "unbroken")
     assert not (tmp_path / "outputs").exists()
 
@@ -127,7 +127,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(lab, tmp_path):
     assert "earlier checkpoints are intact" in errors and os.strerror(errno.EFBIG) in errors
     assert "Traceback" not in errors
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_000002"]
-    finish(Forked(command, tmp_path))
+    run_in_process(command, tmp_path)
     assert_identical(run, tmp_path / "unbroken")
 
 
@@ -170,7 +170,7 @@ def test_an_evaluation_that_crashes_does_not_cost_the_checkpoint_of_its_step(lab
     crashing.write_text(CRASHING_EVALUATION.format(recipe=str(ROOT / "recipes" / "grpo.py")))
     lab.run("grpo", tmp_path / "unbroken")
     run = tmp_path / "run"
-    assert "Out of memory" in lab.run("grpo", run, script=crashing, fails=True).stderr
+    assert "Out of memory" in lab.run("grpo", run, script=crashing, process=True, fails=True).stderr
     assert saved(run) == ["step_000003"]
     lab.run("grpo", run, f"checkpoint.resume={run}")
     assert_identical(run, tmp_path / "unbroken")

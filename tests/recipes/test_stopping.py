@@ -1,29 +1,23 @@
 """However a run ends, its last whole step is saved, and what it prints leads on from there."""
 
 import json
-import shlex
 import signal
-import sys
 
 import pytest
 
-from tests.recipes.forked import Forked
-from tests.recipes.lab import ROOT, assert_identical, finish, lines, logged_steps, saved, wait_for
+from tests.recipes.lab import (
+    ROOT,
+    assert_identical,
+    edited,
+    finish,
+    follow,
+    lines,
+    logged_steps,
+    saved,
+    wait_for,
+)
 
 UNSAVED = ["train.max_steps=5", "checkpoint.every=null", "eval.every=0"]
-
-
-def follow(output, folder, fails=False):
-    """Run the command that was printed last."""
-    _, *command = shlex.split(output.strip().splitlines()[-1])
-    return finish(Forked([sys.executable, *command], folder), fails)
-
-
-def edited(recipe, old, new, folder):
-    text = (ROOT / "recipes" / f"{recipe}.py").read_text()
-    assert text.count(old) == 1
-    (script := folder / f"{recipe}.py").write_text(text.replace(old, new))
-    return script
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from padless.checkpoints.export_command import export_checkpoint
-from tests.recipes.forked import Forked
-from tests.recipes.lab import ROOT, figures, finish, lines, weights
+from tests.recipes.in_process import run_in_process
+from tests.recipes.lab import ROOT, figures, lines, weights
 from tests.released.make import RUNS
 
 
@@ -24,7 +24,7 @@ def released(tmp_path):
 def run(folder, *overrides, again=True, fails=False):
     facts = json.loads((folder / "run.json").read_text())
     command = [sys.executable, str(ROOT / "recipes" / f"{facts['recipe']}.py"), *facts["overrides"] * again]
-    return finish(Forked([*command, *overrides], folder.parent), fails)
+    return run_in_process([*command, *overrides], folder.parent, fails)
 
 
 def assert_goes_on_alike(actual, expected):

@@ -9,8 +9,7 @@ from padless.config import SamplerConfig
 from padless.data import make_sampler
 from padless.engines.vllm.weight_version import WeightVersion
 from tests.engines.vllm.plain_client import PlainClient
-from tests.recipes.lab import ROOT, ROWS, lines, logged_steps, saved
-from tests.recipes.test_stopping import edited
+from tests.recipes.lab import ROOT, ROWS, edited, lines, logged_steps, saved
 
 GAME = """
 class Environment:
