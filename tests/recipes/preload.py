@@ -14,7 +14,7 @@ OVERRIDES = "a.b=/c/d_0.jsonl e=1e-3 f=0.5,3 g=null h=true i=[j,k] +l='m' o=file
 
 
 def warm_up_hydra():
-    """Compose each config once: Hydra's parsers build their tables, and it finds its plugins, on first use."""
+    """Compose each config once, since Hydra builds its parsers and finds its plugins on first use."""
     import hydra
     from hydra.core.config_store import ConfigStore
     from hydra.core.override_parser.overrides_parser import OverridesParser
