@@ -41,8 +41,8 @@ def main(cfg, run):
         pass
 """
 LATE_DECODER = """
-checks, choose = [], models.choose_decoder
-models.choose_decoder = lambda *given: checks.append(1) or choose(*given)
+checks, choose = [], models.select_decoder
+models.select_decoder = lambda *given: checks.append(1) or choose(*given)
 
 @recipe(RunConfig, config="sft", reads="replies")
 def main(cfg, run):
