@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch import config as functorch_config
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor import compile_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from padless.selftest.cost.counter import active_counter
@@ -41,7 +41,7 @@ class CountingBackend:
             raise ValueError("CountingBackend computes nothing, so it takes only tensors on the meta device.")
         with functorch_config.patch(AUTOGRAD_OVERRIDES):
             inner: Any = self._compile
-            return compile_fx(graph, example_inputs, inner, (options or {}) | INDUCTOR_OVERRIDES)
+            return compile_fx.compile_fx(graph, example_inputs, inner, (options or {}) | INDUCTOR_OVERRIDES)
 
     def _compile(
         self, graph: fx.GraphModule, example_inputs: Sequence[Any], **how: Any
