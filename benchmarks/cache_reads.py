@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 from versus_cases import gsm8k_solutions
 
 from padless.engines.local import fast_decoder
-from padless.selftest.sampling import complete, requests_for
+from padless.selftest.models import build_requests, run_requests
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 from tests.building import Letters, engine, ranks
@@ -38,7 +38,7 @@ def count(prompts: list[list[int]]) -> Iterator[list[object]]:
             with pretend_gpu() as card, mock.patch.object(fast_decoder, "MAX_ROWS", rows):
                 source, reads = engine(model, Letters(frozenset([0])), dtype, cache_gib=0.01), CacheReads()
                 card.calls.clear()
-                complete(reads.watching(source), requests_for(prompts, GROUP_SIZE, limit))
+                run_requests(reads.watching(source), build_requests(prompts, GROUP_SIZE, limit))
             read, filled = map(sum, zip(*reads.steps))
             worst = max(read / filled for read, filled in reads.steps)
             yield [

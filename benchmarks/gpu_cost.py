@@ -21,7 +21,7 @@ from gpu_cases import CASES, Case
 from gpu_command import case_parser, run_cases
 
 from padless.batch import Batch
-from padless.selftest.cost import H100, Cost, Counter, CountingBackend, meta_ranks, slowest_rank_seconds
+from padless.selftest.cost import H100, Cost, CountingBackend, WorkCounter, meta_ranks, slowest_rank_seconds
 from padless.selftest.cost.learners import H100Run
 
 COLUMNS = {
@@ -43,7 +43,7 @@ class Traced:
             with meta_ranks(rank, case.ranks) as ranks:
                 run = H100Run(case.cfg, case.model, ranks, layout, backend)
                 work = case.work(run, policy := run.policy(), batch)
-                with Counter() as counter:
+                with WorkCounter() as counter:
                     # Ranks wait for each other in every pass.
                     policy.weights.module.register_forward_pre_hook(lambda *_, lap=counter.lap: lap())
                     work()

@@ -21,7 +21,7 @@ from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
 from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.selftest import oracle
-from padless.selftest.judging import gradients, hold_to, truth_and_limit
+from padless.selftest.checks import compare_tensors, gradients, reference_and_tolerance
 from tests.building import awkward_batch, checked, gradients_of, learner, learner_of, sequence
 from tests.pretend_gpu import CUDA, flash, off_the_card
 from tests.tiny import tiny_model
@@ -31,12 +31,12 @@ BF16 = torch.bfloat16
 
 def oracles_gradient(model, batch, dtype):
     with off_the_card():
-        return truth_and_limit(lambda m: gradients(oracle.sft(m, batch.sequences), m), model, dtype)
+        return reference_and_tolerance(lambda m: gradients(oracle.sft(m, batch.sequences), m), model, dtype)
 
 
 def assert_near_the_oracle(policy, model, batch, expected=None):
     _, actual = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))
-    hold_to(actual, *(expected or oracles_gradient(model, batch, policy.weights.dtype)))
+    compare_tensors(actual, *(expected or oracles_gradient(model, batch, policy.weights.dtype)))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "windowed", "gpt2"])

@@ -8,7 +8,7 @@ from padless.batch import Batch, Sequence
 from padless.config import RunConfig
 from padless.config.train import MicrobatchConfig
 from padless.losses import sft_loss, token_weights
-from padless.selftest.cost import Counter, CountingBackend, meta_ranks
+from padless.selftest.cost import CountingBackend, WorkCounter, meta_ranks
 from padless.selftest.cost.learners import H100Run
 from tests.tiny import tiny_model
 
@@ -29,7 +29,7 @@ def counted_update(ranks=1, passes=1, backend=None, stays_gathered=True):
             for part in policy.weights.module.modules()
             if type(part) is torch.nn.Linear
         )
-        with Counter() as counter:
+        with WorkCounter() as counter:
             policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
     return counter.cost()
 

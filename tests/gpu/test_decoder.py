@@ -16,7 +16,7 @@ from padless.engines.local.prefill import split_into_passes
 from padless.engines.local.select_decoder import FAST, FLASH, GRAPHS
 from padless.kernels.attention import AttentionLayer, AttentionOptions, Unsupported
 from padless.selftest import oracle
-from padless.selftest.sampling import complete, requests_for, sequence_of
+from padless.selftest.models import build_requests, request_to_sequence, run_requests
 from tests.building import Letters, engine, engine_and_checks, learner
 from tests.pretend_gpu import CUDA, flash, off_the_card
 from tests.pretend_gpu.cache_reads import CacheReads
@@ -30,8 +30,8 @@ ENDLESS = Letters(frozenset())
 
 
 def sampled(source, max_new_tokens=20):
-    requests = complete(source, requests_for(PROMPTS, 4, max_new_tokens))
-    batch = Batch.of([sequence_of(request)] for request in requests)
+    requests = run_requests(source, build_requests(PROMPTS, 4, max_new_tokens))
+    batch = Batch.of([request_to_sequence(request)] for request in requests)
     return batch.column(request.logprobs for request in requests), batch
 
 
@@ -112,7 +112,7 @@ def test_a_rollout_reads_at_most_twice_what_is_filled(cache_gib, dtype, most, gp
     model, reads = tiny_model(num_hidden_layers=1, max_position_embeddings=2**15), CacheReads()
     source = engine(model, Letters(frozenset(range(12))), dtype, cache_gib=cache_gib)
     prompts = ([7] * n for n in (200, 160, 150, 120))
-    complete(reads.watching(source), requests_for(prompts, 4, 512 if cache_gib else 16384, 0.8))
+    run_requests(reads.watching(source), build_requests(prompts, 4, 512 if cache_gib else 16384, 0.8))
     read, filled = map(sum, zip(*reads.steps))
     assert len(reads.steps) > 2 * GPU_BURST and filled <= read <= most * filled
 
@@ -123,7 +123,7 @@ def test_later_turns_join_a_burst_on_blocks_that_they_share(dtype, most, gpu):
     source = engine(model, ENDLESS, dtype)
     source.decoder = source.decoder.using("", block_size=8)
     for request in play(source, episodes=3, turns=2):
-        expected = oracle.logprobs(model, sequence_of(request), request.temperature)
+        expected = oracle.logprobs(model, request_to_sequence(request), request.temperature)
         assert (torch.tensor(request.logprobs) - expected).abs().mean() < most
 
 
@@ -221,12 +221,12 @@ def test_a_hybrids_turn_that_ends_in_a_burst_goes_on_from_its_state(name, dtype,
     with source.session(Workload(3, 80)):
         for _ in range(2):
             prefilled.clear()
-            for request in (requests := requests_for(prompts, 1, GPU_BURST)):
+            for request in (requests := build_requests(prompts, 1, GPU_BURST)):
                 source.add_request(request)
             source.step()
             assert min(len(request.ids) for request in requests) < GPU_BURST and gpu.calls["replay"]
             for request in requests:
-                expected = oracle.logprobs(model, sequence_of(request), request.temperature)
+                expected = oracle.logprobs(model, request_to_sequence(request), request.temperature)
                 assert (torch.tensor(request.logprobs) - expected).abs().mean() < most
             prompts = [[*request.prompt, *request.ids, 7, 8] for request in requests]
     assert [len(prefill.tokens) for prefill in prefilled] == [2, 2, 2]

@@ -14,7 +14,7 @@ from padless.engines.local.select_decoder import PLAIN_DECODERS
 from padless.errors import UserError
 from padless.run.job import Job
 from padless.run.spec import Declared
-from padless.selftest.sampling import complete, requests_for
+from padless.selftest.models import build_requests, run_requests
 from tests.building import engine
 from tests.engines.vllm.trainer import connected
 from tests.tiny import tiny_model
@@ -58,10 +58,10 @@ def test_draws_follow_transformers_warpers(cut):
 def test_both_decoders_truncate_each_request_as_it_asks():
     fast = engine(model := tiny_model())
     for source in (fast, replace(fast, decoder=PLAIN_DECODERS[0])):
-        requests = requests_for([[5, 6, 7], [9]], 2, 6, temperature=0.7)
+        requests = build_requests([[5, 6, 7], [9]], 2, 6, temperature=0.7)
         for request, cut in zip(requests, [*CUTS[:3], SamplingFilter()]):
             request.sampling_filter = cut
-        for each in complete(source, requests):
+        for each in run_requests(source, requests):
             assert_drawn_from_warped(model, each.prompt, each.ids, each.logprobs, 0.7, each.sampling_filter)
 
 

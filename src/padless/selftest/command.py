@@ -19,8 +19,8 @@ from padless.model.memory_estimate import GIB
 from padless.parallel.ranks import Ranks
 from padless.paths import write_atomically
 from padless.run.memory import reset_memory
+from padless.selftest.checks import CheckFailed, CheckSkipped, Measurements
 from padless.selftest.exactness import compiled, kernels, layouts
-from padless.selftest.judging import Failed, Figures, Skipped
 from padless.selftest.recipes import recipes, sharding
 from padless.selftest.speed import speed
 from padless.terminal import printable
@@ -44,7 +44,7 @@ def selftest(only: list[str] | None, precision: str, out: Path) -> bool:
         raise UserError(
             f"Cannot write the report to {out}: {error.strerror}. Name another with --out."
         ) from error
-    dtype, results = compute_dtype(precision, ranks.device), list[Figures]()
+    dtype, results = compute_dtype(precision, ranks.device), list[Measurements]()
     machine = _machine(ranks.device) | {"precision": PRECISIONS[dtype]}
     print(f"{machine['device']}, {machine['precision']}, torch {torch.__version__}", flush=True)
 
@@ -70,13 +70,13 @@ def selftest(only: list[str] | None, precision: str, out: Path) -> bool:
     return not counts["failed"]
 
 
-def _result(check: Callable[[], Figures]) -> Figures:
+def _result(check: Callable[[], Measurements]) -> Measurements:
     started = time.monotonic()
     try:
         result = {"status": "passed", "figures": check()}
-    except Skipped as reason:
+    except CheckSkipped as reason:
         result = {"status": "skipped", "reason": str(reason)}
-    except (Failed, Unsupported) as reason:
+    except (CheckFailed, Unsupported) as reason:
         result = {"status": "failed", "reason": _without_folders(str(reason))}
     except Exception as error:
         trace = _without_folders("".join(traceback.format_exception(error)))
@@ -89,16 +89,16 @@ def _without_folders(text: str) -> str:
     return re.sub(r"(?<![\w.])/(?:[^/\n\"']+/)+", ".../", text.strip())
 
 
-def _line(result: Figures) -> str:
+def _line(result: Measurements) -> str:
     numbers = {name: x for name, x in result.get("figures", {}).items() if isinstance(x, int | float)}
     shown = "  ".join(f"{name} {x:,.0f}" if x >= 100 else f"{name} {x:.3g}" for name, x in numbers.items())
     detail = result.get("reason", shown).rpartition("\n")[2]
     return printable(f"{result['status']:<8}{result['section']:<9}{result['name']:<33}{detail}")
 
 
-def _machine(device: torch.device) -> Figures:
+def _machine(device: torch.device) -> Measurements:
     installed = {package.name: package.version for package in metadata.distributions()}
-    facts: Figures = {
+    facts: Measurements = {
         "device": f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})",
         "threads": torch.get_num_threads(),
         "system": platform.system(),

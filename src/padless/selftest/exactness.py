@@ -21,19 +21,25 @@ from padless.layout.plan import Planner
 from padless.losses import Loss, Mean, sft_loss, token_weights
 from padless.parallel.ranks import Ranks
 from padless.selftest import oracle
-from padless.selftest.judging import (
-    Failed,
-    Figures,
+from padless.selftest.checks import (
+    CheckFailed,
+    CheckSkipped,
+    Measurements,
     Section,
-    Skipped,
     Tensors,
+    compare_tensors,
+    compare_with_oracle,
     gradients,
-    hold_to,
-    hold_to_oracle,
-    truth_and_limit,
+    reference_and_tolerance,
 )
-from padless.selftest.models import SMALL, Started, random_model, random_tokens
-from padless.selftest.sampling import requests_for, sequence_of
+from padless.selftest.models import (
+    SMALL,
+    PreparedModel,
+    build_requests,
+    random_model,
+    random_tokens,
+    request_to_sequence,
+)
 
 RECURRENT_FIRST: dict[str, Any] = {"layer_types": ["linear_attention", "full_attention"]}
 DENSE_GRANITE = {"num_local_experts": 0, "shared_intermediate_size": 192}
@@ -62,9 +68,9 @@ SCORING_GAP = 3e-5  # a tenth of GSPO's clip
 
 
 def kernels(ranks: Ranks, dtype: torch.dtype) -> Section:
-    def figures(check: Callable[..., float], *arguments: Any, flash: bool = False) -> Figures:
+    def figures(check: Callable[..., float], *arguments: Any, flash: bool = False) -> Measurements:
         if flash and not (ranks.device.type == "cuda" and dtype == torch.bfloat16):
-            raise Skipped("it needs a GPU and bf16")
+            raise CheckSkipped("it needs a GPU and bf16")
         return {"error": check(*arguments, ranks.device, dtype), "limit": TOLERANCE[dtype]}
 
     plain = [
@@ -91,8 +97,12 @@ def kernels(ranks: Ranks, dtype: torch.dtype) -> Section:
 def layouts(ranks: Ranks, dtype: torch.dtype) -> Section:
     for name, (settings, refusals) in MODELS.items():
         model = random_model(name, **SMALL | settings)
-        start = cache(partial(Started, model, ranks, dtype))  # inside a check, where a failure is reported
-        truth = cache(partial(truth_and_limit, _oracle_gradients, model, dtype))  # the same in every layout
+        start = cache(
+            partial(PreparedModel, model, ranks, dtype)
+        )  # inside a check, where a failure is reported
+        truth = cache(
+            partial(reference_and_tolerance, _oracle_gradients, model, dtype)
+        )  # the same in every layout
         yield f"{name}, start-up", partial(_start_up, start, refusals)
         # The other layouts run a hybrid's stock code, or a case of the same.
         for layout in ("shared_prefix",) if "layer_types" in settings else LAYOUTS:
@@ -105,37 +115,37 @@ def compiled(ranks: Ranks, dtype: torch.dtype) -> Section:
     for name, settings in COMPILED_MODELS.items():
         model = random_model(name, **SMALL | settings)
         start = cache(partial(_compiled_start, model, ranks, dtype))
-        truth = partial(truth_and_limit, _oracle_gradients, model, dtype)
+        truth = partial(reference_and_tolerance, _oracle_gradients, model, dtype)
         yield f"{name}, across passes", partial(_compiled_update, start, truth)
         yield f"{name}, scoring", partial(_scores_as_the_update, start)
 
 
-def _compiled_start(model: Any, ranks: Ranks, dtype: torch.dtype) -> Started | str:
+def _compiled_start(model: Any, ranks: Ranks, dtype: torch.dtype) -> PreparedModel | str:
     """Or why it cannot be compiled, so that the cache spares a second try."""
-    started = Started(model, ranks, dtype)
+    started = PreparedModel(model, ranks, dtype)
     return failure_reason(started.compile) or started
 
 
-def _require_compiled(start: Callable[[], Started | str]) -> Started:
-    if isinstance(started := start(), Started):
+def _require_compiled(start: Callable[[], PreparedModel | str]) -> PreparedModel:
+    if isinstance(started := start(), PreparedModel):
         return started
     if "InvalidCxxCompiler" in started:  # only a CPU needs one, and there compiling is no default
-        raise Skipped("it needs a C++ compiler")
-    raise Failed(started)
+        raise CheckSkipped("it needs a C++ compiler")
+    raise CheckFailed(started)
 
 
 def _compiled_update(
-    start: Callable[[], Started | str], truth: Callable[[], tuple[Tensors, float]]
-) -> Figures:
+    start: Callable[[], PreparedModel | str], truth: Callable[[], tuple[Tensors, float]]
+) -> Measurements:
     started = _require_compiled(start)
     figures = _update(lambda: started, truth, "shared_prefix", budget=128)
     compiler = started.weights.module.compiler
     if reasons := compiler and list(filter(None, compiler.head_failures.values())):
-        raise Failed(f"the compiled head: {reasons[0]}")
+        raise CheckFailed(f"the compiled head: {reasons[0]}")
     return figures
 
 
-def _scores_as_the_update(start: Callable[[], Started | str]) -> Figures:
+def _scores_as_the_update(start: Callable[[], PreparedModel | str]) -> Measurements:
     """With unchanged weights, or GSPO would clip on rounding alone."""
 
     def loss(logprobs: torch.Tensor, scores: torch.Tensor) -> Loss:
@@ -144,16 +154,16 @@ def _scores_as_the_update(start: Callable[[], Started | str]) -> Figures:
     batch, learner = _batch(), _require_compiled(start).learner(Planner("shared_prefix", max_tokens=128))
     gap = learner.update(batch, loss, scores=learner.score(batch)).metrics["gap"]
     if not gap <= SCORING_GAP:
-        raise Failed(f"its log-probs are {gap:.2g} off the update's")
+        raise CheckFailed(f"its log-probs are {gap:.2g} off the update's")
     return {"gap": gap, "limit": SCORING_GAP}
 
 
-def _start_up(start: Callable[[], Started], expected: set[str]) -> Figures:
+def _start_up(start: Callable[[], PreparedModel], expected: set[str]) -> Measurements:
     refused, expected = start().checks.refused, expected | {KERNEL_PACKAGES}  # which are optional
     if start().weights.dtype != torch.bfloat16:
         expected = expected | {VARLEN, FLASH}
     if unexpected := [f"{path}: {reason}" for path, reason in refused.items() if path not in expected]:
-        raise Failed(f"refused {'; '.join(unexpected)}")
+        raise CheckFailed(f"refused {'; '.join(unexpected)}")
     return {"refused": refused}
 
 
@@ -170,35 +180,38 @@ def _oracle_gradients(model: Any) -> Tensors:
 
 
 def _update(
-    start: Callable[[], Started], truth: Callable[[], tuple[Tensors, float]], layout: str, budget: int = 900
-) -> Figures:
+    start: Callable[[], PreparedModel],
+    truth: Callable[[], tuple[Tensors, float]],
+    layout: str,
+    budget: int = 900,
+) -> Measurements:
     batch, started = _batch(), start()
     learner = started.learner(Planner(layout, max_tokens=budget))
     update = learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
     state, (expected, limit) = started.optimizer.state(), truth()
     actual = {name: state[f"exp_avg/model.{name}"] for name in expected}
-    return hold_to(actual, expected, limit) | {"positions": update.padding.computed}
+    return compare_tensors(actual, expected, limit) | {"positions": update.padding.computed}
 
 
-def _generate(start: Callable[[], Started], model: Any) -> Figures:
+def _generate(start: Callable[[], PreparedModel], model: Any) -> Measurements:
     """Replies end at many lengths and get a second turn, in a cache that is too small for all at once."""
     draw, started = partial(random_tokens, np.random.default_rng(0)), start()
     engine = started.engine(started.decoder, stop_ids=range(8), cache_gib=0.002)
-    first_turns = requests_for(map(draw, (270, 1, 31)), samples=2, max_new_tokens=30)
+    first_turns = build_requests(map(draw, (270, 1, 31)), samples=2, max_new_tokens=30)
     requests = list(first_turns)
     with engine.session(Workload(len(requests), max_length=340)):
         for request in first_turns:
             engine.add_request(request)
         while engine.has_unfinished_requests:
             for request in filter(first_turns.__contains__, engine.step()):
-                prompt = np.append(sequence_of(request).tokens, draw(10))
+                prompt = np.append(request_to_sequence(request).tokens, draw(10))
                 requests.append(Request(prompt, ~request.seed, request.max_new_tokens, request.temperature))
                 engine.add_request(requests[-1])
 
     @torch.no_grad()
     def logprobs(model: Any) -> dict[str, torch.Tensor]:
-        return {"a log-prob": torch.cat([oracle.logprobs(model, sequence_of(r)) for r in requests])}
+        return {"a log-prob": torch.cat([oracle.logprobs(model, request_to_sequence(r)) for r in requests])}
 
     actual = {"a log-prob": torch.tensor([logprob for r in requests for logprob in r.logprobs])}
-    figures = hold_to_oracle(actual, logprobs, model, started.weights.dtype)
+    figures = compare_with_oracle(actual, logprobs, model, started.weights.dtype)
     return figures | {"decoder": ", ".join([started.decoder.name, *started.decoder.kernels])}

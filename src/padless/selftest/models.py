@@ -1,6 +1,7 @@
 """Models with random weights, started as a run starts them."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from padless.batch import Tokens
+from padless.batch import Sequence, Tokens
 from padless.config import OptimizerConfig, RolloutConfig
+from padless.engines.interface import Engine, Request, Workload, derive_seed
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs, select_decoder
 from padless.kernels.compile import Compiler
@@ -32,7 +34,7 @@ from padless.optim import Optimizer
 from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
 
-LONGEST = 2048
+MAX_POSITIONS = 2048
 SMALL = {
     "vocab_size": 264,
     "hidden_size": 128,
@@ -51,27 +53,27 @@ def random_tokens(rng: np.random.Generator, count: Any) -> Tokens:
 
 def random_model(model_type: str, **settings: Any) -> Any:
     tokens = {"eos_token_id": 0, "bos_token_id": None, "pad_token_id": None}
-    config = AutoConfig.for_model(model_type, max_position_embeddings=LONGEST, **tokens, **settings)
+    config = AutoConfig.for_model(model_type, max_position_embeddings=MAX_POSITIONS, **tokens, **settings)
     capped = getattr(config, "attn_logit_softcapping", None)
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager" if capped else None).eval()
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class _NullDetokenizer:
     stop_ids: frozenset[int]
 
     def decode(self, ids: list[int]) -> str:
         return ""
 
 
-class Started:
+class PreparedModel:
     """A copy of a model on the device, behind the kernels that the start-up checks chose."""
 
     def __init__(self, model: Any, ranks: Ranks, dtype: torch.dtype) -> None:
         self.checks, policy = FastPathChecks(ranks), Policy(copy.deepcopy(model), None)
         with run_in_fp32(policy, ranks.device):
-            probe = Probe(policy, ranks.device, LONGEST)
+            probe = Probe(policy, ranks.device, MAX_POSITIONS)
             use_built_in_flash()
             select_kernels(probe, self.checks, dtype)
             select_flash_version(probe, self.checks, dtype)
@@ -88,7 +90,7 @@ class Started:
         module = self.weights.module
         module.compiler = Compiler(module)
         try:
-            check_compiled(self.weights, self.layout, MAX_TOKEN_BUDGET, LONGEST)
+            check_compiled(self.weights, self.layout, MAX_TOKEN_BUDGET, MAX_POSITIONS)
         except BaseException:
             module.compiler = None
             raise
@@ -98,4 +100,32 @@ class Started:
         return Learner(self.weights, planner, Layout(planner.layout, 0, self.layout.pad_left), self.optimizer)
 
     def engine(self, decoder: DecoderChoice, stop_ids: range, **settings: Any) -> LocalEngine:
-        return LocalEngine(self.weights, decoder, Vocabulary(frozenset(stop_ids)), RolloutConfig(**settings))
+        return LocalEngine(
+            self.weights, decoder, _NullDetokenizer(frozenset(stop_ids)), RolloutConfig(**settings)
+        )
+
+
+# MERGED: Runs requests through an engine, with no run around it.
+
+
+def build_requests(
+    prompts: Iterable[Tokens | list[int]], samples: int, max_new_tokens: int, temperature: float = 1.0
+) -> list[Request]:
+    return [
+        Request(np.array(prompt, dtype=np.int32), derive_seed(0, index, sample), max_new_tokens, temperature)
+        for index, prompt in enumerate(prompts)
+        for sample in range(samples)
+    ]
+
+
+def run_requests(engine: Engine, requests: list[Request]) -> list[Request]:
+    with engine.session(Workload(len(requests), max(len(r.prompt) + r.max_new_tokens for r in requests))):
+        for request in requests:
+            engine.add_request(request)
+        while engine.has_unfinished_requests:
+            engine.step()
+    return requests
+
+
+def request_to_sequence(request: Request) -> Sequence:
+    return Sequence(np.concatenate([request.prompt, request.ids], dtype=np.int32), len(request.prompt))

@@ -24,7 +24,14 @@ from padless.model.loading import PRECISIONS
 from padless.parallel.ranks import Ranks
 from padless.paths import recipe_file
 from padless.selftest import oracle
-from padless.selftest.judging import Failed, Figures, Section, Tensors, gradients, hold_to_oracle
+from padless.selftest.checks import (
+    CheckFailed,
+    Measurements,
+    Section,
+    Tensors,
+    compare_with_oracle,
+    gradients,
+)
 from padless.selftest.models import SMALL, random_model
 
 END = "<end>"
@@ -80,7 +87,7 @@ def sharding(ranks: Ranks, dtype: torch.dtype) -> Section:
     yield "ppo, FSDP with offload", partial(_check, "ppo", dtype, ["distributed.cpu_offload=true"], nproc=1)
 
 
-def _check(recipe: str, dtype: torch.dtype, extra: list[str] | None = None, nproc: int = 0) -> Figures:
+def _check(recipe: str, dtype: torch.dtype, extra: list[str] | None = None, nproc: int = 0) -> Measurements:
     model, tokenizer = random_model("qwen3", **SMALL, tie_word_embeddings=True), _byte_tokenizer()
     with tempfile.TemporaryDirectory() as temporary:
         folder, run = Path(temporary), Path(temporary, "run")
@@ -108,7 +115,7 @@ def _check(recipe: str, dtype: torch.dtype, extra: list[str] | None = None, npro
             stored = read_tensors(run / "checkpoints" / "step_000001")
             # With beta1 = 0, Adam's first moment is the gradient.
             expected = partial(_expected_moments, recipe, sequences, rewards, stored)
-            figures = hold_to_oracle(stored, expected, model, dtype)
+            figures = compare_with_oracle(stored, expected, model, dtype)
             _hold_export(run / "model", stored, model)
     return figures | {"kernels": facts["kernels"], "logprob_gap": metrics.get("rollout/logprob_gap")}
 
@@ -126,13 +133,13 @@ def _run(recipe: str, overrides: list[str], nproc: int) -> None:
             finally:
                 launcher.terminate()  # which ends its ranks too, should they hang
         if launcher.returncode:
-            raise Failed(errors)
+            raise CheckFailed(errors)
         return
     try:
         with mock.patch("sys.argv", [script, *overrides]), redirect_stdout(output), redirect_stderr(output):
             runpy.run_path(script, run_name="__main__")
     except SystemExit as end:
-        raise (Failed(output.getvalue()) if end.code == 1 else KeyboardInterrupt()) from None
+        raise (CheckFailed(output.getvalue()) if end.code == 1 else KeyboardInterrupt()) from None
 
 
 def _teacher() -> Any:
@@ -208,11 +215,11 @@ def _expected_moments(
 
 
 @torch.no_grad()
-def _hold_evaluation(loss: float, sequences: list[Sequence], model: Any, dtype: torch.dtype) -> Figures:
+def _hold_evaluation(loss: float, sequences: list[Sequence], model: Any, dtype: torch.dtype) -> Measurements:
     error = abs(loss / float(oracle.sft(model, sequences)) - 1)
     limit = torch.finfo(dtype).eps + 1e-5
     if not error <= limit:
-        raise Failed(f"eval/loss is {error:.2g} off the oracle's, where rounding explains {limit:.2g}")
+        raise CheckFailed(f"eval/loss is {error:.2g} off the oracle's, where rounding explains {limit:.2g}")
     return {"error": error, "limit": limit}
 
 
@@ -226,4 +233,4 @@ def _hold_export(folder: Path, stored: Tensors, model: Any) -> None:
         elif (up := stored.get(f"{layer}.lora_B.default.weight")) is not None:
             change = LORA_SCALE * up @ stored[f"{layer}.lora_A.default.weight"]
         if not torch.allclose(exported[name], before + change, rtol=0, atol=LR / 100):
-            raise Failed(f"the saved model's {name} is not what the step should have made it")
+            raise CheckFailed(f"the saved model's {name} is not what the step should have made it")

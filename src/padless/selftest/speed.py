@@ -24,9 +24,8 @@ from padless.model.memory_estimate import GIB, MemoryEstimate
 from padless.parallel.device import free_gpu_memory
 from padless.parallel.ranks import Ranks
 from padless.run.autotune import fullest_microbatches
-from padless.selftest.judging import Figures, Section
-from padless.selftest.models import Started, random_model, random_tokens
-from padless.selftest.sampling import complete, requests_for
+from padless.selftest.checks import Measurements, Section
+from padless.selftest.models import PreparedModel, build_requests, random_model, random_tokens, run_requests
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
@@ -36,7 +35,7 @@ MATMUL_SIZE = {"cpu": 1024, "cuda": 4096}
 
 
 def speed(ranks: Ranks, dtype: torch.dtype) -> Section:
-    bench = cache(partial(Bench, ranks, dtype))  # inside a check, where a failure is reported
+    bench = cache(partial(SpeedBenchmark, ranks, dtype))  # inside a check, where a failure is reported
     yield "set-up", lambda: bench().facts
     for recipe, readers in (("SFT", 1), ("DPO", 2), ("GRPO", GROUP)):
         yield f"{recipe} update", partial(lambda n: bench().layouts(n), readers)
@@ -50,7 +49,7 @@ def speed(ranks: Ranks, dtype: torch.dtype) -> Section:
         yield "memory, compiled", lambda: bench().memory()
 
 
-class Bench:
+class SpeedBenchmark:
     def __init__(self, ranks: Ranks, dtype: torch.dtype) -> None:
         self.device, self.on_gpu = ranks.device, ranks.device.type == "cuda"
         size = MATMUL_SIZE[self.device.type]
@@ -67,7 +66,7 @@ class Bench:
         self.planner = Planner(
             "packed", budget, hidden_size=model.config.hidden_size, sharing_costs=self.on_gpu
         )
-        self.started = Started(model, ranks, dtype)
+        self.started = PreparedModel(model, ranks, dtype)
         self.facts = {
             "matmul_tflops": flops / 1e12,
             "model": shape,
@@ -75,7 +74,7 @@ class Bench:
             "budget": budget,
         }
 
-    def layouts(self, readers: int) -> Figures:
+    def layouts(self, readers: int) -> Measurements:
         """Prompts of 50 to 250 tokens, each with `readers` replies of 20 to 250."""
         rng = np.random.default_rng(0)
         prompts = [random_tokens(rng, rng.integers(50, 250)) for _ in range(self.groups * GROUP // readers)]
@@ -91,7 +90,7 @@ class Bench:
             f"{layout}_speedup": seconds["global"] / seconds[layout] for layout in LAYOUTS[1:]
         }
 
-    def sharing(self) -> Figures:
+    def sharing(self) -> Measurements:
         """Where a common start begins to repay the copies, which the plan only estimates."""
         rng, figures = np.random.default_rng(0), {}
         always = replace(self.planner, layout="shared_prefix", sharing_costs=False)
@@ -105,7 +104,7 @@ class Bench:
             figures[f"speedup_at_{percent}%"] = seconds["packed"] / seconds["shared"]
         return figures
 
-    def decoders(self) -> Figures:
+    def decoders(self) -> Measurements:
         """The chosen one, the same without each of its kernels, and the plain one. Graphs' captures count."""
         rng, chosen = np.random.default_rng(0), self.started.decoder
         prompts = [random_tokens(rng, length) for length in rng.integers(50, 250, self.groups)]
@@ -115,7 +114,7 @@ class Bench:
         }
 
         def roll_out(engine: LocalEngine) -> None:
-            complete(engine, requests_for(prompts, GROUP, self.new_tokens))
+            run_requests(engine, build_requests(prompts, GROUP, self.new_tokens))
 
         seconds = self._seconds(
             {name: partial(roll_out, self.started.engine(d, range(0))) for name, d in decoders.items()}
@@ -124,7 +123,7 @@ class Bench:
             f"{name}, tokens/s": len(prompts) * GROUP * self.new_tokens / s for name, s in seconds.items()
         }
 
-    def memory(self) -> Figures:
+    def memory(self) -> Measurements:
         """The estimate behind the default budget, beside the peak of two full microbatches."""
         full = next(fullest_microbatches(self.planner, longest=256, most_rows=self.groups * GROUP, unit=1))
         planner = replace(self.planner, max_tokens=len(full) * full.longest)
@@ -133,7 +132,7 @@ class Bench:
         estimate = self.footprint.state_bytes + self.footprint.activation_bytes(len(full) * full.longest)
         return {"estimate_gib": estimate / GIB, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
 
-    def compile(self) -> Figures:
+    def compile(self) -> Measurements:
         """`train.compile=auto` assumes a time for this. The head compiles in the first update."""
         started = time.perf_counter()
         self.started.compile()
@@ -141,10 +140,10 @@ class Bench:
         self.footprint = replace(self.footprint, compiled=True)
         return {"seconds": time.perf_counter() - started, "assumed_seconds": SECONDS_TO_COMPILE}
 
-    def beside_the_model(self) -> Figures:
+    def beside_the_model(self) -> Measurements:
         """An SFT update's time, and what the cost model of `benchmarks/gpu_cost.py` gives it on an H100."""
         # These use torch's private modules, so a version that lacks one fails this check alone.
-        from padless.selftest.cost import H100, Counter, CountingBackend, meta_ranks
+        from padless.selftest.cost import H100, CountingBackend, WorkCounter, meta_ranks
         from padless.selftest.cost.learners import H100Run
 
         batch, module = self._even_rows(), self.started.weights.module
@@ -153,7 +152,7 @@ class Bench:
         with meta_ranks() as ranks:
             backend = CountingBackend() if module.is_compiled else None
             learner = H100Run(cfg, module.model.config, ranks, self.planner.layout, backend).policy()
-            with Counter() as counter:
+            with WorkCounter() as counter:
                 learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
         modelled = counter.cost(replace(H100, flash_attention=3) if current_flash_attention_impl() else H100)
         return {

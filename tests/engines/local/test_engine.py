@@ -15,7 +15,7 @@ from padless.engines.local.select_decoder import FAST, PLAIN_DECODERS, DecoderCh
 from padless.errors import Diverged
 from padless.kernels.cpu import matmul
 from padless.selftest import oracle
-from padless.selftest.sampling import complete, requests_for, sequence_of
+from padless.selftest.models import build_requests, request_to_sequence, run_requests
 from tests.building import Letters, engine
 from tests.tiny import ARCHITECTURES, tiny_model
 from tests.turns import play
@@ -44,12 +44,12 @@ def ids_of(requests):
 
 
 def sampled(source, samples=4):
-    return complete(source, requests_for(PROMPTS, samples, 20, 0.8))
+    return run_requests(source, build_requests(PROMPTS, samples, 20, 0.8))
 
 
 def assert_as_the_oracle(model, requests):
     for request in requests:
-        expected = oracle.logprobs(model, sequence_of(request), request.temperature or 1.0)
+        expected = oracle.logprobs(model, request_to_sequence(request), request.temperature or 1.0)
         torch.testing.assert_close(torch.tensor(request.logprobs), expected.float(), atol=2e-4, rtol=0)
 
 
@@ -65,7 +65,7 @@ def test_tokens_depend_on_the_key_and_never_on_batching():
     source = engine(tiny_model())
     expected = ids_of(sampled(source))
     assert len(set(map(len, expected))) > 5
-    assert ids_of(complete(source, requests_for(PROMPTS, 4, 20, 0.8)[::-1])) == expected[::-1]
+    assert ids_of(run_requests(source, build_requests(PROMPTS, 4, 20, 0.8)[::-1])) == expected[::-1]
     for decoder in [*variants(source, budgets=(1, 40_000, 1e9)), *PLAIN_DECODERS]:
         assert ids_of(sampled(replace(source, decoder=decoder))) == expected
 
@@ -79,7 +79,7 @@ def test_late_requests_and_later_turns_draw_what_they_would_alone(name, monkeypa
     assert_as_the_oracle(model, requests)
     assert {request.ended for request in requests} == {False, True}
     for request in requests[::4]:
-        (alone,) = complete(source, [replace(request, ids=[], logprobs=[], entropy=0.0, ended=False)])
+        (alone,) = run_requests(source, [replace(request, ids=[], logprobs=[], entropy=0.0, ended=False)])
         assert alone.ids == request.ids and alone.entropy == pytest.approx(request.entropy, abs=1e-3)
     for decoder in variants(source, budgets=(1, 30_000)) if source.decoder.name == FAST else ():
         again = play(replace(source, decoder=decoder))
@@ -102,7 +102,7 @@ def test_a_later_turn_prefills_only_its_new_tokens():
     fed, system = positions_fed(source), list(range(100, 170))
 
     def cost(prompt):
-        (request,) = requests_for([prompt], 1, 10)
+        (request,) = build_requests([prompt], 1, 10)
         fed.clear()
         source.add_request(request)
         while source.has_unfinished_requests:
@@ -130,14 +130,14 @@ def test_long_prompts_are_prefilled_in_passes_that_build_on_each_other(monkeypat
 def test_rows_in_flight_follow_real_lengths_and_a_small_load_takes_little():
     source = engine(tiny_model(), cache_gib=2e-3)  # 8,388 tokens: twice the limit
     with source.session(Workload(20, 4096)):
-        for request in requests_for(PROMPTS, 4, 4000):
+        for request in build_requests(PROMPTS, 4, 4000):
             source.add_request(request)
         finished = source.step()
         decoder = source._session.decoder
         assert len(finished) + len(decoder.scheduler.running) == 20
         assert len(decoder.scheduler.block_manager.blocks) == 20  # the others are untouched
     with (source := replace(source, cfg=RolloutConfig())).session(Workload(2, 30)):
-        source.add_request(*requests_for(PROMPTS[:1], 1, 10))
+        source.add_request(*build_requests(PROMPTS[:1], 1, 10))
         source.step()
         assert source._session.decoder.kv_cache.nbytes < 2**19
 
@@ -145,7 +145,7 @@ def test_rows_in_flight_follow_real_lengths_and_a_small_load_takes_little():
 def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
     source = engine(tiny_model(), ENDLESS)
     with source.session(Workload(1, 99)):
-        source.add_request(*requests_for(PROMPTS[:1], 1, 50))
+        source.add_request(*build_requests(PROMPTS[:1], 1, 50))
         source.step()
         assert not torch.is_inference_mode_enabled()
         cache = weakref.ref(source._session.decoder.kv_cache)
@@ -170,7 +170,7 @@ def test_reordered_weights_are_of_this_rollout_and_fit_its_budget(monkeypatch):
 
     def copies(max_new_tokens=12):
         copied.clear()
-        assert_as_the_oracle(model, complete(source, requests_for(PROMPTS[:2], 1, max_new_tokens)))
+        assert_as_the_oracle(model, run_requests(source, build_requests(PROMPTS[:2], 1, max_new_tokens)))
         return len(copied)
 
     assert copies() == 2 * 7 + 1
@@ -188,7 +188,7 @@ def test_a_request_that_exceeds_the_load_is_refused():
         (source := engine(tiny_model())).session(Workload(1, 20)),
         pytest.raises(ValueError, match="at most 20"),
     ):
-        source.add_request(*requests_for(PROMPTS[:1], 1, 10))
+        source.add_request(*build_requests(PROMPTS[:1], 1, 10))
 
 
 def test_a_checkpoints_top_k_is_ignored():
@@ -213,8 +213,8 @@ def test_draws_follow_the_probabilities_across_blocks():
 
 def test_greedy_decoding_equals_generate():
     model = tiny_model()
-    requests = complete(
-        engine(model, Letters(frozenset([0]))), requests_for(PROMPTS[:1], 1, 20, temperature=0)
+    requests = run_requests(
+        engine(model, Letters(frozenset([0]))), build_requests(PROMPTS[:1], 1, 20, temperature=0)
     )
     expected = model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=20, do_sample=False)
     assert ids_of(requests) == [expected[0, len(PROMPTS[0]) :].tolist()]

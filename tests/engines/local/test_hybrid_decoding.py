@@ -10,7 +10,7 @@ from padless.config import RolloutConfig
 from padless.engines.interface import Workload
 from padless.engines.local import fast_decoder, prefill, recurrence, scheduler, state_cache
 from padless.engines.local.select_decoder import FAST
-from padless.selftest.sampling import complete, requests_for
+from padless.selftest.models import build_requests, run_requests
 from tests.building import engine, engine_and_checks
 from tests.engines.local.test_engine import (
     ENDLESS,
@@ -61,8 +61,8 @@ def test_a_request_that_had_to_pause_goes_on_where_it_was(monkeypatch):
 
     monkeypatch.setattr(scheduler.Scheduler, "schedule", watched)
     *_, padded = variants(source, budgets=[40_000])
-    requests = complete(
-        replace(source, decoder=padded, detokenizer=ENDLESS), requests_for(PROMPTS[:3], 2, 36)
+    requests = run_requests(
+        replace(source, decoder=padded, detokenizer=ENDLESS), build_requests(PROMPTS[:3], 2, 36)
     )
     assert paused
     assert_as_the_oracle(model, requests)
@@ -75,7 +75,7 @@ def test_a_shared_block_a_prompt_and_a_kept_history_are_each_prefilled_once():
 
     def cost(*prompts, samples=1):
         fed.clear()
-        for request in (requests := requests_for(prompts, samples, 4)):
+        for request in (requests := build_requests(prompts, samples, 4)):
             source.add_request(request)
         while source.has_unfinished_requests:
             source.step()
@@ -95,7 +95,7 @@ def test_a_shared_block_a_prompt_and_a_kept_history_are_each_prefilled_once():
 def test_states_count_in_the_budget_and_bound_the_rows(multi_turn):
     source = replace(started("qwen3_5")[1], cfg=RolloutConfig(cache_gib=2**-12), detokenizer=ENDLESS)
     with source.session(Workload(200, 8, multi_turn)):
-        for request in requests_for([[5, 6, 7]], 200, 4):
+        for request in build_requests([[5, 6, 7]], 200, 4):
             source.add_request(request)
         source.step()
         decoder = source._session.decoder

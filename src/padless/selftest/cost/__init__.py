@@ -1,18 +1,17 @@
 """Counts the GPU work of code that runs on torch's meta device, and models its time on an H100."""
 
-from padless.selftest.cost.backend import CountingBackend
-from padless.selftest.cost.counter import Counter
-from padless.selftest.cost.hardware import H100, Hardware
-from padless.selftest.cost.meta_ranks import meta_ranks
-from padless.selftest.cost.totals import Cost, Total, slowest_rank_seconds
+from padless.selftest.cost.counter import WorkCounter
+from padless.selftest.cost.distributed import meta_ranks
+from padless.selftest.cost.inductor import CountingBackend
+from padless.selftest.cost.timing import H100, Cost, Hardware, WorkTotal, slowest_rank_seconds
 
 __all__ = [
     "H100",
     "Cost",
-    "Counter",
     "CountingBackend",
     "Hardware",
-    "Total",
+    "WorkCounter",
+    "WorkTotal",
     "meta_ranks",
     "slowest_rank_seconds",
 ]

@@ -1,13 +1,14 @@
-"""A dispatch mode that records the GPU work of code that runs on the meta device."""
+"""The values of small integer tensors on the meta device, which itself stores none."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey
 from torch._C._distributed_c10d import FakeWork
 from torch._dynamo.trace_rules import get_torch_obj_rule_map
@@ -16,19 +17,77 @@ from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
 from torch.overrides import enable_reentrant_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map_only
 
-from padless.selftest.cost.hardware import H100, Hardware
-from padless.selftest.cost.host_values import HostValues
-from padless.selftest.cost.operators import Arguments, collective_of, kernel_of, named_arguments, tensors_in
-from padless.selftest.cost.timeline import DEFAULT_STREAM, Lap, Step, Sync, replay
-from padless.selftest.cost.totals import Cost
+from padless.selftest.cost.operators import (
+    Arguments,
+    describe_collective,
+    describe_kernel,
+    find_tensors,
+    named_arguments,
+)
+from padless.selftest.cost.timing import DEFAULT_STREAM, H100, Cost, Hardware, Lap, Sync, TraceEntry, replay
+
+LARGEST_BYTES = 2**20
+
+
+class HostValues:
+    """Repeats on the CPU each operator whose inputs are all known, so that `cu_seqlens` can be read later."""
+
+    def __init__(self) -> None:
+        self._copies: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
+
+    def get(self, tensor: Tensor) -> Tensor | None:
+        if not tensor.is_meta:
+            return tensor
+        storage = self._copies.get(tensor.untyped_storage())
+        if storage is None:
+            return None
+        view: Any = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, *view)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """Unknown values read as 1, which is safe to divide by and to take the logarithm of."""
+        known = self.get(tensor)
+        return torch.ones_like(tensor, device="cpu") if known is None else known
+
+    def follow(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments, result: Any) -> None:
+        """Call after each operator that has a meta tensor among its arguments or results."""
+        if op.is_view:
+            return
+        if isinstance(result, Tensor) and self._can_repeat(op, find_tensors(args, kwargs), result):
+            args, kwargs = tree_map_only(Tensor, self.get, (args, kwargs))
+            values = op(*args, **kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {}))
+            storage = result.untyped_storage()
+            if storage not in self._copies:
+                self._copies[storage] = UntypedStorage(storage.nbytes(), device="cpu")
+                self.read(result).copy_(values)
+        elif op._schema.is_mutable:
+            given = named_arguments(op, args, kwargs)
+            for tensor in find_tensors(
+                [given.get(each.name) for each in op._schema.arguments if each.is_write]
+            ):
+                self._copies.pop(tensor.untyped_storage(), None)
+
+    def _can_repeat(self, op: OpOverload, inputs: list[Tensor], result: Tensor) -> bool:
+        return (
+            result.is_meta
+            and not result.is_floating_point()
+            and result.untyped_storage().nbytes() <= LARGEST_BYTES
+            and "empty" not in op._opname
+            and torch.Tag.nondeterministic_seeded not in op.tags
+            and all(not each.is_meta or each.untyped_storage() in self._copies for each in inputs)
+        )
+
+
+# MERGED: A dispatch mode that records the GPU work of code that runs on the meta device.
 
 # These namespaces' custom operators are Python that calls other operators, and those are what is counted.
 PYTHON_OPERATORS = ("padless", "torch_attn")
 _real_tensor = torch.tensor
 
 
-class Counter(TorchDispatchMode):
+class WorkCounter(TorchDispatchMode):
     """Records every operator on meta tensors inside `with Counter() as counter`. Others run as usual.
 
     The record holds no times, so one run can be priced for several kinds of `Hardware`.
@@ -37,7 +96,7 @@ class Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.stream = DEFAULT_STREAM
-        self._trace: list[tuple[int, Step]] = []
+        self._trace: list[tuple[int, TraceEntry]] = []
         self._values = HostValues()
         self._patches: list[ExitStack] = []
 
@@ -56,7 +115,7 @@ class Counter(TorchDispatchMode):
         """Forget the work so far, such as a first step's, which also creates the optimizer's state."""
         self._trace.clear()
 
-    def add(self, step: Step, stream: int | None = None) -> None:
+    def add(self, step: TraceEntry, stream: int | None = None) -> None:
         self._trace.append((self.stream if stream is None else stream, step))
 
     @contextmanager
@@ -72,7 +131,7 @@ class Counter(TorchDispatchMode):
         """Otherwise torch.compile would run its function eagerly under this mode."""
         return True
 
-    def __enter__(self) -> "Counter":
+    def __enter__(self) -> "WorkCounter":
         self._patches.append(ExitStack())
         if len(self._patches) == 1:
             self._patches[0].enter_context(_meta_like_cuda())
@@ -89,7 +148,7 @@ class Counter(TorchDispatchMode):
         kwargs = kwargs or {}
         if DTensor in types:
             return NotImplemented  # it comes back as operators on this rank's shards
-        inputs = tensors_in(args, kwargs)
+        inputs = find_tensors(args, kwargs)
         on_meta = any(each.is_meta for each in inputs) or _is_meta(kwargs.get("device"))
         # DTensor and the compiler work out shapes on fake tensors, which launches nothing.
         if not on_meta or types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
@@ -107,12 +166,12 @@ class Counter(TorchDispatchMode):
 
         given = named_arguments(op, args, kwargs)
         result = self._run(op, args, kwargs)
-        if "c10d" in op.namespace and (collective := collective_of(op, given, result)):
+        if "c10d" in op.namespace and (collective := describe_collective(op, given, result)):
             self.add(collective)
             return result
         self._values.follow(op, args, kwargs, result)
         is_upload = op._opname in ("_to_copy", "copy_") and not inputs[-1].is_meta
-        if not is_upload and (kernel := kernel_of(op, given, result, self._values.get)):
+        if not is_upload and (kernel := describe_kernel(op, given, result, self._values.get)):
             self.add(kernel)
         return result
 
@@ -134,16 +193,16 @@ class Counter(TorchDispatchMode):
             return None  # in place, so there is no shape to work out
         if op is torch.ops.aten.addmm.dtype_out:  # torch 2.11's meta kernel misreads its arguments
             return kwargs["out"]
-        if op._opname == "index" and any(each.dtype == torch.bool for each in tensors_in(args[1])):
+        if op._opname == "index" and any(each.dtype == torch.bool for each in find_tensors(args[1])):
             self.add(Sync())  # the result's size depends on the mask
             masks = [i if i is None or i.dtype != torch.bool else self._values.read(i) for i in args[1]]
             return op(args[0], masks)
         return op(*args, **kwargs)
 
 
-def active_counter() -> Counter | None:
+def active_counter() -> WorkCounter | None:
     modes = reversed(_get_current_dispatch_mode_stack())
-    return next((mode for mode in modes if isinstance(mode, Counter)), None)
+    return next((mode for mode in modes if isinstance(mode, WorkCounter)), None)
 
 
 def _is_meta(device: Any) -> bool:

@@ -25,7 +25,7 @@ from padless.model.memory_estimate import GIB, MemoryEstimate
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ParallelModel, ReplicatedModel, ShardedModel
 from padless.parallel.ranks import Ranks
-from padless.selftest.cost.backend import CountingBackend
+from padless.selftest.cost.inductor import CountingBackend
 
 H100_MEMORY = int(79.2 * GIB)
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from padless.selftest.cost.hardware import Collective, Kernel
+from padless.selftest.cost.timing import Collective, Kernel
 
 Arguments = dict[str, Any]
-ValuesOf = Callable[[Tensor], Tensor | None]  # a meta tensor's values, where they are known
+ValueLookup = Callable[[Tensor], Tensor | None]  # a meta tensor's values, where they are known
 
 # fmt: off
 NO_KERNEL = {
@@ -31,7 +31,7 @@ SCATTERS = {"index_copy", "index_add", "index_put", "_index_put_impl", "index_fi
             "scatter_reduce"}
 # fmt: on
 # The names of each product's two factors.
-PRODUCTS = {
+MATMULS = {
     "mm": ("self", "mat2"),
     "bmm": ("self", "mat2"),
     "addmm": ("mat1", "mat2"),
@@ -50,7 +50,7 @@ TENSORS_PER_LAUNCH = (110, 64, 48, 36, 30)  # by the number of lists
 BLOCKS_PER_LAUNCH, ELEMENTS_PER_BLOCK = 320, 65536
 
 
-def tensors_in(*values: Any) -> list[Tensor]:
+def find_tensors(*values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
@@ -63,12 +63,12 @@ def size_in_bytes(*values: Any) -> int:
     return sum(
         each.element_size()
         * math.prod(n if step else min(n, 1) for n, step in zip(each.shape, each.stride()))
-        for each in tensors_in(values)
+        for each in find_tensors(values)
         if each.is_meta
     )
 
 
-def kernel_of(op: OpOverload, given: Arguments, result: Any, values_of: ValuesOf) -> Kernel | None:
+def describe_kernel(op: OpOverload, given: Arguments, result: Any, values_of: ValueLookup) -> Kernel | None:
     """None if the operator launches nothing."""
     name = op._opname
     if op.is_view or name in NO_KERNEL or torch.Tag.inplace_view in op.tags:
@@ -78,11 +78,11 @@ def kernel_of(op: OpOverload, given: Arguments, result: Any, values_of: ValuesOf
         return None
     moved, stem = size_in_bytes(read, written), name.removesuffix("_")
 
-    if stem in PRODUCTS:
-        left, right = (given[factor] for factor in PRODUCTS[stem])
+    if stem in MATMULS:
+        left, right = (given[factor] for factor in MATMULS[stem])
         if given.get("beta") == 0:
             moved -= size_in_bytes(given["self"])
-        return Kernel("matmul", stem, moved, _product_flops(left, right))
+        return Kernel("matmul", stem, moved, _matmul_flops(left, right))
     if name in ("convolution", "convolution_backward"):
         return Kernel("matmul", name, moved, _convolution_flops(given, result))
     if name in ("linalg_solve_triangular", "triangular_solve"):
@@ -106,7 +106,7 @@ def kernel_of(op: OpOverload, given: Arguments, result: Any, values_of: ValuesOf
     return Kernel("eager", name, moved)
 
 
-def collective_of(op: OpOverload, given: Arguments, result: Any) -> Collective | None:
+def describe_collective(op: OpOverload, given: Arguments, result: Any) -> Collective | None:
     spelt = op._opname.replace("_", "")
     name = next((name for part, name in COLLECTIVES.items() if part in spelt), None)
     if name is None:
@@ -121,9 +121,9 @@ def collective_of(op: OpOverload, given: Arguments, result: Any) -> Collective |
 
 
 def _read_and_written(op: OpOverload, given: Arguments, result: Any) -> tuple[list[Tensor], list[Tensor]]:
-    read, written = [], tensors_in(result)
+    read, written = [], find_tensors(result)
     for position, argument in enumerate(op._schema.arguments):
-        tensors = tensors_in(given.get(argument.name))
+        tensors = find_tensors(given.get(argument.name))
         if argument.is_write:
             written += tensors
         is_output = argument.is_write and argument.kwarg_only
@@ -135,7 +135,7 @@ def _read_and_written(op: OpOverload, given: Arguments, result: Any) -> tuple[li
     )
 
 
-def _product_flops(left: Tensor, right: Tensor) -> int:
+def _matmul_flops(left: Tensor, right: Tensor) -> int:
     if left.ndim == 3 and right.ndim == 2:  # grouped, with each column of `right` in one group
         return 2 * left.shape[1] * right.numel()
     return 2 * left.numel() * right.shape[-1]
@@ -169,7 +169,7 @@ def _scatter(name: str, given: Arguments) -> Kernel:
 
 def _multi_tensor(name: str, given: Arguments, moved: int) -> Kernel:
     lists = [each for key, each in given.items() if isinstance(each, list | tuple) and key != "state_steps"]
-    lists = [each for each in lists if tensors_in(each)]
+    lists = [each for each in lists if find_tensors(each)]
     depth = len(lists) + (not name.endswith("_"))
     if name.startswith("_fused_adam"):  # the gradients are marked as mutable, for a loss scaler's sake
         moved -= size_in_bytes(given["grads"])
@@ -184,7 +184,7 @@ def _multi_tensor(name: str, given: Arguments, moved: int) -> Kernel:
     return Kernel(kind, name, moved, launches=launches + bool(blocks))
 
 
-def _attention(name: str, given: Arguments, moved: int, values_of: ValuesOf) -> Kernel:
+def _attention(name: str, given: Arguments, moved: int, values_of: ValueLookup) -> Kernel:
     query, key = given["query"], given["key"]
 
     def known(argument: str) -> Any:

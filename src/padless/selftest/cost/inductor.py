@@ -1,8 +1,8 @@
 """Runs Inductor on a graph as if for an H100, up to the point where it would write Triton code."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -11,6 +11,7 @@ from unittest.mock import patch
 import sympy
 import torch
 from torch import SymInt, Tensor, fx
+from torch._functorch import config as functorch_config
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx, config, scheduler
 from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
@@ -21,8 +22,10 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.runtime_utils import last_power_of_2
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from padless.selftest.cost.hardware import Kernel
+from padless.selftest.cost.counter import active_counter
+from padless.selftest.cost.timing import Kernel
 
 META = torch.device("meta")
 # Several hundred rows are under way at once. In bf16, longer ones than this push each other out of the
@@ -233,3 +236,69 @@ def _guard_index_width(node: Any) -> None:
     """Code generation guards that 32-bit indices are enough. Do so too, to recompile when a GPU would."""
     for part in node.get_nodes():
         SIMDKernelFeatures([part], *part.group[1]).select_index_dtype()
+
+
+# MERGED: A torch.compile backend that counts the kernels Inductor would generate for an H100.
+
+INDUCTOR_OVERRIDES = {
+    # This pass replaces a graph's meta outputs with empty tensors, and so deletes all its work.
+    "joint_graph_constant_folding": False,
+    # The rest would time kernels on a real GPU, or read or write what real compilations have cached.
+    "max_autotune": False,
+    "max_autotune_gemm": False,
+    "benchmark_fusion": False,
+    "benchmark_combo_kernel": False,
+    "triton.cudagraphs": False,
+    "fx_graph_cache": False,
+    "fx_graph_remote_cache": False,
+}
+AUTOGRAD_OVERRIDES = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+
+
+class CountingBackend:
+    """For `torch.compile(backend=...)`. Call the compiled function on meta tensors, inside a `Counter`."""
+
+    def __init__(self) -> None:
+        self.schedules: list[Schedule] = []  # one for each forward or backward graph compiled so far
+
+    def __call__(
+        self, graph: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None
+    ) -> Any:
+        if not any(isinstance(each, torch.Tensor) and each.is_meta for each in example_inputs):
+            raise ValueError("CountingBackend computes nothing, so it takes only tensors on the meta device.")
+        with functorch_config.patch(AUTOGRAD_OVERRIDES):
+            inner: Any = self._compile
+            return compile_fx.compile_fx(graph, example_inputs, inner, (options or {}) | INDUCTOR_OVERRIDES)
+
+    def _compile(
+        self, graph: fx.GraphModule, example_inputs: Sequence[Any], **how: Any
+    ) -> Callable[..., Any]:
+        with _disable_current_modes():  # a backward graph may be compiled late, under the counter
+            schedule = schedule_for_h100(graph, example_inputs, **how)
+        self.schedules.append(schedule)
+        return _Compiled(schedule)
+
+
+class _Compiled:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self._boxed_call = True  # so AOTAutograd passes the arguments as one list
+
+    def __call__(self, args: list[Any]) -> Any:
+        if counter := active_counter():
+            for kernel in self.schedule.fused_kernels(args):
+                counter.add(kernel)
+        with torch.no_grad():
+            return _Interpreter(self.schedule).boxed_run(args)
+
+
+class _Interpreter(fx.Interpreter):
+    """Runs the graph for its shapes, and counts only the operators that Inductor leaves as they are."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        super().__init__(schedule.graph)
+        self.unfused, self.counter = schedule.unfused, active_counter()
+
+    def run_node(self, node: fx.Node) -> Any:
+        with self.counter.muted() if self.counter and node not in self.unfused else nullcontext():
+            return super().run_node(node)

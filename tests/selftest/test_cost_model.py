@@ -11,9 +11,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from padless.selftest.cost import H100, Counter, CountingBackend, Hardware, meta_ranks, slowest_rank_seconds
-from padless.selftest.cost.hardware import Collective, Kernel
-from padless.selftest.cost.timeline import Lap, Record, Sync, Wait, replay
+from padless.selftest.cost import (
+    H100,
+    CountingBackend,
+    Hardware,
+    WorkCounter,
+    meta_ranks,
+    slowest_rank_seconds,
+)
+from padless.selftest.cost.timing import Collective, Kernel, Lap, Record, Sync, Wait, replay
 
 aten = torch.ops.aten
 # A byte takes a second, in memory and (with two ranks, which each receive half) on the link.
@@ -29,7 +35,7 @@ def ids(*shape, dtype=torch.long):
 
 
 def counted(work):
-    with Counter() as counter:
+    with WorkCounter() as counter:
         work()
     total = counter.cost().compute
     return total.launches, total.bytes, total.flops
@@ -86,7 +92,7 @@ def test_a_kernel_takes_the_longer_of_its_bytes_and_its_flops():
 def test_fused_adamw_reads_four_tensors_and_writes_three():
     weight = torch.empty(1000, device="meta")
     weight.grad = torch.empty_like(weight)
-    with Counter() as counter:
+    with WorkCounter() as counter:
         torch.optim.AdamW([weight], fused=True).step()
     assert counter.cost().kernels["optimizer", "_fused_adamw_"].bytes == 7 * 4000 + 4  # and the step's number
 
@@ -95,7 +101,7 @@ def test_fused_adamw_reads_four_tensors_and_writes_three():
 @pytest.mark.parametrize(("behind", "pairs"), [(None, 1 + 2 + 3 + 4 + 5), (1, 1 + 2 + 2 + 2 + 2)])
 def test_attention_counts_the_visible_pairs(behind, pairs):
     q, k, v = half(5, 4, 8), half(8, 2, 8), half(8, 2, 8)
-    with Counter() as counter:
+    with WorkCounter() as counter:
         offsets = torch.tensor([[0, 3, 2], [0, 3, 5]], device="meta").cumsum(1).int()
         sizes, window = (*offsets, 3, 5, 0.0, True), {"window_size_left": behind}
         out, lse, *state, _ = aten._flash_attention_forward(q, k, v, *sizes, False, **window)
@@ -107,13 +113,13 @@ def test_attention_counts_the_visible_pairs(behind, pairs):
 
 
 def test_attention_does_not_guess_lengths_that_were_overwritten():
-    with Counter(), pytest.raises(ValueError, match="cum_seq_q"):
+    with WorkCounter(), pytest.raises(ValueError, match="cum_seq_q"):
         offsets = torch.tensor([0, 5], dtype=torch.int32).to("meta").add_(ids(2, dtype=torch.int32))
         aten._flash_attention_forward(*[half(5, 4, 8)] * 3, offsets, offsets, 5, 5, 0.0, True, False)
 
 
 def test_reading_back_gives_known_values_or_ones():
-    with Counter() as counter:
+    with WorkCounter() as counter:
         assert torch.tensor([4, 5, 6]).to("meta")[1:].tolist() == [5, 6]
         assert (float(half(3).sum()), half(2).cpu().tolist()) == (1, [1, 1])
     assert counter.cost().syncs == 3
@@ -138,7 +144,7 @@ def test_a_fused_chain_is_one_launch_at_any_length():
     backend = CountingBackend()
     compiled = torch.compile(block, dynamic=True, backend=backend, options={"inplace_buffers": False})
     for tokens in (100, 300):
-        with Counter() as counter:
+        with WorkCounter() as counter:
             assert compiled(half(tokens, 64), half(128, 16)).shape == (tokens, 16)
         kinds = {kind: (each.launches, each.bytes) for kind, each in counter.cost().by_kind.items()}
         # Only a GPU's rules fuse the concatenation.
@@ -179,7 +185,7 @@ def two_passes_under_fsdp(rank, keep_gathered=False, wait_each_pass=True):
         mesh = init_device_mesh("meta", (8,))
         for unit in (*model, model):
             fully_shard(unit, mesh=mesh, reshard_after_forward=not keep_gathered)
-        with Counter() as counter:
+        with WorkCounter() as counter:
             for last in (False, True):
                 model.set_reshard_after_backward(last or not keep_gathered)
                 model.set_is_last_backward(last or wait_each_pass)
@@ -206,7 +212,7 @@ def test_every_patch_is_undone_after_an_error():
         return torch.tensor, torch.accelerator.current_stream, hasattr(torch, "meta"), dict(os.environ)
 
     before = state()
-    with pytest.raises(ZeroDivisionError), meta_ranks(1, 2) as ranks, Counter() as counter:
+    with pytest.raises(ZeroDivisionError), meta_ranks(1, 2) as ranks, WorkCounter() as counter:
         ranks.sum(half(100))
         raise ZeroDivisionError
     assert counter.cost().collectives["all_reduce"].bytes == 200

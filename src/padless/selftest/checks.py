@@ -7,29 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Figures = dict[str, Any]
-Section = Iterator[tuple[str, Callable[[], Figures]]]  # checks by name
+Measurements = dict[str, Any]
+Section = Iterator[tuple[str, Callable[[], Measurements]]]  # checks by name
 Tensors = dict[str, Tensor]
 
 FP32_ERROR = 2e-4
 TIMES_THE_STOCK_ERROR = 3
 
 
-class Failed(Exception):
+class CheckFailed(Exception):
     pass
 
 
-class Skipped(Exception):
+class CheckSkipped(Exception):
     """The check does not apply to this device."""
 
 
-def hold_to_oracle(
+def compare_with_oracle(
     actual: Tensors, oracle: Callable[[Any], Tensors], model: Any, dtype: torch.dtype
-) -> Figures:
-    return hold_to(actual, *truth_and_limit(oracle, model, dtype))
+) -> Measurements:
+    return compare_tensors(actual, *reference_and_tolerance(oracle, model, dtype))
 
 
-def truth_and_limit(
+def reference_and_tolerance(
     oracle: Callable[[Any], Tensors], model: Any, dtype: torch.dtype
 ) -> tuple[Tensors, float]:
     """The truth is the oracle on the CPU in fp32. In bf16, the oracle's own error there sets the limit."""
@@ -42,10 +42,10 @@ def truth_and_limit(
     return expected, limit
 
 
-def hold_to(actual: Tensors, expected: Tensors, limit: float) -> Figures:
+def compare_tensors(actual: Tensors, expected: Tensors, limit: float) -> Measurements:
     error, name = _worst(actual, expected)
     if not error <= limit:
-        raise Failed(f"{name} is {error:.2g} off the oracle's, where rounding explains {limit:.2g}")
+        raise CheckFailed(f"{name} is {error:.2g} off the oracle's, where rounding explains {limit:.2g}")
     return {"error": error, "limit": limit}
 
 

@@ -1,0 +1,211 @@
+"""Units of GPU work, and the constants that turn them into time."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+Kind = Literal["matmul", "attention", "fused", "eager", "optimizer"]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What one operator, or one kernel that Inductor fused, asks of the GPU."""
+
+    kind: Kind
+    name: str
+    bytes: int
+    flops: int = 0
+    launches: int = 1
+
+
+@dataclass(frozen=True)
+class Collective:
+    name: str
+    bytes: int  # of the whole tensor, not of one rank's shard
+    ranks: int
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Rates that large kernels reach in practice, which are below the data sheet's peaks."""
+
+    memory_bytes_per_s: float = 2.8e12
+    matmul_flops_per_s: float = 650e12
+    launch_seconds: float = 2e-6
+    flash2_flops_per_s: tuple[float, float] = (250e12, 210e12)  # forward, backward
+    flash3_flops_per_s: tuple[float, float] = (420e12, 350e12)
+    nvlink_bytes_per_s: float = 350e9
+    pcie_bytes_per_s: float = 20e9
+    flash_attention: Literal[2, 3] = 2
+    link: Literal["nvlink", "pcie"] = "nvlink"
+
+    def kernel_seconds(self, kernel: Kernel) -> float:
+        rate = self.matmul_flops_per_s
+        if kernel.kind == "attention":
+            forward, backward = {2: self.flash2_flops_per_s, 3: self.flash3_flops_per_s}[self.flash_attention]
+            rate = backward if kernel.name.endswith("backward") else forward
+        busy = max(kernel.bytes / self.memory_bytes_per_s, kernel.flops / rate)
+        return busy + kernel.launches * self.launch_seconds
+
+    def collective_seconds(self, collective: Collective) -> float:
+        """On a ring, where a rank receives every shard but its own. An all-reduce goes round twice."""
+        rounds = 2 if collective.name == "all_reduce" else 1
+        received = rounds * collective.bytes * (collective.ranks - 1) / collective.ranks
+        rate = {"nvlink": self.nvlink_bytes_per_s, "pcie": self.pcie_bytes_per_s}[self.link]
+        return received / rate + self.launch_seconds
+
+
+H100 = Hardware()
+
+
+# MERGED: Counted work, added up by kind and by operator.
+
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class WorkTotal:
+    launches: int = 0
+    bytes: int = 0
+    flops: int = 0
+    seconds: float = 0.0
+
+    def __add__(self, other: "WorkTotal") -> "WorkTotal":
+        return WorkTotal(
+            self.launches + other.launches,
+            self.bytes + other.bytes,
+            self.flops + other.flops,
+            self.seconds + other.seconds,
+        )
+
+
+@dataclass
+class Cost:
+    """One rank's work. Its launches, bytes and FLOPs are the kernels'; collectives are listed apart."""
+
+    kernels: dict[tuple[Kind, str], WorkTotal] = field(default_factory=dict)  # by kind and operator
+    collectives: dict[str, WorkTotal] = field(default_factory=dict)
+    exposed_seconds: float = 0.0  # for which computation waits for collectives
+    syncs: int = 0  # times that the host reads a tensor back, and so waits for the GPU
+
+    @property
+    def compute(self) -> WorkTotal:
+        return sum(self.kernels.values(), WorkTotal())
+
+    @property
+    def seconds(self) -> float:
+        return self.compute.seconds + self.exposed_seconds
+
+    @property
+    def by_kind(self) -> dict[Kind, WorkTotal]:
+        return _add_up((kind, total) for (kind, _), total in self.kernels.items())
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(
+            _add_up([*self.kernels.items(), *other.kernels.items()]),
+            _add_up([*self.collectives.items(), *other.collectives.items()]),
+            self.exposed_seconds + other.exposed_seconds,
+            self.syncs + other.syncs,
+        )
+
+    def table(self, top: int = 8) -> str:
+        """A profile: each kind of kernel with its `top` slowest operators, then the collectives."""
+        lines = [f"{'':60}{'launches':>9}{'GB':>10}{'TFLOP':>10}{'ms':>10}"]
+        for kind, total in _slowest_first(self.by_kind):
+            operators = {name: each for (of, name), each in self.kernels.items() if of == kind}
+            lines.append(_line(kind, total))
+            lines += [_line(f"  {name}", each) for name, each in _slowest_first(operators)[:top]]
+        lines.append(_line("all kernels", self.compute))
+        if self.collectives:
+            lines += [_line(name, total) for name, total in _slowest_first(self.collectives)]
+            lines.append(f"{'waiting for collectives':89}{self.exposed_seconds * 1e3:10.2f}")
+        return "\n".join(lines)
+
+
+def slowest_rank_seconds(laps_by_rank: Iterable[Sequence[Cost]]) -> float:
+    """The time of ranks that wait for each other in every lap, as under FSDP they do in every pass."""
+    return sum(max(cost.seconds for cost in lap) for lap in zip(*laps_by_rank, strict=True))
+
+
+def _add_up(totals: Iterable[tuple[Key, WorkTotal]]) -> dict[Key, WorkTotal]:
+    sums: dict[Key, WorkTotal] = {}
+    for key, total in totals:
+        sums[key] = sums.get(key, WorkTotal()) + total
+    return sums
+
+
+def _slowest_first(totals: dict[Key, WorkTotal]) -> list[tuple[Key, WorkTotal]]:
+    return sorted(totals.items(), key=lambda item: -item[1].seconds)
+
+
+def _line(name: str, total: WorkTotal) -> str:
+    figures = total.bytes / 1e9, total.flops / 1e12, total.seconds * 1e3
+    return f"{name:60.60}{total.launches:9,}" + "".join(f"{figure:10.2f}" for figure in figures)
+
+
+# MERGED: Replays a rank's work on two resources, the GPU and its link, to find how long computation waits.
+# MERGED: Each CUDA stream runs its work in order, and waits for another only where the traced code told it to.
+# MERGED: Collectives take turns on the link in the order of issue, as on one NCCL communicator. The host takes no
+# MERGED: time, so it is always ahead of the GPU except just after reading a tensor back.
+
+DEFAULT_STREAM = 0
+
+
+@dataclass(frozen=True)
+class Record:
+    event: Hashable
+
+
+@dataclass(frozen=True)
+class Wait:
+    event: Hashable
+
+
+class Sync:
+    """The host waits for the stream."""
+
+
+class Lap:
+    """A boundary between the parts that are reported apart."""
+
+
+TraceEntry = Kernel | Collective | Record | Wait | Sync | Lap
+
+
+def replay(trace: Iterable[tuple[int, TraceEntry]], hardware: Hardware) -> list[Cost]:
+    """The cost of each lap, from steps with their streams, in the order in which the host issued them."""
+    laps = [Cost()]
+    clocks: dict[int, float] = defaultdict(float)  # when each stream will have done its work so far
+    events: dict[Hashable, float] = {}
+    host = link_free = 0.0
+    for stream, step in trace:
+        cost, start = laps[-1], max(clocks[stream], host)
+        end = start
+        match step:
+            case Kernel():
+                seconds, key = hardware.kernel_seconds(step), (step.kind, step.name)
+                total = WorkTotal(step.launches, step.bytes, step.flops, seconds)
+                cost.kernels[key] = cost.kernels.get(key, WorkTotal()) + total
+                # A side stream's kernel competes for the same memory bandwidth, so it is never free.
+                clocks[DEFAULT_STREAM] += seconds
+                if stream != DEFAULT_STREAM:
+                    clocks[stream] = start + seconds
+                continue
+            case Collective():
+                total = WorkTotal(1, step.bytes, 0, hardware.collective_seconds(step))
+                cost.collectives[step.name] = cost.collectives.get(step.name, WorkTotal()) + total
+                end = link_free = max(start, link_free) + total.seconds
+            case Record():
+                events[step.event] = start
+            case Wait():
+                end = max(start, events.get(step.event, 0.0))
+            case Sync():
+                host = start
+                cost.syncs += 1
+            case Lap():
+                laps.append(Cost())
+        if stream == DEFAULT_STREAM:
+            cost.exposed_seconds += end - clocks[stream]
+        clocks[stream] = end
+    return laps
