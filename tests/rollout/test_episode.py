@@ -42,39 +42,46 @@ class Environment:
 
 
 @pytest.fixture(scope="module")
-def play(tmp_path_factory):
+def run(tmp_path_factory):
     (path := tmp_path_factory.mktemp("game") / "game.py").write_text(GAME)
     chat, stop = chat_with(CHAT_TEMPLATE), list("abcdefghijklmnopqrstuvwxyz")
     environments = Environments(EnvConfig("text", str(path), timeout=20), None, RunContext(chat))
-    source = generator(tiny_model(), chat, max_new_tokens=60, stop=stop)
-    agent = EnvSpec(environments, TranscriptFactory(chat, DataConfig(), None, None, stop), 4, 400)
+    rollouts = generator(tiny_model(), chat, max_new_tokens=60, stop=stop)
+    env_spec = EnvSpec(environments, TranscriptFactory(chat, DataConfig(), None, None, stop), 4, 400)
 
-    def play(*rules, **settings):
+    def run(*rules, **settings):
         examples = [
             rule if isinstance(rule, Example) else Example(index, (sequence([1], []),), rule)
             for index, rule in enumerate(rules)
         ]
-        changed = replace(source, env_specs={"": agent}, cfg=replace(source.cfg, **settings))
+        changed = replace(rollouts, env_specs={"": env_spec}, cfg=replace(rollouts.cfg, **settings))
         return changed.generate(examples, (0,), samples=1)
 
-    yield play
+    yield run
     environments.close()
 
 
-def test_an_episode_goes_on_while_another_waits_for_its_environment(play):
+def test_an_episode_goes_on_while_another_waits_for_its_environment(run):
     """The first is answered only once the second has made its third turn."""
-    rollout = play("waits", "three turns")
-    assert [(len(each.turn_lengths), each.end) for each in rollout.episodes] == [(1, "done"), (3, "done")]
-    assert [each.completion.reward for each in rollout.episodes] == [0.5, 1.5]
+    rollout = run("waits", "three turns")
+    assert [(len(episode.turn_lengths), episode.end) for episode in rollout.episodes] == [
+        (1, "done"),
+        (3, "done"),
+    ]
+    assert [episode.completion.reward for episode in rollout.episodes] == [0.5, 1.5]
     assert not rollout.truncated.any()
 
 
-def test_an_episode_that_cannot_go_on_ends_there_and_is_marked(play):
-    rollout = play("endless", "floods", "too long", forfeit=False)
-    ends = [(len(each.turn_lengths), each.end, each.completion.reward) for each in rollout.episodes]
+def test_an_episode_that_cannot_go_on_ends_there_and_is_marked(run):
+    rollout = run("endless", "floods", "too long", forfeit=False)
+    ends = [
+        (len(episode.turn_lengths), episode.end, episode.completion.reward) for episode in rollout.episodes
+    ]
     assert ends == [(4, "out_of_turns", 2), (1, "out_of_room", 0.5), (0, "dropped", None)]
     assert rollout.truncated.all() and not rollout.loss_mask(True).any()
-    assert rollout.batch.loss_mask.sum(-1).tolist() == [sum(each.turn_lengths) for each in rollout.episodes]
+    assert rollout.batch.loss_mask.sum(-1).tolist() == [
+        sum(episode.turn_lengths) for episode in rollout.episodes
+    ]
 
     for sent, received in zip(
         rollout.episodes, unpack_episodes(pack_episodes(rollout.episodes), rank=0), strict=True
@@ -86,44 +93,46 @@ def test_an_episode_that_cannot_go_on_ends_there_and_is_marked(play):
         ]
 
 
-def test_a_reply_that_is_cut_off_never_reaches_the_environment(play):
-    episodes = play(*["endless"] * 6, max_new_tokens=1, forfeit=False).episodes
+def test_a_reply_that_is_cut_off_never_reaches_the_environment(run):
+    episodes = run(*["endless"] * 6, max_new_tokens=1, forfeit=False).episodes
     assert {episode.end for episode in episodes} == {"cut_off"}
-    assert [each.completion.reward for each in episodes] == [(len(e.turn_lengths) - 1) / 2 for e in episodes]
+    assert [episode.completion.reward for episode in episodes] == [
+        (len(e.turn_lengths) - 1) / 2 for e in episodes
+    ]
 
 
 @pytest.mark.parametrize(
     ("rule", "limit", "end", "reward"),
     [("endless", 1, "cut_off", 2), ("three turns", 1, "cut_off", 1.5), ("floods", 60, "out_of_room", 2)],
 )
-def test_an_episode_that_ends_early_forfeits_the_turns_that_the_game_has_left(play, rule, limit, end, reward):
-    [episode] = play(rule, max_new_tokens=limit).episodes
+def test_an_episode_that_ends_early_forfeits_the_turns_that_the_game_has_left(run, rule, limit, end, reward):
+    [episode] = run(rule, max_new_tokens=limit).episodes
     assert (episode.end, episode.completion.reward) == (end, reward)
     roles = [message["role"] for message in episode.completion.messages]
     assert roles.count("assistant") == len(episode.turn_lengths) < 3, "forfeited turns are not the model's"
 
 
-def test_a_reward_is_told_the_prompt_that_reset_gave_and_where_the_replies_start(play):
+def test_a_completion_has_the_prompt_from_reset_and_where_the_replies_start(run):
     begun = [{"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "It is"}]
     continued = Example(1, (sequence([1], []),), begun, dialogue={"prompt": begun, "continues": True})
-    first, second = (episode.completion for episode in play("", continued).episodes)
+    first, second = (episode.completion for episode in run("", continued).episodes)
     assert first.example.prompt == "The task."
     assert second.messages[: second.prompt_messages] == begun[:1]
 
 
-def test_a_fault_names_its_episode_and_the_next_rollout_is_sound(play):
+def test_an_environment_error_names_its_episode_and_the_next_rollout_works(run):
     with pytest.raises(
         EnvironmentFailed, match=r"In episode 0 of example 1: step\(\) in .* KeyError"
     ) as caught:
-        play("endless", "fails")
+        run("endless", "fails")
     assert 'raise KeyError("no")' in "".join(traceback.format_exception(caught.value)), "for HYDRA_FULL_ERROR"
     with pytest.raises(
         EnvironmentFailed, match=r"KeyError.*\n.*ended early.*'\.\.\.'.*rollout.forfeit=false"
     ):
-        play("fails", max_new_tokens=1, temperature=1e-3)
-    with pytest.raises(EnvironmentFailed, match="reset returned no text"):  # so a resume takes a mended file
-        play(" ")
-    assert play("three turns").episodes[0].end == "done"
+        run("fails", max_new_tokens=1, temperature=1e-3)
+    with pytest.raises(EnvironmentFailed, match="reset returned no text"):  # so a resume takes a fixed file
+        run(" ")
+    assert run("three turns").episodes[0].end == "done"
 
 
 @pytest.mark.parametrize(

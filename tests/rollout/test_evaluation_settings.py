@@ -19,7 +19,7 @@ from tests.building import engine
 from tests.engines.vllm.trainer import connected
 from tests.tiny import tiny_model
 
-CUTS = [
+FILTERS = [
     SamplingFilter(5),
     SamplingFilter(0, 0.6),
     SamplingFilter(20, 0.5),
@@ -28,51 +28,56 @@ CUTS = [
 ]
 
 
-def warped(logits, temperature, cut):
+def warped(logits, temperature, sampling_filter):
     """Log-probs, as transformers' `generate` would sample from them."""
-    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(cut.top_k or 10**6)]
-    for warper in (*warpers, TopPLogitsWarper(cut.top_p)):
+    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(sampling_filter.top_k or 10**6)]
+    for warper in (*warpers, TopPLogitsWarper(sampling_filter.top_p)):
         logits = warper(None, logits)
     return logits.log_softmax(-1)
 
 
-def assert_drawn_from_warped(model, prompt, ids, logprobs, temperature, cut):
+def assert_drawn_from_warped(model, prompt, ids, logprobs, temperature, sampling_filter):
     with torch.no_grad():
         logits = model(torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1]
-    expected = warped(logits, temperature, cut)[range(len(ids)), ids]
+    expected = warped(logits, temperature, sampling_filter)[range(len(ids)), ids]
     np.testing.assert_allclose(logprobs, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("cut", CUTS, ids=str)
-def test_draws_follow_transformers_warpers(cut):
+@pytest.mark.parametrize("sampling_filter", FILTERS, ids=str)
+def test_top_k_and_top_p_match_transformers_warpers(sampling_filter):
     logits, count = 2 * torch.randn(1, 300, generator=torch.Generator().manual_seed(0)), 4000
-    keys, expected = torch.tensor([derive_seed(n) for n in range(count)]), warped(logits, 0.7, cut)[0]
+    seeds, expected = (
+        torch.tensor([derive_seed(n) for n in range(count)]),
+        warped(logits, 0.7, sampling_filter)[0],
+    )
     tokens, logprobs, entropies = sample_tokens(
-        logits.expand(count, -1), 0.7, keys, torch.zeros_like(keys), cut
+        logits.expand(count, -1), 0.7, seeds, torch.zeros_like(seeds), sampling_filter
     )
     torch.testing.assert_close(logprobs, expected[tokens])
     torch.testing.assert_close(tokens.bincount(minlength=300) / count, expected.exp(), atol=0.025, rtol=0)
     torch.testing.assert_close(entropies[0], torch.distributions.Categorical(logits=expected).entropy())
 
 
-def test_both_decoders_truncate_each_request_as_it_asks():
+def test_both_decoders_apply_each_requests_top_k_and_top_p():
     fast = engine(model := tiny_model())
-    for source in (fast, replace(fast, decoder=PLAIN_DECODERS[0])):
+    for local_engine in (fast, replace(fast, decoder=PLAIN_DECODERS[0])):
         requests = build_requests([[5, 6, 7], [9]], 2, 6, temperature=0.7)
-        for request, cut in zip(requests, [*CUTS[:3], SamplingFilter()]):
-            request.sampling_filter = cut
-        for each in run_requests(source, requests):
-            assert_drawn_from_warped(model, each.prompt, each.ids, each.logprobs, 0.7, each.sampling_filter)
+        for request, sampling_filter in zip(requests, [*FILTERS[:3], SamplingFilter()]):
+            request.sampling_filter = sampling_filter
+        for finished in run_requests(local_engine, requests):
+            assert_drawn_from_warped(
+                model, finished.prompt, finished.ids, finished.logprobs, 0.7, finished.sampling_filter
+            )
 
 
-def test_a_server_truncates_too(stand_in, model_folder, tmp_path):
+def test_a_vllm_server_applies_top_k_and_top_p(stand_in, model_folder, tmp_path):
     with connected(stand_in.url, model_folder, tmp_path) as client:
-        client.generator.sampling_filter = CUTS[2]
+        client.generator.sampling_filter = FILTERS[2]
         model = client.policy.weights.module.model
         episodes = client.generate(temperature=0.7).episodes
     model.set_attn_implementation("eager")
     for episode in episodes:
-        assert_drawn_from_warped(model, *episode.completion.turns[0], episode.logprobs, 0.7, CUTS[2])
+        assert_drawn_from_warped(model, *episode.completion.turns[0], episode.logprobs, 0.7, FILTERS[2])
 
 
 @pytest.mark.parametrize(

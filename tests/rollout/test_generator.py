@@ -1,3 +1,5 @@
+"""`RolloutGenerator` without an environment, and `resample`."""
+
 from functools import partial
 
 import torch
@@ -10,34 +12,34 @@ START = list(range(30, 38))
 EXAMPLES = examples_of([[*START, 5, 6, 7], [9], [*START, 8], [3, 4, 3, 4], [*START, 5, 6, 7]])
 
 
-def ids_of(rollout):
+def output_ids(rollout):
     return [[sample.completion.ids for sample in group] for group in rollout.groups]
 
 
 def test_a_completion_depends_on_the_key_its_example_and_its_sample_number():
-    source = generator(tiny_model())
-    expected = ids_of(source.generate(EXAMPLES, (0,)))
+    rollouts = generator(tiny_model())
+    expected = output_ids(rollouts.generate(EXAMPLES, (0,)))
     assert expected[0] != expected[4], "two examples with one prompt draw apart"
-    assert ids_of(source.generate(EXAMPLES, (1,))) != expected
-    assert ids_of(source.generate(EXAMPLES[::-1], (0,))) == expected[::-1]
-    assert ids_of(source.generate(EXAMPLES[2:3], (0,), samples=2)) == [expected[2][:2]]
-    twice = ids_of(source.generate(EXAMPLES[2:3] * 2, (0,), samples=2))
+    assert output_ids(rollouts.generate(EXAMPLES, (1,))) != expected
+    assert output_ids(rollouts.generate(EXAMPLES[::-1], (0,))) == expected[::-1]
+    assert output_ids(rollouts.generate(EXAMPLES[2:3], (0,), samples=2)) == [expected[2][:2]]
+    twice = output_ids(rollouts.generate(EXAMPLES[2:3] * 2, (0,), samples=2))
     assert twice == [expected[2][:2], expected[2][2:]], "an example that is given twice draws apart"
 
 
-def test_a_terminator_ends_the_ids_and_is_not_in_the_text():
+def test_a_stop_token_or_string_ends_the_ids_and_is_not_in_the_text():
     letters = Letters()
     rollout = generator(tiny_model(), stop=["abc", "ee"], group_size=16).generate(EXAMPLES, (0,))
     endings = set()
     for completion in (episode.completion for episode in rollout.episodes):
         *body, last = completion.ids
-        whole = letters.decode(completion.ids)
+        text = letters.decode(completion.ids)
         assert not letters.stop_ids & set(body)
-        assert "abc" not in whole[:-1] and "ee" not in whole[:-1]
+        assert "abc" not in text[:-1] and "ee" not in text[:-1]
         ending = (
-            "eos" if last in letters.stop_ids else next((s for s in ("abc", "ee") if whole.endswith(s)), "")
+            "eos" if last in letters.stop_ids else next((s for s in ("abc", "ee") if text.endswith(s)), "")
         )
-        assert completion.text == (whole[:-1] if ending == "eos" else whole.removesuffix(ending))
+        assert completion.text == (text[:-1] if ending == "eos" else text.removesuffix(ending))
         assert completion.truncated == (not ending)
         endings.add(ending)
     assert endings == {"eos", "abc", "ee", ""}

@@ -49,7 +49,7 @@ def count(tasks, dropped, indices):
         tasks.count([[episode("dropped" if dropped(index) else "done", index)] * 2])
 
 
-def test_a_share_within_the_limit_never_stops_a_run_even_if_it_comes_first():
+def test_a_dropped_share_within_the_limit_never_stops_a_run_even_if_it_comes_first():
     tasks = DroppedTaskCounter(size=10, max_dropped=0.1, max_prompt_length=50)
     count(tasks, lambda index: index == 0, [*range(10)] * 3)
     with pytest.raises(UserError, match=r"2 of the 10 tasks .* over 50 tokens .*max_dropped=0\.2\.$"):

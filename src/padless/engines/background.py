@@ -71,15 +71,15 @@ class BackgroundLoop:
             concurrent.futures.wait(watched, POLL_SECONDS, FIRST_COMPLETED)
             ranks.stop_if_asked()
             done = future.done()
-            error = next(
-                filter(None, (candidate.exception() for candidate in watched if candidate.done())), None
-            )
+            error = next(filter(None, (f.exception() for f in watched if f.done())), None)
             if error and not isinstance(error, UserError):
                 raise error
             failed, unfinished = ranks.sum(torch.tensor([int(bool(error)), int(not done)])).tolist()
             if failed:
                 errors = ranks.gather(error)
-                error = error if error and not any(errors[: ranks.rank]) else next(filter(None, errors))
+                # All raise the lowest rank's error. That rank raises the original, which has a traceback.
+                if not error or any(errors[: ranks.rank]):
+                    error = next(filter(None, errors))
                 ranks.failures.append((error, True))
                 raise error
             if not unfinished:

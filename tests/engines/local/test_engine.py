@@ -1,3 +1,5 @@
+"""The local engine: what it samples, and how much it computes to do so."""
+
 import math
 import weakref
 from dataclasses import replace
@@ -26,97 +28,97 @@ ENDLESS = Letters(frozenset())
 ONE_TOKEN_A_STEP = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU decodes in padded bursts")
 
 
-def variants(source, budgets):
-    """The fast decoder on small blocks, also with the padded shapes of a graph."""
+def variants(local_engine, budgets):
+    """Yield the fast decoder with small blocks, for each budget, with and without a CUDA graph's padding."""
     for budget, capture in product(budgets, (None, lambda step, *_: step)):
-        make = partial(source.decoder.make, budget=budget, capture=capture, block_size=4)
+        make = partial(local_engine.decoder.make, budget=budget, capture=capture, block_size=4)
         yield DecoderChoice("", lambda policy, load, _, make=make: make(policy, load))
 
 
-def positions_fed(source):
-    fed, embeddings = [], source.weights.module.model.get_input_embeddings()
+def positions_fed(local_engine):
+    fed, embeddings = [], local_engine.weights.module.model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
     return fed
 
 
-def ids_of(requests):
+def output_ids(requests):
     return [request.ids for request in requests]
 
 
-def sampled(source, samples=4):
-    return run_requests(source, build_requests(PROMPTS, samples, 20, 0.8))
+def sampled(local_engine, samples=4):
+    return run_requests(local_engine, build_requests(PROMPTS, samples, 20, 0.8))
 
 
-def assert_as_the_oracle(model, requests):
+def assert_matches_oracle(model, requests):
     for request in requests:
         expected = oracle.logprobs(model, request_to_sequence(request), request.temperature or 1.0)
         torch.testing.assert_close(torch.tensor(request.logprobs), expected.float(), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "mamba"])
-def test_tokens_are_drawn_from_the_distribution_that_the_stock_model_gives(name):
+def test_sampled_logprobs_match_the_unmodified_model(name):
     model = tiny_model(name)
-    source = engine(model, cache_gib=1e-4)
-    assert source.decoder.name.startswith("plain" if name in ("alibi", "mamba") else "fast")
-    assert_as_the_oracle(model, sampled(source))
+    local_engine = engine(model, cache_gib=1e-4)
+    assert local_engine.decoder.name.startswith("plain" if name in ("alibi", "mamba") else "fast")
+    assert_matches_oracle(model, sampled(local_engine))
 
 
-def test_tokens_depend_on_the_key_and_never_on_batching():
-    source = engine(tiny_model())
-    expected = ids_of(sampled(source))
+def test_tokens_depend_on_the_seed_and_never_on_batching():
+    local_engine = engine(tiny_model())
+    expected = output_ids(sampled(local_engine))
     assert len(set(map(len, expected))) > 5
-    assert ids_of(run_requests(source, build_requests(PROMPTS, 4, 20, 0.8)[::-1])) == expected[::-1]
-    for decoder in [*variants(source, budgets=(1, 40_000, 1e9)), *PLAIN_DECODERS]:
-        assert ids_of(sampled(replace(source, decoder=decoder))) == expected
+    assert output_ids(run_requests(local_engine, build_requests(PROMPTS, 4, 20, 0.8)[::-1])) == expected[::-1]
+    for decoder in [*variants(local_engine, budgets=(1, 40_000, 1e9)), *PLAIN_DECODERS]:
+        assert output_ids(sampled(replace(local_engine, decoder=decoder))) == expected
 
 
 @pytest.mark.parametrize("name", ["llama", "capped", "alibi"])
-def test_late_requests_and_later_turns_draw_what_they_would_alone(name, monkeypatch):
+def test_late_requests_and_later_turns_sample_what_they_would_alone(name, monkeypatch):
     monkeypatch.setattr(scheduler, "HEADROOM", 0)  # so that a small cache has to preempt
     model = tiny_model(name)
-    source = engine(model)
-    requests = play(source)
-    assert_as_the_oracle(model, requests)
+    local_engine = engine(model)
+    requests = play(local_engine)
+    assert_matches_oracle(model, requests)
     assert {request.ended for request in requests} == {False, True}
     for request in requests[::4]:
-        (alone,) = run_requests(source, [replace(request, ids=[], logprobs=[], entropy=0.0, ended=False)])
+        (alone,) = run_requests(local_engine, [replace(request, ids=[], logprobs=[], entropy=0.0, ended=False)])
         assert alone.ids == request.ids and alone.entropy == pytest.approx(request.entropy, abs=1e-3)
-    for decoder in variants(source, budgets=(1, 30_000)) if source.decoder.name == FAST else ():
-        again = play(replace(source, decoder=decoder))
-        assert ids_of(again) == ids_of(requests)
-        assert_as_the_oracle(model, again[::3])
+    for decoder in variants(local_engine, budgets=(1, 30_000)) if local_engine.decoder.name == FAST else ():
+        again = play(replace(local_engine, decoder=decoder))
+        assert output_ids(again) == output_ids(requests)
+        assert_matches_oracle(model, again[::3])
 
 
 @ONE_TOKEN_A_STEP
-def test_a_common_start_is_prefilled_once_and_finished_rows_stop_costing():
-    source = engine(tiny_model())
-    fed = positions_fed(source)
-    lengths = list(map(len, ids_of(sampled(source))))
+def test_a_shared_prefix_is_prefilled_once_and_finished_rows_are_not_decoded():
+    local_engine = engine(tiny_model())
+    fed = positions_fed(local_engine)
+    lengths = list(map(len, output_ids(sampled(local_engine))))
     assert sum(fed) == len(START) + 2 + 3 + sum(lengths)  # each prompt's last token is fed by its rows
     assert len(fed) == max(lengths), "a short prefill takes no pass of its own"
 
 
 @ONE_TOKEN_A_STEP
 def test_a_later_turn_prefills_only_its_new_tokens():
-    source = engine(tiny_model(), ENDLESS)
-    fed, system = positions_fed(source), list(range(100, 170))
+    local_engine = engine(tiny_model(), ENDLESS)
+    fed, system = positions_fed(local_engine), list(range(100, 170))
 
     def cost(prompt):
         (request,) = build_requests([prompt], 1, 10)
         fed.clear()
-        source.add_request(request)
-        while source.has_unfinished_requests:
-            source.step()
+        local_engine.add_request(request)
+        while local_engine.has_unfinished_requests:
+            local_engine.step()
         return prompt + request.ids, sum(fed) - 9  # all but the last of its own tokens are fed
 
-    with source.session(Workload(2, 200)):
+    with local_engine.session(Workload(2, 200)):
         first, positions = cost([*system, 1, 2, 3])
         assert positions == 73
         assert cost([*system, 4, 5, 6])[1] == 3
         second, positions = cost([*first, 7, 8, 9, 10])
         assert positions == 1 + 4
         assert cost([*second[:-6], 11, 12])[1] == 2, "the template rewrote the end of the history"
-    with source.session(Workload(2, 200)):
+    with local_engine.session(Workload(2, 200)):
         assert cost([*system, 1, 2, 3])[1] == 73, "the weights may have changed"
 
 
@@ -124,44 +126,44 @@ def test_long_prompts_are_prefilled_in_passes_that_build_on_each_other(monkeypat
     monkeypatch.setattr(prefill, "PASS_TOKENS", 8)
     monkeypatch.setattr(fast_decoder, "MERGED_TOKENS", 2)
     model = tiny_model("windowed")
-    assert_as_the_oracle(model, play(engine(model)))
+    assert_matches_oracle(model, play(engine(model)))
 
 
-def test_rows_in_flight_follow_real_lengths_and_a_small_load_takes_little():
-    source = engine(tiny_model(), cache_gib=2e-3)  # 8,388 tokens: twice the limit
-    with source.session(Workload(20, 4096)):
+def test_admission_follows_actual_lengths_and_a_small_workload_gets_a_small_kv_cache():
+    local_engine = engine(tiny_model(), cache_gib=2e-3)  # 8,388 tokens: twice the limit
+    with local_engine.session(Workload(20, 4096)):
         for request in build_requests(PROMPTS, 4, 4000):
-            source.add_request(request)
-        finished = source.step()
-        decoder = source._session.decoder
+            local_engine.add_request(request)
+        finished = local_engine.step()
+        decoder = local_engine._session.decoder
         assert len(finished) + len(decoder.scheduler.running) == 20
         assert len(decoder.scheduler.block_manager.blocks) == 20  # the others are untouched
-    with (source := replace(source, cfg=RolloutConfig())).session(Workload(2, 30)):
-        source.add_request(*build_requests(PROMPTS[:1], 1, 10))
-        source.step()
-        assert source._session.decoder.kv_cache.nbytes < 2**19
+    with (local_engine := replace(local_engine, cfg=RolloutConfig())).session(Workload(2, 30)):
+        local_engine.add_request(*build_requests(PROMPTS[:1], 1, 10))
+        local_engine.step()
+        assert local_engine._session.decoder.kv_cache.nbytes < 2**19
 
 
 def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
-    source = engine(tiny_model(), ENDLESS)
-    with source.session(Workload(1, 99)):
-        source.add_request(*build_requests(PROMPTS[:1], 1, 50))
-        source.step()
+    local_engine = engine(tiny_model(), ENDLESS)
+    with local_engine.session(Workload(1, 99)):
+        local_engine.add_request(*build_requests(PROMPTS[:1], 1, 50))
+        local_engine.step()
         assert not torch.is_inference_mode_enabled()
-        cache = weakref.ref(source._session.decoder.kv_cache)
-        source.weights.module.model.model.norm.weight.data.fill_(torch.nan)
+        cache = weakref.ref(local_engine._session.decoder.kv_cache)
+        local_engine.weights.module.model.model.norm.weight.data.fill_(torch.nan)
         with pytest.raises(Diverged):
-            source.step()
-    assert not source.has_unfinished_requests and cache() is None
+            local_engine.step()
+    assert not local_engine.has_unfinished_requests and cache() is None
 
 
 @ONE_TOKEN_A_STEP
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
-def test_reordered_weights_are_of_this_rollout_and_fit_its_budget(monkeypatch):
+def test_reordered_weights_are_rebuilt_for_each_rollout_within_the_budget(monkeypatch):
     monkeypatch.setattr(matmul, "onednn_is_chosen", lambda: True)
     monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", 1)
     model = tiny_model("qwen2")
-    source = engine(model, ENDLESS)
+    local_engine = engine(model, ENDLESS)
     assert reordered_weights.is_exact()
     copied, copy = [], reordered_weights._reordered
     monkeypatch.setattr(
@@ -170,25 +172,25 @@ def test_reordered_weights_are_of_this_rollout_and_fit_its_budget(monkeypatch):
 
     def copies(max_new_tokens=12):
         copied.clear()
-        assert_as_the_oracle(model, run_requests(source, build_requests(PROMPTS[:2], 1, max_new_tokens)))
+        assert_matches_oracle(model, run_requests(local_engine, build_requests(PROMPTS[:2], 1, max_new_tokens)))
         return len(copied)
 
     assert copies() == 2 * 7 + 1
-    for each in (model, source.weights.module.model):
+    for each in (model, local_engine.weights.module.model):
         each.model.layers[0].self_attn.v_proj.weight.data.neg_()
         each.model.layers[1].self_attn.v_proj.bias.data.add_(1)
         each.lm_head.requires_grad_(False)
     assert (copies(), copies(max_new_tokens=4)) == (2 * 7, 0)
-    source.cfg.cache_gib = 80 * 2**-20  # the blocks take 64 KiB
+    local_engine.cfg.cache_gib = 80 * 2**-20  # the blocks take 64 KiB
     assert copies() and sum(weight.nbytes for weight in copied) <= 2**14
 
 
-def test_a_request_that_exceeds_the_load_is_refused():
+def test_a_request_longer_than_the_workload_is_refused():
     with (
-        (source := engine(tiny_model())).session(Workload(1, 20)),
+        (local_engine := engine(tiny_model())).session(Workload(1, 20)),
         pytest.raises(ValueError, match="at most 20"),
     ):
-        source.add_request(*build_requests(PROMPTS[:1], 1, 10))
+        local_engine.add_request(*build_requests(PROMPTS[:1], 1, 10))
 
 
 def test_a_checkpoints_top_k_is_ignored():
@@ -199,7 +201,7 @@ def test_a_checkpoints_top_k_is_ignored():
     assert requests[0].entropy / 20 == pytest.approx(math.log(200), abs=1e-3)
 
 
-def test_draws_follow_the_probabilities_across_blocks():
+def test_samples_follow_the_probabilities_across_vocabulary_chunks():
     logits = torch.full((700,), -torch.inf)
     tokens, chances = [0, 255, 256, 300, 699], torch.tensor([0.1, 0.2, 0.05, 0.4, 0.25])
     logits[tokens] = 0.5 * chances.log()
@@ -217,4 +219,4 @@ def test_greedy_decoding_equals_generate():
         engine(model, Letters(frozenset([0]))), build_requests(PROMPTS[:1], 1, 20, temperature=0)
     )
     expected = model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=20, do_sample=False)
-    assert ids_of(requests) == [expected[0, len(PROMPTS[0]) :].tolist()]
+    assert output_ids(requests) == [expected[0, len(PROMPTS[0]) :].tolist()]

@@ -16,8 +16,8 @@ from tests.engines.local.test_engine import (
     ENDLESS,
     ONE_TOKEN_A_STEP,
     PROMPTS,
-    assert_as_the_oracle,
-    ids_of,
+    assert_matches_oracle,
+    output_ids,
     positions_fed,
     sampled,
     variants,
@@ -28,30 +28,30 @@ from tests.turns import play
 
 @cache
 def started(name):
-    source = engine(model := tiny_model(name))
-    assert source.decoder.name == FAST
-    return model, source
+    local_engine = engine(model := tiny_model(name))
+    assert local_engine.decoder.name == FAST
+    return model, local_engine
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
-def test_every_turn_is_drawn_from_the_distribution_that_the_stock_model_gives(name):
-    model, source = started(name)
-    assert_as_the_oracle(model, play(source, episodes=4))
+def test_every_turns_logprobs_match_the_unmodified_model(name):
+    model, local_engine = started(name)
+    assert_matches_oracle(model, play(local_engine, episodes=4))
 
 
 def test_tokens_never_depend_on_batching_passes_or_the_budget(monkeypatch):
-    model, source = started("qwen3_5")
-    expected = sampled(source, samples=2)
-    assert_as_the_oracle(model, expected[::2])
+    model, local_engine = started("qwen3_5")
+    expected = sampled(local_engine, samples=2)
+    assert_matches_oracle(model, expected[::2])
     monkeypatch.setattr(prefill, "PASS_TOKENS", 3)
     monkeypatch.setattr(fast_decoder, "MERGED_TOKENS", 1)
-    for decoder in (next(variants(source, budgets=[1])), *variants(source, budgets=[1e9])):
-        assert ids_of(sampled(replace(source, decoder=decoder), samples=2)) == ids_of(expected)
+    for decoder in (next(variants(local_engine, budgets=[1])), *variants(local_engine, budgets=[1e9])):
+        assert output_ids(sampled(replace(local_engine, decoder=decoder), samples=2)) == output_ids(expected)
 
 
-def test_a_request_that_had_to_pause_goes_on_where_it_was(monkeypatch):
+def test_a_preempted_request_continues_where_it_stopped(monkeypatch):
     monkeypatch.setattr(scheduler, "HEADROOM", 0)
-    model, source = started("qwen3_5")
+    model, local_engine = started("qwen3_5")
     paused, schedule = [], scheduler.Scheduler.schedule
 
     def watched(self, waiting):
@@ -60,45 +60,45 @@ def test_a_request_that_had_to_pause_goes_on_where_it_was(monkeypatch):
         return result
 
     monkeypatch.setattr(scheduler.Scheduler, "schedule", watched)
-    *_, padded = variants(source, budgets=[40_000])
+    *_, padded = variants(local_engine, budgets=[40_000])
     requests = run_requests(
-        replace(source, decoder=padded, detokenizer=ENDLESS), build_requests(PROMPTS[:3], 2, 36)
+        replace(local_engine, decoder=padded, detokenizer=ENDLESS), build_requests(PROMPTS[:3], 2, 36)
     )
     assert paused
-    assert_as_the_oracle(model, requests)
+    assert_matches_oracle(model, requests)
 
 
 @ONE_TOKEN_A_STEP
-def test_a_shared_block_a_prompt_and_a_kept_history_are_each_prefilled_once():
-    source = engine(tiny_model("granite4"), ENDLESS)
-    fed, block = positions_fed(source), list(range(100, 170))
+def test_a_shared_prefix_a_prompt_and_a_cached_history_are_each_prefilled_once():
+    local_engine = engine(tiny_model("granite4"), ENDLESS)
+    fed, block = positions_fed(local_engine), list(range(100, 170))
 
     def cost(*prompts, samples=1):
         fed.clear()
         for request in (requests := build_requests(prompts, samples, 4)):
-            source.add_request(request)
-        while source.has_unfinished_requests:
-            source.step()
+            local_engine.add_request(request)
+        while local_engine.has_unfinished_requests:
+            local_engine.step()
         return prompts[-1] + request.ids, sum(fed) - 4 * len(requests)
 
-    with source.session(Workload(6, 200)):
+    with local_engine.session(Workload(6, 200)):
         first, prefilled = cost([*block, 1, 2, 3], [*block, 4, 5, 6], samples=3)
         assert prefilled == 70 + 2 + 2  # each prompt's last token is fed by its rows
         assert cost([*first, 7, 8, 9])[1] == 3
         assert cost([*first[:-2], 11, 12])[1] == 4, "a rewritten reply: from the end of its prompt"
         assert cost([*block, 13, 14])[1] == 1
-    with source.session(Workload(6, 200)):
+    with local_engine.session(Workload(6, 200)):
         assert cost([*block, 13, 14])[1] == 71, "the weights may have changed"
 
 
 @pytest.mark.parametrize("multi_turn", [False, True])
-def test_states_count_in_the_budget_and_bound_the_rows(multi_turn):
-    source = replace(started("qwen3_5")[1], cfg=RolloutConfig(cache_gib=2**-12), detokenizer=ENDLESS)
-    with source.session(Workload(200, 8, multi_turn)):
+def test_recurrent_states_count_in_the_budget_and_limit_the_batch(multi_turn):
+    local_engine = replace(started("qwen3_5")[1], cfg=RolloutConfig(cache_gib=2**-12), detokenizer=ENDLESS)
+    with local_engine.session(Workload(200, 8, multi_turn)):
         for request in build_requests([[5, 6, 7]], 200, 4):
-            source.add_request(request)
-        source.step()
-        decoder = source._session.decoder
+            local_engine.add_request(request)
+        local_engine.step()
+        decoder = local_engine._session.decoder
         assert (
             2**17 < decoder.kv_cache.nbytes + decoder.state_cache.nbytes <= 2**18
             and decoder.state_cache.nbytes > 2**16
@@ -121,8 +121,8 @@ def test_a_wrong_state_gives_the_plain_decoder_and_the_reason(fault, monkeypatch
             return output
 
         monkeypatch.setattr(recurrence.StepRecurrence, "__call__", forgetful)
-    source, checks = engine_and_checks(tiny_model("qwen3_5"))
-    assert source.decoder.name.startswith("plain") and "logits differ" in checks.refused[FAST]
+    local_engine, checks = engine_and_checks(tiny_model("qwen3_5"))
+    assert local_engine.decoder.name.startswith("plain") and "logits differ" in checks.refused[FAST]
 
 
 def test_a_step_that_is_wrong_only_in_the_runs_precision_is_refused(monkeypatch):

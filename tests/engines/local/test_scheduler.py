@@ -1,4 +1,4 @@
-"""The block table and the scheduler, on a cache that stores each token's whole start in place of its keys."""
+"""The block manager and the scheduler, on a fake KV cache whose slots store each token's prefix."""
 
 import random
 from collections import Counter, deque
@@ -13,59 +13,63 @@ from padless.engines.local.block_manager import BlockManager
 BLOCK_SIZE, LONGEST = 4, 48
 
 
-def slots_of(path, length):
-    return [(block.index, offset) for block, count in path.spans(length) for offset in range(count)]
+def slots_of(block_table, length):
+    return [(block.index, offset) for block, count in block_table.spans(length) for offset in range(count)]
 
 
 @pytest.mark.parametrize(("blocks", "burst"), [(12, 1), (12, 5), (30, 1), (30, 5), (400, 3)])
-def test_every_request_ends_and_reads_its_own_start(blocks, burst, monkeypatch):
+def test_every_request_finishes_and_reads_its_own_prefix(blocks, burst, monkeypatch):
     monkeypatch.setattr(scheduler, "HEADROOM", 0)
-    rng, table, stored, seen = random.Random(0), BlockManager(blocks, BLOCK_SIZE), {}, Counter()
-    planner, waiting, histories = scheduler.Scheduler(table, 8, burst), deque(), [[0]]
+    rng, block_manager, stored, seen = random.Random(0), BlockManager(blocks, BLOCK_SIZE), {}, Counter()
+    batch_scheduler, waiting, histories = scheduler.Scheduler(block_manager, 8, burst), deque(), [[0]]
 
-    def write(path, ids, first):
-        for place, slot in list(enumerate(slots_of(path, len(ids))))[first:]:
-            stored[slot] = ids[: place + 1]
+    def write(block_table, ids, first):
+        for position, slot in list(enumerate(slots_of(block_table, len(ids))))[first:]:
+            stored[slot] = ids[: position + 1]
 
-    while seen["submitted"] < 150 or waiting or planner.running:
+    while seen["submitted"] < 150 or waiting or batch_scheduler.running:
         if seen["submitted"] < 150:
             prompt = rng.choice(histories)[: rng.randint(1, 30)] + rng.choices(range(2), k=rng.randint(0, 4))
             waiting.append(Request(np.array(prompt), 0, rng.randint(1, LONGEST - len(prompt)), 1.0))
             seen["submitted"] += 1
-        before = set(planner.running)
-        prefills, steps = planner.schedule(waiting)
-        seen["preempted"] += len(before - set(planner.running))
+        before = set(batch_scheduler.running)
+        prefills, steps = batch_scheduler.schedule(waiting)
+        seen["preempted"] += len(before - set(batch_scheduler.running))
         seen["reused"] += sum(prefill.start for prefill in prefills)
         starts = {prefill.block_table: prefill.start for prefill in prefills}
-        for request, path in planner.running.items():
-            write(path, (request.prompt.tolist() + request.ids)[:-1], starts.get(path, path.length))
+        for request, block_table in batch_scheduler.running.items():
+            write(
+                block_table,
+                (request.prompt.tolist() + request.ids)[:-1],
+                starts.get(block_table, block_table.length),
+            )
 
-        for request, path in planner.running.items():
-            drawn = rng.choices(range(2), k=steps)
-            fed = (request.prompt.tolist() + request.ids + drawn)[:-1]
-            write(path, fed, path.length)
-            assert [stored[slot] for slot in slots_of(path, len(fed))] == [
+        for request, block_table in batch_scheduler.running.items():
+            sampled = rng.choices(range(2), k=steps)
+            fed = (request.prompt.tolist() + request.ids + sampled)[:-1]
+            write(block_table, fed, block_table.length)
+            assert [stored[slot] for slot in slots_of(block_table, len(fed))] == [
                 fed[: n + 1] for n in range(len(fed))
             ]
             request.ended = rng.random() < 0.05
-            request.ids += drawn[: rng.randint(1, steps) if request.ended else steps]
-        finished = [r for r in planner.running if r.ended or len(r.ids) == r.max_new_tokens]
-        planner.update(finished)
+            request.ids += sampled[: rng.randint(1, steps) if request.ended else steps]
+        finished = [r for r in batch_scheduler.running if r.ended or len(r.ids) == r.max_new_tokens]
+        batch_scheduler.update(finished)
         histories += [request.prompt.tolist() + request.ids for request in finished]
 
-    assert len(histories) == 151 and table.num_available == blocks >= len(table.blocks)
+    assert len(histories) == 151 and block_manager.num_available == blocks >= len(block_manager.blocks)
     assert seen["reused"] > 100 and bool(seen["preempted"]) == (blocks < 400)
 
 
-def test_the_history_that_was_used_longest_ago_is_evicted_first_and_from_its_end():
-    table = BlockManager(4, BLOCK_SIZE)
+def test_the_least_recently_used_sequence_is_evicted_first_and_from_its_end():
+    block_manager = BlockManager(4, BLOCK_SIZE)
 
     def run(ids):
-        table.acquire(path := table.match_prefix(ids))
-        table.allocate(path, len(ids))
-        table.append(path, ids[path.length :])
-        table.free(path)
+        block_manager.acquire(block_table := block_manager.match_prefix(ids))
+        block_manager.allocate(block_table, len(ids))
+        block_manager.append(block_table, ids[block_table.length :])
+        block_manager.free(block_table)
 
     for ids in ([1] * 8, [2] * 8, [1] * 8, [3] * 4):
         run(ids)
-    assert [table.match_prefix([token] * 8).length for token in (1, 2, 3)] == [8, 4, 4]
+    assert [block_manager.match_prefix([token] * 8).length for token in (1, 2, 3)] == [8, 4, 4]

@@ -1,4 +1,4 @@
-"""Which recurrent states are kept, on slots that store all the tokens that a state has seen."""
+"""Snapshots of recurrent states, on a fake cache whose slots store all the tokens that a state has seen."""
 
 import random
 from collections import Counter, deque
@@ -12,13 +12,13 @@ from padless.engines.local.block_manager import BlockManager
 from padless.engines.local.state_cache import StateManager
 
 STOP, STOP_STRING = 2, 3
-BLOCK = list(range(100, 130))
+PREFIX = list(range(100, 130))
 
 
 class Simulation:
     def __init__(self, blocks=400, rows=8, snapshots=16, burst=1, multi_turn=True):
         self.states, self.slots = StateManager(rows, snapshots, multi_turn), [None] * (rows + snapshots)
-        self.planner = scheduler.Scheduler(BlockManager(blocks, 8), rows, burst, self.states)
+        self.scheduler = scheduler.Scheduler(BlockManager(blocks, 8), rows, burst, self.states)
         self.waiting, self.seen = deque(), Counter()
 
     def submit(self, prompt, limit=5):
@@ -26,9 +26,9 @@ class Simulation:
         return request
 
     def advance(self, draw=lambda: 1):
-        before = set(self.planner.running)
-        prefills, steps = self.planner.schedule(self.waiting)
-        self.seen["preempted"] += len(before - set(self.planner.running))
+        before = set(self.scheduler.running)
+        prefills, steps = self.scheduler.schedule(self.waiting)
+        self.seen["preempted"] += len(before - set(self.scheduler.running))
         for source, target in self.states.take_copies():
             self.slots[target] = self.slots[source]
         for _, start, tokens, source, targets in (piece for each in prefills for piece in each.split(7)):
@@ -38,7 +38,7 @@ class Simulation:
             for target in targets:
                 self.slots[target] = state + tokens
 
-        for slot, request in enumerate(self.planner.rows):
+        for slot, request in enumerate(self.scheduler.rows):
             ids = request.prompt.tolist() + request.ids
             assert self.slots[slot] == ids[:-1]
             for _ in range(steps):
@@ -49,15 +49,15 @@ class Simulation:
                     request.ended = ids[-1] in (STOP, STOP_STRING)
                 if ids[-1] == STOP:
                     break
-        finished = [r for r in self.planner.running if r.ended or len(r.ids) == r.max_new_tokens]
-        self.planner.update(finished, frozenset([STOP]))
+        finished = [r for r in self.scheduler.running if r.ended or len(r.ids) == r.max_new_tokens]
+        self.scheduler.update(finished, frozenset([STOP]))
         return finished
 
     def prefilled(self, *prompts, draw=lambda: 1):
         self.seen.clear()
         for prompt in prompts:
             self.submit(prompt)
-        while self.waiting or self.planner.running:
+        while self.waiting or self.scheduler.running:
             self.advance(draw)
         return self.seen["prefilled"]
 
@@ -69,7 +69,7 @@ def test_every_row_has_the_state_of_its_own_tokens(blocks, snapshots, burst, mon
     monkeypatch.setattr(scheduler, "HEADROOM", 0)
     rng, run, histories = random.Random(0), Simulation(blocks, 8, snapshots, burst), [[0]]
     submitted = 0
-    while submitted < 300 or run.waiting or run.planner.running:
+    while submitted < 300 or run.waiting or run.scheduler.running:
         if submitted < 300 and len(run.waiting) < 4:
             prompt = rng.choice(histories[-4:])[: rng.randint(1, 30)] + rng.choices(
                 range(2), k=rng.randint(0, 4)
@@ -83,25 +83,25 @@ def test_every_row_has_the_state_of_its_own_tokens(blocks, snapshots, burst, mon
 
 
 @pytest.mark.parametrize("rows", [16, 3])  # all groups at once, and not even one
-def test_a_block_that_groups_share_and_each_prompt_are_prefilled_once(rows):
-    prompts = [[*BLOCK, *[10 + group] * 5] for group in range(4) for _ in range(4)]
-    assert Simulation(rows=rows, snapshots=2, multi_turn=False).prefilled(*prompts) == len(BLOCK) + 4 * 4
+def test_a_prefix_that_groups_share_and_each_prompt_are_prefilled_once(rows):
+    prompts = [[*PREFIX, *[10 + group] * 5] for group in range(4) for _ in range(4)]
+    assert Simulation(rows=rows, snapshots=2, multi_turn=False).prefilled(*prompts) == len(PREFIX) + 4 * 4
 
 
-def test_a_start_that_turns_out_to_be_shared_is_prefilled_once_more():
+def test_a_prefix_that_turns_out_to_be_shared_is_prefilled_once_more():
     run = Simulation()
-    assert [run.prefilled([*BLOCK, *[token] * 5]) for token in (10, 11, 12, 13)] == [34, 34, 4, 4]
+    assert [run.prefilled([*PREFIX, *[token] * 5]) for token in (10, 11, 12, 13)] == [34, 34, 4, 4]
 
 
 @pytest.mark.parametrize(("burst", "end", "again"), [(1, STOP_STRING, 0), (4, STOP, 0), (4, STOP_STRING, 2)])
-def test_a_turn_goes_on_from_the_last_unless_its_state_ran_past_the_end(burst, end, again):
+def test_a_turn_continues_from_the_previous_unless_its_state_ran_past_the_end(burst, end, again):
     run = Simulation(burst=burst)
-    run.prefilled(BLOCK, draw=iter([1, end, 1, 1]).__next__)
-    assert run.prefilled([*BLOCK, 1, end, 7, 8, 9]) == 3 + again
+    run.prefilled(PREFIX, draw=iter([1, end, 1, 1]).__next__)
+    assert run.prefilled([*PREFIX, 1, end, 7, 8, 9]) == 3 + again
 
 
-def test_a_rewritten_history_goes_on_from_the_deepest_snapshot():
+def test_a_rewritten_history_continues_from_the_last_usable_snapshot():
     run = Simulation()
-    run.prefilled(BLOCK)
-    assert run.prefilled([*BLOCK, 1, 1, 7, 8, 9]) == 5, "from the end of the first prompt"
-    assert run.prefilled([*BLOCK, 1, 1, 6, 6]) == 1, "from where the second left the first"
+    run.prefilled(PREFIX)
+    assert run.prefilled([*PREFIX, 1, 1, 7, 8, 9]) == 5, "from the end of the first prompt"
+    assert run.prefilled([*PREFIX, 1, 1, 6, 6]) == 1, "from where the second left the first"

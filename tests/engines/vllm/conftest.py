@@ -19,7 +19,10 @@ def served_model(request):
 
 @pytest.fixture
 def server_url(request, served_model):
-    """A server with its first weights and label, and no adapters. A real one is left so, too."""
+    """The URL of a server with its initial weights and weight version, and no adapters.
+
+    A real server is restored to that state afterwards.
+    """
     if url := os.environ.get("PADLESS_VLLM_URL"):
         yield url
         PlainClient(url).restore(served_model)

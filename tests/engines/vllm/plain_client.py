@@ -28,7 +28,7 @@ class PlainClient:
         return connection.getresponse()
 
     def send(self, path, body=None, method="POST"):
-        """The status and the text."""
+        """Send a request, and return the response's status and text."""
         with closing(self.open(path, body, method)) as response:
             return response.status, response.read().decode()
 
@@ -49,7 +49,7 @@ class PlainClient:
         return self.send("/v1/completions", SAMPLING | changes)[0]
 
     def stream(self, **changes):
-        """Returns once the server has sent its headers."""
+        """Start a streamed completion, and return once the server has sent its headers."""
         response = self.open("/v1/completions", SAMPLING | {"stream": True} | changes)
         assert response.status == 200, response.read()
         return events(response)
@@ -74,7 +74,7 @@ class PlainClient:
 
 
 def events(response):
-    """Each event's choice, or its error."""
+    """Yield the choice of each server-sent event, or its error."""
     with closing(response):
         for line in response:
             if line == b"data: [DONE]\n":
@@ -86,7 +86,7 @@ def events(response):
 
 
 def joined(chunks):
-    """The last chunk, with the ids and log-probs of them all."""
+    """Return a stream's last chunk, with the ids and log-probs of all its chunks."""
     chunks = list(chunks)
     ids = [token for chunk in chunks for token in chunk["token_ids"]]
     logprobs = [value for chunk in chunks for value in chunk["logprobs"]["token_logprobs"]]

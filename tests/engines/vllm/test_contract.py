@@ -2,7 +2,7 @@
 
 Both run on the stand-in, or on a real server that has `--dtype float32 --logprobs-mode processed_logprobs`:
 
-    PADLESS_VLLM_URL=http://127.0.0.1:8000 pytest tests/vllm
+    PADLESS_VLLM_URL=http://127.0.0.1:8000 pytest tests/engines/vllm
 """
 
 import json
@@ -52,7 +52,7 @@ def test_prompt_logprobs_are_at_temperature_1(http, reference):
     assert gap(found, logprobs(reference, PROMPT[1:], PROMPT[:1])) < TOLERANCE
 
 
-def test_a_seed_repeats_a_reply_whatever_else_is_running(http):
+def test_a_seed_repeats_a_completion_whatever_else_is_running(http):
     alone = http.complete(seed=2**63 - 1)["token_ids"]
     http.post("/pause?mode=keep")
     streams = [http.stream(seed=seed) for seed in (1, 2**63 - 1)]
@@ -83,7 +83,7 @@ def test_a_repetition_penalty_changes_the_logprobs(http, reference):
     assert gap_to(reference, http.complete(repetition_penalty=2)) > 10 * TOLERANCE
 
 
-def test_a_stop_token_ends_a_reply_and_is_kept_though_the_end_token_is_ignored(http):
+def test_a_stop_token_ends_a_completion_and_is_kept_though_the_end_token_is_ignored(http):
     ids = http.complete()["token_ids"]
     choice = http.complete(stop_token_ids=[ids[4]], ignore_eos=True)
     assert choice["token_ids"] == ids[: ids.index(ids[4]) + 1]
@@ -120,7 +120,7 @@ def test_chunks_are_deltas_and_only_the_last_has_the_weight_versions(http, refer
     assert gap_to(reference, joined(chunks)) < TOLERANCE
 
 
-def test_a_reply_is_cut_silently_at_the_end_of_the_context(http):
+def test_a_completion_is_cut_silently_at_the_end_of_the_context(http):
     context = http.get("/v1/models")["data"][0]["max_model_len"]
     choice = http.complete(prompt=[5] * (context - 2), max_tokens=3)
     assert (len(choice["token_ids"]), choice["finish_reason"]) == (2, "length")

@@ -49,7 +49,7 @@ def pause_in_mid_reply(request, http):
 
 
 def gaps_by_span(http, chunks, old, new):
-    """Relabels, resumes, and compares each span's log-probs with its own model's."""
+    """Set a new weight version, resume, and compare each span's log-probs with its own model's."""
     http.post("/update_weight_version", new_version="new")
     http.post("/resume")
     choice = joined(chunks)
@@ -62,7 +62,7 @@ def gaps_by_span(http, chunks, old, new):
     return gap(found[:cut], logprobs(old, ids)[:cut]), gap(found[cut:], logprobs(new, ids)[cut:])
 
 
-def test_a_reload_in_mid_reply_gives_two_spans_each_right_for_its_weights(
+def test_a_reload_in_mid_completion_gives_two_spans_each_right_for_its_weights(
     http, pause_in_mid_reply, reference, changed
 ):
     chunks = pause_in_mid_reply("mode=keep")
@@ -71,7 +71,7 @@ def test_a_reload_in_mid_reply_gives_two_spans_each_right_for_its_weights(
     assert max(gaps_by_span(http, chunks, reference, changed[1])) < TOLERANCE
 
 
-def test_a_reply_that_keeps_its_cache_goes_on_from_the_old_keys_and_blocks_a_reset(
+def test_a_completion_that_keeps_its_cache_goes_on_from_the_old_keys_and_blocks_a_reset(
     http, pause_in_mid_reply, reference, changed
 ):
     chunks = pause_in_mid_reply("mode=keep&clear_cache=false")
@@ -95,7 +95,7 @@ def test_a_request_waits_under_a_keep_pause_and_has_only_the_new_weights(http, c
     assert gap_to(changed[1], choice) < TOLERANCE
 
 
-def test_a_reload_changes_neither_the_label_nor_the_prefix_cache(http, changed):
+def test_a_reload_changes_neither_the_weight_version_nor_the_prefix_cache(http, changed):
     http.complete(prompt=LONG_PROMPT)
     http.reload(changed[0])
     assert http.get("/weight_info") == {"weight_version": "default"}
@@ -148,7 +148,7 @@ def test_an_adapter_serves_only_requests_that_name_it(lora_server_url, reference
 
 
 @pytest.mark.usefixtures("lora_server_url")
-def test_an_adapter_is_replaced_in_mid_reply(http, pause_in_mid_reply, adapters):
+def test_an_adapter_is_replaced_in_mid_completion(http, pause_in_mid_reply, adapters):
     (old_folder, old), (new_folder, new) = adapters
     http.load_adapter(old_folder)
     chunks = pause_in_mid_reply("mode=keep", model="policy")
@@ -184,7 +184,7 @@ def fail_a_reload(http, folder):
 
 
 @pytest.mark.parametrize("name", ["absent", "."])
-def test_a_good_reload_mends_a_failed_one(http, changed, tmp_path, name):
+def test_a_good_reload_recovers_from_a_failed_one(http, changed, tmp_path, name):
     http.post("/pause?mode=keep")
     fail_a_reload(http, tmp_path / name)
     http.reload(changed[0])

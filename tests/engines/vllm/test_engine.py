@@ -16,7 +16,7 @@ from tests.engines.vllm.trainer import EXAMPLES, connected, replies
 
 
 @pytest.mark.parametrize(("rank", "transfer"), [(0, "auto"), (4, "auto"), (4, "folder")])
-def test_replies_come_from_the_weights_in_training(request, served_model, tmp_path, rank, transfer):
+def test_completions_come_from_the_weights_being_trained(request, served_model, tmp_path, rank, transfer):
     as_adapter = bool(rank) and transfer == "auto"
     url = request.getfixturevalue("lora_server_url" if as_adapter else "server_url")
     with connected(url, served_model, tmp_path, rank, transfer=transfer) as client:
@@ -29,14 +29,14 @@ def test_replies_come_from_the_weights_in_training(request, served_model, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
-def test_a_reply_ends_with_the_token_that_completes_a_stop_string(server_url, served_model, tmp_path):
+def test_a_completion_ends_with_the_token_that_completes_a_stop_string(server_url, served_model, tmp_path):
     with connected(server_url, served_model, tmp_path) as client:
-        whole, decode = replies(client.generate()), client.generator.detokenizer.decode
-    place, ids = next(
-        (n, ids) for n, ids in enumerate(whole) if len(ids) == 4 and decode(ids[:2]).strip().isascii()
+        uncut, decode = replies(client.generate()), client.generator.detokenizer.decode
+    index, ids = next(
+        (n, ids) for n, ids in enumerate(uncut) if len(ids) == 4 and decode(ids[:2]).strip().isascii()
     )
     with connected(server_url, served_model, tmp_path, stop=[decode(ids[:2])]) as client:
-        episode = client.generate().episodes[place]
+        episode = client.generate().episodes[index]
     assert (episode.completion.ids, episode.completion.text, episode.end) == (ids[:2], "", "done")
 
 
@@ -64,7 +64,7 @@ def test_a_server_is_taken_over_only_from_a_run_that_has_ended(
     server_url, served_model, tmp_path, monkeypatch
 ):
     with connected(server_url, served_model, tmp_path / "first") as client:
-        label = PlainClient(server_url).get("/weight_info")["weight_version"]
+        version_string = PlainClient(server_url).get("/weight_info")["weight_version"]
         with (
             pytest.raises(UserError, match="Another run is using"),
             connected(server_url, served_model, tmp_path),
@@ -72,7 +72,7 @@ def test_a_server_is_taken_over_only_from_a_run_that_has_ended(
             pass
         client.assert_on_policy(client.generate())
     # As a run leaves it that is killed during an update.
-    PlainClient(server_url).post("/update_weight_version", new_version=label)
+    PlainClient(server_url).post("/update_weight_version", new_version=version_string)
     PlainClient(server_url).post("/pause?mode=keep")
     monkeypatch.setattr(weight_version, "SECONDS_TO_ANSWER", 0.01)
     with connected(server_url, served_model, tmp_path) as client:
@@ -128,7 +128,7 @@ def test_a_group_goes_to_one_server_and_the_servers_take_turns(stand_in, model_f
         )
 
 
-def test_a_reply_goes_on_under_new_weights_and_keeps_its_first_version(stand_in, model_folder, tmp_path):
+def test_a_completion_goes_on_under_new_weights_and_keeps_its_first_version(stand_in, model_folder, tmp_path):
     begun, updated = threading.Event(), threading.Event()
 
     async def hold(body, tokens):

@@ -66,7 +66,7 @@ def test_another_model_is_refused_and_left_as_it_is(stand_in, model_folder, tmp_
     assert "another model's run" in refusal(stand_in, other, tmp_path)
 
 
-def test_a_fine_tune_that_rounding_could_hide_is_replaced(model_folder, tmp_path):
+def test_a_servers_fine_tune_that_rounding_could_hide_is_overwritten(model_folder, tmp_path):
     tuned = tiny_model()
     tuned.model.norm.weight.data *= 1.05
     tuned.save_pretrained(folder := shutil.copytree(model_folder, tmp_path / "tuned"))
@@ -112,7 +112,7 @@ def test_weights_that_stop_arriving_end_the_run_under_any_limit(stand_in, model_
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-def test_a_spoilt_reply_is_sampled_again_from_the_right_weights(stand_in, model_folder, tmp_path, rank):
+def test_a_failed_completion_is_sampled_again_from_the_right_weights(stand_in, model_folder, tmp_path, rank):
     with connected(stand_in.url, model_folder, tmp_path, rank) as client:
         client.train()
         for action, tokens in [(503, None), (500, None), (500, 2), ("drop", 2), ("restart", 2)]:
@@ -127,7 +127,7 @@ def test_a_spoilt_reply_is_sampled_again_from_the_right_weights(stand_in, model_
         client.assert_on_policy(client.generate())
 
 
-def test_a_reply_that_hangs_is_asked_for_again(stand_in, model_folder, tmp_path):
+def test_a_completion_that_hangs_is_asked_for_again(stand_in, model_folder, tmp_path):
     with connected(stand_in.url, model_folder, tmp_path) as client:
         client.engine._samplers[0]._server.attempt_timeout, stand_in.before_completion = 0.5, once("hang")
         client.assert_on_policy(client.generate())
@@ -188,7 +188,7 @@ def test_a_server_that_comes_back_with_other_flags_is_refused(stand_in, model_fo
             client.generate()
 
 
-def test_a_reply_that_always_fails_ends_the_run(stand_in, model_folder, tmp_path):
+def test_a_completion_that_always_fails_ends_the_run(stand_in, model_folder, tmp_path):
     stand_in.before_token = lambda body, tokens: "drop" if body.get("stream") and tokens == 2 else None
     assert f"{sampling.ATTEMPTS} times" in refusal(stand_in, model_folder, tmp_path)
 

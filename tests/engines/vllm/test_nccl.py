@@ -126,7 +126,9 @@ def test_a_server_that_restarts_may_wait_for_training_longer_than_the_timeout(
     assert len(groups) == 3
 
 
-def test_a_death_in_a_transfer_is_tried_again_and_spares_the_other_server(start_server, run_on, groups):
+def test_a_transfer_to_a_server_that_dies_is_retried_and_spares_the_other_server(
+    start_server, run_on, groups
+):
     dying, other = start_server(), start_server()
     with run_on(dying, other) as client:
         dying.before_transfer = once(MIDWAY, "restart")
@@ -167,7 +169,7 @@ def test_a_refusal_names_the_flag(start_server, run_on, options, reason):
         pass
 
 
-def test_it_is_refused_on_a_cpu_and_with_a_folder(lab, stand_in, tmp_path):
+def test_nccl_is_refused_on_a_cpu_and_with_a_folder(lab, stand_in, tmp_path):
     settings = "engine=vllm", f"engine.url={stand_in.url}", "engine.transfer=nccl"
     assert "needs GPUs" in lab.run("grpo", tmp_path / "run", *settings, fails=True).stderr
     with pytest.raises(UserError, match=r"takes no engine\.folder"):

@@ -39,7 +39,7 @@ def in_the_samplers_order(count):
     return [index for number in range(count) for index in sampler.batch(number)][:count]
 
 
-def test_ppo_plays_an_environment_from_two_ranks(lab, server_url, served_model, tmp_path):
+def test_ppo_runs_an_environment_on_two_ranks(lab, server_url, served_model, tmp_path):
     (tmp_path / "game.py").write_text(GAME)
     game = "env=text", f"env.path={tmp_path / 'game.py'}", "data.max_length=300", "rollout.stop=[e,a,t,o]"
     settings = f"model.name_or_path={served_model}", "rollout.temperature=0.7", "train.max_steps=2"
@@ -52,7 +52,7 @@ def test_ppo_plays_an_environment_from_two_ranks(lab, server_url, served_model, 
     assert max(each["turns"] for each in samples) == 2
 
 
-def test_a_server_that_stays_away_costs_no_step_and_no_prompt(lab, stand_in, tmp_path, monkeypatch):
+def test_a_server_outage_loses_no_step_and_no_prompt(lab, stand_in, tmp_path, monkeypatch):
     """While generation runs ahead, and resampling draws an uneven number of batches."""
     run, stand_in.api_key = tmp_path / "run", "a-key-for-no-file"
     monkeypatch.setenv("VLLM_API_KEY", stand_in.api_key)
@@ -95,7 +95,7 @@ def test_an_evaluation_scores_the_replies_of_the_local_engine(lab, server_url, s
     assert not WeightVersion.parse(PlainClient(server_url).get("/weight_info")["weight_version"]).changed
 
 
-def test_a_gap_that_opens_during_the_run_stops_it(lab, stand_in, tmp_path):
+def test_a_logprob_gap_that_opens_during_the_run_stops_it(lab, stand_in, tmp_path):
     run = tmp_path / "run"
     stand_in.before_completion = lambda _: setattr(stand_in, "top_k", 5 if logged_steps(run) > 0 else None)
     result = lab.run("grpo", run, *on(stand_in.url), fails=True, ranks=2)

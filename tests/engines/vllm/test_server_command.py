@@ -90,7 +90,7 @@ def test_serve_becomes_vllm_for_a_copied_recipe(padless, model_folder, tmp_path,
     assert sorted(path.name for path in tmp_path.iterdir()) == ["conf", "mine.py"]
 
 
-def test_a_sweep_has_the_most_that_its_jobs_need(padless, model_folder, capsys):
+def test_a_sweeps_server_gets_the_largest_limits_that_its_jobs_need(padless, model_folder, capsys):
     sweep = "lora=default lora.rank=4,20 data.max_length=9999"
     padless(f"serve --print grpo -m model.name_or_path={model_folder} {sweep}")
     assert "--max-model-len 4096 --enable-lora --max-lora-rank 32" in capsys.readouterr().out
@@ -142,7 +142,7 @@ def test_an_adapter_is_served_as_its_base_with_its_own_tokenizer(reading, model_
     assert f"--tokenizer {tmp_path} --tokenizer-revision main" in command and "--enable-lora" not in command
 
 
-def test_a_server_for_other_machines(reading, capsys):
+def test_a_server_for_other_machines_warns_and_leaves_nccl_off_loopback(reading, capsys):
     nccl = changed(reading, engine={"transfer": "nccl"})
     assert "NCCL_SOCKET_IFNAME" in made(nccl) and not capsys.readouterr().err
     command = made(nccl, host="node1")
@@ -189,7 +189,7 @@ def test_no_port_is_opened_to_other_machines_unasked(reading, model_folder):
         made(reading, gpus=6)
 
 
-def test_the_launcher_starts_a_server_for_each_copy(padless, model_folder, tmp_path, monkeypatch):
+def test_the_launcher_starts_a_server_for_each_replica(padless, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr("padless.launch.vllm.visible_gpus", lambda: list("0123"))
     monkeypatch.setattr("padless.launch.vllm._launch_supervised", lambda *_: None)
@@ -227,12 +227,12 @@ def test_the_server_has_the_last_of_the_visible_gpus(monkeypatch):
         ),
     ],
 )
-def test_a_mistake_is_named(padless, line, message):
+def test_a_bad_command_line_gets_an_error_that_names_the_cause(padless, line, message):
     with pytest.raises(SystemExit, match=message):
         padless(line)
 
 
-def test_a_servers_address_is_no_part_of_a_run():
+def test_engine_url_is_not_part_of_a_runs_identity():
     def folder(*overrides):
         register_run_folder(CommandLine.parse("grpo.py", overrides))
         return OmegaConf.create({"folder": "${run_folder:outputs,auto}"}).folder

@@ -6,7 +6,7 @@ from tests.engines.vllm.plain_client import SAMPLING, PlainClient
 
 
 @pytest.mark.parametrize("action", ["drop", "restart", "kill"])
-def test_a_hook_cuts_a_reply_at_a_chosen_token(stand_in, action):
+def test_a_hook_cuts_a_completion_at_a_chosen_token(stand_in, action):
     client = PlainClient(stand_in.url)
     client.post("/update_weight_version", new_version="mine")
     stand_in.before_token = lambda body, count: action if count == 3 else None

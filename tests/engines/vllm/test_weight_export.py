@@ -155,13 +155,13 @@ def test_a_full_disk_is_a_short_error_and_leaves_no_shard(stored, tmp_path, monk
     assert not list(tmp_path.iterdir())
 
 
-def test_a_tied_server_cannot_follow_ends_that_train_apart(stored):
+def test_tied_embeddings_that_train_apart_cannot_be_sent(stored):
     weights = live(source := stored("llama"), LoraConfig(2, modules_to_save=["lm_head"]))
     with pytest.raises(UserError, match="trains them apart"):
         list(stream_weights(weights, source))
 
 
-def test_a_quantised_server_takes_no_whole_weights(stored, tmp_path):
+def test_a_quantised_server_takes_no_full_weights(stored, tmp_path):
     config = transformers.AutoConfig.from_pretrained(stored("llama").name_or_path)
     config.quantization_config = {"quant_method": "mxfp4"}
     shutil.copytree(stored("llama").name_or_path, tmp_path, dirs_exist_ok=True)
@@ -193,13 +193,13 @@ def test_peft_loads_the_adapter_onto_the_served_model(name, lora, stored, tmp_pa
         ("llama", LoraConfig(2, target_modules=["lm_head", "q_proj"]), (), "an adapter on lm_head"),
     ],
 )
-def test_what_an_adapter_cannot_hold(name, lora, rows, reason, stored):
+def test_tensors_that_a_vllm_adapter_cannot_hold_are_named(name, lora, rows, reason, stored):
     assert reason in find_unservable_tensor(weights := live(stored(name), lora, rows))
     if not rows:  # which these settings do not show
         assert why_no_adapter(stored(name), lora, weights.module.model.config)
 
 
-def test_a_run_that_starts_from_an_adapter_sends_the_whole_model(stored, tmp_path):
+def test_a_run_that_starts_from_an_adapter_sends_full_weights(stored, tmp_path):
     write_adapter(live(base := stored("llama"), LORA), base, LORA, tmp_path / "first")
     weights = live(source := ModelConfig(str(tmp_path / "first")), LORA)
     assert "another adapter" in why_no_adapter(source, LORA, weights.module.model.config)

@@ -1,4 +1,4 @@
-"""padless's engine around a tiny policy, in the test's own process."""
+"""A `VllmEngine` around a tiny policy, in the test's own process."""
 
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Client:
         return self.generator.engine
 
     def train(self):
-        """Stands for a step."""
+        """Change the weights, as a training step would."""
         noise = torch.Generator().manual_seed(self.steps)
         for master in self.policy.weights.masters.values():
             master.data += 0.02 * torch.randn(master.shape, generator=noise)
@@ -47,7 +47,7 @@ class Client:
         return self.generator.generate(EXAMPLES, (0,), **options)
 
     def assert_on_policy(self, rollout):
-        """Against the stock model, one sequence at a time."""
+        """Compare with the unmodified model, one sequence at a time."""
         module = self.policy.weights.module
         module.model.set_attn_implementation("eager")
         for episode in rollout.episodes:

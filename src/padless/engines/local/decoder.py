@@ -20,8 +20,8 @@ from padless.model.heads import Policy
 class Decoder(Protocol):
     """Computes next-token logits for a changing batch of requests.
 
-    It works in bursts of decode steps between which the host may sync: `schedule`, then `logits` for each
-    step, then `update`.
+    It works in bursts, which are runs of decode steps with no host sync inside. For each burst, call
+    `schedule`, then `logits` for every step, then `update`.
     """
 
     def schedule(self, waiting: deque[Request], stop_ids: frozenset[int]) -> tuple[list[Request], int]:

@@ -32,10 +32,10 @@ class PagedAttention:
     def __call__(self, query: Tensor, layer: LayerKVCache, options: AttentionOptions) -> Tensor:
         """Attend from `query`, `[1, query heads, rows, dim]`, and return `[1, rows, query heads, dim]`."""
         _, query_heads, rows, dim = query.shape
-        if (kind := (query_heads, layer.keys.shape, layer.values.shape, options.kind)) not in self._backends:
-            self._backends[kind] = (MatmulBackend if self.shape.tiers else FlashBackend)(
-                self, query_heads, layer, options
-            )
+        kind = query_heads, layer.keys.shape, layer.values.shape, options.kind
+        if kind not in self._backends:
+            backend = MatmulBackend if self.shape.tiers else FlashBackend
+            self._backends[kind] = backend(self, query_heads, layer, options)
         output = self._backends[kind](query.transpose(1, 2).reshape(-1, dim), layer, options.sinks)
         return output.view(1, rows, query_heads, -1)
 
@@ -55,6 +55,7 @@ class MatmulBackend:
         (rows, width, tiers, _), (blocks, heads, block_size, dim) = step.shape, layer.keys.shape
         self._options, queries, count = options, query_heads // heads, (step.shape.pairs + 1) * query_heads
 
+        # `heads` counts KV heads, and `queries` the query heads that share each of them.
         # Indices between `[rows, heads, queries, width]` and a tier's `[blocks, heads, readers, queries]`.
         firsts, readers, reader_indices = step.backend_metadata.view(3, rows, 1, 1, width)
         indices = firsts * heads + step.arange(heads)[:, None, None] * readers + reader_indices

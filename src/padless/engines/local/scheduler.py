@@ -15,7 +15,8 @@ LOOKAHEAD = 64  # waiting requests for which a prefill leaves recurrent-state sn
 class Scheduler:
     """Admits waiting requests into the running batch, and preempts the newest when KV-cache blocks run out.
 
-    A request's block table holds all of its tokens but the last, which is the input of its next step.
+    It plans a burst of up to `burst` decode steps at a time. A request's block table holds all of its tokens
+    but the last, which is the input of its next step.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What a vLLM server loses when it is killed: its weights, their label, its caches and its replies."""
+"""The state that a vLLM server loses when it is killed: weights, weight version, caches and requests."""
 
 import asyncio
 
@@ -39,7 +39,7 @@ class Engine:
         return True
 
     def next_logits(self, reply, adapter):
-        """Also says whether they rest on keys and values from other weights."""
+        """Return the next token's logits, and whether they used keys and values from older weights."""
         weights, ids = Weights(self.model, adapter), reply.body["prompt"] + reply.ids
         done = 0
         if reply.cache is not None:

@@ -1,4 +1,4 @@
-"""One reply of the stand-in's, a token at a time, by vLLM's rules for sampling and stopping."""
+"""Samples one completion of the stand-in server, token by token, with vLLM's sampling and stop rules."""
 
 import random
 
@@ -80,7 +80,7 @@ class Reply:
         return self.finish_reason or not self.sent_tokens or waiting >= self.body.get("stream_interval", 1)
 
     def take_choice(self):
-        """What has not been sent yet. Text that might begin a stop string is held back."""
+        """Return the output that is not yet sent. Text that might begin a stop string is held back."""
         body, start = self.body, self.sent_tokens
         held = 0 if self.finish_reason else max(map(len, self.stops), default=1) - 1
         text = self.text[self.sent_text : max(len(self.text) - held, 0)]

@@ -1,4 +1,4 @@
-"""A stand-in for a vLLM 0.36 server: a stock transformers model behind the same routes, on a thread.
+"""A stand-in for a vLLM 0.36 server: an unmodified transformers model behind the same routes, on a thread.
 
     with StandIn(model_folder, max_model_len=64) as server:
         ...  # talk to server.url
@@ -33,7 +33,7 @@ from tests.engines.vllm.stand_in.weights import load_model
 
 @dataclass
 class StandIn:
-    """Every option but the folder can be changed while it runs."""
+    """A fake vLLM server. Every option but the folder can be changed while it runs."""
 
     folder: Path
     max_model_len: int = 1024
@@ -89,11 +89,11 @@ class StandIn:
         self._loop.close()
 
     def start(self):
-        """Listens on the same port as before, with the first weights, no adapters and no label."""
+        """Listens on the same port as before, with the first weights, no adapters and no weight version."""
         self._call(self._start())
 
     def stop(self):
-        """As a kill: every connection is cut, and new ones are refused."""
+        """Stop as if killed: cut every connection, and refuse new ones."""
         self._call(self._stop())
 
     async def misbehave(self, request, hook, *arguments):

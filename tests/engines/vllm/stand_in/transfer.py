@@ -24,7 +24,7 @@ def store_of(unique_id):
 
 
 def gloo_group(unique_id, rank, size):
-    """Returns when all have joined."""
+    """Return a gloo group once all its members have joined."""
     options = dist.ProcessGroupGloo._Options()
     options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
     options._timeout = timedelta(seconds=60)
@@ -32,7 +32,7 @@ def gloo_group(unique_id, rank, size):
 
 
 class NcclOverGloo:
-    """For `ProcessGroupNCCL`. Like NCCL inside a machine, it never notices that a peer is gone."""
+    """Replaces `ProcessGroupNCCL`. Like NCCL on one machine, it never notices that a peer is gone."""
 
     class Options:
         _timeout = timedelta(minutes=10)

@@ -1,4 +1,4 @@
-"""What the stand-in computes with: a stock transformers model, and perhaps a LoRA adapter on it."""
+"""What the stand-in computes with: an unmodified transformers model, and perhaps a LoRA adapter on it."""
 
 import copy
 import json
