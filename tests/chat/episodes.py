@@ -1,4 +1,4 @@
-"""The families whose calls are read as downloaded, and what their models write."""
+"""Model families whose tool calls padless parses without configuration, and sample replies of each."""
 
 from functools import cache
 
@@ -23,7 +23,7 @@ _GLM = "".join(
     f"<arg_key>{key}</arg_key>\n<arg_value>{value.lower()}</arg_value>\n"
     for key, value in _QWEN_VALUES.items()
 )
-# What comes before either, a call and its terminator, and the answer "High." and its terminator.
+# For each family: the start of any reply, a call with its terminator, and "High." with its terminator.
 WRITES = {
     "qwen2_5": ("", _HERMES, "<|im_end|>", "High.", "<|im_end|>"),
     "qwen3": ("<think>\nHmm\n</think>\n\n", _HERMES, "<|im_end|>", "High.", "<|im_end|>"),
@@ -76,7 +76,7 @@ def transcripts_of(family, tools=True, stop=(), **kwargs):
 
 
 class Played:
-    """One episode, with replies given as text."""
+    """Drives one episode's transcript with replies that are given as text, not as ids."""
 
     def __init__(self, transcripts, example=None, opening=None):
         self.chat, self.tools = transcripts.chat, transcripts.tools

@@ -1,4 +1,4 @@
-"""Short ways to write dialogues and to read sequences."""
+"""Helpers that build dialogues and decode the prompts and targets of tokenised sequences."""
 
 from itertools import groupby
 
@@ -9,7 +9,7 @@ from tests.tiny import tiny_tokenizer
 
 
 def turns(*contents):
-    """Messages of the user and the assistant by turns."""
+    """Return messages that alternate between the user and the assistant."""
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(contents)]
 
 
@@ -23,7 +23,7 @@ def prompt_text(chat, sequence):
 
 
 def targets(chat, sequence):
-    """The text of each supervised stretch."""
+    """Return the text of each span of tokens that the loss covers."""
     mask = np.ones(len(sequence.response), bool) if sequence.loss_mask is None else sequence.loss_mask
-    stretches = groupby(zip(mask, sequence.response), key=lambda pair: pair[0])
-    return [chat.decode([token for _, token in stretch]) for supervised, stretch in stretches if supervised]
+    spans = groupby(zip(mask, sequence.response), key=lambda pair: pair[0])
+    return [chat.decode([token for _, token in span]) for supervised, span in spans if supervised]

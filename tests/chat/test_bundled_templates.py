@@ -1,4 +1,4 @@
-"""Every template that TRL bundles is right, or refused for a reason that holds.
+"""Every chat template that TRL bundles gives correct loss masks, or is refused for a true reason.
 
 The judge knows only `apply_chat_template` and the stored tokens.
 """
@@ -59,7 +59,7 @@ CONVERSATIONS = {
 
 
 def applied(tokenizer, messages, tools, generate):
-    """None where the template takes the calls' arguments neither as an object nor as JSON text."""
+    """Render with transformers. Return None if the template rejects both forms of a call's arguments."""
     as_text = CALL | {"function": CALL["function"] | {"arguments": json.dumps(CALL["function"]["arguments"])}}
     for call in (CALL, as_text):
         turns = [turn | {"tool_calls": [call]} if "tool_calls" in turn else turn for turn in messages]
@@ -71,24 +71,24 @@ def applied(tokenizer, messages, tools, generate):
 
 
 def words(turn):
-    """What the turn says, in order."""
+    """Return the texts in a message, in the order in which a template writes them."""
     texts = [turn.get("reasoning_content"), *re.split("</?think>", turn["content"])]
     return [*filter(None, texts), *["tide", "port", "Brest"] * ("tool_calls" in turn)]
 
 
 def shows(prompt, history):
-    """A template may leave the system turn out after a tool's result, as it does in generation."""
+    """Return whether the text has the messages. The system message may be dropped after a tool result."""
     roles = ("user", "tool") if history[-1]["role"] == "tool" else ("user", "tool", "system")
     return all(turn["content"] in prompt for turn in history if turn["role"] in roles)
 
 
 def skeleton(text):
-    """Without the reasoning and its tags, in which a generation prompt may differ from a finished turn."""
+    """Strip reasoning and its tags, in which a generation prompt may differ from a finished turn."""
     return re.sub("|".join([OPENER, CLOSER, *map(re.escape, THOUGHTS), r"\s"]), "", text)
 
 
-def stretches(tokenizer, example):
-    """The text before each supervised stretch, and its own."""
+def spans(tokenizer, example):
+    """Give each supervised span's preceding text, and the span's own text."""
     for sequence in example.sequences:
         mask = [True] * len(sequence.response) if sequence.loss_mask is None else sequence.loss_mask
         start = sequence.prompt_length
@@ -103,7 +103,7 @@ def judge(name, tokenizer, row, example, stop_ids):
     messages, tools = row["messages"], row.get("tools")
     stops = [*declared(name), *(stop for family in HANDOVERS if family in name for stop in HANDOVERS[family])]
     replies = [number for number, turn in enumerate(messages) if turn["role"] == "assistant"]
-    for number, (prompt, target) in zip(replies, stretches(tokenizer, example), strict=True):
+    for number, (prompt, target) in zip(replies, spans(tokenizer, example), strict=True):
         turn, asked = messages[number], messages[number - 1]["content"]
         assert prompt == applied(tokenizer, messages[:number], tools, True)
         assert shows(prompt, messages[:number])
@@ -167,7 +167,7 @@ def verdicts(name, load):
             yield title, f"{name} is wrong: {error}"
 
 
-def test_every_template_is_right_or_refused_and_the_docs_count_them(load, monkeypatch):
+def test_every_template_is_correct_or_refused_and_the_docs_count_them(load, monkeypatch):
     monkeypatch.setattr("jinja2.compiler.Optimizer", lambda _: None)  # folding constants only costs time here
     counts = Counter(verdict for name in NAMES for verdict in verdicts(name, load))
     assert not [verdict for verdict in counts if verdict[1] not in ("right", "refused")]

@@ -1,4 +1,4 @@
-"""Reasoning, terminators, begun replies, control tokens and omissions, on real templates."""
+"""Loss masks on real chat templates: reasoning, terminators, prefills, special tokens and omissions."""
 
 import json
 
@@ -19,20 +19,20 @@ END = "<｜end▁of▁sentence｜>"  # noqa: RUF001
 
 
 @pytest.fixture
-def taught(load):
-    """The targets of a conversation under a bundled template."""
+def supervised_text(load):
+    """Return the supervised text of a conversation under a bundled template."""
 
-    def taught(name, *messages, **kwargs):
+    def supervised_text(name, *messages, **kwargs):
         chat = bundled_chat(name, **kwargs)
         example = load([{"messages": messages}], chat=chat, max_length=9999).train[0]
         return [target for sequence in example.sequences for target in targets(chat, sequence)]
 
-    return taught
+    return supervised_text
 
 
-def test_gptoss_keeps_its_channels_after_a_call(taught):
+def test_gptoss_keeps_its_channels_after_a_call(supervised_text):
     call, answer = assistant("", thinking="Look.", tool_calls=[CALL]), assistant("Four.", thinking="Got it.")
-    assert taught("gptoss", user("Tide?"), call, RESULT, answer) == [
+    assert supervised_text("gptoss", user("Tide?"), call, RESULT, answer) == [
         "<|channel|>analysis<|message|>Look.<|end|><|start|>assistant to=functions.tide"
         '<|channel|>commentary json<|message|>{"port": "Brest"}<|call|>',
         "<|channel|>analysis<|message|>Got it.<|end|><|start|>assistant"
@@ -58,8 +58,8 @@ def test_gptoss_keeps_its_channels_after_a_call(taught):
         ("qwen2_5", assistant("<think>Hm.</think>x"), "<think>Hm.</think>x<|im_end|>"),
     ],
 )
-def test_reasoning_is_trained_with_one_opener_and_one_closer(taught, name, reply, target):
-    assert taught(name, user("a"), reply) == [target]
+def test_reasoning_is_trained_with_one_opener_and_one_closer(supervised_text, name, reply, target):
+    assert supervised_text(name, user("a"), reply) == [target]
 
 
 @pytest.mark.parametrize(
@@ -78,12 +78,12 @@ def test_reasoning_is_trained_with_one_opener_and_one_closer(taught, name, reply
         ("qwen2_5", assistant("x", name="Ann"), "leaves out a message's 'name'"),
     ],
 )
-def test_a_reply_that_would_not_reach_its_target_is_refused(taught, name, reply, message):
+def test_a_reply_that_the_template_would_partly_drop_is_refused(supervised_text, name, reply, message):
     with pytest.raises(UserError, match=f"line 1: .*{message}"):
-        taught(name, user("a"), reply)
+        supervised_text(name, user("a"), reply)
 
 
-def test_every_row_is_checked(load):
+def test_later_rows_are_checked_for_dropped_content_too(load):
     rows = [{"messages": [user("a"), assistant(text)]} for text in ("x", "x", "y <think>Hm.</think>x")]
     with pytest.raises(UserError, match="line 3"):
         load(rows, chat=bundled_chat("qwen3"))
@@ -106,12 +106,12 @@ def test_a_template_that_moves_the_system_turn_is_followed(load):
     ]
 
 
-def test_a_template_that_has_no_system_turn_after_a_result_is_followed(taught):
+def test_a_template_that_has_no_system_turn_after_a_result_is_followed(supervised_text):
     messages = [{"role": "system", "content": "s"}, user("a"), assistant("", tool_calls=[CALL]), RESULT]
-    assert taught("mistral_nemo", *messages, assistant("x"))[1] == "x</s>"
+    assert supervised_text("mistral_nemo", *messages, assistant("x"))[1] == "x</s>"
 
 
-def test_a_prompt_that_no_reply_goes_on_from_is_refused(load):
+def test_a_generation_prompt_that_the_reply_does_not_continue_is_refused(load):
     chat = chat_with(CHAT_TEMPLATE.replace("<|start|>assistant", "<|start|>bot"))
     with pytest.raises(UserError, match="asks for a reply with 'bot"):
         load([{"prompt": "q", "completion": "a"}], chat=chat)
@@ -145,24 +145,24 @@ def test_without_a_template_formatted_text_keeps_its_control_tokens(load):
     assert sequence.tokens.tolist() == tokenizer.encode("".join(row.values()), add_special_tokens=False)
 
 
-def cut(name, kind, prompt, *replies, **fields):
-    return LossMaskSplitter(DataConfig(), bundled_chat(name), kind).cut(
+def split(name, kind, prompt, *replies, **fields):
+    return LossMaskSplitter(DataConfig(), bundled_chat(name), kind).split(
         Dialogue(prompt, [[reply] for reply in replies], **fields)
     )
 
 
 @pytest.mark.parametrize("name", ["llama3_1", "qwen3", "gptoss", "glm4moe", "mistral_nemo"])
-def test_a_reply_goes_on_with_the_turn_that_the_prompt_began(name):
+def test_a_reply_continues_the_prompts_prefill(name):
     begun, chat = [user("Sky?"), assistant("The colour is")], bundled_chat(name)
     prompt = chat.tokenizer.apply_chat_template(begun, tokenize=False, continue_final_message=True)
-    assert cut(name, "prompts", begun, continues=True) == [[prompt]]
-    assert cut(name, "pairs", begun, assistant(" blue."), assistant(" red."), continues=True) == [
+    assert split(name, "prompts", begun, continues=True) == [[prompt]]
+    assert split(name, "pairs", begun, assistant(" blue."), assistant(" red."), continues=True) == [
         [prompt, f" blue.{chat.end_of_turn}"],
         [prompt, f" red.{chat.end_of_turn}"],
     ]
 
 
-def test_a_begun_reply_may_be_followed_by_more_turns(load, chat):
+def test_a_prefilled_reply_may_be_followed_by_more_turns(load, chat):
     prompt, rest = [user("Sky?"), assistant("It is")], [assistant(" blue."), user("Sea?"), assistant("Too.")]
     (sequence,) = load([{"prompt": prompt, "completion": rest}]).train[0].sequences
     assert prompt_text(chat, sequence).endswith("assistant\nIt is")
@@ -170,21 +170,21 @@ def test_a_begun_reply_may_be_followed_by_more_turns(load, chat):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
-def test_a_prompt_may_begin_the_reasoning(name):
+def test_a_prefill_may_open_the_reasoning(name):
     begun = [user("Sky?"), assistant("<think>\nLet me")]
-    ((prompt,),) = cut(name, "prompts", begun, continues=True)
+    ((prompt,),) = split(name, "prompts", begun, continues=True)
     assert prompt.endswith("<think>\nLet me") and prompt.count("think>") == 1
-    ((same, target),) = cut(name, "replies", begun, assistant(" see.\n</think>\n\nBlue."), continues=True)
+    ((same, target),) = split(name, "replies", begun, assistant(" see.\n</think>\n\nBlue."), continues=True)
     assert (same, target.partition("Blue.")[0]) == (prompt, " see.\n</think>\n\n")
 
 
-def test_a_rows_template_kwargs_go_over_the_runs():
-    cutter = LossMaskSplitter(DataConfig(), bundled_chat("qwen3", enable_thinking=False), "prompts")
+def test_a_rows_template_kwargs_override_the_runs():
+    splitter = LossMaskSplitter(DataConfig(), bundled_chat("qwen3", enable_thinking=False), "prompts")
     rows = [
         Dialogue([user("a")], [], template_kwargs=own) for own in ({}, {"enable_thinking": True, "tone": 1})
     ]
-    assert [cutter.cut(row)[0][0].endswith("</think>\n\n") for row in rows] == [True, False]
-    assert cutter.notes() == ["the chat template does not read the rows' tone"]
+    assert [splitter.split(row)[0][0].endswith("</think>\n\n") for row in rows] == [True, False]
+    assert splitter.notes() == ["the chat template does not read the rows' tone"]
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "mistral_nemo", "llama3_1", "inkling"])
@@ -229,7 +229,7 @@ def test_a_prompt_that_the_template_would_not_show_is_refused(load, kind, name, 
         load([{"messages": [*history, assistant("x")], "tools": tools}], kind, chat=bundled_chat(name))
 
 
-def test_a_field_is_shown_or_refused_unless_the_user_lets_it_go(load, chat):
+def test_a_field_is_shown_or_refused_unless_it_is_ignored(load, chat):
     rows = [{"messages": [user("a", name="Ann"), assistant("x")]}]
     reader = chat_with(CHAT_TEMPLATE.replace("message.role", "message.name or message.role"))
     assert prompt_text(reader, load(rows, chat=reader).train[0].sequences[0]).startswith("<|start|>Ann")
@@ -238,7 +238,7 @@ def test_a_field_is_shown_or_refused_unless_the_user_lets_it_go(load, chat):
     assert "Ann" not in prompt_text(chat, load(rows, ignore_columns=["name"]).train[0].sequences[0])
 
 
-def test_bookkeeping_is_listed_and_other_fields_are_named_at_once(load):
+def test_metadata_fields_are_listed_and_other_dropped_fields_are_named_together(load):
     kept = {"id": "m1", "type": "message", "language": "English", "created_at": "May"}
     notes = load([{"messages": [user("a", **kept), assistant("x", **kept)]}]).notes
     assert "chat template: created_at, id, language, type" in "".join(notes)
@@ -275,7 +275,7 @@ def test_text_cannot_forge_a_turn(load, messages):
     assert "1 row has a control token" in "".join(data.notes)
 
 
-def test_a_spelt_marker_gets_the_ids_of_text_and_other_tokens_stay(load):
+def test_a_turn_token_inside_a_message_is_tokenised_as_text_and_other_tokens_stay(load):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<|bot|>"])  # not special, as DeepSeek's markers are not
     chat = chat_with(CHAT_TEMPLATE.replace("<|start|>", "<|bot|>"), tokenizer)
@@ -286,7 +286,7 @@ def test_a_spelt_marker_gets_the_ids_of_text_and_other_tokens_stay(load):
     assert example.prompt == text + "<answer>"
 
 
-def test_a_marker_that_cannot_stay_text_is_refused(load):
+def test_a_special_token_that_cannot_stay_text_is_refused(load):
     pieces = ["<|end|>", "<|start|>", *"abcdefghijklmnopqrstuvwxyzP0123456789▁\n"]
     unigram = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 2))
     unigram.pre_tokenizer, unigram.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()

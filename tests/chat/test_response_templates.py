@@ -1,4 +1,4 @@
-"""Whatever call a chat template writes is read back with the same arguments."""
+"""Response templates parse every tool call that a chat template writes, with the same arguments."""
 
 import json
 import re

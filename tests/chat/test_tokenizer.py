@@ -1,3 +1,5 @@
+"""Loading a chat tokenizer, and the token ids and stop tokens that it gives."""
+
 import json
 import shutil
 
@@ -59,7 +61,7 @@ def test_a_reply_of_weight_zero_is_context(load, chat):
 
 @pytest.mark.parametrize("template", ["{{ bos_token }}" + CHAT_TEMPLATE, None])
 @pytest.mark.parametrize("row", [ROW, {"text": "a b"}])
-def test_exactly_one_bos(load, template, row):
+def test_a_sequence_has_exactly_one_bos(load, template, row):
     tokenizer = tiny_tokenizer()
     tokenizer.bos_token = "<answer>"
     bos = tokenizer.bos_token_id
@@ -97,7 +99,7 @@ def test_a_reply_gains_no_space_from_a_sentencepiece_tokenizer(load, scheme):
     assert played.added() and played.prompt() == played.oracle()
 
 
-def test_a_template_that_rewrites_history_gives_a_sequence_a_turn(load):
+def test_a_template_that_rewrites_history_gives_one_sequence_per_turn(load):
     chat, messages = chat_with(THINKING), turns("q1", "a1", "q2", "a2")
     messages[1]["reasoning_content"] = "hm"
     train = load([{"messages": messages}], chat=chat).train
@@ -146,7 +148,7 @@ def test_decoding_keeps_special_tokens(chat):
     assert chat.decode(chat.encode(["<answer>4 ."])[0]) == "<answer>4 ."
 
 
-def test_every_declared_eos_and_the_end_of_turn_stop(model_folder, tmp_path):
+def test_every_declared_eos_and_the_end_of_turn_are_stop_tokens(model_folder, tmp_path):
     shutil.copytree(model_folder, tmp_path, dirs_exist_ok=True)
     tiny_tokenizer(CHAT_TEMPLATE.replace("<|end|>", "<answer>")).save_pretrained(tmp_path)
     for name, eos in (("config.json", 7), ("generation_config.json", [8, 9])):
@@ -156,7 +158,7 @@ def test_every_declared_eos_and_the_end_of_turn_stop(model_folder, tmp_path):
     assert load_chat_tokenizer(ModelConfig(str(tmp_path)), DataConfig()).stop_ids == {0, 2, 7, 8, 9}
 
 
-def test_a_base_model_is_taught_a_template_without_new_tokens(load, tmp_path):
+def test_a_base_model_takes_a_template_without_new_tokens(load, tmp_path):
     tokenizer = tiny_tokenizer(None)
     tokenizer.pad_token = None
     tokenizer.save_pretrained(tmp_path / "base")  # no config.json, as in an adapter's folder

@@ -1,4 +1,4 @@
-"""An episode's prompts, with `apply_chat_template` as the oracle."""
+"""The prompts of a multi-turn episode, checked against `apply_chat_template`."""
 
 import json
 
@@ -44,7 +44,7 @@ def test_every_prompt_is_what_the_template_renders(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_reply_stays_as_it_was_sampled(family):
-    """Though the template would space its JSON otherwise, and the tokenizer has one token for `High`."""
+    """The ids stay, although the template would respace the JSON and `High` could be one token."""
     usual, odd = Played(transcripts_of(family)), Played(transcripts_of(family))
     usual.reply(call_of(family))
     before, call, terminator = WRITES[family][:3]
@@ -71,7 +71,7 @@ def test_a_reply_stays_as_it_was_sampled(family):
         ("gptoss", call_of("gptoss"), "<|start|>functions.tide to=assistant"),
     ],
 )
-def test_the_template_goes_on_from_however_a_reply_ended(family, written, added):
+def test_the_next_prompt_is_valid_however_a_reply_ended(family, written, added):
     played = Played(transcripts_of(family, stop=(" STOP",)))
     assert played.reply(written).text in ("High.", "")
     played.observe()
@@ -199,7 +199,7 @@ def test_the_first_prompt_is_the_examples_own(load, family, row, keys):
 
 
 @pytest.mark.parametrize("family", ["qwen2_5", "qwen3_5_think"])
-def test_a_begun_reply_becomes_one_message_and_the_opening_goes_to_the_user(load, family):
+def test_a_prefilled_reply_is_one_message_and_the_reset_text_joins_the_user_message(load, family):
     rows = [{"prompt": [user("Tide?"), assistant("It is")]}]
     played = Played(
         transcripts_of(family, False), load(rows, "prompts", chat=chat_of(family)).train[0], " Now."
@@ -216,7 +216,7 @@ def test_a_begun_reply_becomes_one_message_and_the_opening_goes_to_the_user(load
     assert (played.added() is None) == (family in REASONING)
 
 
-def test_a_group_shares_its_first_prompt_and_nothing_that_changes():
+def test_a_group_shares_its_first_prompt_but_no_mutable_state():
     first, second = Played(transcripts_of("qwen2_5")), Played(transcripts_of("qwen2_5"))
     assert first.transcript.prompt() is second.transcript.prompt()
     first.reply(answer_of("qwen2_5"))
@@ -225,7 +225,7 @@ def test_a_group_shares_its_first_prompt_and_nothing_that_changes():
     assert second.prompt() == second.oracle()
 
 
-def test_what_an_episode_cannot_honour_is_refused(load):
+def test_data_and_templates_that_an_episode_cannot_use_are_refused(load):
     chat = chat_of("qwen2_5")
 
     def start(row):

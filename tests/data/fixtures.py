@@ -17,7 +17,7 @@ def chat(model_folder):
 
 @pytest.fixture
 def load(chat, tmp_path):
-    """Load rows, the text of a file called `name`, or a path."""
+    """Return a function that loads a list of rows, the content of a file called `name`, or a path."""
 
     def load(content, kind="replies", *, name="rows.jsonl", chat=chat, max_length=512, columns=None, **keys):
         if isinstance(content, list):

@@ -1,4 +1,4 @@
-"""Every column and message field is honoured, asked about or named."""
+"""Every column and message field is used, causes an error, or is listed in the summary."""
 
 import copy
 import io
@@ -40,7 +40,7 @@ def test_messages_that_were_saved_as_text_are_messages(load, spell):
     assert load([row], "prompts").train[0].prompt == PAIR["prompt"]
 
 
-def test_messages_as_numpy_prints_them(load):
+def test_messages_that_numpy_printed_are_parsed(load):
     messages = turns(*([{"type": "text", "text": text}] for text in ("it's array(1)} {", "a}\n {b")))
     text = pd.read_parquet(io.BytesIO(pd.DataFrame({"messages": [messages]}).to_parquet())).to_csv()
     assert "}\n {'role'" in text and "dtype=object" in text
@@ -77,7 +77,7 @@ def test_a_prompt_that_ends_in_the_assistants_words_is_continued(kind):
         "prompts": {},
     }
     found = dialogue({"prompt": started} | rows[kind], kind)
-    assert (found.continues, found.prompt, found.written) == (True, started, started)
+    assert (found.continues, found.prompt, found.original_prompt) == (True, started, started)
     found = dialogue({"prompt": turns("Sky?", "")} | rows[kind], kind)
     assert (found.continues, found.prompt) == (False, turns("Sky?"))
 
@@ -100,7 +100,7 @@ def test_alpacas_history_comes_before_the_prompt(load, chat, history):
 
 
 @pytest.mark.parametrize("mark", [{"loss": False}, {"train": False}, {"weight": "0"}, {"masked": True}])
-def test_a_reply_that_is_marked_as_context_is_not_learnt(load, chat, mark):
+def test_a_reply_that_is_marked_as_context_is_masked(load, chat, mark):
     messages = [*turns("q1"), reply("bad", **mark), *turns("q2"), reply("good", loss=True)]
     (sequence,) = load([{"messages": messages}]).train[0].sequences
     assert targets(chat, sequence) == ["good<|end|>"]
@@ -120,7 +120,7 @@ def test_an_input_goes_below_any_prompt_once():
     assert dialogue(made).prompt == turns("Do: this")
 
 
-def test_a_source_settles_once_whether_its_prompts_have_their_input():
+def test_a_source_decides_once_whether_its_prompts_have_their_input():
     def prompts(*pairs, **keys):
         reader = DialogueReader(DataConfig(**keys), "replies", has_template=True)
         return [reader.read({"prompt": p, "input": i, "output": "a"}).prompt[0]["content"] for p, i in pairs]
@@ -161,7 +161,9 @@ def whole(common):
         (turns("q"), {"prompt": "other"}, {"ignore_columns": ["prompt"]}, turns("q")),
     ],
 )
-def test_whole_dialogues_gain_what_they_lack_once(kind, common, others, keys, prompt):
+def test_whole_dialogue_pairs_gain_a_missing_system_message_and_input_once(
+    kind, common, others, keys, prompt
+):
     found = dialogue(whole(common) | others, kind, **keys)
     assert (found.prompt, found.replies[0]) == (prompt, [reply("good")])
 
@@ -226,12 +228,12 @@ QA = {"question": "q", "answer": "a"}
         ({"messages": [*turns("q"), reply("a", weight=0.5)]}, "weight must be 0, 1, true or false"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(row, message):
+def test_unsupported_columns_and_fields_are_refused(row, message):
     with pytest.raises(UserError, match=message):
         dialogue(row)
 
 
-def test_what_is_not_used_is_listed(load):
+def test_unused_columns_and_fields_are_listed(load):
     rows = [
         {"messages": turns("q", "a"), "id": 1},
         {"messages": [*turns("q"), reply("b", mood=1)], "by": "A"},
@@ -243,7 +245,7 @@ def test_what_is_not_used_is_listed(load):
     assert "message fields not used, unless by the chat template: mood" in notes
 
 
-def test_verls_parquet(load, tmp_path):
+def test_verls_parquet_layout_is_read(load, tmp_path):
     others = {"data_source": "gsm8k", "reward_model": {"ground_truth": "007"}, "extra_info": {"index": 3}}
     # Nulls inside objects are taken out, and checkpoints know the records so.
     frame = pd.DataFrame([{"prompt": turns("q")} | others | {"extra_info": {"index": 3, "hint": None}}])
@@ -257,7 +259,7 @@ def test_verls_parquet(load, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["replies", "pairs"])
-def test_openais_preference_format(load, kind):
+def test_openais_preference_format_is_read(load, kind):
     request = {"messages": PAIR["prompt"], "tools": [], "parallel_tool_calls": True}
     row = {"input": request, "preferred_output": PAIR["chosen"], "non_preferred_output": PAIR["rejected"]}
     assert load([row], kind).fingerprint == load([PAIR], kind).fingerprint

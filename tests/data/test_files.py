@@ -1,3 +1,5 @@
+"""Which files a path, a glob or a folder stands for, and in what order."""
+
 import json
 
 import pytest
@@ -10,7 +12,7 @@ from padless.errors import UserError
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
-    """Files in the working folder, each with one row whose prompt is the file's name."""
+    """Return a function that writes files, each with one row whose prompt is the file's name."""
     monkeypatch.chdir(tmp_path)
 
     def write(*names):
@@ -68,14 +70,14 @@ def test_the_splits_of_a_folder_stay_apart(write, prompts):
         (["d/a.jsonl"], "path=[d,e*.jsonl]", r"There is no file .*e\*.jsonl"),
     ],
 )
-def test_a_folder_in_doubt_is_refused(write, prompts, names, override, message):
+def test_an_ambiguous_folder_is_refused(write, prompts, names, override, message):
     write(*names)
     with pytest.raises(UserError, match=message):
         prompts("path=d", override)
 
 
 @pytest.mark.parametrize("line", ["{oops}", '{"other": 1}'])
-def test_a_mistake_is_named_with_its_shard(write, prompts, tmp_path, line):
+def test_an_error_names_its_shard(write, prompts, tmp_path, line):
     write("a.jsonl")
     (tmp_path / "b.jsonl").write_text(f'{{"prompt": "p"}}\n{line}\n')
     with pytest.raises(UserError, match=r"\(2 files\), line 2 of b.jsonl: "):

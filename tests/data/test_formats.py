@@ -1,3 +1,5 @@
+"""Every file format gives the same rows, and a broken file is reported with its line."""
+
 import csv
 import gzip
 import io
@@ -163,7 +165,7 @@ def test_a_row_of_column_names_is_a_row(tmp_path, text, texts):
     ("cells", "quoted"),
     [(['"Open', "b", 'shut"', "d"], ["Open\tx\nb\tx\nshut", "d"]), (['"Hello"', "b"], ["Hello", "b"])],
 )
-def test_a_tsv_with_two_readings_asks_which(load, tmp_path, cells, quoted):
+def test_a_tsv_with_ambiguous_quotes_asks_for_data_quoting(load, tmp_path, cells, quoted):
     with pytest.raises(UserError, match=r"line 2: .*data.quoting=csv.*data.quoting=none"):
         load("prompt\tanswer\n" + "".join(f"{cell}\tx\n" for cell in cells), name="a.tsv")
     assert [row["prompt"] for row in read(tmp_path / "a.tsv", quoting="none")] == cells
@@ -178,7 +180,7 @@ def test_a_tsv_with_two_readings_asks_which(load, tmp_path, cells, quoted):
         ("excel.txt", '"One, two"', "One, two"),
     ],
 )
-def test_a_tsv_that_shows_how_it_was_written_is_read_so(tmp_path, name, cell, value):
+def test_a_tsvs_quoting_is_detected_where_it_is_unambiguous(tmp_path, name, cell, value):
     (tmp_path / name).write_text(f"prompt\tanswer\n{cell}\tx\n")
     assert read(tmp_path / name) == [{"prompt": value, "answer": "x"}]
 
@@ -204,6 +206,12 @@ def test_an_array_is_streamed(tmp_path, monkeypatch):
     (tmp_path / "a.json").write_text(line)
     with pytest.raises(UserError, match=f"character {line.index('oops') + 1}"):
         read(tmp_path / "a.json")
+
+
+def test_an_array_keeps_nan_large_integers_and_the_spelling_of_numbers(tmp_path):
+    values = ["NaN", "123456789012345678901234567890", "1e5", "0.0000001"]
+    (tmp_path / "a.json").write_text("[" + ",\n".join(f'{{"answer": {value}}}' for value in values) + "]")
+    assert [str(row["answer"]) for row in read(tmp_path / "a.json")] == ["nan", *values[1:]]
 
 
 GOOD = '{"prompt": "p", "completion": "c"}\n'

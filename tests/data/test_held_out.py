@@ -21,7 +21,7 @@ def sums(numbers):
 
 @pytest.fixture
 def mix(chat, tmp_path):
-    """A source's or a set's `path` may be its rows."""
+    """Return a function that loads a mix, in which a `path` may be given as a list of rows."""
 
     def saved(entries):
         return entries and {
@@ -89,7 +89,7 @@ def test_without_an_environment_copies_of_a_question_stay_together(load):
         assert len(data.eval) == 20 and not prompts(data.train) & prompts(data.eval)
 
 
-def test_a_row_with_many_copies_does_not_swell_the_held_out_part(load):
+def test_a_row_with_many_copies_does_not_enlarge_the_held_out_set(load):
     for place in range(0, 20, 3):
         rows = sums(range(place)) + sums([99] * 80) + sums(range(place, 20))
         assert len(load(rows, eval_fraction=0.1).eval) == 10

@@ -27,7 +27,7 @@ def test_false_labels_are_kept_and_empty_replies_are_not(read, chat):
     assert "dropped 1 of 3 rows with no reply" in data.notes[-1]
 
 
-def test_a_conversations_label_is_its_last_replys(load, chat):
+def test_a_conversations_label_applies_to_its_last_reply(load, chat):
     (example,) = load([{"messages": turns("a", "b", "c", "d"), "label": False}], "labelled").train
     assert targets(chat, example.sequences[0]) == ["d<|end|>"]
 
@@ -39,7 +39,7 @@ def test_a_conversations_label_is_its_last_replys(load, chat):
         ("pairs", "prompt,chosen,rejected,margin\nq,a,b,", "12"),
     ],
 )
-def test_a_resume_notices_another_value_and_a_bad_one_is_named(read, kind, text, values):
+def test_labels_and_margins_are_in_the_fingerprint_and_a_bad_value_is_named(read, kind, text, values):
     first, second = (read(text + value, kind, scored=kind == "pairs").fingerprint for value in values)
     assert first != second
     with pytest.raises(UserError, match=r"line 2: .* not 'maybe'"):

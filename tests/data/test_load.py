@@ -1,3 +1,5 @@
+"""Loading one source: dropped rows, held-out rows, the tokenisation cache and the fingerprint."""
+
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +11,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from padless.config import DataConfig, validate
-from padless.data import load_data
+from padless.data import cache, load_data
 from padless.data.builtin_tasks import HELD_OUT_CITIES
 from padless.data.tokenise import ExampleBuilder
 from padless.errors import UserError
@@ -20,14 +22,14 @@ ROWS = [{"prompt": f"q{number}", "answer": str(number)} for number in range(20)]
 
 @pytest.fixture
 def builds(monkeypatch, tmp_path):
-    """An empty cache, and a list that grows whenever a source is tokenised."""
+    """Use an empty cache, and return a list that gains a source's name whenever it is tokenised."""
     monkeypatch.setenv("PADLESS_CACHE", str(tmp_path / "cache"))
     names, run = [], ExampleBuilder.run
 
-    def counted(self, source, folder):
+    def counted(self, source, folder, report):
         names.append(source.name)
         time.sleep(0.02)
-        run(self, source, folder)
+        run(self, source, folder, report)
 
     monkeypatch.setattr(ExampleBuilder, "run", counted)
     return names
@@ -55,7 +57,7 @@ def test_rows_are_held_out_only_when_asked(load):
     assert data.fingerprint != load(ROWS, "prompts").fingerprint
 
 
-def test_dropping_over_a_tenth_of_the_rows_needs_consent(load):
+def test_dropping_over_a_tenth_of_the_rows_needs_max_dropped(load):
     def rows(long):
         return [{"prompt": f"q{n}", "answer": "x" * (99 if n < long else 1)} for n in range(50)]
 
@@ -68,7 +70,7 @@ def test_dropping_over_a_tenth_of_the_rows_needs_consent(load):
 
 
 @pytest.mark.parametrize("kind", ["replies", "prompts"])
-def test_equal_rows_fall_on_one_side(load, kind):
+def test_duplicate_rows_fall_on_one_side_of_the_split(load, kind):
     data = load([row | {"id": n} for n, row in enumerate(ROWS * 5)], kind, eval_fraction=0.2)
     train, held_out = ({e.sequences[0].tokens.tobytes() for e in part} for part in (data.train, data.eval))
     assert (len(data.eval), len(held_out), len(train), train & held_out) == (20, 4, 16, set())
@@ -77,7 +79,7 @@ def test_equal_rows_fall_on_one_side(load, kind):
 
 
 def test_distinct_rows_are_held_out_by_a_fixed_permutation(load):
-    """Checkpoints rely on it."""
+    """The permutation must never change, or a resumed run would train on its held-out rows."""
     held_out = load(ROWS, "prompts", eval_fraction=0.25).eval
     assert [int(e.row["answer"]) for e in held_out] == sorted(np.random.default_rng(0).permutation(20)[:5])
 
@@ -120,7 +122,7 @@ def test_a_damaged_cache_is_built_again(load, builds, tmp_path):
     assert (len(load(ROWS).train[19].sequences), len(builds)) == (1, 2)
 
 
-def test_the_built_in_task(chat):
+def test_the_built_in_task_has_fixed_held_out_rows(chat):
     def cities(kind, seed=0):
         return load_data(DataConfig(size=40), chat, kind, seed, 2048)
 
@@ -177,3 +179,10 @@ def test_replies_and_pairs_keep_their_other_columns_outside_the_fingerprint(load
         {"Sample Weight": value, "sample_weight": value} for value in (0.5, None)
     ]
     assert data.fingerprint == load([row, row], kind).fingerprint
+
+
+def test_the_cache_key_covers_the_code_of_data_and_chat(monkeypatch):
+    monkeypatch.setattr(
+        cache, "digest_files", lambda paths: {f"{path.parent.name}/{path.name}" for path in paths}
+    )
+    assert cache._digest_code.__wrapped__() >= {"data/tokenise.py", "chat/loss_mask.py"}

@@ -1,4 +1,4 @@
-"""A mix's settings, and the order of its draws."""
+"""The config of `data=mix`, and the order in which its sampler draws from the sources."""
 
 from collections import Counter
 
@@ -45,7 +45,7 @@ def source_of(row):
 
 
 @pytest.mark.parametrize("weights", [(1, 2, 1), (0.3, 0.001, 5), (1e-4, 1, 1), (3, 0, 1)])
-def test_sources_take_turns_as_seats_are_given_out_one_by_one(weights):
+def test_every_prefix_of_the_draws_has_the_sources_in_proportion(weights):
     given, expected = Counter(), []
     drawn = [(name, weight) for name, weight in zip(SIZES, weights) if weight]
     for _ in range(9 * sum(SIZES[name] for name, _ in drawn)):
@@ -68,7 +68,7 @@ def test_a_batch_follows_from_the_seed_and_its_number(name):
     assert (sampler(name, 1, 2, 1, seed=1).batch(3) == batches[3]) == (name == "sequential")
 
 
-def test_no_row_comes_again_before_its_source_is_used_up():
+def test_no_row_repeats_before_its_source_is_exhausted():
     rows = draws(sampler("shuffled", 1, 2, 1), 5)
     for source, size in SIZES.items():
         own = [row for row in rows if source_of(row) == source]
@@ -77,7 +77,7 @@ def test_no_row_comes_again_before_its_source_is_used_up():
     assert [row for row in draws(sampler("sequential", 1, 2, 1), 2) if row < 50] == list(range(40))
 
 
-def test_bucketing_keeps_the_draws_and_gathers_lengths_but_not_copies():
+def test_bucketing_keeps_the_draws_and_groups_similar_lengths_but_not_duplicates():
     plain, bucketed = (sampler(name, 4, 1, 2, batch_size=6) for name in ("shuffled", "bucketed"))
     assert sorted(draws(plain, 2)) == sorted(draws(bucketed, 2))
     spreads = [sum(np.ptp(each.lengths[each.batch(n)]) for n in range(28)) for each in (plain, bucketed)]
@@ -86,7 +86,7 @@ def test_bucketing_keeps_the_draws_and_gathers_lengths_but_not_copies():
     assert max(max(Counter(heavy.batch(number)).values()) for number in range(20)) <= 2
 
 
-def test_what_a_source_takes_from_the_run():
+def test_a_source_inherits_the_runs_settings():
     sources = {
         "plain": {"path": "a.csv"},
         "own": {"name": "x/y", "eval_split": "test", "system_prompt": None, "reward": {"path": "r.py"}},

@@ -1,10 +1,21 @@
 """Slow loads show progress on the main rank, and quick or cached ones show nothing."""
 
+import gzip
+import json
+import random
 import time
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from padless import terminal
+from padless.config import DataConfig
+from padless.data import cache
+from padless.data.examples import ExampleWriter
+from padless.data.files import open_files
 from padless.terminal import show_progress
 
 
@@ -52,3 +63,59 @@ def test_quick_work_shows_nothing(capsys, monkeypatch):
     with show_progress("Working"):
         pass
     assert capsys.readouterr() == ("", "")
+
+
+def test_tokenising_shows_its_rows_and_a_cached_load_shows_nothing(
+    no_delay, load, capsys, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("PADLESS_CACHE", str(tmp_path / "cache"))
+    rows, finish = [{"prompt": "p", "completion": "c"}] * 3, ExampleWriter.finish
+
+    def finish_once_shown(self, **metadata):
+        wait_for(capsys, f"Tokenising {tmp_path / 'rows.jsonl'}: 100%, 3 rows, ")
+        finish(self, **metadata)
+
+    monkeypatch.setattr(ExampleWriter, "finish", finish_once_shown)
+    load(rows)
+    assert not list((tmp_path / "cache").rglob("*.progress"))
+    capsys.readouterr()
+    load(rows)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_the_main_rank_shows_the_progress_of_another_ranks_build(no_delay, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("PADLESS_CACHE", str(tmp_path))
+    started, shown = Event(), Event()
+
+    def build(folder, report):
+        report(0.5, "7 rows")
+        started.set()
+        shown.wait(60)
+        ExampleWriter(folder).finish()
+
+    with ThreadPoolExecutor(2) as pool:
+        monkeypatch.setenv("RANK", "1")
+        other_rank = pool.submit(cache.get_or_build, "key", "by rank 1", build)
+        assert started.wait(30)
+        monkeypatch.setenv("RANK", "0")
+        main_rank = pool.submit(cache.get_or_build, "key", "by rank 0", None)
+        try:
+            assert "by rank 1" not in wait_for(capsys, "Tokenising by rank 0: 50%, 7 rows, ")
+        finally:
+            shown.set()
+    assert main_rank.result() == other_rank.result()
+
+
+@pytest.mark.parametrize("pattern", ["a.jsonl", "a.jsonl.gz", "a.csv", "a.parquet", "a.*"])
+def test_the_reported_fraction_follows_the_rows_read(tmp_path, pattern):
+    rng = random.Random(0)
+    rows = [{"text": rng.randbytes(150).hex()} for _ in range(12_000)]
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    (tmp_path / "a.jsonl").write_text(lines)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode(), compresslevel=1))
+    (tmp_path / "a.csv").write_text("\n".join(["text", *(row["text"] for row in rows)]))
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    fractions = []
+    source = open_files(str(tmp_path / pattern), DataConfig(), None)
+    at_each_row = [fractions[-1] for _ in source.read(fractions.append)]
+    assert all(abs(fraction - n / len(at_each_row)) < 0.1 for n, fraction in enumerate(at_each_row))

@@ -1,3 +1,5 @@
+"""The order in which the batch samplers draw examples."""
+
 from itertools import pairwise
 
 import numpy as np
@@ -40,7 +42,7 @@ def test_a_batch_does_not_depend_on_what_was_drawn_before(config, lengths, size,
 
 @seeded
 @given(lengths, st.integers(1, 20), st.integers(0, 99))
-def test_with_a_bucket_a_batch_no_two_batches_overlap_in_length(lengths, size, seed):
+def test_with_one_bucket_per_batch_no_two_batches_overlap_in_length(lengths, size, seed):
     batches = epoch(make_sampler(SamplerConfig("bucketed", seed, 1000), lengths, size))
     spans = sorted((min(lengths[i] for i in batch), max(lengths[i] for i in batch)) for batch in batches)
     assert all(high <= low for (_, high), (low, _) in pairwise(spans))

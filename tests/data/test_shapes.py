@@ -1,3 +1,5 @@
+"""Rows with different sets of columns give the same sequences."""
+
 import pytest
 
 from padless.errors import UserError
@@ -58,13 +60,13 @@ def test_prompts_come_from_replies_and_pairs_with_the_last_reply_as_answer(load,
     assert len(example.sequences[0].response) == 0
 
 
-def test_transcripts_may_part_before_their_last_turn_or_end_in_an_empty_reply(load, chat):
+def test_hh_transcripts_may_diverge_before_their_last_turn_or_end_in_an_empty_reply(load, chat):
     rows = [{"chosen": HISTORY + " a\n\nAssistant: b", "rejected": HISTORY + " "}]
     sides = load(rows, "pairs").train[0].sequences
     assert [targets(chat, side) for side in sides] == [["a\n\nAssistant: b<|end|>"], ["<|end|>"]]
 
 
-def test_a_pair_of_running_texts_parts_at_a_word(load, chat):
+def test_a_pair_of_plain_texts_is_split_at_a_word(load, chat):
     sides = load([{"chosen": "The sky is blue", "rejected": "The sky is black"}], "pairs").train[0].sequences
     assert [prompt_text(chat, side) for side in sides] == ["The sky is"] * 2
     assert [targets(chat, side) for side in sides] == [[" blue<|end|>"], [" black<|end|>"]]

@@ -38,13 +38,13 @@ def assert_as_written(chat, data, rows):
     assert [chat.decode(example.sequences[0].tokens) + "\n" for example in data.train] == expected
 
 
-def test_from_jsonl(load, chat):
+def test_calls_from_jsonl_reach_the_template_unchanged(load, chat):
     text = "".join(json.dumps(row).replace("0.5", "0.50") + "\n" for row in UNEVEN)
     assert_as_written(chat, load(text, max_length=999), UNEVEN)
 
 
 @pytest.mark.parametrize("rows", [UNEVEN, [row("f", b=1, a=None)] * 2], ids=["Json feature", "structs"])
-def test_from_datasets(load, chat, rows, tmp_path, monkeypatch):
+def test_calls_from_datasets_reach_the_template_unchanged(load, chat, rows, tmp_path, monkeypatch):
     import datasets
 
     if not hasattr(datasets, "Json"):
@@ -71,14 +71,14 @@ def test_keys_that_arrow_adds_are_taken_out(load, chat, tmp_path):
 
 
 @pytest.mark.parametrize("key", ["arguments", "parameters"])
-def test_openais_older_functions(load, chat, key):
+def test_openais_older_functions_column_becomes_tools(load, chat, key):
     new = row("f", a=1)
     call = {"role": "assistant", "content": None, "function_call": {"name": "f", key: {"a": 1}}}
     old = {"messages": [*turns("q"), call], "functions": [tool["function"] for tool in new["tools"]]}
     assert_as_written(chat, load([old], max_length=999), [new])
 
 
-def test_a_reward_gets_a_prompts_calls_in_the_form_that_checkpoints_know(load):
+def test_a_reward_gets_a_prompts_calls_in_the_key_order_of_stored_fingerprints(load):
     prompt = [*row("f", a=1)["messages"], {"role": "tool", "content": "2"}]
     (example,) = load([{"prompt": prompt}], "prompts").train
     assert example.prompt == prompt

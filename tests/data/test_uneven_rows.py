@@ -37,7 +37,7 @@ def test_a_named_prompt_may_be_missing_from_the_first_pair_but_not_from_mere_rep
         load([PAIR, {"chosen": "It is teal", "rejected": "It is four"}], "pairs")
 
 
-def test_no_column_is_passed_over_because_the_first_row_lacks_it(load):
+def test_no_column_is_skipped_because_the_first_row_lacks_it(load):
     data = load([{"prompt": "a"}, {"prompt": "b", "solution": "2"}], "prompts")
     assert [example.row["answer"] for example in data.train] == [None, "2"]
     rows = [{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": "2", "completion": "It is 2."}]
@@ -103,7 +103,7 @@ def test_code_markup_and_metadata_are_not_taken_for_pictures(load, row):
     assert len(load([{"prompt": "Sum this up.", "answer": "a"} | row]).train) == 1
 
 
-def test_running_text_needs_no_picture_beside_it(load):
+def test_plain_text_does_not_need_the_image_beside_it(load):
     assert len(load([{"text": "A photo won.", "image_url": "a.jpg", "images": [None]}]).train) == 1
 
 
@@ -145,7 +145,7 @@ def test_a_reply_with_a_loss_weight_of_0_is_context(load, chat):
     assert targets(chat, load([{"messages": messages}]).train[0].sequences[0]) == ["d<|end|>"]
 
 
-def test_numbers_and_missing_values_as_pandas_writes_them(load, chat, tmp_path):
+def test_numbers_and_missing_values_from_pandas_are_read(load, chat, tmp_path):
     rows = [{"prompt": "q", "completion": "a", "label": label} for label in (-1.0, "-1.00", "+1", 1.0, -0.0)]
     assert [each.row["labels"][0] for each in load(rows, "labelled").train] == [
         False,
@@ -173,7 +173,7 @@ def logged(messages=None, replies=0, end="done", completion="x"):
     return sample | episode if messages else sample
 
 
-def test_a_logged_episode_teaches_the_replies_that_were_sampled(load, chat):
+def test_a_logged_episode_trains_on_the_replies_that_were_sampled(load, chat):
     rows = [
         logged(completion="single"),
         logged(turns("Go", "left", "Wall.", "right", "You win."), 2),
@@ -192,7 +192,7 @@ def test_a_logged_episode_teaches_the_replies_that_were_sampled(load, chat):
         load(rows[1:], columns={"prompt": "messages"})
 
 
-def test_a_single_reply_that_was_cut_off_is_not_learnt(load, chat):
+def test_a_single_reply_that_was_cut_off_is_dropped(load, chat):
     rows = [logged(completion="whole"), logged(end="cut_off", completion="and th")]
     assert [targets(chat, each.sequences[0]) for each in load(rows).train] == [["whole<|end|>"]]
     for settings in ({"columns": {"completion": "answer"}}, {"kind": "prompts"}, {"compat_version": 1}):

@@ -1,4 +1,7 @@
-"""MERGED: write this module's docstring."""
+"""Names and values of a row's columns and a message's fields, in the many ways that datasets write them.
+
+Lists, objects and flags are often saved as text: as JSON, or as pandas and NumPy print Python's values.
+"""
 
 import ast
 import json
@@ -12,9 +15,40 @@ from typing import Any
 
 from padless.errors import UserError
 
+# Characters outside strings. Python's parser takes up to a kilobyte of memory for each.
+MAX_PYTHON_SYNTAX = 200_000
+_FLAGS: dict[str | float, bool] = {
+    **dict.fromkeys(("true", "yes", "good", 1), True),
+    **dict.fromkeys(("false", "no", "bad", 0, -1), False),
+}
+# Outside strings, NumPy prints a gap for a list's comma, and an inner list as `array([], dtype=object)`.
+_NUMPY_SYNTAX = re.compile(
+    r"""(?P<string>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)|(?P<gap>(?<=\})\s++(?=\{))"""
+    r"|\barray(?=\()|,\s*+dtype=object(?=\))"
+)
+
+
+@lru_cache(maxsize=4096)
+def normalise_name(name: str) -> str:
+    """Return a column's name in lower snake case, so that ` Ground Truth` matches `ground_truth`."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def format_names(names: Iterable[str], limit: int = 12) -> str:
+    """Join names for a message, shortening long names and showing at most `limit` of them."""
+    shown = [name if len(name) <= 40 else name[:40] + "..." for name in names]
+    if len(shown) > limit:
+        shown = [*shown[:limit], "..."]
+    return ", ".join(shown) or "none"
+
+
+def format_ignore_override(ignored: Iterable[str], *names: str) -> str:
+    """Return the `data.ignore_columns` override that adds `names` to the columns that are already ignored."""
+    return f"data.ignore_columns=[{','.join(sorted({*ignored, *names}))}]"
+
 
 class VerbatimFloat(float):
-    """A JSON number that prints as it was written: `1.50`, not `1.5`."""
+    """A JSON number that prints as the file spells it: `1.50`, not `1.5`."""
 
     text: str
 
@@ -27,56 +61,33 @@ class VerbatimFloat(float):
         return self.text
 
 
-@lru_cache(maxsize=4096)
-def normalise_name(column: str) -> str:
-    """A column's name without its case and spacing: ` Ground Truth` is `ground_truth`."""
-    return re.sub(r"[\s_-]+", "_", column.strip().casefold())
-
-
-def format_names(names: Iterable[str], most: int = 12) -> str:
-    shown = [name if len(name) <= 40 else name[:40] + "..." for name in names]
-    return ", ".join(shown[:most] + ["..."] * (len(shown) > most)) or "none"
-
-
-def format_ignore_override(ignored: Iterable[str], *names: str) -> str:
-    """The override that ignores these names too. It replaces the list, so it repeats what is there."""
-    return f"data.ignore_columns=[{','.join(sorted({*ignored, *names}))}]"
-
-
-# MERGED: Lists, objects and flags that were saved as text: as JSON, or as pandas prints Python's values.
-
-ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
-    "system": "system",
-    "developer": "developer",
-}
-CONTENT_FIELDS = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
-MAX_PYTHON_SYNTAX = 200_000  # characters outside strings; Python's parser takes up to a kilobyte for each
-_FLAGS: dict[str | float, bool] = {
-    **dict.fromkeys(("true", "yes", "good", 1), True),
-    **dict.fromkeys(("false", "no", "bad", 0, -1), False),
-}
-# Outside strings, NumPy prints a gap for a list's comma, and an inner list as `array([], dtype=object)`.
-_NUMPY_SYNTAX = re.compile(
-    r"""(?P<string>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)|(?P<gap>(?<=\})\s++(?=\{))"""
-    r"|\barray(?=\()|,\s*+dtype=object(?=\))"
-)
-_MESSAGE_LIST_START = re.compile(r"""\s*\[\s*\{\s*["']""")
-_ROLE_FIELD = re.compile(
-    rf"""["'](?:role|from)["']\s*:\s*["']\s*(?:{"|".join(ROLES)})\s*["']""", re.IGNORECASE
-)
-_CONTENT_FIELD = re.compile(r"""["'](?:content|value)["']\s*:""")
+def to_plain_floats(value: Any) -> Any:
+    """Replace every nested `VerbatimFloat` by a float, so that a template prints it as in transformers."""
+    if isinstance(value, dict):
+        return {key: to_plain_floats(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [to_plain_floats(item) for item in value]
+    return float(value) if isinstance(value, VerbatimFloat) else value
 
 
 def is_null(value: Any) -> bool:
-    """pandas writes NaN for a value that is missing."""
+    """Return whether a value is missing: None, or the NaN that pandas writes for it."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def to_text(value: Any, column: str) -> str:
+    """Return a scalar as the text that the file has for it. A missing value becomes the empty string."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | dict | bytes):
+        raise UserError(f"{column} must be text, not a {type(value).__name__}.")
+    if is_null(value):
+        return ""
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
 def parse_flag(value: Any) -> bool | None:
-    """A word, or 1, 0 or -1 in any spelling."""
+    """Read a boolean from true/false, yes/no, good/bad or 1/0/-1. Return None for any other value."""
     text = str(value).strip().lower().replace("\N{MINUS SIGN}", "-").removesuffix(",0")
     with suppress(ValueError):
         return _FLAGS[text] if text in _FLAGS else _FLAGS.get(float(text))
@@ -84,67 +95,43 @@ def parse_flag(value: Any) -> bool | None:
 
 
 def parse_literal(text: str) -> Any:
-    """None if the text spells no value."""
+    """Parse text as JSON, or else as a Python or NumPy literal. Return None if it is neither."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     if len(text) > MAX_PYTHON_SYNTAX and len(_NUMPY_SYNTAX.sub("s", text)) > MAX_PYTHON_SYNTAX:
         return None
-    text = _NUMPY_SYNTAX.sub(lambda match: match["string"] or "," * bool(match["gap"]), text.strip())
+    text = _NUMPY_SYNTAX.sub(_numpy_to_python, text.strip())
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the text's escapes
+        warnings.simplefilter("ignore")  # Python warns about invalid escapes in the text
         return json.loads(json.dumps(ast.literal_eval(text)))
     return None
 
 
+def _numpy_to_python(match: re.Match[str]) -> str:
+    if match["gap"]:
+        return ","
+    return match["string"] or ""
+
+
 def parse_structured(value: Any, column: str) -> Any:
-    """Tables, and some data sets, hold lists as text."""
+    """Return a list or an object, parsing it first if it was saved as a string, as it is in a CSV file."""
     if not isinstance(value, str):
         return value
-    if (spelt := parse_literal(value) if value.strip() else None) is None and value.strip() not in (
-        "",
-        "null",
-    ):
+    if value.strip() in ("", "null"):
+        return None
+    parsed = parse_literal(value)
+    if parsed is None:
         raise UserError(
             f"{column} must be a list or an object, or one written as JSON. To leave a column out, name it "
             "in data.ignore_columns."
         )
-    return spelt
+    return parsed
 
 
-def parse_messages(text: str) -> list[dict[str, Any]] | None:
-    """The list of messages that the text spells, if any. Other JSON, even one message, is someone's text."""
-    if not (_MESSAGE_LIST_START.match(text) and _ROLE_FIELD.search(text)):
-        return None
-    if not isinstance(turns := parse_literal(text), list):
-        return None
-    if all(isinstance(t, dict) and t.keys() & {"role", "from"} and t.keys() & CONTENT_FIELDS for t in turns):
-        return (
-            turns
-            if any(str(t.get("role") or t.get("from")).strip().lower() in ROLES for t in turns)
-            else None
-        )
-    return None
-
-
-def parse_messages_strict(text: str, column: str) -> list[dict[str, Any]] | None:
-    """Like `parse_messages`, but a list of messages that is damaged does not pass as text."""
-    if not _MESSAGE_LIST_START.match(text):
-        return None
-    if turns := parse_messages(text):
-        return turns
-    is_list = text.rstrip().endswith("]") or "}]" not in text
-    if is_list and _ROLE_FIELD.search(text) and _CONTENT_FIELD.search(text) and parse_literal(text) is None:
-        raise UserError(
-            f"{column} looks like messages but is neither JSON nor a Python list: it may be cut short. "
-            "Save the data as JSONL. If it is meant as text, make it a message's content."
-        )
-    return None
-
-
-def to_plain_floats(value: Any) -> Any:
-    """As `json.loads` gives it, so that a template prints the numbers as it would elsewhere."""
-    if isinstance(value, dict):
-        return {key: to_plain_floats(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [to_plain_floats(item) for item in value]
-    return float(value) if isinstance(value, VerbatimFloat) else value
+def parse_list(value: Any, column: str) -> list[Any]:
+    """Return tool calls or schemas as a list. The value is one item or a list, and either may be a string."""
+    value = parse_structured(value, column)
+    if not value:
+        return []
+    items = value if isinstance(value, list) else [value]
+    return [to_plain_floats(parse_structured(item, column)) for item in items]

@@ -1,7 +1,12 @@
-"""A reply's target: what a model would have to generate after the prompt that its template renders.
+"""The loss mask: which text of a rendered dialogue is trained on, and which is only context.
 
-Few templates mark what the assistant wrote, so the target is what the dialogue's text gains over that prompt,
-up to the first token that stops generation. It is never guessed: all of the reply is in it, or the run stops.
+A reply's *target* is what a model would have to generate after the generation prompt, up to and including
+the first token that stops generation. Few chat templates mark the assistant's text, so the target is found
+as the difference between two renderings: the prompt, and the prompt with the reply. If any of the reply is
+missing from that difference, the run stops.
+
+Context and targets are tokenised separately, as in generation. `data/tokenise.py` does that, and stores a
+mask that is 1 on the targets' tokens.
 """
 
 import json
@@ -18,97 +23,302 @@ from padless.chat.dialogue import (
     Message,
     ReplyParts,
     UnusableRow,
-    find_reasoning_tags,
     split_reply,
 )
 from padless.chat.fields import format_names
 from padless.chat.messages import convert_arguments
-from padless.chat.special_tokens import compile_any
 from padless.chat.template import USE_ANOTHER_TEMPLATE, OmissionChecker
 from padless.chat.tokenizer import ChatTokenizer, find_common_prefix
 from padless.config import DataConfig
 from padless.errors import UserError
 
-RenderFn = Callable[[Messages, bool], str]  # turns, and whether to ask for a reply
+# One sequence's text as [context, target, context, target, ...]. The loss covers the odd positions.
+TextSpans = list[str]
+RenderFn = Callable[[Messages, bool], str]  # (messages, add_generation_prompt) -> text
 
+_NUM_REPLIES = {"prompts": 0, "replies": 1, "pairs": 2, "labelled": 2}  # the most that a row contributes
 _ENABLE_THINKING = "+data.template_kwargs.enable_thinking=true"
 
 
+class LossMaskSplitter:
+    """Renders dialogues, and splits their text into context spans and the target spans that the loss covers.
+
+    With `scored`, the data is for a reward model, and each dialogue stays one span with no target.
+    """
+
+    def __init__(self, data: DataConfig, chat: ChatTokenizer, kind: Kind, scored: bool = False) -> None:
+        self.chat, self.scored = chat, scored
+        self._num_replies = _NUM_REPLIES[kind]
+        self._targets = TargetExtractor(chat)
+        self._omissions = OmissionChecker(chat.template, data)
+        self._num_escaped_rows = 0
+        self._seen_kwargs: set[str] = set()
+
+    def split(self, dialogue: Dialogue) -> list[TextSpans]:
+        """Return the spans of each sequence that the dialogue gives.
+
+        A preference pair gives two sequences. A conversation gives several if the template rewrites earlier
+        turns, for instance by dropping their reasoning.
+        """
+        replies = dialogue.replies[: self._num_replies]
+        if dialogue.raw:
+            sequences = self._split_raw(
+                dialogue.prompt[0]["content"], [reply[0]["content"] for reply in replies]
+            )
+            return [["".join(spans)] for spans in sequences] if self.scored else sequences
+        conversations = [self.strip_terminators(dialogue.prompt + reply) for reply in replies or [[]]]
+        tools, kwargs = dialogue.tools, dialogue.template_kwargs
+        self._seen_kwargs.update(kwargs)
+        if self._needs_escaping(conversations, tools, kwargs):
+            self._num_escaped_rows += 1
+            conversations, tools, kwargs = self.chat.escaper.swap([conversations, tools, kwargs])
+
+        def render(messages: Messages, generate: bool) -> str:
+            return self.chat.render(messages, tools, generate, kwargs)
+
+        conversations = [adapt_arguments(messages, render) for messages in conversations]
+        if not replies:
+            prompt = conversations[0]
+            self._omissions.check(prompt, not dialogue.continues, tools, kwargs)
+            return [[self.render_prefill(prompt, render) if dialogue.continues else render(prompt, True)]]
+        result = []
+        for messages, reply in zip(conversations, replies):
+            messages, supervised, prefilled = _find_supervised(
+                messages, len(dialogue.prompt), dialogue.continues
+            )
+            self._omissions.check(messages[: supervised[-1] + 1], False, tools, kwargs)
+            if self.scored:
+                result.append([render(messages, False)])
+                continue
+            sequences = self._split_messages(messages, supervised, prefilled, render)
+            if self._num_replies == 2 and len(sequences) > 1:
+                raise UnusableRow("with several turns in one reply, which this chat template rewrites")
+            if self.chat.is_plain:
+                self._restore_terminator(sequences[-1], reply[supervised[-1] - len(messages)])
+            result += sequences
+        return result
+
+    def render_prefill(self, messages: Messages, render: RenderFn) -> str:
+        """Render a prompt that ends in an unfinished assistant message, which generation will continue."""
+        tags, content = self.chat.reasoning_tags, messages[-1].get("content") or ""
+        rest = {"role": "assistant", "content": ""}
+        if tags and content.lstrip().startswith(tags.opener) and tags.closer not in content:
+            rest["content"] = f"{tags.closer}."  # templates expect reasoning to be closed
+        prefilled = _join_prefill(messages[-1], rest, SENTINEL)
+        return self._split_messages(messages, [len(messages) - 1], prefilled, render)[0][0]
+
+    def strip_terminators(self, messages: Messages) -> Messages:
+        """Remove, in place, the EOS tokens and the BOS that data prepared for other trainers often has."""
+        chat = self.chat
+        for index, message in enumerate(messages):
+            content = message.get("content") or ""
+            if message["role"] == "assistant" and content.rstrip().endswith(chat.stop_texts):
+                while ends := [stop for stop in chat.stop_texts if content.rstrip().endswith(stop)]:
+                    content = content.rstrip().removesuffix(ends[0])
+                messages[index] = message | {"content": content}
+        if chat.is_plain and chat.bos and messages[0].get("content"):
+            messages[0] = messages[0] | {"content": messages[0]["content"].removeprefix(chat.bos)}
+        return messages
+
+    def notes(self) -> list[str]:
+        """Return remarks for the run's summary about the dialogues that have been split."""
+        notes = []
+        if count := self._num_escaped_rows:
+            notes.append(
+                f"{count:,} {'row has' if count == 1 else 'rows have'} a control token such as "
+                f"{self.chat.end_of_turn} inside a message, where it stays text"
+            )
+        if unread := sorted(key for key in self._seen_kwargs if key not in self.chat.template.source):
+            notes.append(f"the chat template does not read the rows' {format_names(unread)}")
+        return notes
+
+    def _split_raw(self, prompt: str, replies: list[str]) -> list[TextSpans]:
+        """Split plain text without a chat template, adding the BOS and the EOS where they are missing."""
+        chat = self.chat
+        eos = chat.tokenizer.eos_token or chat.end_of_turn
+        texts = [reply if prompt else reply.removeprefix(chat.bos) for reply in replies]
+        texts = [text if text.rstrip().endswith(chat.stop_texts) else text + eos for text in texts]
+        prompt = chat.bos + prompt.removeprefix(chat.bos)
+        return [[prompt, text] for text in texts] or [[prompt]]
+
+    def _split_messages(
+        self, messages: Messages, supervised: list[int], prefilled: Message | None, render: RenderFn
+    ) -> list[TextSpans]:
+        """Split a conversation at its `supervised` messages, with a new sequence where history is rewritten.
+
+        If the prompt prefills the first reply, `prefilled` is that reply with `SENTINEL` after the prefill.
+        """
+        sequences: list[TextSpans] = []
+        text_so_far = ""
+        for index in supervised:
+            history, reply = messages[:index], prefilled or messages[index]
+            calls_tool = bool(reply.get("tool_calls")) or (
+                index + 1 < len(messages) and messages[index + 1]["role"] == "tool"
+            )
+            prompt = render(history, True)
+            target = self._targets.extract(reply, history, prompt, render, calls_tool)
+            if prefilled:
+                prefill, _, target = target.partition(SENTINEL)
+                prompt, prefilled = prompt + prefill, None
+            if sequences and prompt.startswith(text_so_far):
+                sequences[-1] += [prompt[len(text_so_far) :], target]
+            else:
+                sequences.append([prompt, target])
+            text_so_far = prompt + target
+        return sequences
+
+    def _needs_escaping(self, conversations: list[Messages], tools: Any, kwargs: dict[str, Any]) -> bool:
+        has_special_token = self.chat.escaper.occurs_in
+        for messages in conversations:
+            for message in messages:
+                if has_special_token(
+                    message["content"] if len(message) == 2 and "content" in message else message
+                ):
+                    return True
+        return bool(tools or kwargs) and has_special_token([tools, kwargs])
+
+    def _restore_terminator(self, spans: TextSpans, reply: Message) -> None:
+        """End the last target with the terminator that the data has, for a model without a chat template."""
+        content = (reply.get("content") or "").rstrip()
+        for terminator in filter(content.endswith, self.chat.terminators):
+            spans[-1] = spans[-1].removesuffix(self.chat.end_of_turn) + terminator
+
+
+def _find_supervised(
+    messages: Messages, start: int, continues: bool
+) -> tuple[Messages, list[int], Message | None]:
+    """Find the assistant messages from `start` on that are trained on: all but those with a `weight` of 0.
+
+    Return the messages with any prefill joined to its reply, the supervised indices among them, and the
+    joined reply with `SENTINEL` after the prefill (None without a prefill).
+    """
+    prefilled = None
+    if continues and start < len(messages) and messages[start]["role"] == "assistant":
+        start -= 1
+        prefill, rest = messages[start : start + 2]
+        messages = [*messages[:start], _join_prefill(prefill, rest, ""), *messages[start + 2 :]]
+        if rest.get("weight") != 0:
+            prefilled = _join_prefill(prefill, rest, SENTINEL)
+    replies = [index for index in range(start, len(messages)) if messages[index]["role"] == "assistant"]
+    supervised = [index for index in replies if messages[index].get("weight") != 0]
+    if not supervised:
+        raise UnusableRow("with no reply")
+    return messages, supervised, prefilled
+
+
+def _join_prefill(prefill: Message, rest: Message, separator: str) -> Message:
+    """Merge the assistant message that ends a prompt with the reply that continues it."""
+    if prefill.get("tool_calls") or any(rest.get(field) for field in REASONING_FIELDS):
+        raise UserError(
+            "The prompt ends in the assistant's turn, which cannot be continued if it has a tool call or the "
+            "completion has its own reasoning. End the prompt with a user or tool message."
+        )
+    content = (prefill.get("content") or "") + separator + (rest.get("content") or "")
+    return {key: value for key, value in prefill.items() if key != "weight"} | rest | {"content": content}
+
+
+def adapt_arguments(messages: Messages, render: RenderFn) -> Messages:
+    """Convert tool calls' arguments to the form that the template needs: an object, or JSON text."""
+    calls = [call.get("function", call) for message in messages for call in message.get("tool_calls") or ()]
+    if not calls:
+        return messages
+    texts = [call["arguments"] for call in calls if isinstance(call.get("arguments"), str)]
+    try:
+        rendered = render(messages, False)
+    except UserError as error:
+        converted = convert_arguments(dict if texts else str, messages)
+        try:
+            render(converted, False)
+        except UserError:
+            raise error from None
+        return converted
+    # A template that expects an object would encode JSON text a second time.
+    intact = all(text in rendered and json.dumps(text, ensure_ascii=False) not in rendered for text in texts)
+    return messages if intact else convert_arguments(dict, messages)
+
+
 class TargetExtractor:
+    """Finds the text that a model must generate for one assistant message, and checks that it is complete."""
+
     def __init__(self, chat: ChatTokenizer) -> None:
         self.chat = chat
-        self.refusal = chat.template.refusal
-        self.tags = find_reasoning_tags(chat.template.source)
-        self._terminator = compile_any(chat.terminators)
+        self._error = chat.template.error
+        self._tags = chat.reasoning_tags
 
-    def of(self, turn: Message, history: Messages, prompt: str, render: RenderFn, calls: bool) -> str:
-        """`prompt` is `history`, rendered for generation. With `calls`, a tool speaks next."""
-        parts = split_reply(turn, self.tags)
-        if parts.reasoning.strip() and self.tags and prompt.rstrip().endswith(self.tags.closer):
-            raise self.refusal(
+    def extract(
+        self, reply: Message, history: Messages, prompt: str, render: RenderFn, calls_tool: bool
+    ) -> str:
+        """Return the reply's target with its terminator. `prompt` is `history`, rendered for generation."""
+        parts = split_reply(reply, self._tags)
+        if parts.reasoning.strip() and self._tags and prompt.rstrip().endswith(self._tags.closer):
+            raise self._error(
                 "closes the reasoning in its prompt, and this reply has some",
                 f"Turn its thinking on, which for most templates is {_ENABLE_THINKING}.",
             )
 
-        def target(form: Message, block: str = "") -> str:
-            text = self._fitted(prompt, block + self._written(form, history, prompt, render))
-            text, terminator = self._ended(text, calls)
-            self._check(text, prompt, turn, parts)
+        def build_target(message: Message, reasoning_block: str = "") -> str:
+            text = reasoning_block + self._render_reply(message, history, prompt, render)
+            text, terminator = self._split_terminator(self._fit_reasoning_tags(prompt, text), calls_tool)
+            self._check_complete(text, reply, parts)
+            self._check_no_extra_tags(text, prompt, reply, parts)
             return text + terminator
 
         try:
-            return target(turn)
+            return build_target(reply)
         except UserError:
-            for form, block in self._other_forms(turn, parts):
+            for message, reasoning_block in self._iter_reasoning_variants(reply, parts):
                 with suppress(UserError):
-                    return target(form, block)
+                    return build_target(message, reasoning_block)
             raise
 
-    def _other_forms(self, turn: Message, parts: ReplyParts) -> Iterator[tuple[Message, str]]:
-        """The reasoning in each place that a template may read it from, then before the rendered answer."""
-        if parts.reasoning or parts.block:
-            answer = {key: value for key, value in turn.items() if key not in REASONING_FIELDS}
-            answer["content"] = parts.answer
-            if reasoning := parts.reasoning.strip():
-                yield answer | dict.fromkeys(REASONING_FIELDS, reasoning), ""
-            if self.tags:  # some templates strip it even from the last reply
-                yield answer, (parts.block or self.tags.around(reasoning)) if reasoning else ""
+    def _iter_reasoning_variants(self, reply: Message, parts: ReplyParts) -> Iterator[tuple[Message, str]]:
+        """Yield other ways to get a reply's reasoning into its target, as (message, text to prepend)."""
+        if not (parts.reasoning or parts.block):
+            return
+        answer = {key: value for key, value in reply.items() if key not in REASONING_FIELDS}
+        answer["content"] = parts.answer
+        reasoning = parts.reasoning.strip()
+        if reasoning:
+            yield answer | dict.fromkeys(REASONING_FIELDS, reasoning), ""
+        if self._tags:  # some templates strip the reasoning even from the last reply
+            yield answer, (parts.block or self._tags.wrap(reasoning)) if reasoning else ""
 
-    def _written(self, turn: Message, history: Messages, prompt: str, render: RenderFn) -> str:
-        """The template's text for `turn`, from where it parts from the prompt."""
-        finished = render([*history, turn], False)
+    def _render_reply(self, reply: Message, history: Messages, prompt: str, render: RenderFn) -> str:
+        """Return what the template writes for `reply`, from where that text diverges from the prompt."""
+        finished = render([*history, reply], False)
         if finished.startswith(prompt):
             return finished[len(prompt) :]
-        opener = self.chat.opener
-        shared = prompt.removesuffix(opener)
+        suffix = self.chat.generation_suffix
+        shared = prompt.removesuffix(suffix)
         if not finished.startswith(shared):
-            # Answering rewrote the history, so the two are compared from the end of its last turn.
+            # Adding the reply rewrote the history, so compare the texts from the end of its last message.
             marked = [*history[:-1], history[-1] | {"content": (history[-1].get("content") or "") + SENTINEL}]
-            _, found, prompt = render(marked, True).rpartition(SENTINEL)
-            _, found_again, finished = render([*marked, turn], False).rpartition(SENTINEL)
-            if not (found and found_again):
-                raise self.refusal("rewrites the turn before a reply, so the reply's start cannot be found")
+            _, in_prompt, prompt = render(marked, True).rpartition(SENTINEL)
+            _, in_finished, finished = render([*marked, reply], False).rpartition(SENTINEL)
+            if not (in_prompt and in_finished):
+                raise self._error("rewrites the turn before a reply, so the reply's start cannot be found")
             shared = prompt if finished.startswith(prompt) else find_common_prefix(prompt, finished)
-            opener = prompt[len(shared) :]
-        written = finished[len(shared) :]
-        if not opener.strip() or (self.tags and self._is_empty_block(opener)):
-            return written
-        # Anything else that the prompt alone has must come right before the content, which closes its tags.
-        head = render([*history, turn | {"content": SENTINEL}], False).partition(SENTINEL)[0]
-        closed = all(f"</{tag}>" in opener + written for tag in re.findall(r"<([\w:]+)>", opener))
+            suffix = prompt[len(shared) :]
+        text = finished[len(shared) :]
+        if not suffix.strip() or self._is_empty_reasoning(suffix):
+            return text
+        # Any other suffix of the prompt must come right before the content, which must close its tags.
+        head = render([*history, reply | {"content": SENTINEL}], False).partition(SENTINEL)[0]
+        closed = all(f"</{tag}>" in suffix + text for tag in re.findall(r"<([\w:]+)>", suffix))
         if not (closed and head.rstrip().endswith(shared.rstrip())):
-            raise self.refusal(
-                f"asks for a reply with {opener[-60:]!r}, and this reply does not continue that"
+            raise self._error(
+                f"asks for a reply with {suffix[-60:]!r}, and this reply does not continue that"
             )
-        return written.removeprefix(opener.strip())
+        return text.removeprefix(suffix.strip())
 
-    def _is_empty_block(self, text: str) -> bool:
-        assert self.tags
-        return not text.strip().removeprefix(self.tags.opener).removesuffix(self.tags.closer).strip()
+    def _is_empty_reasoning(self, text: str) -> bool:
+        if not self._tags:
+            return False
+        return not text.strip().removeprefix(self._tags.opener).removesuffix(self._tags.closer).strip()
 
-    def _fitted(self, prompt: str, text: str) -> str:
-        """After a prompt that opens the reasoning, a reply does not open it again, and does close it."""
-        tags = self.tags
+    def _fit_reasoning_tags(self, prompt: str, text: str) -> str:
+        """If the prompt opens a reasoning block, make the reply close that block and not open another."""
+        tags = self._tags
         if not (tags and prompt.rstrip().endswith(tags.opener)):
             return text
         space = prompt[len(prompt.rstrip()) :]
@@ -120,51 +330,58 @@ class TargetExtractor:
             return text
         return (f"{space}{tags.closer}{tags.gap}" if space and tags.gap else tags.closer) + text
 
-    def _ended(self, text: str, calls: bool) -> tuple[str, str]:
-        """The text before the terminator, and the terminator."""
+    def _split_terminator(self, text: str, calls_tool: bool) -> tuple[str, str]:
+        """Return the text before the first terminator, and that terminator (the usual one if it has none)."""
         chat = self.chat
-        if chat.is_plain:  # formatted text may hold terminators of its own
+        if chat.is_plain:  # text that is already formatted may have terminators in the middle
             return text.removesuffix(chat.end_of_turn), chat.end_of_turn
-        if end := self._terminator.search(text):
+        if end := chat.terminator_pattern.search(text):
             return text[: end.start()], end[0]
-        return text.removesuffix(chat.trailer), chat.end_of_call if calls else chat.end_of_turn
+        return text.removesuffix(chat.trailer), chat.end_of_call if calls_tool else chat.end_of_turn
 
-    def _check(self, text: str, prompt: str, turn: Message, parts: ReplyParts) -> None:
+    def _check_complete(self, text: str, reply: Message, parts: ReplyParts) -> None:
+        """Raise unless the target has all of the reply's reasoning, answer and tool calls."""
+        calls = reply.get("tool_calls")
         if not _contains_in_order(text, (parts.reasoning, parts.answer)):
             if parts.reasoning and _contains_in_order(text, (parts.answer,)):
                 remedy = f"{USE_ANOTHER_TEMPLATE} Or write the reasoning into the content, or remove it."
-                raise self.refusal("leaves out a reply's reasoning", remedy)
-            beside = " where it also calls a tool" if turn.get("tool_calls") else ""
-            raise self.refusal(f"leaves out some of a reply's content{beside}")
-        if calls := turn.get("tool_calls"):
+                raise self._error("leaves out a reply's reasoning", remedy)
+            when = " where it also calls a tool" if calls else ""
+            raise self._error(f"leaves out some of a reply's content{when}")
+        if calls:
             functions = [call.get("function", call) for call in calls]
             if not _contains_in_order(text, (str(function["name"]) for function in functions)):
-                raise self.refusal("leaves out tool calls")
+                raise self._error("leaves out tool calls")
             if not _contains_words(
                 text, [_parse_arguments(function.get("arguments")) for function in functions]
             ):
-                raise self.refusal("leaves out some of a tool call's arguments")
-        tags = self.tags
-        if tags and (parts.block or parts.answer.lstrip().startswith(tags.opener)):
-            start = prompt.rstrip()
-            own = f"{parts.reasoning} {parts.answer} {calls}"
-            # An empty block in the prompt stands for both tags.
-            openers = start.endswith((tags.opener, tags.closer)) + text.count(tags.opener)
-            closers = start.endswith(tags.closer) + text.count(tags.closer)
-            if not parts.block:
-                repeated = openers > own.count(tags.opener)
-            else:
-                repeated = openers > own.count(tags.opener) + 1 or closers > own.count(tags.closer) + 1
-            if repeated:
-                remedy = "Give a reply's reasoning once, and close it."
-                raise self.refusal(f"writes a {tags.opener} block beside the one in this reply", remedy)
+                raise self._error("leaves out some of a tool call's arguments")
+
+    def _check_no_extra_tags(self, text: str, prompt: str, reply: Message, parts: ReplyParts) -> None:
+        """Raise if the template adds a reasoning block to a reply whose content already has one."""
+        tags = self._tags
+        if not (tags and (parts.block or parts.answer.lstrip().startswith(tags.opener))):
+            return
+        quoted = f"{parts.reasoning} {parts.answer} {reply.get('tool_calls')}"
+        openers = text.count(tags.opener) - quoted.count(tags.opener)
+        closers = text.count(tags.closer) - quoted.count(tags.closer)
+        if prompt.rstrip().endswith(tags.closer):  # an empty block in the prompt
+            openers, closers = openers + 1, closers + 1
+        elif prompt.rstrip().endswith(tags.opener):
+            openers += 1
+        # An unclosed opener is part of the answer, so it has been subtracted already.
+        has_extra = max(openers, closers) > 1 if parts.block else openers > 0
+        if has_extra:
+            remedy = "Give a reply's reasoning once, and close it."
+            raise self._error(f"writes a {tags.opener} block beside the one in this reply", remedy)
 
 
 def _contains_in_order(text: str, parts: Iterable[str]) -> bool:
-    """Whether `text` has the parts one after another. Templates may change their white space."""
+    """Return whether `text` has the parts one after another, allowing for changes in their white space."""
     position = 0
     for part in parts:
-        for word in (part,) if text.find(part, position) >= 0 else part.split():
+        words = (part,) if text.find(part, position) >= 0 else part.split()
+        for word in words:
             position = text.find(word, position)
             if position < 0:
                 return False
@@ -179,10 +396,13 @@ def _parse_arguments(arguments: Any) -> Any:
 
 
 def _contains_words(text: str, value: Any) -> bool:
-    """Templates quote, escape and sort arguments in many ways, none of which changes an ASCII word."""
+    """Return whether `text` has every ASCII word of `value`, which quoting and escaping do not change."""
     position = 0
     for word in _iter_words(value):
-        if (position := text.find(word, position)) < 0 and (position := text.find(word)) < 0:
+        position = text.find(word, position)  # the words are usually in order, which keeps this linear
+        if position < 0:
+            position = text.find(word)
+        if position < 0:
             return False
     return True
 
@@ -195,184 +415,3 @@ def _iter_words(value: Any) -> Iterator[str]:
             yield from _iter_words(item)
     elif type(value) in (str, int):
         yield from re.findall("[A-Za-z0-9]+", str(value))
-
-
-# MERGED: Dialogues as text, cut where supervision starts and stops.
-# MERGED: The pieces are tokenised apart, as a prompt and its reply are in generation.
-
-# One sequence: its prompt, then a reply, then by turns what comes before the next reply and that reply.
-TextSpans = list[str]
-
-
-class LossMaskSplitter:
-    def __init__(self, data: DataConfig, chat: ChatTokenizer, kind: Kind, whole: bool = False) -> None:
-        """With `whole`, each side is one piece: the dialogue as `apply_chat_template` writes it."""
-        self.chat, self.whole = chat, whole
-        self.sides = {"prompts": 0, "replies": 1, "pairs": 2, "labelled": 2}[kind]
-        self.targets = TargetExtractor(chat)
-        self.omissions = OmissionChecker(chat.template, data)
-        self.rows_with_markers = 0
-        self.kwargs_given: set[str] = set()
-
-    def notes(self) -> list[str]:
-        """For the run's summary, once every row is cut."""
-        notes = []
-        if count := self.rows_with_markers:
-            notes.append(
-                f"{count:,} {'row has' if count == 1 else 'rows have'} a control token such as "
-                f"{self.chat.end_of_turn} inside a message, where it stays text"
-            )
-        if unread := sorted(key for key in self.kwargs_given if key not in self.chat.template.source):
-            notes.append(f"the chat template does not read the rows' {format_names(unread)}")
-        return notes
-
-    def cut(self, dialogue: Dialogue) -> list[TextSpans]:
-        replies = dialogue.replies[: self.sides]
-        if dialogue.raw:
-            cuts = self._raw(dialogue.prompt[0]["content"], [reply[0]["content"] for reply in replies])
-            return [["".join(pieces)] for pieces in cuts] if self.whole else cuts
-        sides = [self.unclosed(dialogue.prompt + reply) for reply in replies or [[]]]
-        tools, kwargs = dialogue.tools, dialogue.template_kwargs
-        self.kwargs_given.update(kwargs)
-        if self._spells_marker(sides, tools, kwargs):
-            self.rows_with_markers += 1
-            sides, tools, kwargs = self.chat.escaper.swap([sides, tools, kwargs])
-
-        def render(turns: Messages, generate: bool) -> str:
-            return self.chat.render(turns, tools, generate, kwargs)
-
-        sides = [adapt_arguments(turns, render) for turns in sides]
-        if not replies:
-            self.omissions.check(sides[0], not dialogue.continues, tools, kwargs)
-            return [[self.begun(sides[0], render) if dialogue.continues else render(sides[0], True)]]
-        cuts = []
-        for turns, reply in zip(sides, replies):
-            turns, supervised, marked = _find_supervised(turns, len(dialogue.prompt), dialogue.continues)
-            self.omissions.check(turns[: supervised[-1] + 1], False, tools, kwargs)
-            if self.whole:
-                cuts.append([render(turns, False)])
-                continue
-            sequences = self._sequences(turns, supervised, marked, render)
-            if self.sides == 2 and len(sequences) > 1:
-                raise UnusableRow("with several turns in one reply, which this chat template rewrites")
-            if self.chat.is_plain:
-                self._keep_terminator(sequences[-1], reply[supervised[-1] - len(turns)])
-            cuts += sequences
-        return cuts
-
-    def _raw(self, prompt: str, replies: list[str]) -> list[TextSpans]:
-        """Running text stays as it is, and gains the BOS and the EOS that it lacks."""
-        chat = self.chat
-        eos = chat.tokenizer.eos_token or chat.end_of_turn
-        texts = [reply if prompt else reply.removeprefix(chat.bos) for reply in replies]
-        texts = [text if text.rstrip().endswith(chat.stop_texts) else text + eos for text in texts]
-        prompt = chat.bos + prompt.removeprefix(chat.bos)
-        return [[prompt, text] for text in texts] or [[prompt]]
-
-    def _sequences(
-        self, turns: Messages, supervised: list[int], marked: Message | None, render: RenderFn
-    ) -> list[TextSpans]:
-        """One sequence for as long as the template leaves the earlier turns as they were generated.
-
-        `marked` stands for the first reply if the prompt has begun it, with PLACE where it goes on.
-        """
-        sequences: list[TextSpans] = []
-        so_far = ""
-        for number in supervised:
-            history, turn = turns[:number], marked or turns[number]
-            calls = bool(turn.get("tool_calls")) or (
-                number + 1 < len(turns) and turns[number + 1]["role"] == "tool"
-            )
-            prompt = render(history, True)
-            target = self.targets.of(turn, history, prompt, render, calls)
-            if marked:
-                begun, _, target = target.partition(SENTINEL)
-                prompt, marked = prompt + begun, None
-            if sequences and prompt.startswith(so_far):
-                sequences[-1] += [prompt[len(so_far) :], target]
-            else:
-                sequences.append([prompt, target])
-            so_far = prompt + target
-        return sequences
-
-    def begun(self, turns: Messages, render: RenderFn) -> str:
-        """The prompt whose last turn generation goes on with."""
-        tags, content = self.targets.tags, turns[-1].get("content") or ""
-        reasons = tags and content.lstrip().startswith(tags.opener) and tags.closer not in content
-        rest = {"role": "assistant", "content": f"{tags.closer}." if tags and reasons else ""}
-        return self._sequences(turns, [len(turns) - 1], _join_prefill(turns[-1], rest, SENTINEL), render)[0][
-            0
-        ]
-
-    def _spells_marker(self, sides: list[Messages], tools: Any, kwargs: dict[str, Any]) -> bool:
-        are_in = self.chat.escaper.are_in
-        for turns in sides:
-            for turn in turns:
-                if are_in(turn["content"] if len(turn) == 2 and "content" in turn else turn):
-                    return True
-        return bool(tools or kwargs) and are_in([tools, kwargs])
-
-    def unclosed(self, turns: Messages) -> Messages:
-        """Data that was prepared for other trainers often has its own terminators, or its own BOS."""
-        chat = self.chat
-        for number, turn in enumerate(turns):
-            content = turn.get("content") or ""
-            if turn["role"] == "assistant" and content.rstrip().endswith(chat.stop_texts):
-                while ends := [stop for stop in chat.stop_texts if content.rstrip().endswith(stop)]:
-                    content = content.rstrip().removesuffix(ends[0])
-                turns[number] = turn | {"content": content}
-        if chat.is_plain and chat.bos and turns[0].get("content"):
-            turns[0] = turns[0] | {"content": turns[0]["content"].removeprefix(chat.bos)}
-        return turns
-
-    def _keep_terminator(self, pieces: TextSpans, reply: Message) -> None:
-        """Without a template, text that is already formatted ends as it was written."""
-        written = (reply.get("content") or "").rstrip()
-        for terminator in filter(written.endswith, self.chat.terminators):
-            pieces[-1] = pieces[-1].removesuffix(self.chat.end_of_turn) + terminator
-
-
-def _find_supervised(
-    turns: Messages, start: int, continues: bool
-) -> tuple[Messages, list[int], Message | None]:
-    """The turns with a begun reply as one, which of them are learnt, and that reply with its PLACE."""
-    marked = None
-    if continues and start < len(turns) and turns[start]["role"] == "assistant":
-        start -= 1
-        begun, rest = turns[start : start + 2]
-        turns = [*turns[:start], _join_prefill(begun, rest, ""), *turns[start + 2 :]]
-        marked = _join_prefill(begun, rest, SENTINEL) if rest.get("weight") != 0 else None
-    replies = [number for number in range(start, len(turns)) if turns[number]["role"] == "assistant"]
-    if not (supervised := [number for number in replies if turns[number].get("weight") != 0]):
-        raise UnusableRow("with no reply")
-    return turns, supervised, marked
-
-
-def _join_prefill(begun: Message, rest: Message, between: str) -> Message:
-    """One turn of a reply that the prompt has begun."""
-    if begun.get("tool_calls") or any(rest.get(field) for field in REASONING_FIELDS):
-        raise UserError(
-            "The prompt ends in the assistant's turn, which cannot be continued if it has a tool call or the "
-            "completion has its own reasoning. End the prompt with a user or tool message."
-        )
-    content = (begun.get("content") or "") + between + (rest.get("content") or "")
-    return {key: value for key, value in begun.items() if key != "weight"} | rest | {"content": content}
-
-
-def adapt_arguments(turns: Messages, render: RenderFn) -> Messages:
-    """Some templates take a call's arguments only as an object, and some only as JSON text."""
-    calls = [call.get("function", call) for turn in turns for call in turn.get("tool_calls") or ()]
-    if not calls:
-        return turns
-    texts = [call["arguments"] for call in calls if isinstance(call.get("arguments"), str)]
-    try:
-        rendered = render(turns, False)
-    except UserError as error:
-        others = convert_arguments(dict if texts else str, turns)
-        try:
-            render(others, False)
-        except UserError:
-            raise error from None
-        return others
-    intact = all(text in rendered and json.dumps(text, ensure_ascii=False) not in rendered for text in texts)
-    return turns if intact else convert_arguments(dict, turns)

@@ -1,4 +1,4 @@
-"""How each family of models writes a tool call, as response templates for `tokenizer.parse_response`."""
+"""Built-in response templates, which tell `tokenizer.parse_response` how a model family writes tool calls."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from padless.errors import UserError, first_line
 ResponseTemplate = dict[str, Any]
 
 CALLS_FIELD = "tool_calls"
-PYTHON_SYNTAX = "python_calls"  # among `content_args`: the body is Python calls, which become a JSON list
+PYTHON_SYNTAX = "python_calls"  # a `content_args` flag: the body is Python calls, to be translated to JSON
 
 _CHATML = "<|im_start|>assistant\n"
 _NAMED = {"name": "{name}", "arguments": "{content}"}
@@ -20,16 +20,17 @@ _NEXT_MESSAGE = r"(?:<\|start\|>assistant)?"
 
 
 def _build_template(anchor: str, function: Any, others: Any = None, **calls: Any) -> ResponseTemplate:
+    """Build a response template from the settings of its `tool_calls` field and any `others` fields."""
     calls |= {"repeats": True, "transform": {"type": "function", "function": function}}
     fields = {"content": {"close": "<|im_end|>"} if anchor == _CHATML else {}, CALLS_FIELD: calls}
     return {"defaults": {"role": "assistant"}, "start_anchor": anchor, "fields": fields | (others or {})}
 
 
 def _build_tagged_arguments(key: str, first_tag: str, closer: str) -> dict[str, Any]:
-    """Arguments that are `key`, a bare value and `closer`. Each `key` starts with `first_tag`.
+    """Build the settings that parse XML-style arguments: the regex `key`, an unescaped value, and `closer`.
 
-    A value may quote these tags: whole arguments within it are skipped, and a closer that no further argument
-    follows ends it only at the end of the call.
+    `first_tag` is the tag with which `key` starts. A value may quote these tags: complete arguments inside it
+    are skipped, and a closer ends it only if another argument or the end of the call follows.
     """
     plain, bare_closer = f"(?!{first_tag}|{closer}).", closer.removeprefix(r"\n?")
     quoted = f"{first_tag}(?:(?!{first_tag}|{bare_closer}).)*+{bare_closer}"
@@ -39,7 +40,7 @@ def _build_tagged_arguments(key: str, first_tag: str, closer: str) -> dict[str, 
     return {"content": "xml-inline", "content_args": {"tag_pattern": pattern}}
 
 
-# Reasoning between tags is read by the tags that the chat template knows, so these need not name it.
+# These need no field for `<think>` blocks, which `ReplyParser` finds by the reasoning tags.
 BUILT_IN_TEMPLATES: dict[str, ResponseTemplate] = {
     # Qwen2.5 and Qwen3
     "hermes": _build_template(_CHATML, "{content}", open="<tool_call>", close="</tool_call>", content="json"),
@@ -130,14 +131,15 @@ BUILT_IN_TEMPLATES: dict[str, ResponseTemplate] = {
 
 
 def read_response_template(name: str) -> ResponseTemplate:
-    """What `env.response_template` names."""
+    """Return the built-in response template with this name, or read one from the JSON file at this path."""
     if name in BUILT_IN_TEMPLATES:
         return BUILT_IN_TEMPLATES[name]
     try:
         template = json.loads(Path(name).expanduser().read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(
-            f"env.response_template must be one of {', '.join(BUILT_IN_TEMPLATES)}, or a JSON file: {first_line(error)}"
+            f"env.response_template must be one of {', '.join(BUILT_IN_TEMPLATES)}, or a JSON file: "
+            f"{first_line(error)}"
         ) from error
     if not isinstance(template, dict):
         raise UserError(f"env.response_template={name} must hold a JSON object.")

@@ -1,8 +1,9 @@
-"""Tokens that mark turns, kept as text where a message spells one out, so that text cannot forge a turn.
+"""Tokenise a special token that is spelled out inside a message as plain text, so it cannot forge a turn.
 
-In a message, each is swapped for a stand-in before the template sees it. The rendered text is swapped again,
-which gives the message its own spelling back and turns the template's markers into stand-ins. A twin of the
-tokenizer, which knows the markers only by their stand-ins, then encodes it.
+1. Before the chat template runs, each special token in a message is replaced by a unique placeholder.
+2. In the rendered text, placeholders and special tokens are swapped. The message has its own spelling back,
+   and the special tokens that the template wrote have become placeholders.
+3. A copy of the tokenizer, which knows those tokens only by their placeholders, encodes the text.
 """
 
 import json
@@ -14,43 +15,49 @@ from uuid import uuid4
 
 from padless.errors import UserError
 
-# In no text, and left as it is by the escaping that templates do.
+# Hex digits, which occur in no data and survive any escaping that a template does.
 _PLACEHOLDER_PREFIX = uuid4().hex
 
 
 def compile_any(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of them, as a tokenizer does."""
+    """Compile a regex that matches any of the texts, preferring the longest as a tokenizer does."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 class SpecialTokenEscaper:
-    def __init__(self, texts: Iterable[str], backend: Any) -> None:
-        self.backend = backend
-        self.stand_ins = {
-            text: f"{_PLACEHOLDER_PREFIX}x{number}x" for number, text in enumerate(sorted(texts))
-        }
-        self._swaps = self.stand_ins | {stand_in: text for text, stand_in in self.stand_ins.items()}
-        self._marker, self._either = compile_any(self.stand_ins), compile_any(self._swaps)
+    """Keeps the given special tokens as plain text where they occur inside messages.
 
-    def are_in(self, value: Any) -> bool:
-        """In any text of a message, a schema or a list of them."""
+    `backend` is the fast tokenizer's backend, or None. Methods that take a `value` accept a string, or
+    nested lists and dicts of strings such as messages and tool schemas.
+    """
+
+    def __init__(self, tokens: Iterable[str], backend: Any) -> None:
+        self.backend = backend
+        self.placeholders = {token: f"{_PLACEHOLDER_PREFIX}x{n}x" for n, token in enumerate(sorted(tokens))}
+        self._swaps = self.placeholders | {new: token for token, new in self.placeholders.items()}
+        self._token_pattern, self._swap_pattern = compile_any(self.placeholders), compile_any(self._swaps)
+
+    def occurs_in(self, value: Any) -> bool:
+        """Return whether any string in `value` spells out one of the special tokens."""
         if isinstance(value, str):
-            return self._marker.search(value) is not None
+            return self._token_pattern.search(value) is not None
         if isinstance(value, dict):
             value = [*value, *value.values()]
-        return isinstance(value, list) and any(map(self.are_in, value))
+        return isinstance(value, list) and any(map(self.occurs_in, value))
 
     def swap(self, value: Any) -> Any:
-        return self._replace(value, self._either)
+        """Replace special tokens by their placeholders, and placeholders by their special tokens."""
+        return self._replace(value, self._swap_pattern)
 
     def escape(self, value: Any, only: re.Pattern[str] | None = None) -> Any:
-        """Markers become stand-ins, and stand-ins stay."""
-        return self._replace(value, only or self._marker)
+        """Replace special tokens by their placeholders: all of them, or those that `only` matches."""
+        return self._replace(value, only or self._token_pattern)
 
-    def reveal(self, text: str) -> str:
-        return (
-            self._replace(text, compile_any(self.stand_ins.values())) if self.has_placeholder(text) else text
-        )
+    def unescape(self, text: str) -> str:
+        """Replace placeholders by their special tokens."""
+        if not self.has_placeholder(text):
+            return text
+        return self._replace(text, compile_any(self.placeholders.values()))
 
     def _replace(self, value: Any, pattern: re.Pattern[str]) -> Any:
         if isinstance(value, str):
@@ -64,21 +71,27 @@ class SpecialTokenEscaper:
         return _PLACEHOLDER_PREFIX in text
 
     def encode(self, text: str) -> list[int]:
-        """Rendered text that has stand-ins."""
+        """Tokenise rendered text, encoding each placeholder as the plain text of its special token."""
         if self.backend is not None:
-            twin, own_ids, marker_ids = self._twin
-            ids = twin.encode(self.swap(text), add_special_tokens=False).ids
-            # A Unigram model can hold a marker as a piece of its own.
-            if marker_ids.isdisjoint(token for token in ids if token not in own_ids):
-                return [own_ids.get(token, token) for token in ids]
-        spelt = next(marker for marker, stand_in in self.stand_ins.items() if stand_in in text)
-        raise UserError(f"A message holds {spelt}, which this tokenizer cannot keep as text. Remove it.")
+            tokenizer, original_ids, special_ids = self._placeholder_tokenizer
+            ids = tokenizer.encode(self.swap(text), add_special_tokens=False).ids
+            # A Unigram model may have the special token in its base vocabulary, and produce it anyway.
+            if special_ids.isdisjoint(token for token in ids if token not in original_ids):
+                return [original_ids.get(token, token) for token in ids]
+        token = next(token for token, placeholder in self.placeholders.items() if placeholder in text)
+        raise UserError(f"A message holds {token}, which this tokenizer cannot keep as text. Remove it.")
 
     @cached_property
-    def _twin(self) -> tuple[Any, dict[int, int], set[int]]:
+    def _placeholder_tokenizer(self) -> tuple[Any, dict[int, int], set[int]]:
+        """A copy of the backend whose special tokens are renamed to their placeholders.
+
+        With it come a map from the copy's added-token ids to the original's, and the special tokens' ids.
+        """
         state = json.loads(self.backend.to_str())
         for token in state["added_tokens"]:
-            token["content"] = self.stand_ins.get(token["content"], token["content"])
-        twin = type(self.backend).from_str(json.dumps(state))
-        own_ids = {twin.token_to_id(token["content"]): token["id"] for token in state["added_tokens"]}
-        return twin, own_ids, set(map(self.backend.token_to_id, self.stand_ins))
+            token["content"] = self.placeholders.get(token["content"], token["content"])
+        tokenizer = type(self.backend).from_str(json.dumps(state))
+        original_ids = {
+            tokenizer.token_to_id(token["content"]): token["id"] for token in state["added_tokens"]
+        }
+        return tokenizer, original_ids, set(map(self.backend.token_to_id, self.placeholders))

@@ -1,20 +1,30 @@
-"""A chat template, rendered as `apply_chat_template` renders it."""
+"""Render a Jinja chat template, and check that it leaves nothing of a dialogue out."""
 
 from functools import cached_property
 from typing import Any
 
 from padless.batch import Messages
-from padless.chat.dialogue import REASONING_FIELDS, SENTINEL, Message
+from padless.chat.dialogue import SENTINEL, Message
 from padless.chat.fields import format_ignore_override, normalise_name
-from padless.chat.messages import MASK_FIELDS
+from padless.chat.messages import STANDARD_FIELDS
 from padless.config import DataConfig
 from padless.errors import UserError, first_line
 
 USE_ANOTHER_TEMPLATE = "Give another with data.chat_template."
 
+# A field is metadata if the last word of its name is one of these, as in `openai_id` and `created_at`.
+_METADATA_SUFFIXES = frozenset(
+    {"id", "ids", "uuid", "identifier", "index", "type", "status", "model", "language", "lang", "country"}
+    | {"ip", "timestamp", "time", "date", "created", "updated", "at"}
+)
+_MODEL_FACING_PREFIXES = ("tool", "call", "function", "reason", "think")
+
 
 class ChatTemplate:
-    """The tokenizer's. `origin` is the file or the model that it came from."""
+    """A tokenizer's chat template, rendered exactly as `apply_chat_template` renders it.
+
+    `kwargs` are the run's template variables. `origin` names the model or file that errors should point to.
+    """
 
     def __init__(self, tokenizer: Any, source: str, kwargs: dict[str, Any], origin: str) -> None:
         from transformers import PreTrainedTokenizerBase
@@ -23,7 +33,10 @@ class ChatTemplate:
         self.source = source
         self.kwargs = kwargs
         self.origin = origin
-        self._is_stock = type(tokenizer).apply_chat_template is PreTrainedTokenizerBase.apply_chat_template
+        self._can_render_directly = (
+            type(tokenizer).apply_chat_template is PreTrainedTokenizerBase.apply_chat_template
+            and "tools" not in kwargs
+        )
 
     def render(
         self,
@@ -32,13 +45,10 @@ class ChatTemplate:
         generate: bool = False,
         kwargs: dict[str, Any] | None = None,
     ) -> str:
+        """Return the messages as text. `generate` is transformers' `add_generation_prompt`."""
         try:
-            if (
-                self._is_stock
-                and not (tools or kwargs or "tools" in self.kwargs)
-                and _are_plain_text(messages)
-            ):
-                # transformers has nothing to prepare here, and its preparing costs more than the template.
+            if self._can_render_directly and not (tools or kwargs) and _are_plain_text(messages):
+                # transformers has nothing to prepare here, and its preparation costs more than the template.
                 compiled, variables = self._compiled
                 variables = variables | {"messages": messages, "add_generation_prompt": generate}
                 return "".join(compiled.root_render_func(compiled.new_context(variables, shared=True)))
@@ -47,160 +57,132 @@ class ChatTemplate:
                 messages, tokenize=False, add_generation_prompt=generate, **arguments
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise self.refusal(f"failed: {first_line(error).rstrip('.')}", "") from error
+            raise self.error(f"failed: {first_line(error).rstrip('.')}", "") from error
 
     @cached_property
     def _compiled(self) -> tuple[Any, dict[str, Any]]:
+        """The template as transformers compiles it in Jinja's sandbox, and the variables of every render."""
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         compiled = _compile_jinja_template(self.source)
         compiled.globals = dict(compiled.globals)  # each render lists them, which a ChainMap does slowly
-        _remember_verdicts(compiled.environment)
         defaults = {"tools": None, "documents": None, **self.tokenizer.special_tokens_map}
         return compiled, compiled.globals | defaults | self.kwargs
 
-    def refusal(self, fault: str, remedy: str = USE_ANOTHER_TEMPLATE) -> UserError:
-        origin = self.origin and f"(The template is that of {self.origin}.)"
+    def error(self, fault: str, remedy: str = USE_ANOTHER_TEMPLATE) -> UserError:
+        """Build the error "The chat template {fault}.", followed by the remedy and the template's origin."""
+        origin = f"(The template is that of {self.origin}.)" if self.origin else ""
         return UserError(" ".join(filter(None, (f"The chat template {fault}.", remedy, origin))))
 
 
-def _remember_verdicts(sandbox: Any) -> None:
-    """Jinja's sandbox judges an attribute by its name and its owner's type, anew on each use."""
-    judge, verdicts = type(sandbox).is_safe_attribute, {}
-
-    def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
-        if (key := (type(owner), name)) not in verdicts:
-            verdicts[key] = judge(sandbox, owner, name, value)
-        return verdicts[key]
-
-    sandbox.is_safe_attribute = is_safe_attribute
-
-
 def _are_plain_text(messages: Messages) -> bool:
-    """Whether each is a role and a text, and no more."""
+    """Return whether every message has only a role and a string as its content."""
     return all(len(message) == 2 and type(message.get("content")) is str for message in messages)
 
 
-# MERGED: What a chat template leaves out of a dialogue: a turn, a call, a field or the tools.
-
-# These are checked apart, or are not meant for the model. Earlier reasoning is a template's to drop.
-_UNCHECKED_FIELDS = frozenset(
-    {"role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS, *MASK_FIELDS}
-)
-# By a name's last word, so that `openai_id` and `created_at` count. The summary lists these fields.
-_METADATA_SUFFIXES = frozenset(
-    {
-        "id",
-        "ids",
-        "uuid",
-        "identifier",
-        "index",
-        "type",
-        "status",
-        "model",
-        "language",
-        "lang",
-        "country",
-        "ip",
-    }
-    | {"timestamp", "time", "date", "created", "updated", "at"}
-)
-_MODEL_FACING_PREFIXES = ("tool", "call", "function", "reason", "think")
-
-
 class OmissionChecker:
-    """Which turns a template shows depends on a dialogue's outline, so each outline is tried once."""
+    """Raises if a chat template silently drops a message, a tool call, a message's field or the tools.
+
+    What a template shows depends only on a dialogue's structure, so each structure is checked once.
+    """
 
     def __init__(self, template: ChatTemplate, data: DataConfig) -> None:
         self.template = template
-        self.data = data
+        self.checks_fields = data.strict_columns
         self.ignored = set(map(normalise_name, data.ignore_columns))
-        self._tried: set[int] = set()
+        self._checked: set[int] = set()
 
-    def check(self, turns: Messages, generate: bool, tools: Any, kwargs: dict[str, Any]) -> None:
-        """Without `generate`, the last turn is a reply."""
+    def check(self, messages: Messages, generate: bool, tools: Any, kwargs: dict[str, Any]) -> None:
+        """Check a prompt (`generate=True`), or a dialogue whose last message is the reply."""
         switches = [(key, bool(value)) for key, value in kwargs.items()]
-        outline = hash((generate, bool(tools), *switches, *map(_get_structure, turns)))
-        if outline in self._tried:
+        structure = hash((generate, bool(tools), *switches, *map(_get_structure, messages)))
+        if structure in self._checked:
             return
 
-        def shown(turns: Messages, tools: Any) -> str:
-            prompt = self.template.render(turns if generate else turns[:-1], tools, True, kwargs)
-            return prompt if generate else prompt + self.template.render(turns, tools, False, kwargs)
+        def render(messages: Messages, tools: Any) -> str:
+            prompt = self.template.render(messages if generate else messages[:-1], tools, True, kwargs)
+            return prompt if generate else prompt + self.template.render(messages, tools, False, kwargs)
 
-        def is_the_same(others: Messages, other_tools: Any) -> bool:
+        def renders_the_same(other_messages: Messages, other_tools: Any) -> bool:
             try:
-                return shown(others, other_tools) == shown(turns, tools)
-            except UserError:  # it needs what was taken away
+                return render(other_messages, other_tools) == render(messages, tools)
+            except UserError:  # the template needs what was taken away
                 return False
 
-        marked = [_add_sentinels(turn, number) for number, turn in enumerate(turns)]
-        text = shown(marked, tools)
-        if any(turn["role"] == "tool" for turn in turns):  # Mistral's has no system turn after a result
-            first = next((number for number, turn in enumerate(turns) if turn["role"] == "user"), 0)
+        marked = [_add_sentinels(message, index) for index, message in enumerate(messages)]
+        text = render(marked, tools)
+        if any(message["role"] == "tool" for message in messages):
+            # Mistral's templates drop the system message after a tool result, but show it before.
+            first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
             text += self.template.render(marked[: first + 1], tools, True, kwargs)
-        for number, turn in enumerate(turns):
-            if any(
-                _make_sentinel(number, call) not in text for call in range(len(turn.get("tool_calls") or ()))
+        for index, message in enumerate(messages):
+            num_calls = len(message.get("tool_calls") or ())
+            if any(_make_sentinel(index, call) not in text for call in range(num_calls)):
+                raise self.template.error("leaves out tool calls")
+            if (
+                message["role"] != "assistant"
+                and message.get("content")
+                and _make_sentinel(index) not in text
             ):
-                raise self.template.refusal("leaves out tool calls")
-            if turn["role"] != "assistant" and turn.get("content") and _make_sentinel(number) not in text:
-                raise self.template.refusal(f"leaves out a {turn['role']} message")
-        if tools and is_the_same(turns, None):
-            raise self.template.refusal(
-                "leaves out the tools",
-                f"{USE_ANOTHER_TEMPLATE} Or set {format_ignore_override(self.ignored, 'tools')}.",
-            )
-        fields = (
-            {field for turn in turns for field in _list_text_fields(turn)}
-            if self.data.strict_columns
-            else set()
-        )
-        if left_out := [
+                raise self.template.error(f"leaves out a {message['role']} message")
+        if tools and renders_the_same(messages, None):
+            remedy = f"{USE_ANOTHER_TEMPLATE} Or set {format_ignore_override(self.ignored, 'tools')}."
+            raise self.template.error("leaves out the tools", remedy)
+        omitted = [
             field
-            for field in sorted(fields)
-            if normalise_name(field) not in self.ignored
-            and not _is_metadata(normalise_name(field))
-            and is_the_same([{key: turn[key] for key in turn if key != field} for turn in turns], tools)
-        ]:
-            remedy = f"{USE_ANOTHER_TEMPLATE} Or accept that with {format_ignore_override(self.ignored, *left_out)}."
-            raise self.template.refusal(f"leaves out a message's {', '.join(map(repr, left_out))}", remedy)
-        self._tried.add(outline)
+            for field in self._list_checked_fields(messages)
+            if renders_the_same([{key: m[key] for key in m if key != field} for m in messages], tools)
+        ]
+        if omitted:
+            override = format_ignore_override(self.ignored, *omitted)
+            raise self.template.error(
+                f"leaves out a message's {', '.join(map(repr, omitted))}",
+                f"{USE_ANOTHER_TEMPLATE} Or accept that with {override}.",
+            )
+        self._checked.add(structure)
+
+    def _list_checked_fields(self, messages: Messages) -> list[str]:
+        """List the message fields that the template must show: all but metadata and the ignored ones."""
+        if not self.checks_fields:
+            return []
+        fields = {
+            field: normalise_name(field) for message in messages for field in _list_text_fields(message)
+        }
+        return sorted(
+            field for field, name in fields.items() if not (name in self.ignored or _is_metadata(name))
+        )
 
 
-def _list_text_fields(turn: Message) -> list[str]:
-    """Those with text for the model. A result's `name` only says which call it answers."""
-    texts = [key for key, value in turn.items() if value and isinstance(value, str | list | dict)]
-    return [key for key in texts if key not in _UNCHECKED_FIELDS and (turn["role"], key) != ("tool", "name")]
+def _list_text_fields(message: Message) -> list[str]:
+    """List a message's extra fields that hold text. A tool result's `name` only identifies its call."""
+    keys = [key for key, value in message.items() if value and isinstance(value, str | list | dict)]
+    return [key for key in keys if key not in STANDARD_FIELDS and (message["role"], key) != ("tool", "name")]
 
 
 def _is_metadata(name: str) -> bool:
     return name.rpartition("_")[2] in _METADATA_SUFFIXES and not name.startswith(_MODEL_FACING_PREFIXES)
 
 
-def _get_structure(turn: Message) -> Any:
-    if len(turn) == 2 and turn.get("content"):
-        return turn["role"]
-    return (
-        turn["role"],
-        bool(turn.get("content")),
-        len(turn.get("tool_calls") or ()),
-        *_list_text_fields(turn),
-    )
+def _get_structure(message: Message) -> Any:
+    """Return a hashable summary of a message without its text: the role, and which fields are filled."""
+    if len(message) == 2 and message.get("content"):
+        return message["role"]
+    num_calls = len(message.get("tool_calls") or ())
+    return message["role"], bool(message.get("content")), num_calls, *_list_text_fields(message)
 
 
-def _make_sentinel(turn: int, call: int | None = None) -> str:
-    return f"{SENTINEL}x{turn}x{call}x"
+def _make_sentinel(message_index: int, call_index: int | None = None) -> str:
+    return f"{SENTINEL}x{message_index}x{call_index}x"
 
 
-def _add_sentinels(turn: Message, number: int) -> Message:
-    """With words that cannot be in the rendered text by chance."""
-    if turn["role"] != "assistant":
-        return turn | {"content": turn["content"] + _make_sentinel(number)} if turn.get("content") else turn
-    calls = [
-        call | {"function": call["function"] | {"name": _make_sentinel(number, place)}}
-        if "function" in call
-        else call | {"name": _make_sentinel(number, place)}
-        for place, call in enumerate(turn.get("tool_calls") or ())
-    ]
-    return turn | {"tool_calls": calls} if calls else turn
+def _add_sentinels(message: Message, index: int) -> Message:
+    """Mark a message's content, or a reply's tool calls, with unique words to find in the rendered text."""
+    if message["role"] != "assistant":
+        if not message.get("content"):
+            return message
+        return message | {"content": message["content"] + _make_sentinel(index)}
+    calls = []
+    for call_index, call in enumerate(message.get("tool_calls") or ()):
+        name = {"name": _make_sentinel(index, call_index)}
+        calls.append(call | {"function": call["function"] | name} if "function" in call else call | name)
+    return message | {"tool_calls": calls} if calls else message

@@ -1,4 +1,9 @@
-"""A prompt as text and as ids, kept side by side so that only new text is ever tokenised."""
+"""Keep a multi-turn episode's messages in step with the token ids that each of its turns is prompted with.
+
+If the chat template keeps the history as it is, the next prompt is the previous prompt, then the reply's ids
+exactly as sampled, then what the template writes after the reply. If the template rewrites the history, the
+next prompt is whatever it renders. Either way, only new text is tokenised.
+"""
 
 import json
 from bisect import bisect_left
@@ -10,231 +15,245 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from padless.batch import Example, Messages, Reply, Tokens, ToolCall
-from padless.chat.dialogue import Dialogue, Message, find_reasoning_tags, is_blank, one_turn
+from padless.chat.dialogue import Dialogue, Message, is_blank, one_turn
 from padless.chat.fields import format_ignore_override
 from padless.chat.loss_mask import LossMaskSplitter, adapt_arguments
 from padless.chat.messages import to_messages
-from padless.chat.reply_format import PROBE_ARGUMENT, PROBE_REASONING, PROBE_TEXT, ReplyFormat, ReplyParser
+from padless.chat.reply_format import PROBE_ARGUMENT, PROBE_REASONING, PROBE_TEXT, ReplyFormat
 from padless.chat.special_tokens import SpecialTokenEscaper, compile_any
 from padless.chat.tokenizer import ChatTokenizer
 from padless.chat.tool_calls import ONE_CALL, ParsedCall
 from padless.config import DataConfig
 from padless.errors import UserError
 
+UNKNOWN_TOOL = "unknown"  # the name given to a call whose name cannot be parsed
+_MAX_CACHED_STARTS = 256  # enough for all the groups whose environments may be resetting at one time
+
 
 @dataclass(frozen=True, eq=False)
 class EncodedPrompt:
-    text: str = ""  # as the template renders it, where the ids have a reply as it was sampled
+    """A prompt's rendered text and its token ids, in which earlier replies may be exactly as sampled."""
+
+    text: str = ""
     ids: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))
-    cuts: tuple[tuple[int, int], ...] = ((0, 0),)  # characters and ids that stand for the same start
+    # Pairs of (characters, tokens) at which a prefix of the text corresponds to a prefix of the ids.
+    boundaries: tuple[tuple[int, int], ...] = ((0, 0),)
 
 
 class PromptEncoder:
-    """Keeps control tokens in messages as text, by the stand-ins of `markers.py`."""
+    """Tokenises a growing prompt incrementally, and escapes special tokens that its messages spell out."""
 
     def __init__(self, chat: ChatTokenizer) -> None:
         self.chat = chat
-        source = chat.template.source
-        added = chat.tokenizer.added_tokens_decoder.values()
-        tags = {
+        control_tokens = {
             token.content
-            for token in added
+            for token in chat.tokenizer.added_tokens_decoder.values()
             if token.special
-            or (token.content in source and token.content[0] + token.content[-1] in ("<>", "[]"))
+            or (
+                token.content in chat.template.source and token.content[0] + token.content[-1] in ("<>", "[]")
+            )
         }
-        # A task may well ask for reasoning between the model's own tags.
-        tags -= set((find_reasoning_tags(source) or ())[:2])
-        self.escaper = SpecialTokenEscaper(tags | chat.escaper.stand_ins.keys(), chat.escaper.backend)
-        self._turn_marker = compile_any(chat.escaper.stand_ins)
+        if tags := chat.reasoning_tags:  # a task may well ask for reasoning between the model's own tags
+            control_tokens -= {tags.opener, tags.closer}
+        self.escaper = SpecialTokenEscaper(
+            control_tokens | chat.escaper.placeholders.keys(), chat.escaper.backend
+        )
+        self._turn_delimiters = compile_any(chat.escaper.placeholders)
 
-    def hide_turns(self, value: Any) -> Any:
-        """For the data's text and the model's, which may use tokens such as `<tool_call>`."""
-        return self.escaper.escape(value, self._turn_marker)
+    def escape_turn_tokens(self, value: Any) -> Any:
+        """Escape only the tokens that delimit turns. Data and replies may use others, as `<tool_call>`."""
+        return self.escaper.escape(value, self._turn_delimiters)
 
-    def hide_all(self, value: Any) -> Any:
-        """For an environment's text, which may not even close its own `<tool_response>`."""
+    def escape_all(self, value: Any) -> Any:
+        """Escape every control token, so that an environment's text cannot even close `<tool_response>`."""
         return self.escaper.escape(value)
 
-    def rendered(self, before: EncodedPrompt, text: str) -> EncodedPrompt:
-        """`text`, with the ids of `before` for as long as the two agree."""
-        agreed = bisect_left(before.cuts, True, key=lambda cut: not text.startswith(before.text[: cut[0]]))
-        characters, count = before.cuts[agreed - 1]
-        return self.extended(EncodedPrompt(text, before.ids[:count], before.cuts[:agreed]), text[characters:])
+    def encode(self, text: str, previous: EncodedPrompt) -> EncodedPrompt:
+        """Tokenise `text`, reusing the ids of the `previous` prompt for the prefix that the two share."""
+        num_shared = bisect_left(
+            previous.boundaries, True, key=lambda boundary: not text.startswith(previous.text[: boundary[0]])
+        )
+        num_chars, num_tokens = previous.boundaries[num_shared - 1]
+        partial = EncodedPrompt(text, previous.ids[:num_tokens], previous.boundaries[:num_shared])
+        return self.encode_suffix(partial, text[num_chars:])
 
-    def extended(self, start: EncodedPrompt, end: str) -> EncodedPrompt:
-        """`start` has all of its text, and lacks the ids of that text's `end`."""
-        pieces = [piece for piece in self.chat.split_turns(end) if piece]
-        encoded = self._encode(pieces, start.ids)
-        characters, count, cuts = len(start.text) - len(end), len(start.ids), []
-        for piece, ids in zip(["", *pieces], [[], *encoded]):
-            characters, count = characters + len(piece), count + len(ids)
-            cuts.append((characters, count))
-        tokens = np.concatenate([start.ids, *(np.array(ids, np.int32) for ids in encoded)])
-        return EncodedPrompt(start.text, tokens, (*start.cuts, *cuts))
+    def encode_suffix(self, partial: EncodedPrompt, suffix: str) -> EncodedPrompt:
+        """Complete a prompt that has all of its text, but lacks the ids of that text's `suffix`."""
+        turns = [turn for turn in self.chat.split_turns(suffix) if turn]
+        encoded = self._encode_turns(turns, partial.ids)
+        num_chars, num_tokens = len(partial.text) - len(suffix), len(partial.ids)
+        boundaries = [(num_chars, num_tokens)]
+        for turn, ids in zip(turns, encoded):
+            num_chars, num_tokens = num_chars + len(turn), num_tokens + len(ids)
+            boundaries.append((num_chars, num_tokens))
+        tokens = np.concatenate([partial.ids, *(np.array(ids, np.int32) for ids in encoded)])
+        return EncodedPrompt(partial.text, tokens, (*partial.boundaries, *boundaries))
 
-    def _encode(self, pieces: list[str], before: Tokens) -> list[list[int]]:
-        if not (pieces and len(before)):
-            return list(map(self._encode_one, pieces))
-        # After a lead that is then removed, or the first piece would count as a text's start.
-        lead = self.chat.end_of_turn if before[-1] in self.chat.stop_ids else self.chat.anchor
-        skipped, first, *others = map(self._encode_one, [lead, lead + pieces[0], *pieces[1:]])
-        return [first[len(skipped) :], *others]
+    def _encode_turns(self, turns: list[str], preceding_ids: Tokens) -> list[list[int]]:
+        if not (turns and len(preceding_ids)):
+            return list(map(self._encode_one, turns))
+        # A lead is added and stripped again, or the first turn would be tokenised as the start of a text.
+        lead = self.chat.end_of_turn if preceding_ids[-1] in self.chat.stop_ids else self.chat.anchor
+        lead_ids, first, *others = map(self._encode_one, [lead, lead + turns[0], *turns[1:]])
+        return [first[len(lead_ids) :], *others]
 
     def _encode_one(self, text: str) -> list[int]:
-        text = text.encode(errors="replace").decode()  # a tool's output may hold half of a character
+        text = text.encode(errors="replace").decode()  # a tool's output may hold a lone surrogate
         return (
-            self.escaper.encode(text)
-            if SpecialTokenEscaper.has_placeholder(text)
-            else self.chat.encode([text])[0]
+            self.escaper.encode(text) if self.escaper.has_placeholder(text) else self.chat.encode([text])[0]
         )
-
-
-# MERGED: An episode's messages, and the ids that each of its turns sees.
-# MERGED: Where the chat template keeps the history, a prompt is the one before, the reply's ids as they were sampled,
-# MERGED: and what the template writes after a reply. Where it rewrites the history, a prompt is what it renders.
-
-UNKNOWN_TOOL = "unknown"  # a call whose name cannot be read
-
-
-class TranscriptCodec(NamedTuple):
-    """Between text and ids, for all of a run's episodes."""
-
-    chat: ChatTokenizer
-    format: ReplyFormat
-    parser: ReplyParser
-    encoder: PromptEncoder
-    stop: list[str]
 
 
 @dataclass(frozen=True)
 class EpisodeStart:
-    """What the episodes of a group share. All but `messages` and `begun` is as the template is given it."""
+    """The first prompt of an episode, which is computed once for all the episodes of a group."""
 
-    messages: Messages
-    shown: Messages  # without a reply that the prompt has begun
+    messages: Messages  # unescaped, as rewards and logs see them
+    history: Messages  # escaped for the template, and without any prefill
     tools: Any
-    kwargs: dict[str, Any]
+    template_kwargs: dict[str, Any]
     prompt: EncodedPrompt
-    asked: str  # the prompt's text, without a reply that it has begun
-    begun: str
+    generation_prompt: str  # the prompt's text without any prefill
+    prefill: str  # the start of the reply, if the data's prompt ends in an assistant message
 
 
 class _SampledReply(NamedTuple):
+    """A reply that has been sampled, and is not yet part of a prompt."""
+
     ids: list[int]
     terminator: str
-    place: int  # among the messages
-    outline: Message  # the reply, with a made-up word for each of its parts
-    reasoning: str  # what shows that the template has kept the outline's reasoning
+    history_index: int
+    probe: Message  # the same reply with a probe word for each part, to see how the template renders it
+    reasoning_marker: str  # text whose presence shows that the template has kept the probe's reasoning
 
 
 class Transcript:
-    """One episode. Call `prompt`, `add_reply` and `add_observation` by turns."""
+    """The conversation of one episode. For each turn, call `prompt`, `add_reply` and `add_observation`."""
 
-    def __init__(self, codec: TranscriptCodec, start: EpisodeStart) -> None:
+    def __init__(self, factory: "TranscriptFactory", start: EpisodeStart) -> None:
         self.messages: Messages = deepcopy(start.messages)
-        self.prompt_messages = len(start.shown)  # a reply that the prompt has begun is not one of them
-        self._codec = codec
+        self.prompt_messages = len(start.history)  # the number of messages before the first reply
+        self._chat, self._format, self._parser = factory.chat, factory.format, factory.parser
+        self._encoder, self._stop_strings = factory.encoder, factory.stop_strings
         self._start = start
-        self._shown = list(start.shown)
-        self._prompt, self._asked, self._begun = start.prompt, start.asked, start.begun
-        self._sampled: _SampledReply | None = None  # the reply that `_prompt` lacks
-        self._is_current = True
-        self._calls = 0
+        self._history = list(start.history)
+        self._prompt, self._generation_prompt, self._prefill = (
+            start.prompt,
+            start.generation_prompt,
+            start.prefill,
+        )
+        self._pending: _SampledReply | None = None
+        self._prompt_is_current = True
+        self._num_calls = 0
 
     def prompt(self) -> Tokens:
-        """What the next turn sees."""
-        if not self._is_current:
-            text = self._render(self._shown)
-            kept = self._sampled and self._kept(self._sampled, text)
-            self._prompt = kept or self._codec.encoder.rendered(self._prompt, text)
-            self._asked, self._begun, self._sampled, self._is_current = text, "", None, True
+        """Return the token ids from which the next turn is generated."""
+        if not self._prompt_is_current:
+            text = self._render(self._history)
+            extended = self._append_sampled_ids(self._pending, text) if self._pending else None
+            self._prompt = extended or self._encoder.encode(text, self._prompt)
+            self._generation_prompt, self._prefill = text, ""
+            self._pending, self._prompt_is_current = None, True
         return self._prompt.ids
 
     def add_reply(self, ids: list[int], ended: bool) -> Reply:
-        """`ids` as they were sampled, with the terminator if any. Without `ended`, they were cut off."""
+        """Add and parse a reply's sampled ids, terminator included. `ended` is false if it was cut off."""
         self.prompt()
-        codec, chat = self._codec, self._codec.chat
+        chat = self._chat
         terminator = chat.decode(ids[-1:]) if ended and ids and ids[-1] in chat.stop_ids else ""
-        written = chat.decode(ids[:-1] if terminator else ids)
-        # A stop string is the model's own text, and may be what closes a call.
-        start, stop = min(((written.index(s), s) for s in codec.stop if s in written), default=(None, ""))
-        written = codec.parser.begun(self._asked) + self._begun + written[:start] + stop
-        parsed = codec.parser.parse(written, terminator)
-        calls, readable, content = self._sorted_calls(parsed.calls, parsed.text)
+        text = chat.decode(ids[:-1] if terminator else ids)
+        # A stop string is kept for parsing: it is the model's own text, and may be what closes a call.
+        stop_at, stop = min(((text.index(s), s) for s in self._stop_strings if s in text), default=(None, ""))
+        text = self._parser.find_prefill(self._generation_prompt) + self._prefill + text[:stop_at] + stop
+        parsed = self._parser.parse(text, terminator)
+        calls, message_calls, content = self._assign_calls(parsed.calls, parsed.text)
 
-        message = codec.format.message(parsed.reasoning, content, readable)
-        shown = codec.encoder.hide_turns(message)
-        if readable:
-            shown["tool_calls"] = codec.encoder.hide_all(shown["tool_calls"])
-        outline = self._outline(parsed.reasoning, content, readable)
-        self._sampled = _SampledReply(list(ids), terminator, len(self._shown), *outline)
-        self._is_current = False
-        # A reply that the prompt had begun gives way to the whole of it.
-        self.messages[len(self._shown) :] = [deepcopy(message)]
-        self._shown.append(shown)
+        message = self._format.build_message(parsed.reasoning, content, message_calls)
+        escaped = self._encoder.escape_turn_tokens(message)
+        if message_calls:
+            escaped["tool_calls"] = self._encoder.escape_all(escaped["tool_calls"])
+        probe, reasoning_marker = self._build_probe(parsed.reasoning, content, message_calls)
+        self._pending = _SampledReply(list(ids), terminator, len(self._history), probe, reasoning_marker)
+        self._prompt_is_current = False
+        self.messages[len(self._history) :] = [deepcopy(message)]  # replaces any prefill, which it includes
+        self._history.append(escaped)
         return Reply(_strip_stop(parsed.text, stop), tuple(calls))
 
     def add_observation(self, messages: Messages) -> None:
+        """Add the environment's answer to a reply, such as tool results or a user message."""
         messages = to_messages(messages, "user", "The observation")
         for message in messages:
-            self._codec.format.check_role(message["role"])
+            self._format.check_role(message["role"])
         self.messages += messages
-        self._shown += self._codec.encoder.hide_all(messages)
-        self._is_current = self._is_current and not messages
+        self._history += self._encoder.escape_all(messages)
+        if messages:
+            self._prompt_is_current = False
 
-    def _sorted_calls(self, found: list[ParsedCall], text: str) -> tuple[list[ToolCall], list[ToolCall], str]:
-        """All calls, those that the message lists, and its content, which has the others as written."""
-        form = self._codec.format
-        if len(found) > 1 and not form.takes_many_calls:
-            found = [ParsedCall("".join(call.written for call in found), found[0].name, error=ONE_CALL)]
-        calls, listed, texts = [], [], [text]
-        for call in found:
-            self._calls += 1  # Mistral's templates want an id of nine letters and digits
-            calls.append(
-                ToolCall(f"call{self._calls:05}", call.name or UNKNOWN_TOOL, call.arguments or {}, call.error)
-            )
+    def _assign_calls(
+        self, parsed: list[ParsedCall], text: str
+    ) -> tuple[list[ToolCall], list[ToolCall], str]:
+        """Give each call an id. Return all calls, the calls for the reply's message, and its content.
+
+        A malformed call goes into the content as text, unless the template needs a call before each result.
+        """
+        if len(parsed) > 1 and not self._format.allows_parallel_calls:
+            parsed = [ParsedCall("".join(call.text for call in parsed), parsed[0].name, error=ONE_CALL)]
+        calls, message_calls, texts = [], [], [text]
+        for call in parsed:
+            self._num_calls += 1
+            call_id = f"call{self._num_calls:05}"  # Mistral's templates want nine letters and digits
+            calls.append(ToolCall(call_id, call.name or UNKNOWN_TOOL, call.arguments or {}, call.error))
             if not call.error:
-                listed.append(calls[-1])
-            elif form.needs_call:
-                listed.append(replace(calls[-1], arguments={"malformed": call.written}))
+                message_calls.append(calls[-1])
+            elif self._format.result_needs_call:
+                message_calls.append(replace(calls[-1], arguments={"malformed": call.text}))
             else:
-                texts.append(call.written)
-        return calls, listed, "\n".join(filter(None, texts))
+                texts.append(call.text)
+        return calls, message_calls, "\n".join(filter(None, texts))
 
-    def _outline(self, reasoning: str | None, text: str, calls: list[ToolCall]) -> tuple[Message, str]:
-        """A reply's `outline` and `reasoning`, for `_SampledReply`."""
-        form, hide = self._codec.format, self._codec.encoder.hide_all
-        sign = ""
-        if reasoning == "" and form.tags:  # Qwen3 drops an empty block where it would keep a full one
-            sign = "" if self._asked.rstrip().endswith(form.tags.closer) else form.tags.closer
+    def _build_probe(self, reasoning: str | None, text: str, calls: list[ToolCall]) -> tuple[Message, str]:
+        """Return a reply with probe words for its parts, and the marker that shows its reasoning was kept."""
+        tags, marker = self._chat.reasoning_tags, ""
+        if reasoning == "" and tags:  # Qwen3 drops an empty block where it would keep a full one
+            marker = "" if self._generation_prompt.rstrip().endswith(tags.closer) else tags.closer
         elif reasoning is not None:
-            sign = reasoning = PROBE_REASONING
-        calls = [ToolCall(call.id, hide(call.name), {"text": PROBE_ARGUMENT}) for call in calls]
-        return form.message(reasoning, PROBE_TEXT if text or not calls else "", calls), sign
+            marker = reasoning = PROBE_REASONING
+        calls = [
+            ToolCall(call.id, self._encoder.escape_all(call.name), {"text": PROBE_ARGUMENT}) for call in calls
+        ]
+        return self._format.build_message(reasoning, PROBE_TEXT if text or not calls else "", calls), marker
 
-    def _render(self, turns: Messages) -> str:
-        return self._codec.chat.render(turns, self._start.tools, True, self._start.kwargs)
+    def _render(self, messages: Messages) -> str:
+        return self._chat.render(messages, self._start.tools, True, self._start.template_kwargs)
 
-    def _kept(self, reply: _SampledReply, text: str) -> EncodedPrompt | None:
-        """The last prompt, extended by the reply as it was sampled. None if the template rewrites either."""
-        form = self._codec.format
-        if not text.startswith(self._asked):
+    def _append_sampled_ids(self, reply: _SampledReply, text: str) -> EncodedPrompt | None:
+        """Build the next prompt, whose rendering is `text`, from the previous one and the ids as sampled.
+
+        Return None if the template has rewritten the previous prompt or dropped some of the reply.
+        """
+        previous = self._generation_prompt
+        if not text.startswith(previous):
             return None
-        outlined = self._render([*self._shown[: reply.place], reply.outline, *self._shown[reply.place + 1 :]])
-        added = outlined[len(self._asked) :]
-        after = form.after_reply(added)
-        if after is None or not (outlined.startswith(self._asked) and text.endswith(after)):
+        probed = self._render(
+            [*self._history[: reply.history_index], reply.probe, *self._history[reply.history_index + 1 :]]
+        )
+        added = probed[len(previous) :]
+        after = self._format.find_text_after_probe(added)
+        if after is None or not (probed.startswith(previous) and text.endswith(after)):
             return None
-        if reply.reasoning not in added[: len(added) - len(after)]:
+        if reply.reasoning_marker not in added[: len(added) - len(after)]:
             return None
-        sampled, after = _reconcile_terminator(self._codec.chat, reply, after)
-        ids = np.concatenate([self._prompt.ids, np.array(sampled, np.int32)])
-        cuts = tuple(cut for cut in self._prompt.cuts if cut[0] <= len(self._asked))
-        return self._codec.encoder.extended(EncodedPrompt(text, ids, cuts), after)
+        reply_ids, after = _reconcile_terminator(self._chat, reply, after)
+        ids = np.concatenate([self._prompt.ids, np.array(reply_ids, np.int32)])
+        boundaries = tuple(boundary for boundary in self._prompt.boundaries if boundary[0] <= len(previous))
+        return self._encoder.encode_suffix(EncodedPrompt(text, ids, boundaries), after)
 
 
 def _reconcile_terminator(chat: ChatTokenizer, reply: _SampledReply, after: str) -> tuple[list[int], str]:
-    """The reply's ids, and the text that follows them. `after` starts with the template's terminator."""
+    """Choose between the sampled terminator and the template's, with which the text `after` starts.
+
+    Return the reply's ids for the next prompt, and the text that follows them.
+    """
     ids, terminator = reply.ids, reply.terminator
     if after.startswith(terminator):
         return ids, after[len(terminator) :]
@@ -247,17 +266,15 @@ def _reconcile_terminator(chat: ChatTokenizer, reply: _SampledReply, after: str)
 
 
 def _strip_stop(text: str, stop: str) -> str:
-    """Parsing may have trimmed the white space of a stop string."""
+    """Remove a stop string from the end of parsed text, where parsing may have trimmed its white space."""
     return text.removesuffix(stop) if text.endswith(stop) else text.removesuffix(stop.strip())
 
 
-# MERGED: How a run's episodes start: a row's dialogue, the environment's tools and what its reset said.
-
-_MAX_CACHED_STARTS = 256  # groups whose environments may be starting at one time
-
-
 class TranscriptFactory:
-    """One for a run. `tools` are the environment's schemas; without them no calls are read."""
+    """Starts a `Transcript` for each episode of an environment, and holds what all those transcripts share.
+
+    `tools` are the environment's tool schemas; without any, tool calls are not parsed.
+    """
 
     def __init__(
         self,
@@ -272,46 +289,52 @@ class TranscriptFactory:
         self.chat = chat
         self.data = data
         self.tools = tools or None
-        form = ReplyFormat(chat, bool(tools))
-        self._codec = TranscriptCodec(
-            chat, form, form.parser(self.tools, response_template), PromptEncoder(chat), list(stop)
-        )
-        self._cutter = LossMaskSplitter(data, chat, "prompts")
+        self.stop_strings = list(stop)
+        self.format = ReplyFormat(chat, bool(tools))
+        self.parser = self.format.build_parser(self.tools, response_template)
+        self.encoder = PromptEncoder(chat)
+        self._splitter = LossMaskSplitter(data, chat, "prompts")
         self._starts: OrderedDict[str, EpisodeStart] = OrderedDict()
-        if tools:  # a schema that the template cannot write stops the run now
-            chat.render(one_turn("user", "?"), self._codec.encoder.hide_all(tools), True)
+        if tools:  # fail before training if the template cannot render a schema
+            chat.render(one_turn("user", "?"), self.encoder.escape_all(tools), True)
 
     def start(self, example: Example, opening: str | None) -> Transcript:
-        """`opening` is what the environment's `reset` returned."""
+        """Start an episode from an example's prompt and the text that the environment's `reset` returned."""
         key = json.dumps([example.dialogue or example.prompt, opening], default=str)
         if key not in self._starts:
-            self._starts[key] = self._start(_restore_dialogue(example), opening or "")
+            self._starts[key] = self._build_start(_restore_dialogue(example), opening or "")
             if len(self._starts) > _MAX_CACHED_STARTS:
                 self._starts.popitem(last=False)
-        return Transcript(self._codec, self._starts[key])
+        return Transcript(self, self._starts[key])
 
-    def _start(self, dialogue: Dialogue, opening: str) -> EpisodeStart:
-        self._check(dialogue, opening)
-        encoder = self._codec.encoder
-        turns = self._cutter.unclosed(list(dialogue.prompt))
-        tools = encoder.hide_all(self.tools) or encoder.hide_turns(dialogue.tools)
-        kwargs = encoder.hide_turns(dialogue.template_kwargs)
+    def _build_start(self, dialogue: Dialogue, opening: str) -> EpisodeStart:
+        self._validate(dialogue, opening)
+        encoder = self.encoder
+        messages = self._splitter.strip_terminators(list(dialogue.prompt))
+        tools = encoder.escape_all(self.tools) or encoder.escape_turn_tokens(dialogue.tools)
+        kwargs = encoder.escape_turn_tokens(dialogue.template_kwargs)
 
-        def render(turns: Messages, generate: bool) -> str:
-            return self.chat.render(turns, tools, generate, kwargs)
+        def render(messages: Messages, generate: bool) -> str:
+            return self.chat.render(messages, tools, generate, kwargs)
 
-        shown = encoder.hide_turns(_add_opening(turns, encoder.hide_all(opening), dialogue.continues))
-        shown = adapt_arguments(shown, render)
-        history = shown[:-1] if dialogue.continues else shown
-        asked = render(history, True)
-        text = self._cutter.begun(shown, render) if dialogue.continues else asked
-        prompt = encoder.rendered(EncodedPrompt(), text)
-        begun = encoder.escaper.reveal(text[len(asked) :])
+        escaped = encoder.escape_turn_tokens(
+            _add_opening(messages, encoder.escape_all(opening), dialogue.continues)
+        )
+        escaped = adapt_arguments(escaped, render)
+        history = escaped[:-1] if dialogue.continues else escaped
+        generation_prompt = render(history, True)
+        text = self._splitter.render_prefill(escaped, render) if dialogue.continues else generation_prompt
         return EpisodeStart(
-            _add_opening(turns, opening, dialogue.continues), history, tools, kwargs, prompt, asked, begun
+            messages=_add_opening(messages, opening, dialogue.continues),
+            history=history,
+            tools=tools,
+            template_kwargs=kwargs,
+            prompt=encoder.encode(text, EncodedPrompt()),
+            generation_prompt=generation_prompt,
+            prefill=encoder.escaper.unescape(text[len(generation_prompt) :]),
         )
 
-    def _check(self, dialogue: Dialogue, opening: str) -> None:
+    def _validate(self, dialogue: Dialogue, opening: str) -> None:
         if dialogue.raw:
             raise UserError(
                 "This prompt is text that marks its own turns, and an environment cannot add to those. "
@@ -322,33 +345,31 @@ class TranscriptFactory:
                 "The environment's reset returned no text, and with data=env that text is the whole "
                 "prompt. Return the task from reset, or give prompts with data=file or data=hub."
             )
-        for own in (dialogue.tools, dialogue.template_kwargs.get("tools")):
-            if self.tools and own and own != self.tools:
-                column = "chat_template_kwargs" if own is not dialogue.tools else self.data.columns.tools
+        for column, row_tools in (
+            (self.data.columns.tools or "tools", dialogue.tools),
+            ("chat_template_kwargs", dialogue.template_kwargs.get("tools")),
+        ):
+            if self.tools and row_tools and row_tools != self.tools:
                 raise UserError(
                     "A row lists other tools than the environment has. To use the environment's, set "
-                    f"{format_ignore_override(self.data.ignore_columns, column or 'tools')}."
+                    f"{format_ignore_override(self.data.ignore_columns, column)}."
                 )
 
 
 def _restore_dialogue(example: Example) -> Dialogue:
     if example.dialogue:
         return Dialogue(replies=[], **example.dialogue)
-    return Dialogue(
-        one_turn("user", example.prompt) if isinstance(example.prompt, str) else example.prompt, []
-    )
+    prompt = one_turn("user", example.prompt) if isinstance(example.prompt, str) else example.prompt
+    return Dialogue(prompt, [])
 
 
-def _add_opening(turns: Messages, opening: str, continues: bool) -> Messages:
-    """With `opening` at the end of the last user turn, or as one if there is none."""
+def _add_opening(messages: Messages, opening: str, continues: bool) -> Messages:
+    """Append the environment's opening text to the last user message, or add it as one if there is none."""
     if not opening:
-        return turns
-    if users := [number for number, turn in enumerate(turns) if turn["role"] == "user"]:
+        return messages
+    if users := [index for index, message in enumerate(messages) if message["role"] == "user"]:
         last = users[-1]
-        return [
-            *turns[:last],
-            turns[last] | {"content": turns[last]["content"] + opening},
-            *turns[last + 1 :],
-        ]
-    end = len(turns) - continues
-    return turns[:end] + one_turn("user", opening) + turns[end:]
+        extended = messages[last] | {"content": messages[last]["content"] + opening}
+        return [*messages[:last], extended, *messages[last + 1 :]]
+    end = len(messages) - 1 if continues else len(messages)  # a prefill stays last
+    return messages[:end] + one_turn("user", opening) + messages[end:]

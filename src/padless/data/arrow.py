@@ -1,4 +1,4 @@
-"""Sources that are Arrow tables: Parquet, folders saved by `datasets`, and the Hub."""
+"""Read rows from Arrow tables: Parquet files, folders written by `save_to_disk`, and datasets on the Hub."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -7,31 +7,33 @@ from typing import IO, Any
 
 from padless.chat.fields import format_names
 from padless.config import DataConfig
-from padless.data.rows import JSON_DECODER, NumberedRows, RowSource
+from padless.data.rows import JSON_DECODER, FractionCallback, NumberedRows, Row, RowSource
 from padless.errors import UserError, first_line
 from padless.model.patches import disable_dataset_download_counts
 from padless.paths import digest_files
 
 BATCH_ROWS = 1024
-_TOOL_FIELDS = ("tools", "functions", "arguments")  # fields that a template prints whole
+_TOOL_FIELDS = ("tools", "functions", "arguments")  # a template prints these as JSON, null values included
 
 
-def read_parquet(file: IO[bytes], name: str) -> NumberedRows:
+def read_parquet(file: IO[bytes], name: str, on_progress: FractionCallback) -> NumberedRows:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        yield from _iter_rows(pq.ParquetFile(file).iter_batches(BATCH_ROWS))
+        parquet = pq.ParquetFile(file)
+        yield from _iter_rows(parquet.iter_batches(BATCH_ROWS), parquet.metadata.num_rows, on_progress)
     except pa.ArrowException as error:
         raise UserError(f"Cannot read {name} as Parquet: {first_line(error)}") from error
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote it."""
+    """Return whether the folder was written by `save_to_disk` of `datasets`."""
     return any((folder / name).is_file() for name in ("state.json", "dataset_dict.json"))
 
 
 def open_saved_dataset(folder: Path, split: str | None) -> RowSource:
+    """Open a folder written by `save_to_disk`. `split` is used only if the folder holds a `DatasetDict`."""
     try:
         dataset = _import_datasets().load_from_disk(str(folder), keep_in_memory=False)
     except (OSError, ValueError, KeyError) as error:
@@ -50,7 +52,7 @@ def open_hub_dataset(data: DataConfig, split: str) -> RowSource:
         dataset = _import_datasets().load_dataset(
             data.name, data.subset, split=split, revision=data.revision, keep_in_memory=False
         )
-    except Exception as error:  # the Hub client, the file system and the builders each have their own
+    except Exception as error:  # the Hub client, the file system and the builders raise different types
         raise UserError(
             f"Cannot load the split {split} of {data.name}. Check data.name, data.subset, data.split and the "
             f"connection.\n{' '.join(str(error).split())[:400]}"
@@ -66,31 +68,33 @@ def _import_datasets() -> Any:
 
 
 def _wrap_dataset(name: str, dataset: Any, split: str) -> RowSource:
-    # A slice such as `train[:100]` lies in the files of its whole split.
+    def read(on_progress: FractionCallback) -> NumberedRows:
+        return _iter_rows(dataset.with_format("arrow").iter(BATCH_ROWS), len(dataset), on_progress)
+
+    # The split is in the digest because a slice such as `train[:100]` has the same files as `train`.
     digest = digest_files(Path(file["filename"]) for file in dataset.cache_files) + split
-    return RowSource(name, digest, lambda: _iter_rows(dataset.with_format("arrow").iter(BATCH_ROWS)), "row")
+    return RowSource(name, digest, read, "row")
 
 
-def _iter_rows(tables: Iterable[Any]) -> NumberedRows:
-    rows = (row for table in tables for row in _table_to_rows(table))
-    return enumerate(rows, 1)
+def _iter_rows(tables: Iterable[Any], num_rows: int, on_progress: FractionCallback) -> NumberedRows:
+    num_read = 0
+    for table in tables:
+        on_progress(num_read / max(num_rows, 1))
+        rows = _table_to_rows(table)
+        yield from enumerate(rows, num_read + 1)
+        num_read += len(rows)
 
 
-def _table_to_rows(table: Any) -> list[dict[str, Any]]:
-    columns = [
-        [
-            value
-            for chunk in getattr(column, "chunks", [column])
-            for value in _restore_values(chunk, name in _TOOL_FIELDS)
-        ]
-        for name, column in zip(table.column_names, table.columns)
-    ]
-    names = table.column_names
+def _table_to_rows(table: Any) -> list[Row]:
+    names, columns = table.column_names, []
+    for name, column in zip(names, table.columns):
+        chunks = getattr(column, "chunks", [column])
+        columns.append([value for chunk in chunks for value in _restore_values(chunk, name in _TOOL_FIELDS)])
     return [dict(zip(names, values)) for values in zip(*columns)]
 
 
 def _restore_values(array: Any, in_tool: bool) -> list[Any]:
-    """The values as they were before Arrow stored them, as far as that can be known."""
+    """Convert an Arrow array to the Python values that it was made from, as far as those can be known."""
     import pyarrow as pa
 
     if isinstance(array.type, pa.JsonType):  # the `Json` feature of `datasets`
@@ -104,15 +108,17 @@ def _restore_values(array: Any, in_tool: bool) -> list[Any]:
 
 
 def _restore_objects(array: Any, in_tool: bool) -> list[Any]:
-    """Arrow gives every object the keys of all its fellows, as nulls, which would show in a tool call."""
+    """Convert a struct array to dicts, without the null keys that Arrow adds to give all rows one schema."""
     fields = dict(zip(array.type.names, array.flatten()))
-    # Where all objects have the same keys, none was added: a call's null argument is then its own.
-    even = in_tool and all(f.null_count == array.null_count or f.type == "null" for f in fields.values())
+    # If all objects have the same keys, Arrow added none, and a tool call's null argument is a real one.
+    keep_nulls = in_tool and all(
+        f.null_count == array.null_count or f.type == "null" for f in fields.values()
+    )
     columns = {
         name: _restore_values(field, in_tool or name in _TOOL_FIELDS) for name, field in fields.items()
     }
     return [
-        {name: column[n] for name, column in columns.items() if even or column[n] is not None}
+        {name: column[n] for name, column in columns.items() if keep_nulls or column[n] is not None}
         if valid
         else None
         for n, valid in enumerate(array.is_valid().to_pylist())

@@ -1,4 +1,7 @@
-"""`data=cities`: name the one city that a note mentions among sentences about other things."""
+"""Rows for the built-in tasks `data=cities`, `data=drawers` and `data=calculator`, generated from a seed.
+
+A task's held-out rows are the same for every seed, so that runs can be compared, and never occur in training.
+"""
 
 import hashlib
 import json
@@ -6,7 +9,7 @@ import operator
 import random
 
 from padless.batch import Kind
-from padless.data.rows import Row, RowSource
+from padless.data.rows import FractionCallback, NumberedRows, Row, RowSource
 from padless.errors import UserError
 
 HELD_OUT_NOTES = 32
@@ -50,7 +53,10 @@ WORDY_REPLIES = (
 
 
 def generate_cities(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
-    """Each row has the columns of every kind."""
+    """Return (train, held-out) rows that ask for the one city that a note mentions among unrelated sentences.
+
+    Each row has `answer`, `chosen` and `rejected`, so it serves every `kind` of recipe.
+    """
     rng = random.Random("held out")
     held_out = [
         _make_note(rng, (CITIES, HELD_OUT_CITIES)[n % 2], wordy=n % 4 < 2) for n in range(HELD_OUT_NOTES)
@@ -76,8 +82,6 @@ def _make_note(rng: random.Random, cities: tuple[str, ...], wordy: bool) -> Row:
     return {"prompt": prompt, "answer": city, "chosen": city, "rejected": sentence if wordy else other}
 
 
-# MERGED: `data=drawers`: the games that `envs/tasks/drawers.py` plays.
-
 HELD_OUT_GAMES = 32
 DRAWERS = 3
 COLOURS = ("red", "blue", "green", "yellow", "black", "white")
@@ -85,6 +89,7 @@ PAPERS = ("note", "letter", "ticket", "postcard", "diary", "receipt")
 
 
 def generate_drawers(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
+    """Return (train, held-out) games for `env=drawers`: open the right drawer, and report the city in it."""
     if kind != "prompts":
         raise UserError("data=drawers has no replies to learn from. Play it with grpo.py env=drawers.")
     rng = random.Random("held out")
@@ -100,26 +105,25 @@ def generate_drawers(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[
 
 def _make_game(rng: random.Random, cities: tuple[str, ...]) -> Row:
     drawers = {}
-    for colour, paper, city in zip(*(rng.sample(each, DRAWERS) for each in (COLOURS, PAPERS, cities))):
+    for colour, paper, city in zip(*(rng.sample(pool, DRAWERS) for pool in (COLOURS, PAPERS, cities))):
         text = rng.choice(MENTIONS).format(person=rng.choice(PEOPLE), city=city)
         drawers[colour] = {"paper": paper, "text": text, "city": city}
-    places = " ".join(f"The {held['paper']} is in the {colour} drawer." for colour, held in drawers.items())
+    locations = " ".join(
+        f"The {drawer['paper']} is in the {colour} drawer." for colour, drawer in drawers.items()
+    )
     wanted = rng.choice(list(drawers.values()))
-    prompt = f"{places}\n\nWhere is the {wanted['paper']}? Answer in one short sentence."
+    prompt = f"{locations}\n\nWhere is the {wanted['paper']}? Answer in one short sentence."
     return {"prompt": prompt, "answer": wanted["city"], "drawers": drawers}
 
 
 def _get_placement(row: Row) -> frozenset[tuple[str, str]]:
-    """What is in which drawer. A game that says the same in another order is the same game."""
-    return frozenset((colour, held["paper"]) for colour, held in row["drawers"].items())
+    """Return which paper is in which drawer. Games that list the same in another order count as one."""
+    return frozenset((colour, drawer["paper"]) for colour, drawer in row["drawers"].items())
 
-
-# MERGED: `data=calculator`: arithmetic that a small model gets wrong unless it calls `envs/tasks/calculator.py`.
-# MERGED: SFT shows the call on each operation's first story alone, which leaves RL the others to learn.
 
 HELD_OUT_QUESTIONS = 48
-UNAIDED_EVERY = 4  # SFT rows with no tool, or the model could not answer at all without one
-# As an environment describes the function. A test holds them equal.
+UNAIDED_EVERY = 4  # every fourth SFT row has no tool, or the model could not answer at all without one
+# The schema that `env=calculator` derives from its function. A test checks that the two are equal.
 CALCULATOR_TOOL = {
     "type": "function",
     "function": {
@@ -162,25 +166,31 @@ _Problem = tuple[int, str, int]
 
 
 def generate_calculator(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
+    """Return (train, held-out) word problems that a small model gets wrong without `env=calculator`'s tool.
+
+    SFT rows demonstrate the call on only the first story of each operation, which leaves the others for RL.
+    """
     if kind in ("pairs", "labelled"):
         raise UserError("data=calculator has no pairs. Use it with sft.py, or with grpo.py env=calculator.")
     rng = random.Random("held out")
     held_out = [_draw_problem(rng, sign) for sign in [*OPERATIONS] * (HELD_OUT_QUESTIONS // len(OPERATIONS))]
-    taken = {frozenset(each) for each in held_out}  # in either order
+    taken = {frozenset(problem) for problem in held_out}  # with the operands in either order
 
-    def rows(sums: list[_Problem], rng: random.Random) -> list[Row]:
+    def make_rows(problems: list[_Problem], rng: random.Random) -> list[Row]:
         if kind == "prompts":
-            return [_make_word_problem(rng, *each) for each in sums]
+            return [_make_word_problem(rng, *problem) for problem in problems]
         return [
-            _make_worked_dialogue(rng, *each, aided=n % UNAIDED_EVERY > 0) for n, each in enumerate(sums, 1)
+            _make_worked_dialogue(rng, *problem, aided=n % UNAIDED_EVERY > 0)
+            for n, problem in enumerate(problems, 1)
         ]
 
-    own = random.Random(f"{kind} {seed}")
+    train_rng = random.Random(f"{kind} {seed}")
     train: list[_Problem] = []
     while len(train) < size:
-        if frozenset(each := _draw_problem(own, own.choice([*OPERATIONS]))) not in taken:
-            train.append(each)
-    return rows(train, own), rows(held_out, rng)
+        problem = _draw_problem(train_rng, train_rng.choice([*OPERATIONS]))
+        if frozenset(problem) not in taken:
+            train.append(problem)
+    return make_rows(train, train_rng), make_rows(held_out, rng)
 
 
 def _draw_problem(rng: random.Random, sign: str) -> _Problem:
@@ -208,18 +218,19 @@ def _make_worked_dialogue(rng: random.Random, a: int, sign: str, b: int, aided: 
     return {"messages": [question, calling, returned, reply], "tools": [CALCULATOR_TOOL]}
 
 
-# MERGED: The built-in tasks' rows, generated from a seed.
-# MERGED: A task's held-out rows are the same for every seed, so that runs compare, and never occur in training.
-
 _TASKS = {"cities": generate_cities, "drawers": generate_drawers, "calculator": generate_calculator}
 
 
 def open_task(name: str, kind: Kind, size: int, seed: int) -> tuple[RowSource, RowSource]:
+    """Generate a built-in task's `size` training rows and its held-out rows."""
     train, held_out = _TASKS[name](kind, size, seed)
     return _wrap_rows(name, train), _wrap_rows(f"held-out {name}", held_out)
 
 
 def _wrap_rows(name: str, rows: list[Row]) -> RowSource:
-    return RowSource(
-        name, hashlib.sha256(json.dumps(rows).encode()).hexdigest(), lambda: enumerate(rows, 1), "row"
-    )
+    def read(on_progress: FractionCallback) -> NumberedRows:
+        for number, row in enumerate(rows, 1):
+            on_progress(number / len(rows))
+            yield number, row
+
+    return RowSource(name, hashlib.sha256(json.dumps(rows).encode()).hexdigest(), read, "row")

@@ -1,7 +1,8 @@
-"""Reading a row of any shape as a dialogue."""
+"""Read a row of any supported shape as a `Dialogue`, with its system prompt, history, input and tools."""
 
 import re
 from collections import Counter
+from typing import Any
 
 from padless.batch import Kind, Messages
 from padless.chat.dialogue import (
@@ -17,26 +18,20 @@ from padless.chat.fields import (
     format_names,
     is_null,
     normalise_name,
-    parse_messages_strict,
+    parse_list,
+    parse_literal,
     parse_structured,
     to_plain_floats,
-)
-from padless.chat.messages import (
-    MASK_FIELDS,
-    functions_as_tools,
-    normalise_weight,
-    parse_list,
-    read_history,
-    to_messages,
     to_text,
 )
+from padless.chat.messages import STANDARD_FIELDS, normalise_weight, parse_messages_strict, to_messages
 from padless.config import DataConfig
 from padless.config.data import RESERVED_TEMPLATE_KWARGS
-from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, ColumnMapper, InputAppender, read_label
+from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, ColumnMap, ColumnMapper, read_label
 from padless.data.examples import short_digest
 from padless.data.logged_episodes import drop_if_cut_off, is_logged_episode, keep_sampled_replies
 from padless.data.preference_pairs import (
-    includes_prompt,
+    is_hh_transcript,
     prepend_missing_turns,
     read_sides,
     split_shared_text,
@@ -46,269 +41,190 @@ from padless.data.rows import MAX_COLUMNS, Row
 from padless.data.unused_columns import UnusedColumnChecker
 from padless.errors import UserError
 
-# Message fields that need no mention: read here, or checked when the reply is cut.
-_KNOWN_MESSAGE_FIELDS = frozenset(
-    {
-        "role",
-        "content",
-        "tool_calls",
-        "tool_call_id",
-        "reasoning_content",
-        "reasoning",
-        "thinking",
-        *MASK_FIELDS,
-    }
-)
-
-
-def _read_prompt_column(row: Row, parts: dict[str, str]) -> Messages:
-    if key := parts.get("messages"):
-        return to_messages(parse_structured(row[key], key) or [], "user", key)
-    if key := parts.get("prompt"):
-        return to_messages(row[key], "user", key)
-    return one_turn("user", "")  # for the prompt template to fill
-
-
-def _get_roles_and_texts(turns: Messages) -> list[tuple[str, str]]:
-    return [(turn["role"], turn["content"].strip()) for turn in turns if turn["role"] != "system"]
-
-
-def _get_original_prompt(prompt: Messages, row: Row, parts: dict[str, str]) -> str | Messages:
-    """Text where the data gives the prompt as text, and otherwise its turns."""
-    if "prompt" not in parts:
-        return "" if is_blank(prompt) else prompt
-    value = row[parts["prompt"]]
-    if isinstance(value, list | dict) or len(prompt) != 1:
-        return prompt
-    return prompt[0]["content"]
+SHORT_INPUT = 16  # characters. A shorter `input` may occur in a prompt by chance
 
 
 class DialogueReader:
+    """Turns the rows of one source into dialogues, and collects remarks for the run's summary."""
+
     def __init__(self, data: DataConfig, kind: Kind, has_template: bool, scored: bool = False) -> None:
         self.data = data
         self.kind = kind
         self.has_template = has_template
-        self.columns = ColumnMapper(data, kind, scored)
-        self.two_systems = self.two_prompts = 0
-        self.inputs = InputAppender(self.columns, data.strict_columns)
-        self.unused = UnusedColumnChecker(self.columns)
-        self.turn_parts = {"prompt", "completion", "chosen", "rejected", *["answer"] * self._takes_answer}
-        self.read_as_turns: Counter[str] = Counter()
-        self.message_fields: set[str] = set()
+        self.mapper = ColumnMapper(data, kind, scored)
+        self._inputs = InputAppender(self.mapper)
+        self._unused = UnusedColumnChecker(self.mapper)
+        self._answer_is_reply = kind in ("replies", "labelled")  # otherwise only rewards read the answer
+        self._message_columns = {"prompt", "completion", "chosen", "rejected"}
+        if self._answer_is_reply:
+            self._message_columns.add("answer")
+        self._num_conflicting_systems = self._num_conflicting_prompts = 0
+        self._parsed_as_messages: Counter[str] = Counter()
+        self._message_fields: set[str] = set()
 
     def read(self, row: Row) -> Dialogue:
-        if self._takes_answer and is_logged_episode(row) and "messages" not in self.columns.ignored:
-            keep_sampled_replies(row, self.columns.asked)
-        self.columns.lift(row)
-        parts = self.columns.of(row)
-        if self._takes_answer and self.data.compat_version > 1:
-            drop_if_cut_off(row, parts)
-        is_labelled = self.kind == "labelled" and "chosen" not in parts
-        if "label" in parts and not (read_label(row, parts["label"]) or is_labelled):
+        """Return the row's dialogue, or raise `UnusableRow`. The row's values are normalised in place."""
+        mapper, strict = self.mapper, self.data.strict_columns
+        if self._answer_is_reply and is_logged_episode(row) and "messages" not in mapper.ignored:
+            keep_sampled_replies(row, mapper.configured)
+        mapper.lift_nested(row)
+        columns = mapper.map(row)
+        if self._answer_is_reply and self.data.compat_version > 1:
+            drop_if_cut_off(row, columns)
+        is_labelled = self.kind == "labelled" and "chosen" not in columns
+        if "label" in columns and not (read_label(row, columns["label"]) or is_labelled):
             raise UnusableRow(LABELLED_FALSE)
-        for part, key in parts.items():
-            if part not in ("system", "input") and is_null(row[key]):  # `to_text` reads those two
-                row[key] = None
-            elif (
-                isinstance(row[key], str)
-                and part in self.turn_parts
-                and (turns := parse_messages_strict(row[key], key))
-            ):
-                row[key] = turns
-                self.read_as_turns[key] += 1
-        dialogue = self._shaped(row, parts)
-        dialogue.written = dialogue.written or _get_original_prompt(dialogue.prompt, row, parts)
-        dialogue.digest = self._digest(dialogue, row)
-        if self.data.strict_columns:
-            self.unused.check_media(row, parts, [dialogue.prompt, *dialogue.replies])
-        if self.data.strict_columns and "messages" in parts:
-            self.unused.check_reply(row, parts, (dialogue.replies or [dialogue.prompt])[0])
-        if (self.kind == "replies" or is_labelled) and (
-            not dialogue.replies or is_blank(dialogue.replies[0])
-        ):
+        self._normalise_values(row, columns)
+
+        dialogue = self._read_messages(row, columns)
+        if not dialogue.original_prompt:
+            dialogue.original_prompt = _get_original_prompt(dialogue.prompt, row, columns)
+        dialogue.digest = self._compute_digest(dialogue, row)
+        if strict:
+            self._unused.check_media(row, columns, [dialogue.prompt, *dialogue.replies])
+        if strict and "messages" in columns:
+            self._unused.check_missing_reply(row, columns, (dialogue.replies or [dialogue.prompt])[0])
+        needs_reply = self.kind == "replies" or is_labelled
+        if needs_reply and (not dialogue.replies or is_blank(dialogue.replies[0])):
             raise UnusableRow("with no reply")
-        if dialogue.raw or ("text" in parts and "input" in parts):
-            if self.data.system_prompt or self.data.prompt_template or "input" in parts:
+        if dialogue.raw or ("text" in columns and "input" in columns):
+            if self.data.system_prompt or self.data.prompt_template or "input" in columns:
                 raise UserError(
                     "This row is plain text with no chat template, so it takes no data.system_prompt, "
                     "data.prompt_template or data.columns.input."
                 )
             return dialogue
-        if ("prompt" in parts or not self.columns.fields) and is_blank(dialogue.prompt):
+        if ("prompt" in columns or not mapper.template_columns) and is_blank(dialogue.prompt):
             raise UnusableRow("with no prompt")
-        self._dress(dialogue, row, parts)
-        self._read_fields(dialogue)
-        if self.data.strict_columns:
-            self.unused.check(row, parts, dialogue.prompt, dialogue.replies)
+
+        history = self._read_history(dialogue, row, columns)
+        if self.data.prompt_template is not None:
+            self._apply_prompt_template(dialogue, row)
+        if history:
+            self._add_history(dialogue, history)
+        self._add_system_prompt(dialogue, row, columns)
+        _add_tools_and_kwargs(dialogue, row, columns)
+        self._read_extra_fields(dialogue)
+        if strict:
+            self._unused.check_labels_and_context(row, columns, dialogue.prompt, dialogue.replies)
         return dialogue
 
     def notes(self) -> list[str]:
-        """For the run's summary, once every row is read."""
-        notes = []
-        for key, count in self.read_as_turns.items():
-            notes.append(
-                f"{key} holds messages written as a string in {count:,} rows, and is read as messages"
-            )
-        if self.two_systems:
-            notes.append(f"{self.two_systems:,} rows use their own system message, not the system column")
-        if self.two_prompts:
-            notes.append(
-                f"{self.two_prompts:,} rows use the prompt inside chosen and rejected, not the prompt column"
-            )
-        if self.inputs.are_in_prompts:
+        """Return remarks for the run's summary about the rows that have been read."""
+        notes = [
+            f"{key} holds messages written as a string in {count:,} rows, and is read as messages"
+            for key, count in self._parsed_as_messages.items()
+        ]
+        if count := self._num_conflicting_systems:
+            notes.append(f"{count:,} rows use their own system message, not the system column")
+        if count := self._num_conflicting_prompts:
+            notes.append(f"{count:,} rows use the prompt inside chosen and rejected, not the prompt column")
+        if self._inputs.already_in_prompts:
             notes.append("input is in the prompts already, and is not added")
-        if fields := sorted(self.message_fields - _KNOWN_MESSAGE_FIELDS):
+        if fields := sorted(self._message_fields - STANDARD_FIELDS):
             notes.append(f"message fields not used, unless by the chat template: {format_names(fields)}")
-        if unused := self.columns.unused():
-            unless = ", unless by the reward" * (self.kind == "prompts")
+        if unused := self.mapper.list_unused():
+            unless = ", unless by the reward" if self.kind == "prompts" else ""
             notes.append(f"columns not used{unless}: {format_names(unused, 50)}")
         return notes
 
-    @property
-    def _takes_answer(self) -> bool:
-        """As the reply."""
-        return self.kind in ("replies", "labelled")
+    def _normalise_values(self, row: Row, columns: ColumnMap) -> None:
+        """Replace NaN by None, and parse lists of messages that were saved as strings."""
+        for column, key in columns.items():
+            value = row[key]
+            if column not in ("system", "input") and is_null(value):  # `to_text` reads those two
+                row[key] = None
+            elif isinstance(value, str) and column in self._message_columns:
+                messages = parse_messages_strict(value, key)
+                if messages:
+                    row[key] = messages
+                    self._parsed_as_messages[key] += 1
 
-    def _digest(self, dialogue: Dialogue, row: Row) -> int:
-        replies = dialogue.replies[: {"prompts": 0, "replies": 1}.get(self.kind)]
-        said: list[object] = [_get_roles_and_texts(turns) for turns in (dialogue.prompt, *replies)]
-        if is_blank(dialogue.prompt):  # data.prompt_template makes it from other columns
-            said += sorted(
-                str(value) for key, value in row.items() if normalise_name(key) in self.columns.fields
-            )
-        return short_digest(repr(said))
+    def _compute_digest(self, dialogue: Dialogue, row: Row) -> int:
+        """Hash the messages that this kind of data uses, so that duplicate rows can be found."""
+        num_replies = {"prompts": 0, "replies": 1}.get(self.kind)  # None keeps both sides of a pair
+        used = (dialogue.prompt, *dialogue.replies[:num_replies])
+        content: list[object] = [_get_roles_and_texts(messages) for messages in used]
+        if is_blank(dialogue.prompt):  # data.prompt_template makes the prompt from other columns
+            names = self.mapper.template_columns
+            content += sorted(str(value) for key, value in row.items() if normalise_name(key) in names)
+        return short_digest(repr(content))
 
-    def _shaped(self, row: Row, parts: dict[str, str]) -> Dialogue:
-        if "text" in parts:
-            return self._text(to_text(row[parts["text"]], parts["text"]))
-        if "chosen" in parts:
-            return self._preference(row, parts)
-        prompt = self._prompt(row, parts)
-        if "messages" in parts:
+    def _read_messages(self, row: Row, columns: ColumnMap) -> Dialogue:
+        """Read the prompt and the replies, by the shape of the row."""
+        if "text" in columns:
+            text = to_text(row[columns["text"]], columns["text"])
+            if self.kind == "prompts":
+                return Dialogue(one_turn("user", text), [], text)
+            return Dialogue(one_turn("user", ""), [one_turn("assistant", text)], raw=True)
+        if "chosen" in columns:
+            return self._read_pair(row, columns)
+        prompt = self._read_prompt(row, columns)
+        if "messages" in columns:
             return split_conversation(prompt, self.kind)
-        if key := parts.get("completion") or (parts["answer"] if self._takes_answer else None):
+        if key := columns.get("completion") or (columns["answer"] if self._answer_is_reply else None):
             return build_dialogue(prompt, [to_messages(row[key], "assistant", key)])
-        return (
-            split_conversation(prompt, self.kind)
-            if prompt and "tool_calls" in prompt[-1]
-            else build_dialogue(prompt, [])
-        )
+        if prompt and "tool_calls" in prompt[-1]:
+            return split_conversation(prompt, self.kind)
+        return build_dialogue(prompt, [])
 
-    def _read_fields(self, dialogue: Dialogue) -> None:
-        """What the messages have besides a role and content."""
-        for turns in (dialogue.prompt, *dialogue.replies):
-            for number, turn in enumerate(turns):
-                if len(turn) > 2:
-                    if len(self.message_fields) < MAX_COLUMNS:
-                        self.message_fields.update(map(str, turn))
-                    if self.kind != "prompts" and turns is not dialogue.prompt:
-                        turns[number] = normalise_weight(turn)
-
-    def _prompt(self, row: Row, parts: dict[str, str]) -> Messages:
-        prompt = _read_prompt_column(row, parts)
-        if key := parts.get("input"):
-            self.inputs.add(prompt, row, key)
+    def _read_prompt(self, row: Row, columns: ColumnMap) -> Messages:
+        prompt = _read_prompt_column(row, columns)
+        if key := columns.get("input"):
+            self._inputs.append(prompt, row, key)
         return prompt
 
-    def _text(self, text: str) -> Dialogue:
-        if self.kind == "prompts":
-            return Dialogue(one_turn("user", text), [], text)
-        return Dialogue(one_turn("user", ""), [one_turn("assistant", text)], raw=True)
-
-    def _preference(self, row: Row, parts: dict[str, str]) -> Dialogue:
-        keys = [parts[part] for part in ("chosen", "rejected") if part in parts]
+    def _read_pair(self, row: Row, columns: ColumnMap) -> Dialogue:
+        keys = [columns[column] for column in ("chosen", "rejected") if column in columns]
         sides = read_sides(row, keys)
-        if sides[0][0]["role"] != "assistant":  # whole dialogues
-            return self._completed(split_shared_turns(sides), row, parts)
-        has_prompt = "prompt" in parts or "messages" in parts
-        if has_prompt and includes_prompt(row[keys[0]]):
-            has_prompt = not is_blank(_read_prompt_column(row, parts))  # a table has a cell in every row
-        if has_prompt or self.columns.fields - {"prompt"}:
-            prompt = self._prompt(row, parts)
-            # `messages` is often the whole of the chosen dialogue.
-            return build_dialogue(
-                prompt[:-1] if "messages" in parts and prompt[-1:] == sides[0] else prompt, sides
+        if sides[0][0]["role"] != "assistant":  # the sides are whole dialogues
+            return self._merge_prompt_column(split_shared_turns(sides), row, columns)
+        has_prompt = "prompt" in columns or "messages" in columns
+        if has_prompt and is_hh_transcript(row[keys[0]]):
+            has_prompt = not is_blank(_read_prompt_column(row, columns))  # a CSV has a cell in every row
+        if has_prompt or self.mapper.template_columns - {"prompt"}:
+            prompt = self._read_prompt(row, columns)
+            if "messages" in columns and prompt[-1:] == sides[0]:  # often the whole of the chosen dialogue
+                prompt = prompt[:-1]
+            return build_dialogue(prompt, sides)
+        if self.mapper.prompt_column and not is_hh_transcript(row[keys[0]]):
+            raise UserError(
+                f"The row has no {self.mapper.prompt_column}. Its columns are: {format_names(row)}."
             )
-        if (name := self.columns.prompt_of_pairs) and not includes_prompt(row[keys[0]]):
-            raise UserError(f"The row has no {name}. Its columns are: {format_names(row)}.")
         if not all(isinstance(row[key], str) for key in keys):
             raise UserError(
                 "chosen and rejected hold replies alone. Name the prompt with data.columns.prompt."
             )
-        return self._completed(split_shared_text([row[key] for key in keys], self.has_template), row, parts)
+        dialogue = split_shared_text([row[key] for key in keys], self.has_template)
+        return self._merge_prompt_column(dialogue, row, columns)
 
-    def _completed(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> Dialogue:
-        """Sides that hold their own prompt gain what the other columns have and they lack."""
-        written = _read_prompt_column(row, parts)
-        if not prepend_missing_turns(dialogue, written):
+    def _merge_prompt_column(self, dialogue: Dialogue, row: Row, columns: ColumnMap) -> Dialogue:
+        """Add what the prompt and input columns have to a pair whose sides include their own prompt."""
+        prompt_column = _read_prompt_column(row, columns)
+        if not prepend_missing_turns(dialogue, prompt_column):
             if self.data.strict_columns:
-                name = parts.get("prompt") or parts["messages"]
+                name = columns.get("prompt") or columns["messages"]
                 raise UserError(
-                    f"{parts['chosen']} is a whole conversation that lacks the text of {name}. Add that, or "
-                    f"leave {name} out with {format_ignore_override(self.columns.ignored, name)}."
+                    f"{columns['chosen']} is a whole conversation that lacks the text of {name}. Add that, "
+                    f"or leave {name} out with {format_ignore_override(self.mapper.ignored, name)}."
                 )
-            self.two_prompts += 1
-        if key := parts.get("input"):
-            self.inputs.add(dialogue.prompt, row, key, written)
+            self._num_conflicting_prompts += 1
+        if key := columns.get("input"):
+            self._inputs.append(dialogue.prompt, row, key, prompt_column)
         return dialogue
 
-    def _dress(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> None:
-        """Add the prompt template, the history, the system prompt, the tools and the template's kwargs."""
-        history = self._history(dialogue, row, parts)
-        if self.data.prompt_template is not None:
-            prompt = dialogue.prompt = list(dialogue.prompt)
-            first = next((n for n, turn in enumerate(prompt) if turn["role"] == "user"), None)
-            if first is None:
-                raise UnusableRow("with no prompt")
-            prompt[first] = prompt[first] | {"content": self._fill(prompt[first]["content"], row)}
-            dialogue.written = dialogue.written or prompt[first]["content"]
-        if history:
-            self._add_history(dialogue, history)
-        system = to_text(row[parts["system"]], parts["system"]) if "system" in parts else ""
-        if system and dialogue.prompt[0]["role"] == "system":
-            self.two_systems += system != dialogue.prompt[0]["content"]
-        if (system := system or self.data.system_prompt or "") and dialogue.prompt[0]["role"] != "system":
-            dialogue.prompt = one_turn("system", system) + dialogue.prompt
-        if key := parts.get("tools"):
-            dialogue.tools = parse_list(row[key], key) or None
-        if (key := parts.get("functions")) and not dialogue.tools:
-            dialogue.tools = functions_as_tools(row[key], key) or None
-        if (key := parts.get("template_kwargs")) and (kwargs := parse_structured(row[key], key)):
-            if not isinstance(kwargs, dict):
-                raise UserError(f'{key} must be an object, such as {{"enable_thinking": false}}.')
-            if reserved := RESERVED_TEMPLATE_KWARGS & kwargs.keys():
-                raise UserError(f"{key} cannot set {min(reserved)}.")
-            dialogue.template_kwargs = to_plain_floats(kwargs)
-
-    def _history(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> Messages:
-        """None of it, if the prompt's turns start with it already."""
-        if not (key := parts.get("history")) or not (history := read_history(row[key], key)):
-            return []
-        earlier, own = _get_roles_and_texts(history), _get_roles_and_texts(dialogue.prompt)
-        if earlier and own[: len(earlier)] == earlier:
-            return []
-        if len(own) > 2 and earlier[-2:] == own[-3:-1]:
-            raise UserError(
-                f"The prompt's turns hold only the end of {key}. Make them agree, or leave it out with "
-                f"{format_ignore_override(self.columns.ignored, key)}."
-            )
-        return history
-
-    def _add_history(self, dialogue: Dialogue, history: Messages) -> None:
-        """Imitation learns the earlier replies too, as it does a conversation's."""
-        start = dialogue.prompt[0]["role"] == "system"
-        turns = dialogue.prompt[:start] + history + dialogue.prompt[start:]
-        if self.kind == "replies" and len(dialogue.prompt[start:]) == 1:
-            whole = split_conversation(turns + dialogue.replies[0], self.kind)
-            dialogue.prompt, dialogue.replies = whole.prompt, whole.replies
-        else:
-            dialogue.prompt = turns
-
-    def _fill(self, prompt: str, row: Row) -> str:
-        values = {normalise_name(key): value for key, value in row.items()} | {"prompt": prompt}
+    def _apply_prompt_template(self, dialogue: Dialogue, row: Row) -> None:
+        """Replace the first user message by `data.prompt_template`, filled from it and the row's columns."""
+        prompt = dialogue.prompt = list(dialogue.prompt)
+        first = next((index for index, message in enumerate(prompt) if message["role"] == "user"), None)
+        if first is None:
+            raise UnusableRow("with no prompt")
+        values = {normalise_name(key): value for key, value in row.items()} | {
+            "prompt": prompt[first]["content"]
+        }
 
         def fill(match: re.Match[str]) -> str:
-            if match[1] is None:
+            if match[1] is None:  # a doubled brace
                 return match[0][0]
             if normalise_name(match[1]) not in values:
                 raise UserError(
@@ -318,4 +234,173 @@ class DialogueReader:
             value = values[normalise_name(match[1])]
             return str(value) if isinstance(value, list | dict) else to_text(value, match[1])
 
-        return TEMPLATE_FIELD.sub(fill, self.data.prompt_template or "")
+        content = TEMPLATE_FIELD.sub(fill, self.data.prompt_template or "")
+        prompt[first] = prompt[first] | {"content": content}
+        dialogue.original_prompt = dialogue.original_prompt or content
+
+    def _read_history(self, dialogue: Dialogue, row: Row, columns: ColumnMap) -> Messages:
+        """Return the messages of the `history` column, or none if the prompt already starts with them."""
+        key = columns.get("history")
+        if not key:
+            return []
+        history = _parse_history(row[key], key)
+        if not history:
+            return []
+        earlier, current = _get_roles_and_texts(history), _get_roles_and_texts(dialogue.prompt)
+        if earlier and current[: len(earlier)] == earlier:
+            return []
+        if len(current) > 2 and earlier[-2:] == current[-3:-1]:
+            raise UserError(
+                f"The prompt's turns hold only the end of {key}. Make them agree, or leave it out with "
+                f"{format_ignore_override(self.mapper.ignored, key)}."
+            )
+        return history
+
+    def _add_history(self, dialogue: Dialogue, history: Messages) -> None:
+        """Insert the history after any system message. SFT trains on the history's replies too."""
+        start = 1 if dialogue.prompt[0]["role"] == "system" else 0
+        messages = dialogue.prompt[:start] + history + dialogue.prompt[start:]
+        if self.kind == "replies" and len(dialogue.prompt[start:]) == 1:
+            resplit = split_conversation(messages + dialogue.replies[0], self.kind)
+            dialogue.prompt, dialogue.replies = resplit.prompt, resplit.replies
+        else:
+            dialogue.prompt = messages
+
+    def _add_system_prompt(self, dialogue: Dialogue, row: Row, columns: ColumnMap) -> None:
+        """Prepend the `system` column or else `data.system_prompt`, unless there is a system message."""
+        row_system = to_text(row[columns["system"]], columns["system"]) if "system" in columns else ""
+        system = row_system or self.data.system_prompt
+        if not system:
+            return
+        if dialogue.prompt[0]["role"] != "system":
+            dialogue.prompt = one_turn("system", system) + dialogue.prompt
+        elif row_system and row_system != dialogue.prompt[0]["content"]:
+            self._num_conflicting_systems += 1
+
+    def _read_extra_fields(self, dialogue: Dialogue) -> None:
+        """Record the fields that messages have besides a role and content, and normalise replies' weights."""
+        for messages in (dialogue.prompt, *dialogue.replies):
+            for index, message in enumerate(messages):
+                if len(message) > 2:
+                    if len(self._message_fields) < MAX_COLUMNS:
+                        self._message_fields.update(map(str, message))
+                    if self.kind != "prompts" and messages is not dialogue.prompt:
+                        messages[index] = normalise_weight(message)
+
+
+class InputAppender:
+    """Appends Alpaca's `input` column to each prompt, unless the source's prompts already contain it.
+
+    The first row with an input decides which is the case, so that all rows of a source are read alike.
+    """
+
+    def __init__(self, mapper: ColumnMapper) -> None:
+        self._mapper = mapper
+        self.already_in_prompts: bool | None = None
+
+    def append(self, prompt: Messages, row: Row, key: str, prompt_column: Messages | None = None) -> None:
+        """Append `row[key]` to the last user message, in place.
+
+        `prompt_column` is the row's prompt column, if `prompt` was taken from the sides of a pair.
+        """
+        if isinstance(row[key], list | dict):
+            raise UserError(
+                f"{key} must be text to go below the prompt. Place it with data.prompt_template, or leave it "
+                f"out with data.ignore_columns=[{key}]."
+            )
+        text = to_text(row[key], key)
+        stripped = text.strip()
+        if not stripped:
+            return
+        last = next((message for message in reversed(prompt) if message["role"] == "user"), None)
+        if last is None:
+            raise UnusableRow("with no prompt")
+        if prompt_column is not None:
+            searched = prompt if len(stripped) >= SHORT_INPUT else [last]
+            if stripped in _subtract_prompt(searched, prompt_column):
+                return
+        if self._mapper.always_adds_input or not self._is_already_in(last["content"], stripped, key):
+            last["content"] += f"\n\n{text}"
+
+    def _is_already_in(self, prompt: str, text: str, key: str) -> bool:
+        stands_apart = f"\n{text}\n" in f"\n{prompt}\n" or prompt.rstrip().endswith(f": {text}")
+        if self.already_in_prompts is None:
+            self.already_in_prompts = stands_apart or (len(text) >= SHORT_INPUT and text in prompt)
+        if self.already_in_prompts and self._mapper.strict and not stands_apart:
+            raise UserError(
+                f"The first prompt with an {key} quotes it, but it is not clear that all do. Put {key} below "
+                f"every prompt with data.columns.input={key}, or leave it out with "
+                f"{format_ignore_override(self._mapper.ignored, key)}."
+            )
+        return self.already_in_prompts
+
+
+def _subtract_prompt(messages: Messages, prompt_column: Messages) -> str:
+    """Return the text of the non-assistant messages, with the prompt column's text removed."""
+    text = "\n".join(message["content"] for message in messages if message["role"] != "assistant")
+    for message in prompt_column:
+        text = text.replace(message["content"].strip(), "", 1)
+    return text
+
+
+def _read_prompt_column(row: Row, columns: ColumnMap) -> Messages:
+    if key := columns.get("messages"):
+        return to_messages(parse_structured(row[key], key) or [], "user", key)
+    if key := columns.get("prompt"):
+        return to_messages(row[key], "user", key)
+    return one_turn("user", "")  # for the prompt template to fill
+
+
+def _get_original_prompt(prompt: Messages, row: Row, columns: ColumnMap) -> str | Messages:
+    """Return the prompt as a string if the row gives it as one, and otherwise as messages."""
+    if "prompt" not in columns:
+        return "" if is_blank(prompt) else prompt
+    if isinstance(row[columns["prompt"]], list | dict) or len(prompt) != 1:
+        return prompt
+    return prompt[0]["content"]
+
+
+def _get_roles_and_texts(messages: Messages) -> list[tuple[str, str]]:
+    return [
+        (message["role"], message["content"].strip()) for message in messages if message["role"] != "system"
+    ]
+
+
+def _parse_history(value: Any, key: str) -> Messages:
+    """Parse a `history` column, which holds Alpaca's [question, reply] pairs or messages."""
+    history = value or []
+    if isinstance(value, str):
+        history = parse_literal(value) if value.strip() else []
+    if isinstance(history, list) and all(
+        isinstance(pair, list | tuple) and len(pair) == 2 for pair in history
+    ):
+        roles = ("user", "assistant")
+        history = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair)]
+    if not (isinstance(history, list) and all(isinstance(message, dict) for message in history)):
+        raise UserError(
+            f"{key} must be messages or [question, reply] pairs. Put other text below the prompt with "
+            f"data.columns.input={key}, or leave it out with data.ignore_columns=[{key}]."
+        )
+    return to_messages(history, "user", key)
+
+
+def _add_tools_and_kwargs(dialogue: Dialogue, row: Row, columns: ColumnMap) -> None:
+    """Set the dialogue's tools and chat template variables from the row's columns."""
+    if key := columns.get("tools"):
+        dialogue.tools = parse_list(row[key], key) or None
+    if not dialogue.tools and (key := columns.get("functions")):
+        functions = parse_list(row[key], key)
+        if not all(
+            isinstance(function, dict) and function.keys() & {"name", "function"} for function in functions
+        ):
+            raise UserError(f"{key} must list schemas, each with a name. Or set data.ignore_columns=[{key}].")
+        dialogue.tools = [
+            f if "function" in f else {"type": "function", "function": f} for f in functions
+        ] or None
+    if key := columns.get("template_kwargs"):
+        kwargs = parse_structured(row[key], key) or {}
+        if not isinstance(kwargs, dict):
+            raise UserError(f'{key} must be an object, such as {{"enable_thinking": false}}.')
+        if reserved := RESERVED_TEMPLATE_KWARGS & kwargs.keys():
+            raise UserError(f"{key} cannot set {min(reserved)}.")
+        dialogue.template_kwargs = to_plain_floats(kwargs)

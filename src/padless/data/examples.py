@@ -1,4 +1,4 @@
-"""Tokenised examples on disk: flat arrays that every rank and job maps into memory."""
+"""Tokenised examples on disk, as flat arrays that every rank and every job of a sweep memory-maps."""
 
 import copy
 import hashlib
@@ -6,7 +6,7 @@ import json
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,38 +17,45 @@ from padless.batch import Example, Sequence
 from padless.chat.fields import VerbatimFloat, normalise_name
 from padless.paths import digest_files
 
-# Each file's type code. An `*_offsets` array starts with 0 and has one more entry than there are items.
+# Each file's name and type code. An `*_offsets` array starts with 0, and has an entry for each item's end.
+# Checkpoints store a fingerprint of these files in this order, so their layout must not change.
 ARRAYS = {
     "tokens": "i",
-    "supervised": "B",  # one a token
-    "token_offsets": "q",  # where each sequence starts
-    "prompt_lengths": "i",  # one a sequence
-    "sequence_offsets": "q",  # each example's first sequence
-    "lengths": "q",  # each example's longest sequence
-    "records": "B",  # JSON: each example's prompt and columns, for rewards
+    "loss_mask": "B",  # per token
+    "token_offsets": "q",  # per sequence, into `tokens`
+    "prompt_lengths": "i",  # per sequence
+    "sequence_offsets": "q",  # per example, into the sequences
+    "lengths": "q",  # per example: the length of its longest sequence
+    "records": "B",  # JSON: the prompt and the columns of each example, if a reward or a loss reads them
     "record_offsets": "q",
-    "dropped_lengths": "q",
-    "details": "B",  # JSON: a prompt's whole dialogue, or the prompt and columns of a reply or a pair
+    "dropped_lengths": "q",  # per row that was dropped for its length
+    "details": "B",  # JSON: an RL prompt's dialogue, or else the record that `records` does not have
     "detail_offsets": "q",
-    "message_digests": "Q",  # one an example: of its messages as the data has them, to find copies of a row
+    "message_digests": "Q",  # per example: `Dialogue.digest`, to find duplicate rows
 }
-# A checkpoint knows its training data by a digest of the others.
 _NOT_IN_FINGERPRINT = ("dropped_lengths", "details", "detail_offsets", "message_digests")
-Record = tuple[Any, dict[str, Any]]
+_METADATA_FILE = "metadata.json"
+
+Record = tuple[Any, dict[str, Any]]  # `Example.prompt` and `Example.row`
 
 
 def short_digest(text: str) -> int:
+    """Return a 64-bit hash of the text that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
 
 
 class ExampleWriter:
-    """Appends examples to a folder, holding only what came since the last `flush`."""
+    """Appends examples to the files in a folder, keeping in memory only those since the last `flush`.
 
-    def __init__(self, folder: Path, records_count: bool = False) -> None:
-        """Where `records_count`, a loss reads the rows' columns, and so they are in the fingerprint."""
-        self.folder, self.records_count = folder, records_count
-        self.arrays = {name: array(code, [0] * name.endswith("offsets")) for name, code in ARRAYS.items()}
-        self.examples = self.sequences = self.tokens = self.record_bytes = self.detail_bytes = 0
+    Set `fingerprint_records` if a loss reads the rows' columns, so that a resume notices a change in them.
+    """
+
+    def __init__(self, folder: Path, fingerprint_records: bool = False) -> None:
+        self._folder, self._fingerprint_records = folder, fingerprint_records
+        self._arrays = {
+            name: array(code, [0] if name.endswith("offsets") else []) for name, code in ARRAYS.items()
+        }
+        self._num_sequences = self._num_tokens = self._record_bytes = self._detail_bytes = 0
         self._to_json = json.JSONEncoder(default=str).encode
 
     def add(
@@ -59,72 +66,83 @@ class ExampleWriter:
         dialogue: dict[str, Any] | None,
         message_digest: int = 0,
     ) -> None:
-        """A sequence is given in pieces, of which the second, the fourth and so on are supervised."""
-        arrays = self.arrays
-        for pieces in sequences:
-            for number, piece in enumerate(pieces):
-                arrays["tokens"].fromlist(piece)
-                arrays["supervised"].frombytes((b"\1" if number % 2 else b"\0") * len(piece))
-                self.tokens += len(piece)
-            arrays["token_offsets"].append(self.tokens)
-            arrays["prompt_lengths"].append(len(pieces[0]))
+        """Add one example. A sequence is a list of token spans: [context, target, context, target, ...]."""
+        arrays = self._arrays
+        for spans in sequences:
+            for index, span in enumerate(spans):
+                arrays["tokens"].fromlist(span)
+                arrays["loss_mask"].frombytes((b"\1" if index % 2 else b"\0") * len(span))
+                self._num_tokens += len(span)
+            arrays["token_offsets"].append(self._num_tokens)
+            arrays["prompt_lengths"].append(len(spans[0]))
         spellings = {key: value.text for key, value in record[1].items() if isinstance(value, VerbatimFloat)}
         details = self._to_json([*record, spellings]).encode()
-        if self.records_count or len(sequences[0]) == 1:  # rewards read the record of a prompt alone
+        is_prompt_only = len(sequences[0]) == 1  # an RL prompt, whose record the rewards read
+        if self._fingerprint_records or is_prompt_only:
             arrays["records"].frombytes(details)
-            self.record_bytes += len(details)
+            self._record_bytes += len(details)
             details = self._to_json(dialogue).encode() if dialogue else b""
         arrays["details"].frombytes(details)
-        self.detail_bytes += len(details)
-        self.examples += 1
-        self.sequences += len(sequences)
-        arrays["sequence_offsets"].append(self.sequences)
-        arrays["record_offsets"].append(self.record_bytes)
-        arrays["detail_offsets"].append(self.detail_bytes)
+        self._detail_bytes += len(details)
+        self._num_sequences += len(sequences)
+        arrays["sequence_offsets"].append(self._num_sequences)
+        arrays["record_offsets"].append(self._record_bytes)
+        arrays["detail_offsets"].append(self._detail_bytes)
         arrays["lengths"].append(length)
         arrays["message_digests"].append(message_digest)
 
-    def drop(self, length: int) -> None:
-        self.arrays["dropped_lengths"].append(length)
+    def add_dropped(self, length: int) -> None:
+        """Record the length of a row that is too long to be stored."""
+        self._arrays["dropped_lengths"].append(length)
 
     def flush(self) -> None:
-        for name, values in self.arrays.items():
-            with (self.folder / name).open("ab") as file:
+        for name, values in self._arrays.items():
+            with (self._folder / name).open("ab") as file:
                 values.tofile(file)
             del values[:]
 
-    def finish(self, **facts: Any) -> None:
+    def finish(self, **metadata: Any) -> None:
+        """Flush, and write the metadata together with the fingerprint and each file's size."""
         self.flush()
-        facts["digest"] = digest_files(
-            self.folder / name for name in ARRAYS if name not in _NOT_IN_FINGERPRINT
+        metadata["digest"] = digest_files(
+            self._folder / name for name in ARRAYS if name not in _NOT_IN_FINGERPRINT
         )
-        facts["sizes"] = {name: (self.folder / name).stat().st_size for name in ARRAYS}
-        (self.folder / "facts.json").write_text(json.dumps(facts))
+        metadata["sizes"] = {name: (self._folder / name).stat().st_size for name in ARRAYS}
+        (self._folder / _METADATA_FILE).write_text(json.dumps(metadata))
 
 
 def is_complete(folder: Path) -> bool:
+    """Return whether the folder holds finished examples, with every file at its recorded size."""
     try:
-        sizes = json.loads((folder / "facts.json").read_text())["sizes"]
+        sizes = json.loads((folder / _METADATA_FILE).read_text())["sizes"]
         return all((folder / name).stat().st_size == sizes[name] for name in ARRAYS)
     except (OSError, ValueError):
         return False
 
 
 class Examples:
-    """One split. Without a folder it is empty."""
+    """A dataset of tokenised examples, read from a folder that `ExampleWriter` wrote. With none, it is empty.
+
+    Attributes:
+        lengths: the number of tokens in each example's longest sequence, by which samplers sort.
+        dropped_lengths: the lengths of the rows that were dropped as too long.
+        fingerprint: a hash of the content, which a resume compares with the checkpoint's.
+        metadata: the number of rows read, the columns used, the dropped rows and remarks for the summary.
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
-        self.metadata: dict[str, Any] = json.loads((folder / "facts.json").read_text()) if folder else {}
+        self.metadata: dict[str, Any] = json.loads((folder / _METADATA_FILE).read_text()) if folder else {}
         self._arrays: dict[str, NDArray[Any]] = {
             name: np.asarray(np.memmap(folder / name, code, "r"))
             if folder and self.metadata["sizes"][name]  # an empty file cannot be mapped
             else np.zeros(0, code)
             for name, code in ARRAYS.items()
         }
-        self.lengths: NDArray[np.int64] = np.array(self._arrays["lengths"])  # the sampler's key
+        self.lengths: NDArray[np.int64] = np.array(self._arrays["lengths"])
         self.dropped_lengths: NDArray[np.int64] = np.array(self._arrays["dropped_lengths"])
         self.fingerprint: str = self.metadata.get("digest", "")
-        self._stored, self._source = np.arange(len(self.lengths)), ""
+        self._stored_indices = np.arange(len(self.lengths))
+        self._source = ""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -134,10 +152,11 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         index = range(len(self))[index]
-        stored = self._stored[index]
-        sequences = tuple(map(self._sequence, range(*self._arrays["sequence_offsets"][stored : stored + 2])))
-        record = self._json("records", "record_offsets", stored)
-        details = self._json("details", "detail_offsets", stored)
+        stored = self._stored_indices[index]
+        first, end = self._arrays["sequence_offsets"][stored : stored + 2]
+        sequences = tuple(map(self._read_sequence, range(first, end)))
+        record = self._read_json("records", "record_offsets", stored)
+        details = self._read_json("details", "detail_offsets", stored)
         prompt, values, spellings = record or details
         values |= {key: VerbatimFloat(text) for key, text in spellings.items()}
         row = dict.fromkeys(self.metadata["row_columns"]) | values
@@ -146,47 +165,60 @@ class Examples:
 
     @property
     def message_digests(self) -> NDArray[np.uint64]:
-        return self._arrays["message_digests"][self._stored]
+        """A hash of each example's original messages, which is equal for duplicate rows."""
+        return self._arrays["message_digests"][self._stored_indices]
 
-    def named(self, source: str) -> "Examples":
-        named = copy.copy(self)
-        named._source = source
-        return named
+    def compute_token_digests(self) -> NDArray[np.uint64]:
+        """Hash each example's tokens, straight from the arrays, which is far quicker than indexing."""
+        if not len(self):
+            return np.zeros(0, np.uint64)
+        tokens = self._arrays["tokens"].data
+        bounds = self._arrays["token_offsets"][self._arrays["sequence_offsets"]].tolist()
+        digests = (
+            hashlib.blake2b(tokens[start:end], digest_size=8).digest() for start, end in pairwise(bounds)
+        )
+        return np.frombuffer(b"".join(digests), np.uint64)[self._stored_indices]
+
+    def tag(self, source: str) -> "Examples":
+        """Return a view of this dataset whose examples have the given name as their `source`."""
+        view = copy.copy(self)
+        view._source = source
+        return view
 
     def select(self, indices: NDArray[np.int64]) -> "Examples":
-        """These examples as a split of their own."""
-        part = copy.copy(self)
-        part._stored, part.lengths = self._stored[indices], self.lengths[indices]
-        part.fingerprint = hashlib.sha256(self.fingerprint.encode() + indices.tobytes()).hexdigest()
-        return part
+        """Return a view of the examples at `indices`, with a fingerprint of its own."""
+        view = copy.copy(self)
+        view._stored_indices, view.lengths = self._stored_indices[indices], self.lengths[indices]
+        view.fingerprint = hashlib.sha256(self.fingerprint.encode() + indices.tobytes()).hexdigest()
+        return view
 
-    def _json(self, name: str, offsets: str, stored: int) -> Any:
+    def _read_json(self, name: str, offsets: str, stored: int) -> Any:
         start, end = self._arrays[offsets][stored : stored + 2]
         return json.loads(self._arrays[name][start:end].tobytes()) if start < end else None
 
-    def _sequence(self, number: int) -> Sequence:
-        start, end = self._arrays["token_offsets"][number : number + 2]
-        prompt_length = int(self._arrays["prompt_lengths"][number])
-        mask = self._arrays["supervised"][start + prompt_length : end].astype(bool)
+    def _read_sequence(self, index: int) -> Sequence:
+        start, end = self._arrays["token_offsets"][index : index + 2]
+        prompt_length = int(self._arrays["prompt_lengths"][index])
+        mask = self._arrays["loss_mask"][start + prompt_length : end].astype(bool)
         return Sequence(self._arrays["tokens"][start:end].copy(), prompt_length, None if mask.all() else mask)
 
 
 class ConcatExamples:
-    """Splits end to end. Each example keeps its source, and its index there."""
+    """Several datasets end to end. Each example keeps the `source` and the `index` of its own dataset."""
 
-    def __init__(self, splits: list[Examples]) -> None:
-        self._splits, self._starts = splits, list(accumulate(map(len, splits), initial=0))
-        none = np.zeros(0, np.int64)
-        self.lengths: NDArray[np.int64] = np.concatenate([none, *(each.lengths for each in splits)])
-        self.dropped_lengths = np.concatenate([none, *(each.dropped_lengths for each in splits)])
+    def __init__(self, datasets: list[Examples]) -> None:
+        self._datasets, self._starts = datasets, list(accumulate(map(len, datasets), initial=0))
+        empty = np.zeros(0, np.int64)
+        self.lengths: NDArray[np.int64] = np.concatenate([empty, *(dataset.lengths for dataset in datasets)])
+        self.dropped_lengths = np.concatenate([empty, *(dataset.dropped_lengths for dataset in datasets)])
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __iter__(self) -> Iterator[Example]:
-        return chain.from_iterable(self._splits)
+        return chain.from_iterable(self._datasets)
 
-    def __getitem__(self, place: int) -> Example:
-        place = range(len(self))[place]
-        number = bisect_right(self._starts, place) - 1
-        return self._splits[number][place - self._starts[number]]
+    def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
+        which = bisect_right(self._starts, index) - 1
+        return self._datasets[which][index - self._starts[which]]

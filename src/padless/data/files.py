@@ -1,4 +1,7 @@
-"""Local files as sources. Text formats go through `json` and `csv`, which retype nothing."""
+"""Open local data: expand `data.path` to files in a fixed order, and read each by its format.
+
+Text formats go through the `json` and `csv` modules and not `datasets`, so that no value changes its type.
+"""
 
 import glob
 import gzip
@@ -6,6 +9,7 @@ import io
 import json
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,53 +20,87 @@ from padless.data.arrow import is_saved_dataset, open_saved_dataset, read_parque
 from padless.data.columns import get_known_names
 from padless.data.csv_files import read_csv
 from padless.data.json_files import read_json
-from padless.data.rows import NumberedRows, RowError, RowSource
+from padless.data.rows import FractionCallback, NumberedRows, RowError, RowSource
 from padless.errors import UserError
 from padless.paths import digest_files
 
+CSV_FORMATS = (".csv", ".tsv", ".txt")
+FORMATS = (".jsonl", ".ndjson", ".json", *CSV_FORMATS, ".parquet")
+_SPLIT_NAME = re.compile(
+    r"(?<![a-z])(?:train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?)(?![a-z])"
+)
+_NOT_DATA_PREFIXES = (".", "_", "dataset_info", "README", "LICENSE")
+_ROWS_BETWEEN_REPORTS = 64
+
 
 def open_files(names: Any, data: DataConfig, split: str | None) -> RowSource:
-    """`split` picks from a folder that holds several."""
-    sources = [
-        open_saved_dataset(path, split) if path.is_dir() else _open_file(path, data)
-        for path in find_files(names, split)
-    ]
+    """Open a path, a glob or a list of them as one source. `split` selects from a folder with several."""
+    paths = []
+    for path in _expand_names(names):
+        paths += _find_shards(path, split) if path.is_dir() and not is_saved_dataset(path) else [path]
+    sources = [open_saved_dataset(path, split) if path.is_dir() else _open_file(path, data) for path in paths]
     if len(sources) == 1:
         return sources[0]
 
-    def read() -> NumberedRows:
-        for source in sources:
-            try:
-                for number, row in source.read():
-                    yield f"{number} of {source.name}", row
-            except RowError as error:
-                raise RowError(f"{error.number} of {source.name}", error) from error
+    def read_one(index: int, on_progress: FractionCallback) -> NumberedRows:
+        source = sources[index]
+        try:
+            for number, row in source.read(lambda fraction: on_progress((index + fraction) / len(sources))):
+                yield f"{number} of {source.name}", row
+        except RowError as error:
+            raise RowError(f"{error.number} of {source.name}", error) from error
+
+    def read(on_progress: FractionCallback) -> NumberedRows:
+        for index in range(len(sources)):
+            yield from read_one(index, on_progress)
 
     name = f"{format_names(map(str, as_list(names)), 3)} ({len(sources):,} files)"
     digest = json.dumps([(source.name, source.digest) for source in sources])
     return RowSource(name, digest, read, "/".join(sorted({source.unit for source in sources})))
 
 
+def has_splits(names: Any) -> bool:
+    """Return whether every path is a folder with several splits, such as train and test."""
+    return all(
+        (path / "dataset_dict.json").is_file()
+        or (not is_saved_dataset(path) and len(_group_by_split(path)) > 1)
+        for path in _expand_names(names)
+    )
+
+
+def has_csv_files(names: Any) -> bool:
+    """Return whether any of the files is a CSV or TSV file, whose values are all strings."""
+    paths = list(_expand_names(names))
+    inside = [
+        file for path in paths if path.is_dir() for files in _group_by_split(path).values() for file in files
+    ]
+    return any(_get_format(file) in CSV_FORMATS for file in (*paths, *inside))
+
+
 def _open_file(path: Path, data: DataConfig) -> RowSource:
     suffix = _get_format(path)
     if suffix not in FORMATS:
         raise UserError(f"{path}: the name must end in one of {', '.join(FORMATS)}, with or without .gz.")
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
 
-    def read() -> NumberedRows:
+    def read(on_progress: FractionCallback) -> NumberedRows:
         try:
-            with opener(path, "rb") as file:
+            with path.open("rb") as raw:
+                file: Any = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
                 if suffix == ".parquet":
-                    yield from read_parquet(file, str(path))
+                    yield from read_parquet(file, str(path), on_progress)
                     return
-                unicode = data.encoding == "utf-8"
-                encoding = json.detect_encoding(file.peek(4)) if unicode else data.encoding
-                # Undecodable bytes are let through so that the reader can say where they are.
+                size = max(path.stat().st_size, 1)
+                encoding = json.detect_encoding(file.peek(4)) if data.encoding == "utf-8" else data.encoding
+                # Undecodable bytes are let through so that the reader can say which line has them.
                 with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-                    if suffix in (".csv", ".tsv", ".txt"):
-                        yield from read_csv(text, suffix, data)
+                    if suffix in CSV_FORMATS:
+                        rows = read_csv(text, suffix, data)
                     else:
-                        yield from read_json(text, get_known_names(data))
+                        rows = read_json(text, get_known_names(data))
+                    for count, numbered_row in enumerate(rows):
+                        if count % _ROWS_BETWEEN_REPORTS == 0:
+                            on_progress(raw.tell() / size)
+                        yield numbered_row
         except (OSError, EOFError, UnicodeError, zlib.error) as error:
             raise UserError(f"Cannot read {path}: {error}") from error
 
@@ -73,90 +111,59 @@ def _open_file(path: Path, data: DataConfig) -> RowSource:
     return RowSource(str(path), digest + suffix, read, "row" if suffix == ".parquet" else "line")
 
 
-# MERGED: The files that `data.path` stands for, in an order that does not depend on the file system.
-
-CSV_FORMATS = (".csv", ".tsv", ".txt")
-FORMATS = (".jsonl", ".ndjson", ".json", *CSV_FORMATS, ".parquet")
-_SPLIT_NAME = re.compile(
-    r"(?<![a-z])(?:train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?)(?![a-z])"
-)
-
-
 def _get_format(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def find_files(names: Any, split: str | None) -> list[Path]:
-    """Files, and folders that `save_to_disk` wrote. `split` picks from a folder that holds several."""
-    found = []
+def _expand_names(names: Any) -> Iterator[Path]:
+    """Yield the paths that a path, a glob or a list of them stands for."""
     for name in as_list(names):
-        for path in _expand_glob(Path(str(name)).expanduser()):
-            found += _find_shards(path, split) if path.is_dir() and not is_saved_dataset(path) else [path]
-    return found
-
-
-def has_splits(names: Any) -> bool:
-    return all(
-        (path / "dataset_dict.json").is_file()
-        or (not is_saved_dataset(path) and len(_group_by_split(path)) > 1)
-        for name in as_list(names)
-        for path in _expand_glob(Path(str(name)).expanduser())
-    )
-
-
-def has_csv_files(names: Any) -> bool:
-    """Whether some of the files are CSV or TSV, whose cells are all text."""
-    paths = [path for name in as_list(names) for path in _expand_glob(Path(str(name)).expanduser())]
-    inside = [
-        file for path in paths if path.is_dir() for files in _group_by_split(path).values() for file in files
-    ]
-    return any(_get_format(file) in CSV_FORMATS for file in (*paths, *inside))
-
-
-def _expand_glob(path: Path) -> list[Path]:
-    if path.exists():
-        return [path]
-    matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207  (may be absolute)
-    if not matches:
-        raise UserError(f"There is no file {path.absolute()}.")
-    # `**` gives folders as well as what is in them.
-    parents = {parent for match in matches for parent in match.parents}
-    return sorted(set(matches) - parents, key=_natural_sort_key)
+        path = Path(str(name)).expanduser()
+        if path.exists():
+            yield path
+            continue
+        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207  (may be absolute)
+        if not matches:
+            raise UserError(f"There is no file {path.absolute()}.")
+        # `**` matches folders as well as what is in them.
+        parents = {parent for match in matches for parent in match.parents}
+        yield from sorted(set(matches) - parents, key=_natural_sort_key)
 
 
 def _natural_sort_key(path: Path) -> tuple[list[Any], str]:
-    """`part-2` comes before `part-10`."""
+    """Return a key that sorts `part-2` before `part-10`."""
     pieces = re.split(r"([0-9]+)", str(path))
     return [int(piece) if n % 2 else piece for n, piece in enumerate(pieces)], str(path)
 
 
 def _group_by_split(folder: Path) -> dict[str, list[Path]]:
-    """The folder's data files, by the split that their names give."""
+    """Group a folder's data files by the split that their paths name."""
     splits: dict[str, list[Path]] = {}
     for path in sorted(folder.rglob("*"), key=_natural_sort_key):
-        inner = path.relative_to(folder)
-        aside = any(part.startswith((".", "_", "dataset_info", "README", "LICENSE")) for part in inner.parts)
-        if _get_format(path) in FORMATS and path.is_file() and not aside:
-            named = _SPLIT_NAME.findall(str(inner).lower())
-            splits.setdefault(named[-1] if named else "(unnamed)", []).append(path)
+        relative = path.relative_to(folder)
+        is_skipped = any(part.startswith(_NOT_DATA_PREFIXES) for part in relative.parts)
+        if _get_format(path) in FORMATS and path.is_file() and not is_skipped:
+            names = _SPLIT_NAME.findall(str(relative).lower())
+            splits.setdefault(names[-1] if names else "(unnamed)", []).append(path)
     return splits
 
 
 def _find_shards(folder: Path, split: str | None) -> list[Path]:
+    """Return a folder's files for one split. Raise if it is unclear which files are meant."""
     splits = _group_by_split(folder)
     if not splits:
         raise UserError(f"{folder} holds no file that ends in {', '.join(FORMATS)}.")
-    chosen = split in splits and "(unnamed)" not in splits
-    if not chosen and (len(splits) > 1 or split not in (None, "train")):
+    is_named = split in splits and "(unnamed)" not in splits
+    if not is_named and (len(splits) > 1 or split not in (None, "train")):
         raise UserError(
-            f"{folder} has the splits {format_names(splits)}. Set data.split or data.eval_split to a named one, "
-            "or give the files as a glob or a list."
+            f"{folder} has the splits {format_names(splits)}. Set data.split or data.eval_split to a named "
+            "one, or give the files as a glob or a list."
         )
     files = splits.get(split or "") or next(iter(splits.values()))
-    unlike = {(path.parent, _get_format(path)): str(path.relative_to(folder)) for path in files}
-    if len(unlike) > 1:
+    one_of_each = {(path.parent, _get_format(path)): str(path.relative_to(folder)) for path in files}
+    if len(one_of_each) > 1:
         raise UserError(
-            f"{folder} holds files of several formats or folders ({format_names(unlike.values(), 4)}). "
+            f"{folder} holds files of several formats or folders ({format_names(one_of_each.values(), 4)}). "
             "Give those that you mean as a glob or a list."
         )
     return files

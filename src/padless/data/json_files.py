@@ -1,4 +1,9 @@
-"""JSON files, a row at a time: an object a line, an array, or indented objects, whatever the file's name."""
+"""Stream rows from JSON files: JSON Lines, an array of objects, or indented objects one after another.
+
+The layout is detected from the content, whatever the file's name. The standard library parses each row, and
+this module only moves from one row to the next. Streaming parsers such as ijson do not fit: they reject the
+NaN that pandas writes, change how a number is spelled, and give no line number for a row.
+"""
 
 import json
 import re
@@ -19,15 +24,19 @@ from padless.data.rows import (
 )
 
 BLOCK_CHARACTERS = 1_000_000
-NOT_AN_OBJECT = 'A row must be a JSON object, such as {"prompt": ...}.'
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def read_json(file: IO[str], known: frozenset[str]) -> NumberedRows:
-    """`known` column names tell a row from an object that holds all the rows."""
+def read_json(file: IO[str], known_columns: frozenset[str]) -> NumberedRows:
+    """Yield each row with its line number.
+
+    A file that is a single object may be one row or may wrap all the rows. `known_columns` tell them apart.
+    """
     start = file.read(BLOCK_CHARACTERS).lstrip("\ufeff \t\n")
-    is_array, (line, newline, _) = start.startswith("["), start.partition("\n")
-    rows = _stream(file) if is_array or (newline and _is_unfinished(line)) else _read_json_lines(file)
+    is_array = start.startswith("[")
+    first_line, newline, _ = start.partition("\n")
+    is_multiline = is_array or (newline and _is_unfinished(first_line))
+    rows = _read_multiline_json(file) if is_multiline else _read_json_lines(file)
     try:
         first = list(islice(rows, 2))
     except RowError as error:
@@ -37,13 +46,17 @@ def read_json(file: IO[str], known: frozenset[str]) -> NumberedRows:
             "If this object holds all the rows, save them one a line (pandas: orient='records', lines=True)."
         )
         raise RowError(error.number, f"{TOO_LARGE} {advice}") from None
-    if len(first) == 1 and not is_array and (inner := _unwrap_rows(*first[0], known)) is not None:
-        yield from ((f"{first[0][0]}, row {number}", row) for number, row in enumerate(inner, 1))
-    else:
-        yield from chain(first, rows)
+    if len(first) == 1 and not is_array:
+        line, wrapper = first[0]
+        wrapped = _unwrap_rows(line, wrapper, known_columns)
+        if wrapped is not None:
+            yield from ((f"{line}, row {number}", row) for number, row in enumerate(wrapped, 1))
+            return
+    yield from chain(first, rows)
 
 
 def _is_unfinished(line: str) -> bool:
+    """Return whether the line is the valid start of a JSON value that continues on the next line."""
     try:
         JSON_DECODER.raw_decode(line)
     except (ValueError, RecursionError) as error:
@@ -60,100 +73,116 @@ def _read_json_lines(file: IO[str]) -> NumberedRows:
             yield number, row
 
 
-def _decode_row(text: str, start: int, number: int, column: int = 0) -> tuple[Row, int]:
-    """The row at `start`, which is on line `number`, and its end. `text` begins `column` into a line."""
+def _read_multiline_json(file: IO[str]) -> NumberedRows:
+    """Yield the objects of an array, or indented objects that follow one another."""
+    buffer = _TextBuffer(file)
+    next_char = buffer.skip_space(0)
+    is_array = next_char == "["
+    if is_array:
+        next_char = buffer.skip_space(buffer.position + 1)
+    while next_char not in ("", "]"):
+        row, end = _decode_row(buffer.text, buffer.position, buffer.line, buffer.start_column)
+        yield buffer.line, row
+        next_char = buffer.skip_space(end)
+        if next_char == ",":
+            next_char = buffer.skip_space(buffer.position + 1)
+    is_closed = next_char == "]"
+    if is_closed != is_array or (is_closed and buffer.skip_space(buffer.position + 1)):
+        raise RowError(buffer.line, "The file must end with the `]` of its one array.")
+
+
+def _decode_row(text: str, start: int, line: int, start_column: int = 0) -> tuple[Row, int]:
+    """Parse the object at `text[start]`, which is on `line` of the file. Return it and its end in `text`.
+
+    `start_column` is how far into its line `text` itself begins, for the position in an error.
+    """
     try:
         row, end = JSON_DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
         reached = len(text) if error.msg.startswith("Unterminated") else error.pos
         if reached - start > MAX_ROW_CHARACTERS:
-            raise RowError(number, TOO_LARGE) from None
-        line, character = (
-            number + text.count("\n", start, error.pos),
-            error.colno + column * (error.lineno == 1),
-        )
-        raise RowError(line, f"Not valid JSON: {error.msg} (character {character}).") from None
+            raise RowError(line, TOO_LARGE) from None
+        error_line = line + text.count("\n", start, error.pos)
+        column = error.colno + start_column if error.lineno == 1 else error.colno
+        raise RowError(error_line, f"Not valid JSON: {error.msg} (character {column}).") from None
     except (ValueError, RecursionError):
-        raise RowError(number, "The JSON is nested too deeply or holds too long a number.") from None
+        raise RowError(line, "The JSON is nested too deeply or holds too long a number.") from None
     if not isinstance(row, dict):
-        raise RowError(number, NOT_AN_OBJECT)
+        raise RowError(line, 'A row must be a JSON object, such as {"prompt": ...}.')
     if end - start > MAX_ROW_CHARACTERS:
-        raise RowError(number, TOO_LARGE)
+        raise RowError(line, TOO_LARGE)
     return row, end
 
 
-class _Window:
-    """A file's text from some position on: always more than the largest row, and never much more."""
+class _TextBuffer:
+    """A sliding window over a text file that always has room for the largest allowed row after `position`."""
 
     def __init__(self, file: IO[str]) -> None:
         file.seek(0)
-        self.file, self.ended = file, False
+        self._file, self._at_eof = file, False
         self.text, self.position = "", 0
-        self.line, self.column = 1, 0  # of the position, and of the text's start
-        self._fill()
+        self.line = 1  # the file's line at `position`
+        self.start_column = 0  # how far into its line `text` begins
+        self._refill()
 
-    def move(self, position: int) -> str:
-        """Go to the first character from `position` on that is no space, and return it."""
-        end = _SPACE.match(self.text, position).end()  # type: ignore[union-attr]
-        if end - position > MAX_ROW_CHARACTERS:
+    def skip_space(self, start: int) -> str:
+        """Move to the first character from `start` on that is no space. Return it, or "" at the end."""
+        end = _SPACE.match(self.text, start).end()  # type: ignore[union-attr]
+        if end - start > MAX_ROW_CHARACTERS:
             raise RowError(self.line, TOO_LARGE)
         self.line += self.text.count("\n", self.position, end)
         self.position = end
-        if not self.ended and len(self.text) - end <= MAX_ROW_CHARACTERS + 100:
-            self._fill()
-            return self.move(0)
+        if not self._at_eof and len(self.text) - end <= MAX_ROW_CHARACTERS + 100:
+            self._refill()
+            return self.skip_space(0)
         return self.text[end : end + 1]
 
-    def _fill(self) -> None:
+    def _refill(self) -> None:
         newline = self.text.rfind("\n", 0, self.position)
-        self.column = self.position - newline - 1 + self.column * (newline < 0)
+        self.start_column = self.start_column + self.position if newline < 0 else self.position - newline - 1
         rest = self.text[self.position :]
         wanted = MAX_ROW_CHARACTERS + BLOCK_CHARACTERS - len(rest)
-        more = self.file.read(wanted)
+        more = self._file.read(wanted)
         check_encoding(more, self.line + rest.count("\n"))
-        self.text, self.position, self.ended = rest + more, 0, len(more) < wanted
+        self.text, self.position, self._at_eof = rest + more, 0, len(more) < wanted
 
 
-def _stream(file: IO[str]) -> NumberedRows:
-    """An array's objects, or indented objects end to end."""
-    window = _Window(file)
-    is_array = window.move(0) == "["
-    following = window.move(window.position + is_array)
-    while following not in ("", "]"):
-        row, end = _decode_row(window.text, window.position, window.line, window.column)
-        yield window.line, row
-        if (following := window.move(end)) == ",":
-            following = window.move(window.position + 1)
-    if following != "]" * is_array or (following and window.move(window.position + 1)):
-        raise RowError(window.line, "The file must end with the `]` of its one array.")
-
-
-def _unwrap_rows(number: int, whole: Row, known: frozenset[str]) -> Iterable[Row] | None:
-    """The rows of a file that is one object, as pandas and web services write them. None if it is a row."""
-    values = list(whole.values())
+def _unwrap_rows(line: int, wrapper: Row, known_columns: frozenset[str]) -> Iterable[Row] | None:
+    """Return the rows inside one object, as pandas and web APIs write them, or None if it is itself a row."""
+    values = list(wrapper.values())
     if _all_are(dict, values):
-        if all(map(str.isdigit, whole)):  # row -> column -> value
+        if all(map(str.isdigit, wrapper)):  # {index: {column: value}}
             return values
         index = values[0].keys()
         if all(value.keys() == index for value in values) and not index & {"role", "from", "messages"}:
-            return ({name: column[key] for name, column in whole.items()} for key in index)
-    if whole.keys() - {"index"} == {"columns", "data"} and _all_are(list, [whole["columns"], whole["data"]]):
-        if not all(isinstance(row, list) and len(row) == len(whole["columns"]) for row in whole["data"]):
-            raise RowError(number, "Each row of `data` must have a value for each of `columns`.")
-        return (dict(zip(map(str, whole["columns"]), row)) for row in whole["data"])
-    if known.isdisjoint(map(normalise_name, whole)):
-        lists = [name for name, value in whole.items() if isinstance(value, list) and _all_are(dict, value)]
+            return (
+                {name: column[key] for name, column in wrapper.items()} for key in index
+            )  # {column: {index: value}}
+    if wrapper.keys() - {"index"} == {"columns", "data"} and _all_are(
+        list, [wrapper["columns"], wrapper["data"]]
+    ):
+        columns, data = wrapper["columns"], wrapper["data"]  # pandas' orient="split"
+        if not all(isinstance(row, list) and len(row) == len(columns) for row in data):
+            raise RowError(line, "Each row of `data` must have a value for each of `columns`.")
+        return (dict(zip(map(str, columns), row)) for row in data)
+    if known_columns.isdisjoint(map(normalise_name, wrapper)):  # {"data": [row, ...]}
+        lists = [name for name, value in wrapper.items() if isinstance(value, list) and _all_are(dict, value)]
         if len(lists) > 1:
             raise RowError(
-                number, f"The file holds several lists of rows ({format_names(lists)}). Save one alone."
+                line, f"The file holds several lists of rows ({format_names(lists)}). Save one alone."
             )
-        return whole[lists[0]] if lists and not whole[lists[0]][0].keys() & {"role", "from"} else None
-    if _all_are(list, values) and not any(_all_are(dict, value) for value in values):  # column -> values
+        if not lists or wrapper[lists[0]][0].keys() & {"role", "from"}:  # messages are not rows
+            return None
+        return wrapper[lists[0]]
+    if _all_are(list, values) and not any(
+        _all_are(dict, value) for value in values
+    ):  # {column: [value, ...]}
         if len(set(map(len, values))) > 1:
-            raise RowError(number, "The file holds a list for each column, and they differ in length.")
-        return (dict(zip(whole, row)) for row in zip(*values))
+            raise RowError(line, "The file holds a list for each column, and they differ in length.")
+        return (dict(zip(wrapper, row)) for row in zip(*values))
     return None
 
 
 def _all_are(kind: type, values: list[Any]) -> bool:
+    """Return whether the list is not empty and holds only values of this type."""
     return bool(values) and all(isinstance(value, kind) for value in values)

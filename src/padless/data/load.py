@@ -1,4 +1,4 @@
-"""From the `data` group to training and held-out examples."""
+"""Load one data source's training and held-out examples, as the `data` config describes it."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -11,7 +11,7 @@ from padless.config import DataConfig, validate
 from padless.config.data import BUILT_IN_TASKS
 from padless.data.arrow import open_hub_dataset
 from padless.data.builtin_tasks import open_task
-from padless.data.cache import get_or_build
+from padless.data.cache import ReportFn, get_or_build
 from padless.data.columns import LABELLED_FALSE
 from padless.data.examples import Examples, ExampleWriter
 from padless.data.files import has_splits, open_files
@@ -21,34 +21,39 @@ from padless.data.rows import RowSource
 from padless.data.tokenise import ExampleBuilder
 from padless.errors import UserError
 
+_EMPTY_HELD_OUT_ROWS = 32  # for `data=env`
+
 
 @dataclass(frozen=True)
 class LoadedData:
-    train: Examples  # empty if only held-out data was named
+    """The tokenised examples of one data source."""
+
+    train: Examples  # empty if the config names only held-out data
     eval: Examples | None
     notes: list[str]  # for the run's summary
-    fingerprint: str  # of the training examples, wherever they came from
+    fingerprint: str  # of the training examples, independent of the file's name and format
 
 
 def load_data(
     data: DataConfig, chat: ChatTokenizer, kind: Kind, seed: int, max_length: int, scored: bool = False
 ) -> LoadedData:
-    """Rows with a sequence of more than `max_length` tokens are dropped and counted, never cut.
+    """Tokenise a source, or take it from the cache. Rows over `max_length` are dropped, never truncated.
 
-    For a model that gives a dialogue one score, a sequence is `scored`: the whole dialogue is its prompt, and
-    its response is one pad. `data.eval_fraction` is left to `load_mix`, which splits all sources together.
+    `scored` is for a reward model: a sequence's prompt is the whole dialogue, and its response is one pad
+    token. `data.eval_fraction` is applied by `load_mix`, which splits all sources together.
     """
     validate(data, "data.")
     if data.source == "env":
-        empty, empty_held_out = (
-            _build_empty_examples(count, data, chat, kind) for count in (data.size, _EMPTY_HELD_OUT_ROWS)
+        empty = _build_empty_examples(data.size, data, chat, kind)
+        return LoadedData(
+            empty, _build_empty_examples(_EMPTY_HELD_OUT_ROWS, data, chat, kind), [], empty.fingerprint
         )
-        return LoadedData(empty, empty_held_out, [], empty.fingerprint)
+    is_task = data.source in BUILT_IN_TASKS
     notes: list[str] = []
 
     def load(source: RowSource) -> Examples:
         examples = _load_examples(source, data, chat, kind, max_length, scored)
-        if data.source not in BUILT_IN_TASKS:
+        if not is_task:
             notes.extend(_describe_source(source, examples))
         notes.extend(_describe_dropped(source, examples))
         if not len(examples):
@@ -56,21 +61,20 @@ def load_data(
         _check_dropped(source, examples, data.max_dropped)
         return examples
 
-    is_task = data.source in BUILT_IN_TASKS
     train_source, eval_source = (
         open_task(data.source, kind, data.size, seed) if is_task else open_sources(data)
     )
     train = load(train_source) if train_source else Examples()
     held_out = load(eval_source) if eval_source else None
-    if held_out and len(train) and not is_task and (both := count_overlap([train], held_out)):
-        notes.append(f"{both:,} of {len(held_out):,} held-out rows are also in the training data")
+    if held_out and len(train) and not is_task and (overlap := count_overlap([train], held_out)):
+        notes.append(f"{overlap:,} of {len(held_out):,} held-out rows are also in the training data")
     if chat.is_plain:
         notes.append("no chat template: turns are joined as plain text, and a reply ends with the EOS")
     return LoadedData(train, held_out, notes, train.fingerprint)
 
 
 def open_sources(data: DataConfig) -> tuple[RowSource | None, RowSource | None]:
-    """The training and the held-out rows of files, or of a data set on the Hub."""
+    """Open the training and the held-out rows of local files or of a dataset on the Hub."""
     train = held_out = None
     if data.source == "hub":
         train = open_hub_dataset(data, data.split) if data.split else None
@@ -89,50 +93,67 @@ def open_sources(data: DataConfig) -> tuple[RowSource | None, RowSource | None]:
 def _load_examples(
     source: RowSource, data: DataConfig, chat: ChatTokenizer, kind: Kind, max_length: int, scored: bool
 ) -> Examples:
-    def build(folder: Path) -> None:
-        ExampleBuilder(data, chat, kind, max_length, scored).run(source, folder)
+    def build(folder: Path, report: ReportFn) -> None:
+        ExampleBuilder(data, chat, kind, max_length, scored).run(source, folder, report)
 
-    reading: list[object] = [asdict(data.columns), data.ignore_columns, data.strict_columns]
-    reading += [data.compat_version]
-    reading += [data.encoding, data.quoting, data.system_prompt, data.prompt_template]
-    scoring = [scored, chat.pad_id]
-    return Examples(get_or_build([source.digest, chat.digest, reading, kind, max_length, scoring], build))
+    # Everything that can change the stored examples.
+    settings = [source.digest, chat.digest, chat.pad_id, kind, max_length, scored, data.compat_version]
+    settings += [asdict(data.columns), data.ignore_columns, data.strict_columns, data.encoding, data.quoting]
+    settings += [data.system_prompt, data.prompt_template]
+    return Examples(get_or_build(settings, source.name, build))
+
+
+def _build_empty_examples(count: int, data: DataConfig, chat: ChatTokenizer, kind: Kind) -> Examples:
+    """Build examples with empty prompts for `data=env`, where the environment's `reset` makes each task."""
+    if kind != "prompts":
+        raise UserError(
+            "data=env has no replies to learn from. Use it with GRPO or PPO, or choose other data."
+        )
+    prompt = one_turn("system", data.system_prompt) if data.system_prompt else []
+    prompt += one_turn("user", "")
+
+    def build(folder: Path, report: ReportFn) -> None:
+        # A sequence needs a token, and with no chat template there may be none.
+        ids = chat.encode([chat.render(chat.escaper.swap(prompt), generate=True)])[0] or [chat.pad_id]
+        writer = ExampleWriter(folder)
+        for _ in range(count):
+            writer.add([[ids]], len(ids), ("", {}), {"prompt": prompt})
+        writer.finish(rows=count, notes=[], columns={}, row_columns=[], dropped=[])
+
+    return Examples(get_or_build(["env", count, chat.digest, prompt], "empty prompts", build))
 
 
 def _describe_source(source: RowSource, examples: Examples) -> list[str]:
-    facts = examples.metadata
-    taken = ", ".join(name if part == name else f"{part}={name}" for part, name in facts["columns"].items())
-    lines = [f"{facts['rows']:,} rows; columns {taken}"]
-    return [f"{source.name}: {line}" for line in (*lines, *facts["notes"])]
+    metadata = examples.metadata
+    columns = [key if column == key else f"{column}={key}" for column, key in metadata["columns"].items()]
+    lines = [f"{metadata['rows']:,} rows; columns {', '.join(columns)}", *metadata["notes"]]
+    return [f"{source.name}: {line}" for line in lines]
 
 
 def _describe_dropped(source: RowSource, examples: Examples) -> list[str]:
     return [
-        f"{source.name}: dropped {count:,} of {examples.metadata['rows']:,} rows {why} "
+        f"{source.name}: dropped {count:,} of {examples.metadata['rows']:,} rows {reason} "
         f"(first at {source.unit} {first})"
-        for why, count, first in examples.metadata["dropped"]
+        for reason, count, first in examples.metadata["dropped"]
     ]
 
 
-def _check_dropped(source: RowSource, examples: Examples, allowed: float) -> None:
-    lost = sum(
-        count
-        for why, count, _ in examples.metadata["dropped"]
-        if why not in (LABELLED_FALSE, NO_COMPLETE_REPLY)
-    )
-    share = lost / (lost + len(examples))
-    if share <= allowed:
+def _check_dropped(source: RowSource, examples: Examples, max_share: float) -> None:
+    """Raise if more than `data.max_dropped` of the rows were dropped, not counting intended filtering."""
+    intended = (LABELLED_FALSE, NO_COMPLETE_REPLY)
+    num_lost = sum(count for reason, count, _ in examples.metadata["dropped"] if reason not in intended)
+    share = num_lost / (num_lost + len(examples))
+    if share <= max_share:
         return
-    remedy = "Mend them"
+    remedy = "Fix them"
     if len(examples.dropped_lengths):
         remedy = (
             f"The longest has {examples.dropped_lengths.max():,} tokens. Raise data.max_length (the model's "
             "context and any rollout.max_new_tokens also limit a row)"
         )
-    verdict = f"That is {share:.0%} of the rows. {remedy}, or allow it with data.max_dropped="
-    raise UserError(
-        "\n".join([*_describe_dropped(source, examples), f"{verdict}{math.ceil(share * 100) / 100:g}."])
-    )
+    override = f"data.max_dropped={math.ceil(share * 100) / 100:g}"
+    verdict = f"That is {share:.0%} of the rows. {remedy}, or allow it with {override}."
+    raise UserError("\n".join([*_describe_dropped(source, examples), verdict]))
 
 
 def _explain_no_rows(source: RowSource, examples: Examples) -> str:
@@ -143,27 +164,3 @@ def _explain_no_rows(source: RowSource, examples: Examples) -> str:
             "data.max_length, the model's context and any room for rollout.max_new_tokens."
         )
     return "\n".join(lines)
-
-
-# MERGED: `data=env`: rows with nothing in them, for an environment that makes its own tasks.
-
-_EMPTY_HELD_OUT_ROWS = 32
-
-
-def _build_empty_examples(count: int, data: DataConfig, chat: ChatTokenizer, kind: Kind) -> Examples:
-    if kind != "prompts":
-        raise UserError(
-            "data=env has no replies to learn from. Use it with GRPO or PPO, or choose other data."
-        )
-    prompt = one_turn("system", data.system_prompt) if data.system_prompt else []
-    prompt += one_turn("user", "")
-
-    def build(folder: Path) -> None:
-        # A sequence needs a token, and with no chat template there may be none.
-        ids = chat.encode([chat.render(chat.escaper.swap(prompt), None, True)])[0] or [chat.pad_id]
-        writer = ExampleWriter(folder)
-        for _ in range(count):
-            writer.add([[ids]], len(ids), ("", {}), {"prompt": prompt})
-        writer.finish(rows=count, notes=[], columns={}, row_columns=[], dropped=[])
-
-    return Examples(get_or_build(["env", count, chat.digest, prompt], build))

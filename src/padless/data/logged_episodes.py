@@ -1,8 +1,8 @@
-"""A run's `samples.jsonl` as data to imitate.
+"""Read an RL run's `samples.jsonl` as SFT data.
 
 An episode's line has the whole dialogue in `messages`. Its `prompt` and `completion` only repeat the first
 question and the last reply, so they must not be read as a dialogue of their own. A reply that was cut off is
-left out, since it would be learnt with an end of turn that the model never wrote.
+left out, since it would be trained on with an end-of-turn token that the model never generated.
 """
 
 from padless.chat.dialogue import UnusableRow
@@ -11,7 +11,7 @@ from padless.chat.messages import to_messages
 from padless.data.rows import Row
 from padless.errors import UserError
 
-NO_COMPLETE_REPLY = "of samples with no whole reply"
+NO_COMPLETE_REPLY = "of samples with no whole reply"  # a reason for dropping a row
 _SAMPLE_KEYS = frozenset({"step", "index", "truncated", "reward"})
 _EPISODE_KEYS = frozenset({"messages", "turns", "end", "tool_calls", "tool_errors"})
 
@@ -24,38 +24,38 @@ def is_logged_episode(row: Row) -> bool:
     return row.keys() >= _EPISODE_KEYS and row["messages"] not in (None, "")
 
 
-def drop_if_cut_off(row: Row, parts: dict[str, str]) -> None:
-    """Of a line whose `completion` is the reply to learn. `parts` has the column of each part."""
-    is_learnt = parts.get("completion") == "completion" and is_logged_sample(row)
-    if is_learnt and parse_flag(row["truncated"]) and row.get("end") != "out_of_turns":
+def drop_if_cut_off(row: Row, columns: dict[str, str]) -> None:
+    """Raise `UnusableRow` for a logged sample whose truncated `completion` would be trained on."""
+    is_trained_on = columns.get("completion") == "completion" and is_logged_sample(row)
+    if is_trained_on and parse_flag(row["truncated"]) and row.get("end") != "out_of_turns":
         raise UnusableRow(NO_COMPLETE_REPLY)
 
 
-def keep_sampled_replies(row: Row, asked: dict[str, str]) -> None:
-    """In place: `messages` up to the last whole reply, with the replies that the prompt had as context.
+def keep_sampled_replies(row: Row, configured: dict[str, str]) -> None:
+    """Edit a logged episode in place so that only the complete replies that the model sampled are trained on.
 
-    `asked` is the user's `data.columns`.
+    Replies that were part of the prompt get a `weight` of 0. `configured` is the user's `data.columns`.
     """
-    if asked.get("prompt") == "messages":
+    if configured.get("prompt") == "messages":
         raise UserError(
             "This row is an episode that a run logged, and messages holds its replies already. "
             "Remove data.columns.prompt."
         )
-    if "prompt" in asked or "completion" in asked:
+    if "prompt" in configured or "completion" in configured:
         return
-    turns = to_messages(parse_structured(row["messages"], "messages"), "user", "messages")
-    replies = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
+    messages = to_messages(parse_structured(row["messages"], "messages"), "user", "messages")
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     try:
         sampled = replies[max(len(replies) - int(float(row["turns"])), 0) :]
     except (TypeError, ValueError, OverflowError):
         raise UserError(
             f"turns must count the episode's replies, not be {str(row['turns'])[:40]!r}."
         ) from None
-    for number in replies[: len(replies) - len(sampled)]:
-        turns[number]["weight"] = 0
-    if row["end"] == "cut_off" or (row["end"] == "out_of_room" and sampled[-1:] == [len(turns) - 1]):
+    for index in replies[: len(replies) - len(sampled)]:
+        messages[index]["weight"] = 0
+    if row["end"] == "cut_off" or (row["end"] == "out_of_room" and sampled[-1:] == [len(messages) - 1]):
         sampled = sampled[:-1]
     if not sampled:
         raise UnusableRow(NO_COMPLETE_REPLY)
-    row["messages"] = turns[: sampled[-1] + 1]
+    row["messages"] = messages[: sampled[-1] + 1]
     row.pop("prompt", None)

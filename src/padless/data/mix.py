@@ -1,4 +1,4 @@
-"""Several sources and evaluation sets as one run's data."""
+"""Combine a run's data sources and evaluation sets, and hold rows out across all of them."""
 
 import hashlib
 import json
@@ -27,133 +27,132 @@ from padless.errors import UserError
 
 @dataclass(frozen=True)
 class DataMix:
-    """Data that is no mix is one source, with an empty name."""
+    """All of a run's examples, by source. A run without `data=mix` has one source, whose name is ""."""
 
-    sources: dict[str, Examples]  # to train on
-    sets: dict[str, Examples]  # the sources' held-out rows, and then the evaluation sets
-    train: Examples | ConcatExamples
-    eval: Examples | ConcatExamples | None
+    sources: dict[str, Examples]  # the training examples of each source
+    sets: dict[str, Examples]  # each source's held-out examples, and then the evaluation sets
+    train: Examples | ConcatExamples  # all of `sources`
+    eval: Examples | ConcatExamples | None  # all of `sets`
     notes: list[str]  # for the run's summary
     fingerprint: str  # of the training examples
 
 
-def load_mix(parts: dict[str, DataSource], load: Callable[[DataConfig], LoadedData]) -> DataMix:
+def load_mix(sources: dict[str, DataSource], load: Callable[[DataConfig], LoadedData]) -> DataMix:
+    """Load every source and evaluation set by calling `load` on its config, then apply `eval_fraction`."""
     loaded = {}
-    for name, part in parts.items():
-        with errors_in_source(part):
-            if part.is_eval_set and part.data.eval_split and as_list(part.data.eval_path):
-                _require_splits(part.data)
-            loaded[name] = load(replace(_inherit_columns(part), eval_fraction=0.0))
-    splits = _split_sources(parts, loaded)
+    for name, source in sources.items():
+        with errors_in_source(source):
+            data = source.data
+            if (
+                source.is_eval_set
+                and data.eval_split
+                and as_list(data.eval_path)
+                and not has_splits(data.eval_path)
+            ):
+                raise UserError(f"{data.eval_path} has no splits for data.split to choose from.")
+            loaded[name] = load(replace(_inherit_columns(source), eval_fraction=0.0))
+    splits = _split_sources(sources, loaded)
 
-    sources, sets, notes = dict[str, Examples](), dict[str, Examples](), list[str]()
-    for name, part in parts.items():
-        data = loaded[name]
-        train, held_out, split_notes = splits.get(name) or HeldOutSplit(data.train, None, [])
-        notes += [f"{name}: {in_its_keys(part, note)}" if name else note for note in data.notes + split_notes]
-        if not part.is_eval_set and len(train):
-            sources[name] = train.named(name)
-        elif not part.is_eval_set and name:
-            raise UserError(f"{part.key} has no rows to train on. To evaluate only, put it under eval.sets.")
-        if held_out := held_out or data.eval:
-            sets[name] = held_out.named(name)
-    notes += _describe_leaks(parts, sources, sets)
+    train_sets: dict[str, Examples] = {}
+    eval_sets: dict[str, Examples] = {}
+    notes: list[str] = []
+    for name, source in sources.items():
+        train, held_out, split_notes = splits.get(name) or HeldOutSplit(loaded[name].train, None, [])
+        for note in loaded[name].notes + split_notes:
+            notes.append(f"{name}: {in_its_keys(source, note)}" if name else note)
+        if not source.is_eval_set and len(train):
+            train_sets[name] = train.tag(name)
+        elif not source.is_eval_set and name:
+            raise UserError(
+                f"{source.key} has no rows to train on. To evaluate only, put it under eval.sets."
+            )
+        if held_out := held_out or loaded[name].eval:
+            eval_sets[name] = held_out.tag(name)
+    notes += _describe_leaks(sources, train_sets, eval_sets)
 
-    digests = {name: examples.fingerprint for name, examples in sources.items()}
-    fingerprint = hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+    fingerprints = {name: examples.fingerprint for name, examples in train_sets.items()}
+    if "" in sources:
+        fingerprint = fingerprints.get("", "")
+    else:
+        fingerprint = hashlib.sha256(json.dumps(fingerprints).encode()).hexdigest()
     return DataMix(
-        sources,
-        sets,
-        _concatenate(sources),
-        _concatenate(sets) or None,
-        notes,
-        digests.get("", "") if "" in parts else fingerprint,
+        train_sets, eval_sets, _concatenate(train_sets), _concatenate(eval_sets) or None, notes, fingerprint
     )
 
 
-def _split_sources(parts: dict[str, DataSource], loaded: dict[str, LoadedData]) -> dict[str, HeldOutSplit]:
-    """Of the files and Hub data sets that are trained on. They are split together, since they may overlap."""
-    unsplit = {
-        name: SplitRequest(loaded[name].train, part.data.eval_fraction, part.env.active)
-        for name, part in parts.items()
-        if not part.is_eval_set and reads_key(part.data.source, "split")
+def _split_sources(sources: dict[str, DataSource], loaded: dict[str, LoadedData]) -> dict[str, HeldOutSplit]:
+    """Hold rows out of the files and Hub datasets for training, all together since they may overlap."""
+    requests = {
+        name: SplitRequest(loaded[name].train, source.data.eval_fraction, source.env.active)
+        for name, source in sources.items()
+        if not source.is_eval_set and reads_key(source.data.source, "split")
     }
-    if any(part.data.compat_version == 1 for part in parts.values()):
-        splits = {name: hold_out_by_tokens(rows) for name, rows in unsplit.items()}
+    if any(source.data.compat_version == 1 for source in sources.values()):
+        splits = {name: hold_out_by_tokens(request) for name, request in requests.items()}
     else:
-        splits = hold_out(unsplit)
-    for name, rows in unsplit.items():
-        with errors_in_source(parts[name]):
-            require_training_rows(rows, splits[name])
+        splits = hold_out(requests)
+    for name, request in requests.items():
+        with errors_in_source(sources[name]):
+            require_training_rows(request, splits[name])
     return splits
 
 
-def _concatenate(splits: dict[str, Examples]) -> Examples | ConcatExamples:
-    return next(iter(splits.values())) if len(splits) == 1 else ConcatExamples(list(splits.values()))
-
-
-def _require_splits(data: DataConfig) -> None:
-    if not has_splits(data.eval_path):
-        raise UserError(f"{data.eval_path} has no splits for data.split to choose from.")
+def _concatenate(datasets: dict[str, Examples]) -> Examples | ConcatExamples:
+    return next(iter(datasets.values())) if len(datasets) == 1 else ConcatExamples(list(datasets.values()))
 
 
 def _describe_leaks(
-    parts: dict[str, DataSource], sources: dict[str, Examples], sets: dict[str, Examples]
+    sources: dict[str, DataSource], train_sets: dict[str, Examples], eval_sets: dict[str, Examples]
 ) -> Iterator[str]:
-    """Between parts. Each has looked at its own rows, and generated rows are the same by design or never."""
-    for name, held_out in sets.items():
-        if parts[name].data.eval_fraction and parts[name].data.compat_version > 1:
+    """Yield a remark for each evaluation set that overlaps with another source's training examples."""
+    for name, held_out in eval_sets.items():
+        data = sources[name].data
+        if data.eval_fraction and data.compat_version > 1:
             continue  # `hold_out` has kept these apart
-        others = [examples for source, examples in sources.items() if source != name]
-        if (
-            others
-            and reads_key(parts[name].data.source, "split")
-            and (both := count_overlap(others, held_out))
-        ):
-            yield f"{name}: {both:,} of {len(held_out):,} held-out rows are also in the training data"
+        if not reads_key(data.source, "split"):
+            continue  # generated rows overlap by design or never
+        others = [examples for other, examples in train_sets.items() if other != name]
+        if others and (overlap := count_overlap(others, held_out)):
+            yield f"{name}: {overlap:,} of {len(held_out):,} held-out rows are also in the training data"
 
 
-# MERGED: The columns that an evaluation set takes over from the training data.
+def _inherit_columns(source: DataSource) -> DataConfig:
+    """Return an evaluation set's config, with the training data's column settings wherever they fit the set.
 
-
-def _inherit_columns(part: DataSource) -> DataConfig:
-    """The set's settings, with each inherited column that it has and puts to no other use."""
-    data = part.data
+    A column mapping is inherited if the set's rows have that column and its config has no other use for it.
+    """
+    data = source.data
     used = get_configured_names(data) | find_template_columns(data)
     ignored = [
         *data.ignore_columns,
-        *(name for name in part.inherited_ignored if normalise_name(name) not in used),
+        *(name for name in source.inherited_ignored if normalise_name(name) not in used),
     ]
-    taken = {
-        *map(normalise_name, ignored),
-        *(normalise_name(name) for name in vars(data.columns).values() if name),
-    }
-    offered = {
-        role: name for role, name in part.inherited_columns.items() if normalise_name(name) not in taken
+    taken = {normalise_name(name) for name in (*ignored, *filter(None, vars(data.columns).values()))}
+    inherited = {
+        column: name for column, name in source.inherited_columns.items() if normalise_name(name) not in taken
     }
 
-    def with_columns(columns: dict[str, str]) -> DataConfig:
+    def build_config(columns: dict[str, str]) -> DataConfig:
         return replace(data, columns=replace(data.columns, **columns), ignore_columns=ignored)
 
-    # A table's header is found by the names that are asked for.
-    absent = (
-        _find_absent_columns(with_columns(offered), set(map(normalise_name, offered.values())))
-        if offered
-        else set()
-    )
-    return with_columns({role: name for role, name in offered.items() if normalise_name(name) not in absent})
+    if inherited:
+        # The rows are read with all inherited names configured, since those identify a CSV file's header.
+        absent = _find_absent_columns(build_config(inherited), set(map(normalise_name, inherited.values())))
+        inherited = {column: name for column, name in inherited.items() if normalise_name(name) not in absent}
+    return build_config(inherited)
 
 
 def _find_absent_columns(data: DataConfig, names: set[str]) -> set[str]:
-    """Those of the columns that no held-out row has."""
-    if not (source := open_sources(data)[1]):
+    """Return those of the column names that none of the held-out rows has."""
+    _, held_out = open_sources(data)
+    if not held_out:
         return names
     try:
-        for _, row in source.read():
+        for _, row in held_out.read():
             names = names - set(map(normalise_name, row))
             names = {name for name in names if "." not in name or get_nested_field(row, name) is None}
             if not names:
                 break
     except RowError as error:
-        raise UserError(f"{source.name}, {source.unit} {error.number}: {error}") from error
+        raise held_out.locate(error) from error
     return names

@@ -1,4 +1,4 @@
-"""The chosen and the rejected side of a row, and the prompt that they have in common."""
+"""Read the chosen and the rejected side of a preference pair, and find the prompt that they share."""
 
 import re
 from os.path import commonprefix
@@ -6,13 +6,17 @@ from typing import Any
 
 from padless.batch import Messages
 from padless.chat.dialogue import Dialogue, UnusableRow, one_turn
-from padless.chat.fields import ROLES
-from padless.chat.messages import to_messages
+from padless.chat.messages import ROLES, to_messages
 from padless.data.rows import Row
 from padless.errors import UserError
 
+# HH-RLHF gives each side as one string, with "\n\nHuman:" and "\n\nAssistant:" before the turns.
+_HH_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
+_HH_ASSISTANT = "\n\nAssistant:"
+
 
 def read_sides(row: Row, keys: list[str]) -> list[Messages]:
+    """Return the chosen and the rejected column as messages: both are replies, or both whole dialogues."""
     if any(row[key] is None for key in keys):
         raise UnusableRow("with no reply")
     sides = [to_messages(row[key], "assistant", key) for key in keys]
@@ -23,13 +27,13 @@ def read_sides(row: Row, keys: list[str]) -> list[Messages]:
     return sides
 
 
-def includes_prompt(side: Any) -> bool:
-    """Of a side that is not a list of messages."""
-    return isinstance(side, str) and is_hh_transcript(side)
+def is_hh_transcript(value: Any) -> bool:
+    """Return whether the value is a whole dialogue in one string, in the style of HH-RLHF."""
+    return isinstance(value, str) and value.lstrip().startswith("Human:") and _HH_ASSISTANT in value
 
 
 def split_shared_turns(sides: list[Messages]) -> Dialogue:
-    """The prompt is the turns that the sides have in common."""
+    """Split whole dialogues into a prompt, which is the messages that they share, and the replies."""
     start = 0
     while start < min(map(len, sides)) - 1 and sides[0][start] == sides[-1][start]:
         start += 1
@@ -38,33 +42,16 @@ def split_shared_turns(sides: list[Messages]) -> Dialogue:
     return Dialogue(sides[0][:start], [side[start:] for side in sides])
 
 
-def prepend_missing_turns(dialogue: Dialogue, written: Messages) -> bool:
-    """Put the prompt column's opening turns first, if the sides lack them. False if they lack others."""
-    turns = [turn for part in (dialogue.prompt, *dialogue.replies) for turn in part]
-    texts = {
-        role: "\n".join(t["content"] for t in turns if t["role"] == role)
-        for role in {t["role"] for t in written}
-    }
-    lacking = [turn for turn in written if turn["content"].strip() not in texts[turn["role"]]]
-    if not lacking:
-        return True
-    if lacking != written[: len(lacking)] or lacking[-1]["role"] == "user" or turns[0]["role"] == "system":
-        return False
-    dialogue.prompt = lacking + dialogue.prompt
-    return True
-
-
 def split_shared_text(sides: list[str], has_template: bool) -> Dialogue:
-    """The prompt is the common start, up to a transcript's last whole turn or to the last whole word."""
+    """Split strings at their common prefix: after its last whole HH-RLHF turn, or its last whole word."""
     common = commonprefix(sides)  # noqa: RUF071  (text, not paths)
     if is_hh_transcript(common):
         start = common.rindex(_HH_ASSISTANT) + len(_HH_ASSISTANT)
         if has_template:
-            prompt = parse_hh_transcript(common[: start - len(_HH_ASSISTANT)])
+            prompt = _parse_hh_transcript(common[: start - len(_HH_ASSISTANT)])
             if prompt[-1]["role"] == "assistant":  # the reply began a turn earlier
-                start = common.index(_HH_ASSISTANT, max(common.rfind("\n\nHuman:", 0, start), 0)) + len(
-                    _HH_ASSISTANT
-                )
+                last_human = max(common.rfind("\n\nHuman:", 0, start), 0)
+                start = common.index(_HH_ASSISTANT, last_human) + len(_HH_ASSISTANT)
                 prompt.pop()
             return Dialogue(prompt, [one_turn("assistant", side[start:].removeprefix(" ")) for side in sides])
     else:
@@ -75,20 +62,36 @@ def split_shared_text(sides: list[str], has_template: bool) -> Dialogue:
     return Dialogue(one_turn("user", common[:start]), replies, common[:start], raw=True)
 
 
-# Transcripts, as in HH-RLHF, mark their turns in the text.
-_HH_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
-_HH_ASSISTANT = "\n\nAssistant:"
+def prepend_missing_turns(dialogue: Dialogue, prompt_column: Messages) -> bool:
+    """Prepend the prompt column's opening messages, such as a system message, if the dialogue lacks them.
+
+    Return False if the dialogue lacks other messages of the column, so that the two disagree.
+    """
+    messages = [message for part in (dialogue.prompt, *dialogue.replies) for message in part]
+    texts = {
+        role: "\n".join(message["content"] for message in messages if message["role"] == role)
+        for role in {message["role"] for message in prompt_column}
+    }
+    missing = [
+        message for message in prompt_column if message["content"].strip() not in texts[message["role"]]
+    ]
+    if not missing:
+        return True
+    if (
+        missing != prompt_column[: len(missing)]
+        or missing[-1]["role"] == "user"
+        or messages[0]["role"] == "system"
+    ):
+        return False
+    dialogue.prompt = missing + dialogue.prompt
+    return True
 
 
-def is_hh_transcript(text: str) -> bool:
-    return text.lstrip().startswith("Human:") and _HH_ASSISTANT in text
-
-
-def parse_hh_transcript(text: str) -> Messages:
-    """Consecutive turns of one speaker are joined, since many templates insist on alternation."""
-    parts = _HH_SPEAKER.split(text)[1:]
+def _parse_hh_transcript(text: str) -> Messages:
+    """Split an HH-RLHF string into messages, joining one speaker's turns since templates need alternation."""
+    pieces = _HH_SPEAKER.split(text)[1:]
     messages: Messages = []
-    for speaker, content in zip(parts[::2], parts[1::2]):
+    for speaker, content in zip(pieces[::2], pieces[1::2]):
         role = ROLES[speaker.lower()]
         if messages and messages[-1]["role"] == role:
             messages[-1]["content"] += "\n\n" + content

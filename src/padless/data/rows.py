@@ -1,4 +1,4 @@
-"""What every source of data gives: numbered rows, with values as they were written."""
+"""What every source of data provides: a stream of numbered rows, with values exactly as the file has them."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -12,46 +12,57 @@ from padless.errors import UserError
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_COLUMNS = 1_000
 TOO_LARGE = f"The row is over the limit of {MAX_ROW_CHARACTERS:,} characters."
+JSON_DECODER = json.JSONDecoder(parse_float=VerbatimFloat)
 
 Row = dict[str, Any]
-RowNumber = Any  # a number, or text that starts with one, such as "3 of b.jsonl"
+RowNumber = Any  # a number from 1, or text that starts with one, such as "3 of b.jsonl"
 NumberedRows = Iterator[tuple[RowNumber, Row]]
-
-
-@dataclass(frozen=True)
-class RowSource:
-    name: str
-    digest: str  # of the content
-    read: Callable[[], NumberedRows]
-    unit: str = "line"  # what the rows' numbers count, from 1
+FractionCallback = Callable[
+    [float], None
+]  # is told from time to time what fraction of a source has been read
 
 
 class RowError(UserError):
-    """A mistake at a place in a source. Whoever knows the source's name adds it."""
+    """An error in one row. `RowSource.locate` turns it into a message that names the source and the row."""
 
     def __init__(self, number: RowNumber, message: object) -> None:
         super().__init__(str(message))
         self.number = number
 
 
-JSON_DECODER = json.JSONDecoder(parse_float=VerbatimFloat)
+@dataclass(frozen=True)
+class RowSource:
+    """A file, a list of files, a Hub split or a built-in task, whose rows can be read any number of times."""
+
+    name: str
+    digest: str  # a hash of the content, for the tokenisation cache's key
+    reader: Callable[[FractionCallback], NumberedRows]
+    unit: str = "line"  # what the row numbers count
+
+    def read(self, on_progress: FractionCallback = lambda fraction: None) -> NumberedRows:
+        return self.reader(on_progress)
+
+    def locate(self, error: RowError) -> UserError:
+        """Return the error with this source's name and the row's number before its message."""
+        return UserError(f"{self.name}, {self.unit} {error.number}: {error}")
 
 
-def check_encoding(text: str, number: int) -> None:
+def check_encoding(text: str, first_line: int) -> None:
+    """Raise if `text`, which was decoded with `surrogateescape`, had bytes that could not be decoded."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise RowError(
-            number + text.count("\n", 0, error.start),
+            first_line + text.count("\n", 0, error.start),
             "The text is in another encoding. Save it as UTF-8, or set data.encoding (cp1252, gbk, ...).",
         ) from None
 
 
 def read_lines(file: IO[str]) -> Iterator[str]:
-    """From the file's start."""
+    """Yield a file's lines from its start, checking the length and the encoding of each."""
     file.seek(0)
     for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise RowError(number, TOO_LARGE)
         check_encoding(line, number)
-        yield line.removeprefix("\ufeff")  # on any line, since files get concatenated
+        yield line.removeprefix("\ufeff")  # concatenated files may have a byte-order mark on any line

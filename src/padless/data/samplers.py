@@ -1,4 +1,7 @@
-"""Which examples share a step. The order depends on the seed, the epoch and the lengths alone."""
+"""Batch samplers, which choose the examples of each step.
+
+A batch depends only on the seed, its number and the examples' lengths, so a sampler has no state to resume.
+"""
 
 import zlib
 from typing import NamedTuple
@@ -13,52 +16,55 @@ Indices = NDArray[np.int64]
 
 
 class BatchSampler:
-    """File order. Subclasses change an epoch's `order`."""
+    """Batches examples in file order. Subclasses override `draw_batches` for another order."""
 
     def __init__(self, lengths: ArrayLike, batch_size: int, seed: int) -> None:
         self.lengths = np.asarray(lengths)
-        self.size = len(self.lengths)  # examples an epoch
+        self.size = len(self.lengths)  # examples per epoch
         self.batch_size = batch_size
         self.seed = seed
         self._epoch = -1
         self._batches: list[Indices] = []
 
     def __len__(self) -> int:
-        """Batches an epoch, the short one included."""
+        """Return the number of batches per epoch, of which one may be short."""
         return -(-self.size // self.batch_size)
 
     def __str__(self) -> str:
         return "sequential"
 
     def batch(self, number: int) -> list[int]:
-        """The examples of batch `number`, counted from 0 across epochs."""
+        """Return the example indices of batch `number`, which counts from 0 across epochs."""
         if number < 0 or not len(self):
             raise IndexError(f"There is no batch {number} of {len(self.lengths)} examples.")
         epoch, position = divmod(number, len(self))
         if epoch != self._epoch:
-            self._epoch, self._batches = epoch, self.batches(epoch)
+            self._epoch, self._batches = epoch, self._build_epoch(epoch)
         return self._batches[position].tolist()
 
-    def batches(self, epoch: int) -> list[Indices]:
-        return self.order(np.random.default_rng([self.seed, epoch]))
+    def draw_batches(self, rng: np.random.Generator) -> list[Indices]:
+        """Return the batches of one pass over the examples."""
+        return self._split_into_batches(np.arange(len(self.lengths)))
 
-    def order(self, rng: np.random.Generator) -> list[Indices]:
-        return self.cut(np.arange(len(self.lengths)))
+    def _build_epoch(self, epoch: int) -> list[Indices]:
+        return self.draw_batches(np.random.default_rng([self.seed, epoch]))
 
-    def cut(self, indices: Indices) -> list[Indices]:
+    def _split_into_batches(self, indices: Indices) -> list[Indices]:
         return [indices[start : start + self.batch_size] for start in range(0, len(indices), self.batch_size)]
 
 
 class ShuffledSampler(BatchSampler):
+    """Batches examples in a new random order every epoch."""
+
     def __str__(self) -> str:
         return f"shuffled (seed {self.seed})"
 
-    def order(self, rng: np.random.Generator) -> list[Indices]:
-        return self.cut(rng.permutation(len(self.lengths)))
+    def draw_batches(self, rng: np.random.Generator) -> list[Indices]:
+        return self._split_into_batches(rng.permutation(len(self.lengths)))
 
 
 class BucketedSampler(BatchSampler):
-    """Batches of like lengths, in random order."""
+    """Batches examples of similar length together, and shuffles the batches."""
 
     def __init__(self, lengths: ArrayLike, batch_size: int, seed: int, num_buckets: int | None) -> None:
         super().__init__(lengths, batch_size, seed)
@@ -66,40 +72,46 @@ class BucketedSampler(BatchSampler):
         self.num_buckets = max(1, min(num_buckets or default, len(self)))
 
     def __str__(self) -> str:
-        return f"bucketed (seed {self.seed}, {self.num_buckets} bucket{'s' * (self.num_buckets > 1)})"
+        noun = "bucket" if self.num_buckets == 1 else "buckets"
+        return f"bucketed (seed {self.seed}, {self.num_buckets} {noun})"
 
-    def order(self, rng: np.random.Generator) -> list[Indices]:
-        shuffled = rng.permutation(len(self.lengths))  # so that ties in length break afresh
+    def draw_batches(self, rng: np.random.Generator) -> list[Indices]:
+        shuffled = rng.permutation(len(self.lengths))  # so that ties in length break differently each epoch
         by_length = shuffled[np.argsort(self.lengths[shuffled], kind="stable")]
         # Buckets hold whole batches, or a batch would straddle two. The spare batches go to the first
         # buckets and the short batch to the last, because the longest lengths lie furthest apart.
         sizes = [len(part) * self.batch_size for part in np.array_split(range(len(self)), self.num_buckets)]
         buckets = np.split(by_length, np.cumsum(sizes)[:-1])
-        batches = [batch for bucket in buckets for batch in self.cut(rng.permutation(bucket))]
+        batches = [batch for bucket in buckets for batch in self._split_into_batches(rng.permutation(bucket))]
         return [batches[number] for number in rng.permutation(len(batches))]
 
 
 def make_sampler(cfg: SamplerConfig, lengths: ArrayLike, batch_size: int) -> BatchSampler:
+    """Build the sampler that `cfg.name` selects, for a single dataset with these example lengths."""
     validate(cfg, "sampler.")
     if cfg.name == "bucketed":
         return BucketedSampler(lengths, batch_size, cfg.seed, cfg.num_buckets)
-    return (ShuffledSampler if cfg.name == "shuffled" else BatchSampler)(lengths, batch_size, cfg.seed)
-
-
-# MERGED: Drawing from several sources by weight.
-# MERGED: The draws are one endless stream. A source's k-th falls at time (k + 1/2) / its weight, so any stretch of the
-# MERGED: stream has the sources in proportion, and any epoch can be worked out without those before it.
+    if cfg.name == "shuffled":
+        return ShuffledSampler(lengths, batch_size, cfg.seed)
+    return BatchSampler(lengths, batch_size, cfg.seed)
 
 
 class _WeightedSource(NamedTuple):
     name: str
-    start: int  # of its rows among all
+    start: int  # the index of its first example in the concatenated dataset
     size: int
     weight: float
 
 
 class MixSampler(BatchSampler):
-    """An epoch is as many draws as the sources have rows. Each source goes through its own rows in passes."""
+    """Draws from several sources in proportion to their weights. Each source cycles through its own examples.
+
+    The draws form one endless stream, in which a source's k-th draw falls at time (k + 1/2) / weight. So any
+    span of the stream has the sources in proportion, and any epoch can be computed without the earlier ones.
+    An epoch has as many draws as the sources have examples.
+
+    A weight of None counts as 1. If no source has a positive weight, None counts as the source's size.
+    """
 
     def __init__(
         self,
@@ -108,60 +120,67 @@ class MixSampler(BatchSampler):
         weights: dict[str, float | None],
         batch_size: int,
     ) -> None:
-        """A missing weight is 1. If none is above 0, a source that has none weighs as much as it has rows."""
         super().__init__(np.concatenate(list(lengths.values())), batch_size, cfg.seed)
-        self._cfg, self._sources, start = cfg, list[_WeightedSource](), 0
-        by_size = not any(weights[name] for name in lengths)
-        for name, own in lengths.items():
-            given = weights[name]
-            if weight := given if given is not None else len(own) if by_size else 1:
-                self._sources.append(_WeightedSource(name, start, len(own), weight))
-            start += len(own)
-        self.size, total = (sum(getattr(each, key) for each in self._sources) for key in ("size", "weight"))
-        self.shares = dict.fromkeys(lengths, 0.0) | {each.name: each.weight / total for each in self._sources}
+        self._cfg = cfg
+        self._sources: list[_WeightedSource] = []
+        weigh_by_size = not any(weights[name] for name in lengths)
+        start = 0
+        for name, source_lengths in lengths.items():
+            size, weight = len(source_lengths), weights[name]
+            if weight is None:
+                weight = size if weigh_by_size else 1
+            if weight:
+                self._sources.append(_WeightedSource(name, start, size, weight))
+            start += size
+        self.size = sum(source.size for source in self._sources)
+        total = sum(source.weight for source in self._sources)
+        self.shares = dict.fromkeys(lengths, 0.0) | {
+            source.name: source.weight / total for source in self._sources
+        }
 
     def __str__(self) -> str:
-        return self._cfg.name + f" (seed {self.seed})" * (self._cfg.name != "sequential")
+        return "sequential" if self._cfg.name == "sequential" else f"{self._cfg.name} (seed {self.seed})"
 
-    def batches(self, epoch: int) -> list[Indices]:
-        which, counts = self._stream(epoch * self.size)
-        rows = np.empty(self.size, np.int64)
-        for number, source in enumerate(self._sources):
-            rows[which == number] = source.start + self._rows(source, counts[which == number])
+    def _build_epoch(self, epoch: int) -> list[Indices]:
+        source_ids, draw_numbers = self._schedule_draws(epoch * self.size)
+        indices = np.empty(self.size, np.int64)
+        for source_id, source in enumerate(self._sources):
+            mask = source_ids == source_id
+            indices[mask] = source.start + self._pick_examples(source, draw_numbers[mask])
         if self._cfg.name != "bucketed":
-            return self.cut(rows)
-        # Sorting a stretch in which a small source comes round often would fill a batch with copies of a row.
-        one_pass = round(min(each.size / self.shares[each.name] for each in self._sources))
-        stretch = (
+            return self._split_into_batches(indices)
+        # Bucket within spans in which no source repeats, or sorting would fill a batch with one row's copies.
+        one_pass = round(min(source.size / self.shares[source.name] for source in self._sources))
+        span_size = (
             self.size if one_pass >= self.size else max(one_pass // self.batch_size, 1) * self.batch_size
         )
         rng = np.random.default_rng([self.seed, epoch])
         return [
-            some[places]
-            for some in np.split(rows, range(stretch, self.size, stretch))
-            for places in make_sampler(self._cfg, self.lengths[some], self.batch_size).order(rng)
+            span[batch]
+            for span in np.split(indices, range(span_size, self.size, span_size))
+            for batch in make_sampler(self._cfg, self.lengths[span], self.batch_size).draw_batches(rng)
         ]
 
-    def _stream(self, first: int) -> tuple[Indices, Indices]:
-        """An epoch's draws from the `first`: each one's source, and how often that was drawn before."""
-        slack = len(self._sources) + 1  # a source is never so many draws from its share
-        shares = [self.shares[each.name] for each in self._sources]
+    def _schedule_draws(self, first: int) -> tuple[Indices, Indices]:
+        """Return, for an epoch of draws from number `first`, each draw's source and its number within it."""
+        slack = len(self._sources) + 1  # a source is always fewer draws than this from its exact share
+        shares = [self.shares[source.name] for source in self._sources]
         starts = [max(int(first * share) - slack, 0) for share in shares]
-        counts = [
+        numbers = [
             np.arange(start, int((first + self.size) * share) + slack) for start, share in zip(starts, shares)
         ]
-        times = np.concatenate([(own + 0.5) / each.weight for own, each in zip(counts, self._sources)])
-        taken = np.argsort(times, kind="stable")[first - sum(starts) :][: self.size]
-        return np.repeat(range(len(counts)), list(map(len, counts)))[taken], np.concatenate(counts)[taken]
+        times = np.concatenate([(k + 0.5) / source.weight for k, source in zip(numbers, self._sources)])
+        order = np.argsort(times, kind="stable")[first - sum(starts) :][: self.size]
+        return np.repeat(range(len(numbers)), list(map(len, numbers)))[order], np.concatenate(numbers)[order]
 
-    def _rows(self, source: _WeightedSource, counts: Indices) -> Indices:
-        """`counts` rise by one. A source's order does not depend on the others, or on the weights."""
-        if self._cfg.name == "sequential" or not len(counts):
-            return counts % source.size
-        first, last = counts[[0, -1]] // source.size
+    def _pick_examples(self, source: _WeightedSource, draw_numbers: Indices) -> Indices:
+        """Map a source's consecutive draws to its examples, in an order that other sources do not affect."""
+        if self._cfg.name == "sequential" or not len(draw_numbers):
+            return draw_numbers % source.size
+        first_pass, last_pass = draw_numbers[[0, -1]] // source.size
         salt = zlib.crc32(source.name.encode())
-        passes = [
+        permutations = [
             np.random.default_rng([self.seed, salt, number]).permutation(source.size)
-            for number in range(first, last + 1)
+            for number in range(first_pass, last_pass + 1)
         ]
-        return np.concatenate(passes)[counts - first * source.size]
+        return np.concatenate(permutations)[draw_numbers - first_pass * source.size]

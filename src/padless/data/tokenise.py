@@ -1,28 +1,41 @@
-"""One pass from a source's rows to stored examples, a chunk at a time."""
+"""Tokenise a source in one pass: rows -> dialogues -> text spans -> token ids -> stored examples."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from padless.batch import Kind
-from padless.chat.dialogue import Dialogue, UnusableRow, one_turn
+from padless.chat.dialogue import Dialogue, Message, UnusableRow, one_turn
 from padless.chat.fields import normalise_name
 from padless.chat.loss_mask import LossMaskSplitter, TextSpans
 from padless.chat.messages import MEDIA_NAMES
 from padless.chat.tokenizer import ChatTokenizer
 from padless.config import DataConfig
-from padless.data.columns import ColumnMapper, read_label, read_margin
+from padless.data.columns import ColumnMap, ColumnMapper, read_label
 from padless.data.dialogues import DialogueReader
 from padless.data.examples import ExampleWriter, Record
-from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, RowError, RowSource
+from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, NumberedRows, Row, RowError, RowNumber, RowSource
 from padless.errors import UserError
 
-CHUNK_CHARACTERS = 200_000
+CHUNK_CHARACTERS = 200_000  # the amount of text that is tokenised in one batch
+# A reward is called with these arguments, so a column with such a name gets the prefix `data_`.
+REWARD_ARGUMENTS = frozenset(
+    {"prompt", "completion", "completion_ids", "truncated", "prompts", "completions"}
+)
+_DIALOGUE_FIELDS = ("prompt", "tools", "raw", "template_kwargs", "continues")  # of `Example.dialogue`
+_TOKENISED_COLUMNS = ("prompt", "messages", "text", "completion", "answer", "chosen", "rejected")
+# How pandas, R and Excel write an empty cell. `envs/` has a different list for a missing seed, on purpose:
+# merging the two would change which words are accepted as a margin, and which are used as a seed.
+_EMPTY_MARGIN_CELLS = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none")
 
 
 class _RenderedRow(NamedTuple):
-    number: int
+    """A row that has gone through the chat template and waits to be tokenised."""
+
+    number: RowNumber
     sequences: list[TextSpans]
     record: Record
     dialogue: dict[str, Any] | None
@@ -30,6 +43,8 @@ class _RenderedRow(NamedTuple):
 
 
 class ExampleBuilder:
+    """Tokenises one source into a folder of examples. Unusable and overlong rows are dropped and counted."""
+
     def __init__(
         self, data: DataConfig, chat: ChatTokenizer, kind: Kind, max_length: int, scored: bool = False
     ) -> None:
@@ -37,180 +52,203 @@ class ExampleBuilder:
         self.scored = scored
         self.kind = kind
         self.max_length = max_length
-        self.dialogues = DialogueReader(data, kind, has_template=not chat.is_plain, scored=scored)
-        self.records = RecordBuilder(self.dialogues.columns)
-        self.cutter = LossMaskSplitter(data, chat, kind, scored)
-        self.dropped: Counter[str] = Counter()
-        self.first_dropped: dict[str, int] = {}
-        self.rows = 0
+        self._reader = DialogueReader(data, kind, has_template=not chat.is_plain, scored=scored)
+        self._records = RecordBuilder(self._reader.mapper)
+        self._splitter = LossMaskSplitter(data, chat, kind, scored)
+        self._dropped: Counter[str] = Counter()  # by reason
+        self._first_dropped: dict[str, RowNumber] = {}
+        self._num_rows = 0
 
-    def run(self, source: RowSource, folder: Path) -> None:
-        writer = ExampleWriter(folder, records_count=self.scored or self.kind == "labelled")
+    def run(self, source: RowSource, folder: Path, report: Callable[[float, str], None]) -> None:
+        """Write the source's examples to `folder`, and `report` the fraction and the number of rows read."""
+        fraction_read = 0.0
+
+        def on_progress(fraction: float) -> None:
+            nonlocal fraction_read
+            fraction_read = fraction
+
+        writer = ExampleWriter(folder, fingerprint_records=self.scored or self.kind == "labelled")
         try:
-            for chunk in self._chunks(source):
+            for chunk in self._render_chunks(source.read(on_progress)):
                 self._write(chunk, writer)
                 writer.flush()
+                report(fraction_read, f"{self._num_rows:,} rows")
         except RowError as error:
-            raise UserError(f"{source.name}, {source.unit} {error.number}: {error}") from error
-        if not self.rows:
+            raise source.locate(error) from error
+        if not self._num_rows:
             raise UserError(f"{source.name} has no rows.")
-        self.dialogues.columns.check_all_found()
+        self._reader.mapper.check_all_found()
         writer.finish(
-            rows=self.rows,
-            notes=[*self.records.notes(self.rows), *self.dialogues.notes(), *self.cutter.notes()],
-            columns=self.dialogues.columns.taken,
-            row_columns=list(self.records.row_columns),
-            dropped=[(why, count, self.first_dropped[why]) for why, count in self.dropped.items()],
+            rows=self._num_rows,
+            notes=[*self._records.notes(self._num_rows), *self._reader.notes(), *self._splitter.notes()],
+            columns=self._reader.mapper.mapped,
+            row_columns=list(self._records.row_columns),
+            dropped=[(reason, count, self._first_dropped[reason]) for reason, count in self._dropped.items()],
         )
 
-    def _drop(self, number: int, why: str) -> None:
-        self.dropped[why] += 1
-        self.first_dropped.setdefault(why, number)
+    def _drop(self, number: RowNumber, reason: str) -> None:
+        self._dropped[reason] += 1
+        self._first_dropped.setdefault(reason, number)
 
-    def _chunks(self, source: RowSource) -> Iterator[list[_RenderedRow]]:
+    def _render_chunks(self, rows: NumberedRows) -> Iterator[list[_RenderedRow]]:
+        """Apply the chat template to the rows, and yield them in chunks of about `CHUNK_CHARACTERS`."""
         chunk: list[_RenderedRow] = []
-        characters = 0
-        for number, row in source.read():
-            self.rows += 1
+        num_chars = 0
+        for number, row in rows:
+            self._num_rows += 1
             try:
-                dialogue = self.dialogues.read(row)
-                if self.kind == "prompts" and self._is_formatted(dialogue):
+                dialogue = self._reader.read(row)
+                if self.kind == "prompts" and self._is_preformatted(dialogue):
                     dialogue.raw = True
-                sequences = self.cutter.cut(dialogue)
-                record = self.records.of(dialogue, row)
-            except UnusableRow as why:
-                self._drop(number, str(why))
+                sequences = self._splitter.split(dialogue)
+                record = self._records.build(dialogue, row)
+            except UnusableRow as reason:
+                self._drop(number, str(reason))
                 continue
             except UserError as error:
                 raise RowError(number, error) from error
             except RecursionError:
                 raise RowError(number, "The row is nested too deeply.") from None
-            sizes = [sum(map(len, pieces)) for pieces in sequences]
+            sizes = [sum(map(len, spans)) for spans in sequences]
             if max(sizes) > MAX_ROW_CHARACTERS:
                 raise RowError(number, TOO_LARGE)
-            stored = _serialise_dialogue(dialogue) if self.kind == "prompts" else None
-            chunk.append(_RenderedRow(number, sequences, record, stored, dialogue.digest))
-            characters += sum(sizes)
-            if characters > CHUNK_CHARACTERS:
+            serialised = _serialise_dialogue(dialogue) if self.kind == "prompts" else None
+            chunk.append(_RenderedRow(number, sequences, record, serialised, dialogue.digest))
+            num_chars += sum(sizes)
+            if num_chars > CHUNK_CHARACTERS:
                 yield chunk
-                chunk, characters = [], 0
+                chunk, num_chars = [], 0
         yield chunk
 
-    def _is_formatted(self, dialogue: Dialogue) -> bool:
-        """A `text` prompt that marks its own turns takes no template."""
-        is_text = "text" in self.dialogues.columns.taken and len(dialogue.prompt) == 1
-        return is_text and self.chat.escaper.are_in(dialogue.written)
+    def _is_preformatted(self, dialogue: Dialogue) -> bool:
+        """Return whether a `text` prompt has turn-delimiting tokens already, and so needs no template."""
+        is_text = "text" in self._reader.mapper.mapped and len(dialogue.prompt) == 1
+        return is_text and self.chat.escaper.occurs_in(dialogue.original_prompt)
 
     def _write(self, chunk: list[_RenderedRow], writer: ExampleWriter) -> None:
-        # A later piece is tokenised after a lead that is then removed, or it would count as a text's start.
-        leads = (self.chat.end_of_turn, self.chat.anchor)
-        skips = [len(ids) for ids in self.chat.encode(list(leads))]
+        """Tokenise a chunk in one batch, and store the rows that fit `max_length`."""
+        # Every span but the first gets a lead that is stripped again, or it would count as a text's start.
+        leads = (self.chat.end_of_turn, self.chat.anchor)  # before context, and before a target
+        lead_lengths = [len(ids) for ids in self.chat.encode(list(leads))]
         texts = [
-            leads[place % 2] + piece if place else piece
-            for cut in chunk
-            for pieces in cut.sequences
-            for place, piece in enumerate(pieces)
+            leads[index % 2] + span if index else span
+            for row in chunk
+            for spans in row.sequences
+            for index, span in enumerate(spans)
         ]
         encoded = iter(self._encode(texts, chunk))
-        for number, cut, record, dialogue, message_digest in chunk:
+        for row in chunk:
             sequences = [
-                [next(encoded)[skips[place % 2] if place else 0 :] for place in range(len(pieces))]
-                for pieces in cut
+                [next(encoded)[lead_lengths[index % 2] if index else 0 :] for index in range(len(spans))]
+                for spans in row.sequences
             ]
-            for pieces in sequences:
+            for spans in sequences:
                 if self.scored:
                     # transformers' classifiers read the last token that is not a pad.
-                    while pieces[0][-1:] == [self.chat.pad_id]:
-                        pieces[0].pop()
-                    pieces.append([self.chat.pad_id])
-                elif not pieces[0] and len(pieces) > 1:  # text without a BOS starts from its first token
-                    pieces[0], pieces[1] = pieces[1][:1], pieces[1][1:]
-            length = max(sum(map(len, pieces)) for pieces in sequences)
+                    while spans[0][-1:] == [self.chat.pad_id]:
+                        spans[0].pop()
+                    spans.append([self.chat.pad_id])
+                elif not spans[0] and len(spans) > 1:  # without a BOS, a text's first token is the prompt
+                    spans[0], spans[1] = spans[1][:1], spans[1][1:]
+            length = max(sum(map(len, spans)) for spans in sequences)
             if length > self.max_length:
-                self._drop(number, f"over the max_length of {self.max_length:,} tokens")
-                writer.drop(length)
-            elif not all(pieces[0] for pieces in sequences):
-                self._drop(number, "with no prompt")
+                self._drop(row.number, f"over the max_length of {self.max_length:,} tokens")
+                writer.add_dropped(length)
+            elif not all(spans[0] for spans in sequences):
+                self._drop(row.number, "with no prompt")
             else:
-                writer.add(sequences, length, record, dialogue, message_digest)
+                writer.add(sequences, length, row.record, row.dialogue, row.message_digest)
 
     def _encode(self, texts: list[str], chunk: list[_RenderedRow]) -> list[list[int]]:
+        """Tokenise a chunk's texts. If the tokenizer rejects a lone surrogate, name the row that has it."""
         try:
             return self.chat.encode(texts)
         except (TypeError, UnicodeError):
-            for cut in chunk:
-                if any("\ud800" <= char <= "\udfff" for pieces in cut.sequences for char in "".join(pieces)):
+            for row in chunk:
+                if any("\ud800" <= char <= "\udfff" for spans in row.sequences for char in "".join(spans)):
                     raise RowError(
-                        cut.number, "The text holds half of a character (a lone surrogate)."
+                        row.number, "The text holds half of a character (a lone surrogate)."
                     ) from None
             raise
 
 
-# MERGED: What a recipe and a reward are given for a row: its prompt as written, its answer and its other columns.
-
-# A reward is called with these beside the row's columns.
-REWARD_ARGUMENTS = frozenset(
-    {"prompt", "completion", "completion_ids", "truncated", "prompts", "completions"}
-)
-_DIALOGUE_FIELDS = ("prompt", "tools", "raw", "template_kwargs", "continues")
-# Where a recipe learns replies, the example's tokens hold these.
-_TOKENISED_ROLES = ("prompt", "messages", "text", "completion", "answer", "chosen", "rejected")
-
-
-def _put_arguments_first(turn: dict[str, Any]) -> dict[str, Any]:
-    """Records are part of the fingerprint, and checkpoints know them with `arguments` first."""
-    if "tool_calls" not in turn:
-        return turn
-    calls = [call | {"function": {"arguments": None} | call["function"]} for call in turn["tool_calls"]]
-    return turn | {"tool_calls": calls}
-
-
-def _serialise_dialogue(dialogue: Dialogue) -> dict[str, Any] | None:
-    """What an episode starts from, as `Dialogue`'s fields. None if the prompt as written is all of it."""
-    fields = {name: value for name in _DIALOGUE_FIELDS if (value := getattr(dialogue, name))}
-    written = dialogue.written
-    is_all = fields == {"prompt": one_turn("user", written) if isinstance(written, str) else written}
-    # The record has a call's keys in another order, which some templates print.
-    return None if is_all and not any("tool_calls" in turn for turn in dialogue.prompt) else fields
-
-
 class RecordBuilder:
-    def __init__(self, columns: ColumnMapper) -> None:
-        self.columns = columns
-        self.row_columns: dict[str, None] = {}
-        self.unanswered = 0
+    """Builds what recipes and rewards get of a row besides its tokens: `Example.prompt` and `Example.row`."""
 
-    def of(self, dialogue: Dialogue, row: Row) -> Record:
-        parts = self.columns.of(row)
-        if self.columns.kind != "prompts":
-            return self._beside_replies(dialogue, row, parts)
-        prompt_key = parts.get("prompt") or parts.get("messages") or parts.get("text")
-        others = {
+    def __init__(self, mapper: ColumnMapper) -> None:
+        self._mapper = mapper
+        self.row_columns: dict[str, None] = {}  # an ordered set of all the records' keys
+        self._num_unanswered = 0
+
+    def build(self, dialogue: Dialogue, row: Row) -> Record:
+        columns, prompt = self._mapper.map(row), dialogue.original_prompt
+        if self._mapper.kind == "prompts":
+            values = self._collect_for_rewards(dialogue, row, columns)
+            if not isinstance(prompt, str):
+                prompt = list(map(_put_arguments_first, prompt))
+        else:
+            values = self._collect_for_losses(row, columns)
+        self.row_columns.update(dict.fromkeys(values))
+        return prompt, values
+
+    def notes(self, num_rows: int) -> list[str]:
+        if "answer" in self.row_columns and self._num_unanswered:
+            return [f"no answer in {self._num_unanswered:,} of {num_rows:,} rows"]
+        return []
+
+    def _collect_for_rewards(self, dialogue: Dialogue, row: Row, columns: ColumnMap) -> Row:
+        """Return every column but the prompt. Without an answer column, the row's reply is the `answer`."""
+        prompt_key = columns.get("prompt") or columns.get("messages") or columns.get("text")
+        values = {
             f"data_{key.strip()}" if normalise_name(key) in REWARD_ARGUMENTS else key: value
             for key, value in row.items()
             if key != prompt_key
         }
-        if "answer" in parts:
-            others["answer"] = row[parts["answer"]]
-        elif "completion" in parts and not isinstance(row[parts["completion"]], list | dict):
-            others["answer"] = row[parts["completion"]]
+        if "answer" in columns:
+            values["answer"] = row[columns["answer"]]
+        elif "completion" in columns and not isinstance(row[columns["completion"]], list | dict):
+            values["answer"] = row[columns["completion"]]
         elif dialogue.replies and dialogue.replies[0]:
-            others["answer"] = dialogue.replies[0][-1]["content"]
-        self.unanswered += others.get("answer") in (None, "")
-        self.row_columns.update(dict.fromkeys(others))
-        written = dialogue.written
-        return written if isinstance(written, str) else list(map(_put_arguments_first, written)), others
+            values["answer"] = dialogue.replies[0][-1]["content"]
+        if values.get("answer") in (None, ""):
+            self._num_unanswered += 1
+        return values
 
-    def _beside_replies(self, dialogue: Dialogue, row: Row, parts: dict[str, str]) -> Record:
-        learnt = [parts[part] for part in _TOKENISED_ROLES if part in parts]
-        others = {key: value for key, value in row.items() if key not in learnt and key not in MEDIA_NAMES}
-        if self.columns.kind == "labelled":
-            others["labels"] = [True, False] if "chosen" in parts else [read_label(row, parts["label"])]
-        if self.columns.takes_margin:
-            others["margin"] = read_margin(row, parts["margin"]) if "margin" in parts else 0.0
-        self.row_columns.update(dict.fromkeys(others))
-        return dialogue.written, others
+    def _collect_for_losses(self, row: Row, columns: ColumnMap) -> Row:
+        """Return the columns that are not tokenised, with KTO's `labels` or a reward model's `margin`."""
+        tokenised = [columns[column] for column in _TOKENISED_COLUMNS if column in columns]
+        values = {key: value for key, value in row.items() if key not in tokenised and key not in MEDIA_NAMES}
+        if self._mapper.kind == "labelled":
+            values["labels"] = [True, False] if "chosen" in columns else [read_label(row, columns["label"])]
+        if self._mapper.takes_margin:
+            values["margin"] = _read_margin(row, columns["margin"]) if "margin" in columns else 0.0
+        return values
 
-    def notes(self, rows: int) -> list[str]:
-        unanswered = self.unanswered if "answer" in self.row_columns else 0
-        return [f"no answer in {unanswered:,} of {rows:,} rows"] if unanswered else []
+
+def _read_margin(row: Row, key: str) -> float:
+    """Read a preference pair's margin. An empty cell means a margin of 0."""
+    text = str(row[key]).strip().lower()
+    if text in _EMPTY_MARGIN_CELLS:
+        return 0.0
+    with suppress(ValueError):
+        if math.isfinite(margin := float(text)):
+            return margin
+    raise UserError(f"{key} must be a number such as 0.5, not {str(row[key])[:40]!r}.")
+
+
+def _put_arguments_first(message: Message) -> Message:
+    """Make `arguments` the first key of each tool call, which stored data fingerprints rely on."""
+    if "tool_calls" not in message:
+        return message
+    calls = [call | {"function": {"arguments": None} | call["function"]} for call in message["tool_calls"]]
+    return message | {"tool_calls": calls}
+
+
+def _serialise_dialogue(dialogue: Dialogue) -> dict[str, Any] | None:
+    """Return the `Dialogue` fields that an episode starts from, or None if the original prompt is enough."""
+    fields = {name: value for name in _DIALOGUE_FIELDS if (value := getattr(dialogue, name))}
+    original = dialogue.original_prompt
+    is_unchanged = fields == {"prompt": one_turn("user", original) if isinstance(original, str) else original}
+    # The record has a call's keys in another order, which would show in templates that print the whole call.
+    has_calls = any("tool_calls" in message for message in dialogue.prompt)
+    return None if is_unchanged and not has_calls else fields

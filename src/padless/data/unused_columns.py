@@ -1,18 +1,26 @@
-"""Signs that a row is about an image, a sound or a video, which the model would never be shown.
+"""Stop the run if a column that is not used would change what a row means (`data.strict_columns`).
 
-A file's name is no such sign by itself, since text data has thumbnails, avatars and shell commands. Nor is
-every `<image>`, since prompts quote `docker run <image>`, `List<Image>` and HTML.
+Such columns are a passage that the prompt refers to, a label that marks the reply as bad, a reply that the
+messages lack, and an image or other media.
 """
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 from padless.batch import Messages
 from padless.chat.fields import format_ignore_override, is_null, normalise_name, parse_flag
 from padless.chat.messages import MEDIA_NAMES
-from padless.data.columns import LABEL_NAMES, USUAL_NAMES, ColumnMapper
+from padless.data.columns import LABEL_NAMES, USUAL_NAMES, ColumnMap, ColumnMapper
 from padless.data.rows import MAX_COLUMNS, Row
 from padless.errors import UserError
+
+# A column holds context if the last word of its name is one of these, as in `sql_context`.
+_CONTEXT_SUFFIXES = frozenset(
+    {"context", "contexts", "passage", "passages", "paragraph", "document", "documents", "article", "story"}
+    | {"choices", "options", "history"}
+)
+_REPLY_NAMES = (*USUAL_NAMES["completion"], *USUAL_NAMES["answer"], *USUAL_NAMES["chosen"])
+_Suspicion = Literal["label", "reply", "context"]  # what an unused column's name suggests that it holds
 
 _MEDIA_WORD = re.compile(
     r"(?<![a-z])(?:image|img|pic|picture|photo|photograph|figure|diagram|screenshot|scan|audio|wav|video|clip)"
@@ -20,8 +28,8 @@ _MEDIA_WORD = re.compile(
     re.IGNORECASE,
 )
 _FILE_COLUMN = "file_name"  # in the `imagefolder` and `audiofolder` layouts of `datasets`
-_LONGEST_PATH = 2048
-# A path or a URL, which a table may hold in a printed list.
+_MAX_PATH_LENGTH = 2048
+# The end of a path or a URL, which a CSV file may hold in a printed list.
 _MEDIA_PATH = re.compile(
     r"\w\.(?:png|jpe?g|gif|webp|bmp|tiff?|heic|avif|wav|mp3|flac|ogg|m4a|mp4|avi|mov|mkv|webm)"
     r"(?:\?\S*)?['\"\]}\s]*$",
@@ -33,9 +41,9 @@ _TEXT_SIGNATURES = (
     "data:video/",
     "iVBORw0KGgo",
     "/9j/4",
-)  # URIs; base64 PNG and JPEG
+)  # URIs, base64 images
 _BYTE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"fLaC", b"OggS", b"ID3")
-# Other trainers put these where the picture goes.
+# Other trainers put these tags where the image goes.
 _MEDIA_TAG = re.compile(
     r"<(?:image|audio|video)(?:[ _]?\d+)?>|<\|(?:image|image_\d+|image_pad|video_pad|vision_start)\|>"
     r"|<start_of_image>"
@@ -46,47 +54,162 @@ _PLACEHOLDER = re.compile(
 )
 
 
-def _holds_media(value: Any) -> bool:
-    """Whether a cell holds such a file, or its path."""
-    return any(_is_media_file(each) or _is_media_path(each) for each in _get_cell_contents(value))
+class UnusedColumnChecker:
+    """Checks each row's unused columns. Every error names the override that uses or ignores the column."""
+
+    def __init__(self, mapper: ColumnMapper) -> None:
+        self._mapper = mapper
+        self._cache: dict[tuple[str, ...], list[tuple[str, _Suspicion]]] = {}  # by the row's keys
+
+    def check_missing_reply(self, row: Row, columns: ColumnMap, messages: Messages) -> None:
+        """Raise if the messages end with the user, and an unused column seems to hold the reply."""
+        if not messages or messages[-1]["role"] != "user":
+            return
+        for key, suspicion in self._list_suspects(row, columns):
+            if suspicion == "reply" and not is_null(row[key]) and row[key] not in ("", []):
+                raise UserError(
+                    f"The messages end in a question, and {key} is not learnt. Make it their reply with "
+                    f"data.columns.prompt={columns['messages']}, or leave it out with {self._ignore(key)}."
+                )
+
+    def check_labels_and_context(
+        self, row: Row, columns: ColumnMap, prompt: Messages, replies: list[Messages]
+    ) -> None:
+        """Raise if an unused label marks the reply as bad, or if the model would not see a context column."""
+        for key, suspicion in self._list_suspects(row, columns):
+            value = row[key]
+            if suspicion == "label" and replies and parse_flag(value) is False:
+                drop, ignore = f"leave such rows out with data.columns.label={key}", self._ignore(key)
+                if str(value).strip().lower() == "false":
+                    remedy = f"Either {drop}, or keep them all with {ignore}."
+                else:  # 0 and `no` are just as often the name of a class
+                    remedy = (
+                        f"If it is a class, keep every row with {ignore}. If it marks bad replies, {drop}."
+                    )
+                raise UserError(f"{key} is {value}, yet the reply would be taken as a good one. {remedy}")
+            if suspicion == "context" and not _appears_in_dialogue(value, [prompt, *replies]):
+                can_be_input = "prompt" in columns and "input" not in columns and isinstance(value, str)
+                below = f"below the prompt with data.columns.input={key}, or " if can_be_input else ""
+                raise UserError(
+                    f"The model would not see the column {key}. Put it {below}where you like with "
+                    f"data.prompt_template, as in \"'{{{key}}} {{prompt}}'\", or leave it out with "
+                    f"{self._ignore(key)}."
+                )
+
+    def check_media(self, row: Row, columns: ColumnMap, dialogue: list[Messages]) -> None:
+        """Raise if the row is about an image, a sound or a video, which the model would never be shown."""
+        mapper = self._mapper
+        ignores_media = not mapper.ignored.isdisjoint(MEDIA_NAMES)
+        for key, value in row.items():
+            if key in columns.values() or not value or is_null(value):
+                continue
+            name = normalise_name(key)
+            if name in mapper.template_columns:
+                continue
+            if name in mapper.ignored:
+                ignores_media = ignores_media or _holds_media(value)
+            elif _needs_media(name, value, dialogue, is_plain_text="text" in columns):
+                raise UserError(
+                    f"The column {key} holds images or other media, and padless trains on text alone. "
+                    f"To go on without showing it to the model, set {self._ignore(key)}."
+                )
+        if ignores_media:
+            return
+        for messages in dialogue:
+            if tag := _find_media_placeholder(messages):
+                raise UserError(
+                    f"The prompt has the placeholder {tag}, and padless trains on text alone. "
+                    "If the tag is meant as text, set data.strict_columns=false."
+                )
+
+    def _ignore(self, key: str) -> str:
+        return format_ignore_override(self._mapper.ignored, key)
+
+    def _list_suspects(self, row: Row, columns: ColumnMap) -> list[tuple[str, _Suspicion]]:
+        keys = tuple(row)
+        if keys not in self._cache:
+            if len(self._cache) > MAX_COLUMNS:
+                self._cache.clear()
+            self._cache[keys] = [
+                (key, suspicion) for key in keys if (suspicion := self._classify(key, columns))
+            ]
+        return self._cache[keys]
+
+    def _classify(self, key: str, columns: ColumnMap) -> _Suspicion | None:
+        mapper, name = self._mapper, normalise_name(key)
+        if key in columns.values() or name in mapper.template_columns | mapper.ignored or "text" in columns:
+            return None
+        if name in LABEL_NAMES:
+            uses_reply = mapper.kind == "replies" or (mapper.kind == "prompts" and "answer" not in columns)
+            return "label" if uses_reply and not columns.keys() & {"chosen", "label"} else None
+        if name in _REPLY_NAMES and mapper.kind == "replies" and "messages" in columns:
+            return None if "chosen" in columns else "reply"
+        # A second column with one of the prompt's usual names is suspect, unless the user chose the prompt.
+        prompt_is_guessed = (
+            "prompt" in columns and "prompt" not in mapper.configured and not mapper.template_columns
+        )
+        if name.rpartition("_")[2] in _CONTEXT_SUFFIXES or (
+            prompt_is_guessed and name in USUAL_NAMES["prompt"]
+        ):
+            return "context"
+        return None
 
 
-def _needs_media(column: str, value: Any, dialogue: list[Messages], is_plain_text: bool) -> bool:
-    """Whether the row makes no sense without the media in this cell. `column` is the plain name."""
-    if column in MEDIA_NAMES and not is_plain_text:
+def _appears_in_dialogue(value: Any, dialogue: list[Messages]) -> bool:
+    """Return whether every string in `value` occurs in some message. Numbers and booleans need not."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("role", "from")]
+    if isinstance(value, list):
+        return all(_appears_in_dialogue(item, dialogue) for item in value)
+    if not isinstance(value, str) or value.strip() in ("", "[]"):
+        return True
+    return any(value.strip() in message["content"] for messages in dialogue for message in messages)
+
+
+def _needs_media(name: str, value: Any, dialogue: list[Messages], is_plain_text: bool) -> bool:
+    """Return whether the row makes no sense without the media in the column `name`.
+
+    A file name alone is not enough, since text datasets also have thumbnails, avatars and shell commands.
+    """
+    if name in MEDIA_NAMES and not is_plain_text:
         return value != "[]"
     contents = _get_cell_contents(value)
     if any(map(_is_media_file, contents)):
         return True
-    if not (path := next(filter(_is_media_path, contents), None)):
+    path = next(filter(_is_media_path, contents), None)
+    if not path:
         return False
-    texts = [turn["content"] for turns in dialogue for turn in turns]
-    if column in MEDIA_NAMES or any(map(_MEDIA_TAG.search, texts)):
+    texts = [message["content"] for messages in dialogue for message in messages]
+    if name in MEDIA_NAMES or any(map(_MEDIA_TAG.search, texts)):
         return True
     if is_plain_text or any(path in text for text in texts):  # as in "Convert cat.png to JPEG"
         return False
-    if column == _FILE_COLUMN or _MEDIA_WORD.search(column):
+    if name == _FILE_COLUMN or _MEDIA_WORD.search(name):
         return True
-    questions = (turn["content"] for turns in dialogue for turn in turns if turn["role"] == "user")
+    questions = (m["content"] for messages in dialogue for m in messages if m["role"] == "user")
     return " " not in path and any(map(_MEDIA_WORD.search, questions))  # as in "Describe this photo"
 
 
-def _find_media_placeholder(turns: Messages) -> str | None:
-    """A tag such as `<image>` that stands for a picture in a user's message, and is not markup or code."""
-    for turn in turns:
-        if (
-            turn["role"] == "user"
-            and "<" in (text := turn["content"])
-            and (match := _PLACEHOLDER.search(text))
-        ):
+def _find_media_placeholder(messages: Messages) -> str | None:
+    """Return a tag such as `<image>` that stands for a picture in a user message, if there is one.
+
+    Tags in markup, in code or within a sentence do not count, as in `docker run <image>`.
+    """
+    for message in messages:
+        text = message["content"]
+        if message["role"] == "user" and "<" in text and (match := _PLACEHOLDER.search(text)):
             tag = match[1] or match[2]
             if f"</{tag[1:]}" not in text and text.count("```", 0, match.start()) % 2 == 0:
                 return tag
     return None
 
 
+def _holds_media(value: Any) -> bool:
+    return any(_is_media_file(content) or _is_media_path(content) for content in _get_cell_contents(value))
+
+
 def _get_cell_contents(value: Any) -> list[Any]:
-    """Of a cell, or of its list's first item. `datasets` stores a file as an object."""
+    """Return the values in a cell (or its first item) that may be a file: `datasets` stores one as a dict."""
     first = value[0] if isinstance(value, list) and value else value
     return [first.get(key) for key in ("bytes", "path", "url")] if isinstance(first, dict) else [first]
 
@@ -98,108 +221,5 @@ def _is_media_file(value: Any) -> bool:
 
 
 def _is_media_path(value: Any) -> bool:
-    is_short = isinstance(value, str) and len(value) <= _LONGEST_PATH and "\n" not in value
+    is_short = isinstance(value, str) and len(value) <= _MAX_PATH_LENGTH and "\n" not in value
     return is_short and bool(_MEDIA_PATH.search(value))
-
-
-# MERGED: Columns that play no part, but whose name says that the row means something else without them.
-
-# By a name's last word, so that `sql_context` is one.
-_CONTEXT_SUFFIXES = frozenset(
-    {"context", "contexts", "passage", "passages", "paragraph", "document", "documents", "article", "story"}
-    | {"choices", "options", "history"}
-)
-_REPLY_NAMES = (*USUAL_NAMES["completion"], *USUAL_NAMES["answer"], *USUAL_NAMES["chosen"])
-
-
-class UnusedColumnChecker:
-    def __init__(self, columns: ColumnMapper) -> None:
-        self.columns = columns
-        self._by_keys: dict[tuple[str, ...], list[tuple[str, str]]] = {}
-
-    def check_reply(self, row: Row, parts: dict[str, str], turns: Messages) -> None:
-        for key, doubt in self._doubts(row, parts) if turns and turns[-1]["role"] == "user" else ():
-            if doubt == "reply" and not is_null(row[key]) and row[key] not in ("", []):
-                raise UserError(
-                    f"The messages end in a question, and {key} is not learnt. Make it their reply with "
-                    f"data.columns.prompt={parts['messages']}, or leave it out with "
-                    f"{format_ignore_override(self.columns.ignored, key)}."
-                )
-
-    def check(self, row: Row, parts: dict[str, str], prompt: Messages, replies: list[Messages]) -> None:
-        for key, doubt in self._doubts(row, parts):
-            value, ignore = row[key], format_ignore_override(self.columns.ignored, key)
-            if doubt == "label" and replies and parse_flag(value) is False:
-                drop = f"leave such rows out with data.columns.label={key}"
-                remedy = f"Either {drop}, or keep them all with {ignore}."
-                if str(value).strip().lower() != "false":  # 0 and `no` are as often a class
-                    remedy = (
-                        f"If it is a class, keep every row with {ignore}. If it marks bad replies, {drop}."
-                    )
-                raise UserError(f"{key} is {value}, yet the reply would be taken as a good one. {remedy}")
-            if doubt == "material" and not _appears_in_dialogue(value, [prompt, *replies]):
-                below = f"below the prompt with data.columns.input={key}, or "
-                free = "prompt" in parts and "input" not in parts and isinstance(value, str)
-                raise UserError(
-                    f"The model would not see the column {key}. Put it {below * free}where you like with "
-                    f"data.prompt_template, as in \"'{{{key}}} {{prompt}}'\", or leave it out with {ignore}."
-                )
-
-    def check_media(self, row: Row, parts: dict[str, str], dialogue: list[Messages]) -> None:
-        columns, is_waived = self.columns, not self.columns.ignored.isdisjoint(MEDIA_NAMES)
-        for key, value in row.items():
-            if (
-                key in parts.values()
-                or not value
-                or is_null(value)
-                or (name := normalise_name(key)) in columns.fields
-            ):
-                continue
-            if name in columns.ignored:
-                is_waived |= _holds_media(value)
-            elif _needs_media(name, value, dialogue, is_plain_text="text" in parts):
-                raise UserError(
-                    f"The column {key} holds images or other media, and padless trains on text alone. "
-                    f"To go on without showing it to the model, set {format_ignore_override(columns.ignored, key)}."
-                )
-        if not is_waived and (tag := next(filter(None, map(_find_media_placeholder, dialogue)), None)):
-            raise UserError(
-                f"The prompt has the placeholder {tag}, and padless trains on text alone. "
-                "If the tag is meant as text, set data.strict_columns=false."
-            )
-
-    def _doubts(self, row: Row, parts: dict[str, str]) -> list[tuple[str, str]]:
-        keys = tuple(row)
-        if keys not in self._by_keys:
-            if len(self._by_keys) > MAX_COLUMNS:
-                self._by_keys.clear()
-            self._by_keys[keys] = [(key, doubt) for key in keys if (doubt := self._doubt(key, parts))]
-        return self._by_keys[keys]
-
-    def _doubt(self, key: str, parts: dict[str, str]) -> str | None:
-        columns, name = self.columns, normalise_name(key)
-        if key in parts.values() or name in columns.fields | columns.ignored or "text" in parts:
-            return None
-        if name in LABEL_NAMES:
-            takes_reply = columns.kind == "replies" or (columns.kind == "prompts" and "answer" not in parts)
-            return "label" if takes_reply and not parts.keys() & {"chosen", "label"} else None
-        if name in _REPLY_NAMES and columns.kind == "replies" and "messages" in parts:
-            return None if "chosen" in parts else "reply"
-        # Where the user has said what the prompt is, its other usual names are no longer in doubt.
-        guessed = "prompt" in parts and "prompt" not in columns.asked and not columns.fields
-        if name.rpartition("_")[2] in _CONTEXT_SUFFIXES or (guessed and name in USUAL_NAMES["prompt"]):
-            return "material"
-        return None
-
-
-def _appears_in_dialogue(value: Any, dialogue: list[Messages]) -> bool:
-    """Whether the turns have the value's text already. Numbers and flags are no reading matter."""
-    if isinstance(value, dict):
-        return _appears_in_dialogue(
-            [item for key, item in value.items() if key not in ("role", "from")], dialogue
-        )
-    if isinstance(value, list):
-        return all(_appears_in_dialogue(item, dialogue) for item in value)
-    if not isinstance(value, str) or value.strip() in ("", "[]"):
-        return True
-    return any(value.strip() in turn["content"] for turns in dialogue for turn in turns)
