@@ -9,7 +9,7 @@ __all__ = ["Result", "RunFailed", "UserError", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    """Not before they are asked for: the process that runs users' rewards imports this package too."""
+    """Import the API on first use, so that the reward worker, which imports this package, starts fast."""
     if name not in __all__:
         raise AttributeError(f"module 'padless' has no attribute {name!r}")
     from padless import api

@@ -1,21 +1,22 @@
-"""The `padless` command."""
+"""The `padless` command: its subcommands, their help, and running a bundled recipe by name."""
 
 import argparse
 import ast
 import os
 import re
 import runpy
+import shlex
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from padless.errors import UserError
-from padless.launch.torchrun import add_launch_arguments, launch
 from padless.paths import bundled, recipe_file
 from padless.terminal import guard_stdout, printable
 
 EXAMPLES = """\
-A recipe takes Hydra overrides, and -m to sweep.
+A recipe takes Hydra overrides (key=value), and -m to sweep over lists of values.
 
 examples:
   padless grpo sampler=bucketed sampler.seed=42
@@ -26,10 +27,12 @@ examples:
   padless launch --vllm-gpus 2 grpo
   padless export <run>/model --push my-model
   padless selftest
-  padless grpo --help      (every key, with its value)
+  padless grpo --help      (every config key, with its meaning and value)
 
-groups, chosen as group=option:
+config groups, chosen as group=option:
 """
+RECIPE_HELP = "a bundled recipe's name, such as grpo, or the path of a recipe's file"
+VLLM_HELP = "the vllm program to start (default: the one on PATH)"
 
 
 def main() -> None:
@@ -45,81 +48,155 @@ def main() -> None:
             if "--" in words and (words[0] == "serve" or any(word.startswith("--vllm") for word in words)):
                 words, vllm_flags = words[: words.index("--")], words[words.index("--") + 1 :]
             with guard_stdout():
-                _run(_parser(recipes).parse_args(words), vllm_flags)
+                _run(_build_parser(recipes).parse_args(words), vllm_flags)
     except UserError as error:
         sys.exit(f"Error: {printable(str(error))}")
 
 
-def _parser(recipes: list[str]) -> argparse.ArgumentParser:
+def _build_parser(recipes: list[str]) -> argparse.ArgumentParser:
     groups = sorted(path for path in bundled("conf").iterdir() if path.is_dir() and path.name != "hydra")
-    listing = [f"  {g.name}: {', '.join(sorted(file.stem for file in g.glob('*.yaml')))}" for g in groups]
+    options = [f"  {g.name}: {', '.join(sorted(file.stem for file in g.glob('*.yaml')))}" for g in groups]
     parser = argparse.ArgumentParser(
         "padless",
         description="Post-train language models without computing padding.",
-        epilog=EXAMPLES + "\n".join(listing),
+        epilog=EXAMPLES + "\n".join(options),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
+
+    def add_command(name: str, summary: str, **options: Any) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        return commands.add_parser(name, help=summary, description=description, **options)
+
     for name in recipes:
-        commands.add_parser(name, help=_summary(name))
-    add_launch_arguments(commands.add_parser("launch", help="run a recipe on several devices or machines"))
-
-    serve = commands.add_parser(
-        "serve",
-        help="start vLLM with the flags that a run needs",
-        usage="padless serve [options] recipe [overrides] [-- more of vLLM's flags]",
-        epilog="example: padless serve grpo lora=default -- --gpu-memory-utilization 0.8",
+        commands.add_parser(name, help=_summarise_recipe(name))
+    _add_launch_arguments(
+        add_command(
+            "launch",
+            "run a recipe on several GPUs or machines, under torchrun",
+            epilog="example: padless launch --nproc 2 grpo -m sampler=shuffled,bucketed",
+        )
     )
-    serve.add_argument("--host", help="default: loopback, since the weight routes have no authentication")
-    serve.add_argument("--vllm", metavar="PROGRAM", help="default: the vllm on PATH")
-    serve.add_argument("--print", action="store_true", help="only print the command")
-    serve.add_argument("recipe", help="grpo, ppo, or the path of a recipe")
-    serve.add_argument("overrides", nargs=argparse.REMAINDER, help="the run's; engine.url gives the port")
-
-    export = commands.add_parser("export", help="make a checkpoint a from_pretrained folder, or push one")
-    export.add_argument(
-        "checkpoint",
-        type=Path,
-        help="a checkpoint, a run's folder for its latest, or a model's folder to push",
+    _add_serve_arguments(
+        add_command(
+            "serve",
+            "start a vLLM server with the flags that a run needs",
+            usage="padless serve [options] recipe [overrides] [-- more of vLLM's flags]",
+            epilog="example: padless serve grpo lora=default -- --gpu-memory-utilization 0.8",
+        )
     )
-    export.add_argument("to", type=Path, nargs="?", help="default: model_step_N in the run's folder")
-    export.add_argument("--base", help="under LoRA, where the starting model is now, if it has moved")
-    export.add_argument("--trust-remote-code", action="store_true", help="let the model's own code run")
-    export.add_argument("--push", metavar="REPOSITORY", help="upload it to the Hugging Face Hub")
-    export.add_argument("--public", action="store_true", help="default: the repository is private")
-    export.add_argument("--replace", action="store_true", help="push to a repository that already has files")
+    _add_export_arguments(
+        add_command("export", "convert a checkpoint to a Hugging Face model folder, or push one to the Hub")
+    )
 
-    report = commands.add_parser("report", help="compare runs in a table and a page")
-    report.add_argument("folders", type=Path, nargs="+")
-    report.add_argument("--out", type=Path, help="default: report.html, in the folder if there is just one")
+    report = add_command("report", "compare runs in a table and an HTML page")
+    report.add_argument("folders", type=Path, nargs="+", help="runs' folders, or folders that contain runs")
+    report.add_argument(
+        "--out", type=Path, help="the page to write (default: report.html, inside the folder if one is given)"
+    )
 
-    selftest = commands.add_parser("selftest", help="hold this machine's device to the oracle, and time it")
-    selftest.add_argument("--out", type=Path, help="the report; default: selftest_<time>.json")
-    selftest.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    selftest = add_command(
+        "selftest", "check this GPU's losses and gradients against plain transformers, and time it"
+    )
+    selftest.add_argument("--out", type=Path, help="the report to write (default: selftest_<time>.json)")
     selftest.add_argument(
-        "--only", nargs="+", help="some of: kernels layouts compiled recipes speed sharding"
+        "--precision", choices=["auto", "fp32", "bf16"], default="auto", help="as train.precision"
+    )
+    selftest.add_argument(
+        "--only",
+        nargs="+",
+        metavar="SECTION",
+        help="run only some of these sections: kernels layouts compiled recipes speed sharding",
     )
 
-    dashboard = commands.add_parser("dashboard", help="create the W&B workspace")
-    dashboard.add_argument("--entity")
-    dashboard.add_argument("--project", default="padless")
+    dashboard = add_command("dashboard", "create a W&B workspace with charts of padless's metrics")
+    dashboard.add_argument("--entity", help="the W&B user or team (default: yours)")
+    dashboard.add_argument("--project", default="padless", help="the W&B project (default: padless)")
     return parser
 
 
-def _summary(recipe: str) -> str:
-    """The first sentence of its docstring, without the citation. Importing it would take seconds."""
-    docstring = ast.get_docstring(ast.parse(recipe_file(recipe).read_bytes())) or recipe
+def _add_launch_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", help=RECIPE_HELP)
+    parser.add_argument("overrides", nargs=argparse.REMAINDER, help="the recipe's arguments, -m included")
+    parser.add_argument("--nproc", type=int, help="processes on each machine (default: one for each GPU)")
+
+    nodes = parser.add_argument_group("several machines (under Slurm, the defaults come from the job)")
+    environment = os.environ
+    nodes.add_argument(
+        "--nnodes", type=int, default=environment.get("SLURM_STEP_NUM_NODES", "1"), help="number of machines"
+    )
+    nodes.add_argument(
+        "--node-rank", type=int, default=environment.get("SLURM_NODEID"), help="this machine's index, from 0"
+    )
+    nodes.add_argument("--master-addr", default=environment.get("MASTER_ADDR"), help="machine 0's address")
+    nodes.add_argument(
+        "--master-port",
+        type=int,
+        default=environment.get("MASTER_PORT", "29500"),
+        help="a free port on machine 0 (default: %(default)s)",
+    )
+
+    server = parser.add_argument_group("generating with vLLM on this machine")
+    server.add_argument("--vllm-gpus", type=int, metavar="N", help="start vLLM on the last N GPUs")
+    server.add_argument("--vllm", metavar="PROGRAM", help=VLLM_HELP)
+    server.add_argument(
+        "--vllm-flags",
+        type=shlex.split,
+        action="extend",
+        default=[],
+        metavar="FLAGS",
+        help="more flags for vLLM, as in --vllm-flags='--gpu-memory-utilization 0.8'",
+    )
+    server.add_argument(
+        "--vllm-log", type=Path, metavar="FILE", help="vLLM's log (default: a new file in outputs/vllm/)"
+    )
+
+
+def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", help=RECIPE_HELP)
+    parser.add_argument(
+        "overrides", nargs=argparse.REMAINDER, help="the run's overrides; engine.url sets the server's port"
+    )
+    parser.add_argument(
+        "--host",
+        help="the address to listen on (default: loopback, because weight updates have no authentication)",
+    )
+    parser.add_argument("--vllm", metavar="PROGRAM", help=VLLM_HELP)
+    parser.add_argument("--print", action="store_true", help="print vLLM's command without starting it")
+
+
+def _add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "checkpoint",
+        type=Path,
+        help="a checkpoint, a run's folder (for its latest checkpoint), or a model folder to push",
+    )
+    parser.add_argument(
+        "to", type=Path, nargs="?", help="the folder to write (default: model_step_N in the run's folder)"
+    )
+    parser.add_argument("--base", help="for a LoRA run, the base model's location if it has moved")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the model's own code run")
+    parser.add_argument("--push", metavar="REPOSITORY", help="upload the model to the Hugging Face Hub")
+    parser.add_argument("--public", action="store_true", help="make the repository public (default: private)")
+    parser.add_argument("--replace", action="store_true", help="push even if the repository has files")
+
+
+def _summarise_recipe(name: str) -> str:
+    """Return the first sentence of a recipe's docstring, without citations. Importing it would be slow."""
+    docstring = ast.get_docstring(ast.parse(recipe_file(name).read_bytes())) or name
     opening = re.sub(r" \(.*?\)", "", " ".join(docstring.split("\n\n")[0].split()))
     sentence = re.split(r"\.(?: |$)", opening)[0].replace("%", "%%")
-    return f"train: {sentence[0].lower() + sentence[1:] if sentence[1:2].islower() else sentence}"
+    return f"train: {sentence}"
 
 
 def _run(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
-    """Each command imports only what it needs: torch alone takes seconds."""
+    """Run a subcommand. Each imports only what it needs, so that the others start quickly."""
     match arguments.command:
         case "launch" if arguments.vllm_gpus is None:
             if vllm_flags or arguments.vllm or arguments.vllm_flags or arguments.vllm_log:
                 raise UserError("Options and flags for vLLM need --vllm-gpus.")
+            from padless.launch.torchrun import launch
+
             launch(arguments)
         case "launch":
             from padless.launch.process import prepare_process
@@ -142,8 +219,8 @@ def _run(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
         case "report":
             from padless.report.page import write_report
 
-            place = arguments.folders[0] if len(arguments.folders) == 1 else Path()
-            write_report(arguments.folders, arguments.out or place / "report.html")
+            folder = arguments.folders[0] if len(arguments.folders) == 1 else Path()
+            write_report(arguments.folders, arguments.out or folder / "report.html")
         case "selftest":
             os.environ["HF_HUB_OFFLINE"] = "1"
             from padless.selftest.command import selftest

@@ -11,15 +11,16 @@ import psutil
 import pytest
 
 import padless
-from padless.api.training import command_line
+from padless.api.training import build_arguments
 from tests.recipes.forked import Forked
+from tests.recipes.in_process import run_in_process
 from tests.recipes.lab import ROOT, ROWS, finish, lines
 
 
 def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monkeypatch, capsys):
     caller = os.getpid()
 
-    def of_trl(completions, completion_ids, trainer_state, **_):
+    def trl_style_reward(completions, completion_ids, trainer_state, **_):
         if trainer_state.global_step == 1 and os.path.exists("interrupt"):  # noqa: PTH110
             os.remove("interrupt")  # noqa: PTH107
             os.kill(caller, signal.SIGINT)
@@ -40,7 +41,11 @@ def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monk
     given = {
         "dataset": datasets.Dataset.from_list(ROWS),
         "eval_dataset": ROWS[:3],
-        "rewards": {"ids": of_trl, "verl": lambda solution_str, **_: 0.25, "own": lambda completion: 1},
+        "rewards": {
+            "ids": trl_style_reward,
+            "verl": lambda solution_str, **_: 0.25,
+            "own": lambda completion: 1,
+        },
         "reward_weights": {"verl": 2},
     }
     monkeypatch.chdir(tmp_path)
@@ -57,10 +62,10 @@ def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monk
         "Stopped after step 1" in shown and "Repeat the call" in shown and (folder / "checkpoints").is_dir()
     )
 
-    # Forked, which spares a second start of torch.
-    command = [sys.executable, str(ROOT / "recipes/grpo.py"), *command_line(overrides, **given)]
-    assert "after step 1" in finish(Forked(command, tmp_path)).stdout
-    result = padless.Result.of(folder)
+    # The same arguments, in this process, which spares a second start of torch.
+    command = [sys.executable, str(ROOT / "recipes/grpo.py"), *build_arguments(overrides, **given)]
+    assert "after step 1" in run_in_process(command, tmp_path).stdout
+    result = padless.Result.from_folder(folder)
     assert result.history == lines(folder) and [line["step"] for line in result.history] == [0, 1, 2, 3]
     assert (result.figure_name, result.figure) == ("eval/reward", result.history[-1]["eval/reward"])
     assert result.metrics["reward/mean"] == pytest.approx(result.metrics["reward/ids"] + 2 * 0.25 + 1)
@@ -70,8 +75,8 @@ def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monk
 @pytest.mark.parametrize(
     ("ending", "kind", "message"),
     [
-        ("tell_caller('mistake', 'No such row.'); sys.exit(1)", padless.UserError, "^No such row.$"),
-        ("tell_caller('traceback', 'KeyError: 1'); sys.exit(1)", padless.RunFailed, "KeyError: 1"),
+        ("report_to_caller('mistake', 'No such row.'); sys.exit(1)", padless.UserError, "^No such row.$"),
+        ("report_to_caller('traceback', 'KeyError: 1'); sys.exit(1)", padless.RunFailed, "KeyError: 1"),
         (
             "sys.exit('No key.\\nSet the environment variable HYDRA_FULL_ERROR')",
             padless.UserError,
@@ -82,15 +87,15 @@ def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monk
         ("", padless.UserError, "calls no function"),
     ],
 )
-def test_each_ending_is_an_exception(ending, kind, message, tmp_path):
+def test_each_way_that_the_child_fails_raises_its_exception(ending, kind, message, tmp_path):
     (script := tmp_path / "mine.py").write_text(
-        f"import os, sys\nfrom padless.launch.caller import tell_caller\n{ending}"
+        f"import os, sys\nfrom padless.launch.caller import report_to_caller\n{ending}"
     )
     with pytest.raises(kind, match=message):
         padless.train(script)
 
 
-def test_a_recipe_tells_its_caller_of_a_mistake(lab, tmp_path):
+def test_a_recipe_reports_a_user_error_to_its_caller(lab, tmp_path):
     command = lab.command("sft", tmp_path / "run", "seed=-1")
     result = finish(Forked(command, tmp_path, PADLESS_CALLER=str(tmp_path)), fails=True)
     assert (tmp_path / "mistake").read_text().startswith("seed must be") and not result.stderr

@@ -35,7 +35,7 @@ def test_a_resume_that_changes_the_evaluation_measures_the_kept_checkpoints_agai
     assert [line["eval/loss"] for line in lines(run)[4:]] == pytest.approx(on_all[4:], rel=1e-3)
     best = on_all.index(min(on_all[1:]))
     assert best < 3
-    assert Result.of(run).figure == pytest.approx(on_all[best], rel=1e-3)
+    assert Result.from_folder(run).figure == pytest.approx(on_all[best], rel=1e-3)
     assert f"Step {best} has the best" in shown and "starting model's was" not in shown
 
 
@@ -46,7 +46,7 @@ def test_best_that_is_added_on_a_resume_reports_the_figure_of_the_saved_model(la
     )
     losses = [line["eval/loss"] for line in lines(run)]
     assert min(losses[1:3]) < min(losses[3:])  # of steps that have no checkpoint
-    assert Result.of(run).figure == find_runs([run])[0].headline.value == min(losses[3:])
+    assert Result.from_folder(run).figure == find_runs([run])[0].headline.value == min(losses[3:])
 
 
 def test_an_episode_is_logged_without_a_variables_value(lab, tmp_path, monkeypatch):

@@ -41,4 +41,4 @@ def test_an_earlier_releases_best_is_a_step_that_has_a_checkpoint(tmp_path):
     write_run(folder := tmp_path / "run", metrics=metrics, config={"checkpoint": {"best": "eval/loss"}})
     for step in (2, 3):
         (folder / f"checkpoints/step_{step:06d}").mkdir(parents=True)
-    assert Result.of(folder).figure == find_runs([folder])[0].headline.value == 2
+    assert Result.from_folder(folder).figure == find_runs([folder])[0].headline.value == 2

@@ -1,4 +1,4 @@
-"""`padless.train`: a recipe from Python. It runs in a child process, and nothing here imports torch."""
+"""`padless.train`: run a recipe from Python. The run is a child process, so the caller imports no torch."""
 
 from padless.api.child import RunFailed
 from padless.api.training import Result, train

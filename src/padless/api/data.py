@@ -1,4 +1,4 @@
-"""Data in the caller's memory, as the files that `data=file` reads."""
+"""Writes the in-memory datasets of `padless.train` to files that `data=file` reads."""
 
 import json
 import os
@@ -8,49 +8,53 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from padless.api.staging import keep
+from padless.api.staging import stage
 from padless.errors import UserError, first_line
 from padless.paths import digest_files
 
 ROWS = "rows.json"
 
 
-def data_settings(dataset: Any, eval_dataset: Any, given: set[str]) -> dict[str, Any]:
-    """`given` holds the keys of the caller's own overrides."""
-    if _is_splits(dataset):
-        dataset, eval_dataset = _splits(dataset, eval_dataset)
-    settings: dict[str, Any] = {}
+def data_overrides(dataset: Any, eval_dataset: Any, given_keys: set[str]) -> dict[str, Any]:
+    """Stage the datasets, and return overrides that name them. `given_keys` are the caller's overrides."""
+    if isinstance(dataset, Mapping) and "train" in dataset:
+        dataset, eval_dataset = _choose_splits(dataset, eval_dataset)
+    overrides: dict[str, Any] = {}
     sets: dict[str, Any] = {}
     if isinstance(eval_dataset, Mapping):
-        sets = {name: {"path": _path(data, f"eval_dataset[{name!r}]")} for name, data in eval_dataset.items()}
+        sets = {
+            name: {"path": _stage_dataset(data, f"eval_dataset[{name!r}]")}
+            for name, data in eval_dataset.items()
+        }
         eval_dataset = None
     for key, name, data in (
         ("data.path", "dataset", dataset),
         ("data.eval_path", "eval_dataset", eval_dataset),
     ):
         if data is not None:
-            if key in given:
+            if key in given_keys:
                 raise UserError(f"Give {name}= or {key}, not both.")
-            settings[key] = _path(data, name)
-    if settings and "data" not in given:
-        settings = {"data": "file"} | settings
-    return settings | ({"eval.sets": sets} if sets else {})
+            overrides[key] = _stage_dataset(data, name)
+    if overrides and "data" not in given_keys:
+        overrides = {"data": "file"} | overrides
+    return overrides | ({"eval.sets": sets} if sets else {})
 
 
-def with_paths(value: Any, key: str = "") -> Any:
-    """Overrides with each data set in them, such as a mix's source, replaced by its path."""
+def stage_nested_datasets(value: Any, key: str = "") -> Any:
+    """Return the overrides with each in-memory dataset, such as a mix's source, replaced by a file's path."""
     if isinstance(value, Mapping):
-        return {name: with_paths(each, f"{key}.{name}".lstrip(".+")) for name, each in value.items()}
+        return {
+            name: stage_nested_datasets(item, f"{key}.{name}".lstrip(".+")) for name, item in value.items()
+        }
     is_rows = isinstance(value, list) and any(isinstance(row, Mapping) for row in value)
-    is_data = is_rows or _is(value, "datasets", "Dataset") or _is(value, "pandas", "DataFrame")
-    return _path(value, key) if is_data and key.endswith((".path", ".eval_path")) else value
+    is_data = (
+        is_rows or _is_instance(value, "datasets", "Dataset") or _is_instance(value, "pandas", "DataFrame")
+    )
+    return _stage_dataset(value, key) if is_data and key.endswith((".path", ".eval_path")) else value
 
 
-def _is_splits(data: Any) -> bool:
-    return isinstance(data, Mapping) and "train" in data
-
-
-def _splits(splits: Mapping[str, Any], eval_dataset: Any) -> tuple[Any, Any]:
+def _choose_splits(splits: Mapping[str, Any], eval_dataset: Any) -> tuple[Any, Any]:
+    """Return the training split of a `DatasetDict`, and the held-out split unless one is given."""
     others = [name for name in splits if name != "train"]
     if eval_dataset is not None or not others:
         return splits["train"], eval_dataset
@@ -62,12 +66,13 @@ def _splits(splits: Mapping[str, Any], eval_dataset: Any) -> tuple[Any, Any]:
     return splits["train"], splits[others[0]]
 
 
-def _path(data: Any, name: str) -> Any:
+def _stage_dataset(data: Any, name: str) -> Any:
+    """Write a dataset to a staged folder and return its path. `name` is what error messages call it."""
     if isinstance(data, str | os.PathLike):
         return data
-    if _is(data, "pandas", "DataFrame"):
+    if _is_instance(data, "pandas", "DataFrame"):
         data = _from_pandas(data, name)
-    is_dataset = _is(data, "datasets", "Dataset")
+    is_dataset = _is_instance(data, "datasets", "Dataset")
     if isinstance(data, Mapping):
         raise UserError(
             f"{name} is a dict of {', '.join(map(str, data))}. Pass one split, or a list of rows."
@@ -75,13 +80,13 @@ def _path(data: Any, name: str) -> Any:
     if not (is_dataset or isinstance(data, list | tuple)):
         raise UserError(
             f"{name} takes a Dataset, a DataFrame, a list of dicts or a path, not a {type(data).__name__}. "
-            "Of a stream, pass list(stream.take(n))."
+            "For a stream, pass list(stream.take(n))."
         )
     if not len(data):
         raise UserError(f"{name} has no rows.")
     if is_dataset and data.format["type"] != "custom":
-        return keep("data", partial(_write_table, data))
-    return keep("data", partial(_write_rows, data, name)) / ROWS  # a transform's rows are in no table
+        return stage("data", partial(_write_table, data))
+    return stage("data", partial(_write_rows, data, name)) / ROWS  # a transform's output is not in the table
 
 
 def _from_pandas(frame: Any, name: str) -> Any:
@@ -107,18 +112,19 @@ def _from_pandas(frame: Any, name: str) -> Any:
         raise
 
 
-def _is(value: Any, module: str, name: str) -> bool:
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Return whether `value` is a `module.name`, without importing the module."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def _write_table(dataset: Any, folder: Path) -> str:
-    """As Arrow, since Parquet cannot hold a tool call that has no arguments."""
+    """Save a `Dataset` as Arrow and return its digest. Parquet cannot hold a tool call with no arguments."""
     import datasets
 
-    shown = dataset.format
+    data_format = dataset.format
     dataset = dataset.with_format(None)
-    if shown["columns"] is not None and not shown["output_all_columns"]:
-        dataset = dataset.select_columns(shown["columns"])
+    if data_format["columns"] is not None and not data_format["output_all_columns"]:
+        dataset = dataset.select_columns(data_format["columns"])
     had_bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
     try:
@@ -130,20 +136,21 @@ def _write_table(dataset: Any, folder: Path) -> str:
 
 
 def _write_rows(rows: Iterable[Any], name: str, folder: Path) -> str:
-    """An array with a row a line, so that a message's line number is the row's."""
+    """Save rows as a JSON array and return its digest. One row per line makes line numbers row numbers."""
     with (folder / ROWS).open("w", encoding="utf-8") as file:
         for number, row in enumerate(rows):
             if not isinstance(row, Mapping):
                 raise UserError(f"{name}[{number}] must be a dict of columns, not a {type(row).__name__}.")
             try:
-                file.write((",\n" if number else "[") + json.dumps(row, default=_plain))
+                file.write((",\n" if number else "[") + json.dumps(row, default=_to_json_types))
             except (TypeError, ValueError) as error:
                 raise UserError(f"{name}[{number}] cannot be written as JSON: {error}.") from None
         file.write("]\n")
     return digest_files([folder / ROWS])
 
 
-def _plain(value: Any) -> Any:
+def _to_json_types(value: Any) -> Any:
+    """Convert a mapping, an array or a tensor to the Python types that `json` can write."""
     if isinstance(value, Mapping):
         return dict(value)
     if not hasattr(value, "tolist"):  # NumPy's and torch's

@@ -1,4 +1,4 @@
-"""Python's values as the overrides that Hydra reads back as those values."""
+"""Formats Python values as Hydra overrides that parse back to the same values."""
 
 import os
 import re
@@ -8,50 +8,49 @@ from typing import Any
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from padless.config.tree import escape_interpolations
+from padless.config.typed import override_key
 from padless.errors import UserError
+from padless.launch.arguments import CONFIG_FLAGS, SWEEP_FLAGS
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
-FLAGS = ("--config-name", "--config-dir", "--config-path")
-KEYWORDS = ("null", "true", "false", "inf", "nan")
+KEYWORDS = ("null", "true", "false", "inf", "nan")  # words that Hydra does not read as text
 
 
-def as_arguments(overrides: Overrides) -> list[str]:
-    """Hydra's strings stay as they are. Flags come first, since Hydra takes its overrides side by side."""
+def format_overrides(overrides: Overrides) -> list[str]:
+    """Return command-line arguments. Flags come first, since Hydra accepts none between two overrides."""
     if isinstance(overrides, Mapping):
-        arguments = [each for key, value in overrides.items() for each in _arguments(key, value)]
-    elif isinstance(overrides, str) or not all(isinstance(each, str) for each in overrides):
+        arguments = [text for key, value in overrides.items() for text in _format_override(key, value)]
+    elif isinstance(overrides, str) or not all(isinstance(text, str) for text in overrides):
         raise UserError('Give overrides as a dict, {"seed": 1}, or as a list of strings, ["seed=1"].')
     else:
         arguments = list(overrides)
-    for each in arguments:
-        if each in ("-m", "--multirun") or key_of(each) == "hydra.mode":
+    for argument in arguments:
+        if argument in SWEEP_FLAGS or override_key(argument) == "hydra.mode":
             raise UserError("padless.train makes one run. For a sweep, call it in a loop.")
-        if each.startswith("-") and not each.startswith(tuple(f"{flag}=" for flag in FLAGS)):
-            raise UserError(f"padless.train takes no {each}. Its flags are {'=..., '.join(FLAGS)}=...")
-    return sorted(arguments, key=lambda each: not each.startswith("-"))
+        if argument.startswith("-") and not argument.startswith(tuple(f"{flag}=" for flag in CONFIG_FLAGS)):
+            raise UserError(
+                f"padless.train takes no {argument}. Its flags are {'=..., '.join(CONFIG_FLAGS)}=..."
+            )
+    return sorted(arguments, key=lambda argument: not argument.startswith("-"))
 
 
-def key_of(argument: str) -> str:
-    return argument.partition("=")[0].lstrip("+~")
-
-
-def _arguments(key: Any, value: Any) -> Iterator[str]:
+def _format_override(key: Any, value: Any) -> Iterator[str]:
     if not isinstance(key, str) or not re.fullmatch(r"[+~]*[\w./@-]+", key):
-        raise UserError(f"{key!r} is not the key of a setting, such as optimizer.lr.")
+        raise UserError(f"{key!r} is not a config key, such as optimizer.lr.")
     if key.startswith("-"):
         yield f"{key}={value}"
     elif key.startswith("~") and value is None:
         yield key
     elif isinstance(value, Mapping) and value:
-        # These may be new, as in data.template_kwargs. The schema still refuses a key that it lacks.
+        # ++ allows new keys, as data.template_kwargs needs. The schema still refuses unknown ones.
         for name, inner in value.items():
-            yield from _arguments(f"++{key.lstrip('+')}.{_name(name, key)}", inner)
+            yield from _format_override(f"++{key.lstrip('+')}.{_check_name(name, key)}", inner)
     else:
-        yield f"{key}={_written(value, key)}"
+        yield f"{key}={_format_value(value, key)}"
 
 
-def _written(value: Any, key: str) -> str:
+def _format_value(value: Any, key: str) -> str:
     value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's
     if value is None:
         return "null"
@@ -60,21 +59,26 @@ def _written(value: Any, key: str) -> str:
     if isinstance(value, int | float):
         return repr(value)
     if isinstance(value, str | os.PathLike):
-        return _text(os.fsdecode(value))
+        return _quote(os.fsdecode(value))
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{_name(name, key)}:{_written(x, key)}" for name, x in value.items()) + "}"
+        return (
+            "{"
+            + ",".join(f"{_check_name(name, key)}:{_format_value(x, key)}" for name, x in value.items())
+            + "}"
+        )
     if isinstance(value, list | tuple):
-        return f"[{','.join(_written(each, key) for each in value)}]"
+        return f"[{','.join(_format_value(item, key) for item in value)}]"
     raise UserError(f"{key} takes text, numbers, or lists and dicts of them, not a {type(value).__name__}.")
 
 
-def _name(name: Any, key: str) -> str:
+def _check_name(name: Any, key: str) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][\w-]*", name, re.ASCII):
         raise UserError(f"{key.lstrip('+')}: Hydra cannot take {name!r} as a key. Use letters, digits and _.")
     return name
 
 
-def _text(text: str) -> str:
+def _quote(text: str) -> str:
+    """Quote a string unless Hydra would read it back unchanged without quotes."""
     if re.fullmatch(r"[A-Za-z_/][\w./-]*", text, re.ASCII) and text.lower() not in KEYWORDS:
         return text
     return QuotedString(escape_interpolations(text), Quote.double).with_quotes()

@@ -1,4 +1,4 @@
-"""Callables in the caller's memory, as the file that `reward=file` reads."""
+"""Pickles the reward functions of `padless.train` into a file that `reward=file` loads."""
 
 import hashlib
 import pickle
@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from padless.api.staging import keep
+from padless.api.staging import stage
 from padless.errors import UserError, first_line
 from padless.worker.imports import is_installed, source_digest
 
@@ -30,37 +30,45 @@ with open(__file__.removesuffix(".py") + ".pickle", "rb") as _file:
 '''
 
 
-def reward_settings(rewards: Rewards | None, weights: Weights | None, given: set[str]) -> dict[str, Any]:
-    """`given` holds the keys of the caller's own overrides. A `reward` among them adds to the callables."""
-    named = _named(rewards)
+def reward_overrides(
+    rewards: Rewards | None, weights: Weights | None, given_keys: set[str]
+) -> dict[str, Any]:
+    """Stage the rewards, and return overrides that name and weigh them.
+
+    `given_keys` are the keys of the caller's overrides. A `reward=` among those is added to the callables.
+    """
+    named = _name_rewards(rewards)
     if weights is not None and not isinstance(weights, Mapping):
         if len(weights) != len(named):
             raise UserError(f"There are {len(weights)} reward_weights for {len(named)} rewards.")
         weights = dict(zip(named, weights))
-    settings: dict[str, Any] = {}
+    overrides: dict[str, Any] = {}
     if named:
-        if both := given & {"reward.path", "reward.functions"}:
+        if both := given_keys & {"reward.path", "reward.functions"}:
             raise UserError(f"Give rewards= or {min(both)}, not both.")
-        if "reward" not in given:
-            settings["reward"] = "file"
-        elif "reward.weights.file" not in given:
-            settings["++reward.weights.file"] = 1.0
-        settings["reward.path"] = keep("rewards", partial(_write, named)) / "callables.py"
-        settings["reward.functions"] = list(named)
-    if both := given & {f"reward.weights.{name}" for name in weights or ()}:
+        if "reward" not in given_keys:
+            overrides["reward"] = "file"
+        elif "reward.weights.file" not in given_keys:
+            overrides["++reward.weights.file"] = 1.0
+        overrides["reward.path"] = stage("rewards", partial(_write_rewards, named)) / "callables.py"
+        overrides["reward.functions"] = list(named)
+    if both := given_keys & {f"reward.weights.{name}" for name in weights or ()}:
         raise UserError(f"Give reward_weights= or {min(both)}, not both.")
-    return settings | {f"++reward.weights.{name}": weight for name, weight in (weights or {}).items()}
+    return overrides | {f"++reward.weights.{name}": weight for name, weight in (weights or {}).items()}
 
 
-def _named(rewards: Rewards | None) -> dict[str, Reward]:
+def _name_rewards(rewards: Rewards | None) -> dict[str, Reward]:
+    """Return the rewards by name. In a list, a repeated name gets a suffix: `f`, `f_2`, `f_3`."""
     if isinstance(rewards, Mapping):
         named = dict(rewards)
     else:
         named = {}
         for reward in [rewards] if callable(rewards) or isinstance(rewards, str) else rewards or ():
-            name = _name(reward)
-            names = [name, *(f"{name}_{number}" for number in range(2, len(named) + 2))]
-            named[next(each for each in names if each not in named)] = reward
+            name, number = _function_name(reward), 1
+            while name in named:
+                number += 1
+                name = f"{_function_name(reward)}_{number}"
+            named[name] = reward
     for name, reward in named.items():
         if not callable(reward):
             raise UserError(
@@ -74,19 +82,20 @@ def _named(rewards: Rewards | None) -> dict[str, Reward]:
     return named
 
 
-def _name(reward: Any) -> str:
+def _function_name(reward: Any) -> str:
     while isinstance(reward, partial) and not hasattr(reward, "__name__"):
         reward = reward.func
     return str(getattr(reward, "__name__", type(reward).__name__)).strip("<>")
 
 
-def _write(named: dict[str, Reward], folder: Path) -> str:
-    # Unlike a pickle, its hash is the same in another kernel and another cell.
+def _write_rewards(named: dict[str, Reward], folder: Path) -> str:
+    """Pickle the rewards, write the Python file that loads them, and return their digest."""
+    # Unlike a pickle's bytes, this hash is the same in another notebook kernel or cell.
     from datasets.fingerprint import Hasher
 
     with (folder / "callables.pickle").open("wb") as file:
         pickle.dump([str(Path(path).absolute()) for path in sys.path], file)
-        pickler = _Pickler(file)
+        pickler = _RewardPickler(file)
         try:
             pickler.dump(named)
             parts = [Hasher.hash(list(named.items())), *sorted(map(str, map(source_digest, pickler.files)))]
@@ -100,8 +109,11 @@ def _write(named: dict[str, Reward], folder: Path) -> str:
     return digest
 
 
-class _Pickler(cloudpickle.Pickler):
-    """Notes the caller's own modules, which it only names: an edit there changes the reward too."""
+class _RewardPickler(cloudpickle.Pickler):
+    """A pickler that records the files of the caller's own modules.
+
+    A pickle only names those modules, but editing one changes the reward, so they enter the digest.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)

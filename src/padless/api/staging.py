@@ -1,7 +1,7 @@
-"""Where data and rewards stay while a run needs them.
+"""Temporary folders that hand the datasets and rewards of `padless.train` to the run's process.
 
-A folder is named by what it holds, so a repeated call has the same command line, and can resume. Calls that
-run at the same time may share one. Each holds a shared lock on it, and the last to end removes it.
+A folder is named after a digest of its contents, so a repeated call has the same command line and can resume.
+Concurrent calls may share a folder. Each holds a shared lock on it, and the last one to end removes it.
 """
 
 import fcntl
@@ -20,7 +20,8 @@ from padless.errors import UserError
 from padless.paths import cache_folder, draft_folder
 
 IN_USE = ".in_use"  # the suffix of a folder's lock file
-# Its input ends when the caller does, even by a kill, as when a notebook's kernel is restarted.
+# A process that cleans up once its stdin closes. That happens even if the caller is killed, as it is when a
+# notebook's kernel restarts.
 JANITOR = """import sys
 sys.stdin.read()
 sys.path[:] = sys.argv[1:]
@@ -31,8 +32,8 @@ _LOCKS: ContextVar[ExitStack] = ContextVar("locks")
 
 
 @contextmanager
-def removing_afterwards() -> Iterator[None]:
-    """What `keep` writes inside this is removed at its end, or when this process dies."""
+def staging_scope() -> Iterator[None]:
+    """Remove the folders that `stage` creates inside this context when it ends, or when this process dies."""
     command = [sys.executable, "-c", JANITOR, *sys.path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as janitor:
         token = _LOCKS.set(locks := ExitStack())
@@ -45,18 +46,21 @@ def removing_afterwards() -> Iterator[None]:
             janitor.kill()
 
 
-def keep(kind: str, write: Callable[[Path], str]) -> Path:
-    """`write` fills a folder and returns its digest. It appears whole, and only its owner can read it."""
+def stage(kind: str, write: Callable[[Path], str]) -> Path:
+    """Create a folder with `write`, which fills it and returns a digest of the contents. Return its path.
+
+    The folder appears atomically, and only its owner can read it.
+    """
     root = _root()
     try:
         root.mkdir(parents=True, exist_ok=True)
-        _hold(draft := root / f".draft_{uuid.uuid4().hex}")
+        _lock_in_use(draft := root / f".draft_{uuid.uuid4().hex}")
         with draft_folder(draft, mode=0o700):
-            _hold(folder := root / f"{kind}_{write(draft)[:16]}")
-            # If another call made it, replacing its files one by one mends it and spares its readers.
+            _lock_in_use(folder := root / f"{kind}_{write(draft)[:16]}")
             try:
                 draft.rename(folder)
             except OSError:
+                # Another call made the folder. Replacing each file repairs it without disturbing its readers.
                 for file in draft.iterdir():
                     file.replace(folder / file.name)
     except OSError as error:
@@ -67,24 +71,25 @@ def keep(kind: str, write: Callable[[Path], str]) -> Path:
 
 
 def remove_unused() -> None:
-    """Also what a call left behind when its machine went down."""
+    """Remove every staged folder that no call has locked, including those that a crash left behind."""
     for lock in _root().glob(f"*{IN_USE}"):
-        with suppress(OSError), _one_at_a_time(), lock.open("r+") as file:
+        with suppress(OSError), _global_lock(), lock.open("r+") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while a call holds it
             shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
             lock.unlink()
 
 
-def _hold(folder: Path) -> None:
+def _lock_in_use(folder: Path) -> None:
+    """Take a shared lock on a folder until the current `staging_scope` ends."""
     if locks := _LOCKS.get(None):
-        with _one_at_a_time():
+        with _global_lock():
             file = locks.enter_context(Path(f"{folder}{IN_USE}").open("a+"))  # noqa: SIM115
             fcntl.flock(file, fcntl.LOCK_SH)
         locks.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked process would keep it locked
 
 
-def _one_at_a_time() -> FileLock:
-    """Or one call could lock a file that another is about to remove."""
+def _global_lock() -> FileLock:
+    """Return the lock that keeps one call from locking a file that another is about to remove."""
     return FileLock(_root().with_name("python.lock"))
 
 

@@ -1,4 +1,4 @@
-"""What `padless.train` returns."""
+"""`padless.train` and the `Result` that it returns."""
 
 import os
 import sys
@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from padless.api.child import run_child
-from padless.api.data import data_settings, with_paths
-from padless.api.overrides import Overrides, as_arguments, key_of
-from padless.api.rewards import Rewards, Weights, reward_settings
-from padless.api.staging import removing_afterwards
+from padless.api.data import data_overrides, stage_nested_datasets
+from padless.api.overrides import Overrides, format_overrides
+from padless.api.rewards import Rewards, Weights, reward_overrides
+from padless.api.staging import staging_scope
+from padless.config.typed import override_key
 from padless.logging.files import read_history
 from padless.logging.headline import read_headline
 from padless.paths import recipe_file
@@ -18,30 +19,29 @@ from padless.paths import recipe_file
 
 @dataclass(frozen=True)
 class Result:
+    """A finished run: its folder, the models that it saved, and its metrics."""
+
     folder: Path
     model: Path | None  # None after a dry run or an evaluation
     adapter: Path | None  # under LoRA
-    figure: float | None  # held out, of the model that was saved
-    figure_name: str | None  # such as eval/reward
-    metrics: dict[str, float] = field(repr=False)  # the last value of each
-    history: list[dict[str, float]] = field(repr=False)  # one dict a step
+    figure: float | None  # the saved model's held-out metric
+    figure_name: str | None  # that metric's name, such as eval/reward
+    metrics: dict[str, float] = field(repr=False)  # each metric's last value
+    history: list[dict[str, float]] = field(repr=False)  # the metrics of each step
 
     @classmethod
-    def of(cls, folder: Path) -> "Result":
-        history, figure = read_history(folder), read_headline(folder)
-        model, adapter = (path if (path := folder / name).is_dir() else None for name in ("model", "adapter"))
+    def from_folder(cls, folder: Path) -> "Result":
+        history, headline = read_history(folder), read_headline(folder)
+        model, adapter = folder / "model", folder / "adapter"
         return cls(
             folder,
-            model,
-            adapter,
-            figure.value if figure else None,
-            figure.key if figure else None,
-            {key: value for line in history for key, value in line.items()},
-            history,
+            model=model if model.is_dir() else None,
+            adapter=adapter if adapter.is_dir() else None,
+            figure=headline.value if headline else None,
+            figure_name=headline.key if headline else None,
+            metrics={key: value for line in history for key, value in line.items()},
+            history=history,
         )
-
-
-# MERGED: From a call to a recipe's command line.
 
 
 def train(
@@ -58,31 +58,35 @@ def train(
 
         result = padless.train("grpo", {"optimizer.lr": 1e-5}, dataset=rows, rewards=[is_short])
 
-    recipe: a bundled one's name, such as "sft", or the path of a copy.
-    overrides: a dict, whose values are taken as they are, or a list of Hydra's strings.
-    dataset, eval_dataset: a `Dataset`, a `DataFrame`, a list of dicts or a path. Or a `DatasetDict` for both.
-        A dict of them as `eval_dataset` gives each a curve of its own.
+    recipe: the name of a bundled recipe, such as "sft", or the path of a copy.
+    overrides: a dict of values, which are never parsed as Hydra's syntax, or a list of `key=value` strings.
+    dataset, eval_dataset: a `Dataset`, a `DataFrame`, a list of dicts or a path. `dataset` may also be a
+        `DatasetDict` with both splits, and `eval_dataset` a dict of datasets, each with its own metrics.
     rewards: callables, or a dict of them by name. Copies of them run in another process.
     reward_weights: a list in the rewards' order, or a dict by name.
     nproc: the number of processes, one for each GPU.
 
-    A mistake raises `UserError`, and any other failure `RunFailed`. An interrupt saves a checkpoint first.
+    A user's mistake raises `UserError`, and any other failure `RunFailed`.
+    On an interrupt, the run saves a checkpoint before it ends.
     """
     script = recipe_file(os.fspath(recipe)).absolute()
     launcher = [] if nproc is None else ["-P", "-m", "padless", "launch", f"--nproc={nproc}"]
-    with removing_afterwards():
-        arguments = command_line(overrides, dataset, eval_dataset, rewards, reward_weights)
-        return Result.of(run_child([sys.executable, *launcher, str(script), *arguments]))
+    with staging_scope():
+        arguments = build_arguments(overrides, dataset, eval_dataset, rewards, reward_weights)
+        return Result.from_folder(run_child([sys.executable, *launcher, str(script), *arguments]))
 
 
-def command_line(
+def build_arguments(
     overrides: Overrides,
     dataset: Any = None,
     eval_dataset: Any = None,
     rewards: Rewards | None = None,
     reward_weights: Weights | None = None,
 ) -> list[str]:
-    arguments = as_arguments(with_paths(overrides))
-    given = set(map(key_of, arguments))
-    settings = reward_settings(rewards, reward_weights, given) | data_settings(dataset, eval_dataset, given)
-    return [*arguments, *as_arguments(settings)]
+    """Stage the datasets and rewards as files, and return the recipe's command-line arguments."""
+    arguments = format_overrides(stage_nested_datasets(overrides))
+    given_keys = set(map(override_key, arguments))
+    staged = reward_overrides(rewards, reward_weights, given_keys) | data_overrides(
+        dataset, eval_dataset, given_keys
+    )
+    return [*arguments, *format_overrides(staged)]

@@ -113,6 +113,7 @@ class TrainConfig:
     max_steps_without_signal: int | None = number(
         20,
         at_least=1,
+        resume=Resume.FREE,
         help="Stop an RL run if, in each of its first this many steps, every group's rewards were equal or "
         "the gradient was zero, or if this many steps in a row have no score at all. null never stops.",
     )

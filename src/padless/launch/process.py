@@ -20,7 +20,7 @@ import torch.distributed as dist
 from padless.errors import UserError
 from padless.launch.caller import report_to_caller
 from padless.model.patches import disable_hub_telemetry
-from padless.parallel.device import require_unix
+from padless.parallel.device import require_unix, wants_gpu
 from padless.parallel.failures import default_store, find_failure, store_key
 from padless.parallel.ranks import Ranks, Stopped
 from padless.terminal import printable
@@ -40,8 +40,14 @@ def prepare_process() -> None:
 
     configure_hugging_face()
 
+    with suppress(UserError):  # the run itself reports a GPU that torch cannot use
+        if not wants_gpu():
+            _keep_freed_pages()
+
+
+def _keep_freed_pages() -> None:
+    """Make malloc keep the pages of freed CPU tensors, or every step would fault them in again."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        # Keep the pages of freed tensors. If they went back to the system, every step would fault them in.
         for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 2**31 - 1)
 

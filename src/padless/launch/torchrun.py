@@ -1,59 +1,33 @@
-"""`padless launch`: fills in torchrun's flags, and keeps its tracebacks out of a user's error."""
+"""`padless launch`: runs a recipe under torchrun, with its flags filled in and its tracebacks hidden."""
 
 import argparse
 import logging
 import os
-import shlex
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import torch
+from torch.distributed import TCPStore, run
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from padless.errors import UserError
+from padless.parallel.device import require_unix, wants_gpu
 from padless.parallel.loopback import LOOPBACK, loopback_variables
 from padless.paths import recipe_file
 
 SECONDS_TO_SAVE = 300  # between a signal and SIGKILL; torchrun's own 30 is short for a large checkpoint
-# Variables that tell the ranks of the servers that their launcher started: the URLs, and the options.
+# Environment variables that give the ranks the URLs and the options of the launcher's vLLM servers.
 SERVER_URLS, SERVER_OPTIONS = "PADLESS_LAUNCHED_URLS", "PADLESS_LAUNCHED_WITH"
 
 
-def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Run a recipe under torchrun. Under Slurm, the machines come from its environment."
-    parser.epilog = "example: ./launch.sh --nproc 2 grpo -m sampler=shuffled,bucketed"
-    parser.add_argument("--nproc", type=int, help="processes a machine (default: its GPUs, or 1)")
-    parser.add_argument(
-        "--nnodes", type=int, default=os.environ.get("SLURM_STEP_NUM_NODES", "1"), help="machines"
-    )
-    parser.add_argument(
-        "--node-rank", type=int, default=os.environ.get("SLURM_NODEID"), help="this one's number"
-    )
-    parser.add_argument("--master-addr", default=os.environ.get("MASTER_ADDR"), help="machine 0's address")
-    parser.add_argument("--master-port", type=int, default=os.environ.get("MASTER_PORT", "29500"))
-    server = parser.add_argument_group("generating with vLLM, on this machine")
-    server.add_argument("--vllm-gpus", type=int, metavar="N", help="start vLLM on the last N GPUs")
-    server.add_argument("--vllm", metavar="PROGRAM", help="default: the vllm on PATH")
-    server.add_argument(
-        "--vllm-flags", type=shlex.split, action="extend", default=[], help="as --vllm-flags='--a 1 --b'"
-    )
-    server.add_argument("--vllm-log", type=Path, help="default: a new file in outputs/vllm/")
-    parser.add_argument("recipe", help="a recipe's name, such as sft or grpo, or its path")
-    parser.add_argument("overrides", nargs=argparse.REMAINDER, help="whatever the recipe takes, -m included")
-
-
 def launch(arguments: argparse.Namespace, gpus: int | None = None) -> None:
-    """`gpus` is how many the ranks will see, if not as many as this process has seen."""
+    """Start the ranks and wait for them. `gpus` is their number of GPUs, if vLLM has taken some."""
     script = recipe_file(arguments.recipe)
-
-    import torch
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    from padless.parallel.device import require_unix, wants_gpu
-
     require_unix()
     if gpus is None:
         gpus = torch.cuda.device_count() if wants_gpu() else 0
@@ -65,9 +39,14 @@ def launch(arguments: argparse.Namespace, gpus: int | None = None) -> None:
         raise UserError("--nproc and --nnodes must be at least 1.")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
-    logging.disable(logging.ERROR)  # the rank that failed has said why
+    logging.disable(logging.ERROR)  # the rank that failed has printed its error
     try:
-        with _one_machine() if arguments.nnodes == 1 else nullcontext(_several_machines(arguments)) as flags:
+        with ExitStack() as stack:
+            flags = (
+                stack.enter_context(_single_node_flags())
+                if arguments.nnodes == 1
+                else _multi_node_flags(arguments)
+            )
             no_logs = f"--log-dir={os.devnull}"  # or torchrun makes a folder in TMPDIR, and leaves it
             run.main([f"--nproc-per-node={nproc}", no_logs, *flags, str(script), *arguments.overrides])
     except ChildFailedError as error:
@@ -80,11 +59,12 @@ def launch(arguments: argparse.Namespace, gpus: int | None = None) -> None:
 
 
 def find_nccl_interface(nccl_names: str) -> str | None:
-    """The first interface with an address that NCCL's list names: by prefixes, or in full after `=`."""
-    import psutil
+    """Return the first network interface that matches `NCCL_SOCKET_IFNAME` and has an IPv4 address.
 
+    As in NCCL, the value lists prefixes, or exact names after `=`, or interfaces to avoid after `^`.
+    """
     names = list(filter(None, nccl_names.lstrip("^=").split(",")))
-    if not names or nccl_names.startswith("^"):  # which only says where not to go
+    if not names or nccl_names.startswith("^"):
         return None
     is_exact = nccl_names.startswith("=")
     usable = [
@@ -92,32 +72,32 @@ def find_nccl_interface(nccl_names: str) -> str | None:
         for interface, addresses in psutil.net_if_addrs().items()
         if any(address.family == socket.AF_INET for address in addresses)
     ]
-    matches = (
-        each for name in names for each in usable if (each == name if is_exact else each.startswith(name))
-    )
-    return next(matches, None)
+    for name in names:
+        for interface in usable:
+            if interface == name or (not is_exact and interface.startswith(name)):
+                return interface
+    return None
 
 
 @contextmanager
-def _one_machine() -> Iterator[list[str]]:
-    """torchrun's flags for ranks that listen on loopback only. None of their sockets asks who is calling."""
-    from torch.distributed import TCPStore
-
-    # Whatever they were: clusters set these for jobs that span machines.
+def _single_node_flags() -> Iterator[list[str]]:
+    """Yield torchrun's flags for ranks that listen only on loopback, as no socket has authentication."""
+    # Overwrite these, since clusters set them for jobs that span machines.
     os.environ.update(loopback_variables())
-    # A store listens on every interface, whatever its host, unless it is handed a socket. torchrun's static
-    # rendezvous becomes a second tenant of this one, and its ranks become clients.
+    # A TCPStore listens on every interface, whatever its host, unless it is given a socket. torchrun's
+    # static rendezvous then shares this store, and the ranks connect to it.
     listener = socket.create_server((LOOPBACK, 0))  # any free port, so that runs can share a machine
     port = listener.getsockname()[1]
     store = TCPStore(LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
     yield ["--nnodes=1", "--node-rank=0", "--rdzv-backend=static", f"--rdzv-endpoint={LOOPBACK}:{store.port}"]
 
 
-def _several_machines(arguments: argparse.Namespace) -> list[str]:
+def _multi_node_flags(arguments: argparse.Namespace) -> list[str]:
+    """Return torchrun's flags for a run on several machines."""
     address = arguments.master_addr or _first_slurm_node()
     if not address or arguments.node_rank not in range(arguments.nnodes):
         raise UserError("Several machines need --master-addr, and a --node-rank from 0 to --nnodes - 1.")
-    # Stop signals and rollouts travel over gloo, which has to find the network that NCCL is told of.
+    # Stop signals and rollouts travel over gloo, which must use the same network as NCCL.
     if interface := find_nccl_interface(os.environ.get("NCCL_SOCKET_IFNAME", "")):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return [

@@ -1,4 +1,4 @@
-"""What `padless.train` is given arrives as it was."""
+"""The overrides, datasets and rewards given to `padless.train` reach the run unchanged."""
 
 import runpy
 import subprocess
@@ -8,19 +8,16 @@ from functools import partial
 from pathlib import Path
 
 import datasets
-import hydra
 import numpy as np
+import pandas as pd
 import pytest
 
 from padless import UserError
-from padless.api.training import command_line
-from padless.config import DataConfig, RunConfig
-from padless.config.defaults import register_defaults
+from padless.api.data import data_overrides
+from padless.api.training import build_arguments
+from padless.config import DataConfig
 from padless.data.files import open_files
-from padless.launch.compose import _NoDevice
-from padless.launch.config import resolve_config
-from padless.paths import bundled
-from padless.run.invocation import Invocation
+from padless.run import load_recipe
 
 TEXTS = [
     *("a, b", 'it\'s "so"', "${oc.env:HOME}", r"\${x} \\${y", "a\nb\t", "end\\", "[1]", "{a:b}", "né 😀"),
@@ -48,28 +45,23 @@ rewards = [Scaled(2), lambda completion: count(completion)]
 """
 
 
-def settled(arguments):
-    register_defaults(RunConfig)
-    with hydra.initialize_config_dir(str(bundled("conf")), version_base="1.3"):
-        raw = hydra.compose("sft", arguments)
-    return resolve_config(RunConfig, raw, Invocation("sft", arguments, Path(), None, Path(), 1), _NoDevice())[
-        0
-    ]
+def resolve(arguments):
+    return load_recipe("sft").configure(arguments).cfg
 
 
-def value_of(key, arguments):
+def find_value(key, arguments):
     return dict(each.lstrip("+").split("=", 1) for each in arguments)[key]
 
 
-def rows_of(arguments, key="data.path"):
-    return [row for _, row in open_files(value_of(key, arguments), DataConfig(), "train").read()]
+def read_rows(arguments, key="data.path"):
+    return [row for _, row in open_files(find_value(key, arguments), DataConfig(), "train").read()]
 
 
 def test_a_value_is_never_read_as_hydras_syntax():
     kwargs = {f"k{n}": text for n, text in enumerate(TEXTS)} | {"nested": [{"a": TEXTS}, None, True, -2]}
     prompt, path = " ".join(TEXTS), Path("my data/a,b ${c}.jsonl")
-    cfg = settled(
-        command_line(
+    cfg = resolve(
+        build_arguments(
             {"lora": "default", "data": "file", "data.path": path, "data.system_prompt": prompt}
             | {"data.template_kwargs": kwargs, "optimizer": {"lr": np.float64(1e-5)}, "checkpoint.keep": None}
         )
@@ -78,40 +70,57 @@ def test_a_value_is_never_read_as_hydras_syntax():
     assert cfg.optimizer.lr == 1e-5 and cfg.lora.rank and cfg.checkpoint.keep is None
 
 
-def test_nor_is_a_sources():
+def test_a_data_sources_value_is_never_read_as_hydras_syntax():
     source = {"path": "a.jsonl", "system_prompt": " ".join(TEXTS)}
-    cfg = settled(command_line({"data": "mix", "data.sources": {"a": source}, "eval.sets": {"b": source}}))
+    cfg = resolve(build_arguments({"data": "mix", "data.sources": {"a": source}, "eval.sets": {"b": source}}))
     assert {part.data.system_prompt for part in cfg.data_sources.values()} == {" ".join(TEXTS)}
 
 
-def test_a_data_set_arrives_as_its_owner_sees_it():
-    whole = datasets.Dataset.from_list(ROWS)
-    chosen = whole.shuffle(seed=0).select(range(4))
-    arguments = command_line({}, datasets.DatasetDict(train=chosen, test=whole.with_format("numpy", ["n"])))
-    assert rows_of(arguments) == [ROWS[n] for n in chosen["n"]] != ROWS[:4]
-    assert rows_of(arguments, "data.eval_path") == [{"n": n} for n in range(6)]
-    assert (
-        command_line({}, whole.shuffle(seed=0).select(range(4))) == arguments[:2] != command_line({}, whole)
+def test_a_dataset_keeps_its_order_selection_format_and_transform():
+    dataset = datasets.Dataset.from_list(ROWS)
+    chosen = dataset.shuffle(seed=0).select(range(4))
+    arguments = build_arguments(
+        {}, datasets.DatasetDict(train=chosen, test=dataset.with_format("numpy", ["n"]))
     )
-    assert not Path(value_of("data.path", arguments)).stat().st_mode & 0o077
+    assert read_rows(arguments) == [ROWS[n] for n in chosen["n"]] != ROWS[:4]
+    assert read_rows(arguments, "data.eval_path") == [{"n": n} for n in range(6)]
+    assert (
+        build_arguments({}, dataset.shuffle(seed=0).select(range(4)))
+        == arguments[:2]
+        != build_arguments({}, dataset)
+    )
+    assert not Path(find_value("data.path", arguments)).stat().st_mode & 0o077
 
     doubled = chosen.with_transform(lambda batch: {"text": np.array(batch["n"]) * 2})
-    assert rows_of(command_line({}, doubled)) == [{"text": 2 * n} for n in chosen["n"]]
+    assert read_rows(build_arguments({}, doubled)) == [{"text": 2 * n} for n in chosen["n"]]
     for rows in (ROWS, [{"prompt": ["a"], "completion": ["b"]}], [{"answer": 1}, {"answer": "1"}]):
-        assert rows_of(command_line({}, rows)) == rows
+        assert read_rows(build_arguments({}, rows)) == rows
+
+
+@pytest.mark.parametrize(
+    "values", [["seven", 7], [7, "seven"], [[1], "a"], [{"a": 1}, {"a": "b"}], [2**70, 1]]
+)
+def test_a_dataframe_column_of_mixed_types_is_named(values):
+    with pytest.raises(UserError, match="The column answer of eval_dataset cannot be stored as one type"):
+        data_overrides(None, pd.DataFrame({"prompt": ["a", "b"], "answer": values}), set())
+
+
+def test_two_dataframe_columns_of_one_name_are_refused():
+    with pytest.raises(UserError, match="two columns called prompt"):
+        data_overrides(pd.DataFrame([["a", "b"]], columns=["prompt", "prompt"]), None, set())
 
 
 def test_sources_and_evaluation_sets_may_be_in_memory():
     sources = {"a": {"path": ROWS[:2], "weight": 2}, "b": {"path": datasets.Dataset.from_list(ROWS[2:])}}
-    arguments = command_line({"data": "mix", "data.sources": sources}, eval_dataset={"c": ROWS[:1]})
-    cfg = settled(arguments)
+    arguments = build_arguments({"data": "mix", "data.sources": sources}, eval_dataset={"c": ROWS[:1]})
+    cfg = resolve(arguments)
     assert (list(cfg.data.sources), cfg.data.sources["a"]["weight"], list(cfg.eval.sets)) == (
         ["a", "b"],
         2,
         ["c"],
     )
     keys = ("data.sources.a.path", "data.sources.b.path", "eval.sets.c.path")
-    assert [rows_of(arguments, key) for key in keys] == [ROWS[:2], ROWS[2:], ROWS[:1]]
+    assert [read_rows(arguments, key) for key in keys] == [ROWS[:2], ROWS[2:], ROWS[:1]]
 
 
 def test_rewards_are_named_weighed_and_added_to_a_built_in_one():
@@ -119,19 +128,19 @@ def test_rewards_are_named_weighed_and_added_to_a_built_in_one():
         return len(completion) > than
 
     rewards = [partial(longer, than=1), partial(longer, than=5), lambda completion: 0.5]
-    reward = settled(command_line(["reward=exact"], rewards=rewards, reward_weights=[2, 1, -1])).reward
+    reward = resolve(build_arguments(["reward=exact"], rewards=rewards, reward_weights=[2, 1, -1])).reward
     assert reward.part_weights() == {"exact": 1, "longer": 2, "longer_2": 1, "lambda": -1}
     loaded = runpy.run_path(reward.path)
     assert [loaded[name]("abc") for name in reward.functions] == [True, False, 0.5]
 
 
-def test_a_reward_keeps_its_place_until_it_changes(tmp_path, monkeypatch):
-    def place(source, cell="<cell 1>"):
+def test_a_staged_reward_keeps_its_path_until_its_code_changes(tmp_path, monkeypatch):
+    def stage_path(source, cell="<cell 1>"):
         exec(compile(source, cell, "exec"), notebook := {"__name__": "__main__"})
-        return value_of("reward.path", command_line({}, rewards=notebook["rewards"]))
+        return find_value("reward.path", build_arguments({}, rewards=notebook["rewards"]))
 
-    first = place(NOTEBOOK)
-    assert place("\n\n" + NOTEBOOK, "<cell 7>") == first
+    first = stage_path(NOTEBOOK)
+    assert stage_path("\n\n" + NOTEBOOK, "<cell 7>") == first
     edits = [
         ("Scaled(2)", "Scaled(3)"),
         ('"bb"', '"b"'),
@@ -139,14 +148,14 @@ def test_a_reward_keeps_its_place_until_it_changes(tmp_path, monkeypatch):
         ("+ len", "- len"),
         ("scale *", "scale +"),
     ]
-    assert len({first, *(place(NOTEBOOK.replace(*edit)) for edit in edits)}) == 1 + len(edits)
+    assert len({first, *(stage_path(NOTEBOOK.replace(*edit)) for edit in edits)}) == 1 + len(edits)
 
     monkeypatch.syspath_prepend(tmp_path)
-    calling, places = "import my_scores\nrewards = [lambda completion: my_scores.BEST]", set()
+    calling, paths = "import my_scores\nrewards = [lambda completion: my_scores.BEST]", set()
     for best in (1, 2):
         (tmp_path / "my_scores.py").write_text(f"BEST = {best}")
-        places.add(place(calling))
-    assert len(places) == 2
+        paths.add(stage_path(calling))
+    assert len(paths) == 2
 
 
 @pytest.mark.parametrize(
@@ -158,7 +167,7 @@ def test_a_reward_keeps_its_place_until_it_changes(tmp_path, monkeypatch):
         ({"overrides": {"seed": object()}}, "not a object"),
         ({"overrides": {"data.path": "a.jsonl"}, "dataset": ROWS}, "not both"),
         ({"dataset": {"train": ROWS, "validation": ROWS, "test": ROWS}}, "which is held out"),
-        ({"dataset": iter(ROWS)}, "Of a stream"),
+        ({"dataset": iter(ROWS)}, "For a stream"),
         ({"dataset": []}, "no rows"),
         ({"eval_dataset": [{}, {"a": b""}]}, r"eval_dataset\[1\] cannot be written"),
         ({"rewards": ["math"]}, "takes callables"),
@@ -166,9 +175,9 @@ def test_a_reward_keeps_its_place_until_it_changes(tmp_path, monkeypatch):
         ({"rewards": partial(len, threading.Lock())}, "cannot be sent there.*lock"),
     ],
 )
-def test_a_mistake_is_named(call, message):
+def test_invalid_arguments_raise_a_user_error(call, message):
     with pytest.raises(UserError, match=message):
-        command_line(**{"overrides": ()} | call)
+        build_arguments(**{"overrides": ()} | call)
 
 
 def test_the_callers_process_loads_no_large_library():

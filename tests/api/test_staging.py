@@ -8,31 +8,31 @@ from contextlib import suppress
 import pytest
 
 import padless
-from padless.api.staging import removing_afterwards
-from padless.api.training import command_line
+from padless.api.staging import staging_scope
+from padless.api.training import build_arguments
 
 KEY = "sk-not-a-real-key"
 GIVEN = {"dataset": [{"prompt": KEY}], "rewards": [lambda completion, key=KEY: len(key)]}
 RECIPE = """
 import os, runpy, sys
-from padless.launch.caller import tell_caller
+from padless.launch.caller import report_to_caller
 
 given = dict(each.split("=", 1) for each in sys.argv[1:])
 assert runpy.run_path(given["reward.path"])["lambda"]("") == 17 and open(given["data.path"]).read()
-tell_caller("folder", os.path.dirname(__file__))
+report_to_caller("folder", os.path.dirname(__file__))
 print("read")
 """
 
 
 @pytest.fixture
-def holders(tmp_path, monkeypatch):
-    """The files in the cache that hold the key."""
+def files_with_key(tmp_path, monkeypatch):
+    """A function that lists the cache's files that contain the secret key."""
     monkeypatch.setenv("PADLESS_CACHE", str(cache := tmp_path / "cache"))
     return lambda: [f for f in cache.rglob("*") if f.is_file() and KEY.encode() in f.read_bytes()]
 
 
 @pytest.mark.parametrize("ending", ["", "sys.exit(2)"])
-def test_nothing_is_left_however_the_run_ends(ending, holders, tmp_path, capsys):
+def test_nothing_is_left_however_the_run_ends(ending, files_with_key, tmp_path, capsys):
     (tmp_path / "recipe.py").write_text(RECIPE + ending)
     with suppress(padless.RunFailed):
         padless.train(tmp_path / "recipe.py", **GIVEN)
@@ -40,16 +40,16 @@ def test_nothing_is_left_however_the_run_ends(ending, holders, tmp_path, capsys)
     assert not list((tmp_path / "cache/python").iterdir())
 
 
-def test_calls_at_the_same_time_share_the_files_until_the_last_ends(holders):
-    with removing_afterwards():
-        first = command_line({}, **GIVEN)
-        with removing_afterwards():
-            assert command_line({}, **GIVEN) == first
-        assert len(holders()) == 2
-    assert not holders()
+def test_calls_at_the_same_time_share_the_files_until_the_last_ends(files_with_key):
+    with staging_scope():
+        first = build_arguments({}, **GIVEN)
+        with staging_scope():
+            assert build_arguments({}, **GIVEN) == first
+        assert len(files_with_key()) == 2
+    assert not files_with_key()
 
 
-def test_nothing_is_left_when_the_caller_is_killed(holders, tmp_path):
+def test_nothing_is_left_when_the_caller_is_killed(files_with_key, tmp_path):
     (tmp_path / "recipe.py").write_text(
         f"import os, sys\nprint({KEY!r} in open(sys.argv[-1].split('=')[1]).read(), file=open('seen', 'w'))\n"
         "os.kill(os.getppid(), 9)"
