@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from padless.checkpoints.export_command import export_checkpoint
+from padless.checkpoints.integrity import parse_state
 from padless.checkpoints.load import read_state, read_tensors
 from padless.checkpoints.migrate import upgrade_state
 from padless.checkpoints.save import CheckpointManager
@@ -71,7 +72,7 @@ def halve(file):
 
 
 def refusal(checkpoints, path):
-    """Both ways of reading give it, and nothing is loaded."""
+    """Return the error that both `load` and `read_tensors` raise, and check that nothing was loaded."""
     live = tensors(9)
     with pytest.raises(UserError) as loading:
         checkpoints.load(path, live)
@@ -92,7 +93,7 @@ def write(request):
     return request.param
 
 
-def test_a_whole_checkpoint_opens_and_takes_later_figures(checkpoints, write):
+def test_an_intact_checkpoint_loads_and_a_second_save_updates_its_metrics(checkpoints, write):
     path, live = write(checkpoints, 1), tensors(9)
     assert read_state(path) == upgrade_state({"format": 1} | state(1.0), path)
     save(checkpoints, 1, loss=2.0)
@@ -115,7 +116,7 @@ def test_damage_to_any_file_is_named_and_the_earlier_checkpoint_offered(checkpoi
         assert message.endswith(f"\ncheckpoint.branch={earlier}")
 
 
-def test_a_checkpoint_under_another_name_gets_an_offer_too(checkpoints):
+def test_a_renamed_damaged_checkpoint_also_suggests_an_intact_one(checkpoints):
     earlier, renamed = save(checkpoints, 1), save(checkpoints, 2).rename(checkpoints.folder / "during_step_3")
     halve(renamed / SHARD)
     assert refusal(checkpoints, renamed).endswith(f"checkpoint.branch={earlier}")
@@ -132,7 +133,7 @@ def test_one_flipped_bit_is_found_wherever_it_is(checkpoints):
         (path / name).write_bytes(whole)
 
 
-def test_the_offer_survives_the_shell_and_hydra(tmp_path):
+def test_the_suggested_override_is_quoted_for_the_shell_and_hydra(tmp_path):
     checkpoints = opened(tmp_path / """lr=1,"é" it's""")
     halve(save(checkpoints, 1) / "state.json")
     later = save(checkpoints, 2)
@@ -151,7 +152,7 @@ def test_other_folders_and_later_formats_are_not_called_damaged(checkpoints, tmp
 
 
 @pytest.mark.parametrize("name", ["state.json", SHARD])
-def test_a_damaged_best_gives_way_and_is_left_in_place(checkpoints, write, name, capsys):
+def test_a_damaged_best_checkpoint_is_skipped_and_not_pruned(checkpoints, write, name, capsys):
     zero(write(checkpoints, 1, loss=0.1) / name)
     resumed = opened(checkpoints.folder, keep=1, best="eval/loss")
     assert resumed.is_best({"eval/loss": 0.5})
@@ -200,14 +201,14 @@ def test_no_pickle_in_a_checkpoint_is_run(checkpoints, tmp_path):
     assert not planted.file.exists()
 
 
-def test_a_checkpoint_cannot_allow_its_own_model_code(checkpoints):
+def test_a_checkpoint_cannot_grant_itself_trust_remote_code(checkpoints):
     config = {"model": {"trust_remote_code": True}, "lora": {}}
     checkpoints.save(1, state(1.0) | {"config": config}, tensors(1), write_files)
     with pytest.raises(UserError, match="pass --trust-remote-code"):
         export_checkpoint(checkpoints.latest(), None)
 
 
-def test_a_checkpoint_reaches_for_nothing_outside_its_folder(checkpoints):
+def test_a_checkpoint_cannot_refer_to_files_outside_its_folder(checkpoints):
     other, pointing, linking = (save_as_released(checkpoints, step) for step in (1, 2, 3))
     for target in (f"../../{other.name}/{SHARD}", str(other / SHARD)):
         edit_index(
@@ -237,7 +238,21 @@ def test_a_step_is_not_the_best_because_its_worst_episodes_had_no_score(figure, 
     assert not checkpoints.is_best({figure: 1.0, unscored.replace("unscored", "cut_off"): 1.0})
 
 
-def test_a_figure_that_is_not_a_number_is_never_the_best(tmp_path):
+def test_a_nan_metric_is_never_the_best(tmp_path):
     checkpoints = opened(tmp_path, keep=None, best="eval/loss")
     _, best = (save(checkpoints, step, loss) for step, loss in ((1, float("nan")), (2, 0.5)))
     assert checkpoints.best() == best
+
+
+def test_ranking_reads_each_saved_state_once(tmp_path, monkeypatch):
+    read = []
+    monkeypatch.setattr(
+        "padless.checkpoints.save.parse_state", lambda path: read.append(path) or parse_state(path)
+    )
+    checkpoints, saved = opened(tmp_path, best="eval/loss", keep=3), []
+    for step, loss in enumerate([3.0, 1.0, 2.0], 1):
+        saved.append(save(checkpoints, step, loss))
+        assert not checkpoints.is_best({"eval/loss": 4.0})
+    assert checkpoints.best_metrics() == {"step": 2, "eval/loss": 1.0} and read == saved
+    checkpoints.replace_eval_metrics(saved[0], {"eval/loss": 0.5})
+    assert checkpoints.best_metrics() == {"step": 1, "eval/loss": 0.5}

@@ -49,7 +49,7 @@ def export(monkeypatch):
 
 @pytest.fixture(scope="module")
 def trained(lab, tmp_path_factory):
-    """With a rate so high that the best step is not the last."""
+    """A run whose learning rate is so high that its best step is not its last."""
     folder = tmp_path_factory.mktemp("push") / "run"
     settings = ["optimizer.lr=0.5", "scheduler.warmup_steps=3", "eval.every=1", "checkpoint.best=eval/loss"]
     lab.run("sft", folder, "lora=default", "data.system_prompt=Confidential", *settings)
@@ -61,7 +61,7 @@ def run(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "run")
 
 
-def test_a_checkpoint_arrives_private_and_opens(run, hub, export, tmp_path, tmp_path_factory):
+def test_a_pushed_checkpoint_is_private_and_loads_from_the_hub(run, hub, export, tmp_path, tmp_path_factory):
     export(run, tmp_path / "out", "--push", "tuned")
     repo = hub.repos["ada/tuned"]
     assert repo.private
@@ -101,7 +101,7 @@ def test_notes_in_a_local_source_are_exported_but_not_uploaded(lab, hub, export,
         assert "lists them: notes.md" in capsys.readouterr().out
 
 
-def test_the_card_of_a_runs_model_is_of_its_best_step(run, hub, export):
+def test_the_card_of_a_runs_model_reports_its_best_step(run, hub, export):
     best = min(lines(run)[1:], key=lambda line: line["eval/loss"])
     assert best["step"] < 3
     export(run / "model", "--push", "ada/best", "--public")
@@ -113,7 +113,7 @@ def test_the_card_of_a_runs_model_is_of_its_best_step(run, hub, export):
     assert Provenance.from_model_folder(run / "model").step is None
 
 
-def test_nothing_is_sent_without_the_flag(run, hub, export):
+def test_nothing_is_uploaded_without_push(run, hub, export):
     export(run)
     assert "library_name: peft" in (run / "model_step_000003-adapter/README.md").read_text()
     with pytest.raises(SystemExit, match="need --push"):
@@ -126,7 +126,7 @@ def test_nothing_is_sent_without_the_flag(run, hub, export):
     assert hub.requests == []
 
 
-def test_mistakes_stop_before_the_export(run, hub, export, monkeypatch):
+def test_push_errors_are_reported_before_exporting(run, hub, export, monkeypatch):
     def refused(message, *words):
         with pytest.raises(SystemExit, match=message):
             export(run, "--push", *words)
@@ -148,7 +148,7 @@ def test_mistakes_stop_before_the_export(run, hub, export, monkeypatch):
     assert len(hub.repos) == 3
 
 
-def test_the_command_that_a_failed_upload_gives_finishes_it(run, hub, export, tmp_path):
+def test_a_failed_upload_prints_a_command_that_completes_it(run, hub, export, tmp_path):
     hub.is_full = True
     with pytest.raises(SystemExit, match="storage limit") as failure:
         export(run, tmp_path / "my model", "--push", "tuned", "--public")
@@ -186,7 +186,7 @@ def card_of(folder, base, data, may_download=True):
     return ModelCard.load(folder / "README.md")
 
 
-def test_the_card_names_what_is_on_the_hub(hub, tmp_path):
+def test_the_card_names_the_base_model_and_datasets_on_the_hub(hub, tmp_path):
     hub.repos["org/base"] = repo = Repo(False, {"README.md": b"---\nlicense: mit\n---\n"})
     hub.datasets = {"org/pairs"}
     base, data = {"name_or_path": "org/base", "revision": repo.sha}, {"source": "hub", "name": "org/pairs"}

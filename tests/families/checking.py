@@ -1,4 +1,4 @@
-"""Trains a tiny checkpoint of one family with the real recipes, and judges what comes out."""
+"""Trains a tiny checkpoint of one family with the real recipes, and checks the results against the oracle."""
 
 import json
 import multiprocessing

@@ -1,4 +1,4 @@
-"""What the shrinking rules cannot know, by `model_type`.
+"""Config values for tiny models that `shrinking.py` cannot work out, by `model_type`.
 
 Some default configs are incomplete, some have settings that must fit each other, and some would lose a kind
 of layer that the family's released models have.

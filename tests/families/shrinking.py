@@ -59,7 +59,7 @@ def tiny_config(family):
 
 
 def auto_class(family):
-    """As its maker would release it: the multimodal class, where the family has one."""
+    """Return the class that the family's checkpoints use: the multimodal one, if there is one."""
     return (
         transformers.AutoModelForImageTextToText
         if family in MULTIMODAL
@@ -104,7 +104,7 @@ def _shrunk(settings):
 
 
 def _one_of_each_kind(by_layer, depth):
-    """The numbers of the layers to keep: two at least."""
+    """Return the indices of the layers to keep: one of each kind, and at least two."""
     named = [values for values in by_layer.values() if isinstance(values[0], str)] or by_layer.values()
     kinds = [repr([values[n] for values in named]) for n in range(depth)]
     kept = sorted({kinds.index(kind) for kind in kinds})[:4]

@@ -35,7 +35,7 @@ def outcome(family, folder, stages=STAGES[:2]):
 
 
 @pytest.mark.parametrize("family", TRAINED)
-def test_it_trains_as_the_oracle_does_and_is_saved_as_it_came(family, tmp_path):
+def test_the_family_matches_the_oracle_and_exports_in_its_source_format(family, tmp_path):
     found = outcome(family, tmp_path)
     assert found.verdict == PASSED, found.detail
     if family == "llama4":
@@ -43,7 +43,7 @@ def test_it_trains_as_the_oracle_does_and_is_saved_as_it_came(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", REFUSALS)
-def test_it_is_refused_with_the_reason(family, tmp_path):
+def test_an_unsupported_family_is_refused_with_the_reason(family, tmp_path):
     found = outcome(family, tmp_path)
     assert found.verdict == REFUSED and REFUSALS[family] in found.detail, found.detail
 

@@ -44,7 +44,7 @@ from tests.building import (
     ranks,
 )
 from tests.model import test_router_loss as balancing
-from tests.model.test_adapters import shaken
+from tests.model.exported import perturb
 from tests.recipes.forked import ForkedRanks
 from tests.recipes.lab import ROOT, finish
 from tests.tiny import tiny_model
@@ -290,7 +290,7 @@ def check_on_this_rank(kind):
     base = copy.deepcopy(model)
     if kind == "dense":
         add_lora(model, LoraConfig(rank=2), seed=0)
-        shaken(model)
+        perturb(model)
     module, backend, batch = Policy(copy.deepcopy(model), FusedHead()), Backend(), random_trie(1)
     module.attention, module.compiler = CPU_FLASH, Compiler(module, backend)
     weights = ShardedModel(module, ranks(), torch.float32, cpu_offload=False)

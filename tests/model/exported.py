@@ -1,7 +1,10 @@
-"""A stage of LoRA on a model that the run changes as it loads, and peft's reading of the adapter."""
+"""Helpers that make, export and load LoRA adapters, with padless and with plain peft."""
+
+from functools import partial
 
 import peft
 import torch
+from transformers import AutoModelForCausalLM
 
 from padless.chat.tokenizer import load_tokenizer
 from padless.checkpoints.export import Exporter
@@ -10,15 +13,43 @@ from padless.config import LoraConfig, ModelConfig
 from padless.model.loading import load_model
 from padless.model.lora.apply import add_lora
 from padless.model.lora.token_rows import add_token_rows
-from tests.model.test_adapters import logits, shaken
+
+IDS = torch.tensor([[0, 1, 2, *range(40, 52), 0, 1]])
+same = partial(torch.testing.assert_close, atol=2e-4, rtol=0)
+lora = partial(
+    peft.LoraConfig, r=3, lora_alpha=5, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM"
+)
+
+
+@torch.no_grad()
+def logits(model):
+    return model.eval()(input_ids=IDS, use_cache=False).logits
+
+
+def perturb(model):
+    """Add noise to the trainable parameters, as if they had been trained."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def save_peft_adapter(base, folder, config, vocabulary=None, model_class=AutoModelForCausalLM, **saving):
+    """Save an adapter as another trainer would, and return its logits."""
+    model = model_class.from_pretrained(base, attn_implementation="eager")
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary)
+    adapted = perturb(peft.get_peft_model(model, config))
+    adapted.save_pretrained(folder, **saving)
+    return logits(adapted)
 
 
 def exported(start, folder, rows=(), source=None, **settings):
-    """Returns the logits of the model in training."""
+    """Add LoRA to `start`, perturb and export it, and return the logits before the export."""
     source, config = ModelConfig(str(start), **source or {}), LoraConfig(rank=2, **settings)
     add_lora(model := load_model(source), config, seed=1)
     add_token_rows(model, list(rows))
-    shaken(model)
+    perturb(model)
     trained = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
     files = ModelFiles.from_source(source)
     if source.add_tokens:

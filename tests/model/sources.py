@@ -1,4 +1,4 @@
-"""Model folders as their makers release them, and an export of one without a run."""
+"""Helpers that build model folders as their makers release them, and export one without a run."""
 
 import json
 
@@ -42,7 +42,7 @@ def save_multimodal(folder, family):
 
 
 def stored(folder):
-    """All tensors, through the index if there is one."""
+    """Read all of a folder's tensors, through its index if it has one."""
     if not (index := folder / "model.safetensors.index.json").exists():
         return load_file(folder / "model.safetensors")
     return {key: load_file(folder / file)[key] for key, file in read(index)["weight_map"].items()}
@@ -66,7 +66,7 @@ def edit(file, without=(), **values):
 
 
 def export_doubled(source, to, dtype=torch.float32, **data):
-    """As if full training had doubled every weight. The files go through a checkpoint's folder."""
+    """Export as if training had doubled every weight, passing the files through a checkpoint's folder."""
     model, chat = load_model(source), load_chat_tokenizer(tokenizer_source(source), DataConfig(**data))
     files = ModelFiles.from_source(source).apply_run_changes(
         source, model, chat.tokenizer, set(chat.stop_ids), dtype

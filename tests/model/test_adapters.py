@@ -1,7 +1,6 @@
-"""Adapters going in and coming out. Plain peft is the judge."""
+"""Loading and exporting LoRA adapters, checked against plain peft."""
 
 import json
-from functools import partial
 
 import peft
 import pytest
@@ -18,46 +17,19 @@ from padless.model.loading import load_model
 from padless.model.lora.apply import add_lora, disable_adapters
 from padless.model.lora.token_rows import add_token_rows
 from padless.model.source import tokenizer_source
+from tests.model.exported import logits, lora, perturb, same, save_peft_adapter
 from tests.tiny import SHAPE, VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied and transposed layers
-IDS = torch.tensor([[0, 1, 2, *range(40, 52), 0, 1]])
-same = partial(torch.testing.assert_close, atol=2e-4, rtol=0)
-lora = partial(
-    peft.LoraConfig, r=3, lora_alpha=5, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM"
-)
 
 
-@torch.no_grad()
-def logits(model):
-    return model.eval()(input_ids=IDS, use_cache=False).logits
-
-
-def shaken(model):
-    """As if it had been trained."""
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    return model
-
-
-def theirs(base, folder, config, vocabulary=None, model_class=AutoModelForCausalLM, **saving):
-    """Another trainer's adapter, saved. Returns its logits."""
-    model = model_class.from_pretrained(base, attn_implementation="eager")
-    if vocabulary:
-        model.resize_token_embeddings(vocabulary)
-    adapted = shaken(peft.get_peft_model(model, config))
-    adapted.save_pretrained(folder, **saving)
-    return logits(adapted)
-
-
-def ours(start, folder, rows=(), **settings):
-    """One more stage, exported as a run exports it. Returns the logits of the model in training."""
+def export_lora(start, folder, rows=(), **settings):
+    """Add padless's LoRA to `start`, export it as a run does, and return the logits before the export."""
     source, config = ModelConfig(str(start)), LoraConfig(rank=2, **settings)
     before = logits(model := load_model(source))
     add_lora(model, config, seed=1)
     add_token_rows(model, list(rows))
-    after = logits(shaken(model))
+    after = logits(perturb(model))
     with disable_adapters(model):
         same(logits(model), before)
     assert not torch.allclose(after, before, atol=0.01)
@@ -77,10 +49,10 @@ def assert_all_give(expected, folder, base):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "capped", "mixtral"])
-def test_three_stages_with_token_rows_are_one_adapter_on_the_base(name, tmp_path):
+def test_three_lora_runs_with_token_rows_export_as_one_adapter_on_the_base(name, tmp_path):
     start = base = save_tiny(tmp_path / "base", name)
     for stage, rows in enumerate([[0], [], [0, 1]]):
-        expected = ours(start, folder := tmp_path / str(stage), rows)
+        expected = export_lora(start, folder := tmp_path / str(stage), rows)
         start = folder / "adapter"
     assert_all_give(expected, folder, base)
     if name != "mixtral":  # whose experts are held whole
@@ -100,16 +72,16 @@ def test_three_stages_with_token_rows_are_one_adapter_on_the_base(name, tmp_path
     ],
     ids=["ranks", "saved", "ends", "rows", "dora", "pissa", "ia3"],
 )
-def test_any_adapter_is_a_start_and_stays_in_the_next(first, second, model_folder, tmp_path):
-    expected = theirs(model_folder, tmp_path / "first", first)
+def test_any_peft_adapter_can_start_a_run_and_is_kept_in_its_export(first, second, model_folder, tmp_path):
+    expected = save_peft_adapter(model_folder, tmp_path / "first", first)
     same(logits(load_model(ModelConfig(str(tmp_path / "first")))), expected)
-    assert_all_give(ours(tmp_path / "first", tmp_path, **second), tmp_path, model_folder)
+    assert_all_give(export_lora(tmp_path / "first", tmp_path, **second), tmp_path, model_folder)
 
 
 @pytest.mark.parametrize(("name", "wrapped"), [("qwen3", "lm_head"), ("llama", "embed_tokens")])
-def test_token_rows_beside_an_end_that_lora_wraps(name, wrapped, tmp_path):
+def test_token_rows_export_when_lora_wraps_the_embedding_or_head(name, wrapped, tmp_path):
     base = save_tiny(tmp_path / "base", name)
-    assert_all_give(ours(base, tmp_path, [0], target_modules=[wrapped]), tmp_path, base)
+    assert_all_give(export_lora(base, tmp_path, [0], target_modules=[wrapped]), tmp_path, base)
 
 
 @pytest.mark.parametrize(
@@ -122,15 +94,15 @@ def test_token_rows_beside_an_end_that_lora_wraps(name, wrapped, tmp_path):
 )
 def test_an_adapter_of_a_resized_model_loads(name, config, size, tmp_path):
     base = save_tiny(tmp_path / "base", name)
-    expected = theirs(base, tmp_path / "first", config, size)
+    expected = save_peft_adapter(base, tmp_path / "first", config, size)
     same(logits(load_model(ModelConfig(str(tmp_path / "first")))), expected)
-    expected = ours(tmp_path / "first", tmp_path)
+    expected = export_lora(tmp_path / "first", tmp_path)
     same(logits(load_model(ModelConfig(str(tmp_path / "adapter")))), expected)
 
 
-def test_added_tokens_without_their_head_rows_are_named(tmp_path):
+def test_an_adapter_that_adds_tokens_without_head_rows_is_refused(tmp_path):
     base, config = save_tiny(tmp_path / "base", "qwen3"), lora(modules_to_save=["embed_tokens"])
-    theirs(base, tmp_path, config, VOCABULARY + 2, save_embedding_layers=False)
+    save_peft_adapter(base, tmp_path, config, VOCABULARY + 2, save_embedding_layers=False)
     with pytest.raises(UserError, match="adds 2 tokens, but lacks"):
         load_model(ModelConfig(str(tmp_path)))
 
@@ -144,7 +116,7 @@ def test_added_tokens_without_their_head_rows_are_named(tmp_path):
     ],
 )
 def test_an_adapter_that_does_not_fit_is_refused(change, message, model_folder, tmp_path):
-    theirs(model_folder, tmp_path, lora())
+    save_peft_adapter(model_folder, tmp_path, lora())
     file = tmp_path / "adapter_model.safetensors"
     save_file({k: v for key, t in load_file(file).items() for k, v in change(key, t.clone()).items()}, file)
     with pytest.raises(UserError, match=message):
@@ -153,7 +125,7 @@ def test_an_adapter_that_does_not_fit_is_refused(change, message, model_folder, 
 
 def test_an_adapter_finds_its_tokenizer_and_a_base_that_moved(tmp_path):
     base, adapter = save_tiny(tmp_path / "base"), str(tmp_path / "adapter")
-    expected = theirs(base, adapter, lora())
+    expected = save_peft_adapter(base, adapter, lora())
     moved = ModelConfig(adapter, base=str(base.rename(tmp_path / "moved")))
     with pytest.raises(UserError, match=r"does not exist\. Give model\.base"):
         load_model(ModelConfig(adapter))
@@ -164,7 +136,7 @@ def test_an_adapter_finds_its_tokenizer_and_a_base_that_moved(tmp_path):
 
 
 @pytest.mark.parametrize("targets", ["all-linear", r".*language_model.*\.up_proj"])
-def test_a_multimodal_checkpoints_adapters_load_both_ways(targets, tmp_path):
+def test_a_multimodal_adapter_loads_on_the_text_model_and_the_full_model(targets, tmp_path):
     rope = {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
     text = SHAPE | {"vocab_size": VOCABULARY, "head_dim": 32, "rope_parameters": rope}
     text |= {"layer_types": ["full_attention"] * 2}
@@ -172,10 +144,10 @@ def test_a_multimodal_checkpoints_adapters_load_both_ways(targets, tmp_path):
     whole, base = transformers.Qwen3_5ForConditionalGeneration, tmp_path / "base"
     whole(transformers.Qwen3_5Config(text_config=text, vision_config=vision)).save_pretrained(base)
 
-    expected = theirs(base, tmp_path / "first", lora(target_modules=targets), model_class=whole)
+    expected = save_peft_adapter(base, tmp_path / "first", lora(target_modules=targets), model_class=whole)
     same(logits(load_model(ModelConfig(str(tmp_path / "first")))), expected)
     for start, folder in ((base, tmp_path / "alone"), (tmp_path / "first", tmp_path / "stacked")):
-        assert_all_give(expected := ours(start, folder, [0]), folder, base)
+        assert_all_give(expected := export_lora(start, folder, [0]), folder, base)
         same(
             logits(peft.PeftModel.from_pretrained(whole.from_pretrained(base), folder / "adapter")), expected
         )

@@ -11,8 +11,7 @@ from padless.errors import UserError
 from padless.model.loading import load_config, load_model
 from padless.model.validation import validate_model_settings
 from tests.model import test_adapters
-from tests.model.exported import exported, with_peft
-from tests.model.test_adapters import logits, same
+from tests.model.exported import exported, logits, same, with_peft
 from tests.tiny import VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied layers
@@ -25,7 +24,7 @@ def tables(model):
 
 
 @pytest.mark.parametrize("spare", [0, 1, 20])
-def test_new_rows_differ_owe_nothing_to_spare_ones_and_leave_the_rest_alone(spare, tmp_path):
+def test_new_token_rows_are_distinct_ignore_spare_rows_and_change_no_others(spare, tmp_path):
     stock = tiny_model("qwen3", vocab_size=KNOWN + spare)
     stock.model.embed_tokens.weight.data[KNOWN:] = stock.lm_head.weight.data[KNOWN:] = 1e4
     stock.save_pretrained(save_tiny(tmp_path))
@@ -52,7 +51,9 @@ def test_new_rows_differ_owe_nothing_to_spare_ones_and_leave_the_rest_alone(spar
         ("qwen3", 0, {}, {"modules_to_save": ["embed_tokens"]}),
     ],
 )
-def test_the_rows_reach_the_model_peft_and_a_next_stage(name, spare, source, settings, tmp_path, monkeypatch):
+def test_new_token_rows_reach_the_merged_model_the_adapter_and_a_later_run(
+    name, spare, source, settings, tmp_path, monkeypatch
+):
     monkeypatch.setattr(test_adapters, "IDS", torch.tensor([[1, 40, KNOWN, 41, KNOWN + 1, 2, 0]]))
     base, rows = save_tiny(tmp_path / "base", name, vocab_size=KNOWN + spare), [2, KNOWN, KNOWN + 1]
     trained = exported(base, tmp_path, rows, source | {"add_tokens": TOKENS}, **settings)
@@ -62,7 +63,7 @@ def test_the_rows_reach_the_model_peft_and_a_next_stage(name, spare, source, set
         same(logits(load_model(ModelConfig(str(tmp_path / "adapter"), add_tokens=tokens))), trained)
 
 
-def test_a_template_may_end_its_turns_with_one_and_only_that_one_is_skipped_in_text(model_folder, tmp_path):
+def test_an_added_token_can_end_a_turn_and_only_then_is_skipped_in_decoding(model_folder, tmp_path):
     (template := tmp_path / "template.jinja").write_text(
         tiny_tokenizer().chat_template.replace("<|end|>", "<|done|>")
     )
@@ -74,7 +75,7 @@ def test_a_template_may_end_its_turns_with_one_and_only_that_one_is_skipped_in_t
         assert tokenizer.decode([KNOWN, KNOWN + 1], skip_special_tokens=True) == "<think>"
 
 
-def test_a_server_cannot_learn_a_token_but_may_know_it(model_folder):
+def test_vllm_is_refused_only_if_an_added_token_is_new(model_folder):
     cfg = RunConfig(
         model=ModelConfig(str(model_folder), add_tokens=["<answer>"]), engine=EngineConfig("vllm")
     )

@@ -15,7 +15,7 @@ from padless.model.lora.apply import add_lora, disable_adapters
 from padless.model.lora.experts import adapted_parameters
 from tests.building import awkward_batch, learner_of
 from tests.kernels.test_compile import assert_exact, compiled, logprobs, no_graphs_left_over  # noqa: F401
-from tests.model.test_adapters import shaken
+from tests.model.exported import perturb
 from tests.tiny import tiny_model
 
 # GPT-OSS holds an expert as [in, out], and Mixtral as [out, in].
@@ -23,9 +23,9 @@ FAMILIES = ["sinks", "mixtral"]
 
 
 def adapted(name):
-    """Under our forward, and under peft's."""
+    """Return the same adapted model twice: with padless's forward pass, and with peft's."""
     add_lora(ours := tiny_model(name), LoraConfig(rank=2), seed=0)
-    shaken(ours)
+    perturb(ours)
     theirs = copy.deepcopy(ours)
     for part in theirs.modules():
         vars(part).pop("forward", None)
@@ -34,7 +34,7 @@ def adapted(name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("compiles", [False, True])
-def test_the_gradient_is_pefts_and_the_adapters_switch_off(name, compiles):
+def test_expert_adapters_match_pefts_gradient_and_can_be_disabled(name, compiles):
     ours, theirs = adapted(name)
     policy, batch = learner_of(Policy(ours, FusedHead()), Layout("shared_prefix"), 20), awkward_batch()
     if compiles:
@@ -46,7 +46,7 @@ def test_the_gradient_is_pefts_and_the_adapters_switch_off(name, compiles):
     assert_exact(policy, theirs, batch)
 
 
-def test_the_compiler_can_trace_them():
+def test_expert_adapters_compile():
     ours, theirs = (each.model.layers[0].mlp for each in adapted("mixtral"))
     ours.experts.get_base_layer().config._experts_implementation = "batched_mm"  # which also traces in fp32
     hidden = torch.randn(1, 3, 32)
@@ -55,7 +55,7 @@ def test_the_compiler_can_trace_them():
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_no_copy_of_the_experts_waits_for_the_backward_pass(name):
+def test_no_copy_of_the_experts_is_saved_for_the_backward_pass(name):
     def copies(model):
         own, saved = {each.untyped_storage() for each in model.parameters()}, set()
         with saved_tensors_hooks(lambda tensor: saved.add(tensor.untyped_storage()), lambda _: None):

@@ -1,4 +1,4 @@
-"""An export is its source with the trained tensors replaced. The source's own files are the judge."""
+"""An export is its source with the trained tensors replaced. It is compared with the source's files."""
 
 import json
 from functools import partial
@@ -17,9 +17,8 @@ from padless.errors import UserError
 from padless.model.loading import load_model
 from padless.model.validation import refuse_requantization
 from tests.engines.vllm.test_weight_export import live
-from tests.model.exported import exported
+from tests.model.exported import exported, logits, lora, same, save_peft_adapter
 from tests.model.sources import edit, export_doubled, read, restore, save_multimodal, stored
-from tests.model.test_adapters import logits, lora, same, theirs
 from tests.tiny import CHAT_TEMPLATE, VOCABULARY, publish, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on the keys that it does not use
@@ -72,7 +71,7 @@ def test_a_multimodal_model_trains_without_its_towers_and_gets_them_back(family,
 @pytest.mark.parametrize(
     ("family", "quantize"), [("mistral3", None), ("mistral3", "nf4"), ("qwen3_5", "nf4")]
 )
-def test_two_stages_of_lora_keep_a_multimodal_model_whole(family, quantize, tmp_path):
+def test_two_lora_runs_keep_a_multimodal_models_towers(family, quantize, tmp_path):
     start = base = save_multimodal(tmp_path / "base", family)
     for stage in ("first", "second"):
         trained = exported(start, folder := tmp_path / stage, source={"quantize": quantize})
@@ -89,9 +88,11 @@ def test_two_stages_of_lora_keep_a_multimodal_model_whole(family, quantize, tmp_
 
 
 @pytest.mark.parametrize("family", ["mistral3", "qwen3_5"])
-def test_what_an_adapter_did_to_the_towers_stays_through_later_stages(family, tmp_path):
+def test_an_adapters_changes_to_the_towers_survive_later_runs(family, tmp_path):
     base, whole = save_multimodal(tmp_path / "base", family), AutoModelForImageTextToText
-    theirs(base, start := tmp_path / "theirs", lora(target_modules="all-linear"), model_class=whole)
+    save_peft_adapter(
+        base, start := tmp_path / "theirs", lora(target_modules="all-linear"), model_class=whole
+    )
     merged = peft.PeftModel.from_pretrained(whole.from_pretrained(base), start).merge_and_unload()
     merged.save_pretrained(tmp_path / "merged")
     expected = towers(tmp_path / "merged")
@@ -160,7 +161,7 @@ def test_tensors_that_transformers_does_not_load_are_kept_and_follow_the_vocabul
     assert len(grown) == VOCABULARY + 1 and grown[:-1].equal(extra["mtp.embed_tokens.weight"])
 
 
-def test_the_dtype_changes_under_the_sources_key_and_its_fp32_tensors_stay_so(base):
+def test_the_export_dtype_is_recorded_and_the_sources_fp32_tensors_stay_fp32(base):
     edit(base / "config.json", without=["dtype"], torch_dtype="float16")
     restore(base, lambda tensors: {key: t if "norm" in key else t.half() for key, t in tensors.items()})
     folder = export(base, dtype=torch.bfloat16)
@@ -169,7 +170,7 @@ def test_the_dtype_changes_under_the_sources_key_and_its_fp32_tensors_stay_so(ba
         assert tensor.dtype == (torch.float32 if "norm" in key else torch.bfloat16)
 
 
-def test_files_of_transformers_4_and_side_files_keep_their_bytes_and_the_rest_stays_behind(base):
+def test_model_files_are_copied_byte_for_byte_and_other_files_are_left_out(base):
     edit(
         base / "config.json", without=["rope_parameters"], rope_theta=500000.0, transformers_version="4.45.0"
     )
@@ -258,7 +259,7 @@ def test_a_new_end_of_turn_reaches_the_tokenizer_the_template_and_both_configs(f
     assert AutoConfig.from_pretrained(folder).get_text_config().eos_token_id == [0, new[1]]
 
 
-def test_mistrals_own_tokenizer_is_not_used_and_goes_once_it_is_stale(tmp_path, monkeypatch):
+def test_tekken_json_is_ignored_and_dropped_once_the_tokenizer_changes(tmp_path, monkeypatch):
     def as_if_installed(*_, mistral_format, **__):
         assert mistral_format is False, "mistral-common's tokenizer would be chosen"
 
@@ -296,7 +297,7 @@ def test_a_head_that_lora_unties_gets_a_key_in_the_sources_style(tmp_path):
     same(logits(AutoModelForImageTextToText.from_pretrained(tmp_path / "model")), trained)
 
 
-def test_a_qlora_runs_model_is_not_quantised_again_wherever_it_lies(base, tmp_path):
+def test_a_merged_qlora_model_is_not_quantised_again_even_if_moved(base, tmp_path):
     exported(base, tmp_path, source={"quantize": "nf4"})
     with pytest.raises(UserError, match=f"trained with QLoRA.*model.name_or_path={tmp_path / 'adapter'}"):
         refuse_requantization(ModelConfig(str(tmp_path / "model"), quantize="nf4"), "model")
@@ -309,7 +310,7 @@ def test_a_qlora_runs_model_is_not_quantised_again_wherever_it_lies(base, tmp_pa
 
 
 @pytest.mark.parametrize("family", ["mistral3", "qwen3_vl_moe", "llama4"])
-def test_a_server_on_the_source_is_sent_the_sources_text_keys(family, tmp_path):
+def test_weights_for_vllm_have_the_sources_text_keys(family, tmp_path):
     source = ModelConfig(str(base := save_multimodal(tmp_path, family)))
     sent = dict(stream_weights(live(source, moved=0), source))
     identical(sent, {key: tensor for key, tensor in stored(base).items() if key not in towers(base)})

@@ -1,4 +1,4 @@
-"""Which weights a name points to."""
+"""A model's identity follows its content, and not its location."""
 
 import json
 import os
@@ -43,7 +43,7 @@ def test_a_moved_folder_is_the_same_model_and_one_changed_byte_is_not(shard, tmp
     assert "has other settings" in describe_difference(before, of("there"))
 
 
-def test_a_large_file_is_read_once_until_it_is_written_to(tmp_path, monkeypatch):
+def test_a_large_file_is_hashed_again_only_after_it_changes(tmp_path, monkeypatch):
     reads, read = [], identity._sha256
     monkeypatch.setattr(identity, "_MIN_CACHED_BYTES", 0)
     monkeypatch.setattr(identity, "_sha256", lambda path: reads.append(path) or read(path))
@@ -74,7 +74,7 @@ def test_the_hubs_commit_is_pinned_under_an_adapter_too(hub, tmp_path):
         )
 
 
-def test_what_is_not_a_model_is_named(hub, tmp_path):
+def test_a_folder_without_a_model_gives_a_clear_error(hub, tmp_path):
     with pytest.raises(UserError, match="does not exist"):
         of(tmp_path / "absent")
     with pytest.raises(UserError, match="lab/absent"):

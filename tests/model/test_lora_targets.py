@@ -26,7 +26,7 @@ def adapted(family, **settings):
 
 # peft by itself adapts the experts of the first, and not those of the second.
 @pytest.mark.parametrize("family", ["qwen2_moe", "qwen3_5_moe_text"])
-def test_names_mean_the_same_in_every_mixture(family):
+def test_target_modules_select_the_same_weights_in_every_moe_family(family):
     default = adapted(family)
     assert default["experts.gate_up_proj"] == 4 and default["experts.down_proj"] == default["mlp.gate"] == 2
     assert adapted(family, experts=False).keys() == default.keys() - EXPERTS - {"mlp.gate"}
@@ -60,7 +60,7 @@ def test_a_weight_that_cannot_have_an_adapter_is_an_error(family, targets, why):
         adapted(family, target_modules=targets)
 
 
-def test_the_share_counts_the_models_own_weights_and_a_tied_one_once():
+def test_adapted_fraction_counts_base_weights_and_tied_ones_once():
     total = (model := tiny_model("llama")).num_parameters()
     add_lora(model, LoraConfig(rank=2, target_modules=["q_proj"]), seed=0)
     assert adapted_fraction(model) == 2 * 32 * 32 / total

@@ -1,4 +1,4 @@
-"""Weights in NF4. The judge is the stock model, with the weights that bitsandbytes itself dequantises."""
+"""NF4 weights, checked against an unmodified model that has the weights that bitsandbytes dequantises."""
 
 import copy
 import json
@@ -31,8 +31,7 @@ from padless.model.validation import validate_model_settings
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, checked, gradients_of, learner_of, ranks
 from tests.families.shrinking import FAMILIES, tiny_config, tiny_family
-from tests.model.exported import exported, with_peft
-from tests.model.test_adapters import logits, lora, same, shaken, theirs
+from tests.model.exported import exported, logits, lora, perturb, same, save_peft_adapter, with_peft
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on transposed layers
@@ -41,7 +40,7 @@ functional = pytest.importorskip("bitsandbytes.functional")
 
 
 def rounded(model):
-    """The stock model, with every linear layer of its blocks taken to NF4 and back."""
+    """The unmodified model, with every linear layer of its blocks taken to NF4 and back."""
     model = copy.deepcopy(model)
     for layer in model.base_model.modules():
         if type(layer) in (torch.nn.Linear, Conv1D) and len(layer.weight) > 1:
@@ -59,7 +58,7 @@ def quantised(model):
 
 def adapted(model):
     add_lora(model, LoraConfig(rank=2), seed=0)
-    return shaken(model)
+    return perturb(model)
 
 
 @cache
@@ -92,7 +91,7 @@ def test_transposed_layers_pass_the_self_check_and_give_the_oracles_gradient():
     assert_is_the_oracles(learner_of(start.policy, start.layout, "budget"), "gpt2")
 
 
-def test_the_backward_pass_keeps_no_unpacked_weight():
+def test_no_dequantised_weight_is_saved_for_the_backward_pass():
     layer, kept = quantised(tiny_model()).model.layers[0].mlp.up_proj, []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda x: x):
         assert layer(torch.ones(3, 32, requires_grad=True)).requires_grad
@@ -122,7 +121,7 @@ def test_routers_and_fused_experts_stay_as_they_are_and_the_summary_says_so():
     "settings",
     [{}, {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": ["model.layers.1.mlp"]}],
 )
-def test_a_checkpoint_in_nf4_loads_as_it_is(settings, tmp_path):
+def test_a_checkpoint_stored_in_nf4_loads_with_the_same_bits(settings, tmp_path):
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **settings)
     stock = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, "qwen3"), quantization_config=config)
     stock.save_pretrained(save_tiny(folder := tmp_path / "nf4", "qwen3"))
@@ -155,7 +154,7 @@ def test_other_quantisations_stay_refused(stored, tmp_path):
         load_config(ModelConfig(str(tmp_path)))
 
 
-def test_a_multimodal_checkpoint_names_its_skipped_layers_as_the_whole_model_does(tmp_path):
+def test_skipped_layers_named_for_the_full_multimodal_model_stay_unquantised(tmp_path):
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
     config = transformers.Qwen3_5Config(
         text_config=tiny_model("qwen3_5").config.to_dict(), vision_config=vision
@@ -182,7 +181,7 @@ def test_a_checkpoint_with_experts_in_4_bits_is_refused(tmp_path):
         load_model(ModelConfig(str(tmp_path)))
 
 
-def test_a_missing_package_is_named_from_the_config_alone(tmp_path, monkeypatch):
+def test_missing_bitsandbytes_is_reported_before_weights_load(tmp_path, monkeypatch):
     tiny_model().config.save_pretrained(tmp_path)
     monkeypatch.delitem(patches.sys.modules, "bitsandbytes")
     monkeypatch.setattr(patches, "find_spec", lambda _: None)
@@ -192,7 +191,7 @@ def test_a_missing_package_is_named_from_the_config_alone(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_the_adapter_names_the_base_in_4_bits_for_peft_and_for_the_next_stage(name, tmp_path):
+def test_a_qlora_adapter_loads_on_its_nf4_base_in_peft_and_in_a_later_run(name, tmp_path):
     first = exported(save_tiny(tmp_path / "base", name), tmp_path / "one", source={"quantize": "nf4"})
     for stage, trained in (("one", first), ("two", exported(tmp_path / "one/adapter", tmp_path / "two"))):
         same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / stage / "model")), trained)
@@ -202,12 +201,12 @@ def test_the_adapter_names_the_base_in_4_bits_for_peft_and_for_the_next_stage(na
     same(logits(model), first)
 
 
-def test_another_trainers_adapter_goes_on_top_of_the_4_bits(model_folder, tmp_path):
-    theirs(model_folder, tmp_path / "plain", lora())
+def test_another_trainers_adapter_loads_on_an_nf4_base(model_folder, tmp_path):
+    save_peft_adapter(model_folder, tmp_path / "plain", lora())
     expected = logits(peft.PeftModel.from_pretrained(rounded(tiny_model()), tmp_path / "plain"))
     same(logits(load_model(ModelConfig(str(tmp_path / "plain"), quantize="nf4"))), expected)
     for number, more in enumerate([{"use_dora": True}, {"modules_to_save": ["down_proj"]}]):
-        theirs(model_folder, folder := tmp_path / str(number), lora(**more))
+        save_peft_adapter(model_folder, folder := tmp_path / str(number), lora(**more))
         with pytest.raises(UserError, match="Only plain LoRA"):
             load_model(ModelConfig(str(folder), quantize="nf4"))
 
@@ -218,7 +217,7 @@ def test_a_layer_in_4_bits_cannot_be_trained_in_full():
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_a_server_is_sent_the_dequantised_weights_with_the_adapters(name):
+def test_weights_for_vllm_are_dequantised_and_merged(name):
     model, served = case(name)[0], tiny_model(name)
     served.load_state_dict(
         {each.name: each.merged(lambda part: part) for each in named_adapted_tensors(model)}

@@ -82,13 +82,13 @@ def test_every_layout_and_budget_gives_the_oracles_gradient(layout, plan):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_with_gradient_checkpointing(name):
+def test_each_moe_family_matches_the_oracle_under_gradient_checkpointing(name):
     learner = balanced(stock(name), plan=12, prepare=apply_activation_checkpointing)
     assert_exact(learner, stock(name), awkward_batch().select([0, 3, 4]))
 
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"], ids=["frozen routers", "all"])
-def test_lora(targets):
+def test_lora_matches_the_oracle(targets):
     def adapt(model):
         add_lora(model, LoraConfig(rank=2, target_modules=targets), seed=0)
         for name, parameter in model.named_parameters():
@@ -142,7 +142,7 @@ def test_the_counting_pass_runs_only_where_needed_and_is_logged(budget, counting
     assert with_it.repeated == padding().repeated + counting_passes * with_it.computed
 
 
-def test_it_is_off_use_config_default_and_null_takes_the_configs_but_not_in_rl():
+def test_the_loss_is_off_by_default_and_null_takes_the_configs_coefficient_except_in_rl():
     config = tiny_model("mixtral", router_aux_loss_coef=0.02, **SIX).config
     assert RouterSpec.from_config(ModelConfig("tiny"), config, use_config_default=True) is None
     assert routers(config, None).coefficient == 0.02
@@ -158,7 +158,7 @@ def test_it_is_off_use_config_default_and_null_takes_the_configs_but_not_in_rl()
         ("glm4_moe", {"n_routed_experts": 4, "moe_intermediate_size": 8}, "has no such loss"),
     ],
 )
-def test_a_coefficient_that_cannot_be_honoured_is_an_error(name, changes, why):
+def test_a_coefficient_for_a_model_without_the_loss_is_an_error(name, changes, why):
     config = tiny_model(name, **changes).config
     assert routers(config, None) is routers(config, 0.0) is None
     with pytest.raises(UserError, match=why):

@@ -15,7 +15,7 @@ from tests.building import awkward_batch, checked, gradients_of, learner_of
 from tests.tiny import tiny_model, without_an_end
 
 
-def test_untrained_rows_are_twins_or_zero_or_the_mean():
+def test_untrained_rows_are_those_near_another_row_zero_or_the_mean():
     table = without_an_end(tiny_model()).lm_head.weight.data
     table[1], table[2] = 0, table[3:].mean(0)
     assert find_untrained_tokens(table, range(10)) == [0, 1, 2]
@@ -40,7 +40,7 @@ def test_rows_are_trained_only_if_the_end_of_turn_needs_it_or_they_are_named(mod
     ("name", "layout", "chunked"),
     [*(("llama", layout, True) for layout in LAYOUTS), ("qwen3", "auto", False), ("capped", "auto", True)],
 )
-def test_their_gradient_is_that_of_the_stock_models_rows(name, layout, chunked, monkeypatch):
+def test_token_rows_get_the_gradient_of_the_unmodified_models_rows(name, layout, chunked, monkeypatch):
     monkeypatch.setitem(fused_head.CHUNK_LOGITS, "cpu", 7 * 300)
     model, batch = tiny_model(name), awkward_batch()
     ids = [0, int(batch.sequences[0].tokens[0])]

@@ -1,4 +1,7 @@
-"""A released version's runs resume with the commands that started them, and go on as they did there."""
+"""Runs of earlier commits resume and export, and those commits' recipes give the same metrics.
+
+`make.py` made the archives, each with the code of its commit.
+"""
 
 import json
 import sys
@@ -13,63 +16,98 @@ from tests.recipes.in_process import run_in_process
 from tests.recipes.lab import ROOT, figures, lines, weights
 from tests.released.make import RUNS
 
+HERE = Path(__file__).parent
+COPIED_RECIPES = sorted((HERE / "ba433a6_recipes").glob("*.py"))
+# CHANGELOG.md's settings for the defaults that have changed since ba433a6, where they affect these runs.
+DEFAULTS_OF_BA433A6 = {"kto": ["loss.desirable_weight=1"]}
+
+
+def extract(commit, folder):
+    with tarfile.open(HERE / f"{commit}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
 
 @pytest.fixture
 def released(tmp_path):
-    with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return extract("84d3c11", tmp_path)
 
 
-def run(folder, *overrides, again=True, fails=False):
-    facts = json.loads((folder / "run.json").read_text())
-    command = [sys.executable, str(ROOT / "recipes" / f"{facts['recipe']}.py"), *facts["overrides"] * again]
-    return run_in_process([*command, *overrides], folder.parent, fails)
+def read_run_json(folder):
+    return json.loads((folder / "run.json").read_text())
 
 
-def assert_goes_on_alike(actual, expected):
-    """Far above another CPU's rounding, and far below what a step changes in the archive's model."""
+def rerun(folder, *overrides, repeat_overrides=True, fails=False):
+    """Run the current version of the recipe that made `folder`, by default with the same command line."""
+    metadata = read_run_json(folder)
+    original = metadata["overrides"] if repeat_overrides else []
+    command = [sys.executable, str(ROOT / "recipes" / f"{metadata['recipe']}.py"), *original, *overrides]
+    return run_in_process(command, folder.parent, fails)
+
+
+def assert_same_metrics(actual, expected):
+    """The tolerance is far above another CPU's rounding, and far below the effect of one step."""
     for line, wanted in zip(actual, expected, strict=True):
         assert {key: line[key] for key in wanted} == pytest.approx(wanted, rel=1e-3, abs=2e-5)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_run_goes_on_as_it_would_have(name, released):
-    expected = figures(released / name)
-    assert "after step 2" in run(released / name, f"checkpoint.resume={name}").stdout
-    assert_goes_on_alike(figures(released / name), expected)
-    assert (released / name / "model").is_dir()
+@pytest.mark.parametrize(("commit", "name"), [(commit, name) for commit in RUNS for name in RUNS[commit]])
+def test_a_resumed_run_logs_the_metrics_of_its_own_commit(commit, name, tmp_path):
+    run = extract(commit, tmp_path) / name
+    expected = figures(run)
+    assert "after step 2" in rerun(run, f"checkpoint.resume={name}").stdout
+    assert_same_metrics(figures(run), expected)
+    assert (run / "model").is_dir()
 
 
-def test_it_keeps_its_old_defaults_through_a_second_resume_and_a_branch(released):
+@pytest.mark.parametrize("script", COPIED_RECIPES, ids=lambda script: script.stem)
+def test_an_unchanged_copy_of_an_earlier_recipe_logs_the_same_metrics(script, tmp_path):
+    run = extract("ba433a6", tmp_path) / script.stem
+    metadata = read_run_json(run)
+    overrides = [
+        *(override for override in metadata["overrides"] if not override.startswith("hydra.")),
+        *DEFAULTS_OF_BA433A6.get(script.stem, []),
+        f"train.batch_size={metadata['config']['train']['batch_size']}",
+        "data.compat_version=1",
+    ]
+    run_in_process([sys.executable, str(script), *overrides, "hydra.run.dir=copy"], tmp_path)
+    assert_same_metrics(figures(tmp_path / "copy"), figures(run))
+
+
+def test_old_defaults_last_through_a_second_resume_and_a_branch(released):
     expected = figures(released / "ppo")
-    run(released / "ppo", "checkpoint.resume=ppo", "train.max_steps=3")
-    run(released / "ppo", "checkpoint.resume=ppo", "train.max_steps=4")
-    assert_goes_on_alike(figures(released / "ppo")[4:], expected[4:])
+    rerun(released / "ppo", "checkpoint.resume=ppo", "train.max_steps=3")
+    rerun(released / "ppo", "checkpoint.resume=ppo", "train.max_steps=4")
+    assert_same_metrics(figures(released / "ppo")[4:], expected[4:])
 
-    run(released / "dpo", "checkpoint.branch=dpo/checkpoints/step_000002", "hydra.run.dir=new", again=False)
-    assert_goes_on_alike(figures(released / "new"), figures(released / "dpo")[3:])
+    branch = ["checkpoint.branch=dpo/checkpoints/step_000002", "hydra.run.dir=new"]
+    rerun(released / "dpo", *branch, repeat_overrides=False)
+    assert_same_metrics(figures(released / "new"), figures(released / "dpo")[3:])
 
 
-def test_a_new_default_that_is_asked_for_and_other_tokens_are_named(released):
-    errors = run(released / "grpo", "checkpoint.resume=grpo", "optimizer.lr=1e-6", fails=True).stderr
+def test_a_resume_refuses_a_changed_setting_or_changed_data_and_names_it(released):
+    errors = rerun(released / "grpo", "checkpoint.resume=grpo", "optimizer.lr=1e-6", fails=True).stderr
     assert "optimizer.lr was 1e-05, is 1e-06" in errors
-    errors = run(released / "sft", "checkpoint.resume=sft", "scheduler.warmup_ratio=0.1", fails=True).stderr
+    errors = rerun(released / "sft", "checkpoint.resume=sft", "scheduler.warmup_ratio=0.1", fails=True).stderr
     assert "scheduler.warmup_ratio was 0.0, is 0.1" in errors
 
     rows = released / "rows.jsonl"
     rows.write_text(rows.read_text().replace("Say", "Tell"))
-    assert (
-        "checkpoint.accept_new_data=true" in run(released / "sft", "checkpoint.resume=sft", fails=True).stderr
-    )
-    run(released / "sft", "checkpoint.resume=sft", "checkpoint.accept_new_data=true")
+    errors = rerun(released / "sft", "checkpoint.resume=sft", fails=True).stderr
+    assert "checkpoint.accept_new_data=true" in errors
+    rerun(released / "sft", "checkpoint.resume=sft", "checkpoint.accept_new_data=true")
     assert lines(released / "sft")[-1]["step"] == 4
 
 
-@pytest.mark.parametrize("name", ["sft", "sft_lora"])
-def test_a_checkpoint_exports_the_model_that_the_run_goes_on_from(name, released, monkeypatch):
-    monkeypatch.chdir(released)
-    exported = weights(export_checkpoint(released / name, released / "exported"))
-    run(released / name, f"checkpoint.resume={name}", "train.max_steps=2")
-    torch.testing.assert_close(exported, weights(released / name / "model"), atol=0, rtol=0)
-    assert exported.keys() == weights(released / "model").keys()
+@pytest.mark.parametrize(
+    ("commit", "name"),
+    [*((commit, name) for commit in RUNS for name in ("sft", "sft_lora")), ("ba433a6", "reward_model")],
+)
+def test_a_checkpoint_exports_the_weights_that_a_resume_starts_from(commit, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(extract(commit, tmp_path))
+    # ba433a6 recorded the base's absolute path, which is gone. A LoRA export needs the base.
+    base = "model" if (commit, name) == ("ba433a6", "sft_lora") else None
+    exported = weights(export_checkpoint(tmp_path / name, tmp_path / "exported", base=base))
+    rerun(tmp_path / name, f"checkpoint.resume={name}", "train.max_steps=2")
+    torch.testing.assert_close(exported, weights(tmp_path / name / "model"), atol=0, rtol=0)
+    assert exported.keys() - {"score.weight"} == weights(tmp_path / "model").keys()

@@ -45,7 +45,8 @@ def _stored_config(source: ModelConfig) -> Any:
     if quantization and quantization.get("quant_method") != "mxfp4" and not stored_nf4_config(config):
         raise UserError(
             f"{source.name_or_path} has quantised weights, which padless cannot train unless they are "
-            "bitsandbytes' NF4. Take the original model, with model.quantize=nf4 if it must be small."
+            f"bitsandbytes' NF4. Take the original model, with {source.key('quantize')}=nf4 if it must be "
+            "small."
         )
     if nf4 := stored_nf4_config(config):
         add_skipped_module_aliases(nf4, is_classifier(config))
@@ -83,7 +84,7 @@ def load_base(source: ModelConfig) -> Any:
     is_nf4 = bool(stored_nf4_config(config))
     model = _load_pretrained(base, config)
     if is_nf4:
-        convert_bitsandbytes_layers(model, base.name_or_path)
+        convert_bitsandbytes_layers(model, base)
     elif base.quantize:
         quantize_model(model, base.name_or_path)
     return model
@@ -97,7 +98,7 @@ def load_with_towers(base: ModelConfig) -> Any:
             base.name_or_path, config=config, dtype="auto", device_map={"": "cpu"}, **_hub_kwargs(base)
         )
     if stored_nf4_config(config):
-        convert_bitsandbytes_layers(model, base.name_or_path)
+        convert_bitsandbytes_layers(model, base)
     return dequantize_model(model)
 
 
@@ -150,7 +151,7 @@ def _explain_4_bit_experts(source: ModelConfig, config: Any) -> Iterator[None]:
     except RuntimeError as error:
         if not (stored_nf4_config(config) and "ignore_mismatched_sizes" in str(error)):
             raise
-        raise experts_in_4_bits_error(source.name_or_path) from error
+        raise experts_in_4_bits_error(source) from error
 
 
 def build_meta_model(source: ModelConfig, config: Any) -> Any:

@@ -54,21 +54,21 @@ def adapter_stack(source: ModelConfig) -> list[ModelConfig]:
 
     The last entry is `source` itself, and the only one if `source` is not an adapter.
     """
-    stack = [source]
+    stack, base_key = [source], source.key("base")
     while (adapter := read_json(top := stack[0], ADAPTER_CONFIG)) is not None:
         name = top.base or adapter.get("base_model_name_or_path")
         if not top.base and (nf4_base := Path(top.name_or_path, NF4_BASE)).is_dir():
             name = str(nf4_base.resolve())  # the stored path is stale if the adapter has moved
         if not name or name in (entry.name_or_path for entry in stack):
-            raise UserError(f"The adapter {top.name_or_path} does not name its base. Give model.base.")
+            raise UserError(f"The adapter {top.name_or_path} does not name its base. Give {base_key}.")
         if _is_missing_folder(name):
             raise UserError(
-                f"The base of the adapter {top.name_or_path}, {name}, does not exist. Give model.base."
+                f"The base of the adapter {top.name_or_path}, {name}, does not exist. Give {base_key}."
             )
         revision = top.base_revision or (None if top.base else adapter.get("revision"))
         stack.insert(0, replace(top, name_or_path=name, revision=revision, base=None, base_revision=None))
     if len(stack) == 1 and (source.base or source.base_revision):
-        raise UserError(f"model.base is for an adapter, and {source.name_or_path} is not one.")
+        raise UserError(f"{base_key} is for an adapter, and {source.name_or_path} is not one.")
     return stack
 
 
@@ -123,7 +123,8 @@ def explain_load_errors(source: ModelConfig) -> Iterator[None]:
     except (OSError, ValueError, SafetensorError) as error:
         reason = first_line(error)
         if "trust_remote_code" in str(error):
-            reason = "it needs its own code. If you trust that code, pass model.trust_remote_code=true."
+            key = source.key("trust_remote_code")
+            reason = f"it needs its own code. If you trust that code, pass {key}=true."
         raise UserError(f"Cannot load the model {source.name_or_path}: {reason}") from error
 
 

@@ -91,7 +91,6 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
         raise UserError(
             f"The adapter {name} adds {num_new_tokens} tokens, but lacks their embeddings or head rows."
         )
-    model.has_merged_adapter = True  # so a server that loaded the base has other weights
     return model
 
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.lora.nf4 import Nf4Linear, Nf4Weight, nf4_layers
 from padless.model.multimodal import TextPart, is_in_tower
@@ -71,14 +72,16 @@ def quantize_model(model: Any, name: str) -> None:
         model.set_submodule(path, Nf4Linear(nf4, layer.bias, was_conv1d))
 
 
-def convert_bitsandbytes_layers(model: Any, name: str) -> None:
+def convert_bitsandbytes_layers(model: Any, source: ModelConfig) -> None:
     """Replace bitsandbytes' `Linear4bit` layers with `Nf4Linear` layers that hold the same bits."""
     from bitsandbytes.nn import Linear4bit
 
     for path, layer in list(model.named_modules()):
         if isinstance(layer, Linear4bit):
             if (state := getattr(layer.weight, "quant_state", None)) is None:
-                raise UserError(f"The config of {name} says that {path} is in 4 bits, and its weight is not.")
+                raise UserError(
+                    f"The config of {source.name_or_path} says that {path} is in 4 bits, but it is not."
+                )
             nf4 = Nf4Weight.from_quant_state(layer.weight.data, state)
             converted = Nf4Linear(nf4, layer.bias, was_conv1d=layer.source_cls is not nn.Linear)
             # The LM head is dequantised, since the fused head reads its weight once for each chunk.
@@ -90,13 +93,13 @@ def convert_bitsandbytes_layers(model: Any, name: str) -> None:
     for mark in ("is_loaded_in_4bit", "hf_device_map", "_weight_conversions"):
         vars(model).pop(mark, None)
     if not all(parameter.is_floating_point() for parameter in model.parameters()):
-        raise experts_in_4_bits_error(name)
+        raise experts_in_4_bits_error(source)
 
 
-def experts_in_4_bits_error(name: str) -> UserError:
+def experts_in_4_bits_error(source: ModelConfig) -> UserError:
     return UserError(
-        f"{name} holds more than linear layers in 4 bits, such as experts, which transformers cannot load. "
-        "Take the original model, with model.quantize=nf4."
+        f"{source.name_or_path} holds more than linear layers in 4 bits, such as experts, which transformers "
+        f"cannot load. Take the original model, with {source.key('quantize')}=nf4."
     )
 
 

@@ -1,0 +1,85 @@
+"""Group relative policy optimisation, and its variants.
+
+    A    = (reward - the group's mean) / the group's std
+    loss = reduce[ -min(r A, clip(r, 1 - low, 1 + high) A) + beta KL(policy, reference) ],  r = p / p_old
+
+    loss=grpo      arXiv 2402.03300   r for each token; a mean over each sequence, then over sequences
+    loss=gspo      arXiv 2507.18071   one r a sequence, the geometric mean of its tokens'; no KL
+    loss=dr_grpo   arXiv 2503.20783   no std; the token sum over sequences x max_new_tokens; no KL
+    loss=dapo      arXiv 2503.14476   token mean; a higher upper clip; resampling; a length penalty; no KL
+    loss=cispo     arXiv 2506.13585   -stop_gradient(min(p / p_sampler, cap)) A log p; token mean; no KL
+
+Departures: the reference stays the starting model, and DAPO resamples for a bounded number of rounds.
+With an environment, a "sequence" above is an episode: the tokens that were sampled in all its turns.
+
+    python recipes/grpo.py sampler=bucketed sampler.seed=42
+    python recipes/grpo.py env=tools env.path=my_tools.py
+    python recipes/grpo.py engine=vllm engine.max_staleness=1 loss=cispo
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import Tensor
+
+from padless.config import GRPOLossConfig, RunConfig
+from padless.errors import UserError
+from padless.losses import group_advantages, overlong_penalty, policy_loss, token_weights
+from padless.rollout import Rollout, resample
+from padless.run import Run, Step, recipe
+
+
+@dataclass
+class Config(RunConfig):
+    loss: GRPOLossConfig = field(default_factory=GRPOLossConfig)
+
+    def check(self) -> None:
+        super().check()
+        if self.rollout.group_size < 2 and not self.eval_only:
+            raise UserError("rollout.group_size must be at least 2: a sample is judged against its group.")
+
+
+@recipe(Config, config="grpo", reads="prompts")
+def main(cfg: Config, run: Run) -> None:
+    policy = run.policy
+    reference = run.models.reference() if cfg.loss.beta else None
+    objective = partial(policy_loss, cfg=cfg.loss)
+    limit = cfg.rollout.max_new_tokens
+
+    def explore(step: Step) -> tuple[Rollout, Tensor]:
+        rollout = run.rollout(step)
+        return rollout, run.reward(step, rollout)
+
+    for step in run.steps():
+        rollout, rewards = explore(step)  # rewards: [prompts, group_size]
+        rollout, rewards = resample(rollout, rewards, partial(explore, step), cfg.loss.resample_rounds)
+        batch, mask = rollout.batch, rollout.loss_mask(cfg.loss.mask_truncated)
+
+        rewards += overlong_penalty(rollout.longest_turns, limit, cfg.loss.overlong_fraction).view_as(rewards)
+        advantages = group_advantages(rewards, cfg.loss.scale_by_std)  # [N]
+
+        # Rows that cannot move the gradient are never computed. They still count in the denominators.
+        idle = ~mask.any(-1) | ((advantages == 0) & (reference is None))
+        reference_logprobs = reference.score(batch, skip=idle) if reference else None  # [N, R]
+
+        # In the first update p_old is p. The others' rows are scored as they will be laid out, because
+        # in bf16 another layout's rounding alone would cross GSPO's clip.
+        updates = step.updates(batch)
+        old_logprobs = [None, *(policy.score(batch.select(rows), skip=idle[rows]) for rows in updates[1:])]
+
+        for rows, old in zip(updates, old_logprobs):
+            update = policy.update(
+                batch.select(rows),
+                objective,
+                skip=idle[rows],
+                weights=token_weights(mask[rows], cfg.loss.reduction, limit),
+                advantages=advantages[rows],
+                old=old,
+                reference=None if reference_logprobs is None else reference_logprobs[rows],
+                sampled=rollout.logprobs[rows],
+            )
+            step.log_update(update)
+
+
+if __name__ == "__main__":
+    main()
