@@ -43,8 +43,8 @@ from tests.building import (
     random_trie,
     ranks,
 )
-from tests.model import test_router_loss as balancing
-from tests.model.exported import perturb
+from tests.model import test_routers as balancing
+from tests.model.adapters import perturb
 from tests.recipes.forked import ForkedRanks
 from tests.recipes.lab import ROOT, finish
 from tests.tiny import tiny_model
@@ -121,7 +121,7 @@ def test_a_mixtures_balancing_loss_is_inside_the_graph(plan):
 
 
 def test_adapters_on_4_bits_train_and_switch_off():
-    from tests.model.test_quantised import case, rounded
+    from tests.model.lora.test_nf4 import case, rounded
 
     ours, loss, parameters = case("llama")
     policy, batch = (

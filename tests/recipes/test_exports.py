@@ -16,7 +16,7 @@ from padless.checkpoints.load import read_state, read_tensors
 from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.identity import identify_model
-from tests.model.exported import exported
+from tests.model.adapters import exported
 from tests.model.sources import restore
 from tests.recipes.lab import ROOT, assert_same_run, finish, lines, start, weights, write_rows
 from tests.tiny import publish, save_tiny, tiny_model, tiny_tokenizer, without_an_end

@@ -10,8 +10,8 @@ from padless.batch import Sequence
 from padless.checkpoints.export_command import export_checkpoint
 from padless.checkpoints.load import read_tensors
 from padless.selftest import oracle
+from tests.checkpoints.test_export import identical, other_files, towers
 from tests.model.sources import read, save_multimodal, stored
-from tests.model.test_export_keeps_source import identical, other_files, towers
 from tests.recipes.lab import ROWS, lines, write_rows
 from tests.tiny import tiny_tokenizer
 

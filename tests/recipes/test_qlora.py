@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from padless.batch import Sequence
 from padless.checkpoints.export_command import export_checkpoint
 from padless.selftest import oracle
-from tests.model.exported import with_peft
+from tests.model.adapters import with_peft
 from tests.recipes.lab import ROWS, assert_same_run, lines, weights, write_rows
 from tests.tiny import VOCABULARY
 

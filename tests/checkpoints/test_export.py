@@ -17,7 +17,7 @@ from padless.errors import UserError
 from padless.model.loading import load_model
 from padless.model.validation import refuse_requantization
 from tests.engines.vllm.test_weight_export import live
-from tests.model.exported import exported, logits, lora, same, save_peft_adapter
+from tests.model.adapters import exported, logits, lora, same, save_peft_adapter
 from tests.model.sources import edit, export_doubled, read, restore, save_multimodal, stored
 from tests.tiny import CHAT_TEMPLATE, VOCABULARY, publish, save_tiny, tiny_model, tiny_tokenizer
 

@@ -15,7 +15,7 @@ from padless.model.lora.apply import add_lora, disable_adapters
 from padless.model.lora.experts import adapted_parameters
 from tests.building import awkward_batch, learner_of
 from tests.kernels.test_compile import assert_exact, compiled, logprobs, no_graphs_left_over  # noqa: F401
-from tests.model.exported import perturb
+from tests.model.adapters import perturb
 from tests.tiny import tiny_model
 
 # GPT-OSS holds an expert as [in, out], and Mixtral as [out, in].

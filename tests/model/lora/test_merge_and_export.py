@@ -17,7 +17,7 @@ from padless.model.loading import load_model
 from padless.model.lora.apply import add_lora, disable_adapters
 from padless.model.lora.token_rows import add_token_rows
 from padless.model.source import tokenizer_source
-from tests.model.exported import logits, lora, perturb, same, save_peft_adapter
+from tests.model.adapters import logits, lora, perturb, same, save_peft_adapter
 from tests.tiny import SHAPE, VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied and transposed layers

@@ -31,7 +31,7 @@ from padless.model.validation import validate_model_settings
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, checked, gradients_of, learner_of, ranks
 from tests.families.shrinking import FAMILIES, tiny_config, tiny_family
-from tests.model.exported import exported, logits, lora, perturb, same, save_peft_adapter, with_peft
+from tests.model.adapters import exported, logits, lora, perturb, same, save_peft_adapter, with_peft
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on transposed layers
