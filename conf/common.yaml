@@ -1,7 +1,6 @@
-# The groups and folders that every recipe has. Keys are in src/padless/config/, with the defaults that are
-# not set here.
-# `${default:a,{cities:b}}` is a, or b on that built-in task. `default_lr` is ten times that under LoRA.
-# `${by_engine:a,b}` is a, or b with vLLM.
+# The groups and folders that every recipe has. A key that is not set under conf/ has the default of its field
+# in src/padless/config/. `${default:a,{cities:b}}` is a, or b on data=cities; `lora:x10` multiplies the value
+# under LoRA, and `vllm:c` replaces it with engine=vllm. See src/padless/config/defaults.py.
 defaults:
   - _self_
   - model: smollm2_135m
@@ -16,7 +15,7 @@ defaults:
   - logger: local
 
 data:
-  # A server's context must hold this much, and the built-in environments' episodes are short.
+  # vLLM's context must be this long, so it is lower there for the built-in environments' short episodes.
   max_length: ${default:4096,{cities:2048,drawers+vllm:1024,calculator+vllm:1024}}
 rollout:
   max_new_tokens: ${default:1024,{cities:8,drawers:14,calculator:32}}
@@ -31,20 +30,12 @@ hydra:
     dir: ${run_folder:outputs/${hydra.job.name},${checkpoint.resume}}
   sweep:
     dir: ${run_folder:multirun/${hydra.job.name},${checkpoint.resume}}
-  # Hydra would write .hydra/ before padless can refuse to overwrite a run. See config.yaml instead.
+  # Hydra would write .hydra/ before padless can refuse to overwrite a run. The run's config.yaml replaces it.
   output_subdir: null
-  # Hydra's own lines, without every request that the Hub client makes.
+  # Show Hydra's own log lines, but not a line for every request of the Hub client.
   hydra_logging:
     root:
       level: WARNING
     loggers:
       hydra:
         level: INFO
-  help:
-    header: Post-train a language model without computing padding.
-    footer: |
-      == Examples ==
-      padless ${hydra.job.name} sampler=bucketed sampler.seed=42
-      padless ${hydra.job.name} data=file data.path=rows.jsonl model.name_or_path=Qwen/Qwen3-0.6B
-      padless ${hydra.job.name} data=file data.path=rows.jsonl dry_run=true
-      padless ${hydra.job.name} -m padding=global,auto logger=wandb

@@ -1,3 +1,4 @@
+# The batch size is SFT's, and the learning rate is half of SFT's. Neither is tuned.
 defaults:
   - schema
   - common
@@ -5,13 +6,13 @@ defaults:
   - loss: reverse_kl
   - scheduler: constant
   - data: cities
-  - env: none  # after data, which it overrides
+  - env: none  # listed after data, because an environment may choose its own data
   - experiment: null
   - debug: null
   - override hydra/job_logging: none
 
 teacher:
-  # On your own data, you name it.
+  # Only the built-in tasks have a default teacher.
   name_or_path: ${default:null,{cities:HuggingFaceTB/SmolLM2-360M-Instruct,drawers:HuggingFaceTB/SmolLM2-360M-Instruct}}
 train:
   batch_size: ${default:128,{cities:8,drawers:8,calculator:8}}  # prompts

@@ -1,3 +1,5 @@
+# The batch size and warm-up are those of the Alignment Handbook's Zephyr-7B recipe. The learning rate is
+# TRL's default.
 defaults:
   - schema
   - common

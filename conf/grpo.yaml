@@ -1,3 +1,5 @@
+# The batch size, learning rate and warm-up are those of Open R1's GRPO recipe for a 1.5B model on eight GPUs.
+# The rate is also TRL's default.
 defaults:
   - schema
   - common
@@ -5,7 +7,7 @@ defaults:
   - loss: grpo
   - scheduler: constant
   - data: cities
-  - env: none  # after data, which it overrides
+  - env: none  # listed after data, because an environment may choose its own data
   - experiment: null
   - debug: null
   - override hydra/job_logging: none

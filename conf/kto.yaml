@@ -1,3 +1,4 @@
+# The batch size and learning rate are DPO's.
 defaults:
   - schema
   - common

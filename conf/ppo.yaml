@@ -1,3 +1,4 @@
+# The learning rate and the penalty for a missing EOS are those of TRL's PPO example.
 defaults:
   - schema
   - common
@@ -5,7 +6,7 @@ defaults:
   - loss: ppo
   - scheduler: constant
   - data: cities
-  - env: none  # after data, which it overrides
+  - env: none  # listed after data, because an environment may choose its own data
   - experiment: null
   - debug: null
   - override hydra/job_logging: none

@@ -1,3 +1,4 @@
+# The batch size is DPO's, and the learning rate lies between DPO's and SFT's. Neither is tuned.
 defaults:
   - schema
   - common

@@ -1,3 +1,5 @@
+# The batch size, learning rate and warm-up are those of the Alignment Handbook's Zephyr-7B recipe on eight
+# GPUs. The rate is also TRL's default.
 defaults:
   - schema
   - common

@@ -1,5 +1,6 @@
 # @package _global_
-# Generated from `seed`: word problems, with dialogues that call the calculator for SFT.
+# A built-in task of arithmetic word problems, generated from `seed`. For SFT, its dialogues call the
+# calculator tool.
 defaults:
   - override /reward: math
 

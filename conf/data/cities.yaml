@@ -1,3 +1,3 @@
-# A built-in task, generated from `seed`: name the city that a note mentions.
-# Its own batch sizes, rates and limits stand beside each default, under `cities`.
+# A built-in task of 120 short notes, generated from `seed`: name the city that a note mentions. It has its
+# own, smaller defaults.
 source: cities

@@ -1,2 +1,2 @@
-# The games of env=drawers, generated from `seed`.
+# The built-in games that `env=drawers` plays, generated from `seed`.
 source: drawers

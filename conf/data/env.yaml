@@ -1,2 +1,2 @@
-# `size` rows with an empty prompt, for an environment whose `reset` gives the task.
+# `data.size` rows with an empty prompt, for an environment whose `reset` returns the task.
 source: env

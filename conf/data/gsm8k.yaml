@@ -1,5 +1,5 @@
 # @package _global_
-# Grade-school maths problems. Each answer is a worked solution that ends in "#### 18".
+# Grade-school maths problems from the Hub. Each answer is a worked solution that ends like "#### 18".
 defaults:
   - override /reward: math
 

@@ -1,4 +1,4 @@
-# A data set on the Hugging Face Hub.
+# A dataset on the Hugging Face Hub. Set `data.name`.
 source: hub
 name: null
 subset: null

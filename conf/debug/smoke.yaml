@@ -1,5 +1,5 @@
 # @package _global_
-# Two tiny steps, to see that everything runs.
+# Two tiny steps, to check that everything runs.
 train:
   max_steps: 2
   batch_size: 2

@@ -1,2 +1,2 @@
-# A whole copy on every rank, and one all-reduce an update.
+# Keep a full copy of the model on every rank, and all-reduce the gradients once per update.
 name: ddp

@@ -1,2 +1,2 @@
-# Weights, gradients and optimizer state sharded by FSDP2.
+# Shard the weights, gradients and optimizer state over all ranks with FSDP2.
 name: fsdp

@@ -1,2 +1,2 @@
-# Sharded by FSDP2 inside each machine, and replicated across machines.
+# Shard with FSDP2 inside each machine, and replicate across machines.
 name: hsdp

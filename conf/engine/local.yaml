@@ -1,2 +1,2 @@
-# Generate in the training processes, from the weights that they hold.
+# Generate in the training processes, with the weights that they already hold.
 name: local

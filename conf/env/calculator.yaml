@@ -1,5 +1,6 @@
 # @package _global_
-# A built-in tool, for word problems. `sft.py data=calculator` teaches a small model to call it.
+# A built-in calculator tool for word problems. `padless sft data=calculator` teaches a small model to call
+# it.
 defaults:
   - override /data: calculator
 
@@ -8,4 +9,4 @@ env:
   path: builtin:calculator
   max_turns: 3  # a call, a second try, and the answer
 data:
-  size: ${default:120,{calculator:80}}  # 20 steps
+  size: ${default:120,{calculator:80}}  # 20 steps at the task's batch size

@@ -1,5 +1,5 @@
 # @package _global_
-# A built-in game: say which drawer holds a paper, then name the city on the paper that the drawer gave.
+# A built-in two-turn game: say which drawer holds a paper, then name the city written on that paper.
 defaults:
   - override /data: drawers
 

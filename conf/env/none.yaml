@@ -1,2 +1,2 @@
-# One reply to each prompt.
+# No environment: the model gives one reply to each prompt.
 name: none

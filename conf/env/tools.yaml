@@ -1,9 +1,9 @@
 # @package _global_
-# Your own tools. Set env.path to a file with `tools = [functions]`, or a class Environment as in TRL.
-# Unless you choose other data, `reset` gives each task.
+# Your own tools. Set `env.path` to a file with `tools = [functions]`, or with a class `Environment` as in
+# TRL. Unless you choose other data, `reset` returns each task.
 defaults:
   - override /data: env
 
 env:
   name: tools
-  concurrency: ${default:256,{vllm:1024}}  # with vLLM, several steps' episodes may be in play
+  concurrency: ${default:256,{vllm:1024}}  # with vLLM, the episodes of several steps may run at once

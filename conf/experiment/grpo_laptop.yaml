@@ -1,5 +1,6 @@
 # @package _global_
-# For grpo.py: LoRA on the built-in task. With no KL term, groups that are solved cost no update.
+# For grpo.py: LoRA on the built-in task. There is no KL term, so groups that are already solved are skipped
+# in the update.
 defaults:
   - override /lora: default
 

@@ -1,5 +1,6 @@
 # @package _global_
-# For grpo.py on one GPU: Qwen3-0.6B learns grade-school maths under GSPO.
+# For grpo.py: Qwen3-0.6B learns grade-school maths with GSPO. It is meant for one GPU, and has not been run
+# on one.
 defaults:
   - override /model: qwen3_0.6b
   - override /loss: gspo

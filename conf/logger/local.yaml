@@ -1,2 +1,2 @@
-# metrics.jsonl in the run's folder, and nothing else.
+# Write metrics only to `metrics.jsonl` in the run's folder.
 name: local

@@ -1,2 +1,2 @@
-# TensorBoard's events, beside metrics.jsonl. Needs padless[tensorboard].
+# Also write TensorBoard event files to the run's folder. It needs `padless[tensorboard]`.
 name: tensorboard

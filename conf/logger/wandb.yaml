@@ -1,8 +1,8 @@
-# Weights & Biases, beside metrics.jsonl.
+# Also log metrics and samples to Weights & Biases.
 name: wandb
-mode: auto # follows WANDB_MODE; otherwise online with an API key and offline without
+mode: auto  # follows WANDB_MODE; otherwise online with an API key and offline without
 project: padless
 entity: null
-run_name: null # the recipe and the overrides. In a sweep, each job's overrides follow the name
-group: null # the sweep
+run_name: null  # null names the run after the recipe and the overrides
+group: null  # null gives each sweep a group
 tags: []

@@ -1,1 +1,2 @@
-rank: 0  # all weights train
+# Train all weights.
+rank: 0

@@ -1,3 +1,3 @@
-# For reward_model.py.
+# For reward_model.py: -log sigmoid of the chosen score minus the rejected score.
 name: bradley_terry
 center: 0.0

@@ -1,8 +1,9 @@
-# For grpo.py: arXiv 2503.14476.
+# For grpo.py: DAPO (arXiv 2503.14476) has a token mean, a higher upper clip, resampling of groups with equal
+# rewards and a length penalty.
 ratio: token
 clip_low: 0.2
 clip_high: 0.28
 reduction: token_mean
 beta: 0.0
 resample_rounds: 3
-overlong_fraction: 0.2  # the paper's 4,096 of 20,480 tokens
+overlong_fraction: 0.2  # the paper penalises the last 4,096 of 20,480 tokens

@@ -1,2 +1,2 @@
-# For distill.py: KL(teacher || student), which covers all that the teacher might say.
+# For distill.py: KL(teacher, student), which makes the student cover everything that the teacher might say.
 name: forward_kl

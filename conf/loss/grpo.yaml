@@ -1,4 +1,4 @@
-# For grpo.py: arXiv 2402.03300.
+# For grpo.py: GRPO as in its paper (arXiv 2402.03300), with a sequence mean and a KL term.
 ratio: token
 clip_low: 0.2
 clip_high: 0.2

@@ -1,5 +1,5 @@
 # @package _global_
-# For grpo.py: arXiv 2507.18071.
+# For grpo.py: GSPO (arXiv 2507.18071) clips one probability ratio for each sequence.
 loss:
   ratio: sequence
   clip_low: 3e-4

@@ -1,8 +1,8 @@
-# For ppo.py.
+# For ppo.py: PPO (arXiv 1707.06347), with a critic and a KL penalty in each token's reward.
 clip_low: 0.2
 clip_high: 0.2
 reduction: token_mean
-beta: 0.02  # of the per-token KL penalty
+beta: 0.02  # the weight of the per-token KL penalty
 gamma: 1.0
 gae_lambda: 0.95
 value_clip: 0.2

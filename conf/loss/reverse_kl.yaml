@@ -1,2 +1,2 @@
-# For distill.py: KL(student || teacher), which keeps to what the teacher finds likely.
+# For distill.py: KL(student, teacher), which keeps the student to what the teacher finds likely.
 name: reverse_kl

@@ -1,2 +1,3 @@
+# Fill each microbatch up to a budget of tokens.
 name: tokens
-max_tokens: null  # computed positions; null suits the device
+max_tokens: null  # null picks a budget that suits the device

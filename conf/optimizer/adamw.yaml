@@ -1,1 +1,2 @@
+# AdamW, with weight decay on matrices only.
 name: adamw

@@ -1,2 +1,2 @@
-# The fastest layout that the loaded model passes a self-check for.
+# The fastest layout for which the loaded model passes a self-check.
 name: auto

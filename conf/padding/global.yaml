@@ -1,2 +1,2 @@
-# Rows left-padded to the step's longest: the baseline.
+# Left-pad every sequence to the longest in the step. This is the baseline for comparisons.
 name: global

@@ -1,2 +1,2 @@
-# Sequences end to end, with no padding.
+# Put sequences end to end, with no padding.
 name: packed

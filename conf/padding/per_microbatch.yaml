@@ -1,2 +1,2 @@
-# Rows left-padded to their microbatch's longest.
+# Left-pad every sequence to the longest in its microbatch.
 name: per_microbatch

@@ -1,2 +1,2 @@
-# Packed, with each shared start computed once.
+# Pack sequences, and compute a prefix that several of them share only once.
 name: shared_prefix

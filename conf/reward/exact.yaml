@@ -1,3 +1,3 @@
-# 1 if the completion is the row's answer, apart from case, spacing and a final full stop.
+# 1 if the completion equals the row's answer, ignoring case, spacing and a final full stop.
 weights:
   exact: 1.0

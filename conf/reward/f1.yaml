@@ -1,3 +1,3 @@
-# Word overlap with the row's answer, from 0 to 1.
+# The word overlap between the completion and the row's answer, from 0 to 1.
 weights:
   f1: 1.0

@@ -1,3 +1,3 @@
-# 1 if the completion's final answer equals the row's, by math-verify.
+# 1 if the completion's final answer equals the row's, as judged by math-verify.
 weights:
   math: 1.0

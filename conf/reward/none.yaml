@@ -1,2 +1,2 @@
-# No reward beside the environment's own.
+# No reward besides the environment's.
 weights: {}

@@ -1,2 +1,3 @@
+# Take the examples in the dataset's order.
 name: sequential
 seed: ${seed}

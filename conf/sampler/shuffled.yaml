@@ -1,2 +1,3 @@
+# Shuffle the examples anew in each epoch.
 name: shuffled
 seed: ${seed}

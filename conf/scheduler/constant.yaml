@@ -1,1 +1,2 @@
+# Keep the learning rate constant after the warm-up.
 name: constant

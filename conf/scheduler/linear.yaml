@@ -1,1 +1,2 @@
+# Decay the learning rate linearly, towards `scheduler.final_fraction` of its peak.
 name: linear

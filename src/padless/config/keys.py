@@ -1,5 +1,6 @@
 """What a schema says about its keys: their help text, allowed values and resume policy."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
@@ -29,6 +30,18 @@ def iter_keys(schema: type, prefix: str = "") -> Iterator[ConfigKey]:
         else:
             metadata = _metadata(schema, name)
             yield ConfigKey(prefix + name, field_type, metadata.get("help", ""), metadata.get("allowed", ""))
+
+
+def has_key(schema: type, key: str) -> bool:
+    """Return whether `key` names a field or a section of `schema`, or lies inside a list or a dict field."""
+    field_type: Any = schema
+    for name in re.split(r"[.\[]", key):
+        if not _is_section(field_type):
+            return field_type not in (bool, int, float, str)
+        if name not in _field_types(field_type):
+            return False
+        field_type = _field_types(field_type)[name]
+    return True
 
 
 def resume_policy(schema: type, key: str) -> Resume:

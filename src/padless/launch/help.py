@@ -1,0 +1,274 @@
+"""The `--help` page of a recipe, and the reference page of all keys. Both come from the schemas and `conf/`.
+
+To update the reference page, run `python -m padless.launch.help > docs/reference/keys.md`.
+"""
+
+import ast
+import re
+import shutil
+import textwrap
+from collections.abc import Iterable
+from typing import Any
+
+import hydra
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from padless.config.data import BUILT_IN_TASKS
+from padless.config.defaults import apply_defaults, is_default
+from padless.config.keys import ConfigKey, iter_keys, resume_policy
+from padless.config.tree import Tree, get_nested, iter_leaves
+from padless.launch.arguments import CommandLine
+from padless.launch.catalog import (
+    RecipeSchema,
+    initialize_hydra,
+    list_bundled_recipes,
+    list_options,
+    list_suitable_options,
+    read_bundled_schema,
+    read_description,
+    without_sweeps,
+)
+from padless.launch.typos import check_for_typos
+from padless.paths import bundled
+from padless.terminal import printable
+
+HELP_FLAGS = {"--help", "-h"}
+LEFT_COLUMN, MAX_WIDTH = 38, 120  # of the help page, in characters
+
+USAGE = """\
+usage: {command} [group=option ...] [key=value ...] [-m] [--config-dir FOLDER]
+
+  -m            run every combination of comma-separated values, as in optimizer.lr=1e-6,3e-6
+  --config-dir  add a folder of your own YAML files, laid out like conf/
+  --hydra-help  list Hydra's other flags
+
+examples:
+  {command} data=file data.path=rows.jsonl model.name_or_path=Qwen/Qwen3-0.6B
+  {command} data=file data.path=rows.jsonl dry_run=true
+  {command} -m padding=global,auto logger=wandb
+
+Some defaults depend on the data, on LoRA and on the engine. The values below are those of this command, so
+give your overrides together with --help, as in `{command} data=file --help`."""
+
+REFERENCE_INTRODUCTION = """\
+# Config keys
+
+<!-- Generated from src/padless/config/ and conf/: python -m padless.launch.help > docs/reference/keys.md -->
+
+A recipe takes [Hydra](https://hydra.cc) overrides: `group=option` picks a file under `conf/`, and `key=value` sets one value.
+`padless grpo [overrides] --help` shows the value that each key has in that command.
+
+The defaults below are those for your own data, followed by any exceptions. The built-in tasks (`data=cities`, which is the
+default, `drawers` and `calculator`) are tiny, and their values suit nothing else.
+
+The last column says whether a resumed run may change the key:
+
+| Resume | Meaning |
+|---|---|
+| yes | The key affects only speed, memory, reporting or the run's length. |
+| same tokens | It may change if the tokenised training data stays the same, or with `checkpoint.accept_new_data=true`. |
+| same files | It may change if it points to the same weights or code, so that files can move. |
+| branch only | It changes what is optimised, so it takes a new run from `checkpoint.branch`. |
+| no | Not even a branch may change it. |"""
+
+
+def format_help(recipe: RecipeSchema[Any], command_line: CommandLine) -> str:
+    """Return the `--help` page: the recipe's docstring, its groups, and each key's value and meaning."""
+    check_for_typos(recipe, command_line)
+    with initialize_hydra(recipe, command_line) as config_name:
+        config, choices = _compose(config_name, without_sweeps(command_line.overrides))
+        groups = [
+            (f"{group}={chosen or 'null'}", ", ".join(list_suitable_options(group, config_name)))
+            for group, chosen in choices.items()
+        ]
+        apply_defaults(config, stored={}, from_rewards=recipe.from_rewards)
+        resolver = OmegaConf.create(config)
+        sections = [
+            _format_columns(
+                (f"{key.name}={_format_value(_resolve(key.name, config, resolver))}", _describe(key))
+                for key in keys
+            )
+            for keys in _group_by_section(iter_keys(recipe.schema)).values()
+        ]
+    docstring = ast.get_docstring(ast.parse(recipe.script.read_bytes()))
+    blocks = [
+        docstring,
+        USAGE.format(command=recipe.command),
+        f"groups, with their options:\n{_format_columns(groups)}",
+        "keys:\n" + "\n\n".join(sections),
+    ]
+    return printable("\n\n".join(filter(None, blocks)))
+
+
+def _compose(config_name: str, overrides: list[str]) -> tuple[Tree, dict[str, str | None]]:
+    """Return the unresolved config, and the option that is chosen in each of its groups."""
+    config: Any = OmegaConf.to_container(hydra.compose(config_name, overrides, return_hydra_config=True))
+    choices = config.pop("hydra")["runtime"]["choices"]
+    return config, {group: choices[group] for group in sorted(choices) if not group.startswith("hydra/")}
+
+
+def _resolve(key: str, config: Tree, resolver: DictConfig) -> Any:
+    """Return a key's value. It stays as written if it cannot be resolved, or might reveal a secret."""
+    written = get_nested(config, tuple(key.split(".")))
+    if "oc.env" in str(config) and not is_default(written):
+        return written
+    try:
+        value = OmegaConf.select(resolver, key, default=written)
+        return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+    except OmegaConfBaseException:
+        return written
+
+
+def _format_value(value: Any) -> str:
+    """Write a value as it would be typed in an override."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_format_value, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_format_value(item)}" for key, item in value.items()) + "}"
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    if isinstance(value, float):
+        return repr(value).replace("e-0", "e-")
+    return repr(value) if isinstance(value, str) and not re.fullmatch(r"\S+", value) else str(value)
+
+
+def _describe(key: ConfigKey) -> str:
+    """Return a key's help text, with its values if it is a choice that no group makes."""
+    if " or " in key.allowed and not key.name.endswith(".name"):
+        return f"{key.help} ({key.allowed})"
+    return key.help
+
+
+def _format_columns(rows: Iterable[tuple[str, str]]) -> str:
+    """Lay out rows as argparse does: a name on the left, and wrapped text on the right."""
+    width = max(min(shutil.get_terminal_size((MAX_WIDTH, 0)).columns, MAX_WIDTH) - LEFT_COLUMN, 30)
+    lines = []
+    for name, text in rows:
+        left = f"  {name}  "
+        wrapped = textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
+        if len(left) > LEFT_COLUMN or not wrapped:
+            lines.append(left.rstrip())
+            left = ""
+        for line in wrapped:
+            lines.append(left.ljust(LEFT_COLUMN) + line)
+            left = ""
+    return "\n".join(lines)
+
+
+def _group_by_section(keys: Iterable[ConfigKey]) -> dict[str, list[ConfigKey]]:
+    """Group keys by their top-level section. Keys outside any section come under ""."""
+    sections: dict[str, list[ConfigKey]] = {}
+    for key in keys:
+        sections.setdefault(key.name.partition(".")[0] if "." in key.name else "", []).append(key)
+    return sections
+
+
+def format_reference() -> str:
+    """Return docs/reference/keys.md: every bundled recipe's keys, and then every group's options."""
+    # By section and key, then by help text (`loss.beta` has several), each recipe's default.
+    defaults: dict[str, dict[tuple[ConfigKey, str], dict[str, str]]] = {}
+    recipes_by_option: dict[str, dict[str, list[str]]] = {}
+    recipes = list_bundled_recipes()
+    for name in recipes:
+        recipe = read_bundled_schema(name)
+        with initialize_hydra(recipe, CommandLine(name, [])) as config_name:
+            config, choices = _compose(config_name, [])
+            for group, chosen in choices.items():
+                options = recipes_by_option.setdefault(group, {option: [] for option in list_options(group)})
+                if chosen:
+                    options[chosen].append(name)
+        for section, keys in _group_by_section(iter_keys(recipe.schema)).items():
+            title = f"loss ({name})" if section == "loss" else section or "Top-level keys"
+            for key in keys:
+                row = (key, resume_policy(recipe.schema, key.name).value)
+                written = get_nested(config, tuple(key.name.split(".")))
+                defaults.setdefault(title, {}).setdefault(row, {})[name] = _describe_default(written)
+
+    blocks = [REFERENCE_INTRODUCTION]
+    for title in sorted(defaults, key=lambda title: title.startswith(("loss", "teacher"))):
+        rows = []
+        for (key, policy), by_recipe in defaults[title].items():
+            meaning = key.help
+            if len(by_recipe) < len(recipes) and not title.startswith("loss"):
+                meaning += f" Only in {', '.join(by_recipe)}."
+            rows.append((f"`{key.name}`", meaning, _merge_by_recipe(by_recipe), _describe_allowed(key), policy))
+        blocks += [f"## {title}", _format_table(("Key", "Meaning", "Default", "Allowed", "Resume"), rows)]
+
+    blocks += ["## Where the defaults come from"]
+    blocks += [_format_table(("Recipe", "Source"), [(name, read_description(name)) for name in recipes])]
+    blocks += ["## Groups"]
+    for group, options in sorted(recipes_by_option.items()):
+        option_rows = []
+        for option, users in options.items():
+            default_in = "all" if len(users) == len(recipes) else ", ".join(users)
+            file = f"{group}/{option}"
+            option_rows.append((f"`{group}={option}`", read_description(file), _describe_file(file), default_in))
+        blocks += [f"### {group}=", _format_table(("Option", "Meaning", "Sets", "Default in"), option_rows)]
+    return "\n\n".join(blocks)
+
+
+def _describe_default(written: Any) -> str:
+    """Put an unresolved value in words, such as "`128` (`8` on cities)" for `${default:128,{cities:8}}`."""
+    if isinstance(written, dict) and any(map(is_default, written.values())):
+        return ", ".join(f"{key}: {_describe_default(value)}" for key, value in written.items())
+    if isinstance(written, str) and (reference := re.fullmatch(r"\$\{([\w.]+)\}", written)):
+        return f"same as `{reference[1]}`"
+    if not is_default(written):
+        return f"`{_format_value(written)}`"
+
+    value, _, cases = written.removeprefix("${default:").rstrip("}").partition(",{")
+    conditions_by_value: dict[str, list[str]] = {}
+    for case in filter(None, cases.split(",")):
+        condition, _, case_value = case.partition(":")
+        conditions_by_value.setdefault(case_value, []).append(condition)
+    exceptions = []
+    for case_value, conditions in conditions_by_value.items():
+        where = f"on {', '.join(conditions)}".replace(", ".join(BUILT_IN_TASKS), "the built-in tasks")
+        where = where.replace("on lora", "with LoRA").replace("on vllm", "with vLLM")
+        exceptions.append(f"`{case_value}` {where.replace('+vllm', ' with vLLM')}")
+    return f"`{value}` ({'; '.join(exceptions)})" if exceptions else f"`{value}`"
+
+
+def _merge_by_recipe(defaults: dict[str, str]) -> str:
+    """Join the recipes' defaults for one key, naming the recipes only if they differ."""
+    recipes_by_default: dict[str, list[str]] = {}
+    for recipe, default in defaults.items():
+        recipes_by_default.setdefault(default, []).append(recipe)
+    if len(recipes_by_default) == 1:
+        return next(iter(recipes_by_default))
+    return "<br>".join(f"{', '.join(recipes)}: {default}" for default, recipes in recipes_by_default.items())
+
+
+def _describe_allowed(key: ConfigKey) -> str:
+    if key.type is bool:
+        return "true or false"
+    return key.allowed.replace(" or ", ", ", key.allowed.count(" or ") - 1)
+
+
+def _describe_file(config: str) -> str:
+    """List the options and the values that a bundled YAML file such as `loss/gspo` sets."""
+    text = (bundled("conf") / f"{config}.yaml").read_text(encoding="utf-8")
+    values = yaml.safe_load(text)
+    settings = []
+    for entry in values.pop("defaults", []):
+        settings += [f"`{group.removeprefix('override /')}={option}`" for group, option in entry.items()]
+    package = () if "@package _global_" in text else (config.partition("/")[0],)
+    for key, value in iter_leaves(values, package):
+        described = _describe_default(value)
+        if described.startswith("`"):
+            settings.append(f"`{'.'.join(key)}={described[1:]}")
+        else:
+            settings.append(f"`{'.'.join(key)}` {described}")
+    return ", ".join(settings)
+
+
+def _format_table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    lines.insert(1, "|" + "---|" * len(header))
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(format_reference())

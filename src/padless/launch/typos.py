@@ -1,0 +1,203 @@
+"""Finds unknown flags, keys and group options in a recipe's arguments and YAML files, and says what was meant.
+
+Hydra refuses these too, but it only advises adding a `+`, which never helps with a key that the schema lacks.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError
+
+from padless.config.hints import find_nearest, suggest_key
+from padless.config.keys import has_key, iter_keys
+from padless.config.tree import iter_leaves
+from padless.errors import UserError
+from padless.launch.arguments import PRINT_ONLY_FLAGS, SWEEP_FLAGS, CommandLine
+from padless.launch.catalog import (
+    RecipeSchema,
+    find_intended_recipe,
+    initialize_hydra,
+    list_bundled_recipes,
+    list_options,
+    list_suitable_options,
+    parse_overrides,
+    read_bundled_schema,
+    without_sweeps,
+)
+from padless.paths import bundled
+
+HYDRA_FLAGS = {*PRINT_ONLY_FLAGS, *SWEEP_FLAGS, "--run", "--resolve", "--package", "--experimental-rerun"}
+# How to choose something of the user's own, where the user has written it as an option of the group.
+OWN_CHOICES = {
+    "model": "For any other model, write model.name_or_path={}.",
+    "data": "For your own data, write data=file data.path={0}, or data=hub data.name={0}.",
+    "reward": "For your own function, write reward=file reward.path={}.",
+    "env": "For your own environment, write env=tools env.path={}, or likewise with env=text.",
+}
+
+
+def check_for_typos(recipe: RecipeSchema[Any], command_line: CommandLine) -> None:
+    """Raise a `UserError` with a hint if a flag, a key or an option is unknown.
+
+    Any other mistake passes, and is reported when the config is composed for the run.
+    """
+    with initialize_hydra(recipe, command_line) as config_name:
+        checker = _TypoChecker(recipe, config_name)
+        for flag in sorted(command_line.other_flags):
+            checker.check_flag(flag)
+        # A word with no `=` is the value of a flag, as in `--cfg job`.
+        checker.check_overrides([word for word in command_line.overrides if "=" in word or word[:1] == "~"])
+
+
+class _TypoChecker:
+    """Checks arguments against one recipe's schema and config groups, inside `initialize_hydra`."""
+
+    def __init__(self, recipe: RecipeSchema[Any], config_name: str) -> None:
+        self._recipe, self._config_name = recipe, config_name
+
+    def check_flag(self, flag: str) -> None:
+        # Hydra accepts abbreviated flags.
+        if not flag.startswith("--") or any(known.startswith(flag) for known in HYDRA_FLAGS):
+            return
+        key = flag.removeprefix("--").replace("-", "_")
+        hint = f"Write {key}=<value>." if has_key(self._recipe.schema, key) else self._suggest(key)
+        raise self._error(f"There is no flag {flag}: settings are given as key=value.", hint)
+
+    def check_overrides(self, overrides: list[str]) -> None:
+        try:
+            parsed = parse_overrides(overrides)
+        except HydraException:
+            return
+        swept_options = []
+        for override in parsed:
+            self._check_override(override)
+            if override.is_sweep_override():
+                swept_options += [f"{override.get_key_element()}={name}" for name in _chosen_options(override)]
+
+        shared = without_sweeps(overrides)
+        config = self._compose(shared)
+        for option in swept_options:
+            self._compose([*shared, option])
+        if config:
+            for key in config.hydra.sweeper.get("params") or {}:
+                self._check_key(key.lstrip("+~"), " in hydra.sweeper.params")
+
+    def _check_override(self, override: Override) -> None:
+        key = override.key_or_group
+        for option in _chosen_options(override):
+            group, _, name = f"{key}/{option}".rpartition("/")  # an option may be in a subfolder
+            if name.removesuffix(".yaml") not in list_options(group) and "${" not in option:
+                raise self._unknown_option(key, option)
+        self._check_key(key)
+
+    def _check_key(self, key: str, where: str = "") -> None:
+        if re.match(r"hydra\b", key) or has_key(self._recipe.schema, key) or list_options(key):
+            return
+        raise self._error(f"There is no key {key}{where}.", self._suggest(key))
+
+    def _compose(self, overrides: list[str]) -> DictConfig | None:
+        """Compose the config to check its YAML files. Return None if that fails for no reason known here."""
+        try:
+            config = hydra.compose(self._config_name, overrides, return_hydra_config=True)
+        except MissingConfigException as error:
+            group, _, option = (error.missing_cfg_file or "").rpartition("/")
+            if group and list_options(group):
+                raise self._unknown_option(group, option) from None
+            return None
+        except HydraException as error:
+            self._check_groups_suit_recipe(overrides)
+            file = re.match(r"In '(.*?)':", str(error))
+            for cause in _iter_causes(error):
+                if isinstance(cause, ConfigKeyError | ConfigAttributeError) and cause.full_key:
+                    self._check_key(cause.full_key, f" (set in {file[1]}.yaml)" if file else "")
+            return None
+        # `+` adds keys past the schema, and a user's primary YAML file need not include the schema at all.
+        values: Any = OmegaConf.to_container(config)
+        for key, _ in iter_leaves(values):
+            self._check_key(".".join(key))
+        return config
+
+    def _check_groups_suit_recipe(self, overrides: list[str]) -> None:
+        """Explain a failure to compose by a group or an option that belongs to another bundled recipe."""
+        own_groups = _read_groups(self._config_name)
+        for override in overrides:
+            group, _, option = override.partition("=")
+            if not own_groups or not list_options(group):
+                continue
+            recipes = [name for name in list_bundled_recipes() if group in _read_groups(name)]
+            if recipes and group not in own_groups:
+                problem = f"This recipe has no group {group}."
+                raise self._error(problem, f"Only these recipes have it: {', '.join(recipes)}.")
+            intended = find_intended_recipe(f"{group}/{option}")
+            if intended not in (None, self._config_name) and not self._composes([override]):
+                raise self._error(f"{override} is for the recipe {intended}.", self._describe_options(group))
+
+    def _composes(self, overrides: list[str]) -> bool:
+        try:
+            hydra.compose(self._config_name, overrides)
+        except HydraException:
+            return False
+        return True
+
+    def _unknown_option(self, group: str, option: str) -> UserError:
+        if group in OWN_CHOICES and re.search(r"[/.]", option):
+            hint = OWN_CHOICES[group].format(option)
+        else:
+            nearest = find_nearest(option, list_options(group))
+            hint = f"Did you mean {group}={nearest}?" if nearest else ""
+        return self._error(f"There is no option {group}={option}.", hint, self._describe_options(group))
+
+    def _describe_options(self, group: str) -> str:
+        options = list_suitable_options(group, self._config_name)
+        return f"The options of {group} are {', '.join(options)}." if options else ""
+
+    def _suggest(self, wrong: str) -> str:
+        recipes_of_key: dict[str, list[str]] = {}
+        for name in list_bundled_recipes():
+            for key in _list_names(read_bundled_schema(name)):
+                recipes_of_key.setdefault(key, []).append(name)
+        return suggest_key(wrong, _list_names(self._recipe), recipes_of_key)
+
+    def _error(self, *sentences: str) -> UserError:
+        message = " ".join(filter(None, sentences))
+        return UserError(f"{message}\n`{self._recipe.command} --help` lists every key and option.")
+
+
+def _chosen_options(override: Override) -> list[str]:
+    """Return the options that an override names: one, a list or a sweep's. For a plain key, nothing."""
+    if override.is_delete() or not list_options(override.key_or_group):
+        return []
+    if override.is_sweep_override():
+        values = list(override.sweep_iterator()) if override.is_discrete_sweep() else []
+    else:
+        values = [override.value()]
+    options = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    return [str(option) for option in options if option is not None and not isinstance(option, dict)]
+
+
+def _list_names(recipe: RecipeSchema[Any]) -> list[str]:
+    """Return the recipe's keys, and the groups of its YAML file if that is a bundled one."""
+    return [*(key.name for key in iter_keys(recipe.schema)), *_read_groups(recipe.config_name)]
+
+
+def _read_groups(config_name: str) -> list[str]:
+    """Return the groups in the defaults list of a bundled YAML file, and of the files that it includes."""
+    file = bundled("conf") / f"{config_name}.yaml"
+    if not file.is_file():
+        return []
+    groups = []
+    for entry in yaml.safe_load(file.read_bytes()).get("defaults", []):
+        groups += _read_groups(entry) if isinstance(entry, str) else [name for name in entry if " " not in name]
+    return groups
+
+
+def _iter_causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
