@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from padless.errors import UserError
+from padless.launch.arguments import CommandLine
 from padless.paths import bundled, recipe_file
 from padless.terminal import guard_stdout, printable
 
@@ -41,6 +42,13 @@ def main() -> None:
         if sys.argv[1:2] and sys.argv[1] in recipes:
             # Hydra reads the rest of the line itself.
             script = recipe_file(sys.argv[1])
+            command_line = CommandLine.parse(str(script), sys.argv[2:])
+            if command_line.wants_help:  # answered without importing the recipe, and with it torch
+                from padless.launch.catalog import read_bundled_schema
+                from padless.launch.help import print_help
+
+                with guard_stdout():
+                    return print_help(read_bundled_schema(script.stem), command_line)
             sys.argv = [str(script), *sys.argv[2:]]
             runpy.run_path(str(script), run_name="__main__")
         else:

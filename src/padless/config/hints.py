@@ -61,6 +61,7 @@ EQUIVALENTS: dict[str, tuple[str, str]] = {
     "optimizer.weight_decay": ("weight_decay", "actor.optim.weight_decay"),
     "scheduler": ("lr_scheduler_type", "actor.optim.lr_scheduler_type actor.optim.warmup_style"),
     "scheduler.warmup_steps": ("warmup_steps", "actor.optim.lr_warmup_steps"),
+    # Earlier releases of TRL have `warmup_ratio`; later ones take a fraction as `warmup_steps`.
     "scheduler.warmup_ratio": ("warmup_ratio", "actor.optim.lr_warmup_steps_ratio"),
     "scheduler.final_fraction": ("lr_scheduler_kwargs", "actor.optim.min_lr_ratio"),
     "rollout.group_size": ("num_generations", "rollout.n"),

@@ -42,6 +42,10 @@ class CommandLine:
         return bool(self.other_flags & SWEEP_FLAGS)
 
     @property
+    def wants_help(self) -> bool:
+        return bool(self.other_flags & {"--help", "-h"})
+
+    @property
     def only_prints(self) -> bool:
         return bool(self.other_flags & PRINT_ONLY_FLAGS)
 

@@ -1,9 +1,17 @@
-"""How a run reports to the `padless.train` call that started it: one file for each report, in a folder."""
+"""How a run reports to whoever started it: on stderr, or in files for a waiting `padless.train` call."""
 
+import errno
 import os
+import sys
+import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from padless.errors import UserError
+from padless.terminal import printable
+
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES)
 CALLER_FOLDER = "PADLESS_CALLER"  # the environment variable that names the folder
 
 
@@ -14,6 +22,21 @@ def report_to_caller(name: Literal["folder", "mistake", "traceback"], text: str)
     except (KeyError, OSError):
         return False
     return True
+
+
+def show_error(error: BaseException) -> None:
+    """Print a user's mistake or a disk error as one message, and any other error with its traceback."""
+    is_disk_error = isinstance(error, OSError) and error.errno in DISK_ERRORS
+    with suppress(OSError):  # the terminal may be gone
+        if (isinstance(error, UserError) or is_disk_error) and os.environ.get("HYDRA_FULL_ERROR") != "1":
+            text = printable(str(error))
+            if not report_to_caller("mistake", text):
+                print(f"Error: {text}", file=sys.stderr)
+        elif not isinstance(error, KeyboardInterrupt):
+            text = printable("".join(traceback.format_exception(error)))
+            if not report_to_caller("traceback", text):
+                print(text, file=sys.stderr)
+        sys.stderr.flush()
 
 
 def read_reports(folder: Path) -> dict[str, str]:

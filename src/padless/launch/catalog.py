@@ -84,7 +84,12 @@ def read_bundled_schema(name: str) -> RecipeSchema[Any]:
     module = ModuleType(f"padless_schema_{name}")
     sys.modules[module.__name__] = module  # OmegaConf looks up a dataclass's annotations there
     exec(compile(ast.Module(body, []), script, "exec"), vars(module))
-    return RecipeSchema(getattr(module, class_name), str(constants["config"]), script, bool(constants.get("from_rewards", True)))
+    return RecipeSchema(
+        getattr(module, class_name),
+        str(constants["config"]),
+        script,
+        bool(constants.get("from_rewards", True)),
+    )
 
 
 class _ConfigDirPlugin(SearchPathPlugin):
@@ -134,7 +139,9 @@ def parse_overrides(overrides: list[str]) -> list[Override]:
 
 def without_sweeps(overrides: list[str]) -> list[str]:
     """Return the overrides that give a single value. Call it inside `initialize_hydra`."""
-    return [text for text, parsed in zip(overrides, parse_overrides(overrides)) if not parsed.is_sweep_override()]
+    return [
+        text for text, parsed in zip(overrides, parse_overrides(overrides)) if not parsed.is_sweep_override()
+    ]
 
 
 def list_options(group: str) -> list[str]:

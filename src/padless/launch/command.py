@@ -21,6 +21,7 @@ from padless.launch.plugins import ON_SWEEP_START, Dispatch, run_dispatched
 from padless.launch.process import exit_on_error, handle_stop_signals, prepare_process, watch_peers
 from padless.launch.recipe import Recipe
 from padless.launch.sweep import Sweep, has_finished
+from padless.launch.typos import check_for_typos
 from padless.logging.headline import read_headline
 from padless.parallel.ranks import Ranks
 from padless.paths import bundled
@@ -38,6 +39,9 @@ def run_command(recipe: Recipe[Any], command_line: CommandLine) -> None:
         ranks = None if may_dispatch else Ranks()
     if ranks:
         watch_peers(ranks)
+    if "WORLD_SIZE" in os.environ:  # a single process has checked before its imports
+        with exit_on_error(ranks):
+            check_for_typos(recipe, command_line)
     register_defaults(recipe.schema)
     register_run_folder(command_line, ranks)
 

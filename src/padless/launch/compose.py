@@ -13,33 +13,25 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import hydra
-from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
-from hydra.core.plugins import Plugins
-from hydra.errors import HydraException
-from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from padless.config import RunConfig
-from padless.config.defaults import register_defaults
-from padless.config.tree import omegaconf_errors
 from padless.config.typed import override_key
 from padless.errors import UserError
 from padless.launch.arguments import CONFIG_FLAGS, SWEEP_FLAGS, CommandLine
 from padless.launch.caller import CALLER_FOLDER
+from padless.launch.catalog import initialize_hydra, parse_overrides, without_sweeps
 from padless.launch.config import resolve_config
 from padless.launch.process import configure_hugging_face
 from padless.launch.recipe import Recipe, load_recipe
 from padless.launch.torchrun import SERVER_OPTIONS
+from padless.launch.typos import check_for_typos
 from padless.parallel.ranks import Ranks
-from padless.paths import bundled
 from padless.run.build import run_recipe
 from padless.run.invocation import Invocation
 from padless.run.memory import explain_out_of_memory
@@ -77,7 +69,7 @@ def compose_run(recipe: Recipe[C], command_line: CommandLine) -> RunSetup[C]:
     configure_hugging_face()
     ranks = Ranks()
     register_run_folder(command_line, ranks)
-    with _initialize_hydra(recipe, command_line) as config_name:
+    with initialize_hydra(recipe, command_line) as config_name:
         raw = _compose_job(config_name, command_line.overrides)
         return resolve_job(recipe, raw, read_invocation(recipe, command_line, ranks), ranks)
 
@@ -155,10 +147,10 @@ def compose_for_vllm(script: Path, arguments: list[str]) -> ComposedJobs:
     recipe, command_line = load_recipe(script), CommandLine.parse(str(script), arguments)
     if unknown := command_line.other_flags - {*SWEEP_FLAGS, "--run", "-r"}:
         raise UserError(f"A recipe has no flag {min(unknown)}. Put vLLM's own flags after `--`.")
+    check_for_typos(recipe, command_line)
 
-    with _initialize_hydra(recipe, command_line) as config_name:
-        not_swept = [o.input_line or "" for o in _parse(command_line.overrides) if not o.is_sweep_override()]
-        shared = hydra.compose(config_name, not_swept, return_hydra_config=True)
+    with initialize_hydra(recipe, command_line) as config_name:
+        shared = hydra.compose(config_name, without_sweeps(command_line.overrides), return_hydra_config=True)
         given_keys = set(map(override_key, command_line.overrides))
         if shared.engine.name == "local" and not {"engine", "engine.name"} & given_keys:
             # Hydra accepts no flag between two overrides.
@@ -191,46 +183,6 @@ class _NoDevice:
         return [value]
 
 
-class _ConfigDirPlugin(SearchPathPlugin):
-    """Adds `--config-dir` to Hydra's search path. The compose API has no argument for a second folder."""
-
-    folder: ClassVar[Path | None] = None
-
-    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        if self.folder:
-            search_path.append("command-line", f"file://{self.folder}")
-
-
-@contextmanager
-def _initialize_hydra(recipe: Recipe[Any], command_line: CommandLine) -> Iterator[str]:
-    """Make `hydra.compose` find the recipe's configs, and yield the name of the primary one.
-
-    Hydra's errors become `UserError`. Its global state is restored afterwards, for a caller that uses Hydra.
-    """
-    flags = command_line.config_flags
-    config_path = recipe.script.parent / flags.get("--config-path", bundled("conf"))
-    if "--config-dir" in flags:
-        folder = Path(flags["--config-dir"]).absolute()
-        if not folder.is_dir():
-            raise UserError(f"--config-dir: there is no folder {folder}.")
-        Plugins.instance().register(_ConfigDirPlugin)
-        _ConfigDirPlugin.folder = folder
-    register_defaults(recipe.schema)
-
-    global_hydra, current_job = GlobalHydra.instance(), HydraConfig.instance()
-    before = global_hydra.hydra, current_job.cfg
-    global_hydra.clear()
-    try:
-        with omegaconf_errors(), hydra.initialize_config_dir(str(config_path), recipe.script.stem, "1.3"):
-            yield flags.get("--config-name", recipe.config_name)
-    except HydraException as error:
-        messages = [str(error).partition("Config search path:")[0].strip(), str(error.__cause__ or "")]
-        raise UserError("\n".join(filter(None, messages))) from error
-    finally:
-        _ConfigDirPlugin.folder = None
-        GlobalHydra.instance().hydra, current_job.cfg = before
-
-
 def _compose_job(config_name: str, overrides: list[str], job_number: int | None = None) -> DictConfig:
     """Compose one job's config and make it Hydra's current job. Only a sweep's jobs have a number."""
     job = hydra.compose(config_name, overrides, return_hydra_config=True)
@@ -247,14 +199,10 @@ def _compose_job(config_name: str, overrides: list[str], job_number: int | None 
     return OmegaConf.masked_copy(job, [str(key) for key in job if key != "hydra"])
 
 
-def _parse(overrides: list[str]) -> list[Override]:
-    return OverridesParser.create(GlobalHydra.instance().config_loader()).parse_overrides(overrides)
-
-
 def _expand_sweep(overrides: list[str]) -> list[list[str]]:
     """Return each job's overrides, in the order in which Hydra's basic sweeper runs the jobs."""
     values_by_key = {}
-    for override in _parse(overrides):
+    for override in parse_overrides(overrides):
         key = override.get_key_element()
         if not override.is_sweep_override():
             values_by_key[key] = [f"{key}={override.get_value_element_as_str()}"]

@@ -4,6 +4,7 @@ To update the reference page, run `python -m padless.launch.help > docs/referenc
 """
 
 import ast
+import os
 import re
 import shutil
 import textwrap
@@ -34,7 +35,6 @@ from padless.launch.typos import check_for_typos
 from padless.paths import bundled
 from padless.terminal import printable
 
-HELP_FLAGS = {"--help", "-h"}
 LEFT_COLUMN, MAX_WIDTH = 38, 120  # of the help page, in characters
 
 USAGE = """\
@@ -72,6 +72,12 @@ The last column says whether a resumed run may change the key:
 | same files | It may change if it points to the same weights or code, so that files can move. |
 | branch only | It changes what is optimised, so it takes a new run from `checkpoint.branch`. |
 | no | Not even a branch may change it. |"""
+
+
+def print_help(recipe: RecipeSchema[Any], command_line: CommandLine) -> None:
+    """Print the `--help` page, on the main rank only."""
+    if os.environ.get("RANK", "0") == "0":
+        print(format_help(recipe, command_line))
 
 
 def format_help(recipe: RecipeSchema[Any], command_line: CommandLine) -> str:
@@ -193,7 +199,9 @@ def format_reference() -> str:
             meaning = key.help
             if len(by_recipe) < len(recipes) and not title.startswith("loss"):
                 meaning += f" Only in {', '.join(by_recipe)}."
-            rows.append((f"`{key.name}`", meaning, _merge_by_recipe(by_recipe), _describe_allowed(key), policy))
+            rows.append(
+                (f"`{key.name}`", meaning, _merge_by_recipe(by_recipe), _describe_allowed(key), policy)
+            )
         blocks += [f"## {title}", _format_table(("Key", "Meaning", "Default", "Allowed", "Resume"), rows)]
 
     blocks += ["## Where the defaults come from"]
@@ -204,7 +212,9 @@ def format_reference() -> str:
         for option, users in options.items():
             default_in = "all" if len(users) == len(recipes) else ", ".join(users)
             file = f"{group}/{option}"
-            option_rows.append((f"`{group}={option}`", read_description(file), _describe_file(file), default_in))
+            option_rows.append(
+                (f"`{group}={option}`", read_description(file), _describe_file(file), default_in)
+            )
         blocks += [f"### {group}=", _format_table(("Option", "Meaning", "Sets", "Default in"), option_rows)]
     return "\n\n".join(blocks)
 

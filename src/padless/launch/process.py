@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import errno
 import gc
 import os
 import platform
@@ -10,23 +9,19 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from padless.errors import UserError
-from padless.launch.caller import report_to_caller
+from padless.launch.caller import show_error
 from padless.model.patches import disable_hub_telemetry
 from padless.parallel.device import require_unix, wants_gpu
 from padless.parallel.failures import default_store, find_failure, store_key
 from padless.parallel.ranks import Ranks, Stopped
-from padless.terminal import printable
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES)
 SECONDS_FOR_MAIN_RANK = 120  # to close its files after an error that all ranks raised
 ERROR_CLAIMED, ERROR_SHOWN = store_key("error claimed"), store_key("error shown")
 
@@ -122,21 +117,6 @@ def watch_peers(ranks: Ranks) -> None:
 
     if ranks.size > 1:
         threading.Thread(target=watch, args=[default_store()], daemon=True).start()
-
-
-def show_error(error: BaseException) -> None:
-    """Print a user's mistake or a disk error as one message, and any other error with its traceback."""
-    is_disk_error = isinstance(error, OSError) and error.errno in DISK_ERRORS
-    with suppress(OSError):  # the terminal may be gone
-        if (isinstance(error, UserError) or is_disk_error) and os.environ.get("HYDRA_FULL_ERROR") != "1":
-            text = printable(str(error))
-            if not report_to_caller("mistake", text):
-                print(f"Error: {text}", file=sys.stderr)
-        elif not isinstance(error, KeyboardInterrupt):
-            text = printable("".join(traceback.format_exception(error)))
-            if not report_to_caller("traceback", text):
-                print(text, file=sys.stderr)
-        sys.stderr.flush()
 
 
 def _exit_now(status: int) -> NoReturn:

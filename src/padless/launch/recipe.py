@@ -11,11 +11,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from padless.config import RunConfig
 from padless.errors import UserError
 from padless.launch.arguments import CommandLine
+from padless.launch.caller import show_error
+from padless.launch.catalog import RecipeSchema
+from padless.launch.help import print_help
+from padless.launch.typos import check_for_typos
 from padless.paths import recipe_file
 from padless.run.spec import Declared, Trained
 from padless.terminal import guard_stdout
@@ -31,14 +35,11 @@ LOADED_MODULE_PREFIX = "padless_recipe_"  # starts the name of each module that 
 
 
 @dataclass(frozen=True)
-class Recipe(Generic[C]):
+class Recipe(RecipeSchema[C]):
     """A training function with its config schema and its declarations. `@recipe` returns one."""
 
     train: Callable[[C, "Run"], None]
-    schema: type[C]
-    config_name: str
     declared: Declared
-    script: Path  # the file that defines `train`
 
     def __call__(self) -> None:
         """Run the recipe as a command: read `sys.argv`, handle signals, and exit if the run fails."""
@@ -49,6 +50,14 @@ class Recipe(Generic[C]):
             )
         command_line = CommandLine.parse(sys.argv[0], sys.argv[1:])
         with guard_stdout():
+            try:
+                if command_line.wants_help:
+                    return print_help(self, command_line)
+                if "WORLD_SIZE" not in os.environ:  # several ranks check once they can agree on who reports
+                    check_for_typos(self, command_line)
+            except UserError as error:
+                show_error(error)
+                sys.exit(1)
             if not command_line.only_prints and os.environ.get("RANK", "0") == "0":
                 print(f"Starting {self.script.stem}: importing libraries...", flush=True)
 
@@ -77,7 +86,12 @@ class Recipe(Generic[C]):
         """
         from padless.launch.compose import compose_run
 
-        return compose_run(self, CommandLine.parse(str(self.script), arguments))
+        command_line = CommandLine.parse(str(self.script), arguments)
+        try:
+            return compose_run(self, command_line)
+        except UserError:
+            check_for_typos(self, command_line)  # raises a more helpful error, if a typo is the cause
+            raise
 
 
 def recipe(
@@ -98,7 +112,7 @@ def recipe(
 
     def decorate(train: Callable[[C, "Run"], None]) -> Recipe[C]:
         script = Path(inspect.getfile(train)).resolve()
-        return Recipe(train, schema, config, Declared(reads, trains, from_rewards), script)
+        return Recipe(schema, config, script, from_rewards, train, Declared(reads, trains, from_rewards))
 
     return decorate
 

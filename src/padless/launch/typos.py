@@ -3,13 +3,13 @@
 Hydra refuses these too, but it only advises adding a `+`, which never helps with a key that the schema lacks.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import hydra
 import yaml
-from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError
@@ -17,6 +17,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 from padless.config.hints import find_nearest, suggest_key
 from padless.config.keys import has_key, iter_keys
 from padless.config.tree import iter_leaves
+from padless.config.typed import override_key
 from padless.errors import UserError
 from padless.launch.arguments import PRINT_ONLY_FLAGS, SWEEP_FLAGS, CommandLine
 from padless.launch.catalog import (
@@ -28,7 +29,6 @@ from padless.launch.catalog import (
     list_suitable_options,
     parse_overrides,
     read_bundled_schema,
-    without_sweeps,
 )
 from padless.paths import bundled
 
@@ -70,31 +70,33 @@ class _TypoChecker:
         raise self._error(f"There is no flag {flag}: settings are given as key=value.", hint)
 
     def check_overrides(self, overrides: list[str]) -> None:
+        """Compose the job, or in a sweep the first job and one more for each further option of a group."""
         try:
             parsed = parse_overrides(overrides)
         except HydraException:
             return
-        swept_options = []
-        for override in parsed:
-            self._check_override(override)
-            if override.is_sweep_override():
-                swept_options += [f"{override.get_key_element()}={name}" for name in _chosen_options(override)]
+        first_job, further_options = [], []
+        for text, override in zip(overrides, parsed):
+            if not override.is_sweep_override():
+                first_job.append(text)
+            elif override.is_discrete_sweep():
+                swept = (
+                    f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()
+                )
+                first_job += itertools.islice(swept, 1)
+                if list_options(override.key_or_group):
+                    further_options += swept
+            else:
+                self._check_key(override.key_or_group)
 
-        shared = without_sweeps(overrides)
-        config = self._compose(shared)
-        for option in swept_options:
-            self._compose([*shared, option])
+        config = self._compose(first_job)
+        for option in further_options:
+            self._compose(
+                [*(text for text in first_job if override_key(text) != override_key(option)), option]
+            )
         if config:
             for key in config.hydra.sweeper.get("params") or {}:
-                self._check_key(key.lstrip("+~"), " in hydra.sweeper.params")
-
-    def _check_override(self, override: Override) -> None:
-        key = override.key_or_group
-        for option in _chosen_options(override):
-            group, _, name = f"{key}/{option}".rpartition("/")  # an option may be in a subfolder
-            if name.removesuffix(".yaml") not in list_options(group) and "${" not in option:
-                raise self._unknown_option(key, option)
-        self._check_key(key)
+                self._check_key(override_key(key), " (set in hydra.sweeper.params)")
 
     def _check_key(self, key: str, where: str = "") -> None:
         if re.match(r"hydra\b", key) or has_key(self._recipe.schema, key) or list_options(key):
@@ -105,23 +107,36 @@ class _TypoChecker:
         """Compose the config to check its YAML files. Return None if that fails for no reason known here."""
         try:
             config = hydra.compose(self._config_name, overrides, return_hydra_config=True)
-        except MissingConfigException as error:
-            group, _, option = (error.missing_cfg_file or "").rpartition("/")
-            if group and list_options(group):
-                raise self._unknown_option(group, option) from None
-            return None
         except HydraException as error:
-            self._check_groups_suit_recipe(overrides)
-            file = re.match(r"In '(.*?)':", str(error))
-            for cause in _iter_causes(error):
-                if isinstance(cause, ConfigKeyError | ConfigAttributeError) and cause.full_key:
-                    self._check_key(cause.full_key, f" (set in {file[1]}.yaml)" if file else "")
+            self._explain(error, overrides)
             return None
         # `+` adds keys past the schema, and a user's primary YAML file need not include the schema at all.
         values: Any = OmegaConf.to_container(config)
         for key, _ in iter_leaves(values):
             self._check_key(".".join(key))
         return config
+
+    def _explain(self, error: HydraException, overrides: list[str]) -> None:
+        """Raise a `UserError` with a hint if an unknown key or option caused Hydra's error."""
+        for override in parse_overrides(overrides):
+            key, value = override.key_or_group, override.value()
+            self._check_key(key)
+            options = list_options(key)
+            if options and not override.is_delete() and not isinstance(value, dict):
+                for option in value if isinstance(value, list) else [value]:
+                    if option is not None and option not in options:
+                        raise self._unknown_option(key, str(option))
+        self._check_groups_suit_recipe(overrides)
+
+        # The overrides are fine, so look in the YAML files.
+        if isinstance(error, MissingConfigException):
+            group, _, option = (error.missing_cfg_file or "").rpartition("/")
+            if group and list_options(group):
+                raise self._unknown_option(group, option)
+        file = re.match(r"In '(.*?)':", str(error))
+        for cause in _iter_causes(error):
+            if isinstance(cause, ConfigKeyError | ConfigAttributeError) and cause.full_key:
+                self._check_key(cause.full_key, f" (set in {file[1]}.yaml)" if file else "")
 
     def _check_groups_suit_recipe(self, overrides: list[str]) -> None:
         """Explain a failure to compose by a group or an option that belongs to another bundled recipe."""
@@ -169,18 +184,6 @@ class _TypoChecker:
         return UserError(f"{message}\n`{self._recipe.command} --help` lists every key and option.")
 
 
-def _chosen_options(override: Override) -> list[str]:
-    """Return the options that an override names: one, a list or a sweep's. For a plain key, nothing."""
-    if override.is_delete() or not list_options(override.key_or_group):
-        return []
-    if override.is_sweep_override():
-        values = list(override.sweep_iterator()) if override.is_discrete_sweep() else []
-    else:
-        values = [override.value()]
-    options = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    return [str(option) for option in options if option is not None and not isinstance(option, dict)]
-
-
 def _list_names(recipe: RecipeSchema[Any]) -> list[str]:
     """Return the recipe's keys, and the groups of its YAML file if that is a bundled one."""
     return [*(key.name for key in iter_keys(recipe.schema)), *_read_groups(recipe.config_name)]
@@ -193,7 +196,9 @@ def _read_groups(config_name: str) -> list[str]:
         return []
     groups = []
     for entry in yaml.safe_load(file.read_bytes()).get("defaults", []):
-        groups += _read_groups(entry) if isinstance(entry, str) else [name for name in entry if " " not in name]
+        groups += (
+            _read_groups(entry) if isinstance(entry, str) else [name for name in entry if " " not in name]
+        )
     return groups
 
 
