@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from padless.batch import Batch, Kind
-from padless.config import DistillLossConfig, RunConfig, TeacherConfig
+from padless.config import DistillLossConfig, RunConfig, TeacherConfig, setting
 from padless.divergence import Divergence
 from padless.errors import UserError
 from padless.losses import Mean, divergence_loss, sampled_kl_loss, token_weights
@@ -29,7 +29,9 @@ from padless.run import Run, recipe
 class Config(RunConfig):
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     loss: DistillLossConfig = field(default_factory=DistillLossConfig)
-    on_policy: bool = True
+    on_policy: bool = setting(
+        True, help="Train on the student's own samples. false trains on the data's replies."
+    )
 
     def check(self) -> None:
         super().check()

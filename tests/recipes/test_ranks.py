@@ -140,7 +140,7 @@ def test_one_ranks_error_ends_all_and_is_shown_once(lab, tmp_path):
 def test_a_config_error_is_shown_once(lab, tmp_path):
     command = lab.command("sft", tmp_path / "run", "train.nonsense=1", launch="--nproc 2")
     errors = finish(forked_launch(command, tmp_path, fork_ranks=True), fails=True).stderr
-    assert errors.count("Could not override 'train.nonsense'") == 1
+    assert errors.count("There is no key train.nonsense") == 1
     assert "Traceback" not in errors
 
 

@@ -60,9 +60,8 @@ EQUIVALENTS: dict[str, tuple[str, str]] = {
     "optimizer.eps": ("adam_epsilon", ""),
     "optimizer.weight_decay": ("weight_decay", "actor.optim.weight_decay"),
     "scheduler": ("lr_scheduler_type", "actor.optim.lr_scheduler_type actor.optim.warmup_style"),
-    "scheduler.warmup_steps": ("warmup_steps", "actor.optim.lr_warmup_steps"),
-    # Earlier releases of TRL have `warmup_ratio`; later ones take a fraction as `warmup_steps`.
-    "scheduler.warmup_ratio": ("warmup_ratio", "actor.optim.lr_warmup_steps_ratio"),
+    "scheduler.warmup_steps": ("", "actor.optim.lr_warmup_steps"),
+    "scheduler.warmup_ratio": ("warmup_ratio", "actor.optim.lr_warmup_steps_ratio"),  # in older TRL
     "scheduler.final_fraction": ("lr_scheduler_kwargs", "actor.optim.min_lr_ratio"),
     "rollout.group_size": ("num_generations", "rollout.n"),
     "rollout.temperature": ("temperature", "rollout.temperature"),
@@ -129,6 +128,7 @@ ADVICE: dict[str, str] = {
     "to save memory, lower microbatch.max_tokens.": (
         "per_device_train_batch_size gradient_accumulation_steps generation_batch_size"
     ),
+    "Set scheduler.warmup_steps, or scheduler.warmup_ratio for a fraction of the run.": "warmup_steps",
     "Set train.minibatches, the number of optimizer updates in a step.": (
         "steps_per_generation actor.ppo_mini_batch_size"
     ),
@@ -169,7 +169,7 @@ VERL_PREFIX = "actor_rollout_ref."
 def suggest_key(wrong: str, keys: Collection[str], recipes_of_key: dict[str, list[str]]) -> str:
     """Return a sentence that points from the unknown key `wrong` to the right one, or "" if none is near.
 
-    `keys` are the recipe's own keys and groups. `recipes_of_key` lists the bundled recipes that have each key.
+    `keys` are the recipe's keys and groups. `recipes_of_key` lists the bundled recipes that have each key.
     """
     if wrong in recipes_of_key:
         return f"Only these recipes have it: {', '.join(recipes_of_key[wrong])}."

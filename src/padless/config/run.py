@@ -189,10 +189,13 @@ class RunConfig:
         help="Seeds the sampler, rollouts, minibatches, adapters, the value head and the built-in tasks.",
     )
     dry_run: bool = setting(
-        False, help="Plan every step and report its padding and memory, without loading weights or training."
+        False,
+        resume=Resume.NEVER,
+        help="Plan every step and report its padding and memory, without loading weights or training.",
     )
     eval_only: bool = setting(
         False,
+        resume=Resume.NEVER,
         help="Evaluate the model without training it. If no data is held out, the training data is scored.",
     )
     model: ModelConfig = section(ModelConfig, resume=Resume.NEVER)
@@ -212,7 +215,7 @@ class RunConfig:
     checkpoint: CheckpointConfig = section(CheckpointConfig, resume=Resume.FREE)
     distributed: DistributedConfig = section(DistributedConfig, resume=Resume.FREE)
     logger: LoggerConfig = section(LoggerConfig, resume=Resume.FREE)
-    assume: DryRunConfig = section(DryRunConfig)
+    assume: DryRunConfig = section(DryRunConfig, resume=Resume.NEVER)
 
     def check(self) -> None:
         if self.dry_run and self.eval_only:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from padless.config.data import BUILT_IN_TASKS, RUN_WIDE_KEYS, DataConfig, as_list, reads_key
 from padless.config.env import BUILT_IN_ENVS, BUILT_IN_PREFIX, EnvConfig
 from padless.config.fields import validate
+from padless.config.hints import find_nearest
 from padless.config.reward import RewardConfig
 from padless.config.tree import omegaconf_errors, to_dataclass
 from padless.errors import UserError
@@ -133,7 +134,9 @@ def _build_source(run: DataSource, entry: Any) -> DataSource:
         if name in RUN_WIDE_KEYS:
             raise UserError(f"{key}.{name}: there is one data.{name} for the whole run.")
         if name not in known:
-            raise UserError(f"{key} has no key `{name}`. Its keys: {', '.join(known)}.")
+            nearest = find_nearest(str(name), known)
+            hint = f" Did you mean `{nearest}`?" if nearest else ""
+            raise UserError(f"{key} has no key `{name}`.{hint} Its keys: {', '.join(known)}.")
     numbers = _merge_entry(_EntryNumbers(max_examples=run.max_examples), entry, key)
     for name, value in vars(numbers).items():
         if value is not None and not 0 <= value < math.inf:

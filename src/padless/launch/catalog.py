@@ -150,7 +150,7 @@ def list_options(group: str) -> list[str]:
 
 
 def list_suitable_options(group: str, config_name: str) -> list[str]:
-    """Return a group's options, without those that are meant for another bundled recipe than `config_name`."""
+    """Return a group's options, leaving out those meant for a bundled recipe other than `config_name`."""
     options = list_options(group)
     if config_name not in list_bundled_recipes():
         return options
@@ -166,6 +166,6 @@ def read_description(config: str) -> str:
 
 
 def find_intended_recipe(config: str) -> str | None:
-    """Return the only recipe that a bundled option suits, if its description starts with `For <recipe>.py`."""
+    """Return the recipe that a bundled option is for, if its description starts with `For <recipe>.py`."""
     match = re.match(r"For (\w+)\.py", read_description(config))
     return match[1] if match else None

@@ -9,7 +9,8 @@ import re
 import shutil
 import textwrap
 from collections.abc import Iterable
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
 
 import hydra
 import yaml
@@ -36,6 +37,14 @@ from padless.paths import bundled
 from padless.terminal import printable
 
 LEFT_COLUMN, MAX_WIDTH = 38, 120  # of the help page, in characters
+TYPE_NAMES = {
+    bool: "true or false",
+    int: "integer",
+    float: "number",
+    str: "text",
+    list: "list",
+    dict: "mapping",
+}
 
 USAGE = """\
 usage: {command} [group=option ...] [key=value ...] [-m] [--config-dir FOLDER]
@@ -57,18 +66,19 @@ REFERENCE_INTRODUCTION = """\
 
 <!-- Generated from src/padless/config/ and conf/: python -m padless.launch.help > docs/reference/keys.md -->
 
-A recipe takes [Hydra](https://hydra.cc) overrides: `group=option` picks a file under `conf/`, and `key=value` sets one value.
-`padless grpo [overrides] --help` shows the value that each key has in that command.
+A recipe takes [Hydra](https://hydra.cc) overrides: `key=value` sets one value, and `group=option` picks one
+of the [files under `conf/`](#groups). `padless grpo [overrides] --help` shows the value that each key has in
+that command.
 
-The defaults below are those for your own data, followed by any exceptions. The built-in tasks (`data=cities`, which is the
-default, `drawers` and `calculator`) are tiny, and their values suit nothing else.
+The defaults below are those for your own data, with any exceptions in brackets. The built-in tasks
+(`data=cities`, which is the default, `drawers` and `calculator`) are tiny, and have their own values.
 
 The last column says whether a resumed run may change the key:
 
 | Resume | Meaning |
 |---|---|
 | yes | The key affects only speed, memory, reporting or the run's length. |
-| same tokens | It may change if the tokenised training data stays the same, or with `checkpoint.accept_new_data=true`. |
+| same tokens | It may change if the training tokens stay the same, or with `checkpoint.accept_new_data`. |
 | same files | It may change if it points to the same weights or code, so that files can move. |
 | branch only | It changes what is optimised, so it takes a new run from `checkpoint.branch`. |
 | no | Not even a branch may change it. |"""
@@ -143,7 +153,7 @@ def _format_value(value: Any) -> str:
 def _describe(key: ConfigKey) -> str:
     """Return a key's help text, with its values if it is a choice that no group makes."""
     if " or " in key.allowed and not key.name.endswith(".name"):
-        return f"{key.help} ({key.allowed})"
+        return f"{key.help} ({_describe_allowed(key)})".lstrip()
     return key.help
 
 
@@ -252,9 +262,14 @@ def _merge_by_recipe(defaults: dict[str, str]) -> str:
 
 
 def _describe_allowed(key: ConfigKey) -> str:
-    if key.type is bool:
-        return "true or false"
-    return key.allowed.replace(" or ", ", ", key.allowed.count(" or ") - 1)
+    """Put a key's allowed values in words, from its field's bounds or choices and its type."""
+    types = get_args(key.type) if isinstance(key.type, UnionType) else (key.type,)
+    if " or " in key.allowed:
+        return key.allowed.replace(" or ", ", ", key.allowed.count(" or ") - 1)
+    described = TYPE_NAMES.get(get_origin(types[0]) or types[0], "")
+    if key.allowed:
+        described = f"{described}, {key.allowed}" if types[0] in (int, float) else key.allowed
+    return f"{described}; or null" if NoneType in types else described
 
 
 def _describe_file(config: str) -> str:

@@ -1,4 +1,4 @@
-"""Finds unknown flags, keys and group options in a recipe's arguments and YAML files, and says what was meant.
+"""Finds unknown flags, keys and options in a recipe's arguments and YAML files, and says what was meant.
 
 Hydra refuses these too, but it only advises adding a `+`, which never helps with a key that the schema lacks.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import hydra
 import yaml
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 
 from padless.config.hints import find_nearest, suggest_key
@@ -89,32 +89,30 @@ class _TypoChecker:
             else:
                 self._check_key(override.key_or_group)
 
-        config = self._compose(first_job)
+        self._check_job(first_job)
         for option in further_options:
-            self._compose(
+            self._check_job(
                 [*(text for text in first_job if override_key(text) != override_key(option)), option]
             )
-        if config:
-            for key in config.hydra.sweeper.get("params") or {}:
-                self._check_key(override_key(key), " (set in hydra.sweeper.params)")
 
     def _check_key(self, key: str, where: str = "") -> None:
         if re.match(r"hydra\b", key) or has_key(self._recipe.schema, key) or list_options(key):
             return
         raise self._error(f"There is no key {key}{where}.", self._suggest(key))
 
-    def _compose(self, overrides: list[str]) -> DictConfig | None:
-        """Compose the config to check its YAML files. Return None if that fails for no reason known here."""
+    def _check_job(self, overrides: list[str]) -> None:
+        """Compose one job's config, and check the keys that it ends up with."""
         try:
             config = hydra.compose(self._config_name, overrides, return_hydra_config=True)
         except HydraException as error:
             self._explain(error, overrides)
-            return None
+            return
         # `+` adds keys past the schema, and a user's primary YAML file need not include the schema at all.
         values: Any = OmegaConf.to_container(config)
         for key, _ in iter_leaves(values):
             self._check_key(".".join(key))
-        return config
+        for key in (values["hydra"]["sweeper"] or {}).get("params") or {}:
+            self._check_key(override_key(key), " (set in hydra.sweeper.params)")
 
     def _explain(self, error: HydraException, overrides: list[str]) -> None:
         """Raise a `UserError` with a hint if an unknown key or option caused Hydra's error."""

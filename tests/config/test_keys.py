@@ -1,0 +1,123 @@
+"""Each key's help text and resume policy, for the bundled schemas and for a recipe's own."""
+
+from dataclasses import dataclass, field, replace
+
+import pytest
+
+from padless.config import (
+    DataConfig,
+    EvalConfig,
+    ModelConfig,
+    Resume,
+    RewardConfig,
+    RunConfig,
+    TeacherConfig,
+    setting,
+)
+from padless.config.keys import iter_keys, resume_policy
+from padless.config.train import TrainConfig
+from padless.launch.catalog import list_bundled_recipes, read_bundled_schema
+
+LOCATIONS = ("name_or_path", "revision", "base", "base_revision")
+FREE = (
+    *("padding.", "microbatch.", "distributed.", "eval.", "checkpoint.", "logger.", "engine."),
+    *("train.epochs", "train.precision", "train.gradient_checkpointing", "train.compile"),
+    *("train.max_steps", "train.max_steps_without_signal", "model.save_precision", "rollout.cache_gib"),
+    *("reward.timeout", "reward.concurrency", "reward.max_tokens"),
+    *("env.timeout", "env.concurrency", "env.main_thread", "env.max_failing_steps"),
+)
+
+
+def expected_policy(key):
+    if key.startswith(FREE):
+        return Resume.FREE
+    if key in ("reward.path", "env.path") or key in [
+        f"{s}.{k}" for s in ("model", "teacher") for k in LOCATIONS
+    ]:
+        return Resume.SAME_FILES
+    if key in ("data.compat_version", "model.router_aux_loss_coef"):
+        return Resume.BRANCH
+    if key.startswith(("model.", "lora.", "assume.", "dry_run", "eval_only")):
+        return Resume.NEVER
+    return Resume.SAME_DATA if key.startswith("data.") else Resume.BRANCH
+
+
+@pytest.mark.parametrize("recipe", list_bundled_recipes())
+def test_every_key_has_help_text(recipe):
+    keys = iter_keys(read_bundled_schema(recipe).schema)
+    assert [key.name for key in keys if not key.help.endswith(".")] == []
+
+
+@pytest.mark.parametrize("recipe", list_bundled_recipes())
+def test_every_key_has_the_resume_policy_of_earlier_releases(recipe):
+    schema = read_bundled_schema(recipe).schema
+    keys = [key.name for key in iter_keys(schema)]
+    assert {key: resume_policy(schema, key) for key in keys} == {key: expected_policy(key) for key in keys}
+
+
+@pytest.mark.parametrize(
+    ("key", "policy"),
+    [
+        ("data.sources.math.path", Resume.SAME_DATA),
+        ("data.sources.math.columns.prompt", Resume.SAME_DATA),
+        ("data.sources.reward.path", Resume.SAME_DATA),  # a source that is named `reward`
+        ("data.sources.math.weight", Resume.BRANCH),
+        ("data.sources.math.reward", Resume.BRANCH),
+        ("data.sources.math.reward.weights.f1", Resume.BRANCH),
+        ("data.sources.math.reward.timeout", Resume.FREE),
+        ("data.sources.game.env.path", Resume.SAME_FILES),
+        ("data.template_kwargs.enable_thinking", Resume.SAME_DATA),
+        ("eval.sets.hard.reward.weights.f1", Resume.FREE),
+        ("reward.weights.exact", Resume.BRANCH),
+        ("logger.removed_since", Resume.FREE),
+        ("removed_since", Resume.BRANCH),
+    ],
+)
+def test_resume_policy_of_keys_that_no_field_declares(key, policy):
+    assert resume_policy(RunConfig, key) is policy
+
+
+@dataclass
+class OwnTrain(TrainConfig):
+    max_steps: int | None = 100
+    noise: float = 0.0
+
+
+@dataclass
+class OwnEval(EvalConfig):
+    verbose: bool = False
+
+
+@dataclass
+class OwnConfig(RunConfig):
+    train: OwnTrain = field(default_factory=OwnTrain)
+    eval: OwnEval = field(default_factory=OwnEval)
+    judge: ModelConfig = field(default_factory=ModelConfig)
+    expert: TeacherConfig = field(default_factory=TeacherConfig)
+    scale: float = 1.0
+    print_every: int = setting(10, help="Print this often.", resume=Resume.FREE)
+
+
+def test_a_recipes_own_fields_need_no_metadata():
+    policies = {
+        "scale": Resume.BRANCH,
+        "train.noise": Resume.BRANCH,
+        "train.max_steps": Resume.FREE,
+        "eval.verbose": Resume.FREE,
+        "judge.name_or_path": Resume.BRANCH,
+        "expert.name_or_path": Resume.SAME_FILES,
+        "print_every": Resume.FREE,
+    }
+    assert {key: resume_policy(OwnConfig, key) for key in policies} == policies
+    help_texts = {key.name: key.help for key in iter_keys(OwnConfig)}
+    assert help_texts["scale"] == "" and help_texts["train.max_steps"].startswith("The number of steps")
+
+
+def test_a_sections_location_names_its_keys_and_changes_nothing_else():
+    reward = replace(RewardConfig(location="data.sources.math.reward"), timeout=60.0)
+    assert (
+        reward.key("path") == "data.sources.math.reward.path" and RewardConfig().key("path") == "reward.path"
+    )
+    assert reward == RewardConfig() and repr(reward) == repr(RewardConfig())
+    eval_set = DataConfig(location="eval.sets.hard")
+    assert (eval_set.key("eval_path"), eval_set.option("hub")) == ("eval.sets.hard.path", "source=hub")
