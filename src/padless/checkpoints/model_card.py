@@ -1,4 +1,7 @@
-"""A model card. It is made to be published, so it takes only what is listed here from a run's config."""
+"""Writes an export's model card.
+
+A card is made to be published, so it takes from the run's config only the settings that are listed here.
+"""
 
 import json
 import re
@@ -36,7 +39,7 @@ TASKS = {"ForCausalLM": "text-generation", "ForSequenceClassification": "text-cl
 
 @dataclass(frozen=True)
 class Provenance:
-    """What is known of how some weights were trained."""
+    """What is known of how a model was trained: its run, and the step and metrics of its weights."""
 
     run: dict[str, Any] = field(default_factory=dict)  # a checkpoint's state, or a `run.json`
     step: int | None = None
@@ -79,10 +82,14 @@ class Provenance:
 
 
 def write_card(folder: Path, provenance: Provenance, may_download: bool = False) -> None:
-    """`may_download` lets it ask the Hub about the base's licence and the data sets."""
+    """Write `README.md` into a model's or an adapter's folder.
+
+    `may_download` allows asking the Hub for the base model's licence, and whether the datasets exist.
+    """
     run = provenance.run
-    config, record, recipe = run.get("config", {}), get_nested(run, ("sources", "model")), run.get("recipe")
-    base = next((each["name_or_path"] for each in _layers(record) if _is_on_hub(each)), None)
+    config, recipe = run.get("config", {}), run.get("recipe")
+    identity = get_nested(run, ("sources", "model"))
+    base = _hub_base_model(identity)
     datasets = [
         name for name in sorted(set(_data_names(config.get("data")))) if _is_dataset(name, may_download)
     ]
@@ -90,11 +97,26 @@ def write_card(folder: Path, provenance: Provenance, may_download: bool = False)
     metadata = {
         "base_model": base,
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": None if is_adapter else _task(folder),
+        "pipeline_tag": None if is_adapter else _pipeline_tag(folder),
         "tags": ["padless", *([recipe] if recipe and WORD.fullmatch(recipe) else [])],
         "datasets": datasets,
-        **(_licence(base_identity(record), may_download) if record else {}),
+        **(_read_license(base_identity(identity), may_download) if identity else {}),
     }
+    summary = _summary(provenance, base, datasets, is_adapter)
+
+    held_out = {
+        name: float(f"{value:.4g}") for name, value in provenance.metrics.items() if name.startswith("eval/")
+    }
+    header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
+    parts = [f"---\n{header}---", "# Model card", summary]
+    parts += _table("Held-out metrics at that step", "Metric", held_out)
+    parts += _table("Main settings", "Key", _select_settings(config, recipe, provenance.metrics))
+    write_atomically(folder / CARD, "\n\n".join(parts) + "\n")
+
+
+def _summary(provenance: Provenance, base: str | None, datasets: list[str], is_adapter: bool) -> str:
+    """Return the card's opening paragraph, which says how the model was trained."""
+    config, recipe = provenance.run.get("config", {}), provenance.run.get("recipe")
     summary = "Trained" + (f" from {_code(base)}" if base else "") + " with padless"
     summary += f"'s {_code(recipe)} recipe" if recipe else ""
     if datasets:
@@ -102,63 +124,59 @@ def write_card(folder: Path, provenance: Provenance, may_download: bool = False)
     elif (task := get_nested(config, ("data", "source"))) in BUILT_IN_TASKS:
         summary += f", on the built-in task {_code(task)}"
     teacher = str(get_nested(config, ("teacher", "name_or_path")))
-    if HUB_NAME.fullmatch(teacher) and _cached("models", teacher):
+    if HUB_NAME.fullmatch(teacher) and _is_cached("models", teacher):
         summary += f", with {_code(teacher)} as its teacher"
     summary += "."
     if provenance.step is not None:
         summary += f" These are the weights of step {int(provenance.step)}."
     if get_nested(config, ("lora", "rank")) and not is_adapter:
         summary += " The LoRA adapter is merged into them."
-
-    held_out = {
-        name: float(f"{value:.4g}") for name, value in provenance.metrics.items() if name.startswith("eval/")
-    }
-    header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
-    parts = [f"---\n{header}---", "# Model card", summary]
-    parts += _table("Held-out figures at that step", "Metric", held_out)
-    parts += _table("Main settings", "Key", _settings(config, recipe, provenance.metrics))
-    write_atomically(folder / CARD, "\n\n".join(parts) + "\n")
+    return summary
 
 
-def _layers(record: ModelIdentity | None) -> list[ModelIdentity]:
-    return [record, base_identity(record)] if record else []
+def _hub_base_model(identity: ModelIdentity | None) -> str | None:
+    """Return the Hub id of the model that the run started from, or else of its base, if either has one."""
+    candidates = [identity, base_identity(identity)] if identity else []
+    return next((model["name_or_path"] for model in candidates if _is_on_hub(model)), None)
 
 
-def _is_on_hub(record: ModelIdentity) -> bool:
-    """A folder's record has no revision."""
-    return bool(record["revision"] and HUB_NAME.fullmatch(record["name_or_path"]))
+def _is_on_hub(identity: ModelIdentity) -> bool:
+    """Return whether a model came from the Hub. A local folder's identity has no revision."""
+    return bool(identity["revision"] and HUB_NAME.fullmatch(identity["name_or_path"]))
 
 
 def _data_names(data: Any) -> Iterator[str]:
-    """Only the Hub's data has a `name`, in a mix's source too."""
+    """Yield the Hub ids in a `data` config and in the sources of its mix. Only `data=hub` has a `name`."""
     sources = get_nested(data, ("sources",))
-    for each in (data, *(sources.values() if isinstance(sources, dict) else ())):
-        name = str(get_nested(each, ("name",)) or "")
+    for source in (data, *(sources.values() if isinstance(sources, dict) else ())):
+        name = str(get_nested(source, ("name",)) or "")
         if HUB_NAME.fullmatch(name) and not Path(name).exists():
             yield name
 
 
 def _is_dataset(name: str, may_download: bool) -> bool:
-    """`data=hub` also takes a folder, whose relative path can look like a name on the Hub."""
-    if _cached("datasets", name):
+    """Return whether `name` is a dataset on the Hub, since a local folder's path can look like one."""
+    if _is_cached("datasets", name):
         return True
     with suppress(Exception):
         return may_download and repo_exists(name, repo_type="dataset")
     return False
 
 
-def _cached(kind: str, name: str) -> bool:
+def _is_cached(kind: str, name: str) -> bool:
+    """Return whether the Hub's cache has this repository. `kind` is "models" or "datasets"."""
     return Path(constants.HF_HUB_CACHE, f"{kind}--{name.replace('/', '--')}").is_dir()
 
 
-def _task(folder: Path) -> str | None:
+def _pipeline_tag(folder: Path) -> str | None:
+    """Return the Hub's task name for the model in `folder`."""
     architectures = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
     name = architectures[0].replace("LMHeadModel", "ForCausalLM")
     return next((task for ending, task in TASKS.items() if name.endswith(ending)), None)
 
 
-def _licence(base: ModelIdentity, may_download: bool) -> dict[str, str]:
-    """As the base's own card states it."""
+def _read_license(base: ModelIdentity, may_download: bool) -> dict[str, str]:
+    """Return the licence fields of the base model's own card, or nothing if they cannot be read."""
     stated: dict[str, Any] = {}
     with suppress(Exception):  # whatever the reason, the licence is then not known
         name, revision = base["name_or_path"], base["revision"]
@@ -171,12 +189,13 @@ def _licence(base: ModelIdentity, may_download: bool) -> dict[str, str]:
     return {key: value for key in keys if isinstance(value := stated.get(key), str) and WORD.fullmatch(value)}
 
 
-def _settings(config: dict[str, Any], recipe: str | None, metrics: dict[str, float]) -> dict[str, Any]:
+def _select_settings(config: dict[str, Any], recipe: str | None, metrics: dict[str, float]) -> dict[str, Any]:
+    """Return the settings to publish: numbers, and for a bundled recipe also one-word choices."""
     wanted: tuple[str, ...] = SETTINGS
     wanted += LORA_SETTINGS if get_nested(config, ("lora", "rank")) else ()
     wanted += ROLLOUT_SETTINGS if any(name.startswith("rollout/") for name in metrics) else ()
-    # In our recipes, text under these keys is one of a few choices. In a user's it could be anything.
-    ours = recipe in {file.stem for file in bundled("recipes").glob("*.py")}
+    # In a bundled recipe, text under these keys is one of a few choices. In a user's it could be a secret.
+    is_bundled = recipe in {file.stem for file in bundled("recipes").glob("*.py")}
     loss = get_nested(config, ("loss", "name"))
     unused = [
         f"loss.{key}"
@@ -188,11 +207,15 @@ def _settings(config: dict[str, Any], recipe: str | None, metrics: dict[str, flo
         for key, value in iter_leaves(config)
         if (name := ".".join(key)).startswith(wanted)
         and name not in unused
-        and (isinstance(value, int | float) or (ours and isinstance(value, str) and WORD.fullmatch(value)))
+        and (
+            isinstance(value, int | float)
+            or (is_bundled and isinstance(value, str) and WORD.fullmatch(value))
+        )
     }
 
 
 def _table(title: str, column: str, values: dict[str, Any]) -> list[str]:
+    """Return a Markdown heading and table as two paragraphs, or none if there are no values."""
     rows = [
         f"| {_code(name)} | {_code(value) if isinstance(value, str) else value} |"
         for name, value in values.items()
@@ -201,5 +224,5 @@ def _table(title: str, column: str, values: dict[str, Any]) -> list[str]:
 
 
 def _code(text: str) -> str:
-    """In a code span Markdown and HTML stay text, once nothing can end the span, its cell or its line."""
+    """Wrap untrusted text in a Markdown code span, removing whatever could end the span, cell or line."""
     return "`" + re.sub(r"[`|\s]", " ", printable(text)) + "`"

@@ -24,7 +24,7 @@ from padless.model.lora.quantize import layers_to_quantize, stored_nf4_config
 
 MAX_TOKEN_BUDGET = 32768  # a pass's fixed work, such as adding up its gradients, is then about 2% of it
 TOKEN_BUDGET_STEP = 256
-USABLE = 0.93  # of a GPU's memory. The rest goes to CUDA itself, to NCCL and to the gaps between tensors
+USABLE = 0.93  # the usable fraction of a GPU's memory. The rest goes to CUDA, NCCL and fragmentation
 GIB = 2**30
 IN_4_BITS = "hold the frozen weights in 4 bits"
 
@@ -35,11 +35,6 @@ class ParameterCount(NamedTuple):
     all: int
     trained: int
     linear: int = 0  # the weights that NF4 holds, or would hold
-
-    @classmethod
-    def from_parameters(cls, parameters: set[nn.Parameter], linear: set[nn.Parameter]) -> "ParameterCount":
-        groups = parameters, {p for p in parameters if p.requires_grad}, parameters & linear
-        return cls(*(sum(p.numel() for p in group) for group in groups))
 
     def unquantized(self, quantized: bool) -> int:
         """Return the number of parameters that are held in the compute dtype, which FSDP shards."""
@@ -96,19 +91,14 @@ class MemoryEstimate:
         `ranks` is the world size.
         """
         model = build_meta_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
-        linear, quantized = (
-            _quantizable_weights(model, model_config),
-            bool(cfg.model.quantize or stored_nf4_config(model_config)),
-        )
+        linear = _quantizable_weights(model, model_config)
+        quantized = bool(cfg.model.quantize or stored_nf4_config(model_config))
         if cfg.lora.rank and not cfg.eval_only:
             add_lora(model, cfg.lora, cfg.seed)
         teachers = tuple(map(TeacherSize.from_source, cfg.teachers.values()))
         text, counts = model_config.get_text_config(), _count_parameters(model, linear)
-        experts = max(
-            (sum(map(torch.numel, adapted_parameters(block))) for block in transformer_blocks(model)),
-            default=0,
-        )
-        return cls(cfg, text, *counts, dtype, ranks, generates, teachers, quantized, experts)
+        experts = [sum(map(torch.numel, adapted_parameters(block))) for block in transformer_blocks(model)]
+        return cls(cfg, text, *counts, dtype, ranks, generates, teachers, quantized, max(experts, default=0))
 
     @property
     def state_bytes(self) -> int:
@@ -147,12 +137,8 @@ class MemoryEstimate:
         saved_per_layer = text.hidden_size * size if self.cfg.train.gradient_checkpointing else block
         layers = 0 if self.cfg.eval_only else text.num_hidden_layers
         experts = 2 * self.adapted_experts * size  # the experts plus their adapters, and that sum's gradient
-        return (
-            tokens * (layers * saved_per_layer + 2 * block)
-            + self._head_bytes(tokens)
-            + self._dequantized_bytes
-            + experts
-        )
+        per_token = layers * saved_per_layer + 2 * block
+        return tokens * per_token + self._head_bytes(tokens) + self._dequantized_bytes + experts
 
     def _head_bytes(self, tokens: int) -> int:
         """Return the peak bytes of the LM head's logits and gradient in a pass over `tokens` tokens."""
@@ -202,11 +188,9 @@ class MemoryEstimate:
         """
         microbatch, gathered = self.cfg.microbatch, replace(self, stays_gathered=True)
         needed = microbatch.max_tokens or max(self.token_budget(memory) // 2, 2 * TOKEN_BUDGET_STEP)
-        return (
-            gathered
-            if self._sharded and gathered.token_budget(memory) >= min(needed, MAX_TOKEN_BUDGET)
-            else self
-        )
+        if self._sharded and gathered.token_budget(memory) >= min(needed, MAX_TOKEN_BUDGET):
+            return gathered
+        return self
 
     def __str__(self) -> str:
         what = "weights" if self.cfg.eval_only else "weights, gradients and optimizer state"
@@ -302,19 +286,15 @@ def _count_parameters(
     model: nn.Module, linear: set[nn.Parameter]
 ) -> tuple[ParameterCount, ParameterCount, ParameterCount]:
     """Count the parameters of the whole model, of its root (outside the blocks), and of its largest block."""
-    parameters, by_block = (
-        set(model.parameters()),
-        [set(block.parameters()) for block in transformer_blocks(model)],
-    )
-    block = max(
-        (ParameterCount.from_parameters(in_block, linear) for in_block in by_block),
-        default=ParameterCount(0, 0),
-    )
-    return (
-        ParameterCount.from_parameters(parameters, linear),
-        ParameterCount.from_parameters(parameters.difference(*by_block), linear),
-        block,
-    )
+
+    def count(parameters: set[nn.Parameter]) -> ParameterCount:
+        groups = parameters, {p for p in parameters if p.requires_grad}, parameters & linear
+        return ParameterCount(*(sum(p.numel() for p in group) for group in groups))
+
+    everything = set(model.parameters())
+    by_block = [set(block.parameters()) for block in transformer_blocks(model)]
+    largest_block = max(map(count, by_block), default=ParameterCount(0, 0))
+    return count(everything), count(everything.difference(*by_block)), largest_block
 
 
 def block_bytes(text: Any, itemsize: int, compiled: bool) -> int:

@@ -62,9 +62,9 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
     """
     name = source.name_or_path
     config, tensors = read_mergeable_adapter(model, source)
-    import peft  # only now: reading the adapter has imported bitsandbytes in padless's way
+    import peft  # must come after `import_bitsandbytes`, which reading the adapter calls
 
-    if config.task_type == "SEQ_CLS":  # only its backbone is merged: `stored_score` reads its head
+    if config.task_type == "SEQ_CLS":  # only its backbone is merged: `load_score_weight` reads its head
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("score.")}
         config.task_type = "CAUSAL_LM"
     if part:
@@ -85,9 +85,8 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
     except (KeyError, ValueError, RuntimeError, NotImplementedError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
         raise UserError(f"The adapter {name} does not fit its base: {reason}") from error
-    if num_new_tokens and any(
-        layer.weight[-num_new_tokens:].isnan().any() for layer in embedding_and_head(model).values()
-    ):
+    tables = [layer.weight for layer in embedding_and_head(model).values()] if num_new_tokens else []
+    if any(table[-num_new_tokens:].isnan().any() for table in tables):
         raise UserError(
             f"The adapter {name} adds {num_new_tokens} tokens, but lacks their embeddings or head rows."
         )
