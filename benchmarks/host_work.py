@@ -9,7 +9,6 @@ environment answer at once. Collectives copy, or unpickle, what the other 63 wou
 import argparse
 import json
 import pickle
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -39,16 +38,15 @@ from padless.layout.plan import Plan, Planner
 from padless.learner import Learner
 from padless.logging.files import SAMPLES, RunFolder
 from padless.logging.memory import peak_memory_gib
-from padless.paths import recipe_file
 from padless.rewards.combined import Score
 from padless.rollout import Rollout
 from padless.rollout.episode import EnvSpec
 from padless.rollout.exchange import pack_episodes
 from padless.rollout.generator import RolloutGenerator
 from padless.rollout.scoring import score_rollout
-from padless.run import Step
-from padless.run.job import Job
-from padless.run.spec import Declared
+from padless.run import Step, load_recipe
+from padless.run.job import Job, prepare_job
+from padless.run.spec import RecipeSpec
 
 RANKS, GROUP, TURNS = 64, 8, 8
 # Shares of an episode's tokens. Replies vary by a half either way, so the plan has to balance them.
@@ -207,13 +205,12 @@ class EnvironmentsReward:
 
 
 def measure(recipe: str, episodes: int, tokens: int, model: str, folder: Path) -> dict[str, float]:
-    with mock.patch("padless.run.recipe", lambda *_, **__: lambda main: main):
-        script = runpy.run_path(str(recipe_file(recipe)))
+    script = load_recipe(recipe)
     groups, rollout = episodes // GROUP, RolloutConfig(GROUP, max_new_tokens=tokens)
     data = DataConfig("env", size=groups, max_length=2 * tokens)
-    cfg = script["Config"](model=ModelConfig(model), data=data, rollout=rollout)
+    cfg = script.schema(model=ModelConfig(model), data=data, rollout=rollout)
     cfg.train, cfg.loss.beta = replace(cfg.train, batch_size=groups), 0.04  # so that there is a reference
-    job = Job.prepare(cfg, Declared("prompts").needs(cfg))
+    job = prepare_job(cfg, RecipeSpec("prompts"))
     world: Any = World(job, tokens)
     ranks: Any = OneOfMany(world, groups)
     agent = EnvSpec(world, TranscriptFactory(job.chat, data, None, None, []), TURNS, 2 * tokens)
@@ -237,7 +234,7 @@ def measure(recipe: str, episodes: int, tokens: int, model: str, folder: Path) -
     )
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from what is held now
     before, started = peak_memory_gib(ranks.device), time.perf_counter()
-    script["main"](cfg, run)
+    script.train(cfg, run)
     seconds = time.perf_counter() - started
     return {"tokens": totals[0], "seconds": seconds, "gib": peak_memory_gib(ranks.device) - before}
 

@@ -17,7 +17,7 @@ from fixed_lengths import fix_in_padless
 from switches import SWITCHES
 
 from padless.run import Run, Step
-from padless.run.cached_scores import CachedScores
+from padless.run.run import CachedScores
 
 
 def take_turns(script: Script | None) -> None:

@@ -13,9 +13,10 @@ from padless.data import MixSampler
 from padless.errors import UserError
 from padless.launch.config import _on_top_of
 from padless.parallel.ranks import Ranks
-from padless.run.job import Job
-from padless.run.rollouts import RolloutManager
-from padless.run.spec import Declared, check_rewards_and_environments
+from padless.run.job import prepare_job
+from padless.run.spec import RecipeSpec, validate_for_recipe
+from padless.run.state import TrainState
+from padless.run.tasks import open_tasks
 from tests.recipes.lab import ROOT, write_rows
 from tests.rewards.test_classifier import save_classifier
 
@@ -157,7 +158,7 @@ def test_settings_that_would_be_ignored_or_confused_are_refused():
     ):
         cfg = config(one, {"b": entry})
         with pytest.raises(UserError, match=message):
-            check_rewards_and_environments(cfg, Declared(reads).needs(cfg))
+            validate_for_recipe(cfg, RecipeSpec(reads))
 
 
 def test_sources_load_apart_and_share_a_reward_file_and_model(model_folder, tmp_path):
@@ -174,7 +175,7 @@ def test_sources_load_apart_and_share_a_reward_file_and_model(model_folder, tmp_
         cfg = config(
             {"a": named, "b": entry | second}, {"seen": named}, model={"name_or_path": str(model_folder)}
         )
-        return Job.prepare(cfg, Declared("prompts").needs(cfg))
+        return prepare_job(cfg, RecipeSpec("prompts"))
 
     with pytest.raises(UserError, match=r"In data\.sources\.b: .* data\.sources\.b\.columns\.prompt"):
         prepare()
@@ -183,11 +184,11 @@ def test_sources_load_apart_and_share_a_reward_file_and_model(model_folder, tmp_
     assert [(each.source, each.index) for each in examples] == [("a", 3), ("b", 0)]
     assert ["Do: Task" in job.chat.decode(each.sequences[0].tokens) for each in examples] == [False, True]
     assert "seen: 4 of 4 held-out rows are also in the training data" in job.data.notes
-    rollouts = RolloutManager(job, Ranks(), engine=None)
-    rollouts.load()
-    rollouts.close()
+    with open_tasks(job, Ranks(), TrainState()) as tasks:
+        for task in tasks.values():
+            task.load()
     assert (tmp_path / "loads").read_text() == "x"
-    assert len({id(task.rewards.rewards["model"]) for task in rollouts.tasks.values()}) == 1
+    assert len({id(task.rewards.rewards["model"]) for task in tasks.values()}) == 1
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from padless.engines.interface import SamplingFilter, derive_seed
 from padless.engines.local.sampling import sample_tokens
 from padless.engines.local.select_decoder import PLAIN_DECODERS
 from padless.errors import UserError
-from padless.run.job import Job
-from padless.run.spec import Declared
+from padless.run.job import prepare_job
+from padless.run.spec import RecipeSpec
 from padless.selftest.models import build_requests, run_requests
 from tests.building import engine
 from tests.engines.vllm.trainer import connected
@@ -101,12 +101,13 @@ def test_a_longer_evaluation_keeps_the_same_rows_and_must_fit_the_context(model_
             rollout=RolloutConfig(max_new_tokens=10),
             eval=EvalConfig(max_new_tokens=length),
         )
-        return Job.prepare(cfg, Declared("prompts").needs(cfg))
+        return prepare_job(cfg, RecipeSpec("prompts"))
 
     plain, longer = prepare(None), prepare(1000)
     prompt = plain.data.eval.lengths.max()
     assert len(plain.data.train.dropped_lengths) and longer.data.fingerprint == plain.data.fingerprint
-    assert longer.data.eval.fingerprint == plain.data.eval.fingerprint and longer.longest == plain.longest
-    assert (longer.longest_generated, longer.max_length) == (prompt + 1000, 1290)
+    assert longer.data.eval.fingerprint == plain.data.eval.fingerprint
+    assert longer.longest_train_sequence == plain.longest_train_sequence
+    assert (longer.longest_sequence, longer.max_length) == (prompt + 1000, 1290)
     with pytest.raises(UserError, match=f"context of 4,096 tokens. Lower it to {4096 - prompt}"):
         prepare(4000)

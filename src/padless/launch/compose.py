@@ -34,8 +34,7 @@ from padless.launch.typos import check_for_typos
 from padless.parallel.ranks import Ranks
 from padless.run.build import run_recipe
 from padless.run.invocation import Invocation
-from padless.run.memory import explain_out_of_memory
-from padless.run.resume import changed_settings, pin_original_model
+from padless.run.resume import pin_original_model
 from padless.run.spec import RecipeSpec
 
 C = TypeVar("C", bound=RunConfig)
@@ -76,13 +75,13 @@ def compose_run(recipe: Recipe[C], command_line: CommandLine) -> RunSetup[C]:
 
 def resolve_job(recipe: Recipe[C], raw: DictConfig, invocation: Invocation, ranks: Ranks) -> RunSetup[C]:
     """Turn the config that Hydra composed into a typed, validated one."""
-    cfg, invocation = resolve_config(recipe.schema, raw, invocation, ranks, recipe.declared.from_rewards)
-    return RunSetup(cfg, recipe.declared.needs(cfg), invocation, ranks)
+    cfg, invocation = resolve_config(recipe.schema, raw, invocation, ranks, recipe.from_rewards)
+    return RunSetup(cfg, recipe.spec(cfg), invocation, ranks)
 
 
 def run_job(recipe: Recipe[C], setup: RunSetup[C]) -> None:
     """Build the run and call the recipe's function with it."""
-    with remove_if_empty(setup.invocation.folder), explain_out_of_memory(setup.cfg):
+    with remove_if_empty(setup.invocation.folder):
         run_recipe(*setup, partial(recipe.train, setup.cfg))
 
 
@@ -171,7 +170,7 @@ def compose_for_vllm(script: Path, arguments: list[str]) -> ComposedJobs:
             raw = _compose_job(config_name, overrides, job_number)
             invocation = read_invocation(recipe, command_line, None)
             cfg, spec, invocation, _ = resolve_job(recipe, raw, invocation, cast(Ranks, _NoDevice()))
-            jobs.append(pin_original_model(cfg, invocation, changed_settings(cfg, invocation)))
+            jobs.append(pin_original_model(cfg, invocation))
             generates = generates or spec.generates(cfg.eval_only)
     return ComposedJobs(jobs, arguments, generates)
 

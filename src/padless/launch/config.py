@@ -20,7 +20,7 @@ from padless.errors import UserError, first_line
 from padless.launch.torchrun import SERVER_URLS
 from padless.parallel.ranks import Ranks
 from padless.run.invocation import Invocation
-from padless.run.resume_point import ResumePoint
+from padless.run.resume_point import find_resume_point
 
 C = TypeVar("C", bound=RunConfig)
 
@@ -47,7 +47,7 @@ def resolve_config(
 ) -> tuple[C, Invocation]:
     with omegaconf_errors():
         resume, branch = raw.checkpoint.resume, raw.checkpoint.branch
-        origin = ranks.gather(ResumePoint.of(launch.folder, resume, branch))[0]
+        origin = ranks.gather(find_resume_point(launch.folder, resume, branch))[0]
         if origin.is_branch and (maker := origin.state["recipe"]) != launch.recipe:
             raise UserError(
                 f"A branch must use its checkpoint's recipe, {maker}. "

@@ -21,7 +21,7 @@ from padless.launch.catalog import RecipeSchema
 from padless.launch.help import print_help
 from padless.launch.typos import check_for_typos
 from padless.paths import recipe_file
-from padless.run.spec import Declared, Trained
+from padless.run.spec import RecipeSpec, Trained
 from padless.terminal import guard_stdout
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ class Recipe(RecipeSchema[C]):
     """A training function with its config schema and its declarations. `@recipe` returns one."""
 
     train: Callable[[C, "Run"], None]
-    declared: Declared
+    reads: "Kind | Callable[[C], Kind]"
+    trains: Trained
 
     def __call__(self) -> None:
         """Run the recipe as a command: read `sys.argv`, handle signals, and exit if the run fails."""
@@ -64,6 +65,11 @@ class Recipe(RecipeSchema[C]):
             from padless.launch.command import run_command
 
             run_command(self, command_line)
+
+    def spec(self, cfg: C) -> RecipeSpec:
+        """Return the recipe's declarations for one config, on which `reads` may depend."""
+        kind = self.reads(cfg) if callable(self.reads) else self.reads
+        return RecipeSpec(kind, self.trains, self.from_rewards)
 
     def run(self, arguments: Sequence[str] = ()) -> Path:
         """Run the recipe in this process, and return the run's folder.
@@ -112,7 +118,7 @@ def recipe(
 
     def decorate(train: Callable[[C, "Run"], None]) -> Recipe[C]:
         script = Path(inspect.getfile(train)).resolve()
-        return Recipe(schema, config, script, from_rewards, train, Declared(reads, trains, from_rewards))
+        return Recipe(schema, config, script, from_rewards, train, reads, trains)
 
     return decorate
 

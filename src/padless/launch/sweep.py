@@ -21,7 +21,7 @@ from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Ranks
 from padless.paths import quote_override, write_atomically
 from padless.run.invocation import Invocation
-from padless.run.resume_point import facts_of
+from padless.run.resume_point import read_metadata_if_intact
 from padless.terminal import printable
 
 JobStatus = Literal["started", "finished", "failed", "stopped"]
@@ -177,7 +177,7 @@ def has_finished(invocation: Invocation, ranks: Ranks) -> bool:
     def identifying(overrides: Iterable[str]) -> set[str]:
         return {text for text in overrides if override_key(text) not in ("checkpoint.resume", "engine.url")}
 
-    metadata = facts_of(invocation.folder)
+    metadata = read_metadata_if_intact(invocation.folder)
     stored, given = identifying(metadata.get("overrides", ())), identifying(invocation.overrides)
     # A branch also stores the overrides that it inherited from its checkpoint.
     is_same_job = given <= stored if "checkpoint.branch" in map(override_key, given) else given == stored
@@ -188,7 +188,7 @@ def has_finished(invocation: Invocation, ranks: Ranks) -> bool:
 def record_failure(invocation: Invocation, error: Exception) -> None:
     """Write a `run.json` for a job that failed before it had one, so that the sweep's report lists it."""
     with suppress(UserError, OSError):
-        if "config" not in facts_of(invocation.folder):
+        if "config" not in read_metadata_if_intact(invocation.folder):
             invocation.folder.mkdir(exist_ok=True)
             folder = RunFolder(invocation.folder, resuming=False)
             folder.describe(

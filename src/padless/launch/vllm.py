@@ -29,7 +29,7 @@ from padless.launch.torchrun import SERVER_OPTIONS, SERVER_URLS, launch
 from padless.model.loading import load_config
 from padless.parallel.loopback import LOOPBACK, is_loopback
 from padless.paths import recipe_file
-from padless.run.job import max_length
+from padless.run.job import max_generation_length
 from padless.terminal import printable, warn
 
 DEFAULT_ADDRESS = (LOOPBACK, 8000)  # the default of engine.url
@@ -121,7 +121,7 @@ def _server_command(
     if not composed.generates:
         raise UserError("This recipe generates nothing, so it needs no server. With eval_only=true it does.")
     model_config = load_config(composed.jobs[0].model)
-    max_model_len = max(max_length(cfg, model_config) for cfg in composed.jobs)
+    max_model_len = max(max_generation_length(cfg, model_config) for cfg in composed.jobs)
     return build_server_command(composed.jobs, max_model_len, program, host, port, gpus, user_flags)
 
 

@@ -93,7 +93,7 @@ class MemoryEstimate:
         model = build_meta_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
         linear = _quantizable_weights(model, model_config)
         quantized = bool(cfg.model.quantize or stored_nf4_config(model_config))
-        if cfg.lora.rank and not cfg.eval_only:
+        if cfg.lora.rank:
             add_lora(model, cfg.lora, cfg.seed)
         teachers = tuple(map(TeacherSize.from_source, cfg.teachers.values()))
         text, counts = model_config.get_text_config(), _count_parameters(model, linear)

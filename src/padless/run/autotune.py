@@ -1,4 +1,4 @@
-"""Before step 1 on a GPU, the fullest microbatches that the plan could make are tried for size."""
+"""Finds a microbatch size that fits on the GPU, by running the largest possible ones before step 1."""
 
 import gc
 import math
@@ -21,127 +21,154 @@ from padless.model.memory_estimate import TOKEN_BUDGET_STEP
 from padless.run.job import Job
 from padless.run.memory import GpuMemory
 
-HEADROOM = 0.04  # of the GPU's memory, left free by a default budget: real microbatches leave gaps
-SHRINK = 0.75
+HEADROOM = 0.04  # the share of GPU memory that a default budget leaves free, for fragmentation
+SHRINK_FACTOR = 0.75
 
 
 def autotune_microbatches(job: Job, trained: list[Learner], gpu: GpuMemory) -> Planner:
-    """Shrinks the default token budget, on all ranks together, until it fits. A user's own is kept."""
-    microbatch, ranks, wanted = job.cfg.microbatch, trained[0].weights.ranks, trained[0].planner
-    given = "size" if microbatch.size else "max_tokens" if microbatch.max_tokens else None
-    ranks.sum(torch.zeros(1, device=ranks.device))  # NCCL takes its buffers on first use
-    largest_fitting = partial(_largest_fitting, job, trained, gpu, 0 if given else int(HEADROOM * gpu.total))
+    """Return a planner whose microbatches fit on every rank's GPU.
 
-    planner = largest_fitting(wanted)
-    if wanted.splits_sequences and (not planner or (given and planner != wanted)):
-        # Under gradient checkpointing, kept keys and their gradients can outweigh the activations saved.
-        uncut = replace(wanted, across_passes=False)
-        if (other := largest_fitting(uncut)) == uncut or not planner:
-            wanted, planner = uncut, other
+    A default token budget is lowered until it fits. A size that the user set is kept, or else refused.
+    """
+    microbatch, ranks, wanted = job.cfg.microbatch, trained[0].weights.ranks, trained[0].planner
+    user_key = None
+    if microbatch.size:
+        user_key = "size"
+    elif microbatch.max_tokens:
+        user_key = "max_tokens"
+    ranks.sum(torch.zeros(1, device=ranks.device))  # NCCL allocates its buffers on first use
+    headroom = 0 if user_key else int(HEADROOM * gpu.total)
+    shrink_to_fit = partial(_shrink_to_fit, job, trained, gpu, headroom)
+
+    planner = shrink_to_fit(wanted)
+    if wanted.splits_sequences and (not planner or (user_key and planner != wanted)):
+        # Under gradient checkpointing, a split sequence's cached keys and their gradients can take more
+        # memory than splitting saves.
+        unsplit = replace(wanted, across_passes=False)
+        unsplit_fitting = shrink_to_fit(unsplit)
+        if unsplit_fitting == unsplit or not planner:
+            wanted, planner = unsplit, unsplit_fitting
     if not planner:
-        raise UserError(_too_long(job, gpu, wanted))
-    if given and planner != wanted:
+        raise UserError(_explain_too_long(job, gpu, wanted))
+    if user_key and planner != wanted:
         raise UserError(
-            f"microbatch.{given}={getattr(microbatch, given)} does not fit in the GPU's memory beside "
-            f"{gpu.footprint}. Set it to {getattr(planner, given)}, which does."
+            f"microbatch.{user_key}={getattr(microbatch, user_key)} does not fit in the GPU's memory beside "
+            f"{gpu.estimate}. Set it to {getattr(planner, user_key)}, which does."
         )
     return planner
 
 
-def _largest_fitting(
+def _shrink_to_fit(
     job: Job, trained: list[Learner], gpu: GpuMemory, headroom: int, planner: Planner
 ) -> Planner | None:
-    cfg, ranks = job.cfg, trained[0].weights.ranks
-    longest, unit = job.longest, 2 if job.needs.paired else 1
-    units = math.ceil(cfg.train.batch_size / cfg.train.minibatches) * job.needs.group_size
-    rows = unit * min(units, units // ranks.size + 2)  # a rank's share of an update, with slack
-    rows *= job.max_turns or 1  # an episode may have a sequence for each turn
+    """Lower a planner's budget until its largest microbatches run on all ranks. None if none does."""
+    train, ranks, longest = job.cfg.train, trained[0].weights.ranks, job.longest_train_sequence
+    unit_size = 2 if job.spec.paired else 1  # sequences that must share a microbatch
+    num_units = math.ceil(train.batch_size / train.minibatches) * job.group_size
+    max_rows = unit_size * min(num_units, num_units // ranks.size + 2)  # a rank's share, with some slack
+    max_rows *= job.max_turns or 1  # an episode may have a sequence for each turn
     while True:
-        batches = list(fullest_microbatches(planner, longest, rows, unit))
+        batches = list(fullest_microbatches(planner, longest, max_rows, unit_size))
         passes = [Pass(Microbatch.from_batch(batch, planner.layout), backward=True) for batch in batches]
-        smaller = _smaller(planner, batches[0], unit * longest)
-        ballast = headroom if smaller else 0
+        smaller = _next_smaller(planner, batches[0], unit_size * longest)
+        reserved_bytes = headroom if smaller else 0
         if planner.splits_sequences and (budget := planner.max_tokens):
-            # The trial cuts one sequence, and ballast stands in for all else that may be kept beside it.
-            passes += _longest_cut(replace(planner, ranks=1), budget, longest, rows)
-            ballast += gpu.footprint.prefix_cache_bytes(budget, exclude_tokens=longest)
-        if all(ranks.gather(all(_fits(learner, passes, gpu, ballast) for learner in trained))):
+            # The trial splits only one sequence, and reserves memory for the other cached prefixes.
+            passes += _split_longest_sequence(replace(planner, ranks=1), budget, longest, max_rows)
+            reserved_bytes += gpu.estimate.prefix_cache_bytes(budget, exclude_tokens=longest)
+        fits_here = all(_fits(learner, passes, gpu, reserved_bytes) for learner in trained)
+        if all(ranks.gather(fits_here)):
             return planner
         if not smaller:
             return None
         planner = smaller
 
 
-def fullest_microbatches(planner: Planner, longest: int, most_rows: int, unit: int) -> Iterator[Batch]:
-    """The one with most positions, and then the one that asks most of the layout's attention."""
-    budget = planner.max_tokens or (planner.size or 1) * unit * longest
+def fullest_microbatches(planner: Planner, longest: int, max_rows: int, unit_size: int) -> Iterator[Batch]:
+    """Yield the planner's microbatch with the most tokens, and then the one whose attention costs most."""
+    budget = planner.max_tokens or (planner.size or 1) * unit_size * longest
     if planner.splits_sequences:
-        most_rows, longest, unit = most_rows * math.ceil(longest / budget), min(longest, budget), 1
-    positions = min(max(budget, unit * longest), most_rows * longest)
-    rows = math.ceil(positions / longest)
-    full = _batch(rows, math.ceil(positions / rows), shared=0)
-    yield full
-    if planner.layout in DENSE_LAYOUTS and full.longest > 2:  # one pad brings in a mask, and another kernel
-        first, *others = full.sequences
-        yield replace(full, sequences=(replace(first, tokens=first.tokens[:-1]), *others))
+        max_rows *= math.ceil(longest / budget)
+        longest, unit_size = min(longest, budget), 1
+    num_tokens = min(max(budget, unit_size * longest), max_rows * longest)
+    num_rows = math.ceil(num_tokens / longest)
+    fullest = _random_batch(num_rows, math.ceil(num_tokens / num_rows), prefix_length=0)
+    yield fullest
+
+    if planner.layout in DENSE_LAYOUTS and fullest.longest > 2:
+        # A single pad token makes transformers build a mask, and use another attention kernel.
+        first, *others = fullest.sequences
+        yield replace(fullest, sequences=(replace(first, tokens=first.tokens[:-1]), *others))
     if planner.layout == "shared_prefix" and planner.max_tokens and budget > longest:
-        # Attention copies a shared start for each of its readers.
-        readers = min(most_rows, MAX_KEY_COPIES * budget // longest, budget - longest + 1)
-        if readers > rows:
-            yield _batch(readers, longest, shared=longest - (budget - longest) // (readers - 1))
+        # Attention copies a shared prefix's keys for each sequence that continues it.
+        num_sharing = min(max_rows, MAX_KEY_COPIES * budget // longest, budget - longest + 1)
+        if num_sharing > num_rows:
+            yield _random_batch(num_sharing, longest, longest - (budget - longest) // (num_sharing - 1))
 
 
-def _longest_cut(planner: Planner, budget: int, longest: int, most_rows: int) -> list[Pass]:
-    """The longest sequence in pieces, with a full microbatch of readers at its end."""
+def _split_longest_sequence(planner: Planner, budget: int, longest: int, max_rows: int) -> list[Pass]:
+    """Return the passes that compute the longest prefix in pieces, and then a full microbatch after it."""
     if longest <= budget:
         return []
-    readers = min(most_rows, MAX_KEY_COPIES, budget) if planner.layout == "shared_prefix" else 1
-    return planner.plan(_batch(readers, longest, longest - budget // readers)).passes[0]
+    num_sharing = min(max_rows, MAX_KEY_COPIES, budget) if planner.layout == "shared_prefix" else 1
+    return planner.plan(_random_batch(num_sharing, longest, longest - budget // num_sharing)).passes[0]
 
 
-def _batch(rows: int, length: int, shared: int) -> Batch:
-    tokens = np.random.default_rng(0).integers(0, 100, (rows, length), dtype=np.int32)
-    tokens[:, :shared] = 0
+def _random_batch(num_rows: int, length: int, prefix_length: int) -> Batch:
+    tokens = np.random.default_rng(0).integers(0, 100, (num_rows, length), dtype=np.int32)
+    tokens[:, :prefix_length] = 0
     return Batch.of([Sequence(row, prompt_length=1)] for row in tokens)
 
 
-def _smaller(planner: Planner, full: Batch, least: int) -> Planner | None:
-    """None if the microbatch is as small as it can be. `least` is the longest sequence or pair."""
-    least = min(least, TOKEN_BUDGET_STEP) if planner.splits_sequences else least
-    if (positions := len(full) * full.longest) <= least:
+def _next_smaller(planner: Planner, fullest: Batch, unit_tokens: int) -> Planner | None:
+    """Return the planner to try next, or None if microbatches cannot get smaller.
+
+    `unit_tokens` is the length of the longest sequence or pair.
+    """
+    min_tokens = min(unit_tokens, TOKEN_BUDGET_STEP) if planner.splits_sequences else unit_tokens
+    num_tokens = len(fullest) * fullest.longest
+    if num_tokens <= min_tokens:
         return None
     if planner.size:
-        return replace(planner, size=max(1, int(SHRINK * min(planner.size, positions // least))))
-    return replace(planner, max_tokens=max(least, int(SHRINK * positions) // 64 * 64))
+        return replace(planner, size=max(1, int(SHRINK_FACTOR * min(planner.size, num_tokens // min_tokens))))
+    return replace(planner, max_tokens=max(min_tokens, int(SHRINK_FACTOR * num_tokens) // 64 * 64))
 
 
-def _fits(learner: Learner, passes: list[Pass], gpu: GpuMemory, ballast: int) -> bool:
-    """No collective runs in here, so a rank that runs out of memory leaves no other waiting."""
+def _fits(learner: Learner, passes: list[Pass], gpu: GpuMemory, reserved_bytes: int) -> bool:
+    """Return whether the passes run forward and backward without running out of memory.
+
+    No collective runs in here, so a rank that runs out of memory leaves no other rank waiting.
+    """
     weights, device = learner.weights, learner.weights.ranks.device
-    ballast += gpu.footprint.update_bytes if weights.sharded else gpu.footprint.teacher_bytes
+    reserved_bytes += gpu.estimate.update_bytes if weights.sharded else gpu.estimate.teacher_bytes
     try:
-        with weights.for_memory_trial(ballast) as model:
-            # The dummy goes first, so that the others run with the gradients in memory.
-            dummy = Pass(replace(passes[0].microbatch, slices=[], loss_seqs={}), backward=True)
-            for _, outputs in run_passes(model, learner.layout, [dummy, *passes], device):
+        with weights.for_memory_trial(reserved_bytes) as model:
+            # An empty pass goes first, so that the others run with the gradients already allocated.
+            empty = Pass(replace(passes[0].microbatch, slices=[], loss_seqs={}), backward=True)
+            for _, outputs in run_passes(model, learner.layout, [empty, *passes], device):
                 outputs.sum().backward()
                 del outputs
         return True
     except torch.OutOfMemoryError:
         pass
-    gc.collect()  # outside the handler, whose traceback holds the activations
+    gc.collect()  # outside the handler, whose traceback keeps the activations alive
     torch.cuda.empty_cache()
     return False
 
 
-def _too_long(job: Job, gpu: GpuMemory, planner: Planner) -> str:
-    footprint, what = gpu.footprint, f"{'pair' if job.needs.paired else 'sequence'} of {job.longest:,} tokens"
-    start = (
-        "Lower" if job.cfg.train.gradient_checkpointing else "Set train.gradient_checkpointing=true, or lower"
+def _explain_too_long(job: Job, gpu: GpuMemory, planner: Planner) -> str:
+    estimate, unit = gpu.estimate, "pair" if job.spec.paired else "sequence"
+    keys = "data.max_length or rollout.max_new_tokens" if job.spec.has_rollouts else "data.max_length"
+    message = (
+        f"One {unit} of {job.longest_train_sequence:,} tokens does not fit in the GPU's memory beside "
+        f"{estimate}."
     )
-    lengths = "data.max_length or rollout.max_new_tokens" if job.needs.rollouts else "data.max_length"
-    message = f"One {what} does not fit in the GPU's memory beside {footprint}. {start} {lengths}."
+    if job.cfg.train.gradient_checkpointing:
+        message += f" Lower {keys}."
+    else:
+        message += f" Set train.gradient_checkpointing=true, or lower {keys}."
     if planner.size and planner.across_passes:
         message += " Under microbatch=tokens it would run in pieces."
-    ways = footprint.ways_to_fit(footprint.state_bytes) if footprint.state_bytes > gpu.free / 2 else []
-    return f"{message} To make room, you can {', or '.join(ways)}." if ways else message
+    if estimate.state_bytes > gpu.free / 2 and (ways := estimate.ways_to_fit(estimate.state_bytes)):
+        message += f" To make room, you can {', or '.join(ways)}."
+    return message

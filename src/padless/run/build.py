@@ -1,123 +1,131 @@
-"""The three things that a job can be: training, an evaluation or a dry run."""
+"""From a config to a `Run`. Start here to follow what happens before the first step."""
 
-from collections.abc import Callable
-from contextlib import closing
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from padless.config import RunConfig
 from padless.errors import UserError
-from padless.logging.files import METRICS
 from padless.logging.logger import Logger
 from padless.model.validation import refuse_requantization
 from padless.parallel.mesh import resolve_shard_size
 from padless.parallel.ranks import Ranks
-from padless.run.dry_run import DryRun
-from padless.run.eval_only import evaluate_only
-from padless.run.evaluation import held_out_examples
-from padless.run.fitted_defaults import fit_defaults_to_data
+from padless.run.dry_run import dry_run
+from padless.run.eval_only import EvalOnlyLoop, prepare_eval_jobs
+from padless.run.evaluation import require_held_out_data
 from padless.run.invocation import Invocation
-from padless.run.job import Job
+from padless.run.job import fit_defaults_to_data, prepare_job
 from padless.run.loop import TrainingLoop
-from padless.run.memory import GpuMemory, common_dtype, reset_memory
+from padless.run.memory import common_dtype, explain_out_of_memory, measure_gpu_memory, reset_memory
 from padless.run.models import Models
-from padless.run.recovery import train
-from padless.run.resume import changed_settings, identity, pin_original_model, with_checked_model
+from padless.run.recovery import save_on_failure
+from padless.run.resume import (
+    identify_run,
+    pin_current_model,
+    pin_original_model,
+    restore_state,
+    validate_resume_folder,
+)
 from padless.run.rollouts import RolloutManager, connect_to_vllm
 from padless.run.run import Run
-from padless.run.spec import RecipeSpec, check_rewards_and_environments
-from padless.run.start import Start
+from padless.run.spec import RecipeSpec, validate_for_recipe
+from padless.run.state import TrainState
+from padless.run.tasks import load_tasks, open_tasks
+
+
+@contextmanager
+def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: Ranks) -> Iterator[Run]:
+    """Build a run in this process, and yield it to the code that trains.
+
+    Leaving the block exports the trained model. An error in it saves a checkpoint first. A recipe's
+    `configure` returns the four arguments:
+
+        with build_run(*load_recipe("sft").configure(["train.max_steps=2"])) as run:
+            for step in run.steps():
+                ...
+
+    The stages are in order of cost, so that a mistake shows before the weights are downloaded.
+    """
+    if cfg.dry_run:
+        raise UserError("dry_run=true builds no run. Call the recipe's `run` method instead of build_run.")
+
+    with _open_logs(cfg, spec, invocation, ranks) as logger, ExitStack() as stack:
+        # 1. The tokenizer, the tokenised data and the sampler.
+        job_cfg = resolve_shard_size(pin_original_model(cfg, invocation), ranks)
+        if cfg.eval_only:
+            job, rollout_job = prepare_eval_jobs(job_cfg, spec, invocation, logger)
+        else:
+            job = rollout_job = fit_defaults_to_data(prepare_job(job_cfg, spec), invocation)
+        state = TrainState(**invocation.origin.state.get("progress", {}))
+
+        # 2. The rewards and environments. Users' code starts here, in worker processes.
+        tasks = stack.enter_context(open_tasks(rollout_job, ranks, state))
+        generates = rollout_job.spec.has_rollouts and load_tasks(tasks, rollout_job is job, logger)
+        require_held_out_data(job, generates)
+
+        # 3. The precision, and whether the models will fit on the GPUs.
+        dtype = common_dtype(job, ranks)
+        gpu = measure_gpu_memory(job, ranks, dtype)
+
+        # 4. What identifies the run, and whether it may continue from its checkpoint. This fetches weights.
+        if not cfg.eval_only:
+            job = pin_current_model(job, invocation)
+            _refuse_requantizing(cfg, invocation, may_download=True)
+            identity = identify_run(cfg, job, invocation)
+            notes = restore_state(state, cfg, job, invocation, identity, logger.facts)
+
+        # 5. The policy and its optimizer, on the fast kernels that pass their start-up checks.
+        models = Models(job, ranks, dtype, gpu, generates, logger.console.say)
+
+        # 6. Generation, in this process or on vLLM servers.
+        if cfg.engine.is_remote:
+            stack.enter_context(connect_to_vllm(rollout_job, models, invocation, state, logger))
+        rollouts = RolloutManager(rollout_job, tasks, models, invocation.unset_keys)
+
+        # 7. The loop behind `run.steps()`. An evaluation is a run of no steps.
+        loop: TrainingLoop | EvalOnlyLoop
+        if cfg.eval_only:
+            loop = EvalOnlyLoop(cfg, spec, logger, models, rollouts, generates)
+            stack.enter_context(loop.evaluate())
+        else:
+            loop = TrainingLoop(invocation, state, identity, notes, logger, models, rollouts)
+            stack.enter_context(save_on_failure(loop))
+        yield Run(job, ranks, logger, models, rollouts, state, loop.steps)
 
 
 def run_recipe(
-    cfg: RunConfig, needs: RecipeSpec, launch: Invocation, ranks: Ranks, recipe: Callable[[Run], None]
+    cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: Ranks, train: Callable[[Run], None]
 ) -> None:
-    if cfg.checkpoint.resume not in (None, "auto"):
-        _check_resume_folder(Path(cfg.checkpoint.resume), launch)
-    check_rewards_and_environments(cfg, needs)
-    _refuse_requantising(cfg, launch, may_download=cfg.eval_only and not cfg.dry_run)
+    """Call a recipe's `train` with its run or, under `dry_run=true`, only print the run's plan."""
+    if cfg.dry_run:
+        with _open_logs(cfg, spec, invocation, ranks) as logger:
+            job = prepare_job(resolve_shard_size(cfg, ranks), spec)
+            dry_run(fit_defaults_to_data(job, invocation), ranks, logger)
+    else:
+        with build_run(cfg, spec, invocation, ranks) as run:
+            train(run)
+
+
+@contextmanager
+def _open_logs(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: Ranks) -> Iterator[Logger]:
+    """Make the checks that need only the config, and then open the run's folder and record how it ends."""
+    validate_resume_folder(cfg, invocation)
+    validate_for_recipe(cfg, spec)
+    _refuse_requantizing(cfg, invocation, may_download=cfg.eval_only)
     if cfg.engine.transfer == "nccl" and not cfg.dry_run:
         from padless.engines.vllm.nccl import prepare_nccl  # imports aiohttp, which is slow
 
         prepare_nccl(ranks.device, cfg.engine.urls)
     reset_memory(ranks.device)
-    with Logger(cfg, launch, ranks) as logger:
-        if cfg.dry_run:
-            job = Job.prepare(resolve_shard_size(cfg, ranks), needs)
-            _plan(fit_defaults_to_data(job, launch), logger, ranks)
-        elif cfg.eval_only:
-            evaluate_only(resolve_shard_size(cfg, ranks), needs, launch, logger, ranks, recipe)
-        else:
-            _train(cfg, needs, launch, logger, ranks, recipe)
+
+    with explain_out_of_memory(cfg), Logger(cfg, invocation, ranks) as logger:
+        yield logger
         logger.finished = True
-        if launch.sweep:
-            ranks.stop_if_asked()
+        if invocation.sweep:
+            ranks.stop_if_asked()  # a signal that came too late for this job stops the next
 
 
-def _refuse_requantising(cfg: RunConfig, launch: Invocation, may_download: bool) -> None:
-    if not launch.origin.state:  # a run that has begun may go on
+def _refuse_requantizing(cfg: RunConfig, invocation: Invocation, may_download: bool) -> None:
+    """Stop a new run from quantizing a QLoRA run's merged model. A run that has begun may continue."""
+    if not invocation.origin.state:
         for section, source in ({"model": cfg.model} | cfg.teachers).items():
             refuse_requantization(source, section, may_download)
-
-
-def _check_resume_folder(folder: Path, launch: Invocation) -> None:
-    if folder.resolve() != launch.folder.resolve():
-        raise UserError(f"A resumed run writes to {folder}; it cannot go with -m or another hydra.run.dir.")
-    # An empty folder is a run that was killed before it wrote anything.
-    if any(folder.glob("[!.]*")) and not any(
-        (folder / name).exists() for name in ("run.json", "checkpoints")
-    ):
-        raise UserError(f"checkpoint.resume takes a run's folder, the one with run.json. {folder} has none.")
-
-
-def _train(
-    cfg: RunConfig,
-    needs: RecipeSpec,
-    launch: Invocation,
-    logger: Logger,
-    ranks: Ranks,
-    recipe: Callable[[Run], None],
-) -> None:
-    changes = changed_settings(cfg, launch)
-    job = Job.prepare(resolve_shard_size(pin_original_model(cfg, launch, changes), ranks), needs)
-    job = fit_defaults_to_data(job, launch)
-    rollouts = RolloutManager(
-        job, ranks, lambda: models.engine, lambda: start.progress.step, launch.unset_keys
-    )
-    with closing(rollouts):
-        if job.needs.rollouts:
-            rollouts.load()
-            rollouts.check_data()
-        if cfg.checkpoint.best and not held_out_examples(job):
-            raise UserError(
-                "checkpoint.best needs held-out data: data.eval_path, data.eval_fraction or eval.sets."
-            )
-        dtype = common_dtype(job, ranks)
-        gpu = GpuMemory.of(job, ranks, dtype)
-        # Only now, since this may download the weights, and a mistake above should not wait for that.
-        job, model = with_checked_model(job, launch)
-        _refuse_requantising(cfg, launch, may_download=True)
-        start = Start.of(job, launch, changes, model, identity(cfg, job, launch, model), logger.facts)
-        models = Models(job, ranks, dtype, gpu, job.needs.rollouts, logger.console.say)
-        with launch.stop_on_signals(ranks), connect_to_vllm(job, models, logger, lambda: start.progress.step):
-            training = TrainingLoop(job, launch, start, logger, models, rollouts)
-            run = Run(job, ranks, logger, models, rollouts, start.progress, training.steps)
-            train(training, partial(recipe, run))
-
-
-def _plan(job: Job, logger: Logger, ranks: Ranks) -> None:
-    if logger.folder:
-        dry_run = DryRun(job, job.cfg.assume.ranks or ranks.size, ranks.device)
-        facts = {
-            "config": logger.info.config,
-            "layout": dry_run.planner.layout,
-            "picture": dry_run.picture(),
-        }
-        logger.open(None, recipe=logger.info.recipe, **facts)
-        logger.introduce(dry_run.choices())
-        lines = dry_run.metrics()
-        logger.folder.append(METRICS, lines)
-        if logger.wandb:
-            for line in lines:
-                logger.wandb.log(line, [])
-        dry_run.show()

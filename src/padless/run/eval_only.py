@@ -1,7 +1,7 @@
-"""`eval_only=true`: generation and reward under any recipe, and then the recipe's own evaluation."""
+"""`eval_only=true`: a run of no steps, which scores a model by reward and by its recipe's own metrics."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,173 +12,181 @@ from padless.logging.files import SAMPLES
 from padless.logging.logger import Logger
 from padless.model.identity import describe_difference, identify_model
 from padless.parallel.failures import failed_on_all_ranks
-from padless.parallel.ranks import Ranks
 from padless.run.evaluation import (
+    BatchMetricFn,
+    ExamplesMetricFn,
     HeldOutRollouts,
-    RecipeMetrics,
+    Metrics,
+    compute_recipe_metrics,
     default_metric_fn,
     generate_held_out,
     held_out_digests,
-    held_out_examples,
 )
-from padless.run.fitted_defaults import fit_defaults_to_data
 from padless.run.invocation import Invocation
-from padless.run.job import Job
-from padless.run.memory import GpuMemory, common_dtype
+from padless.run.job import Job, fit_defaults_to_data, prepare_job
 from padless.run.models import Models
-from padless.run.resume_point import facts_of
-from padless.run.rollouts import RolloutManager, connect_to_vllm
-from padless.run.run import Run
-from padless.run.spec import Declared, RecipeSpec
-from padless.run.state import TrainState
+from padless.run.resume_point import read_metadata_if_intact
+from padless.run.rollouts import RolloutManager
+from padless.run.spec import RecipeSpec
 from padless.run.step import Step
-from padless.run.summary import choices, summarise
+from padless.run.summary import startup_metadata, summarise_run
 
-LEFT_OUT = "The recipe's own metrics are left out."
-_WITH_REFERENCE = ("pairs", "labelled")  # shapes of data whose losses compare with a reference model
-
-
-class _Evaluated(BaseException):
-    """Leaves the recipe at its loop, since what follows that expects a trained model."""
+NO_RECIPE_METRICS = "The recipe's own metrics are left out."
 
 
-def evaluate_only(
-    cfg: RunConfig,
-    needs: RecipeSpec,
-    launch: Invocation,
-    logger: Logger,
-    ranks: Ranks,
-    recipe: Callable[[Run], None],
-) -> None:
-    own, prompts = _jobs(cfg, needs, logger)
-    if own:
-        fit_defaults_to_data(own, launch)
-        own = _with_default_reference(own, launch.recipe, logger, is_needed=not prompts)
-    job = own or prompts
-    assert job
-    rollouts = RolloutManager(prompts or job, ranks, lambda: models.engine, unset_keys=launch.unset_keys)
-    with closing(rollouts), ExitStack() as stack:
-        generates = prompts is not None and _can_reward(rollouts, own, logger)
-        if not held_out_examples(job):
-            raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
-        if cfg.engine.is_remote and not generates:
-            raise UserError("engine=vllm has nothing to generate: this evaluation has no reward.")
-        dtype = common_dtype(job, ranks)
-        models = Models(job, ranks, dtype, GpuMemory.of(job, ranks, dtype), generates, logger.console.say)
-        if cfg.engine.is_remote:
-            stack.enter_context(launch.stop_on_signals(ranks))  # so that the weights' copies are removed
-            stack.enter_context(connect_to_vllm(rollouts.job, models, logger, lambda: 0))
-        facts = choices(models) | {"held_out_rows": held_out_digests(rollouts.job if generates else job)}
-        logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **facts)
-        logger.introduce(summarise(rollouts.job if generates else job, models, rollouts))
+def prepare_eval_jobs(
+    cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, logger: Logger
+) -> tuple[Job, Job]:
+    """Return two jobs: the data as the recipe reads it, and the same data as prompts to complete.
 
-        drawn = generate_held_out(rollouts, step=0) if generates else HeldOutRollouts()
-        logger.write_samples(SAMPLES, drawn.samples)
-        if generates:
-            rollouts.check_tools(is_whole_run=True)
-        metrics = _own_metrics(cfg, own, logger, models, rollouts, recipe, drawn) if own else {}
-        logger.write({"step": 0} | drawn.metrics | metrics)
-        if drawn.samples:
+    If the data can be read in only one of the two ways, that job is returned twice.
+    """
+    cfg = replace(cfg, train=replace(cfg.train, max_steps=0), lora=replace(cfg.lora, rank=0))
+    if spec.has_rollouts:
+        job = fit_defaults_to_data(prepare_job(cfg, spec), invocation)
+        return job, job
+    has_reward = spec.can_generate and any(
+        source.reward.weights or source.env.active for source in cfg.data_sources.values()
+    )
+
+    try:
+        job = prepare_job(cfg, spec)
+    except UserError as error:
+        if spec.kind == "replies" or cfg.eval.reference or not has_reward:
+            raise
+        prompts_job = prepare_job(cfg, RecipeSpec("prompts"))
+        logger.console.say(f"{NO_RECIPE_METRICS} They need {'pairs' if spec.paired else 'labels'}. {error}")
+        return prompts_job, prompts_job
+
+    rollout_job = None
+    if has_reward:
+        try:
+            rollout_job = prepare_job(cfg, RecipeSpec("prompts"))
+        except UserError as error:  # plain text has no prompt to complete
+            logger.console.say(f"Scoring by loss alone. {error}")
+
+    job = fit_defaults_to_data(job, invocation)
+    try:
+        job = _set_default_reference(job, invocation.recipe)
+    except UserError as error:
+        if not rollout_job:
+            raise
+        logger.console.say(f"{NO_RECIPE_METRICS} {error}")
+        return rollout_job, rollout_job
+    return job, rollout_job or job
+
+
+def _set_default_reference(job: Job, recipe: str) -> Job:
+    """Default `eval.reference` to the starting model, if a run of this recipe saved the evaluated one.
+
+    Raise if that starting model is gone, since comparing a model with itself would show no progress.
+    """
+    cfg = job.cfg
+    uses_reference = job.spec.can_generate and job.spec.kind in ("pairs", "labelled")
+    folder = Path(cfg.model.name_or_path).expanduser().resolve()
+    if cfg.eval.reference or not uses_reference or folder.name not in ("model", "adapter"):
+        return job
+    metadata = read_metadata_if_intact(folder.parent)
+    identity = get_nested(metadata, ("sources", "model"))
+    if not identity or metadata.get("recipe") != recipe:
+        return job
+
+    start = str(identity["name_or_path"])
+    with suppress(UserError):
+        if not describe_difference(identity, identify_model(ModelConfig(start))):
+            # The reference needs the tokens that training added, too.
+            tokens = [*(get_nested(metadata, ("config", "model", "add_tokens")) or ()), *cfg.model.add_tokens]
+            model = replace(cfg.model, add_tokens=list(dict.fromkeys(tokens)))
+            return replace(job, cfg=replace(cfg, model=model, eval=replace(cfg.eval, reference=start)))
+    raise UserError(
+        f"This model was trained from {start}, which has moved or changed. Name it with eval.reference."
+    )
+
+
+class _EvaluationDone(BaseException):
+    """Ends the recipe at `run.steps()`, because the code after its loop expects a trained model."""
+
+
+class EvalOnlyLoop:
+    """Takes the place of `TrainingLoop` under `eval_only`: it evaluates once, and yields no step."""
+
+    def __init__(
+        self,
+        cfg: RunConfig,
+        spec: RecipeSpec,
+        logger: Logger,
+        models: Models,
+        rollouts: RolloutManager,
+        generates: bool,
+    ) -> None:
+        self._job, self._logger, self._models, self._rollouts = models.job, logger, models, rollouts
+        self._generates = generates
+        self._given_reference = cfg.eval.reference  # the job's config may have a default in its place
+        self._has_recipe_data = models.job.spec == spec  # or else the data could only be read as prompts
+        self._generated = HeldOutRollouts()
+        self._recipe_metrics: Metrics = {}
+
+    @contextmanager
+    def evaluate(self) -> Iterator[None]:
+        """Score sampled completions, let the recipe run as far as `run.steps()`, and log all the metrics."""
+        logger, models, rollouts = self._logger, self._models, self._rollouts
+        shown_job = rollouts.job if self._generates else self._job
+        metadata = startup_metadata(models) | {"held_out_rows": held_out_digests(shown_job)}
+        logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **metadata)
+        logger.introduce(summarise_run(shown_job, models, rollouts, num_steps=None))
+
+        if self._generates:
+            self._generated = generate_held_out(rollouts, step=0)
+        logger.write_samples(SAMPLES, self._generated.samples)
+        if self._generates:
+            rollouts.check_tools(is_only_step=True)
+
+        try:
+            yield
+        except _EvaluationDone:
+            pass
+        except Exception as error:  # a recipe may count on having an optimizer, or steps
+            is_essential = self._given_reference or self._job.cfg.teachers
+            if is_essential or not failed_on_all_ranks(models.ranks, error):
+                raise
+            if self._has_recipe_data:
+                logger.console.say(
+                    f"{NO_RECIPE_METRICS} It raised {type(error).__name__}: {first_line(error)}"
+                )
+
+        metrics = self._complete_recipe_metrics() if self._has_recipe_data else {}
+        logger.write({"step": 0} | self._generated.metrics | metrics)
+        if self._generated.samples:
             logger.console.say(f"The completions are in {logger.info.folder / SAMPLES}")
 
+    def steps(
+        self, evaluate: ExamplesMetricFn | None, evaluate_batch: BatchMetricFn | None
+    ) -> Iterator[Step]:
+        """Call the recipe's evaluation functions, and then leave the recipe."""
+        if self._has_recipe_data:
+            self._recipe_metrics = compute_recipe_metrics(
+                self._job, evaluate, evaluate_batch, self._generated.rollouts
+            )
+        raise _EvaluationDone
 
-def _with_default_reference(job: Job, recipe: str, logger: Logger, is_needed: bool) -> Job | None:
-    """For what a run of this recipe saved, `eval.reference` is the model that the run began with.
-
-    None if that is gone, since a trained model's figures against itself would read as no progress.
-    """
-    cfg, needs = job.cfg, job.needs
-    folder = Path(cfg.model.name_or_path).expanduser().resolve()
-    facts = facts_of(folder.parent) if folder.name in ("model", "adapter") else {}
-    record = get_nested(facts, ("sources", "model"))
-    has_reference = needs.can_generate and needs.kind in _WITH_REFERENCE
-    if cfg.eval.reference or not (has_reference and record and facts.get("recipe") == recipe):
-        return job
-    start = str(record["name_or_path"])
-    with suppress(UserError):
-        if not describe_difference(record, identify_model(ModelConfig(start))):
-            tokens = [*(get_nested(facts, ("config", "model", "add_tokens")) or ()), *cfg.model.add_tokens]
-            model = replace(cfg.model, add_tokens=list(dict.fromkeys(tokens)))  # the reference needs them too
-            return replace(job, cfg=replace(cfg, model=model, eval=replace(cfg.eval, reference=start)))
-    why = f"This model was trained from {start}, which has moved or changed. Name it with eval.reference."
-    if is_needed:
-        raise UserError(why)
-    logger.console.say(f"{LEFT_OUT} {why}")
-    return None
-
-
-def _jobs(cfg: RunConfig, needs: RecipeSpec, logger: Logger) -> tuple[Job | None, Job | None]:
-    """The data as the recipe reads it, and as prompts to complete. At least one of the two is there."""
-    if needs.rollouts:
-        return (job := Job.prepare(cfg, needs)), job
-    rewarded = needs.can_generate and any(
-        part.reward.weights or part.env.active for part in cfg.data_sources.values()
-    )
-    as_prompts = Declared("prompts").needs(cfg)
-    try:
-        own = Job.prepare(cfg, needs)
-    except UserError as error:
-        if needs.kind == "replies" or cfg.eval.reference or not rewarded:
-            raise
-        prompts = Job.prepare(cfg, as_prompts)
-        logger.console.say(f"{LEFT_OUT} They need {'pairs' if needs.paired else 'labels'}. {error}")
-        return None, prompts
-    try:
-        return own, Job.prepare(cfg, as_prompts) if rewarded else None
-    except UserError as error:  # plain text has no prompt to complete
-        logger.console.say(f"Scoring by loss alone. {error}")
-        return own, None
-
-
-def _can_reward(rollouts: RolloutManager, own: Job | None, logger: Logger) -> bool:
-    rollouts.load()
-    try:
-        rollouts.check_data()
-    except UserError as error:
-        if not own or own.needs.rollouts:
-            raise
-        logger.console.say(f"Scoring by loss alone. {error}")
-        return False
-    return True
-
-
-def _own_metrics(
-    cfg: RunConfig,
-    job: Job,
-    logger: Logger,
-    models: Models,
-    rollouts: RolloutManager,
-    recipe: Callable[[Run], None],
-    drawn: HeldOutRollouts,
-) -> dict[str, float]:
-    """`cfg` is the user's, and the job's may have a default `eval.reference`."""
-    metrics, reference = dict[str, float](), cfg.eval.reference
-
-    def loop(measures: RecipeMetrics) -> Iterator[Step]:
-        metrics.update(measures(job, drawn.rollouts))
-        raise _Evaluated
-
-    try:
-        recipe(Run(job, models.ranks, logger, models, rollouts, TrainState(), loop))
-    except _Evaluated:
-        pass
-    except Exception as error:  # a recipe may count on an optimizer, or on having steps
-        if reference or job.cfg.teachers or not failed_on_all_ranks(models.ranks, error):
-            raise
-        logger.console.say(f"{LEFT_OUT} It raised {type(error).__name__}: {first_line(error)}")
-
-    if reference and not (metrics and models.has_reference):
-        raise UserError(
-            "eval.reference needs a recipe whose evaluation uses a reference model, as dpo.py's does."
-        )
-    if metrics and models.has_reference and not reference and job.cfg.eval.reference:
-        logger.console.say(f"The reference is {job.cfg.eval.reference}, which this model was trained from.")
-    elif metrics and models.has_reference and not reference:
-        logger.console.say(
-            "The model is its own reference here. To compare it with the one that it was trained from, "
-            "set eval.reference=<that model>."
-        )
-    # Replies always have their loss. A pair's default has the names of DPO's metrics, so it only stands in.
-    if (default := default_metric_fn(job, models.policy)) and not (metrics and job.needs.paired):
-        return RecipeMetrics(default)(job, {}) | metrics
-    return metrics
+    def _complete_recipe_metrics(self) -> Metrics:
+        """Say which reference the recipe's metrics used, and add the default metrics for its kind of data."""
+        job, metrics, say = self._job, self._recipe_metrics, self._logger.console.say
+        used_reference = metrics and self._models.has_reference
+        if self._given_reference:
+            if not used_reference:
+                raise UserError(
+                    "eval.reference needs a recipe whose evaluation uses a reference model, as dpo.py's does."
+                )
+        elif used_reference and job.cfg.eval.reference:
+            say(f"The reference is {job.cfg.eval.reference}, which this model was trained from.")
+        elif used_reference:
+            say(
+                "The model is its own reference here. To compare it with the one that it was trained from, "
+                "set eval.reference=<that model>."
+            )
+        # The default metrics of pairs have the same names as DPO's, so they are only a fallback.
+        default_fn = default_metric_fn(job, self._models.policy)
+        if default_fn and not (metrics and job.spec.paired):
+            return compute_recipe_metrics(job, default_fn, None, {}) | metrics
+        return metrics

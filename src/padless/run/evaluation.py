@@ -1,4 +1,4 @@
-"""Held-out evaluation."""
+"""Evaluation on held-out data: rewards of sampled completions, a recipe's own metrics, and their digests."""
 
 import hashlib
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from padless.batch import Batch, Example
+from padless.errors import UserError
 from padless.learner import Learner
 from padless.losses.objectives import TIE_MARGIN
 from padless.losses.sums import Mean, sum_metrics
@@ -16,143 +17,162 @@ from padless.run.job import Job
 from padless.run.rollouts import RolloutManager
 from padless.worker.imports import source_digest
 
-CHUNK = 256  # examples scored at a time, which bounds the [N, R] columns
+CHUNK_SIZE = 256  # examples scored at a time, which bounds the size of the [N, R] tensors
 
 T = TypeVar("T")
+Metrics = dict[str, float]
 ExamplesMetricFn = Callable[[list[Example]], dict[str, Mean]]
 BatchMetricFn = Callable[[Batch], dict[str, Mean]]
-Figures = dict[str, float]
-
-
-@dataclass(frozen=True)
-class RecipeMetrics:
-    """A recipe's own figures."""
-
-    of_examples: ExamplesMetricFn | None = None
-    of_batch: BatchMetricFn | None = None  # the held-out replies, or the completions that evaluation drew
-
-    def __bool__(self) -> bool:
-        return bool(self.of_examples or self.of_batch)
-
-    def __call__(self, job: Job, completions: dict[str, Rollout]) -> Figures:
-        """`completions` has each set's."""
-        sets = held_out_examples(job).items()
-        return merge_set_metrics(
-            job, {name: self._of_set(job, own, completions.get(name)) for name, own in sets}
-        )
-
-    def _of_set(self, job: Job, examples: list[Example], completions: Rollout | None) -> Figures:
-        figures = compute_in_chunks(examples, self.of_examples) if self.of_examples else {}
-        if not (of_batch := self.of_batch):
-            return figures
-        if job.needs.rollouts:
-            return figures | compute_in_chunks(
-                completions.groups if completions else [], lambda groups: of_batch(Batch.of(groups))
-            )
-        return figures | compute_in_chunks(
-            examples, lambda some: of_batch(Batch.of_examples(some, job.needs.paired))
-        )
 
 
 @dataclass(frozen=True)
 class HeldOutRollouts:
-    metrics: dict[str, float] = field(default_factory=dict)
+    """The completions sampled for one evaluation, with their reward metrics and their rows for the log."""
+
+    metrics: Metrics = field(default_factory=dict)
     samples: list[dict[str, Any]] = field(default_factory=list)
-    rollouts: dict[str, Rollout] = field(default_factory=dict)  # by set
+    rollouts: dict[str, Rollout] = field(default_factory=dict)  # by evaluation set
 
 
 def held_out_examples(job: Job) -> dict[str, list[Example]]:
-    """The examples of each set that has any to evaluate."""
+    """Return the examples to evaluate, up to `eval.max_examples`, for each set that has any."""
     sets = {
-        name: [examples[index] for index in range(len(examples))[: job.parts[name].max_examples]]
-        for name, examples in job.evaluated.items()
+        name: [examples[index] for index in range(len(examples))[: job.data_sources[name].max_examples]]
+        for name, examples in job.eval_sets.items()
     }
     return {name: examples for name, examples in sets.items() if examples}
 
 
-def merge_set_metrics(job: Job, figures: dict[str, Figures]) -> Figures:
-    """From each set's `eval/<figure>`, its `eval/<set>/<figure>` and the run's `eval/<figure>`.
+def require_held_out_data(job: Job, generates: bool) -> None:
+    """Raise if the config depends on an evaluation that would have nothing to score."""
+    cfg = job.cfg
+    if cfg.eval_only and not held_out_examples(job):
+        raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
+    if cfg.engine.is_remote and not generates:
+        raise UserError("engine=vllm has nothing to generate: this evaluation has no reward.")
+    if cfg.checkpoint.best and not cfg.eval_only and not held_out_examples(job):
+        raise UserError(
+            "checkpoint.best needs held-out data: data.eval_path, data.eval_fraction or eval.sets."
+        )
 
-    The run's is a mean over the training data's held-out parts, or over the named sets if there are none.
-    Each counts the same, so that runs with other weights compare.
+
+def generate_held_out(manager: RolloutManager, step: int) -> HeldOutRollouts:
+    """Sample and score completions of the held-out prompts.
+
+    The random seed is the same at every step, so any change in the metrics comes from the model.
     """
-    pooled = [own for name, own in figures.items() if not job.parts[name].is_eval_set] or list(
-        figures.values()
+    job, cfg = manager.job, manager.cfg
+    examples = [example for examples in held_out_examples(job).values() for example in examples]
+    if not examples:
+        return HeldOutRollouts()
+    rollout = manager.eval_generator.generate(
+        examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature
     )
-    keys = dict.fromkeys(key for own in pooled for key in own)
-    return {key: fmean(own[key] for own in pooled if key in own) for key in keys} | {
-        key.replace("/", f"/{name}/", 1): value
-        for name, own in figures.items()
-        for key, value in own.items()
-        if name
-    }
+    metrics, samples = {}, []
+    for name, scored in manager.score(rollout, steps_done=step, held_out=True).items():
+        metrics[name] = {key: float(mean) for key, mean in scored.metrics.items()}
+        samples += scored.samples_at(step, set=name)
+    return HeldOutRollouts(merge_set_metrics(job, metrics), samples, rollout.by_source())
 
 
-def compute_in_chunks(examples: list[T], measure: Callable[[list[T]], dict[str, Mean]]) -> dict[str, float]:
-    sums = sum_metrics(measure(examples[start : start + CHUNK]) for start in range(0, len(examples), CHUNK))
-    return {f"eval/{name}": float(mean) for name, mean in sums.items()}
+def compute_recipe_metrics(
+    job: Job,
+    evaluate: ExamplesMetricFn | None,
+    evaluate_batch: BatchMetricFn | None,
+    rollouts: dict[str, Rollout],
+) -> Metrics:
+    """Call a recipe's evaluation functions on each set. `rollouts` has each set's sampled completions."""
+    metrics_by_set = {}
+    for name, examples in held_out_examples(job).items():
+        metrics = compute_in_chunks(examples, evaluate) if evaluate else {}
+        if evaluate_batch and job.spec.has_rollouts:
+            groups = rollouts[name].groups if name in rollouts else []
+            metrics |= compute_in_chunks(groups, lambda chunk: evaluate_batch(Batch.of(chunk)))
+        elif evaluate_batch:
+            metrics |= compute_in_chunks(
+                examples, lambda chunk: evaluate_batch(Batch.of_examples(chunk, job.spec.paired))
+            )
+        metrics_by_set[name] = metrics
+    return merge_set_metrics(job, metrics_by_set)
+
+
+def compute_in_chunks(items: list[T], metric_fn: Callable[[list[T]], dict[str, Mean]]) -> Metrics:
+    """Call `metric_fn` on a chunk of items at a time, and return the overall means as `eval/<name>`."""
+    chunks = (items[start : start + CHUNK_SIZE] for start in range(0, len(items), CHUNK_SIZE))
+    return {f"eval/{name}": float(mean) for name, mean in sum_metrics(map(metric_fn, chunks)).items()}
+
+
+def merge_set_metrics(job: Job, metrics_by_set: dict[str, Metrics]) -> Metrics:
+    """Return each named set's metrics as `eval/<set>/<metric>`, and their mean as `eval/<metric>`.
+
+    The mean ignores the mix's weights, so that runs with different weights can be compared.
+    """
+    pooled = _pooled(job, metrics_by_set)
+    keys = dict.fromkeys(key for metrics in pooled for key in metrics)
+    merged = {key: fmean(metrics[key] for metrics in pooled if key in metrics) for key in keys}
+    for name, metrics in metrics_by_set.items():
+        if name:
+            merged |= {key.replace("/", f"/{name}/", 1): value for key, value in metrics.items()}
+    return merged
+
+
+def _pooled(job: Job, by_set: dict[str, T]) -> list[T]:
+    """Return the entries behind `eval/<metric>`: the training sources' held-out splits, or else all sets."""
+    splits = [value for name, value in by_set.items() if not job.data_sources[name].is_eval_set]
+    return splits or list(by_set.values())
 
 
 def default_metric_fn(job: Job, policy: Learner) -> ExamplesMetricFn | None:
-    """For a recipe that brings none. One that generates is measured by its rewards."""
-    if job.needs.paired:
-        return partial(pair_preference, policy)
-    return partial(reply_loss, policy) if job.needs.kind == "replies" and job.needs.can_generate else None
+    """Return the evaluation for a recipe that has none of its own. A recipe with rollouts needs none."""
+    if job.spec.paired:
+        return partial(_preference_metrics, policy)
+    if job.spec.kind == "replies" and job.spec.can_generate:
+        return partial(_reply_loss, policy)
+    return None
 
 
-def pair_preference(policy: Learner, examples: list[Example]) -> dict[str, Mean]:
-    """How often, and by how much, the chosen reply has the higher log-prob or score."""
+def _preference_metrics(policy: Learner, examples: list[Example]) -> dict[str, Mean]:
+    """Return how often, and by how much, the chosen reply has the higher log-prob or score."""
     batch = Batch.of_examples(examples, paired=True)
     totals = policy.score(batch).where(batch.loss_mask, 0).sum(-1)  # [N]: chosen, rejected, ...
     margins = totals[0::2] - totals[1::2]
     return {"accuracy": Mean.of(margins > TIE_MARGIN), "margin": Mean.of(margins)}
 
 
-def reply_loss(policy: Learner, examples: list[Example]) -> dict[str, Mean]:
+def _reply_loss(policy: Learner, examples: list[Example]) -> dict[str, Mean]:
     batch = Batch.of_examples(examples)
     return {"loss": Mean.of(-policy.score(batch), batch.loss_mask)}
 
 
-def generate_held_out(rollouts: RolloutManager, step: int) -> HeldOutRollouts:
-    """The draws are the same at every step, so that a change is the model's."""
-    job, cfg = rollouts.job, rollouts.cfg
-    if not (examples := [example for own in held_out_examples(job).values() for example in own]):
-        return HeldOutRollouts()
-    rollout = rollouts.evaluator.generate(examples, (cfg.seed, -1), cfg.eval.samples, cfg.eval.temperature)
-    scored = rollouts.score(rollout, steps_done=step, held_out=True)
-    figures = {name: {key: float(mean) for key, mean in own.metrics.items()} for name, own in scored.items()}
-    samples = [sample for name, own in scored.items() for sample in own.samples_at(step, set=name)]
-    return HeldOutRollouts(merge_set_metrics(job, figures), samples, rollout.by_source())
+def evaluation_digest(job: Job, source_digests: dict[str, Any]) -> str:
+    """Hash all that held-out metrics depend on besides the weights: settings, data, rewards and code.
 
-
-# MERGED: What a held-out figure depends on besides the weights. Figures compare only where that is the same.
-
-
-def evaluation_digest(job: Job, sources: dict[str, Any]) -> str:
-    """Within a run, whose resumes may change it. `sources` has the digests of the run's own code."""
-    settings = {key: value for key, value in asdict(job.cfg.eval).items() if key not in ("every", "sets")}
-    del settings["max_examples"]  # the number of rows that it leaves is counted below
-    code = {name: digest for name, digest in sources.items() if name != "model"}
+    A resume may change any of them, and only metrics with the same digest are compared.
+    """
+    # `max_examples` counts only through the number of rows that it leaves, which is added below.
+    ignored = ("every", "sets", "max_examples")
+    settings = {key: value for key, value in asdict(job.cfg.eval).items() if key not in ignored}
+    code = {name: digest for name, digest in source_digests.items() if name != "model"}
     sets = []
-    for name, examples in job.evaluated.items():
-        part = job.parts[name]
-        sets.append([name, examples.fingerprint, len(examples.lengths[: part.max_examples])])
-        if job.needs.rollouts:
-            files = [source_digest(part.reward.path), part.env.built_in or source_digest(part.env.path)]
-            sets.append([part.reward, part.env, files, job.max_length if part.env.active else None])
+    for name, examples in job.eval_sets.items():
+        source = job.data_sources[name]
+        sets.append([name, examples.fingerprint, len(examples.lengths[: source.max_examples])])
+        if job.spec.has_rollouts:
+            files = [source_digest(source.reward.path), source.env.built_in or source_digest(source.env.path)]
+            sets.append([source.reward, source.env, files, job.max_length if source.env.active else None])
     return _digest(settings, code, sets)
 
 
 def held_out_digests(job: Job) -> dict[str, str]:
-    """Between runs, whatever their tokenizers: a digest of each set's rows, and under "" of `eval/*`'s."""
+    """Hash each evaluation set's rows as text, so a report can tell whether two runs scored the same rows.
+
+    The digest under "" covers the sets that `eval/<metric>` averages.
+    """
     digests = {
-        name: _digest(sorted(examples.message_digests[: job.parts[name].max_examples].tolist()))
-        for name, examples in job.evaluated.items()
+        name: _digest(sorted(examples.message_digests[: job.data_sources[name].max_examples].tolist()))
+        for name, examples in job.eval_sets.items()
     }
-    pooled = [
-        digest for name, digest in digests.items() if not job.parts[name].is_eval_set
-    ] or digests.values()
-    return digests | {"": _digest(sorted(pooled))}
+    return digests | {"": _digest(sorted(_pooled(job, digests)))}
 
 
 def _digest(*values: Any) -> str:

@@ -1,4 +1,4 @@
-"""Whether a step of RL had anything to teach the policy."""
+"""Stops an RL run that cannot learn, and says why: equal rewards, no scores, or the wrong model on vLLM."""
 
 from padless.chat import ChatTokenizer
 from padless.config import EngineConfig, RunConfig
@@ -12,43 +12,47 @@ from padless.run.step import Step
 
 
 def has_signal(metrics: dict[str, float], rewards: list[float]) -> bool:
-    """A gradient alone is no sign of one: PPO's comes from its critic's noise too."""
-    tied = metrics.get("rollout/equal_groups") == 1 or len(set(rewards)) == 1 < len(rewards)
-    return not (tied or nothing_scored(metrics, "rollout")) and metrics.get("train/grad_norm") != 0
+    """Return whether a step's rewards differed in a way that moved the policy.
+
+    A nonzero gradient is not enough, because PPO gets one from its critic's noise too.
+    """
+    all_equal = len(rewards) > 1 and len(set(rewards)) == 1
+    if all_equal or metrics.get("rollout/equal_groups") == 1 or nothing_scored(metrics, "rollout"):
+        return False
+    return metrics.get("train/grad_norm") != 0
 
 
-def stop_without_signal(progress: TrainState, cfg: RunConfig, last_step: int) -> None:
-    if (
-        _has_had_none(progress, cfg)
-        and (cfg.train.max_steps_without_signal or 0) <= progress.step < last_step
-    ):
-        raise NoSignal(
-            f"{progress.step} steps have given the policy no learning signal. {_why(progress.metrics, cfg)}"
-        )
+def require_signal(state: TrainState, cfg: RunConfig, unscored_steps: int) -> None:
+    """Raise if `train.max_steps_without_signal` steps have taught the policy nothing.
 
-
-def stop_without_scores(unscored_steps: int, progress: TrainState, cfg: RunConfig, last_step: int) -> None:
-    """For a reward that worked and then stops grading, as a judge does whose server has gone."""
-    if unscored_steps == cfg.train.max_steps_without_signal and progress.step < last_step:
+    That is so if no step yet has had a learning signal, or if a reward has stopped scoring, as a judge does
+    whose server is gone. `unscored_steps` counts the latest steps in which no sample had a score.
+    """
+    limit = cfg.train.max_steps_without_signal
+    if limit and state.step >= limit and _never_had_signal(state):
+        cause = _explain_no_signal(state.metrics, cfg)
+        raise NoSignal(f"{state.step} steps have given the policy no learning signal. {cause}")
+    if unscored_steps == limit:
         raise UserError(
-            f"No sample has had a score for {unscored_steps} steps, which train.max_steps_without_signal "
-            f"limits. {_why(progress.metrics, cfg)}"
+            f"No sample has had a score for {unscored_steps} steps, the limit that "
+            f"train.max_steps_without_signal sets. {_explain_no_signal(state.metrics, cfg)}"
         )
 
 
-def warning_without_signal(progress: TrainState, cfg: RunConfig) -> str | None:
-    """For the end of a run that was too short to be stopped."""
-    if not _has_had_none(progress, cfg):
-        return None
-    return f"No step gave the policy a learning signal. {_why(progress.metrics, cfg)}"
+def no_signal_warning(state: TrainState, cfg: RunConfig) -> str | None:
+    """Return a warning for a run that had no learning signal, but was too short to be stopped for it."""
+    if cfg.train.max_steps_without_signal and _never_had_signal(state):
+        return f"No step gave the policy a learning signal. {_explain_no_signal(state.metrics, cfg)}"
+    return None
 
 
-def _has_had_none(progress: TrainState, cfg: RunConfig) -> bool:
-    rewarded = "reward/mean" in progress.metrics or nothing_scored(progress.metrics, "rollout")
-    return bool(cfg.train.max_steps_without_signal) and rewarded and not progress.had_signal
+def _never_had_signal(state: TrainState) -> bool:
+    uses_rewards = "reward/mean" in state.metrics or nothing_scored(state.metrics, "rollout")
+    return uses_rewards and not state.had_signal
 
 
-def _why(metrics: dict[str, float], cfg: RunConfig) -> str:
+def _explain_no_signal(metrics: dict[str, float], cfg: RunConfig) -> str:
+    """Name the likeliest reason why the last step's rewards were equal or missing, and the remedy."""
     if (share := metrics.get("rollout/dropped", 0)) > 0.5:
         return f"In the last step, {share:.0%} of the tasks were dropped as too long: raise data.max_length."
     if (share := metrics.get("rollout/unscored", 0)) > 0.5:
@@ -56,16 +60,20 @@ def _why(metrics: dict[str, float], cfg: RunConfig) -> str:
             f"In the last step, {share:.0%} of the samples had no score: every reward returned None, "
             "or the row has no answer. See samples.jsonl."
         )
-    turns = "their source's env.max_turns" if cfg.data.sources else f"env.max_turns={cfg.env.max_turns}"
-    room = f"data.max_length={cfg.data.max_length}"
-    if cfg.rollout.forfeit:
-        room += ". All of those get the same, lowest reward: raise the limit, or set rollout.forfeit=false"
-    for end, limit in (("turns", turns), ("room", room)):
-        if (share := metrics.get(f"rollout/out_of_{end}", 0)) > 0.5:
-            return f"In the last step, {share:.0%} of the episodes ran out of {end}, at {limit}."
-    if (cut_off := metrics.get("rollout/cut_off", metrics.get("rollout/truncated", 0))) > 0.5:
+    if (share := metrics.get("rollout/out_of_turns", 0)) > 0.5:
+        limit = "their source's env.max_turns" if cfg.data.sources else f"env.max_turns={cfg.env.max_turns}"
+        return f"In the last step, {share:.0%} of the episodes ran out of turns, at {limit}."
+    if (share := metrics.get("rollout/out_of_room", 0)) > 0.5:
+        limit = f"data.max_length={cfg.data.max_length}"
+        text = f"In the last step, {share:.0%} of the episodes ran out of room, at {limit}."
+        if cfg.rollout.forfeit:
+            text += (
+                " All of those get the same, lowest reward: raise the limit, or set rollout.forfeit=false."
+            )
+        return text
+    if (share := metrics.get("rollout/cut_off", metrics.get("rollout/truncated", 0))) > 0.5:
         return (
-            f"In the last step, {cut_off:.0%} of the completions were cut off: "
+            f"In the last step, {share:.0%} of the completions were cut off: "
             f"raise rollout.max_new_tokens from {cfg.rollout.max_new_tokens}."
         )
     return (
@@ -74,24 +82,27 @@ def _why(metrics: dict[str, float], cfg: RunConfig) -> str:
     )
 
 
-# MERGED: Stops a run whose default limit on new tokens is too low for a reasoning model.
+def require_room_to_reason(rollout: Rollout, chat: ChatTokenizer, max_new_tokens: int, ranks: Ranks) -> None:
+    """Raise if most completions are cut off inside their reasoning. All ranks must call it.
 
-
-def require_room_to_reason(rollout: Rollout, chat: ChatTokenizer, limit: int, ranks: Ranks) -> None:
-    """Collective. A reply that is cut off in its reasoning has no answer, so rewards would measure length."""
-    wrapper, episodes = ReplyExtractor(chat), rollout.episodes
-    cut_off = [each.completion for each in episodes if each.completion and each.end == "cut_off"]
-    own = sum(bool(each.text.strip()) and not wrapper.reply(each).strip() for each in cut_off)
-    if (share := sum(ranks.gather(own)) / len(episodes)) > 0.5:
+    Such completions have no answer, so their rewards would only measure their length.
+    """
+    extractor, episodes = ReplyExtractor(chat), rollout.episodes
+    cut_off = [episode.completion for episode in episodes if episode.completion and episode.end == "cut_off"]
+    unanswered = [c for c in cut_off if c.text.strip() and not extractor.reply(c).strip()]
+    share = sum(ranks.gather(len(unanswered))) / len(episodes)
+    if share > 0.5:
         raise UnsuitableDefault(
             f"{share:.0%} of the replies were still reasoning when they reached the default limit of "
-            f"{limit:,} tokens, so they have no answer to reward. Start again with a higher data.max_length "
-            f"and rollout.max_new_tokens, or keep this limit with rollout.max_new_tokens={limit}."
+            f"{max_new_tokens:,} tokens, so they have no answer to reward. Start again with a higher "
+            "data.max_length and rollout.max_new_tokens, or keep this limit with "
+            f"rollout.max_new_tokens={max_new_tokens}."
         )
 
 
-def require_playing(step: Step, cfg: EngineConfig) -> None:
-    if cfg.max_staleness and not step.has_played:
+def require_prefetched_rollout(step: Step, cfg: EngineConfig) -> None:
+    """Raise if `engine.max_staleness` is set, but the recipe generates in a way that ignores it."""
+    if cfg.max_staleness and not step.has_rollout:
         raise UserError(
             "engine.max_staleness needs a recipe that takes its episodes from `run.rollout(step)`, as "
             "grpo.py does. `run.generator.generate` cannot run ahead."
@@ -99,9 +110,12 @@ def require_playing(step: Step, cfg: EngineConfig) -> None:
 
 
 def why_off_policy(step: Step, cfg: EngineConfig, max_gap: float, metrics: dict[str, float]) -> str | None:
-    """Of an update. On stale samples the gap holds the policy's own change too."""
-    figures, gap = step.metrics(), metrics.get("logprob_gap", 0)
-    if gap <= max_gap or figures.get("rollout/staleness", cfg.max_staleness):
+    """Return why an update must not be applied, if vLLM's log-probs are too far from the policy's.
+
+    Stale samples always pass, because their gap includes the policy's own change since they were sampled.
+    """
+    gap = metrics.get("logprob_gap", 0)
+    if gap <= max_gap or step.metrics().get("rollout/staleness", cfg.max_staleness):
         return None
     return (
         f"rollout/logprob_gap is {gap:.2g} in step {step.number}, so vLLM does not sample from the trainer's "

@@ -1,9 +1,8 @@
-"""All that is known of a run before any weights load. Real and dry runs both start from it."""
+"""The part of a run that needs no weights: config, tokenizer, tokenised data, sampler and length limits."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from padless.batch import Batch, Example
 from padless.chat import ChatTokenizer, load_chat_tokenizer
 from padless.chat.tokenizer import describe_vocab_mismatch, load_tokenizer
 from padless.config import DataConfig, ModelConfig, RunConfig, SamplerConfig
+from padless.config.defaults import fit_defaults
 from padless.config.sources import DataSource
 from padless.data import (
     BatchSampler,
@@ -29,258 +29,319 @@ from padless.kernels.compile import is_worth_compiling
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.plan import Planner
 from padless.model.classifier import build_meta_classifier, is_classifier
+from padless.model.identity import ModelIdentity
 from padless.model.limits import context_length, why_not_packable
 from padless.model.loading import build_meta_model, load_config
 from padless.model.memory_estimate import MemoryEstimate
 from padless.model.routers import RouterSpec
 from padless.model.source import tokenizer_source
 from padless.model.validation import validate_model_settings
+from padless.run.invocation import Invocation
 from padless.run.spec import RecipeSpec
+from padless.terminal import show_progress
 
-CPU_TOKENS = 512  # enough to reach the matrix units' rate; more costs memory and wins little
-CPU_ROOM_TO_SHARE = 2048  # bounds the memory that the default budget adds to one sequence's
-CPU_MOST_TOKENS = 4096  # longer sequences run in pieces
-CPU_EPISODE_TOKENS = 1024  # an episode's length is unknown, and what it shares is held
+# The default token budget of a microbatch on a CPU.
+CPU_MIN_TOKENS = 512  # enough for matmuls to reach their full rate; more costs memory and gains little
+CPU_MAX_TOKENS = 4096  # longer sequences are split across microbatches
+CPU_MAX_EXTRA_TOKENS = 2048  # on top of one typical sequence, for others that share its prefix
+CPU_EPISODE_TOKENS = 1024  # for multi-turn episodes, whose length is not known in advance
+
+ROWS_FOR_LABEL_COUNT = 10_000  # sampled from each data source
 
 
 @dataclass(frozen=True)
 class Job:
+    """Everything about a run that is known before weights load. A dry run needs nothing else."""
+
     cfg: RunConfig
-    needs: RecipeSpec
-    model_config: Any
+    spec: RecipeSpec
+    model_config: Any  # transformers' config of the model
     chat: ChatTokenizer
-    parts: dict[str, DataSource]
     data: DataMix
     sampler: BatchSampler
-    routers: RouterSpec | None  # None without a balancing loss
-
-    @classmethod
-    def prepare(cls, cfg: RunConfig, needs: RecipeSpec) -> "Job":
-        model_config, chat = (
-            load_config(cfg.model),
-            load_chat_tokenizer(tokenizer_source(cfg.model), cfg.data),
-        )
-        validate_model_settings(cfg, model_config)
-        room, new_tokens = _room(cfg, model_config), needs.new_tokens
-        if not needs.can_generate:
-            build_meta_classifier(
-                build_meta_model(cfg.model, model_config).config, cfg.model.trust_remote_code
-            )
-            if is_classifier(model_config):
-                _keep_its_pad(chat, cfg.model.name_or_path, model_config.get_text_config().pad_token_id)
-        elif is_classifier(model_config):
-            raise UserError(
-                f"{cfg.model.name_or_path} is a classifier, not a language model. To train against it, "
-                "use reward=model with reward.name_or_path."
-            )
-        if new_tokens >= room:
-            raise UserError(
-                f"rollout.max_new_tokens={new_tokens} leaves no room for a prompt in "
-                f"{room} tokens, the lesser of data.max_length and the model's context."
-            )
-        routers = RouterSpec.from_config(cfg.model, model_config, use_config_default=not needs.rollouts)
-
-        def load(data: DataConfig) -> LoadedData:
-            return load_data(data, chat, needs.kind, cfg.seed, room - new_tokens, not needs.can_generate)
-
-        data = load_mix(parts := cfg.data_sources, load)
-        if not (len(data.train) or cfg.eval_only):
-            raise UserError("There is nothing to train on. Give data.path, or pass eval_only=true.")
-        sampler = build_sampler(cfg.sampler, parts, data, cfg.train.batch_size)
-        job = cls(cfg, needs, model_config, chat, parts, data, sampler, None if cfg.eval_only else routers)
-        job.check_evaluation_fits()
-        for section, teacher in cfg.teachers.items():
-            with _in_the_keys_of(section):
-                job.check_teacher(teacher)
-        return job
-
-    def check_evaluation_fits(self) -> None:
-        """No row is dropped for a longer evaluation, so that its length changes nothing else."""
-        if (excess := self.longest_generated - self.max_length) > 0:
-            raise UserError(
-                f"The longest held-out prompt and eval.max_new_tokens={self.eval_new_tokens} do not fit the "
-                f"model's context of {self.max_length:,} tokens. Lower it to {self.eval_new_tokens - excess}."
-            )
-
-    def check_teacher(self, teacher: ModelConfig) -> None:
-        config, name = load_config(teacher), teacher.name_or_path
-        if is_classifier(config):
-            raise UserError(f"The teacher {name} is a classifier, not a language model.")
-        if unlike := describe_vocab_mismatch(self.chat.tokenizer, load_tokenizer(tokenizer_source(teacher))):
-            raise UserError(
-                f"The teacher {name} has another tokenizer than {self.cfg.model.name_or_path}: {unlike}. "
-                "Take a teacher of the student's family, or train on its text with sft.py."
-            )
-        if (context := context_length(config) or self.longest_generated) < self.longest_generated:
-            raise UserError(
-                f"The teacher {name} reads {context:,} tokens, and a sequence may have "
-                f"{self.longest_generated:,}. Set data.max_length={context}."
-            )
+    routers: RouterSpec | None  # None unless the run has a load-balancing loss
+    model_identity: ModelIdentity | None = None  # set once the weights have been fetched and digested
 
     @property
-    def steps(self) -> int:
+    def data_sources(self) -> dict[str, DataSource]:
+        """The configs of the training sources and evaluation sets, by name. Unmixed data is named ""."""
+        return self.cfg.data_sources
+
+    @property
+    def eval_sets(self) -> dict[str, Examples]:
+        """The examples to evaluate, by name. `eval_only` scores the data itself if none is held out."""
+        if self.cfg.eval_only and not self.data.sets:
+            return self.data.sources
+        return self.data.sets
+
+    @property
+    def num_steps(self) -> int:
         train = self.cfg.train
-        if self.cfg.eval_only:
-            return 0
         return train.epochs * len(self.sampler) if train.max_steps is None else train.max_steps
 
     @property
-    def generates(self) -> bool:
-        """In the training processes."""
-        return self.needs.generates(self.cfg.eval_only) and not self.cfg.engine.is_remote
+    def generates_locally(self) -> bool:
+        """Whether the training processes themselves generate, as opposed to a vLLM server or nobody."""
+        return self.spec.generates(self.cfg.eval_only) and not self.cfg.engine.is_remote
 
     @property
-    def longest_generated(self) -> int:
-        """That a prompt and its reply can be, in training or in evaluation."""
-        lengths = [
-            self.max_length if self.parts[name].env.active else examples.lengths.max() + self.eval_new_tokens
-            for name, examples in self.evaluated.items()
-        ]
-        return int(max([self.longest, *lengths]))
+    def group_size(self) -> int:
+        """The number of completions of each training prompt, or 1 in a recipe without rollouts."""
+        return self.cfg.rollout.group_size if self.spec.has_rollouts else 1
 
     @property
-    def evaluated(self) -> dict[str, Examples]:
-        """By name. Under `eval_only`, data with nothing held out is itself what the user wants scored."""
-        return self.data.sets or (self.data.sources if self.cfg.eval_only else {})
+    def temperature(self) -> float:
+        """The temperature at which tokens are scored. In RL it must be the one that they were sampled at."""
+        return self.cfg.rollout.temperature if self.spec.has_rollouts else 1.0
+
+    @property
+    def max_new_tokens(self) -> int:
+        """The limit on a training completion's length, or 0 in a recipe without rollouts."""
+        return self.cfg.rollout.max_new_tokens if self.spec.has_rollouts else 0
+
+    @property
+    def eval_max_new_tokens(self) -> int:
+        """The limit on a held-out completion's length, or 0 in a recipe without rollouts."""
+        return (self.cfg.eval.max_new_tokens or self.max_new_tokens) if self.spec.has_rollouts else 0
 
     @property
     def max_turns(self) -> int | None:
-        """Of an episode in training. None if no source has an environment."""
-        environments = [part.env for part in self.parts.values() if not part.is_eval_set]
-        return max((env.max_turns for env in environments if env.active), default=None)
+        """The most turns that a training episode may have, or None if no source has an environment."""
+        envs = [source.env for source in self.data_sources.values() if not source.is_eval_set]
+        return max((env.max_turns for env in envs if env.active), default=None)
 
     @property
-    def eval_new_tokens(self) -> int:
-        return self.needs.new_tokens and (self.cfg.eval.max_new_tokens or self.needs.new_tokens)
-
-    @property
-    def room(self) -> int:
-        """The tokens that a sequence in training is allowed."""
-        return _room(self.cfg, self.model_config)
+    def train_max_length(self) -> int:
+        """The limit on a training sequence's length, in tokens."""
+        return max_training_length(self.cfg, self.model_config)
 
     @property
     def max_length(self) -> int:
-        """The tokens that any sequence is allowed."""
-        return max_length(self.cfg, self.model_config) if self.needs.rollouts else self.room
+        """The limit on any sequence's length, in tokens. Evaluation may be allowed more than training."""
+        if self.spec.has_rollouts:
+            return max_generation_length(self.cfg, self.model_config)
+        return self.train_max_length
 
     @property
-    def longest(self) -> int:
-        """That a sequence in training can be."""
-        if self.max_turns:  # an episode may fill its room
-            return self.room
-        return int(self.data.train.lengths.max(initial=0)) + self.needs.new_tokens
+    def longest_train_sequence(self) -> int:
+        """The most tokens that a training sequence can reach on this data, with its completion."""
+        if self.max_turns:  # an episode can grow until it meets the limit
+            return self.train_max_length
+        return int(self.data.train.lengths.max(initial=0)) + self.max_new_tokens
 
-    def compiles(self, on_gpu: bool, ranks: int) -> bool:
-        """`auto` goes by the whole run and not by what is left of it, so that a resume chooses alike."""
-        train, needs = self.cfg.train, self.needs
-        if train.compile != "auto" or not (on_gpu and self.steps):
-            return train.compile is True
-        length = self.data.train.lengths.mean() + needs.new_tokens / 2
-        sequences = train.batch_size * needs.group_size * (1 + needs.paired) / train.minibatches
-        updates = self.steps * train.minibatches * train.update_epochs
-        return is_worth_compiling(self.model_config, updates, float(sequences * length / ranks))
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens that any sequence can reach on this data, in training or in evaluation."""
+        lengths = [self.longest_train_sequence]
+        for name, examples in self.eval_sets.items():
+            if self.data_sources[name].env.active:
+                lengths.append(self.max_length)
+            else:
+                lengths.append(int(examples.lengths.max()) + self.eval_max_new_tokens)
+        return max(lengths)
 
-    def footprint(self, dtype: torch.dtype, ranks: int) -> MemoryEstimate:
-        footprint = MemoryEstimate.from_config(self.cfg, self.model_config, dtype, ranks, self.generates)
-        footprint = replace(footprint, compiled=self.compiles(True, ranks))
-        if self.cfg.padding.name in DENSE_LAYOUTS or why_not_packable(self.model_config):
-            return footprint
-        needs, row = self.needs, self.longest
-        if self.max_turns:  # what its template drops from the history comes on top
-            row += self.max_turns * needs.new_tokens
-            example = needs.group_size * row
-        else:
-            example = row * (1 + needs.paired) + (needs.group_size - 1) * needs.new_tokens
-        # A pair has two sides, a pass may end one group and start the next, and a rank may run one ahead.
-        kept = row * (1 + (ranks > 1)) + self.longest * (needs.paired or needs.rollouts)
-        return replace(footprint, largest_example=example, prefix_tokens=kept)
+    def batch_examples(self, batch_index: int) -> list[Example]:
+        """Return the examples of the sampler's batch with that index, counted from 0 across epochs."""
+        return [self.data.train[index] for index in self.sampler.batch(batch_index)]
 
-    def planner(self, layout: str, ranks: int, gpu_budget: int | None) -> Planner:
-        """`gpu_budget` is the default token budget of the run's GPUs, if it has any."""
-        microbatch, text = self.cfg.microbatch, self.model_config.get_text_config()
-        max_tokens = None if microbatch.size else microbatch.max_tokens or gpu_budget or self._cpu_budget()
-        return Planner(
-            layout, max_tokens, microbatch.size, microbatch.sort, ranks, text.hidden_size, bool(gpu_budget)
-        )
+    def split_into_updates(self, batch: Batch, step: int) -> list[list[int]]:
+        """Return the rows of each optimizer update in a step, shuffled by the seed and the step number.
 
-    def parts_in_words(self) -> list[str]:
-        """A line for each source and set that has a name."""
-        lines = []
-        for name in filter(None, self.parts):
-            rows, held_out = len(self.data.sources.get(name, ())), len(self.data.sets.get(name, ()))
-            words = [f"{rows:,} examples"] * bool(rows) + [f"{held_out:,} held out"] * bool(held_out)
-            if rows and self.steps and isinstance(self.sampler, MixSampler):
-                share, epochs = self.sampler.shares[name], self.steps / len(self.sampler)
-                words.append(
-                    f"{share:.1%} of the draws, {share * self.sampler.size * epochs / rows:.2f} passes"
-                )
-            lines.append(f"{name}: {', '.join(words)}")
-        return lines
-
-    def examples(self, batch: int) -> list[Example]:
-        """Of the sampler's batch with that number."""
-        return [self.data.train[index] for index in self.sampler.batch(batch)]
-
-    def updates(self, batch: Batch, step: int) -> list[list[int]]:
-        """The rows of each of a step's updates, from the seed and the step alone. Examples stay whole.
-
-        Episodes without a score are in no update, and so in no denominator.
+        All rows of an example, such as a prompt's completions, go into the same update. Episodes without a
+        score go into none, so they count in no denominator.
         """
-        kept = ~batch.left_out.numpy()
-        train, examples = self.cfg.train, np.unique(np.array(batch.groups)[kept])
-        if not (parts := min(train.minibatches, len(examples))):
+        train, is_scored = self.cfg.train, ~batch.left_out.numpy()
+        groups = np.unique(np.array(batch.groups)[is_scored])
+        num_minibatches = min(train.minibatches, len(groups))
+        if not num_minibatches:
             return []
         rng = np.random.default_rng([self.cfg.seed, step])
         return [
-            np.flatnonzero(np.isin(batch.groups, part) & kept).tolist()
+            np.flatnonzero(np.isin(batch.groups, minibatch_groups) & is_scored).tolist()
             for _ in range(train.update_epochs)
-            for part in np.array_split(rng.permutation(examples), parts)
+            for minibatch_groups in np.array_split(rng.permutation(groups), num_minibatches)
         ]
+
+    def should_compile(self, on_gpu: bool, world_size: int) -> bool:
+        """Resolve `train.compile`. `auto` looks at the whole run's length, so that a resume decides alike."""
+        train = self.cfg.train
+        if train.compile != "auto":
+            return train.compile is True
+        if not (on_gpu and self.num_steps):
+            return False
+        mean_length = self.data.train.lengths.mean() + self.max_new_tokens / 2
+        per_example = 2 if self.spec.paired else self.group_size
+        sequences_per_update = train.batch_size * per_example / train.minibatches
+        num_updates = self.num_steps * train.minibatches * train.update_epochs
+        tokens_per_rank = float(sequences_per_update * mean_length / world_size)
+        return is_worth_compiling(self.model_config, num_updates, tokens_per_rank)
+
+    def estimate_memory(self, dtype: torch.dtype, world_size: int) -> MemoryEstimate:
+        """Estimate what the run keeps on each GPU, from the model's config and the data's lengths."""
+        estimate = MemoryEstimate.from_config(
+            self.cfg, self.model_config, dtype, world_size, self.generates_locally
+        )
+        estimate = replace(estimate, compiled=self.should_compile(True, world_size))
+        if self.cfg.padding.name in DENSE_LAYOUTS or why_not_packable(self.model_config):
+            return estimate
+
+        row_tokens = self.longest_train_sequence
+        if self.max_turns:
+            row_tokens += self.max_turns * self.max_new_tokens  # a chat template may drop earlier replies
+            example_tokens = self.group_size * row_tokens
+        elif self.spec.paired:
+            example_tokens = 2 * row_tokens
+        else:
+            example_tokens = row_tokens + (self.group_size - 1) * self.max_new_tokens
+
+        prefix_tokens = row_tokens
+        if world_size > 1:  # a rank may compute its next prefix early, to keep in step with the others
+            prefix_tokens += row_tokens
+        if self.spec.paired or self.spec.has_rollouts:  # a pair's other side, or the next group's prompt
+            prefix_tokens += self.longest_train_sequence
+        return replace(estimate, largest_example=example_tokens, prefix_tokens=prefix_tokens)
+
+    def build_planner(self, layout: str, world_size: int, gpu_budget: int | None) -> Planner:
+        """Return the microbatch planner. `gpu_budget` is the GPUs' default token budget, or None on a CPU."""
+        microbatch = self.cfg.microbatch
+        max_tokens = None if microbatch.size else microbatch.max_tokens or gpu_budget or self._cpu_budget()
+        hidden_size = self.model_config.get_text_config().hidden_size
+        return Planner(
+            layout, max_tokens, microbatch.size, microbatch.sort, world_size, hidden_size, bool(gpu_budget)
+        )
+
+    def validate_teacher(self, teacher: ModelConfig) -> None:
+        """Raise unless the teacher is a language model with the student's tokenizer and enough context."""
+        config, name = load_config(teacher), teacher.name_or_path
+        if is_classifier(config):
+            raise UserError(f"The teacher {name} is a classifier, not a language model.")
+        if mismatch := describe_vocab_mismatch(
+            self.chat.tokenizer, load_tokenizer(tokenizer_source(teacher))
+        ):
+            raise UserError(
+                f"The teacher {name} has another tokenizer than {self.cfg.model.name_or_path}: {mismatch}. "
+                "Take a teacher of the student's family, or train on its text with sft.py."
+            )
+        context = context_length(config)
+        if context and context < self.longest_sequence:
+            raise UserError(
+                f"The teacher {name} reads {context:,} tokens, and a sequence may have "
+                f"{self.longest_sequence:,}. Set data.max_length={context}."
+            )
 
     def _cpu_budget(self) -> int:
         if self.max_turns:
             return CPU_EPISODE_TOKENS
-        # A budget that one sequence fills would run a long common start forward twice.
-        typical = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
-        typical += self.needs.new_tokens
-        return int(np.clip(typical + min(2 * typical, CPU_ROOM_TO_SHARE), CPU_TOKENS, CPU_MOST_TOKENS))
+        typical_length = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
+        typical_length += self.max_new_tokens
+        # If one sequence filled the budget, a long shared prefix would have to run forward twice.
+        budget = typical_length + min(2 * typical_length, CPU_MAX_EXTRA_TOKENS)
+        return int(np.clip(budget, CPU_MIN_TOKENS, CPU_MAX_TOKENS))
 
 
-def _keep_its_pad(chat: ChatTokenizer, name: str, pad_id: int | None) -> None:
-    """A classifier reads the last token that is not its own config's pad."""
+def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
+    """Load the model's config and tokenizer, tokenise the data, and check that they all suit each other."""
+    with show_progress(f"Loading the config and tokenizer of {cfg.model.name_or_path}"):
+        model_config = load_config(cfg.model)
+        chat = load_chat_tokenizer(tokenizer_source(cfg.model), cfg.data)
+    validate_model_settings(cfg, model_config)
+    if not spec.can_generate:
+        _prepare_for_reward_model(cfg.model, model_config, chat)
+    elif is_classifier(model_config):
+        raise UserError(
+            f"{cfg.model.name_or_path} is a classifier, not a language model. To train against it, "
+            "use reward=model with reward.name_or_path."
+        )
+
+    max_length = max_training_length(cfg, model_config)
+    max_new_tokens = cfg.rollout.max_new_tokens if spec.has_rollouts else 0
+    if max_new_tokens >= max_length:
+        raise UserError(
+            f"rollout.max_new_tokens={max_new_tokens} leaves no room for a prompt in "
+            f"{max_length} tokens, the lesser of data.max_length and the model's context."
+        )
+    routers = RouterSpec.from_config(cfg.model, model_config, use_config_default=not spec.has_rollouts)
+
+    def load(data_cfg: DataConfig) -> LoadedData:
+        return load_data(
+            data_cfg, chat, spec.kind, cfg.seed, max_length - max_new_tokens, not spec.can_generate
+        )
+
+    data = load_mix(cfg.data_sources, load)
+    if not (len(data.train) or cfg.eval_only):
+        raise UserError("There is nothing to train on. Give data.path, or pass eval_only=true.")
+    sampler = build_sampler(cfg.sampler, cfg.data_sources, data, cfg.train.batch_size)
+    job = Job(cfg, spec, model_config, chat, data, sampler, routers)
+
+    # Dropping the prompts that are too long would let eval.max_new_tokens change which rows are used.
+    if (excess := job.longest_sequence - job.max_length) > 0:
+        raise UserError(
+            f"The longest held-out prompt and eval.max_new_tokens={job.eval_max_new_tokens} do not fit the "
+            f"model's context of {job.max_length:,} tokens. Lower it to {job.eval_max_new_tokens - excess}."
+        )
+    for teacher in cfg.teachers.values():
+        job.validate_teacher(teacher)
+    return job
+
+
+def max_training_length(cfg: RunConfig, model_config: Any) -> int:
+    """Return `data.max_length`, or the model's context length if that is shorter."""
+    return min(cfg.data.max_length, context_length(model_config) or cfg.data.max_length)
+
+
+def max_generation_length(cfg: RunConfig, model_config: Any) -> int:
+    """Return the limit on a prompt and its completion. A larger `eval.max_new_tokens` raises it."""
+    extra_tokens = max((cfg.eval.max_new_tokens or 0) - cfg.rollout.max_new_tokens, 0)
+    wanted = cfg.data.max_length + extra_tokens
+    return min(wanted, context_length(model_config) or wanted)
+
+
+def build_sampler(
+    cfg: SamplerConfig, sources: dict[str, DataSource], data: DataMix, batch_size: int
+) -> BatchSampler:
+    """Return the sampler that `cfg` names. For a mix, it draws from the sources by their weights."""
+    if "" in sources or not data.sources:
+        return make_sampler(cfg, data.train.lengths, batch_size)
+    lengths = {name: examples.lengths for name, examples in data.sources.items()}
+    return MixSampler(cfg, lengths, {name: sources[name].weight for name in lengths}, batch_size)
+
+
+def fit_defaults_to_data(job: Job, invocation: Invocation) -> Job:
+    """Set the defaults that depend on the data, and return the job with a sampler for its batch size."""
+    cfg, batch_size = job.cfg, job.cfg.train.batch_size
+    num_rows = None if cfg.eval_only else job.sampler.size
+    count_labels = partial(_label_frequencies, job) if job.spec.kind == "labelled" else None
+    job.data.notes.extend(fit_defaults(cfg, invocation.config, invocation.unset_keys, num_rows, count_labels))
+    if cfg.train.batch_size == batch_size:
+        return job
+    return replace(job, sampler=build_sampler(cfg.sampler, job.data_sources, job.data, cfg.train.batch_size))
+
+
+def _label_frequencies(job: Job) -> tuple[float, float]:
+    """Return how many true and how many false labels a sampled row has, on average."""
+    true = false = 0.0
+    for name, examples in job.data.sources.items():
+        rows = np.random.default_rng(0).permutation(len(examples))[:ROWS_FOR_LABEL_COUNT].tolist()
+        counts = Counter(label for row in rows for label in examples[row].row["labels"])
+        share = job.sampler.shares[name] if isinstance(job.sampler, MixSampler) else 1
+        true += share * counts[True] / len(rows)
+        false += share * counts[False] / len(rows)
+    return true, false
+
+
+def _prepare_for_reward_model(source: ModelConfig, model_config: Any, chat: ChatTokenizer) -> None:
+    """Raise if the model's family has no sequence classifier, and adopt a stored classifier's pad token.
+
+    transformers' classifiers score the last token that is not their config's `pad_token_id`.
+    """
+    build_meta_classifier(build_meta_model(source, model_config).config, source.trust_remote_code)
+    if not is_classifier(model_config):
+        return
+    pad_id = model_config.get_text_config().pad_token_id
     if pad_id is not None:
         chat.pad_id = pad_id
     elif chat.ends_in_pad:
         raise UserError(
-            f"{name} scores a dialogue at its last token, which is also the one to pad with. "
+            f"{source.name_or_path} scores a dialogue at its last token, which is also the one to pad with. "
             "Give its config.json a pad_token_id that no dialogue ends in."
         )
-
-
-@contextmanager
-def _in_the_keys_of(section: str) -> Iterator[None]:
-    """Loading knows only the keys of `model`."""
-    try:
-        yield
-    except UserError as error:
-        keys = r"(?<![\w/.-])model\.(?=base|name_or_path|quantize|trust_remote_code)"
-        raise UserError(re.sub(keys, f"{section}.", str(error))) from error
-
-
-def build_sampler(
-    cfg: SamplerConfig, parts: dict[str, DataSource], data: DataMix, batch_size: int
-) -> BatchSampler:
-    if "" in parts or not data.sources:
-        return make_sampler(cfg, data.train.lengths, batch_size)
-    lengths = {name: examples.lengths for name, examples in data.sources.items()}
-    return MixSampler(cfg, lengths, {name: parts[name].weight for name in lengths}, batch_size)
-
-
-def max_length(cfg: RunConfig, model_config: Any) -> int:
-    """An evaluation passes `data.max_length` by as much as its replies may be longer than training's."""
-    return _room(cfg, model_config, max((cfg.eval.max_new_tokens or 0) - cfg.rollout.max_new_tokens, 0))
-
-
-def _room(cfg: RunConfig, model_config: Any, extra: int = 0) -> int:
-    wanted = cfg.data.max_length + extra
-    return min(wanted, context_length(model_config) or wanted)

@@ -1,4 +1,4 @@
-"""The loop over a run's steps, and all that happens between two of them."""
+"""The training loop behind `run.steps()`: it evaluates, logs and saves checkpoints between steps."""
 
 import time
 from collections.abc import Iterator
@@ -20,8 +20,11 @@ from padless.logging.memory import memory_metrics
 from padless.report.layout_picture import build_layout_picture
 from padless.rollout.missing_scores import nothing_scored
 from padless.run.evaluation import (
+    BatchMetricFn,
+    ExamplesMetricFn,
     HeldOutRollouts,
-    RecipeMetrics,
+    Metrics,
+    compute_recipe_metrics,
     default_metric_fn,
     evaluation_digest,
     generate_held_out,
@@ -29,299 +32,346 @@ from padless.run.evaluation import (
 )
 from padless.run.guards import (
     has_signal,
-    require_playing,
-    stop_without_scores,
-    stop_without_signal,
-    warning_without_signal,
+    no_signal_warning,
+    require_prefetched_rollout,
+    require_signal,
     why_off_policy,
 )
 from padless.run.invocation import Invocation
-from padless.run.job import Job
 from padless.run.models import Models
 from padless.run.rollouts import RolloutManager
-from padless.run.start import Start
+from padless.run.state import TrainState
 from padless.run.step import Step
-from padless.run.summary import choices, preview, summarise
+from padless.run.summary import sample_preview, startup_metadata, summarise_run
 
 
 class TrainingLoop:
+    """Yields a run's steps to its recipe, and does all that happens before, between and after them.
+
+    `identity` is stored in every checkpoint. `notes` are extra lines for the start-up summary.
+    """
+
     def __init__(
         self,
-        job: Job,
-        launch: Invocation,
-        start: Start,
+        invocation: Invocation,
+        state: TrainState,
+        identity: dict[str, Any],
+        notes: dict[str, str],
         logger: Logger,
         models: Models,
         rollouts: RolloutManager,
     ) -> None:
-        self.job, self.cfg, self.launch, self.logger = job, job.cfg, launch, logger
-        self.models, self.ranks, self._rollouts = models, models.ranks, rollouts
-        self._start, self.progress = start, start.progress
-        self._evaluation = self.ranks.gather(evaluation_digest(job, start.identity["sources"]))[0]
+        self.job = job = models.job
+        self.cfg, self.ranks, self.invocation, self.state = job.cfg, models.ranks, invocation, state
+        self.logger, self.models, self._rollouts = logger, models, rollouts
+        self._identity, self._notes = identity, notes
+        self._eval_digest = self.ranks.gather(evaluation_digest(job, identity["sources"]))[0]
         self.checkpoints = CheckpointManager(
-            launch.folder / "checkpoints", self.cfg.checkpoint, self.ranks, self._evaluation
+            invocation.folder / "checkpoints", self.cfg.checkpoint, self.ranks, self._eval_digest
         )
-        self._saver = RunExporter(job.cfg, job.chat, models.trained, start.model)
-        self._wandb_id = start.wandb_id
-        self._in_progress: tuple[Step, float] | None = None  # and when it started
-        self._measure = RecipeMetrics()
-        self._clock: dict[str, float] = {}  # the engine's, at that time
-        self._unscored_steps = 0  # in a row. A resume starts at 0, since the reward may have been mended
-        self.has_begun = False  # the weights are those of `progress`
+        assert job.model_identity
+        self._exporter = RunExporter(job.cfg, job.chat, models.trained, job.model_identity)
+        self._wandb_id = None if invocation.origin.is_branch else invocation.origin.state.get("wandb_id")
+
+        self._evaluate_examples: ExamplesMetricFn | None = None
+        self._evaluate_batch: BatchMetricFn | None = None
+        self._current_step: Step | None = None  # yielded to the recipe, and not yet counted
+        self._step_started = 0.0
+        self._engine_timers: dict[str, float] = {}  # as they stood when the current step began
+        self._unscored_steps = 0  # in a row. A resume starts at 0, since the reward may have been fixed
+        self.weights_match_state = False  # False until the checkpoint is loaded, and while another one is
 
     @property
     def last_step(self) -> int:
-        return self.progress.last_step(self.job)
+        return self.state.last_step(self.job)
 
-    def steps(self, own: RecipeMetrics) -> Iterator[Step]:
-        if self.has_begun:  # the recipe has left one loop over the steps, and begins another
-            self._end_abandoned_step(ends_early=False)
+    def steps(
+        self, evaluate: ExamplesMetricFn | None, evaluate_batch: BatchMetricFn | None
+    ) -> Iterator[Step]:
+        """Yield the remaining steps. `Run.steps` describes the arguments."""
+        if self.weights_match_state:  # the recipe has left one loop over the steps, and begins another
+            self._end_abandoned_step(ends_run=False)
         else:
-            self._begin()
-        self._measure = own or RecipeMetrics(default_metric_fn(self.job, self.models.policy))
+            self._start()
+        if not (evaluate or evaluate_batch):
+            evaluate = default_metric_fn(self.job, self.models.policy)
+        self._evaluate_examples, self._evaluate_batch = evaluate, evaluate_batch
         if self.cfg.checkpoint.best:
-            self._evaluate_checkpoints_again()
-            self._note_best()
-        if self.progress.evaluation_due:
+            self._reevaluate_checkpoints()
+            self._record_best()
+        if self.state.evaluation_due:
             self._evaluate_and_log()
-            self.save()  # so that `checkpoint.best` knows of a resumed step's metrics
-        self.logger.console.start(self.progress.step, self.last_step)
-        while (number := self.progress.step + 1) <= self.last_step:
+            self.save()  # so that `checkpoint.best` can rank the step that the run resumed at
+
+        self.logger.console.start(self.state.step, self.last_step)
+        while self.state.step < self.last_step:
             self.ranks.stop_if_asked()
-            started = time.perf_counter()
-            step, self._clock = self._new_step(number), self._read_clock()
-            self._in_progress = step, started
-            if servers := self.models.servers:
-                self.models.policy.veto = partial(why_off_policy, step, self.cfg.engine, servers.max_gap)
+            step = self._begin_step()
             yield step
-            self._end_step(step, started)
+            self._end_step(step)
             self._rollouts.check_tools()
-            stop_without_signal(self.progress, self.cfg, self.last_step)
-            stop_without_scores(self._unscored_steps, self.progress, self.cfg, self.last_step)
-            require_playing(step, self.cfg.engine)
-
-    def mid_step(self) -> bool:
-        """Whether some weights have moved in a step that has not ended."""
-        return any(learner.moved_in_step for learner in self.models.trained.values())
-
-    def complete_step(self) -> bool:
-        """After a failure: whether the weights are a whole step's, as after the last update of one."""
-        if self.mid_step() and self._in_progress:
-            step, started = self._in_progress
-            if {learner.updates for learner in self.models.trained.values()} == {step.updates_planned}:
-                self._count(step, started)
-                self._log()
-        return not self.mid_step()
-
-    def save(self, checkpoints: CheckpointManager | None = None) -> None:
-        if self.progress.step:
-            state = self._start.identity | {"wandb_id": self._wandb_id, "progress": vars(self.progress)}
-            (checkpoints or self.checkpoints).save(
-                self.progress.step, state, self.models.tensors(), self._saver.write_model_files
-            )
-            if self.cfg.checkpoint.best and not checkpoints:
-                self._note_best()
+            if self.state.step < self.last_step:
+                require_signal(self.state, self.cfg, self._unscored_steps)
+            require_prefetched_rollout(step, self.cfg.engine)
 
     def finish(self) -> None:
+        """Export the trained models, or the best checkpoint's, and print the closing summary."""
         logger, console = self.logger, self.logger.console
-        self._end_abandoned_step(ends_early=True)
+        self._end_abandoned_step(ends_run=True)
         console.stop()
-        if (metric := self.cfg.checkpoint.best) and (best := self.checkpoints.best()):
-            self._go_back_to(best, metric)
-        elif metric and self.progress.step:
-            console.say(
-                f"No checkpoint has a figure for {metric}, so the last step is the one that is saved."
-            )
-        if metric:
-            self._note_best()
-        saved = self._saver.export(self.launch.folder, has_steps=self.job.steps > 0)
-        if "model" not in saved:
+        if metric := self.cfg.checkpoint.best:
+            if best := self.checkpoints.best():
+                self._restore_best(best, metric)
+            elif self.state.step:
+                console.say(
+                    f"No checkpoint has a value of {metric}, so the last step is the one that is saved."
+                )
+            self._record_best()
+
+        exported = self._exporter.export(self.invocation.folder, has_steps=self.job.num_steps > 0)
+        if "model" not in exported:
             console.say("The policy is still the starting model, so it is not saved.")
-        after = preview(self.job, self.models.policy.weights)
-        if warning := warning_without_signal(self.progress, self.cfg):
+        preview_after = sample_preview(self.job, self.models.policy.weights)
+        if warning := no_signal_warning(self.state, self.cfg):
             console.say(warning)
         if logger.folder:
-            before = (logger.facts.get("showcase") or [None])[-1]
-            console.ending(logger.folder.history(), before, after, saved)
+            completion_before = (logger.facts.get("showcase") or [None])[-1]
+            console.ending(logger.folder.history(), completion_before, preview_after, exported)
 
-    def _begin(self) -> None:
-        progress, logger, models = self.progress, self.logger, self.models
-        models.complete = True
-        if models.gpu and progress.step < self.last_step:
-            models.fit_microbatches(models.gpu)
-        if self.launch.origin.checkpoint:
-            self._load(self.launch.origin.checkpoint)
-        # A step whose evaluation was cut short is logged again, with it.
-        logged = progress.step - progress.evaluation_due
-        # So is one that was saved after its line had failed to be written, as on a full disk.
-        history = logger.folder.history() if logger.folder else []
-        line_was_lost = logged == progress.step and [line["step"] for line in history[-1:]] == [logged - 1]
-        if logger.folder:
-            last_steps = {METRICS: logged - line_was_lost, EVAL_SAMPLES: logged, SAMPLES: progress.step}
-            logger.folder.rewind(last_steps)
-        facts = choices(models) | self._start.identity | self._evaluation_facts(logged)
-        self._wandb_id = logger.open(self._wandb_id, **facts)
-        logger.introduce(summarise(self.job, models, self._rollouts, self.last_step) | self._start.notes)
-        self.has_begun = True
-        if line_was_lost:
-            self._log()
-        if not progress.step and (shown := preview(self.job, models.policy.weights)):
-            logger.describe(showcase=logger.redacted(shown[1:]))
-
-    def _evaluation_facts(self, last_logged: int) -> dict[str, Any]:
-        """For `run.json`, so that a report knows which logged figures it may compare."""
-        facts = {"evaluation": self._evaluation, "held_out_rows": held_out_digests(self.job)}
-        is_same = self.logger.facts.get("evaluation") == self._evaluation
-        first = self.logger.facts["comparable_from"] if is_same else last_logged + 1
-        return facts | {"comparable_from": min(first, last_logged + 1)}
-
-    def _evaluate_checkpoints_again(self) -> None:
-        """Those whose figures are from before a resume changed the evaluation, so that all can be ranked."""
-        if not (earlier := self.checkpoints.find_stale_evaluations()):
+    def save(self, checkpoints: CheckpointManager | None = None) -> None:
+        """Save a checkpoint of the last completed step, through `checkpoints` if that is given."""
+        if not self.state.step:
             return
-        progress, origin = self.progress, self.launch.origin.checkpoint
-        assert origin
-        self.logger.console.say(
-            "checkpoint.best needs figures from one evaluation, so these steps are evaluated again: "
-            + ", ".join(map(str, earlier))
-        )
-        self.has_begun = False
-        for step, path in earlier.items():
-            self._load(path)
-            metrics = self.checkpoints.replace_eval_metrics(path, self._held_out_figures(step)[0])
-            if step == progress.step:
-                progress.metrics, progress.evaluation = metrics, self._evaluation
-        if progress.step not in earlier:
-            self._load(origin)
-        self.has_begun = True
+        stored = self._identity | {"wandb_id": self._wandb_id, "progress": vars(self.state)}
+        manager = checkpoints or self.checkpoints
+        manager.save(self.state.step, stored, self.models.tensors(), self._exporter.write_model_files)
+        if self.cfg.checkpoint.best and not checkpoints:
+            self._record_best()
 
-    def _note_best(self) -> None:
-        self.logger.describe(best=self.checkpoints.best_metrics())
+    def is_mid_step(self) -> bool:
+        """Return whether some weights have been updated in a step that has not ended."""
+        return any(learner.moved_in_step for learner in self.models.trained.values())
 
-    def _new_step(self, number: int) -> Step:
-        # For rewards and recipes that draw random numbers: a resume then has no state to restore.
+    def try_to_complete_step(self) -> bool:
+        """After an error, count the current step if it made all its updates.
+
+        Return whether the weights are those of a completed step, which a resume can continue from.
+        """
+        step = self._current_step
+        if step and self.is_mid_step():
+            updates_made = {learner.updates for learner in self.models.trained.values()}
+            if updates_made == {step.updates_planned}:
+                self._count_step(step)
+                self._log_step()
+        return not self.is_mid_step()
+
+    def _start(self) -> None:
+        """Size the microbatches, load the checkpoint, open the logs and print the summary."""
+        state, logger, models = self.state, self.logger, self.models
+        models.training_has_begun = True
+        if models.gpu and state.step < self.last_step:
+            models.autotune_token_budget(models.gpu)
+        if self.invocation.origin.checkpoint:
+            self._load(self.invocation.origin.checkpoint)
+
+        # The checkpoint's step is logged again if its evaluation was interrupted, or if writing its line
+        # failed, as on a full disk.
+        last_logged = state.step - 1 if state.evaluation_due else state.step
+        line_was_lost = False
+        if logger.folder:
+            history = logger.folder.history()
+            line_was_lost = (
+                not state.evaluation_due and bool(history) and history[-1]["step"] == state.step - 1
+            )
+            last_line = last_logged - 1 if line_was_lost else last_logged
+            logger.folder.rewind({METRICS: last_line, EVAL_SAMPLES: last_logged, SAMPLES: state.step})
+
+        metadata = startup_metadata(models) | self._identity | self._evaluation_metadata(last_logged)
+        self._wandb_id = logger.open(self._wandb_id, **metadata)
+        logger.introduce(summarise_run(self.job, models, self._rollouts, self.last_step) | self._notes)
+        self.weights_match_state = True
+        if line_was_lost:
+            self._log_step()
+        if not state.step and (preview := sample_preview(self.job, models.policy.weights)):
+            logger.describe(showcase=logger.redacted(preview[1:]))
+
+    def _evaluation_metadata(self, last_logged: int) -> dict[str, Any]:
+        """Return the entries of `run.json` that tell a report which held-out metrics it may compare."""
+        comparable_from = last_logged + 1
+        if self.logger.facts.get("evaluation") == self._eval_digest:
+            comparable_from = min(comparable_from, self.logger.facts["comparable_from"])
+        return {
+            "evaluation": self._eval_digest,
+            "held_out_rows": held_out_digests(self.job),
+            "comparable_from": comparable_from,
+        }
+
+    def _begin_step(self) -> Step:
+        self._step_started, number = time.perf_counter(), self.state.step + 1
+        # Seeding each step leaves no random state of a recipe or a reward for a checkpoint to store.
         set_seed(int(np.random.SeedSequence([self.cfg.seed, number]).generate_state(1)[0]))
         for learner in self.models.trained.values():
             assert learner.optimizer
-            learner.optimizer.lr = learner.optimizer.cfg.lr * self.progress.share_of_lr(self.job, number)
+            learner.optimizer.lr = learner.optimizer.cfg.lr * self.state.lr_multiplier(self.job, number)
             learner.updates = 0
-        self._rollouts.drawn.clear()
-        return Step(self.job, number, self.progress.batches_drawn)
+        self._rollouts.sample_counts.clear()
+        self._current_step = step = Step(self.job, number, self.state.batches_drawn)
+        self._engine_timers = self._read_engine_timers()
+        if vllm := self.models.vllm:
+            self.models.policy.veto = partial(why_off_policy, step, self.cfg.engine, vllm.max_gap)
+        return step
 
-    def _end_step(self, step: Step, started: float, ends_early: bool = False) -> None:
-        self._count(step, started, ends_early)
+    def _end_step(self, step: Step, ends_run: bool = False) -> None:
+        self._count_step(step, ends_run)
         if step.batch and "picture" not in self.logger.facts and self.ranks.is_main:
             self.logger.describe(picture=build_layout_picture(step.batch, self.models.planner))
-        save_is_due = self._save_is_due(step.number, ends_early)
+        save_is_due = self._is_save_due(step.number, ends_run)
         self._evaluate_and_log(save_first=save_is_due)
-        if save_is_due or self.checkpoints.is_best(self.progress.metrics):
+        if save_is_due or self.checkpoints.is_best(self.state.metrics):
             self.save()
 
-    def _end_abandoned_step(self, ends_early: bool) -> None:
-        """After a `break` or `return` in the recipe's loop, which never comes back to `steps`."""
-        if not self._in_progress:
+    def _end_abandoned_step(self, ends_run: bool) -> None:
+        """End the step that the recipe left with `break` or `return`, since `steps` never regains control."""
+        step, state = self._current_step, self.state
+        if not step:
             return
-        (step, started), progress = self._in_progress, self.progress
-        if self.mid_step() or step.has_logged:
-            self._end_step(step, started, ends_early)
+        if self.is_mid_step() or step.has_logged:
+            self._end_step(step, ends_run)
             return
-        self._in_progress = None
-        if ends_early and progress.step:  # the loop was left before this step did anything
-            if not any(name.startswith("eval/") for name in progress.metrics):
-                progress.evaluation_due = True
+
+        # The step did nothing, so it does not count, and the one before it is the last.
+        self._current_step = None
+        if ends_run and state.step:
+            if not any(name.startswith("eval/") for name in state.metrics):
+                state.evaluation_due = True
                 if self.logger.folder:
-                    self.logger.folder.rewind({METRICS: progress.step - 1})
+                    self.logger.folder.rewind({METRICS: state.step - 1})
                 self._evaluate_and_log()
-            if self._save_is_due(progress.step, ends_early) or self.checkpoints.is_best(progress.metrics):
+            if self._is_save_due(state.step, ends_run) or self.checkpoints.is_best(state.metrics):
                 self.save()
 
-    def _count(self, step: Step, started: float, ends_early: bool = False) -> None:
-        self._in_progress = None
-        memory = self.ranks.gather(memory_metrics(self.ranks.device))
-        seconds, number, progress = time.perf_counter() - started, step.number, self.progress
-        speed = {
-            "time/step": seconds,
-            "perf/tokens_per_s": step.padding.real / seconds,
-            **{key: max(own.get(key, 0) for own in memory) for figures in memory for key in figures},
-        }
-        speed |= {f"time/{name}": now - self._clock[name] for name, now in self._read_clock().items()}
-        progress.count_step(self.job, step.batches_drawn)
+    def _count_step(self, step: Step, ends_run: bool = False) -> None:
+        """Advance the state past a step whose updates are all made, and collect the step's metrics."""
+        self._current_step, state = None, self.state
+        performance = self._performance_metrics(step)
+        state.advance(self.job, step.batches_drawn)
         self.logger.console.set_length(self.last_step)
-        progress.metrics = step.metrics() | speed
-        progress.evaluation_due = (
-            ends_early or number == self.last_step or _is_due(number, self.cfg.eval.every)
-        )
-        progress.had_signal |= not self.job.needs.from_rewards or has_signal(progress.metrics, step.rewards)
-        is_unscored = self.job.needs.from_rewards and nothing_scored(progress.metrics, "rollout")
+        state.metrics = step.metrics() | performance
+        is_last = ends_run or step.number == self.last_step
+        state.evaluation_due = is_last or _is_multiple(step.number, self.cfg.eval.every)
+
+        needs_reward = self.job.spec.needs_reward
+        if not needs_reward or has_signal(state.metrics, step.rewards):
+            state.had_signal = True
+        is_unscored = needs_reward and nothing_scored(state.metrics, "rollout")
         self._unscored_steps = self._unscored_steps + 1 if is_unscored else 0
         for learner in self.models.trained.values():
             learner.moved_in_step = False
         self.logger.write_samples(SAMPLES, step.samples)
 
-    def _read_clock(self) -> dict[str, float]:
-        return self.models.servers.clock() if self.models.servers else {}
+    def _performance_metrics(self, step: Step) -> Metrics:
+        """Return the step's time and throughput, and the highest peak memory of any rank."""
+        memory_by_rank = self.ranks.gather(memory_metrics(self.ranks.device))
+        seconds = time.perf_counter() - self._step_started
+        metrics = {"time/step": seconds, "perf/tokens_per_s": step.padding.real / seconds}
+        for memory in memory_by_rank:
+            metrics |= {key: max(value, metrics.get(key, 0)) for key, value in memory.items()}
+        for name, total in self._read_engine_timers().items():
+            metrics[f"time/{name}"] = total - self._engine_timers[name]
+        return metrics
 
-    def _save_is_due(self, number: int, ends_early: bool) -> bool:
+    def _read_engine_timers(self) -> dict[str, float]:
+        return self.models.vllm.clock() if self.models.vllm else {}
+
+    def _is_save_due(self, number: int, ends_run: bool) -> bool:
         every = self.cfg.checkpoint.every
-        # An earlier checkpoint must never be a finished run's latest: a resume would go back to it.
-        is_last = ends_early or number == self.last_step
-        final = is_last and (every or self.ranks.gather(self.checkpoints.latest())[0])
-        return bool(final or _is_due(number, every))
+        if ends_run or number == self.last_step:
+            # If a finished run's latest checkpoint were an earlier one, a resume would go back to it.
+            return bool(every or self.ranks.gather(self.checkpoints.latest())[0])
+        return _is_multiple(number, every)
 
     def _evaluate_and_log(self, save_first: bool = False) -> None:
-        """The step is logged, and saved if asked, even if its evaluation is stopped or fails."""
+        """Evaluate if that is due, and log the step even if the evaluation is stopped or fails."""
+        state = self.state
         try:
-            if self.progress.evaluation_due:
+            if state.evaluation_due:
                 if save_first:
                     self.save()
-                self._evaluate()
+                self._rollouts.sample_counts.clear()  # a recipe's evaluation must sample alike after a resume
+                metrics, samples = self._evaluate(state.step)
+                self.logger.write_samples(EVAL_SAMPLES, samples)
+                state.metrics = state.metrics | metrics
+                state.evaluation_due, state.evaluation = False, self._eval_digest
         finally:
-            self._log()
+            self._log_step()
 
-    def _evaluate(self) -> None:
-        progress = self.progress
-        self._rollouts.drawn.clear()  # a recipe's own evaluation must draw the same after a resume
-        metrics, samples = self._held_out_figures(progress.step)
-        self.logger.write_samples(EVAL_SAMPLES, samples)
-        progress.metrics, progress.evaluation_due = progress.metrics | metrics, False
-        progress.evaluation = self._evaluation
-
-    def _held_out_figures(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        """Of the loaded weights, and the samples that gave them."""
-        drawn = generate_held_out(self._rollouts, step) if self.job.needs.rollouts else HeldOutRollouts()
-        metrics = self._measure(self.job, drawn.rollouts) | drawn.metrics
+    def _evaluate(self, step: int) -> tuple[Metrics, list[dict[str, Any]]]:
+        """Return the held-out metrics of the current weights, and the sampled completions behind them."""
+        generated = (
+            generate_held_out(self._rollouts, step) if self.job.spec.has_rollouts else HeldOutRollouts()
+        )
+        metrics = compute_recipe_metrics(
+            self.job, self._evaluate_examples, self._evaluate_batch, generated.rollouts
+        )
+        metrics |= generated.metrics
         best = self.cfg.checkpoint.best
         if best and best not in metrics and not nothing_scored(metrics, best.rpartition("/")[0]):
             raise UserError(f"checkpoint.best must be one of {', '.join(metrics)}, not {best!r}.")
-        return metrics, drawn.samples
+        return metrics, generated.samples
 
-    def _log(self) -> None:
-        if self.progress.metrics:
-            self.logger.write({"step": self.progress.step} | self.progress.metrics)
+    def _log_step(self) -> None:
+        if self.state.metrics:
+            self.logger.write({"step": self.state.step} | self.state.metrics)
 
     def _load(self, checkpoint: Path) -> None:
         self.checkpoints.load(checkpoint, self.models.tensors())
         for learner in self.models.trained.values():
             learner.weights.refresh()
 
-    def _go_back_to(self, best: Path, metric: str) -> None:
-        self.has_begun = False
-        self._load(best)
-        then = read_state(best)["progress"]
-        history = self.logger.folder.history() if self.logger.folder else []
-        first, missing = next(iter(history), {}), unscored_tenths(metric, then["metrics"])
-        compared = "the trained steps"
-        if any(line["step"] and unscored_tenths(metric, line) > missing for line in history):
-            compared = "the steps with the fewest unscored or cut-off episodes"
-        measured_first = (
-            first.get("step") == 0 and metric in first and not self.logger.facts["comparable_from"]
-        )
-        start = f" The starting model's was {first[metric]:.3f}." if measured_first else ""
+    def _record_best(self) -> None:
+        self.logger.describe(best=self.checkpoints.best_metrics())
+
+    def _reevaluate_checkpoints(self) -> None:
+        """Evaluate the kept checkpoints again if a resume changed the evaluation, to rank them fairly."""
+        stale = self.checkpoints.find_stale_evaluations()
+        if not stale:
+            return
+        state, resumed_from = self.state, self.invocation.origin.checkpoint
+        assert resumed_from
         self.logger.console.say(
-            f"Step {then['step']} has the best {metric} of {compared}, "
-            f"{then['metrics'][metric]:.3f}, and is the one that is saved.{start}"
+            "checkpoint.best needs metrics from one evaluation, so these steps are evaluated again: "
+            + ", ".join(map(str, stale))
         )
+        self.weights_match_state = False
+        for step, path in stale.items():
+            self._load(path)
+            metrics = self.checkpoints.replace_eval_metrics(path, self._evaluate(step)[0])
+            if step == state.step:
+                state.metrics, state.evaluation = metrics, self._eval_digest
+        if state.step not in stale:
+            self._load(resumed_from)
+        self.weights_match_state = True
+
+    def _restore_best(self, checkpoint: Path, metric: str) -> None:
+        """Load the best checkpoint's weights for the export, and say which step that is."""
+        self.weights_match_state = False
+        self._load(checkpoint)
+        best = read_state(checkpoint)["progress"]
+        history = self.logger.folder.history() if self.logger.folder else []
+
+        compared = "the trained steps"
+        best_unscored = unscored_tenths(metric, best["metrics"])
+        if any(line["step"] and unscored_tenths(metric, line) > best_unscored for line in history):
+            compared = "the steps with the fewest unscored or cut-off episodes"
+        message = (
+            f"Step {best['step']} has the best {metric} of {compared}, {best['metrics'][metric]:.3f}, "
+            "and is the one that is saved."
+        )
+        first = history[0] if history else {}
+        if first.get("step") == 0 and metric in first and not self.logger.facts["comparable_from"]:
+            message += f" The starting model's was {first[metric]:.3f}."
+        self.logger.console.say(message)
 
 
-def _is_due(step: int, every: int | None) -> bool:
+def _is_multiple(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)

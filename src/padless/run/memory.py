@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""A run's memory: what its GPUs can hold, freeing it between jobs, and advice when it runs out."""
 
 import ctypes
 import gc
@@ -22,13 +22,61 @@ from padless.parallel.ranks import Ranks
 from padless.run.job import Job
 
 
-def release_freed_pages() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+@dataclass(frozen=True)
+class GpuMemory:
+    """What a run needs on each GPU, and what the smallest GPU has. All ranks plan with the same numbers."""
+
+    estimate: MemoryEstimate
+    total: int  # bytes
+    free: int  # bytes, before the policy loads
+
+    @property
+    def token_budget(self) -> int:
+        """The default `microbatch.max_tokens`. It depends on the total memory, so that runs repeat."""
+        return self.estimate.token_budget(self.total)
+
+    def assuming(self, **changes: Any) -> "GpuMemory":
+        """Return a copy with those fields of the estimate changed."""
+        return replace(self, estimate=replace(self.estimate, **changes))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.estimate}, and {self.free / GIB:,.1f} of the GPU's {self.total / GIB:,.1f} GiB are free"
+        )
+
+    @contextmanager
+    def explain_out_of_memory_while_loading(self) -> Iterator[None]:
+        """Reword an out-of-memory error from loading models, where a smaller microbatch would not help."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            advice = self.estimate.advice(min(self.free, self.estimate.state_bytes))
+            raise UserError(
+                f"Out of memory while loading the models. This run needs {self}. {advice}"
+            ) from error
+
+
+def measure_gpu_memory(job: Job, ranks: Ranks, dtype: torch.dtype) -> GpuMemory | None:
+    """Return the GPUs' memory, or None on a CPU. Raise if the weights and optimizer state cannot fit."""
+    if ranks.device.type != "cuda":
+        return None
+    estimate = job.estimate_memory(dtype, ranks.size)
+    total = torch.cuda.get_device_properties(ranks.device).total_memory
+    totals, frees = zip(*ranks.gather((total, free_gpu_memory(ranks.device))))
+    gpu = GpuMemory(estimate, min(totals), min(frees))
+    if estimate.state_bytes > gpu.free:
+        raise UserError(f"This run needs {gpu}. {estimate.advice(gpu.free)}")
+    return replace(gpu, estimate=estimate.keep_gathered_if_possible(gpu.total))
+
+
+def common_dtype(job: Job, ranks: Ranks) -> torch.dtype:
+    """Resolve `train.precision`. `auto` gives bf16 only if every rank's device supports it."""
+    dtypes = ranks.gather(compute_dtype(job.cfg.train.precision, ranks.device))
+    return torch.float32 if torch.float32 in dtypes else torch.bfloat16
 
 
 def reset_memory(device: torch.device) -> None:
-    """The jobs of a sweep share a process. Each starts with its memory free and its own peak."""
+    """Free what earlier jobs in this process left, and reset the peak that `perf/` metrics report."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -36,11 +84,18 @@ def reset_memory(device: torch.device) -> None:
     elif sys.platform == "linux":
         release_freed_pages()
         with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak resident size
+
+
+def release_freed_pages() -> None:
+    """Make glibc's allocator return its unused memory to the operating system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager
 def explain_out_of_memory(cfg: RunConfig) -> Iterator[None]:
+    """Turn torch's out-of-memory error into a `UserError` that names the keys to lower."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -51,58 +106,3 @@ def explain_out_of_memory(cfg: RunConfig) -> Iterator[None]:
             key = "microbatch.size" if cfg.microbatch.size else "microbatch.max_tokens"
             advice = f"in training. Lower {key} or data.max_length, or set train.gradient_checkpointing=true"
         raise UserError(f"Out of memory {advice}.") from error
-
-
-# MERGED: A run's GPUs: whether they can hold its state, and the token budget that is left.
-
-
-def common_dtype(job: Job, ranks: Ranks) -> torch.dtype:
-    """Under `auto`, bf16 only if every rank's device has it."""
-    dtypes = ranks.gather(compute_dtype(job.cfg.train.precision, ranks.device))
-    return torch.float32 if torch.float32 in dtypes else torch.bfloat16
-
-
-@dataclass(frozen=True)
-class GpuMemory:
-    """Sizes are bytes, and the least of any rank, because all ranks must make one plan."""
-
-    footprint: MemoryEstimate
-    total: int
-    free: int  # before the policy loads
-
-    @classmethod
-    def of(cls, job: Job, ranks: Ranks, dtype: torch.dtype) -> "GpuMemory | None":
-        """None on a CPU."""
-        if ranks.device.type != "cuda":
-            return None
-        footprint = job.footprint(dtype, ranks.size)
-        own = torch.cuda.get_device_properties(ranks.device).total_memory, free_gpu_memory(ranks.device)
-        gpu = cls(footprint, *map(min, zip(*ranks.gather(own))))
-        if footprint.state_bytes > gpu.free:
-            raise UserError(f"This run needs {gpu}. {footprint.advice(gpu.free)}")
-        return replace(gpu, footprint=footprint.keep_gathered_if_possible(gpu.total))
-
-    def assuming(self, **changes: Any) -> "GpuMemory":
-        """With those fields of the footprint changed."""
-        return replace(self, footprint=replace(self.footprint, **changes))
-
-    @property
-    def token_budget(self) -> int:
-        """By the total, so that it is the same from one run to the next, and in a dry run."""
-        return self.footprint.token_budget(self.total)
-
-    def __str__(self) -> str:
-        return (
-            f"{self.footprint}, and {self.free / GIB:,.1f} of the GPU's {self.total / GIB:,.1f} GiB are free"
-        )
-
-    @contextmanager
-    def holding_state(self) -> Iterator[None]:
-        """For what the estimate let through. A smaller microbatch would be no help."""
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            advice = self.footprint.advice(min(self.free, self.footprint.state_bytes))
-            raise UserError(
-                f"Out of memory while loading the models. This run needs {self}. {advice}"
-            ) from error

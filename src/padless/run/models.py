@@ -1,4 +1,4 @@
-"""Builds a run's policy, reference, teachers and critic, and the engine that samples from the policy."""
+"""Loads a run's models: the policy, and the reference, teachers and critics that its recipe asks for."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,16 +16,13 @@ from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs, select_decoder
 from padless.errors import UserError
 from padless.kernels.attention import set_attn_implementation
+from padless.kernels.compile import Compiler
+from padless.kernels.compile_check import check_compiled
 from padless.kernels.select_kernels import (
     CHUNKED_HEAD,
     SEQUENCE_SPLITTING,
     FastPathChecks,
-    can_split_sequences,
-    select_flash_version,
-    select_kernels,
-    select_layout,
     select_nf4_kernel,
-    use_built_in_flash,
 )
 from padless.kernels.self_check import Probe
 from padless.layout.plan import Planner
@@ -34,27 +31,36 @@ from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.model.blocks import run_in_fp32
 from padless.model.classifier import build_classifier, init_score_weight, is_classifier, load_score_weight
 from padless.model.heads import Critic, Policy, RewardModel
+from padless.model.identity import describe_difference, identify_model
 from padless.model.limits import why_not_in_bf16
-from padless.model.loading import load_model
+from padless.model.loading import is_quantized, load_model
 from padless.model.lora.apply import add_lora, disable_adapters
 from padless.model.lora.nf4 import nf4_layers
 from padless.model.lora.quantize import describe_quantization
 from padless.model.lora.token_rows import add_token_rows, tokens_to_train
 from padless.model.routers import RouterLoss
+from padless.model.vocabulary import resize_vocabulary
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ParallelModel, ReplicatedModel, S, ShardedModel
 from padless.parallel.ranks import Ranks
 from padless.run.autotune import autotune_microbatches
-from padless.run.compiling import Compiling
+from padless.run.fast_paths import FastPaths, select_fast_paths
 from padless.run.job import Job
 from padless.run.memory import GpuMemory
-from padless.run.teacher import load_teacher
+from padless.terminal import show_progress
 
 if TYPE_CHECKING:
     from padless.engines.vllm.engine import VllmEngine
 
+COMPILED = "compiled blocks"
+
 
 class Models:
+    """A run's models, each as a `Learner`. The policy loads at once, and the others when a recipe asks.
+
+    If the run `generates`, the decoder is checked as the policy loads, which saves loading it again later.
+    """
+
     def __init__(
         self,
         job: Job,
@@ -64,132 +70,139 @@ class Models:
         generates: bool,
         say: Callable[[str], None],
     ) -> None:
-        """If it `generates`, the decoder is checked now, which saves loading the model again for that."""
-        self.job, self.cfg, self.ranks, self.dtype, self.gpu = job, job.cfg, ranks, dtype, gpu
-        self.servers: VllmEngine | None = None  # under engine=vllm, while they are connected
-        self.checks, self._learners = FastPathChecks(ranks), list[Learner]()
+        self.job, self.cfg, self.ranks, self.dtype, self.gpu, self._say = job, job.cfg, ranks, dtype, gpu, say
+        self.checks = FastPathChecks(ranks)
+        self.compiles = job.should_compile(bool(gpu), ranks.size)
+        self.vllm: VllmEngine | None = None  # under engine=vllm, once `connect_to_vllm` has run
         self.teachers: list[tuple[str, Learner]] = []
-        self.has_reference = self.complete = False
-        self.compiling = Compiling(job, self.checks, bool(gpu), say)
+        self.has_reference = self.training_has_begun = False
+        self._trains = not self.cfg.eval_only
+        self._learners: list[Learner] = []  # all that share the policy's planner
 
-        policy = Policy(self._load(self.cfg.model), None, job.needs.temperature)
-        _require_embeddings(job, len(policy.model.get_input_embeddings().weight))
-        self._quantised = describe_quantization(policy.model)
-        ids = set(job.chat.tokenizer.convert_tokens_to_ids(self.cfg.model.add_tokens))
-        if self._uses_lora and job.needs.can_generate:
-            ids |= set(tokens_to_train(self.cfg.lora, policy.model, job.chat))
-        self._rows = sorted(ids) if self._uses_lora else []
-        with self._loading(), run_in_fp32(policy, ranks.device):
-            probe = Probe(policy, ranks.device, job.max_length)
-            use_built_in_flash()  # an earlier job of a sweep may have chosen another
-            select_kernels(probe, self.checks, dtype)
-            select_flash_version(probe, self.checks, dtype)
-            self.layout, self.why_not_faster = select_layout(
-                probe, self.checks, self.cfg.padding.name, job.chat.pad_id
-            )
-            cuts = can_split_sequences(probe, self.checks, self.layout)
-            decodes = generates and not self.cfg.engine.is_remote
-            decoder = select_decoder(probe, self.checks, self.layout, dtype) if decodes else None
-        self._attention_layers, self._states = probe.layers, probe.recurrent_layers
+        # Load the policy, and check the fast paths on it before LoRA, casting and sharding change it.
+        policy = Policy(self._load(self.cfg.model), None, job.temperature)
+        _require_embedding_rows(job, len(policy.model.get_input_embeddings().weight))
+        self.quantization = describe_quantization(policy.model)
+        self._trained_token_ids = self._find_trained_token_ids(policy)
+        self.fast_paths = self._select_fast_paths(
+            policy,
+            self.checks,
+            decodes=generates and not self.cfg.engine.is_remote,
+            keep_logits=not self.cfg.train.gradient_checkpointing,
+        )
+        self.layout = self.fast_paths.layout
 
-        self._adapt(policy.model)
-        rows = self._rows if add_token_rows(policy.model, self._rows) else []
-        self.trained_tokens: list[str] = job.chat.tokenizer.convert_ids_to_tokens(rows)
+        token_ids = self._add_lora(policy.model, self._trained_token_ids)
+        self.trained_tokens: list[str] = job.chat.tokenizer.convert_ids_to_tokens(token_ids)
         if policy.head and type(policy.model.get_output_embeddings()) is not nn.Linear:
-            policy.head, self.checks.refused[CHUNKED_HEAD] = None, "LoRA wraps the head"
+            policy.head = None
+            self.checks.refused[CHUNKED_HEAD] = "LoRA wraps the head"
         if self.gpu and not policy.head:
             self.gpu = self.gpu.assuming(chunked_head=False)
-        if self.gpu and policy.head:
-            policy.head = replace(policy.head, keeps_all_chunks=not self.cfg.train.gradient_checkpointing)
-        self.planner = self._default_planner(cuts)
-        trained = policy if job.needs.can_generate else self._reward_model(policy)
-        self.policy = self._learner(trained, self.cfg.optimizer.lr)
-        if job.routers:
-            self.policy.router_loss = RouterLoss(job.routers, self.policy.weights)
-        self._compiled(self.policy, "policy")
-        if self.gpu and not self.compiling.is_on:  # eager blocks take more memory
-            self.gpu = self.gpu.assuming(compiled=False)
-            self.policy.planner = self.planner = self._default_planner(cuts)
+
+        self.planner = self._build_planner()
+        module = policy if job.spec.can_generate else self._build_reward_model(policy)
+        self.policy = self._build_trained(module, self.cfg.optimizer.lr)
         self.trained = {"policy": self.policy}  # checkpoints and exports hold all of these
-        self.decoder = decoder and self._with_graphs(decoder, probe)
+        if job.routers and self._trains:
+            self.policy.router_loss = RouterLoss(job.routers, self.policy.weights)
 
-    @cached_property
-    def engine(self) -> "LocalEngine | VllmEngine":
-        if self.servers:
-            return self.servers
-        self.decoder = self.decoder or self._late_decoder()
-        return LocalEngine(self.policy.weights, self.decoder, self.job.chat, self.cfg.rollout)
+        self._compile(self.policy, "policy", COMPILED)
+        self.compiles = module.is_compiled  # if the policy fails the check, the other models do not try
+        if self.gpu and not self.compiles:  # eager blocks need more memory, so the token budget falls
+            self.gpu = self.gpu.assuming(compiled=False)
+            self.policy.planner = self.planner = self._build_planner()
 
-    @property
-    def changes(self) -> dict[str, str]:
-        """For the summary: what the run did to the model as it loaded."""
-        added = " ".join(self.cfg.model.add_tokens)
-        return {key: text for key, text in (("4 bits", self._quantised), ("added", added)) if text}
+        self.decoder = self.fast_paths.decoder
+        if self.decoder:
+            self.decoder = self._enable_cuda_graphs(self.decoder, self.fast_paths.probe)
 
     def reference(self) -> Learner:
-        """The starting model, frozen. Under LoRA it is the policy with its adapters off."""
-        if not self.job.needs.can_generate:
+        """Return the starting model, frozen. Under LoRA it is the policy with its adapters off."""
+        if not self.job.spec.can_generate:
             raise UserError("A recipe that trains a reward model has no reference.")
         self.has_reference = True
         if name := self.cfg.eval.reference:
             source = replace(self.cfg.model, name_or_path=name, revision=None, base=None, base_revision=None)
-            return self._compiled(self._add(self._place(self._frozen_policy(source))), "reference")
-        if self.cfg.eval_only:  # nothing moves the policy
+            reference = self._add_learner(self._parallelize(self._load_frozen_policy(source)))
+        elif not self._trains:
             return self.policy
-        if self._uses_lora:
+        elif self.cfg.lora.rank:
             scoring = partial(disable_adapters, self.policy.weights.module)
-            return self._compiled(self._add(self.policy.weights, scoring=scoring), "reference")
-        return self._compiled(self._add(self._place(self._frozen_policy(self.cfg.model))), "reference")
+            reference = self._add_learner(self.policy.weights, scoring=scoring)
+        else:
+            reference = self._add_learner(self._parallelize(self._load_frozen_policy(self.cfg.model)))
+        return self._compile(reference, "reference")
 
     def teacher(self, cfg: TeacherConfig) -> Learner:
-        """Another model, frozen, that scores the policy's tokens at the policy's temperature."""
-        if cfg.source not in self.cfg.teachers.values():
-            self.job.check_teacher(cfg.source)
-        checks, student = FastPathChecks(self.ranks), self.policy.weights.module.model
-        vocabulary = len(student.get_input_embeddings().weight)
-        with self._loading():
-            checked = load_teacher(self.job, cfg.source, vocabulary, checks, self.dtype)
-        self.checks.refused |= {f"{path} in the teacher": why for path, why in checks.refused.items()}
-        planner = replace(self.planner, layout=checked.layout.name, across_passes=checked.cuts)
-        teacher = Learner(self._place(checked.policy, is_teacher=True), planner, checked.layout)
-        self.teachers.append((cfg.source.name_or_path, teacher))
-        return self._compiled(teacher, "teacher")
+        """Return another model, frozen, that scores the policy's tokens at the policy's temperature."""
+        source = cfg.source
+        if source not in self.cfg.teachers.values():  # those were validated before the data loaded
+            self.job.validate_teacher(source)
+        if self._trains:
+            _require_different_weights(self.job, source)
+
+        checks = FastPathChecks(self.ranks)  # a teacher may be of another family, with its own limits
+        model = self._load(source, checks)
+        # Both tokenizers have the same tokens, so resizing only adds or removes unused rows.
+        resize_vocabulary(model, len(self.policy.weights.module.model.get_input_embeddings().weight))
+        module = Policy(model, None, self.job.temperature).requires_grad_(False)
+        try:
+            paths = self._select_fast_paths(module, checks, is_teacher=True)
+        except UserError as error:
+            raise UserError(f"The teacher {source.name_or_path}: {error}") from error
+        self.checks.refused |= {f"{path} in the teacher": reason for path, reason in checks.refused.items()}
+
+        planner = replace(self.planner, layout=paths.layout.name, across_passes=paths.splits_sequences)
+        teacher = Learner(self._parallelize(module, is_teacher=True), planner, paths.layout)
+        self.teachers.append((source.name_or_path, teacher))
+        return self._compile(teacher, "teacher")
 
     def critic(self, lr: float) -> Learner:
-        """The starting model with a value head, and an optimizer of its own."""
-        if self.cfg.eval_only:
-            return cast(Learner, _BuiltOnUse(partial(self._critic, lr)))
-        if self.complete:
+        """Return a copy of the starting model with a value head and an optimizer of its own."""
+        if not self._trains:
+            return cast(Learner, _LazyLearner(partial(self._build_critic, lr)))
+        if self.training_has_begun:
             raise UserError("Build the critic before the loop over run.steps(), so that checkpoints hold it.")
         name = "critic" if len(self.trained) == 1 else f"critic_{len(self.trained)}"
-        self.trained[name] = self._critic(lr)
+        self.trained[name] = self._build_critic(lr)
         return self.trained[name]
 
-    def fit_microbatches(self, gpu: GpuMemory) -> None:
-        """Call it once every model is built."""
-        with self._loading():
-            self.tensors()  # which allocates the optimizers' moments
+    @cached_property
+    def engine(self) -> "LocalEngine | VllmEngine":
+        """The engine that generates from the policy."""
+        if self.vllm:
+            return self.vllm
+        self.decoder = self.decoder or self._select_decoder_late()
+        return LocalEngine(self.policy.weights, self.decoder, self.job.chat, self.cfg.rollout)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the live weights and optimizer state that a checkpoint saves, and loads into."""
+        return checkpoint_tensors(self.trained)
+
+    def autotune_token_budget(self, gpu: GpuMemory) -> None:
+        """Lower the token budget until microbatches fit on the GPU. Call it once all models are built."""
+        with self._explain_out_of_memory():
+            self.tensors()  # allocates the optimizers' moments, which the trial must leave room for
+        trained = list(self.trained.values())
         try:
-            fitting = autotune_microbatches(self.job, list(self.trained.values()), gpu)
+            planner = autotune_microbatches(self.job, trained, gpu)
         except UserError:
             if not self._trade_speed_for_memory(gpu):
                 raise
-            fitting = autotune_microbatches(self.job, list(self.trained.values()), self.gpu or gpu)
-        if fitting.across_passes != self.planner.across_passes:
-            self.checks.refused[SEQUENCE_SPLITTING] = (
-                "the keys and values that it keeps do not fit in the GPU's memory"
-            )
-        self.planner = fitting
-        for learner in self._learners:
-            learner.planner = self.planner
-        for _, teacher in self.teachers:
-            teacher.planner = replace(teacher.planner, max_tokens=fitting.max_tokens)
+            planner = autotune_microbatches(self.job, trained, self.gpu or gpu)
 
-    def tensors(self) -> dict[str, Tensor]:
-        return checkpoint_tensors(self.trained)
+        if planner.across_passes != self.planner.across_passes:
+            reason = "the keys and values that it keeps do not fit in the GPU's memory"
+            self.checks.refused[SEQUENCE_SPLITTING] = reason
+        self.planner = planner
+        for learner in self._learners:
+            learner.planner = planner
+        for _, teacher in self.teachers:
+            teacher.planner = replace(teacher.planner, max_tokens=planner.max_tokens)
 
     def _trade_speed_for_memory(self, gpu: GpuMemory) -> bool:
-        """The head keeps one chunk, and FSDP gathers in every pass. False if that was so already."""
+        """Stop keeping the head's logits and FSDP's gathered weights. Return whether that frees anything."""
         policy = self.policy.weights.module
         keeps_logits = isinstance(policy, Policy) and policy.head and policy.head.keeps_all_chunks
         if keeps_logits:
@@ -198,104 +211,91 @@ class Models:
             if isinstance(learner.weights, ShardedModel):
                 learner.weights.keep_gathered(False)
         self.gpu = gpu.assuming(stays_gathered=False)
-        return bool(keeps_logits or gpu.footprint.stays_gathered)
+        return bool(keeps_logits or gpu.estimate.stays_gathered)
 
-    def _default_planner(self, cuts: bool) -> Planner:
-        budget = self.gpu.token_budget if self.gpu else None
-        return replace(self.job.planner(self.layout.name, self.ranks.size, budget), across_passes=cuts)
-
-    def _compiled(self, learner: Learner, role: str) -> Learner:
-        with self._loading():
-            self.compiling.check(learner, role)
-        return learner
-
-    def _load(self, source: ModelConfig) -> Any:
-        model = load_model(source)
-        with self._loading():
-            select_nf4_kernel(model, self.checks, self.dtype)
+    def _load(self, source: ModelConfig, checks: FastPathChecks | None = None) -> Any:
+        with show_progress(f"Loading {source.name_or_path}"):
+            model = load_model(source)
+        with self._explain_out_of_memory():
+            select_nf4_kernel(model, checks or self.checks, self.dtype)
         return model
 
-    def _critic(self, lr: float) -> Learner:
-        model = self._load(self.cfg.model)
-        critic = Critic(model, self.cfg.seed)
-        critic.copy_kernels_from(self.policy.weights.module)
-        self._adapt(model)
-        add_token_rows(model, self._rows if self.cfg.model.add_tokens else [])
-        return self._compiled(self._learner(critic, lr), "critic")
-
-    def _reward_model(self, checked: Policy) -> RewardModel:
-        """On the backbone that has been through the checks."""
-        source, model = self.cfg.model, checked.model
-        if self.cfg.lora.tokens not in ("auto", []):
-            raise UserError("lora.tokens is for a language model. Use lora.modules_to_save=[embed_tokens].")
-        if is_classifier(self.job.model_config):
-            score = load_score_weight(source)
-        elif self.cfg.eval_only:
-            raise UserError(f"{source.name_or_path} is not a reward model, so it has no scores to evaluate.")
-        else:
-            score = init_score_weight(model, self.cfg.seed)
-        set_attn_implementation(model, checked.default_attention)
-        reward_model = RewardModel(
-            build_classifier(model, score, self.job.chat.pad_id, source.trust_remote_code)
-        )
-        reward_model.copy_kernels_from(checked)
-        return reward_model
-
-    def _frozen_policy(self, source: ModelConfig) -> Policy:
-        checked, model = self.policy.weights.module, self._load(source)
-        if source != self.cfg.model and _shapes(model) != _shapes(checked.model):
+    def _load_frozen_policy(self, source: ModelConfig) -> Policy:
+        """Load a model of the policy's architecture, and give it the kernels that the policy passed with."""
+        policy, model = self.policy.weights.module, self._load(source)
+        if source != self.cfg.model and _architecture(model) != _architecture(policy.model):
             raise UserError(
                 f"eval.reference must be the model that this one was trained from. {source.name_or_path} has "
                 "another architecture or size."
             )
-        frozen = Policy(model, checked.head, checked.temperature).requires_grad_(False)
-        frozen.copy_kernels_from(checked)
+        frozen = Policy(model, policy.head, policy.temperature).requires_grad_(False)
+        frozen.copy_kernels_from(policy)
         return frozen
 
-    def _late_decoder(self) -> DecoderChoice:
-        """The check needs the model as it is stored, and the policy has been cast and perhaps sharded."""
-        policy = self._frozen_policy(self.cfg.model)
-        with self._loading(), run_in_fp32(policy, self.ranks.device):
-            probe = Probe(policy, self.ranks.device, self.job.max_length)
-            probe.layers, probe.recurrent_layers = self._attention_layers, self._states
-            decoder = select_decoder(probe, self.checks, self.layout, self.dtype)
-        return self._with_graphs(decoder, probe)
+    def _build_critic(self, lr: float) -> Learner:
+        model = self._load(self.cfg.model)
+        critic = Critic(model, self.cfg.seed)
+        critic.copy_kernels_from(self.policy.weights.module)
+        self._add_lora(model, self._trained_token_ids if self.cfg.model.add_tokens else [])
+        return self._compile(self._build_trained(critic, lr), "critic")
 
-    def _with_graphs(self, decoder: DecoderChoice, probe: Probe) -> DecoderChoice:
-        with self._loading():
-            return enable_cuda_graphs(decoder, probe, self.checks, self.policy.weights)
+    def _build_reward_model(self, policy: Policy) -> RewardModel:
+        """Put a score head on the backbone of `policy`, which has been through the start-up checks."""
+        source, model = self.cfg.model, policy.model
+        if self.cfg.lora.tokens not in ("auto", []):
+            raise UserError("lora.tokens is for a language model. Use lora.modules_to_save=[embed_tokens].")
+        if is_classifier(self.job.model_config):
+            score_weight = load_score_weight(source)
+        elif self._trains:
+            score_weight = init_score_weight(model, self.cfg.seed)
+        else:
+            raise UserError(f"{source.name_or_path} is not a reward model, so it has no scores to evaluate.")
+        set_attn_implementation(model, policy.default_attention)
+        classifier = build_classifier(model, score_weight, self.job.chat.pad_id, source.trust_remote_code)
+        reward_model = RewardModel(classifier)
+        reward_model.copy_kernels_from(policy)
+        return reward_model
 
-    @property
-    def _uses_lora(self) -> bool:
-        return bool(self.cfg.lora.rank) and not self.cfg.eval_only
+    def _find_trained_token_ids(self, policy: Policy) -> list[int]:
+        """Return the tokens whose embedding rows are trained beside LoRA, such as newly added ones."""
+        if not self.cfg.lora.rank:
+            return []
+        ids = set(self.job.chat.tokenizer.convert_tokens_to_ids(self.cfg.model.add_tokens))
+        if self.job.spec.can_generate:
+            ids |= set(tokens_to_train(self.cfg.lora, policy.model, self.job.chat))
+        return sorted(ids)
 
-    def _adapt(self, model: Any) -> None:
-        if self._uses_lora:
+    def _add_lora(self, model: Any, token_ids: list[int]) -> list[int]:
+        """Add the run's LoRA adapters, if any. Return those of `token_ids` that got trainable rows."""
+        if self.cfg.lora.rank:
             add_lora(model, self.cfg.lora, self.cfg.seed)
+        return token_ids if add_token_rows(model, token_ids) else []
 
-    def _learner(self, module: S, lr: float) -> Learner:
-        if self.cfg.eval_only:
-            return self._add(self._place(module.requires_grad_(False)))
+    def _build_trained(self, module: S, lr: float) -> Learner:
+        """Return a learner with an optimizer or, in a run that only evaluates, a frozen one."""
+        if not self._trains:
+            return self._add_learner(self._parallelize(module.requires_grad_(False)))
         if self.cfg.train.gradient_checkpointing:
-            apply_activation_checkpointing(
-                module
-            )  # before sharding copies the module, so that the trial has it too
-        weights = self._place(module)
+            # Sharding makes the copy that the memory trial runs, so this must come first.
+            apply_activation_checkpointing(module)
+        weights = self._parallelize(module)
         optimizer = Optimizer(weights, replace(self.cfg.optimizer, lr=lr), self.cfg.train.max_grad_norm)
-        return self._add(weights, optimizer=optimizer)
+        return self._add_learner(weights, optimizer=optimizer)
 
-    def _add(self, weights: ParallelModel[Any], **rest: Any) -> Learner:
-        self._learners.append(Learner(weights, self.planner, self.layout, **rest))
+    def _add_learner(self, weights: ParallelModel[Any], **options: Any) -> Learner:
+        self._learners.append(Learner(weights, self.planner, self.layout, **options))
         return self._learners[-1]
 
-    def _place(self, module: S, is_teacher: bool = False) -> ParallelModel[S]:
+    def _parallelize(self, module: S, is_teacher: bool = False) -> ParallelModel[S]:
+        """Move a module to the device in the run's precision, replicated or sharded by FSDP."""
         distributed, config = self.cfg.distributed, module.model.config
         if self.dtype != torch.float32 and (reason := why_not_in_bf16(config)):
             raise UserError(
                 f"This {config.model_type} model cannot run in bf16: {reason}. Pass train.precision=fp32."
             )
-        self.compiling.prepare(module)
-        with self._loading():
+        # Sharding makes the copy that the memory trial runs, and that copy must be compiled too.
+        module.compiler = Compiler(module) if self.compiles else None
+        with self._explain_out_of_memory():
             if not distributed.shards(self.ranks.size):
                 return ReplicatedModel(module, self.ranks, self.dtype)
             if not torch.distributed.is_initialized():
@@ -305,16 +305,60 @@ class Models:
             weights = ShardedModel(
                 module, self.ranks, self.dtype, distributed.cpu_offload, distributed.shard_size
             )
-        # Models of the policy's size take turns in the room that is left for it. A teacher may be larger.
-        weights.keep_gathered(bool(self.gpu and self.gpu.footprint.stays_gathered) and not is_teacher)
+        # The estimate leaves room for one gathered model of the policy's size, and a teacher may be larger.
+        weights.keep_gathered(bool(self.gpu and self.gpu.estimate.stays_gathered) and not is_teacher)
         return weights
 
-    def _loading(self) -> AbstractContextManager[None]:
-        return self.gpu.holding_state() if self.gpu else nullcontext()
+    def _compile(self, learner: Learner, role: str, path_name: str | None = None) -> Learner:
+        """Compile a model that has all its adapters and hooks. It stays eager if that changes its results."""
+        module = learner.weights.module
+        if module.is_compiled:
+            self._say(f"Compiling the {role}. The first time can take a minute; later runs use the cache.")
+            with self._explain_out_of_memory(), learner.scoring():
+                module.compiler.enabled = self.checks.passes(
+                    path_name or f"{COMPILED} in the {role}",
+                    check_compiled,
+                    learner.weights,
+                    learner.layout,
+                    learner.planner.max_tokens,
+                    self.job.max_length,
+                )
+        return learner
+
+    def _build_planner(self) -> Planner:
+        gpu_budget = self.gpu.token_budget if self.gpu else None
+        planner = self.job.build_planner(self.layout.name, self.ranks.size, gpu_budget)
+        return replace(planner, across_passes=self.fast_paths.splits_sequences)
+
+    def _select_fast_paths(self, policy: Policy, checks: FastPathChecks, **options: bool) -> FastPaths:
+        padding, pad_id = self.cfg.padding.name, self.job.chat.pad_id
+        with self._explain_out_of_memory(), show_progress("Checking the fast kernels against transformers"):
+            return select_fast_paths(
+                policy, checks, self.dtype, self.job.max_length, padding=padding, pad_id=pad_id, **options
+            )
+
+    def _select_decoder_late(self) -> DecoderChoice:
+        """Choose a decoder for a recipe that generates without having declared `reads="prompts"`.
+
+        The check loads the model again, because the policy has been cast and perhaps sharded by now.
+        """
+        policy, first_probe = self._load_frozen_policy(self.cfg.model), self.fast_paths.probe
+        with self._explain_out_of_memory(), run_in_fp32(policy, self.ranks.device):
+            probe = Probe(policy, self.ranks.device, self.job.max_length)
+            probe.layers, probe.recurrent_layers = first_probe.layers, first_probe.recurrent_layers
+            decoder = select_decoder(probe, self.checks, self.layout, self.dtype)
+        return self._enable_cuda_graphs(decoder, probe)
+
+    def _enable_cuda_graphs(self, decoder: DecoderChoice, probe: Probe) -> DecoderChoice:
+        with self._explain_out_of_memory():
+            return enable_cuda_graphs(decoder, probe, self.checks, self.policy.weights)
+
+    def _explain_out_of_memory(self) -> AbstractContextManager[None]:
+        return self.gpu.explain_out_of_memory_while_loading() if self.gpu else nullcontext()
 
 
-class _BuiltOnUse:
-    """Stands in for a learner that an evaluation may never call."""
+class _LazyLearner:
+    """A learner that is built on first use, because an evaluation may never call a recipe's critic."""
 
     def __init__(self, build: Callable[[], Learner]) -> None:
         self._learner = cache(build)
@@ -323,23 +367,35 @@ class _BuiltOnUse:
         return getattr(self._learner(), name)
 
 
-def _shapes(model: Any) -> tuple[str, dict[str, tuple[int, ...]]]:
+def _architecture(model: Any) -> tuple[str, dict[str, tuple[int, ...]]]:
+    """Return a model's type and the shape of each weight, to compare it with another model."""
     shapes = {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
     for name, layer in nf4_layers(model).items():
-        shapes[f"{name}.weight"] = layer.nf4.shape[:: -1 if layer.was_conv1d else 1]
+        shapes[f"{name}.weight"] = layer.nf4.shape[::-1] if layer.was_conv1d else layer.nf4.shape
     return model.config.model_type, shapes
 
 
-def _require_embeddings(job: Job, rows: int) -> None:
-    """A tokenizer may be larger than the embedding, as Gemma 3's is, if the run uses none of the rest."""
-    chat = job.chat
-    largest = max(chat.stop_ids | {chat.pad_id})
-    if len(chat.tokenizer) > rows:
-        for example in chain(job.data.train, job.data.eval or ()):
-            largest = max(largest, *(int(sequence.tokens.max()) for sequence in example.sequences))
-    if largest >= rows:
+def _require_different_weights(job: Job, teacher: ModelConfig) -> None:
+    """Raise if the teacher is the student itself. A quantized copy of it counts as different."""
+    if is_quantized(job.cfg.model) != is_quantized(teacher):
+        return
+    assert job.model_identity
+    if not describe_difference(job.model_identity, identify_model(teacher)):
         raise UserError(
-            f"The token {chat.tokenizer.convert_ids_to_tokens(largest)!r} (id {largest}) lies outside the "
-            f"model's vocabulary of {rows}. Use the model's own tokenizer, or save the model again after "
-            "`resize_token_embeddings(len(tokenizer))`."
+            f"The teacher {teacher.name_or_path} has the student's own weights, so there is nothing to learn."
+        )
+
+
+def _require_embedding_rows(job: Job, num_rows: int) -> None:
+    """Raise if the run uses a token that has no embedding. Unused ones are fine: Gemma 3 has some."""
+    chat = job.chat
+    largest_id = max(chat.stop_ids | {chat.pad_id})
+    if len(chat.tokenizer) > num_rows:
+        for example in chain(job.data.train, job.data.eval or ()):
+            largest_id = max(largest_id, *(int(sequence.tokens.max()) for sequence in example.sequences))
+    if largest_id >= num_rows:
+        raise UserError(
+            f"The token {chat.tokenizer.convert_ids_to_tokens(largest_id)!r} (id {largest_id}) lies outside "
+            f"the model's vocabulary of {num_rows}. Use the model's own tokenizer, or save the model again "
+            "after `resize_token_embeddings(len(tokenizer))`."
         )

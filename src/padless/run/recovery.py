@@ -1,8 +1,8 @@
-"""A run that is stopped or fails saves what it can, and says how to go on."""
+"""When training is stopped or fails: saving what can be saved, and printing the command that continues."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -15,49 +15,52 @@ from padless.rollout.scoring import RewardFailed
 from padless.run.loop import TrainingLoop
 
 
-def train(training: TrainingLoop, recipe: Callable[[], None]) -> None:
-    ranks, launch = training.ranks, training.launch
-    with launch.stop_on_signals(ranks), ranks.deferring_stops(training.mid_step):
+@contextmanager
+def save_on_failure(loop: TrainingLoop) -> Iterator[None]:
+    """Wrap a recipe's training: finish the run if the block ends well, and save a checkpoint if not."""
+    ranks = loop.ranks
+    with loop.invocation.stop_on_signals(ranks), ranks.deferring_stops(loop.is_mid_step):
         try:
-            _run_to_its_end(recipe)
-            training.finish()
+            try:
+                yield
+            except SystemExit as request:  # `sys.exit()` in a recipe ends training as `break` does
+                if request.code:
+                    raise
+            loop.finish()
         except Stopped:
-            training.save()
-            _say_how_to_resume(training)
+            loop.save()
+            _print_resume_command(loop)
             raise
         except Exception as error:
-            # A save is collective, and a rank that has not failed is waiting in another collective.
-            can_save = training.has_begun and failed_on_all_ranks(ranks, error)
-            whole, cannot_write = False, isinstance(error, LogWriteError)
-            try:
-                if can_save:
-                    training.logger.describe(failed_in=_failed_in(error))
-                    whole = _save_after_failure(training)
-            except (UserError, OSError):  # a full disk must not hide the first error
-                cannot_write = True
-            if isinstance(error, Diverged) and can_save:
-                error.args = (f"{error}\n{_how_to_go_back(training, whole)}",)
-            elif isinstance(error, NoSignal):
-                command = launch.resume_command("train.max_steps_without_signal=null")
-                error.args = (f"{error}\nTo continue anyway:\n{command}",)
-            elif cannot_write and isinstance(error, UserError):
-                error.args = (f"{error}\n{_how_to_resume_with_space(training)}",)
-            elif whole and not isinstance(error, UnsuitableDefault):
-                _say_how_to_resume(training)
+            _handle_failure(loop, error)
             raise
 
 
-def _run_to_its_end(recipe: Callable[[], None]) -> None:
-    """`sys.exit()` in the loop ends training as `break` does."""
-    try:
-        recipe()
-    except SystemExit as request:
-        if request.code:
-            raise
+def _handle_failure(loop: TrainingLoop, error: Exception) -> None:
+    """Save a checkpoint if all ranks can, and add to the error, or print, how the user can continue."""
+    # Saving is a collective, and a rank that has not failed is waiting in some other collective.
+    can_save = loop.weights_match_state and failed_on_all_ranks(loop.ranks, error)
+    can_resume, cannot_write = False, isinstance(error, LogWriteError)
+    if can_save:
+        try:
+            loop.logger.describe(failed_in=_blame(error))
+            can_resume = _save_after_failure(loop)
+        except (UserError, OSError):  # a full disk must not hide the first error
+            cannot_write = True
+
+    if isinstance(error, Diverged) and can_save:
+        error.args = (f"{error}\n{_advice_after_divergence(loop, can_resume)}",)
+    elif isinstance(error, NoSignal):
+        command = loop.invocation.resume_command("train.max_steps_without_signal=null")
+        error.args = (f"{error}\nTo continue anyway:\n{command}",)
+    elif cannot_write and isinstance(error, UserError):
+        error.args = (f"{error}\n{_advice_after_full_disk(loop)}",)
+    elif can_resume and not isinstance(error, UnsuitableDefault):
+        _print_resume_command(loop)
 
 
-def _failed_in(error: Exception) -> str | None:
-    """The user's code that failed, which a resume then accepts edited."""
+def _blame(error: Exception) -> str | None:
+    """Return which of the user's files raised the error. A resume accepts an edit to that file."""
     if isinstance(error, RewardFailed):
         return "reward"
     if isinstance(error, EnvironmentFailed):
@@ -65,54 +68,64 @@ def _failed_in(error: Exception) -> str | None:
     return None if isinstance(error, UserError) else "recipe"
 
 
-def _save_after_failure(training: TrainingLoop) -> bool:
-    """Whether the weights were those of a whole step. No earlier checkpoint is removed: these may be bad."""
-    keeping_all = replace(training.checkpoints, cfg=replace(training.cfg.checkpoint, keep=None))
-    if training.complete_step():
-        training.save(keeping_all)
+def _save_after_failure(loop: TrainingLoop) -> bool:
+    """Save the current weights, and return whether they are a completed step's, which a resume can use.
+
+    No earlier checkpoint is removed, because the current weights may be the cause of the failure.
+    """
+    checkpoints = replace(loop.checkpoints, cfg=replace(loop.cfg.checkpoint, keep=None))
+    if loop.try_to_complete_step():
+        loop.save(checkpoints)
         return True
-    # A copy to fall back on would cost every step of every run as much as a checkpoint does.
-    part_way = replace(keeping_all, folder=keeping_all.folder / f"during_step_{training.progress.step + 1}")
-    training.save(part_way)
-    if saved := part_way.latest():
-        training.logger.console.stop()
-        training.logger.console.say(
-            f"Step {training.progress.step + 1} had made some of its updates, so a resume goes back to the "
-            "latest checkpoint. To keep them and make that step again:\n"
-            f"{training.launch.branch_command(saved)}"
+
+    # The step's first updates cannot be undone: a spare copy of the weights would slow down every step.
+    failed_step = loop.state.step + 1
+    checkpoints = replace(checkpoints, folder=checkpoints.folder / f"during_step_{failed_step}")
+    loop.save(checkpoints)
+    if saved := checkpoints.latest():
+        loop.logger.console.stop()
+        loop.logger.console.say(
+            f"Step {failed_step} had made some of its updates, so a resume goes back to the latest "
+            f"checkpoint. To keep them and make that step again:\n{loop.invocation.branch_command(saved)}"
         )
     return False
 
 
-def _say_how_to_resume(training: TrainingLoop) -> None:
-    launch, console = training.launch, training.logger.console
+def _print_resume_command(loop: TrainingLoop) -> None:
+    invocation, console = loop.invocation, loop.logger.console
     console.stop()
-    command = "" if launch.sweep else f" To resume:\n{launch.resume_command()}"
-    console.say(f"Stopped after step {training.progress.step}.{command}")
-    training.ranks.barrier()
+    command = "" if invocation.sweep else f" To resume:\n{invocation.resume_command()}"
+    console.say(f"Stopped after step {loop.state.step}.{command}")
+    loop.ranks.barrier()
 
 
-def _how_to_resume_with_space(training: TrainingLoop) -> str:
-    step = max(checkpoints_by_step(training.checkpoints.folder), default=None)
-    start = f"resume after step {step}" if step else "start again, since no checkpoint was saved"
-    command = "." if training.launch.sweep else f":\n{training.launch.resume_command()}"
-    return f"Once there is room to write, {start}{command}"
+def _advice_after_full_disk(loop: TrainingLoop) -> str:
+    step = max(checkpoints_by_step(loop.checkpoints.folder), default=None)
+    action = f"resume after step {step}" if step else "start again, since no checkpoint was saved"
+    command = "." if loop.invocation.sweep else f":\n{loop.invocation.resume_command()}"
+    return f"Once there is room to write, {action}{command}"
 
 
-def _how_to_go_back(training: TrainingLoop, whole: bool) -> str:
-    """Weights that gave a NaN before any update would give it again, at whatever rate."""
-    launch, step = training.launch, training.progress.step
-    lower = f"optimizer.lr={training.cfg.optimizer.lr / 10:g}"
-    saved = checkpoints_by_step(training.checkpoints.folder)
-    earlier: Path | None = saved.get(max((n for n in saved if n < step + (not whole)), default=-1))
-    earlier = earlier or (launch.origin.checkpoint if launch.origin.is_branch else None)
+def _advice_after_divergence(loop: TrainingLoop, is_step_complete: bool) -> str:
+    """Return commands that retry in fp32, or from an earlier checkpoint at a lower learning rate.
+
+    If the step failed before any update, its weights would give a NaN again at any rate. So the lower rate
+    starts from the checkpoint before them.
+    """
+    invocation, step = loop.invocation, loop.state.step
+    saved = checkpoints_by_step(loop.checkpoints.folder)
     lines = []
-    if whole and step in saved:
-        in_fp32 = ["train.precision=fp32"] if training.models.dtype != torch.float32 else []
+    if is_step_complete and step in saved:
+        in_fp32 = ["train.precision=fp32"] if loop.models.dtype != torch.float32 else []
         how = "in fp32" if in_fp32 else "with other settings, add them to"
-        lines += [
-            f"Step {step} is saved. To continue from it {how}:",
-            launch.branch_command(saved[step], *in_fp32),
-        ]
-    start = f"go back to {earlier.name}" if earlier else "start again"
-    return "\n".join([*lines, f"To {start} at a lower rate:", launch.branch_command(earlier, lower)])
+        lines.append(f"Step {step} is saved. To continue from it {how}:")
+        lines.append(invocation.branch_command(saved[step], *in_fp32))
+
+    last_good_step = step - 1 if is_step_complete else step
+    earlier = saved.get(max((number for number in saved if number <= last_good_step), default=-1))
+    if not earlier and invocation.origin.is_branch:
+        earlier = invocation.origin.checkpoint
+    action = f"go back to {earlier.name}" if earlier else "start again"
+    lines.append(f"To {action} at a lower rate:")
+    lines.append(invocation.branch_command(earlier, f"optimizer.lr={loop.cfg.optimizer.lr / 10:g}"))
+    return "\n".join(lines)

@@ -1,4 +1,7 @@
-"""What identifies a run, and what a resume or a branch may change of that."""
+"""What identifies a run, and what a resume or a branch is allowed to change.
+
+A resume continues the same run in its own folder. A branch starts a new run from another run's checkpoint.
+"""
 
 import hashlib
 import secrets
@@ -23,179 +26,257 @@ from padless.model.identity import (
 from padless.paths import bundled
 from padless.run.invocation import Invocation
 from padless.run.job import Job
+from padless.run.state import TrainState
+from padless.terminal import show_progress
 from padless.worker.imports import source_digest
 
-BY_NAME = ("reward.weights.", SOURCES, SETS)  # one that is added shows as a new key
+NAMED_ENTRIES = ("reward.weights.", SOURCES, SETS)  # mappings whose keys the user chooses, and may add to
 
-Changes = dict[str, str]  # by a setting's key, how it differs from the checkpoint's
+Changes = dict[str, str]  # for each config key that differs from the checkpoint's, a sentence that says how
 
 
-def pin_original_model(cfg: RunConfig, launch: Invocation, changes: Changes) -> RunConfig:
-    """The config with the model that the run began with, wherever the Hub's `main` has moved to."""
-    before = launch.origin.model
-    if not before or changes.keys() & set(LOCATION_KEYS):
+def validate_resume_folder(cfg: RunConfig, invocation: Invocation) -> None:
+    """Raise unless `checkpoint.resume=<folder>` names a run's folder, and this run writes to that folder."""
+    if cfg.checkpoint.resume in (None, "auto"):
+        return
+    folder = Path(str(cfg.checkpoint.resume))
+    if folder.resolve() != invocation.folder.resolve():
+        raise UserError(f"A resumed run writes to {folder}; it cannot go with -m or another hydra.run.dir.")
+    is_empty = not any(folder.glob("[!.]*"))  # a run that was killed before it wrote anything
+    if not (is_empty or (folder / "run.json").exists() or (folder / "checkpoints").exists()):
+        raise UserError(f"checkpoint.resume takes a run's folder, the one with run.json. {folder} has none.")
+
+
+def pin_original_model(cfg: RunConfig, invocation: Invocation) -> RunConfig:
+    """Point a resumed run's config at the model revision that it began with, even if the Hub's has moved."""
+    original = invocation.origin.model
+    if not original or find_config_changes(cfg, invocation).keys() & set(LOCATION_KEYS):
         return cfg
-    source = pin_source(cfg.model, before)
-    # The name itself is the user's, unless it is a relative path that leads nowhere from here.
-    name, on_hub = cfg.model.name_or_path, before["revision"]
-    if on_hub or Path(name).is_dir() or "${" in source.name_or_path or cfg.model.trust_remote_code:
+    source = pin_source(cfg.model, original)
+    # Keep the name as the user wrote it, unless it is a relative path that leads nowhere from here.
+    name, is_on_hub = cfg.model.name_or_path, original["revision"]
+    if is_on_hub or Path(name).is_dir() or "${" in source.name_or_path or cfg.model.trust_remote_code:
         source = replace(source, name_or_path=name)
     return replace(cfg, model=source)
 
 
-def with_checked_model(job: Job, launch: Invocation) -> tuple[Job, dict[str, Any]]:
-    """The job, pinned to the weights that its model's name points to now, and their record."""
-    record, before = identify_model(job.cfg.model), launch.origin.model
-    if before and (problem := describe_difference(before, record)):
-        raise UserError(f"Cannot resume or branch a run that began with another model: {problem}.")
-    return replace(job, cfg=replace(job.cfg, model=pin_source(job.cfg.model, record))), record
+def pin_current_model(job: Job, invocation: Invocation) -> Job:
+    """Fetch and identify the model's weights, and pin the job to them. Raise if a resume finds others."""
+    with show_progress(f"Fetching the weights of {job.cfg.model.name_or_path}"):
+        identity = identify_model(job.cfg.model)
+    original = invocation.origin.model
+    if original and (difference := describe_difference(original, identity)):
+        raise UserError(f"Cannot resume or branch a run that began with another model: {difference}.")
+    cfg = replace(job.cfg, model=pin_source(job.cfg.model, identity))
+    return replace(job, cfg=cfg, model_identity=identity)
 
 
-def identity(cfg: RunConfig, job: Job, launch: Invocation, model: dict[str, Any]) -> dict[str, Any]:
-    """`cfg` is the user's, and `model` the record of the job's pinned one."""
-    if "${" in (name := launch.config["model"]["name_or_path"]):
+def identify_run(cfg: RunConfig, job: Job, invocation: Invocation) -> dict[str, Any]:
+    """Return what a checkpoint stores to recognise its run: the config, and digests of data, code and models.
+
+    `cfg` is the config as the user gave it, before the job pinned its model.
+    """
+    assert job.model_identity
+    model = job.model_identity
+    if "${" in (name := invocation.config["model"]["name_or_path"]):
         model = model | {"name_or_path": name}
-    weights_of = cache(lambda name: identify_model(ModelConfig(name))["weights"])
-    code: dict[str, Any] = {}
-    for part in _trained_on(cfg):
-        reward, env = part.reward, part.env
-        code[_of(part, "reward")] = None
-        if job.needs.rollouts:
-            scorer = reward.name_or_path and weights_of(reward.name_or_path)
-            code[_of(part, "reward")] = [source_digest(reward.path), scorer]
-        code[_of(part, "env")] = env.path if env.built_in else source_digest(env.path)
-    # Ours change with each release, which keeps them true to the runs of earlier ones.
-    ours = launch.script.parent == bundled("recipes")
-    recipe = None if ours else hashlib.sha256(launch.script.read_bytes()).hexdigest()
     teachers = {name: content_digests(identify_model(source)) for name, source in cfg.teachers.items()}
+
+    # A value from an environment variable may be a secret, so only its salted hash is stored.
     salt, resolved = secrets.token_hex(8), asdict(cfg)
-    hidden = {
-        ".".join(key): _hash(get_nested(resolved, key), salt)
-        for key, value in iter_leaves(launch.config)
-        if value != get_nested(resolved, key)
+    hashes = {
+        ".".join(key): _hash_secret(get_nested(resolved, key), salt)
+        for key, stored_value in iter_leaves(invocation.config)
+        if stored_value != get_nested(resolved, key)
     }
     return {
-        "recipe": launch.recipe,
-        "overrides": launch.overrides,
-        "config": launch.config,
+        "recipe": invocation.recipe,
+        "overrides": invocation.overrides,
+        "config": invocation.config,
         "fingerprint": job.data.fingerprint,
-        "sources": {"model": model} | code | {"recipe": recipe} | teachers,
-        "unresolved": {"salt": salt, "hashes": hidden},
+        "sources": {"model": model} | _digest_user_code(job, invocation.script) | teachers,
+        "unresolved": {"salt": salt, "hashes": hashes},
     }
 
 
-def check_resume(
-    cfg: RunConfig, launch: Invocation, changes: Changes, now: dict[str, Any], facts: dict[str, Any]
-) -> None:
-    """`now` is the run's `identity`. `facts` is its `run.json`, which may be later than its checkpoint."""
-    before = launch.origin.state
-    if before["recipe"] != now["recipe"]:
-        raise UserError(f"Cannot resume: the run was made by {before['recipe']}, not {now['recipe']}.")
-    sources = facts["sources"] or before["sources"]
-    policies = {key: resume_policy(type(cfg), key) for key in changes}
-    allowed = {Resume.FREE, Resume.SAME_DATA}
-    if sources:  # the earliest checkpoints have no record of their files to compare
-        allowed.add(Resume.SAME_FILES)
-    if all(map(_has_default_cap, (before["config"], launch.config))):  # it corrects for the engine
-        policies["loss.importance_cap"] = Resume.FREE
-    problems = [change for key, change in changes.items() if policies[key] not in allowed]
-    parts, keys = _trained_on(cfg), set()
-    # It ends episodes, which no fingerprint shows.
-    if any(part.env.active for part in parts) and "data.max_length" in changes:
-        problems.append(changes["data.max_length"])
-    if problems:
-        keys.add(
-            f"checkpoint.branch={launch.origin.checkpoint or '<checkpoint>'} in place of checkpoint.resume "
-            "and any hydra.run.dir"
-        )
-
-    accepted = {before.get("fingerprint"), facts.get("fingerprint")}
-    if now["fingerprint"] not in accepted and not cfg.checkpoint.accept_new_data:
-        of_data = [change for key, change in changes.items() if policies[key] is Resume.SAME_DATA]
-        cause = "" if of_data else " (its file has changed, or this release tokenises it otherwise)"
-        problems += [f"the training data differs{cause}", *of_data]
-        keys.add("checkpoint.accept_new_data=true")
-    code: dict[str, Any] = {}
-    for part in cfg.data_sources.values():
-        code[_of(part, "reward")] = part.reward.path or part.reward.name_or_path
-        code[_of(part, "env")] = part.env.path
-    code |= {"recipe": launch.script} | {name: source.name_or_path for name, source in cfg.teachers.items()}
-    suspects = {what for name, what in code.items() if what and name.split()[0] == facts.get("failed_in")}
-    for name, what in code.items():
-        if name not in now["sources"]:  # an evaluation set's
-            continue
-        # Whoever mends what stopped the run means to. One file may be both the reward and the environment.
-        mended = suspects == {what}
-        if (
-            sources
-            and sources.get(name) != now["sources"][name]
-            and (what or name in sources)  # a new source need not have any
-            and not (mended or cfg.checkpoint.accept_new_code)
-        ):
-            where = f" in {what}" if what else ""
-            problems.append(f"the {name}{where} {'has changed' if name in sources else 'is new'}")
-            keys.add("checkpoint.accept_new_code=true")
-    if problems:
-        raise UserError(
-            f"Cannot resume, because this would be another run: {'; '.join(dict.fromkeys(problems))}.\n"
-            f"If you mean that, pass {' and '.join(sorted(keys))}."
-        )
+def _digest_user_code(job: Job, script: Path) -> dict[str, Any]:
+    """Return digests of the rewards and environments that the run trains on, and of its recipe."""
+    digest_weights = cache(lambda name: identify_model(ModelConfig(name))["weights"])
+    digests: dict[str, Any] = {}
+    for source in _training_sources(job.cfg):
+        reward, env = source.reward, source.env
+        digests[_code_name("reward", source)] = None
+        if job.spec.has_rollouts:
+            reward_model = reward.name_or_path and digest_weights(reward.name_or_path)
+            digests[_code_name("reward", source)] = [source_digest(reward.path), reward_model]
+        digests[_code_name("env", source)] = env.path if env.built_in else source_digest(env.path)
+    # A bundled recipe's text may change with a release, and must still resume earlier releases' runs.
+    is_bundled = script.parent == bundled("recipes")
+    return digests | {"recipe": None if is_bundled else hashlib.sha256(script.read_bytes()).hexdigest()}
 
 
-def check_branch(launch: Invocation, changes: Changes, now: dict[str, Any]) -> list[str]:
-    """Returns what the branch changes."""
-    before = launch.origin.state
-    fixed = [
-        text
-        for key, text in changes.items()
-        if resume_policy(RunConfig, key) is Resume.NEVER or (key in LOCATION_KEYS and "sources" not in before)
-    ]
-    if fixed:
-        raise UserError(f"A branch keeps its checkpoint's model and adapters: {'; '.join(fixed)}.")
-    shown = [text for key, text in changes.items() if not key.startswith("checkpoint.")]
-    shown += ["the training data differs"] * (before["fingerprint"] != now["fingerprint"])
-    for part in sorted(now["sources"].keys() - {"model"}) if before["sources"] else ():
-        shown += [f"the {part} differs"] * (before["sources"].get(part) != now["sources"][part])
-    return shown
+def restore_state(
+    state: TrainState,
+    cfg: RunConfig,
+    job: Job,
+    invocation: Invocation,
+    identity: dict[str, Any],
+    metadata: dict[str, Any],
+) -> dict[str, str]:
+    """Raise if a resume or a branch changes too much, and adapt `state` to a branch.
+
+    Return lines about it for the start-up summary. `metadata` is the run's `run.json`.
+    """
+    origin, notes = invocation.origin, {}
+    changes = find_config_changes(cfg, invocation)
+    if jump := state.describe_lr_jump(job):
+        notes["learning rate"] = jump
+    if origin.is_branch:
+        differences = _validate_branch(origin.state, identity, changes)
+        notes["branch"] = "\n".join([f"from {origin.checkpoint}", *differences])
+        state.start_branch(job, origin.state)
+    elif origin.state:
+        _validate_resume(job.cfg, invocation, identity, changes, metadata)
+        notes["resumed"] = f"after step {state.step}"
+    if state.step > state.last_step(job):
+        raise UserError(f"The run is at step {state.step}, past the {state.last_step(job)} asked for.")
+    return notes
 
 
-def changed_settings(cfg: RunConfig, launch: Invocation) -> Changes:
-    """Each setting that differs from the origin's, in words that give away no variable of the environment."""
-    state, new = launch.origin.state, asdict(cfg)
-    if not state:
+def find_config_changes(cfg: RunConfig, invocation: Invocation) -> Changes:
+    """Describe each key that differs from the checkpoint's, without showing any environment variable."""
+    stored, new = invocation.origin.state, asdict(cfg)
+    if not stored:
         return {}
-    old: dict[KeyPath, Any] = dict(iter_leaves(state["config"]))
+    old: dict[KeyPath, Any] = dict(iter_leaves(stored["config"]))
     for key, _ in iter_leaves(new):
-        if (name := ".".join(key)) in LEGACY_VALUES or name.startswith(BY_NAME):
+        name = ".".join(key)
+        if name in LEGACY_VALUES or name.startswith(NAMED_ENTRIES):
             old.setdefault(key, LEGACY_VALUES.get(name))
-    unresolved, changes = state["unresolved"], {}
-    for key, value in old.items():
-        name, shown = ".".join(key), get_nested(launch.config, key)
-        if name in unresolved["hashes"]:
-            same = unresolved["hashes"][name] == _hash(get_nested(new, key), unresolved["salt"])
+
+    hashes, changes = stored["unresolved"]["hashes"], {}
+    for key, old_value in old.items():
+        name, new_value = ".".join(key), get_nested(new, key)
+        if name in hashes:
+            is_same = hashes[name] == _hash_secret(new_value, stored["unresolved"]["salt"])
         else:
-            same = value == get_nested(new, key)
-        if not same:
-            changes[name] = f"{name} was {value!r}, is {shown!r}" + " and has another value" * (
-                value == shown
-            )
+            is_same = old_value == new_value
+        if not is_same:
+            shown = get_nested(invocation.config, key)
+            changes[name] = f"{name} was {old_value!r}, is {shown!r}"
+            if shown == old_value:  # both are `${oc.env:...}`
+                changes[name] += " and has another value"
     return changes
 
 
+def _validate_resume(
+    cfg: RunConfig, invocation: Invocation, new: dict[str, Any], changes: Changes, metadata: dict[str, Any]
+) -> None:
+    """Raise if the config, data or code differs so that the run would optimise something else.
+
+    `metadata` may be later than the checkpoint, and then records changes that an earlier resume accepted.
+    """
+    old = invocation.origin.state
+    if old["recipe"] != new["recipe"]:
+        raise UserError(f"Cannot resume: the run was made by {old['recipe']}, not {new['recipe']}.")
+    old_digests = metadata["sources"] or old["sources"]  # empty in the earliest checkpoints
+    policies = {key: resume_policy(type(cfg), key) for key in changes}
+    allowed = {Resume.FREE, Resume.SAME_DATA}
+    if old_digests:
+        allowed.add(Resume.SAME_FILES)
+    if _has_default_cap(old["config"]) and _has_default_cap(invocation.config):
+        policies["loss.importance_cap"] = Resume.FREE  # its default follows the engine, which may change
+
+    remedies = set()
+    problems = [change for key, change in changes.items() if policies[key] not in allowed]
+    # With an environment, data.max_length ends episodes, and the data's fingerprint does not show that.
+    if "data.max_length" in changes and any(source.env.active for source in _training_sources(cfg)):
+        problems.append(changes["data.max_length"])
+    if problems:
+        checkpoint = invocation.origin.checkpoint or "<checkpoint>"
+        remedies.add(f"checkpoint.branch={checkpoint} in place of checkpoint.resume and any hydra.run.dir")
+
+    is_same_data = new["fingerprint"] in (old.get("fingerprint"), metadata.get("fingerprint"))
+    if not (is_same_data or cfg.checkpoint.accept_new_data):
+        data_changes = [change for key, change in changes.items() if policies[key] is Resume.SAME_DATA]
+        cause = "" if data_changes else " (its file has changed, or this release tokenises it otherwise)"
+        problems += [f"the training data differs{cause}", *data_changes]
+        remedies.add("checkpoint.accept_new_data=true")
+
+    if old_digests and not cfg.checkpoint.accept_new_code:
+        failed_in = metadata.get("failed_in")
+        if code_changes := _find_code_changes(cfg, invocation.script, old_digests, new["sources"], failed_in):
+            problems += code_changes
+            remedies.add("checkpoint.accept_new_code=true")
+    if problems:
+        raise UserError(
+            f"Cannot resume, because this would be another run: {'; '.join(dict.fromkeys(problems))}.\n"
+            f"If you mean that, pass {' and '.join(sorted(remedies))}."
+        )
+
+
+def _find_code_changes(
+    cfg: RunConfig, script: Path, old: dict[str, Any], new: dict[str, Any], failed_in: str | None
+) -> list[str]:
+    """Describe each reward, environment, recipe or teacher whose digest differs from the checkpoint's."""
+    paths: dict[str, Any] = {}
+    for source in cfg.data_sources.values():
+        paths[_code_name("reward", source)] = source.reward.path or source.reward.name_or_path
+        paths[_code_name("env", source)] = source.env.path
+    paths["recipe"] = script
+    paths |= {name: teacher.name_or_path for name, teacher in cfg.teachers.items()}
+
+    # Allow an edit to the file whose error stopped the run, if only one file can have raised it.
+    suspects = {path for name, path in paths.items() if path and name.split()[0] == failed_in}
+    changes = []
+    for name, path in paths.items():
+        if name not in new or old.get(name) == new[name] or suspects == {path}:
+            continue  # `new` lacks the code of evaluation sets, which may change freely
+        where = f" in {path}" if path else ""
+        if name in old:
+            changes.append(f"the {name}{where} has changed")
+        elif path:
+            changes.append(f"the {name}{where} is new")
+    return changes
+
+
+def _validate_branch(old: dict[str, Any], new: dict[str, Any], changes: Changes) -> list[str]:
+    """Raise if a branch changes what the checkpoint's tensors mean. Return all else that it changes."""
+    forbidden = [
+        change
+        for key, change in changes.items()
+        # Without stored digests, a model at another path cannot be recognised as the same one.
+        if resume_policy(RunConfig, key) is Resume.NEVER or (key in LOCATION_KEYS and not old["sources"])
+    ]
+    if forbidden:
+        raise UserError(f"A branch keeps its checkpoint's model and adapters: {'; '.join(forbidden)}.")
+
+    differences = [change for key, change in changes.items() if not key.startswith("checkpoint.")]
+    if old["fingerprint"] != new["fingerprint"]:
+        differences.append("the training data differs")
+    if old["sources"]:
+        for name in sorted(new["sources"].keys() - {"model"}):
+            if old["sources"].get(name) != new["sources"][name]:
+                differences.append(f"the {name} differs")
+    return differences
+
+
 def _has_default_cap(config: dict[str, Any]) -> bool:
+    """Return whether a stored config's `loss.importance_cap` is the default for its engine."""
     is_local = get_nested(config, ("engine", "name")) in (None, "local")
-    return bool(
-        get_nested(config, ("loss", "importance_cap")) == (None if is_local else REMOTE_IMPORTANCE_CAP)
-    )
+    default = None if is_local else REMOTE_IMPORTANCE_CAP
+    return bool(get_nested(config, ("loss", "importance_cap")) == default)
 
 
-def _trained_on(cfg: RunConfig) -> list[DataSource]:
-    return [part for part in cfg.data_sources.values() if not part.is_eval_set]
+def _training_sources(cfg: RunConfig) -> list[DataSource]:
+    return [source for source in cfg.data_sources.values() if not source.is_eval_set]
 
 
-def _of(part: DataSource, what: str) -> str:
-    return f"{what} of {part.name}" if part.name else what
+def _code_name(role: str, source: DataSource) -> str:
+    """Return the name under which checkpoints store a digest: "reward", or in a mix "reward of <source>"."""
+    return f"{role} of {source.name}" if source.name else role
 
 
-def _hash(value: Any, salt: str) -> str:
+def _hash_secret(value: Any, salt: str) -> str:
+    """Hash a value with scrypt, which is slow enough that a short secret cannot be found by guessing."""
     return hashlib.scrypt(repr(value).encode(), salt=salt.encode(), n=2**14, r=8, p=1, dklen=16).hex()

@@ -12,23 +12,12 @@ from padless.logging.files import read_run_metadata
 
 @dataclass(frozen=True)
 class ResumePoint:
-    checkpoint: Path | None = None
-    state: dict[str, Any] = field(default_factory=dict)  # the checkpoint's, or else the run's `run.json`
-    is_branch: bool = False  # the checkpoint is another run's
+    """The checkpoint that a run starts from, and what is stored about it. Both are empty for a new run."""
 
-    @classmethod
-    def of(cls, folder: Path, resume: str | None, branch: str | None) -> "ResumePoint":
-        if resume not in (None, "auto") and not Path(str(resume)).is_dir():
-            raise UserError(f"checkpoint.resume: there is no folder {resume}.")
-        if resume and (latest := latest_checkpoint(folder / "checkpoints")):
-            return cls(latest, read_state(latest))
-        if branch:
-            if not (path := Path(branch).expanduser().resolve()).is_dir():
-                raise UserError(f"checkpoint.branch: there is no folder {branch}.")
-            path = latest_checkpoint(path / "checkpoints") or path
-            return cls(path, read_state(path), is_branch=True)
-        facts = facts_of(folder) if resume else {}
-        return cls(None, facts if "config" in facts else {})
+    checkpoint: Path | None = None
+    # The checkpoint's `state.json`, or the `run.json` of a resumed run that stopped before it saved one.
+    state: dict[str, Any] = field(default_factory=dict)
+    is_branch: bool = False  # the checkpoint is another run's
 
     @property
     def model(self) -> dict[str, Any] | None:
@@ -36,8 +25,24 @@ class ResumePoint:
         return self.state["sources"].get("model") if self.state else None
 
 
-def facts_of(folder: Path) -> dict[str, Any]:
-    """Nothing if `run.json` is missing or damaged. Opening the folder as a run says which."""
+def find_resume_point(folder: Path, resume: str | None, branch: str | None) -> ResumePoint:
+    """Resolve `checkpoint.resume` and `checkpoint.branch` for the run in `folder`."""
+    if resume not in (None, "auto") and not Path(str(resume)).is_dir():
+        raise UserError(f"checkpoint.resume: there is no folder {resume}.")
+    if resume and (latest := latest_checkpoint(folder / "checkpoints")):
+        return ResumePoint(latest, read_state(latest))
+    if branch:
+        path = Path(branch).expanduser().resolve()
+        if not path.is_dir():
+            raise UserError(f"checkpoint.branch: there is no folder {branch}.")
+        path = latest_checkpoint(path / "checkpoints") or path
+        return ResumePoint(path, read_state(path), is_branch=True)
+    metadata = read_metadata_if_intact(folder) if resume else {}
+    return ResumePoint(None, metadata if "config" in metadata else {})
+
+
+def read_metadata_if_intact(folder: Path) -> dict[str, Any]:
+    """Return a run's `run.json`, or an empty dict if that is missing or damaged."""
     with suppress(OSError, ValueError, UserError):
         return read_run_metadata(folder / "run.json")
     return {}

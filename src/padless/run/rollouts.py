@@ -1,4 +1,4 @@
-"""All that a run needs to play episodes and score them."""
+"""Generating and scoring a run's rollouts, with the local engine or on vLLM servers."""
 
 import hashlib
 from collections import Counter
@@ -6,185 +6,188 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from math import isnan
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from padless.batch import Batch, Sequence
-from padless.config.sources import errors_in_source
-from padless.engines.interface import Engine, RemoteEngine, SamplingFilter
+from padless.engines.interface import SamplingFilter
 from padless.errors import UserError
 from padless.learner import Learner
 from padless.logging.logger import Logger
 from padless.model.identity import base_identity, identify_model
-from padless.parallel.ranks import Ranks
 from padless.rollout import Rollout
 from padless.rollout.episode import EnvSpec
 from padless.rollout.generator import RolloutGenerator
-from padless.rollout.scoring import ScoredRollout
+from padless.rollout.missing_scores import drop_missing
+from padless.rollout.scoring import ScoredRollout, merge_sources
 from padless.run.guards import require_room_to_reason
+from padless.run.invocation import Invocation
 from padless.run.job import Job
 from padless.run.models import Models
+from padless.run.state import TrainState
 from padless.run.step import Step
-from padless.run.task import SourceTask
+from padless.run.tasks import SourceTask
 
 
 class RolloutManager:
-    """Each part is built when it is first needed. `engine` is called only once the models are there."""
+    """Generates rollouts with the policy, and scores each episode with its own data source's rewards.
+
+    The generators are built on first use, so a recipe that never generates pays nothing for them.
+    """
 
     def __init__(
-        self,
-        job: Job,
-        ranks: Ranks,
-        engine: Callable[[], Engine | RemoteEngine],
-        steps_done: Callable[[], int] = lambda: 0,
-        unset_keys: frozenset[str] = frozenset(),
+        self, job: Job, tasks: dict[str, SourceTask], models: Models, unset_keys: frozenset[str] = frozenset()
     ) -> None:
+        self.job, self.cfg, self.tasks, self._models = job, job.cfg, tasks, models
         self._has_default_limit = "rollout.max_new_tokens" in unset_keys
-        self.job, self.cfg, self.ranks, self._engine = job, job.cfg, ranks, engine
-        self.drawn: Counter[tuple[int | str, ...]] = Counter()  # the generator's samples in this step
-        loaded: dict[Any, Any] = {}
-        self.tasks = {
-            name: SourceTask(job, part, ranks, loaded, steps_done) for name, part in job.parts.items()
-        }
+        # How often each random key has been used in this step, so that a repeated call draws new samples.
+        self.sample_counts: Counter[tuple[int | str, ...]] = Counter()
 
     @cached_property
     def generator(self) -> RolloutGenerator:
-        # A group's instances cannot leave their ranks for a reward that wants them together.
-        whole = any(
-            task.agent and task.rewards.sees_groups and task.rewards.reads_instances
+        """The generator for training."""
+        # Environment instances cannot move between ranks, so a reward that reads a whole group's instances
+        # needs the group on one rank.
+        needs_whole_groups = any(
+            task.env_spec and task.rewards.sees_groups and task.rewards.reads_instances
             for task in self.tasks.values()
         )
-        agents = self._agents(self.job.room)
-        parts = self._engine(), self.ranks, self.job.chat, self.cfg.rollout
-        return RolloutGenerator(*parts, agents, not whole, sample_counts=self.drawn)
+        return RolloutGenerator(
+            self._models.engine,
+            self._models.ranks,
+            self.job.chat,
+            self.cfg.rollout,
+            self._env_specs(self.job.train_max_length),
+            splits_groups=not needs_whole_groups,
+            sample_counts=self.sample_counts,
+        )
 
     @cached_property
-    def evaluator(self) -> RolloutGenerator:
-        """The generator under the `eval` section's settings."""
-        job, cfg = self.job, self.cfg.eval
+    def eval_generator(self) -> RolloutGenerator:
+        """The generator for evaluation, with the limits and the sampling filter of `cfg.eval`."""
         return replace(
             self.generator,
-            cfg=replace(self.cfg.rollout, max_new_tokens=job.eval_new_tokens),
-            env_specs=self._agents(job.max_length),
-            sampling_filter=SamplingFilter(cfg.top_k or 0, cfg.top_p or 1.0),
+            cfg=replace(self.cfg.rollout, max_new_tokens=self.job.eval_max_new_tokens),
+            env_specs=self._env_specs(self.job.max_length),
+            sampling_filter=SamplingFilter(self.cfg.eval.top_k or 0, self.cfg.eval.top_p or 1.0),
             sample_counts=None,
         )
 
-    @property
-    def is_loaded(self) -> bool:
-        return all(task.is_loaded for task in self.tasks.values())
+    @cached_property
+    def prefetcher(self) -> "RolloutPrefetcher":
+        return RolloutPrefetcher(self.job, self.generator)
 
     def score(self, rollout: Rollout, steps_done: int, held_out: bool = False) -> dict[str, ScoredRollout]:
-        """Collective. Each source's episodes go to its own rewards."""
+        """Score each source's episodes with that source's rewards. All ranks must call it."""
         by_source = rollout.by_source()
         if not by_source.keys() <= self.tasks.keys():
             raise UserError(
-                "The recipe has made an example with no source, so no reward of the mix is its own. "
+                "The recipe has made an example with no source, so none of the mix's rewards applies to it. "
                 "Make it with dataclasses.replace, or give it `source`."
             )
         has_default_limit = self._has_default_limit and not (held_out and self.cfg.eval.max_new_tokens)
-        if has_default_limit and not steps_done and self.job.needs.from_rewards:
-            require_room_to_reason(rollout, self.job.chat, self.cfg.rollout.max_new_tokens, self.ranks)
-        return {name: self.tasks[name].score(own, steps_done, held_out) for name, own in by_source.items()}
+        if has_default_limit and not steps_done and self.job.spec.needs_reward:
+            require_room_to_reason(
+                rollout, self.job.chat, self.cfg.rollout.max_new_tokens, self._models.ranks
+            )
+        return {name: self.tasks[name].score(part, steps_done, held_out) for name, part in by_source.items()}
 
-    def check_tools(self, is_whole_run: bool = False) -> None:
-        """Collective, after each step. A run that has no more steps to wait for `is_whole_run`."""
+    def score_for_training(self, rollout: Rollout, step: Step) -> Tensor:
+        """Return the rewards, `[prompts, group_size]`, log them to the step, and mark unscored episodes."""
+        scored = merge_sources(rollout, self.score(rollout, steps_done=step.number - 1))
+        if self.job.spec.needs_reward:
+            for episode, total in zip(rollout.episodes, scored.totals):
+                episode.unscored = isnan(total)
+        step.log(scored.metrics)
+        step.samples += scored.samples_at(step.number)
+        step.rewards += drop_missing(scored.totals)
+        return scored.rewards
+
+    def check_tools(self, is_only_step: bool = False) -> None:
+        """Raise if an environment's tool keeps failing. All ranks call it after each step."""
         for task in self.tasks.values():
-            task.check_tools(is_whole_run)
+            task.check_tools(is_only_step)
 
-    def load(self) -> None:
-        """Builds all that needs no weights, so that a mistake in it shows before they download."""
-        for task in self.tasks.values():
-            with errors_in_source(task.part):
-                _ = task.rewards, task.agent
-
-    def check_data(self) -> None:
-        """Raises if the rows lack a column that is needed."""
-        for task in self.tasks.values():
-            with errors_in_source(task.part):
-                task.check_data()
-
-    def close(self) -> None:
-        for task in reversed(self.tasks.values()):  # a later one may run in an earlier one's worker
-            task.close()
-
-    def _agents(self, max_length: int) -> dict[str, EnvSpec | None]:
+    def _env_specs(self, max_length: int) -> dict[str, EnvSpec | None]:
         return {
-            name: task.agent and replace(task.agent, max_length=max_length)
+            name: replace(task.env_spec, max_length=max_length) if task.env_spec else None
             for name, task in self.tasks.items()
         }
 
 
-# MERGED: Starts the rollouts of later steps while this one trains.
-
-
 class RolloutPrefetcher:
-    """A step takes at least one batch, so one that starts n batches early is at most n steps stale.
+    """Starts the rollouts of later steps while the current one trains, under `engine.max_staleness`.
 
-    Only `Step` counts batches. What was started and never trained on is no part of a checkpoint.
+    Each step uses at least one batch, so a rollout that starts n batches early is at most n steps stale.
+    Checkpoints count only the batches that steps have used, so a resume starts the others again.
     """
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._started: dict[int, Callable[[], Rollout]] = {}  # by the sampler's number of the batch
+    def __init__(self, job: Job, generator: RolloutGenerator) -> None:
+        self._job, self._generator = job, generator
+        self._pending: dict[int, Callable[[], Rollout]] = {}  # by batch index: a call that waits for it
 
-    def rollout(self, generator: RolloutGenerator, step: Step, last_step: int) -> Rollout:
-        job, staleness = self._job, self._job.cfg.engine.max_staleness
-        number, examples = step.next_to_play()
-        if not staleness:
-            return generator.generate(examples, step.key)
-        if not step.has_own_examples:
+    def next_rollout(self, step: Step, last_step: int) -> Rollout:
+        """Return the rollout of the step's next batch, and start those of the batches after it."""
+        job, max_staleness = self._job, self._job.cfg.engine.max_staleness
+        current, examples = step.next_rollout_batch()
+        if not max_staleness:
+            return self._generator.generate(examples, step.key)
+        if step.examples_were_changed:
             raise UserError(
                 "With engine.max_staleness, a step's episodes begin before the recipe sees it, "
                 "so the recipe cannot change step.examples."
             )
-        # Without any that the recipe drew for itself.
-        self._started = {each: collect for each, collect in self._started.items() if each >= number}
-        for each in range(number, number + min(staleness, last_step - step.number) + 1):
-            if each not in self._started:
-                # The key of a step that draws no other batch.
-                self._started[each] = generator.start(job.examples(each), (job.cfg.seed, each + 1, 1))
-        return self._started.pop(number)()
-
-
-# MERGED: Connects a run to its vLLM servers, if it has any.
+        # Forget the batches that the recipe has taken for itself with `step.draw()`.
+        self._pending = {index: wait for index, wait in self._pending.items() if index >= current}
+        for index in range(current, current + min(max_staleness, last_step - step.number) + 1):
+            if index not in self._pending:
+                key = job.cfg.seed, index + 1, 1  # `Step.key`, if every step draws one batch
+                self._pending[index] = self._generator.start(job.batch_examples(index), key)
+        return self._pending.pop(current)()
 
 
 @contextmanager
 def connect_to_vllm(
-    job: Job, models: Models, logger: Logger, steps_done: Callable[[], int]
+    job: Job, models: Models, invocation: Invocation, state: TrainState, logger: Logger
 ) -> Iterator[None]:
-    """Collective. The policy must still be the starting model, which is what a new server holds."""
-    if not job.cfg.engine.is_remote:
-        yield
-        return
-    # They import aiohttp, which no other run needs.
+    """Check the vLLM servers against the policy, and set `models.vllm`. All ranks must call it.
+
+    Call it before a checkpoint is loaded, because a fresh server holds the starting model's weights.
+    """
+    # These import aiohttp, which is slow, and which no other run needs.
     from padless.engines.vllm.checks import ServerRequirements
     from padless.engines.vllm.engine import VllmEngine
 
-    cfg, policy, record = job.cfg, models.policy, identify_model(job.cfg.model)
-    base = base_identity(record)
-    vocabulary = len(policy.weights.module.model.get_input_embeddings().weight)
+    cfg, policy = models.cfg, models.policy
+    identity = models.job.model_identity or identify_model(cfg.model)
+    base = base_identity(identity)
+    vocab_size = len(policy.weights.module.model.get_input_embeddings().weight)
     expected = ServerRequirements.from_model(
-        base, job.longest_generated, job.chat, cfg.rollout.stop, vocabulary
+        base, job.longest_sequence, job.chat, cfg.rollout.stop, vocab_size
     )
-    score = partial(probe_logprobs, policy, expected.probe)
-    # Named after the run, so that a resume removes what a killed run left, and no other run's.
-    run = logger.info.folder.resolve()
-    name = f"weights_for_vllm_{hashlib.sha256(bytes(run)).hexdigest()[:8]}"
-    folder = Path(cfg.engine.folder or run).expanduser().resolve() / name
-    with closing(VllmEngine(cfg, policy.weights, expected, score, steps_done, folder)) as engine:
-        engine.connect(can_hold_start=base is record and not cfg.model.quantize, say=logger.console.say)
+    score_probe = partial(probe_logprobs, policy, expected.probe)
+
+    # The folder is named after the run, so a resume removes what a killed run left, and no other run's.
+    run_folder = invocation.folder.resolve()
+    name = f"weights_for_vllm_{hashlib.sha256(bytes(run_folder)).hexdigest()[:8]}"
+    folder = Path(cfg.engine.folder or run_folder).expanduser().resolve() / name
+
+    with (
+        invocation.stop_on_signals(models.ranks),  # so that the folder is removed after a signal too
+        closing(VllmEngine(cfg, policy.weights, expected, score_probe, lambda: state.step, folder)) as engine,
+    ):
+        engine.connect(can_hold_start=base is identity and not cfg.model.quantize, say=logger.console.say)
         if engine.why_no_adapter:
             models.checks.refused["sending an adapter"] = engine.why_no_adapter
-        models.servers = engine
+        models.vllm = engine
         yield
 
 
 def probe_logprobs(policy: Learner, ids: list[int]) -> list[float]:
-    """At temperature 1, as vLLM scores a prompt."""
+    """Return the policy's log-probs of `ids[1:]` at temperature 1, which is how vLLM scores a prompt."""
     module = policy.weights.module
     temperature, module.temperature = module.temperature, 1.0
     try:

@@ -1,38 +1,43 @@
-"""What a recipe is handed."""
+"""The `run` object that a recipe is given."""
 
+from __future__ import annotations
+
+import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from math import isnan
+from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
-from padless.config import RunConfig
-from padless.learner import Learner
-from padless.logging.logger import Logger
-from padless.parallel.ranks import Ranks
-from padless.rollout import Rollout
-from padless.rollout.generator import RolloutGenerator
-from padless.rollout.missing_scores import drop_missing
-from padless.rollout.scoring import merge_sources
-from padless.run.cached_scores import CachedScores
-from padless.run.evaluation import BatchMetricFn, ExamplesMetricFn, RecipeMetrics
-from padless.run.job import Job
-from padless.run.models import Models
-from padless.run.rollouts import RolloutManager, RolloutPrefetcher
-from padless.run.state import TrainState
-from padless.run.step import Step
+from padless.batch import Batch, Example
+
+if TYPE_CHECKING:  # recipes import this module before a run prints anything, so it must load quickly
+    from padless.config import RunConfig
+    from padless.learner import Learner
+    from padless.logging.logger import Logger
+    from padless.parallel.ranks import Ranks
+    from padless.rollout import Rollout
+    from padless.rollout.generator import RolloutGenerator
+    from padless.run.evaluation import BatchMetricFn, ExamplesMetricFn
+    from padless.run.job import Job
+    from padless.run.models import Models
+    from padless.run.rollouts import RolloutManager
+    from padless.run.state import TrainState
+    from padless.run.step import Step
 
 
 @dataclass
 class Run:
+    """A recipe's access to the models, the steps, generation and rewards. `build_run` makes it."""
+
     job: Job
     ranks: Ranks
     logger: Logger
     models: Models
     rollouts: RolloutManager
     progress: TrainState
-    loop: Callable[[RecipeMetrics], Iterator[Step]]
+    loop: Callable[[ExamplesMetricFn | None, BatchMetricFn | None], Iterator[Step]]
 
     @property
     def cfg(self) -> RunConfig:
@@ -40,6 +45,7 @@ class Run:
 
     @property
     def last_step(self) -> int:
+        """The number of the step at which the run will end."""
         return self.progress.last_step(self.job)
 
     @property
@@ -49,45 +55,65 @@ class Run:
 
     @property
     def generator(self) -> RolloutGenerator:
+        """Generates episodes for any examples: `run.generator.generate(examples, step.key)`."""
         return self.rollouts.generator
-
-    def rollout(self, step: Step) -> Rollout:
-        """The episodes of `step.examples`. Each further call in the step plays the sampler's next batch.
-
-        Under `engine.max_staleness`, they began up to so many steps ago.
-        """
-        return self._ahead.rollout(self.generator, step, self.last_step)
-
-    def reward(self, step: Step, rollout: Rollout) -> Tensor:
-        """`[groups, samples]`. The rollout's metrics and samples go to the log.
-
-        An episode without a score has NaN. `rollout.loss_mask` and `step.updates` then leave it out, unless
-        the recipe only logs its rewards.
-        """
-        scored = merge_sources(rollout, self.rollouts.score(rollout, steps_done=step.number - 1))
-        if self.job.needs.from_rewards:
-            for episode, total in zip(rollout.episodes, scored.totals):
-                episode.unscored = isnan(total)
-        step.log(scored.metrics)
-        step.samples += scored.samples_at(step.number)
-        step.rewards += drop_missing(scored.totals)
-        return scored.rewards
-
-    def remembered(self, name: str, frozen: Learner) -> CachedScores:
-        """A frozen model that scores each example once in the run. Checkpoints store its scores by `name`."""
-        return CachedScores(frozen, self.progress.remembered.setdefault(name, {}))
 
     def steps(
         self, evaluate: ExamplesMetricFn | None = None, evaluate_batch: BatchMetricFn | None = None
     ) -> Iterator[Step]:
-        """Yields the steps that are left. Evaluates, logs and saves between them.
+        """Yield the remaining steps, and evaluate, log and save checkpoints between them.
 
-        `evaluate` measures some held-out examples. Without it, replies are scored by their loss, and pairs by
-        which side is likelier. Prompts are always scored by reward. `evaluate_batch` measures the held-out
-        replies as a batch, or in a recipe that generates, the completions that evaluation has drawn.
+        `evaluate` computes metrics from a list of held-out examples. `evaluate_batch` computes them from a
+        `Batch`: the held-out replies or, in a recipe that generates, the completions sampled for evaluation.
+        With neither, replies are scored by their loss, and pairs by which side is likelier. Prompts are
+        always scored by their reward too.
         """
-        return self.loop(RecipeMetrics(evaluate, evaluate_batch))
+        return self.loop(evaluate, evaluate_batch)
 
-    @cached_property
-    def _ahead(self) -> RolloutPrefetcher:
-        return RolloutPrefetcher(self.job)
+    def rollout(self, step: Step) -> Rollout:
+        """Generate a group of episodes for each of `step.examples`.
+
+        Each further call in the same step uses the sampler's next batch. With `engine.max_staleness=n`, the
+        episodes may have been started up to n steps earlier.
+        """
+        return self.rollouts.prefetcher.next_rollout(step, self.last_step)
+
+    def reward(self, step: Step, rollout: Rollout) -> Tensor:
+        """Return the rollout's rewards, `[prompts, group_size]`, and log its metrics and samples.
+
+        An episode without a score gets NaN. `rollout.loss_mask` and `step.updates` then leave it out, unless
+        the recipe declares `from_rewards=False`.
+        """
+        return self.rollouts.score_for_training(rollout, step)
+
+    def remembered(self, name: str, frozen: Learner) -> CachedScores:
+        """Wrap a frozen model so that it scores each example only once. Checkpoints store the scores."""
+        return CachedScores(frozen, self.progress.remembered.setdefault(name, {}))
+
+
+@dataclass(frozen=True)
+class CachedScores:
+    """A frozen model whose log-prob of each example is computed once, and then looked up."""
+
+    model: Learner
+    logprobs: dict[str, list[float]]  # by the example's digest: one sum for each of its sequences
+
+    def __call__(self, examples: list[Example]) -> Tensor:
+        """Return the summed log-prob of each sequence's supervised tokens, `[N]`."""
+        digests = [_digest_example(example) for example in examples]
+        new = {digest: example for digest, example in zip(digests, examples) if digest not in self.logprobs}
+        if new:
+            batch = Batch.of_examples(new.values(), paired=all(len(e.sequences) == 2 for e in new.values()))
+            sums = iter(self.model.score(batch).where(batch.loss_mask, 0).sum(-1).tolist())
+            for digest, example in new.items():
+                self.logprobs[digest] = [next(sums) for _ in example.sequences]
+        return torch.tensor([logprob for digest in digests for logprob in self.logprobs[digest]])
+
+
+def _digest_example(example: Example) -> str:
+    """Hash an example's tokens. Its index is no key, because a resume may bring other held-out data."""
+    contents = [
+        (seq.tokens.tolist(), seq.prompt_length, None if seq.loss_mask is None else seq.loss_mask.tolist())
+        for seq in example.sequences
+    ]
+    return hashlib.blake2b(repr(contents).encode(), digest_size=12).hexdigest()

@@ -1,4 +1,4 @@
-"""How far a run has come: in its steps, its data and its schedule."""
+"""How far a run has come: in its steps, its data and its learning-rate schedule."""
 
 import math
 from dataclasses import dataclass, field
@@ -10,60 +10,64 @@ from padless.run.job import Job
 
 @dataclass
 class TrainState:
-    """The last whole step. With the run's identity and its tensors, this is a checkpoint."""
+    """A run's state after its last completed step. Checkpoints store these fields under `progress`."""
 
     step: int = 0
-    batches_drawn: int = 0
-    metrics: dict[str, float] = field(default_factory=dict)
-    evaluation_due: bool = True
-    evaluation: str = ""  # the `evaluation_digest` of the held-out figures in `metrics`
-    remembered: dict[str, dict[str, list[float]]] = field(default_factory=dict)
-    had_signal: bool = False  # in RL: some step has had something to teach the policy
-    # Steps beyond the epochs' batches. A branch to other data adds some, and resampling takes some away.
+    batches_drawn: int = 0  # from the sampler. A step that resamples draws more than one
+    metrics: dict[str, float] = field(default_factory=dict)  # of that step
+    evaluation_due: bool = True  # that step is to be evaluated, and has not been yet
+    evaluation: str = ""  # the `evaluation_digest` of the held-out metrics in `metrics`
+    remembered: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # for `Run.remembered`
+    had_signal: bool = False  # in RL: some step has had rewards that the policy could learn from
+    # Added to the epochs' number of steps. A branch to other data raises it, and resampling lowers it.
     extra_steps: int = 0
 
     def last_step(self, job: Job) -> int:
+        """Return the number of the step at which the run will end."""
         if job.cfg.train.max_steps is not None:
-            return job.steps
-        last = job.steps + self.extra_steps
+            return job.num_steps
+        last = job.num_steps + self.extra_steps
         return max(last, self.step) if self.extra_steps < 0 else last  # resampling may overshoot the epochs
 
-    def count_step(self, job: Job, batches_drawn: int) -> None:
+    def advance(self, job: Job, batches_drawn: int) -> None:
+        """Count a completed step, after which the sampler has given `batches_drawn` batches in all."""
         if job.cfg.train.count_resampled:
             self.extra_steps -= batches_drawn - self.batches_drawn - 1
-        self.step, self.batches_drawn = self.step + 1, batches_drawn
+        self.step += 1
+        self.batches_drawn = batches_drawn
 
-    def share_of_lr(self, job: Job, step: int) -> float:
-        return lr_multiplier(job.cfg.scheduler.in_steps(self.last_step(job)), step, self.last_step(job))
+    def lr_multiplier(self, job: Job, step: int) -> float:
+        """Return the factor by which the schedule scales the learning rate at a step."""
+        last_step = self.last_step(job)
+        return lr_multiplier(job.cfg.scheduler.in_steps(last_step), step, last_step)
 
-    def jump_in_lr(self, job: Job) -> str | None:
-        """A schedule spans the run, so a change of length moves the rate."""
-        if not (rate := self.metrics.get("train/lr")) or self.step >= self.last_step(job):
+    def describe_lr_jump(self, job: Job) -> str | None:
+        """Describe how the learning rate jumps if a resume changed the run's length, and so its schedule."""
+        last_lr, base_lr = self.metrics.get("train/lr"), job.cfg.optimizer.lr
+        if not last_lr or self.step >= self.last_step(job):
             return None
-        same_step, next_step = (job.cfg.optimizer.lr * self.share_of_lr(job, self.step + n) for n in (0, 1))
-        if math.isclose(rate, same_step, rel_tol=1e-6):
+        if math.isclose(last_lr, base_lr * self.lr_multiplier(job, self.step), rel_tol=1e-6):
             return None
-        return f"jumps from {rate:.2g} to {next_step:.2g}, on a schedule of {self.last_step(job):,} steps"
+        next_lr = base_lr * self.lr_multiplier(job, self.step + 1)
+        return f"jumps from {last_lr:.2g} to {next_lr:.2g}, on a schedule of {self.last_step(job):,} steps"
 
-    def branch(self, job: Job, state: dict[str, Any]) -> None:
-        """Keeps the place in the data, as far as that means anything under the new run's settings."""
-        old_size, same_data = (
-            state["config"]["train"]["batch_size"],
-            state["fingerprint"] == job.data.fingerprint,
-        )
+    def start_branch(self, job: Job, checkpoint_state: dict[str, Any]) -> None:
+        """Adapt the state of another run's checkpoint to this run's data and batch size.
 
-        def now(batches: int) -> int:
-            if not (same_data and isinstance(old_size, int)):  # which a variable of the environment is not
-                return batches if same_data else 0
-            epoch, batch = divmod(batches, math.ceil(job.sampler.size / old_size))
-            return epoch * len(job.sampler) + batch * old_size // job.cfg.train.batch_size
+        On the same data the sampler continues where it was. On other data it starts from the beginning.
+        """
+        old_batch_size = checkpoint_state["config"]["train"]["batch_size"]
 
-        # Resampling draws more batches than it makes steps, so the two are counted apart.
-        self.batches_drawn, self.extra_steps = (
-            now(self.batches_drawn),
-            self.step - now(self.step - self.extra_steps),
-        )
-        self.metrics, self.evaluation_due = (
-            {},
-            bool(job.cfg.checkpoint.best),
-        )  # its first step may be the best
+        def convert(old_batches: int) -> int:
+            if checkpoint_state["fingerprint"] != job.data.fingerprint:
+                return 0
+            if not isinstance(old_batch_size, int):  # it is stored as `${oc.env:...}`
+                return old_batches
+            epoch, batch = divmod(old_batches, math.ceil(job.sampler.size / old_batch_size))
+            return epoch * len(job.sampler) + batch * old_batch_size // job.cfg.train.batch_size
+
+        # Resampling draws more batches than it takes steps, so the two are converted separately.
+        self.batches_drawn = convert(self.batches_drawn)
+        self.extra_steps = self.step - convert(self.step - self.extra_steps)
+        self.metrics = {}
+        self.evaluation_due = bool(job.cfg.checkpoint.best)  # the starting checkpoint may stay the best

@@ -1,81 +1,94 @@
-"""One step: its examples, its updates, and the figures gathered on the way."""
+"""One training step as a recipe sees it: its examples, its updates and its metrics."""
+
+from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from padless.batch import Batch, Example
 from padless.layout.padding_stats import PaddingStats
-from padless.learner import Update
 from padless.losses.sums import Mean, sum_metrics
-from padless.run.job import Job
+
+if TYPE_CHECKING:  # recipes import this module before a run prints anything, so it must load quickly
+    from padless.learner import Update
+    from padless.run.job import Job
 
 
 class Step:
+    """One step of `for step in run.steps()`: a batch of examples, and the metrics logged about it.
+
+    `number` counts from 1, and `examples` is the sampler's batch. A step may make several optimizer updates.
+    """
+
     def __init__(self, job: Job, number: int, batches_drawn: int) -> None:
         self._job, self.number = job, number
-        self._first_batch = self.batches_drawn = batches_drawn
-        self._figures: dict[str, Mean] = {}
+        self._first_batch_index = self.batches_drawn = batches_drawn
+        self._means: dict[str, Mean] = {}
         self.padding = PaddingStats()
-        self.samples: list[dict[str, Any]] = []  # on the main rank
+        self.samples: list[dict[str, Any]] = []  # rows for samples.jsonl, on the main rank
         self.rewards: list[float] = []
-        self.batch: Batch | None = None  # the last that was split into updates
+        self.batch: Batch | None = None  # the last one that was passed to `updates`
         self.updates_planned = 0
-        self.has_played = False  # through `run.rollout`
+        self.has_rollout = False  # `run.rollout` has been called in this step
         self.examples = self.draw()
-        self._own_examples, self._first_figures = list(self.examples), self._figures
-
-    @property
-    def has_logged(self) -> bool:
-        """Whether the recipe has added to the step's metrics."""
-        return self._figures != self._first_figures
-
-    @property
-    def has_own_examples(self) -> bool:
-        return self.examples == self._own_examples
+        self._drawn_examples, self._initial_means = list(self.examples), self._means
 
     @property
     def key(self) -> tuple[int, ...]:
-        """What makes the latest draw's completions its own: the seed, the step and the draw."""
-        key = self._job.cfg.seed, self.number, self.batches_drawn - self._first_batch
-        # A rollout that runs ahead has used that key already, in an earlier step.
+        """The random seed to pass to `run.generator.generate`. It differs for each step and each `draw`."""
+        key = self._job.cfg.seed, self.number, self.batches_drawn - self._first_batch_index
+        # `RolloutPrefetcher` has used that key already, for a rollout that it started in an earlier step.
         return (*key, 0) if self._job.cfg.engine.max_staleness else key
 
     def draw(self) -> list[Example]:
-        """The sampler's next batch. `examples` is the step's first."""
+        """Take a further batch from the sampler. `examples` is the step's first batch."""
+        examples = self._job.batch_examples(self.batches_drawn)
         self.batches_drawn += 1
-        examples = self._job.examples(self.batches_drawn - 1)
-        drawn = Counter(example.source for example in examples)
-        sources = filter(None, self._job.data.sources)
-        self.log({f"mix/{name}/share": Mean(drawn[name], len(examples)) for name in sources})
+        counts = Counter(example.source for example in examples)
+        named_sources = [name for name in self._job.data.sources if name]
+        self.log({f"mix/{name}/share": Mean(counts[name], len(examples)) for name in named_sources})
         return examples
 
-    def next_to_play(self) -> tuple[int, list[Example]]:
-        """A batch and the sampler's number of it: the step's first, and after that a new one."""
-        if self.has_played:
-            return self.batches_drawn, self.draw()
-        self.has_played = True
-        return self._first_batch, self.examples
-
     def updates(self, batch: Batch) -> list[list[int]]:
-        """The rows of each update: `train.minibatches` parts, `train.update_epochs` times over."""
-        self.batch, updates = batch, self._job.updates(batch, self.number)
+        """Return the batch's rows for each update: `train.minibatches` lists, `train.update_epochs` times."""
+        updates = self._job.split_into_updates(batch, self.number)
+        self.batch = batch
         self.updates_planned += len(updates)
         return updates
 
     def log(self, figures: Mapping[str, float | Mean]) -> None:
-        """A figure that is logged several times in a step is averaged."""
-        means = {name: each if isinstance(each, Mean) else Mean(each, 1) for name, each in figures.items()}
-        self._figures = sum_metrics([self._figures, means])
+        """Add metrics to the step's line in the logs. One that is logged several times is averaged."""
+        means = {name: x if isinstance(x, Mean) else Mean(x, 1) for name, x in figures.items()}
+        self._means = sum_metrics([self._means, means])
 
     def log_update(self, update: Update, section: str = "train") -> None:
-        """Only `train`, the policy's, counts towards `padding/*`."""
+        """Log an update's metrics as `<section>/<name>`. Only `train` updates count towards `padding/*`."""
         self.log({f"{section}/{name}": value for name, value in update.metrics.items()})
         if section == "train":
             self.padding += update.padding
 
     def metrics(self) -> dict[str, float]:
-        figures = {name: float(mean) for name, mean in self._figures.items()}
-        if "train/logprob_gap" in figures:  # the loss is where both log-probs meet, but it is the decoder's
-            figures["rollout/logprob_gap"] = figures.pop("train/logprob_gap")
-        return figures | self.padding.metrics()
+        """Return all that has been logged in the step so far."""
+        metrics = {name: float(mean) for name, mean in self._means.items()}
+        # The loss computes this gap, but it measures the generation engine.
+        if "train/logprob_gap" in metrics:
+            metrics["rollout/logprob_gap"] = metrics.pop("train/logprob_gap")
+        return metrics | self.padding.metrics()
+
+    @property
+    def has_logged(self) -> bool:
+        """Whether the recipe has added to the step's metrics."""
+        return self._means != self._initial_means
+
+    @property
+    def examples_were_changed(self) -> bool:
+        """Whether the recipe has edited or replaced `examples`."""
+        return self.examples != self._drawn_examples
+
+    def next_rollout_batch(self) -> tuple[int, list[Example]]:
+        """Return the index and examples of the batch for `run.rollout`: first `examples`, then new draws."""
+        if self.has_rollout:
+            return self.batches_drawn, self.draw()
+        self.has_rollout = True
+        return self._first_batch_index, self.examples

@@ -1,4 +1,4 @@
-"""The resolved choices, as shown before the first step."""
+"""What a run prints about itself: the start-up summary, and a completion before and after training."""
 
 import warnings
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention import current_flash_attention_impl
 
-from padless.config.sources import DataSource
+from padless.data import MixSampler
 from padless.kernels.attention import set_attn_implementation
 from padless.kernels.segment_attention import VARLEN
 from padless.kernels.select_kernels import CHUNKED_HEAD, NEWER_FLASH
@@ -17,159 +17,222 @@ from padless.model.heads import Policy
 from padless.model.lora.apply import adapted_fraction
 from padless.parallel.fsdp import ParallelModel, ShardedModel
 from padless.rollout.episode import decode_completion
-from padless.run.compiling import COMPILED
 from padless.run.job import Job
-from padless.run.models import Models
+from padless.run.models import COMPILED, Models
 from padless.run.rollouts import RolloutManager
 
+PREVIEW_TOKENS = 24
 
-def choices(models: Models) -> dict[str, Any]:
-    """What the start-up checks settled, for `run.json`."""
-    needs = models.job.needs
+
+def startup_metadata(models: Models) -> dict[str, Any]:
+    """Return the entries of `run.json` that record what the start-up checks chose."""
+    spec = models.job.spec
     return {
         "layout": models.layout.name,
         "max_tokens": models.planner.max_tokens,
-        "kernels": _kernels(models),
+        "kernels": _list_kernels(models),
         "refused": models.checks.refused,
-        "judged_by_reward": needs.from_rewards or not needs.rollouts,
+        "judged_by_reward": spec.needs_reward or not spec.has_rollouts,
     }
 
 
-def summarise(job: Job, models: Models, rollouts: RolloutManager, steps: int = 0) -> dict[str, str]:
-    cfg, ranks, weights = job.cfg, models.ranks, models.policy.weights
-    layout = models.layout.name
-    if cfg.padding.name == "auto":
-        layout += f" (auto{f'; nothing faster, as {why}' if (why := models.why_not_faster) else ''})"
-    if not models.layout.pad_left:
-        layout += ", padded on the right"
-    device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
-    if ranks.size > 1 or weights.sharded:
-        device += f" x {ranks.size}, {'sharded by FSDP2' if weights.sharded else 'replicated'}"
-    if isinstance(weights, ShardedModel) and weights.replicas > 1:
-        device += f" in {weights.replicas} groups of {weights.shard_size}"
-
-    model = cfg.model.name_or_path
-    if cfg.lora.rank and weights.masters:
-        trained = sum(master.numel() for master in weights.masters.values())
-        model += f", LoRA of rank {cfg.lora.rank} ({trained:,} trained)"
-        model += f" on {adapted_fraction(weights.module.model):.1%} of the weights"
-    if models.trained_tokens:
-        model += f", and the rows of {' '.join(models.trained_tokens)}"
-    if job.routers:
-        model += f"; {job.routers}"
-    elif has_experts(weights.module) and not cfg.eval_only:
-        model += "; no load-balancing loss"
+def summarise_run(
+    job: Job, models: Models, rollouts: RolloutManager, num_steps: int | None
+) -> dict[str, str]:
+    """Return the table that is printed before the first step. `num_steps` is None if nothing is trained."""
+    trains = num_steps is not None
     sizes = f"{len(job.data.train):,} examples, {len(job.data.eval or ()):,} held out"
-    microbatches = f"microbatches of {models.planner}"
-    if (
-        (gpu := models.gpu)
-        and not cfg.microbatch.max_tokens
-        and models.planner.max_tokens not in (None, gpu.token_budget)
-    ):
-        microbatches += f", as {gpu.token_budget:,} did not fit"
-    facts = {
-        "model": model,
-        **models.changes,
-        "data": "\n".join([sizes, *job.parts_in_words(), *job.data.notes]),
-        "sampler": f"{job.sampler}, {cfg.train.batch_size} a step, {steps:,} steps",
-        "layout": f"{layout}; {microbatches}",
+    rows = {
+        "model": _describe_model(models, trains),
+        "4 bits": models.quantization,
+        "added": " ".join(job.cfg.model.add_tokens),
+        "data": "\n".join([sizes, *describe_sources(job), *job.data.notes]),
+        "sampler": None if num_steps is None else describe_sampler(job, num_steps),
+        "layout": _describe_layout(models),
         "precision": "fp32" if models.dtype == torch.float32 else "bf16, with fp32 master weights",
-        "device": device,
+        "device": _describe_device(models),
+        "teacher": "\n".join(f"{name}, in {teacher.layout.name}" for name, teacher in models.teachers),
+        "memory": _describe_memory(models),
+        "kernels": ", ".join(_list_kernels(models)),
+        "not used": _describe_unused_paths(models),
+        "rollout": _describe_rollouts(models, rollouts, trains),
+        "engine": _describe_vllm(models),
+        "environment": _describe_environments(rollouts, trains),
     }
-    if models.teachers:
-        facts["teacher"] = "\n".join(f"{name}, in {each.layout.name}" for name, each in models.teachers)
-    if gpu:
-        facts["memory"] = (
-            f"{gpu}; weights stay gathered in an update" if gpu.footprint.stays_gathered else str(gpu)
-        )
-    facts["kernels"] = ", ".join(_kernels(models))
-    by_reason: dict[str, list[str]] = {}
-    for path, reason in models.checks.refused.items():
-        by_reason.setdefault(reason, []).append(path)
-    if models.compiling.is_too_short:
-        by_reason["the run is too short to repay compiling, which train.compile=true forces"] = [COMPILED]
-    if by_reason:
-        facts["not used"] = "\n".join(f"{', '.join(paths)}: {reason}" for reason, paths in by_reason.items())
-    if rollouts.is_loaded and (models.decoder or models.servers):
-        samples = cfg.eval.samples if cfg.eval_only else cfg.rollout.group_size
-        limit = rollouts.job.eval_new_tokens if cfg.eval_only else cfg.rollout.max_new_tokens
-        rewards = [
-            " + ".join(task.rewards.weights or ["none"]) + f" on {name}" * bool(name)
-            for name, task in rollouts.tasks.items()
-        ]
-        facts["rollout"] = f"{samples} a prompt, up to {limit} tokens; reward {', '.join(rewards)}"
-    if models.servers:
-        ahead = f"; up to {n} step{'s' * (n > 1)} ahead" if (n := cfg.engine.max_staleness) else ""
-        facts["engine"] = f"vLLM at {', '.join(cfg.engine.urls)}; {models.servers.transfer}{ahead}"
-    if played := [part for part in job.parts.values() if part.env.active]:
-        facts["environment"] = "\n".join(
-            f"{part.name}: " * bool(part.name)
-            + f"{part.env.path} ({part.env.name}), up to {part.env.max_turns} turns in {job.room:,} tokens"
-            + _whole_groups(rollouts, part)
-            for part in played
-        )
-    if cfg.eval_only:
-        del facts["sampler"]
-    return facts
+    return {name: text for name, text in rows.items() if text}
 
 
-def _kernels(models: Models) -> list[str]:
-    policy, decoder = models.policy.weights.module, models.decoder
-    dense = models.layout.name in DENSE_LAYOUTS
-    attention = f"transformers' {policy.default_attention} attention" if dense else policy.attention
-    kernels = [COMPILED] if policy.is_compiled else []
-    newer = NEWER_FLASH.get(current_flash_attention_impl() or "") if attention == VARLEN else None
-    kernels.append(f"{attention} on {newer.name}" if newer else attention)
-    if not models.job.needs.can_generate:
-        return kernels
-    kernels.append(CHUNKED_HEAD if policy.head else "full logits")
-    return [*kernels, decoder.name, *decoder.kernels] if decoder else kernels
+def describe_sampler(job: Job, num_steps: int) -> str:
+    return f"{job.sampler}, {job.cfg.train.batch_size} examples per step, {num_steps:,} steps"
 
 
-def _whole_groups(rollouts: RolloutManager, part: DataSource) -> str:
-    cfg, task = rollouts.cfg, rollouts.tasks[part.name]
-    samples = cfg.eval.samples if cfg.eval_only or part.is_eval_set else cfg.rollout.group_size
-    if samples <= part.env.concurrency or not (task.is_loaded and task.rewards.reads_groups_of_instances):
-        return ""
-    return f"; {samples} instances at once, since a reward takes a whole group's as `environments`"
+def describe_sources(job: Job) -> list[str]:
+    """Return a line for each named data source and evaluation set, with its size and its share of the mix."""
+    lines = []
+    for name in filter(None, job.data_sources):
+        num_train, num_held_out = len(job.data.sources.get(name, ())), len(job.data.sets.get(name, ()))
+        parts = []
+        if num_train:
+            parts.append(f"{num_train:,} examples")
+        if num_held_out:
+            parts.append(f"{num_held_out:,} held out")
+        if num_train and job.num_steps and isinstance(job.sampler, MixSampler):
+            share = job.sampler.shares[name]
+            epochs = share * job.sampler.size * (job.num_steps / len(job.sampler)) / num_train
+            parts.append(f"{share:.1%} of the draws, {epochs:.2f} epochs")
+        lines.append(f"{name}: {', '.join(parts)}")
+    return lines
 
 
-# MERGED: The reply that a run shows from before and after training.
+def _describe_model(models: Models, trains: bool) -> str:
+    cfg, weights = models.cfg, models.policy.weights
+    text = cfg.model.name_or_path
+    if cfg.lora.rank:
+        num_trained = sum(master.numel() for master in weights.masters.values())
+        text += f", LoRA of rank {cfg.lora.rank} ({num_trained:,} trained)"
+        text += f" on {adapted_fraction(weights.module.model):.1%} of the weights"
+    if models.trained_tokens:
+        text += f", and the rows of {' '.join(models.trained_tokens)}"
+    if trains and models.job.routers:
+        text += f"; {models.job.routers}"
+    elif trains and has_experts(weights.module):
+        text += "; no load-balancing loss"
+    return text
 
-SHOWN_TOKENS = 24
+
+def _describe_layout(models: Models) -> str:
+    text, reason = models.layout.name, models.fast_paths.why_not_faster
+    if models.cfg.padding.name == "auto":
+        text += f" (auto; nothing faster, as {reason})" if reason else " (auto)"
+    if not models.layout.pad_left:
+        text += ", padded on the right"
+    text += f"; microbatches of {models.planner}"
+    has_default_budget = models.planner.max_tokens and not models.cfg.microbatch.max_tokens
+    if models.gpu and has_default_budget and models.planner.max_tokens != models.gpu.token_budget:
+        text += f", as {models.gpu.token_budget:,} did not fit"
+    return text
 
 
-def preview(job: Job, weights: ParallelModel[Policy]) -> tuple[str, str] | None:
-    """Collective. On the main rank, one prompt and the start of its greedy completion.
+def _describe_device(models: Models) -> str:
+    ranks, weights = models.ranks, models.policy.weights
+    text = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
+    if ranks.size > 1 or weights.sharded:
+        text += f" x {ranks.size}, {'sharded by FSDP2' if weights.sharded else 'replicated'}"
+    if isinstance(weights, ShardedModel) and weights.replicas > 1:
+        text += f" in {weights.replicas} groups of {weights.shard_size}"
+    return text
 
-    It uses transformers' `generate`, so it needs no decoder. A model that fails there shows nothing.
-    """
-    if not job.needs.can_generate:
+
+def _describe_memory(models: Models) -> str | None:
+    if not models.gpu:
         return None
-    if weights.sharded and not job.generates:
-        return None  # a model that was sharded to fit may not fit whole
+    if models.gpu.estimate.stays_gathered:
+        return f"{models.gpu}; weights stay gathered in an update"
+    return str(models.gpu)
+
+
+def _list_kernels(models: Models) -> list[str]:
+    policy = models.policy.weights.module
+    kernels = [COMPILED] if policy.is_compiled else []
+    newer_flash = NEWER_FLASH.get(current_flash_attention_impl() or "")
+    if models.layout.name in DENSE_LAYOUTS:
+        kernels.append(f"transformers' {policy.default_attention} attention")
+    elif policy.attention == VARLEN and newer_flash:
+        kernels.append(f"{policy.attention} on {newer_flash.name}")
+    else:
+        kernels.append(policy.attention)
+    if models.job.spec.can_generate:
+        kernels.append(CHUNKED_HEAD if policy.head else "full logits")
+    if models.decoder:
+        kernels += [models.decoder.name, *models.decoder.kernels]
+    return kernels
+
+
+def _describe_unused_paths(models: Models) -> str:
+    """Return a line for each reason why some fast paths are not used."""
+    job = models.job
+    paths_by_reason: dict[str, list[str]] = {}
+    for path, reason in models.checks.refused.items():
+        paths_by_reason.setdefault(reason, []).append(path)
+    could_compile = models.gpu and job.num_steps and job.cfg.train.compile == "auto"
+    if could_compile and not job.should_compile(True, models.ranks.size):
+        paths_by_reason["the run is too short to repay compiling, which train.compile=true forces"] = [
+            COMPILED
+        ]
+    return "\n".join(f"{', '.join(paths)}: {reason}" for reason, paths in paths_by_reason.items())
+
+
+def _describe_rollouts(models: Models, rollouts: RolloutManager, trains: bool) -> str | None:
+    if not (models.decoder or models.vllm) or not all(task.is_loaded for task in rollouts.tasks.values()):
+        return None
+    cfg = rollouts.cfg
+    group_size = cfg.rollout.group_size if trains else cfg.eval.samples
+    max_new_tokens = cfg.rollout.max_new_tokens if trains else rollouts.job.eval_max_new_tokens
+    rewards = []
+    for name, task in rollouts.tasks.items():
+        names = " + ".join(task.rewards.weights) or "none"
+        rewards.append(f"{names} on {name}" if name else names)
+    return f"{group_size} per prompt, up to {max_new_tokens} tokens; reward {', '.join(rewards)}"
+
+
+def _describe_vllm(models: Models) -> str | None:
+    if not models.vllm:
+        return None
+    engine = models.cfg.engine
+    text = f"vLLM at {', '.join(engine.urls)}; {models.vllm.transfer}"
+    if engine.max_staleness:
+        text += f"; up to {engine.max_staleness} {'step' if engine.max_staleness == 1 else 'steps'} ahead"
+    return text
+
+
+def _describe_environments(rollouts: RolloutManager, trains: bool) -> str:
+    cfg, max_length, lines = rollouts.cfg, rollouts.job.train_max_length, []
+    for name, task in rollouts.tasks.items():
+        env = task.source.env
+        if not env.active:
+            continue
+        line = f"{env.path} ({env.name}), up to {env.max_turns} turns in {max_length:,} tokens"
+        group_size = cfg.rollout.group_size if trains and not task.source.is_eval_set else cfg.eval.samples
+        if group_size > env.concurrency and task.is_loaded and task.rewards.reads_groups_of_instances:
+            line += (
+                f"; {group_size} instances at once, since a reward takes a whole group's as `environments`"
+            )
+        lines.append(f"{name}: {line}" if name else line)
+    return "\n".join(lines)
+
+
+def sample_preview(job: Job, weights: ParallelModel[Policy]) -> tuple[str, str] | None:
+    """Return one prompt and the start of its greedy completion, on the main rank. All ranks must call it.
+
+    It uses transformers' `generate`, so it works in recipes that have no engine. If that fails for a model,
+    there is no preview.
+    """
+    if not job.spec.can_generate:
+        return None
+    if weights.sharded and not job.generates_locally:
+        return None  # a model that was sharded to fit may not fit on one GPU
     example = (job.data.eval or job.data.train)[0]
-    if job.parts[example.source].env.active:
-        return None  # the prompt alone is not what the model is shown
+    if job.data_sources[example.source].env.active:
+        return None  # the environment adds to the prompt, so the model never sees it alone
     sequence = example.sequences[0]
     prompt = sequence.tokens[: sequence.prompt_length].tolist()
     with weights.unsharded() as policy:
         if weights.ranks.is_main:
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
-                return job.chat.decode(prompt), _greedy(job, policy, prompt, weights.ranks.device)
+                return job.chat.decode(prompt), _generate_greedily(job, policy, prompt, weights.ranks.device)
     return None
 
 
-def _greedy(job: Job, policy: Policy, prompt: list[int], device: torch.device) -> str:
+def _generate_greedily(job: Job, policy: Policy, prompt: list[int], device: torch.device) -> str:
     chat, ids = job.chat, torch.tensor([prompt], device=device)
     set_attn_implementation(policy.model, policy.default_attention)
     output = policy.model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        max_new_tokens=min(SHOWN_TOKENS, job.cfg.rollout.max_new_tokens, job.max_length - len(prompt)),
+        max_new_tokens=min(PREVIEW_TOKENS, job.cfg.rollout.max_new_tokens, job.max_length - len(prompt)),
         eos_token_id=sorted(chat.stop_ids),
         pad_token_id=chat.pad_id,
-        # A model's own generation settings would hide what it has learnt, or compile it.
+        # The model's own generation config could sample, penalise repeats or start a compilation.
         do_sample=False,
         num_beams=1,
         repetition_penalty=1.0,

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,26 +13,21 @@ from padless.batch import Sequence, Tokens
 from padless.config import OptimizerConfig, RolloutConfig
 from padless.engines.interface import Engine, Request, Workload, derive_seed
 from padless.engines.local.engine import LocalEngine
-from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs, select_decoder
+from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs
 from padless.kernels.compile import Compiler
 from padless.kernels.compile_check import check_compiled
 from padless.kernels.select_kernels import (
     FastPathChecks,
-    select_flash_version,
-    select_kernels,
-    select_layout,
-    use_built_in_flash,
 )
-from padless.kernels.self_check import Probe
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
-from padless.model.blocks import run_in_fp32
 from padless.model.heads import Policy
 from padless.model.memory_estimate import MAX_TOKEN_BUDGET
 from padless.optim import Optimizer
 from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
+from padless.run.fast_paths import select_fast_paths
 
 MAX_POSITIONS = 2048
 SMALL = {
@@ -72,17 +67,10 @@ class PreparedModel:
 
     def __init__(self, model: Any, ranks: Ranks, dtype: torch.dtype) -> None:
         self.checks, policy = FastPathChecks(ranks), Policy(copy.deepcopy(model), None)
-        with run_in_fp32(policy, ranks.device):
-            probe = Probe(policy, ranks.device, MAX_POSITIONS)
-            use_built_in_flash()
-            select_kernels(probe, self.checks, dtype)
-            select_flash_version(probe, self.checks, dtype)
-            self.layout, _ = select_layout(probe, self.checks, "auto", pad_id=0)
-            decoder = select_decoder(probe, self.checks, self.layout, dtype)
-        if policy.head and ranks.device.type == "cuda":
-            policy.head = replace(policy.head, keeps_all_chunks=True)
-        self.weights = ReplicatedModel(policy, ranks, dtype)
-        self.decoder = enable_cuda_graphs(decoder, probe, self.checks, self.weights)
+        paths = select_fast_paths(policy, self.checks, dtype, MAX_POSITIONS, decodes=True, keep_logits=True)
+        assert paths.decoder
+        self.layout, self.weights = paths.layout, ReplicatedModel(policy, ranks, dtype)
+        self.decoder = enable_cuda_graphs(paths.decoder, paths.probe, self.checks, self.weights)
         self.optimizer = Optimizer(self.weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
 
     def compile(self) -> None:

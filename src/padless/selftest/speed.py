@@ -125,7 +125,9 @@ class SpeedBenchmark:
 
     def memory(self) -> Measurements:
         """The estimate behind the default budget, beside the peak of two full microbatches."""
-        full = next(fullest_microbatches(self.planner, longest=256, most_rows=self.groups * GROUP, unit=1))
+        full = next(
+            fullest_microbatches(self.planner, longest=256, max_rows=self.groups * GROUP, unit_size=1)
+        )
         planner = replace(self.planner, max_tokens=len(full) * full.longest)
         torch.cuda.reset_peak_memory_stats()
         self._update(full.select([*range(len(full))] * 2), planner)

@@ -1,0 +1,64 @@
+"""Runs the start-up checks of a loaded model, in order, to choose its kernels, layout and decoder."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from padless.engines.local.select_decoder import DecoderChoice, select_decoder
+from padless.kernels.select_kernels import (
+    FastPathChecks,
+    can_split_sequences,
+    select_flash_version,
+    select_kernels,
+    select_layout,
+    use_built_in_flash,
+)
+from padless.kernels.self_check import Probe
+from padless.layout.inputs import Layout
+from padless.model.blocks import run_in_fp32
+from padless.model.heads import Policy
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """The layout and the decoder that gave a model the same results as transformers' own code."""
+
+    layout: Layout
+    why_not_faster: str | None  # why `padding=auto` passed over a faster layout
+    splits_sequences: bool  # a sequence may be split across microbatches
+    decoder: DecoderChoice | None
+    probe: Probe  # knows the model's attention and recurrent layers, for later checks
+
+
+def select_fast_paths(
+    policy: Policy,
+    checks: FastPathChecks,
+    dtype: torch.dtype,
+    max_length: int,
+    *,
+    padding: str = "auto",
+    pad_id: int = 0,
+    decodes: bool = False,
+    keep_logits: bool = False,
+    is_teacher: bool = False,
+) -> FastPaths:
+    """Give a freshly loaded model the fastest kernels that pass their checks. All ranks must call it.
+
+    `keep_logits` lets a GPU trade memory for speed in the fused head. A teacher leaves the FlashAttention
+    version as it is, because that is a setting of the whole process, and the policy has chosen it.
+    """
+    device = checks.ranks.device
+    with run_in_fp32(policy, device):
+        probe = Probe(policy, device, max_length)
+        if is_teacher:
+            select_kernels(probe, checks, dtype)
+        else:
+            use_built_in_flash()  # an earlier job of a sweep may have chosen another version
+            select_kernels(probe, checks, dtype)
+            select_flash_version(probe, checks, dtype)
+        layout, why_not_faster = select_layout(probe, checks, padding, pad_id)
+        splits_sequences = can_split_sequences(probe, checks, layout)
+        decoder = select_decoder(probe, checks, layout, dtype) if decodes else None
+    if policy.head and keep_logits and device.type == "cuda":
+        policy.head = replace(policy.head, keeps_all_chunks=True)
+    return FastPaths(layout, why_not_faster, splits_sequences, decoder, probe)

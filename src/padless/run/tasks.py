@@ -1,0 +1,241 @@
+"""The rewards and the environment of each data source and evaluation set."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import astuple, replace
+from functools import cached_property
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from padless.batch import Completion, Example
+from padless.chat import TranscriptFactory
+from padless.chat.fields import normalise_name
+from padless.config.sources import DataSource, errors_in_source
+from padless.data.files import has_csv_files
+from padless.envs import EnvironmentFailed, Environments
+from padless.envs.context import RunContext
+from padless.envs.tools import BrokenToolDetector
+from padless.errors import UserError
+from padless.logging.logger import Logger
+from padless.parallel.ranks import Ranks
+from padless.rewards.combined import Rewards, load_rewards
+from padless.rollout import Rollout
+from padless.rollout.episode import EnvSpec
+from padless.rollout.missing_scores import DroppedTaskCounter
+from padless.rollout.scoring import RewardFailed, ScoredRollout, score_rollout
+from padless.run.job import Job
+from padless.run.state import TrainState
+
+ROWS_FOR_COLUMN_NAMES = 1000  # read from each split, evenly spaced
+
+
+class SourceTask:
+    """The rewards and the environment of one data source or evaluation set, each loaded on first use.
+
+    All of a run's tasks share the dict `loaded`, so a reward model or a file that several use loads once.
+    """
+
+    def __init__(
+        self, job: Job, source: DataSource, ranks: Ranks, state: TrainState, loaded: dict[Any, Any]
+    ) -> None:
+        self.job, self.source, self._ranks, self._state, self._loaded = job, source, ranks, state, loaded
+        self._resources = ExitStack()
+        # A thread waits for the rewards of finished episodes, so that the other episodes keep decoding.
+        self._scoring_thread = ThreadPoolExecutor(1)
+        self._resources.callback(self._scoring_thread.shutdown, cancel_futures=True)
+        self._broken_tools = BrokenToolDetector(source.env.key("max_failing_steps"))
+
+        train_split, eval_split = job.data.sources.get(source.name), job.data.sets.get(source.name)
+        self._splits = [split for split in (train_split, eval_split) if split]
+        self._max_prompt_length = job.train_max_length - job.max_new_tokens
+        self._dropped_in_training, self._dropped_in_evaluation = (
+            DroppedTaskCounter(
+                len(examples or ()),
+                source.data.max_dropped,
+                self._max_prompt_length,
+                source.data.key("max_dropped"),
+            )
+            for examples in (train_split, job.eval_sets.get(source.name))
+        )
+
+    @cached_property
+    def rewards(self) -> Rewards:
+        device, is_required = self._ranks.device, self.job.spec.needs_reward
+        rewards = load_rewards(
+            self.source.reward, device, self._context, self._environments, is_required, self._loaded
+        )
+        self._resources.callback(rewards.close)
+        return rewards
+
+    @cached_property
+    def env_spec(self) -> EnvSpec | None:
+        """How the generator runs this source's episodes, or None if the source has no environment."""
+        if not self._environments:
+            return None
+        job, env = self.job, self.source.env
+        transcripts = TranscriptFactory(
+            job.chat, self.source.data, self._environments.tools, env.response_template, job.cfg.rollout.stop
+        )
+        return EnvSpec(
+            self._environments,
+            transcripts,
+            env.max_turns,
+            job.train_max_length,
+            score_instances=self._score_instances if self.rewards.reads_instances else None,
+            scores_groups=self.rewards.reads_groups_of_instances,
+            check_example=self._require_unchanged_prompt,
+            max_prompt_length=self._max_prompt_length,
+        )
+
+    @property
+    def is_loaded(self) -> bool:
+        return "rewards" in vars(self)
+
+    def load(self) -> None:
+        """Load the rewards and the environment now, so that a mistake in them shows early."""
+        with errors_in_source(self.source):
+            _ = self.rewards, self.env_spec
+
+    def check_columns(self) -> None:
+        """Raise if the data lacks a column that a reward or the environment needs."""
+        with errors_in_source(self.source):
+            for examples in self._splits:
+                self.rewards.check(examples[0])
+                if self._environments:
+                    self._environments.check(examples[0])
+
+    def score(self, rollout: Rollout, steps_done: int, held_out: bool) -> ScoredRollout:
+        """Compute the rewards of a rollout of this source's examples. All ranks must call it."""
+        has_env, forfeit = self.source.env.active, self.job.cfg.rollout.forfeit
+        with errors_in_source(self.source):
+            if has_env:
+                dropped = self._dropped_in_evaluation if held_out else self._dropped_in_training
+                dropped.count(rollout.groups)
+            scored = score_rollout(rollout, self.rewards, self._ranks, steps_done, has_env, forfeit, held_out)
+        if self._environments and (tools := self._environments.tools):
+            # With the tools' schemas in it, samples.jsonl can be used as SFT data.
+            return replace(scored, samples=[sample | {"tools": tools} for sample in scored.samples])
+        return scored
+
+    def check_tools(self, is_only_step: bool) -> None:
+        """Raise if a tool has failed for `env.max_failing_steps` steps. All ranks call it after each step."""
+        if self.source.env.name != "tools" or not self._environments:
+            return
+        counts = self._ranks.gather(self._environments.tool_call_counter.pop_counts())
+        limit = self.source.env.max_failing_steps
+        if limit and is_only_step:
+            limit = 1
+        if problem := self._broken_tools.record_step(counts, limit):
+            with errors_in_source(self.source):
+                raise EnvironmentFailed(problem)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    @cached_property
+    def _environments(self) -> Environments | None:
+        env = self.source.env
+        if not env.active:
+            return None
+        key = astuple(env)
+        if key not in self._loaded:
+            self._loaded[key] = Environments(env, self._ranks.device.index, self._context)
+        environments: Environments = self._loaded[key].for_data(self._context)
+        self._resources.callback(environments.close)
+        return environments
+
+    def _score_instances(self, completions: list[Completion]) -> Future[None]:
+        """Start the rewards that read an episode's environment instance, which must still be open."""
+
+        def score() -> None:
+            with errors_in_source(self.source):
+                try:
+                    self.rewards.score_instances(completions, self._state.step)
+                except UserError as error:
+                    raise RewardFailed(str(error)) from error
+
+        return self._scoring_thread.submit(score)
+
+    def _require_unchanged_prompt(self, example: Example) -> None:
+        """Raise if a recipe has edited a prompt, since an episode starts from the stored row instead."""
+        for split in self._splits:
+            if 0 <= example.index < len(split):
+                stored = split[example.index]
+                same_tokens = np.array_equal(stored.sequences[0].tokens, example.sequences[0].tokens)
+                if same_tokens and stored.prompt == example.prompt:
+                    return
+        raise UserError(
+            "The recipe has changed an example's prompt, but an environment's episodes start from the "
+            "prompts in the data. To add to a prompt, do it in the environment's reset."
+        )
+
+    @cached_property
+    def _context(self) -> RunContext:
+        job, source = self.job, self.source
+        runs_user_code = source.reward.functions or source.env.active
+        columns = self._find_columns() if runs_user_code else ()
+        steps_per_epoch = len(job.sampler) if job.num_steps else 1
+        is_csv = any(has_csv_files(path) for path in (source.data.path, source.data.eval_path) if path)
+        return RunContext(
+            job.chat,
+            columns,
+            job.num_steps,
+            steps_per_epoch,
+            self._find_prompt_columns(),
+            is_csv,
+            max_length=job.max_length,
+            data=source.data,
+            env=source.env,
+        )
+
+    def _find_prompt_columns(self) -> tuple[str, ...]:
+        """Return the names of the columns that prompts were read from, as written and normalised."""
+        names = []
+        for examples in self._splits:
+            columns = examples.metadata["columns"]
+            if name := columns.get("prompt") or columns.get("messages") or columns.get("text"):
+                names += [name, normalise_name(name)]
+        return tuple(dict.fromkeys(names))
+
+    def _find_columns(self) -> tuple[str, ...]:
+        """Return the column names in a sample of the rows, since not every row need have every column."""
+        rows = (
+            examples[index].row
+            for examples in self._splits
+            for index in range(0, len(examples), ceil(len(examples) / ROWS_FOR_COLUMN_NAMES))
+        )
+        return tuple(dict.fromkeys(name for row in rows for name in row))
+
+
+@contextmanager
+def open_tasks(job: Job, ranks: Ranks, state: TrainState) -> Iterator[dict[str, SourceTask]]:
+    """Yield a task for each data source and evaluation set, by name, and stop their workers afterwards."""
+    loaded: dict[Any, Any] = {}
+    tasks = {name: SourceTask(job, source, ranks, state, loaded) for name, source in job.data_sources.items()}
+    try:
+        yield tasks
+    finally:
+        for task in reversed(tasks.values()):  # a later task may run in an earlier one's worker process
+            task.close()
+
+
+def load_tasks(tasks: dict[str, SourceTask], is_required: bool, logger: Logger) -> bool:
+    """Load all rewards and environments, and return whether the data has the columns that they need.
+
+    A missing column is an error if rewards are required. They are optional only under `eval_only`, in a
+    recipe that has a loss to report instead.
+    """
+    for task in tasks.values():
+        task.load()
+    try:
+        for task in tasks.values():
+            task.check_columns()
+    except UserError as error:
+        if is_required:
+            raise
+        logger.console.say(f"Scoring by loss alone. {error}")
+        return False
+    return True
