@@ -1,4 +1,4 @@
-"""The GPU cost model, against figures worked out by hand."""
+"""The GPU cost model, against numbers worked out by hand."""
 
 import os
 from dataclasses import replace
@@ -22,7 +22,7 @@ from padless.selftest.cost import (
 from padless.selftest.cost.timing import Collective, Kernel, Lap, Record, Sync, Wait, replay
 
 aten = torch.ops.aten
-# A byte takes a second, in memory and (with two ranks, which each receive half) on the link.
+# A byte takes a second, in memory and (with two ranks, which total receive half) on the link.
 SLOW = Hardware(memory_bytes_per_s=1, nvlink_bytes_per_s=0.5, launch_seconds=0)
 
 
@@ -75,13 +75,13 @@ OPERATORS = {
 
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_an_operator(name, mode):
+def test_launches_bytes_and_flops_of_an_eager_operator(name, mode):
     work, expected = OPERATORS[name]
     with mode():
         assert counted(work) == expected
 
 
-def test_a_kernel_takes_the_longer_of_its_bytes_and_its_flops():
+def test_a_kernel_takes_the_longer_of_its_memory_time_and_its_compute_time():
     assert H100.kernel_seconds(Kernel("matmul", "mm", 28 * 10**8, 65 * 10**9)) == pytest.approx(1.002e-3)
     assert H100.kernel_seconds(Kernel("matmul", "mm", 1, 65 * 10**10)) == pytest.approx(1.002e-3)
     backward = Kernel("attention", "_flash_attention_backward", 1, 21 * 10**10)
@@ -118,7 +118,7 @@ def test_attention_does_not_guess_lengths_that_were_overwritten():
         aten._flash_attention_forward(*[half(5, 4, 8)] * 3, offsets, offsets, 5, 5, 0.0, True, False)
 
 
-def test_reading_back_gives_known_values_or_ones():
+def test_reading_a_meta_tensor_gives_its_tracked_values_or_ones():
     with WorkCounter() as counter:
         assert torch.tensor([4, 5, 6]).to("meta")[1:].tolist() == [5, 6]
         assert (float(half(3).sum()), half(2).cpu().tolist()) == (1, [1, 1])
@@ -146,7 +146,7 @@ def test_a_fused_chain_is_one_launch_at_any_length():
     for tokens in (100, 300):
         with WorkCounter() as counter:
             assert compiled(half(tokens, 64), half(128, 16)).shape == (tokens, 16)
-        kinds = {kind: (each.launches, each.bytes) for kind, each in counter.cost().by_kind.items()}
+        kinds = {kind: (total.launches, total.bytes) for kind, total in counter.cost().by_kind.items()}
         # Only a GPU's rules fuse the concatenation.
         assert kinds["fused"] == (1, tokens * (64 + 128) * 2)
         assert (kinds["matmul"][0], kinds["eager"]) == (1, (2, 4 * tokens * 32))
@@ -166,7 +166,7 @@ def test_softmax_reads_a_row_again_if_the_cache_cannot_hold_it(width, reads):
     assert counted(lambda: compiled(half(2048, width))) == (1, (reads + 1) * 2048 * width * 2, 0)
 
 
-def test_computation_waits_only_where_it_is_told_to():
+def test_computation_waits_for_collectives_only_at_stream_waits_and_syncs():
     def work(seconds):
         return 0, Kernel("eager", "", seconds)
 
@@ -197,11 +197,11 @@ def test_fsdp_exposes_the_first_gather_and_the_last_reduction():
     one = H100.collective_seconds(Collective("all_gather", 4 * 2**20, 8))
     counter = two_passes_under_fsdp(rank=3)
     cost = counter.cost()
-    sent = {name: (each.launches, each.bytes / 2**22) for name, each in cost.collectives.items()}
+    sent = {name: (total.launches, total.bytes / 2**22) for name, total in cost.collectives.items()}
     assert sent == {"all_gather": (16, 16), "reduce_scatter": (8, 8)}
     assert 4 * one <= cost.exposed_seconds + 1e-5 <= 7 * one  # of 24 collectives
     slow = counter.cost(replace(H100, link="pcie", pcie_bytes_per_s=1e8))
-    assert slow.seconds == pytest.approx(sum(each.seconds for each in slow.collectives.values()), rel=0.01)
+    assert slow.seconds == pytest.approx(sum(total.seconds for total in slow.collectives.values()), rel=0.01)
 
     assert two_passes_under_fsdp(0, keep_gathered=True).cost().collectives["all_gather"].launches == 4
     assert two_passes_under_fsdp(7, wait_each_pass=False).cost().exposed_seconds < cost.exposed_seconds

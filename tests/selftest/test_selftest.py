@@ -1,4 +1,4 @@
-"""`padless selftest` passes where all is well, and fails where it is not."""
+"""`padless selftest` passes on correct code, and fails exactly the checks that an injected bug affects."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ from padless.kernels.kernel_checks import LONGEST
 from padless.selftest import recipes, speed
 from padless.run import preview
 speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64
-speed.ROUNDS, speed.GROUP = 1, 2
+speed.ROUNDS, speed.GROUP_SIZE = 1, 2
 LONGEST["cuda"] = LONGEST["cpu"]
 preview.SHOWN_TOKENS = 2
 for row in recipes.ROWS:  # the test of a fault in the recipes runs them whole
@@ -77,8 +77,8 @@ def named(report, status):
 
 
 @pytest.mark.parametrize("sections", ["kernels layouts compiled", "recipes speed sharding"])
-def test_it_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
-    before = SMALLER + FORKED_LAUNCHER * ("sharding" in sections)
+def test_the_selftest_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
+    before = SMALLER + FORKED_LAUNCHER if "sharding" in sections else SMALLER
     result, (report,) = selftest(tmp_path, "--only", *sections.split(), before=before, gpu="")
     assert ("pretend GPU x 1, sharded" in result.stdout) == ("sharding" in sections)
     assert report["passed"] and (report["machine"]["device"], report["machine"]["precision"]) == (
@@ -93,12 +93,12 @@ def test_it_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_path):
 @pytest.mark.parametrize(
     ("section", "failed"),
     [
-        ("kernels", ["chunked head", "chunked head, capped"]),
+        ("kernels", ["chunked head", "chunked head, soft-capped"]),
         ("recipes", ["dpo", "ppo"]),
         ("layouts", None),
     ],
 )
-def test_a_fault_fails_its_checks_alone_and_the_report_holds_no_path(section, failed, tmp_path):
+def test_an_injected_bug_fails_only_its_checks_and_the_report_holds_no_path(section, failed, tmp_path):
     arguments = ["--only", section, "--precision", "fp32"]
     result, (report,) = selftest(tmp_path, *arguments, before=FAULTS[section], fails=True)
     assert report["passed"] is False and f"{len(named(report, 'failed'))} failed" in result.stdout
@@ -113,7 +113,7 @@ def test_a_fault_fails_its_checks_alone_and_the_report_holds_no_path(section, fa
     ("arguments", "words"),
     [("--out mine.json", "Name another with --out"), ("--only kernel", "takes kernels,")],
 )
-def test_a_mistake_is_named_and_nothing_is_overwritten(arguments, words, tmp_path):
+def test_a_bad_argument_is_explained_and_no_file_is_overwritten(arguments, words, tmp_path):
     (tmp_path / "mine.json").write_text("mine")
     result, reports = selftest(tmp_path, *arguments.split(), fails=True)
     assert words in result.stderr and not reports and (tmp_path / "mine.json").read_text() == "mine"

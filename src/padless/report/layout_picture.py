@@ -35,7 +35,9 @@ def build_layout_picture(batch: Batch, planner: Planner) -> LayoutPicture:
     if len(batch.sequences) > MAX_SEQUENCES:
         batch = batch.select(range(batch.seq_rows[MAX_SEQUENCES] or 1))
     plans = {name: replace(planner, layout=name, ranks=1).plan(batch) for name in LAYOUTS}
-    return {name: [_describe_rows(p.microbatch) for p in plan.scoring_passes[0]] for name, plan in plans.items()}
+    return {
+        name: [_describe_rows(p.microbatch) for p in plan.scoring_passes[0]] for name, plan in plans.items()
+    }
 
 
 def _describe_rows(microbatch: Microbatch) -> list[list[list[str | int]]]:

@@ -1,1 +1,5 @@
-"""`padless selftest`: this machine's device against the oracle, offline and on random weights."""
+"""`padless selftest`: checks this machine's losses and gradients against plain transformers, and times it.
+
+It needs no network, because every model has random weights. `oracle.py` is the reference implementation,
+which the test suite uses too. `cost/` estimates GPU time without a GPU.
+"""

@@ -1,4 +1,4 @@
-"""What a check is, and how near to the oracle is near enough."""
+"""The types that the self-test's checks share, and the comparison of tensors with the oracle's."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -7,55 +7,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Measurements = dict[str, Any]
-Section = Iterator[tuple[str, Callable[[], Measurements]]]  # checks by name
+Measurements = dict[str, Any]  # what a check that passes reports
+Section = Iterator[tuple[str, Callable[[], Measurements]]]  # yields (name, check)
 Tensors = dict[str, Tensor]
 
-FP32_ERROR = 2e-4
-TIMES_THE_STOCK_ERROR = 3
+FP32_TOLERANCE = 2e-4
+ROUNDING_ERROR_FACTOR = 3  # in bf16, allow this many times the error of the unmodified model
 
 
 class CheckFailed(Exception):
-    pass
+    """A check found a wrong result. The message says what was wrong."""
 
 
 class CheckSkipped(Exception):
-    """The check does not apply to this device."""
+    """A check does not apply to this machine. The message says what it needs."""
 
 
 def compare_with_oracle(
     actual: Tensors, oracle: Callable[[Any], Tensors], model: Any, dtype: torch.dtype
 ) -> Measurements:
+    """Raise `CheckFailed` unless `actual` equals `oracle(model)` up to rounding in `dtype`."""
     return compare_tensors(actual, *reference_and_tolerance(oracle, model, dtype))
 
 
 def reference_and_tolerance(
     oracle: Callable[[Any], Tensors], model: Any, dtype: torch.dtype
 ) -> tuple[Tensors, float]:
-    """The truth is the oracle on the CPU in fp32. In bf16, the oracle's own error there sets the limit."""
-    expected, limit = oracle(model), FP32_ERROR
+    """Return `oracle(model)` in fp32 on the CPU, and the relative error to allow for a run in `dtype`.
+
+    For bf16, the tolerance comes from the error that the oracle itself makes with bf16 weights.
+    """
+    expected, limit = oracle(model), FP32_TOLERANCE
     if dtype != torch.float32:
         rounded = copy.deepcopy(model)
-        for parameter in rounded.parameters():  # and not the buffers, which hold the rotary frequencies
+        for parameter in rounded.parameters():  # buffers, such as the rotary frequencies, stay in fp32
             parameter.data = parameter.data.to(dtype)
-        limit += TIMES_THE_STOCK_ERROR * _worst(oracle(rounded), expected)[0]
+        limit += ROUNDING_ERROR_FACTOR * _largest_error(oracle(rounded), expected)[0]
     return expected, limit
 
 
 def compare_tensors(actual: Tensors, expected: Tensors, limit: float) -> Measurements:
-    error, name = _worst(actual, expected)
+    """Raise `CheckFailed` if any tensor's relative error exceeds `limit`. Otherwise return the largest."""
+    error, name = _largest_error(actual, expected)
     if not error <= limit:
-        raise CheckFailed(f"{name} is {error:.2g} off the oracle's, where rounding explains {limit:.2g}")
+        raise CheckFailed(
+            f"{name} has a relative error of {error:.2g} against the reference, over the limit of {limit:.2g}"
+        )
     return {"error": error, "limit": limit}
 
 
 def gradients(loss: Tensor, model: Any) -> Tensors:
+    """Return the loss's gradient for each of the model's parameters, by name."""
     parameters = dict(model.named_parameters())
     return dict(zip(parameters, torch.autograd.grad(loss, list(parameters.values()))))
 
 
-def _worst(actual: Tensors, expected: Tensors) -> tuple[float, str]:
-    """The largest relative error of any tensor. One that is all but zero is measured against the others."""
+def _largest_error(actual: Tensors, expected: Tensors) -> tuple[float, str]:
+    """Return the largest relative error of any tensor, and that tensor's name.
+
+    The denominator includes 1% of the largest norm, so that a tensor of almost zero does not dominate.
+    """
     floor = 0.01 * max(float(tensor.norm()) for tensor in expected.values())
     errors = {
         name: (actual[name].cpu().float() - tensor.float()).norm() / (tensor.float().norm() + floor)

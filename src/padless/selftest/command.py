@@ -1,4 +1,4 @@
-"""Runs the checks, prints them, and writes the report."""
+"""The `padless selftest` command: runs the checks, prints their results, and writes a JSON report."""
 
 import json
 import platform
@@ -20,18 +20,28 @@ from padless.parallel.ranks import Ranks
 from padless.paths import write_atomically
 from padless.run.memory import reset_memory
 from padless.selftest.checks import CheckFailed, CheckSkipped, Measurements
-from padless.selftest.exactness import compiled, kernels, layouts
-from padless.selftest.recipes import recipes, sharding
-from padless.selftest.speed import speed
+from padless.selftest.exactness import compiled_checks, kernel_checks, layout_checks
+from padless.selftest.recipes import recipe_checks, sharding_checks
+from padless.selftest.speed import speed_checks
 from padless.terminal import printable
 
-FORMAT = 1
-SECTIONS = {section.__name__: section for section in (kernels, layouts, compiled, recipes, speed, sharding)}
+FORMAT = 1  # of the JSON report
+SECTIONS = {
+    "kernels": kernel_checks,
+    "layouts": layout_checks,
+    "compiled": compiled_checks,
+    "recipes": recipe_checks,
+    "speed": speed_checks,
+    "sharding": sharding_checks,
+}
 PACKAGES = ("padless", "torch", "transformers", "accelerate", "peft")
 
 
 def selftest(only: list[str] | None, precision: str, out: Path) -> bool:
-    """Whether every check passed. The report is written after each, so that a crash loses none before it."""
+    """Run the sections in `only`, or all of them, and return whether no check failed.
+
+    The report is written to `out` after each check, so that a crash loses no earlier result.
+    """
     if unknown := set(only or ()) - set(SECTIONS):
         raise UserError(f"--only takes {', '.join(SECTIONS)}, not {min(unknown)!r}.")
     prepare_process()
@@ -44,72 +54,76 @@ def selftest(only: list[str] | None, precision: str, out: Path) -> bool:
         raise UserError(
             f"Cannot write the report to {out}: {error.strerror}. Name another with --out."
         ) from error
-    dtype, results = compute_dtype(precision, ranks.device), list[Measurements]()
-    machine = _machine(ranks.device) | {"precision": PRECISIONS[dtype]}
+    dtype = compute_dtype(precision, ranks.device)
+    results: list[Measurements] = []
+    machine = _describe_machine(ranks.device) | {"precision": PRECISIONS[dtype]}
     print(f"{machine['device']}, {machine['precision']}, torch {torch.__version__}", flush=True)
 
-    def write(passed: bool | None) -> None:
+    def write_report(passed: bool | None) -> None:
         report = {"format": FORMAT, "passed": passed, "seconds": time.monotonic() - started}
         write_atomically(out, json.dumps(report | {"machine": machine, "checks": results}, indent=1) + "\n")
 
-    write(None)
-    for section in (name for name in SECTIONS if not only or name in only):
+    write_report(None)
+    for section in SECTIONS:
+        if only and section not in only:
+            continue
         reset_memory(ranks.device)
         for name, check in SECTIONS[section](ranks, dtype):
-            results.append({"section": section, "name": name} | _result(check))
-            print(_line(results[-1]), flush=True)
-            write(None)
-        del check  # which holds the section's models
+            results.append({"section": section, "name": name} | _run_check(check))
+            print(_format_result(results[-1]), flush=True)
+            write_report(None)
+        del check  # the last check holds the section's models, which must be freed
     counts = {
-        status: sum(each["status"] == status for each in results)
+        status: sum(result["status"] == status for result in results)
         for status in ("passed", "failed", "skipped")
     }
-    write(not counts["failed"])
+    write_report(not counts["failed"])
     totals = ", ".join(f"{count} {status}" for status, count in counts.items())
-    print(f"\n{totals} in {time.monotonic() - started:.0f} s. The report is {out}")
+    print(f"\n{totals} in {time.monotonic() - started:.0f} s. The report is in {out}")
     return not counts["failed"]
 
 
-def _result(check: Callable[[], Measurements]) -> Measurements:
+def _run_check(check: Callable[[], Measurements]) -> Measurements:
+    """Run one check, and return its entry for the report. An exception counts as a failure."""
     started = time.monotonic()
     try:
         result = {"status": "passed", "figures": check()}
     except CheckSkipped as reason:
         result = {"status": "skipped", "reason": str(reason)}
     except (CheckFailed, Unsupported) as reason:
-        result = {"status": "failed", "reason": _without_folders(str(reason))}
+        result = {"status": "failed", "reason": _redact_folders(str(reason))}
     except Exception as error:
-        trace = _without_folders("".join(traceback.format_exception(error)))
-        result = {"status": "failed", "reason": _without_folders(first_line(error)), "traceback": trace}
+        trace = _redact_folders("".join(traceback.format_exception(error)))
+        result = {"status": "failed", "reason": _redact_folders(first_line(error)), "traceback": trace}
     return result | {"seconds": time.monotonic() - started}
 
 
-def _without_folders(text: str) -> str:
-    """The report is for sending, and a path can name its owner."""
+def _redact_folders(text: str) -> str:
+    """Remove the folders from paths. The report is meant to be shared, and a path can name its owner."""
     return re.sub(r"(?<![\w.])/(?:[^/\n\"']+/)+", ".../", text.strip())
 
 
-def _line(result: Measurements) -> str:
+def _format_result(result: Measurements) -> str:
     numbers = {name: x for name, x in result.get("figures", {}).items() if isinstance(x, int | float)}
     shown = "  ".join(f"{name} {x:,.0f}" if x >= 100 else f"{name} {x:.3g}" for name, x in numbers.items())
     detail = result.get("reason", shown).rpartition("\n")[2]
-    return printable(f"{result['status']:<8}{result['section']:<9}{result['name']:<33}{detail}")
+    return printable(f"{result['status']:<8}{result['section']:<9}{result['name']:<37}{detail}")
 
 
-def _machine(device: torch.device) -> Measurements:
+def _describe_machine(device: torch.device) -> Measurements:
     installed = {package.name: package.version for package in metadata.distributions()}
-    facts: Measurements = {
+    machine: Measurements = {
         "device": f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})",
         "threads": torch.get_num_threads(),
         "system": platform.system(),
         "versions": {"python": platform.python_version()} | {name: installed.get(name) for name in PACKAGES},
     }
     if device.type == "cuda":
-        facts |= {
+        machine |= {
             "device": torch.cuda.get_device_name(device),
             "gpus": torch.cuda.device_count(),
             "capability": torch.cuda.get_device_capability(device),
             "memory_gib": torch.cuda.get_device_properties(device).total_memory / GIB,
             "cuda": torch.version.cuda,
         }
-    return facts
+    return machine

@@ -1,4 +1,4 @@
-"""Kernels against their formulas, and layouts and decoders against the oracle."""
+"""The self-test's sections `kernels`, `layouts` and `compiled`, which compare results with a reference."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -43,7 +43,7 @@ from padless.selftest.models import (
 
 RECURRENT_FIRST: dict[str, Any] = {"layer_types": ["linear_attention", "full_attention"]}
 DENSE_GRANITE = {"num_local_experts": 0, "shared_intermediate_size": 192}
-# Each model's settings, and the fast paths that it is known not to get.
+# By model type: its config, and the fast paths that the start-up checks are expected to reject for it.
 MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
     "qwen3": ({"head_dim": 128, "tie_word_embeddings": True}, set()),
     "mistral": ({"sliding_window": 100}, {FLASH}),
@@ -64,18 +64,24 @@ MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
 # Every token goes to both experts, so that rounding cannot change the routing.
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 COMPILED_MODELS = {name: MODELS[name][0] for name in ("qwen3", "qwen3_5_text")} | {"qwen3_moe": EXPERTS}
-SCORING_GAP = 3e-5  # a tenth of GSPO's clip
+SCORING_GAP = 3e-5  # a tenth of GSPO's clip range
+SMALL_BUDGET = 128  # a token budget that splits the test batch's sequences across microbatches
+
+Prepare = Callable[[], PreparedModel]
+Reference = Callable[[], tuple[Tensors, float]]  # returns the oracle's gradients, and the tolerance
 
 
-def kernels(ranks: Ranks, dtype: torch.dtype) -> Section:
-    def figures(check: Callable[..., float], *arguments: Any, flash: bool = False) -> Measurements:
+def kernel_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
+    """Yield a check of each attention kernel and of the chunked LM head against its formula."""
+
+    def run_check(check: Callable[..., float], *arguments: Any, flash: bool = False) -> Measurements:
         if flash and not (ranks.device.type == "cuda" and dtype == torch.bfloat16):
-            raise CheckSkipped("it needs a GPU and bf16")
+            raise CheckSkipped("needs a GPU and bf16")
         return {"error": check(*arguments, ranks.device, dtype), "limit": TOLERANCE[dtype]}
 
     plain = [
-        AttentionLayer(query_heads, heads, dim, dim, AttentionOptions(1.0))
-        for query_heads, heads, dim in ((9, 3, 64), (4, 4, 96), (14, 2, 128), (2, 1, 256))
+        AttentionLayer(query_heads, kv_heads, dim, dim, AttentionOptions(1.0))
+        for query_heads, kv_heads, dim in ((9, 3, 64), (4, 4, 96), (14, 2, 128), (2, 1, 256))
     ]
     plain.append(AttentionLayer(4, 2, 64, 64, AttentionOptions(1.0), has_sinks=True))
     windowed = [
@@ -84,134 +90,144 @@ def kernels(ranks: Ranks, dtype: torch.dtype) -> Section:
     ]
     windowed.append(AttentionLayer(2, 1, 512, 512, AttentionOptions(1.0)))  # too wide for FlashAttention
     capped = [*windowed, plain[0]._replace(options=AttentionOptions(1.0, window=1, softcap=5.0))]
-    yield VARLEN, partial(figures, check_attention, VARLEN, windowed, flash=True)
+    yield VARLEN, partial(run_check, check_attention, VARLEN, windowed, flash=True)
     if ranks.device.type == "cpu":
-        yield CPU_FLASH, partial(figures, check_attention, CPU_FLASH, plain)
-    yield PORTABLE, partial(figures, check_attention, PORTABLE, capped)
-    yield FLASH, partial(figures, check_decode_attention, True, plain, flash=True)
-    yield "decoding by products", partial(figures, check_decode_attention, False, capped)
-    yield "chunked head", partial(figures, check_head, FusedHead())
-    yield "chunked head, capped", partial(figures, check_head, FusedHead(scale=0.5, cap=3.0))
+        yield CPU_FLASH, partial(run_check, check_attention, CPU_FLASH, plain)
+    yield PORTABLE, partial(run_check, check_attention, PORTABLE, capped)
+    yield FLASH, partial(run_check, check_decode_attention, True, plain, flash=True)
+    yield "decode attention by matmuls", partial(run_check, check_decode_attention, False, capped)
+    yield "chunked head", partial(run_check, check_head, FusedHead())
+    yield "chunked head, soft-capped", partial(run_check, check_head, FusedHead(scale=0.5, cap=3.0))
 
 
-def layouts(ranks: Ranks, dtype: torch.dtype) -> Section:
-    for name, (settings, refusals) in MODELS.items():
+def layout_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
+    """For each model, yield checks of its start-up, of its gradients in each layout, and of its decoder."""
+    for name, (settings, expected_rejections) in MODELS.items():
         model = random_model(name, **SMALL | settings)
-        start = cache(
-            partial(PreparedModel, model, ranks, dtype)
-        )  # inside a check, where a failure is reported
-        truth = cache(
-            partial(reference_and_tolerance, _oracle_gradients, model, dtype)
-        )  # the same in every layout
-        yield f"{name}, start-up", partial(_start_up, start, refusals)
-        # The other layouts run a hybrid's stock code, or a case of the same.
-        for layout in ("shared_prefix",) if "layer_types" in settings else LAYOUTS:
-            yield f"{name}, {layout}", partial(_update, start, truth, layout)
-        yield f"{name}, across passes", partial(_update, start, truth, "shared_prefix", budget=128)
-        yield f"{name}, decoder", partial(_generate, start, model)
+        # These run inside the first check that needs them, so that an error is reported as its failure.
+        prepare = cache(partial(PreparedModel, model, ranks, dtype))
+        reference = cache(partial(reference_and_tolerance, _oracle_gradients, model, dtype))
+        # For a hybrid, the other layouts run transformers' own code or a special case of this layout's.
+        layouts = ("shared_prefix",) if "layer_types" in settings else LAYOUTS
+
+        yield f"{name}, start-up", partial(_check_start_up, prepare, expected_rejections)
+        for layout in layouts:
+            yield f"{name}, {layout}", partial(_check_gradients, prepare, reference, layout)
+        yield (
+            f"{name}, split sequences",
+            partial(_check_gradients, prepare, reference, "shared_prefix", SMALL_BUDGET),
+        )
+        yield f"{name}, decoder", partial(_check_decoder, prepare, model)
 
 
-def compiled(ranks: Ranks, dtype: torch.dtype) -> Section:
+def compiled_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
+    """For each model, yield checks of its gradients and of its log-probs under torch.compile."""
     for name, settings in COMPILED_MODELS.items():
         model = random_model(name, **SMALL | settings)
-        start = cache(partial(_compiled_start, model, ranks, dtype))
-        truth = partial(reference_and_tolerance, _oracle_gradients, model, dtype)
-        yield f"{name}, across passes", partial(_compiled_update, start, truth)
-        yield f"{name}, scoring", partial(_scores_as_the_update, start)
+        try_compile = cache(partial(_try_compile, model, ranks, dtype))
+        prepare = partial(_require_compiled, try_compile)
+        reference = partial(reference_and_tolerance, _oracle_gradients, model, dtype)
+        yield f"{name}, split sequences", partial(_check_compiled_gradients, prepare, reference)
+        yield f"{name}, scoring", partial(_check_scoring_matches_training, prepare)
 
 
-def _compiled_start(model: Any, ranks: Ranks, dtype: torch.dtype) -> PreparedModel | str:
-    """Or why it cannot be compiled, so that the cache spares a second try."""
-    started = PreparedModel(model, ranks, dtype)
-    return failure_reason(started.compile) or started
+def _try_compile(model: Any, ranks: Ranks, dtype: torch.dtype) -> PreparedModel | str:
+    """Return the compiled model, or the reason why compiling failed. Unlike an exception, that is cached."""
+    prepared = PreparedModel(model, ranks, dtype)
+    return failure_reason(prepared.compile) or prepared
 
 
-def _require_compiled(start: Callable[[], PreparedModel | str]) -> PreparedModel:
-    if isinstance(started := start(), PreparedModel):
-        return started
-    if "InvalidCxxCompiler" in started:  # only a CPU needs one, and there compiling is no default
-        raise CheckSkipped("it needs a C++ compiler")
-    raise CheckFailed(started)
+def _require_compiled(try_compile: Callable[[], PreparedModel | str]) -> PreparedModel:
+    result = try_compile()
+    if isinstance(result, PreparedModel):
+        return result
+    if "InvalidCxxCompiler" in result:  # only a CPU needs one, and there compiling is off by default
+        raise CheckSkipped("needs a C++ compiler")
+    raise CheckFailed(result)
 
 
-def _compiled_update(
-    start: Callable[[], PreparedModel | str], truth: Callable[[], tuple[Tensors, float]]
-) -> Measurements:
-    started = _require_compiled(start)
-    figures = _update(lambda: started, truth, "shared_prefix", budget=128)
-    compiler = started.weights.module.compiler
-    if reasons := compiler and list(filter(None, compiler.head_failures.values())):
-        raise CheckFailed(f"the compiled head: {reasons[0]}")
-    return figures
+def _check_compiled_gradients(prepare: Prepare, reference: Reference) -> Measurements:
+    measurements = _check_gradients(prepare, reference, "shared_prefix", SMALL_BUDGET)
+    compiler = prepare().weights.module.compiler
+    if compiler and (reasons := list(filter(None, compiler.head_failures.values()))):
+        raise CheckFailed(f"the compiled LM head was rejected: {reasons[0]}")
+    return measurements
 
 
-def _scores_as_the_update(start: Callable[[], PreparedModel | str]) -> Measurements:
-    """With unchanged weights, or GSPO would clip on rounding alone."""
+def _check_scoring_matches_training(prepare: Prepare) -> Measurements:
+    """Check that scoring and training give the same log-probs, or GSPO would clip on rounding alone."""
 
     def loss(logprobs: torch.Tensor, scores: torch.Tensor) -> Loss:
         return Loss(logprobs.sum(), {"gap": Mean.of((logprobs - scores).abs(), scores != 0)})
 
-    batch, learner = _batch(), _require_compiled(start).learner(Planner("shared_prefix", max_tokens=128))
+    batch, learner = _test_batch(), prepare().learner(Planner("shared_prefix", max_tokens=SMALL_BUDGET))
     gap = learner.update(batch, loss, scores=learner.score(batch)).metrics["gap"]
     if not gap <= SCORING_GAP:
-        raise CheckFailed(f"its log-probs are {gap:.2g} off the update's")
+        raise CheckFailed(f"log-probs from scoring and from training differ by {gap:.2g} on the same weights")
     return {"gap": gap, "limit": SCORING_GAP}
 
 
-def _start_up(start: Callable[[], PreparedModel], expected: set[str]) -> Measurements:
-    refused, expected = start().checks.refused, expected | {KERNEL_PACKAGES}  # which are optional
-    if start().weights.dtype != torch.bfloat16:
-        expected = expected | {VARLEN, FLASH}
+def _check_start_up(prepare: Prepare, expected: set[str]) -> Measurements:
+    """Check that the start-up checks rejected no fast path besides the `expected` ones."""
+    prepared = prepare()
+    expected = expected | {KERNEL_PACKAGES}  # those packages are optional
+    if prepared.weights.dtype != torch.bfloat16:
+        expected |= {VARLEN, FLASH}
+    refused = prepared.checks.refused
     if unexpected := [f"{path}: {reason}" for path, reason in refused.items() if path not in expected]:
-        raise CheckFailed(f"refused {'; '.join(unexpected)}")
+        raise CheckFailed(f"the start-up checks rejected {'; '.join(unexpected)}")
     return {"refused": refused}
 
 
-def _batch() -> Batch:
-    """Three groups, two with a common start, which take several microbatches."""
+def _test_batch() -> Batch:
+    """Return three groups of sequences, which need several microbatches. Two prompts share a prefix."""
     draw = partial(random_tokens, np.random.default_rng(0))
-    common = draw(40)
-    prompts = [np.append(common, draw(230)), np.append(common, draw(7)), draw(1)]
+    prefix = draw(40)
+    prompts = [np.append(prefix, draw(230)), np.append(prefix, draw(7)), draw(1)]
     return Batch.of([Sequence(np.append(p, draw(n)), len(p)) for n in (1, 33, 140)] for p in prompts)
 
 
 def _oracle_gradients(model: Any) -> Tensors:
-    return gradients(oracle.sft(model, _batch().sequences), model)
+    return gradients(oracle.sft(model, _test_batch().sequences), model)
 
 
-def _update(
-    start: Callable[[], PreparedModel],
-    truth: Callable[[], tuple[Tensors, float]],
-    layout: str,
-    budget: int = 900,
-) -> Measurements:
-    batch, started = _batch(), start()
-    learner = started.learner(Planner(layout, max_tokens=budget))
+def _check_gradients(prepare: Prepare, reference: Reference, layout: str, budget: int = 900) -> Measurements:
+    """Compare the gradients of one SFT update in the layout with the oracle's."""
+    batch, prepared = _test_batch(), prepare()
+    learner = prepared.learner(Planner(layout, max_tokens=budget))
     update = learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
-    state, (expected, limit) = started.optimizer.state(), truth()
+    state = prepared.optimizer.state()
+    expected, limit = reference()
     actual = {name: state[f"exp_avg/model.{name}"] for name in expected}
     return compare_tensors(actual, expected, limit) | {"positions": update.padding.computed}
 
 
-def _generate(start: Callable[[], PreparedModel], model: Any) -> Measurements:
-    """Replies end at many lengths and get a second turn, in a cache that is too small for all at once."""
-    draw, started = partial(random_tokens, np.random.default_rng(0)), start()
-    engine = started.engine(started.decoder, stop_ids=range(8), cache_gib=0.002)
+def _check_decoder(prepare: Prepare, model: Any) -> Measurements:
+    """Compare the log-probs of sampled tokens with the oracle's.
+
+    Replies end at many lengths and get a second turn, and the KV cache is too small to hold them all at once.
+    """
+    draw, prepared = partial(random_tokens, np.random.default_rng(0)), prepare()
+    engine = prepared.engine(prepared.decoder, stop_ids=range(8), cache_gib=0.002)
     first_turns = build_requests(map(draw, (270, 1, 31)), samples=2, max_new_tokens=30)
     requests = list(first_turns)
     with engine.session(Workload(len(requests), max_length=340)):
         for request in first_turns:
             engine.add_request(request)
         while engine.has_unfinished_requests:
-            for request in filter(first_turns.__contains__, engine.step()):
-                prompt = np.append(request_to_sequence(request).tokens, draw(10))
-                requests.append(Request(prompt, ~request.seed, request.max_new_tokens, request.temperature))
-                engine.add_request(requests[-1])
+            for request in engine.step():
+                if request in first_turns:
+                    prompt = np.append(request_to_sequence(request).tokens, draw(10))
+                    second_turn = Request(prompt, ~request.seed, request.max_new_tokens, request.temperature)
+                    requests.append(second_turn)
+                    engine.add_request(second_turn)
+
+    name = "the tensor of sampled log-probs"
 
     @torch.no_grad()
-    def logprobs(model: Any) -> dict[str, torch.Tensor]:
-        return {"a log-prob": torch.cat([oracle.logprobs(model, request_to_sequence(r)) for r in requests])}
+    def oracle_logprobs(model: Any) -> Tensors:
+        return {name: torch.cat([oracle.logprobs(model, request_to_sequence(r)) for r in requests])}
 
-    actual = {"a log-prob": torch.tensor([logprob for r in requests for logprob in r.logprobs])}
-    figures = compare_with_oracle(actual, logprobs, model, started.weights.dtype)
-    return figures | {"decoder": ", ".join([started.decoder.name, *started.decoder.kernels])}
+    actual = {name: torch.tensor([logprob for r in requests for logprob in r.logprobs])}
+    measurements = compare_with_oracle(actual, oracle_logprobs, model, prepared.weights.dtype)
+    return measurements | {"decoder": ", ".join([prepared.decoder.name, *prepared.decoder.kernels])}

@@ -1,4 +1,4 @@
-"""Models with random weights, started as a run starts them."""
+"""Small models with random weights, and helpers that train them and generate from them outside a run."""
 
 import copy
 from collections.abc import Iterable
@@ -38,7 +38,7 @@ SMALL = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 64,
-    "initializer_range": 0.08,  # large enough that attention matters
+    "initializer_range": 0.08,  # large enough that a wrong attention mask changes the output
 }
 
 
@@ -47,6 +47,7 @@ def random_tokens(rng: np.random.Generator, count: Any) -> Tokens:
 
 
 def random_model(model_type: str, **settings: Any) -> Any:
+    """Return a transformers model of the type, with the same random weights on every call."""
     tokens = {"eos_token_id": 0, "bos_token_id": None, "pad_token_id": None}
     config = AutoConfig.for_model(model_type, max_position_embeddings=MAX_POSITIONS, **tokens, **settings)
     capped = getattr(config, "attn_logit_softcapping", None)
@@ -56,6 +57,8 @@ def random_model(model_type: str, **settings: Any) -> Any:
 
 @dataclass(frozen=True)
 class _NullDetokenizer:
+    """Gives an engine its stop tokens, for a model that has no tokenizer."""
+
     stop_ids: frozenset[int]
 
     def decode(self, ids: list[int]) -> str:
@@ -63,7 +66,7 @@ class _NullDetokenizer:
 
 
 class PreparedModel:
-    """A copy of a model on the device, behind the kernels that the start-up checks chose."""
+    """A copy of a model on the device, with the kernels, layout and decoder that a run would select."""
 
     def __init__(self, model: Any, ranks: Ranks, dtype: torch.dtype) -> None:
         self.checks, policy = FastPathChecks(ranks), Policy(copy.deepcopy(model), None)
@@ -74,7 +77,7 @@ class PreparedModel:
         self.optimizer = Optimizer(self.weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
 
     def compile(self) -> None:
-        """From now on it runs compiled. Raises `Unsupported` if the start-up check refuses that."""
+        """Compile the model. If the start-up check rejects that, raise `Unsupported` and stay eager."""
         module = self.weights.module
         module.compiler = Compiler(module)
         try:
@@ -84,7 +87,10 @@ class PreparedModel:
             raise
 
     def learner(self, planner: Planner) -> Learner:
-        """Its updates leave the weights as they are, and the last gradient in Adam's first moment."""
+        """Return a learner whose updates leave the weights unchanged.
+
+        Its learning rate and beta1 are 0, so after an update Adam's first moment is the gradient.
+        """
         return Learner(self.weights, planner, Layout(planner.layout, 0, self.layout.pad_left), self.optimizer)
 
     def engine(self, decoder: DecoderChoice, stop_ids: range, **settings: Any) -> LocalEngine:
@@ -93,12 +99,10 @@ class PreparedModel:
         )
 
 
-# MERGED: Runs requests through an engine, with no run around it.
-
-
 def build_requests(
     prompts: Iterable[Tokens | list[int]], samples: int, max_new_tokens: int, temperature: float = 1.0
 ) -> list[Request]:
+    """Return `samples` generation requests for each prompt, each with a seed of its own."""
     return [
         Request(np.array(prompt, dtype=np.int32), derive_seed(0, index, sample), max_new_tokens, temperature)
         for index, prompt in enumerate(prompts)
@@ -107,6 +111,7 @@ def build_requests(
 
 
 def run_requests(engine: Engine, requests: list[Request]) -> list[Request]:
+    """Generate until all requests have finished, and return them."""
     with engine.session(Workload(len(requests), max(len(r.prompt) + r.max_new_tokens for r in requests))):
         for request in requests:
             engine.add_request(request)
@@ -116,4 +121,5 @@ def run_requests(engine: Engine, requests: list[Request]) -> list[Request]:
 
 
 def request_to_sequence(request: Request) -> Sequence:
+    """Return a finished request's prompt and completion as one sequence."""
     return Sequence(np.concatenate([request.prompt, request.ids], dtype=np.int32), len(request.prompt))

@@ -1,8 +1,10 @@
-"""Each recipe for one step, from its command line to its checkpoint, against the oracle."""
+"""The self-test's sections `recipes` and `sharding`.
+
+Each check runs one step of a recipe, and compares its checkpoint and saved model with the oracle.
+"""
 
 import io
 import json
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from padless.batch import Sequence
 from padless.checkpoints.load import read_tensors
+from padless.errors import UserError
+from padless.launch.recipe import load_recipe
 from padless.model.loading import PRECISIONS
 from padless.parallel.ranks import Ranks
 from padless.paths import recipe_file
@@ -34,13 +38,13 @@ from padless.selftest.checks import (
 )
 from padless.selftest.models import SMALL, random_model
 
-END = "<end>"
+END, END_ID = "<end>", 0
 TEMPLATE = "{% for message in messages %}{{ message.content }}" + END + "{% endfor %}"
 PROMPTS = [f"{'Count the sheep, one by one. ' * n}How many are there?" for n in (9, 2, 5, 1)]
 ROWS = [
     {"prompt": p, "chosen": f"There are {len(p)}.", "rejected": p[: 4 + 9 * n]} for n, p in enumerate(PROMPTS)
 ]
-# It keeps what was sampled, for the oracle.
+# This reward also records what was sampled, so that the oracle can compute the same loss.
 REWARD = """
 import json, pathlib
 
@@ -67,79 +71,95 @@ SETTINGS = {
 }
 
 
-def recipes(ranks: Ranks, dtype: torch.dtype) -> Section:
+def recipe_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
     for recipe in SETTINGS:
-        yield recipe, partial(_check, recipe, dtype)
+        yield recipe, partial(_check_recipe, recipe, dtype)
     lora = [
         "lora=default",
         "lora.rank=16",
         f"lora.alpha={16 * LORA_SCALE}",
         "train.gradient_checkpointing=true",
     ]
-    yield "grpo, LoRA and checkpointing", partial(_check, "grpo", dtype, lora)
-    yield "sft, eval_only", partial(_check, "sft", dtype, ["eval_only=true"])
+    yield "grpo, LoRA and checkpointing", partial(_check_recipe, "grpo", dtype, lora)
+    yield "sft, eval_only", partial(_check_recipe, "sft", dtype, ["eval_only=true"])
 
 
-def sharding(ranks: Ranks, dtype: torch.dtype) -> Section:
-    """PPO, because it has three models and generates. One GPU is sharded only under offload."""
+def sharding_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
+    """Yield checks of PPO under FSDP. PPO covers the most, since it has three models and generates.
+
+    A single GPU cannot run two ranks, so there only CPU offload makes a run use FSDP.
+    """
     if ranks.device.type == "cpu" or torch.cuda.device_count() > 1:
-        yield "ppo, FSDP on 2 ranks", partial(_check, "ppo", dtype, nproc=2)
-    yield "ppo, FSDP with offload", partial(_check, "ppo", dtype, ["distributed.cpu_offload=true"], nproc=1)
+        yield "ppo, FSDP on 2 ranks", partial(_check_recipe, "ppo", dtype, nproc=2)
+    yield (
+        "ppo, FSDP with offload",
+        partial(_check_recipe, "ppo", dtype, ["distributed.cpu_offload=true"], nproc=1),
+    )
 
 
-def _check(recipe: str, dtype: torch.dtype, extra: list[str] | None = None, nproc: int = 0) -> Measurements:
+def _check_recipe(
+    recipe: str, dtype: torch.dtype, extra: list[str] | None = None, nproc: int = 0
+) -> Measurements:
+    """Run one step of the recipe, on `nproc` launched ranks or in this process, and check its outputs."""
     model, tokenizer = random_model("qwen3", **SMALL, tie_word_embeddings=True), _byte_tokenizer()
     with tempfile.TemporaryDirectory() as temporary:
         folder, run = Path(temporary), Path(temporary, "run")
-        for part in (model, tokenizer):
-            part.save_pretrained(folder / "model")
+        model.save_pretrained(folder / "model")
+        tokenizer.save_pretrained(folder / "model")
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
         (folder / "reward.py").write_text(REWARD)
         paths = {"model.name_or_path": "model", "data.path": "rows.jsonl", "hydra.run.dir": "run"}
         if recipe == "distill":
-            for part in (_teacher(), tokenizer):
-                part.save_pretrained(folder / "teacher")
+            _teacher().save_pretrained(folder / "teacher")
+            tokenizer.save_pretrained(folder / "teacher")
             paths["teacher.name_or_path"] = "teacher"
-        paths |= {"reward.path": "reward.py"} if "reward=file" in SETTINGS[recipe] else {}
+        if "reward=file" in SETTINGS[recipe]:
+            paths["reward.path"] = "reward.py"
         overrides = [*COMMON.split(), *SETTINGS[recipe].split(), f"train.precision={PRECISIONS[dtype]}"]
         overrides += [*(extra or ()), *(f"{key}='{folder / name}'" for key, name in paths.items())]
         with mock.patch.dict("os.environ", PADLESS_CACHE=temporary):
-            _run(recipe, overrides, nproc)
+            if nproc:
+                _launch(recipe, overrides, nproc)
+            else:
+                _run_in_process(recipe, overrides)
 
-        facts = json.loads((run / "run.json").read_bytes())
+        run_metadata = json.loads((run / "run.json").read_bytes())
         metrics = json.loads((run / "metrics.jsonl").read_bytes().splitlines()[-1])
-        sequences, rewards = _sequences(recipe, tokenizer, folder / "sampled.jsonl")
+        sequences, rewards = _trained_sequences(recipe, tokenizer, folder / "sampled.jsonl")
         if "eval/loss" in metrics:
-            figures = _hold_evaluation(metrics["eval/loss"], sequences, model, dtype)
+            measurements = _check_eval_loss(metrics["eval/loss"], sequences, model, dtype)
         else:
-            stored = read_tensors(run / "checkpoints" / "step_000001")
+            checkpoint = read_tensors(run / "checkpoints" / "step_000001")
             # With beta1 = 0, Adam's first moment is the gradient.
-            expected = partial(_expected_moments, recipe, sequences, rewards, stored)
-            figures = compare_with_oracle(stored, expected, model, dtype)
-            _hold_export(run / "model", stored, model)
-    return figures | {"kernels": facts["kernels"], "logprob_gap": metrics.get("rollout/logprob_gap")}
+            expected = partial(_expected_moments, recipe, sequences, rewards, checkpoint)
+            measurements = compare_with_oracle(checkpoint, expected, model, dtype)
+            _check_saved_model(run / "model", checkpoint, model)
+    return measurements | {
+        "kernels": run_metadata["kernels"],
+        "logprob_gap": metrics.get("rollout/logprob_gap"),
+    }
 
 
-def _run(recipe: str, overrides: list[str], nproc: int) -> None:
-    """In this process unless it needs a launcher: starting torch takes longer than such a run."""
-    script, output = str(recipe_file(recipe)), io.StringIO()
-    if nproc:
-        command = [sys.executable, "-m", "padless", "launch", f"--nproc={nproc}", script, *overrides]
-        with subprocess.Popen(
-            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-        ) as launcher:
-            try:
-                errors = launcher.communicate(timeout=120)[1]
-            finally:
-                launcher.terminate()  # which ends its ranks too, should they hang
-        if launcher.returncode:
-            raise CheckFailed(errors)
-        return
+def _run_in_process(recipe: str, overrides: list[str]) -> None:
+    """Run a recipe quietly in this process. Importing torch in a new one would take longer than the run."""
+    output = io.StringIO()
     try:
-        with mock.patch("sys.argv", [script, *overrides]), redirect_stdout(output), redirect_stderr(output):
-            runpy.run_path(script, run_name="__main__")
-    except SystemExit as end:
-        raise (CheckFailed(output.getvalue()) if end.code == 1 else KeyboardInterrupt()) from None
+        with redirect_stdout(output), redirect_stderr(output):
+            load_recipe(recipe).run(overrides)
+    except UserError as error:
+        raise CheckFailed(f"{output.getvalue()}{error}") from None
+
+
+def _launch(recipe: str, overrides: list[str], nproc: int) -> None:
+    script = str(recipe_file(recipe))
+    command = [sys.executable, "-m", "padless", "launch", f"--nproc={nproc}", script, *overrides]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            errors = launcher.communicate(timeout=120)[1]
+        finally:
+            launcher.terminate()  # this ends its ranks too, should they hang
+    if launcher.returncode:
+        raise CheckFailed(errors)
 
 
 def _teacher() -> Any:
@@ -147,8 +167,9 @@ def _teacher() -> Any:
 
 
 def _byte_tokenizer() -> Any:
+    """Return a tokenizer with a token for each byte, which needs no download."""
     vocabulary = {
-        token: number for number, token in enumerate([END, *sorted(pre_tokenizers.ByteLevel.alphabet())])
+        token: token_id for token_id, token in enumerate([END, *sorted(pre_tokenizers.ByteLevel.alphabet())])
     }
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -156,8 +177,8 @@ def _byte_tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, chat_template=TEMPLATE)
 
 
-def _sequences(recipe: str, tokenizer: Any, sampled: Path) -> tuple[list[Sequence], list[float]]:
-    """What the step trained on, a prompt after another, and in RL the rewards."""
+def _trained_sequences(recipe: str, tokenizer: Any, sampled: Path) -> tuple[list[Sequence], list[float]]:
+    """Return the sequences that the step trained on, grouped by prompt, and their rewards if it sampled."""
     if sampled.exists():
         samples = sorted(map(json.loads, sampled.read_bytes().splitlines()))
     else:
@@ -171,66 +192,95 @@ def _sequences(recipe: str, tokenizer: Any, sampled: Path) -> tuple[list[Sequenc
 
 
 def _expected_moments(
-    recipe: str, sequences: list[Sequence], rewards: list[float], stored: Tensors, model: Any
+    recipe: str, sequences: list[Sequence], rewards: list[float], checkpoint: Tensors, model: Any
 ) -> Tensors:
-    """In step 1 the policy is its own reference, and nothing is clipped."""
+    """Return the oracle's gradients, under the keys that Adam's first moments have in the checkpoint.
+
+    In the first step the policy is its own reference model, and nothing is clipped.
+    """
     expected = {}
-    if recipe in ("sft", "dpo"):
-        loss = oracle.sft(model, sequences) if recipe == "sft" else oracle.dpo(model, model, sequences, BETA)
+    if recipe == "sft":
+        loss = oracle.sft(model, sequences)
+    elif recipe == "dpo":
+        loss = oracle.dpo(model, model, sequences, BETA)
     elif recipe == "distill":
         teacher = _teacher().to(model.dtype)
-        loss = torch.cat([oracle.divergences(model, teacher, each, "jsd") for each in sequences]).mean()
+        loss = torch.cat(
+            [oracle.divergences(model, teacher, sequence, "jsd") for sequence in sequences]
+        ).mean()
+    elif recipe == "grpo":
+        loss = _grpo_loss(model, sequences, rewards)
     else:
-        new = [oracle.logprobs(model, sequence) for sequence in sequences]
-        old = [row.detach() for row in new]
-    if recipe == "grpo":
-        groups = np.reshape(rewards, (len(ROWS), -1)).tolist()
-        advantages = [(r - fmean(group)) / (stdev(group) + 1e-6) for group in groups for r in group]
-        loss = oracle.grpo(new, old, old, advantages, 1, 1, BETA)
-    if recipe == "ppo":
-        head = (stored[f"critic/weight/value_{part}"] for part in ("weight", "bias"))
-        values = list(map(partial(oracle.values, model, *head), sequences))
-        rewards = [reward - PENALTY * bool(s.tokens[-1]) for reward, s in zip(rewards, sequences)]  # END is 0
-        gains = [
-            torch.tensor(oracle.gae([0] * (len(value) - 1) + [reward], value.tolist(), 1, LAMBDA))
-            for value, reward in zip(values, rewards)
-        ]
-        flat, before = torch.cat(gains), [value.detach() for value in values]
-        loss = oracle.token_sum(new, old, [(gain - flat.mean()) / flat.std() for gain in gains], 1, 1) / len(
-            flat
-        )
-        error = oracle.value_error(values, before, [gain + value for gain, value in zip(gains, before)], 1)
-        expected = {f"critic/exp_avg/model.{n}": g for n, g in gradients(error, model.base_model).items()}
+        loss, value_loss = _ppo_losses(model, sequences, rewards, checkpoint)
+        for name, gradient in gradients(value_loss, model.base_model).items():
+            expected[f"critic/exp_avg/model.{name}"] = gradient
 
+    has_lora = any("lora_" in key for key in checkpoint)
     for name, gradient in gradients(loss, model).items():
         layer = name.removesuffix(".weight")
-        if (down := stored.get(f"policy/weight/model.{layer}.lora_A.default.weight")) is not None:
-            # The adapter adds scale B A to the weight. B starts at zero, so A has not moved.
-            expected[f"policy/exp_avg/model.{layer}.lora_B.default.weight"] = (
-                LORA_SCALE * gradient.float() @ down.T
-            )
-        elif not any("lora_" in key for key in stored):
+        lora_a = checkpoint.get(f"policy/weight/model.{layer}.lora_A.default.weight")
+        if lora_a is not None:
+            # The adapter adds scale * B @ A to the weight. B starts at zero, so A has not moved.
+            key = f"policy/exp_avg/model.{layer}.lora_B.default.weight"
+            expected[key] = LORA_SCALE * gradient.float() @ lora_a.T
+        elif not has_lora:
             expected[f"policy/exp_avg/model.{name}"] = gradient
     return expected
 
 
+def _grpo_loss(model: Any, sequences: list[Sequence], rewards: list[float]) -> torch.Tensor:
+    logprobs = [oracle.logprobs(model, sequence) for sequence in sequences]
+    old_logprobs = [row.detach() for row in logprobs]
+    groups = np.reshape(rewards, (len(ROWS), -1)).tolist()
+    advantages = [(r - fmean(group)) / (stdev(group) + 1e-6) for group in groups for r in group]
+    return oracle.grpo(logprobs, old_logprobs, old_logprobs, advantages, 1, 1, BETA)
+
+
+def _ppo_losses(
+    model: Any, sequences: list[Sequence], rewards: list[float], checkpoint: Tensors
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the policy and value losses. The critic's learning rate is 0, so its head is unchanged."""
+    logprobs = [oracle.logprobs(model, sequence) for sequence in sequences]
+    old_logprobs = [row.detach() for row in logprobs]
+    weight, bias = checkpoint["critic/weight/value_weight"], checkpoint["critic/weight/value_bias"]
+    values = [oracle.values(model, weight, bias, sequence) for sequence in sequences]
+    old_values = [row.detach() for row in values]
+
+    advantages = []
+    for sequence, reward, row in zip(sequences, rewards, values):
+        if sequence.tokens[-1] != END_ID:
+            reward -= PENALTY
+        token_rewards = [0.0] * (len(row) - 1) + [reward]
+        advantages.append(torch.tensor(oracle.gae(token_rewards, row.tolist(), 1, LAMBDA)))
+    flat = torch.cat(advantages)
+    whitened = [(row - flat.mean()) / flat.std() for row in advantages]
+    returns = [row + value for row, value in zip(advantages, old_values)]
+    policy_loss = oracle.token_sum(logprobs, old_logprobs, whitened, 1, 1) / len(flat)
+    return policy_loss, oracle.value_error(values, old_values, returns, 1)
+
+
 @torch.no_grad()
-def _hold_evaluation(loss: float, sequences: list[Sequence], model: Any, dtype: torch.dtype) -> Measurements:
+def _check_eval_loss(loss: float, sequences: list[Sequence], model: Any, dtype: torch.dtype) -> Measurements:
     error = abs(loss / float(oracle.sft(model, sequences)) - 1)
     limit = torch.finfo(dtype).eps + 1e-5
     if not error <= limit:
-        raise CheckFailed(f"eval/loss is {error:.2g} off the oracle's, where rounding explains {limit:.2g}")
+        raise CheckFailed(
+            f"eval/loss has a relative error of {error:.2g} against the reference, "
+            f"over the limit of {limit:.2g}"
+        )
     return {"error": error, "limit": limit}
 
 
-def _hold_export(folder: Path, stored: Tensors, model: Any) -> None:
-    """The saved model is the starting one after AdamW's first step, or with its adapter merged."""
+def _check_saved_model(folder: Path, checkpoint: Tensors, model: Any) -> None:
+    """Check that the saved model is the initial one after AdamW's first step, with any adapter merged."""
     exported = dict(AutoModelForCausalLM.from_pretrained(folder).named_parameters())
     for name, before in model.named_parameters():
         change, layer = torch.zeros(()), f"policy/weight/model.{name.removesuffix('.weight')}"
-        if (gradient := stored.get(f"policy/exp_avg/model.{name}")) is not None:
+        if (gradient := checkpoint.get(f"policy/exp_avg/model.{name}")) is not None:
             change = -LR * gradient / (gradient.abs() + EPS)
-        elif (up := stored.get(f"{layer}.lora_B.default.weight")) is not None:
-            change = LORA_SCALE * up @ stored[f"{layer}.lora_A.default.weight"]
+        elif (lora_b := checkpoint.get(f"{layer}.lora_B.default.weight")) is not None:
+            change = LORA_SCALE * lora_b @ checkpoint[f"{layer}.lora_A.default.weight"]
         if not torch.allclose(exported[name], before + change, rtol=0, atol=LR / 100):
-            raise CheckFailed(f"the saved model's {name} is not what the step should have made it")
+            raise CheckFailed(
+                f"{name} in the saved model is not the initial weight plus the optimizer's update"
+            )

@@ -1,4 +1,8 @@
-"""Counts the GPU work of code that runs on torch's meta device, and models its time on an H100."""
+"""A cost model: counts the GPU work of code that runs on torch's meta device, and estimates its H100 time.
+
+It needs no GPU. `benchmarks/gpu_cost.py` uses it to detect slowdowns, and the self-test compares its estimate
+with a real GPU.
+"""
 
 from padless.selftest.cost.counter import WorkCounter
 from padless.selftest.cost.distributed import meta_ranks

@@ -1,4 +1,4 @@
-"""The values of small integer tensors on the meta device, which itself stores none."""
+"""A torch dispatch mode that records the GPU work of code that runs on the meta device."""
 
 import sys
 from collections.abc import Iterator
@@ -28,16 +28,21 @@ from padless.selftest.cost.operators import (
 )
 from padless.selftest.cost.timing import DEFAULT_STREAM, H100, Cost, Hardware, Lap, Sync, TraceEntry, replay
 
-LARGEST_BYTES = 2**20
+MAX_TRACKED_BYTES = 2**20  # of a tensor whose values are tracked
 
 
 class HostValues:
-    """Repeats on the CPU each operator whose inputs are all known, so that `cu_seqlens` can be read later."""
+    """Tracks the values of small integer tensors on the meta device, which itself stores none.
+
+    It repeats on the CPU each operator whose inputs are all known. The cost of attention depends on the
+    values of `cu_seqlens`, for example.
+    """
 
     def __init__(self) -> None:
         self._copies: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
 
     def get(self, tensor: Tensor) -> Tensor | None:
+        """Return the tensor's values as a CPU tensor, or None if they are unknown."""
         if not tensor.is_meta:
             return tensor
         storage = self._copies.get(tensor.untyped_storage())
@@ -47,15 +52,15 @@ class HostValues:
         return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, *view)
 
     def read(self, tensor: Tensor) -> Tensor:
-        """Unknown values read as 1, which is safe to divide by and to take the logarithm of."""
+        """Return the tensor's values, or ones if they are unknown. A one is safe in a division or a log."""
         known = self.get(tensor)
         return torch.ones_like(tensor, device="cpu") if known is None else known
 
-    def follow(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments, result: Any) -> None:
-        """Call after each operator that has a meta tensor among its arguments or results."""
+    def track(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments, result: Any) -> None:
+        """Update the known values after an operator that read or wrote a meta tensor."""
         if op.is_view:
             return
-        if isinstance(result, Tensor) and self._can_repeat(op, find_tensors(args, kwargs), result):
+        if isinstance(result, Tensor) and self._can_track(op, find_tensors(args, kwargs), result):
             args, kwargs = tree_map_only(Tensor, self.get, (args, kwargs))
             values = op(*args, **kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {}))
             storage = result.untyped_storage()
@@ -63,34 +68,33 @@ class HostValues:
                 self._copies[storage] = UntypedStorage(storage.nbytes(), device="cpu")
                 self.read(result).copy_(values)
         elif op._schema.is_mutable:
-            given = named_arguments(op, args, kwargs)
+            arguments = named_arguments(op, args, kwargs)
             for tensor in find_tensors(
-                [given.get(each.name) for each in op._schema.arguments if each.is_write]
+                [arguments.get(arg.name) for arg in op._schema.arguments if arg.is_write]
             ):
                 self._copies.pop(tensor.untyped_storage(), None)
 
-    def _can_repeat(self, op: OpOverload, inputs: list[Tensor], result: Tensor) -> bool:
+    def _can_track(self, op: OpOverload, inputs: list[Tensor], result: Tensor) -> bool:
         return (
             result.is_meta
             and not result.is_floating_point()
-            and result.untyped_storage().nbytes() <= LARGEST_BYTES
+            and result.untyped_storage().nbytes() <= MAX_TRACKED_BYTES
             and "empty" not in op._opname
             and torch.Tag.nondeterministic_seeded not in op.tags
-            and all(not each.is_meta or each.untyped_storage() in self._copies for each in inputs)
+            and all(not tensor.is_meta or tensor.untyped_storage() in self._copies for tensor in inputs)
         )
 
 
-# MERGED: A dispatch mode that records the GPU work of code that runs on the meta device.
-
-# These namespaces' custom operators are Python that calls other operators, and those are what is counted.
+# A custom operator in these namespaces is Python code. The operators that it calls are counted instead.
 PYTHON_OPERATORS = ("padless", "torch_attn")
 _real_tensor = torch.tensor
 
 
 class WorkCounter(TorchDispatchMode):
-    """Records every operator on meta tensors inside `with Counter() as counter`. Others run as usual.
+    """Records every operator on meta tensors inside `with WorkCounter() as counter`.
 
-    The record holds no times, so one run can be priced for several kinds of `Hardware`.
+    Operators on other devices run as usual. The trace holds no times, so one run can be priced for several
+    kinds of `Hardware`.
     """
 
     def __init__(self) -> None:
@@ -104,22 +108,23 @@ class WorkCounter(TorchDispatchMode):
         return sum(self.laps(hardware), Cost())
 
     def lap(self) -> None:
-        """End one lap and begin the next. Collectives that are under way go on."""
+        """End the current lap of the trace and begin the next. Running collectives continue."""
         self.add(Lap())
 
     def laps(self, hardware: Hardware = H100) -> list[Cost]:
-        """One more than the calls of `lap`."""
+        """Return the cost of each lap. There is one more lap than there were calls of `lap`."""
         return replay(self._trace, hardware)
 
     def reset(self) -> None:
-        """Forget the work so far, such as a first step's, which also creates the optimizer's state."""
+        """Discard the trace so far, such as a first step's, which also creates the optimizer's state."""
         self._trace.clear()
 
-    def add(self, step: TraceEntry, stream: int | None = None) -> None:
-        self._trace.append((self.stream if stream is None else stream, step))
+    def add(self, entry: TraceEntry, stream: int | None = None) -> None:
+        self._trace.append((self.stream if stream is None else stream, entry))
 
     @contextmanager
     def muted(self) -> Iterator[None]:
+        """Count nothing within this block."""
         trace, self._trace = self._trace, []
         try:
             yield
@@ -128,7 +133,7 @@ class WorkCounter(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise torch.compile would run its function eagerly under this mode."""
+        """Tell torch.compile to compile as usual. Under a dispatch mode it would otherwise run eagerly."""
         return True
 
     def __enter__(self) -> "WorkCounter":
@@ -147,9 +152,9 @@ class WorkCounter(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if DTensor in types:
-            return NotImplemented  # it comes back as operators on this rank's shards
+            return NotImplemented  # DTensor dispatches again, with operators on this rank's shards
         inputs = find_tensors(args, kwargs)
-        on_meta = any(each.is_meta for each in inputs) or _is_meta(kwargs.get("device"))
+        on_meta = any(tensor.is_meta for tensor in inputs) or _is_meta(kwargs.get("device"))
         # DTensor and the compiler work out shapes on fake tensors, which launches nothing.
         if not on_meta or types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return op(*args, **kwargs)
@@ -157,26 +162,26 @@ class WorkCounter(TorchDispatchMode):
             # The CPU's kernel is the real Python function. The meta device's only gives shapes.
             with enable_reentrant_dispatch(), torch._C._AutoDispatchBelowAutograd(), self:
                 return op.redispatch(torch._C.DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
-        if _is_composite(op):  # autograd has not split it up, as under inference_mode
+        if _is_composite(op):  # not yet decomposed, as under inference_mode
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if (result := self._read_back(op, args, kwargs)) is not None:
             self.add(Sync())
             return result
 
-        given = named_arguments(op, args, kwargs)
+        arguments = named_arguments(op, args, kwargs)
         result = self._run(op, args, kwargs)
-        if "c10d" in op.namespace and (collective := describe_collective(op, given, result)):
+        if "c10d" in op.namespace and (collective := describe_collective(op, arguments, result)):
             self.add(collective)
             return result
-        self._values.follow(op, args, kwargs, result)
+        self._values.track(op, args, kwargs, result)
         is_upload = op._opname in ("_to_copy", "copy_") and not inputs[-1].is_meta
-        if not is_upload and (kernel := describe_kernel(op, given, result, self._values.get)):
+        if not is_upload and (kernel := describe_kernel(op, arguments, result, self._values.get)):
             self.add(kernel)
         return result
 
     def _read_back(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        """The result of an operator that brings a meta tensor's values to the host, else None."""
+        """Run an operator that copies a meta tensor's values to the host. Return None for other operators."""
         if op._opname == "_local_scalar_dense":
             return self._values.read(args[0]).item()
         if op._opname == "_to_copy" and not _is_meta(kwargs.get("device") or "meta"):
@@ -186,14 +191,15 @@ class WorkCounter(TorchDispatchMode):
         return None
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        if op.namespace == "c10d":  # no meta kernels. They return their first argument, if any, and a handle
+        """Run an operator on the meta device, with workarounds for those that torch cannot run there."""
+        if op.namespace == "c10d":  # no meta kernels: return the first argument, if any, and a handle
             work = FakeWork().boxed()
             return (args[0], work) if len(op._schema.returns) == 2 else work
         if op._opname.startswith(("_foreach_", "_fused_adam")) and not op._schema.returns:
             return None  # in place, so there is no shape to work out
         if op is torch.ops.aten.addmm.dtype_out:  # torch 2.11's meta kernel misreads its arguments
             return kwargs["out"]
-        if op._opname == "index" and any(each.dtype == torch.bool for each in find_tensors(args[1])):
+        if op._opname == "index" and any(tensor.dtype == torch.bool for tensor in find_tensors(args[1])):
             self.add(Sync())  # the result's size depends on the mask
             masks = [i if i is None or i.dtype != torch.bool else self._values.read(i) for i in args[1]]
             return op(args[0], masks)
@@ -201,6 +207,7 @@ class WorkCounter(TorchDispatchMode):
 
 
 def active_counter() -> WorkCounter | None:
+    """Return the innermost `WorkCounter` that is active, if any."""
     modes = reversed(_get_current_dispatch_mode_stack())
     return next((mode for mode in modes if isinstance(mode, WorkCounter)), None)
 
@@ -219,7 +226,7 @@ def _is_composite(op: OpOverload) -> bool:
 
 
 def _tensor(data: Any, *, device: Any = None, requires_grad: bool = False, **options: Any) -> Tensor:
-    """Stands in for `torch.tensor`, which drops `data` at once if the device is meta."""
+    """Replace `torch.tensor`, which discards `data` on the meta device before `HostValues` can see it."""
     if torch.compiler.is_compiling() or not _is_meta(device):
         return _real_tensor(data, device=device, requires_grad=requires_grad, **options)
     return _real_tensor(data, device="cpu", **options).to(device).requires_grad_(requires_grad)
@@ -227,7 +234,7 @@ def _tensor(data: Any, *, device: Any = None, requires_grad: bool = False, **opt
 
 @contextmanager
 def _meta_like_cuda() -> Iterator[None]:
-    """Two places where torch treats the meta device differently before any dispatch mode is asked."""
+    """Patch fused optimizers and `torch.tensor`, which special-case the meta device before dispatch."""
     optimizers: Any = sys.modules["torch.optim.optimizer"]
     fused_devices = [*optimizers._get_fused_kernels_supported_devices(), "meta"]
     # Dynamo builds these tables once a process. They must hold the real `torch.tensor`.

@@ -1,4 +1,7 @@
-"""CUDA's streams and events for the meta device. They write FSDP's waits into the active counter."""
+"""Runs one rank of a distributed run on the meta device, with no other ranks behind its collectives.
+
+Stand-ins for CUDA's streams and events record FSDP's waits in the active `WorkCounter`.
+"""
 
 import os
 from collections.abc import Iterator
@@ -22,25 +25,29 @@ from padless.selftest.cost.timing import DEFAULT_STREAM, Record, Sync, TraceEntr
 _stream_ids = count(DEFAULT_STREAM + 1)
 
 
-def _add(step: TraceEntry, stream: "MetaStream | None") -> None:
+def _record(entry: TraceEntry, stream: "MetaStream | None") -> None:
     if counter := active_counter():
-        counter.add(step, stream.id if stream else None)
+        counter.add(entry, stream.id if stream else None)
 
 
 class MetaEvent:
+    """A stand-in for `torch.cuda.Event`."""
+
     def record(self, stream: "MetaStream | None" = None) -> None:
-        _add(Record(self), stream)
+        _record(Record(self), stream)
 
     def wait(self, stream: "MetaStream | None" = None) -> None:
-        _add(Wait(self), stream)
+        _record(Wait(self), stream)
 
     def synchronize(self) -> None:
         idle = MetaStream()
         self.wait(idle)
-        _add(Sync(), idle)
+        _record(Sync(), idle)
 
 
 class MetaStream:
+    """A stand-in for `torch.cuda.Stream`."""
+
     def __init__(self, priority: int = 0, id: int | None = None) -> None:
         self.id = next(_stream_ids) if id is None else id
 
@@ -57,7 +64,7 @@ class MetaStream:
 
 
 class MetaDeviceModule:
-    """What FSDP uses of `torch.cuda`. It looks for this as `torch.meta`."""
+    """The part of `torch.cuda` that FSDP uses. For the meta device, FSDP looks it up as `torch.meta`."""
 
     Stream, Event = MetaStream, MetaEvent
 
@@ -83,13 +90,11 @@ class MetaDeviceModule:
             counter.stream = before
 
 
-# MERGED: One rank of a run on the meta device, whose peers do not exist.
-
 T = TypeVar("T")
 
 
 class MetaRanks(Ranks):
-    """Sums of device tensors are real collectives, and are counted. Nothing on the host is exchanged."""
+    """`Ranks` for one simulated rank. Device collectives are counted, and host exchanges are faked."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.device, self.rank, self.size = torch.device("meta"), rank, size
@@ -104,15 +109,15 @@ class MetaRanks(Ranks):
         return self.gather(value) if self.is_main else []
 
     def gather_arrays(self, array: NDArray[Any]) -> list[NDArray[Any]]:
-        """The other ranks' lengths are unknown. With no arrays at all, `Learner.score` returns zeros."""
+        """Return no arrays if there are other ranks, as their lengths are unknown. Scores are then 0."""
         return [array] if self.size == 1 else []
 
     def leave(self) -> None:
-        """`meta_ranks` closes the process group."""
+        """Do nothing, since `meta_ranks` closes the process group."""
 
 
 class _Accelerator:
-    """What Accelerate's FSDP2 path reads. A real `Accelerator` shares its state with the whole process."""
+    """The attributes that Accelerate's FSDP2 code reads. A real `Accelerator` sets process-wide state."""
 
     mixed_precision, is_main_process = "no", False
 
@@ -130,9 +135,9 @@ class _Accelerator:
 
 @contextmanager
 def meta_ranks(rank: int = 0, size: int = 1) -> Iterator[Ranks]:
-    """Rank `rank` of `size`. Build the model's weights and run them inside this block.
+    """Simulate rank `rank` of `size`. Build the model and run it inside this block.
 
-    More than one rank needs torch's default process group, so the process must not have one already.
+    Several ranks need torch's default process group, so the process must not have one already.
     """
     if not 0 <= rank < size:
         raise ValueError(f"There is no rank {rank} among {size}.")
@@ -155,7 +160,7 @@ def _fake_process_group(rank: int, size: int) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
-        # Both hold meshes, which would bring this rank's number and groups to the next.
+        # Both caches hold device meshes, which would leak this rank's groups into the next simulated rank.
         fsdp._mesh.cache_clear()
         debug._clear_sharding_prop_cache()
 

@@ -1,4 +1,7 @@
-"""Runs Inductor on a graph as if for an H100, up to the point where it would write Triton code."""
+"""A torch.compile backend that counts the kernels which Inductor would generate for an H100.
+
+It runs Inductor on fake CUDA tensors up to the point where Inductor would write Triton code.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -28,8 +31,8 @@ from padless.selftest.cost.counter import active_counter
 from padless.selftest.cost.timing import Kernel
 
 META = torch.device("meta")
-# Several hundred rows are under way at once. In bf16, longer ones than this push each other out of the
-# 50 MB cache, so that each of a kernel's loops reads its row from memory again.
+# A GPU works on several hundred rows at once. In bf16, rows longer than this push each other out of the
+# 50 MB L2 cache, so that each of a kernel's loops reads its row from memory again.
 LONGEST_CACHED_ROW = 32768
 H100_PROPERTIES = DeviceProperties(
     type="cuda",
@@ -46,18 +49,21 @@ H100_PROPERTIES = DeviceProperties(
 
 @dataclass
 class Schedule:
-    """What Inductor made of one forward or backward graph."""
+    """The kernels into which Inductor split one forward or backward graph."""
 
     graph: fx.GraphModule  # after Inductor's passes, and back on the meta device
     is_backward: bool
     fused: list[tuple[str, sympy.Expr]]  # each Triton kernel's name, and its bytes in terms of the sizes
-    unfused: set[fx.Node]  # products, custom operators and whatever else Inductor calls eagerly
-    guards: list[str]  # the conditions on sizes that Inductor added. Breaking one compiles again
-    symbols: dict[sympy.Symbol, tuple[int, int | None]]  # the argument, and its dimension if it is a tensor
+    unfused: set[fx.Node]  # matmuls, custom operators and whatever else Inductor calls eagerly
+    guards: list[str]  # the conditions on sizes that Inductor added; violating one recompiles
+    symbols: dict[sympy.Symbol, tuple[int, int | None]]  # each size's (argument, dimension or None)
     _by_sizes: dict[tuple[int, ...], list[Kernel]] = field(default_factory=dict)
 
     def fused_kernels(self, args: Sequence[Any]) -> list[Kernel]:
-        sizes = tuple(args[at] if dim is None else args[at].shape[dim] for at, dim in self.symbols.values())
+        """Return the graph's Triton kernels, with their bytes for the sizes of these arguments."""
+        sizes = tuple(
+            args[index] if dim is None else args[index].shape[dim] for index, dim in self.symbols.values()
+        )
         if sizes not in self._by_sizes:
             values = dict(zip(self.symbols, map(sympy.Integer, sizes)))
             self._by_sizes[sizes] = [Kernel("fused", name, int(n.xreplace(values))) for name, n in self.fused]
@@ -71,15 +77,15 @@ def schedule_for_h100(
     is_inference: bool = False,
     **_: Any,
 ) -> Schedule:
-    """Follows Inductor's own `codegen_and_compile`, with fake CUDA tensors in place of the meta ones."""
+    """Schedule a graph as Inductor's `codegen_and_compile` does, with fake CUDA tensors for the meta ones."""
     fake_mode: Any = detect_fake_mode(example_inputs)
     shape_env = fake_mode.shape_env
     known_guards = len(shape_env.guards)
-    # A fake tensor opens a context on its GPU, if there is one. So it must be this process's own.
+    # A fake tensor opens a context on its GPU, if there is one. That must be this process's own GPU.
     cuda = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
     with fake_mode:
-        inputs = [_fake_on(cuda, each) for each in example_inputs]
-    _move(graph, META, cuda)
+        inputs = [_fake_on(cuda, value) for value in example_inputs]
+    _replace_device(graph, META, cuda)
     with _pretend_h100(), DebugContext(), torch.no_grad(), V.set_fake_mode(fake_mode):
         compile_fx.view_to_reshape(graph)
         compile_fx.fake_tensor_prop(graph, inputs)
@@ -93,21 +99,23 @@ def schedule_for_h100(
             lowering._update_scheduler()
             nodes: list[Any] = lowering.scheduler.nodes
             fused = [(name, _in_input_sizes(moved)) for name, moved in _triton_kernels(nodes)]
-    _move(graph, cuda, META)
+    _replace_device(graph, cuda, META)
     unfused = {node.node.fx_node for node in nodes if node.is_extern()}
     guards = list(dict.fromkeys(str(guard.expr) for guard in shape_env.guards[known_guards:]))
-    return Schedule(graph, is_backward, fused, unfused, guards, _symbols(inputs))
+    return Schedule(graph, is_backward, fused, unfused, guards, _find_size_symbols(inputs))
 
 
 @contextmanager
 def _pretend_h100() -> Iterator[None]:
-    """Replaces the cached queries themselves, so that no cache keeps a pretended answer."""
+    """Make Inductor see an H100. This patches the cached functions, so no cache keeps a false answer."""
     with (
         patch.object(DeviceProperties, "create", lambda _: H100_PROPERTIES),
         patch.object(scheduler, "has_triton", lambda: True),
         # These two methods select the tensor's device first, which a CPU build of torch cannot do.
         patch.object(FakeTensor, "copy_", lambda *args: torch.ops.aten.copy_(*args)),
-        patch.object(FakeTensor, "contiguous", lambda *args, **how: torch.ops.aten.contiguous(*args, **how)),
+        patch.object(
+            FakeTensor, "contiguous", lambda *args, **options: torch.ops.aten.contiguous(*args, **options)
+        ),
     ):
         yield
 
@@ -118,7 +126,7 @@ def _fake_on(device: torch.device, value: Any) -> Any:
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
 
 
-def _move(graph: fx.GraphModule, old: torch.device, new: torch.device) -> None:
+def _replace_device(graph: fx.GraphModule, old: torch.device, new: torch.device) -> None:
     def move(value: Any) -> Any:
         return new if isinstance(value, torch.device) and value.type == old.type else value
 
@@ -127,7 +135,7 @@ def _move(graph: fx.GraphModule, old: torch.device, new: torch.device) -> None:
     graph.recompile()
 
 
-def _symbols(inputs: Sequence[Any]) -> dict[sympy.Symbol, tuple[int, int | None]]:
+def _find_size_symbols(inputs: Sequence[Any]) -> dict[sympy.Symbol, tuple[int, int | None]]:
     symbols: dict[sympy.Symbol, tuple[int, int | None]] = {}
     for position, value in enumerate(inputs):
         for dim, size in enumerate(value.shape) if isinstance(value, Tensor) else [(None, value)]:
@@ -137,23 +145,27 @@ def _symbols(inputs: Sequence[Any]) -> dict[sympy.Symbol, tuple[int, int | None]
 
 
 def _in_input_sizes(expression: Any) -> sympy.Expr:
+    """Rewrite a size expression in terms of the graph's input sizes alone."""
     sizes = V.graph.sizevars
     return sizes.shape_env.replace(sizes.remove_precomputed_replacements(sympy.sympify(expression)))
 
 
 def _triton_kernels(nodes: list[Any]) -> Iterator[tuple[str, sympy.Expr]]:
+    """Yield the name and the bytes moved of each kernel that Inductor would generate."""
     for node in nodes:
         if node.is_extern() or isinstance(node, scheduler.NopKernelSchedulerNode) or not node.is_gpu():
             continue
         _guard_index_width(node)
-        yield _name(node), _bytes_moved(node)
+        yield _kernel_name(node), _bytes_moved(node)
         if isinstance(node, scheduler.FusedMixOrderReductions):
             yield from _after_mix_order_reduction(node)
 
 
-def _name(node: Any) -> str:
+def _kernel_name(node: Any) -> str:
     origins = {origin for part in node.get_nodes() for origin in part.node.get_origins()}
-    operators = {each.meta["original_aten"]._opname for each in origins if each.meta.get("original_aten")}
+    operators = {
+        origin.meta["original_aten"]._opname for origin in origins if origin.meta.get("original_aten")
+    }
     views = {
         "view",
         "_unsafe_view",
@@ -170,31 +182,35 @@ def _name(node: Any) -> str:
 
 
 def _bytes_moved(node: Any) -> sympy.Expr:
-    """What a kernel reads and writes of the buffers that do not stay in its registers."""
+    """Return the bytes that a kernel reads and writes, without the buffers that stay in its registers."""
     parts, loops = node.get_nodes(), _loops(node)
-    loop_of = {part: number for number, loop in enumerate(loops) for part in loop}
+    loop_index = {part: number for number, loop in enumerate(loops) for part in loop}
     stored, made_in = set(), {}
     for part in parts:
         for buffer in part.get_outputs():
             users = [user.node for user in buffer.users if not user.is_weak]
-            made_in[buffer.get_name()] = loop_of[part]
-            outlives_kernel = buffer.get_mutations() or any(user not in loop_of for user in users)
+            made_in[buffer.get_name()] = loop_index[part]
+            outlives_kernel = buffer.get_mutations() or any(user not in loop_index for user in users)
             is_whole_row = not part.is_reduction() and part.group[1] != (node.group[1][0], 1)
-            if outlives_kernel or (is_whole_row and any(loop_of[user] != loop_of[part] for user in users)):
+            if outlives_kernel or (
+                is_whole_row and any(loop_index[user] != loop_index[part] for user in users)
+            ):
                 stored.add(buffer.get_name())
-    writes = _bytes_of({each for part in parts for each in part.read_writes.writes if each.name in stored})
+    writes = _accessed_bytes(
+        {write for part in parts for write in part.read_writes.writes if write.name in stored}
+    )
     if len(loops) > 1 and V.graph.sizevars.optimization_hint(node.group[1][1]) <= LONGEST_CACHED_ROW:
         loops = [parts]
     reads = sympy.Integer(0)
     for number, loop in enumerate(loops):
         in_registers = {name for name, made in made_in.items() if made >= number or name not in stored}
-        accesses = {each for part in loop for each in part.read_writes.reads}
-        reads += _bytes_of({each for each in accesses if each.name not in in_registers})
+        accesses = {read for part in loop for read in part.read_writes.reads}
+        reads += _accessed_bytes({read for read in accesses if read.name not in in_registers})
     return reads + writes
 
 
 def _loops(node: Any) -> list[list[Any]]:
-    """A kernel's passes over its rows. Softmax takes two, unless a whole row fits into registers."""
+    """Group a kernel's nodes by pass over the rows. Softmax takes two, unless a row fits in registers."""
     is_plain_fusion = type(node) is scheduler.FusedSchedulerNode  # its subclasses have kernels of their own
     if not (is_plain_fusion and node.is_reduction()):
         return [node.get_nodes()]
@@ -206,11 +222,11 @@ def _loops(node: Any) -> list[list[Any]]:
     return [list(run) for is_work, run in runs if is_work]
 
 
-def _bytes_of(accesses: set[Any]) -> sympy.Expr:
-    """Each buffer at most once, since reading it again in the same loop hits the cache."""
+def _accessed_bytes(accesses: set[Any]) -> sympy.Expr:
+    """Return the bytes of one loop's accesses. A buffer counts once, since a second read is cached."""
     total, elements = sympy.Integer(0), defaultdict[str, Any](int)
     for access in accesses:
-        if not isinstance(access, MemoryDep):  # the others only order kernels
+        if not isinstance(access, MemoryDep):  # other dependencies only order kernels
             continue
         if access.is_indirect():  # a gather or scatter touches what its loop covers, not the whole table
             times = 2 if access.mode == "atomic_add" else 1
@@ -223,7 +239,10 @@ def _bytes_of(accesses: set[Any]) -> sympy.Expr:
 
 
 def _after_mix_order_reduction(node: Any) -> Iterator[tuple[str, sympy.Expr]]:
-    """Such a kernel sums columns a few rows at a time. Eager operators add up the partial sums and cast."""
+    """Yield the extra work after a mix-order reduction, which sums columns a few rows at a time.
+
+    Eager operators then add up the partial sums and cast them.
+    """
     rows, columns = scheduler.MixOrderReduction.get_numel_rnumel(node.node1)
     per_split = V.graph.sizevars.optimization_hint(rows) // (8 * H100_PROPERTIES.multi_processor_count)
     split = config.triton.mix_order_reduction_split_size or min(max(last_power_of_2(per_split), 16), 128)
@@ -233,12 +252,10 @@ def _after_mix_order_reduction(node: Any) -> Iterator[tuple[str, sympy.Expr]]:
 
 
 def _guard_index_width(node: Any) -> None:
-    """Code generation guards that 32-bit indices are enough. Do so too, to recompile when a GPU would."""
+    """Add the guard that 32-bit indices suffice, as code generation does, to recompile when a GPU would."""
     for part in node.get_nodes():
         SIMDKernelFeatures([part], *part.group[1]).select_index_dtype()
 
-
-# MERGED: A torch.compile backend that counts the kernels Inductor would generate for an H100.
 
 INDUCTOR_OVERRIDES = {
     # This pass replaces a graph's meta outputs with empty tensors, and so deletes all its work.
@@ -256,7 +273,7 @@ AUTOGRAD_OVERRIDES = {"enable_autograd_cache": False, "enable_remote_autograd_ca
 
 
 class CountingBackend:
-    """For `torch.compile(backend=...)`. Call the compiled function on meta tensors, inside a `Counter`."""
+    """A backend for `torch.compile`. Call the compiled function on meta tensors, inside a `WorkCounter`."""
 
     def __init__(self) -> None:
         self.schedules: list[Schedule] = []  # one for each forward or backward graph compiled so far
@@ -264,22 +281,24 @@ class CountingBackend:
     def __call__(
         self, graph: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None
     ) -> Any:
-        if not any(isinstance(each, torch.Tensor) and each.is_meta for each in example_inputs):
+        if not any(isinstance(value, torch.Tensor) and value.is_meta for value in example_inputs):
             raise ValueError("CountingBackend computes nothing, so it takes only tensors on the meta device.")
         with functorch_config.patch(AUTOGRAD_OVERRIDES):
             inner: Any = self._compile
             return compile_fx.compile_fx(graph, example_inputs, inner, (options or {}) | INDUCTOR_OVERRIDES)
 
     def _compile(
-        self, graph: fx.GraphModule, example_inputs: Sequence[Any], **how: Any
+        self, graph: fx.GraphModule, example_inputs: Sequence[Any], **options: Any
     ) -> Callable[..., Any]:
         with _disable_current_modes():  # a backward graph may be compiled late, under the counter
-            schedule = schedule_for_h100(graph, example_inputs, **how)
+            schedule = schedule_for_h100(graph, example_inputs, **options)
         self.schedules.append(schedule)
-        return _Compiled(schedule)
+        return _CountingGraph(schedule)
 
 
-class _Compiled:
+class _CountingGraph:
+    """A compiled graph, which adds its kernels to the active counter when it is called."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self._boxed_call = True  # so AOTAutograd passes the arguments as one list
@@ -289,11 +308,11 @@ class _Compiled:
             for kernel in self.schedule.fused_kernels(args):
                 counter.add(kernel)
         with torch.no_grad():
-            return _Interpreter(self.schedule).boxed_run(args)
+            return _CountingInterpreter(self.schedule).boxed_run(args)
 
 
-class _Interpreter(fx.Interpreter):
-    """Runs the graph for its shapes, and counts only the operators that Inductor leaves as they are."""
+class _CountingInterpreter(fx.Interpreter):
+    """Runs a graph to get its output shapes, and counts only the operators that Inductor did not fuse."""
 
     def __init__(self, schedule: Schedule) -> None:
         super().__init__(schedule.graph)

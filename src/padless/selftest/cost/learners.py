@@ -1,4 +1,4 @@
-"""Learners of full size, with random weights and the kernels and budget that a run on an H100 chooses.
+"""Builds full-size learners with random weights, configured as a run on an H100 would configure them.
 
 On the meta device their work is counted, and on a GPU it is timed.
 """
@@ -32,7 +32,10 @@ H100_MEMORY = int(79.2 * GIB)
 
 @dataclass
 class H100Run:
-    """Recurrences run in plain torch, since the kernel packages' work cannot be counted."""
+    """Builds the learners of one run, with the kernels and the token budget that an H100 would get.
+
+    Recurrent layers run in plain torch, because the work of their kernel packages cannot be counted.
+    """
 
     cfg: RunConfig
     model_config: Any
@@ -41,35 +44,36 @@ class H100Run:
     backend: CountingBackend | str | None = field(default_factory=CountingBackend)  # None runs eagerly
 
     def __post_init__(self) -> None:
-        footprint = MemoryEstimate.from_config(
+        memory_estimate = MemoryEstimate.from_config(
             self.cfg, self.model_config, torch.bfloat16, self.ranks.size, False
         )
-        self.footprint = replace(footprint, compiled=bool(self.backend)).keep_gathered_if_possible(
-            H100_MEMORY
-        )
-        budget = self.cfg.microbatch.max_tokens or self.footprint.token_budget(H100_MEMORY)
+        self.memory_estimate = replace(
+            memory_estimate, compiled=bool(self.backend)
+        ).keep_gathered_if_possible(H100_MEMORY)
+        budget = self.cfg.microbatch.max_tokens or self.memory_estimate.token_budget(H100_MEMORY)
         width = self.model_config.get_text_config().hidden_size
         self.planner = Planner(
             self.layout, budget, ranks=self.ranks.size, hidden_size=width, sharing_costs=True
         )
 
     def policy(self) -> Learner:
-        policy, train = self._policy(self.model_config), self.cfg.train
+        """Return a learner for the trained model, with its optimizer."""
+        policy, train = self._build_policy(self.model_config), self.cfg.train
         if self.cfg.lora.rank:
             add_lora(policy.model, self.cfg.lora, self.cfg.seed)
         if train.gradient_checkpointing:
             apply_activation_checkpointing(policy)
-        weights = self._place(policy)
+        weights = self._parallelize(policy)
         optimizer = Optimizer(weights, self.cfg.optimizer, train.max_grad_norm)
-        optimizer.state()  # so that creating Adam's moments is no part of an update
+        optimizer.state()  # create Adam's moments now, so that the first update does not
         return Learner(weights, self.planner, Layout(self.layout), optimizer)
 
     def frozen(self, model_config: Any = None) -> Learner:
-        """A reference, or with its own config a teacher."""
-        policy = self._policy(model_config or self.model_config).requires_grad_(False)
-        return Learner(self._place(policy), self.planner, Layout(self.layout))
+        """Return a learner for a frozen reference model, or for a teacher if `model_config` is given."""
+        policy = self._build_policy(model_config or self.model_config).requires_grad_(False)
+        return Learner(self._parallelize(policy), self.planner, Layout(self.layout))
 
-    def _policy(self, config: Any) -> Policy:
+    def _build_policy(self, config: Any) -> Policy:
         with self.ranks.device:
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config)).eval()
         head = FusedHead.from_config(config.get_text_config())
@@ -77,10 +81,10 @@ class H100Run:
         policy.attention, policy.recurrence = VARLEN, policy.recurrence and PLAIN_TORCH
         return policy
 
-    def _place(self, policy: Policy) -> ParallelModel[Policy]:
+    def _parallelize(self, policy: Policy) -> ParallelModel[Policy]:
         policy.compiler = Compiler(policy, self.backend, checks_head=False) if self.backend else None
         if self.ranks.size == 1:
             return ReplicatedModel(policy, self.ranks, torch.bfloat16)
         weights = ShardedModel(policy, self.ranks, torch.bfloat16, cpu_offload=False)
-        weights.keep_gathered(self.footprint.stays_gathered)
+        weights.keep_gathered(self.memory_estimate.stays_gathered)
         return weights

@@ -1,4 +1,4 @@
-"""The launches, bytes and FLOPs of one eager operator on a GPU."""
+"""Estimates the kernel launches, bytes moved and FLOPs of one eager operator on a GPU."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ NO_KERNEL = {
     "resize_storage_bytes_", "set_", "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh",
     "record_stream", "wait_tensor", "_wrap_tensor_autograd",
 }
-# Of their first argument, these take only the shape, or overwrite it.
+# These operators do not read their first argument: they take only its shape, or overwrite it.
 FIRST_NOT_READ = {
     "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "new_zeros", "new_ones", "new_full",
     "fill_", "zero_", "copy_", "normal_", "uniform_", "exponential_", "_foreach_copy_", "_foreach_zero_",
@@ -30,7 +30,7 @@ GATHERS = {"index_select", "gather", "embedding", "index", "_unsafe_index", "tak
 SCATTERS = {"index_copy", "index_add", "index_put", "_index_put_impl", "index_fill", "scatter", "scatter_add",
             "scatter_reduce"}
 # fmt: on
-# The names of each product's two factors.
+# The argument names of each matmul's two factors.
 MATMULS = {
     "mm": ("self", "mat2"),
     "bmm": ("self", "mat2"),
@@ -59,80 +59,84 @@ def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) ->
 
 
 def size_in_bytes(*values: Any) -> int:
-    """Of the meta tensors among `values`. An expanded dimension is in memory only once."""
-    return sum(
-        each.element_size()
-        * math.prod(n if step else min(n, 1) for n, step in zip(each.shape, each.stride()))
-        for each in find_tensors(values)
-        if each.is_meta
-    )
+    """Return the total size of the meta tensors among `values`. An expanded dimension counts only once."""
+    total = 0
+    for tensor in find_tensors(values):
+        if tensor.is_meta:
+            sizes = (size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride()))
+            total += tensor.element_size() * math.prod(sizes)
+    return total
 
 
-def describe_kernel(op: OpOverload, given: Arguments, result: Any, values_of: ValueLookup) -> Kernel | None:
-    """None if the operator launches nothing."""
+def describe_kernel(op: OpOverload, arguments: Arguments, result: Any, lookup: ValueLookup) -> Kernel | None:
+    """Return the work of one operator call, or None if it launches no kernel."""
     name = op._opname
     if op.is_view or name in NO_KERNEL or torch.Tag.inplace_view in op.tags:
         return None
-    read, written = _read_and_written(op, given, result)
+    read, written = _read_and_written(op, arguments, result)
     if not size_in_bytes(written):
         return None
-    moved, stem = size_in_bytes(read, written), name.removesuffix("_")
+    bytes_moved, stem = size_in_bytes(read, written), name.removesuffix("_")
 
     if stem in MATMULS:
-        left, right = (given[factor] for factor in MATMULS[stem])
-        if given.get("beta") == 0:
-            moved -= size_in_bytes(given["self"])
-        return Kernel("matmul", stem, moved, _matmul_flops(left, right))
+        left, right = (arguments[factor] for factor in MATMULS[stem])
+        if arguments.get("beta") == 0:
+            bytes_moved -= size_in_bytes(arguments["self"])
+        return Kernel("matmul", stem, bytes_moved, _matmul_flops(left, right))
     if name in ("convolution", "convolution_backward"):
-        return Kernel("matmul", name, moved, _convolution_flops(given, result))
+        return Kernel("matmul", name, bytes_moved, _convolution_flops(arguments, result))
     if name in ("linalg_solve_triangular", "triangular_solve"):
-        triangle = given["A" if "A" in given else "self"]
-        return Kernel("matmul", name, moved, written[0].numel() * triangle.shape[-1])
+        triangle = arguments["A" if "A" in arguments else "self"]
+        return Kernel("matmul", name, bytes_moved, written[0].numel() * triangle.shape[-1])
     if name in ("_flash_attention_forward", "_flash_attention_backward"):
-        return _attention(name, given, moved, values_of)
+        return _attention(name, arguments, bytes_moved, lookup)
     if name.startswith(("_foreach_", "_fused_adam")):
-        return _multi_tensor(name, given, moved)
+        return _multi_tensor(name, arguments, bytes_moved)
     if name in GATHERS:
-        _, *indices = (value for key, value in given.items() if key != "out")
-        moved = 2 * size_in_bytes(written) + size_in_bytes(indices)
+        _, *indices = (value for key, value in arguments.items() if key != "out")
+        bytes_moved = 2 * size_in_bytes(written) + size_in_bytes(indices)
     elif stem in SCATTERS:
-        return _scatter(name, given)
+        return _scatter(name, arguments)
     elif name in ("_embedding_bag", "_embedding_bag_forward_only"):
-        table, *others = given.values()
-        moved = given["indices"].numel() * table.shape[1] * table.element_size()
-        moved += size_in_bytes(others, written[0])
+        table, *others = arguments.values()
+        bytes_moved = arguments["indices"].numel() * table.shape[1] * table.element_size()
+        bytes_moved += size_in_bytes(others, written[0])
     elif name == "all_gather_copy_in":  # returns the whole buffer, and fills only this rank's part
-        moved = 2 * size_in_bytes(given["all_gather_inputs"])
-    return Kernel("eager", name, moved)
+        bytes_moved = 2 * size_in_bytes(arguments["all_gather_inputs"])
+    return Kernel("eager", name, bytes_moved)
 
 
-def describe_collective(op: OpOverload, given: Arguments, result: Any) -> Collective | None:
-    spelt = op._opname.replace("_", "")
-    name = next((name for part, name in COLLECTIVES.items() if part in spelt), None)
+def describe_collective(op: OpOverload, arguments: Arguments, result: Any) -> Collective | None:
+    """Return the collective that a c10d operator performs, or None if it is not one."""
+    op_name = op._opname.replace("_", "")
+    name = next((name for part, name in COLLECTIVES.items() if part in op_name), None)
     if name is None:
         return None
-    if "process_group" in given:
-        ranks = torch.distributed.ProcessGroup.unbox(given["process_group"]).size()
+    if "process_group" in arguments:
+        ranks = torch.distributed.ProcessGroup.unbox(arguments["process_group"]).size()
     else:
-        group = given["group_name"]
+        group = arguments["group_name"]
         resolve = torch.distributed.distributed_c10d._resolve_process_group
         ranks = (resolve(group) if isinstance(group, str) else group).size()  # type: ignore[arg-type]
-    return Collective(name, max(map(size_in_bytes, [*given.values(), result])), ranks)
+    return Collective(name, max(map(size_in_bytes, [*arguments.values(), result])), ranks)
 
 
-def _read_and_written(op: OpOverload, given: Arguments, result: Any) -> tuple[list[Tensor], list[Tensor]]:
+def _read_and_written(op: OpOverload, arguments: Arguments, result: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the tensors that an operator reads, and those that it writes."""
     read, written = [], find_tensors(result)
     for position, argument in enumerate(op._schema.arguments):
-        tensors = find_tensors(given.get(argument.name))
+        tensors = find_tensors(arguments.get(argument.name))
         if argument.is_write:
             written += tensors
         is_output = argument.is_write and argument.kwarg_only
         if not is_output and (position or op._opname not in FIRST_NOT_READ):
             read += tensors
     # `x * x` reads x once, and an in-place operator's result is its argument.
-    return list({id(each): each for each in read}.values()), list(
-        {id(each): each for each in written}.values()
-    )
+    return _unique(read), _unique(written)
+
+
+def _unique(tensors: list[Tensor]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors}.values())
 
 
 def _matmul_flops(left: Tensor, right: Tensor) -> int:
@@ -141,38 +145,44 @@ def _matmul_flops(left: Tensor, right: Tensor) -> int:
     return 2 * left.numel() * right.shape[-1]
 
 
-def _convolution_flops(given: Arguments, result: Any) -> int:
-    output = given.get("grad_output", result)
-    positions = given["input"] if given["transposed"] else output
-    products = sum(given["output_mask"][:2]) if "output_mask" in given else 1
-    return products * 2 * positions.numel() * math.prod(given["weight"].shape[1:])
+def _convolution_flops(arguments: Arguments, result: Any) -> int:
+    output = arguments.get("grad_output", result)
+    positions = arguments["input"] if arguments["transposed"] else output
+    num_matmuls = sum(arguments["output_mask"][:2]) if "output_mask" in arguments else 1
+    return num_matmuls * 2 * positions.numel() * math.prod(arguments["weight"].shape[1:])
 
 
-def _scatter(name: str, given: Arguments) -> Kernel:
-    target, *others = given.values()
-    if "indices" in given:
-        indices = [each for each in given["indices"] if each is not None]
-        indexed = [n for n, each in zip(target.shape, given["indices"]) if each is not None]
-        places = math.prod(torch.broadcast_shapes(*(each.shape for each in indices)))
-        touched = min(places * target.numel() // max(1, math.prod(indexed)), target.numel())
-        touched = max(touched, given["values"].numel())
+def _scatter(name: str, arguments: Arguments) -> Kernel:
+    """Return the work of a scatter, which touches only the indexed elements of its target."""
+    target, *others = arguments.values()
+    if "indices" in arguments:
+        indices = [index for index in arguments["indices"] if index is not None]
+        indexed = [n for n, index in zip(target.shape, arguments["indices"]) if index is not None]
+        num_indices = math.prod(torch.broadcast_shapes(*(index.shape for index in indices)))
+        touched = min(num_indices * target.numel() // max(1, math.prod(indexed)), target.numel())
+        touched = max(touched, arguments["values"].numel())
     elif name.startswith("scatter"):
-        touched = given["index"].numel()
+        touched = arguments["index"].numel()
     else:
-        touched = given["index"].numel() * target.numel() // max(1, target.shape[given["dim"]])
-    accumulates = "add" in name or given.get("reduce") or given.get("accumulate")
-    moved = size_in_bytes(others) + touched * target.element_size() * (2 if accumulates else 1)
+        touched = arguments["index"].numel() * target.numel() // max(1, target.shape[arguments["dim"]])
+    accumulates = "add" in name or arguments.get("reduce") or arguments.get("accumulate")
+    bytes_moved = size_in_bytes(others) + touched * target.element_size() * (2 if accumulates else 1)
     if name.endswith("_"):
-        return Kernel("eager", name, moved)
-    return Kernel("eager", name, moved + 2 * size_in_bytes(target), launches=2)  # it clones the target first
+        return Kernel("eager", name, bytes_moved)
+    return Kernel(
+        "eager", name, bytes_moved + 2 * size_in_bytes(target), launches=2
+    )  # it clones the target first
 
 
-def _multi_tensor(name: str, given: Arguments, moved: int) -> Kernel:
-    lists = [each for key, each in given.items() if isinstance(each, list | tuple) and key != "state_steps"]
-    lists = [each for each in lists if find_tensors(each)]
-    depth = len(lists) + (not name.endswith("_"))
-    if name.startswith("_fused_adam"):  # the gradients are marked as mutable, for a loss scaler's sake
-        moved -= size_in_bytes(given["grads"])
+def _multi_tensor(name: str, arguments: Arguments, bytes_moved: int) -> Kernel:
+    """Return the work of a `_foreach_` or fused Adam operator, with launches counted as CUDA batches them."""
+    lists = [
+        value for key, value in arguments.items() if isinstance(value, list | tuple) and key != "state_steps"
+    ]
+    lists = [value for value in lists if find_tensors(value)]
+    depth = len(lists) if name.endswith("_") else len(lists) + 1  # out of place, the outputs are a list too
+    if name.startswith("_fused_adam"):  # the gradients are marked mutable for a loss scaler, but only read
+        bytes_moved -= size_in_bytes(arguments["grads"])
     launches = tensors = blocks = 0
     for tensor in lists[0]:
         full, blocks = divmod(blocks + math.ceil(tensor.numel() / ELEMENTS_PER_BLOCK), BLOCKS_PER_LAUNCH)
@@ -180,39 +190,43 @@ def _multi_tensor(name: str, given: Arguments, moved: int) -> Kernel:
         tensors = min(blocks, 1) if full else tensors + 1
         if tensors == TENSORS_PER_LAUNCH[min(depth, 5) - 1]:
             launches, tensors, blocks = launches + 1, 0, 0
-    kind: Any = "eager" if name == "_foreach_copy_" else "optimizer"  # FSDP casts its shards with that one
-    return Kernel(kind, name, moved, launches=launches + bool(blocks))
+    kind: Any = (
+        "eager" if name == "_foreach_copy_" else "optimizer"
+    )  # FSDP casts its shards with this operator
+    return Kernel(kind, name, bytes_moved, launches=launches + 1 if blocks else launches)
 
 
-def _attention(name: str, given: Arguments, moved: int, values_of: ValueLookup) -> Kernel:
-    query, key = given["query"], given["key"]
+def _attention(name: str, arguments: Arguments, bytes_moved: int, lookup: ValueLookup) -> Kernel:
+    """Return the work of FlashAttention. Its backward pass has 2.5 times the FLOPs of its forward pass."""
+    query, key = arguments["query"], arguments["key"]
 
     def known(argument: str) -> Any:
-        if (values := values_of(given[argument])) is None:
+        if (values := lookup(arguments[argument])) is None:
             raise ValueError(
                 f"Attention cannot be counted without the values of {argument}. "
                 "Copy that tensor to the meta device while the counter is active."
             )
         return values.numpy().astype(np.int64)
 
-    if given["cum_seq_q"] is None:  # [batch, tokens, heads, dim]
+    if arguments["cum_seq_q"] is None:  # [batch, tokens, heads, dim]
         queries, keys = np.full(len(query), query.shape[1]), np.full(len(query), key.shape[1])
     else:
         queries = np.diff(known("cum_seq_q"))
-        keys = np.diff(known("cum_seq_k")) if given.get("seqused_k") is None else known("seqused_k")
-    right = 0 if given["is_causal"] else given.get("window_size_right")
-    pairs = visible_pairs(queries, keys, given.get("window_size_left"), right)
-    flops = 2 * pairs * query.shape[-2] * (query.shape[-1] + given["value"].shape[-1])
-    return Kernel("attention", name, moved, flops * 5 // 2 if name.endswith("backward") else flops)
+        keys = np.diff(known("cum_seq_k")) if arguments.get("seqused_k") is None else known("seqused_k")
+    right = 0 if arguments["is_causal"] else arguments.get("window_size_right")
+    pairs = visible_pairs(queries, keys, arguments.get("window_size_left"), right)
+    flops = 2 * pairs * query.shape[-2] * (query.shape[-1] + arguments["value"].shape[-1])
+    return Kernel("attention", name, bytes_moved, flops * 5 // 2 if name.endswith("backward") else flops)
 
 
 def visible_pairs(queries: Any, keys: Any, left: int | None, right: int | None) -> int:
-    """Query-key pairs in sequences of these lengths, whose last query lines up with their last key.
+    """Count the query-key pairs that attention computes, given each sequence's numbers of queries and keys.
 
-    A query sees `left` keys before its own and `right` after. None or a negative number means all.
+    A sequence's last query lines up with its last key. A query sees `left` keys before its own and `right`
+    keys after it. None or a negative number means all of them.
     """
     length = np.repeat(keys, queries)
-    own = np.arange(queries.sum()) - np.repeat(queries.cumsum(), queries) + length
-    first = 0 if left is None or left < 0 else np.maximum(own - left, 0)
-    end = length if right is None or right < 0 else np.minimum(own + right + 1, length)
+    diagonal = np.arange(queries.sum()) - np.repeat(queries.cumsum(), queries) + length
+    first = 0 if left is None or left < 0 else np.maximum(diagonal - left, 0)
+    end = length if right is None or right < 0 else np.minimum(diagonal + right + 1, length)
     return int(np.maximum(end - first, 0).sum())

@@ -1,4 +1,10 @@
-"""Units of GPU work, and the constants that turn them into time."""
+"""Turns a trace of one rank's kernels and collectives into totals and an estimated time.
+
+The trace is replayed on two resources, the GPU and its interconnect. Each CUDA stream runs its work in order,
+and waits for another only where the traced code told it to. Collectives take turns on the interconnect in the
+order of issue, as on one NCCL communicator. The host takes no time, so it is always ahead of the GPU except
+just after it has read a tensor back.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -10,7 +16,7 @@ Kind = Literal["matmul", "attention", "fused", "eager", "optimizer"]
 
 @dataclass(frozen=True)
 class Kernel:
-    """What one operator, or one kernel that Inductor fused, asks of the GPU."""
+    """The work of one eager operator, or of one kernel that Inductor fused."""
 
     kind: Kind
     name: str
@@ -21,6 +27,8 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective operation, such as an all-gather."""
+
     name: str
     bytes: int  # of the whole tensor, not of one rank's shard
     ranks: int
@@ -28,7 +36,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class Hardware:
-    """Rates that large kernels reach in practice, which are below the data sheet's peaks."""
+    """A GPU's rates, by default an H100's. They are what large kernels reach, not the data sheet's peaks."""
 
     memory_bytes_per_s: float = 2.8e12
     matmul_flops_per_s: float = 650e12
@@ -41,6 +49,7 @@ class Hardware:
     link: Literal["nvlink", "pcie"] = "nvlink"
 
     def kernel_seconds(self, kernel: Kernel) -> float:
+        """Return a kernel's time by the roofline model: the longer of memory and compute, plus launches."""
         rate = self.matmul_flops_per_s
         if kernel.kind == "attention":
             forward, backward = {2: self.flash2_flops_per_s, 3: self.flash3_flops_per_s}[self.flash_attention]
@@ -49,7 +58,10 @@ class Hardware:
         return busy + kernel.launches * self.launch_seconds
 
     def collective_seconds(self, collective: Collective) -> float:
-        """On a ring, where a rank receives every shard but its own. An all-reduce goes round twice."""
+        """Return a collective's time on a ring.
+
+        A rank receives every shard but its own, and an all-reduce goes around the ring twice.
+        """
         rounds = 2 if collective.name == "all_reduce" else 1
         received = rounds * collective.bytes * (collective.ranks - 1) / collective.ranks
         rate = {"nvlink": self.nvlink_bytes_per_s, "pcie": self.pcie_bytes_per_s}[self.link]
@@ -59,13 +71,13 @@ class Hardware:
 H100 = Hardware()
 
 
-# MERGED: Counted work, added up by kind and by operator.
-
 Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
 class WorkTotal:
+    """The summed launches, bytes, FLOPs and time of some kernels or collectives."""
+
     launches: int = 0
     bytes: int = 0
     flops: int = 0
@@ -82,15 +94,16 @@ class WorkTotal:
 
 @dataclass
 class Cost:
-    """One rank's work. Its launches, bytes and FLOPs are the kernels'; collectives are listed apart."""
+    """One rank's work and time, by kernel and by collective."""
 
     kernels: dict[tuple[Kind, str], WorkTotal] = field(default_factory=dict)  # by kind and operator
     collectives: dict[str, WorkTotal] = field(default_factory=dict)
-    exposed_seconds: float = 0.0  # for which computation waits for collectives
+    exposed_seconds: float = 0.0  # the time that computation spends waiting for collectives
     syncs: int = 0  # times that the host reads a tensor back, and so waits for the GPU
 
     @property
     def compute(self) -> WorkTotal:
+        """The total over all kernels, without collectives."""
         return sum(self.kernels.values(), WorkTotal())
 
     @property
@@ -99,36 +112,38 @@ class Cost:
 
     @property
     def by_kind(self) -> dict[Kind, WorkTotal]:
-        return _add_up((kind, total) for (kind, _), total in self.kernels.items())
+        return _sum_by_key((kind, total) for (kind, _), total in self.kernels.items())
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(
-            _add_up([*self.kernels.items(), *other.kernels.items()]),
-            _add_up([*self.collectives.items(), *other.collectives.items()]),
+            _sum_by_key([*self.kernels.items(), *other.kernels.items()]),
+            _sum_by_key([*self.collectives.items(), *other.collectives.items()]),
             self.exposed_seconds + other.exposed_seconds,
             self.syncs + other.syncs,
         )
 
     def table(self, top: int = 8) -> str:
-        """A profile: each kind of kernel with its `top` slowest operators, then the collectives."""
+        """Format a profile: each kind of kernel with its `top` slowest operators, then the collectives."""
         lines = [f"{'':60}{'launches':>9}{'GB':>10}{'TFLOP':>10}{'ms':>10}"]
         for kind, total in _slowest_first(self.by_kind):
-            operators = {name: each for (of, name), each in self.kernels.items() if of == kind}
-            lines.append(_line(kind, total))
-            lines += [_line(f"  {name}", each) for name, each in _slowest_first(operators)[:top]]
-        lines.append(_line("all kernels", self.compute))
+            operators = {name: total for (op_kind, name), total in self.kernels.items() if op_kind == kind}
+            lines.append(_format_row(kind, total))
+            lines += [
+                _format_row(f"  {name}", subtotal) for name, subtotal in _slowest_first(operators)[:top]
+            ]
+        lines.append(_format_row("all kernels", self.compute))
         if self.collectives:
-            lines += [_line(name, total) for name, total in _slowest_first(self.collectives)]
+            lines += [_format_row(name, total) for name, total in _slowest_first(self.collectives)]
             lines.append(f"{'waiting for collectives':89}{self.exposed_seconds * 1e3:10.2f}")
         return "\n".join(lines)
 
 
 def slowest_rank_seconds(laps_by_rank: Iterable[Sequence[Cost]]) -> float:
-    """The time of ranks that wait for each other in every lap, as under FSDP they do in every pass."""
+    """Return the total time if the ranks wait for each other in every lap, as FSDP's do in every pass."""
     return sum(max(cost.seconds for cost in lap) for lap in zip(*laps_by_rank, strict=True))
 
 
-def _add_up(totals: Iterable[tuple[Key, WorkTotal]]) -> dict[Key, WorkTotal]:
+def _sum_by_key(totals: Iterable[tuple[Key, WorkTotal]]) -> dict[Key, WorkTotal]:
     sums: dict[Key, WorkTotal] = {}
     for key, total in totals:
         sums[key] = sums.get(key, WorkTotal()) + total
@@ -139,53 +154,52 @@ def _slowest_first(totals: dict[Key, WorkTotal]) -> list[tuple[Key, WorkTotal]]:
     return sorted(totals.items(), key=lambda item: -item[1].seconds)
 
 
-def _line(name: str, total: WorkTotal) -> str:
-    figures = total.bytes / 1e9, total.flops / 1e12, total.seconds * 1e3
-    return f"{name:60.60}{total.launches:9,}" + "".join(f"{figure:10.2f}" for figure in figures)
+def _format_row(name: str, total: WorkTotal) -> str:
+    numbers = total.bytes / 1e9, total.flops / 1e12, total.seconds * 1e3
+    return f"{name:60.60}{total.launches:9,}" + "".join(f"{number:10.2f}" for number in numbers)
 
-
-# MERGED: Replays a rank's work on two resources, the GPU and its link, to find how long computation waits.
-# MERGED: Each CUDA stream runs its work in order, and waits for another only where the traced code told it to.
-# MERGED: Collectives take turns on the link in the order of issue, as on one NCCL communicator. The host takes no
-# MERGED: time, so it is always ahead of the GPU except just after reading a tensor back.
 
 DEFAULT_STREAM = 0
 
 
 @dataclass(frozen=True)
 class Record:
+    """A stream records a CUDA event."""
+
     event: Hashable
 
 
 @dataclass(frozen=True)
 class Wait:
+    """A stream waits for a CUDA event."""
+
     event: Hashable
 
 
 class Sync:
-    """The host waits for the stream."""
+    """The host waits for a stream to finish."""
 
 
 class Lap:
-    """A boundary between the parts that are reported apart."""
+    """A boundary in the trace. The work between two boundaries is one lap, whose cost is reported apart."""
 
 
 TraceEntry = Kernel | Collective | Record | Wait | Sync | Lap
 
 
 def replay(trace: Iterable[tuple[int, TraceEntry]], hardware: Hardware) -> list[Cost]:
-    """The cost of each lap, from steps with their streams, in the order in which the host issued them."""
+    """Return the cost of each lap. `trace` has (stream, entry) pairs in the host's order of issue."""
     laps = [Cost()]
-    clocks: dict[int, float] = defaultdict(float)  # when each stream will have done its work so far
+    clocks: dict[int, float] = defaultdict(float)  # when each stream finishes the work issued so far
     events: dict[Hashable, float] = {}
     host = link_free = 0.0
-    for stream, step in trace:
+    for stream, entry in trace:
         cost, start = laps[-1], max(clocks[stream], host)
         end = start
-        match step:
+        match entry:
             case Kernel():
-                seconds, key = hardware.kernel_seconds(step), (step.kind, step.name)
-                total = WorkTotal(step.launches, step.bytes, step.flops, seconds)
+                seconds, key = hardware.kernel_seconds(entry), (entry.kind, entry.name)
+                total = WorkTotal(entry.launches, entry.bytes, entry.flops, seconds)
                 cost.kernels[key] = cost.kernels.get(key, WorkTotal()) + total
                 # A side stream's kernel competes for the same memory bandwidth, so it is never free.
                 clocks[DEFAULT_STREAM] += seconds
@@ -193,13 +207,13 @@ def replay(trace: Iterable[tuple[int, TraceEntry]], hardware: Hardware) -> list[
                     clocks[stream] = start + seconds
                 continue
             case Collective():
-                total = WorkTotal(1, step.bytes, 0, hardware.collective_seconds(step))
-                cost.collectives[step.name] = cost.collectives.get(step.name, WorkTotal()) + total
+                total = WorkTotal(1, entry.bytes, 0, hardware.collective_seconds(entry))
+                cost.collectives[entry.name] = cost.collectives.get(entry.name, WorkTotal()) + total
                 end = link_free = max(start, link_free) + total.seconds
             case Record():
-                events[step.event] = start
+                events[entry.event] = start
             case Wait():
-                end = max(start, events.get(step.event, 0.0))
+                end = max(start, events.get(entry.event, 0.0))
             case Sync():
                 host = start
                 cost.syncs += 1
