@@ -11,17 +11,17 @@ from tests.recipes.lab import PRETEND_GPU, ROOT, finish
 MAIN = "from padless.cli import main\nmain()\n"
 # The pretend kernels have no tiles, so a CPU's probe is long enough. tests/gpu runs the full length.
 SMALLER = """
-from padless.kernels.kernel_checks import LONGEST
+from padless.kernels.kernel_checks import PROBE_LENGTH
 from padless.selftest import recipes, speed
-from padless.run import preview
+from padless.run import summary
 speed.SHAPES["small"], speed.MATMUL_SIZE["cuda"] = (256, 32, 32, 1, 2, 1, 16), 64
 speed.ROUNDS, speed.GROUP_SIZE = 1, 2
-LONGEST["cuda"] = LONGEST["cpu"]
-preview.SHOWN_TOKENS = 2
-for row in recipes.ROWS:  # the test of a fault in the recipes runs them whole
+PROBE_LENGTH["cuda"] = PROBE_LENGTH["cpu"]
+summary.SHOWN_TOKENS = 2
+for row in recipes.ROWS:  # the test that injects a bug into the recipes uses the full prompts
     row["prompt"] = row["prompt"][-len(row["prompt"]) // 4 :]
 """
-# A copy of this process, made before it has started anything, is the launcher and forks the rank.
+# To save import time, the launcher is a fork of this process, made before the self-test starts anything.
 FORKED_LAUNCHER = f"""
 import multiprocessing, os, subprocess, sys
 from unittest import mock
@@ -41,17 +41,17 @@ else:
     sys.argv = command[2:]
     os.environ.update(environment | {FORK_RANKS})
 """
-# Faults that no start-up check looks for.
-FAULTS = {
+# Bugs to inject, by the section that must catch them. No start-up check looks for these.
+BUGS = {
     "layouts": """
 from padless.layout import inputs
 from padless import learner
 from padless.selftest import exactness
 exactness.MODELS = {"qwen3": exactness.MODELS["qwen3"]}
 def right_padded(*arguments):
-    rows, column = inputs.restore(*arguments)
+    rows, column = inputs.restore_rows(*arguments)
     return rows, column.flip(1)
-learner.restore = right_padded
+learner.restore_rows = right_padded
 """,
     "recipes": """
 from padless import losses
@@ -59,8 +59,8 @@ losses.pair_weights = lambda rows, real=losses.pair_weights: 1.2 * real(rows)
 losses.whiten = lambda column, mask: column
 """,
     "kernels": """
-from padless.model import head
-head._Chunked.backward = staticmethod(lambda *_: 1 / 0)
+from padless.kernels import fused_head
+fused_head._Chunked.backward = staticmethod(lambda *_: 1 / 0)
 """,
 }
 
@@ -100,7 +100,7 @@ def test_the_selftest_passes_on_the_pretend_gpu_and_skips_nothing(sections, tmp_
 )
 def test_an_injected_bug_fails_only_its_checks_and_the_report_holds_no_path(section, failed, tmp_path):
     arguments = ["--only", section, "--precision", "fp32"]
-    result, (report,) = selftest(tmp_path, *arguments, before=FAULTS[section], fails=True)
+    result, (report,) = selftest(tmp_path, *arguments, before=BUGS[section], fails=True)
     assert report["passed"] is False and f"{len(named(report, 'failed'))} failed" in result.stdout
     if failed:
         assert named(report, "failed") == failed
