@@ -1,4 +1,4 @@
-"""Printing that keeps users' text as text."""
+"""Printing to the terminal: escaping users' text, surviving a closed pipe, and showing progress."""
 
 import errno
 import os
@@ -14,17 +14,20 @@ from rich.console import Console
 
 from padless.errors import LogWriteError
 
+PROGRESS_DELAY_SECONDS = 1.5  # work that ends sooner shows nothing
+PROGRESS_LINE_SECONDS = 10.0  # between plain lines, where there is no terminal for a bar
+ProgressStatus = Callable[[], tuple[float | None, str]]
 # Control characters other than tab and newline, and the marks that reorder a line.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey instead of showing."""
+    """Escape the control characters that a terminal would act on instead of showing."""
     return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
 def console(stderr: bool = False) -> Console:
-    """A console that reads no markup. Pass users' text through `printable` first."""
+    """Return a rich console that interprets no markup. Pass users' text through `printable` first."""
     plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not plain.is_terminal:
         plain.width = 200  # a log file has no edge to wrap at
@@ -35,18 +38,15 @@ def warn(text: str) -> None:
     print(f"Warning: {printable(text)}", file=sys.stderr)
 
 
-# MERGED: The standard output, which may be a pipe whose reader leaves early.
-
-
 class GuardedStdout:
-    """Stands in for stdout. Once its pipe has closed or its terminal has hung up, it discards the text."""
+    """Wraps stdout, and discards all text once its pipe has closed or its terminal has hung up."""
 
     def __init__(self, file: TextIO) -> None:
         self._file, self._pipe_is_closed = file, False
         self._on_closed: Callable[[], None] = lambda: None
 
     def when_closed(self, call: Callable[[], None]) -> None:
-        """Calls back when a write finds the pipe closed, or at once if one has."""
+        """Run `call` when a write finds the pipe closed, or at once if that has already happened."""
         self._on_closed = call
         if self._pipe_is_closed:
             call()
@@ -59,7 +59,7 @@ class GuardedStdout:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._file.fileno())
             if error.errno not in (errno.EPIPE, errno.EIO):
                 raise LogWriteError(f"Cannot write the standard output: {error.strerror}.") from error
-            if error.errno == errno.EPIPE:  # a terminal sends its own signal, which nohup ignores
+            if error.errno == errno.EPIPE:  # on EIO the terminal sends SIGHUP, which nohup can ignore
                 self._pipe_is_closed = True
                 self._on_closed()
         return len(text)
@@ -69,17 +69,10 @@ class GuardedStdout:
 
 
 def guard_stdout() -> AbstractContextManager[Any]:
-    """Within this, `padless ... | head` raises nothing when `head` has had enough."""
-    return (
-        nullcontext()
-        if isinstance(sys.stdout, GuardedStdout)
-        else redirect_stdout(cast(TextIO, GuardedStdout(sys.stdout)))
-    )
-
-
-PROGRESS_DELAY_SECONDS = 1.5  # work that ends sooner shows nothing
-PROGRESS_LINE_SECONDS = 10.0  # between plain lines, where there is no terminal for a bar
-ProgressStatus = Callable[[], tuple[float | None, str]]
+    """Return a context in which `padless ... | head` raises no error when `head` exits."""
+    if isinstance(sys.stdout, GuardedStdout):
+        return nullcontext()
+    return redirect_stdout(cast(TextIO, GuardedStdout(sys.stdout)))
 
 
 @contextmanager

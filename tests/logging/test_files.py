@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from padless.checkpoints.migrate import upgrade_run_metadata
 from padless.errors import UserError
 from padless.logging.files import METRICS, SAMPLES, RunFolder
 
@@ -55,6 +56,8 @@ def test_a_checkpoint_stands_in_for_a_damaged_run_json(tmp_path, text, capsys):
     (tmp_path / "checkpoints/step_000001").mkdir(parents=True)
     with closing(RunFolder(tmp_path, resuming=True)) as folder:
         folder.describe(recipe="sft")
-    assert json.loads((tmp_path / "run.json").read_bytes()) == {"format": 1, "recipe": "sft"}
+    assert json.loads((tmp_path / "run.json").read_bytes()) == upgrade_run_metadata(
+        {"format": 1, "recipe": "sft"}
+    )
     assert (tmp_path / "run.json.damaged").read_bytes() == text
     assert "run.json is damaged" in capsys.readouterr().err

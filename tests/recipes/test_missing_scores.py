@@ -70,7 +70,7 @@ def test_training_is_as_if_the_ungraded_samples_had_not_been_drawn(recipe, loss,
         keys = [key for key in wanted if key.startswith(("reward/", "train/", "critic/", "eval/reward"))]
         assert [line[key] for key in keys] == pytest.approx([wanted[key] for key in keys], rel=1e-3, abs=2e-5)
     assert line["train/grad_norm"] > 0.01 and line["eval/pass@4"] == 1
-    assert line["rollout/unscored"] == line["eval/unscored"] == 0.5 and "unscored 50%" in result.stdout
+    assert line["rollout/unscored"] == line["eval/unscored"] == 0.5 and "samples with no reward 50%" in result.stdout
     assert [sample["reward"] for sample in lines(full, "samples.jsonl")].count(None) == 12
 
 
@@ -127,7 +127,7 @@ def test_ending_early_never_pays_and_an_overlong_task_is_in_no_figure(lab, tmp_p
         assert figures[mean] == pytest.approx(fmean(sample["reward"] for sample in played))
         assert figures[f"{section}/turns"] == pytest.approx(fmean(sample["turns"] for sample in played))
         assert figures[f"{section}/dropped"] == 0.25
-    assert "dropped 25%" in result.stdout
+    assert "prompts too long 25%" in result.stdout
 
 
 def test_too_many_overlong_tasks_stop_the_run_before_it_trains(lab, tmp_path):

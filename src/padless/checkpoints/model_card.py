@@ -15,13 +15,12 @@ import yaml
 from huggingface_hub import constants, hf_hub_download, metadata_load, repo_exists
 
 from padless.checkpoints.load import checkpoints_by_step, read_state
-from padless.checkpoints.save import CheckpointManager
-from padless.config import CheckpointConfig, DistillLossConfig
+from padless.config import DistillLossConfig
 from padless.config.data import BUILT_IN_TASKS
 from padless.config.tree import get_nested, iter_leaves
+from padless.logging.headline import best_step, exportable_steps, ranking_key
 from padless.model.identity import ModelIdentity, base_identity
 from padless.model.source import ADAPTER_CONFIG
-from padless.parallel.ranks import Ranks
 from padless.paths import bundled, write_atomically
 from padless.terminal import printable
 
@@ -66,19 +65,18 @@ class Provenance:
             return cls(facts)
         if facts.get("status") != "finished" or not logged:  # the folder is from before a resume
             return cls(facts)
-        if not (metric := get_nested(facts, ("config", "checkpoint", "best"))):
+        metric = get_nested(facts, ("config", "checkpoint", "best"))
+        if not metric or ("best" in facts and not facts["best"]):
             return cls(facts, logged[-1]["step"], logged[-1])
-        if "best" in facts:  # which earlier releases did not record
-            if not facts["best"]:
-                return cls(facts, logged[-1]["step"], logged[-1])
-            best = checkpoints_by_step(run / "checkpoints").get(facts["best"]["step"])
-            return cls.from_checkpoint(best) if best else cls(facts)
-        checkpoints = CheckpointManager(run / "checkpoints", CheckpointConfig(best=metric), Ranks())
-        best = checkpoints.best()
-        # A better step in the log may have been the one, and its checkpoint removed since.
-        if not best or any(checkpoints.is_best(metrics) for metrics in logged if metrics["step"]):
+        best = best_step(exportable_steps(run, facts, logged), metric)
+        checkpoint = checkpoints_by_step(run / "checkpoints").get(int(best["step"])) if best else None
+        if not best or not checkpoint:
             return cls(facts)
-        return cls.from_checkpoint(best)
+        # If run.json does not record the best step, it may have been a better one whose checkpoint is gone.
+        best_logged = best if "best" in facts else best_step(logged, metric) or best
+        if ranking_key(metric, best_logged) > ranking_key(metric, best):
+            return cls(facts)
+        return cls.from_checkpoint(checkpoint)
 
 
 def write_card(folder: Path, provenance: Provenance, may_download: bool = False) -> None:

@@ -1,1 +1,1 @@
-"""Where a run's metrics and samples go: its files, the console and W&B."""
+"""Where a run's metrics and samples go: its folder, the terminal, W&B and TensorBoard."""

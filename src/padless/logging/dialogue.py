@@ -1,13 +1,13 @@
-"""A logged dialogue as people read it, in W&B and in the report."""
+"""Turns a logged dialogue into readable text, for W&B's table and for the report."""
 
 import json
 from typing import Any
 
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # chat templates differ in the name
 
 
 def message_parts(message: dict[str, Any]) -> list[tuple[str, str]]:
-    """(kind, text), where a kind is `reasoning`, `text` or `call`. Never empty."""
+    """Split a message into (kind, text) pairs, at least one. A kind is `reasoning`, `text` or `call`."""
     parts = [("reasoning", _text(message.get(key))) for key in REASONING_KEYS]
     parts.append(("text", _text(message.get("content"))))
     for call in message.get("tool_calls") or ():
@@ -17,6 +17,7 @@ def message_parts(message: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def dialogue_text(dialogue: str | list[dict[str, Any]]) -> str:
+    """Return a prompt or a list of messages as text, with each part of a message on a line of its own."""
     if isinstance(dialogue, str):
         return dialogue
     return "\n".join(

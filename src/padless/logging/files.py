@@ -1,4 +1,4 @@
-"""A run's folder: what it is (`run.json`, `config.yaml`) and what it logged (`*.jsonl`)."""
+"""The files of a run's folder: its metadata (`run.json`, `config.yaml`) and its logs (`*.jsonl`)."""
 
 import json
 import os
@@ -20,10 +20,11 @@ from padless.terminal import warn
 FORMAT = 1
 LOCK = ".lock"
 METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
+RUN_FILES = ("config.yaml", SAMPLES, EVAL_SAMPLES, METRICS, "checkpoints", "model", "adapter", "critic")
 
 
 class RunFolder:
-    """Only the main rank has one."""
+    """Locks a run's folder and writes its metadata and logs. Only the main rank creates one."""
 
     def __init__(self, path: Path, resuming: bool) -> None:
         self.path = path
@@ -33,32 +34,36 @@ class RunFolder:
             self._lock.acquire(timeout=5)  # the ranks of a killed launcher take a moment to go
         except Timeout:
             raise UserError(f"Another process is running in {path}.") from None
-        self.facts: dict[str, Any] = self._earlier_facts() if resuming else upgrade_run_metadata({})
+        self.facts: dict[str, Any] = self._read_earlier_metadata() if resuming else upgrade_run_metadata({})
 
     def close(self) -> None:
         Path(self._lock.lock_file).unlink(missing_ok=True)
         self._lock.release()
 
     def describe(self, **facts: Any) -> None:
+        """Merge entries into `run.json`. An entry `config` is also written to `config.yaml`."""
         self.facts |= {"format": FORMAT, **facts}
-        text = json.dumps(dict(sorted(self.facts.items(), key=lambda fact: fact[0] != "status")))
+        text = json.dumps(dict(sorted(self.facts.items(), key=lambda entry: entry[0] != "status")))
         with log_write_errors(file := self.path / "run.json"):
-            write_atomically(file, text.replace(_opening("running").rstrip(), _opening("running"), 1))
+            write_atomically(
+                file, text.replace(_status_prefix("running").rstrip(), _status_prefix("running"), 1)
+            )
         if "config" in facts:
             with log_write_errors(file := self.path / "config.yaml"):
                 write_atomically(file, yaml.safe_dump(facts["config"], sort_keys=False))
 
     def describe_end(self, status: str, **facts: Any) -> None:
-        """Records how the run ended. On a full disk only the status is, by overwriting its few bytes."""
+        """Record how the run ended. On a full disk, record just the status by overwriting it in place."""
         try:
             self.describe(status=status, **facts)
         except LogWriteError:
             with log_write_errors(path := self.path / "run.json"), path.open("r+b") as file:
-                if file.read().startswith(_opening("running").encode()):
+                if file.read().startswith(_status_prefix("running").encode()):
                     file.seek(0)
-                    file.write(_opening(status).encode())
+                    file.write(_status_prefix(status).encode())
 
     def append(self, name: str, rows: list[dict[str, Any]]) -> None:
+        """Append rows to the JSONL file `name`, and flush them to the disk."""
         if rows:
             with log_write_errors(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(row) + "\n" for row in rows)
@@ -66,7 +71,7 @@ class RunFolder:
                 os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
 
     def rewind(self, last_steps: dict[str, int]) -> None:
-        """Forget what each file logged after its step, and any line that a kill tore."""
+        """Cut each named log back to its last step, and drop a final line that was left half written."""
         for name, last in last_steps.items():
             if (self.path / name).exists():
                 _rewind(self.path / name, last)
@@ -74,8 +79,8 @@ class RunFolder:
     def history(self) -> list[dict[str, float]]:
         return read_history(self.path)
 
-    def _earlier_facts(self) -> dict[str, Any]:
-        """A checkpoint also says what the run is, so a run that has one can do without `run.json`."""
+    def _read_earlier_metadata(self) -> dict[str, Any]:
+        """Read `run.json` for a resume. If it is damaged, set it aside: a checkpoint has the same entries."""
         file = self.path / "run.json"
         try:
             return read_run_metadata(file)
@@ -86,51 +91,62 @@ class RunFolder:
                     f"{file} is damaged ({error}), and the run has no checkpoint to resume from. "
                     "Its logs are untouched. Start again in another hydra.run.dir."
                 ) from error
-            kept = Path(shutil.copy(file, self.path / "run.json.damaged"))
-            warn(f"{file} is damaged ({error}). It is kept as {kept.name}, and the checkpoint replaces it.")
+            copy = Path(shutil.copy(file, self.path / "run.json.damaged"))
+            warn(f"{file} is damaged ({error}). It is kept as {copy.name}, and the checkpoint replaces it.")
             return upgrade_run_metadata({})
 
 
-def _opening(status: str) -> str:
-    """How a `run.json` starts, at one length for every status."""
+def _status_prefix(status: str) -> str:
+    """Return the start of a `run.json`, padded so that one status can overwrite another in place."""
     return f'{{"status": {json.dumps(status):10}'
 
 
 @contextmanager
-def log_write_errors(place: Path | str) -> Iterator[None]:
-    """The system's error for a failed write does not say which file it was."""
+def log_write_errors(target: Path | str) -> Iterator[None]:
+    """Turn an `OSError` into a `LogWriteError` that names `target`, which the system's message does not."""
     try:
         yield
     except OSError as error:
-        raise LogWriteError(f"Cannot write {place}: {error.strerror or error}.") from error
+        raise LogWriteError(f"Cannot write {target}: {error.strerror or error}.") from error
 
 
 def _rewind(log: Path, last: int) -> None:
-    """Cuts after the last line that belongs, so that a damaged line never takes whole ones with it."""
+    """Truncate `log` after its last line of a step up to `last`, and warn of damaged lines before it.
+
+    Cutting at the first later step instead would let one corrupted step number delete intact lines.
+    """
     with log.open("r+b") as file:
-        end, reached, beyond, damaged, position = 0, 0, False, [], 0
+        position = end = 0
+        last_kept_step, is_past_last, damaged = 0, False, []
         for number, line in enumerate(file, 1):
             position += len(line)
             if not line.endswith(b"\n"):
                 break
-            if not (row := parse_log_line(line)):
-                if not beyond:
-                    damaged.append(number)
-            elif not (beyond := row["step"] > last):
-                reached = row["step"]
-            if not beyond:
-                end = position
+            row = parse_log_line(line)
+            if row:
+                is_past_last = row["step"] > last
+            if is_past_last:
+                continue
+            end = position
+            if row:
+                last_kept_step = row["step"]
+            else:
+                damaged.append(number)
         file.truncate(end)
     if damaged:
         warn(
-            f"{log}: {describe_damaged_lines(damaged)}. The other lines are intact, and training needs none of them."
+            f"{log}: {describe_damaged_lines(damaged)}. "
+            "The other lines are intact, and training needs none of them."
         )
-    elif log.name == METRICS and reached < last and not beyond:
-        warn(f"{log} is cut short: it ends at step {reached}. The run resumes from its later checkpoint.")
+    elif log.name == METRICS and last_kept_step < last and not is_past_last:
+        warn(
+            f"{log} is cut short: it ends at step {last_kept_step}. "
+            "The run resumes from its later checkpoint."
+        )
 
 
 def is_in_use(path: Path) -> bool:
-    """Whether this machine sees the main rank's lock. A network file system can take a minute to show it."""
+    """Return whether this machine sees the main rank's lock file. NFS can take a minute to show it."""
     deadline = time.monotonic() + 65
     while not (seen := (path / LOCK).exists()) and time.monotonic() < deadline:
         time.sleep(1)
@@ -138,51 +154,44 @@ def is_in_use(path: Path) -> bool:
 
 
 def _refuse_to_overwrite(path: Path, resuming: bool) -> None:
+    """Raise a `UserError` if starting in `path` would overwrite the user's files or an earlier run."""
     if not (path / "run.json").exists() and not any(path.glob("checkpoints/step_*")):
-        for name in (
-            "config.yaml",
-            SAMPLES,
-            EVAL_SAMPLES,
-            METRICS,
-            "checkpoints",
-            "model",
-            "adapter",
-            "critic",
-        ):
+        for name in RUN_FILES:
             if (path / name).exists():
                 raise UserError(
                     f"{path} already holds {name}, which a run would overwrite. Use another hydra.run.dir."
                 )
-    held = [name for name in (METRICS, "checkpoints", "model") if (path / name).exists()]
-    if held and not resuming:
+    existing = [name for name in (METRICS, "checkpoints", "model") if (path / name).exists()]
+    if existing and not resuming:
         raise UserError(
-            f"{path} already holds a run ({held[0]}). "
+            f"{path} already holds a run ({existing[0]}). "
             f"Pass checkpoint.resume={path} to resume it, or another hydra.run.dir."
         )
-    if "model" in held and not any(path.glob("checkpoints/step_*")):
+    if "model" in existing and not any(path.glob("checkpoints/step_*")):
         raise UserError(f"The run in {path} has finished, and has no checkpoint to resume from.")
 
 
 def read_run_metadata(file: Path) -> dict[str, Any]:
-    """Of a `run.json`, if it is written yet. Raises `ValueError` if it is damaged."""
+    """Read a `run.json`, or return the defaults if it does not exist yet. Raise `ValueError` if damaged."""
     if not file.exists():
         return upgrade_run_metadata({})
     facts = json.loads(file.read_bytes())
     if not isinstance(facts, dict) or "format" not in facts:
-        raise ValueError("it states no format")
+        raise ValueError("it has no `format` entry")
     if facts["format"] != FORMAT:
         raise UserError(f"{file} is not in the format of this version of padless.")
     return upgrade_run_metadata(facts)
 
 
 def read_history(folder: Path) -> list[dict[str, float]]:
+    """Return the intact lines of a run's `metrics.jsonl`."""
     file = folder / METRICS
     lines = file.read_bytes().split(b"\n") if file.exists() else []
     return [row for line in lines if (row := parse_log_line(line))]
 
 
 def parse_log_line(line: bytes) -> dict[str, Any] | None:
-    """A line of one of a run's `.jsonl` files, unless it is damaged."""
+    """Parse one line of a run's `.jsonl` file. Return None if it is damaged."""
     try:
         row = json.loads(line)
     except ValueError:

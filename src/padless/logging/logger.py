@@ -1,4 +1,4 @@
-"""Where a run's figures go: its folder, W&B or TensorBoard, and the terminal. Only the main rank writes."""
+"""`Logger`, which sends a run's metrics to its folder, to W&B or TensorBoard, and to the terminal."""
 
 import secrets
 import signal
@@ -19,20 +19,25 @@ from padless.parallel.ranks import Ranks
 
 @dataclass(frozen=True)
 class RunInfo:
-    """What the logs say a run is."""
+    """What identifies a run in its logs: its recipe, overrides, folder and config."""
 
     recipe: str
     overrides: list[str]
     folder: Path
-    sweep: Path | None
-    config: dict[str, Any] = field(default_factory=dict, kw_only=True)  # with no variable of the environment
+    sweep: Path | None  # the folder of the sweep that the run is a job of
+    config: dict[str, Any] = field(default_factory=dict, kw_only=True)  # `${oc.env:...}` stays unresolved
 
     def storable(self, error: BaseException) -> str:
-        """An error's words, unless they might quote a variable of the environment."""
+        """Return an error's message for `run.json`, or just its type if it might quote a secret variable."""
         return type(error).__name__ if "oc.env" in f"{self.overrides}{self.config}" else first_line(error)
 
 
 class Logger:
+    """Logs one run. Every rank has a logger, and only the main rank's writes anything.
+
+    As a context manager, it records on exit whether the run finished, stopped or failed.
+    """
+
     def __init__(self, cfg: RunConfig, info: RunInfo, ranks: Ranks) -> None:
         self._cfg, self.info = cfg, info
         self.redacted = Redaction(cfg, info.config)
@@ -49,7 +54,10 @@ class Logger:
             raise UserError(f"All machines must share the run's folder, and not all can see {info.folder}.")
 
     def open(self, wandb_id: str | None, **facts: Any) -> str:
-        """Returns the run's W&B id, which is new unless a resumed run brings its own."""
+        """Mark the run as running, start W&B or TensorBoard, and return the run's W&B id.
+
+        A resumed run passes its earlier id. The keyword arguments go into `run.json`.
+        """
         info, run_id = self.info, wandb_id or secrets.token_hex(4)
         fresh = {
             "overrides": info.overrides,
@@ -69,7 +77,7 @@ class Logger:
         return run_id
 
     def _comparable_history(self) -> list[dict[str, float]]:
-        """Without the held-out figures from before a resume changed the evaluation."""
+        """Return the logged metrics, without the evaluations from before a resume changed their settings."""
         first = self.facts["comparable_from"]
         return [
             {key: x for key, x in line.items() if line["step"] >= first or not key.startswith("eval/")}
@@ -78,32 +86,35 @@ class Logger:
 
     def _start_wandb(self, run_id: str, earlier: list[dict[str, float]] | None) -> WandbLogger:
         info, settings = self.info, self._cfg.logger
-        # A sweep's job that is resumed on its own is still one of that sweep.
+        # A sweep's job that is resumed on its own stays in that sweep's group.
         sweep = f"{info.recipe} {info.sweep.name}" if info.sweep else self.facts.get("wandb_sweep")
         self.describe(wandb_sweep=sweep)
-        naming = [each for each in info.overrides if not each.startswith(("logger", "checkpoint.resume"))]
-        name = " ".join(
-            [settings.run_name or info.recipe, *(naming if sweep or not settings.run_name else [])]
-        )
+        words = [settings.run_name or info.recipe]
+        if sweep or not settings.run_name:
+            words += [text for text in info.overrides if not text.startswith(("logger", "checkpoint.resume"))]
+        name = " ".join(words)
         return WandbLogger(settings, info.folder, run_id, name, settings.group or sweep, info.config, earlier)
 
     def introduce(self, choices: dict[str, str]) -> None:
+        """Print the start-up summary: the given rows, and where the logs go."""
         log = "\n".join([str(self.info.folder), *([self.wandb.status] if self.wandb else [])])
-        self.console.facts(choices | {"log": log})
+        self.console.print_table(choices | {"log": log})
 
     def describe(self, **facts: Any) -> None:
+        """Merge entries into the run's metadata and its `run.json`."""
         self.facts |= facts
         if self.folder:
             self.folder.describe(**facts)
 
     def write_samples(self, file: str, rows: list[dict[str, Any]]) -> None:
-        """W&B shows a step's first samples, with its metrics."""
+        """Append redacted samples to a log. W&B gets a step's first ones with the next call of `write`."""
         rows = self.redacted(rows)
         self._samples_to_show = self._samples_to_show or rows
         if self.folder:
             self.folder.append(file, rows)
 
     def write(self, metrics: dict[str, float]) -> None:
+        """Log one step's metrics everywhere."""
         if self.folder:
             self.folder.append(METRICS, [metrics])
         if self.wandb:
@@ -120,7 +131,7 @@ class Logger:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.console.stop()
         if self._opened and self.folder:
-            with suppress(LogWriteError):  # which must not hide the error that ended the run
+            with suppress(LogWriteError):  # a failed write must not hide the error that ended the run
                 if isinstance(error, Exception):
                     self.folder.describe_end(status="failed", error=self.info.storable(error))
                 else:
@@ -130,7 +141,7 @@ class Logger:
         if self.folder:
             if self.tensorboard:
                 with suppress(OSError):
-                    if self._cfg.dry_run:  # which writes its whole plan straight to the folder
+                    if self._cfg.dry_run:  # a dry run writes its steps straight to the folder
                         self.tensorboard.log(self.folder.history())
                     self.tensorboard.finish()
             self.folder.close()

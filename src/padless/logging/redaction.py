@@ -1,4 +1,4 @@
-"""Keeping `${oc.env:NAME}` in that form where a setting's text ends up in a logged dialogue."""
+"""Keeps the values of environment variables, which may be secrets, out of logged samples."""
 
 import os
 import re
@@ -9,17 +9,19 @@ from padless.config import RunConfig
 from padless.config.tree import KeyPath, get_nested, iter_leaves
 from padless.data.columns import TEMPLATE_FIELD
 
-# Settings that a model, an environment or a reward may quote. A recipe's own may be quoted too.
+# Config keys whose text a model, an environment or a reward may repeat. A recipe's own keys count too.
 _QUOTABLE = frozenset({"system_prompt", "prompt_template", "template_kwargs", "env", "reward"})
 _VARIABLE = re.compile(r"oc\.env:\s*(\w+)")
-# A shorter value, such as "5" or "en", is in other text by chance. It is replaced only within its setting.
+# A shorter value, such as "5" or "en", occurs by chance. It is replaced only within its setting's full text.
 _SHORTEST_SECRET = 6
 
 
 class Redaction:
+    """Replaces spec value that a setting took from `${oc.env:NAME}` by that interpolation."""
+
     def __init__(self, cfg: RunConfig, stored: dict[str, Any]) -> None:
         """`stored` is the config with its interpolations unresolved."""
-        resolved, self._as_stored = asdict(cfg), dict[str, str]()
+        resolved, self._replacements = asdict(cfg), dict[str, str]()
         for key, written in iter_leaves(stored):
             if (value := get_nested(resolved, key)) == written or not _is_quotable(key):
                 continue
@@ -28,25 +30,28 @@ class Redaction:
             if isinstance(value, str) and isinstance(written, str):
                 self._add(value, written)
                 # A prompt template reaches the dialogue in pieces, around the row's own text.
-                pieces = [TEMPLATE_FIELD.split(text)[::2] for text in (value, written)]
-                for piece, written_piece in zip(*pieces) if len(pieces[0]) == len(pieces[1]) else ():
-                    self._add(piece, written_piece)
-        self._pattern = re.compile("|".join(map(re.escape, sorted(self._as_stored, key=len, reverse=True))))
+                pieces, written_pieces = (TEMPLATE_FIELD.split(text)[::2] for text in (value, written))
+                if len(pieces) == len(written_pieces):
+                    for piece, written_piece in zip(pieces, written_pieces):
+                        self._add(piece, written_piece)
+        self._pattern = re.compile(
+            "|".join(map(re.escape, sorted(self._replacements, key=len, reverse=True)))
+        )
 
     def __call__(self, value: Any) -> Any:
-        """A copy of a JSON value. Without such settings, the value itself."""
-        if not self._as_stored:
+        """Return a redacted copy of a JSON value, or the value itself if there is nothing to redact."""
+        if not self._replacements:
             return value
         if isinstance(value, str):
-            return self._pattern.sub(lambda match: self._as_stored[match[0]], value)
+            return self._pattern.sub(lambda match: self._replacements[match[0]], value)
         if isinstance(value, dict):
             return {key: self(item) for key, item in value.items()}
         return [self(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def _add(self, text: str, as_stored: str) -> None:
-        if len(text) >= _SHORTEST_SECRET and text != as_stored:
-            self._as_stored[text] = as_stored
+    def _add(self, text: str, replacement: str) -> None:
+        if len(text) >= _SHORTEST_SECRET and text != replacement:
+            self._replacements[text] = replacement
 
 
 def _is_quotable(key: KeyPath) -> bool:
-    return not _QUOTABLE.isdisjoint(key) or key[0] not in {"loss", *(each.name for each in fields(RunConfig))}
+    return not _QUOTABLE.isdisjoint(key) or key[0] not in {"loss", *(spec.name for spec in fields(RunConfig))}

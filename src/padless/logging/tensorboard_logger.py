@@ -1,18 +1,20 @@
-"""A copy of `metrics.jsonl` as TensorBoard's events, in the run's folder."""
+"""Mirrors `metrics.jsonl` as TensorBoard event files in the run's folder."""
 
 from pathlib import Path
 
 from padless.terminal import printable
 
-SUFFIX = ".padless"  # tells our events from those that a user's own code writes there
+SUFFIX = ".padless"  # tells padless's event files from those that a user's own code writes there
 
 
 class TensorBoardLogger:
+    """Writes every metric as a TensorBoard scalar."""
+
     def __init__(self, folder: Path, description: str, earlier: list[dict[str, float]]) -> None:
-        """`earlier` is what a resumed run keeps of its metrics."""
+        """`earlier` holds the metrics that a resumed run has already logged."""
         from torch.utils.tensorboard import SummaryWriter
 
-        # Written afresh, since events cannot be taken back and a resume may repeat steps.
+        # Rewrite all events, because a resume may repeat steps and TensorBoard cannot delete an event.
         for file in folder.glob(f"events.out.tfevents.*{SUFFIX}"):
             file.unlink()
         self._writer = SummaryWriter(str(folder), filename_suffix=SUFFIX)

@@ -1,4 +1,4 @@
-"""One W&B run. It never prompts, and nothing that goes wrong in it stops training."""
+"""Logs metrics and a table of samples to Weights & Biases."""
 
 import os
 import statistics
@@ -18,12 +18,17 @@ from padless.terminal import console, printable
 SAMPLE_COLUMNS = ("step", "prompt", "completion", "reward")
 EPISODE_COLUMNS = ("step", "messages", "reward", "turns", "end", "tool_calls", "tool_errors")
 SAMPLES_PER_STEP = 8
-SAMPLES_KEPT = 512
-STEPS_BETWEEN_TABLES = 20  # each table is uploaded whole, as an artifact
-WAIT_SECONDS = 20  # for a server that does not answer; less than a launcher waits after SIGTERM
+MAX_TABLE_ROWS = 512
+STEPS_BETWEEN_TABLES = 20  # W&B uploads the entire table each time, as an artifact
+WAIT_SECONDS = 20  # for an unresponsive server. This is less than torchrun waits after SIGTERM
 
 
 class WandbLogger:
+    """One W&B run. It never prompts for a login, and no W&B error stops training.
+
+    `status` is a line for the user: the run's URL, or reason W&B is offline or off.
+    """
+
     def __init__(
         self,
         settings: LoggerConfig,
@@ -38,19 +43,19 @@ class WandbLogger:
         self._run: Any = None
         self._warned = False
         self._history = {int(metrics["step"]): metrics for metrics in earlier or ()}
-        self._samples: deque[dict[str, Any]] = deque(maxlen=SAMPLES_KEPT)
+        self._samples: deque[dict[str, Any]] = deque(maxlen=MAX_TABLE_ROWS)
         self._samples_changed = False
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        identity = {"dir": folder, "id": run_id, "name": name, "group": group, "config": config}
+        init_kwargs = {"dir": folder, "id": run_id, "name": name, "group": group, "config": config}
         try:
-            self._start(settings, identity, resumed=earlier is not None)
+            self._start(settings, init_kwargs, resumed=earlier is not None)
         except Exception as error:
-            self.status = f"W&B off ({_reason(error)})"
+            self.status = f"W&B off ({_describe_error(error)})"
 
     def log(self, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
         if self._run is None:
             return
-        with self._surviving():
+        with self._warn_on_error():
             step = int(metrics["step"])
             self._history[step] = self._history.get(step, {}) | metrics
             for sample in samples[:SAMPLES_PER_STEP]:
@@ -64,14 +69,15 @@ class WandbLogger:
     def finish(self, failed: bool = False) -> None:
         if self._run is None:
             return
-        with self._surviving():
+        with self._warn_on_error():
             if self._history:
                 self._publish(max(self._history))
-        with self._surviving():
+        with self._warn_on_error():
             self._run.finish(exit_code=int(failed))
         self._run = None
 
-    def _start(self, settings: LoggerConfig, identity: dict[str, Any], resumed: bool) -> None:
+    def _start(self, settings: LoggerConfig, init_kwargs: dict[str, Any], resumed: bool) -> None:
+        """Start the run online if that is wanted and possible, and otherwise offline."""
         import wandb
 
         def start(mode: Any) -> None:
@@ -89,16 +95,16 @@ class WandbLogger:
                     init_timeout=WAIT_SECONDS,
                     finish_timeout=WAIT_SECONDS,
                 ),
-                **identity,
+                **init_kwargs,
             )
             self._run.define_metric("step")
             self._run.define_metric("*", step_metric="step")
 
-        mode, why = settings.mode, f"logger.mode={settings.mode}"
+        mode, reason = settings.mode, f"logger.mode={settings.mode}"
         if mode in ("auto", "online"):
-            mode, why = wandb.setup().settings.mode, "WANDB_MODE"
+            mode, reason = wandb.setup().settings.mode, "WANDB_MODE"
         if mode == "disabled":
-            self.status = f"W&B off ({why})"
+            self.status = f"W&B off ({reason})"
             return
         if mode not in ("offline", "dryrun"):
             try:
@@ -106,13 +112,14 @@ class WandbLogger:
                     start("online")
                     self.status = f"W&B {self._run.url}"
                     return
-                why = "no API key"
+                reason = "no API key"
             except Exception as error:
-                why = _reason(error)
+                reason = _describe_error(error)
         start("offline")
-        self.status = f"W&B offline ({why}): {Path(self._run.dir).parent}"
+        self.status = f"W&B offline ({reason}): {Path(self._run.dir).parent}"
 
     def _publish(self, step: int) -> None:
+        """Update the run's summary, and upload the table of samples if it has changed."""
         import wandb
 
         self._run.summary.update(summary_metrics(list(self._history.values())))
@@ -122,22 +129,24 @@ class WandbLogger:
             self._run.log({"step": step, "samples": table})
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _warn_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if not self._warned:
-                console(stderr=True).print(f"W&B failed ({_reason(error)}). metrics.jsonl is still complete.")
+                console(stderr=True).print(
+                    f"W&B failed ({_describe_error(error)}). metrics.jsonl is still complete."
+                )
             self._warned = True
 
 
 def summary_metrics(history: list[dict[str, float]]) -> dict[str, float]:
-    """Plain numbers to sort runs by. W&B's own summary is the last step, which says little of padding."""
+    """Return totals, medians and best values to sort runs by. W&B's own summary has only the last step."""
 
     def values(key: str) -> list[float]:
         return [metrics[key] for metrics in history if metrics.get(key) is not None]
 
-    figures = {
+    summary = {
         name: reduce(values(key))
         for name, key, reduce in (
             ("run/computed_tokens", "padding/computed_tokens", sum),
@@ -149,17 +158,17 @@ def summary_metrics(history: list[dict[str, float]]) -> dict[str, float]:
     }
     for name, key in (("run/best_eval_loss", "eval/loss"), ("run/best_eval_reward", "eval/reward")):
         if evaluated := [metrics for metrics in history if metrics.get(key) is not None]:
-            figures[name] = max(evaluated, key=partial(ranking_key, key))[key]
-    if figures.get("run/computed_tokens"):
-        figures["run/padding_ratio"] = figures.get("run/pad_tokens", 0) / figures["run/computed_tokens"]
-    return figures
+            summary[name] = max(evaluated, key=partial(ranking_key, key))[key]
+    if summary.get("run/computed_tokens"):
+        summary["run/padding_ratio"] = summary.get("run/pad_tokens", 0) / summary["run/computed_tokens"]
+    return summary
 
 
 def _table_row(sample: dict[str, Any]) -> dict[str, Any]:
-    """A table's column has one type, so messages become text."""
+    """Return a sample's row of the table. Messages become text, because a W&B column has one type."""
     columns, dialogue = (EPISODE_COLUMNS, "messages") if "messages" in sample else (SAMPLE_COLUMNS, "prompt")
     return {name: sample[name] for name in columns} | {dialogue: dialogue_text(sample[dialogue])}
 
 
-def _reason(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     return printable(first_line(error))
