@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from padless.config import DataConfig
 from padless.errors import UserError
 
 # Characters outside strings. Python's parser takes up to a kilobyte of memory for each.
@@ -42,9 +43,10 @@ def format_names(names: Iterable[str], limit: int = 12) -> str:
     return ", ".join(shown) or "none"
 
 
-def format_ignore_override(ignored: Iterable[str], *names: str) -> str:
+def format_ignore_override(data: DataConfig, *names: str) -> str:
     """Return the `data.ignore_columns` override that adds `names` to the columns that are already ignored."""
-    return f"data.ignore_columns=[{','.join(sorted({*ignored, *names}))}]"
+    ignored = {*map(normalise_name, data.ignore_columns), *names}
+    return f"{data.key('ignore_columns')}=[{','.join(sorted(ignored))}]"
 
 
 class VerbatimFloat(float):
@@ -113,6 +115,10 @@ def _numpy_to_python(match: re.Match[str]) -> str:
     return match["string"] or ""
 
 
+class UnparsableValue(UserError):
+    """Raised for a string that should serialise a list or an object, and does not."""
+
+
 def parse_structured(value: Any, column: str) -> Any:
     """Return a list or an object, parsing it first if it was saved as a string, as it is in a CSV file."""
     if not isinstance(value, str):
@@ -121,10 +127,7 @@ def parse_structured(value: Any, column: str) -> Any:
         return None
     parsed = parse_literal(value)
     if parsed is None:
-        raise UserError(
-            f"{column} must be a list or an object, or one written as JSON. To leave a column out, name it "
-            "in data.ignore_columns."
-        )
+        raise UnparsableValue(f"{column} must be a list or an object, or one written as JSON.")
     return parsed
 
 

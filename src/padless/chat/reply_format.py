@@ -259,13 +259,14 @@ class ReplyFormat:
                 )
             self._checked_roles.add(role)
 
-    def build_parser(self, tools: list[Any] | None, name: str | None) -> ReplyParser:
+    def build_parser(self, tools: list[Any] | None, name: str | None, key: str) -> ReplyParser:
         """Build the parser for the response template `name`, or else for one that suits the chat template.
 
         The best template parses the most probe replies correctly. On a tie, the tokenizer's own one wins.
+        `key` is the config key that names a response template, for messages.
         """
         if name is not None:
-            return self._build_named_parser(tools, name)
+            return self._build_named_parser(tools, name, key)
         chat = self.chat
         if tools:
             built_in = list(BUILT_IN_TEMPLATES.values())
@@ -278,7 +279,7 @@ class ReplyFormat:
         if tools:
             raise chat.template.error(
                 "writes tool calls in a form that no built-in response template reads",
-                "Describe the form in a JSON file, and name it with env.response_template.",
+                f"Describe the form in a JSON file, and name it with {key}.",
             )
         parser = ReplyParser(chat, None, None, self._probe_prompt)
         with suppress(UserError):
@@ -287,16 +288,16 @@ class ReplyFormat:
             parser.answer_wrapper = (before_answer, self._closers[PROBE_TEXT])
         return parser
 
-    def _build_named_parser(self, tools: list[Any] | None, name: str) -> ReplyParser:
-        template = read_response_template(name)
+    def _build_named_parser(self, tools: list[Any] | None, name: str, key: str) -> ReplyParser:
+        template = read_response_template(name, key)
         try:
             parser = ReplyParser(self.chat, template, tools, self._probe_prompt)
         except (ValueError, TypeError) as error:
-            raise UserError(f"env.response_template={name} is not valid: {first_line(error)}") from error
+            raise UserError(f"{key}={name} is not valid: {first_line(error)}") from error
         if tools and not self._round_trips(template):
             example = self._render_target(None, "", [_CALL]).replace(PROBE_ARGUMENT, "a")
             raise UserError(
-                f"env.response_template={name} cannot read a call as the chat template writes it: "
+                f"{key}={name} cannot read a call as the chat template writes it: "
                 f"{example!r}. Name another, or leave it unset."
             )
         return parser

@@ -130,7 +130,7 @@ BUILT_IN_TEMPLATES: dict[str, ResponseTemplate] = {
 }
 
 
-def read_response_template(name: str) -> ResponseTemplate:
+def read_response_template(name: str, key: str) -> ResponseTemplate:
     """Return the built-in response template with this name, or read one from the JSON file at this path."""
     if name in BUILT_IN_TEMPLATES:
         return BUILT_IN_TEMPLATES[name]
@@ -138,9 +138,8 @@ def read_response_template(name: str) -> ResponseTemplate:
         template = json.loads(Path(name).expanduser().read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(
-            f"env.response_template must be one of {', '.join(BUILT_IN_TEMPLATES)}, or a JSON file: "
-            f"{first_line(error)}"
+            f"{key} must be one of {', '.join(BUILT_IN_TEMPLATES)}, or a JSON file: {first_line(error)}"
         ) from error
     if not isinstance(template, dict):
-        raise UserError(f"env.response_template={name} must hold a JSON object.")
+        raise UserError(f"{key}={name} must hold a JSON object.")
     return template

@@ -88,7 +88,7 @@ class OmissionChecker:
 
     def __init__(self, template: ChatTemplate, data: DataConfig) -> None:
         self.template = template
-        self.checks_fields = data.strict_columns
+        self.data = data
         self.ignored = set(map(normalise_name, data.ignore_columns))
         self._checked: set[int] = set()
 
@@ -126,7 +126,7 @@ class OmissionChecker:
             ):
                 raise self.template.error(f"leaves out a {message['role']} message")
         if tools and renders_the_same(messages, None):
-            remedy = f"{USE_ANOTHER_TEMPLATE} Or set {format_ignore_override(self.ignored, 'tools')}."
+            remedy = f"{USE_ANOTHER_TEMPLATE} Or set {format_ignore_override(self.data, 'tools')}."
             raise self.template.error("leaves out the tools", remedy)
         omitted = [
             field
@@ -134,7 +134,7 @@ class OmissionChecker:
             if renders_the_same([{key: m[key] for key in m if key != field} for m in messages], tools)
         ]
         if omitted:
-            override = format_ignore_override(self.ignored, *omitted)
+            override = format_ignore_override(self.data, *omitted)
             raise self.template.error(
                 f"leaves out a message's {', '.join(map(repr, omitted))}",
                 f"{USE_ANOTHER_TEMPLATE} Or accept that with {override}.",
@@ -143,7 +143,7 @@ class OmissionChecker:
 
     def _list_checked_fields(self, messages: Messages) -> list[str]:
         """List the message fields that the template must show: all but metadata and the ignored ones."""
-        if not self.checks_fields:
+        if not self.data.strict_columns:
             return []
         fields = {
             field: normalise_name(field) for message in messages for field in _list_text_fields(message)

@@ -309,11 +309,11 @@ def load_tokenizer(model: ModelConfig) -> Any:
     except Exception as error:  # the Hub client, the file system and the parsers raise different types
         if "trust_remote_code" in str(error):
             raise UserError(
-                f"{name} needs to run its own code. Allow it with model.trust_remote_code=true."
+                f"{name} needs to run its own code. Allow it with {model.key('trust_remote_code')}=true."
             ) from error
         raise UserError(
-            f"Cannot load a tokenizer from {name}. Check model.name_or_path, the connection and, for a gated "
-            f"model, `hf auth login`.\n{first_line(error)}"
+            f"Cannot load a tokenizer from {name}. Check {model.key('name_or_path')}, the connection and, "
+            f"for a gated model, `hf auth login`.\n{first_line(error)}"
         ) from error
     # Given a config and no vocabulary, transformers silently builds an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:

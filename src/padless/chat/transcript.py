@@ -273,7 +273,8 @@ def _strip_stop(text: str, stop: str) -> str:
 class TranscriptFactory:
     """Starts a `Transcript` for each episode of an environment, and holds what all those transcripts share.
 
-    `tools` are the environment's tool schemas; without any, tool calls are not parsed.
+    `tools` are the environment's tool schemas; without any, tool calls are not parsed. `template_key` is the
+    config key that set `response_template`, for messages.
     """
 
     def __init__(
@@ -283,6 +284,7 @@ class TranscriptFactory:
         tools: list[dict[str, Any]] | None,
         response_template: str | None,
         stop: list[str],
+        template_key: str = "env.response_template",
     ) -> None:
         if tools and "tools" in chat.template.kwargs:
             raise UserError("The environment has tools of its own. Remove data.template_kwargs.tools.")
@@ -291,7 +293,7 @@ class TranscriptFactory:
         self.tools = tools or None
         self.stop_strings = list(stop)
         self.format = ReplyFormat(chat, bool(tools))
-        self.parser = self.format.build_parser(self.tools, response_template)
+        self.parser = self.format.build_parser(self.tools, response_template, template_key)
         self.encoder = PromptEncoder(chat)
         self._splitter = LossMaskSplitter(data, chat, "prompts")
         self._starts: OrderedDict[str, EpisodeStart] = OrderedDict()
@@ -341,9 +343,11 @@ class TranscriptFactory:
                 "Give the prompt as messages, or as plain text."
             )
         if not opening.strip() and (self.data.source == "env" or is_blank(dialogue.prompt)):
+            option = self.data.option
             raise UserError(
-                "The environment's reset returned no text, and with data=env that text is the whole "
-                "prompt. Return the task from reset, or give prompts with data=file or data=hub."
+                f"The environment's reset returned no text, and with {option('env')} that text is the whole "
+                f"prompt. Return the task from reset, or give prompts with {option('file')} or "
+                f"{option('hub')}."
             )
         for column, row_tools in (
             (self.data.columns.tools or "tools", dialogue.tools),
@@ -352,7 +356,7 @@ class TranscriptFactory:
             if self.tools and row_tools and row_tools != self.tools:
                 raise UserError(
                     "A row lists other tools than the environment has. To use the environment's, set "
-                    f"{format_ignore_override(self.data.ignore_columns, column)}."
+                    f"{format_ignore_override(self.data, column)}."
                 )
 
 

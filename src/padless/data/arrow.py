@@ -32,7 +32,7 @@ def is_saved_dataset(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("state.json", "dataset_dict.json"))
 
 
-def open_saved_dataset(folder: Path, split: str | None) -> RowSource:
+def open_saved_dataset(folder: Path, data: DataConfig, split: str | None) -> RowSource:
     """Open a folder written by `save_to_disk`. `split` is used only if the folder holds a `DatasetDict`."""
     try:
         dataset = _import_datasets().load_from_disk(str(folder), keep_in_memory=False)
@@ -42,7 +42,8 @@ def open_saved_dataset(folder: Path, split: str | None) -> RowSource:
         return _wrap_dataset(str(folder), dataset, "")
     if split not in dataset:
         raise UserError(
-            f"{folder} has the splits {format_names(dataset)}. Set data.split or data.eval_split to one."
+            f"{folder} has the splits {format_names(dataset)}. Set {data.key('split')} or "
+            f"{data.key('eval_split')} to one."
         )
     return _wrap_dataset(f"{folder} ({split})", dataset[split], "")
 
@@ -54,8 +55,8 @@ def open_hub_dataset(data: DataConfig, split: str) -> RowSource:
         )
     except Exception as error:  # the Hub client, the file system and the builders raise different types
         raise UserError(
-            f"Cannot load the split {split} of {data.name}. Check data.name, data.subset, data.split and the "
-            f"connection.\n{' '.join(str(error).split())[:400]}"
+            f"Cannot load the split {split} of {data.name}. Check {data.key('name')}, {data.key('subset')}, "
+            f"{data.key('split')} and the connection.\n{' '.join(str(error).split())[:400]}"
         ) from error
     return _wrap_dataset(f"{data.name} ({split})", dataset, split)
 

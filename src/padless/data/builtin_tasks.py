@@ -91,7 +91,7 @@ PAPERS = ("note", "letter", "ticket", "postcard", "diary", "receipt")
 def generate_drawers(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
     """Return (train, held-out) games for `env=drawers`: open the right drawer, and report the city in it."""
     if kind != "prompts":
-        raise UserError("data=drawers has no replies to learn from. Play it with grpo.py env=drawers.")
+        raise UserError("The task drawers has no replies to learn from. Play it with grpo.py env=drawers.")
     rng = random.Random("held out")
     held_out = [_make_game(rng, (CITIES, HELD_OUT_CITIES)[n % 2]) for n in range(HELD_OUT_GAMES)]
     taken = set(map(_get_placement, held_out))
@@ -171,7 +171,9 @@ def generate_calculator(kind: Kind, size: int, seed: int) -> tuple[list[Row], li
     SFT rows demonstrate the call on only the first story of each operation, which leaves the others for RL.
     """
     if kind in ("pairs", "labelled"):
-        raise UserError("data=calculator has no pairs. Use it with sft.py, or with grpo.py env=calculator.")
+        raise UserError(
+            "The task calculator has no pairs. Use it with sft.py, or with grpo.py env=calculator."
+        )
     rng = random.Random("held out")
     held_out = [_draw_problem(rng, sign) for sign in [*OPERATIONS] * (HELD_OUT_QUESTIONS // len(OPERATIONS))]
     taken = {frozenset(problem) for problem in held_out}  # with the operands in either order

@@ -126,10 +126,12 @@ class ColumnMapper:
     """
 
     def __init__(self, data: DataConfig, kind: Kind, scored: bool = False) -> None:
+        self.data = data
         self.kind, self.takes_margin = kind, scored and kind == "pairs"
         if data.columns.margin and not self.takes_margin:
-            raise UserError("data.columns.margin is for a reward model's pairs, as in reward_model.py.")
-        self.strict = data.strict_columns
+            raise UserError(
+                f"{data.key('columns.margin')} is for a reward model's pairs, as in reward_model.py."
+            )
         self._usual_names = dict(USUAL_NAMES)
         if kind == "labelled":
             self._usual_names["label"] = LABEL_NAMES
@@ -141,9 +143,11 @@ class ColumnMapper:
         self.template_columns = find_template_columns(data)
         self.ignored = set(map(normalise_name, data.ignore_columns))
         if both := self.ignored & {*self.configured.values(), *self.template_columns}:
-            raise UserError(f"data.ignore_columns has {min(both)}, which another key asks for.")
+            raise UserError(f"{data.key('ignore_columns')} has {min(both)}, which another key asks for.")
         if data.prompt_template is not None and not self.template_columns:
-            raise UserError("data.prompt_template must hold {prompt}, or another column's name in braces.")
+            raise UserError(
+                f"{data.key('prompt_template')} must hold {{prompt}}, or another column's name in braces."
+            )
         self.mapped: ColumnMap = {}  # merged over all rows so far
         self._nested_names = [name for name in self.configured.values() if "." in name]
         self._used_names = self.template_columns | get_configured_names(data)
@@ -174,7 +178,7 @@ class ColumnMapper:
             self.mapped = columns | self.mapped
             self._used_names.update(map(normalise_name, columns.values()))
         columns, skipped_keys = self._cache[keys]
-        if skipped_keys and self.strict:
+        if skipped_keys and self.data.strict_columns:
             self._check_skipped(row, skipped_keys)
         return columns
 
@@ -199,7 +203,8 @@ class ColumnMapper:
 
     def _missing_column_error(self, column: str, keys: Iterable[str]) -> UserError:
         return UserError(
-            f"data.columns.{column} is {self.configured[column]}, but the columns are: {format_names(keys)}."
+            f"{self.data.key('columns')}.{column} is {self.configured[column]}, but the columns are: "
+            f"{format_names(keys)}."
         )
 
     def _match(self, row: Row) -> tuple[ColumnMap, list[str]]:
@@ -237,7 +242,8 @@ class ColumnMapper:
             if names.get(column) in self.template_columns:
                 name = names[column]
                 raise UserError(
-                    f"data.prompt_template would give away {name}. For the word, write {{{{{name}}}}}."
+                    f"{self.data.key('prompt_template')} would give away {name}. For the word, write "
+                    f"{{{{{name}}}}}."
                 )
         row_shape = self._find_best_shape(found) or ()
         skipped = [
@@ -291,7 +297,7 @@ class ColumnMapper:
                 f"This row has {key}, which the first row lacks, so it would be read from "
                 f"{format_names(self._required.values())} alone. Give all rows the same columns, load each "
                 "kind as a source of data=mix, or leave the column out with "
-                f"{format_ignore_override(self.ignored, key)}."
+                f"{format_ignore_override(self.data, key)}."
             )
 
     def _choose_shape(self, found: dict[str, str], keys: tuple[str, ...]) -> dict[str, str]:
@@ -312,7 +318,7 @@ class ColumnMapper:
                 return {"subject": min(names)}
         raise UserError(
             f"Needed columns: {_NEEDED_COLUMNS[self.kind]}. Found: {format_names(keys)}. "
-            "Name yours with data.columns.prompt=... and the like."
+            f"Name yours with {self.data.key('columns.prompt')}=... and the like."
         )
 
     def _find_best_shape(self, found: dict[str, str]) -> tuple[str, ...] | None:

@@ -47,7 +47,7 @@ def read_csv(file: IO[str], suffix: str, data: DataConfig) -> NumberedRows:
     quoted = data.quoting != "none"
     if data.quoting == "auto" and delimiter == "\t" and '"' not in head[header_index]:
         body = islice(enumerate(read_lines(file), 1), header_index + 1, None)
-        quoted = _is_tsv_quoted(body, min_cells, len(header), from_excel=suffix == ".txt")
+        quoted = _is_tsv_quoted(body, min_cells, len(header), data, from_excel=suffix == ".txt")
     reader = csv.reader(
         islice(read_lines(file), header_index + 1, None),
         delimiter=delimiter,
@@ -70,7 +70,7 @@ def read_csv(file: IO[str], suffix: str, data: DataConfig) -> NumberedRows:
     except csv.Error as error:
         bad_quotes = (
             'A quoted value is not closed where its cell ends. Inside quotes, write " as "". If quotes are '
-            "just text in this file, set data.quoting=none."
+            f"just text in this file, set {data.key('quoting')}=none."
         )
         raise RowError(line, TOO_LARGE if "field limit" in str(error) else bad_quotes) from None
 
@@ -143,7 +143,7 @@ def _find_header(head: list[str], default_delimiter: str, data: DataConfig) -> t
 
 
 def _is_tsv_quoted(
-    lines: Iterator[tuple[int, str]], min_cells: int, max_cells: int, from_excel: bool
+    lines: Iterator[tuple[int, str]], min_cells: int, max_cells: int, data: DataConfig, from_excel: bool
 ) -> bool:
     """Return whether a TSV quotes its cells as CSV does, or has quotes as text. Raise if it is ambiguous."""
     # The first line with a cell like `"a`, like `"a"`, and like `"a" b`, or 0 if there is none.
@@ -171,8 +171,8 @@ def _is_tsv_quoted(
     if ambiguous_line := unclosed or (0 if has_csv_quotes else enclosed):
         raise RowError(
             ambiguous_line,
-            'A cell starts with ", so the file has two readings. Set data.quoting=csv if quotes enclose '
-            "cells, as pandas and Excel write them, or data.quoting=none if they are text.",
+            f'A cell starts with ", so the file has two readings. Set {data.key("quoting")}=csv if quotes '
+            f"enclose cells, as pandas and Excel write them, or {data.key('quoting')}=none if they are text.",
         )
     return True
 

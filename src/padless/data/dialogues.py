@@ -66,7 +66,7 @@ class DialogueReader:
         """Return the row's dialogue, or raise `UnusableRow`. The row's values are normalised in place."""
         mapper, strict = self.mapper, self.data.strict_columns
         if self._answer_is_reply and is_logged_episode(row) and "messages" not in mapper.ignored:
-            keep_sampled_replies(row, mapper.configured)
+            keep_sampled_replies(row, mapper.configured, self.data)
         mapper.lift_nested(row)
         columns = mapper.map(row)
         if self._answer_is_reply and self.data.compat_version > 1:
@@ -90,8 +90,9 @@ class DialogueReader:
         if dialogue.raw or ("text" in columns and "input" in columns):
             if self.data.system_prompt or self.data.prompt_template or "input" in columns:
                 raise UserError(
-                    "This row is plain text with no chat template, so it takes no data.system_prompt, "
-                    "data.prompt_template or data.columns.input."
+                    "This row is plain text with no chat template, so it takes no "
+                    f"{self.data.key('system_prompt')}, {self.data.key('prompt_template')} or "
+                    f"{self.data.key('columns.input')}."
                 )
             return dialogue
         if ("prompt" in columns or not mapper.template_columns) and is_blank(dialogue.prompt):
@@ -103,7 +104,7 @@ class DialogueReader:
         if history:
             self._add_history(dialogue, history)
         self._add_system_prompt(dialogue, row, columns)
-        _add_tools_and_kwargs(dialogue, row, columns)
+        _add_tools_and_kwargs(dialogue, row, columns, self.data)
         self._read_extra_fields(dialogue)
         if strict:
             self._unused.check_labels_and_context(row, columns, dialogue.prompt, dialogue.replies)
@@ -193,7 +194,8 @@ class DialogueReader:
             )
         if not all(isinstance(row[key], str) for key in keys):
             raise UserError(
-                "chosen and rejected hold replies alone. Name the prompt with data.columns.prompt."
+                "chosen and rejected hold replies alone. Name the prompt with "
+                f"{self.data.key('columns.prompt')}."
             )
         dialogue = split_shared_text([row[key] for key in keys], self.has_template)
         return self._merge_prompt_column(dialogue, row, columns)
@@ -206,7 +208,7 @@ class DialogueReader:
                 name = columns.get("prompt") or columns["messages"]
                 raise UserError(
                     f"{columns['chosen']} is a whole conversation that lacks the text of {name}. Add that, "
-                    f"or leave {name} out with {format_ignore_override(self.mapper.ignored, name)}."
+                    f"or leave {name} out with {format_ignore_override(self.data, name)}."
                 )
             self._num_conflicting_prompts += 1
         if key := columns.get("input"):
@@ -228,8 +230,8 @@ class DialogueReader:
                 return match[0][0]
             if normalise_name(match[1]) not in values:
                 raise UserError(
-                    f"data.prompt_template has {match[0]}, but the columns are: {format_names(row)}. "
-                    "Double a brace that is meant as text."
+                    f"{self.data.key('prompt_template')} has {match[0]}, but the columns are: "
+                    f"{format_names(row)}. Double a brace that is meant as text."
                 )
             value = values[normalise_name(match[1])]
             return str(value) if isinstance(value, list | dict) else to_text(value, match[1])
@@ -243,7 +245,7 @@ class DialogueReader:
         key = columns.get("history")
         if not key:
             return []
-        history = _parse_history(row[key], key)
+        history = _parse_history(row[key], key, self.data)
         if not history:
             return []
         earlier, current = _get_roles_and_texts(history), _get_roles_and_texts(dialogue.prompt)
@@ -252,7 +254,7 @@ class DialogueReader:
         if len(current) > 2 and earlier[-2:] == current[-3:-1]:
             raise UserError(
                 f"The prompt's turns hold only the end of {key}. Make them agree, or leave it out with "
-                f"{format_ignore_override(self.mapper.ignored, key)}."
+                f"{format_ignore_override(self.data, key)}."
             )
         return history
 
@@ -295,7 +297,7 @@ class InputAppender:
     """
 
     def __init__(self, mapper: ColumnMapper) -> None:
-        self._mapper = mapper
+        self._mapper, self.data = mapper, mapper.data
         self.already_in_prompts: bool | None = None
 
     def append(self, prompt: Messages, row: Row, key: str, prompt_column: Messages | None = None) -> None:
@@ -305,8 +307,9 @@ class InputAppender:
         """
         if isinstance(row[key], list | dict):
             raise UserError(
-                f"{key} must be text to go below the prompt. Place it with data.prompt_template, or leave it "
-                f"out with data.ignore_columns=[{key}]."
+                f"{key} must be text to go below the prompt. Place it with "
+                f"{self.data.key('prompt_template')}, or leave it out with "
+                f"{format_ignore_override(self.data, key)}."
             )
         text = to_text(row[key], key)
         stripped = text.strip()
@@ -326,11 +329,11 @@ class InputAppender:
         stands_apart = f"\n{text}\n" in f"\n{prompt}\n" or prompt.rstrip().endswith(f": {text}")
         if self.already_in_prompts is None:
             self.already_in_prompts = stands_apart or (len(text) >= SHORT_INPUT and text in prompt)
-        if self.already_in_prompts and self._mapper.strict and not stands_apart:
+        if self.already_in_prompts and self.data.strict_columns and not stands_apart:
             raise UserError(
                 f"The first prompt with an {key} quotes it, but it is not clear that all do. Put {key} below "
-                f"every prompt with data.columns.input={key}, or leave it out with "
-                f"{format_ignore_override(self._mapper.ignored, key)}."
+                f"every prompt with {self.data.key('columns.input')}={key}, or leave it out with "
+                f"{format_ignore_override(self.data, key)}."
             )
         return self.already_in_prompts
 
@@ -366,7 +369,7 @@ def _get_roles_and_texts(messages: Messages) -> list[tuple[str, str]]:
     ]
 
 
-def _parse_history(value: Any, key: str) -> Messages:
+def _parse_history(value: Any, key: str, data: DataConfig) -> Messages:
     """Parse a `history` column, which holds Alpaca's [question, reply] pairs or messages."""
     history = value or []
     if isinstance(value, str):
@@ -379,12 +382,12 @@ def _parse_history(value: Any, key: str) -> Messages:
     if not (isinstance(history, list) and all(isinstance(message, dict) for message in history)):
         raise UserError(
             f"{key} must be messages or [question, reply] pairs. Put other text below the prompt with "
-            f"data.columns.input={key}, or leave it out with data.ignore_columns=[{key}]."
+            f"{data.key('columns.input')}={key}, or leave it out with {format_ignore_override(data, key)}."
         )
     return to_messages(history, "user", key)
 
 
-def _add_tools_and_kwargs(dialogue: Dialogue, row: Row, columns: ColumnMap) -> None:
+def _add_tools_and_kwargs(dialogue: Dialogue, row: Row, columns: ColumnMap, data: DataConfig) -> None:
     """Set the dialogue's tools and chat template variables from the row's columns."""
     if key := columns.get("tools"):
         dialogue.tools = parse_list(row[key], key) or None
@@ -393,7 +396,9 @@ def _add_tools_and_kwargs(dialogue: Dialogue, row: Row, columns: ColumnMap) -> N
         if not all(
             isinstance(function, dict) and function.keys() & {"name", "function"} for function in functions
         ):
-            raise UserError(f"{key} must list schemas, each with a name. Or set data.ignore_columns=[{key}].")
+            raise UserError(
+                f"{key} must list schemas, each with a name. Or set {format_ignore_override(data, key)}."
+            )
         dialogue.tools = [
             f if "function" in f else {"type": "function", "function": f} for f in functions
         ] or None

@@ -20,7 +20,7 @@ from padless.data.arrow import is_saved_dataset, open_saved_dataset, read_parque
 from padless.data.columns import get_known_names
 from padless.data.csv_files import read_csv
 from padless.data.json_files import read_json
-from padless.data.rows import FractionCallback, NumberedRows, RowError, RowSource
+from padless.data.rows import EncodingError, FractionCallback, NumberedRows, RowError, RowSource
 from padless.errors import UserError
 from padless.paths import digest_files
 
@@ -37,8 +37,10 @@ def open_files(names: Any, data: DataConfig, split: str | None) -> RowSource:
     """Open a path, a glob or a list of them as one source. `split` selects from a folder with several."""
     paths = []
     for path in _expand_names(names):
-        paths += _find_shards(path, split) if path.is_dir() and not is_saved_dataset(path) else [path]
-    sources = [open_saved_dataset(path, split) if path.is_dir() else _open_file(path, data) for path in paths]
+        paths += _find_shards(path, data, split) if path.is_dir() and not is_saved_dataset(path) else [path]
+    sources = [
+        open_saved_dataset(path, data, split) if path.is_dir() else _open_file(path, data) for path in paths
+    ]
     if len(sources) == 1:
         return sources[0]
 
@@ -101,6 +103,9 @@ def _open_file(path: Path, data: DataConfig) -> RowSource:
                         if count % _ROWS_BETWEEN_REPORTS == 0:
                             on_progress(raw.tell() / size)
                         yield numbered_row
+        except EncodingError as error:
+            remedy = f"Save it as UTF-8, or set {data.key('encoding')} (cp1252, gbk, ...)."
+            raise RowError(error.number, f"{error} {remedy}") from None
         except (OSError, EOFError, UnicodeError, zlib.error) as error:
             raise UserError(f"Cannot read {path}: {error}") from error
 
@@ -148,7 +153,7 @@ def _group_by_split(folder: Path) -> dict[str, list[Path]]:
     return splits
 
 
-def _find_shards(folder: Path, split: str | None) -> list[Path]:
+def _find_shards(folder: Path, data: DataConfig, split: str | None) -> list[Path]:
     """Return a folder's files for one split. Raise if it is unclear which files are meant."""
     splits = _group_by_split(folder)
     if not splits:
@@ -156,8 +161,8 @@ def _find_shards(folder: Path, split: str | None) -> list[Path]:
     is_named = split in splits and "(unnamed)" not in splits
     if not is_named and (len(splits) > 1 or split not in (None, "train")):
         raise UserError(
-            f"{folder} has the splits {format_names(splits)}. Set data.split or data.eval_split to a named "
-            "one, or give the files as a glob or a list."
+            f"{folder} has the splits {format_names(splits)}. Set {data.key('split')} or "
+            f"{data.key('eval_split')} to a named one, or give the files as a glob or a list."
         )
     files = splits.get(split or "") or next(iter(splits.values()))
     one_of_each = {(path.parent, _get_format(path)): str(path.relative_to(folder)) for path in files}

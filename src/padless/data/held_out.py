@@ -24,7 +24,8 @@ class SplitRequest(NamedTuple):
 
     examples: Examples
     fraction: float
-    has_environment: bool = False
+    has_environment: bool
+    key: str  # the config key that sets the fraction, for messages
 
     @property
     def num_held_out(self) -> int:
@@ -93,9 +94,7 @@ def require_training_rows(request: SplitRequest, split: HeldOutSplit) -> None:
     if len(split.held_out or ()) < len(request.examples):
         raise UserError("No row is left to train on, since other sources hold them out. Remove this source.")
     distinct = len(np.unique(request.examples.message_digests))
-    raise UserError(
-        f"data.eval_fraction={request.fraction} leaves none of {distinct} distinct rows to train on."
-    )
+    raise UserError(f"{request.key}={request.fraction} leaves none of {distinct} distinct rows to train on.")
 
 
 def _find_shared_prompts(request: SplitRequest) -> Keys:
@@ -164,7 +163,7 @@ def _apply_split(
     if request.num_held_out:
         held_out = examples.select(np.flatnonzero(is_held_out))
         held_out.dropped_lengths = held_out.dropped_lengths[:0]
-        notes.append(f"{len(held_out):,} rows held out by data.eval_fraction")
+        notes.append(f"{len(held_out):,} rows held out by {request.key}")
     if leaks.any():
         notes.append(f"{leaks.sum():,} rows are not trained on, since another source holds them out")
     train = np.flatnonzero(~(is_held_out | leaks))

@@ -17,6 +17,7 @@ from padless.data.examples import Examples, ExampleWriter
 from padless.data.files import has_splits, open_files
 from padless.data.held_out import count_overlap
 from padless.data.logged_episodes import NO_COMPLETE_REPLY
+from padless.data.preference_pairs import NO_SHARED_PROMPT
 from padless.data.rows import RowSource
 from padless.data.tokenise import ExampleBuilder
 from padless.errors import UserError
@@ -55,10 +56,10 @@ def load_data(
         examples = _load_examples(source, data, chat, kind, max_length, scored)
         if not is_task:
             notes.extend(_describe_source(source, examples))
-        notes.extend(_describe_dropped(source, examples))
+        notes.extend(_describe_dropped(source, examples, data))
         if not len(examples):
-            raise UserError(_explain_no_rows(source, examples))
-        _check_dropped(source, examples, data.max_dropped)
+            raise UserError(_explain_no_rows(source, examples, data))
+        _check_dropped(source, examples, data)
         return examples
 
     train_source, eval_source = (
@@ -85,7 +86,9 @@ def open_sources(data: DataConfig) -> tuple[RowSource | None, RowSource | None]:
         held_out = open_files(data.eval_path, data, data.eval_split)
     elif data.path and data.eval_split:
         if not has_splits(data.path):
-            raise UserError(f"{data.path} has no splits for data.eval_split. Use data.eval_path.")
+            raise UserError(
+                f"{data.path} has no splits for {data.key('eval_split')}. Use {data.key('eval_path')}."
+            )
         held_out = open_files(data.path, data, data.eval_split)
     return train, held_out
 
@@ -107,7 +110,8 @@ def _build_empty_examples(count: int, data: DataConfig, chat: ChatTokenizer, kin
     """Build examples with empty prompts for `data=env`, where the environment's `reset` makes each task."""
     if kind != "prompts":
         raise UserError(
-            "data=env has no replies to learn from. Use it with GRPO or PPO, or choose other data."
+            f"{data.option('env')} has no replies to learn from. Use it with GRPO or PPO, or choose other "
+            "data."
         )
     prompt = one_turn("system", data.system_prompt) if data.system_prompt else []
     prompt += one_turn("user", "")
@@ -130,20 +134,21 @@ def _describe_source(source: RowSource, examples: Examples) -> list[str]:
     return [f"{source.name}: {line}" for line in lines]
 
 
-def _describe_dropped(source: RowSource, examples: Examples) -> list[str]:
+def _describe_dropped(source: RowSource, examples: Examples, data: DataConfig) -> list[str]:
+    hints = {NO_SHARED_PROMPT: f" (is {data.key('columns.prompt')} needed?)"}
     return [
-        f"{source.name}: dropped {count:,} of {examples.metadata['rows']:,} rows {reason} "
-        f"(first at {source.unit} {first})"
+        f"{source.name}: dropped {count:,} of {examples.metadata['rows']:,} rows {reason}"
+        f"{hints.get(reason, '')} (first at {source.unit} {first})"
         for reason, count, first in examples.metadata["dropped"]
     ]
 
 
-def _check_dropped(source: RowSource, examples: Examples, max_share: float) -> None:
+def _check_dropped(source: RowSource, examples: Examples, data: DataConfig) -> None:
     """Raise if more than `data.max_dropped` of the rows were dropped, not counting intended filtering."""
     intended = (LABELLED_FALSE, NO_COMPLETE_REPLY)
     num_lost = sum(count for reason, count, _ in examples.metadata["dropped"] if reason not in intended)
     share = num_lost / (num_lost + len(examples))
-    if share <= max_share:
+    if share <= data.max_dropped:
         return
     remedy = "Fix them"
     if len(examples.dropped_lengths):
@@ -151,13 +156,13 @@ def _check_dropped(source: RowSource, examples: Examples, max_share: float) -> N
             f"The longest has {examples.dropped_lengths.max():,} tokens. Raise data.max_length (the model's "
             "context and any rollout.max_new_tokens also limit a row)"
         )
-    override = f"data.max_dropped={math.ceil(share * 100) / 100:g}"
+    override = f"{data.key('max_dropped')}={math.ceil(share * 100) / 100:g}"
     verdict = f"That is {share:.0%} of the rows. {remedy}, or allow it with {override}."
-    raise UserError("\n".join([*_describe_dropped(source, examples), verdict]))
+    raise UserError("\n".join([*_describe_dropped(source, examples, data), verdict]))
 
 
-def _explain_no_rows(source: RowSource, examples: Examples) -> str:
-    lines = [*_describe_dropped(source, examples), "No row is left."]
+def _explain_no_rows(source: RowSource, examples: Examples, data: DataConfig) -> str:
+    lines = [*_describe_dropped(source, examples, data), "No row is left."]
     if len(examples.dropped_lengths):
         lines[-1] += (
             f" The shortest has {examples.dropped_lengths.min():,} tokens; the limit comes from "

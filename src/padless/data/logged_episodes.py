@@ -8,6 +8,7 @@ left out, since it would be trained on with an end-of-turn token that the model 
 from padless.chat.dialogue import UnusableRow
 from padless.chat.fields import parse_flag, parse_structured
 from padless.chat.messages import to_messages
+from padless.config import DataConfig
 from padless.data.rows import Row
 from padless.errors import UserError
 
@@ -31,15 +32,15 @@ def drop_if_cut_off(row: Row, columns: dict[str, str]) -> None:
         raise UnusableRow(NO_COMPLETE_REPLY)
 
 
-def keep_sampled_replies(row: Row, configured: dict[str, str]) -> None:
+def keep_sampled_replies(row: Row, configured: dict[str, str], data: DataConfig) -> None:
     """Edit a logged episode in place so that only the complete replies that the model sampled are trained on.
 
-    Replies that were part of the prompt get a `weight` of 0. `configured` is the user's `data.columns`.
+    Replies that were part of the prompt get a `weight` of 0. `configured` is `data.columns`, normalised.
     """
     if configured.get("prompt") == "messages":
         raise UserError(
             "This row is an episode that a run logged, and messages holds its replies already. "
-            "Remove data.columns.prompt."
+            f"Remove {data.key('columns.prompt')}."
         )
     if "prompt" in configured or "completion" in configured:
         return

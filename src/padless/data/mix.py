@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from padless.chat.fields import normalise_name
 from padless.config import DataConfig
 from padless.config.data import as_list, reads_key
-from padless.config.sources import DataSource, errors_in_source, in_its_keys
+from padless.config.sources import DataSource, errors_in_source
 from padless.data.columns import find_template_columns, get_configured_names, get_nested_field
 from padless.data.examples import ConcatExamples, Examples
 from padless.data.files import has_splits
@@ -49,7 +49,7 @@ def load_mix(sources: dict[str, DataSource], load: Callable[[DataConfig], Loaded
                 and as_list(data.eval_path)
                 and not has_splits(data.eval_path)
             ):
-                raise UserError(f"{data.eval_path} has no splits for data.split to choose from.")
+                raise UserError(f"{data.eval_path} has no splits for {data.key('split')} to choose from.")
             loaded[name] = load(replace(_inherit_columns(source), eval_fraction=0.0))
     splits = _split_sources(sources, loaded)
 
@@ -59,7 +59,7 @@ def load_mix(sources: dict[str, DataSource], load: Callable[[DataConfig], Loaded
     for name, source in sources.items():
         train, held_out, split_notes = splits.get(name) or HeldOutSplit(loaded[name].train, None, [])
         for note in loaded[name].notes + split_notes:
-            notes.append(f"{name}: {in_its_keys(source, note)}" if name else note)
+            notes.append(f"{name}: {note}" if name else note)
         if not source.is_eval_set and len(train):
             train_sets[name] = train.tag(name)
         elif not source.is_eval_set and name:
@@ -83,7 +83,9 @@ def load_mix(sources: dict[str, DataSource], load: Callable[[DataConfig], Loaded
 def _split_sources(sources: dict[str, DataSource], loaded: dict[str, LoadedData]) -> dict[str, HeldOutSplit]:
     """Hold rows out of the files and Hub datasets for training, all together since they may overlap."""
     requests = {
-        name: SplitRequest(loaded[name].train, source.data.eval_fraction, source.env.active)
+        name: SplitRequest(
+            loaded[name].train, source.data.eval_fraction, source.env.active, source.data.key("eval_fraction")
+        )
         for name, source in sources.items()
         if not source.is_eval_set and reads_key(source.data.source, "split")
     }

@@ -10,6 +10,7 @@ from padless.chat.messages import ROLES, to_messages
 from padless.data.rows import Row
 from padless.errors import UserError
 
+NO_SHARED_PROMPT = "where chosen and rejected share no prompt"  # a reason for dropping a row
 # HH-RLHF gives each side as one string, with "\n\nHuman:" and "\n\nAssistant:" before the turns.
 _HH_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _HH_ASSISTANT = "\n\nAssistant:"
@@ -57,7 +58,7 @@ def split_shared_text(sides: list[str], has_template: bool) -> Dialogue:
     else:
         start = len(common[: max(common.rfind(" "), common.rfind("\n"), 0)].rstrip())
     if not start:
-        raise UnusableRow("where chosen and rejected share no prompt (is data.columns.prompt needed?)")
+        raise UnusableRow(NO_SHARED_PROMPT)
     replies = [one_turn("assistant", side[start:]) for side in sides]
     return Dialogue(one_turn("user", common[:start]), replies, common[:start], raw=True)
 

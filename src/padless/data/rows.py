@@ -30,6 +30,10 @@ class RowError(UserError):
         self.number = number
 
 
+class EncodingError(RowError):
+    """Raised for a line with bytes that the file's encoding cannot decode."""
+
+
 @dataclass(frozen=True)
 class RowSource:
     """A file, a list of files, a Hub split or a built-in task, whose rows can be read any number of times."""
@@ -52,10 +56,8 @@ def check_encoding(text: str, first_line: int) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise RowError(
-            first_line + text.count("\n", 0, error.start),
-            "The text is in another encoding. Save it as UTF-8, or set data.encoding (cp1252, gbk, ...).",
-        ) from None
+        line = first_line + text.count("\n", 0, error.start)
+        raise EncodingError(line, "The text is in another encoding.") from None
 
 
 def read_lines(file: IO[str]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from padless.batch import Kind
 from padless.chat.dialogue import Dialogue, Message, UnusableRow, one_turn
-from padless.chat.fields import normalise_name
+from padless.chat.fields import UnparsableValue, normalise_name
 from padless.chat.loss_mask import LossMaskSplitter, TextSpans
 from padless.chat.messages import MEDIA_NAMES
 from padless.chat.tokenizer import ChatTokenizer
@@ -48,6 +48,7 @@ class ExampleBuilder:
     def __init__(
         self, data: DataConfig, chat: ChatTokenizer, kind: Kind, max_length: int, scored: bool = False
     ) -> None:
+        self.data = data
         self.chat = chat
         self.scored = scored
         self.kind = kind
@@ -105,6 +106,9 @@ class ExampleBuilder:
             except UnusableRow as reason:
                 self._drop(number, str(reason))
                 continue
+            except UnparsableValue as error:
+                remedy = f"To leave a column out, name it in {self.data.key('ignore_columns')}."
+                raise RowError(number, f"{error} {remedy}") from error
             except UserError as error:
                 raise RowError(number, error) from error
             except RecursionError:

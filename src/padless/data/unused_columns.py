@@ -58,7 +58,7 @@ class UnusedColumnChecker:
     """Checks each row's unused columns. Every error names the override that uses or ignores the column."""
 
     def __init__(self, mapper: ColumnMapper) -> None:
-        self._mapper = mapper
+        self._mapper, self.data = mapper, mapper.data
         self._cache: dict[tuple[str, ...], list[tuple[str, _Suspicion]]] = {}  # by the row's keys
 
     def check_missing_reply(self, row: Row, columns: ColumnMap, messages: Messages) -> None:
@@ -69,7 +69,8 @@ class UnusedColumnChecker:
             if suspicion == "reply" and not is_null(row[key]) and row[key] not in ("", []):
                 raise UserError(
                     f"The messages end in a question, and {key} is not learnt. Make it their reply with "
-                    f"data.columns.prompt={columns['messages']}, or leave it out with {self._ignore(key)}."
+                    f"{self.data.key('columns.prompt')}={columns['messages']}, or leave it out with "
+                    f"{self._ignore(key)}."
                 )
 
     def check_labels_and_context(
@@ -79,7 +80,8 @@ class UnusedColumnChecker:
         for key, suspicion in self._list_suspects(row, columns):
             value = row[key]
             if suspicion == "label" and replies and parse_flag(value) is False:
-                drop, ignore = f"leave such rows out with data.columns.label={key}", self._ignore(key)
+                drop = f"leave such rows out with {self.data.key('columns.label')}={key}"
+                ignore = self._ignore(key)
                 if str(value).strip().lower() == "false":
                     remedy = f"Either {drop}, or keep them all with {ignore}."
                 else:  # 0 and `no` are just as often the name of a class
@@ -92,8 +94,8 @@ class UnusedColumnChecker:
                 below = f"below the prompt with data.columns.input={key}, or " if can_be_input else ""
                 raise UserError(
                     f"The model would not see the column {key}. Put it {below}where you like with "
-                    f"data.prompt_template, as in \"'{{{key}}} {{prompt}}'\", or leave it out with "
-                    f"{self._ignore(key)}."
+                    f"{self.data.key('prompt_template')}, as in \"'{{{key}}} {{prompt}}'\", or leave it out "
+                    f"with {self._ignore(key)}."
                 )
 
     def check_media(self, row: Row, columns: ColumnMap, dialogue: list[Messages]) -> None:
@@ -119,11 +121,11 @@ class UnusedColumnChecker:
             if tag := _find_media_placeholder(messages):
                 raise UserError(
                     f"The prompt has the placeholder {tag}, and padless trains on text alone. "
-                    "If the tag is meant as text, set data.strict_columns=false."
+                    f"If the tag is meant as text, set {self.data.key('strict_columns')}=false."
                 )
 
     def _ignore(self, key: str) -> str:
-        return format_ignore_override(self._mapper.ignored, key)
+        return format_ignore_override(self.data, key)
 
     def _list_suspects(self, row: Row, columns: ColumnMap) -> list[tuple[str, _Suspicion]]:
         keys = tuple(row)

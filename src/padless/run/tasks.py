@@ -77,7 +77,12 @@ class SourceTask:
             return None
         job, env = self.job, self.source.env
         transcripts = TranscriptFactory(
-            job.chat, self.source.data, self._environments.tools, env.response_template, job.cfg.rollout.stop
+            job.chat,
+            self.source.data,
+            self._environments.tools,
+            env.response_template,
+            job.cfg.rollout.stop,
+            env.key("response_template"),
         )
         return EnvSpec(
             self._environments,
