@@ -43,7 +43,7 @@ def test_the_progress_line_shows_the_metrics_that_apply(metrics, text):
 def test_a_narrow_terminal_wraps_the_progress_line_and_loses_nothing():
     run_console, narrow = RunConsole(True, lambda: None), Console(file=io.StringIO(), width=80)
     run_console.start(0, 30)
-    run_console.step(EPISODES)
+    run_console.show_step(EPISODES)
     narrow.print(run_console._bar.get_renderable())
     run_console.stop()
     shown = narrow.file.getvalue()
@@ -53,7 +53,7 @@ def test_a_narrow_terminal_wraps_the_progress_line_and_loses_nothing():
 def test_only_the_main_evaluation_results_are_printed(capsys):
     shown = {"eval/reward": 1, "eval/hard/pass@4": 1, "eval/dropped": 1}
     hidden = {"eval/length": 1, "eval/unscored": 0, "eval/reward_f1": 1, "eval/reward_mine/accuracy": 1}
-    RunConsole(True, lambda: None).step({"step": 0} | shown | hidden)
+    RunConsole(True, lambda: None).show_step({"step": 0} | shown | hidden)
     assert re.findall(r"eval/\S+", capsys.readouterr().out) == list(shown)
 
 
@@ -61,7 +61,7 @@ def test_the_closing_table_labels_its_example_and_its_token_counts(capsys):
     history = [
         {"padding/computed_tokens": 500, "padding/global_tokens": 1500, "padding/real_tokens": 600}
     ] * 2
-    RunConsole(True, lambda: None).ending(history, "no idea", ("Which city?", "Oslo"), {})
+    RunConsole(True, lambda: None).print_closing_table(history, "no idea", ("Which city?", "Oslo"), {})
     shown = re.sub(r"\s+", " ", capsys.readouterr().out)
     assert "reply before training 'no idea' reply after training 'Oslo'" in shown
     assert "1,000, for sequences of 1,200 tokens" in shown and "would have computed 3,000 (3.0x)" in shown

@@ -55,7 +55,7 @@ def test_a_checkpoint_stands_in_for_a_damaged_run_json(tmp_path, text, capsys):
 
     (tmp_path / "checkpoints/step_000001").mkdir(parents=True)
     with closing(RunFolder(tmp_path, resuming=True)) as folder:
-        folder.describe(recipe="sft")
+        folder.update_metadata(recipe="sft")
     assert json.loads((tmp_path / "run.json").read_bytes()) == upgrade_run_metadata(
         {"format": 1, "recipe": "sft"}
     )

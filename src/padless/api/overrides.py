@@ -7,8 +7,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from padless.config.tree import escape_interpolations
-from padless.config.typed import override_key
+from padless.config.tree import escape_interpolations, override_key
 from padless.errors import UserError
 from padless.launch.arguments import CONFIG_FLAGS, SWEEP_FLAGS
 

@@ -11,7 +11,7 @@ from padless.api.data import data_overrides, stage_nested_datasets
 from padless.api.overrides import Overrides, format_overrides
 from padless.api.rewards import Rewards, Weights, reward_overrides
 from padless.api.staging import staging_scope
-from padless.config.typed import override_key
+from padless.config.tree import override_key
 from padless.logging.files import read_history
 from padless.logging.headline import read_headline
 from padless.paths import recipe_file

@@ -31,6 +31,11 @@ def get_nested(config: Any, key: KeyPath) -> Any:
     return config
 
 
+def override_key(override: str) -> str:
+    """Return the key or group that an override sets: `optimizer.lr` for `+optimizer.lr=1e-5`."""
+    return override.partition("=")[0].lstrip("+~")
+
+
 def to_dataclass(schema: type[T], values: Any) -> T:
     """Build a `schema` instance from resolved values, refusing keys and types that the schema lacks.
 

@@ -21,7 +21,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from padless.config import RunConfig
-from padless.config.typed import override_key
+from padless.config.tree import override_key
 from padless.errors import UserError
 from padless.launch.arguments import CONFIG_FLAGS, SWEEP_FLAGS, CommandLine
 from padless.launch.caller import CALLER_FOLDER

@@ -14,8 +14,13 @@ from padless.config import RunConfig, validate
 from padless.config.defaults import apply_defaults, is_default
 from padless.config.env import BUILT_IN_PREFIX
 from padless.config.sources import SETS, SOURCES
-from padless.config.tree import iter_leaves, omegaconf_errors, resolve_interpolations, to_dataclass
-from padless.config.typed import override_key
+from padless.config.tree import (
+    iter_leaves,
+    omegaconf_errors,
+    override_key,
+    resolve_interpolations,
+    to_dataclass,
+)
 from padless.errors import UserError, first_line
 from padless.launch.torchrun import SERVER_URLS
 from padless.parallel.ranks import Ranks

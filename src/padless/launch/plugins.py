@@ -23,7 +23,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from padless.config.typed import override_key
+from padless.config.tree import override_key
 from padless.errors import UserError
 from padless.launch.process import handle_stop_signals, prepare_process, show_error
 from padless.launch.sweep import JobStatus, SweepState, record_failure

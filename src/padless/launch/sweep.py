@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from padless.config.typed import override_key
+from padless.config.tree import override_key
 from padless.errors import UserError
 from padless.launch.process import show_error
 from padless.logging.files import RunFolder
@@ -191,10 +191,10 @@ def record_failure(invocation: Invocation, error: Exception) -> None:
         if "config" not in read_metadata_if_intact(invocation.folder):
             invocation.folder.mkdir(exist_ok=True)
             folder = RunFolder(invocation.folder, resuming=False)
-            folder.describe(
+            folder.update_metadata(
                 recipe=invocation.recipe,
                 overrides=invocation.overrides,
                 status="failed",
-                error=invocation.storable(error),
+                error=invocation.error_for_log(error),
             )
             folder.close()

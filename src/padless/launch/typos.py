@@ -16,8 +16,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 
 from padless.config.hints import find_nearest, suggest_key
 from padless.config.keys import has_key, iter_keys
-from padless.config.tree import iter_leaves
-from padless.config.typed import override_key
+from padless.config.tree import iter_leaves, override_key
 from padless.errors import UserError
 from padless.launch.arguments import PRINT_ONLY_FLAGS, SWEEP_FLAGS, CommandLine
 from padless.launch.catalog import (

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from padless.config.typed import override_key
+from padless.config.tree import override_key
 from padless.engines.vllm.server_command import (
     ServerCommand,
     UserFlags,

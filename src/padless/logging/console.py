@@ -70,13 +70,13 @@ class RunConsole:
             self._bar.add_task("", total=total_steps, completed=steps_done)
             self._bar.start()
 
-    def set_length(self, total_steps: int) -> None:
+    def set_total_steps(self, total_steps: int) -> None:
         """Change the number of steps that the bar counts up to."""
         self._total_steps = total_steps
         for task in self._bar.task_ids:
             self._bar.update(task, total=total_steps)
 
-    def step(self, metrics: dict[str, float]) -> None:
+    def show_step(self, metrics: dict[str, float]) -> None:
         """Show one line of `metrics.jsonl`: the step's progress, and its evaluation if it has one."""
         step = int(metrics["step"])
         if "time/step" in metrics:
@@ -94,7 +94,7 @@ class RunConsole:
         if self._bar.live.is_started:
             self._bar.stop()
 
-    def ending(
+    def print_closing_table(
         self,
         history: list[dict[str, float]],
         before: str | None,

@@ -34,28 +34,30 @@ class RunFolder:
             self._lock.acquire(timeout=5)  # the ranks of a killed launcher take a moment to go
         except Timeout:
             raise UserError(f"Another process is running in {path}.") from None
-        self.facts: dict[str, Any] = self._read_earlier_metadata() if resuming else upgrade_run_metadata({})
+        self.metadata: dict[str, Any] = (
+            self._read_earlier_metadata() if resuming else upgrade_run_metadata({})
+        )
 
     def close(self) -> None:
         Path(self._lock.lock_file).unlink(missing_ok=True)
         self._lock.release()
 
-    def describe(self, **facts: Any) -> None:
+    def update_metadata(self, **entries: Any) -> None:
         """Merge entries into `run.json`. An entry `config` is also written to `config.yaml`."""
-        self.facts |= {"format": FORMAT, **facts}
-        text = json.dumps(dict(sorted(self.facts.items(), key=lambda entry: entry[0] != "status")))
+        self.metadata |= {"format": FORMAT, **entries}
+        text = json.dumps(dict(sorted(self.metadata.items(), key=lambda entry: entry[0] != "status")))
         with log_write_errors(file := self.path / "run.json"):
             write_atomically(
                 file, text.replace(_status_prefix("running").rstrip(), _status_prefix("running"), 1)
             )
-        if "config" in facts:
+        if "config" in entries:
             with log_write_errors(file := self.path / "config.yaml"):
-                write_atomically(file, yaml.safe_dump(facts["config"], sort_keys=False))
+                write_atomically(file, yaml.safe_dump(entries["config"], sort_keys=False))
 
-    def describe_end(self, status: str, **facts: Any) -> None:
+    def record_end(self, status: str, **entries: Any) -> None:
         """Record how the run ended. On a full disk, record just the status by overwriting it in place."""
         try:
-            self.describe(status=status, **facts)
+            self.update_metadata(status=status, **entries)
         except LogWriteError:
             with log_write_errors(path := self.path / "run.json"), path.open("r+b") as file:
                 if file.read().startswith(_status_prefix("running").encode()):
@@ -175,12 +177,12 @@ def read_run_metadata(file: Path) -> dict[str, Any]:
     """Read a `run.json`, or return the defaults if it does not exist yet. Raise `ValueError` if damaged."""
     if not file.exists():
         return upgrade_run_metadata({})
-    facts = json.loads(file.read_bytes())
-    if not isinstance(facts, dict) or "format" not in facts:
+    metadata = json.loads(file.read_bytes())
+    if not isinstance(metadata, dict) or "format" not in metadata:
         raise ValueError("it has no `format` entry")
-    if facts["format"] != FORMAT:
+    if metadata["format"] != FORMAT:
         raise UserError(f"{file} is not in the format of this version of padless.")
-    return upgrade_run_metadata(facts)
+    return upgrade_run_metadata(metadata)
 
 
 def read_history(folder: Path) -> list[dict[str, float]]:

@@ -27,7 +27,7 @@ class RunInfo:
     sweep: Path | None  # the folder of the sweep that the run is a job of
     config: dict[str, Any] = field(default_factory=dict, kw_only=True)  # `${oc.env:...}` stays unresolved
 
-    def storable(self, error: BaseException) -> str:
+    def error_for_log(self, error: BaseException) -> str:
         """Return an error's message for `run.json`, or just its type if it might quote a secret variable."""
         return type(error).__name__ if "oc.env" in f"{self.overrides}{self.config}" else first_line(error)
 
@@ -40,12 +40,12 @@ class Logger:
 
     def __init__(self, cfg: RunConfig, info: RunInfo, ranks: Ranks) -> None:
         self._cfg, self.info = cfg, info
-        self.redacted = Redaction(cfg, info.config)
+        self.redact = Redaction(cfg, info.config)
         self.console = RunConsole(
             ranks.is_main, on_closed=lambda: setattr(ranks, "signal", ranks.signal or signal.SIGPIPE)
         )
         self.folder = RunFolder(info.folder, bool(cfg.checkpoint.resume)) if ranks.is_main else None
-        self.facts: dict[str, Any] = ranks.gather(self.folder.facts if self.folder else {})[0]
+        self.metadata: dict[str, Any] = ranks.gather(self.folder.metadata if self.folder else {})[0]
         self.wandb: WandbLogger | None = None
         self.tensorboard: TensorBoardLogger | None = None
         self._samples_to_show: list[dict[str, Any]] = []
@@ -53,7 +53,7 @@ class Logger:
         if not all(ranks.gather(is_in_use(info.folder))):
             raise UserError(f"All machines must share the run's folder, and not all can see {info.folder}.")
 
-    def open(self, wandb_id: str | None, **facts: Any) -> str:
+    def open(self, wandb_id: str | None, **entries: Any) -> str:
         """Mark the run as running, start W&B or TensorBoard, and return the run's W&B id.
 
         A resumed run passes its earlier id. The keyword arguments go into `run.json`.
@@ -66,7 +66,7 @@ class Logger:
             "error": None,
             "failed_in": None,
         }
-        self.describe(**fresh | facts)
+        self.update_metadata(**fresh | entries)
         self._opened = True
         if self.folder and self._cfg.logger.name == "wandb":
             self.wandb = self._start_wandb(run_id, self._comparable_history() if wandb_id else None)
@@ -78,7 +78,7 @@ class Logger:
 
     def _comparable_history(self) -> list[dict[str, float]]:
         """Return the logged metrics, without the evaluations from before a resume changed their settings."""
-        first = self.facts["comparable_from"]
+        first = self.metadata["comparable_from"]
         return [
             {key: x for key, x in line.items() if line["step"] >= first or not key.startswith("eval/")}
             for line in read_history(self.info.folder)
@@ -87,28 +87,28 @@ class Logger:
     def _start_wandb(self, run_id: str, earlier: list[dict[str, float]] | None) -> WandbLogger:
         info, settings = self.info, self._cfg.logger
         # A sweep's job that is resumed on its own stays in that sweep's group.
-        sweep = f"{info.recipe} {info.sweep.name}" if info.sweep else self.facts.get("wandb_sweep")
-        self.describe(wandb_sweep=sweep)
+        sweep = f"{info.recipe} {info.sweep.name}" if info.sweep else self.metadata.get("wandb_sweep")
+        self.update_metadata(wandb_sweep=sweep)
         words = [settings.run_name or info.recipe]
         if sweep or not settings.run_name:
             words += [text for text in info.overrides if not text.startswith(("logger", "checkpoint.resume"))]
         name = " ".join(words)
         return WandbLogger(settings, info.folder, run_id, name, settings.group or sweep, info.config, earlier)
 
-    def introduce(self, choices: dict[str, str]) -> None:
+    def print_summary(self, rows: dict[str, str]) -> None:
         """Print the start-up summary: the given rows, and where the logs go."""
         log = "\n".join([str(self.info.folder), *([self.wandb.status] if self.wandb else [])])
-        self.console.print_table(choices | {"log": log})
+        self.console.print_table(rows | {"log": log})
 
-    def describe(self, **facts: Any) -> None:
+    def update_metadata(self, **entries: Any) -> None:
         """Merge entries into the run's metadata and its `run.json`."""
-        self.facts |= facts
+        self.metadata |= entries
         if self.folder:
-            self.folder.describe(**facts)
+            self.folder.update_metadata(**entries)
 
     def write_samples(self, file: str, rows: list[dict[str, Any]]) -> None:
         """Append redacted samples to a log. W&B gets a step's first ones with the next call of `write`."""
-        rows = self.redacted(rows)
+        rows = self.redact(rows)
         self._samples_to_show = self._samples_to_show or rows
         if self.folder:
             self.folder.append(file, rows)
@@ -123,7 +123,7 @@ class Logger:
             with log_write_errors(f"TensorBoard's events in {self.info.folder}"):
                 self.tensorboard.log([metrics])
         self._samples_to_show = []
-        self.console.step(metrics)
+        self.console.show_step(metrics)
 
     def __enter__(self) -> "Logger":
         return self
@@ -133,9 +133,9 @@ class Logger:
         if self._opened and self.folder:
             with suppress(LogWriteError):  # a failed write must not hide the error that ended the run
                 if isinstance(error, Exception):
-                    self.folder.describe_end(status="failed", error=self.info.storable(error))
+                    self.folder.record_end(status="failed", error=self.info.error_for_log(error))
                 else:
-                    self.folder.describe_end(status="finished" if self.finished else "stopped")
+                    self.folder.record_end(status="finished" if self.finished else "stopped")
         if self.wandb:
             self.wandb.finish(not self.finished)
         if self.folder:

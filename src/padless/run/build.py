@@ -71,7 +71,7 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
             job = pin_current_model(job, invocation)
             _refuse_requantizing(cfg, invocation, may_download=True)
             identity = identify_run(cfg, job, invocation)
-            notes = restore_state(state, cfg, job, invocation, identity, logger.facts)
+            notes = restore_state(state, cfg, job, invocation, identity, logger.metadata)
 
         # 5. The policy and its optimizer, on the fast kernels that pass their start-up checks.
         models = Models(job, ranks, dtype, gpu, generates, logger.console.say)

@@ -47,7 +47,7 @@ def dry_run(job: Job, ranks: Ranks, logger: Logger) -> None:
 
     picture = build_layout_picture(_build_batch(job, job.sampler, step=1), planner)
     logger.open(None, recipe=logger.info.recipe, config=logger.info.config, layout=layout, picture=picture)
-    logger.introduce(_summarise(job, planner, memory_text))
+    logger.print_summary(_summarise(job, planner, memory_text))
 
     stats = _plan_all_steps(job, planner, layouts)
     lines = [{"step": n} | step.metrics() for n, step in enumerate(stats[cfg.sampler.name, layout], 1)]

@@ -133,7 +133,7 @@ class EvalOnlyLoop:
         shown_job = rollouts.job if self._generates else self._job
         metadata = startup_metadata(models) | {"held_out_rows": held_out_digests(shown_job)}
         logger.open(None, recipe=logger.info.recipe, config=logger.info.config, **metadata)
-        logger.introduce(summarise_run(shown_job, models, rollouts, num_steps=None))
+        logger.print_summary(summarise_run(shown_job, models, rollouts, num_steps=None))
 
         if self._generates:
             self._generated = generate_held_out(rollouts, step=0)

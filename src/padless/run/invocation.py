@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from padless.config.typed import override_key
+from padless.config.tree import override_key
 from padless.logging.logger import RunInfo
 from padless.parallel.ranks import Ranks
 from padless.paths import quote_override

@@ -135,8 +135,8 @@ class TrainingLoop:
         if warning := no_signal_warning(self.state, self.cfg):
             console.say(warning)
         if logger.folder:
-            completion_before = (logger.facts.get("showcase") or [None])[-1]
-            console.ending(logger.folder.history(), completion_before, preview_after, exported)
+            completion_before = (logger.metadata.get("showcase") or [None])[-1]
+            console.print_closing_table(logger.folder.history(), completion_before, preview_after, exported)
 
     def save(self, checkpoints: CheckpointManager | None = None) -> None:
         """Save a checkpoint of the last completed step, through `checkpoints` if that is given."""
@@ -188,18 +188,18 @@ class TrainingLoop:
 
         metadata = startup_metadata(models) | self._identity | self._evaluation_metadata(last_logged)
         self._wandb_id = logger.open(self._wandb_id, **metadata)
-        logger.introduce(summarise_run(self.job, models, self._rollouts, self.last_step) | self._notes)
+        logger.print_summary(summarise_run(self.job, models, self._rollouts, self.last_step) | self._notes)
         self.weights_match_state = True
         if line_was_lost:
             self._log_step()
         if not state.step and (preview := sample_preview(self.job, models.policy.weights)):
-            logger.describe(showcase=logger.redacted(preview[1:]))
+            logger.update_metadata(showcase=logger.redact(preview[1:]))
 
     def _evaluation_metadata(self, last_logged: int) -> dict[str, Any]:
         """Return the entries of `run.json` that tell a report which held-out metrics it may compare."""
         comparable_from = last_logged + 1
-        if self.logger.facts.get("evaluation") == self._eval_digest:
-            comparable_from = min(comparable_from, self.logger.facts["comparable_from"])
+        if self.logger.metadata.get("evaluation") == self._eval_digest:
+            comparable_from = min(comparable_from, self.logger.metadata["comparable_from"])
         return {
             "evaluation": self._eval_digest,
             "held_out_rows": held_out_digests(self.job),
@@ -223,8 +223,8 @@ class TrainingLoop:
 
     def _end_step(self, step: Step, ends_run: bool = False) -> None:
         self._count_step(step, ends_run)
-        if step.batch and "picture" not in self.logger.facts and self.ranks.is_main:
-            self.logger.describe(picture=build_layout_picture(step.batch, self.models.planner))
+        if step.batch and "picture" not in self.logger.metadata and self.ranks.is_main:
+            self.logger.update_metadata(picture=build_layout_picture(step.batch, self.models.planner))
         save_is_due = self._is_save_due(step.number, ends_run)
         self._evaluate_and_log(save_first=save_is_due)
         if save_is_due or self.checkpoints.is_best(self.state.metrics):
@@ -255,7 +255,7 @@ class TrainingLoop:
         self._current_step, state = None, self.state
         performance = self._performance_metrics(step)
         state.advance(self.job, step.batches_drawn)
-        self.logger.console.set_length(self.last_step)
+        self.logger.console.set_total_steps(self.last_step)
         state.metrics = step.metrics() | performance
         is_last = ends_run or step.number == self.last_step
         state.evaluation_due = is_last or _is_multiple(step.number, self.cfg.eval.every)
@@ -329,7 +329,7 @@ class TrainingLoop:
             learner.weights.refresh()
 
     def _record_best(self) -> None:
-        self.logger.describe(best=self.checkpoints.best_metrics())
+        self.logger.update_metadata(best=self.checkpoints.best_metrics())
 
     def _reevaluate_checkpoints(self) -> None:
         """Evaluate the kept checkpoints again if a resume changed the evaluation, to rank them fairly."""
@@ -368,7 +368,7 @@ class TrainingLoop:
             "and is the one that is saved."
         )
         first = history[0] if history else {}
-        if first.get("step") == 0 and metric in first and not self.logger.facts["comparable_from"]:
+        if first.get("step") == 0 and metric in first and not self.logger.metadata["comparable_from"]:
             message += f" The starting model's was {first[metric]:.3f}."
         self.logger.console.say(message)
 

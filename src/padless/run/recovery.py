@@ -43,7 +43,7 @@ def _handle_failure(loop: TrainingLoop, error: Exception) -> None:
     can_resume, cannot_write = False, isinstance(error, LogWriteError)
     if can_save:
         try:
-            loop.logger.describe(failed_in=_blame(error))
+            loop.logger.update_metadata(failed_in=_blame(error))
             can_resume = _save_after_failure(loop)
         except (UserError, OSError):  # a full disk must not hide the first error
             cannot_write = True
