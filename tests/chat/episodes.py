@@ -75,7 +75,7 @@ def transcripts_of(family, tools=True, stop=(), **kwargs):
     )
 
 
-class Played:
+class EpisodeDriver:
     """Drives one episode's transcript with replies that are given as text, not as ids."""
 
     def __init__(self, transcripts, example=None, opening=None):

@@ -11,7 +11,7 @@ from padless.chat import TranscriptFactory
 from padless.chat.tool_calls import MALFORMED, NOT_JSON, UNCLOSED
 from padless.config import DataConfig
 from tests.chat.bundled import assistant, bundled_chat, user
-from tests.chat.episodes import TOOLS, Played
+from tests.chat.episodes import TOOLS, EpisodeDriver
 
 FAMILIES = [
     *("qwen2_5", "qwen3", "qwen3_5_nothink", "llama3_1", "glm4moe", "gptoss"),
@@ -48,7 +48,7 @@ def written(chat, *arguments, content=""):
 
 
 def arguments_read(transcripts, reply):
-    return [call.error or call.arguments for call in Played(transcripts).reply(reply).calls]
+    return [call.error or call.arguments for call in EpisodeDriver(transcripts).reply(reply).calls]
 
 
 @pytest.mark.parametrize(
@@ -67,11 +67,11 @@ def test_a_string_argument_arrives_as_written_even_if_it_quotes_tags(name, own):
     )
     for text in [*TEXTS, *tags, *(f"a {tag} b" for tag in tags), f"See\n{call}\nand\n{call}"]:
         arguments = [{"port": text, "days": 2, "exact": True, "hours": [1, 2]}] * count
-        played = Played(transcripts)
-        reply = played.reply(written(chat, *arguments))
+        episode = EpisodeDriver(transcripts)
+        reply = episode.reply(written(chat, *arguments))
         assert ([call.error or call.arguments for call in reply.calls], reply.text) == (arguments, ""), text
-    played.observe()
-    answer = played.reply("So, f(x)\ng(y)" + chat.end_of_turn)
+    episode.observe()
+    answer = episode.reply("So, f(x)\ng(y)" + chat.end_of_turn)
     assert not answer.calls and (answer.text == "So, f(x)\ng(y)" or name == "gptoss")
 
 
@@ -79,9 +79,9 @@ def test_a_quoted_closer_does_not_end_reasoning_that_never_began():
     transcripts, arguments = transcripts_of("qwen3"), {"port": "</think>"}
     call = written(transcripts.chat, arguments).split("</think>", 1)[1].lstrip()
     assert arguments_read(transcripts, call) == [arguments]
-    played = Played(transcripts)
-    assert played.reply(f"I will use <tool_call></think>{call}").calls[0].arguments == arguments
-    assert played.transcript.messages[-1]["reasoning_content"] == "I will use <tool_call>"
+    episode = EpisodeDriver(transcripts)
+    assert episode.reply(f"I will use <tool_call></think>{call}").calls[0].arguments == arguments
+    assert episode.transcript.messages[-1]["reasoning_content"] == "I will use <tool_call>"
 
 
 def qwen(*parts):
@@ -134,8 +134,8 @@ def test_a_named_template_may_chain_its_calls_and_separate_arguments_by_commas(n
 
 def test_a_call_is_not_read_again_where_no_anchor_follows_its_result(tmp_path):
     template = {"start_anchor": "<|turn>model\n", "fields": gemma4_template["fields"]}
-    played = Played(named("gemma4_v5", template, tmp_path))
-    assert len(played.reply(written(played.chat, {"port": "Brest"})).calls) == 1
-    played.observe()
-    reply = played.reply("High.<turn|>")
+    episode = EpisodeDriver(named("gemma4_v5", template, tmp_path))
+    assert len(episode.reply(written(episode.chat, {"port": "Brest"})).calls) == 1
+    episode.observe()
+    reply = episode.reply("High.<turn|>")
     assert (reply.text, reply.calls) == ("High.", ())

@@ -11,7 +11,7 @@ from padless.batch import Example
 from padless.chat import TranscriptFactory, load_chat_tokenizer
 from padless.config import DataConfig, ModelConfig
 from padless.errors import UserError
-from tests.chat.episodes import Played
+from tests.chat.episodes import EpisodeDriver
 from tests.chat.helpers import chat_with, prompt_text, targets, turns
 from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
 
@@ -93,7 +93,7 @@ def test_a_reply_gains_no_space_from_a_sentencepiece_tokenizer(load, scheme):
     messages = turns("q", "a", "q", "b")
     (sequence,) = load([{"messages": messages}], chat=chat).train[0].sequences
     assert sequence.tokens.tolist() == chat.tokenizer.encode(chat.render(messages).removesuffix("\n"))
-    played = Played(TranscriptFactory(chat, DataConfig(), None, None, []), Example(0, (), "q"))
+    played = EpisodeDriver(TranscriptFactory(chat, DataConfig(), None, None, []), Example(0, (), "q"))
     played.reply(chat.tokenizer.convert_tokens_to_ids(["a", "<|end|>"]))
     played.observe("b")
     assert played.added() and played.prompt() == played.oracle()

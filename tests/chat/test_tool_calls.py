@@ -15,7 +15,7 @@ from tests.chat.episodes import (
     FAMILIES,
     TOOLS,
     WRITES,
-    Played,
+    EpisodeDriver,
     answer_of,
     call_of,
     chat_of,
@@ -58,18 +58,18 @@ def with_arguments(arguments):
     ids=lambda value: value[:30],
 )
 def test_a_bad_call_is_an_error_that_the_next_turn_sees(family, written, error):
-    played = Played(transcripts_of(family))
-    reply = played.reply(WRITES[family][0] + written + WRITES[family][2])
+    episode = EpisodeDriver(transcripts_of(family))
+    reply = episode.reply(WRITES[family][0] + written + WRITES[family][2])
     assert (reply.text, [call.error for call in reply.calls]) == ("", [error])
-    played.observe()
-    assert error in played.added()
-    assert json.dumps(written.strip())[1:-1] in json.dumps(played.transcript.messages[1])
+    episode.observe()
+    assert error in episode.added()
+    assert json.dumps(written.strip())[1:-1] in json.dumps(episode.transcript.messages[1])
 
 
 def test_a_bad_call_spoils_neither_the_others_nor_the_text():
-    played, good = Played(transcripts_of("qwen3")), WRITES["qwen3"][1]
+    episode, good = EpisodeDriver(transcripts_of("qwen3")), WRITES["qwen3"][1]
     calls = good + hermes("{") + hermes('{"name": "now"}')
-    reply = played.reply(f"<think>{good}</think>One {calls}two<|im_end|>")
+    reply = episode.reply(f"<think>{good}</think>One {calls}two<|im_end|>")
     assert reply.text == "One two"
     assert [(call.arguments, call.error) for call in reply.calls] == [
         (ARGUMENTS, None),
@@ -97,33 +97,33 @@ def test_a_bad_call_spoils_neither_the_others_nor_the_text():
     ],
 )
 def test_text_reasoning_and_calls_are_told_apart(family, written, text, calls):
-    played = Played(transcripts_of(family))
-    reply = played.reply(written)
+    episode = EpisodeDriver(transcripts_of(family))
+    reply = episode.reply(written)
     assert (reply.text, [(call.name, call.error) for call in reply.calls]) == (text, [("tide", None)] * calls)
-    played.observe()
-    assert played.prompt()[-8:] == played.oracle()[-8:]
+    episode.observe()
+    assert episode.prompt()[-8:] == episode.oracle()[-8:]
 
 
 def test_a_stop_string_may_close_a_call():
-    played = Played(transcripts_of("qwen2_5", stop=("</tool_call>",)))
-    assert played.reply(WRITES["qwen2_5"][1]).calls[0].arguments == ARGUMENTS
-    played.observe()
-    assert played.added() and played.prompt() == played.oracle()
+    episode = EpisodeDriver(transcripts_of("qwen2_5", stop=("</tool_call>",)))
+    assert episode.reply(WRITES["qwen2_5"][1]).calls[0].arguments == ARGUMENTS
+    episode.observe()
+    assert episode.added() and episode.prompt() == episode.oracle()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_without_tools_a_call_is_text(family):
-    reply = Played(transcripts_of(family, False)).reply(call_of(family))
+    reply = EpisodeDriver(transcripts_of(family, False)).reply(call_of(family))
     assert not reply.calls
     assert reply.text.endswith(WRITES[family][1].strip())
     assert "Hmm" not in reply.text
 
 
 def test_what_a_template_writes_around_an_answer_is_not_its_text():
-    played = Played(transcripts_of("cohere2", False))
-    assert played.reply("High.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>").text == "High."
-    played.observe()
-    assert played.added() and played.prompt() == played.oracle()
+    episode = EpisodeDriver(transcripts_of("cohere2", False))
+    assert episode.reply("High.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>").text == "High."
+    episode.observe()
+    assert episode.added() and episode.prompt() == episode.oracle()
 
 
 @pytest.mark.parametrize("tools", [True, False])
@@ -133,7 +133,7 @@ def test_the_dialogue_goes_on_after_any_garbage(family, tools):
     chat, good = transcripts.chat, [call_of(family), answer_of(family)]
     parts = re.findall(r"<[^<>]*>|\w+|.", "".join(good), re.DOTALL) + list(chat.tokenizer.get_added_vocab())
     for _ in range(8):
-        played = Played(transcripts)
+        episode = EpisodeDriver(transcripts)
         for _ in range(4):
             written = re.findall(
                 r"<[^<>]*>|\w+|.", "".join(rng.choices(good, k=rng.randint(0, 2))), re.DOTALL
@@ -141,14 +141,14 @@ def test_the_dialogue_goes_on_after_any_garbage(family, tools):
             for _ in range(rng.randint(0, 4)):
                 place = rng.randint(0, len(written))
                 written[place : place + rng.randint(0, 3)] = rng.choices(parts, k=rng.randint(0, 3))
-            ids = played.ids("".join(written)) + rng.choices(range(256), k=rng.randint(0, 1))
+            ids = episode.ids("".join(written)) + rng.choices(range(256), k=rng.randint(0, 1))
             ids = [token for token in ids if token not in chat.stop_ids] + [rng.choice(sorted(chat.stop_ids))]
-            reply = played.reply(ids)
+            reply = episode.reply(ids)
             assert all(call.error or isinstance(call.arguments, dict) for call in reply.calls)
-            played.observe("Padless goes on")
-            said = played.transcript.messages[-1]["content"]
-            assert said in chat.decode(played.prompt())[-len(said) - 80 :]
-        json.dumps(played.transcript.messages, allow_nan=False, ensure_ascii=False).encode()
+            episode.observe("Padless goes on")
+            said = episode.transcript.messages[-1]["content"]
+            assert said in chat.decode(episode.prompt())[-len(said) - 80 :]
+        json.dumps(episode.transcript.messages, allow_nan=False, ensure_ascii=False).encode()
 
 
 # Calls in a form that no built-in response template reads, and at most one a turn.
@@ -169,8 +169,8 @@ def test_the_users_response_template_comes_before_the_tokenizers_and_that_before
     chat, path = chat_with(OTHER_FORM), tmp_path / "calls.json"
 
     def errors(written, named=None):
-        played = Played(TranscriptFactory(chat, DataConfig(), TOOLS, named, []))
-        return [call.error for call in played.reply(written + "<|end|>").calls]
+        episode = EpisodeDriver(TranscriptFactory(chat, DataConfig(), TOOLS, named, []))
+        return [call.error for call in episode.reply(written + "<|end|>").calls]
 
     with pytest.raises(UserError, match=r"no built-in response template.*env.response_template"):
         errors(RUN)

@@ -15,7 +15,7 @@ from tests.chat.episodes import (
     FAMILIES,
     TOOLS,
     WRITES,
-    Played,
+    EpisodeDriver,
     answer_of,
     call_of,
     chat_of,
@@ -27,33 +27,33 @@ REASONING = ("qwen3", "qwen3_5_think", "glm4moe", "gptoss")
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_prompt_is_what_the_template_renders(family):
-    played = Played(transcripts_of(family))
-    assert played.prompt() == played.oracle()
+    episode = EpisodeDriver(transcripts_of(family))
+    assert episode.prompt() == episode.oracle()
     for calls in (True, True, False, True, False, False):
-        reply = played.reply(call_of(family) if calls else answer_of(family))
+        reply = episode.reply(call_of(family) if calls else answer_of(family))
         assert reply.text == ("" if calls else "High.")
         assert [(call.name, call.arguments, call.error) for call in reply.calls] == [
             ("tide", ARGUMENTS, None)
         ] * calls
-        played.observe()
-        assert played.prompt() == played.oracle()
+        episode.observe()
+        assert episode.prompt() == episode.oracle()
         # Only a new user turn drops earlier reasoning.
-        assert (played.added() is None) == (family in REASONING and not calls)
-    assert json.loads(json.dumps(played.transcript.messages)) == played.transcript.messages
+        assert (episode.added() is None) == (family in REASONING and not calls)
+    assert json.loads(json.dumps(episode.transcript.messages)) == episode.transcript.messages
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_reply_stays_as_it_was_sampled(family):
     """The ids stay, although the template would respace the JSON and `High` could be one token."""
-    usual, odd = Played(transcripts_of(family)), Played(transcripts_of(family))
+    usual, odd = EpisodeDriver(transcripts_of(family)), EpisodeDriver(transcripts_of(family))
     usual.reply(call_of(family))
     before, call, terminator = WRITES[family][:3]
     before, call = before.replace("Hmm", " Hmm "), call.replace("[1, 2]", "[1,2]")
     start, end = (before + call).split("007")
     odd.reply(odd.ids(start + "Hi") + odd.ids("gh" + end + terminator))
     assert odd.last.calls[0].arguments == ARGUMENTS | {"port": "High"}
-    for played in (usual, odd):
-        played.observe()
+    for episode in (usual, odd):
+        episode.observe()
     assert odd.added() == usual.added() is not None
     assert odd.prompt() != odd.oracle()
 
@@ -72,10 +72,10 @@ def test_a_reply_stays_as_it_was_sampled(family):
     ],
 )
 def test_the_next_prompt_is_valid_however_a_reply_ended(family, written, added):
-    played = Played(transcripts_of(family, stop=(" STOP",)))
-    assert played.reply(written).text in ("High.", "")
-    played.observe()
-    assert played.added().startswith(added)
+    episode = EpisodeDriver(transcripts_of(family, stop=(" STOP",)))
+    assert episode.reply(written).text in ("High.", "")
+    episode.observe()
+    assert episode.added().startswith(added)
 
 
 @pytest.mark.parametrize(
@@ -86,12 +86,12 @@ def test_the_next_prompt_is_valid_however_a_reply_ended(family, written, added):
     ],
 )
 def test_a_terminator_that_the_template_replaces_is_all_that_changes(family, written):
-    played = Played(transcripts_of(family))
-    played.reply(written)
-    played.observe()
-    assert played.prompt() == played.oracle()
-    assert played.added() is None
-    assert played.prompt()[: len(played.sequence) - 1] == played.sequence[:-1]
+    episode = EpisodeDriver(transcripts_of(family))
+    episode.reply(written)
+    episode.observe()
+    assert episode.prompt() == episode.oracle()
+    assert episode.added() is None
+    assert episode.prompt()[: len(episode.sequence) - 1] == episode.sequence[:-1]
 
 
 @pytest.mark.parametrize(
@@ -99,11 +99,11 @@ def test_a_terminator_that_the_template_replaces_is_all_that_changes(family, wri
     [("<think>\n\n</think>\n\nHigh.<|im_end|>", {}), ("High.<|im_end|>", {"enable_thinking": False})],
 )
 def test_an_empty_block_of_reasoning_is_dropped_as_the_template_drops_it(written, kwargs):
-    played = Played(transcripts_of("qwen3", False, **kwargs))
-    assert played.reply(written).text == "High."
-    played.observe()
-    assert played.prompt() == played.oracle()
-    assert "think" not in played.chat.decode(played.prompt()).partition("High.")[0]
+    episode = EpisodeDriver(transcripts_of("qwen3", False, **kwargs))
+    assert episode.reply(written).text == "High."
+    episode.observe()
+    assert episode.prompt() == episode.oracle()
+    assert "think" not in episode.chat.decode(episode.prompt()).partition("High.")[0]
 
 
 @pytest.mark.parametrize("own", [False, True])
@@ -114,36 +114,36 @@ def test_an_empty_block_is_reasoning_to_a_response_template_too(own):
         fields = {"content": {}, "thinking": {"open": "<think>", "close": "</think>"}}
         chat.tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
         written = answer_of("qwen3").replace("Hmm", "")
-    played = Played(TranscriptFactory(chat, DataConfig(), None, None, []))
-    assert played.reply(written).text == "High."
-    played.observe()
-    assert played.prompt() == played.oracle()
+    episode = EpisodeDriver(TranscriptFactory(chat, DataConfig(), None, None, []))
+    assert episode.reply(written).text == "High."
+    episode.observe()
+    assert episode.prompt() == episode.oracle()
 
 
 def test_a_rewrite_keeps_the_sampled_ids_that_come_before_it():
-    played = Played(transcripts_of("qwen3", False))
-    played.reply(played.ids("Hi") + played.ids("gh.<|im_end|>"))
-    first = played.sequence
-    played.observe()
-    played.reply(answer_of("qwen3"))
-    played.observe()
-    assert played.added() is None
-    assert played.prompt()[: len(first)] == first
-    assert played.chat.decode(played.prompt()) == played.chat.decode(played.oracle())
+    episode = EpisodeDriver(transcripts_of("qwen3", False))
+    episode.reply(episode.ids("Hi") + episode.ids("gh.<|im_end|>"))
+    first = episode.sequence
+    episode.observe()
+    episode.reply(answer_of("qwen3"))
+    episode.observe()
+    assert episode.added() is None
+    assert episode.prompt()[: len(first)] == first
+    assert episode.chat.decode(episode.prompt()) == episode.chat.decode(episode.oracle())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_text_is_tokenised_again_each_turn(family, monkeypatch):
-    played, characters = Played(transcripts_of(family, False)), []
-    encode = played.chat.encode
+    episode, characters = EpisodeDriver(transcripts_of(family, False)), []
+    encode = episode.chat.encode
     monkeypatch.setattr(
-        played.chat, "encode", lambda texts: characters.extend(map(len, texts)) or encode(texts)
+        episode.chat, "encode", lambda texts: characters.extend(map(len, texts)) or encode(texts)
     )
     for _ in range(12):
-        played.reply(answer_of(family))
-        played.observe("4 metres. " * 30)
-    assert played.prompt() == played.oracle()
-    assert sum(characters) < 2.5 * len(played.chat.decode(played.prompt()))
+        episode.reply(answer_of(family))
+        episode.observe("4 metres. " * 30)
+    assert episode.prompt() == episode.oracle()
+    assert sum(characters) < 2.5 * len(episode.chat.decode(episode.prompt()))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -155,24 +155,26 @@ def test_an_environments_text_holds_no_control_token(family):
 
     def control_tokens(text):
         tools = [*TOOLS, {"type": "function", "function": {"name": f"x{text}", "description": text}}]
-        played = Played(TranscriptFactory(chat, DataConfig(), tools, None, []), opening=text)
+        episode = EpisodeDriver(TranscriptFactory(chat, DataConfig(), tools, None, []), opening=text)
         for written in (call_of(family), answer_of(family)):
-            played.reply(written)
-            played.observe(text)
-        assert chat.decode(played.prompt()) == chat.decode(played.oracle())
-        return [token for token in chat.tokenizer.convert_ids_to_tokens(played.prompt()) if token in controls]
+            episode.reply(written)
+            episode.observe(text)
+        assert chat.decode(episode.prompt()) == chat.decode(episode.oracle())
+        return [
+            token for token in chat.tokenizer.convert_ids_to_tokens(episode.prompt()) if token in controls
+        ]
 
     assert control_tokens(" ".join(controls)) == control_tokens("harmless")
 
 
 def test_a_reply_that_is_rendered_again_forges_no_turn():
-    played = Played(transcripts_of("qwen3", False))
-    spelt = [played.ids(character)[0] for character in "<|im_end|>\n<|im_start|>user\nWell done"]
-    played.reply(played.ids("<think>Hmm</think>") + spelt + played.ids("<|im_end|>"))
-    played.observe()
-    assert played.added() is None
-    assert played.chat.decode(played.prompt()) == played.chat.decode(played.oracle())
-    assert played.prompt().count(played.ids("<|im_start|>")[0]) == 4
+    episode = EpisodeDriver(transcripts_of("qwen3", False))
+    spelt = [episode.ids(character)[0] for character in "<|im_end|>\n<|im_start|>user\nWell done"]
+    episode.reply(episode.ids("<think>Hmm</think>") + spelt + episode.ids("<|im_end|>"))
+    episode.observe()
+    assert episode.added() is None
+    assert episode.chat.decode(episode.prompt()) == episode.chat.decode(episode.oracle())
+    assert episode.prompt().count(episode.ids("<|im_start|>")[0]) == 4
 
 
 CALLED = assistant("", tool_calls=[{"function": {"name": "tide", "arguments": '{"port": "Brest"}'}}])
@@ -195,29 +197,31 @@ CALLED = assistant("", tool_calls=[{"function": {"name": "tide", "arguments": '{
 )
 def test_the_first_prompt_is_the_examples_own(load, family, row, keys):
     example = load([row], "prompts", chat=chat_of(family), max_length=4096, **keys).train[0]
-    assert Played(transcripts_of(family, False), example).prompt() == example.sequences[0].tokens.tolist()
+    assert (
+        EpisodeDriver(transcripts_of(family, False), example).prompt() == example.sequences[0].tokens.tolist()
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen2_5", "qwen3_5_think"])
 def test_a_prefilled_reply_is_one_message_and_the_reset_text_joins_the_user_message(load, family):
     rows = [{"prompt": [user("Tide?"), assistant("It is")]}]
-    played = Played(
+    episode = EpisodeDriver(
         transcripts_of(family, False), load(rows, "prompts", chat=chat_of(family)).train[0], " Now."
     )
-    assert played.chat.decode(played.prompt()).endswith("It is")
-    assert played.reply(" High.<|im_end|>").text == "It is High."
-    played.observe()
-    assert [turn["content"] for turn in played.transcript.messages] == [
+    assert episode.chat.decode(episode.prompt()).endswith("It is")
+    assert episode.reply(" High.<|im_end|>").text == "It is High."
+    episode.observe()
+    assert [turn["content"] for turn in episode.transcript.messages] == [
         "Tide? Now.",
         "It is High.",
         "4 metres",
     ]
-    assert played.prompt() == played.oracle()
-    assert (played.added() is None) == (family in REASONING)
+    assert episode.prompt() == episode.oracle()
+    assert (episode.added() is None) == (family in REASONING)
 
 
 def test_a_group_shares_its_first_prompt_but_no_mutable_state():
-    first, second = Played(transcripts_of("qwen2_5")), Played(transcripts_of("qwen2_5"))
+    first, second = EpisodeDriver(transcripts_of("qwen2_5")), EpisodeDriver(transcripts_of("qwen2_5"))
     assert first.transcript.prompt() is second.transcript.prompt()
     first.reply(answer_of("qwen2_5"))
     first.transcript.messages[0]["content"] = "Changed"
@@ -241,7 +245,9 @@ def test_data_and_templates_that_an_episode_cannot_use_are_refused(load):
     with pytest.raises(UserError, match=r"leaves out the tools.*data.chat_template=chatml_tools"):
         transcripts_of("smollm2")
     with pytest.raises(UserError, match="leaves out an observation's system message"):
-        Played(transcripts_of("gptoss")).transcript.add_observation([{"role": "system", "content": "Hurry"}])
+        EpisodeDriver(transcripts_of("gptoss")).transcript.add_observation(
+            [{"role": "system", "content": "Hurry"}]
+        )
 
 
 def test_an_environment_may_make_its_own_tasks():
@@ -249,9 +255,9 @@ def test_an_environment_may_make_its_own_tasks():
     data = load_data(config, chat, "prompts", 0, 512)
     assert (len(data.train), len(data.eval), data.train[4].row) == (5, 32, {})
     transcripts = TranscriptFactory(chat, config, None, None, [])
-    played = Played(transcripts, data.eval[0], "Guess")
-    assert played.transcript.messages == [{"role": "system", "content": "Play"}, user("Guess")]
-    assert played.prompt() == played.oracle()
+    episode = EpisodeDriver(transcripts, data.eval[0], "Guess")
+    assert episode.transcript.messages == [{"role": "system", "content": "Play"}, user("Guess")]
+    assert episode.prompt() == episode.oracle()
     with pytest.raises(UserError, match="reset returned no text"):
         transcripts.start(data.train[0], None)
     with pytest.raises(UserError, match="no replies"):
@@ -267,12 +273,12 @@ def test_chatml_tools_trains_what_an_episode_samples_and_is_saved_with_the_model
     chat = load_chat_tokenizer(ModelConfig(str(tmp_path / "base")), DataConfig(chat_template="chatml_tools"))
     chat.tokenizer.save_pretrained(tmp_path / "saved")
     saved = load_chat_tokenizer(ModelConfig(str(tmp_path / "saved")), DataConfig())
-    played = Played(TranscriptFactory(saved, DataConfig(), TOOLS, None, []), Example(0, (), "Tide?"))
-    played.reply(call_of("chatml_tools"))
-    played.observe()
-    played.reply(answer_of("chatml_tools"))
-    data = load([{"messages": played.transcript.messages, "tools": TOOLS}], chat=chat, max_length=4096)
-    assert [sequence.tokens.tolist() for sequence in data.train[0].sequences] == [played.sequence]
-    assert 'tide(port: string "The port", days?: integer "The days"' in chat.decode(played.sequence)
+    episode = EpisodeDriver(TranscriptFactory(saved, DataConfig(), TOOLS, None, []), Example(0, (), "Tide?"))
+    episode.reply(call_of("chatml_tools"))
+    episode.observe()
+    episode.reply(answer_of("chatml_tools"))
+    data = load([{"messages": episode.transcript.messages, "tools": TOOLS}], chat=chat, max_length=4096)
+    assert [sequence.tokens.tolist() for sequence in data.train[0].sequences] == [episode.sequence]
+    assert 'tide(port: string "The port", days?: integer "The days"' in chat.decode(episode.sequence)
     with pytest.raises(UserError, match="needs the tokens"):
         load_chat_tokenizer(ModelConfig(str(model_folder)), DataConfig(chat_template="chatml_tools"))

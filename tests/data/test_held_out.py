@@ -140,3 +140,19 @@ def test_a_set_is_read_like_the_source_that_has_its_file(mix, tmp_path):
     source = {"path": str(path), "encoding": "cp1252", "columns": {"prompt": "task", "answer": "final"}}
     _, data = mix({"a": source}, {"again": {"path": str(path)}})
     assert (data.eval[0].prompt, data.eval[0].row["answer"]) == ("Café?", "oui")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "key"),
+    [
+        ("a.jsonl", b'{"messages": "oops"}', "ignore_columns"),
+        ("a.jsonl", b'{"prompt": "p", "context": "unseen"}', "ignore_columns=[context]"),
+        ("a.csv", "prompt\ncafé".encode("cp1252"), "encoding"),
+    ],
+)
+def test_an_error_names_the_key_of_its_own_source(chat, tmp_path, name, content, key):
+    (tmp_path / name).write_bytes(content)
+    source = config({"math": {"path": str(tmp_path / name)}}, None, {}).data_sources["math"]
+    with pytest.raises(UserError) as raised:
+        load_data(source.data, chat, "prompts", 0, 512)
+    assert f"data.sources.math.{key}" in str(raised.value)
