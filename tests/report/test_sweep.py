@@ -135,7 +135,7 @@ def test_mistakes_get_short_errors(tmp_path):
         write_report([tmp_path], page)
 
 
-def test_work_vs_min_leaves_out_steps_that_did_not_log_distinct_tokens(tmp_path, capsys):
+def test_the_work_ratio_leaves_out_steps_that_did_not_log_distinct_tokens(tmp_path, capsys):
     counted = {"padding/distinct_tokens": 1000, "padding/repeated_tokens": 600}
     write_run(tmp_path / "resumed", metrics=[padding(1, 5000, 0), padding(2, 1100, 0) | counted])
-    assert dict(zip(*printed(tmp_path, capsys)))["work vs min"] == "1.30"
+    assert dict(zip(*printed(tmp_path, capsys)))["work ratio"] == "1.30"

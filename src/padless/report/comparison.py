@@ -174,7 +174,7 @@ def cost_columns(runs: list[LoggedRun]) -> list[TableColumn]:
     return _drop_empty(
         TableColumn("padding", pad_ratios, ".1%"),
         positions,
-        TableColumn("work vs min", list(map(_work_per_distinct_token, runs)), ".2f"),
+        TableColumn("work ratio", list(map(_work_per_distinct_token, runs)), ".2f"),
         _column(runs, "s/step", "time/step", statistics.median, ".3f"),  # a mean would include the warm-up
         TableColumn("tokens/s", list(map(_tokens_per_second, runs)), ",.0f", "perf/tokens_per_s", False),
         _column(runs, "peak GiB", "perf/peak_memory_gib", max, ".2f"),

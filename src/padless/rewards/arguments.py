@@ -91,6 +91,7 @@ class ArgumentBuilder:
             pickle.loads(pickle.dumps(self._values(completion) | self._episode_values(completion)))
             for completion in completions
         ]
+        values: dict[str, Any]
         if self.batched:
             names = dict.fromkeys(name for row in rows for name in row)
             values = {name: [row.get(name) for row in rows] for name in names}
