@@ -81,7 +81,9 @@ def test_late_requests_and_later_turns_sample_what_they_would_alone(name, monkey
     assert_matches_oracle(model, requests)
     assert {request.ended for request in requests} == {False, True}
     for request in requests[::4]:
-        (alone,) = run_requests(local_engine, [replace(request, ids=[], logprobs=[], entropy=0.0, ended=False)])
+        (alone,) = run_requests(
+            local_engine, [replace(request, ids=[], logprobs=[], entropy=0.0, ended=False)]
+        )
         assert alone.ids == request.ids and alone.entropy == pytest.approx(request.entropy, abs=1e-3)
     for decoder in variants(local_engine, budgets=(1, 30_000)) if local_engine.decoder.name == FAST else ():
         again = play(replace(local_engine, decoder=decoder))
@@ -172,7 +174,9 @@ def test_reordered_weights_are_rebuilt_for_each_rollout_within_the_budget(monkey
 
     def copies(max_new_tokens=12):
         copied.clear()
-        assert_matches_oracle(model, run_requests(local_engine, build_requests(PROMPTS[:2], 1, max_new_tokens)))
+        assert_matches_oracle(
+            model, run_requests(local_engine, build_requests(PROMPTS[:2], 1, max_new_tokens))
+        )
         return len(copied)
 
     assert copies() == 2 * 7 + 1
