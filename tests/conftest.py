@@ -1,3 +1,5 @@
+"""Settings and fixtures that all the tests share."""
+
 import gc
 import os
 import sys
@@ -12,7 +14,7 @@ os.environ.update(WANDB_ERROR_REPORTING="false", TOKENIZERS_PARALLELISM="false")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """The libraries' million objects live to the end. Every collection of garbage would go through them."""
+    """Freeze the imported libraries' million objects, or every garbage collection would scan them."""
     gc.disable()
     try:
         return (yield)
@@ -29,7 +31,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def attention_is_checked_once(request):
-    """A test that takes `monkeypatch` may have broken a kernel, so its start-up checks all run."""
+    """Skip repeated start-up checks, except in a test that takes `monkeypatch` and may break a kernel."""
     with ExitStack() as undo:
         if "padless.kernels.select_kernels" in sys.modules and "monkeypatch" not in request.fixturenames:
             from tests.once import attention_checked_once

@@ -1,4 +1,4 @@
-"""Work that hundreds of tests would repeat with the same result."""
+"""Caches for work that hundreds of tests would repeat with the same result."""
 
 from unittest import mock
 
@@ -19,7 +19,7 @@ def check_key(check, kernel, layers, device, dtype):
 
 
 def attention_checked_once():
-    """Patches under which a check that has passed in this process is not run again."""
+    """Return patches that skip an attention check if the same one has already passed in this process."""
 
     def once(name, check):
         def checking(*arguments):
@@ -47,7 +47,7 @@ class _Differentiated(torch.autograd.Function):
 
 
 def differentiated(loss, parameters):
-    """The same function of `parameters`, whose backward pass has been run already. For a cached oracle."""
+    """Return `loss` with its gradients precomputed, so that tests can call `backward` on it many times."""
     parameters = list(parameters)
     gradients = torch.autograd.grad(loss, parameters, retain_graph=True)
     return _Differentiated.apply(loss.detach(), gradients, *parameters)

@@ -71,7 +71,7 @@ class Forked:
 
 
 def forked_launch(command, cwd, fork_ranks=False, **variables):
-    """`command` starts with launch.sh."""
+    """Run a `launch.sh` command as a forked `padless launch`. With `fork_ranks`, torchrun forks too."""
     if fork_ranks:
         variables |= FORK_RANKS
     return Forked([sys.executable, "-m", "padless", "launch", *map(str, command[1:])], cwd, **variables)

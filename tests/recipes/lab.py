@@ -29,7 +29,7 @@ ROWS = [
     {"prompt": f"{WORDS * (1 + n % 3)} {n}", "completion": WORDS[n : 4 * n + 3], "rejected": "no" * (n + 1)}
     for n in range(7)
 ]
-# Varies within a group even for a random model. Files beside it let a test slow it down or break it.
+# A reward that varies within a group even for a random model. A file `slow` or `broken` stalls or breaks it.
 REWARD = """
 import os, pathlib, time
 
@@ -46,6 +46,8 @@ TIMINGS = ("time/", "perf/")
 
 
 class Lab:
+    """A tiny model, a dataset and a reward file, with the overrides that make a recipe use them."""
+
     def __init__(self, folder, model):
         self.folder, self.model = folder, model
         self.rows = write_rows(folder / "rows.jsonl", [row | {"chosen": row["completion"]} for row in ROWS])
@@ -54,11 +56,11 @@ class Lab:
 
     @cached_property
     def teacher(self):
-        """Wider than the model, of another family, and with a padded vocabulary."""
+        """A teacher model that is wider than the policy, of another family, and has a padded vocabulary."""
         return save_tiny(self.folder / "teacher", "qwen3", seed=1, hidden_size=48, vocab_size=VOCABULARY + 20)
 
     def settings(self, recipe):
-        """An odd batch, a last batch of one example, and microbatches that do not divide among the ranks."""
+        """Return overrides for an awkward run: an odd batch, a last batch of one, and uneven microbatches."""
         common = [
             f"model.name_or_path={self.model}",
             "data=file",
@@ -80,24 +82,26 @@ class Lab:
             "scheduler.warmup_ratio=0",
         ]
         rl = ["reward=file", f"reward.path={self.reward}", "rollout.group_size=3"]
-        rl += ["loss.critic_warmup_steps=0"] * (recipe == "ppo")
+        if recipe == "ppo":
+            rl.append("loss.critic_warmup_steps=0")
         if recipe == "distill":
             return [*common, f"teacher.name_or_path={self.teacher}", "rollout.group_size=2"]
         return common + (rl if recipe in ("grpo", "ppo") else [])
 
     def command(self, recipe, folder, *overrides, launch=None, script=None, gpu=None):
-        """`gpu` holds the flags of a pretend one."""
+        """Return a run's command, which ends with its folder. `launch` and `gpu` are strings of flags."""
         script = script or ROOT / "recipes" / f"{recipe}.py"
         start = [ROOT / "launch.sh", *launch.split()] if launch else [sys.executable]
         start += [script] if gpu is None else [PRETEND_GPU, *gpu.split(), script]
         sweep = ["-m"] if "-m" in overrides else []
-        place = f"hydra.{'sweep' if sweep else 'run'}.dir={folder}"
+        folder_override = f"hydra.{'sweep' if sweep else 'run'}.dir={folder}"
         given = {
             each.partition("=")[0]: each for each in (*self.settings(recipe), *overrides) if each != "-m"
         }
-        return [*map(str, start), *sweep, *given.values(), place]
+        return [*map(str, start), *sweep, *given.values(), folder_override]
 
     def start(self, recipe, folder, *overrides, ranks=None, **how):
+        """Start a run in processes of its own, and return an object like `subprocess.Popen`."""
         command = self.command(recipe, folder, *overrides, **how)
         if ranks:
             return ForkedRanks(command, folder.parent, ranks)
@@ -114,12 +118,14 @@ class Lab:
 
 
 def start(command, cwd, **options):
+    """Start a real subprocess. It imports torch anew, so prefer `Forked`."""
     environment = os.environ | {"PYTHON": sys.executable} | options.pop("env", {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
     return subprocess.Popen(command, cwd=cwd, env=environment, text=True, **pipes, **options)
 
 
 def finish(process, fails=False):
+    """Wait for a process, check that it failed only if `fails`, and return its output."""
     try:
         stdout, stderr = process.communicate(timeout=400)
     finally:
@@ -158,11 +164,12 @@ def write_rows(path, rows):
 
 
 def lines(folder, name="metrics.jsonl"):
+    """Return the rows of a JSON Lines file in `folder`."""
     return [json.loads(line) for line in (folder / name).read_text().splitlines()]
 
 
 def card_counts(result):
-    """What each rank's pretend GPU was asked."""
+    """Return the counts that each rank's pretend GPU printed, in the order of the ranks."""
     cards = map(json.loads, re.findall(r'{"rank": .*?}', result.stdout))
     return sorted(cards, key=lambda card: card["rank"])
 
@@ -173,6 +180,7 @@ def logged_steps(folder):
 
 
 def figures(folder, *ignored):
+    """Return each step's metrics, without timings or names that start with one of `ignored`."""
     return [
         {k: v for k, v in line.items() if not k.startswith((*TIMINGS, *ignored))} for line in lines(folder)
     ]
@@ -183,7 +191,7 @@ def weights(folder):
 
 
 def assert_same_run(actual, expected):
-    """Up to rounding, and whatever the layout."""
+    """Assert that two runs have the same metrics and weights up to rounding, whatever their layouts."""
     ours, theirs = (figures(folder, "padding/") for folder in (actual, expected))
     assert any(line.get("train/grad_norm", 0) > 0.01 for line in theirs)
     for line, wanted in zip(ours, theirs, strict=True):
@@ -200,4 +208,5 @@ def assert_identical(actual, expected):
 
 
 def saved(run):
+    """Return the names of a run's checkpoints."""
     return sorted(path.name for path in run.glob("checkpoints/step_*"))

@@ -1,4 +1,4 @@
-"""The built-in task's values stay with the task, and other data gets the field's."""
+"""A built-in task's defaults apply only to that task, and other data gets the usual ones."""
 
 import runpy
 
@@ -62,7 +62,7 @@ CASES = [
 @pytest.mark.parametrize(
     ("recipe", "overrides", "expected"), CASES, ids=[" ".join(case[:2]) for case in CASES]
 )
-def test_what_a_command_resolves_to(recipe, overrides, expected):
+def test_the_defaults_that_a_command_resolves_to(recipe, overrides, expected):
     config = resolved(recipe, overrides, stored={})
     assert {key: get_nested(config, tuple(key.split("."))) for key in expected} == expected
 

@@ -1,4 +1,4 @@
-"""distill.py as a user runs it."""
+"""The distillation recipe, end to end."""
 
 import json
 import shutil
@@ -14,8 +14,8 @@ from tests.recipes.lab import ROWS, assert_same_run, lines, write_rows
 from tests.tiny import VOCABULARY, save_tiny, tiny_model
 
 
-def oracles_loss(student, teacher, name):
-    """On the first three rows' own replies. The teacher's padding is cut off."""
+def oracle_loss(student, teacher, name):
+    """Return the mean divergence on the first three rows, without the teacher's padded vocabulary."""
     tokenizer, models = (
         AutoTokenizer.from_pretrained(student),
         [AutoModelForCausalLM.from_pretrained(each) for each in (student, teacher)],
@@ -29,11 +29,11 @@ def oracles_loss(student, teacher, name):
     return torch.cat(rows).mean().item()
 
 
-def test_on_the_datas_replies_under_lora_and_on_two_ranks_the_loss_is_the_oracles(lab, tmp_path):
+def test_off_policy_loss_with_lora_on_two_ranks_matches_the_oracle(lab, tmp_path):
     settings = ["on_policy=false", "loss=forward_kl", "lora=default", "sampler=sequential"]
     lab.run("distill", run := tmp_path / "run", *settings, "microbatch.max_tokens=40", ranks=2)
     first, second, *_, last = lines(run)
-    before, after = (oracles_loss(each, lab.teacher, "forward_kl") for each in (lab.model, run / "model"))
+    before, after = (oracle_loss(each, lab.teacher, "forward_kl") for each in (lab.model, run / "model"))
     assert [first["eval/loss"], second["train/loss"], last["eval/loss"]] == pytest.approx(
         [before, before, after], rel=1e-4
     )
@@ -41,7 +41,7 @@ def test_on_the_datas_replies_under_lora_and_on_two_ranks_the_loss_is_the_oracle
 
 
 @pytest.mark.parametrize("loss", ["jsd", "sampled_kl"])
-def test_on_its_own_samples_two_ranks_are_one_process_in_padded_rows(loss, lab, tmp_path):
+def test_on_policy_training_on_two_ranks_matches_one_process_with_global_padding(loss, lab, tmp_path):
     settings = [f"loss={loss}", "train.minibatches=2", "train.max_steps=2", "rollout.temperature=0.8"]
     lab.run("distill", one := tmp_path / "one", *settings, "padding=global")
     lab.run("distill", two := tmp_path / "two", *settings, "microbatch.max_tokens=40", ranks=2)
@@ -51,7 +51,7 @@ def test_on_its_own_samples_two_ranks_are_one_process_in_padded_rows(loss, lab, 
     assert {sample["reward"] for sample in lines(one, "samples.jsonl")} == {None}
 
 
-def test_in_an_environment_it_resumes_and_only_with_the_same_teacher(lab, tmp_path):
+def test_a_run_in_an_environment_resumes_only_with_the_same_teacher(lab, tmp_path):
     (game := tmp_path / "game.py").write_text(
         "class Environment:\n    def reset(self, **row):\n        pass\n\n"
         "    def step(self, reply):\n        return 'Again', 0.0, False\n"
@@ -89,7 +89,7 @@ def test_an_evaluation_needs_no_answers(lab, tmp_path):
     assert lines(tmp_path / "run")[0]["eval/loss"] > 0
 
 
-def test_a_teacher_that_cannot_teach_is_refused(lab, tmp_path):
+def test_a_teacher_with_another_tokenizer_a_short_context_or_the_students_weights_is_refused(lab, tmp_path):
     other = shutil.copytree(lab.teacher, tmp_path / "other")
     tokens = json.loads((other / "tokenizer.json").read_text())
     ids = tokens["model"]["vocab"]

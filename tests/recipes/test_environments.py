@@ -1,4 +1,4 @@
-"""Episodes with an environment, from the command line."""
+"""Training on multi-turn episodes in an environment, end to end."""
 
 import signal
 from collections import Counter
@@ -12,9 +12,10 @@ from padless.checkpoints.load import read_tensors
 from padless.selftest import oracle
 from tests.building import sequence
 from tests.recipes.lab import assert_same_run, finish, lines, logged_steps, saved, wait_for, weights
+from tests.recipes.test_docs import chatml_copy
 from tests.tiny import CHAT_TEMPLATE, tiny_model
 
-# Its episodes take one to three turns, and answer in an order of their own.
+# An environment whose episodes take one to three turns, and whose steps finish in random order.
 GAME = """
 import json, os, pathlib, random, time, weakref
 
@@ -66,7 +67,7 @@ def prepare(folder):
 
 
 def expected_gradient(played, loss):
-    """Of a first update. Each turn is scored alone, after the ids that the reward was told it saw."""
+    """Return the first update's gradient, scoring each turn alone after the prompt ids that it saw."""
     model, groups = tiny_model(), {}
     lowest = min(total + 0.1 * len(turns) for _, _, turns, total, _ in played)
     for _, seed, turns, total, forfeited in played:
@@ -116,7 +117,7 @@ def test_the_gradient_is_that_of_each_turn_scored_alone(ranks, loss, template, l
     assert metrics["rollout/logprob_gap"] < 1e-4 < metrics["time/environment"]
 
 
-def test_ppo_on_two_ranks_follows_one_and_a_batch_reward_sees_a_split_group_whole(lab, tmp_path):
+def test_ppo_on_two_ranks_matches_one_and_a_batch_reward_sees_each_complete_group(lab, tmp_path):
     runs = [prepare(tmp_path / name) for name in ("one", "two")]
     settings = [*SETTINGS, "train.batch_size=1", "train.max_steps=2", "data.chat_template=rewriting.jinja"]
     settings += ["reward.functions=[reward_batch_of_ours]", "eval.max_examples=1"]
@@ -142,7 +143,7 @@ def test_a_run_that_is_killed_or_whose_environment_fails_resumes_exactly(lab, tm
     assert "Traceback" not in result.stderr and saved(broken) == ["step_000001"]
 
     (broken.parent / "broken").unlink()
-    (broken.parent / "game.py").write_text(GAME + "# mended\n")
+    (broken.parent / "game.py").write_text(GAME + "# fixed\n")
     resuming = [*settings, f"checkpoint.resume={broken}", "checkpoint.every=1"]
     process = lab.start("grpo", broken, *resuming)
     wait_for(lambda: logged_steps(broken) >= 2, process)
@@ -151,3 +152,32 @@ def test_a_run_that_is_killed_or_whose_environment_fails_resumes_exactly(lab, tm
     lab.run("grpo", broken, *resuming)
     torch.testing.assert_close(weights(broken / "model"), weights(whole / "model"), rtol=0, atol=0)
     assert lines(broken, "samples.jsonl") == lines(whole, "samples.jsonl")
+
+
+def test_an_episodes_log_hides_the_values_of_environment_variables(lab, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2")
+    settings = [
+        "env=drawers",
+        "env.max_turns=1",
+        "data.system_prompt='Key: ${oc.env:TOKEN}'",
+        "train.max_steps=1",
+    ]
+    built_in = ["data=drawers", "data.path=null", "data.eval_path=null", "eval.max_examples=1"]
+    lab.run("grpo", run := tmp_path / "run", *settings, *built_in)
+    assert not [path for path in run.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    for name in ("samples.jsonl", "eval_samples.jsonl"):
+        assert lines(run, name)[0]["messages"][0]["content"] == "Key: ${oc.env:TOKEN}"
+
+
+def test_a_tool_episodes_log_has_the_schemas_that_the_model_saw(lab, tmp_path):
+    settings = [
+        "env=calculator",
+        "data=calculator",
+        "data.path=null",
+        "data.eval_path=null",
+        "data.chat_template=chatml_tools",
+        f"model.name_or_path={chatml_copy(lab.model, tmp_path / 'chatml')}",
+    ]
+    lab.run("grpo", run := tmp_path / "run", *settings, "eval_only=true", "eval.max_examples=1")
+    (tool,) = lines(run, "samples.jsonl")[0]["tools"]
+    assert tool["function"]["parameters"]["required"]

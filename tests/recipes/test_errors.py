@@ -30,7 +30,9 @@ def weightless(lab, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("recipe", "overrides", "words"), MISTAKES, ids=[row[1][-1] for row in MISTAKES])
-def test_a_mistake_is_named(recipe, overrides, words, lab, weightless, tmp_path):
+def test_a_mistake_gives_a_short_error_and_leaves_no_folder(
+    recipe, overrides, words, lab, weightless, tmp_path
+):
     errors = lab.run(
         recipe, tmp_path / "run", f"model.name_or_path={weightless}", *overrides, fails=True
     ).stderr

@@ -105,7 +105,7 @@ def test_dpo_adds_its_own_metrics_to_the_reward_if_the_data_has_pairs(lab, tmp_p
     assert yaml.safe_load((tmp_path / "alone/config.yaml").read_text())["reward"]["weights"] == {"f1": 1}
 
 
-def test_a_recipes_own_metric_loads_no_idle_model_and_its_failure_loses_no_other(lab, tmp_path):
+def test_a_recipes_metric_loads_no_unused_model_and_its_failure_keeps_the_other_metrics(lab, tmp_path):
     own = script(tmp_path, OWN_METRIC)
     lab.run("sft", tmp_path / "whole", "eval_only=true", "seed=1", script=own)
     shown = lab.run("sft", tmp_path / "failed", "eval_only=true", "seed=0", script=own).stdout

@@ -1,4 +1,4 @@
-"""A mixture of experts, as a user trains it."""
+"""Training a mixture of experts, end to end."""
 
 import json
 
@@ -16,12 +16,12 @@ KEY = "model.router_aux_loss_coef"
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """With so many experts, most get no token in a short pass."""
+    """An override for a model with so many experts that most get no token in a short pass."""
     experts = {"num_local_experts": 16, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
     return f"model.name_or_path={save_tiny(tmp_path_factory.mktemp('experts'), 'mixtral', **experts)}"
 
 
-def test_two_ranks_follow_one_and_the_dry_run_counts_their_passes(lab, model, tmp_path):
+def test_two_ranks_match_one_and_the_dry_run_counts_their_passes(lab, model, tmp_path):
     short = [model, "train.max_steps=2", "eval.max_examples=0", f"{KEY}=null"]
     assert f"{KEY}=0.5" in lab.run("sft", tmp_path / "1", *short).stdout
     assert lines(tmp_path / "1")[-1]["train/aux_loss"] > 2
@@ -35,7 +35,7 @@ def test_two_ranks_follow_one_and_the_dry_run_counts_their_passes(lab, model, tm
         assert lines(tmp_path / f"dry_{job}") == figures(tmp_path / "2" / job, "train/")
 
 
-def test_a_run_from_before_the_key_resumes_without_the_loss_and_a_branch_may_add_it(lab, model, tmp_path):
+def test_an_old_checkpoint_resumes_without_the_router_loss_and_a_branch_may_add_it(lab, model, tmp_path):
     old = tmp_path / "old"
     short = [model, "train.max_steps=2", "eval.max_examples=0"]
     lab.run("sft", old, *short, f"{KEY}=0", "train.max_steps=1")
@@ -52,7 +52,7 @@ def test_a_run_from_before_the_key_resumes_without_the_loss_and_a_branch_may_add
 
 
 def test_a_run_from_before_the_defaults_changed_keeps_its_loss_and_its_adapters(lab, tmp_path):
-    """It stored null for the config's coefficient, and peft left GPT-OSS's experts without adapters."""
+    """Such a run stored a null coefficient, and peft left GPT-OSS's experts without adapters."""
     source = f"model.name_or_path={save_tiny(tmp_path / 'base', 'sinks', router_aux_loss_coef=0.9)}"
     short, old = [source, "lora=default", "eval.max_examples=0"], tmp_path / "old"
     as_before = [f"{KEY}=null", "lora.experts=null"]

@@ -1,4 +1,4 @@
-"""What a run leaves behind, and `padless export`."""
+"""The models that a run saves, and `padless export`."""
 
 import json
 import math
@@ -74,7 +74,7 @@ def test_token_rows_are_sharded_exactly_and_left_out_of_the_reference(lab, tmp_p
     assert (before != after).any(1).nonzero().tolist() == [[0]]
 
 
-def test_the_model_has_the_runs_precision_and_side_files_and_outlives_a_failed_write(lab, tmp_path):
+def test_the_saved_model_has_the_runs_precision_and_side_files_and_survives_a_failed_write(lab, tmp_path):
     base, run, script = save_tiny(tmp_path / "base"), tmp_path / "run", tmp_path / "sft.py"
     side_files = {"tokenizer.model": "pieces", "preprocessor_config.json": "{}"}
     for name, text in (side_files | {"optimizer.pt": "not a side file"}).items():
@@ -91,9 +91,11 @@ def test_the_model_has_the_runs_precision_and_side_files_and_outlives_a_failed_w
 
     script.write_text((ROOT / "recipes" / "sft.py").read_text().replace("\n\nif __name__", FULL_DISK))
     settings += [f"checkpoint.resume={run}", "checkpoint.accept_new_code=true"]
-    said = lab.run("sft", run, *settings, script=script, process=True, fails=True).stderr
-    assert "File too large" in said and "from before is still there" in said and "padless export" in said
-    assert "Traceback" not in said and not list(run.glob(".model*"))
+    errors = lab.run("sft", run, *settings, script=script, process=True, fails=True).stderr
+    assert (
+        "File too large" in errors and "from before is still there" in errors and "padless export" in errors
+    )
+    assert "Traceback" not in errors and not list(run.glob(".model*"))
     torch.testing.assert_close(weights(run / "model"), good, atol=0, rtol=0)
 
 
@@ -159,5 +161,5 @@ def test_a_token_that_the_model_has_no_row_for_is_named(lab, tmp_path):
     base, tokenizer = save_tiny(tmp_path / "base"), tiny_tokenizer()
     tokenizer.add_tokens([f"<spare{n}>" for n in range(50)] + ["mention"])
     tokenizer.save_pretrained(base)
-    said = lab.run("sft", tmp_path / "run", f"model.name_or_path={base}", fails=True).stderr
-    assert "'mention' (id 350) lies outside the model's vocabulary of 300" in said
+    errors = lab.run("sft", tmp_path / "run", f"model.name_or_path={base}", fails=True).stderr
+    assert "'mention' (id 350) lies outside the model's vocabulary of 300" in errors

@@ -1,4 +1,4 @@
-"""Checkpoints in the forms that their makers release."""
+"""Training from checkpoints in the formats that their makers release: MXFP4, and with a vision tower."""
 
 import json
 

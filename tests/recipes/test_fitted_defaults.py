@@ -1,4 +1,4 @@
-"""Defaults that follow the data, the engine or the model, and runs that stop where none can be right."""
+"""Defaults that depend on the data or the model, and runs that stop when a default does not fit."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from tests.recipes.lab import ROWS, lines, write_rows
 
 @pytest.fixture
 def run(lab, tmp_path):
-    """Without the lab's settings. Returns the stored config, or the error."""
+    """A function that runs a recipe without the lab's overrides, and returns its config or its error."""
 
     def run(recipe, name, rows, *overrides, fails=False):
         path = write_rows(tmp_path / "rows.jsonl", rows)

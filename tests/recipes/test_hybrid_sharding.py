@@ -38,7 +38,7 @@ def stored_bytes(run):
     return sum(file.stat().st_size for file in run.glob("checkpoints/step_000003/tensors/*.distcp"))
 
 
-def test_two_machines_of_two_ranks_follow_one_process_and_reduce_across_once_an_update(lab, tmp_path):
+def test_two_machines_of_two_ranks_match_one_process_and_all_reduce_once_per_update(lab, tmp_path):
     """PPO has three models and generates. The budget cuts its sequences, so some passes only run forward."""
     recipe = (ROOT / "recipes" / "ppo.py").read_text().replace("\n\nif __name__", INSPECTION)
     (script := tmp_path / "ppo.py").write_text(COUNTING + recipe)
@@ -67,7 +67,7 @@ def shard_size(local_ranks, assumed=None, name="hsdp", **keys):
     return resolve_shard_size(cfg, ranks).distributed.shard_size
 
 
-def test_a_group_is_a_machine_unless_its_size_is_given():
+def test_the_shard_size_defaults_to_the_ranks_of_one_machine():
     assert shard_size([0, 1, 2] * 2) == 3
     assert shard_size([0, 0]) == shard_size([0]) == 1
     assert shard_size([0, 1, 2, 3, 0, 1], shard_size=2) == 2
@@ -84,6 +84,6 @@ def test_a_group_is_a_machine_unless_its_size_is_given():
         ([0, 1], {"name": "fsdp", "shard_size": 2}, "needs distributed=hsdp"),
     ],
 )
-def test_groups_that_cannot_be_made_are_refused(local_ranks, keys, words):
+def test_an_impossible_shard_size_is_refused(local_ranks, keys, words):
     with pytest.raises(UserError, match=words):
         shard_size(local_ranks, **keys)

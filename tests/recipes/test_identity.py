@@ -1,4 +1,4 @@
-"""A run is its settings and what they point to. A branch is another run from the same weights."""
+"""What a resume compares with its checkpoint, and what a branch inherits from one."""
 
 import json
 import shutil
@@ -26,7 +26,9 @@ def test_other_base_weights_are_refused_and_the_same_ones_may_move(lab, tmp_path
     assert "jumps from 0.00033 to 0.00023" in shown  # the cosine now spans four steps
 
 
-def test_a_base_that_the_environment_names_is_not_stored_and_is_asked_for(lab, tmp_path, monkeypatch):
+def test_a_base_model_named_by_an_environment_variable_is_not_stored_and_export_asks_for_it(
+    lab, tmp_path, monkeypatch
+):
     base, run = shutil.copytree(lab.model, tmp_path / "private"), tmp_path / "run"
     monkeypatch.setenv("BASE", str(base))
     monkeypatch.setenv("RANK_OF_LORA", "2")
@@ -85,7 +87,7 @@ def test_a_branch_with_another_batch_size_finishes_the_epoch_and_resumes_alone(l
     assert lines(tmp_path / "branch")[-1]["step"] == 1 + 4 + 7
 
 
-def test_a_variable_of_the_environment_is_never_stored_and_still_compared(lab, tmp_path, monkeypatch):
+def test_an_environment_variable_is_never_stored_but_is_compared_on_resume(lab, tmp_path, monkeypatch):
     run, settings = tmp_path / "run", ["data.system_prompt=${oc.env:TOKEN}", "optimizer.lr=${oc.env:RATE}"]
     monkeypatch.setenv("TOKEN", "hunter2")
     monkeypatch.setenv("RATE", "0.00123")
@@ -99,7 +101,7 @@ def test_a_variable_of_the_environment_is_never_stored_and_still_compared(lab, t
     assert "optimizer.lr" in errors and "0.00456" not in errors
 
 
-def test_a_branch_off_the_built_in_task_leaves_the_tasks_values_behind(lab, tmp_path):
+def test_a_branch_to_other_data_drops_the_built_in_tasks_defaults(lab, tmp_path):
     def run(recipe, *overrides, fails=False):
         return run_in_process(
             [sys.executable, str(ROOT / f"recipes/{recipe}.py"), *overrides], tmp_path, fails

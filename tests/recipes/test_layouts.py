@@ -1,4 +1,4 @@
-"""Whole runs agree under every layout and plan, and a dry run foresees their padding."""
+"""Complete runs agree under every layout, and a dry run predicts their padding."""
 
 import math
 from itertools import product
@@ -73,7 +73,7 @@ def test_sft_reports_the_oracles_loss_and_exports_the_model_that_it_evaluated(la
         assert words in shown
 
 
-def test_the_grpo_variants(lab, tmp_path):
+def test_dr_grpo_and_dapo_skip_mask_and_resample_as_configured(lab, tmp_path):
     sparse = tmp_path / "sparse.py"
     sparse.write_text(
         "def reward(prompt, completion, completion_ids):\n    return float(completion_ids[0] % 4 == 0)\n"

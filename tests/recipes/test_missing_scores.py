@@ -1,4 +1,4 @@
-"""Episodes that nothing graded, that were never played or that ended early, from the command line."""
+"""Training with samples that have no score, tasks that are dropped, and episodes that end early."""
 
 import re
 from statistics import fmean
@@ -8,7 +8,7 @@ import torch
 
 from tests.recipes.lab import ROOT, ROWS, lines, weights, write_rows
 
-# It grades no row that is marked, and only the first three samples of the others.
+# A judge that scores no row marked `ungraded`, and only the first three samples of the others.
 JUDGE = """
 def reward_batch(prompts, completions, completion_ids, ungraded):
     return [
@@ -92,7 +92,7 @@ def test_a_run_whose_judge_stops_grading_saves_and_stops(lab, tmp_path):
     assert lines(run)[-1]["step"] == 5 and (run / "checkpoints/step_000005").is_dir()
 
 
-def test_the_saved_step_is_not_one_whose_bad_replies_the_judge_passed_over(lab, tmp_path):
+def test_the_best_step_is_chosen_among_those_with_the_fewest_unscored_samples(lab, tmp_path):
     (tmp_path / "judge.py").write_text(
         "def reward(prompt, completion, trainer_state):\n"
         "    return 1 if trainer_state.global_step < 2 else 9 if prompt.endswith('0') else None\n"
@@ -103,7 +103,7 @@ def test_the_saved_step_is_not_one_whose_bad_replies_the_judge_passed_over(lab, 
     assert "Step 1 has the best eval/reward of the steps with the fewest unscored" in shown
 
 
-def test_a_recipe_that_spreads_a_missing_score_over_its_group_is_told_so(lab, tmp_path):
+def test_nan_advantages_from_a_missing_score_give_an_error_with_the_remedy(lab, tmp_path):
     recipe, own = (ROOT / "recipes/grpo.py").read_text(), "(rewards - rewards.mean(-1, True)).flatten()"
     (script := tmp_path / "own.py").write_text(re.sub(r"group_advantages\(.*\)", own, recipe))
     settings = *judged(tmp_path, False), "rollout.group_size=4"
@@ -111,7 +111,7 @@ def test_a_recipe_that_spreads_a_missing_score_over_its_group_is_told_so(lab, tm
     assert "`advantages` holds NaN" in result.stderr and "nanmean" in result.stderr
 
 
-def test_ending_early_never_pays_and_an_overlong_task_is_in_no_figure(lab, tmp_path):
+def test_an_episode_that_ends_early_forfeits_and_an_overlong_task_is_in_no_metric(lab, tmp_path):
     run, settings = tmp_path / "run", tasks(tmp_path, False, True, False, False)
     result = lab.run("grpo", run, *settings, "data.max_dropped=0.25", "eval.samples=4")
     figures = lines(run)[-1]
@@ -139,7 +139,7 @@ def test_too_many_overlong_tasks_stop_the_run_before_it_trains(lab, tmp_path):
 @pytest.mark.parametrize("env", ["tools", "text"])
 def test_an_episode_that_get_reward_does_not_grade_has_no_score(env, lab, tmp_path):
     settings = *tasks(tmp_path, False, True), f"env={env}", "eval_only=true"
-    step = "    def step(self, reply):\n        return '', 0, True\n" * (env == "text")
+    step = "    def step(self, reply):\n        return '', 0, True\n" if env == "text" else ""
     (tmp_path / "game.py").write_text(
         "class Environment:\n    def reset(self, overlong):\n        self.marked = overlong\n"
         f"    def get_reward(self):\n        return None if self.marked else -2\n{step}"
@@ -162,7 +162,7 @@ def test_distillation_leaves_out_dropped_tasks_and_only_logs_its_reward(lab, tmp
 
 
 @pytest.mark.parametrize("forfeit", [True, False])
-def test_a_model_learns_to_be_cut_off_only_where_that_is_free(forfeit, lab, tmp_path):
+def test_a_model_learns_to_get_cut_off_only_without_forfeit(forfeit, lab, tmp_path):
     learning = "train.max_steps=15", "optimizer.lr=2e-2", "loss.beta=0", "rollout.group_size=8"
     settings = *tasks(tmp_path, *[False] * 4), *learning, "data.max_length=400", "eval.samples=8"
     lab.run("grpo", tmp_path / "run", *settings, f"rollout.forfeit={forfeit}")

@@ -1,4 +1,4 @@
-"""Several sources and evaluation sets, from the command line."""
+"""Training on several data sources and evaluating on several sets, end to end."""
 
 from collections import Counter
 from statistics import fmean

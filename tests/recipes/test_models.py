@@ -18,11 +18,11 @@ INSPECTION = """
     from transformers import AutoModelForCausalLM
 
     assert reference.weights is policy.weights
-    stock = AutoModelForCausalLM.from_pretrained(cfg.model.name_or_path).state_dict()
+    unmodified = AutoModelForCausalLM.from_pretrained(cfg.model.name_or_path).state_dict()
     frozen = {n: p for n, p in policy.weights.module.model.named_parameters() if not p.requires_grad}
     assert len(frozen) == 20
     for name, parameter in frozen.items():
-        assert parameter.cpu().equal(stock[name.replace(".base_layer", "")].bfloat16())
+        assert parameter.cpu().equal(unmodified[name.replace(".base_layer", "")].bfloat16())
     assert {master.dtype for master in policy.weights.masters.values()} == {torch.float32}
 
 if __name__"""
@@ -34,7 +34,7 @@ def logits(folder, adapter=None):
     return (PeftModel.from_pretrained(model, adapter) if adapter else model)(IDS).logits
 
 
-def test_lora_leaves_the_base_alone_and_exports_merged_and_apart(lab, tmp_path):
+def test_lora_keeps_the_base_frozen_and_exports_a_merged_model_and_an_adapter(lab, tmp_path):
     script, run = tmp_path / "inspected.py", tmp_path / "run"
     script.write_text((ROOT / "recipes" / "grpo.py").read_text().replace("\n\nif __name__", INSPECTION))
     settings = [
@@ -73,7 +73,7 @@ def test_dpo_from_an_sft_adapter_takes_it_as_the_reference(saved, lab, tmp_path)
     torch.testing.assert_close(logits(dpo / "model"), logits(sft / "model"), atol=1e-4, rtol=0)
 
 
-def test_a_base_model_taught_a_template_stops_under_generate_and_can_be_scored(lab, tmp_path):
+def test_a_base_model_trained_with_a_template_stops_generating_and_can_be_evaluated(lab, tmp_path):
     base, run = save_tiny(tmp_path / "base", "gpt2", chat_template=None), tmp_path / "run"
     template = tmp_path / "template.jinja"  # its turns end with a token that the model does not declare
     template.write_text("{% for m in messages %}{{ m.content }}<|start|>{% endfor %}")

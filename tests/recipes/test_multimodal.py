@@ -1,4 +1,4 @@
-"""Multimodal checkpoints train on text, and come back whole."""
+"""Multimodal checkpoints train on text, and are exported with their vision towers."""
 
 import shutil
 
@@ -16,7 +16,7 @@ from tests.recipes.lab import ROWS, lines, write_rows
 from tests.tiny import tiny_tokenizer
 
 
-def loss_of(folder):
+def oracle_loss(folder):
     tokenizer, sequences = tiny_tokenizer(), []
     for row in ROWS[:3]:
         prompt = tokenizer.encode(f"<|start|>user\n{row['prompt']}<|end|>\n<|start|>assistant\n")
@@ -34,7 +34,7 @@ def loss_of(folder):
         ("qwen3_vl_moe", "default", 2),
     ],
 )
-def test_the_export_is_the_source_with_the_last_loss_that_the_run_measured(
+def test_the_export_keeps_the_sources_files_and_has_the_runs_last_eval_loss(
     family, lora, ranks, lab, tmp_path
 ):
     base, run = save_multimodal(tmp_path / "base", family), tmp_path / "run"
@@ -43,11 +43,18 @@ def test_the_export_is_the_source_with_the_last_loss_that_the_run_measured(
     )
     settings = [f"model.name_or_path={base}", f"data.path={rows}", f"data.eval_path={rows}", f"lora={lora}"]
     result = lab.run(
-        "sft", run, *settings, "optimizer.weight_decay=0.1", *["distributed=fsdp"] * bool(ranks), ranks=ranks
+        "sft",
+        run,
+        *settings,
+        "optimizer.weight_decay=0.1",
+        *(["distributed=fsdp"] if ranks else []),
+        ranks=ranks,
     )
     assert "shared_prefix" in result.stdout
     first, *_, last = (line["eval/loss"] for line in lines(run) if "eval/loss" in line)
-    assert [first, last] == pytest.approx([loss_of(base), loss_of(run / "model")], rel=1e-4) and last < first
+    assert [first, last] == pytest.approx(
+        [oracle_loss(base), oracle_loss(run / "model")], rel=1e-4
+    ) and last < first
     assert stored(run / "model").keys() == stored(base).keys()
     identical(towers(run / "model"), towers(base))
     assert other_files(run / "model") == other_files(base)
@@ -66,7 +73,9 @@ def test_the_export_is_the_source_with_the_last_loss_that_the_run_measured(
         ("qwen3_5", "none"),
     ],
 )
-def test_ppo_samples_as_it_scores_and_its_critic_keeps_the_towers(family, lora, lab, tmp_path):
+def test_ppos_sampled_and_scored_logprobs_agree_and_its_critic_keeps_the_vision_tower(
+    family, lora, lab, tmp_path
+):
     base, run = save_multimodal(tmp_path / "base", family), tmp_path / "run"
     lab.run("ppo", run, f"model.name_or_path={base}", f"lora={lora}", "train.max_steps=1")
     assert lines(run)[1]["rollout/logprob_gap"] < 1e-4
@@ -77,7 +86,7 @@ def test_ppo_samples_as_it_scores_and_its_critic_keeps_the_towers(family, lora, 
     identical(towers(run / "critic"), towers(base))
 
 
-def test_a_reward_model_is_the_source_under_another_head(lab, tmp_path):
+def test_a_reward_model_exports_the_source_with_a_score_head(lab, tmp_path):
     base, run = save_multimodal(tmp_path / "base", "qwen3_5"), tmp_path / "run"
     lab.run("reward_model", run, f"model.name_or_path={base}", "train.max_steps=1")
     model, found = AutoModelForSequenceClassification.from_pretrained(run / "model", output_loading_info=True)

@@ -1,4 +1,4 @@
-"""reward_model.py and kto.py as a user runs them."""
+"""The reward-model and KTO recipes, end to end."""
 
 import json
 
@@ -16,7 +16,7 @@ MARGINS = [0.5, None, 2]
 
 
 def scores(folder, rows):
-    """As a user gets them: from one padded batch of whole dialogues. `[rows, 2]`."""
+    """Return the `[rows, 2]` scores that transformers gives on one padded batch of dialogues."""
     model = AutoModelForSequenceClassification.from_pretrained(folder)
     dialogues = [
         [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]
@@ -55,7 +55,7 @@ def test_the_export_gives_the_scores_that_training_saw_and_two_ranks_train_the_s
     torch.testing.assert_close(weights(export_checkpoint(run, tmp_path / "again")), weights(run / "model"))
 
 
-def test_grpo_takes_it_as_it_is_but_not_as_its_policy(trained, lab, tmp_path):
+def test_grpo_accepts_the_reward_model_as_its_reward_but_not_as_its_policy(trained, lab, tmp_path):
     model = trained[0] / "model"
     reward = ["reward=model", "reward.path=null", f"reward.name_or_path={model}", "train.max_steps=1"]
     refused = lab.run("grpo", tmp_path / "refused", f"model.name_or_path={model}", *reward, fails=True)
@@ -73,7 +73,7 @@ def test_grpo_takes_it_as_it_is_but_not_as_its_policy(trained, lab, tmp_path):
         assert sample["reward"] == pytest.approx(classifier(ids).logits.item(), abs=1e-4)
 
 
-def test_it_can_be_evaluated_again(trained, lab, tmp_path):
+def test_eval_only_reproduces_the_reward_models_last_metrics(trained, lab, tmp_path):
     run, settings = trained
     lab.run("reward_model", tmp_path / "run", *settings, f"model.name_or_path={run}/model", "eval_only=true")
     (line,) = lines(tmp_path / "run")
@@ -87,7 +87,7 @@ def test_lora_on_an_untied_model_whose_template_takes_kwargs_and_ends_in_the_pad
     lab.run("reward_model", run := tmp_path / "run", *settings)
     assert_scored_as_in_training(run / "model", lines(run)[-1])
 
-    # Another's reward model, which has a pad of its own and so reads the end-of-turn token.
+    # A reward model from elsewhere has its own pad token, and so reads the end-of-turn token.
     config = json.loads((file := run / "model/config.json").read_text())
     file.write_text(json.dumps(config | {"pad_token_id": 2}))
     lab.run("reward_model", more := tmp_path / "more", f"model.name_or_path={run}/model", "train.max_steps=1")
@@ -100,7 +100,7 @@ def test_lora_on_an_untied_model_whose_template_takes_kwargs_and_ends_in_the_pad
     assert lines(more)[0]["eval/score"] != pytest.approx(lines(run)[-1]["eval/score"], abs=1e-3)
 
 
-def test_kto_reports_the_oracles_loss_and_its_baseline_is_the_whole_updates(lab, tmp_path):
+def test_kto_reports_the_oracles_loss_and_its_kl_baseline_spans_all_microbatches(lab, tmp_path):
     labels = [True, "False", 1, 0, "yes", False, True]
     rows = [
         {"prompt": row["prompt"], "completion": "The city", "label": label}

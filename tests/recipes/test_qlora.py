@@ -1,4 +1,4 @@
-"""`model.quantize` and `model.add_tokens`, from the command line."""
+"""`model.quantize` and `model.add_tokens`, end to end."""
 
 import math
 
@@ -46,7 +46,7 @@ def test_the_exports_loss_is_the_last_that_the_run_measured(lab, thinking, tmp_p
     assert f"model.name_or_path={run / 'adapter'}" in again.stderr and "Traceback" not in again.stderr
 
 
-def test_ppo_on_two_ranks_is_one_process_in_padded_rows(lab, thinking, tmp_path):
+def test_ppo_on_two_ranks_matches_one_process_with_global_padding(lab, thinking, tmp_path):
     settings = *QLORA, *thinking, "train.max_steps=2", "loss.beta=0.1"
     lab.run("ppo", one := tmp_path / "one", *settings, "padding=global")
     lab.run("ppo", two := tmp_path / "two", *settings, "distributed=fsdp", ranks=2)

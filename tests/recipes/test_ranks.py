@@ -1,4 +1,4 @@
-"""A run on N ranks is the run on one."""
+"""A run on several ranks matches the run on one, and an error on one rank ends them all."""
 
 import socket
 import sys
@@ -20,12 +20,13 @@ INSPECTION = """
         assert all(isinstance(parameter, DTensor) for parameter in parameters)
         assert sum(p.to_local().numel() for p in parameters) < 0.51 * sum(p.numel() for p in parameters)
     assert all(isinstance(t, DTensor) for name, t in run.models.tensors().items() if "exp_avg" in name)
-    model, stock = policy.weights.module.model, AutoModelForCausalLM.from_pretrained(cfg.model.name_or_path)
+    model = policy.weights.module.model
+    unmodified = AutoModelForCausalLM.from_pretrained(cfg.model.name_or_path)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     with policy.weights.unsharded() as plain:
         assert plain.model.dtype == run.models.dtype
         for each in (model, plain.model):
-            assert each.model.rotary_emb.inv_freq.cpu().equal(stock.model.rotary_emb.inv_freq)
+            assert each.model.rotary_emb.inv_freq.cpu().equal(unmodified.model.rotary_emb.inv_freq)
     run.logger.console.say(f"inspected in {run.models.dtype}")
 
 if __name__"""
@@ -41,13 +42,13 @@ ranks.leave()
 """
 
 
-# Each recipe shards adapters on two ranks, and all weights on three. DDP only sums gradients:
-# SFT has dummies, and PPO a reference, a critic and generation.
+# Every recipe shards adapters on two ranks, and all weights on three. DDP only sums gradients, so two recipes
+# cover it: SFT has dummy microbatches, and PPO has a reference model, a critic and generation.
 ALSO_ON_TWO = {"sft": [("none", "fsdp"), ("none", "ddp"), ("default", "ddp")], "ppo": [("none", "ddp")]}
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_two_and_three_ranks_follow_one(recipe, lab, tmp_path):
+def test_two_and_three_ranks_match_one(recipe, lab, tmp_path):
     alone = {"none": tmp_path / "full", "default": tmp_path / "lora"}
     for lora, folder in alone.items():
         lab.run(recipe, folder, f"lora={lora}")
@@ -144,7 +145,7 @@ def test_a_config_error_is_shown_once(lab, tmp_path):
     assert "Traceback" not in errors
 
 
-def test_processes_that_did_not_join_are_an_error(lab, tmp_path):
+def test_a_world_size_without_a_launcher_is_an_error(lab, tmp_path):
     process = Forked(lab.command("sft", tmp_path / "run"), tmp_path, WORLD_SIZE="2")
     assert "launch.sh" in finish(process, fails=True).stderr
 

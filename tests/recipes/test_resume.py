@@ -51,7 +51,7 @@ LONG = ["train.max_steps=14", "checkpoint.every=2", "eval.every=3", "scheduler=c
 
 @pytest.mark.parametrize("recipe", ["sft", "ppo"])
 def test_sigkill_at_random_moments_and_during_a_save(recipe, lab, tmp_path):
-    lab.run(recipe, tmp_path / "unbroken", *LONG)
+    lab.run(recipe, tmp_path / "uninterrupted", *LONG)
     run, rng = tmp_path / "killed", random.Random(0)
     moments = [
         (lambda: logged_steps(run) >= 1, 0),  # before the first checkpoint
@@ -68,7 +68,7 @@ def test_sigkill_at_random_moments_and_during_a_save(recipe, lab, tmp_path):
     with (run / "metrics.jsonl").open("a") as log:
         log.write('{"step": 1')  # a line that the kill tore
     assert "resumed" in lab.run(recipe, run, *LONG, f"checkpoint.resume={run}").stdout
-    assert_identical(run, tmp_path / "unbroken")
+    assert_identical(run, tmp_path / "uninterrupted")
     assert saved(run) == ["step_000012", "step_000014"]
 
 
@@ -76,9 +76,9 @@ def test_sigkill_at_random_moments_and_during_a_save(recipe, lab, tmp_path):
     ("number", "launch"),
     [(signal.SIGINT, None), (signal.SIGTERM, "--nproc 2")],
 )
-def test_a_signal_in_a_long_step_saves_the_last_whole_one(number, launch, lab, tmp_path):
+def test_a_signal_in_a_long_step_saves_the_last_complete_step(number, launch, lab, tmp_path):
     settings, run = ["train.max_steps=6", "checkpoint.every=null", "eval.every=4"], tmp_path / "stopped"
-    lab.run("grpo", tmp_path / "unbroken", *settings)
+    lab.run("grpo", tmp_path / "uninterrupted", *settings)
     process = lab.start("grpo", run, *settings, launch=launch)
     wait_for(lambda: logged_steps(run) >= 2, process)
     (tmp_path / "slow").touch()
@@ -92,13 +92,15 @@ def test_a_signal_in_a_long_step_saves_the_last_whole_one(number, launch, lab, t
     (tmp_path / "slow").unlink()
     program, *arguments = shlex.split(result.stdout.splitlines()[-1])
     assert program == ("padless" if launch else "python")
-    finish(Forked([sys.executable, *["-m", "padless"] * bool(launch), *arguments], tmp_path, **FORK_RANKS))
-    (assert_same_run if launch else assert_identical)(run, tmp_path / "unbroken")
+    finish(
+        Forked([sys.executable, *(["-m", "padless"] if launch else []), *arguments], tmp_path, **FORK_RANKS)
+    )
+    (assert_same_run if launch else assert_identical)(run, tmp_path / "uninterrupted")
 
 
-def test_a_resume_may_change_the_ranks_layout_and_length_but_not_the_meaning(lab, tmp_path):
+def test_a_resume_may_change_the_ranks_layout_and_length_but_not_the_loss_or_data(lab, tmp_path):
     run, settings = tmp_path / "run", ["scheduler=constant", "eval.every=2", "train.max_steps=7"]
-    lab.run("dpo", tmp_path / "unbroken", *settings)
+    lab.run("dpo", tmp_path / "uninterrupted", *settings)
     lab.run("dpo", run, *settings, "train.max_steps=4", ranks=2)
     before, resume = (run / "metrics.jsonl").read_text(), [*settings, f"checkpoint.resume={run}"]
 
@@ -110,16 +112,16 @@ def test_a_resume_may_change_the_ranks_layout_and_length_but_not_the_meaning(lab
 
     command = lab.command("dpo", run, *resume, "padding=global", "microbatch.max_tokens=500")
     run_in_process(command[:-1], tmp_path)  # without hydra.run.dir
-    assert_same_run(run, tmp_path / "unbroken")
+    assert_same_run(run, tmp_path / "uninterrupted")
     assert not (tmp_path / "outputs").exists()
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(lab, tmp_path):
+def test_a_full_disk_leaves_the_last_checkpoint_intact(lab, tmp_path):
     run, settings = (
         tmp_path / "run",
         ["scheduler=constant", "checkpoint.every=2", "eval.every=2", "checkpoint.keep=1"],
     )
-    lab.run("sft", tmp_path / "unbroken", *settings, "train.max_steps=6")
+    lab.run("sft", tmp_path / "uninterrupted", *settings, "train.max_steps=6")
     lab.run("sft", run, *settings, "train.max_steps=2")
     command = lab.command("sft", run, *settings, "train.max_steps=6", "checkpoint.resume=auto")
     (limited := tmp_path / "limited.py").write_text(FULL_DISK)
@@ -128,7 +130,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(lab, tmp_path):
     assert "Traceback" not in errors
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_000002"]
     run_in_process(command, tmp_path)
-    assert_identical(run, tmp_path / "unbroken")
+    assert_identical(run, tmp_path / "uninterrupted")
 
 
 def test_the_best_checkpoint_is_kept_and_any_can_be_exported(lab, tmp_path):
@@ -168,15 +170,15 @@ def test_a_reward_that_fails_on_one_rank_loses_no_step(lab, tmp_path):
 def test_an_evaluation_that_crashes_does_not_cost_the_checkpoint_of_its_step(lab, tmp_path):
     crashing = tmp_path / "crashing.py"
     crashing.write_text(CRASHING_EVALUATION.format(recipe=str(ROOT / "recipes" / "grpo.py")))
-    lab.run("grpo", tmp_path / "unbroken")
+    lab.run("grpo", tmp_path / "uninterrupted")
     run = tmp_path / "run"
     assert "Out of memory" in lab.run("grpo", run, script=crashing, process=True, fails=True).stderr
     assert saved(run) == ["step_000003"]
     lab.run("grpo", run, f"checkpoint.resume={run}")
-    assert_identical(run, tmp_path / "unbroken")
+    assert_identical(run, tmp_path / "uninterrupted")
 
 
-def test_a_resume_never_starts_over_on_top_of_something_else(lab, tmp_path):
+def test_a_resume_without_a_checkpoint_overwrites_nothing(lab, tmp_path):
     run = tmp_path / "run"
     lab.run("sft", run, "checkpoint.every=0")
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}

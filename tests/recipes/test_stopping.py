@@ -1,6 +1,5 @@
-"""However a run ends, its last whole step is saved, and what it prints leads on from there."""
+"""However a run ends, it saves its last complete step and prints a command that continues from it."""
 
-import json
 import signal
 
 import pytest
@@ -21,8 +20,8 @@ UNSAVED = ["train.max_steps=5", "checkpoint.every=null", "eval.every=0"]
 
 
 @pytest.fixture(scope="module")
-def unbroken(lab, tmp_path_factory):
-    lab.run("sft", run := tmp_path_factory.mktemp("unbroken") / "run", *UNSAVED)
+def uninterrupted(lab, tmp_path_factory):
+    lab.run("sft", run := tmp_path_factory.mktemp("uninterrupted") / "run", *UNSAVED)
     return run
 
 
@@ -33,13 +32,15 @@ def unbroken(lab, tmp_path_factory):
         ("\n\nif __name__", "        assert step.number < 4, 'a bug'\n", 4),  # after the step's only update
     ],
 )
-def test_a_bug_in_a_recipe_loses_no_step_and_may_be_mended(anchor, line, step, lab, unbroken, tmp_path):
+def test_a_bug_in_a_recipe_loses_no_step_and_may_be_fixed_before_resuming(
+    anchor, line, step, lab, uninterrupted, tmp_path
+):
     script, run = edited("sft", anchor, line + anchor, tmp_path), tmp_path / "run"
     result = lab.run("sft", run, *UNSAVED, script=script, fails=True)
     assert "a bug" in result.stderr and saved(run) == [f"step_{step:06d}"]
     edited("sft", anchor, anchor, tmp_path)
     follow(result.stdout, tmp_path)
-    assert_identical(run, unbroken)
+    assert_identical(run, uninterrupted)
 
 
 def test_a_bug_on_all_ranks_is_saved_too(lab, tmp_path):
@@ -50,7 +51,7 @@ def test_a_bug_on_all_ranks_is_saved_too(lab, tmp_path):
     assert errors.count("AssertionError") == 1 and saved(tmp_path / "run") == ["step_000002"]
 
 
-def test_weights_that_are_part_way_through_a_step_are_kept_apart(lab, tmp_path):
+def test_weights_from_an_incomplete_step_are_saved_in_a_separate_folder(lab, tmp_path):
     anchor = "            step.log_update(update)\n"
     script = edited("sft", anchor, f"{anchor}            assert step.number < 2\n", tmp_path)
     result = lab.run("sft", tmp_path / "run", *UNSAVED, "train.minibatches=2", script=script, fails=True)
@@ -74,7 +75,7 @@ def test_losing_the_terminal_loses_no_step(how, lab, tmp_path):
     assert 2 <= logged_steps(run) < 999 and saved(run) == [f"step_{logged_steps(run):06d}"]
 
 
-def test_a_run_that_diverges_prints_the_way_back(lab, tmp_path):
+def test_a_diverged_run_prints_a_command_that_branches_from_an_earlier_checkpoint(lab, tmp_path):
     poison = "        if step.number == 3 and cfg.optimizer.lr > 5e-4:\n"
     poison += "            next(iter(run.policy.weights.masters.values())).data.mul_(1e38)\n"
     script = edited("sft", "\n\nif __name__", f"{poison}\n\nif __name__", tmp_path)
@@ -108,32 +109,3 @@ def test_a_run_with_no_signal_stops_and_names_the_cause_and_the_key(recipe, lab,
     )
     follow(result.stderr, tmp_path)
     assert lines(tmp_path / "run")[-1]["step"] == 21
-
-
-def statuses(sweep):
-    return [json.loads(path.read_text())["status"] for path in sorted(sweep.glob("*/run.json"))]
-
-
-@pytest.mark.parametrize("ranks", [None, 2])
-def test_a_sweep_outlives_a_failed_job_and_one_command_resumes_it(ranks, lab, tmp_path):
-    sweep, late = tmp_path / "sweep", tmp_path / "late.jsonl"
-    paths = f"data.path={lab.rows},{late},{lab.rows}"
-    result = lab.run("sft", sweep, "-m", paths, "checkpoint.every=0", ranks=ranks, fails=True)
-    assert statuses(sweep) == ["finished", "failed", "finished"] and result.stderr.count("late.jsonl") == 1
-    assert "failed" in (sweep / "report.html").read_text()
-    if not ranks:
-        late.write_text(lab.rows.read_text())
-        before = (sweep / "0" / "metrics.jsonl").read_text()
-        follow(result.stdout, tmp_path)
-        assert statuses(sweep) == ["finished"] * 3 and (sweep / "0" / "metrics.jsonl").read_text() == before
-
-
-def test_an_interrupted_sweep_has_a_report_and_resumes_whole(lab, unbroken, tmp_path):
-    stop = "        if step.number == 3 and cfg.seed == 0 and not cfg.checkpoint.resume:\n"
-    stop += "            import os\n            os.kill(os.getpid(), 15)\n        batch = Batch"
-    script, sweep = edited("sft", "        batch = Batch", stop, tmp_path), tmp_path / "sweep"
-    result = lab.run("sft", sweep, "-m", "seed=1,0,2", *UNSAVED, script=script, fails=True)
-    assert statuses(sweep) == ["finished", "stopped"] and (sweep / "report.html").exists()
-    follow(result.stdout, tmp_path)
-    assert statuses(sweep) == ["finished"] * 3
-    assert_identical(sweep / "1", unbroken)

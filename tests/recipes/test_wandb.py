@@ -1,3 +1,5 @@
+"""The metrics that runs log to W&B cover every panel of the dashboard."""
+
 from padless.report.dashboard import build_workspace, panel_metrics
 from tests.recipes.forked import Forked
 from tests.recipes.lab import finish, lines
@@ -13,7 +15,9 @@ class Environment:
 """
 
 
-def test_with_no_key_runs_are_offline_and_log_every_panels_metric(lab, stand_in, tmp_path, monkeypatch):
+def test_without_an_api_key_runs_are_offline_and_log_every_panels_metric(
+    lab, stand_in, tmp_path, monkeypatch
+):
     for name in ("WANDB_MODE", "WANDB_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     logged = set()

@@ -186,7 +186,8 @@ def _compose_job(config_name: str, overrides: list[str], job_number: int | None 
     """Compose one job's config and make it Hydra's current job. Only a sweep's jobs have a number."""
     job = hydra.compose(config_name, overrides, return_hydra_config=True)
     hydra_cfg = job.hydra
-    hydra_cfg.mode = RunMode.RUN
+    if job_number is None and hydra_cfg.mode == RunMode.MULTIRUN:
+        raise UserError("hydra.mode=MULTIRUN needs the command line. In Python, start each run in a loop.")
     if job_number is not None:
         hydra_cfg.mode = RunMode.MULTIRUN
         hydra_cfg.job.id = hydra_cfg.job.num = job_number

@@ -1,4 +1,4 @@
-"""A resume finds damage before it overwrites anything."""
+"""A resume detects a damaged checkpoint before it overwrites anything."""
 
 import shutil
 
@@ -8,16 +8,16 @@ from tests.recipes.lab import figures, weights
 
 
 def contents(folder):
-    """But for `run.json`, which records that the resume failed."""
+    """Return every file's bytes, except those of `run.json`, which records that the resume failed."""
     return {
         path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "run.json"
     }
 
 
-def test_one_ranks_damaged_shard_stops_all_and_the_earlier_checkpoint_goes_on(lab, tmp_path):
+def test_one_damaged_shard_stops_all_ranks_and_the_earlier_checkpoint_still_resumes(lab, tmp_path):
     run, settings = tmp_path / "run", ["checkpoint.every=2", "checkpoint.best=eval/loss"]
     lab.run("sft", run, *settings, ranks=2)
-    unbroken, model = figures(run), weights(run / "model")
+    uninterrupted, model = figures(run), weights(run / "model")
     with (run / "checkpoints/step_000003/tensors/__1_0.distcp").open("r+b") as shard:
         shard.seek(20_000)
         shard.write(bytes(4096))
@@ -34,5 +34,5 @@ def test_one_ranks_damaged_shard_stops_all_and_the_earlier_checkpoint_goes_on(la
     shutil.rmtree(run / "checkpoints/step_000003")
     (run / "run.json").write_text('{"format": 1, "rec')
     assert "run.json is damaged" in lab.run("sft", run, *resume, ranks=2).stderr
-    assert figures(run) == unbroken
+    assert figures(run) == uninterrupted
     assert all(tensor.equal(model[name]) for name, tensor in weights(run / "model").items())

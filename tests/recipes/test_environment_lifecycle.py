@@ -1,4 +1,4 @@
-"""An environment's instances and tools through a whole run."""
+"""How a run creates and closes an environment's instances, and stops when its tools keep failing."""
 
 import os
 import signal
@@ -50,7 +50,7 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-def test_seeds_of_a_table_the_workers_memory_and_a_reward_that_fails(lab, run, tmp_path):
+def test_instances_get_their_rows_seeds_and_are_closed_when_the_reward_fails(lab, run, tmp_path):
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks/train.csv").write_text("prompt,seed\na,7\nb,\nc,\n")
     (tmp_path / "broken").touch()

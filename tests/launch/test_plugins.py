@@ -38,7 +38,7 @@ def pop_returned(folder):
     return [ast.literal_eval(line.split()[1]) for line in lines]
 
 
-def test_joblib_runs_the_same_jobs_outlives_a_failure_and_resumes(lab, tmp_path):
+def test_joblib_gives_the_basic_launchers_results_continues_after_a_failure_and_resumes(lab, tmp_path):
     (tmp_path / "callbacks.py").write_text(CALLBACK)
     script = shutil.copy(ROOT / "recipes/dpo.py", tmp_path)
     sweep, late = tmp_path / "sweep", tmp_path / "late.jsonl"
@@ -60,7 +60,7 @@ def test_joblib_runs_the_same_jobs_outlives_a_failure_and_resumes(lab, tmp_path)
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    """Runs `work` as a plugin's process would, and returns the figure and the state that the sweep sees."""
+    """Runs `work` as a plugin's process would, and returns its metric and its recorded status."""
     monkeypatch.setattr(plugins, "prepare_process", lambda: None)
     dispatch = plugins.Dispatch(SweepState(tmp_path / "jobs", is_local=False))
     launch = Invocation("sft", ["seed=1"], tmp_path / "0", tmp_path, Path("sft.py"), 1)
@@ -69,8 +69,8 @@ def job(tmp_path, monkeypatch):
 
     def run(work):
         raw = OmegaConf.create({"checkpoint": {"resume": None}})
-        figure = plugins.run_dispatched(dispatch, 0, raw, launch, work)
-        return figure, *(state for _, state in dispatch.state.read_jobs())
+        metric = plugins.run_dispatched(dispatch, 0, raw, launch, work)
+        return metric, *(state for _, state in dispatch.state.read_jobs())
 
     yield run
     for number, handler in before.items():
@@ -101,7 +101,7 @@ def test_a_preempted_job_saves_before_it_is_requeued_and_then_resumes(job, has_t
     assert job(resumed) == (0.5, "finished")
 
 
-def dispatch_of(kind, tmp_path, **launcher):
+def build_dispatch(kind, tmp_path, **launcher):
     launcher = OmegaConf.create({"_target_": f"plugin.{kind}", **launcher})
     return plugins.Dispatch.from_config(
         SimpleNamespace(launcher=launcher, sweep=SimpleNamespace(dir=tmp_path))
@@ -114,8 +114,8 @@ def test_no_two_jobs_take_one_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(plugins, "prepare_process", lambda: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
     with pytest.raises(UserError, match="n_jobs=2"):
-        dispatch_of("JoblibLauncher", tmp_path, n_jobs=3)
-    dispatch, locks, taken = dispatch_of("LocalLauncher", tmp_path), [], []
+        build_dispatch("JoblibLauncher", tmp_path, n_jobs=3)
+    dispatch, locks, taken = build_dispatch("LocalLauncher", tmp_path), [], []
     for _ in range(2):
         locks.append(plugins._claim_hardware.__wrapped__(dispatch))
         taken.append(os.environ["CUDA_VISIBLE_DEVICES"])
@@ -124,8 +124,8 @@ def test_no_two_jobs_take_one_gpu(tmp_path, monkeypatch):
 
 def test_a_job_of_several_processes_is_refused(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="tasks_per_node must be 1"):
-        dispatch_of("SlurmLauncher", tmp_path, tasks_per_node=8)
+        build_dispatch("SlurmLauncher", tmp_path, tasks_per_node=8)
     monkeypatch.setenv("LOCAL_RANK", "0")
     with pytest.raises(UserError, match="every rank would start all the jobs"):
-        dispatch_of("JoblibLauncher", tmp_path, n_jobs=2)
-    assert dispatch_of("BasicLauncher", tmp_path) is None
+        build_dispatch("JoblibLauncher", tmp_path, n_jobs=2)
+    assert build_dispatch("BasicLauncher", tmp_path) is None

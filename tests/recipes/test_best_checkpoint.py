@@ -1,11 +1,10 @@
-"""The saved model is the best by one measure, and its own figure is the one that is reported."""
+"""`checkpoint.best` picks the saved model by one metric, and that model's value is the one reported."""
 
 import pytest
 
 from padless.api.training import Result
 from padless.report.runs import find_runs
 from tests.recipes.lab import lines, saved, write_rows
-from tests.recipes.test_docs import chatml_copy
 
 # Training on one reply makes the first held-out row likelier at every step, and the others less likely.
 LIKE, UNLIKE = {"prompt": "Say", "completion": "aaaa"}, {"prompt": "Say", "completion": "XYZW" * 9}
@@ -20,7 +19,7 @@ def settings(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [None, 2])
-def test_a_resume_that_changes_the_evaluation_measures_the_kept_checkpoints_again(
+def test_a_resume_that_changes_the_evaluation_evaluates_the_saved_checkpoints_again(
     lab, settings, tmp_path, ranks
 ):
     run, settings = tmp_path / "run", [*settings, "checkpoint.best=eval/loss"]
@@ -39,7 +38,7 @@ def test_a_resume_that_changes_the_evaluation_measures_the_kept_checkpoints_agai
     assert f"Step {best} has the best" in shown and "starting model's was" not in shown
 
 
-def test_best_that_is_added_on_a_resume_reports_the_figure_of_the_saved_model(lab, settings, tmp_path):
+def test_adding_checkpoint_best_on_a_resume_reports_the_saved_models_metric(lab, settings, tmp_path):
     lab.run("sft", run := tmp_path / "run", *settings)
     lab.run(
         "sft", run, *settings, "train.max_steps=4", "checkpoint.best=eval/loss", f"checkpoint.resume={run}"
@@ -47,32 +46,3 @@ def test_best_that_is_added_on_a_resume_reports_the_figure_of_the_saved_model(la
     losses = [line["eval/loss"] for line in lines(run)]
     assert min(losses[1:3]) < min(losses[3:])  # of steps that have no checkpoint
     assert Result.from_folder(run).figure == find_runs([run])[0].headline.value == min(losses[3:])
-
-
-def test_an_episode_is_logged_without_a_variables_value(lab, tmp_path, monkeypatch):
-    monkeypatch.setenv("TOKEN", "hunter2")
-    settings = [
-        "env=drawers",
-        "env.max_turns=1",
-        "data.system_prompt='Key: ${oc.env:TOKEN}'",
-        "train.max_steps=1",
-    ]
-    built_in = ["data=drawers", "data.path=null", "data.eval_path=null", "eval.max_examples=1"]
-    lab.run("grpo", run := tmp_path / "run", *settings, *built_in)
-    assert not [path for path in run.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
-    for name in ("samples.jsonl", "eval_samples.jsonl"):
-        assert lines(run, name)[0]["messages"][0]["content"] == "Key: ${oc.env:TOKEN}"
-
-
-def test_a_tool_episodes_log_has_the_schemas_that_the_model_saw(lab, tmp_path):
-    settings = [
-        "env=calculator",
-        "data=calculator",
-        "data.path=null",
-        "data.eval_path=null",
-        "data.chat_template=chatml_tools",
-        f"model.name_or_path={chatml_copy(lab.model, tmp_path / 'chatml')}",
-    ]
-    lab.run("grpo", run := tmp_path / "run", *settings, "eval_only=true", "eval.max_examples=1")
-    (tool,) = lines(run, "samples.jsonl")[0]["tools"]
-    assert tool["function"]["parameters"]["required"]

@@ -1,4 +1,4 @@
-"""A run says how to resume when its disk is full, and a killed one leaves nothing behind for long."""
+"""A run says how to resume when its disk is full, and a resume removes a killed run's partial files."""
 
 import json
 
@@ -16,13 +16,13 @@ ONLY_THE_LOG = "log.rename(log.with_name('kept')); log.symlink_to('/dev/full')"
 
 
 @pytest.fixture(scope="module")
-def unbroken(lab, tmp_path_factory):
-    lab.run("sft", run := tmp_path_factory.mktemp("unbroken") / "run", *SETTINGS)
+def uninterrupted(lab, tmp_path_factory):
+    lab.run("sft", run := tmp_path_factory.mktemp("uninterrupted") / "run", *SETTINGS)
     return run
 
 
 @pytest.mark.parametrize("fault", [NO_ROOM, ONLY_THE_LOG], ids=["no room", "only the log"])
-def test_a_full_disk_is_named_and_the_printed_command_resumes(fault, lab, unbroken, tmp_path):
+def test_a_full_disk_is_named_and_the_printed_command_resumes(fault, lab, uninterrupted, tmp_path):
     filling = (
         "        if step.number == 3 and not cfg.checkpoint.resume:\n"
         f"            import resource; log = run.logger.info.folder / 'metrics.jsonl'; {fault}\n"
@@ -34,7 +34,7 @@ def test_a_full_disk_is_named_and_the_printed_command_resumes(fault, lab, unbrok
     if fault == ONLY_THE_LOG:
         (run / "kept").replace(run / "metrics.jsonl")
     assert "Warning" not in follow(errors, tmp_path).stderr
-    assert_identical(run, unbroken)
+    assert_identical(run, uninterrupted)
 
 
 KILLED_IN_EXPORT = """\
@@ -45,7 +45,7 @@ KILLED_IN_EXPORT = """\
 """
 
 
-def test_a_kill_during_the_export_leaves_only_a_draft_that_the_resume_removes(lab, unbroken, tmp_path):
+def test_a_kill_during_the_export_leaves_only_a_draft_that_the_resume_removes(lab, uninterrupted, tmp_path):
     loop, run = "    for step in run.steps():", tmp_path / "run"
     script = edited("sft", loop, KILLED_IN_EXPORT + loop, tmp_path)
     (tmp_path / "tmp").mkdir()
@@ -53,4 +53,4 @@ def test_a_kill_during_the_export_leaves_only_a_draft_that_the_resume_removes(la
     assert (run / ".model.partial").exists() and not any((tmp_path / "tmp").iterdir())
     lab.run("sft", run, *SETTINGS, f"checkpoint.resume={run}", script=script, process=True)
     assert not list(run.glob(".*"))
-    assert_identical(run, unbroken)
+    assert_identical(run, uninterrupted)

@@ -1,4 +1,4 @@
-"""What people do in recipes of their own either works or stops with the reason."""
+"""Users' changes to a recipe's loop or loss either work, or stop the run with the reason."""
 
 import json
 
@@ -32,7 +32,7 @@ def test_leaving_the_loop_ends_the_run_as_its_last_step_would(anchor, leaving, l
     assert json.loads((run / "run.json").read_text())["status"] == "finished"
 
 
-def test_a_second_loop_goes_on_where_the_first_was_left(lab, two_steps, tmp_path):
+def test_a_second_loop_continues_where_the_first_stopped(lab, two_steps, tmp_path):
     loop = "    for step in run.steps():"
     twice = (
         "    from itertools import chain, islice\n    for step in chain(islice(run.steps(), 1), run.steps()):"
@@ -60,7 +60,7 @@ def test_each_call_of_generate_draws_new_samples_and_a_resume_the_same(lab, tmp_
     assert_identical(tmp_path / "resumed", tmp_path / "whole")
 
 
-def test_a_mean_stops_all_ranks_though_each_has_one_row_or_none(lab, tmp_path):
+def test_a_loss_that_averages_over_rows_is_refused_though_each_rank_has_at_most_one_row(lab, tmp_path):
     mean = "lambda logprobs, weights: sft_loss(logprobs / len(logprobs), weights), skip"
     script = edited("sft", "sft_loss, skip", mean, tmp_path)
     errors = lab.run("sft", tmp_path / "run", "train.batch_size=1", script=script, ranks=2, fails=True).stderr

@@ -1,4 +1,4 @@
-"""A launch on one machine cannot be reached from another."""
+"""`padless launch` listens only on loopback on one machine, and leaves no files behind."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from padless.launch.torchrun import find_nccl_interface
 from tests.recipes.forked import Forked, forked_launch
 from tests.recipes.lab import finish, wait_for
 
-# Joins as a recipe does, with a second group as at a run's end, and stays until it is told to go.
+# Joins the process group, creates a second one as a run's end does, and waits for the file `go`.
 WAITING = """
 import json, os, pathlib, sys, time
 import torch.distributed as dist
