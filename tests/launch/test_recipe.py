@@ -131,11 +131,12 @@ def test_a_file_without_one_importable_recipe_is_refused(source, message, tmp_pa
 
 
 @pytest.mark.parametrize("sweep", ["-m", "hydra.mode=MULTIRUN"])
-def test_a_sweep_for_vllm_has_the_jobs_of_hydras_sweeper_in_its_order(sweep, model_folder):
-    arguments = [sweep, f"model.name_or_path={model_folder}", "seed=range(2)", "loss=glob(g*)"]
-    composed = compose_for_vllm(
-        recipe_file("grpo"), [*arguments, "+hydra.sweeper.params={train.epochs:'3,4'}"]
+def test_a_sweep_for_vllm_has_the_jobs_of_hydras_sweeper_in_its_order(sweep, model_folder, tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "defaults: [grpo, _self_]\nhydra: {sweeper: {params: {train.epochs: '3,4'}}}"
     )
+    arguments = ["-cd", ".", "-cn", "mine", sweep, f"model.name_or_path={model_folder}", "seed=range(2)"]
+    composed = compose_for_vllm(recipe_file("grpo"), [*arguments, "loss=glob(g*)"])
     jobs = [(cfg.train.epochs, cfg.seed, cfg.loss.beta > 0) for cfg in composed.jobs]
     assert jobs == [
         (epochs, seed, is_grpo) for epochs in (3, 4) for seed in (0, 1) for is_grpo in (True, False)
