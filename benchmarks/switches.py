@@ -6,17 +6,16 @@ from typing import Any
 
 from padless.engines.local import reordered_weights
 from padless.kernels.cpu import flash_attention, linear, matmul
-from padless.kernels.cpu import flash_attention as cpu_rectangles
 
 
 def separate_linear_gradients() -> None:
-    backward = linear._Product.backward
+    backward = linear._AccumulatingLinear.backward
 
     def with_no_sum_to_add_to(ctx: Any, gradient: Any) -> Any:
         ctx.weight = ctx.weight.detach()
         return backward(ctx, gradient)
 
-    linear._Product.backward = staticmethod(with_no_sum_to_add_to)
+    linear._AccumulatingLinear.backward = staticmethod(with_no_sum_to_add_to)
 
 
 def plain_products() -> None:
@@ -28,7 +27,7 @@ def blas_products() -> None:
 
 
 def flash_rectangles() -> None:
-    cpu_rectangles.FEWEST_PAIRS = sys.maxsize
+    flash_attention.MIN_ONEDNN_SCORES = sys.maxsize
 
 
 def whole_triangles() -> None:

@@ -92,7 +92,7 @@ def test_an_episode_is_scored_at_its_sampled_tokens_alone():
 
 
 def test_no_tensor_has_all_tokens_logits(monkeypatch):
-    rows, linear = [], fused_head.products.linear
+    rows, linear = [], fused_head.matmul.linear
 
     def counting(inputs, weight, bias=None):
         rows.extend([len(inputs)] * (len(weight) == VOCABULARY))
@@ -100,7 +100,7 @@ def test_no_tensor_has_all_tokens_logits(monkeypatch):
 
     student = learner(student_model("llama"), "auto", "one", TEMPERATURE)
     teacher = teacher_learner()
-    monkeypatch.setattr(fused_head.products, "linear", counting)
+    monkeypatch.setattr(fused_head.matmul, "linear", counting)
     update_of(student, teacher, "jsd")
     assert max(rows) == 11 < sum(rows) / 4
 

@@ -185,11 +185,11 @@ def test_looking_for_a_newer_flash_attention_imports_no_broken_package(tmp_path,
 
 
 def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(gpu, monkeypatch):
-    def halving(ctx, gradient, backward=fused_head._Chunked.backward):
+    def halving(ctx, gradient, backward=fused_head._ChunkedReduction.backward):
         _, of_hidden, *rest = backward(ctx, gradient)
         return None, of_hidden / 2 if of_hidden.dtype == BF16 else of_hidden, *rest
 
-    monkeypatch.setattr(fused_head._Chunked, "backward", staticmethod(halving))
+    monkeypatch.setattr(fused_head._ChunkedReduction, "backward", staticmethod(halving))
     model = tiny_model()
     assert CHUNKED_HEAD not in checked(model).checks.refused
     assert "gradient" in checked(model, dtype=BF16).checks.refused[CHUNKED_HEAD]

@@ -20,7 +20,7 @@ from tests.tiny import HYBRIDS, tiny_model
 
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_passes_give_the_oracles_gradient(name, gpu, monkeypatch):
-    monkeypatch.setitem(checks.LONGEST, "cuda", 5)  # the formula's loop is slow on the pretend card
+    monkeypatch.setitem(checks.PROBE_LENGTH, "cuda", 5)  # the formula's loop is slow on the pretend card
     monkeypatch.setattr(checks, "PACKAGES", {})  # transformers' own functions stand in for theirs
     model = tiny_model(name)
     policy = learner(model, plan=12, dtype=torch.bfloat16)
@@ -34,7 +34,7 @@ def test_passes_give_the_oracles_gradient(name, gpu, monkeypatch):
     ("name", "package"), [("qwen3_5", "flash-linear-attention"), ("granite4", "mamba-ssm")]
 )
 def test_a_missing_package_is_named_and_plain_torch_is_right(name, package, gpu, monkeypatch):
-    monkeypatch.setitem(checks.LONGEST, "cuda", 5)
+    monkeypatch.setitem(checks.PROBE_LENGTH, "cuda", 5)
     monkeypatch.setattr(checks, "find_spec", lambda module: None)
     start = checked(model := tiny_model(name), dtype=torch.bfloat16)
     assert start.policy.recurrence == PLAIN_TORCH and package in start.checks.refused[KERNEL_PACKAGES]
@@ -43,7 +43,7 @@ def test_a_missing_package_is_named_and_plain_torch_is_right(name, package, gpu,
 
 
 def test_a_kernel_that_rounds_fp32_does_not_fail_the_self_check(gpu, monkeypatch):
-    monkeypatch.setitem(checks.LONGEST, "cuda", 5)
+    monkeypatch.setitem(checks.PROBE_LENGTH, "cuda", 5)
     monkeypatch.setattr(checks, "PACKAGES", {})
     model = tiny_model("qwen3_5")
     plain = plain_function(modeling_qwen3_5.torch_chunk_gated_delta_rule)

@@ -73,7 +73,7 @@ def no_graphs_left_over():
 def compiled(policy, backend=None):
     backend = backend or Backend()
     policy.weights.module.compiler = Compiler(policy.weights.module, backend)
-    check_compiled(policy.weights, policy.layout, most_tokens=40, longest=2048)
+    check_compiled(policy.weights, policy.layout, max_tokens=40, longest=2048)
     return backend
 
 
@@ -205,11 +205,11 @@ def test_a_block_that_compiles_wrongly_is_refused():
 
 
 def test_a_wrong_gradient_is_refused(monkeypatch):
-    def halving(results, arguments, fresh=opaque_op._fresh):
+    def halving(results, arguments, fresh=opaque_op._make_unaliased):
         is_backward = torch._C._current_graph_task_id() != -1
         return fresh([each / 2 if is_backward else each for each in results], arguments)
 
-    monkeypatch.setattr(opaque_op, "_fresh", halving)
+    monkeypatch.setattr(opaque_op, "_make_unaliased", halving)
     with pytest.raises(Unsupported, match=r"its gradient is .* off eager mode's"):
         compiled(learner(tiny_model()))
 
@@ -302,7 +302,7 @@ def check_on_this_rank(kind):
         policy.router_loss = RouterLoss(balancing.routers(model.config), weights)
         aux_loss = oracle.load_balancing(model, batch.sequences)
         loss = loss + balancing.COEFFICIENT * (aux_loss - aux_loss.detach())
-    check_compiled(weights, policy.layout, most_tokens=40, longest=2048)
+    check_compiled(weights, policy.layout, max_tokens=40, longest=2048)
     torch.testing.assert_close(policy.score(batch), logprobs(model, batch), atol=2e-4, rtol=0)
     update = policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
     moments = optimizer.state()  # without momentum, the first is the gradient

@@ -6,7 +6,6 @@ from torch import nn
 
 from padless.kernels.attention import AttentionOptions
 from padless.kernels.cpu import flash_attention, matmul
-from padless.kernels.cpu import flash_attention as cpu_rectangles
 from padless.kernels.cpu.linear import install_cpu_linear
 from padless.kernels.fused_head import FusedHead
 from padless.kernels.segment_attention import CPU_FLASH, SegmentAttention
@@ -53,8 +52,8 @@ def test_attention_in_halved_triangles_and_tiles_equals_it_written_out(
     library, query_heads, sinks, monkeypatch
 ):
     monkeypatch.setattr(flash_attention, "LARGEST_TRIANGLE", 3)
-    monkeypatch.setattr(cpu_rectangles, "FEWEST_PAIRS", 1)
-    monkeypatch.setattr(cpu_rectangles, "TILE", 4)
+    monkeypatch.setattr(flash_attention, "MIN_ONEDNN_SCORES", 1)
+    monkeypatch.setattr(flash_attention, "ONEDNN_CHUNK", 4)
     torch.manual_seed(0)
     stem, branch = range(13), range(13, 14)
     segments = [Segment(stem, ()), Segment(branch, (stem,)), Segment(range(14, 23), (stem, branch))]

@@ -76,9 +76,9 @@ def head_products(settings, monkeypatch, trains=True):
     """The rows of the products with the head's weight or into its gradient, over the 12 positions."""
     rows = []
     for name in ("linear", "weight_gradient"):
-        real = getattr(fused_head.products, name)
+        real = getattr(fused_head.matmul, name)
         monkeypatch.setattr(
-            fused_head.products, name, lambda x, *rest, real=real: rows.append(len(x)) or real(x, *rest)
+            fused_head.matmul, name, lambda x, *rest, real=real: rows.append(len(x)) or real(x, *rest)
         )
     linear, hidden = nn.Linear(6, 20).requires_grad_(trains), torch.randn(12, 6, requires_grad=True)
     settings.logprobs(linear, hidden, torch.arange(12), 1.0).sum().backward()

@@ -165,7 +165,7 @@ def test_a_kernel_that_loses_a_states_gradient_gives_way(fault, monkeypatch):
 
 
 def test_the_cpus_delta_rule_gives_way_too(monkeypatch):
-    monkeypatch.setattr(delta_rule._OverChunks, "backward", staticmethod(lambda *_: 1 / 0))
+    monkeypatch.setattr(delta_rule._ChunkScan, "backward", staticmethod(lambda *_: 1 / 0))
     assert_falls_back(stock("qwen3_5"), "ZeroDivisionError")
 
 

@@ -46,8 +46,8 @@ def case(request, monkeypatch):
     kernel, window, cap, sinks = request.param
     monkeypatch.setattr(sdpa_attention, "QUERY_CHUNK", 5)
     monkeypatch.setattr(segment_attention, "MAX_KEY_COPIES", 1)
-    monkeypatch.setattr(varlen_plan, "COPIES_A_QUERY", 0.5)
-    monkeypatch.setattr(varlen_plan, "COPIES_A_CALL", 1)
+    monkeypatch.setattr(varlen_plan, "COST_PER_QUERY", 0.5)
+    monkeypatch.setattr(varlen_plan, "COST_PER_CALL", 1)
     torch.manual_seed(0)
     with flash_in_fp32() if kernel == VARLEN else nullcontext():
         yield (
@@ -167,11 +167,11 @@ def test_copies_are_bounded_and_a_window_keeps_and_copies_only_what_it_reaches(
 ):
     (attend, store), copied = reading_a_past(PORTABLE, AttentionOptions(0.3, window), readers=100), []
 
-    def counting(group, query, key, *rest, portable=sdpa_attention.portable):
+    def counting(group, query, key, *rest, portable=sdpa_attention.attend_group):
         copied.append(key.shape[2])
         return portable(group, query, key, *rest)
 
-    monkeypatch.setattr(sdpa_attention, "portable", counting)
+    monkeypatch.setattr(sdpa_attention, "attend_group", counting)
     attend(*states_of(200), AttentionOptions(0.3, window))
     assert (len(copied), sum(copied)) == (calls, 100 * (kept + 2))
     assert max(copied) <= MAX_KEY_COPIES * 200
@@ -193,15 +193,15 @@ def test_the_gradients_of_many_readers_add_up_in_fp32(kernel, window, copies, mo
             attend(
                 *(x.repeat(1, 1, readers, 1) for x in states_of(2, torch.bfloat16)), options
             ).sum().backward()
-        sums.append([kept.gradient.float() / readers for kept in store[0].values()])
+        sums.append([kept.grad.float() / readers for kept in store[0].values()])
     for one, many in zip(*sums):
         assert (one - many).norm() < 0.02 * one.norm()
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_flash_equals_attention_over_each_whole_sequence_however_prefixes_are_divided(seed, monkeypatch):
-    monkeypatch.setattr(varlen_plan, "COPIES_A_QUERY", [0.01, 0.3, 1][seed % 3])
-    monkeypatch.setattr(varlen_plan, "COPIES_A_CALL", 1)
+    monkeypatch.setattr(varlen_plan, "COST_PER_QUERY", [0.01, 0.3, 1][seed % 3])
+    monkeypatch.setattr(varlen_plan, "COST_PER_CALL", 1)
     segments = [each for each in Layout("shared_prefix")(random_trie(seed)).segments if each.span]
     segments.sort(key=lambda segment: segment.span.start)
     torch.manual_seed(seed)

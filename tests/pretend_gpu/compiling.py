@@ -34,7 +34,7 @@ def installed(card):
         return call
 
     @contextmanager
-    def inside_the_operator(records, autograd=opaque_op._autograd):
+    def inside_the_operator(records, autograd=opaque_op._enable_autograd):
         """Calling an operator leaves the mode that plays the card."""
         with compiling(False), autograd(records), Placement(card):
             yield
@@ -42,7 +42,7 @@ def installed(card):
     with (
         mock.patch.object(torch, "compile", compile),
         mock.patch.object(torch.compiler, "is_compiling", lambda: is_compiling[-1]),
-        mock.patch.object(opaque_op, "_autograd", inside_the_operator),
+        mock.patch.object(opaque_op, "_enable_autograd", inside_the_operator),
         mock.patch.object(torch.autograd, "backward", backward),
         mock.patch.object(torch.autograd, "grad", grad),
     ):

@@ -60,7 +60,7 @@ losses.whiten = lambda column, mask: column
 """,
     "kernels": """
 from padless.kernels import fused_head
-fused_head._Chunked.backward = staticmethod(lambda *_: 1 / 0)
+fused_head._ChunkedReduction.backward = staticmethod(lambda *_: 1 / 0)
 """,
 }
 

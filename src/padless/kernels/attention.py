@@ -1,10 +1,10 @@
-"""The one attention function that padless registers with transformers.
+"""The attention function that padless registers with transformers, and the types that all kernels share.
 
-It holds no logic of its own: a forward pass names an `AttentionFn` through the `padless` keyword, which
-transformers hands down to every attention layer.
+The registered function computes nothing itself. Each forward pass passes an `AttentionFn` in the `padless`
+keyword, transformers hands that down to every attention layer, and the registered function calls it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,9 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from padless.errors import first_line
 from padless.kernels.block_forward import ATTENTION_KEY, current_run
 from padless.kernels.opaque_op import call_eagerly, shape_only
+from padless.layout.microbatch import Segment
 
-# Passed down by transformers, and of no consequence for the result.
-_IRRELEVANT = {
+# Keyword arguments that transformers passes to attention, and that do not affect its result.
+_IGNORED_KWARGS = {
     "position_ids",
     "cache_position",
     "use_cache",
@@ -27,13 +28,16 @@ _IRRELEVANT = {
 
 
 class Unsupported(Exception):
-    """The model asks for something that padless's attention does not implement."""
+    """A fast path cannot run this model, or gives wrong results on it.
+
+    The message is a clause that completes "..., because", such as "it needs bf16".
+    """
 
 
-def failure_reason(check: Callable[..., object], *arguments: Any) -> str | None:
-    """Why the check failed, or None."""
+def failure_reason(check: Callable[..., object], *args: Any) -> str | None:
+    """Call `check(*args)`, and return why it failed, or None if it passed. Out-of-memory errors propagate."""
     try:
-        check(*arguments)
+        check(*args)
     except torch.OutOfMemoryError:
         raise
     except Unsupported as error:
@@ -44,63 +48,71 @@ def failure_reason(check: Callable[..., object], *arguments: Any) -> str | None:
 
 
 class AttentionOptions(NamedTuple):
+    """The arguments of an attention call besides its queries, keys and values."""
+
     scale: float
-    window: int | None = None  # a token sees this many keys, its own included
+    window: int | None = None  # the sliding window: a token sees this many keys, its own included
     softcap: float | None = None
-    sinks: Tensor | None = None  # [query heads]: a score that each query sees beside those of its keys
-    module: nn.Module | None = None  # the layer that asks
+    sinks: Tensor | None = None  # [query heads] an extra score that joins each query's softmax
+    module: nn.Module | None = None  # the calling layer
 
     @property
     def kind(self) -> "AttentionOptions":
-        """What layers may have in common."""
+        """These options without the sinks and the module, so that those of different layers can be equal."""
         return AttentionOptions(self.scale, self.window, self.softcap)
 
 
 class AttentionLayer(NamedTuple):
-    """What one layer asks of attention."""
+    """The shape and options of one of a model's attention layers, as the start-up check recorded them."""
 
     query_heads: int
-    kv_heads: int  # of keys and values
+    kv_heads: int
     key_dim: int
     value_dim: int
-    options: AttentionOptions  # only their `kind`
+    options: AttentionOptions  # without sinks or module
     has_sinks: bool = False
-    kv_source: int | None = None  # the earlier attention layer whose keys and values it reads
-
-
-class SharedKVTracker:
-    """Which layer made the keys and values that a layer of this pass attends to. Gemma 4's last make none."""
-
-    def __init__(self) -> None:
-        self._makers = WeakIdKeyDictionary()  # of each tensor of keys, by window
-        self._owners: dict[nn.Module | None, nn.Module | None] = {}
-
-    def of(self, key: Tensor, options: AttentionOptions) -> nn.Module | None:
-        if options.module not in self._owners:  # gradient checkpointing asks again, with other tensors
-            makers = self._makers.setdefault(key, {})
-            self._owners[options.module] = makers.setdefault(options.window, options.module)
-        return self._owners[options.module]
+    kv_source: int | None = None  # the index of an earlier layer whose keys and values this one reuses
 
 
 class AttentionFn(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """`[rows, heads, width, dim]` each, to `[rows, width, heads, dim]`."""
-        ...
+    """Computes attention for every layer of one forward pass.
+
+    Queries, keys and values are `[rows, heads, tokens, dim]`, and the output is `[rows, tokens, heads, dim]`.
+    """
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor: ...
+
+
+class SharedKVTracker:
+    """Detects, in one forward pass, layers that reuse an earlier layer's keys and values, as in Gemma 4."""
+
+    def __init__(self) -> None:
+        self._first_users = WeakIdKeyDictionary()  # for each tensor of keys, its first layer by window
+        self._owners: dict[nn.Module | None, nn.Module | None] = {}
+
+    def find_owner(self, key: Tensor, options: AttentionOptions) -> nn.Module | None:
+        """Return the first layer that attended to this `key` tensor, which is usually the calling layer."""
+        if options.module not in self._owners:  # recomputation under checkpointing brings other tensors
+            first_users = self._first_users.setdefault(key, {})
+            self._owners[options.module] = first_users.setdefault(options.window, options.module)
+        return self._owners[options.module]
 
 
 class RecordingAttention:
-    """An `AttentionFn` that adds to `layers` what each layer asks of another."""
+    """An `AttentionFn` that wraps another, and appends an `AttentionLayer` to `layers` for each call."""
 
-    def __init__(self, attend: AttentionFn, layers: list[AttentionLayer]) -> None:
-        self._attend, self._layers = attend, layers
-        self._owners, self._numbers = SharedKVTracker(), dict[nn.Module | None, int]()
+    def __init__(self, attention_fn: AttentionFn, layers: list[AttentionLayer]) -> None:
+        self._attention_fn, self._layers = attention_fn, layers
+        self._tracker = SharedKVTracker()
+        self._indices: dict[nn.Module | None, int] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        owner, self._numbers[options.module] = self._owners.of(key, options), len(self._layers)
+        self._indices[options.module] = len(self._layers)
+        owner = self._tracker.find_owner(key, options)
         shape = query.shape[1], key.shape[1], key.shape[-1], value.shape[-1]
-        kv_source = None if owner is options.module else self._numbers[owner]
+        kv_source = None if owner is options.module else self._indices[owner]
         self._layers.append(AttentionLayer(*shape, options.kind, options.sinks is not None, kv_source))
-        return self._attend(query, key, value, options)
+        return self._attention_fn(query, key, value, options)
 
 
 def set_attn_implementation(model: nn.Module, name: str) -> None:
@@ -108,6 +120,7 @@ def set_attn_implementation(model: nn.Module, name: str) -> None:
 
 
 def register_attention() -> None:
+    """Register `attention_forward` with transformers, under the name `ATTENTION_KEY`."""
     from transformers import AttentionInterface  # slow to import, and a dry run needs none of it
 
     AttentionInterface.register(ATTENTION_KEY, attention_forward)
@@ -126,30 +139,61 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     is_causal: bool | None = None,
-    **others: Any,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    """Hand a layer's attention call to the forward pass's `AttentionFn`, with transformers' signature.
+
+    Raises `Unsupported` for any argument that padless would otherwise silently ignore.
+    """
     if padless is None:
         raise Unsupported("its layers do not pass keyword arguments on to attention")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise Unsupported("its attention is not causal")
-    for name, given in (others | {"attention_mask": attention_mask}).items():
-        if name not in _IRRELEVANT and (isinstance(given, Tensor) or given):
+    for name, given in (kwargs | {"attention_mask": attention_mask}).items():
+        if name not in _IGNORED_KWARGS and (isinstance(given, Tensor) or given):
             raise Unsupported(f"its attention takes `{name}`, which padless does not implement")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if not torch.compiler.is_compiling():
-        return padless(
-            query, key, value, AttentionOptions(scale, sliding_window, softcap, s_aux, module)
-        ), None
-    inputs = [each.transpose(1, 2) for each in (query, key, value)] + ([] if s_aux is None else [s_aux])
+        options = AttentionOptions(scale, sliding_window, softcap, s_aux, module)
+        return padless(query, key, value, options), None
+    inputs = [states.transpose(1, 2) for states in (query, key, value)]
+    if s_aux is not None:
+        inputs.append(s_aux)
     like = shape_only(query, (*inputs[0].shape[:3], value.shape[3]))
-    return call_eagerly(_attend, module, inputs, [like], scale, sliding_window, softcap)[0], None
+    return call_eagerly(_attend_eagerly, module, inputs, [like], scale, sliding_window, softcap)[0], None
 
 
-def _attend(
+def _attend_eagerly(
     module: nn.Module, inputs: list[Tensor], scale: float, window: int | None, softcap: float | None
 ) -> list[Tensor]:
-    """A compiled block's attention. `inputs` are `[rows, width, heads, dim]` each, and then any sinks."""
+    """Run a compiled block's attention. `inputs` are q, k, v as `[rows, tokens, heads, dim]`, and sinks."""
     run, sinks = current_run.get(), inputs[3] if len(inputs) > 3 else None
     assert run
-    states = (each.transpose(1, 2) for each in inputs[:3])
-    return [run.attend(*states, AttentionOptions(scale, window, softcap, sinks, module))]
+    query, key, value = (states.transpose(1, 2) for states in inputs[:3])
+    return [run.attention_fn(query, key, value, AttentionOptions(scale, window, softcap, sinks, module))]
+
+
+def group_segments(segments: list[Segment], max_keys: int) -> list[list[Segment]]:
+    """Group neighbouring segments so that each group attends to at most `max_keys` keys, copies included.
+
+    A segment that needs more than that forms a group of its own.
+    """
+    groups: list[list[Segment]] = []
+    num_keys = 0
+    for segment in segments:
+        if not groups or num_keys + segment.num_keys > max_keys:
+            groups.append([])
+            num_keys = 0
+        groups[-1].append(segment)
+        num_keys += segment.num_keys
+    return groups
+
+
+def concat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """Concatenate tensors as `torch.cat` does, but return a single tensor without copying it."""
+    return torch.cat(list(tensors), dim) if len(tensors) > 1 else tensors[0]
+
+
+def split_keys_and_values(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Split an autograd function's flat arguments, which are tensors of keys and then as many of values."""
+    return tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]

@@ -1,4 +1,4 @@
-"""The `forward` that padless gives each transformer block: checkpointed, compiled, both or neither."""
+"""The `forward` that padless installs on each transformer block. It may checkpoint and compile the block."""
 
 import copy
 from collections.abc import Callable, Iterator, MutableMapping
@@ -13,26 +13,35 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 T = TypeVar("T")
-# The keyword arguments through which a forward pass names its attention and its recurrences.
+# The keyword arguments through which a forward pass hands its `AttentionFn` and its `RecurrenceBackend` down
+# to the blocks. The first is also the name of padless's attention in transformers' `AttentionInterface`.
 ATTENTION_KEY, RECURRENCE_KEY = "padless", "padless_recurrence"
 
 
+@dataclass
+class BlockSettings:
+    """What the installed `forward` needs to know about its block, which has it as `padless_settings`."""
+
+    index: int  # among the model's blocks
+    checkpointed: bool = False
+
+
 class CompiledPass(NamedTuple):
-    """A forward pass of the model whose blocks run compiled."""
+    """Tells the blocks that the current forward pass of the model runs compiled."""
 
     forward: Callable[..., Any]  # takes the block, and then the block's arguments
-    needs_gradient: bool  # grad mode cannot say, since compiled scoring runs with gradients enabled
+    needs_gradient: bool  # grad mode cannot tell, since compiled scoring runs with gradients enabled
 
 
 @dataclass
 class BlockRun:
-    """One run of one block's forward. Gradient checkpointing's second run is a new one."""
+    """The state of one call of a block's `forward`. Recomputation under checkpointing is a new call."""
 
     block: Any
-    attend: Any
-    recurring: Any
+    attention_fn: Any  # an `AttentionFn`, or None under transformers' own attention
+    recurrence: Any  # a `RecurrenceBackend`, or None
     needs_gradient: bool
-    recurrences: int = 0  # that it has called so far
+    num_recurrences: int = 0  # the convolutions and scans that the block has called so far
 
 
 compiled_pass: ContextVar[CompiledPass | None] = ContextVar("compiled_pass", default=None)
@@ -41,20 +50,54 @@ current_run: ContextVar[BlockRun | None] = ContextVar("current_run", default=Non
 
 @contextmanager
 def set_context_var(variable: ContextVar[T], value: T) -> Iterator[None]:
-    before = variable.set(value)
+    token = variable.set(value)
     try:
         yield
     finally:
-        variable.reset(before)
+        variable.reset(token)
 
 
-def install_block_forward(block: nn.Module, number: int) -> None:
-    # Not hooks, which gradient checkpointing would not run again. A deep copy binds a method anew.
-    vars(block).update(padless_number=number, padless_checkpointed=False, forward=MethodType(_forward, block))
+def install_block_forward(block: nn.Module, index: int) -> None:
+    """Replace the `forward` of a model's block number `index` with padless's."""
+    # Hooks would not run again under checkpointing. A bound method is also rebound by `copy.deepcopy`.
+    vars(block).update(padless_settings=BlockSettings(index), forward=MethodType(_forward, block))
+
+
+def enable_checkpointing(block: Any) -> None:
+    """Make a block recompute its activations in the backward pass. It must have padless's `forward`."""
+    block.padless_settings.checkpointed = True
 
 
 def original_forward(block: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call the `forward` that the block's class defines."""
     return type(block).forward(block, *args, **kwargs)
+
+
+def copy_mappings(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return a block's keyword arguments with a shallow copy of each mapping among them.
+
+    A block may write into a mapping that it is given, as Gemma 4's blocks do with the keys that they share.
+    """
+    return {
+        name: copy.copy(value) if isinstance(value, MutableMapping) else value
+        for name, value in kwargs.items()
+    }
+
+
+def _forward(block: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():  # this block is nested in the one being compiled
+        return original_forward(block, *args, **kwargs)
+    compiled = compiled_pass.get()
+    needs_gradient = compiled.needs_gradient if compiled else torch.is_grad_enabled()
+    if not (block.padless_settings.checkpointed and needs_gradient):
+        return _run_block(block, compiled, *args, **kwargs)
+    # The recomputation must see the mappings as the first call found them, or it would get another graph.
+    first_call, recomputation = iter([kwargs]), copy_mappings(kwargs)
+
+    def run(*args: Any) -> Any:
+        return _run_block(block, compiled, *args, **next(first_call, recomputation))
+
+    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 def _run_block(block: Any, compiled: CompiledPass | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,26 +105,3 @@ def _run_block(block: Any, compiled: CompiledPass | None, /, *args: Any, **kwarg
     run = BlockRun(block, kwargs.get(ATTENTION_KEY), kwargs.pop(RECURRENCE_KEY, None), needs_gradient)
     with set_context_var(current_run, run):
         return forward(block, *args, **kwargs)
-
-
-def copy_mappings(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A block may write into a mapping that it is given, as Gemma 4's do with the keys that they share."""
-    return {
-        name: copy.copy(each) if isinstance(each, MutableMapping) else each for name, each in kwargs.items()
-    }
-
-
-def _forward(block: Any, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():  # a block inside a block
-        return original_forward(block, *args, **kwargs)
-    compiled = compiled_pass.get()
-    needs_gradient = compiled.needs_gradient if compiled else torch.is_grad_enabled()
-    if not (block.padless_checkpointed and needs_gradient):
-        return _run_block(block, compiled, *args, **kwargs)
-    # The second run must find what the first one found, or the compiler would give it another graph.
-    first, as_found = iter([kwargs]), copy_mappings(kwargs)
-
-    def run(*args: Any) -> Any:
-        return _run_block(block, compiled, *args, **next(first, as_found))
-
-    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)

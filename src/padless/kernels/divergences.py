@@ -1,57 +1,64 @@
-"""Divergences between a student's and a teacher's distribution of the next token, with their gradients."""
+"""Divergences between a student's and a teacher's next-token distributions, as formulas for the fused head.
+
+Each takes the student's and the teacher's `[p, V]` log-probs, and may overwrite both. It returns the `[p]`
+divergences, and a function that gives their gradient with respect to the student's logits.
+"""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from padless.kernels.cpu import matmul
-from padless.kernels.fused_head import Formula, FusedHead, LogitsFn
-
-# Each formula here takes the student's and the teacher's log-probs `[p, V]`, and may overwrite both.
-Result = tuple[Tensor, Callable[[], Tensor]]  # the divergence `[p]`, and its gradient by the student's logits
+from padless.kernels.fused_head import Formula, FormulaResult, FusedHead, LogitsFn
 
 
-def forward_kl(student: Tensor, teacher: Tensor) -> Result:
+def forward_kl(student: Tensor, teacher: Tensor) -> FormulaResult:
+    """Return KL(teacher || student) at each position, and the function for its gradient."""
     probabilities = teacher.exp()
     return teacher.sub_(student).mul_(probabilities).sum(-1), lambda: student.exp_().sub_(probabilities)
 
 
-def reverse_kl(student: Tensor, teacher: Tensor) -> Result:
+def reverse_kl(student: Tensor, teacher: Tensor) -> FormulaResult:
+    """Return KL(student || teacher) at each position, and the function for its gradient."""
     probabilities = student.exp()
     terms = student.sub_(teacher).mul_(probabilities)
     total = terms.sum(-1)
     return total, lambda: terms.sub_(probabilities.mul_(total[:, None]))
 
 
-def jensen_shannon(student: Tensor, teacher: Tensor, beta: float) -> Result:
-    """`beta` is the teacher's share of the mixture. What flows through the mixture sums to a constant."""
+def jensen_shannon(student: Tensor, teacher: Tensor, beta: float) -> FormulaResult:
+    """Return the generalised Jensen-Shannon divergence, in which the teacher has weight `beta`.
+
+    The gradient treats the mixture as constant, which is exact: the terms through it sum to zero.
+    """
     mixture = torch.logaddexp(student + math.log1p(-beta), teacher + math.log(beta))
-    of_teacher = (teacher - mixture).mul_(teacher.exp_()).sum(-1)
-    of_student, gradient_of = reverse_kl(student, mixture)
-    return beta * of_teacher + (1 - beta) * of_student, lambda: gradient_of().mul_(1 - beta)
+    teacher_kl = (teacher - mixture).mul_(teacher.exp_()).sum(-1)
+    student_kl, grad_fn = reverse_kl(student, mixture)
+    return beta * teacher_kl + (1 - beta) * student_kl, lambda: grad_fn().mul_(1 - beta)
 
 
 @dataclass(frozen=True)
 class TeacherFormula:
-    """A divergence as the head's formula, whose targets are the matrix products of the teacher's head."""
+    """Wraps a divergence as a `Formula` whose targets are the raw `[p, V]` outputs of the teacher's head."""
 
-    formula: Formula
-    head: FusedHead
+    divergence: Formula
+    head: FusedHead  # the teacher's
     temperature: float
 
-    def __call__(self, student: Tensor, products: Tensor) -> Result:
-        return self.formula(student, self.head.logits(products, self.temperature).log_softmax(-1))
+    def __call__(self, student: Tensor, raw_logits: Tensor) -> FormulaResult:
+        return self.divergence(student, self.head.logits(raw_logits, self.temperature).log_softmax(-1))
 
 
 @dataclass(frozen=True)
 class TeacherHead:
-    weight: Tensor  # [V, the teacher's hidden], whole
+    """A teacher's unsharded LM head, from which its logits are computed a chunk at a time."""
+
+    weight: Tensor  # [V, the teacher's hidden size]
     bias: Tensor | None
     formula: TeacherFormula
 
     def make_logits_fn(self, hidden: Tensor) -> LogitsFn:
-        """`hidden` `[P, H]` is the teacher's."""
+        """Return the `LogitsFn` for the divergence from the teacher, given its `[P, hidden]` states."""
         return LogitsFn(self.formula, lambda chunk: matmul.linear(hidden[chunk], self.weight, self.bias))

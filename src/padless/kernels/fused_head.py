@@ -1,7 +1,11 @@
-"""The vocabulary head, fused with what is read of it: one number for each position.
+"""The LM head, fused with the reduction of its logits to one number for each position, such as a log-prob.
 
-That number's gradient by the logits is known in the forward pass, up to the factor that the loss gives each
-position. So three matrix products serve any loss: the logits, and the gradients of hidden states and weight.
+Logits are computed a chunk of positions at a time, so the `[positions, vocabulary]` matrix never exists in
+full. The gradient of each position's number with respect to its logits is known in the forward pass, up to
+the factor that the loss gives that position. So three matmuls serve any loss: one for the logits, and one
+each for the gradients of the hidden states and of the weight.
+
+In shapes, P is the number of positions, p the number in one chunk, and V the size of the vocabulary.
 """
 
 from collections.abc import Callable
@@ -14,194 +18,219 @@ from torch import Tensor, nn
 
 from padless.kernels.cpu import matmul
 from padless.model.lora.token_rows import active_rows
+from padless.parallel.device import value_for_device
 
-# Logits in one matrix product, and in one block of eager fp32 work, which on a CPU stays in its cache.
-CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
-BLOCK_LOGITS = {"cpu": 2**19, "cuda": 2**26}
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}  # logits in one matmul
+BLOCK_LOGITS = {"cpu": 2**19, "cuda": 2**26}  # logits in one block of eager fp32 work, to fit a CPU's cache
 
-# From fp32 log-probs `[p, V]`, which it may overwrite, and those positions' targets, to one value for each
-# position, and a function that gives the values' gradient by the logits, `[p, V]`.
-Formula = Callable[[Tensor, Tensor], tuple[Tensor, Callable[[], Tensor]]]
+# A value for each position, `[p]`, and a function that returns its `[p, V]` gradient w.r.t. the logits.
+FormulaResult = tuple[Tensor, Callable[[], Tensor]]
+# Takes fp32 `[p, V]` log-probs, which it may overwrite, and the targets of those positions.
+Formula = Callable[[Tensor, Tensor], FormulaResult]
 
 
 class LogitsFn(NamedTuple):
-    """What is read of the logits."""
+    """Reduces each position's logits to one number, by a formula and that position's target."""
 
     formula: Formula
-    targets: Callable[[slice], Tensor]  # of a chunk of the positions
+    targets: Callable[[slice], Tensor]  # returns the targets of a chunk of positions
 
 
-def target_logprob(logprobs: Tensor, targets: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
-    """`targets` are `[p, 1]` token ids."""
+def target_logprob(logprobs: Tensor, targets: Tensor) -> FormulaResult:
+    """The `Formula` that picks each position's log-prob of its target. `targets` are `[p, 1]` token ids."""
 
-    def gradient() -> Tensor:
+    def grad_fn() -> Tensor:
         if torch.compiler.is_compiling():  # a scatter would not fuse, and the logits would be stored in fp32
             is_target = torch.arange(logprobs.shape[1], device=targets.device) == targets
             return is_target.float() - logprobs.exp()
         return logprobs.exp_().neg_().scatter_add_(-1, targets, logprobs.new_ones(()).expand(targets.shape))
 
-    return logprobs.gather(-1, targets)[:, 0], gradient
+    return logprobs.gather(-1, targets)[:, 0], grad_fn
 
 
-def make_logprob_fn(targets: Tensor) -> LogitsFn:  # [P]
+def make_logprob_fn(targets: Tensor) -> LogitsFn:
+    """Return the `LogitsFn` that gives the log-probs of these `[P]` token ids."""
     return LogitsFn(target_logprob, lambda chunk: targets[chunk, None])
 
 
 @dataclass(frozen=True)
 class FusedHead:
-    """What a model does to its logits after the head's matrix product, and how padless runs that head."""
+    """Runs a model's LM head in chunks. It holds no weights, only the model's logit scale and softcap."""
 
     scale: float = 1.0
     cap: float | None = None
-    keeps_all_chunks: bool = False  # for the backward pass. Otherwise it computes all but one again
-    chunk_rows: int | None = None  # by default what suits the device
+    keeps_all_chunks: bool = False  # for the backward pass, which otherwise recomputes all chunks but one
+    chunk_rows: int | None = None  # positions in a chunk. By default, what suits the device
 
     @classmethod
     def from_config(cls, config: Any) -> "FusedHead":
-        """A guess from the config, which the self-check then tests."""
+        """Guess the scale and the softcap from a model's config. The self-check then tests the guess."""
         scale = getattr(config, "logit_scale", None) or 1.0
         for divisor in ("logits_scaling", "logits_mup_width_multiplier"):
             scale /= getattr(config, divisor, None) or 1.0
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
-    def logits(self, product: Tensor, temperature: float = 1.0) -> Tensor:  # fp32 [p, V]
+    def logits(self, raw_logits: Tensor, temperature: float = 1.0) -> Tensor:
+        """Apply the scale, the softcap and the temperature to the head's `[p, V]` output, in fp32."""
         if self.cap:
-            return (product.float() * (self.scale / self.cap)).tanh_().mul_(self.cap / temperature)
-        return product.float() if self.scale == temperature else product.float() * (self.scale / temperature)
+            return (raw_logits.float() * (self.scale / self.cap)).tanh_().mul_(self.cap / temperature)
+        if self.scale == temperature:
+            return raw_logits.float()
+        return raw_logits.float() * (self.scale / temperature)
 
     def logprobs(self, linear: nn.Linear, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """`[P, hidden]` and `[P]` to fp32 `[P]`."""
+        """Return the fp32 `[P]` log-probs of `[P]` target ids, from `[P, hidden]` states."""
         return self.reduce(linear, hidden, make_logprob_fn(targets), temperature)
 
     def reduce(
         self, linear: nn.Linear, hidden: Tensor, logits_fn: LogitsFn, temperature: float, kernel: Any = None
     ) -> Tensor:
-        """`kernel` takes the place of `reduce_logits_in_blocks`."""
-        hidden, rows = hidden.to(linear.weight.dtype), active_rows(linear)  # Mamba's states stay in fp32
-        ids, extra = (rows.ids, F.linear(hidden, rows.delta)) if rows else (None, None)
-        chunks = _Chunks(
-            self, logits_fn, temperature, kernel or reduce_logits_in_blocks, ids, torch.is_grad_enabled()
-        )
-        return _Chunked.apply(chunks, hidden, linear.weight, linear.bias, extra)
+        """Return the fp32 `[P]` values of `logits_fn` on the logits of `[P, hidden]` states, differentiably.
+
+        `kernel` is a compiled replacement for `reduce_logits_in_blocks`.
+        """
+        hidden = hidden.to(linear.weight.dtype)  # Mamba's hidden states stay in fp32
+        rows = active_rows(linear)
+        delta_ids, delta_logits = (rows.ids, F.linear(hidden, rows.delta)) if rows else (None, None)
+        kernel = kernel or reduce_logits_in_blocks
+        reducer = _ChunkReducer(self, logits_fn, temperature, kernel, delta_ids, torch.is_grad_enabled())
+        return _ChunkedReduction.apply(reducer, hidden, linear.weight, linear.bias, delta_logits)
 
 
 def reduce_logits(
-    product: Tensor,
+    raw_logits: Tensor,
     targets: Tensor,
     head: FusedHead,
     formula: Formula,
     temperature: float,
-    with_gradient: bool,
+    needs_grad: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """From rows of the head's matrix product, their values `[p]` and those values' gradient by them."""
-    logits = head.logits(product, temperature)
-    values, gradient_of = formula(logits.log_softmax(-1), targets)
-    if not with_gradient:
+    """Apply a formula to the head's `[p, V]` output. Return `[p]` values and their `[p, V]` gradient."""
+    logits = head.logits(raw_logits, temperature)
+    values, grad_fn = formula(logits.log_softmax(-1), targets)
+    if not needs_grad:
         return values, None
-    gradient = gradient_of()
+    grad = grad_fn()
     if head.cap:
-        gradient = gradient.mul_(1 - logits.mul_(temperature / head.cap).square_())
+        grad = grad.mul_(1 - logits.mul_(temperature / head.cap).square_())
     if head.scale != temperature:
-        gradient = gradient.mul_(head.scale / temperature)
-    return values, gradient.to(product.dtype)
+        grad = grad.mul_(head.scale / temperature)
+    return values, grad.to(raw_logits.dtype)
 
 
-def reduce_logits_in_blocks(product: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor | None]:
-    """`reduce_logits` in eager mode, with small temporaries. The gradient overwrites `product`."""
-    rows, values = rows_per_chunk(BLOCK_LOGITS, product.shape[1], product.device), []
-    for block, own_targets in zip(product.split(rows), targets.split(rows)):
-        own_values, gradient = reduce_logits(block, own_targets, *settings)
-        values.append(own_values)
-        if gradient is not None:
-            block.copy_(gradient)
-    return torch.cat(values), None if gradient is None else product
+def reduce_logits_in_blocks(
+    raw_logits: Tensor, targets: Tensor, *settings: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Run `reduce_logits` eagerly in blocks, with small temporaries. The gradient overwrites the logits."""
+    size, values = rows_per_chunk(BLOCK_LOGITS, raw_logits.shape[1], raw_logits.device), []
+    for block, block_targets in zip(raw_logits.split(size), targets.split(size)):
+        block_values, grad = reduce_logits(block, block_targets, *settings)
+        values.append(block_values)
+        if grad is not None:
+            block.copy_(grad)
+    return torch.cat(values), None if grad is None else raw_logits
 
 
-def rows_per_chunk(logits: dict[str, int], vocabulary: int, device: torch.device) -> int:
-    return max(1, logits["cpu" if device.type == "cpu" else "cuda"] // vocabulary)
+def rows_per_chunk(max_logits: dict[str, int], vocab_size: int, device: torch.device) -> int:
+    """Return how many positions fit into the number of logits that `max_logits` allows on this device."""
+    return max(1, value_for_device(max_logits, device) // vocab_size)
 
 
-class _Chunks(NamedTuple):
-    """The arguments of `_Chunked` that have no gradient."""
+class _ChunkReducer(NamedTuple):
+    """Computes one chunk's logits and reduces them. Its fields are the arguments that have no gradient."""
 
     head: FusedHead
-    measure: LogitsFn
+    logits_fn: LogitsFn
     temperature: float
     kernel: Callable[..., tuple[Tensor, Any]]
-    ids: Tensor | None  # [K] the tokens whose rows LoRA trains
-    with_gradient: bool
+    delta_ids: Tensor | None  # [K] the tokens whose rows of the head are trained beside a LoRA adapter
+    needs_grad: bool
 
     def reduce(
-        self, chunk: slice, hidden: Tensor, weight: Tensor, bias: Tensor | None, extra: Tensor | None
+        self, chunk: slice, hidden: Tensor, weight: Tensor, bias: Tensor | None, delta_logits: Tensor | None
     ) -> tuple[Tensor, Any]:
-        product = matmul.linear(hidden[chunk], weight, bias)
-        if extra is not None and self.ids is not None:
-            product.index_add_(-1, self.ids, extra[chunk])
-        settings = self.head, self.measure.formula, self.temperature, self.with_gradient
-        return self.kernel(product, self.measure.targets(chunk), *settings)
+        raw_logits = matmul.linear(hidden[chunk], weight, bias)
+        if delta_logits is not None and self.delta_ids is not None:
+            raw_logits.index_add_(-1, self.delta_ids, delta_logits[chunk])
+        settings = self.head, self.logits_fn.formula, self.temperature, self.needs_grad
+        return self.kernel(raw_logits, self.logits_fn.targets(chunk), *settings)
 
 
-class _Chunked(torch.autograd.Function):
-    """`extra` `[P, K]` is added to the products of the tokens `chunks.ids`."""
+class _ChunkedReduction(torch.autograd.Function):
+    """The fused head's forward and backward pass. `inputs` are `hidden, weight, bias, delta_logits`.
+
+    `delta_logits`, which is `[P, K]` or None, is added to the logits of the tokens `reducer.delta_ids`.
+    `d_x` is the gradient of each position's value with respect to its row of x, before the loss scales it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, chunks: _Chunks, *inputs: Any) -> Tensor:
-        hidden, weight, _, extra = inputs
-        size = chunks.head.chunk_rows or rows_per_chunk(CHUNK_LOGITS, len(weight), hidden.device)
-        ctx.chunks, ctx.slices = chunks, [slice(start, start + size) for start in range(0, len(hidden), size)]
-        ctx.total = weight.grad  # of earlier microbatches. None in bf16 and under FSDP, which take it away
-        ctx.kept, values = {}, torch.empty(len(hidden), device=hidden.device)
-        # Each value's gradient by its own row of these.
-        by_hidden, by_extra = torch.empty_like(hidden), None if extra is None else torch.empty_like(extra)
-        for chunk in reversed(ctx.slices):  # so that a chunk that is kept alone is a full one
-            values[chunk], by_logits = chunks.reduce(chunk, *inputs)
-            if chunks.with_gradient:
-                by_hidden[chunk] = matmul.linear(by_logits, weight.T)
-                if by_extra is not None:
-                    by_extra[chunk] = by_logits.index_select(-1, chunks.ids)
-                if any(ctx.needs_input_grad[2:4]) and (chunks.head.keeps_all_chunks or not chunk.start):
-                    ctx.kept[chunk.start] = by_logits
-            del by_logits
-        ctx.save_for_backward(by_hidden, by_extra, *inputs)
+    def forward(ctx: Any, reducer: _ChunkReducer, *inputs: Any) -> Tensor:
+        hidden, weight, _, delta_logits = inputs
+        size = reducer.head.chunk_rows or rows_per_chunk(CHUNK_LOGITS, len(weight), hidden.device)
+        ctx.reducer = reducer
+        ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
+        # The sum over earlier microbatches. It is None in bf16 and under FSDP, which both take it away.
+        ctx.weight_grad = weight.grad
+        ctx.saved_d_logits = {}
+        trains_head = any(ctx.needs_input_grad[2:4])
+        values = torch.empty(len(hidden), device=hidden.device)
+        d_hidden = torch.empty_like(hidden)
+        d_delta = None if delta_logits is None else torch.empty_like(delta_logits)
+        for chunk in reversed(ctx.chunks):  # so that the chunk which is always saved comes last, and is full
+            values[chunk], d_logits = reducer.reduce(chunk, *inputs)
+            if reducer.needs_grad:
+                d_hidden[chunk] = matmul.linear(d_logits, weight.T)
+                if d_delta is not None:
+                    d_delta[chunk] = d_logits.index_select(-1, reducer.delta_ids)
+                if trains_head and (reducer.head.keeps_all_chunks or chunk.start == 0):
+                    ctx.saved_d_logits[chunk.start] = d_logits
+            del d_logits
+        ctx.save_for_backward(d_hidden, d_delta, *inputs)
         return values
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        by_hidden, by_extra, *inputs = ctx.saved_tensors
-        (hidden, weight, *_), (trains_weight, trains_bias) = inputs, ctx.needs_input_grad[2:4]
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, d_delta, *inputs = ctx.saved_tensors
+        hidden, weight, bias, _ = inputs
+        trains_weight, trains_bias = ctx.needs_input_grad[2:4]
 
-        def scaled(rows: Tensor, chunk: slice = slice(None)) -> Tensor:
-            return torch.mul(rows[chunk], gradient[chunk, None], out=torch.empty_like(rows[chunk]))
+        def scale_rows(rows: Tensor, chunk: slice = slice(None)) -> Tensor:
+            return torch.mul(rows[chunk], grad_output[chunk, None], out=torch.empty_like(rows[chunk]))
 
-        of_weight, of_bias = ctx.total, None
-        # One product adds up in fp32 by itself. Several need an fp32 total, or each sum would round.
-        precision = torch.float32 if len(ctx.slices) > 1 else weight.dtype
-        for chunk in ctx.slices if trains_weight or trains_bias else ():
-            by_logits = ctx.kept.pop(chunk.start, None)
-            if by_logits is None:
-                _, by_logits = ctx.chunks.reduce(chunk, *inputs)
-            if trains_weight:
-                of_weight = matmul.weight_gradient(by_logits, scaled(hidden, chunk), of_weight, precision)
-            if trains_bias:
-                of_chunk = (gradient[chunk].to(by_logits.dtype) @ by_logits).float()
-                of_bias = of_chunk if of_bias is None else of_bias + of_chunk
-            del by_logits
-        if trains_weight and of_weight is None:  # FSDP needs a gradient from a pass that predicts nothing too
-            of_weight = torch.zeros_like(weight)
-        if trains_bias and of_bias is None:
-            of_bias = torch.zeros_like(inputs[2])
-        of_extra = None if by_extra is None else scaled(by_extra)
-        return None, scaled(by_hidden), of_weight if ctx.total is None else None, of_bias, of_extra
+        grad_weight, grad_bias = ctx.weight_grad, None
+        # One matmul accumulates in fp32 by itself. Several need an fp32 total, or each sum would be rounded.
+        dtype = torch.float32 if len(ctx.chunks) > 1 else weight.dtype
+        if trains_weight or trains_bias:
+            for chunk in ctx.chunks:
+                d_logits = ctx.saved_d_logits.pop(chunk.start, None)
+                if d_logits is None:
+                    _, d_logits = ctx.reducer.reduce(chunk, *inputs)
+                if trains_weight:
+                    grad_weight = matmul.weight_gradient(
+                        d_logits, scale_rows(hidden, chunk), grad_weight, dtype
+                    )
+                if trains_bias:
+                    chunk_grad = (grad_output[chunk].to(d_logits.dtype) @ d_logits).float()
+                    grad_bias = chunk_grad if grad_bias is None else grad_bias + chunk_grad
+                del d_logits
+        if trains_weight and grad_weight is None:  # FSDP needs a gradient even from a pass with no positions
+            grad_weight = torch.zeros_like(weight)
+        if trains_bias and grad_bias is None:
+            grad_bias = torch.zeros_like(bias)
+        if ctx.weight_grad is not None:  # the gradient has been added to `weight.grad` in place
+            grad_weight = None
+        grad_delta = None if d_delta is None else scale_rows(d_delta)
+        return None, scale_rows(d_hidden), grad_weight, grad_bias, grad_delta
 
 
 class UnfusedReduction(torch.autograd.Function):
-    """A measure of `[P, V]` logits, for a model that cannot use the chunked head."""
+    """Applies a `LogitsFn` to full `[P, V]` logits, for a model that cannot use the fused head."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, measure: LogitsFn) -> Tensor:
-        values, ctx.gradient_of = measure.formula(logits.log_softmax(-1), measure.targets(slice(None)))
+    def forward(ctx: Any, logits: Tensor, logits_fn: LogitsFn) -> Tensor:
+        values, ctx.logits_grad_fn = logits_fn.formula(logits.log_softmax(-1), logits_fn.targets(slice(None)))
         return values
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.gradient_of().mul_(gradient[:, None]), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return ctx.logits_grad_fn().mul_(grad_output[:, None]), None

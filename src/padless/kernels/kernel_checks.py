@@ -1,8 +1,10 @@
-"""Each kernel against its formula, on the device and in the precision that will run, gradients included.
+"""Checks each kernel's output and gradients against a reference formula, on random inputs.
 
-The formulas run on the CPU in fp32. A check returns the error that it saw, or raises `Unsupported`.
+A kernel runs on the run's device and in its dtype, and the formula on the CPU in fp32. A check returns the
+largest relative error that it saw, or raises `Unsupported`.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -19,18 +21,18 @@ from padless.kernels.varlen_attention import MAX_HEAD_DIM
 from padless.layout.microbatch import Segment
 from padless.model.lora.nf4 import Nf4Weight
 
-# bf16's is three times what rounding does to the worst token. fp32's leaves room for TF32.
+# Relative errors. bf16's is three times what rounding does to the worst token. fp32's leaves room for TF32.
 TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 8e-2}
 # Longer than any of the device's kernels' tiles, and a multiple of none.
 PROBE_LENGTH = {"cpu": 541, "cuda": 1061}
-WINDOW = 150
-CUT = 450  # within a window of where the probe's segments branch off
+PROBE_WINDOW = 150
+SPLIT_AT = 450  # where the probe is split into two passes: within a window of where its segments branch off
 
 
 def check_attention(
     kernel: str, layers: Iterable[AttentionLayer], device: torch.device, dtype: torch.dtype
 ) -> float:
-    """On a row by itself, and on one that is cut into two passes."""
+    """Check an attention kernel for each kind of layer, on a packed row in one pass and split into two."""
     errors, end, kinds = [], PROBE_LENGTH[device.type], probe_layers(layers)
     segments = [  # the second and third branch off the first late, and the last after a short start
         Segment(range(end), ()),
@@ -55,9 +57,11 @@ def check_attention(
         inputs = [
             x.transpose(1, 2) for x in random_tensors(*((1, segments[-1].span.stop, *size) for size in sizes))
         ]
-        inputs += [probe_sinks(layer)] if layer.has_sinks else []
+        if layer.has_sinks:
+            inputs.append(probe_sinks(layer))
         kernels = [
-            partial(attend, kernel, segments, layer.options) for attend in (_in_one_pass, _in_two_passes)
+            partial(attend, kernel, segments, layer.options)
+            for attend in (_attend_in_one_pass, _attend_in_two_passes)
         ]
         errors.append(
             _compare(kernels, partial(_attend_by_formula, segments, layer.options), inputs, device, dtype)
@@ -65,70 +69,79 @@ def check_attention(
     return max(errors)
 
 
-def _in_one_pass(kernel: str, segments: list[Segment], options: AttentionOptions, *inputs: Tensor) -> Tensor:
-    query, key, value, options = _with_sinks(options, *inputs)
+def _attend_in_one_pass(
+    kernel: str, segments: list[Segment], options: AttentionOptions, *inputs: Tensor
+) -> Tensor:
+    query, key, value, options = _unpack_inputs(options, *inputs)
     return SegmentAttention(segments, query.device, kernel)(query, key, value, options)
 
 
-def _in_two_passes(
+def _attend_in_two_passes(
     kernel: str, segments: list[Segment], options: AttentionOptions, *inputs: Tensor
 ) -> Tensor:
-    """The first pass computes the row's first `CUT` tokens, and keeps them as two stretches."""
-    query, key, value, options = _with_sinks(options, *inputs)
-    device, width, store = query.device, segments[-1].span.stop - CUT, PrefixStore()
-    kept: dict[Hashable, range] = {"first": range(CUT - 40), "second": range(CUT - 40, CUT)}
-    past = {name: range(width + span.start, width + span.stop) for name, span in kept.items()}
+    """Attend in one pass that caches the first `SPLIT_AT` tokens as two spans, and in one for the rest."""
+    query, key, value, options = _unpack_inputs(options, *inputs)
+    device, width, store = query.device, segments[-1].span.stop - SPLIT_AT, PrefixStore()
+    write_spans: dict[Hashable, range] = {
+        "first": range(SPLIT_AT - 40),
+        "second": range(SPLIT_AT - 40, SPLIT_AT),
+    }
+    read_spans = {name: range(width + span.start, width + span.stop) for name, span in write_spans.items()}
 
     def in_second_pass(span: range) -> list[range]:
         return [
-            *(past.values() if span.start < CUT else ()),
-            range(max(0, span.start - CUT), span.stop - CUT),
+            *(read_spans.values() if span.start < SPLIT_AT else ()),
+            range(max(0, span.start - SPLIT_AT), span.stop - SPLIT_AT),
         ]
 
     paths = [[part for span in (*s.ancestors, s.span) for part in in_second_pass(span)] for s in segments]
     later = [Segment(path[-1], tuple(path[:-1])) for path in paths]
-    first = SegmentAttention([Segment(range(CUT), ())], device, kernel, PrefixCache({}, kept, store))
-    second = SegmentAttention(later, device, kernel, PrefixCache(past, {}, store))
+    first = SegmentAttention(
+        [Segment(range(SPLIT_AT), ())], device, kernel, PrefixCache({}, write_spans, store)
+    )
+    second = SegmentAttention(later, device, kernel, PrefixCache(read_spans, {}, store))
 
     def attend(attention: SegmentAttention, tokens: slice) -> Tensor:
         return attention(query[:, :, tokens], key[:, :, tokens], value[:, :, tokens], options)
 
     with torch.no_grad():
-        attend(first, slice(CUT))
+        attend(first, slice(SPLIT_AT))
     # Backward takes the last call first, so the readers' gradients are there when the first pass needs them.
-    return torch.cat([attend(first, slice(CUT)), attend(second, slice(CUT, None))], dim=1)
+    return torch.cat([attend(first, slice(SPLIT_AT)), attend(second, slice(SPLIT_AT, None))], dim=1)
 
 
-def _with_sinks(
+def _unpack_inputs(
     options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, AttentionOptions]:
     return query, key, value, options._replace(sinks=sinks)
 
 
 def probe_sinks(layer: AttentionLayer) -> Tensor:
-    """As large as the log-sum-exp of a probe's scores, so that they take a good share."""
+    """Return `[query heads]` sinks near the log-sum-exp of a probe's scores, so that they matter."""
     return torch.linspace(4, 8, layer.query_heads)
 
 
 def probe_layers(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
-    """One small layer for each kind, with a scale that no kernel would assume and a window that is felt."""
+    """Return a layer with few heads for each distinct kind of layer, to run the checks on.
+
+    Its scale is not the default, and its window is short, so that a kernel that ignores either fails.
+    """
     kinds = {}
     for layer in layers:
         heads = min(layer.kv_heads, 2)
         small = layer._replace(query_heads=layer.query_heads // layer.kv_heads * heads, kv_heads=heads)
-        for window in (None, layer.options.window and WINDOW):  # a window is dropped where it holds every key
+        for window in (None, layer.options.window and PROBE_WINDOW):  # a window that hides no key is dropped
             options = AttentionOptions(2 * layer.key_dim**-0.5, window, layer.options.softcap)
             kinds[small._replace(options=options, kv_source=None)] = True
     return list(kinds)
 
 
 def reference_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    """`[heads, tokens, dim]` each. The queries are the last of the keys."""
-    visible = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(
-        own := key.shape[1] - query.shape[1]
-    )
+    """Return causal attention written out, on `[heads, tokens, dim]`. Queries align with the last keys."""
+    offset = key.shape[1] - query.shape[1]
+    visible = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(offset)
     if options.window:
-        visible = visible.triu(own - options.window + 1)
+        visible = visible.triu(offset - options.window + 1)
     mask, outputs = torch.where(visible, 0, -torch.inf), []
     for head, queries in enumerate(query):  # one at a time, which keeps the scores in the CPU's cache
         key_head = head * len(key) // len(query)
@@ -143,7 +156,7 @@ def reference_attention(query: Tensor, key: Tensor, value: Tensor, options: Atte
 
 
 def _attend_by_formula(segments: list[Segment], options: AttentionOptions, *inputs: Tensor) -> Tensor:
-    query, key, value, options = _with_sinks(options, *inputs)
+    query, key, value, options = _unpack_inputs(options, *inputs)
     parts = [
         reference_attention(query[0][:, s.span], key[0][:, s.positions], value[0][:, s.positions], options)
         for s in segments
@@ -152,7 +165,7 @@ def _attend_by_formula(segments: list[Segment], options: AttentionOptions, *inpu
 
 
 def check_head(head: FusedHead, device: torch.device, dtype: torch.dtype) -> float:
-    """In several chunks, since their gradients add up through another kernel."""
+    """Check the fused head. It runs in several chunks, whose gradients are summed by another kernel."""
     targets, temperature = torch.arange(0, 200, 5), 0.7
     head = replace(head, chunk_rows=16)
 
@@ -171,28 +184,51 @@ def check_head(head: FusedHead, device: torch.device, dtype: torch.dtype) -> flo
 
 
 def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype: torch.dtype) -> None:
-    """bitsandbytes' kernel, on one matrix of each shape. The self-check needs it in fp32 too."""
-    for nf4 in {(each.shape, each.block): each for each in matrices}.values():
+    """Check bitsandbytes' NF4 kernel on one matrix of each shape, in `dtype` and in the self-check's fp32."""
+    for nf4 in {(matrix.shape, matrix.block): matrix for matrix in matrices}.values():
         nf4 = replace(nf4, factors=(), use_kernel=False)
         expected, kernel = nf4.dequantize(torch.float32), replace(nf4.to(device, dtype), use_kernel=True)
-        for each in {torch.float32, dtype}:
-            actual = kernel.dequantize(each).cpu().float()
-            if not torch.allclose(actual, expected, rtol=2 * torch.finfo(each).eps, atol=0):
+        for out_dtype in {torch.float32, dtype}:
+            actual = kernel.dequantize(out_dtype).cpu().float()
+            if not torch.allclose(actual, expected, rtol=2 * torch.finfo(out_dtype).eps, atol=0):
                 raise Unsupported("its weights differ from the formula's")
 
 
 def random_tensors(*shapes: tuple[int, ...], seed: int = 0) -> list[Tensor]:
+    """Return a standard normal CPU tensor of each shape, without touching the global random state."""
     generator = torch.Generator().manual_seed(seed)
     return [torch.randn(shape, generator=generator) for shape in shapes]
 
 
 def require_close(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
-    """Vector by vector along the last dimension, so that a few wrong tokens are not lost among the rest."""
+    """Return the largest relative error of `actual`, or raise `Unsupported` if that exceeds the tolerance.
+
+    Each vector along the last dimension is compared by itself, so that a few wrong tokens are not lost among
+    the rest. `what` names the tensor in the message.
+    """
     lengths = expected.norm(dim=-1)
     error = float(((actual.cpu().float() - expected).norm(dim=-1) / (lengths + lengths.mean())).max())
     if not error <= TOLERANCE[dtype]:
         raise Unsupported(f"its {what} is {error:.1%} off the formula's")
     return error
+
+
+def fp32_norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.detach(), dtype=torch.float32))
+
+
+def relative_error(actual: Tensor, expected: Tensor, floor: float = 0) -> float:
+    """Return `|actual - expected| / (|expected| + floor)` in the L2 norm, or infinity in place of NaN."""
+    error = fp32_norm(actual - expected) / (fp32_norm(expected) + floor + 1e-30)
+    return math.inf if math.isnan(error) else error
+
+
+def error_floor(gradients: Iterable[Tensor]) -> float:
+    """Return the `floor` for `relative_error` among these gradients: a hundredth of the largest one's norm.
+
+    A gradient that is zero but for rounding, such as that of a key's bias, is so measured against the others.
+    """
+    return 0.01 * max(map(fp32_norm, gradients), default=0)
 
 
 @torch.enable_grad()
@@ -202,23 +238,24 @@ def _compare(
     inputs: list[Tensor],
     device: torch.device,
     dtype: torch.dtype,
-    passes: int = 1,  # a second adds to a gradient that is there, as a second microbatch does
+    passes: int = 1,  # a second pass adds to an existing gradient, as a second microbatch does
 ) -> float:
-    theirs = [nn.Parameter(tensor.to(dtype).float()) for tensor in inputs]
-    expected = formula(*theirs)
-    (upstream,) = random_tensors(
+    """Compare each kernel's output and input gradients with the formula's. Return the largest error."""
+    formula_inputs = [nn.Parameter(tensor.to(dtype).float()) for tensor in inputs]
+    expected = formula(*formula_inputs)
+    (grad_output,) = random_tensors(
         expected.shape, seed=1
     )  # the inputs' own seed would repeat some of their vectors
-    (passes * expected * upstream).sum().backward()
+    (passes * expected * grad_output).sum().backward()
     errors = []
     for kernel in kernels:
-        ours = [nn.Parameter(tensor.to(device, dtype, copy=True)) for tensor in inputs]
+        kernel_inputs = [nn.Parameter(tensor.to(device, dtype, copy=True)) for tensor in inputs]
         for _ in range(passes):
-            actual = kernel(*ours)
-            (actual * upstream.to(device)).sum().backward()
+            actual = kernel(*kernel_inputs)
+            (actual * grad_output.to(device)).sum().backward()
         errors.append(require_close("output", actual.detach(), expected.detach(), dtype))
-        for own, other in zip(ours, theirs):
-            assert other.grad is not None
-            gradient = torch.zeros_like(own) if own.grad is None else own.grad
-            errors.append(require_close("gradient", gradient, other.grad, dtype))
+        for leaf, reference in zip(kernel_inputs, formula_inputs):
+            assert reference.grad is not None
+            gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+            errors.append(require_close("gradient", gradient, reference.grad, dtype))
     return max(errors)

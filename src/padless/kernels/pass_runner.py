@@ -1,4 +1,4 @@
-"""Runs one rank's passes, and keeps what later ones read of the held ones."""
+"""Runs one rank's passes in order, and manages the prefix cache between them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -14,9 +14,9 @@ from padless.layout.passes import Pass
 if TYPE_CHECKING:
     from padless.model.heads import OutputFn
 
-OutputFnFactory = Callable[
-    [Microbatch, ModelInputs], "OutputFn"
-]  # for each pass, given its inputs on the host
+# Returns what a pass should compute in place of log-probs, given the pass's inputs on the CPU.
+OutputFnFactory = Callable[[Microbatch, ModelInputs], "OutputFn"]
+_CachedOutputs = dict[Microbatch, dict[int, CachedTensor]]  # of each prefix microbatch, by sequence id
 
 
 def run_passes(
@@ -24,48 +24,58 @@ def run_passes(
     layout: Layout,
     passes: Iterable[Pass],
     device: torch.device,
-    readouts: OutputFnFactory | None = None,
+    output_fns: OutputFnFactory | None = None,
 ) -> Iterator[tuple[SeqIds, Tensor]]:
-    """Whole sequences, with one output a response token. In an update, run backward before asking for more.
+    """Run the passes, and yield the ids and the outputs of the sequences that each one completes.
 
-    That is all a caller sees: held microbatches and dummies run, backward too, in between.
+    The outputs are flat, with one value for each response token, even of a sequence that took several passes.
+    In an update, the caller must run backward on them before asking for more. Prefix and dummy microbatches
+    yield nothing: they run in between, backward included.
     """
     store = PrefixStore()
-    held: dict[Microbatch, dict[int, CachedTensor]] = {}  # each sequence's outputs
+    cached_outputs: _CachedOutputs = {}
     for microbatch, backward, frees in passes:
         inputs = layout.inputs(microbatch)
         with torch.set_grad_enabled(backward):
-            outputs = model(inputs.to(device), store, *[readouts(microbatch, inputs)] if readouts else [])
+            if output_fns:
+                outputs = model(inputs.to(device), store, output_fns(microbatch, inputs))
+            else:
+                outputs = model(inputs.to(device), store)
         if microbatch.loss_seqs:
-            yield list(microbatch.loss_seqs), _whole_sequences(microbatch, outputs, held)
+            yield list(microbatch.loss_seqs), _join_outputs(microbatch, outputs, cached_outputs)
         elif backward:
-            gradients = [kept.gradient for kept in held.get(microbatch, {}).values()]
-            outputs.backward(torch.cat(gradients) if gradients else torch.zeros_like(outputs))
+            grads = [cached.grad for cached in cached_outputs.get(microbatch, {}).values()]
+            outputs.backward(torch.cat(grads) if grads else torch.zeros_like(outputs))
         elif microbatch.slices:
-            held[microbatch] = {
-                n: CachedTensor(own) for n, own in _by_sequence(microbatch, outputs).items() if len(own)
+            cached_outputs[microbatch] = {
+                seq_id: CachedTensor(values)
+                for seq_id, values in _split_by_sequence(microbatch, outputs).items()
+                if len(values)
             }
-        del outputs  # its graph holds on to all that it read
-        for done in frees:
-            del held[done]
-            for span in {span for spans in done.cached_spans.values() for span in spans}:
-                del store[done, span]
+        del outputs  # its graph would keep the cached prefixes that it read alive
+        for prefix in frees:
+            del cached_outputs[prefix]
+            for span in {span for spans in prefix.cached_spans.values() for span in spans}:
+                del store[prefix, span]
 
 
-def _by_sequence(microbatch: Microbatch, outputs: Tensor) -> dict[int, Tensor]:
-    return dict(
-        zip(microbatch.target_positions, outputs.split(list(map(len, microbatch.target_positions.values()))))
-    )
+def _split_by_sequence(microbatch: Microbatch, outputs: Tensor) -> dict[int, Tensor]:
+    lengths = [len(positions) for positions in microbatch.target_positions.values()]
+    return dict(zip(microbatch.target_positions, outputs.split(lengths)))
 
 
-def _whole_sequences(
-    microbatch: Microbatch, outputs: Tensor, held: dict[Microbatch, dict[int, CachedTensor]]
-) -> Tensor:
+def _join_outputs(microbatch: Microbatch, outputs: Tensor, cached_outputs: _CachedOutputs) -> Tensor:
+    """Return the outputs of the microbatch's `loss_seqs`, each preceded by those that its prefixes cached."""
     if not any(microbatch.loss_seqs.values()):
         return outputs
-    # If all its sequences are wholly held, the pass is a dummy, which must still run backward with its peers.
-    own, pieces = _by_sequence(microbatch, outputs) if microbatch.slices else {}, [outputs[:0]]
-    for number, earlier in microbatch.loss_seqs.items():
-        pieces += [held[each][number].tensor for each in earlier if number in held[each]]
-        pieces += [own[number]] if number in own else []
+    current = _split_by_sequence(microbatch, outputs) if microbatch.slices else {}
+    # If all its sequences are cached to their ends, the pass ran a dummy. The empty slice keeps that in the
+    # graph, so that this rank still runs backward with its peers.
+    pieces = [outputs[:0]]
+    for seq_id, prefixes in microbatch.loss_seqs.items():
+        for prefix in prefixes:
+            if seq_id in cached_outputs[prefix]:
+                pieces.append(cached_outputs[prefix][seq_id].tensor)
+        if seq_id in current:
+            pieces.append(current[seq_id])
     return torch.cat(pieces)

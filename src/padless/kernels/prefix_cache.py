@@ -1,7 +1,8 @@
-"""What later passes read of earlier ones: keys and values, recurrent states, and their gradients.
+"""The prefix cache of training: keys, values and recurrent states that later passes read, with gradients.
 
-A pass that others read runs twice. The first time it only leaves its tensors here. Its readers' gradients
-add up on them, and the second time its backward pass takes those sums in.
+A prefix microbatch runs twice. The first time, without gradients, it writes its tensors to the cache. The
+passes that read them accumulate gradients on them. The second time, its backward pass takes in those sums.
+So no autograd graph outlives its pass.
 """
 
 from collections import UserDict
@@ -13,71 +14,80 @@ from typing import Any
 import torch
 from torch import Tensor
 
-StateKey = Hashable  # one kind of tensor in one layer, such as `(layer, "key")`
+StateKey = Hashable  # names one kind of tensor in one layer, such as `(layer, "key")`
 
 
 class CachedTensor:
-    """A tensor without its graph. Its gradient adds up in fp32, since it may have thousands of readers."""
+    """A detached copy of a tensor. Its gradient accumulates in fp32, as it may have thousands of readers."""
 
     def __init__(self, tensor: Tensor) -> None:
-        # A copy, because a view would keep the whole row alive.
+        # A copy, because a view would keep the entire row alive.
         self.tensor = tensor.detach().clone().requires_grad_()
-        self._sum: list[Tensor] = []  # the hook must not hold `self`: the collector cannot see that cycle
-        self.tensor.register_post_accumulate_grad_hook(partial(_move_gradient, self._sum))
+        # The hook gets this list and not `self`, since the garbage collector cannot see a cycle through it.
+        self._grad_sum: list[Tensor] = []
+        self.tensor.register_post_accumulate_grad_hook(partial(_accumulate_in_fp32, self._grad_sum))
 
     @property
-    def gradient(self) -> Tensor:
-        return self._sum[0].to(self.tensor.dtype) if self._sum else torch.zeros_like(self.tensor)
+    def grad(self) -> Tensor:
+        """The sum of all readers' gradients so far, in the tensor's dtype."""
+        return self._grad_sum[0].to(self.tensor.dtype) if self._grad_sum else torch.zeros_like(self.tensor)
 
 
-def _move_gradient(total: list[Tensor], tensor: Tensor) -> None:
+def _accumulate_in_fp32(grad_sum: list[Tensor], tensor: Tensor) -> None:
     assert tensor.grad is not None
-    total[:] = [total[0].add_(tensor.grad) if total else tensor.grad.float()]
+    if grad_sum:
+        grad_sum[0].add_(tensor.grad)
+    else:
+        grad_sum.append(tensor.grad.float())
     tensor.grad = None
 
 
-# By stretch of tokens. Not a plain dict, of which FSDP would hand the model a copy.
+# The tensors of every cached span of tokens. It is no plain dict, of which FSDP would give the model a copy.
 PrefixStore = UserDict[Hashable, dict[StateKey, CachedTensor]]
 
 
 @dataclass(frozen=True)
 class PrefixCache:
-    """One pass's view of the store. Gradient checkpointing may repeat any call."""
+    """One pass's access to the cached prefixes. Gradient checkpointing may repeat any call."""
 
-    read_spans: dict[Hashable, range] = field(default_factory=dict)  # as in `Inputs`
+    read_spans: dict[Hashable, range] = field(default_factory=dict)  # as in `ModelInputs`
     write_spans: dict[Hashable, range] = field(default_factory=dict)
     store: PrefixStore = field(default_factory=PrefixStore)
 
-    def read(self, slot: StateKey, trained: bool) -> list[Tensor]:
-        """A tensor for each of `past`. `trained` says whether the row's own such tensor needs a gradient.
+    def read(self, key: StateKey, requires_grad: bool, /) -> list[Tensor]:
+        """Return the tensor that is cached under `key` for each of `read_spans`.
 
-        Without that, a frozen block would run backward only on the ranks that read, and FSDP would hang.
+        `requires_grad` must be that of the pass's own tensor of this kind. Otherwise a frozen block would run
+        backward only on the ranks that read the cache, and FSDP would hang.
         """
-        tensors = [self.store[stretch][slot].tensor for stretch in self.read_spans]
-        return tensors if trained else [tensor.detach() for tensor in tensors]
+        tensors = [self.store[span][key].tensor for span in self.read_spans]
+        return tensors if requires_grad else [tensor.detach() for tensor in tensors]
 
-    def write(self, slot: StateKey, tensors: Iterable[Tensor], output: Tensor) -> Tensor:
-        """Takes a tensor for each of `kept`. The layer must go on with the `output` that comes back.
+    def write(self, key: StateKey, tensors: Iterable[Tensor], output: Tensor, /) -> Tensor:
+        """Cache a tensor for each of `write_spans`, or, with gradients enabled, pass them their gradients.
 
-        That ties their gradients to the layer's own backward pass, when FSDP has its weights at hand.
+        The layer must continue with the returned `output`. That delivers the cached gradients during the
+        layer's own backward pass, while FSDP has its weights gathered.
         """
         pairs = list(zip(self.write_spans, tensors, strict=True))
         if not torch.is_grad_enabled():
-            for stretch, tensor in pairs:
-                self.store.setdefault(stretch, {})[slot] = CachedTensor(tensor)
+            for span, tensor in pairs:
+                self.store.setdefault(span, {})[key] = CachedTensor(tensor)
             return output
         if not pairs:
             return output
-        sums = [self.store[stretch][slot] for stretch, _ in pairs]
-        return _WithGradients.apply(output, sums, *(tensor for _, tensor in pairs))
+        cached = [self.store[span][key] for span, _ in pairs]
+        return _InjectGradients.apply(output, cached, *(tensor for _, tensor in pairs))
 
 
-class _WithGradients(torch.autograd.Function):
+class _InjectGradients(torch.autograd.Function):
+    """The identity on `output`. Its backward also gives each of `tensors` its cached copy's gradient."""
+
     @staticmethod
-    def forward(ctx: Any, output: Tensor, sums: list[CachedTensor], *tensors: Tensor) -> Tensor:
-        ctx.sums = sums
+    def forward(ctx: Any, output: Tensor, cached: list[CachedTensor], *tensors: Tensor) -> Tensor:
+        ctx.cached = cached
         return output.view_as(output)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient, None, *(each.gradient for each in ctx.sums)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return grad_output, None, *(cached.grad for cached in ctx.cached)

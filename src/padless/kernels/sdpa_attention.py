@@ -1,5 +1,10 @@
-"""Attention in plain torch. It needs each segment's keys end to end, and so copies a prefix for each."""
+"""Segment attention in plain torch, one segment at a time: any device, sliding window, softcap and sinks.
 
+`scaled_dot_product_attention` needs a segment's keys to be contiguous, so a shared prefix is copied for each
+segment that attends to it.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,40 +15,26 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from padless.kernels.attention import AttentionOptions
+from padless.kernels.attention import AttentionOptions, concat, split_keys_and_values
 from padless.layout.microbatch import Segment
 
-QUERY_CHUNK = 512  # bounds the masks of the portable kernel
-MOST_SCORES = 2**26  # and this the scores that it writes out for a cap or sinks
+QUERY_CHUNK = 512  # queries at a time, which bounds the size of a mask
+MAX_SCORES = 2**26  # attention scores at a time, where a softcap or sinks need them written out
 
 
 class SegmentGroup:
-    """Neighbouring segments that go through a kernel in one call."""
+    """Neighbouring segments whose keys and values are gathered together."""
 
     def __init__(self, segments: list[Segment], device: torch.device) -> None:
         self.segments, self._device = segments, device
         self.queries = slice(segments[0].span.start, segments[-1].span.stop)
         self.query_lengths = [len(segment.span) for segment in segments]
-        self.key_lengths = [_key_length(segment) for segment in segments]
+        self.key_lengths = [segment.num_keys for segment in segments]
 
     @cached_property
-    def places(self) -> Tensor:
+    def key_positions(self) -> Tensor:
+        """The positions of each segment's keys in turn, so a shared prefix appears several times."""
         return torch.from_numpy(np.concatenate([s.positions for s in self.segments])).to(self._device)
-
-
-def group_segments(segments: list[Segment], most_keys: int, device: torch.device) -> list[SegmentGroup]:
-    groups, keys = list[list[Segment]](), 0
-    for segment in segments:
-        if not groups or keys + _key_length(segment) > most_keys:
-            groups.append([])
-            keys = 0
-        groups[-1].append(segment)
-        keys += _key_length(segment)
-    return [SegmentGroup(group, device) for group in groups]
-
-
-def _key_length(segment: Segment) -> int:
-    return len(segment.span) + sum(map(len, segment.ancestors))
 
 
 def attend_in_groups(
@@ -53,110 +44,116 @@ def attend_in_groups(
     values: list[Tensor],
     options: AttentionOptions,
 ) -> Tensor:
-    """The groups' places count along `keys`, end to end."""
-    if groups[0].key_lengths == groups[0].query_lengths and len(groups) == 1:  # nothing to copy
+    """Return attention over all groups, as `[1, tokens, heads, dim]`. Inputs are `[1, heads, tokens, dim]`.
+
+    The groups' key positions count along the concatenation of `keys`.
+    """
+    if groups[0].key_lengths == groups[0].query_lengths and len(groups) == 1:  # no ancestors to gather
         key, value = (states[0][:, :, groups[0].queries] for states in (keys, values))
-        return portable(groups[0], query, key, value, options)
-    return _InGroups.apply(groups, options._replace(sinks=None), query, options.sinks, *keys, *values)
+        return attend_group(groups[0], query, key, value, options)
+    return _GroupedAttention.apply(groups, options._replace(sinks=None), query, options.sinks, *keys, *values)
 
 
-class _InGroups(torch.autograd.Function):
-    """Checkpoints each group, since the copies would add up if they were kept for backward.
+class _GroupedAttention(torch.autograd.Function):
+    """Attention that recomputes each group in the backward pass, so that no gathered keys are saved.
 
-    Torch's own checkpoint would add the groups' gradients in bf16, and a prefix may have thousands of copies.
+    torch's own checkpoint would add the groups' gradients in bf16, and a prefix may have thousands of copies.
     """
 
     @staticmethod
     def forward(ctx: Any, groups: list[SegmentGroup], options: AttentionOptions, *tensors: Any) -> Tensor:
         ctx.save_for_backward(*tensors)
-        ctx.call = groups, options
-        query, sinks, *states = tensors
-        whole, options = _end_to_end(states), options._replace(sinks=sinks)
-        outputs = [portable(group, *_gathered(group, query, *whole), options) for group in groups]
+        ctx.groups, ctx.options = groups, options
+        query, sinks, *kv = tensors
+        (key, value), options = _concat_keys_and_values(kv), options._replace(sinks=sinks)
+        outputs = [attend_group(group, *_gather(group, query, key, value), options) for group in groups]
         return concat(outputs, dim=1)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (groups, options), (query, sinks, *states) = ctx.call, ctx.saved_tensors
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        options, (query, sinks, *kv) = ctx.options, ctx.saved_tensors
         if sinks is not None:
             options = options._replace(sinks=sinks.detach().float().requires_grad_())
-        whole, of_query = _end_to_end(states), torch.empty_like(query)
-        totals = [torch.zeros_like(each, dtype=torch.float32) for each in whole]
-        for group in groups:
-            leaves: list[Any] = [x.detach().requires_grad_() for x in _gathered(group, query, *whole)]
+        key, value = _concat_keys_and_values(kv)
+        grad_q = torch.empty_like(query)
+        grad_k, grad_v = (torch.zeros_like(states, dtype=torch.float32) for states in (key, value))
+        for group in ctx.groups:
+            leaves: list[Any] = [x.detach().requires_grad_() for x in _gather(group, query, key, value)]
+            q, k, v = leaves
             with torch.enable_grad():
-                portable(group, leaves[0], leaves[1], leaves[2], options).backward(gradient[:, group.queries])
-            of_query[:, :, group.queries] = leaves[0].grad
-            for total, leaf in zip(totals, leaves[1:]):
-                total.index_add_(2, group.places, leaf.grad.float())
-        lengths = [each.shape[2] for each in states[: len(states) // 2]]
-        # Copies, because a view would keep the whole alive for as long as any stretch is kept.
-        parts = [part.to(query.dtype, copy=True) for total in totals for part in total.split(lengths, dim=2)]
-        return None, None, of_query, None if sinks is None else options.sinks.grad, *parts
+                attend_group(group, q, k, v, options).backward(grad_output[:, group.queries])
+            grad_q[:, :, group.queries] = q.grad
+            grad_k.index_add_(2, group.key_positions, k.grad.float())
+            grad_v.index_add_(2, group.key_positions, v.grad.float())
+        lengths = [states.shape[2] for states in split_keys_and_values(kv)[0]]
+        # Copies, because a view would keep the entire gradient alive for as long as any span is cached.
+        grad_kv = [x.to(query.dtype, copy=True) for grad in (grad_k, grad_v) for x in grad.split(lengths, 2)]
+        return None, None, grad_q, None if sinks is None else options.sinks.grad, *grad_kv
 
 
-def _end_to_end(states: list[Tensor]) -> list[Tensor]:
-    """Keys and then as many values, to one tensor of each."""
-    half = len(states) // 2
-    return [concat(states[:half], dim=2), concat(states[half:], dim=2)]
+def _concat_keys_and_values(kv: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    keys, values = split_keys_and_values(kv)
+    return concat(keys, dim=2), concat(values, dim=2)
 
 
-def concat(parts: Sequence[Tensor], dim: int) -> Tensor:
-    return torch.cat(list(parts), dim) if len(parts) > 1 else parts[0]
+def _gather(group: SegmentGroup, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    positions = group.key_positions
+    return query[:, :, group.queries], key.index_select(2, positions), value.index_select(2, positions)
 
 
-def _gathered(
-    group: SegmentGroup, query: Tensor, key: Tensor, value: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    return query[:, :, group.queries], key.index_select(2, group.places), value.index_select(2, group.places)
-
-
-def _repeat_heads(states: Tensor, query: Tensor) -> Tensor:
-    return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
-
-
-def portable(
+def attend_group(
     group: SegmentGroup, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor:
-    """Plain torch, one segment at a time: any device, window, cap and sinks."""
-    keys, values = (_repeat_heads(states, query).split(group.key_lengths, dim=2) for states in (key, value))
+    """Return attention for each segment of a group, whose keys and values have been gathered already."""
+    keys, values = (_repeat_kv(states, query).split(group.key_lengths, dim=2) for states in (key, value))
     segments = zip(query.split(group.query_lengths, dim=2), keys, values)
-    outputs = [output for q, k, v in segments for output in _attend_to_end(q, k, v, options)]
+    outputs = [output for q, k, v in segments for output in _attend_segment(q, k, v, options)]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
-def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Iterator[Tensor]:
-    """Causal attention for queries that are the last of the keys, a chunk of them at a time."""
-    stop, fused = key.shape[2] - query.shape[2], not options.softcap and options.sinks is None
-    if fused and not (stop or options.window):
+def _repeat_kv(states: Tensor, query: Tensor) -> Tensor:
+    return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
+
+
+def _attend_segment(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Iterator[Tensor]:
+    """Yield causal attention for each chunk of queries. The queries are those of the last keys."""
+    stop = key.shape[2] - query.shape[2]
+    can_use_sdpa = not options.softcap and options.sinks is None
+    if can_use_sdpa and not (stop or options.window):
         yield F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=options.scale)
         return
     window = options.window or key.shape[2]
-    size = QUERY_CHUNK if fused else min(QUERY_CHUNK, -(-MOST_SCORES // (query.shape[1] * window)))
-    for chunk in query.split(size, dim=2):
-        start, stop = stop, stop + chunk.shape[2]
+    size = QUERY_CHUNK
+    if not can_use_sdpa:
+        size = min(size, math.ceil(MAX_SCORES / (query.shape[1] * window)))
+    for q in query.split(size, dim=2):
+        start, stop = stop, stop + q.shape[2]
         first = max(0, start - window + 1)
         k, v = key[:, :, first:stop], value[:, :, first:stop]
-        if fused:
-            visible = _visible(chunk, k, window)
-            yield F.scaled_dot_product_attention(chunk, k, v, attn_mask=visible, scale=options.scale)
-        elif torch.is_grad_enabled():  # kept for backward, the scores would grow with queries times keys
-            yield checkpoint(_by_scores, chunk, k, v, options, use_reentrant=False, preserve_rng_state=False)
+        if can_use_sdpa:
+            mask = _causal_mask(q, k, window)
+            yield F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=options.scale)
+        elif torch.is_grad_enabled():  # saved for backward, the scores would grow with queries times keys
+            yield checkpoint(
+                _eager_attention, q, k, v, options, use_reentrant=False, preserve_rng_state=False
+            )
         else:
-            yield _by_scores(chunk, k, v, options)
+            yield _eager_attention(q, k, v, options)
 
 
-def _visible(query: Tensor, key: Tensor, window: int | None) -> Tensor:  # [queries, keys]
-    places = torch.arange(key.shape[2], device=query.device)
-    behind = places[-query.shape[2] :, None] - places
-    return (behind >= 0) & (behind < (window or len(places)))
+def _causal_mask(query: Tensor, key: Tensor, window: int | None) -> Tensor:
+    """Return a `[queries, keys]` mask that is true where a query sees a key, with their ends aligned."""
+    positions = torch.arange(key.shape[2], device=query.device)
+    distance = positions[-query.shape[2] :, None] - positions
+    return (distance >= 0) & (distance < (window or len(positions)))
 
 
-def _by_scores(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+def _eager_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    """Return attention with its scores written out in fp32, as a softcap or sinks require."""
     scores = (query.float() * (options.scale / (options.softcap or 1))) @ key.float().mT
     if options.softcap:
         scores = scores.tanh() * options.softcap
-    scores = scores.masked_fill(~_visible(query, key, options.window), -torch.inf)
+    scores = scores.masked_fill(~_causal_mask(query, key, options.window), -torch.inf)
     if options.sinks is not None:
         sinks = options.sinks.float()[:, None, None].expand(*scores.shape[:3], 1)
         scores = torch.cat([scores, sinks], dim=-1)

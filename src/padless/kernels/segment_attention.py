@@ -1,4 +1,8 @@
-"""Attention over a packed row, at the cost of its segments and never of the row's square."""
+"""Attention over a packed row, in which each segment attends only to itself and its ancestors.
+
+The cost is that of the segments, never the square of the row's length. This module reads and writes the
+prefix cache and applies sliding windows. One of three kernels then computes the result.
+"""
 
 from functools import cached_property
 from itertools import accumulate
@@ -6,109 +10,122 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from padless.kernels.attention import AttentionOptions, SharedKVTracker
+from padless.kernels.attention import AttentionOptions, SharedKVTracker, group_segments
 from padless.kernels.cpu.flash_attention import AttentionTile, CpuFlashAttention, plan_tiles
 from padless.kernels.prefix_cache import PrefixCache
-from padless.kernels.sdpa_attention import SegmentGroup, attend_in_groups, group_segments
+from padless.kernels.sdpa_attention import SegmentGroup, attend_in_groups
 from padless.kernels.varlen_attention import MAX_HEAD_DIM, VarlenAttention
 from padless.kernels.varlen_plan import VarlenPlan, plan_varlen_calls
 from padless.layout.microbatch import Segment
 
+# The kernels, by the names that a run reports: in varlen_attention.py, cpu/ and sdpa_attention.py.
 VARLEN, CPU_FLASH, PORTABLE = "varlen_attn", "CPU flash attention", "attention by segment"
 FLASH_DTYPES = {torch.bfloat16}
-MAX_KEY_COPIES = 16  # keys that a kernel gathers at a time, in widths of the row. One segment may need more
+# A kernel gathers at most this many times the row's length in keys at once, unless one segment needs more.
+MAX_KEY_COPIES = 16
 
 
 class SegmentAttention:
-    """The `Attender` of one microbatch, on the kernel that was chosen at start-up."""
+    """The `AttentionFn` of one packed microbatch, on the kernel that was selected at start-up.
+
+    With `tracks_shared_keys`, layers that reuse another layer's keys and values cache them only once. It must
+    be off for compiled blocks, which hide that two layers receive the same tensor.
+    """
 
     def __init__(
         self,
         segments: list[Segment],
         device: torch.device,
         kernel: str,
-        carry: PrefixCache | None = None,
+        cache: PrefixCache | None = None,
         tracks_shared_keys: bool = True,
     ) -> None:
-        """Layers that share keys keep them once, but a compiled block hides that two tensors are one."""
-        self.carry = carry or PrefixCache()
+        self.cache = cache or PrefixCache()
         self.segments = sorted((s for s in segments if s.span), key=lambda segment: segment.span.start)
         self.device, self.kernel = device, kernel
-        self._owners = SharedKVTracker() if tracks_shared_keys else None
-        self._reaches: dict[int | None, VisibleKeys] = {}  # by window
+        self._tracker = SharedKVTracker() if tracks_shared_keys else None
+        self._visible_keys: dict[int | None, VisibleKeys] = {}  # by window
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        if (window := options.window) not in self._reaches:
-            past = list(self.carry.read_spans.values())
-            self._reaches[window] = VisibleKeys(self.segments, key.shape[2], past, window, self.device)
-        reach = self._reaches[window]
-        owner = self._owners.of(key, options) if self._owners else options.module
+        window = options.window
+        if window not in self._visible_keys:
+            cached = list(self.cache.read_spans.values())
+            self._visible_keys[window] = VisibleKeys(self.segments, key.shape[2], cached, window, self.device)
+        visible = self._visible_keys[window]
+        owner = self._tracker.find_owner(key, options) if self._tracker else options.module
 
-        def with_past(name: str, states: Tensor) -> list[Tensor]:
-            past = self.carry.read((owner, name), states.requires_grad)
-            return [states, *(past[number] for number in reach.stretches)]
+        def append_cached(name: str, states: Tensor) -> list[Tensor]:
+            cached = self.cache.read((owner, name), states.requires_grad)
+            return [states, *(cached[index] for index in visible.cached_indices)]
 
-        output = self._attend(reach, query, with_past("key", key), with_past("value", value), options)
+        keys, values = append_cached("key", key), append_cached("value", value)
+        output = self._attend(visible, query, keys, values, options)
         if owner is options.module:
-            # A stretch is read whole, so a window never reaches more than its end.
-            spans = [_last(span, _most_ancestors(window)) for span in self.carry.write_spans.values()]
+            # Every reader comes after a cached span's end, so a window needs only the span's last tokens.
+            spans = [_tail(span, _max_lookback(window)) for span in self.cache.write_spans.values()]
             for name, states in (("key", key), ("value", value)):
-                output = self.carry.write(
-                    (owner, name), [states[:, :, s.start : s.stop] for s in spans], output
-                )
+                tensors = [states[:, :, span.start : span.stop] for span in spans]
+                output = self.cache.write((owner, name), tensors, output)
         return output
 
     def _attend(
         self,
-        reach: "VisibleKeys",
+        visible: "VisibleKeys",
         query: Tensor,
         keys: list[Tensor],
         values: list[Tensor],
         options: AttentionOptions,
     ) -> Tensor:
-        options = options._replace(window=reach.window)
+        options = options._replace(window=visible.window)
         if self.kernel == CPU_FLASH and not options.window:
-            return CpuFlashAttention.apply(reach.blocks, options.scale, query, options.sinks, *keys, *values)
-        # FlashAttention has no fp32, which is what the self-check runs a model in.
+            return CpuFlashAttention.apply(visible.tiles, options.scale, query, options.sinks, *keys, *values)
+        # FlashAttention does not support fp32, in which the self-check runs a model.
         if self.kernel == VARLEN and query.dtype in FLASH_DTYPES and query.shape[3] <= MAX_HEAD_DIM:
-            return VarlenAttention.apply(reach.calls, options, query, options.sinks, *keys, *values)
-        return attend_in_groups(reach.groups, query, keys, values, options)
+            return VarlenAttention.apply(visible.varlen_plan, options, query, options.sinks, *keys, *values)
+        return attend_in_groups(visible.groups, query, keys, values, options)
 
 
 class VisibleKeys:
-    """The keys that a window lets the segments see.
+    """A row's segments with their ancestors trimmed to one sliding window, and each kernel's plan for them.
 
-    Places count along the row's keys, and then along what is kept of each of `stretches`.
+    All layers with that window share one instance. Key positions count along the row's own keys, and then
+    along the cached keys of each span in `cached_indices`.
     """
 
     def __init__(
-        self, segments: list[Segment], width: int, past: list[range], window: int | None, device: torch.device
+        self,
+        segments: list[Segment],
+        width: int,
+        cached_spans: list[range],
+        window: int | None,
+        device: torch.device,
     ) -> None:
-        most, self._device = _most_ancestors(window), device
-        seen = [_nearest(segment.ancestors, most) for segment in segments]
-        wanted = {span for ancestors in seen for span, _ in ancestors}
-        self.stretches = [number for number, span in enumerate(past) if span in wanted]
-        spans = [past[number] for number in self.stretches]
-        self._ends = list(accumulate([width, *(len(_last(span, most)) for span in spans)]))
-        end_of = dict(zip(spans, self._ends[1:]))
+        lookback, self._device = _max_lookback(window), device
+        trimmed = [_trim_ancestors(segment.ancestors, lookback) for segment in segments]
+        needed = {span for ancestors in trimmed for span, _ in ancestors}
+        self.cached_indices = [index for index, span in enumerate(cached_spans) if span in needed]
+        spans = [cached_spans[index] for index in self.cached_indices]
+        # Where each tensor of keys ends: first the row's, and then each cached span's.
+        self._ends = list(accumulate([width, *(len(_tail(span, lookback)) for span in spans)]))
+        cached_ends = dict(zip(spans, self._ends[1:]))
 
-        def placed(span: range, count: int) -> range:
-            end = span.stop if span.start < width else end_of[span]
+        def key_positions(span: range, count: int) -> range:
+            end = span.stop if span.start < width else cached_ends[span]
             return range(end - count, end)
 
         self.segments = [
-            Segment(segment.span, tuple(placed(*ancestor) for ancestor in ancestors))
-            for segment, ancestors in zip(segments, seen)
+            Segment(segment.span, tuple(key_positions(*ancestor) for ancestor in ancestors))
+            for segment, ancestors in zip(segments, trimmed)
         ]
-        longest = max(len(s.span) + sum(map(len, s.ancestors)) for s in self.segments)
-        self.window = window if window and window < longest else None  # one that holds every key is none
+        longest = max(segment.num_keys for segment in self.segments)
+        self.window = window if window and window < longest else None  # None if it hides no key
 
     @cached_property
-    def blocks(self) -> list[AttentionTile]:
+    def tiles(self) -> list[AttentionTile]:
         return plan_tiles(self.segments, self._ends)
 
     @cached_property
-    def calls(self) -> VarlenPlan:
+    def varlen_plan(self) -> VarlenPlan:
         width = self._ends[0]
         return plan_varlen_calls(
             self.segments, width, bool(self.window), MAX_KEY_COPIES * width, self._device
@@ -116,22 +133,24 @@ class VisibleKeys:
 
     @cached_property
     def groups(self) -> list[SegmentGroup]:
-        return group_segments(self.segments, MAX_KEY_COPIES * self._ends[0], self._device)
+        groups = group_segments(self.segments, MAX_KEY_COPIES * self._ends[0])
+        return [SegmentGroup(segments, self._device) for segments in groups]
 
 
-def _most_ancestors(window: int | None) -> int:
+def _max_lookback(window: int | None) -> int:
+    """Return how many earlier tokens a query can see through a sliding window."""
     return window - 1 if window else 2**62
 
 
-def _last(span: range, count: int) -> range:
+def _tail(span: range, count: int) -> range:
     return span[max(0, len(span) - count) :]
 
 
-def _nearest(ancestors: tuple[range, ...], room: int) -> list[tuple[range, int]]:
-    """The ancestors that hold the last `room` keys, and how many of those each holds."""
-    nearest = []
+def _trim_ancestors(ancestors: tuple[range, ...], lookback: int) -> list[tuple[range, int]]:
+    """Return the ancestors that hold the last `lookback` keys, each with how many of those it holds."""
+    trimmed = []
     for span in reversed(ancestors):
-        if count := min(len(span), room):
-            nearest.append((span, count))
-            room -= count
-    return nearest[::-1]
+        if count := min(len(span), lookback):
+            trimmed.append((span, count))
+            lookback -= count
+    return trimmed[::-1]

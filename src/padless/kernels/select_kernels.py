@@ -1,4 +1,4 @@
-"""Picks a run's kernels and layout, once, at start-up. A fast path is taken only if it passes its checks."""
+"""Selects a run's kernels and layout at start-up. A fast path is used only if it passes its checks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,17 +24,18 @@ from padless.model.limits import depends_on_row_position
 from padless.model.lora.nf4 import nf4_layers
 from padless.parallel.ranks import Ranks
 
+# Fast paths, by the names under which a run reports why it does not use them.
 PACKING, CHUNKED_HEAD, SEQUENCE_SPLITTING = "packing", "chunked head", "cutting a sequence across passes"
 KERNEL_PACKAGES = "a package of recurrent kernels"
 NF4_KERNEL = "bitsandbytes' NF4 kernel"
 
 
 class FlashVersion(NamedTuple):
-    """A FlashAttention that torch can put under its own operators, in place of the built-in version 2."""
+    """A FlashAttention package that torch can use in place of its built-in version 2."""
 
     name: str
     module: str
-    capabilities: tuple[int, ...]  # the major ones that torch allows it on
+    capabilities: tuple[int, ...]  # the major CUDA compute capabilities that torch allows it on
 
 
 NEWER_FLASH = {  # by torch's name, the most mature first
@@ -44,20 +45,25 @@ NEWER_FLASH = {  # by torch's name, the most mature first
 
 
 class FastPathChecks:
-    """Runs the checks of fast paths. What one rank refuses all refuse, so they never choose apart."""
+    """Runs the checks of fast paths on all ranks, and records why each refused path failed."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self.refused: dict[str, str] = {}  # each path, and why
+        self.refused: dict[str, str] = {}  # by the path's name, the reason
 
-    def passes(self, path: str, check: Callable[..., object], *arguments: Any) -> bool:
-        if reasons := list(filter(None, self.ranks.gather(failure_reason(check, *arguments)))):
+    def passes(self, path: str, check: Callable[..., object], *args: Any) -> bool:
+        """Return whether `check(*args)` passes on every rank, so that all ranks choose alike. Collective."""
+        reasons = [reason for reason in self.ranks.gather(failure_reason(check, *args)) if reason]
+        if reasons:
             self.refused[path] = reasons[0]
         return not reasons
 
 
 def select_nf4_kernel(model: Any, checks: FastPathChecks, dtype: torch.dtype) -> None:
-    """Call it on a model as it was loaded. Without the kernel, plain torch unpacks the same weights."""
+    """Switch a freshly loaded model's NF4 layers to bitsandbytes' kernel, if that passes its check.
+
+    Otherwise plain torch dequantises the same weights.
+    """
     layers = nf4_layers(model).values()
     matrices = [layer.nf4 for layer in layers]
     if layers and checks.passes(NF4_KERNEL, check_nf4_kernel, matrices, checks.ranks.device, dtype):
@@ -66,7 +72,7 @@ def select_nf4_kernel(model: Any, checks: FastPathChecks, dtype: torch.dtype) ->
 
 
 def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
-    """Leaves the probe's policy with the head, the attention and the recurrent kernels that pass."""
+    """Give the probe's policy the fused head, attention kernel and recurrent kernels that pass the checks."""
     policy, device = probe.policy, probe.device
     head = FusedHead.from_config(policy.model.config.get_text_config())
     if checks.passes(CHUNKED_HEAD, probe.check_head, head) and checks.passes(
@@ -75,17 +81,20 @@ def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> 
         policy.head = head
 
     if checks.passes(PACKING, probe.check_packing):
-        fast = VARLEN if probe.device.type == "cuda" else CPU_FLASH
+        fast = VARLEN if device.type == "cuda" else CPU_FLASH
         if checks.passes(fast, _check_fast_attention, fast, probe, dtype):
             policy.attention = fast
         else:
             checks.passes(PACKING, check_attention, PORTABLE, probe.layers, device, dtype)
         if probe.recurrent_layers:
-            _choose_recurrences(probe, checks, dtype)
+            _select_recurrent_kernels(probe, checks, dtype)
 
 
 def select_flash_version(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
-    """For the whole process, so call it for the policy alone, after `select_kernels`."""
+    """Activate FlashAttention 3 or 4, if one is installed and passes the attention check.
+
+    This affects the entire process, so call it only for the policy, after `select_kernels`.
+    """
 
     def check(key: str) -> None:
         torch_attention.activate_flash_attention_impl(key)
@@ -102,18 +111,19 @@ def select_flash_version(probe: Probe, checks: FastPathChecks, dtype: torch.dtyp
 
 
 def use_built_in_flash() -> None:
+    """Switch the process back to torch's built-in FlashAttention 2."""
     if torch_attention.current_flash_attention_impl():
         torch_attention.restore_flash_attention_impl()
 
 
 def _is_installed(module: str) -> bool:
-    """Without importing its package, which after an upgrade of torch may be broken."""
+    """Return whether a module exists, without importing its package, which a torch upgrade can break."""
     package, _, inner = module.partition(".")
     spec = find_spec(package)
     return bool(spec and (not inner or PathFinder.find_spec(inner, spec.submodule_search_locations or [])))
 
 
-def _choose_recurrences(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
+def _select_recurrent_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
     check = partial(
         check_recurrences, layers=probe.recurrent_layers.values(), device=probe.device, dtype=dtype
     )
@@ -143,24 +153,30 @@ def _check_fast_attention(kernel: str, probe: Probe, dtype: torch.dtype) -> None
 def select_layout(
     probe: Probe, checks: FastPathChecks, wanted: str, pad_id: int
 ) -> tuple[Layout, str | None]:
-    """The layout to use, and why `auto` passed over a faster one. Call `select_kernels` first."""
+    """Return the layout to use, and the reason if `wanted="auto"` had to pass over a faster one.
+
+    Raises `UserError` if the model fails the self-check in the wanted layout. Call `select_kernels` first.
+    """
     config, reason = probe.policy.model.config, None
     if wanted not in DENSE_LAYOUTS:
         reason = checks.refused.get(PACKING)
-        for name in () if reason else ("shared_prefix", "packed") if wanted == "auto" else (wanted,):
-            if checks.passes(name, probe.check_layout, Layout(name, pad_id)):
-                return Layout(name, pad_id), reason
-            reason = checks.refused[name]
+        candidates = ["shared_prefix", "packed"] if wanted == "auto" else [wanted]
+        if not reason:
+            for name in candidates:
+                layout = Layout(name, pad_id)
+                if checks.passes(name, probe.check_layout, layout):
+                    return layout, reason
+                reason = checks.refused[name]
         if wanted != "auto":
             raise UserError(f"padding={wanted} is wrong for this model: {reason}. Use padding=auto.")
         wanted = "per_microbatch"
 
     # Nothing attends to pads on the right, even in a model that ignores its mask.
-    for side in ("right",) if depends_on_row_position(config) else ("left", "right"):
-        if checks.passes(
-            path := f"{side} padding", probe.check_layout, Layout(wanted, pad_id, side == "left")
-        ):
-            return Layout(wanted, pad_id, side == "left"), reason
+    sides = ["right"] if depends_on_row_position(config) else ["left", "right"]
+    for side in sides:
+        path, layout = f"{side} padding", Layout(wanted, pad_id, pad_left=side == "left")
+        if checks.passes(path, probe.check_layout, layout):
+            return layout, reason
     raise UserError(
         f"padless cannot train this {config.model_type} model, which fails the self-check even in padded "
         f"rows with an attention mask and position ids: {checks.refused[path]}."
@@ -168,5 +184,7 @@ def select_layout(
 
 
 def can_split_sequences(probe: Probe, checks: FastPathChecks, layout: Layout) -> bool:
-    """Whether one pass can go on from what another kept. If not, a sequence is never cut."""
-    return layout.name not in DENSE_LAYOUTS and checks.passes(SEQUENCE_SPLITTING, probe.check_cut, layout)
+    """Return whether the model can continue a sequence from the prefix cache, in a later pass."""
+    return layout.name not in DENSE_LAYOUTS and checks.passes(
+        SEQUENCE_SPLITTING, probe.check_splitting, layout
+    )

@@ -1,4 +1,4 @@
-"""Compares the loaded model, in fp32, with itself on each fast path."""
+"""The start-up self-check: compares each fast path with the unmodified model, on its real weights in fp32."""
 
 from typing import Any
 
@@ -19,41 +19,47 @@ from padless.layout.plan import Planner
 from padless.model.heads import Policy
 from padless.model.limits import attention_windows, why_not_packable
 
-# Of the spread of the logits. Rounding stays a hundred times below it, and a leak far above.
+# Relative to the standard deviation of the logits. Rounding errors are a hundred times smaller, and a leak
+# between sequences is far larger.
 TOLERANCE = 1e-3
-CUT_TOKENS = 5
+SPLIT_BUDGET = 5  # a token budget that splits the probe's sequences
 
 
 class Probe:
-    """Three short sequences, two with a common prompt, and the stock model's answer for each alone."""
+    """Three short sequences, two with a common prefix, and the unmodified model's logits for each by itself.
+
+    Each `check_*` method runs them through a fast path, and raises `Unsupported` if the result differs.
+    `longest` is the longest sequence that the run can have.
+    """
 
     def __init__(self, policy: Policy, device: torch.device, longest: int) -> None:
         self.policy, self.device, self.longest = policy, device, longest
         # Some models give logits for fewer tokens than they embed.
-        text, vocabulary = (
-            policy.model.config.get_text_config(),
-            len(policy.model.get_input_embeddings().weight),
-        )
+        text = policy.model.config.get_text_config()
+        vocabulary = len(policy.model.get_input_embeddings().weight)
         for name in ("vocab_size", "unpadded_vocab_size", "output_vocab_size"):
             vocabulary = min(vocabulary, getattr(text, name, None) or vocabulary)
         tokens = np.random.default_rng(0).integers(0, vocabulary, (3, 12), dtype=np.int32)
         tokens[1, :6] = tokens[0, :6]
         self.ids = torch.from_numpy(tokens).long().to(device)  # equal lengths, so nothing is padded
         set_attn_implementation(policy.model, policy.default_attention)
-        self.logits = _stock_logits(policy.model, self.ids)  # [3, 12, vocabulary]
+        self.logits = _reference_logits(policy.model, self.ids)  # [3, 12, vocabulary]
         if not self.agrees(self.logits[0, :6], self.logits[1, :6]):
             raise UserError(
                 f"{type(policy.model).__name__} is not a causal language model: its logits at a token depend "
                 "on the tokens after it."
             )
         self.batch = Batch.of([Sequence(row[:length], 2)] for row, length in zip(tokens, (12, 9, 5)))
-        self.layers: list[AttentionLayer] = []  # as `check_packing` sees them
-        self.recurrent_layers: dict[StateKey, RecurrentLayer] = {}  # likewise, in the order of their calls
+        # `check_packing` records the model's attention layers and recurrences here, in the order of calls.
+        self.layers: list[AttentionLayer] = []
+        self.recurrent_layers: dict[StateKey, RecurrentLayer] = {}
 
     def agrees(self, actual: Tensor, expected: Tensor) -> bool:
+        """Return whether two tensors of logits or log-probs are equal up to rounding."""
         return bool((actual - expected).abs().max() <= TOLERANCE * self.logits.std(-1).mean())
 
     def check_head(self, head: FusedHead) -> None:
+        """Check that the model's logits are its linear head's output, with `head`'s scale and softcap."""
         model, linear = self.policy.model, self.policy.model.get_output_embeddings()
         if type(linear) is not nn.Linear:
             raise Unsupported("its head is not a plain linear layer")
@@ -62,7 +68,7 @@ class Probe:
         hidden = model.base_model(input_ids=self.ids[:1], use_cache=False).last_hidden_state
         if hidden.shape[-1] != linear.in_features:
             raise Unsupported("it has layers between its blocks and its head")
-        # Blown up, so that a cap shows even on a model whose logits are still small.
+        # Scale the logits up, so that a softcap shows even on a model whose logits are still small.
         gain = 100 / (head.scale * linear(hidden).abs().max())
         with linear.register_forward_hook(lambda _, __, output: output * gain):
             expected = model(input_ids=self.ids[:1], use_cache=False).logits
@@ -70,47 +76,53 @@ class Probe:
                 raise Unsupported("it changes its hidden states before the head, or its logits after it")
 
     def check_layout(self, layout: Layout) -> None:
+        """Check the log-probs of the sequences flat as one microbatch in this layout."""
         self._compare(self.policy(layout(self.batch).to(self.device)))
 
-    def check_cut(self, layout: Layout) -> None:
-        """Passes that go on from a common start, and from within a reply."""
-        passes = Planner(layout.name, max_tokens=CUT_TOKENS).plan(self.batch).scoring_passes[0]
+    def check_splitting(self, layout: Layout) -> None:
+        """Check the log-probs when passes continue from a cached prefix, and from within a response."""
+        passes = Planner(layout.name, max_tokens=SPLIT_BUDGET).plan(self.batch).scoring_passes[0]
         outputs: dict[int, Tensor] = {}
-        for numbers, together in run_passes(self.policy, layout, passes, self.device):
-            outputs |= dict(zip(numbers, together.split(self.batch.response_lengths[numbers].tolist())))
-        self._compare(torch.cat([outputs[number] for number in sorted(outputs)]))
+        for seq_ids, flat in run_passes(self.policy, layout, passes, self.device):
+            outputs |= dict(zip(seq_ids, flat.split(self.batch.response_lengths[seq_ids].tolist())))
+        self._compare(torch.cat([outputs[seq_id] for seq_id in sorted(outputs)]))
 
     def _compare(self, actual: Tensor) -> None:
         logprobs = (self.logits / self.policy.temperature).log_softmax(-1)
         picked = logprobs[:, :-1].gather(-1, self.ids[:, 1:, None])[..., 0]
         expected = torch.cat([row[1 : len(s.tokens) - 1] for row, s in zip(picked, self.batch.sequences)])
         if not self.agrees(actual * self.policy.temperature, expected * self.policy.temperature):
-            raise Unsupported("its log-probs there differ from the stock model's")
+            raise Unsupported("its log-probs there differ from the unmodified model's")
 
     def check_packing(self) -> None:
-        """Fill one packed sequence with NaN: any path to the others shows, however weak it is today."""
+        """Check that nothing leaks from one packed sequence into the next, and record the model's layers.
+
+        The first sequence's embeddings are set to NaN, which shows any path to the others, however small the
+        weights on that path are before training.
+        """
         if reason := why_not_packable(self.policy.model.config):
             raise Unsupported(reason)
         inputs = Layout("packed")(self.batch).to(self.device)
-        arguments = self.policy.model_kwargs(inputs)
+        kwargs = self.policy.model_kwargs(inputs)
         self.layers = []
-        recording = RecordingAttention(arguments[ATTENTION_KEY], self.layers)
+        recording = RecordingAttention(kwargs[ATTENTION_KEY], self.layers)
 
-        def recording_states(slot: StateKey, recurrence: Recurrence, tokens: RecurrenceInputs) -> Tensor:
-            self.recurrent_layers[slot] = RecurrentLayer.from_call(recurrence, tokens)
-            return arguments[RECURRENCE_KEY].recur(slot, recurrence, tokens)
+        def record_recurrence(key: StateKey, recurrence: Recurrence, tokens: RecurrenceInputs) -> Tensor:
+            self.recurrent_layers[key] = RecurrentLayer.from_call(recurrence, tokens)
+            return kwargs[RECURRENCE_KEY].fn(key, recurrence, tokens)
 
         recorders: dict[str, object] = {ATTENTION_KEY: recording}
-        if RECURRENCE_KEY in arguments:
-            recorders[RECURRENCE_KEY] = arguments[RECURRENCE_KEY]._replace(recur=recording_states)
+        if RECURRENCE_KEY in kwargs:
+            recorders[RECURRENCE_KEY] = kwargs[RECURRENCE_KEY]._replace(fn=record_recurrence)
         first = len(self.batch.sequences[0].tokens)
-        places = torch.arange(inputs.input_ids.shape[1], device=self.device)
+        positions = torch.arange(inputs.input_ids.shape[1], device=self.device)
         embeddings = self.policy.model.get_input_embeddings()
         with embeddings.register_forward_hook(
-            lambda _, __, out: out.index_fill(1, places[:first], torch.nan)
+            lambda _, __, out: out.index_fill(1, positions[:first], torch.nan)
         ):
-            logits = self.policy.logits(arguments | recorders, places[first:])
-        if not (windows := [layer.options.window for layer in self.layers]):
+            logits = self.policy.logits(kwargs | recorders, positions[first:])
+        windows = [layer.options.window for layer in self.layers]
+        if not windows:
             raise Unsupported("its attention does not go through transformers' attention interface")
         if logits.isnan().any():
             raise Unsupported("it carries state from one sequence into the next")
@@ -119,7 +131,8 @@ class Probe:
             raise Unsupported("its layers do not tell attention the windows that its config declares")
 
 
-def _stock_logits(model: Any, ids: Tensor) -> Tensor:
+def _reference_logits(model: Any, ids: Tensor) -> Tensor:
+    """Return the unmodified model's fp32 logits, or raise `UserError` if it is no usable language model."""
     try:
         logits = model(input_ids=ids, use_cache=False).logits.float()
     except torch.OutOfMemoryError:

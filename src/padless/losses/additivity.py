@@ -183,7 +183,7 @@ def _measure_noise(loss: Callable[..., Loss], rows: LossArguments, together: _Ev
 def _jitter(rows: LossArguments) -> LossArguments:
     """Return the rows with noise in the outputs and in all-zero columns, so that no loss term is 0.
 
-    A first update would otherwise hide mistakes: the policy still equals its reference, and all advantages may be 0.
+    A first update hides mistakes: the policy still equals its reference, and all advantages may be 0.
     """
     outputs, mask = rows.outputs, rows.response_mask
     size = (outputs.abs() + JITTER * _seeded_randn_like(outputs)).abs()

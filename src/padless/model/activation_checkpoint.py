@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from padless.kernels.block_forward import enable_checkpointing
 from padless.model.blocks import transformer_blocks
 from padless.model.lora.experts import disable_expert_recomputation
 
@@ -13,5 +14,5 @@ def apply_activation_checkpointing(module: nn.Module) -> None:
     recomputation itself is in `kernels/block_forward.py`, so `module` must already be wrapped in a `Scorer`.
     """
     for block in transformer_blocks(module):
-        vars(block)["padless_checkpointed"] = True
+        enable_checkpointing(block)
         disable_expert_recomputation(block)

@@ -3,11 +3,13 @@
 import os
 import sys
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from padless.errors import UserError, first_line
 
+T = TypeVar("T")
 DEVICE_FILES = Path("/dev")
 
 
@@ -53,6 +55,11 @@ def free_gpu_memory(device: torch.device) -> int:
     """Return the GPU's free memory in bytes, including what torch has reserved but not allocated."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def value_for_device(values: dict[str, T], device: torch.device) -> T:
+    """Return `values["cpu"]` on a CPU, and else `values["cuda"]`, as the meta device stands in for a GPU."""
+    return values["cpu" if device.type == "cpu" else "cuda"]
 
 
 def _unusable_gpu_error(error: Exception) -> UserError:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from padless.kernels.kernel_checks import error_floor, relative_error
+
 Measurements = dict[str, Any]  # what a check that passes reports
 Section = Iterator[tuple[str, Callable[[], Measurements]]]  # yields (name, check)
 Tensors = dict[str, Tensor]
@@ -63,13 +65,9 @@ def gradients(loss: Tensor, model: Any) -> Tensors:
 
 
 def _largest_error(actual: Tensors, expected: Tensors) -> tuple[float, str]:
-    """Return the largest relative error of any tensor, and that tensor's name.
-
-    The denominator includes 1% of the largest norm, so that a tensor of almost zero does not dominate.
-    """
-    floor = 0.01 * max(float(tensor.norm()) for tensor in expected.values())
-    errors = {
-        name: (actual[name].cpu().float() - tensor.float()).norm() / (tensor.float().norm() + floor)
+    """Return the largest relative error of any tensor, and that tensor's name."""
+    floor = error_floor(expected.values())
+    return max(
+        (relative_error(actual[name].cpu().float(), tensor.float(), floor), name)
         for name, tensor in expected.items()
-    }
-    return max((float(error.nan_to_num(torch.inf)), name) for name, error in errors.items())
+    )

@@ -1,1 +1,1 @@
-# MERGED: write this package's docstring
+"""Faster attention, linear layers and matmuls for runs on a CPU. None of this is used on a GPU."""

@@ -1,8 +1,7 @@
 """Segment attention on a CPU, with no mask and no copy of a shared prefix.
 
-The row's attention matrix is a set of dense rectangles and causal triangles. Each goes through torch's
-CPU flash kernel, and a query's blocks are merged by their log-sum-exp. Given the merged output and
-log-sum-exp, the kernel's backward yields each block's exact share of the gradient.
+The attention matrix of a packed row is a set of tiles: dense rectangles and causal triangles. Each tile goes
+through torch's CPU flash kernel, and the tiles of each query are merged by their log-sum-exp.
 """
 
 from bisect import bisect
@@ -11,127 +10,136 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from padless.kernels.attention import split_keys_and_values
 from padless.kernels.cpu import matmul
-from padless.kernels.logsumexp_merge import merge_sinks_, sinks_backward
+from padless.kernels.logsumexp_merge import merge_logsumexp_, merge_output_, merge_sinks_, sinks_backward
 from padless.layout.microbatch import Segment
 
-LARGEST_TRIANGLE = 192  # the kernel takes 512 keys at a time, masked or not, so a larger one is halved
+LARGEST_TRIANGLE = 192  # the kernel computes 512 keys at a time, masked or not, so larger ones are halved
+# A rectangle's backward uses oneDNN from this many queries times keys. Each new shape compiles three kernels.
+MIN_ONEDNN_SCORES = 2**16
+ONEDNN_CHUNK = 512  # queries and keys at a time in that backward
 
 
 class AttentionTile(NamedTuple):
+    """A rectangle, or a causal triangle, of a packed row's attention matrix."""
+
     queries: slice
-    source: int  # which tensor holds its keys: the row's, or a stretch's of the past
+    source: int  # which tensor holds the keys: 0 for the row's, and then one for each cached span
     keys: slice
     causal: bool
 
 
-def plan_tiles(segments: list[Segment], ends: list[int]) -> list[AttentionTile]:
-    """A query's triangle comes first. Neighbours that read the same ancestor do so in one rectangle.
+def plan_tiles(segments: list[Segment], source_ends: list[int]) -> list[AttentionTile]:
+    """Cover the segments' attention with tiles, in an order that has each query's causal tile first.
 
-    `ends` has the place at which each tensor of keys ends.
+    Neighbouring segments with the same ancestor share one rectangle. `source_ends` has the key position at
+    which each tensor of keys ends.
     """
-    blocks, readers = [], dict[range, list[slice]]()
+    tiles: list[AttentionTile] = []
+    queries_by_ancestor: dict[range, list[slice]] = {}
     for segment in segments:
-        own = slice(segment.span.start, segment.span.stop)
-        blocks += _triangle(own)
+        queries = slice(segment.span.start, segment.span.stop)
+        tiles += _tile_triangle(queries)
         for ancestor in segment.ancestors:
-            runs = readers.setdefault(ancestor, [])
-            adjoins = runs and runs[-1].stop == own.start
-            runs.append(slice(runs.pop().start, own.stop) if adjoins else own)
-    for keys, runs in readers.items():
-        source = bisect(ends, keys.start)
-        first = keys.start - (ends[source - 1] if source else 0)
-        blocks += [AttentionTile(run, source, slice(first, first + len(keys)), causal=False) for run in runs]
-    return blocks
+            runs = queries_by_ancestor.setdefault(ancestor, [])
+            if runs and runs[-1].stop == queries.start:
+                runs[-1] = slice(runs[-1].start, queries.stop)
+            else:
+                runs.append(queries)
+    for ancestor, runs in queries_by_ancestor.items():
+        source = bisect(source_ends, ancestor.start)
+        start = ancestor.start - (source_ends[source - 1] if source else 0)
+        keys = slice(start, start + len(ancestor))
+        tiles += [AttentionTile(run, source, keys, causal=False) for run in runs]
+    return tiles
 
 
-def _triangle(own: slice) -> list[AttentionTile]:
-    if own.stop - own.start <= LARGEST_TRIANGLE:
-        return [AttentionTile(own, 0, own, causal=True)]
-    middle = (own.start + own.stop) // 2
-    first, second = slice(own.start, middle), slice(middle, own.stop)
-    return [*_triangle(first), *_triangle(second), AttentionTile(second, 0, first, causal=False)]
+def _tile_triangle(span: slice) -> list[AttentionTile]:
+    """Cover a span's causal attention to itself, halving it into two triangles and a rectangle if large."""
+    if span.stop - span.start <= LARGEST_TRIANGLE:
+        return [AttentionTile(span, 0, span, causal=True)]
+    middle = (span.start + span.stop) // 2
+    first, second = slice(span.start, middle), slice(middle, span.stop)
+    return [*_tile_triangle(first), *_tile_triangle(second), AttentionTile(second, 0, first, causal=False)]
 
 
 class CpuFlashAttention(torch.autograd.Function):
+    """Attention over tiles. Inputs are `[1, heads, tokens, dim]`, and the output `[1, tokens, heads, dim]`.
+
+    `kv` is the row's keys, the keys of each cached span, and then the values in the same order.
+    """
+
     @staticmethod
     def forward(
-        ctx: Any,
-        blocks: list[AttentionTile],
-        scale: float,
-        query: Tensor,
-        sinks: Tensor | None,
-        *states: Tensor,
+        ctx: Any, tiles: list[AttentionTile], scale: float, query: Tensor, sinks: Tensor | None, *kv: Tensor
     ) -> Tensor:
-        """`states` are each source's keys, and then each one's values."""
-        (_, heads, width, dim), sources = query.shape, len(states) // 2
-        merged = torch.empty(1, width, heads, dim), torch.empty(1, width, heads)  # in fp32
-        output, logsumexp = (each.transpose(1, 2) for each in merged)
-        for queries, source, keys, causal in blocks:
-            key, value = (each[:, :, keys] for each in states[source::sources])
+        (_, heads, width, dim), (keys, values) = query.shape, split_keys_and_values(kv)
+        token_major = torch.empty(1, width, heads, dim), torch.empty(1, width, heads)  # in fp32
+        output, logsumexp = (tensor.transpose(1, 2) for tensor in token_major)
+        for rows, source, columns, causal in tiles:
+            key, value = keys[source][:, :, columns], values[source][:, :, columns]
             part, part_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                query[:, :, queries], key, value, 0.0, causal, scale=scale
+                query[:, :, rows], key, value, 0.0, causal, scale=scale
             )
             if causal:
-                output[:, :, queries], logsumexp[:, :, queries] = part, part_logsumexp
+                output[:, :, rows], logsumexp[:, :, rows] = part, part_logsumexp
             else:
-                so_far = logsumexp[:, :, queries]
-                output[:, :, queries].lerp_(part.float(), (part_logsumexp - so_far).sigmoid_()[..., None])
-                so_far.copy_(torch.logaddexp(so_far, part_logsumexp))
+                rows_logsumexp = logsumexp[:, :, rows]
+                merge_output_(output[:, :, rows], rows_logsumexp, part, part_logsumexp, in_fp32=True)
+                merge_logsumexp_(rows_logsumexp, part_logsumexp)
         if sinks is not None:
-            merge_sinks_(merged[0][0], merged[1][0], sinks)
-        result = merged[0].to(query.dtype)
-        ctx.save_for_backward(query, sinks, result, logsumexp, *states)
-        ctx.blocks, ctx.scale = blocks, scale
+            merge_sinks_(token_major[0][0], token_major[1][0], sinks)
+        result = token_major[0].to(query.dtype)
+        ctx.save_for_backward(query, sinks, result, logsumexp, *kv)
+        ctx.tiles, ctx.scale = tiles, scale
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, sinks, output, logsumexp, *states = ctx.saved_tensors
-        of_sinks = None if sinks is None else sinks_backward(gradient[0], output[0], logsumexp[0].T, sinks)
-        totals = [torch.zeros_like(each, dtype=torch.float32) for each in (query, *states)]
-        # The kernel gives each thread whole key heads, which are few. So every query head gets its own view.
-        by_key_head, sources = (states[0].shape[1], query.shape[1] // states[0].shape[1]), len(states) // 2
-        gradient, query, output, logsumexp, of_query = (  # [key heads, their query heads, width, ...]
-            tensor[0].unflatten(0, by_key_head)
-            for tensor in (gradient.transpose(1, 2), query, output.transpose(1, 2), logsumexp, totals[0])
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, sinks, output, logsumexp, *kv = ctx.saved_tensors
+        grad_sinks = None
+        if sinks is not None:
+            grad_sinks = sinks_backward(grad_output[0], output[0], logsumexp[0].T, sinks)
+        grads = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (query, *kv)]
+        grad_keys, grad_values = split_keys_and_values(grads[1:])
+        # The kernel gives each thread entire KV heads, which are few. So every query head gets its own view
+        # of its keys, and all tensors become `[KV heads, query heads of each, tokens, ...]`.
+        head_shape = kv[0].shape[1], query.shape[1] // kv[0].shape[1]
+        grad_output, query, output, logsumexp, grad_q = (
+            tensor[0].unflatten(0, head_shape)
+            for tensor in (grad_output.transpose(1, 2), query, output.transpose(1, 2), logsumexp, grads[0])
         )
-        states = [each[0, :, None].expand(*by_key_head, -1, -1) for each in states]
-        for queries, source, keys, causal in ctx.blocks:
-            block_keys, block_values = (each[:, :, keys] for each in states[source::sources])
-            block = (
-                gradient[:, :, queries],
-                query[:, :, queries],
-                block_keys,
-                block_values,
-                output[:, :, queries],
-                logsumexp[:, :, queries],
+        keys, values = split_keys_and_values([x[0, :, None].expand(*head_shape, -1, -1) for x in kv])
+        for rows, source, columns, causal in ctx.tiles:
+            key, value = keys[source][:, :, columns], values[source][:, :, columns]
+            tile = (
+                grad_output[:, :, rows],
+                query[:, :, rows],
+                key,
+                value,
+                output[:, :, rows],
+                logsumexp[:, :, rows],
             )
-            if not causal and suits_onednn_backward(query[:, :, queries], block_keys):
-                to_query, *to_keys = rectangle_backward(*block, scale=ctx.scale)
+            if not causal and _suits_onednn_backward(query[:, :, rows], key):
+                tile_grads = _onednn_rectangle_backward(*tile, scale=ctx.scale)
             else:
-                to_query, *to_keys = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    *block, 0.0, causal, scale=ctx.scale
+                tile_grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    *tile, 0.0, causal, scale=ctx.scale
                 )
-            of_query[:, :, queries].add_(to_query)
-            for total, part in zip(totals[1 + source :: sources], to_keys):
-                total[0, :, keys].add_(part.sum(1, dtype=torch.float32))
-        of_query, *of_states = (total.to(query.dtype) for total in totals)
-        return None, None, of_query, of_sinks, *of_states
+            grad_q[:, :, rows].add_(tile_grads[0])
+            grad_keys[source][0, :, columns].add_(tile_grads[1].sum(1, dtype=torch.float32))
+            grad_values[source][0, :, columns].add_(tile_grads[2].sum(1, dtype=torch.float32))
+        grad_q, *grad_kv = (grad.to(query.dtype) for grad in grads)
+        return None, None, grad_q, grad_sinks, *grad_kv
 
 
-# MERGED: The backward pass of a large rectangle of attention, where oneDNN has faster products than the kernel.
-
-FEWEST_PAIRS = 2**16  # of a query and a key. Each new shape compiles three kernels
-TILE = 512  # queries and keys at a time
+def _suits_onednn_backward(query: Tensor, key: Tensor) -> bool:
+    return query.shape[-2] * key.shape[-2] >= MIN_ONEDNN_SCORES and matmul.has_onednn(query)
 
 
-def suits_onednn_backward(query: Tensor, key: Tensor) -> bool:  # [..., tokens, dim] each
-    return query.shape[-2] * key.shape[-2] >= FEWEST_PAIRS and matmul.has_onednn(query)
-
-
-def rectangle_backward(
-    gradient: Tensor,
+def _onednn_rectangle_backward(
+    grad_output: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -139,28 +147,28 @@ def rectangle_backward(
     logsumexp: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """As the flash kernel's, on `[key heads, their query heads, tokens, ...]`.
+    """Compute a rectangle's gradients as the flash kernel does, but with oneDNN's faster matmuls.
 
-    The gradients of keys and values are already summed over the query heads, so that size is 1.
+    Tensors are `[KV heads, query heads of each, tokens, ...]`. The gradients of keys and values are already
+    summed over the query heads, so their second dimension is 1.
     """
     key, value = key[:, 0].contiguous(), value[:, 0].contiguous()
-    of_query, of_key, of_value = (torch.zeros_like(each) for each in (query, key, value))
-    linear, expected = matmul.onednn_linear, (gradient * output).sum(-1)
+    grad_q, grad_k, grad_v = (torch.zeros_like(tensor) for tensor in (query, key, value))
+    linear = matmul.onednn_linear
+    delta = (grad_output * output).sum(-1)  # the term that softmax's backward subtracts, for each query
     for head in range(len(query)):
-        for first in range(0, query.shape[2], TILE):
-            rows = head, slice(None), slice(first, first + TILE)
-            queries, pulls = (
-                each.flatten(0, 1).contiguous() for each in (query[rows] * scale, gradient[rows])
-            )
-            less_logsumexp, less_expected = -logsumexp[rows].flatten(), -expected[rows].flatten()
-            tiles = (each[head].split(TILE) for each in (key, value, of_key, of_value))
-            for keys, values, of_keys, of_values in zip(*tiles):
-                # [keys, queries], so that what a query subtracts is a product's bias.
-                weights = linear(keys, queries, less_logsumexp).exp_()
-                of_scores = linear(values, pulls, less_expected).mul_(weights)
-                of_values += linear(weights, pulls.T)
-                of_keys += linear(of_scores, queries.T)
-                of_query[rows].add_(
-                    linear(keys.T, of_scores.T).T.unflatten(0, (query.shape[1], -1)), alpha=scale
+        for start in range(0, query.shape[2], ONEDNN_CHUNK):
+            rows = head, slice(None), slice(start, start + ONEDNN_CHUNK)
+            q, grad_o = (x.flatten(0, 1).contiguous() for x in (query[rows] * scale, grad_output[rows]))
+            neg_logsumexp, neg_delta = -logsumexp[rows].flatten(), -delta[rows].flatten()
+            chunks = (tensor[head].split(ONEDNN_CHUNK) for tensor in (key, value, grad_k, grad_v))
+            for k, v, grad_k_chunk, grad_v_chunk in zip(*chunks):
+                # Scores are `[keys, queries]`, so that what each query subtracts is the matmul's bias.
+                probabilities = linear(k, q, neg_logsumexp).exp_()
+                grad_scores = linear(v, grad_o, neg_delta).mul_(probabilities)
+                grad_v_chunk += linear(probabilities, grad_o.T)
+                grad_k_chunk += linear(grad_scores, q.T)
+                grad_q[rows].add_(
+                    linear(k.T, grad_scores.T).T.unflatten(0, (query.shape[1], -1)), alpha=scale
                 )
-    return of_query, of_key[:, None], of_value[:, None]
+    return grad_q, grad_k[:, None], grad_v[:, None]

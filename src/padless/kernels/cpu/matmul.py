@@ -1,7 +1,7 @@
-"""Products with weight matrices, outside autograd, by the fastest library that is exact.
+"""Matmuls with weight matrices, outside autograd, by the fastest library that is exact.
 
-torch gives fp32 products on a CPU to MKL, which reaches half the rate of oneDNN on AMD's cores with AVX-512.
-The choice is never made by a timing: a resumed run must round as the first one did.
+On a CPU, torch runs fp32 matmuls in MKL, which on AMD cores with AVX-512 is half as fast as oneDNN. Elsewhere
+these functions are torch's own. The choice never rests on a timing, since a resumed run must round as before.
 """
 
 import os
@@ -12,41 +12,46 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SMALLEST_WEIGHT = 2**16  # oneDNN compiles a kernel for each shape, which a smaller one would not repay
-KERNELS_KEPT = 128  # by default 1,024, of up to a megabyte each, and every microbatch has new shapes
-GRADIENT_ROWS = 2048  # of a weight's gradient at a time, so that the head's is never held twice
+SMALLEST_WEIGHT = 2**16  # oneDNN compiles a kernel for each shape, which does not pay for fewer elements
+KERNEL_CACHE_SIZE = 128  # the default is 1,024, at up to a megabyte each, and every microbatch has new shapes
+GRADIENT_ROWS = 2048  # of a weight's gradient at a time, so that the LM head's is never in memory twice
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` of `[rows, inputs]` and `[outputs, inputs]`."""
+    """Return `F.linear` of `[rows, inputs]` and an `[outputs, inputs]` weight, by oneDNN where that suits."""
     if len(rows) and suits_onednn(weight):
         return onednn_linear(rows, weight, bias)
     return F.linear(rows, weight, bias)
 
 
 def weight_gradient(
-    gradient: Tensor, rows: Tensor, total: Tensor | None = None, dtype: torch.dtype | None = None
+    grad_output: Tensor, rows: Tensor, total: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """`[outputs, inputs]`, from `[rows, outputs]` and `[rows, inputs]`.
+    """Return a linear layer's weight gradient, `grad_output.T @ rows`, as `[outputs, inputs]`.
 
-    It is added to `total` in place, or else is a new tensor of `dtype`. Either may be fp32 beside bf16 rows.
+    The result is added to `total` in place, or else is a new tensor of `dtype`. Either may be fp32 while the
+    operands are bf16.
     """
     adds = total is not None
     if total is None:
-        total = rows.new_empty(gradient.shape[1], rows.shape[1], dtype=dtype)
+        total = rows.new_empty(grad_output.shape[1], rows.shape[1], dtype=dtype)
     widens = total.dtype != rows.dtype
     if widens and not total.is_cpu:
-        return torch.addmm(total, gradient.T, rows, total.dtype, beta=int(adds), out=total)
+        return torch.addmm(total, grad_output.T, rows, total.dtype, beta=int(adds), out=total)
     if not (widens or (len(rows) and suits_onednn(total))):
-        return total.addmm_(gradient.T, rows, beta=int(adds))
+        return total.addmm_(grad_output.T, rows, beta=int(adds))
     columns = rows.contiguous().T
-    for part, of_outputs in zip(total.split(GRADIENT_ROWS), gradient.T.split(GRADIENT_ROWS)):
-        product = (F.linear if widens else onednn_linear)(of_outputs, columns)
-        part.add_(product) if adds else part.copy_(product)
+    for chunk, grad_chunk in zip(total.split(GRADIENT_ROWS), grad_output.T.split(GRADIENT_ROWS)):
+        result = F.linear(grad_chunk, columns) if widens else onednn_linear(grad_chunk, columns)
+        if adds:
+            chunk.add_(result)
+        else:
+            chunk.copy_(result)
     return total
 
 
 def suits_onednn(weight: Tensor) -> bool:
+    """Return whether matmuls with this weight should go through oneDNN."""
     return (
         weight.numel() >= SMALLEST_WEIGHT
         and has_onednn(weight)
@@ -55,6 +60,7 @@ def suits_onednn(weight: Tensor) -> bool:
 
 
 def has_onednn(like: Tensor) -> bool:
+    """Return whether oneDNN is in use for tensors of this device and dtype."""
     return (
         like.is_cpu
         and like.dtype == torch.float32
@@ -65,15 +71,19 @@ def has_onednn(like: Tensor) -> bool:
 
 @cache
 def onednn_is_chosen() -> bool:
+    """Return whether oneDNN is both faster than MKL and exact on this CPU. If faster, bound its caches."""
     if not _is_amd_with_avx512():
         return False
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and torch's
-        os.environ.setdefault(variable, str(KERNELS_KEPT))
+        os.environ.setdefault(variable, str(KERNEL_CACHE_SIZE))
     return onednn_is_exact()
 
 
 def onednn_is_exact() -> bool:
-    """The operator is private to torch, and oneDNN can be told to round its inputs to bf16."""
+    """Return whether oneDNN's linear operator exists and agrees with `F.linear` in fp32.
+
+    Neither is certain: the operator is private to torch, and oneDNN can be set to round its inputs to bf16.
+    """
     numbers = torch.randn(
         3, 96, 96, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
     )
@@ -95,5 +105,5 @@ def _is_amd_with_avx512() -> bool:
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`weight` must be contiguous, or the transpose of that: there is no fast kernel for other strides."""
+    """Return `F.linear` by oneDNN. It is fast only if `weight` or its transpose is contiguous."""
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")

@@ -1,1 +1,1 @@
-# MERGED: write this package's docstring
+"""The stateful layers of hybrid models (causal convolutions, Gated DeltaNet, Mamba-2) over packed rows."""

@@ -1,8 +1,8 @@
 """The chunked gated delta rule in plain torch and fp32, for a CPU and for a GPU without a kernel package.
 
-Transformers' own plain function takes 1.7 times as long on a CPU, and makes several times the launches. It
-slices whole tensors in its loop over chunks, so each step of its backward pass fills whole tensors.
-Here a chunk's tokens lie together, and the loop holds only what depends on the state.
+transformers' own torch fallback takes 1.7 times as long on a CPU, and launches several times as many kernels.
+It slices full-length tensors in its loop over chunks, so each step of its backward pass fills full-length
+tensors. Here each chunk is contiguous, and the loop has only the work that depends on the state.
 """
 
 from typing import Any
@@ -15,9 +15,14 @@ from torch import Tensor
 def delta_rule(
     inputs: tuple[Tensor, ...], state: Tensor | None, chunk_size: int, normalizes: bool
 ) -> tuple[Tensor, Tensor]:
+    """Return the gated delta rule's `[rows, tokens, heads, value dim]` output, and its final state.
+
+    `inputs` are the query, key, value, log-decay and beta, each `[rows, tokens, heads, ...]`. A state is
+    `[rows, heads, key dim, value dim]`, and None means zeros. `normalizes` L2-normalises queries and keys.
+    """
     (rows, length, groups, key_dim), (heads, value_dim) = inputs[1].shape, inputs[2].shape[2:]
 
-    def chunked(tensor: Tensor) -> Tensor:  # [chunks, rows, key heads, heads to each, chunk, dim]
+    def chunked(tensor: Tensor) -> Tensor:  # [chunks, rows, key heads, value heads of each, chunk, dim]
         tensor = tensor.float().reshape(rows, length, groups, tensor.shape[2] // groups, -1)
         if padding := -length % chunk_size:
             tensor = F.pad(tensor, (0, 0, 0, 0, 0, 0, 0, padding))
@@ -26,66 +31,70 @@ def delta_rule(
     query, key, value, decay, beta = map(chunked, inputs)
     if normalizes:
         query, key = (x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
-    decay = decay.cumsum(-2)  # its log, since the chunk's start
+    decay = decay.cumsum(-2)  # the log of the decay since the chunk's start
     future = torch.ones(chunk_size, chunk_size, dtype=torch.bool, device=decay.device).triu(1)
-    between = (decay - decay.mT).masked_fill(future, -torch.inf).exp()
-    so_far, query = decay.exp(), query * key_dim**-0.5
+    pair_decay = (decay - decay.mT).masked_fill(future, -torch.inf).exp()
+    total_decay, query = decay.exp(), query * key_dim**-0.5
     # A token's change to the state depends on the changes of those before it: one triangular system a chunk.
     solved = torch.linalg.solve_triangular(
-        key @ key.mT * between * beta, torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True
+        key @ key.mT * pair_decay * beta, torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True
     )
     parts = (
-        query * so_far,
-        key * so_far,
+        query * total_decay,
+        key * total_decay,
         key * (decay[..., -1:, :] - decay).exp(),
         value,
         solved,
-        query @ key.mT * between,
-        so_far[..., -1:, :],
+        query @ key.mT * pair_decay,
+        total_decay[..., -1:, :],
     )
     first = value.new_zeros(rows * heads, key_dim, value_dim) if state is None else state.flatten(0, 1)
-    output, last = _OverChunks.apply(first, *(part.flatten(1, 3) for part in parts))
+    output, last = _ChunkScan.apply(first, *(part.flatten(1, 3) for part in parts))
     output = output.unflatten(1, (rows, heads)).permute(1, 0, 3, 2, 4).flatten(1, 2)
     output = output[:, :length] if length % chunk_size else output
     return output.to(inputs[0].dtype), last.unflatten(0, (rows, heads))
 
 
-class _OverChunks(torch.autograd.Function):
-    """Over `[chunks, rows x heads, ...]`. For each chunk, from the state S:
+class _ChunkScan(torch.autograd.Function):
+    """The sequential part of the delta rule, on `[chunks, rows * heads, ...]` tensors.
 
-    error = value - reading @ S;  change = solved @ error;  output = query @ S + scores @ change;
-    and the next S = decay * S + writing^T @ change.
+    For each chunk, starting from the state S:
+
+        error = value - read_key @ S
+        change = solved @ error
+        output = query @ S + scores @ change
+        S = decay * S + write_key^T @ change
     """
 
     @staticmethod
     def forward(ctx: Any, first: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
-        query, reading, writing, value, solved, scores, decay = parts
+        query, read_key, write_key, value, solved, scores, decay = parts
         states, last = first.new_empty(len(value), *first.shape), first.new_empty(first.shape)
         states[0], error, change = first, value.clone(), torch.empty_like(value)
         for n, (state, after) in enumerate(zip(states, [*states[1:], last])):
-            torch.bmm(solved[n], error[n].baddbmm_(reading[n], state, alpha=-1), out=change[n])
-            torch.mul(state, decay[n], out=after).baddbmm_(writing[n].mT, change[n])
-        ctx.save_for_backward(query, reading, writing, solved, scores, decay, states, error, change)
+            torch.bmm(solved[n], error[n].baddbmm_(read_key[n], state, alpha=-1), out=change[n])
+            torch.mul(state, decay[n], out=after).baddbmm_(write_key[n].mT, change[n])
+        ctx.save_for_backward(query, read_key, write_key, solved, scores, decay, states, error, change)
         return (query @ states).add_(scores @ change), last
 
     @staticmethod
-    def backward(ctx: Any, d_output: Tensor, d_last: Tensor) -> tuple[Tensor, ...]:
-        query, reading, writing, solved, scores, decay, states, error, change = ctx.saved_tensors
-        d_output = d_output.contiguous()
-        d_change, d_error = scores.mT @ d_output, torch.empty_like(error)
-        d_states = states.new_empty(len(states) + 1, *d_last.shape)
-        torch.matmul(query.mT, d_output, out=d_states[:-1])
-        d_states[-1], d_after = d_last, d_states[1:]
+    def backward(ctx: Any, grad_output: Tensor, grad_last: Tensor) -> tuple[Tensor, ...]:
+        query, read_key, write_key, solved, scores, decay, states, error, change = ctx.saved_tensors
+        grad_output = grad_output.contiguous()
+        grad_change, grad_error = scores.mT @ grad_output, torch.empty_like(error)
+        grad_states = states.new_empty(len(states) + 1, *grad_last.shape)
+        torch.matmul(query.mT, grad_output, out=grad_states[:-1])
+        grad_states[-1], grad_after = grad_last, grad_states[1:]
         for n in reversed(range(len(states))):
-            torch.bmm(solved[n].mT, d_change[n].baddbmm_(writing[n], d_after[n]), out=d_error[n])
-            d_states[n].addcmul_(d_after[n], decay[n]).baddbmm_(reading[n].mT, d_error[n], alpha=-1)
+            torch.bmm(solved[n].mT, grad_change[n].baddbmm_(write_key[n], grad_after[n]), out=grad_error[n])
+            grad_states[n].addcmul_(grad_after[n], decay[n]).baddbmm_(read_key[n].mT, grad_error[n], alpha=-1)
         return (
-            d_states[0],
-            d_output @ states.mT,
-            (d_error @ states.mT).neg_(),
-            change @ d_after.mT,
-            d_error,
-            d_change @ error.mT,
-            d_output @ change.mT,
-            (states * d_after).sum((-2, -1), keepdim=True),
+            grad_states[0],
+            grad_output @ states.mT,
+            (grad_error @ states.mT).neg_(),
+            change @ grad_after.mT,
+            grad_error,
+            grad_change @ error.mT,
+            grad_output @ change.mT,
+            (states * grad_after).sum((-2, -1), keepdim=True),
         )

@@ -1,7 +1,8 @@
-"""Hands a model's convolutions and scans to the `RecurrenceFn` that a forward pass names.
+"""Redirects a model's convolutions and scans to the `RecurrenceFn` of the current forward pass.
 
-Transformers has no interface for these, as it has for attention: its layers call functions of their modelling
-file. Those are wrapped, and go straight on to the stock ones except inside a block that was given a recurrer.
+transformers has no interface for these, as it has for attention: its layers call functions of their modelling
+module. So those functions are wrapped. A wrapper calls the original, except inside a block that was given a
+`RecurrenceBackend`.
 """
 
 import inspect
@@ -28,52 +29,53 @@ from padless.kernels.recurrent.recurrences import (
     to_plain_torch,
 )
 
-# On a GPU the first are the model's own functions, which use the kernel packages that are installed.
+# The two choices of kernels. On a GPU the fast ones are the model's own functions, with any kernel package.
 FAST_KERNELS, PLAIN_TORCH = "recurrent kernels", "recurrences in plain torch"
+# The names of the wrapped functions in transformers' modelling modules.
 CONVOLUTION, DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
 MAMBA2_SCAN, MAMBA2_MIXER = "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combined"
 
 
 class RecurrenceBackend(NamedTuple):
-    """The value of a block's `RECURRENCE` keyword."""
+    """How one forward pass runs its convolutions and scans. Blocks receive it under `RECURRENCE_KEY`."""
 
-    recur: RecurrenceFn
-    kernels: str
+    fn: RecurrenceFn
+    kernels: str  # `FAST_KERNELS` or `PLAIN_TORCH`
 
 
-_stock: dict[Callable[..., Any], Callable[..., Any]] = {}  # by wrapper
+_originals: dict[Callable[..., Any], Callable[..., Any]] = {}  # by wrapper
 
 
 def intercept_recurrences(model: nn.Module) -> bool:
-    """Whether the model's code has any."""
-    files = {sys.modules[type(part).__module__] for part in model.modules()}
-    found = [(file, name) for file in files for name in _HANDLERS if name in vars(file)]
-    for file, name in found:
-        if getattr(file, name) not in _stock:
-            setattr(file, name, _wrapped(file, name))
+    """Wrap the convolution and scan functions in the model's Python modules. Return whether it has any."""
+    modules = {sys.modules[type(layer).__module__] for layer in model.modules()}
+    found = [(modelling, name) for modelling in modules for name in _HANDLERS if name in vars(modelling)]
+    for modelling, name in found:
+        if getattr(modelling, name) not in _originals:
+            setattr(modelling, name, _wrap(modelling, name))
     return bool(found)
 
 
-def _wrapped(file: ModuleType, name: str) -> Callable[..., Any]:
-    stock, file_name = getattr(file, name), file.__name__
-    parameters = tuple(inspect.signature(_HANDLERS[name]).parameters)[2:]  # those of the stock function
+def _wrap(modelling: ModuleType, name: str) -> Callable[..., Any]:
+    original, module_name = getattr(modelling, name), modelling.__name__
+    parameters = tuple(inspect.signature(_HANDLERS[name]).parameters)[2:]  # those of the original function
 
-    @wraps(stock, updated=())
+    @wraps(original, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             named = {key: value for key, value in kwargs.items() if key in parameters}
-            return _as_an_operator(file_name, name, dict(zip(parameters, args)) | named)
-        if (run := current_run.get()) and run.recurring:
-            return _HANDLERS[name](run, file, *args, **kwargs)
-        first = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
-        return (plain_function(stock) if _is_fp32_on_a_gpu(first) else stock)(*args, **kwargs)
+            return _record_opaque_call(module_name, name, dict(zip(parameters, args)) | named)
+        if (run := current_run.get()) and run.recurrence:
+            return _HANDLERS[name](run, modelling, *args, **kwargs)
+        first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        return (plain_function(original) if _is_fp32_on_a_gpu(first) else original)(*args, **kwargs)
 
-    _stock[wrapper] = stock
+    _originals[wrapper] = original
     return wrapper
 
 
-def _as_an_operator(file: str, name: str, arguments: dict[str, Any]) -> Any:
-    """In a block that is being compiled. It has no cache, so it never asks for a last state."""
+def _record_opaque_call(modelling: str, name: str, arguments: dict[str, Any]) -> Any:
+    """Record a wrapped call as the opaque operator. A compiled block never asks for a final state."""
     if name == MAMBA2_MIXER:
         return _fused_mixer()
     tensors = {key: value for key, value in arguments.items() if isinstance(value, Tensor)}
@@ -82,42 +84,45 @@ def _as_an_operator(file: str, name: str, arguments: dict[str, Any]) -> Any:
         tensors["hidden_states"] = tensors["hidden_states"].mT
     like = tensors["value" if name == DELTA_RULE else "hidden_states"]
     (output,) = call_eagerly(
-        _call, None, list(tensors.values()), [like], file, name, list(tensors), constants
+        _run_opaque_call, None, list(tensors.values()), [like], modelling, name, list(tensors), constants
     )
-    return output.mT if name == CONVOLUTION else (output, None) if name == DELTA_RULE else output
+    if name == CONVOLUTION:
+        return output.mT
+    return (output, None) if name == DELTA_RULE else output
 
 
-def _call(
-    _: None, inputs: list[Tensor], file: str, name: str, keys: list[str], constants: dict[str, Any]
+def _run_opaque_call(
+    _: None, inputs: list[Tensor], modelling: str, name: str, keys: list[str], constants: dict[str, Any]
 ) -> list[Tensor]:
-    wrapper, arguments = getattr(sys.modules[file], name), dict(zip(keys, inputs)) | constants
+    """Make the call that `_record_opaque_call` recorded, when the compiled block runs."""
+    wrapper, arguments = getattr(sys.modules[modelling], name), dict(zip(keys, inputs)) | constants
     if name == CONVOLUTION:
         return [wrapper(arguments.pop("hidden_states").mT, **arguments).mT]
     return [wrapper(**arguments)[0] if name == DELTA_RULE else wrapper(**arguments)]
 
 
-def _hand_over(run: BlockRun, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-    run.recurrences += 1
-    if run.recurring.kernels == PLAIN_TORCH or _is_fp32_on_a_gpu(inputs[0]):
+def _dispatch(run: BlockRun, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+    """Hand a recurrence to the pass's `RecurrenceFn`, under a key that is the same in every pass."""
+    run.num_recurrences += 1
+    key = run.block.padless_settings.index, "state", run.num_recurrences
+    if run.recurrence.kernels == PLAIN_TORCH or _is_fp32_on_a_gpu(inputs[0]):
         recurrence = to_plain_torch(recurrence)
-    with set_context_var(
-        current_run, None
-    ):  # another library's patch of a stock function may call the wrapper
-        return run.recurring.recur((run.block.padless_number, "state", run.recurrences), recurrence, inputs)
+    with set_context_var(current_run, None):  # another library's patch may call the wrapper again
+        return run.recurrence.fn(key, recurrence, inputs)
 
 
 def _is_fp32_on_a_gpu(tensor: Tensor) -> bool:
-    """Triton's kernels would round that to TF32, and the self-check, which runs in fp32, would fail."""
+    """Return whether to avoid Triton's kernels, which round fp32 to TF32 and so fail the self-check."""
     return tensor.is_cuda and tensor.dtype == torch.float32
 
 
-def _stock_functions(file: ModuleType, *names: str) -> list[Any]:
-    return [_stock.get(function, function) for function in (getattr(file, name) for name in names)]
+def _original_functions(modelling: ModuleType, *names: str) -> list[Any]:
+    return [_originals.get(function, function) for function in (getattr(modelling, name) for name in names)]
 
 
 def _convolution(
     run: BlockRun,
-    file: ModuleType,
+    modelling: ModuleType,
     hidden_states: Tensor,  # [1, channels, T]
     weight: Tensor,
     bias: Tensor | None = None,
@@ -127,13 +132,13 @@ def _convolution(
 ) -> Tensor:
     if dilation != 1:
         raise Unsupported("its convolutions are dilated")
-    whole, one = _stock_functions(file, CONVOLUTION, "causal_conv1d_update")
-    return _hand_over(run, Convolution(whole, one, weight, bias, activation), hidden_states.mT).mT
+    sequence_fn, step_fn = _original_functions(modelling, CONVOLUTION, "causal_conv1d_update")
+    return _dispatch(run, Convolution(sequence_fn, step_fn, weight, bias, activation), hidden_states.mT).mT
 
 
 def _delta_rule(
     run: BlockRun,
-    file: ModuleType,
+    modelling: ModuleType,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -142,13 +147,15 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    whole, one = _stock_functions(file, DELTA_RULE, "torch_recurrent_gated_delta_rule")
-    return _hand_over(run, DeltaRule(whole, one, use_qk_l2norm_in_kernel), query, key, value, g, beta), None
+    sequence_fn, step_fn = _original_functions(modelling, DELTA_RULE, "torch_recurrent_gated_delta_rule")
+    return _dispatch(
+        run, DeltaRule(sequence_fn, step_fn, use_qk_l2norm_in_kernel), query, key, value, g, beta
+    ), None
 
 
 def _mamba2_scan(
     run: BlockRun,
-    file: ModuleType,
+    modelling: ModuleType,
     hidden_states: Tensor,
     dt: Tensor,
     A: Tensor,
@@ -161,15 +168,15 @@ def _mamba2_scan(
     dt_limit: tuple[float, float] = (0.0, torch.inf),
     **_: Any,
 ) -> Tensor:
-    # Here, not in the scan: padding needs a time step of zero, which a lower limit would raise.
+    # Applied here and not in the scan, because padding needs a time step of zero, which a limit would raise.
     dt = dt.float() + dt_bias.float()
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
-    whole, one = _stock_functions(file, MAMBA2_SCAN, "mamba2_selective_state_update")
-    return _hand_over(run, Mamba2Scan(whole, one, A, D, chunk_size), hidden_states, dt, B, C)
+    sequence_fn, step_fn = _original_functions(modelling, MAMBA2_SCAN, "mamba2_selective_state_update")
+    return _dispatch(run, Mamba2Scan(sequence_fn, step_fn, A, D, chunk_size), hidden_states, dt, B, C)
 
 
 def _fused_mixer(*_: Any, **__: Any) -> None:
-    """One kernel for the whole layer would pass the others by. Given None, the layer calls them."""
+    """Disable Mamba-2's fused layer kernel. Given None, the layer calls its convolution and scan instead."""
 
 
 _HANDLERS: dict[str, Callable[..., Any]] = {

@@ -1,6 +1,11 @@
-"""Each kind of stateful call in one form, on the functions of the model's own modelling file.
+"""Gives the causal convolution, the gated delta rule and the Mamba-2 scan one interface.
 
-Inputs and outputs are `[n, T, ...]` and states `[n, ...]`. A state of zeros, or None, starts a sequence.
+`recurrence(inputs, state)` returns the output and the final state, and changes nothing in place.
+`recurrence.step(inputs, state)` does so for one token of each row, and may overwrite the state. Inputs and
+outputs are `[n, T, ...]` and states are `[n, ...]`. A state of zeros, or None, starts a sequence.
+
+Each class holds the model's own functions for a sequence and for one step. With `plain` set, it uses their
+fallbacks in plain torch instead of a kernel package.
 """
 
 import inspect
@@ -14,89 +19,92 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from padless.kernels.attention import concat
 from padless.kernels.prefix_cache import StateKey
 from padless.kernels.recurrent.delta_rule import delta_rule
+from padless.parallel.device import value_for_device
 
 RecurrenceInputs = tuple[Tensor, ...]  # [n, T, ...] each
-# Tokens in a chunk, and in a call of transformers' plain functions. Work grows with the square of a chunk,
-# and of the number of chunks in a call. A GPU gets larger ones than a CPU, which take fewer launches.
-CPU_SIZES, GPU_SIZES = (32, 256), (64, 1024)
+# The most tokens in a scan's chunk, and in one call of transformers' torch fallbacks. Work grows with the
+# square of the chunk size, and of the number of chunks in a call. Larger sizes save a GPU kernel launches.
+CHUNK_TOKENS = {"cpu": 32, "cuda": 64}
+CALL_TOKENS = {"cpu": 256, "cuda": 1024}
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """Depthwise and causal. Its one input is `[n, T, channels]`, and its state the last `reach` of those."""
+    """A depthwise causal convolution of one `[n, T, channels]` input. Its state is the last few inputs."""
 
-    whole: Callable[..., Tensor]
-    one: Callable[..., Tensor]
-    weight: Tensor  # [channels, reach + 1]
+    sequence_fn: Callable[..., Tensor]
+    step_fn: Callable[..., Tensor]
+    weight: Tensor  # [channels, history + 1]
     bias: Tensor | None
     activation: str | None
     plain: bool = False
 
     @property
-    def reach(self) -> int:
+    def history(self) -> int:
+        """The number of earlier tokens that each output depends on, which is the length of the state."""
         return self.weight.shape[1] - 1
 
     def state_shape(self, inputs: RecurrenceInputs) -> tuple[int, ...]:
-        return self.reach, len(self.weight)
+        return self.history, len(self.weight)
 
     def __call__(self, inputs: RecurrenceInputs, state: Tensor | None) -> tuple[Tensor, Tensor]:
         (tokens,) = inputs
         before = tokens.new_zeros(len(tokens), *self.state_shape(inputs)) if state is None else state
         joined = torch.cat([before, tokens], dim=1)
-        return self.over(joined)[:, self.reach : joined.shape[1]], joined[:, tokens.shape[1] :]
+        return self.convolve(joined)[:, self.history : joined.shape[1]], joined[:, tokens.shape[1] :]
 
-    def over(self, tokens: Tensor) -> Tensor:
-        """From a state of zeros. It may give more outputs than there are tokens, which are to be dropped."""
+    def convolve(self, tokens: Tensor) -> Tensor:
+        """Convolve from a state of zeros. The caller must drop any outputs past the last token."""
         if self.plain or not tokens.is_cpu:
-            return _chosen(self.whole, self.plain)(
-                tokens.mT, self.weight, self.bias, activation=self.activation
-            ).mT
+            function = _select_function(self.sequence_fn, self.plain)
+            return function(tokens.mT, self.weight, self.bias, activation=self.activation).mT
         from transformers.activations import ACT2FN  # slow to import
 
-        # As an image with its channels last. The stock function transposes, and takes three times as long.
+        # Convolve as a channels-last image. transformers' function transposes, and takes three times as long.
         image, weight = tokens[:, None].permute(0, 3, 1, 2), self.weight[:, None, None]
         image = F.conv2d(
-            image.to(weight.dtype), weight, self.bias, padding=(0, self.reach), groups=len(weight)
+            image.to(weight.dtype), weight, self.bias, padding=(0, self.history), groups=len(weight)
         )
         output = image.permute(0, 2, 3, 1).squeeze(1)
         return (ACT2FN[self.activation](output) if self.activation else output).to(tokens.dtype)
 
     def step(self, inputs: RecurrenceInputs, state: Tensor) -> tuple[Tensor, Tensor]:
-        return _chosen(self.one, self.plain)(
-            inputs[0].mT, state.mT, self.weight, self.bias, self.activation
-        ).mT, state
+        function = _select_function(self.step_fn, self.plain)
+        return function(inputs[0].mT, state.mT, self.weight, self.bias, self.activation).mT, state
 
 
 @dataclass(frozen=True)
 class DeltaRule:
-    """Gated DeltaNet. Its inputs are the query, key, value, log of the decay, and beta."""
+    """Gated DeltaNet's scan. Its inputs are the query, key, value, log of the decay, and beta."""
 
-    whole: Callable[..., tuple[Tensor, Tensor]]
-    one: Callable[..., tuple[Tensor, Tensor]]
-    normalizes: bool  # the query and the key
+    sequence_fn: Callable[..., tuple[Tensor, Tensor]]
+    step_fn: Callable[..., tuple[Tensor, Tensor]]
+    normalizes: bool  # whether queries and keys are L2-normalised
     plain: bool = False
 
-    gates = (3, 4)  # the inputs that, at zero, make a token leave the state as it is
+    gates = (3, 4)  # the indices of the inputs that, at zero, make a token leave the state unchanged
 
     def state_shape(self, inputs: RecurrenceInputs) -> tuple[int, ...]:
         _, key, value, *_ = inputs
         return value.shape[2], key.shape[3], value.shape[3]
 
     def __call__(self, inputs: RecurrenceInputs, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        # A CPU's fast path is a GPU's plain one. Each device has the model's own function as its other.
+        # padless's own `delta_rule` is the fast path on a CPU, and the plain one on a GPU. In the other two
+        # cases the model's own function runs.
         if inputs[0].is_cpu != self.plain:
-            return delta_rule(inputs, state, _even_chunk(inputs), self.normalizes)
-        run = partial(self._run, self.whole)
-        return _in_pieces(run, inputs, state) if self.plain else run(inputs, state)
+            return delta_rule(inputs, state, _fit_chunk_size(inputs), self.normalizes)
+        run = partial(self._run, self.sequence_fn)
+        return _run_in_pieces(run, inputs, state) if self.plain else run(inputs, state)
 
     def step(self, inputs: RecurrenceInputs, state: Tensor) -> tuple[Tensor, Tensor]:
-        return self._run(self.one, inputs, state)
+        return self._run(self.step_fn, inputs, state)
 
     def _run(self, function: Any, inputs: RecurrenceInputs, state: Tensor | None, **options: int) -> Any:
         query, key, value, decay, beta = inputs
-        return _chosen(function, self.plain)(
+        return _select_function(function, self.plain)(
             query,
             key,
             value,
@@ -111,16 +119,16 @@ class DeltaRule:
 
 @dataclass(frozen=True)
 class Mamba2Scan:
-    """Its inputs are x, the time step after its bias, softplus and limits, B and C."""
+    """Mamba-2's scan. Its inputs are x, the time step (after its bias, softplus and limits), B and C."""
 
-    whole: Callable[..., tuple[Tensor, Tensor]]
-    one: Callable[..., Tensor]
+    sequence_fn: Callable[..., tuple[Tensor, Tensor]]
+    step_fn: Callable[..., Tensor]
     A: Tensor  # [heads]
     D: Tensor  # [heads]
     chunk_size: int
     plain: bool = False
 
-    gates = (1,)
+    gates = (1,)  # a time step of zero leaves the state unchanged
 
     def state_shape(self, inputs: RecurrenceInputs) -> tuple[int, ...]:
         x, _, B, _ = inputs
@@ -128,12 +136,12 @@ class Mamba2Scan:
 
     def __call__(self, inputs: RecurrenceInputs, state: Tensor | None) -> tuple[Tensor, Tensor]:
         if inputs[0].is_cpu or self.plain:
-            return _in_pieces(self._run, inputs, state)
+            return _run_in_pieces(self._run, inputs, state)
         return self._run(inputs, state, self.chunk_size)
 
     def _run(self, inputs: RecurrenceInputs, state: Tensor | None, chunk_size: int) -> tuple[Tensor, Tensor]:
         x, dt, B, C = inputs
-        output, state = _chosen(self.whole, self.plain)(
+        output, state = _select_function(self.sequence_fn, self.plain)(
             x, dt, self.A, B, C, chunk_size, D=self.D, initial_states=state, return_final_states=True
         )
         return output, state.float()
@@ -142,27 +150,25 @@ class Mamba2Scan:
         x, dt, B, C = (tensor[:, 0] for tensor in inputs)
         A, D = self.A[:, None, None].expand(state.shape[1:]), self.D[:, None].expand(x.shape[1:])
         no_bias = torch.zeros_like(self.A)[:, None].expand_as(D)  # the GPU's kernel must be given one
-        return _chosen(self.one, self.plain)(
-            state, x, dt[..., None].expand_as(x), A, B, C, D, dt_bias=no_bias
-        )[:, None], state
+        function = _select_function(self.step_fn, self.plain)
+        return function(state, x, dt[..., None].expand_as(x), A, B, C, D, dt_bias=no_bias)[:, None], state
 
 
 Scan = DeltaRule | Mamba2Scan
-# Calling one changes nothing in place. Its `step` takes one token a row, and may write over the state.
 Recurrence = Convolution | Scan
 
 
 def to_plain_torch(recurrence: Recurrence) -> Recurrence:
-    """On the functions that transformers itself falls back to, with no kernel of anyone's."""
+    """Return a copy of the recurrence that runs in plain torch, without any kernel package."""
     return replace(recurrence, plain=True)
 
 
-def _chosen(function: Callable[..., Any], plain: bool) -> Any:
+def _select_function(function: Callable[..., Any], plain: bool) -> Any:
     return plain_function(function) if plain else function
 
 
 def plain_function(function: Callable[..., Any]) -> Any:
-    """What a modelling file defines, under the wrappers that hand its calls to a kernel package."""
+    """Return transformers' torch fallback from inside the wrappers that send calls to a kernel package."""
     function = inspect.unwrap(function)
     if isinstance(function, nn.Module):  # the `kernels` package turns it into one
         function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
@@ -170,13 +176,16 @@ def plain_function(function: Callable[..., Any]) -> Any:
 
 
 class RecurrenceFn(Protocol):
-    def __call__(self, slot: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs) -> Tensor:
-        """`slot` names the call within the model, and is the same in every pass."""
-        ...
+    """Runs every convolution and scan of one forward pass, from the right state, and returns its output.
+
+    `key` identifies the call within the model, and is the same in every pass.
+    """
+
+    def __call__(self, key: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs, /) -> Tensor: ...
 
 
 class RecurrentLayer(NamedTuple):
-    """One stateful call, as the start-up check saw it."""
+    """One of a model's convolutions or scans with its shapes, as the start-up check recorded it."""
 
     recurrence: Recurrence
     input_shapes: tuple[tuple[int, ...], ...]  # of one token
@@ -191,16 +200,16 @@ class RecurrentLayer(NamedTuple):
         return compute if isinstance(self.recurrence, Convolution) else torch.float32
 
 
-def _even_chunk(inputs: RecurrenceInputs) -> int:
-    """A scan pads to a whole number of chunks, and this size needs the least."""
-    length, (most, _) = inputs[0].shape[1], CPU_SIZES if inputs[0].is_cpu else GPU_SIZES
-    return ceil(length / ceil(length / most))
+def _fit_chunk_size(inputs: RecurrenceInputs) -> int:
+    """Return the chunk size that needs the least padding, since a scan pads to a whole number of chunks."""
+    length, limit = inputs[0].shape[1], value_for_device(CHUNK_TOKENS, inputs[0].device)
+    return ceil(length / ceil(length / limit))
 
 
-def _in_pieces(run: Callable[..., Any], inputs: RecurrenceInputs, state: Any) -> tuple[Tensor, Tensor]:
-    """Transformers' functions in plain torch, which would pad even a short run to a chunk of up to 256."""
-    outputs, (_, most) = [], CPU_SIZES if inputs[0].is_cpu else GPU_SIZES
-    for piece in zip(*(x.split(most, dim=1) if x.shape[1] > most else [x] for x in inputs)):
-        output, state = run(piece, state, chunk_size=_even_chunk(piece))
+def _run_in_pieces(run: Callable[..., Any], inputs: RecurrenceInputs, state: Any) -> tuple[Tensor, Tensor]:
+    """Run a torch fallback on `CALL_TOKENS` at a time, with a fitted chunk size in place of its large one."""
+    outputs, limit = [], value_for_device(CALL_TOKENS, inputs[0].device)
+    for piece in zip(*(x.split(limit, dim=1) if x.shape[1] > limit else [x] for x in inputs)):
+        output, state = run(piece, state, chunk_size=_fit_chunk_size(piece))
         outputs.append(output)
-    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], state
+    return concat(outputs, dim=1), state

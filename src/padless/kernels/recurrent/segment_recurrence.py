@@ -1,4 +1,9 @@
-"""Which tokens of a packed row a convolution or a scan takes together: indices, made once a pass."""
+"""Convolutions and scans over a packed row, in which a token follows its ancestors and not its neighbour.
+
+A convolution runs once, on a copy of the row that has each segment's predecessors in front of the segment.
+For a scan, segments are cut into runs at the trie's branching points, and runs that do not depend on each
+other are padded and batched into one call.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -14,200 +19,221 @@ from padless.kernels.prefix_cache import PrefixCache, StateKey
 from padless.kernels.recurrent.recurrences import Convolution, Recurrence, RecurrenceInputs, Scan
 from padless.layout.inputs import upload
 from padless.layout.microbatch import Positions, Segment
+from padless.parallel.device import value_for_device
 
-START = -1  # the place before a sequence's first token
-# A branch this near a known state scans the tokens between again, which costs less than one more state.
-RESCANNED = 16
-MOST_RUNS = 64  # in one call, which holds a state for each
+START = -1  # the position before a sequence's first token, where the state is zero
+# A branch this near to a known state scans the tokens in between again, which costs less than another state.
+MAX_RESCAN = 16
+MAX_RUNS = 64  # in one call of a scan, which holds a state for each
+CALL_COST = {"cpu": 24, "cuda": 1024}  # the tokens of padding that cost as much as one more call of a scan
+SHORT_RUN = 16  # tokens whose activations in a block take about as much memory as a scan saves for one run
 
 
 class ScanRun(NamedTuple):
-    """Tokens that a scan takes in order, from the state after the place `origin`."""
+    """Tokens of a packed row that a scan takes in order, starting from the state after position `origin`."""
 
     origin: int
-    again: list[int]  # places whose outputs another run gives
+    rescanned: list[int]  # positions that are scanned first only for the state. Another run has their outputs
     span: range
 
     @property
     def length(self) -> int:
-        return len(self.again) + len(self.span)
+        return len(self.rescanned) + len(self.span)
 
 
-def parent(segment: Segment) -> int:
+class SegmentRecurrence:
+    """The `RecurrenceFn` of one packed microbatch.
+
+    It reads the state after each of the cache's `read_spans`, and writes the state after each of its
+    `write_spans`. A cached state belongs to one sequence, and has no batch dimension.
+    """
+
+    def __init__(
+        self, segments: list[Segment], device: torch.device, cache: PrefixCache | None = None
+    ) -> None:
+        self.cache, self.device = cache or PrefixCache(), device
+        self.segments = sorted((s for s in segments if s.span), key=lambda segment: segment.span.start)
+        self.width = self.segments[-1].span.stop
+        self.write_positions = [span[-1] for span in self.cache.write_spans.values()]
+        self._convolution_indices: dict[int, list[Tensor]] = {}  # by the convolution's history
+
+    def __call__(self, key: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs) -> Tensor:
+        cached = self.cache.read(key, any(tensor.requires_grad for tensor in inputs))
+        if isinstance(recurrence, Convolution):
+            output, states = self._convolve(recurrence, inputs[0].squeeze(0), cached)
+        else:
+            output, states = self._scan(recurrence, inputs, cached)
+        return self.cache.write(key, states, output[None])
+
+    def _convolve(
+        self, convolution: Convolution, row: Tensor, cached: list[Tensor]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Return the convolution's output for a `[tokens, channels]` row, and the states to cache."""
+        history = convolution.history
+        if history not in self._convolution_indices:
+            read_spans = self.cache.read_spans.values()
+            sources, outputs = _build_convolution_indices(self.segments, read_spans, self.width, history)
+            last_inputs = outputs[self.write_positions, None] + range(1 - history, 1)
+            self._convolution_indices[history] = [
+                upload(indices, self.device) for indices in (sources, outputs, last_inputs.flatten())
+            ]
+        input_index, output_index, state_index = self._convolution_indices[history]
+        expanded = torch.cat([row, row.new_zeros(history, row.shape[1]), *cached]).index_select(
+            0, input_index
+        )
+        states: tuple[Tensor, ...] = ()
+        if self.write_positions:
+            shape = len(self.write_positions), history
+            states = expanded.index_select(0, state_index).unflatten(0, shape).unbind()
+        return convolution.convolve(expanded[None]).squeeze(0).index_select(0, output_index), states
+
+    def _scan(
+        self, scan: Scan, inputs: RecurrenceInputs, cached: list[Tensor]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Return the scan's output for the row, and the states to cache."""
+        input_index, padding_index, output_index = self._scan_indices
+        # One gather and one split serve all calls. The backward of a slice for each would fill an entire row.
+        gathered = [tensor.squeeze(0).index_select(0, input_index) for tensor in inputs]
+        for gate in scan.gates:
+            gathered[gate] = gathered[gate].index_fill(0, padding_index, 0)
+        sizes = [len(runs) * runs[0].length for runs in self._calls]
+        # By position, the state after that token.
+        states = {span[-1]: state for span, state in zip(self.cache.read_spans.values(), cached)}
+        states[START] = torch.zeros((), device=self.device).expand(scan.state_shape(inputs))
+        outputs = []
+        for runs, *tokens in zip(self._calls, *(tensor.split(sizes) for tensor in gathered)):
+            call = partial(_scan_runs, scan, runs, [states[run.origin] for run in runs])
+            # A scan saves several states of each run for backward, which outweigh a short run's tokens.
+            if torch.is_grad_enabled() and sum(len(run.span) for run in runs) < SHORT_RUN * (len(runs) - 1):
+                call = partial(checkpoint, call, use_reentrant=False, preserve_rng_state=False)
+            output, final_states = call(*tokens)
+            outputs.append(output)
+            states |= {
+                run.span[-1]: state
+                for run, state in zip(runs, final_states)
+                if run.span[-1] in self._state_positions
+            }
+        output = torch.cat(outputs).index_select(0, output_index)
+        return output, tuple(states[position] for position in self.write_positions)
+
+    @cached_property
+    def _calls(self) -> list[list[ScanRun]]:
+        runs = split_into_runs(self.segments, self.write_positions)
+        return list(batch_runs(runs, value_for_device(CALL_COST, self.device)))
+
+    @cached_property
+    def _state_positions(self) -> set[int]:
+        """The positions whose states a later run or the prefix cache needs."""
+        return {run.origin for runs in self._calls for run in runs} | set(self.write_positions)
+
+    @cached_property
+    def _scan_indices(self) -> list[Tensor]:
+        return [upload(indices, self.device) for indices in _build_scan_indices(self._calls, self.width)]
+
+
+def _scan_runs(
+    scan: Scan, runs: list[ScanRun], states: list[Tensor], *tokens: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Scan a batch of runs. `tokens` and the output have them end to end, padded to the first's length."""
+    initial = torch.stack(states) if any(run.origin != START for run in runs) else None
+    output, final = scan(tuple(tensor.unflatten(0, (len(runs), -1)) for tensor in tokens), initial)
+    return output.flatten(0, 1), final
+
+
+def _parent_position(segment: Segment) -> int:
+    """Return the position of the token that precedes the segment in its sequence."""
     return segment.ancestors[-1][-1] if segment.ancestors else START
 
 
 def split_into_runs(segments: list[Segment], ends: Iterable[int]) -> list[ScanRun]:
-    """Cuts segments where others branch off, and after each of `ends`. A run follows its origin's."""
+    """Cut the segments into runs, where other segments branch off and after each position in `ends`.
+
+    Every run comes after the one that computes the state at its origin.
+    """
     ends = set(ends)
-    marks = sorted(ends | {parent(segment) for segment in segments})
-    nearest: dict[int, tuple[int, list[int]]] = {}  # for a mark without a state: the origin, and the way on
+    cuts = sorted(ends | {_parent_position(segment) for segment in segments})
+    # For a branching point that gets no state of its own: the nearest state, and the positions from there.
+    detours: dict[int, tuple[int, list[int]]] = {}
     runs = []
     for segment in segments:
-        origin, again = nearest.get(parent(segment), (parent(segment), []))
+        parent = _parent_position(segment)
+        origin, rescanned = detours.get(parent, (parent, []))
         start, stop = segment.span.start, segment.span.stop
-        for mark in marks[bisect_left(marks, start) : bisect_left(marks, stop)]:
-            run = ScanRun(origin, again, range(start, mark + 1))
-            if mark in ends or run.length > RESCANNED:
+        for cut in cuts[bisect_left(cuts, start) : bisect_left(cuts, stop)]:
+            run = ScanRun(origin, rescanned, range(start, cut + 1))
+            if cut in ends or run.length > MAX_RESCAN:
                 runs.append(run)
-                origin, again, start = mark, [], mark + 1
+                origin, rescanned, start = cut, [], cut + 1
             else:
-                nearest[mark] = origin, [*again, *run.span]
+                detours[cut] = origin, [*rescanned, *run.span]
         if start < stop:
-            runs.append(ScanRun(origin, again, range(start, stop)))
+            runs.append(ScanRun(origin, rescanned, range(start, stop)))
     return runs
 
 
 def batch_runs(runs: list[ScanRun], call_cost: int) -> Iterator[list[ScanRun]]:
-    """Runs of like length that do not wait for each other, longest first. `call_cost` is in tokens."""
+    """Yield the runs of each call of a scan: independent runs of similar length, with the longest first.
+
+    `call_cost` is the cost of one more call, in tokens of padding.
+    """
     origins = {run.origin for run in runs}
     depths: dict[int, int] = {}
     levels: dict[int, list[ScanRun]] = {}
     for run in runs:
         depths[run.span[-1]] = depth = depths.get(run.origin, 0) + 1
-        # Those that none waits for all go last, where they have the most company.
+        # Runs that no other run continues all go into the last level, where they batch best.
         levels.setdefault(depth if run.span[-1] in origins else len(runs) + 1, []).append(run)
     for _, level in sorted(levels.items()):
         call: list[ScanRun] = []
         for run in sorted(level, key=lambda run: -run.length):
-            # Padding takes memory too, so a run never gets much more than its own length.
-            most = run.length + min(call_cost, run.length + RESCANNED)
-            if call and (call[0].length > most or len(call) == MOST_RUNS):
+            # Padding takes memory too, so a run is never padded to much more than twice its length.
+            max_length = run.length + min(call_cost, run.length + MAX_RESCAN)
+            if call and (call[0].length > max_length or len(call) == MAX_RUNS):
                 yield call
                 call = []
             call.append(run)
         yield call
 
 
-def padded(calls: list[list[ScanRun]], width: int) -> tuple[Positions, Positions, Positions]:
-    """All calls' `[n, T]` end to end: the place that each reads, which are padding, and each place's own."""
-    total = sum(len(call) * call[0].length for call in calls)
-    sources, real, outputs = np.empty(total, np.int64), np.zeros(total, bool), np.empty(width, np.int64)
+def _build_scan_indices(calls: list[list[ScanRun]], width: int) -> tuple[Positions, Positions, Positions]:
+    """Return the indices between a row of `width` tokens and all calls' padded `[n, T]` inputs, end to end.
+
+    They are the row position of each input, the inputs that are padding, and the input of each row position.
+    """
+    total = sum(len(runs) * runs[0].length for runs in calls)
+    sources, is_real, outputs = np.empty(total, np.int64), np.zeros(total, bool), np.empty(width, np.int64)
     start = 0
-    for call in calls:
-        for run in call:
-            first, stop = start + len(run.again), start + run.length
-            sources[start:first], sources[first:stop] = run.again, np.arange(run.span.start, run.span.stop)
-            real[start:stop], outputs[run.span.start : run.span.stop] = True, np.arange(first, stop)
-            start += call[0].length
+    for runs in calls:
+        for run in runs:
+            first, stop = start + len(run.rescanned), start + run.length
+            sources[start:first] = run.rescanned
+            sources[first:stop] = np.arange(run.span.start, run.span.stop)
+            is_real[start:stop] = True
+            outputs[run.span.start : run.span.stop] = np.arange(first, stop)
+            start += runs[0].length
             sources[stop:start] = run.span[-1]
-    return sources, np.flatnonzero(~real), outputs
+    return sources, np.flatnonzero(~is_real), outputs
 
 
-def with_histories(
-    segments: list[Segment], past: Iterable[range], width: int, reach: int
+def _build_convolution_indices(
+    segments: list[Segment], cached_spans: Iterable[range], width: int, history: int
 ) -> tuple[Positions, Positions]:
-    """The row with its `reach` predecessors before each segment, and where each place is in that.
+    """Return the indices that put each segment's `history` predecessors in front of it, and those back.
 
-    It indexes the row, then `reach` zeros, then the last `reach` inputs up to the end of each of `past`.
+    The first array indexes the concatenation of the row, `history` zeros, and the last `history` inputs of
+    each cached span. The second has the index in the result of each of the row's positions.
     """
-    ends = [START, *(stretch[-1] for stretch in past)]
-    outside = {end: width + number * reach + np.arange(reach) for number, end in enumerate(ends)}
-    sources, outputs = np.empty(width + len(segments) * reach, np.int64), np.empty(width, np.int64)
-    for number, segment in enumerate(segments):
-        own, before = np.arange(segment.span.start, segment.span.stop), parent(segment)
-        outputs[own] = own + (number + 1) * reach
-        sources[outputs[own]] = own
-        sources[outputs[own[0]] - reach : outputs[own[0]]] = (
-            outside[before]
-            if before in outside
-            else sources[outputs[before] + 1 - reach : outputs[before] + 1]
-        )
-    return sources, outputs
-
-
-# MERGED: Convolutions and scans over a packed row: a token follows its ancestors, not its neighbour.
-
-# Tokens of padding that cost as much as one more call of a scan.
-CALL_COST = {"cpu": 24, "cuda": 1024}
-SHORT_RUN = 16  # tokens, which in all of a block take about the memory of what a scan keeps of one state
-
-
-class SegmentRecurrence:
-    """The `Recurrer` of one pass.
-
-    `carry` gives the state after each stretch of its `past`, and takes that after each of its `kept`. Such a
-    state is one sequence's, with no batch dimension.
-    """
-
-    def __init__(
-        self, segments: list[Segment], device: torch.device, carry: PrefixCache | None = None
-    ) -> None:
-        self.carry, self.device = carry or PrefixCache(), device
-        self.segments = sorted((s for s in segments if s.span), key=lambda segment: segment.span.start)
-        self.width = self.segments[-1].span.stop
-        self.ends = [stretch[-1] for stretch in self.carry.write_spans.values()]
-        self._histories: dict[int, list[Tensor]] = {}  # by reach
-
-    def __call__(self, slot: StateKey, recurrence: Recurrence, inputs: RecurrenceInputs) -> Tensor:
-        past = self.carry.read(slot, trained=any(tensor.requires_grad for tensor in inputs))
-        if isinstance(recurrence, Convolution):
-            output, kept = self._convolve(recurrence, inputs[0].squeeze(0), past)
+    ends = [START, *(span[-1] for span in cached_spans)]
+    outside = {end: width + index * history + np.arange(history) for index, end in enumerate(ends)}
+    sources, outputs = np.empty(width + len(segments) * history, np.int64), np.empty(width, np.int64)
+    for index, segment in enumerate(segments):
+        positions, parent = np.arange(segment.span.start, segment.span.stop), _parent_position(segment)
+        outputs[positions] = positions + (index + 1) * history
+        sources[outputs[positions]] = positions
+        if parent in outside:
+            predecessors = outside[parent]
         else:
-            output, kept = self._scan(recurrence, inputs, past)
-        return self.carry.write(slot, kept, output[None])
-
-    def _convolve(
-        self, convolution: Convolution, row: Tensor, past: list[Tensor]
-    ) -> tuple[Tensor, RecurrenceInputs]:
-        """One call. What it makes of the predecessors that stand before each segment is dropped."""
-        reach = convolution.reach
-        if reach not in self._histories:
-            sources, outputs = with_histories(
-                self.segments, self.carry.read_spans.values(), self.width, reach
-            )
-            last = outputs[self.ends, None] + range(1 - reach, 1)
-            self._histories[reach] = [
-                upload(each, self.device) for each in (sources, outputs, last.flatten())
-            ]
-        read, own, kept = self._histories[reach]
-        joined = torch.cat([row, row.new_zeros(reach, row.shape[1]), *past]).index_select(0, read)
-        states = (
-            joined.index_select(0, kept).unflatten(0, (len(self.ends), reach)).unbind() if self.ends else ()
-        )
-        return convolution.over(joined[None]).squeeze(0).index_select(0, own), states
-
-    def _scan(
-        self, scan: Scan, inputs: RecurrenceInputs, past: list[Tensor]
-    ) -> tuple[Tensor, RecurrenceInputs]:
-        read, padding, own = self._scan_places
-        # One gather and one split for all calls: the backward of each slice would fill a whole row.
-        gathered = [tensor.squeeze(0).index_select(0, read) for tensor in inputs]
-        for gate in scan.gates:
-            gathered[gate] = gathered[gate].index_fill(0, padding, 0)
-        sizes = [len(call) * call[0].length for call in self._calls]
-        states = {stretch[-1]: state for stretch, state in zip(self.carry.read_spans.values(), past)}
-        states[START] = torch.zeros((), device=self.device).expand(scan.state_shape(inputs))
-        outputs = []
-        for call, *tokens in zip(self._calls, *(tensor.split(sizes) for tensor in gathered)):
-            scanning = partial(_scan_call, scan, call, [states[run.origin] for run in call])
-            # Backward would keep several states a run, which for short runs outweigh their tokens.
-            if torch.is_grad_enabled() and sum(len(run.span) for run in call) < SHORT_RUN * (len(call) - 1):
-                scanning = partial(checkpoint, scanning, use_reentrant=False, preserve_rng_state=False)
-            output, after = scanning(*tokens)
-            outputs.append(output)
-            states |= {run.span[-1]: state for run, state in zip(call, after) if run.span[-1] in self._read}
-        return torch.cat(outputs).index_select(0, own), tuple(states[end] for end in self.ends)
-
-    @cached_property
-    def _calls(self) -> list[list[ScanRun]]:
-        call_cost = CALL_COST["cpu" if self.device.type == "cpu" else "cuda"]
-        return list(batch_runs(split_into_runs(self.segments, self.ends), call_cost))
-
-    @cached_property
-    def _read(self) -> set[int]:
-        """The places whose states are needed."""
-        return {run.origin for call in self._calls for run in call} | set(self.ends)
-
-    @cached_property
-    def _scan_places(self) -> list[Tensor]:
-        return [upload(each, self.device) for each in padded(self._calls, self.width)]
-
-
-def _scan_call(
-    scan: Scan, call: list[ScanRun], states: list[Tensor], *tokens: Tensor
-) -> tuple[Tensor, Tensor]:
-    """`tokens` and the output are the runs end to end, each padded to the first's length."""
-    before = torch.stack(states) if any(run.origin != START for run in call) else None
-    output, after = scan(tuple(tensor.unflatten(0, (len(call), -1)) for tensor in tokens), before)
-    return output.flatten(0, 1), after
+            predecessors = sources[outputs[parent] + 1 - history : outputs[parent] + 1]
+        first = outputs[positions[0]]
+        sources[first - history : first] = predecessors
+    return sources, outputs
