@@ -220,7 +220,9 @@ def test_compiling_grows_the_budget_and_weights_stay_gathered_where_that_leaves_
 
 def test_a_users_own_budget_is_met_by_computing_logits_again_if_they_do_not_fit(large, lab, tmp_path):
     model = save_tiny(tmp_path / "model", vocab_size=8000)
-    smaller = "from padless.model import head\nhead.CHUNK_LOGITS['cuda'] = 2**20\n\n\n@dataclass"
+    smaller = (
+        "from padless.kernels import fused_head\nfused_head.CHUNK_LOGITS['cuda'] = 2**20\n\n\n@dataclass"
+    )
     script = edited("sft", "@dataclass", smaller, tmp_path)
     settings = [*large, f"model.name_or_path={model}", "microbatch.max_tokens=4000", "train.max_steps=1"]
     cards = [

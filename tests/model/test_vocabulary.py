@@ -10,8 +10,8 @@ from padless.config import DataConfig, EngineConfig, ModelConfig, RunConfig
 from padless.errors import UserError
 from padless.model.loading import load_config, load_model
 from padless.model.validation import validate_model_settings
+from tests.model import adapters
 from tests.model.adapters import exported, logits, same, with_peft
-from tests.model.lora import test_merge_and_export
 from tests.tiny import VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied layers
@@ -54,7 +54,7 @@ def test_new_token_rows_are_distinct_ignore_spare_rows_and_change_no_others(spar
 def test_new_token_rows_reach_the_merged_model_the_adapter_and_a_later_run(
     name, spare, source, settings, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(test_merge_and_export, "IDS", torch.tensor([[1, 40, KNOWN, 41, KNOWN + 1, 2, 0]]))
+    monkeypatch.setattr(adapters, "IDS", torch.tensor([[1, 40, KNOWN, 41, KNOWN + 1, 2, 0]]))
     base, rows = save_tiny(tmp_path / "base", name, vocab_size=KNOWN + spare), [2, KNOWN, KNOWN + 1]
     trained = exported(base, tmp_path, rows, source | {"add_tokens": TOKENS}, **settings)
     same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "model")), trained)

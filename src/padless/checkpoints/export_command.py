@@ -205,7 +205,7 @@ def _push(folder: Path, repository: HubRepository, arguments: Namespace) -> None
     except UserError as error:
         flags = [f"--{flag}" for flag in ("public", "replace") if getattr(arguments, flag)]
         retry = shlex.join(["padless", "export", str(folder), "--push", repository.name, *flags])
-        raise UserError(f"{error}\n{folder} is whole. To try again: {retry}") from error
+        raise UserError(f"{error}\n{folder} is complete. To try again: {retry}") from error
     print(f"Pushed to {repository.name}, which is {'public' if arguments.public else 'private'}.")
     for label, names in (("Overwritten", overwritten), ("Removed", removed)):
         if names:

@@ -64,6 +64,15 @@ def find_unrecorded_base(name_or_path: str, run_folder: Path) -> str:
     return name_or_path
 
 
+def find_unrecorded_best_steps(run_folder: Path, history: list[dict[str, float]]) -> list[dict[str, float]]:
+    """Return the logged steps that may be the best, for a `run.json` that does not record the best step.
+
+    They are the steps that still have a checkpoint, or all steps if none has.
+    """
+    saved = [line for line in history if (run_folder / f"checkpoints/step_{line['step']:06d}").is_dir()]
+    return saved or history
+
+
 def upgrade_model_files(folder: Path, source: "ModelConfig | None", trust_remote_code: bool) -> "ModelFiles":
     """Read a `model_files/` folder that has no manifest, only what transformers 5's `save_pretrained` wrote.
 

@@ -42,7 +42,7 @@ class Provenance:
 
     run: dict[str, Any] = field(default_factory=dict)  # a checkpoint's state, or a `run.json`
     step: int | None = None
-    metrics: dict[str, float] = field(default_factory=dict)  # of that step
+    metrics: dict[str, float] = field(default_factory=dict)  # that step's metrics
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Path) -> "Provenance":
@@ -51,31 +51,34 @@ class Provenance:
 
     @classmethod
     def from_model_folder(cls, folder: Path) -> "Provenance":
-        """Only a run's own folders can be traced."""
+        """Trace a run's `model/`, `adapter/` or `critic/` to its run and, if that is certain, its step.
+
+        For any other folder nothing is known.
+        """
         run = folder.resolve().parent
         if folder.resolve().name not in ("model", "adapter", "critic"):
             return cls()
         try:
-            facts = json.loads((run / "run.json").read_bytes())
+            metadata = json.loads((run / "run.json").read_bytes())
         except (OSError, ValueError):
             return cls()
         try:
-            logged = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
+            history = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
         except (OSError, ValueError):
-            return cls(facts)
-        if facts.get("status") != "finished" or not logged:  # the folder is from before a resume
-            return cls(facts)
-        metric = get_nested(facts, ("config", "checkpoint", "best"))
-        if not metric or ("best" in facts and not facts["best"]):
-            return cls(facts, logged[-1]["step"], logged[-1])
-        best = best_step(exportable_steps(run, facts, logged), metric)
+            return cls(metadata)
+        if metadata.get("status") != "finished" or not history:  # the folder is from before a resume
+            return cls(metadata)
+        metric = get_nested(metadata, ("config", "checkpoint", "best"))
+        if not metric or ("best" in metadata and not metadata["best"]):
+            return cls(metadata, history[-1]["step"], history[-1])
+        best = best_step(exportable_steps(run, metadata, history), metric)
         checkpoint = checkpoints_by_step(run / "checkpoints").get(int(best["step"])) if best else None
         if not best or not checkpoint:
-            return cls(facts)
+            return cls(metadata)
         # If run.json does not record the best step, it may have been a better one whose checkpoint is gone.
-        best_logged = best if "best" in facts else best_step(logged, metric) or best
+        best_logged = best if "best" in metadata else best_step(history, metric) or best
         if ranking_key(metric, best_logged) > ranking_key(metric, best):
-            return cls(facts)
+            return cls(metadata)
         return cls.from_checkpoint(checkpoint)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from padless.checkpoints.migrate import find_unrecorded_best_steps
 from padless.config.tree import get_nested
 from padless.logging.files import read_history, read_run_metadata
 
@@ -67,8 +68,7 @@ def exportable_steps(folder: Path, metadata: dict[str, Any], history: History) -
         return history
     if "best" in metadata:
         return [metadata["best"]] if metadata["best"] else history[-1:]
-    # Earlier releases did not record the best step.
-    return [line for line in history if (folder / f"checkpoints/step_{line['step']:06d}").is_dir()] or history
+    return find_unrecorded_best_steps(folder, history)
 
 
 def held_out_headline(history: History, best: str | None = None, by_reward: bool = True) -> Headline | None:
