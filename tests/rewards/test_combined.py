@@ -9,7 +9,8 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from padless.config import RewardConfig, RunConfig
+from padless.config import DataConfig, RewardConfig, RunConfig
+from padless.envs.context import RunContext
 from padless.errors import UserError
 from padless.rewards.combined import Score, load_rewards
 from tests.rewards.helpers import completion
@@ -65,3 +66,11 @@ def test_stopping_still_gives_a_score_for_each_completion():
 def test_invalid_configs_are_refused(config, message):
     with pytest.raises(UserError, match=message):
         load_rewards(config)
+
+
+def test_in_a_mix_errors_name_the_sources_own_keys():
+    with pytest.raises(UserError, match=r"^data\.sources\.math\.reward\.path must be"):
+        load_rewards(RewardConfig({"file": 1.0}, "absent.py", location="data.sources.math.reward"))
+    context = RunContext(data=DataConfig(location="data.sources.math"))
+    with pytest.raises(UserError, match=r"data\.sources\.math\.columns\.answer="):
+        load_rewards(RewardConfig({"f1": 1.0}), context=context).check(completion("").example)
