@@ -24,7 +24,7 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("name", [METRICS, SAMPLES])
 @pytest.mark.parametrize("line", [b'{"step": 2, "lo\n', b"\0\0\xff\r\0\n", b"[2]\n", b'{"stop": 2}\n'])
-def test_a_damaged_line_is_named_and_costs_no_other(folder, name, line, capsys):
+def test_a_damaged_line_is_reported_and_the_other_lines_survive(folder, name, line, capsys):
     (folder.path / name).write_bytes(log(1, line, 3, 4, line, b'{"step": 5'))
     folder.rewind({name: 3})
     assert (folder.path / name).read_bytes() == log(1, line, 3)

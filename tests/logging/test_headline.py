@@ -1,3 +1,5 @@
+"""The headline metric that a run is judged by."""
+
 import math
 
 import pytest
@@ -6,15 +8,15 @@ from padless.logging.headline import Headline, held_out_headline, lower_is_bette
 
 
 @pytest.mark.parametrize(
-    ("figures", "key"),
+    ("keys", "key"),
     [
         (["eval/loss", "eval/desirable_reward", "eval/maths/reward"], "eval/loss"),
         (["eval/loss", "eval/margin", "eval/accuracy"], "eval/accuracy"),
         (["eval/loss", "eval/reward"], "eval/reward"),
     ],
 )
-def test_the_headline_is_the_last_held_out_value(figures, key):
-    history = [{"step": step} | dict.fromkeys(figures, value) for step, value in enumerate([1, 3, 2])]
+def test_the_headline_is_the_last_held_out_value(keys, key):
+    history = [{"step": step} | dict.fromkeys(keys, value) for step, value in enumerate([1, 3, 2])]
     assert held_out_headline([*history, {"step": 3, "train/loss": 9}]) == Headline(key, 2)
 
 

@@ -1,3 +1,5 @@
+"""`Logger` with TensorBoard and W&B, across resumes and sweeps."""
+
 import sys
 from importlib import import_module
 
@@ -21,7 +23,7 @@ def logger(folder, settings, overrides=(), sweep=None, resume=None):
 
 
 def events(folder):
-    """With the purge off, so that the reader hides no step that is in the files twice."""
+    """Read the event files without purging, so that a step that was written twice shows twice."""
     return EventAccumulator(str(folder), {"scalars": 0}, purge_orphaned_data=False).Reload()
 
 

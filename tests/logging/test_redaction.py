@@ -1,4 +1,4 @@
-"""A variable of the environment that a setting puts into a dialogue."""
+"""Environment variables are redacted from logged samples."""
 
 from dataclasses import asdict
 
@@ -6,7 +6,7 @@ from padless.config import RunConfig
 from padless.logging.redaction import Redaction
 
 
-def test_its_value_is_logged_as_the_setting_spells_it(monkeypatch):
+def test_a_variables_value_is_logged_as_its_interpolation(monkeypatch):
     for name, value in {"KEY": 'sk-1"2\\3', "N": "5", "PROJECT": "reasoning"}.items():
         monkeypatch.setenv(name, value)
     cfg = RunConfig()

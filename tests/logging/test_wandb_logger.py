@@ -1,3 +1,5 @@
+"""`WandbLogger`, checked by reading the files of offline runs."""
+
 import os
 
 import pytest
@@ -143,7 +145,7 @@ def test_a_failure_to_start_is_only_a_status(tmp_path, monkeypatch):
     assert logger.status == "W&B off (disk full)"
 
 
-def test_failures_while_logging_are_said_once(tmp_path, monkeypatch, capsys):
+def test_logging_failures_warn_only_once(tmp_path, monkeypatch, capsys):
     logger = start(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(wandb.Run, "log", broken)

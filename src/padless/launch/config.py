@@ -1,4 +1,4 @@
-"""From Hydra's config to a typed one, and to the copy of it that may be stored."""
+"""Resolves the config that Hydra composed into a typed, validated one, taking a checkpoint into account."""
 
 import os
 from dataclasses import asdict, replace
@@ -29,14 +29,10 @@ from padless.run.resume_point import find_resume_point
 
 C = TypeVar("C", bound=RunConfig)
 
-# A checkpoint may come from anyone. It never decides what code runs, or what is read from the environment.
-RUNS_CODE = ("reward.path", "env.path", "trust_remote_code")  # a source's, a set's or a teacher's too
-# Options that would refuse the keys of the one that they replace.
-WITHOUT_KEYS = {
-    "engine=local": "engine.",
-    "distributed=fsdp": "distributed.shard_size",
-    "distributed=ddp": "distributed.",
-}
+# A checkpoint may come from anyone, so a branch never inherits a key that makes code run. These are suffixes,
+# which also match the keys of a data source, an evaluation set or a teacher.
+KEYS_THAT_RUN_CODE = ("reward.path", "env.path", "trust_remote_code")
+# Prefixes of the keys that belong to one particular run, and so are not inherited by its branches.
 NOT_INHERITED = (
     "checkpoint.resume",
     "checkpoint.branch",
@@ -45,62 +41,81 @@ NOT_INHERITED = (
     "logger",
     "hydra",
 )
+# If a branch chooses one of these options, it also drops the inherited keys that the option would refuse.
+KEYS_REFUSED_BY_OPTION = {
+    "engine=local": "engine.",
+    "distributed=fsdp": "distributed.shard_size",
+    "distributed=ddp": "distributed.",
+}
 
 
 def resolve_config(
-    schema: type[C], raw: DictConfig, launch: Invocation, ranks: Ranks, from_rewards: bool = True
+    schema: type[C], raw: DictConfig, invocation: Invocation, ranks: Ranks, from_rewards: bool = True
 ) -> tuple[C, Invocation]:
+    """Return the typed config, and `invocation` with the resume point and the config to store filled in.
+
+    A branch inherits the overrides of its checkpoint's run. A resume or a branch keeps the checkpoint's value
+    for each key that the user has left to its default.
+    """
     with omegaconf_errors():
         resume, branch = raw.checkpoint.resume, raw.checkpoint.branch
-        origin = ranks.gather(find_resume_point(launch.folder, resume, branch))[0]
-        if origin.is_branch and (maker := origin.state["recipe"]) != launch.recipe:
+        origin = ranks.gather(find_resume_point(invocation.folder, resume, branch))[0]
+        if origin.is_branch and origin.state["recipe"] != invocation.recipe:
             raise UserError(
-                f"A branch must use its checkpoint's recipe, {maker}. "
-                f"To start {launch.recipe} from those weights, "
+                f"A branch must use its checkpoint's recipe, {origin.state['recipe']}. "
+                f"To start {invocation.recipe} from those weights, "
                 "give model.name_or_path the folder that `padless export` makes."
             )
         if branch:
-            launch = replace(launch, overrides=_on_top_of(origin.state["overrides"], launch.overrides))
-            raw = _compose(launch.overrides)
-        written: Any = OmegaConf.to_container(raw)
-        overridden = set(map(override_key, launch.overrides))
-        unset = apply_defaults(written, origin.state.get("config", {}), overridden, from_rewards)
+            overrides = _inherit_overrides(origin.state["overrides"], invocation.overrides)
+            invocation, raw = replace(invocation, overrides=overrides), _compose_branch(overrides)
+
+        unresolved: Any = OmegaConf.to_container(raw)
+        overridden = set(map(override_key, invocation.overrides))
+        unset_keys = apply_defaults(unresolved, origin.state.get("config", {}), overridden, from_rewards)
         if urls := os.environ.get(SERVER_URLS, "").split():
-            written["engine"]["url"] = urls if len(urls) > 1 else urls[0]
-        if launch.sweep and resume == "auto" and (raw.dry_run or raw.eval_only):
-            written["checkpoint"]["resume"] = None  # such a job of a resumed sweep starts again
-        # Merged again, because `+key=value` gets past the schema the first time.
-        cfg = to_dataclass(schema, resolve_interpolations(written))
+            unresolved["engine"]["url"] = urls if len(urls) > 1 else urls[0]
+        if invocation.sweep and resume == "auto" and (raw.dry_run or raw.eval_only):
+            unresolved["checkpoint"]["resume"] = None  # a job that saves no checkpoint starts again
+        # This checks the keys against the schema again, because `+key=value` bypasses Hydra's check.
+        cfg = to_dataclass(schema, resolve_interpolations(unresolved))
     validate(cfg)
-    # A variable may hold a secret, and any other interpolation may lead to that variable.
-    stored = _unresolved(asdict(cfg), written) if "oc.env" in str(written) else asdict(cfg)
-    return cfg, replace(launch, config=stored, origin=origin, unset_keys=unset)
+
+    stored = asdict(cfg)
+    if "oc.env" in str(unresolved):  # the variable may be a secret, and any interpolation may lead to it
+        stored = _restore_interpolations(stored, unresolved)
+    return cfg, replace(invocation, config=stored, origin=origin, unset_keys=unset_keys)
 
 
-def _on_top_of(inherited: list[str], own: list[str]) -> list[str]:
-    given = set(map(override_key, own))
-    dropped = (*NOT_INHERITED, *(keys for option, keys in WITHOUT_KEYS.items() if option in own))
-    kept = [
-        each
-        for each in inherited
-        if override_key(each) not in given and not override_key(each).startswith(dropped)
+def _inherit_overrides(original: list[str], new: list[str]) -> list[str]:
+    """Return a branch's overrides: those of the `original` run that still apply, and then the `new` ones."""
+    new_keys = set(map(override_key, new))
+    dropped = (*NOT_INHERITED, *(keys for option, keys in KEYS_REFUSED_BY_OPTION.items() if option in new))
+    inherited = [
+        override
+        for override in original
+        if override_key(override) not in new_keys and not override_key(override).startswith(dropped)
     ]
-    if unsafe := [each for each in kept if "${" in each or _runs_code(each)]:
+    if unsafe := [override for override in inherited if "${" in override or _runs_code(override)]:
         raise UserError(
             "A branch does not inherit settings that run code or read environment variables. "
             f"If you trust the checkpoint, add {' '.join(unsafe)}"
         )
-    # A source that is given again must be there before the inherited overrides that change its keys.
-    first = [
-        each
-        for each in own
-        if any(override_key(other).startswith(f"{override_key(each)}.") for other in kept)
-    ]
-    first = [each for each in first if override_key(each).startswith((SOURCES, SETS))]
-    return [*first, *kept, *(each for each in own if each not in first)]
+
+    # A data source that is given again must come before the inherited overrides that change its keys.
+    first, last = [], []
+    for override in new:
+        key = override_key(override)
+        has_inherited_keys = any(override_key(other).startswith(f"{key}.") for other in inherited)
+        if key.startswith((SOURCES, SETS)) and has_inherited_keys:
+            first.append(override)
+        else:
+            last.append(override)
+    return [*first, *inherited, *last]
 
 
 def _runs_code(override: str) -> bool:
+    """Return whether an override might make a user's code run. When in doubt, return True."""
     key, value = override_key(override), override.partition("=")[2].strip()
     settings = {key: value}
     if value.startswith("{"):
@@ -110,21 +125,23 @@ def _runs_code(override: str) -> bool:
             mapping = OverridesParser.create().parse_override(override).value()
         except HydraException:
             return True
-        settings = {".".join(name): str(each) for name, each in iter_leaves({key: mapping})}
-    return any(
-        name.endswith(RUNS_CODE) and not (name.endswith("env.path") and each.startswith(BUILT_IN_PREFIX))
-        for name, each in settings.items()
-    )
+        settings = {".".join(path): str(leaf) for path, leaf in iter_leaves({key: mapping})}
+    for name, text in settings.items():
+        is_built_in_env = name.endswith("env.path") and text.startswith(BUILT_IN_PREFIX)
+        if name.endswith(KEYS_THAT_RUN_CODE) and not is_built_in_env:
+            return True
+    return False
 
 
-def _compose(overrides: list[str]) -> DictConfig:
+def _compose_branch(overrides: list[str]) -> DictConfig:
     try:
         return hydra.compose(HydraConfig.get().job.config_name, overrides)
     except HydraException as error:
         raise UserError(f"checkpoint.branch inherits its run's overrides. {first_line(error)}") from error
 
 
-def _unresolved(final: Any, written: Any) -> Any:
-    if isinstance(final, dict) and isinstance(written, dict):
-        return {name: _unresolved(value, written.get(name)) for name, value in final.items()}
-    return written if "${" in str(written) and not is_default(written) else final
+def _restore_interpolations(resolved: Any, unresolved: Any) -> Any:
+    """Return `resolved` with each of the user's `${...}` interpolations put back as it was written."""
+    if isinstance(resolved, dict) and isinstance(unresolved, dict):
+        return {key: _restore_interpolations(value, unresolved.get(key)) for key, value in resolved.items()}
+    return unresolved if "${" in str(unresolved) and not is_default(unresolved) else resolved
