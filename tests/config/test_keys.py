@@ -13,9 +13,11 @@ from padless.config import (
     RunConfig,
     TeacherConfig,
     setting,
+    validate,
 )
 from padless.config.keys import iter_keys, resume_policy
 from padless.config.train import TrainConfig
+from padless.errors import UserError
 from padless.launch.catalog import list_bundled_recipes, read_bundled_schema
 
 LOCATIONS = ("name_or_path", "revision", "base", "base_revision")
@@ -121,3 +123,23 @@ def test_a_sections_location_names_its_keys_and_changes_nothing_else():
     assert reward == RewardConfig() and repr(reward) == repr(RewardConfig())
     eval_set = DataConfig(location="eval.sets.hard")
     assert (eval_set.key("eval_path"), eval_set.option("hub")) == ("eval.sets.hard.path", "source=hub")
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"path": "a.csv", "subset": "x"}, "data.sources.a.subset needs source=hub."),
+        ({"path": "a.csv", "encoding": "data.path"}, "a.encoding must be a text encoding, not 'data.path'."),
+        ({"path": "a.csv", "reward": {"label": "x"}}, "data.sources.a.reward.label needs reward=model."),
+        ({"env": {"name": "text", "path": "e.py", "max_turns": 0}}, "data.sources.a.env.max_turns must be"),
+        ({"paht": "a.csv"}, "Did you mean `path`?"),
+    ],
+)
+def test_an_error_in_a_data_source_names_that_sources_key(entry, message):
+    with pytest.raises(UserError) as caught:
+        validate(RunConfig(data=DataConfig("mix", sources={"a": entry})))
+    assert message in str(caught.value)
+
+
+def test_a_teachers_messages_name_its_own_section():
+    assert OwnConfig().teachers["expert"].key("base") == "expert.base"

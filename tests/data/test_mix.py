@@ -11,7 +11,7 @@ from padless.config.env import BUILT_IN_ENVS
 from padless.config.tree import to_dataclass
 from padless.data import MixSampler
 from padless.errors import UserError
-from padless.launch.config import _on_top_of
+from padless.launch.config import _inherit_overrides
 from padless.parallel.ranks import Ranks
 from padless.run.job import prepare_job
 from padless.run.spec import RecipeSpec, validate_for_recipe
@@ -204,12 +204,12 @@ def test_sources_load_apart_and_share_a_reward_file_and_model(model_folder, tmp_
 )
 def test_a_branch_inherits_no_code_from_a_source_or_a_set(override):
     harmless = ["+data.sources.b={path:b.csv,reward:math,env:{name:text,path:builtin:drawers}}"]
-    assert _on_top_of(harmless, []) == harmless
+    assert _inherit_overrides(harmless, []) == harmless
     with pytest.raises(UserError, match="does not inherit"):
-        _on_top_of([*harmless, override], [])
-    assert override in _on_top_of([*harmless, override], [override])
+        _inherit_overrides([*harmless, override], [])
+    assert override in _inherit_overrides([*harmless, override], [override])
 
 
 def test_a_source_that_a_branch_repeats_keeps_its_swept_weight():
     overrides = ["+data.sources.a={path:a.csv,weight:1,reward:{path:r.py}}", "data.sources.a.weight=3"]
-    assert _on_top_of(overrides, overrides[:1]) == overrides
+    assert _inherit_overrides(overrides, overrides[:1]) == overrides

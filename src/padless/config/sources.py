@@ -113,16 +113,8 @@ def errors_in_source(source: DataSource) -> Iterator[None]:
         yield
     except UserError as error:
         if source.name:
-            error.args = (f"In {source.key}: {in_its_keys(source, str(error))}",)
+            error.args = (f"In {source.key}: {error}",)
         raise
-
-
-def in_its_keys(part: DataSource, text: str) -> str:
-    text = re.sub(rf"(?<![\w./-])data\.({'|'.join(_DATA_KEYS)})\b", lambda m: part.data.key(m[1]), text)
-    for section in part.own_sections:
-        keys = "|".join(each.name for each in fields(getattr(part, section)))
-        text = re.sub(rf"(?<![\w./-])(?={section}\.(?:{keys})\b)", f"{part.key}.", text)
-    return re.sub(rf"\bdata=(?=({'|'.join(BUILT_IN_TASKS)}|file|hub|env)\b)", "source=", text)
 
 
 def _build_source(run: DataSource, entry: Any) -> DataSource:

@@ -91,7 +91,11 @@ class UnusedColumnChecker:
                 raise UserError(f"{key} is {value}, yet the reply would be taken as a good one. {remedy}")
             if suspicion == "context" and not _appears_in_dialogue(value, [prompt, *replies]):
                 can_be_input = "prompt" in columns and "input" not in columns and isinstance(value, str)
-                below = f"below the prompt with data.columns.input={key}, or " if can_be_input else ""
+                below = (
+                    f"below the prompt with {self.data.key('columns.input')}={key}, or "
+                    if can_be_input
+                    else ""
+                )
                 raise UserError(
                     f"The model would not see the column {key}. Put it {below}where you like with "
                     f"{self.data.key('prompt_template')}, as in \"'{{{key}}} {{prompt}}'\", or leave it out "

@@ -74,7 +74,8 @@ class _TypoChecker:
             parsed = parse_overrides(overrides)
         except HydraException:
             return
-        first_job, further_options = [], []
+        first_job: list[str] = []
+        further_options: list[str] = []
         for text, override in zip(overrides, parsed):
             if not override.is_sweep_override():
                 first_job.append(text)
@@ -191,7 +192,7 @@ def _read_groups(config_name: str) -> list[str]:
     file = bundled("conf") / f"{config_name}.yaml"
     if not file.is_file():
         return []
-    groups = []
+    groups: list[str] = []
     for entry in yaml.safe_load(file.read_bytes()).get("defaults", []):
         groups += (
             _read_groups(entry) if isinstance(entry, str) else [name for name in entry if " " not in name]

@@ -22,7 +22,7 @@ from padless.engines.vllm.server_command import (
 from padless.errors import UserError
 from padless.launch.arguments import CommandLine
 from padless.launch.compose import compose_for_vllm, register_run_folder
-from padless.launch.config import _on_top_of
+from padless.launch.config import _inherit_overrides
 from padless.launch.vllm import _server_command, split_gpus
 from padless.paths import recipe_file
 from tests.recipes.lab import ROOT
@@ -238,5 +238,8 @@ def test_engine_url_is_not_part_of_a_runs_identity():
         return OmegaConf.create({"folder": "${run_folder:outputs,auto}"}).folder
 
     assert folder("engine.url=http://a:1") == folder("engine.url=http://b:1") != folder("seed=1")
-    assert _on_top_of(["engine=vllm", "engine.url=http://a:1"], ["seed=1"]) == ["engine=vllm", "seed=1"]
-    assert _on_top_of(["engine=vllm", "engine.max_staleness=1"], ["engine=local"]) == ["engine=local"]
+    assert _inherit_overrides(["engine=vllm", "engine.url=http://a:1"], ["seed=1"]) == [
+        "engine=vllm",
+        "seed=1",
+    ]
+    assert _inherit_overrides(["engine=vllm", "engine.max_staleness=1"], ["engine=local"]) == ["engine=local"]
