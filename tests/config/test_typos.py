@@ -50,6 +50,9 @@ def error_of(command):
         ("grpo model.name=x", "Did you mean model.name_or_path?"),
         ("grpo +optimizer={lrr:1}", "Did you mean optimizer.lr?"),
         ("grpo ~optimizer.lrr", "Did you mean optimizer.lr?"),
+        ("grpo rollout.max_tokens=8", "Did you mean rollout.max_new_tokens?"),
+        ("sft lora=true", "There is no option lora=true. The options of lora are default, none."),
+        ("sft model=gpt2", "write model.name_or_path=gpt2."),
         ("grpo samplr=bucketed", "Did you mean sampler?"),
         (
             "grpo loss=gpso",

@@ -145,6 +145,7 @@ ADVICE: dict[str, str] = {
     "The default, padding=auto, already packs sequences, and never mixes or cuts them.": (
         "packing packing_strategy eval_packing"
     ),
+    "Choose the data with data=file data.path, or with data=hub data.name.": "dataset",
     "Only the replies are trained on, always.": "completion_only_loss assistant_only_loss",
     "Training always samples from the whole distribution. For evaluation, set eval.top_k or eval.top_p.": (
         "top_k top_p min_p rollout.top_k rollout.top_p"
@@ -179,7 +180,8 @@ def suggest_key(wrong: str, keys: Collection[str], recipes_of_key: dict[str, lis
     name = wrong.rpartition(".")[2]
     continued = [key for key in keys if key.startswith(f"{wrong}_")]  # model.name for model.name_or_path
     in_other_section = [key for key in keys if key.rpartition(".")[2] == name]
-    for candidates in (continued, in_other_section):
+    misspelt = difflib.get_close_matches(wrong, keys, n=1, cutoff=0.88)
+    for candidates in (continued, misspelt, in_other_section):
         if 1 <= len(candidates) <= 3:
             return f"Did you mean {' or '.join(candidates)}?"
     if hint := _translate(name, keys, recipes_of_key):  # as in train.learning_rate

@@ -104,7 +104,7 @@ class _TypoChecker:
         """Compose one job's config, and check the keys that it ends up with."""
         try:
             config = hydra.compose(self._config_name, overrides, return_hydra_config=True)
-        except HydraException as error:
+        except (HydraException, ValueError) as error:  # ValueError is for an option such as lora=true
             self._explain(error, overrides)
             return
         # `+` adds keys past the schema, and a user's primary YAML file need not include the schema at all.
@@ -114,7 +114,7 @@ class _TypoChecker:
         for key in (values["hydra"]["sweeper"] or {}).get("params") or {}:
             self._check_key(override_key(key), " (set in hydra.sweeper.params)")
 
-    def _explain(self, error: HydraException, overrides: list[str]) -> None:
+    def _explain(self, error: Exception, overrides: list[str]) -> None:
         """Raise a `UserError` with a hint if an unknown key or option caused Hydra's error."""
         for override in parse_overrides(overrides):
             key, value = override.key_or_group, override.value()
@@ -123,7 +123,9 @@ class _TypoChecker:
             if options and not override.is_delete() and not isinstance(value, dict):
                 for option in value if isinstance(value, list) else [value]:
                     if option is not None and option not in options:
-                        raise self._unknown_option(key, str(option))
+                        raise self._unknown_option(
+                            key, str(option).lower() if isinstance(option, bool) else str(option)
+                        )
         self._check_groups_suit_recipe(overrides)
 
         # The overrides are fine, so look in the YAML files.
@@ -159,10 +161,10 @@ class _TypoChecker:
         return True
 
     def _unknown_option(self, group: str, option: str) -> UserError:
-        if group in OWN_CHOICES and re.search(r"[/.]", option):
+        nearest = find_nearest(option, list_options(group))
+        if group in OWN_CHOICES and (not nearest or re.search(r"[/.]", option)):
             hint = OWN_CHOICES[group].format(option)
         else:
-            nearest = find_nearest(option, list_options(group))
             hint = f"Did you mean {group}={nearest}?" if nearest else ""
         return self._error(f"There is no option {group}={option}.", hint, self._describe_options(group))
 
