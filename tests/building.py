@@ -1,4 +1,4 @@
-"""Batches, learners and generators around tiny models."""
+"""Builds batches, learners and engines for tests, around tiny models."""
 
 import copy
 from collections import namedtuple
@@ -44,13 +44,13 @@ def sequence(prompt, response, loss_mask=None):
 
 
 def episode(*turns):
-    """Of (prompt, reply) pairs."""
+    """Return an episode whose turns are these (prompt, reply) pairs of token ids."""
     sequences = merge_turns(Turn(np.array(prompt, dtype=np.int32), reply) for prompt, reply in turns)
     return Episode(sequences, np.zeros(sum(len(reply) for _, reply in turns), np.float32))
 
 
 def awkward_batch(masks=False, paired=False):
-    """A start common to two prompts, equal and nested responses, one-token parts, and pads that are EOS."""
+    """Return 12 rows of edge cases: shared prefixes, equal and nested responses, length 1, pad as EOS."""
     rng = np.random.default_rng(0)
 
     def draw(count):
@@ -72,7 +72,7 @@ def awkward_batch(masks=False, paired=False):
 
 
 def random_trie(seed, paired=False):
-    """Twelve sequences. Each goes on from a start of an earlier one, and its prompt may end anywhere."""
+    """Return 12 sequences that each continue a prefix of an earlier one. A prompt may end anywhere."""
     rng, rows = np.random.default_rng(seed), [[]]
     for _ in range(12):
         stem = rows[rng.integers(len(rows))]
@@ -84,7 +84,7 @@ def random_trie(seed, paired=False):
 
 
 def checked(model, layout="auto", temperature=1.0, dtype=torch.float32):
-    """A policy on a copy of the model, as the start-up checks leave it."""
+    """Run the start-up checks on a copy of the model, and return the policy with what they selected."""
     policy, checks = Policy(copy.deepcopy(model), None, temperature), FastPathChecks(ranks())
     with run_in_fp32(policy, ranks().device):
         probe = Probe(policy, ranks().device, longest=2048)
@@ -136,7 +136,7 @@ def examples_of(prompts):
 
 
 def gradients_of(learner, batch, loss, **columns):
-    """The update, and the gradient that the optimizer was handed."""
+    """Run one update. Return it, and the gradients that the optimizer received, by name."""
     seen = {}
 
     def look(*_):
@@ -148,7 +148,7 @@ def gradients_of(learner, batch, loss, **columns):
 
 
 def assert_matches(update, gradients, loss, parameters):
-    """`loss` is the oracle's, a function of `parameters`."""
+    """Assert that an update's loss and gradients are those of the oracle's `loss` of `parameters`."""
     expected = dict(zip(parameters, torch.autograd.grad(loss, list(parameters.values()), retain_graph=True)))
     norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm().item()
     assert norm > 1e-3, "the case should have a gradient to compare"

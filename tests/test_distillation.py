@@ -63,7 +63,7 @@ def test_each_divergence_is_the_oracles_in_each_layout(layout, plan):
 @pytest.mark.parametrize(
     ("student", "teacher"), [("capped", "alibi"), ("lfm2", "capped"), ("scaled", "qwen3_5")]
 )
-def test_each_keeps_its_own_layout_and_what_it_does_to_its_logits(student, teacher):
+def test_student_and_teacher_keep_their_own_layout_logit_scale_and_softcap(student, teacher):
     ours = learner(model := student_model(student), "auto", "pieces", TEMPERATURE)
     theirs = teacher_learner(teacher, plan="budget")
     assert (theirs.layout.name == "per_microbatch") == (teacher == "alibi")

@@ -25,7 +25,7 @@ CLIPS = (0.02, 0.03)
 
 @cache
 def dialogues(history):
-    """Two groups of three episodes, as (prompt, reply) pairs. A rewrite keeps a reply's last token alone."""
+    """Return two groups of three episodes, as (prompt, reply) pairs. A rewrite keeps only a last token."""
     rng = np.random.default_rng(0)
 
     def draw(least, most):

@@ -1,6 +1,8 @@
 """How a step is cut up and laid out never changes its loss or gradient."""
 
 import copy
+import subprocess
+import sys
 from functools import cache, partial
 
 import pytest
@@ -33,12 +35,12 @@ from tests.tiny import ARCHITECTURES, tiny_model
 
 UNPACKABLE = ("alibi",)
 ADVANTAGES = torch.tensor([1.0, -0.5, 0.3, -0.8, 0.0, 0.0, 0.0, 0.0, -1.2, 0.7, 0.9, -0.4])
-HEAT, CLIPS = 0.7, (0.1, 0.15)
+TEMPERATURE, CLIPS = 0.7, (0.1, 0.15)
 stock = cache(tiny_model)
 
 
 def llama(model, layout, plan, temperature=1.0):
-    """Without the self-check, which would take most of these tests' time."""
+    """Return a learner for the model without running the self-check, which would dominate the time."""
     policy = Policy(copy.deepcopy(model), FusedHead(), temperature)
     policy.attention = CPU_FLASH
     return learner_of(policy, Layout(layout), plan)
@@ -109,10 +111,10 @@ def test_dpo_equals_the_oracle(variant, layout, plan):
 
 @cache
 def policy_oracle(case):
-    """The settings of the loss, the advantages of rows and of tokens, and the loss."""
+    """Return the loss's settings, the advantages by row and by token, and the oracle's loss."""
     model, batch = stock(), awkward_batch()
     new, old, reference = (
-        [oracle.logprobs(m, s, HEAT) for s in batch.sequences] for m in (model, nudged(1), nudged(2))
+        [oracle.logprobs(m, s, TEMPERATURE) for s in batch.sequences] for m in (model, nudged(1), nudged(2))
     )
     old, reference = ([row.detach() for row in rows] for rows in (old, reference))
     advantages = ADVANTAGES * (case != "kl term")
@@ -142,7 +144,7 @@ def policy_oracle(case):
 @cache
 def nudged_scores(seed, layout, plan, skipped=None):
     skip = None if skipped is None else torch.tensor(skipped)
-    return llama(nudged(seed), layout, plan, HEAT).score(awkward_batch(), skip)
+    return llama(nudged(seed), layout, plan, TEMPERATURE).score(awkward_batch(), skip)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,7 @@ def test_policy_losses_equal_the_oracle_off_policy(case, layout, plan):
     cfg = PolicyLossConfig(clip_low=CLIPS[0], clip_high=CLIPS[1], **settings)
     skip = None if cfg.beta or case == "ppo" else advantages == 0
     update, gradients = gradients_of(
-        llama(model, layout, plan, HEAT),
+        llama(model, layout, plan, TEMPERATURE),
         batch,
         partial(policy_loss, cfg=cfg),
         skip=skip,
@@ -315,7 +317,7 @@ def test_a_column_of_the_wrong_rank_is_named():
 
 
 @pytest.mark.parametrize(("layout", "plan"), CUTS)
-def test_the_trial_is_as_large_as_any_microbatch_and_leaves_no_trace(layout, plan):
+def test_the_memory_trial_is_as_large_as_any_microbatch_and_leaves_no_gradient(layout, plan):
     batch, policy, fed = awkward_batch(), checked_once("llama", layout, plan), []
     policy.weights.module.register_forward_pre_hook(lambda _, args: fed.append(args[0].input_ids.numel()))
     full = next(fullest_microbatches(policy.planner, batch.longest, len(batch), unit=1))
@@ -325,3 +327,11 @@ def test_the_trial_is_as_large_as_any_microbatch_and_leaves_no_trace(layout, pla
     assert fed[0] >= max(fed[1:])
     assert sum(fed[1:]) == result[0].padding.computed + result[0].padding.repeated
     assert_matches(*result, sft_oracle("llama", masks=False), dict(stock("llama").named_parameters()))
+
+
+def test_the_modules_that_recipes_import_load_no_hugging_face_library():
+    program = (
+        "import sys, padless.batch, padless.divergence, padless.learner, padless.losses\n"
+        "assert not {'transformers', 'peft', 'accelerate'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

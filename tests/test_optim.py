@@ -1,3 +1,5 @@
+"""The learning-rate schedules."""
+
 import pytest
 
 from padless.config import SchedulerConfig

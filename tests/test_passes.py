@@ -38,7 +38,7 @@ FAMILIES = ("llama", *HYBRIDS, "sinks", "shared_keys")
 
 
 def pair_case(model, seed):
-    """A loss that is linear in no token's log-prob, and that joins sequences from all over the trie."""
+    """Return a case whose loss is nonlinear in every log-prob, and pairs sequences from all over the trie."""
     batch, cfg = random_trie(seed, paired=True), DPOLossConfig(beta=0.3, name="ipo")
     totals = torch.stack([oracle.logprobs(model, member).sum() for member in batch.sequences])
     reference = totals.detach() + torch.linspace(-1, 1, 12).square()
@@ -67,7 +67,7 @@ def test_random_tries_equal_the_oracle(name, case):
 
 
 def trunk_case(model, _):
-    """Rows that each extend the one before, and two that turn off. One pass ends only wholly held rows."""
+    """Return a case whose rows mostly extend each other, so that one pass has only fully cached rows."""
     text = list(range(10, 60))
     rows = [text[:length] for length in (5, 8, 11, 12, 17, 24, 33, 41, 50)]
     rows += [text[:9] + list(range(100, 112)), [*text[:30], 99, 99]]
@@ -76,14 +76,14 @@ def trunk_case(model, _):
 
 
 @pytest.mark.parametrize("name", ["llama", *HYBRIDS])
-def test_a_trunk_that_is_held_in_full_passes_equals_the_oracle(name):
+def test_a_trunk_cached_over_several_passes_equals_the_oracle(name):
     batch, loss, columns, expected = trunk_case(model := tiny_model(name), 0)
     update, gradients = gradients_of(learner(model, plan=8), batch, loss, **columns)
     assert_matches(update, gradients, expected, dict(model.named_parameters()))
     assert any(each.microbatch.loss_seqs and not each.microbatch.slices for each in update.plan.passes[0])
 
 
-def test_what_was_kept_for_one_sequence_is_freed_before_the_next(monkeypatch):
+def test_one_sequences_prefix_cache_is_freed_before_the_next(monkeypatch):
     policy, storages, alive = learner(tiny_model(), plan=8), [], []
 
     def keep(kept, tensor, real=CachedTensor.__init__):
@@ -103,11 +103,11 @@ def test_what_was_kept_for_one_sequence_is_freed_before_the_next(monkeypatch):
         count()
     finally:
         gc.enable()
-    # A held piece keeps the keys and values of two layers, and its log-probs.
+    # A prefix microbatch caches the keys and values of two layers, and its log-probs.
     assert alive == [*[0, 5, 10, 15, 15, 10, 5] * 2, *[0, 5, 10, 15] * 2, 0]
 
 
-def test_the_start_up_check_refuses_a_cut_where_a_layer_is_called_twice():
+def test_sequence_splitting_is_refused_if_a_layer_is_called_twice():
     model = tiny_model()
     assert can_split_sequences(*checked(model)[1:4])
     model.model.layers[1] = model.model.layers[0]

@@ -70,7 +70,7 @@ def kto_case():
 
 
 @pytest.mark.parametrize(("layout", "plan"), SOME_CUTS)
-def test_kto(layout, plan):
+def test_the_kto_loss_equals_the_oracle(layout, plan):
     model, batch, labels, reference, baseline, loss = kto_case()
     assert baseline > 0.1
     update = gradients_of(
@@ -110,7 +110,7 @@ def reward_case(name):
     ("name", "layout", "plan"),
     [*(("llama", *cut) for cut in SOME_CUTS), ("qwen3_5", "auto", "pieces"), ("alibi", "auto", "three")],
 )
-def test_bradley_terry(name, layout, plan):
+def test_the_bradley_terry_loss_equals_the_oracle(name, layout, plan):
     model, stock, dialogues, margins, loss = reward_case(name)
     start = checked(model, layout)
     set_attn_implementation(start.policy.model, start.policy.default_attention)

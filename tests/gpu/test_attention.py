@@ -63,7 +63,7 @@ def test_one_flash_call_a_layer_gives_the_oracles_gradient(name, gpu):
     ],
     indirect=["gpu"],
 )
-def test_where_flash_cannot_serve_the_reason_is_kept_and_the_result_is_right(
+def test_without_flash_the_reason_is_recorded_and_the_fallback_matches_the_oracle(
     gpu, dtype, name, changes, reason
 ):
     model = tiny_model(name, **changes)
@@ -112,11 +112,11 @@ def logsumexp_in_base_two(kernel, *arguments, **options):
 
 
 def no_gradient_for_keys(kernel, *arguments, **options):
-    of_query, of_key, of_value = kernel(*arguments, **options)
-    return of_query, 0 * of_key, of_value
+    grad_q, grad_k, grad_v = kernel(*arguments, **options)
+    return grad_q, 0 * grad_k, grad_v
 
 
-def with_fault(fault, monkeypatch, when=lambda: True):
+def inject_fault(fault, monkeypatch, when=lambda: True):
     name = "backward" if fault is no_gradient_for_keys else "forward"
     real = getattr(flash, name)
 
@@ -140,7 +140,7 @@ def with_fault(fault, monkeypatch, when=lambda: True):
     ],
 )
 def test_a_wrong_flash_kernel_is_refused(fault, gpu, monkeypatch):
-    with_fault(fault, monkeypatch)
+    inject_fault(fault, monkeypatch)
     start = checked(tiny_model("windowed"), dtype=BF16)
     assert start.policy.attention == PORTABLE
     assert "off the formula's" in start.checks.refused[VARLEN]
@@ -164,7 +164,7 @@ def test_a_newer_flash_attention_is_taken_where_it_is_installed_and_right(
         select_kernels, "_is_installed", {NEWER_FLASH[key].module for key in installed}.__contains__
     )
     monkeypatch.setitem(kernel_checks.PROBE_LENGTH, "cuda", kernel_checks.PROBE_LENGTH["cpu"])
-    with_fault(ignores_scale, monkeypatch, when=lambda: current_flash_attention_impl() in wrong)
+    inject_fault(ignores_scale, monkeypatch, when=lambda: current_flash_attention_impl() in wrong)
     start = checked(tiny_model(), dtype=BF16)
     try:
         select_kernels.select_flash_version(start.probe, start.checks, BF16)
@@ -186,8 +186,8 @@ def test_looking_for_a_newer_flash_attention_imports_no_broken_package(tmp_path,
 
 def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(gpu, monkeypatch):
     def halving(ctx, gradient, backward=fused_head._ChunkedReduction.backward):
-        _, of_hidden, *rest = backward(ctx, gradient)
-        return None, of_hidden / 2 if of_hidden.dtype == BF16 else of_hidden, *rest
+        _, grad_hidden, *rest = backward(ctx, gradient)
+        return None, grad_hidden / 2 if grad_hidden.dtype == BF16 else grad_hidden, *rest
 
     monkeypatch.setattr(fused_head._ChunkedReduction, "backward", staticmethod(halving))
     model = tiny_model()
@@ -196,7 +196,7 @@ def test_a_gradient_that_is_wrong_only_in_bf16_is_refused_only_there(gpu, monkey
     assert_near_the_oracle(learner(model, dtype=BF16), model, awkward_batch())
 
 
-def test_what_one_rank_refuses_all_refuse():
+def test_a_fast_path_refused_on_one_rank_is_refused_on_all():
     class TwoRanks:
         def gather(self, own):
             return [own, "it is wrong on rank 1"]
@@ -226,9 +226,9 @@ def test_a_kernel_that_gives_sinks_no_gradient_is_refused(gpu, monkeypatch):
         check_attention(VARLEN, SINKS, CUDA, BF16)
 
 
-def test_a_kernel_that_gives_the_past_no_gradient_is_refused(gpu, monkeypatch):
+def test_a_kernel_that_gives_cached_prefixes_no_gradient_is_refused(gpu, monkeypatch):
     monkeypatch.setattr(
-        PrefixCache, "read", lambda self, slot, _, read=PrefixCache.read: read(self, slot, False)
+        PrefixCache, "read", lambda self, key, _, read=PrefixCache.read: read(self, key, False)
     )
     with pytest.raises(Unsupported, match="gradient"):
         check_attention(VARLEN, SINKS, CUDA, BF16)

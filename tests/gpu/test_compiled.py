@@ -17,7 +17,7 @@ def facts(run):
     ("recipe", "roles", "ranks"),
     [("ppo", ["policy", "reference", "critic"], 2), ("distill", ["policy", "teacher"], None)],
 )
-def test_every_model_of_a_run_is_compiled_and_makes_the_cpus_run(recipe, roles, ranks, lab, tmp_path):
+def test_every_model_of_a_run_is_compiled_and_matches_the_cpu_run(recipe, roles, ranks, lab, tmp_path):
     settings = ["train.max_steps=2", "microbatch.max_tokens=40"]
     assert "Compiling" not in lab.run(recipe, tmp_path / "cpu", *settings).stdout
     result = lab.run(recipe, run := tmp_path / "gpu", *settings, "train.compile=true", gpu="", ranks=ranks)

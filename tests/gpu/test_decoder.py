@@ -36,7 +36,7 @@ def sampled(source, max_new_tokens=20):
 
 
 def gap(logprobs, model, batch):
-    """The mean distance of `[N, R]` log-probs from the oracle's in fp32."""
+    """Return the mean distance of `[N, R]` log-probs from the oracle's in fp32."""
     with off_the_card(), torch.no_grad():
         expected = batch.column(oracle.logprobs(model, member).tolist() for member in batch.sequences)
     return float((logprobs - expected)[batch.response_mask].abs().mean())
@@ -77,7 +77,7 @@ def with_large_scores():
 
 
 @pytest.mark.parametrize("where", ["cpu", "flash", "products"])
-def test_scores_in_the_thousands_cost_the_decoder_no_more_than_the_trainer(where, request):
+def test_with_large_attention_scores_the_decoder_is_as_accurate_as_the_trainer(where, request):
     if where != "cpu":
         request.getfixturevalue("gpu")
     model = with_large_scores()
@@ -208,7 +208,7 @@ def test_a_mixture_of_experts_decodes_without_graphs(gpu):
 
 
 @pytest.mark.parametrize(("name", "dtype", "most"), [("qwen3_5", BF16, 0.1), ("granite4", FP32, 1e-5)])
-def test_a_hybrids_turn_that_ends_in_a_burst_goes_on_from_its_state(name, dtype, most, gpu, monkeypatch):
+def test_a_hybrid_turn_that_ends_inside_a_burst_continues_from_its_state(name, dtype, most, gpu, monkeypatch):
     model, prefilled = tiny_model(name), []
     source = engine(model, Letters(frozenset(range(60))), dtype)
     assert GRAPHS in source.decoder.kernels
@@ -232,7 +232,7 @@ def test_a_hybrids_turn_that_ends_in_a_burst_goes_on_from_its_state(name, dtype,
     assert [len(prefill.tokens) for prefill in prefilled] == [2, 2, 2]
 
 
-def test_graphs_whose_recording_moves_the_states_on_are_refused(gpu, monkeypatch):
+def test_graphs_whose_capture_advances_recurrent_states_are_refused(gpu, monkeypatch):
     def eager(step, state, pool):
         return capture_graph(step, torch.cat([torch.ones_like(state[:1]), state[1:]]), pool)
 

@@ -83,7 +83,7 @@ def test_full_logits_lower_the_budget():
     )
 
 
-def test_a_state_that_cannot_fit_is_told_what_would():
+def test_the_advice_for_a_state_that_cannot_fit_names_settings_that_would():
     full = footprint("Qwen2.5-7B")
     assert full.state_bytes > H100
     assert re.search(r"LoRA.* 14\.2 GiB.*more GPUs \(2,.*cpu_offload", full.advice(H100))
@@ -111,7 +111,7 @@ def test_the_trial_also_has_a_mask_or_as_many_copies_as_the_plan_allows():
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Settings under which a step's activations, about 100 MiB, are far more than the state."""
+    """Return settings under which a step's activations, about 100 MiB, are far more than the state."""
     folder = tmp_path_factory.mktemp("large")
     model = save_tiny(folder / "model", num_hidden_layers=2, hidden_size=32, intermediate_size=1280)
     rows = [{"prompt": f"{n} " * 40, "completion": f"{n}{n + 1}" * 30} for n in range(10, 34)]
@@ -122,23 +122,23 @@ def large(tmp_path_factory):
     ]
 
 
-def budget_of(run):
+def read_budget(run):
     return json.loads((run / "run.json").read_text())["max_tokens"]
 
 
-def test_the_estimate_holds_and_a_dry_run_foresees_it(large, lab, tmp_path):
+def test_the_memory_estimate_holds_and_a_dry_run_predicts_the_budget(large, lab, tmp_path):
     settings = [*large, "train.precision=bf16"]
     result = lab.run("sft", tmp_path / "real", *settings, gpu="--gib 0.125")
     (card,) = card_counts(result)
     assert "out of memory" not in card and card["peak"] > 0.0625 * GIB
-    assert 1000 < budget_of(tmp_path / "real") < lines(tmp_path / "real")[0]["padding/computed_tokens"]
+    assert 1000 < read_budget(tmp_path / "real") < lines(tmp_path / "real")[0]["padding/computed_tokens"]
 
     shown = lab.run("sft", tmp_path / "dry", *settings, "dry_run=true", "assume.gpu_gib=0.125").stdout
-    assert f"up to {budget_of(tmp_path / 'real'):,} positions" in shown
+    assert f"up to {read_budget(tmp_path / 'real'):,} positions" in shown
     assert lines(tmp_path / "dry") == figures(tmp_path / "real", "train/")
 
 
-def test_one_crowded_rank_shrinks_the_budget_of_all(large, lab, tmp_path):
+def test_one_rank_with_less_free_memory_shrinks_the_budget_of_all(large, lab, tmp_path):
     lab.run("sft", tmp_path / "cpu", *large)
     sweep, crowded = ["-m", "distributed=fsdp,ddp"], "--gib 0.25 --taken-gib 0,0.19"
     result = lab.run("sft", tmp_path / "gpu", *large, *sweep, ranks=2, gpu=crowded)
@@ -194,7 +194,7 @@ def test_a_state_that_cannot_fit_is_refused_before_any_weights_load(lab, tmp_pat
     assert "max_tokens" not in errors and len(errors.splitlines()) == 1
 
 
-def test_room_is_left_for_kept_keys_only_where_an_example_is_over_the_budget():
+def test_room_is_left_for_the_prefix_cache_only_if_an_example_is_over_the_budget():
     plain = footprint("Qwen2.5-7B", lora=LoraConfig(rank=16))
     short, long, endless = (
         replace(plain, largest_example=n, prefix_tokens=2 * n) for n in (2000, 50_000, 10**7)

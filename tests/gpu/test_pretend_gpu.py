@@ -39,7 +39,7 @@ def test_a_sync_is_counted_and_breaks_a_capture(wait, gpu):
         capture_graph(wait, ones(3))
 
 
-def test_a_replay_keeps_the_numbers_of_its_capture(gpu):
+def test_a_replay_keeps_the_python_constants_of_its_capture(gpu):
     factor = [2]
     replay = capture_graph(lambda x: x * factor[0], ones(2))
     factor[0] = 100

@@ -37,7 +37,7 @@ def test_every_layout_takes_the_fast_paths_in_bf16(recipe, lab, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_card_without_bf16_makes_the_cpus_run_under_every_layout(recipe, lab, tmp_path):
+def test_a_gpu_without_bf16_matches_the_cpu_run_under_every_layout(recipe, lab, tmp_path):
     # Each layout has a recipe that generates and one that does not, each recipe a padded and a packed one.
     layouts = LAYOUTS[1::2] if recipe in ("dpo", "ppo") else LAYOUTS[::2]
     sweep = ["-m", f"padding={','.join(layouts)}", "train.max_steps=2"]
@@ -68,7 +68,7 @@ def test_lora_and_eval_only_take_the_fast_paths(recipe, lab, tmp_path):
     assert len(lines(scored, "samples.jsonl")) == 3
 
 
-def test_sharded_ranks_and_a_resume_make_the_cpus_run(lab, tmp_path):
+def test_sharded_ranks_and_a_resume_match_the_cpu_run(lab, tmp_path):
     lab.run("ppo", tmp_path / "cpu", "eval.every=2")
     run, how = tmp_path / "gpu", {"ranks": 2, "gpu": ""}
     result = lab.run("ppo", run, "train.max_steps=2", **how)

@@ -33,7 +33,9 @@ def test_passes_give_the_oracles_gradient(name, gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "package"), [("qwen3_5", "flash-linear-attention"), ("granite4", "mamba-ssm")]
 )
-def test_a_missing_package_is_named_and_plain_torch_is_right(name, package, gpu, monkeypatch):
+def test_a_missing_kernel_package_is_named_and_plain_torch_matches_the_oracle(
+    name, package, gpu, monkeypatch
+):
     monkeypatch.setitem(checks.PROBE_LENGTH, "cuda", 5)
     monkeypatch.setattr(checks, "find_spec", lambda module: None)
     start = checked(model := tiny_model(name), dtype=torch.bfloat16)

@@ -1,4 +1,4 @@
-"""Updates on the pretend GPU: the check of a loss, and a trunk that is read in many stretches."""
+"""Updates on the pretend GPU: the check of a loss, and a prefix that is cached as many spans."""
 
 import pytest
 
@@ -25,7 +25,7 @@ def test_only_the_first_update_with_a_loss_waits_for_its_check(gpu):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "windowed"])
-def test_a_held_trunk_gives_the_oracles_gradient(name, gpu):
+def test_a_cached_trunk_gives_the_oracles_gradient(name, gpu):
     model = tiny_model(name)
     with off_the_card():
         batch, *_ = trunk_case(model, 0)

@@ -112,7 +112,7 @@ def test_padded_rows_compile_too(name):
 
 
 @pytest.mark.parametrize("plan", ["one", 12])
-def test_a_mixtures_balancing_loss_is_inside_the_graph(plan):
+def test_a_moe_router_loss_compiles_into_the_block_graph(plan):
     policy = balancing.balanced(model := balancing.stock(), plan=plan)
     backend = compiled(policy)
     compiled(learner(model), backend)  # such as a critic, which has no such loss, and gets its own graph
@@ -120,7 +120,7 @@ def test_a_mixtures_balancing_loss_is_inside_the_graph(plan):
     assert backend.blocks == 2
 
 
-def test_adapters_on_4_bits_train_and_switch_off():
+def test_compiled_qlora_trains_and_can_disable_its_adapters():
     from tests.model.lora.test_nf4 import case, rounded
 
     ours, loss, parameters = case("llama")
@@ -164,8 +164,8 @@ def test_a_student_and_its_teacher_equal_the_oracle():
     assert list(student.weights.module.compiler.head_failures.values()) == [None] * 3
 
 
-def rounding_otherwise_without_gradients(graph):
-    """As a compiler's inference graph may, by about a rounding error of bf16."""
+def round_differently_without_gradients(graph):
+    """Change graphs without gradients by about one bf16 rounding error, as a real compiler may."""
     if not torch.is_grad_enabled() and "log_softmax" not in graph.code:
         scale_outputs(graph, 1.008)
 
@@ -180,14 +180,14 @@ def scale_outputs(graph, factor):
 
 def test_with_unchanged_weights_in_bf16_gspo_clips_nothing():
     policy, batch = learner(tiny_model("qwen3"), plan="budget", dtype=torch.bfloat16), awkward_batch()
-    compiled(policy, Backend(rounding_otherwise_without_gradients))
+    compiled(policy, Backend(round_differently_without_gradients))
     loss = partial(policy_loss, cfg=PolicyLossConfig(ratio="sequence", clip_low=3e-4, clip_high=4e-4))
     for sign in (1, -1):  # a ratio is clipped only on its advantage's side
         columns = {"weights": token_weights(batch.loss_mask), "advantages": torch.full((12,), sign)}
         assert policy.update(batch, loss, old=policy.score(batch), **columns).metrics["clip_fraction"] == 0
 
 
-def test_scoring_and_checkpointing_keep_nothing_of_attention():
+def test_scoring_and_checkpointing_keep_no_attention_graph_alive():
     policy, batch, alive = learner(tiny_model()), awkward_batch(), []
     compiled(policy)
     policy.weights.module.register_forward_hook(lambda *_: alive.append(len(opaque_op._graphs)))
@@ -214,7 +214,7 @@ def test_a_wrong_gradient_is_refused(monkeypatch):
         compiled(learner(tiny_model()))
 
 
-def test_a_fault_behind_loras_zeros_is_refused_and_the_zeros_stay():
+def test_a_fault_hidden_by_zero_lora_weights_is_refused_and_the_zeros_are_restored():
     def detach_down_projections(graph):
         for node in graph.graph.find_nodes(op="placeholder"):
             if "lora_a" in node.name.lower():
@@ -231,7 +231,7 @@ def test_a_fault_behind_loras_zeros_is_refused_and_the_zeros_stay():
 
 
 @pytest.mark.parametrize(("rerouting", "is_refused"), [([0], False), ([0, 1, 2], True)])
-def test_a_mixture_is_refused_only_if_most_of_its_blocks_differ(rerouting, is_refused):
+def test_a_moe_model_is_refused_only_if_most_of_its_blocks_differ(rerouting, is_refused):
     def other_experts_when_compiled(router, _, output):
         return (*output[:2], (output[2] + router.shift) % 6) if torch.compiler.is_compiling() else output
 
@@ -268,13 +268,13 @@ def test_a_head_that_compiles_wrongly_runs_eagerly_and_says_so(caplog):
 
 
 @pytest.mark.parametrize(
-    ("updates", "tokens", "repays"),
+    ("updates", "tokens", "is_worth_it"),
     [(100, 16384, False), (1000, 16384, True), (1000, 100, False), (5000, 100, True)],
 )
-def test_compiling_repays_on_many_tokens_or_many_updates(updates, tokens, repays):
+def test_compiling_is_worth_it_for_many_tokens_or_many_updates(updates, tokens, is_worth_it):
     config = tiny_model("qwen3").config
     config.hidden_size, config.num_hidden_layers = 1024, 28
-    assert compiling.is_worth_compiling(config, updates, tokens) == repays
+    assert compiling.is_worth_compiling(config, updates, tokens) == is_worth_it
 
 
 def test_two_ranks_equal_the_oracle_under_fsdp():

@@ -1,4 +1,4 @@
-"""The CPU's layers, alone and under checkpointing and LoRA, against the stock model."""
+"""The CPU's linear layers match the unmodified model, also under checkpointing and LoRA."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ VARIANTS = {
 
 
 def trained_looking(name, **changes):
-    """Fresh norms are all ones and fresh biases zeros, which would hide their misuse."""
+    """Return a tiny model with random norms and biases, since ones and zeros would hide their misuse."""
     model = tiny_model(name, **changes)
     for parameter in model.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)

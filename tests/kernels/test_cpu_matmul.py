@@ -1,3 +1,5 @@
+"""The CPU's matmuls and tiled attention are exact, with BLAS and with oneDNN."""
+
 import copy
 
 import pytest
@@ -10,7 +12,7 @@ from padless.kernels.cpu.linear import install_cpu_linear
 from padless.kernels.fused_head import FusedHead
 from padless.kernels.segment_attention import CPU_FLASH, SegmentAttention
 from padless.layout.microbatch import Segment
-from tests.kernels.test_segment_attention import expected_of, trained
+from tests.kernels.test_segment_attention import expected_output, trained
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 
@@ -27,30 +29,32 @@ def library(request, monkeypatch):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_layers_and_the_head_add_up_the_gradients_of_float64(library, frozen):
+def test_linear_layers_and_the_head_accumulate_the_same_gradients_as_float64(library, frozen):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 17), nn.Linear(17, 9, bias=False), nn.Linear(9, 20))
     model[1].requires_grad_(not frozen)
     oracle = copy.deepcopy(model).double()
     install_cpu_linear(model)
     for rows in (5, 0, 1, 140):
-        inputs, targets, pull = torch.randn(rows, 12)[:, ::2], torch.randint(20, (rows,)), torch.randn(rows)
+        inputs, targets, grad_output = (
+            torch.randn(rows, 12)[:, ::2],
+            torch.randint(20, (rows,)),
+            torch.randn(rows),
+        )
         expected = oracle(inputs.double()).log_softmax(-1)[range(rows), targets]
         actual = FusedHead().logprobs(model[2], model[:2](inputs[None])[0], targets, 1.0)
         torch.testing.assert_close(actual, expected.float())
         with torch.inference_mode():
             torch.testing.assert_close(model(inputs), oracle(inputs.double()).float())
-        actual.backward(pull)
-        expected.backward(pull.double())
+        actual.backward(grad_output)
+        expected.backward(grad_output.double())
     torch.testing.assert_close(
         *([p.grad for p in m.parameters()] for m in (model, oracle)), check_dtype=False, rtol=1e-5, atol=1e-5
     )
 
 
 @pytest.mark.parametrize(("query_heads", "sinks"), [(2, False), (6, True)])
-def test_attention_in_halved_triangles_and_tiles_equals_it_written_out(
-    library, query_heads, sinks, monkeypatch
-):
+def test_tiled_cpu_attention_equals_the_reference(library, query_heads, sinks, monkeypatch):
     monkeypatch.setattr(flash_attention, "LARGEST_TRIANGLE", 3)
     monkeypatch.setattr(flash_attention, "MIN_ONEDNN_SCORES", 1)
     monkeypatch.setattr(flash_attention, "ONEDNN_CHUNK", 4)
@@ -62,10 +66,12 @@ def test_attention_in_halved_triangles_and_tiles_equals_it_written_out(
     ]
     options = AttentionOptions(0.3, sinks=torch.randn(query_heads, requires_grad=True) if sinks else None)
     actual = SegmentAttention(segments, torch.device("cpu"), CPU_FLASH)(*states, options)
-    expected = expected_of(segments, states, options)
-    upstream, inputs = torch.randn_like(expected), trained(states, options)
+    expected = expected_output(segments, states, options)
+    grad_output, inputs = torch.randn_like(expected), trained(states, options)
     torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(each, inputs, upstream) for each in (actual, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, inputs, grad_output) for each in (actual, expected))
+    )
 
 
 @needs_onednn

@@ -1,3 +1,5 @@
+"""The fused head matches full logits, without holding them or running needless matmuls."""
+
 import math
 
 import pytest
@@ -8,20 +10,10 @@ from torch.utils._pytree import tree_leaves
 
 from padless.batch import Batch
 from padless.kernels import fused_head
-from padless.kernels.attention import Unsupported, attention_forward
 from padless.kernels.fused_head import FusedHead
 from padless.losses import sft_loss, token_weights
 from tests.building import learner, ranks, sequence
 from tests.tiny import tiny_model
-
-
-@pytest.mark.parametrize(
-    "extra", [{"position_bias": torch.zeros(2)}, {"dropout": 0.1}, {"attention_mask": torch.zeros(1)}]
-)
-def test_attention_refuses_what_it_does_not_implement(extra):
-    states = torch.zeros(3, 1, 2, 1, 4)
-    with pytest.raises(Unsupported, match=next(iter(extra))):
-        attention_forward(nn.Module(), *states, padless=lambda *_: None, **extra)
 
 
 @pytest.mark.parametrize("settings", [FusedHead(), FusedHead(scale=0.5), FusedHead(scale=2.0, cap=1.5)])
@@ -36,14 +28,14 @@ def test_the_head_in_several_chunks_equals_full_logits(settings, monkeypatch):
     logits = linear(hidden) * settings.scale
     logits = settings.cap * torch.tanh(logits / settings.cap) if settings.cap else logits
     expected = (logits / 0.7).log_softmax(-1)[range(10), targets]
-    actual, inputs, pull = (
+    actual, inputs, grad_output = (
         settings.logprobs(linear, hidden, targets, 0.7),
         [hidden, *linear.parameters()],
         torch.randn(10),
     )
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
-        torch.autograd.grad(actual, inputs, pull), torch.autograd.grad(expected, inputs, pull)
+        torch.autograd.grad(actual, inputs, grad_output), torch.autograd.grad(expected, inputs, grad_output)
     )
 
 
@@ -72,8 +64,8 @@ def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(name, monkeypatch
     assert 3000 * 32 <= max(sizes) < 2000 * 300
 
 
-def head_products(settings, monkeypatch, trains=True):
-    """The rows of the products with the head's weight or into its gradient, over the 12 positions."""
+def count_head_matmuls(settings, monkeypatch, trains=True):
+    """Return how many matmuls of the head's size a forward and backward pass over 12 positions runs."""
     rows = []
     for name in ("linear", "weight_gradient"):
         real = getattr(fused_head.matmul, name)
@@ -86,10 +78,10 @@ def head_products(settings, monkeypatch, trains=True):
 
 
 @pytest.mark.parametrize(
-    ("keeps", "trains", "products"), [(True, True, 3), (False, True, 3.75), (False, False, 2)]
+    ("keeps", "trains", "matmuls"), [(True, True, 3), (False, True, 3.75), (False, False, 2)]
 )
-def test_the_head_runs_no_product_that_it_does_not_need(keeps, trains, products, monkeypatch):
-    assert head_products(FusedHead(keeps_all_chunks=keeps, chunk_rows=3), monkeypatch, trains) == products
+def test_the_head_runs_no_unneeded_matmul(keeps, trains, matmuls, monkeypatch):
+    assert count_head_matmuls(FusedHead(keeps_all_chunks=keeps, chunk_rows=3), monkeypatch, trains) == matmuls
 
 
 def test_the_heads_gradient_adds_up_in_fp32():

@@ -40,7 +40,7 @@ def unchecked(scorer, budget, checkpointed=False):
 
 
 def long_trie():
-    """Branches near each other and far apart, siblings of like and unlike lengths, and a scan in pieces."""
+    """Return a batch with near and distant branches, siblings of varied length, and a very long scan."""
     rng = np.random.default_rng(0)
     trunk, other = (rng.integers(1, 300, count).tolist() for count in (330, 25))
     starts = [trunk, trunk[:3], trunk[:270], trunk[:271], trunk[:275], trunk[:300], other, other[:20]]
@@ -124,7 +124,7 @@ def test_a_critic_equals_the_oracle(name):
         ("falcon_h1", {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_d_ssm": 64, "mamba_chunk_size": 16}),
     ],
 )
-def test_relatives_pass_the_start_up_check(name, changes):
+def test_related_hybrid_families_pass_the_start_up_check(name, changes):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     model = tiny_model(name, **changes, **experts)
     start = checked(model)
@@ -145,7 +145,7 @@ def assert_falls_back(model, reason):
 
 
 @pytest.mark.parametrize("fault", ["first", "last"])
-def test_a_kernel_that_loses_a_states_gradient_gives_way(fault, monkeypatch):
+def test_a_kernel_that_drops_a_state_gradient_falls_back_to_plain_torch(fault, monkeypatch):
     def faulty(plain):
         def kernel(*args, initial_states, **kwargs):
             if fault == "first" and initial_states is not None:
@@ -164,7 +164,7 @@ def test_a_kernel_that_loses_a_states_gradient_gives_way(fault, monkeypatch):
     assert start.layout.name == "per_microbatch" and "gradient" in start.checks.refused[PACKING]
 
 
-def test_the_cpus_delta_rule_gives_way_too(monkeypatch):
+def test_a_failing_cpu_delta_rule_falls_back_to_plain_torch(monkeypatch):
     monkeypatch.setattr(delta_rule._ChunkScan, "backward", staticmethod(lambda *_: 1 / 0))
     assert_falls_back(stock("qwen3_5"), "ZeroDivisionError")
 
@@ -181,10 +181,10 @@ def test_only_a_packed_pass_is_intercepted(monkeypatch):
     assert len(fused) == 2
 
 
-def test_many_short_replies_keep_no_more_for_backward_than_one_long_one():
+def test_many_short_responses_save_no_more_for_backward_than_one_long_one():
     model = tiny_model("qwen3_5", linear_key_head_dim=64, linear_value_head_dim=64)
 
-    def kept_bytes(replies):
+    def saved_bytes(replies):
         policy, storages = Policy(copy.deepcopy(model), FusedHead()), {}
 
         def note(tensor):
@@ -195,10 +195,10 @@ def test_many_short_replies_keep_no_more_for_backward_than_one_long_one():
             policy(SHARED(Batch.of([[sequence([1] * 20, reply) for reply in replies]])))
         return sum(storages.values())
 
-    assert kept_bytes([[token, 1] for token in range(2, 102)]) < kept_bytes([[2] * 200])
+    assert saved_bytes([[token, 1] for token in range(2, 102)]) < saved_bytes([[2] * 200])
 
 
-def test_samples_that_start_alike_share_one_call_after_their_prompts():
+def test_completions_of_one_prompt_are_scanned_in_one_call():
     prompt, rng = list(range(100)), np.random.default_rng(0)
     replies = [[*rng.integers(2, size=4), *rng.integers(300, size=length)] for length in range(30, 46)]
     segments = SHARED(Batch.of([[sequence(prompt, reply) for reply in replies]])).segments

@@ -1,4 +1,4 @@
-"""Each kernel against attention written out, on one row and across passes."""
+"""Each attention kernel matches a reference implementation, on one row and across passes."""
 
 from contextlib import contextmanager, nullcontext
 from itertools import accumulate, pairwise
@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from padless.kernels import sdpa_attention, segment_attention, varlen_plan
-from padless.kernels.attention import AttentionOptions
+from padless.kernels.attention import AttentionOptions, Unsupported, attention_forward
 from padless.kernels.prefix_cache import PrefixCache
 from padless.kernels.segment_attention import CPU_FLASH, MAX_KEY_COPIES, PORTABLE, VARLEN, SegmentAttention
 from padless.layout.inputs import Layout
@@ -27,22 +27,22 @@ CASES = [
 ]
 
 
-def written_out(query, key, value, options):
-    """`[heads, tokens, dim]`, with the queries at the end of the keys."""
+def reference_attention(query, key, value, options):
+    """Return attention on `[heads, tokens, dim]` tensors, with the queries at the end of the keys."""
     key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
     scores = query @ key.mT * options.scale
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)
-    places = torch.arange(key.shape[1])
-    behind = places[-query.shape[1] :, None] - places
-    weights = scores.exp() * ((behind >= 0) & (behind < (options.window or 10**9)))
+    positions = torch.arange(key.shape[1])
+    distance = positions[-query.shape[1] :, None] - positions
+    weights = scores.exp() * ((distance >= 0) & (distance < (options.window or 10**9)))
     sinks = 0 if options.sinks is None else options.sinks.exp()[:, None, None]
     return weights / (weights.sum(-1, keepdim=True) + sinks) @ value
 
 
 @pytest.fixture
 def case(request, monkeypatch):
-    """A kernel and its options, with chunks and groups so small that a tiny row has several."""
+    """Yield a kernel and its options, with chunks and groups so small that a tiny row has several."""
     kernel, window, cap, sinks = request.param
     monkeypatch.setattr(sdpa_attention, "QUERY_CHUNK", 5)
     monkeypatch.setattr(segment_attention, "MAX_KEY_COPIES", 1)
@@ -58,7 +58,7 @@ def case(request, monkeypatch):
 
 @contextmanager
 def flash_in_fp32():
-    """The pretend GPU's FlashAttention, in a precision that the real one lacks and that hides no fault."""
+    """Run the pretend GPU's FlashAttention in fp32, where rounding hides no fault."""
     with (
         flash.installed(Card()),
         mock.patch.object(flash, "ITEM_SIZE", 4),
@@ -67,14 +67,15 @@ def flash_in_fp32():
         yield
 
 
-def states_of(width, dtype=torch.float32):
+def random_qkv(width, dtype=torch.float32):
     return [torch.randn(1, heads, width, 8).to(dtype).requires_grad_() for heads in (4, 2, 2)]
 
 
-def expected_of(segments, states, options):
+def expected_output(segments, states, options):
     query, key, value = (x[0] for x in states)
     parts = [
-        written_out(query[:, s.span], key[:, s.positions], value[:, s.positions], options) for s in segments
+        reference_attention(query[:, s.span], key[:, s.positions], value[:, s.positions], options)
+        for s in segments
     ]
     return torch.cat(parts, dim=1).transpose(0, 1)[None]
 
@@ -93,14 +94,14 @@ def test_each_kernel_equals_attention_over_each_whole_sequence(case, share):
         if segment.span
     ]
     segments.sort(key=lambda segment: segment.span.start)
-    states = states_of(segments[-1].span.stop)
-    expected = expected_of(segments, states, options)
+    states = random_qkv(segments[-1].span.stop)
+    expected = expected_output(segments, states, options)
 
     actual = SegmentAttention(segments, CPU, kernel)(*states, options)
-    upstream, inputs = torch.randn_like(expected), trained(states, options)
+    grad_output, inputs = torch.randn_like(expected), trained(states, options)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
-        torch.autograd.grad(actual, inputs, upstream), torch.autograd.grad(expected, inputs, upstream)
+        torch.autograd.grad(actual, inputs, grad_output), torch.autograd.grad(expected, inputs, grad_output)
     )
 
 
@@ -109,23 +110,23 @@ def test_each_kernel_gives_the_same_in_three_passes(case):
     kernel, options = case
     a, b, c, d, e, f = (range(*ends) for ends in pairwise(accumulate([0, 7, 1, 2, 6, 1, 3])))
     tree = {a: (), b: (a,), c: (a, b), d: (a, b, c), e: (a, b, c, d[:2]), f: (a,)}
-    states, store = states_of(f.stop), {}
-    expected = expected_of([Segment(*node) for node in tree.items()], states, options)
-    upstream = torch.randn_like(expected)
+    states, store = random_qkv(f.stop), {}
+    expected = expected_output([Segment(*node) for node in tree.items()], states, options)
+    grad_output = torch.randn_like(expected)
 
-    def run(nodes, past, kept):
+    def run(nodes, read_spans, kept):
         row = slice(nodes[0].start, nodes[-1].stop)
 
         def placed(span):
-            shift = row.stop - row.start if span in past else -row.start
+            shift = row.stop - row.start if span in read_spans else -row.start
             return range(span.start + shift, span.stop + shift)
 
         segments = [Segment(placed(node), tuple(map(placed, tree[node]))) for node in nodes]
-        carry = PrefixCache(*({span: placed(span) for span in spans} for spans in (past, kept)), store)
-        actual = SegmentAttention(segments, CPU, kernel, carry)(*(x[:, :, row] for x in states), options)
+        cache = PrefixCache(*({span: placed(span) for span in spans} for spans in (read_spans, kept)), store)
+        actual = SegmentAttention(segments, CPU, kernel, cache)(*(x[:, :, row] for x in states), options)
         torch.testing.assert_close(actual, expected[:, row])
         if torch.is_grad_enabled():
-            actual.backward(upstream[:, row])
+            actual.backward(grad_output[:, row])
 
     passes = [([a, b], [], [a, b]), ([c], [a, b], [c]), ([d, e, f], [a, b, c], [])]
     with torch.no_grad():
@@ -135,44 +136,44 @@ def test_each_kernel_gives_the_same_in_three_passes(case):
         run(*each)
     inputs = trained(states, options)
     torch.testing.assert_close(
-        [x.grad for x in inputs], list(torch.autograd.grad(expected, inputs, upstream))
+        [x.grad for x in inputs], list(torch.autograd.grad(expected, inputs, grad_output))
     )
 
 
-def reading_a_past(kernel, options, readers, dtype=torch.float32):
-    """Keeps 1,000 tokens. Gives the attention of a pass whose two-token segments read them, and the store."""
-    store, past = {}, range(2 * readers, 2 * readers + 1000)
+def read_cached_prefix(kernel, options, readers, dtype=torch.float32):
+    """Cache 1,000 tokens. Return the attention of a pass whose segments read them, and the store."""
+    store, read_spans = {}, range(2 * readers, 2 * readers + 1000)
     torch.manual_seed(0)
     with torch.no_grad():
         first = SegmentAttention(
             [Segment(range(1000), ())], CPU, kernel, PrefixCache({}, {0: range(1000)}, store)
         )
-        first(*states_of(1000, dtype), options)
-    segments = [Segment(range(2 * n, 2 * n + 2), (past,)) for n in range(readers)]
-    return SegmentAttention(segments, CPU, kernel, PrefixCache({0: past}, {}, store)), store
+        first(*random_qkv(1000, dtype), options)
+    segments = [Segment(range(2 * n, 2 * n + 2), (read_spans,)) for n in range(readers)]
+    return SegmentAttention(segments, CPU, kernel, PrefixCache({0: read_spans}, {}, store)), store
 
 
 @pytest.mark.parametrize("kernel", [CPU_FLASH, PORTABLE])
-def test_no_copy_of_the_past_is_saved_for_backward(kernel):
-    (attend, store), saved = reading_a_past(kernel, AttentionOptions(0.3), readers=3), []
+def test_no_copy_of_a_cached_prefix_is_saved_for_backward(kernel):
+    (attend, store), saved = read_cached_prefix(kernel, AttentionOptions(0.3), readers=3), []
     with saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        attend(*states_of(6), AttentionOptions(0.3))
+        attend(*random_qkv(6), AttentionOptions(0.3))
     large = {tensor.data_ptr() for tensor in saved if tensor.numel() >= 1000}
     assert large == {kept.tensor.data_ptr() for kept in store[0].values()}
 
 
 @pytest.mark.parametrize(("window", "calls", "kept"), [(None, 34, 1000), (10, 1, 9)])
-def test_copies_are_bounded_and_a_window_keeps_and_copies_only_what_it_reaches(
+def test_key_copies_are_bounded_and_a_sliding_window_caches_only_visible_keys(
     window, calls, kept, monkeypatch
 ):
-    (attend, store), copied = reading_a_past(PORTABLE, AttentionOptions(0.3, window), readers=100), []
+    (attend, store), copied = read_cached_prefix(PORTABLE, AttentionOptions(0.3, window), readers=100), []
 
     def counting(group, query, key, *rest, portable=sdpa_attention.attend_group):
         copied.append(key.shape[2])
         return portable(group, query, key, *rest)
 
     monkeypatch.setattr(sdpa_attention, "attend_group", counting)
-    attend(*states_of(200), AttentionOptions(0.3, window))
+    attend(*random_qkv(200), AttentionOptions(0.3, window))
     assert (len(copied), sum(copied)) == (calls, 100 * (kept + 2))
     assert max(copied) <= MAX_KEY_COPIES * 200
     assert [each.tensor.shape[2] for each in store[0].values()] == [kept, kept]
@@ -187,11 +188,11 @@ def test_the_gradients_of_many_readers_add_up_in_fp32(kernel, window, copies, mo
     sums = []
     for readers in (1, 300):  # past 256, bf16 can no longer add one more of the same
         with flash.installed(Card()):
-            attend, store = reading_a_past(
+            attend, store = read_cached_prefix(
                 kernel, options := AttentionOptions(0.3, window), readers, torch.bfloat16
             )
             attend(
-                *(x.repeat(1, 1, readers, 1) for x in states_of(2, torch.bfloat16)), options
+                *(x.repeat(1, 1, readers, 1) for x in random_qkv(2, torch.bfloat16)), options
             ).sum().backward()
         sums.append([kept.grad.float() / readers for kept in store[0].values()])
     for one, many in zip(*sums):
@@ -205,13 +206,13 @@ def test_flash_equals_attention_over_each_whole_sequence_however_prefixes_are_di
     segments = [each for each in Layout("shared_prefix")(random_trie(seed)).segments if each.span]
     segments.sort(key=lambda segment: segment.span.start)
     torch.manual_seed(seed)
-    states, options = states_of(segments[-1].span.stop), AttentionOptions(0.3)
-    upstream = torch.randn_like(expected := expected_of(segments, states, options))
+    states, options = random_qkv(segments[-1].span.stop), AttentionOptions(0.3)
+    grad_output = torch.randn_like(expected := expected_output(segments, states, options))
     with flash_in_fp32():
         actual = SegmentAttention(segments, CPU, VARLEN)(*states, options)
-        gradients = torch.autograd.grad(actual, states, upstream)
+        gradients = torch.autograd.grad(actual, states, grad_output)
     torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(gradients, torch.autograd.grad(expected, states, upstream))
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected, states, grad_output))
 
 
 def test_flash_reads_a_long_prefix_in_place_once_for_all_its_readers(monkeypatch):
@@ -223,17 +224,26 @@ def test_flash_reads_a_long_prefix_in_place_once_for_all_its_readers(monkeypatch
 
     monkeypatch.setattr(flash, "forward", recording)
     with flash_in_fp32():
-        attend, store = reading_a_past(VARLEN, AttentionOptions(0.3), readers=100)
+        attend, store = read_cached_prefix(VARLEN, AttentionOptions(0.3), readers=100)
         calls.clear()
-        attend(*(states := states_of(200)), AttentionOptions(0.3)).sum().backward()
+        attend(*(states := random_qkv(200)), AttentionOptions(0.3)).sum().backward()
     assert calls == [(200, 200, states[1].data_ptr()), (200, 1000, store[0][None, "key"].tensor.data_ptr())]
 
 
-def test_layers_are_told_apart_by_their_modules_and_shared_keys_are_kept_once():
+def test_each_layer_has_its_own_cache_entry_and_shared_keys_are_cached_once():
     store, modules = {}, [nn.Module() for _ in range(3)]
     attend = SegmentAttention([Segment(range(4), ())], CPU, CPU_FLASH, PrefixCache({}, {0: range(4)}, store))
-    shared = states_of(4)
+    shared = random_qkv(4)
     with torch.no_grad():
-        for module, states in zip(modules, (shared, states_of(4), shared)):
+        for module, states in zip(modules, (shared, random_qkv(4), shared)):
             attend(*states, AttentionOptions(0.3, module=module))
     assert list(store[0]) == [(module, name) for module in modules[:2] for name in ("key", "value")]
+
+
+@pytest.mark.parametrize(
+    "extra", [{"position_bias": torch.zeros(2)}, {"dropout": 0.1}, {"attention_mask": torch.zeros(1)}]
+)
+def test_attention_refuses_what_it_does_not_implement(extra):
+    states = torch.zeros(3, 1, 2, 1, 4)
+    with pytest.raises(Unsupported, match=next(iter(extra))):
+        attention_forward(nn.Module(), *states, padless=lambda *_: None, **extra)

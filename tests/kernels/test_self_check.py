@@ -1,3 +1,5 @@
+"""The start-up self-check selects a layout and a head that match the unmodified model."""
+
 import pytest
 import torch
 
@@ -32,7 +34,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize(("name", "changes", "layout", "reason"), MODELS, ids=[row[0] for row in MODELS])
-def test_auto_is_right_and_says_why(name, changes, layout, reason):
+def test_the_auto_layout_matches_the_oracle_and_a_wrong_layout_is_refused(name, changes, layout, reason):
     model, batch = tiny_model(name, **changes), awkward_batch()
     policy = learner(model)
     assert policy.layout.name == layout
@@ -56,18 +58,18 @@ def test_a_faint_leak_is_found_without_the_configs_help(monkeypatch):
     assert (layout.name, reason) == ("per_microbatch", "it carries state from one sequence into the next")
 
 
-def test_a_window_that_only_the_mask_knows_is_refused():
+def test_a_sliding_window_that_is_only_in_the_mask_rules_out_packing():
     *_, layout, reason = checked(tiny_model("llama", sliding_window=100))
     assert layout.name == "per_microbatch"
     assert "windows" in reason
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "capped", "scaled", "alibi"])
-def test_the_chunked_head_serves_known_models(name):
+def test_known_models_get_the_fused_head(name):
     assert checked(tiny_model(name))[0].head is not None
 
 
-def test_an_unknown_cap_falls_back_to_the_stock_head():
+def test_an_unknown_logit_cap_falls_back_to_the_models_own_head():
     model, batch = tiny_model(), awkward_batch()
 
     def cap(_, __, output):
@@ -89,7 +91,7 @@ def test_rope_that_follows_the_longest_row_limits_the_context():
 
 
 @pytest.mark.parametrize("layout", ["packed", "shared_prefix"])
-def test_editing_one_sequence_does_not_move_another(layout):
+def test_editing_one_sequence_does_not_change_anothers_logprobs(layout):
     policy, other = learner(tiny_model(), layout), sequence([1, 2, 3, 4, 5], [6, 7, 8])
     a, b = (policy.score(Batch.of([[sequence([1, 2, 3, 4, 5], [2, x, x]), other]])) for x in (10, 20))
     assert a[1].equal(b[1])

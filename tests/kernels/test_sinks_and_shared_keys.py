@@ -31,7 +31,7 @@ def test_random_tries_equal_the_oracle_at_any_budget(name):
         assert (update.padding.repeated > 0) == (budget < 1000)
 
 
-def test_the_stock_model_that_the_checks_trust_has_its_sinks(tmp_path):
+def test_the_loaded_reference_model_applies_its_attention_sinks(tmp_path):
     (model := tiny_model("sinks")).save_pretrained(tmp_path)
     loaded, ids = load_model(ModelConfig(name_or_path=str(tmp_path))), torch.arange(9)[None]
     torch.testing.assert_close(loaded(ids).logits, model(ids).logits)  # SDPA would drop them
@@ -48,7 +48,7 @@ def test_the_decoder_caches_shared_keys_once():
 
 
 def test_shared_keys_do_not_outlive_a_checkpointed_update():
-    """They lie in an argument of every block, so a graph that is left over would hold itself."""
+    """The keys are an argument of every block, so a leftover graph would form a reference cycle."""
     policy, batch, keys = learner(tiny_model("shared_keys"), plan=20), random_trie(0), []
     apply_activation_checkpointing(policy.weights.module)
 

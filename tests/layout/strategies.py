@@ -1,3 +1,5 @@
+"""Hypothesis strategies for batches with many shared prefixes."""
+
 from hypothesis import strategies as st
 
 from padless.batch import Batch
@@ -6,7 +8,7 @@ from tests.building import episode, sequence
 
 @st.composite
 def batches(draw):
-    """Two kinds of token, so that common starts of every length turn up."""
+    """Draw batches from only two token ids, so that common prefixes of every length turn up."""
     tokens, paired = st.integers(0, 1), draw(st.booleans())
     groups = []
     for prompt in draw(st.lists(st.lists(tokens, min_size=1, max_size=10), min_size=1, max_size=5)):
@@ -21,7 +23,7 @@ def batches(draw):
 
 @st.composite
 def trunks(draw):
-    """Rows that leave one text at any place, or end on it."""
+    """Draw batches whose rows follow one text, and branch off or end at any position."""
     text = st.lists(st.integers(0, 1), max_size=4)
     rows = draw(st.lists(st.tuples(st.integers(2, 40), text), min_size=2, max_size=16))
     sequences = [sequence([2], [*range(3, length + 2), *own]) for length, own in rows[len(rows) % 2 :]]
@@ -30,7 +32,7 @@ def trunks(draw):
 
 @st.composite
 def episodes(draw):
-    """A turn sees any start of the dialogue so far, and an observation."""
+    """Draw batches of episodes in which a turn sees any prefix of the last reply, and an observation."""
     text = st.lists(st.integers(0, 1), min_size=1, max_size=6)
 
     def turns(prompt):

@@ -1,3 +1,5 @@
+"""Each layout feeds the model the right tokens, and its outputs return to the right columns."""
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -51,7 +53,7 @@ def test_a_loss_mask_changes_no_length():
     assert batch.loss_mask.int().tolist() == [*([0, *mask] for mask in masks), [1] * 4]
 
 
-def test_a_critic_that_returns_its_position():
+def test_a_response_tokens_output_comes_from_the_position_before_it():
     batch = Batch.of([[sequence([7, 8, 9], [5, 6])]])
     inputs = Layout("packed")(batch)
     assert restore_rows(inputs.position_ids[0, inputs.logit_positions], batch, [0])[1].tolist() == [[2, 3]]

@@ -1,4 +1,4 @@
-"""Under FSDP a pass lasts as long as its fullest rank, so ranks' passes should be level."""
+"""Under FSDP a pass lasts as long as its slowest rank, so ranks should have equal work in each pass."""
 
 from dataclasses import replace
 
@@ -23,7 +23,7 @@ SHAPES = {
 }
 
 
-def batch_of(prompts, replies, prompt, reply=900, cap=2048, header=0, seed=0):
+def random_batch(prompts, replies, prompt, reply=900, cap=2048, header=0, seed=0):
     rng = np.random.default_rng(seed)
 
     def draw(count):
@@ -43,12 +43,12 @@ def planner(budget, ranks=8, layout="shared_prefix"):
 
 
 def costs(plan):
-    """[rank, pass]"""
+    """Return the estimated cost of each pass, as `[rank, pass]`."""
     cost = plan.planner.cost
     return np.array(
         [
-            [cost(each.microbatch.spans) * (1 if each.backward else FORWARD_COST) for each in own]
-            for own in plan.passes
+            [cost(pass_.microbatch.spans) * (1 if pass_.backward else FORWARD_COST) for pass_ in passes]
+            for passes in plan.passes
         ]
     )
 
@@ -57,16 +57,21 @@ def duration(plan):
     return (costs(plan).max(axis=0) + PASS_COST).sum()
 
 
-def most_held(plan):
+def peak_cached_tokens(plan):
     changes = [
-        [each.microbatch.is_prefix * each.microbatch.num_tokens * (1 - 2 * each.backward) for each in own]
-        for own in plan.passes
+        [
+            pass_.microbatch.is_prefix * pass_.microbatch.num_tokens * (1 - 2 * pass_.backward)
+            for pass_ in passes
+        ]
+        for passes in plan.passes
     ]
     return np.cumsum(changes, axis=1).max()
 
 
-def numbers_by_rank(plan):
-    return [sorted(number for each in own for number in each.microbatch.loss_seqs) for own in plan.passes]
+def seq_ids_by_rank(plan):
+    return [
+        sorted(seq_id for pass_ in passes for seq_id in pass_.microbatch.loss_seqs) for passes in plan.passes
+    ]
 
 
 @pytest.fixture
@@ -81,8 +86,8 @@ def greedy(monkeypatch):
 
 @pytest.mark.parametrize("budget", [4864, 7024, 8192])
 @pytest.mark.parametrize("shape", ["sft", "grpo", "dpo", "few-shot"])
-def test_ranks_hardly_wait_in_the_fewest_passes_and_prefixes_stay_shared(shape, budget, greedy):
-    batch = batch_of(**SHAPES[shape])
+def test_passes_are_balanced_and_few_and_prefixes_stay_shared(shape, budget, greedy):
+    batch = random_batch(**SHAPES[shape])
     plan = planner(budget).plan(batch)
     assert costs(plan).max(axis=0).sum() < 1.02 * costs(plan).sum(axis=1).mean()
     assert (
@@ -91,8 +96,8 @@ def test_ranks_hardly_wait_in_the_fewest_passes_and_prefixes_stay_shared(shape, 
     )
     sizes = np.array(
         [
-            [each.microbatch.num_tokens * bool(each.microbatch.loss_seqs) for each in own]
-            for own in plan.passes
+            [pass_.microbatch.num_tokens * bool(pass_.microbatch.loss_seqs) for pass_ in passes]
+            for passes in plan.passes
         ]
     )
     assert sizes.max() <= budget
@@ -100,24 +105,26 @@ def test_ranks_hardly_wait_in_the_fewest_passes_and_prefixes_stay_shared(shape, 
 
 
 @pytest.mark.parametrize(("ranks", "layout"), [(2, "shared_prefix"), (8, "packed"), (64, "shared_prefix")])
-def test_passes_are_level_on_any_number_of_ranks(ranks, layout):
-    plan = planner(8192, ranks, layout).plan(batch_of(**SHAPES["sft"] | {"prompts": 20 * ranks}))
+def test_passes_are_balanced_on_any_number_of_ranks(ranks, layout):
+    plan = planner(8192, ranks, layout).plan(random_batch(**SHAPES["sft"] | {"prompts": 20 * ranks}))
     assert costs(plan).max(axis=0).sum() < 1.01 * costs(plan).sum(axis=1).mean()
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("shape", "most"), [("documents", 1), ("long tail", 0.9)])
-def test_with_held_prefixes_it_is_no_slower_than_greedy_filling_and_keeps_no_more(shape, most, seed, greedy):
-    batch = batch_of(**SHAPES[shape], seed=seed)
+def test_with_cached_prefixes_balancing_is_no_slower_than_greedy_packing_and_caches_no_more(
+    shape, most, seed, greedy
+):
+    batch = random_batch(**SHAPES[shape], seed=seed)
     plan, before = planner(4864).plan(batch), greedy(planner(4864), batch)
     assert duration(plan) <= most * duration(before)
-    assert 0 < most_held(plan) <= most_held(before)
+    assert 0 < peak_cached_tokens(plan) <= peak_cached_tokens(before)
 
 
-def test_another_models_plan_is_level_with_each_sequence_on_the_same_rank():
-    plan = planner(4864).plan(batch_of(**SHAPES["grpo"]))
+def test_another_models_plan_is_balanced_and_keeps_each_sequence_on_its_rank():
+    plan = planner(4864).plan(random_batch(**SHAPES["grpo"]))
     other = plan.for_planner(planner(8192))
-    assert numbers_by_rank(other) == numbers_by_rank(plan)
+    assert seq_ids_by_rank(other) == seq_ids_by_rank(plan)
     assert costs(other).max(axis=0).sum() < 1.02 * costs(other).sum(axis=1).mean()
 
 
@@ -125,5 +132,5 @@ def test_another_models_plan_is_level_with_each_sequence_on_the_same_rank():
     "change", [{"ranks": 1}, {"layout": "per_microbatch"}, {"sort": False}, {"max_tokens": None, "size": 4}]
 )
 def test_one_rank_padded_rows_and_a_chosen_order_or_size_are_not_regrouped(change, greedy):
-    batch, chosen = batch_of(**SHAPES["sft"]), replace(planner(4864), **change)
+    batch, chosen = random_batch(**SHAPES["sft"]), replace(planner(4864), **change)
     assert np.array_equal(costs(chosen.plan(batch)), costs(greedy(chosen, batch)))

@@ -1,3 +1,8 @@
+"""A plan computes every token once, within the limits, and shares and caches prefixes where that pays."""
+
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -36,36 +41,34 @@ def trie_size(sequences):
     return len({tuple(s.tokens[:end]) for s in sequences for end in range(1, len(s.tokens) + 1)})
 
 
-def walk_through(passes, batch):
-    """Plays a rank's passes on the ids alone. Gives each response token's context, as the model had it."""
+def simulate_passes(passes, batch):
+    """Simulate a rank's passes on token ids. Return the context that each response token was given."""
     store, waiting, contexts = {}, set(), {}
     for microbatch, backward, _ in (each for each in passes if each.microbatch.slices):
         inputs = Layout(microbatch.layout).inputs(microbatch)
         ids = inputs.input_ids.flatten().tolist()
         assert len(ids) == microbatch.num_tokens
-        ids += [token for stretch in inputs.read_spans for token in store[stretch]]
+        ids += [token for key in inputs.read_spans for token in store[key]]
         if not backward:
-            store |= {stretch: ids[span.start : span.stop] for stretch, span in inputs.write_spans.items()}
+            store |= {key: ids[span.start : span.stop] for key, span in inputs.write_spans.items()}
             waiting.add(microbatch)
             continue
-        assert {held for earlier in microbatch.loss_seqs.values() for held in earlier} <= waiting
+        assert {prefix for prefixes in microbatch.loss_seqs.values() for prefix in prefixes} <= waiting
         if microbatch.is_prefix:
             waiting.remove(microbatch)
-            store = {
-                stretch: tokens for stretch, tokens in store.items() if stretch not in inputs.write_spans
-            }
+            store = {key: tokens for key, tokens in store.items() if key not in inputs.write_spans}
         if inputs.segments:
             paths = [segment.positions.tolist() for segment in inputs.segments]
         else:
             rows = Layout(microbatch.layout).arrange(microbatch)[0]
             paths = [row.tolist() for _, row in sorted(zip((p.seq_id for p in microbatch.slices), rows))]
         predictions = iter(inputs.output_index.tolist())
-        for (number, predicted), path in zip(microbatch.target_positions.items(), paths, strict=True):
+        for (seq_id, predicted), path in zip(microbatch.target_positions.items(), paths, strict=True):
             for position, prediction in zip(predicted.tolist(), predictions):
                 seen = path[: path.index(inputs.logit_positions[prediction]) + 1]
-                assert (number, position) not in contexts
-                contexts[number, position] = [
-                    *(ids[place] for place in seen),
+                assert (seq_id, position) not in contexts
+                contexts[seq_id, position] = [
+                    *(ids[position] for position in seen),
                     int(inputs.targets[prediction]),
                 ]
     assert not (waiting or store)
@@ -78,21 +81,21 @@ def test_a_plan_predicts_each_token_once_from_its_own_context_and_within_the_lim
     unit = 2 if batch.paired else 1
     kept = [row + i for row in range(0, len(batch), unit) if random.random() < 0.8 for i in range(unit)]
     plan = planner.plan(batch, kept)
-    sequences = {number: batch.sequences[number] for row in kept for number in batch.seq_ids[row]}
+    sequences = {seq_id: batch.sequences[seq_id] for row in kept for seq_id in batch.seq_ids[row]}
 
     assert len(plan.passes) == planner.ranks
     assert len({tuple(each.backward for each in share) for share in plan.passes}) == 1
-    contexts = [walk_through(share, batch) for share in plan.passes]
+    contexts = [simulate_passes(share, batch) for share in plan.passes]
     assert sorted(item for own in contexts for item in own.items()) == [
-        ((number, place), member.tokens[: place + 1].tolist())
-        for number, member in sequences.items()
-        for place in member.response_positions.tolist()
+        ((seq_id, position), member.tokens[: position + 1].tolist())
+        for seq_id, member in sequences.items()
+        for position in member.response_positions.tolist()
     ]
 
     passes = [each for share in plan.passes for each in share]
     ends = [list(each.microbatch.loss_seqs) for each in passes]
-    assert sorted(number for numbers in ends for number in numbers) == list(sequences)
-    units = [{batch.seq_rows[number] // unit for number in numbers} for numbers in ends]
+    assert sorted(seq_id for seq_ids in ends for seq_id in seq_ids) == list(sequences)
+    units = [{batch.seq_rows[seq_id] // unit for seq_id in seq_ids} for seq_ids in ends]
     assert sum(map(len, units)) == len(kept) // unit
     fed, pads = {True: 0, False: 0}, 0
     for microbatch, backward, _ in (each for each in passes if each.backward or each.microbatch.slices):
@@ -105,17 +108,17 @@ def test_a_plan_predicts_each_token_once_from_its_own_context_and_within_the_lim
             assert not microbatch.slices or inputs.input_ids.numel() <= planner.max_tokens
         assert planner.splits_sequences or not inputs.read_spans
 
-    figures = {
+    metrics = {
         name.removeprefix("padding/"): value for name, value in PaddingStats.from_plan(plan).metrics().items()
     }
-    assert [figures[f"{name}_tokens"] for name in ("computed", "repeated", "pad")] == [*fed.values(), pads]
-    assert figures["real_tokens"] == sum(len(member.tokens) for member in batch.sequences)
-    assert figures["distinct_tokens"] == trie_size(sequences.values()) <= figures["computed_tokens"]
-    assert figures["shared_tokens"] == 0 or (
-        planner.layout == "shared_prefix" and figures["shared_tokens"] > 0
+    assert [metrics[f"{name}_tokens"] for name in ("computed", "repeated", "pad")] == [*fed.values(), pads]
+    assert metrics["real_tokens"] == sum(len(member.tokens) for member in batch.sequences)
+    assert metrics["distinct_tokens"] == trie_size(sequences.values()) <= metrics["computed_tokens"]
+    assert metrics["shared_tokens"] == 0 or (
+        planner.layout == "shared_prefix" and metrics["shared_tokens"] > 0
     )
     as_global = PaddingStats.from_plan(planner.with_layout("global").plan(batch, kept)).metrics()
-    assert figures["global_ratio"] == as_global["padding/ratio"]
+    assert metrics["global_ratio"] == as_global["padding/ratio"]
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
@@ -130,7 +133,7 @@ def distinct(lengths):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_eight_sevens_under_a_budget_of_eight(layout):
+def test_sequences_just_under_the_budget_get_a_microbatch_each(layout):
     assert len(Planner(layout, 8).plan(distinct([7] * 8)).passes[0]) == 8
 
 
@@ -146,7 +149,7 @@ def test_without_sort_a_fixed_size_cuts_in_the_batch_order():
     assert members(Planner("per_microbatch", size=2).plan(batch)) == [[1, 3], [2, 0]]
 
 
-def test_a_group_stays_together_if_it_fits_and_a_common_start_is_computed_once():
+def test_a_group_stays_together_if_it_fits_and_a_common_prefix_is_computed_once():
     shots = list(range(100, 150))
     batch = Batch.of(
         [sequence([*shots, *[group] * 10], [sample] * 5) for sample in range(4)] for group in range(3)
@@ -162,14 +165,14 @@ def test_a_group_stays_together_if_it_fits_and_a_common_start_is_computed_once()
     ("common", "own", "shares"),
     [(5, 200, False), (20, 200, True), (150, 1000, True), (3000, 300, True), (200, 13000, False)],
 )
-def test_on_a_gpu_a_start_is_shared_only_where_that_repays_the_copies(common, own, shares):
+def test_on_a_gpu_a_prefix_is_shared_only_if_that_outweighs_the_key_copies(common, own, shares):
     batch = Batch.of([sequence([0] * common, [row + 1] * own)] for row in range(8))
     on_cpu, on_gpu = (Planner("shared_prefix", 10**6, sharing_costs=gpu).plan(batch) for gpu in (False, True))
     assert PaddingStats.from_plan(on_cpu).computed == common + 8 * own
     assert PaddingStats.from_plan(on_gpu).computed == (1 if shares else 8) * common + 8 * own
 
 
-def test_on_a_gpu_each_microbatch_decides_for_itself():
+def test_on_a_gpu_each_microbatch_decides_whether_to_share_prefixes():
     header = [0] * 5
     groups = [[sequence([*header, *[1] * 95], [row] * 25) for row in range(4)]]
     groups += [[sequence(header, [2 + row] * 95)] for row in range(4)]
@@ -199,7 +202,7 @@ def documents(length, reply, groups=4):
 
 
 def agents():
-    """Ten turns, each with reasoning that the next does not see."""
+    """Return episodes of ten turns, each with reasoning that the next turn does not see."""
     rng = np.random.default_rng(0)
 
     def turns(history):
@@ -230,7 +233,7 @@ def test_only_the_part_of_a_document_that_does_not_fit_beside_its_replies_runs_t
     assert padding.work_per_token == pytest.approx(1.12)
 
 
-def test_on_several_ranks_a_common_start_is_held_apart_from_what_follows_it():
+def test_on_several_ranks_a_prefix_of_all_sequences_gets_its_own_pass():
     rng = np.random.default_rng(0)
     system, document = draw(rng, 1500), draw(rng, 3000)
     prompts = [[*system, 1, *document]] * 20 + [[*system, 0], [*system, 2]] * 2
@@ -240,7 +243,7 @@ def test_on_several_ranks_a_common_start_is_held_apart_from_what_follows_it():
 
 
 def extending(rows, step, reply):
-    """Each prompt extends the one before. Without a `reply` of their own, whole rows do."""
+    """Return rows whose prompts each extend the one before. With `reply=0`, entire rows do."""
     rng = np.random.default_rng(0)
     text = draw(rng, (rows + 1) * step)
     return Batch.of(
@@ -251,7 +254,7 @@ def extending(rows, step, reply):
 
 @pytest.mark.parametrize("budget", [64, 512, 1900])
 @pytest.mark.parametrize("reply", [0, 4, 100])
-def test_rows_that_extend_each_other_keep_to_the_worst_case_in_full_passes(reply, budget):
+def test_rows_that_extend_each_other_cost_at_most_one_extra_forward_in_full_passes(reply, budget):
     plan = Planner("shared_prefix", budget).plan(extending(500, 4, reply))
     padding = PaddingStats.from_plan(plan)
     assert padding.work_per_token <= 4 / 3 and padding.computed <= 1.02 * padding.distinct
@@ -259,23 +262,23 @@ def test_rows_that_extend_each_other_keep_to_the_worst_case_in_full_passes(reply
 
 
 @pytest.mark.parametrize("limits", [{}, {"across_passes": False}, {"ranks": 2}], ids=str)
-def test_planning_visits_each_of_those_rows_only_a_few_times(limits, monkeypatch):
+def test_planning_visits_rows_that_extend_each_other_only_a_few_times(limits, monkeypatch):
     visits, walk = [], PrefixTrie.walk
     monkeypatch.setattr(
-        PrefixTrie, "walk", lambda self, numbers: visits.extend(numbers) or walk(self, numbers)
+        PrefixTrie, "walk", lambda self, seq_ids: visits.extend(seq_ids) or walk(self, seq_ids)
     )
     Planner("shared_prefix", 64, **limits).plan(extending(500, 4, 4))
     assert 500 <= len(visits) < 50 * 500
 
 
 @pytest.mark.parametrize(("header", "repeated"), [(6, 0), (100, 100)])
-def test_a_start_is_held_only_where_that_pays(header, repeated):
+def test_a_prefix_is_cached_only_if_that_saves_work(header, repeated):
     batch = Batch.of([sequence([0] * header, [row + 1] * 200)] for row in range(8))
     assert PaddingStats.from_plan(Planner("shared_prefix", 512).plan(batch)).repeated == repeated
 
 
 @pytest.mark.parametrize(("ranks", "most"), [(1, 2), (3, 3)])
-def test_what_is_kept_grows_with_the_length_and_not_with_the_step(ranks, most):
+def test_the_prefix_cache_grows_with_sequence_length_and_not_with_batch_size(ranks, most):
     for share in Planner("shared_prefix", 512, ranks=ranks).plan(documents(2000, 70, groups=30)).passes:
         changes = [
             each.microbatch.num_tokens * (1 - 2 * each.backward)
@@ -285,7 +288,7 @@ def test_what_is_kept_grows_with_the_length_and_not_with_the_step(ranks, most):
         assert 2000 <= np.cumsum(changes).max() <= most * 2000
 
 
-def test_ranks_run_their_held_microbatches_together():
+def test_ranks_run_their_prefix_microbatches_together():
     rng = np.random.default_rng(0)
     batch = Batch.of([sequence([0], draw(rng, rng.integers(500, 4000)))] for _ in range(64))
     passes = Planner("shared_prefix", 512, ranks=8).plan(batch).passes
@@ -294,7 +297,7 @@ def test_ranks_run_their_held_microbatches_together():
 
 
 def questions(count):
-    """Eight on each document, as rows of their own and shuffled."""
+    """Return eight questions on each of `count` documents, as separate rows in random order."""
     rng = np.random.default_rng(0)
     texts = [draw(rng, 4000) for _ in range(count)]
     return Batch.of([sequence(texts[n % count], draw(rng, 100))] for n in rng.permutation(8 * count))
@@ -305,6 +308,11 @@ def test_questions_on_one_document_stay_on_one_rank():
     assert padding.computed == padding.distinct
 
 
-def test_in_the_batchs_own_order_nothing_is_kept_from_one_row_to_the_next():
+def test_without_sort_no_prefix_stays_cached_from_one_row_to_the_next():
     passes = Planner("shared_prefix", 4096, sort=False).plan(questions(3)).passes[0]
     assert [each.backward for each in passes] == [False, True, True] * 24
+
+
+def test_planning_imports_no_torch():
+    program = "import sys, padless.layout.padding_stats; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)

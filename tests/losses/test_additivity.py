@@ -95,12 +95,12 @@ def test_a_sum_over_rows_trains(name, dtype):
 
 
 @pytest.mark.parametrize("name", ["mean over rows", "maximum", "mean over the width"])
-def test_one_row_without_padding_is_enough(name):
+def test_one_unpadded_row_is_enough_to_refuse_a_loss(name):
     with pytest.raises(UserError, match="was not applied"):
         update(policy(), (NOT_SUMS | PADDED)[name], Batch.of([[sequence([1, 2], [3, 4, 5])]]))
 
 
-def test_a_column_may_hold_a_place_in_each_row():
+def test_a_column_may_hold_an_index_into_each_row():
     def first_token(logprobs, place, length):
         return Loss(-(logprobs.gather(1, place[:, None])[:, 0] / length).sum())
 
@@ -148,7 +148,7 @@ def test_later_updates_call_the_loss_once_a_microbatch_and_the_check_draws_no_ra
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "ipo", "gspo"])
-def test_rounding_in_long_rows_is_no_alarm(name):
+def test_rounding_in_long_rows_passes_the_check(name):
     torch.manual_seed(0)
     mask = torch.arange(8000) >= torch.randint(4000, (8, 1))
     logprobs = -6 * torch.rand(8, 8000) * mask
@@ -164,7 +164,7 @@ def test_rounding_in_long_rows_is_no_alarm(name):
     ("loss", "found"),
     [(torch.sum, r"not a tensor of shape \[\]"), (Loss, r"not Loss\(a tensor of shape \[12, 12\]\)")],
 )
-def test_a_loss_of_another_type_is_named(loss, found):
+def test_a_loss_that_returns_the_wrong_type_is_refused(loss, found):
     with pytest.raises(UserError, match=found):
         policy().update(awkward_batch(), loss)
 

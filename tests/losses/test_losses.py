@@ -1,3 +1,5 @@
+"""The losses, weights and advantages, on small cases with known answers."""
+
 import pytest
 import torch
 
@@ -21,7 +23,7 @@ def test_equal_rewards_give_advantages_of_exactly_zero():
         assert group_advantages(torch.tensor([[0.35] * 7]), scale).tolist() == [0.0] * 7
 
 
-def test_advantages_are_relative_to_the_own_group():
+def test_advantages_are_relative_to_their_group():
     rewards = torch.tensor([[0.0, 1.0, 2.0], [10.0, 14.0, 18.0]])
     assert group_advantages(rewards).tolist() == pytest.approx([-1, 0, 1] * 2, abs=1e-5)
     assert group_advantages(rewards, scale_by_std=False).tolist() == [-1, 0, 1, -4, 0, 4]
@@ -66,7 +68,7 @@ def test_junk_outside_the_mask_reaches_neither_loss_nor_gradient():
     assert logprobs.grad.equal(-MASK.float() / 4)
 
 
-def test_gae_steps_over_junk():
+def test_gae_skips_masked_positions():
     mask, junk = torch.tensor([[False, True, True]]), torch.nan
     advantages = gae(torch.tensor([[junk, 0, 1]]), torch.tensor([[junk, 0, 0]]), mask, 1.0, 0.95)
     assert advantages[0].tolist() == pytest.approx([0, 0.95, 1])
@@ -91,7 +93,7 @@ def test_whitening_is_over_the_whole_batch():
     assert column.flatten().tolist() == pytest.approx([x * 0.75**0.5 for x in (0, 0, 1, -1, -1, 1)], abs=1e-6)
 
 
-def test_the_length_penalty_falls_over_the_last_stretch():
+def test_the_overlong_penalty_falls_over_the_last_fraction_of_the_limit():
     lengths = torch.tensor([1, 80, 90, 100])
     assert overlong_penalty(lengths, 100, 0.2).tolist() == [0, 0, -0.5, -1]
     assert overlong_penalty(lengths, 100, 0.0).tolist() == [0] * 4

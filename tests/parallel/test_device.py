@@ -1,4 +1,4 @@
-"""Machines that padless cannot use are told so."""
+"""A machine or GPU that padless cannot use gives a short error."""
 
 import sys
 
@@ -47,7 +47,7 @@ def test_an_unusable_machine_is_a_short_error(command, setting, words, tmp_path,
     assert [path.name for path in tmp_path.iterdir()] == ["start.py"]
 
 
-def test_help_and_the_cpu_are_still_to_be_had_under_an_old_driver(model_folder, tmp_path, monkeypatch):
+def test_help_and_cpu_runs_still_work_under_an_old_driver(model_folder, tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert "max_tokens" in padless(OLD_DRIVER, "sft", "--help", folder=tmp_path, fails=False).stdout
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")

@@ -1,6 +1,6 @@
-"""A CUDA device played by the CPU, so that padless's GPU branches run in CI.
+"""A CUDA device simulated on the CPU, so that padless's GPU branches run in CI.
 
-It holds code to CUDA's rules on devices, host syncs, graphs and memory, and to FlashAttention's limits.
+It enforces CUDA's rules on devices, host syncs, graphs and memory, and FlashAttention's limits.
 It says nothing of real kernels, streams, NCCL or speed.
 """
 
@@ -61,7 +61,7 @@ def pretend_gpu(**settings):
 
 
 def _addmm_in_fp32(total, left, right, out_dtype, *, beta=1, alpha=1, out):
-    """Only CUDA's product takes bf16 matrices to an fp32 result."""
+    """Multiply bf16 matrices into an fp32 result, which torch implements only for CUDA."""
     assert (
         left.dtype == right.dtype == torch.bfloat16 and total.dtype == out.dtype == out_dtype == torch.float32
     )
@@ -74,7 +74,7 @@ def _backward(loss, gradient=None):
 
 class Stream:
     def wait_stream(self, other):
-        """Everything has run already."""
+        """Do nothing, since all work runs synchronously."""
 
 
 def _runtime(card):

@@ -17,13 +17,15 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--no-bf16", action="store_true", help="a card like the T4")
     parser.add_argument("--gib", type=float, help="count memory, and run out of it past so much")
-    parser.add_argument("--taken-gib", default="0", help="by another process; one figure, or one a rank")
+    parser.add_argument(
+        "--taken-gib", default="0", help="by another process; one number, or one for each rank"
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER)
     return parser.parse_args()
 
 
 def pass_on_to_ranks(flags):
-    """The ranks that the script launches, as `padless selftest` does, get such a card too."""
+    """Give the pretend GPU to any ranks that the script launches, as `padless selftest` does."""
 
     class Popen(subprocess.Popen):
         def __init__(self, command, *args, **options):

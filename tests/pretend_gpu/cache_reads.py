@@ -16,7 +16,7 @@ class CacheReads(TorchDispatchMode):
         self.steps, self._cache, self._read = [], set(), 0
 
     def watching(self, engine):
-        """The same engine, with its steps counted."""
+        """Return a copy of the engine whose decode steps are counted."""
 
         def make(*arguments, **options):
             decoder = engine.decoder.make(*arguments, **options)

@@ -1,4 +1,4 @@
-"""The pretend card: what it can do, what lies on it, and what it has been asked so far."""
+"""The pretend GPU's state: its capabilities, the tensors on it, and counts of the calls so far."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ def tensors_in(*values):
 
 
 def storage_of(tensor):
-    """Of a plain tensor, or of a sharded one's own part. A meta tensor has none."""
+    """Return the storage of a plain tensor or of a DTensor's local shard, or None for a meta tensor."""
     with torch._C.DisableTorchFunction():
         tensor = getattr(tensor, "_local_tensor", tensor)
         return (
@@ -68,7 +68,7 @@ def on_card(tensor):
 
 
 def place(result, there):
-    """Say where a call's new tensors lie. A view stays with what it views."""
+    """Mark a call's new tensors as on the GPU or not. A view keeps the device of its base."""
     for tensor in tensors_in(result):
         if (storage := storage_of(tensor)) is not None and not hasattr(storage, "on_card"):
             storage.on_card = there

@@ -35,7 +35,7 @@ def installed(card):
 
     @contextmanager
     def inside_the_operator(records, autograd=opaque_op._enable_autograd):
-        """Calling an operator leaves the mode that plays the card."""
+        """Re-enter the mode that simulates the GPU, which calling a custom operator leaves."""
         with compiling(False), autograd(records), Placement(card):
             yield
 
@@ -50,7 +50,7 @@ def installed(card):
 
 
 def backward(outputs, gradients):
-    """Torch's own leaves the mode first, which would hide the card from every backward pass."""
+    """Run backward inside the mode that simulates the GPU, which `torch.autograd.backward` would leave."""
     torch.autograd.graph._engine_run_backward(
         tuple(outputs), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True
     )

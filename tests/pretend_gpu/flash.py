@@ -26,80 +26,82 @@ def installed(card):
         kernels._destroy()
 
 
-def forward(card, query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, _, **options):
+def forward(card, query, key, value, cu_seqlens_q, cu_seqlens_k, max_q, max_k, dropout, causal, _, **options):
     card.calls["flash forward"] += 1
-    _check(card, query, key, value, cu_q, cu_k, used := options.pop("seqused_k", None))
+    _check(card, query, key, value, cu_seqlens_q, cu_seqlens_k, used := options.pop("seqused_k", None))
     output = torch.full_like(query, torch.nan)  # what the kernel does not write is left as it was found
     logsumexp = torch.full((query.shape[1], len(query)), torch.nan)
-    for queries, keys in _segments(cu_q, cu_k, max_q, used):
+    for queries, keys in _segments(cu_seqlens_q, cu_seqlens_k, max_q, used):
         q, k, v = _by_head(query[queries], key[keys], value[keys])
         scores = _scores(q, k, causal, max_k, **options)
-        output[queries] = _product(scores.softmax(-1), v, query.dtype).transpose(0, 1)
+        output[queries] = _matmul(scores.softmax(-1), v, query.dtype).transpose(0, 1)
         logsumexp[:, queries] = scores.logsumexp(-1) if k.shape[1] else torch.inf
     return output, logsumexp, *torch.zeros(3, 1)
 
 
 def backward(card, gradient, query, key, value, output, logsumexp, *rest, **options):
-    cu_q, cu_k, max_q, max_k, _, causal, *_ = rest
+    cu_seqlens_q, cu_seqlens_k, max_q, max_k, _, causal, *_ = rest
     card.calls["flash backward"] += 1
-    _check(card, query, key, value, cu_q, cu_k)
+    _check(card, query, key, value, cu_seqlens_q, cu_seqlens_k)
     assert logsumexp.is_contiguous() and logsumexp.shape == (query.shape[1], len(query)), (
         "read as [heads, tokens]"
     )
     results = [torch.full_like(states, torch.nan) for states in (query, key, value)]
     scale = options.get("scale") or query.shape[-1] ** -0.5
-    for queries, keys in _segments(cu_q, cu_k, max_q):
+    for queries, keys in _segments(cu_seqlens_q, cu_seqlens_k, max_q):
         q, k, v, g, o = _by_head(query[queries], key[keys], value[keys], gradient[queries], output[queries])
         weights = (_scores(q, k, causal, max_k, **options) - logsumexp[:, queries, None]).exp()
-        of_scores = weights * (g @ v.mT - (g * o).sum(-1, keepdim=True))
-        results[0][queries] = scale * _product(of_scores, k, query.dtype).transpose(0, 1)
-        of_keys = scale * _product(of_scores.mT, q, query.dtype), _product(weights.mT, g, query.dtype)
-        for result, part in zip(results[1:], of_keys):
+        grad_scores = weights * (g @ v.mT - (g * o).sum(-1, keepdim=True))
+        results[0][queries] = scale * _matmul(grad_scores, k, query.dtype).transpose(0, 1)
+        grad_kv = scale * _matmul(grad_scores.mT, q, query.dtype), _matmul(weights.mT, g, query.dtype)
+        for result, part in zip(results[1:], grad_kv):
             result[keys] = part.unflatten(0, (key.shape[1], -1)).sum(1).transpose(0, 1)
     return tuple(results)
 
 
-def _check(card, query, key, value, cu_q, cu_k, used=None):
+def _check(card, query, key, value, cu_seqlens_q, cu_seqlens_k, used=None):
     rules = {
         "FlashAttention only supports Ampere GPUs or newer.": card.bf16,
         "FlashAttention only support fp16 and bf16 data type": query.itemsize == ITEM_SIZE,
         "query, key and value must have the same dtype": query.dtype == key.dtype == value.dtype,
-        "cu_seqlens must have dtype int32": cu_q.dtype == cu_k.dtype == torch.int32,
-        "cu_seqlens must be contiguous": cu_q.is_contiguous() and cu_k.is_contiguous(),
-        "cu_seqlens_k must have the shape of cu_seqlens_q": cu_q.shape == cu_k.shape,
+        "cu_seqlens must have dtype int32": cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32,
+        "cu_seqlens must be contiguous": cu_seqlens_q.is_contiguous() and cu_seqlens_k.is_contiguous(),
+        "cu_seqlens_k must have the shape of cu_seqlens_q": cu_seqlens_q.shape == cu_seqlens_k.shape,
         "Input tensor must have contiguous last dimension": {x.stride(-1) for x in (query, key, value)}
         == {1},
         "FlashAttention only supports head dimension at most 256": query.shape[-1] <= 256,
         "head_size must be a multiple of 8": query.shape[-1] % 8 == 0,
         "v must have the shape of k": key.shape == value.shape,
-        "CUDA error: invalid configuration argument": len(cu_q) - 1 < 2**16,  # the launch grid's height
-        "CUDA error: an illegal memory access": cu_q[-1] <= len(query) and cu_k[-1] <= len(key),
+        "CUDA error: invalid configuration argument": len(cu_seqlens_q) - 1
+        < 2**16,  # the launch grid's height
+        "CUDA error: an illegal memory access": cu_seqlens_q[-1] <= len(query)
+        and cu_seqlens_k[-1] <= len(key),
     }
     if used is not None:
         rules |= {
             "seqused_k must have dtype int32": used.dtype == torch.int32,
             "seqused_k must be contiguous": used.is_contiguous(),
-            "seqused_k must have shape (batch_size)": used.shape == (len(cu_q) - 1,),
-            "CUDA error: an illegal memory access in the keys": (cu_k[:-1] + used).max() <= len(key),
+            "seqused_k must have shape (batch_size)": used.shape == (len(cu_seqlens_q) - 1,),
+            "CUDA error: an illegal memory access in the keys": (cu_seqlens_k[:-1] + used).max() <= len(key),
         }
     for message, holds in rules.items():
         if not holds:
             raise RuntimeError(message)
 
 
-def _segments(cu_q, cu_k, max_q, used=None):
-    """A segment with no query reads nothing, and no block is launched for queries past `max_q`.
+def _segments(cu_seqlens_q, cu_seqlens_k, max_q, used=None):
+    """Yield the queries and keys that the kernel reads for each sequence. Queries past `max_q` are not.
 
-    Given `seqused_k`, the kernel takes only the start of a segment's keys from `cu_k` (`block_info.h`).
+    Given `seqused_k`, the kernel reads only each sequence's start from `cu_seqlens_k` (`block_info.h`).
     """
-    lengths = (cu_k.diff() if used is None else used).tolist()
-    for (start, stop), first, length in zip(pairwise(cu_q.tolist()), cu_k.tolist(), lengths):
+    lengths = (cu_seqlens_k.diff() if used is None else used).tolist()
+    for (start, stop), first, length in zip(pairwise(cu_seqlens_q.tolist()), cu_seqlens_k.tolist(), lengths):
         if stop > start:
             yield slice(start, min(stop, start + max_q)), slice(first, first + length)
 
 
 def _by_head(query, *others):
-    """`[tokens, heads, dim]` each, to fp32 `[query heads, tokens, dim]`."""
+    """Convert each `[tokens, heads, dim]` tensor to fp32 `[query heads, tokens, dim]`."""
     return [
         states.float().transpose(0, 1).repeat_interleave(query.shape[1] // states.shape[1], 0)
         for states in (query, *others)
@@ -109,14 +111,16 @@ def _by_head(query, *others):
 def _scores(query, key, causal, max_k, scale=None, window_size_left=-1, window_size_right=-1, **unused):
     assert not any(value is not None for value in unused.values()), f"not modelled: {unused}"
     scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
-    places = torch.arange(key.shape[1])
-    behind = torch.arange(key.shape[1] - query.shape[1], key.shape[1])[:, None] - places  # the ends align
+    positions = torch.arange(key.shape[1])
+    distance = (
+        torch.arange(key.shape[1] - query.shape[1], key.shape[1])[:, None] - positions
+    )  # the ends align
     if 0 <= window_size_left < max_k:
-        scores.masked_fill_(behind > window_size_left, -torch.inf)
+        scores.masked_fill_(distance > window_size_left, -torch.inf)
     if causal or window_size_right >= 0:
-        scores.masked_fill_(behind < (0 if causal else -window_size_right), -torch.inf)
+        scores.masked_fill_(distance < (0 if causal else -window_size_right), -torch.inf)
     return scores
 
 
-def _product(weights, states, dtype):
+def _matmul(weights, states, dtype):
     return weights.to(dtype).float() @ states  # tensor cores take the weights rounded, and add in fp32

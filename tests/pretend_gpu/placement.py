@@ -1,4 +1,4 @@
-"""CUDA's rules on where tensors lie, and on when the host has to wait."""
+"""Enforces CUDA's rules on mixing devices, and counts the calls that make the host wait."""
 
 import sys
 
@@ -50,7 +50,7 @@ class Placement(TorchFunctionMode):
         return self._run(there, function, *args, **kwargs)
 
     def _for_fsdp(self, caller, name, function, args, kwargs):
-        """FSDP runs on gloo, and sees tensors as they really are. Only gradients leave the card."""
+        """Run a call from FSDP, which uses gloo and sees the real devices. Only gradients leave the GPU."""
         if name == "pin_memory":
             return args[0]
         if name == "to" and caller.endswith("_fsdp_collectives.py") and CPU in args[1:]:
@@ -67,7 +67,7 @@ class Placement(TorchFunctionMode):
             self.card.allocating = before
 
     def _check(self, name, args, tensors):
-        """Whether the call runs on the card."""
+        """Check a call's devices and count any sync. Return whether the call runs on the GPU."""
         places = [on_card(tensor) for tensor in tensors]
         if not any(places):
             return False
@@ -102,7 +102,7 @@ class Placement(TorchFunctionMode):
         return self._run(there, tensor.to, _real(device), dtype, copy=copy or was != there)
 
     def _plan(self, query, key):
-        """On an H100 SDPA prefers cuDNN, which plans anew for each shape."""
+        """Record the plan that cuDNN, which SDPA prefers on an H100, would build for a new shape."""
         if self.card.bf16 and query.itemsize == 2 and torch.backends.cuda.cudnn_sdp_enabled():
             self.card.cudnn_plans.add((query.shape, key.shape))
 

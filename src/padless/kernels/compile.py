@@ -26,7 +26,7 @@ COMPILE_OPTIONS = INDUCTOR_OPTIONS | {
 DYNAMO_CONFIG = {
     "specialize_float": True,  # a norm's epsilon and attention's scale are constants
     "skip_fsdp_guards": False,  # or switching a sharded model's adapters off would go unnoticed
-    "skip_nnmodule_hook_guards": False,  # or a policy could run its critic's graph, with no balancing loss
+    "skip_nnmodule_hook_guards": False,  # or a policy could run its critic's graph, which has no router loss
     "recompile_limit": 256,  # every kind of block, of every model and job of a sweep, counts against it
 }
 # What compiling saves an H100 in one block and update, measured by benchmarks/gpu_time.py: for each element
@@ -72,9 +72,8 @@ class Compiler:
     ) -> tuple[Tensor, Tensor | None]:
         """Run the fused head's `reduce_logits` compiled. Each formula is checked when it is first used."""
         if self._checks_head and settings not in self.head_failures:
-            self.head_failures[settings] = reason = failure_reason(
-                self._check_head, raw_logits, targets, settings
-            )
+            reason = failure_reason(self._check_head, raw_logits, targets, settings)
+            self.head_failures[settings] = reason
             if reason:
                 logging.getLogger(__name__).warning(f"The head runs eagerly, because when compiled {reason}.")
         if len(raw_logits) == 1 or self.head_failures.get(settings):  # one row would compile again
@@ -83,10 +82,8 @@ class Compiler:
 
     def _reduce_compiled(self, raw_logits: Tensor, targets: Tensor, settings: Any) -> Any:
         # Detached, because the compiler would guard on whether they are views, and of what.
-        raw_logits, targets = (
-            raw_logits.detach(),
-            targets.clone() if targets.storage_offset() else targets.detach(),
-        )
+        raw_logits = raw_logits.detach()
+        targets = targets.clone() if targets.storage_offset() else targets.detach()
         for tensor in (raw_logits, targets):
             torch._dynamo.mark_static(tensor, 1)
         return self._reduce_logits(raw_logits, targets, *settings)
@@ -149,7 +146,7 @@ def _compile(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True, options=options)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        # With duck shapes, a first length that equals the width of a head would be taken for it.
+        # With duck shapes, a first length that happened to equal the head dimension would be tied to it.
         with torch._dynamo.config.patch(DYNAMO_CONFIG), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             return compiled(*args, **kwargs)
 

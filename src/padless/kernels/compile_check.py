@@ -24,7 +24,7 @@ from padless.parallel.fsdp import ParallelModel
 
 # Inductor tunes a kernel for the size that it sees first, so the first pass is of a real size.
 FIRST_TOKENS = {"cpu": 256, "cuda": 8192}
-ROWS = 4
+ROWS = 4  # in each batch of the check
 MOE_SLACK = 3  # the factor on the tolerance for blocks with experts
 SHORT_LENGTHS = 11, 19  # the first may compile a variant for few tokens. The second must compile nothing
 
@@ -41,7 +41,7 @@ def check_compiled(weights: ParallelModel[Any], layout: Layout, max_tokens: int 
         raise Unsupported("its recurrent layers loop over tokens, so each new length would compile it again")
     tokens = min(FIRST_TOKENS[device.type], max_tokens or longest)
     batches = [_random_batch(min(length, longest)) for length in (max(tokens // ROWS, 3), *SHORT_LENGTHS)]
-    if layout.name in DENSE_LAYOUTS:  # one row, and rows that need no mask, get graph_counts of their own
+    if layout.name in DENSE_LAYOUTS:  # one row, and rows that need no mask, get graphs of their own
         batches[1:1] = [batches[0].select(rows) for rows in ([0], [ROWS - 1], [0, 1])]
     compiler, graph_counts = module.compiler, []
     module.compiler = comparing = _ComparingCompiler(compiler)

@@ -34,7 +34,7 @@ def check_attention(
 ) -> float:
     """Check an attention kernel for each kind of layer, on a packed row in one pass and split into two."""
     errors, end, kinds = [], PROBE_LENGTH[device.type], probe_layers(layers)
-    segments = [  # the second and third branch off the first late, and the last after a short start
+    segments = [  # the second and third branch off the first late, and the last after a short prefix
         Segment(range(end), ()),
         Segment(range(end, end + 139), (range(531),)),
         Segment(range(end + 139, end + 140), (range(531), range(end, end + 39))),
@@ -89,10 +89,8 @@ def _attend_in_two_passes(
     read_spans = {name: range(width + span.start, width + span.stop) for name, span in write_spans.items()}
 
     def in_second_pass(span: range) -> list[range]:
-        return [
-            *(read_spans.values() if span.start < SPLIT_AT else ()),
-            range(max(0, span.start - SPLIT_AT), span.stop - SPLIT_AT),
-        ]
+        cached = list(read_spans.values()) if span.start < SPLIT_AT else []
+        return [*cached, range(max(0, span.start - SPLIT_AT), span.stop - SPLIT_AT)]
 
     paths = [[part for span in (*s.ancestors, s.span) for part in in_second_pass(span)] for s in segments]
     later = [Segment(path[-1], tuple(path[:-1])) for path in paths]
@@ -226,7 +224,7 @@ def relative_error(actual: Tensor, expected: Tensor, floor: float = 0) -> float:
 def error_floor(gradients: Iterable[Tensor]) -> float:
     """Return the `floor` for `relative_error` among these gradients: a hundredth of the largest one's norm.
 
-    A gradient that is zero but for rounding, such as that of a key's bias, is so measured against the others.
+    A gradient that is zero but for rounding, such as that of a key's bias, is then judged by the others.
     """
     return 0.01 * max(map(fp32_norm, gradients), default=0)
 
@@ -243,9 +241,7 @@ def _compare(
     """Compare each kernel's output and input gradients with the formula's. Return the largest error."""
     formula_inputs = [nn.Parameter(tensor.to(dtype).float()) for tensor in inputs]
     expected = formula(*formula_inputs)
-    (grad_output,) = random_tensors(
-        expected.shape, seed=1
-    )  # the inputs' own seed would repeat some of their vectors
+    (grad_output,) = random_tensors(expected.shape, seed=1)  # seed 0 would repeat some of the inputs
     (passes * expected * grad_output).sum().backward()
     errors = []
     for kernel in kernels:

@@ -18,7 +18,7 @@ from padless.kernels.varlen_attention import MAX_HEAD_DIM, VarlenAttention
 from padless.kernels.varlen_plan import VarlenPlan, plan_varlen_calls
 from padless.layout.microbatch import Segment
 
-# The kernels, by the names that a run reports: in varlen_attention.py, cpu/ and sdpa_attention.py.
+# The names that a run reports for varlen_attention.py, cpu/flash_attention.py and sdpa_attention.py.
 VARLEN, CPU_FLASH, PORTABLE = "varlen_attn", "CPU flash attention", "attention by segment"
 FLASH_DTYPES = {torch.bfloat16}
 # A kernel gathers at most this many times the row's length in keys at once, unless one segment needs more.

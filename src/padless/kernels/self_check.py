@@ -76,7 +76,7 @@ class Probe:
                 raise Unsupported("it changes its hidden states before the head, or its logits after it")
 
     def check_layout(self, layout: Layout) -> None:
-        """Check the log-probs of the sequences flat as one microbatch in this layout."""
+        """Check the log-probs of the sequences together, as one microbatch in this layout."""
         self._compare(self.policy(layout(self.batch).to(self.device)))
 
     def check_splitting(self, layout: Layout) -> None:
