@@ -64,8 +64,10 @@ def distinct_layers(layers: Iterable[RecurrentLayer]) -> list[RecurrentLayer]:
 def _check_layer(
     kernels: str, layer: RecurrentLayer, length: int, device: torch.device, dtype: torch.dtype
 ) -> float:
+    """Compare a layer's output, final state and gradients with its formula's, on `length` tokens."""
     recurrence: Any = to_plain_torch(layer.recurrence) if kernels == PLAIN_TORCH else layer.recurrence
     inputs, weights, formula = probe_case(layer, length, dtype)
+    # Leading draws are discarded here and below, so that these values differ from those of the inputs.
     state = random_tensors((3, ROWS, *replace(recurrence, **weights).state_shape(inputs)))[0][2]
     given = [state.to(layer.state_dtype(dtype)), *inputs, *weights.values()]
 
@@ -85,9 +87,8 @@ def _check_layer(
 
     grad_outputs = random_tensors((7,), *(result.shape for result in expected))[1:]
     for results in (actual, expected):
-        torch.stack(
-            [(x.float() * grad.to(x.device)).sum() for x, grad in zip(results, grad_outputs)]
-        ).sum().backward()
+        terms = [(x.float() * grad.to(x.device)).sum() for x, grad in zip(results, grad_outputs)]
+        torch.stack(terms).sum().backward()
     names = ["output", "last state", "first state's gradient", *("gradient" for _ in given[1:])]
     gradients = [
         [torch.zeros_like(x) if x.grad is None else x.grad for x in side]

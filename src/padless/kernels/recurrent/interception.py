@@ -57,6 +57,7 @@ def intercept_recurrences(model: nn.Module) -> bool:
 
 
 def _wrap(modelling: ModuleType, name: str) -> Callable[..., Any]:
+    """Return the wrapper for the function `name` of one of transformers' modelling modules."""
     original, module_name = getattr(modelling, name), modelling.__name__
     parameters = tuple(inspect.signature(_HANDLERS[name]).parameters)[2:]  # those of the original function
 
@@ -74,7 +75,7 @@ def _wrap(modelling: ModuleType, name: str) -> Callable[..., Any]:
     return wrapper
 
 
-def _record_opaque_call(modelling: str, name: str, arguments: dict[str, Any]) -> Any:
+def _record_opaque_call(module_name: str, name: str, arguments: dict[str, Any]) -> Any:
     """Record a wrapped call as the opaque operator. A compiled block never asks for a final state."""
     if name == MAMBA2_MIXER:
         return _fused_mixer()
@@ -84,7 +85,7 @@ def _record_opaque_call(modelling: str, name: str, arguments: dict[str, Any]) ->
         tensors["hidden_states"] = tensors["hidden_states"].mT
     like = tensors["value" if name == DELTA_RULE else "hidden_states"]
     (output,) = call_eagerly(
-        _run_opaque_call, None, list(tensors.values()), [like], modelling, name, list(tensors), constants
+        _run_opaque_call, None, list(tensors.values()), [like], module_name, name, list(tensors), constants
     )
     if name == CONVOLUTION:
         return output.mT
@@ -92,10 +93,10 @@ def _record_opaque_call(modelling: str, name: str, arguments: dict[str, Any]) ->
 
 
 def _run_opaque_call(
-    _: None, inputs: list[Tensor], modelling: str, name: str, keys: list[str], constants: dict[str, Any]
+    _: None, inputs: list[Tensor], module_name: str, name: str, keys: list[str], constants: dict[str, Any]
 ) -> list[Tensor]:
     """Make the call that `_record_opaque_call` recorded, when the compiled block runs."""
-    wrapper, arguments = getattr(sys.modules[modelling], name), dict(zip(keys, inputs)) | constants
+    wrapper, arguments = getattr(sys.modules[module_name], name), dict(zip(keys, inputs)) | constants
     if name == CONVOLUTION:
         return [wrapper(arguments.pop("hidden_states").mT, **arguments).mT]
     return [wrapper(**arguments)[0] if name == DELTA_RULE else wrapper(**arguments)]
@@ -148,9 +149,8 @@ def _delta_rule(
     **_: Any,
 ) -> tuple[Tensor, None]:
     sequence_fn, step_fn = _original_functions(modelling, DELTA_RULE, "torch_recurrent_gated_delta_rule")
-    return _dispatch(
-        run, DeltaRule(sequence_fn, step_fn, use_qk_l2norm_in_kernel), query, key, value, g, beta
-    ), None
+    rule = DeltaRule(sequence_fn, step_fn, use_qk_l2norm_in_kernel)
+    return _dispatch(run, rule, query, key, value, g, beta), None
 
 
 def _mamba2_scan(
@@ -179,6 +179,7 @@ def _fused_mixer(*_: Any, **__: Any) -> None:
     """Disable Mamba-2's fused layer kernel. Given None, the layer calls its convolution and scan instead."""
 
 
+# A handler takes the block's run, the modelling module, and then the original function's arguments.
 _HANDLERS: dict[str, Callable[..., Any]] = {
     CONVOLUTION: _convolution,
     DELTA_RULE: _delta_rule,
