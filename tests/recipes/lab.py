@@ -23,6 +23,7 @@ from tests.tiny import VOCABULARY, save_tiny
 
 ROOT = Path(__file__).parents[2]
 PRETEND_GPU = ROOT / "tests/pretend_gpu/__main__.py"
+RANK = Path(__file__).with_name("rank.py")
 RECIPES = ("sft", "dpo", "grpo", "ppo")
 WORDS = "Which city does this note mention? Answer with one word."
 ROWS = [
@@ -88,17 +89,22 @@ class Lab:
             return [*common, f"teacher.name_or_path={self.teacher}", "rollout.group_size=2"]
         return common + (rl if recipe in ("grpo", "ppo") else [])
 
-    def command(self, recipe, folder, *overrides, launch=None, script=None, gpu=None):
-        """Return a run's command, which ends with its folder. `launch` and `gpu` are strings of flags."""
-        script = script or ROOT / "recipes" / f"{recipe}.py"
-        start = [ROOT / "launch.sh", *launch.split()] if launch else [sys.executable]
-        start += [script] if gpu is None else [PRETEND_GPU, *gpu.split(), script]
-        sweep = ["-m"] if "-m" in overrides else []
-        folder_override = f"hydra.{'sweep' if sweep else 'run'}.dir={folder}"
-        given = {
-            each.partition("=")[0]: each for each in (*self.settings(recipe), *overrides) if each != "-m"
-        }
-        return [*map(str, start), *sweep, *given.values(), folder_override]
+    def command(self, recipe, folder, *overrides, launch=None, script=None, gpu=None, runner=None):
+        """Return a run's command, which ends with its folder.
+
+        `launch` and `gpu` are the flags of launch.sh and of the pretend GPU. `runner` is a script that
+        takes the recipe's file as its first argument.
+        """
+        words = [ROOT / "launch.sh", *launch.split()] if launch else [sys.executable]
+        if gpu is not None:
+            words += [PRETEND_GPU, *gpu.split()]
+        if runner:
+            words.append(runner)
+        words.append(script or ROOT / "recipes" / f"{recipe}.py")
+        by_key = {text.partition("=")[0]: text for text in (*self.settings(recipe), *overrides)}
+        if by_key.pop("-m", None):
+            return [*map(str, words), "-m", *by_key.values(), f"hydra.sweep.dir={folder}"]
+        return [*map(str, words), *by_key.values(), f"hydra.run.dir={folder}"]
 
     def start(self, recipe, folder, *overrides, ranks=None, **how):
         """Start a run in processes of its own, and return an object like `subprocess.Popen`."""
@@ -110,10 +116,14 @@ class Lab:
     def run(self, recipe, folder, *overrides, fails=False, script=None, process=False, **how):
         """Run a recipe to its end, and return its output as a `CompletedProcess`.
 
-        It gets processes of its own if it has `ranks`, `launch` or `gpu`, is a sweep, or `process` is true.
+        The run takes place in this process, unless it needs `ranks` or a `gpu`, which are forked. It goes
+        through the real command if it is a sweep, has `launch`, is forked and `fails`, or `process` is true.
         """
-        if process or "-m" in overrides or any(value is not None for value in how.values()):
+        is_forked = any(value is not None for value in how.values())
+        if process or "-m" in overrides or how.get("launch") or (is_forked and fails):
             return finish(self.start(recipe, folder, *overrides, script=script, **how), fails)
+        if is_forked:
+            return finish(self.start(recipe, folder, *overrides, script=script, runner=RANK, **how))
         return run_in_process(self.command(recipe, folder, *overrides, script=script), folder.parent, fails)
 
 

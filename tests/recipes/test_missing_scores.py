@@ -70,7 +70,8 @@ def test_training_is_as_if_the_ungraded_samples_had_not_been_drawn(recipe, loss,
         keys = [key for key in wanted if key.startswith(("reward/", "train/", "critic/", "eval/reward"))]
         assert [line[key] for key in keys] == pytest.approx([wanted[key] for key in keys], rel=1e-3, abs=2e-5)
     assert line["train/grad_norm"] > 0.01 and line["eval/pass@4"] == 1
-    assert line["rollout/unscored"] == line["eval/unscored"] == 0.5 and "samples with no reward 50%" in result.stdout
+    assert line["rollout/unscored"] == line["eval/unscored"] == 0.5
+    assert "samples with no reward 50%" in result.stdout
     assert [sample["reward"] for sample in lines(full, "samples.jsonl")].count(None) == 12
 
 
