@@ -109,7 +109,7 @@ def build_dispatch(kind, tmp_path, **launcher):
 
 
 def test_no_two_jobs_take_one_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(plugins, "wants_gpu", lambda: True)
+    monkeypatch.setattr("padless.parallel.device.wants_gpu", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setattr(plugins, "prepare_process", lambda: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")

@@ -13,7 +13,7 @@ from padless.launch.arguments import CommandLine
 from padless.launch.compose import compose_for_vllm
 from padless.parallel.ranks import Stopped
 from padless.paths import recipe_file
-from padless.run import load_recipe
+from padless.run import build_run, load_recipe
 from tests.recipes.lab import assert_identical, edited, saved
 
 RECIPE = """
@@ -52,6 +52,15 @@ def test_a_run_in_this_process_equals_the_commands_and_leaves_argv_and_signals_a
     assert [ours[key] for key in ("recipe", "overrides", "config")] == [
         theirs[key] for key in ("recipe", "overrides", "config")
     ]
+
+
+def test_build_run_takes_what_configure_returns(lab, tmp_path):
+    recipe = load_recipe("sft")
+    setup = recipe.configure([*lab.settings("sft"), "hydra.run.dir=built"])
+    with build_run(*setup) as run:
+        recipe.train(setup.cfg, run)
+    lab.run("sft", tmp_path / "run")
+    assert_identical(tmp_path / "built", tmp_path / "run")
 
 
 def test_a_stopped_run_saves_and_raises_instead_of_exiting(lab, tmp_path):

@@ -102,7 +102,8 @@ def test_a_run_with_no_signal_stops_and_names_the_cause_and_the_key(recipe, lab,
         "rollout.max_new_tokens=2",
     ]
     result = lab.run(recipe, tmp_path / "run", *settings, "train.batch_size=1", fails=True)
-    assert "truncated 100%  groups with equal rewards 100%" in result.stdout and "The model is in" not in result.stdout
+    assert "truncated 100%  groups with equal rewards 100%" in result.stdout
+    assert "The model is in" not in result.stdout
     assert (
         "20 steps have given the policy no learning signal" in result.stderr
         and "max_new_tokens from 2" in result.stderr

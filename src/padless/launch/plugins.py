@@ -27,7 +27,7 @@ from padless.config.tree import override_key
 from padless.errors import UserError
 from padless.launch.process import handle_stop_signals, prepare_process, show_error
 from padless.launch.sweep import JobStatus, SweepState, record_failure
-from padless.parallel.device import wants_gpu
+from padless.parallel.device import visible_gpus
 from padless.parallel.ranks import Ranks, Stopped
 from padless.run.invocation import Invocation
 
@@ -80,7 +80,7 @@ class Dispatch:
             )
         _check_one_process_per_job(launcher)
         is_local = kind in ("JoblibLauncher", "LocalLauncher")
-        gpus = _visible_gpus() if is_local and launcher.get("gpus_per_node") != 0 else ()
+        gpus = tuple(visible_gpus()) if is_local and launcher.get("gpus_per_node") != 0 else ()
         if kind == "JoblibLauncher" and _count_joblib_workers(launcher.n_jobs, len(gpus)) == 1:
             return None
         threads = 0
@@ -114,12 +114,6 @@ def _check_one_process_per_job(launcher: Any) -> None:
                 f"hydra.launcher.{key} must be 1: a launcher plugin's job is one process on one GPU. "
                 "For jobs on several GPUs, give -m to ./launch.sh, without hydra/launcher."
             )
-
-
-def _visible_gpus() -> tuple[str, ...]:
-    count = torch.cuda.device_count() if wants_gpu() else 0
-    names = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return tuple(names.split(",") if names else map(str, range(count)))[:count]
 
 
 def _count_joblib_workers(n_jobs: int, num_gpus: int) -> int:

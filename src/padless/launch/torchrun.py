@@ -16,7 +16,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from padless.errors import UserError
-from padless.parallel.device import require_unix, wants_gpu
+from padless.parallel.device import require_unix, visible_gpus
 from padless.parallel.loopback import LOOPBACK, loopback_variables
 from padless.paths import recipe_file
 
@@ -30,7 +30,7 @@ def launch(arguments: argparse.Namespace, gpus: int | None = None) -> None:
     script = recipe_file(arguments.recipe)
     require_unix()
     if gpus is None:
-        gpus = torch.cuda.device_count() if wants_gpu() else 0
+        gpus = len(visible_gpus())
     nproc = max(gpus, 1) if arguments.nproc is None else arguments.nproc
     if 0 < gpus < nproc:
         for_training = " that are left for training" if arguments.vllm_gpus else ""

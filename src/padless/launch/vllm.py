@@ -19,7 +19,6 @@ from padless.engines.vllm.server_command import (
     build_server_command,
     find_vllm,
     split_among_servers,
-    visible_gpus,
 )
 from padless.engines.vllm.supervisor import ServerSupervisor
 from padless.errors import UserError
@@ -27,6 +26,7 @@ from padless.launch.arguments import PRINT_ONLY_FLAGS
 from padless.launch.compose import ComposedJobs, compose_for_vllm
 from padless.launch.torchrun import SERVER_OPTIONS, SERVER_URLS, launch
 from padless.model.loading import load_config
+from padless.parallel.device import visible_gpus
 from padless.parallel.loopback import LOOPBACK, is_loopback
 from padless.paths import recipe_file
 from padless.run.job import max_generation_length

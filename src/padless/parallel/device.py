@@ -39,6 +39,13 @@ def wants_gpu() -> bool:
     return False
 
 
+def visible_gpus() -> list[str]:
+    """Return the visible GPUs, by the names that CUDA_VISIBLE_DEVICES uses."""
+    count = torch.cuda.device_count() if wants_gpu() else 0
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
+
+
 def prepare_gpu(device: torch.device) -> None:
     """Check that the GPU can run a kernel, and turn off cuDNN's attention backend."""
     try:

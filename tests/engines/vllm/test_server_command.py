@@ -17,13 +17,13 @@ from padless.engines.vllm.server_command import (
     Parallelism,
     UserFlags,
     split_among_servers,
-    visible_gpus,
 )
 from padless.errors import UserError
 from padless.launch.arguments import CommandLine
 from padless.launch.compose import compose_for_vllm, register_run_folder
 from padless.launch.config import _inherit_overrides
 from padless.launch.vllm import _server_command, split_gpus
+from padless.parallel.device import visible_gpus
 from padless.paths import recipe_file
 from tests.recipes.lab import ROOT
 
@@ -204,7 +204,7 @@ def test_the_launcher_starts_a_server_for_each_replica(padless, model_folder, tm
 
 
 def test_the_server_has_the_last_of_the_visible_gpus(monkeypatch):
-    monkeypatch.setattr("padless.engines.vllm.server_command.wants_gpu", lambda: True)
+    monkeypatch.setattr("padless.parallel.device.wants_gpu", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2,7")
     assert split_gpus(visible_gpus(), 2) == (["5"], ["2", "7"])

@@ -19,7 +19,6 @@ from padless.errors import UserError, first_line
 from padless.model.loading import compute_dtype, load_config
 from padless.model.source import adapter_stack, tokenizer_source
 from padless.model.validation import validate_model_settings
-from padless.parallel.device import wants_gpu
 from padless.parallel.loopback import LOOPBACK, is_loopback, loopback_variables
 from padless.terminal import printable, warn
 
@@ -98,13 +97,6 @@ SHARDED_SIZES = (
     *("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"),
 )
 OTHER_PARALLEL_FLAGS = ("--pipeline-parallel-size", "--prefill-context-parallel-size")
-
-
-def visible_gpus() -> list[str]:
-    """Return the visible GPUs, by the names that CUDA_VISIBLE_DEVICES uses."""
-    count = torch.cuda.device_count() if wants_gpu() else 0
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
 
 
 @dataclass(frozen=True)
