@@ -109,8 +109,8 @@ class LoraConfig:
     modules_to_save: list[str] = setting([], help="Modules that are trained in full beside the adapters.")
     tokens: Any = setting(
         "auto",
-        help="A list of tokens whose rows of the embedding and the LM head are trained too. `auto` finds the "
-        "tokens in use whose rows look untrained, and `[]` trains none.",
+        help="A list of tokens whose rows of the embedding and the LM head are trained too. `auto` picks the "
+        "chat template's tokens if they look untrained, as in a base model. `[]` trains none.",
     )
 
     def check(self) -> None:
