@@ -320,7 +320,7 @@ def test_a_column_of_the_wrong_rank_is_named():
 def test_the_memory_trial_is_as_large_as_any_microbatch_and_leaves_no_gradient(layout, plan):
     batch, policy, fed = awkward_batch(), checked_once("llama", layout, plan), []
     policy.weights.module.register_forward_pre_hook(lambda _, args: fed.append(args[0].input_ids.numel()))
-    full = next(fullest_microbatches(policy.planner, batch.longest, len(batch), unit=1))
+    full = next(fullest_microbatches(policy.planner, batch.longest, len(batch), unit_size=1))
     with policy.weights.for_memory_trial(ballast=0) as model:
         model(policy.layout(full)).sum().backward()
     result = gradients_of(policy, batch, sft_loss, weights=token_weights(batch.loss_mask))

@@ -29,7 +29,7 @@ MODELS = {
 T4, H100 = 14.6 * GIB, 79.2 * GIB
 
 
-def footprint(name, dtype=torch.bfloat16, ranks=1, generates=False, loss=None, **settings):
+def estimate_for(name, dtype=torch.bfloat16, ranks=1, generates=False, loss=None, **settings):
     kind, sizes, _ = MODELS[name]
     config = AutoConfig.for_model(
         kind, **dict(zip(SIZES.split(), sizes)), tie_word_embeddings="7B" not in name
@@ -48,7 +48,7 @@ def footprint(name, dtype=torch.bfloat16, ranks=1, generates=False, loss=None, *
     ],
 )
 def test_the_default_budget_fits_beside_the_state(name, settings, bytes_a_parameter, memory):
-    run = footprint(name, **settings)
+    run = estimate_for(name, **settings)
     assert run.state_bytes == pytest.approx(bytes_a_parameter * MODELS[name][2], rel=0.005)
     budget = run.token_budget(memory)
     assert budget >= 512
@@ -75,7 +75,7 @@ def test_adapters_on_experts_take_two_copies_of_one_blocks_experts():
 
 
 def test_full_logits_lower_the_budget():
-    scoring = footprint("Qwen3-0.6B", eval_only=True)
+    scoring = estimate_for("Qwen3-0.6B", eval_only=True)
     assert (
         replace(scoring, chunked_head=False).token_budget(T4) * 151936 * 16
         < T4
@@ -84,27 +84,27 @@ def test_full_logits_lower_the_budget():
 
 
 def test_the_advice_for_a_state_that_cannot_fit_names_settings_that_would():
-    full = footprint("Qwen2.5-7B")
+    full = estimate_for("Qwen2.5-7B")
     assert full.state_bytes > H100
     assert re.search(r"LoRA.* 14\.2 GiB.*more GPUs \(2,.*cpu_offload", full.advice(H100))
-    assert footprint("Qwen2.5-7B", lora=LoraConfig(rank=16)).state_bytes < 15 * GIB
-    assert footprint("Qwen2.5-7B", ranks=2).state_bytes < H100
-    assert "generation needs the whole model" in footprint("Qwen2.5-7B", generates=True).advice(12 * GIB)
+    assert estimate_for("Qwen2.5-7B", lora=LoraConfig(rank=16)).state_bytes < 15 * GIB
+    assert estimate_for("Qwen2.5-7B", ranks=2).state_bytes < H100
+    assert "generation needs the whole model" in estimate_for("Qwen2.5-7B", generates=True).advice(12 * GIB)
 
 
 def test_hybrid_sharding_holds_what_one_group_would_and_is_told_of_larger_groups():
     def hybrid(size):
-        return footprint("Qwen2.5-7B", ranks=8, distributed=DistributedConfig("hsdp", size))
+        return estimate_for("Qwen2.5-7B", ranks=8, distributed=DistributedConfig("hsdp", size))
 
     for size in (1, 2, 8):
-        assert hybrid(size).state_bytes == footprint("Qwen2.5-7B", ranks=size).state_bytes
+        assert hybrid(size).state_bytes == estimate_for("Qwen2.5-7B", ranks=size).state_bytes
     assert re.search(r"shard_size=4\).*the GPUs \(8, with distributed=fsdp", hybrid(2).advice(48 * GIB))
 
 
 def test_the_trial_also_has_a_mask_or_as_many_copies_as_the_plan_allows():
-    _, padded = fullest_microbatches(Planner("global", 400), longest=100, most_rows=999, unit=1)
+    _, padded = fullest_microbatches(Planner("global", 400), longest=100, max_rows=999, unit_size=1)
     assert Layout("global")(padded).attention_mask.sum() == 399
-    _, shared = fullest_microbatches(Planner("shared_prefix", 400), longest=100, most_rows=999, unit=1)
+    _, shared = fullest_microbatches(Planner("shared_prefix", 400), longest=100, max_rows=999, unit_size=1)
     assert sum(len(member.tokens) for member in shared.sequences) == MAX_KEY_COPIES * 400
     assert 300 < Layout("shared_prefix")(shared).input_ids.numel() <= 400
 
@@ -195,7 +195,7 @@ def test_a_state_that_cannot_fit_is_refused_before_any_weights_load(lab, tmp_pat
 
 
 def test_room_is_left_for_the_prefix_cache_only_if_an_example_is_over_the_budget():
-    plain = footprint("Qwen2.5-7B", lora=LoraConfig(rank=16))
+    plain = estimate_for("Qwen2.5-7B", lora=LoraConfig(rank=16))
     short, long, endless = (
         replace(plain, largest_example=n, prefix_tokens=2 * n) for n in (2000, 50_000, 10**7)
     )
@@ -205,7 +205,7 @@ def test_room_is_left_for_the_prefix_cache_only_if_an_example_is_over_the_budget
 
 
 def test_compiling_grows_the_budget_and_weights_stay_gathered_where_that_leaves_enough():
-    eager = footprint("Qwen2.5-7B", ranks=8)
+    eager = estimate_for("Qwen2.5-7B", ranks=8)
     compiled = replace(eager, compiled=True)
     assert compiled.token_budget(H100) > 1.5 * eager.token_budget(H100)
     staying = compiled.keep_gathered_if_possible(H100)

@@ -11,7 +11,7 @@ from padless.model.lora.quantize import quantize_model
 from padless.model.memory_estimate import GIB
 from padless.model.patches import import_bitsandbytes
 from tests.building import engine_and_checks, ranks
-from tests.gpu.test_memory import T4, footprint
+from tests.gpu.test_memory import T4, estimate_for
 from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.skipif(not import_bitsandbytes(), reason="needs bitsandbytes")
@@ -31,8 +31,8 @@ def test_nf4_decoding_is_captured_as_a_graph_with_or_without_the_kernel(use_kern
 def test_the_estimate_counts_nf4_weights_unsharded_on_every_rank():
     linear, ends = 6.525e9, 2 * 152064 * 3584
     settings = {"lora": LoraConfig(rank=1), "model": ModelConfig(quantize="nf4")}
-    one = footprint("Qwen2.5-7B", **settings)
+    one = estimate_for("Qwen2.5-7B", **settings)
     assert one.state_bytes == pytest.approx(linear * 4.5 / 8 + 2 * ends, rel=0.01)
-    assert footprint("Qwen2.5-7B", ranks=64, **settings).state_bytes > linear * 4.5 / 8
-    assert "model.quantize=nf4 lora=default needs about 5.4 GiB" in footprint("Qwen2.5-7B").advice(T4)
+    assert estimate_for("Qwen2.5-7B", ranks=64, **settings).state_bytes > linear * 4.5 / 8
+    assert "model.quantize=nf4 lora=default needs about 5.4 GiB" in estimate_for("Qwen2.5-7B").advice(T4)
     assert "4 bits stay whole" in one.advice(2 * GIB)
