@@ -7,6 +7,7 @@ that an old run keeps, and `integrity.py` verifies checkpoints that were saved w
 """
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,7 +65,9 @@ def find_unrecorded_base(name_or_path: str, run_folder: Path) -> str:
     return name_or_path
 
 
-def find_unrecorded_best_steps(run_folder: Path, history: list[dict[str, float]]) -> list[dict[str, float]]:
+def find_unrecorded_best_steps(
+    run_folder: Path, history: Sequence[Mapping[str, float]]
+) -> Sequence[Mapping[str, float]]:
     """Return the logged steps that may be the best, for a `run.json` that does not record the best step.
 
     They are the steps that still have a checkpoint, or all steps if none has.
