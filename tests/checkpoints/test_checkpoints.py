@@ -12,8 +12,7 @@ import torch.distributed.checkpoint as dcp
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from padless.checkpoints.export_command import export_checkpoint
-from padless.checkpoints.integrity import parse_state
-from padless.checkpoints.load import read_state, read_tensors
+from padless.checkpoints.load import parse_state, read_state, read_tensors
 from padless.checkpoints.migrate import upgrade_state
 from padless.checkpoints.save import CheckpointManager
 from padless.config import CheckpointConfig

@@ -8,8 +8,7 @@ import torch
 from huggingface_hub import ModelCard, constants, hf_api
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from padless.checkpoints.hub import HubRepository
-from padless.checkpoints.model_card import Provenance, write_card
+from padless.checkpoints.hub import HubRepository, Provenance, write_card
 from padless.cli import main
 from padless.errors import UserError
 from tests.checkpoints.hub_stand_in import TOKEN, Hub, Repo

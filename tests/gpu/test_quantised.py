@@ -6,8 +6,7 @@ import torch
 from padless.config import LoraConfig, ModelConfig
 from padless.engines.local.select_decoder import GRAPHS
 from padless.kernels.select_kernels import FastPathChecks, select_nf4_kernel
-from padless.model.lora.nf4 import nf4_layers
-from padless.model.lora.quantize import quantize_model
+from padless.model.lora.nf4 import nf4_layers, quantize_model
 from padless.model.memory_estimate import GIB
 from padless.model.patches import import_bitsandbytes
 from tests.building import engine_and_checks, ranks

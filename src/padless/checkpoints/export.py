@@ -42,8 +42,7 @@ from padless.model.loading import (
 )
 from padless.model.lora.apply import add_lora
 from padless.model.lora.merge import AdapterChanges, merge_peft_model
-from padless.model.lora.nf4 import nf4_layers
-from padless.model.lora.quantize import build_quantization_config, dequantize_model, packed_tensors
+from padless.model.lora.nf4 import build_quantization_config, dequantize_model, nf4_layers, packed_tensors
 from padless.model.lora.token_rows import add_token_rows, merge_token_rows
 from padless.model.multimodal import TextPart
 from padless.model.source import MERGED_ONTO_NF4, NF4_BASE, adapter_folder_for, adapter_stack

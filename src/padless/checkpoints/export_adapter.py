@@ -17,8 +17,13 @@ from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.blocks import has_experts
 from padless.model.loading import build_meta_model, load_config, load_with_towers
-from padless.model.lora.merge import AdapterChanges, read_mergeable_adapter
-from padless.model.lora.peft_files import PREFIX, keys_for_peft, load_adapter_tensors
+from padless.model.lora.merge import (
+    PREFIX,
+    AdapterChanges,
+    keys_for_peft,
+    load_adapter_tensors,
+    read_mergeable_adapter,
+)
 from padless.model.multimodal import TextPart
 from padless.model.source import adapter_stack
 from padless.model.stored_weights import StateDict, save_safetensors

@@ -16,13 +16,11 @@ from padless.checkpoints.export import (
     is_reward_model,
     verify_source,
 )
-from padless.checkpoints.hub import HubRepository, files_to_push, ignored_files
+from padless.checkpoints.hub import CARD, HubRepository, Provenance, files_to_push, ignored_files, write_card
 from padless.checkpoints.load import latest_checkpoint, read_state, read_tensors, require_intact
 from padless.checkpoints.migrate import find_unrecorded_base, upgrade_export_config, upgrade_model_files
-from padless.checkpoints.model_card import CARD, Provenance, write_card
-from padless.checkpoints.model_files import MANIFEST, ModelFiles
-from padless.checkpoints.run_export import models_to_export
-from padless.checkpoints.source_files import PUSH_IGNORE
+from padless.checkpoints.model_files import MANIFEST, PUSH_IGNORE, ModelFiles
+from padless.checkpoints.save import models_to_export
 from padless.config import LoraConfig, ModelConfig
 from padless.config.tree import get_nested, omegaconf_errors, resolve_interpolations, to_dataclass
 from padless.errors import UserError

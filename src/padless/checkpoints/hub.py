@@ -1,17 +1,39 @@
 """Pushes a model's folder to a repository on the Hugging Face Hub, as one commit."""
 
+import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+import yaml
+from huggingface_hub import (
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    constants,
+    get_token,
+    hf_hub_download,
+    metadata_load,
+    repo_exists,
+)
 from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from padless.checkpoints.source_files import PUSH_IGNORE, parse_push_ignore
+from padless.checkpoints.load import checkpoints_by_step, read_state
+from padless.checkpoints.model_files import PUSH_IGNORE, parse_push_ignore
+from padless.config import DistillLossConfig
+from padless.config.data import BUILT_IN_TASKS
+from padless.config.tree import get_nested, iter_leaves
 from padless.errors import UserError, first_line
+from padless.logging.headline import best_step, exportable_steps, ranking_key
+from padless.model.identity import ModelIdentity, base_identity
+from padless.model.source import ADAPTER_CONFIG
+from padless.paths import bundled, write_atomically
+from padless.terminal import printable
 
 # The files of an earlier model, which a push deletes.
 SHADOWING = (
@@ -115,3 +137,211 @@ def _explain_hub_errors(context: str) -> Iterator[None]:
     except Exception as error:  # the client, its HTTP library and Xet each have their own
         reason = getattr(error, "server_message", None) or " ".join(str(error).split())[:300]
         raise UserError(f"{context}: {(reason or first_line(error)).rstrip('.')}.") from error
+
+
+# MERGED: Writes an export's model card.
+# MERGED: A card is made to be published, so it takes from the run's config only the settings that are listed here.
+
+CARD = "README.md"
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+WORD = re.compile(r"\w[\w.-]*", re.ASCII)
+SETTINGS = (
+    *("loss.", "optimizer.lr", "optimizer.weight_decay", "scheduler.name", "train.batch_size"),
+    *("data.max_length", "model.quantize", "on_policy", "seed"),
+)
+LORA_SETTINGS = ("lora.rank", "lora.alpha")
+ROLLOUT_SETTINGS = ("rollout.group_size", "rollout.temperature", "rollout.max_new_tokens")
+TASKS = {"ForCausalLM": "text-generation", "ForSequenceClassification": "text-classification"}
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What is known of how a model was trained: its run, and the step and metrics of its weights."""
+
+    run: dict[str, Any] = field(default_factory=dict)  # a checkpoint's state, or a `run.json`
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # that step's metrics
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Path) -> "Provenance":
+        state = read_state(checkpoint)
+        return cls(state, state["progress"]["step"], state["progress"]["metrics"])
+
+    @classmethod
+    def from_model_folder(cls, folder: Path) -> "Provenance":
+        """Trace a run's `model/`, `adapter/` or `critic/` to its run and, if that is certain, its step.
+
+        For any other folder nothing is known.
+        """
+        run = folder.resolve().parent
+        if folder.resolve().name not in ("model", "adapter", "critic"):
+            return cls()
+        try:
+            metadata = json.loads((run / "run.json").read_bytes())
+        except (OSError, ValueError):
+            return cls()
+        try:
+            history = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
+        except (OSError, ValueError):
+            return cls(metadata)
+        if metadata.get("status") != "finished" or not history:  # the folder is from before a resume
+            return cls(metadata)
+        metric = get_nested(metadata, ("config", "checkpoint", "best"))
+        if not metric or ("best" in metadata and not metadata["best"]):
+            return cls(metadata, history[-1]["step"], history[-1])
+        best = best_step(exportable_steps(run, metadata, history), metric)
+        checkpoint = checkpoints_by_step(run / "checkpoints").get(int(best["step"])) if best else None
+        if not best or not checkpoint:
+            return cls(metadata)
+        # If run.json does not record the best step, it may have been a better one whose checkpoint is gone.
+        best_logged = best if "best" in metadata else best_step(history, metric) or best
+        if ranking_key(metric, best_logged) > ranking_key(metric, best):
+            return cls(metadata)
+        return cls.from_checkpoint(checkpoint)
+
+
+def write_card(folder: Path, provenance: Provenance, may_download: bool = False) -> None:
+    """Write `README.md` into a model's or an adapter's folder.
+
+    `may_download` allows asking the Hub for the base model's licence, and whether the datasets exist.
+    """
+    run = provenance.run
+    config, recipe = run.get("config", {}), run.get("recipe")
+    identity = get_nested(run, ("sources", "model"))
+    base = _hub_base_model(identity)
+    datasets = [
+        name for name in sorted(set(_data_names(config.get("data")))) if _is_dataset(name, may_download)
+    ]
+    is_adapter = (folder / ADAPTER_CONFIG).exists()
+    metadata = {
+        "base_model": base,
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": None if is_adapter else _pipeline_tag(folder),
+        "tags": ["padless", *([recipe] if recipe and WORD.fullmatch(recipe) else [])],
+        "datasets": datasets,
+        **(_read_license(base_identity(identity), may_download) if identity else {}),
+    }
+    summary = _summary(provenance, base, datasets, is_adapter)
+
+    held_out = {
+        name: float(f"{value:.4g}") for name, value in provenance.metrics.items() if name.startswith("eval/")
+    }
+    header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
+    parts = [f"---\n{header}---", "# Model card", summary]
+    parts += _table("Held-out metrics at that step", "Metric", held_out)
+    parts += _table("Main settings", "Key", _select_settings(config, recipe, provenance.metrics))
+    write_atomically(folder / CARD, "\n\n".join(parts) + "\n")
+
+
+def _summary(provenance: Provenance, base: str | None, datasets: list[str], is_adapter: bool) -> str:
+    """Return the card's opening paragraph, which says how the model was trained."""
+    config, recipe = provenance.run.get("config", {}), provenance.run.get("recipe")
+    summary = "Trained" + (f" from {_code(base)}" if base else "") + " with padless"
+    summary += f"'s {_code(recipe)} recipe" if recipe else ""
+    if datasets:
+        summary += f", on {', '.join(map(_code, datasets))}"
+    elif (task := get_nested(config, ("data", "source"))) in BUILT_IN_TASKS:
+        summary += f", on the built-in task {_code(task)}"
+    teacher = str(get_nested(config, ("teacher", "name_or_path")))
+    if HUB_NAME.fullmatch(teacher) and _is_cached("models", teacher):
+        summary += f", with {_code(teacher)} as its teacher"
+    summary += "."
+    if provenance.step is not None:
+        summary += f" These are the weights of step {int(provenance.step)}."
+    if get_nested(config, ("lora", "rank")) and not is_adapter:
+        summary += " The LoRA adapter is merged into them."
+    return summary
+
+
+def _hub_base_model(identity: ModelIdentity | None) -> str | None:
+    """Return the Hub id of the model that the run started from, or else of its base, if either has one."""
+    candidates = [identity, base_identity(identity)] if identity else []
+    return next((model["name_or_path"] for model in candidates if _is_on_hub(model)), None)
+
+
+def _is_on_hub(identity: ModelIdentity) -> bool:
+    """Return whether a model came from the Hub. A local folder's identity has no revision."""
+    return bool(identity["revision"] and HUB_NAME.fullmatch(identity["name_or_path"]))
+
+
+def _data_names(data: Any) -> Iterator[str]:
+    """Yield the Hub ids in a `data` config and in the sources of its mix. Only `data=hub` has a `name`."""
+    sources = get_nested(data, ("sources",))
+    for source in (data, *(sources.values() if isinstance(sources, dict) else ())):
+        name = str(get_nested(source, ("name",)) or "")
+        if HUB_NAME.fullmatch(name) and not Path(name).exists():
+            yield name
+
+
+def _is_dataset(name: str, may_download: bool) -> bool:
+    """Return whether `name` is a dataset on the Hub, since a local folder's path can look like one."""
+    if _is_cached("datasets", name):
+        return True
+    with suppress(Exception):
+        return may_download and repo_exists(name, repo_type="dataset")
+    return False
+
+
+def _is_cached(kind: str, name: str) -> bool:
+    """Return whether the Hub's cache has this repository. `kind` is "models" or "datasets"."""
+    return Path(constants.HF_HUB_CACHE, f"{kind}--{name.replace('/', '--')}").is_dir()
+
+
+def _pipeline_tag(folder: Path) -> str | None:
+    """Return the Hub's task name for the model in `folder`."""
+    architectures = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
+    name = architectures[0].replace("LMHeadModel", "ForCausalLM")
+    return next((task for ending, task in TASKS.items() if name.endswith(ending)), None)
+
+
+def _read_license(base: ModelIdentity, may_download: bool) -> dict[str, str]:
+    """Return the licence fields of the base model's own card, or nothing if they cannot be read."""
+    stated: dict[str, Any] = {}
+    with suppress(Exception):  # whatever the reason, the licence is then not known
+        name, revision = base["name_or_path"], base["revision"]
+        if _is_on_hub(base):
+            file = hf_hub_download(name, CARD, revision=revision, local_files_only=not may_download)
+            stated = metadata_load(file) or {}
+        else:
+            stated = metadata_load(Path(name, CARD)) or {}
+    keys = ("license", "license_name")
+    return {key: value for key in keys if isinstance(value := stated.get(key), str) and WORD.fullmatch(value)}
+
+
+def _select_settings(config: dict[str, Any], recipe: str | None, metrics: dict[str, float]) -> dict[str, Any]:
+    """Return the settings to publish: numbers, and for a bundled recipe also one-word choices."""
+    wanted: tuple[str, ...] = SETTINGS
+    wanted += LORA_SETTINGS if get_nested(config, ("lora", "rank")) else ()
+    wanted += ROLLOUT_SETTINGS if any(name.startswith("rollout/") for name in metrics) else ()
+    # In a bundled recipe, text under these keys is one of a few choices. In a user's it could be a secret.
+    is_bundled = recipe in {file.stem for file in bundled("recipes").glob("*.py")}
+    loss = get_nested(config, ("loss", "name"))
+    unused = [
+        f"loss.{key}"
+        for key, owner in DistillLossConfig.OWNERS.items()
+        if "teacher" in config and loss != owner
+    ]
+    return {
+        name: value
+        for key, value in iter_leaves(config)
+        if (name := ".".join(key)).startswith(wanted)
+        and name not in unused
+        and (
+            isinstance(value, int | float)
+            or (is_bundled and isinstance(value, str) and WORD.fullmatch(value))
+        )
+    }
+
+
+def _table(title: str, column: str, values: dict[str, Any]) -> list[str]:
+    """Return a Markdown heading and table as two paragraphs, or none if there are no values."""
+    rows = [
+        f"| {_code(name)} | {_code(value) if isinstance(value, str) else value} |"
+        for name, value in values.items()
+    ]
+    return [f"## {title}", "\n".join([f"| {column} | Value |", "|---|---|", *rows])] if rows else []
+
+
+def _code(text: str) -> str:
+    """Wrap untrusted text in a Markdown code span, removing whatever could end the span, cell or line."""
+    return "`" + re.sub(r"[`|\s]", " ", printable(text)) + "`"

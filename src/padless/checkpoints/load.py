@@ -1,24 +1,24 @@
 """Finds a run's checkpoints, and reads their state and tensors."""
 
+import io
+import json
+import pickle
 import shlex
 import warnings
-from collections.abc import Iterator
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint import FileSystemReader, filesystem, metadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
-from padless.checkpoints.integrity import (
-    STATE,
-    DamagedCheckpoint,
-    SafeReader,
-    find_damage,
-    parse_state,
-    read_index,
-)
 from padless.checkpoints.migrate import upgrade_state
 from padless.errors import UserError, first_line
 from padless.parallel.ranks import Ranks
@@ -107,3 +107,207 @@ def explain_checkpoint_errors(context: str) -> Iterator[None]:
             raise UserError(f"{context}: {first_line(cause.__context__ or cause)}") from None
         except (OSError, DamagedCheckpoint) as error:
             raise UserError(f"{context}: {error}") from error
+
+
+# MERGED: Verifies a checkpoint against the checksums in its `state.json`, and reads it without running its code.
+# MERGED: torch.distributed.checkpoint stores its index of tensors as a pickle, which could run arbitrary code. So the
+# MERGED: index is read here with an allow-list of classes.
+
+FORMAT = 1
+STATE, INDEX = "state.json", "tensors/.metadata"
+
+Checksums = dict[str, dict[str, int]]  # by a file's path within the checkpoint
+
+# The classes that a tensor index may name. `BytesStorageMetadata` is left out, since torch would unpickle
+# such items without limits.
+_ALLOWED: dict[tuple[str, str], Any] = {
+    (allowed.__module__, allowed.__name__): allowed
+    for allowed in (
+        Metadata,
+        MetadataIndex,
+        metadata.ChunkStorageMetadata,
+        metadata.StorageMeta,
+        metadata.TensorProperties,
+        metadata.TensorStorageMetadata,
+        metadata._MEM_FORMAT_ENCODING,
+        filesystem._StorageInfo,
+        torch.serialization._get_layout,
+        torch.Size,
+    )
+}
+_ALLOWED |= {("torch", name): dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
+# The index records the folder that it was saved to, which nothing reads. Python 3.13 moved the class.
+_ALLOWED |= {(module, "PosixPath"): lambda *parts: None for module in ("pathlib", "pathlib._local")}
+# Early releases of Python 3.11 pickle an enum's member by its name.
+_ALLOWED["builtins", "getattr"] = lambda _, name: metadata._MEM_FORMAT_ENCODING[name]
+
+
+class DamagedCheckpoint(Exception):
+    """A checkpoint's file is missing or corrupt. The message names the file and the problem."""
+
+
+def checksums(checkpoint: Path, files: Iterable[Path]) -> Checksums:
+    """Return the size and CRC-32 of each file, by its path within the checkpoint."""
+    return {
+        file.relative_to(checkpoint).as_posix(): {"bytes": file.stat().st_size, "crc32": _crc32(file)}
+        for file in files
+    }
+
+
+def serialize_state(state: dict[str, Any], files: Checksums | None) -> str:
+    """Return the text of `state.json`.
+
+    It holds its own checksum as well as the other files', so that one rename can replace it.
+    """
+    stored = {"format": FORMAT} | state | {"files": files}
+    return json.dumps(stored | {"crc32": zlib.crc32(json.dumps(stored).encode())})
+
+
+def parse_state(checkpoint: Path) -> tuple[dict[str, Any], Checksums | None]:
+    """Read and verify `state.json`. Return the state as stored, and the other files' checksums.
+
+    The checksums are None for a checkpoint of the first release, which wrote none.
+    """
+    with _report_as_damage(STATE):
+        state = json.loads((checkpoint / STATE).read_bytes())
+        is_newer = state["format"] > FORMAT
+        needs_upgrade = f"is in format {state['format']}, which needs a newer padless"
+        has_checksums = "files" in state or "crc32" in state
+        crc = state.pop("crc32", None)
+        if has_checksums and crc != zlib.crc32(json.dumps(state).encode()):
+            alternative = f", or {needs_upgrade}" if is_newer else ""
+            raise DamagedCheckpoint(f"{STATE} does not match its checksum{alternative}")
+        if is_newer:
+            raise UserError(f"{checkpoint} {needs_upgrade}.")
+        if not (has_checksums or (state.keys() >= {"recipe", "config"} and "metrics" in state["progress"])):
+            raise DamagedCheckpoint(f"{STATE} lacks a part of the run's state")
+        files = state.pop("files", None)
+        return state, files
+
+
+def find_damage(checkpoint: Path, ranks: Ranks | None = None) -> str | None:
+    """Verify every file of a checkpoint, and return what is wrong with it, or None if it is intact.
+
+    With `ranks` it is collective: each rank reads a share of the files, and all get the same answer.
+    """
+    problem = None
+    try:
+        checks = _list_checks(checkpoint)
+        for check in ranks.share(checks) if ranks else checks:
+            check()
+    except DamagedCheckpoint as error:
+        problem = str(error)
+    return next(filter(None, ranks.gather(problem)), None) if ranks else problem
+
+
+def _list_checks(checkpoint: Path) -> list[Callable[[], None]]:
+    """Return one function for each file or tensor to verify, so that ranks can share them out."""
+    _, files = parse_state(checkpoint)
+    with _report_as_damage(INDEX):
+        extents = read_index(checkpoint / "tensors").storage_data.values()
+    model_files = sorted((checkpoint / "model_files").rglob("*"))
+    for file in (checkpoint / "model_files", *model_files):
+        if file.is_symlink():  # an export would copy what it points to into a model that may be shared
+            raise DamagedCheckpoint(f"{file.relative_to(checkpoint)} is a link, where a copy belongs")
+    if files is not None:
+        # Sorting puts the large shard files next to each other, so they go to different ranks.
+        return [partial(_check_file, checkpoint, name, files[name]) for name in sorted(files)]
+    # The first release wrote no checksums, so parse its JSON files and use those inside torch's zip archives.
+    json_files = {file.relative_to(checkpoint).as_posix() for file in model_files if file.suffix == ".json"}
+    json_files |= {"model_files/config.json", "model_files/generation_config.json"}
+    return [
+        *(partial(_check_json, checkpoint, name) for name in sorted(json_files)),
+        *(partial(_check_zip, checkpoint, f"tensors/{p.relative_path}", p.offset, p.length) for p in extents),
+    ]
+
+
+def _check_file(checkpoint: Path, name: str, saved: dict[str, int]) -> None:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise DamagedCheckpoint(f"{STATE} points outside its folder, to {name}")
+    with _report_as_damage(name):
+        if (size := (checkpoint / name).stat().st_size) != saved["bytes"]:
+            raise DamagedCheckpoint(f"{name} has {size:,} bytes, not the {saved['bytes']:,} that were saved")
+        if _crc32(checkpoint / name) != saved["crc32"]:
+            raise DamagedCheckpoint(f"{name} does not match its checksum")
+
+
+def _check_json(checkpoint: Path, name: str) -> None:
+    with _report_as_damage(name):
+        json.loads((checkpoint / name).read_bytes())
+
+
+def _check_zip(checkpoint: Path, name: str, offset: int, length: int) -> None:
+    """Verify one stored tensor by the checksums inside the zip archive that `torch.save` made of it."""
+    with _report_as_damage(name), (checkpoint / name).open("rb") as file:
+        if (size := file.seek(0, io.SEEK_END)) < offset + length:
+            raise DamagedCheckpoint(f"{name} is cut short, at {size:,} bytes")
+        file.seek(offset)
+        if zipfile.ZipFile(io.BytesIO(file.read(length))).testzip():
+            raise DamagedCheckpoint(f"{name} does not match its checksum")
+
+
+def _crc32(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+@contextmanager
+def _report_as_damage(name: str) -> Iterator[None]:
+    """Turn any error from reading the file `name`, except a denied permission, into `DamagedCheckpoint`."""
+    try:
+        yield
+    except (DamagedCheckpoint, UserError):
+        raise
+    except FileNotFoundError:
+        raise DamagedCheckpoint(f"{name} is missing") from None
+    except PermissionError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    except Exception as error:  # broken bytes make pickle and zipfile raise errors of any class
+        raise DamagedCheckpoint(f"{name} cannot be read ({first_line(error)})") from error
+
+
+class _Unpickler(pickle.Unpickler):
+    """An unpickler that builds only the classes of a tensor index."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _ALLOWED:
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of an index")
+        return _ALLOWED[module, name]
+
+
+def read_index(folder: Path) -> Metadata:
+    """Read the tensor index in a checkpoint's `tensors/` folder.
+
+    It raises `ValueError` if the index does not cover every tensor in full. A corrupt pickle may raise
+    anything.
+    """
+    with (folder / ".metadata").open("rb") as file:
+        stored = _Unpickler(file).load()
+    index = Metadata(stored.state_dict_metadata, storage_data={})
+    for name, tensor in stored.state_dict_metadata.items():
+        if sum(chunk.sizes.numel() for chunk in tensor.chunks) != tensor.size.numel():
+            raise ValueError(f"it lacks a part of {name}")  # torch would leave that part unloaded
+        for chunk in tensor.chunks:
+            key = MetadataIndex(name, chunk.offsets)
+            extent = stored.storage_data[key]
+            if Path(extent.relative_path).name != extent.relative_path:
+                raise ValueError(f"it points outside its folder, to {extent.relative_path}")
+            if extent.offset < 0 or extent.length < chunk.sizes.numel() * tensor.properties.dtype.itemsize:
+                raise ValueError(f"it leaves no room for {name}")
+            index.storage_data[key] = filesystem._StorageInfo(
+                extent.relative_path, extent.offset, extent.length
+            )
+    return index
+
+
+class SafeReader(FileSystemReader):
+    """A `FileSystemReader` that reads its index through `read_index`.
+
+    Its base class already loads the tensors themselves with `weights_only=True`.
+    """
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return read_index(Path(self.path))

@@ -4,7 +4,7 @@ from torch import nn
 
 from padless.kernels.block_forward import enable_checkpointing
 from padless.model.blocks import transformer_blocks
-from padless.model.lora.experts import disable_expert_recomputation
+from padless.model.lora.apply import disable_expert_recomputation
 
 
 def apply_activation_checkpointing(module: nn.Module) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from padless.config import ModelConfig
 from padless.errors import UserError
-from padless.model.lora.peft_files import EMBEDDING_SUFFIXES, PREFIX, load_adapter_tensors, read_adapter
+from padless.model.lora.merge import EMBEDDING_SUFFIXES, PREFIX, load_adapter_tensors, read_adapter
 from padless.model.source import (
     ADAPTER_CONFIG,
     adapter_stack,

@@ -11,7 +11,7 @@ from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.classifier import is_classifier, mark_classifier_adapter
 from padless.model.lora.merge import AdapterChanges, merge_adapter
-from padless.model.lora.quantize import (
+from padless.model.lora.nf4 import (
     add_skipped_module_aliases,
     convert_bitsandbytes_layers,
     dequantize_model,

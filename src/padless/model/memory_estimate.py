@@ -17,10 +17,8 @@ from padless.kernels.recurrent.recurrences import DeltaRule
 from padless.model.blocks import transformer_blocks
 from padless.model.limits import attention_windows
 from padless.model.loading import build_meta_model, load_config
-from padless.model.lora.apply import add_lora
-from padless.model.lora.experts import adapted_parameters
-from padless.model.lora.nf4 import BYTES_PER_WEIGHT
-from padless.model.lora.quantize import layers_to_quantize, stored_nf4_config
+from padless.model.lora.apply import adapted_parameters, add_lora
+from padless.model.lora.nf4 import BYTES_PER_WEIGHT, layers_to_quantize, stored_nf4_config
 
 MAX_TOKEN_BUDGET = 32768  # a pass's fixed work, such as adding up its gradients, is then about 2% of it
 TOKEN_BUDGET_STEP = 256

@@ -11,7 +11,7 @@ from padless.config import ModelConfig, RunConfig
 from padless.errors import UserError
 from padless.model.limits import why_not_in_4_bits, why_not_trainable
 from padless.model.loading import is_stored_quantized
-from padless.model.lora.quantize import stored_nf4_config
+from padless.model.lora.nf4 import stored_nf4_config
 from padless.model.source import (
     ADAPTER_CONFIG,
     MERGED_ONTO_NF4,

@@ -10,8 +10,7 @@ import numpy as np
 from accelerate.utils import set_seed
 
 from padless.checkpoints.load import read_state
-from padless.checkpoints.run_export import RunExporter
-from padless.checkpoints.save import CheckpointManager
+from padless.checkpoints.save import CheckpointManager, RunExporter
 from padless.errors import UserError
 from padless.logging.files import EVAL_SAMPLES, METRICS, SAMPLES
 from padless.logging.headline import unscored_tenths

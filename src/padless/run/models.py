@@ -35,8 +35,7 @@ from padless.model.identity import describe_difference, identify_model
 from padless.model.limits import why_not_in_bf16
 from padless.model.loading import is_quantized, load_model
 from padless.model.lora.apply import add_lora, disable_adapters
-from padless.model.lora.nf4 import nf4_layers
-from padless.model.lora.quantize import describe_quantization
+from padless.model.lora.nf4 import describe_quantization, nf4_layers
 from padless.model.lora.token_rows import add_token_rows, tokens_to_train
 from padless.model.routers import RouterLoss
 from padless.model.vocabulary import resize_vocabulary

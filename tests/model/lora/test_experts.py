@@ -11,8 +11,7 @@ from padless.kernels.fused_head import FusedHead
 from padless.layout.inputs import Layout
 from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.model.heads import Policy
-from padless.model.lora.apply import add_lora, disable_adapters
-from padless.model.lora.experts import adapted_parameters
+from padless.model.lora.apply import adapted_parameters, add_lora, disable_adapters
 from tests.building import awkward_batch, learner_of
 from tests.kernels.test_compile import assert_exact, compiled, logprobs, no_graphs_left_over  # noqa: F401
 from tests.model.adapters import perturb

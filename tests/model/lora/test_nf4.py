@@ -25,8 +25,7 @@ from padless.model.loading import load_config, load_model
 from padless.model.lora import nf4
 from padless.model.lora.adapted_tensors import named_adapted_tensors
 from padless.model.lora.apply import add_lora
-from padless.model.lora.nf4 import nf4_layers
-from padless.model.lora.quantize import describe_quantization, quantize_model
+from padless.model.lora.nf4 import describe_quantization, nf4_layers, quantize_model
 from padless.model.validation import validate_model_settings
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, checked, gradients_of, learner_of, ranks

@@ -20,7 +20,7 @@ from padless.model.blocks import transformer_blocks
 from padless.model.heads import Policy
 from padless.model.loading import build_meta_model, load_config
 from padless.model.lora.adapted_tensors import AdaptedTensor, lora_factors, named_adapted_tensors
-from padless.model.lora.peft_files import PREFIX
+from padless.model.lora.merge import PREFIX
 from padless.model.multimodal import TextPart
 from padless.model.source import ADAPTER_CONFIG, adapter_stack, read_json
 from padless.model.stored_weights import WeightKeys, read_tensor_infos, save_safetensors

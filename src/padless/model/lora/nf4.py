@@ -5,6 +5,7 @@ a kernel by the number of rows, and on some CPUs go through bf16 when no gradien
 layout would change their result.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,10 +13,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 
+from padless.config import ModelConfig
+from padless.errors import UserError
 from padless.kernels.cpu import matmul
 from padless.kernels.opaque_op import call_eagerly, shape_only
+from padless.model.multimodal import TextPart, is_in_tower
+from padless.model.patches import import_bitsandbytes
 
 BLOCK = 64  # weights that share a scale
 BYTES_PER_WEIGHT = 1 / 2 + 4 / BLOCK
@@ -172,3 +178,154 @@ def shapes_only(module: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer.shape_only = False
+
+
+# MERGED: Converts whole models to and from NF4, and to the format in which transformers stores NF4 weights.
+
+# These layers are tiny. A small error in a router picks another expert, bitsandbytes cannot run Mamba's
+# `dt_proj`, and transformers misreads a 4-bit `weights_proj` (sparse attention) or `block_inject_weight`.
+NEVER_QUANTIZED = {"gate", "router", "shared_expert_gate", "dt_proj", "weights_proj", "block_inject_weight"}
+
+
+def stored_nf4_config(config: Any) -> dict[str, Any] | None:
+    """Return a transformers config's `quantization_config` if it describes NF4 weights, or else None."""
+    stored = getattr(config, "quantization_config", None) or {}
+    return stored if stored.get("load_in_4bit") and stored.get("bnb_4bit_quant_type") == "nf4" else None
+
+
+def add_skipped_module_aliases(stored: dict[str, Any], is_classifier: bool) -> None:
+    """Extend an NF4 checkpoint's list of unquantised modules with the names that padless loads them under.
+
+    padless may load only the text part of a multimodal model, and gives a classifier an LM head.
+    """
+    if skipped := stored.get("llm_int8_skip_modules"):
+        in_text = [name.removeprefix("language_model.").replace(".language_model.", ".") for name in skipped]
+        head = ["lm_head"] if is_classifier else []
+        stored["llm_int8_skip_modules"] = sorted({*skipped, *in_text, *head})
+
+
+def require_bitsandbytes(name: str) -> None:
+    if not import_bitsandbytes():
+        raise UserError(f"Holding {name} in 4 bits needs bitsandbytes: pip install 'padless[qlora]'.")
+
+
+def layers_to_quantize(model: Any, stored: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Return, by name, the linear layers that `model.quantize=nf4` converts.
+
+    Given a checkpoint's `stored` quantization config, return those that the checkpoint holds in NF4 instead.
+    """
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    skipped = [*(model._keep_in_fp32_modules or ()), *((stored or {}).get("llm_int8_skip_modules") or ())]
+    return {
+        name: layer
+        for name, layer in _linear_layers(model).items()
+        if layer is not model.get_output_embeddings()
+        and should_convert_module(name, skipped)
+        and (stored or (not is_in_tower(name) and NEVER_QUANTIZED.isdisjoint(name.split("."))))
+    }
+
+
+def quantize_model(model: Any, name: str) -> None:
+    """Convert the model's linear layers to NF4 in place. `name` is the model's, for error messages.
+
+    It works on the CPU, so that every rank and a later export get the same bits.
+    """
+    paths = list(layers_to_quantize(model))
+    if not paths:
+        raise UserError(f"{name} has no plain linear layers to quantise. Leave quantize out.")
+    for path in paths:
+        layer = model.get_submodule(path)
+        was_conv1d = not isinstance(layer, nn.Linear)
+        nf4 = Nf4Weight.quantize(layer.weight.T if was_conv1d else layer.weight)
+        model.set_submodule(path, Nf4Linear(nf4, layer.bias, was_conv1d))
+
+
+def convert_bitsandbytes_layers(model: Any, source: ModelConfig) -> None:
+    """Replace bitsandbytes' `Linear4bit` layers with `Nf4Linear` layers that hold the same bits."""
+    from bitsandbytes.nn import Linear4bit
+
+    for path, layer in list(model.named_modules()):
+        if isinstance(layer, Linear4bit):
+            if (state := getattr(layer.weight, "quant_state", None)) is None:
+                raise UserError(
+                    f"The config of {source.name_or_path} says that {path} is in 4 bits, but it is not."
+                )
+            nf4 = Nf4Weight.from_quant_state(layer.weight.data, state)
+            converted = Nf4Linear(nf4, layer.bias, was_conv1d=layer.source_cls is not nn.Linear)
+            # The LM head is dequantised, since the fused head reads its weight once for each chunk.
+            model.set_submodule(
+                path, _dequantize_layer(converted) if layer is model.get_output_embeddings() else converted
+            )
+    model.hf_quantizer.remove_quantization_config(model)
+    # With these, peft would expect bitsandbytes' layers, and transformers 5.17 would fail to save the model.
+    for mark in ("is_loaded_in_4bit", "hf_device_map", "_weight_conversions"):
+        vars(model).pop(mark, None)
+    if not all(parameter.is_floating_point() for parameter in model.parameters()):
+        raise experts_in_4_bits_error(source)
+
+
+def experts_in_4_bits_error(source: ModelConfig) -> UserError:
+    return UserError(
+        f"{source.name_or_path} holds more than linear layers in 4 bits, such as experts, which transformers "
+        f"cannot load. Take the original model, with {source.key('quantize')}=nf4."
+    )
+
+
+def dequantize_model(model: Any) -> Any:
+    """Replace the NF4 layers with plain ones that hold their dequantised weights, and cast to fp32."""
+    for path, layer in nf4_layers(model).items():
+        model.set_submodule(path, _dequantize_layer(layer))
+    return model.float()
+
+
+def packed_tensors(layer: Nf4Linear, key: str, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return an NF4 layer's weight and state as transformers stores them under `key`."""
+    state = layer.nf4.quant_state(layer.nf4.shape, dtype).as_dict(packed=True)
+    return {key: layer.nf4.packed[:, None]} | {f"{key}.{part}": t.clone() for part, t in state.items()}
+
+
+def build_quantization_config(model: Any, part: TextPart | None) -> dict[str, Any]:
+    """Return the `quantization_config` for `config.json`, with unquantised layers under all their names."""
+    skipped = set(_linear_layers(model))
+    if part:
+        skipped |= {
+            *map(part.to_full_name, skipped),
+            *(prefix.removesuffix(".") for prefix in part.tower_prefixes),
+        }
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=model.dtype,
+        llm_int8_skip_modules=sorted(skipped),
+    ).to_dict()
+
+
+def describe_quantization(model: Any) -> str:
+    """Return a sentence on how much of the model is in NF4, or an empty string if none of it is."""
+    matrices = [layer.nf4 for layer in nf4_layers(model).values()]
+    if not matrices:
+        return ""
+    quantized, others = sum(math.prod(weight.shape) for weight in matrices), model.num_parameters()
+    size = sum(weight.nbytes for weight in matrices) / 2**20
+    text = f"{quantized / (quantized + others):.0%} of the weights are NF4, in {size:,.0f} MiB on each rank"
+    if any(".experts." in name and weight.ndim == 3 for name, weight in model.named_parameters()):
+        text += "; the experts are not linear layers, and stay unquantised"
+    return text
+
+
+def _linear_layers(model: nn.Module) -> dict[str, Any]:
+    from transformers.pytorch_utils import Conv1D
+
+    return {name: part for name, part in model.named_modules() if type(part) in (nn.Linear, Conv1D)}
+
+
+def _dequantize_layer(layer: Nf4Linear) -> nn.Module:
+    """Return a plain fp32 layer with the NF4 layer's dequantised weight."""
+    from transformers.pytorch_utils import Conv1D
+
+    weight, (outputs, inputs) = layer.nf4.dequantize(torch.float32), layer.nf4.shape
+    with torch.device("meta"):
+        plain: Any = Conv1D(outputs, inputs) if layer.was_conv1d else nn.Linear(inputs, outputs)
+    plain.weight, plain.bias = nn.Parameter(weight.T.contiguous() if layer.was_conv1d else weight), layer.bias
+    return plain.eval()
