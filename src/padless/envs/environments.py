@@ -16,8 +16,14 @@ from padless.batch import Example, Messages, Reply, ToolCall
 from padless.chat.fields import is_null
 from padless.config import EnvConfig, validate
 from padless.data.tokenise import REWARD_ARGUMENTS
-from padless.envs import results
 from padless.envs.context import RunContext
+from padless.envs.results import (
+    InvalidResult,
+    parse_optional_reward,
+    parse_reset_result,
+    parse_step_result,
+    parse_tool_result,
+)
 from padless.envs.semaphore import FutureSemaphore, Permit
 from padless.envs.tools import ToolCallCounter, accepts_arguments, build_tool_schema
 from padless.errors import UserError
@@ -165,7 +171,7 @@ class Environments:
             arguments = self._reset_arguments(example, seed)
         except UserError as error:
             raise EnvironmentFailed(str(error)) from None
-        opening, seconds = yield from self._call(handle, "reset", arguments, results.parse_reset_result)
+        opening, seconds = yield from self._call(handle, "reset", arguments, parse_reset_result)
         return EnvResult(opening, seconds=seconds)
 
     def _reset_arguments(self, example: Example, seed: int) -> CallArguments:
@@ -188,7 +194,7 @@ class Environments:
 
     def _step(self, handle: int, reply: Reply) -> Coroutine:
         arguments = CallArguments({"reply": reply.text}, ["reply"])
-        result, seconds = yield from self._call(handle, "step", arguments, results.parse_step_result)
+        result, seconds = yield from self._call(handle, "step", arguments, parse_step_result)
         messages, reward, done = result
         return EnvResult(messages=messages, reward=reward, done=done, seconds=seconds)
 
@@ -196,7 +202,7 @@ class Environments:
         if not self.has_get_reward:
             return EnvResult(done=True)
         reward, seconds = yield from self._call(
-            handle, "get_reward", CallArguments({}, []), results.parse_optional_reward
+            handle, "get_reward", CallArguments({}, []), parse_optional_reward
         )
         return EnvResult(reward=reward, done=True, seconds=seconds)
 
@@ -241,9 +247,7 @@ class Environments:
             return None, call.error or f"Tool {call.name} not found.", 0.0
         try:
             arguments = CallArguments(call.arguments, [])
-            text, seconds = yield from self._call(
-                handle, "tool", arguments, results.parse_tool_result, call.name
-            )
+            text, seconds = yield from self._call(handle, "tool", arguments, parse_tool_result, call.name)
         except CallFailed as failure:
             if accepts_arguments(tool, call.arguments):  # otherwise the model is at fault, not the tool
                 error_type = failure.reason.partition(":")[0]
@@ -280,7 +284,7 @@ class Environments:
         try:
             result, seconds = future.result()
             return parse(result), seconds
-        except results.InvalidResult as error:
+        except InvalidResult as error:
             raise EnvironmentFailed(f"{self._label(name)} {error}") from None
         except CallFailed as error:
             if tool and not isinstance(error, WorkerEnded):
