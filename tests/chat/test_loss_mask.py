@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from padless.chat import ChatTokenizer
-from padless.chat.dialogue import Dialogue
 from padless.chat.loss_mask import LossMaskSplitter
+from padless.chat.messages import Dialogue
 from padless.config import DataConfig
 from padless.errors import UserError
 from tests.chat.bundled import CALL, RESULT, TOOLS, assistant, bundled_chat, bundled_tokenizer, user

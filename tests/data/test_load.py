@@ -11,7 +11,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from padless.config import DataConfig, validate
-from padless.data import cache, load_data
+from padless.data import examples, load_data
 from padless.data.builtin_tasks import HELD_OUT_CITIES
 from padless.data.tokenise import ExampleBuilder
 from padless.errors import UserError
@@ -183,6 +183,6 @@ def test_replies_and_pairs_keep_their_other_columns_outside_the_fingerprint(load
 
 def test_the_cache_key_covers_the_code_of_data_and_chat(monkeypatch):
     monkeypatch.setattr(
-        cache, "digest_files", lambda paths: {f"{path.parent.name}/{path.name}" for path in paths}
+        examples, "digest_files", lambda paths: {f"{path.parent.name}/{path.name}" for path in paths}
     )
-    assert cache._digest_code.__wrapped__() >= {"data/tokenise.py", "chat/loss_mask.py"}
+    assert examples._digest_code.__wrapped__() >= {"data/tokenise.py", "chat/loss_mask.py"}

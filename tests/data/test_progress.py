@@ -13,7 +13,7 @@ import pytest
 
 from padless import terminal
 from padless.config import DataConfig
-from padless.data import cache
+from padless.data import examples
 from padless.data.examples import ExampleWriter
 from padless.data.files import open_files
 from padless.terminal import show_progress
@@ -95,10 +95,10 @@ def test_the_main_rank_shows_the_progress_of_another_ranks_build(no_delay, capsy
 
     with ThreadPoolExecutor(2) as pool:
         monkeypatch.setenv("RANK", "1")
-        other_rank = pool.submit(cache.get_or_build, "key", "by rank 1", build)
+        other_rank = pool.submit(examples.get_or_build, "key", "by rank 1", build)
         assert started.wait(30)
         monkeypatch.setenv("RANK", "0")
-        main_rank = pool.submit(cache.get_or_build, "key", "by rank 0", None)
+        main_rank = pool.submit(examples.get_or_build, "key", "by rank 0", None)
         try:
             assert "by rank 1" not in wait_for(capsys, "Tokenising by rank 0: 50%, 7 rows, ")
         finally:

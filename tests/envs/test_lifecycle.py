@@ -10,7 +10,7 @@ import pytest
 from padless.batch import Reply
 from padless.envs import EnvironmentFailed
 from padless.envs.semaphore import FutureSemaphore
-from padless.worker.process import workers_peak_gib
+from padless.worker.client import workers_peak_gib
 from tests.envs.helpers import PATIENCE, example, results, say, started
 from tests.envs.scripted import run_episodes
 

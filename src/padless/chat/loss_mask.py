@@ -16,17 +16,17 @@ from contextlib import suppress
 from typing import Any
 
 from padless.batch import Kind, Messages
-from padless.chat.dialogue import (
+from padless.chat.fields import format_names
+from padless.chat.messages import (
     REASONING_FIELDS,
     SENTINEL,
     Dialogue,
     Message,
     ReplyParts,
     UnusableRow,
+    convert_arguments,
     split_reply,
 )
-from padless.chat.fields import format_names
-from padless.chat.messages import convert_arguments
 from padless.chat.template import USE_ANOTHER_TEMPLATE, OmissionChecker
 from padless.chat.tokenizer import ChatTokenizer, find_common_prefix
 from padless.config import DataConfig

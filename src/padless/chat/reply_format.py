@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import regex
 
 from padless.batch import Messages, ToolCall
-from padless.chat.dialogue import REASONING_FIELDS, SENTINEL, Message
 from padless.chat.loss_mask import TargetExtractor
-from padless.chat.messages import convert_arguments
+from padless.chat.messages import REASONING_FIELDS, SENTINEL, Message, convert_arguments
 from padless.chat.response_templates import (
     BUILT_IN_TEMPLATES,
     CALLS_FIELD,

@@ -4,9 +4,8 @@ from functools import cached_property
 from typing import Any
 
 from padless.batch import Messages
-from padless.chat.dialogue import SENTINEL, Message
 from padless.chat.fields import format_ignore_override, normalise_name
-from padless.chat.messages import STANDARD_FIELDS
+from padless.chat.messages import SENTINEL, STANDARD_FIELDS, Message
 from padless.config import DataConfig
 from padless.errors import UserError, first_line
 

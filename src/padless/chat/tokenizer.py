@@ -13,7 +13,7 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from padless.chat.dialogue import Message, find_reasoning_tags
+from padless.chat.messages import Message, find_reasoning_tags
 from padless.chat.response_templates import BUILT_IN_TEMPLATES
 from padless.chat.special_tokens import SpecialTokenEscaper, compile_any
 from padless.chat.template import ChatTemplate

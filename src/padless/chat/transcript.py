@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from padless.batch import Example, Messages, Reply, Tokens, ToolCall
-from padless.chat.dialogue import Dialogue, Message, is_blank, one_turn
 from padless.chat.fields import format_ignore_override
 from padless.chat.loss_mask import LossMaskSplitter, adapt_arguments
-from padless.chat.messages import to_messages
+from padless.chat.messages import Dialogue, Message, is_blank, one_turn, to_messages
 from padless.chat.reply_format import PROBE_ARGUMENT, PROBE_REASONING, PROBE_TEXT, ReplyFormat
 from padless.chat.special_tokens import SpecialTokenEscaper, compile_any
 from padless.chat.tokenizer import ChatTokenizer

@@ -8,8 +8,7 @@ samplers                        choose each step's examples
 """
 
 from padless.data.examples import Examples
-from padless.data.load import LoadedData, load_data
-from padless.data.mix import DataMix, load_mix
+from padless.data.load import DataMix, LoadedData, load_data, load_mix
 from padless.data.samplers import BatchSampler, MixSampler, make_sampler
 
 __all__ = [

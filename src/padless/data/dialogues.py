@@ -5,14 +5,6 @@ from collections import Counter
 from typing import Any
 
 from padless.batch import Kind, Messages
-from padless.chat.dialogue import (
-    Dialogue,
-    UnusableRow,
-    build_dialogue,
-    is_blank,
-    one_turn,
-    split_conversation,
-)
 from padless.chat.fields import (
     format_ignore_override,
     format_names,
@@ -24,12 +16,31 @@ from padless.chat.fields import (
     to_plain_floats,
     to_text,
 )
-from padless.chat.messages import STANDARD_FIELDS, normalise_weight, parse_messages_strict, to_messages
+from padless.chat.messages import (
+    STANDARD_FIELDS,
+    Dialogue,
+    UnusableRow,
+    build_dialogue,
+    is_blank,
+    normalise_weight,
+    one_turn,
+    parse_messages_strict,
+    split_conversation,
+    to_messages,
+)
 from padless.config import DataConfig
 from padless.config.data import RESERVED_TEMPLATE_KWARGS
-from padless.data.columns import LABELLED_FALSE, TEMPLATE_FIELD, ColumnMap, ColumnMapper, read_label
+from padless.data.columns import (
+    LABELLED_FALSE,
+    TEMPLATE_FIELD,
+    ColumnMap,
+    ColumnMapper,
+    drop_if_cut_off,
+    is_logged_episode,
+    keep_sampled_replies,
+    read_label,
+)
 from padless.data.examples import short_digest
-from padless.data.logged_episodes import drop_if_cut_off, is_logged_episode, keep_sampled_replies
 from padless.data.preference_pairs import (
     is_hh_transcript,
     prepend_missing_turns,

@@ -5,8 +5,7 @@ from os.path import commonprefix
 from typing import Any
 
 from padless.batch import Messages
-from padless.chat.dialogue import Dialogue, UnusableRow, one_turn
-from padless.chat.messages import ROLES, to_messages
+from padless.chat.messages import ROLES, Dialogue, UnusableRow, one_turn, to_messages
 from padless.data.rows import Row
 from padless.errors import UserError
 

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from padless.batch import Kind
-from padless.chat.dialogue import Dialogue, Message, UnusableRow, one_turn
 from padless.chat.fields import UnparsableValue, normalise_name
 from padless.chat.loss_mask import LossMaskSplitter, TextSpans
-from padless.chat.messages import MEDIA_NAMES
+from padless.chat.messages import MEDIA_NAMES, Dialogue, Message, UnusableRow, one_turn
 from padless.chat.tokenizer import ChatTokenizer
 from padless.config import DataConfig
 from padless.data.columns import ColumnMap, ColumnMapper, read_label

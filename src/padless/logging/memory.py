@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from padless.worker.process import peak_resident_bytes, workers_peak_gib
+from padless.worker.client import peak_resident_bytes, workers_peak_gib
 
 
 def memory_metrics(device: torch.device) -> dict[str, float]:

@@ -11,8 +11,7 @@ from enum import Enum
 from types import ModuleType
 from typing import Any
 
-from padless.worker.protocol import EnvInterface, ToolSpec
-from padless.worker.serialization import describe_parameters
+from padless.worker.protocol import EnvInterface, ToolSpec, describe_parameters
 
 
 class InvalidEnvironment(Exception):

@@ -12,9 +12,15 @@ from functools import partial
 from typing import Any
 
 from padless.worker.env_definition import EnvDefinition
-from padless.worker.protocol import CallArguments, CallKind, CallReporter, InstanceSettings
+from padless.worker.protocol import (
+    CallArguments,
+    CallKind,
+    CallReporter,
+    InstanceSettings,
+    limit_length,
+    serialize_result,
+)
 from padless.worker.seeding import CURRENT_EPISODE
-from padless.worker.serialization import limit_length, serialize_result
 from padless.worker.threads import CallInterrupter, EventLoop, SerialExecutor, refuse_alarms_on_threads
 
 UNWIND_SECONDS = 0.5  # how long an interrupted call may take to stop before it is abandoned

@@ -24,9 +24,10 @@ from padless.worker.protocol import (
     InstanceHandle,
     InstanceSettings,
     ListText,
+    describe_functions,
+    to_builtin,
 )
 from padless.worker.seeding import LibrarySetup, install_episode_generators
-from padless.worker.serialization import describe_functions, to_builtin
 from padless.worker.threads import (
     CallInterrupter,
     EventLoop,
