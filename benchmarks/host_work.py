@@ -41,8 +41,7 @@ from padless.logging.memory import peak_memory_gib
 from padless.rewards.combined import Score
 from padless.rollout import Rollout
 from padless.rollout.episode import EnvSpec
-from padless.rollout.exchange import pack_episodes
-from padless.rollout.generator import RolloutGenerator
+from padless.rollout.generator import RolloutGenerator, pack_episodes
 from padless.rollout.scoring import score_rollout
 from padless.run import Step, load_recipe
 from padless.run.job import Job, prepare_job

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from padless.engines.vllm import supervisor
 from padless.engines.vllm.server_command import ServerCommand
+from padless.launch import vllm as supervisor
 from padless.launch.vllm import _reserve
 from tests.recipes.forked import forked_launch
 from tests.recipes.lab import finish, wait_for

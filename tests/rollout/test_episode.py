@@ -12,8 +12,7 @@ from padless.config import DataConfig, EnvConfig
 from padless.envs import EnvironmentFailed, Environments
 from padless.envs.context import RunContext
 from padless.rollout.episode import EnvSpec
-from padless.rollout.exchange import pack_episodes, unpack_episodes
-from padless.rollout.generator import assign_ranks
+from padless.rollout.generator import assign_ranks, pack_episodes, unpack_episodes
 from tests.building import generator, sequence
 from tests.chat.helpers import chat_with
 from tests.tiny import CHAT_TEMPLATE, tiny_model

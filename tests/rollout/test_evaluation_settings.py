@@ -9,7 +9,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from padless.config import DataConfig, EvalConfig, ModelConfig, RolloutConfig, RunConfig, validate
 from padless.engines.interface import SamplingFilter, derive_seed
-from padless.engines.local.sampling import sample_tokens
+from padless.engines.local.engine import sample_tokens
 from padless.engines.local.select_decoder import PLAIN_DECODERS
 from padless.errors import UserError
 from padless.run.job import prepare_job

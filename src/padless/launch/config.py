@@ -24,8 +24,7 @@ from padless.config.tree import (
 from padless.errors import UserError, first_line
 from padless.launch.torchrun import SERVER_URLS
 from padless.parallel.ranks import Ranks
-from padless.run.invocation import Invocation
-from padless.run.resume_point import find_resume_point
+from padless.run.invocation import Invocation, find_resume_point
 
 C = TypeVar("C", bound=RunConfig)
 

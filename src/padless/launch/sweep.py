@@ -20,8 +20,7 @@ from padless.logging.files import RunFolder
 from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Ranks
 from padless.paths import quote_override, write_atomically
-from padless.run.invocation import Invocation
-from padless.run.resume_point import read_metadata_if_intact
+from padless.run.invocation import Invocation, read_metadata_if_intact
 from padless.terminal import printable
 
 JobStatus = Literal["started", "finished", "failed", "stopped"]

@@ -22,10 +22,9 @@ from padless.run.evaluation import (
     generate_held_out,
     held_out_digests,
 )
-from padless.run.invocation import Invocation
+from padless.run.invocation import Invocation, read_metadata_if_intact
 from padless.run.job import Job, fit_defaults_to_data, prepare_job
 from padless.run.models import Models
-from padless.run.resume_point import read_metadata_if_intact
 from padless.run.rollouts import RolloutManager
 from padless.run.spec import RecipeSpec
 from padless.run.step import Step

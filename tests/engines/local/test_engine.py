@@ -12,7 +12,7 @@ import torch
 from padless.config import RolloutConfig
 from padless.engines.interface import Workload, derive_seed
 from padless.engines.local import fast_decoder, prefill, reordered_weights, scheduler
-from padless.engines.local.sampling import sample_tokens
+from padless.engines.local.engine import sample_tokens
 from padless.engines.local.select_decoder import FAST, PLAIN_DECODERS, DecoderChoice
 from padless.errors import Diverged
 from padless.kernels.cpu import matmul

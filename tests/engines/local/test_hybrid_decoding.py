@@ -8,7 +8,9 @@ import torch
 
 from padless.config import RolloutConfig
 from padless.engines.interface import Workload
-from padless.engines.local import fast_decoder, prefill, recurrence, scheduler, state_cache
+from padless.engines.local import fast_decoder, prefill, scheduler
+from padless.engines.local import recurrent_state as recurrence
+from padless.engines.local import recurrent_state as state_cache
 from padless.engines.local.select_decoder import FAST
 from padless.selftest.models import build_requests, run_requests
 from tests.building import engine, engine_and_checks

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 
 from padless.config import EngineConfig
-from padless.engines.vllm import weight_version
+from padless.engines.vllm import weight_sync
 from padless.errors import UserError
 from tests.engines.vllm.plain_client import PlainClient
 from tests.engines.vllm.stand_in.server import StandIn
@@ -74,7 +74,7 @@ def test_a_server_is_taken_over_only_from_a_run_that_has_ended(
     # As a run leaves it that is killed during an update.
     PlainClient(server_url).post("/update_weight_version", new_version=version_string)
     PlainClient(server_url).post("/pause?mode=keep")
-    monkeypatch.setattr(weight_version, "SECONDS_TO_ANSWER", 0.01)
+    monkeypatch.setattr(weight_sync, "SECONDS_TO_ANSWER", 0.01)
     with connected(server_url, served_model, tmp_path) as client:
         client.assert_on_policy(client.generate())
 

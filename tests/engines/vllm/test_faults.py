@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from padless.engines.vllm import sampling
+from padless.engines.vllm import engine
 from padless.engines.vllm.client import VllmClient
 from padless.errors import Diverged, UserError
 from tests.engines.vllm.plain_client import PlainClient
@@ -18,7 +18,7 @@ from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(sampling, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(engine, "RETRY_SECONDS", 0.01)
 
 
 def once(action, after_tokens=None):
@@ -190,7 +190,7 @@ def test_a_server_that_comes_back_with_other_flags_is_refused(stand_in, model_fo
 
 def test_a_completion_that_always_fails_ends_the_run(stand_in, model_folder, tmp_path):
     stand_in.before_token = lambda body, tokens: "drop" if body.get("stream") and tokens == 2 else None
-    assert f"{sampling.ATTEMPTS} times" in refusal(stand_in, model_folder, tmp_path)
+    assert f"{engine.ATTEMPTS} times" in refusal(stand_in, model_folder, tmp_path)
 
 
 def test_a_server_that_is_not_there_is_waited_for_and_then_given_up(stand_in, model_folder, tmp_path):

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from padless.config import EngineConfig
 from padless.engines import background
-from padless.engines.vllm import nccl, sampling, weight_sync, weight_version
+from padless.engines.vllm import engine, nccl, weight_sync
+from padless.engines.vllm import weight_sync as weight_version
 from padless.errors import UserError
 from tests.engines.vllm.plain_client import PlainClient
 from tests.engines.vllm.stand_in.server import StandIn
@@ -35,7 +36,7 @@ def groups(monkeypatch):
         (background, "POLL_SECONDS"),
         (weight_sync, "POLL_SECONDS"),
         (weight_version, "POLL_SECONDS"),
-        (sampling, "RETRY_SECONDS"),
+        (engine, "RETRY_SECONDS"),
     ):
         monkeypatch.setattr(module, name, 0.01)
     yield made

@@ -7,7 +7,7 @@ import pytest
 
 from padless.config import SamplerConfig
 from padless.data import make_sampler
-from padless.engines.vllm.weight_version import WeightVersion
+from padless.engines.vllm.weight_sync import WeightVersion
 from tests.engines.vllm.plain_client import PlainClient
 from tests.recipes.lab import ROOT, ROWS, edited, lines, logged_steps, saved
 

@@ -16,21 +16,20 @@ import torch
 from torch import Tensor
 
 from padless.engines.interface import Request, Workload
-from padless.engines.local.attention_metadata import (
-    DecodeShape,
-    build_attention_metadata,
-    build_tiers,
-    list_block_reads,
-    sort_blocks_by_ref_count,
-)
 from padless.engines.local.block_manager import BlockManager, BlockTable
 from padless.engines.local.cuda_graphs import StepFn, capture_graph
 from padless.engines.local.decoder import Decoder
 from padless.engines.local.fast_decoder import default_block_size
 from padless.engines.local.kv_cache import KVCache
-from padless.engines.local.paged_attention import PagedAttention
-from padless.engines.local.recurrence import StepRecurrence
-from padless.engines.local.state_cache import StateCache
+from padless.engines.local.paged_attention import (
+    DecodeShape,
+    PagedAttention,
+    build_attention_metadata,
+    build_tiers,
+    list_block_reads,
+    sort_blocks_by_ref_count,
+)
+from padless.engines.local.recurrent_state import StateCache, StepRecurrence
 from padless.kernels.attention import AttentionLayer, Unsupported
 from padless.kernels.kernel_checks import (
     probe_layers,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from padless.engines.local.attention_metadata import BlockTier, DecodeShape, IntArray
+from padless.engines.local.paged_attention import BlockTier, DecodeShape, IntArray
 
 StepFn = Callable[[Tensor], Tensor]
 CaptureFn = Callable[[StepFn, Tensor, Any], StepFn]

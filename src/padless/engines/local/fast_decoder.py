@@ -10,23 +10,29 @@ import torch
 from torch import Tensor
 
 from padless.engines.interface import Request, Workload
-from padless.engines.local.attention_metadata import (
+from padless.engines.local.block_manager import BlockManager, BlockTable
+from padless.engines.local.cuda_graphs import CaptureFn, CudaGraphRunner
+from padless.engines.local.kv_cache import KVCache, kv_elements_per_token
+from padless.engines.local.paged_attention import (
     SEGMENT_ROWS,
     DecodeShape,
+    PagedAttention,
     build_attention_metadata,
     build_tiers,
     list_block_reads,
     sort_blocks_by_ref_count,
 )
-from padless.engines.local.block_manager import BlockManager, BlockTable
-from padless.engines.local.cuda_graphs import CaptureFn, CudaGraphRunner
-from padless.engines.local.kv_cache import KVCache, kv_elements_per_token
-from padless.engines.local.paged_attention import PagedAttention
 from padless.engines.local.prefill import PrefillAttention, PrefillChunk, split_into_passes
-from padless.engines.local.recurrence import StepRecurrence, prefill_recurrence
+from padless.engines.local.recurrent_state import (
+    StateCache,
+    StateManager,
+    StepRecurrence,
+    bytes_per_slot,
+    prefill_recurrence,
+    split_state_slots,
+)
 from padless.engines.local.reordered_weights import ReorderedWeights
 from padless.engines.local.scheduler import Scheduler
-from padless.engines.local.state_cache import StateCache, StateManager, bytes_per_slot, split_state_slots
 from padless.kernels.attention import AttentionLayer, AttentionOptions
 from padless.kernels.prefix_cache import StateKey
 from padless.kernels.recurrent.recurrences import Recurrence, RecurrenceFn, RecurrenceInputs, RecurrentLayer

@@ -9,7 +9,7 @@ import pytest
 from padless.engines.interface import Request
 from padless.engines.local import scheduler
 from padless.engines.local.block_manager import BlockManager
-from padless.engines.local.state_cache import StateManager
+from padless.engines.local.recurrent_state import StateManager
 
 STOP, STOP_STRING = 2, 3
 PREFIX = list(range(100, 130))
