@@ -18,9 +18,10 @@ from typing import Any
 import torch
 
 from padless.batch import Kind
-from padless.chat import load_chat_tokenizer
+from padless.chat.tokenizer import load_chat_tokenizer
 from padless.config import DataConfig, ModelConfig
-from padless.data import Examples, load_data
+from padless.data.examples import Examples
+from padless.data.load import load_data
 from padless.model.loading import compute_dtype
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -27,10 +27,10 @@ import torch
 from harness import print_table
 
 from padless.batch import Episode, Example, Sequence
-from padless.chat import TranscriptFactory
+from padless.chat.transcript import TranscriptFactory
 from padless.config import DataConfig, ModelConfig, RolloutConfig
 from padless.engines.interface import Request
-from padless.envs import EnvResult
+from padless.envs.environments import EnvResult
 from padless.kernels.prefix_cache import PrefixStore
 from padless.launch.process import prepare_process
 from padless.layout.inputs import Layout, ModelInputs

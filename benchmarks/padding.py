@@ -16,7 +16,8 @@ from torch._dynamo.utils import counters
 
 from padless.batch import Batch
 from padless.config import SamplerConfig
-from padless.data import Examples, make_sampler
+from padless.data.examples import Examples
+from padless.data.samplers import make_sampler
 from padless.kernels.compile import Compiler
 from padless.launch.process import prepare_process
 from padless.layout.microbatch import LAYOUTS

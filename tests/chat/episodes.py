@@ -3,8 +3,8 @@
 from functools import cache
 
 from padless.batch import Example
-from padless.chat import ChatTokenizer, TranscriptFactory
-from padless.chat.tokenizer import CHATML_TOOLS
+from padless.chat.tokenizer import CHATML_TOOLS, ChatTokenizer
+from padless.chat.transcript import TranscriptFactory
 from padless.config import DataConfig
 from tests.chat.bundled import bundled_tokenizer, declared
 

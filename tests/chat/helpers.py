@@ -4,7 +4,7 @@ from itertools import groupby
 
 import numpy as np
 
-from padless.chat import ChatTokenizer
+from padless.chat.tokenizer import ChatTokenizer
 from tests.tiny import tiny_tokenizer
 
 

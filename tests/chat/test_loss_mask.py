@@ -6,9 +6,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from padless.chat import ChatTokenizer
 from padless.chat.loss_mask import LossMaskSplitter
 from padless.chat.messages import Dialogue
+from padless.chat.tokenizer import ChatTokenizer
 from padless.config import DataConfig
 from padless.errors import UserError
 from tests.chat.bundled import CALL, RESULT, TOOLS, assistant, bundled_chat, bundled_tokenizer, user

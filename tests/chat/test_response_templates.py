@@ -7,8 +7,8 @@ from functools import cache
 import pytest
 from trl.chat_template_utils import add_response_schema, gemma4_template, lfm2_2_5_template, olmo3_template
 
-from padless.chat import TranscriptFactory
 from padless.chat.tool_calls import MALFORMED, NOT_JSON, UNCLOSED
+from padless.chat.transcript import TranscriptFactory
 from padless.config import DataConfig
 from tests.chat.bundled import assistant, bundled_chat, user
 from tests.chat.episodes import TOOLS, EpisodeDriver

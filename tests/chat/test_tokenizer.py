@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from padless.batch import Example
-from padless.chat import TranscriptFactory, load_chat_tokenizer
+from padless.chat.tokenizer import load_chat_tokenizer
+from padless.chat.transcript import TranscriptFactory
 from padless.config import DataConfig, ModelConfig
 from padless.errors import UserError
 from tests.chat.episodes import EpisodeDriver

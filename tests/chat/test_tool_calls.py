@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from padless.chat import TranscriptFactory
 from padless.chat.tool_calls import MALFORMED, NOT_JSON, ONE_CALL, UNCLOSED
+from padless.chat.transcript import TranscriptFactory
 from padless.config import DataConfig
 from padless.errors import UserError
 from tests.chat.episodes import (

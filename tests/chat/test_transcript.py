@@ -5,9 +5,10 @@ import json
 import pytest
 
 from padless.batch import Example
-from padless.chat import TranscriptFactory, load_chat_tokenizer
+from padless.chat.tokenizer import load_chat_tokenizer
+from padless.chat.transcript import TranscriptFactory
 from padless.config import DataConfig, ModelConfig, RunConfig
-from padless.data import load_data
+from padless.data.load import load_data
 from padless.errors import UserError
 from tests.chat.bundled import assistant, bundled_chat, bundled_tokenizer, user
 from tests.chat.episodes import (

@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
-from padless.chat import load_chat_tokenizer
+from padless.chat.tokenizer import load_chat_tokenizer
 from padless.config import ColumnsConfig, DataConfig, ModelConfig, RunConfig
-from padless.data import load_data, load_mix
+from padless.data.load import load_data, load_mix
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from padless.config import DataConfig
-from padless.data import load_data
+from padless.data.load import load_data
 from padless.errors import UserError
 
 

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from padless.config import DataConfig
-from padless.data import load_data
 from padless.data.files import open_files
+from padless.data.load import load_data
 from padless.data.rows import MAX_ROW_CHARACTERS
 from padless.errors import UserError
 from tests.chat.helpers import turns

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from padless.config import SamplerConfig
-from padless.data import load_data, load_mix
+from padless.data.load import load_data, load_mix
 from padless.errors import UserError
 from padless.run.job import build_sampler
 from tests.data.test_mix import config

@@ -3,7 +3,7 @@
 import pytest
 
 from padless.config import ColumnsConfig, DataConfig
-from padless.data import load_data
+from padless.data.load import load_data
 from padless.errors import UserError
 from tests.chat.helpers import targets, turns
 

@@ -11,8 +11,9 @@ import pytest
 from omegaconf import OmegaConf
 
 from padless.config import DataConfig, validate
-from padless.data import examples, load_data
+from padless.data import examples
 from padless.data.builtin_tasks import HELD_OUT_CITIES
+from padless.data.load import load_data
 from padless.data.tokenise import ExampleBuilder
 from padless.errors import UserError
 from tests.chat.helpers import chat_with, targets

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from padless.config import RunConfig, SamplerConfig, validate
 from padless.config.env import BUILT_IN_ENVS
 from padless.config.tree import to_dataclass
-from padless.data import MixSampler
+from padless.data.samplers import MixSampler
 from padless.errors import UserError
 from padless.launch.config import _inherit_overrides
 from padless.parallel.ranks import Ranks

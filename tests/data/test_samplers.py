@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from padless.config import SamplerConfig
-from padless.data import make_sampler
+from padless.data.samplers import make_sampler
 from padless.errors import UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)

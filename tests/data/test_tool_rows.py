@@ -5,7 +5,7 @@ import json
 import pytest
 
 from padless.config import DataConfig
-from padless.data import load_data
+from padless.data.load import load_data
 from tests.chat.helpers import chat_with, turns
 
 # Prints calls and schemas whole, and each argument as Python would.

@@ -7,7 +7,7 @@ import pytest
 
 from padless.chat.messages import to_messages
 from padless.config import DataConfig
-from padless.data import load_data
+from padless.data.load import load_data
 from padless.errors import UserError
 from tests.chat.helpers import prompt_text, targets, turns
 from tests.recipes.lab import write_rows

@@ -1,8 +1,8 @@
 import pytest
 
 from padless.config import EnvConfig
-from padless.envs import Environments
 from padless.envs.context import RunContext
+from padless.envs.environments import Environments
 
 
 @pytest.fixture

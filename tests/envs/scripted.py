@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 from padless.batch import Example
-from padless.chat import TranscriptFactory
+from padless.chat.transcript import TranscriptFactory
 from padless.config import DataConfig, RewardConfig, RolloutConfig
 from padless.parallel.ranks import Ranks
 from padless.rewards.combined import load_rewards

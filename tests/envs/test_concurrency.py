@@ -5,7 +5,7 @@ import concurrent.futures
 import pytest
 
 from padless.batch import Reply
-from padless.envs import EnvironmentFailed
+from padless.envs.environments import EnvironmentFailed
 from padless.worker import client
 from tests.envs.helpers import PATIENCE, calling, example, results, say, started
 

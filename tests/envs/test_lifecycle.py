@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from padless.batch import Reply
-from padless.envs import EnvironmentFailed
+from padless.envs.environments import EnvironmentFailed
 from padless.envs.semaphore import FutureSemaphore
 from padless.worker.client import workers_peak_gib
 from tests.envs.helpers import PATIENCE, example, results, say, started

@@ -6,7 +6,7 @@ import runpy
 import pytest
 from transformers.utils import get_json_schema
 
-from padless.envs import EnvironmentFailed, EnvResult
+from padless.envs.environments import EnvironmentFailed, EnvResult
 from padless.errors import UserError
 from tests.envs.helpers import PATIENCE, calling, results, started
 

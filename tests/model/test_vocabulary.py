@@ -4,8 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from padless.chat import load_chat_tokenizer
-from padless.chat.tokenizer import load_tokenizer
+from padless.chat.tokenizer import load_chat_tokenizer, load_tokenizer
 from padless.config import DataConfig, EngineConfig, ModelConfig, RunConfig
 from padless.errors import UserError
 from padless.model.loading import load_config, load_model

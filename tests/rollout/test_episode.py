@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from padless.batch import Example
-from padless.chat import TranscriptFactory
+from padless.chat.transcript import TranscriptFactory
 from padless.config import DataConfig, EnvConfig
-from padless.envs import EnvironmentFailed, Environments
 from padless.envs.context import RunContext
+from padless.envs.environments import EnvironmentFailed, Environments
 from padless.rollout.episode import EnvSpec
 from padless.rollout.generator import assign_ranks, pack_episodes, unpack_episodes
 from tests.building import generator, sequence

@@ -4,8 +4,3 @@
 For multi-turn RL, `transcript.py` keeps an episode's messages and ids in step, and `reply_format.py` and
 `tool_calls.py` parse what the model wrote.
 """
-
-from padless.chat.tokenizer import ChatTokenizer, load_chat_tokenizer
-from padless.chat.transcript import Transcript, TranscriptFactory
-
-__all__ = ["ChatTokenizer", "Transcript", "TranscriptFactory", "load_chat_tokenizer"]

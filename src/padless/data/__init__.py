@@ -6,18 +6,3 @@ tokenise, examples, cache       tokenise the dialogues once, and store them on d
 load, held_out, mix             load each source, hold rows out, and combine the sources
 samplers                        choose each step's examples
 """
-
-from padless.data.examples import Examples
-from padless.data.load import DataMix, LoadedData, load_data, load_mix
-from padless.data.samplers import BatchSampler, MixSampler, make_sampler
-
-__all__ = [
-    "BatchSampler",
-    "DataMix",
-    "Examples",
-    "LoadedData",
-    "MixSampler",
-    "load_data",
-    "load_mix",
-    "make_sampler",
-]

@@ -8,8 +8,8 @@ import torch
 
 from padless.batch import Completion, Example
 from padless.config import RewardConfig, validate
-from padless.envs import Environments
 from padless.envs.context import RunContext
+from padless.envs.environments import Environments
 from padless.errors import UserError
 from padless.rewards.answers import MATH_GRADER, AnswerReward, exact_match, word_f1
 from padless.rewards.arguments import INSTANCE_ARGUMENTS

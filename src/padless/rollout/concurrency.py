@@ -16,7 +16,7 @@ from typing import Any
 from padless.batch import Episode
 from padless.engines.background import gather_or_cancel
 from padless.engines.interface import Engine, Request, SampleFn
-from padless.envs import EnvironmentFailed
+from padless.envs.environments import EnvironmentFailed
 from padless.envs.semaphore import Permit
 from padless.errors import UserError
 from padless.rollout.episode import EnvSpec, EpisodeCoroutine

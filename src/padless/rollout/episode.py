@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from padless.batch import Completion, End, Episode, Example, Tokens, Turn, merge_turns
-from padless.chat import TranscriptFactory
+from padless.chat.transcript import TranscriptFactory
 from padless.config import RolloutConfig
 from padless.engines.interface import Detokenizer, Request, SamplingFilter, derive_seed
-from padless.envs import Environments, EnvResult
+from padless.envs.environments import Environments, EnvResult
 from padless.rollout.missing_scores import EARLY_ENDS, forfeit
 
 # Yields what it waits for, a request or an environment's future, and is sent the finished request or the

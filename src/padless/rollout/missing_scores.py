@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from padless.batch import Episode, Reply
-from padless.envs import EnvironmentFailed, Environments, EnvResult
+from padless.envs.environments import EnvironmentFailed, Environments, EnvResult
 
 # Not a valid move in any game. An empty reply would satisfy `reply in answer`, and make `reply[0]` raise.
 FORFEITED_REPLY = Reply("...")

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from padless.batch import Batch, Example, Sequence
 from padless.config import SamplerConfig
-from padless.data import BatchSampler
+from padless.data.samplers import BatchSampler
 from padless.errors import UserError
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.padding_stats import PaddingStats

@@ -1,6 +1,6 @@
 """Stops an RL run that cannot learn, and says why: equal rewards, no scores, or the wrong model on vLLM."""
 
-from padless.chat import ChatTokenizer
+from padless.chat.tokenizer import ChatTokenizer
 from padless.config import EngineConfig, RunConfig
 from padless.errors import NoSignal, UnsuitableDefault, UserError
 from padless.parallel.ranks import Ranks

@@ -9,21 +9,13 @@ import numpy as np
 import torch
 
 from padless.batch import Batch, Example
-from padless.chat import ChatTokenizer, load_chat_tokenizer
-from padless.chat.tokenizer import describe_vocab_mismatch, load_tokenizer
+from padless.chat.tokenizer import ChatTokenizer, describe_vocab_mismatch, load_chat_tokenizer, load_tokenizer
 from padless.config import DataConfig, ModelConfig, RunConfig, SamplerConfig
 from padless.config.defaults import fit_defaults
 from padless.config.sources import DataSource
-from padless.data import (
-    BatchSampler,
-    DataMix,
-    Examples,
-    LoadedData,
-    MixSampler,
-    load_data,
-    load_mix,
-    make_sampler,
-)
+from padless.data.examples import Examples
+from padless.data.load import DataMix, LoadedData, load_data, load_mix
+from padless.data.samplers import BatchSampler, MixSampler, make_sampler
 from padless.errors import UserError
 from padless.kernels.compile import is_worth_compiling
 from padless.layout.microbatch import DENSE_LAYOUTS

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from padless.checkpoints.load import checkpoints_by_step
-from padless.envs import EnvironmentFailed
+from padless.envs.environments import EnvironmentFailed
 from padless.errors import Diverged, LogWriteError, NoSignal, UnsuitableDefault, UserError
 from padless.parallel.failures import failed_on_all_ranks
 from padless.parallel.ranks import Stopped

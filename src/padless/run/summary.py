@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention import current_flash_attention_impl
 
-from padless.data import MixSampler
+from padless.data.samplers import MixSampler
 from padless.kernels.attention import set_attn_implementation
 from padless.kernels.segment_attention import VARLEN
 from padless.kernels.select_kernels import CHUNKED_HEAD, NEWER_FLASH

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from padless.batch import Completion, Example
-from padless.chat import TranscriptFactory
 from padless.chat.fields import normalise_name
+from padless.chat.transcript import TranscriptFactory
 from padless.config.sources import DataSource, errors_in_source
 from padless.data.files import has_csv_files
-from padless.envs import EnvironmentFailed, Environments
 from padless.envs.context import RunContext
+from padless.envs.environments import EnvironmentFailed, Environments
 from padless.envs.tools import BrokenToolDetector
 from padless.errors import UserError
 from padless.logging.logger import Logger

@@ -6,7 +6,7 @@ from itertools import groupby
 import pytest
 
 from padless.config import SamplerConfig
-from padless.data import make_sampler
+from padless.data.samplers import make_sampler
 from padless.engines.vllm.weight_sync import WeightVersion
 from tests.engines.vllm.plain_client import PlainClient
 from tests.recipes.lab import ROOT, ROWS, edited, lines, logged_steps, saved

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from padless.chat import load_chat_tokenizer
+from padless.chat.tokenizer import load_chat_tokenizer
 from padless.config import EngineConfig, LoraConfig, ModelConfig, RolloutConfig, RunConfig
 from padless.engines.vllm.checks import ServerRequirements
 from padless.engines.vllm.engine import VllmEngine

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from padless.chat import load_chat_tokenizer
+from padless.chat.tokenizer import load_chat_tokenizer
 from padless.config import DataConfig, LoraConfig, ModelConfig
 from padless.errors import UserError
 from padless.kernels import fused_head

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.chat import ChatTokenizer
+from padless.chat.tokenizer import ChatTokenizer
 from padless.engines.vllm.client import RequestRefused, VllmClient
 from padless.errors import UserError
 from padless.model.heads import Policy

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from padless.chat import ChatTokenizer
+from padless.chat.tokenizer import ChatTokenizer
 from padless.config import LoraConfig
 from padless.errors import UserError
 
