@@ -1,6 +1,7 @@
-"""Times processes that take turns, a step each, so that the machine's drift cancels in their ratios.
+"""Times processes that take turns, one step each, so that drift in the machine's speed affects all alike.
 
-A side calls `end_turn()` once it is ready, and after each step. That stops all its threads.
+Each process is a "side" of the comparison. It calls `end_turn()` when it is ready for its first step, and
+again after each step.
 """
 
 import os
@@ -15,12 +16,12 @@ from pathlib import Path
 from statistics import median, quantiles
 
 import torch
-from harness import Run, command_and_environment, read_run
+from harness import RunMetrics, build_command, read_metrics
 
 
 @dataclass(frozen=True)
 class Side:
-    """A script that writes `metrics.jsonl` into `folder`."""
+    """One process of a comparison: a script that takes turns and writes `metrics.jsonl` into `folder`."""
 
     script: Path
     arguments: Sequence[str]
@@ -30,68 +31,80 @@ class Side:
 
 @dataclass(frozen=True)
 class Ratio:
-    """One side's seconds over another's, step by step."""
+    """The ratio of two sides' times for the same steps, with its median and quartiles over the steps."""
 
     median: float
     quartiles: tuple[float, float]
-    each: list[float]
+    each: list[float]  # the ratio of each step
 
     @classmethod
-    def of(cls, slow: Sequence[float], fast: Sequence[float]) -> "Ratio":
-        each = [first / second for first, second in zip(slow, fast, strict=True)]
-        low, _, high = quantiles(each, method="inclusive") if len(each) > 1 else each * 3
-        return cls(median(each), (low, high), each)
+    def from_seconds(cls, numerators: Sequence[float], denominators: Sequence[float]) -> "Ratio":
+        ratios = [first / second for first, second in zip(numerators, denominators, strict=True)]
+        if len(ratios) > 1:
+            low, _, high = quantiles(ratios, method="inclusive")
+        else:
+            low = high = ratios[0]
+        return cls(median(ratios), (low, high), ratios)
 
     def __str__(self) -> str:
         return f"{self.median:.2f}x ({self.quartiles[0]:.2f} to {self.quartiles[1]:.2f})"
 
 
 def end_turn() -> None:
+    """Wait for the GPU, then suspend this process, with all its threads, until its next turn."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     signal.raise_signal(signal.SIGSTOP)
 
 
-def alternate(sides: Mapping[str, Side], rounds: int) -> tuple[dict[str, list[float]], dict[str, Run]]:
-    """Each side's seconds for each of its `rounds` steps, and its metrics."""
+def alternate(sides: Mapping[str, Side], rounds: int) -> tuple[dict[str, list[float]], dict[str, RunMetrics]]:
+    """Run the sides in turns for `rounds` steps. Return each side's seconds per step, and its metrics.
+
+    The order of the sides is reversed after each round.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     with ExitStack() as stack:
         processes = {}
-        for name, side in sides.items():  # one at a time: threads that spin slow each other down
+        for name, side in sides.items():  # one at a time, or their threads would compete for the cores
             processes[name] = _start(side, stack)
-            _await_turn(processes[name], side)
+            _wait_for_end_of_turn(processes[name], side)
         order = list(sides)
         for _ in range(rounds):
             for name in order:
                 started = time.perf_counter()
                 processes[name].send_signal(signal.SIGCONT)
-                _await_turn(processes[name], sides[name])
+                _wait_for_end_of_turn(processes[name], sides[name])
                 seconds[name].append(time.perf_counter() - started)
             order.reverse()
-            print(*(f"{name} {each[-1]:.2f} s" for name, each in seconds.items()), sep=", ", file=sys.stderr)
+            print(
+                *(f"{name} {times[-1]:.2f} s" for name, times in seconds.items()), sep=", ", file=sys.stderr
+            )
         for name, process in processes.items():
             process.send_signal(signal.SIGCONT)
             if process.wait():
                 raise _failure(sides[name])
-    return seconds, {name: read_run(side.folder) for name, side in sides.items()}
+    return seconds, {name: read_metrics(side.folder) for name, side in sides.items()}
 
 
 def _start(side: Side, stack: ExitStack) -> subprocess.Popen[bytes]:
-    command, environment = command_and_environment(side.script, side.arguments, side.environment)
-    log = stack.enter_context(_log(side).open("w"))
+    command, environment = build_command(side.script, side.arguments, side.environment)
+    log = stack.enter_context(_log_path(side).open("w"))
     process = stack.enter_context(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
     stack.callback(process.kill)  # after a failure, a stopped process would wait for ever
     return process
 
 
-def _await_turn(process: subprocess.Popen[bytes], side: Side) -> None:
+def _wait_for_end_of_turn(process: subprocess.Popen[bytes], side: Side) -> None:
+    """Wait until the process ends its turn, and raise if it exits instead."""
     if not os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]):
         raise _failure(side)
 
 
-def _log(side: Side) -> Path:
+def _log_path(side: Side) -> Path:
     return side.folder.with_suffix(".log")
 
 
 def _failure(side: Side) -> RuntimeError:
-    return RuntimeError(f"{side.script.name} ended too soon, or failed:\n{_log(side).read_text()[-4000:]}")
+    return RuntimeError(
+        f"{side.script.name} failed, or exited before its last step:\n{_log_path(side).read_text()[-4000:]}"
+    )

@@ -1,13 +1,16 @@
-"""How near the plan comes to computing each distinct token once. It counts, and needs no model or data.
+"""Count how close the microbatch planner comes to computing each distinct token only once.
 
-python benchmarks/distinct_tokens.py [--ranks N]
+    python benchmarks/distinct_tokens.py [--ranks N]
+
+It needs no model and no data. Real tokens are the sum of the sequences' lengths, and distinct tokens count a
+shared prefix once. Computed tokens run forward and backward, and repeated tokens run in an extra forward
+pass. The work ratio is (computed + repeated / 3) / distinct, and its minimum is 1.
 """
 
-import argparse
 from collections.abc import Iterator
 
 import numpy as np
-from harness import print_table
+from harness import build_parser, print_table
 
 from padless.batch import Batch, Episode, Sequence, Turn, merge_turns
 from padless.layout.padding_stats import PaddingStats
@@ -16,43 +19,53 @@ from padless.layout.plan import Planner
 BUDGETS = 512, 4096, 16384
 GROUPS, GROUP_SIZE = 4, 8
 TURNS = 10
-SYSTEM, TASK, REASONING, CALL, RESULT = 3000, 100, 200, 40, 100  # an agent's tokens
+SYSTEM, TASK, REASONING, CALL, RESULT = 3000, 100, 200, 40, 100  # tokens in each part of an episode
 rng = np.random.default_rng(0)
 
 
-def draw(count: int) -> list[int]:
+def random_tokens(count: int) -> list[int]:
     return rng.integers(0, 50_000, count).tolist()
 
 
-def documents(length: int, reply: int) -> Batch:
-    prompts = [draw(length) for _ in range(GROUPS)]
+def document_batch(prompt_length: int, reply_length: int) -> Batch:
+    """Return groups of random replies, in which each group shares one long prompt."""
+    prompts = [random_tokens(prompt_length) for _ in range(GROUPS)]
     return Batch.of(
-        [Sequence(np.array(prompt + draw(reply), np.int32), length) for _ in range(GROUP_SIZE)]
+        [
+            Sequence(np.array(prompt + random_tokens(reply_length), np.int32), prompt_length)
+            for _ in range(GROUP_SIZE)
+        ]
         for prompt in prompts
     )
 
 
-def episode(history: list[int]) -> Episode:
-    """The template drops a turn's reasoning from later prompts, so each turn is a sequence of its own."""
+def agent_episode(history: list[int]) -> Episode:
+    """Return a random episode of tool calls that starts from the tokens `history`.
+
+    Each turn's reasoning is dropped from later prompts, as some chat templates do, so each turn becomes a
+    separate sequence.
+    """
     turns = []
     for _ in range(TURNS):
-        call = draw(CALL)
-        turns.append(Turn(np.array(history, np.int32), draw(REASONING) + call))
-        history = history + call + draw(RESULT)
+        call = random_tokens(CALL)
+        turns.append(Turn(np.array(history, np.int32), random_tokens(REASONING) + call))
+        history = history + call + random_tokens(RESULT)
     return Episode(merge_turns(turns), np.zeros(TURNS * (REASONING + CALL), np.float32))
 
 
-def agents() -> Batch:
-    system = draw(SYSTEM)
-    tasks = [system + draw(TASK) for _ in range(GROUPS)]
-    return Batch.of([episode(task) for _ in range(GROUP_SIZE)] for task in tasks)
+def agent_batch() -> Batch:
+    """Return groups of agent episodes that all share one system prompt."""
+    system = random_tokens(SYSTEM)
+    tasks = [system + random_tokens(TASK) for _ in range(GROUPS)]
+    return Batch.of([agent_episode(task) for _ in range(GROUP_SIZE)] for task in tasks)
 
 
-def counts(ranks: int) -> Iterator[list[str]]:
+def count_tokens(ranks: int) -> Iterator[list[str]]:
+    """Plan each workload at each token budget, and yield a table row for each plan."""
     batches = {
-        "4,000-token documents, 300-token replies": documents(4000, 300),
-        "16,000-token documents, 500-token replies": documents(16000, 500),
-        "Ten-turn agents": agents(),
+        "4,000-token documents, 300-token replies": document_batch(4000, 300),
+        "16,000-token documents, 500-token replies": document_batch(16000, 500),
+        "Ten-turn agents": agent_batch(),
     }
     for name, batch in batches.items():
         for budget in BUDGETS:
@@ -62,10 +75,10 @@ def counts(ranks: int) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--ranks", type=int, default=1)
-    headings = ["Work", "Budget", "Real", "Distinct", "Computed", "Repeated", "Distance from the limit"]
-    print_table(headings, counts(parser.parse_args().ranks))
+    parser = build_parser(__doc__)
+    parser.add_argument("--ranks", type=int, default=1, help="the number of ranks to plan for")
+    headings = ["Workload", "Token budget", "Real", "Distinct", "Computed", "Repeated", "Work ratio"]
+    print_table(headings, count_tokens(parser.parse_args().ranks))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,10 @@
-"""The cases of `gpu_cost.py` and `gpu_time.py`: models' shapes, batches, and what each case runs."""
+"""The cases of `gpu_cost.py` and `gpu_time.py`, and the command line and results table that they share.
 
+A case is a model architecture, a batch, and the update to run on it.
+"""
+
+import argparse
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import SMOLLM2
+from harness import DATA_HELP, SMOLLM2, build_parser, data_folder, print_table
 from transformers import AutoConfig, AutoTokenizer
 from versus_cases import gsm8k_fewshot_prompts, gsm8k_solutions, hh_pairs
 
@@ -20,24 +25,27 @@ from padless.learner import Learner
 from padless.losses import divergence_loss, dpo_loss, pair_weights, policy_loss, sft_loss, token_weights
 from padless.selftest.cost.learners import H100Run
 
-GROUP, PAIRS, PROMPTS = 8, 128, 32  # a step of the recipes by default
+GROUP_SIZE, PAIRS, PROMPTS = 8, 128, 32  # as in a step of the recipes with their default settings
 
 
-def shape(model_type: str, vocabulary: int, *sizes: int, tied: bool = False, **others: Any) -> Any:
+def build_config(model_type: str, vocab_size: int, *sizes: int, tied: bool = False, **others: Any) -> Any:
+    """Return a transformers config. `sizes` are the values of the keys in `names` below, in order."""
     names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
     settings = dict(zip(names.split(), sizes, strict=True)) | others
-    return AutoConfig.for_model(model_type, vocab_size=vocabulary, tie_word_embeddings=tied, **settings)
+    return AutoConfig.for_model(model_type, vocab_size=vocab_size, tie_word_embeddings=tied, **settings)
 
 
-QWEN3_06B = shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, tied=True)
-QWEN3_8B = shape("qwen3", 151936, 4096, 12288, 36, 32, 8, 128)
-OLMOE_7B = shape("olmoe", 50304, 2048, 1024, 16, 16, 16, 128, num_experts=64, num_experts_per_tok=8)
-QWEN35_08B = shape("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, tied=True, linear_num_value_heads=16)
-GEMMA3_1B = shape("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 256, tied=True, sliding_window=512)
+QWEN3_06B = build_config("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, tied=True)
+QWEN3_8B = build_config("qwen3", 151936, 4096, 12288, 36, 32, 8, 128)
+OLMOE_7B = build_config("olmoe", 50304, 2048, 1024, 16, 16, 16, 128, num_experts=64, num_experts_per_tok=8)
+QWEN35_08B = build_config(
+    "qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, tied=True, linear_num_value_heads=16
+)
+GEMMA3_1B = build_config("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 256, tied=True, sliding_window=512)
 
 
-class Random:
-    """Seeded tokens and lengths."""
+class RandomTokens:
+    """A seeded source of random token ids and sequence lengths."""
 
     def __init__(self) -> None:
         self.rng = np.random.default_rng(0)
@@ -45,93 +53,107 @@ class Random:
     def tokens(self, count: Any) -> Tokens:
         return self.rng.integers(0, 50_000, int(count), dtype=np.int32)
 
-    def lengths(self, count: int, mean: float, sigma: float, most: int = 4096) -> Any:
-        """Log-normal."""
-        return np.clip(self.rng.lognormal(np.log(mean) - sigma**2 / 2, sigma, count), 2, most).astype(int)
+    def lengths(self, count: int, mean: float, sigma: float, maximum: int = 4096) -> Any:
+        """Return `count` lengths from a log-normal distribution with the given mean."""
+        return np.clip(self.rng.lognormal(np.log(mean) - sigma**2 / 2, sigma, count), 2, maximum).astype(int)
 
     def group(self, prompt: Tokens, lengths: Any) -> list[Sequence]:
+        """Return one sequence for each length: `prompt`, followed by a random reply of that length."""
         return [Sequence(np.append(prompt, self.tokens(length)), len(prompt)) for length in lengths]
 
 
 def even_rows(_: Path | None, rows: int = 16) -> Batch:
-    return Batch.of([Sequence(row, 1)] for row in Random().tokens(rows * 1024).reshape(rows, 1024))
+    """Return a batch of random rows of 1,024 tokens each."""
+    return Batch.of([Sequence(row, 1)] for row in RandomTokens().tokens(rows * 1024).reshape(rows, 1024))
 
 
 def uneven_rows(_: Path | None, ranks: int = 8) -> Batch:
-    """16 rows and 16,384 tokens for each rank."""
-    random = Random()
+    """Return a batch of random rows of varied lengths, with 16 rows and 16,384 tokens for each rank."""
+    random = RandomTokens()
     lengths = random.lengths(16 * ranks, 1024, 0.5)
     ends = np.round(lengths.cumsum() * ranks * 16384 / lengths.sum()).astype(int)
     return Batch.of([Sequence(row, 1)] for row in np.split(random.tokens(ends[-1]), ends[:-1]))
 
 
 def short_prompts(_: Path | None) -> Batch:
-    """Prompts of 150 tokens, and replies of 1,000 in the mean."""
-    random = Random()
+    """Return 8 groups, with prompts of 150 tokens and replies of 1,000 tokens on average."""
+    random = RandomTokens()
     return Batch.of(
-        random.group(random.tokens(150), random.lengths(GROUP, 1000, 0.5, 2048)) for _ in range(8)
+        random.group(random.tokens(150), random.lengths(GROUP_SIZE, 1000, 0.5, 2048)) for _ in range(8)
     )
 
 
-def documents(_: Path | None) -> Batch:
-    """Two prompts of 20,000 tokens, which are cut across passes, and replies of 500 in the mean."""
-    random = Random()
-    return Batch.of(random.group(random.tokens(20_000), random.lengths(GROUP, 500, 0.5)) for _ in range(2))
+def long_documents(_: Path | None) -> Batch:
+    """Return 2 groups, with prompts of 20,000 tokens and replies of 500 tokens on average."""
+    random = RandomTokens()
+    return Batch.of(
+        random.group(random.tokens(20_000), random.lengths(GROUP_SIZE, 500, 0.5)) for _ in range(2)
+    )
 
 
 def preference_pairs(data: Path | None) -> Batch:
+    """Return a batch of HH-RLHF pairs or, without `data`, random pairs of similar lengths."""
     if data:
         rows = islice(hh_pairs(data), PAIRS)
-        return Batch.of(tokenised((row["prompt"], [row["chosen"], row["rejected"]]) for row in rows), True)
-    random = Random()
+        return Batch.of(
+            tokenise_groups((row["prompt"], [row["chosen"], row["rejected"]]) for row in rows), True
+        )
+    random = RandomTokens()
     header, prompts = random.tokens(24), random.lengths(PAIRS, 125, 0.9)
     starts = (np.append(header, random.tokens(length)) for length in prompts)
     return Batch.of((random.group(start, random.lengths(2, 46, 0.85)) for start in starts), paired=True)
 
 
 def fewshot_groups(data: Path | None, prompts: int = PROMPTS) -> Batch:
-    """Three worked problems and a question. Other problems' solutions stand for the samples."""
+    """Return groups whose prompts are three solved GSM8K problems and a question.
+
+    Solutions of other problems stand in for the completions. Without `data`, the tokens are random and the
+    lengths are similar.
+    """
     if data:
         solutions = (row["completion"] for row in gsm8k_solutions(data))
         rows = islice(gsm8k_fewshot_prompts(data), prompts)
-        return Batch.of(tokenised((row["prompt"], list(islice(solutions, GROUP))) for row in rows))
-    random = Random()
-    worked, questions = random.tokens(606), random.lengths(prompts, 72, 0.35)
-    starts = (np.append(worked, random.tokens(length)) for length in questions)
-    return Batch.of(random.group(start, random.lengths(GROUP, 128, 0.42)) for start in starts)
+        return Batch.of(tokenise_groups((row["prompt"], list(islice(solutions, GROUP_SIZE))) for row in rows))
+    random = RandomTokens()
+    examples, questions = random.tokens(606), random.lengths(prompts, 72, 0.35)
+    starts = (np.append(examples, random.tokens(length)) for length in questions)
+    return Batch.of(random.group(start, random.lengths(GROUP_SIZE, 128, 0.42)) for start in starts)
 
 
-def tokenised(groups: Any) -> list[list[Sequence]]:
+def tokenise_groups(groups: Any) -> list[list[Sequence]]:
+    """Tokenise each `(messages, replies)` into a group of sequences, with SmolLM2's tokenizer."""
     tokenizer, sequences = AutoTokenizer.from_pretrained(SMOLLM2), []
     for messages, replies in groups:
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         ids = ([*prompt, *tokenizer.encode(reply), tokenizer.eos_token_id] for reply in replies)
-        sequences.append([Sequence(np.array(each, dtype=np.int32), len(prompt)) for each in ids])
+        sequences.append([Sequence(np.array(tokens, dtype=np.int32), len(prompt)) for tokens in ids])
     return sequences
 
 
-# Each builds its models, and returns the work to count.
-Work = Callable[[H100Run, Learner, Batch], Callable[[], object]]
+# A function that builds any further models, and returns the update to count or time.
+PrepareUpdate = Callable[[H100Run, Learner, Batch], Callable[[], object]]
 
 
 def sft(_: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
+    """Return a function that runs one SFT update."""
     return partial(policy.update, batch, sft_loss, weights=token_weights(batch.loss_mask))
 
 
 def dpo(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
-    """The reference's pass is counted too."""
+    """Return a function that scores the batch with a reference model and runs one DPO update."""
     reference, loss = run.frozen(), partial(dpo_loss, cfg=DPOLossConfig())
     columns = {"weights": pair_weights(len(batch)), "mask": batch.loss_mask}
     return lambda: policy.update(batch, loss, reference=reference.score(batch).sum(-1), **columns)
 
 
 def grpo(_: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
+    """Return a function that runs one policy-gradient update, without a reference model."""
     columns = {"weights": token_weights(batch.loss_mask), "advantages": torch.ones(len(batch))}
     return partial(policy.update, batch, partial(policy_loss, cfg=PolicyLossConfig()), **columns)
 
 
 def distill(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
-    """The reverse KL to a teacher of Qwen3-8B's shape, whose pass is counted too."""
+    """Return a function that runs one reverse-KL update, including the pass of a Qwen3-8B-sized teacher."""
     against = Divergence.of(run.frozen(QWEN3_8B), DistillLossConfig("reverse_kl"))
     return partial(
         policy.update, batch, divergence_loss, against=against, weights=token_weights(batch.loss_mask)
@@ -140,11 +162,13 @@ def distill(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]
 
 @dataclass(frozen=True)
 class Case:
-    model: Any
-    batch: Callable[[Path | None], Batch]
-    work: Work = sft
+    """One benchmark case: a model architecture, a batch, an update and a number of ranks."""
+
+    model_config: Any
+    build_batch: Callable[[Path | None], Batch]  # takes the `--data` folder, if there is one
+    prepare_update: PrepareUpdate = sft
     ranks: int = 1
-    has_peer: bool = False  # where nothing is shared, the peer runs the very same kernels
+    has_peer: bool = False  # whether to also run padding=packed, which differs only if prefixes are shared
     cfg: RunConfig = field(default_factory=RunConfig)
 
 
@@ -158,5 +182,38 @@ CASES = {
     "lora_8b": Case(QWEN3_8B, partial(uneven_rows, ranks=1), cfg=RunConfig(lora=LoraConfig(rank=16))),
     "hybrid_0.8b": Case(QWEN35_08B, partial(fewshot_groups, prompts=8), grpo, has_peer=True),
     "experts_7b": Case(OLMOE_7B, uneven_rows, ranks=8),
-    "documents_1b": Case(GEMMA3_1B, documents, grpo, has_peer=True),
+    "documents_1b": Case(GEMMA3_1B, long_documents, grpo, has_peer=True),
 }
+
+
+Result = dict[str, Any]  # one case's entry in the JSON output
+
+
+def build_case_parser(description: str | None, cases: list[str]) -> argparse.ArgumentParser:
+    """Return a parser with the options that `gpu_cost.py` and `gpu_time.py` share."""
+    parser = build_parser(description)
+    parser.add_argument("--json", type=Path, help="the file to write the results to")
+    parser.add_argument("--data", type=data_folder, help=DATA_HELP)
+    parser.add_argument("--case", choices=cases, nargs="+", default=cases, help="run only these cases")
+    parser.add_argument("--profile", action="store_true", help="print each case's slowest kernels")
+    return parser
+
+
+def run_cases(
+    arguments: argparse.Namespace, measure: Callable[[Case], Result], columns: dict[str, str]
+) -> None:
+    """Measure each selected case, print its table row, and write the JSON file if one was requested.
+
+    `columns` maps each table heading to a key of the result.
+    """
+    results = {}
+
+    def run_case(name: str) -> list[str]:
+        results[name] = result = measure(CASES[name])
+        if arguments.json:  # after each case, so that a failure loses no earlier result
+            arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+        packed = result.get("peer_milliseconds")
+        cells = [f"{result[key]:,.0f}" if key in result else "" for key in columns.values()]
+        return [name, *cells, f"{packed / result['milliseconds']:.2f}x" if packed else ""]
+
+    print_table(["Case", *columns, "Speed-up over packed"], map(run_case, arguments.case))

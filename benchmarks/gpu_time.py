@@ -1,24 +1,22 @@
-"""Time on one 80 GB GPU the updates whose work `gpu_cost.py` counts.
+"""Time the single-GPU cases of `gpu_cost.py` on a real GPU with 80 GB.
 
     python benchmarks/gpu_time.py --json OUT [--data FOLDER]
 
-padless's own learner runs models with random weights, in bf16, at the default token budget, with the plan and
-the optimizer's step. The peer is the same compiled code with padding=packed, which is what a tuned trainer
-without sharing runs. The variants of a case take turns on the same weights, and each time is a median.
-FOLDER is as in `gpu_cost.py`.
+padless's learner trains models with random weights, in bf16 and at the default token budget. Each time is a
+median, and includes planning and the optimizer step. Cases with shared prefixes also run with
+padding=packed, as a tuned trainer without prefix sharing would. The two layouts take turns on the same
+weights, and the JSON has the packed time as `peer_milliseconds`. FOLDER is as in `gpu_cost.py`.
 """
 
 import argparse
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
-from gpu_cases import CASES, Case
-from gpu_command import case_parser, run_cases
+from gpu_cases import CASES, Case, Result, build_case_parser, run_cases
 from harness import describe_hardware
 
 from padless.launch.process import prepare_process
@@ -28,12 +26,16 @@ from padless.parallel.ranks import Ranks
 from padless.run.memory import reset_memory
 from padless.selftest.cost.learners import H100Run
 
-ON_ONE_GPU = [name for name, case in CASES.items() if case.ranks == 1]
-COLUMNS = {"ms": "milliseconds", "Kernels, ms": "kernel_milliseconds", "Peer, ms": "peer_milliseconds"}
+SINGLE_GPU_CASES = [name for name, case in CASES.items() if case.ranks == 1]
+COLUMNS = {
+    "Time, ms": "milliseconds",
+    "Kernel time, ms": "kernel_milliseconds",
+    "Packed time, ms": "peer_milliseconds",
+}
 
 
 class TimedRun(H100Run):
-    """Keeps its learners, so that they can change their layout between rounds."""
+    """An `H100Run` that remembers the learners it builds, so that their layout can be switched."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,51 +49,50 @@ class TimedRun(H100Run):
         self.learners.append(super().frozen(model_config))
         return self.learners[-1]
 
-    def use(self, layout: str) -> None:
+    def set_layout(self, layout: str) -> None:
         for learner in self.learners:
             learner.planner, learner.layout = self.planner.with_layout(layout), Layout(layout)
 
 
-@dataclass
-class Profile:
-    kernel_milliseconds: float
-    table: str
-
-    @classmethod
-    def of(cls, work: Callable[[], object]) -> "Profile":
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-            milliseconds_of(work)
-        kernels = sorted(profiler.key_averages(), key=lambda each: -each.self_device_time_total)
-        lines = [
-            f"{k.self_device_time_total / 1e3:9.2f} ms {k.count:6} x {k.key[:150]}" for k in kernels[:40]
-        ]
-        return cls(sum(each.self_device_time_total for each in kernels) / 1e3, "\n".join(lines))
+def profile_kernels(update: Callable[[], object]) -> tuple[float, str]:
+    """Profile one update. Return its total kernel time in ms, and a table of its 40 slowest kernels."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        time_in_milliseconds(update)
+    kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    lines = [
+        f"{kernel.self_device_time_total / 1e3:9.2f} ms {kernel.count:6} x {kernel.key[:150]}"
+        for kernel in kernels[:40]
+    ]
+    return sum(kernel.self_device_time_total for kernel in kernels) / 1e3, "\n".join(lines)
 
 
-def milliseconds_of(work: Callable[[], object]) -> float:
+def time_in_milliseconds(update: Callable[[], object]) -> float:
     started = time.perf_counter()
-    work()
+    update()
     torch.cuda.synchronize()
     return 1e3 * (time.perf_counter() - started)
 
 
-def figures_of(case: Case, ranks: Ranks, arguments: argparse.Namespace) -> dict[str, Any]:
+def measure_case(case: Case, ranks: Ranks, arguments: argparse.Namespace) -> Result:
+    """Return a case's measured times and peak memory."""
     reset_memory(ranks.device)
-    batch = case.batch(arguments.data)
-    run = TimedRun(case.cfg, case.model, ranks, backend=None if arguments.eager else "inductor")
-    work = case.work(run, run.policy(), batch)
-    times: dict[str, list[float]] = {"shared_prefix": []} | ({"packed": []} if case.has_peer else {})
+    batch = case.build_batch(arguments.data)
+    run = TimedRun(case.cfg, case.model_config, ranks, backend=None if arguments.eager else "inductor")
+    update = case.prepare_update(run, run.policy(), batch)
+    times: dict[str, list[float]] = {"shared_prefix": []}
+    if case.has_peer:
+        times["packed"] = []
     for _ in range(1 + arguments.rounds):  # the first round compiles
         for layout, milliseconds in times.items():
-            run.use(layout)
-            milliseconds.append(milliseconds_of(work))
-    run.use("shared_prefix")
-    profile = Profile.of(work)
+            run.set_layout(layout)
+            milliseconds.append(time_in_milliseconds(update))
+    run.set_layout("shared_prefix")
+    kernel_milliseconds, table = profile_kernels(update)
     if arguments.profile:
-        print(profile.table, flush=True)
-    figures = {
+        print(table, flush=True)
+    result: Result = {
         "milliseconds": median(times["shared_prefix"][1:]),
-        "kernel_milliseconds": profile.kernel_milliseconds,
+        "kernel_milliseconds": kernel_milliseconds,
         "rounds": times,
         "tokens": sum(len(sequence.tokens) for sequence in batch.sequences),
         "max_tokens": run.planner.max_tokens,
@@ -99,19 +100,19 @@ def figures_of(case: Case, ranks: Ranks, arguments: argparse.Namespace) -> dict[
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
     }
     if case.has_peer:
-        figures["peer_milliseconds"] = median(times["packed"][1:])
-    return figures
+        result["peer_milliseconds"] = median(times["packed"][1:])
+    return result
 
 
 def main() -> None:
-    parser = case_parser(__doc__, ON_ONE_GPU)
-    parser.add_argument("--rounds", type=int, default=3, help="timed updates of each variant")
-    parser.add_argument("--eager", action="store_true", help="time train.compile=false instead")
+    parser = build_case_parser(__doc__, SINGLE_GPU_CASES)
+    parser.add_argument("--rounds", type=int, default=3, help="timed updates with each layout")
+    parser.add_argument("--eager", action="store_true", help="run with train.compile=false")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
-        parser.error("This needs a GPU. gpu_cost.py counts the same work without one.")
+        parser.error("This benchmark needs a GPU. gpu_cost.py counts the same work without one.")
     prepare_process()
-    run_cases(arguments, partial(figures_of, ranks=Ranks(), arguments=arguments), COLUMNS)
+    run_cases(arguments, partial(measure_case, ranks=Ranks(), arguments=arguments), COLUMNS)
 
 
 if __name__ == "__main__":

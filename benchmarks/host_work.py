@@ -1,12 +1,12 @@
-"""A rank's work outside the model, in a large step of RL with an environment.
+"""Measure the CPU time and memory that one rank spends outside the model, in a large multi-turn RL step.
 
     python benchmarks/host_work.py
 
-The real recipe runs as the main one of 64 ranks, which also writes the samples. The model, the engine and the
-environment answer at once. Collectives copy, or unpickle, what the other 63 would have sent.
+The real recipe runs as rank 0 of 64, which also writes the samples. The model, the inference engine and the
+environment are stubs that answer at once. Each collective copies, or unpickles, what the other 63 ranks
+would have sent. `--model` supplies only the tokenizer.
 """
 
-import argparse
 import json
 import pickle
 import subprocess
@@ -24,7 +24,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from harness import print_table
+from harness import build_model_parser, patch, print_table
 
 from padless.batch import Episode, Example, Sequence
 from padless.chat.transcript import TranscriptFactory
@@ -38,6 +38,7 @@ from padless.layout.plan import Plan, Planner
 from padless.learner import Learner
 from padless.logging.files import SAMPLES, RunFolder
 from padless.logging.memory import peak_memory_gib
+from padless.optim import Optimizer
 from padless.rewards.combined import Score
 from padless.rollout import Rollout
 from padless.rollout.episode import EnvSpec
@@ -47,10 +48,10 @@ from padless.run import Step, load_recipe
 from padless.run.job import Job, prepare_job
 from padless.run.spec import RecipeSpec
 
-RANKS, GROUP, TURNS = 64, 8, 8
-# Shares of an episode's tokens. Replies vary by a half either way, so the plan has to balance them.
+RANKS, GROUP_SIZE, TURNS = 64, 8, 8
+# Shares of an episode's tokens. Reply lengths vary by ±50%, so the planner has to balance the ranks.
 SYSTEM, TASK, REPLIES, OBSERVATIONS = 0.15, 0.05, 0.6, 0.2
-CASES = [
+CASES = [  # recipe, episodes per step, tokens per episode
     ("grpo", 4096, 4000),
     ("ppo", 4096, 4000),
     ("grpo", 4096, 2000),
@@ -60,19 +61,24 @@ CASES = [
 rng = np.random.default_rng(0)
 
 
-class World:
-    """The environment, and the source of random text."""
+class StubEnvironments:
+    """Stands in for `Environments`, and is also the source of all random text.
+
+    Its methods take lengths as shares of an episode's `tokens`.
+    """
 
     gives_reward, has_get_reward = True, False
 
     def __init__(self, job: Job, tokens: int) -> None:
         self.chat, self.tokens = job.chat, tokens
         vocabulary = job.chat.tokenizer.get_vocab()
-        self.words = np.array([n for text, n in vocabulary.items() if text[0] == "Ġ" and text[1:].isalpha()])
+        self.word_ids = np.array(
+            [index for text, index in vocabulary.items() if text[0] == "Ġ" and text[1:].isalpha()]
+        )
         self.system, self.tasks = self.text(SYSTEM), dict[int, str]()
 
     def ids(self, share: float) -> list[int]:
-        return rng.choice(self.words, int(share * self.tokens)).tolist()
+        return rng.choice(self.word_ids, int(share * self.tokens)).tolist()
 
     def text(self, share: float) -> str:
         return self.chat.decode(self.ids(share))
@@ -81,22 +87,23 @@ class World:
         return [*self.ids(REPLIES / TURNS * rng.uniform(0.5, 1.5)), min(self.chat.stop_ids)]
 
     def reset(self, _: Example, seed: int) -> tuple[int, Future[EnvResult]]:
-        return 0, answer(opening=self.system + self.tasks.setdefault(seed, self.text(TASK)))
+        return 0, completed_result(opening=self.system + self.tasks.setdefault(seed, self.text(TASK)))
 
     def step(self, *_: object) -> Future[EnvResult]:
-        return answer(messages=[{"role": "user", "content": self.text(OBSERVATIONS / TURNS)}])
+        return completed_result(messages=[{"role": "user", "content": self.text(OBSERVATIONS / TURNS)}])
 
     def finish(self, _: int) -> Future[EnvResult]:
-        return answer(reward=rng.random())
+        return completed_result(reward=rng.random())
 
     def reserve(self, *_: object) -> Future[EnvResult]:
-        return answer()
+        return completed_result()
 
-    release = reserve  # it keeps no instances
+    release = reserve  # there are no environment instances to close
 
-    def others_group(self, system: list[int]) -> Iterator[Episode]:
+    def random_group(self, system: list[int]) -> Iterator[Episode]:
+        """Yield a group of finished episodes, as another rank would have generated them."""
         task = system + self.ids(TASK)
-        for _ in range(GROUP):
+        for _ in range(GROUP_SIZE):
             tokens, replies = list(task), []
             for _ in range(TURNS):
                 tokens += self.ids(OBSERVATIONS / TURNS)
@@ -107,17 +114,17 @@ class World:
             yield Episode((sequence,), np.full(sequence.response_length, -1, np.float32))
 
 
-class InstantEngine:
-    """Answers each request at once with random words."""
+class StubEngine:
+    """Stands in for an inference engine, and completes each request at once with random words."""
 
-    def __init__(self, world: World) -> None:
-        self.world, self.finished = world, list[Request]()
+    def __init__(self, envs: StubEnvironments) -> None:
+        self.envs, self.finished = envs, list[Request]()
 
     def session(self, _: object) -> Any:
         return nullcontext()
 
     def add_request(self, request: Request) -> None:
-        request.ids, request.ended = self.world.reply(), True
+        request.ids, request.ended = self.envs.reply(), True
         request.logprobs = [-1.0] * len(request.ids)
         self.finished.append(request)
 
@@ -130,24 +137,28 @@ class InstantEngine:
         return finished
 
 
-def answer(**outcome: Any) -> Future[EnvResult]:
+def completed_result(**fields: Any) -> Future[EnvResult]:
+    """Return a future that already holds an `EnvResult` with these fields."""
     future: Future[EnvResult] = Future()
-    future.set_result(EnvResult(**outcome))
+    future.set_result(EnvResult(**fields))
     return future
 
 
-class OneOfMany:
-    """Stands for `Ranks`."""
+class StubRanks:
+    """Stands in for `Ranks` on rank 0, and makes up what the other ranks contribute to each collective."""
 
     rank, size, is_main, device = 0, RANKS, True, torch.device("cpu")
 
-    def __init__(self, world: World, groups: int) -> None:
-        system = world.ids(SYSTEM)
-        shares = (
-            [e for _ in range(groups // RANKS) for e in world.others_group(system)] for _ in range(RANKS - 1)
+    def __init__(self, envs: StubEnvironments, groups: int) -> None:
+        system = envs.ids(SYSTEM)
+        episodes_by_rank = (
+            [episode for _ in range(groups // RANKS) for episode in envs.random_group(system)]
+            for _ in range(RANKS - 1)
         )
-        self.episodes = list(zip(*map(pack_episodes, shares)))  # the four arrays, each from every other rank
-        self.calls, self.plan = 0, None
+        # For each array of `pack_episodes`, the other ranks' versions of it.
+        self.episode_arrays = list(zip(*map(pack_episodes, episodes_by_rank)))
+        self.num_gathers = 0
+        self.plan: Plan | None = None  # the latest, once a learner has made one
 
     def gather(self, value: Any) -> list[Any]:
         sent = pickle.dumps(value)
@@ -156,30 +167,37 @@ class OneOfMany:
     gather_on_main = gather
 
     def gather_arrays(self, array: Any) -> list[Any]:
-        self.calls += 1
-        if self.calls <= len(self.episodes):
-            return [array, *map(np.copy, self.episodes[self.calls - 1])]
+        """Return `array` and the other ranks' arrays. A step gathers episodes, then rewards, then scores."""
+        self.num_gathers += 1
+        if self.num_gathers <= len(self.episode_arrays):
+            return [array, *map(np.copy, self.episode_arrays[self.num_gathers - 1])]
         if self.plan is None:  # the rewards
             return [array, *rng.random((RANKS - 1, len(array)))]
         sequences = self.plan.batch.sequences
         sizes = [
-            sum(sequences[n].response_length for each in share for n in each.microbatch.loss_seqs)
-            for share in self.plan.scoring_passes
+            sum(
+                sequences[seq_id].response_length for pass_ in passes for seq_id in pass_.microbatch.loss_seqs
+            )
+            for passes in self.plan.scoring_passes
         ]
         return [array, *(np.full(size, -1, np.float32) for size in sizes[1:])]
 
-    def __getattr__(self, _: str) -> Any:
-        return lambda *_: False  # no signal comes
+    def wants_to_stop(self) -> bool:
+        return False
+
+    def stop_if_asked(self) -> None:
+        pass
 
 
-def learner(ranks: Any) -> Learner:
+def build_stub_learner(ranks: Any) -> Learner:
+    """Return a real `Learner` whose model computes nothing, so that only planning and layout take time."""
     weight = torch.zeros((), requires_grad=True)
 
     def model(inputs: ModelInputs, store: PrefixStore) -> torch.Tensor:
-        store.update({stretch: {} for stretch in inputs.write_spans})
+        store.update({span: {} for span in inputs.write_spans})
         return weight.expand(len(inputs.output_index)) - 1
 
-    class Noting(Planner):
+    class RecordingPlanner(Planner):
         def plan(self, *arguments: Any) -> Plan:
             ranks.plan = super().plan(*arguments)
             return ranks.plan
@@ -187,75 +205,97 @@ def learner(ranks: Any) -> Learner:
     weights: Any = SimpleNamespace(
         ranks=ranks, module=model, loss_scale=1, release=lambda: None, before_backward=lambda is_last: None
     )
-    optimizer: Any = mock.Mock(lr=0.0, **{"gradient_norm.return_value": 1.0})
+    optimizer = mock.Mock(spec=Optimizer, lr=0.0)
+    optimizer.gradient_norm.return_value = 1.0
+    planner = RecordingPlanner("shared_prefix", 16384, ranks=RANKS)
+    learner = Learner(weights, planner, Layout("shared_prefix"), optimizer)
+    # The additivity check reads the other ranks' outputs, which are not computed here.
+    patch(learner, "_check_loss", lambda *_: True)
+    return learner
 
-    class Unchecked(Learner):
-        def _check_loss(self, *_: Any) -> bool:
-            return True  # it reads the other ranks' outputs, which are not computed here
 
-    return Unchecked(weights, Noting("shared_prefix", 16384, ranks=RANKS), Layout("shared_prefix"), optimizer)
+class StubRewards:
+    """Stands in for `Rewards`, and scores each episode with the reward from its environment."""
 
-
-class EnvironmentsReward:
     sees_groups, weights = False, {"env": 1.0}
 
     def __call__(self, completions: list[Any], *_: object) -> list[Score]:
-        return [Score(each.reward, {"env": each.reward}) for each in completions]
+        return [Score(completion.reward, {"env": completion.reward}) for completion in completions]
 
 
 def measure(recipe: str, episodes: int, tokens: int, model: str, folder: Path) -> dict[str, float]:
+    """Run one step of a recipe, and return its tokens, its seconds and the GiB that it added to the peak."""
     script = load_recipe(recipe)
-    groups, rollout = episodes // GROUP, RolloutConfig(GROUP, max_new_tokens=tokens)
+    groups = episodes // GROUP_SIZE
+    rollout_cfg = RolloutConfig(GROUP_SIZE, max_new_tokens=tokens)
     data = DataConfig("env", size=groups, max_length=2 * tokens)
-    cfg = script.schema(model=ModelConfig(model), data=data, rollout=rollout)
-    cfg.train, cfg.loss.beta = replace(cfg.train, batch_size=groups), 0.04  # so that there is a reference
+    cfg = script.schema(model=ModelConfig(model), data=data, rollout=rollout_cfg)
+    cfg.train = replace(cfg.train, batch_size=groups)
+    cfg.loss.beta = 0.04  # so that the recipe scores with a reference model
     job = prepare_job(cfg, RecipeSpec("prompts"))
-    world: Any = World(job, tokens)
-    ranks: Any = OneOfMany(world, groups)
-    agent = EnvSpec(world, TranscriptFactory(job.chat, data, None, None, []), TURNS, 2 * tokens)
-    files, totals, rewards = RunFolder(folder, resuming=False), [], EnvironmentsReward()
+    envs: Any = StubEnvironments(job, tokens)
+    ranks: Any = StubRanks(envs, groups)
+    env_spec = EnvSpec(envs, TranscriptFactory(job.chat, data, None, None, []), TURNS, 2 * tokens)
+    run_folder = RunFolder(folder, resuming=False)
+    rewards: Any = StubRewards()
+    token_counts = []
 
-    def reward(step: Step, played: Rollout) -> torch.Tensor:
-        scored = score_rollout(played, rewards, ranks, 0, has_environment=True)
+    def reward(step: Step, rollout: Rollout) -> torch.Tensor:
+        scored = score_rollout(rollout, rewards, ranks, 0, has_environment=True)
         step.log(scored.metrics)
-        files.append(SAMPLES, scored.samples_at(step.number))
-        totals.append(sum(len(sequence.tokens) for sequence in played.batch.sequences))
+        run_folder.append(SAMPLES, scored.samples_at(step.number))
+        token_counts.append(sum(len(sequence.tokens) for sequence in rollout.batch.sequences))
         return scored.rewards
 
-    generator = RolloutGenerator(InstantEngine(world), ranks, job.chat, rollout, {"": agent})
-    run = SimpleNamespace(
-        policy=learner(ranks),
-        models=SimpleNamespace(reference=lambda: learner(ranks), critic=lambda _: learner(ranks)),
+    generator = RolloutGenerator(StubEngine(envs), ranks, job.chat, rollout_cfg, {"": env_spec})
+    run: Any = SimpleNamespace(
+        policy=build_stub_learner(ranks),
+        models=SimpleNamespace(
+            reference=lambda: build_stub_learner(ranks), critic=lambda _: build_stub_learner(ranks)
+        ),
         rollout=lambda step: generator.generate(step.examples, step.key),
         reward=reward,
         steps=lambda: [Step(job, 1, 0)],
         last_step=1,
     )
-    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from what is held now
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak resident size
     before, started = peak_memory_gib(ranks.device), time.perf_counter()
     script.train(cfg, run)
     seconds = time.perf_counter() - started
-    return {"tokens": totals[0], "seconds": seconds, "gib": peak_memory_gib(ranks.device) - before}
+    return {"tokens": token_counts[0], "seconds": seconds, "gib": peak_memory_gib(ranks.device) - before}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
-    parser.add_argument("--case", type=int, help="run one of them, in this process")
+    parser = build_model_parser(__doc__)
+    parser.add_argument(
+        "--case",
+        type=int,
+        choices=range(len(CASES)),
+        help="run only the case with this index, and print JSON",
+    )
     arguments = parser.parse_args()
     if arguments.case is not None:
         prepare_process()
-        torch.set_num_threads(1)  # as under a launcher
+        torch.set_num_threads(1)  # as under torchrun
         with tempfile.TemporaryDirectory() as folder:
-            print(json.dumps(measure(*CASES[arguments.case], arguments.model, Path(folder))))
+            recipe, episodes, tokens = CASES[arguments.case]
+            print(json.dumps(measure(recipe, episodes, tokens, arguments.model, Path(folder))))
         return
     rows = []
-    for number, (recipe, episodes, _) in enumerate(CASES):
+    for number, (recipe, episodes, _) in enumerate(CASES):  # each in its own process, for a clean memory peak
         command = [sys.executable, __file__, f"--model={arguments.model}", f"--case={number}"]
         tokens, seconds, gib = json.loads(subprocess.check_output(command)).values()
-        figures = f"{seconds:.2f}", f"{gib:.2f}", f"{1e9 * seconds / tokens:.0f}"
-        rows.append([recipe, f"{episodes:,}", f"{tokens // episodes:,}", *figures])
-    print_table(["recipe", "episodes", "tokens each", "seconds", "peak GiB added", "ns a token"], rows)
+        cells = f"{seconds:.2f}", f"{gib:.2f}", f"{1e9 * seconds / tokens:.0f}"
+        rows.append([recipe, f"{episodes:,}", f"{tokens // episodes:,}", *cells])
+    headings = [
+        "Recipe",
+        "Episodes",
+        "Tokens per episode",
+        "Seconds",
+        "Added peak memory, GiB",
+        "ns per token",
+    ]
+    print_table(headings, rows)
 
 
 if __name__ == "__main__":

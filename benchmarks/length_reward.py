@@ -1,4 +1,4 @@
-"""Differs inside a group, so that padless wins nothing by skipping groups."""
+"""The benchmarks' reward: a completion's length. It varies within a group, so padless can skip no group."""
 
 
 def reward(prompt: object, completion: str) -> float:

@@ -1,4 +1,4 @@
-"""A one-layer slice of a model, with random weights, for benchmarks that time many configurations."""
+"""A one-layer version of a model, with random weights, for benchmarks that time many configurations."""
 
 import time
 from dataclasses import replace
@@ -21,24 +21,31 @@ from padless.optim import Optimizer
 from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
 
-ranks = cache(Ranks)
+get_ranks = cache(Ranks)
 
 
-def sliced_learner(model: str, planner: Planner, whole_vocabulary: bool = False) -> Learner:
-    """The vocabulary shrinks with the depth, so that the head keeps its share of the work."""
+def build_one_layer_learner(model: str, planner: Planner, full_vocabulary: bool = False) -> Learner:
+    """Return a learner for one layer of `model`, with random weights.
+
+    By default the vocabulary shrinks by the same factor as the depth, so that the LM head keeps its share of
+    the work.
+    """
     config = AutoConfig.from_pretrained(model)
-    config.vocab_size //= 1 if whole_vocabulary else config.num_hidden_layers
+    if not full_vocabulary:
+        config.vocab_size //= config.num_hidden_layers
     config.num_hidden_layers = 1
     policy = Policy(AutoModelForCausalLM.from_config(config).eval(), FusedHead())
-    dtype, on_gpu = compute_dtype("auto", ranks().device), ranks().device.type == "cuda"
-    policy.attention = VARLEN if on_gpu else CPU_FLASH
-    weights = ReplicatedModel(policy, ranks(), dtype)
+    ranks = get_ranks()
+    policy.attention = VARLEN if ranks.device.type == "cuda" else CPU_FLASH
+    weights = ReplicatedModel(policy, ranks, compute_dtype("auto", ranks.device))
     return Learner(weights, planner, Layout(planner.layout), Optimizer(weights, OptimizerConfig(), 1.0))
 
 
-def seconds_to_update(learner: Learner, batch: Batch) -> float:
-    vocabulary = learner.weights.module.model.config.vocab_size
-    batch = replace(batch, sequences=tuple(replace(s, tokens=s.tokens % vocabulary) for s in batch.sequences))
+def time_update(learner: Learner, batch: Batch) -> float:
+    """Return the seconds of one SFT update. Token ids are first wrapped into the model's vocabulary."""
+    vocab_size = learner.weights.module.model.config.vocab_size
+    sequences = tuple(replace(sequence, tokens=sequence.tokens % vocab_size) for sequence in batch.sequences)
+    batch = replace(batch, sequences=sequences)
     started = time.perf_counter()
     learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
     if torch.cuda.is_available():

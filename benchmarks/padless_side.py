@@ -1,8 +1,9 @@
-"""Runs a recipe that takes turns with other processes. `alternate.py` starts it.
+"""Runs a recipe that pauses after each step, so that `alternate.py` can time it against other processes.
 
-    python benchmarks/padless_side.py CHANGES recipes/sft.py OVERRIDES
+    python benchmarks/padless_side.py PATCHES recipes/sft.py OVERRIDES
 
-CHANGES is JSON: fast paths to turn `off`, completions' `lengths`, or the `script` of the agent case.
+PATCHES is a JSON object with up to three keys. `off` lists switches from `switches.py`, `lengths` has the
+forced length of each completion, and `script` has the arguments of an `AgentScript`.
 """
 
 import json
@@ -11,51 +12,55 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from agent_script import Script, force_in_padless
 from alternate import end_turn
-from fixed_lengths import fix_in_padless
+from forced_tokens import AgentScript, force_lengths_in_padless, force_script_in_padless
+from harness import patch
 from switches import SWITCHES
 
 from padless.run import Run, Step
 from padless.run.run import CachedScores
 
 
-def take_turns(script: Script | None) -> None:
+def pause_between_steps(script: AgentScript | None) -> None:
+    """Make `run.steps` end this process's turn before the first step and after every step."""
     steps = Run.steps
 
-    def steps_in_turn(run: Run, *arguments: Any, **named: Any) -> Iterator[Step]:
-        for step in steps(run, *arguments, **named):
+    def steps_with_pauses(run: Run, *args: Any, **kwargs: Any) -> Iterator[Step]:
+        for step in steps(run, *args, **kwargs):
             if step.number == 1:
                 end_turn()
             yield step
             if script:
-                step.log(script.take_counts())
+                step.log(script.pop_token_counts())
             end_turn()
 
-    Run.steps = steps_in_turn
+    patch(Run, "steps", steps_with_pauses)
 
 
-def score_every_row_anew() -> None:
-    """A GPU warms up on the rows that it then times, and DPO would remember the reference's scores."""
-    scores = CachedScores.__call__
+def disable_score_cache() -> None:
+    """Make DPO's reference model score every row in every step.
 
-    def forgetting(cached: CachedScores, examples: Any) -> Any:
-        cached.totals.clear()
-        return scores(cached, examples)
+    On a GPU the timed rows are also the warm-up, so their scores would otherwise come from the cache.
+    """
+    score = CachedScores.__call__
 
-    CachedScores.__call__ = forgetting
+    def score_uncached(cached: CachedScores, examples: Any) -> Any:
+        cached.logprobs.clear()
+        return score(cached, examples)
+
+    patch(CachedScores, "__call__", score_uncached)
 
 
 if __name__ == "__main__":
-    changes = json.loads(sys.argv[1])
-    script = Script(**changes["script"]) if changes.get("script") else None
+    patches = json.loads(sys.argv[1])
+    script = AgentScript(**patches["script"]) if patches.get("script") else None
     if script:
-        force_in_padless(script)
-    elif changes.get("lengths"):
-        fix_in_padless(changes["lengths"])
-    for name in changes.get("off", ()):
+        force_script_in_padless(script)
+    elif patches.get("lengths"):
+        force_lengths_in_padless(patches["lengths"])
+    for name in patches.get("off", ()):
         SWITCHES[name]()
-    score_every_row_anew()
-    take_turns(script)
+    disable_score_cache()
+    pause_between_steps(script)
     sys.argv = sys.argv[2:]
     runpy.run_path(sys.argv[0], run_name="__main__")

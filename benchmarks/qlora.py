@@ -1,14 +1,17 @@
-"""The frozen weights' bytes, counted from the live tensors, and an update's CPU time, with and without NF4.
+"""Compare LoRA with QLoRA (NF4 weights): the memory of the frozen weights, and the CPU time of an update.
 
-python benchmarks/qlora.py
+    python benchmarks/qlora.py
+
+Bytes are counted from the live tensors.
 """
 
-import argparse
 import time
+from collections.abc import Iterator
 from statistics import median
 
 import numpy as np
 import torch
+from harness import build_model_parser, print_table
 
 from padless.batch import Batch, Sequence
 from padless.config import LoraConfig, ModelConfig, OptimizerConfig
@@ -27,11 +30,12 @@ from padless.optim import Optimizer
 from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
 
-ROWS, LENGTH = 4, 128  # one microbatch of the CPU's default budget
+ROWS, LENGTH = 4, 128  # one microbatch at a CPU's default token budget
 
 
-def learner_of(source: ModelConfig, ranks: Ranks, dtype: torch.dtype) -> Learner:
-    policy, checks = Policy(load_model(source), None), FastPathChecks(ranks)
+def build_lora_learner(model_config: ModelConfig, ranks: Ranks, dtype: torch.dtype) -> Learner:
+    """Return a learner with LoRA adapters of rank 16, and the kernels and layout that a run would select."""
+    policy, checks = Policy(load_model(model_config), None), FastPathChecks(ranks)
     select_nf4_kernel(policy.model, checks, dtype)
     with run_in_fp32(policy, ranks.device):
         probe = Probe(policy, ranks.device, LENGTH)
@@ -44,37 +48,57 @@ def learner_of(source: ModelConfig, ranks: Ranks, dtype: torch.dtype) -> Learner
 
 
 def frozen_bytes(learner: Learner) -> int:
+    """Return the bytes of the model's frozen weights, quantised or not."""
     module = learner.weights.module
-    plain = sum(each.nbytes for each in module.parameters() if not each.requires_grad)
-    return plain + sum(layer.nf4.nbytes for layer in nf4_layers(module).values())
+    unquantized = sum(weight.nbytes for weight in module.parameters() if not weight.requires_grad)
+    return unquantized + sum(layer.nf4.nbytes for layer in nf4_layers(module).values())
 
 
 def cpu_seconds(learner: Learner, batch: Batch) -> float:
+    """Return the CPU time of one SFT update, summed over all threads."""
     start = time.process_time()
     learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask, "token_mean"))
     return time.process_time() - start
 
 
+def compare(model: str, updates: int) -> Iterator[list[str]]:
+    """Yield a table row for each precision, without and with quantisation."""
+    tokens = np.random.default_rng(0).integers(0, 1000, (ROWS, LENGTH), dtype=np.int32)
+    batch = Batch.of([Sequence(row, LENGTH // 2)] for row in tokens)
+    ranks = Ranks()
+    fp32_bytes = 0  # set by the first precision, which is fp32
+    for dtype, precision in PRECISIONS.items():
+        learners = [
+            build_lora_learner(ModelConfig(model, quantize=method), ranks, dtype) for method in (None, "nf4")
+        ]
+        # The learners take turns, so that drift in the machine's speed affects both alike.
+        rounds = [[cpu_seconds(learner, batch) for learner in learners] for _ in range(updates + 1)]
+        timed_rounds = rounds[1:]  # the first round compiles kernels
+        fp32_bytes = fp32_bytes or frozen_bytes(learners[0])
+        for method, learner, seconds in zip(("null", "nf4"), learners, zip(*timed_rounds)):
+            size = frozen_bytes(learner)
+            yield [
+                precision,
+                method,
+                f"{size / 2**20:.0f}",
+                f"{size / fp32_bytes:.1%}",
+                f"{median(seconds):.2f}",
+            ]
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--updates", type=int, default=5)
+    parser = build_model_parser(__doc__)
+    parser.add_argument("--updates", type=int, default=5, help="timed updates, after one warm-up update")
     arguments = parser.parse_args()
     prepare_process()
-    tokens = np.random.default_rng(0).integers(0, 1000, (ROWS, LENGTH), dtype=np.int32)
-    batch, ranks, in_fp32 = Batch.of([Sequence(row, LENGTH // 2)] for row in tokens), Ranks(), 0
-
-    print("| Precision | Weights | Frozen, MiB | Of fp32 | CPU seconds an update |\n|---|---|---|---|---|")
-    for dtype, precision in PRECISIONS.items():
-        both = [
-            learner_of(ModelConfig(arguments.model, quantize=each), ranks, dtype) for each in (None, "nf4")
-        ]
-        # In turns, so that both meet the same machine. The first round compiles kernels.
-        _, *rounds = ([cpu_seconds(each, batch) for each in both] for _ in range(arguments.updates + 1))
-        in_fp32 = in_fp32 or frozen_bytes(both[0])
-        for name, learner, seconds in zip((precision, "nf4"), both, zip(*rounds)):
-            share = (size := frozen_bytes(learner)) / in_fp32
-            print(f"| {precision} | {name} | {size / 2**20:.0f} | {share:.1%} | {median(seconds):.2f} |")
+    headings = [
+        "train.precision",
+        "model.quantize",
+        "Frozen weights, MiB",
+        "Share of the fp32 size",
+        "CPU seconds per update",
+    ]
+    print_table(headings, compare(arguments.model, arguments.updates))
 
 
 if __name__ == "__main__":

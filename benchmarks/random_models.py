@@ -1,17 +1,19 @@
-"""Models of a real family's shape, with seeded random weights and SmolLM2's tokenizer.
+"""Save models that have a real architecture, seeded random weights and SmolLM2's tokenizer.
 
-python benchmarks/random_models.py FOLDER   # saves the hybrid, for a profile or for `--model`
+    python benchmarks/random_models.py FOLDER
+
+The command saves the hybrid model, which has Qwen3.5's architecture, for profiling or for another
+benchmark's `--model`.
 """
 
-import argparse
 from pathlib import Path
 from typing import Any
 
 import torch
-from harness import SMOLLM2
+from harness import SMOLLM2, build_parser
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig, Qwen3Config
 
-QWEN3_SHAPE = {  # Qwen3-0.6B's
+QWEN3_SHAPE = {  # Qwen3-0.6B
     "vocab_size": 151936,
     "hidden_size": 1024,
     "intermediate_size": 3072,
@@ -20,7 +22,7 @@ QWEN3_SHAPE = {  # Qwen3-0.6B's
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
-# Qwen3.5-9B's at an eighth of the width: a quarter as many heads, of half the size.
+# Qwen3.5-9B at an eighth of the width: it has a quarter as many heads, and each is half the size.
 HYBRID_SHAPE = {
     "vocab_size": 49152,
     "hidden_size": 512,
@@ -38,12 +40,13 @@ HYBRID_SHAPE = {
 
 
 def save_qwen3(folder: str | Path) -> str:
+    """Save a random model with the architecture and size of Qwen3-0.6B, and return its folder."""
     return _save(Qwen3Config, QWEN3_SHAPE, folder)
 
 
-def save_hybrid(folder: str | Path, **changes: Any) -> str:
-    """Three gated DeltaNet layers to each one of attention. `changes` are to the config."""
-    return _save(Qwen3_5TextConfig, HYBRID_SHAPE | changes, folder)
+def save_hybrid(folder: str | Path, **config_overrides: Any) -> str:
+    """Save a random model with three gated DeltaNet layers per attention layer, and return its folder."""
+    return _save(Qwen3_5TextConfig, HYBRID_SHAPE | config_overrides, folder)
 
 
 def _save(config_class: Any, shape: dict[str, Any], folder: str | Path) -> str:
@@ -61,8 +64,8 @@ def _save(config_class: Any, shape: dict[str, Any], folder: str | Path) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--layers", type=int, default=HYBRID_SHAPE["num_hidden_layers"])
+    parser = build_parser(__doc__)
+    parser.add_argument("folder", type=Path, help="where to save the model")
+    parser.add_argument("--layers", type=int, default=HYBRID_SHAPE["num_hidden_layers"], help="the depth")
     arguments = parser.parse_args()
     save_hybrid(arguments.folder, num_hidden_layers=arguments.layers)

@@ -1,10 +1,12 @@
-"""An environment that takes `DELAY` seconds to set up, as a sandbox does, and needs no CPU for it."""
+"""The environment of `overlap.py`, whose `reset` sleeps for `$DELAY` seconds, as if it started a sandbox."""
 
 import asyncio
 import os
 
 
 class Environment:
+    """A text environment that is slow to reset but needs almost no CPU time."""
+
     async def reset(self, seed: int, **row: object) -> str:
         await asyncio.sleep(float(os.environ["DELAY"]))
         return f"Count on from {seed % 100}."

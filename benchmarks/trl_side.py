@@ -1,6 +1,8 @@
-"""TRL's side of `versus_trl.py`: train on one job and write `metrics.jsonl` beside it, in padless's keys.
+"""Runs a TRL trainer that pauses after each step, so that `versus_trl.py` can time it against padless.
 
-python benchmarks/trl_side.py FOLDER/job.json
+    python benchmarks/trl_side.py FOLDER/job.json
+
+`versus_trl.py` writes the job file. The metrics go to `FOLDER/metrics.jsonl`, under padless's metric names.
 """
 
 import json
@@ -12,10 +14,14 @@ from typing import Any
 import torch
 import trl
 from agent_environment import Environment
-from agent_script import Script, force_in_continuous_batching, force_in_generate
 from alternate import end_turn
 from datasets import Dataset
-from fixed_lengths import fix_in_transformers
+from forced_tokens import (
+    AgentScript,
+    force_lengths_in_generate,
+    force_script_in_continuous_batching,
+    force_script_in_generate,
+)
 from harness import DEVICE, write_jsonl
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
 from versus_cases import tool_template
@@ -37,9 +43,12 @@ def peak_memory_gib() -> float:
 
 
 class StepRecorder(TrainerCallback):
-    """A turn runs from one step's end to the next, so collating and generation are inside."""
+    """A trainer callback that records each step's metrics, and ends the process's turn after each step.
 
-    def __init__(self, script: Script | None) -> None:
+    A turn runs from the end of one step to the end of the next, so it includes collation and generation.
+    """
+
+    def __init__(self, script: AgentScript | None) -> None:
         self.script = script
         self.rows: list[dict[str, Any]] = []
         self.tokens_so_far = 0
@@ -60,8 +69,8 @@ class StepRecorder(TrainerCallback):
         if "completions/mean_length" in logs:
             self.rows[-1]["rollout/length"] = logs["completions/mean_length"]
         if self.script:
-            self.rows[-1] |= self.script.take_counts()
-            # TRL's own count leaves the tools' results out.
+            self.rows[-1] |= self.script.pop_token_counts()
+            # TRL's own token count leaves out the tool results.
             self.rows[-1]["padding/real_tokens"] = self.rows[-1]["script/episode_tokens"]
             self.rows[-1]["reward/mean"] = logs["reward"]
 
@@ -70,24 +79,27 @@ def length_in_characters(completions: list[str], **_: Any) -> list[float]:
     return [float(len(completion)) for completion in completions]
 
 
-def as_plain_text(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
-    """Given messages, TRL would also train on the template's text after the end of the turn."""
+def render_prompt(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
+    """Return the row with its prompt rendered as text by the chat template.
+
+    Given messages, TRL would also train on the template's text after the end-of-turn token.
+    """
     prompt = tokenizer.apply_chat_template(row["prompt"], tokenize=False, add_generation_prompt=True)
     return row | {"prompt": prompt}
 
 
-def as_dialogues(row: dict[str, Any]) -> dict[str, Any]:
-    """A reward model reads all that the template writes."""
+def wrap_replies_in_messages(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a pair with both replies as assistant messages, so that TRL scores the entire dialogues."""
     return row | {side: [{"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")}
 
 
 def group_by_length(
     rows: list[dict[str, Any]], warmup_rows: int, tokenizer: PreTrainedTokenizerBase
 ) -> list[dict[str, Any]]:
-    """Sort as TRL's `group_by_length` does, but without moving a row into or out of the timed steps."""
+    """Sort the rows by length as TRL's `group_by_length` does, but warm-up and timed rows separately."""
 
     def padded_length(row: dict[str, Any]) -> int:
-        prompt = as_plain_text(row, tokenizer)["prompt"]
+        prompt = render_prompt(row, tokenizer)["prompt"]
         return max(len(tokenizer.encode(prompt + text)) for column, text in row.items() if column != "prompt")
 
     parts = rows[:warmup_rows], rows[warmup_rows:]
@@ -96,24 +108,24 @@ def group_by_length(
 
 def main(job_path: Path) -> None:
     job = json.loads(job_path.read_text(encoding="utf-8"))
-    if job["generates"]:  # cuDNN would plan anew for each length, which takes longer than the step
+    if job["generates"]:  # cuDNN attention plans anew for each length, which takes longer than the step
         torch.backends.cuda.enable_cudnn_sdp(False)
     trainer_class, config_class = TRAINERS[job["recipe"]]
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
-    script = Script(**job["script"]) if job["script"] else None
+    script = AgentScript(**job["script"]) if job["script"] else None
     rows = group_by_length(job["rows"], job["warmup_rows"], tokenizer) if job["sorted"] else job["rows"]
     if job["recipe"] == "reward_model":
-        rows = list(map(as_dialogues, rows))
+        rows = list(map(wrap_replies_in_messages, rows))
     elif not script:
-        rows = [as_plain_text(row, tokenizer) for row in rows]
-    judge: dict[str, Any] = {}
+        rows = [render_prompt(row, tokenizer) for row in rows]
+    trainer_kwargs: dict[str, Any] = {}
     if script:
         tokenizer.chat_template = tool_template().read_text(encoding="utf-8")
-        judge["environment_factory"] = Environment
+        trainer_kwargs["environment_factory"] = Environment
     elif job["recipe"] == "grpo":
-        judge["reward_funcs"] = length_in_characters
+        trainer_kwargs["reward_funcs"] = length_in_characters
     elif job["teacher"]:
-        judge["teacher_model"] = job["teacher"]
+        trainer_kwargs["teacher_model"] = job["teacher"]
     recorder = StepRecorder(script)
     trainer = trainer_class(
         model=job["model"],
@@ -121,13 +133,13 @@ def main(job_path: Path) -> None:
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
         callbacks=[recorder],
-        **judge,
+        **trainer_kwargs,
     )
     if script:
-        force_in_generate(script, trainer.model)
-        force_in_continuous_batching(script)
+        force_script_in_generate(script, trainer.model)
+        force_script_in_continuous_batching(script)
     elif job["lengths"]:
-        fix_in_transformers(trainer.model, job["lengths"], tokenizer.eos_token_id)
+        force_lengths_in_generate(trainer.model, job["lengths"], tokenizer.eos_token_id)
     trainer.train()
     write_jsonl(job_path.with_name("metrics.jsonl"), recorder.rows)
 

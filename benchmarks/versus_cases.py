@@ -1,4 +1,4 @@
-"""The cases of `versus_trl.py`: their rows, their sizes, and TRL's settings for each."""
+"""The cases of `versus_trl.py`: the data readers, batch sizes and TRL settings of each."""
 
 import gzip
 import json
@@ -10,7 +10,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-from agent_environment import Environment, words
+from agent_environment import Environment, random_words
 from harness import DEVICE, SMOLLM2, read_jsonl
 from transformers import AutoTokenizer
 
@@ -18,9 +18,9 @@ Row = dict[str, Any]
 
 ON_GPU = DEVICE == "cuda"
 BATCH_SCALE = 4 if ON_GPU else 1
-SYSTEM_TOKENS = 600  # of the agent's system turn, with the tool's schema
+SYSTEM_TOKENS = 600  # the length of the agent's system turn, including the tool's schema
 DOCUMENT_TOKENS = 1500
-# On a GPU transformers would fetch kernels from the Hub. TRL gets Liger's, which need no network.
+# On a GPU, transformers would download kernels from the Hub. TRL uses Liger's, which need no network.
 MODEL_SETTINGS = {"dtype": "float32", "use_kernels": False}
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -30,6 +30,7 @@ def user_turn(text: str) -> list[Row]:
 
 
 def gsm8k_solutions(data: Path) -> Iterator[Row]:
+    """Yield GSM8K's training problems as rows with a prompt and a completion."""
     for problem in read_jsonl(data / "gsm8k_train.jsonl"):
         yield {"prompt": user_turn(problem["question"]), "completion": problem["answer"]}
 
@@ -40,14 +41,20 @@ def gsm8k_prompts(data: Path) -> Iterator[Row]:
 
 
 def gsm8k_fewshot_prompts(data: Path) -> Iterator[Row]:
+    """Yield GSM8K prompts that all start with the same three solved problems."""
     problems = read_jsonl(data / "gsm8k_train.jsonl")
-    worked = "".join(f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n" for shot in problems[-3:])
+    examples = "".join(
+        f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n" for shot in problems[-3:]
+    )
     for problem in problems[:-3]:
-        yield {"prompt": user_turn(f"{worked}Question: {problem['question']}\nAnswer:")}
+        yield {"prompt": user_turn(f"{examples}Question: {problem['question']}\nAnswer:")}
 
 
 def gsm8k_documents(data: Path) -> Iterator[Row]:
-    """Worked problems end to end, none of them in two documents."""
+    """Yield prompts that ask for a summary of a long document of solved GSM8K problems.
+
+    No problem appears in two documents.
+    """
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     ids: list[int] = []
     for problem in read_jsonl(data / "gsm8k_train.jsonl"):
@@ -58,51 +65,60 @@ def gsm8k_documents(data: Path) -> Iterator[Row]:
 
 
 def tool_template() -> Path:
-    """Qwen2.5's, since SmolLM2's has no tools. Both models mark their turns in the same way."""
+    """Return the path of Qwen2.5's chat template, which TRL ships.
+
+    SmolLM2's own template does not support tools, and both models use the same turn markers.
+    """
     return Path(str(distribution("trl").locate_file("trl/chat_templates/qwen2_5.jinja")))
 
 
 def agent_tasks(data: Path) -> Iterator[Row]:
-    bare = AutoTokenizer.from_pretrained(SMOLLM2).apply_chat_template(
+    """Yield GSM8K prompts whose system turn is filled to `SYSTEM_TOKENS` tokens with random words."""
+    system_turn = AutoTokenizer.from_pretrained(SMOLLM2).apply_chat_template(
         [{"role": "system", "content": "Rules:"}],
         tools=[Environment().search],
         chat_template=tool_template().read_text(encoding="utf-8"),
     )
-    rules = f"Rules: {words(random.Random(0), SYSTEM_TOKENS - len(bare['input_ids']))}"
+    rules = f"Rules: {random_words(random.Random(0), SYSTEM_TOKENS - len(system_turn['input_ids']))}"
     for row in gsm8k_prompts(data):
         yield {"prompt": [{"role": "system", "content": rules}, *row["prompt"]]}
 
 
-def dialogue_turns(dialogue: str) -> list[Row]:
+def parse_hh_dialogue(dialogue: str) -> list[Row]:
+    """Split an HH-RLHF transcript into chat messages."""
     _, *parts = re.split(r"\n\n(Human|Assistant):", dialogue)
     roles = {"Human": "user", "Assistant": "assistant"}
     return [{"role": roles[name], "content": text.strip()} for name, text in zip(parts[::2], parts[1::2])]
 
 
 def hh_pairs(data: Path) -> Iterator[Row]:
+    """Yield the HH-RLHF pairs whose two sides share their history and have non-empty last replies."""
     with gzip.open(data / "hh_harmless_test.jsonl.gz", "rt", encoding="utf-8") as lines:
         for pair in map(json.loads, lines):
-            *history, chosen = dialogue_turns(pair["chosen"])
-            *rejected_history, rejected = dialogue_turns(pair["rejected"])
+            *history, chosen = parse_hh_dialogue(pair["chosen"])
+            *rejected_history, rejected = parse_hh_dialogue(pair["rejected"])
             if history == rejected_history and chosen["content"] and rejected["content"]:
                 yield {"prompt": history, "chosen": chosen["content"], "rejected": rejected["content"]}
 
 
 def microbatch(size: int, **settings: Any) -> Row:
+    """Return TRL settings with the given microbatch size."""
     return {"per_device_train_batch_size": size, **settings}
 
 
 @dataclass(frozen=True)
 class Case:
+    """One workload of the comparison, with the TRL settings that can be tried on it."""
+
     recipe: str
     read_rows: Callable[[Path], Iterator[Row]]
-    batch_size: int  # rows, pairs or prompts a step
-    trl_on_cpu: list[Row]  # the fastest settings found, then the runners-up
-    trl_on_gpu: list[Row]  # likewise on an H100 for SFT and DPO, and otherwise the largest that should fit
-    goal: float | None = None  # times TRL's speed, in fp32 on a CPU, with no more memory
-    steps: int = 3  # timed ones, unless `--steps` says otherwise
+    batch_size: int  # rows, pairs or prompts per step
+    trl_on_cpu: list[Row]  # TRL's settings: the fastest found, then the runners-up
+    trl_on_gpu: list[Row]  # tuned on an H100 for SFT and DPO; otherwise the largest that should fit
+    goal: float | None = None  # the target speed-up over TRL, in fp32 on a CPU, with no more memory
+    steps: int = 3  # timed steps, unless `--steps` is given
     max_new_tokens: int = 256 if ON_GPU else 48
-    overrides: tuple[str, ...] = ()  # padless's
+    overrides: tuple[str, ...] = ()  # further overrides for padless
     is_agent: bool = False
     is_hybrid: bool = False
     teacher: str | None = None
@@ -112,7 +128,8 @@ class Case:
         return self.trl_on_gpu if ON_GPU else self.trl_on_cpu
 
 
-# Can prefill a common start once. In bf16 it casts the trained weights too, so compare it in fp32 only.
+# Continuous batching can prefill a shared prefix once. In bf16 it also casts the trained weights, so it is
+# comparable in fp32 only.
 CONTINUOUS_BATCHING = {
     "use_transformers_continuous_batching": True,
     "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 128},
@@ -201,7 +218,7 @@ CASES = {
         gsm8k_fewshot_prompts,
         8 * BATCH_SCALE,
         trl_on_cpu=[
-            microbatch(1),  # all are alike in time, and this takes the least memory
+            microbatch(1),  # all candidates are equally fast, and this one takes the least memory
             microbatch(2),
             microbatch(4),
             microbatch(2, cache_implementation="static"),
@@ -210,7 +227,8 @@ CASES = {
         trl_on_gpu=[microbatch(16), microbatch(32), microbatch(8)],
         goal=3.5,
         steps=2,
-        overrides=("microbatch.max_tokens=1024",),  # as fast as the default, which takes more memory than TRL
+        # As fast as the default token budget, which takes more memory than TRL does.
+        overrides=("microbatch.max_tokens=1024",),
         teacher=TEACHER,
     ),
     "agent": Case(

@@ -1,4 +1,7 @@
-"""SFT that also logs what the fullest rank holds of the weights and the optimizer. `ranks.py` runs it."""
+"""An SFT recipe that also logs the most memory that any rank's weights and optimizer state take.
+
+`ranks.py` runs it.
+"""
 
 from padless.batch import Batch
 from padless.config import RunConfig
@@ -12,8 +15,9 @@ def main(cfg: RunConfig, run: Run) -> None:
     for step in run.steps():
         batch = Batch.of_examples(step.examples)
         step.log_update(run.policy.update(batch, sft_loss, weights=token_weights(batch.loss_mask)))
-        held = sum(local_shard(tensor).untyped_storage().nbytes() for tensor in run.models.tensors().values())
-        step.log({"held_gib": max(run.ranks.gather(held)) / 2**30})
+        shards = map(local_shard, run.models.tensors().values())
+        state_bytes = sum(shard.untyped_storage().nbytes() for shard in shards)
+        step.log({"state_gib": max(run.ranks.gather(state_bytes)) / 2**30})
 
 
 if __name__ == "__main__":
