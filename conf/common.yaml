@@ -1,6 +1,6 @@
 # The groups and folders that every recipe has. A key that is not set under conf/ has the default of its field
-# in src/padless/config/. `${default:a,{cities:b}}` is a, or b on data=cities; `lora:x10` multiplies the value
-# under LoRA, and `vllm:c` replaces it with engine=vllm. See src/padless/config/defaults.py.
+# in src/padless/config/. `${default:a,{cities:b}}` is a, or b on data=cities. `default_lr` is the same, but
+# ten times higher under LoRA. `${by_engine:a,b}` is a, or b with engine=vllm.
 defaults:
   - _self_
   - model: smollm2_135m
@@ -16,7 +16,7 @@ defaults:
 
 data:
   # vLLM's context must be this long, so it is lower there for the built-in environments' short episodes.
-  max_length: ${default:4096,{cities:2048,drawers+vllm:1024,calculator+vllm:1024}}
+  max_length: ${default:4096,{cities:2048,drawers:${by_engine:4096,1024},calculator:${by_engine:4096,1024}}}
 rollout:
   max_new_tokens: ${default:1024,{cities:8,drawers:14,calculator:32}}
 scheduler:

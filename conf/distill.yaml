@@ -17,4 +17,4 @@ teacher:
 train:
   batch_size: ${default:128,{cities:8,drawers:8,calculator:8}}  # prompts
 optimizer:
-  lr: ${default:1e-5,{cities:3e-5,drawers:3e-5,calculator:3e-5,lora:x10}}
+  lr: ${default_lr:1e-5,{cities:3e-5,drawers:3e-5,calculator:3e-5}}

@@ -14,4 +14,4 @@ defaults:
 train:
   batch_size: ${default:128,{cities:8}}  # pairs
 optimizer:
-  lr: ${default:1e-6,{cities:2e-6,lora:x10}}
+  lr: ${default_lr:1e-6,{cities:2e-6}}

@@ -18,4 +18,4 @@ train:
 rollout:
   group_size: 8
 optimizer:
-  lr: ${default:1e-6,{cities:1e-5,drawers:1e-5,calculator:1e-5,lora:x10}}
+  lr: ${default_lr:1e-6,{cities:1e-5,drawers:1e-5,calculator:1e-5}}

@@ -17,4 +17,4 @@ train:
 rollout:
   group_size: 8
 optimizer:
-  lr: ${default:3e-6,{cities:5e-6,drawers:5e-6,calculator:5e-6,lora:x10}}
+  lr: ${default_lr:3e-6,{cities:5e-6,drawers:5e-6,calculator:5e-6}}

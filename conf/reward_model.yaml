@@ -13,4 +13,4 @@ defaults:
 train:
   batch_size: ${default:128,{cities:8}}  # pairs
 optimizer:
-  lr: ${default:1e-5,{cities:1e-4,lora:x10}}
+  lr: ${default_lr:1e-5,{cities:1e-4}}

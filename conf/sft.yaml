@@ -13,4 +13,4 @@ defaults:
 train:
   batch_size: ${default:128,{cities:8,calculator:8}}
 optimizer:
-  lr: ${default:2e-5,{cities:2e-5,calculator:1e-4,lora:x10}}
+  lr: ${default_lr:2e-5,{cities:2e-5,calculator:1e-4}}

@@ -6,4 +6,4 @@ defaults:
 
 env:
   name: text
-  concurrency: ${default:256,{vllm:1024}}  # with vLLM, the episodes of several steps may run at once
+  concurrency: ${by_engine:256,1024}  # with vLLM, the episodes of several steps may run at once

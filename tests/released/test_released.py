@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from padless.checkpoints.export_command import export_checkpoint
+from padless.run import load_recipe
 from tests.recipes.in_process import run_in_process
 from tests.recipes.lab import ROOT, figures, lines, weights
 from tests.released.make import RUNS
@@ -72,6 +73,12 @@ def test_an_unchanged_copy_of_an_earlier_recipe_logs_the_same_metrics(script, tm
     ]
     run_in_process([sys.executable, str(script), *overrides, "hydra.run.dir=copy"], tmp_path)
     assert_same_metrics(figures(tmp_path / "copy"), figures(run))
+
+
+def test_an_unchanged_copy_of_an_earlier_recipes_yaml_still_resolves_its_defaults():
+    flags = [f"--config-dir={HERE / 'ba433a6_recipes'}", "--config-name=copied_grpo"]
+    setup = load_recipe("grpo").configure([*flags, "lora=default"])
+    assert (setup.cfg.optimizer.lr, setup.cfg.train.batch_size) == (1e-4, 4)
 
 
 def test_old_defaults_last_through_a_second_resume_and_a_branch(released):

@@ -1,21 +1,21 @@
 """Defaults that depend on other settings, on the data, or on the checkpoint that a run resumes from.
 
-Every such default is written in `conf/` as `${default:VALUE,{CASE:VALUE,...}}`. A case is a built-in task's
-name, `vllm` or `lora`, or several of them joined by `+`. Each case that applies replaces the value so far, or
-multiplies it if it is written like `x10`. So `${default:1e-6,{cities:1e-5,lora:x10}}` is 1e-6, or 1e-5 on
-`data=cities`, and ten times that under LoRA.
+`conf/` writes them with three resolvers:
 
-An unresolved `${default:...}` also marks a key that the user has not set. Such a key takes the first of:
+    ${default:4096,{cities:2048}}     4096, or 2048 on the built-in task `cities`
+    ${default_lr:1e-6,{cities:1e-5}}  the same, and ten times higher under LoRA
+    ${by_engine:256,1024}             256, or 1024 with vLLM. It follows the engine on a resume too
+
+The first two also mark a key that the user has not set. Such a key takes the first of:
 
 1. its value in the checkpoint that the run resumes or branches from (`apply_defaults`);
 2. a value fitted to the user's rows, once they have loaded (`fit_defaults`);
-3. the value that the cases give.
+3. the value that the resolver gives.
 
 A default that changes in a later release must be written in this form, and a new key must be listed in
 `LEGACY_VALUES`. Older checkpoints then resume as they would have.
 """
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -28,6 +28,7 @@ from padless.config.loss import KTOLossConfig
 from padless.config.run import RunConfig
 from padless.config.tree import Tree, get_nested, iter_leaves
 
+LORA_LR_FACTOR = 10
 REMOTE_IMPORTANCE_CAP = 2.0  # the default of loss.importance_cap with vLLM
 MIN_STEPS_PER_EPOCH = 20  # the default batch size is halved until an epoch has this many steps
 MIN_BATCH_SIZE = 8
@@ -57,36 +58,38 @@ LEGACY_VALUES: dict[str, Any] = {
 
 
 def register_defaults(schema: type) -> None:
-    """Register the `${default:...}` resolver, and store a recipe's schema in Hydra as the config `schema`."""
-    OmegaConf.register_new_resolver("default", _resolve_default, replace=True)
+    """Register the resolvers of `conf/`, and store a recipe's schema in Hydra as the config `schema`."""
+    for name, resolver in {"default": _default, "default_lr": _default_lr, "by_engine": _by_engine}.items():
+        OmegaConf.register_new_resolver(name, resolver, replace=True)
     node = OmegaConf.structured(schema)
     # vLLM has other kernels, and maybe older weights. Set in the schema, this holds for users' own YAML too.
     if OmegaConf.select(node, "loss.importance_cap", default="absent") is None:
-        node.loss.importance_cap = f"${{default:null,{{vllm:{REMOTE_IMPORTANCE_CAP}}}}}"
+        node.loss.importance_cap = f"${{by_engine:null,{REMOTE_IMPORTANCE_CAP}}}"
     ConfigStore.instance().store("schema", node)
 
 
-def _resolve_default(value: Any, cases: Mapping[str, Any] | None = None, *, _root_: Any) -> Any:
-    def applies(condition: str) -> bool:
-        if condition == "lora":
-            return bool(_root_.lora.rank)
-        if condition == "vllm":
-            return bool(_root_.engine.name != "local")
-        return bool(_root_.data.source == condition)
+def _default(value: Any, by_task: Mapping[str, Any] | None = None, *, _root_: Any) -> Any:
+    return (by_task or {}).get(_root_.data.source, value)
 
-    for case, case_value in (cases or {}).items():
-        if not all(map(applies, case.split("+"))):
-            continue
-        if re.fullmatch(r"x\d+", str(case_value)):
-            value = float(f"{value * int(case_value[1:]):g}")  # `g` drops the product's rounding error
-        else:
-            value = case_value
-    return value
+
+def _default_lr(value: float, by_task: Mapping[str, float], *, _root_: Any) -> float:
+    lr = _default(value, by_task, _root_=_root_)
+    return float(f"{lr * LORA_LR_FACTOR:g}") if _root_.lora.rank else lr  # `g` drops the rounding error
+
+
+def _by_engine(local: Any, vllm: Any, *, _root_: Any) -> Any:
+    return local if _root_.engine.name == "local" else vllm
 
 
 def is_default(value: Any) -> bool:
-    """Return whether an unresolved config value is a `${default:...}`, so that the user has not set it."""
-    return isinstance(value, str) and value.startswith("${default:")
+    """Return whether an unresolved value is a `${default:...}` or `${default_lr:...}`, and so is unset."""
+    return isinstance(value, str) and value.startswith("${default")
+
+
+def is_computed_default(value: Any) -> bool:
+    """Return whether an unresolved value comes from one of this module's resolvers, and not from the user."""
+    is_by_engine = isinstance(value, str) and value.startswith("${by_engine:") and value.count("${") == 1
+    return is_by_engine or is_default(value)
 
 
 def apply_defaults(
@@ -118,17 +121,12 @@ def _keep_stored_values(config: Tree, stored: Tree, overridden: Collection[str])
     for key, value in list(iter_leaves(config)):
         name = ".".join(key)
         if is_default(value):
-            keep = not _depends_only_on_engine(value) and not any(task in value for task in crossed_tasks)
+            keep = not any(task in value for task in crossed_tasks)
         else:
             is_untouched = name not in overridden and key in schema_values and value == schema_values[key]
             keep = name in LEGACY_VALUES and is_untouched
         if keep:
             get_nested(config, key[:-1])[key[-1]] = stored_values.get(key, LEGACY_VALUES.get(name, value))
-
-
-def _depends_only_on_engine(default: str) -> bool:
-    """Return whether `vllm` is a default's only case. A resume may change the engine, so these follow it."""
-    return bool(re.fullmatch(r"\$\{default:[^{}]*\{vllm:[^{},]*\}\}", default))
 
 
 def _choose_auto_reward(config: Tree, from_rewards: bool) -> None:

@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from padless.config import RunConfig, validate
-from padless.config.defaults import apply_defaults, is_default
+from padless.config.defaults import apply_defaults, is_computed_default
 from padless.config.env import BUILT_IN_PREFIX
 from padless.config.sources import SETS, SOURCES
 from padless.config.tree import (
@@ -143,4 +143,4 @@ def _restore_interpolations(resolved: Any, unresolved: Any) -> Any:
     """Return `resolved` with each of the user's `${...}` interpolations put back as it was written."""
     if isinstance(resolved, dict) and isinstance(unresolved, dict):
         return {key: _restore_interpolations(value, unresolved.get(key)) for key, value in resolved.items()}
-    return unresolved if "${" in str(unresolved) and not is_default(unresolved) else resolved
+    return unresolved if "${" in str(unresolved) and not is_computed_default(unresolved) else resolved

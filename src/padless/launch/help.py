@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from padless.config.data import BUILT_IN_TASKS
-from padless.config.defaults import apply_defaults, is_default
+from padless.config.defaults import apply_defaults, is_computed_default, is_default
 from padless.config.keys import ConfigKey, iter_keys, resume_policy
 from padless.config.tree import Tree, get_nested, iter_leaves
 from padless.launch.arguments import CommandLine
@@ -128,7 +128,7 @@ def _compose(config_name: str, overrides: list[str]) -> tuple[Tree, dict[str, st
 def _resolve(key: str, config: Tree, resolver: DictConfig) -> Any:
     """Return a key's value. It stays as written if it cannot be resolved, or might reveal a secret."""
     written = get_nested(config, tuple(key.split(".")))
-    if "oc.env" in str(config) and not is_default(written):
+    if "oc.env" in str(config) and not is_computed_default(written):
         return written
     try:
         value = OmegaConf.select(resolver, key, default=written)
@@ -235,19 +235,21 @@ def _describe_default(written: Any) -> str:
         return ", ".join(f"{key}: {_describe_default(value)}" for key, value in written.items())
     if isinstance(written, str) and (reference := re.fullmatch(r"\$\{([\w.]+)\}", written)):
         return f"same as `{reference[1]}`"
-    if not is_default(written):
+    if not is_computed_default(written):
         return f"`{_format_value(written)}`"
 
-    value, _, cases = written.removeprefix("${default:").rstrip("}").partition(",{")
-    conditions_by_value: dict[str, list[str]] = {}
+    written = re.sub(r"\$\{by_engine:([^,]*),([^}]*)\}", r"`\1` (`\2` with vLLM)", written)
+    if not is_default(written):
+        return written
+    value, _, cases = written.partition(":")[2].rstrip("}").partition(",{")
+    tasks_by_value: dict[str, list[str]] = {}
     for case in filter(None, cases.split(",")):
-        condition, _, case_value = case.partition(":")
-        conditions_by_value.setdefault(case_value, []).append(condition)
-    exceptions = []
-    for case_value, conditions in conditions_by_value.items():
-        where = f"on {', '.join(conditions)}".replace(", ".join(BUILT_IN_TASKS), "the built-in tasks")
-        where = where.replace("on lora", "with LoRA").replace("on vllm", "with vLLM")
-        exceptions.append(f"`{case_value}` {where.replace('+vllm', ' with vLLM')}")
+        task, _, task_value = case.partition(":")
+        tasks_by_value.setdefault(task_value if "`" in task_value else f"`{task_value}`", []).append(task)
+    exceptions = [
+        f"{task_value} on {', '.join(tasks)}".replace(", ".join(BUILT_IN_TASKS), "the built-in tasks")
+        for task_value, tasks in tasks_by_value.items()
+    ]
     return f"`{value}` ({'; '.join(exceptions)})" if exceptions else f"`{value}`"
 
 
