@@ -22,8 +22,11 @@ import transformers
 from gpu_cases import CASES, Case, Result, build_case_parser, run_cases
 
 from padless.batch import Batch
-from padless.selftest.cost import H100, Cost, CountingBackend, WorkCounter, meta_ranks, slowest_rank_seconds
+from padless.selftest.cost.counter import WorkCounter
+from padless.selftest.cost.distributed import meta_ranks
+from padless.selftest.cost.inductor import CountingBackend
 from padless.selftest.cost.learners import H100Run
+from padless.selftest.cost.timing import H100, Cost, slowest_rank_seconds
 
 COLUMNS = {
     "Kernel launches": "launches",

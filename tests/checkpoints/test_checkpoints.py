@@ -11,13 +11,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from padless.checkpoints.export_command import export_checkpoint
 from padless.checkpoints.load import parse_state, read_state, read_tensors
 from padless.checkpoints.migrate import upgrade_state
 from padless.checkpoints.save import CheckpointManager
 from padless.config import CheckpointConfig
 from padless.errors import UserError
 from padless.parallel.ranks import Ranks
+from tests.model.adapters import export_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 SHARD, INDEX = "tensors/__0_0.distcp", "tensors/.metadata"

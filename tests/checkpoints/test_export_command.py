@@ -2,8 +2,8 @@
 
 import pytest
 
-from padless.checkpoints.export_command import export_checkpoint
 from padless.errors import UserError
+from tests.model.adapters import export_checkpoint
 
 
 @pytest.mark.parametrize(("recipe", "has_adapter"), [("sft", True), ("reward_model", False)])

@@ -8,7 +8,9 @@ from padless.batch import Batch, Sequence
 from padless.config import RunConfig
 from padless.config.train import MicrobatchConfig
 from padless.losses import sft_loss, token_weights
-from padless.selftest.cost import CountingBackend, WorkCounter, meta_ranks
+from padless.selftest.cost.counter import WorkCounter
+from padless.selftest.cost.distributed import meta_ranks
+from padless.selftest.cost.inductor import CountingBackend
 from padless.selftest.cost.learners import H100Run
 from tests.tiny import tiny_model
 

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from padless.chat.tokenizer import load_tokenizer
 from padless.checkpoints.export import Exporter
+from padless.checkpoints.export_command import export_folders
 from padless.checkpoints.model_files import ModelFiles
 from padless.config import LoraConfig, ModelConfig
 from padless.model.loading import load_model
@@ -63,3 +64,8 @@ def with_peft(adapter, auto=peft.AutoPeftModelForCausalLM, **options):
     for layer in model.modules():
         vars(layer)["support_avx512bf16_for_cpu"] = False  # or bitsandbytes would compute in bf16
     return model
+
+
+def export_checkpoint(path, to, base=None):
+    """Export as `padless export` does, without a model card, and return the model's folder."""
+    return export_folders(path, to, trust_remote_code=False, base=base)[0]

@@ -6,8 +6,8 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from padless.checkpoints.export_command import export_checkpoint
 from padless.checkpoints.load import parse_state, serialize_state
+from tests.model.adapters import export_checkpoint
 from tests.recipes.lab import assert_same_run, figures, lines, weights
 from tests.tiny import save_tiny
 

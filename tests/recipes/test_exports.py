@@ -11,12 +11,11 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from padless.checkpoints import export_command
-from padless.checkpoints.export_command import export_checkpoint
 from padless.checkpoints.load import read_state, read_tensors
 from padless.config import ModelConfig
 from padless.errors import UserError
 from padless.model.identity import identify_model
-from tests.model.adapters import exported
+from tests.model.adapters import export_checkpoint, exported
 from tests.model.sources import restore
 from tests.recipes.lab import ROOT, assert_same_run, finish, lines, start, weights, write_rows
 from tests.tiny import publish, save_tiny, tiny_model, tiny_tokenizer, without_an_end

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from padless.checkpoints.export_command import export_checkpoint
 from padless.errors import UserError
+from tests.model.adapters import export_checkpoint
 from tests.recipes.in_process import run_in_process
 from tests.recipes.lab import ROOT, figures, lines, weights
 from tests.tiny import tiny_model

@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModel, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 from padless.batch import Sequence
-from padless.checkpoints.export_command import export_checkpoint
 from padless.checkpoints.load import read_tensors
 from padless.selftest import oracle
 from tests.checkpoints.test_export import identical, other_files, towers
+from tests.model.adapters import export_checkpoint
 from tests.model.sources import read, save_multimodal, stored
 from tests.recipes.lab import ROWS, lines, write_rows
 from tests.tiny import tiny_tokenizer

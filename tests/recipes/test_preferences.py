@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from padless.checkpoints.export_command import export_checkpoint
 from padless.selftest import oracle
 from tests.building import sequence
+from tests.model.adapters import export_checkpoint
 from tests.recipes.lab import ROWS, assert_same_run, lines, weights, write_rows
 from tests.tiny import CHAT_TEMPLATE, save_tiny
 

@@ -7,9 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from padless.batch import Sequence
-from padless.checkpoints.export_command import export_checkpoint
 from padless.selftest import oracle
-from tests.model.adapters import with_peft
+from tests.model.adapters import export_checkpoint, with_peft
 from tests.recipes.lab import ROWS, assert_same_run, lines, weights, write_rows
 from tests.tiny import VOCABULARY
 

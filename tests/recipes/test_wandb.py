@@ -1,9 +1,9 @@
 """The metrics that runs log to W&B cover every panel of the dashboard."""
 
-from padless.report.dashboard import build_workspace, panel_metrics
+from padless.report.dashboard import build_workspace
 from tests.recipes.forked import Forked
 from tests.recipes.lab import finish, lines
-from tests.report.wandb_file import offline_runs
+from tests.report.wandb_file import offline_runs, panel_metrics
 
 GAME = """
 class Environment:

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from padless.checkpoints.export_command import export_checkpoint
 from padless.run import load_recipe
+from tests.model.adapters import export_checkpoint
 from tests.recipes.in_process import run_in_process
 from tests.recipes.lab import ROOT, figures, lines, weights
 from tests.released.make import RUNS

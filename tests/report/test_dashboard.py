@@ -6,7 +6,8 @@ from wandb_workspaces.workspaces import Workspace
 
 from padless.errors import UserError
 from padless.logging.wandb_logger import summary_metrics
-from padless.report.dashboard import build_workspace, create_dashboard, panel_metrics
+from padless.report.dashboard import build_workspace, create_dashboard
+from tests.report.wandb_file import panel_metrics
 
 
 def test_padding_comes_first_by_step_layout_and_sampler():

@@ -1,10 +1,11 @@
-"""Reads an offline W&B run back from its `.wandb` file."""
+"""Reads an offline W&B run back from its `.wandb` file, and lists the metrics that a workspace shows."""
 
 import json
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import wandb_workspaces.reports.v2 as panels
 from wandb.proto.wandb_internal_pb2 import Record
 
 # A LevelDB log after a file header: blocks of chunks, each led by a checksum, a length and a kind.
@@ -82,3 +83,16 @@ def _values(items):
             parent = parent.setdefault(name, {})
         parent[key] = json.loads(item.value_json)
     return values
+
+
+def panel_metrics(workspace):
+    """Return the metrics that each panel reads, by "section/title". W&B does not validate these names."""
+    metrics = {}
+    for section in workspace.sections:
+        for panel in section.panels:
+            if isinstance(panel, panels.WeavePanelSummaryTable):
+                metrics[f"{section.name}/{panel.table_name}"] = [panel.table_name]
+            elif isinstance(panel, panels.LinePlot | panels.BarPlot):
+                keys = panel.y if isinstance(panel, panels.LinePlot) else panel.metrics
+                metrics[f"{section.name}/{panel.title}"] = [str(key) for key in keys]
+    return metrics

@@ -11,15 +11,21 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from padless.selftest.cost import (
+from padless.selftest.cost.counter import WorkCounter
+from padless.selftest.cost.distributed import meta_ranks
+from padless.selftest.cost.inductor import CountingBackend
+from padless.selftest.cost.timing import (
     H100,
-    CountingBackend,
+    Collective,
     Hardware,
-    WorkCounter,
-    meta_ranks,
+    Kernel,
+    Lap,
+    Record,
+    Sync,
+    Wait,
+    replay,
     slowest_rank_seconds,
 )
-from padless.selftest.cost.timing import Collective, Kernel, Lap, Record, Sync, Wait, replay
 
 aten = torch.ops.aten
 # A byte takes a second, in memory and (with two ranks, which total receive half) on the link.

@@ -128,9 +128,8 @@ def set_tokenizer(files: Files, before: Any, after: Any) -> None:
 
 def _add_tokens(files: Files, tokenizer: Any) -> None:
     """Add the tokenizer's added tokens to each file that lists such tokens."""
-    tokens = {
-        token_id: token.__getstate__() for token_id, token in sorted(tokenizer.added_tokens_decoder.items())
-    }
+    added = tokenizer.added_tokens_decoder
+    tokens = {token_id: added[token_id].__getstate__() for token_id in sorted(added)}
     if "tokenizer.json" in files:
         with edit_json(files, "tokenizer.json") as backend:
             listed = {token["id"]: token for token in backend["added_tokens"]}
@@ -141,10 +140,8 @@ def _add_tokens(files: Files, tokenizer: Any) -> None:
             ids |= {token["content"]: token_id for token_id, token in tokens.items()}
     with edit_json(files, TOKENIZER_CONFIG) as config:
         if "added_tokens_decoder" in config or "tokenizer.json" not in files:
-            listed = config.get("added_tokens_decoder", {})
-            config["added_tokens_decoder"] = {
-                str(token_id): token for token_id, token in tokens.items()
-            } | listed
+            by_id = {str(token_id): token for token_id, token in tokens.items()}
+            config["added_tokens_decoder"] = by_id | config.get("added_tokens_decoder", {})
 
 
 def _set_chat_template(files: Files, template: str | dict[str, str]) -> None:

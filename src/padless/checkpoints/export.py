@@ -206,10 +206,8 @@ def verify_source(source: ModelConfig, identity: ModelIdentity | None) -> ModelC
 
 def export_dtype(source: ModelConfig, lora: LoraConfig, compute_dtype: torch.dtype) -> torch.dtype:
     """Resolve `model.save_precision`. `auto` is fp32 under LoRA, and else the run's compute dtype."""
-    if source.save_precision == "auto":
-        return (
-            torch.float32 if lora.rank else compute_dtype
-        )  # bf16 would round an adapter's small changes away
+    if source.save_precision == "auto":  # bf16 would round an adapter's small changes away
+        return torch.float32 if lora.rank else compute_dtype
     return next(dtype for dtype, name in PRECISIONS.items() if name == source.save_precision)
 
 
@@ -313,7 +311,7 @@ def _write_weights(
         tensor = tensors[name]
         if keys.stored_info(name) in fp32_infos:
             return tensor.detach().float()
-        return tensor.detach().to(dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
+        return tensor.detach().to(dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)  # not buffers
 
     shards = sorted({*names_by_shard, *verbatim_by_shard})
     is_sharded = len(shards) > 1
@@ -332,15 +330,15 @@ def _write_weights(
 
 def fp32_tensor_infos(infos: dict[str, TensorInfo]) -> list[TensorInfo]:
     """Return the tensors that a half-precision source stores in fp32, such as `A_log`. Exports do so too."""
-    is_half_precision = _main_dtype(infos) != "float32"
+    sizes = Counter[str]()
+    for info in infos.values():
+        sizes[info.dtype] += math.prod(info.shape) if "float" in info.dtype else 0
+    is_half_precision = sizes.most_common(1)[0][0] != "float32"
     return [info for info in infos.values() if is_half_precision and info.dtype == "float32"]
 
 
 def _names_to_store(tensors: StateDict, keys: WeightKeys) -> list[str]:
-    """Return the tensor names to write.
-
-    A tied tensor goes under each key that the source has for it, or once.
-    """
+    """Return the names to write. A tied tensor gets each name that the source stores, or else just one."""
     names = [name for name in tensors if keys.stored_info(name)]
     seen = {id(tensors[name]) for name in names}
     for name, tensor in tensors.items():
@@ -352,11 +350,3 @@ def _names_to_store(tensors: StateDict, keys: WeightKeys) -> list[str]:
 
 def _shard_index(info: TensorInfo | None) -> int:
     return info.shard if info else 0
-
-
-def _main_dtype(infos: dict[str, TensorInfo]) -> str:
-    """Return the floating-point dtype that most of the source's weights have."""
-    sizes = Counter[str]()
-    for info in infos.values():
-        sizes[info.dtype] += math.prod(info.shape) if "float" in info.dtype else 0
-    return sizes.most_common(1)[0][0]

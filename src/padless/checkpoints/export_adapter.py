@@ -59,9 +59,7 @@ class ExportedAdapter:
 
         full_modules = _modules_to_save(merged, changes, tied)
         prefixes = tuple(f"{name}." for name in full_modules)
-        factors = {
-            name: pairs for name, pairs in changes.factors.items() if not f"{name}.".startswith(prefixes)
-        }
+        factors = {name: ab for name, ab in changes.factors.items() if not f"{name}.".startswith(prefixes)}
         tensors: dict[str, Tensor] = {}
         if not factors:  # peft needs a layer to adapt, so one is saved in full under an adapter of zeros
             name, (inputs, outputs) = next(
@@ -94,20 +92,16 @@ class ExportedAdapter:
         A layer whose factors have no such key is saved in full instead.
         """
         keys = keys_for_peft(merged, self.config, self.tensors)
-        unloadable = {
-            re.split(r"\.(?:base_layer|lora_)", key)[0] for key in self.tensors.keys() - keys.keys()
-        }
+        unloadable = {re.split(r"\.(?:base_layer|lora_)", key)[0] for key in self.tensors if key not in keys}
         prefixes = tuple(f"{name}." for name in unloadable)
-        self.tensors = {
-            keys[key]: tensor for key, tensor in self.tensors.items() if not key.startswith(prefixes)
-        }
+        self.tensors = {keys[key]: t for key, t in self.tensors.items() if not key.startswith(prefixes)}
         for name in unloadable:
             self.tensors |= merged.get_submodule(name).state_dict(prefix=f"{name}.")
         if unloadable:
-            parameters = [
-                name for name in self.config.target_parameters or () if not name.startswith(prefixes)
-            ]
-            self.config.target_parameters = parameters or None
+            parameters = self.config.target_parameters or ()
+            self.config.target_parameters = [
+                name for name in parameters if not name.startswith(prefixes)
+            ] or None
             self.config.target_modules = self.layers = sorted(set(self.layers) - unloadable)
             self.config.modules_to_save = sorted({*unloadable, *(self.config.modules_to_save or ())})
 
@@ -153,9 +147,8 @@ def _modules_to_save(merged: Any, changes: AdapterChanges, tied: bool) -> set[st
     # In a tied model, peft would tie token rows again, and would load the embedding as the head too.
     if tied and (end_names & full_modules or (changes.rows and layers[0].weight is not layers[1].weight)):
         full_modules |= end_names
-    return {
-        name for name in full_modules if not name.startswith(tuple(f"{other}." for other in full_modules))
-    }
+    prefixes = tuple(f"{name}." for name in full_modules)
+    return {name for name in full_modules if not name.startswith(prefixes)}
 
 
 def _linear_shape(model: Any, name: str) -> tuple[int, int] | None:
@@ -207,10 +200,7 @@ def merge_tower_adapters(source: ModelConfig) -> AdaptedTowers:
 
 
 def _merge_into_towers(model: Any, adapter_name: str, config: Any, tensors: StateDict) -> Any:
-    """Merge an adapter's tower tensors into the full model.
-
-    Its text layers stay at zero and change nothing.
-    """
+    """Merge an adapter's tower tensors into the full model. Its factors in the text layers stay at zero."""
     import peft
 
     # transformers 4 had the towers at the top of the model, and peft does not rename them.

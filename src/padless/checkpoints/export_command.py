@@ -45,14 +45,14 @@ def export(arguments: Namespace) -> None:
         if checkpoint != path and get_nested(provenance.run, ("config", "checkpoint", "best")):
             warn(f"This is the latest checkpoint. A finished run has its best in {path / 'model'}.")
     # The repository is checked first, so that a bad login does not cost a whole export.
-    repository = (
-        HubRepository.open(arguments.push, arguments.public, arguments.replace) if is_pushing else None
-    )
+    repository = None
+    if is_pushing:
+        repository = HubRepository.open(arguments.push, arguments.public, arguments.replace)
 
     if is_model:
         folders = [path]
     else:
-        folders = _export_folders(checkpoint, arguments.to, arguments.trust_remote_code, arguments.base)
+        folders = export_folders(checkpoint, arguments.to, arguments.trust_remote_code, arguments.base)
         print(f"The {'critic' if (folders[0] / VALUE_HEAD).exists() else 'model'} is in {folders[0]}")
     for folder in folders:
         if not (folder / CARD).exists():  # an existing card may be the user's own work
@@ -62,19 +62,12 @@ def export(arguments: Namespace) -> None:
         _push(folders[0], repository, arguments)
 
 
-def export_checkpoint(
-    path: Path, to: Path | None, trust_remote_code: bool = False, base: str | None = None
-) -> Path:
-    """Export a checkpoint, or the latest one in a run's folder, and return the model's folder.
+def export_folders(path: Path, to: Path | None, trust_remote_code: bool, base: str | None) -> list[Path]:
+    """Export a checkpoint, or a run's latest one. Return the model's folder, followed by any adapter's.
 
     The critic is exported only if the policy was not trained. `base` is where the run's starting model is, if
     that has moved.
     """
-    return _export_folders(path, to, trust_remote_code, base)[0]
-
-
-def _export_folders(path: Path, to: Path | None, trust_remote_code: bool, base: str | None) -> list[Path]:
-    """Export as `export_checkpoint` does, and return the model's folder followed by any adapter's."""
     checkpoint = (latest_checkpoint(path / "checkpoints") or path).resolve()
     state = read_state(checkpoint)
     source, identity, lora = _read_model_settings(checkpoint, state, trust_remote_code, base)
@@ -121,9 +114,8 @@ def _read_model_settings(
     elif lora.rank and "${" in source.name_or_path:  # resolving it could send any variable to the Hub
         raise UserError(f"The run named its base model as {source.name_or_path}. Name it with --base.")
     elif lora.rank and not identity:
-        source = replace(
-            source, name_or_path=find_unrecorded_base(source.name_or_path, checkpoint.parents[1])
-        )
+        base = find_unrecorded_base(source.name_or_path, checkpoint.parents[1])
+        source = replace(source, name_or_path=base)
     return source, identity, lora
 
 
@@ -188,7 +180,7 @@ def _validate_model_folder(folder: Path, arguments: Namespace) -> None:
         raise UserError(f"{folder} is a model already. Add --push to send it to the Hub.")
     if arguments.to or arguments.base:
         raise UserError(f"{folder} is pushed as it is. A folder to export to and --base need a checkpoint.")
-    files_to_push(folder)
+    files_to_push(folder)  # refuses links
     if (file := folder / ADAPTER_CONFIG).exists():
         base = json.loads(file.read_bytes()).get("base_model_name_or_path")
         if not base or Path(base).is_absolute() or Path(base).exists():

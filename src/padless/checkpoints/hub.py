@@ -1,4 +1,7 @@
-"""Pushes a model's folder to a repository on the Hugging Face Hub, as one commit."""
+"""Writes an export's model card, and pushes its folder to the Hugging Face Hub as one commit.
+
+A card is made to be published, so it takes from the run's config only the settings that are listed here.
+"""
 
 import json
 import re
@@ -45,6 +48,17 @@ SHADOWING = (
 )
 CHAT_TEMPLATES = "additional_chat_templates/"
 
+CARD = "README.md"
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+WORD = re.compile(r"\w[\w.-]*", re.ASCII)
+SETTINGS = (
+    *("loss.", "optimizer.lr", "optimizer.weight_decay", "scheduler.name", "train.batch_size"),
+    *("data.max_length", "model.quantize", "on_policy", "seed"),
+)
+LORA_SETTINGS = ("lora.rank", "lora.alpha")
+ROLLOUT_SETTINGS = ("rollout.group_size", "rollout.temperature", "rollout.max_new_tokens")
+TASKS = {"ForCausalLM": "text-generation", "ForSequenceClassification": "text-classification"}
+
 
 @dataclass(frozen=True)
 class HubRepository:
@@ -88,18 +102,13 @@ class HubRepository:
         return cls(name, files, info.sha)
 
     def push(self, files: dict[str, Path]) -> tuple[list[str], list[str]]:
-        """Upload the files and delete those of an earlier model.
-
-        Return the overwritten and the deleted names.
-        """
-        stale = [name for name in self.files if name not in files and _shadows(name)]
+        """Upload the files and delete an earlier model's. Return the overwritten and the deleted names."""
+        stale = [name for name in self.files if name not in files and _shadows_new_model(name)]
         with _explain_hub_errors(f"The upload to {self.name} failed"):
+            uploads = [CommitOperationAdd(name, path) for name, path in files.items()]
             HfApi().create_commit(
                 self.name,
-                [
-                    *(CommitOperationDelete(name) for name in stale),
-                    *(CommitOperationAdd(name, path) for name, path in files.items()),
-                ],
+                [*map(CommitOperationDelete, stale), *uploads],
                 commit_message="Upload a model trained with padless",
                 parent_commit=self.commit,  # or a push since `open` could be overwritten unseen
             )
@@ -122,7 +131,7 @@ def ignored_files(folder: Path) -> list[str]:
     return parse_push_ignore(listing.read_bytes()) if listing.exists() else []
 
 
-def _shadows(name: str) -> bool:
+def _shadows_new_model(name: str) -> bool:
     """Return whether `from_pretrained` would read this file instead of the new model's, or with them."""
     return name.startswith(CHAT_TEMPLATES) or ("/" not in name and any(fnmatch(name, p) for p in SHADOWING))
 
@@ -137,21 +146,6 @@ def _explain_hub_errors(context: str) -> Iterator[None]:
     except Exception as error:  # the client, its HTTP library and Xet each have their own
         reason = getattr(error, "server_message", None) or " ".join(str(error).split())[:300]
         raise UserError(f"{context}: {(reason or first_line(error)).rstrip('.')}.") from error
-
-
-# MERGED: Writes an export's model card.
-# MERGED: A card is made to be published, so it takes from the run's config only the settings that are listed here.
-
-CARD = "README.md"
-HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-WORD = re.compile(r"\w[\w.-]*", re.ASCII)
-SETTINGS = (
-    *("loss.", "optimizer.lr", "optimizer.weight_decay", "scheduler.name", "train.batch_size"),
-    *("data.max_length", "model.quantize", "on_policy", "seed"),
-)
-LORA_SETTINGS = ("lora.rank", "lora.alpha")
-ROLLOUT_SETTINGS = ("rollout.group_size", "rollout.temperature", "rollout.max_new_tokens")
-TASKS = {"ForCausalLM": "text-generation", "ForSequenceClassification": "text-classification"}
 
 
 @dataclass(frozen=True)
@@ -209,9 +203,9 @@ def write_card(folder: Path, provenance: Provenance, may_download: bool = False)
     config, recipe = run.get("config", {}), run.get("recipe")
     identity = get_nested(run, ("sources", "model"))
     base = _hub_base_model(identity)
-    datasets = [
-        name for name in sorted(set(_data_names(config.get("data")))) if _is_dataset(name, may_download)
-    ]
+    datasets = sorted(
+        name for name in set(_data_names(config.get("data"))) if _is_dataset(name, may_download)
+    )
     is_adapter = (folder / ADAPTER_CONFIG).exists()
     metadata = {
         "base_model": base,
@@ -223,9 +217,7 @@ def write_card(folder: Path, provenance: Provenance, may_download: bool = False)
     }
     summary = _summary(provenance, base, datasets, is_adapter)
 
-    held_out = {
-        name: float(f"{value:.4g}") for name, value in provenance.metrics.items() if name.startswith("eval/")
-    }
+    held_out = {name: float(f"{x:.4g}") for name, x in provenance.metrics.items() if name.startswith("eval/")}
     header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
     parts = [f"---\n{header}---", "# Model card", summary]
     parts += _table("Held-out metrics at that step", "Metric", held_out)
@@ -316,29 +308,19 @@ def _select_settings(config: dict[str, Any], recipe: str | None, metrics: dict[s
     # In a bundled recipe, text under these keys is one of a few choices. In a user's it could be a secret.
     is_bundled = recipe in {file.stem for file in bundled("recipes").glob("*.py")}
     loss = get_nested(config, ("loss", "name"))
-    unused = [
-        f"loss.{key}"
-        for key, owner in DistillLossConfig.OWNERS.items()
-        if "teacher" in config and loss != owner
-    ]
-    return {
-        name: value
-        for key, value in iter_leaves(config)
-        if (name := ".".join(key)).startswith(wanted)
-        and name not in unused
-        and (
-            isinstance(value, int | float)
-            or (is_bundled and isinstance(value, str) and WORD.fullmatch(value))
-        )
-    }
+    owners = DistillLossConfig.OWNERS if "teacher" in config else {}
+    unused = [f"loss.{key}" for key, owner in owners.items() if owner != loss]  # of other distillation losses
+    settings = {}
+    for key, value in iter_leaves(config):
+        name, is_choice = ".".join(key), is_bundled and isinstance(value, str) and WORD.fullmatch(value)
+        if name.startswith(wanted) and name not in unused and (is_choice or isinstance(value, int | float)):
+            settings[name] = value
+    return settings
 
 
 def _table(title: str, column: str, values: dict[str, Any]) -> list[str]:
     """Return a Markdown heading and table as two paragraphs, or none if there are no values."""
-    rows = [
-        f"| {_code(name)} | {_code(value) if isinstance(value, str) else value} |"
-        for name, value in values.items()
-    ]
+    rows = [f"| {_code(name)} | {_code(x) if isinstance(x, str) else x} |" for name, x in values.items()]
     return [f"## {title}", "\n".join([f"| {column} | Value |", "|---|---|", *rows])] if rows else []
 
 

@@ -1,4 +1,8 @@
-"""Finds a run's checkpoints, and reads their state and tensors."""
+"""Finds a run's checkpoints, verifies them against their checksums, and reads their state and tensors.
+
+Reading a checkpoint runs none of its code. torch.distributed.checkpoint stores its index of tensors as a
+pickle, so the index is read here with an allow-list of classes.
+"""
 
 import io
 import json
@@ -23,6 +27,15 @@ from padless.checkpoints.migrate import upgrade_state
 from padless.errors import UserError, first_line
 from padless.parallel.ranks import Ranks
 from padless.paths import quote_override
+
+FORMAT = 1
+STATE, INDEX = "state.json", "tensors/.metadata"
+
+Checksums = dict[str, dict[str, int]]  # by a file's path within the checkpoint
+
+
+class DamagedCheckpoint(Exception):
+    """A checkpoint's file is missing or corrupt. The message names the file and the problem."""
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -107,43 +120,6 @@ def explain_checkpoint_errors(context: str) -> Iterator[None]:
             raise UserError(f"{context}: {first_line(cause.__context__ or cause)}") from None
         except (OSError, DamagedCheckpoint) as error:
             raise UserError(f"{context}: {error}") from error
-
-
-# MERGED: Verifies a checkpoint against the checksums in its `state.json`, and reads it without running its code.
-# MERGED: torch.distributed.checkpoint stores its index of tensors as a pickle, which could run arbitrary code. So the
-# MERGED: index is read here with an allow-list of classes.
-
-FORMAT = 1
-STATE, INDEX = "state.json", "tensors/.metadata"
-
-Checksums = dict[str, dict[str, int]]  # by a file's path within the checkpoint
-
-# The classes that a tensor index may name. `BytesStorageMetadata` is left out, since torch would unpickle
-# such items without limits.
-_ALLOWED: dict[tuple[str, str], Any] = {
-    (allowed.__module__, allowed.__name__): allowed
-    for allowed in (
-        Metadata,
-        MetadataIndex,
-        metadata.ChunkStorageMetadata,
-        metadata.StorageMeta,
-        metadata.TensorProperties,
-        metadata.TensorStorageMetadata,
-        metadata._MEM_FORMAT_ENCODING,
-        filesystem._StorageInfo,
-        torch.serialization._get_layout,
-        torch.Size,
-    )
-}
-_ALLOWED |= {("torch", name): dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
-# The index records the folder that it was saved to, which nothing reads. Python 3.13 moved the class.
-_ALLOWED |= {(module, "PosixPath"): lambda *parts: None for module in ("pathlib", "pathlib._local")}
-# Early releases of Python 3.11 pickle an enum's member by its name.
-_ALLOWED["builtins", "getattr"] = lambda _, name: metadata._MEM_FORMAT_ENCODING[name]
-
-
-class DamagedCheckpoint(Exception):
-    """A checkpoint's file is missing or corrupt. The message names the file and the problem."""
 
 
 def checksums(checkpoint: Path, files: Iterable[Path]) -> Checksums:
@@ -237,7 +213,7 @@ def _check_json(checkpoint: Path, name: str) -> None:
 
 
 def _check_zip(checkpoint: Path, name: str, offset: int, length: int) -> None:
-    """Verify one stored tensor by the checksums inside the zip archive that `torch.save` made of it."""
+    """Verify one tensor by the checksums in its `torch.save` zip archive, which `torch.load` ignores."""
     with _report_as_damage(name), (checkpoint / name).open("rb") as file:
         if (size := file.seek(0, io.SEEK_END)) < offset + length:
             raise DamagedCheckpoint(f"{name} is cut short, at {size:,} bytes")
@@ -269,6 +245,30 @@ def _report_as_damage(name: str) -> Iterator[None]:
         raise DamagedCheckpoint(f"{name} cannot be read ({first_line(error)})") from error
 
 
+# The classes that a tensor index may name. `BytesStorageMetadata` is left out, since torch would unpickle
+# such items without limits.
+_ALLOWED: dict[tuple[str, str], Any] = {
+    (allowed.__module__, allowed.__name__): allowed
+    for allowed in (
+        Metadata,
+        MetadataIndex,
+        metadata.ChunkStorageMetadata,
+        metadata.StorageMeta,
+        metadata.TensorProperties,
+        metadata.TensorStorageMetadata,
+        metadata._MEM_FORMAT_ENCODING,
+        filesystem._StorageInfo,
+        torch.serialization._get_layout,
+        torch.Size,
+    )
+}
+_ALLOWED |= {("torch", name): dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
+# The index records the folder that it was saved to, which nothing reads. Python 3.13 moved the class.
+_ALLOWED |= {(module, "PosixPath"): lambda *parts: None for module in ("pathlib", "pathlib._local")}
+# Early releases of Python 3.11 pickle an enum's member by its name.
+_ALLOWED["builtins", "getattr"] = lambda _, name: metadata._MEM_FORMAT_ENCODING[name]
+
+
 class _Unpickler(pickle.Unpickler):
     """An unpickler that builds only the classes of a tensor index."""
 
@@ -281,8 +281,7 @@ class _Unpickler(pickle.Unpickler):
 def read_index(folder: Path) -> Metadata:
     """Read the tensor index in a checkpoint's `tensors/` folder.
 
-    It raises `ValueError` if the index does not cover every tensor in full. A corrupt pickle may raise
-    anything.
+    An index that does not cover every tensor raises `ValueError`. A corrupt pickle may raise anything.
     """
     with (folder / ".metadata").open("rb") as file:
         stored = _Unpickler(file).load()
@@ -293,21 +292,17 @@ def read_index(folder: Path) -> Metadata:
         for chunk in tensor.chunks:
             key = MetadataIndex(name, chunk.offsets)
             extent = stored.storage_data[key]
-            if Path(extent.relative_path).name != extent.relative_path:
-                raise ValueError(f"it points outside its folder, to {extent.relative_path}")
+            shard = extent.relative_path
+            if Path(shard).name != shard:
+                raise ValueError(f"it points outside its folder, to {shard}")
             if extent.offset < 0 or extent.length < chunk.sizes.numel() * tensor.properties.dtype.itemsize:
                 raise ValueError(f"it leaves no room for {name}")
-            index.storage_data[key] = filesystem._StorageInfo(
-                extent.relative_path, extent.offset, extent.length
-            )
+            index.storage_data[key] = filesystem._StorageInfo(shard, extent.offset, extent.length)
     return index
 
 
 class SafeReader(FileSystemReader):
-    """A `FileSystemReader` that reads its index through `read_index`.
-
-    Its base class already loads the tensors themselves with `weights_only=True`.
-    """
+    """Reads the index through `read_index`. The base class already loads tensors with `weights_only=True`."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return read_index(Path(self.path))

@@ -1,7 +1,7 @@
 """Upgrades what earlier releases stored, as it is read, so that other code sees only the current format.
 
 Nothing is rewritten on the disk. Two related things live elsewhere: `config/defaults.py` has the defaults
-that an old run keeps, and `integrity.py` verifies checkpoints that were saved without checksums.
+that an old run keeps, and `load.py` verifies checkpoints that were saved without checksums.
 
 `padless report` imports this module, so torch and transformers are imported only where they are used.
 """
@@ -21,12 +21,7 @@ Json = dict[str, Any]
 
 def upgrade_run_metadata(metadata: Json) -> Json:
     """Return a `run.json` with a default for each entry that earlier releases did not write."""
-    defaults: Json = {
-        "overrides": [],
-        "judged_by_reward": True,
-        "held_out_rows": {},
-        "comparable_from": 0,
-    }
+    defaults: Json = {"overrides": [], "judged_by_reward": True, "held_out_rows": {}, "comparable_from": 0}
     return _identity_defaults() | defaults | metadata
 
 
@@ -131,7 +126,5 @@ def _default_tensor_infos(model: Any) -> dict[str, "TensorInfo"]:
 
     distinct = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     tensors = {name: tensor.float() for name, tensor in model.state_dict().items() if name in distinct}
-    return {
-        key: TensorInfo.from_tensor(tensor)
-        for key, tensor in revert_weight_conversion(model, tensors).items()
-    }
+    stored = revert_weight_conversion(model, tensors)
+    return {key: TensorInfo.from_tensor(tensor) for key, tensor in stored.items()}

@@ -1,6 +1,8 @@
-"""Everything in an exported model's folder except the trained tensors.
+"""Collects everything in an exported model's folder except the trained tensors.
 
-Checkpoints keep it as `model_files/`.
+Checkpoints keep these files as `model_files/`. They come from the model that the run started from, whose
+folder may also hold weights in other formats, which training makes stale, as well as a trainer's state, data,
+scripts and credentials. An export is often published, so those are left behind.
 """
 
 import json
@@ -40,6 +42,30 @@ from padless.model.stored_weights import (
 
 # These two files exist in a checkpoint, and not in an export.
 MANIFEST, UNLOADED = "manifest.json", "unloaded.safetensors"
+
+PUSH_IGNORE = ".pushignore"  # names the files of an export that `--push` does not upload, one on each line
+
+# These override each other when a tokenizer loads, so all of them must come from one folder.
+_TOKENIZER_SETTINGS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+_KNOWN_FILES = (
+    *("generation_config.json", "*processor_config.json", "chat_template.json"),
+    *("*.model", "*.model.v*", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt"),
+    *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
+    *("*parser*.py", "encoding/*.py"),  # vLLM's plugins, and what DeepSeek has in place of a chat template
+    *("*LICEN[CS]E*", "[Ll]icen[cs]e*", "COPYING*", "*NOTICE*", "Notice*", "*_POLICY*"),
+)
+# Publishers name their other files as they like, so any small document is kept, unless `_LEFT_BEHIND`.
+_DOCUMENTS = ("*.json", "*.yaml", "*.yml", "*.txt", "*.md", "*.pdf", "*.jinja")
+_LARGEST_DOCUMENT = 2**20  # bytes
+_LEFT_BEHIND = (
+    *("readme*", "config.json", ADAPTER_CONFIG, *_TOKENIZER_SETTINGS),  # an export writes its own
+    *("*.index*.json", "params.json", "*quant*config.json", "manifest.json"),  # about the weights' files
+    *("train*", "*args.json", "*results*", "run.json", "config.yaml"),  # a trainer's
+    *(".*", "*secret*", "*credential*", "*password*", "token.*", "*[-_]token.*", "*key.*", "*keys.*"),
+)
 
 
 @dataclass(frozen=True)
@@ -137,35 +163,6 @@ def write_files(files: Files, folder: Path) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
-
-
-# MERGED: Selects the files of a source model, other than its weights, that an export carries over.
-# MERGED: A model's folder may also hold weights in other formats, which training makes stale, as well as a trainer's
-# MERGED: state, data, scripts and credentials. An export is often published, so those are left behind.
-
-PUSH_IGNORE = ".pushignore"  # names the files of an export that `--push` does not upload, one on each line
-
-# These override each other when a tokenizer loads, so all of them must come from one folder.
-_TOKENIZER_SETTINGS = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
-_KNOWN_FILES = (
-    *("generation_config.json", "*processor_config.json", "chat_template.json"),
-    *("*.model", "*.model.v*", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt"),
-    *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
-    *("*parser*.py", "encoding/*.py"),  # vLLM's plugins, and what DeepSeek has in place of a chat template
-    *("*LICEN[CS]E*", "[Ll]icen[cs]e*", "COPYING*", "*NOTICE*", "Notice*", "*_POLICY*"),
-)
-# Publishers name their other files as they like, so any small document is kept, unless `_LEFT_BEHIND`.
-_DOCUMENTS = ("*.json", "*.yaml", "*.yml", "*.txt", "*.md", "*.pdf", "*.jinja")
-_LARGEST_DOCUMENT = 2**20  # bytes
-_LEFT_BEHIND = (
-    *("readme*", "config.json", ADAPTER_CONFIG, *_TOKENIZER_SETTINGS),  # an export writes its own
-    *("*.index*.json", "params.json", "*quant*config.json", "manifest.json"),  # about the weights' files
-    *("train*", "*args.json", "*results*", "run.json", "config.yaml"),  # a trainer's
-    *(".*", "*secret*", "*credential*", "*password*", "token.*", "*[-_]token.*", "*key.*", "*keys.*"),
-)
 
 
 def read_source_files(source: ModelConfig) -> Files:

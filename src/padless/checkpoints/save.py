@@ -1,6 +1,6 @@
-"""Saves sharded checkpoints atomically, prunes old ones, and tracks the best one.
+"""Saves a live run: its sharded checkpoints and, at the end, its `model/`, `adapter/` and `critic/`.
 
-A checkpoint is the folder `checkpoints/step_N/`, which holds:
+A checkpoint is the folder `checkpoints/step_N/`, which appears by one rename and holds:
 
     state.json     the run's config and progress, and the checksums of the other files
     tensors/       trained weights and optimizer state, in torch.distributed.checkpoint's format
@@ -242,9 +242,6 @@ def persistent_buffers(learner: Learner) -> StateDict:
     module = learner.weights.module
     persistent = module.state_dict().keys()
     return {name: buffer for name, buffer in module.named_buffers() if name in persistent}
-
-
-# MERGED: Exports a live run's trained models into its folder, as `model/`, `adapter/` and `critic/`.
 
 
 def models_to_export(learning_rates: dict[str, float]) -> list[str]:

@@ -16,12 +16,8 @@ def transformer_blocks(module: nn.Module) -> list[nn.Module]:
 
     FSDP prefixes a sharded module's class name with `FSDP`, so that prefix is ignored.
     """
-    names = {
-        name for submodule in module.modules() for name in getattr(submodule, "_no_split_modules", None) or ()
-    }
-    return [
-        submodule for submodule in module.modules() if type(submodule).__name__.removeprefix("FSDP") in names
-    ]
+    names = {name for layer in module.modules() for name in getattr(layer, "_no_split_modules", None) or ()}
+    return [layer for layer in module.modules() if type(layer).__name__.removeprefix("FSDP") in names]
 
 
 def replace_parameters(module: nn.Module, new: Callable[[str, nn.Parameter], Tensor]) -> None:
@@ -35,10 +31,7 @@ def replace_parameters(module: nn.Module, new: Callable[[str, nn.Parameter], Ten
 
 
 def move_buffers(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Move the buffers to `device`, and widen them to `dtype` if they are narrower.
-
-    Buffers never lose precision, since rotary frequencies must stay in fp32.
-    """
+    """Move the buffers to `device`. Only widen them to `dtype`, since rotary frequencies need fp32."""
     for submodule in module.modules():
         for name, buffer in list(submodule.named_buffers(recurse=False)):
             wide = torch.promote_types(buffer.dtype, dtype) if buffer.is_floating_point() else buffer.dtype

@@ -45,9 +45,8 @@ def build_meta_classifier(config: Any, trust_remote_code: bool) -> Any:
             "so it could not open this one as a reward model."
         ) from error
     backbone = set(model.base_model.parameters())
-    if [name for name, parameter in model.named_parameters() if parameter not in backbone] != [
-        "score.weight"
-    ]:
+    head = [name for name, parameter in model.named_parameters() if parameter not in backbone]
+    if head != ["score.weight"]:
         raise UserError(f"{type(model).__name__} has a head that is not one row of weights.")
     return model
 

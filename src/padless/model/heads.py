@@ -35,7 +35,7 @@ from padless.model.classifier import init_score_weight
 
 # Computes a policy's output in place of log-probs. It is called as `fn(policy, model_kwargs, positions)`.
 OutputFn = Callable[["Policy", dict[str, Any], Tensor], Tensor]
-# If the LM head is its own FSDP unit, it has a method of this name, which calls a function while unsharded.
+# An LM head that is its own FSDP unit has a method of this name, which calls a function with it unsharded.
 WITH_WEIGHTS = "padless_with_weights"
 
 
@@ -81,12 +81,8 @@ class Scorer(nn.Module):
         A hybrid model also needs `recur`, which computes its recurrent layers.
         """
         set_attn_implementation(self.model, ATTENTION_KEY)
-        kwargs: dict[str, Any] = {
-            "input_ids": input_ids,
-            "position_ids": position_ids,
-            "use_cache": False,
-            ATTENTION_KEY: attend,
-        }
+        kwargs: dict[str, Any] = {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False}
+        kwargs[ATTENTION_KEY] = attend
         if recur and self.recurrence:
             kwargs[RECURRENCE_KEY] = RecurrenceBackend(recur, self.recurrence)
         return kwargs
@@ -112,23 +108,17 @@ class Scorer(nn.Module):
         return hidden.flatten(0, 1).index_select(0, positions)
 
     def _run(self, model: nn.Module, kwargs: dict[str, Any]) -> Any:
-        """Call the model.
-
-        A compiled model that also trains is scored in grad mode, so that it reuses its training graphs.
-        """
+        """Call the model. A compiled one that also trains is scored in grad mode, to reuse those graphs."""
         compiled = compiled_pass.get()
-        reuses_training_graphs = (
-            compiled and not compiled.needs_gradient and self.compiler and self.compiler.trains
-        )
-        with grad_mode_without_saving() if reuses_training_graphs else nullcontext():
+        reuses_graphs = compiled and not compiled.needs_gradient and self.compiler and self.compiler.trains
+        with grad_mode_without_saving() if reuses_graphs else nullcontext():
             return model(**kwargs)
 
 
 class Policy(Scorer):
     """A language model that returns the log-prob of each response token.
 
-    With a fused `head`, logits are computed in chunks. Without one, the model's own forward computes them
-    all.
+    A fused `head` computes the logits in chunks. Without one, the model's own forward computes them all.
     """
 
     def __init__(self, model: Any, head: FusedHead | None, temperature: float = 1.0) -> None:

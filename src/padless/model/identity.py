@@ -32,13 +32,8 @@ ModelIdentity = dict[str, Any]
 # Config keys that only locate the weights. A resume may change them if the model's identity stays the same.
 LOCATION_KEYS = ("model.name_or_path", "model.revision", "model.base", "model.base_revision")
 
-_IGNORED_CONFIG_KEYS = {
-    "transformers_version",
-    "peft_version",
-    "_name_or_path",
-    "base_model_name_or_path",
-    "revision",
-}
+# Entries of a config that say where it came from, and so are left out of its digest.
+_PROVENANCE = {"transformers_version", "peft_version", "_name_or_path", "base_model_name_or_path", "revision"}
 _MIN_CACHED_BYTES = 2**26  # smaller files are hashed each time
 
 
@@ -60,11 +55,8 @@ def base_identity(identity: ModelIdentity) -> ModelIdentity:
 
 def content_digests(identity: ModelIdentity) -> list[str]:
     """Return the digests of a model and its bases, which do not depend on where they are stored."""
-    return [
-        identity["weights"],
-        identity["config"],
-        *(content_digests(identity["base"]) if "base" in identity else ()),
-    ]
+    below = content_digests(identity["base"]) if "base" in identity else []
+    return [identity["weights"], identity["config"], *below]
 
 
 def pin_source(source: ModelConfig, identity: ModelIdentity) -> ModelConfig:
@@ -112,16 +104,12 @@ def _identify_one(source: ModelConfig, config_name: str) -> ModelIdentity:
         "name_or_path": source.name_or_path,
         "revision": source.revision,
         "weights": _digest(digests),
-        "config": _digest({key: value for key, value in settings.items() if key not in _IGNORED_CONFIG_KEYS}),
+        "config": _digest({key: value for key, value in settings.items() if key not in _PROVENANCE}),
     }
 
 
 def _file_digest(path: Path) -> str:
-    """Return a file's SHA-256 digest.
-
-    A large file's digest is cached on the disk until the file changes, and a lock lets only one rank compute
-    it.
-    """
+    """Return a file's SHA-256 digest. For a large file, one rank computes it and caches it on the disk."""
     stat = path.stat()
     if stat.st_size >= _MIN_CACHED_BYTES:
         folder = cache_folder("digests")

@@ -17,12 +17,10 @@ UNTRAINABLE = {
     "prophetnet": "a token's logits depend on the length of its row, so padding would change them",
     "reformer": "it has a backward pass only in training mode, which would turn dropout on",
 }
-_NEEDS_MIXED_PRECISION = (
-    "it needs some weights in fp32, and padless holds all of a model's weights in one precision"
-)
+_NEEDS_MIXED = "it needs some weights in fp32, and padless holds all of a model's weights in one precision"
 FP32_ONLY = {
-    "inkling2_loop_text": _NEEDS_MIXED_PRECISION,
-    "inkling2_text": _NEEDS_MIXED_PRECISION,
+    "inkling2_loop_text": _NEEDS_MIXED,
+    "inkling2_text": _NEEDS_MIXED,
     "xlstm": "its forward pass in transformers mixes fp32 states with bf16 inputs",
 }
 NOT_IN_4_BITS = {

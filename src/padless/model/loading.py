@@ -69,12 +69,9 @@ def is_quantized(source: ModelConfig) -> bool:
     return bool(source.quantize) or is_stored_quantized(source)
 
 
-def load_model(source: ModelConfig, changes: AdapterChanges | None = None) -> Any:
-    """Load the model onto the CPU.
-
-    If the source is an adapter, it is merged into its base in fp32, and `changes` records what that changed.
-    """
-    return apply_adapters_and_tokens(load_base(source), source, changes or AdapterChanges())
+def load_model(source: ModelConfig) -> Any:
+    """Load the model onto the CPU. If the source is an adapter, it is merged into its base in fp32."""
+    return apply_adapters_and_tokens(load_base(source), source, AdapterChanges())
 
 
 def load_base(source: ModelConfig) -> Any:
@@ -164,11 +161,9 @@ def build_meta_model(source: ModelConfig, config: Any) -> Any:
 
 
 def _auto_class(config: Any) -> Any:
-    return (
-        transformers.AutoModelForMultimodalLM
-        if _is_only_multimodal(config)
-        else transformers.AutoModelForCausalLM
-    )
+    if _is_only_multimodal(config):
+        return transformers.AutoModelForMultimodalLM
+    return transformers.AutoModelForCausalLM
 
 
 def _prepare_for_text(model: Any, config: Any) -> Any:

@@ -84,10 +84,7 @@ class MemoryEstimate:
     def from_config(
         cls, cfg: RunConfig, model_config: Any, dtype: torch.dtype, ranks: int, generates: bool
     ) -> "MemoryEstimate":
-        """Build the estimate by counting the parameters of a model on the meta device.
-
-        `ranks` is the world size.
-        """
+        """Count the parameters of the model on the meta device. `ranks` is the world size."""
         model = build_meta_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
         linear = _quantizable_weights(model, model_config)
         quantized = bool(cfg.model.quantize or stored_nf4_config(model_config))
@@ -174,7 +171,7 @@ class MemoryEstimate:
         room = USABLE * memory - self._resident_bytes - self.update_bytes
 
         def fits(tokens: int) -> bool:
-            # The prefix cache's size is a worst case, so it may claim at most half of the room here.
+            # The prefix cache's size is a worst case, so before a trial it gets at most half the room.
             return self.activation_bytes(tokens) + min(self.prefix_cache_bytes(tokens), room / 2) <= room
 
         return next(filter(fits, range(MAX_TOKEN_BUDGET, 0, -TOKEN_BUDGET_STEP)), TOKEN_BUDGET_STEP)
@@ -212,10 +209,8 @@ class MemoryEstimate:
         if needs_lora:
             frozen = {name: getattr(self, name)._replace(trained=0) for name in ("model", "root", "block")}
             adapted = replace(self, cfg=replace(cfg, lora=replace(cfg.lora, rank=1)), **frozen)
-            if adapted.state_bytes <= room:
-                ways.append(
-                    f"train LoRA adapters (lora=default needs about {adapted.state_bytes / GIB:,.1f} GiB)"
-                )
+            if (size := adapted.state_bytes) <= room:
+                ways.append(f"train LoRA adapters (lora=default needs about {size / GIB:,.1f} GiB)")
         if not (ways or self.quantized) and (size := replace(adapted, quantized=True).state_bytes) <= room:
             how = "model.quantize=nf4 lora=default" if needs_lora else "model.quantize=nf4"
             ways.append(f"{IN_4_BITS} ({how} needs about {size / GIB:,.1f} GiB)")
@@ -229,9 +224,8 @@ class MemoryEstimate:
         ranks = next((count for count in counts if replace(fsdp, ranks=count).state_bytes <= room), None)
         if ranks and (ranks > self.ranks or cfg.distributed.name != "fsdp"):
             how = "./launch.sh" if cfg.distributed.name == "fsdp" else "distributed=fsdp"
-            ways.append(
-                f"shard over {'more GPUs' if ranks > self.ranks else 'the GPUs'} ({ranks}, with {how})"
-            )
+            gpus = "more GPUs" if ranks > self.ranks else "the GPUs"
+            ways.append(f"shard over {gpus} ({ranks}, with {how})")
         if not cfg.distributed.cpu_offload and fsdp._with_distributed(cpu_offload=True).state_bytes <= room:
             ways.append("offload to the host's memory (distributed.cpu_offload=true, with ./launch.sh)")
         return ways

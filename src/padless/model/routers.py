@@ -73,19 +73,16 @@ def _find_routers(model: Any) -> dict[str, int]:
 
     declared = (getattr(module, "can_record_outputs", {}).get("router_logits") for module in model.modules())
     recorder = next(filter(None, declared), None)
-    if recorder is None and model.config.model_type.startswith(
-        "granitemoe"
-    ):  # transformers 5.17 has no recorder
-        return {
-            name: 2 for name, module in model.named_modules() if type(module).__name__.endswith("TopKRouter")
-        }
+    modules = dict(model.named_modules())
+    if recorder is None and model.config.model_type.startswith("granitemoe"):  # transformers 5.17 has none
+        return {name: 2 for name, module in modules.items() if type(module).__name__.endswith("TopKRouter")}
     if isinstance(recorder, type):
         recorder = OutputRecorder(recorder, index=1)
     if not isinstance(recorder, OutputRecorder):
         return {}
     return {
         name: recorder.index
-        for name, module in model.named_modules()
+        for name, module in modules.items()
         if isinstance(module, recorder.target_class) and name.endswith(recorder.layer_name or "")
     }
 
@@ -119,19 +116,15 @@ class RouterLoss:
         self.value, self._counting, self._sums = 0.0, True, torch.zeros(0)
 
     def finish_counting(self) -> None:
-        """Sum the counts over all ranks, and compute the loss and its gradient at the probabilities.
-
-        Collective.
-        """
+        """Sum the counts over the ranks, and compute the loss and its gradient. All ranks must call it."""
         self._counting = False
         rank_sums = [sums for sums in self.ranks.gather(self._sums.cpu()) if len(sums)]
         choices, probabilities = torch.stack(rank_sums).sum(0)
         routed = choices.sum() / self.routers.top_k  # tokens x layers
         grad_probs = len(choices) * choices / routed**2
         self.value = float(grad_probs @ probabilities)
-        self._grad_probs = (
-            (grad_probs * self.routers.coefficient * self.loss_scale).float().to(self.ranks.device)
-        )
+        scaled = grad_probs * self.routers.coefficient * self.loss_scale
+        self._grad_probs = scaled.float().to(self.ranks.device)
 
     def gradient(self, logits: Tensor, seq_counts: Tensor) -> Tensor:
         """Return the loss's gradient at one router's `[tokens, experts]` logits."""
@@ -197,7 +190,6 @@ class _AddRouterGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad_logits = (
-            None if ctx.seq_counts is None else ctx.loss.gradient(*ctx.saved_tensors, ctx.seq_counts)
-        )
+        counts = ctx.seq_counts
+        grad_logits = None if counts is None else ctx.loss.gradient(*ctx.saved_tensors, counts)
         return None, None, grad_logits, *grad_outputs

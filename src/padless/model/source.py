@@ -14,7 +14,6 @@ from padless.errors import UserError, first_line
 ADAPTER_CONFIG = "adapter_config.json"
 NF4_BASE = "nf4_base"  # a subfolder of a QLoRA adapter, with the base model as the run quantised it
 MERGED_ONTO_NF4 = {"merged_onto": "nf4"}  # safetensors metadata that marks a QLoRA run's merged model
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 # In the order that transformers and peft try them.
 _MODEL_FILES = (
     *("model.safetensors", "model.safetensors.index.json"),
@@ -75,12 +74,10 @@ def adapter_stack(source: ModelConfig) -> list[ModelConfig]:
 def tokenizer_source(source: ModelConfig) -> ModelConfig:
     """Return the source of the tokenizer: the topmost adapter that has one, or else the base model."""
     base, *adapters = adapter_stack(source)
-    with_tokenizer = (
-        adapter
-        for adapter in reversed(adapters)
-        if any(find_file(adapter, name) for name in _TOKENIZER_FILES)
-    )
-    return next(with_tokenizer, base)
+    for adapter in reversed(adapters):
+        if find_file(adapter, "tokenizer_config.json") or find_file(adapter, "tokenizer.json"):
+            return adapter
+    return base
 
 
 def weight_files(source: ModelConfig) -> list[Path]:

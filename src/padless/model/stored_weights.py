@@ -47,12 +47,9 @@ def read_tensor_infos(base: ModelConfig) -> dict[str, TensorInfo]:
 
     A quantised weight, which is stored as several tensors, gets one entry under its unquantised key.
     """
-    shards = _iter_shards(base, "meta")
-    infos = {
-        key: TensorInfo.from_tensor(t, index)
-        for index, shard in enumerate(shards)
-        for key, t in shard.items()
-    }
+    infos: dict[str, TensorInfo] = {}
+    for index, shard in enumerate(_iter_shards(base, "meta")):
+        infos |= {key: TensorInfo.from_tensor(tensor, index) for key, tensor in shard.items()}
     for key in list(infos):
         if key + _NF4_STATE in infos:
             for suffix in _NF4_PARTS:
@@ -71,9 +68,7 @@ def read_source_tensors(base: ModelConfig, keys: list[str]) -> StateDict:
     for shard in _iter_shards(base, "cpu"):
         for key in wanted & shard.keys():
             stored[key] = shard[key].clone(memory_format=torch.contiguous_format)
-    return {
-        key: _dequantize_stored(stored, key) if key + _NF4_STATE in stored else stored[key] for key in keys
-    }
+    return {key: _dequantize(stored, key) if key + _NF4_STATE in stored else stored[key] for key in keys}
 
 
 def save_safetensors(tensors: StateDict, file: Path, metadata: dict[str, str] | None = None) -> None:
@@ -85,17 +80,14 @@ def save_safetensors(tensors: StateDict, file: Path, metadata: dict[str, str] | 
 
 
 def _iter_shards(base: ModelConfig, device: str) -> Iterator[StateDict]:
-    """Yield each weight file's tensors.
-
-    The files are memory-mapped, so only tensors that are used get read.
-    """
+    """Yield each weight file's tensors, memory-mapped so that only those in use are read."""
     from transformers.modeling_utils import load_state_dict
 
     with explain_load_errors(base):
         yield from (load_state_dict(str(file), device) for file in weight_files(base))
 
 
-def _dequantize_stored(stored: StateDict, key: str) -> Tensor:
+def _dequantize(stored: StateDict, key: str) -> Tensor:
     """Dequantise the NF4 weight under `key`, using the state that bitsandbytes stored beside it."""
     import_bitsandbytes()
     from bitsandbytes.functional import QuantState
@@ -153,11 +145,8 @@ class WeightKeys:
 
         Otherwise an export would silently copy the weight's untrained value from the source.
         """
-        found = {
-            id(tensor)
-            for name, tensor in self._model.state_dict(keep_vars=True).items()
-            if name in self._keys
-        }
+        tensors = self._model.state_dict(keep_vars=True)
+        found = {id(tensor) for name, tensor in tensors.items() if name in self._keys}
         optional = self._model._keys_to_ignore_on_load_missing or ()
         for name, tensor in self._model.base_model.named_parameters(self._model.base_model_prefix):
             if id(tensor) not in found and not any(re.search(pattern, name) for pattern in optional):
@@ -183,7 +172,7 @@ class WeightKeys:
         return {key: t if owners[t.data_ptr()] == key else t.clone() for key, t in stored.items()}
 
     def packed_key(self, name: str) -> str:
-        """Return the key for an NF4 weight, which keeps its name if it would need converting back."""
+        """Return an NF4 weight's key, or its name if transformers converted it, which NF4 cannot undo."""
         return name if name in self._conversions else self._keys[name][0]
 
     def stored_info(self, name: str) -> TensorInfo | None:

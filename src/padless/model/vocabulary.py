@@ -55,9 +55,8 @@ def add_tokens(model: Any, source: ModelConfig) -> set[int]:
     for table in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
         mean = _mean(table[:num_known])
         for token, token_id in new.items():
-            pieces = [
-                piece for piece in old_tokenizer.encode(token, add_special_tokens=False) if piece < num_known
-            ]
+            spelling = old_tokenizer.encode(token, add_special_tokens=False)
+            pieces = [piece for piece in spelling if piece < num_known]
             table[token_id] = (mean + _mean(table[pieces])) / 2 if pieces else mean
     return {*new.values(), *range(old_rows, rows)}
 

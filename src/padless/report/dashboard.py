@@ -114,22 +114,6 @@ def build_workspace(entity: str, project: str) -> workspaces.Workspace:
     )
 
 
-def panel_metrics(workspace: workspaces.Workspace) -> dict[str, list[str]]:
-    """Return the metrics that each panel reads, by "section/title".
-
-    W&B does not validate these names, so the tests check them against what a run logs.
-    """
-    metrics = {}
-    for section in workspace.sections:
-        for panel in section.panels:
-            if isinstance(panel, panels.WeavePanelSummaryTable):
-                metrics[f"{section.name}/{panel.table_name}"] = [panel.table_name]
-            elif isinstance(panel, panels.LinePlot | panels.BarPlot):
-                keys = panel.y if isinstance(panel, panels.LinePlot) else panel.metrics
-                metrics[f"{section.name}/{panel.title}"] = [str(key) for key in keys]
-    return metrics
-
-
 def _line(*metrics: str, title: str = "", **options: Any) -> panels.LinePlot:
     """Return a line plot of the metrics. By default it has the first metric's title from the report."""
     return panels.LinePlot(title=title or metric_title(metrics[0]), x="step", y=list(metrics), **options)

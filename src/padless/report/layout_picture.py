@@ -58,22 +58,17 @@ def _describe_rows(microbatch: Microbatch) -> list[list[list[str | int]]]:
 def draw_layout_picture(picture: LayoutPicture) -> str:
     """Return an SVG with a panel for each layout. A token position has the same area in every panel."""
     # Rows are wrapped at the length of the longest padded row, since a packed row is far longer.
-    padded_rows = [
-        row for name in ("global", "per_microbatch") for rows in picture.get(name, []) for row in rows
-    ]
+    padded = [*picture.get("global", []), *picture.get("per_microbatch", [])]
+    row_lengths = [sum(count for _, count in row) for rows in padded for row in rows]
     counts = {name: _count_kinds(microbatches) for name, microbatches in picture.items()}
     largest = max((kinds.total() for kinds in counts.values()), default=0)
-    line_length = (
-        max((sum(count for _, count in row) for row in padded_rows), default=math.isqrt(largest)) or 1
-    )
+    line_length = max(row_lengths, default=math.isqrt(largest)) or 1
     wrapped = {
         name: [[line for row in rows for line in _wrap_row(row, line_length)] for rows in microbatches]
         for name, microbatches in picture.items()
     }
     # A gap of half a line separates two microbatches.
-    lines = max(
-        (sum(len(rows) + 0.5 for rows in microbatches) for microbatches in wrapped.values()), default=0
-    )
+    lines = max((sum(len(rows) + 0.5 for rows in panel) for panel in wrapped.values()), default=0)
     line_height = min(MAX_LINE_HEIGHT, PANEL_HEIGHT / (lines or 1))
 
     elements = []

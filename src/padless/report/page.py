@@ -36,6 +36,9 @@ MAX_LAYOUT_PICTURES = 4
 MAX_NOTE_CHARACTERS = 300  # in the terminal; the page shows the whole note
 NARROW_TERMINAL = 110
 
+NUM_LEADING_CURVES = 2
+LEADING_COST_METRICS = ("padding/ratio", "padding/computed_tokens", "perf/tokens_per_s")
+
 
 def write_report(folders: list[Path], page: Path) -> None:
     """Print a table of the runs in or under `folders`, and write their HTML report to `page`."""
@@ -138,16 +141,12 @@ def _shorten_labels(runs: list[LoggedRun], settings: list[VariedSetting]) -> lis
 def _draw_distinct_pictures(runs: list[LoggedRun]) -> list[tuple[list[int], Markup]]:
     """Return the first few distinct layout pictures as SVG, each with the indices of its runs."""
     pictures = [run.picture for run in runs]
-    distinct = [
-        picture for index, picture in enumerate(pictures) if picture and picture not in pictures[:index]
-    ]
-    return [
-        (
-            [index for index, other in enumerate(pictures) if other == picture],
-            Markup(draw_layout_picture(picture)),
-        )
-        for picture in distinct[:MAX_LAYOUT_PICTURES]
-    ]
+    drawn: list[tuple[list[int], Markup]] = []
+    for index, picture in enumerate(pictures):
+        if picture and picture not in pictures[:index] and len(drawn) < MAX_LAYOUT_PICTURES:
+            same = [run for run, other in enumerate(pictures) if other == picture]
+            drawn.append((same, Markup(draw_layout_picture(picture))))
+    return drawn
 
 
 def _prompt_turns(prompt: Any) -> list[tuple[str, Any]]:
@@ -155,12 +154,6 @@ def _prompt_turns(prompt: Any) -> list[tuple[str, Any]]:
     if not isinstance(prompt, list):
         return [("", prompt)]
     return [(message.get("role", ""), message.get("content") or "") for message in prompt]
-
-
-# MERGED: Decides which charts the report's page shows, and which of them come first.
-
-NUM_LEADING_CURVES = 2
-LEADING_COST_METRICS = ("padding/ratio", "padding/computed_tokens", "perf/tokens_per_s")
 
 
 @dataclass(frozen=True)
@@ -183,11 +176,8 @@ def arrange_charts(
     keys = {key for run in runs for key in run.logged} - {"step"}
     charts = {key: _chart_metric(key, runs, styles) for key in keys}
     leading = _leading_metrics(runs, cost_first)
-    sections = {
-        name: [charts[key] for key in section_keys]
-        for name, section_keys in group_by_section(keys - set(leading)).items()
-        if section_keys
-    }
+    others = group_by_section(keys - set(leading))
+    sections = {name: [charts[key] for key in members] for name, members in others.items() if members}
     order = sorted(sections, key=lambda name: (name in COST_SECTIONS) != cost_first)
     return [charts[key] for key in leading], {name: sections[name] for name in order}
 
@@ -197,18 +187,13 @@ def comparison_charts(ranking: Ranking, settings: list[VariedSetting], styles: l
     key, values = ranking.column.key, ranking.values
     if _is_constant(list(values.values())):
         return []
-    percent = _is_percent(key, list(values.values()))
+    percent, allow_log = _is_percent(key, list(values.values())), _allows_log_scale(key)
     charts = []
     for setting in settings:
         points = {run: (x, y) for run, y in values.items() if (x := setting.numbers[run]) is not None}
         if setting.is_numeric and len(points) == len(values) and len({x for x, _ in points.values()}) > 1:
-            svg = draw_metric_by_setting(
-                points,
-                group_runs(settings, setting),
-                styles,
-                percent=percent,
-                allow_log=_allows_log_scale(key),
-            )
+            groups = group_runs(settings, setting)
+            svg = draw_metric_by_setting(points, groups, styles, percent=percent, allow_log=allow_log)
             charts.append(Chart(f"{ranking.title} by {setting.key}", "", Markup(svg), x_label=setting.key))
     if charts:
         return charts

@@ -118,7 +118,7 @@ def _read_run(folder: Path) -> LoggedRun:
     return LoggedRun(
         folder=folder,
         recipe=metadata.get("recipe") or "",
-        overrides=[text for text in metadata["overrides"] if not text.startswith(IGNORED_OVERRIDES)],
+        overrides=[text for text in metadata["overrides"] or [] if not text.startswith(IGNORED_OVERRIDES)],
         layout=metadata.get("layout") or "",
         picture=metadata.get("picture") or {},
         metrics=history,

@@ -50,7 +50,11 @@ def reference_and_tolerance(
 
 def compare_tensors(actual: Tensors, expected: Tensors, limit: float) -> Measurements:
     """Raise `CheckFailed` if any tensor's relative error exceeds `limit`. Otherwise return the largest."""
-    error, name = _largest_error(actual, expected)
+    return require_small_error(*_largest_error(actual, expected), limit)
+
+
+def require_small_error(error: float, name: str, limit: float) -> Measurements:
+    """Raise `CheckFailed` if the relative error of `name` exceeds `limit` or is NaN."""
     if not error <= limit:
         raise CheckFailed(
             f"{name} has a relative error of {error:.2g} against the reference, over the limit of {limit:.2g}"

@@ -5,6 +5,7 @@ import platform
 import re
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -73,12 +74,9 @@ def selftest(only: list[str] | None, precision: str, out: Path) -> bool:
             print(_format_result(results[-1]), flush=True)
             write_report(None)
         del check  # the last check holds the section's models, which must be freed
-    counts = {
-        status: sum(result["status"] == status for result in results)
-        for status in ("passed", "failed", "skipped")
-    }
+    counts = Counter(result["status"] for result in results)
     write_report(not counts["failed"])
-    totals = ", ".join(f"{count} {status}" for status, count in counts.items())
+    totals = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
     print(f"\n{totals} in {time.monotonic() - started:.0f} s. The report is in {out}")
     return not counts["failed"]
 

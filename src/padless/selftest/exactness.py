@@ -52,10 +52,7 @@ MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
         {VARLEN, CPU_FLASH, FLASH},
     ),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, set()),
-    "qwen3_5_text": (
-        RECURRENT_FIRST | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
-        set(),
-    ),
+    "qwen3_5_text": (RECURRENT_FIRST | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}, set()),
     "granitemoehybrid": (
         RECURRENT_FIRST | {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 64} | DENSE_GRANITE,
         set(),
@@ -84,10 +81,8 @@ def kernel_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
         for query_heads, kv_heads, dim in ((9, 3, 64), (4, 4, 96), (14, 2, 128), (2, 1, 256))
     ]
     plain.append(AttentionLayer(4, 2, 64, 64, AttentionOptions(1.0), has_sinks=True))
-    windowed = [
-        *plain,
-        *(layer._replace(options=AttentionOptions(1.0, window=1)) for layer in (plain[0], plain[-1])),
-    ]
+    window = AttentionOptions(1.0, window=1)
+    windowed = [*plain, plain[0]._replace(options=window), plain[-1]._replace(options=window)]
     windowed.append(AttentionLayer(2, 1, 512, 512, AttentionOptions(1.0)))  # too wide for FlashAttention
     capped = [*windowed, plain[0]._replace(options=AttentionOptions(1.0, window=1, softcap=5.0))]
     yield VARLEN, partial(run_check, check_attention, VARLEN, windowed, flash=True)
@@ -111,12 +106,10 @@ def layout_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
         layouts = ("shared_prefix",) if "layer_types" in settings else LAYOUTS
 
         yield f"{name}, start-up", partial(_check_start_up, prepare, expected_rejections)
+        check_gradients = partial(_check_gradients, prepare, reference)
         for layout in layouts:
-            yield f"{name}, {layout}", partial(_check_gradients, prepare, reference, layout)
-        yield (
-            f"{name}, split sequences",
-            partial(_check_gradients, prepare, reference, "shared_prefix", SMALL_BUDGET),
-        )
+            yield f"{name}, {layout}", partial(check_gradients, layout)
+        yield f"{name}, split sequences", partial(check_gradients, "shared_prefix", SMALL_BUDGET)
         yield f"{name}, decoder", partial(_check_decoder, prepare, model)
 
 

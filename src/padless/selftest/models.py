@@ -16,9 +16,7 @@ from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs
 from padless.kernels.compile import Compiler
 from padless.kernels.compile_check import check_compiled
-from padless.kernels.select_kernels import (
-    FastPathChecks,
-)
+from padless.kernels.select_kernels import FastPathChecks
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
@@ -94,9 +92,8 @@ class PreparedModel:
         return Learner(self.weights, planner, Layout(planner.layout, 0, self.layout.pad_left), self.optimizer)
 
     def engine(self, decoder: DecoderChoice, stop_ids: range, **settings: Any) -> LocalEngine:
-        return LocalEngine(
-            self.weights, decoder, _NullDetokenizer(frozenset(stop_ids)), RolloutConfig(**settings)
-        )
+        detokenizer = _NullDetokenizer(frozenset(stop_ids))
+        return LocalEngine(self.weights, decoder, detokenizer, RolloutConfig(**settings))
 
 
 def build_requests(

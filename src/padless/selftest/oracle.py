@@ -1,7 +1,7 @@
 """The reference implementation of every loss, against which the tests and `padless selftest` compare.
 
 It runs one unpadded sequence at a time through the unmodified transformers model, computes full logits, and
-writes out other paper's formula. It imports nothing from padless, so that it cannot share a bug with it.
+writes out each paper's formula. It imports nothing from padless, so that the two cannot share a bug.
 """
 
 from collections.abc import Sequence
@@ -84,9 +84,8 @@ def kto(
         good * torch.sigmoid(beta * (reward(s) - z)) if label else bad * torch.sigmoid(beta * (z - reward(s)))
         for s, label in zip(sequences, labels)
     ]
-    return torch.stack(
-        [(good if label else bad) - objective for label, objective in zip(labels, objectives)]
-    ).mean()
+    losses = [(good if label else bad) - objective for label, objective in zip(labels, objectives)]
+    return torch.stack(losses).mean()
 
 
 def bradley_terry(

@@ -35,6 +35,7 @@ from padless.selftest.checks import (
     Tensors,
     compare_with_oracle,
     gradients,
+    require_small_error,
 )
 from padless.selftest.models import SMALL, random_model
 
@@ -74,14 +75,9 @@ SETTINGS = {
 def recipe_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
     for recipe in SETTINGS:
         yield recipe, partial(_check_recipe, recipe, dtype)
-    lora = [
-        "lora=default",
-        "lora.rank=16",
-        f"lora.alpha={16 * LORA_SCALE}",
-        "train.gradient_checkpointing=true",
-    ]
+    lora = f"lora=default lora.rank=16 lora.alpha={16 * LORA_SCALE} train.gradient_checkpointing=true"
     yield "grpo, LoRA and checkpointing", partial(_check_recipe, "grpo", dtype, lora)
-    yield "sft, eval_only", partial(_check_recipe, "sft", dtype, ["eval_only=true"])
+    yield "sft, eval_only", partial(_check_recipe, "sft", dtype, "eval_only=true")
 
 
 def sharding_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
@@ -91,15 +87,11 @@ def sharding_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
     """
     if ranks.device.type == "cpu" or torch.cuda.device_count() > 1:
         yield "ppo, FSDP on 2 ranks", partial(_check_recipe, "ppo", dtype, nproc=2)
-    yield (
-        "ppo, FSDP with offload",
-        partial(_check_recipe, "ppo", dtype, ["distributed.cpu_offload=true"], nproc=1),
-    )
+    offload = "distributed.cpu_offload=true"
+    yield "ppo, FSDP with offload", partial(_check_recipe, "ppo", dtype, offload, nproc=1)
 
 
-def _check_recipe(
-    recipe: str, dtype: torch.dtype, extra: list[str] | None = None, nproc: int = 0
-) -> Measurements:
+def _check_recipe(recipe: str, dtype: torch.dtype, extra: str = "", nproc: int = 0) -> Measurements:
     """Run one step of the recipe, on `nproc` launched ranks or in this process, and check its outputs."""
     model, tokenizer = random_model("qwen3", **SMALL, tie_word_embeddings=True), _byte_tokenizer()
     with tempfile.TemporaryDirectory() as temporary:
@@ -115,15 +107,15 @@ def _check_recipe(
             paths["teacher.name_or_path"] = "teacher"
         if "reward=file" in SETTINGS[recipe]:
             paths["reward.path"] = "reward.py"
-        overrides = [*COMMON.split(), *SETTINGS[recipe].split(), f"train.precision={PRECISIONS[dtype]}"]
-        overrides += [*(extra or ()), *(f"{key}='{folder / name}'" for key, name in paths.items())]
+        overrides = f"{COMMON} {SETTINGS[recipe]} train.precision={PRECISIONS[dtype]} {extra}".split()
+        overrides += [f"{key}='{folder / name}'" for key, name in paths.items()]
         with mock.patch.dict("os.environ", PADLESS_CACHE=temporary):
             if nproc:
                 _launch(recipe, overrides, nproc)
             else:
                 _run_in_process(recipe, overrides)
 
-        run_metadata = json.loads((run / "run.json").read_bytes())
+        kernels = json.loads((run / "run.json").read_bytes())["kernels"]
         metrics = json.loads((run / "metrics.jsonl").read_bytes().splitlines()[-1])
         sequences, rewards = _trained_sequences(recipe, tokenizer, folder / "sampled.jsonl")
         if "eval/loss" in metrics:
@@ -134,10 +126,7 @@ def _check_recipe(
             expected = partial(_expected_moments, recipe, sequences, rewards, checkpoint)
             measurements = compare_with_oracle(checkpoint, expected, model, dtype)
             _check_saved_model(run / "model", checkpoint, model)
-    return measurements | {
-        "kernels": run_metadata["kernels"],
-        "logprob_gap": metrics.get("rollout/logprob_gap"),
-    }
+    return measurements | {"kernels": kernels, "logprob_gap": metrics.get("rollout/logprob_gap")}
 
 
 def _run_in_process(recipe: str, overrides: list[str]) -> None:
@@ -168,10 +157,8 @@ def _teacher() -> Any:
 
 def _byte_tokenizer() -> Any:
     """Return a tokenizer with a token for each byte, which needs no download."""
-    vocabulary = {
-        token: token_id for token_id, token in enumerate([END, *sorted(pre_tokenizers.ByteLevel.alphabet())])
-    }
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokens = [END, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: token_id for token_id, token in enumerate(tokens)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, chat_template=TEMPLATE)
@@ -205,9 +192,7 @@ def _expected_moments(
         loss = oracle.dpo(model, model, sequences, BETA)
     elif recipe == "distill":
         teacher = _teacher().to(model.dtype)
-        loss = torch.cat(
-            [oracle.divergences(model, teacher, sequence, "jsd") for sequence in sequences]
-        ).mean()
+        loss = torch.cat([oracle.divergences(model, teacher, seq, "jsd") for seq in sequences]).mean()
     elif recipe == "grpo":
         loss = _grpo_loss(model, sequences, rewards)
     else:
@@ -262,13 +247,7 @@ def _ppo_losses(
 @torch.no_grad()
 def _check_eval_loss(loss: float, sequences: list[Sequence], model: Any, dtype: torch.dtype) -> Measurements:
     error = abs(loss / float(oracle.sft(model, sequences)) - 1)
-    limit = torch.finfo(dtype).eps + 1e-5
-    if not error <= limit:
-        raise CheckFailed(
-            f"eval/loss has a relative error of {error:.2g} against the reference, "
-            f"over the limit of {limit:.2g}"
-        )
-    return {"error": error, "limit": limit}
+    return require_small_error(error, "eval/loss", torch.finfo(dtype).eps + 1e-5)
 
 
 def _check_saved_model(folder: Path, checkpoint: Tensors, model: Any) -> None:
@@ -281,6 +260,4 @@ def _check_saved_model(folder: Path, checkpoint: Tensors, model: Any) -> None:
         elif (lora_b := checkpoint.get(f"{layer}.lora_B.default.weight")) is not None:
             change = LORA_SCALE * lora_b @ checkpoint[f"{layer}.lora_A.default.weight"]
         if not torch.allclose(exported[name], before + change, rtol=0, atol=LR / 100):
-            raise CheckFailed(
-                f"{name} in the saved model is not the initial weight plus the optimizer's update"
-            )
+            raise CheckFailed(f"the saved model's {name} is not the initial weight plus AdamW's update")

@@ -1,7 +1,7 @@
 """The self-test's section `speed`: times the layouts and the decoders on a model sized for the device."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from statistics import median
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn.attention import current_flash_attention_impl
 
-from padless.batch import Batch, Sequence
+from padless.batch import Batch, Sequence, Tokens
 from padless.config import RunConfig
 from padless.config.train import MicrobatchConfig
 from padless.engines.local.engine import LocalEngine
@@ -65,36 +65,25 @@ class SpeedBenchmark:
         model = random_model("qwen3", **dict(zip(SIZES + HEADS, SHAPES[shape])), tie_word_embeddings=True)
         # Enough groups of about 3,000 tokens for a one-second update at a third of the matmul rate.
         self.num_groups = int(np.clip(flops / 3 / (6 * model.num_parameters() * 3000), 1, 16 if large else 2))
+        self.num_rows = self.num_groups * GROUP_SIZE
         self.new_tokens = 128 if large else 32
-        self.memory_estimate = MemoryEstimate.from_config(
-            RunConfig(), model.config, dtype, ranks=1, generates=True
-        )
-        budget = self.memory_estimate.token_budget(free_gpu_memory(self.device)) if self.on_gpu else 1024
+        self.estimate = MemoryEstimate.from_config(RunConfig(), model.config, dtype, ranks=1, generates=True)
+        budget = self.estimate.token_budget(free_gpu_memory(self.device)) if self.on_gpu else 1024
         self.planner = Planner(
             "packed", budget, hidden_size=model.config.hidden_size, sharing_costs=self.on_gpu
         )
         self.model = PreparedModel(model, ranks, dtype)
-        self.setup = {
-            "matmul_tflops": flops / 1e12,
-            "model": shape,
-            "rows": self.num_groups * GROUP_SIZE,
-            "budget": budget,
-        }
+        self.setup = {"matmul_tflops": flops / 1e12, "model": shape, "rows": self.num_rows, "budget": budget}
 
     def time_layouts(self, group_size: int) -> Measurements:
         """Time an update in each layout, on prompts of 50 to 250 tokens with `group_size` replies each."""
         rng = np.random.default_rng(0)
-        prompts = [
-            random_tokens(rng, rng.integers(50, 250))
-            for _ in range(self.num_groups * GROUP_SIZE // group_size)
-        ]
-        batch = Batch.of(
-            [
-                Sequence(np.append(p, random_tokens(rng, rng.integers(20, 250))), len(p))
-                for _ in range(group_size)
-            ]
-            for p in prompts
-        )
+        prompts = [random_tokens(rng, rng.integers(50, 250)) for _ in range(self.num_rows // group_size)]
+
+        def add_reply(prompt: Tokens) -> Sequence:
+            return Sequence(np.append(prompt, random_tokens(rng, rng.integers(20, 250))), len(prompt))
+
+        batch = Batch.of([add_reply(prompt) for _ in range(group_size)] for prompt in prompts)
         seconds = self._time_updates(batch, {layout: self.planner.with_layout(layout) for layout in LAYOUTS})
         return {"global_s": seconds["global"]} | {
             f"{layout}_speedup": seconds["global"] / seconds[layout] for layout in LAYOUTS[1:]
@@ -109,10 +98,7 @@ class SpeedBenchmark:
         always_share = replace(self.planner, layout="shared_prefix", sharing_costs=False)
         for percent in (2, 5, 15):
             prefix = random_tokens(rng, 3 * percent)
-            rows = (
-                np.append(prefix, random_tokens(rng, 300 - len(prefix)))
-                for _ in range(self.num_groups * GROUP_SIZE)
-            )
+            rows = (np.append(prefix, random_tokens(rng, 300 - len(prefix))) for _ in range(self.num_rows))
             batch = Batch.of([Sequence(row, 150)] for row in rows)
             seconds = self._time_updates(batch, {"packed": self.planner, "shared": always_share})
             speedups[f"speedup_at_{percent}%"] = seconds["packed"] / seconds["shared"]
@@ -133,25 +119,17 @@ class SpeedBenchmark:
         def generate(engine: LocalEngine) -> None:
             run_requests(engine, build_requests(prompts, GROUP_SIZE, self.new_tokens))
 
-        seconds = self._time(
-            {name: partial(generate, self.model.engine(d, range(0))) for name, d in decoders.items()}
-        )
-        return {
-            f"{name}, tokens/s": len(prompts) * GROUP_SIZE * self.new_tokens / s
-            for name, s in seconds.items()
-        }
+        jobs = {name: partial(generate, self.model.engine(d, range(0))) for name, d in decoders.items()}
+        num_tokens = self.num_rows * self.new_tokens
+        return {f"{name}, tokens/s": num_tokens / seconds for name, seconds in self._time(jobs).items()}
 
     def measure_memory(self) -> Measurements:
         """Compare the estimate behind the default token budget with the peak of two full microbatches."""
-        full = next(
-            fullest_microbatches(self.planner, longest=256, max_rows=self.num_groups * GROUP_SIZE, unit_size=1)
-        )
-        planner = replace(self.planner, max_tokens=len(full) * full.longest)
+        full = next(fullest_microbatches(self.planner, longest=256, max_rows=self.num_rows, unit_size=1))
+        num_tokens = len(full) * full.longest
         torch.cuda.reset_peak_memory_stats()
-        self._update(full.select([*range(len(full))] * 2), planner)
-        estimate = self.memory_estimate.state_bytes + self.memory_estimate.activation_bytes(
-            len(full) * full.longest
-        )
+        self._update(full.select([*range(len(full))] * 2), replace(self.planner, max_tokens=num_tokens))
+        estimate = self.estimate.state_bytes + self.estimate.activation_bytes(num_tokens)
         return {"estimate_gib": estimate / GIB, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
 
     def time_compiling(self) -> Measurements:
@@ -162,14 +140,17 @@ class SpeedBenchmark:
         start_time = time.perf_counter()
         self.model.compile()
         self._update(self._equal_length_batch(), self.planner)
-        self.memory_estimate = replace(self.memory_estimate, compiled=True)
+        self.estimate = replace(self.estimate, compiled=True)
         return {"seconds": time.perf_counter() - start_time, "assumed_seconds": SECONDS_TO_COMPILE}
 
     def compare_with_cost_model(self) -> Measurements:
         """Time an SFT update, and compare that with the cost model's estimate for an H100."""
         # Imported here because these use torch's private modules. If one is missing, only this check fails.
-        from padless.selftest.cost import H100, CountingBackend, WorkCounter, meta_ranks
+        from padless.selftest.cost.counter import WorkCounter
+        from padless.selftest.cost.distributed import meta_ranks
+        from padless.selftest.cost.inductor import CountingBackend
         from padless.selftest.cost.learners import H100Run
+        from padless.selftest.cost.timing import H100
 
         batch, module = self._equal_length_batch(), self.model.weights.module
         seconds = self._time_updates(batch, {"": self.planner})[""]
@@ -189,9 +170,8 @@ class SpeedBenchmark:
     def _equal_length_batch(self) -> Batch:
         """Return rows of equal length. On an H100 they are 16 of 1,024 tokens, as in `gpu_cost.py`."""
         rng, length = np.random.default_rng(0), 8 * self.new_tokens
-        return Batch.of(
-            [Sequence(random_tokens(rng, length), 1)] for _ in range(min(16, 2 * self.num_groups))
-        )
+        num_rows = min(16, 2 * self.num_groups)
+        return Batch.of([Sequence(random_tokens(rng, length), 1)] for _ in range(num_rows))
 
     def _time_updates(self, batch: Batch, planners: dict[str, Planner]) -> dict[str, float]:
         return self._time({name: partial(self._update, batch, planner) for name, planner in planners.items()})
@@ -199,7 +179,7 @@ class SpeedBenchmark:
     def _update(self, batch: Batch, planner: Planner) -> None:
         self.model.learner(planner).update(batch, sft_loss, weights=token_weights(batch.loss_mask))
 
-    def _time(self, jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
+    def _time(self, jobs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
         """Return each job's median seconds after a warm-up. Jobs take turns, so drift affects all alike."""
         times: dict[str, list[float]] = {name: [] for name in jobs}
         for round_index in range(1 + ROUNDS):

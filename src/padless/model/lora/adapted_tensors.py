@@ -82,9 +82,8 @@ def named_adapted_tensors(module: Any, prefix: str = "") -> Iterator[AdaptedTens
             module = module.base_layer
     if isinstance(module, Nf4Linear):
         yield AdaptedTensor(f"{prefix}weight", module.nf4.packed, tuple(adapters), nf4_layer=module)
-    buffers = {
-        key: item for key, item in module._buffers.items() if key not in module._non_persistent_buffers_set
-    }
+    transient = module._non_persistent_buffers_set
+    buffers = {key: buffer for key, buffer in module._buffers.items() if key not in transient}
     for key, tensor in (module._parameters | buffers).items():
         if tensor is not None:
             wrappers = tuple(item for item in adapters if getattr(item, "parameter_name", "weight") == key)

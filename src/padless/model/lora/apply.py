@@ -1,4 +1,9 @@
-"""Adds LoRA adapters to a model through peft, and switches them off for the reference model."""
+"""Adds LoRA adapters to a model through peft, and switches them off for the reference model.
+
+peft adapts a linear layer by wrapping it. But the experts of a mixture are stacked in 3D parameters, and its
+router is rarely a linear layer, so those must go in peft's `target_parameters`. peft does that by itself for
+only some model families, so this module resolves `lora.target_modules`, and runs those parameters' adapters.
+"""
 
 import math
 import re
@@ -19,6 +24,17 @@ from padless.model.lora.adapted_tensors import named_adapted_tensors
 from padless.model.lora.nf4 import nf4_layers, shapes_only
 from padless.model.multimodal import TOWERS, is_in_tower
 from padless.model.patches import import_bitsandbytes
+
+ALL_LINEAR = "all-linear"
+# peft will neither add nor load an adapter on these models' `out_proj`, which a fused kernel may bypass.
+MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+# Linear layers whose weight the model reads without calling them, so that a wrapper would never run.
+NEVER_CALLED = r".*\.(dt_proj|router\.classifier|\w+_adapter_list\.\d+\.[01])"
+# Subclasses of `nn.Linear` whose output peft's wrapper cannot add to: a tuple, or one matmul for each group.
+NOT_PLAIN = ("Router", "GroupedLinear")
+# The experts' gate and up projections are one tensor. Select it by its own name, or by naming both halves.
+FUSED = "gate_up_proj"
+FUSED_FROM = ("gate_proj", "up_proj")
 
 
 def add_lora(model: Any, lora: LoraConfig, seed: int) -> Any:
@@ -76,23 +92,6 @@ def disable_adapters(module: nn.Module) -> Iterator[None]:
             layer._disable_adapters = False
 
 
-# MERGED: Resolves `lora.target_modules` to the layers and parameters that peft should adapt.
-# MERGED: peft adapts a linear layer by wrapping it. But the experts of a mixture are stacked in 3D parameters, and its
-# MERGED: router is rarely a linear layer, so those must go in peft's `target_parameters`. peft does that by itself for
-# MERGED: only some model families.
-
-ALL_LINEAR = "all-linear"
-# peft will neither add nor load an adapter on these models' `out_proj`, which a fused kernel may bypass.
-MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
-# Linear layers whose weight the model reads without calling them, so that a wrapper would never run.
-NEVER_CALLED = r".*\.(dt_proj|router\.classifier|\w+_adapter_list\.\d+\.[01])"
-# Subclasses of `nn.Linear` whose output peft's wrapper cannot add to: a tuple, or one matmul for each group.
-NOT_PLAIN = ("Router", "GroupedLinear")
-# The experts' gate and up projections are one tensor. Either set of names, or its own, selects it.
-FUSED = "gate_up_proj"
-FUSED_FROM = ("gate_proj", "up_proj")
-
-
 def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     """Return the arguments of `peft.LoraConfig` that say where the adapters go."""
     text_modules = {name: module for name, module in model.named_modules() if not is_in_tower(name)}
@@ -107,9 +106,9 @@ def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
         modules = _linear_layers(model, text_modules)
         parameters = [name for name, is_moe in tensors.items() if lora.experts or not is_moe]
     else:
-        modules = [
-            name for name, module in text_modules.items() if _is_named(name, wanted) and _is_layer(module)
-        ]
+        named = [name for name in text_modules if _is_named(name, wanted)]
+        # Stacked experts are adapted as parameters, and not wrapped.
+        modules = [name for name in named if not type(text_modules[name]).__name__.endswith("Experts")]
         parameters = [name for name in tensors if _selects(wanted, name, by_alias=lora.experts)]
         _require_adaptable(model, text_modules, modules)
     if not tensors:  # short names keep `adapter_config.json` readable
@@ -129,11 +128,10 @@ def _peft_default_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     """Pass `target_modules` to peft unresolved, excluding only the towers and layers that it cannot adapt."""
     not_adapted = dict.fromkeys(MAMBA_TYPES, "out_proj") | {"llama4_text": "router"}
     skipped = lora.target_modules == ALL_LINEAR and not_adapted.get(model.config.model_type)
-    has_towers = any(is_in_tower(name) for name, _ in model.named_modules())
     excluded: list[str] | str | None = None
     if skipped:
         excluded = [skipped]
-    elif has_towers:
+    elif any(is_in_tower(name) for name, _ in model.named_modules()):
         excluded = TOWERS
     return {"target_modules": lora.target_modules, "exclude_modules": excluded}
 
@@ -171,11 +169,6 @@ def _linear_layers(model: Any, modules: dict[str, nn.Module]) -> list[str]:
     ]
 
 
-def _is_layer(module: nn.Module) -> bool:
-    """Return false for stacked experts, which are adapted as parameters and not wrapped."""
-    return not type(module).__name__.endswith("Experts")
-
-
 def _is_named(name: str, wanted: list[str] | str) -> bool:
     """Match a module's name as peft matches `target_modules`: by a list of suffixes, or by a regex."""
     if isinstance(wanted, str):
@@ -199,10 +192,7 @@ def _selects(wanted: list[str] | str, tensor: str, by_alias: bool) -> bool:
 
 
 def _not_trained_in_full(names: list[str], lora: LoraConfig) -> list[str]:
-    """Drop the names inside `modules_to_save`.
-
-    peft would adapt them, and then refuse to train their module.
-    """
+    """Drop the names inside `modules_to_save`. peft would adapt them, and then not train their module."""
     return [name for name in names if not any(f".{saved}." in f".{name}." for saved in lora.modules_to_save)]
 
 
@@ -226,9 +216,7 @@ def _require_known_names(model: Any, lora: LoraConfig, tensors: dict[str, bool])
 def _shared_layers(model: Any, modules: dict[str, nn.Module]) -> set[str]:
     """Return the linear layers that share a weight, as in Zamba. Their adapters could not be merged."""
     head = model.get_output_embeddings()
-    layers = {
-        name: module for name, module in modules.items() if type(module) is nn.Linear and module is not head
-    }
+    layers = {name: item for name, item in modules.items() if type(item) is nn.Linear and item is not head}
     uses = Counter(layer.weight for layer in layers.values())
     return {name for name, layer in layers.items() if uses[layer.weight] > 1}
 
@@ -247,14 +235,13 @@ def _require_adaptable(model: Any, modules: dict[str, nn.Module], names: list[st
             )
 
 
-# MERGED: The forward pass of LoRA on bare parameters: the stacked experts of a mixture, or its router.
-# MERGED: The layer runs on `weight + B @ A`, as it does under peft. But peft's forward registers that sum as a
-# MERGED: parametrization on each call, which the compiler cannot trace. It also saves the sum for the backward pass,
-# MERGED: which is a second copy of every expert that FSDP does not shard. Here the sum is recomputed instead.
-
-
 def replace_parameter_adapter_forward(model: nn.Module) -> None:
-    """Give each of peft's parameter wrappers in the model the forward pass of this module."""
+    """Replace the forward pass of peft's wrappers of bare parameters: stacked experts, and routers.
+
+    The layer still runs on `weight + B @ A`. But peft's forward registers that sum as a parametrization on
+    each call, which the compiler cannot trace. It also saves the sum for the backward pass, which is a second
+    copy of every expert that FSDP does not shard. Here the sum is recomputed instead.
+    """
     for wrapper in _wrappers(model):
         forward = _checkpointed_forward if wrapper.num_experts > 1 else _forward
         wrapper.forward = MethodType(forward, wrapper)  # unlike a closure, it is rebound by a deep copy
@@ -302,16 +289,12 @@ def _run_adapted(layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _adapted_weight(wrapper: Any) -> Tensor:
-    """Return `weight + B @ A` in one batched matmul.
-
-    `get_delta_weight` would allocate a second such tensor.
-    """
+    """Return `weight + B @ A` in one batched matmul. `get_delta_weight` would allocate a second tensor."""
     weight, experts = wrapper.get_param(), wrapper.num_experts
     if experts == 1:
         return weight + wrapper.get_delta_weight("default")
     down = wrapper.lora_A["default"].weight.unflatten(0, (experts, -1))  # [experts, rank, in]
     up = wrapper.lora_B["default"].weight.unflatten(1, (-1, experts)).permute(2, 0, 1)  # [experts, out, rank]
     left, right = (up, down) if wrapper._did_swap_in_out_features else (down.mT, up.mT)
-    return torch.baddbmm(
-        weight, left.to(weight.dtype), right.to(weight.dtype), alpha=wrapper.scaling["default"]
-    )
+    scale = wrapper.scaling["default"]
+    return torch.baddbmm(weight, left.to(weight.dtype), right.to(weight.dtype), alpha=scale)

@@ -1,4 +1,4 @@
-"""Merges peft adapters into a model's weights in place, and records what they changed."""
+"""Reads peft's adapter files, merges them into a model's weights in place, and records what they changed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -19,6 +19,10 @@ from padless.model.vocabulary import embedding_and_head, resize_vocabulary
 
 # Other initialisations, such as PiSSA's, also change the base's weights.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+
+PREFIX = "base_model.model."  # starts every key in an adapter's file. The functions here add and remove it
+# The keys under which an adapter may store a full embedding or head, relative to that layer.
+EMBEDDING_SUFFIXES = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
 
 
 @dataclass
@@ -53,8 +57,7 @@ def read_mergeable_adapter(model: Any, source: ModelConfig) -> tuple[Any, dict[s
 def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, changes: AdapterChanges) -> Any:
     """Load the adapter at `source`, merge it into `model`, and return the merged model.
 
-    It is an error if any of the adapter's tensors matches nothing in the model, or any adapted layer lacks
-    one.
+    It is an error if one of the adapter's tensors matches nothing, or if an adapted layer lacks a tensor.
     """
     name = source.name_or_path
     config, tensors = read_mergeable_adapter(model, source)
@@ -70,8 +73,7 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
     tensors = {keys.get(key, key): tensor for key, tensor in tensors.items()}
     num_new_tokens = _fit_vocabulary(model, config, tensors)
     try:
-        quantized = nf4_layers(model)
-        if quantized:
+        if quantized := nf4_layers(model):
             _require_plain_lora(name, config, tensors.keys() & {f"{path}.weight" for path in quantized})
         with shapes_only(model):
             adapted = peft.PeftModel(model, config)
@@ -175,8 +177,7 @@ def _restrict_to_text(part: TextPart, config: Any, tensors: dict[str, Tensor]) -
     from peft.tuners.tuners_utils import check_target_module_exists
 
     tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(part.tower_prefixes)}
-    uses_full_names = any(part.to_text_name(key) not in tensors for key in tensors)
-    if uses_full_names:
+    if any(part.to_text_name(key) not in tensors for key in tensors):  # it uses the full model's names
         targets = getattr(config, "target_modules", None)
         if targets and targets != "all-linear":
             matched = [name for name in part.full_modules if check_target_module_exists(config, name)]
@@ -219,13 +220,6 @@ def _untie(model: Any) -> None:
     if head.weight is embedding.weight:
         head.weight = nn.Parameter(head.weight.detach().clone())
     model.config.tie_word_embeddings = False
-
-
-# MERGED: Reads peft's adapter files, loads their tensors into a model, and finds keys that peft will accept.
-
-PREFIX = "base_model.model."  # starts every key in an adapter's file. The functions here add and remove it
-# The keys under which an adapter may store a full embedding or head, relative to that layer.
-EMBEDDING_SUFFIXES = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
 
 
 def read_adapter(

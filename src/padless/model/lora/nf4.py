@@ -2,7 +2,7 @@
 
 bitsandbytes quantises and dequantises the weights, and torch does the matmul. bitsandbytes' own layers choose
 a kernel by the number of rows, and on some CPUs go through bf16 when no gradient is needed, so the batch's
-layout would change their result.
+layout would change their result. This module also converts whole models to and from NF4.
 """
 
 import math
@@ -26,13 +26,14 @@ from padless.model.patches import import_bitsandbytes
 BLOCK = 64  # weights that share a scale
 BYTES_PER_WEIGHT = 1 / 2 + 4 / BLOCK
 
+# These layers are tiny. A small error in a router picks another expert, bitsandbytes cannot run Mamba's
+# `dt_proj`, and transformers misreads a 4-bit `weights_proj` (sparse attention) or `block_inject_weight`.
+NEVER_QUANTIZED = {"gate", "router", "shared_expert_gate", "dt_proj", "weights_proj", "block_inject_weight"}
+
 
 @dataclass(frozen=True, eq=False)
 class Nf4Weight:
-    """A weight matrix in NF4.
-
-    It is neither a parameter nor a buffer, so nothing casts, shards, copies or saves it.
-    """
+    """A weight matrix in NF4. It is no parameter or buffer, so nothing casts, shards, copies or saves it."""
 
     packed: Tensor  # uint8 [weights / 2], the first weight of each pair in the high bits
     scales: Tensor  # fp32 [blocks]
@@ -51,18 +52,15 @@ class Nf4Weight:
         scales = state.absmax
         if state.nested:
             scales = dequantize_blockwise(scales, state.state2) + state.offset
-        packed, (outputs, inputs) = packed.flatten().view(torch.uint8), state.shape
-        return cls(
-            packed, scales.float(), state.code.float(), (outputs, inputs), state.blocksize, state.dtype
-        )
+        packed, shape = packed.flatten().view(torch.uint8), tuple(state.shape)
+        return cls(packed, scales.float(), state.code.float(), shape, state.blocksize, state.dtype)
 
     @classmethod
     def quantize(cls, weight: Tensor) -> "Nf4Weight":
         from bitsandbytes.functional import quantize_4bit
 
-        return cls.from_quant_state(
-            *quantize_4bit(weight.detach().contiguous(), blocksize=BLOCK, quant_type="nf4")
-        )
+        packed, state = quantize_4bit(weight.detach().contiguous(), blocksize=BLOCK, quant_type="nf4")
+        return cls.from_quant_state(packed, state)
 
     def __deepcopy__(self, _: object) -> "Nf4Weight":
         return self
@@ -78,10 +76,7 @@ class Nf4Weight:
         return replace(self, packed=packed, scales=scales, levels=levels, factors=tuple(factors), dtype=dtype)
 
     def with_adapter(self, down: Tensor, up: Tensor) -> "Nf4Weight":
-        """Return this weight plus `up @ down`.
-
-        The adapter is kept as factors, since quantising the sum would round most of it away.
-        """
+        """Return this weight plus `up @ down`, kept as factors because quantising would round them away."""
         if self.factors:
             down, up = torch.cat([self.factors[0], down]), torch.cat([self.factors[1], up], 1)
         return replace(self, factors=(down.float(), up.float()))
@@ -180,13 +175,6 @@ def shapes_only(module: nn.Module) -> Iterator[None]:
             layer.shape_only = False
 
 
-# MERGED: Converts whole models to and from NF4, and to the format in which transformers stores NF4 weights.
-
-# These layers are tiny. A small error in a router picks another expert, bitsandbytes cannot run Mamba's
-# `dt_proj`, and transformers misreads a 4-bit `weights_proj` (sparse attention) or `block_inject_weight`.
-NEVER_QUANTIZED = {"gate", "router", "shared_expert_gate", "dt_proj", "weights_proj", "block_inject_weight"}
-
-
 def stored_nf4_config(config: Any) -> dict[str, Any] | None:
     """Return a transformers config's `quantization_config` if it describes NF4 weights, or else None."""
     stored = getattr(config, "quantization_config", None) or {}
@@ -253,10 +241,8 @@ def convert_bitsandbytes_layers(model: Any, source: ModelConfig) -> None:
                 )
             nf4 = Nf4Weight.from_quant_state(layer.weight.data, state)
             converted = Nf4Linear(nf4, layer.bias, was_conv1d=layer.source_cls is not nn.Linear)
-            # The LM head is dequantised, since the fused head reads its weight once for each chunk.
-            model.set_submodule(
-                path, _dequantize_layer(converted) if layer is model.get_output_embeddings() else converted
-            )
+            is_head = layer is model.get_output_embeddings()  # the fused head reads its weight for each chunk
+            model.set_submodule(path, _dequantize_layer(converted) if is_head else converted)
     model.hf_quantizer.remove_quantization_config(model)
     # With these, peft would expect bitsandbytes' layers, and transformers 5.17 would fail to save the model.
     for mark in ("is_loaded_in_4bit", "hf_device_map", "_weight_conversions"):
@@ -280,7 +266,7 @@ def dequantize_model(model: Any) -> Any:
 
 
 def packed_tensors(layer: Nf4Linear, key: str, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Return an NF4 layer's weight and state as transformers stores them under `key`."""
+    """Return an NF4 layer's tensors as transformers stores them under `key`, so it loads the same bits."""
     state = layer.nf4.quant_state(layer.nf4.shape, dtype).as_dict(packed=True)
     return {key: layer.nf4.packed[:, None]} | {f"{key}.{part}": t.clone() for part, t in state.items()}
 
@@ -289,10 +275,8 @@ def build_quantization_config(model: Any, part: TextPart | None) -> dict[str, An
     """Return the `quantization_config` for `config.json`, with unquantised layers under all their names."""
     skipped = set(_linear_layers(model))
     if part:
-        skipped |= {
-            *map(part.to_full_name, skipped),
-            *(prefix.removesuffix(".") for prefix in part.tower_prefixes),
-        }
+        skipped |= set(map(part.to_full_name, skipped))
+        skipped |= {prefix.removesuffix(".") for prefix in part.tower_prefixes}
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",

@@ -61,7 +61,7 @@ def tokens_to_train(lora: LoraConfig, model: Any, chat: ChatTokenizer) -> list[i
 
 @torch.no_grad()
 def find_untrained_tokens(table: Tensor, ids: Iterable[int]) -> list[int]:
-    """Return those of `ids` whose row is close to another token's, to zero, or to the mean row."""
+    """Return the `ids` whose row is close to another, to zero, or to the mean, where new tokens start."""
     index = torch.tensor(sorted(ids))
     rows, total, lengths, distances = table[index].float(), torch.zeros(table.shape[1]), [], []
     for chunk in table.split(CHUNK):

@@ -30,6 +30,10 @@ from padless.selftest.cost.timing import DEFAULT_STREAM, H100, Cost, Hardware, L
 
 MAX_TRACKED_BYTES = 2**20  # of a tensor whose values are tracked
 
+# A custom operator in these namespaces is Python code. The operators that it calls are counted instead.
+PYTHON_OPERATORS = ("padless", "torch_attn")
+_real_tensor = torch.tensor
+
 
 class HostValues:
     """Tracks the values of small integer tensors on the meta device, which itself stores none.
@@ -69,9 +73,8 @@ class HostValues:
                 self.read(result).copy_(values)
         elif op._schema.is_mutable:
             arguments = named_arguments(op, args, kwargs)
-            for tensor in find_tensors(
-                [arguments.get(arg.name) for arg in op._schema.arguments if arg.is_write]
-            ):
+            written = [arguments.get(arg.name) for arg in op._schema.arguments if arg.is_write]
+            for tensor in find_tensors(written):
                 self._copies.pop(tensor.untyped_storage(), None)
 
     def _can_track(self, op: OpOverload, inputs: list[Tensor], result: Tensor) -> bool:
@@ -83,11 +86,6 @@ class HostValues:
             and torch.Tag.nondeterministic_seeded not in op.tags
             and all(not tensor.is_meta or tensor.untyped_storage() in self._copies for tensor in inputs)
         )
-
-
-# A custom operator in these namespaces is Python code. The operators that it calls are counted instead.
-PYTHON_OPERATORS = ("padless", "torch_attn")
-_real_tensor = torch.tensor
 
 
 class WorkCounter(TorchDispatchMode):
@@ -114,10 +112,6 @@ class WorkCounter(TorchDispatchMode):
     def laps(self, hardware: Hardware = H100) -> list[Cost]:
         """Return the cost of each lap. There is one more lap than there were calls of `lap`."""
         return replay(self._trace, hardware)
-
-    def reset(self) -> None:
-        """Discard the trace so far, such as a first step's, which also creates the optimizer's state."""
-        self._trace.clear()
 
     def add(self, entry: TraceEntry, stream: int | None = None) -> None:
         self._trace.append((self.stream if stream is None else stream, entry))

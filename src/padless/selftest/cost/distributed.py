@@ -22,6 +22,7 @@ from padless.parallel.ranks import Ranks
 from padless.selftest.cost.counter import active_counter
 from padless.selftest.cost.timing import DEFAULT_STREAM, Record, Sync, TraceEntry, Wait
 
+T = TypeVar("T")
 _stream_ids = count(DEFAULT_STREAM + 1)
 
 
@@ -90,9 +91,6 @@ class MetaDeviceModule:
             counter.stream = before
 
 
-T = TypeVar("T")
-
-
 class MetaRanks(Ranks):
     """`Ranks` for one simulated rank. Device collectives are counted, and host exchanges are faked."""
 
@@ -109,7 +107,7 @@ class MetaRanks(Ranks):
         return self.gather(value) if self.is_main else []
 
     def gather_arrays(self, array: NDArray[Any]) -> list[NDArray[Any]]:
-        """Return no arrays if there are other ranks, as their lengths are unknown. Scores are then 0."""
+        """Return nothing on several ranks, whose lengths are unknown. `Learner.score` then gives zeros."""
         return [array] if self.size == 1 else []
 
     def leave(self) -> None:

@@ -31,6 +31,8 @@ from padless.selftest.cost.counter import active_counter
 from padless.selftest.cost.timing import Kernel
 
 META = torch.device("meta")
+# Operators that are left out of a fused kernel's name, unless it has no others.
+VIEWS = {"view", "_unsafe_view", "t", "transpose", "permute", "expand", "unsqueeze", "squeeze", "_to_copy"}
 # A GPU works on several hundred rows at once. In bf16, rows longer than this push each other out of the
 # 50 MB L2 cache, so that each of a kernel's loops reads its row from memory again.
 LONGEST_CACHED_ROW = 32768
@@ -46,13 +48,26 @@ H100_PROPERTIES = DeviceProperties(
     warp_size=32,
 )
 
+INDUCTOR_OVERRIDES = {
+    # This pass replaces a graph's meta outputs with empty tensors, and so deletes all its work.
+    "joint_graph_constant_folding": False,
+    # The rest would time kernels on a real GPU, or read or write what real compilations have cached.
+    "max_autotune": False,
+    "max_autotune_gemm": False,
+    "benchmark_fusion": False,
+    "benchmark_combo_kernel": False,
+    "triton.cudagraphs": False,
+    "fx_graph_cache": False,
+    "fx_graph_remote_cache": False,
+}
+AUTOGRAD_OVERRIDES = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+
 
 @dataclass
 class Schedule:
     """The kernels into which Inductor split one forward or backward graph."""
 
     graph: fx.GraphModule  # after Inductor's passes, and back on the meta device
-    is_backward: bool
     fused: list[tuple[str, sympy.Expr]]  # each Triton kernel's name, and its bytes in terms of the sizes
     unfused: set[fx.Node]  # matmuls, custom operators and whatever else Inductor calls eagerly
     guards: list[str]  # the conditions on sizes that Inductor added; violating one recompiles
@@ -102,7 +117,7 @@ def schedule_for_h100(
     _replace_device(graph, cuda, META)
     unfused = {node.node.fx_node for node in nodes if node.is_extern()}
     guards = list(dict.fromkeys(str(guard.expr) for guard in shape_env.guards[known_guards:]))
-    return Schedule(graph, is_backward, fused, unfused, guards, _find_size_symbols(inputs))
+    return Schedule(graph, fused, unfused, guards, _find_size_symbols(inputs))
 
 
 @contextmanager
@@ -163,22 +178,9 @@ def _triton_kernels(nodes: list[Any]) -> Iterator[tuple[str, sympy.Expr]]:
 
 def _kernel_name(node: Any) -> str:
     origins = {origin for part in node.get_nodes() for origin in part.node.get_origins()}
-    operators = {
-        origin.meta["original_aten"]._opname for origin in origins if origin.meta.get("original_aten")
-    }
-    views = {
-        "view",
-        "_unsafe_view",
-        "t",
-        "transpose",
-        "permute",
-        "expand",
-        "unsqueeze",
-        "squeeze",
-        "_to_copy",
-    }
+    operators = {op._opname for origin in origins if (op := origin.meta.get("original_aten"))}
     kind = "reduction" if node.is_reduction() else "pointwise"
-    return f"{kind}: {' '.join(sorted(operators - views or operators))}"
+    return f"{kind}: {' '.join(sorted(operators - VIEWS or operators))}"
 
 
 def _bytes_moved(node: Any) -> sympy.Expr:
@@ -192,13 +194,10 @@ def _bytes_moved(node: Any) -> sympy.Expr:
             made_in[buffer.get_name()] = loop_index[part]
             outlives_kernel = buffer.get_mutations() or any(user not in loop_index for user in users)
             is_whole_row = not part.is_reduction() and part.group[1] != (node.group[1][0], 1)
-            if outlives_kernel or (
-                is_whole_row and any(loop_index[user] != loop_index[part] for user in users)
-            ):
+            used_in_other_loop = any(loop_index.get(user) != loop_index[part] for user in users)
+            if outlives_kernel or (is_whole_row and used_in_other_loop):
                 stored.add(buffer.get_name())
-    writes = _accessed_bytes(
-        {write for part in parts for write in part.read_writes.writes if write.name in stored}
-    )
+    writes = {write for part in parts for write in part.read_writes.writes if write.name in stored}
     if len(loops) > 1 and V.graph.sizevars.optimization_hint(node.group[1][1]) <= LONGEST_CACHED_ROW:
         loops = [parts]
     reads = sympy.Integer(0)
@@ -206,7 +205,7 @@ def _bytes_moved(node: Any) -> sympy.Expr:
         in_registers = {name for name, made in made_in.items() if made >= number or name not in stored}
         accesses = {read for part in loop for read in part.read_writes.reads}
         reads += _accessed_bytes({read for read in accesses if read.name not in in_registers})
-    return reads + writes
+    return reads + _accessed_bytes(writes)
 
 
 def _loops(node: Any) -> list[list[Any]]:
@@ -255,21 +254,6 @@ def _guard_index_width(node: Any) -> None:
     """Add the guard that 32-bit indices suffice, as code generation does, to recompile when a GPU would."""
     for part in node.get_nodes():
         SIMDKernelFeatures([part], *part.group[1]).select_index_dtype()
-
-
-INDUCTOR_OVERRIDES = {
-    # This pass replaces a graph's meta outputs with empty tensors, and so deletes all its work.
-    "joint_graph_constant_folding": False,
-    # The rest would time kernels on a real GPU, or read or write what real compilations have cached.
-    "max_autotune": False,
-    "max_autotune_gemm": False,
-    "benchmark_fusion": False,
-    "benchmark_combo_kernel": False,
-    "triton.cudagraphs": False,
-    "fx_graph_cache": False,
-    "fx_graph_remote_cache": False,
-}
-AUTOGRAD_OVERRIDES = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
 
 
 class CountingBackend:

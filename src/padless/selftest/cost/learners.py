@@ -44,12 +44,11 @@ class H100Run:
     backend: CountingBackend | str | None = field(default_factory=CountingBackend)  # None runs eagerly
 
     def __post_init__(self) -> None:
-        memory_estimate = MemoryEstimate.from_config(
+        estimate = MemoryEstimate.from_config(
             self.cfg, self.model_config, torch.bfloat16, self.ranks.size, False
         )
-        self.memory_estimate = replace(
-            memory_estimate, compiled=bool(self.backend)
-        ).keep_gathered_if_possible(H100_MEMORY)
+        estimate = replace(estimate, compiled=bool(self.backend))
+        self.memory_estimate = estimate.keep_gathered_if_possible(H100_MEMORY)
         budget = self.cfg.microbatch.max_tokens or self.memory_estimate.token_budget(H100_MEMORY)
         width = self.model_config.get_text_config().hidden_size
         self.planner = Planner(

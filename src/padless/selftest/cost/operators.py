@@ -169,17 +169,13 @@ def _scatter(name: str, arguments: Arguments) -> Kernel:
     bytes_moved = size_in_bytes(others) + touched * target.element_size() * (2 if accumulates else 1)
     if name.endswith("_"):
         return Kernel("eager", name, bytes_moved)
-    return Kernel(
-        "eager", name, bytes_moved + 2 * size_in_bytes(target), launches=2
-    )  # it clones the target first
+    return Kernel("eager", name, bytes_moved + 2 * size_in_bytes(target), launches=2)  # with a clone first
 
 
 def _multi_tensor(name: str, arguments: Arguments, bytes_moved: int) -> Kernel:
     """Return the work of a `_foreach_` or fused Adam operator, with launches counted as CUDA batches them."""
-    lists = [
-        value for key, value in arguments.items() if isinstance(value, list | tuple) and key != "state_steps"
-    ]
-    lists = [value for value in lists if find_tensors(value)]
+    values = (value for key, value in arguments.items() if key != "state_steps")
+    lists = [value for value in values if isinstance(value, list | tuple) and find_tensors(value)]
     depth = len(lists) if name.endswith("_") else len(lists) + 1  # out of place, the outputs are a list too
     if name.startswith("_fused_adam"):  # the gradients are marked mutable for a loss scaler, but only read
         bytes_moved -= size_in_bytes(arguments["grads"])
@@ -190,9 +186,7 @@ def _multi_tensor(name: str, arguments: Arguments, bytes_moved: int) -> Kernel:
         tensors = min(blocks, 1) if full else tensors + 1
         if tensors == TENSORS_PER_LAUNCH[min(depth, 5) - 1]:
             launches, tensors, blocks = launches + 1, 0, 0
-    kind: Any = (
-        "eager" if name == "_foreach_copy_" else "optimizer"
-    )  # FSDP casts its shards with this operator
+    kind: Any = "eager" if name == "_foreach_copy_" else "optimizer"  # FSDP casts its shards by that copy
     return Kernel(kind, name, bytes_moved, launches=launches + 1 if blocks else launches)
 
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 Kind = Literal["matmul", "attention", "fused", "eager", "optimizer"]
+Key = TypeVar("Key")
+DEFAULT_STREAM = 0
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,6 @@ class Hardware:
 H100 = Hardware()
 
 
-Key = TypeVar("Key")
-
-
 @dataclass(frozen=True)
 class WorkTotal:
     """The summed launches, bytes, FLOPs and time of some kernels or collectives."""
@@ -128,9 +127,7 @@ class Cost:
         for kind, total in _slowest_first(self.by_kind):
             operators = {name: total for (op_kind, name), total in self.kernels.items() if op_kind == kind}
             lines.append(_format_row(kind, total))
-            lines += [
-                _format_row(f"  {name}", subtotal) for name, subtotal in _slowest_first(operators)[:top]
-            ]
+            lines += [_format_row(f"  {name}", work) for name, work in _slowest_first(operators)[:top]]
         lines.append(_format_row("all kernels", self.compute))
         if self.collectives:
             lines += [_format_row(name, total) for name, total in _slowest_first(self.collectives)]
@@ -157,9 +154,6 @@ def _slowest_first(totals: dict[Key, WorkTotal]) -> list[tuple[Key, WorkTotal]]:
 def _format_row(name: str, total: WorkTotal) -> str:
     numbers = total.bytes / 1e9, total.flops / 1e12, total.seconds * 1e3
     return f"{name:60.60}{total.launches:9,}" + "".join(f"{number:10.2f}" for number in numbers)
-
-
-DEFAULT_STREAM = 0
 
 
 @dataclass(frozen=True)
