@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from padless.engines.vllm.server_command import ServerCommand
-from padless.launch import vllm as supervisor
+from padless.launch import vllm
 from padless.launch.vllm import _reserve
 from tests.recipes.forked import forked_launch
 from tests.recipes.lab import finish, wait_for
@@ -140,13 +140,13 @@ def test_a_server_that_cannot_start_stops_the_run(start, tmp_path):
 
 def test_a_server_that_dies_is_started_again_a_few_times(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(supervisor, "POLL_SECONDS", 0.005)
-    monkeypatch.setattr(supervisor, "RESTARTS", 1)
+    monkeypatch.setattr(vllm, "POLL_SECONDS", 0.005)
+    monkeypatch.setattr(vllm, "RESTARTS", 1)
     with _reserve("127.0.0.1", 0) as reserved:
         host, port = reserved.getsockname()
     command = ServerCommand([sys.executable, "-IS", str(FAKE), "--host", host, "--port", str(port)], {})
     stops = []
-    server = supervisor.ServerSupervisor(command, (host, port), tmp_path / "log", lambda: stops.append(True))
+    server = vllm.ServerSupervisor(command, (host, port), tmp_path / "log", lambda: stops.append(True))
     server.start()
     try:
         for starts in (1, 2):
@@ -162,11 +162,11 @@ def test_a_server_that_dies_is_started_again_a_few_times(tmp_path, monkeypatch):
 
 def test_a_server_whose_guard_is_killed_does_not_survive(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(supervisor, "RESTARTS", 0)
+    monkeypatch.setattr(vllm, "RESTARTS", 0)
     with _reserve("127.0.0.1", 0) as reserved:
         host, port = reserved.getsockname()
     command = ServerCommand([sys.executable, "-IS", str(FAKE), "--host", host, "--port", str(port)], {})
-    server = supervisor.ServerSupervisor(command, (host, port), tmp_path / "log", lambda: None)
+    server = vllm.ServerSupervisor(command, (host, port), tmp_path / "log", lambda: None)
     server.start()
     try:
         until(lambda: events(tmp_path, "healthy"))

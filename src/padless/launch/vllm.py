@@ -1,4 +1,4 @@
-"""Keeps a vLLM server running for as long as a run lasts, and no longer."""
+"""The commands that start vLLM for a recipe: `padless serve` and `padless launch --vllm-gpus N`."""
 
 import argparse
 import http.client
@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -39,6 +40,7 @@ from padless.run.job import max_generation_length
 from padless.terminal import printable, warn
 from padless.worker.guard import guarded_command
 
+DEFAULT_ADDRESS = (LOOPBACK, 8000)  # the default of engine.url
 RESTARTS = 3
 POLL_SECONDS = 0.1
 LINES_SHOWN = 30  # from the end of the log of a server that failed
@@ -116,11 +118,6 @@ class ServerSupervisor:
         return False
 
 
-# MERGED: The commands that start vLLM for a recipe: `padless serve` and `padless launch --vllm-gpus N`.
-
-DEFAULT_ADDRESS = (LOOPBACK, 8000)  # the default of engine.url
-
-
 def serve(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
     """Run `padless serve`: print the `vllm serve` command for a recipe, and replace this process with it."""
     if asked := PRINT_ONLY_FLAGS & {item.partition("=")[0] for item in arguments.overrides}:
@@ -176,11 +173,10 @@ def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> 
         return launch(arguments, len(training))
 
     gpus_by_server = split_among_servers(serving, load_config(composed.jobs[0].model), user_flags)
+    addresses = _wanted_addresses(composed, len(gpus_by_server))
     with ExitStack() as ports:
         supervisors, urls = [], []
-        for number, (gpus, address) in enumerate(
-            zip(gpus_by_server, _wanted_addresses(composed, len(gpus_by_server)))
-        ):
+        for number, (gpus, address) in enumerate(zip(gpus_by_server, addresses)):
             reserved = ports.enter_context(_reserve(*address))
             host, port = reserved.getsockname()[:2]
             if sys.platform != "linux":  # only there can the server bind a port that is held for it
@@ -190,12 +186,11 @@ def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> 
                 command = replace(command, env={"CUDA_VISIBLE_DEVICES": ",".join(gpus)} | command.env)
             log = _new_log(arguments.vllm_log, number, command)
             print(f"{command}\nvLLM's log is {printable(str(log))}", flush=True)
-            supervisors.append(
-                ServerSupervisor(command, (host, port), log, lambda: os.kill(os.getpid(), signal.SIGTERM))
-            )
+            stop_run = partial(os.kill, os.getpid(), signal.SIGTERM)
+            supervisors.append(ServerSupervisor(command, (host, port), log, stop_run))
             urls.append(f"http://{f'[{host}]' if ':' in host else host}:{port}")
 
-        # Not on the command line, which names the folder of checkpoint.resume=auto and is stored.
+        # The URLs stay off the command line, which is stored, and names checkpoint.resume=auto's folder.
         os.environ[SERVER_URLS] = " ".join(urls)
         os.environ[SERVER_OPTIONS] = shlex.join(_resume_options(arguments, user_flags))
         _launch_supervised(supervisors, arguments, len(training))

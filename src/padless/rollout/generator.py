@@ -30,6 +30,9 @@ from padless.rollout.concurrency import manage_instances, run_episodes, run_epis
 from padless.rollout.episode import EnvSpec, EpisodeCoroutine, SamplingSettings, run_episode
 from padless.rollout.rollout import Rollout
 
+ENDS = get_args(End)
+Arrays = tuple[NDArray[Any], ...]
+
 
 @dataclass
 class RolloutGenerator:
@@ -97,10 +100,7 @@ class RolloutGenerator:
         def collect() -> Rollout:
             episodes = iter(all_gather_episodes(local_episodes(), episode_ranks, self.ranks))
             groups = [
-                [
-                    replace(next(episodes), source=example.source, index=example.index)
-                    for _ in range(group_size)
-                ]
+                [replace(e, source=example.source, index=example.index) for e in islice(episodes, group_size)]
                 for example in examples
             ]
             return Rollout(groups)
@@ -193,12 +193,6 @@ def assign_ranks(num_groups: int, group_size: int, world_size: int, splits_group
     if splits_groups and num_groups < world_size:
         return [number * min(world_size, num_episodes) // num_episodes for number in range(num_episodes)]
     return [number // group_size % world_size for number in range(num_episodes)]
-
-
-# MERGED: Exchanges episodes between ranks as five flat arrays, which is faster than pickling them.
-
-ENDS = get_args(End)
-Arrays = tuple[NDArray[Any], ...]
 
 
 def all_gather_episodes(local: list[Episode], episode_ranks: list[int], ranks: Ranks) -> list[Episode]:

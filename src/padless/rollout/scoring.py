@@ -106,9 +106,8 @@ def score_rollout(
     else:
         metrics = _training_metrics(rollout, totals, parts, has_reward, has_environment, steps_done)
     # A mean over nothing is not logged, since it would read as 0.
-    return ScoredRollout(
-        rollout, totals, {name: mean for name, mean in metrics.items() if mean.count}, samples
-    )
+    metrics = {name: mean for name, mean in metrics.items() if mean.count}
+    return ScoredRollout(rollout, totals, metrics, samples)
 
 
 def merge_sources(rollout: Rollout, by_source: dict[str, ScoredRollout]) -> ScoredRollout:
@@ -126,13 +125,9 @@ def merge_sources(rollout: Rollout, by_source: dict[str, ScoredRollout]) -> Scor
                 if key in scored.metrics:
                     metrics[f"mix/{source}/{name}"] = scored.metrics[key]
     sources = [episode.source for episode in rollout.episodes]
-    has_samples = any(scored.samples for scored in by_source.values())
-    return ScoredRollout(
-        rollout,
-        [next(totals[source]) for source in sources],
-        metrics,
-        [next(samples[source]) for source in sources] if has_samples else [],
-    )
+    has_samples = any(scored.samples for scored in by_source.values())  # only the main rank has
+    merged_samples = [next(samples[source]) for source in sources] if has_samples else []
+    return ScoredRollout(rollout, [next(totals[source]) for source in sources], metrics, merged_samples)
 
 
 def _local_completions(
@@ -250,7 +245,7 @@ def _episode_metrics(
 
 
 def _pass_at_k(k: int, num_samples: int, num_passed: int) -> float:
-    """Return the chance that k samples, drawn without replacement, include a pass. k is capped at all."""
+    """Return the chance that k samples (or all, if fewer), drawn without replacement, include a pass."""
     k = min(k, num_samples)
     return 1 - comb(num_samples - num_passed, k) / comb(num_samples, k)
 

@@ -102,7 +102,8 @@ def run_recipe(
             dry_run(fit_defaults_to_data(job, invocation), ranks, logger)
     else:
         with build_run(cfg, spec, invocation, ranks) as run:
-            train(run)
+            if run.job.spec == spec:  # `eval_only` may have read the data as prompts instead, for rewards
+                train(run)
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def held_out_examples(job: Job) -> dict[str, list[Example]]:
 
 
 def require_held_out_data(job: Job, generates: bool) -> None:
-    """Raise if the config depends on an evaluation that would have nothing to score."""
+    """Raise if the config depends on an evaluation that would have nothing to score or to generate."""
     cfg = job.cfg
     if cfg.eval_only and not held_out_examples(job):
         raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")

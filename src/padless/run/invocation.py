@@ -1,4 +1,4 @@
-"""Where a run starts: at step 0, at its own latest checkpoint, or at another run's."""
+"""How a run was started: the checkpoint that it starts from, and the commands that resume or branch it."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -52,9 +52,6 @@ def read_metadata_if_intact(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, UserError):
         return read_run_metadata(folder / "run.json")
     return {}
-
-
-# MERGED: How a job was started, and the shell commands that resume it or branch from it.
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ class Job:
 
     @property
     def generates_locally(self) -> bool:
-        """Whether the training processes themselves generate, as opposed to a vLLM server or nobody."""
+        """Whether the training processes themselves generate, and not a vLLM server."""
         return self.spec.generates(self.cfg.eval_only) and not self.cfg.engine.is_remote
 
     @property
@@ -207,9 +207,8 @@ class Job:
         config, name = load_config(teacher), teacher.name_or_path
         if is_classifier(config):
             raise UserError(f"The teacher {name} is a classifier, not a language model.")
-        if mismatch := describe_vocab_mismatch(
-            self.chat.tokenizer, load_tokenizer(tokenizer_source(teacher))
-        ):
+        tokenizer = load_tokenizer(tokenizer_source(teacher))
+        if mismatch := describe_vocab_mismatch(self.chat.tokenizer, tokenizer):
             raise UserError(
                 f"The teacher {name} has another tokenizer than {self.cfg.model.name_or_path}: {mismatch}. "
                 "Take a teacher of the student's family, or train on its text with sft.py."
@@ -254,10 +253,8 @@ def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
         )
     routers = RouterSpec.from_config(cfg.model, model_config, use_config_default=not spec.has_rollouts)
 
-    def load(data_cfg: DataConfig) -> LoadedData:
-        return load_data(
-            data_cfg, chat, spec.kind, cfg.seed, max_length - max_new_tokens, not spec.can_generate
-        )
+    def load(data: DataConfig) -> LoadedData:
+        return load_data(data, chat, spec.kind, cfg.seed, max_length - max_new_tokens, not spec.can_generate)
 
     data = load_mix(cfg.data_sources, load)
     if not (len(data.train) or cfg.eval_only):

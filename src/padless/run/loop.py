@@ -72,13 +72,13 @@ class TrainingLoop:
         self._exporter = RunExporter(job.cfg, job.chat, models.trained, job.model_identity)
         self._wandb_id = None if invocation.origin.is_branch else invocation.origin.state.get("wandb_id")
 
-        self._evaluate_examples: ExamplesMetricFn | None = None
-        self._evaluate_batch: BatchMetricFn | None = None
+        self._metric_fns: tuple[ExamplesMetricFn | None, BatchMetricFn | None] = None, None
         self._current_step: Step | None = None  # yielded to the recipe, and not yet counted
         self._step_started = 0.0
         self._engine_timers: dict[str, float] = {}  # as they stood when the current step began
         self._unscored_steps = 0  # in a row. A resume starts at 0, since the reward may have been fixed
-        self.weights_match_state = False  # False until the checkpoint is loaded, and while another one is
+        # False before the run's checkpoint is loaded, and while the models hold another step's weights.
+        self.weights_match_state = False
 
     @property
     def last_step(self) -> int:
@@ -94,7 +94,7 @@ class TrainingLoop:
             self._start()
         if not (evaluate or evaluate_batch):
             evaluate = default_metric_fn(self.job, self.models.policy)
-        self._evaluate_examples, self._evaluate_batch = evaluate, evaluate_batch
+        self._metric_fns = evaluate, evaluate_batch
         if self.cfg.checkpoint.best:
             self._reevaluate_checkpoints()
             self._record_best()
@@ -178,10 +178,8 @@ class TrainingLoop:
         last_logged = state.step - 1 if state.evaluation_due else state.step
         line_was_lost = False
         if logger.folder:
-            history = logger.folder.history()
-            line_was_lost = (
-                not state.evaluation_due and bool(history) and history[-1]["step"] == state.step - 1
-            )
+            if not state.evaluation_due and (history := logger.folder.history()):
+                line_was_lost = history[-1]["step"] == state.step - 1
             last_line = last_logged - 1 if line_was_lost else last_logged
             logger.folder.rewind({METRICS: last_line, EVAL_SAMPLES: last_logged, SAMPLES: state.step})
 
@@ -306,12 +304,9 @@ class TrainingLoop:
 
     def _evaluate(self, step: int) -> tuple[Metrics, list[dict[str, Any]]]:
         """Return the held-out metrics of the current weights, and the sampled completions behind them."""
-        generated = (
-            generate_held_out(self._rollouts, step) if self.job.spec.has_rollouts else HeldOutRollouts()
-        )
-        metrics = compute_recipe_metrics(
-            self.job, self._evaluate_examples, self._evaluate_batch, generated.rollouts
-        )
+        job = self.job
+        generated = generate_held_out(self._rollouts, step) if job.spec.has_rollouts else HeldOutRollouts()
+        metrics = compute_recipe_metrics(job, *self._metric_fns, generated.rollouts)
         metrics |= generated.metrics
         best = self.cfg.checkpoint.best
         if best and best not in metrics and not nothing_scored(metrics, best.rpartition("/")[0]):

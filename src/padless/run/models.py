@@ -18,12 +18,7 @@ from padless.errors import UserError
 from padless.kernels.attention import set_attn_implementation
 from padless.kernels.compile import Compiler
 from padless.kernels.compile_check import check_compiled
-from padless.kernels.select_kernels import (
-    CHUNKED_HEAD,
-    SEQUENCE_SPLITTING,
-    FastPathChecks,
-    select_nf4_kernel,
-)
+from padless.kernels.select_kernels import CHUNKED_HEAD, SEQUENCE_SPLITTING, FastPathChecks, select_nf4_kernel
 from padless.kernels.self_check import Probe
 from padless.layout.plan import Planner
 from padless.learner import Learner
@@ -106,7 +101,7 @@ class Models:
         if job.routers and self._trains:
             self.policy.router_loss = RouterLoss(job.routers, self.policy.weights)
 
-        self._compile(self.policy, "policy", COMPILED)
+        self._compile(self.policy, "policy")
         self.compiles = module.is_compiled  # if the policy fails the check, the other models do not try
         if self.gpu and not self.compiles:  # eager blocks need more memory, so the token budget falls
             self.gpu = self.gpu.assuming(compiled=False)
@@ -136,7 +131,7 @@ class Models:
     def teacher(self, cfg: TeacherConfig) -> Learner:
         """Return another model, frozen, that scores the policy's tokens at the policy's temperature."""
         source = cfg.source
-        if source not in self.cfg.teachers.values():  # those were validated before the data loaded
+        if source not in self.cfg.teachers.values():  # `prepare_job` has validated those
             self.job.validate_teacher(source)
         if self._trains:
             _require_different_weights(self.job, source)
@@ -308,20 +303,14 @@ class Models:
         weights.keep_gathered(bool(self.gpu and self.gpu.estimate.stays_gathered) and not is_teacher)
         return weights
 
-    def _compile(self, learner: Learner, role: str, path_name: str | None = None) -> Learner:
+    def _compile(self, learner: Learner, role: str) -> Learner:
         """Compile a model that has all its adapters and hooks. It stays eager if that changes its results."""
-        module = learner.weights.module
+        module, path = learner.weights.module, COMPILED if role == "policy" else f"{COMPILED} in the {role}"
         if module.is_compiled:
             self._say(f"Compiling the {role}. The first time can take a minute; later runs use the cache.")
+            arguments = learner.weights, learner.layout, learner.planner.max_tokens, self.job.max_length
             with self._explain_out_of_memory(), learner.scoring():
-                module.compiler.enabled = self.checks.passes(
-                    path_name or f"{COMPILED} in the {role}",
-                    check_compiled,
-                    learner.weights,
-                    learner.layout,
-                    learner.planner.max_tokens,
-                    self.job.max_length,
-                )
+                module.compiler.enabled = self.checks.passes(path, check_compiled, *arguments)
         return learner
 
     def _build_planner(self) -> Planner:

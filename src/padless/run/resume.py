@@ -278,5 +278,5 @@ def _code_name(role: str, source: DataSource) -> str:
 
 
 def _hash_secret(value: Any, salt: str) -> str:
-    """Hash a value with scrypt, which is slow enough that a short secret cannot be found by guessing."""
+    """Hash a value with scrypt, whose slowness makes it costly to guess a secret from its hash."""
     return hashlib.scrypt(repr(value).encode(), salt=salt.encode(), n=2**14, r=8, p=1, dklen=16).hex()

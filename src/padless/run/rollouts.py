@@ -39,12 +39,13 @@ class RolloutManager:
     """
 
     def __init__(
-        self, job: Job, tasks: dict[str, SourceTask], models: Models, unset_keys: frozenset[str] = frozenset()
+        self, job: Job, tasks: dict[str, SourceTask], models: Models, unset_keys: frozenset[str]
     ) -> None:
         self.job, self.cfg, self.tasks, self._models = job, job.cfg, tasks, models
         self._has_default_limit = "rollout.max_new_tokens" in unset_keys
         # How often each random key has been used in this step, so that a repeated call draws new samples.
         self.sample_counts: Counter[tuple[int | str, ...]] = Counter()
+        self._prefetched: dict[int, Callable[[], Rollout]] = {}  # by batch index: a call that waits for it
 
     @cached_property
     def generator(self) -> RolloutGenerator:
@@ -76,9 +77,28 @@ class RolloutManager:
             sample_counts=None,
         )
 
-    @cached_property
-    def prefetcher(self) -> "RolloutPrefetcher":
-        return RolloutPrefetcher(self.job, self.generator)
+    def next_rollout(self, step: Step, last_step: int) -> Rollout:
+        """Return the rollout of the step's next batch. Under `engine.max_staleness`, start later ones too.
+
+        Each step uses at least one batch, so a rollout that starts n batches early is at most n steps stale.
+        Checkpoints count only the batches that steps have used, so a resume starts the others again.
+        """
+        max_staleness = self.cfg.engine.max_staleness
+        current, examples = step.next_rollout_batch()
+        if not max_staleness:
+            return self.generator.generate(examples, step.key)
+        if step.examples_were_changed:
+            raise UserError(
+                "With engine.max_staleness, a step's episodes begin before the recipe sees it, "
+                "so the recipe cannot change step.examples."
+            )
+        # Forget the batches that the recipe has taken for itself with `step.draw()`.
+        self._prefetched = {index: wait for index, wait in self._prefetched.items() if index >= current}
+        for index in range(current, current + min(max_staleness, last_step - step.number) + 1):
+            if index not in self._prefetched:
+                key = self.cfg.seed, index + 1, 1  # `Step.key`, if every step draws one batch
+                self._prefetched[index] = self.generator.start(self.job.batch_examples(index), key)
+        return self._prefetched.pop(current)()
 
     def score(self, rollout: Rollout, steps_done: int, held_out: bool = False) -> dict[str, ScoredRollout]:
         """Score each source's episodes with that source's rewards. All ranks must call it."""
@@ -88,11 +108,10 @@ class RolloutManager:
                 "The recipe has made an example with no source, so none of the mix's rewards applies to it. "
                 "Make it with dataclasses.replace, or give it `source`."
             )
-        has_default_limit = self._has_default_limit and not (held_out and self.cfg.eval.max_new_tokens)
-        if has_default_limit and not steps_done and self.job.spec.needs_reward:
-            require_room_to_reason(
-                rollout, self.job.chat, self.cfg.rollout.max_new_tokens, self._models.ranks
-            )
+        job, cfg = self.job, self.cfg
+        has_default_limit = self._has_default_limit and not (held_out and cfg.eval.max_new_tokens)
+        if has_default_limit and not steps_done and job.spec.needs_reward:
+            require_room_to_reason(rollout, job.chat, cfg.rollout.max_new_tokens, self._models.ranks)
         return {name: self.tasks[name].score(part, steps_done, held_out) for name, part in by_source.items()}
 
     def score_for_training(self, rollout: Rollout, step: Step) -> Tensor:
@@ -116,37 +135,6 @@ class RolloutManager:
             name: replace(task.env_spec, max_length=max_length) if task.env_spec else None
             for name, task in self.tasks.items()
         }
-
-
-class RolloutPrefetcher:
-    """Starts the rollouts of later steps while the current one trains, under `engine.max_staleness`.
-
-    Each step uses at least one batch, so a rollout that starts n batches early is at most n steps stale.
-    Checkpoints count only the batches that steps have used, so a resume starts the others again.
-    """
-
-    def __init__(self, job: Job, generator: RolloutGenerator) -> None:
-        self._job, self._generator = job, generator
-        self._pending: dict[int, Callable[[], Rollout]] = {}  # by batch index: a call that waits for it
-
-    def next_rollout(self, step: Step, last_step: int) -> Rollout:
-        """Return the rollout of the step's next batch, and start those of the batches after it."""
-        job, max_staleness = self._job, self._job.cfg.engine.max_staleness
-        current, examples = step.next_rollout_batch()
-        if not max_staleness:
-            return self._generator.generate(examples, step.key)
-        if step.examples_were_changed:
-            raise UserError(
-                "With engine.max_staleness, a step's episodes begin before the recipe sees it, "
-                "so the recipe cannot change step.examples."
-            )
-        # Forget the batches that the recipe has taken for itself with `step.draw()`.
-        self._pending = {index: wait for index, wait in self._pending.items() if index >= current}
-        for index in range(current, current + min(max_staleness, last_step - step.number) + 1):
-            if index not in self._pending:
-                key = job.cfg.seed, index + 1, 1  # `Step.key`, if every step draws one batch
-                self._pending[index] = self._generator.start(job.batch_examples(index), key)
-        return self._pending.pop(current)()
 
 
 @contextmanager

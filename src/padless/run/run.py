@@ -76,7 +76,7 @@ class Run:
         Each further call in the same step uses the sampler's next batch. With `engine.max_staleness=n`, the
         episodes may have been started up to n steps earlier.
         """
-        return self.rollouts.prefetcher.next_rollout(step, self.last_step)
+        return self.rollouts.next_rollout(step, self.last_step)
 
     def reward(self, step: Step, rollout: Rollout) -> Tensor:
         """Return the rollout's rewards, `[prompts, group_size]`, and log its metrics and samples.

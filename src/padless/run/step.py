@@ -38,7 +38,7 @@ class Step:
     def key(self) -> tuple[int, ...]:
         """The random seed to pass to `run.generator.generate`. It differs for each step and each `draw`."""
         key = self._job.cfg.seed, self.number, self.batches_drawn - self._first_batch_index
-        # `RolloutPrefetcher` has used that key already, for a rollout that it started in an earlier step.
+        # With prefetching, `run.rollout` has used that key already, for a rollout started in an earlier step.
         return (*key, 0) if self._job.cfg.engine.max_staleness else key
 
     def draw(self) -> list[Example]:

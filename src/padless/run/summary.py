@@ -156,9 +156,8 @@ def _describe_unused_paths(models: Models) -> str:
         paths_by_reason.setdefault(reason, []).append(path)
     could_compile = models.gpu and job.num_steps and job.cfg.train.compile == "auto"
     if could_compile and not job.should_compile(True, models.ranks.size):
-        paths_by_reason["the run is too short to repay compiling, which train.compile=true forces"] = [
-            COMPILED
-        ]
+        reason = "the run is too short to repay compiling, which train.compile=true forces"
+        paths_by_reason[reason] = [COMPILED]
     return "\n".join(f"{', '.join(paths)}: {reason}" for reason, paths in paths_by_reason.items())
 
 

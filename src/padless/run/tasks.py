@@ -51,13 +51,9 @@ class SourceTask:
         train_split, eval_split = job.data.sources.get(source.name), job.data.sets.get(source.name)
         self._splits = [split for split in (train_split, eval_split) if split]
         self._max_prompt_length = job.train_max_length - job.max_new_tokens
+        max_dropped, key = source.data.max_dropped, source.data.key("max_dropped")
         self._dropped_in_training, self._dropped_in_evaluation = (
-            DroppedTaskCounter(
-                len(examples or ()),
-                source.data.max_dropped,
-                self._max_prompt_length,
-                source.data.key("max_dropped"),
-            )
+            DroppedTaskCounter(len(examples or ()), max_dropped, self._max_prompt_length, key)
             for examples in (train_split, job.eval_sets.get(source.name))
         )
 

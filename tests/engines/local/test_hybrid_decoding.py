@@ -9,8 +9,7 @@ import torch
 from padless.config import RolloutConfig
 from padless.engines.interface import Workload
 from padless.engines.local import fast_decoder, prefill, scheduler
-from padless.engines.local import recurrent_state as recurrence
-from padless.engines.local import recurrent_state as state_cache
+from padless.engines.local.recurrent_state import StateCache, StepRecurrence
 from padless.engines.local.select_decoder import FAST
 from padless.selftest.models import build_requests, run_requests
 from tests.building import engine, engine_and_checks
@@ -111,9 +110,9 @@ def test_recurrent_states_count_in_the_budget_and_limit_the_batch(multi_turn):
 @pytest.mark.parametrize("fault", ["never copied", "never advanced"])
 def test_a_wrong_state_gives_the_plain_decoder_and_the_reason(fault, monkeypatch):
     if fault == "never copied":
-        monkeypatch.setattr(state_cache.StateCache, "copy", lambda *_: None)
+        monkeypatch.setattr(StateCache, "copy", lambda *_: None)
     else:
-        step = recurrence.StepRecurrence.__call__
+        step = StepRecurrence.__call__
 
         def forgetful(self, slot, *given):
             before = (layer := self.states.layers[slot]).clone()
@@ -122,18 +121,18 @@ def test_a_wrong_state_gives_the_plain_decoder_and_the_reason(fault, monkeypatch
                 layer.copy_(before)
             return output
 
-        monkeypatch.setattr(recurrence.StepRecurrence, "__call__", forgetful)
+        monkeypatch.setattr(StepRecurrence, "__call__", forgetful)
     local_engine, checks = engine_and_checks(tiny_model("qwen3_5"))
     assert local_engine.decoder.name.startswith("plain") and "logits differ" in checks.refused[FAST]
 
 
 def test_a_step_that_is_wrong_only_in_the_runs_precision_is_refused(monkeypatch):
-    step = recurrence.StepRecurrence.__call__
+    step = StepRecurrence.__call__
 
     def wrong(self, slot, kind, inputs):
         return step(self, slot, kind, inputs) * (1.5 if inputs[0].dtype == torch.bfloat16 else 1)
 
     assert engine(tiny_model("nemotron_h"), dtype=torch.bfloat16).decoder.name == FAST
-    monkeypatch.setattr(recurrence.StepRecurrence, "__call__", wrong)
+    monkeypatch.setattr(StepRecurrence, "__call__", wrong)
     _, checks = engine_and_checks(tiny_model("lfm2"), dtype=torch.bfloat16)
     assert "recurrent output" in checks.refused[FAST]

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from padless.engines.vllm import engine
-from padless.engines.vllm.client import VllmClient
+from padless.engines.vllm import engine, weight_sync
+from padless.engines.vllm.client import ServerUnavailable, VllmClient
 from padless.errors import Diverged, UserError
 from tests.engines.vllm.plain_client import PlainClient
 from tests.engines.vllm.stand_in.server import StandIn
@@ -22,7 +22,7 @@ def quick_retries(monkeypatch):
 
 
 def once(action, after_tokens=None):
-    """A hook for the first reply. `fired` says that the test was one."""
+    """Return a server hook that does `action` to the first completion only, and sets its `fired` then."""
 
     def hook(body, tokens=None):
         if body.get("stream") and tokens == after_tokens and not hook.fired:
@@ -136,7 +136,7 @@ def test_a_completion_that_hangs_is_asked_for_again(stand_in, model_folder, tmp_
 
 def test_a_request_waits_in_the_queue_of_a_server_that_is_busy(stand_in, model_folder, tmp_path):
     async def serve_others(body):
-        while body.get("stream") and len(stand_in.sent_to("/metrics")) < 6:  # longer than its patience
+        while body.get("stream") and len(stand_in.sent_to("/metrics")) < 6:  # beyond attempt_timeout
             stand_in.tokens_generated += 1
             await asyncio.sleep(0.005)
 
@@ -147,7 +147,7 @@ def test_a_request_waits_in_the_queue_of_a_server_that_is_busy(stand_in, model_f
 
 
 def test_the_check_of_an_update_waits_in_the_queue_too(stand_in, model_folder, tmp_path):
-    """And the run keeps its server meanwhile."""
+    """While the check waits, the run still answers another run that asks for the server."""
     queued, served = threading.Event(), threading.Event()
 
     async def serve_others(body):
@@ -198,3 +198,25 @@ def test_a_server_that_is_not_there_is_waited_for_and_then_given_up(stand_in, mo
     said = []
     assert "engine.timeout=0.1 s" in refusal(stand_in, model_folder, tmp_path, timeout=0.1, said=said.append)
     assert said == [f"Waiting up to 0.1 s for the vLLM server at {stand_in.url}."]
+
+
+def test_the_timeout_counts_from_when_an_idle_server_hangs(stand_in, model_folder, tmp_path, monkeypatch):
+    hung, gave_up = threading.Event(), threading.Event()
+
+    async def hang():
+        hung.set()
+        while not gave_up.is_set():
+            await asyncio.sleep(0.005)
+        raise ServerUnavailable("it did not answer")
+
+    monkeypatch.setattr(weight_sync, "POLL_SECONDS", 0.01)
+    with connected(stand_in.url, model_folder, tmp_path) as client:
+        server = client.engine._syncers[0].server
+        with monkeypatch.context() as patch:
+            patch.setattr(server, "weight_version", hang)
+            assert hung.wait(60)
+            client.engine._run(asyncio.sleep(0.1))  # until every poll is hanging
+        server.now = lambda: time.monotonic() + server.timeout
+        gave_up.set()
+        with pytest.raises(UserError, match=r"engine\.timeout"):
+            client.generate()

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from padless.config import EngineConfig
 from padless.engines import background
 from padless.engines.vllm import engine, nccl, weight_sync
-from padless.engines.vllm import weight_sync as weight_version
 from padless.errors import UserError
 from tests.engines.vllm.plain_client import PlainClient
 from tests.engines.vllm.stand_in.server import StandIn
@@ -22,7 +21,7 @@ MIDWAY = "model.layers.1.self_attn.o_proj.weight"
 
 @pytest.fixture(autouse=True)
 def groups(monkeypatch):
-    """The trainer's, in the order in which they were made."""
+    """Run the NCCL protocol over gloo, and yield the trainer's groups in the order of their creation."""
     made = []
 
     class Recorded(NcclOverGloo):
@@ -32,13 +31,9 @@ def groups(monkeypatch):
 
     monkeypatch.setattr(dist, "ProcessGroupNCCL", Recorded, raising=False)
     monkeypatch.setattr(nccl, "BUCKET_BYTES", 40_000)
-    for module, name in (
-        (background, "POLL_SECONDS"),
-        (weight_sync, "POLL_SECONDS"),
-        (weight_version, "POLL_SECONDS"),
-        (engine, "RETRY_SECONDS"),
-    ):
-        monkeypatch.setattr(module, name, 0.01)
+    monkeypatch.setattr(background, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(weight_sync, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(engine, "RETRY_SECONDS", 0.01)
     yield made
     assert not any(group.timed_out for group in made), "a failed request should abort the group"
 

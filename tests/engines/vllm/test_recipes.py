@@ -53,7 +53,7 @@ def test_ppo_runs_an_environment_on_two_ranks(lab, server_url, served_model, tmp
 
 
 def test_a_server_outage_loses_no_step_and_no_prompt(lab, stand_in, tmp_path, monkeypatch):
-    """While generation runs ahead, and resampling draws an uneven number of batches."""
+    """The server dies while generation runs ahead, and resampling draws an uneven number of batches."""
     run, stand_in.api_key = tmp_path / "run", "a-key-for-no-file"
     monkeypatch.setenv("VLLM_API_KEY", stand_in.api_key)
     (tmp_path / "reward.py").write_text(

@@ -13,11 +13,7 @@ from transformers import AutoConfig
 
 from padless.cli import main
 from padless.config import LoraConfig
-from padless.engines.vllm.server_command import (
-    Parallelism,
-    UserFlags,
-    split_among_servers,
-)
+from padless.engines.vllm.server_command import UserFlags, choose_parallel_sizes, split_among_servers
 from padless.errors import UserError
 from padless.launch.arguments import CommandLine
 from padless.launch.compose import compose_for_vllm, register_run_folder
@@ -178,7 +174,7 @@ def test_the_users_flags_win(reading, tmp_path):
 def test_a_server_uses_all_its_gpus(heads, gpus, flags, sizes):
     shape = {"hidden_size": 8 * heads[0], "num_attention_heads": heads[0], "num_key_value_heads": heads[1]}
     config = AutoConfig.for_model("llama", **shape)
-    assert Parallelism.choose(gpus, config, UserFlags(flags.split())) == Parallelism(*sizes)
+    assert choose_parallel_sizes(gpus, config, UserFlags(flags.split())) == sizes
 
 
 def test_no_port_is_opened_to_other_machines_unasked(reading, model_folder):

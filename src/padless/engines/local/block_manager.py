@@ -77,9 +77,8 @@ class BlockManager:
             for start, by_token in block.children.items():
                 if start <= min(end, len(ids) - 1):
                     for child in by_token.get(ids[start], ()):
-                        matches.append(
-                            (child, start + _common_prefix_length(child.tokens, ids[start : child.end]))
-                        )
+                        matched = _common_prefix_length(child.tokens, ids[start : child.end])
+                        matches.append((child, start + matched))
         blocks = []
         while best.parent:
             blocks.append(best)

@@ -65,9 +65,8 @@ def check_decode_attention(
     block_size, errors = default_block_size(device, flash), []
     block_manager, block_tables = _scattered_block_tables(block_size)
     rows, blocks = len(block_tables), sort_blocks_by_ref_count(block_tables)
-    shape = DecodeShape(
-        rows, 0, () if flash else build_tiers(np.array([block.ref_count for block in blocks]))
-    )
+    tiers = () if flash else build_tiers(np.array([block.ref_count for block in blocks]))
+    shape = DecodeShape(rows, 0, tiers)
     for indices in shape.tier_ranges:
         block_manager.move_blocks(blocks[indices.start : indices.stop], indices)
     reads = list_block_reads(block_tables, block_size, split_blocks=flash)
@@ -80,13 +79,11 @@ def check_decode_attention(
             raise Unsupported("it supports neither a sliding window nor soft-capped scores")
         if flash and layer.key_dim != layer.value_dim:
             raise Unsupported("it needs keys and values of the same head size")
-        (cache,) = KVCache(
-            [layer], len(blocks), block_size, torch.empty(0, device=device, dtype=dtype), flash
-        ).layers
+        like = torch.empty(0, device=device, dtype=dtype)
+        (cache,) = KVCache([layer], len(blocks), block_size, like, heads_last=flash).layers
         # The entire cache is random, so a read of an unfilled slot shows.
-        query, keys, values = random_tensors(
-            (1, layer.query_heads, rows, layer.key_dim), *(x.shape for x in cache[:2])
-        )
+        query_shape = 1, layer.query_heads, rows, layer.key_dim
+        query, keys, values = random_tensors(query_shape, cache.keys.shape, cache.values.shape)
         sinks = probe_sinks(layer).to(dtype) if layer.has_sinks else None
         options = layer.options._replace(sinks=None if sinks is None else sinks.float())
         if not (options.softcap or layer.has_sinks):
@@ -105,9 +102,8 @@ def check_decode_attention(
         cache.keys.copy_(keys)
         cache.values.copy_(values)
         attend = PagedAttention(shape, metadata, positions)
-        attend.slot_mapping.write(
-            cache, *(torch.cat(states, dim=2).to(device, dtype) for states in zip(*new))
-        )
+        new_keys, new_values = (torch.cat(states, dim=2).to(device, dtype) for states in zip(*new))
+        attend.slot_mapping.write(cache, new_keys, new_values)
         options = options._replace(sinks=None if sinks is None else sinks.to(device))
         actual = attend(query.to(device, dtype), cache, options)[0]
         errors.append(require_close("output", actual, torch.stack(expected)[:, :, 0], dtype))

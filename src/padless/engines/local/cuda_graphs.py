@@ -47,10 +47,7 @@ def _side_stream() -> torch.cuda.Stream:
 
 
 class CudaGraphRunner:
-    """A decoder's CUDA graphs, by shape.
-
-    Only one runs at a time, so they share a memory pool and an output.
-    """
+    """A decoder's CUDA graphs, by shape. One runs at a time, so they share a memory pool and an output."""
 
     def __init__(
         self, capture: CaptureFn, max_rows: int, num_blocks: int, block_size: int, hybrid: bool

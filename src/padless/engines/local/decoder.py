@@ -16,6 +16,8 @@ from padless.kernels.attention import set_attn_implementation
 from padless.layout.inputs import Layout
 from padless.model.heads import Policy
 
+MAX_ROWS = 64  # in a batch of the plain decoder
+
 
 class Decoder(Protocol):
     """Computes next-token logits for a changing batch of requests.
@@ -38,9 +40,6 @@ class Decoder(Protocol):
 
     def update(self, finished: list[Request]) -> None:
         """End a burst, after its tokens were added to the requests, and drop the `finished` ones."""
-
-
-MAX_ROWS = 64
 
 
 class PlainDecoder:

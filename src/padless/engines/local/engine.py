@@ -1,4 +1,7 @@
-"""The local engine, which samples tokens from a decoder's logits and applies the stop conditions."""
+"""The local engine, which samples tokens from a decoder's logits and applies the stop conditions.
+
+A request's token depends only on its seed, its position and its logits, and never on the rest of the batch.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -21,6 +24,7 @@ from padless.parallel.fsdp import ParallelModel
 
 CPU_CACHE_GIB = 2  # without `rollout.cache_gib`. On a GPU the cache gets half of the free memory
 SAFE_SHARE = 0.8  # of the GPU's memory: later updates may be larger than those so far, and fragment it
+CHUNK_SIZE = 256  # sampling a vocabulary chunk first, and then a token in it, needs far less noise
 
 
 class DecoderCache:
@@ -181,11 +185,6 @@ class LocalEngine:
         return free_gpu_memory(device) / 2
 
 
-# MERGED: Samples tokens so that a row's token depends only on its seed, position and logits, not on the batch.
-
-CHUNK_SIZE = 256  # sampling a vocabulary chunk first, and then a token in it, needs far less noise
-
-
 def sample_tokens(
     logits: Tensor,
     temperature: float,
@@ -237,6 +236,7 @@ def _gumbel_noise(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
 
 
 def _signed(constant: int) -> int:
+    """Return the int64 with the same bits as an unsigned constant of 2**63 or more."""
     return constant - 2**64
 
 

@@ -51,9 +51,8 @@ class SlotMapping:
         if heads not in self._vectors:
             block_stride, head_stride, offset_stride, _ = (stride // dim for stride in states.stride())
             firsts = self._slots // block_size * block_stride + self._slots % block_size * offset_stride
-            self._vectors[heads] = (
-                firsts[:, None] + torch.arange(heads, device=firsts.device) * head_stride
-            ).flatten()
+            head_offsets = torch.arange(heads, device=firsts.device) * head_stride
+            self._vectors[heads] = (firsts[:, None] + head_offsets).flatten()
         return self._vectors[heads]
 
 

@@ -1,7 +1,10 @@
-"""Builds the integer tables that tell `paged_attention.py` what a decode step reads from the KV cache.
+"""Decode attention over the paged KV cache, and the index tables that tell it what to read.
 
 Attention runs block by block, so a block is read once, in place, for all the rows that share it. A row is one
 running request. A "pair" is one block together with one row that reads it.
+
+No shape depends on a tensor's values, so a step can be a CUDA graph. Scores stay in fp32, as in training: in
+bf16 a score of 1,000 would be off by 2.
 """
 
 from itertools import accumulate, pairwise
@@ -73,10 +76,8 @@ class DecodeShape(NamedTuple):
 
 def sort_blocks_by_ref_count(block_tables: list[BlockTable]) -> list[KVCacheBlock]:
     """Return the distinct blocks of these tables, with the most widely shared first."""
-    return sorted(
-        {block for table in block_tables for block in table.blocks},
-        key=lambda block: (-block.ref_count, block.index),
-    )
+    blocks = {block for table in block_tables for block in table.blocks}
+    return sorted(blocks, key=lambda block: (-block.ref_count, block.index))
 
 
 def build_tiers(readers: IntArray) -> tuple[BlockTier, ...]:
@@ -160,11 +161,6 @@ def _occurrence_indices(values: IntArray) -> IntArray:
     occurrences = np.empty_like(order)
     occurrences[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
     return occurrences
-
-
-# MERGED: Decode attention over the paged KV cache, for one new token in each row.
-# MERGED: `attention_metadata.py` builds the index tables and explains "pair". No shape depends on a tensor's values, so
-# MERGED: a step can be a CUDA graph. Scores stay in fp32, as in training: in bf16 a score of 1,000 would be off by 2.
 
 
 class PagedAttention:

@@ -1,6 +1,6 @@
 """Prefill: computes the new tokens of prompts, which attend to themselves and to their cached prefixes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -33,14 +33,9 @@ class PrefillChunk(NamedTuple):
         """Yield chunks of at most `max_tokens`, which pass the recurrent state on through the row's slot."""
         block_table, start, tokens, source, targets = self
         for first in range(0, max(1, len(tokens)), max_tokens):
-            last = first + max_tokens >= len(tokens)
-            yield PrefillChunk(
-                block_table,
-                start + first,
-                tokens[first : first + max_tokens],
-                source,
-                targets if last else targets[:1],
-            )
+            stop = first + max_tokens
+            slots = targets if stop >= len(tokens) else targets[:1]
+            yield PrefillChunk(block_table, start + first, tokens[first:stop], source, slots)
             source = targets[0] if targets else None
 
 
@@ -80,9 +75,7 @@ class PrefillAttention:
         for block_table, start, *_ in chunks:
             for block, count in block_table.spans(start):
                 cached[block] = max(count, cached.get(block, 0))
-        self._cached = (
-            SlotMapping(upload(_slots(list(cached.items()), block_size), device)) if cached else None
-        )
+        self._cached = SlotMapping(upload(_slots(cached.items(), block_size), device)) if cached else None
 
         offsets = dict(zip(cached, np.cumsum([new.shape[1], *cached.values()]).tolist()))
         segments, span = [], range(0)
@@ -109,11 +102,10 @@ class PrefillAttention:
 def _new_tokens(chunk: PrefillChunk, block_size: int) -> IntArray:  # [3, tokens]: ids, positions and slots
     block_table, start, tokens, *_ = chunk
     end = start + len(tokens)
-    return np.stack(
-        [np.array(tokens), np.arange(start, end), _slots(list(block_table.spans(end)), block_size)[start:]]
-    )
+    slots = _slots(block_table.spans(end), block_size)[start:]
+    return np.stack([np.array(tokens), np.arange(start, end), slots])
 
 
-def _slots(spans: list[tuple[KVCacheBlock, int]], block_size: int) -> IntArray:
+def _slots(spans: Iterable[tuple[KVCacheBlock, int]], block_size: int) -> IntArray:
     """Return the KV-cache slots of the first `count` tokens of each block."""
     return np.concatenate([block.index * block_size + np.arange(count) for block, count in spans])

@@ -1,8 +1,7 @@
-"""Caches the states of a hybrid model's convolutions and scans, as the KV cache does for its attention.
+"""The states of a hybrid model's convolutions and scans: their cache, and their prefill and decode steps.
 
 Unlike keys and values, a recurrent state cannot be rewound to an earlier token. So a request continues from
-the last snapshot along its prefix, and recomputes the tokens after that into the blocks that they already
-have.
+the last snapshot along its prefix, and recomputes the later tokens into the blocks that they already have.
 """
 
 import math
@@ -43,8 +42,7 @@ def bytes_per_slot(layers: Iterable[RecurrentLayer], dtype: torch.dtype) -> int:
 def split_state_slots(slots: int, rows: int, workload: Workload) -> tuple[int, int]:
     """Divide `slots` state slots between running rows and snapshots, and return the two counts.
 
-    Slots that the workload cannot use are left out. There is always at least one row and `MIN_SNAPSHOTS`
-    snapshots.
+    Slots that the workload cannot use are left out. The minimum is one row and `MIN_SNAPSHOTS` snapshots.
     """
     # A later turn may continue from the last reply or the last prompt. Single turns reuse only prefixes.
     if workload.multi_turn:
@@ -113,9 +111,8 @@ class StateManager:
     def finish(self, table: BlockTable) -> None:
         """Snapshot a finished row's state, from which its episode's next turn may continue."""
         if self._multi_turn:
-            self._copies.append(
-                (self.rows.index(table), self._snapshot_slot(snapshot_key(table, table.length)))
-            )
+            target = self._snapshot_slot(snapshot_key(table, table.length))
+            self._copies.append((self.rows.index(table), target))
 
     def take_copies(self) -> list[tuple[int, int]]:
         """Return the pending (source slot, target slot) copies, and forget them."""
@@ -178,12 +175,9 @@ def snapshot_key(table: BlockTable, length: int) -> SnapshotKey:
 def _keys_along(table: BlockTable, lengths: Mapping[KVCacheBlock, set[int]]) -> Iterator[SnapshotKey]:
     """Yield, in order, the snapshot keys in `lengths` that lie on this sequence."""
     for block, count in table.spans(table.length):
-        yield from (
-            (block, length) for length in sorted(lengths.get(block, ())) if length <= block.start + count
-        )
-
-
-# MERGED: Runs a hybrid model's convolutions and scans in prefill and decode, on the states in a `StateCache`.
+        for length in sorted(lengths.get(block, ())):
+            if length <= block.start + count:
+                yield block, length
 
 
 @dataclass(frozen=True)
@@ -241,16 +235,12 @@ def prefill_recurrence(
             state = segments[-1].span
         written |= dict.fromkeys(targets, state)
 
-    write_spans: dict[Hashable, range] = {
-        state: state for state in written.values() if 0 < state.stop <= width
-    }
-    index_by_span = {
-        state: number for number, state in enumerate([range(0), *read_spans.values(), *write_spans.values()])
-    }
-    targets, indices = upload([list(written), [index_by_span[state] for state in written.values()]], device)
-    return SegmentRecurrence(
-        segments, device, _StateSlots(read_spans, write_spans, states=states, written=(targets, indices))
-    )
+    write_spans: dict[Hashable, range] = {span: span for span in written.values() if 0 < span.stop <= width}
+    spans = [range(0), *read_spans.values(), *write_spans.values()]
+    index_by_span = {span: index for index, span in enumerate(spans)}
+    targets, indices = upload([list(written), [index_by_span[span] for span in written.values()]], device)
+    slots = _StateSlots(read_spans, write_spans, states=states, written=(targets, indices))
+    return SegmentRecurrence(segments, device, slots)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -274,8 +264,7 @@ class _StateSlots(PrefixCache):
 def _cpu_step(recurrence: Recurrence, inputs: RecurrenceInputs, state: Tensor) -> Tensor:
     """Advance a recurrence by one token on a CPU, in place. Inputs and output are `[rows, 1, ...]`.
 
-    transformers' own steps allocate several tensors of the state's size, and `conv1d` is slow on so few
-    tokens.
+    transformers' own steps allocate several tensors of the state's size, and `conv1d` is slow on one token.
     """
     tokens = [tensor[:, 0].float() for tensor in inputs]
     if isinstance(recurrence, Convolution):

@@ -41,18 +41,14 @@ class DecoderChoice(NamedTuple):
         return DecoderChoice(self.name, partial(self.make, **option), (*self.kernels, kernel))
 
 
-def _build_plain_decoder(policy: Policy, *_: object, cached: bool, padded: bool) -> Decoder:
-    return PlainDecoder(policy, cached, padded)
+def _plain_choice(name: str, cached: bool, padded: bool) -> DecoderChoice:
+    return DecoderChoice(name, lambda policy, *_: PlainDecoder(policy, cached, padded))
 
 
 PLAIN_DECODERS = [
-    DecoderChoice("plain decoder", partial(_build_plain_decoder, cached=True, padded=True)),
-    DecoderChoice(
-        "plain decoder, a prompt at a time", partial(_build_plain_decoder, cached=True, padded=False)
-    ),
-    DecoderChoice(
-        "plain decoder, without a cache", partial(_build_plain_decoder, cached=False, padded=False)
-    ),
+    _plain_choice("plain decoder", cached=True, padded=True),
+    _plain_choice("plain decoder, a prompt at a time", cached=True, padded=False),
+    _plain_choice("plain decoder, without a cache", cached=False, padded=False),
 ]
 
 
@@ -87,9 +83,8 @@ def enable_cuda_graphs(
     if decoder.name != FAST or probe.device.type != "cuda":
         return decoder
     with weights.unsharded() as policy, torch.inference_mode():
-        passed = checks.passes(
-            GRAPHS, check_cuda_graphs, probe, policy, partial(decoder.make, block_size=PROBE_BLOCK_SIZE)
-        )
+        make = partial(decoder.make, block_size=PROBE_BLOCK_SIZE)
+        passed = checks.passes(GRAPHS, check_cuda_graphs, probe, policy, make)
     # The check's graph is in a reference cycle, and freeing it during a later capture would break that.
     gc.collect()
     return decoder.using(GRAPHS, capture=capture_graph) if passed else decoder

@@ -1,5 +1,5 @@
 """The engine that generates on vLLM servers. It talks to them over HTTP, and never imports vLLM.
 
-`engine.py` combines the HTTP `client`, `sampling` and `weight_sync`. `server_command.py` and `supervisor.py`
-start a server for `padless serve` and `padless launch --vllm-gpus`.
+`engine.py` samples through the HTTP `client`, and sends weights through `weight_sync`. `server_command.py`
+builds the command that starts a server.
 """

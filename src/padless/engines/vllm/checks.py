@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, linear_regression
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +31,11 @@ PROBE_TOKENS = 64
 VISIBLE_CHANGE = 0.02  # a change in the mean log-prob that rounding the weights cannot hide entirely
 DEFAULT_MAX_STOP_STRINGS = 4  # vLLM's limit
 NUM_SAMPLE_IDS = 128
+
+# For `perturb_weights`. The bit flip and the noise each move SmolLM2-135M's log-probs by about 1 nat.
+FLIPPED_BIT = 1 << 20  # of an fp32 mantissa: 6 to 12% of the value, up or down, which bf16 keeps
+RELATIVE_NOISE = 0.1  # added by an adapter or by token rows, relative to the RMS of the base weights
+ZERO_INIT_NOISE = 0.02  # for any other tensor of zeros
 
 
 @dataclass(frozen=True)
@@ -60,18 +66,9 @@ class ServerRequirements:
         evenly = np.linspace(0, min(vocab_size, len(chat.tokenizer)) - 1, NUM_SAMPLE_IDS, dtype=int)
         sample_ids = sorted(set(evenly.tolist()))
         probe = ids[: max(2, min(PROBE_TOKENS, max_length - 1))]
-        name, digest = model["name_or_path"], model["weights"][:12]
-        return cls(
-            name,
-            model["revision"],
-            digest,
-            max_length,
-            sorted(chat.stop_ids),
-            stop_strings,
-            probe,
-            sample_ids,
-            chat.decode(sample_ids),
-        )
+        name, commit, digest = model["name_or_path"], model["revision"], model["weights"][:12]
+        stop_ids, sample_text = sorted(chat.stop_ids), chat.decode(sample_ids)
+        return cls(name, commit, digest, max_length, stop_ids, stop_strings, probe, sample_ids, sample_text)
 
     def is_named_by(self, root: str) -> bool:
         """Return whether a server's `root` is this model: its name, its path or its Hub snapshot."""
@@ -94,11 +91,10 @@ class ProbeLogprobs:
         """Return whether the trainer's log-probs have moved since `before`, but not the server's.
 
         Comparing each side with itself shows changes that rounding between the two sides would hide.
+        `is_trial` says that the weights were perturbed on purpose, so that the change must be large.
         """
-        trainer_change, server_change = (
-            _mean_gap(self.trainer, before.trainer),
-            _mean_gap(self.server, before.server),
-        )
+        trainer_change = _mean_gap(self.trainer, before.trainer)
+        server_change = _mean_gap(self.server, before.server)
         if is_trial:
             return server_change < trainer_change / 4
         return server_change == 0 and trainer_change > max(VISIBLE_CHANGE, 2 * before.gap)
@@ -154,9 +150,8 @@ async def _check_tokenizer(server: VllmClient, requirements: ServerRequirements)
     text = ""
     with suppress(RequestRefused):
         text = await server.detokenize(requirements.sample_ids)
-    if "".join(text.split()) != "".join(
-        requirements.sample_text.split()
-    ):  # tokenizers tidy spaces differently
+    # Spaces are ignored, because tokenizers clean them up differently.
+    if "".join(text.split()) != "".join(requirements.sample_text.split()):
         raise UserError(
             f"The vLLM server at {server.url} has another tokenizer than {requirements.model}. "
             "Give it the --tokenizer of the run's model, and no --skip-tokenizer-init."
@@ -167,21 +162,10 @@ async def _next_logprobs(
     server: VllmClient, requirements: ServerRequirements, temperature: float
 ) -> list[float]:
     """Return the server's log-probs for `sample_ids` as the token after the probe."""
-    options = {
-        "logprobs": 0,
-        "logprob_token_ids": requirements.sample_ids,
-        "return_tokens_as_token_ids": True,
-    }
-    choice = await server.next_token(
-        requirements.probe, adapter=False, limited=True, temperature=temperature, **options
-    )
-    return [choice["logprobs"]["top_logprobs"][0][f"token_id:{token}"] for token in requirements.sample_ids]
-
-
-# Either perturbation moves SmolLM2-135M's log-probs by about 1 nat.
-FLIPPED_BIT = 1 << 20  # of an fp32 mantissa: 6 to 12% of the value, up or down, which bf16 keeps
-RELATIVE_NOISE = 0.1  # added by an adapter or by token rows, relative to the RMS of the base weights
-ZERO_INIT_NOISE = 0.02  # for any other tensor of zeros
+    ids = requirements.sample_ids
+    options: dict[str, Any] = {"logprobs": 0, "logprob_token_ids": ids, "return_tokens_as_token_ids": True}
+    choice = await server.next_token(requirements.probe, temperature=temperature, **options)
+    return [choice["logprobs"]["top_logprobs"][0][f"token_id:{token}"] for token in ids]
 
 
 @contextmanager

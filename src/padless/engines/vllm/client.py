@@ -14,8 +14,9 @@ import aiohttp
 
 from padless.errors import UserError, first_line
 
+T = TypeVar("T")
 ADAPTER_NAME = "padless"
-# Each is sent, so that no default of the server's or of the checkpoint's shapes the distribution.
+# Every request has these, so that no default of the server or the checkpoint changes the distribution.
 NEUTRAL_SAMPLING = {
     "top_k": 0,
     "top_p": 1.0,
@@ -114,9 +115,8 @@ class VllmClient:
         await self.call("POST", "/v1/load_lora_adapter", body, read=aiohttp.ClientResponse.read)
 
     async def unload_adapter(self) -> None:
-        await self.call(
-            "POST", "/v1/unload_lora_adapter", {"lora_name": ADAPTER_NAME}, aiohttp.ClientResponse.read
-        )
+        body = {"lora_name": ADAPTER_NAME}
+        await self.call("POST", "/v1/unload_lora_adapter", body, read=aiohttp.ClientResponse.read)
 
     async def next_token(
         self, prompt: list[int], adapter: bool = False, limited: bool = True, **options: Any
@@ -151,12 +151,8 @@ class VllmClient:
                 raise ServerUnavailable(f"a completion failed: {reason}")
             return [choice for chunk in chunks for choice in chunk["choices"]]
 
-        body = (
-            _completion_body(prompt, adapter)
-            | {"stream": True, "stream_interval": TOKENS_PER_CHUNK}
-            | options
-        )
-        return await self.call("POST", "/v1/completions", body, read, limited=False)
+        body = _completion_body(prompt, adapter) | {"stream": True, "stream_interval": TOKENS_PER_CHUNK}
+        return await self.call("POST", "/v1/completions", body | options, read, limited=False)
 
     async def call(
         self,
@@ -207,9 +203,6 @@ def _error_reason(text: str) -> str:
     return first_line(Exception((text.replace(key, "<key>") if key else text) or "no reason")).rstrip(".")
 
 
-T = TypeVar("T")
-
-
 class StallDetector:
     """Tells a stalled server from a busy one, however long its completions or its queue.
 
@@ -246,10 +239,8 @@ class StallDetector:
         try:
             while not (await asyncio.wait([task], timeout=attempt_timeout / 4))[0]:
                 await self._check_metrics(attempt_timeout / 4)
-                if not task.done() and (
-                    self.has_timed_out
-                    or self._server.now() - max(sent, self._last_progress) > attempt_timeout
-                ):
+                silent_for = self._server.now() - max(sent, self._last_progress)
+                if not task.done() and (self.has_timed_out or silent_for > attempt_timeout):
                     raise ServerUnavailable("it has generated no tokens")
             return task.result()
         finally:

@@ -1,4 +1,4 @@
-"""Samples completions on one vLLM server, and retries each until this run's weights have produced it."""
+"""The engine that samples on vLLM servers, and keeps them on the weights that are being trained."""
 
 import asyncio
 import math
@@ -38,9 +38,13 @@ from padless.errors import Diverged, UserError
 from padless.model.heads import Policy
 from padless.parallel.fsdp import ParallelModel
 
+T = TypeVar("T")
 POLL_SECONDS = 0.03  # while the server loads weights
 RETRY_SECONDS = 0.2
 ATTEMPTS = 8  # for a completion that starts and then fails, as one that crashes the server would
+# The default of engine.max_logprob_gap, in nats per token.
+# A server with the right weights is within 1e-4 of the trainer in fp32.
+MAX_GAPS = {torch.float32: 0.01, torch.bfloat16: 0.25}
 
 
 class VllmSampler:
@@ -55,7 +59,7 @@ class VllmSampler:
     ) -> None:
         self._server, self._weight_version = server, weight_version
         self._semaphore, self._stall_detector = asyncio.Semaphore(concurrency), StallDetector(server)
-        self._options = {
+        self._options: dict[str, Any] = {
             "ignore_eos": True,  # the server's stop tokens may differ from the chat template's
             "stop_token_ids": requirements.stop_ids,
             "stop": requirements.stop_strings,
@@ -95,15 +99,9 @@ class VllmSampler:
             began.set()
             self._stall_detector.note_progress()
 
-        options = {
-            "max_tokens": request.max_new_tokens,
-            "temperature": request.temperature,
-            "seed": request.seed,
-        }
-        options |= request.sampling_filter._asdict()
-        return await self._server.stream(
-            request.prompt.tolist(), adapter, on_tokens, **options, **self._options
-        )
+        options = self._options | request.sampling_filter._asdict()
+        options.update(max_tokens=request.max_new_tokens, temperature=request.temperature, seed=request.seed)
+        return await self._server.stream(request.prompt.tolist(), adapter, on_tokens, **options)
 
     async def _wait_for_version(self, min_version: int) -> None:
         """Wait until the server reports this run's weights of `min_version` or later."""
@@ -148,14 +146,6 @@ class VllmSampler:
         request.entropy = -sum(logprobs) if request.temperature else math.nan
 
 
-# MERGED: The engine that samples on vLLM servers, and keeps them on the weights that are being trained.
-
-T = TypeVar("T")
-# The default of engine.max_logprob_gap, in nats per token.
-# A server with the right weights is within 1e-4 of the trainer in fp32.
-MAX_GAPS = {torch.float32: 0.01, torch.bfloat16: 0.25}
-
-
 class VllmEngine:
     """The `RemoteEngine` for `engine=vllm`. Every rank samples, but only the main rank updates the servers.
 
@@ -182,9 +172,7 @@ class VllmEngine:
         self._latest = WeightUpdate(-1, [])
         self._sent_refresh_count: int | None = None  # of the weights that were last published
         self._step_by_version: dict[int, int] = {}  # the last step at which each was the policy
-        self._seconds = dict.fromkeys(
-            ("waiting_for_generation", "waiting_for_training", "sending_weights"), 0.0
-        )
+        self._seconds = {"waiting_for_generation": 0.0, "waiting_for_training": 0.0, "sending_weights": 0.0}
         self._running_rollouts, self._counted_until = 0, time.perf_counter()
         self._samplers: list[VllmSampler] = []
         self._syncers: list[WeightSyncer] = []
@@ -212,7 +200,7 @@ class VllmEngine:
         claims = (syncer.claim(logprobs if can_hold_start else None, say) for syncer in self._syncers)
         servers_hold_model = all(self.ranks.gather(all(self._run(gather_or_cancel(*claims)))))
         for syncer in self._syncers:
-            self._background.start_service(syncer.lease.keep_alive(on_lost=syncer.wake))
+            self._background.start_service(syncer.lease.keep_alive())
         self._sends_nothing = servers_hold_model and not self.weights.masters  # in an evaluation
         if self.weights.masters and self.cfg.lora.rank and self.cfg.engine.transfer == "auto":
             self.why_no_adapter = (
@@ -332,9 +320,8 @@ class VllmEngine:
 
     def _publish(self) -> None:
         """Make the current weights the latest version, which the syncers then send in the background."""
-        self._folders.remove_before(
-            min((syncer.oldest_needed for syncer in self._syncers), default=self._latest.number)
-        )
+        oldest_needed = min((syncer.oldest_needed for syncer in self._syncers), default=self._latest.number)
+        self._folders.remove_before(oldest_needed)
         number, logprobs = self._latest.number + 1, self._score_probe()
         if not all(map(math.isfinite, logprobs)):
             raise Diverged("The model's logits are not finite.")

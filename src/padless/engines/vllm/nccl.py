@@ -267,15 +267,9 @@ class WeightBroadcaster:
             self._waiting.append(self._incoming.get())
         for transfer in self._waiting:
             if transfer.version != version:
-                transfer.sent.set_exception(
-                    ServerUnavailable("training has moved on from the weights that it lost")
-                )
+                transfer.sent.set_exception(ServerUnavailable("it lost weights that have since changed"))
         self._waiting = transfers = [transfer for transfer in self._waiting if transfer.version == version]
-        if (
-            transfers
-            and len(transfers) < servers_behind
-            and time.monotonic() < transfers[0].since + SECONDS_FOR_OTHERS
-        ):
+        if 0 < len(transfers) < servers_behind and time.monotonic() < transfers[0].since + SECONDS_FOR_OTHERS:
             return []
         self._waiting = []
         return transfers

@@ -34,6 +34,27 @@ SHORT_FLAGS = {
 }
 SECRET_FLAGS = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
 
+# The attributes of a model's config that tensor parallelism must divide evenly.
+SHARDED_SIZES = (
+    *("num_attention_heads", "intermediate_size", "moe_intermediate_size"),
+    *("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"),
+)
+OTHER_PARALLEL_FLAGS = ("--pipeline-parallel-size", "--prefill-context-parallel-size")
+
+Flags = dict[str, Any]  # True is a flag without a value, and a false value omits the flag
+
+FIXED_FLAGS: Flags = {
+    "--logprobs-mode": "processed_logprobs",  # after the temperature
+    "--generation-config": "vllm",  # without the checkpoint's top-k and top-p
+    "--enable-prefix-caching": True,
+    "--disable-uvicorn-access-log": True,  # it would log every completion
+}
+FIXED_ENV = {
+    "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause and take weights
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
 
 class UserFlags:
     """The flags that the user passes through to vLLM, which override those that padless would set.
@@ -91,48 +112,26 @@ def _read_config_flags(path: Path) -> dict[str, str]:
     return flags
 
 
-# The attributes of a model's config that tensor parallelism must divide evenly.
-SHARDED_SIZES = (
-    *("num_attention_heads", "intermediate_size", "moe_intermediate_size"),
-    *("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"),
-)
-OTHER_PARALLEL_FLAGS = ("--pipeline-parallel-size", "--prefill-context-parallel-size")
+def choose_parallel_sizes(gpus: int, model_config: Any, user_flags: UserFlags) -> tuple[int, int]:
+    """Return a server's tensor-parallel and data-parallel sizes: the user's, or else ones that use all GPUs.
 
-
-@dataclass(frozen=True)
-class Parallelism:
-    """A server's tensor-parallel and data-parallel sizes."""
-
-    tensor: int
-    data: int
-
-    @classmethod
-    def choose(cls, gpus: int, model_config: Any, user_flags: UserFlags) -> "Parallelism":
-        """Choose the sizes that the user has left open, so that the server uses all of its GPUs.
-
-        Tensor parallelism is preferred: it has a single prefix cache, fits the largest models and opens no
-        port.
-        """
-        tensor, data = user_flags.number("--tensor-parallel-size"), user_flags.number("--data-parallel-size")
-        taken = (
-            (tensor or 1)
-            * (data or 1)
-            * math.prod(user_flags.number(flag) or 1 for flag in OTHER_PARALLEL_FLAGS)
-        )
-        if not gpus or spans_machines(user_flags):
-            return cls(tensor or 1, data or 1)
-        if gpus % taken and not (tensor and data and taken < gpus):
-            raise UserError(
-                f"The server's parallel sizes make {taken}, which does not divide its {gpus} GPUs."
-            )
-        left = gpus // taken
-        if not tensor:
-            sizes = (2**power for power in range(left.bit_length()))  # vLLM pads vocabularies to 64s
-            tensor = max(size for size in sizes if left % size == 0 and _can_shard(model_config, size))
-            left //= tensor
-        if data and left > 1:
-            warn(f"With these parallel sizes, vLLM uses only {gpus // left} of its {gpus} GPUs.")
-        return cls(tensor, data or left)
+    Tensor parallelism is preferred: it has a single prefix cache, fits the largest models and opens no port.
+    """
+    tensor, data = user_flags.number("--tensor-parallel-size"), user_flags.number("--data-parallel-size")
+    other = math.prod(user_flags.number(flag) or 1 for flag in OTHER_PARALLEL_FLAGS)
+    if not gpus or spans_machines(user_flags):
+        return tensor or 1, data or 1
+    taken = (tensor or 1) * (data or 1) * other
+    if gpus % taken and not (tensor and data and taken < gpus):
+        raise UserError(f"The server's parallel sizes make {taken}, which does not divide its {gpus} GPUs.")
+    left = gpus // taken
+    if not tensor:
+        sizes = (2**power for power in range(left.bit_length()))  # these divide vLLM's padded vocabulary
+        tensor = max(size for size in sizes if left % size == 0 and _can_shard(model_config, size))
+        left //= tensor
+    if data and left > 1:
+        warn(f"With these parallel sizes, vLLM uses only {gpus // left} of its {gpus} GPUs.")
+    return tensor, data or left
 
 
 def split_among_servers(gpus: list[str], model_config: Any, user_flags: UserFlags) -> list[list[str]]:
@@ -143,7 +142,7 @@ def split_among_servers(gpus: list[str], model_config: Any, user_flags: UserFlag
     """
     if "--data-parallel-size" in user_flags:
         return [gpus]
-    count = Parallelism.choose(len(gpus), model_config, user_flags).data
+    _, count = choose_parallel_sizes(len(gpus), model_config, user_flags)
     size = len(gpus) // count
     return [gpus[number * size :][:size] for number in range(count)]
 
@@ -151,11 +150,8 @@ def split_among_servers(gpus: list[str], model_config: Any, user_flags: UserFlag
 def spans_machines(user_flags: UserFlags) -> bool:
     """Return whether the user's flags spread the server over several machines."""
     backends = user_flags.get("--distributed-executor-backend"), user_flags.get("--data-parallel-backend")
-    return (
-        (user_flags.number("--nnodes") or 1) > 1
-        or "--data-parallel-address" in user_flags
-        or "ray" in backends
-    )
+    num_nodes = user_flags.number("--nnodes") or 1
+    return num_nodes > 1 or "--data-parallel-address" in user_flags or "ray" in backends
 
 
 def _can_shard(model_config: Any, parts: int) -> bool:
@@ -165,21 +161,6 @@ def _can_shard(model_config: Any, parts: int) -> bool:
     kv_heads = getattr(text, "num_key_value_heads", None) or parts  # vLLM replicates them if too few
     divide = all(size % parts == 0 for size in sizes if isinstance(size, int))
     return divide and (kv_heads % parts == 0 or parts % kv_heads == 0)
-
-
-Flags = dict[str, Any]  # True is a flag without a value, and a false value omits the flag
-
-FIXED_FLAGS: Flags = {
-    "--logprobs-mode": "processed_logprobs",  # after the temperature
-    "--generation-config": "vllm",  # without the checkpoint's top-k and top-p
-    "--enable-prefix-caching": True,
-    "--disable-uvicorn-access-log": True,  # it would log every completion
-}
-FIXED_ENV = {
-    "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause and take weights
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 
 
 @dataclass(frozen=True)
@@ -224,26 +205,26 @@ def build_server_command(
         validate_model_settings(job, load_config(job.model))
     _require_same([_model_flags(job, gpus) for job in jobs])
     flags, model_config = _model_flags(cfg, gpus), load_config(cfg.model)
-    parallelism = Parallelism.choose(gpus, model_config, user_flags)
+    tensor_parallel, data_parallel = choose_parallel_sizes(gpus, model_config, user_flags)
     flags |= {"--host": host, "--port": port, **FIXED_FLAGS}
     flags["--max-model-len"] = max_model_len
-    flags["--tensor-parallel-size"] = parallelism.tensor > 1 and parallelism.tensor
-    if parallelism.data > 1:
+    flags["--tensor-parallel-size"] = tensor_parallel if tensor_parallel > 1 else None
+    if data_parallel > 1:
         if is_loopback(host) and "--data-parallel-size" not in user_flags:
             raise UserError(
-                f"The {gpus} visible GPUs make {parallelism.data} copies of this model, and with several, "
+                f"The {gpus} visible GPUs make {data_parallel} copies of this model, and with several, "
                 "vLLM opens a port on every interface. Start a server for each copy, with its own "
-                f"CUDA_VISIBLE_DEVICES, as --vllm-gpus does. Or accept that with -- -dp {parallelism.data}."
+                f"CUDA_VISIBLE_DEVICES, as --vllm-gpus does. Or accept that with -- -dp {data_parallel}."
             )
         # vLLM would start an API server for each replica, and then loads no adapter while it runs.
-        flags |= {"--data-parallel-size": parallelism.data, "--api-server-count": 1}
+        flags |= {"--data-parallel-size": data_parallel, "--api-server-count": 1}
         warn("With data parallelism, vLLM opens a port on every interface, which has no authentication.")
 
     env = dict(FIXED_ENV)
     if (stops := max(len(job.rollout.stop) for job in jobs)) > DEFAULT_MAX_STOP_STRINGS:
         env["VLLM_MAX_STOP_STRINGS"] = str(stops)
     fp32_on_gpu = bool(gpus) and (user_flags.get("--dtype") or flags["--dtype"]) in ("float32", "float")
-    if _should_enable_lora(jobs, model_config, user_flags, fp32_on_gpu, parallelism.data > 1):
+    if _should_enable_lora(jobs, model_config, user_flags, fp32_on_gpu, data_parallel > 1):
         flags |= {"--enable-lora": True, "--max-lora-rank": max_lora_rank(max(job.lora.rank for job in jobs))}
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
 

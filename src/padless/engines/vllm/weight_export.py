@@ -26,6 +26,9 @@ from padless.model.source import ADAPTER_CONFIG, adapter_stack, read_json
 from padless.model.stored_weights import WeightKeys, read_tensor_infos, save_safetensors
 from padless.parallel.fsdp import ParallelModel, unshard_tensor
 
+NamedTensors = Iterator[tuple[str, Tensor]]
+
+SHARD_BYTES = 2**30  # what the main rank holds in host memory, unless one tensor is larger
 _served_checkpoints: WeakKeyDictionary[Any, "ServedCheckpoint"] = WeakKeyDictionary()
 
 
@@ -44,21 +47,9 @@ class ServedCheckpoint:
         if model not in _served_checkpoints:
             base, config = adapter_stack(source)[0], load_config(source)
             keys = WeightKeys(build_meta_model(source, config), read_tensor_infos(base))
-            _served_checkpoints[model] = cls(
-                base, TextPart.find(model, config), keys, _why_no_reload(model, source, config)
-            )
+            why_no_reload = _why_no_reload(model, source, config)
+            _served_checkpoints[model] = cls(base, TextPart.find(model, config), keys, why_no_reload)
         return _served_checkpoints[model]
-
-    def full_name(self, name: str) -> str:
-        """Return a module's name in the full multimodal model, which is what the server loaded."""
-        return self.text_part.to_full_name(name) if self.text_part else name
-
-
-def _has_tied_embeddings(model: Any) -> bool:
-    """Return whether the embedding and the head share a weight, looking inside peft's wrappers."""
-    modules = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding, head = (getattr(module, "original_module", module) for module in modules)
-    return embedding.weight is head.weight
 
 
 def _why_no_reload(model: Any, source: ModelConfig, config: Any) -> str | None:
@@ -73,7 +64,8 @@ def _why_no_reload(model: Any, source: ModelConfig, config: Any) -> str | None:
     modules = model.get_input_embeddings(), model.get_output_embeddings()
     embedding, head = (next(named_adapted_tensors(module)).parts for module in modules)
     are_equal = list(map(id, embedding)) == list(map(id, head))
-    if _has_tied_embeddings(model) and not are_equal:
+    base_embedding, base_head = (getattr(module, "original_module", module) for module in modules)
+    if base_embedding.weight is base_head.weight and not are_equal:  # tied inside peft's wrappers
         return (
             f"{name} has one tensor for its embedding and its head, and LoRA trains them apart. Leave both "
             "out of lora.target_modules and lora.modules_to_save. lora.tokens trains single tokens' rows."
@@ -86,11 +78,6 @@ def _why_no_reload(model: Any, source: ModelConfig, config: Any) -> str | None:
                 "Train and serve the merged model."
             )
     return None
-
-
-NamedTensors = Iterator[tuple[str, Tensor]]
-
-SHARD_BYTES = 2**30  # what the main rank holds in host memory, unless one tensor is larger
 
 
 def stream_weights(weights: ParallelModel[Policy], source: ModelConfig) -> NamedTensors:
@@ -110,9 +97,7 @@ def stream_weights(weights: ParallelModel[Policy], source: ModelConfig) -> Named
     weights.release()
     for group in _group_by_block(model):
         if weights.ranks.is_main:
-            yield from served.keys.to_stored_keys(
-                {tensor.name: _merged(weights, tensor) for tensor in group}
-            ).items()
+            yield from served.keys.to_stored_keys({t.name: _merged(weights, t) for t in group}).items()
         else:
             for part in (part for tensor in group for part in tensor.parts):
                 _unshard(weights, part)
@@ -131,10 +116,12 @@ def write_adapter(
     served = ServedCheckpoint.for_model(model, source)
     weights.release()
     adapted = {
-        served.full_name(tensor.name.removesuffix(".weight")): adapter
+        tensor.name.removesuffix(".weight"): adapter
         for tensor in named_adapted_tensors(model)
         for adapter in tensor.adapters
     }
+    if served.text_part:  # the server has loaded the full multimodal model
+        adapted = {served.text_part.to_full_name(name): adapter for name, adapter in adapted.items()}
     stream = (
         (f"{PREFIX}{name}.{key}", _unshard(weights, factor))
         for name, adapter in adapted.items()
@@ -144,9 +131,8 @@ def write_adapter(
     config |= {"target_modules": list(adapted), "base_model_name_or_path": served.base.name_or_path}
 
     def write(stream: NamedTensors, folder: Path) -> None:
-        save_safetensors(
-            {name: tensor.cpu() for name, tensor in stream}, folder / "adapter_model.safetensors"
-        )
+        tensors = {name: tensor.cpu() for name, tensor in stream}
+        save_safetensors(tensors, folder / "adapter_model.safetensors")
         (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
 
     _write_on_main(weights, stream, folder, write)

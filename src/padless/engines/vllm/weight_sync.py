@@ -1,7 +1,7 @@
-"""The string that a run stores in a vLLM server's `weight_version`, and the lease that is built on it.
+"""Keeps each vLLM server on the run's latest weights, and verifies every update by its log-probs.
 
-vLLM returns that string with every token that it samples, which tells the run whose weights produced the
-token.
+A run writes its name and a version number into the server's `weight_version` string. vLLM returns that string
+with every token that it samples, which tells the run whose weights produced the token.
 """
 
 import asyncio
@@ -22,9 +22,12 @@ from padless.errors import UserError
 from padless.model.heads import Policy
 from padless.parallel.fsdp import ParallelModel
 
+T = TypeVar("T")
 LOADING = -1  # the version number while a server has no usable weights of this run
 POLL_SECONDS = 0.25  # between two reads of a server's weight version
 SECONDS_TO_ANSWER = 8 * POLL_SECONDS  # for a run that may still be using the server
+SECONDS_TO_RELEASE = 5
+EXACT_GAP = 1e-4  # a gap that only the same weights give, in fp32
 
 
 @dataclass(frozen=True)
@@ -101,24 +104,14 @@ class ServerLease:
                 url = self._server.url
                 raise UserError(f"Another run is using the vLLM server at {url}. Give each run its own.")
 
-    async def keep_alive(self, on_lost: Callable[[], None]) -> NoReturn:
-        """Poll the server, and answer other runs' `require_ended`.
-
-        `on_lost` is called whenever the server does not answer, or has restarted and lost its weight version.
-        """
+    async def keep_alive(self) -> NoReturn:
+        """Answer other runs' `require_ended`, even while this run is waiting for a weight update."""
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            if not self.has_begun:
-                continue
-            try:
-                version = await self.read()
-                if not version:
-                    on_lost()
-                elif version.free:
+            with suppress(ServerUnavailable, RequestRefused):
+                if self.has_begun and (version := await self.read()) and version.free:
                     async with self._write_lock:
                         await self._server.set_weight_version(self.version)
-            except (ServerUnavailable, RequestRefused):
-                on_lost()
 
     async def release(self) -> WeightVersion | None:
         """Mark the server as free for the next run. Return its weight version, if that is this run's."""
@@ -126,13 +119,6 @@ class ServerLease:
             await self._server.set_weight_version(replace(version, free=True))
             return version
         return None
-
-
-# MERGED: Keeps each vLLM server on the run's latest weights, and verifies every update by its log-probs.
-
-T = TypeVar("T")
-SECONDS_TO_RELEASE = 5
-EXACT_GAP = 1e-4  # a gap that only the same weights give, in fp32
 
 
 @dataclass(frozen=True)
@@ -250,11 +236,16 @@ class WeightSyncer:
         await self._retrying(lambda: self._sync_once(update))
 
     async def follow(self, latest: Callable[[], WeightUpdate]) -> NoReturn:
-        """Sync the server to `latest()` after every `wake`."""
+        """Sync the server to `latest()` after every `wake`.
+
+        It polls too, so that `engine.timeout` starts as soon as an idle server hangs or restarts.
+        """
         while True:
             self._woken.clear()
             await self._retrying(lambda: self._sync_once(latest()))
-            await self._woken.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._woken.wait()
 
     def wake(self) -> None:
         self._woken.set()
