@@ -7,6 +7,7 @@
 #SBATCH --signal=TERM@300
 #SBATCH --requeue
 
-# One launcher a machine. Five minutes before the time limit it saves a checkpoint and stops.
-# The same command, requeued or submitted again, finds that checkpoint. Submit from a shared file system.
+# Trains on two nodes, with one launcher per node. Five minutes before the time limit, the run saves a
+# checkpoint and stops. When the job is requeued or submitted again, it resumes from that checkpoint.
+# Submit it from a shared file system.
 srun --kill-on-bad-exit ./launch.sh grpo experiment=gsm8k_gspo checkpoint.resume=auto

@@ -7,9 +7,10 @@
 #SBATCH --signal=TERM@300
 #SBATCH --requeue
 
-# The last machines generate, with a vLLM server each, and the others train. Five minutes before the time limit
-# the run saves a checkpoint and stops. The same command, requeued or submitted again, finds that checkpoint,
-# whichever machines it gets. Submit from a shared file system, with padless and vllm on PATH.
+# Trains on the first nodes, and generates with one vLLM server on each of the last `generating` nodes.
+# Five minutes before the time limit, the run saves a checkpoint and stops. When the job is requeued or
+# submitted again, it resumes from that checkpoint, even on other nodes.
+# Submit it from a shared file system, with padless and vllm on PATH.
 # Anyone who can reach the servers' port can change their weights: use a network that you trust.
 set -euo pipefail
 generating=1 port=8000
@@ -23,11 +24,11 @@ urls=("${servers[@]/#/http://}")
 commas() { local IFS=,; echo "$*"; }
 run+=("engine.url=[$(commas "${urls[@]/%/:$port}")]")
 
-# A server that fails is started again, three times at most, and the run sends it the weights.
+# A server that fails is restarted up to three times, and the run then sends it the current weights.
 srun --nodes="$generating" --ntasks="$generating" --nodelist="$(commas "${servers[@]}")" \
   --output="slurm-%j-vllm-%N.out" --open-mode=append \
   bash -c 'for _ in 1 2 3 4; do padless serve --host "$SLURMD_NODENAME" "$@" && break; done' serve "${run[@]}" &
-trap 'kill $! 2>/dev/null || true' EXIT  # which ends the servers with the run
+trap 'kill $! 2>/dev/null || true' EXIT  # stop the servers when training ends
 
 srun --nodes="$training" --ntasks="$training" --nodelist="$(commas "${trainers[@]}")" --kill-on-bad-exit \
   ./launch.sh "${run[@]}"

@@ -2,19 +2,21 @@
 
     python recipes/grpo.py env=text env.path=examples/textarena_game.py
 
-Another game for one player needs only its name and settings here. A game pays only when it ends, so give it
-no more turns than `env.max_turns`.
+To use another single-player game, change GAME and SETTINGS. A game gives its reward only when it ends, so
+its turn limit must not exceed `env.max_turns`.
 """
 
 from typing import Any
 
 import textarena
 
-GAME = "GuessTheNumber-v0-raw"  # raw: each message once, since the dialogue holds the history
+GAME = "GuessTheNumber-v0-raw"  # a raw game does not repeat old messages, which the dialogue already has
 SETTINGS = {"max_turns": 10}  # the default of env.max_turns
 
 
 class Environment:
+    """One TextArena game, in which each of the model's replies is a move."""
+
     def reset(self, seed: int, **row: Any) -> str:
         self.game = textarena.make(GAME, **SETTINGS)
         self.game.reset(num_players=1, seed=seed)
@@ -26,7 +28,7 @@ class Environment:
 
     def _reward(self) -> float:
         rewards, details = self.game.close()
-        # TextArena pays a player who forfeits by invalid moves for the progress so far, which beats playing.
+        # TextArena rewards the progress of a player who forfeits by invalid moves, which can beat playing on.
         return -1.0 if details[0]["invalid_move"] else rewards[0]
 
     def _observation(self) -> str:

@@ -4,11 +4,13 @@
 
     loss=reverse_kl   KL(student || teacher), over the whole vocabulary
     loss=forward_kl   KL(teacher || student)
-    loss=jsd          beta KL(teacher || m) + (1 - beta) KL(student || m), where m mixes them likewise
-    loss=sampled_kl   the reverse KL, estimated from the one token that was drawn
+    loss=jsd          beta KL(teacher || m) + (1 - beta) KL(student || m),
+                      where m = beta teacher + (1 - beta) student
+    loss=sampled_kl   the reverse KL, estimated from the sampled token alone
 
-Departures: a run is wholly on the student's samples or, with on_policy=false, wholly on the data's replies.
-Both models have the temperature of the samples. A reward, if there is one, is only logged.
+Unlike the paper, a run does not mix data: it trains only on the student's samples or, with on_policy=false,
+only on the dataset's replies. Both models' logits are divided by the sampling temperature. A reward, if one
+is configured, is logged but not trained on.
 
     python recipes/distill.py data=file data.path=prompts.jsonl teacher.name_or_path=<a larger model>
     python recipes/distill.py on_policy=false loss=forward_kl
@@ -55,7 +57,7 @@ def main(cfg: Config, run: Run) -> None:
     for step in run.steps(evaluate_batch=evaluate):
         if cfg.on_policy:
             rollout = run.rollout(step)
-            run.reward(step, rollout)  # for the log: lengths, samples, and a reward if there is one
+            run.reward(step, rollout)  # only to log the lengths, the samples and any reward
         batch = rollout.batch if cfg.on_policy else Batch.of_examples(step.examples)
         mask = batch.loss_mask
         idle = ~mask.any(-1)
@@ -64,7 +66,7 @@ def main(cfg: Config, run: Run) -> None:
         for rows in step.updates(batch):
             minibatch, weights = batch.select(rows), token_weights(mask[rows], cfg.loss.reduction)
             if teacher_logprobs is None:
-                # Against a teacher, the student's outputs are each position's divergence, not log-probs.
+                # With `against=`, the loss receives each token's divergence in place of its log-prob.
                 update = student.update(
                     minibatch, divergence_loss, skip=idle[rows], against=divergence, weights=weights
                 )

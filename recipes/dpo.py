@@ -4,8 +4,8 @@
     loss = mean over pairs of -log sigmoid(beta h)         loss=sigmoid, with optional label smoothing
            mean over pairs of (h - 1 / (2 beta))^2         loss=ipo (Azar et al. 2023, arXiv 2310.12036)
 
-Log-probs are summed over a reply's tokens, in IPO too. The reference is the starting model, and it scores
-each pair once in a run.
+Log-probs are summed over a reply's tokens, in IPO too. The reference is the initial model. It scores each
+pair only once, and its scores are cached.
 
     python recipes/dpo.py data=file data.path=pairs.jsonl loss.beta=0.1
 """

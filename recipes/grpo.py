@@ -3,13 +3,13 @@
     A    = (reward - the group's mean) / the group's std
     loss = reduce[ -min(r A, clip(r, 1 - low, 1 + high) A) + beta KL(policy, reference) ],  r = p / p_old
 
-    loss=grpo      arXiv 2402.03300   r for each token; a mean over each sequence, then over sequences
-    loss=gspo      arXiv 2507.18071   one r a sequence, the geometric mean of its tokens'; no KL
-    loss=dr_grpo   arXiv 2503.20783   no std; the token sum over sequences x max_new_tokens; no KL
+    loss=grpo      arXiv 2402.03300   one r per token; mean over each sequence, then over sequences
+    loss=gspo      arXiv 2507.18071   one r per sequence, the geometric mean of its token ratios; no KL
+    loss=dr_grpo   arXiv 2503.20783   no std; token sum / (sequences x max_new_tokens); no KL
     loss=dapo      arXiv 2503.14476   token mean; a higher upper clip; resampling; a length penalty; no KL
     loss=cispo     arXiv 2506.13585   -stop_gradient(min(p / p_sampler, cap)) A log p; token mean; no KL
 
-Departures: the reference stays the starting model, and DAPO resamples for a bounded number of rounds.
+Unlike in the papers, the reference model is never updated, and DAPO resamples a bounded number of times.
 With an environment, a "sequence" above is an episode: the tokens that were sampled in all its turns.
 
     python recipes/grpo.py sampler=bucketed sampler.seed=42
@@ -58,12 +58,12 @@ def main(cfg: Config, run: Run) -> None:
         rewards += overlong_penalty(rollout.longest_turns, limit, cfg.loss.overlong_fraction).view_as(rewards)
         advantages = group_advantages(rewards, cfg.loss.scale_by_std)  # [N]
 
-        # Rows that cannot move the gradient are never computed. They still count in the denominators.
+        # Rows whose gradient would be zero are skipped. They still count in the loss's denominators.
         idle = ~mask.any(-1) | ((advantages == 0) & (reference is None))
         reference_logprobs = reference.score(batch, skip=idle) if reference else None  # [N, R]
 
-        # In the first update p_old is p. The others' rows are scored as they will be laid out, because
-        # in bf16 another layout's rounding alone would cross GSPO's clip.
+        # In the first update, p_old equals p. Each later minibatch is scored in the layout of its update,
+        # because in bf16 the rounding of a different layout could alone exceed GSPO's clip range.
         updates = step.updates(batch)
         old_logprobs = [None, *(policy.score(batch.select(rows), skip=idle[rows]) for rows in updates[1:])]
 

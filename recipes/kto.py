@@ -1,12 +1,13 @@
 """Kahneman-Tversky optimisation (Ethayarajh et al. 2024, arXiv 2402.01306), on replies labelled good or bad.
 
     r    = log p(completion) / p_ref(completion)
-    z    = max(0, the mean of r over prompts with other prompts' completions), which passes no gradient
+    z    = max(0, the mean of r over mismatched prompt-completion pairs), a KL estimate with no gradient
     loss = mean over rows of   desirable_weight   (1 - sigmoid(beta (r - z)))   where the label is true
                                undesirable_weight (1 - sigmoid(beta (z - r)))   where it is false
 
-Departures: z is taken over the whole update, not over a microbatch, so no layout changes it. It is 0 in an
-update with only one prompt. A row with `chosen` and `rejected` gives one reply of each kind.
+Unlike in the paper, z is estimated over the entire update and not per microbatch, so it does not depend on
+the layout. z is 0 in an update with only one prompt. A row with `chosen` and `rejected` gives one desirable
+and one undesirable reply.
 
     python recipes/kto.py data=file data.path=labelled.jsonl loss.beta=0.1
 """
@@ -33,7 +34,7 @@ def labels_of(examples: list[Example]) -> Tensor:  # [N]
     return torch.tensor([label for example in examples for label in example.row["labels"]])
 
 
-def totals(model: Learner, batch: Batch) -> Tensor:  # [N] the log-prob of each whole reply
+def totals(model: Learner, batch: Batch) -> Tensor:  # [N] each reply's summed log-prob
     return model.score(batch).where(batch.loss_mask, 0).sum(-1)
 
 
@@ -42,9 +43,9 @@ def main(cfg: Config, run: Run) -> None:
     policy, reference = run.policy, run.models.reference()
 
     def compare(batch: Batch) -> tuple[Tensor, float]:
-        """The reference's log-prob of each reply, `[N]`, and z."""
+        """Return the reference's log-prob of each reply, `[N]`, and the KL estimate z."""
         others = [[sequence] for sequence in mismatched(batch, run.job.max_length)]
-        # In one batch, so that the reference computes each prompt once for both its completions.
+        # One batch holds matched and mismatched rows, so that the reference computes each prompt once.
         both = Batch.of([[sequence] for sequence in batch.sequences] + others)
         of_own, of_others = totals(reference, both).split([len(batch), len(others)])
         kl = float((totals(policy, Batch.of(others)) - of_others).mean()) if others else 0.0

@@ -5,10 +5,10 @@
     policy:    mean over tokens of -min(r A, clip(r, 1 - low, 1 + high) A),  r = p / p_old
     critic:    mean over tokens of max((V - return)^2, (clip(V, V_old +- value_clip) - return)^2) / 2
 
-Departures: the critic is a separate copy of the starting model, with its own optimizer and clipping, so no
-coefficient weighs the two losses; there is no entropy bonus; a completion that was cut off ends its episode,
-with a penalty; in the first steps only the critic learns. With an environment, t runs over the tokens that
-were sampled in all of an episode's turns.
+Unlike in the paper, the critic is a separate copy of the initial model, with its own optimizer and gradient
+clipping, so no coefficient weighs the two losses. There is no entropy bonus. A truncated completion ends its
+episode and is penalised. During a warm-up, only the critic is updated. With an environment, t runs over the
+tokens that were sampled in all of an episode's turns.
 
     python recipes/ppo.py data=file data.path=prompts.jsonl reward=file reward.path=my_reward.py
 """
@@ -42,7 +42,7 @@ def main(cfg: Config, run: Run) -> None:
         batch, mask = rollout.batch, rollout.loss_mask(cfg.loss.mask_truncated)
         idle = ~mask.any(-1)
 
-        # All three come back as [N, R], whatever the layout.
+        # Log-probs and values are [N, R] (rows, response tokens) under every layout.
         old_logprobs, old_values = policy.score(batch, skip=idle), critic.score(batch, skip=idle)
         kl = old_logprobs - reference.score(batch, skip=idle) if reference else torch.zeros_like(old_logprobs)
         if reference:

@@ -3,9 +3,9 @@
     loss = mean over pairs of -log sigmoid(r(chosen) - r(rejected) - margin)
                               + center (r(chosen) + r(rejected))^2
 
-r is a linear head on the last token of the whole dialogue, as the chat template writes it. `margin` is an
+r is a linear head on the last token of the entire dialogue, as the chat template renders it. `margin` is an
 optional column (Touvron et al. 2023, arXiv 2307.09288), and `loss.center` is 0 unless you set it (Eisenstein
-et al. 2023, arXiv 2312.09244). What a pair's two sides start with is computed once.
+et al. 2023, arXiv 2312.09244). The prefix that a pair's two dialogues share is computed once.
 
     python recipes/reward_model.py data=file data.path=pairs.jsonl data.eval_fraction=0.05
     python recipes/grpo.py reward=model reward.name_or_path=<that run>/model
@@ -29,13 +29,13 @@ class Config(RunConfig):
 
 
 def margins_of(examples: list[Example]) -> Tensor:
-    """`[N]`. Both rows of a pair carry its margin."""
+    """Return each row's margin, `[N]`. Both rows of a pair get the pair's margin."""
     return torch.tensor([example.row["margin"] for example in examples]).repeat_interleave(2)
 
 
 @recipe(Config, config="reward_model", reads="pairs", trains="reward_model")
 def main(cfg: Config, run: Run) -> None:
-    model = run.policy  # its outputs are [N, 1]: one score a dialogue
+    model = run.policy  # its outputs are [N, 1]: one score per dialogue
     objective = partial(bradley_terry_loss, cfg=cfg.loss)
 
     def evaluate(examples: list[Example]) -> dict[str, Mean]:

@@ -2,7 +2,7 @@
 
     loss = - mean over the step's supervised tokens of log p(token | the tokens before it)
 
-The mean is over the whole step, on all ranks, so a microbatch's size never changes the gradient.
+The mean is over the entire step, on all ranks, so the microbatch size never changes the gradient.
 
     python recipes/sft.py data=file data.path=rows.jsonl
 """
@@ -17,7 +17,7 @@ from padless.run import Run, recipe
 
 @dataclass
 class Config(RunConfig):
-    """A key added here can be set from the command line."""
+    """The recipe's config. A field added here becomes a config key that the command line can set."""
 
 
 @recipe(Config, config="sft", reads="replies")
