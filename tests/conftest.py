@@ -24,6 +24,15 @@ def pytest_collection():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def configured_like_a_run():
+    """Apply the library settings that a run makes, or they would depend on whether a recipe has run yet."""
+    if "transformers" in sys.modules:
+        from padless.launch.process import configure_hugging_face
+
+        configure_hugging_face()
+
+
+@pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     for name in ("PADLESS_CACHE", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("cache"))

@@ -24,6 +24,9 @@ context.set_forkserver_preload(["tests.recipes.preload", __name__])
 def main(arguments, cwd, environment, outputs):
     assert "tests.recipes.preload" in sys.modules, "the server hides an ImportError: import it by hand to see"
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as from a terminal, even if the tests run under nohup
+    if environment.get("PET_START_METHOD") == "fork":
+        # A forked rank would inherit torchrun's handler, which raises. A real rank starts with none.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)

@@ -17,7 +17,7 @@ from padless.errors import UserError
 from padless.model.identity import identify_model
 from tests.model.adapters import export_checkpoint, exported
 from tests.model.sources import restore
-from tests.recipes.lab import ROOT, assert_same_run, finish, lines, start, weights, write_rows
+from tests.recipes.lab import ROOT, assert_same_run, lines, weights, write_rows
 from tests.tiny import publish, save_tiny, tiny_model, tiny_tokenizer, without_an_end
 
 # Inserted into a copy of sft.py, after its loop: files can no longer grow to a model's size.
@@ -108,14 +108,15 @@ def test_a_router_that_a_bf16_source_holds_in_fp32_is_not_rounded(lab, tmp_path)
     assert not router.equal(router.bfloat16().float())
 
 
-def test_a_qlora_runs_model_is_not_quantised_again_from_the_hub(lab, tmp_path):
+def test_a_qlora_runs_model_is_not_quantised_again_from_the_hub(lab, tmp_path, monkeypatch):
     exported(lab.model, tmp_path, source={"quantize": "nf4"})
     snapshot = publish(tiny_model(), tmp_path / "hub", "org/tuned", "a" * 40)
     shutil.copytree(tmp_path / "model", snapshot, dirs_exist_ok=True)
     settings = "model.name_or_path=org/tuned", "model.quantize=nf4", "lora=default"
-    offline = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
-    process = start(lab.command("sft", tmp_path / "run", *settings), tmp_path, env=offline)
-    assert "org/tuned was trained with QLoRA" in finish(process, fails=True).stderr
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    assert (
+        "org/tuned was trained with QLoRA" in lab.run("sft", tmp_path / "run", *settings, fails=True).stderr
+    )
 
 
 def test_an_export_finds_its_base_from_anywhere_and_refuses_another(lab, tmp_path, monkeypatch):

@@ -128,8 +128,6 @@ def test_one_ranks_error_ends_all_and_is_shown_once(lab, tmp_path):
     script, anchor = tmp_path / "faulty.py", "        batch = Batch"
     fault = "        if run.ranks.rank == 1:\n            raise KeyError(6 * 'x')\n"
     impatient = "from padless.parallel import failures\nfailures.SECONDS_TO_MEET = 0.5\n"
-    # A forked rank inherits torchrun's handler of SIGTERM, which raises. One that is started anew has none.
-    impatient += "import signal\nsignal.signal(signal.SIGTERM, signal.SIG_DFL)\n"
     script.write_text(impatient + (ROOT / "recipes" / "sft.py").read_text().replace(anchor, fault + anchor))
     started = time.monotonic()
     command = lab.command("sft", tmp_path / "run", launch="--nproc 2", script=script)

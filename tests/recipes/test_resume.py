@@ -8,14 +8,15 @@ import shlex
 import signal
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
 
+from padless.run import loop
 from tests.recipes.forked import FORK_RANKS, Forked
 from tests.recipes.in_process import run_in_process
 from tests.recipes.lab import (
-    ROOT,
     assert_identical,
     assert_same_run,
     finish,
@@ -26,18 +27,6 @@ from tests.recipes.lab import (
     weights,
 )
 
-CRASHING_EVALUATION = """
-import runpy, sys, torch
-from padless.run import training
-
-def generated(rollouts, step, real=training.generated):
-    if step:
-        raise torch.OutOfMemoryError
-    return real(rollouts, step)
-
-training.generated, sys.argv[0] = generated, {recipe!r}
-runpy.run_path({recipe!r}, run_name="__main__")
-"""
 FULL_DISK = """
 import resource, runpy, sys
 
@@ -168,11 +157,15 @@ def test_a_reward_that_fails_on_one_rank_loses_no_step(lab, tmp_path):
 
 
 def test_an_evaluation_that_crashes_does_not_cost_the_checkpoint_of_its_step(lab, tmp_path):
-    crashing = tmp_path / "crashing.py"
-    crashing.write_text(CRASHING_EVALUATION.format(recipe=str(ROOT / "recipes" / "grpo.py")))
+    def crash_after_step_0(rollouts, step, generate=loop.generate_held_out):
+        if step:
+            raise torch.OutOfMemoryError
+        return generate(rollouts, step)
+
     lab.run("grpo", tmp_path / "uninterrupted")
     run = tmp_path / "run"
-    assert "Out of memory" in lab.run("grpo", run, script=crashing, process=True, fails=True).stderr
+    with mock.patch.object(loop, "generate_held_out", crash_after_step_0):
+        assert "Out of memory" in lab.run("grpo", run, fails=True).stderr
     assert saved(run) == ["step_000003"]
     lab.run("grpo", run, f"checkpoint.resume={run}")
     assert_identical(run, tmp_path / "uninterrupted")

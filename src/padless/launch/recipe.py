@@ -4,6 +4,7 @@ This module imports the training code only when a recipe starts, so that the com
 before transformers and Accelerate have loaded.
 """
 
+import gc
 import inspect
 import os
 import sys
@@ -62,7 +63,12 @@ class Recipe(RecipeSchema[C]):
             if not command_line.only_prints and os.environ.get("RANK", "0") == "0":
                 print(f"Starting {self.script.stem}: importing libraries...", flush=True)
 
-            from padless.launch.command import run_command
+            gc.disable()  # collecting garbage would take a third of the imports' time
+            try:
+                from padless.launch.command import run_command
+            finally:
+                gc.freeze()
+                gc.enable()
 
             run_command(self, command_line)
 
