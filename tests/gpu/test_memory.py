@@ -15,7 +15,7 @@ from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.model.memory_estimate import GIB, MAX_TOKEN_BUDGET, MemoryEstimate
 from padless.run.autotune import fullest_microbatches
-from tests.recipes.lab import assert_same_run, card_counts, edited, figures, lines, write_rows
+from tests.recipes.lab import assert_same_run, card_counts, edited, lines, read_metrics, write_rows
 from tests.tiny import save_tiny, tiny_model
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -135,7 +135,7 @@ def test_the_memory_estimate_holds_and_a_dry_run_predicts_the_budget(large, lab,
 
     shown = lab.run("sft", tmp_path / "dry", *settings, "dry_run=true", "assume.gpu_gib=0.125").stdout
     assert f"up to {read_budget(tmp_path / 'real'):,} positions" in shown
-    assert lines(tmp_path / "dry") == figures(tmp_path / "real", "train/")
+    assert lines(tmp_path / "dry") == read_metrics(tmp_path / "real", "train/")
 
 
 def test_one_rank_with_less_free_memory_shrinks_the_budget_of_all(large, lab, tmp_path):
@@ -150,7 +150,7 @@ def test_one_rank_with_less_free_memory_shrinks_the_budget_of_all(large, lab, tm
     printed = re.search(r"up to ([\d,]+) positions", result.stdout)[1].replace(",", "")
     plan = ["dry_run=true", "assume.ranks=2", "assume.gpu_gib=0.25", f"microbatch.max_tokens={printed}"]
     lab.run("sft", tmp_path / "dry", *large, *plan)
-    assert lines(tmp_path / "dry") == figures(tmp_path / "gpu" / "0", "train/")
+    assert lines(tmp_path / "dry") == read_metrics(tmp_path / "gpu" / "0", "train/")
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,7 @@ def logged_steps(folder):
     return file.read_text().count("\n") - 1 if file.exists() else -1
 
 
-def figures(folder, *ignored):
+def read_metrics(folder, *ignored):
     """Return each step's metrics, without timings or names that start with one of `ignored`."""
     return [
         {k: v for k, v in line.items() if not k.startswith((*TIMINGS, *ignored))} for line in lines(folder)
@@ -202,7 +202,7 @@ def weights(folder):
 
 def assert_same_run(actual, expected):
     """Assert that two runs have the same metrics and weights up to rounding, whatever their layouts."""
-    ours, theirs = (figures(folder, "padding/") for folder in (actual, expected))
+    ours, theirs = (read_metrics(folder, "padding/") for folder in (actual, expected))
     assert any(line.get("train/grad_norm", 0) > 0.01 for line in theirs)
     for line, wanted in zip(ours, theirs, strict=True):
         assert line == pytest.approx(wanted, rel=1e-3, abs=2e-5)
@@ -210,7 +210,7 @@ def assert_same_run(actual, expected):
 
 
 def assert_identical(actual, expected):
-    assert figures(actual) == figures(expected)
+    assert read_metrics(actual) == read_metrics(expected)
     torch.testing.assert_close(weights(actual / "model"), weights(expected / "model"), rtol=0, atol=0)
     for name in ("samples.jsonl", "eval_samples.jsonl"):
         if (expected / name).exists():

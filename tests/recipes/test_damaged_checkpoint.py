@@ -4,7 +4,7 @@ import shutil
 
 import torch
 
-from tests.recipes.lab import figures, weights
+from tests.recipes.lab import read_metrics, weights
 
 
 def contents(folder):
@@ -17,7 +17,7 @@ def contents(folder):
 def test_one_damaged_shard_stops_all_ranks_and_the_earlier_checkpoint_still_resumes(lab, tmp_path):
     run, settings = tmp_path / "run", ["checkpoint.every=2", "checkpoint.best=eval/loss"]
     lab.run("sft", run, *settings, ranks=2)
-    uninterrupted, model = figures(run), weights(run / "model")
+    uninterrupted, model = read_metrics(run), weights(run / "model")
     with (run / "checkpoints/step_000003/tensors/__1_0.distcp").open("r+b") as shard:
         shard.seek(20_000)
         shard.write(bytes(4096))
@@ -34,5 +34,5 @@ def test_one_damaged_shard_stops_all_ranks_and_the_earlier_checkpoint_still_resu
     shutil.rmtree(run / "checkpoints/step_000003")
     (run / "run.json").write_text('{"format": 1, "rec')
     assert "run.json is damaged" in lab.run("sft", run, *resume, ranks=2).stderr
-    assert figures(run) == uninterrupted
+    assert read_metrics(run) == uninterrupted
     assert all(tensor.equal(model[name]) for name, tensor in weights(run / "model").items())

@@ -60,8 +60,8 @@ def test_instances_get_their_rows_seeds_and_are_closed_when_the_reward_fails(lab
     seeds = noted(tmp_path, "made")
     assert len(noted(tmp_path, "closed")) == len(seeds) > 9
     assert len(set(seeds[:9])) == 3 and "7" in seeds and all(map(str.isdecimal, seeds))
-    figures = lines(run)[-1]
-    assert 4 / 32 < figures["perf/worker_memory_gib"] < 8 / 32
+    metrics = lines(run)[-1]
+    assert 4 / 32 < metrics["perf/worker_memory_gib"] < 8 / 32
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -8,7 +8,7 @@ import torch
 import yaml
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from padless.run import models
+from padless.run import fast_paths, models
 from padless.selftest import oracle
 from tests.building import sequence
 from tests.recipes.lab import ROWS, lines, write_rows
@@ -18,8 +18,7 @@ START = """
 from padless.batch import Batch
 from padless.config import RunConfig
 from padless.losses import Loss, Mean, sft_loss, token_weights
-from padless.run import recipe
-from padless.run import models
+from padless.run import fast_paths, models, recipe
 
 loads, load = [], models.load_model
 models.load_model = lambda source: loads.append(source) or load(source)
@@ -41,8 +40,8 @@ def main(cfg, run):
         pass
 """
 LATE_DECODER = """
-checks, choose = [], models.select_decoder
-models.select_decoder = lambda *given: checks.append(1) or choose(*given)
+checks, select = [], models.select_decoder
+models.select_decoder = fast_paths.select_decoder = lambda *args: checks.append(1) or select(*args)
 
 @recipe(RunConfig, config="sft", reads="replies")
 def main(cfg, run):
@@ -61,7 +60,7 @@ def main(cfg, run):
 
 @pytest.fixture(autouse=True)
 def restore_what_the_recipes_patch():
-    with mock.patch.dict(vars(models)):
+    with mock.patch.dict(vars(models)), mock.patch.dict(vars(fast_paths)):
         yield
 
 

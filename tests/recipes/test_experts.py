@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from padless.checkpoints.load import parse_state, serialize_state
 from tests.model.adapters import export_checkpoint
-from tests.recipes.lab import assert_same_run, figures, lines, weights
+from tests.recipes.lab import assert_same_run, lines, read_metrics, weights
 from tests.tiny import save_tiny
 
 KEY = "model.router_aux_loss_coef"
@@ -32,7 +32,7 @@ def test_two_ranks_match_one_and_the_dry_run_counts_their_passes(lab, model, tmp
         dry_run = f"microbatch.max_tokens={budget}", "dry_run=true", "assume.ranks=2"
         lab.run("sft", tmp_path / f"dry_{job}", *short, *dry_run)
         assert_same_run(tmp_path / "2" / job, tmp_path / "1")
-        assert lines(tmp_path / f"dry_{job}") == figures(tmp_path / "2" / job, "train/")
+        assert lines(tmp_path / f"dry_{job}") == read_metrics(tmp_path / "2" / job, "train/")
 
 
 def test_an_old_checkpoint_resumes_without_the_router_loss_and_a_branch_may_add_it(lab, model, tmp_path):

@@ -10,7 +10,7 @@ import torch
 from padless.errors import UserError
 from tests.model.adapters import export_checkpoint
 from tests.recipes.in_process import run_in_process
-from tests.recipes.lab import ROOT, figures, lines, weights
+from tests.recipes.lab import ROOT, lines, read_metrics, weights
 from tests.tiny import tiny_model
 
 
@@ -63,11 +63,14 @@ def test_an_edited_reward_is_refused_unless_it_is_allowed_or_had_failed(lab, tmp
 def test_a_branch_with_nothing_changed_repeats_the_later_steps(lab, tmp_path):
     settings = ["train.max_steps=4", "checkpoint.every=2", "eval.every=2"]
     lab.run("ppo", tmp_path / "run", *settings)
-    before, start = figures(tmp_path / "run"), f"checkpoint.branch={tmp_path}/run/checkpoints/step_000002"
+    before, start = (
+        read_metrics(tmp_path / "run"),
+        f"checkpoint.branch={tmp_path}/run/checkpoints/step_000002",
+    )
     alone = [sys.executable, str(ROOT / "recipes/ppo.py"), start, "hydra.run.dir=branch"]
     assert f"add reward.path={lab.reward}" in run_in_process(alone, tmp_path, fails=True).stderr
     run_in_process([*alone, f"reward.path={lab.reward}"], tmp_path)
-    assert figures(tmp_path / "branch") == before[3:] and figures(tmp_path / "run") == before
+    assert read_metrics(tmp_path / "branch") == before[3:] and read_metrics(tmp_path / "run") == before
     assert before[-1]["train/kl"] != 0, "the reference is still the starting model"
     torch.testing.assert_close(
         *(weights(tmp_path / name / "model") for name in ("run", "branch")), rtol=0, atol=0

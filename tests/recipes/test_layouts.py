@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from padless.layout.microbatch import LAYOUTS
 from padless.selftest import oracle
 from tests.building import sequence
-from tests.recipes.lab import ROWS, assert_same_run, figures, lines
+from tests.recipes.lab import ROWS, assert_same_run, lines, read_metrics
 
 CASES = {
     "sft": ("sft", "train.minibatches=2"),
@@ -43,7 +43,7 @@ def test_all_four_layouts_give_the_same_run(case, lab, tmp_path):
             lab.run(
                 recipe, dry := tmp_path / f"dry_{run.name}", *settings, f"padding={run.name}", "dry_run=true"
             )
-            assert lines(dry) == figures(run, "train/", "eval/")[1:]
+            assert lines(dry) == read_metrics(run, "train/", "eval/")[1:]
 
 
 def test_sft_reports_the_oracles_loss_and_exports_the_model_that_it_evaluated(lab, tmp_path):

@@ -115,7 +115,7 @@ def test_nan_advantages_from_a_missing_score_give_an_error_with_the_remedy(lab, 
 def test_an_episode_that_ends_early_forfeits_and_an_overlong_task_is_in_no_metric(lab, tmp_path):
     run, settings = tmp_path / "run", tasks(tmp_path, False, True, False, False)
     result = lab.run("grpo", run, *settings, "data.max_dropped=0.25", "eval.samples=4")
-    figures = lines(run)[-1]
+    metrics = lines(run)[-1]
     for name, section, mean in (
         ("samples", "rollout", "reward/mean"),
         ("eval_samples", "eval", "eval/reward"),
@@ -125,9 +125,9 @@ def test_an_episode_that_ends_early_forfeits_and_an_overlong_task_is_in_no_metri
         played = [sample for sample in samples if sample["index"] != 1]
         early = {(s["end"], s["reward"]) for s in played if s["end"] not in ("done", "out_of_turns")}
         assert early == {("cut_off", -3), ("out_of_room", -3)}, "as much as three wrong moves"
-        assert figures[mean] == pytest.approx(fmean(sample["reward"] for sample in played))
-        assert figures[f"{section}/turns"] == pytest.approx(fmean(sample["turns"] for sample in played))
-        assert figures[f"{section}/dropped"] == 0.25
+        assert metrics[mean] == pytest.approx(fmean(sample["reward"] for sample in played))
+        assert metrics[f"{section}/turns"] == pytest.approx(fmean(sample["turns"] for sample in played))
+        assert metrics[f"{section}/dropped"] == 0.25
     assert "prompts too long 25%" in result.stdout
 
 
@@ -146,8 +146,8 @@ def test_an_episode_that_get_reward_does_not_grade_has_no_score(env, lab, tmp_pa
         f"    def get_reward(self):\n        return None if self.marked else -2\n{step}"
     )
     lab.run("grpo", tmp_path / "run", *settings)
-    [figures] = lines(tmp_path / "run")
-    assert (figures["eval/reward"], figures["eval/unscored"]) == (-2, 0.5)
+    [metrics] = lines(tmp_path / "run")
+    assert (metrics["eval/reward"], metrics["eval/unscored"]) == (-2, 0.5)
 
 
 def test_distillation_leaves_out_dropped_tasks_and_only_logs_its_reward(lab, tmp_path):

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.recipes.forked import FORK_RANKS, Forked, ForkedRanks, forked_launch
-from tests.recipes.lab import RECIPES, ROOT, assert_same_run, figures, finish, lines
+from tests.recipes.lab import RECIPES, ROOT, assert_same_run, finish, lines, read_metrics
 from tests.report.wandb_file import offline_runs
 
 # Inserted into a copy of ppo.py, after its loop.
@@ -66,7 +66,7 @@ def test_two_and_three_ranks_match_one(recipe, lab, tmp_path):
     assert lines(tmp_path / "3")[-1]["padding/pad_tokens"] > 0 or recipe in ("grpo", "ppo"), "dummies ran"
     if recipe == "sft":
         lab.run(recipe, tmp_path / "dry", "dry_run=true", "assume.ranks=3")
-        assert lines(tmp_path / "dry") == figures(tmp_path / "3", "train/", "eval/")[1:]
+        assert lines(tmp_path / "dry") == read_metrics(tmp_path / "3", "train/", "eval/")[1:]
 
 
 def test_accelerates_fsdp2_shards_all_three_models_in_each_precision_and_with_offload(lab, tmp_path):

@@ -14,7 +14,7 @@ import torch
 from padless.run import load_recipe
 from tests.model.adapters import export_checkpoint
 from tests.recipes.in_process import run_in_process
-from tests.recipes.lab import ROOT, figures, lines, weights
+from tests.recipes.lab import ROOT, lines, read_metrics, weights
 from tests.released.make import RUNS
 
 HERE = Path(__file__).parent
@@ -55,9 +55,9 @@ def assert_same_metrics(actual, expected):
 @pytest.mark.parametrize(("commit", "name"), [(commit, name) for commit in RUNS for name in RUNS[commit]])
 def test_a_resumed_run_logs_the_metrics_of_its_own_commit(commit, name, tmp_path):
     run = extract(commit, tmp_path) / name
-    expected = figures(run)
+    expected = read_metrics(run)
     assert "after step 2" in rerun(run, f"checkpoint.resume={name}").stdout
-    assert_same_metrics(figures(run), expected)
+    assert_same_metrics(read_metrics(run), expected)
     assert (run / "model").is_dir()
 
 
@@ -72,7 +72,7 @@ def test_an_unchanged_copy_of_an_earlier_recipe_logs_the_same_metrics(script, tm
         "data.compat_version=1",
     ]
     run_in_process([sys.executable, str(script), *overrides, "hydra.run.dir=copy"], tmp_path)
-    assert_same_metrics(figures(tmp_path / "copy"), figures(run))
+    assert_same_metrics(read_metrics(tmp_path / "copy"), read_metrics(run))
 
 
 def test_an_unchanged_copy_of_an_earlier_recipes_yaml_still_resolves_its_defaults():
@@ -82,14 +82,14 @@ def test_an_unchanged_copy_of_an_earlier_recipes_yaml_still_resolves_its_default
 
 
 def test_old_defaults_last_through_a_second_resume_and_a_branch(released):
-    expected = figures(released / "ppo")
+    expected = read_metrics(released / "ppo")
     rerun(released / "ppo", "checkpoint.resume=ppo", "train.max_steps=3")
     rerun(released / "ppo", "checkpoint.resume=ppo", "train.max_steps=4")
-    assert_same_metrics(figures(released / "ppo")[4:], expected[4:])
+    assert_same_metrics(read_metrics(released / "ppo")[4:], expected[4:])
 
     branch = ["checkpoint.branch=dpo/checkpoints/step_000002", "hydra.run.dir=new"]
     rerun(released / "dpo", *branch, repeat_overrides=False)
-    assert_same_metrics(figures(released / "new"), figures(released / "dpo")[3:])
+    assert_same_metrics(read_metrics(released / "new"), read_metrics(released / "dpo")[3:])
 
 
 def test_a_resume_refuses_a_changed_setting_or_changed_data_and_names_it(released):
