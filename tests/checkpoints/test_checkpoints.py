@@ -165,6 +165,17 @@ def test_a_damaged_best_checkpoint_is_skipped_and_not_pruned(checkpoints, write,
     assert (without_best.best(), names(without_best)) == (None, [5])
 
 
+@pytest.mark.parametrize("harm", [zero, halve, Path.unlink])
+def test_a_state_that_is_damaged_during_a_run_stops_counting_at_the_next_step(tmp_path, harm, capsys):
+    checkpoints = opened(tmp_path, keep=1, best="eval/loss")
+    damaged, _ = save(checkpoints, 1, loss=0.1), save(checkpoints, 2, loss=0.9)
+    harm(damaged / "state.json")
+    assert checkpoints.is_best({"eval/loss": 0.5})
+    best, _ = save(checkpoints, 3, loss=0.5), save(checkpoints, 4, loss=0.7)
+    assert (checkpoints.best(), names(checkpoints)) == (best, [1, 3, 4])
+    assert capsys.readouterr().err.count("step_000001 is damaged: state.json") == 1
+
+
 class Planted:
     def __init__(self, file):
         self.file = file
@@ -243,7 +254,7 @@ def test_a_nan_metric_is_never_the_best(tmp_path):
     assert checkpoints.best() == best
 
 
-def test_ranking_reads_each_saved_state_once(tmp_path, monkeypatch):
+def test_ranking_parses_each_saved_state_once(tmp_path, monkeypatch):
     read = []
     monkeypatch.setattr(
         "padless.checkpoints.save.parse_state", lambda path: read.append(path) or parse_state(path)

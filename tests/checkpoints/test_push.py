@@ -1,3 +1,5 @@
+"""`padless export --push` and the model card, against a local stand-in for the Hub."""
+
 import json
 import shlex
 import shutil
@@ -109,6 +111,19 @@ def test_the_card_of_a_runs_model_reports_its_best_step(run, hub, export):
     assert f"step {best['step']}." in card and f"| `eval/loss` | {best['eval/loss']:.4g} |" in card
 
     shutil.rmtree(run / f"checkpoints/step_{best['step']:06d}")
+    assert Provenance.from_model_folder(run / "model").step is None
+
+
+def test_the_best_step_of_a_run_that_did_not_record_it_is_never_a_nan_or_a_damaged_one(run):
+    metadata, history = json.loads((run / "run.json").read_text()), lines(run)
+    best = metadata.pop("best")["step"]
+    (run / "run.json").write_text(json.dumps(metadata))
+    diverged = history[-1] | {"eval/loss": float("nan")}
+    history = [diverged, *history[:-1]]  # `max` keeps a NaN that comes first
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in history))
+    assert Provenance.from_model_folder(run / "model").step == best
+
+    (run / f"checkpoints/step_{best:06d}/state.json").write_text("{")
     assert Provenance.from_model_folder(run / "model").step is None
 
 

@@ -4,6 +4,7 @@ A card is made to be published, so it takes from the run's config only the setti
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -183,15 +184,19 @@ class Provenance:
         metric = get_nested(metadata, ("config", "checkpoint", "best"))
         if not metric or ("best" in metadata and not metadata["best"]):
             return cls(metadata, history[-1]["step"], history[-1])
-        best = best_step(exportable_steps(run, metadata, history), metric)
+        scored = [line for line in history if not math.isnan(line.get(metric, math.nan))]
+        best = best_step(exportable_steps(run, metadata, scored), metric)
         checkpoint = checkpoints_by_step(run / "checkpoints").get(int(best["step"])) if best else None
         if not best or not checkpoint:
             return cls(metadata)
         # If run.json does not record the best step, it may have been a better one whose checkpoint is gone.
-        best_logged = best if "best" in metadata else best_step(history, metric) or best
+        best_logged = best if "best" in metadata else best_step(scored, metric) or best
         if ranking_key(metric, best_logged) > ranking_key(metric, best):
             return cls(metadata)
-        return cls.from_checkpoint(checkpoint)
+        try:
+            return cls.from_checkpoint(checkpoint)
+        except UserError:  # a damaged checkpoint must not stop the push of an intact model
+            return cls(metadata)
 
 
 def write_card(folder: Path, provenance: Provenance, may_download: bool = False) -> None:

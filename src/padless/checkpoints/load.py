@@ -144,7 +144,7 @@ def parse_state(checkpoint: Path) -> tuple[dict[str, Any], Checksums | None]:
 
     The checksums are None for a checkpoint of the first release, which wrote none.
     """
-    with _report_as_damage(STATE):
+    with report_as_damage(STATE):
         state = json.loads((checkpoint / STATE).read_bytes())
         is_newer = state["format"] > FORMAT
         needs_upgrade = f"is in format {state['format']}, which needs a newer padless"
@@ -179,7 +179,7 @@ def find_damage(checkpoint: Path, ranks: Ranks | None = None) -> str | None:
 def _list_checks(checkpoint: Path) -> list[Callable[[], None]]:
     """Return one function for each file or tensor to verify, so that ranks can share them out."""
     _, files = parse_state(checkpoint)
-    with _report_as_damage(INDEX):
+    with report_as_damage(INDEX):
         extents = read_index(checkpoint / "tensors").storage_data.values()
     model_files = sorted((checkpoint / "model_files").rglob("*"))
     for file in (checkpoint / "model_files", *model_files):
@@ -200,7 +200,7 @@ def _list_checks(checkpoint: Path) -> list[Callable[[], None]]:
 def _check_file(checkpoint: Path, name: str, saved: dict[str, int]) -> None:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise DamagedCheckpoint(f"{STATE} points outside its folder, to {name}")
-    with _report_as_damage(name):
+    with report_as_damage(name):
         if (size := (checkpoint / name).stat().st_size) != saved["bytes"]:
             raise DamagedCheckpoint(f"{name} has {size:,} bytes, not the {saved['bytes']:,} that were saved")
         if _crc32(checkpoint / name) != saved["crc32"]:
@@ -208,13 +208,13 @@ def _check_file(checkpoint: Path, name: str, saved: dict[str, int]) -> None:
 
 
 def _check_json(checkpoint: Path, name: str) -> None:
-    with _report_as_damage(name):
+    with report_as_damage(name):
         json.loads((checkpoint / name).read_bytes())
 
 
 def _check_zip(checkpoint: Path, name: str, offset: int, length: int) -> None:
     """Verify one tensor by the checksums in its `torch.save` zip archive, which `torch.load` ignores."""
-    with _report_as_damage(name), (checkpoint / name).open("rb") as file:
+    with report_as_damage(name), (checkpoint / name).open("rb") as file:
         if (size := file.seek(0, io.SEEK_END)) < offset + length:
             raise DamagedCheckpoint(f"{name} is cut short, at {size:,} bytes")
         file.seek(offset)
@@ -231,7 +231,7 @@ def _crc32(path: Path) -> int:
 
 
 @contextmanager
-def _report_as_damage(name: str) -> Iterator[None]:
+def report_as_damage(name: str) -> Iterator[None]:
     """Turn any error from reading the file `name`, except a denied permission, into `DamagedCheckpoint`."""
     try:
         yield

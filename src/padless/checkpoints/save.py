@@ -32,6 +32,7 @@ from padless.checkpoints.load import (
     latest_checkpoint,
     list_checkpoints,
     parse_state,
+    report_as_damage,
     require_intact,
     serialize_state,
 )
@@ -61,7 +62,8 @@ class CheckpointManager:
     evaluation: str = ""  # a digest of the evaluation settings; only checkpoints that share it are ranked
     _intact: set[Path] = field(default_factory=set)  # written or verified by this process
     _damaged: set[Path] = field(default_factory=set)  # never ranked or pruned. Main rank only
-    _progress_cache: dict[Path, dict[str, Any]] = field(default_factory=dict)  # main rank only
+    # The `progress` entry of each `state.json`, after the bytes that it was parsed from. Main rank only.
+    _progress_cache: dict[Path, tuple[bytes, dict[str, Any]]] = field(default_factory=dict)
 
     def save(
         self, step: int, state: dict[str, Any], tensors: StateDict, write_files: Callable[[Path], None]
@@ -79,7 +81,6 @@ class CheckpointManager:
                 self._intact.add(path)
             elif self.ranks.is_main:  # the tensors are the same, but the step may have been evaluated since
                 write_atomically(path / STATE, serialize_state(state, parse_state(path)[1]))
-        self._progress_cache.pop(path, None)
         self._prune()
         self.ranks.barrier()
 
@@ -99,7 +100,6 @@ class CheckpointManager:
     def best(self) -> Path | None:
         """Return the best intact checkpoint by the metric `checkpoint.best`, verified again on the disk."""
         self._intact.clear()  # it may have been written days ago
-        self._progress_cache.clear()
         best = self._find_best()
         return best[1] if best else None
 
@@ -115,9 +115,8 @@ class CheckpointManager:
         if not (best := self._find_best()):
             return None
         path = best[1]
-        progress = self.ranks.gather(self._progress_cache.get(path))[0]
-        assert progress
-        held_out = {name: value for name, value in progress["metrics"].items() if name.startswith("eval/")}
+        metrics = self.ranks.gather(self._progress_cache[path][1]["metrics"] if self.ranks.is_main else {})[0]
+        held_out = {name: value for name, value in metrics.items() if name.startswith("eval/")}
         return {"step": checkpoint_step(path)} | held_out
 
     def find_stale_evaluations(self) -> dict[int, Path]:
@@ -141,7 +140,6 @@ class CheckpointManager:
                 metrics |= eval_metrics
                 progress |= {"metrics": metrics, "evaluation": self.evaluation}
                 write_atomically(path / STATE, serialize_state(state, files))
-            self._progress_cache.pop(path, None)
         return self.ranks.gather(metrics)[0]
 
     def _write(
@@ -195,16 +193,24 @@ class CheckpointManager:
         return None if is_missing else ranking_key(self.cfg.best, metrics)
 
     def _read_progress(self) -> dict[Path, dict[str, Any]]:
-        """Return the `progress` entry of each undamaged `state.json`, in step order."""
-        progress = {}
+        """Return the `progress` entry of each undamaged `state.json`, in step order.
+
+        Each file is read every time, so that a damaged best stops blocking its successors at once. It is
+        parsed again only if it has changed.
+        """
+        cache = {}
         for path in self._list_undamaged():
             try:
-                if path not in self._progress_cache:
-                    self._progress_cache[path] = upgrade_progress(parse_state(path)[0]["progress"])
-                progress[path] = self._progress_cache[path]
+                with report_as_damage(STATE):
+                    content = (path / STATE).read_bytes()
+                entry = self._progress_cache.get(path)
+                if not entry or entry[0] != content:
+                    entry = content, upgrade_progress(parse_state(path)[0]["progress"])
+                cache[path] = entry
             except (DamagedCheckpoint, UserError) as reason:
                 self._mark_damaged(path, str(reason))
-        return progress
+        self._progress_cache = cache
+        return {path: progress for path, (_, progress) in cache.items()}
 
     def _list_undamaged(self) -> list[Path]:
         return [path for path in list_checkpoints(self.folder) if path not in self._damaged]
