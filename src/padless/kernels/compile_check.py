@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median_low
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,7 +20,9 @@ from padless.layout.inputs import Layout
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.model.blocks import has_experts, transformer_blocks
 from padless.model.limits import has_unknown_recurrence
-from padless.parallel.fsdp import ParallelModel
+
+if TYPE_CHECKING:
+    from padless.parallel.fsdp import ParallelModel
 
 # Inductor tunes a kernel for the size that it sees first, so the first pass is of a real size.
 FIRST_TOKENS = {"cpu": 256, "cuda": 8192}
@@ -29,7 +31,9 @@ MOE_SLACK = 3  # the factor on the tolerance for blocks with experts
 SHORT_LENGTHS = 11, 19  # the first may compile a variant for few tokens. The second must compile nothing
 
 
-def check_compiled(weights: ParallelModel[Any], layout: Layout, max_tokens: int | None, longest: int) -> None:
+def check_compiled(
+    weights: "ParallelModel[Any]", layout: Layout, max_tokens: int | None, longest: int
+) -> None:
     """Compile the blocks, and raise `Unsupported` if they differ from eager mode or would keep recompiling.
 
     This is collective, so a block's failure is raised only after all passes have ended.

@@ -1,7 +1,6 @@
 """Runs one rank's passes in order, and manages the prefix cache between them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +10,8 @@ from padless.layout.inputs import Layout, ModelInputs
 from padless.layout.microbatch import Microbatch, SeqIds
 from padless.layout.passes import Pass
 
-if TYPE_CHECKING:
-    from padless.model.heads import OutputFn
-
-# Returns what a pass should compute in place of log-probs, given the pass's inputs on the CPU.
-OutputFnFactory = Callable[[Microbatch, ModelInputs], "OutputFn"]
+# Given a pass's inputs on the CPU, returns the `OutputFn` that a `Policy` computes in place of log-probs.
+OutputFnFactory = Callable[[Microbatch, ModelInputs], Callable[..., Tensor]]
 _CachedOutputs = dict[Microbatch, dict[int, CachedTensor]]  # of each prefix microbatch, by sequence id
 
 
