@@ -15,10 +15,10 @@ from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.losses import sft_loss, token_weights
+from padless.model.fsdp import ReplicatedModel
 from padless.model.heads import Policy
 from padless.model.loading import compute_dtype
 from padless.optim import Optimizer
-from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
 
 get_ranks = cache(Ranks)

@@ -18,11 +18,11 @@ from padless.batch import Batch
 from padless.config import SamplerConfig
 from padless.data.examples import Examples
 from padless.data.samplers import make_sampler
-from padless.kernels.compile import Compiler
 from padless.launch.process import prepare_process
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.padding_stats import PaddingStats
 from padless.layout.plan import Planner
+from padless.model.compile import Compiler
 
 SEQUENCES_PER_STEP = 16
 MAX_TOKENS = 1024

@@ -15,19 +15,19 @@ from harness import build_model_parser, print_table
 
 from padless.batch import Batch, Sequence
 from padless.config import LoraConfig, ModelConfig, OptimizerConfig
-from padless.kernels.select_kernels import FastPathChecks, select_kernels, select_layout, select_nf4_kernel
-from padless.kernels.self_check import Probe
 from padless.launch.process import prepare_process
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.losses import sft_loss, token_weights
 from padless.model.blocks import run_in_fp32
+from padless.model.fsdp import ReplicatedModel
 from padless.model.heads import Policy
 from padless.model.loading import PRECISIONS, load_model
 from padless.model.lora.apply import add_lora
 from padless.model.lora.nf4 import nf4_layers
+from padless.model.select_kernels import FastPathChecks, select_kernels, select_layout, select_nf4_kernel
+from padless.model.self_check import Probe
 from padless.optim import Optimizer
-from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
 
 ROWS, LENGTH = 4, 128  # one microbatch at a CPU's default token budget

@@ -6,7 +6,7 @@
 from padless.batch import Batch
 from padless.config import RunConfig
 from padless.losses import sft_loss, token_weights
-from padless.parallel.fsdp import local_shard
+from padless.model.fsdp import local_shard
 from padless.run import Run, recipe
 
 

@@ -12,15 +12,15 @@ from padless.batch import Batch, Episode, Example, Sequence, Turn, merge_turns
 from padless.config import OptimizerConfig, RolloutConfig
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import enable_cuda_graphs, select_decoder
-from padless.kernels.select_kernels import FastPathChecks, select_kernels, select_layout
-from padless.kernels.self_check import Probe
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.model.blocks import run_in_fp32
+from padless.model.fsdp import ReplicatedModel
 from padless.model.heads import Policy
+from padless.model.select_kernels import FastPathChecks, select_kernels, select_layout
+from padless.model.self_check import Probe
 from padless.optim import Optimizer
-from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
 from padless.rollout.generator import RolloutGenerator
 

@@ -42,7 +42,7 @@ def private_cache(tmp_path_factory):
 def attention_is_checked_once(request):
     """Skip repeated start-up checks, except in a test that takes `monkeypatch` and may break a kernel."""
     with ExitStack() as undo:
-        if "padless.kernels.select_kernels" in sys.modules and "monkeypatch" not in request.fixturenames:
+        if "padless.model.select_kernels" in sys.modules and "monkeypatch" not in request.fixturenames:
             from tests.once import attention_checked_once
 
             for patch in attention_checked_once():

@@ -5,8 +5,8 @@ from unittest import mock
 import torch
 
 from padless.engines.local import select_decoder as decoder_choice
-from padless.kernels import select_kernels
 from padless.kernels.kernel_checks import probe_layers
+from padless.model import select_kernels
 
 # Start-up checks that see only the shape of a model's attention, and take longer than a tiny step.
 ATTENTION_CHECKS = {select_kernels: "check_attention", decoder_choice: "check_decode_attention"}

@@ -17,17 +17,17 @@ from padless.config import DPOLossConfig, LoraConfig, OptimizerConfig
 from padless.kernels.fused_head import FusedHead
 from padless.kernels.prefix_cache import CachedTensor
 from padless.kernels.segment_attention import CPU_FLASH
-from padless.kernels.select_kernels import SEQUENCE_SPLITTING, can_split_sequences
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.losses import dpo_loss, pair_weights, sft_loss, token_weights
 from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.model.blocks import run_in_fp32
+from padless.model.fsdp import ShardedModel, unshard_tensor
 from padless.model.heads import Policy
 from padless.model.lora.apply import add_lora
+from padless.model.select_kernels import SEQUENCE_SPLITTING, can_split_sequences
 from padless.optim import Optimizer
-from padless.parallel.fsdp import ShardedModel, unshard_tensor
 from padless.selftest import oracle
 from tests.building import assert_matches, checked, gradients_of, learner, random_trie, ranks, sequence
 from tests.recipes.forked import ForkedRanks

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from padless.config import OptimizerConfig, SchedulerConfig
+from padless.model.fsdp import ParallelModel, ShardedModel, local_shard
 from padless.model.multimodal import is_in_tower
-from padless.parallel.fsdp import ParallelModel, ShardedModel, local_shard
 
 
 def lr_multiplier(cfg: SchedulerConfig, step: int, steps: int) -> float:

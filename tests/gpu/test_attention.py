@@ -9,17 +9,18 @@ import torch
 from torch.nn.attention import _registry, current_flash_attention_impl
 
 from padless.batch import Batch
-from padless.kernels import fused_head, kernel_checks, select_kernels, varlen_attention
+from padless.kernels import fused_head, kernel_checks, varlen_attention
 from padless.kernels.attention import AttentionLayer, AttentionOptions, Unsupported
 from padless.kernels.kernel_checks import check_attention
 from padless.kernels.prefix_cache import PrefixCache
 from padless.kernels.segment_attention import PORTABLE, VARLEN
-from padless.kernels.select_kernels import CHUNKED_HEAD, NEWER_FLASH, FastPathChecks
 from padless.layout.inputs import Layout
 from padless.layout.microbatch import DENSE_LAYOUTS, LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
+from padless.model import select_kernels
 from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.select_kernels import CHUNKED_HEAD, NEWER_FLASH, FastPathChecks
 from padless.selftest import oracle
 from padless.selftest.checks import compare_tensors, gradients, reference_and_tolerance
 from tests.building import awkward_batch, checked, gradients_of, learner, learner_of, sequence

@@ -5,10 +5,10 @@ import torch
 
 from padless.config import LoraConfig, ModelConfig
 from padless.engines.local.select_decoder import GRAPHS
-from padless.kernels.select_kernels import FastPathChecks, select_nf4_kernel
 from padless.model.lora.nf4 import nf4_layers, quantize_model
 from padless.model.memory_estimate import GIB
 from padless.model.patches import import_bitsandbytes
+from padless.model.select_kernels import FastPathChecks, select_nf4_kernel
 from tests.building import engine_and_checks, ranks
 from tests.gpu.test_memory import T4, estimate_for
 from tests.tiny import tiny_model

@@ -11,8 +11,8 @@ from padless.engines.local.select_decoder import FAST
 from padless.kernels.recurrent import checks
 from padless.kernels.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
 from padless.kernels.recurrent.recurrences import plain_function
-from padless.kernels.select_kernels import KERNEL_PACKAGES
 from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.select_kernels import KERNEL_PACKAGES
 from tests.building import checked, engine_and_checks, learner, learner_of, random_trie
 from tests.gpu.test_attention import assert_near_the_oracle
 from tests.tiny import HYBRIDS, tiny_model

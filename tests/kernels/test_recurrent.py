@@ -12,16 +12,16 @@ from padless.batch import Batch
 from padless.config import LoraConfig
 from padless.errors import UserError
 from padless.kernels.fused_head import FusedHead
-from padless.kernels.recurrent import delta_rule
+from padless.kernels.recurrent import recurrences
 from padless.kernels.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
 from padless.kernels.recurrent.segment_recurrence import batch_runs, split_into_runs
 from padless.kernels.segment_attention import CPU_FLASH
-from padless.kernels.select_kernels import PACKING
 from padless.layout.inputs import Layout
 from padless.losses import sft_loss, token_weights, value_loss
 from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.model.heads import Critic, Policy
 from padless.model.lora.apply import add_lora
+from padless.model.select_kernels import PACKING
 from padless.selftest import oracle
 from tests.building import assert_matches, checked, gradients_of, learner_of, random_trie, sequence
 from tests.test_passes import pair_case
@@ -165,7 +165,7 @@ def test_a_kernel_that_drops_a_state_gradient_falls_back_to_plain_torch(fault, m
 
 
 def test_a_failing_cpu_delta_rule_falls_back_to_plain_torch(monkeypatch):
-    monkeypatch.setattr(delta_rule._ChunkScan, "backward", staticmethod(lambda *_: 1 / 0))
+    monkeypatch.setattr(recurrences._ChunkScan, "backward", staticmethod(lambda *_: 1 / 0))
     assert_falls_back(stock("qwen3_5"), "ZeroDivisionError")
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from padless.kernels import sdpa_attention, segment_attention, varlen_plan
+from padless.kernels import sdpa_attention, segment_attention, varlen_attention
 from padless.kernels.attention import AttentionOptions, Unsupported, attention_forward
 from padless.kernels.prefix_cache import PrefixCache
 from padless.kernels.segment_attention import CPU_FLASH, MAX_KEY_COPIES, PORTABLE, VARLEN, SegmentAttention
@@ -46,8 +46,8 @@ def case(request, monkeypatch):
     kernel, window, cap, sinks = request.param
     monkeypatch.setattr(sdpa_attention, "QUERY_CHUNK", 5)
     monkeypatch.setattr(segment_attention, "MAX_KEY_COPIES", 1)
-    monkeypatch.setattr(varlen_plan, "COST_PER_QUERY", 0.5)
-    monkeypatch.setattr(varlen_plan, "COST_PER_CALL", 1)
+    monkeypatch.setattr(varlen_attention, "COST_PER_QUERY", 0.5)
+    monkeypatch.setattr(varlen_attention, "COST_PER_CALL", 1)
     torch.manual_seed(0)
     with flash_in_fp32() if kernel == VARLEN else nullcontext():
         yield (
@@ -201,8 +201,8 @@ def test_the_gradients_of_many_readers_add_up_in_fp32(kernel, window, copies, mo
 
 @pytest.mark.parametrize("seed", range(12))
 def test_flash_equals_attention_over_each_whole_sequence_however_prefixes_are_divided(seed, monkeypatch):
-    monkeypatch.setattr(varlen_plan, "COST_PER_QUERY", [0.01, 0.3, 1][seed % 3])
-    monkeypatch.setattr(varlen_plan, "COST_PER_CALL", 1)
+    monkeypatch.setattr(varlen_attention, "COST_PER_QUERY", [0.01, 0.3, 1][seed % 3])
+    monkeypatch.setattr(varlen_attention, "COST_PER_CALL", 1)
     segments = [each for each in Layout("shared_prefix")(random_trie(seed)).segments if each.span]
     segments.sort(key=lambda segment: segment.span.start)
     torch.manual_seed(seed)

@@ -17,7 +17,7 @@ import transformers.modeling_utils  # noqa: F401
 from accelerate.state import AcceleratorState
 from torch.distributed.device_mesh import init_device_mesh
 
-from padless.parallel import fsdp
+from padless.model import fsdp
 from tests.pretend_gpu import compiling, flash
 from tests.pretend_gpu.card import CUDA, Card
 from tests.pretend_gpu.graphs import Graph, capture

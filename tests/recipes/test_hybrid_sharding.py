@@ -9,7 +9,7 @@ from padless.config import RunConfig, validate
 from padless.config.run import DryRunConfig
 from padless.config.train import DistributedConfig
 from padless.errors import UserError
-from padless.parallel.mesh import resolve_shard_size
+from padless.parallel.ranks import resolve_shard_size
 from tests.recipes.forked import ForkedRanks
 from tests.recipes.lab import ROOT, assert_same_run, finish
 

@@ -42,9 +42,9 @@ from padless.config import CheckpointConfig, RunConfig
 from padless.errors import UserError
 from padless.learner import Learner
 from padless.logging.headline import RankingKey, ranking_key
+from padless.model.fsdp import unshard_tensor
 from padless.model.identity import ModelIdentity
 from padless.model.stored_weights import StateDict
-from padless.parallel.fsdp import unshard_tensor
 from padless.parallel.ranks import Ranks
 from padless.paths import draft_folder, publish_drafts, write_atomically
 from padless.terminal import warn

@@ -19,7 +19,6 @@ from padless.kernels.prefix_cache import PrefixCache, PrefixStore
 from padless.kernels.segment_attention import PORTABLE, VARLEN, SegmentAttention
 from padless.kernels.varlen_attention import MAX_HEAD_DIM
 from padless.layout.microbatch import Segment
-from padless.model.lora.nf4 import Nf4Weight
 
 # Relative errors. bf16's is three times what rounding does to the worst token. fp32's leaves room for TF32.
 TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 8e-2}
@@ -179,17 +178,6 @@ def check_head(head: FusedHead, device: torch.device, dtype: torch.dtype) -> flo
 
     hidden, weight = random_tensors((len(targets), 64), (200, 64))
     return _compare([chunked], formula, [hidden, weight / 8 / head.scale], device, dtype, passes=2)
-
-
-def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype: torch.dtype) -> None:
-    """Check bitsandbytes' NF4 kernel on one matrix of each shape, in `dtype` and in the self-check's fp32."""
-    for nf4 in {(matrix.shape, matrix.block): matrix for matrix in matrices}.values():
-        nf4 = replace(nf4, factors=(), use_kernel=False)
-        expected, kernel = nf4.dequantize(torch.float32), replace(nf4.to(device, dtype), use_kernel=True)
-        for out_dtype in {torch.float32, dtype}:
-            actual = kernel.dequantize(out_dtype).cpu().float()
-            if not torch.allclose(actual, expected, rtol=2 * torch.finfo(out_dtype).eps, atol=0):
-                raise Unsupported("its weights differ from the formula's")
 
 
 def random_tensors(*shapes: tuple[int, ...], seed: int = 0) -> list[Tensor]:

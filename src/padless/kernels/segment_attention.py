@@ -14,8 +14,7 @@ from padless.kernels.attention import AttentionOptions, SharedKVTracker, group_s
 from padless.kernels.cpu.flash_attention import AttentionTile, CpuFlashAttention, plan_tiles
 from padless.kernels.prefix_cache import PrefixCache
 from padless.kernels.sdpa_attention import SegmentGroup, attend_in_groups
-from padless.kernels.varlen_attention import MAX_HEAD_DIM, VarlenAttention
-from padless.kernels.varlen_plan import VarlenPlan, plan_varlen_calls
+from padless.kernels.varlen_attention import MAX_HEAD_DIM, VarlenAttention, VarlenPlan, plan_varlen_calls
 from padless.layout.microbatch import Segment
 
 # The names that a run reports for varlen_attention.py, cpu/flash_attention.py and sdpa_attention.py.

@@ -8,8 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from padless.batch import Batch
-from padless.layout.limits import PlanLimits
-from padless.layout.microbatch import Microbatch, SeqIds, full_slices
+from padless.layout.microbatch import Microbatch, PlanLimits, SeqIds, full_slices
 from padless.layout.trie import PrefixTrie
 
 Units = list[SeqIds]  # each unit is the sequences of one row or pair, which must stay on one rank

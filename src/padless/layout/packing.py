@@ -5,10 +5,10 @@ from itertools import accumulate, chain, groupby, pairwise
 from typing import NamedTuple
 
 from padless.batch import Batch
-from padless.layout.limits import PlanLimits
 from padless.layout.microbatch import (
     DENSE_LAYOUTS,
     Microbatch,
+    PlanLimits,
     SeqIds,
     SequenceSlice,
     count_new_tokens,

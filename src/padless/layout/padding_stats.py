@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from padless.layout.limits import FORWARD_COST
-from padless.layout.microbatch import count_new_tokens
+from padless.layout.microbatch import FORWARD_COST, count_new_tokens
 from padless.layout.plan import Plan
 from padless.layout.trie import PrefixTrie
 

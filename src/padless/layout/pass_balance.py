@@ -7,8 +7,7 @@ pass of all ranks together, and its *height* is the cost of its slowest rank.
 from collections.abc import Iterable
 from itertools import zip_longest
 
-from padless.layout.limits import FORWARD_COST, PlanLimits
-from padless.layout.microbatch import DENSE_LAYOUTS, SeqIds
+from padless.layout.microbatch import DENSE_LAYOUTS, FORWARD_COST, PlanLimits, SeqIds
 from padless.layout.packing import Packer
 from padless.layout.passes import Pass, schedule_training
 from padless.layout.splitting import UnitSplitter

@@ -13,9 +13,8 @@ from functools import cached_property
 from itertools import repeat
 
 from padless.batch import Batch
-from padless.layout.limits import PlanLimits
 from padless.layout.load_balance import Units, assign_to_ranks
-from padless.layout.microbatch import Microbatch, SeqIds
+from padless.layout.microbatch import Microbatch, PlanLimits, SeqIds
 from padless.layout.packing import Packer
 from padless.layout.pass_balance import balance_passes, can_balance_passes, is_better
 from padless.layout.passes import Pass, align_ranks, pad_with_dummies, schedule_training

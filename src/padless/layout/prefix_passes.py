@@ -17,8 +17,15 @@ from typing import NamedTuple
 import numpy as np
 
 from padless.batch import Batch
-from padless.layout.limits import FORWARD_COST, PlanLimits
-from padless.layout.microbatch import Microbatch, SeqIds, SequenceSlice, count_new_tokens, full_slices
+from padless.layout.microbatch import (
+    FORWARD_COST,
+    Microbatch,
+    PlanLimits,
+    SeqIds,
+    SequenceSlice,
+    count_new_tokens,
+    full_slices,
+)
 from padless.layout.trie import PrefixTrie
 
 # A trunk continues past a fork if one branch has this fraction of the tokens. All other branches therefore

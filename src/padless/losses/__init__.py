@@ -23,8 +23,7 @@ from padless.losses.objectives import (
     sft_loss,
     value_loss,
 )
-from padless.losses.sums import Loss, Mean
-from padless.losses.weights import pair_weights, token_weights
+from padless.losses.reduction import Loss, Mean, pair_weights, token_weights
 
 __all__ = [
     "Loss",

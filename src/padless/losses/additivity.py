@@ -17,7 +17,7 @@ from torch import Tensor
 
 from padless.batch import Batch
 from padless.errors import UserError, first_line
-from padless.losses.sums import Loss
+from padless.losses.reduction import Loss
 
 SAMPLE_SIZE = 16  # rows, or pairs
 # Gradients may differ by this fraction of their norm, beyond what rounding explains.

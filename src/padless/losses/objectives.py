@@ -13,7 +13,7 @@ from torch import Tensor
 
 from padless.batch import Batch, Sequence
 from padless.config import DPOLossConfig, KTOLossConfig, PolicyLossConfig, RewardModelLossConfig
-from padless.losses.sums import Loss, Mean
+from padless.losses.reduction import Loss, Mean
 
 # In accuracies, a chosen reply wins only by a larger gap in log-prob than this. So a tie stays a tie,
 # whichever way a layout rounds it.

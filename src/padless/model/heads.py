@@ -22,7 +22,6 @@ from padless.kernels.block_forward import (
     install_block_forward,
     set_context_var,
 )
-from padless.kernels.compile import Compiler, grad_mode_without_saving
 from padless.kernels.fused_head import FusedHead, LogitsFn, UnfusedReduction, make_logprob_fn
 from padless.kernels.prefix_cache import PrefixCache, PrefixStore
 from padless.kernels.recurrent.interception import FAST_KERNELS, RecurrenceBackend, intercept_recurrences
@@ -32,6 +31,7 @@ from padless.kernels.segment_attention import PORTABLE, SegmentAttention
 from padless.layout.inputs import ModelInputs
 from padless.model.blocks import transformer_blocks
 from padless.model.classifier import init_score_weight
+from padless.model.compile import Compiler, grad_mode_without_saving
 
 # Computes a policy's output in place of log-probs. It is called as `fn(policy, model_kwargs, positions)`.
 OutputFn = Callable[["Policy", dict[str, Any], Tensor], Tensor]

@@ -18,8 +18,8 @@ from padless.errors import UserError
 from padless.kernels.opaque_op import call_eagerly
 from padless.layout.inputs import ModelInputs
 from padless.model.blocks import has_experts
+from padless.model.fsdp import ParallelModel
 from padless.model.loading import build_meta_model
-from padless.parallel.fsdp import ParallelModel
 
 KEY = "router_aux_loss_coef"
 

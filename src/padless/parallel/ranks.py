@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +15,7 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padless.config import RunConfig
 from padless.errors import UserError
 from padless.parallel.device import prepare_gpu, wants_gpu
 
@@ -126,3 +129,35 @@ class Ranks:
         """Raise `Stopped` on all ranks if any rank has received a stop signal. Collective."""
         if not self._must_go_on() and self.sum(torch.tensor([self.signal])).item():
             raise Stopped
+
+
+# MERGED: The device mesh of hybrid sharding (HSDP): each group of neighbouring ranks shards one model replica.
+
+
+def resolve_shard_size(cfg: RunConfig, ranks: Ranks) -> RunConfig:
+    """Return the config with `distributed.shard_size` filled in and validated, under HSDP. Collective.
+
+    The default is the number of ranks on one machine.
+    """
+    if cfg.distributed.name != "hsdp":
+        return cfg
+    count, size = cfg.assume.ranks or ranks.size, cfg.distributed.shard_size
+    if not size and count != ranks.size:
+        raise UserError(
+            f"assume.ranks={count} does not say how many ranks a machine has. Set distributed.shard_size."
+        )
+    size = size or _count_ranks_per_machine(ranks.gather(ranks.accelerator.local_process_index))
+    if count % size:
+        raise UserError(f"distributed.shard_size={size} must divide the number of ranks, which is {count}.")
+    return replace(cfg, distributed=replace(cfg.distributed, shard_size=size))
+
+
+def _count_ranks_per_machine(local_ranks: list[int]) -> int:
+    starts = [rank for rank, local in enumerate(local_ranks) if local == 0 or rank == 0]
+    sizes = [end - start for start, end in pairwise([*starts, len(local_ranks)])]
+    if min(sizes) != max(sizes):
+        raise UserError(
+            f"distributed=hsdp needs machines of one size, and these have from {min(sizes)} to {max(sizes)} "
+            "ranks. Give each the same --nproc, or use distributed=fsdp."
+        )
+    return sizes[0]

@@ -13,7 +13,7 @@ from torch import Tensor
 from padless.batch import Completion, Episode
 from padless.errors import UserError
 from padless.losses.advantages import equal_groups
-from padless.losses.sums import Mean, sum_metrics
+from padless.losses.reduction import Mean, sum_metrics
 from padless.parallel.ranks import Ranks
 from padless.rewards.combined import Rewards, Score
 from padless.rollout.missing_scores import apply_forfeits, drop_missing

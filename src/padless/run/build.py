@@ -7,8 +7,7 @@ from padless.config import RunConfig
 from padless.errors import UserError
 from padless.logging.logger import Logger
 from padless.model.validation import refuse_requantization
-from padless.parallel.mesh import resolve_shard_size
-from padless.parallel.ranks import Ranks
+from padless.parallel.ranks import Ranks, resolve_shard_size
 from padless.run.dry_run import dry_run
 from padless.run.eval_only import EvalOnlyLoop, prepare_eval_jobs
 from padless.run.evaluation import require_held_out_data

@@ -11,7 +11,7 @@ from padless.batch import Batch, Example
 from padless.errors import UserError
 from padless.learner import Learner
 from padless.losses.objectives import TIE_MARGIN
-from padless.losses.sums import Mean, sum_metrics
+from padless.losses.reduction import Mean, sum_metrics
 from padless.rollout import Rollout
 from padless.run.job import Job
 from padless.run.rollouts import RolloutManager

@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from padless.engines.local.select_decoder import DecoderChoice, select_decoder
-from padless.kernels.select_kernels import (
+from padless.layout.inputs import Layout
+from padless.model.blocks import run_in_fp32
+from padless.model.heads import Policy
+from padless.model.select_kernels import (
     FastPathChecks,
     can_split_sequences,
     select_flash_version,
@@ -13,10 +16,7 @@ from padless.kernels.select_kernels import (
     select_layout,
     use_built_in_flash,
 )
-from padless.kernels.self_check import Probe
-from padless.layout.inputs import Layout
-from padless.model.blocks import run_in_fp32
-from padless.model.heads import Policy
+from padless.model.self_check import Probe
 
 
 @dataclass(frozen=True)

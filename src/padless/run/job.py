@@ -17,10 +17,10 @@ from padless.data.examples import Examples
 from padless.data.load import DataMix, LoadedData, load_data, load_mix
 from padless.data.samplers import BatchSampler, MixSampler, make_sampler
 from padless.errors import UserError
-from padless.kernels.compile import is_worth_compiling
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.layout.plan import Planner
 from padless.model.classifier import build_meta_classifier, is_classifier
+from padless.model.compile import is_worth_compiling
 from padless.model.identity import ModelIdentity
 from padless.model.limits import context_length, why_not_packable
 from padless.model.loading import build_meta_model, load_config

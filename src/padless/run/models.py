@@ -16,15 +16,13 @@ from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs, select_decoder
 from padless.errors import UserError
 from padless.kernels.attention import set_attn_implementation
-from padless.kernels.compile import Compiler
-from padless.kernels.compile_check import check_compiled
-from padless.kernels.select_kernels import CHUNKED_HEAD, SEQUENCE_SPLITTING, FastPathChecks, select_nf4_kernel
-from padless.kernels.self_check import Probe
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.model.blocks import run_in_fp32
 from padless.model.classifier import build_classifier, init_score_weight, is_classifier, load_score_weight
+from padless.model.compile import Compiler, check_compiled
+from padless.model.fsdp import ParallelModel, ReplicatedModel, S, ShardedModel
 from padless.model.heads import Critic, Policy, RewardModel
 from padless.model.identity import describe_difference, identify_model
 from padless.model.limits import why_not_in_bf16
@@ -33,9 +31,10 @@ from padless.model.lora.apply import add_lora, disable_adapters
 from padless.model.lora.nf4 import describe_quantization, nf4_layers
 from padless.model.lora.token_rows import add_token_rows, tokens_to_train
 from padless.model.routers import RouterLoss
+from padless.model.select_kernels import CHUNKED_HEAD, SEQUENCE_SPLITTING, FastPathChecks, select_nf4_kernel
+from padless.model.self_check import Probe
 from padless.model.vocabulary import resize_vocabulary
 from padless.optim import Optimizer
-from padless.parallel.fsdp import ParallelModel, ReplicatedModel, S, ShardedModel
 from padless.parallel.ranks import Ranks
 from padless.run.autotune import autotune_microbatches
 from padless.run.fast_paths import FastPaths, select_fast_paths

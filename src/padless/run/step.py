@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from padless.batch import Batch, Example
 from padless.layout.padding_stats import PaddingStats
-from padless.losses.sums import Mean, sum_metrics
+from padless.losses.reduction import Mean, sum_metrics
 
 if TYPE_CHECKING:  # recipes import this module before a run prints anything, so it must load quickly
     from padless.learner import Update

@@ -10,12 +10,12 @@ from torch.nn.attention import current_flash_attention_impl
 from padless.data.samplers import MixSampler
 from padless.kernels.attention import set_attn_implementation
 from padless.kernels.segment_attention import VARLEN
-from padless.kernels.select_kernels import CHUNKED_HEAD, NEWER_FLASH
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.model.blocks import has_experts
+from padless.model.fsdp import ParallelModel, ShardedModel
 from padless.model.heads import Policy
 from padless.model.lora.apply import adapted_fraction
-from padless.parallel.fsdp import ParallelModel, ShardedModel
+from padless.model.select_kernels import CHUNKED_HEAD, NEWER_FLASH
 from padless.rollout.episode import decode_completion
 from padless.run.job import Job
 from padless.run.models import COMPILED, Models

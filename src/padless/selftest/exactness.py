@@ -15,10 +15,10 @@ from padless.kernels.attention import AttentionLayer, AttentionOptions, failure_
 from padless.kernels.fused_head import FusedHead
 from padless.kernels.kernel_checks import TOLERANCE, check_attention, check_head
 from padless.kernels.segment_attention import CPU_FLASH, PORTABLE, VARLEN
-from padless.kernels.select_kernels import KERNEL_PACKAGES
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import Loss, Mean, sft_loss, token_weights
+from padless.model.select_kernels import KERNEL_PACKAGES
 from padless.parallel.ranks import Ranks
 from padless.selftest import oracle
 from padless.selftest.checks import (

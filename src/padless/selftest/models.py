@@ -14,16 +14,15 @@ from padless.config import OptimizerConfig, RolloutConfig
 from padless.engines.interface import Engine, Request, Workload, derive_seed
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import DecoderChoice, enable_cuda_graphs
-from padless.kernels.compile import Compiler
-from padless.kernels.compile_check import check_compiled
-from padless.kernels.select_kernels import FastPathChecks
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
+from padless.model.compile import Compiler, check_compiled
+from padless.model.fsdp import ReplicatedModel
 from padless.model.heads import Policy
 from padless.model.memory_estimate import MAX_TOKEN_BUDGET
+from padless.model.select_kernels import FastPathChecks
 from padless.optim import Optimizer
-from padless.parallel.fsdp import ReplicatedModel
 from padless.parallel.ranks import Ranks
 from padless.run.fast_paths import select_fast_paths
 

@@ -16,10 +16,10 @@ from padless.config import RunConfig
 from padless.config.train import MicrobatchConfig
 from padless.engines.local.engine import LocalEngine
 from padless.engines.local.select_decoder import FLASH, GRAPHS, PLAIN_DECODERS
-from padless.kernels.compile import SECONDS_TO_COMPILE
 from padless.layout.microbatch import LAYOUTS
 from padless.layout.plan import Planner
 from padless.losses import sft_loss, token_weights
+from padless.model.compile import SECONDS_TO_COMPILE
 from padless.model.memory_estimate import GIB, MemoryEstimate
 from padless.parallel.device import free_gpu_memory
 from padless.parallel.ranks import Ranks

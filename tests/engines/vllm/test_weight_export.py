@@ -17,11 +17,11 @@ from padless.engines.vllm.checks import perturb_weights
 from padless.engines.vllm.lora import find_unservable_tensor, why_no_adapter
 from padless.engines.vllm.weight_export import stream_weights, write_adapter, write_weights
 from padless.errors import UserError
+from padless.model.fsdp import ReplicatedModel
 from padless.model.heads import Policy
 from padless.model.loading import load_model
 from padless.model.lora.apply import add_lora
 from padless.model.lora.token_rows import add_token_rows
-from padless.parallel.fsdp import ReplicatedModel
 from tests.building import ranks
 from tests.tiny import DELTA, SHAPE, VOCABULARY, tiny_model
 

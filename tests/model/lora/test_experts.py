@@ -13,8 +13,8 @@ from padless.model.activation_checkpoint import apply_activation_checkpointing
 from padless.model.heads import Policy
 from padless.model.lora.apply import adapted_parameters, add_lora, disable_adapters
 from tests.building import awkward_batch, learner_of
-from tests.kernels.test_compile import assert_exact, compiled, logprobs, no_graphs_left_over  # noqa: F401
 from tests.model.adapters import perturb
+from tests.model.test_compile import assert_exact, compiled, logprobs, no_graphs_left_over  # noqa: F401
 from tests.tiny import tiny_model
 
 # GPT-OSS holds an expert as [in, out], and Mixtral as [out, in].

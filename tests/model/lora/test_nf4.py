@@ -16,7 +16,6 @@ from transformers.pytorch_utils import Conv1D
 from padless.config import EngineConfig, LoraConfig, ModelConfig, RunConfig
 from padless.errors import UserError
 from padless.kernels.fused_head import FusedHead
-from padless.kernels.select_kernels import NF4_KERNEL, FastPathChecks, select_nf4_kernel
 from padless.layout.inputs import Layout
 from padless.losses import sft_loss, token_weights
 from padless.model import patches
@@ -26,6 +25,7 @@ from padless.model.lora import nf4
 from padless.model.lora.adapted_tensors import named_adapted_tensors
 from padless.model.lora.apply import add_lora
 from padless.model.lora.nf4 import describe_quantization, nf4_layers, quantize_model
+from padless.model.select_kernels import NF4_KERNEL, FastPathChecks, select_nf4_kernel
 from padless.model.validation import validate_model_settings
 from padless.selftest import oracle
 from tests.building import CUTS, assert_matches, awkward_batch, checked, gradients_of, learner_of, ranks

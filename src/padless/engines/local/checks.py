@@ -41,9 +41,9 @@ from padless.kernels.kernel_checks import (
 from padless.kernels.recurrent.checks import distinct_layers, probe_case
 from padless.kernels.recurrent.interception import PLAIN_TORCH
 from padless.kernels.recurrent.recurrences import RecurrentLayer, to_plain_torch
-from padless.kernels.self_check import Probe
 from padless.layout.inputs import upload
 from padless.model.heads import Policy
+from padless.model.self_check import Probe
 
 # For each row: the length of the prefix that it shares with the first row, and its number of other tokens.
 PROBE_ROWS = [(0, 531), (531, 0), (300, 290), (0, 7), (5, 1060)]

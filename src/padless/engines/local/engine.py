@@ -18,9 +18,9 @@ from padless.engines.local.decoder import Decoder
 from padless.engines.local.fast_decoder import FastDecoder
 from padless.engines.local.select_decoder import DecoderChoice
 from padless.errors import Diverged
+from padless.model.fsdp import ParallelModel
 from padless.model.heads import Policy
 from padless.parallel.device import free_gpu_memory
-from padless.parallel.fsdp import ParallelModel
 
 CPU_CACHE_GIB = 2  # without `rollout.cache_gib`. On a GPU the cache gets half of the free memory
 SAFE_SHARE = 0.8  # of the GPU's memory: later updates may be larger than those so far, and fragment it

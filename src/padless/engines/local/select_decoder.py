@@ -18,12 +18,12 @@ from padless.engines.local.decoder import Decoder, PlainDecoder
 from padless.engines.local.fast_decoder import FastDecoder
 from padless.errors import UserError
 from padless.kernels.attention import Unsupported
-from padless.kernels.select_kernels import PACKING, FastPathChecks
-from padless.kernels.self_check import Probe
 from padless.layout.inputs import Layout
+from padless.model.fsdp import ParallelModel
 from padless.model.heads import Policy
 from padless.model.limits import depends_on_row_position
-from padless.parallel.fsdp import ParallelModel
+from padless.model.select_kernels import PACKING, FastPathChecks
+from padless.model.self_check import Probe
 
 FAST, FLASH, GRAPHS = "fast decoder", "flash decoding", "CUDA graphs"
 PROBE_BLOCK_SIZE = 4  # so that the probe's short sequences span several blocks

@@ -17,10 +17,10 @@ from torch import Tensor
 from padless.chat.tokenizer import ChatTokenizer
 from padless.engines.vllm.client import RequestRefused, VllmClient
 from padless.errors import UserError
+from padless.model.fsdp import ParallelModel, local_shard
 from padless.model.heads import Policy
 from padless.model.identity import ModelIdentity
 from padless.model.lora.adapted_tensors import lora_factors, named_adapted_tensors
-from padless.parallel.fsdp import ParallelModel, local_shard
 
 PROBE_TEXT = (
     "The ferry leaves at seven, so the baker loads her crates while it is still dark. She counts forty "

@@ -35,8 +35,8 @@ from padless.engines.vllm.weight_sync import (
     WeightVersion,
 )
 from padless.errors import Diverged, UserError
+from padless.model.fsdp import ParallelModel
 from padless.model.heads import Policy
-from padless.parallel.fsdp import ParallelModel
 
 T = TypeVar("T")
 POLL_SECONDS = 0.03  # while the server loads weights

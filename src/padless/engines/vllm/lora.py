@@ -5,10 +5,10 @@ from typing import Any
 
 from padless.config import LoraConfig, ModelConfig, RunConfig
 from padless.errors import UserError
+from padless.model.fsdp import ParallelModel
 from padless.model.heads import Policy
 from padless.model.lora.adapted_tensors import named_adapted_tensors
 from padless.model.source import adapter_stack
-from padless.parallel.fsdp import ParallelModel
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
 # vLLM 0.36 runs these architectures, but fails to start them with --enable-lora.

@@ -30,8 +30,8 @@ from padless.engines.vllm.client import RequestRefused, ServerUnavailable, VllmC
 from padless.engines.vllm.weight_export import NamedTensors, stream_weights
 from padless.engines.vllm.weight_sync import WeightUpdate
 from padless.errors import UserError, first_line
+from padless.model.fsdp import ParallelModel
 from padless.model.heads import Policy
-from padless.parallel.fsdp import ParallelModel
 from padless.parallel.loopback import is_loopback, loopback_variables
 
 ID_KEY = "0"  # where rank 0 of a ProcessGroupNCCL stores the id of its first communicator

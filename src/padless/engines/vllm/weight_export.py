@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from padless.config import LoraConfig, ModelConfig
 from padless.errors import UserError, first_line
 from padless.model.blocks import transformer_blocks
+from padless.model.fsdp import ParallelModel, unshard_tensor
 from padless.model.heads import Policy
 from padless.model.loading import build_meta_model, load_config
 from padless.model.lora.adapted_tensors import AdaptedTensor, lora_factors, named_adapted_tensors
@@ -24,7 +25,6 @@ from padless.model.lora.merge import PREFIX
 from padless.model.multimodal import TextPart
 from padless.model.source import ADAPTER_CONFIG, adapter_stack, read_json
 from padless.model.stored_weights import WeightKeys, read_tensor_infos, save_safetensors
-from padless.parallel.fsdp import ParallelModel, unshard_tensor
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 

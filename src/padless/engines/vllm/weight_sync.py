@@ -19,8 +19,8 @@ from padless.engines.vllm.checks import ProbeLogprobs, ServerRequirements, check
 from padless.engines.vllm.client import RequestRefused, ServerUnavailable, StallDetector, VllmClient
 from padless.engines.vllm.weight_export import write_adapter, write_weights
 from padless.errors import UserError
+from padless.model.fsdp import ParallelModel
 from padless.model.heads import Policy
-from padless.parallel.fsdp import ParallelModel
 
 T = TypeVar("T")
 LOADING = -1  # the version number while a server has no usable weights of this run

@@ -10,9 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from padless.kernels.attention import split_keys_and_values
+from padless.kernels.attention import (
+    merge_logsumexp_,
+    merge_output_,
+    merge_sinks_,
+    sinks_backward,
+    split_keys_and_values,
+)
 from padless.kernels.cpu import matmul
-from padless.kernels.logsumexp_merge import merge_logsumexp_, merge_output_, merge_sinks_, sinks_backward
 from padless.layout.microbatch import Segment
 
 LARGEST_TRIANGLE = 192  # the kernel computes 512 keys at a time, masked or not, so larger ones are halved

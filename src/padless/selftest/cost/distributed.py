@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import debug
 
-from padless.parallel import fsdp
+from padless.model import fsdp
 from padless.parallel.ranks import Ranks
 from padless.selftest.cost.counter import active_counter
 from padless.selftest.cost.timing import DEFAULT_STREAM, Record, Sync, TraceEntry, Wait

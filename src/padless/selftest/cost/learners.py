@@ -11,7 +11,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from padless.config import RunConfig
-from padless.kernels.compile import Compiler
 from padless.kernels.fused_head import FusedHead
 from padless.kernels.recurrent.interception import PLAIN_TORCH
 from padless.kernels.segment_attention import VARLEN
@@ -19,11 +18,12 @@ from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.compile import Compiler
+from padless.model.fsdp import ParallelModel, ReplicatedModel, ShardedModel
 from padless.model.heads import Policy
 from padless.model.lora.apply import add_lora
 from padless.model.memory_estimate import GIB, MemoryEstimate
 from padless.optim import Optimizer
-from padless.parallel.fsdp import ParallelModel, ReplicatedModel, ShardedModel
 from padless.parallel.ranks import Ranks
 from padless.selftest.cost.inductor import CountingBackend
 

@@ -15,23 +15,22 @@ from torch._dynamo.backends.debugging import aot_eager
 
 from padless.config import DistillLossConfig, LoraConfig, OptimizerConfig, PolicyLossConfig
 from padless.divergence import Divergence
-from padless.kernels import compile as compiling
 from padless.kernels import opaque_op
 from padless.kernels.attention import Unsupported
-from padless.kernels.compile import Compiler
-from padless.kernels.compile_check import check_compiled
 from padless.kernels.fused_head import FusedHead
 from padless.kernels.segment_attention import CPU_FLASH
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner
 from padless.learner import Learner
 from padless.losses import divergence_loss, policy_loss, sft_loss, token_weights, value_loss
+from padless.model import compile as compiling
 from padless.model.activation_checkpoint import apply_activation_checkpointing
+from padless.model.compile import Compiler, check_compiled
+from padless.model.fsdp import ShardedModel, unshard_tensor
 from padless.model.heads import Policy
 from padless.model.lora.apply import add_lora, disable_adapters
 from padless.model.routers import RouterLoss
 from padless.optim import Optimizer
-from padless.parallel.fsdp import ShardedModel, unshard_tensor
 from padless.selftest import oracle
 from tests.building import (
     assert_matches,
@@ -278,7 +277,7 @@ def test_compiling_is_worth_it_for_many_tokens_or_many_updates(updates, tokens, 
 
 
 def test_two_ranks_equal_the_oracle_under_fsdp():
-    shown = finish(ForkedRanks([sys.executable, "-m", "tests.kernels.test_compile"], ROOT, 2)).stdout
+    shown = finish(ForkedRanks([sys.executable, "-m", "tests.model.test_compile"], ROOT, 2)).stdout
     assert shown.split() == ["dense", "hybrid", "mixture"] * 2
 
 

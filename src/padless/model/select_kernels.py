@@ -1,6 +1,6 @@
 """Selects a run's kernels and layout at start-up. A fast path is used only if it passes its checks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from importlib.machinery import PathFinder
@@ -13,15 +13,15 @@ from torch.nn import attention as torch_attention
 from padless.errors import UserError
 from padless.kernels.attention import Unsupported, failure_reason
 from padless.kernels.fused_head import FusedHead
-from padless.kernels.kernel_checks import check_attention, check_head, check_nf4_kernel
+from padless.kernels.kernel_checks import check_attention, check_head
 from padless.kernels.recurrent.checks import check_recurrences, missing_package
 from padless.kernels.recurrent.interception import FAST_KERNELS, PLAIN_TORCH
 from padless.kernels.segment_attention import CPU_FLASH, PORTABLE, VARLEN
-from padless.kernels.self_check import Probe
 from padless.layout.inputs import Layout
 from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.model.limits import depends_on_row_position
-from padless.model.lora.nf4 import nf4_layers
+from padless.model.lora.nf4 import Nf4Weight, nf4_layers
+from padless.model.self_check import Probe
 from padless.parallel.ranks import Ranks
 
 # Fast paths, by the names under which a run reports why it does not use them.
@@ -188,3 +188,14 @@ def can_split_sequences(probe: Probe, checks: FastPathChecks, layout: Layout) ->
     return layout.name not in DENSE_LAYOUTS and checks.passes(
         SEQUENCE_SPLITTING, probe.check_splitting, layout
     )
+
+
+def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype: torch.dtype) -> None:
+    """Check bitsandbytes' NF4 kernel on one matrix of each shape, in `dtype` and in the self-check's fp32."""
+    for nf4 in {(matrix.shape, matrix.block): matrix for matrix in matrices}.values():
+        nf4 = replace(nf4, factors=(), use_kernel=False)
+        expected, kernel = nf4.dequantize(torch.float32), replace(nf4.to(device, dtype), use_kernel=True)
+        for out_dtype in {torch.float32, dtype}:
+            actual = kernel.dequantize(out_dtype).cpu().float()
+            if not torch.allclose(actual, expected, rtol=2 * torch.finfo(out_dtype).eps, atol=0):
+                raise Unsupported("its weights differ from the formula's")
