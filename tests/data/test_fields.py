@@ -32,10 +32,13 @@ def sharegpt(messages):
 
 @pytest.mark.parametrize("spell", [repr, json.dumps, lambda messages: json.dumps(sharegpt(messages))])
 def test_messages_that_were_saved_as_text_are_messages(load, spell):
-    expected, row = load([PAIR], "pairs").fingerprint, {key: spell(value) for key, value in PAIR.items()}
-    assert load(pd.DataFrame([row]).to_csv(), "pairs", name="a.csv").fingerprint == expected
+    expected, row = (
+        load([PAIR], "pairs").train.fingerprint,
+        {key: spell(value) for key, value in PAIR.items()},
+    )
+    assert load(pd.DataFrame([row]).to_csv(), "pairs", name="a.csv").train.fingerprint == expected
     data = load([row], "pairs")
-    assert data.fingerprint == expected
+    assert data.train.fingerprint == expected
     assert "chosen holds messages written as a string in 1 rows" in "".join(data.notes)
     assert load([row], "prompts").train[0].prompt == PAIR["prompt"]
 
@@ -44,7 +47,7 @@ def test_messages_that_numpy_printed_are_parsed(load):
     messages = turns(*([{"type": "text", "text": text}] for text in ("it's array(1)} {", "a}\n {b")))
     text = pd.read_parquet(io.BytesIO(pd.DataFrame({"messages": [messages]}).to_parquet())).to_csv()
     assert "}\n {'role'" in text and "dtype=object" in text
-    assert load(text, name="a.csv").fingerprint == load([{"messages": messages}]).fingerprint
+    assert load(text, name="a.csv").train.fingerprint == load([{"messages": messages}]).train.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -57,7 +60,7 @@ def test_messages_that_numpy_printed_are_parsed(load):
         '[{"role":"user","content":"Hi"}] is a list',
     ],
 )
-def test_other_json_is_text(load, chat, text):
+def test_json_that_is_not_a_list_of_messages_stays_text(load, chat, text):
     data = load(pd.DataFrame([{"prompt": "q", "completion": text}]).to_csv(), name="a.csv")
     assert targets(chat, data.train[0].sequences[0]) == [text + "<|end|>"]
     assert dialogue({"prompt": "q", "completion": text}).replies == [[reply(text)]]
@@ -69,7 +72,7 @@ def test_damaged_messages_do_not_pass_as_text():
 
 
 @pytest.mark.parametrize("kind", ["replies", "pairs", "prompts"])
-def test_a_prompt_that_ends_in_the_assistants_words_is_continued(kind):
+def test_a_final_assistant_message_in_the_prompt_is_a_prefill(kind):
     started = turns("Sky?", "The colour is")
     rows = {
         "replies": {"completion": " blue"},
@@ -93,7 +96,7 @@ def test_a_conversations_last_reply_is_not_continued():
 def test_alpacas_history_comes_before_the_prompt(load, chat, history):
     row = {"instruction": "q2", "input": "", "output": "a2", "history": history, "system": "s"}
     messages = [{"role": "system", "content": "s"}, *turns("q1", "a1", "q2", "a2")]
-    assert load([row]).fingerprint == load([{"messages": messages}]).fingerprint
+    assert load([row]).train.fingerprint == load([{"messages": messages}]).train.fingerprint
     asked = dialogue(row, "prompts", prompt_template="{prompt}?").prompt
     assert asked == [messages[0], *turns("q1", "a1", "q2?")]
     assert dialogue(row, ignore_columns=["history"]).prompt == [messages[0], *turns("q2")]
@@ -170,7 +173,7 @@ def test_whole_dialogue_pairs_gain_a_missing_system_message_and_input_once(
 
 def test_chosen_is_the_reply_to_messages_that_lack_one(load):
     row = {"conversations": sharegpt(turns("q")), "chosen": sharegpt([reply("good")])[0], "rejected": "bad"}
-    assert load([row]).fingerprint == load([{"messages": turns("q", "good")}]).fingerprint
+    assert load([row]).train.fingerprint == load([{"messages": turns("q", "good")}]).train.fingerprint
     found = dialogue({"messages": turns("q", "a", "r"), "chosen": "good", "rejected": "bad"})
     assert (found.prompt, found.replies) == (turns("q", "a", "r"), [[reply("good")]])
     both = turns("q", "a", "r", "good")
@@ -221,8 +224,8 @@ QA = {"question": "q", "answer": "a"}
         (QA | {"functions": ["main"]}, "functions must be"),
         (QA | {"chat_template_kwargs": {"tokenize": True}}, "cannot set tokenize"),
         ({"messages": turns("q", "a", "r"), "response": "b"}, "data.columns.prompt=messages"),
-        ({"messages": turns("q", "a", "r"), "answer": 0}, "answer is not learnt"),
-        ({"messages": turns("q"), "answer": "b"}, "answer is not learnt"),
+        ({"messages": turns("q", "a", "r"), "answer": 0}, "answer would not be trained on"),
+        ({"messages": turns("q"), "answer": "b"}, "answer would not be trained on"),
         (whole(turns("q")) | {"prompt": "other"}, "lacks the text of prompt"),
         (whole(turns("j", "k", "q")) | {"prompt": "q", "history": turns(*"hijk")}, "only the end of history"),
         ({"messages": [*turns("q"), reply("a", weight=0.5)]}, "weight must be 0, 1, true or false"),
@@ -262,8 +265,9 @@ def test_verls_parquet_layout_is_read(load, tmp_path):
 def test_openais_preference_format_is_read(load, kind):
     request = {"messages": PAIR["prompt"], "tools": [], "parallel_tool_calls": True}
     row = {"input": request, "preferred_output": PAIR["chosen"], "non_preferred_output": PAIR["rejected"]}
-    assert load([row], kind).fingerprint == load([PAIR], kind).fingerprint
+    assert load([row], kind).train.fingerprint == load([PAIR], kind).train.fingerprint
     assert (
-        load(pd.DataFrame([row]).to_csv(), kind, name="a.csv").fingerprint == load([PAIR], kind).fingerprint
+        load(pd.DataFrame([row]).to_csv(), kind, name="a.csv").train.fingerprint
+        == load([PAIR], kind).train.fingerprint
     )
     assert dialogue(row | {"input": request | {"tools": [{"name": "f"}]}}, kind).tools == [{"name": "f"}]

@@ -42,7 +42,7 @@ def test_shards_load_in_their_order(write, prompts, path):
     assert prompts(f"path={path}") == [["a/part-1.jsonl", "a/part-2.jsonl", "a/part-10.jsonl"]]
 
 
-def test_a_list_keeps_its_order_and_a_name_is_taken_as_it_is(write, prompts):
+def test_a_list_keeps_its_order_and_an_existing_name_is_not_a_glob(write, prompts):
     write("b[1].jsonl", "b1.jsonl", "a.json")
     assert prompts("path=['b[1].jsonl',a.json]", "eval_path=[b1.jsonl]") == [
         ["b[1].jsonl", "a.json"],

@@ -71,7 +71,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_the_same_rows_give_the_same_tokens(load, name):
-    assert load(SPELLINGS[name], name=name).fingerprint == load(ROWS).fingerprint
+    assert load(SPELLINGS[name], name=name).train.fingerprint == load(ROWS).train.fingerprint
     examples = load(SPELLINGS[name], "prompts", name=name).train
     assert [(example.prompt, example.row["answer"]) for example in examples] == list(zip(PROMPTS, ANSWERS))
 
@@ -80,11 +80,11 @@ def test_saved_folders_and_the_hub_give_the_same_tokens(load, chat, tmp_path, mo
     import datasets
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    expected = load(ROWS).fingerprint
+    expected = load(ROWS).train.fingerprint
     splits = {"train": ROWS, "test": ROWS[:1]}
     saved = datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()})
     saved.save_to_disk(tmp_path / "saved")
-    assert load(tmp_path / "saved" / "train").fingerprint == expected
+    assert load(tmp_path / "saved" / "train").train.fingerprint == expected
     assert len(load(tmp_path / "saved", eval_split="test").eval) == 1
     with pytest.raises(UserError, match="has the splits train, test"):
         load(tmp_path / "saved", split="dev")
@@ -98,7 +98,7 @@ def test_saved_folders_and_the_hub_give_the_same_tokens(load, chat, tmp_path, mo
         return load_data(DataConfig(source="hub", name=str(repository), **keys), chat, "replies", 0, 512)
 
     data = from_hub(eval_split="test")
-    assert (data.fingerprint, len(data.eval)) == (expected, 1)
+    assert (data.train.fingerprint, len(data.eval)) == (expected, 1)
     assert len(from_hub(split="train[:2]").train) == 2
     assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
     with pytest.raises(UserError, match="Cannot load the split dev"):
@@ -111,8 +111,8 @@ def test_messages_are_the_same_in_every_format(load):
         {"messages": [*turns("e"), turns("", "f")[1] | {"x": 1}]},
     ]
     cells = table(header=["messages"], rows=[[json.dumps(row["messages"])] for row in rows])
-    assert load(rows).fingerprint == load(cells, name="a.csv").fingerprint
-    assert load(rows).fingerprint == load(parquet(rows), name="a.parquet").fingerprint
+    assert load(rows).train.fingerprint == load(cells, name="a.csv").train.fingerprint
+    assert load(rows).train.fingerprint == load(parquet(rows), name="a.parquet").train.fingerprint
 
 
 def test_values_stay_as_written(load, chat):
@@ -138,7 +138,8 @@ def test_a_field_may_be_null_or_absent_in_some_rows(load, step):
 
 def test_another_encoding_is_read_when_named(load):
     assert (
-        load(table().encode("cp1252"), name="a.csv", encoding="cp1252").fingerprint == load(ROWS).fingerprint
+        load(table().encode("cp1252"), name="a.csv", encoding="cp1252").train.fingerprint
+        == load(ROWS).train.fingerprint
     )
 
 
@@ -156,7 +157,7 @@ def read(path, **keys):
         ('text\n"A table:\nquestion,answer\n1,2"\nb\n', ["A table:\nquestion,answer\n1,2", "b"]),
     ],
 )
-def test_a_row_of_column_names_is_a_row(tmp_path, text, texts):
+def test_a_data_row_that_holds_column_names_is_not_taken_for_the_header(tmp_path, text, texts):
     (tmp_path / "a.csv").write_text(text)
     assert [row["text"] for row in read(tmp_path / "a.csv")] == texts
 

@@ -40,7 +40,7 @@ def test_a_conversations_label_applies_to_its_last_reply(load, chat):
     ],
 )
 def test_labels_and_margins_are_in_the_fingerprint_and_a_bad_value_is_named(read, kind, text, values):
-    first, second = (read(text + value, kind, scored=kind == "pairs").fingerprint for value in values)
+    first, second = (read(text + value, kind, scored=kind == "pairs").train.fingerprint for value in values)
     assert first != second
     with pytest.raises(UserError, match=r"line 2: .* not 'maybe'"):
         read(text + "maybe", kind, scored=kind == "pairs")

@@ -55,7 +55,7 @@ def test_rows_are_held_out_only_when_asked(load):
     train, held_out = ([int(e.row["answer"]) for e in split] for split in (data.train, data.eval))
     assert (len(held_out), sorted(train + held_out), sorted(train)) == (5, list(range(20)), train)
     assert [example.index for example in data.eval] == list(range(5))
-    assert data.fingerprint != load(ROWS, "prompts").fingerprint
+    assert data.train.fingerprint != load(ROWS, "prompts").train.fingerprint
 
 
 def test_dropping_over_a_tenth_of_the_rows_needs_max_dropped(load):
@@ -99,15 +99,15 @@ def test_held_out_data_loads_alone(chat, tmp_path):
 
 
 def test_the_cache_and_the_fingerprint_follow_content_and_settings(load, builds):
-    first = load(ROWS, "prompts").fingerprint
-    assert (load(ROWS, "prompts", name="moved.jsonl").fingerprint, len(builds)) == (first, 1)
+    first = load(ROWS, "prompts").train.fingerprint
+    assert (load(ROWS, "prompts", name="moved.jsonl").train.fingerprint, len(builds)) == (first, 1)
     changed = [
         load([*ROWS[:-1], ROWS[-1] | {"answer": "other"}], "prompts"),
         load(ROWS, "prompts", system_prompt="s"),
         load(ROWS, "prompts", chat=chat_with(None)),
         load(ROWS, "replies"),
     ]
-    assert len({first, *(data.fingerprint for data in changed)}) == 5
+    assert len({first, *(data.train.fingerprint for data in changed)}) == 5
 
 
 def test_jobs_that_start_together_tokenise_once(load, builds, tmp_path):
@@ -133,7 +133,11 @@ def test_the_built_in_task_has_fixed_held_out_rows(chat):
     assert not {example.prompt for example in data.train} & {example.prompt for example in data.eval}
     trained, held_out = ({example.row["answer"] for example in split} for split in (data.train, data.eval))
     assert held_out & set(HELD_OUT_CITIES) and not trained & set(HELD_OUT_CITIES)
-    assert cities("prompts").fingerprint == data.fingerprint != cities("prompts", 1).fingerprint
+    assert (
+        cities("prompts").train.fingerprint
+        == data.train.fingerprint
+        != cities("prompts", 1).train.fingerprint
+    )
     for asked, reply, pair in zip(data.train, cities("replies").train, cities("pairs").train):
         chosen, rejected = (targets(chat, side) for side in pair.sequences)
         assert targets(chat, reply.sequences[0]) == chosen == [asked.row["answer"] + "<|end|>"] != rejected
@@ -179,7 +183,7 @@ def test_replies_and_pairs_keep_their_other_columns_outside_the_fingerprint(load
     assert [example.row for example in data.train] == [
         {"Sample Weight": value, "sample_weight": value} for value in (0.5, None)
     ]
-    assert data.fingerprint == load([row, row], kind).fingerprint
+    assert data.train.fingerprint == load([row, row], kind).train.fingerprint
 
 
 def test_the_cache_key_covers_the_code_of_data_and_chat(monkeypatch):

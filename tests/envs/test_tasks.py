@@ -96,7 +96,7 @@ def test_the_dialogues_show_what_the_tool_really_returns():
     ("expression", "result"),
     [("347 * 89", "30883"), (" -(1+2)*4 ", "-12"), ("0.1 + 0.2", "0.3"), ("7/2", "3.5"), (12, "12")],
 )
-def test_the_calculator_is_right(expression, result):
+def test_the_calculator_computes_exact_results(expression, result):
     assert calculator(expression) == result
 
 
@@ -111,7 +111,7 @@ def test_the_calculator_refuses_all_but_arithmetic(text):
 
 @settings(derandomize=True, deadline=None)
 @given(st.text("019.+-*/() e", max_size=12))
-def test_the_calculator_answers_briefly_or_explains(text):
+def test_the_calculator_returns_a_short_result_or_its_usage_rule(text):
     try:
         assert len(calculator(text)) < 25
     except ValueError as error:

@@ -102,17 +102,11 @@ def parse_literal(text: str) -> Any:
         return json.loads(text)
     if len(text) > MAX_PYTHON_SYNTAX and len(_NUMPY_SYNTAX.sub("s", text)) > MAX_PYTHON_SYNTAX:
         return None
-    text = _NUMPY_SYNTAX.sub(_numpy_to_python, text.strip())
+    text = _NUMPY_SYNTAX.sub(lambda match: "," if match["gap"] else match["string"] or "", text.strip())
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python warns about invalid escapes in the text
         return json.loads(json.dumps(ast.literal_eval(text)))
     return None
-
-
-def _numpy_to_python(match: re.Match[str]) -> str:
-    if match["gap"]:
-        return ","
-    return match["string"] or ""
 
 
 class UnparsableValue(UserError):

@@ -62,9 +62,8 @@ class LossMaskSplitter:
         """
         replies = dialogue.replies[: self._num_replies]
         if dialogue.raw:
-            sequences = self._split_raw(
-                dialogue.prompt[0]["content"], [reply[0]["content"] for reply in replies]
-            )
+            texts = [reply[0]["content"] for reply in replies]
+            sequences = self._split_raw(dialogue.prompt[0]["content"], texts)
             return [["".join(spans)] for spans in sequences] if self.scored else sequences
         conversations = [self.strip_terminators(dialogue.prompt + reply) for reply in replies or [[]]]
         tools, kwargs = dialogue.tools, dialogue.template_kwargs
@@ -83,9 +82,7 @@ class LossMaskSplitter:
             return [[self.render_prefill(prompt, render) if dialogue.continues else render(prompt, True)]]
         result = []
         for messages, reply in zip(conversations, replies):
-            messages, supervised, prefilled = _find_supervised(
-                messages, len(dialogue.prompt), dialogue.continues
-            )
+            messages, supervised, prefilled = _find_supervised(messages, dialogue)
             self._omissions.check(messages[: supervised[-1] + 1], False, tools, kwargs)
             if self.scored:
                 result.append([render(messages, False)])
@@ -152,9 +149,8 @@ class LossMaskSplitter:
         text_so_far = ""
         for index in supervised:
             history, reply = messages[:index], prefilled or messages[index]
-            calls_tool = bool(reply.get("tool_calls")) or (
-                index + 1 < len(messages) and messages[index + 1]["role"] == "tool"
-            )
+            precedes_result = index + 1 < len(messages) and messages[index + 1]["role"] == "tool"
+            calls_tool = precedes_result or bool(reply.get("tool_calls"))
             prompt = render(history, True)
             target = self._targets.extract(reply, history, prompt, render, calls_tool)
             if prefilled:
@@ -171,9 +167,8 @@ class LossMaskSplitter:
         has_special_token = self.chat.escaper.occurs_in
         for messages in conversations:
             for message in messages:
-                if has_special_token(
-                    message["content"] if len(message) == 2 and "content" in message else message
-                ):
+                is_only_text = len(message) == 2 and "content" in message  # the usual case, and quicker
+                if has_special_token(message["content"] if is_only_text else message):
                     return True
         return bool(tools or kwargs) and has_special_token([tools, kwargs])
 
@@ -184,16 +179,14 @@ class LossMaskSplitter:
             spans[-1] = spans[-1].removesuffix(self.chat.end_of_turn) + terminator
 
 
-def _find_supervised(
-    messages: Messages, start: int, continues: bool
-) -> tuple[Messages, list[int], Message | None]:
-    """Find the assistant messages from `start` on that are trained on: all but those with a `weight` of 0.
+def _find_supervised(messages: Messages, dialogue: Dialogue) -> tuple[Messages, list[int], Message | None]:
+    """Find the assistant messages after the dialogue's prompt that do not have a `weight` of 0.
 
     Return the messages with any prefill joined to its reply, the supervised indices among them, and the
     joined reply with `SENTINEL` after the prefill (None without a prefill).
     """
-    prefilled = None
-    if continues and start < len(messages) and messages[start]["role"] == "assistant":
+    start, prefilled = len(dialogue.prompt), None
+    if dialogue.continues and start < len(messages) and messages[start]["role"] == "assistant":
         start -= 1
         prefill, rest = messages[start : start + 2]
         messages = [*messages[:start], _join_prefill(prefill, rest, ""), *messages[start + 2 :]]
@@ -306,9 +299,8 @@ class TargetExtractor:
         head = render([*history, reply | {"content": SENTINEL}], False).partition(SENTINEL)[0]
         closed = all(f"</{tag}>" in suffix + text for tag in re.findall(r"<([\w:]+)>", suffix))
         if not (closed and head.rstrip().endswith(shared.rstrip())):
-            raise self._error(
-                f"asks for a reply with {suffix[-60:]!r}, and this reply does not continue that"
-            )
+            fault = f"asks for a reply with {suffix[-60:]!r}, and this reply does not continue that"
+            raise self._error(fault)
         return text.removeprefix(suffix.strip())
 
     def _is_empty_reasoning(self, text: str) -> bool:
@@ -352,9 +344,8 @@ class TargetExtractor:
             functions = [call.get("function", call) for call in calls]
             if not _contains_in_order(text, (str(function["name"]) for function in functions)):
                 raise self._error("leaves out tool calls")
-            if not _contains_words(
-                text, [_parse_arguments(function.get("arguments")) for function in functions]
-            ):
+            arguments = [_parse_arguments(function.get("arguments")) for function in functions]
+            if not _contains_words(text, arguments):
                 raise self._error("leaves out some of a tool call's arguments")
 
     def _check_no_extra_tags(self, text: str, prompt: str, reply: Message, parts: ReplyParts) -> None:

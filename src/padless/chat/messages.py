@@ -1,4 +1,8 @@
-"""`Dialogue`, the one form that every row of data takes, and the reasoning within an assistant message."""
+"""Chat messages, and `Dialogue`, the one form that every row of data takes.
+
+Conversations in OpenAI's, Anthropic's, ShareGPT's and similar formats are normalised to transformers'
+messages: each has a standard `role`, a string as `content`, and any tool calls in OpenAI's form.
+"""
 
 import json
 import re
@@ -7,14 +11,7 @@ from typing import Any, NamedTuple, TypeGuard
 from uuid import uuid4
 
 from padless.batch import Kind, Messages
-from padless.chat.fields import (
-    format_names,
-    is_null,
-    parse_flag,
-    parse_list,
-    parse_literal,
-    to_text,
-)
+from padless.chat.fields import format_names, is_null, parse_flag, parse_list, parse_literal, to_text
 from padless.errors import UserError
 
 Message = dict[str, Any]
@@ -22,6 +19,40 @@ Message = dict[str, Any]
 # A word that occurs in no data. It is put into a message to find that spot in the rendered text.
 SENTINEL = uuid4().hex
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+MAX_MESSAGES = 1_000
+ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+    "system": "system",
+    "developer": "developer",
+}
+MEDIA_NAMES = ("image", "images", "audio", "audios", "video", "videos")  # of columns and of message fields
+# The fields with which trainers take a reply out of the loss, each with the value that does so.
+MASK_FIELDS = {
+    **dict.fromkeys(("weight", "loss", "loss_mask", "loss_scale", "loss_weight", "train", "training"), False),
+    "masked": True,
+}
+# The fields that padless itself reads. Any other field reaches the model only if the chat template shows it.
+# Reasoning is checked only in replies that are trained on, since a template may drop it from earlier turns.
+STANDARD_FIELDS = frozenset(
+    {"role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS, *MASK_FIELDS}
+)
+_CONTENT_FIELDS = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
+
+# The `type` of each part, where a message's content is a list of typed parts.
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+_REASONING_TYPES = ("reasoning", "thinking", "reasoning_text")
+_CALL_TYPES = ("tool_call", "tool_use", "function_call")
+_PART_ORDER = (_REASONING_TYPES, _TEXT_TYPES, _CALL_TYPES)  # the order in which chat templates write a reply
+_MEDIA_NOUNS = {"image": "an image", "audio": "audio", "video": "a video"}
+
+# Signs that a string is a serialised list of messages.
+_MESSAGE_LIST_START = re.compile(r"""\s*\[\s*\{\s*["']""")
+_ROLE_FIELD = re.compile(
+    rf"""["'](?:role|from)["']\s*:\s*["']\s*(?:{"|".join(ROLES)})\s*["']""", re.IGNORECASE
+)
+_CONTENT_FIELD = re.compile(r"""["'](?:content|value)["']\s*:""")
 
 
 class UnusableRow(Exception):
@@ -127,45 +158,6 @@ def split_reply(message: Message, tags: ReasoningTags | None) -> ReplyParts:
     return ReplyParts("", content)
 
 
-# MERGED: Normalise conversations in OpenAI's, Anthropic's, ShareGPT's and similar formats to transformers' messages.
-# MERGED: A normalised message has a standard `role`, a string as `content`, and any tool calls in OpenAI's form.
-
-MAX_MESSAGES = 1_000
-ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
-    "system": "system",
-    "developer": "developer",
-}
-MEDIA_NAMES = ("image", "images", "audio", "audios", "video", "videos")  # of columns and of message fields
-# The fields with which trainers take a reply out of the loss, each with the value that does so.
-MASK_FIELDS = {
-    **dict.fromkeys(("weight", "loss", "loss_mask", "loss_scale", "loss_weight", "train", "training"), False),
-    "masked": True,
-}
-# The fields that padless itself reads. Any other field reaches the model only if the chat template shows it.
-STANDARD_FIELDS = frozenset(
-    {"role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS, *MASK_FIELDS}
-)
-_CONTENT_FIELDS = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
-
-# The `type` of each part, where a message's content is a list of typed parts.
-_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
-_REASONING_TYPES = ("reasoning", "thinking", "reasoning_text")
-_CALL_TYPES = ("tool_call", "tool_use", "function_call")
-_RESULT_TYPE = "tool_result"
-_PART_ORDER = (_REASONING_TYPES, _TEXT_TYPES, _CALL_TYPES)  # the order in which chat templates write a reply
-_MEDIA_NOUNS = {"image": "an image", "audio": "audio", "video": "a video"}
-
-# Signs that a string is a serialised list of messages.
-_MESSAGE_LIST_START = re.compile(r"""\s*\[\s*\{\s*["']""")
-_ROLE_FIELD = re.compile(
-    rf"""["'](?:role|from)["']\s*:\s*["']\s*(?:{"|".join(ROLES)})\s*["']""", re.IGNORECASE
-)
-_CONTENT_FIELD = re.compile(r"""["'](?:content|value)["']\s*:""")
-
-
 def to_messages(value: Any, role: str, column: str) -> Messages:
     """Normalise a message or a list of messages. A scalar becomes one message with the given `role`."""
     if not isinstance(value, list | dict):
@@ -191,9 +183,8 @@ def parse_messages(text: str) -> Messages | None:
 
 
 def _looks_like_message(value: Any) -> bool:
-    return isinstance(value, dict) and bool(
-        value.keys() & {"role", "from"} and value.keys() & _CONTENT_FIELDS
-    )
+    has_role = isinstance(value, dict) and ("role" in value or "from" in value)
+    return has_role and not _CONTENT_FIELDS.isdisjoint(value)
 
 
 def parse_messages_strict(text: str, column: str) -> Messages | None:
@@ -215,13 +206,12 @@ def normalise_weight(message: Message) -> Message:
     """Set `weight` to 0 on an assistant message that any of `MASK_FIELDS` excludes from the loss."""
     if message["role"] != "assistant":
         return message
-    for field in MASK_FIELDS.keys() & message.keys():
-        flag = parse_flag(message[field])
+    for name in MASK_FIELDS.keys() & message.keys():
+        value = message[name]
+        flag = parse_flag(value)
         if flag is None:
-            raise UserError(
-                f"A message's {field} must be 0, 1, true or false, not {str(message[field])[:40]}."
-            )
-        if flag == MASK_FIELDS[field]:
+            raise UserError(f"A message's {name} must be 0, 1, true or false, not {str(value)[:40]}.")
+        if flag == MASK_FIELDS[name]:
             return message | {"weight": 0}
     return message
 
@@ -241,9 +231,7 @@ def convert_arguments(kind: type, messages: Messages) -> Messages:
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     return [
-        turn | {"tool_calls": [convert(call) for call in turn["tool_calls"]]}
-        if "tool_calls" in turn
-        else turn
+        turn | {"tool_calls": list(map(convert, turn["tool_calls"]))} if "tool_calls" in turn else turn
         for turn in messages
     ]
 
@@ -303,16 +291,13 @@ def _split_tool_results(turn: Any) -> list[Any]:
     """Make tool messages of the `tool_result` parts that Anthropic's format puts into a user message."""
     if not (isinstance(turn, dict) and turn.get("role") == "user" and _is_part_list(turn.get("content"))):
         return [turn]
-    results = [
-        {
-            "role": "tool",
-            "content": part.get("content", part.get("value")),
-            "tool_call_id": part.get("tool_use_id"),
-        }
-        for part in turn["content"]
-        if part["type"] == _RESULT_TYPE
-    ]
-    others = [part for part in turn["content"] if part["type"] != _RESULT_TYPE]
+    results, others = [], []
+    for part in turn["content"]:
+        if part["type"] == "tool_result":
+            content = part.get("content", part.get("value"))
+            results.append({"role": "tool", "content": content, "tool_call_id": part.get("tool_use_id")})
+        else:
+            others.append(part)
     if results and not others:
         return results
     return [*results, turn | {"content": others}]
@@ -346,9 +331,7 @@ def _read_part_text(part: dict[str, Any], column: str) -> str:
         return str(_parts_to_fields(value, "user", column)["content"])
     # A part may have only a `type`, because a null `text` is dropped when Arrow data is read.
     if isinstance(value, list | dict | bytes) or not (keys or len(part) == 1):
-        raise UserError(
-            f"A part of type {part['type']!r} in {column} needs a string as its `text` or `value`."
-        )
+        raise UserError(f"A {part['type']!r} part in {column} needs a string as its `text` or `value`.")
     return str(value)
 
 

@@ -134,9 +134,8 @@ class ReplyParser:
             # An empty block is missing from the message, but still counts as reasoning.
             if field.name in message or (field.open_re and field.open_re.search(rest)):
                 reasoning = _join_text(message.get(field.name))
-        return ParsedReply(
-            reasoning, _join_text(message.get("content")).removesuffix(terminator).strip(), calls
-        )
+        content = _join_text(message.get("content")).removesuffix(terminator).strip()
+        return ParsedReply(reasoning, content, calls)
 
     def _split_reasoning(self, text: str, terminator: str) -> tuple[str | None, str]:
         tags = self.tags
@@ -158,13 +157,11 @@ class ReplyParser:
         if not self._call_format:
             return
         reader, position = ToolCallReader(self._call_format, text, terminator), 0
-        openers: dict[str, Match] = {
-            field.name: field.open_re.search(text) for field in self._delimited_fields
-        }
-        while remaining := [field for field in self._delimited_fields if openers[field.name]]:
-            field = min(
-                remaining, key=lambda field: (openers[field.name].start(), -openers[field.name].end())
-            )
+        fields = self._delimited_fields
+        openers: dict[str, Match] = {field.name: field.open_re.search(text) for field in fields}
+        while remaining := [field for field in fields if openers[field.name]]:
+            # Take the field that opens first. Of two that open at the same position, the longer tag wins.
+            field = min(remaining, key=lambda f: (openers[f.name].start(), -openers[f.name].end()))
             opener = openers[field.name]
             if field.name == CALLS_FIELD:
                 end, calls = reader.read(opener)
@@ -331,9 +328,8 @@ class ReplyFormat:
     ) -> ParsedReply:
         target = self._render_target(reasoning, text, calls)
         terminator = next(filter(target.endswith, self.chat.terminators))
-        return parser.parse(
-            parser.find_prefill(self._probe_prompt) + target.removesuffix(terminator), terminator
-        )
+        prefill = parser.find_prefill(self._probe_prompt)
+        return parser.parse(prefill + target.removesuffix(terminator), terminator)
 
     def _render_target(self, reasoning: str | None, text: str, calls: list[ToolCall]) -> str:
         """Return the text that a model would generate for this reply to the probe question."""
@@ -343,9 +339,8 @@ class ReplyFormat:
 
     def _find_reasoning_field(self) -> str | None:
         for field in REASONING_FIELDS:
-            if PROBE_REASONING in self._try_render(
-                {"role": "assistant", "content": PROBE_TEXT, field: PROBE_REASONING}
-            ):
+            reply = {"role": "assistant", "content": PROBE_TEXT, field: PROBE_REASONING}
+            if PROBE_REASONING in self._try_render(reply):
                 return field
         return None if self.chat.reasoning_tags else REASONING_FIELDS[0]
 
@@ -375,6 +370,4 @@ class ReplyFormat:
 
     def _try_render(self, *messages: Message, generate: bool = False) -> str:
         """Render the probe question and the messages, or return "" if the template rejects them."""
-        with suppress(UserError):
-            return self._render([PROBE_QUESTION, *messages], generate)
-        return ""
+        return self.chat.template.try_render(PROBE_QUESTION, *messages, tools=self._tools, generate=generate)

@@ -24,6 +24,10 @@ def compile_any(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
+def has_placeholder(text: str) -> bool:
+    return _PLACEHOLDER_PREFIX in text
+
+
 class SpecialTokenEscaper:
     """Keeps the given special tokens as plain text where they occur inside messages.
 
@@ -55,9 +59,7 @@ class SpecialTokenEscaper:
 
     def unescape(self, text: str) -> str:
         """Replace placeholders by their special tokens."""
-        if not self.has_placeholder(text):
-            return text
-        return self._replace(text, compile_any(self.placeholders.values()))
+        return self._replace(text, compile_any(self.placeholders.values())) if has_placeholder(text) else text
 
     def _replace(self, value: Any, pattern: re.Pattern[str]) -> Any:
         if isinstance(value, str):
@@ -65,10 +67,6 @@ class SpecialTokenEscaper:
         if isinstance(value, dict):
             return {self._replace(key, pattern): self._replace(item, pattern) for key, item in value.items()}
         return [self._replace(item, pattern) for item in value] if isinstance(value, list | tuple) else value
-
-    @staticmethod
-    def has_placeholder(text: str) -> bool:
-        return _PLACEHOLDER_PREFIX in text
 
     def encode(self, text: str) -> list[int]:
         """Tokenise rendered text, encoding each placeholder as the plain text of its special token."""
@@ -83,15 +81,13 @@ class SpecialTokenEscaper:
 
     @cached_property
     def _placeholder_tokenizer(self) -> tuple[Any, dict[int, int], set[int]]:
-        """A copy of the backend whose special tokens are renamed to their placeholders.
+        """Copy the backend, and rename the copy's special tokens to their placeholders.
 
-        With it come a map from the copy's added-token ids to the original's, and the special tokens' ids.
+        Returns the copy, a map from its added tokens' ids to the original ids, and the special tokens' ids.
         """
         state = json.loads(self.backend.to_str())
         for token in state["added_tokens"]:
             token["content"] = self.placeholders.get(token["content"], token["content"])
         tokenizer = type(self.backend).from_str(json.dumps(state))
-        original_ids = {
-            tokenizer.token_to_id(token["content"]): token["id"] for token in state["added_tokens"]
-        }
+        original_ids = {tokenizer.token_to_id(t["content"]): t["id"] for t in state["added_tokens"]}
         return tokenizer, original_ids, set(map(self.backend.token_to_id, self.placeholders))

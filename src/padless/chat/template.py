@@ -1,5 +1,6 @@
 """Render a Jinja chat template, and check that it leaves nothing of a dialogue out."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,7 @@ _METADATA_SUFFIXES = frozenset(
     {"id", "ids", "uuid", "identifier", "index", "type", "status", "model", "language", "lang", "country"}
     | {"ip", "timestamp", "time", "date", "created", "updated", "at"}
 )
-_MODEL_FACING_PREFIXES = ("tool", "call", "function", "reason", "think")
+_MODEL_FACING_PREFIXES = ("tool", "call", "function", "reason", "think")  # never metadata, as `tool_type`
 
 
 class ChatTemplate:
@@ -57,6 +58,12 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise self.error(f"failed: {first_line(error).rstrip('.')}", "") from error
+
+    def try_render(self, *messages: Message, tools: Any = None, generate: bool = False) -> str:
+        """Return the messages as text, or "" if the template rejects them."""
+        with suppress(UserError):
+            return self.render(list(messages), tools, generate)
+        return ""
 
     @cached_property
     def _compiled(self) -> tuple[Any, dict[str, Any]]:
@@ -118,11 +125,8 @@ class OmissionChecker:
             num_calls = len(message.get("tool_calls") or ())
             if any(_make_sentinel(index, call) not in text for call in range(num_calls)):
                 raise self.template.error("leaves out tool calls")
-            if (
-                message["role"] != "assistant"
-                and message.get("content")
-                and _make_sentinel(index) not in text
-            ):
+            is_marked = message["role"] != "assistant" and message.get("content")
+            if is_marked and _make_sentinel(index) not in text:
                 raise self.template.error(f"leaves out a {message['role']} message")
         if tools and renders_the_same(messages, None):
             remedy = f"{USE_ANOTHER_TEMPLATE} Or set {format_ignore_override(self.data, 'tools')}."
@@ -144,12 +148,8 @@ class OmissionChecker:
         """List the message fields that the template must show: all but metadata and the ignored ones."""
         if not self.data.strict_columns:
             return []
-        fields = {
-            field: normalise_name(field) for message in messages for field in _list_text_fields(message)
-        }
-        return sorted(
-            field for field, name in fields.items() if not (name in self.ignored or _is_metadata(name))
-        )
+        names = {field: normalise_name(field) for message in messages for field in _list_text_fields(message)}
+        return sorted(f for f, name in names.items() if not (name in self.ignored or _is_metadata(name)))
 
 
 def _list_text_fields(message: Message) -> list[str]:

@@ -13,9 +13,9 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from padless.chat.messages import Message, find_reasoning_tags
+from padless.chat.messages import find_reasoning_tags
 from padless.chat.response_templates import BUILT_IN_TEMPLATES
-from padless.chat.special_tokens import SpecialTokenEscaper, compile_any
+from padless.chat.special_tokens import SpecialTokenEscaper, compile_any, has_placeholder
 from padless.chat.template import ChatTemplate
 from padless.config import DataConfig, ModelConfig
 from padless.errors import UserError, first_line
@@ -85,9 +85,8 @@ class ChatTokenizer:
         if PROBE_QUESTION["content"] not in prompt or _REPLY["content"] not in finished:
             raise self.template.error("leaves out the messages' content")
         head, _, tail = finished.rpartition(_REPLY["content"])
-        self.generation_suffix = (
-            "" if head.startswith(prompt) else prompt[len(find_common_prefix(prompt, head)) :]
-        )
+        shared = prompt if head.startswith(prompt) else find_common_prefix(prompt, head)
+        self.generation_suffix = prompt[len(shared) :]
 
         added = tokenizer.added_tokens_decoder.items()
         self._added_ids = {token.content: token_id for token_id, token in added if token.content.strip()}
@@ -95,13 +94,12 @@ class ChatTokenizer:
         # GLM's templates close no turn: a reply ends with the token that opens the next one.
         self._next_turn_token = ""
         if not tail:
-            two_turns = self._try_render(PROBE_QUESTION, _REPLY, PROBE_QUESTION, generate=True)
+            two_turns = self.template.try_render(PROBE_QUESTION, _REPLY, PROBE_QUESTION, generate=True)
             self._next_turn_token = self._find_leading_token(two_turns.partition(_REPLY["content"])[2])
         self.end_of_turn = self._next_turn_token or self._find_end_of_turn(tail, eos_ids)
         self.trailer = tail.split(self.end_of_turn, 1)[-1]
-        ends = {text for text, token_id in self._added_ids.items() if token_id in eos_ids} | {
-            self.end_of_turn
-        }
+        ends = {text for text, token_id in self._added_ids.items() if token_id in eos_ids}
+        ends.add(self.end_of_turn)
         self.end_of_call = self._find_end_of_call(ends, tail) or self.end_of_turn
         self.terminators = frozenset(ends | {self.end_of_call})
         self.terminator_pattern = compile_any(self.terminators)
@@ -115,9 +113,7 @@ class ChatTokenizer:
         split_texts = [self.split_turns(text) for text in texts]
         distinct = list(dict.fromkeys(chain.from_iterable(split_texts)))
         ids = dict(zip(distinct, self._encode_batch(distinct)))
-        ids |= {
-            turn: self.escaper.encode(turn) for turn in filter(SpecialTokenEscaper.has_placeholder, distinct)
-        }
+        ids |= {turn: self.escaper.encode(turn) for turn in filter(has_placeholder, distinct)}
         return [list(chain.from_iterable(map(ids.__getitem__, turns))) for turns in split_texts]
 
     def decode(self, ids: Any) -> str:
@@ -147,12 +143,11 @@ class ChatTokenizer:
             for key, value in self.template.kwargs.items()
             if key.isidentifier()
         )
-        if isinstance(tokenizer.chat_template, dict):
-            tokenizer.chat_template = {
-                name: defaults + text for name, text in tokenizer.chat_template.items()
-            }
+        template = tokenizer.chat_template
+        if isinstance(template, dict):
+            tokenizer.chat_template = {name: defaults + text for name, text in template.items()}
         else:
-            tokenizer.chat_template = defaults + tokenizer.chat_template
+            tokenizer.chat_template = defaults + template
         return tokenizer
 
     @property
@@ -166,20 +161,16 @@ class ChatTokenizer:
         if self.is_plain:
             return SpecialTokenEscaper((), self._backend)
         turns = (PROBE_QUESTION, _REPLY, PROBE_QUESTION, _REPLY)
-        rendered = self._try_render(_SYSTEM, *turns) or self._try_render(*turns)
+        rendered = self.template.try_render(_SYSTEM, *turns) or self.template.try_render(*turns)
         start, _, between_turns = rendered.partition(PROBE_QUESTION["content"])
         after_call, with_result = self._text_after_call
         # A system or tool turn may also hold tags that are part of its text, so only special tokens count.
         system_and_tool = start + with_result.removeprefix(commonprefix([after_call, with_result]))  # noqa: RUF071
-        found = {
-            text
-            for text in self._added_ids
-            if text in between_turns or (text in system_and_tool and text in self._special)
-        }
+        found = {text for text in self._added_ids if text in between_turns}
+        found |= {text for text in self._special & self._added_ids.keys() if text in system_and_tool}
         found = {text for text in found if not text.isalnum() and "think" not in text.lower()}
-        return SpecialTokenEscaper(
-            found | (self.terminators | {self.bos}) & self._added_ids.keys(), self._backend
-        )
+        found |= (self.terminators | {self.bos}) & self._added_ids.keys()
+        return SpecialTokenEscaper(found, self._backend)
 
     @cached_property
     def anchor(self) -> str:
@@ -242,12 +233,6 @@ class ChatTokenizer:
     def _find_leading_token(self, text: str) -> str:
         return max(filter(text.startswith, self._added_ids), key=len, default="")
 
-    def _try_render(self, *messages: Message, generate: bool = False) -> str:
-        """Render the messages, or return "" if the template rejects them."""
-        with suppress(UserError):
-            return self.render(list(messages), generate=generate)
-        return ""
-
     @cached_property
     def _text_after_call(self) -> tuple[str, str]:
         """The text after a tool call's argument: if the call ends the dialogue, and if a result follows."""
@@ -255,8 +240,8 @@ class ChatTokenizer:
             function = {"name": _RESULT["name"], "arguments": arguments}
             call = {"id": _RESULT["tool_call_id"], "type": "function", "function": function}
             turn = {"role": "assistant", "content": "", "tool_calls": [call]}
-            if after_call := self._try_render(PROBE_QUESTION, turn).partition(_ARGUMENT)[2]:
-                with_result = self._try_render(PROBE_QUESTION, turn, _RESULT, generate=True)
+            if after_call := self.template.try_render(PROBE_QUESTION, turn).partition(_ARGUMENT)[2]:
+                with_result = self.template.try_render(PROBE_QUESTION, turn, _RESULT, generate=True)
                 return after_call, with_result.partition(_ARGUMENT)[2]
         return "", ""
 
@@ -275,19 +260,14 @@ def load_chat_tokenizer(model: ModelConfig, data: DataConfig) -> ChatTokenizer:
         tokenizer.response_template = BUILT_IN_TEMPLATES[CHATML_TOOLS.stem]  # saved with the model
     origin = f"data.chat_template={data.chat_template}"
     if data.chat_template == "auto":
+        template, origin = tokenizer.chat_template, model.name_or_path
         # Some multimodal models, such as Mistral Small 3.1, keep their template only in the processor's file.
-        template = tokenizer.chat_template or _read_optional_json(model, "chat_template.json").get(
-            "chat_template"
-        )
-        origin = model.name_or_path
+        template = template or _read_optional_json(model, "chat_template.json").get("chat_template")
     settings = template, dict(data.template_kwargs), _read_eos_ids(model, tokenizer), origin
     chat = ChatTokenizer(tokenizer, *settings)
     # A new token that delimits turns is no part of a reply's text, so it becomes a special token.
-    delimiters = [
-        token
-        for token in find_new_tokens(model)
-        if token in chat.terminators or token in chat.escaper.placeholders
-    ]
+    new_tokens = find_new_tokens(model)
+    delimiters = [token for token in new_tokens if token in {*chat.terminators, *chat.escaper.placeholders}]
     if delimiters:
         _add_tokens(tokenizer, delimiters, special=True)
         chat = ChatTokenizer(tokenizer, *settings)
@@ -336,9 +316,8 @@ def describe_vocab_mismatch(ours: Any, theirs: Any) -> str | None:
     if not different:
         return None
     token = min(different, key=lambda item: item[1])[0]
-    return (
-        f"the id of {token!r} is {there.get(token, 'missing')} there, and {here.get(token, 'missing')} here"
-    )
+    our_id, their_id = here.get(token, "missing"), there.get(token, "missing")
+    return f"the id of {token!r} is {their_id} there, and {our_id} here"
 
 
 def collect_eos_ids(tokenizer: Any, *declared: int | list[int] | None) -> set[int]:

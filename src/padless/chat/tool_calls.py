@@ -56,13 +56,11 @@ class ToolCallFormat:
         self.has_bare_values = bool(pattern and pattern.startswith("<"))
 
         # A template for one call's body: it starts with the delimiters' captures, and has no closing tag.
-        self._capture_names = list(
-            {**self.opener.groupindex, **(self.closer.groupindex if self.closer else {})}
-        )
+        closer_groups = self.closer.groupindex if self.closer else {}
+        self._capture_names = list({**self.opener.groupindex, **closer_groups})
         head = "".join(f"(?P<{name}>.*?){_SEPARATOR}" for name in self._capture_names)
-        body = {
-            k: v for k, v in template["fields"][CALLS_FIELD].items() if not k.startswith(("open", "close"))
-        }
+        settings = template["fields"][CALLS_FIELD]
+        body = {key: value for key, value in settings.items() if not key.startswith(("open", "close"))}
         self._body_template = load_response_template(
             {"start_anchor": _SEPARATOR, "fields": {CALLS_FIELD: body | {"open_pattern": _SEPARATOR + head}}}
         )
@@ -153,9 +151,8 @@ class ToolCallReader:
                 if self._retries_left < 0:
                     return
                 # A bare value must not swallow the next call, unless it has opened a call that it quotes.
-                next_call = syntax.has_bare_values and syntax.opener.search(
-                    text, previous.end(), closer.start()
-                )
+                gap = previous.end(), closer.start()
+                next_call = syntax.has_bare_values and syntax.opener.search(text, *gap)
                 if next_call and syntax.count_open_calls(text[opener.end() : previous.end()]) < 0:
                     return
             previous = closer
@@ -187,15 +184,13 @@ def _validate_call(call: Any) -> tuple[str, dict[str, Any]]:
     function = call.get("function", call)
     name = function["name"]
     arguments = {} if function.keys() == {"name"} else function["arguments"]
-    if not (isinstance(name, str) and name and isinstance(arguments, dict)) or _is_too_deep(
-        arguments, MAX_DEPTH
-    ):
+    if not (isinstance(name, str) and name and isinstance(arguments, dict)) or _is_too_deep(arguments):
         raise ValueError
     json.dumps([name, arguments], allow_nan=False, ensure_ascii=False).encode()  # rejects NaN and surrogates
     return name, arguments
 
 
-def _is_too_deep(value: Any, levels_left: int) -> bool:
+def _is_too_deep(value: Any, levels_left: int = MAX_DEPTH) -> bool:
     if not isinstance(value, list | dict):
         return False
     items = value.values() if isinstance(value, dict) else value

@@ -19,7 +19,7 @@ from padless.chat.fields import format_ignore_override
 from padless.chat.loss_mask import LossMaskSplitter, adapt_arguments
 from padless.chat.messages import Dialogue, Message, is_blank, one_turn, to_messages
 from padless.chat.reply_format import PROBE_ARGUMENT, PROBE_REASONING, PROBE_TEXT, ReplyFormat
-from padless.chat.special_tokens import SpecialTokenEscaper, compile_any
+from padless.chat.special_tokens import SpecialTokenEscaper, compile_any, has_placeholder
 from padless.chat.tokenizer import ChatTokenizer
 from padless.chat.tool_calls import ONE_CALL, ParsedCall
 from padless.config import DataConfig
@@ -44,19 +44,15 @@ class PromptEncoder:
 
     def __init__(self, chat: ChatTokenizer) -> None:
         self.chat = chat
-        control_tokens = {
-            token.content
-            for token in chat.tokenizer.added_tokens_decoder.values()
-            if token.special
-            or (
-                token.content in chat.template.source and token.content[0] + token.content[-1] in ("<>", "[]")
-            )
-        }
+        control_tokens = set()
+        for token in chat.tokenizer.added_tokens_decoder.values():
+            is_tag = token.content[:1] + token.content[-1:] in ("<>", "[]")
+            if token.special or (is_tag and token.content in chat.template.source):
+                control_tokens.add(token.content)
         if tags := chat.reasoning_tags:  # a task may well ask for reasoning between the model's own tags
             control_tokens -= {tags.opener, tags.closer}
-        self.escaper = SpecialTokenEscaper(
-            control_tokens | chat.escaper.placeholders.keys(), chat.escaper.backend
-        )
+        control_tokens.update(chat.escaper.placeholders)
+        self.escaper = SpecialTokenEscaper(control_tokens, chat.escaper.backend)
         self._turn_delimiters = compile_any(chat.escaper.placeholders)
 
     def escape_turn_tokens(self, value: Any) -> Any:
@@ -91,16 +87,14 @@ class PromptEncoder:
     def _encode_turns(self, turns: list[str], preceding_ids: Tokens) -> list[list[int]]:
         if not (turns and len(preceding_ids)):
             return list(map(self._encode_one, turns))
-        # A lead is added and stripped again, or the first turn would be tokenised as the start of a text.
+        # Prepend a token and strip its id again, or the first turn would be tokenised as the start of a text.
         lead = self.chat.end_of_turn if preceding_ids[-1] in self.chat.stop_ids else self.chat.anchor
         lead_ids, first, *others = map(self._encode_one, [lead, lead + turns[0], *turns[1:]])
         return [first[len(lead_ids) :], *others]
 
     def _encode_one(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # a tool's output may hold a lone surrogate
-        return (
-            self.escaper.encode(text) if self.escaper.has_placeholder(text) else self.chat.encode([text])[0]
-        )
+        return self.escaper.encode(text) if has_placeholder(text) else self.chat.encode([text])[0]
 
 
 @dataclass(frozen=True)
@@ -136,11 +130,8 @@ class Transcript:
         self._encoder, self._stop_strings = factory.encoder, factory.stop_strings
         self._start = start
         self._history = list(start.history)
-        self._prompt, self._generation_prompt, self._prefill = (
-            start.prompt,
-            start.generation_prompt,
-            start.prefill,
-        )
+        self._prompt = start.prompt
+        self._generation_prompt, self._prefill = start.generation_prompt, start.prefill
         self._pending: _SampledReply | None = None
         self._prompt_is_current = True
         self._num_calls = 0
@@ -217,9 +208,8 @@ class Transcript:
             marker = "" if self._generation_prompt.rstrip().endswith(tags.closer) else tags.closer
         elif reasoning is not None:
             marker = reasoning = PROBE_REASONING
-        calls = [
-            ToolCall(call.id, self._encoder.escape_all(call.name), {"text": PROBE_ARGUMENT}) for call in calls
-        ]
+        escape = self._encoder.escape_all
+        calls = [ToolCall(call.id, escape(call.name), {"text": PROBE_ARGUMENT}) for call in calls]
         return self._format.build_message(reasoning, PROBE_TEXT if text or not calls else "", calls), marker
 
     def _render(self, messages: Messages) -> str:
@@ -233,9 +223,8 @@ class Transcript:
         previous = self._generation_prompt
         if not text.startswith(previous):
             return None
-        probed = self._render(
-            [*self._history[: reply.history_index], reply.probe, *self._history[reply.history_index + 1 :]]
-        )
+        index = reply.history_index
+        probed = self._render([*self._history[:index], reply.probe, *self._history[index + 1 :]])
         added = probed[len(previous) :]
         after = self._format.find_text_after_probe(added)
         if after is None or not (probed.startswith(previous) and text.endswith(after)):
@@ -318,10 +307,8 @@ class TranscriptFactory:
         def render(messages: Messages, generate: bool) -> str:
             return self.chat.render(messages, tools, generate, kwargs)
 
-        escaped = encoder.escape_turn_tokens(
-            _add_opening(messages, encoder.escape_all(opening), dialogue.continues)
-        )
-        escaped = adapt_arguments(escaped, render)
+        escaped = _add_opening(messages, encoder.escape_all(opening), dialogue.continues)
+        escaped = adapt_arguments(encoder.escape_turn_tokens(escaped), render)
         history = escaped[:-1] if dialogue.continues else escaped
         generation_prompt = render(history, True)
         text = self._splitter.render_prefill(escaped, render) if dialogue.continues else generation_prompt

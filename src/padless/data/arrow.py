@@ -112,12 +112,9 @@ def _restore_objects(array: Any, in_tool: bool) -> list[Any]:
     """Convert a struct array to dicts, without the null keys that Arrow adds to give all rows one schema."""
     fields = dict(zip(array.type.names, array.flatten()))
     # If all objects have the same keys, Arrow added none, and a tool call's null argument is a real one.
-    keep_nulls = in_tool and all(
-        f.null_count == array.null_count or f.type == "null" for f in fields.values()
-    )
-    columns = {
-        name: _restore_values(field, in_tool or name in _TOOL_FIELDS) for name, field in fields.items()
-    }
+    has_same_keys = all(f.null_count == array.null_count or f.type == "null" for f in fields.values())
+    keep_nulls = in_tool and has_same_keys
+    columns = {name: _restore_values(f, in_tool or name in _TOOL_FIELDS) for name, f in fields.items()}
     return [
         {name: column[n] for name, column in columns.items() if keep_nulls or column[n] is not None}
         if valid

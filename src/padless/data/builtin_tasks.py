@@ -7,10 +7,14 @@ import hashlib
 import json
 import operator
 import random
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from padless.batch import Kind
 from padless.data.rows import FractionCallback, NumberedRows, Row, RowSource
 from padless.errors import UserError
+
+T = TypeVar("T")
 
 HELD_OUT_NOTES = 32
 MAX_FILLERS = 12
@@ -61,14 +65,8 @@ def generate_cities(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[R
     held_out = [
         _make_note(rng, (CITIES, HELD_OUT_CITIES)[n % 2], wordy=n % 4 < 2) for n in range(HELD_OUT_NOTES)
     ]
-    taken = {row["prompt"] for row in held_out}
-    rng = random.Random(seed)
-    train: list[Row] = []
-    while len(train) < size:
-        row = _make_note(rng, CITIES, wordy=len(train) % 2 == 0)
-        if row["prompt"] not in taken:
-            train.append(row)
-    return train, held_out
+    rng, get_prompt = random.Random(seed), operator.itemgetter("prompt")
+    return _draw_unseen(lambda n: _make_note(rng, CITIES, n % 2 == 0), size, held_out, get_prompt), held_out
 
 
 def _make_note(rng: random.Random, cities: tuple[str, ...], wordy: bool) -> Row:
@@ -91,16 +89,11 @@ PAPERS = ("note", "letter", "ticket", "postcard", "diary", "receipt")
 def generate_drawers(kind: Kind, size: int, seed: int) -> tuple[list[Row], list[Row]]:
     """Return (train, held-out) games for `env=drawers`: open the right drawer, and report the city in it."""
     if kind != "prompts":
-        raise UserError("The task drawers has no replies to learn from. Play it with grpo.py env=drawers.")
+        raise UserError("The task drawers has no replies to learn from. Use it with grpo.py env=drawers.")
     rng = random.Random("held out")
     held_out = [_make_game(rng, (CITIES, HELD_OUT_CITIES)[n % 2]) for n in range(HELD_OUT_GAMES)]
-    taken = set(map(_get_placement, held_out))
     rng = random.Random(seed)
-    train: list[Row] = []
-    while len(train) < size:
-        if _get_placement(row := _make_game(rng, CITIES)) not in taken:
-            train.append(row)
-    return train, held_out
+    return _draw_unseen(lambda _: _make_game(rng, CITIES), size, held_out, _get_placement), held_out
 
 
 def _make_game(rng: random.Random, cities: tuple[str, ...]) -> Row:
@@ -108,9 +101,7 @@ def _make_game(rng: random.Random, cities: tuple[str, ...]) -> Row:
     for colour, paper, city in zip(*(rng.sample(pool, DRAWERS) for pool in (COLOURS, PAPERS, cities))):
         text = rng.choice(MENTIONS).format(person=rng.choice(PEOPLE), city=city)
         drawers[colour] = {"paper": paper, "text": text, "city": city}
-    locations = " ".join(
-        f"The {drawer['paper']} is in the {colour} drawer." for colour, drawer in drawers.items()
-    )
+    locations = " ".join(f"The {drawers[colour]['paper']} is in the {colour} drawer." for colour in drawers)
     wanted = rng.choice(list(drawers.values()))
     prompt = f"{locations}\n\nWhere is the {wanted['paper']}? Answer in one short sentence."
     return {"prompt": prompt, "answer": wanted["city"], "drawers": drawers}
@@ -171,12 +162,9 @@ def generate_calculator(kind: Kind, size: int, seed: int) -> tuple[list[Row], li
     SFT rows demonstrate the call on only the first story of each operation, which leaves the others for RL.
     """
     if kind in ("pairs", "labelled"):
-        raise UserError(
-            "The task calculator has no pairs. Use it with sft.py, or with grpo.py env=calculator."
-        )
+        raise UserError("The task calculator has no pairs. Use it with sft.py or grpo.py env=calculator.")
     rng = random.Random("held out")
     held_out = [_draw_problem(rng, sign) for sign in [*OPERATIONS] * (HELD_OUT_QUESTIONS // len(OPERATIONS))]
-    taken = {frozenset(problem) for problem in held_out}  # with the operands in either order
 
     def make_rows(problems: list[_Problem], rng: random.Random) -> list[Row]:
         if kind == "prompts":
@@ -187,15 +175,13 @@ def generate_calculator(kind: Kind, size: int, seed: int) -> tuple[list[Row], li
         ]
 
     train_rng = random.Random(f"{kind} {seed}")
-    train: list[_Problem] = []
-    while len(train) < size:
-        problem = _draw_problem(train_rng, train_rng.choice([*OPERATIONS]))
-        if frozenset(problem) not in taken:
-            train.append(problem)
+    # Compared as sets, two problems are the same whatever the order of their operands.
+    train = _draw_unseen(lambda _: _draw_problem(train_rng), size, held_out, frozenset)
     return make_rows(train, train_rng), make_rows(held_out, rng)
 
 
-def _draw_problem(rng: random.Random, sign: str) -> _Problem:
+def _draw_problem(rng: random.Random, sign: str = "") -> _Problem:
+    sign = sign or rng.choice([*OPERATIONS])
     if sign in "+-":
         smaller, larger = sorted(rng.sample(range(1000, 10_000), 2))
         return larger, sign, smaller
@@ -227,6 +213,17 @@ def open_task(name: str, kind: Kind, size: int, seed: int) -> tuple[RowSource, R
     """Generate a built-in task's `size` training rows and its held-out rows."""
     train, held_out = _TASKS[name](kind, size, seed)
     return _wrap_rows(name, train), _wrap_rows(f"held-out {name}", held_out)
+
+
+def _draw_unseen(draw: Callable[[int], T], size: int, held_out: list[T], key: Callable[[T], Any]) -> list[T]:
+    """Return `size` items from `draw(index)`, drawing again wherever an item's `key` is a held-out one's."""
+    taken = set(map(key, held_out))
+    items: list[T] = []
+    while len(items) < size:
+        item = draw(len(items))
+        if key(item) not in taken:
+            items.append(item)
+    return items
 
 
 def _wrap_rows(name: str, rows: list[Row]) -> RowSource:

@@ -2,6 +2,8 @@
 
 A *key* is a column's name as the row has it, and a *name* is a key after `normalise_name`. A *shape* is a set
 of standard columns that makes a complete row, such as prompt and completion.
+
+An RL run's `samples.jsonl` can be read as SFT data too; the functions at the end of the file handle it.
 """
 
 import re
@@ -43,7 +45,12 @@ USUAL_NAMES = {
     "template_kwargs": ("chat_template_kwargs",),
 }
 LABEL_NAMES = ("label", "is_correct", "correct", "desirable")
-LABELLED_FALSE = "whose label is false"  # a reason for dropping a row
+# Reasons for dropping a row.
+LABELLED_FALSE = "whose label is false"
+NO_COMPLETE_REPLY = "of samples with no whole reply"
+# The keys of a line in an RL run's `samples.jsonl`, and the further keys of a multi-turn episode's line.
+_SAMPLE_KEYS = frozenset({"step", "index", "truncated", "reward"})
+_EPISODE_KEYS = frozenset({"messages", "turns", "end", "tool_calls", "tool_errors"})
 # The shapes that each kind of data accepts, the preferred one first.
 _PAIRS = (("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected"))
 SHAPES: dict[Kind, tuple[tuple[str, ...], ...]] = {
@@ -136,9 +143,8 @@ class ColumnMapper:
             self._usual_names["label"] = LABEL_NAMES
         if self.takes_margin:
             self._usual_names["margin"] = ("margin",)
-        self.configured = {
-            column: normalise_name(name) for column, name in asdict(data.columns).items() if name
-        }
+        names = asdict(data.columns)
+        self.configured = {column: normalise_name(name) for column, name in names.items() if name}
         self.template_columns = find_template_columns(data)
         self.ignored = set(map(normalise_name, data.ignore_columns))
         if both := self.ignored & {*self.configured.values(), *self.template_columns}:
@@ -217,12 +223,8 @@ class ColumnMapper:
                 found[column] = free[0]
         if not self._required or is_logged_sample(row):  # a run's log may mix episodes and single replies
             self._required = self._choose_shape(found, keys)
-            if (
-                self.kind == "replies"
-                and "messages" in self._required
-                and "chosen" in found
-                and _lacks_reply(row, keys_by_name[found["messages"]], keys_by_name[found["chosen"]])
-            ):
+            has_both = self.kind == "replies" and "messages" in self._required and "chosen" in found
+            if has_both and _lacks_reply(row, keys_by_name[found["messages"]], keys_by_name[found["chosen"]]):
                 self._required["chosen"] = found["chosen"]
         required = self._get_required(found, keys_by_name)
         for name in required.values():
@@ -232,17 +234,15 @@ class ColumnMapper:
         optional = self._list_optional(required, found, keys_by_name)
         names = required | {column: found[column] for column in optional if column in found}
         for name in names.values():
-            alike = [key for key in keys if normalise_name(key) == name]
+            alike = [repr(key) for key in keys if normalise_name(key) == name]
             if len(alike) > 1:
-                raise UserError(
-                    f"The columns {format_names(map(repr, alike))} differ only in case or spacing."
-                )
+                raise UserError(f"The columns {format_names(alike)} differ only in case or spacing.")
         for column in ("completion", "answer", "chosen"):
             if names.get(column) in self.template_columns:
                 name = names[column]
                 raise UserError(
-                    f"{self.data.key('prompt_template')} would give away {name}. For the word, write "
-                    f"{{{{{name}}}}}."
+                    f"{self.data.key('prompt_template')} would give away {name} by putting it in the prompt. "
+                    f"If the braces are meant as text, write {{{{{name}}}}}."
                 )
         row_shape = self._find_best_shape(found) or ()
         skipped = [
@@ -337,21 +337,8 @@ def _pick_first(found: dict[str, str], *columns: str) -> dict[str, str]:
 def _lacks_reply(row: Row, messages_key: str, chosen_key: str) -> bool:
     """Return whether the messages end without a reply, so that `chosen` supplies it."""
     messages = to_messages(parse_structured(row[messages_key], messages_key) or [], "user", messages_key)
-    return (
-        isinstance(row[chosen_key], str | list | dict)
-        and bool(messages)
-        and messages[-1]["role"] != "assistant"
-    )
-
-
-# MERGED: Read an RL run's `samples.jsonl` as SFT data.
-# MERGED: An episode's line has the whole dialogue in `messages`. Its `prompt` and `completion` only repeat the first
-# MERGED: question and the last reply, so they must not be read as a dialogue of their own. A reply that was cut off is
-# MERGED: left out, since it would be trained on with an end-of-turn token that the model never generated.
-
-NO_COMPLETE_REPLY = "of samples with no whole reply"  # a reason for dropping a row
-_SAMPLE_KEYS = frozenset({"step", "index", "truncated", "reward"})
-_EPISODE_KEYS = frozenset({"messages", "turns", "end", "tool_calls", "tool_errors"})
+    awaits_reply = bool(messages) and messages[-1]["role"] != "assistant"
+    return awaits_reply and isinstance(row[chosen_key], str | list | dict)
 
 
 def is_logged_sample(row: Row) -> bool:
@@ -363,7 +350,10 @@ def is_logged_episode(row: Row) -> bool:
 
 
 def drop_if_cut_off(row: Row, columns: dict[str, str]) -> None:
-    """Raise `UnusableRow` for a logged sample whose truncated `completion` would be trained on."""
+    """Raise `UnusableRow` for a logged sample whose truncated `completion` would be trained on.
+
+    Training would add an end-of-turn token that the model never generated.
+    """
     is_trained_on = columns.get("completion") == "completion" and is_logged_sample(row)
     if is_trained_on and parse_flag(row["truncated"]) and row.get("end") != "out_of_turns":
         raise UnusableRow(NO_COMPLETE_REPLY)
@@ -372,6 +362,7 @@ def drop_if_cut_off(row: Row, columns: dict[str, str]) -> None:
 def keep_sampled_replies(row: Row, configured: dict[str, str], data: DataConfig) -> None:
     """Edit a logged episode in place so that only the complete replies that the model sampled are trained on.
 
+    The row's `prompt` and `completion` only repeat the first question and the last reply of its `messages`.
     Replies that were part of the prompt get a `weight` of 0. `configured` is `data.columns`, normalised.
     """
     if configured.get("prompt") == "messages":
@@ -386,9 +377,7 @@ def keep_sampled_replies(row: Row, configured: dict[str, str], data: DataConfig)
     try:
         sampled = replies[max(len(replies) - int(float(row["turns"])), 0) :]
     except (TypeError, ValueError, OverflowError):
-        raise UserError(
-            f"turns must count the episode's replies, not be {str(row['turns'])[:40]!r}."
-        ) from None
+        raise UserError(f"turns must be the number of replies, not {str(row['turns'])[:40]!r}.") from None
     for index in replies[: len(replies) - len(sampled)]:
         messages[index]["weight"] = 0
     if row["end"] == "cut_off" or (row["end"] == "out_of_room" and sampled[-1:] == [len(messages) - 1]):

@@ -33,16 +33,13 @@ def read_csv(file: IO[str], suffix: str, data: DataConfig) -> NumberedRows:
         return
     header_index, delimiter = _find_header(head, "," if suffix == ".csv" else "\t", data)
     header = [cell.strip() for cell in _split_cells(head[header_index], delimiter)]
-    starts_with_header = header_index == 0 and not get_known_names(data).isdisjoint(
-        map(normalise_name, header)
-    )
+    starts_with_header = header_index == 0 and get_known_names(data) & set(map(normalise_name, header))
     if suffix == ".txt" and not starts_with_header and (delimiter != "\t" or len(header) < 2):
         raise RowError(header_index + 1, "A .txt file must be a table, with a header such as `text`.")
     _check_header(header, header_index + 1)
     min_cells = max((number for number, name in enumerate(header, 1) if name), default=0)
-    text_columns = {
-        name for name in header if normalise_name(name) == normalise_name(data.columns.text or "text")
-    }
+    text_name = normalise_name(data.columns.text or "text")
+    text_columns = {name for name in header if normalise_name(name) == text_name}
 
     quoted = data.quoting != "none"
     if data.quoting == "auto" and delimiter == "\t" and '"' not in head[header_index]:
@@ -105,9 +102,8 @@ def _find_header(head: list[str], default_delimiter: str, data: DataConfig) -> t
     nonblank = [index for index, line in enumerate(head) if line.strip()]
 
     def list_names(index: int, delimiter: str) -> list[str]:
-        return [
-            normalise_name(cell) for cell in _split_cells(head[index][:100_000], delimiter) if cell.strip()
-        ]
+        cells = _split_cells(head[index][:100_000], delimiter)
+        return [normalise_name(cell) for cell in cells if cell.strip()]
 
     def score(candidate: tuple[int, str]) -> tuple[int, int, bool]:
         names = set(list_names(*candidate))
@@ -132,11 +128,9 @@ def _find_header(head: list[str], default_delimiter: str, data: DataConfig) -> t
             is_title = is_last_above and not (same_width and index + 1 == best)
         if not is_title:
             return index, mark
-    # Below an unbroken run of full rows, the best line is one more row, and the run's first is the header.
+    # If several full rows directly precede the best line, it is a data row too, and the first is the header.
     width = max(len(list_names(best, delimiter)), 2)
-    full_rows = list(
-        takewhile(lambda index: len(list_names(index, delimiter)) >= width, reversed(range(best)))
-    )
+    full_rows = list(takewhile(lambda i: len(list_names(i, delimiter)) >= width, reversed(range(best))))
     if len(full_rows) > 1 and not num_configured:
         return full_rows[-1], delimiter
     return best, delimiter

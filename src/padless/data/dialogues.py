@@ -199,15 +199,11 @@ class DialogueReader:
             if "messages" in columns and prompt[-1:] == sides[0]:  # often the whole of the chosen dialogue
                 prompt = prompt[:-1]
             return build_dialogue(prompt, sides)
-        if self.mapper.prompt_column and not is_hh_transcript(row[keys[0]]):
-            raise UserError(
-                f"The row has no {self.mapper.prompt_column}. Its columns are: {format_names(row)}."
-            )
+        if (name := self.mapper.prompt_column) and not is_hh_transcript(row[keys[0]]):
+            raise UserError(f"The row has no {name}. Its columns are: {format_names(row)}.")
         if not all(isinstance(row[key], str) for key in keys):
-            raise UserError(
-                "chosen and rejected hold replies alone. Name the prompt with "
-                f"{self.data.key('columns.prompt')}."
-            )
+            key = self.data.key("columns.prompt")
+            raise UserError(f"chosen and rejected hold replies alone. Name the prompt with {key}.")
         dialogue = split_shared_text([row[key] for key in keys], self.has_template)
         return self._merge_prompt_column(dialogue, row, columns)
 
@@ -232,9 +228,8 @@ class DialogueReader:
         first = next((index for index, message in enumerate(prompt) if message["role"] == "user"), None)
         if first is None:
             raise UnusableRow("with no prompt")
-        values = {normalise_name(key): value for key, value in row.items()} | {
-            "prompt": prompt[first]["content"]
-        }
+        values = {normalise_name(key): value for key, value in row.items()}
+        values["prompt"] = prompt[first]["content"]
 
         def fill(match: re.Match[str]) -> str:
             if match[1] is None:  # a doubled brace
@@ -342,8 +337,8 @@ class InputAppender:
             self.already_in_prompts = stands_apart or (len(text) >= SHORT_INPUT and text in prompt)
         if self.already_in_prompts and self.data.strict_columns and not stands_apart:
             raise UserError(
-                f"The first prompt with an {key} quotes it, but it is not clear that all do. Put {key} below "
-                f"every prompt with {self.data.key('columns.input')}={key}, or leave it out with "
+                f"The first prompt already contains its {key}, but it is not clear that all do. Put {key} "
+                f"below every prompt with {self.data.key('columns.input')}={key}, or leave it out with "
                 f"{format_ignore_override(self.data, key)}."
             )
         return self.already_in_prompts
@@ -375,9 +370,7 @@ def _get_original_prompt(prompt: Messages, row: Row, columns: ColumnMap) -> str 
 
 
 def _get_roles_and_texts(messages: Messages) -> list[tuple[str, str]]:
-    return [
-        (message["role"], message["content"].strip()) for message in messages if message["role"] != "system"
-    ]
+    return [(turn["role"], turn["content"].strip()) for turn in messages if turn["role"] != "system"]
 
 
 def _parse_history(value: Any, key: str, data: DataConfig) -> Messages:
@@ -385,9 +378,7 @@ def _parse_history(value: Any, key: str, data: DataConfig) -> Messages:
     history = value or []
     if isinstance(value, str):
         history = parse_literal(value) if value.strip() else []
-    if isinstance(history, list) and all(
-        isinstance(pair, list | tuple) and len(pair) == 2 for pair in history
-    ):
+    if isinstance(history, list) and all(isinstance(p, list | tuple) and len(p) == 2 for p in history):
         roles = ("user", "assistant")
         history = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair)]
     if not (isinstance(history, list) and all(isinstance(message, dict) for message in history)):
@@ -404,15 +395,11 @@ def _add_tools_and_kwargs(dialogue: Dialogue, row: Row, columns: ColumnMap, data
         dialogue.tools = parse_list(row[key], key) or None
     if not dialogue.tools and (key := columns.get("functions")):
         functions = parse_list(row[key], key)
-        if not all(
-            isinstance(function, dict) and function.keys() & {"name", "function"} for function in functions
-        ):
-            raise UserError(
-                f"{key} must list schemas, each with a name. Or set {format_ignore_override(data, key)}."
-            )
-        dialogue.tools = [
-            f if "function" in f else {"type": "function", "function": f} for f in functions
-        ] or None
+        if not all(isinstance(f, dict) and f.keys() & {"name", "function"} for f in functions):
+            override = format_ignore_override(data, key)
+            raise UserError(f"{key} must list schemas, each with a name. Or set {override}.")
+        tools = [f if "function" in f else {"type": "function", "function": f} for f in functions]
+        dialogue.tools = tools or None
     if key := columns.get("template_kwargs"):
         kwargs = parse_structured(row[key], key) or {}
         if not isinstance(kwargs, dict):

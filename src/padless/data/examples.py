@@ -1,4 +1,7 @@
-"""Tokenised examples on disk, as flat arrays that every rank and every job of a sweep memory-maps."""
+"""Tokenised examples on disk, as flat arrays that are memory-mapped, and the cache that holds them.
+
+The cache lets all ranks and all jobs of a sweep tokenise a source only once.
+"""
 
 import copy
 import hashlib
@@ -42,6 +45,7 @@ _NOT_IN_FINGERPRINT = ("dropped_lengths", "details", "detail_offsets", "message_
 _METADATA_FILE = "metadata.json"
 
 Record = tuple[Any, dict[str, Any]]  # `Example.prompt` and `Example.row`
+ReportFn = Callable[[float, str], None]  # takes the fraction that is done, and a detail such as "1,200 rows"
 
 
 def short_digest(text: str) -> int:
@@ -109,9 +113,8 @@ class ExampleWriter:
     def finish(self, **metadata: Any) -> None:
         """Flush, and write the metadata together with the fingerprint and each file's size."""
         self.flush()
-        metadata["digest"] = digest_files(
-            self._folder / name for name in ARRAYS if name not in _NOT_IN_FINGERPRINT
-        )
+        fingerprinted = [name for name in ARRAYS if name not in _NOT_IN_FINGERPRINT]
+        metadata["digest"] = digest_files(self._folder / name for name in fingerprinted)
         metadata["sizes"] = {name: (self._folder / name).stat().st_size for name in ARRAYS}
         (self._folder / _METADATA_FILE).write_text(json.dumps(metadata))
 
@@ -179,9 +182,7 @@ class Examples:
             return np.zeros(0, np.uint64)
         tokens = self._arrays["tokens"].data
         bounds = self._arrays["token_offsets"][self._arrays["sequence_offsets"]].tolist()
-        digests = (
-            hashlib.blake2b(tokens[start:end], digest_size=8).digest() for start, end in pairwise(bounds)
-        )
+        digests = (hashlib.blake2b(tokens[i:j], digest_size=8).digest() for i, j in pairwise(bounds))
         return np.frombuffer(b"".join(digests), np.uint64)[self._stored_indices]
 
     def tag(self, source: str) -> "Examples":
@@ -229,11 +230,6 @@ class ConcatExamples:
         return self._datasets[which][index - self._starts[which]]
 
 
-# MERGED: The tokenisation cache, which lets all ranks and all jobs of a sweep tokenise a source only once.
-
-ReportFn = Callable[[float, str], None]  # takes the fraction that is done, and a detail such as "1,200 rows"
-
-
 def get_or_build(settings: Any, name: str, build: Callable[[Path, ReportFn], None]) -> Path:
     """Return the cached folder of examples for these settings, calling `build` to fill it if there is none.
 
@@ -255,9 +251,8 @@ def get_or_build(settings: Any, name: str, build: Callable[[Path, ReportFn], Non
             finally:
                 progress.path.unlink(missing_ok=True)
     except OSError as error:
-        raise UserError(
-            f"Cannot write the data cache in {root}: {error.strerror}. Set PADLESS_CACHE."
-        ) from error
+        message = f"Cannot write the data cache in {root}: {error.strerror}. Set PADLESS_CACHE."
+        raise UserError(message) from error
     return folder
 
 

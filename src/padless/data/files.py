@@ -73,10 +73,8 @@ def has_splits(names: Any) -> bool:
 def has_csv_files(names: Any) -> bool:
     """Return whether any of the files is a CSV or TSV file, whose values are all strings."""
     paths = list(_expand_names(names))
-    inside = [
-        file for path in paths if path.is_dir() for files in _group_by_split(path).values() for file in files
-    ]
-    return any(_get_format(file) in CSV_FORMATS for file in (*paths, *inside))
+    splits = [files for path in paths if path.is_dir() for files in _group_by_split(path).values()]
+    return any(_get_format(file) in CSV_FORMATS for files in (paths, *splits) for file in files)
 
 
 def _open_file(path: Path, data: DataConfig) -> RowSource:

@@ -42,9 +42,7 @@ def read_json(file: IO[str], known_columns: frozenset[str]) -> NumberedRows:
     except RowError as error:
         if str(error) != TOO_LARGE or is_array or error.number > 1:
             raise
-        advice = (
-            "If this object holds all the rows, save them one a line (pandas: orient='records', lines=True)."
-        )
+        advice = "If this object holds all the rows, save one a line (pandas: orient='records', lines=True)."
         raise RowError(error.number, f"{TOO_LARGE} {advice}") from None
     if len(first) == 1 and not is_array:
         line, wrapper = first[0]
@@ -153,30 +151,23 @@ def _unwrap_rows(line: int, wrapper: Row, known_columns: frozenset[str]) -> Iter
     if _all_are(dict, values):
         if all(map(str.isdigit, wrapper)):  # {index: {column: value}}
             return values
-        index = values[0].keys()
+        index = values[0].keys()  # {column: {index: value}}
         if all(value.keys() == index for value in values) and not index & {"role", "from", "messages"}:
-            return (
-                {name: column[key] for name, column in wrapper.items()} for key in index
-            )  # {column: {index: value}}
-    if wrapper.keys() - {"index"} == {"columns", "data"} and _all_are(
-        list, [wrapper["columns"], wrapper["data"]]
-    ):
-        columns, data = wrapper["columns"], wrapper["data"]  # pandas' orient="split"
+            return ({name: column[key] for name, column in wrapper.items()} for key in index)
+    columns, data = wrapper.get("columns"), wrapper.get("data")  # pandas' orient="split"
+    if isinstance(columns, list) and isinstance(data, list) and set(wrapper) <= {"columns", "data", "index"}:
         if not all(isinstance(row, list) and len(row) == len(columns) for row in data):
             raise RowError(line, "Each row of `data` must have a value for each of `columns`.")
         return (dict(zip(map(str, columns), row)) for row in data)
     if known_columns.isdisjoint(map(normalise_name, wrapper)):  # {"data": [row, ...]}
         lists = [name for name, value in wrapper.items() if isinstance(value, list) and _all_are(dict, value)]
         if len(lists) > 1:
-            raise RowError(
-                line, f"The file holds several lists of rows ({format_names(lists)}). Save one alone."
-            )
+            names = format_names(lists)
+            raise RowError(line, f"The file holds several lists of rows ({names}). Save one alone.")
         if not lists or wrapper[lists[0]][0].keys() & {"role", "from"}:  # messages are not rows
             return None
         return wrapper[lists[0]]
-    if _all_are(list, values) and not any(
-        _all_are(dict, value) for value in values
-    ):  # {column: [value, ...]}
+    if _all_are(list, values) and not any(_all_are(dict, cells) for cells in values):  # {column: [value]}
         if len(set(map(len, values))) > 1:
             raise RowError(line, "The file holds a list for each column, and they differ in length.")
         return (dict(zip(wrapper, row)) for row in zip(*values))

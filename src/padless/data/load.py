@@ -1,4 +1,4 @@
-"""Load one data source's training and held-out examples, as the `data` config describes it."""
+"""Load a run's data sources and evaluation sets: tokenise each, hold rows out, and combine them."""
 
 import hashlib
 import json
@@ -48,7 +48,6 @@ class LoadedData:
     train: Examples  # empty if the config names only held-out data
     eval: Examples | None
     notes: list[str]  # for the run's summary
-    fingerprint: str  # of the training examples, independent of the file's name and format
 
 
 def load_data(
@@ -61,10 +60,8 @@ def load_data(
     """
     validate(data, "data.")
     if data.source == "env":
-        empty = _build_empty_examples(data.size, data, chat, kind)
-        return LoadedData(
-            empty, _build_empty_examples(_EMPTY_HELD_OUT_ROWS, data, chat, kind), [], empty.fingerprint
-        )
+        train = _build_empty_examples(data.size, data, chat, kind)
+        return LoadedData(train, _build_empty_examples(_EMPTY_HELD_OUT_ROWS, data, chat, kind), [])
     is_task = data.source in BUILT_IN_TASKS
     notes: list[str] = []
 
@@ -78,19 +75,17 @@ def load_data(
         _check_dropped(source, examples, data)
         return examples
 
-    train_source, eval_source = (
-        open_task(data.source, kind, data.size, seed) if is_task else open_sources(data)
-    )
-    train = load(train_source) if train_source else Examples()
-    held_out = load(eval_source) if eval_source else None
+    train_rows, eval_rows = open_task(data.source, kind, data.size, seed) if is_task else _open_sources(data)
+    train = load(train_rows) if train_rows else Examples()
+    held_out = load(eval_rows) if eval_rows else None
     if held_out and len(train) and not is_task and (overlap := count_overlap([train], held_out)):
         notes.append(f"{overlap:,} of {len(held_out):,} held-out rows are also in the training data")
     if chat.is_plain:
         notes.append("no chat template: turns are joined as plain text, and a reply ends with the EOS")
-    return LoadedData(train, held_out, notes, train.fingerprint)
+    return LoadedData(train, held_out, notes)
 
 
-def open_sources(data: DataConfig) -> tuple[RowSource | None, RowSource | None]:
+def _open_sources(data: DataConfig) -> tuple[RowSource | None, RowSource | None]:
     """Open the training and the held-out rows of local files or of a dataset on the Hub."""
     train = held_out = None
     if data.source == "hub":
@@ -102,9 +97,8 @@ def open_sources(data: DataConfig) -> tuple[RowSource | None, RowSource | None]:
         held_out = open_files(data.eval_path, data, data.eval_split)
     elif data.path and data.eval_split:
         if not has_splits(data.path):
-            raise UserError(
-                f"{data.path} has no splits for {data.key('eval_split')}. Use {data.key('eval_path')}."
-            )
+            remedy = f"Use {data.key('eval_path')}."
+            raise UserError(f"{data.path} has no splits for {data.key('eval_split')}. {remedy}")
         held_out = open_files(data.path, data, data.eval_split)
     return train, held_out
 
@@ -125,10 +119,8 @@ def _load_examples(
 def _build_empty_examples(count: int, data: DataConfig, chat: ChatTokenizer, kind: Kind) -> Examples:
     """Build examples with empty prompts for `data=env`, where the environment's `reset` makes each task."""
     if kind != "prompts":
-        raise UserError(
-            f"{data.option('env')} has no replies to learn from. Use it with GRPO or PPO, or choose other "
-            "data."
-        )
+        remedy = "Use it with GRPO or PPO, or choose other data."
+        raise UserError(f"{data.option('env')} has no replies to learn from. {remedy}")
     prompt = one_turn("system", data.system_prompt) if data.system_prompt else []
     prompt += one_turn("user", "")
 
@@ -187,9 +179,6 @@ def _explain_no_rows(source: RowSource, examples: Examples, data: DataConfig) ->
     return "\n".join(lines)
 
 
-# MERGED: Combine a run's data sources and evaluation sets, and hold rows out across all of them.
-
-
 @dataclass(frozen=True)
 class DataMix:
     """All of a run's examples, by source. A run without `data=mix` has one source, whose name is ""."""
@@ -199,7 +188,7 @@ class DataMix:
     train: Examples | ConcatExamples  # all of `sources`
     eval: Examples | ConcatExamples | None  # all of `sets`
     notes: list[str]  # for the run's summary
-    fingerprint: str  # of the training examples
+    fingerprint: str  # of the training examples, whatever the files' names and formats
 
 
 def load_mix(sources: dict[str, DataSource], load: Callable[[DataConfig], LoadedData]) -> DataMix:
@@ -208,12 +197,8 @@ def load_mix(sources: dict[str, DataSource], load: Callable[[DataConfig], Loaded
     for name, source in sources.items():
         with errors_in_source(source):
             data = source.data
-            if (
-                source.is_eval_set
-                and data.eval_split
-                and as_list(data.eval_path)
-                and not has_splits(data.eval_path)
-            ):
+            selects_split = source.is_eval_set and data.eval_split and as_list(data.eval_path)
+            if selects_split and not has_splits(data.eval_path):
                 raise UserError(f"{data.eval_path} has no splits for {data.key('split')} to choose from.")
             loaded[name] = load(replace(_inherit_columns(source), eval_fraction=0.0))
     splits = _split_sources(sources, loaded)
@@ -228,9 +213,8 @@ def load_mix(sources: dict[str, DataSource], load: Callable[[DataConfig], Loaded
         if not source.is_eval_set and len(train):
             train_sets[name] = train.tag(name)
         elif not source.is_eval_set and name:
-            raise UserError(
-                f"{source.key} has no rows to train on. To evaluate only, put it under eval.sets."
-            )
+            remedy = "To evaluate only, put it under eval.sets."
+            raise UserError(f"{source.key} has no rows to train on. {remedy}")
         if held_out := held_out or loaded[name].eval:
             eval_sets[name] = held_out.tag(name)
     notes += _describe_leaks(sources, train_sets, eval_sets)
@@ -277,7 +261,7 @@ def _describe_leaks(
         if data.eval_fraction and data.compat_version > 1:
             continue  # `hold_out` has kept these apart
         if not reads_key(data.source, "split"):
-            continue  # generated rows overlap by design or never
+            continue  # a built-in task keeps its rows apart, and those of `data=env` are all alike
         others = [examples for other, examples in train_sets.items() if other != name]
         if others and (overlap := count_overlap(others, held_out)):
             yield f"{name}: {overlap:,} of {len(held_out):,} held-out rows are also in the training data"
@@ -290,10 +274,8 @@ def _inherit_columns(source: DataSource) -> DataConfig:
     """
     data = source.data
     used = get_configured_names(data) | find_template_columns(data)
-    ignored = [
-        *data.ignore_columns,
-        *(name for name in source.inherited_ignored if normalise_name(name) not in used),
-    ]
+    ignored = list(data.ignore_columns)
+    ignored += [name for name in source.inherited_ignored if normalise_name(name) not in used]
     taken = {normalise_name(name) for name in (*ignored, *filter(None, vars(data.columns).values()))}
     inherited = {
         column: name for column, name in source.inherited_columns.items() if normalise_name(name) not in taken
@@ -311,7 +293,7 @@ def _inherit_columns(source: DataSource) -> DataConfig:
 
 def _find_absent_columns(data: DataConfig, names: set[str]) -> set[str]:
     """Return those of the column names that none of the held-out rows has."""
-    _, held_out = open_sources(data)
+    _, held_out = _open_sources(data)
     if not held_out:
         return names
     try:

@@ -72,16 +72,11 @@ def prepend_missing_turns(dialogue: Dialogue, prompt_column: Messages) -> bool:
         role: "\n".join(message["content"] for message in messages if message["role"] == role)
         for role in {message["role"] for message in prompt_column}
     }
-    missing = [
-        message for message in prompt_column if message["content"].strip() not in texts[message["role"]]
-    ]
+    missing = [turn for turn in prompt_column if turn["content"].strip() not in texts[turn["role"]]]
     if not missing:
         return True
-    if (
-        missing != prompt_column[: len(missing)]
-        or missing[-1]["role"] == "user"
-        or messages[0]["role"] == "system"
-    ):
+    lacks_only_opening = missing == prompt_column[: len(missing)] and missing[-1]["role"] != "user"
+    if not lacks_only_opening or messages[0]["role"] == "system":
         return False
     dialogue.prompt = missing + dialogue.prompt
     return True

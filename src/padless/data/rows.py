@@ -17,9 +17,7 @@ JSON_DECODER = json.JSONDecoder(parse_float=VerbatimFloat)
 Row = dict[str, Any]
 RowNumber = Any  # a number from 1, or text that starts with one, such as "3 of b.jsonl"
 NumberedRows = Iterator[tuple[RowNumber, Row]]
-FractionCallback = Callable[
-    [float], None
-]  # is told from time to time what fraction of a source has been read
+FractionCallback = Callable[[float], None]  # takes the fraction of a source that has been read
 
 
 class RowError(UserError):

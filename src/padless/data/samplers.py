@@ -134,9 +134,8 @@ class MixSampler(BatchSampler):
             start += size
         self.size = sum(source.size for source in self._sources)
         total = sum(source.weight for source in self._sources)
-        self.shares = dict.fromkeys(lengths, 0.0) | {
-            source.name: source.weight / total for source in self._sources
-        }
+        self.shares = dict.fromkeys(lengths, 0.0)
+        self.shares |= {source.name: source.weight / total for source in self._sources}
 
     def __str__(self) -> str:
         return "sequential" if self._cfg.name == "sequential" else f"{self._cfg.name} (seed {self.seed})"
@@ -151,9 +150,8 @@ class MixSampler(BatchSampler):
             return self._split_into_batches(indices)
         # Bucket within spans in which no source repeats, or sorting would fill a batch with one row's copies.
         one_pass = round(min(source.size / self.shares[source.name] for source in self._sources))
-        span_size = (
-            self.size if one_pass >= self.size else max(one_pass // self.batch_size, 1) * self.batch_size
-        )
+        whole_batches = max(one_pass // self.batch_size, 1) * self.batch_size
+        span_size = self.size if one_pass >= self.size else whole_batches
         rng = np.random.default_rng([self.seed, epoch])
         return [
             span[batch]

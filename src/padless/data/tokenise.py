@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from padless.chat.tokenizer import ChatTokenizer
 from padless.config import DataConfig
 from padless.data.columns import ColumnMap, ColumnMapper, read_label
 from padless.data.dialogues import DialogueReader
-from padless.data.examples import ExampleWriter, Record
+from padless.data.examples import ExampleWriter, Record, ReportFn
 from padless.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, NumberedRows, Row, RowError, RowNumber, RowSource
 from padless.errors import UserError
 
@@ -59,7 +59,7 @@ class ExampleBuilder:
         self._first_dropped: dict[str, RowNumber] = {}
         self._num_rows = 0
 
-    def run(self, source: RowSource, folder: Path, report: Callable[[float, str], None]) -> None:
+    def run(self, source: RowSource, folder: Path, report: ReportFn) -> None:
         """Write the source's examples to `folder`, and `report` the fraction and the number of rows read."""
         fraction_read = 0.0
 
@@ -130,7 +130,7 @@ class ExampleBuilder:
 
     def _write(self, chunk: list[_RenderedRow], writer: ExampleWriter) -> None:
         """Tokenise a chunk in one batch, and store the rows that fit `max_length`."""
-        # Every span but the first gets a lead that is stripped again, or it would count as a text's start.
+        # Prepend a token to each later span and strip its id, or the span is tokenised as a text's start.
         leads = (self.chat.end_of_turn, self.chat.anchor)  # before context, and before a target
         lead_lengths = [len(ids) for ids in self.chat.encode(list(leads))]
         texts = [
@@ -169,9 +169,8 @@ class ExampleBuilder:
         except (TypeError, UnicodeError):
             for row in chunk:
                 if any("\ud800" <= char <= "\udfff" for spans in row.sequences for char in "".join(spans)):
-                    raise RowError(
-                        row.number, "The text holds half of a character (a lone surrogate)."
-                    ) from None
+                    message = "The text holds half of a character (a lone surrogate)."
+                    raise RowError(row.number, message) from None
             raise
 
 

@@ -35,13 +35,8 @@ _MEDIA_PATH = re.compile(
     r"(?:\?\S*)?['\"\]}\s]*$",
     re.IGNORECASE,
 )
-_TEXT_SIGNATURES = (
-    "data:image/",
-    "data:audio/",
-    "data:video/",
-    "iVBORw0KGgo",
-    "/9j/4",
-)  # URIs, base64 images
+# How a data URI, and a PNG or a JPEG in base64, start.
+_TEXT_SIGNATURES = ("data:image/", "data:audio/", "data:video/", "iVBORw0KGgo", "/9j/4")
 _BYTE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"fLaC", b"OggS", b"ID3")
 # Other trainers put these tags where the image goes.
 _MEDIA_TAG = re.compile(
@@ -68,8 +63,8 @@ class UnusedColumnChecker:
         for key, suspicion in self._list_suspects(row, columns):
             if suspicion == "reply" and not is_null(row[key]) and row[key] not in ("", []):
                 raise UserError(
-                    f"The messages end in a question, and {key} is not learnt. Make it their reply with "
-                    f"{self.data.key('columns.prompt')}={columns['messages']}, or leave it out with "
+                    f"The messages end in a question, and {key} would not be trained on. Make it their reply "
+                    f"with {self.data.key('columns.prompt')}={columns['messages']}, or leave it out with "
                     f"{self._ignore(key)}."
                 )
 
@@ -91,11 +86,8 @@ class UnusedColumnChecker:
                 raise UserError(f"{key} is {value}, yet the reply would be taken as a good one. {remedy}")
             if suspicion == "context" and not _appears_in_dialogue(value, [prompt, *replies]):
                 can_be_input = "prompt" in columns and "input" not in columns and isinstance(value, str)
-                below = (
-                    f"below the prompt with {self.data.key('columns.input')}={key}, or "
-                    if can_be_input
-                    else ""
-                )
+                input_key = self.data.key("columns.input")
+                below = f"below the prompt with {input_key}={key}, or " if can_be_input else ""
                 raise UserError(
                     f"The model would not see the column {key}. Put it {below}where you like with "
                     f"{self.data.key('prompt_template')}, as in \"'{{{key}}} {{prompt}}'\", or leave it out "
@@ -136,9 +128,7 @@ class UnusedColumnChecker:
         if keys not in self._cache:
             if len(self._cache) > MAX_COLUMNS:
                 self._cache.clear()
-            self._cache[keys] = [
-                (key, suspicion) for key in keys if (suspicion := self._classify(key, columns))
-            ]
+            self._cache[keys] = [(key, kind) for key in keys if (kind := self._classify(key, columns))]
         return self._cache[keys]
 
     def _classify(self, key: str, columns: ColumnMap) -> _Suspicion | None:
@@ -151,14 +141,9 @@ class UnusedColumnChecker:
         if name in _REPLY_NAMES and mapper.kind == "replies" and "messages" in columns:
             return None if "chosen" in columns else "reply"
         # A second column with one of the prompt's usual names is suspect, unless the user chose the prompt.
-        prompt_is_guessed = (
-            "prompt" in columns and "prompt" not in mapper.configured and not mapper.template_columns
-        )
-        if name.rpartition("_")[2] in _CONTEXT_SUFFIXES or (
-            prompt_is_guessed and name in USUAL_NAMES["prompt"]
-        ):
-            return "context"
-        return None
+        is_guessed = "prompt" in columns and "prompt" not in mapper.configured and not mapper.template_columns
+        is_second_prompt = is_guessed and name in USUAL_NAMES["prompt"]
+        return "context" if is_second_prompt or name.rpartition("_")[2] in _CONTEXT_SUFFIXES else None
 
 
 def _appears_in_dialogue(value: Any, dialogue: list[Messages]) -> bool:

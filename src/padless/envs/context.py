@@ -57,9 +57,8 @@ class RunContext:
             f"Columns besides the prompt: {columns}."
         )
         if column == "answer":
-            message += (
-                f" Name the column that holds the answer with {self.data.key('columns.answer')}=<column>."
-            )
+            key = self.data.key("columns.answer")
+            message += f" Name the column that holds the answer with {key}=<column>."
         elif other_arguments:
             message += f" Other arguments that the function can take: {', '.join(other_arguments)}."
         return UserError(message)

@@ -23,6 +23,7 @@ from padless.envs.tools import ToolCallCounter, accepts_arguments, build_tool_sc
 from padless.errors import UserError
 from padless.worker.client import CallFailed, CallTimedOut, Worker, WorkerEnded
 from padless.worker.protocol import (
+    NO_ARGUMENTS,
     CallArguments,
     CallKind,
     EnvInterface,
@@ -32,15 +33,22 @@ from padless.worker.protocol import (
 )
 
 # Real text has about 4 characters a token. One with over 16 for each token of `data.max_length` cannot fit,
-# so it is cut off without being tokenized.
+# so it is cut off without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 16
 
 _RENAMED_COLUMNS = REWARD_ARGUMENTS - {"prompt"}  # stored as data_<name>, apart from the reward's arguments
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _NUMBER = re.compile(r"[+-]?\d+|(?P<float>[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan)", re.ASCII)
-# How databases, Python and R write an empty cell. `data/columns.py` has a list that differs slightly. Sharing
+# How databases, Python and R write an empty cell. `data/tokenise.py` has a slightly different list. Sharing
 # one would change the seeds of some existing datasets, and so the tasks of their runs.
 _EMPTY_CELL_WORDS = ("null", "none", "na", "n/a", "\\n")
+OBSERVATION_ROLES = ("user", "tool", "system")
+FLOAT32_LIMIT = math.ldexp(1, 128)
+# By the length of the tuple that a gym-style `step` returns.
+_GYM_HINTS = {
+    4: " Leave out gym's info.",
+    5: " Leave out gym's info, and return `terminated or truncated` as done.",
+}
 
 # A generator that yields each future that it must wait for. `_drive` runs it.
 Coroutine = Generator[Future[Any], None, Any]
@@ -133,7 +141,7 @@ class Environments:
         return self._start(self._run_tool_calls(handle, reply))
 
     def finish(self, handle: int) -> Future[EnvResult]:
-        """Call the instance's `get_reward`, if it has one. The instance stays alive for reward functions."""
+        """Call any `get_reward`, however the episode ended. The instance lives on for reward functions."""
         return self._start(self._finish(handle))
 
     def release(self, handles: Iterable[int], permit: Permit | None = None) -> Future[EnvResult]:
@@ -171,7 +179,7 @@ class Environments:
             arguments = self._reset_arguments(example, seed)
         except UserError as error:
             raise EnvironmentFailed(str(error)) from None
-        opening, seconds = yield from self._call(handle, "reset", arguments, parse_reset_result)
+        opening, seconds = yield from self._call(handle, "reset", arguments, _parse_reset_result)
         return EnvResult(opening, seconds=seconds)
 
     def _reset_arguments(self, example: Example, seed: int) -> CallArguments:
@@ -194,16 +202,14 @@ class Environments:
 
     def _step(self, handle: int, reply: Reply) -> Coroutine:
         arguments = CallArguments({"reply": reply.text}, ["reply"])
-        result, seconds = yield from self._call(handle, "step", arguments, parse_step_result)
+        result, seconds = yield from self._call(handle, "step", arguments, _parse_step_result)
         messages, reward, done = result
         return EnvResult(messages=messages, reward=reward, done=done, seconds=seconds)
 
     def _finish(self, handle: int) -> Coroutine:
         if not self.has_get_reward:
             return EnvResult(done=True)
-        reward, seconds = yield from self._call(
-            handle, "get_reward", CallArguments({}, []), parse_optional_reward
-        )
+        reward, seconds = yield from self._call(handle, "get_reward", NO_ARGUMENTS, _parse_optional_reward)
         return EnvResult(reward=reward, done=True, seconds=seconds)
 
     def _release(self, handles: list[int], permit: Permit | None) -> Coroutine:
@@ -214,7 +220,7 @@ class Environments:
         return EnvResult(done=True, seconds=sum(future.result().seconds for future in closing))
 
     def _close(self, handle: int) -> Coroutine:
-        _, seconds = yield from self._call(handle, "close", CallArguments({}, []), lambda _: None)
+        _, seconds = yield from self._call(handle, "close", NO_ARGUMENTS, lambda _: None)
         return EnvResult(seconds=seconds)
 
     def _run_tool_calls(self, handle: int, reply: Reply) -> Coroutine:
@@ -247,13 +253,11 @@ class Environments:
             return None, call.error or f"Tool {call.name} not found.", 0.0
         try:
             arguments = CallArguments(call.arguments, [])
-            text, seconds = yield from self._call(handle, "tool", arguments, parse_tool_result, call.name)
+            text, seconds = yield from self._call(handle, "tool", arguments, _parse_tool_result, call.name)
         except CallFailed as failure:
             if accepts_arguments(tool, call.arguments):  # otherwise the model is at fault, not the tool
-                error_type = failure.reason.partition(":")[0]
-                self.tool_call_counter.record_failure(
-                    call.name, error_type, self._explain(call.name, failure)
-                )
+                error_type, explanation = failure.reason.partition(":")[0], self._explain(call.name, failure)
+                self.tool_call_counter.record_failure(call.name, error_type, explanation)
             error = failure.info.message
             if isinstance(failure, CallTimedOut):
                 error = f"Tool {call.name} timed out after {self.cfg.timeout:g} seconds."
@@ -284,7 +288,7 @@ class Environments:
         try:
             result, seconds = future.result()
             return parse(result), seconds
-        except InvalidResult as error:
+        except _InvalidResult as error:
             raise EnvironmentFailed(f"{self._label(name)} {error}") from None
         except CallFailed as error:
             if tool and not isinstance(error, WorkerEnded):
@@ -293,11 +297,8 @@ class Environments:
 
     def _explain(self, name: str, error: CallFailed) -> str:
         if isinstance(error, CallTimedOut):
-            key = self._context.env.key("timeout")
-            return (
-                f"{self._label(name)} ran past {key}={self.cfg.timeout:g} s. "
-                "Raise that limit, or set it to null."
-            )
+            limit = f"{self._context.env.key('timeout')}={self.cfg.timeout:g}"
+            return f"{self._label(name)} ran past {limit} s. Raise that limit, or set it to null."
         return f"{self._label(name)} failed: {error.reason}{self._context.thread_hint(error.reason)}"
 
     def _label(self, name: str) -> str:
@@ -341,60 +342,49 @@ def resolve_seed(value: Any, default: int, from_table: bool) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-# MERGED: Validates what an environment's methods return, and converts it to text, messages and rewards.
-
-OBSERVATION_ROLES = ("user", "tool", "system")
-FLOAT32_LIMIT = math.ldexp(1, 128)
-# By the length of the tuple that a gym-style `step` returns.
-_GYM_HINTS = {
-    4: " Leave out gym's info.",
-    5: " Leave out gym's info, and return `terminated or truncated` as done.",
-}
-
-
-class InvalidResult(Exception):
+class _InvalidResult(Exception):
     """A method returned something unusable. The message is printed after the method's name."""
 
 
-def parse_reset_result(result: Any) -> str | None:
+def _parse_reset_result(result: Any) -> str | None:
     """Return the text that `reset` adds to the prompt, if any."""
     text = _extract_text(result)
     if result is not None and text is None:
         problem = f"must return text or None, not {excerpt(result)}."
         if isinstance(result, list) and len(result) == 2:
             problem += " If that is gym's (observation, info), return only the observation."
-        raise InvalidResult(problem)
+        raise _InvalidResult(problem)
     return text
 
 
-def parse_step_result(result: Any) -> tuple[Messages, float, bool]:
+def _parse_step_result(result: Any) -> tuple[Messages, float, bool]:
     """Return the observation as messages, the reward, and whether the episode is done."""
     length = len(result) if isinstance(result, list) else 0  # the worker sends a tuple as a list
     if length != 3:
         shown = excerpt(tuple(result) if length else result)
-        raise InvalidResult(
+        raise _InvalidResult(
             f"must return (observation, reward, done), not {shown}.{_GYM_HINTS.get(length, '')}"
         )
     observation, reward, done = result
     if done not in (True, False):
-        raise InvalidResult(f"must return True or False as done, not {excerpt(done)}.")
-    return _parse_observation(observation, bool(done)), parse_reward(reward), bool(done)
+        raise _InvalidResult(f"must return True or False as done, not {excerpt(done)}.")
+    return _parse_observation(observation, bool(done)), _parse_reward(reward), bool(done)
 
 
-def parse_reward(reward: Any) -> float:
+def _parse_reward(reward: Any) -> float:
     if not (isinstance(reward, int | float) and abs(reward) < FLOAT32_LIMIT):
-        raise InvalidResult(f"must return a finite number as the reward, not {excerpt(reward)}.")
+        raise _InvalidResult(f"must return a finite number as the reward, not {excerpt(reward)}.")
     return float(reward)
 
 
-def parse_optional_reward(reward: Any) -> float | None:
-    return None if reward is None else parse_reward(reward)
+def _parse_optional_reward(reward: Any) -> float | None:
+    return None if reward is None else _parse_reward(reward)
 
 
-def parse_tool_result(result: Any) -> str:
+def _parse_tool_result(result: Any) -> str:
     text = _extract_text(result)
     if text is None:
-        raise InvalidResult(
+        raise _InvalidResult(
             f"returned {excerpt(result)}, but padless can show the model only text. "
             "Return a string, or a list of text blocks."
         )
@@ -407,7 +397,7 @@ def _parse_observation(observation: Any, done: bool) -> Messages:
     if isinstance(observation, str):
         return [{"role": "user", "content": observation}]
     if not (isinstance(observation, list) and observation):
-        raise InvalidResult(
+        raise _InvalidResult(
             f"must return text or a list of messages as the observation, not {excerpt(observation)}. "
             "The observation may be None only when the episode is done."
         )
@@ -417,9 +407,11 @@ def _parse_observation(observation: Any, done: bool) -> Messages:
 def _parse_message(message: Any) -> dict[str, Any]:
     content = _extract_text(message.get("content")) if isinstance(message, dict) else None
     if content is None:
-        raise InvalidResult(f"must give each message a role and text as its content, not {excerpt(message)}.")
+        raise _InvalidResult(
+            f"must give each message a role and text as its content, not {excerpt(message)}."
+        )
     if message.get("role") not in OBSERVATION_ROLES:
-        raise InvalidResult(
+        raise _InvalidResult(
             f"returned a message with the role {excerpt(message.get('role'))}. Use one of "
             f"{', '.join(OBSERVATION_ROLES)}: only the model writes assistant turns."
         )

@@ -4,7 +4,7 @@ import pickle
 import re
 import threading
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -66,12 +66,7 @@ class ToolCallCounts:
 
     def __add__(self, later: "ToolCallCounts") -> "ToolCallCounts":
         last = later if later.failed else self
-        return ToolCallCounts(
-            self.succeeded + later.succeeded,
-            self.failed + later.failed,
-            last.last_error,
-            last.last_error_type,
-        )
+        return replace(last, succeeded=self.succeeded + later.succeeded, failed=self.failed + later.failed)
 
 
 class ToolCallCounter:
@@ -92,9 +87,8 @@ class ToolCallCounter:
             is_new = (tool, error_type) not in self._printed
             self._printed.add((tool, error_type))
         if is_new:
-            console(stderr=True).print(
-                f"The model got this error as a tool's result: {error}", soft_wrap=True
-            )
+            message = f"The model got this error as a tool's result: {error}"
+            console(stderr=True).print(message, soft_wrap=True)
 
     def pop_counts(self) -> dict[str, ToolCallCounts]:
         """Return the counts by tool name, and start again from zero."""

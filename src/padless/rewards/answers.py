@@ -5,8 +5,6 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from padless.batch import Completion, Example
@@ -30,15 +28,14 @@ _ANSWER_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S)
 _UNCLOSED_ANSWER_TAG = re.compile(r"^ *<answer>|<answer>(?=[-\w\\$(\n])", re.M)
 
 
-@dataclass(frozen=True)
 class AnswerReward:
     """Scores a reply against the row's answer. If that is a list of answers, the best match counts."""
 
-    name: str
-    compare: Callable[[str, str], float]  # (reply, answer) -> score
-    zero_if_truncated: bool
-    extractor: ReplyExtractor
-    context: RunContext
+    def __init__(self, name: str, context: RunContext) -> None:
+        self.name = name
+        self.context = context
+        self.compare = {"f1": word_f1, "exact": exact_match, "math": MATH_GRADER.match}[name]
+        self.extractor = ReplyExtractor(context.chat)
 
     def check(self, example: Example) -> None:
         self._read_answers(example)
@@ -57,7 +54,7 @@ class AnswerReward:
         answers = self._read_answers(completion.example)
         if not answers:
             return None
-        if self.zero_if_truncated and completion.truncated:
+        if self.name == "math" and completion.truncated:
             return 0.0
         reply = _extract_answer_tag(self.extractor.reply(completion))
         return max(self.compare(reply, answer) for answer in answers)

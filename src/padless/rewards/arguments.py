@@ -49,12 +49,9 @@ class ArgumentBuilder:
         kinds = {name: kind for name, kind, _ in parameters}
         self._has_kwargs = Parameter.VAR_KEYWORD in kinds.values()
         self._positional = [name for name, kind in kinds.items() if kind == Parameter.POSITIONAL_ONLY]
-        self._aliases: dict[
-            str, str
-        ] = {}  # such as {"p": "prompt"}, for parameters that are bound by position
-        self._episode_names = [
-            name for name in context.episode_arguments if batched or name != "environments"
-        ]
+        self._aliases: dict[str, str] = {}  # for parameters that are bound by position, as {"p": "prompt"}
+        available = context.episode_arguments
+        self._episode_names = [name for name in available if batched or name != "environments"]
         self._prompt_columns = [name for name in context.prompt_columns if name not in BUILT_IN_ARGUMENTS]
 
         self._bind_by_position(kinds)
@@ -99,11 +96,8 @@ class ArgumentBuilder:
             values = rows[0]
         values |= {"trainer_state": self.context.trainer_state(steps_done), **dict.fromkeys(LOGGER_ARGUMENTS)}
 
-        arguments = {
-            name: value
-            for name, value in values.items()
-            if self._takes(name) or self._takes_episode_argument(name)
-        }
+        taken = [name for name in values if self._takes(name) or self._takes_episode_argument(name)]
+        arguments = {name: values[name] for name in taken}
         arguments |= {alias: values[name] for alias, name in self._aliases.items()}
         positional = [name for name in self._positional if name in arguments]
         # A function that names its instance may use objects that are bound to the instance's thread.

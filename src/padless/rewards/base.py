@@ -51,10 +51,8 @@ class Reward(Protocol):
 
 def describe_completion(completion: Completion) -> str:
     """Identify a completion in an error message, by its example and excerpts of its text."""
-    example = completion.example
-    return (
-        f"example {example.index} (prompt {excerpt(example.prompt)}, completion {excerpt(completion.text)})"
-    )
+    prompt, text = excerpt(completion.example.prompt), excerpt(completion.text)
+    return f"example {completion.example.index} (prompt {prompt}, completion {text})"
 
 
 class WorkerFunctions:

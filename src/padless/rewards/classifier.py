@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from padless.batch import Completion, Example, Messages
-from padless.chat.special_tokens import SpecialTokenEscaper
+from padless.chat.special_tokens import SpecialTokenEscaper, has_placeholder
 from padless.chat.tokenizer import ChatTokenizer, collect_eos_ids
 from padless.config import ModelConfig, RewardConfig
 from padless.errors import UserError, first_line
@@ -22,7 +22,7 @@ Encoding = dict[str, list[int]]
 
 
 class ClassifierReward:
-    """A reward model. It tokenizes text itself, so its vocabulary may differ from the policy's.
+    """A reward model. It tokenises text itself, so its vocabulary may differ from the policy's.
 
     A model with one output scores by that logit, and a model with several by the probability of one class.
     """
@@ -99,7 +99,7 @@ class ClassifierReward:
         return indices[label]
 
     def _encode(self, completion: Completion) -> Encoding:
-        """Tokenize the prompt and the reply in the form that `reward.input` selects."""
+        """Tokenise the prompt and the reply in the form that `reward.input` selects."""
         prompt, reply = completion.example.prompt, self.extractor.reply(completion)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if completion.messages is not None:  # an episode, up to its last reply
@@ -111,7 +111,7 @@ class ClassifierReward:
         else:
             context = "\n".join(str(message.get("content") or "") for message in messages)
             texts = {"pair": [context, reply], "joined": [context + reply], "completion": [reply]}[self.input]
-        is_raw = (completion.example.dialogue or {}).get("raw")  # its special tokens are meant as such
+        is_raw = (completion.example.dialogue or {}).get("raw")  # a raw prompt spells out its own turn tokens
         encoding = self.tokenizer(
             *texts,
             add_special_tokens=not is_chat,
@@ -119,7 +119,7 @@ class ClassifierReward:
             truncation=True,
             max_length=self.max_length,
         )
-        if SpecialTokenEscaper.has_placeholder(texts[0]):
+        if has_placeholder(texts[0]):
             ids = self.escaper.encode(texts[0])[-self.max_length :]
             masks = {name: [1 if name == "attention_mask" else 0] * len(ids) for name in encoding}
             return masks | {"input_ids": ids}
@@ -185,10 +185,8 @@ def _build_escaper(tokenizer: Any, eos: int | list[int] | None) -> SpecialTokenE
 
     It covers the tokens that training escapes, or all special tokens if the template is unfit to train on.
     """
-    if tokenizer.chat_template:
+    if template := tokenizer.chat_template:
         with suppress(UserError):
-            return ChatTokenizer(
-                tokenizer, tokenizer.chat_template, {}, collect_eos_ids(tokenizer, eos)
-            ).escaper
+            return ChatTokenizer(tokenizer, template, {}, collect_eos_ids(tokenizer, eos)).escaper
     special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
     return SpecialTokenEscaper(special, getattr(tokenizer, "backend_tokenizer", None))

@@ -11,7 +11,7 @@ from padless.config import RewardConfig, validate
 from padless.envs.context import RunContext
 from padless.envs.environments import Environments
 from padless.errors import UserError
-from padless.rewards.answers import MATH_GRADER, AnswerReward, exact_match, word_f1
+from padless.rewards.answers import MATH_GRADER, AnswerReward
 from padless.rewards.arguments import INSTANCE_ARGUMENTS
 from padless.rewards.base import AnnotatedScore, Reward, ScoringAborted, ShouldStop
 from padless.rewards.file import FileReward, load_file_rewards
@@ -104,9 +104,8 @@ class Rewards:
         return {name: reward for name, reward in self.rewards.items() if isinstance(reward, FileReward)}
 
     def _instance_readers(self) -> dict[str, FileReward]:
-        return {
-            name: reward for name, reward in self._file_rewards().items() if reward.arguments.takes_instances
-        }
+        rewards = self._file_rewards()
+        return {name: reward for name, reward in rewards.items() if reward.arguments.takes_instances}
 
     def _combine(self, results: dict[str, float | AnnotatedScore | None]) -> Score:
         parts: dict[str, float | None] = {}
@@ -162,24 +161,8 @@ def load_rewards(
     if "model" in weights:
         key = (config.name_or_path, config.label, config.input, config.max_tokens)
         if key not in loaded:
-            loaded[key] = _load_classifier_reward(config, device, context)
+            from padless.rewards.classifier import ClassifierReward  # takes seconds to import
+
+            loaded[key] = ClassifierReward(config, device, ReplyExtractor(context.chat))
         rewards["model"] = loaded[key]
-    return Rewards(
-        {name: rewards.get(name) or _build_answer_reward(name, context) for name in weights}, weights
-    )
-
-
-def _load_classifier_reward(config: RewardConfig, device: torch.device | str, context: RunContext) -> Reward:
-    from padless.rewards.classifier import ClassifierReward  # transformers' models take seconds to import
-
-    return ClassifierReward(config, device, ReplyExtractor(context.chat))
-
-
-def _build_answer_reward(name: str, context: RunContext) -> Reward:
-    return AnswerReward(
-        name,
-        compare={"f1": word_f1, "exact": exact_match, "math": MATH_GRADER.match}[name],
-        zero_if_truncated=name == "math",
-        extractor=ReplyExtractor(context.chat),
-        context=context,
-    )
+    return Rewards({name: rewards.get(name) or AnswerReward(name, context) for name in weights}, weights)

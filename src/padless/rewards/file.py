@@ -46,8 +46,7 @@ class FileReward:
         except CallTimedOut as error:
             raise UserError(
                 f"{self.label} ran past {config.key('timeout')}={config.timeout:g} s on "
-                f"{_describe_batch(batches[error.index])}. "
-                "Raise that limit, or set it to null."
+                f"{_describe_batch(batches[error.index])}. Raise that limit, or set it to null."
             ) from None
         except CallFailed as error:
             subject = _describe_batch(batches[error.index])
@@ -155,15 +154,13 @@ def load_file_rewards(
             f"reward_batch(prompts, completions, **columns), unless {config.key('functions')}=[...] names "
             f"other functions. Its functions: {available}."
         )
-    rewards = {}
     for function in config.functions:
         if function not in file.signatures:
             raise UserError(
                 f"{config.key('functions')}: {config.path} has no function {excerpt(function)}. "
                 f"Its functions: {available}."
             )
-        rewards[function] = load(function)
-    return rewards
+    return {function: load(function) for function in config.functions}
 
 
 def _fits_batch(values: Any, batch: list[Completion]) -> bool:

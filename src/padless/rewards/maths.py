@@ -81,9 +81,7 @@ def _find_final_text(reply: str, kind: Notation) -> str:
     start, end = _find_last_boxes(reply)
     for line in reversed(_MARK.findall(reply, end)):
         text = notation.strip_markup(line)
-        if kind.find_all(text) or _read_marked_line(
-            line.rstrip(), is_last=False, is_only=False, wants_number=True
-        ):
+        if kind.find_all(text) or _read_marked_line(line.rstrip(), True, is_last=False, is_only=False):
             return text
     if end:
         return notation.strip_markup(reply[start:end])
@@ -112,9 +110,8 @@ def _equal_as_math(reply: str, answer: str) -> bool:
             return True
         if not re.fullmatch("(?!NO|YES)[A-Z]{2,3}", str(expected[-1])):  # a product of variables, like IR
             return False  # as a product of letters, "on" would equal "no"
-    return verify(
-        expected, predicted, float_rounding=_decimal_places(expected + predicted)
-    ) and not _tiny_numbers_differ(expected, predicted)
+    is_equal = verify(expected, predicted, float_rounding=_decimal_places(expected + predicted))
+    return is_equal and not _tiny_numbers_differ(expected, predicted)
 
 
 @lru_cache(maxsize=4096)
@@ -134,13 +131,11 @@ def _parse_reply(reply: str, expected: Any) -> list[Any]:
     box has only one, all boxes are read together.
     """
     start, end = _find_last_boxes(reply)
-    reply = reply.rstrip()
+    reply, wants_number = reply.rstrip(), getattr(expected, "is_number", False)
     for mark in reversed(list(_MARK.finditer(reply, end))):
         is_last = mark.end() == len(reply)
         is_only = is_last and not end and reply.count("####") == 1
-        if marked := _read_marked_line(
-            mark[1].rstrip(), is_last, is_only, getattr(expected, "is_number", False)
-        ):
+        if marked := _read_marked_line(mark[1].rstrip(), wants_number, is_last, is_only):
             return parse(marked) if re.fullmatch(rf"{_NUMBER}\W*", marked) else _parse_bare(marked)
     if _BOX.search(reply, 0, start):
         last = parse(reply[start:]) or _parse_bare(reply[start:])
@@ -149,7 +144,7 @@ def _parse_reply(reply: str, expected: Any) -> list[Any]:
     return parse(reply) or _parse_bare(reply)
 
 
-def _read_marked_line(line: str, is_last: bool, is_only: bool, wants_number: bool) -> str | None:
+def _read_marked_line(line: str, wants_number: bool, is_last: bool, is_only: bool) -> str | None:
     """Return the answer on a `####` line, or None if the line is a Markdown heading.
 
     An answer is a value with at most a unit after it. `is_last` means that the line ends the reply. If it is

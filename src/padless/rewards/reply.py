@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from padless.batch import Completion
-from padless.chat.tokenizer import ChatTokenizer
+from padless.chat.messages import REASONING_FIELDS, Message
+from padless.chat.tokenizer import PROBE_QUESTION, ChatTokenizer
 from padless.errors import UserError
 
 # Models write these even where the template does not: it may drop reasoning, or the prompt may be raw text.
@@ -17,37 +17,7 @@ BEFORE_REPLY = (
 )
 AFTER_REPLY = ("<|END_RESPONSE|>",)
 
-_QUESTION, _REPLY, _REASONING = "Padless asks", "Padless replies", "Padless reasons"
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # as different templates name it
-
-
-@dataclass
-class _Markers:
-    """The strings that delimit the reasoning and the reply in an assistant turn."""
-
-    before_reasoning: list[str] = field(default_factory=lambda: list(BEFORE_REASONING))
-    before_reply: list[str] = field(default_factory=lambda: list(BEFORE_REPLY))
-    after_reply: list[str] = field(default_factory=lambda: list(AFTER_REPLY))
-    generation_prompt: str = ""  # what the template writes between the user's text and the assistant's
-
-    def add_from_template(self, chat: ChatTokenizer, with_reasoning: bool) -> None:
-        """Find the template's markers by rendering a dummy reply and looking at the text around it."""
-        question = {"role": "user", "content": _QUESTION}
-        reply = {"role": "assistant", "content": _REPLY}
-        if with_reasoning:
-            reply |= dict.fromkeys(_REASONING_FIELDS, _REASONING)
-
-        prompt = chat.render([question], generate=True)
-        self.generation_prompt = prompt.rpartition(_QUESTION)[2]
-        head, _, tail = chat.render([question, reply]).rpartition(_REPLY)
-        before_reasoning, reasoning, after_reasoning = head.rpartition(_REASONING)
-        if reasoning:
-            self.before_reply.append(after_reasoning)
-            if before_reasoning.startswith(prompt):
-                self.before_reasoning.append(before_reasoning[len(prompt) :])
-        elif head.startswith(prompt):
-            self.before_reply.append(head[len(prompt) :])
-        self.after_reply += re.findall(r"<[^<>]+>", tail)[:1]
+_REPLY, _REASONING = "Padless replies", "Padless reasons"
 
 
 class ReplyExtractor:
@@ -55,16 +25,19 @@ class ReplyExtractor:
 
     def __init__(self, chat: ChatTokenizer | None = None) -> None:
         self._chat = chat
-        markers = _Markers()
+        self._before_reasoning = list(BEFORE_REASONING)
+        self._before_reply = list(BEFORE_REPLY)
+        self._after_reply = list(AFTER_REPLY)
+        self._generation_prompt = ""  # what the template writes between the user's text and the assistant's
         if chat is not None:
-            for with_reasoning in (False, True):
+            for reasoning in ({}, dict.fromkeys(REASONING_FIELDS, _REASONING)):
                 with suppress(UserError):  # a template may reject a message with reasoning
-                    markers.add_from_template(chat, with_reasoning)
-        self._reasoning_start = _compile_markers(markers.before_reasoning)
-        self._reply_start = _compile_markers(markers.before_reply)
-        self._reply_end = _compile_markers(markers.before_reasoning + markers.after_reply)
-        any_start = _compile_markers(markers.before_reasoning + markers.before_reply)
-        self._assistant_header = any_start.split(markers.generation_prompt)[0].strip()
+                    self._add_markers(chat, {"role": "assistant", "content": _REPLY, **reasoning})
+        self._reasoning_start = _compile_markers(self._before_reasoning)
+        self._reply_start = _compile_markers(self._before_reply)
+        self._reply_end = _compile_markers(self._before_reasoning + self._after_reply)
+        any_start = _compile_markers(self._before_reasoning + self._before_reply)
+        self._assistant_header = any_start.split(self._generation_prompt)[0].strip()
 
     def reply(self, completion: Completion) -> str:
         """Return the completion's final reply, which is empty if its reasoning never ends."""
@@ -73,6 +46,20 @@ class ReplyExtractor:
             return ""
         reply = self._reply_end.split(reply, maxsplit=1)[0]
         return reply.lstrip() if earlier else reply
+
+    def _add_markers(self, chat: ChatTokenizer, reply: Message) -> None:
+        """Find the template's markers by rendering a probe reply and looking at the text around its parts."""
+        prompt = chat.render([PROBE_QUESTION], generate=True)
+        self._generation_prompt = prompt.rpartition(PROBE_QUESTION["content"])[2]
+        head, _, tail = chat.render([PROBE_QUESTION, reply]).rpartition(_REPLY)
+        before_reasoning, reasoning, after_reasoning = head.rpartition(_REASONING)
+        if reasoning:
+            self._before_reply.append(after_reasoning)
+            if before_reasoning.startswith(prompt):
+                self._before_reasoning.append(before_reasoning[len(prompt) :])
+        elif head.startswith(prompt):
+            self._before_reply.append(head[len(prompt) :])
+        self._after_reply += re.findall(r"<[^<>]+>", tail)[:1]
 
     def _starts_in_reasoning(self, completion: Completion) -> bool:
         """Return whether the prompt left a reasoning block open, as one that ends in `<think>` does."""
@@ -83,13 +70,11 @@ class ReplyExtractor:
         if not self._reasoning_start.split(prompt)[-1].strip():
             return bool(prompt.strip())
         # Further back, look only at a prefilled assistant turn. Other turns may merely mention a marker.
-        prefill = ""
+        prefill, messages = "", example.prompt
         if self._assistant_header and self._assistant_header in prompt:
             prefill = prompt.rpartition(self._assistant_header)[2]
-        elif (
-            len(turns) < 2 and isinstance(example.prompt, list) and example.prompt[-1]["role"] == "assistant"
-        ):
-            prefill = str(example.prompt[-1]["content"])
+        elif len(turns) < 2 and isinstance(messages, list) and messages[-1]["role"] == "assistant":
+            prefill = str(messages[-1]["content"])
         return bool(self._reasoning_start.search(self._reply_start.split(prefill)[-1]))
 
 

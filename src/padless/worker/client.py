@@ -1,4 +1,4 @@
-"""Starts and descriptors the worker process, relays what it prints, and measures its memory."""
+"""The trainer's side of the worker: starting the process, sending it calls, and enforcing timeouts."""
 
 import codecs
 import math
@@ -23,6 +23,9 @@ from padless.worker.guard import guarded_command
 from padless.worker.protocol import ORPHAN_SECONDS, ErrorInfo
 
 EXIT_SECONDS = 3  # how long user code may take to clean up when the worker is closed
+TICK_SECONDS = 0.05  # how often timeouts are checked
+# The worker is stuck if it is silent for this long while it owes an answer and no call has time left.
+STUCK_SECONDS = 30
 _RUNNING: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
 
 
@@ -38,16 +41,11 @@ class WorkerProcess:
         self.channel, worker_end = Pipe()
         lifeline, self._lifeline = Pipe(duplex=False)  # the guard watches this; see `guard.py`
         with worker_end, lifeline:
-            descriptors = [worker_end.fileno(), lifeline.fileno()]
-            command = [
-                sys.executable,
-                "-uP",
-                str(Path(__file__).with_name("main.py")),
-                str(worker_end.fileno()),
-            ]
+            channel_fd, lifeline_fd = worker_end.fileno(), lifeline.fileno()
+            command = [sys.executable, "-uP", str(Path(__file__).with_name("main.py")), str(channel_fd)]
             self._process = subprocess.Popen(
-                guarded_command(command, lifeline.fileno(), ORPHAN_SECONDS, pass_fds=[worker_end.fileno()]),
-                pass_fds=descriptors,
+                guarded_command(command, lifeline_fd, ORPHAN_SECONDS, pass_fds=[channel_fd]),
+                pass_fds=[channel_fd, lifeline_fd],
                 start_new_session=True,  # so that only the trainer receives Ctrl-C
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -126,15 +124,8 @@ def _read_proc_bytes(pid: int, file: str, field: str) -> int:
     return 0
 
 
-# MERGED: The trainer's side of the worker: it sends calls, returns futures, and enforces timeouts.
-
-TICK_SECONDS = 0.05  # how often timeouts are checked
-# The worker is stuck if it is silent for this long while it owes an answer and no call has time left.
-STUCK_SECONDS = 30
-
-
 class CallFailed(Exception):
-    """A call in the worker gave no result. This class means that the function raised; see the subclasses."""
+    """A call in the worker gave no result: the function raised, unless a subclass names another cause."""
 
     def __init__(self, info: ErrorInfo) -> None:
         super().__init__(info.trace or info.reason)

@@ -13,6 +13,7 @@ from typing import Any
 
 from padless.worker.env_definition import EnvDefinition
 from padless.worker.protocol import (
+    NO_ARGUMENTS,
     CallArguments,
     CallKind,
     CallReporter,
@@ -72,14 +73,13 @@ class InstanceRunner:
         main_executor: SerialExecutor,
         loop: EventLoop,
         reporter: CallReporter,
-        select_gpu: Callable[[], None],
     ) -> None:
         self._definition = definition
         self._main_executor = main_executor if settings.main_thread else None
         self._max_characters = settings.max_characters
         self._loop = loop
         self._reporter = reporter
-        self._select_gpu = select_gpu
+        self._select_gpu = loop.select_gpu
         # Popping from a dict is atomic. The thread that pops an instance closes it, and the thread that pops
         # a call reports its end, so each happens once.
         self._instances: dict[int, EnvInstance] = {}  # by handle
@@ -148,7 +148,7 @@ class InstanceRunner:
         for handle, instance in list(self._instances.items()):
             if instance in idle and not idle[instance].is_set():
                 instance.release_thread()  # a call or a reward function is stuck on it
-            self.call(-1 - handle, handle, "close", CallArguments({}, []), "close")
+            self.call(-1 - handle, handle, "close", NO_ARGUMENTS, "close")
 
     def wait_until_closed(self, seconds: float) -> None:
         _wait_for_all([call.ended for call in list(self._calls.values()) if call.kind == "close"], seconds)
@@ -241,9 +241,8 @@ class InstanceRunner:
                 instance.env = None
                 instance.release_thread()
             if self._calls.pop(call.call_id, None):
-                self._reporter.send(
-                    "stopped" if call.interrupter.interrupted else event, call.call_id, content
-                )
+                was_interrupted = call.interrupter.interrupted
+                self._reporter.send("stopped" if was_interrupted else event, call.call_id, content)
             call.ended.set()
 
         executor = self._main_executor or instance.executor

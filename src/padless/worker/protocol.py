@@ -3,6 +3,9 @@
 A request is `(call_id, name of a WorkerServer method, *arguments)`. A request that makes several calls gives
 them consecutive ids from `call_id` on. For each call the worker sends `(event, call_id, content)`: first the
 event `started`, and then one of `returned`, `failed` and `stopped`.
+
+The trainer never imports users' files, so it could not unpickle an instance of one of their classes. Whatever
+user code defines or returns is therefore converted to built-in types of bounded size.
 """
 
 import inspect
@@ -19,6 +22,7 @@ from typing import Any, Literal, NamedTuple
 
 ORPHAN_SECONDS = 5  # how long the worker may take to close environment instances after the trainer is killed
 MAX_ERROR_CHARACTERS = 2000
+EXCERPT_CHARACTERS = 1000  # how much of an overlong text is kept for the log
 
 Parameters = list[tuple[str, Any, bool]]  # a function's parameters as (name, inspect kind, is required)
 CallKind = Literal["reset", "step", "tool", "get_reward", "close"]  # "reset" first constructs the instance
@@ -34,6 +38,9 @@ class CallArguments(NamedTuple):
     def apply(self, function: Any) -> Any:
         keywords = {name: value for name, value in self.arguments.items() if name not in self.positional}
         return function(*[self.arguments[name] for name in self.positional], **keywords)
+
+
+NO_ARGUMENTS = CallArguments({}, [])
 
 
 @dataclass(frozen=True)
@@ -141,9 +148,8 @@ class CallReporter:
 
     def _locate(self, error: BaseException) -> str:
         """Return a suffix such as ` (line 12)`, for the innermost frame that is in a user's file."""
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in self.user_files
-        ]
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = [frame for frame in stack if frame.filename in self.user_files]
         if not frames:
             return ""
         outermost, innermost = frames[0], frames[-1]
@@ -159,12 +165,6 @@ def _shorten(text: str) -> str:
     """Cut the middle out of a long text. An exception may quote a whole web page or file."""
     half = MAX_ERROR_CHARACTERS // 2
     return text if len(text) <= MAX_ERROR_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
-
-
-# MERGED: Converts what user code defines and returns to built-in types of bounded size.
-# MERGED: The trainer never imports users' files, so it could not unpickle an instance of one of their classes.
-
-EXCERPT_CHARACTERS = 1000  # how much of an overlong text is kept for the log
 
 
 def describe_parameters(signature: inspect.Signature) -> Parameters:
@@ -205,10 +205,8 @@ def serialize_result(result: Any, kind: CallKind, max_characters: float) -> Any:
     result = to_builtin(result, _wrap_foreign)
     if kind == "step" and isinstance(result, list) and result:
         observation, *rest = result
-        return [
-            _limit_observation(observation, max_characters),
-            *(limit_length(value, max_characters) for value in rest),
-        ]
+        rest = [limit_length(value, max_characters) for value in rest]
+        return [_limit_observation(observation, max_characters), *rest]
     return limit_length(result, max_characters)
 
 
@@ -228,11 +226,9 @@ def _limit_observation(observation: Any, max_characters: float) -> Any:
     if isinstance(contents, OverlongText):
         return contents
     # A message's other fields are only logged, so a long one is shortened and does not end the episode.
+    share = max_characters / max(len(observation), 1)
     return [
-        {
-            key: value if key == "content" else limit_length(value, max_characters / len(observation))
-            for key, value in message.items()
-        }
+        {key: value if key == "content" else limit_length(value, share) for key, value in message.items()}
         for message in observation
     ]
 

@@ -86,12 +86,7 @@ class WorkerServer:
             survive_sigterm()
             self._loop.start()
             self._runner = InstanceRunner(
-                definition,
-                settings,
-                self._main_executor,
-                self._loop,
-                self._reporter,
-                self._libraries.select_gpu,
+                definition, settings, self._main_executor, self._loop, self._reporter
             )
             return definition.interface
 
@@ -117,9 +112,8 @@ class WorkerServer:
             with suppress(FailureReported, Interrupted):
                 if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
                     with self._interruptible():
-                        self._loop.run_until_complete(
-                            self._call_async(function, first_id, calls, concurrency)
-                        )
+                        coroutine = self._call_async(function, first_id, calls, concurrency)
+                        self._loop.run_until_complete(coroutine)
                 else:
                     for call_id, call in enumerate(calls, first_id):
                         self._call_sync(function, call_id, call)

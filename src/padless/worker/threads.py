@@ -79,7 +79,7 @@ class EventLoop:
     """
 
     def __init__(self, select_gpu: Callable[[], None]) -> None:
-        self._select_gpu = select_gpu
+        self.select_gpu = select_gpu
         self._has_thread = False
 
     @cached_property
@@ -109,7 +109,7 @@ class EventLoop:
         import asyncio
 
         async def run() -> Any:
-            self._select_gpu()
+            self.select_gpu()
             return await awaitable
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
@@ -161,9 +161,9 @@ class CallInterrupter:
         return self._task is not None
 
     def interrupt(self) -> bool:
-        """Stop the call. Return True if it runs on a thread that can be abandoned should it not stop.
+        """Stop the call. Only the first `interrupt` has an effect.
 
-        That is any thread but the main one. Only the first `interrupt` has an effect.
+        Return True if the call is on a thread other than the main one, which can be abandoned if it goes on.
         """
         with self._lock:
             if self.interrupted:
@@ -173,15 +173,12 @@ class CallInterrupter:
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
             if not self._thread_id:
                 return False
-            _raise_in_thread(self._thread_id, Interrupted)
+            thread_id = ctypes.c_ulong(self._thread_id)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(Interrupted))
             if self._thread_id == threading.main_thread().ident:
                 signal.pthread_kill(self._thread_id, WAKE_SIGNAL)
                 return False
             return True
-
-
-def _raise_in_thread(thread_id: int, exception: type[BaseException]) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), ctypes.py_object(exception))
 
 
 def install_wake_handler() -> None:
