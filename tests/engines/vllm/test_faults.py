@@ -211,6 +211,7 @@ def test_the_timeout_counts_from_when_an_idle_server_hangs(stand_in, model_folde
 
     monkeypatch.setattr(weight_sync, "POLL_SECONDS", 0.01)
     with connected(stand_in.url, model_folder, tmp_path) as client:
+        client.generate()  # after which the server is idle
         server = client.engine._syncers[0].server
         with monkeypatch.context() as patch:
             patch.setattr(server, "weight_version", hang)

@@ -37,7 +37,9 @@ def why_no_adapter(source: ModelConfig, lora: LoraConfig, model_config: Any) -> 
         return "the run starts from another adapter"
     if source.quantize:
         return "the server's base model is not quantised as the run's is"
-    if lora.modules_to_save or source.add_tokens or lora.tokens not in ("auto", []):
+    if source.add_tokens:
+        return "vLLM's adapters hold no token rows, which LoRA trains for model.add_tokens"
+    if lora.modules_to_save or lora.tokens not in ("auto", []):
         return "vLLM's adapters hold no lora.modules_to_save or lora.tokens"
     if any(name.endswith(EMBEDDINGS) for name in _listed_targets(lora)):
         return "the embedding or the head is adapted"
