@@ -122,12 +122,12 @@ class Source:
         assert error < TOLERANCE / 10, f"adapter/ under peft gives log-probs {error:.2g} off those of model/"
 
     def check_generation_in_bf16(self):
-        """A GPU's default precision. It only has to run, as the start-up checks judge the decoder."""
+        """Check only that GRPO runs in bf16, a GPU's default. The start-up checks judge the decoder."""
         run = self.train("grpo", *GENERATING, "train.precision=bf16", recipe="grpo")
         assert np.isfinite(lines(run)[-1]["train/grad_norm"]), "the gradient is not finite"
 
     def alpha(self):
-        """The step grows with its square. Families that scale their logits down have small gradients."""
+        """Return a `lora.alpha` that gives a visible step, even in a family with small gradients."""
         norm = torch.nn.utils.get_total_norm([weight.grad for _, weight in self.matrices()])
         return round(4 / float(norm.clamp(0.001, 1)), 1)
 
@@ -139,7 +139,7 @@ class Source:
         return self.stock.named_parameters()
 
     def matrices(self):
-        """Those that text has a gradient for, but for embeddings, the head and convolutions."""
+        """Yield the matrices that get a gradient from text, except embeddings, the head and convolutions."""
         head, others = self.stock.get_output_embeddings(), torch.nn.Embedding | torch.nn.Conv1d
         for name, weight in self.weights():
             owner = self.stock.get_submodule(name.rpartition(".")[0])
@@ -153,7 +153,7 @@ class Source:
                 yield name, weight
 
     def exported(self, run):
-        """`model/`, which must have the source's class and keys."""
+        """Load a run's `model/`, after checking that it has the source's class and keys."""
         ours, theirs = (json.loads((path / "config.json").read_text()) for path in (run / "model", self.path))
         for key in ("architectures", "model_type"):
             assert ours[key] == theirs[key], f"the export is a {ours[key]}, and the source a {theirs[key]}"
@@ -164,7 +164,7 @@ class Source:
         return self.open(run / "model")
 
     def train(self, name, *overrides, recipe="sft"):
-        """In a fork of this process, which has imported the family's code already."""
+        """Run a recipe in a fork of this process, which has imported the family's code already."""
         run, output = self.folder / name, self.folder / f"{name}.txt"
         output.touch()
         given = [

@@ -15,7 +15,7 @@ from tests.tiny import VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied layers
 KNOWN = len(tiny_tokenizer())
-TOKENS = ["<think>", "</think>", "<answer>"]  # the tokenizer has the last
+TOKENS = ["<think>", "</think>", "<answer>"]  # the tokenizer has `<answer>` already
 
 
 def tables(model):
@@ -58,7 +58,7 @@ def test_new_token_rows_reach_the_merged_model_the_adapter_and_a_later_run(
     trained = exported(base, tmp_path, rows, source | {"add_tokens": TOKENS}, **settings)
     same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "model")), trained)
     same(logits(with_peft(tmp_path / "adapter")), trained)
-    for tokens in ([], TOKENS):  # which it has by now
+    for tokens in ([], TOKENS):  # the adapter has these tokens already
         same(logits(load_model(ModelConfig(str(tmp_path / "adapter"), add_tokens=tokens))), trained)
 
 

@@ -47,7 +47,7 @@ def rerun(folder, *overrides, repeat_overrides=True, fails=False):
 
 
 def assert_same_metrics(actual, expected):
-    """The tolerance is far above another CPU's rounding, and far below the effect of one step."""
+    """Compare two logs, with a tolerance far above another CPU's rounding and far below one step's effect."""
     for line, wanted in zip(actual, expected, strict=True):
         assert {key: line[key] for key in wanted} == pytest.approx(wanted, rel=1e-3, abs=2e-5)
 

@@ -17,7 +17,7 @@ HEALTH = ["train/kl", "rollout/entropy", "rollout/length", "rollout/truncated", 
 
 
 def run(overrides, curves, recipe="grpo", **fields):
-    """`curves` has each metric's values from step 0."""
+    """Return a `LoggedRun`. `curves` has each metric's values, starting at step 0."""
     metrics = [
         {"step": step} | {key: values[step] for key, values in curves.items() if step < len(values)}
         for step in range(max(map(len, curves.values()), default=0))

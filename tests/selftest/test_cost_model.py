@@ -28,7 +28,7 @@ from padless.selftest.cost.timing import (
 )
 
 aten = torch.ops.aten
-# A byte takes a second, in memory and (with two ranks, which total receive half) on the link.
+# A byte takes a second, in memory and (with two ranks, which each receive half) on the link.
 SLOW = Hardware(memory_bytes_per_s=1, nvlink_bytes_per_s=0.5, launch_seconds=0)
 
 

@@ -98,10 +98,8 @@ class ExportedAdapter:
         for name in unloadable:
             self.tensors |= merged.get_submodule(name).state_dict(prefix=f"{name}.")
         if unloadable:
-            parameters = self.config.target_parameters or ()
-            self.config.target_parameters = [
-                name for name in parameters if not name.startswith(prefixes)
-            ] or None
+            targets = self.config.target_parameters or ()
+            self.config.target_parameters = [key for key in targets if not key.startswith(prefixes)] or None
             self.config.target_modules = self.layers = sorted(set(self.layers) - unloadable)
             self.config.modules_to_save = sorted({*unloadable, *(self.config.modules_to_save or ())})
 

@@ -208,9 +208,8 @@ def write_card(folder: Path, provenance: Provenance, may_download: bool = False)
     config, recipe = run.get("config", {}), run.get("recipe")
     identity = get_nested(run, ("sources", "model"))
     base = _hub_base_model(identity)
-    datasets = sorted(
-        name for name in set(_data_names(config.get("data"))) if _is_dataset(name, may_download)
-    )
+    data_names = sorted(set(_data_names(config.get("data"))))
+    datasets = [name for name in data_names if _is_dataset(name, may_download)]
     is_adapter = (folder / ADAPTER_CONFIG).exists()
     metadata = {
         "base_model": base,
@@ -264,7 +263,8 @@ def _is_on_hub(identity: ModelIdentity) -> bool:
 def _data_names(data: Any) -> Iterator[str]:
     """Yield the Hub ids in a `data` config and in the sources of its mix. Only `data=hub` has a `name`."""
     sources = get_nested(data, ("sources",))
-    for source in (data, *(sources.values() if isinstance(sources, dict) else ())):
+    mixed = list(sources.values()) if isinstance(sources, dict) else []
+    for source in (data, *mixed):
         name = str(get_nested(source, ("name",)) or "")
         if HUB_NAME.fullmatch(name) and not Path(name).exists():
             yield name

@@ -173,7 +173,8 @@ class CheckpointManager:
     def _find_best(self) -> tuple[RankingKey, Path] | None:
         if not self.cfg.best:
             return None
-        for key, path in self.ranks.gather(self._rank_checkpoints() if self.ranks.is_main else [])[0]:
+        ranked = self._rank_checkpoints() if self.ranks.is_main else []
+        for key, path in self.ranks.gather(ranked)[0]:
             if self._is_intact(path):
                 return key, path
         return None

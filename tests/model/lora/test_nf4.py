@@ -62,7 +62,7 @@ def adapted(model):
 
 @cache
 def case(name):
-    """Our model, the oracle's loss, and its parameters."""
+    """Return the NF4 model with adapters, the oracle's loss, and the oracle's trained parameters."""
     stock = adapted(rounded(tiny_model(name)))
     trained = {name: each for name, each in stock.named_parameters() if each.requires_grad}
     return adapted(quantised(tiny_model(name))), oracle.sft(stock, awkward_batch().sequences), trained

@@ -1,4 +1,4 @@
-"""Which weights get adapters. `tests/families` asks the same of every family."""
+"""Which weights get adapters. `tests/families` checks the same for every model family."""
 
 import pytest
 

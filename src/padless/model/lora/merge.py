@@ -83,8 +83,8 @@ def merge_adapter(model: Any, source: ModelConfig, part: TextPart | None, change
     except (KeyError, ValueError, RuntimeError, NotImplementedError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
         raise UserError(f"The adapter {name} does not fit its base: {reason}") from error
-    tables = [layer.weight for layer in embedding_and_head(model).values()] if num_new_tokens else []
-    if any(table[-num_new_tokens:].isnan().any() for table in tables):
+    tables = [layer.weight for layer in embedding_and_head(model).values()]
+    if num_new_tokens and any(table[-num_new_tokens:].isnan().any() for table in tables):
         raise UserError(
             f"The adapter {name} adds {num_new_tokens} tokens, but lacks their embeddings or head rows."
         )

@@ -128,9 +128,7 @@ def _pretend_h100() -> Iterator[None]:
         patch.object(scheduler, "has_triton", lambda: True),
         # These two methods select the tensor's device first, which a CPU build of torch cannot do.
         patch.object(FakeTensor, "copy_", lambda *args: torch.ops.aten.copy_(*args)),
-        patch.object(
-            FakeTensor, "contiguous", lambda *args, **options: torch.ops.aten.contiguous(*args, **options)
-        ),
+        patch.object(FakeTensor, "contiguous", lambda *args, **kw: torch.ops.aten.contiguous(*args, **kw)),
     ):
         yield
 
