@@ -99,7 +99,7 @@ def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
 
 
 def tiny_model(name="llama", seed=0, **changes):
-    """Weights are large enough that attention, and so any leak between sequences, matters."""
+    """Return a random model with weights large enough that attention, and so any leak, matters."""
     model_type, settings = (ARCHITECTURES | HYBRIDS).get(name, (name, SHAPE))
     common = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "eos_token_id": 0, "bos_token_id": None}
     config = AutoConfig.for_model(model_type, **(common | {"pad_token_id": None} | settings | changes))

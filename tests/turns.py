@@ -10,7 +10,7 @@ SYSTEM = list(range(40, 51))
 
 
 def play(engine, episodes=6, turns=3):
-    """Requests with unlike limits and temperatures, which arrive one by one in the middle of others.
+    """Run episodes whose requests differ in limit and temperature, and arrive while others are running.
 
     Every third episode has the end of its history rewritten. Returns the requests, by episode and turn.
     """

@@ -1,4 +1,9 @@
-"""Scores a student against a teacher's full next-token distribution, for distillation."""
+"""Scores a student against a teacher's full next-token distribution, for distillation.
+
+Each divergence is a `Formula` for the fused head. It takes the student's and the teacher's log-probs as
+`[positions, vocabulary]`, and may overwrite both. It returns each position's divergence, and a function that
+gives its gradient with respect to the student's logits.
+"""
 
 from __future__ import annotations
 
@@ -55,10 +60,15 @@ class Divergence:
 
     def output_fns(self, plan: Plan) -> OutputFnFactory:
         """Run the teacher, and return what computes the divergences in each student pass. Collective."""
-        states, head = self._compute_teacher_states(plan), self._gather_teacher_head()
+        states, teacher = self._compute_teacher_states(plan), self.teacher.weights
+        linear = teacher.module.model.get_output_embeddings()
+        bias = None if linear.bias is None else teacher.unshard(linear.bias)
+        weight = teacher.unshard(linear.weight)
+        formula = TeacherFormula(self.formula, teacher.module.head, teacher.module.temperature)
 
         def make_output_fn(microbatch: Microbatch, inputs: ModelInputs) -> OutputFn:
-            logits_fn = head.make_logits_fn(_select_states(states, microbatch, inputs, head.weight))
+            hidden = _select_states(states, microbatch, inputs, weight)
+            logits_fn = LogitsFn(formula, lambda chunk: matmul.linear(hidden[chunk], weight, bias))
             return lambda policy, kwargs, positions: policy.reduce_logits(kwargs, positions, logits_fn)
 
         return make_output_fn
@@ -80,13 +90,6 @@ class Divergence:
             states |= zip(seq_ids, hidden.cpu().split(lengths))
         return states
 
-    def _gather_teacher_head(self) -> TeacherHead:
-        weights = self.teacher.weights
-        linear = weights.module.model.get_output_embeddings()
-        bias = None if linear.bias is None else weights.unshard(linear.bias)
-        formula = TeacherFormula(self.formula, weights.module.head, weights.module.temperature)
-        return TeacherHead(weights.unshard(linear.weight), bias, formula)
-
 
 def _select_states(
     states: dict[int, Tensor], microbatch: Microbatch, inputs: ModelInputs, like: Tensor
@@ -101,11 +104,6 @@ def _select_states(
     ]
     _, first_occurrences = np.unique(inputs.output_index.numpy(), return_index=True)
     return torch.cat(by_sequence)[first_occurrences].to(like, non_blocking=True)
-
-
-# MERGED: Divergences between a student's and a teacher's next-token distributions, as formulas for the fused head.
-# MERGED: Each takes the student's and the teacher's `[p, V]` log-probs, and may overwrite both. It returns the `[p]`
-# MERGED: divergences, and a function that gives their gradient with respect to the student's logits.
 
 
 def forward_kl(student: Tensor, teacher: Tensor) -> FormulaResult:
@@ -135,7 +133,7 @@ def jensen_shannon(student: Tensor, teacher: Tensor, beta: float) -> FormulaResu
 
 @dataclass(frozen=True)
 class TeacherFormula:
-    """Wraps a divergence as a `Formula` whose targets are the raw `[p, V]` outputs of the teacher's head."""
+    """Wraps a divergence as a `Formula` whose targets are the raw outputs of the teacher's head."""
 
     divergence: Formula
     head: FusedHead  # the teacher's
@@ -143,16 +141,3 @@ class TeacherFormula:
 
     def __call__(self, student: Tensor, raw_logits: Tensor) -> FormulaResult:
         return self.divergence(student, self.head.logits(raw_logits, self.temperature).log_softmax(-1))
-
-
-@dataclass(frozen=True)
-class TeacherHead:
-    """A teacher's unsharded LM head, from which its logits are computed a chunk at a time."""
-
-    weight: Tensor  # [V, the teacher's hidden size]
-    bias: Tensor | None
-    formula: TeacherFormula
-
-    def make_logits_fn(self, hidden: Tensor) -> LogitsFn:
-        """Return the `LogitsFn` for the divergence from the teacher, given its `[P, hidden]` states."""
-        return LogitsFn(self.formula, lambda chunk: matmul.linear(hidden[chunk], self.weight, self.bias))

@@ -151,7 +151,7 @@ class Learner:
             return _validate_loss(loss(outputs, **columns | selected))
 
         identity = loss_identity(loss), frozenset(tensors)  # a further column may switch a further term on
-        is_checked = identity in self._checked_losses or ranks.device.type == "meta"  # which has no values
+        is_checked = identity in self._checked_losses or ranks.device.type == "meta"  # meta has no values
         to_check = [] if is_checked else rows_to_check(batch, skip)
         outputs_to_check: dict[int, Tensor] = {}  # by row
 
@@ -215,7 +215,7 @@ class Learner:
         def until_stopped() -> Iterator[Pass]:
             for number, pass_ in enumerate(passes, 1):
                 ranks.stop_if_asked()
-                if pass_.backward:  # which an update's last pass always is
+                if pass_.backward:  # an update's last pass always runs backward
                     self.weights.before_backward(is_last=number == len(passes))
                 yield pass_
 
@@ -236,9 +236,7 @@ class Learner:
         `local_outputs` has the model's outputs, by row, for the sampled rows that this rank computed.
         """
         ranks = self.weights.ranks
-        outputs = {
-            row: output for gathered in ranks.gather(local_outputs) for row, output in gathered.items()
-        }
+        outputs = {row: output for by_row in ranks.gather(local_outputs) for row, output in by_row.items()}
         rows = sorted(outputs)
         sample = LossArguments(
             torch.stack([outputs[row] for row in rows]),

@@ -133,7 +133,7 @@ def test_related_hybrid_families_pass_the_start_up_check(name, changes):
 
 
 def replace_function(monkeypatch, model, name, make):
-    """As if a kernel package had been installed: transformers keeps its plain function as `__wrapped__`."""
+    """Replace a model's function as a kernel package does, which keeps the plain one as `__wrapped__`."""
     file = sys.modules[type(model).__module__]
     monkeypatch.setattr(file, name, make(getattr(file, name)))
 

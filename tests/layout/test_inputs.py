@@ -69,5 +69,5 @@ def test_an_empty_microbatch_is_refused(name):
 
 
 def test_outputs_of_the_wrong_rank_are_refused():
-    with pytest.raises(ValueError, match=r"one output a response token, \(2,\), not \(1, 2\)"):
+    with pytest.raises(ValueError, match=r"one output per response token, \(2,\), not \(1, 2\)"):
         restore_rows(torch.zeros(1, 2), Batch.of([[sequence([1], [2, 3])]]), [0])

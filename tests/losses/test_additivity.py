@@ -34,7 +34,7 @@ def k3(drift):
 
 
 def total_of(formula):
-    """`formula` takes log-probs, weights, advantages `[n, 1]`, the mask and the reference's log-probs."""
+    """Wrap `formula(logprobs, weights, [n, 1] advantages, mask, reference log-probs)` as a loss."""
     return lambda logprobs, w, a, mask, ref: Loss(formula(logprobs, w, a[:, None], mask, ref))
 
 

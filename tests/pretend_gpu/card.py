@@ -12,7 +12,7 @@ CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 @dataclass
 class Card:
     bf16: bool = True  # false is a T4: no bf16 units and no FlashAttention
-    gib: float | None = None  # None has 80 and does not count what is used, which is faster
+    gib: float | None = None  # None means 80, with no accounting, which is faster
     taken_gib: float = 0.0  # by another process
     calls: Counter = field(default_factory=Counter)  # of kernels, captures and replays
     syncs: Counter = field(default_factory=Counter)  # each time that the host waited, by cause

@@ -90,7 +90,7 @@ def _check(card, query, key, value, cu_seqlens_q, cu_seqlens_k, used=None):
 
 
 def _segments(cu_seqlens_q, cu_seqlens_k, max_q, used=None):
-    """Yield the queries and keys that the kernel reads for each sequence. Queries past `max_q` are not.
+    """Yield the queries and keys that the kernel reads for each sequence. It skips queries past `max_q`.
 
     Given `seqused_k`, the kernel reads only each sequence's start from `cu_seqlens_k` (`block_info.h`).
     """

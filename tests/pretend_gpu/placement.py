@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from tests.pretend_gpu.card import CPU, CUDA, on_card, place, tensors_in
 
 ON_THE_CARD = {"device": CUDA, "is_cuda": True, "is_cpu": False}
-# Their result, or its shape, has to reach the host.
+# Calls whose result, or its shape, has to reach the host.
 WAITING = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__format__", "__repr__"}
 WAITING |= {"nonzero", "argwhere", "masked_select", "unique", "bincount", "equal", "allclose"}
 ACROSS_DEVICES = {

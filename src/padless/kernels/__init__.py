@@ -1,4 +1,7 @@
-"""The numerical core: attention and recurrences over packed rows, the fused head, and compilation.
+"""The numerical core: attention and recurrences over packed rows, the prefix cache, and the fused head.
 
-`select_kernels.py` picks among the implementations at start-up, after checking each on the loaded model.
+A packed row holds several sequences end to end, with a shared prefix stored once. The tokens that a sequence
+adds to the row are its *segment*, and the spans that hold its earlier tokens are the segment's *ancestors*.
+
+`model/select_kernels.py` picks among the implementations at start-up, after checking each on the model.
 """

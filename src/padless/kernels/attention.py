@@ -1,7 +1,12 @@
-"""The attention function that padless registers with transformers, and the types that all kernels share.
+"""The attention function that padless registers with transformers, and what all attention kernels share.
 
 The registered function computes nothing itself. Each forward pass passes an `AttentionFn` in the `padless`
 keyword, transformers hands that down to every attention layer, and the registered function calls it.
+
+A flash kernel attends to one set of keys at a time, and the results are merged by the log-sum-exp of each
+query's scores. Given the merged output and log-sum-exp, the kernel's backward pass on one set of keys yields
+exactly that set's part of the gradient. An attention sink is one more score with a value of zero, so it is
+merged in the same way, and kernels need not know about sinks.
 """
 
 from collections.abc import Callable, Sequence
@@ -199,29 +204,9 @@ def split_keys_and_values(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], 
     return tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
 
 
-# MERGED: Merges attention results over disjoint sets of keys, by the log-sum-exp of each query's scores.
-# MERGED: Given the merged output and log-sum-exp, a flash kernel's backward pass on one set of keys yields exactly that
-# MERGED: set's part of the gradient. An attention sink is one more score with a value of zero, so it is merged in the
-# MERGED: same way, and kernels need not know about sinks.
-
-
-def merge_output_(
-    output: Tensor, logsumexp: Tensor, part: Tensor, part_logsumexp: Tensor, *, in_fp32: bool
-) -> Tensor:
-    """Merge the attention output `part` into `output` in place. Call `merge_logsumexp_` afterwards.
-
-    Outputs are `[..., dim]` and log-sum-exps fp32 `[...]`. `in_fp32` says that `output` is an fp32 total,
-    which one `lerp_` can update. Otherwise `output` keeps the kernel's dtype and only the weights are fp32.
-    """
-    if in_fp32:
-        return output.lerp_(part.float(), (part_logsumexp - logsumexp).sigmoid_()[..., None])
-    log_odds = (part_logsumexp - logsumexp)[..., None]
-    return output.mul_((-log_odds).sigmoid_()).addcmul_(part, log_odds.sigmoid_())
-
-
-def merge_logsumexp_(logsumexp: Tensor, part_logsumexp: Tensor) -> Tensor:
+def merge_logsumexp_(logsumexp: Tensor, part_logsumexp: Tensor) -> None:
     """Extend `logsumexp` in place to cover the scores whose log-sum-exp is `part_logsumexp`."""
-    return logsumexp.copy_(torch.logaddexp(logsumexp, part_logsumexp))
+    logsumexp.copy_(torch.logaddexp(logsumexp, part_logsumexp))
 
 
 def merge_sinks_(output: Tensor, logsumexp: Tensor, sinks: Tensor) -> None:

@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.kernels.cpu import matmul
-from padless.model.lora.token_rows import active_rows
 from padless.parallel.device import value_for_device
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}  # logits in one matmul
@@ -59,7 +58,7 @@ class FusedHead:
 
     scale: float = 1.0
     cap: float | None = None
-    keeps_all_chunks: bool = False  # for the backward pass, which otherwise recomputes all chunks but one
+    keeps_all_chunks: bool = False  # if false, the backward pass recomputes the logits of all chunks but one
     chunk_rows: int | None = None  # positions in a chunk. By default, what suits the device
 
     @classmethod
@@ -83,14 +82,20 @@ class FusedHead:
         return self.reduce(linear, hidden, make_logprob_fn(targets), temperature)
 
     def reduce(
-        self, linear: nn.Linear, hidden: Tensor, logits_fn: LogitsFn, temperature: float, kernel: Any = None
+        self,
+        linear: nn.Linear,
+        hidden: Tensor,
+        logits_fn: LogitsFn,
+        temperature: float,
+        kernel: Any = None,
+        rows: Any = None,
     ) -> Tensor:
         """Return the fp32 `[P]` values of `logits_fn` on the logits of `[P, hidden]` states, differentiably.
 
-        `kernel` is a compiled replacement for `reduce_logits_in_blocks`.
+        `kernel` is a compiled replacement for `reduce_logits_in_blocks`. `rows` are the head's `TokenRows`,
+        if `lora.tokens` trains any.
         """
         hidden = hidden.to(linear.weight.dtype)  # Mamba's hidden states stay in fp32
-        rows = active_rows(linear)
         delta_ids, delta_logits = (rows.ids, F.linear(hidden, rows.delta)) if rows else (None, None)
         kernel = kernel or reduce_logits_in_blocks
         reducer = _ChunkReducer(self, logits_fn, temperature, kernel, delta_ids, torch.is_grad_enabled())

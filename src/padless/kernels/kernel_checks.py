@@ -47,24 +47,19 @@ def check_attention(
             raise Unsupported("it cannot cap attention scores")
         if kernel != PORTABLE and layer.key_dim != layer.value_dim:
             raise Unsupported("it needs keys and values of one width")
-        sizes = (
-            (layer.query_heads, layer.key_dim),
-            (layer.kv_heads, layer.key_dim),
-            (layer.kv_heads, layer.value_dim),
-        )
-        # [1, heads, tokens, dim], with the strides that a model's projections give them
-        inputs = [
-            x.transpose(1, 2) for x in random_tensors(*((1, segments[-1].span.stop, *size) for size in sizes))
-        ]
+        heads = layer.query_heads, layer.kv_heads, layer.kv_heads
+        dims = layer.key_dim, layer.key_dim, layer.value_dim
+        shapes = [(1, segments[-1].span.stop, *size) for size in zip(heads, dims)]
+        # q, k and v as [1, heads, tokens, dim], with the strides that a model's projections give them
+        inputs = [x.transpose(1, 2) for x in random_tensors(*shapes)]
         if layer.has_sinks:
             inputs.append(probe_sinks(layer))
         kernels = [
             partial(attend, kernel, segments, layer.options)
             for attend in (_attend_in_one_pass, _attend_in_two_passes)
         ]
-        errors.append(
-            _compare(kernels, partial(_attend_by_formula, segments, layer.options), inputs, device, dtype)
-        )
+        formula = partial(_attend_by_formula, segments, layer.options)
+        errors.append(_compare(kernels, formula, inputs, device, dtype))
     return max(errors)
 
 
@@ -81,10 +76,8 @@ def _attend_in_two_passes(
     """Attend in one pass that caches the first `SPLIT_AT` tokens as two spans, and in one for the rest."""
     query, key, value, options = _unpack_inputs(options, *inputs)
     device, width, store = query.device, segments[-1].span.stop - SPLIT_AT, PrefixStore()
-    write_spans: dict[Hashable, range] = {
-        "first": range(SPLIT_AT - 40),
-        "second": range(SPLIT_AT - 40, SPLIT_AT),
-    }
+    boundary = SPLIT_AT - 40
+    write_spans: dict[Hashable, range] = {"first": range(boundary), "second": range(boundary, SPLIT_AT)}
     read_spans = {name: range(width + span.start, width + span.stop) for name, span in write_spans.items()}
 
     def in_second_pass(span: range) -> list[range]:

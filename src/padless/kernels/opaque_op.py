@@ -122,14 +122,10 @@ def _save_handle(ctx: Any, inputs: tuple[str, list[Tensor], list[Tensor]], outpu
 
 def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[None, list[Tensor | None], list[None]]:
     (handle,) = ctx.saved_tensors
-    results = iter(
-        _call_backward(handle, gradients[:-1], [shape_only(handle, *spec) for spec in ctx.grad_specs])
-    )
-    return (
-        None,
-        [next(results) if flag else None for flag in ctx.input_requires_grad],
-        [None] * ctx.num_outputs,
-    )
+    like = [shape_only(handle, *spec) for spec in ctx.grad_specs]
+    results = iter(_call_backward(handle, gradients[:-1], like))
+    input_grads = [next(results) if flag else None for flag in ctx.input_requires_grad]
+    return None, input_grads, [None] * ctx.num_outputs
 
 
 _call.register_autograd(_backward, setup_context=_save_handle)

@@ -2,7 +2,7 @@
 
 A prefix microbatch runs twice. The first time, without gradients, it writes its tensors to the cache. The
 passes that read them accumulate gradients on them. The second time, its backward pass takes in those sums.
-So no autograd graph outlives its pass.
+So no autograd graph outlives its pass. `run_passes` runs one rank's passes, and keeps the cache between them.
 """
 
 from collections import UserDict
@@ -19,6 +19,8 @@ from padless.layout.microbatch import Microbatch, SeqIds
 from padless.layout.passes import Pass
 
 StateKey = Hashable  # names one kind of tensor in one layer, such as `(layer, "key")`
+# Given a pass's inputs on the CPU, returns the `OutputFn` that a `Policy` computes in place of log-probs.
+OutputFnFactory = Callable[[Microbatch, ModelInputs], Callable[..., Tensor]]
 
 
 class CachedTensor:
@@ -97,10 +99,6 @@ class _InjectGradients(torch.autograd.Function):
         return grad_output, None, *(cached.grad for cached in ctx.cached)
 
 
-# MERGED: Runs one rank's passes in order, and manages the prefix cache between them.
-
-# Given a pass's inputs on the CPU, returns the `OutputFn` that a `Policy` computes in place of log-probs.
-OutputFnFactory = Callable[[Microbatch, ModelInputs], Callable[..., Tensor]]
 _CachedOutputs = dict[Microbatch, dict[int, CachedTensor]]  # of each prefix microbatch, by sequence id
 
 

@@ -1,4 +1,4 @@
-"""Decides which queries and keys of a packed row go into each call of FlashAttention's varlen kernel.
+"""Segment attention on a GPU: several calls of FlashAttention's varlen kernel, merged by log-sum-exp.
 
 The causal call has each segment's own keys. A long shared prefix is read once by all the queries that follow
 it, in a further call that is not causal. A short prefix is instead copied in front of each segment's own
@@ -20,7 +20,6 @@ from padless.kernels.attention import (
     concat,
     group_segments,
     merge_logsumexp_,
-    merge_output_,
     merge_sinks_,
     sinks_backward,
     split_keys_and_values,
@@ -29,6 +28,8 @@ from padless.layout.inputs import upload
 from padless.layout.microbatch import Positions, Segment
 from padless.layout.trie import split_into_subtrees
 
+MAX_HEAD_DIM = 256
+MAX_BF16_CALLS = 3  # the gradients of up to this many calls are added in bf16, and those of more in fp32
 # The cost of a further call, counted in copied keys: for each of its queries, and once for its launches.
 COST_PER_QUERY, COST_PER_CALL = 3, 512
 
@@ -254,13 +255,6 @@ def _slice_spans(spans: Spans, positions: range) -> Spans:
     return tuple(part for part in parts if part)
 
 
-# MERGED: Segment attention on a GPU: several calls of FlashAttention's varlen kernel, merged by log-sum-exp.
-# MERGED: `varlen_plan.py` decides which queries and keys go into each call.
-
-MAX_HEAD_DIM = 256
-MAX_BF16_CALLS = 3  # the gradients of up to this many calls are added in bf16, and those of more in fp32
-
-
 class VarlenAttention(torch.autograd.Function):
     """Runs a `VarlenPlan`. Inputs are `[1, heads, tokens, dim]`, and the output is `[1, tokens, heads, dim]`.
 
@@ -299,7 +293,8 @@ class VarlenAttention(torch.autograd.Function):
         for call, (part, part_logsumexp) in zip(plan.calls[num_causal:], results[num_causal:]):
             rows = call.queries
             rows_output, rows_logsumexp = rows.gather(output), rows.gather(logsumexp)
-            merge_output_(rows_output, rows_logsumexp, part, part_logsumexp.T, in_fp32=False)
+            log_odds = (part_logsumexp.T - rows_logsumexp)[..., None]  # fp32, while the output stays in bf16
+            rows_output.mul_((-log_odds).sigmoid_()).addcmul_(part, log_odds.sigmoid_())
             rows.write_back(output, rows_output)
             merge_logsumexp_(rows_logsumexp, part_logsumexp.T)
             rows.write_back(logsumexp, rows_logsumexp)

@@ -142,9 +142,8 @@ def restore_rows(outputs: Tensor, batch: Batch, seq_ids: SeqIds) -> tuple[list[i
     spans = [(row_starts[batch.seq_rows[seq_id]], batch.response_slices[seq_id]) for seq_id in seq_ids]
     indices = np.concatenate([np.arange(span.start, span.stop) + start for start, span in spans])
     if outputs.shape != indices.shape:
-        raise ValueError(
-            f"Expected one output a response token, {indices.shape}, not {tuple(outputs.shape)}."
-        )
+        found = tuple(outputs.shape)
+        raise ValueError(f"Expected one output per response token, {indices.shape}, not {found}.")
     flat = outputs.new_zeros(len(rows) * batch.width)
     column = flat.scatter(0, upload(indices, outputs.device), outputs)
     return rows, column.view(len(rows), batch.width)

@@ -30,14 +30,14 @@ class _GroupCost(NamedTuple):
 
 
 def assign_to_ranks(limits: PlanLimits, batch: Batch, units: Units) -> Iterator[list[Units]]:
-    """Yield each rank's units twice: roughly balanced, and then, at a further cost, finely balanced."""
+    """Yield each rank's units roughly balanced, and then, if asked again, finely balanced at more cost."""
     if limits.ranks == 1:
         yield [units]
         return
     costs = _CostModel(limits, batch)
     # Every rank computes a prefix that all sequences share, so that prefix is no reason to prefer a rank.
     global_prefix = costs.common_prefix(_flatten(units))
-    # A group should stay on one rank. Each of its members, which is one or more units, must.
+    # A group is a list of members, and a member a list of units. Only a group may be split among ranks.
     groups = [[[unit]] for unit in units]
     if limits.layout == "shared_prefix":
         examples: dict[int, Units] = {}

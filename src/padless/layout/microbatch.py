@@ -1,4 +1,7 @@
-"""The microbatch: which slices of which sequences one pass of the model computes."""
+"""The microbatch: which slices of which sequences one pass of the model computes.
+
+`PlanLimits` has the limits on a microbatch, and the cost model by which plans are compared.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,13 @@ from padless.layout.trie import PrefixTrie
 LAYOUTS = ("global", "per_microbatch", "packed", "shared_prefix")
 DENSE_LAYOUTS = LAYOUTS[:2]  # one padded row for each sequence. The other layouts have a single packed row
 DUMMY_TOKENS = 2  # the length of a dummy microbatch
+
+FORWARD_COST = 1 / 3  # the cost of a forward pass alone, relative to forward and backward together
+# On a GPU, attention gathers the keys of a microbatch that shares any prefix. Judged by the bytes moved, this
+# many gathered keys cost as much as computing one token. In a model wider than Qwen3-0.6B it takes more.
+COPIES_PER_TOKEN = 30
+# The fixed cost of a prefix microbatch's two passes, in tokens: reading the weights, and on a GPU launches.
+CPU_PREFIX_OVERHEAD, GPU_PREFIX_OVERHEAD = 64, 1024
 
 SeqIds = list[int]  # indices into `Batch.sequences`
 Positions = NDArray[np.int64]
@@ -121,7 +131,7 @@ class Microbatch:
 
     @cached_property
     def cached_spans(self) -> dict[int, list[range]]:
-        """By id, the spans of the packed row that each sequence that continues in a later pass needs there.
+        """By sequence id, the spans of the packed row to cache for a sequence that continues in a later pass.
 
         Spans are cut wherever one of these sequences branches off, so two spans are equal or disjoint.
         """
@@ -155,16 +165,6 @@ def full_slices(batch: Batch, seq_ids: Iterable[int], layout: str) -> list[Seque
 def count_new_tokens(slices: list[SequenceSlice]) -> int:
     """Return the length of the packed row that holds these slices, in which a shared token appears once."""
     return sum(part.stop - part.new_start for part in slices)
-
-
-# MERGED: The limits that a plan must respect, and the cost model by which plans are compared.
-
-FORWARD_COST = 1 / 3  # of a forward pass alone, relative to forward and backward together
-# On a GPU, attention gathers the keys of a microbatch that shares any prefix. Judged by the bytes moved, so
-# many gathered keys cost as much as computing one token. In a model wider than Qwen3-0.6B it takes more.
-COPIES_PER_TOKEN = 30
-# The fixed cost of a prefix microbatch's two passes, in tokens: reading the weights, and on a GPU launches.
-CPU_PREFIX_OVERHEAD, GPU_PREFIX_OVERHEAD = 64, 1024
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ class PaddingStats:
     pad: int = 0
     skipped: int = 0  # tokens of the rows that the update skipped
     computed_by_global: int = 0  # what `computed` would be under `padding=global`
-    busiest_rank: float = 0.0  # its estimated work, in tokens
-    mean_rank: float = 0.0
+    busiest_rank: float = 0.0  # the estimated work of the busiest rank, in tokens
+    mean_rank: float = 0.0  # that of the average rank
 
     @classmethod
     def from_plan(cls, plan: Plan, counts_routing: bool = False) -> "PaddingStats":
@@ -37,13 +37,7 @@ class PaddingStats:
         if counts_routing and not plan.is_one_pass:
             by_rank = by_rank + plan.scoring_passes
         passes = [pass_ for rank_passes in by_rank for pass_ in rank_passes if pass_.microbatch.slices]
-        loads = [
-            sum(
-                planner.cost(microbatch.spans) * (1 if backward else FORWARD_COST)
-                for microbatch, backward, _ in rank_passes
-            )
-            for rank_passes in plan.passes
-        ]
+        loads = [sum(pass_.cost(planner) for pass_ in rank_passes) for rank_passes in plan.passes]
         shareable = sum(shared for _, shared in PrefixTrie.for_batch(plan.batch).walk(plan.seq_ids, 0))
         unpadded = sum(count_new_tokens(pass_.microbatch.slices) for pass_ in passes if pass_.backward)
         return cls(

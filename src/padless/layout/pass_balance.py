@@ -7,7 +7,7 @@ pass of all ranks together, and its *height* is the cost of its slowest rank.
 from collections.abc import Iterable
 from itertools import zip_longest
 
-from padless.layout.microbatch import DENSE_LAYOUTS, FORWARD_COST, PlanLimits, SeqIds
+from padless.layout.microbatch import DENSE_LAYOUTS, PlanLimits, SeqIds
 from padless.layout.packing import Packer
 from padless.layout.passes import Pass, schedule_training
 from padless.layout.splitting import UnitSplitter
@@ -55,8 +55,7 @@ def _estimate_duration(limits: PlanLimits, by_rank: list[list[Pass]]) -> float:
     """Estimate an update's duration in tokens, with every rank waiting for the slowest in each pass."""
     duration = 0.0
     for concurrent in zip(*by_rank):
-        slowest = max(limits.cost(pass_.microbatch.spans) for pass_ in concurrent)
-        duration += PASS_COST + slowest * (1 if concurrent[0].backward else FORWARD_COST)
+        duration += PASS_COST + max(pass_.cost(limits) for pass_ in concurrent)
     return duration
 
 
@@ -83,7 +82,7 @@ class _RankWork:
         # A prefix that the movable units read runs backward after all of them, not among the pinned passes.
         trailing = packer.prefix_planner.prefixes(units[0].seq_ids[0]) if units else ()
         self.pinned_costs = [
-            limits.cost(pass_.microbatch.spans)
+            pass_.cost(limits)
             for pass_ in schedule_training(packer.schedule(self.pinned))
             if pass_.backward and pass_.microbatch not in trailing
         ]

@@ -4,7 +4,7 @@ from collections import deque
 from itertools import chain
 from typing import NamedTuple
 
-from padless.layout.microbatch import Microbatch
+from padless.layout.microbatch import FORWARD_COST, Microbatch, PlanLimits
 
 
 class Pass(NamedTuple):
@@ -13,6 +13,10 @@ class Pass(NamedTuple):
     microbatch: Microbatch
     backward: bool
     frees: tuple[Microbatch, ...] = ()  # the prefix microbatches whose cache can be dropped afterwards
+
+    def cost(self, limits: PlanLimits) -> float:
+        """Estimate the pass's work, in tokens that run forward and backward."""
+        return limits.cost(self.microbatch.spans) * (1 if self.backward else FORWARD_COST)
 
 
 def schedule_scoring(microbatches: list[Microbatch], prefixes: list[Microbatch]) -> list[Pass]:

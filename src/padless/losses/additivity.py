@@ -25,7 +25,8 @@ GRADIENT_TOLERANCE = 1e-3
 VALUE_TOLERANCE = 2e-2  # a loss may add its terms up in bf16
 ROUNDING = 1e-6  # the relative error of a long sum in fp32
 NOISE_TRIALS = 16
-MAX_POSITION_COLUMNS = 2  # that may hold an index into each row, such as where its answer starts and stops
+# The most columns that are taken to hold an index into each row, such as where its answer starts and stops.
+MAX_POSITION_COLUMNS = 2
 JITTER = 0.25  # the standard deviation of the noise that is added to the model's outputs
 _REMEDY = (
     "so training would depend on how the batch is cut into microbatches. The update was not applied.\n"
@@ -137,9 +138,7 @@ def _compare(loss: Callable[..., Loss], rows: LossArguments, together: _Evaluati
         _evaluate_or_refuse(loss, rows[start : start + unit_size]) for start in range(0, count, unit_size)
     ]
     tolerance = float(GRADIENT_TOLERANCE * together.gradient.norm())
-    noise = cache(
-        partial(_measure_noise, loss, rows, together)
-    )  # measured only if there is a difference to explain
+    noise = cache(partial(_measure_noise, loss, rows, together))  # only if there is a difference to explain
 
     def differs(gradient: Tensor) -> bool:
         distance = float((gradient - together.gradient).norm())
@@ -171,12 +170,9 @@ def _measure_noise(loss: Callable[..., Loss], rows: LossArguments, together: _Ev
     """Return a generous bound on how far rounding, or the loss's own randomness, moves its gradient."""
     distances = []
     for seed in range(NOISE_TRIALS):
-        rounded = replace(
-            rows, outputs=rows.outputs * (1 + ROUNDING * _seeded_randn_like(rows.outputs[:, :1], seed))
-        )
-        distances.append(
-            ((_evaluate_if_possible(loss, rounded) or together).gradient - together.gradient).norm()
-        )
+        factors = 1 + ROUNDING * _seeded_randn_like(rows.outputs[:, :1], seed)
+        rounded = _evaluate_if_possible(loss, replace(rows, outputs=rows.outputs * factors)) or together
+        distances.append((rounded.gradient - together.gradient).norm())
     return 3 * float(max(distances))
 
 
@@ -192,9 +188,8 @@ def _jitter(rows: LossArguments) -> LossArguments:
         if not column.any() and column.is_floating_point():
             noise = _seeded_randn_like(column, seed).sigmoid()
             columns[name] = noise * mask if column.ndim == 2 else noise
-    return LossArguments(
-        size.where(outputs > 0, -size).where(mask, 0), columns, mask
-    )  # log-probs stay negative
+    signed = size.where(outputs > 0, -size)  # so that log-probs stay negative
+    return LossArguments(signed.where(mask, 0), columns, mask)
 
 
 def _widened_variants(rows: LossArguments) -> Iterator[LossArguments]:

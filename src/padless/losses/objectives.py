@@ -15,8 +15,8 @@ from padless.batch import Batch, Sequence
 from padless.config import DPOLossConfig, KTOLossConfig, PolicyLossConfig, RewardModelLossConfig
 from padless.losses.reduction import Loss, Mean
 
-# In accuracies, a chosen reply wins only by a larger gap in log-prob than this. So a tie stays a tie,
-# whichever way a layout rounds it.
+# An accuracy counts a chosen reply as the winner only if its log-prob leads by more than this. So a tie stays
+# a tie, whichever way a layout rounds it.
 TIE_MARGIN = 1e-3
 
 
@@ -141,11 +141,8 @@ def policy_loss(
             # GSPO-token: every token has the sequence's ratio, but passes on only its own gradient, so it
             # keeps its own advantage. With one advantage a sequence, this is GSPO's gradient exactly.
             detached = log_ratio.detach()
-            log_ratio = (
-                log_ratio
-                - detached
-                + detached.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
-            )
+            mean = detached.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
+            log_ratio = log_ratio - detached + mean
         ratio = log_ratio.exp()
         unclipped = ratio * advantages
         clipped = ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * advantages

@@ -1,4 +1,8 @@
-"""What a loss returns. Losses and metrics are kept as sums, which add up over microbatches and ranks."""
+"""Reduces losses and metrics in a way that does not depend on how a batch is cut up.
+
+`token_weights` and `pair_weights` express a mean over the entire update as weights, so a `Loss` is only a
+weighted sum. A metric is a `Mean`, kept as a total and a count. Both add up over microbatches and ranks.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -48,9 +52,6 @@ class Loss:
 
     total: Tensor
     metrics: dict[str, Mean] = field(default_factory=dict)
-
-
-# MERGED: Loss weights, which express a reduction over an entire update, so that a loss is only a weighted sum.
 
 
 def token_weights(mask: Tensor, reduction: str = "token_mean", length: int | None = None) -> Tensor:

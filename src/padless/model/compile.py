@@ -1,4 +1,8 @@
-"""Applies `torch.compile` to each transformer block, and to the fused head's work between its matmuls."""
+"""Applies `torch.compile` to each transformer block, and to the fused head's work between its matmuls.
+
+Both are compared with eager mode before they are used: the blocks at start-up on the run's own weights, and
+the head when a formula is first used.
+"""
 
 import logging
 import warnings
@@ -24,6 +28,9 @@ from padless.layout.microbatch import DENSE_LAYOUTS
 from padless.model.blocks import has_experts, transformer_blocks
 from padless.model.limits import has_unknown_recurrence
 
+if TYPE_CHECKING:
+    from padless.model.fsdp import ParallelModel
+
 COMPILE_OPTIONS = INDUCTOR_OPTIONS | {
     # Round wherever eager mode does, so that a reference and the decoder stay close to the policy.
     "emulate_precision_casts": True,
@@ -40,7 +47,13 @@ DYNAMO_CONFIG = {
 # of the hidden states, or, in a small update, the host's time for about 130 kernel launches.
 SECONDS_SAVED_PER_ELEMENT, SECONDS_SAVED_ON_THE_HOST = 0.45e-9, 1e-3
 SECONDS_TO_COMPILE = 30  # on an H100, entire processes that compiled with an empty cache took 33 to 42 s
-PROBE_ROWS = 1024  # Inductor tunes a kernel for the size that it sees first
+
+# Inductor tunes a kernel for the size that it sees first, so the checks start with realistic sizes.
+PROBE_ROWS = 1024  # positions in the head's check
+FIRST_TOKENS = {"cpu": 256, "cuda": 8192}  # tokens in the first batch of the blocks' check
+ROWS = 4  # rows in each batch of that check
+SHORT_LENGTHS = 11, 19  # the first may compile a variant for few tokens. The second must compile nothing
+MOE_SLACK = 3  # the factor on the tolerance for blocks with experts
 
 
 def is_worth_compiling(config: Any, updates: int, tokens: float) -> bool:
@@ -160,18 +173,6 @@ def _compile(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     return call
 
 
-# MERGED: Compiles a model's blocks at start-up, and checks each against eager mode on the run's own weights.
-
-if TYPE_CHECKING:
-    from padless.model.fsdp import ParallelModel
-
-# Inductor tunes a kernel for the size that it sees first, so the first pass is of a real size.
-FIRST_TOKENS = {"cpu": 256, "cuda": 8192}
-ROWS = 4  # in each batch of the check
-MOE_SLACK = 3  # the factor on the tolerance for blocks with experts
-SHORT_LENGTHS = 11, 19  # the first may compile a variant for few tokens. The second must compile nothing
-
-
 def check_compiled(
     weights: "ParallelModel[Any]", layout: Layout, max_tokens: int | None, longest: int
 ) -> None:
@@ -218,7 +219,7 @@ class _ComparingCompiler:
 
     def __init__(self, compiler: Compiler) -> None:
         self.compiler, self.trains = compiler, compiler.trains
-        self.reason: str | None = None  # of the first failure
+        self.reason: str | None = None  # why the first block that failed did
         self._moe_differences: list[Difference] = []  # the largest of each block with experts, in this pass
 
     def block_forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -240,9 +241,8 @@ class _ComparingCompiler:
         args = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), args)
         # The surrounding pass saves nothing for backward, so these hooks switch saving back on.
         with _fill_zero_weights(block), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-            expected = _output_and_gradients(
-                original_forward(block, *args, **copy_mappings(kwargs)), block, args
-            )
+            eager = original_forward(block, *args, **copy_mappings(kwargs))
+            expected = _output_and_gradients(eager, block, args)
             outputs.append(self.compiler.block_forward(block, *args, **kwargs))
             actual = _output_and_gradients(outputs[0], block, args)
         dtype = torch.bfloat16 if any(p.itemsize == 2 for p in block.parameters()) else torch.float32

@@ -58,7 +58,10 @@ class ParallelModel(ABC, Generic[S]):
         """Prepare for a pass that runs backward. `is_last` says whether it is the update's last."""
 
     def sum_gradients(self, gradients: list[Tensor]) -> None:
-        """Sum the master weights' gradients over all ranks in place, unless the backward passes did."""
+        """Sum the master weights' gradients over all ranks in place.
+
+        Under FSDP the backward passes have done so, which keeps the gradients sharded while they accumulate.
+        """
 
     def refresh(self) -> None:
         """Make the model compute with the current master weights. Call this whenever they have changed."""

@@ -32,6 +32,7 @@ from padless.layout.inputs import ModelInputs
 from padless.model.blocks import transformer_blocks
 from padless.model.classifier import init_score_weight
 from padless.model.compile import Compiler, grad_mode_without_saving
+from padless.model.lora.token_rows import active_rows
 
 # Computes a policy's output in place of log-probs. It is called as `fn(policy, model_kwargs, positions)`.
 OutputFn = Callable[["Policy", dict[str, Any], Tensor], Tensor]
@@ -146,9 +147,8 @@ class Policy(Scorer):
             return UnfusedReduction.apply(self.logits(kwargs, positions) / self.temperature, logits_fn)
         linear, hidden = self.model.get_output_embeddings(), self.hidden_states(kwargs, positions)
         kernel = self.compiler.reduce_logits if self.compiler and self.is_compiled else None
-        run = partial(
-            self.head.reduce, linear, logits_fn=logits_fn, temperature=self.temperature, kernel=kernel
-        )
+        reduce = partial(self.head.reduce, kernel=kernel, rows=active_rows(linear))
+        run = partial(reduce, linear, logits_fn=logits_fn, temperature=self.temperature)
         return getattr(linear, WITH_WEIGHTS)(run, hidden) if hasattr(linear, WITH_WEIGHTS) else run(hidden)
 
 

@@ -71,13 +71,23 @@ def select_nf4_kernel(model: Any, checks: FastPathChecks, dtype: torch.dtype) ->
             layer.nf4 = replace(layer.nf4, use_kernel=True)
 
 
+def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype: torch.dtype) -> None:
+    """Check bitsandbytes' NF4 kernel on one matrix of each shape, in `dtype` and in the self-check's fp32."""
+    for nf4 in {(matrix.shape, matrix.block): matrix for matrix in matrices}.values():
+        nf4 = replace(nf4, factors=(), use_kernel=False)
+        expected, kernel = nf4.dequantize(torch.float32), replace(nf4.to(device, dtype), use_kernel=True)
+        for out_dtype in {torch.float32, dtype}:
+            actual = kernel.dequantize(out_dtype).cpu().float()
+            if not torch.allclose(actual, expected, rtol=2 * torch.finfo(out_dtype).eps, atol=0):
+                raise Unsupported("its weights differ from the formula's")
+
+
 def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
     """Give the probe's policy the fused head, attention kernel and recurrent kernels that pass the checks."""
     policy, device = probe.policy, probe.device
     head = FusedHead.from_config(policy.model.config.get_text_config())
-    if checks.passes(CHUNKED_HEAD, probe.check_head, head) and checks.passes(
-        CHUNKED_HEAD, check_head, head, device, dtype
-    ):
+    suits_model = checks.passes(CHUNKED_HEAD, probe.check_head, head)
+    if suits_model and checks.passes(CHUNKED_HEAD, check_head, head, device, dtype):
         policy.head = head
 
     if checks.passes(PACKING, probe.check_packing):
@@ -185,17 +195,5 @@ def select_layout(
 
 def can_split_sequences(probe: Probe, checks: FastPathChecks, layout: Layout) -> bool:
     """Return whether the model can continue a sequence from the prefix cache, in a later pass."""
-    return layout.name not in DENSE_LAYOUTS and checks.passes(
-        SEQUENCE_SPLITTING, probe.check_splitting, layout
-    )
-
-
-def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype: torch.dtype) -> None:
-    """Check bitsandbytes' NF4 kernel on one matrix of each shape, in `dtype` and in the self-check's fp32."""
-    for nf4 in {(matrix.shape, matrix.block): matrix for matrix in matrices}.values():
-        nf4 = replace(nf4, factors=(), use_kernel=False)
-        expected, kernel = nf4.dequantize(torch.float32), replace(nf4.to(device, dtype), use_kernel=True)
-        for out_dtype in {torch.float32, dtype}:
-            actual = kernel.dequantize(out_dtype).cpu().float()
-            if not torch.allclose(actual, expected, rtol=2 * torch.finfo(out_dtype).eps, atol=0):
-                raise Unsupported("its weights differ from the formula's")
+    is_packed = layout.name not in DENSE_LAYOUTS
+    return is_packed and checks.passes(SEQUENCE_SPLITTING, probe.check_splitting, layout)

@@ -1,1 +1,1 @@
-"""Training on several processes: their devices, their collectives, and replicating or sharding a model."""
+"""The processes of a run: their devices, collectives and failures. `model/fsdp.py` shards over them."""

@@ -131,13 +131,10 @@ class Ranks:
             raise Stopped
 
 
-# MERGED: The device mesh of hybrid sharding (HSDP): each group of neighbouring ranks shards one model replica.
-
-
 def resolve_shard_size(cfg: RunConfig, ranks: Ranks) -> RunConfig:
     """Return the config with `distributed.shard_size` filled in and validated, under HSDP. Collective.
 
-    The default is the number of ranks on one machine.
+    That is the number of neighbouring ranks that shard one replica: by default, the ranks of one machine.
     """
     if cfg.distributed.name != "hsdp":
         return cfg

@@ -1,1 +1,1 @@
-"""Faster attention, linear layers and matmuls for runs on a CPU. None of this is used on a GPU."""
+"""Faster attention, linear layers and matmuls on a CPU. On a GPU, `matmul.py` falls back to torch's own."""

@@ -10,13 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from padless.kernels.attention import (
-    merge_logsumexp_,
-    merge_output_,
-    merge_sinks_,
-    sinks_backward,
-    split_keys_and_values,
-)
+from padless.kernels.attention import merge_logsumexp_, merge_sinks_, sinks_backward, split_keys_and_values
 from padless.kernels.cpu import matmul
 from padless.layout.microbatch import Segment
 
@@ -91,7 +85,8 @@ class CpuFlashAttention(torch.autograd.Function):
                 output[:, :, rows], logsumexp[:, :, rows] = part, part_logsumexp
             else:
                 rows_logsumexp = logsumexp[:, :, rows]
-                merge_output_(output[:, :, rows], rows_logsumexp, part, part_logsumexp, in_fp32=True)
+                weight = (part_logsumexp - rows_logsumexp).sigmoid_()
+                output[:, :, rows].lerp_(part.float(), weight[..., None])
                 merge_logsumexp_(rows_logsumexp, part_logsumexp)
         if sinks is not None:
             merge_sinks_(token_major[0][0], token_major[1][0], sinks)
@@ -118,15 +113,9 @@ class CpuFlashAttention(torch.autograd.Function):
         keys, values = split_keys_and_values([x[0, :, None].expand(*head_shape, -1, -1) for x in kv])
         for rows, source, columns, causal in ctx.tiles:
             key, value = keys[source][:, :, columns], values[source][:, :, columns]
-            tile = (
-                grad_output[:, :, rows],
-                query[:, :, rows],
-                key,
-                value,
-                output[:, :, rows],
-                logsumexp[:, :, rows],
-            )
-            if not causal and _suits_onednn_backward(query[:, :, rows], key):
+            q = query[:, :, rows]
+            tile = grad_output[:, :, rows], q, key, value, output[:, :, rows], logsumexp[:, :, rows]
+            if not causal and q.shape[2] * key.shape[2] >= MIN_ONEDNN_SCORES and matmul.has_onednn(q):
                 tile_grads = _onednn_rectangle_backward(*tile, scale=ctx.scale)
             else:
                 tile_grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -137,10 +126,6 @@ class CpuFlashAttention(torch.autograd.Function):
             grad_values[source][0, :, columns].add_(tile_grads[2].sum(1, dtype=torch.float32))
         grad_q, *grad_kv = (grad.to(query.dtype) for grad in grads)
         return None, None, grad_q, grad_sinks, *grad_kv
-
-
-def _suits_onednn_backward(query: Tensor, key: Tensor) -> bool:
-    return query.shape[-2] * key.shape[-2] >= MIN_ONEDNN_SCORES and matmul.has_onednn(query)
 
 
 def _onednn_rectangle_backward(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 SMALLEST_WEIGHT = 2**16  # oneDNN compiles a kernel for each shape, which does not pay for fewer elements
 KERNEL_CACHE_SIZE = 128  # the default is 1,024, at up to a megabyte each, and every microbatch has new shapes
-GRADIENT_ROWS = 2048  # of a weight's gradient at a time, so that the LM head's is never in memory twice
+GRADIENT_ROWS = 2048  # rows of a weight's gradient computed at a time, so the LM head's never exists twice
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

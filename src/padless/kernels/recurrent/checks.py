@@ -95,10 +95,7 @@ def _check_layer(
         for side in (kernel_inputs, formula_inputs)
     ]
     compared = zip(names, (*actual, *gradients[0]), (*expected, *gradients[1]), strict=True)
-    return max(
-        require_close(name, result.detach(), reference.detach(), dtype)
-        for name, result, reference in compared
-    )
+    return max(require_close(name, got.detach(), wanted.detach(), dtype) for name, got, wanted in compared)
 
 
 def probe_case(

@@ -214,12 +214,6 @@ def _run_in_pieces(run: Callable[..., Any], inputs: RecurrenceInputs, state: Any
     return concat(outputs, dim=1), state
 
 
-# MERGED: The chunked gated delta rule in plain torch and fp32, for a CPU and for a GPU without a kernel package.
-# MERGED: transformers' own torch fallback takes 1.7 times as long on a CPU, and launches several times as many kernels.
-# MERGED: It slices full-length tensors in its loop over chunks, so each step of its backward pass fills full-length
-# MERGED: tensors. Here each chunk is contiguous, and the loop has only the work that depends on the state.
-
-
 def delta_rule(
     inputs: tuple[Tensor, ...], state: Tensor | None, chunk_size: int, normalizes: bool
 ) -> tuple[Tensor, Tensor]:
@@ -227,6 +221,11 @@ def delta_rule(
 
     `inputs` are the query, key, value, log-decay and beta, each `[rows, tokens, heads, ...]`. A state is
     `[rows, heads, key dim, value dim]`, and None means zeros. `normalizes` L2-normalises queries and keys.
+
+    This is the chunked form in plain torch and fp32, for a CPU and for a GPU without a kernel package.
+    transformers' own fallback takes 1.7 times as long on a CPU, and launches several times as many kernels:
+    its loop slices full-length tensors, so each step of its backward pass fills full-length tensors. Here
+    each chunk is contiguous, and the loop has only the work that depends on the state.
     """
     (rows, length, groups, key_dim), (heads, value_dim) = inputs[1].shape, inputs[2].shape[2:]
 

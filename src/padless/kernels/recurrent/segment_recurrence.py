@@ -24,7 +24,7 @@ from padless.parallel.device import value_for_device
 START = -1  # the position before a sequence's first token, where the state is zero
 # A branch this near to a known state scans the tokens in between again, which costs less than another state.
 MAX_RESCAN = 16
-MAX_RUNS = 64  # in one call of a scan, which holds a state for each
+MAX_RUNS = 64  # the most runs in one call of a scan, since the call holds a state for each
 CALL_COST = {"cpu": 24, "cuda": 1024}  # the tokens of padding that cost as much as one more call of a scan
 SHORT_RUN = 16  # tokens whose activations in a block take about as much memory as a scan saves for one run
 
@@ -78,9 +78,8 @@ class SegmentRecurrence:
                 upload(indices, self.device) for indices in (sources, outputs, last_inputs.flatten())
             ]
         input_index, output_index, state_index = self._convolution_indices[history]
-        expanded = torch.cat([row, row.new_zeros(history, row.shape[1]), *cached]).index_select(
-            0, input_index
-        )
+        zeros = row.new_zeros(history, row.shape[1])
+        expanded = torch.cat([row, zeros, *cached]).index_select(0, input_index)
         states: tuple[Tensor, ...] = ()
         if self.write_positions:
             shape = len(self.write_positions), history
@@ -108,11 +107,9 @@ class SegmentRecurrence:
                 call = partial(checkpoint, call, use_reentrant=False, preserve_rng_state=False)
             output, final_states = call(*tokens)
             outputs.append(output)
-            states |= {
-                run.span[-1]: state
-                for run, state in zip(runs, final_states)
-                if run.span[-1] in self._state_positions
-            }
+            for run, state in zip(runs, final_states):
+                if run.span[-1] in self._state_positions:
+                    states[run.span[-1]] = state
         output = torch.cat(outputs).index_select(0, output_index)
         return output, tuple(states[position] for position in self.write_positions)
 
@@ -218,7 +215,7 @@ def _build_scan_indices(calls: list[list[ScanRun]], width: int) -> tuple[Positio
 def _build_convolution_indices(
     segments: list[Segment], cached_spans: Iterable[range], width: int, history: int
 ) -> tuple[Positions, Positions]:
-    """Return the indices that put each segment's `history` predecessors in front of it, and those back.
+    """Return indices that put each segment's `history` predecessors before it, and indices that undo this.
 
     The first array indexes the concatenation of the row, `history` zeros, and the last `history` inputs of
     each cached span. The second has the index in the result of each of the row's positions.
