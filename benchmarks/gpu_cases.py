@@ -96,7 +96,7 @@ def preference_pairs(data: Path | None) -> Batch:
     if data:
         rows = islice(hh_pairs(data), PAIRS)
         return Batch.of(
-            tokenise_groups((row["prompt"], [row["chosen"], row["rejected"]]) for row in rows), True
+            tokenise_groups((row["prompt"], [row["chosen"], row["rejected"]]) for row in rows), paired=True
         )
     random = RandomTokens()
     header, prompts = random.tokens(24), random.lengths(PAIRS, 125, 0.9)
@@ -142,13 +142,16 @@ def sft(_: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
 def dpo(run: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
     """Return a function that scores the batch with a reference model and runs one DPO update."""
     reference, loss = run.frozen(), partial(dpo_loss, cfg=DPOLossConfig())
-    columns = {"weights": pair_weights(len(batch)), "mask": batch.loss_mask}
+    columns: dict[str, Any] = {"weights": pair_weights(len(batch)), "mask": batch.loss_mask}
     return lambda: policy.update(batch, loss, reference=reference.score(batch).sum(-1), **columns)
 
 
 def grpo(_: H100Run, policy: Learner, batch: Batch) -> Callable[[], object]:
     """Return a function that runs one policy-gradient update, without a reference model."""
-    columns = {"weights": token_weights(batch.loss_mask), "advantages": torch.ones(len(batch))}
+    columns: dict[str, Any] = {
+        "weights": token_weights(batch.loss_mask),
+        "advantages": torch.ones(len(batch)),
+    }
     return partial(policy.update, batch, partial(policy_loss, cfg=PolicyLossConfig()), **columns)
 
 
