@@ -85,7 +85,9 @@ def test_late_requests_and_later_turns_sample_what_they_would_alone(name, monkey
             local_engine, [replace(request, ids=[], logprobs=[], entropy=0.0, ended=False)]
         )
         assert alone.ids == request.ids and alone.entropy == pytest.approx(request.entropy, abs=1e-3)
-    for decoder in variants(local_engine, budgets=(1, 30_000)) if local_engine.decoder.name == FAST else ():
+    if local_engine.decoder.name != FAST:
+        return
+    for decoder in variants(local_engine, budgets=(1, 30_000)):
         again = play(replace(local_engine, decoder=decoder))
         assert output_ids(again) == output_ids(requests)
         assert_matches_oracle(model, again[::3])

@@ -32,7 +32,7 @@ def save_adapter(folder, base, seed=0, rank=4):
 
 @torch.no_grad()
 def distributions(model, ids, prompt=PROMPT, temperature=1.0):
-    """Log-probs of shape (len(ids), vocabulary), from one forward pass with no cache."""
+    """Return the log-probs, `[len(ids), vocabulary]`, from one forward pass with no cache."""
     logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(1)
 
@@ -46,7 +46,7 @@ def gap(found, expected):
 
 
 def gap_to(model, choice, prompt=PROMPT, temperature=1.0):
-    """How far the log-probs of a server's reply are from `model`'s."""
+    """Return how far the log-probs of a server's completion are from `model`'s."""
     return gap(
         choice["logprobs"]["token_logprobs"], logprobs(model, choice["token_ids"], prompt, temperature)
     )

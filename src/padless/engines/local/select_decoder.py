@@ -66,7 +66,8 @@ def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: 
         return fast
 
     can_pad = layout.pad_left and not depends_on_row_position(probe.policy.model.config)
-    for candidate in PLAIN_DECODERS if can_pad else PLAIN_DECODERS[1:]:
+    candidates = PLAIN_DECODERS if can_pad else PLAIN_DECODERS[1:]
+    for candidate in candidates:
         if checks.passes(candidate.name, check_decoder, probe, candidate.make):
             return candidate
     raise UserError(f"Cannot generate with this model: {checks.refused[candidate.name]}.")

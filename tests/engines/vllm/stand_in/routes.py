@@ -192,7 +192,7 @@ class Routes:
         return response
 
     async def _generate(self, request, reply, send=None):
-        """Returns a status and a message if it fails. A stream has sent its 200 by now."""
+        """Return a status and a message if the completion fails. A stream has already sent 200."""
         server, engine, name = self.server, self.engine, reply.body.get("model")
         if (largest := max(reply.body["prompt"])) >= engine.model.get_input_embeddings().num_embeddings:
             return 400, f"Token id {largest} is out of vocabulary"

@@ -65,10 +65,11 @@ class Weights:
 
     @torch.inference_mode()
     def forward(self, ids, cache=None):
-        """Logits of shape (tokens, vocabulary), and the cache to go on from."""
+        """Return the logits, `[tokens, vocabulary]`, and the KV cache for the next call."""
         with ExitStack() as hooks:
-            for name in self.adapter.factors if self.adapter else ():
-                hooks.enter_context(self.adapter.attach(self.model, name))
+            if self.adapter:
+                for name in self.adapter.factors:
+                    hooks.enter_context(self.adapter.attach(self.model, name))
             name = "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
             output = self.model(torch.tensor([ids]), use_cache=True, **{name: cache})
         return output.logits[0], output[name]
