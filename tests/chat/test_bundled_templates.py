@@ -171,7 +171,7 @@ def test_every_template_is_correct_or_refused_and_the_docs_count_them(load, monk
     monkeypatch.setattr("jinja2.compiler.Optimizer", lambda _: None)  # folding constants only costs time here
     counts = Counter(verdict for name in NAMES for verdict in verdicts(name, load))
     assert not [verdict for verdict in counts if verdict[1] not in ("right", "refused")]
-    docs = (Path(__file__).parents[2] / "docs/templates.md").read_text()
+    docs = (Path(__file__).parents[2] / "docs/reference/chat-templates.md").read_text()
     table = [
         f"| {title} | {counts[title, 'right']} | {counts[title, 'refused']} |" for title in CONVERSATIONS
     ]
