@@ -32,7 +32,7 @@ QUICK = ["scheduler=constant", "scheduler.warmup_ratio=0"]
 GENERATING = ["reward=f1", "rollout.max_new_tokens=4", "rollout.group_size=2", "loss.beta=0.1"]
 STAGES = ("in full", "under LoRA", "generating in bf16")  # the second needs the first
 TOLERANCE = 1e-3
-# Tensors of several dimensions that are no linear map, or that peft cannot adapt. docs/models.md lists them.
+# Multi-dimensional tensors that are no linear map or that peft cannot adapt. See docs/reference/lora.md.
 NO_PROJECTION = "|".join(
     [
         r".*(bias|norm\.(weight|scale)|A_log|\.D|time_mix_\w+|static_weight)",

@@ -1,4 +1,4 @@
-"""Checks every model family in the installed transformers, and prints the counts. See docs/models.md.
+"""Checks every model family in the installed transformers, and prints docs/reference/models.md's counts.
 
 python -m tests.families.sweep [--jobs 2] [--keep FOLDER] [FAMILY ...]
 """
