@@ -49,8 +49,6 @@ def training_commands():
 
 
 def write_files_that_the_manual_names(folder):
-    for name in ("recipes", "examples"):
-        shutil.copytree(ROOT / name, folder / name)
     row = {"prompt": "Name a city.", "completion": "Rome", "keyword": "a"}
     for name in ("train", "test", "prompts"):
         write_rows(folder / f"{name}.jsonl", [row] * 3)
@@ -80,6 +78,8 @@ def copy_with_chatml_tokens(model_folder, folder):
 @pytest.mark.parametrize("command", training_commands())
 def test_a_documented_command_runs(command, model_folder, tmp_path):
     write_files_that_the_manual_names(tmp_path)
+    for name in ("recipes", "examples"):
+        shutil.copytree(ROOT / name, tmp_path / name)
     words = [word for word in shlex.split(command) if not word.startswith("model.name_or_path=")]
     if {"env=calculator", "env=tools"} & set(words):  # the documented model's template has tools
         words.append("data.chat_template=chatml_tools")

@@ -6,7 +6,7 @@ import venv
 
 from tests.recipes.forked import FORK_RANKS, Forked
 from tests.recipes.lab import ROOT, finish, lines, start
-from tests.recipes.test_docs import write_what_the_docs_describe
+from tests.recipes.test_docs import write_files_that_the_manual_names
 
 # The installed command, in a process that has imported the libraries already and forgets the checkout.
 INSTALLED = """
@@ -50,7 +50,7 @@ def test_an_installed_padless_runs_sweeps_and_launches_a_users_own_recipe(model_
     assert "bucketed (seed 43" in shown
     assert len(list(tmp_path.glob("multirun/grpo/*/report.html"))) == 1
 
-    write_what_the_docs_describe(tmp_path)
+    write_files_that_the_manual_names(tmp_path)
     (script := tmp_path / "installed.py").write_text(INSTALLED.format(site=str(site), command=str(padless)))
     launch = ["launch", "--nproc", "2", "rloo.py", "--config-dir", "my_conf", "experiment=mine", *smoke]
     shown = finish(Forked([sys.executable, str(script), *launch], tmp_path, **FORK_RANKS)).stdout
