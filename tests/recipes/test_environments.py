@@ -12,7 +12,7 @@ from padless.checkpoints.load import read_tensors
 from padless.selftest import oracle
 from tests.building import sequence
 from tests.recipes.lab import assert_same_run, finish, lines, logged_steps, saved, wait_for, weights
-from tests.recipes.test_docs import chatml_copy
+from tests.recipes.test_docs import copy_with_chatml_tokens
 from tests.tiny import CHAT_TEMPLATE, tiny_model
 
 # An environment whose episodes take one to three turns, and whose steps finish in random order.
@@ -176,7 +176,7 @@ def test_a_tool_episodes_log_has_the_schemas_that_the_model_saw(lab, tmp_path):
         "data.path=null",
         "data.eval_path=null",
         "data.chat_template=chatml_tools",
-        f"model.name_or_path={chatml_copy(lab.model, tmp_path / 'chatml')}",
+        f"model.name_or_path={copy_with_chatml_tokens(lab.model, tmp_path / 'chatml')}",
     ]
     lab.run("grpo", run := tmp_path / "run", *settings, "eval_only=true", "eval.max_examples=1")
     (tool,) = lines(run, "samples.jsonl")[0]["tools"]
