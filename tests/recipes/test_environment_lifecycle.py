@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.recipes.lab import ROOT, finish, lines, saved, wait_for
-from tests.recipes.test_docs import chatml_copy
+from tests.recipes.test_docs import copy_with_chatml_tokens
 
 GAME = """
 import os, pathlib, time
@@ -109,7 +109,7 @@ def test_a_run_whose_tools_always_raise_shows_the_error_and_stops(ranks, lab, ru
     (script := tmp_path / "calling.py").write_text(CALLING + (ROOT / "recipes/grpo.py").read_text())
     settings = [*SETTINGS[-3:], "env=tools", "env.path=tools.py", "env.max_turns=1", "train.max_steps=6"]
     settings += [
-        f"model.name_or_path={chatml_copy(lab.model, tmp_path / 'chatml')}",
+        f"model.name_or_path={copy_with_chatml_tokens(lab.model, tmp_path / 'chatml')}",
         "data.chat_template=chatml_tools",
     ]
     result = lab.run("grpo", run, *settings, script=script, ranks=ranks, process=True, fails=True)
