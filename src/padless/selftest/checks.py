@@ -70,7 +70,7 @@ def gradients(loss: Tensor, model: Any) -> Tensors:
 
 def _largest_error(actual: Tensors, expected: Tensors) -> tuple[float, str]:
     """Return the largest relative error of any tensor, and that tensor's name."""
-    floor = error_floor(expected.values())
+    floor = error_floor(tensor.float() for tensor in expected.values())  # the oracle's may be fp64
     return max(
         (relative_error(actual[name].cpu().float(), tensor.float(), floor), name)
         for name, tensor in expected.items()
