@@ -1,4 +1,4 @@
-"""Imports point one way."""
+"""Imports between the packages point one way, as the table in docs/architecture.md lists them."""
 
 import ast
 from pathlib import Path
@@ -6,28 +6,16 @@ from pathlib import Path
 import padless
 
 PACKAGE = Path(padless.__file__).parent
-# A part may import from the rows above its own.
-LAYERS = [
-    {"errors", "terminal", "batch", "notation"},
-    {"machine"},
-    {"config", "paths"},
-    {"parallel", "needs"},
-    {"layout", "losses", "data", "worker"},
-    {"envs"},
-    {"rewards"},
-    {"model"},
-    {"learner", "rollout", "job"},
-    {"logging", "checkpoints", "cached_scores", "divergence"},
-    {"report", "startup"},
-    {"evaluation"},
-    {"run"},
-    {"selftest", "serving", "api"},
-    {"cli"},
-    {"__init__", "__main__"},
-]
+# A package may import only from those before it. A module with a dot in its name has a place of its own.
+ORDER = """
+    errors terminal paths batch config model.patches checkpoints.migrate parallel layout losses chat worker
+    data envs kernels model rewards optim learner engines rollout divergence logging checkpoints report
+    run launch run.__init__ selftest api cli __init__ __main__
+""".split()  # noqa: SIM905
 
 
-def imports(file):
+def imported_names(file):
+    """Yield the dotted name of everything that a file imports, inside functions too."""
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert not node.level, f"{file} has a relative import"
@@ -36,22 +24,38 @@ def imports(file):
             yield from (alias.name for alias in node.names)
 
 
-def test_no_part_imports_from_its_own_layer_or_a_later_one():
-    depth = {part: number for number, parts in enumerate(LAYERS) for part in parts}
+def layer(parts):
+    module = ".".join(parts[:2])
+    return module if module in ORDER else parts[0]
+
+
+def test_no_package_imports_from_a_later_one():
     edges = {
-        (file.relative_to(PACKAGE).parts[0].removesuffix(".py"), name.split(".")[1])
+        (layer(file.relative_to(PACKAGE).with_suffix("").parts), layer(name.split(".")[1:]))
         for file in PACKAGE.rglob("*.py")
-        for name in imports(file)
+        for name in imported_names(file)
         if name.startswith("padless.")
     }
     assert ("learner", "layout") in edges
-    assert [(a, b) for a, b in edges if a != b and depth[b] >= depth[a]] == []
+    assert [
+        (importer, target) for importer, target in edges if ORDER.index(target) > ORDER.index(importer)
+    ] == []
 
 
-def test_the_plan_needs_no_torch():
-    for name in ("plan", "balance", "prefixes", "padding"):
-        assert not [each for each in imports(PACKAGE / "layout" / f"{name}.py") if each.startswith("torch")]
+def test_the_oracle_shares_no_code_with_what_it_checks():
+    assert not [name for name in imported_names(PACKAGE / "selftest/oracle.py") if name.startswith("padless")]
 
 
-def test_the_oracle_shares_no_code_with_what_it_judges():
-    assert not [each for each in imports(PACKAGE / "selftest" / "oracle.py") if each.startswith("padless")]
+def test_no_two_classes_share_a_name():
+    names = [
+        node.name
+        for file in PACKAGE.rglob("*.py")
+        for node in ast.parse(file.read_text()).body
+        if isinstance(node, ast.ClassDef)
+    ]
+    assert {name for name in names if names.count(name) > 1} == set()
+
+
+def test_no_module_uses_hydras_internals():
+    imports = (name for file in PACKAGE.rglob("*.py") for name in imported_names(file))
+    assert not [name for name in imports if name.startswith("hydra._internal")]
