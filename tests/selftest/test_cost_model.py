@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils._device import _device_constructors
 
 from padless.selftest.cost.counter import WorkCounter
 from padless.selftest.cost.distributed import meta_ranks
@@ -211,6 +212,15 @@ def test_fsdp_exposes_the_first_gather_and_the_last_reduction():
 
     assert two_passes_under_fsdp(0, keep_gathered=True).cost().collectives["all_gather"].launches == 4
     assert two_passes_under_fsdp(7, wait_each_pass=False).cost().exposed_seconds < cost.exposed_seconds
+
+
+def test_a_device_context_still_applies_to_torch_tensor_after_counting():
+    """`from_pretrained` relies on it, and would otherwise leave the rotary frequencies uninitialised."""
+    _device_constructors.cache_clear()
+    with WorkCounter(), torch.device("meta"):
+        torch.empty(1)
+    with torch.device("meta"):
+        assert torch.tensor([]).is_meta
 
 
 def test_every_patch_is_undone_after_an_error():

@@ -16,6 +16,7 @@ from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
 from torch.overrides import enable_reentrant_dispatch
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only
 
@@ -231,7 +232,8 @@ def _meta_like_cuda() -> Iterator[None]:
     """Patch fused optimizers and `torch.tensor`, which special-case the meta device before dispatch."""
     optimizers: Any = sys.modules["torch.optim.optimizer"]
     fused_devices = [*optimizers._get_fused_kernels_supported_devices(), "meta"]
-    # Dynamo builds these tables once a process. They must hold the real `torch.tensor`.
+    # Dynamo and `with torch.device(...)` build these tables once. They must hold the real `torch.tensor`.
+    _device_constructors()
     get_torch_obj_rule_map()
     TorchInGraphFunctionVariable._get_handlers()
     with (
