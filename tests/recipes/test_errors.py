@@ -67,7 +67,7 @@ def test_a_dry_run_needs_no_weights_and_shows_markup_as_text(lab, weightless, tm
     shown = lab.run(
         "grpo", tmp_path / "grpo", *settings, "assume.completion_length=4", "padding=packed"
     ).stdout
-    assert "3 completion(s) a prompt of 4 tokens" in shown
+    assert "3 completion(s) of 4 tokens per prompt" in shown
     assert lines(tmp_path / "grpo")[0]["padding/ratio"] == 0
 
 

@@ -67,7 +67,7 @@ def test_sft_reports_the_oracles_loss_and_exports_the_model_that_it_evaluated(la
         "sequential",
         "before",
         "after",
-        "padding=global would",
+        "(padding=global) would have computed",
         str(run / "model"),
     ):
         assert words in shown
