@@ -23,6 +23,14 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def freeze_late_imports():
+    """Also freeze what a module's tests have imported, since every run of a recipe collects garbage."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def configured_like_a_run():
     """Apply the library settings that a run makes, or they would depend on whether a recipe has run yet."""

@@ -131,9 +131,10 @@ def _keep_stored_values(config: Tree, stored: Tree, overridden: Collection[str])
 
 def _choose_auto_reward(config: Tree, from_rewards: bool) -> None:
     """Settle `reward=auto`: f1 on `data=cities` and under `eval_only`, and otherwise no reward."""
-    weights, resolved = config["reward"]["weights"], OmegaConf.create(config)
+    weights = config["reward"]["weights"]
     if not is_default(weights.get("f1")):
         return
+    resolved = OmegaConf.create(config)
     if resolved.env.name != "none":  # the environment gives the reward
         del weights["f1"]
     elif resolved.reward.weights.f1 is None:
