@@ -115,7 +115,8 @@ class CheckpointManager:
         if not (best := self._find_best()):
             return None
         path = best[1]
-        metrics = self.ranks.gather(self._progress_cache[path][1]["metrics"] if self.ranks.is_main else {})[0]
+        progress = self._progress_cache[path][1] if self.ranks.is_main else {}
+        metrics = self.ranks.gather(progress)[0]["metrics"]
         held_out = {name: value for name, value in metrics.items() if name.startswith("eval/")}
         return {"step": checkpoint_step(path)} | held_out
 
