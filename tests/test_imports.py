@@ -6,12 +6,14 @@ from pathlib import Path
 import padless
 
 PACKAGE = Path(padless.__file__).parent
-# A package may import only from those before it. A module with a dot in its name has a place of its own.
+# A package may import only from those before it. `run/__init__.py` re-exports `recipe` from `launch/`.
 ORDER = """
-    errors terminal paths batch config model.patches checkpoints.migrate parallel layout losses chat worker
-    data envs kernels model rewards optim learner engines rollout divergence logging checkpoints report
+    errors terminal paths batch config parallel layout losses chat worker data envs
+    kernels model rewards optim learner engines rollout divergence logging checkpoints report
     run launch run.__init__ selftest api cli __init__ __main__
 """.split()  # noqa: SIM905
+# Each gathers one kind of code from the whole project, and imports nothing of padless until it is called.
+IMPORTED_FROM_ANYWHERE = ("padless.model.patches.", "padless.checkpoints.migrate.")
 
 
 def imported_names(file):
@@ -34,7 +36,7 @@ def test_no_package_imports_from_a_later_one():
         (layer(file.relative_to(PACKAGE).with_suffix("").parts), layer(name.split(".")[1:]))
         for file in PACKAGE.rglob("*.py")
         for name in imported_names(file)
-        if name.startswith("padless.")
+        if name.startswith("padless.") and not name.startswith(IMPORTED_FROM_ANYWHERE)
     }
     assert ("learner", "layout") in edges
     assert [

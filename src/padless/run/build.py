@@ -33,22 +33,25 @@ from padless.run.tasks import load_tasks, open_tasks
 
 @contextmanager
 def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: Ranks) -> Iterator[Run]:
-    """Build a run in this process, and yield it to the code that trains.
+    """Build a run in this process, and yield the `Run` object that a recipe trains with.
 
-    Leaving the block exports the trained model. An error in it saves a checkpoint first. A recipe's
-    `configure` returns the four arguments:
+    `spec` has the arguments of the recipe's `@recipe`, `invocation` has the run's folder and the checkpoint
+    to start from, and `ranks` is the process group. A recipe's `configure` returns all four arguments:
 
         with build_run(*load_recipe("sft").configure(["train.max_steps=2"])) as run:
             for step in run.steps():
                 ...
 
-    The stages are in order of cost, so that a mistake shows before the weights are downloaded.
+    Leaving the block exports the trained model. If all ranks raise an error after training has begun, a
+    checkpoint is saved instead. Cheap stages come first, so that a mistake shows before the policy downloads.
     """
     if cfg.dry_run:
         raise UserError("dry_run=true builds no run. Call the recipe's `run` method instead of build_run.")
 
     with _open_logs(cfg, spec, invocation, ranks) as logger, ExitStack() as stack:
-        # 1. The tokenizer, the tokenised data and the sampler.
+        # 1. The `Job`: the tokenizer, the tokenised data and the sampler. A resumed run goes back to the
+        # model revision that it began with. `rollout_job` has the prompts to generate from, and is a second
+        # reading of the data only when `eval_only` also samples completions for a recipe such as SFT.
         job_cfg = resolve_shard_size(pin_original_model(cfg, invocation), ranks)
         if cfg.eval_only:
             job, rollout_job = prepare_eval_jobs(job_cfg, spec, invocation, logger)
@@ -56,16 +59,20 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
             job = rollout_job = fit_defaults_to_data(prepare_job(job_cfg, spec), invocation)
         state = TrainState(**invocation.origin.state.get("progress", {}))
 
-        # 2. The rewards and environments. Users' code starts here, in worker processes.
+        # 2. Each dataset's rewards and environment. Users' code starts here, in worker processes.
         tasks = stack.enter_context(open_tasks(rollout_job, ranks, state))
-        generates = rollout_job.spec.has_rollouts and load_tasks(tasks, rollout_job is job, logger)
+        generates = False
+        if rollout_job.spec.has_rollouts:
+            has_loss_to_report = not job.spec.has_rollouts
+            generates = load_tasks(tasks, is_required=not has_loss_to_report, logger=logger)
         require_held_out_data(job, generates)
 
         # 3. The precision, and whether the models will fit on the GPUs.
         dtype = common_dtype(job, ranks)
         gpu = measure_gpu_memory(job, ranks, dtype)
 
-        # 4. What identifies the run, and whether it may continue from its checkpoint. This fetches weights.
+        # 4. Download the policy's weights and digest them, the data and the user's code. A checkpoint stores
+        # those digests, and a resume is refused if they differ from its checkpoint's.
         if not cfg.eval_only:
             job = pin_current_model(job, invocation)
             _refuse_requantizing(cfg, invocation, may_download=True)
