@@ -1,8 +1,8 @@
 import pytest
 
 from padless.config import EnvConfig
-from padless.envs.context import RunContext
 from padless.envs.environments import Environments
+from padless.envs.run_context import RunContext
 
 
 @pytest.fixture

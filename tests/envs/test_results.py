@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from padless.envs.context import RunContext
 from padless.envs.environments import EnvironmentFailed, resolve_seed
+from padless.envs.run_context import RunContext
 from padless.envs.tools import BrokenToolDetector, ToolCallCounts
 from tests.envs.helpers import results, started
 from tests.envs.scripted import MAX_LENGTH, run_episodes

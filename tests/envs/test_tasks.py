@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from padless.config import EnvConfig
 from padless.data.builtin_tasks import CALCULATOR_TOOL, generate_calculator, generate_drawers, open_task
-from padless.envs.context import RunContext
 from padless.envs.environments import Environments
+from padless.envs.run_context import RunContext
 from padless.envs.tasks.calculator import calculator
 from padless.envs.tasks.drawers import Environment
 from padless.errors import UserError

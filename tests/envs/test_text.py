@@ -5,8 +5,8 @@ import re
 import pytest
 
 from padless.config import EnvConfig, validate
-from padless.envs.context import RunContext
 from padless.envs.environments import EnvironmentFailed, EnvResult
+from padless.envs.run_context import RunContext
 from padless.errors import UserError
 from tests.envs.helpers import PATIENCE, example, say, started
 

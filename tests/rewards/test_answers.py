@@ -4,7 +4,7 @@ import pytest
 
 from padless.chat.fields import VerbatimFloat
 from padless.config import RewardConfig
-from padless.envs.context import RunContext
+from padless.envs.run_context import RunContext
 from padless.errors import UserError
 from padless.rewards.combined import load_rewards
 from tests.rewards.helpers import completion

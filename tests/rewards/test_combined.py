@@ -10,7 +10,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from padless.config import DataConfig, RewardConfig, RunConfig
-from padless.envs.context import RunContext
+from padless.envs.run_context import RunContext
 from padless.errors import UserError
 from padless.rewards.combined import Score, load_rewards
 from tests.rewards.helpers import completion

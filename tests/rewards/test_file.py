@@ -2,7 +2,7 @@
 
 import pytest
 
-from padless.envs.context import RunContext
+from padless.envs.run_context import RunContext
 from padless.errors import UserError
 from tests.rewards.helpers import completion
 

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from padless.batch import Completion, Example, Sequence, Turn
 from padless.config import RewardConfig
-from padless.envs.context import RunContext
+from padless.envs.run_context import RunContext
 from padless.rewards.combined import load_rewards
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from padless.batch import Completion, Example, Sequence
-from padless.envs.context import RunContext
+from padless.envs.run_context import RunContext
 from padless.errors import UserError
 from tests.recipes.lab import lines, write_rows
 from tests.rewards.helpers import completion

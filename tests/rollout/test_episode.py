@@ -9,8 +9,8 @@ import pytest
 from padless.batch import Example
 from padless.chat.transcript import TranscriptFactory
 from padless.config import DataConfig, EnvConfig
-from padless.envs.context import RunContext
 from padless.envs.environments import EnvironmentFailed, Environments
+from padless.envs.run_context import RunContext
 from padless.rollout.episode import EnvSpec
 from padless.rollout.generator import assign_ranks, pack_episodes, unpack_episodes
 from tests.building import generator, sequence

@@ -17,7 +17,7 @@ from padless.batch import Example, Messages, Reply, ToolCall
 from padless.chat.fields import is_null
 from padless.config import EnvConfig, validate
 from padless.data.tokenise import REWARD_ARGUMENTS
-from padless.envs.context import RunContext, excerpt
+from padless.envs.run_context import RunContext, excerpt
 from padless.envs.semaphore import FutureSemaphore, Permit
 from padless.envs.tools import ToolCallCounter, accepts_arguments, build_tool_schema
 from padless.errors import UserError

@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from padless.batch import Completion, Example
-from padless.envs.context import RunContext, excerpt
+from padless.envs.run_context import RunContext, excerpt
 from padless.errors import UserError
 from padless.rewards.base import ScoringAborted, ShouldStop, WorkerFunctions
 from padless.rewards.reply import ReplyExtractor

@@ -7,7 +7,7 @@ from typing import Any
 
 from padless.batch import Completion, Example, Messages, merge_turns
 from padless.config import RewardConfig
-from padless.envs.context import RunContext
+from padless.envs.run_context import RunContext
 from padless.errors import UserError
 from padless.worker.protocol import CallArguments, InstanceHandle, Parameters
 

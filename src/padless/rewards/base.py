@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from padless.batch import Completion, Example
-from padless.envs.context import excerpt
+from padless.envs.run_context import excerpt
 from padless.worker.client import CallFailed, Worker
 from padless.worker.protocol import CallArguments, Parameters
 

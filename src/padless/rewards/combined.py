@@ -8,8 +8,8 @@ import torch
 
 from padless.batch import Completion, Example
 from padless.config import RewardConfig, validate
-from padless.envs.context import RunContext
 from padless.envs.environments import Environments
+from padless.envs.run_context import RunContext
 from padless.errors import UserError
 from padless.rewards.answers import MATH_GRADER, AnswerReward
 from padless.rewards.arguments import INSTANCE_ARGUMENTS

@@ -9,7 +9,7 @@ from typing import Any
 
 from padless.batch import Completion, Example
 from padless.config import RewardConfig
-from padless.envs.context import RunContext, excerpt
+from padless.envs.run_context import RunContext, excerpt
 from padless.errors import UserError
 from padless.rewards.arguments import ArgumentBuilder, TrlArgumentBuilder, select_argument_builder
 from padless.rewards.base import AnnotatedScore, ShouldStop, WorkerFunctions, describe_completion

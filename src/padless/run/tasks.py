@@ -15,8 +15,8 @@ from padless.chat.fields import normalise_name
 from padless.chat.transcript import TranscriptFactory
 from padless.config.sources import DataSource, errors_in_source
 from padless.data.files import has_csv_files
-from padless.envs.context import RunContext
 from padless.envs.environments import EnvironmentFailed, Environments
+from padless.envs.run_context import RunContext
 from padless.envs.tools import BrokenToolDetector
 from padless.errors import UserError
 from padless.logging.logger import Logger
