@@ -20,7 +20,7 @@ from padless.config import DistillLossConfig
 from padless.errors import UserError
 from padless.kernels.cpu import matmul
 from padless.kernels.fused_head import Formula, FormulaResult, FusedHead, LogitsFn
-from padless.kernels.prefix_cache import OutputFnFactory
+from padless.kernels.pass_runner import OutputFnFactory
 from padless.layout.inputs import ModelInputs
 from padless.layout.microbatch import Microbatch
 from padless.layout.plan import Plan

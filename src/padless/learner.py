@@ -15,12 +15,12 @@ from torch import Tensor
 
 from padless.batch import Batch
 from padless.errors import Diverged, UserError
-from padless.kernels.prefix_cache import OutputFnFactory, run_passes
+from padless.kernels.pass_runner import OutputFnFactory, run_passes
 from padless.layout.inputs import Layout, check_column, restore_rows
 from padless.layout.microbatch import SeqIds
 from padless.layout.padding_stats import PaddingStats
-from padless.layout.passes import Pass
 from padless.layout.plan import Plan, Planner
+from padless.layout.schedule import Pass
 from padless.losses.additivity import LossArguments, check_additive, loss_identity, rows_to_check
 from padless.losses.reduction import Loss, Mean, sum_metrics
 

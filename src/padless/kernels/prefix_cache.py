@@ -6,21 +6,15 @@ So no autograd graph outlives its pass. `run_passes` runs one rank's passes, and
 """
 
 from collections import UserDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
-from padless.layout.inputs import Layout, ModelInputs
-from padless.layout.microbatch import Microbatch, SeqIds
-from padless.layout.passes import Pass
+from torch import Tensor
 
 StateKey = Hashable  # names one kind of tensor in one layer, such as `(layer, "key")`
-# Given a pass's inputs on the CPU, returns the `OutputFn` that a `Policy` computes in place of log-probs.
-OutputFnFactory = Callable[[Microbatch, ModelInputs], Callable[..., Tensor]]
 
 
 class CachedTensor:
@@ -97,68 +91,3 @@ class _InjectGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         return grad_output, None, *(cached.grad for cached in ctx.cached)
-
-
-_CachedOutputs = dict[Microbatch, dict[int, CachedTensor]]  # of each prefix microbatch, by sequence id
-
-
-def run_passes(
-    model: nn.Module,
-    layout: Layout,
-    passes: Iterable[Pass],
-    device: torch.device,
-    output_fns: OutputFnFactory | None = None,
-) -> Iterator[tuple[SeqIds, Tensor]]:
-    """Run the passes, and yield the ids and the outputs of the sequences that each one completes.
-
-    The outputs are flat, with one value for each response token, even of a sequence that took several passes.
-    In an update, the caller must run backward on them before asking for more. Prefix and dummy microbatches
-    yield nothing: they run in between, backward included.
-    """
-    store = PrefixStore()
-    cached_outputs: _CachedOutputs = {}
-    for microbatch, backward, frees in passes:
-        inputs = layout.inputs(microbatch)
-        with torch.set_grad_enabled(backward):
-            if output_fns:
-                outputs = model(inputs.to(device), store, output_fns(microbatch, inputs))
-            else:
-                outputs = model(inputs.to(device), store)
-        if microbatch.loss_seqs:
-            yield list(microbatch.loss_seqs), _join_outputs(microbatch, outputs, cached_outputs)
-        elif backward:
-            grads = [cached.grad for cached in cached_outputs.get(microbatch, {}).values()]
-            outputs.backward(torch.cat(grads) if grads else torch.zeros_like(outputs))
-        elif microbatch.slices:
-            cached_outputs[microbatch] = {
-                seq_id: CachedTensor(values)
-                for seq_id, values in _split_by_sequence(microbatch, outputs).items()
-                if len(values)
-            }
-        del outputs  # its graph would keep the cached prefixes that it read alive
-        for prefix in frees:
-            del cached_outputs[prefix]
-            for span in {span for spans in prefix.cached_spans.values() for span in spans}:
-                del store[prefix, span]
-
-
-def _split_by_sequence(microbatch: Microbatch, outputs: Tensor) -> dict[int, Tensor]:
-    lengths = [len(positions) for positions in microbatch.target_positions.values()]
-    return dict(zip(microbatch.target_positions, outputs.split(lengths)))
-
-
-def _join_outputs(microbatch: Microbatch, outputs: Tensor, cached_outputs: _CachedOutputs) -> Tensor:
-    """Return the outputs of the microbatch's `loss_seqs`, each preceded by those that its prefixes cached."""
-    if not any(microbatch.loss_seqs.values()):
-        return outputs
-    current = _split_by_sequence(microbatch, outputs) if microbatch.slices else {}
-    # If all its sequences are cached to their ends, the pass ran a dummy. The empty slice keeps that in the
-    # graph, so that this rank still runs backward with its peers.
-    pieces = [outputs[:0]]
-    for seq_id, prefixes in microbatch.loss_seqs.items():
-        for prefix in prefixes:
-            if seq_id in cached_outputs[prefix]:
-                pieces.append(cached_outputs[prefix][seq_id].tensor)
-        if seq_id in current:
-            pieces.append(current[seq_id])
-    return torch.cat(pieces)

@@ -14,9 +14,9 @@ from padless.layout.microbatch import (
     count_new_tokens,
     full_slices,
 )
-from padless.layout.passes import Pass, schedule_scoring
 from padless.layout.prefix_passes import PrefixPlanner
-from padless.layout.splitting import Size, SizedUnit
+from padless.layout.schedule import Pass, schedule_scoring
+from padless.layout.split_by_cost import Size, SizedUnit
 from padless.layout.trie import PrefixTrie, split_into_subtrees
 
 

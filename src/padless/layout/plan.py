@@ -15,9 +15,9 @@ from itertools import repeat
 from padless.batch import Batch
 from padless.layout.load_balance import Units, assign_to_ranks
 from padless.layout.microbatch import Microbatch, PlanLimits, SeqIds
+from padless.layout.microbatch_balance import balance_passes, can_balance_passes, is_better
 from padless.layout.packing import Packer
-from padless.layout.pass_balance import balance_passes, can_balance_passes, is_better
-from padless.layout.passes import Pass, align_ranks, pad_with_dummies, schedule_training
+from padless.layout.schedule import Pass, align_ranks, pad_with_dummies, schedule_training
 
 
 class Planner(PlanLimits):

@@ -11,7 +11,8 @@ from padless.errors import UserError, first_line
 from padless.kernels.attention import AttentionLayer, RecordingAttention, Unsupported, set_attn_implementation
 from padless.kernels.block_forward import ATTENTION_KEY, RECURRENCE_KEY
 from padless.kernels.fused_head import FusedHead
-from padless.kernels.prefix_cache import StateKey, run_passes
+from padless.kernels.pass_runner import run_passes
+from padless.kernels.prefix_cache import StateKey
 from padless.kernels.recurrent.recurrences import Recurrence, RecurrenceInputs, RecurrentLayer
 from padless.layout.inputs import Layout
 from padless.layout.plan import Planner

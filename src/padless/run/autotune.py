@@ -11,11 +11,11 @@ import torch
 
 from padless.batch import Batch, Sequence
 from padless.errors import UserError
-from padless.kernels.prefix_cache import run_passes
+from padless.kernels.pass_runner import run_passes
 from padless.kernels.segment_attention import MAX_KEY_COPIES
 from padless.layout.microbatch import DENSE_LAYOUTS, Microbatch
-from padless.layout.passes import Pass
 from padless.layout.plan import Planner
+from padless.layout.schedule import Pass
 from padless.learner import Learner
 from padless.model.memory_estimate import TOKEN_BUDGET_STEP
 from padless.run.job import Job

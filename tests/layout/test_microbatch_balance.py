@@ -8,8 +8,8 @@ import pytest
 from padless.batch import Batch
 from padless.layout import plan as planning
 from padless.layout.microbatch import FORWARD_COST
+from padless.layout.microbatch_balance import PASS_COST
 from padless.layout.padding_stats import PaddingStats
-from padless.layout.pass_balance import PASS_COST
 from padless.layout.plan import Planner
 from tests.building import sequence
 

@@ -9,8 +9,8 @@ from itertools import zip_longest
 
 from padless.layout.microbatch import DENSE_LAYOUTS, PlanLimits, SeqIds
 from padless.layout.packing import Packer
-from padless.layout.passes import Pass, schedule_training
-from padless.layout.splitting import UnitSplitter
+from padless.layout.schedule import Pass, schedule_training
+from padless.layout.split_by_cost import UnitSplitter
 
 PASS_COST = 400  # in tokens: the all-gathers and reductions of a pass under FSDP that no compute hides
 
