@@ -38,7 +38,7 @@ from padless.parallel.loopback import LOOPBACK, is_loopback
 from padless.paths import recipe_file
 from padless.run.job import max_generation_length
 from padless.terminal import printable, warn
-from padless.worker.supervisor import supervised_command
+from padless.worker.parent_watchdog import build_watchdog_command
 
 DEFAULT_ADDRESS = (LOOPBACK, 8000)  # the default of engine.url
 RESTARTS = 3
@@ -91,7 +91,7 @@ class ServerSupervisor:
         self._stop_run()
 
     def _run_once(self) -> None:
-        command = supervised_command(self._argv, lifeline=0, grace=SECONDS_TO_EXIT, is_server=True)
+        command = build_watchdog_command(self._argv, lifeline=0, grace=SECONDS_TO_EXIT, is_server=True)
         with self._log.open("ab") as log:
             guard = subprocess.Popen(
                 command,

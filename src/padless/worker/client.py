@@ -19,8 +19,8 @@ from typing import Any
 
 from padless.errors import UserError
 from padless.terminal import printable
+from padless.worker.parent_watchdog import build_watchdog_command
 from padless.worker.protocol import ORPHAN_SECONDS, ErrorInfo
-from padless.worker.supervisor import supervised_command
 
 EXIT_SECONDS = 3  # how long user code may take to clean up when the worker is closed
 TICK_SECONDS = 0.05  # how often timeouts are checked
@@ -44,7 +44,7 @@ class WorkerProcess:
             channel_fd, lifeline_fd = worker_end.fileno(), lifeline.fileno()
             command = [sys.executable, "-uP", str(Path(__file__).with_name("main.py")), str(channel_fd)]
             self._process = subprocess.Popen(
-                supervised_command(command, lifeline_fd, ORPHAN_SECONDS, pass_fds=[channel_fd]),
+                build_watchdog_command(command, lifeline_fd, ORPHAN_SECONDS, pass_fds=[channel_fd]),
                 pass_fds=[channel_fd, lifeline_fd],
                 start_new_session=True,  # so that only the trainer receives Ctrl-C
                 stdout=subprocess.PIPE,

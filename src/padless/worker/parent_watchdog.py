@@ -18,7 +18,7 @@ from contextlib import suppress
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def supervised_command(
+def build_watchdog_command(
     command: Sequence[str], lifeline: int, grace: float, pass_fds: Sequence[int] = (), is_server: bool = False
 ) -> list[str]:
     """Return the command line that runs `command` under the guard, with `grace` seconds to exit.
@@ -31,7 +31,7 @@ def supervised_command(
     return [sys.executable, "-IS", __file__, *options, *command]
 
 
-def supervise(command: list[str], lifeline: int, grace: float, pass_fds: list[int], is_server: bool) -> int:
+def run_command(command: list[str], lifeline: int, grace: float, pass_fds: list[int], is_server: bool) -> int:
     """Run `command` until it exits or the lifeline ends it, kill its descendants, and return its status."""
     if sys.platform == "linux":  # orphaned descendants become children of this process
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -110,6 +110,6 @@ if __name__ == "__main__":
     _, lifeline, grace, pass_fds, kind, *command = sys.argv
     descriptors = [int(descriptor) for descriptor in pass_fds.split(",") if descriptor]
     try:
-        sys.exit(supervise(command, int(lifeline), float(grace), descriptors, is_server=kind == "server"))
+        sys.exit(run_command(command, int(lifeline), float(grace), descriptors, is_server=kind == "server"))
     except OSError as error:
         sys.exit(str(error))
