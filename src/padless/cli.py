@@ -44,8 +44,8 @@ def main() -> None:
             script = recipe_file(sys.argv[1])
             command_line = CommandLine.parse(str(script), sys.argv[2:])
             if command_line.wants_help:  # answered without importing the recipe, and with it torch
-                from padless.launch.catalog import read_bundled_schema
                 from padless.launch.help import print_help
+                from padless.launch.recipe_schema import read_bundled_schema
 
                 with guard_stdout():
                     return print_help(read_bundled_schema(script.stem), command_line)

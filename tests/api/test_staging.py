@@ -15,7 +15,7 @@ KEY = "sk-not-a-real-key"
 GIVEN = {"dataset": [{"prompt": KEY}], "rewards": [lambda completion, key=KEY: len(key)]}
 RECIPE = """
 import os, runpy, sys
-from padless.launch.caller import report_to_caller
+from padless.launch.error_reporting import report_to_caller
 
 given = dict(each.split("=", 1) for each in sys.argv[1:])
 assert runpy.run_path(given["reward.path"])["lambda"]("") == 17 and open(given["data.path"]).read()

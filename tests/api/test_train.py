@@ -89,7 +89,7 @@ def test_an_interrupted_call_saves_and_the_same_call_resumes(lab, tmp_path, monk
 )
 def test_each_way_that_the_child_fails_raises_its_exception(ending, kind, message, tmp_path):
     (script := tmp_path / "mine.py").write_text(
-        f"import os, sys\nfrom padless.launch.caller import report_to_caller\n{ending}"
+        f"import os, sys\nfrom padless.launch.error_reporting import report_to_caller\n{ending}"
     )
     with pytest.raises(kind, match=message):
         padless.train(script)

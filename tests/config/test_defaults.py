@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 from padless.config import PPOLossConfig, SchedulerConfig
 from padless.config.defaults import apply_defaults, register_defaults
 from padless.config.tree import get_nested, override_key
-from padless.launch.catalog import read_bundled_schema
+from padless.launch.recipe_schema import read_bundled_schema
 from padless.paths import bundled
 
 OWN_DATA = {

@@ -9,9 +9,9 @@ import pytest
 
 from padless.config.keys import iter_keys
 from padless.launch.arguments import CommandLine
-from padless.launch.catalog import list_bundled_recipes, read_bundled_schema
 from padless.launch.help import format_help, format_reference
 from padless.launch.recipe import load_recipe
+from padless.launch.recipe_schema import list_bundled_recipes, read_bundled_schema
 
 ROOT = Path(__file__).resolve().parents[2]
 

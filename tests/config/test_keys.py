@@ -18,7 +18,7 @@ from padless.config import (
 from padless.config.keys import iter_keys, resume_policy
 from padless.config.train import TrainConfig
 from padless.errors import UserError
-from padless.launch.catalog import list_bundled_recipes, read_bundled_schema
+from padless.launch.recipe_schema import list_bundled_recipes, read_bundled_schema
 
 LOCATIONS = ("name_or_path", "revision", "base", "base_revision")
 FREE = (

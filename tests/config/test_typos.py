@@ -11,8 +11,8 @@ from padless.config.hints import ADVICE, EQUIVALENTS
 from padless.config.keys import has_key
 from padless.errors import UserError
 from padless.launch.arguments import CommandLine
-from padless.launch.catalog import list_bundled_recipes, read_bundled_schema
 from padless.launch.recipe import load_recipe
+from padless.launch.recipe_schema import list_bundled_recipes, read_bundled_schema
 from padless.launch.typos import check_for_typos
 from padless.paths import bundled
 

@@ -11,7 +11,7 @@ from padless.config.env import BUILT_IN_ENVS
 from padless.config.tree import to_dataclass
 from padless.data.samplers import MixSampler
 from padless.errors import UserError
-from padless.launch.config import _inherit_overrides
+from padless.launch.compose import _inherit_overrides
 from padless.parallel.ranks import Ranks
 from padless.run.job import prepare_job
 from padless.run.spec import RecipeSpec, validate_for_recipe

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from padless.config import RunConfig
-from padless.logging.redaction import Redaction
+from padless.logging.logger import Redaction
 
 
 def test_a_variables_value_is_logged_as_its_interpolation(monkeypatch):

@@ -13,7 +13,7 @@ from uuid import uuid4
 
 from padless.api.staging import stage
 from padless.errors import UserError
-from padless.launch.caller import CALLER_FOLDER, read_reports
+from padless.launch.error_reporting import CALLER_FOLDER, read_reports
 
 STDERR_TAIL_CHARACTERS = 20_000  # of the end of stderr
 POLL_SECONDS = 0.2

@@ -15,8 +15,8 @@ from omegaconf import DictConfig
 
 from padless.config.defaults import register_defaults
 from padless.launch.arguments import CommandLine
-from padless.launch.caller import report_to_caller
 from padless.launch.compose import read_invocation, register_run_folder, remove_if_empty, resolve_job, run_job
+from padless.launch.error_reporting import report_to_caller
 from padless.launch.plugins import ON_SWEEP_START, Dispatch, run_dispatched
 from padless.launch.process import exit_on_error, handle_stop_signals, prepare_process, watch_peers
 from padless.launch.recipe import Recipe

@@ -22,7 +22,7 @@ from padless.config.defaults import apply_defaults, is_computed_default, is_defa
 from padless.config.keys import ConfigKey, iter_keys, resume_policy
 from padless.config.tree import Tree, get_nested, iter_leaves
 from padless.launch.arguments import CommandLine
-from padless.launch.catalog import (
+from padless.launch.recipe_schema import (
     RecipeSchema,
     initialize_hydra,
     list_bundled_recipes,

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from padless.errors import UserError
-from padless.launch.caller import show_error
+from padless.launch.error_reporting import show_error
 from padless.model.patches import disable_hub_telemetry
 from padless.parallel.device import require_unix, wants_gpu
 from padless.parallel.failures import default_store, find_failure, store_key

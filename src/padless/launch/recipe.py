@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from padless.config import RunConfig
 from padless.errors import UserError
 from padless.launch.arguments import CommandLine
-from padless.launch.caller import show_error
-from padless.launch.catalog import RecipeSchema
+from padless.launch.error_reporting import show_error
 from padless.launch.help import print_help
+from padless.launch.recipe_schema import RecipeSchema
 from padless.launch.typos import check_for_typos
 from padless.paths import recipe_file
 from padless.run.spec import RecipeSpec, Trained

@@ -19,7 +19,7 @@ from padless.config.keys import has_key, iter_keys
 from padless.config.tree import iter_leaves, override_key
 from padless.errors import UserError
 from padless.launch.arguments import PRINT_ONLY_FLAGS, SWEEP_FLAGS, CommandLine
-from padless.launch.catalog import (
+from padless.launch.recipe_schema import (
     RecipeSchema,
     find_intended_recipe,
     initialize_hydra,

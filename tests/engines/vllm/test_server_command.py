@@ -16,8 +16,7 @@ from padless.config import LoraConfig
 from padless.engines.vllm.server_command import UserFlags, choose_parallel_sizes, split_among_servers
 from padless.errors import UserError
 from padless.launch.arguments import CommandLine
-from padless.launch.compose import compose_for_vllm, register_run_folder
-from padless.launch.config import _inherit_overrides
+from padless.launch.compose import _inherit_overrides, compose_for_vllm, register_run_folder
 from padless.launch.vllm import _server_command, split_gpus
 from padless.parallel.device import visible_gpus
 from padless.paths import recipe_file
