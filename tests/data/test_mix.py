@@ -14,9 +14,9 @@ from padless.errors import UserError
 from padless.launch.compose import _inherit_overrides
 from padless.parallel.ranks import Ranks
 from padless.run.job import prepare_job
+from padless.run.rewards_and_envs import open_rewards_and_envs
 from padless.run.spec import RecipeSpec, validate_for_recipe
 from padless.run.state import TrainState
-from padless.run.tasks import open_tasks
 from tests.recipes.lab import ROOT, write_rows
 from tests.rewards.test_classifier import save_classifier
 
@@ -184,7 +184,7 @@ def test_sources_load_apart_and_share_a_reward_file_and_model(model_folder, tmp_
     assert [(each.source, each.index) for each in examples] == [("a", 3), ("b", 0)]
     assert ["Do: Task" in job.chat.decode(each.sequences[0].tokens) for each in examples] == [False, True]
     assert "seen: 4 of 4 held-out rows are also in the training data" in job.data.notes
-    with open_tasks(job, Ranks(), TrainState()) as tasks:
+    with open_rewards_and_envs(job, Ranks(), TrainState()) as tasks:
         for task in tasks.values():
             task.load()
     assert (tmp_path / "loads").read_text() == "x"

@@ -8,7 +8,7 @@ import torch
 import yaml
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from padless.run import fast_paths, models
+from padless.run import models, startup_checks
 from padless.selftest import oracle
 from tests.building import sequence
 from tests.recipes.lab import ROWS, lines, write_rows
@@ -60,7 +60,7 @@ def main(cfg, run):
 
 @pytest.fixture(autouse=True)
 def restore_what_the_recipes_patch():
-    with mock.patch.dict(vars(models)), mock.patch.dict(vars(fast_paths)):
+    with mock.patch.dict(vars(models)), mock.patch.dict(vars(startup_checks)):
         yield
 
 

@@ -24,11 +24,11 @@ from padless.run.resume import (
     restore_state,
     validate_resume_folder,
 )
+from padless.run.rewards_and_envs import load_rewards_and_envs, open_rewards_and_envs
 from padless.run.rollouts import RolloutManager, connect_to_vllm
 from padless.run.run import Run
 from padless.run.spec import RecipeSpec, validate_for_recipe
 from padless.run.state import TrainState
-from padless.run.tasks import load_tasks, open_tasks
 
 
 @contextmanager
@@ -60,11 +60,11 @@ def build_run(cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, ranks: R
         state = TrainState(**invocation.origin.state.get("progress", {}))
 
         # 2. Each dataset's rewards and environment. Users' code starts here, in worker processes.
-        tasks = stack.enter_context(open_tasks(rollout_job, ranks, state))
+        tasks = stack.enter_context(open_rewards_and_envs(rollout_job, ranks, state))
         generates = False
         if rollout_job.spec.has_rollouts:
             has_loss_to_report = not job.spec.has_rollouts
-            generates = load_tasks(tasks, is_required=not has_loss_to_report, logger=logger)
+            generates = load_rewards_and_envs(tasks, is_required=not has_loss_to_report, logger=logger)
         require_held_out_data(job, generates)
 
         # 3. The precision, and whether the models will fit on the GPUs.

@@ -29,15 +29,15 @@ from padless.run.evaluation import (
     generate_held_out,
     held_out_digests,
 )
-from padless.run.guards import (
+from padless.run.invocation import Invocation
+from padless.run.models import Models
+from padless.run.rl_checks import (
     has_signal,
     no_signal_warning,
     require_prefetched_rollout,
     require_signal,
     why_off_policy,
 )
-from padless.run.invocation import Invocation
-from padless.run.models import Models
 from padless.run.rollouts import RolloutManager
 from padless.run.state import TrainState
 from padless.run.step import Step

@@ -37,9 +37,9 @@ from padless.model.vocabulary import resize_vocabulary
 from padless.optim import Optimizer
 from padless.parallel.ranks import Ranks
 from padless.run.autotune import autotune_microbatches
-from padless.run.fast_paths import FastPaths, select_fast_paths
 from padless.run.job import Job
 from padless.run.memory import GpuMemory
+from padless.run.startup_checks import FastPaths, select_fast_paths
 from padless.terminal import show_progress
 
 if TYPE_CHECKING:

@@ -23,13 +23,13 @@ from padless.rollout.episode import EnvSpec
 from padless.rollout.generator import RolloutGenerator
 from padless.rollout.missing_scores import drop_missing
 from padless.rollout.scoring import ScoredRollout, merge_sources
-from padless.run.guards import require_room_to_reason
 from padless.run.invocation import Invocation
 from padless.run.job import Job
 from padless.run.models import Models
+from padless.run.rewards_and_envs import RewardsAndEnv
+from padless.run.rl_checks import require_room_to_reason
 from padless.run.state import TrainState
 from padless.run.step import Step
-from padless.run.tasks import SourceTask
 
 
 class RolloutManager:
@@ -39,7 +39,7 @@ class RolloutManager:
     """
 
     def __init__(
-        self, job: Job, tasks: dict[str, SourceTask], models: Models, unset_keys: frozenset[str]
+        self, job: Job, tasks: dict[str, RewardsAndEnv], models: Models, unset_keys: frozenset[str]
     ) -> None:
         self.job, self.cfg, self.tasks, self._models = job, job.cfg, tasks, models
         self._has_default_limit = "rollout.max_new_tokens" in unset_keys

@@ -24,7 +24,7 @@ from padless.model.memory_estimate import MAX_TOKEN_BUDGET
 from padless.model.select_kernels import FastPathChecks
 from padless.optim import Optimizer
 from padless.parallel.ranks import Ranks
-from padless.run.fast_paths import select_fast_paths
+from padless.run.startup_checks import select_fast_paths
 
 MAX_POSITIONS = 2048
 SMALL = {

@@ -32,7 +32,7 @@ from padless.run.state import TrainState
 ROWS_FOR_COLUMN_NAMES = 1000  # read from each split, evenly spaced
 
 
-class SourceTask:
+class RewardsAndEnv:
     """The rewards and the environment of one data source or evaluation set, each loaded on first use.
 
     All of a run's tasks share the dict `loaded`, so a reward model or a file that several use loads once.
@@ -212,10 +212,12 @@ class SourceTask:
 
 
 @contextmanager
-def open_tasks(job: Job, ranks: Ranks, state: TrainState) -> Iterator[dict[str, SourceTask]]:
+def open_rewards_and_envs(job: Job, ranks: Ranks, state: TrainState) -> Iterator[dict[str, RewardsAndEnv]]:
     """Yield a task for each data source and evaluation set, by name, and stop their workers afterwards."""
     loaded: dict[Any, Any] = {}
-    tasks = {name: SourceTask(job, source, ranks, state, loaded) for name, source in job.data_sources.items()}
+    tasks = {
+        name: RewardsAndEnv(job, source, ranks, state, loaded) for name, source in job.data_sources.items()
+    }
     try:
         yield tasks
     finally:
@@ -223,7 +225,7 @@ def open_tasks(job: Job, ranks: Ranks, state: TrainState) -> Iterator[dict[str, 
             task.close()
 
 
-def load_tasks(tasks: dict[str, SourceTask], is_required: bool, logger: Logger) -> bool:
+def load_rewards_and_envs(tasks: dict[str, RewardsAndEnv], is_required: bool, logger: Logger) -> bool:
     """Load all rewards and environments, and return whether the data has the columns that they need.
 
     A missing column is an error if rewards are required. They are optional only under `eval_only`, in a
