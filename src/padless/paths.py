@@ -67,7 +67,10 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def write_folders_atomically(*folders: Path) -> Iterator[list[Path]]:
-    """Yield an empty draft for each folder. If the block succeeds, the drafts replace the folders."""
+    """Yield an empty temporary folder for each of `folders`.
+
+    If the block succeeds, each temporary folder is renamed to replace its counterpart.
+    """
     with ExitStack() as stack:
         drafts = [stack.enter_context(draft_folder(_draft_path(folder))) for folder in folders]
         yield drafts
@@ -76,9 +79,9 @@ def write_folders_atomically(*folders: Path) -> Iterator[list[Path]]:
 
 @contextmanager
 def draft_folder(path: Path, mode: int = 0o777) -> Iterator[Path]:
-    """Create an empty folder, and remove it on exit unless it has been renamed.
+    """Create an empty temporary folder at `path`, and remove it on exit unless it has been renamed.
 
-    A draft that a killed process left at `path` is removed first.
+    Anything that a killed process left at `path` is removed first.
     """
     shutil.rmtree(path, ignore_errors=True)
     path.mkdir(mode, parents=True)
@@ -89,9 +92,9 @@ def draft_folder(path: Path, mode: int = 0o777) -> Iterator[Path]:
 
 
 def publish_drafts(destinations: dict[Path, Path]) -> None:
-    """Flush all draft folders to the disk, then rename each draft to its destination.
+    """Flush temporary folders to the disk, then rename each to its entry in `destinations`.
 
-    The first destination appears last, so its presence implies that of the others.
+    The first is renamed last, so if it exists after a crash, all the others do too.
     """
     for draft in destinations:
         for path in (draft, *draft.rglob("*")):

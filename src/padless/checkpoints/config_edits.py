@@ -1,4 +1,4 @@
-"""Edits a source model's config and tokenizer files to reflect what a run changed.
+"""Edits the starting model's config and tokenizer files to reflect what a run changed.
 
 transformers would save them in its own version's format, which older versions and other tools misread. So
 they are edited as plain JSON, and a file with nothing to change keeps its exact bytes.
@@ -26,7 +26,7 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, and 4's
 
 @contextmanager
 def edit_json(files: Files, name: str) -> Iterator[Json]:
-    """Yield one of the files as a dict, and write it back only if the caller changed it."""
+    """Yield the JSON file `files[name]` as a dict, and write it back only if the caller changed it."""
     before = json.loads(files.get(name, b"{}"))
     after = copy.deepcopy(before)
     yield after
@@ -61,7 +61,10 @@ def set_quantization(files: Files, settings: Json | None) -> None:
 
 
 def set_embeddings(files: Files, before: Any, after: Any) -> None:
-    """Record a resized vocabulary or an untied head. `before` and `after` are transformers configs."""
+    """Update `config.json` if training resized the vocabulary or untied the LM head.
+
+    `before` and `after` are the transformers configs of the original and of the trained model.
+    """
     with edit_json(files, CONFIG) as config:
         if (size := after.get_text_config().vocab_size) != before.get_text_config().vocab_size:
             for section in _sections(config):
@@ -73,9 +76,10 @@ def set_embeddings(files: Files, before: Any, after: Any) -> None:
 
 
 def add_stop_ids(files: Files, stop_ids: set[int], base_generation: Json, model_config: Any) -> None:
-    """Add the stop ids that the base model lacks to `config.json` and `generation_config.json`.
+    """Add the missing `stop_ids` to `eos_token_id` in `config.json` and `generation_config.json`.
 
-    Servers read either file. `files` may hold an adapter's generation config that has the ids already.
+    Inference servers read either file. Ids that `base_generation`, the base model's generation config,
+    already lists are skipped.
     """
     new = sorted(stop_ids - set(_eos_ids(base_generation)))
     if not new:
@@ -93,7 +97,10 @@ def add_stop_ids(files: Files, stop_ids: set[int], base_generation: Json, model_
 
 
 def set_reward_head(files: Files, class_name: str, pad_id: int) -> None:
-    """Describe a classifier with one label, which scores the last token that is not `pad_id`."""
+    """Edit `config.json` to describe a one-label sequence classifier of the class `class_name`.
+
+    transformers' classifiers score the last token that is not padding, so `pad_id` is recorded too.
+    """
     files.pop(GENERATION_CONFIG, None)
     with edit_json(files, CONFIG) as config:
         config["architectures"] = [class_name]
@@ -105,7 +112,10 @@ def set_reward_head(files: Files, class_name: str, pad_id: int) -> None:
 
 
 def set_tokenizer(files: Files, before: Any, after: Any) -> None:
-    """Record new tokens, templates and pad token. `before` is the files' tokenizer, and `after` the run's."""
+    """Update the tokenizer files with the run's added tokens, chat template and pad token.
+
+    `before` is the tokenizer that `files` describe, and `after` is the one that the run used.
+    """
     has_new_tokens = after.get_added_vocab() != before.get_added_vocab()
     if has_new_tokens:
         _add_tokens(files, after)

@@ -1,6 +1,7 @@
 """Exports a trained policy, reward model or critic as a Hugging Face model folder.
 
-An export is the source model's folder with the trained tensors replaced, so it opens wherever the source did.
+An export is a copy of the starting model's folder with the trained tensors replaced, so any tool that loads
+the starting model loads the export too.
 """
 
 import copy
@@ -84,7 +85,10 @@ class Exporter:
                 self._save(model, model.state_dict(keep_vars=True), self.files, draft)
 
     def export_critic(self, trained: StateDict, folder: Path) -> None:
-        """Export a critic as a backbone for `AutoModel`, with `value_head.safetensors` for an `nn.Linear`."""
+        """Export a critic as a backbone that `AutoModel` loads, plus its value head.
+
+        The head is in `value_head.safetensors`, as the state dict of an `nn.Linear`.
+        """
         from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
         backbone = {name.removeprefix("model."): tensor for name, tensor in trained.items()}
@@ -97,9 +101,10 @@ class Exporter:
             save_safetensors(head, draft / VALUE_HEAD)
 
     def _export_reward_model(self, trained: StateDict, folder: Path) -> None:
-        """Export a sequence classifier, always merged.
+        """Export a reward model as a sequence classifier, with any LoRA adapter merged into it.
 
-        peft would open an adapter on a classifier with another head, pad token or module names.
+        No separate adapter is written, because peft would load it on a classifier whose head, pad token or
+        module names differ from the trained one's.
         """
         backbone = {name.partition(".")[2]: tensor for name, tensor in trained.items()}
         head = {"score.weight": trained["score.weight"].to(self.dtype)}
@@ -143,7 +148,10 @@ class Exporter:
 
     @contextmanager
     def _backbone_draft(self, backbone: StateDict, folder: Path) -> Iterator[tuple[Any, ModelFiles, Path]]:
-        """Yield a language model that holds the trained backbone, its files, and the draft of `folder`."""
+        """Yield a language model with the trained `backbone`, its `ModelFiles`, and a folder to fill.
+
+        That folder is temporary, and is renamed to `folder` if the block succeeds.
+        """
         files = replace(self.files, files=dict(self.files.files))
         if self.lora.rank:
             source = self._verified_source
@@ -160,7 +168,11 @@ class Exporter:
             yield model, files, draft
 
     def _files_for_merged(self, merged: Any, towers: AdaptedTowers) -> ModelFiles:
-        """Complete a LoRA run's files: note a head that merging untied, and read the unloaded tensors."""
+        """Return the config files and untrained tensors to export with a merged LoRA model.
+
+        The config is updated if merging untied the LM head. The tensors that training did not load, such as a
+        vision encoder's, are read from the starting model.
+        """
         source, files = self._verified_source, dict(self.files.files)
         original = build_meta_model(source, load_config(source))
         config_edits.set_embeddings(files, original.config, merged.config)
@@ -171,7 +183,10 @@ class Exporter:
         return verify_source(self.source, self.identity)
 
     def _build_meta_model(self, draft: Path) -> Any:
-        """Build the model from the export's own files, remote code included, since the source may be gone."""
+        """Build the model on the meta device, from the config and code that are copied into `draft`.
+
+        The folder of the model that the run started from may have been deleted, so it is not read.
+        """
         write_files(self.files.files, draft)
         source = ModelConfig(str(draft), trust_remote_code=self.source.trust_remote_code)
         return build_meta_model(source, load_config(source)).requires_grad_(True)
@@ -192,7 +207,10 @@ def is_reward_model(trained: StateDict) -> bool:
 
 
 def verify_source(source: ModelConfig, identity: ModelIdentity | None) -> ModelConfig:
-    """Return the source pinned to `identity`, or raise a `UserError` if its content has changed."""
+    """Check that the starting model still has the content hashes recorded in `identity`.
+
+    Returns `source` pointed at the recorded path or Hub commit. Raises `UserError` if the model has changed.
+    """
     if not identity:
         return source
     source = pin_source(source, identity)
@@ -212,7 +230,10 @@ def export_dtype(source: ModelConfig, lora: LoraConfig, compute_dtype: torch.dty
 
 
 def _load_starting_model(source: ModelConfig, changes: AdapterChanges) -> tuple[Any, Any]:
-    """Return the run's starting model in fp32, and its NF4 base if the run quantised that itself."""
+    """Return the run's starting model in fp32, and a 4-bit copy of its base model or None.
+
+    The copy is made only if the run quantised the base model itself, with `model.quantize=nf4`.
+    """
     base = load_base(source)
     nf4_base = copy.deepcopy(base) if source.quantize and not is_stored_quantized(source) else None
     return dequantize_model(apply_adapters_and_tokens(base, source, changes)), nf4_base
@@ -230,7 +251,11 @@ def _save_nf4_base(model: Any, base: ModelConfig, part: TextPart | None, folder:
 
 
 def _resize_unloaded_embeddings(unloaded: StateDict, model: Any, keys: WeightKeys) -> StateDict:
-    """Resize the embedding and head of a multi-token prediction layer to the model's new vocabulary."""
+    """Resize the extra embedding tables in `unloaded` to the model's new vocabulary size.
+
+    `unloaded` holds the checkpoint's tensors that transformers does not load. A multi-token prediction layer
+    among them may have its own embedding and LM head.
+    """
     table = model.get_input_embeddings().weight
     names = (name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter is table)
     shape = next((info.shape for info in map(keys.stored_info, names) if info), None)
@@ -249,12 +274,12 @@ def _backbone_tensors(model: Any) -> StateDict:
 
 
 def _trained_token_ids(trained: StateDict) -> list[int]:
-    """Return the ids of the token rows that were trained beside LoRA."""
+    """Return the ids of the tokens whose embedding rows were trained along with LoRA (`lora.tokens`)."""
     return next((ids.tolist() for name, ids in trained.items() if name.endswith(".token_rows.ids")), [])
 
 
 def _merge_trained(peft_model: Any, changes: AdapterChanges) -> Any:
-    """Merge the run's own adapter and token rows into the model, and record them in `changes`."""
+    """Merge the trained LoRA adapter and embedding rows into the model, and record them in `changes`."""
     model = merge_peft_model(peft_model, changes)
     for name, rows in merge_token_rows(model).items():
         changes.rows[name] |= rows
@@ -293,10 +318,11 @@ def _write_weights(
     verbatim: StateDict,
     metadata: dict[str, str],
 ) -> None:
-    """Write safetensors files with the same keys and shards as the source's.
+    """Write safetensors files with the same tensor names and shards as the starting model's files.
 
-    `tensors` have the model's names, and are cast and converted. `verbatim` tensors have the files' keys, and
-    are written unchanged. One shard is converted at a time, so that the weights are never in memory twice.
+    `tensors` are named as in the loaded model, so they are cast to `dtype` and renamed by `keys`. `verbatim`
+    tensors are already named as in the files, and are written unchanged. One shard is converted at a time, so
+    that the weights are never in memory twice.
     """
     names_by_shard, verbatim_by_shard = defaultdict[int, list[str]](list), defaultdict[int, StateDict](dict)
     for name in _names_to_store(tensors, keys):
@@ -329,7 +355,10 @@ def _write_weights(
 
 
 def fp32_tensor_infos(infos: dict[str, TensorInfo]) -> list[TensorInfo]:
-    """Return the tensors that a half-precision source stores in fp32, such as `A_log`. Exports do so too."""
+    """Return the tensors that a half-precision checkpoint stores in fp32, such as Mamba's `A_log`.
+
+    An export keeps those tensors in fp32 too.
+    """
     sizes = Counter[str]()
     for info in infos.values():
         sizes[info.dtype] += math.prod(info.shape) if "float" in info.dtype else 0
@@ -338,7 +367,10 @@ def fp32_tensor_infos(infos: dict[str, TensorInfo]) -> list[TensorInfo]:
 
 
 def _names_to_store(tensors: StateDict, keys: WeightKeys) -> list[str]:
-    """Return the names to write. A tied tensor gets each name that the source stores, or else just one."""
+    """Return the names of the tensors to write to an export.
+
+    A tied tensor is written under every name that the starting model's files have for it, or else once.
+    """
     names = [name for name in tensors if keys.stored_info(name)]
     seen = {id(tensors[name]) for name in names}
     for name, tensor in tensors.items():

@@ -50,10 +50,10 @@ class ExportedAdapter:
 
     @classmethod
     def from_changes(cls, merged: Any, changes: AdapterChanges, tied: bool) -> "ExportedAdapter":
-        """Combine several merged adapters into one by concatenating their factors, so their ranks add up.
+        """Combine several merged LoRA adapters into one, by concatenating their A and B matrices.
 
-        A change that is not of low rank goes into `modules_to_save`. `tied` says whether the base model ties
-        its embedding and head.
+        The ranks add up. A change that is not of low rank goes into `modules_to_save`. `tied` says whether
+        the base model ties its embedding and LM head.
         """
         import peft
 
@@ -87,9 +87,10 @@ class ExportedAdapter:
         return cls(config, tensors, sorted(factors))
 
     def rename_for_peft(self, merged: Any) -> None:
-        """Give each tensor a key that peft can load. Call it after all tensors have been added.
+        """Rename the tensors so that peft, which renames some as it loads, finds their layers.
 
-        A layer whose factors have no such key is saved in full instead.
+        If no name works for a layer, its merged weight is saved in full instead. Call this after all tensors
+        have been added.
         """
         keys = keys_for_peft(merged, self.config, self.tensors)
         unloadable = {re.split(r"\.(?:base_layer|lora_)", key)[0] for key in self.tensors if key not in keys}
@@ -104,7 +105,7 @@ class ExportedAdapter:
             self.config.modules_to_save = sorted({*unloadable, *(self.config.modules_to_save or ())})
 
     def add_rows(self, merged: Any, rows: dict[str, set[int]]) -> None:
-        """Add the merged model's changed token rows, as peft's `trainable_token_indices`."""
+        """Add the embedding and LM-head rows that changed, as peft's `trainable_token_indices`."""
         indices, seen = {}, set()
         for name, layer in merged.named_modules():
             if name in rows and f"{name}.weight" not in self.tensors and layer.weight not in seen:
@@ -114,7 +115,10 @@ class ExportedAdapter:
         self.config.trainable_token_indices = indices or None
 
     def add_multimodal_names(self, part: TextPart) -> None:
-        """Store each tensor under its name in the full multimodal model too, as users may load either."""
+        """Store each tensor a second time, under the name that it has in the full multimodal model.
+
+        The adapter then loads on both the text-only model and the full one.
+        """
         self.config.target_modules = self.layers  # a short name or a pattern might match in a tower
         self.tensors |= {part.to_full_name(key): tensor for key, tensor in self.tensors.items()}
         for key in ("target_modules", "modules_to_save", "target_parameters"):
@@ -138,11 +142,12 @@ class ExportedAdapter:
 
 
 def _modules_to_save(merged: Any, changes: AdapterChanges, tied: bool) -> set[str]:
-    """Return the outermost modules whose changes cannot be expressed as LoRA factors or token rows."""
+    """Return the outermost modules that changed in more than LoRA matrices or single embedding rows."""
     full_modules = changes.full_modules | (changes.rows.keys() & changes.factors.keys())
     layers = merged.get_input_embeddings(), merged.get_output_embeddings()
     end_names = {name for name, layer in merged.named_modules() if layer in layers}
-    # In a tied model, peft would tie token rows again, and would load the embedding as the head too.
+    # If the base model ties its embedding and LM head, peft would load changes to one into both. So save both
+    # in full.
     if tied and (end_names & full_modules or (changes.rows and layers[0].weight is not layers[1].weight)):
         full_modules |= end_names
     prefixes = tuple(f"{name}." for name in full_modules)
@@ -160,17 +165,17 @@ def _linear_shape(model: Any, name: str) -> tuple[int, int] | None:
 
 
 class AdaptedTowers(NamedTuple):
-    """What the adapters that a run starts from change in a multimodal model's towers."""
+    """The changes that earlier LoRA adapters make to a multimodal model's vision or audio encoders."""
 
     model: Any  # the full model with those changes merged. None if the adapters touch no tower
     tensors: StateDict  # in fp32, all tensors of each tower module that changed
 
 
 def merge_tower_adapters(source: ModelConfig) -> AdaptedTowers:
-    """Merge the parts of the source's adapters that lie in vision or audio towers.
+    """Merge the vision and audio weights of any adapters that the run started from.
 
-    A run on text loads no towers, so only its export needs this. The full model is loaded only if an adapter
-    has such a part.
+    Training on text does not load those encoders ("towers"), so only the export needs this. The full
+    multimodal model is loaded only if an adapter has such weights.
     """
     unchanged = AdaptedTowers(None, {})
     base, *adapters = adapter_stack(source)
@@ -198,10 +203,14 @@ def merge_tower_adapters(source: ModelConfig) -> AdaptedTowers:
 
 
 def _merge_into_towers(model: Any, adapter_name: str, config: Any, tensors: StateDict) -> Any:
-    """Merge an adapter's tower tensors into the full model. Its factors in the text layers stay at zero."""
+    """Merge an adapter's vision and audio `tensors` into the full multimodal model.
+
+    The adapter's text weights are not loaded, so the text layers do not change.
+    """
     import peft
 
-    # transformers 4 had the towers at the top of the model, and peft does not rename them.
+    # transformers 4 named the vision and audio encoders without the `model.` prefix, and peft does not add
+    # it.
     tensors = {
         key if hasattr(model, key.partition(".")[0]) else f"model.{key}": t for key, t in tensors.items()
     }

@@ -93,7 +93,10 @@ def export_folders(path: Path, to: Path | None, trust_remote_code: bool, base: s
 def _read_model_settings(
     checkpoint: Path, state: dict[str, Any], trust_remote_code: bool, base: str | None
 ) -> tuple[ModelConfig, ModelIdentity | None, LoraConfig]:
-    """Return the starting model's source and identity, moved to any `base`, and the LoRA config."""
+    """Return the starting model's `ModelConfig` and content hashes, and the run's LoRA config.
+
+    They come from the checkpoint's `state`. `base`, from `--base`, replaces the recorded path of that model.
+    """
     model_settings, lora_settings = upgrade_export_config(state["config"])
     source = ModelConfig(**model_settings)
     if source.trust_remote_code and not trust_remote_code:  # a checkpoint cannot vouch for itself
@@ -134,7 +137,8 @@ def _read_trained_model(checkpoint: Path, policy_lr: float) -> tuple[str, StateD
     policy = read("policy/weight/")
     if models_to_export(updated)[0] == "policy":
         return "policy", policy
-    # Only the policy's buffers are stored. The critic has the same ones, one level higher in its names.
+    # The checkpoint stores only the policy's buffers. The critic shares their values, but its names have one
+    # prefix less, since it wraps the bare backbone.
     from_policy = {f"model.{key.split('.', 2)[-1]}": tensor for key, tensor in policy.items()}
     return "critic", from_policy | read("critic/weight/")
 
@@ -142,7 +146,10 @@ def _read_trained_model(checkpoint: Path, policy_lr: float) -> tuple[str, StateD
 def _read_model_files(
     folder: Path, source: ModelConfig, identity: ModelIdentity | None, uses_lora: bool
 ) -> ModelFiles:
-    """Read a checkpoint's `model_files/`. An older one is completed from the source, if that is unchanged."""
+    """Read the config and tokenizer files in a checkpoint's `model_files/` folder.
+
+    Checkpoints of earlier releases lack some files. Those come from the starting model, if it is unchanged.
+    """
     if (folder / MANIFEST).exists():
         return ModelFiles.read(folder)
     if uses_lora:

@@ -1,6 +1,6 @@
 """Writes an export's model card, and pushes its folder to the Hugging Face Hub as one commit.
 
-A card is made to be published, so it takes from the run's config only the settings that are listed here.
+A model card is public, so it shows only the config keys that this module lists, such as `SETTINGS`.
 """
 
 import json
@@ -39,7 +39,7 @@ from padless.model.source import ADAPTER_CONFIG
 from padless.paths import bundled, write_atomically
 from padless.terminal import printable
 
-# The files of an earlier model, which a push deletes.
+# Patterns of the files that make up a model. A push deletes the matching files that it does not replace.
 SHADOWING = (
     *("model*.safetensors", "model.*.index*.json", "pytorch_model*.bin", "pytorch_model*.index*.json"),
     *("adapter_config.json", "adapter_model.*", "value_head.safetensors"),
@@ -63,7 +63,7 @@ TASKS = {"ForCausalLM": "text-generation", "ForSequenceClassification": "text-cl
 
 @dataclass(frozen=True)
 class HubRepository:
-    """A Hub repository that has been checked for pushing, and the files that it held at that time."""
+    """A Hub repository that the user may push to, and the files that it held when that was checked."""
 
     name: str
     files: list[str]
@@ -71,7 +71,7 @@ class HubRepository:
 
     @classmethod
     def open(cls, name: str, public: bool, replace: bool) -> "HubRepository":
-        """Check that the user may push to `name`, creating it if needed, since that is the only sure test.
+        """Check that the user may push to the Hub repository `name`, and create it if it is missing.
 
         `public` must match the repository's visibility, and a repository with files needs `replace`.
         """
@@ -103,7 +103,10 @@ class HubRepository:
         return cls(name, files, info.sha)
 
     def push(self, files: dict[str, Path]) -> tuple[list[str], list[str]]:
-        """Upload the files and delete an earlier model's. Return the overwritten and the deleted names."""
+        """Upload `files` in one commit, which also deletes the remaining files of an earlier model.
+
+        Returns the names of the overwritten files, and of the deleted ones.
+        """
         stale = [name for name in self.files if name not in files and _shadows_new_model(name)]
         with _explain_hub_errors(f"The upload to {self.name} failed"):
             uploads = [CommitOperationAdd(name, path) for name, path in files.items()]
@@ -117,7 +120,10 @@ class HubRepository:
 
 
 def files_to_push(folder: Path) -> dict[str, Path]:
-    """Return a folder's files by their paths in the repository, except hidden ones and `.pushignore`'s."""
+    """Return the files to upload, by their paths relative to `folder`.
+
+    Hidden files, and those that the folder's `.pushignore` lists, are left out.
+    """
     ignored = ignored_files(folder)
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*"))}
     paths = {name: path for name, path in paths.items() if "/." not in f"/{name}" and name not in ignored}
@@ -133,7 +139,10 @@ def ignored_files(folder: Path) -> list[str]:
 
 
 def _shadows_new_model(name: str) -> bool:
-    """Return whether `from_pretrained` would read this file instead of the new model's, or with them."""
+    """Return whether a file that is left in a Hub repository would affect loading the new model.
+
+    Examples are an earlier model's weight shards, tokenizer files or `adapter_config.json`.
+    """
     return name.startswith(CHAT_TEMPLATES) or ("/" not in name and any(fnmatch(name, p) for p in SHADOWING))
 
 
@@ -164,9 +173,9 @@ class Provenance:
 
     @classmethod
     def from_model_folder(cls, folder: Path) -> "Provenance":
-        """Trace a run's `model/`, `adapter/` or `critic/` to its run and, if that is certain, its step.
+        """Find the run that exported `folder` and, if it is certain, the training step of its weights.
 
-        For any other folder nothing is known.
+        `folder` must be a run's `model/`, `adapter/` or `critic/`. For any other, the result is empty.
         """
         run = folder.resolve().parent
         if folder.resolve().name not in ("model", "adapter", "critic"):
@@ -189,7 +198,8 @@ class Provenance:
         checkpoint = checkpoints_by_step(run / "checkpoints").get(int(best["step"])) if best else None
         if not best or not checkpoint:
             return cls(metadata)
-        # If run.json does not record the best step, it may have been a better one whose checkpoint is gone.
+        # An older run.json does not name the best step. If a step without a checkpoint scored better, the
+        # exported weights may be that step's, so no step is reported.
         best_logged = best if "best" in metadata else best_step(scored, metric) or best
         if ranking_key(metric, best_logged) > ranking_key(metric, best):
             return cls(metadata)
@@ -250,7 +260,7 @@ def _summary(provenance: Provenance, base: str | None, datasets: list[str], is_a
 
 
 def _hub_base_model(identity: ModelIdentity | None) -> str | None:
-    """Return the Hub id of the model that the run started from, or else of its base, if either has one."""
+    """Return the Hub id of the starting model, or of its base if it is a local adapter, or else None."""
     candidates = [identity, base_identity(identity)] if identity else []
     return next((model["name_or_path"] for model in candidates if _is_on_hub(model)), None)
 
@@ -261,7 +271,10 @@ def _is_on_hub(identity: ModelIdentity) -> bool:
 
 
 def _data_names(data: Any) -> Iterator[str]:
-    """Yield the Hub ids in a `data` config and in the sources of its mix. Only `data=hub` has a `name`."""
+    """Yield the Hub dataset ids in a run's `data` config, including those of a mix of datasets.
+
+    Only `data=hub` has the key `name`.
+    """
     sources = get_nested(data, ("sources",))
     mixed = list(sources.values()) if isinstance(sources, dict) else []
     for source in (data, *mixed):
@@ -306,11 +319,15 @@ def _read_license(base: ModelIdentity, may_download: bool) -> dict[str, str]:
 
 
 def _select_settings(config: dict[str, Any], recipe: str | None, metrics: dict[str, float]) -> dict[str, Any]:
-    """Return the settings to publish: numbers, and for a bundled recipe also one-word choices."""
+    """Return the config values to show on the model card.
+
+    Numbers are always shown. One-word strings are shown only for padless's own recipes.
+    """
     wanted: tuple[str, ...] = SETTINGS
     wanted += LORA_SETTINGS if get_nested(config, ("lora", "rank")) else ()
     wanted += ROLLOUT_SETTINGS if any(name.startswith("rollout/") for name in metrics) else ()
-    # In a bundled recipe, text under these keys is one of a few choices. In a user's it could be a secret.
+    # In padless's own recipes, a string under these keys is one of a few choices. In a user's recipe it could
+    # be a secret, so it is not published.
     is_bundled = recipe in {file.stem for file in bundled("recipes").glob("*.py")}
     loss = get_nested(config, ("loss", "name"))
     owners = DistillLossConfig.OWNERS if "teacher" in config else {}

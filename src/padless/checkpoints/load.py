@@ -84,13 +84,16 @@ def read_tensors(path: Path, prefix: str = "", verify: bool = True) -> dict[str,
 
 
 def require_intact(path: Path, ranks: Ranks | None = None) -> None:
-    """Verify every file of a checkpoint, or raise a `UserError`. Collective if `ranks` is given."""
+    """Verify every file of a checkpoint, and raise a `UserError` if one is damaged.
+
+    If `ranks` is given, all ranks must call this.
+    """
     if reason := find_damage(path, ranks):
         raise _damage_error(path, reason, ranks)
 
 
 def _damage_error(path: Path, reason: str, ranks: Ranks | None) -> UserError:
-    """Build the error for a damaged checkpoint. It suggests an intact one, preferring the nearest earlier."""
+    """Build the error for a damaged checkpoint, which suggests an intact one of the same run."""
     saved = list_checkpoints(path.parent)
     if path not in saved and not any((path / name).exists() for name in (STATE, "tensors")):
         return UserError(f"{path} is not a checkpoint: it has no {STATE}.")
@@ -133,7 +136,8 @@ def checksums(checkpoint: Path, files: Iterable[Path]) -> Checksums:
 def serialize_state(state: dict[str, Any], files: Checksums | None) -> str:
     """Return the text of `state.json`.
 
-    It holds its own checksum as well as the other files', so that one rename can replace it.
+    The text includes its own checksum and those of the checkpoint's other `files`. So `state.json` can be
+    replaced atomically, with no second file to update.
     """
     stored = {"format": FORMAT} | state | {"files": files}
     return json.dumps(stored | {"crc32": zlib.crc32(json.dumps(stored).encode())})
@@ -188,7 +192,8 @@ def _list_checks(checkpoint: Path) -> list[Callable[[], None]]:
     if files is not None:
         # Sorting puts the large shard files next to each other, so they go to different ranks.
         return [partial(_check_file, checkpoint, name, files[name]) for name in sorted(files)]
-    # The first release wrote no checksums, so parse its JSON files and use those inside torch's zip archives.
+    # The first release wrote no checksums. So check that the JSON files parse, and verify the tensors by the
+    # CRCs inside torch's zip archives.
     json_files = {file.relative_to(checkpoint).as_posix() for file in model_files if file.suffix == ".json"}
     json_files |= {"model_files/config.json", "model_files/generation_config.json"}
     return [
@@ -245,8 +250,8 @@ def report_as_damage(name: str) -> Iterator[None]:
         raise DamagedCheckpoint(f"{name} cannot be read ({first_line(error)})") from error
 
 
-# The classes that a tensor index may name. `BytesStorageMetadata` is left out, since torch would unpickle
-# such items without limits.
+# The classes that the pickled `.metadata` file may contain. `BytesStorageMetadata` is left out, since torch
+# would unpickle the items that it describes without any restriction.
 _ALLOWED: dict[tuple[str, str], Any] = {
     (allowed.__module__, allowed.__name__): allowed
     for allowed in (
@@ -263,14 +268,15 @@ _ALLOWED: dict[tuple[str, str], Any] = {
     )
 }
 _ALLOWED |= {("torch", name): dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
-# The index records the folder that it was saved to, which nothing reads. Python 3.13 moved the class.
+# `.metadata` records the folder that it was saved to as a `PosixPath`, which is unused and so read as None.
+# Python 3.13 moved that class to `pathlib._local`.
 _ALLOWED |= {(module, "PosixPath"): lambda *parts: None for module in ("pathlib", "pathlib._local")}
 # Early releases of Python 3.11 pickle an enum's member by its name.
 _ALLOWED["builtins", "getattr"] = lambda _, name: metadata._MEM_FORMAT_ENCODING[name]
 
 
 class _Unpickler(pickle.Unpickler):
-    """An unpickler that builds only the classes of a tensor index."""
+    """An unpickler that builds only the classes in torch.distributed.checkpoint's `.metadata` file."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
@@ -279,9 +285,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_index(folder: Path) -> Metadata:
-    """Read the tensor index in a checkpoint's `tensors/` folder.
+    """Read torch.distributed.checkpoint's `.metadata`, which says where each tensor is stored.
 
-    An index that does not cover every tensor raises `ValueError`. A corrupt pickle may raise anything.
+    `folder` is a checkpoint's `tensors/`. Raises `ValueError` if a part of some tensor has no entry. A
+    corrupt pickle may raise anything.
     """
     with (folder / ".metadata").open("rb") as file:
         stored = _Unpickler(file).load()
@@ -302,7 +309,11 @@ def read_index(folder: Path) -> Metadata:
 
 
 class SafeReader(FileSystemReader):
-    """Reads the index through `read_index`. The base class already loads tensors with `weights_only=True`."""
+    """A torch.distributed.checkpoint reader that runs no code from the checkpoint.
+
+    `read_index` unpickles the metadata with an allow-list. The base class already loads tensors with
+    `weights_only=True`.
+    """
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return read_index(Path(self.path))

@@ -34,24 +34,27 @@ def upgrade_state(state: Json, checkpoint: Path) -> Json:
 
 
 def upgrade_progress(progress: Json) -> Json:
-    """Upgrade the `progress` entry of a `state.json`. Early releases stored no digest of the evaluation."""
+    """Return the `progress` entry of a `state.json`, with a default for its `evaluation` field.
+
+    That field is a hash of the evaluation settings, which early releases did not store.
+    """
     return {"evaluation": ""} | progress
 
 
 def upgrade_export_config(config: Json) -> tuple[Json, Json]:
-    """Return the `model` and `lora` sections of a stored config, as an export must read them.
+    """Return the `model` and `lora` sections of a stored config, with defaults for older runs.
 
-    Releases without `model.save_precision` always exported in fp32. Those without `lora.experts` left the
-    choice of layers to peft, which `None` stands for.
+    Releases without `model.save_precision` always exported in fp32. Those without `lora.experts` let peft
+    choose the layers to adapt, which `lora.experts=None` reproduces.
     """
     return {"save_precision": "fp32"} | config["model"], {"experts": None} | config["lora"]
 
 
 def find_unrecorded_base(name_or_path: str, run_folder: Path) -> str:
-    """Return the base model of a LoRA checkpoint that does not record which weights it was trained on.
+    """Return the path or Hub id of the base model, for a LoRA checkpoint of an early release.
 
-    Its `model.name_or_path` may be relative to an unknown folder. The run's `adapter/`, if there is one, has
-    the absolute path.
+    Such a checkpoint has only `model.name_or_path`, which may be relative to an unknown folder. The run's
+    `adapter/`, if there is one, has the absolute path.
     """
     if (file := run_folder / "adapter" / "adapter_config.json").exists():
         base = Path(json.loads(file.read_bytes())["base_model_name_or_path"])
@@ -63,16 +66,16 @@ def find_unrecorded_base(name_or_path: str, run_folder: Path) -> str:
 def find_unrecorded_best_steps(
     run_folder: Path, history: Sequence[Mapping[str, float]]
 ) -> Sequence[Mapping[str, float]]:
-    """Return the logged steps that may be the best, for a `run.json` that does not record the best step.
+    """Return the candidates for the best step of an older run, whose `run.json` does not name it.
 
-    They are the steps that still have a checkpoint, or all steps if none has.
+    They are the lines of `history` whose step still has a checkpoint, or all lines if none has.
     """
     saved = [line for line in history if (run_folder / f"checkpoints/step_{line['step']:06d}").is_dir()]
     return saved or history
 
 
 def upgrade_model_files(folder: Path, source: "ModelConfig | None", trust_remote_code: bool) -> "ModelFiles":
-    """Read a `model_files/` folder that has no manifest, only what transformers 5's `save_pretrained` wrote.
+    """Read an early release's `model_files/` folder, which holds only what `save_pretrained` wrote.
 
     If the model that the run started from is still available as `source`, the result is that model's files
     with the run's changes applied. Otherwise it is the folder's own files.
@@ -105,7 +108,7 @@ def upgrade_model_files(folder: Path, source: "ModelConfig | None", trust_remote
 def _identity_defaults() -> Json:
     """Return defaults for the entries that identify a run, which `run.json` and `state.json` both have.
 
-    An empty `sources` means that the run did not record its model, reward or environment.
+    An empty `sources` means that the run recorded no hashes of its model, reward or environment.
     """
     return {"sources": {}, "unresolved": {"salt": "", "hashes": {}}, "wandb_id": None}
 
@@ -119,7 +122,7 @@ def _read_run_overrides(run_folder: Path) -> list[str]:
 
 
 def _default_tensor_infos(model: Any) -> dict[str, "TensorInfo"]:
-    """Return the keys, with shapes and dtypes, that `save_pretrained` would write for `model` in fp32."""
+    """Return the names, shapes and dtypes of the tensors that `save_pretrained` would write in fp32."""
     from transformers.core_model_loading import revert_weight_conversion
 
     from padless.model.stored_weights import TensorInfo

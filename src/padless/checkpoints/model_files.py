@@ -1,8 +1,8 @@
 """Collects everything in an exported model's folder except the trained tensors.
 
-Checkpoints keep these files as `model_files/`. They come from the model that the run started from, whose
-folder may also hold weights in other formats, which training makes stale, as well as a trainer's state, data,
-scripts and credentials. An export is often published, so those are left behind.
+Checkpoints keep these files as `model_files/`. They are copied from the model that the run started from. That
+model's folder may also hold weights in other formats, a trainer's state, data, scripts and credentials. Those
+are not copied, because the weights would be stale and an export is often published.
 """
 
 import json
@@ -45,7 +45,8 @@ MANIFEST, UNLOADED = "manifest.json", "unloaded.safetensors"
 
 PUSH_IGNORE = ".pushignore"  # names the files of an export that `--push` does not upload, one on each line
 
-# These override each other when a tokenizer loads, so all of them must come from one folder.
+# These tokenizer files override each other on loading, so they must all come from one folder: the adapter's
+# or the base model's.
 _TOKENIZER_SETTINGS = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
@@ -57,7 +58,8 @@ _KNOWN_FILES = (
     *("*parser*.py", "encoding/*.py"),  # vLLM's plugins, and what DeepSeek has in place of a chat template
     *("*LICEN[CS]E*", "[Ll]icen[cs]e*", "COPYING*", "*NOTICE*", "Notice*", "*_POLICY*"),
 )
-# Publishers name their other files as they like, so any small document is kept, unless `_LEFT_BEHIND`.
+# Models come with other files under any name, so an export copies every small file of these types, unless it
+# matches `_LEFT_BEHIND`.
 _DOCUMENTS = ("*.json", "*.yaml", "*.yml", "*.txt", "*.md", "*.pdf", "*.jinja")
 _LARGEST_DOCUMENT = 2**20  # bytes
 _LEFT_BEHIND = (
@@ -79,7 +81,10 @@ class ModelFiles:
 
     @classmethod
     def from_source(cls, source: ModelConfig, with_tensors: bool = True) -> "ModelFiles":
-        """Read a source's files, and with `with_tensors` its unloaded tensors. Quantisation is dropped."""
+        """Read the config and tokenizer files of the model at `source`, without quantisation settings.
+
+        With `with_tensors`, also read the tensors that training does not load, such as a vision encoder's.
+        """
         files = read_source_files(source)
         config_edits.set_quantization(files, None)
         with config_edits.edit_json(files, config_edits.CONFIG) as config:
@@ -94,13 +99,15 @@ class ModelFiles:
     def read_unloaded(
         self, source: ModelConfig, towers: AdaptedTowers, keys: WeightKeys | None = None
     ) -> "ModelFiles":
-        """Return a copy with `unloaded` read from the source, and the changes in `towers` applied.
+        """Return a copy that also holds the tensors that training does not load, read from `source`.
 
-        Pass the source's `keys` if they are at hand, since computing them builds a model.
+        `towers` holds the changes that earlier adapters made to vision or audio encoders, which are applied.
+        Pass the model's `WeightKeys` as `keys` if they are at hand, since computing them builds a model.
         """
         unloaded = read_source_tensors(adapter_stack(source)[0], (keys or self._keys(source)).unloaded)
         if towers.tensors:
-            # The whole model is converted, since one key may hold the tensors of several modules.
+            # Convert the entire state dict to the files' names, since one stored tensor may hold the weights
+            # of several modules.
             merged = WeightKeys(towers.model, self.tensor_infos).to_stored_keys(towers.model.state_dict())
             for key in unloaded.keys() & merged.keys():
                 if not merged[key].equal(unloaded[key].float()):
@@ -154,7 +161,7 @@ class ModelFiles:
 
 
 def read_folder(folder: Path) -> Files:
-    """Read all files under a folder into memory, except the unloaded tensors."""
+    """Read all files under a folder into memory, except `unloaded.safetensors`, which can be large."""
     found = (file for file in folder.rglob("*") if file.is_file() and file.name != UNLOADED)
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
 
@@ -166,10 +173,10 @@ def write_files(files: Files, folder: Path) -> None:
 
 
 def read_source_files(source: ModelConfig) -> Files:
-    """Read the source's configs, tokenizer files, licences, remote code and small documents.
+    """Read the starting model's configs, tokenizer files, licences, remote code and small documents.
 
-    An adapter's files replace those of its base. Documents of unknown name from a local folder may be private
-    notes, so they are listed in `.pushignore`.
+    An adapter's files replace those of its base model. Unrecognised documents in a local folder may be
+    private notes, so they are listed in `.pushignore`, which keeps them from being uploaded to the Hub.
     """
     files, private, with_tokenizer = Files(), set[str](), tokenizer_source(source)
     for depth, layer in enumerate(adapter_stack(source)):
@@ -187,7 +194,7 @@ def read_source_files(source: ModelConfig) -> Files:
 
 
 def allow_pushing(files: Files, name: str) -> None:
-    """Remove a file from `.pushignore`, because the model needs it."""
+    """Remove `name` from `.pushignore`, the list of files that are not uploaded to the Hub."""
     if others := [other for other in parse_push_ignore(files.pop(PUSH_IGNORE, b"")) if other != name]:
         files[PUSH_IGNORE] = _format_push_ignore(others)
 
@@ -201,7 +208,7 @@ def _format_push_ignore(names: list[str]) -> bytes:
 
 
 def _local_folder(source: ModelConfig, config_name: str, patterns: list[str]) -> Path:
-    """Return the source's folder. For a Hub repository, download the wanted files and return its snapshot."""
+    """Return a model's local folder. For a Hub model, first download the small files that an export needs."""
     from huggingface_hub import snapshot_download
 
     config = find_file(source, config_name)
@@ -257,7 +264,7 @@ def _read_remote_code(folder: Path, files: Files) -> Files:
 def _auto_classes(config: bytes) -> list[str]:
     """Return the class paths in a config's `auto_map`.
 
-    A tokenizer's entry is a pair of its slow and fast classes. In old configs that pair is the whole map.
+    A tokenizer's entry is a list of its slow and fast classes. In old configs `auto_map` is itself that list.
     """
     try:
         auto_map = json.loads(config).get("auto_map") or {}

@@ -1,4 +1,4 @@
-"""Saves a live run: its sharded checkpoints and, at the end, its `model/`, `adapter/` and `critic/`.
+"""Saves a run's sharded checkpoints and, when it ends, its `model/`, `adapter/` and `critic/` folders.
 
 A checkpoint is the folder `checkpoints/step_N/`, which appears by one rename and holds:
 
@@ -62,7 +62,8 @@ class CheckpointManager:
     evaluation: str = ""  # a digest of the evaluation settings; only checkpoints that share it are ranked
     _intact: set[Path] = field(default_factory=set)  # written or verified by this process
     _damaged: set[Path] = field(default_factory=set)  # never ranked or pruned. Main rank only
-    # The `progress` entry of each `state.json`, after the bytes that it was parsed from. Main rank only.
+    # For each checkpoint, the bytes of its `state.json` and the `progress` entry parsed from them. Only the
+    # main rank fills it.
     _progress_cache: dict[Path, tuple[bytes, dict[str, Any]]] = field(default_factory=dict)
 
     def save(
@@ -111,7 +112,7 @@ class CheckpointManager:
         return self.ranks.gather(key is not None and (not best or key > best[0]))[0]
 
     def best_metrics(self) -> dict[str, float] | None:
-        """Return the best checkpoint's step and `eval/` metrics, or None if no checkpoint is ranked."""
+        """Return the best checkpoint's step and `eval/` metrics, or None if there is no best one."""
         if not (best := self._find_best()):
             return None
         path = best[1]
@@ -121,7 +122,7 @@ class CheckpointManager:
         return {"step": checkpoint_step(path)} | held_out
 
     def find_stale_evaluations(self) -> dict[int, Path]:
-        """Return, by step, the intact checkpoints whose `eval/` metrics come from other settings."""
+        """Return, by step, the intact checkpoints that were evaluated under other evaluation settings."""
         stale = []
         if self.ranks.is_main:
             for path, progress in self._read_progress().items():
@@ -181,7 +182,10 @@ class CheckpointManager:
         return None
 
     def _rank_checkpoints(self) -> list[tuple[RankingKey, Path]]:
-        """Sort the comparable checkpoints from best to worst. A tie goes to the earlier step."""
+        """Sort the checkpoints from best to worst by `checkpoint.best`. A tie goes to the earlier step.
+
+        Checkpoints that lack that metric, or were evaluated under other settings, are left out.
+        """
         ranked = []
         for path, progress in self._read_progress().items():
             if progress["evaluation"] == self.evaluation and (key := self._ranking_key(progress["metrics"])):
@@ -197,8 +201,8 @@ class CheckpointManager:
     def _read_progress(self) -> dict[Path, dict[str, Any]]:
         """Return the `progress` entry of each undamaged `state.json`, in step order.
 
-        Each file is read every time, so that a damaged best stops blocking its successors at once. It is
-        parsed again only if it has changed.
+        The files are read on every call, so that if the best checkpoint is corrupted during a run, a later
+        one can become the best. A file is parsed again only if it has changed.
         """
         cache = {}
         for path in self._list_undamaged():
@@ -253,15 +257,18 @@ def persistent_buffers(learner: Learner) -> StateDict:
 
 
 def models_to_export(learning_rates: dict[str, float]) -> list[str]:
-    """Return which of the updated models to export: those with a non-zero learning rate, or else all."""
+    """Return the names of the models to export, given the learning rate of each updated model.
+
+    These are the models with a non-zero learning rate, or all of them if none has one.
+    """
     return [name for name, lr in learning_rates.items() if lr] or list(learning_rates)
 
 
 class RunExporter:
     """Gathers a run's trained weights from all ranks, and exports them on the main rank.
 
-    `base` identifies the weights that the run started from. `learners` is read at export time, so a recipe
-    may still add a critic to it.
+    `base` holds the content hashes of the model that the run started from. `learners` is not read until the
+    export, so a recipe may add a critic to that dict later.
     """
 
     def __init__(
@@ -277,9 +284,9 @@ class RunExporter:
         self._files.write(folder)
 
     def export(self, run_folder: Path, has_steps: bool) -> dict[str, Path]:
-        """Export the models that training changed, and return the new folders by name. Collective.
+        """Export the models that training changed, and return the new folders by name.
 
-        A run of zero steps (`has_steps` is false) exports its policy as loaded.
+        All ranks must call it. A run of zero steps (`has_steps` is false) exports its policy as loaded.
         """
         cfg, ranks = self._cfg, self._policy.ranks
         learning_rates = {
@@ -289,7 +296,8 @@ class RunExporter:
         }
         dtype = export_dtype(cfg.model, cfg.lora, self._policy.dtype)
         gather_dtype = torch.float32 if cfg.lora.rank else dtype
-        # Tensors that stay in fp32 are matched by size, as only the exporter maps names to the source's keys.
+        # Some tensors are stored in fp32 and must stay so. They are recognised by their size here, because
+        # their names in the starting model's files are not worked out until the export.
         fp32_infos = fp32_tensor_infos(self._files.tensor_infos) if ranks.is_main else []
         fp32_sizes = ranks.gather({math.prod(info.shape) for info in fp32_infos})[0]
 
@@ -313,13 +321,14 @@ class RunExporter:
     def _read_model_files(self, chat: ChatTokenizer) -> ModelFiles:
         source, model = self._cfg.model, self._policy.module.model
         tokenizer = chat.tokenizer if model.can_generate() else chat.scoring_tokenizer()
-        # A LoRA export reads the source again anyway, so the tensors that were not loaded can wait.
+        # A LoRA export reloads the starting model anyway, so it can read the tensors that training does not
+        # load (such as a vision encoder's) at that time.
         files = ModelFiles.from_source(source, with_tensors=not self._cfg.lora.rank)
         return files.apply_run_changes(source, model, tokenizer, set(chat.stop_ids), self._policy.dtype)
 
 
 def _gather_state_dict(learner: Learner, dtype: torch.dtype, fp32_sizes: set[int]) -> StateDict:
-    """Unshard a learner's trained weights onto the main rank's CPU. Collective.
+    """Gather a learner's full trained weights onto the main rank's CPU. All ranks must call it.
 
     Vectors, and matrices whose number of elements is in `fp32_sizes`, stay in fp32.
     """

@@ -31,7 +31,10 @@ def replace_parameters(module: nn.Module, new: Callable[[str, nn.Parameter], Ten
 
 
 def move_buffers(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Move the buffers to `device`. Only widen them to `dtype`, since rotary frequencies need fp32."""
+    """Move the buffers to `device`, and cast those with less precision than `dtype` up to it.
+
+    No buffer is cast down, since rotary frequencies need fp32.
+    """
     for submodule in module.modules():
         for name, buffer in list(submodule.named_buffers(recurse=False)):
             wide = torch.promote_types(buffer.dtype, dtype) if buffer.is_floating_point() else buffer.dtype

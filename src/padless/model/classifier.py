@@ -30,7 +30,7 @@ def is_classifier(config: Any) -> bool:
 def build_meta_classifier(config: Any, trust_remote_code: bool) -> Any:
     """Build a one-label classifier on the meta device.
 
-    It raises a `UserError` for a model family whose classifier is more than a `score` weight on the backbone.
+    Raises `UserError` for a model family whose classification head is not one linear layer without a bias.
     """
     config = copy_without_quantization(config)
     config.num_labels = 1
@@ -56,7 +56,7 @@ def build_classifier(language_model: Any, score: Tensor, pad_id: int, trust_remo
     config = language_model.config
     model = build_meta_classifier(config, trust_remote_code)
     config.num_labels, config.architectures = 1, [type(model).__name__]
-    # The classifier reads the last token that is not this one.
+    # transformers' classifier scores the last token that is not the pad token.
     config.pad_token_id = config.get_text_config().pad_token_id = pad_id
     model.config = config
     setattr(model, model.base_model_prefix, language_model.base_model)
@@ -65,7 +65,7 @@ def build_classifier(language_model: Any, score: Tensor, pad_id: int, trust_remo
 
 
 def load_score_weight(source: ModelConfig) -> Tensor:
-    """Return the `[1, hidden]` head of a source that is a reward model already, or an adapter for one."""
+    """Return the `[1, hidden]` score weight of the reward model, or reward-model adapter, at `source`."""
     with explain_load_errors(source):
         model = load_classifier(source, "auto")
     if model.config.num_labels != 1:
@@ -83,7 +83,7 @@ def mark_classifier_adapter(config: Any, source: ModelConfig) -> None:
 
 
 def init_score_weight(language_model: Any, seed: int) -> Tensor:
-    """Draw a small random `[1, hidden]` head, so that the first scores are near zero at any hidden scale."""
+    """Return a small random `[1, hidden]` weight for a score or value head, whose outputs start near 0."""
     width = language_model.get_output_embeddings().weight.shape[1]
     return torch.randn(1, width, generator=torch.Generator().manual_seed(seed)) / (width + 1) / 10
 
@@ -135,7 +135,7 @@ def load_classifier_tokenizer(source: ModelConfig, **options: Any) -> Any:
 
 
 def _adapter_base(adapter: ModelConfig, config: Any) -> ModelConfig:
-    """Return the source of the model that an adapter sits on, given the adapter's peft config."""
+    """Return a `ModelConfig` that locates an adapter's base model. `config` is the adapter's peft config."""
     name = adapter.base or config.base_model_name_or_path
     if not name:
         raise UserError(f"The adapter {adapter.name_or_path} has no base_model_name_or_path in its config.")
@@ -144,7 +144,7 @@ def _adapter_base(adapter: ModelConfig, config: Any) -> ModelConfig:
 
 
 def _add_adapter(model: Any, name: str, config: Any, tensors: dict[str, Tensor]) -> None:
-    """Add an adapter to the classifier in place, or raise a `UserError` if their LoRA keys differ."""
+    """Load a peft adapter into the classifier, or raise a `UserError` if its tensors do not fit."""
     import peft
 
     if config.is_prompt_learning:

@@ -1,7 +1,8 @@
-"""Applies `torch.compile` to each transformer block, and to the fused head's work between its matmuls.
+"""Applies `torch.compile` to each transformer block, and to the LM head's reduction of logits.
 
-Both are compared with eager mode before they are used: the blocks at start-up on the run's own weights, and
-the head when a formula is first used.
+The reduction turns a chunk of logits into per-token values, such as log-probs. Both are compared with eager
+mode before they are used: the blocks at start-up on the run's own weights, and each kind of reduction when it
+is first used.
 """
 
 import logging
@@ -32,19 +33,22 @@ if TYPE_CHECKING:
     from padless.model.fsdp import ParallelModel
 
 COMPILE_OPTIONS = INDUCTOR_OPTIONS | {
-    # Round wherever eager mode does, so that a reference and the decoder stay close to the policy.
+    # Round wherever eager mode does, so that the compiled policy's log-probs stay close to those of
+    # generation and of a reference model.
     "emulate_precision_casts": True,
-    # Otherwise a norm's backward kernel is chosen by the number of tokens, and a short pass compiles again.
+    # Otherwise Inductor picks a norm's backward kernel by the number of tokens, so a short microbatch would
+    # recompile.
     "triton.mix_order_reduction_non_strict_mode": True,
 }
 DYNAMO_CONFIG = {
     "specialize_float": True,  # a norm's epsilon and attention's scale are constants
     "skip_fsdp_guards": False,  # or switching a sharded model's adapters off would go unnoticed
     "skip_nnmodule_hook_guards": False,  # or a policy could run its critic's graph, which has no router loss
-    "recompile_limit": 256,  # every kind of block, of every model and job of a sweep, counts against it
+    "recompile_limit": 256,  # every kind of block, of every model and run of a sweep, counts against it
 }
-# What compiling saves an H100 in one block and update, measured by benchmarks/gpu_time.py: for each element
-# of the hidden states, or, in a small update, the host's time for about 130 kernel launches.
+# The time that compiling saves an H100 per block and update, measured by benchmarks/gpu_time.py. The first
+# number is per element of the hidden states. The second is the minimum: the host's time to launch about 130
+# kernels.
 SECONDS_SAVED_PER_ELEMENT, SECONDS_SAVED_ON_THE_HOST = 0.45e-9, 1e-3
 SECONDS_TO_COMPILE = 30  # on an H100, entire processes that compiled with an empty cache took 33 to 42 s
 
@@ -57,14 +61,20 @@ MOE_SLACK = 3  # the factor on the tolerance for blocks with experts
 
 
 def is_worth_compiling(config: Any, updates: int, tokens: float) -> bool:
-    """Return whether compiling saves a GPU more time than it takes, for `updates` of `tokens` per rank."""
+    """Return whether compiling is estimated to save a GPU more time than it takes.
+
+    The run makes `updates` optimizer steps, each over `tokens` tokens on every rank.
+    """
     text = config.get_text_config()
     saved_per_block = max(tokens * text.hidden_size * SECONDS_SAVED_PER_ELEMENT, SECONDS_SAVED_ON_THE_HOST)
     return updates * getattr(text, "num_hidden_layers", 0) * saved_per_block > SECONDS_TO_COMPILE
 
 
 class Compiler:
-    """The compiled block forward and the compiled head reduction of one model. Its copies share them."""
+    """Holds one model's compiled functions: its blocks' forward, and its LM head's reduction of logits.
+
+    Deep copies of the model share one `Compiler`.
+    """
 
     def __init__(self, model: nn.Module, backend: Any = "inductor", checks_head: bool = True) -> None:
         for block in transformer_blocks(model):
@@ -81,7 +91,8 @@ class Compiler:
 
     def block_forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Run a block's compiled forward."""
-        # Under LoRA only the first block's input needs no gradient. Giving it one avoids a second graph.
+        # Under LoRA the first block's input needs no gradient, unlike the other blocks' inputs. Requiring one
+        # anyway lets all blocks share a compiled graph.
         is_first = self.trains and args and torch.is_grad_enabled() and not args[0].requires_grad
         if is_first and any(parameter.requires_grad for parameter in block.parameters()):
             args = args[0].detach().requires_grad_(), *args[1:]
@@ -90,7 +101,11 @@ class Compiler:
     def reduce_logits(
         self, raw_logits: Tensor, targets: Tensor, *settings: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """Run the fused head's `reduce_logits` compiled. Each formula is checked when it is first used."""
+        """Reduce a chunk of logits to per-token values, such as log-probs, with the compiled kernel.
+
+        Each new value of `settings` is first compared with eager mode, and runs eagerly if the results
+        differ.
+        """
         if self._checks_head and settings not in self.head_failures:
             reason = failure_reason(self._check_head, raw_logits, targets, settings)
             self.head_failures[settings] = reason
@@ -101,7 +116,7 @@ class Compiler:
         return self._reduce_compiled(raw_logits, targets, settings)
 
     def _reduce_compiled(self, raw_logits: Tensor, targets: Tensor, settings: Any) -> Any:
-        # Detached, because the compiler would guard on whether they are views, and of what.
+        # Detach the inputs, or torch.compile would recompile whenever they are views of a different tensor.
         raw_logits = raw_logits.detach()
         targets = targets.clone() if targets.storage_offset() else targets.detach()
         for tensor in (raw_logits, targets):
@@ -109,7 +124,11 @@ class Compiler:
         return self._reduce_logits(raw_logits, targets, *settings)
 
     def _check_head(self, raw_logits: Tensor, targets: Tensor, settings: Any) -> None:
-        """Compare the compiled head with eager mode on random logits, as a memory trial's may all be zero."""
+        """Check that the compiled reduction of logits matches eager mode.
+
+        The check uses random logits, because the first real call may come from the dummy batch that measures
+        memory, whose logits can be all zero.
+        """
         count = max(2, min(PROBE_ROWS, rows_per_chunk(CHUNK_LOGITS, raw_logits.shape[1], raw_logits.device)))
         left, right = (x.to(raw_logits) for x in random_tensors((count, 8), (8, raw_logits.shape[1])))
         targets = targets[torch.arange(count, device=targets.device) % len(targets)]
@@ -141,10 +160,10 @@ class Difference(NamedTuple):
 
 @contextmanager
 def grad_mode_without_saving() -> Iterator[None]:
-    """Enable gradients but save nothing for a backward pass, so that scoring runs an update's kernels.
+    """Enable gradients but save no activations, so that inference runs the same kernels as training.
 
-    Without gradients the compiler would build other kernels, which round differently. In bf16 that is enough
-    to put the ratio of an unchanged policy outside GSPO's clip range.
+    Under `no_grad`, torch.compile would build other kernels, which round differently. In bf16 that is enough
+    to put the importance ratio of an unchanged policy outside GSPO's clip range.
     """
     with torch.enable_grad(), saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
         yield
@@ -159,14 +178,15 @@ def _compile(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
 
     # transformers' MoE layers look up torch's version through an `lru_cache`, which is safe to trace.
     warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
-    # Inductor's advice to its own developers, about a head with few rows.
+    # Hide a warning meant for Inductor's developers, which the LM head triggers when it gets few tokens.
     warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
     known = torch._inductor.list_options()  # the supported versions of torch differ
     options: dict[str, Any] = {name: value for name, value in COMPILE_OPTIONS.items() if name in known}
     compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True, options=options)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        # With duck shapes, a first length that happened to equal the head dimension would be tied to it.
+        # Turn off duck sizing, or a first sequence length that happened to equal the head dimension would be
+        # assumed always to equal it.
         with torch._dynamo.config.patch(DYNAMO_CONFIG), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             return compiled(*args, **kwargs)
 
@@ -178,7 +198,8 @@ def check_compiled(
 ) -> None:
     """Compile the blocks, and raise `Unsupported` if they differ from eager mode or would keep recompiling.
 
-    This is collective, so a block's failure is raised only after all passes have ended.
+    All ranks must call it. A rank that finds a difference still finishes every test batch before it raises,
+    so that the other ranks do not hang.
     """
     module, device = weights.module, weights.ranks.device
     if not transformer_blocks(module):
@@ -207,7 +228,10 @@ def check_compiled(
 
 
 def _random_batch(length: int) -> Batch:
-    """Return a batch of random rows of this length. The last is shorter, so that padded rows get a mask."""
+    """Return a few random sequences of `length` tokens.
+
+    The last is one token shorter, so that a padded layout needs an attention mask.
+    """
     rng, lengths = np.random.default_rng(0), [length] * (ROWS - 1) + [max(2, length - 1)]
     return Batch.of([Sequence(rng.integers(0, 100, n, dtype=np.int32), n - 1)] for n in lengths)
 
@@ -228,18 +252,23 @@ class _ComparingCompiler:
         return outputs[0] if outputs else original_forward(block, *args, **kwargs)
 
     def check_moe_blocks(self) -> None:
-        """Check the last pass's blocks with experts by their median error, and with a wider tolerance.
+        """Check the MoE blocks of the latest forward pass by their median error against eager mode.
 
-        Rounding sends a few tokens to other experts, which makes a single block's error large.
+        Rounding sends a few tokens to other experts, which can make a single block's error large. So the
+        tolerance is wider too.
         """
         if self._moe_differences and not self.reason:
             self.reason = failure_reason(median_low(self._moe_differences).require_small, MOE_SLACK)
         self._moe_differences = []
 
     def _compare(self, block: nn.Module, args: Any, kwargs: dict[str, Any], outputs: list[Any]) -> None:
-        """Compare a block's output and gradients. Its compiled output is appended to `outputs`."""
+        """Run a block compiled and eagerly, and compare the outputs and the gradients.
+
+        The compiled output is appended to `outputs`.
+        """
         args = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), args)
-        # The surrounding pass saves nothing for backward, so these hooks switch saving back on.
+        # The caller runs under `grad_mode_without_saving`, so these hooks turn the saving of activations back
+        # on.
         with _fill_zero_weights(block), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
             eager = original_forward(block, *args, **copy_mappings(kwargs))
             expected = _output_and_gradients(eager, block, args)

@@ -55,12 +55,12 @@ class ParallelModel(ABC, Generic[S]):
         self.refresh_count = 0  # an engine compares this to tell whether its copy of the weights is stale
 
     def before_backward(self, is_last: bool) -> None:
-        """Prepare for a pass that runs backward. `is_last` says whether it is the update's last."""
+        """Prepare for a microbatch's backward pass. `is_last` marks the last before the optimizer step."""
 
     def sum_gradients(self, gradients: list[Tensor]) -> None:
         """Sum the master weights' gradients over all ranks in place.
 
-        Under FSDP the backward passes have done so, which keeps the gradients sharded while they accumulate.
+        Under FSDP this does nothing, since every backward pass has already reduced its gradients.
         """
 
     def refresh(self) -> None:
@@ -71,7 +71,10 @@ class ParallelModel(ABC, Generic[S]):
         """Free any weights that FSDP still has gathered, which an optimizer step would leave stale."""
 
     def unshard(self, tensor: Tensor) -> Tensor:
-        """Return one of the model's tensors in full, in the compute dtype. Collective if it is sharded."""
+        """Return one of the model's tensors in full, in the compute dtype.
+
+        If the tensor is sharded, all ranks must call this.
+        """
         return unshard_tensor(tensor, self.ranks.device, self.dtype)
 
     @abstractmethod
@@ -80,9 +83,10 @@ class ParallelModel(ABC, Generic[S]):
 
     @abstractmethod
     def for_memory_trial(self, ballast: int) -> AbstractContextManager[S]:
-        """Provide a model on which to measure peak memory, with `ballast` more bytes allocated.
+        """Provide a model for the dummy microbatch that measures peak memory before training.
 
-        It runs without collectives, and its gradients are discarded.
+        `ballast` extra bytes are allocated meanwhile, in place of memory that real training will hold. The
+        model runs without collectives, and its gradients are discarded.
         """
 
 
@@ -136,7 +140,7 @@ class ReplicatedModel(ParallelModel[S]):
 
 
 class ShardedModel(ParallelModel[S]):
-    """A model sharded by FSDP2, block by block. A rank reads only its own rows of each loaded tensor.
+    """A model sharded by FSDP2, block by block. Each rank reads only its shard of the loaded weights.
 
     Each group of `shard_size` consecutive ranks holds one replica, and by default all ranks form one group.
     NF4 weights are not sharded.
@@ -151,7 +155,8 @@ class ShardedModel(ParallelModel[S]):
         self.shard_size = shard_size or ranks.size
         self.replicas = ranks.size // self.shard_size
         self.loss_scale = ranks.size  # FSDP averages gradients over all ranks, and a loss is a sum
-        # A deferred all-reduce keeps the partial sums on the device, which CPU offload has to leave free.
+        # HSDP can all-reduce over replicas once per update and not per microbatch. But the partial gradients
+        # then stay on the GPU, which would defeat CPU offload.
         self._defers_all_reduce = self.replicas > 1 and not cpu_offload
         loaded = dict(module.named_parameters())
         _prepare_for_device(module, ranks.device, dtype)
@@ -176,17 +181,20 @@ class ShardedModel(ParallelModel[S]):
         self.masters = {name: p for name, p in module.named_parameters() if p.requires_grad}
 
     def keep_gathered(self, stays_gathered: bool) -> None:
-        """Set whether weights are gathered once for all passes of an update or a scoring, or in each pass."""
+        """Set whether FSDP keeps the weights gathered from one microbatch to the next.
+
+        That takes more memory, and saves all-gathers.
+        """
         cast(FSDPModule, self.module).set_reshard_after_backward(not stays_gathered)
         for block in transformer_blocks(self.module):
             cast(FSDPModule, block).set_reshard_after_forward(not stays_gathered, recurse=False)
 
     def before_backward(self, is_last: bool) -> None:
-        """Tell FSDP whether this is the update's last backward pass, the only one to wait for reductions.
+        """Tell FSDP whether this is the last backward pass before the optimizer step.
 
-        The other passes' reductions overlap with the next pass. Under HSDP only the last pass all-reduces
-        over replicas, which is when the master weights get their gradients. So it must reach the same
-        parameters as the earlier passes, as FSDP already requires of all ranks' passes.
+        Only the last one waits for the gradient reductions, so earlier reductions overlap with the next
+        microbatch. Under HSDP only the last one all-reduces over replicas, so it must use the same parameters
+        as the earlier ones.
         """
         root = cast(FSDPModule, self.module)
         root.set_is_last_backward(is_last)
@@ -200,7 +208,10 @@ class ShardedModel(ParallelModel[S]):
 
     @contextmanager
     def unsharded(self) -> Iterator[S]:
-        """Gather a plain copy in the compute dtype, so that ranks can generate independently. Collective."""
+        """Provide a gathered copy without FSDP, on which each rank can generate independently.
+
+        The copy is in the compute dtype. All ranks must call this.
+        """
         self.ranks.barrier()  # a shard group's own timeout is too short for a late rank
         shards = dict(self.module.named_parameters())
         with self._fill_skeleton(lambda name, _: self.unshard(shards[name])) as model:
@@ -208,7 +219,11 @@ class ShardedModel(ParallelModel[S]):
 
     @contextmanager
     def for_memory_trial(self, ballast: int) -> Iterator[S]:
-        """Provide an unsharded stand-in with the same activations. Its weights are views of the ballast."""
+        """Provide a copy without FSDP for the dummy microbatch that measures peak memory.
+
+        Its activations have the real sizes. Its weights are all views of one tensor of zeros, of at least
+        `ballast` bytes, which stands for the memory that real training will hold.
+        """
         size = max(ballast // self.dtype.itemsize, *(p.numel() for p in self._skeleton.parameters()))
         zeros = torch.zeros(size, dtype=self.dtype, device=self.ranks.device)
         with self._fill_skeleton(lambda _, p: zeros[: p.numel()].view(p.shape)) as model:
@@ -219,7 +234,7 @@ class ShardedModel(ParallelModel[S]):
 
     @contextmanager
     def _fill_skeleton(self, make_weight: Callable[[str, nn.Parameter], Tensor]) -> Iterator[S]:
-        """Provide the copy without FSDP, with `make_weight(name, parameter)` in place of each parameter."""
+        """Provide a copy of the model without FSDP, whose weights are `make_weight(name, parameter)`."""
         replace_parameters(self._skeleton, make_weight)
         if isinstance(self.module, Policy):  # its head's settings may have changed since the copy was made
             cast(Policy, self._skeleton).head = self.module.head
@@ -235,7 +250,10 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 
 def unshard_tensor(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Return the full tensor, detached, with this device and dtype. Collective if it is a `DTensor`."""
+    """Return the full tensor, detached, with this device and dtype.
+
+    If it is a `DTensor`, all ranks must call this.
+    """
     tensor = tensor.detach().to(device, dtype)
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -258,8 +276,9 @@ def _move_grad_to_master(master: Tensor, parameter: Tensor) -> None:
 def _shard(
     module: nn.Module, ranks: Ranks, dtype: torch.dtype, cpu_offload: bool, parallelism: ParallelismConfig
 ) -> None:
-    """Apply FSDP2 to each transformer block, to an untied fused head, and to the root, in place."""
-    # Accelerate would not shard on a CPU. Handed the plugin and a mesh, its FSDP2 path runs on any device.
+    """Apply FSDP2 in place to each transformer block, to an untied LM head, and to the whole model."""
+    # Accelerate's `prepare` does not shard on a CPU. Calling its FSDP2 function directly, with a plugin and a
+    # mesh, works on any device.
     state = ranks.accelerator.state
     state.fsdp_plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2,
@@ -274,8 +293,9 @@ def _shard(
     shape = (parallelism.dp_replicate_size, parallelism.dp_shard_size)[-len(names) :]
     state.parallelism_config, state.device_mesh = parallelism, _mesh(ranks.device.type, shape, names)
     if head := _find_untied_head(module):
-        # In FSDP's root the head would be gathered before the first block and reduced after it, with nothing
-        # to overlap. It stays gathered, since its backward pass follows at once.
+        # Shard the LM head separately. As a part of the root module it would be gathered before the first
+        # block and reduced after it, with no compute to overlap. It is not resharded after forward, since its
+        # backward pass follows at once.
         offload = state.fsdp_plugin.cpu_offload or OffloadPolicy()
         policies = {"mp_policy": state.fsdp_plugin.mixed_precision_policy, "offload_policy": offload}
         fully_shard(head, mesh=state.device_mesh, reshard_after_forward=False, **policies)
@@ -285,7 +305,7 @@ def _shard(
 
 
 def _find_untied_head(module: nn.Module) -> nn.Module | None:
-    """Return the linear layer of a policy's fused head, unless its weight is tied to the embedding."""
+    """Return a policy's LM head if it computes logits in chunks and is not tied to the embedding."""
     if not (isinstance(module, Policy) and module.head):
         return None
     head = module.model.get_output_embeddings()

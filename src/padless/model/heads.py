@@ -34,9 +34,11 @@ from padless.model.classifier import init_score_weight
 from padless.model.compile import Compiler, grad_mode_without_saving
 from padless.model.lora.token_rows import active_rows
 
-# Computes a policy's output in place of log-probs. It is called as `fn(policy, model_kwargs, positions)`.
+# A function that makes a `Policy` return another per-token value than log-probs, such as a divergence from a
+# teacher. It is called as `fn(policy, model_kwargs, positions)`.
 OutputFn = Callable[["Policy", dict[str, Any], Tensor], Tensor]
-# An LM head that is its own FSDP unit has a method of this name, which calls a function with it unsharded.
+# The name of a method that is added to an LM head which FSDP shards separately. Calling it with `(fn, *args)`
+# runs `fn(*args)` while the head's weights are gathered.
 WITH_WEIGHTS = "padless_with_weights"
 
 
@@ -58,12 +60,12 @@ class Scorer(nn.Module):
         return bool(self.compiler and self.compiler.enabled)
 
     def copy_kernels_from(self, checked: "Scorer") -> None:
-        """Use the kernels that the self-check selected for another copy of the same model."""
+        """Use the attention and recurrent kernels of `checked`, a copy that passed the start-up check."""
         self.attention, self.recurrence = checked.attention, checked.recurrence
 
     def forward(self, inputs: ModelInputs, store: PrefixStore | None = None, *output_fn: OutputFn) -> Tensor:
         compiled = None
-        # A length of one would get a graph of its own, so such a pass runs eagerly.
+        # torch.compile would build a separate graph for a single token, so such an input runs eagerly.
         if self.compiler and self.is_compiled and inputs.input_ids.shape[1] > 1:
             compiled = CompiledPass(self.compiler.block_forward, torch.is_grad_enabled())
         with set_context_var(compiled_pass, compiled):
@@ -71,7 +73,7 @@ class Scorer(nn.Module):
         return outputs.index_select(0, inputs.output_index)
 
     def outputs(self, kwargs: dict[str, Any], inputs: ModelInputs) -> Tensor:
-        """Run the model and return fp32 `[P]`: one value for each of `inputs.logit_positions`."""
+        """Run the model and return fp32 `[len(inputs.logit_positions)]`, one value for each position."""
         raise NotImplementedError
 
     def custom_attention_kwargs(
@@ -79,7 +81,7 @@ class Scorer(nn.Module):
     ) -> dict[str, Any]:
         """Switch the model to padless's attention, and return the keyword arguments for one forward pass.
 
-        A hybrid model also needs `recur`, which computes its recurrent layers.
+        `attend` computes the attention layers. A hybrid model also needs `recur`, for its recurrent layers.
         """
         set_attn_implementation(self.model, ATTENTION_KEY)
         kwargs: dict[str, Any] = {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False}
@@ -89,9 +91,10 @@ class Scorer(nn.Module):
         return kwargs
 
     def model_kwargs(self, inputs: ModelInputs, store: PrefixStore | None = None) -> dict[str, Any]:
-        """Return the model's keyword arguments for a microbatch, and select the attention for its layout.
+        """Return the model's keyword arguments for a microbatch, and select its attention function.
 
-        `store` holds the keys and values of cached prefixes between passes.
+        Packed inputs use padless's attention, and padded ones use transformers'. `store` holds the attention
+        keys and values of prefixes that earlier microbatches computed.
         """
         if inputs.segments:
             device, store = inputs.input_ids.device, PrefixStore() if store is None else store
@@ -104,12 +107,19 @@ class Scorer(nn.Module):
         return {name: getattr(inputs, name) for name in names} | {"use_cache": False}
 
     def hidden_states(self, kwargs: dict[str, Any], positions: Tensor) -> Tensor:
-        """Run the backbone and return its last hidden states at the flat token `positions`: `[P, hidden]`."""
+        """Run the backbone and return its last hidden states at `positions`: `[positions, hidden]`.
+
+        `positions` are indices into the flattened `input_ids`.
+        """
         hidden = self._run(self.model.base_model, kwargs).last_hidden_state
         return hidden.flatten(0, 1).index_select(0, positions)
 
     def _run(self, model: nn.Module, kwargs: dict[str, Any]) -> Any:
-        """Call the model. A compiled one that also trains is scored in grad mode, to reuse those graphs."""
+        """Call `model(**kwargs)`.
+
+        A compiled model that is being trained runs in grad mode even for inference, to reuse its training
+        graphs.
+        """
         compiled = compiled_pass.get()
         reuses_graphs = compiled and not compiled.needs_gradient and self.compiler and self.compiler.trains
         with grad_mode_without_saving() if reuses_graphs else nullcontext():
@@ -119,7 +129,8 @@ class Scorer(nn.Module):
 class Policy(Scorer):
     """A language model that returns the log-prob of each response token.
 
-    A fused `head` computes the logits in chunks. Without one, the model's own forward computes them all.
+    With a `FusedHead` as `head`, the logits are computed a chunk at a time. Without one, the model's own
+    forward computes them all at once.
     """
 
     def __init__(self, model: Any, head: FusedHead | None, temperature: float = 1.0) -> None:
@@ -134,7 +145,7 @@ class Policy(Scorer):
         return self.reduce_logits(kwargs, inputs.logit_positions, make_logprob_fn(inputs.targets))
 
     def logits(self, kwargs: dict[str, Any], positions: Tensor) -> Tensor:
-        """Return the fp32 `[P, vocab]` logits at `positions`, before the temperature is applied."""
+        """Return the fp32 `[positions, vocab]` logits, before the temperature is applied."""
         if self.head:
             linear = self.model.get_output_embeddings()
             hidden = self.hidden_states(kwargs, positions).to(linear.weight.dtype)  # Mamba's are fp32
@@ -142,7 +153,10 @@ class Policy(Scorer):
         return self._run(self.model, kwargs).logits.flatten(0, 1).index_select(0, positions).float()
 
     def reduce_logits(self, kwargs: dict[str, Any], positions: Tensor, logits_fn: LogitsFn) -> Tensor:
-        """Return fp32 `[P]`: `logits_fn` applied to the temperature-scaled logits at each of `positions`."""
+        """Return one fp32 value, such as a log-prob, for each token position in `positions`.
+
+        `logits_fn` computes it from the position's logits, after they are divided by the temperature.
+        """
         if not self.head:
             return UnfusedReduction.apply(self.logits(kwargs, positions) / self.temperature, logits_fn)
         linear, hidden = self.model.get_output_embeddings(), self.hidden_states(kwargs, positions)
@@ -166,7 +180,7 @@ class Critic(Scorer):
 
 
 class RewardModel(Scorer):
-    """A sequence classifier that returns its score of the text before each response token."""
+    """A sequence classifier that returns, at each response token, the score of the text before it."""
 
     def outputs(self, kwargs: dict[str, Any], inputs: ModelInputs) -> Tensor:
         hidden = self.hidden_states(kwargs, inputs.logit_positions).float()

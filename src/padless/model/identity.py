@@ -29,7 +29,8 @@ from padless.paths import cache_folder
 
 ModelIdentity = dict[str, Any]
 
-# Config keys that only locate the weights. A resume may change them if the model's identity stays the same.
+# Config keys that only say where the weights are. A resumed run may change them, if the weights' hashes stay
+# the same.
 LOCATION_KEYS = ("model.name_or_path", "model.revision", "model.base", "model.base_revision")
 
 # Entries of a config that say where it came from, and so are left out of its digest.
@@ -47,20 +48,20 @@ def identify_model(source: ModelConfig) -> ModelIdentity:
 
 
 def base_identity(identity: ModelIdentity) -> ModelIdentity:
-    """Return the identity of the full model underneath any adapters."""
+    """Return the location and hashes of the base model underneath any adapters in `identity`."""
     while "base" in identity:
         identity = identity["base"]
     return identity
 
 
 def content_digests(identity: ModelIdentity) -> list[str]:
-    """Return the digests of a model and its bases, which do not depend on where they are stored."""
+    """Return the hashes of the weights and configs of a model and, for an adapter, of its base models."""
     below = content_digests(identity["base"]) if "base" in identity else []
     return [identity["weights"], identity["config"], *below]
 
 
 def pin_source(source: ModelConfig, identity: ModelIdentity) -> ModelConfig:
-    """Return `source` pointed at the identity's exact location: an absolute path, or a Hub commit."""
+    """Return `source` pointed at the absolute path or Hub commit that `identity` recorded."""
     base = identity.get("base", {})
     return replace(
         source,
@@ -89,7 +90,7 @@ def _format_location(identity: ModelIdentity) -> str:
 
 
 def _identify_one(source: ModelConfig, config_name: str) -> ModelIdentity:
-    """Return the identity of one model or adapter, without that of its base."""
+    """Return the location and content hashes of one model or adapter, without those of its base model."""
     config = find_file(source, config_name)
     if config is None:
         raise UserError(f"Cannot load the model {source.name_or_path}: found no {config_name} there.")

@@ -1,6 +1,7 @@
-"""Limits that follow from a model's config, and that the short numerical self-check would miss.
+"""Reads from a model's config the limits on how it can be trained, such as its context length.
 
-Each `why_not_*` function returns the reason for a limit, as a clause for an error message, or None.
+The numerical check at start-up uses short sequences, so it would miss them. Each `why_not_*` function returns
+the reason for a limit, as a clause for an error message, or None.
 """
 
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 ATTENDING = {"full_attention", "sliding_attention", "hybrid"}
 STATELESS = {"mlp", "moe"}
 STATEFUL = {"conv", "linear_attention", "hybrid"}
-# "linear_attention" names many recurrences. These config keys mark short convolutions, DeltaNet and Mamba2.
+# The layer type "linear_attention" covers many kinds of recurrence. These config keys identify those that
+# padless implements: short convolutions, gated DeltaNet and Mamba2.
 KNOWN_RECURRENCES = ("conv_L_cache", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
-# Families that would pass the self-check, and then fail or give another result than transformers.
+# Model families that would pass the start-up check, but then fail in training or give other results than in
+# transformers.
 UNTRAINABLE = {
     "diffusion_gemma_text": "it is a diffusion model, which does not predict the next token",
     "prophetnet": "a token's logits depend on the length of its row, so padding would change them",
@@ -48,28 +51,36 @@ def why_not_trainable(config: Any) -> str | None:
 
 
 def context_length(config: Any) -> int | None:
-    """Return the longest sequence that the model handles the same way in any batch, or None if unlimited."""
+    """Return the model's maximum sequence length, or None if it has no limit.
+
+    This is less than `max_position_embeddings` if a longer sequence's output would depend on the rest of its
+    batch, as with LongRoPE.
+    """
     config = config.get_text_config()
-    # Past `keep_window_size`, Doge drops keys by a score, and padding would change how its ties are broken.
+    # In a sequence longer than `keep_window_size`, Doge attends only to its top-scoring keys, and padding
+    # would change how it breaks ties.
     names = ("max_position_embeddings", "max_seq_len", "keep_window_size")
     limits = [getattr(config, name, None) for name in names]
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        # Past these lengths the frequencies follow the longest row of the microbatch. Dynamic RoPE starts
-        # to do so at max_position_embeddings, which is the limit already.
+        # Past its original length, LongRoPE picks its frequencies by the longest sequence in the microbatch.
+        # Dynamic RoPE does so only past max_position_embeddings, which is a limit already.
         if parameters.get("rope_type") == "longrope":
             limits.append(parameters["original_max_position_embeddings"])
     return min((limit for limit in limits if limit and limit > 0), default=None)
 
 
 def depends_on_row_position(config: Any) -> bool:
-    """Return whether a token's output depends on its index in the row, not only on its position id."""
+    """Return whether a token's output depends on its index in `input_ids`, not only on its position id.
+
+    Llama 4's chunked attention is an example.
+    """
     config = config.get_text_config()
     return any(getattr(config, name, None) for name in ("attention_chunk_size", "attn_temperature_tuning"))
 
 
 def why_not_packable(config: Any) -> str | None:
-    """Return why several sequences cannot share a row in this model, or None if they can."""
+    """Return why this model cannot be given packed sequences, or None if it can."""
     if depends_on_row_position(config):
         return "its attention works in chunks of the row"
     config = config.get_text_config()
@@ -83,7 +94,7 @@ def why_not_packable(config: Any) -> str | None:
 
 
 def unknown_layer_types(config: Any) -> set[str]:
-    """Return the config's layer types that are not attention, an MLP or a recurrence that padless runs."""
+    """Return the config's `layer_types` that padless cannot run on packed sequences."""
     layer_types = set(getattr(config, "layer_types", None) or ())
     other = layer_types - (ATTENDING - STATEFUL) - STATELESS
     is_known_hybrid = any(hasattr(config, name) for name in KNOWN_RECURRENCES) and layer_types & ATTENDING

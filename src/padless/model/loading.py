@@ -28,9 +28,10 @@ PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
 
 def load_config(source: ModelConfig) -> Any:
-    """Return the transformers config of the source's base model, or raise a `UserError` if it is unsupported.
+    """Return the transformers config of the model at `source`, or for an adapter, of its base model.
 
-    Under a sequence-classification adapter, the config's architecture is changed to a classifier.
+    Raises `UserError` if the model is unsupported. If the adapter is for sequence classification, the
+    config's architecture is changed to a classifier.
     """
     config = _stored_config(adapter_stack(source)[0])
     mark_classifier_adapter(config, source)
@@ -38,7 +39,7 @@ def load_config(source: ModelConfig) -> Any:
 
 
 def _stored_config(source: ModelConfig) -> Any:
-    """Read and validate the config of a source that is not an adapter."""
+    """Read and validate the transformers config of the model at `source`, which is not an adapter."""
     with explain_load_errors(source):
         config = transformers.AutoConfig.from_pretrained(source.name_or_path, **_hub_kwargs(source))
     quantization = getattr(config, "quantization_config", None)
@@ -70,12 +71,12 @@ def is_quantized(source: ModelConfig) -> bool:
 
 
 def load_model(source: ModelConfig) -> Any:
-    """Load the model onto the CPU. If the source is an adapter, it is merged into its base in fp32."""
+    """Load the model onto the CPU. If `source` is an adapter, it is merged into its base model in fp32."""
     return apply_adapters_and_tokens(load_base(source), source, AdapterChanges())
 
 
 def load_base(source: ModelConfig) -> Any:
-    """Load the full model underneath any adapters onto the CPU, quantised if the source says so."""
+    """Load the base model onto the CPU, without adapters. It is quantised if `source.quantize` is set."""
     base = adapter_stack(source)[0]
     config = _stored_config(base)
     is_nf4 = bool(stored_nf4_config(config))
@@ -100,7 +101,10 @@ def load_with_towers(base: ModelConfig) -> Any:
 
 
 def apply_adapters_and_tokens(model: Any, source: ModelConfig, changes: AdapterChanges) -> Any:
-    """Merge the source's adapters into its base `model`, add `add_tokens`, and record both in `changes`."""
+    """Merge any adapters at `source` into their base `model`, and add the tokens of `source.add_tokens`.
+
+    Both are recorded in `changes`.
+    """
     base, *adapters = adapter_stack(source)
     for adapter in adapters:
         text_part = TextPart.find(model, load_config(base))
@@ -126,7 +130,8 @@ def _load_pretrained(source: ModelConfig, config: Any) -> Any:
             source.name_or_path, dtype="auto", output_loading_info=True, **options, **_hub_kwargs(source)
         )
     model = _prepare_for_text(model, config)
-    # A classifier has no LM head. It gets a random one for the self-check, which is dropped afterwards.
+    # A classifier's checkpoint has no LM head, so only its backbone must be complete. The random LM head that
+    # it gets is used only by the start-up check.
     backbone = f"{model.base_model_prefix}." if is_classifier(config) else ""
     needed = (name for name in model.state_dict() if name.startswith(backbone))
     if missing := sorted(set(loading_info["missing_keys"]).intersection(needed)):
@@ -167,7 +172,11 @@ def _auto_class(config: Any) -> Any:
 
 
 def _prepare_for_text(model: Any, config: Any) -> Any:
-    """Prepare a new model for training on text: correct its backbone's name, and drop its towers."""
+    """Prepare a newly built model for training on text.
+
+    This corrects Llama 4's `base_model_prefix`, and drops the vision and audio encoders of a model that has
+    no text-only class.
+    """
     if model.base_model is model and hasattr(model, "model"):  # Llama 4 misnames its backbone
         model.base_model_prefix = "model"
     return drop_towers(model) if _is_only_multimodal(config) else model

@@ -1,6 +1,6 @@
 """Estimates a run's GPU memory from the model's config, before any weights are loaded.
 
-The estimate sets the default token budget, and suggests what to change when a run does not fit.
+The estimate sets the default of `microbatch.max_tokens`, and suggests what to change when a run does not fit.
 """
 
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from padless.model.loading import build_meta_model, load_config
 from padless.model.lora.apply import adapted_parameters, add_lora
 from padless.model.lora.nf4 import BYTES_PER_WEIGHT, layers_to_quantize, stored_nf4_config
 
-MAX_TOKEN_BUDGET = 32768  # a pass's fixed work, such as adding up its gradients, is then about 2% of it
+MAX_TOKEN_BUDGET = 32768  # at this size, a microbatch's fixed overhead is about 2% of its time
 TOKEN_BUDGET_STEP = 256
 USABLE = 0.93  # the usable fraction of a GPU's memory. The rest goes to CUDA, NCCL and fragmentation
 GIB = 2**30
@@ -40,7 +40,11 @@ class ParameterCount(NamedTuple):
 
 
 class TeacherSize(NamedTuple):
-    """A teacher's parameter counts: those in NF4, and the others in total, in its root and in a block."""
+    """The parameter counts of a distillation teacher.
+
+    `packed` counts the weights in NF4. The other fields count unquantised weights: `all` of them, those
+    outside the transformer blocks (`root`), and those of the largest `block`.
+    """
 
     packed: int
     all: int
@@ -60,7 +64,7 @@ class TeacherSize(NamedTuple):
 class MemoryEstimate:
     """The bytes that a run needs on one GPU.
 
-    Activation memory is approximate. A trial microbatch measures it before training starts.
+    Activation memory is approximate. A dummy microbatch measures it before training starts.
     """
 
     cfg: RunConfig
@@ -74,9 +78,9 @@ class MemoryEstimate:
     teachers: tuple[TeacherSize, ...] = ()
     quantized: bool = False
     adapted_experts: int = 0  # the weights of one block's experts, if they have adapters
-    chunked_head: bool = True  # until the self-check says otherwise
-    compiled: bool = False  # until the compile check says otherwise
-    stays_gathered: bool = False  # FSDP keeps the weights unsharded through all of an update's passes
+    chunked_head: bool = True  # whether the LM head computes logits in chunks
+    compiled: bool = False  # whether the blocks run under torch.compile
+    stays_gathered: bool = False  # FSDP keeps the weights unsharded through an update's microbatches
     largest_example: int = 0  # in distinct tokens. A budget that holds it needs no prefix cache
     prefix_tokens: int = 0  # the most tokens in the prefix cache, under a smaller budget
 
@@ -84,7 +88,7 @@ class MemoryEstimate:
     def from_config(
         cls, cfg: RunConfig, model_config: Any, dtype: torch.dtype, ranks: int, generates: bool
     ) -> "MemoryEstimate":
-        """Count the parameters of the model on the meta device. `ranks` is the world size."""
+        """Build the estimate from a copy of the model on the meta device. `ranks` is the world size."""
         model = build_meta_model(cfg.model, model_config).requires_grad_(not cfg.eval_only)
         linear = _quantizable_weights(model, model_config)
         quantized = bool(cfg.model.quantize or stored_nf4_config(model_config))
@@ -106,12 +110,13 @@ class MemoryEstimate:
     def update_bytes(self) -> int:
         """The extra bytes during an update: gradients, and the weights that FSDP has gathered.
 
-        They count once, because the policy and the critic are updated in turn.
+        A critic adds nothing here, because it and the policy are not updated at the same time.
         """
         gradients = self._per_rank(4 * self.model.trained)
         if not self._sharded:
             return gradients + self.teacher_bytes
-        # The root and a block, each with the buffer that it came in, and their gradients in fp32.
+        # FSDP has the root module and one block gathered at a time. Each counts twice, because of its
+        # all-gather buffer, and also has fp32 gradients.
         plain = self.root.unquantized(self.quantized) + self.block.unquantized(self.quantized)
         others = self.model.unquantized(self.quantized) - plain if self.stays_gathered else 0
         gathered = (2 * plain + others) * self.dtype.itemsize
@@ -119,7 +124,7 @@ class MemoryEstimate:
 
     @property
     def teacher_bytes(self) -> int:
-        """The extra bytes while a teacher scores: a chunk of its logits, and its gathered weights."""
+        """The extra bytes during a teacher's forward pass: a chunk of logits, and its gathered weights."""
         if not self.teachers:
             return 0
         gathered = 2 * max(teacher.root + teacher.block for teacher in self.teachers) if self._sharded else 0
@@ -136,7 +141,7 @@ class MemoryEstimate:
         return tokens * per_token + self._head_bytes(tokens) + self._dequantized_bytes + experts
 
     def _head_bytes(self, tokens: int) -> int:
-        """Return the peak bytes of the LM head's logits and gradient in a pass over `tokens` tokens."""
+        """Return the peak bytes of the LM head's logits and gradient for a microbatch of `tokens`."""
         text, size = self.text_config, self.dtype.itemsize
         logits, weights = tokens * text.vocab_size, text.vocab_size * text.hidden_size
         is_trained = self.root.trained >= weights
@@ -151,9 +156,10 @@ class MemoryEstimate:
         return max(saved, chunk) * size + working + gradient
 
     def prefix_cache_bytes(self, budget: int, exclude_tokens: int = 0) -> int:
-        """Return the bytes of cached prefixes' keys and values, and their fp32 gradients, at a token budget.
+        """Return the bytes of attention keys and values, and their gradients, kept between microbatches.
 
-        `exclude_tokens` is a number of cached tokens that the caller has already accounted for.
+        They are kept when an example does not fit in one microbatch of `budget` tokens. `exclude_tokens` is a
+        number of cached tokens that the caller has already accounted for.
         """
         if self.largest_example <= budget:
             return 0
@@ -161,7 +167,7 @@ class MemoryEstimate:
         windows = attention_windows(text)
         if not self.compiled:  # in eager mode, layers that share keys cache them once
             windows = windows[: len(windows) - (getattr(text, "num_kv_shared_layers", None) or 0)]
-        # A sliding-window layer caches only the last `window` tokens of each pass.
+        # A sliding-window layer caches only the last `window` tokens of each microbatch.
         layers = sum(min(1, (window or budget) / budget) for window in windows)
         per_layer = 2 * attention_width(text, "num_key_value_heads") * (self.dtype.itemsize + 4)
         return int((self.prefix_tokens - exclude_tokens) * layers * per_layer)
@@ -171,15 +177,18 @@ class MemoryEstimate:
         room = USABLE * memory - self._resident_bytes - self.update_bytes
 
         def fits(tokens: int) -> bool:
-            # The prefix cache's size is a worst case, so before a trial it gets at most half the room.
+            # The estimate for cached prefixes is a worst case, so it counts for at most half of the free
+            # memory. A dummy microbatch measures the real peak later.
             return self.activation_bytes(tokens) + min(self.prefix_cache_bytes(tokens), room / 2) <= room
 
         return next(filter(fits, range(MAX_TOKEN_BUDGET, 0, -TOKEN_BUDGET_STEP)), TOKEN_BUDGET_STEP)
 
     def keep_gathered_if_possible(self, memory: int) -> "MemoryEstimate":
-        """Return the estimate with FSDP gathering once per update, if that leaves enough token budget.
+        """Return the estimate with FSDP keeping weights gathered across microbatches, if that fits.
 
-        A pass then moves half the bytes between ranks, which makes up for a budget of half the size.
+        It fits if `memory` still holds the user's `microbatch.max_tokens`, or by default half the tokens that
+        it would hold otherwise. Each microbatch then moves half the bytes between ranks, which makes up for
+        that.
         """
         microbatch, gathered = self.cfg.microbatch, replace(self, stays_gathered=True)
         needed = microbatch.max_tokens or max(self.token_budget(memory) // 2, 2 * TOKEN_BUDGET_STEP)
@@ -243,14 +252,15 @@ class MemoryEstimate:
 
     @property
     def _dequantized_bytes(self) -> int:
-        """A bound on the NF4 weights that are dequantised at once: one layer, so at most a block."""
+        """An upper bound on the bytes of NF4 weights that are dequantised at once: those of one block."""
         return self.block.linear * self.dtype.itemsize if self.quantized else 0
 
     @property
     def _resident_bytes(self) -> int:
         """The bytes held between updates: every model's weights, and the optimizer state."""
         size, frozen = self.dtype.itemsize, self.model.unquantized(self.quantized) - self.model.trained
-        # An fp32 master and Adam's two moments. FSDP casts as it gathers; otherwise the cast is kept.
+        # Bytes per trained weight: an fp32 master copy and Adam's two moments. Without FSDP, a copy in the
+        # compute dtype is kept too.
         per_trained = 12 + (size if size < 4 and not self._sharded else 0)
         other_models = () if self.cfg.eval_only else getattr(getattr(self.cfg, "loss", None), "models", ())
         copies = 2 if "critic" in other_models else 1
@@ -270,7 +280,7 @@ class MemoryEstimate:
 
 
 def _quantizable_weights(model: nn.Module, config: Any) -> set[nn.Parameter]:
-    """Return the weights that NF4 holds, or would hold under `model.quantize=nf4`."""
+    """Return the weights that are stored in NF4, or that `model.quantize=nf4` would quantise."""
     return {layer.weight for layer in layers_to_quantize(model, stored_nf4_config(config)).values()}
 
 
@@ -306,7 +316,10 @@ def block_bytes(text: Any, itemsize: int, compiled: bool) -> int:
 
 
 def _mlp_width(text: Any) -> int:
-    """Return the MLP's effective width per token. Each active expert also saves its own input and output."""
+    """Return the MLP width to use in estimating a token's activation memory.
+
+    For an MoE it covers all of the token's active experts, including the inputs and outputs that they save.
+    """
     sizes = (getattr(text, name, None) for name in ("moe_intermediate_size", "intermediate_size"))
     inner = next((size for size in sizes if isinstance(size, int)), 4 * text.hidden_size)
     experts = getattr(text, "num_experts", None) or getattr(text, "num_local_experts", None)
@@ -315,7 +328,10 @@ def _mlp_width(text: Any) -> int:
 
 
 def _plain_delta_rule_bytes(text: Any) -> int:
-    """Return the fp32 bytes per token and layer that gated DeltaNet saves without its kernel package."""
+    """Return the activation bytes per token of gated DeltaNet's plain torch code, averaged over layers.
+
+    The result is 0 for other models, or if the package with DeltaNet's fast kernels is installed.
+    """
     if not hasattr(text, "linear_num_value_heads") or find_spec(PACKAGES[DeltaRule][0]):
         return 0
     width = text.linear_num_value_heads * text.linear_value_head_dim
@@ -325,7 +341,7 @@ def _plain_delta_rule_bytes(text: Any) -> int:
 def attention_width(text: Any, heads_key: str) -> int:
     """Return heads x head_dim, averaged over the layers, since Gemma 4's layers differ.
 
-    `heads_key` is the config key that counts the heads: that of the queries, or that of the keys.
+    `text` is the text config, and `heads_key` is "num_attention_heads" or "num_key_value_heads".
     """
     widths = []
     for layer in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]:

@@ -1,8 +1,8 @@
-"""Trains a multimodal checkpoint on text, without keeping its vision and audio towers in memory.
+"""Loads a multimodal checkpoint for training on text, dropping its towers where possible.
 
-For some families (Qwen3.5, Llama 4) transformers has a class that loads the text part alone, whose module
-names differ from the full model's. Others (Mistral 3, Qwen3-VL) load in full, and padless drops their towers.
-Gemma's load in full and keep their towers, which text never reaches.
+A tower is a vision or audio encoder. For some families (Qwen3.5, Llama 4) transformers has a class that loads
+the text part alone, whose module names differ from the full model's. Others (Mistral 3, Qwen3-VL) load in
+full, and padless then drops their towers. Gemma models keep their towers in memory, but text never runs them.
 """
 
 import re
@@ -19,7 +19,7 @@ TOWERS = r"(.*\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_project
 
 
 class DroppedTower(nn.Module):
-    """A placeholder for a dropped tower or projector, which raises an error if the model calls it."""
+    """A placeholder for a removed vision or audio module, which raises an error if the model calls it."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ def drop_towers(model: Any) -> Any:
 
 @dataclass(frozen=True)
 class TextPart:
-    """How the loaded text-only model relates to the full multimodal model in the checkpoint."""
+    """Maps module names between the loaded text-only model and the checkpoint's full multimodal model."""
 
     prefixes: dict[str, str]  # the backbone's and the head's names in the text model -> in the full model
     full_modules: list[str]  # the names of all modules of the full model
@@ -66,7 +66,7 @@ class TextPart:
 
     @classmethod
     def find(cls, model: Any, stored_config: Any) -> "TextPart | None":
-        """Return how `model` relates to its checkpoint, or None if it holds all of the checkpoint."""
+        """Return the name mapping for a multimodal checkpoint's text-only `model`, or else None."""
         if towers := [module.name for module in model.modules() if isinstance(module, DroppedTower)]:
             towers += [name.removeprefix("model.") for name in towers]  # as transformers 4 named them
             return cls({}, [name for name, _ in model.named_modules()], tuple(f"{name}." for name in towers))
@@ -104,5 +104,5 @@ def _replace_prefix(name: str, prefixes: dict[str, str]) -> str:
 
 
 def is_in_tower(name: str) -> bool:
-    """Return whether a module or tensor name lies in a tower of a model that keeps them, as Gemma does."""
+    """Return whether a module or tensor name belongs to a vision or audio encoder, as Gemma names them."""
     return bool(re.fullmatch(TOWERS, name))

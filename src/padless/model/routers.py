@@ -37,10 +37,10 @@ class RouterSpec:
 
     @classmethod
     def from_config(cls, source: ModelConfig, config: Any, use_config_default: bool) -> "RouterSpec | None":
-        """Return the spec for a run that has a load-balancing loss, or else None. No weights are loaded.
+        """Return the run's load-balancing settings, or None if it has no such loss.
 
-        If `model.router_aux_loss_coef` is null, the model config's own coefficient applies only with
-        `use_config_default`.
+        If `model.router_aux_loss_coef` is null and `use_config_default` is true, the coefficient comes from
+        the transformers `config`. No weights are loaded.
         """
         text, requested = config.get_text_config(), source.router_aux_loss_coef
         coefficient = getattr(text, KEY, None) if requested is None and use_config_default else requested
@@ -59,16 +59,19 @@ class RouterSpec:
 
 
 def _defines_balancing(text_config: Any) -> bool:
-    """Return whether transformers has a load-balancing loss for this family that its router logits determine.
+    """Return whether transformers defines this family's load-balancing loss on router logits alone.
 
-    Other families mostly balance with a bias, so their logits alone do not say which experts are picked.
-    Doge's do not either.
+    Most other families balance their experts with a bias, so their logits alone do not say which experts are
+    picked. Doge has such a loss, but its logits do not determine the experts either.
     """
     return hasattr(type(text_config), KEY) and text_config.model_type != "doge"
 
 
 def _find_routers(model: Any) -> dict[str, int]:
-    """Find the modules that transformers records under `output_router_logits`, and their logits' index."""
+    """Return each MoE router's module name, with the index of the logits in its output tuple.
+
+    The routers are the modules that transformers records under `output_router_logits`.
+    """
     from transformers.utils.output_capturing import OutputRecorder
 
     declared = (getattr(module, "can_record_outputs", {}).get("router_logits") for module in model.modules())
@@ -88,7 +91,10 @@ def _find_routers(model: Any) -> dict[str, int]:
 
 
 class RouterLoss:
-    """Hooks a model's routers, to count their choices and add the loss's gradient to each backward pass."""
+    """Computes an MoE's load-balancing loss through hooks on its routers.
+
+    The hooks count how often each expert is chosen, and add the loss's gradient in each backward pass.
+    """
 
     def __init__(self, routers: RouterSpec, weights: ParallelModel[Any]) -> None:
         self.routers, self.ranks, self.loss_scale = routers, weights.ranks, weights.loss_scale
@@ -103,20 +109,24 @@ class RouterLoss:
         weights.module.register_forward_hook(self._after_pass, always_call=True)
         for name, index in routers.logits_at.items():
             router = weights.module.model.get_submodule(name)
-            # A compiled block reaches eager code only through the module, so the hook's state lives on it.
+            # A hook inside a compiled block can get at its state only through the router module, so store it
+            # there.
             vars(router).update(padless_loss=self, padless_logits_at=index)
             router.register_forward_hook(_after_router)
 
     def start_counting(self) -> None:
-        """Begin counting expert choices for a new update.
+        """Begin counting how often each expert is chosen, for the next optimizer step.
 
-        Run each token forward once, and then call `finish_counting`. A forward pass with gradients calls that
-        itself when it ends.
+        Run every microbatch forward once without gradients, and then call `finish_counting`. With a single
+        microbatch, its training forward pass can do the counting, and then calls `finish_counting` itself.
         """
         self.value, self._counting, self._sums = 0.0, True, torch.zeros(0)
 
     def finish_counting(self) -> None:
-        """Sum the counts over the ranks, and compute the loss and its gradient. All ranks must call it."""
+        """Sum the expert counts over all ranks, and compute the load-balancing loss and its gradient.
+
+        All ranks must call it.
+        """
         self._counting = False
         rank_sums = [sums for sums in self.ranks.gather(self._sums.cpu()) if len(sums)]
         choices, probabilities = torch.stack(rank_sums).sum(0)
@@ -127,7 +137,7 @@ class RouterLoss:
         self._grad_probs = scaled.float().to(self.ranks.device)
 
     def gradient(self, logits: Tensor, seq_counts: Tensor) -> Tensor:
-        """Return the loss's gradient at one router's `[tokens, experts]` logits."""
+        """Return the load-balancing loss's gradient for one router's `[tokens, experts]` logits."""
         probabilities = logits.float().softmax(-1)
         mean_grad = (probabilities * self._grad_probs).sum(-1, keepdim=True)
         return (seq_counts * probabilities * (self._grad_probs - mean_grad)).to(logits.dtype)
@@ -141,9 +151,10 @@ class RouterLoss:
             self.finish_counting()
 
     def balance(self, logits: Tensor, outputs: list[Tensor]) -> list[Tensor]:
-        """Count one router's choices, and return its outputs with the loss attached to their backward pass.
+        """Count one router's choices, and attach the load-balancing gradient to its `outputs`.
 
-        Activation checkpointing calls this again outside a forward pass, and must see the same tensors saved.
+        Activation checkpointing calls this again during the backward pass. Nothing is counted then, but the
+        same tensors must be saved, or torch raises an error.
         """
         logits = logits.flatten(0, -2)
         if self._counting and self._seq_counts is not None:
@@ -159,7 +170,7 @@ class RouterLoss:
 
 
 def _after_router(router: Any, _: Any, output: Tensor | tuple[Tensor, ...]) -> Any:
-    """The forward hook of a router: pass its floating-point outputs through `RouterLoss.balance`."""
+    """A router's forward hook, which counts its choices and attaches the load-balancing gradient."""
     outputs = output if isinstance(output, tuple) else (output,)
     scores = [tensor for tensor in outputs if tensor.is_floating_point()]  # not the expert indices
     inputs = [outputs[router.padless_logits_at], *scores]
@@ -174,9 +185,10 @@ def _balance(router: Any, inputs: list[Tensor]) -> list[Tensor]:
 
 
 class _AddRouterGradient(torch.autograd.Function):
-    """An identity on a router's outputs, whose backward pass adds the loss's gradient to the router's logits.
+    """Returns a router's outputs unchanged, and adds the load-balancing gradient in the backward pass.
 
-    The gradient is added there because FSDP has the router's weights unsharded only at that time.
+    The gradient must reach the router's logits during the block's own backward pass, because FSDP has the
+    router's weights unsharded only then.
     """
 
     @staticmethod

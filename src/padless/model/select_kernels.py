@@ -1,4 +1,7 @@
-"""Selects a run's kernels and layout at start-up. A fast path is used only if it passes its checks."""
+"""Selects a run's kernels and its padding or packing layout at start-up.
+
+An optimisation (a "fast path") is used only if it reproduces a reference result on this model and device.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -24,7 +27,7 @@ from padless.model.lora.nf4 import Nf4Weight, nf4_layers
 from padless.model.self_check import Probe
 from padless.parallel.ranks import Ranks
 
-# Fast paths, by the names under which a run reports why it does not use them.
+# The names by which a run's messages refer to optimisations that failed their start-up check.
 PACKING, CHUNKED_HEAD, SEQUENCE_SPLITTING = "packing", "chunked head", "cutting a sequence across passes"
 KERNEL_PACKAGES = "a package of recurrent kernels"
 NF4_KERNEL = "bitsandbytes' NF4 kernel"
@@ -45,14 +48,17 @@ NEWER_FLASH = {  # by torch's name, the most mature first
 
 
 class FastPathChecks:
-    """Runs the checks of fast paths on all ranks, and records why each refused path failed."""
+    """Checks optimised kernels and layouts on all ranks, and records why each rejected one failed."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.refused: dict[str, str] = {}  # by the path's name, the reason
 
     def passes(self, path: str, check: Callable[..., object], *args: Any) -> bool:
-        """Return whether `check(*args)` passes on every rank, so that all ranks choose alike. Collective."""
+        """Return whether `check(*args)` succeeds on every rank. All ranks must call it.
+
+        If it does not, the reason is recorded under `path`, the name of the optimisation being checked.
+        """
         reasons = [reason for reason in self.ranks.gather(failure_reason(check, *args)) if reason]
         if reasons:
             self.refused[path] = reasons[0]
@@ -72,7 +78,10 @@ def select_nf4_kernel(model: Any, checks: FastPathChecks, dtype: torch.dtype) ->
 
 
 def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype: torch.dtype) -> None:
-    """Check bitsandbytes' NF4 kernel on one matrix of each shape, in `dtype` and in the self-check's fp32."""
+    """Check bitsandbytes' NF4 dequantisation against plain torch, on one matrix of each shape.
+
+    It checks both `dtype` and fp32, which the other start-up checks run in.
+    """
     for nf4 in {(matrix.shape, matrix.block): matrix for matrix in matrices}.values():
         nf4 = replace(nf4, factors=(), use_kernel=False)
         expected, kernel = nf4.dequantize(torch.float32), replace(nf4.to(device, dtype), use_kernel=True)
@@ -83,7 +92,10 @@ def check_nf4_kernel(matrices: Iterable[Nf4Weight], device: torch.device, dtype:
 
 
 def select_kernels(probe: Probe, checks: FastPathChecks, dtype: torch.dtype) -> None:
-    """Give the probe's policy the fused head, attention kernel and recurrent kernels that pass the checks."""
+    """Select the LM head, attention and recurrent kernels of `probe.policy`.
+
+    Each fast implementation is used only if it passes its check. `probe` holds the test sequences.
+    """
     policy, device = probe.policy, probe.device
     head = FusedHead.from_config(policy.model.config.get_text_config())
     suits_model = checks.passes(CHUNKED_HEAD, probe.check_head, head)
@@ -163,9 +175,10 @@ def _check_fast_attention(kernel: str, probe: Probe, dtype: torch.dtype) -> None
 def select_layout(
     probe: Probe, checks: FastPathChecks, wanted: str, pad_id: int
 ) -> tuple[Layout, str | None]:
-    """Return the layout to use, and the reason if `wanted="auto"` had to pass over a faster one.
+    """Return the padding or packing layout to use, and why a faster one was rejected, if one was.
 
-    Raises `UserError` if the model fails the self-check in the wanted layout. Call `select_kernels` first.
+    `wanted` is the run's `padding` setting. Raises `UserError` if that layout changes the model's log-probs
+    on the test sequences in `probe`. Call `select_kernels` first.
     """
     config, reason = probe.policy.model.config, None
     if wanted not in DENSE_LAYOUTS:
@@ -181,7 +194,8 @@ def select_layout(
             raise UserError(f"padding={wanted} is wrong for this model: {reason}. Use padding=auto.")
         wanted = "per_microbatch"
 
-    # Nothing attends to pads on the right, even in a model that ignores its mask.
+    # Left padding is tried first. Right padding is the fallback, since a causal model never attends to later
+    # pads, even if it ignores its attention mask.
     sides = ["right"] if depends_on_row_position(config) else ["left", "right"]
     for side in sides:
         path, layout = f"{side} padding", Layout(wanted, pad_id, pad_left=side == "left")
@@ -194,6 +208,6 @@ def select_layout(
 
 
 def can_split_sequences(probe: Probe, checks: FastPathChecks, layout: Layout) -> bool:
-    """Return whether the model can continue a sequence from the prefix cache, in a later pass."""
+    """Return whether a sequence can be split over microbatches by caching its earlier keys and values."""
     is_packed = layout.name not in DENSE_LAYOUTS
     return is_packed and checks.passes(SEQUENCE_SPLITTING, probe.check_splitting, layout)

@@ -1,4 +1,7 @@
-"""The start-up self-check: compares each fast path with the unmodified model, on its real weights in fp32."""
+"""The start-up check that packing and fast kernels reproduce the unmodified model's outputs.
+
+It runs on the run's real weights, in fp32.
+"""
 
 from typing import Any
 
@@ -19,17 +22,18 @@ from padless.layout.plan import Planner
 from padless.model.heads import Policy
 from padless.model.limits import attention_windows, why_not_packable
 
-# Relative to the standard deviation of the logits. Rounding errors are a hundred times smaller, and a leak
-# between sequences is far larger.
+# The largest allowed difference from the unmodified model, relative to the standard deviation of the logits.
+# Rounding errors are a hundred times smaller, and a leak between sequences is far larger.
 TOLERANCE = 1e-3
 SPLIT_BUDGET = 5  # a token budget that splits the probe's sequences
 
 
 class Probe:
-    """Three short sequences, two with a common prefix, and the unmodified model's logits for each by itself.
+    """A small test batch, with the unmodified model's logits for it.
 
-    Each `check_*` method runs them through a fast path, and raises `Unsupported` if the result differs.
-    `longest` is the longest sequence that the run can have.
+    The batch has three short sequences, two of them with a common prefix. Each `check_*` method runs them
+    through one optimisation, such as packing, and raises `Unsupported` if the result differs. `longest` is
+    the run's maximum sequence length.
     """
 
     def __init__(self, policy: Policy, device: torch.device, longest: int) -> None:
@@ -50,7 +54,7 @@ class Probe:
                 "on the tokens after it."
             )
         self.batch = Batch.of([Sequence(row[:length], 2)] for row, length in zip(tokens, (12, 9, 5)))
-        # `check_packing` records the model's attention layers and recurrences here, in the order of calls.
+        # `check_packing` records the model's attention and recurrent layers here, in the order that they run.
         self.layers: list[AttentionLayer] = []
         self.recurrent_layers: dict[StateKey, RecurrentLayer] = {}
 
@@ -76,11 +80,11 @@ class Probe:
                 raise Unsupported("it changes its hidden states before the head, or its logits after it")
 
     def check_layout(self, layout: Layout) -> None:
-        """Check the log-probs of the sequences together, as one microbatch in this layout."""
+        """Check that the test sequences get the unmodified model's log-probs when batched in `layout`."""
         self._compare(self.policy(layout(self.batch).to(self.device)))
 
     def check_splitting(self, layout: Layout) -> None:
-        """Check the log-probs when passes continue from a cached prefix, and from within a response."""
+        """Check that splitting the test sequences over several microbatches keeps their log-probs."""
         passes = Planner(layout.name, max_tokens=SPLIT_BUDGET).plan(self.batch).scoring_passes[0]
         outputs: dict[int, Tensor] = {}
         for seq_ids, flat in run_passes(self.policy, layout, passes, self.device):
@@ -95,10 +99,11 @@ class Probe:
             raise Unsupported("its log-probs there differ from the unmodified model's")
 
     def check_packing(self) -> None:
-        """Check that nothing leaks from one packed sequence into the next, and record the model's layers.
+        """Check that no information leaks from one packed sequence into the next.
 
-        The first sequence's embeddings are set to NaN, which shows any path to the others, however small the
-        weights on that path are before training.
+        The first sequence's embeddings are set to NaN, so any leak makes the others' logits NaN, however
+        small the weights that carry it. This also records the model's attention and recurrent layers, for
+        later kernel checks.
         """
         if reason := why_not_packable(self.policy.model.config):
             raise Unsupported(reason)
@@ -132,7 +137,7 @@ class Probe:
 
 
 def _reference_logits(model: Any, ids: Tensor) -> Tensor:
-    """Return the unmodified model's fp32 logits, or raise `UserError` if it is no usable language model."""
+    """Return the unmodified model's fp32 logits, or raise `UserError` if it cannot compute valid ones."""
     try:
         logits = model(input_ids=ids, use_cache=False).logits.float()
     except torch.OutOfMemoryError:

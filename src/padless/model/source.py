@@ -1,4 +1,7 @@
-"""Resolves a model's source: a local folder or a Hub repository that holds a full model or a peft adapter."""
+"""Finds the files of a model or a peft adapter, in a local folder or a Hub repository.
+
+A `source` argument is the `ModelConfig` that says where the model is.
+"""
 
 import copy
 import json
@@ -14,7 +17,7 @@ from padless.errors import UserError, first_line
 ADAPTER_CONFIG = "adapter_config.json"
 NF4_BASE = "nf4_base"  # a subfolder of a QLoRA adapter, with the base model as the run quantised it
 MERGED_ONTO_NF4 = {"merged_onto": "nf4"}  # safetensors metadata that marks a QLoRA run's merged model
-# In the order that transformers and peft try them.
+# The names of weight files, in the order in which transformers and peft look for them.
 _MODEL_FILES = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
@@ -23,7 +26,7 @@ _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def find_file(source: ModelConfig, name: str) -> Path | None:
-    """Return the local path of one of the source's files, or None if it has no such file.
+    """Return the local path of the file `name` of the model at `source`, or None if it has no such file.
 
     A Hub file is downloaded if needed. Offline, only the cache is searched.
     """
@@ -40,7 +43,7 @@ def find_file(source: ModelConfig, name: str) -> Path | None:
 
 
 def read_json(source: ModelConfig, name: str) -> dict[str, Any] | None:
-    """Return one of the source's JSON files, parsed, or None if it has no such file."""
+    """Return the parsed JSON file `name` of the model at `source`, or None if it has no such file."""
     file = find_file(source, name)
     try:
         return json.loads(file.read_bytes()) if file else None
@@ -49,7 +52,7 @@ def read_json(source: ModelConfig, name: str) -> dict[str, Any] | None:
 
 
 def adapter_stack(source: ModelConfig) -> list[ModelConfig]:
-    """Return the base model's source, followed by that of each adapter on top of it.
+    """Return a `ModelConfig` for the base model, followed by one for each adapter on top of it.
 
     The last entry is `source` itself, and the only one if `source` is not an adapter.
     """
@@ -72,7 +75,7 @@ def adapter_stack(source: ModelConfig) -> list[ModelConfig]:
 
 
 def tokenizer_source(source: ModelConfig) -> ModelConfig:
-    """Return the source of the tokenizer: the topmost adapter that has one, or else the base model."""
+    """Return where to load the tokenizer from: the topmost adapter that has one, or else the base model."""
     base, *adapters = adapter_stack(source)
     for adapter in reversed(adapters):
         if find_file(adapter, "tokenizer_config.json") or find_file(adapter, "tokenizer.json"):
@@ -112,7 +115,7 @@ def _is_missing_folder(name: str) -> bool:
 
 @contextmanager
 def explain_load_errors(source: ModelConfig) -> Iterator[None]:
-    """Turn errors from reading the source's files into a `UserError` that names the model."""
+    """Turn errors from reading a model's files into a `UserError` that names the model."""
     from safetensors import SafetensorError
 
     try:

@@ -1,4 +1,4 @@
-"""Reads and writes a model's weight files, and maps a loaded model's tensor names back to their keys.
+"""Reads and writes a model's weight files, and maps loaded tensors back to their names in those files.
 
 Here a "key" is a tensor's name in the weight files, and a "name" is its name in the loaded model. They can
 differ, because transformers adds or drops prefixes, renames keys, stacks experts, and fuses or splits
@@ -43,9 +43,9 @@ class TensorInfo:
 
 
 def read_tensor_infos(base: ModelConfig) -> dict[str, TensorInfo]:
-    """Return a `TensorInfo` for each key in the model's weight files, without reading the tensors.
+    """Return the shard, shape and dtype of each tensor in a model's weight files, without reading it.
 
-    A quantised weight, which is stored as several tensors, gets one entry under its unquantised key.
+    A quantised weight, which is stored as several tensors, gets one entry under its unquantised name.
     """
     infos: dict[str, TensorInfo] = {}
     for index, shard in enumerate(_iter_shards(base, "meta")):
@@ -107,9 +107,10 @@ class _Conversion:
 
 
 class WeightKeys:
-    """Maps a model's tensor names to the keys of its weight files, by replaying transformers' loading rules.
+    """Maps a loaded model's tensor names to their names ("keys") in its weight files.
 
-    `model` must have no adapters or NF4 layers, and may be on the meta device.
+    It replays the renamings and conversions that transformers applies as it loads. `model` must have no
+    adapters or NF4 layers, and may be on the meta device.
     """
 
     def __init__(self, model: Any, tensor_infos: dict[str, TensorInfo]) -> None:
@@ -141,9 +142,9 @@ class WeightKeys:
                     self._keys[item].append(key)
 
     def require_backbone(self, source_name: str) -> None:
-        """Raise a `UserError` unless every backbone weight has a known key.
+        """Raise a `UserError` unless every backbone weight can be traced to a tensor in the weight files.
 
-        Otherwise an export would silently copy the weight's untrained value from the source.
+        Otherwise an export would silently copy that weight's untrained value from the starting model.
         """
         tensors = self._model.state_dict(keep_vars=True)
         found = {id(tensor) for name, tensor in tensors.items() if name in self._keys}
@@ -155,9 +156,10 @@ class WeightKeys:
                 )
 
     def to_stored_keys(self, tensors: StateDict) -> StateDict:
-        """Convert named tensors to the keys and layout of the weight files.
+        """Convert the model's tensors to the names and shapes that its weight files use.
 
-        Tensors that were split from one key, such as q, k and v from a fused `qkv`, must be passed together.
+        Tensors that were split from one stored tensor, such as q, k and v from a fused `qkv`, must be passed
+        together.
         """
         stored: StateDict = {}
         for name, tensor in tensors.items():
@@ -167,16 +169,20 @@ class WeightKeys:
             else:
                 stored |= dict.fromkeys(self._keys.get(name) or [self._new_key(name)], tensor)
         stored = {key: tensor.contiguous() for key, tensor in stored.items()}
-        # safetensors refuses two keys for the same memory, as a tied embedding and head may have.
+        # safetensors refuses to save two tensors that share memory, as a tied embedding and LM head do.
         owners = {tensor.data_ptr(): key for key, tensor in stored.items()}
         return {key: t if owners[t.data_ptr()] == key else t.clone() for key, t in stored.items()}
 
     def packed_key(self, name: str) -> str:
-        """Return an NF4 weight's key, or its name if transformers converted it, which NF4 cannot undo."""
+        """Return the name under which to save the NF4 weight `name`.
+
+        That is its name in the original weight files. But if transformers fused or split it on loading,
+        `name` is kept, because that conversion cannot be reversed on quantised weights.
+        """
         return name if name in self._conversions else self._keys[name][0]
 
     def stored_info(self, name: str) -> TensorInfo | None:
-        """Return how a tensor is stored in the source, or None if the source lacks it."""
+        """Return a tensor's shard, shape and dtype in the weight files, or None if they lack it."""
         return self.tensor_infos[self._keys[name][0]] if name in self._keys else None
 
     def _conversion(self, name: str, converter: Any) -> _Conversion:
@@ -188,7 +194,7 @@ class WeightKeys:
         return self._conversions[name]
 
     def _converted_back(self, conversion: _Conversion, tensors: StateDict) -> StateDict:
-        """Reverse one conversion, and return the resulting tensors under their keys."""
+        """Undo one of transformers' loading conversions, and return the tensors by their stored names."""
         reverse = conversion.converter.reverse_transform()
         for name in conversion.names:
             first, pattern = reverse.rename_source_key(name)
@@ -196,14 +202,18 @@ class WeightKeys:
         stored: StateDict = {}
         for name, made in reverse.convert(first, model=self._model, config=self._model.config).items():
             key, tensor = conversion.keys[self._unprefixed(name)], made[0] if isinstance(made, list) else made
-            # transformers transposes Qwen3-VL's experts only if their shape calls for it, and never back.
+            # transformers transposes Qwen3-VL's experts on loading if their shape calls for it, but its
+            # reverse conversion does not undo that.
             shape = tuple(self.tensor_infos[key].shape)
             is_transposed = tensor.ndim == 3 and tensor.shape != shape and tensor.mT.shape == shape
             stored[key] = tensor.mT if is_transposed else tensor
         return stored
 
     def _new_key(self, name: str) -> str:
-        """Choose a key, in the source's style, for a tensor that the source lacks, such as an untied head."""
+        """Return a name to save a tensor under that the weight files lack, such as an untied LM head.
+
+        The name follows the same convention as the other tensors in the files.
+        """
         from transformers.core_model_loading import rename_source_key
 
         if not any(rule.was_used() for rule in self._renamings):

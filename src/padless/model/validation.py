@@ -26,7 +26,7 @@ from padless.paths import quote_override
 
 
 def validate_model_settings(cfg: RunConfig, model_config: Any) -> None:
-    """Raise a `UserError` if the model's family, `model.quantize` or `model.add_tokens` rules the run out."""
+    """Raise a `UserError` if the run cannot use this model family, `model.quantize` or `model.add_tokens`."""
     name, stored_in_nf4 = cfg.model.name_or_path, stored_nf4_config(model_config)
     if reason := why_not_trainable(model_config):
         raise UserError(f"padless cannot train {name}, a {model_config.model_type} model: {reason}.")
@@ -36,7 +36,8 @@ def validate_model_settings(cfg: RunConfig, model_config: Any) -> None:
             f"{cause} weights in 4 bits, where they cannot be trained. Add lora=default, which trains "
             "adapters on top of them."
         )
-    # A run from before `lora.experts` existed has it as null, and must still resume.
+    # Runs that began before `lora.experts` existed have it as null. They skip this check, so that they can
+    # still resume.
     makes_nf4_base = cfg.model.quantize and not cfg.eval_only and cfg.lora.experts is not None
     if makes_nf4_base and (reason := why_not_in_4_bits(model_config)):
         raise UserError(
@@ -59,8 +60,8 @@ def validate_model_settings(cfg: RunConfig, model_config: Any) -> None:
 def refuse_requantization(source: ModelConfig, section: str, may_download: bool = True) -> None:
     """Raise a `UserError` if `source` would quantise the merged model of an earlier QLoRA run.
 
-    That model's weights are NF4 levels plus the adapter's small changes, so quantising would round most of
-    the changes away. `section` is the config section of the source, `model` or a teacher's, for the message.
+    That model's weights are 4-bit values plus the adapter's small changes, so quantising would round most of
+    the changes away. `section` is the config section to name in the message, such as `model` or `teacher`.
     """
     if not source.quantize:
         return

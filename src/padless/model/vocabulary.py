@@ -32,10 +32,11 @@ def resize_vocabulary(model: Any, rows: int) -> None:
 
 @torch.no_grad()
 def add_tokens(model: Any, source: ModelConfig) -> set[int]:
-    """Initialise the rows of `model.add_tokens`, and return the ids of all rows that were added or changed.
+    """Add the tokens of `model.add_tokens` to the embedding and the LM head. Return the changed row ids.
 
-    A new token starts halfway between the mean of all rows and the mean of the tokens that spelt it before.
-    So it is related to those tokens but less likely. Whatever a spare row held is overwritten.
+    A new token's row starts halfway between the mean of all rows and the mean row of the tokens that its text
+    was split into before. So it is related to those tokens but less likely. If the embedding already has an
+    unused row for the token, that row is overwritten.
     """
     if not source.add_tokens:
         return set()

@@ -12,20 +12,21 @@ from padless.logging.headline import TRAINING_METRICS, lower_is_better
 from padless.report.metrics import metric_title
 from padless.report.runs import LoggedRun
 
-# In these lists, a config key also stands for every key under it.
+# Config keys that affect speed but not what is learned. In this and the following lists, a key also stands
+# for every key under it.
 SPEED_KEYS = (
     *("padding", "sampler", "microbatch", "distributed", "engine", "assume", "rollout.cache_gib"),
     *("train.precision", "train.compile", "train.gradient_checkpointing"),
 )
 IGNORED_KEYS = ("logger", "checkpoint.every", "checkpoint.keep", "eval.every", "engine.url")
-# The keys that change what a metric measures, by a word in the metric's name.
+# Maps a word in a metric's name to the config keys that change what such a metric measures.
 REDEFINING_KEYS = {
     "loss": ("recipe", "loss", "teacher", "on_policy", "rollout.temperature"),
     "reward": ("reward", "env", "data.columns.answer", "eval.temperature", "eval.max_new_tokens"),
     "accuracy": ("recipe",),
 }
 
-# The keys that may change which rows are held out.
+# The config keys that may change which examples are held out for evaluation.
 EVAL_DATA_KEYS = ("data", "data.path", "data.eval_path", "data.eval_fraction", "eval.max_examples")
 
 
@@ -47,25 +48,32 @@ class VariedSetting:
 
     @property
     def is_numeric(self) -> bool:
-        """Whether the values can be plotted on an axis. Some may be null, and seeds do not count."""
+        """Whether the runs' values can be plotted on an axis, which takes at least two different numbers.
+
+        Other values, such as null, may be among them. A seed is never plotted.
+        """
         return not self.is_seed and len(set(self.numbers) - {None}) > 1
 
     @property
     def indices(self) -> list[int]:
-        """Each run's index among the distinct values: first numbers in rising order, and then other text."""
+        """The rank of each run's value among the distinct values, with numbers first and text last.
+
+        For example, the values `["8", "null", "2", "8"]` give `[1, 2, 0, 1]`.
+        """
         values = [text if number is None else number for text, number in zip(self.values, self.numbers)]
         order = sorted(dict.fromkeys(values), key=lambda value: math.inf if isinstance(value, str) else value)
         return list(map(order.index, values))
 
     def is_under(self, *keys: str) -> bool:
-        """Return whether this setting is one of the keys, or is nested in one."""
+        """Return whether this setting's config key is one of `keys`, or is nested under one."""
         return any(f"{self.key}.".startswith(f"{key}.") for key in keys)
 
 
 def find_varied_settings(runs: list[LoggedRun]) -> list[VariedSetting]:
-    """Return the recipe and the overridden keys in which the runs differ, in the order of the command line.
+    """Return the settings in which the runs differ: the recipe, and overridden config keys.
 
-    A run that did not override a key has the value in its config.
+    The keys are in command-line order. A run that did not override a key gets the value from its saved
+    config.
     """
     overrides = [dict(map(_parse_override, run.overrides)) for run in runs]
     settings = [VariedSetting("recipe", [run.recipe for run in runs])]
@@ -134,7 +142,10 @@ class TableColumn:
 
 
 def table_columns(runs: list[LoggedRun]) -> list[TableColumn]:
-    """Return the table's non-empty columns. Cost comes first if the runs compare speed, and else learning."""
+    """Return the results table's columns, without those that no run has a value for.
+
+    Speed and memory come first if the runs differ only in speed settings. Otherwise losses and rewards do.
+    """
     learning = headline_columns(runs)
     if [column.key for column in learning] != ["eval/loss"]:
         learning = [column for column in learning if column.key != "eval/loss"]
@@ -146,7 +157,7 @@ def table_columns(runs: list[LoggedRun]) -> list[TableColumn]:
 
 
 def headline_columns(runs: list[LoggedRun]) -> list[TableColumn]:
-    """Return a column for each metric by which some run is judged. Usually there is just one.
+    """Return a column for each run's main metric, such as `eval/reward`. Usually all runs share one.
 
     Training metrics are left out, unless no run has a held-out metric.
     """
@@ -182,14 +193,17 @@ def cost_columns(runs: list[LoggedRun]) -> list[TableColumn]:
 
 
 def positions_per_token(runs: list[LoggedRun]) -> TableColumn:
-    """Return the positions computed per real token. Totals would not compare, as samplers draw other rows."""
+    """Return a column of the tokens that each run computed, padding included, per real token.
+
+    Totals would not be comparable, because different samplers train on different examples.
+    """
     totals = zip(_totals(runs, "padding/computed_tokens"), _totals(runs, "padding/real_tokens"))
     ratios = [computed / real if computed and real else None for computed, real in totals]
     return TableColumn("positions per token", ratios, ".3f", "padding/computed_tokens")
 
 
 def _tokens_per_second(run: LoggedRun) -> float | None:
-    """Return the run's real tokens per second, without the first step unless that is the only one."""
+    """Return the run's non-padding tokens per second, without the first step unless it is the only one."""
     seconds, rates = run.series("time/step"), run.series("perf/tokens_per_s")
     tokens = {step: rates[step] * seconds[step] for step in rates.keys() & seconds.keys()}
     tokens |= run.series("padding/real_tokens")
@@ -200,9 +214,9 @@ def _tokens_per_second(run: LoggedRun) -> float | None:
 
 
 def _work_per_distinct_token(run: LoggedRun) -> float | None:
-    """Return the run's compute relative to the minimum, over the steps that logged their distinct tokens.
+    """Return the run's compute, relative to computing no padding and each shared prefix only once.
 
-    A run resumed from an earlier release has steps that did not.
+    Steps that did not log `padding/distinct_tokens`, because an earlier release ran them, are left out.
     """
     computed, repeated, distinct = (
         run.series(f"padding/{name}_tokens") for name in ("computed", "repeated", "distinct")
@@ -241,9 +255,9 @@ class Ranking:
 
 
 def rank_runs(runs: list[LoggedRun], settings: list[VariedSetting]) -> Ranking | None:
-    """Rank runs by speed if only speed settings differ, and otherwise by their headline metric.
+    """Rank runs by speed if only speed settings differ, and otherwise by their main metric.
 
-    Returns None for a single run, and for runs that are judged by different metrics or on different rows.
+    Returns None for a single run, and for runs with different main metrics or different held-out data.
     """
     costs = {column.key: column for column in cost_columns(runs)}
     headlines = headline_columns(runs)
@@ -310,7 +324,7 @@ def summarize_ranking(ranking: Ranking, runs: list[LoggedRun]) -> str:
 
 
 def _eval_rows_digest(run: LoggedRun) -> str | None:
-    """Return the digest of the held-out rows behind the run's headline metric, if the run recorded one."""
+    """Return a hash of the held-out data that the run's main metric was measured on, if it is recorded."""
     if not run.headline or run.headline.key in TRAINING_METRICS:
         return None
     eval_set = run.headline.key.removeprefix("eval/").rpartition("/")[0]

@@ -115,7 +115,7 @@ def build_workspace(entity: str, project: str) -> workspaces.Workspace:
 
 
 def _line(*metrics: str, title: str = "", **options: Any) -> panels.LinePlot:
-    """Return a line plot of the metrics. By default it has the first metric's title from the report."""
+    """Return a W&B line plot of the metrics. The title defaults to that of the first metric."""
     return panels.LinePlot(title=title or metric_title(metrics[0]), x="step", y=list(metrics), **options)
 
 

@@ -1,6 +1,7 @@
-"""The layout picture: one training step in each layout, with a colour for each kind of token position.
+"""Draws how one training batch is arranged under each `padding` setting (each "layout").
 
-A run builds the picture from its first step and stores it in `run.json`. The report draws it as SVG.
+Prompt, response, pad and shared-prefix tokens each have a colour. A run records this picture for its first
+step in `run.json`, and the report draws it as SVG.
 """
 
 import math
@@ -18,7 +19,8 @@ from padless.layout.inputs import Layout
 from padless.layout.microbatch import LAYOUTS, Microbatch
 from padless.layout.plan import Planner
 
-# By layout name: microbatches, each a list of rows, each a list of [kind, length] spans.
+# For each `padding` setting, its microbatches. Each is a list of rows, and each row a list of spans such as
+# ["pad", 3].
 LayoutPicture = dict[str, list[list[list[Any]]]]
 
 KINDS = ("pad", "prompt", "response", "shared")
@@ -31,7 +33,10 @@ GUTTER, MARGIN, HEADING_HEIGHT, MAX_LINE_HEIGHT = 26, 16, 62, 12
 
 
 def build_layout_picture(batch: Batch, planner: Planner) -> LayoutPicture:
-    """Plan the batch's first sequences on one rank in every layout, and record what each position holds."""
+    """Return the data for a picture of the batch under each `padding` setting, on one rank.
+
+    It records which tokens are prompt, response, padding or a shared prefix. A large batch is cut short.
+    """
     if len(batch.sequences) > MAX_SEQUENCES:
         batch = batch.select(range(batch.seq_rows[MAX_SEQUENCES] or 1))
     plans = {name: replace(planner, layout=name, ranks=1).plan(batch) for name in LAYOUTS}
@@ -41,7 +46,7 @@ def build_layout_picture(batch: Batch, planner: Planner) -> LayoutPicture:
 
 
 def _describe_rows(microbatch: Microbatch) -> list[list[list[str | int]]]:
-    """Return each row of the microbatch's input as [kind, length] spans."""
+    """Return each row of the microbatch's `input_ids` as spans, such as `[["pad", 3], ["prompt", 9]]`."""
     positions_by_slice, shape = Layout(microbatch.layout).arrange(microbatch)
     kinds = np.full(shape[0] * shape[1], KINDS.index("pad"))
     for seq_slice, positions in zip(microbatch.slices, positions_by_slice):
@@ -56,7 +61,7 @@ def _describe_rows(microbatch: Microbatch) -> list[list[list[str | int]]]:
 
 
 def draw_layout_picture(picture: LayoutPicture) -> str:
-    """Return an SVG with a panel for each layout. A token position has the same area in every panel."""
+    """Return an SVG with a panel for each `padding` setting. A token has the same area in every panel."""
     # Rows are wrapped at the length of the longest padded row, since a packed row is far longer.
     padded = [*picture.get("global", []), *picture.get("per_microbatch", [])]
     row_lengths = [sum(count for _, count in row) for rows in padded for row in rows]
@@ -109,7 +114,7 @@ def _count_kinds(microbatches: list[list[list[Any]]]) -> Counter[str]:
 
 
 def _wrap_row(row: list[Any], width: int) -> Iterator[list[Any]]:
-    """Split a row of spans into lines of at most `width` positions."""
+    """Split a row of (kind, length) spans into lines of at most `width` tokens."""
     line: list[Any] = []
     room = width
     for kind, count in row:
@@ -125,7 +130,10 @@ def _wrap_row(row: list[Any], width: int) -> Iterator[list[Any]]:
 
 
 def _draw_paths(microbatches: list[list[list[Any]]], position_width: float, line_height: float) -> list[str]:
-    """Return one SVG path for each kind of position, which is far smaller than a rectangle for each span."""
+    """Return one SVG path for each kind of token: prompt, response, shared prefix or padding.
+
+    That makes a far smaller file than a rectangle for each span of tokens.
+    """
     outlines: dict[str, list[str]] = {kind: [] for kind in KIND_COLOURS}
     height = line_height * (0.88 if line_height >= 4 else 1)
     top = float(HEADING_HEIGHT)

@@ -81,7 +81,7 @@ SECTIONS = {
 }
 COST_SECTIONS = ("Padding", "Speed")
 TITLES = {key: title for titles in SECTIONS.values() for key, title in titles.items()}
-# The sections of the metrics that `SECTIONS` does not list.
+# The page section of a metric that `SECTIONS` does not list, by the prefix of the metric's name.
 SECTION_BY_PREFIX = {
     "eval/pass@": "Learning",
     "eval/reward_": "Parts of the reward",
@@ -98,7 +98,10 @@ SHARES |= {"clip_fraction", "ratio", "global_ratio", "unscored", "dropped"}
 
 
 def group_by_section(keys: Iterable[str]) -> dict[str, list[str]]:
-    """Sort metrics into sections. One metric's charts for several evaluation sets or sources are adjacent."""
+    """Group metric names by the section of the report's page that shows them.
+
+    The same metric on several evaluation sets or datasets is listed together.
+    """
     known_order = {key: index for index, key in enumerate(TITLES)}
 
     def sort_key(key: str) -> tuple[int, str, str]:

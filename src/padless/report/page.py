@@ -128,7 +128,10 @@ def _shorten_to_one_line(note: str) -> str:
 
 
 def _shorten_labels(runs: list[LoggedRun], settings: list[VariedSetting]) -> list[str]:
-    """Return the legend's labels. With several settings they use `lr=0.001` for `optimizer.lr=0.001`."""
+    """Return each run's label for the chart legend.
+
+    If the runs differ in several settings, keys are shortened: `optimizer.lr=0.001` becomes `lr=0.001`.
+    """
     labels = [run.label for run in runs]
     short_keys = {setting.key: setting.key.rpartition(".")[2] for setting in settings}
     is_unambiguous = len(set(short_keys.values())) == len(short_keys)
@@ -139,7 +142,10 @@ def _shorten_labels(runs: list[LoggedRun], settings: list[VariedSetting]) -> lis
 
 
 def _draw_distinct_pictures(runs: list[LoggedRun]) -> list[tuple[list[int], Markup]]:
-    """Return the first few distinct layout pictures as SVG, each with the indices of its runs."""
+    """Return SVG pictures of the runs' first batches under each `padding` setting.
+
+    Runs with the same picture share one, so each comes with the indices of its runs. Only a few are drawn.
+    """
     pictures = [run.picture for run in runs]
     drawn: list[tuple[list[int], Markup]] = []
     for index, picture in enumerate(pictures):
@@ -158,7 +164,7 @@ def _prompt_turns(prompt: Any) -> list[tuple[str, Any]]:
 
 @dataclass(frozen=True)
 class Chart:
-    """One card on the page. Exactly one of `svg`, `bars` and `constant` is set."""
+    """One chart on the report's page. Exactly one of `svg`, `bars` and `constant` is set."""
 
     title: str
     key: str  # the metric, or empty for a chart that compares the runs' final results
@@ -183,7 +189,10 @@ def arrange_charts(
 
 
 def comparison_charts(ranking: Ranking, settings: list[VariedSetting], styles: list[RunStyle]) -> list[Chart]:
-    """Plot the ranking's metric against each numeric setting, or as a bar for each run if there is none."""
+    """Return charts of the metric that ranks the runs, one against each numeric setting that they vary.
+
+    If they vary none, the result is one bar chart with a bar for each run.
+    """
     key, values = ranking.column.key, ranking.values
     if _is_constant(list(values.values())):
         return []
@@ -203,7 +212,7 @@ def comparison_charts(ranking: Ranking, settings: list[VariedSetting], styles: l
 
 
 def _leading_metrics(runs: list[LoggedRun], cost_first: bool) -> list[str]:
-    """Return the metrics whose curves open the page. One that is flat in every run never does."""
+    """Return the metrics to plot at the top of the page, except those that are constant in every run."""
 
     def changes(key: str) -> bool:
         return not all(_is_constant(list(run.series(key).values())) for run in runs)
@@ -211,7 +220,7 @@ def _leading_metrics(runs: list[LoggedRun], cost_first: bool) -> list[str]:
     if cost_first:
         return list(filter(changes, LEADING_COST_METRICS))
     headlines = [column.key for column in headline_columns(runs)]
-    # Distillation logs a reward too, but it trains on a loss and evaluates that.
+    # Distillation logs a reward too, but trains on a loss. It is recognised by its `eval/loss`.
     trains_on_reward = any(run.series("reward/mean") and not run.series("eval/loss") for run in runs)
     training = "reward/mean" if trains_on_reward else "train/loss"
     leading = list(filter(changes, dict.fromkeys([*headlines, training, "eval/loss"])))

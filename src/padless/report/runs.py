@@ -27,7 +27,7 @@ NUM_SAMPLES_SHOWN = 4
 NUM_EPISODES_SHOWN = 3
 OUTPUT_FOLDERS = ("checkpoints", "model", "wandb")  # a run's own subfolders, which hold no other runs
 IGNORED_OVERRIDES = ("hydra.", "hydra/", "checkpoint.resume=")  # these say nothing about what was trained
-# By the status in `run.json`. A run that was killed outright still says "running".
+# Maps the status in `run.json` to its label in the report. A killed run's status stays "running".
 STATUS_LABELS = {"failed": "failed", "stopped": "stopped", "running": "unfinished"}
 
 Sample = dict[str, Any]  # a line of samples.jsonl or eval_samples.jsonl
@@ -65,7 +65,7 @@ class LoggedRun:
 
     @cached_property
     def headline(self) -> Headline | None:
-        """The one metric by which the run is judged: a held-out one if possible, or else a training one."""
+        """The run's main metric: a held-out one if it has any, or else a training one."""
         best = self.config.get("checkpoint", {}).get("best")
         lines = self.exportable or self.metrics
         return held_out_headline(lines, best, self.by_reward) or training_headline(self.metrics)
@@ -97,7 +97,7 @@ def _find_run_folders(root: Path) -> Iterator[Path]:
         if "metrics.jsonl" in files or "run.json" in files:
             yield Path(folder)
             subfolders[:] = [name for name in subfolders if name not in OUTPUT_FOLDERS]
-        # A sweep numbers its jobs, and job 2 comes before job 10.
+        # A Hydra sweep numbers its run folders, so sort them as numbers: 2 before 10.
         subfolders.sort(key=lambda name: (int(name) if name.isdecimal() else math.inf, name))
 
 
@@ -176,7 +176,8 @@ def read_last_rows(path: Path, count: int) -> list[Sample]:
 def read_episodes(folder: Path) -> dict[str, list[Sample]]:
     """Return the episodes to show for a run, by heading. A run without an environment has none.
 
-    They are the same few tasks in the first and the last evaluation, or else a few from the last step.
+    These are episodes of the same few dataset rows in the first and the last evaluation. A run without
+    evaluations shows a few from its last training step.
     """
     last_eval = read_last_rows(folder / EVAL_SAMPLES, 1)
     last = last_eval or read_last_rows(folder / SAMPLES, 1)
@@ -192,7 +193,10 @@ def read_episodes(folder: Path) -> dict[str, list[Sample]]:
 
 
 def _read_first_tasks(file: IO[bytes], size: int, step: int) -> list[Sample]:
-    """Return one episode of each of a step's first tasks. The file is sorted by step, so this bisects it."""
+    """Return one episode for each of the first few dataset rows that `file` logs at `step`.
+
+    The file is sorted by step, so the step is found by binary search.
+    """
 
     def step_at(offset: int) -> int:
         return next((row["step"] for row in _read_rows_from(file, offset)), step)

@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 from padless.report.comparison import VariedSetting, compares_speed, group_runs
 
 COLOURS = ["#2a6fdb", "#e8710a", "#12a078", "#c43d8b", "#7a56d1", "#b08d00", "#22a3c4", "#d43a35", "#5b6675"]
-# For a numeric setting: from cold to hot, with nothing too pale for a white page.
+# The line colours for a numeric setting, from blue (low) to orange (high). None is too pale for a white page.
 RAMP = LinearSegmentedColormap.from_list("ramp", ["#35b3d9", "#2a55d0", "#8a2bb8", "#dc2f55", "#f29a0c"])
 DASHES = ["none", "7 4", "2 3", "10 3 2 3"]
 
@@ -37,7 +37,10 @@ class RunStyle:
 
 
 def run_styles(num_runs: int, settings: list[VariedSetting], best: list[int]) -> list[RunStyle]:
-    """Return a style for each run. Colour shows one varied setting, and dashes show the others."""
+    """Return each run's line colour and dash pattern.
+
+    The colour encodes one of the settings in which the runs differ, and the dashes encode the others.
+    """
     if settings and settings[0].key != "recipe":
         coloured = max(settings, key=_colour_priority)
     else:  # the runs do not form a grid, so each gets its own colour
@@ -59,7 +62,7 @@ def run_styles(num_runs: int, settings: list[VariedSetting], best: list[int]) ->
 
 
 def _colour_priority(setting: VariedSetting) -> tuple[bool, bool, bool, int]:
-    """Return a sort key. The setting with the highest one is shown by colour."""
+    """Return a sort key for choosing which setting to encode by line colour. The highest is chosen."""
     dashes_suffice = max(Counter(setting.indices).values()) <= len(DASHES)
     return not setting.is_seed, dashes_suffice, setting.is_numeric, max(setting.indices)
 
@@ -74,7 +77,10 @@ class Axis:
     log: bool = False
 
     def position(self, value: float) -> float:
-        """Map a value to 0..100. One far below a log axis, or not positive, lands just off the chart."""
+        """Return a value's position along the axis, as a percentage of its length.
+
+        On a log axis, a value that is far too small or not positive is placed just outside the chart.
+        """
         if not self.log:
             return 100 * (value - self.low) / (self.high - self.low)
         return max(100 * math.log(value / self.low, self.high / self.low), -5) if value > 0 else -5

@@ -1,4 +1,4 @@
-"""The types that the self-test's checks share, and the comparison of tensors with the oracle's."""
+"""The types that the self-test's checks share, and their comparison with the reference implementation."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -28,16 +28,20 @@ class CheckSkipped(Exception):
 def compare_with_oracle(
     actual: Tensors, oracle: Callable[[Any], Tensors], model: Any, dtype: torch.dtype
 ) -> Measurements:
-    """Raise `CheckFailed` unless `actual` equals `oracle(model)` up to rounding in `dtype`."""
+    """Raise `CheckFailed` unless `actual` equals `oracle(model)` up to rounding in `dtype`.
+
+    `oracle` is a function that computes the expected tensors with the reference implementation.
+    """
     return compare_tensors(actual, *reference_and_tolerance(oracle, model, dtype))
 
 
 def reference_and_tolerance(
     oracle: Callable[[Any], Tensors], model: Any, dtype: torch.dtype
 ) -> tuple[Tensors, float]:
-    """Return `oracle(model)` in fp32 on the CPU, and the relative error to allow for a run in `dtype`.
+    """Return the expected tensors, `oracle(model)`, and the relative error to allow in `dtype`.
 
-    For bf16, the tolerance comes from the error that the oracle itself makes with bf16 weights.
+    `oracle` runs the reference implementation, in fp32 on the CPU. For bf16, the tolerance is a multiple of
+    the error that the reference itself makes with bf16 weights.
     """
     expected, limit = oracle(model), FP32_TOLERANCE
     if dtype != torch.float32:
@@ -49,7 +53,7 @@ def reference_and_tolerance(
 
 
 def compare_tensors(actual: Tensors, expected: Tensors, limit: float) -> Measurements:
-    """Raise `CheckFailed` if any tensor's relative error exceeds `limit`. Otherwise return the largest."""
+    """Return the largest relative error of any tensor, or raise `CheckFailed` if it exceeds `limit`."""
     return require_small_error(*_largest_error(actual, expected), limit)
 
 

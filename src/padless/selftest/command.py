@@ -39,7 +39,7 @@ PACKAGES = ("padless", "torch", "transformers", "accelerate", "peft")
 
 
 def selftest(only: list[str] | None, precision: str, out: Path) -> bool:
-    """Run the sections in `only`, or all of them, and return whether no check failed.
+    """Run the groups of checks named in `only`, or all of them, and return whether no check failed.
 
     The report is written to `out` after each check, so that a crash loses no earlier result.
     """
@@ -97,7 +97,10 @@ def _run_check(check: Callable[[], Measurements]) -> Measurements:
 
 
 def _redact_folders(text: str) -> str:
-    """Remove the folders from paths. The report is meant to be shared, and a path can name its owner."""
+    """Replace the folders in absolute paths with `...`.
+
+    The report is meant to be shared, and a path can contain a user's name.
+    """
     return re.sub(r"(?<![\w.])/(?:[^/\n\"']+/)+", ".../", text.strip())
 
 

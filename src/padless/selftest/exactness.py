@@ -1,4 +1,7 @@
-"""The self-test's sections `kernels`, `layouts` and `compiled`, which compare results with a reference."""
+"""The self-test's `kernels`, `layouts` and `compiled` checks.
+
+They compare outputs and gradients with those of a plain reference implementation.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -43,7 +46,8 @@ from padless.selftest.models import (
 
 RECURRENT_FIRST: dict[str, Any] = {"layer_types": ["linear_attention", "full_attention"]}
 DENSE_GRANITE = {"num_local_experts": 0, "shared_intermediate_size": 192}
-# By model type: its config, and the fast paths that the start-up checks are expected to reject for it.
+# For each model type to test: its config settings, and the kernels that a run's start-up checks are expected
+# to reject for it.
 MODELS: dict[str, tuple[dict[str, Any], set[str]]] = {
     "qwen3": ({"head_dim": 128, "tie_word_embeddings": True}, set()),
     "mistral": ({"sliding_window": 100}, {FLASH}),
@@ -96,13 +100,18 @@ def kernel_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
 
 
 def layout_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
-    """For each model, yield checks of its start-up, of its gradients in each layout, and of its decoder."""
+    """For each test model, yield checks of its kernel selection, its gradients and its generation.
+
+    The gradients are checked under each `padding` setting, or for a hybrid model under `shared_prefix` only.
+    """
     for name, (settings, expected_rejections) in MODELS.items():
         model = random_model(name, **SMALL | settings)
-        # These run inside the first check that needs them, so that an error is reported as its failure.
+        # The model and the reference gradients are built lazily, by the first check that needs them, so that
+        # an error in building them is reported as that check's failure.
         prepare = cache(partial(PreparedModel, model, ranks, dtype))
         reference = cache(partial(reference_and_tolerance, _oracle_gradients, model, dtype))
-        # For a hybrid, the other layouts run transformers' own code or a special case of this layout's.
+        # A hybrid model is checked only in `shared_prefix`. `packed` is a special case of that, and the
+        # padded layouts run transformers' own code.
         layouts = ("shared_prefix",) if "layer_types" in settings else LAYOUTS
 
         yield f"{name}, start-up", partial(_check_start_up, prepare, expected_rejections)
@@ -125,7 +134,11 @@ def compiled_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
 
 
 def _try_compile(model: Any, ranks: Ranks, dtype: torch.dtype) -> PreparedModel | str:
-    """Return the compiled model, or the reason why compiling failed. Unlike an exception, that is cached."""
+    """Return the compiled model, or a string that says why compiling failed.
+
+    The reason is returned and not raised so that `functools.cache` keeps it, and compiling is tried only
+    once.
+    """
     prepared = PreparedModel(model, ranks, dtype)
     return failure_reason(prepared.compile) or prepared
 
@@ -148,7 +161,10 @@ def _check_compiled_gradients(prepare: Prepare, reference: Reference) -> Measure
 
 
 def _check_scoring_matches_training(prepare: Prepare) -> Measurements:
-    """Check that scoring and training give the same log-probs, or GSPO would clip on rounding alone."""
+    """Check that the compiled model gives the same log-probs with and without gradients.
+
+    Otherwise rounding alone would push GSPO's importance ratio outside its clip range.
+    """
 
     def loss(logprobs: torch.Tensor, scores: torch.Tensor) -> Loss:
         return Loss(logprobs.sum(), {"gap": Mean.of((logprobs - scores).abs(), scores != 0)})
@@ -161,7 +177,7 @@ def _check_scoring_matches_training(prepare: Prepare) -> Measurements:
 
 
 def _check_start_up(prepare: Prepare, expected: set[str]) -> Measurements:
-    """Check that the start-up checks rejected no fast path besides the `expected` ones."""
+    """Check that a run's start-up would reject no optimised kernel or layout besides the `expected` ones."""
     prepared = prepare()
     expected = expected | {KERNEL_PACKAGES}  # those packages are optional
     if prepared.weights.dtype != torch.bfloat16:
@@ -173,7 +189,10 @@ def _check_start_up(prepare: Prepare, expected: set[str]) -> Measurements:
 
 
 def _test_batch() -> Batch:
-    """Return three groups of sequences, which need several microbatches. Two prompts share a prefix."""
+    """Return three prompts with three responses each, too many tokens for one microbatch.
+
+    Two of the prompts share a prefix.
+    """
     draw = partial(random_tokens, np.random.default_rng(0))
     prefix = draw(40)
     prompts = [np.append(prefix, draw(230)), np.append(prefix, draw(7)), draw(1)]
@@ -185,7 +204,7 @@ def _oracle_gradients(model: Any) -> Tensors:
 
 
 def _check_gradients(prepare: Prepare, reference: Reference, layout: str, budget: int = 900) -> Measurements:
-    """Compare the gradients of one SFT update in the layout with the oracle's."""
+    """Compare the gradients of one SFT update under `padding=layout` with the reference implementation's."""
     batch, prepared = _test_batch(), prepare()
     learner = prepared.learner(Planner(layout, max_tokens=budget))
     update = learner.update(batch, sft_loss, weights=token_weights(batch.loss_mask))
@@ -196,9 +215,10 @@ def _check_gradients(prepare: Prepare, reference: Reference, layout: str, budget
 
 
 def _check_decoder(prepare: Prepare, model: Any) -> Measurements:
-    """Compare the log-probs of sampled tokens with the oracle's.
+    """Compare the log-probs that the built-in engine samples with the reference implementation's.
 
-    Replies end at many lengths and get a second turn, and the KV cache is too small to hold them all at once.
+    To exercise the engine, replies end at different lengths and get a second chat turn, and the KV cache is
+    too small to hold them all at once.
     """
     draw, prepared = partial(random_tokens, np.random.default_rng(0)), prepare()
     engine = prepared.engine(prepared.decoder, stop_ids=range(8), cache_gib=0.002)

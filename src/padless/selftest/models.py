@@ -54,7 +54,7 @@ def random_model(model_type: str, **settings: Any) -> Any:
 
 @dataclass(frozen=True)
 class _NullDetokenizer:
-    """Gives an engine its stop tokens, for a model that has no tokenizer."""
+    """A detokenizer for a model without a tokenizer. It holds the stop ids, and decodes everything to ""."""
 
     stop_ids: frozenset[int]
 
@@ -63,7 +63,7 @@ class _NullDetokenizer:
 
 
 class PreparedModel:
-    """A copy of a model on the device, with the kernels, layout and decoder that a run would select."""
+    """A copy of a model on the device, set up for training and generation as a real run would set it up."""
 
     def __init__(self, model: Any, ranks: Ranks, dtype: torch.dtype) -> None:
         self.checks, policy = FastPathChecks(ranks), Policy(copy.deepcopy(model), None)
@@ -74,7 +74,7 @@ class PreparedModel:
         self.optimizer = Optimizer(self.weights, OptimizerConfig(lr=0.0, beta1=0.0), max_grad_norm=None)
 
     def compile(self) -> None:
-        """Compile the model. If the start-up check rejects that, raise `Unsupported` and stay eager."""
+        """Compile the model. If it then differs from eager mode, undo that and raise `Unsupported`."""
         module = self.weights.module
         module.compiler = Compiler(module)
         try:

@@ -71,7 +71,7 @@ def kto(
     good: float,
     bad: float,
 ) -> Tensor:
-    """Return the KTO loss. `good` and `bad` weigh desirable and undesirable examples.
+    """Return the KTO loss. `good` and `bad` are the weights of desirable and undesirable examples.
 
     `others` pairs each prompt with another example's completion, to estimate the KL baseline.
     """

@@ -1,6 +1,7 @@
-"""The self-test's sections `recipes` and `sharding`.
+"""The self-test's `recipes` and `sharding` checks.
 
-Each check runs one step of a recipe, and compares its checkpoint and saved model with the oracle.
+Each runs one step of a recipe, and compares its checkpoint and saved model with the reference implementation
+in `oracle.py`.
 """
 
 import io
@@ -45,7 +46,8 @@ PROMPTS = [f"{'Count the sheep, one by one. ' * n}How many are there?" for n in 
 ROWS = [
     {"prompt": p, "chosen": f"There are {len(p)}.", "rejected": p[: 4 + 9 * n]} for n, p in enumerate(PROMPTS)
 ]
-# This reward also records what was sampled, so that the oracle can compute the same loss.
+# The source of a reward function that also logs each completion, so that the reference implementation can
+# compute the loss on the same samples.
 REWARD = """
 import json, pathlib
 
@@ -81,9 +83,10 @@ def recipe_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
 
 
 def sharding_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
-    """Yield checks of PPO under FSDP. PPO covers the most, since it has three models and generates.
+    """Yield checks of one PPO step under FSDP.
 
-    A single GPU cannot run two ranks, so there only CPU offload makes a run use FSDP.
+    PPO exercises the most code, since it has a policy, a reference model and a critic, and it generates. Two
+    ranks cannot share a GPU, so with a single GPU only the check with CPU offload runs.
     """
     if ranks.device.type == "cpu" or torch.cuda.device_count() > 1:
         yield "ppo, FSDP on 2 ranks", partial(_check_recipe, "ppo", dtype, nproc=2)
@@ -92,7 +95,10 @@ def sharding_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
 
 
 def _check_recipe(recipe: str, dtype: torch.dtype, extra: str = "", nproc: int = 0) -> Measurements:
-    """Run one step of the recipe, on `nproc` launched ranks or in this process, and check its outputs."""
+    """Run one step of the recipe, and compare its outputs with the reference implementation.
+
+    It runs on `nproc` new processes, or in this one if `nproc` is 0. `extra` holds more config overrides.
+    """
     model, tokenizer = random_model("qwen3", **SMALL, tie_word_embeddings=True), _byte_tokenizer()
     with tempfile.TemporaryDirectory() as temporary:
         folder, run = Path(temporary), Path(temporary, "run")
@@ -165,7 +171,7 @@ def _byte_tokenizer() -> Any:
 
 
 def _trained_sequences(recipe: str, tokenizer: Any, sampled: Path) -> tuple[list[Sequence], list[float]]:
-    """Return the sequences that the step trained on, grouped by prompt, and their rewards if it sampled."""
+    """Return the step's training sequences in order of prompt, and their rewards, which are 0 outside RL."""
     if sampled.exists():
         samples = sorted(map(json.loads, sampled.read_bytes().splitlines()))
     else:
@@ -181,9 +187,10 @@ def _trained_sequences(recipe: str, tokenizer: Any, sampled: Path) -> tuple[list
 def _expected_moments(
     recipe: str, sequences: list[Sequence], rewards: list[float], checkpoint: Tensors, model: Any
 ) -> Tensors:
-    """Return the oracle's gradients, under the keys that Adam's first moments have in the checkpoint.
+    """Return the reference implementation's gradients, named as the checkpoint names Adam's `exp_avg`.
 
-    In the first step the policy is its own reference model, and nothing is clipped.
+    The run has beta1 = 0, so the two must be equal. In the first step the policy equals its reference model,
+    and nothing is clipped.
     """
     expected = {}
     if recipe == "sft":
@@ -224,7 +231,10 @@ def _grpo_loss(model: Any, sequences: list[Sequence], rewards: list[float]) -> t
 def _ppo_losses(
     model: Any, sequences: list[Sequence], rewards: list[float], checkpoint: Tensors
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the policy and value losses. The critic's learning rate is 0, so its head is unchanged."""
+    """Return PPO's policy loss and value loss, computed by the reference implementation.
+
+    The value head is read from `checkpoint`. The critic's learning rate is 0, so the step has not changed it.
+    """
     logprobs = [oracle.logprobs(model, sequence) for sequence in sequences]
     old_logprobs = [row.detach() for row in logprobs]
     weight, bias = checkpoint["critic/weight/value_weight"], checkpoint["critic/weight/value_bias"]

@@ -1,4 +1,4 @@
-"""The self-test's section `speed`: times the layouts and the decoders on a model sized for the device."""
+"""The self-test's `speed` checks: they time training and generation on a model sized for the device."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -37,7 +37,7 @@ MATMUL_SIZE = {"cpu": 1024, "cuda": 4096}
 
 
 def speed_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
-    # Built by the first check that runs, so that an error in it is reported as that check's failure.
+    # The benchmark is built lazily, so that an error in building it is reported as the first check's failure.
     benchmark = cache(partial(SpeedBenchmark, ranks, dtype))
     yield "set-up", lambda: benchmark().setup
     for recipe, group_size in (("SFT", 1), ("DPO", 2), ("GRPO", GROUP_SIZE)):
@@ -53,7 +53,7 @@ def speed_checks(ranks: Ranks, dtype: torch.dtype) -> Section:
 
 
 class SpeedBenchmark:
-    """A model and a batch size chosen from the device's matmul rate, with a method for each timing."""
+    """Times training and generation, with a model and a batch that are sized by the device's matmul speed."""
 
     def __init__(self, ranks: Ranks, dtype: torch.dtype) -> None:
         self.device, self.on_gpu = ranks.device, ranks.device.type == "cuda"
@@ -63,7 +63,8 @@ class SpeedBenchmark:
         large = self.on_gpu and flops > 3e12 and free_gpu_memory(self.device) > 13 * GIB
         shape = "Qwen3-0.6B" if large else "small"
         model = random_model("qwen3", **dict(zip(SIZES + HEADS, SHAPES[shape])), tie_word_embeddings=True)
-        # Enough groups of about 3,000 tokens for a one-second update at a third of the matmul rate.
+        # Use enough groups (8 sequences, about 3,000 tokens) for an update to take a second, at a third of
+        # the device's matmul speed.
         self.num_groups = int(np.clip(flops / 3 / (6 * model.num_parameters() * 3000), 1, 16 if large else 2))
         self.num_rows = self.num_groups * GROUP_SIZE
         self.new_tokens = 128 if large else 32
@@ -76,7 +77,10 @@ class SpeedBenchmark:
         self.setup = {"matmul_tflops": flops / 1e12, "model": shape, "rows": self.num_rows, "budget": budget}
 
     def time_layouts(self, group_size: int) -> Measurements:
-        """Time an update in each layout, on prompts of 50 to 250 tokens with `group_size` replies each."""
+        """Time one update under each `padding` setting.
+
+        The batch has prompts of 50 to 250 tokens, with `group_size` replies each.
+        """
         rng = np.random.default_rng(0)
         prompts = [random_tokens(rng, rng.integers(50, 250)) for _ in range(self.num_rows // group_size)]
 
@@ -90,9 +94,10 @@ class SpeedBenchmark:
         }
 
     def time_prefix_sharing(self) -> Measurements:
-        """Time `shared_prefix` against `packed` on short common prefixes.
+        """Time an update with `padding=shared_prefix` against `packed`, on short common prefixes.
 
-        This shows the length from which sharing repays its copies, which the planner only estimates.
+        Sharing a prefix saves compute but adds copies. This measures the prefix length at which it starts to
+        pay, which a run only estimates.
         """
         rng, speedups = np.random.default_rng(0), {}
         always_share = replace(self.planner, layout="shared_prefix", sharing_costs=False)
@@ -105,9 +110,10 @@ class SpeedBenchmark:
         return speedups
 
     def time_decoders(self) -> Measurements:
-        """Time the selected decoder, that decoder without each of its kernels, and the plain decoder.
+        """Return generation's tokens per second with the decoding implementation that a run selects.
 
-        The times include capturing CUDA graphs.
+        For comparison it is also timed with each optimisation (FlashAttention, CUDA graphs) turned off, as is
+        the plain fallback. The times include capturing CUDA graphs.
         """
         rng, chosen = np.random.default_rng(0), self.model.decoder
         prompts = [random_tokens(rng, length) for length in rng.integers(50, 250, self.num_groups)]
@@ -124,7 +130,10 @@ class SpeedBenchmark:
         return {f"{name}, tokens/s": num_tokens / seconds for name, seconds in self._time(jobs).items()}
 
     def measure_memory(self) -> Measurements:
-        """Compare the estimate behind the default token budget with the peak of two full microbatches."""
+        """Return the estimated and the measured peak GPU memory of an update with two full microbatches.
+
+        The estimate is the one that sets the default of `microbatch.max_tokens`.
+        """
         full = next(fullest_microbatches(self.planner, longest=256, max_rows=self.num_rows, unit_size=1))
         num_tokens = len(full) * full.longest
         torch.cuda.reset_peak_memory_stats()
@@ -168,7 +177,10 @@ class SpeedBenchmark:
         }
 
     def _equal_length_batch(self) -> Batch:
-        """Return rows of equal length. On an H100 they are 16 of 1,024 tokens, as in `gpu_cost.py`."""
+        """Return random sequences of equal length.
+
+        On an H100 there are 16, of 1,024 tokens each, as in `benchmarks/gpu_cost.py`.
+        """
         rng, length = np.random.default_rng(0), 8 * self.new_tokens
         num_rows = min(16, 2 * self.num_groups)
         return Batch.of([Sequence(random_tokens(rng, length), 1)] for _ in range(num_rows))
@@ -180,7 +192,10 @@ class SpeedBenchmark:
         self.model.learner(planner).update(batch, sft_loss, weights=token_weights(batch.loss_mask))
 
     def _time(self, jobs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-        """Return each job's median seconds after a warm-up. Jobs take turns, so drift affects all alike."""
+        """Return the median seconds of each function in `jobs`, after one warm-up call.
+
+        The functions are called in rotation, so that a drift in the machine's speed affects all alike.
+        """
         times: dict[str, list[float]] = {name: [] for name in jobs}
         for round_index in range(1 + ROUNDS):
             if round_index >= 2 and sum(map(sum, times.values())) >= TIME_BUDGET_SECONDS:

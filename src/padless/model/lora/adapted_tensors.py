@@ -1,7 +1,7 @@
-"""Lists a live model's tensors under their original names, each with its LoRA adapters and token rows.
+"""Lists the tensors of a model in training under their names without LoRA, each with its adapters.
 
-A weight sync uses this to read merged weights while training goes on. `merge.py` cannot serve there, since it
-needs an unsharded model and changes it in place.
+Sending weights to vLLM uses this to merge one tensor at a time while training goes on. `merge.py` cannot do
+that, since it needs an unsharded model and changes it in place.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from padless.model.lora.nf4 import Nf4Linear
 
 @dataclass(frozen=True)
 class AdaptedTensor:
-    """One tensor of the base model, with everything that training adds to it."""
+    """One tensor of the base model, with the LoRA adapters and trained embedding rows that add to it."""
 
     name: str
     tensor: Tensor
@@ -26,15 +26,15 @@ class AdaptedTensor:
 
     @property
     def parts(self) -> list[Tensor]:
-        """The tensors that `merged` reads: the base tensor, the LoRA factors and the token rows."""
+        """The tensors that `merged` reads: the base tensor, LoRA's A and B, and trained embedding rows."""
         added = [factor for adapter in self.adapters for factor in lora_factors(adapter).values()]
         return [self.tensor, *added, *([self.rows.delta] if self.rows else [])]
 
     @torch.no_grad()
     def merged(self, unshard: Callable[[Tensor], Tensor]) -> Tensor:
-        """Return the tensor with its adapters added in fp32 and rounded once. The model is not changed.
+        """Return the base tensor plus its adapters, summed in fp32 and cast back.
 
-        `unshard` must return the full value of each of `parts`.
+        The model is not changed. `unshard` must return the full value of each tensor in `self.parts`.
         """
         if layer := self.nf4_layer:
             total, dtype = layer.nf4.dequantize(torch.float32), layer.nf4.dtype

@@ -1,8 +1,9 @@
 """Adds LoRA adapters to a model through peft, and switches them off for the reference model.
 
-peft adapts a linear layer by wrapping it. But the experts of a mixture are stacked in 3D parameters, and its
-router is rarely a linear layer, so those must go in peft's `target_parameters`. peft does that by itself for
-only some model families, so this module resolves `lora.target_modules`, and runs those parameters' adapters.
+peft adapts a linear layer by wrapping it. But an MoE's experts are stacked in 3D parameters, and its router
+is rarely a linear layer, so those must be listed in peft's `target_parameters`. peft does that by itself for
+only some model families. So this module resolves `lora.target_modules` itself, and supplies the forward pass
+for the adapters of those parameters.
 """
 
 import math
@@ -30,7 +31,8 @@ ALL_LINEAR = "all-linear"
 MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 # Linear layers whose weight the model reads without calling them, so that a wrapper would never run.
 NEVER_CALLED = r".*\.(dt_proj|router\.classifier|\w+_adapter_list\.\d+\.[01])"
-# Subclasses of `nn.Linear` whose output peft's wrapper cannot add to: a tuple, or one matmul for each group.
+# Class-name suffixes of `nn.Linear` subclasses that peft cannot wrap, because they return a tuple or do a
+# grouped matmul.
 NOT_PLAIN = ("Router", "GroupedLinear")
 # The experts' gate and up projections are one tensor. Select it by its own name, or by naming both halves.
 FUSED = "gate_up_proj"
@@ -78,9 +80,9 @@ def adapted_fraction(model: nn.Module) -> float:
 
 @contextmanager
 def disable_adapters(module: nn.Module) -> Iterator[None]:
-    """Run the module without its adapters and token rows, which makes it the reference model.
+    """Run the module without its LoRA adapters and trained embedding rows, as the reference model.
 
-    peft's own switch would also flip `requires_grad`, on tensors that FSDP swaps out.
+    peft's own `disable_adapter` would also change `requires_grad`, on parameters that FSDP swaps in and out.
     """
     layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "_disable_adapters")]
     for layer in layers:
@@ -107,14 +109,14 @@ def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
         parameters = [name for name, is_moe in tensors.items() if lora.experts or not is_moe]
     else:
         named = [name for name in text_modules if _is_named(name, wanted)]
-        # Stacked experts are adapted as parameters, and not wrapped.
+        # Stacked MoE experts go in peft's `target_parameters`, so leave them out of `target_modules`.
         modules = [name for name in named if not type(text_modules[name]).__name__.endswith("Experts")]
         parameters = [name for name in tensors if _selects(wanted, name, by_alias=lora.experts)]
         _require_adaptable(model, text_modules, modules)
     if not tensors:  # short names keep `adapter_config.json` readable
         return _peft_default_targets(model, lora) if wanted != ALL_LINEAR else {"target_modules": modules}
     modules, parameters = (_not_trained_in_full(names, lora) for names in (modules, parameters))
-    # As in peft, two projections in one tensor get the rank of two.
+    # As in peft, a fused `gate_up_proj` gets twice the LoRA rank, since it holds two projections.
     fused = {re.escape(".".join(name.split(".")[-2:])) for name in parameters if name.endswith(FUSED)}
     return {
         "target_modules": [name for name in modules if f"{name}.weight" not in tensors],
@@ -125,7 +127,10 @@ def peft_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
 
 
 def _peft_default_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
-    """Pass `target_modules` to peft unresolved, excluding only the towers and layers that it cannot adapt."""
+    """Return `peft.LoraConfig` arguments that let peft resolve `target_modules` by itself.
+
+    They exclude only vision and audio encoders, and layers that peft cannot adapt.
+    """
     not_adapted = dict.fromkeys(MAMBA_TYPES, "out_proj") | {"llama4_text": "router"}
     skipped = lora.target_modules == ALL_LINEAR and not_adapted.get(model.config.model_type)
     excluded: list[str] | str | None = None
@@ -177,10 +182,10 @@ def _is_named(name: str, wanted: list[str] | str) -> bool:
 
 
 def _selects(wanted: list[str] | str, tensor: str, by_alias: bool) -> bool:
-    """Return whether `target_modules` selects a parameter, through the name of the module that owns it.
+    """Return whether `wanted`, the value of `target_modules`, selects the parameter named `tensor`.
 
-    With `by_alias`, the parameter's own name also selects it, as do `gate_proj` and `up_proj` together for a
-    fused one.
+    It does if it matches the module that owns the parameter. With `by_alias`, matching the parameter's own
+    name counts too, as does naming both `gate_proj` and `up_proj` for a fused `gate_up_proj`.
     """
     owner, _, key = tensor.rpartition(".")
     if _is_named(owner, wanted):
@@ -192,7 +197,10 @@ def _selects(wanted: list[str] | str, tensor: str, by_alias: bool) -> bool:
 
 
 def _not_trained_in_full(names: list[str], lora: LoraConfig) -> list[str]:
-    """Drop the names inside `modules_to_save`. peft would adapt them, and then not train their module."""
+    """Return the `names` that lie outside `lora.modules_to_save`.
+
+    If peft added an adapter inside such a module, it would no longer train that module in full.
+    """
     return [name for name in names if not any(f".{saved}." in f".{name}." for saved in lora.modules_to_save)]
 
 
@@ -236,7 +244,7 @@ def _require_adaptable(model: Any, modules: dict[str, nn.Module], names: list[st
 
 
 def replace_parameter_adapter_forward(model: nn.Module) -> None:
-    """Replace the forward pass of peft's wrappers of bare parameters: stacked experts, and routers.
+    """Replace the forward pass of peft's `ParamWrapper`, which adapts stacked experts and routers.
 
     The layer still runs on `weight + B @ A`. But peft's forward registers that sum as a parametrization on
     each call, which the compiler cannot trace. It also saves the sum for the backward pass, which is a second
@@ -248,13 +256,16 @@ def replace_parameter_adapter_forward(model: nn.Module) -> None:
 
 
 def disable_expert_recomputation(block: nn.Module) -> None:
-    """Stop recomputing the experts' adapted weights, in a block that is recomputed as a whole anyway."""
+    """Turn off the recomputation of the experts' LoRA-adapted weights in the block's backward pass.
+
+    Use it under activation checkpointing, which recomputes the entire block anyway.
+    """
     for wrapper in _wrappers(block):
         wrapper.forward = MethodType(_forward, wrapper)
 
 
 def adapted_parameters(module: nn.Module) -> list[Tensor]:
-    """Return the bare parameters in `module` that have an adapter."""
+    """Return the parameters that peft adapts through `target_parameters`: stacked experts and routers."""
     return [wrapper.get_param() for wrapper in _wrappers(module)]
 
 
@@ -289,7 +300,10 @@ def _run_adapted(layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _adapted_weight(wrapper: Any) -> Tensor:
-    """Return `weight + B @ A` in one batched matmul. `get_delta_weight` would allocate a second tensor."""
+    """Return `weight + B @ A` for a peft `ParamWrapper`.
+
+    For stacked experts this is one `baddbmm`, where peft's `get_delta_weight` would allocate a second tensor.
+    """
     weight, experts = wrapper.get_param(), wrapper.num_experts
     if experts == 1:
         return weight + wrapper.get_delta_weight("default")

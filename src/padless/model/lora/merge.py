@@ -17,11 +17,11 @@ from padless.model.patches import import_bitsandbytes
 from padless.model.source import explain_load_errors
 from padless.model.vocabulary import embedding_and_head, resize_vocabulary
 
-# Other initialisations, such as PiSSA's, also change the base's weights.
+# The values of peft's `init_lora_weights` that leave the base weights unchanged, unlike PiSSA, say.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 PREFIX = "base_model.model."  # starts every key in an adapter's file. The functions here add and remove it
-# The keys under which an adapter may store a full embedding or head, relative to that layer.
+# The names under which an adapter file may store a full embedding or LM head, relative to that layer.
 EMBEDDING_SUFFIXES = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
 
 
@@ -36,9 +36,10 @@ class AdapterChanges:
 
     @property
     def are_stacked(self) -> bool:
-        """Whether the last adapter alone cannot describe the changes.
+        """Whether an export must combine the changes into a new adapter, and not just save the last one.
 
-        That is so if several adapters were merged, or if a layer has both new token rows and an adapter.
+        That is so if several adapters were merged, or if a layer has both changed embedding rows and an
+        adapter.
         """
         return self.num_adapters > 1 or not self.rows.keys().isdisjoint({*self.factors, *self.full_modules})
 
@@ -107,7 +108,7 @@ def merge_peft_model(adapted: Any, changes: AdapterChanges) -> Any:
 
 
 def _require_plain_lora(name: str, config: Any, replaced: set[str]) -> None:
-    """Refuse an adapter that NF4 layers cannot take: anything but plain LoRA factors."""
+    """Raise a `UserError` unless the adapter is plain LoRA, the only kind that 4-bit layers support."""
     is_plain = config.peft_type == "LORA" and config.init_lora_weights in _PLAIN_INITS
     if replaced or not is_plain or config.use_dora or config.lora_bias or config.bias != "none":
         raise _not_plain_error(f"the adapter {name}")
@@ -131,7 +132,7 @@ def _attach_to_nf4_layers(model: Any, changes: AdapterChanges) -> None:
 
 
 def _record_changes(model: Any, config: Any, changes: AdapterChanges) -> None:
-    """Record each of the model's peft layers in `changes`, as LoRA factors, token rows or a full module."""
+    """Record in `changes` what each peft layer changes: LoRA matrices, embedding rows or a full module."""
     from peft.tuners import lora
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
@@ -172,7 +173,8 @@ def _require_matching_keys(name: str, unexpected: list[str], missing: list[str])
 def _restrict_to_text(part: TextPart, config: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Rename a multimodal adapter's tensors, and its `config` in place, to fit the text-only model.
 
-    The towers' tensors are dropped. `checkpoints/export_adapter.py` merges those at export.
+    The tensors of vision and audio encoders are dropped. `checkpoints/export_adapter.py` merges those at
+    export.
     """
     from peft.tuners.tuners_utils import check_target_module_exists
 
@@ -194,7 +196,10 @@ def _restrict_to_text(part: TextPart, config: Any, tensors: dict[str, Tensor]) -
 
 @torch.no_grad()
 def _fit_vocabulary(model: Any, config: Any, tensors: dict[str, Tensor]) -> int:
-    """Resize the vocabulary to the adapter's. Return the number of new rows, which are NaN until loaded."""
+    """Resize the model's vocabulary to the adapter's, and return the number of tokens added.
+
+    Their embedding rows are NaN until the adapter's tensors are loaded.
+    """
     keys = [f"{name}.{suffix}" for name in embedding_and_head(model) for suffix in EMBEDDING_SUFFIXES]
     stored_sizes = [len(tensors[key]) for key in keys if key in tensors]
     old_size = len(model.get_input_embeddings().weight)
@@ -251,11 +256,12 @@ def load_adapter_tensors(peft_model: Any, tensors: dict[str, Tensor]) -> tuple[l
 
 
 def keys_for_peft(model: Any, config: Any, names: Collection[str]) -> dict[str, str]:
-    """Map each tensor name to a key that peft loads under that name. Names with no such key are left out.
+    """Map each of `names` to the name that an adapter file must use for peft to load it correctly.
 
-    As it loads an adapter, peft applies transformers' renamings for the family's checkpoints, and some of
-    those also match a name that is already right. For example, Laguna's `shared_expert.` matches
-    `shared_experts`, so peft silently drops those adapters, even from a file that it wrote itself.
+    Names for which nothing works are left out. This is needed because peft applies transformers' checkpoint
+    renaming rules as it loads an adapter, and some rules also match a name that is already right. For
+    example, Laguna's `shared_expert.` matches `shared_experts`, so peft silently drops those adapters, even
+    from a file that it wrote itself.
     """
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
@@ -276,7 +282,7 @@ def keys_for_peft(model: Any, config: Any, names: Collection[str]) -> dict[str, 
 
 
 def _names_after_loading(model: Any, config: Any, keys: Iterable[str]) -> set[str]:
-    """Return the tensor names that peft would convert these keys to."""
+    """Return the names that peft would give to an adapter file's tensors `keys` as it loads them."""
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
     tensors = {PREFIX + key: torch.empty(0, 0) for key in keys}

@@ -1,8 +1,9 @@
 """Frozen linear layers in 4-bit NormalFloat (NF4), as in QLoRA (Dettmers et al. 2023, arXiv 2305.14314).
 
-bitsandbytes quantises and dequantises the weights, and torch does the matmul. bitsandbytes' own layers choose
-a kernel by the number of rows, and on some CPUs go through bf16 when no gradient is needed, so the batch's
-layout would change their result. This module also converts whole models to and from NF4.
+bitsandbytes quantises and dequantises the weights, and torch does the matmul. bitsandbytes' own layers are
+not used, because their result depends on how tokens are batched: they choose a kernel by the number of
+tokens, and on some CPUs go through bf16 when no gradient is needed. This module also converts whole models to
+and from NF4.
 """
 
 import math
@@ -33,7 +34,10 @@ NEVER_QUANTIZED = {"gate", "router", "shared_expert_gate", "dt_proj", "weights_p
 
 @dataclass(frozen=True, eq=False)
 class Nf4Weight:
-    """A weight matrix in NF4. It is no parameter or buffer, so nothing casts, shards, copies or saves it."""
+    """A weight matrix in 4-bit NormalFloat (NF4).
+
+    It is neither a parameter nor a buffer, so torch and FSDP do not cast, shard, copy or save it.
+    """
 
     packed: Tensor  # uint8 [weights / 2], the first weight of each pair in the high bits
     scales: Tensor  # fp32 [blocks]
@@ -76,7 +80,10 @@ class Nf4Weight:
         return replace(self, packed=packed, scales=scales, levels=levels, factors=tuple(factors), dtype=dtype)
 
     def with_adapter(self, down: Tensor, up: Tensor) -> "Nf4Weight":
-        """Return this weight plus `up @ down`, kept as factors because quantising would round them away."""
+        """Return this weight with the LoRA update `up @ down` attached.
+
+        The two matrices are kept separately in fp32, because quantising the sum would round the update away.
+        """
         if self.factors:
             down, up = torch.cat([self.factors[0], down]), torch.cat([self.factors[1], up], 1)
         return replace(self, factors=(down.float(), up.float()))
@@ -88,7 +95,10 @@ class Nf4Weight:
         return QuantState(self.scales, torch.Size(shape), self.levels, self.block, "nf4", dtype)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        """Return the `[outputs, inputs]` matrix: each level times its block's scale in fp32, rounded once."""
+        """Return the dequantised `[outputs, inputs]` matrix, with any attached LoRA update added.
+
+        It is computed in fp32, and cast to `dtype` at the end.
+        """
         unpack = self._dequantize_with_kernel if self.use_kernel else self._dequantize_with_torch
         flat = unpack(torch.float32 if self.factors else dtype)
         weight = flat[: self.shape[0] * self.shape[1]].view(self.shape)
@@ -244,7 +254,8 @@ def convert_bitsandbytes_layers(model: Any, source: ModelConfig) -> None:
             is_head = layer is model.get_output_embeddings()  # the fused head reads its weight for each chunk
             model.set_submodule(path, _dequantize_layer(converted) if is_head else converted)
     model.hf_quantizer.remove_quantization_config(model)
-    # With these, peft would expect bitsandbytes' layers, and transformers 5.17 would fail to save the model.
+    # If these attributes stayed, peft would expect bitsandbytes' layers, and transformers 5.17 would fail to
+    # save the model.
     for mark in ("is_loaded_in_4bit", "hf_device_map", "_weight_conversions"):
         vars(model).pop(mark, None)
     if not all(parameter.is_floating_point() for parameter in model.parameters()):
@@ -266,13 +277,20 @@ def dequantize_model(model: Any) -> Any:
 
 
 def packed_tensors(layer: Nf4Linear, key: str, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Return an NF4 layer's tensors as transformers stores them under `key`, so it loads the same bits."""
+    """Return an NF4 layer's packed weight and quantisation state, named as transformers stores them.
+
+    `key` is the weight's name in the file.
+    """
     state = layer.nf4.quant_state(layer.nf4.shape, dtype).as_dict(packed=True)
     return {key: layer.nf4.packed[:, None]} | {f"{key}.{part}": t.clone() for part, t in state.items()}
 
 
 def build_quantization_config(model: Any, part: TextPart | None) -> dict[str, Any]:
-    """Return the `quantization_config` for `config.json`, with unquantised layers under all their names."""
+    """Return the `quantization_config` for the `config.json` of a model with NF4 layers.
+
+    For a multimodal model, it lists each unquantised layer by its name in both the text-only and the full
+    model.
+    """
     skipped = set(_linear_layers(model))
     if part:
         skipped |= set(map(part.to_full_name, skipped))

@@ -1,8 +1,8 @@
-"""Trains single tokens' rows of the embedding and the LM head beside LoRA (`lora.tokens`).
+"""Trains the embedding and LM-head rows of a few tokens along with LoRA (`lora.tokens`).
 
-Tokens that pretraining never saw, such as a chat template's, have nearly equal rows, which no change to the
-blocks can tell apart. peft's `trainable_token_indices` would copy the whole table in every pass, so padless
-uses that format only for exports.
+Tokens that pretraining never saw, such as a chat template's, have nearly equal rows, so LoRA on the blocks
+cannot learn to tell them apart. peft's `trainable_token_indices` would copy the whole embedding table in
+every forward pass, so padless uses that format only for exports.
 """
 
 from collections.abc import Iterable
@@ -16,14 +16,17 @@ from padless.chat.tokenizer import ChatTokenizer
 from padless.config import LoraConfig
 from padless.errors import UserError
 
-# A row this close to another counts as untrained, as a fraction of the median row's norm.
-# SmolLM2-135M's <|im_end|> is at 0.015 in the base model, and at 0.15 once tuned.
+# A token counts as untrained if its embedding row is this close to another token's, as a fraction of the
+# median row norm. For SmolLM2-135M's <|im_end|> that is 0.015 in the base model, and 0.15 once tuned.
 UNTRAINED_DISTANCE = 0.1
 CHUNK = 8192  # rows converted to fp32 at a time
 
 
 class TokenRows(nn.Module):
-    """A trainable `[len(ids), width]` offset to the rows `ids`. Its layer holds it as `token_rows`."""
+    """A trainable `[len(ids), width]` offset to the embedding or LM-head rows of the tokens `ids`.
+
+    It is attached to that layer as the submodule `token_rows`.
+    """
 
     ids: Tensor
 
@@ -35,7 +38,7 @@ class TokenRows(nn.Module):
 
 
 def active_rows(layer: nn.Module) -> TokenRows | None:
-    """Return a layer's `TokenRows`, or None if it has none or adapters are disabled."""
+    """Return the trainable row offsets of an embedding or LM head, or None if it has none enabled."""
     rows = getattr(layer, "token_rows", None)
     return None if rows is None or rows._disable_adapters else rows
 
@@ -43,7 +46,8 @@ def active_rows(layer: nn.Module) -> TokenRows | None:
 def tokens_to_train(lora: LoraConfig, model: Any, chat: ChatTokenizer) -> list[int]:
     """Resolve `lora.tokens` to token ids.
 
-    `auto` gives the chat template's untrained tokens, but only if the model needs one of them to end a reply.
+    `auto` gives the chat template's tokens that pretraining left untrained, but only if one of them is a stop
+    token. Otherwise it gives none.
     """
     if lora.tokens != "auto":
         vocabulary, size = chat.tokenizer.get_vocab(), len(model.get_input_embeddings().weight)
@@ -61,7 +65,10 @@ def tokens_to_train(lora: LoraConfig, model: Any, chat: ChatTokenizer) -> list[i
 
 @torch.no_grad()
 def find_untrained_tokens(table: Tensor, ids: Iterable[int]) -> list[int]:
-    """Return the `ids` whose row is close to another, to zero, or to the mean, where new tokens start."""
+    """Return those of the token `ids` whose row in the embedding `table` looks untrained.
+
+    Such a row is close to another token's row, to zero, or to the mean of all rows.
+    """
     index = torch.tensor(sorted(ids))
     rows, total, lengths, distances = table[index].float(), torch.zeros(table.shape[1]), [], []
     for chunk in table.split(CHUNK):
@@ -75,9 +82,10 @@ def find_untrained_tokens(table: Tensor, ids: Iterable[int]) -> list[int]:
 
 
 def add_token_rows(model: Any, ids: list[int]) -> bool:
-    """Make the rows `ids` trainable, and return whether any layer got them. Call it after `add_lora`.
+    """Make the embedding and LM-head rows of the tokens `ids` trainable. Call it after `add_lora`.
 
-    A layer that LoRA wraps gets none, since its adapter learns those rows.
+    A layer that LoRA wraps is skipped, since its adapter can learn those rows. Returns whether any layer
+    changed.
     """
     if not ids:
         return False
@@ -87,7 +95,7 @@ def add_token_rows(model: Any, ids: list[int]) -> bool:
     if in_head:
         head.token_rows = TokenRows(ids, head.in_features)
         head.register_forward_hook(_add_logits)
-    # peft cannot load rows for a tied embedding whose head it wraps.
+    # If LoRA wraps a tied LM head, peft could not load trained embedding rows, so the embedding gets none.
     in_embedding = isinstance(embedding, nn.Embedding) and (in_head or not tied)
     if in_embedding:
         embedding.token_rows = head.token_rows if tied else TokenRows(ids, embedding.embedding_dim)
@@ -97,7 +105,10 @@ def add_token_rows(model: Any, ids: list[int]) -> bool:
 
 @torch.no_grad()
 def merge_token_rows(model: Any) -> dict[str, set[int]]:
-    """Add the trained rows into the weights and remove them. Return the token ids by layer name."""
+    """Add the trained row offsets into the embedding and the LM head, and remove the offsets.
+
+    Returns the ids of the changed tokens, by layer name.
+    """
     layers = {name: layer for name, layer in model.named_modules() if active_rows(layer)}
     for layer in {layer.weight.data_ptr(): layer for layer in layers.values()}.values():  # a tied table once
         layer.weight[layer.token_rows.ids] += layer.token_rows.delta

@@ -57,12 +57,15 @@ class HostValues:
         return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, *view)
 
     def read(self, tensor: Tensor) -> Tensor:
-        """Return the tensor's values, or ones if they are unknown. A one is safe in a division or a log."""
+        """Return a meta tensor's tracked values, or all ones if they are unknown.
+
+        Ones are used because, unlike zeros, they are safe to divide by and to take the log of.
+        """
         known = self.get(tensor)
         return torch.ones_like(tensor, device="cpu") if known is None else known
 
     def track(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments, result: Any) -> None:
-        """Update the known values after an operator that read or wrote a meta tensor."""
+        """Update the tracked values of meta tensors after the operator `op` has run."""
         if op.is_view:
             return
         if isinstance(result, Tensor) and self._can_track(op, find_tensors(args, kwargs), result):
@@ -92,8 +95,8 @@ class HostValues:
 class WorkCounter(TorchDispatchMode):
     """Records every operator on meta tensors inside `with WorkCounter() as counter`.
 
-    Operators on other devices run as usual. The trace holds no times, so one run can be priced for several
-    kinds of `Hardware`.
+    Operators on other devices run as usual. It records bytes and FLOPs but no times, so one recording can
+    give time estimates for several kinds of `Hardware`.
     """
 
     def __init__(self) -> None:
@@ -107,11 +110,17 @@ class WorkCounter(TorchDispatchMode):
         return sum(self.laps(hardware), Cost())
 
     def lap(self) -> None:
-        """End the current lap of the trace and begin the next. Running collectives continue."""
+        """Start a new lap: a part of the recording whose cost is reported separately.
+
+        Collectives that are still running continue into the new lap.
+        """
         self.add(Lap())
 
     def laps(self, hardware: Hardware = H100) -> list[Cost]:
-        """Return the cost of each lap. There is one more lap than there were calls of `lap`."""
+        """Return the estimated cost of each part of the recording, as divided by the calls of `lap`.
+
+        So `n` calls give `n + 1` costs.
+        """
         return replay(self._trace, hardware)
 
     def add(self, entry: TraceEntry, stream: int | None = None) -> None:
@@ -154,7 +163,8 @@ class WorkCounter(TorchDispatchMode):
         if not on_meta or types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return op(*args, **kwargs)
         if op.namespace in PYTHON_OPERATORS:
-            # The CPU's kernel is the real Python function. The meta device's only gives shapes.
+            # Dispatch to the operator's CPU implementation, which is the real Python function. Its meta
+            # implementation would only give shapes, and call no operators to count.
             with enable_reentrant_dispatch(), torch._C._AutoDispatchBelowAutograd(), self:
                 return op.redispatch(torch._C.DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
         if _is_composite(op):  # not yet decomposed, as under inference_mode
@@ -221,7 +231,10 @@ def _is_composite(op: OpOverload) -> bool:
 
 
 def _tensor(data: Any, *, device: Any = None, requires_grad: bool = False, **options: Any) -> Tensor:
-    """Replace `torch.tensor`, which discards `data` on the meta device before `HostValues` can see it."""
+    """A stand-in for `torch.tensor` that builds a meta tensor on the CPU first.
+
+    The real function would discard `data`, whose values the cost model has to track.
+    """
     if torch.compiler.is_compiling() or not _is_meta(device):
         return _real_tensor(data, device=device, requires_grad=requires_grad, **options)
     return _real_tensor(data, device="cpu", **options).to(device).requires_grad_(requires_grad)
@@ -229,10 +242,14 @@ def _tensor(data: Any, *, device: Any = None, requires_grad: bool = False, **opt
 
 @contextmanager
 def _meta_like_cuda() -> Iterator[None]:
-    """Patch fused optimizers and `torch.tensor`, which special-case the meta device before dispatch."""
+    """Patch torch so that fused optimizers and `torch.tensor` treat the meta device as they do CUDA.
+
+    Both check the device before they call any operator, so a dispatch mode alone cannot change them.
+    """
     optimizers: Any = sys.modules["torch.optim.optimizer"]
     fused_devices = [*optimizers._get_fused_kernels_supported_devices(), "meta"]
-    # Dynamo and `with torch.device(...)` build these tables once. They must hold the real `torch.tensor`.
+    # Dynamo and `with torch.device(...)` cache tables of torch functions on first use. Build them now, so
+    # that they hold the real `torch.tensor` and not the patched one.
     _device_constructors()
     get_torch_obj_rule_map()
     TorchInGraphFunctionVariable._get_handlers()

@@ -1,4 +1,4 @@
-"""Runs one rank of a distributed run on the meta device, with no other ranks behind its collectives.
+"""Simulates one rank of a distributed run on the meta device. Its collectives communicate nothing.
 
 Stand-ins for CUDA's streams and events record FSDP's waits in the active `WorkCounter`.
 """
@@ -92,7 +92,10 @@ class MetaDeviceModule:
 
 
 class MetaRanks(Ranks):
-    """`Ranks` for one simulated rank. Device collectives are counted, and host exchanges are faked."""
+    """A `Ranks` for one simulated rank, whose peers do not exist.
+
+    GPU collectives are only counted, and gathering a Python object repeats this rank's value.
+    """
 
     def __init__(self, rank: int, size: int) -> None:
         self.device, self.rank, self.size = torch.device("meta"), rank, size
@@ -107,7 +110,10 @@ class MetaRanks(Ranks):
         return self.gather(value) if self.is_main else []
 
     def gather_arrays(self, array: NDArray[Any]) -> list[NDArray[Any]]:
-        """Return nothing on several ranks, whose lengths are unknown. `Learner.score` then gives zeros."""
+        """Return `[array]` if there is one rank, and else an empty list.
+
+        The lengths of other ranks' arrays cannot be simulated. `Learner.score` then returns zeros.
+        """
         return [array] if self.size == 1 else []
 
     def leave(self) -> None:
@@ -115,7 +121,10 @@ class MetaRanks(Ranks):
 
 
 class _Accelerator:
-    """The attributes that Accelerate's FSDP2 code reads. A real `Accelerator` sets process-wide state."""
+    """A minimal stand-in for `Accelerator`, with the attributes that Accelerate's FSDP2 code reads.
+
+    A real one would set process-wide state.
+    """
 
     mixed_precision, is_main_process = "no", False
 
@@ -133,7 +142,7 @@ class _Accelerator:
 
 @contextmanager
 def meta_ranks(rank: int = 0, size: int = 1) -> Iterator[Ranks]:
-    """Simulate rank `rank` of `size`. Build the model and run it inside this block.
+    """Simulate rank `rank` in a world of `size` ranks. Build the model and run it inside this block.
 
     Several ranks need torch's default process group, so the process must not have one already.
     """

@@ -33,8 +33,8 @@ from padless.selftest.cost.timing import Kernel
 META = torch.device("meta")
 # Operators that are left out of a fused kernel's name, unless it has no others.
 VIEWS = {"view", "_unsafe_view", "t", "transpose", "permute", "expand", "unsqueeze", "squeeze", "_to_copy"}
-# A GPU works on several hundred rows at once. In bf16, rows longer than this push each other out of the
-# 50 MB L2 cache, so that each of a kernel's loops reads its row from memory again.
+# The longest row that a kernel rereads from the GPU's 50 MB L2 cache. A GPU works on several hundred rows at
+# once, so longer bf16 rows evict each other, and every loop over them reads memory again.
 LONGEST_CACHED_ROW = 32768
 H100_PROPERTIES = DeviceProperties(
     type="cuda",
@@ -49,9 +49,10 @@ H100_PROPERTIES = DeviceProperties(
 )
 
 INDUCTOR_OVERRIDES = {
-    # This pass replaces a graph's meta outputs with empty tensors, and so deletes all its work.
+    # Constant folding would replace a graph's meta outputs with empty tensors, and so delete all its work.
     "joint_graph_constant_folding": False,
-    # The rest would time kernels on a real GPU, or read or write what real compilations have cached.
+    # The options below are off because they would time kernels on a real GPU, or share torch's compile cache
+    # with real compilations.
     "max_autotune": False,
     "max_autotune_gemm": False,
     "benchmark_fusion": False,
@@ -96,7 +97,7 @@ def schedule_for_h100(
     fake_mode: Any = detect_fake_mode(example_inputs)
     shape_env = fake_mode.shape_env
     known_guards = len(shape_env.guards)
-    # A fake tensor opens a context on its GPU, if there is one. That must be this process's own GPU.
+    # Creating a fake CUDA tensor opens a CUDA context if there is a GPU, so use this process's own device.
     cuda = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
     with fake_mode:
         inputs = [_fake_on(cuda, value) for value in example_inputs]
@@ -122,11 +123,15 @@ def schedule_for_h100(
 
 @contextmanager
 def _pretend_h100() -> Iterator[None]:
-    """Make Inductor see an H100. This patches the cached functions, so no cache keeps a false answer."""
+    """Make Inductor believe that it is compiling for an H100.
+
+    The functions that cache device properties are themselves replaced, so the fake values are never cached.
+    """
     with (
         patch.object(DeviceProperties, "create", lambda _: H100_PROPERTIES),
         patch.object(scheduler, "has_triton", lambda: True),
-        # These two methods select the tensor's device first, which a CPU build of torch cannot do.
+        # `copy_` and `contiguous` first switch to the tensor's CUDA device, which a CPU build of torch cannot
+        # do. So call their ATen operators directly.
         patch.object(FakeTensor, "copy_", lambda *args: torch.ops.aten.copy_(*args)),
         patch.object(FakeTensor, "contiguous", lambda *args, **kw: torch.ops.aten.contiguous(*args, **kw)),
     ):
@@ -207,7 +212,10 @@ def _bytes_moved(node: Any) -> sympy.Expr:
 
 
 def _loops(node: Any) -> list[list[Any]]:
-    """Group a kernel's nodes by pass over the rows. Softmax takes two, unless a row fits in registers."""
+    """Group a fused kernel's nodes by the loop over its input in which they run.
+
+    For example, softmax loops over each row twice, unless a row fits in registers.
+    """
     is_plain_fusion = type(node) is scheduler.FusedSchedulerNode  # its subclasses have kernels of their own
     if not (is_plain_fusion and node.is_reduction()):
         return [node.get_nodes()]
@@ -220,7 +228,10 @@ def _loops(node: Any) -> list[list[Any]]:
 
 
 def _accessed_bytes(accesses: set[Any]) -> sympy.Expr:
-    """Return the bytes of one loop's accesses. A buffer counts once, since a second read is cached."""
+    """Return the bytes that one loop of a kernel reads or writes.
+
+    Each element of a buffer counts at most once, since a second read hits the cache.
+    """
     total, elements = sympy.Integer(0), defaultdict[str, Any](int)
     for access in accesses:
         if not isinstance(access, MemoryDep):  # other dependencies only order kernels
@@ -236,9 +247,10 @@ def _accessed_bytes(accesses: set[Any]) -> sympy.Expr:
 
 
 def _after_mix_order_reduction(node: Any) -> Iterator[tuple[str, sympy.Expr]]:
-    """Yield the extra work after a mix-order reduction, which sums columns a few rows at a time.
+    """Yield the name and bytes of the extra work that follows Inductor's mix-order reduction.
 
-    Eager operators then add up the partial sums and cast them.
+    That kernel writes partial column sums for each block of rows. Eager operators then add them up and cast
+    them.
     """
     rows, columns = scheduler.MixOrderReduction.get_numel_rnumel(node.node1)
     per_split = V.graph.sizevars.optimization_hint(rows) // (8 * H100_PROPERTIES.multi_processor_count)
@@ -249,13 +261,19 @@ def _after_mix_order_reduction(node: Any) -> Iterator[tuple[str, sympy.Expr]]:
 
 
 def _guard_index_width(node: Any) -> None:
-    """Add the guard that 32-bit indices suffice, as code generation does, to recompile when a GPU would."""
+    """Add Inductor's guard that the kernel's indices fit in 32 bits.
+
+    Real code generation adds it too, so the simulation recompiles at the same sizes as a GPU would.
+    """
     for part in node.get_nodes():
         SIMDKernelFeatures([part], *part.group[1]).select_index_dtype()
 
 
 class CountingBackend:
-    """A backend for `torch.compile`. Call the compiled function on meta tensors, inside a `WorkCounter`."""
+    """A `torch.compile` backend that counts the kernels which an H100 would run, and computes nothing.
+
+    Call the compiled function on meta tensors, inside a `WorkCounter`.
+    """
 
     def __init__(self) -> None:
         self.schedules: list[Schedule] = []  # one for each forward or backward graph compiled so far

@@ -1,6 +1,7 @@
-"""Builds full-size learners with random weights, configured as a run on an H100 would configure them.
+"""Builds full-size models with random weights, set up as a run on an H100 would set them up.
 
-On the meta device their work is counted, and on a GPU it is timed.
+Each comes as a `Learner`, which scores and trains it. On the meta device its work is counted, and on a GPU it
+is timed.
 """
 
 import copy
@@ -32,7 +33,7 @@ H100_MEMORY = int(79.2 * GIB)
 
 @dataclass
 class H100Run:
-    """Builds the learners of one run, with the kernels and the token budget that an H100 would get.
+    """Builds one run's `Learner` objects, with the kernels and microbatch size that an H100 would get.
 
     Recurrent layers run in plain torch, because the work of their kernel packages cannot be counted.
     """

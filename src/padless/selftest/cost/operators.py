@@ -16,6 +16,7 @@ Arguments = dict[str, Any]
 ValueLookup = Callable[[Tensor], Tensor | None]  # a meta tensor's values, where they are known
 
 # fmt: off
+# Operators that launch no GPU kernel.
 NO_KERNEL = {
     "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_",
     "resize_storage_bytes_", "set_", "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh",

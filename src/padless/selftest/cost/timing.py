@@ -136,7 +136,10 @@ class Cost:
 
 
 def slowest_rank_seconds(laps_by_rank: Iterable[Sequence[Cost]]) -> float:
-    """Return the total time if the ranks wait for each other in every lap, as FSDP's do in every pass."""
+    """Return the total time of a run whose ranks wait for the slowest one after each part of the work.
+
+    `laps_by_rank[rank][i]` is that rank's cost of part `i`. Under FSDP each microbatch is such a part.
+    """
     return sum(max(cost.seconds for cost in lap) for lap in zip(*laps_by_rank, strict=True))
 
 
@@ -175,14 +178,17 @@ class Sync:
 
 
 class Lap:
-    """A boundary in the trace. The work between two boundaries is one lap, whose cost is reported apart."""
+    """A marker that divides a trace into parts ("laps"), whose costs are reported separately."""
 
 
 TraceEntry = Kernel | Collective | Record | Wait | Sync | Lap
 
 
 def replay(trace: Iterable[tuple[int, TraceEntry]], hardware: Hardware) -> list[Cost]:
-    """Return the cost of each lap. `trace` has (stream, entry) pairs in the host's order of issue."""
+    """Simulate a trace on `hardware`, and return the cost of each part between its `Lap` markers.
+
+    `trace` has (stream, entry) pairs in the order in which the host issued them.
+    """
     laps = [Cost()]
     clocks: dict[int, float] = defaultdict(float)  # when each stream finishes the work issued so far
     events: dict[Hashable, float] = {}
@@ -195,7 +201,8 @@ def replay(trace: Iterable[tuple[int, TraceEntry]], hardware: Hardware) -> list[
                 seconds, key = hardware.kernel_seconds(entry), (entry.kind, entry.name)
                 total = WorkTotal(entry.launches, entry.bytes, entry.flops, seconds)
                 cost.kernels[key] = cost.kernels.get(key, WorkTotal()) + total
-                # A side stream's kernel competes for the same memory bandwidth, so it is never free.
+                # A kernel on a side stream competes for memory bandwidth, so it delays the default stream
+                # too.
                 clocks[DEFAULT_STREAM] += seconds
                 if stream != DEFAULT_STREAM:
                     clocks[stream] = start + seconds
