@@ -186,7 +186,7 @@ def test_a_replay_that_misses_its_new_input_is_refused(gpu, monkeypatch):
         "padless.engines.local.checks.capture_graph", lambda step, state, _: lambda _: step(state)
     )
     _, checks = engine_and_checks(tiny_model(), dtype=BF16)
-    assert checks.refused[GRAPHS] == "a replay differs from the step that it recorded"
+    assert checks.refused[GRAPHS] == "a CUDA graph's replay differs from the same decode step run eagerly"
 
 
 def test_the_checks_graph_is_gone_before_a_rollout_captures_its_own(gpu):
@@ -238,7 +238,7 @@ def test_graphs_whose_capture_advances_recurrent_states_are_refused(gpu, monkeyp
 
     monkeypatch.setattr("padless.engines.local.checks.capture_graph", eager)
     source, checks = engine_and_checks(tiny_model("lfm2"))
-    assert source.decoder.name == FAST and "a replay differs" in checks.refused[GRAPHS]
+    assert source.decoder.name == FAST and "replay differs" in checks.refused[GRAPHS]
 
 
 @pytest.mark.parametrize("with_flash", [False, True])

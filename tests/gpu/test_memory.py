@@ -158,7 +158,7 @@ def test_one_rank_with_less_free_memory_shrinks_the_budget_of_all(large, lab, tm
     [
         (
             ["microbatch.max_tokens=9000"],
-            r"microbatch.max_tokens=9000 does not fit .* Set it to \d+, which does",
+            r"microbatch.max_tokens=9000 does not fit .* Set it to \d+, which fits",
         ),
         (["microbatch=fixed", "microbatch.size=24"], r"microbatch.size=24 does not fit .* Set it to \d+,"),
     ],

@@ -97,7 +97,7 @@ def test_a_teacher_with_another_tokenizer_a_short_context_or_the_students_weight
     (other / "tokenizer.json").write_text(json.dumps(tokens))
     short = save_tiny(tmp_path / "short", seed=1, max_position_embeddings=20)
     teachers = {
-        other: "another tokenizer",
+        other: "different tokenizer",
         short: "Set data.max_length=20",
         lab.model: "has the student's own weights",
     }

@@ -18,7 +18,7 @@ START = """
 from padless.batch import Batch
 from padless.config import RunConfig
 from padless.losses import Loss, Mean, sft_loss, token_weights
-from padless.run import fast_paths, models, recipe
+from padless.run import models, recipe, startup_checks
 
 loads, load = [], models.load_model
 models.load_model = lambda source: loads.append(source) or load(source)
@@ -41,7 +41,7 @@ def main(cfg, run):
 """
 LATE_DECODER = """
 checks, select = [], models.select_decoder
-models.select_decoder = fast_paths.select_decoder = lambda *args: checks.append(1) or select(*args)
+models.select_decoder = startup_checks.select_decoder = lambda *args: checks.append(1) or select(*args)
 
 @recipe(RunConfig, config="sft", reads="replies")
 def main(cfg, run):

@@ -133,7 +133,7 @@ def test_an_episode_that_ends_early_forfeits_and_an_overlong_task_is_in_no_metri
 
 def test_too_many_overlong_tasks_stop_the_run_before_it_trains(lab, tmp_path):
     result = lab.run("grpo", run := tmp_path / "run", *tasks(tmp_path, False, True, False, False), fails=True)
-    assert "Dropped 1 of the 4 tasks" in result.stderr and "data.max_dropped=0.25." in result.stderr
+    assert "Dropped 1 of the 4 examples" in result.stderr and "data.max_dropped=0.25." in result.stderr
     assert not (run / "checkpoints").exists()
 
 

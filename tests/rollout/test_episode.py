@@ -71,7 +71,7 @@ def test_an_episode_goes_on_while_another_waits_for_its_environment(run):
     assert not rollout.truncated.any()
 
 
-def test_an_episode_that_cannot_go_on_ends_there_and_is_marked(run):
+def test_an_episode_that_hits_a_turn_or_length_limit_ends_and_records_which(run):
     rollout = run("endless", "floods", "too long", forfeit=False)
     ends = [
         (len(episode.turn_lengths), episode.end, episode.completion.reward) for episode in rollout.episodes
@@ -104,14 +104,14 @@ def test_a_reply_that_is_cut_off_never_reaches_the_environment(run):
     ("rule", "limit", "end", "reward"),
     [("endless", 1, "cut_off", 2), ("three turns", 1, "cut_off", 1.5), ("floods", 60, "out_of_room", 2)],
 )
-def test_an_episode_that_ends_early_forfeits_the_turns_that_the_game_has_left(run, rule, limit, end, reward):
+def test_a_cut_off_episode_sends_a_placeholder_reply_for_each_remaining_turn(run, rule, limit, end, reward):
     [episode] = run(rule, max_new_tokens=limit).episodes
     assert (episode.end, episode.completion.reward) == (end, reward)
     roles = [message["role"] for message in episode.completion.messages]
     assert roles.count("assistant") == len(episode.turn_lengths) < 3, "forfeited turns are not the model's"
 
 
-def test_a_completion_has_the_prompt_from_reset_and_where_the_replies_start(run):
+def test_a_completion_records_the_prompt_from_reset_and_the_number_of_prompt_messages(run):
     begun = [{"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "It is"}]
     continued = Example(1, (sequence([1], []),), begun, dialogue={"prompt": begun, "continues": True})
     first, second = (episode.completion for episode in run("", continued).episodes)
@@ -126,7 +126,7 @@ def test_an_environment_error_names_its_episode_and_the_next_rollout_works(run):
         run("endless", "fails")
     assert 'raise KeyError("no")' in "".join(traceback.format_exception(caught.value)), "for HYDRA_FULL_ERROR"
     with pytest.raises(
-        EnvironmentFailed, match=r"KeyError.*\n.*ended early.*'\.\.\.'.*rollout.forfeit=false"
+        EnvironmentFailed, match=r"KeyError.*\n.*hit a token limit.*'\.\.\.'.*rollout.forfeit=false"
     ):
         run("fails", max_new_tokens=1, temperature=1e-3)
     with pytest.raises(EnvironmentFailed, match="reset returned no text"):  # so a resume takes a fixed file
@@ -144,5 +144,7 @@ def test_an_environment_error_names_its_episode_and_the_next_rollout_works(run):
         (2, 4, False, "00001111"),
     ],
 )
-def test_groups_are_split_only_for_ranks_that_would_idle(groups, ranks, splits, expected):
+def test_a_prompts_episodes_are_split_across_ranks_only_if_a_rank_would_be_idle(
+    groups, ranks, splits, expected
+):
     assert "".join(map(str, assign_ranks(groups, 4, ranks, splits))) == expected

@@ -58,7 +58,7 @@ def test_top_k_and_top_p_match_transformers_warpers(sampling_filter):
     torch.testing.assert_close(entropies[0], torch.distributions.Categorical(logits=expected).entropy())
 
 
-def test_both_decoders_apply_each_requests_top_k_and_top_p():
+def test_fast_and_plain_decoding_both_apply_each_requests_top_k_and_top_p():
     fast = engine(model := tiny_model())
     for local_engine in (fast, replace(fast, decoder=PLAIN_DECODERS[0])):
         requests = build_requests([[5, 6, 7], [9]], 2, 6, temperature=0.7)
@@ -88,12 +88,12 @@ def test_a_vllm_server_applies_top_k_and_top_p(stand_in, model_folder, tmp_path)
         ({"top_p": 90, "temperature": 1}, "at most 1"),
     ],
 )
-def test_a_setting_that_would_be_ignored_is_refused(settings, message):
+def test_an_eval_sampling_setting_that_would_have_no_effect_is_refused(settings, message):
     with pytest.raises(UserError, match=message):
         validate(EvalConfig(**settings), "eval.")
 
 
-def test_a_longer_evaluation_keeps_the_same_rows_and_must_fit_the_context(model_folder):
+def test_a_larger_eval_max_new_tokens_drops_no_rows_and_must_fit_the_context(model_folder):
     def prepare(length):
         cfg = RunConfig(
             model=ModelConfig(str(model_folder)),
@@ -109,5 +109,7 @@ def test_a_longer_evaluation_keeps_the_same_rows_and_must_fit_the_context(model_
     assert longer.data.eval.fingerprint == plain.data.eval.fingerprint
     assert longer.longest_train_sequence == plain.longest_train_sequence
     assert (longer.longest_sequence, longer.max_length) == (prompt + 1000, 1290)
-    with pytest.raises(UserError, match=f"context of 4,096 tokens. Lower it to {4096 - prompt}"):
+    with pytest.raises(
+        UserError, match=f"context of 4,096 tokens. Lower eval.max_new_tokens to {4096 - prompt}"
+    ):
         prepare(4000)

@@ -16,7 +16,7 @@ def output_ids(rollout):
     return [[sample.completion.ids for sample in group] for group in rollout.groups]
 
 
-def test_a_completion_depends_on_the_key_its_example_and_its_sample_number():
+def test_a_completion_depends_on_the_seed_its_example_and_its_sample_number():
     rollouts = generator(tiny_model())
     expected = output_ids(rollouts.generate(EXAMPLES, (0,)))
     assert expected[0] != expected[4], "two examples with one prompt draw apart"
@@ -45,7 +45,7 @@ def test_a_stop_token_or_string_ends_the_ids_and_is_not_in_the_text():
     assert endings == {"eos", "abc", "ee", ""}
 
 
-def test_resampling_replaces_equal_groups_and_is_bounded():
+def test_dynamic_sampling_replaces_equal_reward_groups_for_a_limited_number_of_rounds():
     def fresh(draws):
         names, rewards = draws.pop(0)
         return Rollout(names), torch.tensor(rewards)

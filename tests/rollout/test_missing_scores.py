@@ -23,7 +23,7 @@ def episode(end, index=0):
 
 
 @pytest.mark.parametrize("scale_by_std", [True, False])
-def test_a_missing_score_is_in_no_baseline(scale_by_std):
+def test_a_missing_reward_is_left_out_of_the_advantage_baseline(scale_by_std):
     rewards = torch.tensor([[nan, 8, 8, 8], [nan, nan, nan, nan], [nan, -2, nan, nan], [1, nan, 2, 6]])
     real = [(reward - fmean([1, 2, 6])) / (stdev([1, 2, 6]) if scale_by_std else 1) for reward in (1, 2, 6)]
     expected = [0] * 12 + [real[0], 0, *real[1:]]
@@ -31,14 +31,14 @@ def test_a_missing_score_is_in_no_baseline(scale_by_std):
     assert equal_groups(rewards).tolist() == [True, True, True, False]
 
 
-def test_dapo_refills_a_group_that_a_missing_score_alone_makes_unequal():
+def test_dynamic_sampling_replaces_a_group_whose_non_missing_rewards_are_equal():
     fresh = Rollout(["none", "one", "mixed"]), torch.tensor([[nan, nan, nan], [nan, 1, nan], [0, nan, 1]])
     rollout, _ = resample(Rollout(["tied"]), torch.tensor([[nan, 8, 8]]), lambda: fresh, rounds=1)
     assert rollout.groups == ["mixed"]
 
 
 @pytest.mark.parametrize("shift", [-10, 10])
-def test_an_early_end_gets_the_lowest_reward_whatever_its_sign(shift):
+def test_a_cut_off_episode_gets_the_rollouts_lowest_reward_even_if_that_is_positive(shift):
     ends = ["done", "out_of_turns", "cut_off", "out_of_room", "cut_off", "dropped"]
     totals = apply_forfeits(list(np.array([1, 2, 3, 4, nan, nan]) + shift), list(map(episode, ends)))
     np.testing.assert_array_equal(totals, np.array([1, 2, 1, 1, nan, nan]) + shift)
@@ -49,24 +49,24 @@ def count(tasks, dropped, indices):
         tasks.count([[episode("dropped" if dropped(index) else "done", index)] * 2])
 
 
-def test_a_dropped_share_within_the_limit_never_stops_a_run_even_if_it_comes_first():
+def test_overlong_examples_within_max_dropped_do_not_stop_a_run_even_if_seen_first():
     tasks = DroppedTaskCounter(size=10, max_dropped=0.1, max_prompt_length=50)
     count(tasks, lambda index: index == 0, [*range(10)] * 3)
-    with pytest.raises(UserError, match=r"2 of the 10 tasks .* over 50 tokens .*max_dropped=0\.2\.$"):
+    with pytest.raises(UserError, match=r"2 of the 10 examples .* over 50 tokens .*max_dropped=0\.2\.$"):
         count(tasks, lambda _: True, [5])
 
 
-def test_a_large_split_stops_after_a_few_tasks_if_most_are_overlong():
-    with pytest.raises(UserError, match="3 of the 4 tasks"):
+def test_a_large_dataset_of_mostly_overlong_prompts_raises_after_a_few_examples():
+    with pytest.raises(UserError, match="3 of the 4 examples"):
         count(DroppedTaskCounter(100_000, 0.1, 50), lambda index: index % 4, range(8))
 
 
-def test_no_limit_allows_dropping_every_task():
-    with pytest.raises(UserError, match=r"3 of the 3 tasks .* limit a prompt\)\.$"):
+def test_dropping_every_example_raises_even_with_max_dropped_1():
+    with pytest.raises(UserError, match=r"3 of the 3 examples .* limit a prompt\)\.$"):
         count(DroppedTaskCounter(3, 1.0, 50), lambda _: True, range(3))
 
 
-def test_in_the_textarena_example_a_forfeit_loses_to_any_game_that_is_played(monkeypatch):
+def test_the_textarena_example_rewards_an_invalid_move_less_than_a_played_game(monkeypatch):
     """The stand-in pays for a near miss however the game ends, as TextArena's does."""
 
     class Game:

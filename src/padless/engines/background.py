@@ -37,7 +37,7 @@ class BackgroundLoop:
         self._loop.call_soon_threadsafe(function)
 
     def start_service(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        """Start a coroutine that nothing waits for. If it fails, the next `wait` raises its error."""
+        """Start a coroutine that runs until `close`. If it fails, the next `wait` raises its error."""
 
         async def watched() -> None:
             try:
@@ -49,7 +49,7 @@ class BackgroundLoop:
         self.start(watched())
 
     def wait(self, future: Future[T], on_poll: Callable[[], None]) -> T:
-        """Collective. Wait until every rank's future is done, and return this rank's result.
+        """Wait until every rank's future is done, and return this rank's result. All ranks must call it.
 
         `on_poll` runs on all ranks between checks. A `UserError` on one rank is raised on all, so that they
         can save a checkpoint.
@@ -77,7 +77,8 @@ class BackgroundLoop:
             failed, unfinished = ranks.sum(torch.tensor([int(bool(error)), int(not done)])).tolist()
             if failed:
                 errors = ranks.gather(error)
-                # All raise the lowest rank's error. That rank raises the original, which has a traceback.
+                # Every rank raises the error of the first rank that failed. That rank re-raises its own
+                # exception object, which has the traceback.
                 if not error or any(errors[: ranks.rank]):
                     error = next(filter(None, errors))
                 ranks.failures.append((error, True))

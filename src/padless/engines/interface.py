@@ -1,7 +1,6 @@
 """The interface of an inference engine: token ids go in, token ids and log-probs come out.
 
-An engine knows nothing of rewards or environments. A method that is marked "Collective" must be called on
-every rank.
+An engine knows nothing of rewards or environments.
 """
 
 import hashlib
@@ -33,7 +32,7 @@ NO_FILTER = SamplingFilter()
 
 @dataclass(eq=False)
 class Request:
-    """One completion to sample. The engine fills in `ids` and the fields after it."""
+    """A prompt and its sampling settings. The engine adds the sampled tokens, log-probs and entropy."""
 
     prompt: Tokens
     seed: int  # a sampled token depends only on this, its position in the completion and its logits
@@ -57,7 +56,7 @@ class Detokenizer(Protocol):
 
 
 class Workload(NamedTuple):
-    """Upper bounds on a rollout's requests. They size the KV cache, so that none of it is wasted."""
+    """Upper bounds on the number and length of a rollout's requests, from which the KV cache is sized."""
 
     max_requests: int  # unfinished at one time
     max_length: int  # tokens of a prompt and its completion
@@ -68,10 +67,13 @@ class Engine(Protocol):
     """An engine that decodes on the caller's thread, with the weights that are being trained."""
 
     def session(self, workload: Workload) -> AbstractContextManager[None]:
-        """Collective. Open the engine for one rollout. The weights may change only between sessions."""
+        """Open the engine for one rollout, during which the weights must not change.
+
+        All ranks must call it.
+        """
 
     def add_request(self, request: Request) -> None:
-        """Queue a request. This may be called at any time in a session, even while others are decoding."""
+        """Queue a request. Call it at any time inside `session`, even while other requests are decoding."""
 
     @property
     def has_unfinished_requests(self) -> bool:
@@ -81,7 +83,7 @@ class Engine(Protocol):
         """Decode a few tokens for the running requests, and return those that have finished."""
 
 
-# Fills in a request. The integer identifies the request's group, whose members share a prompt.
+# Samples a completion into a request. The integer is the same for all requests of one prompt.
 SampleFn = Callable[[Request, int], Awaitable[None]]
 
 
@@ -90,10 +92,13 @@ class RemoteEngine(Protocol):
     """An engine with its own copy of the weights, which can therefore generate while training runs."""
 
     def start(self, run_episodes: Callable[[SampleFn], Coroutine[Any, Any, T]]) -> Future[T]:
-        """Collective. Start `run_episodes` on another thread, sampling from the current or later weights."""
+        """Start `run_episodes` on another thread, and pass it a function that samples completions.
+
+        The completions come from the current weights or newer ones. All ranks must call it.
+        """
 
     def wait(self, future: Future[T]) -> T:
-        """Collective. Return the result of a future from `start`, once every rank's is done."""
+        """Return the result of a future from `start`, once it is done on every rank. All must call it."""
 
     def version_to_step(self, weight_version: int) -> int:
-        """Return the last count of finished training steps at which this weight version was the policy."""
+        """Return the latest training step after which the policy had this version of its weights."""

@@ -122,7 +122,8 @@ def serve(arguments: argparse.Namespace, vllm_flags: list[str]) -> None:
     """Run `padless serve`: print the `vllm serve` command for a recipe, and replace this process with it."""
     if asked := PRINT_ONLY_FLAGS & {item.partition("=")[0] for item in arguments.overrides}:
         raise UserError(
-            f"{min(asked)} is for the recipe itself. See `padless serve --help`, and its --print."
+            f"{min(asked)} is a recipe's flag, which `padless serve` does not take. See `padless serve "
+            "--help`, or pass --print to see the server's command."
         )
     program = (arguments.vllm or "vllm") if arguments.print else find_vllm(arguments.vllm)
     command = _serve_command(arguments, program, UserFlags(vllm_flags))
@@ -142,7 +143,9 @@ def _serve_command(arguments: argparse.Namespace, program: str, user_flags: User
     if not port and len(ports) == 1:
         port = ports.pop()
     if not port:
-        raise UserError("engine.url does not give this server one port. Add -- --port <port>.")
+        raise UserError(
+            "engine.url must name exactly one port. Or choose the server's with -- --port <port>."
+        )
     host = user_flags.get("--host") if "--host" in user_flags else arguments.host
     if host is None:
         local = sorted(filter(is_loopback, hosts))
@@ -163,7 +166,7 @@ def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> 
     training, serving = split_gpus(visible_gpus(), arguments.vllm_gpus)
     user_flags = UserFlags([*arguments.vllm_flags, *more_flags])
     if taken := [flag for flag in ("--host", "--port", "--uds") if flag in user_flags]:
-        raise UserError(f"With --vllm-gpus the server takes no {taken[0]}. engine.url chooses its port.")
+        raise UserError(f"{taken[0]} cannot be used with --vllm-gpus. Set the port in engine.url instead.")
     program = find_vllm(arguments.vllm)
     composed = compose_for_vllm(recipe_file(arguments.recipe), arguments.overrides)
     arguments.overrides = composed.arguments
@@ -190,7 +193,8 @@ def launch_with_server(arguments: argparse.Namespace, more_flags: list[str]) -> 
             supervisors.append(ServerSupervisor(command, (host, port), log, stop_run))
             urls.append(f"http://{f'[{host}]' if ':' in host else host}:{port}")
 
-        # The URLs stay off the command line, which is stored, and names checkpoint.resume=auto's folder.
+        # Pass the URLs in an environment variable. The command line is stored for resuming, and decides the
+        # folder of checkpoint.resume=auto, so it must not contain ports that change with each launch.
         os.environ[SERVER_URLS] = " ".join(urls)
         os.environ[SERVER_OPTIONS] = shlex.join(_resume_options(arguments, user_flags))
         _launch_supervised(supervisors, arguments, len(training))
@@ -200,7 +204,9 @@ def _server_command(
     composed: ComposedJobs, program: str, host: str, port: int, gpus: int, user_flags: UserFlags
 ) -> ServerCommand:
     if not composed.generates:
-        raise UserError("This recipe generates nothing, so it needs no server. With eval_only=true it does.")
+        raise UserError(
+            "This recipe generates nothing, so it needs no vLLM server unless eval_only=true is set."
+        )
     model_config = load_config(composed.jobs[0].model)
     max_model_len = max(max_generation_length(cfg, model_config) for cfg in composed.jobs)
     return build_server_command(composed.jobs, max_model_len, program, host, port, gpus, user_flags)
@@ -211,7 +217,7 @@ def split_gpus(visible: list[str], count: int) -> tuple[list[str], list[str]]:
     if count < 1:
         raise UserError("--vllm-gpus must be at least 1.")
     if not visible and count > 1:
-        raise UserError("No GPU is visible. --vllm-gpus 1 starts a server on the CPU.")
+        raise UserError("No GPU is visible. Pass --vllm-gpus 1 to start one server on the CPU.")
     if 0 < len(visible) <= count:
         raise UserError(f"--vllm-gpus {count} leaves none of the {len(visible)} visible GPUs for training.")
     return visible[:-count], visible[-count:]
@@ -236,7 +242,10 @@ def _launch_supervised(supervisors: list[ServerSupervisor], arguments: argparse.
 
 
 def _wanted_addresses(composed: ComposedJobs, count: int) -> list[tuple[str, int]]:
-    """Return a host and port for each of `count` servers. Port 0 stands for any free port."""
+    """Return a host and port for each of `count` vLLM servers: those in engine.url, or else free ones.
+
+    Port 0 stands for any free port.
+    """
     named = _configured_addresses(composed)
     if named == {DEFAULT_ADDRESS} and "engine.url" not in map(override_key, composed.arguments):
         return [(LOOPBACK, 0)] * count
@@ -248,8 +257,8 @@ def _wanted_addresses(composed: ComposedJobs, count: int) -> list[tuple[str, int
     if not len(named) == len(local) == count:
         servers = f"{count} servers" if count > 1 else "one server"
         raise UserError(
-            f"--vllm-gpus starts {servers} on this machine, which is not what engine.url names. "
-            f"Leave engine.url out, or give each one like http://{LOOPBACK}:8001."
+            f"--vllm-gpus starts {servers} on this machine, so engine.url must name exactly that many local "
+            f"addresses, like http://{LOOPBACK}:8001. Or leave engine.url out."
         )
     return sorted(local)
 
@@ -263,8 +272,8 @@ def _reserve(host: str, port: int) -> socket.socket:
     except OSError as error:
         reserved.close()
         raise UserError(
-            f"engine.url: cannot start a server at {host}:{port}: {error.strerror}. "
-            "Leave engine.url out for a free port, or --vllm-gpus to use a server that runs there."
+            f"engine.url: cannot start a server at {host}:{port}: {error.strerror}. Leave engine.url out to "
+            "get a free port, or leave --vllm-gpus out to use a server that already runs there."
         ) from error
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return reserved
@@ -279,7 +288,9 @@ def _new_log(given: Path | None, number: int, command: ServerCommand) -> Path:
         with log.open("a") as file:
             print(command, file=file)
     except OSError as error:
-        raise UserError(f"Cannot write vLLM's log {log}: {error.strerror}. Pass --vllm-log.") from error
+        raise UserError(
+            f"Cannot write vLLM's log {log}: {error.strerror}. Choose another path with --vllm-log."
+        ) from error
     return log
 
 
@@ -298,8 +309,8 @@ def _resume_options(arguments: argparse.Namespace, user_flags: UserFlags) -> lis
 
 
 def _configured_addresses(composed: ComposedJobs) -> set[tuple[str, int | None]]:
-    """Return each host and port in engine.url. An https URL is a proxy's, so its port is None."""
+    """Return each host and port in engine.url. An https URL points at a proxy, so its port is None."""
     if not all(cfg.engine.name == "vllm" for cfg in composed.jobs):
-        raise UserError("Only engine=vllm uses a server. Set engine=vllm, or leave engine= out.")
+        raise UserError("Only engine=vllm uses a server. Set engine=vllm, or remove the engine= override.")
     urls = (urlsplit(url) for cfg in composed.jobs for url in cfg.engine.urls)
     return {(str(url.hostname), url.port if url.scheme == "http" else None) for url in urls}

@@ -1,8 +1,9 @@
 """Runs a rank's episodes concurrently: while some wait for their environment, the others decode.
 
-It also limits the live environment instances to `env.concurrency`. Episodes reserve, score and close their
-instances in cohorts. If no reward reads instances, each episode is its own cohort, so the next one starts as
-soon as it ends. Otherwise a cohort is as many episodes as fit, and the rewards see their instances together.
+It also keeps at most `env.concurrency` objects of the user's environment class open at once. Episodes open
+and close their environments in batches, called cohorts. If no reward function inspects the environment
+objects, each episode is its own cohort, so the next one starts as soon as it ends. Otherwise a cohort is as
+many episodes as the limit allows, and the reward functions get their environments together.
 """
 
 import asyncio
@@ -28,7 +29,7 @@ NamedEpisodes = dict[str, EpisodeCoroutine]  # by the name that error messages g
 
 
 def run_episodes(coroutines: NamedEpisodes, engine: Engine, should_stop: Callable[[], bool]) -> list[Episode]:
-    """Run all episodes to their end on a local engine. Return none of them once `should_stop()` is true."""
+    """Run all episodes to their end on a local engine. Return an empty list if `should_stop()` turns true."""
     episodes: dict[str, Episode] = {}
     decoding: dict[Request, str] = {}
     answered: SimpleQueue[tuple[str, Future[Any]]] = SimpleQueue()
@@ -62,7 +63,10 @@ def run_episodes(coroutines: NamedEpisodes, engine: Engine, should_stop: Callabl
 async def run_episodes_async(
     coroutines: NamedEpisodes, group_ids: list[int], sample: SampleFn
 ) -> list[Episode]:
-    """Run all episodes to their end on a remote engine. `group_ids` has the group of each episode."""
+    """Run all episodes to their end on a remote engine.
+
+    `group_ids` says which prompt each episode belongs to, so that one prompt's episodes go to one server.
+    """
 
     async def run(name: str, group_id: int) -> Episode:
         awaited = _resume(name, coroutines[name], None)
@@ -79,7 +83,10 @@ async def run_episodes_async(
 
 
 def _resume(name: str, coroutine: EpisodeCoroutine, finished: Any) -> Any:
-    """Hand a coroutine its finished request or future. Return what it waits for next, or its `Episode`."""
+    """Resume an episode's coroutine with the completion or environment result that it was waiting for.
+
+    Return the next thing that it waits for, or its `Episode` once it has ended.
+    """
     try:
         if not isinstance(finished, Future):
             return coroutine.send(finished)
@@ -95,8 +102,9 @@ def _resume(name: str, coroutine: EpisodeCoroutine, finished: Any) -> Any:
 
 
 def manage_instances(groups: list[tuple[EnvSpec | None, NamedEpisodes]]) -> NamedEpisodes:
-    """Wrap each episode so that it first waits for room for its environment instance, and closes it after.
+    """Wrap episodes' coroutines so that at most `env.concurrency` environments are open at once.
 
+    Each episode waits for a free place before it starts, and its environment is closed after it ends.
     `groups` has this rank's episodes for each example. They are returned in the same order.
     """
     coroutines = {name: coroutine for _, group in groups for name, coroutine in group.items()}
@@ -111,9 +119,10 @@ def manage_instances(groups: list[tuple[EnvSpec | None, NamedEpisodes]]) -> Name
 
 
 def _split_into_cohorts(env: EnvSpec, groups: list[list[str]]) -> Iterator[list[str]]:
-    """Yield the episode names of each cohort.
+    """Split the episodes into batches whose environments are open together, and yield each batch's names.
 
-    If a reward takes a group's instances together, no group is split, even if it exceeds `env.concurrency`.
+    If a reward function needs the environments of all of a prompt's episodes at once, those stay in one
+    batch, even if it exceeds `env.concurrency`.
     """
     max_size = env.environments.cfg.concurrency if env.score_instances else 1
     units = groups if env.scores_groups else [[name] for group in groups for name in group]
@@ -127,9 +136,10 @@ def _split_into_cohorts(env: EnvSpec, groups: list[list[str]]) -> Iterator[list[
 
 
 class _Cohort:
-    """Episodes whose environment instances are reserved, scored and closed together.
+    """A batch of episodes whose environments stay open until all have ended and been scored.
 
-    Room for all of them is reserved in one call, because two cohorts with part of theirs would deadlock.
+    Their share of `env.concurrency` is reserved in one call, because two batches that each held a part of
+    what they need would deadlock.
     """
 
     def __init__(self, env: EnvSpec, size: int) -> None:
@@ -137,7 +147,7 @@ class _Cohort:
         self._episodes: dict[int, Episode] = {}
 
     def run(self, index: int, coroutine: EpisodeCoroutine) -> EpisodeCoroutine:
-        """Run one episode of the cohort. The last episode to end scores and closes all the instances."""
+        """Run one episode of this batch. The last to end scores them all and closes their environments."""
         yield self._permit
         self._episodes[index] = episode = yield from coroutine
         if len(self._episodes) == self._size:

@@ -14,24 +14,24 @@ from padless.engines.interface import Detokenizer, Request, SamplingFilter, deri
 from padless.envs.environments import Environments, EnvResult
 from padless.rollout.missing_scores import EARLY_ENDS, forfeit
 
-# Yields what it waits for, a request or an environment's future, and is sent the finished request or the
-# future's result. `concurrency.py` drives it.
+# A generator that runs one episode. It yields what it waits for (a request to sample, or a future from the
+# environment), and `concurrency.py` sends the result back in.
 EpisodeCoroutine = Generator[Request | Future[Any], Any, Episode]
 
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """A data source's environment, with the limits and callbacks that its episodes need."""
+    """One dataset's environment, with the limits and callbacks that its episodes need."""
 
     environments: Environments
     transcripts: TranscriptFactory
     max_turns: int
     max_length: int  # tokens of a turn's prompt and reply
-    # Starts the rewards that read environment instances. None if no reward does.
+    # Starts the reward functions that inspect the episodes' environment objects. None if there are none.
     score_instances: Callable[[list[Completion]], Future[None]] | None = None
     scores_groups: bool = False  # whether one of those rewards takes a group's instances together
     check_example: Callable[[Example], None] = lambda _: None  # raises if no episode can start from it
-    max_prompt_length: int | None = None  # a longer first prompt drops the task; None means `max_length - 1`
+    max_prompt_length: int | None = None  # a longer first prompt is dropped; None means `max_length - 1`
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class SamplingSettings:
 def run_episode(
     example: Example, env: EnvSpec | None, settings: SamplingSettings, seed: int, env_seed: int
 ) -> EpisodeCoroutine:
-    """Run one episode: a single completion without an environment, and otherwise turns until it ends.
+    """Run one episode: a single completion or, with an environment, chat turns until the episode ends.
 
-    `seed` decides the sampled tokens. `env_seed`, which a group shares, goes to the environment's `reset`.
-    The caller reserves room for the environment instance and closes it, with `manage_instances`.
+    `seed` decides the sampled tokens. `env_seed` goes to the environment's `reset`, and is the same for all
+    episodes of a prompt. Wrap the coroutine with `manage_instances`, which closes the environment.
     """
     cfg = settings.cfg
     if not env:
@@ -125,7 +125,7 @@ def _build_episode(
     example: Example, requests: list[Request], end: End, settings: SamplingSettings, **completion_fields: Any
 ) -> Episode:
     sequences = merge_turns(Turn(request.prompt, request.ids) for request in requests)
-    # Views of the sequences, or an episode would store its history once for each turn.
+    # Each turn's prompt is a view of the merged sequence, so that the history is stored only once.
     prompts = [sequence.tokens[: span.start] for sequence in sequences for span in sequence.spans]
     turns = tuple(Turn(prompt, request.ids) for prompt, request in zip(prompts, requests))
     ids = requests[-1].ids if requests else []
@@ -143,6 +143,7 @@ def _build_episode(
 def _environment_reward(results: list[EnvResult], environments: Environments) -> float | None:
     """Return the sum of the rewards from `step` and `get_reward`, or None if the episode was not scored."""
     rewards = [result.reward for result in results if result.reward is not None]
-    # The last result has `get_reward`'s value. `step` must return a number, so its zeros are not a score.
+    # The last result holds what `get_reward` returned. If that is None, the episode is unscored unless `step`
+    # gave a nonzero reward: `step` must always return a number, so its zeros mean nothing.
     unscored = environments.has_get_reward and results[-1].reward is None and not any(rewards)
     return sum(rewards, 0.0) if environments.gives_reward and not unscored else None

@@ -36,19 +36,19 @@ Arrays = tuple[NDArray[Any], ...]
 
 @dataclass
 class RolloutGenerator:
-    """Samples groups of episodes for examples. A recipe reaches it as `run.generator`."""
+    """Samples a group of episodes for each example. Recipes use it as `run.generator`."""
 
     engine: Engine | RemoteEngine
     ranks: Ranks
     detokenizer: Detokenizer
     cfg: RolloutConfig
-    # By data source, with None for one that has no environment. An unlisted source gets the entry for "".
+    # Each dataset's environment, or None, by the dataset's name. A name that is missing uses the entry "".
     env_specs: Mapping[str, EnvSpec | None] = field(default_factory=dict)
     splits_groups: bool = True  # whether a group may be spread over ranks that would otherwise be idle
     sampling_filter: SamplingFilter = NO_FILTER  # for evaluation only: training scores the full distribution
-    # Samples drawn so far, by key and example. With this counter, a repeated call draws new samples.
+    # How many samples each (seed, example) has had, so that a repeated call gives new samples.
     sample_counts: Counter[tuple[int | str, ...]] | None = None
-    # Groups are numbered across calls, so that servers take turns even if a step has few groups.
+    # Prompts are numbered across calls, so that the round-robin over vLLM servers stays even in small steps.
     _groups_started: int = field(default=0, init=False)
 
     def generate(
@@ -58,11 +58,11 @@ class RolloutGenerator:
         samples: int | None = None,
         temperature: float | None = None,
     ) -> Rollout:
-        """Collective. Sample a group of episodes for each example.
+        """Sample a group of episodes for each example. All ranks must call it.
 
-        `samples` defaults to `rollout.group_size`, and `temperature` to `rollout.temperature`. An episode's
-        random draws depend only on `key` (usually `step.key`), its example's source and index, and its sample
-        number. They do not depend on batching or on the number of ranks.
+        `samples` defaults to `rollout.group_size`, and `temperature` to `rollout.temperature`. `key` is the
+        random seed, usually `step.key`. An episode's randomness depends only on that seed, its example's
+        dataset and index, and its sample number, and not on batching or the number of ranks.
         """
         return self.start(examples, key, samples, temperature)()
 
@@ -73,9 +73,10 @@ class RolloutGenerator:
         samples: int | None = None,
         temperature: float | None = None,
     ) -> Callable[[], Rollout]:
-        """Collective. Start a rollout as `generate` does, and return a function that waits for it.
+        """Start a rollout as `generate` does, and return a function that waits for it.
 
-        A remote engine begins to sample at once. The local engine samples only when the function is called.
+        vLLM begins to sample at once. The local engine samples only when the function is called. All ranks
+        must call both.
         """
         group_size = samples or self.cfg.group_size
         if temperature is None:
@@ -115,7 +116,7 @@ class RolloutGenerator:
         episode_ranks: list[int],
         settings: SamplingSettings,
     ) -> dict[str, EpisodeCoroutine]:
-        """Return a coroutine for each of this rank's episodes, by the name that error messages give it."""
+        """Return a coroutine for each of this rank's episodes, by a name like "episode 0 of example 7"."""
         counts = Counter[tuple[int | str, ...]]() if self.sample_counts is None else self.sample_counts
         groups = []
         for number, example in enumerate(examples):
@@ -128,7 +129,7 @@ class RolloutGenerator:
                 name = f"example {example.index} in {example.source}"
             else:
                 group_key, name = (*key, example.index), f"example {example.index}"
-            # An example that is given twice continues its sample numbers, or both groups would be equal.
+            # If an example appears twice, its sample numbers continue, so that its two groups differ.
             first_sample = counts[group_key]
             counts[group_key] += group_size
             env_seed = derive_seed(*group_key) % 2**31
@@ -158,7 +159,10 @@ class RolloutGenerator:
     def _run_locally(
         self, engine: Engine, coroutines: dict[str, EpisodeCoroutine], workload: Workload
     ) -> list[Episode]:
-        """Collective. Run this rank's episodes. One rank's error is raised on all, so that they can save."""
+        """Run this rank's episodes on the local engine. All ranks must call it.
+
+        An error on one rank is raised on all of them, so that they can save a checkpoint together.
+        """
         ranks, episodes, failure = self.ranks, list[Episode](), None
         ranks.stop_if_asked()
         try:
@@ -177,7 +181,7 @@ class RolloutGenerator:
 
 
 def _wait_for_episodes(engine: RemoteEngine, future: Future[list[Episode]]) -> list[Episode]:
-    """Wait for a remote engine's episodes, and convert their weight versions to training steps."""
+    """Wait for a remote engine's episodes, and record the training step of the weights that sampled them."""
     return [
         replace(episode, versions=tuple(map(engine.version_to_step, episode.versions)))
         for episode in engine.wait(future)
@@ -187,7 +191,8 @@ def _wait_for_episodes(engine: RemoteEngine, future: Future[list[Episode]]) -> l
 def assign_ranks(num_groups: int, group_size: int, world_size: int, splits_groups: bool) -> list[int]:
     """Return the rank that runs each episode.
 
-    A group shares its prompt's KV cache, so it stays on one rank unless that would leave other ranks idle.
+    The episodes of one prompt share its KV cache, so they stay on one rank unless that would leave other
+    ranks idle.
     """
     num_episodes = num_groups * group_size
     if splits_groups and num_groups < world_size:
@@ -196,18 +201,21 @@ def assign_ranks(num_groups: int, group_size: int, world_size: int, splits_group
 
 
 def all_gather_episodes(local: list[Episode], episode_ranks: list[int], ranks: Ranks) -> list[Episode]:
-    """Collective. Return all ranks' episodes in the order of `episode_ranks`, which has each one's rank."""
+    """Gather all ranks' episodes in the rollout's order. Episode i ran on `episode_ranks[i]`.
+
+    All ranks must call it.
+    """
     if ranks.size == 1:
         return local
     gathered = zip(*map(ranks.gather_arrays, pack_episodes(local)))
     by_rank = [unpack_episodes(arrays, rank) for rank, arrays in enumerate(gathered)]
-    # This rank keeps its own objects, since `completion` is not sent.
+    # Use this rank's original episodes, since the gathered copies lack their `completion` field.
     by_rank[ranks.rank] = (replace(episode, rank=ranks.rank) for episode in local)
     return [next(by_rank[rank]) for rank in episode_ranks]
 
 
 def pack_episodes(episodes: list[Episode]) -> Arrays:
-    """Flatten episodes into arrays of their scalar fields, reply bounds, tokens, log-probs and versions."""
+    """Flatten episodes into a few NumPy arrays, to send them to other ranks. See `unpack_episodes`."""
     sequences = [sequence for episode in episodes for sequence in episode.sequences]
     scalars = [
         (

@@ -1,8 +1,8 @@
 """The rules for episodes without a real score. A missing score is NaN, never 0.
 
 unscored     No reward scored the episode. It counts in no mean, baseline or loss, nor in a denominator.
-dropped      The task's prompt leaves no room for a reply. The episode is never run, so it is unscored too.
-             `data.max_dropped` limits the share of such tasks, as it limits a file's overlong rows.
+dropped      The prompt leaves no room for a reply. The episode is never run, so it is unscored too.
+             `data.max_dropped` limits the share of such prompts, as it limits a file's overlong rows.
 ended early  A reply was cut off, or the context filled up, with turns left. Leaving the episode out would
              let the model escape penalties, so it forfeits: the environment gets `FORFEITED_REPLY` for each
              remaining turn, and the episode gets the lowest reward of its rollout.
@@ -17,10 +17,12 @@ from statistics import fmean
 from padless.batch import Episode, Reply
 from padless.envs.environments import EnvironmentFailed, Environments, EnvResult
 
-# Not a valid move in any game. An empty reply would satisfy `reply in answer`, and make `reply[0]` raise.
+# The reply that an environment gets for each turn that a cut-off episode has left. It is not a valid move in
+# any game. An empty string would pass a test like `reply in answer`, and make `reply[0]` raise.
 FORFEITED_REPLY = Reply("...")
 EARLY_ENDS = ("cut_off", "out_of_room")  # not "out_of_turns": such an episode has had all its turns
-# Before all tasks are seen, the dropped share must exceed its limit by this many standard errors.
+# Until every example has been seen, stop only if the share dropped exceeds its limit by this many standard
+# errors.
 STANDARD_ERRORS = 4
 
 
@@ -30,22 +32,26 @@ def drop_missing(totals: list[float]) -> list[float]:
 
 
 def nothing_scored(metrics: dict[str, float], section: str) -> bool:
-    """Return whether no episode had a score, by the metrics under `rollout`, `eval` or `eval/<set>`."""
+    """Return whether the metrics under `section` (such as `rollout` or `eval`) show no scored episode."""
     return 1 in (metrics.get(f"{section}/unscored"), metrics.get(f"{section}/dropped"))
 
 
 def forfeit(
     environments: Environments, handle: int, turns: int
 ) -> Generator[Future[EnvResult], EnvResult, list[EnvResult]]:
-    """Send `FORFEITED_REPLY` for an episode's remaining turns, so that the environment can penalise them."""
+    """Send a placeholder reply for each turn that a cut-off episode has left, so the environment ends it.
+
+    The environment can then penalise those turns as invalid moves.
+    """
     results: list[EnvResult] = []
     for _ in range(turns):
         try:
             result = yield environments.step(handle, FORFEITED_REPLY)
         except EnvironmentFailed as error:
             raise EnvironmentFailed(
-                f"{error}\nThe episode had ended early, so this turn's reply was {FORFEITED_REPLY.text!r}. "
-                "Make step accept a reply that is not a valid move, or set rollout.forfeit=false."
+                f"{error}\nThe episode had hit a token limit, so padless sent the placeholder reply "
+                f"{FORFEITED_REPLY.text!r} for its remaining turns. Make the environment's step accept a "
+                "reply that is not a valid move, or set rollout.forfeit=false."
             ) from error
         results.append(replace(result, messages=[]))
         if result.done:
@@ -54,9 +60,10 @@ def forfeit(
 
 
 def apply_forfeits(totals: list[float], episodes: list[Episode]) -> list[float]:
-    """Return `totals` with the lowest of them in place of the score of each episode that ended early.
+    """Return the rewards, with each episode that hit a token limit given the lowest of them all.
 
-    The lowest is taken over the rollout, since in PPO or an evaluation a group may be a single episode.
+    The lowest is taken over the whole rollout, since in PPO or an evaluation a prompt may have only one
+    episode.
     """
     lowest = min(drop_missing(totals), default=math.nan)
     return [
@@ -67,12 +74,12 @@ def apply_forfeits(totals: list[float], episodes: list[Episode]) -> list[float]:
 
 @dataclass
 class DroppedTaskCounter:
-    """Enforces `data.max_dropped` on the environment tasks of one data split.
+    """Enforces `data.max_dropped`, the limit on the share of an environment's prompts that are too long.
 
-    A task's length is known only after the environment's `reset`, so tasks are counted as they are run.
+    A prompt's length is known only after the environment's `reset`, so examples are counted as they are run.
     """
 
-    size: int  # tasks in the split
+    size: int  # examples in the split
     max_dropped: float
     max_prompt_length: int
     config_key: str = "data.max_dropped"  # as this data source's config spells it
@@ -80,7 +87,7 @@ class DroppedTaskCounter:
     _dropped: float = 0.0
 
     def count(self, groups: list[list[Episode]]) -> None:
-        """Count a rollout's dropped tasks, and raise as soon as it is clear that the split has too many."""
+        """Count a rollout's prompts that were dropped as too long, and raise if clearly too many were."""
         for group in groups:
             index, share = group[0].index, fmean(episode.end == "dropped" for episode in group)
             self._dropped += share - self._shares.get(index, 0)
@@ -91,12 +98,12 @@ class DroppedTaskCounter:
         if not none_left and self._dropped <= min(limit * self.size, limit * seen + by_chance) + 1e-6:
             return
         share = self._dropped / seen
-        # The suggested limit has a margin for unseen tasks, so that the run does not stop again.
+        # Suggest a limit with a margin for the examples not yet seen, so that the run does not stop again.
         enough = share if seen >= self.size else min(share + STANDARD_ERRORS * math.sqrt(0.25 / seen), 1)
         allow = f", or allow it with {self.config_key}={math.ceil(enough * 100) / 100:g}"
         raise EnvironmentFailed(
-            f"Dropped {self._dropped:,.0f} of the {seen:,} tasks seen so far ({share:.0%}): their prompts "
-            f"have over {self.max_prompt_length:,} tokens with the text of the environment's reset and any "
-            "tools. Shorten that text, or raise data.max_length (the model's context and "
-            f"rollout.max_new_tokens also limit a prompt){'' if none_left else allow}."
+            f"Dropped {self._dropped:,.0f} of the {seen:,} examples seen so far ({share:.0%}): their "
+            f"prompts have over {self.max_prompt_length:,} tokens, counting the text from the environment's "
+            "reset and any tool descriptions. Shorten that text, or raise data.max_length (the model's "
+            f"context and rollout.max_new_tokens also limit a prompt){'' if none_left else allow}."
         )

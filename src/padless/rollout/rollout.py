@@ -24,38 +24,38 @@ class Rollout:
 
     @cached_property
     def episodes(self) -> list[Episode]:
-        """All N episodes, group after group."""
+        """All episodes as a flat list, with those of each prompt next to each other."""
         return [episode for group in self.groups for episode in group]
 
     @cached_property
     def batch(self) -> Batch:
-        """The episodes as a training batch of N rows, one for each episode."""
+        """The episodes as a training batch, with one row for each episode."""
         return Batch.of(self.groups)
 
     @cached_property
     def logprobs(self) -> Tensor:
-        """`[N, R]`: each sampled token's log-prob as the engine reported it, and 0 in the padding."""
+        """`[episodes, tokens]`: each sampled token's log-prob as the engine reported it, and 0 in padding."""
         return self.batch.column(episode.logprobs for episode in self.episodes)
 
     @cached_property
     def truncated(self) -> Tensor:
-        """`[N]`, bool: whether each episode hit a token or turn limit, or was dropped as too long."""
+        """`[episodes]`, bool: whether each episode hit a token or turn limit, or was dropped as too long."""
         return torch.tensor([episode.truncated for episode in self.episodes])
 
     @cached_property
     def longest_turns(self) -> Tensor:
-        """`[N]`: the tokens in each episode's longest turn, which `rollout.max_new_tokens` limits."""
+        """`[episodes]`: the token count of each episode's longest reply."""
         return torch.tensor([max(episode.turn_lengths, default=0) for episode in self.episodes])
 
     def by_source(self) -> dict[str, "Rollout"]:
-        """Split the rollout by data source. Data that is not a mix has one source, whose name is empty."""
+        """Split the rollout by the dataset that each example came from. A lone dataset has the name ""."""
         groups: dict[str, list[list[Episode]]] = {}
         for group in self.groups:
             groups.setdefault(group[0].source, []).append(group)
         return {source: Rollout(source_groups) for source, source_groups in groups.items()}
 
     def loss_mask(self, mask_truncated: bool) -> Tensor:
-        """Return `[N, R]`, bool: the sampled tokens to train on.
+        """Return `[episodes, tokens]`, bool: the sampled tokens to train on.
 
         Episodes without a score are masked out, so call this after `run.reward`. With `mask_truncated`,
         truncated episodes are masked out too.
@@ -69,8 +69,8 @@ def resample(
 ) -> tuple[Rollout, Tensor]:
     """Replace the groups whose rewards are all equal or missing, as in DAPO's dynamic sampling.
 
-    `rewards` is `[groups, samples]`. `draw()` returns a new rollout and its rewards, and is called at most
-    `rounds` times. A group stays if no draw has a replacement for it. Returns a rollout and rewards of the
+    `rewards` is `[groups, samples]`. `draw()` generates and scores a rollout of new prompts, and is called at
+    most `rounds` times. A group stays if no replacement is found for it. Returns a rollout and rewards of the
     original shape.
     """
     groups, rewards = list(rollout.groups), rewards.clone()

@@ -19,7 +19,7 @@ from padless.rewards.combined import Rewards, Score
 from padless.rollout.missing_scores import apply_forfeits, drop_missing
 from padless.rollout.rollout import Rollout
 
-# The metrics that a mix also logs for each source, as `mix/<source>/<name>`.
+# The metrics that are also logged for each dataset of a mix, as `mix/<dataset>/<name>`.
 PER_SOURCE_METRICS = {
     "reward": "reward/mean",
     "length": "rollout/length",
@@ -45,11 +45,11 @@ class ScoredRollout:
 
     @property
     def rewards(self) -> Tensor:
-        """`totals` as `[groups, samples]`."""
+        """The episodes' rewards as `[prompts, samples per prompt]`."""
         return _by_group(self.totals, self.rollout)
 
     def samples_at(self, step: int, **origin: str) -> list[dict[str, Any]]:
-        """Return the samples as log records, each starting with `step` and the non-empty `origin` fields."""
+        """Return the samples as log records that start with `step` and any non-empty keyword arguments."""
         header = {"step": step} | {key: name for key, name in origin.items() if name}
         return [header | sample for sample in self.samples]
 
@@ -63,10 +63,10 @@ def score_rollout(
     forfeit: bool = True,
     held_out: bool = False,
 ) -> ScoredRollout:
-    """Collective. Score the episodes of one data source, and give every rank all the rewards.
+    """Score one dataset's episodes, and give every rank all the rewards. All ranks must call it.
 
-    `steps_done` counts the training steps so far, and `forfeit` is `rollout.forfeit`. With `held_out`, the
-    metrics are an evaluation's (`eval/...`) and not a training step's.
+    `steps_done` counts the training steps so far. With `forfeit`, an environment's episodes that hit a token
+    limit get the lowest reward. With `held_out`, the metrics are named `eval/...`.
     """
     episodes = rollout.episodes
     scoring_ranks = [
@@ -111,9 +111,9 @@ def score_rollout(
 
 
 def merge_sources(rollout: Rollout, by_source: dict[str, ScoredRollout]) -> ScoredRollout:
-    """Combine the training scores of a rollout's data sources, in the order of the rollout's episodes.
+    """Merge the separately scored datasets of a mix into one result, in the order of the rollout's episodes.
 
-    Each metric is a mean over the episodes that have it. Data that is not a mix is one source with no name.
+    Each metric is a mean over the episodes that have it. A run with one dataset has one entry, named "".
     """
     metrics = sum_metrics(scored.metrics for scored in by_source.values())
     totals, samples = {}, {}
@@ -133,9 +133,10 @@ def merge_sources(rollout: Rollout, by_source: dict[str, ScoredRollout]) -> Scor
 def _local_completions(
     episodes: list[Episode], scoring_ranks: list[int], ranks: Ranks
 ) -> dict[int, Completion]:
-    """Collective. Return the completions that this rank scores, by their index in the rollout.
+    """Return the completions that this rank scores, by their index in the rollout. All ranks must call it.
 
-    A group that was split over ranks comes together on one of them if a reward takes entire groups.
+    If a reward function scores all of a prompt's completions together, those that other ranks generated are
+    fetched from them.
     """
     completions = {n: episode.completion for n, episode in enumerate(episodes) if episode.completion}
     if any(episode.rank != rank for episode, rank in zip(episodes, scoring_ranks)):
@@ -224,7 +225,10 @@ def _held_out_metrics(
 def _episode_metrics(
     rollout: Rollout, totals: list[float], has_reward: bool, has_environment: bool
 ) -> dict[str, Mean]:
-    """Return the metrics that training and evaluation share. Dropped episodes count only in `dropped`."""
+    """Return the episode metrics that both training and evaluation log, such as length and entropy.
+
+    Episodes that were dropped because their prompt was too long count only in the `dropped` metric.
+    """
     total_by_episode = {e: total for e, total in zip(rollout.episodes, totals) if e.end != "dropped"}
     episodes = list(total_by_episode)
     length = _mean([len(episode.logprobs) for episode in episodes])

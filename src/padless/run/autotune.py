@@ -28,7 +28,7 @@ SHRINK_FACTOR = 0.75
 def autotune_microbatches(job: Job, trained: list[Learner], gpu: GpuMemory) -> Planner:
     """Return a planner whose microbatches fit on every rank's GPU.
 
-    A default token budget is lowered until it fits. A size that the user set is kept, or else refused.
+    The default token budget is lowered until it fits. Raise if a size that the user set does not fit.
     """
     microbatch, ranks, wanted = job.cfg.microbatch, trained[0].weights.ranks, trained[0].planner
     user_key = None
@@ -42,8 +42,8 @@ def autotune_microbatches(job: Job, trained: list[Learner], gpu: GpuMemory) -> P
 
     planner = shrink_to_fit(wanted)
     if wanted.splits_sequences and (not planner or (user_key and planner != wanted)):
-        # Under gradient checkpointing, a split sequence's cached keys and their gradients can take more
-        # memory than splitting saves.
+        # Try without splitting sequences across microbatches. Under gradient checkpointing, a split
+        # sequence's cached keys, values and their gradients can take more memory than splitting saves.
         unsplit = replace(wanted, across_passes=False)
         unsplit_fitting = shrink_to_fit(unsplit)
         if unsplit_fitting == unsplit or not planner:
@@ -53,7 +53,7 @@ def autotune_microbatches(job: Job, trained: list[Learner], gpu: GpuMemory) -> P
     if user_key and planner != wanted:
         raise UserError(
             f"microbatch.{user_key}={getattr(microbatch, user_key)} does not fit in the GPU's memory beside "
-            f"{gpu.estimate}. Set it to {getattr(planner, user_key)}, which does."
+            f"{gpu.estimate}. Set it to {getattr(planner, user_key)}, which fits."
         )
     return planner
 
@@ -61,7 +61,10 @@ def autotune_microbatches(job: Job, trained: list[Learner], gpu: GpuMemory) -> P
 def _shrink_to_fit(
     job: Job, trained: list[Learner], gpu: GpuMemory, headroom: int, planner: Planner
 ) -> Planner | None:
-    """Lower a planner's budget until its largest microbatches run on all ranks. None if none does."""
+    """Return `planner` with its microbatch size lowered until the worst case fits in every rank's memory.
+
+    Return None if even the smallest size does not fit.
+    """
     train, ranks, longest = job.cfg.train, trained[0].weights.ranks, job.longest_train_sequence
     unit_size = 2 if job.spec.paired else 1  # sequences that must share a microbatch
     num_units = math.ceil(train.batch_size / train.minibatches) * job.group_size
@@ -73,7 +76,8 @@ def _shrink_to_fit(
         smaller = _next_smaller(planner, batches[0], unit_size * longest)
         reserved_bytes = headroom if smaller else 0
         if planner.splits_sequences and (budget := planner.max_tokens):
-            # The trial splits only one sequence, and reserves memory for the other cached prefixes.
+            # The dummy batch splits only one sequence. Real steps may cache more prefixes at once, so reserve
+            # memory for those.
             passes += _split_longest_sequence(replace(planner, ranks=1), budget, longest, max_rows)
             reserved_bytes += gpu.estimate.prefix_cache_bytes(budget, exclude_tokens=longest)
         fits_here = all(_fits(learner, passes, gpu, reserved_bytes) for learner in trained)
@@ -85,7 +89,10 @@ def _shrink_to_fit(
 
 
 def fullest_microbatches(planner: Planner, longest: int, max_rows: int, unit_size: int) -> Iterator[Batch]:
-    """Yield the planner's microbatch with the most tokens, and then the one whose attention costs most."""
+    """Yield the dummy microbatches that need the most memory among those that the planner could make.
+
+    The first has the most tokens. A second one, for some padding modes, is the worst case for attention.
+    """
     budget = planner.max_tokens or (planner.size or 1) * unit_size * longest
     if planner.splits_sequences:
         max_rows *= math.ceil(longest / budget)
@@ -96,18 +103,21 @@ def fullest_microbatches(planner: Planner, longest: int, max_rows: int, unit_siz
     yield fullest
 
     if planner.layout in DENSE_LAYOUTS and fullest.longest > 2:
-        # A single pad token makes transformers build a mask, and use another attention kernel.
+        # Also try it with one pad token, which makes transformers build a mask and use another kernel.
         first, *others = fullest.sequences
         yield replace(fullest, sequences=(replace(first, tokens=first.tokens[:-1]), *others))
     if planner.layout == "shared_prefix" and planner.max_tokens and budget > longest:
-        # Attention copies a shared prefix's keys for each sequence that continues it.
+        # Also try many sequences on one long prefix, since attention copies its keys for each of them.
         num_sharing = min(max_rows, MAX_KEY_COPIES * budget // longest, budget - longest + 1)
         if num_sharing > num_rows:
             yield _random_batch(num_sharing, longest, longest - (budget - longest) // (num_sharing - 1))
 
 
 def _split_longest_sequence(planner: Planner, budget: int, longest: int, max_rows: int) -> list[Pass]:
-    """Return the passes that compute the longest prefix in pieces, and then a full microbatch after it."""
+    """Return dummy forward passes that measure the memory of splitting a sequence across microbatches.
+
+    They compute the longest possible prefix piece by piece, and then a full microbatch that attends to it.
+    """
     if longest <= budget:
         return []
     num_sharing = min(max_rows, MAX_KEY_COPIES, budget) if planner.layout == "shared_prefix" else 1
@@ -121,9 +131,9 @@ def _random_batch(num_rows: int, length: int, prefix_length: int) -> Batch:
 
 
 def _next_smaller(planner: Planner, fullest: Batch, unit_tokens: int) -> Planner | None:
-    """Return the planner to try next, or None if microbatches cannot get smaller.
+    """Return the planner with the next smaller microbatch size, or None if there is no smaller one.
 
-    `unit_tokens` is the length of the longest sequence or pair.
+    `unit_tokens` is the token count of the longest sequence or preference pair.
     """
     min_tokens = min(unit_tokens, TOKEN_BUDGET_STEP) if planner.splits_sequences else unit_tokens
     num_tokens = len(fullest) * fullest.longest
@@ -135,7 +145,7 @@ def _next_smaller(planner: Planner, fullest: Batch, unit_tokens: int) -> Planner
 
 
 def _fits(learner: Learner, passes: list[Pass], gpu: GpuMemory, reserved_bytes: int) -> bool:
-    """Return whether the passes run forward and backward without running out of memory.
+    """Return whether the dummy microbatches in `passes` run forward and backward within the GPU's memory.
 
     No collective runs in here, so a rank that runs out of memory leaves no other rank waiting.
     """
@@ -143,7 +153,7 @@ def _fits(learner: Learner, passes: list[Pass], gpu: GpuMemory, reserved_bytes: 
     reserved_bytes += gpu.estimate.update_bytes if weights.sharded else gpu.estimate.teacher_bytes
     try:
         with weights.for_memory_trial(reserved_bytes) as model:
-            # An empty pass goes first, so that the others run with the gradients already allocated.
+            # Run an empty microbatch first, so that the others are measured with the gradients allocated.
             empty = Pass(replace(passes[0].microbatch, slices=[], loss_seqs={}), backward=True)
             for _, outputs in run_passes(model, learner.layout, [empty, *passes], device):
                 outputs.sum().backward()

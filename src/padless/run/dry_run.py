@@ -1,4 +1,4 @@
-"""`dry_run=true`: plans every step with the real sampler and planner, and reports the padding and memory."""
+"""`dry_run=true`: splits every step into microbatches as training would, and reports padding and memory."""
 
 from itertools import groupby
 
@@ -33,7 +33,10 @@ StepStats = dict[tuple[str, str], list[PaddingStats]]  # each step's padding, by
 
 
 def dry_run(job: Job, ranks: Ranks, logger: Logger) -> None:
-    """Print and log what the run would compute under each sampler and layout. No weights are loaded."""
+    """Print and log how many tokens the run would compute with each sampler and padding mode.
+
+    No weights are loaded.
+    """
     if not logger.folder:  # only the main rank has one
         return
     cfg, world_size = job.cfg, job.cfg.assume.ranks or ranks.size
@@ -64,7 +67,10 @@ def dry_run(job: Job, ranks: Ranks, logger: Logger) -> None:
 
 
 def _estimate_gpu_memory(job: Job, world_size: int, device: torch.device) -> tuple[int | None, str | None]:
-    """Return the default token budget and a line on memory, for the real GPU or one of `assume.gpu_gib`."""
+    """Return the default `microbatch.max_tokens`, and a line of text on the GPU memory that the run needs.
+
+    They are for a GPU of `assume.gpu_gib` if that is set, or else for the real one. Both are None on a CPU.
+    """
     precision = job.cfg.train.precision
     if job.cfg.assume.gpu_gib:
         memory, precision = int(job.cfg.assume.gpu_gib * GIB), precision.replace("auto", "bf16")
@@ -143,7 +149,7 @@ def _invent_completions(job: Job, example: Example) -> list[Sequence]:
 
 
 def _print_comparison(stats: StepStats, layouts: tuple[str, ...], run_sampler: str, run_layout: str) -> None:
-    """Print the padding of each sampler and layout, name the best pair, and give this run's totals."""
+    """Print the padding under each sampler and padding mode, the best combination, and this run's totals."""
     totals = {choice: sum(steps, PaddingStats()) for choice, steps in stats.items()}
     table = Table("sampler", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     table.title, table.title_justify = "Padding ratio, and positions computed", "left"
@@ -155,7 +161,7 @@ def _print_comparison(stats: StepStats, layouts: tuple[str, ...], run_sampler: s
     terminal = console()
     terminal.print(table)
 
-    # A sampler changes which examples share a step, so another one is advised only if it saves over 1%.
+    # Changing the sampler changes which examples share a step, so advise it only if it saves over 1%.
     fewest = min(total.computed for total in totals.values())
     near_best = [choice for choice, total in totals.items() if total.computed <= 1.01 * fewest]
     candidates = [choice for choice in near_best if choice[0] == run_sampler] or near_best

@@ -1,4 +1,4 @@
-"""`eval_only=true`: a run of no steps, which scores a model by reward and by its recipe's own metrics."""
+"""`eval_only=true`: evaluates a model without training it, by its rewards and the recipe's own metrics."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -36,9 +36,11 @@ NO_RECIPE_METRICS = "The recipe's own metrics are left out."
 def prepare_eval_jobs(
     cfg: RunConfig, spec: RecipeSpec, invocation: Invocation, logger: Logger
 ) -> tuple[Job, Job]:
-    """Return two jobs: the data as the recipe reads it, and the same data as prompts to complete.
+    """Tokenise the data in two ways for `eval_only`, and return a `Job` for each.
 
-    If the data can be read in only one of the two ways, that job is returned twice.
+    The first has the data in the recipe's format, such as preference pairs, for the recipe's own metrics. The
+    second has only the prompts, to sample completions for the rewards. If only one applies, it is returned
+    twice.
     """
     cfg = replace(cfg, train=replace(cfg.train, max_steps=0), lora=replace(cfg.lora, rank=0))
     if spec.has_rollouts:
@@ -76,9 +78,10 @@ def prepare_eval_jobs(
 
 
 def _set_default_reference(job: Job, recipe: str) -> Job:
-    """Default `eval.reference` to the starting model, if a run of this recipe saved the evaluated one.
+    """If this recipe trained the evaluated model, default `eval.reference` to the model that it started from.
 
-    Raise if that starting model is gone, since comparing a model with itself would show no progress.
+    Raise if that starting model has moved or changed, since comparing a model with itself would show no
+    progress.
     """
     cfg = job.cfg
     uses_reference = job.spec.can_generate and job.spec.kind in ("pairs", "labelled")
@@ -93,12 +96,13 @@ def _set_default_reference(job: Job, recipe: str) -> Job:
     start = str(identity["name_or_path"])
     with suppress(UserError):
         if not describe_difference(identity, identify_model(ModelConfig(start))):
-            # The reference needs the tokens that training added, too.
+            # The reference model also needs the tokens that were added to the vocabulary for training.
             tokens = [*(get_nested(metadata, ("config", "model", "add_tokens")) or ()), *cfg.model.add_tokens]
             model = replace(cfg.model, add_tokens=list(dict.fromkeys(tokens)))
             return replace(job, cfg=replace(cfg, model=model, eval=replace(cfg.eval, reference=start)))
     raise UserError(
-        f"This model was trained from {start}, which has moved or changed. Name it with eval.reference."
+        f"This model was trained from {start}, which has moved or changed. Set eval.reference to the "
+        "original model."
     )
 
 
@@ -127,7 +131,11 @@ class EvalOnlyLoop:
 
     @contextmanager
     def evaluate(self) -> Iterator[None]:
-        """Score sampled completions, let the recipe run as far as `run.steps()`, and log all the metrics."""
+        """Evaluate the model around the recipe's code, which runs inside the `with` block.
+
+        Completions are sampled and scored first. The recipe then runs until it calls `run.steps()`, and all
+        the metrics are logged afterwards.
+        """
         logger, models, rollouts = self._logger, self._models, self._rollouts
         shown_job = rollouts.job if self._generates else self._job
         metadata = startup_metadata(models) | {"held_out_rows": held_out_digests(shown_job)}
@@ -161,7 +169,7 @@ class EvalOnlyLoop:
     def steps(
         self, evaluate: ExamplesMetricFn | None, evaluate_batch: BatchMetricFn | None
     ) -> Iterator[Step]:
-        """Call the recipe's evaluation functions, and then leave the recipe."""
+        """Call the recipe's evaluation functions, then raise `_EvaluationDone` to skip its training."""
         if self._has_recipe_data:
             self._recipe_metrics = compute_recipe_metrics(
                 self._job, evaluate, evaluate_batch, self._generated.rollouts
@@ -169,7 +177,10 @@ class EvalOnlyLoop:
         raise _EvaluationDone
 
     def _complete_recipe_metrics(self) -> Metrics:
-        """Say which reference the recipe's metrics used, and add the default metrics for its kind of data."""
+        """Return the recipe's metrics plus the defaults for its data, such as the loss on held-out replies.
+
+        Also print which reference model they used, if any.
+        """
         job, metrics, say = self._job, self._recipe_metrics, self._logger.console.say
         used_reference = metrics and self._models.has_reference
         if self._given_reference:
@@ -184,7 +195,8 @@ class EvalOnlyLoop:
                 "The model is its own reference here. To compare it with the one that it was trained from, "
                 "set eval.reference=<that model>."
             )
-        # The default metrics of pairs have the same names as DPO's, so they are only a fallback.
+        # On preference pairs, the default metrics have the same names as DPO's own, so compute them only if
+        # the recipe returned none.
         default_fn = default_metric_fn(job, self._models.policy)
         if default_fn and not (metrics and job.spec.paired):
             return compute_recipe_metrics(job, default_fn, None, {}) | metrics

@@ -1,4 +1,7 @@
-"""Evaluation on held-out data: rewards of sampled completions, a recipe's own metrics, and their digests."""
+"""Evaluation on held-out data: the rewards of sampled completions, and a recipe's own metrics.
+
+It also hashes the evaluation's settings and data, to tell which results can be compared.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -27,7 +30,7 @@ BatchMetricFn = Callable[[Batch], dict[str, Mean]]
 
 @dataclass(frozen=True)
 class HeldOutRollouts:
-    """The completions sampled for one evaluation, with their reward metrics and their rows for the log."""
+    """The completions sampled for one evaluation, with their reward metrics and their log records."""
 
     metrics: Metrics = field(default_factory=dict)
     samples: list[dict[str, Any]] = field(default_factory=list)
@@ -35,7 +38,7 @@ class HeldOutRollouts:
 
 
 def held_out_examples(job: Job) -> dict[str, list[Example]]:
-    """Return the examples to evaluate, up to `eval.max_examples`, for each set that has any."""
+    """Return up to `eval.max_examples` examples of each non-empty evaluation set, by the set's name."""
     sets = {
         name: [examples[index] for index in range(len(examples))[: job.data_sources[name].max_examples]]
         for name, examples in job.eval_sets.items()
@@ -44,12 +47,15 @@ def held_out_examples(job: Job) -> dict[str, list[Example]]:
 
 
 def require_held_out_data(job: Job, generates: bool) -> None:
-    """Raise if the config depends on an evaluation that would have nothing to score or to generate."""
+    """Raise if `eval_only` or `checkpoint.best` lacks held-out data, or `engine=vllm` would be unused."""
     cfg = job.cfg
     if cfg.eval_only and not held_out_examples(job):
         raise UserError("eval_only=true has nothing to score with eval.max_examples=0.")
     if cfg.engine.is_remote and not generates:
-        raise UserError("engine=vllm has nothing to generate: this evaluation has no reward.")
+        raise UserError(
+            "engine=vllm has nothing to generate, because this evaluation has no reward. Set a reward, or "
+            "use engine=local."
+        )
     if cfg.checkpoint.best and not cfg.eval_only and not held_out_examples(job):
         raise UserError(
             "checkpoint.best needs held-out data: data.eval_path, data.eval_fraction or eval.sets."
@@ -81,7 +87,10 @@ def compute_recipe_metrics(
     evaluate_batch: BatchMetricFn | None,
     rollouts: dict[str, Rollout],
 ) -> Metrics:
-    """Call a recipe's evaluation functions on each set. `rollouts` has each set's sampled completions."""
+    """Call a recipe's evaluation functions on each evaluation set, and return the merged metrics.
+
+    `rollouts` has the completions that were sampled for each set.
+    """
     metrics_by_set = {}
     for name, examples in held_out_examples(job).items():
         metrics = compute_in_chunks(examples, evaluate) if evaluate else {}
@@ -103,9 +112,9 @@ def compute_in_chunks(items: list[T], metric_fn: Callable[[list[T]], dict[str, M
 
 
 def merge_set_metrics(job: Job, metrics_by_set: dict[str, Metrics]) -> Metrics:
-    """Return each named set's metrics as `eval/<set>/<metric>`, and their mean as `eval/<metric>`.
+    """Return each evaluation set's metrics as `eval/<set>/<metric>`, and their mean as `eval/<metric>`.
 
-    The mean ignores the mix's weights, so that runs with different weights can be compared.
+    The mean ignores the datasets' sampling weights, so that runs with different weights can be compared.
     """
     pooled = _pooled(job, metrics_by_set)
     keys = dict.fromkeys(key for metrics in pooled for key in metrics)
@@ -117,13 +126,16 @@ def merge_set_metrics(job: Job, metrics_by_set: dict[str, Metrics]) -> Metrics:
 
 
 def _pooled(job: Job, by_set: dict[str, T]) -> list[T]:
-    """Return the entries behind `eval/<metric>`: the training sources' held-out splits, or else all sets."""
+    """Return the values in `by_set` of the evaluation sets that `eval/<metric>` averages over.
+
+    Those are the held-out splits of the training datasets or, if there are none, all evaluation sets.
+    """
     splits = [value for name, value in by_set.items() if not job.data_sources[name].is_eval_set]
     return splits or list(by_set.values())
 
 
 def default_metric_fn(job: Job, policy: Learner) -> ExamplesMetricFn | None:
-    """Return the evaluation for a recipe that has none of its own. A recipe with rollouts needs none."""
+    """Return the default evaluation: accuracy on preference pairs, loss on replies, and otherwise None."""
     if job.spec.paired:
         return partial(_preference_metrics, policy)
     if job.spec.kind == "replies" and job.spec.can_generate:
@@ -149,7 +161,7 @@ def evaluation_digest(job: Job, source_digests: dict[str, Any]) -> str:
 
     A resume may change any of them, and only metrics with the same digest are compared.
     """
-    # `max_examples` counts only through the number of rows that it leaves, which is added below.
+    # `max_examples` matters only through the number of rows that are evaluated, which is hashed below.
     ignored = ("every", "sets", "max_examples")
     settings = {key: value for key, value in asdict(job.cfg.eval).items() if key not in ignored}
     code = {name: digest for name, digest in source_digests.items() if name != "model"}
@@ -166,7 +178,7 @@ def evaluation_digest(job: Job, source_digests: dict[str, Any]) -> str:
 def held_out_digests(job: Job) -> dict[str, str]:
     """Hash each evaluation set's rows as text, so a report can tell whether two runs scored the same rows.
 
-    The digest under "" covers the sets that `eval/<metric>` averages.
+    The entry named "" is a joint hash of the sets that `eval/<metric>` averages over.
     """
     digests = {
         name: _digest(sorted(examples.message_digests[: job.data_sources[name].max_examples].tolist()))

@@ -1,4 +1,4 @@
-"""How a run was started: the checkpoint that it starts from, and the commands that resume or branch it."""
+"""How a run was started, and the shell commands that resume it or start a new run from its checkpoint."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -21,18 +21,21 @@ class ResumePoint:
     """The checkpoint that a run starts from, and what is stored about it. Both are empty for a new run."""
 
     checkpoint: Path | None = None
-    # The checkpoint's `state.json`, or the `run.json` of a resumed run that stopped before it saved one.
+    # The contents of the checkpoint's `state.json`. If a resumed run has no checkpoint, those of `run.json`.
     state: dict[str, Any] = field(default_factory=dict)
     is_branch: bool = False  # the checkpoint is another run's
 
     @property
     def model(self) -> dict[str, Any] | None:
-        """The identity of the model that the run started from, or None if it is new or did not record one."""
+        """The name, revision and hashes of the original run's starting model, or None if none are stored."""
         return self.state["sources"].get("model") if self.state else None
 
 
 def find_resume_point(folder: Path, resume: str | None, branch: str | None) -> ResumePoint:
-    """Resolve `checkpoint.resume` and `checkpoint.branch` for the run in `folder`."""
+    """Find the checkpoint that the run in `folder` starts from.
+
+    That is its own latest one under `checkpoint.resume`, or else another run's under `checkpoint.branch`.
+    """
     if resume not in (None, "auto") and not Path(str(resume)).is_dir():
         raise UserError(f"checkpoint.resume: there is no folder {resume}.")
     if resume and (latest := latest_checkpoint(folder / "checkpoints")):
@@ -56,17 +59,20 @@ def read_metadata_if_intact(folder: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Invocation(RunInfo):
-    """What a run needs to know about its launch, beyond its config."""
+    """How a run was launched: its recipe file, command line, world size and starting checkpoint."""
 
     script: Path  # the recipe's file
     ranks: int  # the world size
-    # The shell words that start the recipe, up to its overrides. None under `padless.train`, whose data
-    # and rewards are removed when it returns, so that no shell command could repeat the run.
+    # The start of the shell command that runs the recipe, without its overrides. None for a call of
+    # `padless.train` from Python, which no shell command can repeat, since its data and rewards are
+    # temporary.
     command: Sequence[str] | None = ()
     origin: ResumePoint = field(default_factory=ResumePoint)
-    # Keys with a general default, which neither the user, a checkpoint nor a built-in task has set.
+    # The config keys that still have their generic default, and so may be adapted to the data. Neither the
+    # user, a checkpoint nor the config of a built-in toy task has set them.
     unset_keys: frozenset[str] = frozenset()
-    # Inside this context, a signal makes the run save and raise `Stopped`. Only a command handles signals.
+    # Inside this context, a signal such as SIGTERM makes the run save and raise `Stopped`. By default it does
+    # nothing: only a run that was started from the command line handles signals.
     stop_on_signals: Callable[[Ranks], AbstractContextManager[object]] = nullcontext
 
     def resume_command(self, *changes: str) -> str:
@@ -82,7 +88,7 @@ class Invocation(RunInfo):
         return self.format_command(overrides, [*changes, *branch])
 
     def format_command(self, overrides: list[str], changes: list[str]) -> str:
-        """Return the command that runs the recipe with `overrides`. Each of `changes` replaces its key's."""
+        """Return the command that runs the recipe with `overrides`, and with `changes` on top of them."""
         if self.command is None:
             return f"Repeat the call of padless.train, with these overrides: {' '.join(changes)}"
         changed_keys = set(map(override_key, changes))

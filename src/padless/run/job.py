@@ -56,12 +56,12 @@ class Job:
 
     @property
     def data_sources(self) -> dict[str, DataSource]:
-        """The configs of the training sources and evaluation sets, by name. Unmixed data is named ""."""
+        """The configs of the training datasets and evaluation sets, by name. A lone dataset is named ""."""
         return self.cfg.data_sources
 
     @property
     def eval_sets(self) -> dict[str, Examples]:
-        """The examples to evaluate, by name. `eval_only` scores the data itself if none is held out."""
+        """The examples of each evaluation set, by name. Without any, `eval_only` uses the training data."""
         if self.cfg.eval_only and not self.data.sets:
             return self.data.sources
         return self.data.sets
@@ -73,7 +73,7 @@ class Job:
 
     @property
     def generates_locally(self) -> bool:
-        """Whether the training processes themselves generate, and not a vLLM server."""
+        """Whether the run generates in its training processes, rather than on a vLLM server or not at all."""
         return self.spec.generates(self.cfg.eval_only) and not self.cfg.engine.is_remote
 
     @property
@@ -83,7 +83,7 @@ class Job:
 
     @property
     def temperature(self) -> float:
-        """The temperature at which tokens are scored. In RL it must be the one that they were sampled at."""
+        """The temperature for computing log-probs: the sampling temperature in RL, and otherwise 1."""
         return self.cfg.rollout.temperature if self.spec.has_rollouts else 1.0
 
     @property
@@ -98,7 +98,7 @@ class Job:
 
     @property
     def max_turns(self) -> int | None:
-        """The most turns that a training episode may have, or None if no source has an environment."""
+        """The most chat turns that a training episode may have, or None if no dataset has an environment."""
         envs = [source.env for source in self.data_sources.values() if not source.is_eval_set]
         return max((env.max_turns for env in envs if env.active), default=None)
 
@@ -137,10 +137,10 @@ class Job:
         return [self.data.train[index] for index in self.sampler.batch(batch_index)]
 
     def split_into_updates(self, batch: Batch, step: int) -> list[list[int]]:
-        """Return the rows of each optimizer update in a step, shuffled by the seed and the step number.
+        """Return the batch's row indices for each optimizer update in a step, in a seeded random order.
 
         All rows of an example, such as a prompt's completions, go into the same update. Episodes without a
-        score go into none, so they count in no denominator.
+        reward are left out, so they do not count in the loss's normalisation.
         """
         train, is_scored = self.cfg.train, ~batch.left_out.numpy()
         groups = np.unique(np.array(batch.groups)[is_scored])
@@ -155,7 +155,10 @@ class Job:
         ]
 
     def should_compile(self, on_gpu: bool, world_size: int) -> bool:
-        """Resolve `train.compile`. `auto` looks at the whole run's length, so that a resume decides alike."""
+        """Return whether to use `torch.compile`. `train.compile=auto` does if the run is long enough.
+
+        It goes by the total number of steps, not by those left, so a resumed run makes the same choice.
+        """
         train = self.cfg.train
         if train.compile != "auto":
             return train.compile is True
@@ -210,13 +213,14 @@ class Job:
         tokenizer = load_tokenizer(tokenizer_source(teacher))
         if mismatch := describe_vocab_mismatch(self.chat.tokenizer, tokenizer):
             raise UserError(
-                f"The teacher {name} has another tokenizer than {self.cfg.model.name_or_path}: {mismatch}. "
-                "Take a teacher of the student's family, or train on its text with sft.py."
+                f"The teacher {name} has a different tokenizer from {self.cfg.model.name_or_path}: "
+                f"{mismatch}. Use a teacher from the student's model family, or train on text that the "
+                "teacher wrote with sft.py."
             )
         context = context_length(config)
         if context and context < self.longest_sequence:
             raise UserError(
-                f"The teacher {name} reads {context:,} tokens, and a sequence may have "
+                f"The teacher {name} has a context of {context:,} tokens, but a sequence may have "
                 f"{self.longest_sequence:,}. Set data.max_length={context}."
             )
 
@@ -225,13 +229,14 @@ class Job:
             return CPU_EPISODE_TOKENS
         typical_length = int(np.median(self.data.train.lengths)) if len(self.data.train) else 0
         typical_length += self.max_new_tokens
-        # If one sequence filled the budget, a long shared prefix would have to run forward twice.
+        # Leave room beyond one sequence. Otherwise sequences that share a long prefix would fall into
+        # separate microbatches, and the prefix would run forward twice.
         budget = typical_length + min(2 * typical_length, CPU_MAX_EXTRA_TOKENS)
         return int(np.clip(budget, CPU_MIN_TOKENS, CPU_MAX_TOKENS))
 
 
 def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
-    """Load the model's config and tokenizer, tokenise the data, and check that they all suit each other."""
+    """Load the model's config and tokenizer, tokenise the data, and check them against the run's config."""
     with show_progress(f"Loading the config and tokenizer of {cfg.model.name_or_path}"):
         model_config = load_config(cfg.model)
         chat = load_chat_tokenizer(tokenizer_source(cfg.model), cfg.data)
@@ -240,8 +245,8 @@ def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
         _prepare_for_reward_model(cfg.model, model_config, chat)
     elif is_classifier(model_config):
         raise UserError(
-            f"{cfg.model.name_or_path} is a classifier, not a language model. To train against it, "
-            "use reward=model with reward.name_or_path."
+            f"{cfg.model.name_or_path} is a classifier, not a language model. To use it as a reward model, "
+            "set reward=model with reward.name_or_path."
         )
 
     max_length = max_training_length(cfg, model_config)
@@ -262,11 +267,12 @@ def prepare_job(cfg: RunConfig, spec: RecipeSpec) -> Job:
     sampler = build_sampler(cfg.sampler, cfg.data_sources, data, cfg.train.batch_size)
     job = Job(cfg, spec, model_config, chat, data, sampler, routers)
 
-    # Dropping the prompts that are too long would let eval.max_new_tokens change which rows are used.
+    # Raise instead of dropping long prompts, so that eval.max_new_tokens never changes which rows are used.
     if (excess := job.longest_sequence - job.max_length) > 0:
         raise UserError(
             f"The longest held-out prompt and eval.max_new_tokens={job.eval_max_new_tokens} do not fit the "
-            f"model's context of {job.max_length:,} tokens. Lower it to {job.eval_max_new_tokens - excess}."
+            f"model's context of {job.max_length:,} tokens. Lower eval.max_new_tokens to "
+            f"{job.eval_max_new_tokens - excess}."
         )
     for teacher in cfg.teachers.values():
         job.validate_teacher(teacher)
@@ -279,7 +285,11 @@ def max_training_length(cfg: RunConfig, model_config: Any) -> int:
 
 
 def max_generation_length(cfg: RunConfig, model_config: Any) -> int:
-    """Return the limit on a prompt and its completion. A larger `eval.max_new_tokens` raises it."""
+    """Return the token limit on a prompt plus its completion, in training or in evaluation.
+
+    It is `data.max_length`, plus however much `eval.max_new_tokens` exceeds `rollout.max_new_tokens`, up to
+    the model's context length.
+    """
     extra_tokens = max((cfg.eval.max_new_tokens or 0) - cfg.rollout.max_new_tokens, 0)
     wanted = cfg.data.max_length + extra_tokens
     return min(wanted, context_length(model_config) or wanted)
@@ -288,7 +298,7 @@ def max_generation_length(cfg: RunConfig, model_config: Any) -> int:
 def build_sampler(
     cfg: SamplerConfig, sources: dict[str, DataSource], data: DataMix, batch_size: int
 ) -> BatchSampler:
-    """Return the sampler that `cfg` names. For a mix, it draws from the sources by their weights."""
+    """Return the batch sampler that `cfg` names. With several datasets, it mixes them by their weights."""
     if "" in sources or not data.sources:
         return make_sampler(cfg, data.train.lengths, batch_size)
     lengths = {name: examples.lengths for name, examples in data.sources.items()}
@@ -296,7 +306,10 @@ def build_sampler(
 
 
 def fit_defaults_to_data(job: Job, invocation: Invocation) -> Job:
-    """Set the defaults that depend on the data, and return the job with a sampler for its batch size."""
+    """Adapt config defaults, such as the batch size, to the loaded data. Return the job with a new sampler.
+
+    The sampler stays the same if the batch size does.
+    """
     cfg, batch_size = job.cfg, job.cfg.train.batch_size
     num_rows = None if cfg.eval_only else job.sampler.size
     count_labels = partial(_label_frequencies, job) if job.spec.kind == "labelled" else None
@@ -307,7 +320,7 @@ def fit_defaults_to_data(job: Job, invocation: Invocation) -> Job:
 
 
 def _label_frequencies(job: Job) -> tuple[float, float]:
-    """Return how many true and how many false labels a sampled row has, on average."""
+    """Return the mean numbers of true and of false labels in a training example, estimated from a sample."""
     true = false = 0.0
     for name, examples in job.data.sources.items():
         rows = np.random.default_rng(0).permutation(len(examples))[:ROWS_FOR_LABEL_COUNT].tolist()
@@ -331,6 +344,6 @@ def _prepare_for_reward_model(source: ModelConfig, model_config: Any, chat: Chat
         chat.pad_id = pad_id
     elif chat.ends_in_pad:
         raise UserError(
-            f"{source.name_or_path} scores a dialogue at its last token, which is also the one to pad with. "
-            "Give its config.json a pad_token_id that no dialogue ends in."
+            f"{source.name_or_path} scores a dialogue at its last non-padding token, but its dialogues end "
+            "in the tokenizer's pad token. Give its config.json a pad_token_id that no dialogue ends in."
         )

@@ -45,9 +45,10 @@ from padless.run.summary import sample_preview, startup_metadata, summarise_run
 
 
 class TrainingLoop:
-    """Yields a run's steps to its recipe, and does all that happens before, between and after them.
+    """Yields training steps to a recipe, and does the evaluation, logging and checkpointing around them.
 
-    `identity` is stored in every checkpoint. `notes` are extra lines for the start-up summary.
+    `identity` (the config, and hashes of the data, code and models) is stored in every checkpoint. `notes`
+    are extra lines for the start-up summary.
     """
 
     def __init__(
@@ -77,7 +78,8 @@ class TrainingLoop:
         self._step_started = 0.0
         self._engine_timers: dict[str, float] = {}  # as they stood when the current step began
         self._unscored_steps = 0  # in a row. A resume starts at 0, since the reward may have been fixed
-        # False before the run's checkpoint is loaded, and while the models hold another step's weights.
+        # Whether the loaded weights are those of `state.step`. False before the checkpoint is loaded, and
+        # while another step's checkpoint is loaded for evaluation or export.
         self.weights_match_state = False
 
     @property
@@ -138,7 +140,7 @@ class TrainingLoop:
             console.print_closing_table(logger.folder.history(), completion_before, preview_after, exported)
 
     def save(self, checkpoints: CheckpointManager | None = None) -> None:
-        """Save a checkpoint of the last completed step, through `checkpoints` if that is given."""
+        """Save a checkpoint of the last completed step. `checkpoints` replaces the run's own manager."""
         if not self.state.step:
             return
         stored = self._identity | {"wandb_id": self._wandb_id, "progress": vars(self.state)}
@@ -152,7 +154,7 @@ class TrainingLoop:
         return any(learner.moved_in_step for learner in self.models.trained.values())
 
     def try_to_complete_step(self) -> bool:
-        """After an error, count the current step if it made all its updates.
+        """After an error, mark the current step as completed if all its optimizer updates were made.
 
         Return whether the weights are those of a completed step, which a resume can continue from.
         """
@@ -173,8 +175,8 @@ class TrainingLoop:
         if self.invocation.origin.checkpoint:
             self._load(self.invocation.origin.checkpoint)
 
-        # The checkpoint's step is logged again if its evaluation was interrupted, or if writing its line
-        # failed, as on a full disk.
+        # On a resume, the checkpoint's step is logged again if its evaluation was interrupted, or if its line
+        # of metrics could not be written, as on a full disk.
         last_logged = state.step - 1 if state.evaluation_due else state.step
         line_was_lost = False
         if logger.folder:
@@ -193,7 +195,10 @@ class TrainingLoop:
             logger.update_metadata(showcase=logger.redact(preview[1:]))
 
     def _evaluation_metadata(self, last_logged: int) -> dict[str, Any]:
-        """Return the entries of `run.json` that tell a report which held-out metrics it may compare."""
+        """Return the `run.json` entries with the evaluation's hash, and the step since which it holds.
+
+        A report compares only held-out metrics that come from the same evaluation settings and data.
+        """
         comparable_from = last_logged + 1
         if self.logger.metadata.get("evaluation") == self._eval_digest:
             comparable_from = min(comparable_from, self.logger.metadata["comparable_from"])
@@ -205,7 +210,7 @@ class TrainingLoop:
 
     def _begin_step(self) -> Step:
         self._step_started, number = time.perf_counter(), self.state.step + 1
-        # Seeding each step leaves no random state of a recipe or a reward for a checkpoint to store.
+        # Reseed at every step, so that checkpoints need not store the global random generators' states.
         set_seed(int(np.random.SeedSequence([self.cfg.seed, number]).generate_state(1)[0]))
         for learner in self.models.trained.values():
             assert learner.optimizer
@@ -228,7 +233,7 @@ class TrainingLoop:
             self.save()
 
     def _end_abandoned_step(self, ends_run: bool) -> None:
-        """End the step that the recipe left with `break` or `return`, since `steps` never regains control."""
+        """Finish the bookkeeping of a step during which the recipe left its loop with `break` or `return`."""
         step, state = self._current_step, self.state
         if not step:
             return
@@ -236,7 +241,7 @@ class TrainingLoop:
             self._end_step(step, ends_run)
             return
 
-        # The step did nothing, so it does not count, and the one before it is the last.
+        # The recipe left this step before it trained or logged, so the previous step is the last one.
         self._current_step = None
         if ends_run and state.step:
             if not any(name.startswith("eval/") for name in state.metrics):
@@ -248,7 +253,7 @@ class TrainingLoop:
                 self.save()
 
     def _count_step(self, step: Step, ends_run: bool = False) -> None:
-        """Advance the state past a step whose updates are all made, and collect the step's metrics."""
+        """Record a completed step in the run's state, with its metrics and whether an evaluation is due."""
         self._current_step, state = None, self.state
         performance = self._performance_metrics(step)
         state.advance(self.job, step.batches_drawn)
@@ -283,7 +288,7 @@ class TrainingLoop:
     def _is_save_due(self, number: int, ends_run: bool) -> bool:
         every = self.cfg.checkpoint.every
         if ends_run or number == self.last_step:
-            # If a finished run's latest checkpoint were an earlier one, a resume would go back to it.
+            # Save the last step if there is any earlier checkpoint, or a resume would go back to that one.
             return bool(every or self.ranks.gather(self.checkpoints.latest())[0])
         return _is_multiple(number, every)
 
@@ -326,7 +331,10 @@ class TrainingLoop:
         self.logger.update_metadata(best=self.checkpoints.best_metrics())
 
     def _reevaluate_checkpoints(self) -> None:
-        """Evaluate the kept checkpoints again if a resume changed the evaluation, to rank them fairly."""
+        """Evaluate the saved checkpoints again if the evaluation's settings or data changed on a resume.
+
+        `checkpoint.best` can only compare metrics that come from the same evaluation.
+        """
         stale = self.checkpoints.find_stale_evaluations()
         if not stale:
             return
@@ -347,7 +355,7 @@ class TrainingLoop:
         self.weights_match_state = True
 
     def _restore_best(self, checkpoint: Path, metric: str) -> None:
-        """Load the best checkpoint's weights for the export, and say which step that is."""
+        """Load the best checkpoint's weights for the final export, and print which step they are from."""
         self.weights_match_state = False
         self._load(checkpoint)
         best = read_state(checkpoint)["progress"]

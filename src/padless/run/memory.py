@@ -1,4 +1,4 @@
-"""A run's memory: what its GPUs can hold, freeing it between jobs, and advice when it runs out."""
+"""Measures GPU memory, frees memory between the runs of a sweep, and explains out-of-memory errors."""
 
 import ctypes
 import gc
@@ -24,7 +24,7 @@ from padless.run.job import Job
 
 @dataclass(frozen=True)
 class GpuMemory:
-    """What a run needs on each GPU, and what the smallest GPU has. All ranks plan with the same numbers."""
+    """The memory that a run needs on each GPU, and the memory of its smallest GPU. Equal on all ranks."""
 
     estimate: MemoryEstimate
     total: int  # bytes
@@ -32,11 +32,11 @@ class GpuMemory:
 
     @property
     def token_budget(self) -> int:
-        """The default `microbatch.max_tokens`. It depends on the total memory, so that runs repeat."""
+        """The default `microbatch.max_tokens`. It uses total and not free memory, to be reproducible."""
         return self.estimate.token_budget(self.total)
 
     def assuming(self, **changes: Any) -> "GpuMemory":
-        """Return a copy with those fields of the estimate changed."""
+        """Return a copy in which the keyword arguments replace fields of the memory estimate."""
         return replace(self, estimate=replace(self.estimate, **changes))
 
     def __str__(self) -> str:
@@ -76,7 +76,7 @@ def common_dtype(job: Job, ranks: Ranks) -> torch.dtype:
 
 
 def reset_memory(device: torch.device) -> None:
-    """Free what earlier jobs in this process left, and reset the peak that `perf/` metrics report."""
+    """Free the memory that earlier runs in this process left, and reset the peak-memory counter."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -95,7 +95,7 @@ def release_freed_pages() -> None:
 
 @contextmanager
 def explain_out_of_memory(cfg: RunConfig) -> Iterator[None]:
-    """Turn torch's out-of-memory error into a `UserError` that names the keys to lower."""
+    """Turn torch's out-of-memory error into a `UserError` that names the config keys to lower."""
     try:
         yield
     except torch.OutOfMemoryError as error:

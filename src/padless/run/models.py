@@ -51,7 +51,8 @@ COMPILED = "compiled blocks"
 class Models:
     """A run's models, each as a `Learner`. The policy loads at once, and the others when a recipe asks.
 
-    If the run `generates`, the decoder is checked as the policy loads, which saves loading it again later.
+    With `generates`, the fast decoding code is checked while the policy loads. A later check would have to
+    load the model again.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class Models:
         self._trains = not self.cfg.eval_only
         self._learners: list[Learner] = []  # all that share the policy's planner
 
-        # Load the policy, and check the fast paths on it before LoRA, casting and sharding change it.
+        # Load the policy, and check the fast kernels on it before LoRA, casting and sharding change it.
         policy = Policy(self._load(self.cfg.model), None, job.temperature)
         _require_embedding_rows(job, len(policy.model.get_input_embeddings().weight))
         self.quantization = describe_quantization(policy.model)
@@ -113,7 +114,7 @@ class Models:
     def reference(self) -> Learner:
         """Return the starting model, frozen. Under LoRA it is the policy with its adapters off."""
         if not self.job.spec.can_generate:
-            raise UserError("A recipe that trains a reward model has no reference.")
+            raise UserError("A recipe that trains a reward model has no reference model.")
         self.has_reference = True
         if name := self.cfg.eval.reference:
             source = replace(self.cfg.model, name_or_path=name, revision=None, base=None, base_revision=None)
@@ -128,7 +129,7 @@ class Models:
         return self._compile(reference, "reference")
 
     def teacher(self, cfg: TeacherConfig) -> Learner:
-        """Return another model, frozen, that scores the policy's tokens at the policy's temperature."""
+        """Load a frozen teacher for distillation, which computes log-probs at the policy's temperature."""
         source = cfg.source
         if source not in self.cfg.teachers.values():  # `prepare_job` has validated those
             self.job.validate_teacher(source)
@@ -156,7 +157,9 @@ class Models:
         if not self._trains:
             return cast(Learner, _LazyLearner(partial(self._build_critic, lr)))
         if self.training_has_begun:
-            raise UserError("Build the critic before the loop over run.steps(), so that checkpoints hold it.")
+            raise UserError(
+                "Build the critic before the loop over run.steps(), so that checkpoints include it."
+            )
         name = "critic" if len(self.trained) == 1 else f"critic_{len(self.trained)}"
         self.trained[name] = self._build_critic(lr)
         return self.trained[name]
@@ -195,7 +198,11 @@ class Models:
             teacher.planner = replace(teacher.planner, max_tokens=planner.max_tokens)
 
     def _trade_speed_for_memory(self, gpu: GpuMemory) -> bool:
-        """Stop keeping the head's logits and FSDP's gathered weights. Return whether that frees anything."""
+        """Turn off the two speed-ups that cost memory, and return whether either was on.
+
+        They keep the LM head's logits for the backward pass, and FSDP's weights unsharded between
+        microbatches.
+        """
         policy = self.policy.weights.module
         keeps_logits = isinstance(policy, Policy) and policy.head and policy.head.keeps_all_chunks
         if keeps_logits:
@@ -214,12 +221,12 @@ class Models:
         return model
 
     def _load_frozen_policy(self, source: ModelConfig) -> Policy:
-        """Load a model of the policy's architecture, and give it the kernels that the policy passed with."""
+        """Load a frozen model of the policy's architecture, and give it the same kernels as the policy."""
         policy, model = self.policy.weights.module, self._load(source)
         if source != self.cfg.model and _architecture(model) != _architecture(policy.model):
             raise UserError(
-                f"eval.reference must be the model that this one was trained from. {source.name_or_path} has "
-                "another architecture or size."
+                "eval.reference must be the model that the evaluated one was trained from, but "
+                f"{source.name_or_path} has a different architecture or size."
             )
         frozen = Policy(model, policy.head, policy.temperature).requires_grad_(False)
         frozen.copy_kernels_from(policy)
@@ -233,10 +240,13 @@ class Models:
         return self._compile(self._build_trained(critic, lr), "critic")
 
     def _build_reward_model(self, policy: Policy) -> RewardModel:
-        """Put a score head on the backbone of `policy`, which has been through the start-up checks."""
+        """Build a reward model by putting a score head on the already checked backbone of `policy`."""
         source, model = self.cfg.model, policy.model
         if self.cfg.lora.tokens not in ("auto", []):
-            raise UserError("lora.tokens is for a language model. Use lora.modules_to_save=[embed_tokens].")
+            raise UserError(
+                "lora.tokens cannot be used when training a reward model. Use "
+                "lora.modules_to_save=[embed_tokens]."
+            )
         if is_classifier(self.job.model_config):
             score_weight = load_score_weight(source)
         elif self._trains:
@@ -265,11 +275,11 @@ class Models:
         return token_ids if add_token_rows(model, token_ids) else []
 
     def _build_trained(self, module: S, lr: float) -> Learner:
-        """Return a learner with an optimizer or, in a run that only evaluates, a frozen one."""
+        """Wrap a module as a `Learner` with an optimizer. Under `eval_only`, freeze it instead."""
         if not self._trains:
             return self._add_learner(self._parallelize(module.requires_grad_(False)))
         if self.cfg.train.gradient_checkpointing:
-            # Sharding makes the copy that the memory trial runs, so this must come first.
+            # Do this before sharding, which copies the module for measuring peak memory.
             apply_activation_checkpointing(module)
         weights = self._parallelize(module)
         optimizer = Optimizer(weights, replace(self.cfg.optimizer, lr=lr), self.cfg.train.max_grad_norm)
@@ -286,24 +296,27 @@ class Models:
             raise UserError(
                 f"This {config.model_type} model cannot run in bf16: {reason}. Pass train.precision=fp32."
             )
-        # Sharding makes the copy that the memory trial runs, and that copy must be compiled too.
+        # Do this before sharding, which copies the module for measuring peak memory. The copy must compile
+        # too.
         module.compiler = Compiler(module) if self.compiles else None
         with self._explain_out_of_memory():
             if not distributed.shards(self.ranks.size):
                 return ReplicatedModel(module, self.ranks, self.dtype)
             if not torch.distributed.is_initialized():
                 raise UserError(
-                    "distributed.cpu_offload needs a launcher, even for one process: ./launch.sh."
+                    "distributed.cpu_offload needs a launcher, even for one process. Start the run with "
+                    "./launch.sh."
                 )
             weights = ShardedModel(
                 module, self.ranks, self.dtype, distributed.cpu_offload, distributed.shard_size
             )
-        # The estimate leaves room for one gathered model of the policy's size, and a teacher may be larger.
+        # The memory estimate allows for one unsharded model of the policy's size. A teacher may be larger, so
+        # its weights are resharded after every forward pass.
         weights.keep_gathered(bool(self.gpu and self.gpu.estimate.stays_gathered) and not is_teacher)
         return weights
 
     def _compile(self, learner: Learner, role: str) -> Learner:
-        """Compile a model that has all its adapters and hooks. It stays eager if that changes its results."""
+        """Compile a model, unless that changes its results. Call it after adding all adapters and hooks."""
         module, path = learner.weights.module, COMPILED if role == "policy" else f"{COMPILED} in the {role}"
         if module.is_compiled:
             self._say(f"Compiling the {role}. The first time can take a minute; later runs use the cache.")
@@ -325,9 +338,9 @@ class Models:
             )
 
     def _select_decoder_late(self) -> DecoderChoice:
-        """Choose a decoder for a recipe that generates without having declared `reads="prompts"`.
+        """Choose the decoding implementation when a non-RL recipe, such as SFT, first generates.
 
-        The check loads the model again, because the policy has been cast and perhaps sharded by now.
+        The checks load the model again, because the policy has been cast and perhaps sharded by now.
         """
         policy, first_probe = self._load_frozen_policy(self.cfg.model), self.fast_paths.probe
         with self._explain_out_of_memory(), run_in_fp32(policy, self.ranks.device):
@@ -345,7 +358,7 @@ class Models:
 
 
 class _LazyLearner:
-    """A learner that is built on first use, because an evaluation may never call a recipe's critic."""
+    """Stands in for a critic under `eval_only`, and loads it only if the recipe uses it."""
 
     def __init__(self, build: Callable[[], Learner]) -> None:
         self._learner = cache(build)
@@ -374,7 +387,10 @@ def _require_different_weights(job: Job, teacher: ModelConfig) -> None:
 
 
 def _require_embedding_rows(job: Job, num_rows: int) -> None:
-    """Raise if the run uses a token that has no embedding. Unused ones are fine: Gemma 3 has some."""
+    """Raise if the run uses a token id beyond the model's embedding matrix.
+
+    A tokenizer may have such tokens as long as they are unused, as Gemma 3's does.
+    """
     chat = job.chat
     largest_id = max(chat.stop_ids | {chat.pad_id})
     if len(chat.tokenizer) > num_rows:

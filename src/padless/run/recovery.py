@@ -1,4 +1,4 @@
-"""When training is stopped or fails: saving what can be saved, and printing the command that continues."""
+"""Saves a checkpoint when training is stopped or fails, and prints the command that resumes it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,8 +37,8 @@ def save_on_failure(loop: TrainingLoop) -> Iterator[None]:
 
 
 def _handle_failure(loop: TrainingLoop, error: Exception) -> None:
-    """Save a checkpoint if all ranks can, and add to the error, or print, how the user can continue."""
-    # Saving is a collective, and a rank that has not failed is waiting in some other collective.
+    """Save a checkpoint if every rank has failed, and tell the user how to continue the run."""
+    # Saving needs all ranks. If only some have failed, the others are blocked in another collective.
     can_save = loop.weights_match_state and failed_on_all_ranks(loop.ranks, error)
     can_resume, cannot_write = False, isinstance(error, LogWriteError)
     if can_save:
@@ -60,7 +60,10 @@ def _handle_failure(loop: TrainingLoop, error: Exception) -> None:
 
 
 def _blame(error: Exception) -> str | None:
-    """Return which of the user's files raised the error. A resume accepts an edit to that file."""
+    """Return which of the user's files raised the error: "reward", "env", "recipe" or None.
+
+    A resume allows that file to have been edited, so that the user can fix the error.
+    """
     if isinstance(error, RewardFailed):
         return "reward"
     if isinstance(error, EnvironmentFailed):
@@ -78,7 +81,8 @@ def _save_after_failure(loop: TrainingLoop) -> bool:
         loop.save(checkpoints)
         return True
 
-    # The step's first updates cannot be undone: a spare copy of the weights would slow down every step.
+    # Some of this step's updates were made, and cannot be undone without a costly spare copy of the weights.
+    # So save these weights in a separate folder, which a resume ignores.
     failed_step = loop.state.step + 1
     checkpoints = replace(checkpoints, folder=checkpoints.folder / f"during_step_{failed_step}")
     loop.save(checkpoints)
@@ -107,10 +111,10 @@ def _advice_after_full_disk(loop: TrainingLoop) -> str:
 
 
 def _advice_after_divergence(loop: TrainingLoop, is_step_complete: bool) -> str:
-    """Return commands that retry in fp32, or from an earlier checkpoint at a lower learning rate.
+    """Return commands that retry a diverged run in fp32, or from a checkpoint at a lower learning rate.
 
-    If the step failed before any update, its weights would give a NaN again at any rate. So the lower rate
-    starts from the checkpoint before them.
+    If the NaN came before the step's first update, the latest weights would give it again at any learning
+    rate. So the retry at a lower rate starts from an earlier checkpoint.
     """
     invocation, step = loop.invocation, loop.state.step
     saved = checkpoints_by_step(loop.checkpoints.folder)

@@ -1,6 +1,7 @@
-"""What identifies a run, and what a resume or a branch is allowed to change.
+"""Checks what may change when a run continues from a checkpoint: its config, data, code and model.
 
-A resume continues the same run in its own folder. A branch starts a new run from another run's checkpoint.
+A resume (`checkpoint.resume`) continues the same run in its own folder. A branch (`checkpoint.branch`) starts
+a new run from another run's checkpoint, and may change more.
 """
 
 import hashlib
@@ -41,7 +42,10 @@ def validate_resume_folder(cfg: RunConfig, invocation: Invocation) -> None:
         return
     folder = Path(str(cfg.checkpoint.resume))
     if folder.resolve() != invocation.folder.resolve():
-        raise UserError(f"A resumed run writes to {folder}; it cannot go with -m or another hydra.run.dir.")
+        raise UserError(
+            f"A resumed run must write to its own folder, {folder}, so checkpoint.resume cannot be combined "
+            "with a sweep (-m) or a different hydra.run.dir."
+        )
     is_empty = not any(folder.glob("[!.]*"))  # a run that was killed before it wrote anything
     if not (is_empty or (folder / "run.json").exists() or (folder / "checkpoints").exists()):
         raise UserError(f"checkpoint.resume takes a run's folder, the one with run.json. {folder} has none.")
@@ -53,7 +57,7 @@ def pin_original_model(cfg: RunConfig, invocation: Invocation) -> RunConfig:
     if not original or find_config_changes(cfg, invocation).keys() & set(LOCATION_KEYS):
         return cfg
     source = pin_source(cfg.model, original)
-    # Keep the name as the user wrote it, unless it is a relative path that leads nowhere from here.
+    # Keep the model's name as the user wrote it, unless it is a relative path that does not exist from here.
     name, is_on_hub = cfg.model.name_or_path, original["revision"]
     if is_on_hub or Path(name).is_dir() or "${" in source.name_or_path or cfg.model.trust_remote_code:
         source = replace(source, name_or_path=name)
@@ -61,12 +65,17 @@ def pin_original_model(cfg: RunConfig, invocation: Invocation) -> RunConfig:
 
 
 def pin_current_model(job: Job, invocation: Invocation) -> Job:
-    """Fetch and identify the model's weights, and pin the job to them. Raise if a resume finds others."""
+    """Download and hash the model's weights, and return the job with its config fixed to that revision.
+
+    Raise if the run continues from a checkpoint that began with different weights.
+    """
     with show_progress(f"Fetching the weights of {job.cfg.model.name_or_path}"):
         identity = identify_model(job.cfg.model)
     original = invocation.origin.model
     if original and (difference := describe_difference(original, identity)):
-        raise UserError(f"Cannot resume or branch a run that began with another model: {difference}.")
+        raise UserError(
+            f"Cannot continue from a checkpoint whose run began with another model: {difference}."
+        )
     cfg = replace(job.cfg, model=pin_source(job.cfg.model, identity))
     return replace(job, cfg=cfg, model_identity=identity)
 
@@ -74,7 +83,7 @@ def pin_current_model(job: Job, invocation: Invocation) -> Job:
 def identify_run(cfg: RunConfig, job: Job, invocation: Invocation) -> dict[str, Any]:
     """Return what a checkpoint stores to recognise its run: the config, and digests of data, code and models.
 
-    `cfg` is the config as the user gave it, before the job pinned its model.
+    `cfg` is the config as the user gave it, before the model's revision was filled in.
     """
     assert job.model_identity
     model = job.model_identity
@@ -110,7 +119,7 @@ def _digest_user_code(job: Job, script: Path) -> dict[str, Any]:
             reward_model = reward.name_or_path and digest_weights(reward.name_or_path)
             digests[_code_name("reward", source)] = [source_digest(reward.path), reward_model]
         digests[_code_name("env", source)] = env.path if env.built_in else source_digest(env.path)
-    # A bundled recipe's text may change with a release, and must still resume earlier releases' runs.
+    # Built-in recipes are not hashed, so that a run can be resumed after an upgrade has changed their text.
     is_bundled = script.parent == bundled("recipes")
     return digests | {"recipe": None if is_bundled else hashlib.sha256(script.read_bytes()).hexdigest()}
 
@@ -123,9 +132,10 @@ def restore_state(
     identity: dict[str, Any],
     metadata: dict[str, Any],
 ) -> dict[str, str]:
-    """Raise if a resume or a branch changes too much, and adapt `state` to a branch.
+    """Check the config, data and code against the checkpoint's, and raise on a change that is not allowed.
 
-    Return lines about it for the start-up summary. `metadata` is the run's `run.json`.
+    For a new run from another run's checkpoint (`checkpoint.branch`), also adapt `state` to the new data and
+    batch size. Return lines for the start-up summary. `metadata` is the run's `run.json`.
     """
     origin, notes = invocation.origin, {}
     changes = find_config_changes(cfg, invocation)
@@ -139,12 +149,15 @@ def restore_state(
         _validate_resume(job.cfg, invocation, identity, changes, metadata)
         notes["resumed"] = f"after step {state.step}"
     if state.step > state.last_step(job):
-        raise UserError(f"The run is at step {state.step}, past the {state.last_step(job)} asked for.")
+        raise UserError(
+            f"The checkpoint is at step {state.step}, past the last step that the config asks for, "
+            f"{state.last_step(job)}. Raise train.max_steps or train.epochs."
+        )
     return notes
 
 
 def find_config_changes(cfg: RunConfig, invocation: Invocation) -> Changes:
-    """Describe each key that differs from the checkpoint's, without showing any environment variable."""
+    """Describe each config key that differs from the checkpoint's, hiding environment variables' values."""
     stored, new = invocation.origin.state, asdict(cfg)
     if not stored:
         return {}
@@ -172,9 +185,10 @@ def find_config_changes(cfg: RunConfig, invocation: Invocation) -> Changes:
 def _validate_resume(
     cfg: RunConfig, invocation: Invocation, new: dict[str, Any], changes: Changes, metadata: dict[str, Any]
 ) -> None:
-    """Raise if the config, data or code differs so that the run would optimise something else.
+    """Raise if the config, data or code has changed in a way that would alter what the run trains on.
 
-    `metadata` may be later than the checkpoint, and then records changes that an earlier resume accepted.
+    `metadata` is the run's `run.json`. It may be newer than the checkpoint, and then records changes that an
+    earlier resume accepted.
     """
     old = invocation.origin.state
     if old["recipe"] != new["recipe"]:
@@ -189,7 +203,8 @@ def _validate_resume(
 
     remedies = set()
     problems = [change for key, change in changes.items() if policies[key] not in allowed]
-    # With an environment, data.max_length ends episodes, and the data's fingerprint does not show that.
+    # With an environment, data.max_length also limits episodes, so a change to it alters training even if the
+    # tokenised data stays the same.
     if "data.max_length" in changes and any(source.env.active for source in _training_sources(cfg)):
         problems.append(changes["data.max_length"])
     if problems:
@@ -210,8 +225,9 @@ def _validate_resume(
             remedies.add("checkpoint.accept_new_code=true")
     if problems:
         raise UserError(
-            f"Cannot resume, because this would be another run: {'; '.join(dict.fromkeys(problems))}.\n"
-            f"If you mean that, pass {' and '.join(sorted(remedies))}."
+            "Cannot resume, because these changes would alter what the run trains: "
+            f"{'; '.join(dict.fromkeys(problems))}.\nIf they are intended, pass "
+            f"{' and '.join(sorted(remedies))}."
         )
 
 
@@ -241,7 +257,10 @@ def _find_code_changes(
 
 
 def _validate_branch(old: dict[str, Any], new: dict[str, Any], changes: Changes) -> list[str]:
-    """Raise if a branch changes what the checkpoint's tensors mean. Return all else that it changes."""
+    """Check a new run against the checkpoint that it starts from, and return the differences between them.
+
+    Raise if the checkpoint's weights would not fit the new run, as with another model or LoRA rank.
+    """
     forbidden = [
         change
         for key, change in changes.items()
@@ -249,7 +268,10 @@ def _validate_branch(old: dict[str, Any], new: dict[str, Any], changes: Changes)
         if resume_policy(RunConfig, key) is Resume.NEVER or (key in LOCATION_KEYS and not old["sources"])
     ]
     if forbidden:
-        raise UserError(f"A branch keeps its checkpoint's model and adapters: {'; '.join(forbidden)}.")
+        raise UserError(
+            "A run that starts from checkpoint.branch must keep that checkpoint's model and adapters: "
+            f"{'; '.join(forbidden)}."
+        )
 
     differences = [change for key, change in changes.items() if not key.startswith("checkpoint.")]
     if old["fingerprint"] != new["fingerprint"]:
@@ -273,7 +295,10 @@ def _training_sources(cfg: RunConfig) -> list[DataSource]:
 
 
 def _code_name(role: str, source: DataSource) -> str:
-    """Return the name under which checkpoints store a digest: "reward", or in a mix "reward of <source>"."""
+    """Return the name under which a checkpoint stores the hash of a reward or environment (`role`).
+
+    For example "reward", or "reward of math" for the dataset `math` in a mix.
+    """
     return f"{role} of {source.name}" if source.name else role
 
 

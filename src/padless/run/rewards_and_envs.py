@@ -1,4 +1,4 @@
-"""The rewards and the environment of each data source and evaluation set."""
+"""Loads and runs the reward functions and the environment of each dataset and evaluation set."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -33,9 +33,10 @@ ROWS_FOR_COLUMN_NAMES = 1000  # read from each split, evenly spaced
 
 
 class RewardsAndEnv:
-    """The rewards and the environment of one data source or evaluation set, each loaded on first use.
+    """The reward functions and the environment of one dataset or evaluation set, loaded on first use.
 
-    All of a run's tasks share the dict `loaded`, so a reward model or a file that several use loads once.
+    `loaded` is a cache that all datasets of a run share, so a reward model or a Python file that several of
+    them use is loaded once.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class RewardsAndEnv:
 
     @cached_property
     def env_spec(self) -> EnvSpec | None:
-        """How the generator runs this source's episodes, or None if the source has no environment."""
+        """The environment and limits for this dataset's episodes, or None if it has no environment."""
         if not self._environments:
             return None
         job, env = self.job, self.source.env
@@ -109,7 +110,7 @@ class RewardsAndEnv:
                     self._environments.check(examples[0])
 
     def score(self, rollout: Rollout, steps_done: int, held_out: bool) -> ScoredRollout:
-        """Compute the rewards of a rollout of this source's examples. All ranks must call it."""
+        """Compute the rewards of a rollout of this dataset's examples. All ranks must call it."""
         has_env, forfeit = self.source.env.active, self.job.cfg.rollout.forfeit
         with errors_in_source(self.source):
             if has_env:
@@ -149,7 +150,7 @@ class RewardsAndEnv:
         return environments
 
     def _score_instances(self, completions: list[Completion]) -> Future[None]:
-        """Start the rewards that read an episode's environment instance, which must still be open."""
+        """Start, on a thread, the reward functions that inspect each episode's still open environment."""
 
         def score() -> None:
             with errors_in_source(self.source):
@@ -161,7 +162,7 @@ class RewardsAndEnv:
         return self._scoring_thread.submit(score)
 
     def _require_unchanged_prompt(self, example: Example) -> None:
-        """Raise if a recipe has edited a prompt, since an episode starts from the stored row instead."""
+        """Raise if a recipe has edited an example's prompt, which an environment would silently ignore."""
         for split in self._splits:
             if 0 <= example.index < len(split):
                 stored = split[example.index]
@@ -170,7 +171,7 @@ class RewardsAndEnv:
                     return
         raise UserError(
             "The recipe has changed an example's prompt, but an environment's episodes start from the "
-            "prompts in the data. To add to a prompt, do it in the environment's reset."
+            "prompts in the data. To add text to a prompt, return it from the environment's reset."
         )
 
     @cached_property
@@ -193,7 +194,7 @@ class RewardsAndEnv:
         )
 
     def _find_prompt_columns(self) -> tuple[str, ...]:
-        """Return the names of the columns that prompts were read from, as written and normalised."""
+        """Return the names of the dataset's prompt columns, both as written and in normalised form."""
         names = []
         for examples in self._splits:
             columns = examples.metadata["columns"]
@@ -213,29 +214,29 @@ class RewardsAndEnv:
 
 @contextmanager
 def open_rewards_and_envs(job: Job, ranks: Ranks, state: TrainState) -> Iterator[dict[str, RewardsAndEnv]]:
-    """Yield a task for each data source and evaluation set, by name, and stop their workers afterwards."""
+    """Yield a `RewardsAndEnv` for each dataset and evaluation set, by name. Stop their processes on exit."""
     loaded: dict[Any, Any] = {}
-    tasks = {
+    by_dataset = {
         name: RewardsAndEnv(job, source, ranks, state, loaded) for name, source in job.data_sources.items()
     }
     try:
-        yield tasks
+        yield by_dataset
     finally:
-        for task in reversed(tasks.values()):  # a later task may run in an earlier one's worker process
-            task.close()
+        for entry in reversed(by_dataset.values()):  # a later one may use an earlier one's worker process
+            entry.close()
 
 
-def load_rewards_and_envs(tasks: dict[str, RewardsAndEnv], is_required: bool, logger: Logger) -> bool:
+def load_rewards_and_envs(by_dataset: dict[str, RewardsAndEnv], is_required: bool, logger: Logger) -> bool:
     """Load all rewards and environments, and return whether the data has the columns that they need.
 
-    A missing column is an error if rewards are required. They are optional only under `eval_only`, in a
-    recipe that has a loss to report instead.
+    A missing column is an error if `is_required`. Otherwise the run skips the rewards and reports only a
+    loss, which is possible under `eval_only`.
     """
-    for task in tasks.values():
-        task.load()
+    for entry in by_dataset.values():
+        entry.load()
     try:
-        for task in tasks.values():
-            task.check_columns()
+        for entry in by_dataset.values():
+            entry.check_columns()
     except UserError as error:
         if is_required:
             raise

@@ -12,9 +12,9 @@ from padless.run.step import Step
 
 
 def has_signal(metrics: dict[str, float], rewards: list[float]) -> bool:
-    """Return whether a step's rewards differed in a way that moved the policy.
+    """Return whether a step had a learning signal: rewards that differ, and a nonzero gradient.
 
-    A nonzero gradient is not enough, because PPO gets one from its critic's noise too.
+    A nonzero gradient alone is not enough, because PPO also gets one from the noise in its critic.
     """
     all_equal = len(rewards) > 1 and len(set(rewards)) == 1
     if all_equal or metrics.get("rollout/equal_groups") == 1 or nothing_scored(metrics, "rollout"):
@@ -23,10 +23,11 @@ def has_signal(metrics: dict[str, float], rewards: list[float]) -> bool:
 
 
 def require_signal(state: TrainState, cfg: RunConfig, unscored_steps: int) -> None:
-    """Raise if `train.max_steps_without_signal` steps have taught the policy nothing.
+    """Raise if the policy has had nothing to learn from for `train.max_steps_without_signal` steps.
 
-    That is so if no step yet has had a learning signal, or if a reward has stopped scoring, as a judge does
-    whose server is gone. `unscored_steps` counts the latest steps in which no sample had a score.
+    That is so if the rewards have never differed within a group, or if a reward has stopped returning scores,
+    as when an LLM judge's server is down. `unscored_steps` counts the latest steps in a row in which no
+    sample had a score.
     """
     limit = cfg.train.max_steps_without_signal
     if limit and state.step >= limit and _never_had_signal(state):
@@ -40,7 +41,7 @@ def require_signal(state: TrainState, cfg: RunConfig, unscored_steps: int) -> No
 
 
 def no_signal_warning(state: TrainState, cfg: RunConfig) -> str | None:
-    """Return a warning for a run that had no learning signal, but was too short to be stopped for it."""
+    """Return a warning if the run ended with no learning signal before `train.max_steps_without_signal`."""
     if cfg.train.max_steps_without_signal and _never_had_signal(state):
         return f"No step gave the policy a learning signal. {_explain_no_signal(state.metrics, cfg)}"
     return None
@@ -54,7 +55,7 @@ def _never_had_signal(state: TrainState) -> bool:
 def _explain_no_signal(metrics: dict[str, float], cfg: RunConfig) -> str:
     """Name the likeliest reason why the last step's rewards were equal or missing, and the remedy."""
     if (share := metrics.get("rollout/dropped", 0)) > 0.5:
-        return f"In the last step, {share:.0%} of the tasks were dropped as too long: raise data.max_length."
+        return f"In the last step, {share:.0%} of the prompts were too long to use: raise data.max_length."
     if (share := metrics.get("rollout/unscored", 0)) > 0.5:
         return (
             f"In the last step, {share:.0%} of the samples had no score: every reward returned None, "
@@ -65,7 +66,7 @@ def _explain_no_signal(metrics: dict[str, float], cfg: RunConfig) -> str:
         return f"In the last step, {share:.0%} of the episodes ran out of turns, at {limit}."
     if (share := metrics.get("rollout/out_of_room", 0)) > 0.5:
         limit = f"data.max_length={cfg.data.max_length}"
-        text = f"In the last step, {share:.0%} of the episodes ran out of room, at {limit}."
+        text = f"In the last step, {share:.0%} of the episodes ran out of tokens, at {limit}."
         if cfg.rollout.forfeit:
             text += (
                 " All of those get the same, lowest reward: raise the limit, or set rollout.forfeit=false."
@@ -105,14 +106,15 @@ def require_prefetched_rollout(step: Step, cfg: EngineConfig) -> None:
     if cfg.max_staleness and not step.has_rollout:
         raise UserError(
             "engine.max_staleness needs a recipe that takes its episodes from `run.rollout(step)`, as "
-            "grpo.py does. `run.generator.generate` cannot run ahead."
+            "grpo.py does. `run.generator.generate` cannot start a later step's rollout early."
         )
 
 
 def why_off_policy(step: Step, cfg: EngineConfig, max_gap: float, metrics: dict[str, float]) -> str | None:
-    """Return why an update must not be applied, if vLLM's log-probs are too far from the policy's.
+    """Return an error message if vLLM's log-probs are too far from the policy's to train on, or else None.
 
-    Stale samples always pass, because their gap includes the policy's own change since they were sampled.
+    Samples from older weights (`engine.max_staleness`) always pass, because their gap also includes how far
+    the policy has moved since.
     """
     gap = metrics.get("logprob_gap", 0)
     if gap <= max_gap or step.metrics().get("rollout/staleness", cfg.max_staleness):

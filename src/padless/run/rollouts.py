@@ -33,28 +33,29 @@ from padless.run.step import Step
 
 
 class RolloutManager:
-    """Generates rollouts with the policy, and scores each episode with its own data source's rewards.
+    """Generates rollouts with the policy, and scores each episode with its own dataset's rewards.
 
     The generators are built on first use, so a recipe that never generates pays nothing for them.
     """
 
     def __init__(
-        self, job: Job, tasks: dict[str, RewardsAndEnv], models: Models, unset_keys: frozenset[str]
+        self, job: Job, rewards_and_envs: dict[str, RewardsAndEnv], models: Models, unset_keys: frozenset[str]
     ) -> None:
-        self.job, self.cfg, self.tasks, self._models = job, job.cfg, tasks, models
+        self.job, self.cfg, self._models = job, job.cfg, models
+        self.rewards_and_envs = rewards_and_envs  # by the name of the dataset
         self._has_default_limit = "rollout.max_new_tokens" in unset_keys
-        # How often each random key has been used in this step, so that a repeated call draws new samples.
+        # How many samples each (seed, example) has had in this step, so that a repeated call gives new ones.
         self.sample_counts: Counter[tuple[int | str, ...]] = Counter()
         self._prefetched: dict[int, Callable[[], Rollout]] = {}  # by batch index: a call that waits for it
 
     @cached_property
     def generator(self) -> RolloutGenerator:
-        """The generator for training."""
-        # Environment instances cannot move between ranks, so a reward that reads a whole group's instances
-        # needs the group on one rank.
+        """The `RolloutGenerator` that samples episodes for training."""
+        # Environment objects cannot move between ranks. So if a reward function inspects those of all of a
+        # prompt's episodes together, the episodes must run on one rank.
         needs_whole_groups = any(
-            task.env_spec and task.rewards.sees_groups and task.rewards.reads_instances
-            for task in self.tasks.values()
+            entry.env_spec and entry.rewards.sees_groups and entry.rewards.reads_instances
+            for entry in self.rewards_and_envs.values()
         )
         return RolloutGenerator(
             self._models.engine,
@@ -68,7 +69,7 @@ class RolloutManager:
 
     @cached_property
     def eval_generator(self) -> RolloutGenerator:
-        """The generator for evaluation, with the limits and the sampling filter of `cfg.eval`."""
+        """The `RolloutGenerator` for evaluation, with the token limit, top-k and top-p of `cfg.eval`."""
         return replace(
             self.generator,
             cfg=replace(self.cfg.rollout, max_new_tokens=self.job.eval_max_new_tokens),
@@ -78,10 +79,11 @@ class RolloutManager:
         )
 
     def next_rollout(self, step: Step, last_step: int) -> Rollout:
-        """Return the rollout of the step's next batch. Under `engine.max_staleness`, start later ones too.
+        """Return the rollout for the step's next batch of prompts.
 
-        Each step uses at least one batch, so a rollout that starts n batches early is at most n steps stale.
-        Checkpoints count only the batches that steps have used, so a resume starts the others again.
+        With `engine.max_staleness=n`, also start the next n batches' rollouts, to run while this step trains.
+        Each step uses at least one batch, so those are at most n steps stale. Checkpoints do not store them,
+        so a resume generates them again.
         """
         max_staleness = self.cfg.engine.max_staleness
         current, examples = step.next_rollout_batch()
@@ -89,10 +91,10 @@ class RolloutManager:
             return self.generator.generate(examples, step.key)
         if step.examples_were_changed:
             raise UserError(
-                "With engine.max_staleness, a step's episodes begin before the recipe sees it, "
-                "so the recipe cannot change step.examples."
+                "With engine.max_staleness, a step's episodes are started during an earlier step, so the "
+                "recipe cannot change step.examples."
             )
-        # Forget the batches that the recipe has taken for itself with `step.draw()`.
+        # Drop the prefetched rollouts of batches that the recipe has since consumed with `step.draw()`.
         self._prefetched = {index: wait for index, wait in self._prefetched.items() if index >= current}
         for index in range(current, current + min(max_staleness, last_step - step.number) + 1):
             if index not in self._prefetched:
@@ -101,18 +103,22 @@ class RolloutManager:
         return self._prefetched.pop(current)()
 
     def score(self, rollout: Rollout, steps_done: int, held_out: bool = False) -> dict[str, ScoredRollout]:
-        """Score each source's episodes with that source's rewards. All ranks must call it."""
+        """Score each dataset's episodes with that dataset's rewards. All ranks must call it."""
         by_source = rollout.by_source()
-        if not by_source.keys() <= self.tasks.keys():
+        if not by_source.keys() <= self.rewards_and_envs.keys():
             raise UserError(
-                "The recipe has made an example with no source, so none of the mix's rewards applies to it. "
-                "Make it with dataclasses.replace, or give it `source`."
+                "The recipe has made an example with no source (the name of its dataset in the mix), so no "
+                "reward applies to it. Copy an existing example with dataclasses.replace, or set its "
+                "`source`."
             )
         job, cfg = self.job, self.cfg
         has_default_limit = self._has_default_limit and not (held_out and cfg.eval.max_new_tokens)
         if has_default_limit and not steps_done and job.spec.needs_reward:
             require_room_to_reason(rollout, job.chat, cfg.rollout.max_new_tokens, self._models.ranks)
-        return {name: self.tasks[name].score(part, steps_done, held_out) for name, part in by_source.items()}
+        return {
+            name: self.rewards_and_envs[name].score(part, steps_done, held_out)
+            for name, part in by_source.items()
+        }
 
     def score_for_training(self, rollout: Rollout, step: Step) -> Tensor:
         """Return the rewards, `[prompts, group_size]`, log them to the step, and mark unscored episodes."""
@@ -127,13 +133,13 @@ class RolloutManager:
 
     def check_tools(self, is_only_step: bool = False) -> None:
         """Raise if an environment's tool keeps failing. All ranks call it after each step."""
-        for task in self.tasks.values():
-            task.check_tools(is_only_step)
+        for entry in self.rewards_and_envs.values():
+            entry.check_tools(is_only_step)
 
     def _env_specs(self, max_length: int) -> dict[str, EnvSpec | None]:
         return {
-            name: replace(task.env_spec, max_length=max_length) if task.env_spec else None
-            for name, task in self.tasks.items()
+            name: replace(entry.env_spec, max_length=max_length) if entry.env_spec else None
+            for name, entry in self.rewards_and_envs.items()
         }
 
 
@@ -145,7 +151,7 @@ def connect_to_vllm(
 
     Call it before a checkpoint is loaded, because a fresh server holds the starting model's weights.
     """
-    # These import aiohttp, which is slow, and which no other run needs.
+    # Import late: these load aiohttp, which is slow, and only engine=vllm needs them.
     from padless.engines.vllm.checks import ServerRequirements
     from padless.engines.vllm.engine import VllmEngine
 
@@ -158,7 +164,7 @@ def connect_to_vllm(
     )
     score_probe = partial(probe_logprobs, policy, expected.probe)
 
-    # The folder is named after the run, so a resume removes what a killed run left, and no other run's.
+    # The name is derived from the run's folder, so a resume cleans up its own old weights and no other run's.
     run_folder = invocation.folder.resolve()
     name = f"weights_for_vllm_{hashlib.sha256(bytes(run_folder)).hexdigest()[:8]}"
     folder = Path(cfg.engine.folder or run_folder).expanduser().resolve() / name

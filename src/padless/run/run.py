@@ -50,7 +50,7 @@ class Run:
 
     @property
     def policy(self) -> Learner:
-        """The model that the recipe trains, even if that is a reward model."""
+        """The model that the recipe trains. In a reward-modelling recipe, this is the reward model."""
         return self.models.policy
 
     @property
@@ -65,8 +65,8 @@ class Run:
 
         `evaluate` computes metrics from a list of held-out examples. `evaluate_batch` computes them from a
         `Batch`: the held-out replies or, in a recipe that generates, the completions sampled for evaluation.
-        With neither, replies are scored by their loss, and pairs by which side is likelier. Prompts are
-        always scored by their reward too.
+        With neither, SFT data is evaluated by its loss, and preference pairs by how often the chosen reply
+        wins. A recipe that generates always has its held-out rewards logged too.
         """
         return self.loop(evaluate, evaluate_batch)
 
@@ -93,13 +93,13 @@ class Run:
 
 @dataclass(frozen=True)
 class CachedScores:
-    """A frozen model whose log-prob of each example is computed once, and then looked up."""
+    """Wraps a frozen model, and caches its log-probs so that each example is computed only once."""
 
     model: Learner
     logprobs: dict[str, list[float]]  # by the example's digest: one sum for each of its sequences
 
     def __call__(self, examples: list[Example]) -> Tensor:
-        """Return the summed log-prob of each sequence's supervised tokens, `[N]`."""
+        """Return the summed log-prob of each sequence's supervised tokens, `[sequences]`."""
         digests = [_digest_example(example) for example in examples]
         new = {digest: example for digest, example in zip(digests, examples) if digest not in self.logprobs}
         if new:
@@ -111,7 +111,7 @@ class CachedScores:
 
 
 def _digest_example(example: Example) -> str:
-    """Hash an example's tokens. Its index is no key, because a resume may bring other held-out data."""
+    """Hash an example's tokens, for use as a cache key. Its index could change when a run is resumed."""
     contents = [
         (seq.tokens.tolist(), seq.prompt_length, None if seq.loss_mask is None else seq.loss_mask.tolist())
         for seq in example.sequences

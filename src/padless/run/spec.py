@@ -1,4 +1,4 @@
-"""What a recipe declares about itself in `@recipe`, and whether a config suits that."""
+"""`RecipeSpec`, the arguments of a recipe's `@recipe` decorator, and the check of a config against them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +12,7 @@ Trained = Literal["policy", "reward_model"]
 
 @dataclass(frozen=True)
 class RecipeSpec:
-    """The shape of data that a recipe reads, the kind of model that it trains, and what it learns from."""
+    """A recipe's data format, the type of model that it trains, and whether it learns from rewards."""
 
     kind: Kind
     trains: Trained = "policy"
@@ -43,7 +43,7 @@ class RecipeSpec:
         return self.trains == "policy"
 
     def generates(self, eval_only: bool) -> bool:
-        """Return whether a run may generate. Under `eval_only`, any language model's run may."""
+        """Return whether the run may generate: in RL, or with any language model under `eval_only`."""
         return self.has_rollouts or (eval_only and self.can_generate)
 
 
@@ -72,8 +72,8 @@ def _require_rewards(cfg: RunConfig) -> None:
 
 def _refuse_generation_settings(cfg: RunConfig, spec: RecipeSpec) -> None:
     unused = [f"eval.{key}" for key in ("top_k", "top_p", "max_new_tokens") if getattr(cfg.eval, key)]
-    # Built-in rewards pass, because a dataset's config may name one for other recipes. So does a resumed
-    # run, because earlier releases accepted any reward here.
+    # Only a user's own reward is refused, since a dataset's config may name a built-in one for RL recipes. A
+    # resumed run is not checked, because earlier releases accepted any reward here.
     is_new_run = not (cfg.checkpoint.resume or cfg.checkpoint.branch)
     if is_new_run and (cfg.reward.path or cfg.reward.name_or_path):
         unused.append("A reward of your own")

@@ -1,4 +1,4 @@
-"""Runs the start-up checks of a loaded model, in order, to choose its kernels, layout and decoder."""
+"""Runs the start-up checks that choose a model's kernels, padding mode and decoding implementation."""
 
 from dataclasses import dataclass, replace
 
@@ -21,7 +21,7 @@ from padless.model.self_check import Probe
 
 @dataclass(frozen=True)
 class FastPaths:
-    """The layout and the decoder that gave a model the same results as transformers' own code."""
+    """The fastest padding mode and decoding implementation that matched the unmodified model's results."""
 
     layout: Layout
     why_not_faster: str | None  # why `padding=auto` passed over a faster layout
@@ -44,8 +44,9 @@ def select_fast_paths(
 ) -> FastPaths:
     """Give a freshly loaded model the fastest kernels that pass their checks. All ranks must call it.
 
-    `keep_logits` lets a GPU trade memory for speed in the fused head. A teacher leaves the FlashAttention
-    version as it is, because that is a setting of the whole process, and the policy has chosen it.
+    `keep_logits` lets the fused LM head keep its logits for the backward pass on a GPU, which is faster but
+    takes memory. With `is_teacher`, the FlashAttention version stays as it was chosen for the policy, because
+    it applies to the whole process.
     """
     device = checks.ranks.device
     with run_in_fp32(policy, device):

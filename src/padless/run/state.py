@@ -19,7 +19,8 @@ class TrainState:
     evaluation: str = ""  # the `evaluation_digest` of the held-out metrics in `metrics`
     remembered: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # for `Run.remembered`
     had_signal: bool = False  # in RL: some step has had rewards that the policy could learn from
-    # Added to the epochs' number of steps. A branch to other data raises it, and resampling lowers it.
+    # A correction to the step count that `train.epochs` gives. It is positive for a run that starts from
+    # another run's checkpoint on new data, and negative once dynamic sampling has used up extra batches.
     extra_steps: int = 0
 
     def last_step(self, job: Job) -> int:
@@ -30,7 +31,7 @@ class TrainState:
         return max(last, self.step) if self.extra_steps < 0 else last  # resampling may overshoot the epochs
 
     def advance(self, job: Job, batches_drawn: int) -> None:
-        """Count a completed step, after which the sampler has given `batches_drawn` batches in all."""
+        """Count a completed step. `batches_drawn` is the total number of batches taken from the sampler."""
         if job.cfg.train.count_resampled:
             self.extra_steps -= batches_drawn - self.batches_drawn - 1
         self.step += 1
@@ -52,7 +53,7 @@ class TrainState:
         return f"jumps from {last_lr:.2g} to {next_lr:.2g}, on a schedule of {self.last_step(job):,} steps"
 
     def start_branch(self, job: Job, checkpoint_state: dict[str, Any]) -> None:
-        """Adapt the state of another run's checkpoint to this run's data and batch size.
+        """Adapt the state loaded from another run's checkpoint to this run's data and batch size.
 
         On the same data the sampler continues where it was. On other data it starts from the beginning.
         """
@@ -66,7 +67,7 @@ class TrainState:
             epoch, batch = divmod(old_batches, math.ceil(job.sampler.size / old_batch_size))
             return epoch * len(job.sampler) + batch * old_batch_size // job.cfg.train.batch_size
 
-        # Resampling draws more batches than it takes steps, so the two are converted separately.
+        # With dynamic sampling a step may use several batches, so convert batches and steps separately.
         self.batches_drawn = convert(self.batches_drawn)
         self.extra_steps = self.step - convert(self.step - self.extra_steps)
         self.metrics = {}

@@ -36,13 +36,13 @@ class Step:
 
     @property
     def key(self) -> tuple[int, ...]:
-        """The random seed to pass to `run.generator.generate`. It differs for each step and each `draw`."""
+        """The random seed for `run.generator.generate`. It changes with each step and each `draw()`."""
         key = self._job.cfg.seed, self.number, self.batches_drawn - self._first_batch_index
-        # With prefetching, `run.rollout` has used that key already, for a rollout started in an earlier step.
+        # With `engine.max_staleness`, `run.rollout` has already used this seed, so extend it to differ.
         return (*key, 0) if self._job.cfg.engine.max_staleness else key
 
     def draw(self) -> list[Example]:
-        """Take a further batch from the sampler. `examples` is the step's first batch."""
+        """Return the sampler's next batch of examples, for a step that needs more than `step.examples`."""
         examples = self._job.batch_examples(self.batches_drawn)
         self.batches_drawn += 1
         counts = Counter(example.source for example in examples)
@@ -51,7 +51,10 @@ class Step:
         return examples
 
     def updates(self, batch: Batch) -> list[list[int]]:
-        """Return the batch's rows for each update: `train.minibatches` lists, `train.update_epochs` times."""
+        """Split a batch into minibatches, and return the row indices for each optimizer update.
+
+        There are `train.minibatches` of them in each of the `train.update_epochs` passes over the batch.
+        """
         updates = self._job.split_into_updates(batch, self.number)
         self.batch = batch
         self.updates_planned += len(updates)
@@ -71,7 +74,8 @@ class Step:
     def metrics(self) -> dict[str, float]:
         """Return all that has been logged in the step so far."""
         metrics = {name: float(mean) for name, mean in self._means.items()}
-        # The loss computes this gap, but it measures the generation engine.
+        # The loss function reports this gap, but it describes the generation engine, so log it under
+        # rollout/.
         if "train/logprob_gap" in metrics:
             metrics["rollout/logprob_gap"] = metrics.pop("train/logprob_gap")
         return metrics | self.padding.metrics()
@@ -87,7 +91,10 @@ class Step:
         return self.examples != self._drawn_examples
 
     def next_rollout_batch(self) -> tuple[int, list[Example]]:
-        """Return the index and examples of the batch for `run.rollout`: first `examples`, then new draws."""
+        """Return the index and examples of the batch that `run.rollout` uses next.
+
+        That is `step.examples` on the first call in a step, and the sampler's next batch on each later one.
+        """
         if self.has_rollout:
             return self.batches_drawn, self.draw()
         self.has_rollout = True

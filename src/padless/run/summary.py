@@ -25,7 +25,7 @@ PREVIEW_TOKENS = 24
 
 
 def startup_metadata(models: Models) -> dict[str, Any]:
-    """Return the entries of `run.json` that record what the start-up checks chose."""
+    """Return the `run.json` entries that record the chosen padding mode, token budget and kernels."""
     spec = models.job.spec
     return {
         "layout": models.layout.name,
@@ -67,7 +67,7 @@ def describe_sampler(job: Job, num_steps: int) -> str:
 
 
 def describe_sources(job: Job) -> list[str]:
-    """Return a line for each named data source and evaluation set, with its size and its share of the mix."""
+    """Return a line for each dataset and evaluation set of a mix, with its size and its sampling share."""
     lines = []
     for name in filter(None, job.data_sources):
         num_train, num_held_out = len(job.data.sources.get(name, ())), len(job.data.sets.get(name, ()))
@@ -149,7 +149,7 @@ def _list_kernels(models: Models) -> list[str]:
 
 
 def _describe_unused_paths(models: Models) -> str:
-    """Return a line for each reason why some fast paths are not used."""
+    """Return the start-up summary's lines on which optimisations are turned off, and why."""
     job = models.job
     paths_by_reason: dict[str, list[str]] = {}
     for path, reason in models.checks.refused.items():
@@ -162,14 +162,16 @@ def _describe_unused_paths(models: Models) -> str:
 
 
 def _describe_rollouts(models: Models, rollouts: RolloutManager, trains: bool) -> str | None:
-    if not (models.decoder or models.vllm) or not all(task.is_loaded for task in rollouts.tasks.values()):
+    if not (models.decoder or models.vllm) or not all(
+        entry.is_loaded for entry in rollouts.rewards_and_envs.values()
+    ):
         return None
     cfg = rollouts.cfg
     group_size = cfg.rollout.group_size if trains else cfg.eval.samples
     max_new_tokens = cfg.rollout.max_new_tokens if trains else rollouts.job.eval_max_new_tokens
     rewards = []
-    for name, task in rollouts.tasks.items():
-        names = " + ".join(task.rewards.weights) or "none"
+    for name, entry in rollouts.rewards_and_envs.items():
+        names = " + ".join(entry.rewards.weights) or "none"
         rewards.append(f"{names} on {name}" if name else names)
     return f"{group_size} per prompt, up to {max_new_tokens} tokens; reward {', '.join(rewards)}"
 
@@ -186,13 +188,13 @@ def _describe_vllm(models: Models) -> str | None:
 
 def _describe_environments(rollouts: RolloutManager, trains: bool) -> str:
     cfg, max_length, lines = rollouts.cfg, rollouts.job.train_max_length, []
-    for name, task in rollouts.tasks.items():
-        env = task.source.env
+    for name, entry in rollouts.rewards_and_envs.items():
+        env = entry.source.env
         if not env.active:
             continue
         line = f"{env.path} ({env.name}), up to {env.max_turns} turns in {max_length:,} tokens"
-        group_size = cfg.rollout.group_size if trains and not task.source.is_eval_set else cfg.eval.samples
-        if group_size > env.concurrency and task.is_loaded and task.rewards.reads_groups_of_instances:
+        group_size = cfg.rollout.group_size if trains and not entry.source.is_eval_set else cfg.eval.samples
+        if group_size > env.concurrency and entry.is_loaded and entry.rewards.reads_groups_of_instances:
             line += (
                 f"; {group_size} instances at once, since a reward takes a whole group's as `environments`"
             )

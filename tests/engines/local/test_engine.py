@@ -73,7 +73,7 @@ def test_tokens_depend_on_the_seed_and_never_on_batching():
 
 
 @pytest.mark.parametrize("name", ["llama", "capped", "alibi"])
-def test_late_requests_and_later_turns_sample_what_they_would_alone(name, monkeypatch):
+def test_requests_added_late_sample_the_same_tokens_as_when_run_alone(name, monkeypatch):
     monkeypatch.setattr(scheduler, "HEADROOM", 0)  # so that a small cache has to preempt
     model = tiny_model(name)
     local_engine = engine(model)
@@ -126,14 +126,14 @@ def test_a_later_turn_prefills_only_its_new_tokens():
         assert cost([*system, 1, 2, 3])[1] == 73, "the weights may have changed"
 
 
-def test_long_prompts_are_prefilled_in_passes_that_build_on_each_other(monkeypatch):
+def test_long_prompts_are_prefilled_correctly_over_several_forward_passes(monkeypatch):
     monkeypatch.setattr(prefill, "PASS_TOKENS", 8)
     monkeypatch.setattr(fast_decoder, "MERGED_TOKENS", 2)
     model = tiny_model("windowed")
     assert_matches_oracle(model, play(engine(model)))
 
 
-def test_admission_follows_actual_lengths_and_a_small_workload_gets_a_small_kv_cache():
+def test_kv_blocks_are_allocated_on_demand_and_few_requests_get_a_small_kv_cache():
     local_engine = engine(tiny_model(), cache_gib=2e-3)  # 8,388 tokens: twice the limit
     with local_engine.session(Workload(20, 4096)):
         for request in build_requests(PROMPTS, 4, 4000):
@@ -163,7 +163,7 @@ def test_logits_that_are_not_finite_stop_a_rollout_and_its_cache_is_freed():
 
 @ONE_TOKEN_A_STEP
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
-def test_reordered_weights_are_rebuilt_for_each_rollout_within_the_budget(monkeypatch):
+def test_onednn_weight_copies_are_rebuilt_for_each_rollout_within_the_memory_budget(monkeypatch):
     monkeypatch.setattr(matmul, "onednn_is_chosen", lambda: True)
     monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", 1)
     model = tiny_model("qwen2")
@@ -191,7 +191,7 @@ def test_reordered_weights_are_rebuilt_for_each_rollout_within_the_budget(monkey
     assert copies() and sum(weight.nbytes for weight in copied) <= 2**14
 
 
-def test_a_request_longer_than_the_workload_is_refused():
+def test_a_request_longer_than_the_sessions_max_length_is_refused():
     with (
         (local_engine := engine(tiny_model())).session(Workload(1, 20)),
         pytest.raises(ValueError, match="at most 20"),
@@ -199,7 +199,7 @@ def test_a_request_longer_than_the_workload_is_refused():
         local_engine.add_request(*build_requests(PROMPTS[:1], 1, 10))
 
 
-def test_a_checkpoints_top_k_is_ignored():
+def test_top_k_in_the_models_generation_config_is_ignored():
     model = tiny_model(vocab_size=200, initializer_range=1e-6)
     model.generation_config.top_k = 1
     requests = sampled(engine(model, Letters(frozenset())), samples=20)
@@ -207,7 +207,7 @@ def test_a_checkpoints_top_k_is_ignored():
     assert requests[0].entropy / 20 == pytest.approx(math.log(200), abs=1e-3)
 
 
-def test_samples_follow_the_probabilities_across_vocabulary_chunks():
+def test_sampled_token_frequencies_match_the_probabilities_over_a_large_vocabulary():
     logits = torch.full((700,), -torch.inf)
     tokens, chances = [0, 255, 256, 300, 699], torch.tensor([0.1, 0.2, 0.05, 0.4, 0.25])
     logits[tokens] = 0.5 * chances.log()
@@ -219,7 +219,7 @@ def test_samples_follow_the_probabilities_across_vocabulary_chunks():
         torch.testing.assert_close(drawn.bincount(minlength=700)[tokens] / count, chances, atol=0.015, rtol=0)
 
 
-def test_greedy_decoding_equals_generate():
+def test_greedy_decoding_matches_transformers_generate():
     model = tiny_model()
     requests = run_requests(
         engine(model, Letters(frozenset([0]))), build_requests(PROMPTS[:1], 1, 20, temperature=0)

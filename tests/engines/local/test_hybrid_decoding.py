@@ -40,7 +40,7 @@ def test_every_turns_logprobs_match_the_unmodified_model(name):
     assert_matches_oracle(model, play(local_engine, episodes=4))
 
 
-def test_tokens_never_depend_on_batching_passes_or_the_budget(monkeypatch):
+def test_sampled_tokens_do_not_depend_on_prefill_chunking_or_cache_size(monkeypatch):
     model, local_engine = started("qwen3_5")
     expected = sampled(local_engine, samples=2)
     assert_matches_oracle(model, expected[::2])
@@ -70,7 +70,7 @@ def test_a_preempted_request_continues_where_it_stopped(monkeypatch):
 
 
 @ONE_TOKEN_A_STEP
-def test_a_shared_prefix_a_prompt_and_a_cached_history_are_each_prefilled_once():
+def test_shared_prefixes_prompts_and_chat_histories_are_each_prefilled_once():
     local_engine = engine(tiny_model("granite4"), ENDLESS)
     fed, block = positions_fed(local_engine), list(range(100, 170))
 
@@ -93,7 +93,7 @@ def test_a_shared_prefix_a_prompt_and_a_cached_history_are_each_prefilled_once()
 
 
 @pytest.mark.parametrize("multi_turn", [False, True])
-def test_recurrent_states_count_in_the_budget_and_limit_the_batch(multi_turn):
+def test_recurrent_states_count_towards_the_cache_size_and_limit_the_batch_size(multi_turn):
     local_engine = replace(started("qwen3_5")[1], cfg=RolloutConfig(cache_gib=2**-12), detokenizer=ENDLESS)
     with local_engine.session(Workload(200, 8, multi_turn)):
         for request in build_requests([[5, 6, 7]], 200, 4):
@@ -108,7 +108,7 @@ def test_recurrent_states_count_in_the_budget_and_limit_the_batch(multi_turn):
 
 
 @pytest.mark.parametrize("fault", ["never copied", "never advanced"])
-def test_a_wrong_state_gives_the_plain_decoder_and_the_reason(fault, monkeypatch):
+def test_a_recurrent_state_bug_falls_back_to_transformers_decoding_and_reports_why(fault, monkeypatch):
     if fault == "never copied":
         monkeypatch.setattr(StateCache, "copy", lambda *_: None)
     else:
@@ -126,7 +126,7 @@ def test_a_wrong_state_gives_the_plain_decoder_and_the_reason(fault, monkeypatch
     assert local_engine.decoder.name.startswith("plain") and "logits differ" in checks.refused[FAST]
 
 
-def test_a_step_that_is_wrong_only_in_the_runs_precision_is_refused(monkeypatch):
+def test_a_recurrent_decode_step_that_is_wrong_only_in_the_training_dtype_is_not_used(monkeypatch):
     step = StepRecurrence.__call__
 
     def wrong(self, slot, kind, inputs):

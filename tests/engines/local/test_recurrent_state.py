@@ -65,7 +65,9 @@ class Simulation:
 @pytest.mark.parametrize(
     ("blocks", "snapshots", "burst"), [(6, 1, 1), (8, 2, 5), (15, 3, 1), (15, 30, 5), (400, 4, 3)]
 )
-def test_every_row_has_the_state_of_its_own_tokens(blocks, snapshots, burst, monkeypatch):
+def test_every_request_decodes_from_the_recurrent_state_of_its_own_tokens(
+    blocks, snapshots, burst, monkeypatch
+):
     monkeypatch.setattr(scheduler, "HEADROOM", 0)
     rng, run, histories = random.Random(0), Simulation(blocks, 8, snapshots, burst), [[0]]
     submitted = 0
@@ -83,24 +85,24 @@ def test_every_row_has_the_state_of_its_own_tokens(blocks, snapshots, burst, mon
 
 
 @pytest.mark.parametrize("rows", [16, 3])  # all groups at once, and not even one
-def test_a_prefix_that_groups_share_and_each_prompt_are_prefilled_once(rows):
+def test_a_common_prefix_and_each_distinct_prompt_are_prefilled_only_once(rows):
     prompts = [[*PREFIX, *[10 + group] * 5] for group in range(4) for _ in range(4)]
     assert Simulation(rows=rows, snapshots=2, multi_turn=False).prefilled(*prompts) == len(PREFIX) + 4 * 4
 
 
-def test_a_prefix_that_turns_out_to_be_shared_is_prefilled_once_more():
+def test_a_prefix_is_prefilled_again_by_its_second_request_and_then_cached():
     run = Simulation()
     assert [run.prefilled([*PREFIX, *[token] * 5]) for token in (10, 11, 12, 13)] == [34, 34, 4, 4]
 
 
 @pytest.mark.parametrize(("burst", "end", "again"), [(1, STOP_STRING, 0), (4, STOP, 0), (4, STOP_STRING, 2)])
-def test_a_turn_continues_from_the_previous_unless_its_state_ran_past_the_end(burst, end, again):
+def test_the_next_chat_turn_reuses_the_recurrent_state_unless_decoding_overshot_the_reply(burst, end, again):
     run = Simulation(burst=burst)
     run.prefilled(PREFIX, draw=iter([1, end, 1, 1]).__next__)
     assert run.prefilled([*PREFIX, 1, end, 7, 8, 9]) == 3 + again
 
 
-def test_a_rewritten_history_continues_from_the_last_usable_snapshot():
+def test_an_edited_chat_history_restarts_from_the_last_saved_state_before_the_edit():
     run = Simulation()
     run.prefilled(PREFIX)
     assert run.prefilled([*PREFIX, 1, 1, 7, 8, 9]) == 5, "from the end of the first prompt"

@@ -18,7 +18,7 @@ def slots_of(block_table, length):
 
 
 @pytest.mark.parametrize(("blocks", "burst"), [(12, 1), (12, 5), (30, 1), (30, 5), (400, 3)])
-def test_every_request_finishes_and_reads_its_own_prefix(blocks, burst, monkeypatch):
+def test_every_request_finishes_and_its_kv_blocks_hold_its_own_tokens(blocks, burst, monkeypatch):
     monkeypatch.setattr(scheduler, "HEADROOM", 0)
     rng, block_manager, stored, seen = random.Random(0), BlockManager(blocks, BLOCK_SIZE), {}, Counter()
     batch_scheduler, waiting, histories = scheduler.Scheduler(block_manager, 8, burst), deque(), [[0]]
@@ -61,7 +61,7 @@ def test_every_request_finishes_and_reads_its_own_prefix(blocks, burst, monkeypa
     assert seen["reused"] > 100 and bool(seen["preempted"]) == (blocks < 400)
 
 
-def test_the_least_recently_used_sequence_is_evicted_first_and_from_its_end():
+def test_eviction_starts_with_the_last_block_of_the_least_recently_used_sequence():
     block_manager = BlockManager(4, BLOCK_SIZE)
 
     def run(ids):

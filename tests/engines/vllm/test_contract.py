@@ -22,7 +22,7 @@ def tokenizer(served_model):
     return AutoTokenizer.from_pretrained(served_model)
 
 
-def test_a_server_describes_itself(http, tokenizer):
+def test_the_health_world_size_weight_info_and_detokenize_routes_answer(http, tokenizer):
     assert http.send("/health", method="GET") == (200, "")
     assert http.get("/get_world_size") == {"world_size": 1}
     assert http.get("/weight_info") == {"weight_version": "default"}
@@ -31,7 +31,9 @@ def test_a_server_describes_itself(http, tokenizer):
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.5])
-def test_logprobs_are_at_the_temperature_and_neutral_settings_cut_nothing(http, reference, temperature):
+def test_logprobs_include_the_temperature_and_are_unfiltered_with_top_k_and_top_p_off(
+    http, reference, temperature
+):
     choice = http.complete(temperature=temperature, **NEUTRAL)
     assert choice["prompt_token_ids"] == PROMPT
     assert (len(choice["token_ids"]), choice["finish_reason"]) == (8, "length")
@@ -52,7 +54,7 @@ def test_prompt_logprobs_are_at_temperature_1(http, reference):
     assert gap(found, logprobs(reference, PROMPT[1:], PROMPT[:1])) < TOLERANCE
 
 
-def test_a_seed_repeats_a_completion_whatever_else_is_running(http):
+def test_the_same_seed_gives_the_same_completion_whatever_else_is_running(http):
     alone = http.complete(seed=2**63 - 1)["token_ids"]
     http.post("/pause?mode=keep")
     streams = [http.stream(seed=seed) for seed in (1, 2**63 - 1)]
@@ -62,7 +64,7 @@ def test_a_seed_repeats_a_completion_whatever_else_is_running(http):
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 2}, {"top_p": 0.3}, {"min_p": 0.5}])
-def test_truncated_tokens_show_as_minus_9999_and_the_rest_are_renormalised(http, reference, cut):
+def test_filtered_out_tokens_have_logprob_minus_9999_and_the_rest_are_renormalised(http, reference, cut):
     expected, order = distributions(reference, [0], temperature=0.8)[0].sort(descending=True)
     before = expected.exp().cumsum(0) - expected.exp()
     kept = {
@@ -83,7 +85,7 @@ def test_a_repetition_penalty_changes_the_logprobs(http, reference):
     assert gap_to(reference, http.complete(repetition_penalty=2)) > 10 * TOLERANCE
 
 
-def test_a_stop_token_ends_a_completion_and_is_kept_though_the_end_token_is_ignored(http):
+def test_stop_token_ids_end_a_completion_and_are_returned_even_with_ignore_eos(http):
     ids = http.complete()["token_ids"]
     choice = http.complete(stop_token_ids=[ids[4]], ignore_eos=True)
     assert choice["token_ids"] == ids[: ids.index(ids[4]) + 1]
@@ -91,7 +93,7 @@ def test_a_stop_token_ends_a_completion_and_is_kept_though_the_end_token_is_igno
     assert len(choice["logprobs"]["token_logprobs"]) == len(choice["token_ids"])
 
 
-def test_a_stop_token_at_the_limit_counts_as_a_stop(http):
+def test_a_stop_token_at_max_tokens_gives_finish_reason_stop(http):
     ids = http.complete(max_tokens=1)["token_ids"]
     assert http.complete(max_tokens=1, stop_token_ids=ids)["finish_reason"] == "stop"
 
@@ -109,7 +111,7 @@ def test_a_stop_string_keeps_the_ids_up_to_the_token_that_completes_it(http, tok
     assert len(choice["logprobs"]["token_logprobs"]) == choice["weight_versions"][-1]["end"] == length
 
 
-def test_chunks_are_deltas_and_only_the_last_has_the_weight_versions(http, reference):
+def test_streamed_chunks_hold_only_new_tokens_and_only_the_last_has_weight_versions(http, reference):
     first, *middle, last = chunks = list(http.stream(max_tokens=30, stream_interval=8))
     assert first["prompt_token_ids"] == PROMPT
     assert all(len(chunk["token_ids"]) >= 8 for chunk in middle)  # more, if the server is busy
@@ -130,7 +132,7 @@ def test_a_completion_is_cut_silently_at_the_end_of_the_context(http):
     assert "maximum context length" in json.loads(text)["error"]["message"]
 
 
-def test_the_logprobs_of_at_most_256_chosen_tokens_come_with_a_token(http, reference):
+def test_logprob_token_ids_returns_logprobs_for_at_most_256_tokens(http, reference):
     options = {"max_tokens": 1, "return_tokens_as_token_ids": True}
     [found] = http.complete(logprob_token_ids=list(range(256)), **options)["logprobs"]["top_logprobs"]
     expected = distributions(reference, [0])[0, :256].tolist()

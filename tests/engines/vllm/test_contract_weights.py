@@ -62,7 +62,7 @@ def gaps_by_span(http, chunks, old, new):
     return gap(found[:cut], logprobs(old, ids)[:cut]), gap(found[cut:], logprobs(new, ids)[cut:])
 
 
-def test_a_reload_in_mid_completion_gives_two_spans_each_right_for_its_weights(
+def test_tokens_before_and_after_a_weight_reload_match_the_old_and_new_weights(
     http, pause_in_mid_reply, reference, changed
 ):
     chunks = pause_in_mid_reply("mode=keep")
@@ -71,7 +71,7 @@ def test_a_reload_in_mid_completion_gives_two_spans_each_right_for_its_weights(
     assert max(gaps_by_span(http, chunks, reference, changed[1])) < TOLERANCE
 
 
-def test_a_completion_that_keeps_its_cache_goes_on_from_the_old_keys_and_blocks_a_reset(
+def test_pausing_without_clearing_the_cache_keeps_stale_kv_and_blocks_a_cache_reset(
     http, pause_in_mid_reply, reference, changed
 ):
     chunks = pause_in_mid_reply("mode=keep&clear_cache=false")
@@ -81,7 +81,7 @@ def test_a_completion_that_keeps_its_cache_goes_on_from_the_old_keys_and_blocks_
     assert before < TOLERANCE < after / 10
 
 
-def test_a_request_waits_under_a_keep_pause_and_has_only_the_new_weights(http, changed):
+def test_a_request_sent_while_paused_waits_and_samples_only_from_the_new_weights(http, changed):
     http.post("/pause?mode=keep")
     http.post("/pause?mode=keep")  # as after a client that died in mid-update
     stream = http.stream()
@@ -104,7 +104,7 @@ def test_a_reload_changes_neither_the_weight_version_nor_the_prefix_cache(http, 
     assert gap_to(changed[1], http.complete(prompt=LONG_PROMPT), LONG_PROMPT) < TOLERANCE
 
 
-def test_a_reload_needs_only_the_weights_and_not_their_file_afterwards(http, served_model, tmp_path):
+def test_a_weight_reload_needs_no_config_and_does_not_read_its_files_afterwards(http, served_model, tmp_path):
     model = save_changed(tmp_path, served_model)
     for file in tmp_path.glob("*config.json"):
         file.unlink()
@@ -115,7 +115,7 @@ def test_a_reload_needs_only_the_weights_and_not_their_file_afterwards(http, ser
     assert http.get("/v1/models")["data"][0]["root"] == str(served_model)
 
 
-def test_weights_with_nan_load_and_give_null_logprobs_in_a_stream_and_400_outside(
+def test_nan_weights_load_and_give_null_logprobs_when_streaming_and_http_400_otherwise(
     http, served_model, tmp_path
 ):
     model = load(served_model)
@@ -126,7 +126,7 @@ def test_weights_with_nan_load_and_give_null_logprobs_in_a_stream_and_400_outsid
     assert http.status_of(max_tokens=1, prompt_logprobs=0) == 400
 
 
-def test_an_abort_pause_ends_replies_and_refuses_new_ones(http, pause_in_mid_reply):
+def test_pausing_in_abort_mode_ends_running_completions_and_refuses_new_ones(http, pause_in_mid_reply):
     assert joined(pause_in_mid_reply("mode=abort"))["finish_reason"] == "abort"
     assert http.status_of() == 503
     [event] = http.stream()  # a stream's status is 200 all the same
@@ -157,7 +157,9 @@ def test_an_adapter_is_replaced_in_mid_completion(http, pause_in_mid_reply, adap
 
 
 @pytest.mark.usefixtures("lora_server_url")
-def test_an_adapter_outlives_its_folder_and_a_reload_of_the_base(http, served_model, tmp_path):
+def test_a_loaded_adapter_survives_deleting_its_folder_and_reloading_the_base_weights(
+    http, served_model, tmp_path
+):
     model = save_adapter(tmp_path / "adapter", served_model)
     http.load_adapter(tmp_path / "adapter")
     (tmp_path / "adapter").rename(tmp_path / "gone")
@@ -166,7 +168,7 @@ def test_an_adapter_outlives_its_folder_and_a_reload_of_the_base(http, served_mo
 
 
 @pytest.mark.usefixtures("lora_server_url")
-def test_an_adapter_that_cannot_be_loaded_leaves_the_last_one(http, adapters, served_model, tmp_path):
+def test_a_failed_adapter_load_keeps_the_previous_adapter(http, adapters, served_model, tmp_path):
     http.load_adapter(adapters[0][0])
     save_adapter(tmp_path / "large", served_model, rank=32)
     for name, status, cause in [("absent", 404, "No adapter found"), ("large", 500, "max_lora_rank")]:

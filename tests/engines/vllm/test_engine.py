@@ -40,7 +40,7 @@ def test_a_completion_ends_with_the_token_that_completes_a_stop_string(server_ur
     assert (episode.completion.ids, episode.completion.text, episode.end) == (ids[:2], "", "done")
 
 
-def test_an_adapter_goes_onto_the_starting_model_after_a_run_that_changed_it(
+def test_a_lora_run_restores_the_base_weights_that_an_earlier_run_overwrote(
     lora_server_url, served_model, tmp_path
 ):
     with connected(lora_server_url, served_model, tmp_path) as client:
@@ -52,7 +52,7 @@ def test_an_adapter_goes_onto_the_starting_model_after_a_run_that_changed_it(
         assert client.engine.sends_adapter
 
 
-def test_runs_of_adapters_leave_the_servers_own_weights_alone(stand_in, model_folder, tmp_path):
+def test_lora_runs_never_overwrite_the_servers_base_weights(stand_in, model_folder, tmp_path):
     for _ in range(2):
         with connected(stand_in.url, model_folder, tmp_path, rank=4) as client:
             client.train()
@@ -87,7 +87,9 @@ def test_a_server_is_taken_over_only_from_a_run_that_has_ended(
         ({"ignores_adapters": True}, "follow"),
     ],
 )
-def test_an_adapter_that_the_server_cannot_take_is_merged(model_folder, tmp_path, server, reason):
+def test_merged_weights_are_sent_if_the_server_cannot_load_the_adapter(
+    model_folder, tmp_path, server, reason
+):
     with (
         StandIn(model_folder, **server) as stand_in,
         connected(stand_in.url, model_folder, tmp_path, 4) as client,
@@ -97,7 +99,7 @@ def test_an_adapter_that_the_server_cannot_take_is_merged(model_folder, tmp_path
         assert reason in client.engine.why_no_adapter
 
 
-def test_an_adapter_that_is_applied_in_part_is_merged_under_any_limit(
+def test_merged_weights_are_sent_if_the_server_skips_some_adapter_layers(
     stand_in, model_folder, tmp_path, monkeypatch
 ):
     attach = Adapter.attach
@@ -110,7 +112,9 @@ def test_an_adapter_that_is_applied_in_part_is_merged_under_any_limit(
         assert not client.engine.sends_adapter and "k_proj" in client.engine.why_no_adapter
 
 
-def test_a_group_goes_to_one_server_and_the_servers_take_turns(stand_in, model_folder, tmp_path):
+def test_a_prompts_samples_go_to_one_server_and_prompts_are_spread_round_robin(
+    stand_in, model_folder, tmp_path
+):
     with (
         StandIn(model_folder) as other,
         connected([stand_in.url, other.url], model_folder, tmp_path) as client,
@@ -128,7 +132,9 @@ def test_a_group_goes_to_one_server_and_the_servers_take_turns(stand_in, model_f
         )
 
 
-def test_a_completion_goes_on_under_new_weights_and_keeps_its_first_version(stand_in, model_folder, tmp_path):
+def test_a_completion_continues_across_a_weight_update_and_reports_the_older_version(
+    stand_in, model_folder, tmp_path
+):
     begun, updated = threading.Event(), threading.Event()
 
     async def hold(body, tokens):
@@ -161,7 +167,7 @@ def test_a_completion_goes_on_under_new_weights_and_keeps_its_first_version(stan
         ({"url": "http://me:secret@127.0.0.1:1"}, "VLLM_API_KEY"),
     ],
 )
-def test_settings_that_cannot_be_honoured_are_refused(settings, message):
+def test_invalid_engine_settings_are_refused(settings, message):
     with pytest.raises(UserError, match=message) as error:
         EngineConfig(**{"name": "vllm"} | settings).check()
     assert "secret" not in str(error.value)

@@ -52,21 +52,21 @@ def refusal(stand_in, folder, scratch, **settings):
         ({"api_key": "secret"}, "VLLM_API_KEY"),
     ],
 )
-def test_a_wrong_server_is_refused_with_the_flag_to_change(model_folder, tmp_path, server, flag):
+def test_a_misconfigured_server_is_refused_with_the_flag_to_change(model_folder, tmp_path, server, flag):
     with StandIn(model_folder, **server) as stand_in:
         assert flag in refusal(stand_in, model_folder, tmp_path)
 
 
-def test_another_model_is_refused_and_left_as_it_is(stand_in, model_folder, tmp_path):
+def test_a_server_with_a_different_model_is_refused_and_left_unchanged(stand_in, model_folder, tmp_path):
     other = save_tiny(tmp_path / "other", seed=1)
-    assert "holds another model" in refusal(stand_in, other, tmp_path)
+    assert "does not seem to hold" in refusal(stand_in, other, tmp_path)
     assert not stand_in.sent_to("/collective_rpc")
     with connected(stand_in.url, model_folder, tmp_path):
         pass
-    assert "another model's run" in refusal(stand_in, other, tmp_path)
+    assert "a different base model" in refusal(stand_in, other, tmp_path)
 
 
-def test_a_servers_fine_tune_that_rounding_could_hide_is_overwritten(model_folder, tmp_path):
+def test_a_server_with_a_nearly_identical_fine_tune_is_sent_the_right_base_weights(model_folder, tmp_path):
     tuned = tiny_model()
     tuned.model.norm.weight.data *= 1.05
     tuned.save_pretrained(folder := shutil.copytree(model_folder, tmp_path / "tuned"))
@@ -78,12 +78,12 @@ def test_a_servers_fine_tune_that_rounding_could_hide_is_overwritten(model_folde
         assert client.engine.sends_adapter
 
 
-def test_another_tokenizer_is_refused(stand_in, model_folder, tmp_path):
+def test_a_server_with_a_different_tokenizer_is_refused(stand_in, model_folder, tmp_path):
     stand_in.tokenizer = tiny_tokenizer().train_new_from_iterator(["quite other words than ours"], 300)
-    assert "another tokenizer" in refusal(stand_in, model_folder, tmp_path)
+    assert "different tokenizer" in refusal(stand_in, model_folder, tmp_path)
 
 
-def test_a_server_that_could_not_read_the_folder_serves_the_next_run(
+def test_a_server_that_failed_to_load_one_runs_weights_still_serves_the_next_run(
     server_url, served_model, tmp_path, monkeypatch
 ):
     load = VllmClient.load_weights
@@ -103,7 +103,9 @@ def test_weights_that_are_not_finite_are_not_sent(stand_in, model_folder, tmp_pa
             client.generate()
 
 
-def test_weights_that_stop_arriving_end_the_run_under_any_limit(stand_in, model_folder, tmp_path):
+def test_a_server_that_ignores_weight_updates_stops_the_run_whatever_max_logprob_gap_is(
+    stand_in, model_folder, tmp_path
+):
     with connected(stand_in.url, model_folder, tmp_path, max_logprob_gap=9) as client:
         stand_in.ignores_reloads = True
         client.train()
@@ -127,7 +129,7 @@ def test_a_failed_completion_is_sampled_again_from_the_right_weights(stand_in, m
         client.assert_on_policy(client.generate())
 
 
-def test_a_completion_that_hangs_is_asked_for_again(stand_in, model_folder, tmp_path):
+def test_a_completion_that_hangs_is_retried(stand_in, model_folder, tmp_path):
     with connected(stand_in.url, model_folder, tmp_path) as client:
         client.engine._samplers[0]._server.attempt_timeout, stand_in.before_completion = 0.5, once("hang")
         client.assert_on_policy(client.generate())
@@ -146,7 +148,7 @@ def test_a_request_waits_in_the_queue_of_a_server_that_is_busy(stand_in, model_f
     assert sum(bool(body.get("stream")) for body in stand_in.sent_to("/v1/completions")) == len(episodes)
 
 
-def test_the_check_of_an_update_waits_in_the_queue_too(stand_in, model_folder, tmp_path):
+def test_verifying_a_weight_update_does_not_time_out_behind_queued_requests(stand_in, model_folder, tmp_path):
     """While the check waits, the run still answers another run that asks for the server."""
     queued, served = threading.Event(), threading.Event()
 
@@ -193,7 +195,7 @@ def test_a_completion_that_always_fails_ends_the_run(stand_in, model_folder, tmp
     assert f"{engine.ATTEMPTS} times" in refusal(stand_in, model_folder, tmp_path)
 
 
-def test_a_server_that_is_not_there_is_waited_for_and_then_given_up(stand_in, model_folder, tmp_path):
+def test_an_unreachable_server_is_retried_until_the_timeout_and_then_raises(stand_in, model_folder, tmp_path):
     stand_in.stop()
     said = []
     assert "engine.timeout=0.1 s" in refusal(stand_in, model_folder, tmp_path, timeout=0.1, said=said.append)

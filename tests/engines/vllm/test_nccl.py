@@ -69,7 +69,9 @@ def once(moment, action):
     return hook
 
 
-def test_one_gather_serves_two_servers_before_training_goes_on(start_server, run_on, groups, monkeypatch):
+def test_weights_are_gathered_once_and_sent_to_both_servers_before_training_continues(
+    start_server, run_on, groups, monkeypatch
+):
     servers, gathers, stream = (
         [start_server(), start_server(data_parallel_size=2)],
         [],
@@ -90,7 +92,7 @@ def test_one_gather_serves_two_servers_before_training_goes_on(start_server, run
         assert any(body.get("stream") for body in server.sent_to("/v1/completions"))
 
 
-def test_lora_goes_merged_to_a_server_that_a_killed_run_left_in_an_update(start_server, run_on):
+def test_merged_lora_weights_reach_a_server_left_in_an_unfinished_weight_update(start_server, run_on):
     server = start_server()
     PlainClient(server.url).post("/start_weight_update")
     with run_on(server, rank=4) as client:
@@ -99,7 +101,7 @@ def test_lora_goes_merged_to_a_server_that_a_killed_run_left_in_an_update(start_
     assert not server.sent_to("/v1/load_lora_adapter")
 
 
-def test_a_server_that_restarts_may_wait_for_training_longer_than_the_timeout(
+def test_time_spent_training_does_not_count_towards_a_restarted_servers_timeout(
     start_server, run_on, groups, monkeypatch
 ):
     server, monotonic = start_server(), time.monotonic
@@ -122,7 +124,7 @@ def test_a_server_that_restarts_may_wait_for_training_longer_than_the_timeout(
     assert len(groups) == 3
 
 
-def test_a_transfer_to_a_server_that_dies_is_retried_and_spares_the_other_server(
+def test_a_transfer_to_a_server_that_dies_is_retried_without_disturbing_the_other_server(
     start_server, run_on, groups
 ):
     dying, other = start_server(), start_server()
@@ -154,10 +156,12 @@ def test_a_server_that_dies_for_good_stops_the_run(start_server, run_on, monkeyp
     [
         ({"weight_transfer": False}, "Weight transfer not configured"),
         ({"before_transfer": lambda moment: 500 if moment == MIDWAY else None}, "asked for this error"),
-        ({"ignores_reloads": True}, "do not follow"),
+        ({"ignores_reloads": True}, "did not change with"),
     ],
 )
-def test_a_refusal_names_the_flag(start_server, run_on, options, reason):
+def test_a_server_without_nccl_transfer_is_refused_with_the_flag_to_add(
+    start_server, run_on, options, reason
+):
     with (
         pytest.raises(UserError, match=f"{reason}.*--weight-transfer-config"),
         run_on(start_server(**options)),
@@ -165,14 +169,14 @@ def test_a_refusal_names_the_flag(start_server, run_on, options, reason):
         pass
 
 
-def test_nccl_is_refused_on_a_cpu_and_with_a_folder(lab, stand_in, tmp_path):
+def test_nccl_transfer_is_refused_on_a_cpu_and_together_with_engine_folder(lab, stand_in, tmp_path):
     settings = "engine=vllm", f"engine.url={stand_in.url}", "engine.transfer=nccl"
     assert "needs GPUs" in lab.run("grpo", tmp_path / "run", *settings, fails=True).stderr
     with pytest.raises(UserError, match=r"takes no engine\.folder"):
         EngineConfig("vllm", stand_in.url, transfer="nccl", folder="weights").check()
 
 
-def test_nccl_listens_where_the_servers_are(monkeypatch):
+def test_nccl_uses_loopback_only_if_all_servers_are_local(monkeypatch):
     monkeypatch.setattr(dist, "is_initialized", lambda: False)
     monkeypatch.setenv(nccl.INTERFACE, "eth0")
     nccl.prepare_nccl(torch.device("cuda"), ["http://node1:8000"])

@@ -86,7 +86,9 @@ def test_a_server_outage_loses_no_step_and_no_prompt(lab, stand_in, tmp_path, mo
     assert not list(run.glob("weights_for_vllm*"))
 
 
-def test_an_evaluation_scores_the_replies_of_the_local_engine(lab, server_url, served_model, tmp_path):
+def test_eval_only_gives_the_same_completions_on_vllm_as_on_the_local_engine(
+    lab, server_url, served_model, tmp_path
+):
     settings = "eval_only=true", f"model.name_or_path={served_model}"
     lab.run("sft", tmp_path / "remote", *settings, *on(server_url))
     lab.run("sft", tmp_path / "local", *settings)
@@ -95,7 +97,7 @@ def test_an_evaluation_scores_the_replies_of_the_local_engine(lab, server_url, s
     assert not WeightVersion.parse(PlainClient(server_url).get("/weight_info")["weight_version"]).changed
 
 
-def test_a_logprob_gap_that_opens_during_the_run_stops_it(lab, stand_in, tmp_path):
+def test_a_logprob_gap_between_trainer_and_vllm_that_appears_mid_run_stops_the_run(lab, stand_in, tmp_path):
     run = tmp_path / "run"
     stand_in.before_completion = lambda _: setattr(stand_in, "top_k", 5 if logged_steps(run) > 0 else None)
     result = lab.run("grpo", run, *on(stand_in.url), fails=True, ranks=2)
@@ -111,14 +113,16 @@ def test_a_logprob_gap_that_opens_during_the_run_stops_it(lab, stand_in, tmp_pat
         ("step.examples.pop(); rollout = run.rollout(step)", "cannot change step.examples"),
     ],
 )
-def test_a_recipe_that_cannot_run_ahead_is_told_so(lab, stand_in, tmp_path, line, message):
+def test_max_staleness_raises_in_a_recipe_whose_rollouts_cannot_be_prefetched(
+    lab, stand_in, tmp_path, line, message
+):
     script = tmp_path / "copy.py"
     script.write_text((ROOT / "recipes/grpo.py").read_text().replace("rollout = run.rollout(step)", line))
     result = lab.run("grpo", tmp_path / "run", *on(stand_in.url, 1), script=script, fails=True)
     assert message in result.stderr
 
 
-def test_a_recipe_that_runs_ahead_may_generate_more_and_leave_its_loop(lab, stand_in, tmp_path):
+def test_with_max_staleness_a_recipe_can_generate_extra_samples_and_break_early(lab, stand_in, tmp_path):
     more = """\
         own = run.generator.generate(step.examples, step.key)
         replies = [tuple(each.completion.ids) for each in (*own.episodes, *rollout.episodes)]
@@ -131,7 +135,9 @@ def test_a_recipe_that_runs_ahead_may_generate_more_and_leave_its_loop(lab, stan
     assert [line["train/distinct"] for line in lines(run)[1:]] == [1, 1] and "eval/reward" in lines(run)[-1]
 
 
-def test_the_default_importance_cap_follows_the_engine_on_a_resume(lab, server_url, served_model, tmp_path):
+def test_resuming_on_another_engine_switches_to_that_engines_default_importance_cap(
+    lab, server_url, served_model, tmp_path
+):
     run = tmp_path / "run"
     settings = f"model.name_or_path={served_model}", "checkpoint.resume=auto", "eval.max_examples=0"
     lab.run("grpo", run, *settings, "train.max_steps=1")

@@ -58,7 +58,9 @@ def padless(monkeypatch, tmp_path):
     return run
 
 
-def test_serve_becomes_vllm_for_a_copied_recipe(padless, model_folder, tmp_path, monkeypatch, capsys):
+def test_padless_serve_execs_vllm_with_the_settings_of_a_users_own_recipe(
+    padless, model_folder, tmp_path, monkeypatch, capsys
+):
     source = (ROOT / "recipes/grpo.py").read_text()
     (tmp_path / "mine.py").write_text(source.replace("(RunConfig):\n", "(RunConfig):\n    extra: int = 0\n"))
     (tmp_path / "conf/experiment").mkdir(parents=True)
@@ -85,24 +87,24 @@ def test_serve_becomes_vllm_for_a_copied_recipe(padless, model_folder, tmp_path,
     assert sorted(path.name for path in tmp_path.iterdir()) == ["conf", "mine.py"]
 
 
-def test_a_sweeps_server_gets_the_largest_limits_that_its_jobs_need(padless, model_folder, capsys):
+def test_a_sweeps_server_gets_the_largest_limits_that_any_of_its_runs_needs(padless, model_folder, capsys):
     sweep = "lora=default lora.rank=4,20 data.max_length=9999"
     padless(f"serve --print grpo -m model.name_or_path={model_folder} {sweep}")
     assert "--max-model-len 4096 --enable-lora --max-lora-rank 32" in capsys.readouterr().out
 
 
-def test_a_sweep_that_needs_two_servers_is_refused(reading, model_folder, tmp_path):
+def test_a_sweep_whose_runs_need_different_server_flags_is_refused(reading, model_folder, tmp_path):
     others = {
         "model": changed(reading, model=with_config(model_folder, tmp_path)),
         "--dtype": changed(reading, train={"precision": "fp32"}),
         "--enable-lora": changed(reading, lora=vars(LoraConfig())),
     }
     for what, other in others.items():
-        with pytest.raises(UserError, match=f"differ in its {what}"):
+        with pytest.raises(UserError, match=f"different values of its {what}"):
             made(replace(reading, jobs=reading.jobs + other.jobs))
 
 
-def test_lora_is_on_only_where_vllm_can_take_the_adapter(reading, model_folder, tmp_path):
+def test_enable_lora_is_passed_only_if_vllm_can_load_the_adapter(reading, model_folder, tmp_path):
     assert "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1" in made(reading)
     experts = changed(reading, model=with_config(model_folder, tmp_path / "moe", num_experts_per_tok=2))
     adapted_experts, experts = experts, changed(experts, lora={"experts": False})
@@ -128,7 +130,9 @@ def test_lora_is_on_only_where_vllm_can_take_the_adapter(reading, model_folder, 
         assert " --enable-lora" not in command and "RUNTIME_LORA" not in command
 
 
-def test_an_adapter_is_served_as_its_base_with_its_own_tokenizer(reading, model_folder, tmp_path):
+def test_starting_from_an_adapter_serves_its_base_model_with_the_adapters_tokenizer(
+    reading, model_folder, tmp_path
+):
     adapter = {"base_model_name_or_path": str(model_folder), "revision": "v2"}
     (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
     shutil.copy(model_folder / "tokenizer.json", tmp_path)
@@ -137,7 +141,7 @@ def test_an_adapter_is_served_as_its_base_with_its_own_tokenizer(reading, model_
     assert f"--tokenizer {tmp_path} --tokenizer-revision main" in command and "--enable-lora" not in command
 
 
-def test_a_server_for_other_machines_warns_and_leaves_nccl_off_loopback(reading, capsys):
+def test_a_non_loopback_host_warns_and_does_not_restrict_nccl_to_loopback(reading, capsys):
     nccl = changed(reading, engine={"transfer": "nccl"})
     assert "NCCL_SOCKET_IFNAME" in made(nccl) and not capsys.readouterr().err
     command = made(nccl, host="node1")
@@ -148,7 +152,7 @@ def test_a_server_for_other_machines_warns_and_leaves_nccl_off_loopback(reading,
     assert "VLLM_HOST_IP" not in made(reading, "--nnodes 2")
 
 
-def test_the_users_flags_win(reading, tmp_path):
+def test_the_users_vllm_flags_override_the_generated_ones(reading, tmp_path):
     (config := tmp_path / "vllm.yaml").write_text("max_lora_rank: 64")
     flags = f"--max_model_len=77 --no-enable-prefix-caching --tensor-parallel 1 --config {config}"
     ours, theirs, _ = made(reading, flags, gpus=2, host="node1").partition(flags)
@@ -176,7 +180,7 @@ def test_a_server_uses_all_its_gpus(heads, gpus, flags, sizes):
     assert choose_parallel_sizes(gpus, config, UserFlags(flags.split())) == sizes
 
 
-def test_no_port_is_opened_to_other_machines_unasked(reading, model_folder):
+def test_vllm_data_parallelism_which_opens_a_public_port_is_used_only_on_request(reading, model_folder):
     config, gpus = AutoConfig.from_pretrained(model_folder), list("abcdef")
     assert split_among_servers(gpus, config, UserFlags([])) == [["a", "b"], ["c", "d"], ["e", "f"]]
     assert split_among_servers(gpus, config, UserFlags(["-dp", "3"])) == [gpus]
@@ -198,7 +202,7 @@ def test_the_launcher_starts_a_server_for_each_replica(padless, model_folder, tm
         )
 
 
-def test_the_server_has_the_last_of_the_visible_gpus(monkeypatch):
+def test_the_server_gets_the_last_visible_gpus(monkeypatch):
     monkeypatch.setattr("padless.parallel.device.wants_gpu", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2,7")
@@ -212,13 +216,13 @@ def test_the_server_has_the_last_of_the_visible_gpus(monkeypatch):
     [
         ("serve --vllm ./absent grpo", "no program ./absent"),
         ("serve --print grpo train.nothing=1", "train.nothing"),
-        ("serve --vllm sh grpo --cfg job", "for the recipe itself"),
+        ("serve --vllm sh grpo --cfg job", "a recipe's flag"),
         ("serve --print sft", "generates nothing"),
         ("launch --vllm-flags=--a grpo", "need --vllm-gpus"),
         ("launch --vllm-gpus 1 --nnodes 2 grpo", "one machine"),
         (
             "launch --vllm-gpus 1 --vllm sh grpo engine=vllm engine.url=http://node1:8131",
-            "not what engine.url",
+            "exactly that many local addresses",
         ),
     ],
 )
@@ -227,7 +231,7 @@ def test_a_bad_command_line_gets_an_error_that_names_the_cause(padless, line, me
         padless(line)
 
 
-def test_engine_url_is_not_part_of_a_runs_identity():
+def test_engine_url_does_not_affect_the_run_folder_and_is_not_inherited_on_resume():
     def folder(*overrides):
         register_run_folder(CommandLine.parse("grpo.py", overrides))
         return OmegaConf.create({"folder": "${run_folder:outputs,auto}"}).folder

@@ -6,7 +6,7 @@ from tests.engines.vllm.plain_client import SAMPLING, PlainClient
 
 
 @pytest.mark.parametrize("action", ["drop", "restart", "kill"])
-def test_a_hook_cuts_a_completion_at_a_chosen_token(stand_in, action):
+def test_the_mock_server_can_drop_or_crash_after_a_chosen_number_of_tokens(stand_in, action):
     client = PlainClient(stand_in.url)
     client.post("/update_weight_version", new_version="mine")
     stand_in.before_token = lambda body, count: action if count == 3 else None
@@ -21,7 +21,7 @@ def test_a_hook_cuts_a_completion_at_a_chosen_token(stand_in, action):
     assert client.get("/weight_info") == {"weight_version": "mine" if action == "drop" else "default"}
 
 
-def test_a_hook_answers_with_a_status_or_hangs(stand_in):
+def test_the_mock_server_can_return_an_error_status_or_hang(stand_in):
     client = PlainClient(stand_in.url)
     stand_in.before_completion = lambda body: 503
     assert client.send("/v1/completions", SAMPLING)[0] == 503
@@ -33,7 +33,7 @@ def test_a_hook_answers_with_a_status_or_hangs(stand_in):
     assert len(stand_in.sent_to("/v1/completions")) == 2
 
 
-def test_only_v1_routes_ask_for_the_key(stand_in):
+def test_the_mock_server_requires_the_api_key_only_on_v1_routes(stand_in):
     stand_in.api_key = "key"
     assert PlainClient(stand_in.url).send("/v1/completions", SAMPLING)[0] == 401
     assert PlainClient(stand_in.url).send("/resume")[0] == 200

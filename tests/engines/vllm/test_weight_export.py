@@ -105,7 +105,9 @@ def bits(weights):
         ("qwen3", LORA, (0, 7)),
     ],
 )
-def test_the_folder_is_the_live_model_as_its_checkpoint_stores_it(name, lora, rows, stored, tmp_path):
+def test_exported_weights_match_the_live_model_under_the_checkpoints_tensor_names(
+    name, lora, rows, stored, tmp_path
+):
     weights = live(source := stored(name), lora, rows)
     before = bits(weights)
     write_weights(weights, source, tmp_path)
@@ -128,7 +130,7 @@ def test_bf16_weights_are_merged_in_fp32_and_rounded_once(stored):
     assert torch.equal(sent["model.layers.0.mlp.up_proj.weight"], expected)
 
 
-def test_shards_are_bounded_and_follow_the_umask(stored, tmp_path, monkeypatch):
+def test_exported_shards_respect_the_size_limit_and_the_umask(stored, tmp_path, monkeypatch):
     monkeypatch.setattr(weight_export, "SHARD_BYTES", 40_000)
     weights, before = live(source := stored("llama")), os.umask(0o027)
     try:
@@ -142,7 +144,7 @@ def test_shards_are_bounded_and_follow_the_umask(stored, tmp_path, monkeypatch):
     torch.testing.assert_close(logprobs(Causal.from_pretrained(tmp_path)), logprobs(weights.module.model))
 
 
-def test_a_full_disk_is_a_short_error_and_leaves_no_shard(stored, tmp_path, monkeypatch):
+def test_a_full_disk_gives_a_short_error_and_leaves_no_partial_weight_files(stored, tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -155,13 +157,13 @@ def test_a_full_disk_is_a_short_error_and_leaves_no_shard(stored, tmp_path, monk
     assert not list(tmp_path.iterdir())
 
 
-def test_tied_embeddings_that_train_apart_cannot_be_sent(stored):
+def test_export_is_refused_if_lora_trains_a_tied_embedding_and_head_separately(stored):
     weights = live(source := stored("llama"), LoraConfig(2, modules_to_save=["lm_head"]))
     with pytest.raises(UserError, match="trains them apart"):
         list(stream_weights(weights, source))
 
 
-def test_a_quantised_server_takes_no_full_weights(stored, tmp_path):
+def test_full_weights_cannot_be_sent_to_a_server_with_a_quantised_checkpoint(stored, tmp_path):
     config = transformers.AutoConfig.from_pretrained(stored("llama").name_or_path)
     config.quantization_config = {"quant_method": "mxfp4"}
     shutil.copytree(stored("llama").name_or_path, tmp_path, dirs_exist_ok=True)
@@ -214,7 +216,9 @@ def test_a_run_that_starts_from_an_adapter_sends_full_weights(stored, tmp_path):
     ("name", "lora", "rows", "moved"),
     [("gpt2", FULL, (), 0), ("llama", LORA, (7,), 0), ("llama", LORA, (), 1e-5)],  # the last as on a resume
 )
-def test_a_perturbation_shows_in_every_trained_tensor_and_is_undone(name, lora, rows, moved, dtype, stored):
+def test_perturb_weights_changes_every_trained_tensor_and_restores_it_exactly(
+    name, lora, rows, moved, dtype, stored
+):
     weights = live(stored(name), lora, rows, dtype, moved)
     model, before = weights.module.model, bits(weights)
     start = logprobs(model)

@@ -19,7 +19,7 @@ class KVCacheBlock:
     start: int = 0  # the position of its first token
     parent: "KVCacheBlock | None" = None
     tokens: list[int] = field(default_factory=list)
-    # By their start, and then by their first token.
+    # The blocks that continue this one, by their start position and then by their first token.
     children: dict[int, dict[int, list["KVCacheBlock"]]] = field(default_factory=dict)
     ref_count: int = 0  # running requests that read it
     writer: "BlockTable | None" = None  # the only table that may add tokens
@@ -32,7 +32,10 @@ class KVCacheBlock:
 
 @dataclass(eq=False)
 class BlockTable:
-    """The KV-cache blocks of one sequence, which reads each block up to where the next one starts."""
+    """The KV-cache blocks of one sequence, in order.
+
+    The sequence may use only the first part of a shared block: the tokens before its next block's `start`.
+    """
 
     blocks: list[KVCacheBlock]
     length: int  # tokens that are cached
@@ -87,7 +90,10 @@ class BlockManager:
         return BlockTable(blocks[::-1], length, capacity)
 
     def blocks_to_admit(self, table: BlockTable, length: int) -> int:
-        """Return how many available blocks it takes to acquire a table and grow it to `length` tokens."""
+        """Return how many free or evictable blocks a new request needs to reach `length` tokens.
+
+        That includes the cached blocks in its `table` that no running request uses yet.
+        """
         return sum(not block.ref_count for block in table.blocks) + self.blocks_needed(table, length)
 
     def blocks_needed(self, table: BlockTable, length: int) -> int:
@@ -95,7 +101,7 @@ class BlockManager:
         return max(0, -(-(length - table.capacity) // self.block_size))
 
     def acquire(self, table: BlockTable) -> None:
-        """Protect a table's blocks from eviction, and claim the unfilled end of its last block."""
+        """Protect a block table's blocks from eviction, and reserve the unfilled slots of its last block."""
         for block in table.blocks:
             block.ref_count += 1
             self._evictable.pop(block, None)
@@ -133,7 +139,10 @@ class BlockManager:
                 self._evictable[block] = None
 
     def move_blocks(self, blocks: list[KVCacheBlock], indices: range) -> list[tuple[int, int]]:
-        """Swap `blocks` with others until they lie at `indices`, and return the swaps for `KVCache.swap`."""
+        """Move `blocks` to the KV-cache indices `indices`, by swapping them with the blocks that are there.
+
+        Only the bookkeeping changes. Pass the returned index pairs to `KVCache.swap` to move the tensors.
+        """
         members, swaps = set(blocks), []
         others = (block for block in self.blocks[indices.start : indices.stop] if block not in members)
         for block, other in zip([block for block in blocks if block.index not in indices], others):
@@ -156,7 +165,7 @@ class BlockManager:
 
 
 def _siblings(block: KVCacheBlock, first_token: int) -> list[KVCacheBlock]:
-    """Return the list in the block's parent of the children with this start and first token."""
+    """Return the parent's list of child blocks that begin at this block's position with `first_token`."""
     assert block.parent
     return block.parent.children.setdefault(block.start, {}).setdefault(first_token, [])
 

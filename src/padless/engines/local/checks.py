@@ -1,4 +1,4 @@
-"""Start-up checks that compare a decoder, its kernels and its CUDA graphs with reference computations.
+"""Start-up checks that compare the local engine's fast decoding code with reference implementations.
 
 Each check raises `Unsupported` with the reason, and the run then falls back to a slower path.
 """
@@ -45,14 +45,18 @@ from padless.layout.inputs import upload
 from padless.model.heads import Policy
 from padless.model.self_check import Probe
 
-# For each row: the length of the prefix that it shares with the first row, and its number of other tokens.
+# Test sequences for paged attention, as (tokens shared with the first sequence, tokens of its own).
 PROBE_ROWS = [(0, 531), (531, 0), (300, 290), (0, 7), (5, 1060)]
-# One feature of every query and key. It gives raw scores in the thousands, as Qwen2's biases do.
+# The value of the first dimension of every test query and key. It gives attention scores in the thousands, as
+# Qwen2's biases do, which reveals a kernel that keeps its scores in bf16.
 LARGE_FEATURE = 64.0
 
 
 def check_decoder(probe: Probe, make: Callable[..., Decoder]) -> None:
-    """Check that token-by-token decoding gives the logits of a full forward pass."""
+    """Check that decoding token by token gives the same logits as one full forward pass.
+
+    `probe` has a few short test sequences and their expected logits. `make` builds the `Decoder` to check.
+    """
     for logits, sequences, positions in _decode_probe(probe, probe.policy, make):
         if not probe.agrees(logits, probe.logits[sequences, positions]):
             raise Unsupported("its decoded logits differ from those of a full forward pass")
@@ -61,7 +65,10 @@ def check_decoder(probe: Probe, make: Callable[..., Decoder]) -> None:
 def check_decode_attention(
     flash: bool, layers: Iterable[AttentionLayer], device: torch.device, dtype: torch.dtype
 ) -> float:
-    """Check paged attention against the reference for each kind of layer. Return the largest error."""
+    """Compare paged attention with plain attention, on random inputs for each kind of layer.
+
+    Return the largest error, or raise `Unsupported` if it is too large.
+    """
     block_size, errors = default_block_size(device, flash), []
     block_manager, block_tables = _scattered_block_tables(block_size)
     rows, blocks = len(block_tables), sort_blocks_by_ref_count(block_tables)
@@ -76,12 +83,14 @@ def check_decode_attention(
 
     for layer in probe_layers(layers):
         if flash and (layer.options.window or layer.options.softcap):
-            raise Unsupported("it supports neither a sliding window nor soft-capped scores")
+            raise Unsupported(
+                "FlashAttention decoding supports neither a sliding window nor soft-capped scores"
+            )
         if flash and layer.key_dim != layer.value_dim:
-            raise Unsupported("it needs keys and values of the same head size")
+            raise Unsupported("FlashAttention decoding needs keys and values of the same head size")
         like = torch.empty(0, device=device, dtype=dtype)
         (cache,) = KVCache([layer], len(blocks), block_size, like, heads_last=flash).layers
-        # The entire cache is random, so a read of an unfilled slot shows.
+        # The whole cache is filled with random values, so reading an unfilled slot gives a wrong result.
         query_shape = 1, layer.query_heads, rows, layer.key_dim
         query, keys, values = random_tensors(query_shape, cache.keys.shape, cache.values.shape)
         sinks = probe_sinks(layer).to(dtype) if layer.has_sinks else None
@@ -97,7 +106,7 @@ def check_decode_attention(
             expected.append(reference_attention(query[0, :, row, None], key, value, options))
             new.append((key[None, :, -1:], value[None, :, -1:]))
             last, count = spans[-1]
-            # The step has to write these itself.
+            # Erase the newest token's key and value, to check that the decode step writes them.
             keys[last.index, :, count - 1] = values[last.index, :, count - 1] = 0
         cache.keys.copy_(keys)
         cache.values.copy_(values)
@@ -111,7 +120,7 @@ def check_decode_attention(
 
 
 def _scattered_block_tables(block_size: int) -> tuple[BlockManager, list[BlockTable]]:
-    """Return a block table for each of `PROBE_ROWS`, on shuffled blocks and with unfilled slots."""
+    """Return block tables for the test sequences in `PROBE_ROWS`, on shuffled and partly filled blocks."""
     block_manager, block_tables = BlockManager(2**20, block_size), []
     for row, (shared, unshared) in enumerate(PROBE_ROWS):
         ids = [0] * shared + [row] * unshared
@@ -129,8 +138,11 @@ def _scattered_block_tables(block_size: int) -> tuple[BlockManager, list[BlockTa
 def check_cuda_graphs(probe: Probe, policy: Policy, make: Callable[..., Decoder]) -> None:
     """Check that decoding under CUDA graphs gives the same logits as running the same steps eagerly."""
     if any(type(part).__name__.endswith("Experts") for part in policy.modules()):
-        # That would pass on the probe's few rows, but take gigabytes a layer in a rollout.
-        raise Unsupported("under a capture, transformers may copy an expert's weights for each token")
+        # A mixture of experts would pass this small test, but need gigabytes per layer in a real rollout.
+        raise Unsupported(
+            "in a CUDA graph, transformers' mixture-of-experts layers may copy an expert's weights for "
+            "each token"
+        )
 
     def capture_checked(step: StepFn, inputs: Tensor, pool: Any) -> StepFn:
         step(inputs)  # a first call may sync while it sets things up
@@ -146,21 +158,26 @@ def check_cuda_graphs(probe: Probe, policy: Policy, make: Callable[..., Decoder]
     stepped = _decode_probe(probe, policy, partial(make, capture=lambda step, *_: step))
     for (actual, *_), (expected, *_) in zip(replayed, stepped, strict=True):
         if not (actual - expected).norm() <= 0.01 * expected.norm():
-            raise Unsupported("a replay differs from the step that it recorded")
+            raise Unsupported("a CUDA graph's replay differs from the same decode step run eagerly")
 
 
 def _decode_probe(
     probe: Probe, policy: Policy, make: Callable[..., Decoder]
 ) -> Iterator[tuple[Tensor, list[int], list[int]]]:
-    """Decode the probe's own tokens. Yield each step's logits, with their sequences and positions."""
+    """Feed the test sequences in `probe` through a `Decoder` token by token, without sampling.
+
+    Yield each step's logits, and for each row of them the index of its sequence and its token position.
+    """
     ids = probe.ids.cpu().numpy().astype(np.int32)
 
     def request(sequence: int, prompt: int, new: int) -> Request:
         return Request(ids[sequence, :prompt], seed=sequence, max_new_tokens=new, temperature=1.0)
 
-    # Sequences 0 and 1 share six tokens. That gives a group of two, and two prompts that diverge there.
+    # Each request is (test sequence, prompt length, new tokens). Sequences 0 and 1 share their first six
+    # tokens, so two prompts are identical, and two others diverge after a common prefix.
     waiting = deque(request(*lengths) for lengths in [(2, 3, 6), (0, 6, 5), (1, 6, 3), (0, 9, 3), (1, 9, 3)])
-    # The first request ends early, on a GPU in the middle of a burst, and gets a second turn.
+    # The first request samples a stop token early, on a GPU between two host syncs. It is then continued by a
+    # new request, as in a second chat turn.
     first, stop_ids = waiting[0], frozenset([int(ids[2, 4])])
     decoder, unfinished = make(policy, Workload(5, 12), 2**40), 6
     while unfinished:
@@ -186,9 +203,10 @@ def _decode_probe(
 def check_decode_recurrences(
     kernels: str | None, layers: Iterable[RecurrentLayer], device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Check one decode step of each kind of convolution and scan, in the run's precision.
+    """Check one decode step of each kind of recurrent layer (convolution or scan), in `dtype`.
 
-    The first of two rows must match the reference. The second is inactive, so its state must not change.
+    The step runs on two sequences. The first must match the reference implementation. The second is marked as
+    finished, so its recurrent state must not change.
     """
     for layer in distinct_layers(layers):
         inputs, weights, reference = probe_case(layer, 1, dtype)
@@ -208,4 +226,4 @@ def check_decode_recurrences(
         require_close("recurrent output", output[0, :1], expected[0], dtype)
         require_close("recurrent state", states.layers[0][:1], expected[1], dtype)
         if not torch.equal(states.layers[0][1].cpu(), before[1]):
-            raise Unsupported("a row that has ended does not keep its recurrent state")
+            raise Unsupported("a decode step changes the recurrent state of a request that has finished")

@@ -47,7 +47,10 @@ def _side_stream() -> torch.cuda.Stream:
 
 
 class CudaGraphRunner:
-    """A decoder's CUDA graphs, by shape. One runs at a time, so they share a memory pool and an output."""
+    """The CUDA graphs of the decode step, one for each input shape.
+
+    Only one runs at a time, so they share a memory pool and an output buffer.
+    """
 
     def __init__(
         self, capture: CaptureFn, max_rows: int, num_blocks: int, block_size: int, hybrid: bool
@@ -62,13 +65,14 @@ class CudaGraphRunner:
 
     @property
     def nbytes(self) -> int:
-        """An estimate of the graphs' memory: the logits, and twice as much for a step's smaller tensors."""
+        """An estimate of the graphs' memory: the logits buffer, plus twice that for intermediate tensors."""
         return 0 if self._logits is None else 3 * self._logits.nbytes
 
     def replay(self, shape: DecodeShape, step: StepFn, inputs: Tensor) -> Tensor:
-        """Run `step` from the graph for `shape`, capturing it on first use. Return `[rows, vocabulary]`.
+        """Replay the CUDA graph of `step` for `shape`, capturing it on first use, and return the logits.
 
-        `inputs` starts with a flag for each row. Where that is 0, the row's recurrent state does not change.
+        `inputs` starts with a flag for each request in the batch. Where the flag is 0, the request's
+        recurrent state does not change. The logits are `[rows, vocabulary]`.
         """
 
         def into_output(inputs: Tensor) -> Tensor:
@@ -89,15 +93,18 @@ class CudaGraphRunner:
         return self._replays[shape](inputs)
 
     def pad_for_flash(self, min_shape: DecodeShape) -> DecodeShape:
-        """Pad a shape to powers of two, which is free since FlashAttention reads only filled slots."""
+        """Round a decode step's batch size and blocks per request up to powers of two, to reuse graphs.
+
+        The padding costs little, since FlashAttention reads only the filled slots of the KV cache.
+        """
         return DecodeShape(self._padded_rows(min_shape.rows), max(MIN_WIDTH, _power_of_two(min_shape.width)))
 
     def pad_for_matmul(self, min_shape: DecodeShape, readers: IntArray, filled: int) -> DecodeShape:
-        """Return a captured shape that holds `min_shape`, or a new one with room to grow.
+        """Pad a decode step's shape to one that has a CUDA graph already, or else to one with room to grow.
 
-        `readers` has each block's reader count, in descending order. The matmul backend reads every block of
-        its shape, so padding is limited to twice the `filled` tokens. While blocks are too empty for that, it
-        is a quarter more blocks than `min_shape` has.
+        `readers` has the number of requests that read each KV-cache block, in descending order, and `filled`
+        is the number of tokens in those blocks. Matmul attention computes the padding blocks too, so the
+        padded shape holds at most `2 * filled` tokens, or 25% more blocks than `min_shape` if that is more.
         """
         rows = self._padded_rows(min_shape.rows)
         max_blocks = min(self._num_blocks, max(2 * filled // self._block_size, min_shape.blocks * 5 // 4))

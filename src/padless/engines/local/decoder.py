@@ -1,4 +1,7 @@
-"""The interface between the local engine and a decoder, and the plain decoder, which any model can use."""
+"""`Decoder`, the interface through which the local engine gets next-token logits, and `PlainDecoder`.
+
+`PlainDecoder` implements it with transformers' own attention and cache, so it works with any model.
+"""
 
 import inspect
 from collections import deque
@@ -22,15 +25,15 @@ MAX_ROWS = 64  # in a batch of the plain decoder
 class Decoder(Protocol):
     """Computes next-token logits for a changing batch of requests.
 
-    It works in bursts, which are runs of decode steps with no host sync inside. For each burst, call
-    `schedule`, then `logits` for every step, then `update`.
+    It works in bursts: several decode steps in a row, with no GPU-to-host sync between them. For each burst,
+    call `schedule`, then `logits` for every step, then `update`.
     """
 
     def schedule(self, waiting: deque[Request], stop_ids: frozenset[int]) -> tuple[list[Request], int]:
-        """Return the requests of the next burst, one for each row, and the burst's number of steps.
+        """Choose the requests to decode next. Return them in batch order, and how many steps to decode.
 
-        Requests are taken from `waiting`, and preempted ones are put back. Once a row has sampled one of
-        `stop_ids`, its logits need only be finite.
+        Requests are taken from `waiting`, and preempted ones are put back. Once a request has sampled one of
+        `stop_ids`, its later logits are ignored, but must be finite.
         """
         ...
 
@@ -39,7 +42,7 @@ class Decoder(Protocol):
         ...
 
     def update(self, finished: list[Request]) -> None:
-        """End a burst, after its tokens were added to the requests, and drop the `finished` ones."""
+        """Record the tokens sampled since `schedule`, and remove the `finished` requests from the batch."""
 
 
 class PlainDecoder:
@@ -101,7 +104,7 @@ class PlainDecoder:
             **self._cache,
             **self._last_only,
         )
-        # The cache goes back in under the name that it came out with, which differs between models.
+        # Models name their cache argument differently, so pass it back under the name that the output used.
         self._cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
         return output.logits[:, -1].float()
 

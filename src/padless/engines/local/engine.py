@@ -1,6 +1,7 @@
-"""The local engine, which samples tokens from a decoder's logits and applies the stop conditions.
+"""The local engine, which samples tokens from the model's logits and applies the stop conditions.
 
-A request's token depends only on its seed, its position and its logits, and never on the rest of the batch.
+A sampled token depends only on its request's seed, its position and its logits, and never on the rest of the
+batch.
 """
 
 from collections import deque
@@ -28,10 +29,10 @@ CHUNK_SIZE = 256  # sampling a vocabulary chunk first, and then a token in it, n
 
 
 class DecoderCache:
-    """Keeps a decoder's CUDA graphs, and the KV cache that they read, from one rollout to the next.
+    """Keeps a `FastDecoder`, with its CUDA graphs and KV cache, from one rollout to the next.
 
-    A decoder is kept only if it fits on top of the run's peak memory from before it was built. That peak
-    means little until an update has run, so nothing is kept until the weights have changed.
+    It is kept only if it fits in GPU memory on top of the peak that training needs. That peak is unknown
+    until an optimizer step has run, so nothing is kept before the first one.
     """
 
     def __init__(self) -> None:
@@ -41,12 +42,15 @@ class DecoderCache:
         self._first_refresh_count: int | None = None
 
     def take(self, policy: Policy, workload: Workload, settings: object) -> FastDecoder | None:
-        """Return the cached decoder if it suits this workload and these settings. Otherwise free it."""
+        """Return the last rollout's `FastDecoder` if it is large enough and has the same settings.
+
+        Otherwise free it and return None.
+        """
         decoder, self._decoder = self._decoder, None
         weight = policy.model.get_input_embeddings().weight
         if not weight.is_cuda:
             return None
-        # A CUDA graph holds the weights' addresses.
+        # A CUDA graph records the weights' addresses, so it is invalid once they move.
         built_for = settings, [tensor.data_ptr() for tensor in (*policy.parameters(), *policy.buffers())]
         fits = decoder and all(needed <= given for needed, given in zip(workload, decoder.workload))
         if fits and built_for == self._built_for:
@@ -55,7 +59,10 @@ class DecoderCache:
         return None
 
     def offer(self, decoder: Decoder | None, refresh_count: int) -> None:
-        """Keep a decoder whose rollout has ended, if there is room. `refresh_count` counts weight changes."""
+        """Keep a `FastDecoder` for the next rollout, if it fits in GPU memory beside training.
+
+        `refresh_count` is the number of times that the weights have changed.
+        """
         if not (isinstance(decoder, FastDecoder) and decoder.graphs):
             return
         if self._first_refresh_count is None:
@@ -98,7 +105,7 @@ class LocalEngine:
             self._session = session = _Session(policy, workload)
             try:
                 yield
-                # A sharded model's gathered copy is about to be freed, so graphs on it cannot be kept.
+                # Under FSDP the unsharded weights are about to be freed, which invalidates the CUDA graphs.
                 if not session.num_unfinished and not self.weights.sharded:
                     self._decoder_cache.offer(session.decoder, self.weights.refresh_count)
             finally:
@@ -110,8 +117,9 @@ class LocalEngine:
         prompt_length, max_length = len(request.prompt), self._session.workload.max_length
         if not (prompt_length > 0 and 0 < request.max_new_tokens <= max_length - prompt_length):
             raise ValueError(
-                f"Cannot add {request.max_new_tokens} tokens to a prompt of {prompt_length}. Both must be "
-                f"positive, and the session's workload allows at most {max_length} in all."
+                f"Cannot generate {request.max_new_tokens} tokens after a prompt of {prompt_length} tokens. "
+                f"Both numbers must be positive, and the session's workload allows at most {max_length} in "
+                "all."
             )
         self._session.waiting.append(request)
         self._session.num_unfinished += 1
@@ -140,7 +148,7 @@ class LocalEngine:
         return finished
 
     def _decode_burst(self, decoder: Decoder, requests: list[Request], steps: int) -> list[list[list[float]]]:
-        """Decode `steps` tokens with no host sync between them.
+        """Decode `steps` tokens for each request, with no GPU-to-host sync between them.
 
         Returns `[rows, steps, 3]`: each token, its log-prob and the entropy of its distribution.
         """
@@ -226,7 +234,7 @@ def apply_top_k_top_p(logits: Tensor, sampling_filter: SamplingFilter) -> Tensor
 
 
 def _gumbel_noise(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
-    """Return `[n, count]` Gumbel noise from SplitMix64, which is stateless, so call order is irrelevant."""
+    """Return `[n, count]` Gumbel noise that depends only on each row's seed and position (SplitMix64)."""
     counters = positions[:, None] * count + torch.arange(1, count + 1, device=seeds.device)
     bits = seeds[:, None] + counters * _signed(0x9E3779B97F4A7C15)
     bits = (bits ^ _logical_shift_right(bits, 30)) * _signed(0xBF58476D1CE4E5B9)

@@ -1,4 +1,4 @@
-"""The fast decoder, in which requests join and leave a running batch and share their cached prefixes."""
+"""`FastDecoder`, which computes next-token logits with continuous batching and prefix caching."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -52,14 +52,14 @@ def default_block_size(device: torch.device, flash: bool) -> int:
 
 
 class PrefillPass(NamedTuple):
-    """The attention and, for a hybrid model, the recurrence of one prefill forward pass."""
+    """The attention function and, for a model with recurrent layers, the recurrence of one prefill."""
 
     attention: PrefillAttention
     recurrence: RecurrenceFn | None
 
 
 class FastDecoder:
-    """A decoder with continuous batching, a paged KV cache and prefix caching.
+    """Computes next-token logits with continuous batching, a paged KV cache and prefix caching.
 
     `budget` is the bytes for the KV cache and the recurrent states. With `flash`, attention runs on
     FlashAttention. With `capture`, decode steps run as CUDA graphs, on padded shapes that seldom change.
@@ -84,7 +84,7 @@ class FastDecoder:
 
         block_bytes = kv_elements_per_token(attention_layers) * like.itemsize * self._block_size
         blocks_per_request = -(-workload.max_length // self._block_size)
-        # One more for each request, which starts a new block where it diverges from the others.
+        # One extra block for each request, which starts a new block where it diverges from a shared prefix.
         useful_blocks = workload.max_requests * (blocks_per_request + 1)
         self.state_cache, self._num_snapshots = None, 0
         if slot_bytes := bytes_per_slot(recurrent_layers.values(), like.dtype):
@@ -104,7 +104,7 @@ class FastDecoder:
             hybrid = bool(recurrent_layers)
             self.graphs = CudaGraphRunner(capture, self._max_rows, self._num_blocks, self._block_size, hybrid)
 
-        # `schedule` sets these for each burst.
+        # `schedule` sets these for the decode steps that follow it.
         self._shape, self._chunks = DecodeShape(0, 0), list[PrefillChunk]()
         self._metadata = self._positions = self._active = self._stop_tokens = torch.empty(0)
         self._stop_ids = frozenset[int]()
@@ -162,12 +162,17 @@ class FastDecoder:
 
     def _flash_shape(self, min_shape: DecodeShape) -> DecodeShape:
         shape = self.graphs.pad_for_flash(min_shape) if self.graphs else min_shape
-        # Each row splits off at most one more piece, and a piece takes a segment per SEGMENT_ROWS readers.
+        # An upper bound on FlashAttention's varlen sequences: one for each block, one more for each request
+        # (it may split a shared block in two), and one more for every SEGMENT_ROWS readers of a block.
         max_segments = self._num_blocks + shape.rows + shape.pairs // SEGMENT_ROWS
         return shape._replace(segments=min(shape.pairs, max_segments))
 
     def _arrange_tiers(self, block_tables: list[BlockTable]) -> DecodeShape:
-        """Return the matmul backend's shape, and move the blocks into its tiers. Most are there already."""
+        """Reorder the KV cache for matmul attention, and return the decode step's shape.
+
+        Blocks that a similar number of requests read become adjacent, so that one batched matmul covers them.
+        Most blocks are already in place from the previous step.
+        """
         blocks = sort_blocks_by_ref_count(block_tables)
         readers = np.array([block.ref_count for block in blocks])
         width = max(len(table.blocks) for table in block_tables)
@@ -180,7 +185,10 @@ class FastDecoder:
         return shape
 
     def _prefill(self) -> PrefillPass | None:
-        """Run the pending prefill passes. A short last pass is returned instead, to join the decode step."""
+        """Prefill the newly admitted prompts, in one or more forward passes.
+
+        If the last pass is short, it is not run but returned, to be batched with the next decode step.
+        """
         passes, self._chunks = list(split_into_passes(self._chunks, self._device)), []
         for chunks in passes:
             if self.state_cache and not any(chunk.tokens for chunk in chunks):
@@ -208,7 +216,10 @@ class FastDecoder:
         self.policy.hidden_states(kwargs, prefill.tokens[:0])  # no output is wanted
 
     def _decode(self, shape: DecodeShape, inputs: Tensor, merged: PrefillPass | None = None) -> Tensor:
-        """Run one decode step and return `[rows, vocabulary]`. The tokens of `merged` follow the rows'."""
+        """Run one decode step, and return its logits, `[rows, vocabulary]`.
+
+        `merged` is a short prefill to run in the same forward pass. Its tokens follow the decode tokens.
+        """
         rows, layers = shape.rows, iter(self.kv_cache.layers)
         active, sources, tokens, positions = inputs[: 4 * rows].view(4, rows)
         paged = PagedAttention(shape, inputs[4 * rows :], positions)
@@ -247,7 +258,7 @@ def _prefill_and_step(
     recurrence: Recurrence,
     inputs: RecurrenceInputs,
 ) -> Tensor:
-    """Run a recurrence over the decode rows and the prefill tokens that follow them in one packed row."""
-    # The prefill runs first, since it gives the new rows their states.
+    """Run a recurrent layer on a packed input: `rows` decode tokens, followed by prompt tokens to prefill."""
+    # The prefill runs first, since it computes the states that new requests start decoding from.
     prefilled = prefill(state_key, recurrence, tuple(x[:, rows:] for x in inputs))
     return torch.cat([step(state_key, recurrence, tuple(x[:, :rows] for x in inputs)), prefilled], dim=1)

@@ -71,7 +71,8 @@ class KVCache:
         """
         self.device = like.device
         kv_shapes = _kv_shapes(specs)
-        # Layers of one shape are one tensor, [layers, blocks, ...], so that a block moves in a few calls.
+        # Layers of the same shape share one tensor, [layers, blocks, ...], so that a single call moves a
+        # block in all of them.
         stacks = {
             (heads, dim): like.new_empty(count, num_blocks, heads * block_size, dim)
             for (heads, dim), count in Counter(kv_shapes).items()
@@ -95,7 +96,10 @@ class KVCache:
         self.nbytes = sum(stack.nbytes for stack in self._stacks)
 
     def clear(self, start: int, stop: int) -> None:
-        """Zero blocks before their first use. Unfilled slots are multiplied by zero, so must be finite."""
+        """Zero the blocks from `start` to `stop` before their first use.
+
+        Attention gives unfilled slots a weight of zero, but a leftover NaN in one would still spread.
+        """
         if stop <= start:
             return
         for stack in self._stacks:

@@ -1,7 +1,7 @@
 """Decode attention over the paged KV cache, and the index tables that tell it what to read.
 
-Attention runs block by block, so a block is read once, in place, for all the rows that share it. A row is one
-running request. A "pair" is one block together with one row that reads it.
+Attention runs block by block, so a block is read once, in place, for all the requests that share it. Each
+running request is one row of the batch. A "pair" is one block together with one request that reads it.
 
 No shape depends on a tensor's values, so a step can be a CUDA graph. Scores stay in fp32, as in training: in
 bf16 a score of 1,000 would be off by 2.
@@ -26,7 +26,10 @@ SEGMENT_ROWS = 16  # the most readers of a block in one FlashAttention segment: 
 
 
 class BlockReads(NamedTuple):
-    """The (row, block) pairs that a decode step reads. Each field is `[pairs]`, ordered by row."""
+    """Which KV-cache blocks each request reads in a decode step.
+
+    Each field has one entry for each (request, block) pair, ordered by the request's row in the batch.
+    """
 
     rows: IntArray
     slots: IntArray  # the KV-cache slot of the first token that is read
@@ -35,13 +38,13 @@ class BlockReads(NamedTuple):
 
     @property
     def min_shape(self) -> "DecodeShape":
-        """The smallest shape that holds these reads."""
+        """The batch size and the most blocks that one request reads, without any padding."""
         widths = np.bincount(self.rows)
         return DecodeShape(len(widths), int(widths.max()))
 
 
 class BlockTier(NamedTuple):
-    """A run of adjacent KV-cache blocks that attention handles in one batched matmul."""
+    """Adjacent KV-cache blocks that a similar number of requests read, handled in one batched matmul."""
 
     blocks: int
     max_readers: int  # the most rows that can read one of its blocks
@@ -65,12 +68,12 @@ class DecodeShape(NamedTuple):
 
     @property
     def tier_ranges(self) -> list[range]:
-        """The block indices of each tier."""
+        """The KV-cache block indices that each batched matmul covers."""
         return [range(*ends) for ends in pairwise(accumulate((t.blocks for t in self.tiers), initial=0))]
 
     @property
     def max_readers(self) -> IntArray:
-        """`[blocks]`: the most rows that can read each block."""
+        """`[blocks]`: the most requests that can read each KV-cache block."""
         return np.repeat([tier.max_readers for tier in self.tiers], [tier.blocks for tier in self.tiers])
 
 
@@ -81,10 +84,11 @@ def sort_blocks_by_ref_count(block_tables: list[BlockTable]) -> list[KVCacheBloc
 
 
 def build_tiers(readers: IntArray) -> tuple[BlockTier, ...]:
-    """Group blocks into at most three tiers, given their reader counts in descending order.
+    """Group KV blocks by how many requests read them, one batched matmul per group, with the least padding.
 
-    Typical tiers are a system prompt, the groups' prompts, and the rows' unshared blocks. The cut between the
-    first two minimises the padded pairs.
+    `readers` has each block's number of readers, in descending order. There are at most three groups:
+    typically a system prompt, the prompts that several samples share, and the blocks that only one request
+    reads.
     """
     shared = readers[readers > 1]
     cuts = np.arange(len(shared))
@@ -94,10 +98,10 @@ def build_tiers(readers: IntArray) -> tuple[BlockTier, ...]:
 
 
 def list_block_reads(block_tables: list[BlockTable], block_size: int, split_blocks: bool) -> BlockReads:
-    """List the blocks that each row reads.
+    """List the KV-cache blocks that each request reads in a decode step.
 
-    With `split_blocks`, a block is split wherever a row leaves it, so that every row reads each of its pieces
-    to the end, as FlashAttention requires.
+    Requests may share only the first part of a block. With `split_blocks`, the block is then listed as
+    separate pieces, so that all readers of a piece read the same tokens, as FlashAttention requires.
     """
     widths = np.array([len(table.blocks) for table in block_tables])
     slots = np.array([block.index for table in block_tables for block in table.blocks]) * block_size
@@ -117,11 +121,11 @@ def list_block_reads(block_tables: list[BlockTable], block_size: int, split_bloc
 
 
 def build_attention_metadata(reads: BlockReads, shape: DecodeShape, block_size: int) -> IntArray:
-    """Return one flat array with all the index tables of a decode step.
+    """Return one flat array with all the indices that paged attention needs in a decode step.
 
-    It starts with the `slots`, `starts` and `capacity` of `reads`, `[rows, width]` each. The tables of the
-    matmul or FlashAttention backend follow. A padding row repeats the first row, and entries past a row's
-    last block have no capacity.
+    It starts with the `slots`, `starts` and `capacity` of `reads`, each padded to
+    `[requests, blocks per request]`. The indices for the matmul or FlashAttention backend follow. A padding
+    request repeats the first request, and a padding block has a capacity of 0.
     """
     entries = reads.rows * shape.width + _occurrence_indices(reads.rows)  # each pair's index in a table
 
@@ -134,15 +138,18 @@ def build_attention_metadata(reads: BlockReads, shape: DecodeShape, block_size: 
     tables = [table(reads.slots), table(reads.starts), table(reads.capacity)]
     occurrences = _occurrence_indices(reads.slots)
     if shape.tiers:
-        # Each block's first pair, its number of pairs, and the row's index among those.
-        # Padding entries point at a spare pair after the last.
+        # The matmuls have one position for each (block, possible reader). These tables give each block's
+        # first position, its number of positions, and which of them is this request's. Padding entries point
+        # at a spare position after the last.
         max_readers, blocks = shape.max_readers, reads.slots // block_size
         firsts = max_readers.cumsum() - max_readers
         return np.concatenate(
             [*tables, table(firsts[blocks], shape.pairs), table(max_readers[blocks], 1), table(occurrences)]
         )
 
-    # With pairs numbered in cache order: each entry's pair, each pair's entry, and each segment's first pair.
+    # FlashAttention takes the block reads sorted by KV-cache slot. The three tables map each entry of
+    # `[rows, width]` to its sorted index, map that back, and give the index at which each varlen sequence
+    # starts.
     order = reads.slots.argsort(kind="stable")
     firsts = np.flatnonzero(occurrences[order] % SEGMENT_ROWS == 0)
     return np.concatenate(
@@ -164,7 +171,7 @@ def _occurrence_indices(values: IntArray) -> IntArray:
 
 
 class PagedAttention:
-    """The attention of one decode step, to be called for each layer in turn.
+    """Paged attention for one decode step. Build it once, and call it for every layer.
 
     Write a layer's new keys and values through `slot_mapping` before the call.
     """
@@ -194,7 +201,7 @@ class PagedAttention:
 
 
 class MatmulBackend:
-    """Paged attention in plain torch: batched matmuls block by block, and the softmax row by row.
+    """Paged attention in plain torch: batched matmuls over KV-cache blocks, and a softmax for each request.
 
     Indices, buffers and views are built once for all layers, because call overhead matters on a CPU.
     """
@@ -205,8 +212,9 @@ class MatmulBackend:
         (rows, width, tiers, _), (blocks, heads, block_size, dim) = step.shape, layer.keys.shape
         self._options, queries, count = options, query_heads // heads, (step.shape.pairs + 1) * query_heads
 
-        # `heads` counts KV heads, and `queries` the query heads that share each of them.
-        # Indices between `[rows, heads, queries, width]` and a tier's `[blocks, heads, readers, queries]`.
+        # `heads` counts KV heads, and `queries` the query heads that share each of them. The indices below
+        # convert between the softmax's order, `[rows, heads, queries, width]`, and the matmuls' order,
+        # `[blocks, heads, readers, queries]`.
         firsts, readers, reader_indices = step.backend_metadata.view(3, rows, 1, 1, width)
         indices = firsts * heads + step.arange(heads)[:, None, None] * readers + reader_indices
         self._by_row = (indices * queries + step.arange(queries)[:, None]).flatten()
@@ -222,7 +230,7 @@ class MatmulBackend:
         self._row_shape = rows, query_heads, width * block_size
 
         def by_tier(inner: int, dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
-            """Return a buffer `[pairs * query heads, inner]`, and each tier's view of it."""
+            """Return a buffer `[block reads * query heads, inner]`, and a view of it for each matmul."""
             buffer = step.visible.new_zeros(count, inner, dtype=dtype)  # the spare pair stays zero
             parts = buffer.split([*(t.blocks * t.max_readers * query_heads for t in tiers), query_heads])
             return buffer, [part.view(tier.blocks * heads, -1, inner) for tier, part in zip(tiers, parts)]
@@ -253,10 +261,10 @@ class MatmulBackend:
 
 
 class FlashBackend:
-    """Paged attention on FlashAttention's varlen kernel, with a segment for each piece of a block.
+    """Paged attention on FlashAttention's varlen kernel, which treats each KV-cache block as a sequence.
 
-    A row's pieces are merged by their log-sum-exp. FlashAttention's own `block_table` argument would read a
-    shared block once for each row, and cannot skip the rest of a partly used one.
+    A request's results for its blocks are merged by their log-sum-exp. FlashAttention's own `block_table`
+    argument would read a shared block once for each request, and cannot skip the rest of a partly used one.
     """
 
     def __init__(
@@ -266,7 +274,8 @@ class FlashBackend:
         self._scale, self._queries = options.scale, query_heads // heads
         pairs, entries, firsts = step.backend_metadata.split([rows * width, step.shape.pairs, segments + 1])
 
-        # Indices between `[rows, heads, queries, width]` and `[pairs, queries, heads]`.
+        # The indices below convert between the order by request, `[rows, heads, queries, width]`, and
+        # FlashAttention's order, `[block reads, queries, heads]`.
         head, query = step.arange(heads), step.arange(self._queries)[:, None]
         by_row = (pairs.view(rows, 1, 1, width) * self._queries + query) * heads + head[:, None, None]
         self._by_row, self._filled = by_row.view(rows, query_heads, width), step.visible[:, None] > 0
@@ -279,7 +288,7 @@ class FlashBackend:
     def __call__(self, query: Tensor, layer: LayerKVCache, sinks: Tensor | None) -> Tensor:
         """Return the attention output for `query`. Both are `[rows * query heads, dim]`."""
         _, heads, block_size, dim = layer.keys.shape
-        # The operator under `varlen_attn`, which does not pass `seqused_k` on in torch 2.11.
+        # Call the operator behind `varlen_attn` directly, since torch 2.11's wrapper has no `seqused_k`.
         output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
             query.index_select(0, self._sources).view(-1, heads, dim),
             layer.keys.transpose(1, 2).flatten(0, 1),  # [slots, kv heads, dim]
@@ -293,14 +302,17 @@ class FlashBackend:
             scale=self._scale,
             seqused_k=self._lengths,
         )
-        # The kernel's log-sum-exp over no keys is +inf.
+        # For an empty block the kernel returns a log-sum-exp of +inf, so replace that with -inf.
         shares = _softmax(logsumexp.T.flatten()[self._by_row].where(self._filled, -torch.inf), sinks)
         by_row, shares = self._by_row.flatten(0, 1), shares.to(query.dtype).flatten(0, 1)
         return F.embedding_bag(by_row, output.view(-1, dim), mode="sum", per_sample_weights=shares)
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
-    """Return the softmax of fp32 `[rows, query heads, keys]` scores, less the attention sinks' share."""
+    """Return the softmax of fp32 `[rows, query heads, keys]` scores.
+
+    `sinks` has one extra logit for each head, as in gpt-oss, which only adds to the denominator.
+    """
     if sinks is None:
         return scores.softmax(-1)
     return scores.softmax(-1) * (scores.logsumexp(-1) - sinks).sigmoid()[..., None]

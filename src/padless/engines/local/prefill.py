@@ -21,7 +21,10 @@ PASS_KEYS = 16 * PASS_TOKENS  # some kernels copy a cached prefix for each promp
 
 
 class PrefillChunk(NamedTuple):
-    """Consecutive tokens of one sequence to prefill. A chunk with no tokens only copies a recurrent state."""
+    """Consecutive tokens of one sequence to prefill.
+
+    In a model with recurrent layers, a chunk may have no tokens, and then only copies a cached state.
+    """
 
     block_table: BlockTable
     start: int  # the position of the first token
@@ -30,7 +33,10 @@ class PrefillChunk(NamedTuple):
     targets: tuple[int, ...] = ()  # the slots for the state after the tokens; the first is the row's
 
     def split(self, max_tokens: int) -> Iterator["PrefillChunk"]:
-        """Yield chunks of at most `max_tokens`, which pass the recurrent state on through the row's slot."""
+        """Split this chunk into chunks of at most `max_tokens`.
+
+        Each leaves its recurrent state in the request's slot of the state cache, where the next one reads it.
+        """
         block_table, start, tokens, source, targets = self
         for first in range(0, max(1, len(tokens)), max_tokens):
             stop = first + max_tokens
@@ -40,7 +46,10 @@ class PrefillChunk(NamedTuple):
 
 
 def split_into_passes(chunks: list[PrefillChunk], device: torch.device) -> Iterator[list[PrefillChunk]]:
-    """Group chunks into forward passes, in order, since a chunk may build on an earlier one."""
+    """Group chunks of prompts into forward passes of a limited number of tokens.
+
+    The order is kept, since a chunk may attend to the keys and values of an earlier one.
+    """
     current: list[PrefillChunk] = []
     tokens = keys = 0
     max_tokens = min(PASS_TOKENS, CPU_PASS_TOKENS) if device.type == "cpu" else PASS_TOKENS
@@ -57,7 +66,7 @@ def split_into_passes(chunks: list[PrefillChunk], device: torch.device) -> Itera
 
 
 class PrefillAttention:
-    """The attention of one prefill pass, to be called for each layer in turn.
+    """Attention for one prefill forward pass. Build it once, and call it for every layer.
 
     It runs the training kernel on a packed row of the new tokens, followed by one copy of each cached prefix.
     Write a layer's new keys and values through `slot_mapping` before the call.

@@ -1,7 +1,8 @@
-"""The states of a hybrid model's convolutions and scans: their cache, and their prefill and decode steps.
+"""Caches and advances the states of recurrent layers (convolutions, Mamba-2, DeltaNet) during generation.
 
-Unlike keys and values, a recurrent state cannot be rewound to an earlier token. So a request continues from
-the last snapshot along its prefix, and recomputes the later tokens into the blocks that they already have.
+Unlike keys and values, a recurrent state cannot be rewound to an earlier token. So copies of it, called
+snapshots, are saved where prompts diverge or end. A new request starts from the latest snapshot within its
+cached prefix, and recomputes the tokens after that.
 """
 
 import math
@@ -40,11 +41,14 @@ def bytes_per_slot(layers: Iterable[RecurrentLayer], dtype: torch.dtype) -> int:
 
 
 def split_state_slots(slots: int, rows: int, workload: Workload) -> tuple[int, int]:
-    """Divide `slots` state slots between running rows and snapshots, and return the two counts.
+    """Divide the recurrent-state cache between running requests and snapshots, and return the two counts.
 
-    Slots that the workload cannot use are left out. The minimum is one row and `MIN_SNAPSHOTS` snapshots.
+    Each of the `slots` holds one sequence's state. A snapshot is a saved state that later requests can start
+    from. There is always room for one request and `MIN_SNAPSHOTS` snapshots, and never for more than `rows`
+    requests.
     """
-    # A later turn may continue from the last reply or the last prompt. Single turns reuse only prefixes.
+    # With several chat turns, each request may need two saved states: after its prompt and after its reply.
+    # With one turn, only shared prefixes are worth saving.
     if workload.multi_turn:
         useful, share = 2 * workload.max_requests, 1 / 2
     else:
@@ -61,7 +65,8 @@ class StateCache:
 
     def __init__(self, layers: Mapping[StateKey, RecurrentLayer], slots: int, like: Tensor) -> None:
         kinds = {name: (layer.state_shape, layer.state_dtype(like.dtype)) for name, layer in layers.items()}
-        # Layers of one shape are one tensor, [layers, slots, ...], so that a state moves in a few calls.
+        # Layers of the same shape share one tensor, [layers, slots, ...], so that a single call copies a
+        # state in all of them.
         stacks = {
             (shape, dtype): like.new_empty(count, slots, *shape, dtype=dtype)
             for (shape, dtype), count in Counter(kinds.values()).items()
@@ -81,11 +86,12 @@ SnapshotKey = tuple[KVCacheBlock, int]  # the block of the last token, and the s
 
 
 class StateManager:
-    """Tracks whose recurrent state each slot of a `StateCache` holds.
+    """Assigns the slots of a `StateCache` to running requests and to snapshots (saved states of prefixes).
 
-    Row `n` of a decode step has slot `n`, so the step updates its states in place. The snapshots' slots
-    follow the rows'. The caller must carry out the plan in order, first `take_copies` and then the prefill
-    chunks, since a planned snapshot may be read or replaced by what is planned next.
+    The request in row `n` of the batch has slot `n`, so a decode step updates its state in place. The
+    snapshots have the slots after those. This class only plans. The caller must make the copies from
+    `take_copies` first, and then run the prefill chunks in order, since a chunk may read or overwrite a slot
+    that an earlier one wrote.
     """
 
     def __init__(self, rows: int, snapshots: int, multi_turn: bool) -> None:
@@ -95,7 +101,10 @@ class StateManager:
         self._snapshots = OrderedDict[SnapshotKey, int]()  # the least recently used comes first
 
     def assign_rows(self, running: list[BlockTable]) -> None:
-        """Give new rows the slots of those that have left, and move the last rows into any gaps."""
+        """Give the `running` sequences the state slots 0 to n - 1, and queue the copies that this needs.
+
+        A sequence keeps its slot if it can. New sequences, and those with a slot of n or more, fill the gaps.
+        """
         staying, old_slots = set(running), {table: slot for slot, table in enumerate(self.rows)}
         unassigned = [table for table in running if old_slots.get(table, len(running)) >= len(running)]
         self.rows = [
@@ -109,7 +118,7 @@ class StateManager:
         ]
 
     def finish(self, table: BlockTable) -> None:
-        """Snapshot a finished row's state, from which its episode's next turn may continue."""
+        """Save a finished request's recurrent state, so that the next chat turn can continue from it."""
         if self._multi_turn:
             target = self._snapshot_slot(snapshot_key(table, table.length))
             self._copies.append((self.rows.index(table), target))
@@ -122,9 +131,10 @@ class StateManager:
     def plan_prefill(
         self, admitted: Mapping[BlockTable, list[int]], forks: list[SnapshotKey]
     ) -> list[PrefillChunk]:
-        """Return the chunks that prefill each new row's tokens, starting from its last usable snapshot.
+        """Return the chunks that prefill each new request, starting from its latest saved prefix state.
 
-        `forks` are the positions at which requests diverge. The chunks leave a snapshot at each.
+        `forks` are the positions at which requests diverge from each other. The recurrent state is saved at
+        each of them, for other requests to start from.
         """
         row_slots = {table: slot for slot, table in enumerate(self.rows)}
         wanted = defaultdict[KVCacheBlock, set[int]](set)
@@ -154,7 +164,7 @@ class StateManager:
         return chunks
 
     def _snapshot_slot(self, key: SnapshotKey) -> int:
-        """Return the slot for a snapshot, evicting the least recently used one if none is free."""
+        """Return the slot in which to save a prefix's state, evicting the least recently used if needed."""
         if key in self._snapshots:
             slot = self._snapshots.pop(key)
         elif len(self._snapshots) < len(self._slots):
@@ -168,12 +178,12 @@ class StateManager:
 
 
 def snapshot_key(table: BlockTable, length: int) -> SnapshotKey:
-    """Return the key of the recurrent state after the first `length` tokens of a sequence."""
+    """Return the dict key under which a sequence's recurrent state after `length` tokens is cached."""
     return next(block for block in reversed(table.blocks) if block.start < length), length
 
 
 def _keys_along(table: BlockTable, lengths: Mapping[KVCacheBlock, set[int]]) -> Iterator[SnapshotKey]:
-    """Yield, in order, the snapshot keys in `lengths` that lie on this sequence."""
+    """Yield, in order, each (KV-cache block, prefix length) in `lengths` that this sequence has."""
     for block, count in table.spans(table.length):
         for length in sorted(lengths.get(block, ())):
             if length <= block.start + count:
@@ -182,11 +192,11 @@ def _keys_along(table: BlockTable, lengths: Mapping[KVCacheBlock, set[int]]) -> 
 
 @dataclass(frozen=True)
 class StepRecurrence:
-    """Advances each row's recurrent state by one token, in place. Row `n` uses state slot `n`."""
+    """Advances each running request's recurrent state by one token, in place. Batch row `n` uses slot `n`."""
 
     states: StateCache
-    # [rows]: the row whose output each row takes. A CUDA graph's padding rows write to the first row's
-    # KV-cache slot, so they must compute the same keys and values.
+    # [rows]: the batch row whose output each row returns. Real rows return their own. A CUDA graph's padding
+    # rows return row 0's, because they write to its KV-cache slot and must write the same keys and values.
     sources: Tensor | None
     active: Tensor | None  # [rows], bool: an inactive row's state is unchanged, and its output is junk
 
@@ -215,11 +225,11 @@ class StepRecurrence:
 def prefill_recurrence(
     chunks: list[PrefillChunk], states: StateCache, device: torch.device
 ) -> SegmentRecurrence:
-    """Return the training recurrence for a prefill pass, set up to read and write the state cache.
+    """Return the function that runs the recurrent layers in a prefill, and reads and writes `states`.
 
-    The slots end up as if the chunks had run one after another. `SegmentRecurrence` identifies a state by the
-    span of tokens that precedes it. That is a span of the packed row, a made-up span past the row's end for a
-    state from before this pass, or an empty span for a sequence's start.
+    The cache ends up as if the chunks had run one after another. The work is done by `SegmentRecurrence`, as
+    in training, which names each starting state by the range of packed tokens that produced it. So a state
+    that is already cached gets a made-up range past the last token, and the zero state gets an empty range.
     """
     width = sum(len(chunk.tokens) for chunk in chunks)
     read_spans: dict[Hashable, range] = {}  # by slot: states from before this pass
@@ -245,10 +255,11 @@ def prefill_recurrence(
 
 @dataclass(frozen=True, kw_only=True)
 class _StateSlots(PrefixCache):
-    """Presents the slots of a `StateCache` as the prefix cache that `SegmentRecurrence` expects."""
+    """Adapts a `StateCache` to the `PrefixCache` interface, so that prefill can reuse the training code."""
 
     states: StateCache
-    # The slots to write, and for each an index into: the zero state, `read_spans`, then `write_spans`.
+    # The cache slots to write, and which state goes into each: an index into the list [zero state, *states of
+    # `read_spans`, *states of `write_spans`].
     written: tuple[Tensor, Tensor]
 
     def read(self, key: StateKey, trained: bool) -> list[Tensor]:

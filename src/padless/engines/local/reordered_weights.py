@@ -18,10 +18,10 @@ ROWS = 16  # the batch size that oneDNN chooses a layout for, which works for ot
 
 
 class ReorderedWeights:
-    """Reordered copies of a model's linear weights, valid for one rollout and at most `budget` bytes.
+    """Copies of a model's linear weights in oneDNN's memory layout, for one rollout and up to `budget` bytes.
 
-    Only trainable weights are copied: their gradients take as much memory in the update, so the peak stays
-    the same.
+    Only trainable weights are copied. Training needs as much memory for their gradients, so the run's peak
+    memory does not grow.
     """
 
     def __init__(self, model: nn.Module, budget: float) -> None:
@@ -30,7 +30,7 @@ class ReorderedWeights:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Make the linear layers use the copies for one decode step."""
+        """Make the linear layers use their reordered weights inside the `with` block, for one decode step."""
         if self._steps == STEPS_TO_REPAY:
             self._reorder_weights()
         self._steps += 1

@@ -15,7 +15,7 @@ LOOKAHEAD = 64  # waiting requests for which a prefill leaves recurrent-state sn
 class Scheduler:
     """Admits waiting requests into the running batch, and preempts the newest when KV-cache blocks run out.
 
-    It plans a burst of up to `burst` decode steps at a time. A request's block table holds all of its tokens
+    Each call of `schedule` plans up to `burst` decode steps. A request's block table holds all of its tokens
     but the last, which is the input of its next step.
     """
 
@@ -40,7 +40,7 @@ class Scheduler:
         return {requests[table]: table for table in self.state_manager.rows}
 
     def schedule(self, waiting: deque[Request]) -> tuple[list[PrefillChunk], int]:
-        """Plan the next burst. Return the chunks to prefill, in order, and the number of decode steps."""
+        """Admit and preempt requests. Return the chunks to prefill, and how many decode steps to run next."""
         self._allocate_or_preempt(waiting)
         admitted = self._admit(waiting)
         self._steps = min(self._burst, *map(_tokens_left, self.running))
@@ -56,10 +56,11 @@ class Scheduler:
         return self.state_manager.plan_prefill({table: ids for table, _, ids in admitted}, forks), self._steps
 
     def update(self, finished: list[Request], stop_ids: frozenset[int] = frozenset()) -> None:
-        """Record the tokens of a burst, and free the finished requests' blocks, which stay cached.
+        """Record the tokens decoded since `schedule`, and release the finished requests' blocks to the cache.
 
-        A row's recurrent state stops changing at one of `stop_ids`, so a later turn can continue from it.
-        After a stop string the state has run past the end, unless the burst ended there too.
+        A finished request's recurrent state is saved for the next chat turn if it is the state at the end of
+        the reply. That holds after one of `stop_ids`, which freezes the state. After a stop string it holds
+        only if no further step was decoded.
         """
         burst_end = {request: self.running[request].length + self._steps for request in finished}
         for request, table in self.running.items():
@@ -73,7 +74,10 @@ class Scheduler:
             self.block_manager.free(table)
 
     def _allocate_or_preempt(self, waiting: deque[Request]) -> None:
-        """Give each running request blocks for one burst. A preempted request keeps its sampled tokens."""
+        """Allocate the blocks for the next decode steps, and preempt the newest requests if too few are free.
+
+        A preempted request goes back to `waiting`, and keeps its sampled tokens.
+        """
         manager = self.block_manager
         for request, table in list(self.running.items()):
             length = _length_after(request, self._burst)
@@ -102,7 +106,8 @@ class Scheduler:
             else:
                 needed = manager.blocks_to_admit(table, _length_after(request, request.max_new_tokens))
                 if needed > manager.num_available:
-                    # Its cached prefix lies in partly used blocks. In full blocks one request always fits.
+                    # The cached prefix is spread over too many partly filled blocks, so do not reuse it.
+                    # Packed into full blocks, a single request always fits.
                     table = BlockTable([], 0, 0)
             self.running[waiting.popleft()] = table
             manager.acquire(table)

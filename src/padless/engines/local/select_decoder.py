@@ -1,4 +1,4 @@
-"""Picks the fastest decoder whose logits match those of the unmodified transformers model."""
+"""Picks the fastest decoding implementation whose logits match the unmodified transformers model's."""
 
 import gc
 from collections.abc import Callable
@@ -30,14 +30,14 @@ PROBE_BLOCK_SIZE = 4  # so that the probe's short sequences span several blocks
 
 
 class DecoderChoice(NamedTuple):
-    """How to build the selected decoder, with its name and its fast paths for the run's summary."""
+    """The selected decoding implementation: a function that builds it, and names for the start-up summary."""
 
     name: str
     make: Callable[..., Decoder]  # takes the policy, the workload and the cache's budget in bytes
     kernels: tuple[str, ...] = ()
 
     def using(self, kernel: str, **option: object) -> "DecoderChoice":
-        """Return this choice with one more fast path, which the keyword arguments for `make` turn on."""
+        """Return a copy with the optimisation named `kernel` turned on, by passing `option` to `make`."""
         return DecoderChoice(self.name, partial(self.make, **option), (*self.kernels, kernel))
 
 
@@ -53,9 +53,10 @@ PLAIN_DECODERS = [
 
 
 def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: torch.dtype) -> DecoderChoice:
-    """Return the first decoder that passes its checks, and note in `checks` why others were refused.
+    """Return the fastest decoding implementation that reproduces the model's logits on test sequences.
 
-    Call `select_kernels` first, because the fast decoder prefills with the attention kernel for packed rows.
+    The reasons for rejecting faster ones are recorded in `checks`. Call `select_kernels` first, because
+    `FastDecoder` prefills with the attention kernel that it selects.
     """
     fast = DecoderChoice(
         FAST, partial(FastDecoder, attention_layers=probe.layers, recurrent_layers=probe.recurrent_layers)
@@ -76,7 +77,7 @@ def select_decoder(probe: Probe, checks: FastPathChecks, layout: Layout, dtype: 
 def enable_cuda_graphs(
     decoder: DecoderChoice, probe: Probe, checks: FastPathChecks, weights: ParallelModel[Policy]
 ) -> DecoderChoice:
-    """Return `decoder` with CUDA graphs, if they pass their check, and otherwise unchanged.
+    """Return `decoder` with CUDA graphs turned on if they match eager decoding, and otherwise unchanged.
 
     A graph holds tensor addresses, so the check needs the weights as they will run: on the GPU, and with any
     adapters.
@@ -86,7 +87,8 @@ def enable_cuda_graphs(
     with weights.unsharded() as policy, torch.inference_mode():
         make = partial(decoder.make, block_size=PROBE_BLOCK_SIZE)
         passed = checks.passes(GRAPHS, check_cuda_graphs, probe, policy, make)
-    # The check's graph is in a reference cycle, and freeing it during a later capture would break that.
+    # Free the check's CUDA graph, which is in a reference cycle. If the garbage collector freed it during a
+    # later capture, that capture would fail.
     gc.collect()
     return decoder.using(GRAPHS, capture=capture_graph) if passed else decoder
 

@@ -40,7 +40,7 @@ ZERO_INIT_NOISE = 0.02  # for any other tensor of zeros
 
 @dataclass(frozen=True)
 class ServerRequirements:
-    """What a run needs from a server, whatever weights the server holds."""
+    """What a vLLM server must match to serve a run: the base model, context length and tokenizer."""
 
     model: str
     commit: str | None  # of a model from the Hub
@@ -71,27 +71,28 @@ class ServerRequirements:
         return cls(name, commit, digest, max_length, stop_ids, stop_strings, probe, sample_ids, sample_text)
 
     def is_named_by(self, root: str) -> bool:
-        """Return whether a server's `root` is this model: its name, its path or its Hub snapshot."""
+        """Return whether `root`, the model path that a vLLM server reports, names the run's base model."""
         return self.model in (root, str(Path(root).resolve())) or Path(root).name == self.commit
 
 
 @dataclass(frozen=True)
 class ProbeLogprobs:
-    """The log-probs of the probe text, as the trainer and the server computed them."""
+    """The log-probs of the test text `PROBE_TEXT`, as the trainer and the vLLM server computed them."""
 
     trainer: list[float]
     server: list[float]
 
     @property
     def gap(self) -> float:
-        """The mean absolute difference between the two sides, in nats per token."""
+        """The mean absolute difference between the trainer's and the server's log-probs per token."""
         return _mean_gap(self.trainer, self.server)
 
     def server_unchanged_since(self, before: "ProbeLogprobs", is_trial: bool) -> bool:
-        """Return whether the trainer's log-probs have moved since `before`, but not the server's.
+        """Return whether the trainer's log-probs have changed since `before`, but the server's have not.
 
-        Comparing each side with itself shows changes that rounding between the two sides would hide.
-        `is_trial` says that the weights were perturbed on purpose, so that the change must be large.
+        That reveals a missed weight update even if it is smaller than the usual rounding gap between trainer
+        and server. With `is_trial`, the weights were perturbed on purpose, and the server's log-probs must
+        have moved at least a quarter as far as the trainer's.
         """
         trainer_change = _mean_gap(self.trainer, before.trainer)
         server_change = _mean_gap(self.server, before.server)
@@ -106,7 +107,7 @@ async def check_server(server: VllmClient, requirements: ServerRequirements) -> 
     allowed, needed = (await server.model_card())["max_model_len"], requirements.max_length
     if allowed < needed:
         raise UserError(
-            f"{subject} takes {allowed:,} tokens, and this run's sequences can reach {needed:,}. "
+            f"{subject} accepts at most {allowed:,} tokens, but this run's sequences can reach {needed:,}. "
             f"Start it with --max-model-len {needed}, or lower data.max_length."
         )
     await _check_tokenizer(server, requirements)
@@ -115,27 +116,29 @@ async def check_server(server: VllmClient, requirements: ServerRequirements) -> 
             await server.next_token(requirements.probe, stop=requirements.stop_strings)
         except RequestRefused:
             raise UserError(
-                f"{subject} refuses {count} stop strings. Give it VLLM_MAX_STOP_STRINGS={count}."
+                f"{subject} refuses {count} stop strings. Start it with VLLM_MAX_STOP_STRINGS={count}."
             ) from None
     at_one, at_two = [await _next_logprobs(server, requirements, temperature) for temperature in (1.0, 2.0)]
     if min(*at_one, *at_two) <= -9999:
         raise UserError(
-            f"{subject} never samples some tokens, as under top-k or top-p, whatever a request says. Start "
-            "it with --generation-config vllm and no --logits-processors, and with no proxy that adds those."
+            f"{subject} filters out some tokens (as top-k or top-p would) even when a request turns that "
+            "off. Start it with --generation-config vllm and no --logits-processors, and use no proxy that "
+            "adds such settings."
         )
-    # Twice the temperature halves the differences between log-probs. Raw ones stay as they were.
+    # Doubling the temperature should halve the differences between log-probs. If they stay the same, the
+    # server reports log-probs from before the temperature is applied.
     is_raw = max(at_one) > min(at_one) and linear_regression(at_one, at_two).slope > 0.75
     if is_raw or np.exp(at_two).sum() > 1.01:  # logits would sum to more than 1
         raise UserError(
-            f"{subject} does not report the log-probs that it samples with at a temperature. "
-            "Start it with --logprobs-mode processed_logprobs."
+            f"{subject} does not report log-probs with the sampling temperature applied. Start it with "
+            "--logprobs-mode processed_logprobs."
         )
 
 
 async def score_probe(server: VllmClient, probe: list[int], adapter: bool) -> list[float]:
-    """Return the server's log-prob of each probe token but the first, at temperature 1.
+    """Return the server's log-prob of each token in `probe`, a short test text, except for the first.
 
-    The request may wait in the server's queue, so it has no time limit.
+    They are at temperature 1. The request may wait in the server's queue, so it has no time limit.
     """
     scored = (await server.next_token(probe, adapter, limited=False, prompt_logprobs=0))["prompt_logprobs"]
     return [entry[str(token)]["logprob"] for token, entry in zip(probe[1:], scored[1:], strict=True)]
@@ -146,22 +149,25 @@ def _mean_gap(first: list[float], second: list[float]) -> float:
 
 
 async def _check_tokenizer(server: VllmClient, requirements: ServerRequirements) -> None:
-    """Check that the server decodes ids as the run does, since the server finds the stop strings."""
+    """Check that the server decodes token ids to the same text as the run's tokenizer.
+
+    That matters because it is the server that looks for stop strings in the text.
+    """
     text = ""
     with suppress(RequestRefused):
         text = await server.detokenize(requirements.sample_ids)
     # Spaces are ignored, because tokenizers clean them up differently.
     if "".join(text.split()) != "".join(requirements.sample_text.split()):
         raise UserError(
-            f"The vLLM server at {server.url} has another tokenizer than {requirements.model}. "
-            "Give it the --tokenizer of the run's model, and no --skip-tokenizer-init."
+            f"The vLLM server at {server.url} has a different tokenizer from {requirements.model}. Start it "
+            "with the --tokenizer of the run's model, and without --skip-tokenizer-init."
         )
 
 
 async def _next_logprobs(
     server: VllmClient, requirements: ServerRequirements, temperature: float
 ) -> list[float]:
-    """Return the server's log-probs for `sample_ids` as the token after the probe."""
+    """Return the server's next-token log-probs after a test text, for a fixed sample of the vocabulary."""
     ids = requirements.sample_ids
     options: dict[str, Any] = {"logprobs": 0, "logprob_token_ids": ids, "return_tokens_as_token_ids": True}
     choice = await server.next_token(requirements.probe, temperature=temperature, **options)
@@ -170,11 +176,11 @@ async def _next_logprobs(
 
 @contextmanager
 def perturb_weights(weights: ParallelModel[Policy], kind: str | None = None) -> Iterator[None]:
-    """Collective. Change every trained tensor temporarily, to test that a server follows weight updates.
+    """Change every trained tensor temporarily, to test that a server really loads the weights it is sent.
 
-    With `kind`, one of `adapted_layer_kinds`, only those layers change. Afterwards the weights are restored
-    bit for bit. Most have one bit flipped and flipped back, which needs no copy. Tensors that start at zero
-    need noise, and are copied.
+    With `kind`, such as `q_proj`, only the adapters on those layers change. Most tensors have one bit of each
+    value flipped and flipped back, which needs no copy. Tensors that start at zero get noise, and are
+    restored from a copy. Both restore the weights bit for bit. All ranks must call it.
     """
     weights.release()
     noise_stds, generator = _noise_stds(weights, kind), torch.Generator().manual_seed(0)
@@ -206,9 +212,10 @@ def _layer_kind(name: str) -> str:
 
 
 def _noise_stds(weights: ParallelModel[Policy], kind: str | None) -> dict[str, float]:
-    """Return the noise scale for trained token rows and each adapter's zero-initialised factor, by name.
+    """Return the standard deviation of the test noise for each LoRA tensor that starts at zero, by name.
 
-    These are still small after a resume, so flipping a bit would not show.
+    Those are each adapter's zero-initialised matrix and the changes to trained embedding rows. They are still
+    small after a resume, so flipping one of their bits would not change the log-probs visibly.
     """
     names = {id(parameter): name for name, parameter in weights.module.named_parameters()}
     noise_stds = {}
@@ -228,7 +235,7 @@ def _noise_stds(weights: ParallelModel[Policy], kind: str | None) -> dict[str, f
 
 
 def _rms(weights: ParallelModel[Policy], tensor: Tensor) -> float:
-    """Collective. Return a tensor's root mean square, whether it is sharded or replicated."""
+    """Return a tensor's root mean square, whether it is sharded or replicated. All ranks must call it."""
     values = local_shard(tensor.detach())
     norm = torch.linalg.vector_norm(values, dtype=torch.float32).item()
     squares, count = weights.ranks.sum(torch.tensor([norm**2, values.numel()], dtype=torch.float64)).tolist()

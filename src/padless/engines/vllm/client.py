@@ -16,7 +16,7 @@ from padless.errors import UserError, first_line
 
 T = TypeVar("T")
 ADAPTER_NAME = "padless"
-# Every request has these, so that no default of the server or the checkpoint changes the distribution.
+# Sent with every request, so that the server's or checkpoint's defaults cannot change the distribution.
 NEUTRAL_SAMPLING = {
     "top_k": 0,
     "top_p": 1.0,
@@ -53,7 +53,7 @@ def new_session() -> aiohttp.ClientSession:
 
 
 class VllmClient:
-    """The routes of one vLLM server. Failures are raised as `ServerUnavailable` or a `UserError`."""
+    """An HTTP client for one vLLM server. Failures are raised as `ServerUnavailable` or a `UserError`."""
 
     def __init__(
         self,
@@ -223,7 +223,7 @@ class StallDetector:
 
     @contextmanager
     def track_request(self) -> Iterator[None]:
-        """Count a request as open. Time with no open request is not a stall."""
+        """Mark a request as in flight. The stall timer runs only while some request is."""
         if not self._open_requests:
             self.note_progress()
         self._open_requests += 1
@@ -247,10 +247,13 @@ class StallDetector:
             task.cancel()  # this closes the connection, which aborts the completion
 
     async def _check_metrics(self, interval: float) -> None:
-        """Count tokens for other clients as progress, since this rank's requests may be queued."""
+        """Read the server's /metrics, and reset the stall timer if it has generated tokens for any client.
+
+        This rank's requests may only be queued behind those of other clients.
+        """
         if self._server.now() - max(self._last_progress, self._last_metrics_check) < interval:
             return
-        # A count from before the last progress would show tokens that were already noted.
+        # Ignore an older token count if progress was seen since, or the same tokens would count twice.
         before = self._last_token_count if self._last_metrics_check > self._last_progress else math.inf
         self._last_metrics_check = self._server.now()
         with suppress(ServerUnavailable, RequestRefused, TimeoutError):

@@ -1,4 +1,4 @@
-"""The engine that samples on vLLM servers, and keeps them on the weights that are being trained."""
+"""The engine that samples on vLLM servers, and sends them the policy's new weights as it trains."""
 
 import asyncio
 import math
@@ -72,7 +72,7 @@ class VllmSampler:
         self._server_version, self._version_lock = LOADING, asyncio.Lock()
 
     async def sample(self, request: Request, min_version: int, adapter: bool) -> None:
-        """Fill in `request` with a completion from the weights of `min_version` or later."""
+        """Fill in `request` with a completion, sampled from version `min_version` of the weights or later."""
         failures = 0
         with self._stall_detector.track_request():
             while failures < ATTEMPTS:
@@ -83,7 +83,8 @@ class VllmSampler:
                         chunks = await self._stall_detector.watch(self._stream(request, adapter, began))
                     return self._fill_request(request, chunks, min_version)
                 except (ServerUnavailable, RequestRefused) as error:
-                    # A server that has restarted does not know the adapter.
+                    # 404 and 500 are retried: a restarted server answers with them until it has the adapter
+                    # again.
                     if isinstance(error, RequestRefused) and error.status not in (404, 500):
                         raise
                     self._server_version, problem = LOADING, str(error)
@@ -125,9 +126,12 @@ class VllmSampler:
         """Validate a streamed completion, and copy it into `request`."""
         url, finish_reason = self._server.url, chunks[-1]["finish_reason"] if chunks else None
         if finish_reason not in ("stop", "length"):
-            raise ServerUnavailable(f"it ended a completion with {finish_reason!r}")
+            raise ServerUnavailable(f"it ended a completion with finish_reason {finish_reason!r}")
         if not (spans := chunks[-1].get("weight_versions")):
-            raise UserError(f"The server at {url} does not say which weights sampled. It needs vLLM 0.36.")
+            raise UserError(
+                f"The server at {url} does not report which weight version sampled a completion. Use vLLM "
+                "0.36."
+            )
         if (oldest := min(self._weight_version.number_in(span["version"]) for span in spans)) < min_version:
             raise ServerUnavailable("it sampled from other weights")
         ids = [token for chunk in chunks for token in chunk["token_ids"]]
@@ -135,22 +139,24 @@ class VllmSampler:
         if finish_reason == "length" and len(ids) < request.max_new_tokens:
             raise UserError(
                 f"The server at {url} cut a completion at {len(ids)} of {request.max_new_tokens} tokens. "
-                "Start it with --generation-config vllm, no max_new_tokens of its own, and a --max-model-len "
-                f"of at least {len(request.prompt) + request.max_new_tokens}."
+                "Start it with --generation-config vllm, with no max_new_tokens override, and with a "
+                f"--max-model-len of at least {len(request.prompt) + request.max_new_tokens}."
             )
         if not all(logprob is not None and logprob > -9999 for logprob in logprobs):  # vLLM's -inf
             raise Diverged("The model's logits are not finite.")
         request.ids, request.logprobs = ids, logprobs
         request.ended, request.weight_version = finish_reason == "stop", oldest
-        # The server returns no distribution. Unless decoding is greedy, this is an unbiased estimate.
+        # vLLM returns only the sampled tokens' log-probs. Their negated sum is an unbiased estimate of the
+        # entropy, unless decoding is greedy.
         request.entropy = -sum(logprobs) if request.temperature else math.nan
 
 
 class VllmEngine:
     """The `RemoteEngine` for `engine=vllm`. Every rank samples, but only the main rank updates the servers.
 
-    `connect`, `start` and `wait` are collective. `score_probe` returns the trainer's log-probs of the probe
-    text, against which each update is verified. `folder` is where weights are written for the servers.
+    All ranks must call `connect`, `start` and `wait`. `score_probe` returns the trainer's log-probs of a
+    short test text, which a server must reproduce after each weight update. `folder` is where weights are
+    written for the servers.
     """
 
     def __init__(
@@ -191,10 +197,10 @@ class VllmEngine:
         return f"weights go {'as an adapter' if self.sends_adapter else 'through a folder'}"
 
     def connect(self, can_hold_start: bool, say: Callable[[str], None]) -> None:
-        """Claim and check the servers, choose how to send weights, and test that with perturbed weights.
+        """Reserve and check the servers, choose how to send them weights, and test that with perturbed ones.
 
-        `can_hold_start` is whether a newly started server could hold the run's starting model as it is. `say`
-        prints a message for the user.
+        `can_hold_start` is false if a fresh server cannot already have the run's starting weights, as when
+        the run starts from an adapter or quantizes its model. `say` prints a message for the user.
         """
         logprobs = self._score_probe()
         claims = (syncer.claim(logprobs if can_hold_start else None, say) for syncer in self._syncers)
@@ -228,14 +234,15 @@ class VllmEngine:
         return self._step_by_version[weight_version]
 
     def clock(self) -> dict[str, float]:
-        """Return the total seconds spent waiting for generation, waiting for training and sending weights.
+        """Return the cumulative seconds for each of three timers, by name.
 
-        Generation counts as waiting for training whenever this rank has no rollout in progress.
+        They count the trainer's wait for completions, the time to send weights, and `waiting_for_training`:
+        the time in which this rank had no rollout in progress on the servers.
         """
         return self._background.start(self._read_clock()).result()
 
     def close(self) -> None:
-        """Release the servers, and remove the written weights. This is not collective."""
+        """Free the servers for other runs, and delete the weight files. It waits for no other rank."""
         try:
             self._background.close(self._close)
         finally:
@@ -246,7 +253,8 @@ class VllmEngine:
     async def _open(self) -> None:
         engine, requirements = self.cfg.engine, self._requirements
         self._session, concurrency = new_session(), math.ceil(engine.concurrency / len(engine.urls))
-        # Over NCCL a restarted server has to wait while training runs, which is not its fault.
+        # Over NCCL, a restarted server gets no weights while the trainer is busy. So only the time in which
+        # the trainer waits for the servers counts towards `engine.timeout`.
         now = self._background.seconds_waited if self._broadcaster else time.monotonic
         for number, url in enumerate(engine.urls):
             server = VllmClient(url, self._session, engine.timeout, now)
@@ -289,12 +297,13 @@ class VllmEngine:
         await gather_or_cancel(*(syncer.wait_until_verified(version) for syncer in self._syncers))
 
     def _try_adapter(self, servers_hold_model: bool) -> str:
-        """Test that the servers apply an adapter. Return why they do not, or "" if they do."""
+        """Test that the servers apply a LoRA adapter. Return why they do not, or "" if they do."""
         if not servers_hold_model:
             self._sync_now()
             self._folders.base = self._latest.folder
         self.sends_adapter = True
-        # vLLM skips layers that it cannot adapt. In bf16 that shows only if each kind is tested alone.
+        # vLLM silently skips adapter layers that it does not support. bf16 rounding could hide one such layer
+        # among the rest, so test each kind (such as `q_proj`) alone.
         for kind in adapted_layer_kinds(self.weights):
             try:
                 with perturb_weights(self.weights, kind):
@@ -305,7 +314,7 @@ class VllmEngine:
         return ""
 
     def _sync_now(self, is_trial: bool = False) -> None:
-        """Publish the current weights, and wait until every server has loaded them."""
+        """Send the current weights to every server, and wait until all have loaded them."""
         self._publish()
         update = replace(self._latest, is_trial=is_trial)
         self._run(gather_or_cancel(*(syncer.sync(update) for syncer in self._syncers)))
@@ -319,7 +328,7 @@ class VllmEngine:
         self._step_by_version[self._latest.number] = self._steps_done()
 
     def _publish(self) -> None:
-        """Make the current weights the latest version, which the syncers then send in the background."""
+        """Give the current weights a new version number, and start sending them in the background."""
         oldest_needed = min((syncer.oldest_needed for syncer in self._syncers), default=self._latest.number)
         self._folders.remove_before(oldest_needed)
         number, logprobs = self._latest.number + 1, self._score_probe()

@@ -18,8 +18,8 @@ WITHOUT_LORA = (
 )
 ARCHITECTURE_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 EMBEDDINGS = ("embed_tokens", "lm_head")
-# Layers that have the same names in vLLM's models. On others vLLM may refuse an adapter, or silently ignore
-# it, as it does on a tied embedding and head.
+# The layers that have the same names in vLLM as in transformers. On other layers vLLM may refuse an adapter
+# or silently ignore it, as it does on a tied embedding and LM head.
 _ADAPTABLE = re.compile(
     r".*\.(self_attn\.(q|k|v|o|qkv)_proj|mlp\.(gate|up|down|gate_up)_proj"
     r"|linear_attn\.(in_proj_(qkv|z|b|a|qkvz|ba)|out_proj))\.weight"
@@ -58,8 +58,9 @@ def why_no_lora_server(
     trained = [name for name in (*_listed_targets(lora), *lora.modules_to_save) if name.endswith(EMBEDDINGS)]
     if len(trained) == 1 and getattr(model_config, "tie_word_embeddings", False):
         raise UserError(
-            f"LoRA trains {trained[0]} apart from the tensor that it is tied to, which vLLM cannot load. "
-            "Leave it out, and use lora.tokens to train the rows of single tokens."
+            f"This model ties its embedding to its LM head, but LoRA trains {trained[0]} apart from the "
+            "other, which vLLM cannot load. Remove it from lora.target_modules and lora.modules_to_save. "
+            "To train single tokens' embeddings, use lora.tokens."
         )
     if reason := why_no_adapter(cfg.model, lora, model_config):
         return reason

@@ -39,7 +39,8 @@ INTERFACE = "NCCL_SOCKET_IFNAME"
 POLL_SECONDS = 0.001
 BUCKET_BYTES = 2**28  # of gathered tensors in one request, unless one tensor is larger
 SECONDS_FOR_OTHERS = 2  # how long a paused server waits for the others, so that one gather serves all
-# The time limit of one request. The other ranks may be waiting in a gather, which torch gives ten minutes.
+# The time limit of one HTTP request to a server. It must stay well below torch's ten-minute timeout for
+# collectives, since the other ranks may be waiting in an all-gather.
 MAX_SECONDS = 180
 # Errors from a server that has restarted since the group was formed, or since the update began.
 _RESTART_ERRORS = ("transfer not initialized", "must be called before", "without a matching")
@@ -51,27 +52,28 @@ def prepare_nccl(device: torch.device, urls: list[str]) -> None:
     Call this before NCCL's first use, at which it picks one interface for the entire process.
     """
     if device.type != "cuda":
-        raise UserError("engine.transfer=nccl needs GPUs, and this run is on a CPU. Leave it out.")
+        raise UserError("engine.transfer=nccl needs GPUs, but this run is on a CPU. Remove that setting.")
     loopback = loopback_variables()[INTERFACE]
     if all(is_loopback(str(urlsplit(url).hostname)) for url in urls):
         if not dist.is_initialized():  # otherwise the launcher has already chosen
             os.environ[INTERFACE] = loopback
     elif os.environ.get(INTERFACE) == loopback:
         raise UserError(
-            "On one machine launch.sh keeps NCCL on loopback, where a server on another cannot join it. "
-            "Set engine.transfer=folder, or start the run with torchrun."
+            "launch.sh restricts NCCL to the loopback interface in a single-machine run, so a vLLM server "
+            "on another machine cannot join it. Set engine.transfer=folder, or start the run with torchrun."
         )
 
 
 def open_group(world_size: int, device: torch.device, seconds: float) -> tuple[bytes, Future[Any]]:
     """Open a NCCL group with this process as rank 0. Return its id, and a future of the group.
 
-    A server's workers join by that id, since they share no store with this process. The future is done once
-    all have joined. Each collective times out after `seconds`.
+    A vLLM server's worker processes join by that id, since they share no `torch.distributed` store with this
+    process. The future is done once all have joined. Each collective times out after `seconds`.
     """
     store, options = dist.HashStore(), dist.ProcessGroupNCCL.Options()
     options._timeout = timedelta(seconds=seconds)
-    # torch reads this only here. Without it, NCCL's watchdog ends this process when a server dies.
+    # torch reads this variable only when it creates a group. Without it, NCCL's watchdog kills this process
+    # when a server dies.
     with patch_environment(TORCH_NCCL_BLOCKING_WAIT="1"):
         group = dist.ProcessGroupNCCL(store, 0, world_size, options)
     joined: Future[Any] = Future()
@@ -83,7 +85,8 @@ def open_group(world_size: int, device: torch.device, seconds: float) -> tuple[b
         except Exception as error:
             joined.set_exception(error)
 
-    # Nothing can interrupt NCCL's wait for the others. If they never come, the thread is left behind.
+    # NCCL's wait for the server's processes cannot be interrupted, so it runs on a daemon thread, which is
+    # abandoned if they never join.
     threading.Thread(target=connect, daemon=True).start()
     deadline = time.monotonic() + seconds
     while not store.check([ID_KEY]):
@@ -108,7 +111,7 @@ class NcclConnection:
         self._restarts = server.restarts  # when the group was made
 
     def join(self) -> None:
-        """Form a group with the server's workers, unless one exists from since the server's last restart."""
+        """Form a NCCL group with the server's processes, unless one was formed since its last restart."""
         if self._group is not None and self._restarts == self._server.restarts:
             return
         self.close()
@@ -162,7 +165,7 @@ class NcclConnection:
         self._request("/finish_weight_update").result()
 
     def close(self) -> None:
-        """Drop this side of the group. The server leaves it only when it joins another."""
+        """Leave the NCCL group. The server stays in it until it joins another."""
         self._abort()
         self._group = None
 
@@ -173,7 +176,7 @@ class NcclConnection:
                 group.abort()
 
     def _run_with_request(self, response: Future[Any], collectives: Callable[[], None]) -> None:
-        """Run this side of `collectives`, then wait for the request that runs the server's side."""
+        """Run the trainer's NCCL calls, then wait for the HTTP request that has the server make its own."""
         try:
             collectives()
         except RuntimeError as error:
@@ -184,7 +187,7 @@ class NcclConnection:
         response.result()
 
     def _request(self, route: str, body: Any = None, method: str = "POST") -> Future[Any]:
-        """Start an HTTP request on the background loop, and abort the group if it fails."""
+        """Start an HTTP request on the background thread, and abort the NCCL group if it fails."""
 
         async def call() -> Any:
             try:
@@ -194,7 +197,9 @@ class NcclConnection:
                 raise ServerUnavailable(f"it did not answer {route}") from None
             except RequestRefused as error:
                 if any(words in error.reason for words in _RESTART_ERRORS):
-                    raise ServerUnavailable("it restarted while it was sent the weights") from None
+                    raise ServerUnavailable(
+                        "the server restarted while it was receiving the weights"
+                    ) from None
                 raise
 
         async def call_or_abort() -> Any:
@@ -219,9 +224,10 @@ class _Transfer:
 
 
 class WeightBroadcaster:
-    """Gathers the weights once, and broadcasts them to all the servers that are waiting for them.
+    """Gathers the sharded weights once, and broadcasts them over NCCL to all servers that are waiting.
 
-    The background loop queues the requests, but the main thread sends, because gathering is a collective.
+    The background thread queues the servers' requests, but the main thread sends the weights, because all
+    ranks must take part in gathering them.
     """
 
     def __init__(
@@ -233,15 +239,15 @@ class WeightBroadcaster:
         self._waiting: list[_Transfer] = []
 
     def prepare_update(self, number: int, logprobs: list[float]) -> WeightUpdate:
-        """Return an update whose `send` waits until `send_pending` has broadcast the weights."""
+        """Return a `WeightUpdate` that is broadcast over NCCL when `send_pending` is called."""
         return WeightUpdate(number, logprobs, send=partial(self._request_transfer, number))
 
     def send_pending(self, version: int, servers_behind: int) -> None:
-        """Collective. Send the live weights, which must be of `version`, to the waiting servers."""
+        """Broadcast the current weights to the servers that wait for `version`. All ranks must call it."""
         transfers = _apply(self._take_ready(version, servers_behind), NcclConnection.join)
         if not self._weights.ranks.sum(torch.tensor([len(transfers)])).item():
             return
-        # Iterate to the end even if no server is left, because every gather needs every rank.
+        # Iterate to the end even if all servers have failed, because every rank must join every all-gather.
         for number, bucket in enumerate(_buckets(stream_weights(self._weights, self._source))):
             if not number:
                 transfers = _apply(transfers, NcclConnection.start)
@@ -262,7 +268,11 @@ class WeightBroadcaster:
         await asyncio.wrap_future(transfer.sent)
 
     def _take_ready(self, version: int, servers_behind: int) -> list[_Transfer]:
-        """Return the transfers to make now: none while it is worth waiting for more servers."""
+        """Return the transfers for the servers that are paused and waiting for `version` of the weights.
+
+        While fewer than `servers_behind` are waiting, return none for up to `SECONDS_FOR_OTHERS`, so that one
+        gather of the weights can serve them all.
+        """
         while not self._incoming.empty():
             self._waiting.append(self._incoming.get())
         for transfer in self._waiting:
@@ -276,7 +286,10 @@ class WeightBroadcaster:
 
 
 def _apply(transfers: list[_Transfer], step: Callable[[NcclConnection], None]) -> list[_Transfer]:
-    """Run `step` for each transfer, and return those that succeeded. The others get their error."""
+    """Call `step` on each transfer's connection, and return the transfers for which it succeeded.
+
+    Each of the others has its connection closed, and the error set on its future.
+    """
     for transfer in transfers:
         try:
             step(transfer.connection)
@@ -287,7 +300,7 @@ def _apply(transfers: list[_Transfer], step: Callable[[NcclConnection], None]) -
 
 
 def _buckets(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
-    """Group tensors into buckets of about `BUCKET_BYTES`. Each is emptied when the next is requested."""
+    """Yield tensors in dicts of about `BUCKET_BYTES`. The same dict is cleared and reused each time."""
     bucket: dict[str, Tensor] = {}
     num_bytes = 0
     for name, tensor in tensors:

@@ -72,7 +72,10 @@ class UserFlags:
                 self._values[SHORT_FLAGS.get(name, name)] = value if equals else following
         for flag, variable in SECRET_FLAGS.items():
             if flag in self:
-                raise UserError(f"{flag} would show in the list of processes. Set {variable}.")
+                raise UserError(
+                    f"{flag} would expose its secret in the process list. Set {variable} in the environment "
+                    "instead."
+                )
         if "--config" in args:
             self._values = _read_config_flags(Path(self._values["--config"])) | self._values
 
@@ -96,7 +99,7 @@ class UserFlags:
 
 
 def _abbreviates(name: str, flag: str) -> bool:
-    """Return whether `name` is short for `flag`. `--model` and `--tokenizer` are flags of their own."""
+    """Return whether `name` abbreviates `flag`. `--model` and `--tokenizer` are full flags, so never do."""
     return len(name) > 2 and flag.startswith(name) and name not in ("--model", "--tokenizer")
 
 
@@ -123,7 +126,10 @@ def choose_parallel_sizes(gpus: int, model_config: Any, user_flags: UserFlags) -
         return tensor or 1, data or 1
     taken = (tensor or 1) * (data or 1) * other
     if gpus % taken and not (tensor and data and taken < gpus):
-        raise UserError(f"The server's parallel sizes make {taken}, which does not divide its {gpus} GPUs.")
+        raise UserError(
+            f"The server's parallel sizes (tensor, pipeline, data) multiply to {taken}, which does not "
+            f"divide its {gpus} GPUs."
+        )
     left = gpus // taken
     if not tensor:
         sizes = (2**power for power in range(left.bit_length()))  # these divide vLLM's padded vocabulary
@@ -137,8 +143,8 @@ def choose_parallel_sizes(gpus: int, model_config: Any, user_flags: UserFlags) -
 def split_among_servers(gpus: list[str], model_config: Any, user_flags: UserFlags) -> list[list[str]]:
     """Divide the GPUs into one list for each data-parallel replica, which becomes its own server.
 
-    vLLM's own data parallelism would scatter a group over prefix caches, and opens a port on every interface.
-    It is used only if the user asks for it.
+    vLLM's own data parallelism would spread one prompt's samples over several prefix caches, and opens a port
+    on every network interface. It is used only if the user asks for it.
     """
     if "--data-parallel-size" in user_flags:
         return [gpus]
@@ -196,9 +202,9 @@ def build_server_command(
     gpus: int,
     user_flags: UserFlags,
 ) -> ServerCommand:
-    """Return the command for one server on `gpus` GPUs that suits all the jobs of a sweep.
+    """Return the command for one vLLM server on `gpus` GPUs that suits every run of a Hydra sweep.
 
-    Warnings about it, such as ports without authentication, go to stderr.
+    `jobs` has those runs' configs. Warnings, such as about ports without authentication, go to stderr.
     """
     cfg = jobs[0]
     for job in jobs:
@@ -212,11 +218,12 @@ def build_server_command(
     if data_parallel > 1:
         if is_loopback(host) and "--data-parallel-size" not in user_flags:
             raise UserError(
-                f"The {gpus} visible GPUs make {data_parallel} copies of this model, and with several, "
-                "vLLM opens a port on every interface. Start a server for each copy, with its own "
-                f"CUDA_VISIBLE_DEVICES, as --vllm-gpus does. Or accept that with -- -dp {data_parallel}."
+                f"The {gpus} visible GPUs would run {data_parallel} data-parallel copies of this model, for "
+                "which vLLM opens a port on every network interface. Start a server for each copy, with "
+                "its own CUDA_VISIBLE_DEVICES, as --vllm-gpus does. Or accept the open port by adding -- "
+                f"-dp {data_parallel}."
             )
-        # vLLM would start an API server for each replica, and then loads no adapter while it runs.
+        # By default vLLM starts an API server for each replica, and then cannot load adapters at run time.
         flags |= {"--data-parallel-size": data_parallel, "--api-server-count": 1}
         warn("With data parallelism, vLLM opens a port on every interface, which has no authentication.")
 
@@ -230,7 +237,7 @@ def build_server_command(
 
     nccl = any(job.engine.transfer == "nccl" for job in jobs)
     flags["--weight-transfer-config"] = nccl and '{"backend": "nccl"}'
-    # Over NCCL, vLLM expects every weight in each update, but a run sends no vision or audio tower.
+    # Over NCCL, vLLM expects every weight in each update, but a run sends no vision or audio encoder.
     flags["--language-model-only"] = nccl and model_config.get_text_config() is not model_config
     if not is_loopback(host):
         warn(f"vLLM's weight routes have no authentication: anyone who reaches {host}:{port} can use them.")
@@ -247,7 +254,7 @@ def build_server_command(
 
 
 def _model_flags(cfg: RunConfig, gpus: int) -> Flags:
-    """Return the flags that select a job's base model, tokenizer and dtype."""
+    """Return the vLLM flags that select a run's base model, tokenizer and dtype."""
     base, tokenizer = adapter_stack(cfg.model)[0], tokenizer_source(cfg.model)
     dtype = compute_dtype(cfg.train.precision, torch.device("cuda" if gpus else "cpu"))
     flags: Flags = {
@@ -274,7 +281,7 @@ def _should_enable_lora(
             reason = reason or why_no_lora_server(job, model_config, fp32_on_gpu, data_parallel)
         enabled.append(wants_adapter and not reason)
         reasons.append(reason)
-    # One job's full weights would replace the base model that another job's adapter needs.
+    # In a sweep, one run's full weights would overwrite the base model that another run's adapter needs.
     _require_same([{"--enable-lora": value} for value in enabled])
     if reasons[0]:
         print(f"The server gets merged weights and no adapter: {reasons[0]}.", file=sys.stderr)
@@ -292,12 +299,12 @@ def _why_flags_forbid_lora(user_flags: UserFlags) -> str | None:
 
 
 def _require_same(flags_by_job: list[Flags]) -> None:
-    """Raise if the jobs of a sweep need different flags, since they share one server."""
+    """Raise if the runs of a Hydra sweep need different vLLM flags, since they share one server."""
     first = flags_by_job[0]
     for other in flags_by_job[1:]:
         if differing := [key for key in first | other if first.get(key) != other.get(key)]:
             alternative = ", or set engine.transfer=folder" if differing[0] == "--enable-lora" else ""
             raise UserError(
-                f"The jobs of a sweep share one server, and these differ in its {differing[0]}. "
-                f"Start a separate sweep for each value{alternative}."
+                "The runs of a sweep share one vLLM server, but need different values of its "
+                f"{differing[0]}. Start a separate sweep for each value{alternative}."
             )

@@ -43,7 +43,10 @@ class ServedCheckpoint:
 
     @classmethod
     def for_model(cls, model: Any, source: ModelConfig) -> "ServedCheckpoint":
-        """Return a model's served checkpoint. It is read only once, as its files may change in a run."""
+        """Describe the checkpoint that vLLM loads for this model.
+
+        The result is cached, because the checkpoint's files may change during a run.
+        """
         if model not in _served_checkpoints:
             base, config = adapter_stack(source)[0], load_config(source)
             keys = WeightKeys(build_meta_model(source, config), read_tensor_infos(base))
@@ -53,7 +56,7 @@ class ServedCheckpoint:
 
 
 def _why_no_reload(model: Any, source: ModelConfig, config: Any) -> str | None:
-    """Return why the model's full weights cannot replace the base checkpoint's, or None if they can."""
+    """Return why vLLM cannot load the trained weights over its base checkpoint, or None if it can."""
     base, *adapters = adapter_stack(source)
     name = base.name_or_path
     if (read_json(base, "config.json") or {}).get("quantization_config"):
@@ -81,12 +84,13 @@ def _why_no_reload(model: Any, source: ModelConfig, config: Any) -> str | None:
 
 
 def stream_weights(weights: ParallelModel[Policy], source: ModelConfig) -> NamedTensors:
-    """Collective. Yield the weights with any adapters merged, under the checkpoint's tensor names.
+    """Yield the weights with any adapters merged, under the checkpoint's tensor names.
 
     All ranks must iterate to the end. Only the main rank receives tensors, and it must not modify them.
 
-    A multimodal checkpoint's towers are left out if padless did not load them. vLLM's reload keeps the layers
-    that it is not sent, but with `--weight-transfer-config` it also needs `--language-model-only`.
+    A multimodal checkpoint's vision and audio encoders are left out if padless did not load them. vLLM's
+    reload keeps the layers that it is not sent, but with `--weight-transfer-config` it also needs
+    `--language-model-only`.
     """
     model = weights.module.model
     served = ServedCheckpoint.for_model(model, source)
@@ -104,14 +108,14 @@ def stream_weights(weights: ParallelModel[Policy], source: ModelConfig) -> Named
 
 
 def write_weights(weights: ParallelModel[Policy], source: ModelConfig, folder: Path) -> None:
-    """Collective. Write the full weights for vLLM's `reload_weights`, which needs no config file."""
+    """Write the full weights for vLLM's `reload_weights`, with no config file. All ranks must call it."""
     _write_on_main(weights, stream_weights(weights, source), folder, _write_shards)
 
 
 def write_adapter(
     weights: ParallelModel[Policy], source: ModelConfig, lora: LoraConfig, folder: Path
 ) -> None:
-    """Collective. Write the adapter for vLLM's `/v1/load_lora_adapter`. `lora.py` says when that works."""
+    """Write the LoRA adapter for vLLM's `/v1/load_lora_adapter`. All ranks must call it."""
     model = weights.module.model
     served = ServedCheckpoint.for_model(model, source)
     weights.release()
@@ -170,7 +174,7 @@ def _write_on_main(
     folder: Path,
     write: Callable[[NamedTensors, Path], None],
 ) -> None:
-    """Collective. Run `write` on the main rank, and raise on all ranks if it fails."""
+    """Run `write` on the main rank, and raise on all ranks if it fails. All ranks must call it."""
     failure = None
     if weights.ranks.is_main:
         try:

@@ -61,10 +61,10 @@ class WeightVersion:
 
 
 class ServerLease:
-    """A run's exclusive claim on a server, which it holds by writing its name into `weight_version`.
+    """A run's exclusive claim on a vLLM server, held by writing its id into the server's `weight_version`.
 
-    A killed run leaves its name behind. So a new run marks the weight version as free and waits: a run that
-    is still alive removes the mark.
+    A killed run leaves its id behind. So a new run appends "/free" to that string and waits: if the earlier
+    run is still alive, it removes the suffix, and the new run stops with an error.
     """
 
     def __init__(self, server: VllmClient, version: WeightVersion) -> None:
@@ -105,7 +105,7 @@ class ServerLease:
                 raise UserError(f"Another run is using the vLLM server at {url}. Give each run its own.")
 
     async def keep_alive(self) -> NoReturn:
-        """Answer other runs' `require_ended`, even while this run is waiting for a weight update."""
+        """Keep this run's claim on the server, by undoing the "free" mark that other runs set to test it."""
         while True:
             await asyncio.sleep(POLL_SECONDS)
             with suppress(ServerUnavailable, RequestRefused):
@@ -136,7 +136,7 @@ class WeightUpdate:
 class WeightFolders:
     """Writes and removes the folders from which servers load weights or adapters.
 
-    The latest stays on disk, so that a restarted server can load it again without a collective.
+    The latest stays on disk, so that a restarted server can reload it without interrupting training.
     """
 
     def __init__(self, root: Path, run: str, weights: ParallelModel[Policy], cfg: RunConfig) -> None:
@@ -146,7 +146,7 @@ class WeightFolders:
         self.remove_all()  # a killed run may have left some
 
     def write(self, number: int, logprobs: list[float], as_adapter: bool) -> WeightUpdate:
-        """Collective. Write the current weights, or only the adapter, as version `number`.
+        """Write the current weights, or only the adapter, as version `number`. All ranks must call it.
 
         No path is used twice, because vLLM's prefix cache identifies an adapter by its path.
         """
@@ -202,17 +202,20 @@ class WeightSyncer:
     async def claim(self, logprobs: list[float] | None, on_wait: Callable[[str], None]) -> bool:
         """Check that the server is free and suitable. Return whether it holds the run's starting model.
 
-        `logprobs` are that model's for the probe, or None if no server could hold it. `on_wait` gets a
-        message if the server is not up yet.
+        `logprobs` are the starting model's on a short test text, or None if no fresh server could have that
+        model. `on_wait` is called with a message if the server is not up yet.
         """
         subject, name = f"The vLLM server at {self.server.url}", self._requirements.model
         earlier = await self._retrying(self.lease.read, on_wait)
         if earlier and earlier.model != self.lease.version.model:
-            raise UserError(f"{subject} has served another model's run. Start it again on {name}.")
+            raise UserError(
+                f"{subject} was last used by a run with a different base model. Restart it on {name}."
+            )
         if earlier and not earlier.free:
             await self._retrying(lambda: self.lease.require_ended(earlier))
         self._changed = bool(earlier and earlier.changed)
-        # After a load that failed, a request may crash the server. It stays paused until the next load.
+        # If the previous run left a weight load unfinished, a request could crash the server. In that case
+        # leave it paused, and check it after the next load.
         if not (earlier and earlier.changed and earlier.number == LOADING):
             await self._retrying(self._check)
         if self._changed or logprobs is None:
@@ -221,13 +224,14 @@ class WeightSyncer:
         self._last_probe = probe = ProbeLogprobs(logprobs, server_logprobs)
         if not probe.gap <= self._max_gap:
             raise UserError(
-                f"{subject} holds another model than {name}: their log-probs differ by {probe.gap:.2g} per "
-                "token. Start it on that model and --revision, with no --quantization and the --dtype of "
-                f"train.precision, or raise engine.max_logprob_gap from {self._max_gap:g}."
+                f"{subject} does not seem to hold {name}: its log-probs differ from the trainer's by "
+                f"{probe.gap:.2g} per token. Start it on that model and --revision, without --quantization, "
+                "and with a --dtype that matches train.precision. Or raise engine.max_logprob_gap from "
+                f"{self._max_gap:g}."
             )
         if probe.gap < EXACT_GAP:
             return True
-        # In bf16 a model and its fine-tune may differ by less than rounding, so there the name decides.
+        # In bf16, a model and its fine-tune may differ by less than rounding, so compare their names too.
         card = await self._retrying(self.server.model_card)
         return self._requirements.is_named_by(card["root"])
 
@@ -236,9 +240,9 @@ class WeightSyncer:
         await self._retrying(lambda: self._sync_once(update))
 
     async def follow(self, latest: Callable[[], WeightUpdate]) -> NoReturn:
-        """Sync the server to `latest()` after every `wake`.
+        """Keep the server on the weights that `latest()` returns, checking after every `wake`.
 
-        It polls too, so that `engine.timeout` starts as soon as an idle server hangs or restarts.
+        It also polls, so that `engine.timeout` starts counting as soon as an idle server hangs or restarts.
         """
         while True:
             self._woken.clear()
@@ -282,7 +286,8 @@ class WeightSyncer:
         await lease.write(LOADING, self._changed)
         await self._load(update)
         await server.clear_prefix_cache()
-        # Sent before the new weight version lets a rollout's requests in, so as not to queue behind them.
+        # Send the verification request before announcing the new weight version. Otherwise it would queue
+        # behind the rollout's requests, which wait for that version.
         scoring = asyncio.ensure_future(self._score(bool(update.adapter)))
         try:
             await lease.write(update.number, self._changed)
@@ -318,7 +323,7 @@ class WeightSyncer:
         return await self._stall_detector.watch(score_probe(self.server, self._requirements.probe, adapter))
 
     async def _verify(self, update: WeightUpdate, scoring: Awaitable[list[float]]) -> None:
-        """Raise unless the server's log-probs of the probe match the trainer's."""
+        """Raise unless the server's log-probs of a short test text match the trainer's."""
         try:
             probe = ProbeLogprobs(update.logprobs, await scoring)
         except RequestRefused:
@@ -326,7 +331,7 @@ class WeightSyncer:
             raise
         if self._last_probe and probe.server_unchanged_since(self._last_probe, update.is_trial):
             await self._require_weights()
-            raise self._not_loaded_error(update, "its log-probs do not follow the weights")
+            raise self._not_loaded_error(update, "its log-probs did not change with the weights")
         if not probe.gap <= self._max_gap:
             await self._require_weights()
             raise self._not_loaded_error(
@@ -370,7 +375,7 @@ class WeightSyncer:
 
 
 def _advice(update: WeightUpdate) -> str:
-    """Return what the user can do about an update that did not arrive."""
+    """Return advice for the user on a weight update that the server failed to load."""
     if update.send:
         return "It needs the --weight-transfer-config of `padless serve`. Or set engine.transfer=folder."
     folder = (update.adapter or update.folder or Path()).parent
